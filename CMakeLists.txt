@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.21)
+project(piton LANGUAGES CXX)
+
+option(PITON_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(piton_options INTERFACE)
+target_include_directories(piton_options INTERFACE csrc)
+# Contraction would let two instantiations of one kernel round differently.
+target_compile_options(piton_options INTERFACE -Wall -ffp-contract=off -fno-math-errno)
+if(PITON_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(piton_options INTERFACE ${sanitizers} -O1 -g1)
+  target_link_options(piton_options INTERFACE ${sanitizers})
+endif()
+
+file(GLOB common CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/runtime/*.cpp csrc/weights/*.cpp)
+file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${common})
+target_link_libraries(_native PRIVATE piton_options Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION vllm_piton/devices/cpu)
+
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${kernels})
+  target_compile_definitions(${name} PRIVATE PITON_ISA=${name} PITON_TABLE=${name}_kernels)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE piton_options)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+# Lowest first: of an inline function that several objects share, the linker keeps the first copy,
+# and every one of them must be able to run it.
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about the undefined vectors inside its own AVX-512 headers.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-uninitialized
+             $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx512})
+  add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+endif()

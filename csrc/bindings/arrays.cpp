@@ -1,0 +1,147 @@
+#include "bindings/arrays.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "weights/compressed.h"
+
+namespace piton {
+namespace {
+
+std::string describe(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) {
+    text += (text.empty() ? "" : ", ") + (size == kAny ? "*" : std::to_string(size));
+  }
+  return "[" + text + "]";
+}
+
+}  // namespace
+
+void require(bool holds, const char* name, const std::string& requirement) {
+  if (!holds) throw std::invalid_argument(name + (" must " + requirement));
+}
+
+Shape shape_of(const Array& array) { return {array.shape_ptr(), array.shape_ptr() + array.ndim()}; }
+
+void require_shape(const Array& array, const char* name, const Shape& shape) {
+  const Shape given = shape_of(array);
+  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
+  if (std::ranges::equal(shape, given, fits)) return;
+  require(false, name, "have shape " + describe(shape) + ", not " + describe(given));
+}
+
+void require_contiguous(const Array& array, const char* name, size_t from_dimension) {
+  if (array.size() == 0) return;
+  int64_t stride = 1;
+  for (size_t dimension = array.ndim(); dimension-- > from_dimension;) {
+    if (array.shape(dimension) > 1 && array.stride(dimension) != stride) {
+      require(false, name, "be contiguous in dimension " + std::to_string(dimension));
+    }
+    stride *= array.shape(dimension);
+  }
+}
+
+PitonType float_type(const Array& array, const char* name) {
+  using Code = nanobind::dlpack::dtype_code;
+  const auto is = [&](Code code, uint8_t bits) {
+    return array.dtype() == nanobind::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
+  };
+  if (is(Code::Bfloat, 16)) return PITON_BFLOAT16;
+  if (is(Code::Float, 16)) return PITON_FLOAT16;
+  require(is(Code::Float, 32), name, "have type float32, float16 or bfloat16");
+  return PITON_FLOAT32;
+}
+
+void require_type(const Array& array, const char* name, PitonType type) {
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16"};
+  if (float_type(array, name) == type) return;
+  require(false, name, std::string("have type ") + kNames[type]);
+}
+
+PitonTensor input(const Array& array, const char* name) {
+  const size_t rank = array.ndim();
+  require(rank == 2 || rank == 3, name, "have 2 or 3 dimensions");
+  require_contiguous(array, name, rank - 1);
+  const PitonTensor tensor{.data = array.data(),
+                           .type = float_type(array, name),
+                           .heads = rank == 3 ? array.shape_ptr()[1] : 1,
+                           .width = array.shape_ptr()[rank - 1],
+                           .row_stride = array.stride(0),
+                           .head_stride = rank == 3 ? array.stride(1) : 0};
+  require(tensor.heads > 0 && tensor.width > 0, name, "have rows that are not empty");
+  return tensor;
+}
+
+PitonTensor input(const MaybeArray& array, const char* name, const Shape& shape) {
+  if (!array) return {};
+  require_shape(*array, name, shape);
+  return input(*array, name);
+}
+
+PitonTensor output(const MaybeArray& array, const char* name, const Shape& shape) {
+  const PitonTensor tensor = input(array, name, shape);
+  for (size_t dimension = 0; array && dimension + 1 < array->ndim(); ++dimension) {
+    require(array->shape(dimension) <= 1 || array->stride(dimension) >= tensor.width, name,
+            "have strides that keep its rows apart");
+  }
+  return tensor;
+}
+
+PitonTensor vector(const MaybeArray& array, const char* name, int64_t width) {
+  if (!array) return {};
+  require_shape(*array, name, {width});
+  require_contiguous(*array, name);
+  return {array->data(), float_type(*array, name), 1, width, 0, 0};
+}
+
+void require_headers(const Array& array, int64_t panels, int64_t escapes) {
+  const auto* headers = reinterpret_cast<const PanelHeader*>(
+      dense<int32_t>(array, "weight headers", {panels, sizeof(PanelHeader) / 4}));
+  const auto within = [=](const PanelHeader& header) {
+    return 0 <= header.first_escape && header.first_escape < escapes;
+  };
+  require(std::all_of(headers, headers + panels, within), "weight headers",
+          "point into the escapes");
+}
+
+PitonWeight weight(const std::vector<Array>& parts, int64_t columns, int64_t depth) {
+  require(parts.size() == 1 || parts.size() == 3, "weight", "have 1 or 3 parts");
+  const int64_t panels = ceil_div(columns, kPanel);
+  if (parts.size() == 1) {
+    require_shape(parts[0], "weight", {panels, padded(depth), kPanel});
+    require_contiguous(parts[0], "weight");
+    return {parts[0].data(), nullptr, nullptr, float_type(parts[0], "weight"), columns, depth};
+  }
+  const void* steps =
+      dense<uint8_t>(parts[0], "weight", {panels, padded(depth) / 2, sizeof(CompressedStep)});
+  const auto* escapes = reinterpret_cast<const Escape*>(
+      dense<int32_t>(parts[2], "weight escapes", {kAny, sizeof(Escape) / 4}));
+  const int64_t count = parts[2].shape(0);
+  require(count > 0 && escapes[count - 1].step == -1, "weight escapes", "end with the step -1");
+  require_headers(parts[1], panels, count);
+  return {steps, parts[1].data(), escapes, PITON_BFLOAT16, columns, depth};
+}
+
+PitonCache cache(const Array& keys, const Array& values, int64_t key_width, int64_t value_width) {
+  require_shape(keys, "key_cache", {kAny, kAny, kAny, padded(key_width), kPanel});
+  const Shape shape = shape_of(keys);
+  require(shape[1] > 0 && shape[2] > 0, "key_cache", "have blocks that are not empty");
+  require_shape(values, "value_cache", {shape[0], shape[1], shape[2], padded(value_width), kPanel});
+  require_contiguous(keys, "key_cache", 1);
+  require_contiguous(values, "value_cache", 1);
+  const PitonType type = float_type(keys, "key_cache");
+  require_type(values, "value_cache", type);
+  return {.keys = keys.data(),
+          .values = values.data(),
+          .type = type,
+          .blocks = shape[0],
+          .block_size = shape[2] * kPanel,
+          .heads = shape[1],
+          .key_width = key_width,
+          .value_width = value_width,
+          .key_block_stride = keys.stride(0),
+          .value_block_stride = values.stride(0)};
+}
+
+}  // namespace piton

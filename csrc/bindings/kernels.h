@@ -1,0 +1,12 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "bindings/launcher.h"
+
+namespace piton {
+
+void bind_kernels(nanobind::class_<Launcher>& launcher);
+void bind_packing(nanobind::class_<Runtime, Launcher>& runtime);
+
+}  // namespace piton

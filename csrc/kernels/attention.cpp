@@ -1,0 +1,352 @@
+// Causal attention over the paged cache.
+//
+// A query is one head of one row. Those that share a cached head go through the tiles together.
+// Keys are taken in segments at fixed positions, each with a softmax of its own, and the segments
+// are merged in order. A query so gets the same bits in a prefill chunk as in a decode step, and
+// whether one thread walks its segments or several share them.
+#include <vector>
+
+#include "kernels/cache.h"
+#include "kernels/kernels.h"
+#include "kernels/partial_softmax.h"
+
+namespace piton::PITON_ISA {
+namespace {
+
+constexpr int64_t kSegment = 256;
+constexpr int64_t kSegmentPanels = kSegment / kPanel;
+constexpr int64_t kBandQueries = 96;
+// With fewer bands a thread than this, threads share the segments of each band.
+constexpr int64_t kBandsPerThread = 8;
+constexpr int64_t kMaxSharedFloats = 4 << 20;
+
+// Consecutive queries of one request and one cached head, which reuse a segment while it is near.
+// Their positions lie within one panel, so a NaN value cannot reach the rows of an earlier block,
+// which other requests may share.
+struct Band {
+  int64_t tiles() const { return ceil_div(queries, kTileRows); }
+  Share tile(int64_t index) const { return {queries, tiles(), index}; }
+
+  int64_t request, cached_head;
+  int64_t first_query, queries;  // Numbered by row within the request, then by head in the group.
+  int64_t first_segment, end_segment;
+};
+
+struct Query {
+  int64_t row, head;
+  int64_t first_key, position;  // It sees the keys from one to the other.
+};
+
+// The panels of one segment that a band sees, numbered from the segment's start.
+template <class T>
+struct Segment {
+  int64_t start;
+  const T *keys[kSegmentPanels], *values[kSegmentPanels], *next_keys[kSegmentPanels];
+};
+
+template <class T>
+class Attention {
+ public:
+  Attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows)
+      : runtime_(runtime),
+        args_(args),
+        group_(args.query.heads / args.cache.heads),
+        key_depth_(padded(args.cache.key_width)),
+        value_depth_(padded(args.cache.value_width)),
+        partial_floats_(PartialSoftmax::floats(value_depth_)) {
+    for (int64_t request = 0; args.query_starts[request] < rows; ++request) add_bands(request);
+  }
+
+  void run() const {
+    int64_t segments = 0, tiles = 0;
+    for (const Band& band : bands_) {
+      segments = std::max(segments, band.end_segment - band.first_segment);
+      tiles = std::max(tiles, band.tiles());
+    }
+    const int64_t bands = bands_.size(), threads = runtime_.pool.threads();
+    const int64_t band_floats = tiles * partial_floats_;
+    const int64_t shared_floats = bands * segments * band_floats;
+    const bool shared = threads > 1 && segments > 1 && bands < kBandsPerThread * threads &&
+                        shared_floats <= kMaxSharedFloats;
+
+    const int64_t thread_floats = workspace_floats();
+    float* scratch = runtime_.scratch<float>(threads * thread_floats + shared * shared_floats);
+    const auto workspace = [&](int thread) { return carve(scratch + thread * thread_floats); };
+    if (!shared) {
+      runtime_.pool.run(bands, [&](int64_t b, int thread) { walk(bands_[b], workspace(thread)); });
+      return;
+    }
+    float* partials = scratch + threads * thread_floats;
+    runtime_.pool.run(bands * segments, [&](int64_t task, int thread) {
+      attend_apart(bands_[task / segments], task % segments, workspace(thread),
+                   partials + task * band_floats);
+    });
+    runtime_.pool.run(bands, [&](int64_t b, int thread) {
+      combine(bands_[b], partials + b * segments * band_floats, band_floats, workspace(thread));
+    });
+  }
+
+ private:
+  struct Workspace {
+    Operand<T>*queries, *weights;
+    float *scores, *running, *latest;
+    T* last_values;
+  };
+
+  static constexpr int64_t kBandTiles = kBandQueries / kTileRows;
+
+  int64_t workspace_floats() const {
+    return kBandQueries * key_depth_ + 2 * kTileRows * kSegment +
+           (kBandTiles + 1) * partial_floats_ + kPanel * value_depth_;
+  }
+
+  Workspace carve(float* memory) const {
+    const auto take = [&](int64_t floats) { return std::exchange(memory, memory + floats); };
+    return {.queries = reinterpret_cast<Operand<T>*>(take(kBandQueries * key_depth_)),
+            .weights = reinterpret_cast<Operand<T>*>(take(kTileRows * kSegment)),
+            .scores = take(kTileRows * kSegment),
+            .running = take(kBandTiles * partial_floats_),
+            .latest = take(partial_floats_),
+            .last_values = reinterpret_cast<T*>(memory)};
+  }
+
+  void add_bands(int64_t request) {
+    const int64_t rows = args_.query_starts[request + 1] - args_.query_starts[request];
+    const int64_t first_position = args_.seq_lens[request] - rows;
+    for (int64_t head = 0; head < args_.cache.heads; ++head) {
+      for (int64_t row = 0, end; row < rows; row = end) {
+        end = std::min(rows, padded(first_position + row + 1) - first_position);
+        const int64_t queries = (end - row) * group_, bands = ceil_div(queries, kBandQueries);
+        for (int64_t index = 0; index < bands; ++index) {
+          const Share share(queries, bands, index);
+          Band band{request, head, row * group_ + share.begin, share.size(), 0, 0};
+          band.first_segment = query_of(band, 0).first_key / kSegment;
+          band.end_segment = query_of(band, band.queries - 1).position / kSegment + 1;
+          bands_.push_back(band);
+        }
+      }
+    }
+  }
+
+  Query query_of(const Band& band, int64_t index) const {
+    const int64_t number = band.first_query + index;
+    const int64_t row = args_.query_starts[band.request] + number / group_;
+    const int64_t position =
+        args_.seq_lens[band.request] - (args_.query_starts[band.request + 1] - row);
+    const int64_t first_key = args_.window ? std::max<int64_t>(0, position + 1 - args_.window) : 0;
+    return {row, band.cached_head * group_ + number % group_, first_key, position};
+  }
+
+  PartialSoftmax partial_of(const Band& band, int64_t tile, float* memory) const {
+    return {memory + tile * partial_floats_, band.tile(tile).size(), args_.cache.value_width};
+  }
+
+  void walk(const Band& band, const Workspace& space) const {
+    Query queries[kBandQueries];
+    gather(band, queries, space);
+    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+      partial_of(band, tile, space.running).clear();
+    }
+    for (int64_t index = band.first_segment; index < band.end_segment; ++index) {
+      const Segment<T> segment = locate(band, index, space);
+      for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+        const PartialSoftmax running = partial_of(band, tile, space.running);
+        const PartialSoftmax latest{space.latest, running.rows, running.width};
+        attend(queries, band.tile(tile), segment, space, latest);
+        running.merge(latest);
+      }
+    }
+    finish(band, space);
+  }
+
+  void attend_apart(const Band& band, int64_t nth, const Workspace& space, float* partials) const {
+    if (band.first_segment + nth >= band.end_segment) return;
+    Query queries[kBandQueries];
+    gather(band, queries, space);
+    const Segment<T> segment = locate(band, band.first_segment + nth, space);
+    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+      attend(queries, band.tile(tile), segment, space, partial_of(band, tile, partials));
+    }
+  }
+
+  void combine(const Band& band, float* partials, int64_t stride, const Workspace& space) const {
+    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+      const PartialSoftmax running = partial_of(band, tile, space.running);
+      running.clear();
+      for (int64_t nth = 0; nth < band.end_segment - band.first_segment; ++nth) {
+        running.merge(partial_of(band, tile, partials + nth * stride));
+      }
+    }
+    finish(band, space);
+  }
+
+  void gather(const Band& band, Query* queries, const Workspace& space) const {
+    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+      const Share rows = band.tile(tile);
+      for (int64_t index = rows.begin; index < rows.end; ++index) {
+        const Query query = queries[index] = query_of(band, index);
+        gather_row(Row(args_.query, query.row, query.head), 0, key_depth_,
+                   space.queries + rows.begin * key_depth_, rows.size(), index - rows.begin);
+      }
+    }
+  }
+
+  Segment<T> locate(const Band& band, int64_t index, const Workspace& space) const {
+    const CachePanels<T> cache{args_.cache};
+    const int32_t* blocks = args_.block_table + band.request * args_.table_width;
+    const int64_t block_size = args_.cache.block_size;
+    const int64_t end = query_of(band, band.queries - 1).position + 1;
+    const auto keys_at = [&](int64_t key) {
+      return cache.keys(blocks[key / block_size], band.cached_head, key % block_size);
+    };
+
+    Segment<T> segment{};
+    segment.start = index * kSegment;
+    for (int64_t panel = 0; panel < kSegmentPanels; ++panel) {
+      const int64_t key = segment.start + panel * kPanel;
+      if (key >= end) break;
+      segment.keys[panel] = keys_at(key);
+      segment.next_keys[panel] = keys_at(key + kSegment < end ? key + kSegment : key);
+      const T* values = cache.values(blocks[key / block_size], band.cached_head, key % block_size);
+      segment.values[panel] =
+          end - key < kPanel ? only_first(end - key, values, space.last_values) : values;
+    }
+    return segment;
+  }
+
+  // Slots past a sequence's end hold what others left there, and a weight of 0 does not cancel a
+  // NaN.
+  const T* only_first(int64_t tokens, const T* values, T* copy) const {
+    const int64_t kept = ceil_div(tokens, kStepDepth<T>) * kStepDepth<T>;
+    for (int64_t start = 0; start < value_depth_ * kPanel; start += kPanel * kPanel) {
+      std::memcpy(copy + start, values + start, kept * kPanel * sizeof(T));
+      std::memset(copy + start + kept * kPanel, 0, (kPanel - kept) * kPanel * sizeof(T));
+      if (kept == tokens) continue;
+      for (int64_t at = 0; at < kPanel; ++at) copy[start + panel_index<T>(at, tokens)] = T{};
+    }
+    return copy;
+  }
+
+  void attend(const Query* queries, Share rows, const Segment<T>& segment, const Workspace& space,
+              const PartialSoftmax& out) const {
+    const int64_t first_key = std::max<int64_t>(queries[rows.begin].first_key - segment.start, 0);
+    const int64_t end_key = std::min(queries[rows.end - 1].position + 1 - segment.start, kSegment);
+    if (first_key >= end_key) return out.clear();
+    const int64_t first = first_key / kPanel, end = ceil_div(end_key, kPanel);
+    // A band's first tile brings the segment in for the others.
+    const int64_t pace = rows.begin == 0 ? PanelReader<T>::kStepBytes : 0;
+
+    with_rows(rows.size(), [&]<int kRows>() {
+      score<kRows>(space.queries + rows.begin * key_depth_, segment, first, end, pace,
+                   space.scores);
+    });
+    store(out.peaks(), splat(PartialSoftmax::kNoPeak));
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      const int64_t offset = chunk_index(rows.size(), row, first * kPanel);
+      weigh(queries[rows.begin + row], segment.start + first * kPanel, end - first,
+            space.scores + offset, space.weights + offset, out, row);
+    }
+    with_rows(rows.size(),
+              [&]<int kRows>() { mix<kRows>(space.weights, segment, first, end, pace, out); });
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] void score(const Operand<T>* queries, const Segment<T>& segment, int64_t first,
+                               int64_t end, int64_t pace, float* scores) const {
+    for (int64_t panel = first; panel < end; ++panel) {
+      PanelReader<T> keys{segment.keys[panel]};
+      Prefetcher ahead(segment.values[panel], pace);
+      Tile<T, kRows> tile;
+      tile.clear();
+      tile.multiply(queries, key_depth_ / kPanel, keys, ahead);
+      tile.store_to(scores + panel * kRows * kPanel);
+    }
+  }
+
+  // Turns one query's products with `panels` panels, from the key `start` on, into weights.
+  void weigh(const Query& query, int64_t start, int64_t panels, float* scores, Operand<T>* weights,
+             const PartialSoftmax& out, int64_t row) const {
+    const int64_t stride = out.rows * kPanel;
+    const auto each_vector = [&](const auto& body) {
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+          body(panel * stride + lane, start + panel * kPanel + lane);
+        }
+      }
+    };
+    const float cap = args_.soft_cap;
+    const Row slopes(args_.alibi_slopes);
+    const bool sees_all = query.first_key <= start && start + panels * kPanel <= query.position + 1;
+    const bool adjusted = cap != 0 || slopes;
+    const float scale = adjusted ? 1 : args_.scale;
+
+    if (adjusted) {
+      const float slope = slopes ? slopes.load(query.head)[0] : 0;
+      each_vector([&](int64_t at, int64_t key) {
+        Floats score = load(scores + at) * args_.scale;
+        if (cap != 0) score = cap * tanh(score / cap);
+        store(scores + at, score + slope * to_floats(lanes() + int32_t(key - query.position)));
+      });
+    }
+    if (!sees_all) {
+      each_vector([&](int64_t at, int64_t key) {
+        const Words distance = Words(int32_t(query.position - key) - lanes());
+        const uint32_t reach = query.position - query.first_key;
+        store(scores + at, distance <= reach ? load(scores + at) : -kInfinity);
+      });
+    }
+    Floats highest = splat(-kInfinity), total{};
+    each_vector([&](int64_t at, int64_t) { highest = max(load(scores + at), highest); });
+    const float peak = std::max(max_of(highest) * scale, PartialSoftmax::kNoPeak);
+    each_vector([&](int64_t at, int64_t) {
+      const Floats weight = exp(fma(load(scores + at), splat(scale), splat(-peak)));
+      total += weight;
+      store(weights + at, weight);
+    });
+    out.peaks()[row] = peak;
+    store(out.total(row), total);
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] void mix(const Operand<T>* weights, const Segment<T>& segment, int64_t first,
+                             int64_t end, int64_t pace, const PartialSoftmax& out) const {
+    for (int64_t start = 0; start < value_depth_; start += kPanel) {
+      Tile<T, kRows> tile;
+      tile.clear();
+      for (int64_t panel = first; panel < end; ++panel) {
+        PanelReader<T> values{segment.values[panel] + start * kPanel};
+        Prefetcher ahead(segment.next_keys[panel], pace);
+        ahead.at += start * kPanel * sizeof(T);
+        tile.multiply(weights + panel * kRows * kPanel, 1, values, ahead);
+      }
+      tile.store_to(out.sums(0, start));
+    }
+  }
+
+  void finish(const Band& band, const Workspace& space) const {
+    const Row sinks(args_.sinks);
+    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+      const PartialSoftmax result = partial_of(band, tile, space.running);
+      for (int64_t row = 0; row < result.rows; ++row) {
+        const Query query = query_of(band, band.tile(tile).begin + row);
+        float* log_sum_exp = args_.log_sum_exp;
+        if (log_sum_exp) log_sum_exp += query.row * args_.query.heads + query.head;
+        result.finish(row, sinks ? sinks.load(query.head)[0] : -kInfinity,
+                      Row(args_.out, query.row, query.head), log_sum_exp);
+      }
+    }
+  }
+
+  PitonRuntime& runtime_;
+  const PitonAttention& args_;
+  const int64_t group_, key_depth_, value_depth_, partial_floats_;
+  std::vector<Band> bands_;
+};
+
+}  // namespace
+
+void attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows) {
+  with_type(args.cache.type, [&]<class T>() { Attention<T>(runtime, args, rows).run(); });
+}
+
+}  // namespace piton::PITON_ISA

@@ -1,0 +1,45 @@
+// Looks ids up in a plain table, or in a packed head that the embedding is tied to.
+#include "kernels/compressed_reader.h"
+#include "kernels/kernels.h"
+
+namespace piton::PITON_ISA {
+namespace {
+
+template <class T>
+void copy_column(const PitonWeight& weight, int64_t column, T* out) {
+  const T* panel =
+      static_cast<const T*>(weight.panels) + column / kPanel * kPanel * padded(weight.depth);
+  for (int64_t at = 0; at < weight.depth; ++at) {
+    out[at] = panel[panel_index<T>(column % kPanel, at)];
+  }
+}
+
+void restore_column(const PitonWeight& weight, int64_t column, BFloat16* out) {
+  CompressedReader reader(weight, column / kPanel);
+  for (int64_t at = 0; at < weight.depth; at += 2) {
+    Step step;
+    reader.next(step);
+    const uint32_t pair = step[column % kPanel / kLanes][column % kLanes];
+    out[at] = BFloat16(pair & 0xffff);
+    if (at + 1 < weight.depth) out[at + 1] = BFloat16(pair >> 16);
+  }
+}
+
+}  // namespace
+
+void embedding(PitonRuntime& runtime, const PitonEmbedding& args, int64_t rows) {
+  for_each_head(runtime, args.out, rows, [&](int64_t row, int64_t) {
+    const Row out(args.out, row);
+    const int64_t id = args.ids[row];
+    if (args.table.data) {
+      std::memcpy(out.data, Row(args.table, id).data, out.width * size_of(out.type));
+    } else if (args.weight.headers) {
+      restore_column(args.weight, id, static_cast<BFloat16*>(out.data));
+    } else {
+      with_type(out.type,
+                [&]<class T>() { copy_column(args.weight, id, static_cast<T*>(out.data)); });
+    }
+  });
+}
+
+}  // namespace piton::PITON_ISA

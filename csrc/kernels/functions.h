@@ -1,0 +1,80 @@
+// Elementary functions on vectors, good to a few units in the last place of a float.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace piton::PITON_ISA {
+
+// Coefficients from the constant term up.
+template <class... Rest>
+PITON_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return fma(polynomial(x, rest...), x, splat(first));
+  }
+}
+
+// e^x for x <= 0. Exactly 1 at 0, and exactly 0 below -87.
+PITON_INLINE Floats exp(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that with its bias in the low bits.
+  const Floats magic = splat(0x1.8p23f + 127);
+  const Floats biased = fma(x, splat(1.44269504f), magic);
+  const Floats power = biased - magic;
+  // ln 2 in two parts, of which the first multiplies exactly.
+  const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
+  const Floats series = polynomial(rest, 1, 1, 0.5f, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720);
+  return x < -87.f ? Floats{} : series * Floats(Words(biased) << 23);
+}
+
+// log((1 + s) / (1 - s)) for |s| <= 0.172.
+PITON_INLINE Floats log_ratio(Floats s) {
+  return s * polynomial(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+}
+
+// For positive, normal x.
+PITON_INLINE Floats log(Floats x) {
+  const Ints power = (Ints(x) - Ints(splat(0.70710678f))) >> 23;
+  const Floats near_one = Floats(Words(x) - (Words(power) << 23));
+  return fma(to_floats(power), splat(0.69314718f), log_ratio((near_one - 1) / (near_one + 1)));
+}
+
+PITON_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+PITON_INLINE Floats sigmoid(Floats x) {
+  const Floats decay = exp(-abs(x));
+  return (x < 0 ? decay : 1) / (1 + decay);
+}
+
+PITON_INLINE Floats tanh(Floats x) {
+  // The sigmoid form cancels near 0.
+  const Floats series = x * polynomial(x * x, 1, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
+  return abs(x) < 0.25f ? series : 2 * sigmoid(2 * x) - 1;
+}
+
+// The standard normal distribution function, by Abramowitz and Stegun's formula 26.2.17.
+PITON_INLINE Floats normal_cdf(Floats x) {
+  const Floats t = 1 / fma(abs(x), splat(0.2316419f), splat(1));
+  const Floats density = 0.39894228f * exp(-0.5f * x * x);
+  const Floats tail =
+      density * t *
+      polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
+  return x < 0 ? tail : 1 - tail;
+}
+
+PITON_INLINE Floats activated(PitonActivation activation, Floats x) {
+  switch (activation) {
+    case PITON_SILU:
+      return x * sigmoid(x);
+    case PITON_GELU:
+      return x * normal_cdf(x);
+    case PITON_GELU_TANH:
+      return x * sigmoid(1.59576912f * x * fma(x * x, splat(0.044715f), splat(1)));
+    case PITON_TANH:
+      return tanh(x);
+    default:
+      return x;
+  }
+}
+
+}  // namespace piton::PITON_ISA

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "piton.h"
+
+namespace piton::PITON_ISA {
+
+#define PITON_DECLARE(name, Args) void name(PitonRuntime& runtime, const Args& args, int64_t rows);
+PITON_KERNELS(PITON_DECLARE)
+#undef PITON_DECLARE
+
+}  // namespace piton::PITON_ISA

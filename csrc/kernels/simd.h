@@ -1,0 +1,189 @@
+// The vector type that the kernels are written over. Each source in this folder is compiled once
+// for each instruction set, into the namespace PITON_ISA.
+//
+// The build forbids the compiler to contract arithmetic, so every fused multiply-add is an explicit
+// fma() and all instantiations of a kernel round alike.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "weights/panel.h"
+
+#define PITON_INLINE [[gnu::always_inline]] inline
+#define PITON_UNROLL _Pragma("GCC unroll 16")
+
+namespace piton::PITON_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
+using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
+using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class Value>
+PITON_INLINE Value read(const void* from) {
+  Value value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Value>
+PITON_INLINE void write(void* to, Value value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero keeps every value, -0 too, and so compiles to the broadcast alone.
+PITON_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// 0, 1, 2, ...
+PITON_INLINE Ints lanes() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+PITON_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+PITON_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Both give b if either is NaN.
+PITON_INLINE Floats max(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+PITON_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+// Lane i takes x[from(i)].
+template <auto kFrom, class Vector>
+PITON_INLINE Vector permute(Vector x) {
+  return [=]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(x, x, kFrom(kLane)...);
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kDistance>
+constexpr int partner(int lane) {
+  return lane ^ kDistance;
+}
+
+template <int kDistance = kLanes / 2, class Vector, class Combine>
+PITON_INLINE auto reduce(Vector x, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    return reduce<kDistance / 2>(combine(x, permute<partner<kDistance>>(x)), combine);
+  }
+}
+
+template <class Vector>
+PITON_INLINE auto sum_of(Vector x) {
+  return reduce(x, [](Vector a, Vector b) { return a + b; });
+}
+PITON_INLINE float max_of(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+PITON_INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return sum_of(mask) != 0;
+#endif
+}
+
+PITON_INLINE Words widen(Halves x) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu16_epi32(__m256i(x)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+PITON_INLINE Floats load(const float* from) { return read<Floats>(from); }
+PITON_INLINE void store(float* to, Floats x) { write(to, x); }
+
+PITON_INLINE Floats load(const BFloat16* from) { return Floats(widen(read<Halves>(from)) << 16); }
+
+PITON_INLINE void store(BFloat16* to, Floats x) {
+#if defined(__AVX512BF16__)
+  write(to, _mm512_cvtneps_pbh(x));
+#else
+  const Words bits = Words(x);
+  const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  write(to, __builtin_convertvector(x == x ? nearest_even : 0x7fc0, Halves));
+#endif
+}
+
+PITON_INLINE Floats load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+  const Words half = widen(read<Halves>(from));
+  const Words shifted = (half & 0x7fff) << 13;
+  const Words finite = Words(Floats(shifted) * 0x1p112f);
+  const Words magnitude = (half & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
+  return Floats(magnitude | (half & 0x8000) << 16);
+#endif
+}
+
+PITON_INLINE void store(Float16* to, Floats x) {
+#if defined(__AVX512F__)
+  write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words bits = Words(x) & 0x7fffffff;
+  const Floats magnitude = Floats(bits);
+  // The last place of 0.5 is the smallest float16, so adding it rounds a subnormal.
+  const Words subnormal = Words(magnitude + 0.5f) - Words(splat(0.5f));
+  const Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  Words half = magnitude < 0x1p-14f ? subnormal : normal;
+  half = magnitude < 0x1p16f ? half : 0x7c00;
+  half = x == x ? half : 0x7e00;
+  write(to, __builtin_convertvector(half | (Words(x) >> 16 & 0x8000), Halves));
+#endif
+}
+
+// x as it reads back from a T.
+template <class T>
+PITON_INLINE Floats round_to(Floats x) {
+  T stored[kLanes];
+  store(stored, x);
+  return load(stored);
+}
+
+}  // namespace piton::PITON_ISA

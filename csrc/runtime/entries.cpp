@@ -1,0 +1,85 @@
+// The C entries: each checks the indices in its arguments, then runs the chosen kernel.
+#include <algorithm>
+#include <new>
+
+#include "piton.h"
+#include "runtime/runtime.h"
+
+namespace {
+
+template <class Index>
+bool all_within(const Index* indices, int64_t count, int64_t low, int64_t high) {
+  return std::all_of(indices, indices + count, [=](Index i) { return low <= i && i < high; });
+}
+
+template <class Args>
+const char* check(const Args&, int64_t) {
+  return nullptr;
+}
+
+const char* check(const PitonEmbedding& args, int64_t rows) {
+  return all_within(args.ids, rows, 0, args.vocabulary) ? nullptr : "an id is outside the table";
+}
+
+const char* check(const PitonRotation& rotation, int64_t rows) {
+  return !rotation.positions || all_within(rotation.positions, rows, 0, rotation.max_positions)
+             ? nullptr
+             : "a position is outside the rotary table";
+}
+
+const char* check(const PitonRotary& args, int64_t rows) { return check(args.rotation, rows); }
+
+const char* check(const PitonWriteCache& args, int64_t rows) {
+  const int64_t slots = args.cache.blocks * args.cache.block_size;
+  if (!all_within(args.slots, rows, -1, slots)) return "a slot is outside the cache";
+  return check(args.rotation, rows);
+}
+
+const char* check(const PitonAttention& args, int64_t rows) {
+  if (args.query_starts[0] != 0) return "query_starts must begin at 0";
+  for (int64_t request = 0; args.query_starts[request] < rows; ++request) {
+    if (request == args.requests) return "query_starts must end at the row count";
+    const int64_t start = args.query_starts[request], end = args.query_starts[request + 1];
+    if (end < start || end > rows) return "query_starts must rise to the row count";
+    const int64_t length = args.seq_lens[request];
+    if (length < end - start) return "a sequence is shorter than its queries";
+    const int64_t blocks = (length + args.cache.block_size - 1) / args.cache.block_size;
+    if (blocks > args.table_width) return "a sequence is longer than its block table";
+    if (!all_within(args.block_table + request * args.table_width, blocks, 0, args.cache.blocks)) {
+      return "a block is outside the cache";
+    }
+  }
+  return nullptr;
+}
+
+const char* check(const PitonPenalize& args, int64_t rows) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto [start, generated, end] = args.spans[row];
+    if (start < 0 || generated < start || end < generated || end > args.token_count) {
+      return "a span is outside the tokens";
+    }
+  }
+  return all_within(args.tokens, args.token_count, 0, args.logits.width)
+             ? nullptr
+             : "a token is outside the vocabulary";
+}
+
+template <class Args, class Kernel>
+const char* enter(Kernel kernel, PitonRuntime& runtime, const Args& args, int64_t rows) {
+  if (rows == 0) return nullptr;
+  if (const char* fault = check(args, rows)) return fault;
+  try {
+    kernel(runtime, args, rows);
+  } catch (const std::bad_alloc&) {
+    return "out of memory for scratch space";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+#define PITON_DEFINE(name, Args)                                                    \
+  const char* piton_##name(PitonRuntime* runtime, const Args* args, int64_t rows) { \
+    return enter(runtime->kernels.name, *runtime, *args, rows);                     \
+  }
+PITON_KERNELS(PITON_DEFINE)
