@@ -1,0 +1,1 @@
+"""Piton, a hardware plugin for vLLM."""

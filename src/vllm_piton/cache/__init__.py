@@ -1,0 +1,1 @@
+"""The paged cache, over one backing allocation."""

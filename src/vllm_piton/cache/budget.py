@@ -1,0 +1,75 @@
+"""How much memory the cache gets."""
+
+from dataclasses import dataclass
+
+from vllm_piton.errors import StartupError
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A device's memory in bytes, within the limits set on this process."""
+
+    total: int
+    available: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What an engine needs, in bytes."""
+
+    weights: int  # Loaded already, and so no part of the available memory.
+    worst_step: int
+    one_sequence: int  # The cache of a request of the greatest length.
+
+
+def require_room_for_weights(weights: int, memory: Memory) -> None:
+    if weights > memory.available:
+        raise StartupError(
+            f"The model's weights take {format_bytes(weights)}, but only "
+            f"{format_bytes(memory.available)} of memory is available. Choose a smaller model or a "
+            "16-bit --dtype, free some memory, or raise the container's limit."
+        )
+
+
+def cache_bytes(
+    memory: Memory,
+    demand: Demand,
+    exact_bytes: int | None = None,
+    utilization: float | None = None,
+    may_shorten: bool = False,
+) -> int:
+    """The cache's size. With `may_shorten`, the engine fits the greatest length to it."""
+    room = memory.available - demand.worst_step
+    remains = (
+        f"only {format_bytes(max(room, 0))} remains after the weights "
+        f"({format_bytes(demand.weights)}) and the largest step ({format_bytes(demand.worst_step)})"
+    )
+    if exact_bytes is not None:
+        flag, size = "--kv-cache-memory-bytes", exact_bytes
+    elif utilization is not None:
+        flag = "--gpu-memory-utilization"
+        size = int(utilization * memory.total) - demand.weights - demand.worst_step
+    else:
+        if room <= 0 or (demand.one_sequence > room and not may_shorten):
+            raise StartupError(
+                f"The cache for one request of full length takes "
+                f"{format_bytes(demand.one_sequence)}, but {remains}. Lower --max-model-len or "
+                "--max-num-batched-tokens, or choose a smaller model."
+            )
+        return min(max(memory.available // 4, demand.one_sequence), room)
+
+    if size > room:
+        raise StartupError(
+            f"{flag} asks for a cache of {format_bytes(size)}, but {remains}. Lower it, or leave "
+            "it out."
+        )
+    if size <= 0 or (size < demand.one_sequence and not may_shorten):
+        raise StartupError(
+            f"{flag} leaves {format_bytes(max(size, 0))} for the cache, but one request of full "
+            f"length takes {format_bytes(demand.one_sequence)}. Raise it, or lower --max-model-len."
+        )
+    return size

@@ -1,0 +1,1 @@
+"""The CPU device, on the kernels in csrc/."""

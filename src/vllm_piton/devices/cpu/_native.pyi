@@ -1,0 +1,93 @@
+from torch import Tensor
+
+PANEL: int
+COMPRESSED_STEP_BYTES: int
+HEADER_WORDS: int
+ESCAPE_WORDS: int
+
+def instruction_sets() -> list[str]: ...
+
+class Launcher:
+    def linear(
+        self, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, gate: str, /
+    ) -> None: ...
+    def gather(self, out: Tensor, ids: Tensor, table: Tensor, /) -> None: ...
+    def embedding(
+        self, out: Tensor, ids: Tensor, weight: list[Tensor], vocabulary: int, /
+    ) -> None: ...
+    def norm(
+        self,
+        out: Tensor,
+        sum: Tensor | None,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        epsilon: float,
+        centered: bool,
+        /,
+    ) -> None: ...
+    def activate(self, out: Tensor, x: Tensor, up: Tensor | None, activation: str, /) -> None: ...
+    def elementwise(
+        self, out: Tensor, left: Tensor, right: Tensor | None, scalar: float, operation: str, /
+    ) -> None: ...
+    def rotary(
+        self, out: Tensor, x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool, /
+    ) -> None: ...
+    def write_cache(
+        self,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        key: Tensor,
+        value: Tensor,
+        slots: Tensor,
+        positions: Tensor | None,
+        cos_sin: Tensor | None,
+        interleaved: bool,
+        /,
+    ) -> None: ...
+    def attention(
+        self,
+        out: Tensor,
+        log_sum_exp: Tensor | None,
+        query: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        query_starts: Tensor,
+        seq_lens: Tensor,
+        block_table: Tensor,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        sinks: Tensor | None,
+        alibi_slopes: Tensor | None,
+        /,
+    ) -> None: ...
+    def penalize(
+        self, logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor, /
+    ) -> None: ...
+    def sample(
+        self,
+        tokens: Tensor,
+        logits: Tensor,
+        temperature: Tensor,
+        top_k: Tensor,
+        top_p: Tensor,
+        min_p: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+        /,
+    ) -> None: ...
+
+class Runtime(Launcher):
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def pack(self, panels: Tensor, matrix: Tensor, release: bool, /) -> None: ...
+    def plan_compression(self, headers: Tensor, matrix: Tensor, /) -> int: ...
+    def compress(
+        self, steps: Tensor, headers: Tensor, escapes: Tensor, matrix: Tensor, release: bool, /
+    ) -> None: ...
+
+class Program(Launcher):
+    def __init__(self, runtime: Runtime, capacity: int, /) -> None: ...
+    def __len__(self) -> int: ...
+    def run(self, rows: int, begin: int, end: int, /) -> None: ...

@@ -1,0 +1,112 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import torch
+
+from vllm_piton.cache.budget import Memory, format_bytes
+from vllm_piton.cache.pages import LayerCache, PageShape
+from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.host import Host
+from vllm_piton.devices.cpu.kernels import eager_kernels
+from vllm_piton.devices.cpu.memory import map_bytes
+from vllm_piton.devices.cpu.weights import WeightPacker, padded
+from vllm_piton.errors import StartupError
+from vllm_piton.ops import Kernels
+from vllm_piton.settings import Settings
+
+
+def _instruction_set(wanted: str) -> str:
+    supported = _native.instruction_sets()
+    if wanted == "auto":
+        return supported[0]
+    if wanted not in supported:
+        raise StartupError(
+            f"cpu_instruction_set is {wanted!r}, which this CPU does not have. Leave it out, or "
+            f"set it to one of: {', '.join(supported)}."
+        )
+    return wanted
+
+
+class CpuDevice:
+    torch_device = torch.device("cpu")
+    distributed_backend = "gloo"
+    block_multiple = _native.PANEL
+
+    def __init__(self, settings: Settings) -> None:
+        self._host = Host()
+        self.instruction_set = _instruction_set(settings.cpu_instruction_set)
+        self.threads = settings.cpu_threads or self._host.threads()
+        # The portable kernels have no byte shuffle to restore weights with.
+        faster = self.instruction_set != "portable"
+        self._compress = faster if settings.compress_weights is None else settings.compress_weights
+        # A slab of rows 65,536 wide, and each thread's sums or candidate tokens.
+        self.scratch_bytes = (72 + 4 * self.threads) << 20
+
+    @cached_property
+    def runtime(self) -> _native.Runtime:
+        return _native.Runtime(self.instruction_set, self.threads)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return eager_kernels(self.runtime)
+
+    @cached_property
+    def _packer(self) -> WeightPacker:
+        return WeightPacker(self.runtime, self._compress)
+
+    def describe(self) -> dict[str, str]:
+        memory, quota = self.memory(), self._host.cpu_quota()
+        limits = f"cores: {self._host.cores()}, quota: {f'{quota:g}' if quota else 'none'}"
+        return {
+            "device": "cpu",
+            "instruction set": self.instruction_set,
+            "threads": f"{self.threads} ({limits})",
+            "memory": f"{format_bytes(memory.available)} available of {format_bytes(memory.total)}",
+        }
+
+    def advice(self) -> list[str]:
+        advice = []
+        if self.threads > self._host.threads():
+            advice.append(
+                f"cpu_threads is {self.threads}, but this process can keep only "
+                f"{self._host.threads()} running. Leave the setting out."
+            )
+        if self.instruction_set != (best := _native.instruction_sets()[0]):
+            advice.append(f"This CPU has {best}. Leave cpu_instruction_set out to use it.")
+        if not self._host.has_huge_pages():
+            advice.append(
+                "Transparent huge pages are off, which slows decoding. As root, write 'madvise' "
+                "to /sys/kernel/mm/transparent_hugepage/enabled."
+            )
+        return advice
+
+    def claim(self) -> None:
+        # torch's threads would spin on the cores that the kernels need.
+        torch.set_num_threads(1)
+
+    def memory(self) -> Memory:
+        return self._host.memory()
+
+    def allocate(self, size: int) -> torch.Tensor:
+        memory = map_bytes(size)
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(lambda part: part.numpy()[::4096].fill(0), memory.chunk(self.threads)))
+        return memory
+
+    def pack_weight(self, matrix: torch.Tensor) -> list[torch.Tensor]:
+        return self._packer.pack(matrix)
+
+    def page_bytes(self, shape: PageShape) -> int:
+        width = padded(shape.key_width) + padded(shape.value_width)
+        return shape.block_size * shape.heads * width * shape.dtype.itemsize
+
+    def view_pages(self, pages: torch.Tensor, shape: PageShape) -> LayerCache:
+        widths = (padded(shape.key_width), padded(shape.value_width))
+        elements = pages[:, : self.page_bytes(shape)].view(shape.dtype)
+        parts = elements.split([shape.heads * shape.block_size * width for width in widths], dim=1)
+        return LayerCache(
+            *(
+                part.unflatten(1, (shape.heads, -1, width, _native.PANEL))
+                for part, width in zip(parts, widths, strict=True)
+            )
+        )

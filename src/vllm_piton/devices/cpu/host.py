@@ -1,0 +1,85 @@
+"""The cores and the memory that Linux lets this process use."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from vllm_piton.cache.budget import Memory
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _fields(path: Path) -> dict[str, int]:
+    """A file with a name and a number on each line."""
+    lines = map(str.split, _read(path).splitlines())
+    return {line[0].rstrip(":"): int(line[1]) for line in lines}
+
+
+@dataclass(frozen=True)
+class Host:
+    root: Path = Path("/")
+
+    def cores(self) -> int:
+        """The physical cores in this thread's affinity. A core's second thread adds nothing."""
+        cpus = self.root / "sys/devices/system/cpu"
+        return len(
+            {
+                _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+                for cpu in os.sched_getaffinity(0)
+            }
+        )
+
+    def cpu_quota(self) -> float | None:
+        """The cores' worth of time that the container may use, if that is limited."""
+        quotas = []
+        for group in self._control_groups("cpu"):
+            quota, _, period = _read(group / "cpu.max").partition(" ")
+            quota = quota or _read(group / "cpu.cfs_quota_us")
+            if quota.isdigit():
+                quotas.append(int(quota) / int(period or _read(group / "cpu.cfs_period_us")))
+        return min(quotas, default=None)
+
+    def threads(self) -> int:
+        # Rounded down: a process that overdraws its quota is stopped in the middle of a step.
+        return max(1, min(self.cores(), int(self.cpu_quota() or self.cores())))
+
+    def memory(self) -> Memory:
+        machine = _fields(self.root / "proc/meminfo")
+        total, available = machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024
+        for group in self._control_groups("memory"):
+            limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+            if not limit.isdigit():
+                continue
+            used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+            stat = _fields(group / "memory.stat")
+            # Cached files, such as the checkpoint just read, give way when memory is needed.
+            cached = sum(
+                stat.get(f"total_{name}", stat.get(name, 0))
+                for name in ("active_file", "inactive_file")
+            )
+            total = min(total, int(limit))
+            available = min(available, int(limit) - int(used or 0) + cached)
+        return Memory(total, max(0, min(total, available)))
+
+    def has_huge_pages(self) -> bool:
+        modes = _read(self.root / "sys/kernel/mm/transparent_hugepage/enabled")
+        return "[always]" in modes or "[madvise]" in modes
+
+    def _control_groups(self, controller: str) -> Iterator[Path]:
+        """The folders of this process's group and of those above it, in cgroup v1 and v2.
+
+        A container sees its own group at the mount, so some of these may not exist.
+        """
+        for line in _read(self.root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and controller not in controllers.split(","):
+                continue
+            mount = self.root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = PurePosixPath(path).relative_to("/")
+            yield from (mount / group for group in (own, *own.parents))

@@ -1,0 +1,139 @@
+"""Each operator as calls to the native entries.
+
+A function takes a launcher, which runs or records the calls, then the operator's results, then its
+arguments.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_piton import ops
+from vllm_piton.devices.cpu._native import Launcher
+
+
+def _linear(
+    launch: Launcher, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, *_: object
+) -> None:
+    launch.linear(out, x, weight, bias, "identity")
+
+
+def _gated_linear(
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor,
+    weight: list[Tensor],
+    bias: Tensor | None,
+    out_features: int,
+    kind: str,
+) -> None:
+    launch.linear(out, x, weight, bias, kind)
+
+
+def _embedding(
+    launch: Launcher, out: Tensor, ids: Tensor, weight: list[Tensor], out_features: int, *_: object
+) -> None:
+    launch.embedding(out, ids, weight, out_features)
+
+
+def _rms_norm(
+    launch: Launcher, out: Tensor, x: Tensor, weight: Tensor | None, epsilon: float
+) -> None:
+    launch.norm(out, None, x, None, weight, None, epsilon, False)
+
+
+def _add_rms_norm(
+    launch: Launcher,
+    out: Tensor,
+    total: Tensor,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+) -> None:
+    launch.norm(out, total, x, residual, weight, None, epsilon, False)
+
+
+def _layer_norm(
+    launch: Launcher,
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+) -> None:
+    launch.norm(out, None, x, None, weight, bias, epsilon, True)
+
+
+def _activation(launch: Launcher, out: Tensor, x: Tensor, kind: str) -> None:
+    launch.activate(out, x, None, kind)
+
+
+def _gated_activation(launch: Launcher, out: Tensor, x: Tensor, kind: str) -> None:
+    gate, up = x.chunk(2, dim=-1)
+    launch.activate(out, gate, up, kind)
+
+
+def _rotary(
+    launch: Launcher, query_out: Tensor, key_out: Tensor, query: Tensor, key: Tensor, *rotation: Any
+) -> None:
+    launch.rotary(query_out, query, *rotation)
+    launch.rotary(key_out, key, *rotation)
+
+
+def _write_cache(
+    launch: Launcher, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+) -> None:
+    launch.write_cache(keys, values, key, value, slots, None, None, False)
+
+
+def _rotary_write_cache(
+    launch: Launcher,
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    interleaved: bool,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+) -> None:
+    launch.rotary(out, query, positions, cos_sin, interleaved)
+    launch.write_cache(keys, values, key, value, slots, positions, cos_sin, interleaved)
+
+
+LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyType(
+    {
+        ops.linear: _linear,
+        ops.gated_linear: _gated_linear,
+        ops.embedding: _embedding,
+        ops.rms_norm: _rms_norm,
+        ops.add_rms_norm: _add_rms_norm,
+        ops.layer_norm: _layer_norm,
+        ops.activation: _activation,
+        ops.gated_activation: _gated_activation,
+        ops.rotary: _rotary,
+        ops.write_cache: _write_cache,
+        ops.rotary_write_cache: _rotary_write_cache,
+        ops.paged_attention: Launcher.attention,
+        ops.penalize: Launcher.penalize,
+        ops.sample: Launcher.sample,
+    }
+)
+
+
+def _run(launcher: Launcher, operator: ops.Operator[..., Any], *args: Any) -> Any:
+    result = operator.shape(*args)
+    results = (result,) if isinstance(result, torch.Tensor) else result or ()
+    LAUNCHES[operator](launcher, *results, *args)
+    return result
+
+
+def eager_kernels(launcher: Launcher) -> ops.Kernels:
+    return {operator.name: partial(_run, launcher, operator) for operator in LAUNCHES}

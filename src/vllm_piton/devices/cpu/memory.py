@@ -1,0 +1,36 @@
+"""Memory on huge pages, without which a step that streams its weights waits on the TLB."""
+
+import math
+import mmap
+from contextlib import suppress
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def map_bytes(size: int) -> torch.Tensor:
+    """Zeroed bytes, which take no memory until they are written."""
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # A kernel without huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=max(size, 1))[:size]
+
+
+class WeightMemory:
+    """Places tensors end to end, so that small ones share huge pages."""
+
+    _SLAB = 256 << 20
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = map_bytes(max(size, self._SLAB))
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _CACHE_LINE :]
+        return taken.view(dtype).view(shape)

@@ -1,0 +1,41 @@
+"""Packing weights into the layouts of csrc/weights."""
+
+import torch
+
+from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.memory import WeightMemory
+
+# The share of steps with an escape beyond which their mispredicted branches cost more than the
+# bytes saved.
+_MOST_ESCAPES = 0.15
+
+
+def padded(size: int) -> int:
+    return size + -size % _native.PANEL
+
+
+class WeightPacker:
+    """Gives each matrix's memory back while packing it, so that no weight is ever held twice."""
+
+    def __init__(self, runtime: _native.Runtime, compress: bool) -> None:
+        self._runtime = runtime
+        self._compress = compress
+        self._memory = WeightMemory()
+
+    def pack(self, matrix: torch.Tensor) -> list[torch.Tensor]:
+        matrix = matrix.contiguous()
+        panels, depth = padded(matrix.shape[0]) // _native.PANEL, padded(matrix.shape[1])
+
+        if self._compress and matrix.dtype == torch.bfloat16:
+            headers = torch.empty((panels, _native.HEADER_WORDS), dtype=torch.int32)
+            count = self._runtime.plan_compression(headers, matrix)
+            if count - 1 <= _MOST_ESCAPES * panels * depth // 2:
+                shape = (panels, depth // 2, _native.COMPRESSED_STEP_BYTES)
+                steps = self._memory.empty(shape, torch.uint8)
+                escapes = self._memory.empty((count, _native.ESCAPE_WORDS), torch.int32)
+                self._runtime.compress(steps, headers, escapes, matrix, True)
+                return [steps, headers, escapes]
+
+        plain = self._memory.empty((panels, depth, _native.PANEL), matrix.dtype)
+        self._runtime.pack(plain, matrix, True)
+        return [plain]

@@ -1,0 +1,159 @@
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.kernels import (
+    assert_same_bits,
+    cpu,
+    float_types,
+    generators,
+    normal,
+    on,
+    strided,
+)
+from vllm_piton import ops
+from vllm_piton.cache.pages import LayerCache, PageShape
+
+
+@dataclass
+class Case:
+    shape: PageShape
+    lengths: list
+    counts: list
+    table: torch.Tensor
+    slots: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    query: torch.Tensor
+    options: tuple
+
+    def blank_cache(self, device):
+        """Full of NaN, as a block may be after another request."""
+        blocks, shape = self.table.numel(), self.shape
+        if device:
+            pages = torch.full((blocks, device.page_bytes(shape) + 64), 255, dtype=torch.uint8)
+            return device.view_pages(pages, shape)
+        return LayerCache(
+            *(
+                torch.full((blocks, shape.block_size, shape.heads, width), torch.nan).to(
+                    shape.dtype
+                )
+                for width in (shape.key_width, shape.value_width)
+            )
+        )
+
+    def attend(self, device, query=None, requests=None):
+        """On the references if there is no device. A request is (index, length, query count)."""
+        query = self.query if query is None else query
+        requests = requests or zip(range(len(self.table)), self.lengths, self.counts, strict=True)
+        indices, lengths, counts = zip(*requests, strict=True)
+        cache = self.blank_cache(device)
+        out = query.new_empty((*query.shape[:2], self.shape.value_width))
+        log_sum_exp = torch.empty(query.shape[:2])
+        with ops.use_kernels(device.kernels if device else {}):
+            ops.write_cache(self.keys, self.values, *cache, self.slots)
+            ops.paged_attention(
+                out,
+                log_sum_exp,
+                query,
+                *cache,
+                torch.tensor([0, *accumulate(counts)], dtype=torch.int32),
+                torch.tensor(lengths, dtype=torch.int32),
+                self.table[list(indices)],
+                *self.options,
+            )
+        return out, log_sum_exp
+
+
+@st.composite
+def cases(draw):
+    generator, dtype = draw(generators), draw(float_types)
+    widths = st.sampled_from([1, 7, 32, 40, 64, 129])
+    size, heads = draw(st.sampled_from([32, 64, 96])), draw(st.integers(1, 3))
+    shape = PageShape(size, heads, draw(widths), draw(widths), dtype)
+    query_heads = heads * draw(st.sampled_from([1, 2, 3, 7, 13]))
+
+    length = st.one_of(st.integers(1, 70), st.sampled_from([256, 257, 300, 601]))
+    lengths = draw(st.lists(length, min_size=1, max_size=3))
+    counts = [draw(st.one_of(st.just(1), st.integers(1, min(n, 120)))) for n in lengths]
+    blocks = -(-max(lengths) // size)
+    table = torch.randperm(len(lengths) * blocks, generator=generator).view(-1, blocks)
+    positions = [torch.arange(n) for n in lengths]
+    slots = torch.cat(
+        [row[p // size] * size + p % size for row, p in zip(table, positions, strict=True)]
+    )
+
+    def per_head():
+        return normal(generator, query_heads) if draw(st.booleans()) else None
+
+    slopes = per_head()
+    options = (
+        shape.key_width**-0.5,
+        draw(st.sampled_from([0, 0, 1, 19, 64, 290])),
+        draw(st.sampled_from([0.0, 0.0, 1.5])),
+        per_head(),
+        None if slopes is None else slopes.abs() / 16,
+    )
+    return Case(
+        shape,
+        lengths,
+        counts,
+        table.int(),
+        slots,
+        strided(normal(generator, len(slots), heads, shape.key_width, dtype=dtype)),
+        strided(normal(generator, len(slots), heads, shape.value_width, dtype=dtype)),
+        strided(normal(generator, sum(counts), query_heads, shape.key_width, dtype=dtype, scale=2)),
+        options,
+    )
+
+
+@given(cases())
+def test_attention_over_a_written_cache_equals_its_reference(device, case):
+    out, log_sum_exp = case.attend(device)
+    expected, expected_log_sum_exp = case.attend(None)
+    # Softmax weights are rounded to the cache's type before they meet the values.
+    epsilon = max(torch.finfo(out.dtype).eps, 1e-5)
+    torch.testing.assert_close(out, expected, rtol=epsilon, atol=epsilon)
+    torch.testing.assert_close(log_sum_exp, expected_log_sum_exp, rtol=1e-5, atol=1e-5)
+
+
+@given(cases(), st.sampled_from([1, 3, 16]), st.data())
+def test_a_query_has_the_same_bits_in_any_chunk_on_any_threads(device, case, threads, data):
+    together = case.attend(device)
+    count, length = case.counts[0], case.lengths[0]
+    start = data.draw(st.integers(0, count - 1))
+    for end in (start + 1, count):
+        request = 0, length - (count - end), end - start
+        apart = case.attend(cpu(device.instruction_set, threads), case.query[start:end], [request])
+        assert_same_bits(apart[0], together[0][start:end])
+        assert_same_bits(apart[1], together[1][start:end])
+
+
+@given(cases())
+def test_a_row_with_slot_minus_one_writes_nothing(device, case):
+    cache = case.blank_cache(device)
+    on(device, ops.write_cache, case.keys, case.values, *cache, torch.full_like(case.slots, -1))
+    assert all(view.isnan().all() for view in cache)
+
+
+@given(cases().filter(lambda case: case.shape.key_width > 1), generators, st.booleans())
+def test_rotary_write_cache_has_the_bits_of_its_two_parts(device, case, generator, interleaved):
+    rows, width = len(case.slots), case.shape.key_width
+    query = normal(generator, rows, 2, width, dtype=case.shape.dtype)
+    cos_sin = normal(generator, 9, width // 2 * 2, dtype=case.shape.dtype)
+    rotation = torch.randint(9, (rows,), generator=generator), cos_sin, interleaved
+    turned, key = ops.rotary.reference(query, case.keys, *rotation)
+
+    for kernels_of in (device, None):
+        apart, fused = case.blank_cache(kernels_of), case.blank_cache(kernels_of)
+        with ops.use_kernels(kernels_of.kernels if kernels_of else {}):
+            ops.write_cache(key, case.values, *apart, case.slots)
+            out = ops.rotary_write_cache(
+                query, case.keys, *rotation, case.values, *fused, case.slots
+            )
+        assert_same_bits(out, turned)
+        assert_same_bits(fused.keys, apart.keys)
+        assert_same_bits(fused.values, apart.values)

@@ -1,0 +1,136 @@
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tests.support.kernels import (
+    assert_rounds_alike,
+    assert_same_bits,
+    cpu,
+    float_types,
+    generators,
+    normal,
+    on,
+    strided,
+)
+from vllm_piton import ops
+
+# Around one tile, several tiles and more than a slab.
+rows = st.one_of(st.integers(1, 40), st.sampled_from([265, 300]))
+columns = st.one_of(st.integers(1, 70), st.just(611))
+depths = st.one_of(st.integers(1, 100), st.sampled_from([1025, 2111]))
+gates = st.sampled_from(["silu", "gelu", "gelu_tanh"])
+
+
+def problem(generator, rows, columns, depth, dtype):
+    return (
+        strided(normal(generator, rows, depth, dtype=dtype)),
+        normal(generator, columns, depth, dtype=dtype, scale=depth**-0.5),
+        normal(generator, columns, dtype=dtype),
+    )
+
+
+def multiply(device, x, weight, bias=None, dtype=torch.float32):
+    return on(device, ops.linear, x, device.pack_weight(weight.clone()), bias, len(weight), dtype)
+
+
+@given(generators, rows, columns, depths, float_types, st.booleans(), st.booleans())
+@example(torch.Generator(), 300, 611, 2111, torch.bfloat16, True, False)
+def test_linear_equals_its_reference(device, generator, rows, columns, depth, dtype, biased, wide):
+    x, weight, bias = problem(generator, rows, columns, depth, dtype)
+    bias, out_type = bias if biased else None, torch.float32 if wide else dtype
+    assert_rounds_alike(
+        multiply(device, x, weight, bias, out_type),
+        ops.linear.reference(x, [weight], bias, columns, out_type),
+    )
+
+
+@given(generators, rows, columns, depths, float_types, st.sampled_from([1, 3, 7]))
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(
+    device, generator, rows, columns, depth, dtype, threads
+):
+    x, weight, bias = problem(generator, rows, columns, depth, dtype)
+    together = multiply(device, x, weight, bias)
+    other = cpu(device.instruction_set, threads)
+    for part in (slice(0, 1), slice(rows // 2, None), slice(None)):
+        assert_same_bits(multiply(other, x[part], weight, bias), together[part])
+
+
+@given(generators, rows, st.integers(1, 11), depths, float_types, gates, st.booleans())
+def test_gated_linear_has_the_bits_of_its_two_parts(
+    device, generator, rows, panels, depth, dtype, kind, compress
+):
+    device = cpu(device.instruction_set, compress=compress)
+    x, weight, bias = problem(generator, rows, 64 * panels, depth, dtype)
+    packed = device.pack_weight(weight.clone())
+    assert_same_bits(
+        on(device, ops.gated_linear, x, packed, bias, len(weight), kind),
+        on(device, ops.gated_activation, multiply(device, x, weight, bias, dtype), kind),
+    )
+
+
+def test_gated_linear_equals_its_reference(device):
+    x, weight, bias = problem(torch.Generator(), 17, 192, 77, torch.float32)
+    assert_rounds_alike(
+        on(device, ops.gated_linear, x, device.pack_weight(weight.clone()), bias, 192, "silu"),
+        ops.gated_linear.reference(x, [weight], bias, 192, "silu"),
+    )
+
+
+@given(generators, columns, depths, float_types, st.booleans())
+def test_embedding_reads_the_packed_weight(device, generator, columns, depth, dtype, compress):
+    device = cpu(device.instruction_set, compress=compress)
+    weight = normal(generator, columns, depth, dtype=dtype)
+    ids = torch.randint(columns, (9,), generator=generator)
+    arguments = columns, depth, dtype
+    assert_same_bits(
+        on(device, ops.embedding, ids, device.pack_weight(weight.clone()), *arguments),
+        ops.embedding.reference(ids, [weight], *arguments),
+    )
+
+
+@given(generators, rows, st.integers(32, 200), st.sampled_from([64, 95, 1056, 2111]))
+def test_a_compressed_weight_gives_the_bits_of_a_plain_one(device, generator, rows, columns, depth):
+    x, weight, bias = problem(generator, rows, columns, depth, torch.bfloat16)
+    weight[torch.rand(weight.shape, generator=generator) < 5e-4] *= 2.0**-40
+    compressing = cpu(device.instruction_set, compress=True)
+    assert len(compressing.pack_weight(weight.clone())) == 3
+    assert_same_bits(multiply(compressing, x, weight, bias), multiply(device, x, weight, bias))
+
+
+def test_every_bit_pattern_survives_compression(device):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    weight = normal(torch.Generator(), 32, 2**15, dtype=torch.bfloat16)
+    weight[:, :2048] = every.view(32, 2048)
+    compressing = cpu(device.instruction_set, compress=True)
+    packed = compressing.pack_weight(weight.clone())
+    assert len(packed) == 3
+    restored = on(compressing, ops.embedding, torch.arange(32), packed, *weight.shape, weight.dtype)
+    assert_same_bits(restored, weight)
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_nan_and_infinity_reach_the_product_from_a_compressed_weight(device, rows):
+    weight = normal(torch.Generator(), 32, 512, dtype=torch.bfloat16)
+    weight[3, 100], weight[4, 200], weight[5, 511] = torch.nan, torch.inf, -torch.inf
+    x = torch.ones(rows, 512, dtype=torch.bfloat16)
+    product = multiply(cpu(device.instruction_set, compress=True), x, weight)
+    assert product[:, 3].isnan().all()
+    assert (product[:, 4:6] == torch.tensor([torch.inf, -torch.inf])).all()
+    assert product[:, 6:].isfinite().all()
+
+
+def test_compression_saves_nearly_a_quarter():
+    weight = normal(torch.Generator(), 256, 1024, dtype=torch.bfloat16, scale=0.02)
+    assert sum(part.nbytes for part in cpu(compress=True).pack_weight(weight)) < 0.77 * 2**19
+
+
+def test_a_weight_with_many_exceptions_stays_plain():
+    bits = torch.randint(-(2**15), 2**15, (64, 64), generator=torch.Generator(), dtype=torch.int16)
+    assert len(cpu(compress=True).pack_weight(bits.view(torch.bfloat16))) == 1
+
+
+def test_packing_leaves_the_memory_around_a_matrix_alone():
+    around = torch.ones(3, 64, 1000)
+    cpu().pack_weight(around[1])
+    assert (around[::2] == 1).all()

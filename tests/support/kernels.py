@@ -1,0 +1,53 @@
+"""Shared by the tests of the CPU kernels."""
+
+from functools import cache
+
+import torch
+from hypothesis import strategies as st
+
+from vllm_piton import ops
+from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.settings import Settings
+
+INSTRUCTION_SETS = _native.instruction_sets()
+FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+float_types = st.sampled_from(FLOAT_TYPES)
+generators = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
+
+
+@cache
+def cpu(instruction_set="auto", threads=2, compress=False):
+    return CpuDevice(
+        Settings(
+            cpu_instruction_set=instruction_set, cpu_threads=threads, compress_weights=compress
+        )
+    )
+
+
+def on(device, operator, *args):
+    assert operator.name in device.kernels
+    with ops.use_kernels(device.kernels):
+        return operator(*args)
+
+
+def normal(generator, *shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape, generator=generator) * scale).to(dtype)
+
+
+def strided(x):
+    """The same values as a slice of a wider tensor, with NaN all around."""
+    wide = x.new_full((*x.shape[:-1], x.shape[-1] + 3), torch.nan)
+    return wide[..., 1:-2].copy_(x)
+
+
+def assert_rounds_alike(actual, expected, absolute=2e-5):
+    """Equal but for float32's summation order and one rounding to the result's type."""
+    relative = max(torch.finfo(expected.dtype).eps, 2e-6)
+    torch.testing.assert_close(actual, expected, rtol=relative, atol=absolute)
+
+
+def assert_same_bits(actual, expected):
+    assert actual.dtype == expected.dtype
+    assert torch.equal(*(x.contiguous().view(torch.uint8) for x in (actual, expected)))
