@@ -1,0 +1,1 @@
+"""Per-request records, and the tensors of one step derived from them."""

@@ -1,0 +1,106 @@
+"""The attention back end: vLLM's attention layers call the cache operators through it."""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType, MultipleOf
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from vllm_piton import ops
+from vllm_piton.batch.inputs import GroupInputs
+from vllm_piton.cache.pages import LayerCache
+from vllm_piton.errors import StartupError
+
+
+class PitonAttention(AttentionImpl[Any]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        unknown = [name for name, value in others.items() if value is not None]
+        if attn_type != AttentionType.DECODER or unknown:
+            raise StartupError(
+                f"Piton does not support this model's attention ({', '.join(unknown) or attn_type}) "
+                "yet. Choose a model with plain causal attention."
+            )
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale = float(scale)
+        self.kv_cache_dtype = kv_cache_dtype
+        self.window = sliding_window or 0
+        self.soft_cap = logits_soft_cap or 0.0
+        self.sinks = sinks
+        self.slopes = (
+            None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        )
+        self.owns_cache = kv_sharing_target_layer_name is None
+        self.cache: LayerCache | None = None
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: GroupInputs,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        # A step is measured before there is a cache.
+        if self.cache is None:
+            return output.zero_()
+        slots, query_starts, seq_lens, block_table = attn_metadata
+        if self.owns_cache:
+            ops.write_cache(key, value, *self.cache, slots)
+        ops.paged_attention(
+            output,
+            None,
+            query,
+            *self.cache,
+            query_starts,
+            seq_lens,
+            block_table,
+            self.scale,
+            self.window,
+            self.soft_cap,
+            self.sinks,
+            self.slopes,
+        )
+        return output
+
+
+class PitonAttentionBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return AttentionBackendEnum.CUSTOM.name
+
+    @staticmethod
+    def get_impl_cls() -> type[PitonAttention]:
+        return PitonAttention
+
+    @staticmethod
+    def get_builder_cls() -> None:
+        """The runner builds the metadata itself."""
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int | MultipleOf]:
+        """Any here: the configuration has been checked against the device."""
+        return [MultipleOf(1)]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """All that matters is that a page is contiguous. The device lays out its inside."""
+        return (KVCacheLayout.LBHNC,)

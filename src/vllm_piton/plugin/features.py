@@ -1,0 +1,131 @@
+"""The one table of what Piton refuses at start-up. docs/features.md lists the same rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vllm.config import VllmConfig
+
+from vllm_piton.errors import StartupError
+
+
+class Refusal(NamedTuple):
+    feature: str
+    way_out: str
+    applies: Callable[[VllmConfig], object]
+
+
+_DENSE = "Choose a dense, decoder-only text model"
+
+NOT_BUILT = (
+    Refusal(
+        "tensor parallelism",
+        "Leave out `--tensor-parallel-size`: one process uses every core",
+        lambda c: c.parallel_config.tensor_parallel_size > 1,
+    ),
+    Refusal(
+        "pipeline parallelism",
+        "Leave out `--pipeline-parallel-size`",
+        lambda c: c.parallel_config.pipeline_parallel_size > 1,
+    ),
+    Refusal(
+        "data parallelism",
+        "Leave out `--data-parallel-size`",
+        lambda c: c.parallel_config.data_parallel_size > 1,
+    ),
+    Refusal(
+        "context parallelism",
+        "Leave out `--prefill-context-parallel-size`",
+        lambda c: c.parallel_config.prefill_context_parallel_size > 1,
+    ),
+    Refusal(
+        "the Ray executor",
+        "Leave out `--distributed-executor-backend`",
+        lambda c: c.parallel_config.distributed_executor_backend == "ray",
+    ),
+    Refusal(
+        "quantized weights",
+        "Choose a bfloat16, float16 or float32 checkpoint, and leave out `--quantization`",
+        lambda c: c.model_config.quantization,
+    ),
+    Refusal(
+        "a quantized cache",
+        "Leave out `--kv-cache-dtype`",
+        lambda c: c.cache_config.cache_dtype not in ("auto", str(c.model_config.dtype)[6:]),
+    ),
+    Refusal(
+        "speculative decoding", "Leave out `--speculative-config`", lambda c: c.speculative_config
+    ),
+    Refusal("LoRA", "Merge the adapter, and leave out `--enable-lora`", lambda c: c.lora_config),
+    Refusal(
+        "cache transfer and offloading",
+        "Leave out `--kv-transfer-config`, `--ec-transfer-config` and `--kv-offloading-size`",
+        lambda c: c.kv_transfer_config or c.ec_transfer_config or c.cache_config.kv_offloading_size,
+    ),
+    Refusal(
+        "weight offloading",
+        "Leave out `--cpu-offload-gb` and `--offload-group-size`",
+        lambda c: (
+            c.offload_config.uva.cpu_offload_gb or c.offload_config.prefetch.offload_group_size
+        ),
+    ),
+    Refusal(
+        "sleep mode and weight updates",
+        "Leave out `--enable-sleep-mode` and `--weight-transfer-config`",
+        lambda c: c.model_config.enable_sleep_mode or c.weight_transfer_config,
+    ),
+    Refusal(
+        "prompt embeddings",
+        "Leave out `--enable-prompt-embeds`",
+        lambda c: c.model_config.enable_prompt_embeds,
+    ),
+    Refusal("watermarking", "Leave out `--watermark-config`", lambda c: c.watermark_config),
+    Refusal(
+        "sampling masks",
+        "Leave out `--return-sampling-mask`",
+        lambda c: c.model_config.return_sampling_mask,
+    ),
+    Refusal(
+        "fast prefill over a shared cache",
+        "Leave out `--kv-sharing-fast-prefill`",
+        lambda c: c.cache_config.kv_sharing_fast_prefill,
+    ),
+    Refusal(
+        "other attention back ends",
+        "Leave out `--attention-backend`",
+        lambda c: c.attention_config.backend or c.attention_config.backend_per_kind,
+    ),
+    Refusal("pooling models", _DENSE, lambda c: c.model_config.runner_type == "pooling"),
+    Refusal("mixtures of experts", _DENSE, lambda c: c.model_config.is_moe),
+    Refusal("latent attention", _DENSE, lambda c: c.model_config.use_mla),
+    Refusal(
+        "state-space models",
+        _DENSE,
+        lambda c: c.model_config.is_hybrid or c.model_config.is_attention_free,
+    ),
+    Refusal(
+        "encoder-decoder and diffusion models",
+        _DENSE,
+        lambda c: c.model_config.is_encoder_decoder or c.model_config.is_diffusion,
+    ),
+    Refusal(
+        "chunked, reference-window and non-causal attention",
+        _DENSE,
+        lambda c: (
+            c.model_config.attention_chunk_size
+            or c.model_config.rswa_window
+            or c.attention_config.use_non_causal
+        ),
+    ),
+    Refusal("multimodal rotary positions", _DENSE, lambda c: c.model_config.uses_mrope),
+    Refusal(
+        "image, video and audio inputs",
+        "Pass `--language-model-only` to serve text",
+        lambda c: c.model_config.supports_multimodal_inputs,
+    ),
+)
+
+
+def refuse_unbuilt(config: VllmConfig) -> None:
+    for feature, way_out, applies in NOT_BUILT:
+        if applies(config):
+            raise StartupError(f"Piton does not support {feature} yet. {way_out}.")

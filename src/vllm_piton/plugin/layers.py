@@ -1,0 +1,127 @@
+"""Replacements for vLLM's layers. Importing this module registers them."""
+
+import torch
+from torch import Tensor
+from vllm import ir
+from vllm.model_executor.layers import activation, layernorm
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_piton import ops
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """x as [rows, width], with each row contiguous."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+def _as_heads(x: Tensor) -> Tensor:
+    """x as [rows, heads, width] if it has heads. Those of a fused projection then need no copy."""
+    heads = x.flatten(0, -3) if x.dim() > 3 or (x.dim() == 3 and not x.is_contiguous()) else None
+    return heads if heads is not None and heads.stride(-1) == 1 else as_rows(x)
+
+
+@ir.ops.rms_norm.register_impl(
+    "piton", supports_args=lambda x, weight, epsilon, variance_size=None: variance_size is None
+)
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> Tensor:
+    return ops.rms_norm(_as_heads(x), weight, epsilon).view(x.shape)
+
+
+@ir.ops.fused_add_rms_norm.register_impl(
+    "piton",
+    supports_args=lambda x, x_residual, weight, epsilon, variance_size=None: (
+        variance_size is None and x.dtype == x_residual.dtype
+    ),
+)
+def _add_rms_norm(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    normed, total = ops.add_rms_norm(as_rows(x), as_rows(x_residual), weight, epsilon)
+    return normed.view(x.shape), total.view(x.shape)
+
+
+@ir.ops.rotary_embedding.register_impl("piton")
+def _rotary(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> tuple[Tensor, Tensor]:
+    positions = positions.flatten()
+    query_heads, key_heads = (x.view(positions.shape[0], -1, head_size) for x in (query, key))
+    turned = ops.rotary(query_heads, key_heads, positions, cos_sin_cache, not is_neox)
+    return turned[0].view(query.shape), turned[1].view(key.shape)
+
+
+@layernorm.LayerNorm.register_oot
+class LayerNorm(layernorm.LayerNorm):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(_as_heads(x), self.weight, self.bias, self.eps).view(x.shape)
+
+
+def _gated(x: Tensor, kind: str) -> Tensor:
+    return ops.gated_activation(as_rows(x), kind).view(*x.shape[:-1], -1)
+
+
+def _activated(x: Tensor, kind: str) -> Tensor:
+    return ops.activation(as_rows(x), kind).view(x.shape)
+
+
+@activation.SiluAndMul.register_oot
+class SiluAndMul(activation.SiluAndMul):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return _gated(x, "silu")
+
+
+@activation.GeluAndMul.register_oot
+class GeluAndMul(activation.GeluAndMul):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return _gated(x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+
+
+@activation.GELU.register_oot
+class GELU(activation.GELU):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return _activated(x, "gelu")
+
+
+@activation.GELUTanh.register_oot
+class GELUTanh(activation.GELUTanh):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return _activated(x, "gelu_tanh")
+
+
+@activation.NewGELU.register_oot
+class NewGELU(activation.NewGELU):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return _activated(x, "gelu_tanh")
+
+
+@LogitsProcessor.register_oot
+class Logits(LogitsProcessor):
+    """Gives float32 logits whatever `head_dtype` says: bfloat16 would round them by up to 0.06."""
+
+    def forward(
+        self,
+        lm_head: VocabParallelEmbedding,
+        hidden_states: Tensor,
+        embedding_bias: Tensor | None = None,
+        skip_gather: bool = False,
+    ) -> Tensor:
+        logits = hidden_states
+        if not self.logits_as_input:
+            logits = lm_head.quant_method.apply(lm_head, logits, embedding_bias, torch.float32)
+            logits = logits[..., : self.org_vocab_size]
+        if self.soft_cap is not None:
+            logits = _activated(logits / self.soft_cap, "tanh") * self.soft_cap
+        return logits if self.scale == 1 else logits * self.scale

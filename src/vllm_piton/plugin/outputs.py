@@ -1,0 +1,57 @@
+"""A step's results in the form that vLLM's scheduler reads."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from vllm.outputs import RequestError
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
+
+from vllm_piton.batch.request import Request, Scores
+from vllm_piton.plugin.scheduler import StepOutput
+
+
+def step_output(
+    requests: Sequence[Request], new_tokens: Mapping[str, list[int]], scores: Mapping[str, Scores]
+) -> StepOutput:
+    output = StepOutput(
+        req_ids=[request.id for request in requests],
+        sampled_token_ids=[new_tokens.get(request.id, []) for request in requests],
+        logprobs=_logprobs([scores.get(request.id) for request in requests]) if scores else None,
+    )
+    for request in requests:
+        if failure := request.failure:
+            code = "validation_error" if failure.by_client else "generation_error"
+            output.errors[request.id] = RequestError(code, failure.message)
+        elif request.id in new_tokens:
+            _hand_over_prompt_scores(request, output)
+    return output
+
+
+def _logprobs(scores: Sequence[Scores | None]) -> LogprobsLists:
+    """One table for the step. vLLM cuts each request's part to the rows and columns it needs."""
+    given = [each for each in scores if each]
+    width = max(each.tokens.shape[1] for each in given)
+
+    def table(parts: Sequence[torch.Tensor]) -> np.ndarray:
+        return np.concatenate(
+            [np.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in parts]
+        )
+
+    return LogprobsLists(
+        table([each.tokens for each in given]),
+        table([each.values for each in given]),
+        np.concatenate([each.ranks for each in given]),
+        [0, *accumulate(len(each.ranks) if each else 0 for each in scores)],
+    )
+
+
+def _hand_over_prompt_scores(request: Request, output: StepOutput) -> None:
+    if request.prompt_scores:
+        tokens, values, ranks = map(torch.cat, zip(*request.prompt_scores, strict=True))
+        output.prompt_logprobs_dict[request.id] = LogprobsTensors(tokens, values, ranks)
+        request.prompt_scores.clear()
+    if request.candidate_scores:
+        output.prompt_token_id_logprobs_dict[request.id] = torch.cat(request.candidate_scores)
+        request.candidate_scores.clear()

@@ -1,0 +1,101 @@
+"""The platform class.
+
+vLLM loads it in every process, of any release, so it imports the rest only once that is checked.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.releases import require_supported_vllm
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.kernel import IrOpPriorityConfig
+
+
+@contextmanager
+def _one_message() -> Iterator[None]:
+    """Ends the `vllm` command with the message alone. A program gets the exception."""
+    try:
+        yield
+    except StartupError as error:
+        if Path(sys.argv[0]).name == "vllm":
+            raise SystemExit(f"Piton cannot start: {error}") from None
+        raise
+
+
+class PitonPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        # With a parser, vLLM is only building its command line, perhaps for `--help`.
+        if parser is None:
+            with _one_message():
+                require_supported_vllm()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_piton.plugin.configuration import configure
+
+        with _one_message():
+            configure(vllm_config)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_piton.plugin.requests import require_sendable
+
+        require_sendable(params)
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "vllm_piton.plugin.attention.PitonAttentionBackend"
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        import vllm_piton.plugin.layers  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        ours = ["piton", "native"]
+        return IrOpPriorityConfig.with_default(
+            ["native"], rms_norm=ours, fused_add_rms_norm=ours, rotary_embedding=ours
+        )
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's own are for CUDA."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.device_name
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """torch.manual_seed has seeded the CPU."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True

@@ -1,0 +1,121 @@
+"""Keeps a record of each request, from what the scheduler says about it."""
+
+import random
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions
+from vllm_piton.batch.request import Failure, Request
+from vllm_piton.batch.step import Step
+
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def require_sendable(params: Any) -> None:
+    """Refuses integers that vLLM accepts, but cannot send to its engine."""
+    for name in ("seed", "top_k", "thinking_token_budget"):
+        value = getattr(params, name, None)
+        if value is not None and not -(2**63) <= value < 2**64:
+            raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name, value=value)
+
+
+class Requests:
+    def __init__(self, vocabulary: int, seed: int) -> None:
+        self._vocabulary = vocabulary
+        self._seeds = random.Random(seed)
+        self._records: dict[str, Request] = {}
+
+    def __getitem__(self, request_id: str) -> Request:
+        return self._records[request_id]
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def update(self, scheduled: SchedulerOutput) -> None:
+        for request_id in scheduled.finished_req_ids:
+            self._records.pop(request_id, None)
+        # A preempted request comes back as a new one, which replaces its record.
+        for new in scheduled.scheduled_new_reqs:
+            self._records[new.req_id] = self._record(new)
+        running = scheduled.scheduled_cached_reqs
+        for request_id, new_blocks in zip(running.req_ids, running.new_block_ids, strict=True):
+            if new_blocks:
+                for blocks, added in zip(self[request_id].blocks, new_blocks, strict=True):
+                    blocks += added
+
+    def step(self, scheduled: SchedulerOutput) -> Step:
+        drafts = scheduled.scheduled_spec_decode_tokens
+        return Step(
+            (self[request_id], count, drafts.get(request_id, ()))
+            for request_id, count in scheduled.num_scheduled_tokens.items()
+        )
+
+    def _record(self, new: NewRequestData) -> Request:
+        params = new.sampling_params
+        assert params is not None
+        if (seed := params.seed) is None:
+            earlier = self._records.get(new.req_id)
+            seed = earlier.options.seed if earlier else self._seeds.getrandbits(64)
+        request = Request(
+            id=new.req_id,
+            tokens=array("i", new.prefill_token_ids),
+            prompt_length=new.prompt_len,
+            computed=new.num_computed_tokens,
+            blocks=[list(blocks) for blocks in new.block_ids],
+            options=self._options(params, seed),
+        )
+        if not self._known(request.tokens):
+            message = f"The prompt has a token id beyond the model's {self._vocabulary} tokens."
+            request.failure = Failure(message, by_client=True)
+            request.tokens = array("i", (token % self._vocabulary for token in request.tokens))
+        return request
+
+    def _known(self, tokens: Iterable[int]) -> bool:
+        # vLLM checks some ids only against the tokenizer, which may know more than the model.
+        return all(0 <= token < self._vocabulary for token in tokens)
+
+    def _count(self, asked: int | None) -> int | None:
+        if asked is None:
+            return None
+        return self._vocabulary if asked == -1 else min(asked, self._vocabulary)
+
+    def _options(self, params: SamplingParams, seed: int) -> SamplingOptions:
+        penalties = Penalties(
+            min(max(params.repetition_penalty, _FLOAT32.tiny), _FLOAT32.max),
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
+        return SamplingOptions(
+            seed=seed % 2**64,
+            temperature=params.temperature,
+            top_k=min(params.top_k, self._vocabulary),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            penalties=None if penalties == Penalties() else penalties,
+            logit_bias=params.logit_bias or {},
+            allowed_tokens=tuple(params.allowed_token_ids or ()),
+            bad_words=tuple(map(tuple, filter(self._known, params.bad_words_token_ids or ()))),
+            min_tokens=params.min_tokens,
+            stop_tokens=tuple(each for each in params.all_stop_token_ids if self._known([each])),
+            thinking_budget=params.thinking_token_budget,
+            forced_tokens=tuple(params.trace_decode_token_ids or ()),
+            scored_tokens=tuple(params.logprob_token_ids or ()),
+            top_scores=self._count(params.num_logprobs),
+            prompt_scoring=self._prompt_scoring(params),
+        )
+
+    def _prompt_scoring(self, params: SamplingParams) -> PromptScoring | None:
+        candidates = params.prompt_logprob_token_ids
+        if params.prompt_logprobs is None and candidates is None:
+            return None
+        return PromptScoring(
+            first_row=params.prompt_logprob_start or 0,
+            top=self._count(params.prompt_logprobs),
+            candidates=None if candidates is None else torch.tensor(candidates, dtype=torch.int64),
+        )

@@ -1,0 +1,134 @@
+"""The worker: vLLM's calls from start-up to shutdown."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from vllm_piton import ops
+from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
+from vllm_piton.plugin import cache, weights
+from vllm_piton.plugin.configuration import device_of
+from vllm_piton.plugin.forward import worst_step_bytes
+from vllm_piton.plugin.logs import logger
+from vllm_piton.plugin.runner import Runner
+
+
+class DeferredStep(AsyncModelRunnerOutput):
+    """A step that is computed when the engine asks for its output, which it does in order.
+
+    With async scheduling, the engine hands over the next step before it reads this one's tokens.
+    Computing a step on arrival would hold each token back for the whole of the following step.
+    """
+
+    def __init__(self, compute: Callable[[], ModelRunnerOutput]) -> None:
+        self._compute = compute
+
+    def get_output(self) -> ModelRunnerOutput:
+        return self._compute()
+
+    def get_kv_connector_output(self) -> None:
+        return None
+
+
+class PitonWorker(WorkerBase):
+    model: nn.Module
+    runner: Runner
+    _scheduled: SchedulerOutput
+
+    def init_device(self) -> None:
+        self.hardware = device_of(self.vllm_config)
+        self.hardware.claim()
+        self.device = self.hardware.torch_device
+        logger.info("Piton %s", "; ".join(map(": ".join, self.hardware.describe().items())))
+        for advice in self.hardware.advice():
+            logger.warning("%s", advice)
+        init_distributed_environment(
+            self.parallel_config.world_size,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            self.hardware.distributed_backend,
+        )
+        ensure_model_parallel_initialized(1, 1)
+        set_random_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            self.model = weights.load_model(self.vllm_config, self.hardware)
+
+    def get_model(self) -> nn.Module:
+        return self.model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return cache.layer_configs(self.vllm_config, self.hardware)
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        config = self.vllm_config
+        with ops.use_kernels(self.hardware.kernels):
+            worst_step = worst_step_bytes(config, self.hardware, self.model)
+        one_sequence = cache.one_sequence_bytes(config, self.hardware)
+        self.demand = Demand(weights.weight_bytes(self.model), worst_step, one_sequence)
+        size = cache_bytes(
+            self.hardware.memory(),
+            self.demand,
+            exact_bytes=self.cache_config.kv_cache_memory_bytes,
+            utilization=self.cache_config.gpu_memory_utilization,
+            may_shorten=self.model_config.original_max_model_len == -1,
+        )
+        logger.info(
+            "Piton memory: weights %s; largest step %s; cache %s",
+            *map(format_bytes, (self.demand.weights, worst_step, size)),
+        )
+        return size
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        self.runner = Runner(self.vllm_config, self.hardware, self.model, kv_cache_config)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.runner.probe()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> DeferredStep | None:
+        self._scheduled = scheduler_output
+        # vLLM does not ask for the tokens of a step that has none.
+        return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> DeferredStep:
+        return DeferredStep(partial(self.runner.step, self._scheduled, grammar_output))
+
+    def probe_forward(self) -> str | None:
+        try:
+            self.runner.probe()
+        except Exception as error:
+            logger.exception("The health check's step failed.")
+            return repr(error)
+        return None
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def list_loras(self) -> set[int]:
+        return set()
+
+    def shutdown(self) -> None:
+        for held in ("runner", "model", "hardware"):
+            vars(self).pop(held, None)
+        self.compilation_config.static_forward_context.clear()

@@ -1,0 +1,137 @@
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vllm_piton import ops
+from vllm_piton.batch.options import Penalties
+from vllm_piton.batch.request import Failure, Scores
+from vllm_piton.batch.step import Draw, Step
+from vllm_piton.sampling.constraints import ThinkingMarkers, apply_grammar, apply_options
+from vllm_piton.sampling.scores import score
+
+_NO_TOKEN = Failure(
+    "No token can be sampled: the request's constraints rule out every one, or the model's "
+    "logits hold NaN. In float16, try --dtype bfloat16."
+)
+
+
+class Drawn(NamedTuple):
+    tokens: list[int]  # One for each draw.
+    scores: dict[str, Scores]  # By request, one row for each of its draws.
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Keeps nothing between steps, so a draw depends only on its request and its position."""
+
+    # Whether scores are taken after the request's options have changed the logits.
+    scores_processed: bool = False
+    scores_are_logits: bool = False
+    masked_tokens: Sequence[int] = ()
+    thinking: ThinkingMarkers | None = None
+    # Users' own processors, which edit the logits in place.
+    process: Callable[[torch.Tensor, Step], None] | None = None
+
+    def sample(self, logits: torch.Tensor, step: Step, grammars: Mapping[str, np.ndarray]) -> Drawn:
+        """Overwrites `logits`, which has a row for each draw. So has a request's grammar."""
+        self._restrict(logits, step, grammars)
+        scored = [
+            (span.request, slice(span.draws.start, span.draws.stop))
+            for span in step.spans
+            if span.draws and span.request.options.top_scores is not None
+        ]
+        raw = logits.clone() if scored and not self.scores_processed else None
+
+        self._apply_options(logits, step, grammars)
+        arguments = _sample_arguments(step.draws, logits.device)
+        tokens = ops.sample(logits, *arguments).tolist()
+        for index, draw in enumerate(step.draws):
+            if draw.generated < len(forced := draw.request.options.forced_tokens):
+                tokens[index] = forced[draw.generated]
+        for span in step.spans:
+            _fail_without_token(step.draws, span.draws, tokens)
+
+        scores = {}
+        for request, rows in scored:
+            drawn = [max(token, 0) for token in tokens[rows]]
+            if raw is None:
+                values = _truncated(logits[rows], drawn, *(each[rows] for each in arguments[:4]))
+            else:
+                values = raw[rows]
+            top, listed = request.options.top_scores or 0, request.options.scored_tokens
+            scores[request.id] = score(self.to_scores(values), drawn, top, listed)
+        return Drawn(tokens, scores)
+
+    def to_scores(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits if self.scores_are_logits else logits.log_softmax(-1)
+
+    def _restrict(
+        self, logits: torch.Tensor, step: Step, grammars: Mapping[str, np.ndarray]
+    ) -> None:
+        if self.masked_tokens:
+            logits[:, list(self.masked_tokens)] = -torch.inf
+        for index, draw in enumerate(step.draws):
+            if (masks := grammars.get(draw.request.id)) is not None:
+                apply_grammar(logits[index], masks[len(draw.drafts)])
+
+    def _apply_options(
+        self, logits: torch.Tensor, step: Step, grammars: Mapping[str, np.ndarray]
+    ) -> None:
+        for index, draw in enumerate(step.draws):
+            apply_options(logits[index], draw, draw.request.id in grammars)
+        if any(draw.request.options.penalties for draw in step.draws):
+            ops.penalize(logits, *_penalize_arguments(step.draws, logits.device))
+        if self.process:
+            self.process(logits, step)
+        for index, draw in enumerate(step.draws):
+            if self.thinking and (budget := draw.request.options.thinking_budget) is not None:
+                self.thinking.enforce(logits[index], draw, budget)
+
+
+def _fail_without_token(draws: Sequence[Draw], own: range, tokens: Sequence[int]) -> None:
+    """Fails a request if a draw that its accepted drafts lead to has no token."""
+    for index in own:
+        draw = draws[index]
+        if tokens[index] == ops.NO_TOKEN and list(draw.drafts) == tokens[own.start : index]:
+            draw.request.failure = draw.request.failure or _NO_TOKEN
+
+
+def _sample_arguments(draws: Sequence[Draw], device: torch.device) -> list[torch.Tensor]:
+    options = [draw.request.options for draw in draws]
+    columns = (
+        np.array([each.temperature for each in options], np.float32),
+        np.array([each.top_k for each in options], np.int64),
+        np.array([each.top_p for each in options], np.float32),
+        np.array([each.min_p for each in options], np.float32),
+        np.array([each.seed for each in options], np.uint64).view(np.int64),
+        np.array([draw.position for draw in draws], np.int64),
+    )
+    return [torch.from_numpy(column).to(device) for column in columns]
+
+
+def _penalize_arguments(draws: Sequence[Draw], device: torch.device) -> list[torch.Tensor]:
+    tokens, spans = array("i"), []
+    for draw in draws:
+        start = len(tokens)
+        if draw.request.options.penalties:
+            tokens.extend(draw.history())
+        spans.append((start, min(start + draw.request.prompt_length, len(tokens)), len(tokens)))
+    penalties = [draw.request.options.penalties or Penalties() for draw in draws]
+    columns = np.asarray(tokens), np.array(spans, np.int32), np.array(penalties, np.float32)
+    return [torch.from_numpy(column).to(device) for column in columns]
+
+
+def _truncated(
+    logits: torch.Tensor, drawn: Sequence[int], temperature: torch.Tensor, *cuts: torch.Tensor
+) -> torch.Tensor:
+    """The logits that the tokens were drawn from."""
+    if not temperature.all():
+        return logits
+    cut = ops.token_weights(logits, temperature, *cuts) == 0
+    # At the very edge of top-p, a kernel's rounding may keep one token more.
+    cut[range(len(drawn)), drawn] = False
+    return (logits / temperature[:, None]).masked_fill(cut, -torch.inf)
