@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,3 +37,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny checkpoint, by family."""
+    from tests.support.checkpoints import CONFIGS, write_checkpoint
+
+    return cache(lambda name: write_checkpoint(CONFIGS[name](), tmp_path_factory.mktemp(name)))

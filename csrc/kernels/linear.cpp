@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kSlabRows = 264;
 constexpr int64_t kSliceBytes = 2048;  // Of one row.
 constexpr int64_t kTaskPanels = 8;
-constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kTasksPerThread = 16;
 constexpr int64_t kStreamAheadBytes = 2048;
 
 // Keeps what it reads as a plain panel, so that only a slab's first tile pays for restoring it.
@@ -76,9 +76,7 @@ class Slab {
   void run() const {
     runtime_.pool.run(tiles_, [&](int64_t tile, int) { gather(Share(rows_, tiles_, tile)); });
     runtime_.pool.run(tasks_, [&](int64_t task, int thread) {
-      float* sums = thread_scratch_ + thread * thread_floats_;
-      multiply(task, sums);
-      finish(Share(out_panels_, tasks_, task), sums);
+      multiply(Share(out_panels_, tasks_, task), thread_scratch_ + thread * thread_floats_);
     });
   }
 
@@ -98,9 +96,9 @@ class Slab {
     return x_ + (chunks.begin * rows_ + rows.begin * chunks.size()) * kPanel;
   }
 
-  // A task's i-th panel: its gate panels come first, then those that they scale.
+  // A task's i-th panel. That of a gate comes just before the one that it scales.
   int64_t panel_of(Share columns, int64_t i) const {
-    return columns.begin + (i < columns.size() ? i : i - columns.size() + out_panels_);
+    return columns.begin + i / parts_ + i % parts_ * out_panels_;
   }
 
   const std::byte* piece_of(int64_t panel, int64_t chunk) const {
@@ -126,34 +124,39 @@ class Slab {
     }
   }
 
-  // Leaves the sums as [panel of the task][row][32].
-  void multiply(int64_t task, float* sums) const {
-    const Share columns(out_panels_, tasks_, task);
+  void multiply(Share columns, float* scratch) const {
     const int64_t panels = columns.size() * parts_;
     Reader readers[kTaskPanels];
     for (int64_t i = 0; i < panels; ++i) readers[i] = reader_of(panel_of(columns, i));
 
     for (int64_t slice = 0; slice < slices_; ++slice) {
       const Share chunks = chunks_of(slice);
+      const bool last_slice = slice + 1 == slices_;
       for (int64_t i = 0; i < panels; ++i) {
-        float* panel_sums = sums + i * rows_ * kPanel;
+        float* sums = scratch + i * rows_ * kPanel;
+        // Tile by tile, so that the stores to `out` drain while the next tile computes.
+        const auto after_tile = [&](Share rows) {
+          if (last_slice && (i + 1) % parts_ == 0) finish(rows, columns.begin + i / parts_, sums);
+        };
         if (tiles_ == 1) {
           Prefetcher ahead(piece_of(panel_of(columns, i), 0), Reader::kStepBytes);
           ahead.at += kStreamAheadBytes;
-          multiply_tile<T>({x_, rows_, chunks.size(), panel_sums, false}, readers[i], ahead);
+          multiply_tile<T>({x_, rows_, chunks.size(), sums, false}, readers[i], ahead);
+          after_tile(Share(rows_, 1, 0));
           continue;
         }
         const std::byte* next = i + 1 < panels ? piece_of(panel_of(columns, i + 1), chunks.begin)
-                                : slice + 1 < slices_ ? piece_of(columns.begin, chunks.end)
-                                                      : piece_of(columns.end, 0);
-        multiply_piece(readers[i], chunks, next, panel_sums, sums + kTaskPanels * rows_ * kPanel);
+                                : last_slice   ? piece_of(columns.end, 0)
+                                               : piece_of(columns.begin, chunks.end);
+        multiply_piece(readers[i], chunks, next, sums, scratch + kTaskPanels * rows_ * kPanel,
+                       after_tile);
       }
     }
   }
 
   // Multiplies every tile with one slice of one panel, while the piece at `next` arrives.
-  void multiply_piece(Reader& reader, Share chunks, const std::byte* next, float* sums,
-                      void* saved) const {
+  void multiply_piece(Reader& reader, Share chunks, const std::byte* next, float* sums, void* saved,
+                      const auto& after_tile) const {
     Prefetcher ahead(next, ceil_div(Reader::kStepBytes, tiles_));
     const T* plain = static_cast<const T*>(saved);
     if constexpr (!kCompressed) plain = reader.at;
@@ -173,28 +176,28 @@ class Slab {
         multiply_tile<T>(product, reader, ahead);
       }
       ahead.at += ahead.pace * chunks.size() * kPanel / kStepDepth<T>;
+      after_tile(rows);
     }
   }
 
-  void finish(Share columns, const float* sums) const {
-    const Row bias(args_.bias);
+  // Writes one panel of `out` from its sums [row][32], just before which lie those of any gate.
+  void finish(Share rows, int64_t panel, const float* sums) const {
     const PitonActivation gate = args_.gate;
-    const int64_t panel_floats = rows_ * kPanel;
-    for (int64_t row = 0; row < rows_; ++row) {
+    const Row bias(args_.bias);
+    const auto biased = [&](const float* from, int64_t column) {
+      return bias ? load(from) + bias.load(column) : load(from);
+    };
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
       const Row out(args_.out, first_row_ + row);
-      const float* from = sums + row * kPanel;
-      for (int64_t panel = columns.begin; panel < columns.end; ++panel, from += panel_floats) {
-        PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-          const int64_t at = panel * kPanel + lane;
-          Floats value = load(from + lane);
-          if (bias) value += bias.load(at);
-          if (gate != PITON_IDENTITY) {
-            Floats up = load(from + columns.size() * panel_floats + lane);
-            if (bias) up += bias.load(out.width + at);
-            // Rounded as a separate activation would find them.
-            value = activated(gate, round_to<T>(value)) * round_to<T>(up);
-          }
-          out.store(at, value);
+      PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        const float* from = sums + row * kPanel + lane;
+        const int64_t at = panel * kPanel + lane;
+        if (gate == PITON_IDENTITY) {
+          out.store(at, biased(from, at));
+        } else {
+          // Both are rounded, as a separate activation would find them.
+          const Floats opening = activated(gate, round_to<T>(biased(from - rows_ * kPanel, at)));
+          out.store(at, opening * round_to<T>(biased(from, out.width + at)));
         }
       }
     }

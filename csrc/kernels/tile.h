@@ -96,11 +96,17 @@ struct Tile {
   template <class Reader>
   PITON_INLINE void multiply(const Operand<T>* x, int64_t chunks, Reader& panel,
                              Prefetcher& prefetcher) {
+    // A tall tile is one of many, whose rows come from a further cache.
+    uintptr_t later_rows = reinterpret_cast<uintptr_t>(x) + 4096;
     for (; chunks > 0; --chunks, x += (kRows - 1) * kPanel) {
-      _Pragma("GCC unroll 2") for (const auto* end = x + kPanel; x != end; x += kStepDepth<T>) {
+      for (const auto* end = x + kPanel; x != end; x += kStepDepth<T>) {
         Step step;
         panel.next(step);
         prefetcher.next();
+        if constexpr (kRows > 8) {
+          __builtin_prefetch(reinterpret_cast<const void*>(later_rows));
+          later_rows += kRows * kStepDepth<T> * sizeof *x;
+        }
         add(x, step);
       }
     }

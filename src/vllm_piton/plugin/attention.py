@@ -32,8 +32,8 @@ class PitonAttention(AttentionImpl[Any]):
         unknown = [name for name, value in others.items() if value is not None]
         if attn_type != AttentionType.DECODER or unknown:
             raise StartupError(
-                f"Piton does not support this model's attention ({', '.join(unknown) or attn_type}) "
-                "yet. Choose a model with plain causal attention."
+                f"Piton does not support {', '.join(unknown) or attn_type} in attention yet. "
+                "Choose a model with plain causal attention."
             )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale = float(scale)

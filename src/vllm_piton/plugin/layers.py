@@ -1,16 +1,18 @@
 """Replacements for vLLM's layers. Importing this module registers them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm import ir
 from vllm.model_executor.layers import activation, layernorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_piton import ops
+from vllm_piton.devices.device import Device
 
 
-def as_rows(x: Tensor) -> Tensor:
+def _as_rows(x: Tensor) -> Tensor:
     """x as [rows, width], with each row contiguous."""
     rows = x.reshape(-1, x.shape[-1])
     return rows if rows.stride(-1) == 1 else rows.contiguous()
@@ -19,7 +21,32 @@ def as_rows(x: Tensor) -> Tensor:
 def _as_heads(x: Tensor) -> Tensor:
     """x as [rows, heads, width] if it has heads. Those of a fused projection then need no copy."""
     heads = x.flatten(0, -3) if x.dim() > 3 or (x.dim() == 3 and not x.is_contiguous()) else None
-    return heads if heads is not None and heads.stride(-1) == 1 else as_rows(x)
+    return heads if heads is not None and heads.stride(-1) == 1 else _as_rows(x)
+
+
+class PackedMethod(UnquantizedLinearMethod):
+    """The method of every layer that shares one packed matrix."""
+
+    def __init__(self, matrix: Tensor, device: Device) -> None:
+        self.out_features, self.in_features = matrix.shape
+        self.dtype = matrix.dtype
+        self.weight = device.pack_weight(matrix)
+
+    def apply(
+        self,
+        layer: nn.Module,
+        x: Tensor,
+        bias: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        rows = _as_rows(x).to(self.dtype)
+        out = ops.linear(rows, self.weight, bias, self.out_features, dtype or x.dtype)
+        return out.view(*x.shape[:-1], self.out_features)
+
+    def embedding(self, layer: nn.Module, ids: Tensor) -> Tensor:
+        shape = self.out_features, self.in_features
+        out = ops.embedding(ids.reshape(-1), self.weight, *shape, self.dtype)
+        return out.view(*ids.shape, self.in_features)
 
 
 @ir.ops.rms_norm.register_impl(
@@ -44,7 +71,7 @@ def _add_rms_norm(
     epsilon: float,
     variance_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    normed, total = ops.add_rms_norm(as_rows(x), as_rows(x_residual), weight, epsilon)
+    normed, total = ops.add_rms_norm(_as_rows(x), _as_rows(x_residual), weight, epsilon)
     return normed.view(x.shape), total.view(x.shape)
 
 
@@ -70,11 +97,11 @@ class LayerNorm(layernorm.LayerNorm):
 
 
 def _gated(x: Tensor, kind: str) -> Tensor:
-    return ops.gated_activation(as_rows(x), kind).view(*x.shape[:-1], -1)
+    return ops.gated_activation(_as_rows(x), kind).view(*x.shape[:-1], -1)
 
 
 def _activated(x: Tensor, kind: str) -> Tensor:
-    return ops.activation(as_rows(x), kind).view(x.shape)
+    return ops.activation(_as_rows(x), kind).view(x.shape)
 
 
 @activation.SiluAndMul.register_oot
@@ -117,11 +144,12 @@ class Logits(LogitsProcessor):
         hidden_states: Tensor,
         embedding_bias: Tensor | None = None,
         skip_gather: bool = False,
-    ) -> Tensor:
-        logits = hidden_states
-        if not self.logits_as_input:
-            logits = lm_head.quant_method.apply(lm_head, logits, embedding_bias, torch.float32)
-            logits = logits[..., : self.org_vocab_size]
+    ) -> Tensor | None:
+        method = lm_head.quant_method
+        if self.logits_as_input or not isinstance(method, PackedMethod):
+            return super().forward(lm_head, hidden_states, embedding_bias, skip_gather)
+        logits = method.apply(lm_head, hidden_states, embedding_bias, torch.float32)
+        logits = logits[..., : self.org_vocab_size]
         if self.soft_cap is not None:
             logits = _activated(logits / self.soft_cap, "tanh") * self.soft_cap
         return logits if self.scale == 1 else logits * self.scale

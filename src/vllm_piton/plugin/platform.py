@@ -31,6 +31,15 @@ def _one_message() -> Iterator[None]:
         raise
 
 
+def _checked_model(name: str) -> str:
+    with _one_message():
+        require_supported_vllm()
+        from vllm_piton.plugin.checkpoint import require_model
+
+        require_model(name, sys.argv)
+    return name
+
+
 class PitonPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = "cpu"
@@ -41,10 +50,15 @@ class PitonPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        # With a parser, vLLM is only building its command line, perhaps for `--help`.
         if parser is None:
             with _one_message():
                 require_supported_vllm()
+            return
+        # vLLM is only building its command line, perhaps for `--help`. No later hook sees the name
+        # of the model before vLLM has tripped over a wrong one.
+        for argument in parser._actions:
+            if argument.dest == "model_tag":
+                argument.type = _checked_model
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -95,6 +109,10 @@ class PitonPlatform(Platform):
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
+
+    def is_sleep_mode_available(self) -> bool:
+        """Gets the flag past vLLM's own refusal, which does not say what to do, to Piton's."""
+        return True
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

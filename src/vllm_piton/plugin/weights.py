@@ -3,8 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -16,36 +15,10 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_piton import ops
 from vllm_piton.cache.budget import require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.layers import as_rows
-
-
-class PackedMethod(UnquantizedLinearMethod):
-    """The method of every layer that shares one packed matrix."""
-
-    def __init__(self, matrix: Tensor, device: Device) -> None:
-        self.out_features, self.in_features = matrix.shape
-        self.dtype = matrix.dtype
-        self.weight = device.pack_weight(matrix)
-
-    def apply(
-        self,
-        layer: nn.Module,
-        x: Tensor,
-        bias: Tensor | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        rows = as_rows(x).to(self.dtype)
-        out = ops.linear(rows, self.weight, bias, self.out_features, dtype or x.dtype)
-        return out.view(*x.shape[:-1], self.out_features)
-
-    def embedding(self, layer: nn.Module, ids: Tensor) -> Tensor:
-        shape = self.out_features, self.in_features
-        out = ops.embedding(ids.reshape(-1), self.weight, *shape, self.dtype)
-        return out.view(*ids.shape, self.in_features)
+from vllm_piton.plugin.layers import PackedMethod
 
 
 def load_model(config: VllmConfig, device: Device) -> nn.Module:
@@ -79,14 +52,17 @@ def _create(loader: Any, config: VllmConfig, device: Device) -> nn.Module:
 
 
 def _pack(model: nn.Module, device: Device) -> None:
-    """Goes by instance, since vLLM replaces layers by exact class name and would miss subclasses."""
+    """Goes by instance, since vLLM replaces layers by exact class name and misses subclasses."""
     users: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             users[parameter].append(module)
 
+    # A model without a head multiplies with its embedding.
+    has_head = any(isinstance(module, ParallelLMHead) for module in model.modules())
+    head = ParallelLMHead if has_head else VocabParallelEmbedding
     for parameter, modules in users.items():
-        multiplied = any(isinstance(each, LinearBase | ParallelLMHead) for each in modules)
+        multiplied = any(isinstance(each, LinearBase | head) for each in modules)
         if multiplied and all(_reads_through_method(each, parameter) for each in modules):
             method = PackedMethod(parameter.data, device)
             # Model code that still reads the matrix gets a shape error, not wrong numbers.

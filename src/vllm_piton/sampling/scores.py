@@ -19,7 +19,9 @@ def score(
     others = own.new_tensor(listed).expand(len(own), -1) if listed else values.topk(top).indices
     columns = torch.cat((own, others), dim=1)
     chosen = values.gather(1, columns)
-    return Scores(columns.int().cpu(), chosen.cpu(), (values >= chosen[:, :1]).sum(-1).cpu())
+    # Row by row, because counting widens every flag to 64 bits first.
+    ranks = torch.stack([row.count_nonzero() for row in values >= chosen[:, :1]])
+    return Scores(columns.int().cpu(), chosen.cpu(), ranks.cpu())
 
 
 def score_prompt(span: Span, values_of: Callable[[range], torch.Tensor]) -> None:

@@ -157,3 +157,15 @@ def test_rotary_write_cache_has_the_bits_of_its_two_parts(device, case, generato
         assert_same_bits(out, turned)
         assert_same_bits(fused.keys, apart.keys)
         assert_same_bits(fused.values, apart.values)
+
+
+def test_a_nan_does_not_reach_the_rows_of_an_earlier_block(device):
+    shape = PageShape(32, 1, 8, 8, torch.float32)
+    keys, values, query = normal(torch.Generator(), 3, 45, 1, 8)
+    values[32] = torch.nan
+    table, options = torch.tensor([[0, 1]], dtype=torch.int32), (1.0, 0, 0.0, None, None)
+    out, _ = Case(shape, [45], [45], table, torch.arange(45), keys, values, query, options).attend(
+        device
+    )
+    assert out[:32].isfinite().all()
+    assert out[32:].isnan().all()

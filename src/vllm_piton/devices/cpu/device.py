@@ -8,7 +8,7 @@ from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.host import Host
 from vllm_piton.devices.cpu.kernels import eager_kernels
-from vllm_piton.devices.cpu.memory import map_bytes
+from vllm_piton.devices.cpu.memory import map_bytes, return_large_blocks
 from vllm_piton.devices.cpu.weights import WeightPacker, padded
 from vllm_piton.errors import StartupError
 from vllm_piton.ops import Kernels
@@ -83,6 +83,7 @@ class CpuDevice:
     def claim(self) -> None:
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
+        return_large_blocks()
 
     def memory(self) -> Memory:
         return self._host.memory()

@@ -1,5 +1,6 @@
 """Memory on huge pages, without which a step that streams its weights waits on the TLB."""
 
+import ctypes
 import math
 import mmap
 from contextlib import suppress
@@ -17,6 +18,18 @@ def map_bytes(size: int) -> torch.Tensor:
         mapping.madvise(mmap.MADV_HUGEPAGE)
     start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     return torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=max(size, 1))[:size]
+
+
+def return_large_blocks() -> None:
+    """Makes glibc give large freed blocks back, so that a step holds only what it still uses.
+
+    Left to itself it keeps blocks of up to 32 MiB on a heap, which small tensors then fragment
+    without bound.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 4 << 20)
+        mallopt(trim_threshold, 32 << 20)
 
 
 class WeightMemory:

@@ -1,0 +1,66 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+CXX_FILES := $(shell find csrc benchmarks -name '*.h' -o -name '*.cpp')
+
+export PATH := $(BIN):$(PATH)
+export UV_SYSTEM_CERTS := 1
+# vLLM starts twice as fast from cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run serve test test-full lint sanitize format bench bench-kernels setup
+
+run: setup
+	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
+
+serve: setup
+	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-full: lint sanitize
+	$(BIN)/pytest --full $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: setup
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+sanitize: setup
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DPITON_SANITIZE=ON --log-level=WARNING \
+		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build build/sanitize --parallel $$(nproc)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.support.sanitized build/sanitize
+
+bench-kernels: setup
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+setup: .venv/piton-installed
+
+.venv/bin/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Piton needs Python 3.11 or newer: name one with PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+.venv/dependencies-installed: pyproject.toml constraints.txt | .venv/bin/uv
+	@echo "Installing vLLM and the tools into .venv (about 9 GB) ..."
+	$(INSTALL) --compile-bytecode --requirement pyproject.toml --group build --group test
+	@touch $@
+
+.venv/piton-installed: .venv/dependencies-installed CMakeLists.txt $(filter csrc/%,$(CXX_FILES))
+	@command -v $(CXX) >/dev/null || { echo "Piton's kernels need a C++20 compiler: install g++ 12 or newer."; exit 1; }
+	@echo "Building Piton's kernels ..."
+	$(INSTALL) --no-deps --no-build-isolation --reinstall-package vllm-piton --editable .
+	@touch $@

@@ -1,0 +1,81 @@
+"""Piton's matrix multiply against the machine's limits, measured in turns.
+
+The weights have SmolLM2-1.7B's shapes, and together are far larger than any cache.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.machine import Machine, processor, seconds
+from vllm_piton import ops
+from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.settings import Settings
+
+# (out_features, in_features) of one layer's projections.
+SHAPES = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
+LAYERS = 12
+
+
+class Workload:
+    def __init__(self, settings: Settings) -> None:
+        self.device = CpuDevice(settings)
+        matrices = [(torch.randn(shape) * 0.05).bfloat16() for shape in SHAPES]
+        self.layers = [
+            [self.device.pack_weight(matrix.clone()) for matrix in matrices] for _ in range(LAYERS)
+        ]
+        self.weight_count = sum(columns * depth for columns, depth in SHAPES)
+
+    def seconds_per_layer(self, rows: int, layers: int) -> float:
+        inputs = [torch.randn(rows, depth).bfloat16() for _, depth in SHAPES]
+
+        def run() -> None:
+            for layer in self.layers[:layers]:
+                for x, weight, (columns, _) in zip(inputs, layer, SHAPES, strict=True):
+                    ops.linear(x, weight, None, columns, x.dtype)
+
+        with ops.use_kernels(self.device.kernels):
+            return seconds(run) / layers
+
+    def multiply_rate(self) -> float:
+        return 2 * 512 * self.weight_count / self.seconds_per_layer(512, layers=2)
+
+    def read_rate(self) -> float:
+        """Counts two bytes a weight, however they are stored."""
+        return 2 * self.weight_count / self.seconds_per_layer(1, LAYERS)
+
+
+def compare(
+    name: str, unit: str, ours: Callable[[], float], limit: Callable[[], float], rounds: int
+) -> None:
+    ours()
+    pairs = [(ours(), limit()) for _ in range(rounds)]
+    low, middle, high = statistics.quantiles(own / best for own, best in pairs)
+    own, best = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
+    share = f"{middle:.0%} ({low:.0%} to {high:.0%})"
+    print(f"| {name} | {own:.1f} {unit} | {best:.1f} {unit} | {share} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    rounds = parser.parse_args().rounds
+
+    torch.manual_seed(0)
+    plain, compressed = (Workload(Settings(compress_weights=each)) for each in (False, True))
+    plain.device.claim()
+    machine = Machine(plain.device.threads)
+    print(f"{processor()}, {plain.device.threads} threads, {plain.device.instruction_set}")
+    print(f"{2 * LAYERS * plain.weight_count / 1e9:.2f} GB of weights, {rounds} rounds\n")
+    print("| Work | Piton | Limit | Share of the limit (quartiles) |\n|---|---|---|---|")
+    for storage, work in (("16-bit", plain), ("12-bit", compressed)):
+        compare(
+            f"512 rows, {storage}", "GFLOP/s", work.multiply_rate, machine.multiply_rate, rounds
+        )
+        compare(f"1 row, {storage}", "GB/s", work.read_rate, machine.read_rate, rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The machine's limits, measured by limits.cpp."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from vllm_piton.devices.cpu.memory import map_bytes
+
+# (streams, bytes prefetched ahead). Which is fastest differs between CPUs.
+READ_PATTERNS = [(1, 0), (1, 2048), (2, 0), (4, 0), (4, 1024), (8, 0)]
+
+
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def processor() -> str:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {name.strip(): value.strip() for name, _, value in lines}
+    return f"{facts.get('model name', 'unknown')} (family {facts.get('cpu family', 'unknown')})"
+
+
+class Machine:
+    def __init__(self, threads: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_name("limits.cpp"), f"{folder}/limits.so"
+            flags = ["-std=gnu++20", "-O2", "-march=native", "-shared", "-fPIC"]
+            subprocess.run(
+                [os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True
+            )
+            self._limits = ctypes.CDLL(library)
+        self._limits.multiply.restype = ctypes.c_double
+        self._pool, self._threads = ThreadPoolExecutor(threads), threads
+        self._parts = map_bytes(threads * (2**30 // threads // 4096 * 4096)).fill_(1).chunk(threads)
+        self._pattern = max(
+            READ_PATTERNS, key=lambda each: max(self._read(*each) for _ in range(5))
+        )
+
+    def multiply_rate(self) -> float:
+        """Operations a second on all threads: in bfloat16 if the CPU has it, or else in float32."""
+        start, rounds = time.perf_counter(), [ctypes.c_int64(40_000_000)] * self._threads
+        return sum(self._pool.map(self._limits.multiply, rounds)) / (time.perf_counter() - start)
+
+    def read_rate(self) -> float:
+        """Bytes a second on all threads, over 1 GiB on huge pages, in the fastest pattern."""
+        return self._read(*self._pattern)
+
+    def _read(self, streams: int, ahead: int) -> float:
+        def read(part):
+            address, size = ctypes.c_void_p(part.data_ptr()), ctypes.c_int64(part.nbytes)
+            self._limits.read_through(address, size, streams, ahead)
+
+        took = seconds(lambda: list(self._pool.map(read, self._parts)))
+        return sum(part.nbytes for part in self._parts) / took

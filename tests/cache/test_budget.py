@@ -1,0 +1,41 @@
+import pytest
+
+from vllm_piton.cache.budget import Demand, Memory, cache_bytes
+from vllm_piton.errors import StartupError
+
+MEMORY = Memory(total=1000, available=800)
+
+
+def demand(one_sequence=50, worst_step=100):
+    return Demand(weights=150, worst_step=worst_step, one_sequence=one_sequence)
+
+
+@pytest.mark.parametrize(
+    ("needs", "flags", "expected"),
+    [
+        (demand(), {}, 200),
+        (demand(one_sequence=500), {}, 500),
+        (demand(worst_step=700), {}, 100),
+        (demand(one_sequence=900), {"may_shorten": True}, 700),
+        (demand(), {"exact_bytes": 600, "utilization": 0.1}, 600),
+        (demand(), {"utilization": 0.5}, 250),
+    ],
+)
+def test_the_caches_size(needs, flags, expected):
+    assert cache_bytes(MEMORY, needs, **flags) == expected
+
+
+@pytest.mark.parametrize(
+    ("needs", "flags", "message"),
+    [
+        (demand(one_sequence=701), {}, "Lower --max-model-len"),
+        (demand(worst_step=900), {"may_shorten": True}, "--max-num-batched-tokens"),
+        (demand(), {"exact_bytes": 701}, "--kv-cache-memory-bytes asks for"),
+        (demand(), {"exact_bytes": 49}, "--kv-cache-memory-bytes leaves"),
+        (demand(), {"utilization": 1.0}, "--gpu-memory-utilization asks for"),
+        (demand(), {"utilization": 0.2}, "--gpu-memory-utilization leaves"),
+    ],
+)
+def test_a_cache_that_cannot_work_is_refused(needs, flags, message):
+    with pytest.raises(StartupError, match=message):
+        cache_bytes(MEMORY, needs, **flags)

@@ -1,0 +1,42 @@
+import re
+import subprocess
+
+import pytest
+
+from tests.support.kernels import INSTRUCTION_SETS
+from tests.support.server import COMMANDS
+from vllm_piton.cli.main import main
+
+
+def test_the_command_reports_the_machine():
+    result = subprocess.run(
+        [COMMANDS / "piton", "doctor"], capture_output=True, text=True, check=True
+    )
+    for line in (
+        r"vllm +0\.35\.0",
+        r"device +cpu",
+        rf"instruction set +{INSTRUCTION_SETS[0]}",
+        r"threads +\d+ .*",
+        r"memory +[\d.]+ GiB available of .*",
+        r"No problems found\.",
+    ):
+        assert re.search(f"^{line}$", result.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("variables", "settings", "status", "fix"),
+    [
+        ({"VLLM_TARGET_DEVICE": "cpu"}, "{}", 1, "Unset it"),
+        ({"VLLM_PLUGINS": "other"}, "{}", 1, "Add 'piton'"),
+        ({"PITON_DEVICE": "ascend"}, "{}", 1, "Set PITON_DEVICE=cpu"),
+        ({"PITON_DEVICE": "off"}, "{}", 0, "set PITON_DEVICE=cpu"),
+        ({}, '{"threads": 1}', 1, "Did you mean 'cpu_threads'"),
+        ({}, '{"cpu_instruction_set": "sse"}', 1, "'avx2' or 'portable'"),
+        ({}, '{"cpu_threads": 1024}', 0, "Leave the setting out"),
+    ],
+)
+def test_it_says_how_to_fix_what_is_wrong(monkeypatch, capsys, variables, settings, status, fix):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["doctor", "--additional-config", settings]) == status
+    assert fix in capsys.readouterr().out

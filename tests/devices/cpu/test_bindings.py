@@ -1,0 +1,167 @@
+"""What does not fit a kernel raises, and never reaches it."""
+
+import pytest
+import torch
+
+from tests.support.kernels import cpu
+from vllm_piton.cache.pages import PageShape
+from vllm_piton.devices.cpu import _native
+
+
+def f32(*shape):
+    return torch.zeros(shape)
+
+
+def i32(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def i64(*values):
+    return torch.tensor(values)
+
+
+def valid_calls():
+    shape = PageShape(32, 2, 8, 8, torch.float32)
+    keys, values = cpu().view_pages(
+        torch.zeros(3, cpu().page_bytes(shape), dtype=torch.uint8), shape
+    )
+    weight, cache = cpu().pack_weight(f32(40, 8)), {"key_cache": keys, "value_cache": values}
+    rotation = {"positions": i64(0, 4), "cos_sin": f32(5, 8), "interleaved": False}
+    per_row = {"top_k": i64(0, 0), "top_p": f32(2), "min_p": f32(2), "seeds": i64(0, 0)}
+    return {
+        "linear": {
+            "out": f32(2, 40),
+            "x": f32(2, 8),
+            "weight": weight,
+            "bias": f32(40),
+            "gate": "identity",
+        },
+        "gather": {"out": f32(2, 8), "ids": i64(0, 4), "table": f32(5, 8)},
+        "embedding": {"out": f32(2, 8), "ids": i64(0, 39), "weight": weight, "vocabulary": 40},
+        "norm": {name: f32(2, 8) for name in ("out", "sum", "x", "residual")}
+        | {"weight": f32(8), "bias": f32(8), "epsilon": 1e-5, "centered": True},
+        "activate": {"out": f32(2, 8), "x": f32(2, 8), "up": f32(2, 8), "activation": "silu"},
+        "elementwise": {name: f32(2, 8) for name in ("out", "left", "right")}
+        | {"scalar": 0.0, "operation": "add"},
+        "rotary": {"out": f32(2, 2, 8), "x": f32(2, 2, 8), **rotation},
+        "write_cache": {
+            **cache,
+            "key": f32(2, 2, 8),
+            "value": f32(2, 2, 8),
+            "slots": i64(-1, 95),
+            **rotation,
+        },
+        "attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4), "query": f32(2, 4, 8), **cache}
+        | {"query_starts": i32(0, 1, 2), "seq_lens": i32(33, 1), "block_table": i32([1, 2], [0, 0])}
+        | {"scale": 1.0, "window": 0, "soft_cap": 0.0, "sinks": f32(4), "alibi_slopes": f32(4)},
+        "penalize": {"logits": f32(2, 8), "tokens": i32(0, 7), "spans": i32([0, 1, 2], [0, 0, 0])}
+        | {"penalties": f32(2, 3)},
+        "sample": {"tokens": i64(0, 0), "logits": f32(2, 8), "temperature": f32(2), **per_row}
+        | {"positions": i64(0, 0)},
+    }
+
+
+CALLS = valid_calls()
+ARRAYS = [
+    (kernel, name)
+    for kernel in CALLS
+    for name, value in CALLS[kernel].items()
+    if torch.is_tensor(value)
+]
+
+
+def call(kernel, **changes):
+    assert changes.keys() <= CALLS[kernel].keys()
+    getattr(cpu().runtime, kernel)(*(CALLS[kernel] | changes).values())
+
+
+@pytest.mark.parametrize(("kernel", "name"), ARRAYS)
+def test_each_array_is_checked_for_type_rank_and_stride(kernel, name):
+    call(kernel)
+    array = CALLS[kernel][name]
+    spread = array.repeat_interleave(2, dim=-1)[..., ::2]
+    for wrong in (array.double(), array.to(torch.int16), array[None, None], array.sum(), spread):
+        with pytest.raises(ValueError, match=name):
+            call(kernel, **{name: wrong})
+
+
+@pytest.mark.parametrize(("kernel", "name"), ARRAYS)
+def test_an_array_that_is_too_short_is_refused(kernel, name):
+    with pytest.raises(ValueError, match=r"must|outside"):
+        call(kernel, **{name: CALLS[kernel][name][:-1]})
+
+
+@pytest.mark.parametrize(
+    ("kernel", "changes", "message"),
+    [
+        ("linear", {"x": f32(2, 33)}, r"weight must have shape \[2, 64, 32\], not \[2, 32, 32\]"),
+        ("linear", {"x": f32(2, 8).bfloat16()}, "x must have type float32"),
+        ("linear", {"out": f32(1, 40).expand(2, 40)}, "keep its rows apart"),
+        ("linear", {"weight": []}, "1 or 3 parts"),
+        ("linear", {"gate": "silu"}, "whole panels"),
+        ("activate", {"activation": "relu"}, "one of identity silu"),
+        ("gather", {"ids": i64(0, 5)}, "outside the table"),
+        ("embedding", {"ids": i64(-1, 0)}, "outside the table"),
+        ("embedding", {"ids": i64(0, 40)}, "outside the table"),
+        ("norm", {"sum": None}, "come with residual"),
+        ("rotary", {"positions": i64(0, 5)}, "outside the rotary table"),
+        ("rotary", {"cos_sin": f32(5, 10)}, "at most the head size"),
+        ("write_cache", {"slots": i64(0, 96)}, "slot is outside the cache"),
+        ("write_cache", {"slots": i64(-2, 0)}, "slot is outside the cache"),
+        ("write_cache", {"positions": i64(-1, 0)}, "outside the rotary table"),
+        ("write_cache", {"value": f32(2, 2, 8).half()}, "value must have type float32"),
+        ("write_cache", {"key": f32(2, 3, 8), "value": f32(2, 3, 8)}, "as many heads"),
+        ("attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the cache"),
+        ("attention", {"block_table": i32([1, 2], [-1, 0])}, "block is outside the cache"),
+        ("attention", {"seq_lens": i32(65, 1)}, "longer than its block table"),
+        ("attention", {"seq_lens": i32(0, 1)}, "shorter than its queries"),
+        ("attention", {"query_starts": i32(1, 1, 2)}, "begin at 0"),
+        ("attention", {"query_starts": i32(0, 1, 3)}, "rise to the row count"),
+        ("attention", {"query_starts": i32(0, 1, 0)}, "rise to the row count"),
+        ("attention", {"query_starts": i32(0, 1, 1)}, "end at the row count"),
+        ("attention", {"scale": -1.0}, "scale must be positive"),
+        ("penalize", {"tokens": i32(0, 8)}, "outside the vocabulary"),
+        ("penalize", {"spans": i32([0, 1, 3], [0, 0, 0])}, "outside the tokens"),
+    ],
+)
+def test_a_wrong_value_is_named(kernel, changes, message):
+    with pytest.raises(ValueError, match=message):
+        call(kernel, **changes)
+
+
+def test_a_damaged_compressed_weight_is_refused():
+    steps, headers, escapes = cpu(compress=True).pack_weight(f32(40, 8).bfloat16())
+    x = f32(2, 8).bfloat16()
+    call("linear", x=x, weight=[steps, headers, escapes])
+    with pytest.raises(ValueError, match="point into the escapes"):
+        call("linear", x=x, weight=[steps, headers + 1, escapes])
+    with pytest.raises(ValueError, match="end with the step -1"):
+        call("linear", x=x, weight=[steps, headers, escapes + 1])
+
+
+def test_a_recorded_call_takes_its_row_count_when_it_runs():
+    program, out, left = _native.Program(cpu().runtime, 4), f32(8, 3), f32(8, 3)
+    program.elementwise(out, left, None, 1.0, "add")
+    assert not out.any()
+    left += 1
+    program.run(3, 0, len(program))
+    assert out[:, 0].tolist() == [2] * 6 + [0] * 2
+    for arguments in ((5, 0, 1), (-1, 0, 1), (1, 0, 2)):
+        with pytest.raises(ValueError, match="within the program"):
+            program.run(*arguments)
+
+
+def test_a_recorded_call_checks_its_indices_when_it_runs():
+    program, ids = _native.Program(cpu().runtime, 2), i64(0, 1)
+    program.gather(CALLS["gather"]["out"], ids, CALLS["gather"]["table"])
+    ids[1] = 5
+    program.run(1, 0, 1)
+    with pytest.raises(ValueError, match="outside the table"):
+        program.run(2, 0, 1)
+
+
+def test_a_runtime_needs_an_instruction_set_of_this_cpu_and_a_thread():
+    with pytest.raises(ValueError, match="does not have the instruction set sve"):
+        _native.Runtime("sve", 1)
+    with pytest.raises(ValueError, match="at least 1"):
+        _native.Runtime("portable", 0)

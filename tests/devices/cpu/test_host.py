@@ -1,0 +1,93 @@
+import os
+
+import pytest
+
+from vllm_piton.cache.budget import Memory
+from vllm_piton.devices.cpu.host import Host
+
+GIB = 2**30
+V1 = "4:memory:/pod/app\n1:cpu,cpuacct:/pod/app\n0::/"
+V2 = "0::/pod/app"
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A machine of 64 GiB, on which this process may use 8 CPUs."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+
+    def build(groups, files):
+        files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {
+            "proc/self/cgroup": groups,
+            "proc/meminfo": f"MemTotal: {64 * 2**20} kB\nMemAvailable: {40 * 2**20} kB",
+        }
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        return Host(tmp_path)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "threads"),
+    [
+        (V2, {}, 8),
+        (V2, {"pod/app/cpu.max": "max 100000"}, 8),
+        (V2, {"pod/app/cpu.max": "350000 100000"}, 3),
+        (V2, {"pod/app/cpu.max": "600000 100000", "pod/cpu.max": "100000 50000"}, 2),
+        (V2, {"cpu.max": "50000 100000"}, 1),
+        (V2, {"cpu.max": "9900000 100000"}, 8),
+        (V1, {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 8),
+        (V1, {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000}, 4),
+    ],
+)
+def test_threads_follow_the_tightest_quota(host, groups, files, threads):
+    assert host(groups, files).threads() == threads
+
+
+def test_two_threads_of_one_core_count_once(host, tmp_path):
+    for cpu in range(8):
+        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 5},{cpu % 5 + 5}\n")
+    assert host(V2, {}).threads() == 5
+
+
+def test_threads_follow_the_real_affinity():
+    allowed = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, {min(allowed)})
+        assert Host().threads() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "total", "available"),
+    [
+        (V2, {"pod/app/memory.max": "max"}, 64, 40),
+        (
+            V2,
+            {
+                "pod/memory.max": 8 * GIB,
+                "pod/memory.current": 6 * GIB,
+                "pod/memory.stat": f"anon {3 * GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}",
+            },
+            8,
+            5,
+        ),
+        (V1, {"memory/memory.limit_in_bytes": 2**63 - 4096}, 64, 40),
+        (
+            V1,
+            {
+                "memory/memory.limit_in_bytes": 4 * GIB,
+                "memory/memory.usage_in_bytes": 3 * GIB,
+                "memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {GIB}",
+            },
+            4,
+            2,
+        ),
+    ],
+)
+def test_memory_is_within_the_containers_limit(host, groups, files, total, available):
+    assert host(groups, files).memory() == Memory(total * GIB, available * GIB)

@@ -1,0 +1,77 @@
+"""The operators as torch sees them, and the one reference that is not a plain formula."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.support.kernels import cpu
+from vllm_piton import ops
+
+OPERATORS = [each for each in vars(ops).values() if isinstance(each, ops.Operator)]
+
+
+def arguments(operator):
+    x, weight, heads, rows = (
+        torch.rand(3, 8),
+        [torch.rand(6, 8)],
+        torch.rand(3, 2, 8),
+        torch.arange(3),
+    )
+    rotation = rows, torch.rand(5, 8), False
+    cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8)
+    layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 3], [4], [[0]])]
+    ones = torch.ones(3)
+    return {
+        ops.linear: (x, weight, None, 6, torch.float16),
+        ops.gated_linear: (x, weight, None, 6, "silu"),
+        ops.embedding: (rows, weight, 6, 8, torch.float32),
+        ops.activation: (x, "gelu"),
+        ops.gated_activation: (x, "silu"),
+        ops.rms_norm: (x, None, 1e-5),
+        ops.add_rms_norm: (x, x + 1, None, 1e-5),
+        ops.layer_norm: (x, None, None, 1e-5),
+        ops.rotary: (heads, heads[:, :1] + 1, *rotation),
+        ops.write_cache: (heads, heads, *cache, rows),
+        ops.rotary_write_cache: (heads, heads, *rotation, heads, *cache, rows),
+        ops.paged_attention: (heads + 1, None, heads, *cache, *layout, 1.0, 0, 0.0, None, None),
+        ops.penalize: (x, rows.int(), rows.int().repeat(3, 1), torch.rand(3, 3)),
+        ops.sample: (x, ones, rows, ones, ones, rows, rows),
+    }[operator]
+
+
+@pytest.mark.parametrize("operator", OPERATORS, ids=lambda each: each.name)
+def test_the_schema_and_the_shape_function_describe_the_reference(operator):
+    given = arguments(operator)
+    torch.library.opcheck(operator.overload, given, test_utils="test_schema")
+    with FakeTensorMode() as mode:
+        fake = operator(*tree_map_only(torch.Tensor, mode.from_tensor, given))
+
+    def describe(results):
+        return [(each.shape, each.dtype) for each in tree_leaves(results) if each is not None]
+
+    assert describe(fake) == describe(operator(*given))
+
+
+def test_the_cpu_has_a_kernel_for_every_operator():
+    assert set(cpu().kernels) == {each.name for each in OPERATORS}
+
+
+def test_an_operator_without_a_kernel_runs_as_its_reference():
+    x = torch.rand(2, 3)
+    with ops.use_kernels({"activation": lambda x, kind: -x}):
+        assert torch.equal(ops.activation(x, "silu"), -x)
+        assert torch.equal(ops.rms_norm(x, None, 1.0), ops.rms_norm.reference(x, None, 1.0))
+    assert torch.equal(ops.activation(x, "silu"), functional.silu(x))
+
+
+def test_a_sink_is_one_more_key_with_a_value_of_zero():
+    query, keys, values, sinks = torch.randn(1, 2, 8), *torch.randn(2, 1, 4, 2, 8), torch.randn(2)
+    out, log_sum_exp = torch.empty(1, 2, 8), torch.empty(1, 2)
+    layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 1], [4], [[0]])]
+    ops.paged_attention(out, log_sum_exp, query, keys, values, *layout, 0.5, 0, 0.0, sinks, None)
+    for head in range(2):
+        scores = torch.cat((keys[0, :, head] @ query[0, head] * 0.5, sinks[head, None]))
+        torch.testing.assert_close(out[0, head], scores.softmax(0)[:-1] @ values[0, :, head])
+        torch.testing.assert_close(log_sum_exp[0, head], scores.logsumexp(0))

@@ -1,0 +1,114 @@
+"""Log-probabilities agree with transformers."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import CONFIGS, random_prompts
+from tests.support.engines import SMOL, core_of, engine, generate, preemptions, tokens_of, worker_of
+from tests.support.kernels import INSTRUCTION_SETS
+from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens, reported
+
+full = pytest.mark.full
+LENGTHS = (1, 31, 64, 101, 150)
+TEXT = (
+    "It was the best of times, it was the worst of times, it was the age of wisdom, it was the age "
+    "of foolishness, it was the epoch of belief, it was the epoch of incredulity, it was the "
+    "season of Light, it was the season of Darkness, it was the spring of hope, it was the winter of "
+    "despair, we had everything before us, we had nothing before us, we were all going direct to "
+    "Heaven, we were all going direct the other way"
+)
+
+
+def assert_agrees_in_every_situation(llm, oracle, prompts, crowd):
+    """The engine's cache must be too small for `crowd` to grow side by side."""
+    fresh = generate(llm, prompts, prompt_logprobs=2)
+    assert oracle.worst_error(fresh) < FLOAT32_BOUND
+
+    generate(llm, prompts[-1:])
+    (repeated,) = generate(llm, prompts[-1:])
+    assert repeated.num_cached_tokens >= 64
+    assert oracle.worst_error([repeated]) < FLOAT32_BOUND
+
+    crowded = generate(llm, crowd, max_tokens=70, prompt_logprobs=2)
+    assert preemptions(crowded) > 0
+    assert oracle.worst_error(crowded) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=full)])
+@pytest.mark.parametrize("family", CONFIGS)
+def test_tiny_models_agree(tiny, family, asynchronous):
+    groups = 2 if family.startswith("gemma") else 1
+    options = {"num_gpu_blocks_override": 4 + 7 * groups, "async_scheduling": asynchronous}
+    with engine(tiny(family), **options) as llm:
+        assert len(core_of(llm).scheduler.kv_cache_config.kv_cache_groups) == groups
+        prompts, crowd = random_prompts(*LENGTHS), random_prompts(*[20] * 6, seed=1)
+        assert_agrees_in_every_situation(llm, Oracle(tiny(family)), prompts, crowd)
+
+
+@pytest.mark.parametrize(
+    ("model", "asynchronous"), [(SMOL, False), ("openai-community/gpt2", True)]
+)
+def test_real_models_agree(model, asynchronous):
+    with engine(model, num_gpu_blocks_override=10, async_scheduling=asynchronous) as llm:
+        crowd = [TEXT[start : start + 80] for start in range(0, 320, 80)]
+        assert_agrees_in_every_situation(llm, Oracle(model), ["Paris is", TEXT], crowd)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        pytest.param(family, dtype, marks=() if (family, dtype) in quick else full)
+        for quick in [{("llama", "bfloat16"), ("gemma3", "bfloat16"), ("qwen3", "float16")}]
+        for family in ("llama", "qwen2", "qwen3", "mistral", "gemma3")
+        for dtype in ("bfloat16", "float16")
+        if (family, dtype) != ("gemma3", "float16")  # vLLM refuses it.
+    ],
+)
+def test_half_precision_is_within_twice_the_oracles_own_error(tiny, family, dtype):
+    with engine(tiny(family), dtype=dtype) as llm:
+        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+    exact, rounded = Oracle(tiny(family)), Oracle(tiny(family), getattr(torch, dtype))
+    bound = 2 * max((rounded.expected(each) - exact.expected(each)).abs().max() for each in outputs)
+    assert exact.worst_error(outputs) < bound
+
+    # The bound is tight enough to show one wrong position, or one wrong block.
+    output = outputs[-1]
+    tokens, end = all_tokens(output), len(output.prompt_token_ids)
+    positions = torch.arange(len(tokens))[None]
+    late = exact.expected(output, position_ids=positions + (positions >= end))
+    swapped = exact.expected(output, tokens[:96] + tokens[:32] + tokens[128:])
+    generated = sum(map(len, output.outputs[0].logprobs))
+    for wrong in (late, swapped):
+        assert (wrong - reported(output))[-generated:].abs().max() > bound
+
+
+@full
+def test_bfloat16_stays_as_close_as_vllms_own_cpu_back_end():
+    model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    with engine(model, dtype="bfloat16") as llm:
+        outputs = generate(llm, ["Paris is", "def fibonacci(n):", TEXT], max_tokens=32, logprobs=0)
+    assert Oracle(model).worst_error(outputs) < 0.12
+
+
+@pytest.mark.parametrize(
+    "instruction_set",
+    [pytest.param(each, marks=full) for each in INSTRUCTION_SETS[:-1]] + ["portable"],
+)
+def test_a_forced_instruction_set_agrees(tiny, instruction_set):
+    settings = {"cpu_instruction_set": instruction_set, "cpu_threads": 3}
+    with engine(tiny("qwen3"), additional_config=settings) as llm:
+        facts = worker_of(llm).hardware.describe()
+        outputs = generate(llm, random_prompts(*LENGTHS))
+    assert facts["instruction set"] == instruction_set
+    assert facts["threads"].startswith("3 ")
+    assert Oracle(tiny("qwen3")).worst_error(outputs) < FLOAT32_BOUND
+
+
+def test_two_engines_in_one_process_do_not_disturb_each_other(tiny):
+    prompts = random_prompts(*LENGTHS)
+    with engine(tiny("llama")) as first:
+        alone = tokens_of(generate(first, prompts))
+        with engine(tiny("qwen3"), additional_config={"cpu_instruction_set": "portable"}) as second:
+            assert tokens_of(generate(first, prompts)) == alone
+            assert Oracle(tiny("qwen3")).worst_error(generate(second, prompts)) < FLOAT32_BOUND
+        assert tokens_of(generate(first, prompts)) == alone

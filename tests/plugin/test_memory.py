@@ -1,0 +1,41 @@
+import transformers
+
+from tests.support.engines import engine, generate, worker_of
+from vllm_piton.cache.budget import Memory
+from vllm_piton.devices.cpu.host import Host
+from vllm_piton.plugin.weights import weight_bytes
+
+MIB = 2**20
+
+
+def cache_size(llm):
+    return worker_of(llm).runner.cache.memory.nbytes
+
+
+def test_a_tied_embedding_reads_the_packed_head(tiny):
+    parameters = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama")).num_parameters()
+    with engine(tiny("llama")) as llm:
+        model = worker_of(llm).model
+        assert model.lm_head.quant_method is model.model.embed_tokens.quant_method
+        # vLLM pads the vocabulary from 331 to 384.
+        assert weight_bytes(model) == 4 * (parameters + 53 * 96)
+
+
+def test_the_cache_takes_a_quarter_of_the_available_memory_or_what_a_flag_says(tiny, monkeypatch):
+    monkeypatch.setattr(Host, "memory", lambda _: Memory(1000 * MIB, 800 * MIB))
+    with engine(tiny("llama"), kv_cache_memory_bytes=None) as llm:
+        assert 199 * MIB < cache_size(llm) <= 200 * MIB
+    with engine(tiny("llama"), kv_cache_memory_bytes=300 * MIB) as llm:
+        assert 299 * MIB < cache_size(llm) <= 300 * MIB
+    with engine(tiny("llama"), kv_cache_memory_bytes=None, gpu_memory_utilization=0.5) as llm:
+        demand = worker_of(llm).demand
+        assert 499 * MIB < cache_size(llm) + demand.weights + demand.worst_step <= 500 * MIB
+
+
+def test_the_cache_grows_to_hold_one_request_of_full_length(tiny, monkeypatch):
+    monkeypatch.setattr(Host, "memory", lambda _: Memory(1000 * MIB, 800 * MIB))
+    longer = {"max_position_embeddings": 2**17}
+    options = {"kv_cache_memory_bytes": None, "max_model_len": 2**17, "hf_overrides": longer}
+    with engine(tiny("gemma3"), **options) as llm:
+        assert cache_size(llm) == worker_of(llm).demand.one_sequence > 200 * MIB
+        assert len(generate(llm, [[5, 6]])[0].outputs[0].token_ids) == 12

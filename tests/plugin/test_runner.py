@@ -1,0 +1,105 @@
+"""The runner on hand-made scheduler outputs, for what no flag can ask of it yet."""
+
+import numpy as np
+import pytest
+from vllm import SamplingParams
+from vllm.v1.core.sched.output import (
+    CachedRequestData,
+    GrammarOutput,
+    NewRequestData,
+    SchedulerOutput,
+)
+
+from tests.support.checkpoints import VOCABULARY, random_prompts
+from tests.support.engines import core_of, engine, generate, worker_of
+
+(PROMPT,) = random_prompts(29)
+PARAMS = SamplingParams(seed=4, frequency_penalty=1.5, logprobs=1, max_tokens=12, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with engine(tiny("llama"), enable_prefix_caching=False) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def plain(llm):
+    return generate(llm, [PROMPT], PARAMS)[0].outputs[0]
+
+
+def run(llm, new=None, drafts=None, grammar=None, **fields):
+    scheduled = SchedulerOutput.make_empty()
+    if new:
+        scheduled.scheduled_new_reqs = [new]
+        scheduled.num_scheduled_tokens = {"r": len(new.prefill_token_ids) - new.num_computed_tokens}
+    if drafts is not None:
+        scheduled.scheduled_cached_reqs = CachedRequestData(["r"], [], [None], [0], [0])
+        scheduled.scheduled_spec_decode_tokens = {"r": drafts}
+        scheduled.num_scheduled_tokens = {"r": 1 + len(drafts)}
+    vars(scheduled).update(fields)
+    return worker_of(llm).runner.step(scheduled, grammar)
+
+
+def arrival(prompt=PROMPT, blocks=(3, 1), computed=0):
+    return NewRequestData("r", prompt, [], PARAMS, None, ([*blocks],), computed, None, prompt)
+
+
+def test_drafts_give_the_tokens_and_scores_of_plain_decoding(llm, plain):
+    tokens = list(plain.token_ids)
+    wrong = (tokens[6] + 1) % VOCABULARY
+    steps = [
+        run(llm, arrival()),
+        run(llm, drafts=tokens[1:4]),
+        run(llm, drafts=[tokens[5], wrong, tokens[7]]),
+        run(llm, drafts=[tokens[7], -1, -1]),
+        run(llm, drafts=[]),
+    ]
+    made = [step.sampled_token_ids[0] for step in steps]
+    assert made == [tokens[:1], tokens[1:5], tokens[5:7], tokens[7:9], tokens[9:10]]
+    scores = [
+        step.logprobs.slice_request(0, len(own)).logprobs[:, 0]
+        for step, own in zip(steps, made, strict=True)
+    ]
+    expected = [row[token].logprob for token, row in zip(tokens[:10], plain.logprobs, strict=False)]
+    assert np.concatenate(scores).tolist() == expected
+
+
+def test_each_position_takes_its_own_row_of_the_grammar(llm):
+    run(llm, arrival())
+    masks = np.zeros((3, -(-VOCABULARY // 32)), np.int32)
+    masks[0, 0], masks[1, 1], masks[2, 2] = 1 << 5, 1, -(2**31)
+    step = run(llm, drafts=[5, 32], grammar=GrammarOutput(["r"], masks))
+    assert step.sampled_token_ids == [[5, 32, 95]]
+
+
+def test_blocks_are_copied_and_zeroed_before_the_step(llm):
+    def first_score(*arguments, **fields):
+        return run(llm, *arguments, **fields).logprobs.logprobs[0, 0]
+
+    expected = first_score(arrival(blocks=[3]))
+    resumed = arrival(blocks=[7], computed=20)
+    assert first_score(resumed, kv_cache_block_copies=[(3, 7)]) == expected
+    assert first_score(resumed, new_block_ids_to_zero=[7]) != expected
+
+
+def test_a_token_that_only_the_tokenizer_knows_fails_its_request(llm):
+    step = run(llm, arrival([5, VOCABULARY]))
+    assert step.sampled_token_ids == [[]]
+    assert step.errors["r"].code == "validation_error"
+
+
+def test_a_finished_request_leaves_no_record(llm):
+    run(llm, arrival())
+    generate(llm, [PROMPT])
+    run(llm, finished_req_ids={"r", *core_of(llm).scheduler.finished_req_ids})
+    assert len(worker_of(llm).runner.requests) == 0
+
+
+def test_async_scheduling_returns_a_token_before_it_computes_the_next(llm):
+    request_id = llm.llm_engine.add_request("first", {"prompt_token_ids": PROMPT}, SamplingParams())
+    while not llm.llm_engine.step():
+        pass
+    assert len(worker_of(llm).runner.requests[request_id].tokens) == len(PROMPT) + 1
+    while llm.llm_engine.has_unfinished_requests():
+        llm.llm_engine.step()

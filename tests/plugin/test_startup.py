@@ -1,0 +1,159 @@
+"""What cannot start says why, and what to do."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import transformers
+from vllm import EngineArgs, platforms
+
+from tests.support.engines import SMOL, engine
+from tests.support.server import command_environment, serve_command
+from vllm_piton.cache.budget import Memory
+from vllm_piton.devices.cpu.host import Host
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.features import NOT_BUILT
+from vllm_piton.plugin.selection import platform_class
+
+full = pytest.mark.full
+
+
+def refusal(model, *flags, **environment):
+    """The message that `vllm serve` ends in."""
+    command, _ = serve_command(model, *flags)
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=command_environment(**environment), timeout=300
+    )
+    assert result.returncode != 0
+    assert "Traceback" not in result.stdout + result.stderr
+    message = result.stderr.splitlines()[-1]
+    assert message.startswith("Piton cannot start: ")
+    return message
+
+
+@pytest.fixture
+def huge(tiny, tmp_path):
+    """A checkpoint of a trillion weights, in a sparse file."""
+    shutil.copy(Path(tiny("llama"), "config.json"), tmp_path)
+    shape = [2**20, 2**20]
+    size = math.prod(shape) * 2
+    header = json.dumps(
+        {"w": {"dtype": "BF16", "shape": shape, "data_offsets": [0, size]}}
+    ).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + size)
+    return str(tmp_path)
+
+
+def test_a_model_too_large_for_memory(huge):
+    assert re.search(r"weights take 2048.00 GiB, but only .* Choose a smaller model", refusal(huge))
+
+
+@pytest.mark.parametrize("width", [2**16, 2**32])
+def test_a_model_too_large_is_caught_without_a_checkpoint_too(tiny, monkeypatch, width):
+    monkeypatch.setattr(Host, "memory", lambda _: Memory(total=2**27, available=2**27))
+    with (
+        pytest.raises(StartupError, match="Choose a smaller model"),
+        engine(tiny("qwen2"), load_format="dummy", hf_overrides={"intermediate_size": width}),
+    ):
+        pass
+
+
+def test_a_missing_model(tmp_path):
+    message = refusal(str(tmp_path / "absent"))
+    assert f"no model at '{tmp_path}/absent'" in message
+    assert "Name a folder" in message
+
+
+@full
+def test_a_model_that_the_hub_does_not_have():
+    assert "no model at 'HuggingFaceTB/absent'" in refusal(
+        "HuggingFaceTB/absent", HF_HUB_OFFLINE="1"
+    )
+
+
+def test_an_unsupported_vllm(tmp_path):
+    (tmp_path / "vllm-0.99.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.99.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
+    message = refusal(SMOL, PYTHONPATH=str(tmp_path))
+    assert "0.99.0 is installed. Run `pip install vllm==0.35.0`" in message
+
+
+def test_an_unknown_setting():
+    message = refusal(SMOL, '--additional-config={"cpu_thread": 2}')
+    assert "no setting 'cpu_thread'. Did you mean 'cpu_threads'?" in message
+
+
+def test_a_feature_that_is_not_built():
+    message = refusal(SMOL, "--enable-lora")
+    assert "does not support LoRA yet. Merge the adapter" in message
+
+
+@full
+def test_asking_for_ascend():
+    assert "not built yet. Set PITON_DEVICE=cpu" in refusal(SMOL, PITON_DEVICE="ascend")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel_size": 2}, "tensor parallelism"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"data_parallel_size": 2}, "data parallelism"),
+        ({"prefill_context_parallel_size": 2}, "context parallelism"),
+        ({"quantization": "fp8"}, "quantized weights"),
+        ({"kv_cache_dtype": "fp8"}, "a quantized cache"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
+        ({"kv_offloading_size": 1}, "cache transfer"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"enable_sleep_mode": True}, "sleep mode"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"attention_backend": "FLASH_ATTN"}, "other attention back ends"),
+        ({"runner": "pooling"}, "pooling models"),
+        ({"block_size": 16}, "needs a multiple of 32"),
+        ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "Derive it from"),
+        ({"additional_config": {"cpu_threads": 0}}, "sets cpu_threads to 0"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_a_program_gets_the_refusal_as_an_exception(tiny, options, message):
+    with pytest.raises(StartupError, match=message):
+        EngineArgs(model=tiny("llama"), **options).create_engine_config()
+
+
+@full
+@pytest.mark.parametrize(
+    ("family", "message"), [("Mixtral", "mixtures of experts"), ("Mamba2", "state-space models")]
+)
+def test_a_model_family_that_is_not_built(tmp_path, family, message):
+    config = getattr(transformers, f"{family}Config")(architectures=[f"{family}ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=message):
+        EngineArgs(model=str(tmp_path), load_format="dummy").create_engine_config()
+
+
+def test_a_folder_without_weights(tiny, tmp_path):
+    shutil.copy(Path(tiny("llama"), "config.json"), tmp_path)
+    with pytest.raises(StartupError, match="has no weights"):
+        EngineArgs(model=str(tmp_path)).create_engine_config()
+
+
+def test_the_docs_list_every_refusal():
+    page = (Path(__file__).parents[2] / "docs/features.md").read_text()
+    rows = re.findall(r"^\| (.+) \| (.+) \|$", page.partition("## Not built yet")[2], re.MULTILINE)
+    assert rows[1:] == [(each.feature, each.way_out) for each in NOT_BUILT]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "gpu", "active"),
+    [("", False, True), ("", True, False), ("cpu", True, True), ("off", False, False)],
+)
+def test_piton_steps_aside_for_a_gpu_unless_told_otherwise(monkeypatch, chosen, gpu, active):
+    monkeypatch.setenv("PITON_DEVICE", chosen)
+    monkeypatch.setattr(platforms, "cuda_platform_plugin", lambda: "CudaPlatform" if gpu else None)
+    assert bool(platform_class()) == active

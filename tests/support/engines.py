@@ -1,0 +1,54 @@
+"""Real vLLM engines, in the test's own process."""
+
+import gc
+from contextlib import contextmanager
+
+from vllm import LLM, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Small enough that ordinary prompts cross blocks and chunks.
+SMALL = {
+    "dtype": "float32",
+    "block_size": 32,
+    "max_model_len": 256,
+    "max_num_batched_tokens": 50,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 64 << 20,
+    "disable_log_stats": False,
+    "use_tqdm_on_load": False,
+}
+
+
+@contextmanager
+def engine(model, **options):
+    llm = LLM(model, **SMALL | {"skip_tokenizer_init": model.startswith("/")} | options)
+    try:
+        yield llm
+    finally:
+        # Not the engine's own shutdown, which ends torch.distributed for every engine here.
+        worker_of(llm).shutdown()
+        gc.unfreeze()
+        gc.collect()
+
+
+def core_of(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
+def worker_of(llm):
+    return core_of(llm).model_executor.driver_worker.worker
+
+
+def generate(llm, prompts, params=None, **options):
+    defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 3, "ignore_eos": True}
+    prompts = [each if isinstance(each, str) else {"prompt_token_ids": each} for each in prompts]
+    return llm.generate(prompts, params or SamplingParams(**defaults | options), use_tqdm=False)
+
+
+def tokens_of(outputs):
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def preemptions(outputs):
+    return sum(output.metrics.num_preemptions for output in outputs)

@@ -1,0 +1,88 @@
+"""A real `vllm serve`, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMANDS = Path(sys.executable).parent
+
+
+def command_environment(**changes):
+    return os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | changes
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+
+
+def serve_command(model, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return [COMMANDS / "vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *flags], port
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.log = process, log
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def is_up(self):
+        assert self.process.poll() is None, self.log.read_text()[-4000:]
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/health").is_success
+        return False
+
+    def metric(self, name):
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
+        (value,) = (
+            each.value for family in families for each in family.samples if each.name == name
+        )
+        return value
+
+    def processes(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def engine(self):
+        (engine,) = (each for each in self.processes() if "EngineCore" in " ".join(each.cmdline()))
+        return engine
+
+    def interrupt(self):
+        """As Ctrl-C in its terminal would."""
+        os.killpg(self.process.pid, signal.SIGINT)
+
+
+@contextmanager
+def serve(model, *flags, log, **environment):
+    command, port = serve_command(model, *flags)
+    with log.open("w") as output:
+        process = psutil.Popen(
+            command,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=command_environment(**environment),
+            start_new_session=True,
+            # A shell's background job inherits an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    try:
+        server = Server(process, port, log)
+        wait_for(server.is_up, 600)
+        yield server
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
