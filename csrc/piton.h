@@ -72,6 +72,13 @@ typedef struct {
   PitonActivation gate;
 } PitonLinear;
 
+// `out` takes a row for each depth of a bfloat16 weight, from a panel's first column on.
+typedef struct {
+  PitonTensor out;
+  PitonWeight weight;
+  int64_t first_column;
+} PitonUnpack;
+
 // Rows of `table` if it is given, or else columns of `weight`.
 typedef struct {
   PitonTensor out, table;
@@ -146,6 +153,7 @@ typedef struct {
 
 #define PITON_KERNELS(X)           \
   X(linear, PitonLinear)           \
+  X(unpack, PitonUnpack)           \
   X(embedding, PitonEmbedding)     \
   X(norm, PitonNorm)               \
   X(activate, PitonActivate)       \

@@ -60,6 +60,17 @@ void linear(Launcher& launcher, Array out, Array x, std::vector<Array> parts, Ma
   launcher.launch(piton_linear, args, rows);
 }
 
+void unpack(Launcher& launcher, Array out, std::vector<Array> parts, int64_t columns,
+            int64_t first_column) {
+  const PitonTensor unpacked = output(out, "out", {kAny, kAny});
+  require(
+      first_column >= 0 && first_column % kPanel == 0 && unpacked.width <= columns - first_column,
+      "first_column", "start a panel, and leave out within the weight");
+  const PitonWeight packed = weight(parts, columns, out.shape(0));
+  require(packed.type == PITON_BFLOAT16, "weight", "have type bfloat16");
+  launcher.launch(piton_unpack, {unpacked, packed, first_column}, packed.depth);
+}
+
 void gather(Launcher& launcher, Array out, Array ids, Array table) {
   PitonEmbedding args{.table = input(table, "table", {kAny, kAny}),
                       .ids = dense<int64_t>(ids, "ids", {kAny}),
@@ -192,6 +203,7 @@ void sample(Launcher& launcher, Array tokens, Array logits, Array temperature, A
 
 void bind_kernels(nanobind::class_<Launcher>& launcher) {
   launcher.def("linear", linear)
+      .def("unpack", unpack)
       .def("gather", gather)
       .def("embedding", embedding)
       .def("norm", norm)

@@ -10,6 +10,7 @@ from tests.support.kernels import cpu
 from vllm_piton import ops
 
 OPERATORS = [each for each in vars(ops).values() if isinstance(each, ops.Operator)]
+OPERATORS.remove(ops.device_print)
 
 
 def arguments(operator):

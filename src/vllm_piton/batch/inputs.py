@@ -33,13 +33,23 @@ class InputBuffers:
     """Holds nothing from one step to the next: each `fill` writes all that its step reads."""
 
     def __init__(self, max_rows: int, max_requests: int, groups: Sequence[GroupShape]) -> None:
-        self._groups = groups
+        self.groups = groups
         self._token_ids = np.zeros(max_rows, np.int64)
         self._positions = np.zeros(max_rows, np.int64)
         self._query_starts = np.zeros(max_requests + 1, np.int32)
         self._seq_lens = np.zeros(max_requests, np.int32)
         self._slots = [np.zeros(max_rows, np.int64) for _ in groups]
         self._tables = [np.zeros((max_requests, group.max_blocks), np.int32) for group in groups]
+
+        shared = torch.from_numpy(self._query_starts), torch.from_numpy(self._seq_lens)
+        self._whole = ModelInputs(
+            torch.from_numpy(self._token_ids),
+            torch.from_numpy(self._positions),
+            [
+                GroupInputs(torch.from_numpy(slots), *shared, torch.from_numpy(table))
+                for slots, table in zip(self._slots, self._tables, strict=True)
+            ],
+        )
 
     def fill(self, step: Step) -> None:
         for index, span in enumerate(step.spans):
@@ -51,7 +61,7 @@ class InputBuffers:
             self._query_starts[index + 1] = rows.stop
             self._seq_lens[index] = length
             for (size, _), blocks, slots, table in zip(
-                self._groups, span.request.blocks, self._slots, self._tables, strict=True
+                self.groups, span.request.blocks, self._slots, self._tables, strict=True
             ):
                 table[index, : len(blocks)] = blocks
                 slots[rows] = table[index, positions // size] * np.int64(size) + positions % size
@@ -64,12 +74,10 @@ class InputBuffers:
             slots[:rows], table[0] = -1, 0
 
     def view(self, rows: int) -> ModelInputs:
-        shared = torch.from_numpy(self._query_starts), torch.from_numpy(self._seq_lens)
-        return ModelInputs(
-            torch.from_numpy(self._token_ids)[:rows],
-            torch.from_numpy(self._positions)[:rows],
-            [
-                GroupInputs(torch.from_numpy(slots)[:rows], *shared, torch.from_numpy(table))
-                for slots, table in zip(self._slots, self._tables, strict=True)
-            ],
-        )
+        token_ids, positions, groups = self._whole
+        groups = [group._replace(slots=group.slots[:rows]) for group in groups]
+        return ModelInputs(token_ids[:rows], positions[:rows], groups)
+
+    def tensors(self) -> list[torch.Tensor]:
+        token_ids, positions, groups = self._whole
+        return [token_ids, positions, *(tensor for group in groups for tensor in group)]

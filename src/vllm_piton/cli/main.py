@@ -1,8 +1,10 @@
 import argparse
 import json
+import os
+import sys
 from collections.abc import Sequence
 
-from vllm_piton.cli.doctor import doctor
+from vllm_piton.errors import StartupError
 
 
 def _json(text: str) -> object:
@@ -12,11 +14,45 @@ def _json(text: str) -> object:
         raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"not a positive number: {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="piton", description="Tools for vLLM's Piton plugin.")
     commands = parser.add_subparsers(dest="command", required=True)
-    checkup = commands.add_parser("doctor", help="check this machine and this installation")
-    checkup.add_argument(
+    doctor = commands.add_parser("doctor", help="check this machine and this installation")
+    doctor.add_argument(
         "--additional-config", type=_json, default={}, help="settings to check, as for `vllm serve`"
     )
-    return doctor(parser.parse_args(arguments).additional_config)
+    explain = commands.add_parser(
+        "explain",
+        help="print a model's plan, with the time of each kernel",
+        epilog="Other flags go to vLLM's engine.",
+        allow_abbrev=False,
+    )
+    explain.add_argument("model")
+    explain.add_argument("--context", type=_positive, default=512, help="tokens to time a step at")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    given, flags = parser.parse_known_args(arguments)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    # Imported late, so that `--help` does not wait for torch.
+    if given.command == "doctor":
+        from vllm_piton.cli.doctor import doctor
+
+        return doctor(parser.parse_args(arguments).additional_config)
+
+    from vllm_piton.plugin.explain import explain
+
+    try:
+        print(explain(given.model, flags, given.context))
+    except StartupError as error:
+        print(f"Piton cannot start: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -23,8 +23,11 @@ def choose_device(has_gpu: Callable[[], bool], device_files: Path = Path("/dev")
     return "off" if has_gpu() else "cpu"
 
 
-def open_device(name: str, settings: "Settings") -> "Device":
-    """Starts no thread and takes no memory until the device is used."""
+def open_device(name: str, settings: "Settings", batch_invariant: bool = False) -> "Device":
+    """Starts no thread and takes no memory until the device is used.
+
+    With `batch_invariant`, no kernel's result for a row may depend on the other rows.
+    """
     if name not in _CHOICES:
         raise StartupError(f"PITON_DEVICE is {name!r}. Set it to one of: {', '.join(_CHOICES)}.")
     if name == "ascend":
@@ -41,4 +44,4 @@ def open_device(name: str, settings: "Settings") -> "Device":
             f"Piton's CPU kernels do not load ({error}). Install vllm-piton again, with a C++20 "
             "compiler present."
         ) from error
-    return CpuDevice(settings)
+    return CpuDevice(settings, batch_invariant)

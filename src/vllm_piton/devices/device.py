@@ -6,6 +6,8 @@ import torch
 
 from vllm_piton.cache.budget import Memory
 from vllm_piton.cache.pages import LayerCache, PageShape
+from vllm_piton.graph.plan import Plan
+from vllm_piton.graph.replay import Replay
 from vllm_piton.ops import Kernels
 
 
@@ -36,6 +38,8 @@ class Device(Protocol):
 
     def pack_weight(self, matrix: torch.Tensor) -> list[torch.Tensor]:
         """A matrix in the form that the linear operators take. Its own content may be lost."""
+
+    def replay_of(self, plan: Plan) -> Replay: ...
 
     def page_bytes(self, shape: PageShape) -> int: ...
 

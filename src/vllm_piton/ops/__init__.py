@@ -2,6 +2,7 @@
 
 from vllm_piton.ops.activation import activation, gated_activation
 from vllm_piton.ops.attention import paged_attention, rotary_write_cache, write_cache
+from vllm_piton.ops.debug import device_print
 from vllm_piton.ops.linear import embedding, gated_linear, linear
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
 from vllm_piton.ops.operator import Kernels, Operator, use_kernels
@@ -14,6 +15,7 @@ __all__ = [
     "Operator",
     "activation",
     "add_rms_norm",
+    "device_print",
     "embedding",
     "gated_activation",
     "gated_linear",

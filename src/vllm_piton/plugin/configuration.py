@@ -1,5 +1,6 @@
 """Checks an engine's configuration, and points it at Piton's classes."""
 
+from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
 
 from vllm_piton.devices import open_device
@@ -15,7 +16,8 @@ _SCHEDULERS = "vllm_piton.plugin.scheduler"
 
 
 def device_of(config: VllmConfig) -> Device:
-    return open_device(chosen_device(), parse_settings(config.additional_config))
+    settings = parse_settings(config.additional_config)
+    return open_device(chosen_device(), settings, envs.VLLM_BATCH_INVARIANT)
 
 
 def configure(config: VllmConfig) -> None:

@@ -1,6 +1,8 @@
-"""Runs vLLM's model code on a step."""
+"""Runs vLLM's model code on a step, or replays it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,24 +11,19 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton.batch.footprint import peak_bytes
-from vllm_piton.batch.inputs import GroupInputs, InputBuffers
+from vllm_piton.batch.inputs import InputBuffers
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.device import Device
+from vllm_piton.graph.capture import TRACE_ROWS
+from vllm_piton.graph.replay import GraphedPass, Positions
 from vllm_piton.plugin import cache
 from vllm_piton.sampling.scores import PROMPT_ROWS
 
 
-def _call(
-    config: VllmConfig,
-    model: nn.Module,
-    token_ids: Tensor,
-    positions: Tensor,
-    layers: Mapping[str, GroupInputs] | None,
-) -> Tensor:
-    with set_forward_context(layers, config):
-        return model(
-            input_ids=token_ids, positions=positions, intermediate_tensors=None, inputs_embeds=None
-        )
+def _call(model: nn.Module, token_ids: Tensor, positions: Tensor) -> Tensor:
+    return model(
+        input_ids=token_ids, positions=positions, intermediate_tensors=None, inputs_embeds=None
+    )
 
 
 def _most_logits(config: VllmConfig) -> int:
@@ -34,41 +31,87 @@ def _most_logits(config: VllmConfig) -> int:
     return min(max(draws, PROMPT_ROWS), config.scheduler_config.max_num_batched_tokens)
 
 
+@torch.no_grad()
 def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> int:
     """Measured on a few rows and scaled up, since the largest step may take minutes on a CPU."""
     rows, most_rows = 32, config.scheduler_config.max_num_batched_tokens
     zeros = torch.zeros(rows, dtype=torch.int64, device=device.torch_device)
-    temporaries = peak_bytes(lambda: _call(config, model, zeros, zeros, None)) * most_rows // rows
+    with set_forward_context(None, config):
+        temporaries = peak_bytes(lambda: _call(model, zeros, zeros)) * most_rows // rows
     logits = _most_logits(config) * config.model_config.get_vocab_size() * 4
-    # Twice the temporaries, for what the allocator cannot reuse. The head, the sampler and users'
-    # processors hold up to five copies of the logits between them.
+    # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
+    # the sampler and users' processors hold up to five copies of the logits between them.
     return 2 * temporaries + 5 * logits + device.scratch_bytes
 
 
 class Forward:
-    def __init__(
-        self, config: VllmConfig, device: Device, model: nn.Module, plan: KVCacheConfig
-    ) -> None:
+    """The model's two passes: from tokens to hidden states, and from some of those to logits."""
+
+    def __init__(self, config: VllmConfig, model: nn.Module, plan: KVCacheConfig) -> None:
         self._config, self._model = config, model
         self._groups = cache.layer_groups(config, plan)
-        self._inputs = InputBuffers(
-            config.scheduler_config.max_num_batched_tokens,
+        self.inputs = InputBuffers(
+            max(config.scheduler_config.max_num_batched_tokens, TRACE_ROWS),
             config.scheduler_config.max_num_seqs,
             cache.group_shapes(config, plan),
         )
+        self.graphs: Mapping[str, GraphedPass] = {}
+
+    @torch.no_grad()
+    def capture(self, device: Device) -> None:
+        def idle_body(rows: int) -> Tensor:
+            self.inputs.fill_idle(rows)
+            return self._eager_body(rows)
+
+        def head(rows: int) -> Tensor:
+            return self._eager_head(self._chosen[:rows])
+
+        config, most_logits = self._config, _most_logits(self._config)
+        hidden = idle_body(1)
+        self._chosen = hidden.new_zeros(max(most_logits, TRACE_ROWS), hidden.shape[1])
+        positions = Positions(
+            self.inputs.view(1).positions,
+            config.model_config.max_model_len + config.num_lookahead_tokens,
+        )
+        most_rows = config.scheduler_config.max_num_batched_tokens
+        self.graphs = {
+            "body": GraphedPass(idle_body, self.inputs.tensors(), most_rows, device, positions),
+            "head": GraphedPass(head, [self._chosen], most_logits, device),
+        }
 
     def hidden_states(self, step: Step) -> Tensor:
-        self._inputs.fill(step)
-        return self._run(step.rows)
+        self.inputs.fill(step)
+        return self._body(step.rows)
 
     def idle_hidden_states(self) -> Tensor:
-        self._inputs.fill_idle(1)
-        return self._run(1)
-
-    def _run(self, rows: int) -> Tensor:
-        token_ids, positions, groups = self._inputs.view(rows)
-        layers = {name: groups[group] for name, group in self._groups.items()}
-        return _call(self._config, self._model, token_ids, positions, layers)
+        self.inputs.fill_idle(1)
+        return self._body(1)
 
     def logits(self, hidden_states: Tensor, rows: Sequence[int]) -> Tensor:
-        return self._model.compute_logits(hidden_states[list(rows)]).float()
+        """Valid until the next call."""
+        chosen, head = torch.tensor(rows, device=hidden_states.device), self.graphs.get("head")
+        if not head or not head.covers(len(rows)):
+            return self._eager_head(hidden_states.index_select(0, chosen))
+        torch.index_select(hidden_states, 0, chosen, out=self._chosen[: len(rows)])
+        return head(len(rows))
+
+    def context(self, rows: int) -> AbstractContextManager[Any]:
+        groups = self.inputs.view(rows).groups
+        layers = {name: groups[group] for name, group in self._groups.items()}
+        return set_forward_context(layers, self._config)
+
+    def _body(self, rows: int) -> Tensor:
+        body = self.graphs.get("body")
+        if not body or not body.covers(rows):
+            return self._eager_body(rows)
+        # One of vLLM's own operators may look for its layer there.
+        with self.context(rows) if body.host_stages else nullcontext():
+            return body(rows)
+
+    def _eager_body(self, rows: int) -> Tensor:
+        token_ids, positions, _ = self.inputs.view(rows)
+        with self.context(rows):
+            return _call(self._model, token_ids, positions)
+
+    def _eager_head(self, hidden_states: Tensor) -> Tensor:
+        return self._model.compute_logits(hidden_states).float()

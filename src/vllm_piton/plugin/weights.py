@@ -1,7 +1,6 @@
 """Loads a model, and puts its matrices on the device's packed multiply."""
 
 from collections import defaultdict
-from typing import Any
 
 from torch import nn
 from vllm.config import VllmConfig
@@ -11,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -19,10 +18,11 @@ from vllm_piton.cache.budget import require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.layers import PackedMethod
+from vllm_piton.plugin.loader import loader_for
 
 
 def load_model(config: VllmConfig, device: Device) -> nn.Module:
-    loader, model_config = get_model_loader(config.load_config), config.model_config
+    loader, model_config = loader_for(config.load_config), config.model_config
     with set_default_torch_dtype(model_config.dtype):
         model = _create(loader, config, device)
         # The parameters take no memory until they are written.
@@ -39,7 +39,7 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *packed))
 
 
-def _create(loader: Any, config: VllmConfig, device: Device) -> nn.Module:
+def _create(loader: BaseModelLoader, config: VllmConfig, device: Device) -> nn.Module:
     try:
         with device.torch_device:
             return loader.create_model(config, config.model_config)

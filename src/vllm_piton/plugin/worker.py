@@ -1,12 +1,16 @@
 """The worker: vLLM's calls from start-up to shutdown."""
 
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import torch
 from torch import nn
+from vllm import envs
 from vllm.config import set_current_vllm_config
+from vllm.config.profiler import validate_profile_prefix
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -15,6 +19,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_piton import ops
 from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
+from vllm_piton.graph import report
 from vllm_piton.plugin import cache, weights
 from vllm_piton.plugin.configuration import device_of
 from vllm_piton.plugin.forward import worst_step_bytes
@@ -43,6 +48,7 @@ class PitonWorker(WorkerBase):
     model: nn.Module
     runner: Runner
     _scheduled: SchedulerOutput
+    _profiler: WorkerProfiler | None = None
 
     def init_device(self) -> None:
         self.hardware = device_of(self.vllm_config)
@@ -74,7 +80,6 @@ class PitonWorker(WorkerBase):
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return cache.layer_configs(self.vllm_config, self.hardware)
 
-    @torch.inference_mode()
     def determine_available_memory(self) -> int:
         config = self.vllm_config
         with ops.use_kernels(self.hardware.kernels):
@@ -102,8 +107,18 @@ class PitonWorker(WorkerBase):
         self.runner = Runner(self.vllm_config, self.hardware, self.model, kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        start = time.perf_counter()
+        if not self.model_config.enforce_eager:
+            with ops.use_kernels(self.hardware.kernels):
+                self.runner.forward.capture(self.hardware)
+        seconds = time.perf_counter() - start
+        for name, graphed in self.runner.forward.graphs.items():
+            log = logger.warning if graphed.why_eager else logger.info
+            log("Piton graph of the model's %s: %s", name, report.summary(graphed))
+            if envs.VLLM_BATCH_INVARIANT and (graphed.why_eager or graphed.host_stages):
+                logger.warning("Batch invariance does not extend to what torch computes in it.")
         self.runner.probe()
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        return CompilationTimes(language_model=seconds, encoder=0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> DeferredStep | None:
         self._scheduled = scheduler_output
@@ -111,7 +126,38 @@ class PitonWorker(WorkerBase):
         return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> DeferredStep:
-        return DeferredStep(partial(self.runner.step, self._scheduled, grammar_output))
+        return DeferredStep(partial(self._step, self._scheduled, grammar_output))
+
+    def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+        if self._profiler:
+            self._profiler.step()
+        return self.runner.step(scheduled, grammar)
+
+    def profile(
+        self,
+        is_start: bool = True,
+        profile_prefix: str | None = None,
+        *,
+        profiler_kwargs: dict[str, Any] | None = None,
+        **schedule: int,
+    ) -> None:
+        config = self.vllm_config.profiler_config
+        if config.profiler != "torch":
+            raise RuntimeError(
+                "Profiling is off. Start the engine with --profiler-config.profiler=torch and "
+                "--profiler-config.torch_profiler_dir=FOLDER."
+            )
+        if is_start:
+            validate_profile_prefix(profile_prefix)
+            name = "_".join(filter(None, (profile_prefix, f"rank{self.rank}")))
+            self._profiler = self._profiler or create_worker_profiler(
+                config, worker_name=name, local_rank=self.local_rank
+            )
+            self._profiler.set_output_name(name)
+            self._profiler.set_profiler_kwargs(profiler_kwargs)
+            self._profiler.start(**schedule)
+        elif self._profiler:
+            self._profiler.stop()
 
     def probe_forward(self) -> str | None:
         try:
@@ -128,6 +174,8 @@ class PitonWorker(WorkerBase):
         return set()
 
     def shutdown(self) -> None:
+        if self._profiler:
+            self._profiler.shutdown()
         for held in ("runner", "model", "hardware"):
             vars(self).pop(held, None)
         self.compilation_config.static_forward_context.clear()

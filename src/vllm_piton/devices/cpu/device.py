@@ -5,12 +5,14 @@ import torch
 
 from vllm_piton.cache.budget import Memory, format_bytes
 from vllm_piton.cache.pages import LayerCache, PageShape
-from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu import _native, onednn
 from vllm_piton.devices.cpu.host import Host
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.memory import map_bytes, return_large_blocks
+from vllm_piton.devices.cpu.replay import CpuReplay
 from vllm_piton.devices.cpu.weights import WeightPacker, padded
 from vllm_piton.errors import StartupError
+from vllm_piton.graph.plan import Plan
 from vllm_piton.ops import Kernels
 from vllm_piton.settings import Settings
 
@@ -32,7 +34,7 @@ class CpuDevice:
     distributed_backend = "gloo"
     block_multiple = _native.PANEL
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, batch_invariant: bool = False) -> None:
         self._host = Host()
         self.instruction_set = _instruction_set(settings.cpu_instruction_set)
         self.threads = settings.cpu_threads or self._host.threads()
@@ -41,6 +43,9 @@ class CpuDevice:
         self._compress = faster if settings.compress_weights is None else settings.compress_weights
         # A slab of rows 65,536 wide, and each thread's sums or candidate tokens.
         self.scratch_bytes = (72 + 4 * self.threads) << 20
+        self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
+        # From how many rows on oneDNN multiplies, if `claim` finds it faster.
+        self.onednn_rows: int | None = None
 
     @cached_property
     def runtime(self) -> _native.Runtime:
@@ -57,9 +62,10 @@ class CpuDevice:
     def describe(self) -> dict[str, str]:
         memory, quota = self.memory(), self._host.cpu_quota()
         limits = f"cores: {self._host.cores()}, quota: {f'{quota:g}' if quota else 'none'}"
+        large = f", oneDNN from {self.onednn_rows} rows" if self.onednn_rows else ""
         return {
             "device": "cpu",
-            "instruction set": self.instruction_set,
+            "instruction set": self.instruction_set + large,
             "threads": f"{self.threads} ({limits})",
             "memory": f"{format_bytes(memory.available)} available of {format_bytes(memory.total)}",
         }
@@ -84,6 +90,11 @@ class CpuDevice:
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
         return_large_blocks()
+        if self._tries_onednn and onednn.has_amx():
+            rival = onednn.OneDnn(self.runtime, self.threads, eager_kernels(self.runtime))
+            self.onednn_rows = rival.crossover(WeightPacker(self.runtime, self._compress).pack)
+            if self.onednn_rows:
+                self.kernels = rival.kernels(self.onednn_rows)
 
     def memory(self) -> Memory:
         return self._host.memory()
@@ -96,6 +107,9 @@ class CpuDevice:
 
     def pack_weight(self, matrix: torch.Tensor) -> list[torch.Tensor]:
         return self._packer.pack(matrix)
+
+    def replay_of(self, plan: Plan) -> CpuReplay:
+        return CpuReplay(plan, self.runtime, self.onednn_rows, onednn.OneDnn.OPERATORS)
 
     def page_bytes(self, shape: PageShape) -> int:
         width = padded(shape.key_width) + padded(shape.value_width)

@@ -1,0 +1,36 @@
+// Writes columns of a packed bfloat16 weight as a row-major matrix [depth, columns].
+#include "kernels/compressed_reader.h"
+#include "kernels/kernels.h"
+
+namespace piton::PITON_ISA {
+namespace {
+
+template <class Reader>
+void unpack_panel(Reader reader, const PitonTensor& out, int64_t depth, int64_t column) {
+  for (int64_t at = 0; at < depth; at += 2) {
+    Step step;
+    reader.next(step);
+    PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
+      Row(out, at).store(column + v * kLanes, Floats(step[v] << 16));
+      if (at + 1 < depth) Row(out, at + 1).store(column + v * kLanes, Floats(step[v] & 0xffff0000));
+    }
+  }
+}
+
+}  // namespace
+
+void unpack(PitonRuntime& runtime, const PitonUnpack& args, int64_t rows) {
+  const PitonWeight& weight = args.weight;
+  runtime.pool.run(ceil_div(args.out.width, kPanel), [&](int64_t nth, int) {
+    const int64_t panel = args.first_column / kPanel + nth;
+    if (weight.headers) {
+      unpack_panel(CompressedReader(weight, panel), args.out, rows, nth * kPanel);
+    } else {
+      const auto* panels = static_cast<const BFloat16*>(weight.panels);
+      const PanelReader<BFloat16> reader{panels + panel * kPanel * padded(weight.depth)};
+      unpack_panel(reader, args.out, rows, nth * kPanel);
+    }
+  });
+}
+
+}  // namespace piton::PITON_ISA

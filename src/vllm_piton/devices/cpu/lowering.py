@@ -1,0 +1,102 @@
+"""Records a plan's nodes as calls to the native entries."""
+
+from dataclasses import replace
+from types import MappingProxyType
+
+import torch
+
+from vllm_piton.devices.cpu._native import Program
+from vllm_piton.devices.cpu.kernels import LAUNCHES
+from vllm_piton.graph.ir import Node, Rows, View, held_tensor, leaves, map_leaves, resolve, views_in
+from vllm_piton.graph.plan import Plan
+
+aten = torch.ops.aten
+
+_OPERATORS = MappingProxyType({operator.overload: launch for operator, launch in LAUNCHES.items()})
+_ARITHMETIC = MappingProxyType(
+    {
+        **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor), "add"),
+        **dict.fromkeys((aten.sub.Tensor, aten.sub_.Tensor), "subtract"),
+        **dict.fromkeys((aten.mul.Tensor, aten.mul_.Tensor), "multiply"),
+        **dict.fromkeys((aten.div.Tensor, aten.div_.Tensor), "divide"),
+    }
+)
+
+
+def record(node: Node, plan: Plan, program: Program) -> None:
+    """Raises ValueError, with the reason, if the node has no native form."""
+    if any(isinstance(leaf, Rows) for leaf in leaves((node.args, node.kwargs))):
+        raise ValueError("it takes the row count as a number")
+
+    def tensor(view: View) -> torch.Tensor:
+        return plan.tensor(view, plan.capacity)
+
+    if launch := _OPERATORS.get(node.op):
+        _require_rows_first(*node.makes, *node.reads)
+        arguments = (*node.makes, *node.args)
+        launch(program, *map_leaves(lambda x: tensor(x) if isinstance(x, View) else x, arguments))
+    elif node.op is aten.embedding.default:
+        table, ids = node.args[:2]
+        out, ids = _without_ones(node.result), _without_ones(ids)
+        _require_rows_first(out, ids)
+        program.gather(tensor(out), tensor(ids), tensor(table))
+    else:
+        operation, operands, scalar = _elementwise_form(node, plan)
+        views = _as_rows(node.result, *operands)
+        _require_rows_first(*views)
+        out, left, *right = map(tensor, views)
+        program.elementwise(out, left, right[0] if right else None, scalar, operation)
+
+
+def _require_rows_first(*views: View) -> None:
+    """A native call keeps its pointers and strides. Only the length of its first dimension varies."""
+    leading = {view.shape[0] for view in views if view.has_rows}
+    elsewhere = any(isinstance(size, Rows) for view in views for size in view.shape[1:])
+    if len(leading) != 1 or elsewhere or not all(view.is_fixed for view in views):
+        raise ValueError("its tensors are not laid out row by row")
+
+
+def _without_ones(view: View) -> View:
+    return view.arranged(*(each for each, size in enumerate(view.shape) if size != 1))
+
+
+def _elementwise_form(node: Node, plan: Plan) -> tuple[str, list[View], float]:
+    """The operation, its one or two tensors, and the number that stands in for a second."""
+    out = node.result
+    if node.op in (aten._to_copy.default, aten.clone.default):
+        return "copy", [node.args[0]], 0
+    if node.op is aten.copy_.default and node.args[1].buffer is not out.buffer:
+        return "copy", [node.args[1]], 0
+    if node.op is aten.neg.default:
+        return "multiply", [node.args[0]], -1
+    if node.op not in _ARITHMETIC or node.kwargs or not isinstance(node.args[0], View):
+        raise ValueError("Piton has no kernel for it")
+
+    operation, (left, right) = _ARITHMETIC[node.op], node.args
+    if any(view.dtype != out.dtype for view in views_in(node.args) if view.shape):
+        raise ValueError("it mixes types")
+    if isinstance(right, View) and not right.shape and plan.graph.is_constant(right):
+        right = held_tensor(right).item()
+    if not isinstance(right, View):
+        # torch scales by a number in float32, but rounds one that it adds to the tensor's type.
+        exact = operation in ("multiply", "divide")
+        return operation, [left], right if exact else torch.tensor(right, dtype=out.dtype).item()
+    if right.dtype != out.dtype or (right.buffer is out.buffer and right != out):
+        raise ValueError("it mixes types or overlaps itself")
+    return operation, [left, right], 0
+
+
+def _as_rows(out: View, *operands: View) -> list[View]:
+    """The views broadcast to `out`, with their dimensions in the order of its memory."""
+    rank = len(out.shape)
+    order = sorted(
+        (each for each in range(rank) if out.shape[each] != 1),
+        key=lambda each: -resolve(out.strides[each], 1),
+    )
+    padding = [None] * (2 - len(order))
+    return [
+        replace(
+            view, shape=out.shape, strides=(0,) * (rank - len(view.shape)) + view.strides
+        ).arranged(*order, *padding)
+        for view in (out, *operands)
+    ]

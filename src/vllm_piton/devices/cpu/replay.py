@@ -1,0 +1,64 @@
+"""Replays a plan as one native call, or as one for each run of nodes between host nodes."""
+
+from collections.abc import Callable, Container
+from functools import partial
+from itertools import groupby
+
+from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.lowering import record
+from vllm_piton.graph.ir import Node
+from vllm_piton.graph.plan import Plan
+from vllm_piton.graph.replay import Stage
+
+Run = Callable[[int], None]
+
+
+class CpuReplay:
+    def __init__(
+        self,
+        plan: Plan,
+        runtime: _native.Runtime,
+        large_rows: int | None,
+        large_ops: Container[object],
+    ) -> None:
+        """From `large_rows` rows on, the operators in `large_ops` go back through torch."""
+        self._plan = plan
+        self._program = _native.Program(runtime, plan.capacity)
+        self._calls: dict[Node, range] = {}
+        self.stages = [self._stage(node) for node in plan.graph.nodes]
+
+        self._large_rows = large_rows or plan.capacity + 1
+        self._small = self._runs(lambda node: node in self._calls)
+        self._large = self._runs(lambda node: node in self._calls and node.op not in large_ops)
+
+    def run(self, rows: int) -> None:
+        for run in self._small if rows < self._large_rows else self._large:
+            run(rows)
+
+    def _stage(self, node: Node) -> Stage:
+        first = len(self._program)
+        try:
+            record(node, self._plan, self._program)
+        except ValueError as reason:
+            return Stage(node.name, self._on_host(node), str(reason))
+        self._calls[node] = range(first, len(self._program))
+        return Stage(node.name, self._natively(self._calls[node]))
+
+    def _runs(self, is_native: Callable[[Node], bool]) -> list[Run]:
+        runs: list[Run] = []
+        for native, group in groupby(self._plan.graph.nodes, is_native):
+            nodes = list(group)
+            if native:
+                calls = range(self._calls[nodes[0]].start, self._calls[nodes[-1]].stop)
+                runs.append(self._natively(calls))
+            else:
+                runs += map(self._on_host, nodes)
+        return runs
+
+    def _natively(self, calls: range) -> Run:
+        program = self._program
+        return lambda rows: program.run(rows, calls.start, calls.stop)
+
+    def _on_host(self, node: Node) -> Run:
+        plan = self._plan
+        return lambda rows: node.run(rows, partial(plan.tensor, rows=rows))

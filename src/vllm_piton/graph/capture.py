@@ -1,0 +1,57 @@
+"""Turns a forward pass into a graph that holds for every row count, or says why there is none."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vllm_piton.graph.folding import fold_constants
+from vllm_piton.graph.ir import Graph, NotReplayableError
+from vllm_piton.graph.trace import Checker, Recorder, Survey
+from vllm_piton.graph.watch import Watcher
+
+_PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
+# The inputs must have room for this many rows, even if no step has as many.
+TRACE_ROWS = max(_PRIMES)
+
+
+class Capture(NamedTuple):
+    graph: Graph
+    # Entry i tells whether a pass over i + 1 rows takes the path of the graph.
+    holds: np.ndarray
+
+
+@torch.no_grad()
+def capture(
+    forward: Callable[[int], torch.Tensor], inputs: Sequence[torch.Tensor], capacity: int
+) -> Capture:
+    """`forward` runs on that many idle rows. Only `inputs` change between its real calls."""
+    # The first pass also makes whatever the model makes lazily.
+    with Survey() as survey:
+        forward(1)
+    # At a prime that divides no fixed size, a size is divisible by it only if it counts rows.
+    rows = next((p for p in _PRIMES if all(size % p for size in survey.sizes if size)), None)
+    if rows is None:
+        raise NotReplayableError("has sizes that cannot be told from the row count")
+
+    recorder = Recorder(rows, inputs, survey)
+    with Watcher(rows, capacity, recorder.inspect) as watcher, recorder:
+        result = forward(rows)
+    output = recorder.view(result)
+
+    graph = fold_constants(Graph(recorder.nodes, output))
+    if not all(map(graph.is_constant, recorder.inspected)):
+        raise NotReplayableError("branches on the values of a tensor")
+    counts = np.flatnonzero(watcher.same_path) + 1
+    if len(counts) < min(2, capacity):
+        raise NotReplayableError("branches on the row count")
+
+    # Operators and slices depend on sizes in ways that Python does not see, so try both ends. One
+    # row is no test: torch leaves out copies there that it makes otherwise.
+    if several := counts[counts > 1].tolist():
+        for count, compute in ((several[0], several[0] <= TRACE_ROWS), (several[-1], False)):
+            with Checker(count, recorder.nodes, compute) as checker:
+                result = forward(count)
+            checker.finish(output, result)
+    return Capture(graph, watcher.same_path)

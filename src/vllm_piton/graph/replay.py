@@ -1,0 +1,96 @@
+"""A forward pass that replays a plan wherever that is sure to equal running it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from vllm_piton.graph.capture import capture
+from vllm_piton.graph.folding import drop_unused, tabulate_positions
+from vllm_piton.graph.fusion import fuse
+from vllm_piton.graph.ir import Graph, NotReplayableError, Rows, View
+from vllm_piton.graph.plan import Plan
+
+
+class Stage(NamedTuple):
+    """One node of a plan, as a device runs it."""
+
+    name: str
+    run: Callable[[int], None]
+    why_on_host: str | None = None
+
+
+class Replay(Protocol):
+    stages: Sequence[Stage]
+
+    def run(self, rows: int) -> None:
+        """All the stages, as fast as the device can."""
+
+
+class Backend(Protocol):
+    def allocate(self, size: int) -> torch.Tensor: ...
+
+    def replay_of(self, plan: Plan) -> Replay: ...
+
+
+class Positions(NamedTuple):
+    """The input that holds each row's position, which is below `count`."""
+
+    tensor: torch.Tensor
+    count: int
+
+
+def _tabulated(graph: Graph, positions: Positions) -> Graph:
+    storage = positions.tensor.untyped_storage()
+    for buffer in graph.readers:
+        if buffer.storage is storage:
+            view = View(buffer, positions.tensor.dtype, 0, (Rows(),), (1,))
+            return tabulate_positions(graph, view, positions.count)
+    return graph
+
+
+class GraphedPass:
+    """The captured form of a pass, if it has one."""
+
+    def __init__(
+        self,
+        forward: Callable[[int], torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        capacity: int,
+        backend: Backend,
+        positions: Positions | None = None,
+    ) -> None:
+        """The first three are as for `capture`."""
+        self.holds = np.zeros(capacity, bool)
+        self.why_eager: str | None = None
+        self.fusions: Counter[str] = Counter()
+        self.host_stages: list[Stage] = []
+        try:
+            graph, self.holds = capture(forward, inputs, capacity)
+        except NotReplayableError as error:
+            self.why_eager = str(error)
+            return
+        if not self.holds.all():
+            self.why_eager = "branches on the row count"
+        graph, self.fusions = fuse(
+            drop_unused(_tabulated(graph, positions) if positions else graph)
+        )
+        self.plan = Plan(graph, int(np.flatnonzero(self.holds)[-1]) + 1, backend.allocate)
+        self.replay = backend.replay_of(self.plan)
+        self.host_stages = [stage for stage in self.replay.stages if stage.why_on_host]
+
+    def covers(self, rows: int) -> bool:
+        return rows <= len(self.holds) and self.holds[rows - 1]
+
+    def __call__(self, rows: int) -> torch.Tensor:
+        """The result lies in the arena, until the next call."""
+        assert self.covers(rows)
+        if torch.autograd.profiler._is_profiler_enabled:
+            for stage in self.replay.stages:
+                with torch.profiler.record_function(stage.name):
+                    stage.run(rows)
+        else:
+            self.replay.run(rows)
+        return self.plan.tensor(self.plan.graph.output, rows)

@@ -1,0 +1,77 @@
+"""Starts an engine, and describes its plans."""
+
+import os
+import random
+from array import array
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm_piton import ops
+from vllm_piton.batch.options import SamplingOptions
+from vllm_piton.batch.request import Request
+from vllm_piton.batch.step import Step
+from vllm_piton.errors import StartupError
+from vllm_piton.graph import report
+from vllm_piton.plugin.releases import require_supported_vllm
+from vllm_piton.plugin.selection import chosen_device
+
+if TYPE_CHECKING:
+    from vllm_piton.plugin.worker import PitonWorker
+
+_ROUNDS = 5
+
+
+def explain(model: str, flags: list[str], context: int) -> str:
+    """`flags` are vLLM's. Kernels are timed on a prompt of `context` tokens and on its last one."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    require_supported_vllm()
+    if chosen_device() == "off":
+        raise StartupError("Piton is not active here. Set PITON_DEVICE=cpu.")
+    from vllm import EngineArgs, LLMEngine
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_piton.plugin.checkpoint import require_model
+
+    require_model(model, flags)
+    parser: Any = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="piton explain MODEL"))
+    arguments = EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+    engine = LLMEngine.from_engine_args(arguments)
+    (lines,) = engine.collective_rpc(lambda wrapper: list(_describe(wrapper.worker, context)))
+    return "\n".join(lines)
+
+
+@torch.inference_mode()
+def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
+    forward, config = worker.runner.forward, worker.vllm_config
+    yield from (f"{name}: {fact}" for name, fact in worker.hardware.describe().items())
+    if not forward.graphs:
+        yield "\nThere is no plan: --enforce-eager turns graph mode off."
+
+    context = min(
+        context, config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens
+    )
+    prompt = random.Random(0).choices(range(config.model_config.get_vocab_size()), k=context)
+    # Any blocks will do, since the engine serves nothing.
+    blocks = [
+        [1 + nth % (config.cache_config.num_gpu_blocks - 1) for nth in range(-(-context // size))]
+        for size, _ in forward.inputs.groups
+    ]
+    for name, graphed in forward.graphs.items():
+        yield f"\n{name}: {report.summary(graphed)}"
+        if not graphed.holds.any():
+            continue
+        timings = {}
+        steps = (
+            {"decode": 1, f"prefill of {context}": context} if name == "body" else {"one row": 1}
+        )
+        for title, rows in steps.items():
+            if graphed.covers(rows):
+                request = Request(
+                    "", array("i", prompt), context, context - rows, blocks, SamplingOptions()
+                )
+                forward.inputs.fill(Step([(request, rows, ())]))
+                with ops.use_kernels(worker.hardware.kernels), forward.context(rows):
+                    timings[title] = report.seconds_by_name(graphed.replay.stages, rows, _ROUNDS)
+        yield from report.details(graphed, timings)

@@ -1,0 +1,115 @@
+"""A pass that one plan cannot stand for is found out."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from tests.support.graphs import CAPACITY, WIDTH, Pass
+
+EVERY = list(range(1, CAPACITY + 1))
+SCALE = torch.tensor([3.0])
+TABLE = torch.rand(CAPACITY, WIDTH)
+
+
+def branch(condition):
+    return lambda x, positions: x * 2 if condition(x, positions) else x + 1
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda x, _: x.sum() > 0,
+        lambda x, _: x.max().item() > 2,
+        lambda _, positions: int(positions.max()) > 100,
+        lambda _, positions: max(positions.tolist()) > 100,
+        lambda x, _: x.numpy().min() < 0,
+        lambda x, _: torch.equal(x, x.abs()),
+        lambda x, _: x[x < 0].numel(),
+        lambda x, _: len((x < 0).nonzero()),
+        lambda x, _: "-" in str(x),
+    ],
+)
+def test_a_branch_on_values_is_never_replayed(condition):
+    graphed = Pass(branch(condition))
+    assert graphed.covered == []
+    assert graphed.graphed.why_eager
+
+
+def test_a_branch_on_a_tensor_that_the_pass_changes_is_never_replayed():
+    calls = torch.zeros(1)
+    assert Pass(branch(lambda *_: calls.add_(1).item() > 50)).covered == []
+
+
+@pytest.mark.parametrize(
+    ("condition", "covered"),
+    [
+        (lambda x, _: x.shape[0] == 1, EVERY[1:]),
+        (lambda x, _: x.shape[0] == 40, EVERY[:39] + EVERY[40:]),
+        (lambda x, _: x.size(0) > 64, EVERY[:64]),
+        (lambda x, _: 50 < x.size()[0] < 60, EVERY[:50]),
+        (lambda x, _: x.shape[0] % 2, EVERY[::2]),
+        (lambda x, _: x.numel() // WIDTH + 3 >= 90, EVERY[:86]),
+        (lambda x, _: 80 - x.shape[0] < 0, EVERY[:80]),
+        (lambda x, _: x.shape == (30, WIDTH), EVERY[:29] + EVERY[30:]),
+        (lambda x, _: x.shape[0] in (2, 3), [1, *EVERY[3:]]),
+        (lambda x, p: x.shape[0] == p.shape[0] and x.shape[1] == WIDTH, EVERY),
+        (lambda x, _: len(x) == 40, []),
+        (lambda x, _: x.shape[0] in {40, 41}, []),
+        (lambda x, _: math.sqrt(x.shape[0]) == 6, []),
+        (lambda x, _: 0.5 * x.shape[0] > 40, []),
+    ],
+)
+def test_a_branch_on_the_row_count_is_replayed_only_where_it_goes_the_same_way(condition, covered):
+    graphed = Pass(branch(condition))
+    assert graphed.covered == covered
+    graphed.assert_replay_equals_eager()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: torch.cat([part.cumsum(0) for part in x.split(64)]),
+        lambda x, _: torch.cat([x[i : i + 64].cumsum(0) for i in range(0, x.shape[0], 64)]),
+        lambda x, _: torch.stack([row * 2 for row in x]),
+        lambda x, _: x + x[:4].sum(0),
+        lambda x, _: x + x[-1],
+        lambda x, _: x * (x.shape[0] // 64),
+        lambda x, _: x / x.shape[0] ** 0.5,
+        lambda x, _: (x @ x.T) @ x,
+        lambda x, _: torch.cat((x, TABLE[:1])).cumsum(0)[1:],
+        lambda x, _: x + TABLE[:64][: x.shape[0]].sum(0),
+        lambda x, _: x * torch.tensor(x.shape[0]),
+    ],
+)
+def test_other_uses_of_the_row_count_are_never_replayed_wrongly(function):
+    graphed = Pass(function)
+    assert graphed.graphed.why_eager
+    graphed.assert_replay_equals_eager()
+
+
+def test_state_in_python_is_never_replayed():
+    calls = itertools.count(1)
+    assert Pass(lambda x, _: x * float(next(calls))).covered == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: x * SCALE.item(),
+        lambda x, _: x * (SCALE + 1).tolist()[0] if SCALE > 0 else x,
+        lambda x, _: x + torch.tensor([0.5] * WIDTH),
+        lambda x, _: x + TABLE[: x.shape[0]],
+        lambda x, _: x + torch.arange(x.shape[0])[:, None],
+        lambda x, _: x - x.mean(0),
+        lambda x, _: x.T.contiguous().sin().T + 1,
+        lambda x, _: x.view(x.shape[0] * 2, -1).softmax(-1),
+        lambda x, _: torch.zeros(x.shape).add_(x).mul_(x),
+        lambda x, positions: TABLE[positions % CAPACITY] + x,
+    ],
+)
+def test_a_pass_without_branches_is_replayed_at_every_row_count(function):
+    graphed = Pass(function)
+    assert graphed.covered == EVERY
+    graphed.assert_replay_equals_eager()
