@@ -44,6 +44,11 @@ sanitize: setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.support.sanitized build/sanitize
 
+bench: setup
+	$(INSTALL) --group bench
+	benchmarks/install_peers.sh build/peers
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
 bench-kernels: setup
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 

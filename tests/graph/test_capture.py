@@ -10,6 +10,7 @@ from tests.support.graphs import CAPACITY, WIDTH, Pass
 
 EVERY = list(range(1, CAPACITY + 1))
 SCALE = torch.tensor([3.0])
+ODD = torch.rand(7 * 11 * 13)
 TABLE = torch.rand(CAPACITY, WIDTH)
 
 
@@ -28,13 +29,15 @@ def branch(condition):
         lambda x, _: torch.equal(x, x.abs()),
         lambda x, _: x[x < 0].numel(),
         lambda x, _: len((x < 0).nonzero()),
-        lambda x, _: "-" in str(x),
+        lambda x, _: "-" in str(x.sum()),
+        lambda _, positions: torch.tensor([positions.max()]) > 100,
+        lambda x, positions: torch.tensor_split(x, positions.amax(0, True), dim=1)[0].shape[1],
     ],
 )
 def test_a_branch_on_values_is_never_replayed(condition):
     graphed = Pass(branch(condition))
     assert graphed.covered == []
-    assert graphed.graphed.why_eager
+    assert graphed.graphed.why_eager == "branches on the values of a tensor"
 
 
 def test_a_branch_on_a_tensor_that_the_pass_changes_is_never_replayed():
@@ -55,6 +58,11 @@ def test_a_branch_on_a_tensor_that_the_pass_changes_is_never_replayed():
         (lambda x, _: x.shape == (30, WIDTH), EVERY[:29] + EVERY[30:]),
         (lambda x, _: x.shape[0] in (2, 3), [1, *EVERY[3:]]),
         (lambda x, p: x.shape[0] == p.shape[0] and x.shape[1] == WIDTH, EVERY),
+        (lambda x, _: x.shape[:-1].numel() == 40, EVERY[:39] + EVERY[40:]),
+        (lambda x, _: x.squeeze().dim() == 1, EVERY[1:]),
+        (lambda x, _: x[:, :32].is_contiguous(), EVERY[1:]),
+        (lambda x, _: ODD.shape[0] == 7 * 11 * 13, EVERY),
+        (lambda x, _: x.shape[0].bit_length() == 6, []),
         (lambda x, _: len(x) == 40, []),
         (lambda x, _: x.shape[0] in {40, 41}, []),
         (lambda x, _: math.sqrt(x.shape[0]) == 6, []),
@@ -81,6 +89,9 @@ def test_a_branch_on_the_row_count_is_replayed_only_where_it_goes_the_same_way(c
         lambda x, _: torch.cat((x, TABLE[:1])).cumsum(0)[1:],
         lambda x, _: x + TABLE[:64][: x.shape[0]].sum(0),
         lambda x, _: x * torch.tensor(x.shape[0]),
+        lambda x, _: x * x.shape[0] ** -1,
+        lambda x, _: (x * 2).squeeze(0).softmax(0),
+        lambda x, _: torch.view_as_real(x.view(torch.cfloat) * x.view(torch.cfloat).conj()),
     ],
 )
 def test_other_uses_of_the_row_count_are_never_replayed_wrongly(function):
@@ -92,6 +103,8 @@ def test_other_uses_of_the_row_count_are_never_replayed_wrongly(function):
 def test_state_in_python_is_never_replayed():
     calls = itertools.count(1)
     assert Pass(lambda x, _: x * float(next(calls))).covered == []
+    means = [torch.ones(WIDTH)]
+    assert Pass(lambda x, _: means.append(x.mean(0)) or x + means[-2]).covered == []
 
 
 @pytest.mark.parametrize(
@@ -103,6 +116,12 @@ def test_state_in_python_is_never_replayed():
         lambda x, _: x + TABLE[: x.shape[0]],
         lambda x, _: x + torch.arange(x.shape[0])[:, None],
         lambda x, _: x - x.mean(0),
+        lambda x, _: x.masked_fill(x > 9, torch.nan),
+        lambda x, _: torch.view_as_real(x.view(torch.cfloat) * 1j),
+        lambda x, _: torch.tensor(1.2345) + x.bfloat16()[:, :1],
+        lambda x, _: x[:, :32].contiguous() + 1,
+        torch.inference_mode()(lambda x, _: x.to(torch.float16) * 2),
+        torch.profiler.record_function("named")(lambda x, _: x * 2),
         lambda x, _: x.T.contiguous().sin().T + 1,
         lambda x, _: x.view(x.shape[0] * 2, -1).softmax(-1),
         lambda x, _: torch.zeros(x.shape).add_(x).mul_(x),

@@ -94,6 +94,18 @@ def joined(function):
     return lambda *inputs: torch.cat(function(*inputs), dim=1)
 
 
+def test_a_key_that_is_also_the_value_keeps_its_own_rotary():
+    shape = PageShape(32, 1, 16, 16, BF16)
+    cache = cpu().view_pages(torch.zeros(4, cpu().page_bytes(shape), dtype=torch.uint8), shape)
+
+    def layer(x, positions):
+        query, key = rotary()(x, positions)
+        ops.write_cache(key, key, *cache, positions // 2)
+        return query * 2
+
+    assert fusions_of(layer) == ["rotary from its parts"]
+
+
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_rotary_from_transformers_bare_operators(dtype):
     assert fusions_of(joined(rotary()), dtype) == ["rotary from its parts"]

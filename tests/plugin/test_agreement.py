@@ -106,7 +106,7 @@ def test_a_forced_instruction_set_agrees(tiny, instruction_set):
 
 def test_two_engines_in_one_process_do_not_disturb_each_other(tiny):
     prompts = random_prompts(*LENGTHS)
-    with engine(tiny("llama")) as first:
+    with engine(tiny("llama"), enforce_eager=True) as first:
         alone = tokens_of(generate(first, prompts))
         with engine(tiny("qwen3"), additional_config={"cpu_instruction_set": "portable"}) as second:
             assert tokens_of(generate(first, prompts)) == alone

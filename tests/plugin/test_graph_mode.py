@@ -5,12 +5,14 @@ import json
 import random
 
 import pytest
+import torch
 from vllm import ModelRegistry, SamplingParams
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from tests.support.checkpoints import VOCABULARY, random_prompts
 from tests.support.engines import SMOL, engine, generate, worker_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
+from vllm_piton.devices.cpu import onednn
 
 full = pytest.mark.full
 ROWS = 50
@@ -154,6 +156,21 @@ def test_batch_invariant_logprobs_have_the_same_bits_in_every_situation(tiny, mo
     settings = {"cpu_threads": 3, "compress_weights": False}
     with engine(model, max_num_batched_tokens=37, additional_config=settings, **options) as llm:
         assert scores(llm, others, prompt_logprobs=1) == (0, alone)
+
+
+@pytest.mark.parametrize(("invariant", "rows"), [("0", 64), ("1", None)])
+def test_batch_invariance_keeps_onednn_out(tiny, monkeypatch, invariant, rows):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    monkeypatch.setattr(onednn, "has_amx", lambda: True)
+    monkeypatch.setattr(onednn.OneDnn, "crossover", lambda *_: 64)
+    with engine(tiny("llama"), dtype="bfloat16", max_num_batched_tokens=128) as llm:
+        assert worker_of(llm).hardware.onednn_rows == rows
+        outputs = generate(llm, random_prompts(150), prompt_logprobs=1)
+    exact, rounded = Oracle(tiny("llama")), Oracle(tiny("llama"), torch.bfloat16)
+    assert (
+        exact.worst_error(outputs)
+        < 2 * (rounded.expected(*outputs) - exact.expected(*outputs)).abs().max()
+    )
 
 
 def test_vllms_profiler_switches_give_a_trace_with_our_kernels(tiny, tmp_path):

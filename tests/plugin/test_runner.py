@@ -96,6 +96,13 @@ def test_a_finished_request_leaves_no_record(llm):
     assert len(worker_of(llm).runner.requests) == 0
 
 
+def test_the_health_probe_runs_the_model(llm, monkeypatch):
+    worker = worker_of(llm)
+    assert worker.probe_forward() is None
+    monkeypatch.setattr(worker.runner.forward.graphs["body"].replay, "run", lambda _: 1 / 0)
+    assert "ZeroDivisionError" in worker.probe_forward()
+
+
 def test_async_scheduling_returns_a_token_before_it_computes_the_next(llm):
     request_id = llm.llm_engine.add_request("first", {"prompt_token_ids": PROMPT}, SamplingParams())
     while not llm.llm_engine.step():

@@ -12,6 +12,8 @@ from tests.support.checkpoints import VOCABULARY, random_prompts
 from tests.support.engines import SMOL, core_of, engine, generate, preemptions, tokens_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 from tests.support.processors import Echo
+from vllm_piton.cache.budget import Memory
+from vllm_piton.devices.cpu.host import Host
 
 (PROMPT,) = random_prompts(70)
 
@@ -227,7 +229,7 @@ class TestWithATokenizer:
     @pytest.fixture(scope="class")
     def llm(self):
         markers = ReasoningConfig(reasoning_start_str="<think>", reasoning_end_str="</think>")
-        with engine(SMOL, dtype="bfloat16", reasoning_config=markers) as llm:
+        with engine(SMOL, dtype="bfloat16", reasoning_config=markers, max_logprobs=-1) as llm:
             yield llm
 
     def text(self, llm, prompt, **options):
@@ -254,6 +256,20 @@ class TestWithATokenizer:
             generate(llm, ["Say:"], params[1])[0].outputs[0].text,
             "seventeen apples",
         ]
+
+    def test_a_grammar_is_not_overwritten_by_the_next_steps(self, llm):
+        """Each prompt fills a step, and its request ends with that step."""
+        words = ["a", "b", "c"]
+        grammars = [StructuredOutputsParams(choice=[word]) for word in words]
+        params = [SamplingParams(max_tokens=1, structured_outputs=each) for each in grammars]
+        for seed in range(3):
+            outputs = generate(llm, random_prompts(50, 50, 50, seed=seed), params)
+            assert tokens_of(outputs) == [llm.get_tokenizer().encode(word) for word in words]
+
+    def test_prompt_logprobs_too_large_for_memory_fail_their_request(self, llm, monkeypatch):
+        monkeypatch.setattr(Host, "memory", lambda _: Memory(2**30, 2**26))
+        assert one(llm, prompt_logprobs=-1).outputs[0].finish_reason == "error"
+        assert one(llm, prompt_logprobs=100).outputs[0].finish_reason == "length"
 
     def test_a_finished_grammar_may_stop_before_min_tokens(self, llm):
         grammar = StructuredOutputsParams(choice=["no"])

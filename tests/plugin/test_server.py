@@ -21,7 +21,9 @@ CACHE = "--kv-cache-memory-bytes=200M"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    with serve(SMOL, CACHE, "--max-model-len=4096", log=log) as server:
+    with serve(
+        SMOL, CACHE, "--max-model-len=4096", '--additional-config={"cpu_threads": 2}', log=log
+    ) as server:
         yield server
 
 
@@ -139,15 +141,23 @@ def test_kernel_threads_sleep_while_the_server_is_idle(server):
     complete(server)
     tasks = Path(f"/proc/{server.engine().pid}/task").iterdir()
     workers = [task for task in tasks if (task / "comm").read_text().strip() == "piton-kernels"]
-    assert len(workers) + 1 == int(re.search(r"threads: (\d+)", server.log.read_text())[1])
+    assert len(workers) == 1
     time.sleep(0.5)
     schedules = [(task / "schedstat").read_text() for task in workers]
     time.sleep(0.5)
     assert [(task / "schedstat").read_text() for task in workers] == schedules
 
 
-def test_the_health_check_runs_a_step(server):
+def test_the_deep_health_check_passes(server):
     assert httpx.get(f"{server.url}/health_generate").is_success
+
+
+@pytest.mark.full
+def test_the_multiprocess_executor_serves_and_reports_errors(tmp_path):
+    with serve(SMOL, CACHE, "--distributed-executor-backend=mp", log=tmp_path / "log") as server:
+        with pytest.raises(openai.InternalServerError, match="No token can be sampled"):
+            complete(server, extra_body={"allowed_token_ids": [2], "min_tokens": 3})
+        assert complete(server).choices[0].text.startswith(" Paris")
 
 
 def anonymous_bytes(process):

@@ -54,12 +54,17 @@ def test_a_model_too_large_for_memory(huge):
     assert re.search(r"weights take 2048.00 GiB, but only .* Choose a smaller model", refusal(huge))
 
 
-@pytest.mark.parametrize("width", [2**16, 2**32])
+@pytest.mark.parametrize("width", [2**17, 2**32])
 def test_a_model_too_large_is_caught_without_a_checkpoint_too(tiny, monkeypatch, width):
-    monkeypatch.setattr(Host, "memory", lambda _: Memory(total=2**27, available=2**27))
+    monkeypatch.setattr(Host, "memory", lambda _: Memory(total=2**28, available=2**28))
     with (
         pytest.raises(StartupError, match="Choose a smaller model"),
-        engine(tiny("qwen2"), load_format="dummy", hf_overrides={"intermediate_size": width}),
+        engine(
+            tiny("qwen2"),
+            load_format="dummy",
+            hf_overrides={"intermediate_size": width},
+            kv_cache_memory_bytes=2**20,
+        ),
     ):
         pass
 
@@ -115,6 +120,9 @@ def test_asking_for_ascend():
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"attention_backend": "FLASH_ATTN"}, "other attention back ends"),
         ({"runner": "pooling"}, "pooling models"),
+        ({"kv_cache_memory_bytes": 2**50}, "--kv-cache-memory-bytes asks for"),
+        ({"kv_cache_memory_bytes": 2**10}, "Raise it, or lower --max-model-len"),
+        ({"hf_overrides": {"max_position_embeddings": 2**36}}, "Lower --max-model-len"),
         ({"block_size": 16}, "needs a multiple of 32"),
         ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "Derive it from"),
         ({"additional_config": {"cpu_threads": 0}}, "sets cpu_threads to 0"),

@@ -22,14 +22,14 @@ SMALL = {
 
 @contextmanager
 def engine(model, **options):
+    # An engine that is collected later would end vLLM's process groups while this one starts.
+    gc.unfreeze()
+    gc.collect()
     llm = LLM(model, **SMALL | {"skip_tokenizer_init": model.startswith("/")} | options)
     try:
         yield llm
     finally:
-        # Not the engine's own shutdown, which ends torch.distributed for every engine here.
-        worker_of(llm).shutdown()
-        gc.unfreeze()
-        gc.collect()
+        llm.llm_engine.engine_core.shutdown()
 
 
 def core_of(llm):

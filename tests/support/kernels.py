@@ -50,4 +50,6 @@ def assert_rounds_alike(actual, expected, absolute=2e-5):
 
 def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype
-    assert torch.equal(*(x.contiguous().view(torch.uint8) for x in (actual, expected)))
+    assert torch.equal(
+        *(x.new_empty(x.shape).copy_(x).view(torch.uint8) for x in (actual, expected))
+    )

@@ -18,7 +18,9 @@ COMMANDS = Path(sys.executable).parent
 
 
 def command_environment(**changes):
-    return os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | changes
+    return (
+        os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_LOGGING_LEVEL": "INFO"} | changes
+    )
 
 
 def wait_for(condition, seconds=60):

@@ -46,7 +46,8 @@ def cache_bytes(
     room = memory.available - demand.worst_step
     remains = (
         f"only {format_bytes(max(room, 0))} remains after the weights "
-        f"({format_bytes(demand.weights)}) and the largest step ({format_bytes(demand.worst_step)})"
+        f"({format_bytes(demand.weights)}) and the largest step "
+        f"(at least {format_bytes(demand.worst_step)})"
     )
     if exact_bytes is not None:
         flag, size = "--kv-cache-memory-bytes", exact_bytes

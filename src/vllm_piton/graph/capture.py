@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vllm_piton.graph.check import Checker, OneRowChecker
 from vllm_piton.graph.folding import fold_constants
 from vllm_piton.graph.ir import Graph, NotReplayableError
-from vllm_piton.graph.trace import Checker, Recorder, Survey
+from vllm_piton.graph.trace import Recorder, Survey
 from vllm_piton.graph.watch import Watcher
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
@@ -36,7 +37,7 @@ def capture(
         raise NotReplayableError("has sizes that cannot be told from the row count")
 
     recorder = Recorder(rows, inputs, survey)
-    with Watcher(rows, capacity, recorder.inspect) as watcher, recorder:
+    with Watcher(rows, capacity, recorder) as watcher, recorder:
         result = forward(rows)
     output = recorder.view(result)
 
@@ -47,11 +48,20 @@ def capture(
     if len(counts) < min(2, capacity):
         raise NotReplayableError("branches on the row count")
 
-    # Operators and slices depend on sizes in ways that Python does not see, so try both ends. One
-    # row is no test: torch leaves out copies there that it makes otherwise.
+    def check(checker: Checker) -> None:
+        with checker:
+            result = forward(checker.rows)
+        checker.finish(output, result)
+
+    # Operators and slices depend on sizes in ways that Python does not see, so try the ends too.
+    holds = watcher.same_path
     if several := counts[counts > 1].tolist():
-        for count, compute in ((several[0], several[0] <= TRACE_ROWS), (several[-1], False)):
-            with Checker(count, recorder.nodes, compute) as checker:
-                result = forward(count)
-            checker.finish(output, result)
-    return Capture(graph, watcher.same_path)
+        check(Checker(several[0], recorder.nodes, compute=several[0] <= TRACE_ROWS))
+        check(Checker(several[-1], recorder.nodes, compute=False))
+    try:
+        check(OneRowChecker(recorder.nodes))
+    except NotReplayableError:
+        if not several:
+            raise
+        holds[0] = False
+    return Capture(graph, holds)

@@ -57,7 +57,7 @@ def _rotary_and_cache_write(match: Matcher, write: Node) -> Changes | None:
         return None
     key, *rest = write.args
     rotary = match.maker(key, ops.rotary.overload, only_for=write)
-    if not rotary or rotary.result[1] != key:
+    if not rotary or rotary.result[1] != key or rest[0].buffer is key.buffer:
         return None
     query = rotary.result[0]
     if not match.can_wait(rotary.reads, query, until=write):

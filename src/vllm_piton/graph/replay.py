@@ -23,7 +23,8 @@ class Stage(NamedTuple):
 
 
 class Replay(Protocol):
-    stages: Sequence[Stage]
+    @property
+    def stages(self) -> Sequence[Stage]: ...
 
     def run(self, rows: int) -> None:
         """All the stages, as fast as the device can."""
@@ -36,10 +37,10 @@ class Backend(Protocol):
 
 
 class Positions(NamedTuple):
-    """The input that holds each row's position, which is below `count`."""
+    """The input that holds each row's position, which is below `limit`."""
 
     tensor: torch.Tensor
-    count: int
+    limit: int
 
 
 def _tabulated(graph: Graph, positions: Positions) -> Graph:
@@ -47,7 +48,7 @@ def _tabulated(graph: Graph, positions: Positions) -> Graph:
     for buffer in graph.readers:
         if buffer.storage is storage:
             view = View(buffer, positions.tensor.dtype, 0, (Rows(),), (1,))
-            return tabulate_positions(graph, view, positions.count)
+            return tabulate_positions(graph, view, positions.limit)
     return graph
 
 
@@ -71,6 +72,10 @@ class GraphedPass:
             graph, self.holds = capture(forward, inputs, capacity)
         except NotReplayableError as error:
             self.why_eager = str(error)
+            return
+        except Exception as error:
+            # If the fault is the model's own, it comes up again when the pass runs eagerly.
+            self.why_eager = f"cannot be traced ({error!r})"
             return
         if not self.holds.all():
             self.why_eager = "branches on the row count"

@@ -1,9 +1,9 @@
-"""Records a forward pass at torch's dispatcher, and checks other passes against the record."""
+"""Records a forward pass at torch's dispatcher."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,10 +17,10 @@ from vllm_piton.graph.ir import (
     View,
     leaves,
     map_leaves,
-    resolve,
 )
 
 aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _RESHAPES_STORAGE = (aten.resize_, aten.resize_as_, aten.set_)
 
 
@@ -41,23 +41,33 @@ def _values_shape_result(op: Any, args: Sequence[Any]) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-class _Mode(TorchDispatchMode):
+class CallMode(TorchDispatchMode):
     def __init__(self, rows: int) -> None:
         super().__init__()
         self.rows = rows
         self.temporaries: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
+        # Those made from Python's numbers.
+        self.literals: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        return func(*args, **kwargs) if _only_views(func) else self.call(func, args, kwargs)
+        if func is aten.lift_fresh.default:
+            self.literals.add(args[0].untyped_storage())
+        # In inference mode these arrive whole, and whether one copies is not in its schema.
+        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if func.namespace == "profiler" or _only_views(func):
+            return func(*args, **kwargs)
+        return self.call(func, args, kwargs)
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
-def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_idle(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return None if _only_signals(op) else op(*args, **kwargs)
 
 
@@ -65,7 +75,7 @@ def _place(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-class Survey(_Mode):
+class Survey(CallMode):
     """Learns from a pass over one row which sizes are fixed."""
 
     def __init__(self) -> None:
@@ -75,8 +85,8 @@ class Survey(_Mode):
         self.held_places: set[Hashable] = set()
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = _run(op, args, kwargs)
-        given = {tensor.untyped_storage() for tensor in _tensors_in((args, kwargs))}
+        result = run_idle(op, args, kwargs)
+        given = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
         for leaf in leaves((args, kwargs, result)):
             if not isinstance(leaf, torch.Tensor):
                 self.sizes.update([leaf] if type(leaf) is int else ())
@@ -88,8 +98,8 @@ class Survey(_Mode):
         return result
 
 
-class Recorder(_Mode):
-    """For a pass over `rows` rows, where that is a prime which divides none of the survey's sizes."""
+class Recorder(CallMode):
+    """For a pass over `rows` rows, a prime that divides none of the survey's sizes."""
 
     def __init__(self, rows: int, inputs: Sequence[torch.Tensor], survey: Survey) -> None:
         super().__init__(rows)
@@ -102,7 +112,7 @@ class Recorder(_Mode):
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given, named = map_leaves(self._symbolic, (args, kwargs))
-        result = _run(op, args, kwargs)
+        result = run_idle(op, args, kwargs)
         for leaf in leaves(result):
             if isinstance(leaf, torch.Tensor):
                 storage = leaf.untyped_storage()
@@ -119,7 +129,13 @@ class Recorder(_Mode):
     def inspect(self, tensor: torch.Tensor) -> None:
         self.inspected.append(self.view(tensor))
 
+    def may_count_rows(self, tensor: torch.Tensor) -> bool:
+        """False for a whole weight, whose sizes the prime may divide by chance."""
+        return tensor._base is not None or tensor.untyped_storage() in self.temporaries
+
     def view(self, tensor: torch.Tensor) -> View:
+        if tensor.is_conj() or tensor.is_neg():
+            raise NotReplayableError("uses a lazily conjugated tensor")
         storage = tensor.untyped_storage()
         buffer = self.temporaries.get(storage) or self._held.setdefault(
             storage, Buffer(storage.nbytes(), storage)
@@ -146,88 +162,5 @@ class Recorder(_Mode):
         return Rows(size // self.rows)
 
 
-class Checker(_Mode):
-    """Raises unless a pass over `rows` rows makes the recorded calls on the same memory.
-
-    Without `compute`, results are left uninitialised, so that any row count is quick.
-    """
-
-    def __init__(self, rows: int, nodes: Sequence[Node], compute: bool) -> None:
-        super().__init__(rows)
-        self._nodes: Iterator[Node] = iter(nodes)
-        self._compute = compute
-        self._mutated = {view.buffer for node in nodes for view in node.mutates}
-
-    def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        node = next(self._nodes, None)
-        if not node or node.op is not op:
-            raise self._differs(op.name())
-        self._expect((node.args, node.kwargs), (args, kwargs), op.name())
-
-        if self._compute:
-            result = _run(op, args, kwargs)
-        else:
-            given = dict(zip(node.reads, _tensors_in((args, kwargs)), strict=True))
-            result = map_leaves(self._blank_maker(given), node.result)
-        for view, tensor in zip(leaves(node.result), leaves(result), strict=False):
-            if view in node.makes:
-                self.temporaries[tensor.untyped_storage()] = view.buffer
-        self._expect(node.result, result, op.name())
-        return result
-
-    def finish(self, output: View, tensor: torch.Tensor) -> None:
-        if node := next(self._nodes, None):
-            raise self._differs(node.name)
-        self._expect(output, tensor, "its result")
-
-    def _blank_maker(self, given: dict[View, torch.Tensor]) -> Callable[[Any], Any]:
-        device = next((tensor.device for tensor in given.values()), None)
-
-        def blank(leaf: Any) -> Any:
-            if not isinstance(leaf, View):
-                return leaf
-            if leaf in given:
-                return given[leaf]
-            if folded := leaf.buffer.storage:
-                return leaf.tensor(self.rows, folded.clone())
-            size = resolve(leaf.buffer.nbytes, self.rows)
-            return leaf.tensor(self.rows, torch.UntypedStorage(size, device=device))
-
-        return blank
-
-    def _expect(self, recorded: Any, seen: Any, where: str) -> None:
-        recorded, seen = list(leaves(recorded)), list(leaves(seen))
-        if len(recorded) != len(seen) or not all(map(self._matches, recorded, seen)):
-            raise self._differs(where)
-
-    def _matches(self, recorded: Any, seen: Any) -> bool:
-        if not isinstance(seen, torch.Tensor):
-            return bool(resolve(recorded, self.rows) == seen)
-        if not isinstance(recorded, View) or not self._holds(
-            recorded.buffer, seen.untyped_storage()
-        ):
-            return False
-        view = View.of(seen, recorded.buffer, int)
-        sizes = (recorded.offset, *recorded.shape, *recorded.strides)
-        expected = [resolve(size, self.rows) for size in sizes]
-        return (
-            view.dtype == recorded.dtype and [view.offset, *view.shape, *view.strides] == expected
-        )
-
-    def _holds(self, buffer: Buffer, storage: torch.UntypedStorage) -> bool:
-        if buffer.storage is None or storage in self.temporaries:
-            return self.temporaries.get(storage) is buffer
-        # A small tensor that each pass makes anew from Python's numbers is a constant too.
-        return storage is buffer.storage or (
-            buffer not in self._mutated
-            and not buffer.is_input
-            and storage.nbytes() <= 4096
-            and storage.tolist() == buffer.storage.tolist()
-        )
-
-    def _differs(self, where: str) -> NotReplayableError:
-        return NotReplayableError(f"takes another path for {self.rows} rows, at {where}")
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]

@@ -1,5 +1,6 @@
 """Sees what a forward pass learns in Python, which no trace of its operators would show."""
 
+import math
 import operator
 from collections.abc import Callable
 from numbers import Real
@@ -10,17 +11,42 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from vllm_piton.graph.ir import leaves
+from vllm_piton.graph.trace import Recorder, tensors_in
 
 _Tensor: Any = torch.Tensor
 _SIZES = (
     *(_Tensor.shape.__get__, _Tensor.nbytes.__get__, _Tensor.size, _Tensor.stride),
-    *(_Tensor.numel, _Tensor.nelement, torch.numel),
+    *(_Tensor.numel, _Tensor.nelement, torch.numel, _Tensor.__len__),
 )
 # These read a tensor's values without passing the dispatcher.
 _EXPORTS = (
     *(_Tensor.tolist, _Tensor.numpy, _Tensor.__array__, _Tensor.__dlpack__),
     *(_Tensor.data_ptr, _Tensor.__repr__, _Tensor.__format__),
 )
+
+
+def _exported(func: Any, args: Any, kwargs: dict[str, Any] | None) -> list[torch.Tensor]:
+    if func in _EXPORTS:
+        return args[:1]
+    if func in (torch.tensor_split, _Tensor.tensor_split):
+        return tensors_in((args[1:], kwargs))
+    if func in (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor):
+        return tensors_in([each for each in args if isinstance(each, list | tuple)])
+    return []
+
+
+class WatchedShape(tuple[int, ...]):
+    """Stands in for torch.Size, whose `numel` would lose sight of the sizes."""
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return WatchedShape(part) if isinstance(index, slice) else part
+
+    def __add__(self, other: Any) -> "WatchedShape":
+        return WatchedShape((*self, *other))
 
 
 class WatchedSize(int):
@@ -67,6 +93,9 @@ class WatchedSize(int):
     def __hash__(self) -> int:
         return hash(self.escape())
 
+    def bit_length(self) -> int:
+        return self.escape().bit_length()
+
     def __neg__(self) -> int:
         return self * -1
 
@@ -104,9 +133,9 @@ for _name in (
 class Watcher(TorchFunctionMode):
     """For a pass over `rows` rows, where that is a prime which divides no other size."""
 
-    def __init__(self, rows: int, capacity: int, on_export: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, rows: int, capacity: int, recorder: Recorder) -> None:
         super().__init__()
-        self._rows, self._on_export = rows, on_export
+        self._rows, self._recorder = rows, recorder
         self._counts = np.arange(1, capacity + 1)
         # Entry i is for i + 1 rows.
         self.same_path = np.ones(capacity, bool)
@@ -120,17 +149,20 @@ class Watcher(TorchFunctionMode):
                     # The plan will take it for a constant, or for a multiple of the row count.
                     planned = getattr(self._watched(size.now), "values", size.now)
                     self.same_path &= size.values == planned
-        if func in _EXPORTS:
-            self._on_export(args[0])
+        for tensor in _exported(func, args, kwargs):
+            self._recorder.inspect(tensor)
 
         result = func(*args, **(kwargs or {}))
+        if func not in _SIZES or not self._recorder.may_count_rows(args[0]):
+            return result
         if func is _Tensor.__len__:
             # `len` makes a plain int of whatever it is given.
             return int(self._watched(result))
-        if func in _SIZES:
-            many = isinstance(result, tuple)
-            return type(result)(map(self._watched, result)) if many else self._watched(result)
-        return result
+        return (
+            WatchedShape(map(self._watched, result))
+            if isinstance(result, tuple)
+            else self._watched(result)
+        )
 
     def _watched(self, size: int) -> int:
         if size == 0 or size % self._rows:

@@ -9,7 +9,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from vllm_piton.cache.budget import require_room_for_weights
+from vllm_piton.cache.budget import Demand, Memory, cache_bytes, require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 
@@ -42,11 +42,28 @@ def require_model(name: str, flags: Sequence[str]) -> None:
     )
 
 
-def check_weights(config: VllmConfig, device: Device) -> None:
-    """Refuses early, before any download. The worker checks what the headers cannot tell."""
+def check_fit(config: VllmConfig, device: Device) -> None:
+    """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
+    memory, weights, model = device.memory(), _least_weight_bytes(config), config.model_config
+    require_room_for_weights(weights, memory)
+    cache, may_shorten = config.cache_config, model.original_max_model_len == -1
+    width = 2 * model.get_total_num_kv_heads() * model.get_head_size() * model.dtype.itemsize
+    layers = model.get_num_layers_by_block_type(config.parallel_config)
+    one_sequence = 0 if model.get_sliding_window() else layers * width * model.max_model_len
+    cache_bytes(
+        Memory(memory.total, memory.available - weights),
+        Demand(weights, device.scratch_bytes, one_sequence),
+        cache.kv_cache_memory_bytes,
+        cache.gpu_memory_utilization,
+        may_shorten,
+    )
+
+
+def _least_weight_bytes(config: VllmConfig) -> int:
+    """From the checkpoint's headers, or 0 if they cannot tell."""
     model = config.model_config
     if config.load_config.load_format not in ("auto", "safetensors") or model.model_weights:
-        return
+        return 0
     folder = Path(model.model)
     if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
         raise StartupError(
@@ -56,7 +73,7 @@ def check_weights(config: VllmConfig, device: Device) -> None:
     # A folder may hold several copies, and only a part of a multimodal model is loaded.
     has_copies = any(not file.name.startswith("model") for file in folder.glob("*.safetensors"))
     if has_copies or model.is_multimodal_model:
-        return
+        return 0
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     elements = sum(math.prod(tensor["shape"]) for tensor in tensors.values() if "shape" in tensor)
-    require_room_for_weights(elements * model.dtype.itemsize, device.memory())
+    return elements * model.dtype.itemsize

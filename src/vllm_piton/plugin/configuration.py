@@ -6,7 +6,7 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm_piton.devices import open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.checkpoint import check_weights
+from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.features import refuse_unbuilt
 from vllm_piton.plugin.selection import chosen_device
 from vllm_piton.settings import parse_settings
@@ -36,7 +36,7 @@ def configure(config: VllmConfig) -> None:
             f"--block-size is {block_size}, but this device needs a multiple of "
             f"{device.block_multiple}. Change it, or leave it out."
         )
-    check_weights(config, device)
+    check_fit(config, device)
     _choose_scheduler(config)
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = _WORKER

@@ -39,9 +39,11 @@ def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> in
     with set_forward_context(None, config):
         temporaries = peak_bytes(lambda: _call(model, zeros, zeros)) * most_rows // rows
     logits = _most_logits(config) * config.model_config.get_vocab_size() * 4
+    # Cosines and sines for every position, apart and joined.
+    tables = 4 * config.model_config.max_model_len * config.model_config.get_head_size() * 4
     # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
     # the sampler and users' processors hold up to five copies of the logits between them.
-    return 2 * temporaries + 5 * logits + device.scratch_bytes
+    return 2 * temporaries + 5 * logits + tables + device.scratch_bytes
 
 
 class Forward:

@@ -65,9 +65,12 @@ class CustomProcessors:
                 self._wanted[slot] = any(answers)
             except Exception as error:
                 _fail(request, error)
-        if arriving:
-            for processor in self._processors:
+        try:
+            for processor in self._processors if arriving else ():
                 processor.apply_staged_writes()
+        except Exception as error:
+            for request_id in arriving:
+                _fail(requests[request_id], error)
 
     def __call__(self, logits: torch.Tensor, step: Step) -> None:
         spans = [span for span in step.spans if span.draws]

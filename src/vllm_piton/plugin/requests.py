@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Step
+from vllm_piton.cache.budget import Memory, format_bytes
 
+_FEW_SCORES_BYTES = 16 << 20
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -26,8 +28,8 @@ def require_sendable(params: Any) -> None:
 
 
 class Requests:
-    def __init__(self, vocabulary: int, seed: int) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: int, seed: int, memory: Callable[[], Memory]) -> None:
+        self._vocabulary, self._memory = vocabulary, memory
         self._seeds = random.Random(seed)
         self._records: dict[str, Request] = {}
 
@@ -74,7 +76,21 @@ class Requests:
             message = f"The prompt has a token id beyond the model's {self._vocabulary} tokens."
             request.failure = Failure(message, by_client=True)
             request.tokens = array("i", (token % self._vocabulary for token in request.tokens))
+        self._limit_prompt_scores(request)
         return request
+
+    def _limit_prompt_scores(self, request: Request) -> None:
+        scoring = request.options.prompt_scoring
+        if not scoring or not scoring.top:
+            return
+        # An id and a value each, in the chunks, joined, and on their way out.
+        size = 3 * 8 * (request.prompt_length - scoring.first_row) * scoring.top
+        if size > _FEW_SCORES_BYTES and size > self._memory().available // 2:
+            request.failure = Failure(
+                f"These prompt logprobs would take {format_bytes(size)} of memory, more than the "
+                "server can spare. Ask for fewer.",
+                by_client=True,
+            )
 
     def _known(self, tokens: Iterable[int]) -> bool:
         # vLLM checks some ids only against the tokenizer, which may know more than the model.

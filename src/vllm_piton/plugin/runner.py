@@ -28,7 +28,9 @@ class Runner:
         self.device = device
         self.cache = cache.allocate(config, plan, device)
         self.forward = Forward(config, model, plan)
-        self.requests = Requests(config.model_config.get_vocab_size(), config.model_config.seed)
+        self.requests = Requests(
+            config.model_config.get_vocab_size(), config.model_config.seed, device.memory
+        )
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)
 

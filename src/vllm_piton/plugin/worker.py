@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,13 @@ from torch import nn
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.config.profiler import validate_profile_prefix
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import (
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+    model_parallel_is_initialized,
+)
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
+from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -57,15 +63,14 @@ class PitonWorker(WorkerBase):
         logger.info("Piton %s", "; ".join(map(": ".join, self.hardware.describe().items())))
         for advice in self.hardware.advice():
             logger.warning("%s", advice)
-        init_distributed_environment(
-            self.parallel_config.world_size,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            self.hardware.distributed_backend,
-        )
-        ensure_model_parallel_initialized(1, 1)
+        self._join_groups(self.distributed_init_method)
         set_random_seed(self.model_config.seed)
+
+    def _join_groups(self, address: str) -> None:
+        world_size, backend = self.parallel_config.world_size, self.hardware.distributed_backend
+        with set_current_vllm_config(self.vllm_config):
+            init_distributed_environment(world_size, self.rank, address, self.local_rank, backend)
+            ensure_model_parallel_initialized(1, 1)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
@@ -126,11 +131,15 @@ class PitonWorker(WorkerBase):
         return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> DeferredStep:
-        return DeferredStep(partial(self._step, self._scheduled, grammar_output))
+        # The scheduler writes the next step's masks into the same buffer.
+        return DeferredStep(partial(self._step, self._scheduled, deepcopy(grammar_output)))
 
     def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
         if self._profiler:
             self._profiler.step()
+        # vLLM's groups belong to the process, and any engine in it that shuts down ends them.
+        if not model_parallel_is_initialized():
+            self._join_groups(get_file_store_init_method())
         return self.runner.step(scheduled, grammar)
 
     def profile(

@@ -28,7 +28,7 @@ def score_prompt(span: Span, values_of: Callable[[range], torch.Tensor]) -> None
     """Adds a span's rows to its request's prompt scores. `values_of` takes rows of the step."""
     request, scoring = span.request, span.request.options.prompt_scoring
     # A request that resumes after its first token has had its scores.
-    if scoring is None or len(request.tokens) > request.prompt_length:
+    if scoring is None or request.failure or len(request.tokens) > request.prompt_length:
         return
     end = min(span.first_position + len(span.tokens), request.prompt_length - 1)
     to_row = span.first_row - span.first_position

@@ -89,4 +89,5 @@ def test_a_replay_hands_only_large_steps_to_it(claim):
     for rows, multiplies in ((63, 0), (64, 2)):
         with ops.use_kernels(device.kernels), torch.profiler.profile() as profile:
             graphed.graphed.replay.run(rows)
-        assert [event.name for event in profile.events()].count("aten::mm") == multiplies
+            graphed.graphed(rows)  # Stage by stage, for the profiler.
+        assert [event.name for event in profile.events()].count("aten::mm") == 2 * multiplies

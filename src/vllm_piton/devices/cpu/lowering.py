@@ -7,7 +7,7 @@ import torch
 
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.kernels import LAUNCHES
-from vllm_piton.graph.ir import Node, Rows, View, held_tensor, leaves, map_leaves, resolve, views_in
+from vllm_piton.graph.ir import Node, Rows, View, held_tensor, leaves, map_leaves, resolve
 from vllm_piton.graph.plan import Plan
 
 aten = torch.ops.aten
@@ -35,21 +35,21 @@ def record(node: Node, plan: Plan, program: Program) -> None:
         _require_rows_first(*node.makes, *node.reads)
         arguments = (*node.makes, *node.args)
         launch(program, *map_leaves(lambda x: tensor(x) if isinstance(x, View) else x, arguments))
-    elif node.op is aten.embedding.default:
+    elif node.op is aten.embedding.default and not node.args[0].has_rows:
         table, ids = node.args[:2]
         out, ids = _without_ones(node.result), _without_ones(ids)
-        _require_rows_first(out, ids)
+        _require_rows_first(out, ids, table)
         program.gather(tensor(out), tensor(ids), tensor(table))
     else:
         operation, operands, scalar = _elementwise_form(node, plan)
         views = _as_rows(node.result, *operands)
         _require_rows_first(*views)
-        out, left, *right = map(tensor, views)
-        program.elementwise(out, left, right[0] if right else None, scalar, operation)
+        target, left, *right = map(tensor, views)
+        program.elementwise(target, left, right[0] if right else None, scalar, operation)
 
 
 def _require_rows_first(*views: View) -> None:
-    """A native call keeps its pointers and strides. Only the length of its first dimension varies."""
+    """A native call keeps its pointers and strides. Only its first dimension varies."""
     leading = {view.shape[0] for view in views if view.has_rows}
     elsewhere = any(isinstance(size, Rows) for view in views for size in view.shape[1:])
     if len(leading) != 1 or elsewhere or not all(view.is_fixed for view in views):
@@ -73,7 +73,7 @@ def _elementwise_form(node: Node, plan: Plan) -> tuple[str, list[View], float]:
         raise ValueError("Piton has no kernel for it")
 
     operation, (left, right) = _ARITHMETIC[node.op], node.args
-    if any(view.dtype != out.dtype for view in views_in(node.args) if view.shape):
+    if left.dtype != out.dtype or out.dtype.is_complex:
         raise ValueError("it mixes types")
     if isinstance(right, View) and not right.shape and plan.graph.is_constant(right):
         right = held_tensor(right).item()

@@ -25,9 +25,8 @@ class CpuReplay:
         self._plan = plan
         self._program = _native.Program(runtime, plan.capacity)
         self._calls: dict[Node, range] = {}
+        self._large_rows, self._large_ops = large_rows or plan.capacity + 1, large_ops
         self.stages = [self._stage(node) for node in plan.graph.nodes]
-
-        self._large_rows = large_rows or plan.capacity + 1
         self._small = self._runs(lambda node: node in self._calls)
         self._large = self._runs(lambda node: node in self._calls and node.op not in large_ops)
 
@@ -42,7 +41,11 @@ class CpuReplay:
         except ValueError as reason:
             return Stage(node.name, self._on_host(node), str(reason))
         self._calls[node] = range(first, len(self._program))
-        return Stage(node.name, self._natively(self._calls[node]))
+        small = self._natively(self._calls[node])
+        large, large_rows = self._on_host(node), self._large_rows
+        if node.op not in self._large_ops:
+            return Stage(node.name, small)
+        return Stage(node.name, lambda rows: small(rows) if rows < large_rows else large(rows))
 
     def _runs(self, is_native: Callable[[Node], bool]) -> list[Run]:
         runs: list[Run] = []
