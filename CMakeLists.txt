@@ -25,7 +25,7 @@ endif()
 file(GLOB common CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/runtime/*.cpp csrc/weights/*.cpp)
 file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${common})
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${common})
 target_link_libraries(_native PRIVATE piton_options Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION vllm_piton/devices/cpu)
 

@@ -1,6 +1,7 @@
 """Piton's matrix multiply against the machine's limits, measured in turns.
 
-The weights have SmolLM2-1.7B's shapes, and together are far larger than any cache.
+The weights have SmolLM2-1.7B's shapes, and together are far larger than any cache. The calls are
+replayed, as in a served step.
 """
 
 import argparse
@@ -10,13 +11,14 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.machine import Machine, processor, seconds
-from vllm_piton import ops
+from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.device import CpuDevice
 from vllm_piton.settings import Settings
 
 # (out_features, in_features) of one layer's projections.
 SHAPES = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
 LAYERS = 12
+ROWS = 512
 
 
 class Workload:
@@ -28,19 +30,20 @@ class Workload:
         ]
         self.weight_count = sum(columns * depth for columns, depth in SHAPES)
 
+        self._program = Program(self.device.runtime, ROWS)
+        self._tensors = [
+            (torch.zeros(ROWS, columns).bfloat16(), torch.randn(ROWS, depth).bfloat16())
+            for columns, depth in SHAPES
+        ]
+        for layer in self.layers:
+            for (out, x), weight in zip(self._tensors, layer, strict=True):
+                self._program.linear(out, x, weight, None, "identity")
+
     def seconds_per_layer(self, rows: int, layers: int) -> float:
-        inputs = [torch.randn(rows, depth).bfloat16() for _, depth in SHAPES]
-
-        def run() -> None:
-            for layer in self.layers[:layers]:
-                for x, weight, (columns, _) in zip(inputs, layer, SHAPES, strict=True):
-                    ops.linear(x, weight, None, columns, x.dtype)
-
-        with ops.use_kernels(self.device.kernels):
-            return seconds(run) / layers
+        return seconds(lambda: self._program.run(rows, 0, layers * len(SHAPES))) / layers
 
     def multiply_rate(self) -> float:
-        return 2 * 512 * self.weight_count / self.seconds_per_layer(512, layers=2)
+        return 2 * ROWS * self.weight_count / self.seconds_per_layer(ROWS, layers=2)
 
     def read_rate(self) -> float:
         """Counts two bytes a weight, however they are stored."""

@@ -33,6 +33,7 @@ PitonRotation rotation(const MaybeArray& positions, const MaybeArray& cos_sin, b
                        const Array& x) {
   require(positions.has_value() == cos_sin.has_value(), "positions", "come with cos_sin");
   if (!positions) return {};
+  require_type(*cos_sin, "cos_sin", float_type(x, "x"));
   const PitonTensor table = input(cos_sin, "cos_sin", {kAny, kAny});
   require(table.width % 2 == 0 && table.width <= shape_of(x).back(), "cos_sin",
           "have an even width of at most the head size");
@@ -97,6 +98,11 @@ void norm(Launcher& launcher, Array out, MaybeArray sum, Array x, MaybeArray res
   require(sum.has_value() == residual.has_value(), "sum", "come with residual");
   const PitonTensor given = input(x, "x");
   const Shape shape = shape_of(x);
+  require_type(out, "out", given.type);
+  if (residual) {
+    require_type(*residual, "residual", given.type);
+    require_type(*sum, "sum", given.type);
+  }
   launcher.launch(piton_norm,
                   {output(out, "out", shape), output(sum, "sum", shape), given,
                    input(residual, "residual", shape), vector(weight, "weight", given.width),
@@ -127,6 +133,7 @@ void elementwise(Launcher& launcher, Array out, Array left, MaybeArray right, fl
 void rotary(Launcher& launcher, Array out, Array x, Array positions, Array cos_sin,
             bool interleaved) {
   const PitonTensor given = input(x, "x", {kAny, kAny, kAny});
+  require_type(out, "out", given.type);
   launcher.launch(
       piton_rotary,
       {output(out, "out", shape_of(x)), given, rotation(positions, cos_sin, interleaved, x)},

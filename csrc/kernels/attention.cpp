@@ -156,7 +156,7 @@ class Attention {
         running.merge(latest);
       }
     }
-    finish(band, space);
+    finish(band, queries, space);
   }
 
   void attend_apart(const Band& band, int64_t nth, const Workspace& space, float* partials) const {
@@ -177,16 +177,23 @@ class Attention {
         running.merge(partial_of(band, tile, partials + nth * stride));
       }
     }
-    finish(band, space);
+    Query queries[kBandQueries];
+    list_queries(band, queries);
+    finish(band, queries, space);
+  }
+
+  void list_queries(const Band& band, Query* queries) const {
+    for (int64_t index = 0; index < band.queries; ++index) queries[index] = query_of(band, index);
   }
 
   void gather(const Band& band, Query* queries, const Workspace& space) const {
+    list_queries(band, queries);
     for (int64_t tile = 0; tile < band.tiles(); ++tile) {
       const Share rows = band.tile(tile);
       for (int64_t index = rows.begin; index < rows.end; ++index) {
-        const Query query = queries[index] = query_of(band, index);
-        gather_row(Row(args_.query, query.row, query.head), 0, key_depth_,
-                   space.queries + rows.begin * key_depth_, rows.size(), index - rows.begin);
+        const Query& query = queries[index];
+        gather_row<T>(Row(args_.query, query.row, query.head), 0, key_depth_,
+                      space.queries + rows.begin * key_depth_, rows.size(), index - rows.begin);
       }
     }
   }
@@ -323,12 +330,12 @@ class Attention {
     }
   }
 
-  void finish(const Band& band, const Workspace& space) const {
+  void finish(const Band& band, const Query* queries, const Workspace& space) const {
     const Row sinks(args_.sinks);
     for (int64_t tile = 0; tile < band.tiles(); ++tile) {
       const PartialSoftmax result = partial_of(band, tile, space.running);
       for (int64_t row = 0; row < result.rows; ++row) {
-        const Query query = query_of(band, band.tile(tile).begin + row);
+        const Query& query = *queries++;
         float* log_sum_exp = args_.log_sum_exp;
         if (log_sum_exp) log_sum_exp += query.row * args_.query.heads + query.head;
         result.finish(row, sinks ? sinks.load(query.head)[0] : -kInfinity,

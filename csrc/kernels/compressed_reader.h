@@ -25,7 +25,7 @@ class CompressedReader {
       PITON_UNROLL for (int part = 0; part < kParts; ++part) {
         high[part] = read<Bytes>(escape_->high + part * kBytes);
       }
-      ++escape_;
+      __builtin_prefetch(++escape_ + 3);
     }
     PITON_UNROLL for (int part = 0; part < kParts; ++part) {
       const Bytes low = read<Bytes>(stored.low + part * kBytes);

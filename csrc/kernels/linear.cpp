@@ -14,7 +14,7 @@ constexpr int64_t kSlabRows = 264;
 constexpr int64_t kSliceBytes = 2048;  // Of one row.
 constexpr int64_t kTaskPanels = 8;
 constexpr int64_t kTasksPerThread = 16;
-constexpr int64_t kStreamAheadBytes = 2048;
+constexpr int64_t kStreamAheadBytes = 3072;
 
 // Keeps what it reads as a plain panel, so that only a slab's first tile pays for restoring it.
 struct SavingReader {
@@ -118,8 +118,8 @@ class Slab {
     for (int64_t slice = 0; slice < slices_; ++slice) {
       const Share chunks = chunks_of(slice);
       for (int64_t row = 0; row < rows.size(); ++row) {
-        gather_row(Row(args_.x, first_row_ + rows.begin + row), chunks.begin * kPanel,
-                   chunks.size() * kPanel, tile_of(chunks, rows), rows.size(), row);
+        gather_row<T>(Row(args_.x, first_row_ + rows.begin + row), chunks.begin * kPanel,
+                      chunks.size() * kPanel, tile_of(chunks, rows), rows.size(), row);
       }
     }
   }

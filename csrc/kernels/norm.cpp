@@ -22,28 +22,32 @@ float mean_square_around(float mean, Row x) {
   return sum_of(total) / x.width;
 }
 
+template <class T>
+[[gnu::flatten]] void normalise(const PitonNorm& args, int64_t row, int64_t head) {
+  Row x = Row(args.x, row, head).of<T>();
+  if (const Row residual = Row(args.residual, row, head).of<T>()) {
+    const Row sum = Row(args.sum, row, head).of<T>();
+    for (int64_t at = 0; at < x.width; at += kLanes) sum.store(at, x.load(at) + residual.load(at));
+    x.data = sum.data;
+  }
+  const float mean = args.centered ? mean_of(x) : 0;
+  const float scale = 1 / std::sqrt(mean_square_around(mean, x) + args.epsilon);
+
+  const Row out = Row(args.out, row, head).of<T>(), weight(args.weight), bias(args.bias);
+  for (int64_t at = 0; at < x.width; at += kLanes) {
+    Floats value = (x.load(at) - mean) * scale;
+    if (weight) value *= weight.load(at);
+    if (bias) value += bias.load(at);
+    out.store(at, value);
+  }
+}
+
 }  // namespace
 
 void norm(PitonRuntime& runtime, const PitonNorm& args, int64_t rows) {
-  for_each_head(runtime, args.x, rows, [&](int64_t row, int64_t head) {
-    Row x(args.x, row, head);
-    if (const Row residual{args.residual, row, head}) {
-      const Row sum(args.sum, row, head);
-      for (int64_t at = 0; at < x.width; at += kLanes) {
-        sum.store(at, x.load(at) + residual.load(at));
-      }
-      x = sum;
-    }
-    const float mean = args.centered ? mean_of(x) : 0;
-    const float scale = 1 / std::sqrt(mean_square_around(mean, x) + args.epsilon);
-
-    const Row out(args.out, row, head), weight(args.weight), bias(args.bias);
-    for (int64_t at = 0; at < x.width; at += kLanes) {
-      Floats value = (x.load(at) - mean) * scale;
-      if (weight) value *= weight.load(at);
-      if (bias) value += bias.load(at);
-      out.store(at, value);
-    }
+  with_type(args.x.type, [&]<class T>() {
+    for_each_head(runtime, args.x, rows,
+                  [&](int64_t row, int64_t head) { normalise<T>(args, row, head); });
   });
 }
 

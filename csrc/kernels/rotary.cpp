@@ -4,8 +4,10 @@
 namespace piton::PITON_ISA {
 
 void rotary(PitonRuntime& runtime, const PitonRotary& args, int64_t rows) {
-  for_each_head(runtime, args.x, rows, [&](int64_t row, int64_t head) {
-    rotate(args.rotation, row, Row(args.x, row, head), Row(args.out, row, head));
+  with_type(args.x.type, [&]<class T>() {
+    for_each_head(runtime, args.x, rows, [&](int64_t row, int64_t head) {
+      rotate<T>(args.rotation, row, Row(args.x, row, head), Row(args.out, row, head));
+    });
   });
 }
 

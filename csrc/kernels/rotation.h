@@ -8,8 +8,10 @@ constexpr int halved(int lane) { return lane / 2; }
 
 // Turns the leading pairs of one head of row `row`, and copies the rest. Each product is rounded to
 // the tensor's type, as in transformers, so that this may replace its separate operators.
-inline void rotate(const PitonRotation& rotation, int64_t row, Row x, Row out) {
-  const Row angles(rotation.cos_sin, rotation.positions[row]);
+template <class T>
+[[gnu::flatten]] void rotate(const PitonRotation& rotation, int64_t row, Row from, Row to) {
+  const Row x = from.of<T>(), out = to.of<T>();
+  const Row angles = Row(rotation.cos_sin, rotation.positions[row]).of<T>();
   const int64_t pairs = angles.width / 2;
   const Row cos = angles.part(0, pairs), sin = angles.part(pairs, pairs);
 

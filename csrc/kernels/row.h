@@ -23,6 +23,12 @@ struct Row {
   void* address(int64_t at) const { return static_cast<std::byte*>(data) + at * size_of(type); }
   Row part(int64_t at, int64_t count) const { return {address(at), type, count}; }
 
+  // The same row, which must hold T. Telling the compiler so saves a branch on every access.
+  template <class T>
+  Row of() const {
+    return {data, kTypeOf<T>, width};
+  }
+
   PITON_INLINE Floats load(int64_t at) const {
     if (at + kLanes > width) [[unlikely]] {
       return load_edge(*this, at);

@@ -33,11 +33,16 @@ constexpr int64_t chunk_index(int64_t rows, int64_t row, int64_t at) {
   return at / kPanel * rows * kPanel + row * kPanel + at % kPanel;
 }
 
-// Copies `depth` elements of `from`, beginning at `start`, into one row of a tile.
+// Copies `depth` elements of a row of T, beginning at `start`, into one row of a tile.
 template <class T>
-PITON_INLINE void gather_row(Row from, int64_t start, int64_t depth, T* tile, int64_t rows,
+PITON_INLINE void gather_row(Row from, int64_t start, int64_t depth, Operand<T>* tile, int64_t rows,
                              int64_t row) {
+  from = from.of<T>();
   for (int64_t at = 0; at < depth; at += kPanel, tile += rows * kPanel) {
+    if (std::is_same_v<T, Operand<T>> && start + at + kPanel <= from.width) {
+      std::memcpy(tile + row * kPanel, from.address(start + at), kPanel * sizeof(T));
+      continue;
+    }
     PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
       store(tile + row * kPanel + v * kLanes, from.load(start + at + v * kLanes));
     }
@@ -71,8 +76,8 @@ struct Prefetcher {
   Prefetcher(const void* from, int64_t pace) : at(reinterpret_cast<uintptr_t>(from)), pace(pace) {}
 
   PITON_INLINE void next() {
-    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
-    __builtin_prefetch(reinterpret_cast<const void*>(at + 64), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(at));
+    __builtin_prefetch(reinterpret_cast<const void*>(at + 64));
     at += pace;
   }
 

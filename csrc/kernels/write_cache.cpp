@@ -15,7 +15,7 @@ void write_head(const PitonWriteCache& args, int64_t row, int64_t head, T* key) 
 
   const Row given(args.key, row, head);
   if (args.rotation.positions) {
-    rotate(args.rotation, row, given, Row(key, cache.type, given.width));
+    rotate<T>(args.rotation, row, given, Row(key, cache.type, given.width));
   } else {
     std::memcpy(key, given.data, given.width * sizeof(T));
   }

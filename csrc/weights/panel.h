@@ -23,6 +23,11 @@ template <class Body>
   return body.template operator()<float>();
 }
 
+template <class T>
+constexpr PitonType kTypeOf = std::is_same_v<T, BFloat16>  ? PITON_BFLOAT16
+                              : std::is_same_v<T, Float16> ? PITON_FLOAT16
+                                                           : PITON_FLOAT32;
+
 constexpr int64_t size_of(PitonType type) { return type == PITON_FLOAT32 ? 4 : 2; }
 
 constexpr int64_t kPanel = 32;

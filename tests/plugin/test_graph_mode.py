@@ -46,7 +46,7 @@ def churn(llm, before_step=lambda: None):
     """A seeded run of arrivals, finishes, aborts and preemptions. Returns all that came out."""
     chance, engine, runner = random.Random(0), llm.llm_engine, worker_of(llm).runner
     results, row_counts, live, preempted = {}, set(), [], 0
-    compute = runner.forward.hidden_states
+    compute = runner.forward.run
 
     def counting(step):
         row_counts.add(step.rows)
@@ -71,7 +71,7 @@ def churn(llm, before_step=lambda: None):
                 live.remove(output.request_id)
                 preempted += output.metrics.num_preemptions
 
-    runner.forward.hidden_states = counting
+    runner.forward.run = counting
     for length in range(1, ROWS + 1):
         add(length, 1)
         while live:

@@ -1,11 +1,12 @@
 """The tensors that the model reads, in buffers that never move."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from vllm_piton.batch.column import Column
 from vllm_piton.batch.step import Step
 
 
@@ -34,50 +35,47 @@ class InputBuffers:
 
     def __init__(self, max_rows: int, max_requests: int, groups: Sequence[GroupShape]) -> None:
         self.groups = groups
-        self._token_ids = np.zeros(max_rows, np.int64)
-        self._positions = np.zeros(max_rows, np.int64)
-        self._query_starts = np.zeros(max_requests + 1, np.int32)
-        self._seq_lens = np.zeros(max_requests, np.int32)
-        self._slots = [np.zeros(max_rows, np.int64) for _ in groups]
-        self._tables = [np.zeros((max_requests, group.max_blocks), np.int32) for group in groups]
-
-        shared = torch.from_numpy(self._query_starts), torch.from_numpy(self._seq_lens)
-        self._whole = ModelInputs(
-            torch.from_numpy(self._token_ids),
-            torch.from_numpy(self._positions),
-            [
-                GroupInputs(torch.from_numpy(slots), *shared, torch.from_numpy(table))
-                for slots, table in zip(self._slots, self._tables, strict=True)
-            ],
+        self._token_ids, self._positions = Column("q", max_rows), Column("q", max_rows)
+        self._query_starts, self._seq_lens = (
+            Column("i", max_requests + 1),
+            Column("i", max_requests),
         )
+        self._slots = [Column("q", max_rows) for _ in groups]
+        self._tables = [Column("i", max_requests * group.max_blocks) for group in groups]
 
     def fill(self, step: Step) -> None:
-        for index, span in enumerate(step.spans):
-            rows = slice(span.first_row, span.first_row + len(span.tokens))
-            length = span.first_position + len(span.tokens)
-            positions = np.arange(span.first_position, length)
-            self._token_ids[rows] = span.tokens
-            self._positions[rows] = positions
-            self._query_starts[index + 1] = rows.stop
-            self._seq_lens[index] = length
-            for (size, _), blocks, slots, table in zip(
-                self.groups, span.request.blocks, self._slots, self._tables, strict=True
-            ):
-                table[index, : len(blocks)] = blocks
-                slots[rows] = table[index, positions // size] * np.int64(size) + positions % size
+        spans = step.spans
+        positions = [range(s.first_position, s.first_position + len(s.tokens)) for s in spans]
+        self._token_ids.write(chain.from_iterable(span.tokens for span in spans))
+        self._positions.write(chain.from_iterable(positions))
+        self._query_starts.write([*(span.first_row for span in spans), step.rows])
+        self._seq_lens.write(own.stop for own in positions)
+        for group, (size, max_blocks) in enumerate(self.groups):
+            slots: list[int] = []
+            for index, (span, own) in enumerate(zip(spans, positions, strict=True)):
+                blocks = span.request.blocks[group]
+                self._tables[group].write(blocks, at=index * max_blocks)
+                slots += (blocks[position // size] * size + position % size for position in own)
+            self._slots[group].write(slots)
 
     def fill_idle(self, rows: int) -> None:
         """One request of a few rows, which reads the null block and writes to none."""
-        self._token_ids[:rows] = self._positions[:rows] = 0
-        self._query_starts[1] = self._seq_lens[0] = rows
-        for slots, table in zip(self._slots, self._tables, strict=True):
-            slots[:rows], table[0] = -1, 0
+        self._token_ids.write([0] * rows)
+        self._positions.write([0] * rows)
+        self._query_starts.write([0, rows])
+        self._seq_lens.write([rows])
+        for group, slots, table in zip(self.groups, self._slots, self._tables, strict=True):
+            slots.write([-1] * rows)
+            table.write([0] * group.max_blocks)
 
     def view(self, rows: int) -> ModelInputs:
-        token_ids, positions, groups = self._whole
-        groups = [group._replace(slots=group.slots[:rows]) for group in groups]
-        return ModelInputs(token_ids[:rows], positions[:rows], groups)
+        shared = self._query_starts.tensor, self._seq_lens.tensor
+        groups = [
+            GroupInputs(slots.tensor[:rows], *shared, table.tensor.view(-1, group.max_blocks))
+            for group, slots, table in zip(self.groups, self._slots, self._tables, strict=True)
+        ]
+        return ModelInputs(self._token_ids.tensor[:rows], self._positions.tensor[:rows], groups)
 
     def tensors(self) -> list[torch.Tensor]:
-        token_ids, positions, groups = self._whole
-        return [token_ids, positions, *(tensor for group in groups for tensor in group)]
+        columns = self._token_ids, self._positions, self._query_starts, self._seq_lens
+        return [column.tensor for column in (*columns, *self._slots, *self._tables)]

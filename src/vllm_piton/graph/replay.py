@@ -68,6 +68,7 @@ class GraphedPass:
         self.why_eager: str | None = None
         self.fusions: Counter[str] = Counter()
         self.host_stages: list[Stage] = []
+        self._results: dict[int, torch.Tensor] = {}
         try:
             graph, self.holds = capture(forward, inputs, capacity)
         except NotReplayableError as error:
@@ -98,4 +99,10 @@ class GraphedPass:
                     stage.run(rows)
         else:
             self.replay.run(rows)
-        return self.plan.tensor(self.plan.graph.output, rows)
+        return self.result(rows)
+
+    def result(self, rows: int) -> torch.Tensor:
+        """Where a replay of that many rows leaves its result."""
+        if rows not in self._results:
+            self._results[rows] = self.plan.tensor(self.plan.graph.output, rows)
+        return self._results[rows]

@@ -1,6 +1,6 @@
 """Runs vLLM's model code on a step, or replays it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_piton.batch.column import Column
 from vllm_piton.batch.footprint import peak_bytes
 from vllm_piton.batch.inputs import InputBuffers
 from vllm_piton.batch.step import Step
@@ -26,7 +27,8 @@ def _call(model: nn.Module, token_ids: Tensor, positions: Tensor) -> Tensor:
     )
 
 
-def _most_logits(config: VllmConfig) -> int:
+def most_draws(config: VllmConfig) -> int:
+    """The most rows that have logits at one time."""
     draws = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
     return min(max(draws, PROMPT_ROWS), config.scheduler_config.max_num_batched_tokens)
 
@@ -38,7 +40,7 @@ def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> in
     zeros = torch.zeros(rows, dtype=torch.int64, device=device.torch_device)
     with set_forward_context(None, config):
         temporaries = peak_bytes(lambda: _call(model, zeros, zeros)) * most_rows // rows
-    logits = _most_logits(config) * config.model_config.get_vocab_size() * 4
+    logits = most_draws(config) * config.model_config.get_vocab_size() * 4
     # Cosines and sines for every position, apart and joined.
     tables = 4 * config.model_config.max_model_len * config.model_config.get_head_size() * 4
     # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
@@ -57,7 +59,8 @@ class Forward:
             config.scheduler_config.max_num_seqs,
             cache.group_shapes(config, plan),
         )
-        self.graphs: Mapping[str, GraphedPass] = {}
+        self._chosen = Column("q", max(most_draws(config), TRACE_ROWS))
+        self.graphs: dict[str, GraphedPass] = {}
 
     @torch.no_grad()
     def capture(self, device: Device) -> None:
@@ -65,55 +68,54 @@ class Forward:
             self.inputs.fill_idle(rows)
             return self._eager_body(rows)
 
-        def head(rows: int) -> Tensor:
-            return self._eager_head(self._chosen[:rows])
+        config, most_rows = self._config, self._config.scheduler_config.max_num_batched_tokens
+        longest = config.model_config.max_model_len + config.num_lookahead_tokens
+        positions = Positions(self.inputs.view(1).positions, longest)
+        body = GraphedPass(idle_body, self.inputs.tensors(), most_rows, device, positions)
+        self.graphs["body"] = body
+        # The head reads the hidden states where the body's replay leaves them.
+        if body.covers(most_rows):
+            self._hidden = body.result(most_rows)
+            inputs = [self._hidden, self._chosen.tensor]
+            self.graphs["head"] = GraphedPass(self._eager_head, inputs, most_draws(config), device)
 
-        config, most_logits = self._config, _most_logits(self._config)
-        hidden = idle_body(1)
-        self._chosen = hidden.new_zeros(max(most_logits, TRACE_ROWS), hidden.shape[1])
-        positions = Positions(
-            self.inputs.view(1).positions,
-            config.model_config.max_model_len + config.num_lookahead_tokens,
-        )
-        most_rows = config.scheduler_config.max_num_batched_tokens
-        self.graphs = {
-            "body": GraphedPass(idle_body, self.inputs.tensors(), most_rows, device, positions),
-            "head": GraphedPass(head, [self._chosen], most_logits, device),
-        }
-
-    def hidden_states(self, step: Step) -> Tensor:
+    def run(self, step: Step) -> None:
         self.inputs.fill(step)
-        return self._body(step.rows)
+        self._body(step.rows)
 
-    def idle_hidden_states(self) -> Tensor:
+    def run_idle(self) -> None:
         self.inputs.fill_idle(1)
-        return self._body(1)
+        self._body(1)
 
-    def logits(self, hidden_states: Tensor, rows: Sequence[int]) -> Tensor:
-        """Valid until the next call."""
-        chosen, head = torch.tensor(rows, device=hidden_states.device), self.graphs.get("head")
-        if not head or not head.covers(len(rows)):
-            return self._eager_head(hidden_states.index_select(0, chosen))
-        torch.index_select(hidden_states, 0, chosen, out=self._chosen[: len(rows)])
-        return head(len(rows))
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """Of these rows of the last run. Valid until the next call."""
+        self._chosen.write(rows)
+        head = self.graphs.get("head")
+        return head(len(rows)) if head and head.covers(len(rows)) else self._eager_head(len(rows))
 
     def context(self, rows: int) -> AbstractContextManager[Any]:
         groups = self.inputs.view(rows).groups
         layers = {name: groups[group] for name, group in self._groups.items()}
         return set_forward_context(layers, self._config)
 
-    def _body(self, rows: int) -> Tensor:
+    def _body(self, rows: int) -> None:
         body = self.graphs.get("body")
-        if not body or not body.covers(rows):
-            return self._eager_body(rows)
-        # One of vLLM's own operators may look for its layer there.
-        with self.context(rows) if body.host_stages else nullcontext():
-            return body(rows)
+        if body and body.covers(rows):
+            # One of vLLM's own operators may look for its layer there.
+            with self.context(rows) if body.host_stages else nullcontext():
+                hidden = body(rows)
+            if "head" not in self.graphs:
+                self._hidden = hidden
+        elif "head" in self.graphs:
+            self._hidden[:rows] = self._eager_body(rows)
+        else:
+            self._hidden = self._eager_body(rows)
 
     def _eager_body(self, rows: int) -> Tensor:
         token_ids, positions, _ = self.inputs.view(rows)
         with self.context(rows):
             return _call(self._model, token_ids, positions)
 
-    def _eager_head(self, hidden_states: Tensor) -> Tensor:
-        return self._model.compute_logits(hidden_states).float()
+    def _eager_head(self, rows: int) -> Tensor:
+        chosen = self._chosen.tensor[:rows].to(self._hidden.device)
+        return self._model.compute_logits(torch.embedding(self._hidden, chosen)).float()

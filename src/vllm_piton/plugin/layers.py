@@ -75,7 +75,12 @@ def _add_rms_norm(
     return normed.view(x.shape), total.view(x.shape)
 
 
-@ir.ops.rotary_embedding.register_impl("piton")
+@ir.ops.rotary_embedding.register_impl(
+    "piton",
+    supports_args=lambda positions, query, key, head_size, cos_sin_cache, is_neox: (
+        query.dtype == key.dtype == cos_sin_cache.dtype
+    ),
+)
 def _rotary(
     positions: Tensor,
     query: Tensor,

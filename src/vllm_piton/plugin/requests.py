@@ -108,7 +108,7 @@ class Requests:
             params.presence_penalty,
         )
         return SamplingOptions(
-            seed=seed % 2**64,
+            seed=(seed + 2**63) % 2**64 - 2**63,
             temperature=params.temperature,
             top_k=min(params.top_k, self._vocabulary),
             top_p=params.top_p,

@@ -11,11 +11,12 @@ from vllm_piton import ops
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.device import Device
 from vllm_piton.plugin import cache
-from vllm_piton.plugin.forward import Forward
+from vllm_piton.plugin.forward import Forward, most_draws
 from vllm_piton.plugin.outputs import step_output
 from vllm_piton.plugin.processors import CustomProcessors
 from vllm_piton.plugin.requests import Requests
 from vllm_piton.plugin.scheduler import StepOutput
+from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Drawn, Sampler
 from vllm_piton.sampling.scores import score_prompt
@@ -32,7 +33,7 @@ class Runner:
             config.model_config.get_vocab_size(), config.model_config.seed, device.memory
         )
         self.processors = CustomProcessors(config, device.torch_device)
-        self.sampler = _sampler(config, self.processors)
+        self.sampler = _sampler(config, device, self.processors)
 
     @torch.inference_mode()
     def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
@@ -47,7 +48,8 @@ class Runner:
     def probe(self) -> None:
         """Computes one row that leaves no trace."""
         with ops.use_kernels(self.device.kernels):
-            self.forward.logits(self.forward.idle_hidden_states(), [0])
+            self.forward.run_idle()
+            self.forward.logits([0])
 
     def _update(self, scheduled: SchedulerOutput) -> None:
         self.requests.update(scheduled)
@@ -57,16 +59,16 @@ class Runner:
         self.cache.copy(scheduled.kv_cache_block_copies or ())
 
     def _compute(self, step: Step, grammars: dict[str, np.ndarray]) -> Drawn:
-        hidden = self.forward.hidden_states(step)
+        self.forward.run(step)
 
         def scores_of(rows: range) -> torch.Tensor:
-            return self.sampler.to_scores(self.forward.logits(hidden, rows))
+            return self.sampler.to_scores(self.forward.logits(rows))
 
         for span in step.spans:
             score_prompt(span, scores_of)
         if not step.draws:
             return Drawn([], {})
-        logits = self.forward.logits(hidden, [draw.row for draw in step.draws])
+        logits = self.forward.logits([draw.row for draw in step.draws])
         return self.sampler.sample(logits, step, grammars)
 
 
@@ -78,7 +80,7 @@ def _masks(grammar: GrammarOutput | None) -> dict[str, np.ndarray]:
     return dict(zip(ids, np.split(grammar.grammar_bitmask, len(ids)), strict=True))
 
 
-def _sampler(config: VllmConfig, processors: CustomProcessors) -> Sampler:
+def _sampler(config: VllmConfig, device: Device, processors: CustomProcessors) -> Sampler:
     thinking = None
     if (reasoning := config.reasoning_config) and reasoning.enabled:
         thinking = ThinkingMarkers(
@@ -87,6 +89,7 @@ def _sampler(config: VllmConfig, processors: CustomProcessors) -> Sampler:
             reasoning.reasoning_end_token_ids or (),
         )
     return Sampler(
+        DrawArguments(most_draws(config), device.torch_device),
         scores_processed=config.model_config.logprobs_mode.startswith("processed"),
         scores_are_logits=config.model_config.logprobs_mode.endswith("logits"),
         masked_tokens=config.model_config.masked_token_ids or (),

@@ -15,8 +15,13 @@ def apply_grammar(logits: torch.Tensor, mask: np.ndarray) -> None:
     logits.masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -torch.inf)
 
 
-def apply_options(logits: torch.Tensor, draw: Draw, has_grammar: bool) -> None:
+def apply_options(batch: torch.Tensor, row: int, draw: Draw, has_grammar: bool) -> None:
     options = draw.request.options
+    if not (
+        options.allowed_tokens or options.logit_bias or options.bad_words or options.min_tokens
+    ):
+        return
+    logits = batch[row]
     if allowed := list(options.allowed_tokens):
         kept = logits[allowed]
         logits.fill_(-torch.inf)[allowed] = kept

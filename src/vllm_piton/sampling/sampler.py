@@ -1,4 +1,3 @@
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,9 +6,9 @@ import numpy as np
 import torch
 
 from vllm_piton import ops
-from vllm_piton.batch.options import Penalties
 from vllm_piton.batch.request import Failure, Scores
 from vllm_piton.batch.step import Draw, Step
+from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers, apply_grammar, apply_options
 from vllm_piton.sampling.scores import score
 
@@ -28,6 +27,7 @@ class Drawn(NamedTuple):
 class Sampler:
     """Keeps nothing between steps, so a draw depends only on its request and its position."""
 
+    arguments: DrawArguments
     # Whether scores are taken after the request's options have changed the logits.
     scores_processed: bool = False
     scores_are_logits: bool = False
@@ -47,7 +47,7 @@ class Sampler:
         raw = logits.clone() if scored and not self.scores_processed else None
 
         self._apply_options(logits, step, grammars)
-        arguments = _sample_arguments(step.draws, logits.device)
+        arguments = self.arguments.for_sample(step.draws)
         tokens = ops.sample(logits, *arguments).tolist()
         for index, draw in enumerate(step.draws):
             if draw.generated < len(forced := draw.request.options.forced_tokens):
@@ -82,9 +82,9 @@ class Sampler:
         self, logits: torch.Tensor, step: Step, grammars: Mapping[str, np.ndarray]
     ) -> None:
         for index, draw in enumerate(step.draws):
-            apply_options(logits[index], draw, draw.request.id in grammars)
+            apply_options(logits, index, draw, draw.request.id in grammars)
         if any(draw.request.options.penalties for draw in step.draws):
-            ops.penalize(logits, *_penalize_arguments(step.draws, logits.device))
+            ops.penalize(logits, *self.arguments.for_penalize(step.draws))
         if self.process:
             self.process(logits, step)
         for index, draw in enumerate(step.draws):
@@ -98,31 +98,6 @@ def _fail_without_token(draws: Sequence[Draw], own: range, tokens: Sequence[int]
         draw = draws[index]
         if tokens[index] == ops.NO_TOKEN and list(draw.drafts) == tokens[own.start : index]:
             draw.request.failure = draw.request.failure or _NO_TOKEN
-
-
-def _sample_arguments(draws: Sequence[Draw], device: torch.device) -> list[torch.Tensor]:
-    options = [draw.request.options for draw in draws]
-    columns = (
-        np.array([each.temperature for each in options], np.float32),
-        np.array([each.top_k for each in options], np.int64),
-        np.array([each.top_p for each in options], np.float32),
-        np.array([each.min_p for each in options], np.float32),
-        np.array([each.seed for each in options], np.uint64).view(np.int64),
-        np.array([draw.position for draw in draws], np.int64),
-    )
-    return [torch.from_numpy(column).to(device) for column in columns]
-
-
-def _penalize_arguments(draws: Sequence[Draw], device: torch.device) -> list[torch.Tensor]:
-    tokens, spans = array("i"), []
-    for draw in draws:
-        start = len(tokens)
-        if draw.request.options.penalties:
-            tokens.extend(draw.history())
-        spans.append((start, min(start + draw.request.prompt_length, len(tokens)), len(tokens)))
-    penalties = [draw.request.options.penalties or Penalties() for draw in draws]
-    columns = np.asarray(tokens), np.array(spans, np.int32), np.array(penalties, np.float32)
-    return [torch.from_numpy(column).to(device) for column in columns]
 
 
 def _truncated(

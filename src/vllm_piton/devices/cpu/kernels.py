@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from vllm_piton import ops
 from vllm_piton.devices.cpu._native import Launcher
@@ -108,6 +109,11 @@ def _rotary_write_cache(
     launch.write_cache(keys, values, key, value, slots, positions, cos_sin, interleaved)
 
 
+def _by_capsule(entry: Callable[..., None]) -> Callable[..., None]:
+    """For entries that run at every step: a tensor's own `__dlpack__` takes seven times as long."""
+    return lambda launch, *tensors: entry(launch, *map(to_dlpack, tensors))
+
+
 LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyType(
     {
         ops.linear: _linear,
@@ -122,8 +128,8 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.write_cache: _write_cache,
         ops.rotary_write_cache: _rotary_write_cache,
         ops.paged_attention: Launcher.attention,
-        ops.penalize: Launcher.penalize,
-        ops.sample: Launcher.sample,
+        ops.penalize: _by_capsule(Launcher.penalize),
+        ops.sample: _by_capsule(Launcher.sample),
     }
 )
 

@@ -1,0 +1,57 @@
+"""The sampling operators' tensors, derived from a step's draws."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+
+from vllm_piton.batch.column import Column
+from vllm_piton.batch.options import Penalties
+from vllm_piton.batch.step import Draw
+
+
+class DrawArguments:
+    """What a method returns is valid until its next call."""
+
+    def __init__(self, most_draws: int, device: torch.device) -> None:
+        self._device = device
+        self._columns = [Column(typecode, most_draws) for typecode in "fqffqq"]
+        self._spans, self._penalties = Column("i", 3 * most_draws), Column("f", 3 * most_draws)
+        self._views: dict[int, list[torch.Tensor]] = {}
+
+    def for_sample(self, draws: Sequence[Draw]) -> list[torch.Tensor]:
+        rows = []
+        for draw in draws:
+            own = draw.request.options
+            rows.append((own.temperature, own.top_k, own.top_p, own.min_p, own.seed, draw.position))
+        for column, values in zip(self._columns, zip(*rows, strict=True), strict=True):
+            column.write(values)
+        return self._on_device(self._first(len(draws))[:-2])
+
+    def for_penalize(self, draws: Sequence[Draw]) -> list[torch.Tensor]:
+        tokens, spans = array("i"), array("i")
+        for draw in draws:
+            start = len(tokens)
+            if draw.request.options.penalties:
+                tokens.extend(draw.history())
+            spans.extend((start, min(start + draw.request.prompt_length, len(tokens)), len(tokens)))
+        self._spans.write(spans)
+        self._penalties.write(
+            chain(*(draw.request.options.penalties or Penalties() for draw in draws))
+        )
+        history = torch.frombuffer(tokens, dtype=torch.int32)
+        return self._on_device([history, *self._first(len(draws))[-2:]])
+
+    def _first(self, count: int) -> list[torch.Tensor]:
+        if count not in self._views:
+            tables = (each.tensor.view(-1, 3) for each in (self._spans, self._penalties))
+            self._views[count] = [
+                each[:count] for each in (*(c.tensor for c in self._columns), *tables)
+            ]
+        return self._views[count]
+
+    def _on_device(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return (
+            tensors if self._device == tensors[0].device else [t.to(self._device) for t in tensors]
+        )
