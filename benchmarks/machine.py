@@ -12,7 +12,7 @@ from pathlib import Path
 from vllm_piton.devices.cpu.memory import map_bytes
 
 # (streams, bytes prefetched ahead). Which is fastest differs between CPUs.
-READ_PATTERNS = [(1, 0), (1, 2048), (2, 0), (4, 0), (4, 1024), (8, 0)]
+READ_PATTERNS = [(1, 0), (1, 3072), (2, 0), (4, 0), (4, 1024), (8, 0)]
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -38,7 +38,8 @@ class Machine:
             self._limits = ctypes.CDLL(library)
         self._limits.multiply.restype = ctypes.c_double
         self._pool, self._threads = ThreadPoolExecutor(threads), threads
-        self._parts = map_bytes(threads * (2**30 // threads // 4096 * 4096)).fill_(1).chunk(threads)
+        # Several parts a thread, so that a slower core takes fewer.
+        self._parts = map_bytes(2**30).fill_(1).split(2**25)
         self._pattern = max(
             READ_PATTERNS, key=lambda each: max(self._read(*each) for _ in range(5))
         )
