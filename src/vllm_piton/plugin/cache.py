@@ -11,6 +11,7 @@ from vllm_piton.batch.inputs import GroupShape
 from vllm_piton.cache.pages import PageShape
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices.device import Device
+from vllm_piton.plugin.attention import PitonAttention
 
 
 def attention_layers(config: VllmConfig) -> dict[str, Attention]:
@@ -75,5 +76,6 @@ def allocate(config: VllmConfig, plan: KVCacheConfig, device: Device) -> CachePo
             )
             views[name] = device.view_pages(pages, _page_shape(specs[name]))
     for name, layer in attention_layers(config).items():
+        assert isinstance(layer.impl, PitonAttention)
         layer.impl.cache = views[layer.kv_sharing_target_layer_name or name]
     return CachePool(memory, views)

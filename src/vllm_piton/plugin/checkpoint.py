@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from huggingface_hub import errors, hf_hub_download
 from vllm import envs
 from vllm.config import VllmConfig
@@ -42,12 +43,18 @@ def require_model(name: str, flags: Sequence[str]) -> None:
     )
 
 
+def dtype_of(config: VllmConfig) -> torch.dtype:
+    dtype = config.model_config.dtype
+    assert isinstance(dtype, torch.dtype), "vLLM resolves the name"
+    return dtype
+
+
 def check_fit(config: VllmConfig, device: Device) -> None:
     """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
     memory, weights, model = device.memory(), _least_weight_bytes(config), config.model_config
     require_room_for_weights(weights, memory)
     cache, may_shorten = config.cache_config, model.original_max_model_len == -1
-    width = 2 * model.get_total_num_kv_heads() * model.get_head_size() * model.dtype.itemsize
+    width = 2 * model.get_total_num_kv_heads() * model.get_head_size() * dtype_of(config).itemsize
     layers = model.get_num_layers_by_block_type(config.parallel_config)
     one_sequence = 0 if model.get_sliding_window() else layers * width * model.max_model_len
     cache_bytes(
@@ -76,4 +83,4 @@ def _least_weight_bytes(config: VllmConfig) -> int:
         return 0
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     elements = sum(math.prod(tensor["shape"]) for tensor in tensors.values() if "shape" in tensor)
-    return elements * model.dtype.itemsize
+    return elements * dtype_of(config).itemsize

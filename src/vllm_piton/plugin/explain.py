@@ -37,7 +37,7 @@ def explain(model: str, flags: list[str], context: int) -> str:
     require_model(model, flags)
     parser: Any = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="piton explain MODEL"))
     arguments = EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
-    engine = LLMEngine.from_engine_args(arguments)
+    engine: Any = LLMEngine.from_engine_args(arguments)
     (lines,) = engine.collective_rpc(lambda wrapper: list(_describe(wrapper.worker, context)))
     return "\n".join(lines)
 
@@ -54,8 +54,9 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
     )
     prompt = random.Random(0).choices(range(config.model_config.get_vocab_size()), k=context)
     # Any blocks will do, since the engine serves nothing.
+    usable = (config.cache_config.num_gpu_blocks or 0) - 1
     blocks = [
-        [1 + nth % (config.cache_config.num_gpu_blocks - 1) for nth in range(-(-context // size))]
+        [1 + nth % usable for nth in range(-(-context // size))]
         for size, _ in forward.inputs.groups
     ]
     for name, graphed in forward.graphs.items():

@@ -51,7 +51,7 @@ def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> in
 class Forward:
     """The model's two passes: from tokens to hidden states, and from some of those to logits."""
 
-    def __init__(self, config: VllmConfig, model: nn.Module, plan: KVCacheConfig) -> None:
+    def __init__(self, config: VllmConfig, model: Any, plan: KVCacheConfig) -> None:
         self._config, self._model = config, model
         self._groups = cache.layer_groups(config, plan)
         self.inputs = InputBuffers(

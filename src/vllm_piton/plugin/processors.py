@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ def _fail(request: Request, error: Exception) -> None:
 class CustomProcessors:
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
         slots, model = config.scheduler_config.max_num_seqs, config.model_config
-        self._state: Any = SimpleNamespace(
+        self._state = SimpleNamespace(
             device=device,
             max_num_reqs=slots,
             vocab_size=model.get_vocab_size(),
@@ -40,7 +40,7 @@ class CustomProcessors:
             total_len=_table(slots),
         )
         self._processors = build_custom_logits_processors(
-            config, self._state, False, model.logits_processors or ()
+            config, cast(Any, self._state), False, model.logits_processors or ()
         )
         self._free = list(range(slots))
         self._slots: dict[str, int] = {}
@@ -55,6 +55,7 @@ class CustomProcessors:
         self._free += (self._slots.pop(each) for each in leaving if each in self._slots)
         for new in scheduled.scheduled_new_reqs:
             request = requests[new.req_id]
+            assert new.sampling_params is not None
             slot = self._slots[request.id] = self._free.pop()
             self._state.prompt_len.np[slot] = request.prompt_length
             self._state.prefill_len.np[slot] = len(request.tokens)

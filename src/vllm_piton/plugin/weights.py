@@ -1,6 +1,7 @@
 """Loads a model, and puts its matrices on the device's packed multiply."""
 
 from collections import defaultdict
+from typing import Any
 
 from torch import nn
 from vllm.config import VllmConfig
@@ -17,13 +18,14 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_piton.cache.budget import require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.layers import PackedMethod
 from vllm_piton.plugin.loader import loader_for
 
 
 def load_model(config: VllmConfig, device: Device) -> nn.Module:
     loader, model_config = loader_for(config.load_config), config.model_config
-    with set_default_torch_dtype(model_config.dtype):
+    with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, config, device)
         # The parameters take no memory until they are written.
         require_room_for_weights(weight_bytes(model), device.memory())
@@ -53,7 +55,7 @@ def _create(loader: BaseModelLoader, config: VllmConfig, device: Device) -> nn.M
 
 def _pack(model: nn.Module, device: Device) -> None:
     """Goes by instance, since vLLM replaces layers by exact class name and misses subclasses."""
-    users: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
+    users: dict[nn.Parameter, list[Any]] = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             users[parameter].append(module)
