@@ -36,9 +36,10 @@ def configure(config: VllmConfig) -> None:
             f"--block-size is {block_size}, but this device needs a multiple of "
             f"{device.block_multiple}. Change it, or leave it out."
         )
-    check_fit(config, device)
     _choose_scheduler(config)
     if config.parallel_config.worker_cls == "auto":
+        # Only on this first pass: by a later one, the weights have taken their memory.
+        check_fit(config, device)
         config.parallel_config.worker_cls = _WORKER
 
 

@@ -132,9 +132,8 @@ class PitonWorker(WorkerBase):
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> DeferredStep:
         # The scheduler writes the next step's masks into the same buffer.
-        return DeferredStep(
-            partial(self._step, self._scheduled, grammar_output and deepcopy(grammar_output))
-        )
+        grammar = grammar_output and deepcopy(grammar_output)
+        return DeferredStep(partial(self._step, self._scheduled, grammar))
 
     def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
         if self._profiler:
