@@ -83,11 +83,15 @@ def test_half_precision_is_within_twice_the_oracles_own_error(tiny, family, dtyp
 
 
 @full
-def test_bfloat16_stays_as_close_as_vllms_own_cpu_back_end():
+def test_a_real_model_stays_close_in_bfloat16():
     model = "HuggingFaceTB/SmolLM2-360M-Instruct"
     with engine(model, dtype="bfloat16") as llm:
         outputs = generate(llm, ["Paris is", "def fibonacci(n):", TEXT], max_tokens=32, logprobs=0)
-    assert Oracle(model).worst_error(outputs) < 0.12
+    *short, long = outputs
+    exact, rounded = Oracle(model), Oracle(model, torch.bfloat16)
+    assert exact.worst_error(short) < 0.12
+    # After this text, vLLM's CPU back end and transformers in bfloat16 are both beyond 0.12.
+    assert exact.worst_error([long]) < 2 * (rounded.expected(long) - exact.expected(long)).abs().max()
 
 
 @pytest.mark.parametrize(
