@@ -91,7 +91,9 @@ def test_a_real_model_stays_close_in_bfloat16():
     exact, rounded = Oracle(model), Oracle(model, torch.bfloat16)
     assert exact.worst_error(short) < 0.12
     # After this text, vLLM's CPU back end and transformers in bfloat16 are both beyond 0.12.
-    assert exact.worst_error([long]) < 2 * (rounded.expected(long) - exact.expected(long)).abs().max()
+    assert (
+        exact.worst_error([long]) < 2 * (rounded.expected(long) - exact.expected(long)).abs().max()
+    )
 
 
 @pytest.mark.parametrize(
