@@ -167,6 +167,19 @@ def anonymous_bytes(process):
     )
 
 
+def interrupt_a_stream(server):
+    processes = server.processes()
+    stream = complete(server, max_tokens=2000, stream=True, extra_body={"ignore_eos": True})
+    next(stream)
+    # As in a long step, the engine cannot end the request before vLLM kills it.
+    server.engine().suspend()
+    server.interrupt()
+    _, alive = psutil.wait_procs(processes, timeout=60)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    with pytest.raises(openai.APIError, match="The server had an error"):
+        list(stream)
+
+
 def test_the_worst_step_stays_within_its_budget_and_ctrl_c_leaves_no_process(tmp_path):
     flags = CACHE, "--max-model-len=2048", "--max-num-seqs=64"
     with serve(SMOL, *flags, log=tmp_path / "log") as server, ThreadPoolExecutor() as pool:
@@ -189,10 +202,11 @@ def test_the_worst_step_stays_within_its_budget_and_ctrl_c_leaves_no_process(tmp
                 time.sleep(0.002)
             assert len(answer.result().choices) == len(prompts)
         assert budget / 20 < peak - idle < budget
+        interrupt_a_stream(server)
 
-        processes = server.processes()
-        stream = complete(server, max_tokens=2000, stream=True, extra_body={"ignore_eos": True})
-        next(stream)
-        server.interrupt()
-        _, alive = psutil.wait_procs(processes, timeout=60)
-        assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+@pytest.mark.full
+def test_ctrl_c_leaves_no_process_of_a_quiet_server(tmp_path):
+    """A line of the log, written at the right moment, lets vLLM end the stream by itself."""
+    with serve(SMOL, CACHE, log=tmp_path / "log", VLLM_LOGGING_LEVEL="WARNING") as server:
+        interrupt_a_stream(server)

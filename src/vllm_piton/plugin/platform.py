@@ -59,6 +59,9 @@ class PitonPlatform(Platform):
         for argument in parser._actions:
             if argument.dest == "model_tag":
                 argument.type = _checked_model
+            # `--middleware` appends to this. `vllm snapshot` refuses any.
+            elif argument.dest == "middleware" and "snapshot" not in parser.prog:
+                argument.default = ["vllm_piton.plugin.shutdown.EndOpenRequests"]
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
