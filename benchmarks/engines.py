@@ -1,4 +1,4 @@
-"""Piton and its two peers behind one question: how many tokens a second on this work?"""
+"""Piton and vLLM's CPU back end behind one question: how many tokens a second on this work?"""
 
 import json
 import os
@@ -19,6 +19,11 @@ PEERS = FOLDER / "peers"
 THREADS = Host().threads()
 
 PITON, VLLM_CPU, LLAMA_CPP = "Piton", "vLLM's CPU back end", "llama.cpp"
+
+SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MODELS = SMOL | {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+# llama.cpp's counterpart of each type of weights.
+GGUF_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
@@ -92,9 +97,12 @@ class Vllm:
 
 
 @contextmanager
-def vllm_engine(name: str, model: str, **variables: str) -> Iterator[Vllm]:
+def vllm_engine(
+    name: str, model: str, quantization: str | None = None, **variables: str
+) -> Iterator[Vllm]:
     commands, environment = installation(name)
-    log = FOLDER / "bench" / f"{commands.parent.name}{''.join(variables)}.log"
+    options = [quantization] if quantization else []
+    log = FOLDER / "bench" / f"{'-'.join([commands.parent.name, *options, *variables])}.log"
     with (
         log.open("w") as errors,
         subprocess.Popen(
@@ -103,6 +111,7 @@ def vllm_engine(name: str, model: str, **variables: str) -> Iterator[Vllm]:
                 "-P",
                 Path(__file__).with_name("vllm_client.py"),
                 download(model),
+                *options,
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -112,67 +121,3 @@ def vllm_engine(name: str, model: str, **variables: str) -> Iterator[Vllm]:
         ) as process,
     ):
         yield Vllm(process, log)
-
-
-class LlamaCpp:
-    """Each kind of work gets flash attention on or off, whichever was faster on its first try."""
-
-    def __init__(self, model: str) -> None:
-        self._file = PEERS / f"{Path(model).name}-bf16.gguf"
-        self._flash: dict[tuple[int, int, int], str] = {}
-        if not self._file.exists():
-            converter, partial = (
-                PEERS / "llama.cpp/convert_hf_to_gguf.py",
-                self._file.with_suffix(".part"),
-            )
-            command = [
-                sys.executable,
-                converter,
-                download(model),
-                "--outtype=bf16",
-                f"--outfile={partial}",
-            ]
-            subprocess.run(command, check=True, capture_output=True)
-            partial.rename(self._file)
-
-    def rate(self, work: Work) -> float:
-        if work.requests > 1:
-            return self._batched(work)["speed"]
-        sizes = "-p", work.prompt, "-n", work.generated
-        return self._best(work, "avg_ts", "llama-bench", *sizes, "-r", 1, "-o", "jsonl")["avg_ts"]
-
-    def long_rates(self, work: Work) -> tuple[float, float]:
-        result = self._batched(work)
-        return result["speed_pp"], result["speed_tg"]
-
-    def _batched(self, work: Work) -> dict[str, float]:
-        context = work.requests * (work.prompt + work.generated + 64)
-        sizes = "-npp", work.prompt, "-ntg", work.generated, "-npl", work.requests, "-c", context
-        return self._best(work, "speed", "llama-batched-bench", *sizes, "--output-format", "jsonl")
-
-    def _best(self, work: Work, speed: str, program: str, *flags: object) -> dict[str, float]:
-        def run(flash: str) -> dict[str, float]:
-            command = [
-                PEERS / "llama.cpp/build/bin" / program,
-                "-m",
-                self._file,
-                "-t",
-                THREADS,
-                "-fa",
-                flash,
-                *flags,
-            ]
-            output = subprocess.run(
-                list(map(str, command)), check=True, capture_output=True, text=True
-            )
-            return json.loads(
-                next(line for line in output.stdout.splitlines() if line.startswith("{"))
-            )
-
-        key = work.requests, work.prompt, work.generated
-        results = {
-            flash: run(flash)
-            for flash in ([self._flash[key]] if key in self._flash else ["on", "off"])
-        }
-        self._flash[key] = max(results, key=lambda flash: results[flash][speed])
-        return results[self._flash[key]]

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from vllm_piton.devices import open_device
 from vllm_piton.devices.cpu.memory import map_bytes
+from vllm_piton.settings import Settings
 
 # (streams, bytes prefetched ahead). Which is fastest differs between CPUs.
 READ_PATTERNS = [(1, 0), (1, 3072), (2, 0), (4, 0), (4, 1024), (8, 0)]
@@ -43,6 +45,10 @@ class Machine:
         self._pattern = max(
             READ_PATTERNS, key=lambda each: max(self._read(*each) for _ in range(5))
         )
+
+    def describe(self) -> str:
+        instruction_set = open_device("cpu", Settings()).describe()["instruction set"]
+        return f"{processor()}, {self._threads} cores, {instruction_set}"
 
     def multiply_rate(self) -> float:
         """Operations a second on all threads: in bfloat16 if the CPU has it, or else in float32."""

@@ -1,0 +1,74 @@
+"""llama.cpp's programs, and the GGUF files that they read."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.engines import PEERS, THREADS, Work, download
+
+
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{result.stderr[-2000:]}")
+    return result
+
+
+def program(name: str) -> Path:
+    return PEERS / "llama.cpp/build/bin" / name
+
+
+def gguf(model: str, weights: str = "bf16") -> Path:
+    """The model with weights in bf16, Q8_0 or Q4_0, written on first use."""
+    file = PEERS / f"{Path(model).name}-{weights}.gguf"
+    if not file.exists():
+        partial = file.with_suffix(".part")
+        if weights == "bf16":
+            converter = PEERS / "llama.cpp/convert_hf_to_gguf.py"
+            flags = "--outtype=bf16", f"--outfile={partial}"
+            run(sys.executable, converter, download(model), *flags)
+        else:
+            run(program("llama-quantize"), gguf(model), partial, weights, THREADS)
+        partial.rename(file)
+    return file
+
+
+class LlamaCpp:
+    """Each kind of work gets flash attention on or off, whichever was faster on its first try."""
+
+    def __init__(self, model: str, weights: str = "bf16") -> None:
+        self._file = gguf(model, weights)
+        self._flash: dict[tuple[int, int, int], str] = {}
+
+    def rate(self, work: Work) -> float:
+        if work.requests > 1:
+            return self._batched(work)["speed"]
+        sizes = "-p", work.prompt, "-n", work.generated
+        return self._best(work, "avg_ts", "llama-bench", *sizes, "-r", 1, "-o", "jsonl")["avg_ts"]
+
+    def long_rates(self, work: Work) -> tuple[float, float]:
+        result = self._batched(work)
+        return result["speed_pp"], result["speed_tg"]
+
+    def _batched(self, work: Work) -> dict[str, float]:
+        context = work.requests * (work.prompt + work.generated + 64)
+        sizes = "-npp", work.prompt, "-ntg", work.generated, "-npl", work.requests, "-c", context
+        return self._best(work, "speed", "llama-batched-bench", *sizes, "--output-format", "jsonl")
+
+    def _best(self, work: Work, speed: str, name: str, *flags: object) -> dict[str, float]:
+        def attempt(flash: str) -> dict[str, float]:
+            output = run(program(name), "-m", self._file, "-t", THREADS, "-fa", flash, *flags)
+            return json.loads(
+                next(line for line in output.stdout.splitlines() if line.startswith("{"))
+            )
+
+        key = work.requests, work.prompt, work.generated
+        results = {
+            flash: attempt(flash)
+            for flash in ([self._flash[key]] if key in self._flash else ["on", "off"])
+        }
+        self._flash[key] = max(results, key=lambda flash: results[flash][speed])
+        return results[self._flash[key]]

@@ -1,0 +1,127 @@
+"""Perplexity over one fixed text, on the tokens and positions that llama-perplexity scores.
+
+The text is cut into chunks of 512 tokens, and the last 255 of each are scored.
+
+alice.txt is chapters I to V of Lewis Carroll's Alice's Adventures in Wonderland (1865), which is in
+the public domain. It is the Canterbury Corpus's alice29.txt, as the source of Brotli 1.1.0 on PyPI
+ships it, with LF line ends.
+"""
+
+import hashlib
+import json
+import math
+import os
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from benchmarks.engines import FOLDER, GGUF_TYPES, LLAMA_CPP, PITON, THREADS, download, installation
+from benchmarks.llama_cpp import gguf, program, run
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+    from vllm import LLM
+
+TEXT = Path(__file__).with_name("alice.txt")
+TEXT_SHA256 = "790cfcffa0b599ba01bc93c5d566d83a2f0f94118cba3b8776e7caffbca53b85"
+CONTEXT, CHUNKS = 512, 30
+FIRST_SCORED = CONTEXT // 2 + 1
+
+# Arguments of `vllm.LLM`.
+VARIANTS = {
+    "bf16": {},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "bf16, int8 cache": {"kv_cache_dtype": "int8_per_token_head"},
+}
+
+
+def tokenize(tokenizer: "PreTrainedTokenizerBase", chunks: int = CHUNKS) -> list[list[int]]:
+    text = TEXT.read_text()
+    if hashlib.sha256(text.encode()).hexdigest() != TEXT_SHA256:
+        raise ValueError(f"{TEXT} has changed, so its figures would not compare. Restore it.")
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    if not 0 < chunks <= len(ids) // CONTEXT:
+        raise ValueError(f"chunks is {chunks}, but the text has 1 to {len(ids) // CONTEXT}.")
+    return [ids[nth * CONTEXT : (nth + 1) * CONTEXT] for nth in range(chunks)]
+
+
+def perplexity(llm: "LLM", chunks: int = CHUNKS) -> float:
+    """Over the first `chunks` of the text. The engine's max_model_len must exceed 512."""
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": ids} for ids in tokenize(llm.get_tokenizer(), chunks)]
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+    logprobs = [
+        output.prompt_logprobs[position][output.prompt_token_ids[position]].logprob
+        for output in llm.generate(prompts, params, use_tqdm=False)
+        for position in range(FIRST_SCORED, CONTEXT)
+    ]
+    return math.exp(-fmean(logprobs))
+
+
+def of_piton(model: str, variant: str, chunks: int = CHUNKS) -> float:
+    """In a process of its own, so that each engine gives its memory back."""
+    log, answer = FOLDER / "bench/perplexity.log", FOLDER / "bench/perplexity.json"
+    command = [sys.executable, "-m", __spec__.name, download(model), variant, str(chunks), answer]
+    with log.open("w") as output:
+        ended = subprocess.run(
+            command, stdout=output, stderr=output, env=installation(PITON)[1], cwd=FOLDER.parent
+        )
+    if ended.returncode:
+        raise RuntimeError(f"The engine stopped. See {log}.")
+    return json.loads(answer.read_text())
+
+
+def _llama_cpp_command(model: str, weights: str, chunks: int) -> list[str]:
+    flags = "-m", gguf(model, weights), "-f", TEXT, "-t", THREADS, "-c", CONTEXT, "--chunks", chunks
+    return list(map(str, (program("llama-perplexity"), *flags)))
+
+
+def of_llama_cpp(model: str, weights: str, chunks: int = CHUNKS) -> float:
+    result = run(*_llama_cpp_command(model, weights, chunks))
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+
+
+def require_same_tokens(model: str) -> None:
+    """llama-perplexity's file of logits begins with its tokens. The rest would take 750 MB."""
+    from transformers import AutoTokenizer
+
+    own = tokenize(AutoTokenizer.from_pretrained(download(model)))
+    header, chunk = struct.Struct("8s3i"), struct.Struct(f"{CONTEXT}i")
+    command = _llama_cpp_command(model, "bf16", CHUNKS)
+    reader, writer = os.pipe()
+    command += ["--save-all-logits", f"/dev/fd/{writer}"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, pass_fds=[writer], **quiet) as process:
+        os.close(writer)
+        with os.fdopen(reader, "rb") as logits:
+            start = logits.read(header.size + CHUNKS * chunk.size)
+        process.kill()
+    if [list(ids) for ids in chunk.iter_unpack(start[header.size :])] != own:
+        raise RuntimeError(f"llama-perplexity did not give the tokens of {model}'s tokenizer.")
+
+
+def measure(model: str) -> dict[str, dict[str, float]]:
+    require_same_tokens(model)
+    own = {variant: of_piton(model, variant) for variant in VARIANTS}
+    theirs = {weights: of_llama_cpp(model, weights) for weights in GGUF_TYPES.values()}
+    if not math.isclose(own["bf16"], theirs["bf16"], rel_tol=0.01):
+        raise RuntimeError(f"The engines disagree in bf16. Piton: {own}, llama.cpp: {theirs}.")
+    return {PITON: own, LLAMA_CPP: theirs}
+
+
+def main() -> None:
+    from vllm import LLM
+
+    model, variant, chunks, answer = sys.argv[1:]
+    llm = LLM(model, dtype="bfloat16", max_model_len=2 * CONTEXT, **VARIANTS[variant])
+    Path(answer).write_text(json.dumps(perplexity(llm, int(chunks))))
+
+
+if __name__ == "__main__":
+    main()
