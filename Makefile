@@ -5,13 +5,15 @@ ARGS ?=
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 CXX_FILES := $(shell find csrc benchmarks -name '*.h' -o -name '*.cpp')
+QUANTIZERS := $(patsubst tests/support/formats/tools/%.txt,build/tools/%/installed,\
+	$(wildcard tests/support/formats/tools/*.txt))
 
 export PATH := $(BIN):$(PATH)
 export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve test test-full lint sanitize format bench bench-kernels setup
+.PHONY: run serve test test-full lint sanitize format bench bench-kernels setup quantizers
 
 run: setup
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
@@ -19,10 +21,10 @@ run: setup
 serve: setup
 	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-test: lint
+test: lint quantizers
 	$(BIN)/pytest $(ARGS)
 
-test-full: lint sanitize
+test-full: lint sanitize quantizers
 	$(BIN)/pytest --full $(ARGS)
 
 lint: setup
@@ -69,3 +71,13 @@ setup: .venv/piton-installed
 	@echo "Building Piton's kernels ..."
 	$(INSTALL) --no-deps --no-build-isolation --reinstall-package vllm-piton --editable .
 	@touch $@
+
+quantizers: $(QUANTIZERS)
+
+# Each quantizer needs its own transformers, so its packages go in front of .venv and share its torch.
+build/tools/%/installed: tests/support/formats/tools/%.txt | .venv/dependencies-installed
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
+		--target $(@D) --requirement $<
+	@rm -rf $(@D)/tests # One wheel ships this folder, which would hide ours.
+	@cp $< $@

@@ -1,0 +1,7 @@
+"""Tiny quantized checkpoints from the real tools, and transformers as the oracle for each."""
+
+from tests.support.formats.cases import CASES
+from tests.support.formats.model import dequantized_model, dequantized_weights, source_model
+from tests.support.formats.store import quantized
+
+__all__ = ["CASES", "dequantized_model", "dequantized_weights", "quantized", "source_model"]

@@ -1,0 +1,109 @@
+"""The quantized checkpoints that the tests can ask for. Every tool's process imports this."""
+
+from dataclasses import dataclass
+
+import torch
+
+# The writers that each process runs, by the name of its list in tools/.
+TOOLS = {
+    "modelslim": ("modelslim", "modelslim_calibrator"),
+    "compressor": ("compressor", "block_fp8"),
+    "older": ("awq", "gptq", "compressor_g_idx"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    format: str
+    writer: str  # A module of writers/.
+    recipe: str  # A key of that module's RECIPES.
+    family: str  # A key of sources.CONFIGS.
+    dtype: torch.dtype
+
+    @property
+    def name(self):
+        return f"{self.format}-{self.recipe}-{self.family}"
+
+    @property
+    def tool(self):
+        return next(tool for tool, writers in TOOLS.items() if self.writer in writers)
+
+
+def _cases(format, writer, recipes, dtype=torch.bfloat16):
+    return [
+        Case(format, writer, recipe, family, dtype)
+        for recipe, families in recipes.items()
+        for family in families.split()
+    ]
+
+
+_ALL = [
+    *_cases(
+        "modelslim",
+        "modelslim",
+        {
+            "w8a8": "qwen2 llama qwen3moe",
+            "w8a8-dynamic": "qwen2 qwen3moe",
+            "w8a8-pdmix": "qwen2",
+            "w8a16": "llama",
+            "w4a8": "qwen2",
+            "mixed": "llama",
+            "mixed-qkv": "qwen2",
+            "c8": "qwen2",
+            "c8-asym": "llama",
+            "published": "deepseek",
+            "w4a8-experts": "deepseek",
+        },
+    ),
+    *_cases("modelslim", "modelslim", {"w8a8-fp16": "qwen2"}, torch.float16),
+    # On a CPU these two steps of the tool fail with 16-bit models.
+    *_cases(
+        "modelslim",
+        "modelslim",
+        {"w8a16-asym-group": "qwen2", "smooth": "qwen2 llama"},
+        torch.float32,
+    ),
+    *_cases(
+        "modelslim",
+        "modelslim_calibrator",
+        {
+            "w8a16-asym": "qwen2",
+            "w4a8-group": "qwen2 qwen3moe",
+            "w4a8-group-unpacked": "qwen2",
+            "legacy-smooth-c8": "qwen2",
+        },
+    ),
+    *_cases(
+        "ct",
+        "compressor",
+        {
+            "w8a8-dynamic": "qwen2 qwen3moe",
+            "w8a8-static": "llama qwen3moe",
+            "w8a8-static-asym": "qwen2",
+            "w4a16": "llama qwen3moe deepseek",
+            "w4a16-asym": "qwen2",
+            "w8a16": "llama",
+            "fp8-static": "qwen2",
+            "fp8-dynamic": "llama",
+            "fp8-block": "qwen2 qwen3moe",
+        },
+    ),
+    *_cases(
+        "ct", "compressor_g_idx", {"w4a16-actorder": "mixtral", "w4a16-asym-actorder": "qwen2"}
+    ),
+    *_cases("fp8", "block_fp8", {"block": "deepseek deepseek-ragged llama"}),
+    *_cases("awq", "awq", {"w4": "qwen2 llama mixtral"}, torch.float16),
+    *_cases(
+        "gptq",
+        "gptq",
+        {
+            "w4": "qwen3moe",
+            "w4-actorder": "llama mixtral",
+            "w4-asym-actorder": "qwen2",
+            "w4-channel": "llama",
+            "w8": "qwen2",
+        },
+        torch.float16,
+    ),
+]
+CASES = {case.name: case for case in _ALL}

@@ -1,0 +1,113 @@
+"""What a checkpoint's tensors mean, in plain float32."""
+
+import json
+from dataclasses import dataclass, field
+
+import torch
+from safetensors.torch import load_file
+
+
+@dataclass(frozen=True)
+class StaticRounding:
+    scale: torch.Tensor
+    offset: torch.Tensor | float
+
+    def __call__(self, x):
+        levels = (x.float() / self.scale + self.offset).round().clamp(-128, 127)
+        return ((levels - self.offset) * self.scale).to(x.dtype)
+
+
+def round_per_token(x):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((x.float() / scale).round() * scale).to(x.dtype)
+
+
+@dataclass
+class Decoded:
+    """All keys are the checkpoint's names."""
+
+    tensors: dict  # As stored, but for biases that a format folds into something else.
+    weights: dict = field(default_factory=dict)  # Module -> [out, in].
+    inputs: dict = field(default_factory=dict)  # Module -> the rounding of its input.
+    caches: dict = field(default_factory=dict)  # k_proj or v_proj -> the rounding of its cache.
+
+
+def read_tensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def decode_unpacked(folder):
+    """For the formats whose own tool has unpacked the weights."""
+    tensors = read_tensors(folder / "checkpoint")
+    decoded = Decoded(tensors, load_file(folder / "dequantized.safetensors"))
+    config = json.loads((folder / "checkpoint" / "config.json").read_text())
+    for group in config["quantization_config"].get("config_groups", {}).values():
+        inputs = group["input_activations"]
+        if inputs and inputs["type"] == "int":
+            for module in decoded.weights:
+                decoded.inputs[module] = (
+                    round_per_token
+                    if inputs["dynamic"]
+                    else StaticRounding(
+                        tensors[f"{module}.input_scale"].float(),
+                        float(tensors.get(f"{module}.input_zero_point", 0)),
+                    )
+                )
+    return decoded
+
+
+def decode_modelslim(folder):
+    (file,) = (folder / "checkpoint").glob("quant_model_description*.json")
+    description = json.loads(file.read_text())
+    decoded = Decoded(read_tensors(folder / "checkpoint"))
+    modules = {}
+    for name, tensor in decoded.tensors.items():
+        module, suffix = name.rsplit(".", 1)
+        modules.setdefault(module, {})[suffix] = tensor
+    for module, parts in modules.items():
+        if "kv_cache_scale" in parts:
+            decoded.caches[module] = StaticRounding(
+                parts["kv_cache_scale"].float().flatten(),
+                parts["kv_cache_offset"].float().flatten(),
+            )
+        if "weight" not in parts or parts["weight"].is_floating_point():
+            continue
+        kind = description[f"{module}.weight"]
+        if kind == "W8A8":
+            weight, bias, rounding = _static(parts)
+            decoded.weights[module], decoded.inputs[module] = weight, rounding
+            decoded.tensors[f"{module}.bias"] = bias
+        else:
+            decoded.weights[module] = _scaled(parts)
+            if kind != "W8A16":
+                assert kind in ("W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC"), kind
+                decoded.inputs[module] = round_per_token
+    return decoded
+
+
+def _static(parts):
+    """(levels · weightᵀ + quant_bias) · deq_scale, as a float layer behind a rounding."""
+    product = parts["deq_scale"]
+    if product.dtype == torch.int64:
+        product = product.int().view(torch.float32)
+    scale, offset = parts["input_scale"].float(), parts["input_offset"].float()
+    weight = parts["weight"].float()
+    bias = (parts["quant_bias"] + offset.double() * weight.sum(1)) * product
+    return weight * (product / scale)[:, None], bias.float(), StaticRounding(scale, offset)
+
+
+def _scaled(parts):
+    weight = parts["weight"]
+    if len(weight) != len(parts["weight_scale"]):
+        # Signed nibbles, the even row in the low one.
+        weight = torch.stack([weight << 4 >> 4, weight >> 4], 1).flatten(0, 1)
+    weight = weight.float()
+    for stage in ("_second", ""):
+        if f"weight_scale{stage}" in parts:
+            scale, offset = (
+                parts[f"weight_{part}{stage}"].float().reshape(len(weight), -1, 1)
+                for part in ("scale", "offset")
+            )
+            weight = ((weight.unflatten(1, (scale.shape[1], -1)) - offset) * scale).flatten(1)
+    return weight

@@ -1,0 +1,88 @@
+"""transformers on the dequantized weights, with the format's rounding of activations."""
+
+import torch
+from torch import nn
+
+from tests.support.formats.cases import CASES
+from tests.support.formats.decoding import Decoded, decode_modelslim, decode_unpacked, read_tensors
+from tests.support.formats.plain import plain_model, published_name
+from tests.support.formats.store import case_folder, quantized
+
+
+def dequantized_weights(case):
+    """The float32 [out, in] matrix of each quantized module, by its name in the checkpoint."""
+    return _decode(case).weights
+
+
+def dequantized_model(case, dtype=torch.float32, round_activations=True, round_cache=None):
+    """An int8 cache is rounded when activations are, unless `round_cache` says otherwise."""
+    decoded = _decode(case)
+    model = _load(quantized(case), decoded, dtype)
+    if round_activations:
+        for name, module in _published_modules(model):
+            # Absorbed latent attention never forms the input of kv_b_proj.
+            if name in decoded.inputs and not name.endswith("kv_b_proj"):
+                rounding = decoded.inputs[name]
+                module.register_forward_pre_hook(lambda _, inputs, f=rounding: f(inputs[0]))
+    if decoded.caches and (round_activations if round_cache is None else round_cache):
+        for name, module in _published_modules(model):
+            if f"{name}.k_proj" in decoded.caches:
+                roundings = [decoded.caches[f"{name}.{part}_proj"] for part in "kv"]
+                _round_cache(module, roundings)
+    return model
+
+
+def source_model(case, dtype=torch.float32):
+    """The float model that the tool was given."""
+    folder = case_folder(case) / "source"
+    return _load(folder, Decoded(read_tensors(folder)), dtype)
+
+
+def _decode(case):
+    decode = decode_modelslim if CASES[case].format == "modelslim" else decode_unpacked
+    return decode(case_folder(case))
+
+
+def _published_modules(model):
+    kind = model.config.model_type
+    return [(published_name(name, kind), module) for name, module in model.named_modules()]
+
+
+def _load(folder, decoded, dtype):
+    model = plain_model(folder, dtype)
+    tensors = decoded.tensors | {f"{name}.weight": each for name, each in decoded.weights.items()}
+    if model.config.tie_word_embeddings:
+        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    for name, module in _published_modules(model):
+        # Smoothing gives biases to norms and linear layers that had none.
+        if f"{name}.bias" in tensors and getattr(module, "bias", None) is None:
+            module.bias = nn.Parameter(tensors[f"{name}.bias"].to(dtype), requires_grad=False)
+            if not isinstance(module, nn.Linear):
+                module.register_forward_hook(lambda norm, _, output: output + norm.bias)
+    kind = model.config.model_type
+    model.load_state_dict({key: tensors[published_name(key, kind)] for key in model.state_dict()})
+    return model
+
+
+class _RoundingCache:
+    """Attention hands its cache the keys after rotary, and attends to what it gets back."""
+
+    def __init__(self, cache, roundings):
+        self.cache, self.roundings = cache, roundings
+
+    def update(self, keys, values, *args, **kwargs):
+        # States are [batch, heads, tokens, size], and scales [heads * size].
+        states = [
+            rounding(each.transpose(1, 2).flatten(2)).unflatten(2, (each.shape[1], -1))
+            for rounding, each in zip(self.roundings, (keys, values), strict=True)
+        ]
+        states = [each.transpose(1, 2) for each in states]
+        return states if self.cache is None else self.cache.update(*states, *args, **kwargs)
+
+
+def _round_cache(attention, roundings):
+    def swap(_, args, kwargs):
+        cache = _RoundingCache(kwargs.get("cache"), roundings)
+        return args, kwargs | {"cache": cache}
+
+    attention.register_forward_pre_hook(swap, with_kwargs=True)

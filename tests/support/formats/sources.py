@@ -1,0 +1,104 @@
+"""Tiny random float checkpoints, with the config keys and tensor names of published ones."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support.checkpoints import VOCABULARY
+from tests.support.formats.plain import plain_model, published_name
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "hidden_act": "silu",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def _config(architecture, model_type, **keys):
+    names = {"architectures": [f"{architecture}ForCausalLM"], "model_type": model_type}
+    return names | _COMMON | keys
+
+
+_DEEPSEEK = _config(
+    "DeepseekV3",
+    "deepseek_v3",
+    num_attention_heads=4,
+    q_lora_rank=128,
+    kv_lora_rank=128,
+    qk_nope_head_dim=64,
+    qk_rope_head_dim=32,
+    v_head_dim=32,
+    first_k_dense_replace=1,
+    moe_layer_freq=1,
+    moe_intermediate_size=128,
+    n_routed_experts=8,
+    n_shared_experts=1,
+    num_experts_per_tok=3,
+    n_group=4,
+    topk_group=2,
+    norm_topk_prob=True,
+    routed_scaling_factor=2.5,
+    topk_method="noaux_tc",
+    scoring_func="sigmoid",
+    num_nextn_predict_layers=0,
+)
+
+CONFIGS = {
+    "llama": _config("Llama", "llama", tie_word_embeddings=True),
+    "qwen2": _config("Qwen2", "qwen2"),
+    "qwen3moe": _config(
+        "Qwen3Moe",
+        "qwen3_moe",
+        head_dim=32,
+        moe_intermediate_size=128,
+        num_experts=4,
+        num_experts_per_tok=2,
+        norm_topk_prob=True,
+    ),
+    "mixtral": _config(
+        "Mixtral", "mixtral", intermediate_size=128, num_local_experts=4, num_experts_per_tok=2
+    ),
+    "deepseek": _DEEPSEEK,
+    # Blocks of 128 are cut short along both axes, also where two matrices are fused.
+    "deepseek-ragged": _DEEPSEEK
+    | {
+        "hidden_size": 192,
+        "intermediate_size": 320,
+        "moe_intermediate_size": 160,
+        "q_lora_rank": 160,
+        "kv_lora_rank": 96,
+    },
+}
+
+
+def write_source(family, dtype, folder):
+    """Attention is sharp, and no norm or bias is at its default."""
+    folder.mkdir(parents=True)
+    config = CONFIGS[family] | {"torch_dtype": str(dtype).removeprefix("torch.")}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, default in plain_model(folder, torch.float32).state_dict().items():
+        value = torch.randn(default.shape, generator=generator)
+        if default.dim() == 1:
+            value = default + 0.2 * value
+        else:
+            # Uneven rows and columns give neighbouring groups and blocks different scales.
+            rows, columns = (0.75 + 0.5 * torch.rand(n, generator=generator) for n in value.shape)
+            value *= 1.3 * len(columns) ** -0.5 * rows[:, None] * columns
+        stored = torch.float32 if name.endswith("correction_bias") else dtype
+        tensors[published_name(name, config["model_type"])] = value.bfloat16().to(stored)
+    if config["tie_word_embeddings"]:
+        del tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,76 @@
+"""Runs each tool once, and keeps what it wrote under build/formats/."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from tests.support.formats.cases import CASES, TOOLS
+from tests.support.formats.sources import write_source
+
+_HERE = Path(__file__).resolve().parent
+_ROOT = _HERE.parents[2]
+_CACHE = _ROOT / "build" / "formats"
+
+
+def quantized(case):
+    """The checkpoint's folder. It is shared, so copy it before changing it."""
+    return case_folder(case) / "checkpoint"
+
+
+def case_folder(case):
+    """Holds source/, checkpoint/ and, if the tool can unpack, dequantized.safetensors."""
+    return _written(CASES[case].tool) / case
+
+
+@cache
+def _written(tool):
+    folder = _CACHE / f"{tool}-{_fingerprint(tool)}"
+    _CACHE.mkdir(parents=True, exist_ok=True)
+    with (_CACHE / f"{tool}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = _CACHE / f"{tool}.partial"
+            shutil.rmtree(partial, ignore_errors=True)
+            _write(tool, partial)
+            partial.rename(folder)
+    return folder
+
+
+def _fingerprint(tool):
+    modules = ["cases", "plain", "sources", "writers/__main__", "writers/files"]
+    modules += [f"writers/{writer}" for writer in TOOLS[tool]]
+    files = [_HERE / f"{module}.py" for module in modules]
+    files += [_HERE / "tools" / f"{tool}.txt", _ROOT / "constraints.txt"]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+def _write(tool, folder):
+    packages = _ROOT / "build" / "tools" / tool
+    stamp = packages / "installed"
+    if not stamp.exists() or stamp.read_text() != (_HERE / "tools" / f"{tool}.txt").read_text():
+        raise RuntimeError(f"{packages} is missing or out of date: run `make quantizers`.")
+    names = [name for name, case in CASES.items() if case.tool == tool]
+    for name in names:
+        write_source(CASES[name].family, CASES[name].dtype, folder / name / "source")
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.support.formats.writers", *names],
+        cwd=folder,
+        env=os.environ
+        | {
+            "PYTHONPATH": os.pathsep.join([str(packages), str(_ROOT)]),
+            "HF_HUB_OFFLINE": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+            "TORCHDYNAMO_DISABLE": "1",
+        },
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if result.returncode:
+        raise RuntimeError(f"The {tool} writers failed:\n{result.stdout[-6000:]}")
