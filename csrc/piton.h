@@ -24,7 +24,14 @@ typedef enum {
   PITON_GELU,
   PITON_GELU_TANH,
   PITON_TANH,
+  PITON_QUICK_GELU,
 } PitonActivation;
+
+// activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift). No limit if it is 0.
+typedef struct {
+  PitonActivation activation;
+  float limit, shift;
+} PitonGate;
 
 typedef enum { PITON_COPY, PITON_ADD, PITON_SUBTRACT, PITON_MULTIPLY, PITON_DIVIDE } PitonOperation;
 
@@ -37,25 +44,61 @@ typedef struct {
   int64_t row_stride, head_stride;
 } PitonTensor;
 
-// A matrix [columns, depth] in the layout of weights/panel.h.
+typedef enum { PITON_PLAIN, PITON_COMPRESSED, PITON_INT8, PITON_INT4, PITON_FLOAT8 } PitonStorage;
+
+// How the rows that meet an integer weight are rounded to 8 bits.
+typedef enum { PITON_UNROUNDED, PITON_BY_SPAN, PITON_BY_ROW, PITON_STATIC } PitonRounding;
+
+// The rest of a weight whose panels hold codes. See weights/quantized.h.
+typedef struct {
+  const void *scales, *zeros;  // [panels, groups, 32]. Null zeros are all 0.
+  int64_t group;               // The depth that shares a scale.
+  const float* bias;           // [panels, 32], or null.
+  const int32_t* order;  // [matrices, depth]: the element of x that each depth meets, or null.
+  PitonRounding rounding;
+  const float (*inputs)[2];  // Each matrix's scale and offset, if the rounding is static.
+} PitonQuantization;
+
+// A stack of matrices [columns, depth] in the layout of weights/panel.h. Each starts a new panel.
 typedef struct {
   const void* panels;
-  const void* headers;  // Null unless compressed.
-  const void* escapes;
-  PitonType type;
-  int64_t columns, depth;
+  PitonStorage storage;
+  PitonType type;  // Of the weights, or of their scales and zeros.
+  int64_t matrices, columns, depth;
+  const void *headers, *escapes;  // If compressed.
+  PitonQuantization quantization;
 } PitonWeight;
 
-// One layer's keys and values, each [blocks, heads, block_size / 32, padded width, 32]. The last
-// two dimensions hold 32 tokens as panels: one of keys, whose columns are tokens, or one for each
-// 32 elements of the values, whose depth is tokens.
+typedef enum {
+  // [blocks, heads, block_size / 32, padded width, 32]. The last two dimensions hold 32 tokens as
+  // panels: one of keys, whose columns are tokens, or one for each 32 elements of the values, whose
+  // depth is tokens.
+  PITON_PANELS,
+  // [blocks, heads, block_size, padded width].
+  PITON_ROWS,
+  // The same in int8, with scales of one kind.
+  PITON_INT8_ROWS,
+} PitonLayout;
+
+// One layer's keys and values. A latent cache has its latents and their rotary parts there.
 typedef struct {
   void *keys, *values;
-  PitonType type;
+  PitonLayout layout;
+  PitonType type;  // Of what is written to it.
   int64_t blocks, block_size, heads;
   int64_t key_width, value_width;
   int64_t key_block_stride, value_block_stride;
+  float* token_scales;  // [blocks, heads, block_size, 2]: a key's, then a value's.
+  int64_t scale_block_stride;
+  const float* channel_scales;  // [2, heads, key_width + value_width]: scales, then offsets.
 } PitonCache;
+
+// Request r owns rows query_starts[r] to query_starts[r + 1], the last of its seq_lens[r] tokens.
+// Requests after the one that ends at the row count are not read.
+typedef struct {
+  const int32_t *query_starts, *seq_lens, *block_table;
+  int64_t requests, table_width;
+} PitonBatch;
 
 // Row i turns by the angles in cos_sin[positions[i]]: cosines first, then as many sines.
 typedef struct {
@@ -71,6 +114,28 @@ typedef struct {
   PitonWeight weight;
   PitonActivation gate;
 } PitonLinear;
+
+// Chooses `top_k` experts for each row, from the best `top_groups` of `groups` equal groups.
+typedef struct {
+  float* shares;     // [rows, top_k]
+  int32_t* experts;  // [rows, top_k]
+  PitonTensor logits, correction;
+  int64_t top_k, groups, top_groups;
+  bool sigmoid, renormalize;
+  float scale;
+} PitonRoute;
+
+// Sums each row's experts, weighted by their shares. The expert -1 adds nothing. `gate_up` is laid
+// out as for PitonLinear, each half padded to whole panels. The biases have a row for each expert.
+typedef struct {
+  PitonTensor out, x;
+  const float* shares;
+  const int32_t* experts;
+  int64_t top_k;
+  PitonWeight gate_up, down;
+  PitonTensor gate_up_bias, down_bias;
+  PitonGate gate;
+} PitonExperts;
 
 // `out` takes a row for each depth of a bfloat16 weight, from a panel's first column on.
 typedef struct {
@@ -120,18 +185,27 @@ typedef struct {
   const int64_t* slots;
 } PitonWriteCache;
 
-// Request r owns rows query_starts[r] to query_starts[r + 1], the last of its seq_lens[r] tokens.
-// Requests after the one that ends at the row count are not read.
 typedef struct {
   PitonTensor out, query;
   float* log_sum_exp;  // [rows, heads], or null.
   PitonCache cache;
-  const int32_t *query_starts, *seq_lens, *block_table;
-  int64_t requests, table_width;
+  PitonBatch batch;
   float scale, soft_cap;  // No cap if 0.
   int64_t window;         // No window if 0.
   PitonTensor sinks, alibi_slopes;
 } PitonAttention;
+
+// Each weight has a matrix for each head: `key_up` and `value_up` expand a latent, and `absorb` is
+// the transpose of `key_up`. A request of `expand_from` rows or more is expanded, unless that is 0.
+// This is the one entry in which a row's bits depend on how many others its request has.
+typedef struct {
+  PitonTensor out, query, rotary_query;
+  PitonCache cache;
+  PitonBatch batch;
+  PitonWeight absorb, key_up, value_up;
+  float scale;
+  int64_t expand_from;
+} PitonLatentAttention;
 
 // Row i's history is tokens[spans[i][0] : spans[i][2]], of which it generated those from
 // spans[i][1] on. Its penalties are {repetition, frequency, presence}.
@@ -151,17 +225,20 @@ typedef struct {
   const int64_t *top_k, *seeds, *positions;
 } PitonSample;
 
-#define PITON_KERNELS(X)           \
-  X(linear, PitonLinear)           \
-  X(unpack, PitonUnpack)           \
-  X(embedding, PitonEmbedding)     \
-  X(norm, PitonNorm)               \
-  X(activate, PitonActivate)       \
-  X(elementwise, PitonElementwise) \
-  X(rotary, PitonRotary)           \
-  X(write_cache, PitonWriteCache)  \
-  X(attention, PitonAttention)     \
-  X(penalize, PitonPenalize)       \
+#define PITON_KERNELS(X)                    \
+  X(linear, PitonLinear)                    \
+  X(route, PitonRoute)                      \
+  X(experts, PitonExperts)                  \
+  X(unpack, PitonUnpack)                    \
+  X(embedding, PitonEmbedding)              \
+  X(norm, PitonNorm)                        \
+  X(activate, PitonActivate)                \
+  X(elementwise, PitonElementwise)          \
+  X(rotary, PitonRotary)                    \
+  X(write_cache, PitonWriteCache)           \
+  X(attention, PitonAttention)              \
+  X(latent_attention, PitonLatentAttention) \
+  X(penalize, PitonPenalize)                \
   X(sample, PitonSample)
 
 #define PITON_DECLARE(name, Args) \

@@ -42,6 +42,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint, by family."""
-    from tests.support.checkpoints import CONFIGS, write_checkpoint
+    from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, write_checkpoint
 
-    return cache(lambda name: write_checkpoint(CONFIGS[name](), tmp_path_factory.mktemp(name)))
+    configs = CONFIGS | EXPERT_CONFIGS
+    return cache(lambda name: write_checkpoint(configs[name](), tmp_path_factory.mktemp(name)))

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "weights/compressed.h"
-
 namespace piton {
 namespace {
 
@@ -93,55 +91,6 @@ PitonTensor vector(const MaybeArray& array, const char* name, int64_t width) {
   require_shape(*array, name, {width});
   require_contiguous(*array, name);
   return {array->data(), float_type(*array, name), 1, width, 0, 0};
-}
-
-void require_headers(const Array& array, int64_t panels, int64_t escapes) {
-  const auto* headers = reinterpret_cast<const PanelHeader*>(
-      dense<int32_t>(array, "weight headers", {panels, sizeof(PanelHeader) / 4}));
-  const auto within = [=](const PanelHeader& header) {
-    return 0 <= header.first_escape && header.first_escape < escapes;
-  };
-  require(std::all_of(headers, headers + panels, within), "weight headers",
-          "point into the escapes");
-}
-
-PitonWeight weight(const std::vector<Array>& parts, int64_t columns, int64_t depth) {
-  require(parts.size() == 1 || parts.size() == 3, "weight", "have 1 or 3 parts");
-  const int64_t panels = ceil_div(columns, kPanel);
-  if (parts.size() == 1) {
-    require_shape(parts[0], "weight", {panels, padded(depth), kPanel});
-    require_contiguous(parts[0], "weight");
-    return {parts[0].data(), nullptr, nullptr, float_type(parts[0], "weight"), columns, depth};
-  }
-  const void* steps =
-      dense<uint8_t>(parts[0], "weight", {panels, padded(depth) / 2, sizeof(CompressedStep)});
-  const auto* escapes = reinterpret_cast<const Escape*>(
-      dense<int32_t>(parts[2], "weight escapes", {kAny, sizeof(Escape) / 4}));
-  const int64_t count = parts[2].shape(0);
-  require(count > 0 && escapes[count - 1].step == -1, "weight escapes", "end with the step -1");
-  require_headers(parts[1], panels, count);
-  return {steps, parts[1].data(), escapes, PITON_BFLOAT16, columns, depth};
-}
-
-PitonCache cache(const Array& keys, const Array& values, int64_t key_width, int64_t value_width) {
-  require_shape(keys, "key_cache", {kAny, kAny, kAny, padded(key_width), kPanel});
-  const Shape shape = shape_of(keys);
-  require(shape[1] > 0 && shape[2] > 0, "key_cache", "have blocks that are not empty");
-  require_shape(values, "value_cache", {shape[0], shape[1], shape[2], padded(value_width), kPanel});
-  require_contiguous(keys, "key_cache", 1);
-  require_contiguous(values, "value_cache", 1);
-  const PitonType type = float_type(keys, "key_cache");
-  require_type(values, "value_cache", type);
-  return {.keys = keys.data(),
-          .values = values.data(),
-          .type = type,
-          .blocks = shape[0],
-          .block_size = shape[2] * kPanel,
-          .heads = shape[1],
-          .key_width = key_width,
-          .value_width = value_width,
-          .key_block_stride = keys.stride(0),
-          .value_block_stride = values.stride(0)};
 }
 
 }  // namespace piton

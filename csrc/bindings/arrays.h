@@ -46,11 +46,4 @@ PitonTensor output(const MaybeArray& array, const char* name, const Shape& shape
 // [width], as one row.
 PitonTensor vector(const MaybeArray& array, const char* name, int64_t width);
 
-// {panels}, or {steps, headers, escapes} if compressed.
-PitonWeight weight(const std::vector<Array>& parts, int64_t columns, int64_t depth);
-// Refuses headers that point outside an escape list of this length.
-void require_headers(const Array& headers, int64_t panels, int64_t escapes);
-
-PitonCache cache(const Array& keys, const Array& values, int64_t key_width, int64_t value_width);
-
 }  // namespace piton

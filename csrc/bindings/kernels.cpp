@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "bindings/arrays.h"
-#include "weights/panel.h"
+#include "bindings/weights.h"
+#include "weights/quantized.h"
 
 namespace piton {
 namespace {
@@ -20,25 +20,13 @@ Enum named(std::string_view name, const char* argument,
   const auto found = std::ranges::find(names, name);
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
   std::string valid;
-  for (std::string_view each : names) valid += " " + std::string(each);
+  for (std::string_view each : names) valid.append(" ").append(each);
   throw std::invalid_argument(argument + (" must be one of" + valid));
 }
 
 PitonActivation activation_named(std::string_view name) {
   return named<PitonActivation>(name, "activation",
-                                {"identity", "silu", "gelu", "gelu_tanh", "tanh"});
-}
-
-PitonRotation rotation(const MaybeArray& positions, const MaybeArray& cos_sin, bool interleaved,
-                       const Array& x) {
-  require(positions.has_value() == cos_sin.has_value(), "positions", "come with cos_sin");
-  if (!positions) return {};
-  require_type(*cos_sin, "cos_sin", float_type(x, "x"));
-  const PitonTensor table = input(cos_sin, "cos_sin", {kAny, kAny});
-  require(table.width % 2 == 0 && table.width <= shape_of(x).back(), "cos_sin",
-          "have an even width of at most the head size");
-  return {dense<int64_t>(*positions, "positions", {shape_of(x)[0]}), table, shape_of(*cos_sin)[0],
-          interleaved};
+                                {"identity", "silu", "gelu", "gelu_tanh", "tanh", "quick_gelu"});
 }
 
 PitonTensor logits_of(const Array& logits) {
@@ -46,7 +34,7 @@ PitonTensor logits_of(const Array& logits) {
   return output(logits, "logits", {kAny, kAny});
 }
 
-void linear(Launcher& launcher, Array out, Array x, std::vector<Array> parts, MaybeArray bias,
+void linear(Launcher& launcher, Array out, Array x, Parts parts, MaybeArray bias,
             std::string_view gate) {
   PitonLinear args{.x = input(x, "x", {kAny, kAny}), .gate = activation_named(gate)};
   const int64_t rows = x.shape(0);
@@ -57,18 +45,54 @@ void linear(Launcher& launcher, Array out, Array x, std::vector<Array> parts, Ma
   const int64_t columns = args.out.width * (gated ? 2 : 1);
   args.weight = weight(parts, columns, args.x.width);
   args.bias = vector(bias, "bias", columns);
-  require_type(x, "x", args.weight.type);
+  require_operand(x, "x", args.weight);
   launcher.launch(piton_linear, args, rows);
 }
 
-void unpack(Launcher& launcher, Array out, std::vector<Array> parts, int64_t columns,
-            int64_t first_column) {
+void route(Launcher& launcher, Array shares, Array experts, Array logits, MaybeArray correction,
+           int64_t top_k, int64_t groups, int64_t top_groups, bool sigmoid, bool renormalize,
+           float scale) {
+  const PitonTensor given = input(logits, "logits", {kAny, kAny});
+  const int64_t rows = logits.shape(0);
+  require(0 < top_groups && top_groups <= groups && given.width % groups == 0, "groups",
+          "divide the experts, and be no fewer than top_groups");
+  require(0 < top_k && top_k <= given.width / groups * top_groups, "top_k",
+          "be within the experts of the best groups");
+  launcher.launch(piton_route,
+                  {dense<float>(shares, "shares", {rows, top_k}),
+                   dense<int32_t>(experts, "experts", {rows, top_k}), given,
+                   vector(correction, "correction", given.width), top_k, groups, top_groups,
+                   sigmoid, renormalize, scale},
+                  rows);
+}
+
+void experts(Launcher& launcher, Array out, Array x, Array shares, Array experts, Parts gate_up,
+             MaybeArray gate_up_bias, Parts down, MaybeArray down_bias, int64_t count,
+             int64_t inner, std::string_view activation, float limit, float shift) {
+  PitonExperts args{.x = input(x, "x", {kAny, kAny}),
+                    .gate = {activation_named(activation), limit, shift}};
+  require(args.gate.activation != PITON_IDENTITY, "activation", "not be identity");
+  const int64_t rows = x.shape(0), width = args.x.width;
+  args.out = output(out, "out", {rows, width});
+  args.shares = dense<float>(shares, "shares", {rows, kAny});
+  args.top_k = shares.shape(1);
+  args.experts = dense<int32_t>(experts, "experts", {rows, args.top_k});
+  args.gate_up = weight(gate_up, 2 * padded(inner), width, count);
+  args.down = weight(down, width, inner, count);
+  require_operand(x, "x", args.gate_up);
+  require_operand(x, "x", args.down);
+  args.gate_up_bias = input(gate_up_bias, "gate_up_bias", {count, 2 * padded(inner)});
+  args.down_bias = input(down_bias, "down_bias", {count, width});
+  launcher.launch(piton_experts, args, rows);
+}
+
+void unpack(Launcher& launcher, Array out, Parts parts, int64_t columns, int64_t first_column) {
   const PitonTensor unpacked = output(out, "out", {kAny, kAny});
   require(
       first_column >= 0 && first_column % kPanel == 0 && unpacked.width <= columns - first_column,
       "first_column", "start a panel, and leave out within the weight");
   const PitonWeight packed = weight(parts, columns, out.shape(0));
-  require(packed.type == PITON_BFLOAT16, "weight", "have type bfloat16");
+  require(!is_quantized(packed) && packed.type == PITON_BFLOAT16, "weight", "have type bfloat16");
   launcher.launch(piton_unpack, {unpacked, packed, first_column}, packed.depth);
 }
 
@@ -82,14 +106,16 @@ void gather(Launcher& launcher, Array out, Array ids, Array table) {
   launcher.launch(piton_embedding, args, rows);
 }
 
-void embedding(Launcher& launcher, Array out, Array ids, std::vector<Array> parts,
-               int64_t vocabulary) {
+void embedding(Launcher& launcher, Array out, Array ids, Parts parts, int64_t vocabulary) {
   require(vocabulary > 0, "vocabulary", "be positive");
   PitonEmbedding args{.ids = dense<int64_t>(ids, "ids", {kAny}), .vocabulary = vocabulary};
   const int64_t rows = ids.shape(0);
   args.out = output(out, "out", {rows, kAny});
   args.weight = weight(parts, vocabulary, args.out.width);
-  require_type(out, "out", args.weight.type);
+  require_operand(out, "out", args.weight);
+  const PitonQuantization& how = args.weight.quantization;
+  require(args.weight.storage <= PITON_INT8 && !how.zeros && !how.order, "weight",
+          "hold floats, or int8 without zeros or an order");
   launcher.launch(piton_embedding, args, rows);
 }
 
@@ -130,56 +156,6 @@ void elementwise(Launcher& launcher, Array out, Array left, MaybeArray right, fl
                   shape[0]);
 }
 
-void rotary(Launcher& launcher, Array out, Array x, Array positions, Array cos_sin,
-            bool interleaved) {
-  const PitonTensor given = input(x, "x", {kAny, kAny, kAny});
-  require_type(out, "out", given.type);
-  launcher.launch(
-      piton_rotary,
-      {output(out, "out", shape_of(x)), given, rotation(positions, cos_sin, interleaved, x)},
-      x.shape(0));
-}
-
-void write_cache(Launcher& launcher, Array key_cache, Array value_cache, Array key, Array value,
-                 Array slots, MaybeArray positions, MaybeArray cos_sin, bool interleaved) {
-  PitonWriteCache args{.key = input(key, "key", {kAny, kAny, kAny})};
-  const int64_t rows = key.shape(0);
-  args.value = input(value, "value", {rows, args.key.heads, kAny});
-  args.cache = cache(key_cache, value_cache, args.key.width, args.value.width);
-  require(args.key.heads == args.cache.heads, "key", "have as many heads as the cache");
-  require_type(key, "key", args.cache.type);
-  require_type(value, "value", args.cache.type);
-  args.rotation = rotation(positions, cos_sin, interleaved, key);
-  args.slots = dense<int64_t>(slots, "slots", {rows});
-  launcher.launch(piton_write_cache, args, rows);
-}
-
-void attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query, Array key_cache,
-               Array value_cache, Array query_starts, Array seq_lens, Array block_table,
-               float scale, int64_t window, float soft_cap, MaybeArray sinks,
-               MaybeArray alibi_slopes) {
-  require(scale > 0, "scale", "be positive");
-  require(window >= 0, "window", "not be negative");
-  PitonAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
-                      .seq_lens = dense<int32_t>(seq_lens, "seq_lens", {kAny}),
-                      .requests = shape_of(seq_lens)[0],
-                      .scale = scale,
-                      .soft_cap = soft_cap,
-                      .window = window};
-  const int64_t rows = query.shape(0), heads = args.query.heads;
-  args.out = output(out, "out", {rows, heads, kAny});
-  if (log_sum_exp) args.log_sum_exp = dense<float>(*log_sum_exp, "log_sum_exp", {rows, heads});
-  args.cache = cache(key_cache, value_cache, args.query.width, args.out.width);
-  require(heads % args.cache.heads == 0, "query", "have a multiple of the cache's heads");
-  require_type(query, "query", args.cache.type);
-  args.query_starts = dense<int32_t>(query_starts, "query_starts", {args.requests + 1});
-  args.block_table = dense<int32_t>(block_table, "block_table", {args.requests, kAny});
-  args.table_width = block_table.shape(1);
-  args.sinks = vector(sinks, "sinks", heads);
-  args.alibi_slopes = vector(alibi_slopes, "alibi_slopes", heads);
-  launcher.launch(piton_attention, args, rows);
-}
-
 void penalize(Launcher& launcher, Array logits, Array tokens, Array spans, Array penalties) {
   const PitonTensor given = logits_of(logits);
   const int64_t rows = logits.shape(0);
@@ -210,15 +186,14 @@ void sample(Launcher& launcher, Array tokens, Array logits, Array temperature, A
 
 void bind_kernels(nanobind::class_<Launcher>& launcher) {
   launcher.def("linear", linear)
+      .def("route", route)
+      .def("experts", experts)
       .def("unpack", unpack)
       .def("gather", gather)
       .def("embedding", embedding)
       .def("norm", norm)
       .def("activate", activate)
       .def("elementwise", elementwise)
-      .def("rotary", rotary)
-      .def("write_cache", write_cache)
-      .def("attention", attention)
       .def("penalize", penalize)
       .def("sample", sample);
 }

@@ -1,7 +1,7 @@
 #include <nanobind/stl/vector.h>
 
-#include "bindings/arrays.h"
 #include "bindings/kernels.h"
+#include "bindings/weights.h"
 #include "weights/pack.h"
 
 namespace piton {

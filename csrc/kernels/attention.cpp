@@ -4,11 +4,14 @@
 // Keys are taken in segments at fixed positions, each with a softmax of its own, and the segments
 // are merged in order. A query so gets the same bits in a prefill chunk as in a decode step, and
 // whether one thread walks its segments or several share them.
+#include "kernels/attention.h"
+
 #include <vector>
 
 #include "kernels/cache.h"
 #include "kernels/kernels.h"
 #include "kernels/partial_softmax.h"
+#include "kernels/staging.h"
 
 namespace piton::PITON_ISA {
 namespace {
@@ -47,14 +50,16 @@ struct Segment {
 template <class T>
 class Attention {
  public:
-  Attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows)
+  Attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, bool latent)
       : runtime_(runtime),
         args_(args),
+        batch_(args.batch),
+        staging_{args.cache, latent},
         group_(args.query.heads / args.cache.heads),
-        key_depth_(padded(args.cache.key_width)),
-        value_depth_(padded(args.cache.value_width)),
+        key_depth_(staging_.key_depth()),
+        value_depth_(padded(args.out.width)),
         partial_floats_(PartialSoftmax::floats(value_depth_)) {
-    for (int64_t request = 0; args.query_starts[request] < rows; ++request) add_bands(request);
+    for (int64_t request = 0; batch_.query_starts[request] < rows; ++request) add_bands(request);
   }
 
   void run() const {
@@ -70,7 +75,7 @@ class Attention {
                         shared_floats <= kMaxSharedFloats;
 
     const int64_t thread_floats = workspace_floats();
-    float* scratch = runtime_.scratch<float>(threads * thread_floats + shared * shared_floats);
+    float* scratch = runtime_.scratch.take<float>(threads * thread_floats + shared * shared_floats);
     const auto workspace = [&](int thread) { return carve(scratch + thread * thread_floats); };
     if (!shared) {
       runtime_.pool.run(bands, [&](int64_t b, int thread) { walk(bands_[b], workspace(thread)); });
@@ -90,14 +95,20 @@ class Attention {
   struct Workspace {
     Operand<T>*queries, *weights;
     float *scores, *running, *latest;
-    T* last_values;
+    // The values of a sequence's last panel, or the whole segment of a cache of rows.
+    T* panels;
   };
 
   static constexpr int64_t kBandTiles = kBandQueries / kTileRows;
 
+  bool is_staged() const { return args_.cache.layout != PITON_PANELS; }
+
   int64_t workspace_floats() const {
+    const int64_t panels =
+        is_staged() ? kSegment * (key_depth_ + value_depth_) + kLanes * staging_.row_width()
+                    : kPanel * value_depth_;
     return kBandQueries * key_depth_ + 2 * kTileRows * kSegment +
-           (kBandTiles + 1) * partial_floats_ + kPanel * value_depth_;
+           (kBandTiles + 1) * partial_floats_ + panels;
   }
 
   Workspace carve(float* memory) const {
@@ -107,12 +118,12 @@ class Attention {
             .scores = take(kTileRows * kSegment),
             .running = take(kBandTiles * partial_floats_),
             .latest = take(partial_floats_),
-            .last_values = reinterpret_cast<T*>(memory)};
+            .panels = reinterpret_cast<T*>(memory)};
   }
 
   void add_bands(int64_t request) {
-    const int64_t rows = args_.query_starts[request + 1] - args_.query_starts[request];
-    const int64_t first_position = args_.seq_lens[request] - rows;
+    const int64_t rows = batch_.query_starts[request + 1] - batch_.query_starts[request];
+    const int64_t first_position = batch_.seq_lens[request] - rows;
     for (int64_t head = 0; head < args_.cache.heads; ++head) {
       for (int64_t row = 0, end; row < rows; row = end) {
         end = std::min(rows, padded(first_position + row + 1) - first_position);
@@ -130,15 +141,15 @@ class Attention {
 
   Query query_of(const Band& band, int64_t index) const {
     const int64_t number = band.first_query + index;
-    const int64_t row = args_.query_starts[band.request] + number / group_;
+    const int64_t row = batch_.query_starts[band.request] + number / group_;
     const int64_t position =
-        args_.seq_lens[band.request] - (args_.query_starts[band.request + 1] - row);
+        batch_.seq_lens[band.request] - (batch_.query_starts[band.request + 1] - row);
     const int64_t first_key = args_.window ? std::max<int64_t>(0, position + 1 - args_.window) : 0;
     return {row, band.cached_head * group_ + number % group_, first_key, position};
   }
 
   PartialSoftmax partial_of(const Band& band, int64_t tile, float* memory) const {
-    return {memory + tile * partial_floats_, band.tile(tile).size(), args_.cache.value_width};
+    return {memory + tile * partial_floats_, band.tile(tile).size(), args_.out.width};
   }
 
   void walk(const Band& band, const Workspace& space) const {
@@ -192,15 +203,18 @@ class Attention {
       const Share rows = band.tile(tile);
       for (int64_t index = rows.begin; index < rows.end; ++index) {
         const Query& query = queries[index];
-        gather_row<T>(Row(args_.query, query.row, query.head), 0, key_depth_,
-                      space.queries + rows.begin * key_depth_, rows.size(), index - rows.begin);
+        gather_row(Row(args_.query, query.row, query.head), 0, key_depth_,
+                   space.queries + rows.begin * key_depth_, rows.size(), index - rows.begin);
       }
     }
   }
 
   Segment<T> locate(const Band& band, int64_t index, const Workspace& space) const {
+    if constexpr (std::is_same_v<T, Staged<T>>) {
+      if (is_staged()) return stage(band, index, space);
+    }
     const CachePanels<T> cache{args_.cache};
-    const int32_t* blocks = args_.block_table + band.request * args_.table_width;
+    const int32_t* blocks = batch_.block_table + band.request * batch_.table_width;
     const int64_t block_size = args_.cache.block_size;
     const int64_t end = query_of(band, band.queries - 1).position + 1;
     const auto keys_at = [&](int64_t key) {
@@ -216,7 +230,32 @@ class Attention {
       segment.next_keys[panel] = keys_at(key + kSegment < end ? key + kSegment : key);
       const T* values = cache.values(blocks[key / block_size], band.cached_head, key % block_size);
       segment.values[panel] =
-          end - key < kPanel ? only_first(end - key, values, space.last_values) : values;
+          end - key < kPanel ? only_first(end - key, values, space.panels) : values;
+    }
+    return segment;
+  }
+
+  Segment<T> stage(const Band& band, int64_t index, const Workspace& space) const {
+    const int32_t* blocks = batch_.block_table + band.request * batch_.table_width;
+    const int64_t block_size = args_.cache.block_size,
+                  panel_size = kPanel * (key_depth_ + value_depth_);
+    const int64_t first = query_of(band, 0).first_key;
+    const int64_t end = query_of(band, band.queries - 1).position + 1;
+
+    Segment<T> segment{};
+    segment.start = index * kSegment;
+    for (int64_t panel = 0; panel < kSegmentPanels; ++panel) {
+      const int64_t key = segment.start + panel * kPanel;
+      if (key + kPanel <= first || key >= end) continue;
+      T *keys = space.panels + panel * panel_size, *values = keys + kPanel * key_depth_;
+      staging_.stage(blocks[key / block_size], band.cached_head, key % block_size, end - key, keys,
+                     values, space.panels + kSegmentPanels * panel_size);
+      const int64_t next = key + kSegment < end ? key + kSegment : key;
+      const CachedToken later(args_.cache, blocks[next / block_size], band.cached_head,
+                              next % block_size);
+      segment.keys[panel] = keys;
+      segment.values[panel] = values;
+      segment.next_keys[panel] = static_cast<const T*>(later.address(kKeys));
     }
     return segment;
   }
@@ -243,9 +282,8 @@ class Attention {
     // A band's first tile brings the segment in for the others.
     const int64_t pace = rows.begin == 0 ? PanelReader<T>::kStepBytes : 0;
 
-    with_rows(rows.size(), [&]<int kRows>() {
-      score<kRows>(space.queries + rows.begin * key_depth_, segment, first, end, pace,
-                   space.scores);
+    for_each_pass(rows.size(), [&]<class Pass>() {
+      score<Pass>(space.queries + rows.begin * key_depth_, segment, first, end, pace, space.scores);
     });
     store(out.peaks(), splat(PartialSoftmax::kNoPeak));
     for (int64_t row = 0; row < rows.size(); ++row) {
@@ -253,20 +291,21 @@ class Attention {
       weigh(queries[rows.begin + row], segment.start + first * kPanel, end - first,
             space.scores + offset, space.weights + offset, out, row);
     }
-    with_rows(rows.size(),
-              [&]<int kRows>() { mix<kRows>(space.weights, segment, first, end, pace, out); });
+    for_each_pass(rows.size(),
+                  [&]<class Pass>() { mix<Pass>(space.weights, segment, first, end, pace, out); });
   }
 
-  template <int kRows>
-  [[gnu::noinline]] void score(const Operand<T>* queries, const Segment<T>& segment, int64_t first,
-                               int64_t end, int64_t pace, float* scores) const {
+  template <class Pass>
+  [[gnu::noinline, gnu::flatten]] void score(const Operand<T>* queries, const Segment<T>& segment,
+                                             int64_t first, int64_t end, int64_t pace,
+                                             float* scores) const {
     for (int64_t panel = first; panel < end; ++panel) {
-      PanelReader<T> keys{segment.keys[panel]};
+      PanelReader<T> keys(segment.keys[panel]);
       Prefetcher ahead(segment.values[panel], pace);
-      Tile<T, kRows> tile;
+      Tile<T, Pass> tile;
       tile.clear();
       tile.multiply(queries, key_depth_ / kPanel, keys, ahead);
-      tile.store_to(scores + panel * kRows * kPanel);
+      tile.store_to(scores + panel * Pass::kRows * kPanel);
     }
   }
 
@@ -314,17 +353,18 @@ class Attention {
     store(out.total(row), total);
   }
 
-  template <int kRows>
-  [[gnu::noinline]] void mix(const Operand<T>* weights, const Segment<T>& segment, int64_t first,
-                             int64_t end, int64_t pace, const PartialSoftmax& out) const {
+  template <class Pass>
+  [[gnu::noinline, gnu::flatten]] void mix(const Operand<T>* weights, const Segment<T>& segment,
+                                           int64_t first, int64_t end, int64_t pace,
+                                           const PartialSoftmax& out) const {
     for (int64_t start = 0; start < value_depth_; start += kPanel) {
-      Tile<T, kRows> tile;
+      Tile<T, Pass> tile;
       tile.clear();
       for (int64_t panel = first; panel < end; ++panel) {
-        PanelReader<T> values{segment.values[panel] + start * kPanel};
+        PanelReader<T> values(segment.values[panel] + start * kPanel);
         Prefetcher ahead(segment.next_keys[panel], pace);
         ahead.at += start * kPanel * sizeof(T);
-        tile.multiply(weights + panel * kRows * kPanel, 1, values, ahead);
+        tile.multiply(weights + panel * Pass::kRows * kPanel, 1, values, ahead);
       }
       tile.store_to(out.sums(0, start));
     }
@@ -346,14 +386,29 @@ class Attention {
 
   PitonRuntime& runtime_;
   const PitonAttention& args_;
+  const PitonBatch& batch_;
+  const Staging<Staged<T>> staging_;
   const int64_t group_, key_depth_, value_depth_, partial_floats_;
   std::vector<Band> bands_;
 };
 
+void attend(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, bool latent) {
+  with_type(args.cache.type, [&]<class T>() {
+    if (args.cache.layout == PITON_PANELS) return Attention<T>(runtime, args, rows, latent).run();
+    if (args.cache.layout == PITON_ROWS)
+      return Attention<Staged<T>>(runtime, args, rows, latent).run();
+    Attention<Operand<T>>(runtime, args, rows, latent).run();
+  });
+}
+
 }  // namespace
 
 void attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows) {
-  with_type(args.cache.type, [&]<class T>() { Attention<T>(runtime, args, rows).run(); });
+  attend(runtime, args, rows, false);
+}
+
+void attend_to_latents(PitonRuntime& runtime, const PitonAttention& args, int64_t rows) {
+  attend(runtime, args, rows, true);
 }
 
 }  // namespace piton::PITON_ISA

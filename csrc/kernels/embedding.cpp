@@ -1,5 +1,6 @@
 // Looks ids up in a plain table, or in a packed head that the embedding is tied to.
 #include "kernels/compressed_reader.h"
+#include "kernels/format.h"
 #include "kernels/kernels.h"
 
 namespace piton::PITON_ISA {
@@ -25,6 +26,21 @@ void restore_column(const PitonWeight& weight, int64_t column, BFloat16* out) {
   }
 }
 
+// For int8 codes without zeros.
+void dequantize_column(const PitonWeight& weight, int64_t column, Row out) {
+  const int64_t panel = column / kPanel, lane = column % kPanel;
+  const auto* words = static_cast<const uint32_t*>(weight.panels) +
+                      panel * kPanel * padded(weight.depth) / 4 + lane;
+  const Scales scales(weight, panel);
+  for (int64_t at = 0; at < weight.depth; at += kLanes) {
+    int8_t codes[kLanes];
+    for (int i = 0; i < kLanes; i += 4) write(codes + i, words[(at + i) / 4 * kPanel] ^ 0x80808080);
+    Floats own[kVectors];
+    scales.from(at / kPanel).read_scales(own);
+    out.store(at, load(codes) * own[lane / kLanes][lane % kLanes]);
+  }
+}
+
 }  // namespace
 
 void embedding(PitonRuntime& runtime, const PitonEmbedding& args, int64_t rows) {
@@ -33,7 +49,9 @@ void embedding(PitonRuntime& runtime, const PitonEmbedding& args, int64_t rows) 
     const int64_t id = args.ids[row];
     if (args.table.data) {
       std::memcpy(out.data, Row(args.table, id).data, out.width * size_of(out.type));
-    } else if (args.weight.headers) {
+    } else if (args.weight.storage == PITON_INT8) {
+      dequantize_column(args.weight, id, out);
+    } else if (args.weight.storage == PITON_COMPRESSED) {
       restore_column(args.weight, id, static_cast<BFloat16*>(out.data));
     } else {
       with_type(out.type,

@@ -72,6 +72,8 @@ PITON_INLINE Floats activated(PitonActivation activation, Floats x) {
       return x * sigmoid(1.59576912f * x * fma(x * x, splat(0.044715f), splat(1)));
     case PITON_TANH:
       return tanh(x);
+    case PITON_QUICK_GELU:
+      return x * sigmoid(1.702f * x);
     default:
       return x;
   }

@@ -7,7 +7,7 @@ namespace piton::PITON_ISA {
 void penalize(PitonRuntime& runtime, const PitonPenalize& args, int64_t rows) {
   constexpr int32_t kDone = -1;
   const int64_t vocabulary = args.logits.width;
-  int32_t* scratch = runtime.scratch<int32_t>(runtime.pool.threads() * vocabulary);
+  int32_t* scratch = runtime.scratch.take<int32_t>(runtime.pool.threads() * vocabulary);
   runtime.pool.run(rows, [&](int64_t row, int thread) {
     const auto [start, generated, end] = args.spans[row];
     const auto [repetition, frequency, presence] = args.penalties[row];

@@ -72,6 +72,22 @@ struct Row {
   }
 };
 
+// `tensor` from this row and head on.
+inline PitonTensor starting_at(PitonTensor tensor, int64_t row, int64_t head = 0) {
+  tensor.data = Row(tensor, row, head).data;
+  return tensor;
+}
+
+// Contiguous rows [heads, width] at `data`.
+inline PitonTensor rows_at(void* data, PitonType type, int64_t heads, int64_t width) {
+  return {data, type, heads, width, heads * width, width};
+}
+
+// Fills `to`, with zeros past the width of `from`.
+inline void copy(Row from, Row to) {
+  for (int64_t at = 0; at < to.width; at += kLanes) to.store(at, from.load(at));
+}
+
 // Part `index` of [0, total) cut into `parts` nearly equal ones.
 struct Share {
   Share(int64_t total, int64_t parts, int64_t index)

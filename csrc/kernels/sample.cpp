@@ -160,7 +160,7 @@ int64_t sample_row(const PitonSample& args, int64_t row, Candidates candidates) 
 
 void sample(PitonRuntime& runtime, const PitonSample& args, int64_t rows) {
   const int64_t size = ceil_div(args.logits.width, kLanes) * kLanes;
-  float* scratch = runtime.scratch<float>(runtime.pool.threads() * 2 * size);
+  float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * 2 * size);
   runtime.pool.run(rows, [&](int64_t row, int thread) {
     float* weights = scratch + thread * 2 * size;
     int32_t* tokens = reinterpret_cast<int32_t*>(weights + size);

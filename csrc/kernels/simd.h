@@ -32,19 +32,24 @@ using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+using Quarters [[gnu::vector_size(kLanes)]] = int8_t;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Not memcpy, which GCC takes for a move of integers. It then keeps a tile's sums in both types.
+template <class Value>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  Value value;
+};
+
 template <class Value>
 PITON_INLINE Value read(const void* from) {
-  Value value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<Value>*>(from)->value;
 }
 
 template <class Value>
 PITON_INLINE void write(void* to, Value value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<Value>*>(to)->value = value;
 }
 
 // Subtracting zero keeps every value, -0 too, and so compiles to the broadcast alone.
@@ -66,6 +71,17 @@ PITON_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 #else
   return a * b + c;
+#endif
+}
+
+// sum + a * b, in the register that holds the sum. With only 16 registers, the compiler's own
+// choice of instruction moves the sums of a tile about, and spills some.
+PITON_INLINE Floats accumulated(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
 #endif
 }
 
@@ -103,6 +119,24 @@ PITON_INLINE auto reduce(Vector x, Combine combine) {
   }
 }
 
+// Swaps rows and lanes, by exchanging ever smaller blocks.
+template <int kBlock = kLanes / 2>
+PITON_INLINE void transpose(Words (&rows)[kLanes]) {
+  if constexpr (kBlock > 0) {
+    PITON_UNROLL for (int row = 0; row < kLanes; ++row) {
+      if (row & kBlock) continue;
+      [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+        const Floats a = Floats(rows[row]), b = Floats(rows[row + kBlock]);
+        rows[row] = Words(
+            __builtin_shufflevector(a, b, kLane & kBlock ? kLanes + kLane - kBlock : kLane...));
+        rows[row + kBlock] = Words(
+            __builtin_shufflevector(a, b, kLane & kBlock ? kLanes + kLane : kLane + kBlock...));
+      }(std::make_integer_sequence<int, kLanes>());
+    }
+    transpose<kBlock / 2>(rows);
+  }
+}
+
 template <class Vector>
 PITON_INLINE auto sum_of(Vector x) {
   return reduce(x, [](Vector a, Vector b) { return a + b; });
@@ -131,6 +165,25 @@ PITON_INLINE Words widen(Halves x) {
 #endif
 }
 
+// The nearest integer, ties to even, for |x| < 2^22. Adding 1.5 * 2^23 leaves it in the low bits.
+PITON_INLINE Ints nearest(Floats x) { return Ints(Words(x + 0x1.8p23f) - Words(splat(0x1.8p23f))); }
+
+PITON_INLINE Floats load(const int8_t* from) {
+#if defined(__AVX512F__)
+  return to_floats(Ints(_mm512_cvtepi8_epi32(read<__m128i>(from))));
+#elif defined(__AVX2__)
+  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)))));
+#else
+  return __builtin_convertvector(read<Quarters>(from), Floats);
+#endif
+}
+
+// Both keep the low bits.
+PITON_INLINE void store(int16_t* to, Ints x) { write(to, __builtin_convertvector(x, Halves)); }
+PITON_INLINE void store(int8_t* to, Ints x) {
+  write(to, __builtin_convertvector(__builtin_convertvector(x, Halves), Quarters));
+}
+
 PITON_INLINE Floats load(const float* from) { return read<Floats>(from); }
 PITON_INLINE void store(float* to, Floats x) { write(to, x); }
 
@@ -146,19 +199,21 @@ PITON_INLINE void store(BFloat16* to, Floats x) {
 #endif
 }
 
-PITON_INLINE Floats load(const Float16* from) {
+PITON_INLINE Floats from_float16(Halves bits) {
 #if defined(__AVX512F__)
-  return _mm512_cvtph_ps(read<__m256i>(from));
+  return _mm512_cvtph_ps(__m256i(bits));
 #elif defined(__AVX2__)
-  return _mm256_cvtph_ps(read<__m128i>(from));
+  return _mm256_cvtph_ps(__m128i(bits));
 #else
-  const Words half = widen(read<Halves>(from));
+  const Words half = widen(bits);
   const Words shifted = (half & 0x7fff) << 13;
   const Words finite = Words(Floats(shifted) * 0x1p112f);
   const Words magnitude = (half & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
   return Floats(magnitude | (half & 0x8000) << 16);
 #endif
 }
+
+PITON_INLINE Floats load(const Float16* from) { return from_float16(read<Halves>(from)); }
 
 PITON_INLINE void store(Float16* to, Floats x) {
 #if defined(__AVX512F__)

@@ -10,14 +10,46 @@ namespace piton::PITON_ISA {
 
 constexpr int kVectors = kPanel / kLanes;
 
-// As many rows as leave registers for one step of the panel.
+// kSums is the most that leave registers for a whole step of the panel.
 #if defined(__AVX512F__)
-constexpr int kTileRows = 12;
-#elif defined(__AVX2__) || defined(__aarch64__)
-constexpr int kTileRows = 3;
+constexpr int kTileRows = 12, kSums = 24;
+#elif defined(__AVX2__)
+constexpr int kTileRows = 6, kSums = 8;
+#elif defined(__aarch64__)
+constexpr int kTileRows = 4, kSums = 24;
 #else
-constexpr int kTileRows = 1;
+constexpr int kTileRows = 2, kSums = 8;
 #endif
+
+// A tile with too many sums goes down the panel twice, taking every other vector of columns.
+constexpr int passes_for(int64_t rows) { return rows * kVectors > kSums ? 2 : 1; }
+
+template <int kRowCount, int kIndex>
+struct Pass {
+  static constexpr int kRows = kRowCount, kFirst = kIndex, kStride = passes_for(kRows);
+  static constexpr bool kIsLast = kIndex + 1 == kStride;
+
+  template <class Body>
+  PITON_INLINE static void each_vector(const Body& body) {
+    PITON_UNROLL for (int v = kIndex; v < kVectors; v += kStride) body(v);
+  }
+  template <class Body>
+  PITON_INLINE static void each(const Body& body) {
+    PITON_UNROLL for (int row = 0; row < kRows; ++row) {
+      PITON_UNROLL for (int v = kIndex; v < kVectors; v += kStride) body(row, v);
+    }
+  }
+};
+
+// Calls body.template operator()<Pass>() for each pass of a tile.
+template <int kRows = 1, class Body>
+PITON_INLINE void for_each_pass(int64_t rows, const Body& body) {
+  if constexpr (kRows < kTileRows) {
+    if (rows > kRows) return for_each_pass<kRows + 1>(rows, body);
+  }
+  body.template operator()<Pass<kRows, 0>>();
+  if constexpr (passes_for(kRows) == 2) body.template operator()<Pass<kRows, 1>>();
+}
 
 // The type in which rows meet a panel of T.
 #if defined(__AVX512BF16__)
@@ -33,20 +65,22 @@ constexpr int64_t chunk_index(int64_t rows, int64_t row, int64_t at) {
   return at / kPanel * rows * kPanel + row * kPanel + at % kPanel;
 }
 
-// Copies `depth` elements of a row of T, beginning at `start`, into one row of a tile.
-template <class T>
-PITON_INLINE void gather_row(Row from, int64_t start, int64_t depth, Operand<T>* tile, int64_t rows,
-                             int64_t row) {
-  from = from.of<T>();
-  for (int64_t at = 0; at < depth; at += kPanel, tile += rows * kPanel) {
-    if (std::is_same_v<T, Operand<T>> && start + at + kPanel <= from.width) {
-      std::memcpy(tile + row * kPanel, from.address(start + at), kPanel * sizeof(T));
-      continue;
+// Copies `depth` elements of a row, beginning at `start`, into one row of a tile.
+template <class X>
+void gather_row(Row given, int64_t start, int64_t depth, X* tile, int64_t rows, int64_t row) {
+  with_type(given.type, [=]<class T>() {
+    const Row from = given.of<T>();
+    X* to = tile + row * kPanel;
+    for (int64_t at = start; at < start + depth; at += kPanel, to += rows * kPanel) {
+      if (std::is_same_v<T, X> && at + kPanel <= from.width) {
+        std::memcpy(to, from.address(at), kPanel * sizeof(T));
+        continue;
+      }
+      PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        store(to + lane, from.load(at + lane));
+      }
     }
-    PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(tile + row * kPanel + v * kLanes, from.load(start + at + v * kLanes));
-    }
-  }
+  });
 }
 
 // One step of a panel: floats, or pairs of bfloat16.
@@ -55,6 +89,11 @@ using Step = Words[kVectors];
 template <class T>
 struct PanelReader {
   static constexpr int64_t kStepBytes = kPanel * kStepDepth<T> * sizeof(T);
+
+  PanelReader() = default;
+  explicit PanelReader(const T* at) : at(at) {}
+  PanelReader(const PitonWeight& weight, int64_t panel)
+      : at(static_cast<const T*>(weight.panels) + panel * kPanel * padded(weight.depth)) {}
 
   PITON_INLINE void next(Step& step) {
     PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -70,14 +109,16 @@ struct PanelReader {
   const T* at;
 };
 
-// Asks for `pace` more bytes at each step, at most two cache lines, so that the memory works while
-// the tile computes. The address may lie outside any allocation.
+// Asks for `pace` more bytes at each step, at most two cache lines between the passes, so that the
+// memory works while the tile computes. The address may lie outside any allocation.
 struct Prefetcher {
   Prefetcher(const void* from, int64_t pace) : at(reinterpret_cast<uintptr_t>(from)), pace(pace) {}
 
+  template <class Pass>
   PITON_INLINE void next() {
-    __builtin_prefetch(reinterpret_cast<const void*>(at));
-    __builtin_prefetch(reinterpret_cast<const void*>(at + 64));
+    PITON_UNROLL for (int line = Pass::kFirst; line < 2; line += Pass::kStride) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at + 64 * line));
+    }
     at += pace;
   }
 
@@ -85,34 +126,37 @@ struct Prefetcher {
   int64_t pace;
 };
 
-template <class T, int kRows>
+template <class T, class Pass>
 struct Tile {
+  static constexpr int kRows = Pass::kRows;
+
   PITON_INLINE void clear() {
-    each([&](int row, int v) { sums[row][v] = Floats{}; });
+    Pass::each([&](int row, int v) { sums[row][v] = Floats{}; });
   }
   PITON_INLINE void load_from(const float* chunk) {
-    each([&](int row, int v) { sums[row][v] = load(chunk + row * kPanel + v * kLanes); });
+    Pass::each([&](int row, int v) { sums[row][v] = load(chunk + row * kPanel + v * kLanes); });
   }
   PITON_INLINE void store_to(float* chunk) const {
-    each([&](int row, int v) { store(chunk + row * kPanel + v * kLanes, sums[row][v]); });
+    Pass::each([&](int row, int v) { store(chunk + row * kPanel + v * kLanes, sums[row][v]); });
   }
 
   // Adds the product of `chunks` chunks of the rows with as much of the panel.
-  template <class Reader>
-  PITON_INLINE void multiply(const Operand<T>* x, int64_t chunks, Reader& panel,
-                             Prefetcher& prefetcher) {
+  template <class X, class Reader>
+  PITON_INLINE void multiply(const X* x, int64_t chunks, Reader& panel, Prefetcher& prefetcher) {
     // A tall tile is one of many, whose rows come from a further cache.
     uintptr_t later_rows = reinterpret_cast<uintptr_t>(x) + 4096;
     for (; chunks > 0; --chunks, x += (kRows - 1) * kPanel) {
-      for (const auto* end = x + kPanel; x != end; x += kStepDepth<T>) {
-        Step step;
-        panel.next(step);
-        prefetcher.next();
-        if constexpr (kRows > 8) {
-          __builtin_prefetch(reinterpret_cast<const void*>(later_rows));
-          later_rows += kRows * kStepDepth<T> * sizeof *x;
+      for (const auto* end = x + kPanel; x != end;) {
+        PITON_UNROLL for (int turn = 0; turn < kUnrolled; ++turn, x += kStepDepth<T>) {
+          Step step;
+          panel.next(step);
+          prefetcher.next<Pass>();
+          if constexpr (kRows > 8) {
+            __builtin_prefetch(reinterpret_cast<const void*>(later_rows));
+            later_rows += kRows * kStepDepth<T> * sizeof *x;
+          }
+          add(x, step);
         }
-        add(x, step);
       }
     }
   }
@@ -120,40 +164,27 @@ struct Tile {
   Floats sums[kRows][kVectors];
 
  private:
-  template <class Body>
-  PITON_INLINE static void each(const Body& body) {
-    PITON_UNROLL for (int row = 0; row < kRows; ++row) {
-      PITON_UNROLL for (int v = 0; v < kVectors; ++v) body(row, v);
-    }
-  }
+  // Half a step is so little work that the loop's own instructions count.
+  static constexpr int kUnrolled = Pass::kStride == 1 ? 1 : 4 / kStepDepth<T>;
 
   PITON_INLINE void add(const float* x, const Step& step) {
     PITON_UNROLL for (int depth = 0; depth < kStepDepth<T>; ++depth) {
-      each([&](int row, int v) {
+      Pass::each([&](int row, int v) {
         Words weights = step[v];
         if (kStepDepth<T> == 2) weights = depth == 0 ? weights << 16 : weights & 0xffff0000;
-        sums[row][v] = fma(splat(x[row * kPanel + depth]), Floats(weights), sums[row][v]);
+        sums[row][v] = accumulated(sums[row][v], splat(x[row * kPanel + depth]), Floats(weights));
       });
     }
   }
 
 #if defined(__AVX512BF16__)
   PITON_INLINE void add(const BFloat16* x, const Step& step) {
-    each([&](int row, int v) {
+    Pass::each([&](int row, int v) {
       const Words pair = read<uint32_t>(x + row * kPanel) + Words{};
       sums[row][v] = _mm512_dpbf16_ps(sums[row][v], __m512bh(step[v]), __m512bh(pair));
     });
   }
 #endif
 };
-
-// Calls body.template operator()<rows>().
-template <int kRows = 1, class Body>
-PITON_INLINE void with_rows(int64_t rows, const Body& body) {
-  if constexpr (kRows < kTileRows) {
-    if (rows > kRows) return with_rows<kRows + 1>(rows, body);
-  }
-  body.template operator()<kRows>();
-}
 
 }  // namespace piton::PITON_ISA

@@ -23,12 +23,10 @@ void unpack(PitonRuntime& runtime, const PitonUnpack& args, int64_t rows) {
   const PitonWeight& weight = args.weight;
   runtime.pool.run(ceil_div(args.out.width, kPanel), [&](int64_t nth, int) {
     const int64_t panel = args.first_column / kPanel + nth;
-    if (weight.headers) {
+    if (weight.storage == PITON_COMPRESSED) {
       unpack_panel(CompressedReader(weight, panel), args.out, rows, nth * kPanel);
     } else {
-      const auto* panels = static_cast<const BFloat16*>(weight.panels);
-      const PanelReader<BFloat16> reader{panels + panel * kPanel * padded(weight.depth)};
-      unpack_panel(reader, args.out, rows, nth * kPanel);
+      unpack_panel(PanelReader<BFloat16>(weight, panel), args.out, rows, nth * kPanel);
     }
   });
 }

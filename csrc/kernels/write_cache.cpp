@@ -1,5 +1,6 @@
 // Scatters keys and values into their slots. It writes no byte that belongs to another slot.
 #include "kernels/cache.h"
+#include "kernels/cache_rows.h"
 #include "kernels/kernels.h"
 #include "kernels/rotation.h"
 
@@ -18,6 +19,12 @@ void write_head(const PitonWriteCache& args, int64_t row, int64_t head, T* key) 
     rotate<T>(args.rotation, row, given, Row(key, cache.type, given.width));
   } else {
     std::memcpy(key, given.data, given.width * sizeof(T));
+  }
+  if (cache.layout != PITON_PANELS) {
+    const CachedToken cached(cache, block, head, offset);
+    cached.write(kKeys, Row(key, kTypeOf<T>, given.width));
+    cached.write(kValues, Row(args.value, row, head));
+    return;
   }
   // The padding is multiplied too, so it must not keep what the block held before.
   const int64_t depth = padded(given.width);
@@ -42,7 +49,7 @@ void write_cache(PitonRuntime& runtime, const PitonWriteCache& args, int64_t row
     // Neighbouring tokens share cache lines, so a task takes a run of rows of one head.
     constexpr int64_t kTaskRows = 64;
     const int64_t runs = ceil_div(rows, kTaskRows), depth = padded(args.cache.key_width);
-    T* keys = runtime.scratch<T>(runtime.pool.threads() * depth);
+    T* keys = runtime.scratch.take<T>(runtime.pool.threads() * depth);
     runtime.pool.run(args.cache.heads * runs, [&](int64_t task, int thread) {
       const Share run(rows, runs, task % runs);
       for (int64_t row = run.begin; row < run.end; ++row) {

@@ -35,21 +35,35 @@ const char* check(const PitonWriteCache& args, int64_t rows) {
   return check(args.rotation, rows);
 }
 
-const char* check(const PitonAttention& args, int64_t rows) {
-  if (args.query_starts[0] != 0) return "query_starts must begin at 0";
-  for (int64_t request = 0; args.query_starts[request] < rows; ++request) {
-    if (request == args.requests) return "query_starts must end at the row count";
-    const int64_t start = args.query_starts[request], end = args.query_starts[request + 1];
+const char* check(const PitonBatch& batch, const PitonCache& cache, int64_t rows) {
+  if (batch.query_starts[0] != 0) return "query_starts must begin at 0";
+  for (int64_t request = 0; batch.query_starts[request] < rows; ++request) {
+    if (request == batch.requests) return "query_starts must end at the row count";
+    const int64_t start = batch.query_starts[request], end = batch.query_starts[request + 1];
     if (end < start || end > rows) return "query_starts must rise to the row count";
-    const int64_t length = args.seq_lens[request];
+    const int64_t length = batch.seq_lens[request];
     if (length < end - start) return "a sequence is shorter than its queries";
-    const int64_t blocks = (length + args.cache.block_size - 1) / args.cache.block_size;
-    if (blocks > args.table_width) return "a sequence is longer than its block table";
-    if (!all_within(args.block_table + request * args.table_width, blocks, 0, args.cache.blocks)) {
+    const int64_t blocks = (length + cache.block_size - 1) / cache.block_size;
+    if (blocks > batch.table_width) return "a sequence is longer than its block table";
+    if (!all_within(batch.block_table + request * batch.table_width, blocks, 0, cache.blocks)) {
       return "a block is outside the cache";
     }
   }
   return nullptr;
+}
+
+const char* check(const PitonAttention& args, int64_t rows) {
+  return check(args.batch, args.cache, rows);
+}
+
+const char* check(const PitonLatentAttention& args, int64_t rows) {
+  return check(args.batch, args.cache, rows);
+}
+
+const char* check(const PitonExperts& args, int64_t rows) {
+  return all_within(args.experts, rows * args.top_k, -1, args.down.matrices)
+             ? nullptr
+             : "an expert is outside the stack";
 }
 
 const char* check(const PitonPenalize& args, int64_t rows) {

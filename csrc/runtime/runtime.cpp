@@ -8,7 +8,8 @@
 namespace piton {
 
 // One for each compilation of kernels/table.cpp.
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,
+    avx512_bf16_kernels;
 
 namespace {
 
@@ -25,9 +26,11 @@ std::vector<InstructionSet> supported() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) {
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) {
     sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
   }
+  if (vnni) sets.push_back({"avx512_vnni", &avx512_vnni_kernels});
   if (avx512) sets.push_back({"avx512", &avx512_kernels});
   if (avx2) sets.push_back({"avx2", &avx2_kernels});
 #endif
@@ -60,22 +63,22 @@ std::vector<std::string> instruction_sets() {
 PitonRuntime::PitonRuntime(const std::string& instruction_set, int threads)
     : kernels(piton::kernels_for(instruction_set)), pool(piton::positive(threads)) {}
 
-void* PitonRuntime::reserve(size_t bytes) {
+void* piton::Scratch::reserve(size_t bytes) {
 #if defined(__SANITIZE_ADDRESS__)
   // An exact fit, so that an overrun is seen.
   constexpr size_t kGrain = 64;
-  scratch_bytes_ = 0;
+  bytes_ = 0;
 #else
   // Huge pages are physically contiguous, so a block that fits a cache does not collide in it.
   constexpr size_t kGrain = 2 << 20;
 #endif
-  if (bytes > scratch_bytes_) {
+  if (bytes > bytes_) {
     const size_t rounded = (bytes + kGrain - 1) / kGrain * kGrain;
     void* memory = std::aligned_alloc(kGrain, rounded);
     if (!memory) throw std::bad_alloc();
     madvise(memory, rounded, MADV_HUGEPAGE);
-    scratch_.reset(memory);
-    scratch_bytes_ = rounded;
+    memory_.reset(memory);
+    bytes_ = rounded;
   }
-  return scratch_.get();
+  return memory_.get();
 }

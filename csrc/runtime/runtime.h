@@ -18,6 +18,22 @@ struct Kernels {
 #undef PITON_MEMBER
 };
 
+// Aligned memory of any content, which grows to the most that was asked of it.
+class Scratch {
+ public:
+  // Valid until the next call.
+  template <class T>
+  T* take(int64_t count) {
+    return static_cast<T*>(reserve(count * sizeof(T)));
+  }
+
+ private:
+  void* reserve(size_t bytes);
+
+  std::unique_ptr<void, decltype(&std::free)> memory_{nullptr, std::free};
+  size_t bytes_ = 0;
+};
+
 // Those that this machine can run, fastest first.
 std::vector<std::string> instruction_sets();
 
@@ -27,18 +43,9 @@ std::vector<std::string> instruction_sets();
 struct PitonRuntime {
   PitonRuntime(const std::string& instruction_set, int threads);
 
-  // Aligned memory of any content, valid until the next call.
-  template <class T>
-  T* scratch(int64_t count) {
-    return static_cast<T*>(reserve(count * sizeof(T)));
-  }
-
   const piton::Kernels& kernels;
   piton::ThreadPool pool;
-
- private:
-  void* reserve(size_t bytes);
-
-  std::unique_ptr<void, decltype(&std::free)> scratch_{nullptr, std::free};
-  size_t scratch_bytes_ = 0;
+  piton::Scratch scratch;
+  // For what a kernel keeps while it calls others, which take the scratch.
+  piton::Scratch staging;
 };

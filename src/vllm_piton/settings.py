@@ -12,7 +12,9 @@ from vllm_piton.errors import StartupError
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True)
 
-    cpu_instruction_set: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = "auto"
+    cpu_instruction_set: Literal[
+        "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"
+    ] = "auto"
     cpu_threads: int | None = Field(default=None, ge=1, le=1024)
     compress_weights: bool | None = None
 

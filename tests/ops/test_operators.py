@@ -21,7 +21,8 @@ def arguments(operator):
         torch.arange(3),
     )
     rotation = rows, torch.rand(5, 8), False
-    cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8)
+    cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8), None, None
+    per_head = [[torch.rand(2, 8, 8)]] * 3
     layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 3], [4], [[0]])]
     ones = torch.ones(3)
     return {
@@ -37,6 +38,22 @@ def arguments(operator):
         ops.write_cache: (heads, heads, *cache, rows),
         ops.rotary_write_cache: (heads, heads, *rotation, heads, *cache, rows),
         ops.paged_attention: (heads + 1, None, heads, *cache, *layout, 1.0, 0, 0.0, None, None),
+        ops.latent_attention: (heads + 1, heads, heads, *cache, *layout, *per_head, 8, 1.0, 0),
+        ops.route: (x, None, 2, 4, 2, True, True, 1.0),
+        ops.experts: (
+            x,
+            ones[:, None],
+            rows.int()[:, None],
+            [torch.rand(3, 64, 8)],
+            None,
+            [torch.rand(3, 8, 5)],
+            None,
+            3,
+            5,
+            "silu",
+            0.0,
+            0.0,
+        ),
         ops.penalize: (x, rows.int(), rows.int().repeat(3, 1), torch.rand(3, 3)),
         ops.sample: (x, ones, rows, ones, ones, rows, rows),
     }[operator]
@@ -71,7 +88,9 @@ def test_a_sink_is_one_more_key_with_a_value_of_zero():
     query, keys, values, sinks = torch.randn(1, 2, 8), *torch.randn(2, 1, 4, 2, 8), torch.randn(2)
     out, log_sum_exp = torch.empty(1, 2, 8), torch.empty(1, 2)
     layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 1], [4], [[0]])]
-    ops.paged_attention(out, log_sum_exp, query, keys, values, *layout, 0.5, 0, 0.0, sinks, None)
+    ops.paged_attention(
+        out, log_sum_exp, query, keys, values, None, None, *layout, 0.5, 0, 0.0, sinks, None
+    )
     for head in range(2):
         scores = torch.cat((keys[0, :, head] @ query[0, head] * 0.5, sinks[head, None]))
         torch.testing.assert_close(out[0, head], scores.softmax(0)[:-1] @ values[0, :, head])

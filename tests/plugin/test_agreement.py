@@ -4,9 +4,15 @@ import pytest
 import torch
 
 from tests.support.checkpoints import CONFIGS, random_prompts
-from tests.support.engines import SMOL, core_of, engine, generate, preemptions, tokens_of, worker_of
+from tests.support.engines import SMOL, core_of, engine, generate, tokens_of, worker_of
 from tests.support.kernels import INSTRUCTION_SETS
-from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens, reported
+from tests.support.oracle import (
+    FLOAT32_BOUND,
+    Oracle,
+    all_tokens,
+    assert_agrees_in_every_situation,
+    reported,
+)
 
 full = pytest.mark.full
 LENGTHS = (1, 31, 64, 101, 150)
@@ -17,21 +23,6 @@ TEXT = (
     "winter of despair, we had everything before us, we had nothing before us, we were all going "
     "direct to Heaven, we were all going direct the other way"
 )
-
-
-def assert_agrees_in_every_situation(llm, oracle, prompts, crowd):
-    """The engine's cache must be too small for `crowd` to grow side by side."""
-    fresh = generate(llm, prompts, prompt_logprobs=2)
-    assert oracle.worst_error(fresh) < FLOAT32_BOUND
-
-    generate(llm, prompts[-1:])
-    (repeated,) = generate(llm, prompts[-1:])
-    assert repeated.num_cached_tokens >= 64
-    assert oracle.worst_error([repeated]) < FLOAT32_BOUND
-
-    crowded = generate(llm, crowd, max_tokens=70, prompt_logprobs=2)
-    assert preemptions(crowded) > 0
-    assert oracle.worst_error(crowded) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=full)])

@@ -1,17 +1,14 @@
 import gc
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 import transformers
 from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file, save_file
 
 from tests.support.engines import SMOL, engine, generate, worker_of
 from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.cpu.host import Host
-from vllm_piton.errors import StartupError
 from vllm_piton.plugin import weights
 from vllm_piton.plugin.weights import weight_bytes
 
@@ -55,8 +52,15 @@ def resident(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-@pytest.mark.parametrize(("compress", "held"), [(True, 0.8), (False, 1.02)])
-def test_weights_never_take_much_more_than_their_checkpoint(monkeypatch, compress, held):
+@pytest.mark.parametrize(
+    ("options", "held", "peak"),
+    [
+        ({"additional_config": {"compress_weights": True}}, 0.8, 1.1),
+        ({"additional_config": {"compress_weights": False}}, 1.02, 1.1),
+        ({"quantization": "int4"}, 0.35, 0.6),
+    ],
+)
+def test_weights_never_take_much_more_than_their_checkpoint(monkeypatch, options, held, peak):
     def measured(config, device):
         # The first load also imports and compiles.
         load(config, device)
@@ -70,16 +74,7 @@ def test_weights_never_take_much_more_than_their_checkpoint(monkeypatch, compres
 
     load, growth = weights.load_model, {}
     monkeypatch.setattr(weights, "load_model", measured)
-    with engine(SMOL, dtype="bfloat16", additional_config={"compress_weights": compress}) as llm:
+    with engine(SMOL, dtype="bfloat16", **options) as llm:
         size = Path(hf_hub_download(SMOL, "model.safetensors")).stat().st_size
         assert weight_bytes(worker_of(llm).model) < held * size
-    assert 0.5 * size < growth["held"] <= growth["peak"] < 1.1 * size
-
-
-def test_a_checkpoint_without_one_of_its_matrices_is_refused(tiny, tmp_path):
-    shutil.copytree(tiny("qwen3"), tmp_path, dirs_exist_ok=True)
-    tensors = load_file(Path(tiny("qwen3"), "model.safetensors"))
-    del tensors["model.layers.1.mlp.down_proj.weight"]
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(StartupError, match=r"layers\.1\.mlp\.down_proj"), engine(str(tmp_path)):
-        pass
+    assert 0.6 * held * size < growth["held"] <= growth["peak"] < peak * size

@@ -111,8 +111,8 @@ def test_asking_for_ascend():
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"data_parallel_size": 2}, "data parallelism"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),
-        ({"quantization": "fp8"}, "quantized weights"),
-        ({"kv_cache_dtype": "fp8"}, "a quantized cache"),
+        ({"quantization": "fp8"}, "cannot quantize a checkpoint to fp8"),
+        ({"kv_cache_dtype": "fp8"}, "other cache types"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
         ({"kv_offloading_size": 1}, "cache transfer"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
@@ -136,7 +136,7 @@ def test_a_program_gets_the_refusal_as_an_exception(tiny, options, message):
 
 @full
 @pytest.mark.parametrize(
-    ("family", "message"), [("Mixtral", "mixtures of experts"), ("Mamba2", "state-space models")]
+    ("family", "message"), [("DeepseekV32", "sparse attention"), ("Mamba2", "state-space models")]
 )
 def test_a_model_family_that_is_not_built(tmp_path, family, message):
     config = getattr(transformers, f"{family}Config")(architectures=[f"{family}ForCausalLM"])

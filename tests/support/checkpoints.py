@@ -26,6 +26,70 @@ _MIXED = {
     "query_pre_attn_scalar": 24,
 }
 
+_LATENT = _SIZES | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 72,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 40,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+# Published checkpoints state these, and vLLM goes by them.
+_V3 = _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "q_lora_rank": 48}
+_REAL_ATTENTION = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
+
+EXPERT_CONFIGS = {
+    "deepseek_v2": lambda: transformers.DeepseekV2Config(
+        **_LATENT, q_lora_rank=None, topk_method="group_limited_greedy"
+    ),
+    "deepseek_v3": lambda: transformers.DeepseekV3Config(**_V3, rope_parameters=dict(_YARN)),
+    "deepseek_v3_wide": lambda: transformers.DeepseekV3Config(
+        **_V3 | _REAL_ATTENTION, rope_parameters=dict(_YARN)
+    ),
+    "mixtral": lambda: transformers.MixtralConfig(**_SIZES, num_local_experts=5),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
+        **_SIZES, head_dim=32, num_experts=9, num_experts_per_tok=3, moe_intermediate_size=64
+    ),
+    # Sinks, biases on the experts, and a clamped, interleaved gate.
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        **_SIZES | _MIXED,
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        rope_parameters=_YARN | {"mscale": None, "mscale_all_dim": None, "truncate": False},
+    ),
+    # Through vLLM's Transformers back end, with a gated shared expert.
+    "qwen2_moe": lambda: transformers.Qwen2MoeConfig(
+        **_SIZES,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        shared_expert_intermediate_size=64,
+    ),
+}
+
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**_SIZES, tie_word_embeddings=True, mlp_bias=True),
     "qwen2": lambda: transformers.Qwen2Config(**_SIZES),
@@ -50,12 +114,13 @@ def write_checkpoint(config, folder):
     generator = torch.Generator().manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in model.parameters():
+        corrections = (each for name, each in model.named_buffers() if "correction" in name)
+        for parameter in (*model.parameters(), *corrections):
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() == 1:
                 parameter += 0.2 * noise
             else:
-                parameter.copy_(noise * 1.3 * parameter.shape[1] ** -0.5)
+                parameter.copy_(noise * 1.3 * parameter.shape[-1] ** -0.5)
             # Every type then holds the same weights.
             parameter.copy_(parameter.bfloat16())
     model.save_pretrained(folder)

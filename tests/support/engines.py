@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from vllm import LLM, SamplingParams
 
+from vllm_piton.devices.cpu.quantized import INT4, is_quantized
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Small enough that ordinary prompts cross blocks and chunks.
@@ -38,6 +40,18 @@ def core_of(llm):
 
 def worker_of(llm):
     return core_of(llm).model_executor.driver_worker.worker
+
+
+def quantized_weights_of(llm):
+    """How many it holds as codes, with their padding."""
+    count = 0
+    for method in {
+        getattr(module, "quant_method", None) for module in worker_of(llm).model.modules()
+    }:
+        for weight in filter(is_quantized, getattr(method, "weights", ())):
+            codes, *_, (storage, _, _) = weight
+            count += codes.numel() * (2 if storage == INT4 else 1)
+    return count
 
 
 def generate(llm, prompts, params=None, **options):

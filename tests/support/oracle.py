@@ -3,14 +3,19 @@
 import torch
 import transformers
 
+from tests.support.engines import generate, preemptions
+
 FLOAT32_BOUND = 2e-3
 
 
 class Oracle:
     def __init__(self, model, dtype=torch.float32):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, attn_implementation="eager"
-        )
+        """`model` is a model, or its name."""
+        if isinstance(model, str):
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                model, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+            )
+        self.model = model
 
     @torch.no_grad()
     def logits(self, tokens, **inputs):
@@ -26,6 +31,60 @@ class Oracle:
 
     def worst_error(self, outputs):
         return max(float((reported(each) - self.expected(each)).abs().max()) for each in outputs)
+
+
+def assert_agrees_in_every_situation(llm, oracle, prompts, crowd):
+    """The engine's cache must be too small for `crowd` to grow side by side."""
+    fresh = generate(llm, prompts, prompt_logprobs=2)
+    assert oracle.worst_error(fresh) < FLOAT32_BOUND
+
+    generate(llm, prompts[-1:])
+    (repeated,) = generate(llm, prompts[-1:])
+    assert repeated.num_cached_tokens >= 64
+    assert oracle.worst_error([repeated]) < FLOAT32_BOUND
+
+    crowded = generate(llm, crowd, max_tokens=70, prompt_logprobs=2)
+    assert preemptions(crowded) > 0
+    assert oracle.worst_error(crowded) < FLOAT32_BOUND
+
+
+def assert_rounds_as(outputs, oracle, unrounded):
+    """For float32 runs. `unrounded` is the oracle without its roundings to int8, if it has any."""
+    errors = torch.cat([(reported(each) - oracle.expected(each)).abs() for each in outputs])
+    of_rounding = torch.cat(
+        [(unrounded.expected(each) - oracle.expected(each)).abs() for each in outputs]
+    )
+    if of_rounding.any():
+        # An element at a tie may round the other way, which has no small bound. But that is rare.
+        assert errors.mean() < of_rounding.mean() / 4
+    else:
+        assert errors.max() < FLOAT32_BOUND
+
+
+def assert_within_twice_its_own_error(outputs, exact, rounded):
+    """On average, since a rounding that changes an expert or an int8 code has no small bound.
+
+    The last output's prompt must fill four blocks.
+    """
+    truth = [exact.expected(each) for each in outputs]
+
+    def error(values):
+        return torch.cat(
+            [(own - true).abs() for own, true in zip(values, truth, strict=True)]
+        ).mean()
+
+    bound = 2 * error(map(rounded.expected, outputs))
+    assert error(map(reported, outputs)) < bound
+
+    # The bound is tight enough to show one wrong position, or one wrong block.
+    output = outputs[-1]
+    tokens, end = all_tokens(output), len(output.prompt_token_ids)
+    positions = torch.arange(len(tokens))[None]
+    late = exact.expected(output, position_ids=positions + (positions >= end))
+    swapped = exact.expected(output, tokens[:96] + tokens[:32] + tokens[128:])
+    generated = sum(map(len, output.outputs[0].logprobs))
+    for wrong in (late, swapped):
+        assert (wrong - reported(output))[-generated:].abs().mean() > bound
 
 
 def all_tokens(output):

@@ -30,8 +30,8 @@ def require_room_for_weights(weights: int, memory: Memory) -> None:
     if weights > memory.available:
         raise StartupError(
             f"The model's weights take {format_bytes(weights)}, but only "
-            f"{format_bytes(memory.available)} of memory is available. Choose a smaller model or a "
-            "16-bit --dtype, free some memory, or raise the container's limit."
+            f"{format_bytes(memory.available)} of memory is available. Choose a smaller model, a "
+            "16-bit --dtype or a --quantization, free some memory, or raise the container's limit."
         )
 
 

@@ -1,7 +1,7 @@
 """What a page holds. How it is laid out is the device's choice."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -15,14 +15,25 @@ class PageShape:
     key_width: int
     value_width: int
     dtype: torch.dtype
+    # A latent page has the latents for its keys, and their rotary parts for its values.
+    latent: bool = False
+    # Whether it holds int8, and what has a scale of its own then.
+    scaled_by: Literal["token", "channel"] | None = None
 
 
 class LayerCache(NamedTuple):
-    """One layer's views of the backing allocation.
+    """One layer's cache, as the operators take it.
 
-    In each, the first dimension is the block, and a block is contiguous. The rest is known only to
-    the device's kernels.
+    In each of its views of the backing allocation, the first dimension is the block, and a block is
+    contiguous. The rest is known only to the device's kernels.
     """
 
     keys: torch.Tensor
     values: torch.Tensor
+    token_scales: torch.Tensor | None = None
+    # From the checkpoint, and so no view.
+    channel_scales: torch.Tensor | None = None
+
+    @property
+    def views(self) -> list[torch.Tensor]:
+        return [view for view in (self.keys, self.values, self.token_scales) if view is not None]

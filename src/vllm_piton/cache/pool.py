@@ -23,7 +23,7 @@ class CachePool:
     def byte_ranges(self, block: int, layers: Iterable[str] | None = None) -> list[ByteRange]:
         """Where `memory` holds a block of these layers, or of all. Cache groups may share bytes."""
         names = self.layers if layers is None else layers
-        pages = (view[block] for name in names for view in self.layers[name])
+        pages = (view[block] for name in names for view in self.layers[name].views)
         ranges = (
             ByteRange(page.data_ptr() - self.memory.data_ptr(), page.nbytes) for page in pages
         )

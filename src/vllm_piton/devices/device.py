@@ -9,6 +9,7 @@ from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.graph.plan import Plan
 from vllm_piton.graph.replay import Replay
 from vllm_piton.ops import Kernels
+from vllm_piton.quant.matrix import Matrix
 
 
 class Device(Protocol):
@@ -36,12 +37,12 @@ class Device(Protocol):
     def allocate(self, size: int) -> torch.Tensor:
         """Zeroed bytes that are taken from the available memory now, not on first use."""
 
-    def pack_weight(self, matrix: torch.Tensor) -> list[torch.Tensor]:
-        """A matrix in the form that the linear operators take. Its own content may be lost."""
+    def pack_weight(self, matrix: Matrix) -> list[torch.Tensor]:
+        """A matrix or a stack of them, as the operators take it. Its own content may be lost."""
 
     def replay_of(self, plan: Plan) -> Replay: ...
 
     def page_bytes(self, shape: PageShape) -> int: ...
 
-    def view_pages(self, pages: torch.Tensor, shape: PageShape) -> LayerCache:
-        """Lays one layer's cache out in `pages`, which are bytes [blocks, page_bytes or more]."""
+    def view_pages(self, memory: torch.Tensor, shape: PageShape) -> LayerCache:
+        """Lays one layer's cache out in `memory`, which is bytes [blocks, page_bytes or more]."""

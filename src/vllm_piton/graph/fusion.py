@@ -17,8 +17,6 @@ from vllm_piton.graph.rotation import rotary_from_parts
 
 aten = torch.ops.aten
 Changes = Mapping[Node, Node | None]
-# A gate and what it scales are multiplied in tiles of this many columns.
-_GATE_MULTIPLE = 32
 
 
 def _residual_and_norm(match: Matcher, norm: Node) -> Changes | None:
@@ -46,7 +44,7 @@ def _gate_into_linear(match: Matcher, gate: Node) -> Changes | None:
     if not linear or linear.result != product:
         return None
     x, weight, bias, out_features, dtype = linear.args
-    if dtype != x.dtype or out_features % (2 * _GATE_MULTIPLE):
+    if dtype != x.dtype or out_features % (2 * ops.GATE_MULTIPLE):
         return None
     fused = Node(ops.gated_linear.overload, (x, weight, bias, out_features, kind), gate.result)
     return {linear: fused, gate: None}

@@ -16,6 +16,7 @@ ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
         "gelu": functional.gelu,
         "gelu_tanh": partial(functional.gelu, approximate="tanh"),
         "tanh": torch.tanh,
+        "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     }
 )
 

@@ -1,8 +1,13 @@
 """Operators on one layer's cache, as `Device.view_pages` laid it out.
 
 The references read keys and values as [blocks, block_size, heads, width].
+
+An int8 cache has one of two kinds of scales. `token_scales` [blocks, block_size, heads, 2] take the
+largest magnitude of each key and value to 127. `channel_scales` [2, heads, key width + value width]
+are fixed scales, then offsets.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -11,20 +16,69 @@ from torch import Tensor
 from vllm_piton.ops.operator import like_first, operator
 from vllm_piton.ops.rotary import rotary
 
+_CACHE = ("key_cache", "value_cache", "token_scales")
 
-@operator(mutates=("key_cache", "value_cache"))
+
+def each_request(
+    rows: int, query_starts: Tensor, seq_lens: Tensor, block_table: Tensor
+) -> Iterator[tuple[slice, int, Tensor]]:
+    """Its rows, its length and its blocks."""
+    for request, (start, end) in enumerate(pairwise(query_starts.tolist())):
+        if start == rows:
+            return
+        yield slice(start, end), int(seq_lens[request]), block_table[request]
+
+
+def read_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    token_scales: Tensor | None,
+    channel_scales: Tensor | None,
+    blocks: Tensor,
+    positions: Tensor,
+) -> tuple[Tensor, ...]:
+    """Keys and values in float32."""
+    where = blocks[positions // key_cache.shape[1]], positions % key_cache.shape[1]
+    keys, values = key_cache[where].float(), value_cache[where].float()
+    if token_scales is not None:
+        return keys * token_scales[where][..., :1], values * token_scales[where][..., 1:]
+    if channel_scales is None:
+        return keys, values
+    both = (torch.cat((keys, values), dim=-1) - channel_scales[1]) * channel_scales[0]
+    return both.split((keys.shape[-1], values.shape[-1]), dim=-1)
+
+
+@operator(mutates=_CACHE)
 def write_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    token_scales: Tensor | None,
+    channel_scales: Tensor | None,
+    slots: Tensor,
 ) -> None:
     """Stores each row at its slot, which is block * block_size + offset. Slot -1 stores nothing."""
     written = slots >= 0
     block_size = key_cache.shape[1]
     where = slots[written] // block_size, slots[written] % block_size
-    key_cache[where] = key[written]
-    value_cache[where] = value[written]
+    first_channel = 0
+    for index, (cache, given) in enumerate(((key_cache, key), (value_cache, value))):
+        x = given[written].float()
+        if token_scales is not None:
+            scales = x.abs().amax(-1, keepdim=True) / 127
+            token_scales[..., index : index + 1][where] = scales
+            x = x / scales.where(scales != 0, 1)
+        elif channel_scales is not None:
+            scales, offsets = channel_scales.narrow(-1, first_channel, x.shape[-1])
+            x = x / scales + offsets
+        cache[where] = (x if cache.is_floating_point() else x.round().clamp(-128, 127)).to(
+            cache.dtype
+        )
+        first_channel += x.shape[-1]
 
 
-@operator(like_first, mutates=("key_cache", "value_cache"))
+@operator(like_first, mutates=_CACHE)
 def rotary_write_cache(
     query: Tensor,
     key: Tensor,
@@ -34,11 +88,13 @@ def rotary_write_cache(
     value: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
+    token_scales: Tensor | None,
+    channel_scales: Tensor | None,
     slots: Tensor,
 ) -> Tensor:
     """`rotary`, then `write_cache`. Returns the turned query."""
     query, key = rotary.reference(query, key, positions, cos_sin, interleaved)
-    write_cache.reference(key, value, key_cache, value_cache, slots)
+    write_cache.reference(key, value, key_cache, value_cache, token_scales, channel_scales, slots)
     return query
 
 
@@ -49,6 +105,8 @@ def paged_attention(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
+    token_scales: Tensor | None,
+    channel_scales: Tensor | None,
     query_starts: Tensor,
     seq_lens: Tensor,
     block_table: Tensor,
@@ -66,18 +124,14 @@ def paged_attention(
     is the score of one more key, whose value is zero.
     """
     group = query.shape[1] // key_cache.shape[2]
-    for request, (start, end) in enumerate(pairwise(query_starts.tolist())):
-        if start == len(query):
-            break
-        length = int(seq_lens[request])
-        first_query = length - (end - start)
+    cache = key_cache, value_cache, token_scales, channel_scales
+    for rows, length, blocks in each_request(len(query), query_starts, seq_lens, block_table):
+        first_query = length - len(query[rows])
         seen = torch.arange(max(0, first_query + 1 - window) if window else 0, length)
-        where = block_table[request][seen // key_cache.shape[1]], seen % key_cache.shape[1]
-        keys = key_cache[where].float().repeat_interleave(group, dim=1)
-        values = value_cache[where].float().repeat_interleave(group, dim=1)
+        keys, values = (x.repeat_interleave(group, dim=1) for x in read_cache(*cache, blocks, seen))
         distance = (torch.arange(first_query, length)[:, None] - seen).to(query.device)
 
-        scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), keys) * scale
+        scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys) * scale
         if soft_cap:
             scores = soft_cap * torch.tanh(scores / soft_cap)
         if alibi_slopes is not None:
@@ -87,6 +141,6 @@ def paged_attention(
         if sinks is not None:
             total = torch.logaddexp(total, sinks.float()[:, None, None])
 
-        out[start:end] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), values)
+        out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), values)
         if log_sum_exp is not None:
-            log_sum_exp[start:end] = total[..., 0].T
+            log_sum_exp[rows] = total[..., 0].T

@@ -1,6 +1,6 @@
 """Operators on a weight [out_features, in_features], as `Device.pack_weight` returned it.
 
-The references read it unpacked, as a list of that one matrix.
+The references read it unpacked, as a list of that one matrix or as `QuantizedMatrix.as_tensors`.
 """
 
 import torch
@@ -8,6 +8,24 @@ from torch import Tensor
 
 from vllm_piton.ops.activation import gated_activation
 from vllm_piton.ops.operator import operator
+from vllm_piton.quant.matrix import QuantizedMatrix
+
+# A gate and what it scales are multiplied in tiles of this many columns.
+GATE_MULTIPLE = 32
+
+
+def product(
+    x: Tensor, weight: list[Tensor], bias: Tensor | None, index: int | None = None
+) -> Tensor:
+    """In float32, with the weight's one matrix, or with one of a stack."""
+    matrix = weight[0] if len(weight) == 1 else QuantizedMatrix.from_tensors(weight)
+    if index is not None:
+        matrix, bias = matrix[index], None if bias is None else bias[index]
+    if isinstance(matrix, Tensor):
+        result = x.float() @ matrix.float().T
+    else:
+        result = matrix.rounded(x.float()) @ matrix.dequantized().T
+    return result if bias is None else result + bias.float()
 
 
 def _linear_shape(
@@ -21,8 +39,7 @@ def linear(
     x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, dtype: torch.dtype
 ) -> Tensor:
     """Multiplies x [rows, in_features] in float32, and rounds once to `dtype`."""
-    product = x.float() @ weight[0].float().T
-    return (product if bias is None else product + bias.float()).to(dtype)
+    return product(x, weight, bias).to(dtype)
 
 
 def _gated_linear_shape(
@@ -36,8 +53,7 @@ def gated_linear(
     x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
 ) -> Tensor:
     """`linear`, then `gated_activation`."""
-    product = linear.reference(x, weight, bias, out_features, x.dtype)
-    return gated_activation.reference(product, kind)
+    return gated_activation.reference(product(x, weight, bias).to(x.dtype), kind)
 
 
 def _embedding_shape(
@@ -51,4 +67,5 @@ def embedding(
     ids: Tensor, weight: list[Tensor], out_features: int, in_features: int, dtype: torch.dtype
 ) -> Tensor:
     """The weight's rows `ids`, for an embedding that is tied to the head."""
-    return weight[0][ids]
+    matrix = weight[0] if len(weight) == 1 else QuantizedMatrix.from_tensors(weight).dequantized()
+    return matrix[ids].to(dtype)

@@ -1,6 +1,6 @@
 """The attention back end: vLLM's attention layers call the cache operators through it."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType, MultipleOf
@@ -9,11 +9,32 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_piton import ops
 from vllm_piton.batch.inputs import GroupInputs
-from vllm_piton.cache.pages import LayerCache
+from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.errors import StartupError
 
+INT8_CACHE = "int8_per_token_head"
 
-class PitonAttention(AttentionImpl[Any]):
+
+class CacheUser:
+    """What an attention layer's implementation knows of its cache."""
+
+    kv_cache_dtype: str
+    cache: LayerCache | None = None
+    # Those of the checkpoint, if they are to be used.
+    channel_scales: torch.Tensor | None = None
+
+    @property
+    def scaled_by(self) -> Literal["token", "channel"] | None:
+        if self.kv_cache_dtype == INT8_CACHE:
+            return "token"
+        return None if self.channel_scales is None else "channel"
+
+    def page_shape(self, spec: Any, dtype: torch.dtype) -> PageShape:
+        sizes = spec.block_size, spec.num_kv_heads, spec.head_size, spec.head_size_v
+        return PageShape(*sizes, dtype, scaled_by=self.scaled_by)
+
+
+class PitonAttention(CacheUser, AttentionImpl[Any]):
     def __init__(
         self,
         num_heads: int,
@@ -45,7 +66,6 @@ class PitonAttention(AttentionImpl[Any]):
             None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         )
         self.owns_cache = kv_sharing_target_layer_name is None
-        self.cache: LayerCache | None = None
 
     def forward(
         self,

@@ -1,9 +1,10 @@
 """Describes the layers' pages to vLLM, and lays out the cache that it then plans."""
 
 from dataclasses import replace
+from typing import Any
 
-from vllm.config import VllmConfig, get_layers_from_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec
 
@@ -11,25 +12,25 @@ from vllm_piton.batch.inputs import GroupShape
 from vllm_piton.cache.pages import PageShape
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices.device import Device
-from vllm_piton.plugin.attention import PitonAttention
+from vllm_piton.plugin.attention import CacheUser
+from vllm_piton.plugin.checkpoint import dtype_of
 
 
-def attention_layers(config: VllmConfig) -> dict[str, Attention]:
-    return get_layers_from_vllm_config(config, Attention)
+def attention_layers(config: VllmConfig) -> dict[str, Any]:
+    layers = config.compilation_config.static_forward_context.items()
+    return {name: layer for name, layer in layers if isinstance(layer, Attention | MLAAttention)}
 
 
-def _page_shape(spec: KVCacheSpec) -> PageShape:
-    assert isinstance(spec, AttentionSpec)
-    return PageShape(
-        spec.block_size, spec.num_kv_heads, spec.head_size, spec.head_size_v, spec.dtype
-    )
+def _page_shape(config: VllmConfig, layer: Any, spec: KVCacheSpec) -> PageShape:
+    user: CacheUser = layer.impl
+    return user.page_shape(spec, dtype_of(config))
 
 
 def layer_configs(config: VllmConfig, device: Device) -> dict[str, KVCacheLayerConfig]:
     configs = {}
     for name, layer in attention_layers(config).items():
         if not layer.kv_sharing_target_layer_name and (own := layer.get_kv_cache_config(config)):
-            shape = _page_shape(own.spec)
+            shape = _page_shape(config, layer, own.spec)
             head_bytes = device.page_bytes(shape) // (shape.block_size * shape.heads)
             assert isinstance(own.spec, AttentionSpec)
             configs[name] = replace(own, spec=replace(own.spec, state_content_bytes=head_bytes))
@@ -66,7 +67,7 @@ def allocate(config: VllmConfig, plan: KVCacheConfig, device: Device) -> CachePo
         name: spec for each in plan.kv_cache_groups for name, spec in each.kv_cache_specs.items()
     }
     (size,) = {tensor.size for tensor in plan.kv_cache_tensors}
-    memory, views = device.allocate(size), {}
+    memory, layers, views = device.allocate(size), attention_layers(config), {}
     for tensor in plan.kv_cache_tensors:
         for index, name in enumerate(tensor.layers):
             pages = memory.as_strided(
@@ -74,8 +75,8 @@ def allocate(config: VllmConfig, plan: KVCacheConfig, device: Device) -> CachePo
                 (tensor.block_stride, 1),
                 memory.storage_offset() + tensor.offset + index * tensor.layer_stride,
             )
-            views[name] = device.view_pages(pages, _page_shape(specs[name]))
-    for name, layer in attention_layers(config).items():
-        assert isinstance(layer.impl, PitonAttention)
+            own = device.view_pages(pages, _page_shape(config, layers[name], specs[name]))
+            views[name] = own._replace(channel_scales=layers[name].impl.channel_scales)
+    for name, layer in layers.items():
         layer.impl.cache = views[layer.kv_sharing_target_layer_name or name]
     return CachePool(memory, views)

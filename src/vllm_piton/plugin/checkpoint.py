@@ -13,6 +13,8 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm_piton.cache.budget import Demand, Memory, cache_bytes, require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.quantization import format_of, online_bits
+from vllm_piton.quant.files import Checkpoint
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt")
 # Flags that change where vLLM looks for a model.
@@ -54,7 +56,10 @@ def check_fit(config: VllmConfig, device: Device) -> None:
     memory, weights, model = device.memory(), _least_weight_bytes(config), config.model_config
     require_room_for_weights(weights, memory)
     cache, may_shorten = config.cache_config, model.original_max_model_len == -1
-    width = 2 * model.get_total_num_kv_heads() * model.get_head_size() * dtype_of(config).itemsize
+    elements = model.get_head_size() * (1 if model.use_mla else 2 * model.get_total_num_kv_heads())
+    # A quantized checkpoint may bring scales for an int8 cache.
+    maybe_int8 = cache.cache_dtype.startswith("int8") or format_of(model)
+    width = elements * (1 if maybe_int8 else dtype_of(config).itemsize)
     layers = model.get_num_layers_by_block_type(config.parallel_config)
     one_sequence = 0 if model.get_sliding_window() else layers * width * model.max_model_len
     cache_bytes(
@@ -78,9 +83,17 @@ def _least_weight_bytes(config: VllmConfig) -> int:
             "its download, or name another model."
         )
     # A folder may hold several copies, and only a part of a multimodal model is loaded.
-    has_copies = any(not file.name.startswith("model") for file in folder.glob("*.safetensors"))
-    if has_copies or model.is_multimodal_model:
+    files = sorted(folder.glob("*.safetensors"))
+    kinds = {file.name.partition("-")[0] for file in files}
+    if len(kinds) > 1 or model.is_multimodal_model:
         return 0
-    tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
-    elements = sum(math.prod(tensor["shape"]) for tensor in tensors.values() if "shape" in tensor)
-    return elements * dtype_of(config).itemsize
+    if files:
+        sizes = [(math.prod(e.shape), e.end - e.start) for e in Checkpoint(files).entries.values()]
+    else:
+        tensors = get_safetensors_params_metadata(model.model, revision=model.revision).values()
+        spans = ((each["shape"], each["data_offsets"]) for each in tensors if "shape" in each)
+        sizes = [(math.prod(shape), end - start) for shape, (start, end) in spans]
+    if format_of(model):
+        return sum(stored for _, stored in sizes)
+    bits = online_bits(model) or 8 * dtype_of(config).itemsize
+    return sum(elements for elements, _ in sizes) * bits // 8

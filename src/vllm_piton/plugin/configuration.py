@@ -8,6 +8,7 @@ from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.features import refuse_unbuilt
+from vllm_piton.plugin.quantization import check_quantization
 from vllm_piton.plugin.selection import chosen_device
 from vllm_piton.settings import parse_settings
 
@@ -25,12 +26,14 @@ def configure(config: VllmConfig) -> None:
     config.compilation_config.mode = CompilationMode.NONE
     config.compilation_config.custom_ops = ["all"]
     config.compilation_config.ir_enable_torch_wrap = False
+    config.quant_config = None
     # vLLM also builds configurations without a model, and checks each one again in every process.
     if config.model_config is None or config.parallel_config.worker_cls == _WORKER:
         return
 
     device = device_of(config)
     refuse_unbuilt(config)
+    check_quantization(config)
     if (block_size := config.cache_config.block_size) % device.block_multiple:
         raise StartupError(
             f"--block-size is {block_size}, but this device needs a multiple of "

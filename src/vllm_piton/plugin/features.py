@@ -14,7 +14,7 @@ class Refusal(NamedTuple):
     applies: Callable[[VllmConfig], object]
 
 
-_DENSE = "Choose a dense, decoder-only text model"
+_PLAIN = "Choose a decoder-only text model with causal attention"
 
 NOT_BUILT = (
     Refusal(
@@ -43,14 +43,12 @@ NOT_BUILT = (
         lambda c: c.parallel_config.distributed_executor_backend == "ray",
     ),
     Refusal(
-        "quantized weights",
-        "Choose a bfloat16, float16 or float32 checkpoint, and leave out `--quantization`",
-        lambda c: c.model_config.quantization,
-    ),
-    Refusal(
-        "a quantized cache",
-        "Leave out `--kv-cache-dtype`",
-        lambda c: c.cache_config.cache_dtype not in ("auto", str(c.model_config.dtype)[6:]),
+        "other cache types",
+        "Set `--kv-cache-dtype` to `int8_per_token_head` or to the model's own type",
+        lambda c: (
+            c.cache_config.cache_dtype
+            not in ("auto", "int8_per_token_head", str(c.model_config.dtype)[6:])
+        ),
     ),
     Refusal(
         "speculative decoding", "Leave out `--speculative-config`", lambda c: c.speculative_config
@@ -78,6 +76,11 @@ NOT_BUILT = (
         "Leave out `--enable-prompt-embeds`",
         lambda c: c.model_config.enable_prompt_embeds,
     ),
+    Refusal(
+        "returning the routed experts",
+        "Leave out `--enable-return-routed-experts`",
+        lambda c: c.aux_output_config.enable_return_routed_experts,
+    ),
     Refusal("watermarking", "Leave out `--watermark-config`", lambda c: c.watermark_config),
     Refusal(
         "sampling masks",
@@ -94,29 +97,30 @@ NOT_BUILT = (
         "Leave out `--attention-backend`",
         lambda c: c.attention_config.backend or c.attention_config.backend_per_kind,
     ),
-    Refusal("pooling models", _DENSE, lambda c: c.model_config.runner_type == "pooling"),
-    Refusal("mixtures of experts", _DENSE, lambda c: c.model_config.is_moe),
-    Refusal("latent attention", _DENSE, lambda c: c.model_config.use_mla),
+    Refusal("pooling models", _PLAIN, lambda c: c.model_config.runner_type == "pooling"),
+    Refusal(
+        "sparse attention", _PLAIN, lambda c: hasattr(c.model_config.hf_text_config, "index_topk")
+    ),
     Refusal(
         "state-space models",
-        _DENSE,
+        _PLAIN,
         lambda c: c.model_config.is_hybrid or c.model_config.is_attention_free,
     ),
     Refusal(
         "encoder-decoder and diffusion models",
-        _DENSE,
+        _PLAIN,
         lambda c: c.model_config.is_encoder_decoder or c.model_config.is_diffusion,
     ),
     Refusal(
         "chunked, reference-window and non-causal attention",
-        _DENSE,
+        _PLAIN,
         lambda c: (
             c.model_config.attention_chunk_size
             or c.model_config.rswa_window
             or c.attention_config.use_non_causal
         ),
     ),
-    Refusal("multimodal rotary positions", _DENSE, lambda c: c.model_config.uses_mrope),
+    Refusal("multimodal rotary positions", _PLAIN, lambda c: c.model_config.uses_mrope),
     Refusal(
         "image, video and audio inputs",
         "Pass `--language-model-only` to serve text",

@@ -41,8 +41,11 @@ def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> in
     with set_forward_context(None, config):
         temporaries = peak_bytes(lambda: _call(model, zeros, zeros)) * most_rows // rows
     logits = most_draws(config) * config.model_config.get_vocab_size() * 4
-    # Cosines and sines for every position, apart and joined.
-    tables = 4 * config.model_config.max_model_len * config.model_config.get_head_size() * 4
+    # Cosines and sines for every position, apart and joined. A latent head's width covers those,
+    # and one head's expanded keys and values too.
+    model_config = config.model_config
+    widths = model_config.get_head_size() * (1 if model_config.use_mla else 4)
+    tables = model_config.max_model_len * widths * 4
     # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
     # the sampler and users' processors hold up to five copies of the logits between them.
     return 2 * temporaries + 5 * logits + tables + device.scratch_bytes

@@ -1,15 +1,19 @@
 """Replacements for vLLM's layers. Importing this module registers them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from vllm import ir
 from vllm.model_executor.layers import activation, layernorm
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.rotary_embedding import deepseek_scaling_rope
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_piton import ops
 from vllm_piton.devices.device import Device
+from vllm_piton.quant.matrix import Matrix
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -25,12 +29,17 @@ def _as_heads(x: Tensor) -> Tensor:
 
 
 class PackedMethod(UnquantizedLinearMethod):
-    """The method of every layer that shares one packed matrix."""
+    """The method of every layer that shares one packed matrix.
 
-    def __init__(self, matrix: Tensor, device: Device) -> None:
-        self.out_features, self.in_features = matrix.shape
-        self.dtype = matrix.dtype
-        self.weight = device.pack_weight(matrix)
+    A matrix has several parts if the checkpoint quantizes the projections in it differently.
+    """
+
+    def __init__(self, parts: Sequence[Matrix], dtype: torch.dtype, device: Device) -> None:
+        self.dtype, self.in_features = dtype, parts[0].shape[1]
+        self.weights = [device.pack_weight(part) for part in parts]
+        self._widths = [part.shape[0] for part in parts]
+        # That of the input, if None.
+        self.out_dtype: torch.dtype | None = None
 
     def apply(
         self,
@@ -39,13 +48,19 @@ class PackedMethod(UnquantizedLinearMethod):
         bias: Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        rows = _as_rows(x).to(self.dtype)
-        out = ops.linear(rows, self.weight, bias, self.out_features, dtype or x.dtype)
-        return out.view(*x.shape[:-1], self.out_features)
+        rows, dtype = _as_rows(x).to(self.dtype), dtype or self.out_dtype or x.dtype
+        outs, start = [], 0
+        for weight, width in zip(self.weights, self._widths, strict=True):
+            own_bias = (
+                bias if bias is None or len(self.weights) == 1 else bias[start : start + width]
+            )
+            outs.append(ops.linear(rows, weight, own_bias, width, dtype))
+            start += width
+        return (outs[0] if len(outs) == 1 else torch.cat(outs, dim=1)).view(*x.shape[:-1], start)
 
     def embedding(self, layer: nn.Module, ids: Tensor) -> Tensor:
-        shape = self.out_features, self.in_features
-        out = ops.embedding(ids.reshape(-1), self.weight, *shape, self.dtype)
+        (weight,), (vocabulary,) = self.weights, self._widths
+        out = ops.embedding(ids.reshape(-1), weight, vocabulary, self.in_features, self.dtype)
         return out.view(*ids.shape, self.in_features)
 
 
@@ -93,6 +108,23 @@ def _rotary(
     query_heads, key_heads = (x.view(positions.shape[0], -1, head_size) for x in (query, key))
     turned = ops.rotary(query_heads, key_heads, positions, cos_sin_cache, not is_neox)
     return turned[0].view(query.shape), turned[1].view(key.shape)
+
+
+@deepseek_scaling_rope.DeepseekScalingRotaryEmbedding.register_oot
+class DeepseekScalingRotaryEmbedding(deepseek_scaling_rope.DeepseekScalingRotaryEmbedding):
+    def forward_oot(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        if key is None or offsets is not None:
+            return self.forward_native(positions, query, key, offsets)
+        table = self._match_cos_sin_cache_dtype(query)
+        return ir.ops.rotary_embedding(
+            positions, query, key, self.head_size, table, self.is_neox_style
+        )
 
 
 @layernorm.LayerNorm.register_oot

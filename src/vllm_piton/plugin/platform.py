@@ -53,6 +53,10 @@ class PitonPlatform(Platform):
         if parser is None:
             with _one_message():
                 require_supported_vllm()
+                from vllm_piton.plugin.unmarked import read_marked_files_as_clean
+
+                # The one hook before vLLM reads config.json is not given the engine's arguments.
+                read_marked_files_as_clean(sys._getframe(1).f_locals.get("self"))
             return
         # vLLM is only building its command line, perhaps for `--help`. No later hook sees the name
         # of the model before vLLM has tripped over a wrong one.
@@ -77,8 +81,18 @@ class PitonPlatform(Platform):
         require_sendable(params)
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        if attn_selector_config.use_mla:
+            return "vllm_piton.plugin.latent.PitonLatentBackend"
         return "vllm_piton.plugin.attention.PitonAttentionBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
+        from vllm_piton.plugin.latent import NoPrefillBackend
+
+        return NoPrefillBackend
 
     @classmethod
     def import_ir_kernels(cls) -> None:

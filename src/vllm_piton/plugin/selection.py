@@ -1,10 +1,11 @@
-"""vLLM's entry point into Piton.
+"""vLLM's entry points into Piton.
 
-vLLM calls it twice while it is still importing itself, and ignores what it raises. So it only
-chooses, and the platform reports whatever is wrong with the choice.
+vLLM asks for the platform twice while it is still importing itself, and ignores what that raises.
+So it only chooses, and the platform reports whatever is wrong with the choice.
 """
 
 from vllm_piton.devices import choose_device
+from vllm_piton.plugin.releases import has_supported_vllm
 
 
 def chosen_device() -> str:
@@ -21,3 +22,13 @@ def chosen_device() -> str:
 
 def platform_class() -> str | None:
     return None if chosen_device() == "off" else "vllm_piton.plugin.platform.PitonPlatform"
+
+
+def register() -> None:
+    """vLLM calls this in each of its processes, on any platform."""
+    from vllm.platforms import current_platform
+
+    if type(current_platform).__module__ == "vllm_piton.plugin.platform" and has_supported_vllm():
+        from vllm_piton.plugin.quantization import register_names
+
+        register_names()

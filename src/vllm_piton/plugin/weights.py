@@ -1,43 +1,56 @@
-"""Loads a model, and puts its matrices on the device's packed multiply."""
+"""Loads a model: builds it, reads the checkpoint into it, and packs its matrices."""
 
-from collections import defaultdict
-from typing import Any
-
+import torch
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    UnquantizedEmbeddingMethod,
-    VocabParallelEmbedding,
-)
-from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.models.utils import extract_layer_index
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_piton.cache.budget import require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin import packing
+from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.checkpoint import dtype_of
-from vllm_piton.plugin.layers import PackedMethod
-from vllm_piton.plugin.loader import loader_for
+from vllm_piton.plugin.loader import Loader
+from vllm_piton.plugin.placement import Placement
+from vllm_piton.plugin.quantization import format_of, online_bits
+from vllm_piton.quant.files import Checkpoint
+from vllm_piton.quant.modelslim import cache_scales
 
 
+@torch.no_grad()
 def load_model(config: VllmConfig, device: Device) -> nn.Module:
-    loader, model_config = loader_for(config.load_config), config.model_config
+    loader, model_config = get_model_loader(config.load_config), config.model_config
+    format, bits = format_of(model_config), online_bits(model_config)
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, config, device)
-        # The parameters take no memory until they are written.
-        require_room_for_weights(weight_bytes(model), device.memory())
-        loader.load_weights(model, model_config)
-        process_weights_after_loading(model, model_config, device.torch_device)
-    _pack(model, device)
+        matrices = packing.matrices_of(model)
+        # The parameters take no memory until they are written. No format has under 4 bits.
+        least_bits = 4 if format else bits
+        saved = sum(m.nbytes - m.numel() * least_bits // 8 for m in matrices) if least_bits else 0
+        require_room_for_weights(weight_bytes(model) - saved, device.memory())
+
+        placement = Placement(model, matrices)
+        if type(loader) is DefaultModelLoader:
+            loader = Loader(config.load_config, format, placement)
+        with placement:
+            loader.load_weights(model, model_config)
+        packing.pack_latent_attention(model, placement, device)
+        with placement:
+            process_weights_after_loading(model, model_config, device.torch_device)
+    packing.pack_matrices(model, placement, device, bits)
+    if isinstance(loader, Loader) and format:
+        _adopt_cache_scales(config, loader.checkpoint, device)
     return model.eval().requires_grad_(False)
 
 
 def weight_bytes(model: nn.Module) -> int:
-    methods = {getattr(module, "quant_method", None) for module in model.modules()}
-    packed = (part for each in methods if isinstance(each, PackedMethod) for part in each.weight)
+    holders = {getattr(module, "quant_method", module) for module in model.modules()}
+    weights = (each.weights for each in holders if isinstance(each, packing.Packed))
+    packed = (part for own in weights for weight in own for part in weight)
     return sum(tensor.nbytes for tensor in (*model.parameters(), *packed))
 
 
@@ -53,30 +66,17 @@ def _create(loader: BaseModelLoader, config: VllmConfig, device: Device) -> nn.M
         ) from error
 
 
-def _pack(model: nn.Module, device: Device) -> None:
-    """Goes by instance, since vLLM replaces layers by exact class name and misses subclasses."""
-    users: dict[nn.Parameter, list[Any]] = defaultdict(list)
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            users[parameter].append(module)
-
-    # A model without a head multiplies with its embedding.
-    has_head = any(isinstance(module, ParallelLMHead) for module in model.modules())
-    head = ParallelLMHead if has_head else VocabParallelEmbedding
-    for parameter, modules in users.items():
-        multiplied = any(isinstance(each, LinearBase | head) for each in modules)
-        if multiplied and all(_reads_through_method(each, parameter) for each in modules):
-            method = PackedMethod(parameter.data, device)
-            # Model code that still reads the matrix gets a shape error, not wrong numbers.
-            parameter.data = parameter.new_empty(0)
-            for module in modules:
-                module.quant_method = method
-
-
-def _reads_through_method(module: nn.Module, parameter: nn.Parameter) -> bool:
-    return (
-        isinstance(module, LinearBase | VocabParallelEmbedding)
-        and type(module.quant_method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
-        and module.weight is parameter
-        and parameter.dim() == 2
-    )
+def _adopt_cache_scales(config: VllmConfig, checkpoint: Checkpoint, device: Device) -> None:
+    """A layer with scales in the checkpoint gets an int8 cache, unless a flag names a type."""
+    calibrated = {
+        extract_layer_index(name): name.rpartition(".")[0]
+        for name, module in checkpoint.modules.items()
+        if "kv_cache_scale" in module or "kv_cache_offset" in module
+    }
+    for name, layer in attention_layers(config).items() if calibrated else ():
+        owner = calibrated.get(extract_layer_index(name))
+        if owner and layer.kv_cache_dtype == "auto":
+            sizes = layer.num_kv_heads, layer.head_size, layer.head_size_v
+            layer.impl.channel_scales = cache_scales(checkpoint, owner, *sizes).to(
+                device.torch_device
+            )

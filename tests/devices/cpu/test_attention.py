@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.caches import blank_cache, scalings, scattered
 from tests.support.kernels import (
     assert_same_bits,
     cpu,
@@ -15,7 +16,7 @@ from tests.support.kernels import (
     strided,
 )
 from vllm_piton import ops
-from vllm_piton.cache.pages import LayerCache, PageShape
+from vllm_piton.cache.pages import PageShape
 
 
 @dataclass
@@ -31,19 +32,7 @@ class Case:
     options: tuple
 
     def blank_cache(self, device):
-        """Full of NaN, as a block may be after another request."""
-        blocks, shape = self.table.numel(), self.shape
-        if device:
-            pages = torch.full((blocks, device.page_bytes(shape) + 64), 255, dtype=torch.uint8)
-            return device.view_pages(pages, shape)
-        return LayerCache(
-            *(
-                torch.full((blocks, shape.block_size, shape.heads, width), torch.nan).to(
-                    shape.dtype
-                )
-                for width in (shape.key_width, shape.value_width)
-            )
-        )
+        return blank_cache(device, self.shape, self.table.numel())
 
     def attend(self, device, query=None, requests=None):
         """On the references if there is no device. A request is (index, length, query count)."""
@@ -73,18 +62,13 @@ def cases(draw):
     generator, dtype = draw(generators), draw(float_types)
     widths = st.sampled_from([1, 7, 32, 40, 64, 129])
     size, heads = draw(st.sampled_from([32, 64, 96])), draw(st.integers(1, 3))
-    shape = PageShape(size, heads, draw(widths), draw(widths), dtype)
+    shape = PageShape(size, heads, draw(widths), draw(widths), dtype, scaled_by=draw(scalings))
     query_heads = heads * draw(st.sampled_from([1, 2, 3, 7, 13]))
 
     length = st.one_of(st.integers(1, 70), st.sampled_from([256, 257, 300, 601]))
     lengths = draw(st.lists(length, min_size=1, max_size=3))
     counts = [draw(st.one_of(st.just(1), st.integers(1, min(n, 120)))) for n in lengths]
-    blocks = -(-max(lengths) // size)
-    table = torch.randperm(len(lengths) * blocks, generator=generator).view(-1, blocks)
-    positions = [torch.arange(n) for n in lengths]
-    slots = torch.cat(
-        [row[p // size] * size + p % size for row, p in zip(table, positions, strict=True)]
-    )
+    table, slots = scattered(generator, lengths, size)
 
     def per_head():
         return normal(generator, query_heads) if draw(st.booleans()) else None
@@ -101,7 +85,7 @@ def cases(draw):
         shape,
         lengths,
         counts,
-        table.int(),
+        table,
         slots,
         strided(normal(generator, len(slots), heads, shape.key_width, dtype=dtype)),
         strided(normal(generator, len(slots), heads, shape.value_width, dtype=dtype)),
@@ -115,9 +99,12 @@ def test_attention_over_a_written_cache_equals_its_reference(device, case):
     out, log_sum_exp = case.attend(device)
     expected, expected_log_sum_exp = case.attend(None)
     # Softmax weights are rounded to the cache's type before they meet the values.
-    epsilon = max(torch.finfo(out.dtype).eps, 1e-5)
+    epsilon, of_scores = max(torch.finfo(out.dtype).eps, 1e-5), 1e-5
+    if case.shape.scaled_by and out.dtype == torch.bfloat16:
+        # So may be the keys and values that int8 stands for.
+        epsilon = of_scores = 6 * epsilon
     torch.testing.assert_close(out, expected, rtol=epsilon, atol=epsilon)
-    torch.testing.assert_close(log_sum_exp, expected_log_sum_exp, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(log_sum_exp, expected_log_sum_exp, rtol=of_scores, atol=of_scores)
 
 
 @given(cases(), st.sampled_from([1, 3, 16]), st.data())
@@ -136,7 +123,7 @@ def test_a_query_has_the_same_bits_in_any_chunk_on_any_threads(device, case, thr
 def test_a_row_with_slot_minus_one_writes_nothing(device, case):
     cache = case.blank_cache(device)
     on(device, ops.write_cache, case.keys, case.values, *cache, torch.full_like(case.slots, -1))
-    assert all(view.isnan().all() for view in cache)
+    assert all((view.view(torch.uint8) == 255).all() for view in cache.views)
 
 
 @given(cases().filter(lambda case: case.shape.key_width > 1), generators, st.booleans())
@@ -155,8 +142,8 @@ def test_rotary_write_cache_has_the_bits_of_its_two_parts(device, case, generato
                 query, case.keys, *rotation, case.values, *fused, case.slots
             )
         assert_same_bits(out, turned)
-        assert_same_bits(fused.keys, apart.keys)
-        assert_same_bits(fused.values, apart.values)
+        for views in zip(fused.views, apart.views, strict=True):
+            assert_same_bits(*views)
 
 
 def test_a_nan_does_not_reach_the_rows_of_an_earlier_block(device):

@@ -1,11 +1,16 @@
 """What does not fit a kernel raises, and never reaches it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from tests.support.caches import blank_cache
 from tests.support.kernels import cpu
+from tests.support.matrices import Kind
 from vllm_piton.cache.pages import PageShape
 from vllm_piton.devices.cpu import _native
+from vllm_piton.quant.matrix import Rounding
 
 
 def f32(*shape):
@@ -20,12 +25,25 @@ def i64(*values):
     return torch.tensor(values)
 
 
+def cache_of(shape):
+    names = "key_cache", "value_cache", "token_scales", "channel_scales"
+    return dict(zip(names, blank_cache(cpu(), shape, 3), strict=True))
+
+
+def quantized(part=None, change=None):
+    kind = Kind("int4", 32, Rounding.STATIC, True, True, torch.float16)
+    parts = cpu().pack_weight(kind.matrix(torch.Generator(), 40, 8))
+    return [change(each) if index == part else each for index, each in enumerate(parts)]
+
+
 def valid_calls():
     shape = PageShape(32, 2, 8, 8, torch.float32)
-    keys, values = cpu().view_pages(
-        torch.zeros(3, cpu().page_bytes(shape), dtype=torch.uint8), shape
-    )
-    weight, cache = cpu().pack_weight(f32(40, 8)), {"key_cache": keys, "value_cache": values}
+    weight, cache = cpu().pack_weight(f32(40, 8)), cache_of(shape)
+    batch = {
+        "query_starts": i32(0, 1, 2),
+        "seq_lens": i32(33, 1),
+        "block_table": i32([1, 2], [0, 0]),
+    }
     rotation = {"positions": i64(0, 4), "cos_sin": f32(5, 8), "interleaved": False}
     per_row = {"top_k": i64(0, 0), "top_p": f32(2), "min_p": f32(2), "seeds": i64(0, 0)}
     return {
@@ -44,15 +62,28 @@ def valid_calls():
         "elementwise": {name: f32(2, 8) for name in ("out", "left", "right")}
         | {"scalar": 0.0, "operation": "add"},
         "rotary": {"out": f32(2, 2, 8), "x": f32(2, 2, 8), **rotation},
-        "write_cache": {
-            **cache,
-            "key": f32(2, 2, 8),
-            "value": f32(2, 2, 8),
-            "slots": i64(-1, 95),
-            **rotation,
-        },
+        "write_cache": {**rotation, "key": f32(2, 2, 8), "value": f32(2, 2, 8)}
+        | cache_of(replace(shape, scaled_by="channel"))
+        | {"slots": i64(-1, 95)},
+        "route": {"shares": f32(2, 2), "experts": i32([0, 0], [0, 0]), "logits": f32(2, 6)}
+        | {"correction": f32(6), "top_k": 2, "groups": 3, "top_groups": 1}
+        | {"sigmoid": True, "renormalize": True, "scale": 1.0},
+        "experts": {
+            "out": f32(2, 8),
+            "x": f32(2, 8),
+            "shares": f32(2, 2),
+            "experts": i32([0, 2], [-1, 1]),
+        }
+        | {"gate_up": cpu().pack_weight(f32(3, 64, 8)), "gate_up_bias": f32(3, 64)}
+        | {"down": cpu().pack_weight(f32(3, 8, 5)), "down_bias": f32(3, 8)}
+        | {"count": 3, "inner": 5, "activation": "silu", "limit": 0.0, "shift": 0.0},
+        "latent_attention": {name: f32(2, 4, 8) for name in ("out", "query", "rotary_query")}
+        | cache_of(replace(shape, heads=1, latent=True, scaled_by="token"))
+        | batch
+        | {name: cpu().pack_weight(f32(4, 8, 8)) for name in ("absorb", "key_up", "value_up")}
+        | {"latent": 8, "scale": 1.0, "expand_from": 0},
         "attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4), "query": f32(2, 4, 8), **cache}
-        | {"query_starts": i32(0, 1, 2), "seq_lens": i32(33, 1), "block_table": i32([1, 2], [0, 0])}
+        | batch
         | {"scale": 1.0, "window": 0, "soft_cap": 0.0, "sinks": f32(4), "alibi_slopes": f32(4)},
         "penalize": {"logits": f32(2, 8), "tokens": i32(0, 7), "spans": i32([0, 1, 2], [0, 0, 0])}
         | {"penalties": f32(2, 3)},
@@ -97,7 +128,26 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("linear", {"x": f32(2, 33)}, r"weight must have shape \[2, 64, 32\], not \[2, 32, 32\]"),
         ("linear", {"x": f32(2, 8).bfloat16()}, "x must have type float32"),
         ("linear", {"out": f32(1, 40).expand(2, 40)}, "keep its rows apart"),
-        ("linear", {"weight": []}, "1 or 3 parts"),
+        ("linear", {"weight": []}, "1, 3 or 7 parts"),
+        *(
+            (
+                "linear",
+                {"weight": quantized(part, lambda x: torch.cat((x, x), dim=1))},
+                "must have shape",
+            )
+            for part in range(6)
+        ),
+        ("linear", {"weight": quantized(4, lambda order: order + 1)}, "stay within the depth"),
+        ("linear", {"weight": quantized(6, lambda kind: kind + 5)}, "name a quantized storage"),
+        ("embedding", {"weight": quantized()}, "int8 without zeros"),
+        ("route", {"groups": 4}, "divide the experts"),
+        ("route", {"top_k": 3}, "within the experts of the best groups"),
+        ("experts", {"experts": i32([0, 3], [0, 0])}, "outside the stack"),
+        ("experts", {"experts": i32([0, -2], [0, 0])}, "outside the stack"),
+        ("experts", {"count": 4}, "weight must have shape"),
+        ("write_cache", {"channel_scales": None}, "either token_scales or channel_scales"),
+        ("latent_attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the cache"),
+        ("latent_attention", {"latent": 33}, "key_cache must have shape"),
         ("linear", {"gate": "silu"}, "whole panels"),
         ("activate", {"activation": "relu"}, "one of identity silu"),
         ("gather", {"ids": i64(0, 5)}, "outside the table"),

@@ -28,7 +28,7 @@ def dequantized_model(case, dtype=torch.float32, round_activations=True, round_c
         for name, module in _published_modules(model):
             if f"{name}.k_proj" in decoded.caches:
                 roundings = [decoded.caches[f"{name}.{part}_proj"] for part in "kv"]
-                _round_cache(module, roundings)
+                round_cached(module, roundings)
     return model
 
 
@@ -80,7 +80,7 @@ class _RoundingCache:
         return states if self.cache is None else self.cache.update(*states, *args, **kwargs)
 
 
-def _round_cache(attention, roundings):
+def round_cached(attention, roundings):
     def swap(_, args, kwargs):
         cache = _RoundingCache(kwargs.get("cache"), roundings)
         return args, kwargs | {"cache": cache}

@@ -11,6 +11,37 @@ class Launcher:
     def linear(
         self, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, gate: str, /
     ) -> None: ...
+    def route(
+        self,
+        shares: Tensor,
+        experts: Tensor,
+        logits: Tensor,
+        correction: Tensor | None,
+        top_k: int,
+        groups: int,
+        top_groups: int,
+        sigmoid: bool,
+        renormalize: bool,
+        scale: float,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        shares: Tensor,
+        experts: Tensor,
+        gate_up: list[Tensor],
+        gate_up_bias: Tensor | None,
+        down: list[Tensor],
+        down_bias: Tensor | None,
+        count: int,
+        inner: int,
+        activation: str,
+        limit: float,
+        shift: float,
+        /,
+    ) -> None: ...
     def unpack(self, out: Tensor, weight: list[Tensor], columns: int, first: int, /) -> None: ...
     def gather(self, out: Tensor, ids: Tensor, table: Tensor, /) -> None: ...
     def embedding(
@@ -37,14 +68,16 @@ class Launcher:
     ) -> None: ...
     def write_cache(
         self,
-        key_cache: Tensor,
-        value_cache: Tensor,
-        key: Tensor,
-        value: Tensor,
-        slots: Tensor,
         positions: Tensor | None,
         cos_sin: Tensor | None,
         interleaved: bool,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        token_scales: Tensor | None,
+        channel_scales: Tensor | None,
+        slots: Tensor,
         /,
     ) -> None: ...
     def attention(
@@ -54,6 +87,8 @@ class Launcher:
         query: Tensor,
         key_cache: Tensor,
         value_cache: Tensor,
+        token_scales: Tensor | None,
+        channel_scales: Tensor | None,
         query_starts: Tensor,
         seq_lens: Tensor,
         block_table: Tensor,
@@ -62,6 +97,26 @@ class Launcher:
         soft_cap: float,
         sinks: Tensor | None,
         alibi_slopes: Tensor | None,
+        /,
+    ) -> None: ...
+    def latent_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        rotary_query: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        token_scales: Tensor | None,
+        channel_scales: Tensor | None,
+        query_starts: Tensor,
+        seq_lens: Tensor,
+        block_table: Tensor,
+        absorb: list[Tensor],
+        key_up: list[Tensor],
+        value_up: list[Tensor],
+        latent: int,
+        scale: float,
+        expand_from: int,
         /,
     ) -> None: ...
     def penalize(

@@ -5,15 +5,16 @@ import torch
 
 from vllm_piton.cache.budget import Memory, format_bytes
 from vllm_piton.cache.pages import LayerCache, PageShape
-from vllm_piton.devices.cpu import _native, onednn
+from vllm_piton.devices.cpu import _native, onednn, pages
 from vllm_piton.devices.cpu.host import Host
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.memory import map_bytes, return_large_blocks
 from vllm_piton.devices.cpu.replay import CpuReplay
-from vllm_piton.devices.cpu.weights import WeightPacker, padded
+from vllm_piton.devices.cpu.weights import WeightPacker
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.plan import Plan
 from vllm_piton.ops import Kernels
+from vllm_piton.quant.matrix import Matrix
 from vllm_piton.settings import Settings
 
 
@@ -41,8 +42,8 @@ class CpuDevice:
         # The portable kernels have no byte shuffle to restore weights with.
         faster = self.instruction_set != "portable"
         self._compress = faster if settings.compress_weights is None else settings.compress_weights
-        # A slab of rows 65,536 wide, and each thread's sums or candidate tokens.
-        self.scratch_bytes = (72 + 4 * self.threads) << 20
+        # A slab of rows 65,536 wide, what experts stage, and each thread's sums or candidates.
+        self.scratch_bytes = (72 + 64 + 4 * self.threads) << 20
         self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
         # From how many rows on oneDNN multiplies, if `claim` finds it faster.
         self.onednn_rows: int | None = None
@@ -105,23 +106,14 @@ class CpuDevice:
             list(pool.map(lambda part: part.numpy()[::4096].fill(0), memory.chunk(self.threads)))
         return memory
 
-    def pack_weight(self, matrix: torch.Tensor) -> list[torch.Tensor]:
+    def pack_weight(self, matrix: Matrix) -> list[torch.Tensor]:
         return self._packer.pack(matrix)
 
     def replay_of(self, plan: Plan) -> CpuReplay:
         return CpuReplay(plan, self.runtime, self.onednn_rows, onednn.OneDnn.OPERATORS)
 
     def page_bytes(self, shape: PageShape) -> int:
-        width = padded(shape.key_width) + padded(shape.value_width)
-        return shape.block_size * shape.heads * width * shape.dtype.itemsize
+        return pages.page_bytes(shape)
 
-    def view_pages(self, pages: torch.Tensor, shape: PageShape) -> LayerCache:
-        widths = (padded(shape.key_width), padded(shape.value_width))
-        elements = pages[:, : self.page_bytes(shape)].view(shape.dtype)
-        parts = elements.split([shape.heads * shape.block_size * width for width in widths], dim=1)
-        return LayerCache(
-            *(
-                part.unflatten(1, (shape.heads, -1, width, _native.PANEL))
-                for part, width in zip(parts, widths, strict=True)
-            )
-        )
+    def view_pages(self, memory: torch.Tensor, shape: PageShape) -> LayerCache:
+        return pages.view_pages(memory, shape)

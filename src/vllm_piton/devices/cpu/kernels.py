@@ -86,10 +86,8 @@ def _rotary(
     launch.rotary(key_out, key, *rotation)
 
 
-def _write_cache(
-    launch: Launcher, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor
-) -> None:
-    launch.write_cache(keys, values, key, value, slots, None, None, False)
+def _write_cache(launch: Launcher, key: Tensor, value: Tensor, *target: Any) -> None:
+    launch.write_cache(None, None, False, key, value, *target)
 
 
 def _rotary_write_cache(
@@ -101,12 +99,10 @@ def _rotary_write_cache(
     cos_sin: Tensor,
     interleaved: bool,
     value: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    slots: Tensor,
+    *target: Any,
 ) -> None:
     launch.rotary(out, query, positions, cos_sin, interleaved)
-    launch.write_cache(keys, values, key, value, slots, positions, cos_sin, interleaved)
+    launch.write_cache(positions, cos_sin, interleaved, key, value, *target)
 
 
 def _by_capsule(entry: Callable[..., None]) -> Callable[..., None]:
@@ -118,6 +114,8 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
     {
         ops.linear: _linear,
         ops.gated_linear: _gated_linear,
+        ops.route: Launcher.route,
+        ops.experts: Launcher.experts,
         ops.embedding: _embedding,
         ops.rms_norm: _rms_norm,
         ops.add_rms_norm: _add_rms_norm,
@@ -128,6 +126,7 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.write_cache: _write_cache,
         ops.rotary_write_cache: _rotary_write_cache,
         ops.paged_attention: Launcher.attention,
+        ops.latent_attention: Launcher.latent_attention,
         ops.penalize: _by_capsule(Launcher.penalize),
         ops.sample: _by_capsule(Launcher.sample),
     }

@@ -1,5 +1,6 @@
 """Records a plan's nodes as calls to the native entries."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -31,6 +32,12 @@ def record(node: Node, plan: Plan, program: Program) -> None:
     def tensor(view: View) -> torch.Tensor:
         return plan.tensor(view, plan.capacity)
 
+    def elementwise(out: View, operation: str, operands: list[View], scalar: float) -> None:
+        views = _as_rows(out, *operands)
+        _require_rows_first(*views)
+        target, left, *right = map(tensor, views)
+        program.elementwise(target, left, right[0] if right else None, scalar, operation)
+
     if launch := _OPERATORS.get(node.op):
         _require_rows_first(*node.makes, *node.reads)
         arguments = (*node.makes, *node.args)
@@ -40,12 +47,11 @@ def record(node: Node, plan: Plan, program: Program) -> None:
         out, ids = _without_ones(node.result), _without_ones(ids)
         _require_rows_first(out, ids, table)
         program.gather(tensor(out), tensor(ids), tensor(table))
+    elif node.op is aten.cat.default:
+        for place, part in _places_in_cat(node):
+            elementwise(place, "copy", [part], 0)
     else:
-        operation, operands, scalar = _elementwise_form(node, plan)
-        views = _as_rows(node.result, *operands)
-        _require_rows_first(*views)
-        target, left, *right = map(tensor, views)
-        program.elementwise(target, left, right[0] if right else None, scalar, operation)
+        elementwise(node.result, *_elementwise_form(node, plan))
 
 
 def _require_rows_first(*views: View) -> None:
@@ -58,6 +64,19 @@ def _require_rows_first(*views: View) -> None:
 
 def _without_ones(view: View) -> View:
     return view.arranged(*(each for each, size in enumerate(view.shape) if size != 1))
+
+
+def _places_in_cat(node: Node) -> Iterator[tuple[View, View]]:
+    """Where in the result each part goes."""
+    out, parts, dimension = node.result, node.args[0], node.args[1] if node.args[1:] else 0
+    if isinstance(out.shape[dimension], Rows) or not out.is_fixed:
+        raise ValueError("its tensors are not laid out row by row")
+    offset = resolve(out.offset, 0)
+    for part in parts:
+        if len(part.shape) != len(out.shape):
+            raise ValueError("Piton has no kernel for it")
+        yield replace(out, offset=offset, shape=part.shape), part
+        offset += part.shape[dimension] * resolve(out.strides[dimension], 0)
 
 
 def _elementwise_form(node: Node, plan: Plan) -> tuple[str, list[View], float]:

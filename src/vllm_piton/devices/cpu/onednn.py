@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vllm_piton import ops
 from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.devices.cpu.weights import padded
 
 _BAND = 1024
@@ -58,20 +59,21 @@ class OneDnn:
     def kernels(self, fewest_rows: int) -> ops.Kernels:
         """Piton's own, with oneDNN in the place of large bfloat16 multiplies."""
 
-        def suits(x: Tensor, dtype: torch.dtype) -> bool:
-            return len(x) >= fewest_rows and x.dtype == dtype == torch.bfloat16
+        def suits(x: Tensor, weight: list[Tensor], dtype: torch.dtype) -> bool:
+            in_bfloat16 = x.dtype == dtype == torch.bfloat16 and not is_quantized(weight)
+            return len(x) >= fewest_rows and in_bfloat16
 
         def linear(
             x: Tensor, weight: list[Tensor], bias: Tensor | None, width: int, dtype: torch.dtype
         ) -> Tensor:
-            if suits(x, dtype):
+            if suits(x, weight, dtype):
                 return self._multiply(x, weight, bias, width)
             return self._own["linear"](x, weight, bias, width, dtype)
 
         def gated_linear(
             x: Tensor, weight: list[Tensor], bias: Tensor | None, width: int, kind: str
         ) -> Tensor:
-            if suits(x, x.dtype):
+            if suits(x, weight, x.dtype):
                 return self._own["gated_activation"](self._multiply(x, weight, bias, width), kind)
             return self._own["gated_linear"](x, weight, bias, width, kind)
 

@@ -1,9 +1,12 @@
 """Packing weights into the layouts of csrc/weights."""
 
 import torch
+from torch.nn import functional
 
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.memory import WeightMemory
+from vllm_piton.devices.cpu.quantized import pack_quantized
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, stacked
 
 # The share of steps with an escape beyond which their mispredicted branches cost more than the
 # bytes saved.
@@ -22,8 +25,15 @@ class WeightPacker:
         self._compress = compress
         self._memory = WeightMemory()
 
-    def pack(self, matrix: torch.Tensor) -> list[torch.Tensor]:
-        matrix = matrix.contiguous()
+    def pack(self, matrix: Matrix) -> list[torch.Tensor]:
+        is_stack = len(matrix.shape) == 3
+        if isinstance(matrix, QuantizedMatrix):
+            return pack_quantized(matrix if is_stack else stacked([matrix]), self._memory)
+        if is_stack and (missing := -matrix.shape[1] % _native.PANEL):
+            matrix = functional.pad(matrix, (0, 0, 0, missing))
+        return self._pack_floats(matrix.contiguous().flatten(0, -2))
+
+    def _pack_floats(self, matrix: torch.Tensor) -> list[torch.Tensor]:
         panels, depth = padded(matrix.shape[0]) // _native.PANEL, padded(matrix.shape[1])
 
         if self._compress and matrix.dtype == torch.bfloat16:

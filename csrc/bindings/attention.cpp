@@ -1,0 +1,177 @@
+// The methods for rotary embedding, and for the entries that use the cache.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/kernels.h"
+#include "bindings/weights.h"
+#include "weights/panel.h"
+
+namespace piton {
+namespace {
+
+PitonRotation rotation(const MaybeArray& positions, const MaybeArray& cos_sin, bool interleaved,
+                       const Array& x) {
+  require(positions.has_value() == cos_sin.has_value(), "positions", "come with cos_sin");
+  if (!positions) return {};
+  require_type(*cos_sin, "cos_sin", float_type(x, "x"));
+  const PitonTensor table = input(cos_sin, "cos_sin", {kAny, kAny});
+  require(table.width % 2 == 0 && table.width <= shape_of(x).back(), "cos_sin",
+          "have an even width of at most the head size");
+  return {dense<int64_t>(*positions, "positions", {shape_of(x)[0]}), table, shape_of(*cos_sin)[0],
+          interleaved};
+}
+
+struct CacheArrays {
+  const Array &keys, &values;
+  const MaybeArray &token_scales, &channel_scales;
+};
+
+void describe_scales(const CacheArrays& arrays, PitonCache& cache) {
+  require(arrays.token_scales.has_value() + arrays.channel_scales.has_value() ==
+              (cache.layout == PITON_INT8_ROWS),
+          "key_cache",
+          "have either token_scales or channel_scales if it is int8, and else neither");
+  if (const MaybeArray& scales = arrays.token_scales) {
+    require_type(*scales, "token_scales", PITON_FLOAT32);
+    require_shape(*scales, "token_scales", {cache.blocks, cache.heads, cache.block_size, 2});
+    require_contiguous(*scales, "token_scales", 1);
+    cache.token_scales = static_cast<float*>(scales->data());
+    cache.scale_block_stride = scales->stride(0);
+  }
+  if (arrays.channel_scales) {
+    cache.channel_scales = dense<float>(*arrays.channel_scales, "channel_scales",
+                                        {2, cache.heads, cache.key_width + cache.value_width});
+  }
+}
+
+// For keys and values of `type`. The layout follows from the rank and the type of the arrays.
+PitonCache cache(const CacheArrays& arrays, PitonType type, int64_t key_width,
+                 int64_t value_width) {
+  const auto& [keys, values, token_scales, channel_scales] = arrays;
+  const bool int8 = keys.dtype() == nanobind::dtype<int8_t>(), rows = int8 || keys.ndim() == 4;
+  const auto shape_for = [&](int64_t blocks, int64_t heads, int64_t length, int64_t width) {
+    Shape shape{blocks, heads, length, padded(width)};
+    if (!rows) shape.push_back(kPanel);
+    return shape;
+  };
+  require_shape(keys, "key_cache", shape_for(kAny, kAny, kAny, key_width));
+  const Shape shape = shape_of(keys);
+  const int64_t block_size = shape[2] * (rows ? 1 : kPanel);
+  require(shape[1] > 0 && block_size > 0 && block_size % kPanel == 0, "key_cache",
+          "have blocks of whole panels");
+  require_shape(values, "value_cache", shape_for(shape[0], shape[1], shape[2], value_width));
+  require_contiguous(keys, "key_cache", 1);
+  require_contiguous(values, "value_cache", 1);
+  if (!int8) require_type(keys, "key_cache", type);
+  require(values.dtype() == keys.dtype(), "value_cache", "have the type of key_cache");
+  PitonCache cache{.keys = keys.data(),
+                   .values = values.data(),
+                   .layout = int8   ? PITON_INT8_ROWS
+                             : rows ? PITON_ROWS
+                                    : PITON_PANELS,
+                   .type = type,
+                   .blocks = shape[0],
+                   .block_size = block_size,
+                   .heads = shape[1],
+                   .key_width = key_width,
+                   .value_width = value_width,
+                   .key_block_stride = keys.stride(0),
+                   .value_block_stride = values.stride(0)};
+  describe_scales(arrays, cache);
+  return cache;
+}
+
+PitonBatch batch(const Array& query_starts, const Array& seq_lens, const Array& block_table) {
+  PitonBatch batch{.seq_lens = dense<int32_t>(seq_lens, "seq_lens", {kAny}),
+                   .requests = shape_of(seq_lens)[0]};
+  batch.query_starts = dense<int32_t>(query_starts, "query_starts", {batch.requests + 1});
+  batch.block_table = dense<int32_t>(block_table, "block_table", {batch.requests, kAny});
+  batch.table_width = block_table.shape(1);
+  return batch;
+}
+
+void rotary(Launcher& launcher, Array out, Array x, Array positions, Array cos_sin,
+            bool interleaved) {
+  const PitonTensor given = input(x, "x", {kAny, kAny, kAny});
+  require_type(out, "out", given.type);
+  launcher.launch(
+      piton_rotary,
+      {output(out, "out", shape_of(x)), given, rotation(positions, cos_sin, interleaved, x)},
+      x.shape(0));
+}
+
+void write_cache(Launcher& launcher, MaybeArray positions, MaybeArray cos_sin, bool interleaved,
+                 Array key, Array value, Array key_cache, Array value_cache,
+                 MaybeArray token_scales, MaybeArray channel_scales, Array slots) {
+  PitonWriteCache args{.key = input(key, "key", {kAny, kAny, kAny})};
+  const int64_t rows = key.shape(0);
+  args.value = input(value, "value", {rows, args.key.heads, kAny});
+  require_type(value, "value", args.key.type);
+  args.cache = cache({key_cache, value_cache, token_scales, channel_scales}, args.key.type,
+                     args.key.width, args.value.width);
+  require(args.key.heads == args.cache.heads, "key", "have as many heads as the cache");
+  args.rotation = rotation(positions, cos_sin, interleaved, key);
+  args.slots = dense<int64_t>(slots, "slots", {rows});
+  launcher.launch(piton_write_cache, args, rows);
+}
+
+void attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query, Array key_cache,
+               Array value_cache, MaybeArray token_scales, MaybeArray channel_scales,
+               Array query_starts, Array seq_lens, Array block_table, float scale, int64_t window,
+               float soft_cap, MaybeArray sinks, MaybeArray alibi_slopes) {
+  require(scale > 0, "scale", "be positive");
+  require(window >= 0, "window", "not be negative");
+  PitonAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
+                      .batch = batch(query_starts, seq_lens, block_table),
+                      .scale = scale,
+                      .soft_cap = soft_cap,
+                      .window = window};
+  const int64_t rows = query.shape(0), heads = args.query.heads;
+  args.out = output(out, "out", {rows, heads, kAny});
+  if (log_sum_exp) args.log_sum_exp = dense<float>(*log_sum_exp, "log_sum_exp", {rows, heads});
+  args.cache = cache({key_cache, value_cache, token_scales, channel_scales}, args.query.type,
+                     args.query.width, args.out.width);
+  require(heads % args.cache.heads == 0, "query", "have a multiple of the cache's heads");
+  args.sinks = vector(sinks, "sinks", heads);
+  args.alibi_slopes = vector(alibi_slopes, "alibi_slopes", heads);
+  launcher.launch(piton_attention, args, rows);
+}
+
+void latent_attention(Launcher& launcher, Array out, Array query, Array rotary_query,
+                      Array key_cache, Array value_cache, MaybeArray token_scales,
+                      MaybeArray channel_scales, Array query_starts, Array seq_lens,
+                      Array block_table, Parts absorb, Parts key_up, Parts value_up, int64_t latent,
+                      float scale, int64_t expand_from) {
+  require(scale > 0, "scale", "be positive");
+  require(expand_from >= 0, "expand_from", "not be negative");
+  PitonLatentAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
+                            .batch = batch(query_starts, seq_lens, block_table),
+                            .scale = scale,
+                            .expand_from = expand_from};
+  const int64_t rows = query.shape(0), heads = args.query.heads;
+  args.rotary_query = input(rotary_query, "rotary_query", {rows, heads, kAny});
+  require_type(rotary_query, "rotary_query", args.query.type);
+  args.out = output(out, "out", {rows, heads, kAny});
+  args.cache = cache({key_cache, value_cache, token_scales, channel_scales}, args.query.type,
+                     latent, args.rotary_query.width);
+  require(args.cache.layout != PITON_PANELS && args.cache.heads == 1, "key_cache",
+          "hold rows of one head");
+  args.absorb = weight(absorb, latent, args.query.width, heads);
+  args.key_up = weight(key_up, args.query.width, latent, heads);
+  args.value_up = weight(value_up, args.out.width, latent, heads);
+  for (const PitonWeight& each : {args.absorb, args.key_up, args.value_up}) {
+    require_operand(query, "query", each);
+  }
+  launcher.launch(piton_latent_attention, args, rows);
+}
+
+}  // namespace
+
+void bind_attention(nanobind::class_<Launcher>& launcher) {
+  launcher.def("rotary", rotary)
+      .def("write_cache", write_cache)
+      .def("attention", attention)
+      .def("latent_attention", latent_attention);
+}
+
+}  // namespace piton

@@ -1,0 +1,117 @@
+// The products of a word of unsigned codes with int8 elements, by the best means that a CPU has.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace piton::PITON_ISA {
+
+using Shorts [[gnu::vector_size(4 * kLanes)]] = uint16_t;
+
+// In each word, the two products of signed 16-bit halves, summed.
+PITON_INLINE Words dot_halves(Words a, Words b) {
+#if defined(__AVX512F__)
+  return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return Words((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) +
+         Words((Ints(a) >> 16) * (Ints(b) >> 16));
+#endif
+}
+
+// In assembly, for the reason that accumulated() is.
+#if defined(__AVX2__)
+#define PITON_ACCUMULATE(multiply, add, sum, a, b)          \
+  Words product;                                            \
+  asm volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0" \
+               : "+v"(sum), "=&v"(product)                  \
+               : "v"(a), "v"(b))
+#endif
+
+PITON_INLINE Words add_dot_halves(Words sum, Words a, Words b) {
+#if defined(__AVX2__)
+  PITON_ACCUMULATE("vpmaddwd", "vpaddd", sum, a, b);
+#else
+  sum += dot_halves(a, b);
+#endif
+  return sum;
+}
+
+// Adds to each half the two products of 4-bit codes with signed bytes.
+PITON_INLINE Words add_dot_bytes(Words sum, Words codes, Words x) {
+#if defined(__AVX2__)
+  PITON_ACCUMULATE("vpmaddubsw", "vpaddw", sum, codes, x);
+#else
+  using Signed [[gnu::vector_size(4 * kLanes)]] = int16_t;
+  sum = Words(Shorts(sum) + (Shorts(codes) & 0xff) * Shorts(Signed(Shorts(x) << 8) >> 8) +
+              (Shorts(codes) >> 8) * Shorts(Signed(x) >> 8));
+#endif
+  return sum;
+}
+
+// x & kMask. With only 16 registers, a tile has none to spare for the mask.
+template <uint32_t kMask>
+PITON_INLINE Words masked(Words x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr Words kMasks = kMask + Words{};
+  asm volatile("vpand %1, %0, %0" : "+x"(x) : "m"(kMasks));
+  return x;
+#else
+  return x & kMask;
+#endif
+}
+
+#if defined(__AVX512VNNI__)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
+// 0, 2, 1, 3, 4, 6, ...
+constexpr int evens_first(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2; }
+
+// A step's word of codes falls into parts, each of which meets one word of a row. Without VNNI,
+// 8-bit codes meet 16-bit elements, since the byte instruction would saturate, and 4-bit products
+// are summed in halves. Those wrap on the way, but end within their range.
+template <int kBits>
+struct IntegerDot {
+  static constexpr bool kWidened = kBits == 8 && !kHasVnni, kInHalves = kBits == 4 && !kHasVnni;
+  static constexpr int kParts = kBits == 8 && kHasVnni ? 1 : 2;
+  static constexpr uint32_t kMiddle = 1 << (kBits - 1);
+  using Element = std::conditional_t<kWidened, int16_t, int8_t>;
+
+  PITON_INLINE static Words part(Words codes, int index) {
+    if (kBits == 4) return masked<0x0f0f0f0f>(Words(Shorts(codes) >> 4 * index));
+    if (kWidened) return index == 0 ? masked<0x00ff00ff>(codes) : Words(Shorts(codes) >> 8);
+    return codes;
+  }
+
+  // Stores elements of a row in the order in which the parts meet them.
+  PITON_INLINE static void arrange(Element* to, Ints x) {
+    store(to, kWidened ? permute<evens_first>(x) : x);
+  }
+
+  // What a sum starts from, to cancel the middle that was added to the codes. `totals` has the sums
+  // of the elements, lane by lane.
+  PITON_INLINE static uint32_t start(Ints totals) {
+    const uint32_t all = -kMiddle * sum_of(totals);
+    if (!kInHalves) return all;
+    const uint32_t high = -kMiddle * sum_of((lanes() & 2) ? totals : 0);
+    return ((all - high) & 0xffff) | high << 16;
+  }
+
+  PITON_INLINE static Words add(Words sum, Words part, Words x) {
+#if defined(__AVX512VNNI__)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(part), "v"(x));
+    return sum;
+#else
+    return kInHalves ? add_dot_bytes(sum, part, x) : add_dot_halves(sum, part, x);
+#endif
+  }
+
+  PITON_INLINE static Floats total(Words sum) {
+    return to_floats(Ints(kInHalves ? dot_halves(sum, 0x00010001 + Words{}) : sum));
+  }
+};
+
+}  // namespace piton::PITON_ISA

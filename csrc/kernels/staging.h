@@ -1,0 +1,76 @@
+// Turns 32 tokens of a cache of rows into the panels that attention multiplies.
+#pragma once
+
+#include "kernels/cache_rows.h"
+#include "kernels/tile.h"
+
+namespace piton::PITON_ISA {
+
+// The narrowest type that holds a T exactly, and whose steps are whole words.
+template <class T>
+using Staged = std::conditional_t<std::is_same_v<T, Float16>, float, T>;
+
+// A latent key is both parts of its token, and its value is the first part again.
+template <class T>
+struct Staging {
+  int64_t row_width() const { return padded(cache.key_width) + padded(cache.value_width); }
+  int64_t key_depth() const { return latent ? row_width() : padded(cache.key_width); }
+  int64_t value_width() const { return latent ? cache.key_width : cache.value_width; }
+
+  // Takes `tokens` tokens from `offset` on, and zeros for the rest. `rows` has room for kLanes
+  // rows.
+  void stage(int64_t block, int64_t head, int64_t offset, int64_t tokens, T* keys, T* values,
+             T* rows) const {
+    const int64_t width = row_width(), second = padded(cache.key_width);
+    for (int64_t first = 0; first < kPanel; first += kLanes) {
+      for (int64_t token = first; token < first + kLanes; ++token) {
+        T* row = rows + (token - first) * width;
+        if (token >= tokens) {
+          std::fill_n(row, width, T{});
+          continue;
+        }
+        const CachedToken cached(cache, block, head, offset + token);
+        cached.read(kKeys, row);
+        cached.read(kValues, row + second);
+      }
+      to_keys(rows, keys + panel_index<T>(first, 0));
+      to_values(rows + (latent ? 0 : second), values + panel_index<T>(0, first));
+    }
+  }
+
+  const PitonCache& cache;
+  const bool latent;
+
+ private:
+  static constexpr int kPerWord = kStepDepth<T>;
+  static_assert(kPerWord * sizeof(T) == 4);
+
+  void to_keys(const T* rows, T* keys) const {
+    const int64_t width = row_width(), depth = key_depth();
+    for (int64_t at = 0; at < depth; at += kLanes * kPerWord) {
+      Words words[kLanes];
+      PITON_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = read<Words>(rows + i * width + at);
+      transpose(words);
+      PITON_UNROLL for (int i = 0; i < kLanes; ++i) {
+        write(keys + (at + i * kPerWord) * kPanel, words[i]);
+      }
+    }
+  }
+
+  void to_values(const T* rows, T* values) const {
+    const int64_t width = row_width(), depth = padded(value_width());
+    for (int64_t start = 0; start < depth; start += kPanel, values += kPanel * kPanel) {
+      for (int token = 0; token < kLanes; token += kPerWord) {
+        PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+          const T* from = rows + token * width + start + lane;
+          const Words words =
+              kPerWord == 1 ? read<Words>(from)
+                            : widen(read<Halves>(from)) | widen(read<Halves>(from + width)) << 16;
+          write(values + token * kPanel + lane * kPerWord, words);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace piton::PITON_ISA

@@ -1,0 +1,76 @@
+"""Packing quantized weights into the layout of csrc/weights/quantized.h."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_piton.devices.cpu._native import PANEL
+from vllm_piton.devices.cpu.memory import WeightMemory
+from vllm_piton.quant.matrix import QuantizedMatrix
+
+# As PitonStorage numbers them.
+INT8, INT4, FLOAT8 = 2, 3, 4
+
+
+def is_quantized(packed: list[Tensor]) -> bool:
+    return len(packed) == 7
+
+
+def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory) -> list[Tensor]:
+    count, columns, depth = stack.shape
+    panels, padded_depth = -(-columns // PANEL), depth + -depth % PANEL
+    codes = memory.empty((count, panels, padded_depth * stack.bits // 8, PANEL), torch.uint8)
+    for own, packed in zip(stack.codes, codes, strict=True):
+        words = _words(own, stack.bits).unflatten(0, (panels, PANEL)).transpose(1, 2)
+        packed.view(panels, -1).view(words.dtype).view(words.shape).copy_(words)
+
+    tables = [stack.scales] if stack.zeros is None else [stack.scales, stack.zeros]
+    dtype = _narrowest(tables)
+    scales, *zeros = (
+        memory.empty((count * panels, table.shape[-1], PANEL), dtype).copy_(_by_panel(table))
+        for table in tables
+    )
+    absent = torch.empty(0)
+    storage = FLOAT8 if stack.codes.is_floating_point() else INT8 if stack.bits == 8 else INT4
+    return [
+        codes.flatten(0, 1),
+        scales,
+        zeros[0] if zeros else absent,
+        absent if stack.input_range is None else _offset_correction(stack),
+        absent if stack.order is None else stack.order.int(),
+        absent if stack.input_range is None else stack.input_range,
+        torch.tensor(
+            [storage, stack.group + -stack.group % PANEL, stack.rounding], dtype=torch.int32
+        ),
+    ]
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """What each column has in each step, with zero weights for padding."""
+    columns, depth = codes.shape
+    fields = functional.pad(codes.view(torch.uint8), (0, -depth % PANEL, 0, -columns % PANEL))
+    fields = fields.contiguous()
+    if codes.is_floating_point():
+        return fields.view(torch.int16)
+    words = (fields + (1 << bits - 1)).view(torch.int32)
+    return words if bits == 8 else words[:, ::2] | words[:, 1::2] << 4
+
+
+def _by_panel(table: Tensor) -> Tensor:
+    """From [matrices, columns, groups] to [panels, groups, 32]."""
+    padded = functional.pad(table, (0, 0, 0, -table.shape[1] % PANEL))
+    return padded.reshape(-1, PANEL, table.shape[-1]).transpose(1, 2)
+
+
+def _narrowest(tables: list[Tensor]) -> torch.dtype:
+    halves = (torch.bfloat16, torch.float16)
+    exact = (each for each in halves if all(torch.equal(x.to(each).float(), x) for x in tables))
+    return next(exact, torch.float32)
+
+
+def _offset_correction(stack: QuantizedMatrix) -> Tensor:
+    """Takes back what the offset of static rounding adds to each sum."""
+    assert stack.input_range is not None
+    sums = torch.stack([stack[i].dequantized().sum(-1) for i in range(len(stack.codes))])
+    added = sums * stack.input_range.prod(-1, keepdim=True)
+    return _by_panel(-added[..., None])[:, 0].contiguous()

@@ -1,0 +1,78 @@
+"""A mixture of experts. Which experts a row takes is data, so the whole layer replays."""
+
+import torch
+from torch import Tensor
+
+from vllm_piton.ops.activation import ACTIVATIONS
+from vllm_piton.ops.linear import product
+from vllm_piton.ops.operator import like_first, operator
+
+
+def _route_shape(
+    logits: Tensor, correction: Tensor | None, top_k: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[0], top_k
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+@operator(_route_shape)
+def route(
+    logits: Tensor,
+    correction: Tensor | None,
+    top_k: int,
+    groups: int,
+    top_groups: int,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Each row's shares and experts [rows, top_k], best first.
+
+    Scores are the sigmoid or the softmax of the logits. The correction counts for the choice, but
+    not for the shares. Only experts in the best `top_groups` of `groups` equal groups are chosen. A
+    group ranks as its best expert, or with a correction as the sum of its best two.
+    """
+    scores = logits.float().sigmoid() if sigmoid else logits.float().softmax(-1)
+    ranks = (scores if correction is None else scores + correction).unflatten(-1, (groups, -1))
+    best = ranks.sort(descending=True).values[..., : 1 if correction is None else 2].sum(-1)
+    left_out = best.argsort(descending=True, stable=True).argsort() >= top_groups
+    ranks = ranks.masked_fill(left_out[..., None], -torch.inf).flatten(-2)
+    chosen = ranks.argsort(descending=True, stable=True)[:, :top_k]
+    shares = scores.gather(-1, chosen)
+    if renormalize:
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    return shares * scale, chosen.int()
+
+
+@operator(like_first)
+def experts(
+    x: Tensor,
+    shares: Tensor,
+    chosen: Tensor,
+    gate_up: list[Tensor],
+    gate_up_bias: Tensor | None,
+    down: list[Tensor],
+    down_bias: Tensor | None,
+    count: int,
+    inner: int,
+    kind: str,
+    limit: float,
+    shift: float,
+) -> Tensor:
+    """Sums each row's chosen experts by their shares. The expert -1 adds nothing.
+
+    Both weights are stacks of `count` matrices. `gate_up` has the gate's `inner` columns and then
+    those that it scales, each half padded to a multiple of GATE_MULTIPLE. Between the two stands
+    activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift), with no limit if that is 0.
+    """
+    total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    for expert in range(count):
+        rows, places = (chosen == expert).nonzero(as_tuple=True)
+        both = product(x[rows], gate_up, gate_up_bias, expert).to(x.dtype).float()
+        gate, up = (half[:, :inner] for half in both.chunk(2, dim=-1))
+        if limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        hidden = (ACTIVATIONS[kind](gate) * (up + shift)).to(x.dtype)
+        result = product(hidden, down, down_bias, expert)
+        total.index_add_(0, rows, result * shares[rows, places, None])
+    return total.to(x.dtype)

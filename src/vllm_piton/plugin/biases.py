@@ -1,0 +1,56 @@
+"""Places the biases of a quantized checkpoint. Smoothing adds some where the model has none."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+
+from vllm_piton.plugin.placement import Source
+from vllm_piton.quant.files import StoredModule
+from vllm_piton.quant.format import OTHER_CHECKPOINT
+
+
+def place_bias(
+    owners: dict[nn.Parameter, tuple[nn.Module, str]],
+    stored: StoredModule,
+    weight: Source,
+    bias: Tensor,
+) -> None:
+    """Each element goes where the model put its row of the weight."""
+    for parameter, rows, own_rows in weight.places:
+        module, name = owners[parameter]
+        name = name.replace("weight", "bias")
+        if getattr(module, name, None) is None:
+            if not bias.any():
+                continue
+            _add_bias(module, name, parameter, stored)
+        getattr(module, name).data.view(-1)[rows.start : rows.stop] = bias[
+            own_rows.start : own_rows.stop
+        ]
+    if not weight.places and bias.any():
+        raise _no_place(stored)
+
+
+def _add_bias(module: nn.Module, name: str, weight: nn.Parameter, stored: StoredModule) -> None:
+    if weight.dim() == 1:
+        bias = torch.zeros_like(weight.data)
+        module.register_forward_hook(partial(_shifted, bias))
+    elif isinstance(module, LinearBase | RoutedExperts) and not getattr(
+        module, "skip_bias_add", False
+    ):
+        bias = torch.zeros(weight.shape[:-1], dtype=torch.float32, device=weight.device)
+    else:
+        raise _no_place(stored)
+    setattr(module, name, nn.Parameter(bias, requires_grad=False))
+
+
+def _shifted(bias: Tensor, norm: nn.Module, inputs: Any, output: Any) -> Any:
+    """A norm that is given a residual returns it second."""
+    return (output[0] + bias, *output[1:]) if isinstance(output, tuple) else output + bias
+
+
+def _no_place(stored: StoredModule) -> Exception:
+    return stored.fault("bias", "has no place in this model", OTHER_CHECKPOINT)

@@ -1,0 +1,75 @@
+"""Refuses a load that left part of a weight unwritten, or part of a tensor unread."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
+
+from torch import nn
+
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.placement import Placement, Write, overlap
+
+Fault = Callable[[str, str], StartupError]
+
+
+def require_complete(
+    parameters: Iterable[tuple[str, nn.Parameter]],
+    placement: Placement,
+    listed: Container[str],
+    where: str,
+    fault: Fault,
+) -> None:
+    """The model says that it loaded the `listed` parameters, perhaps without a copy."""
+    names: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in parameters:
+        names[parameter].append(name)
+    for parameter, own in names.items():
+        writes = placement.writes.get(parameter, set())
+        if not writes and (
+            any(name in listed for name in own) or placement.was_replaced(parameter)
+        ):
+            continue
+        if (hole := _first_hole(writes, parameter.numel())) is not None:
+            raise _incomplete(own[0], parameter, hole, writes, where)
+
+    for source in placement.sources.values():
+        if 0 < source.copied < source.shape.numel() and not source.transformed:
+            raise fault(
+                source.name, f"has the shape {list(source.shape)}, more than the model takes"
+            )
+
+
+def _first_hole(writes: Iterable[Write], size: int) -> int | None:
+    distinct = {(write.extent, write.elements) for write in writes}
+    done = 0
+    for extent, _ in sorted(distinct, key=lambda each: each[0].start):
+        if extent.start > done:
+            return done
+        done = max(done, extent.stop)
+    if done < size:
+        return done
+    strided = (extent.start for extent, elements in distinct if elements < len(extent))
+    return min(strided) if sum(elements for _, elements in distinct) < size else None
+
+
+def _incomplete(
+    name: str, parameter: nn.Parameter, hole: int, writes: Iterable[Write], where: str
+) -> StartupError:
+    shape, wanted = parameter.shape, name
+    if parameter.dim() == 3:
+        shape, wanted = shape[1:], f"expert {hole // shape[1:].numel()} of {name}"
+    start = hole // shape.numel() * shape.numel()
+    near = sorted(
+        (
+            write
+            for write in writes
+            if write.source and overlap(write.extent, range(start, start + shape.numel()))
+        ),
+        key=lambda write: write.extent.start,
+    )
+    found = {write.source.name: list(write.source.shape) for write in near if write.source}
+    others = "".join(f", but only {each} {sizes}" for each, sizes in list(found.items())[:1])
+    others += "".join(f" and {each} {sizes}" for each, sizes in list(found.items())[1:])
+    return StartupError(
+        f"{where} does not have all of {wanted} {list(shape)}{others}. A tensor is missing or too "
+        "small. Download the checkpoint again, or check that its config.json belongs to it."
+    )

@@ -1,0 +1,153 @@
+"""Routing and experts for vLLM's mixtures. Importing this module registers the runner."""
+
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
+
+from vllm_piton import ops
+from vllm_piton.devices.device import Device
+from vllm_piton.errors import StartupError
+from vllm_piton.quant.matrix import Matrix, with_rows
+
+_TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+
+
+class _Gate(NamedTuple):
+    kind: str
+    limit: float = 0.0
+    shift: float = 0.0
+    interleaved: bool = False
+
+
+_GATES = MappingProxyType(
+    {
+        "silu": _Gate("silu"),
+        "gelu": _Gate("gelu"),
+        "gelu_tanh": _Gate("gelu_tanh"),
+        "swigluoai": _Gate("quick_gelu", limit=7.0, shift=1.0, interleaved=True),
+    }
+)
+
+
+def _refusal(what: str) -> StartupError:
+    return StartupError(f"Piton does not support experts with {what} yet. Choose another model.")
+
+
+def _gate_of(layer: RoutedExperts) -> _Gate:
+    gate = _GATES.get(layer.activation.value)
+    if (
+        not gate
+        or layer.swiglu_alpha not in (None, 1.702)
+        or layer.swiglu_beta not in (None, gate.shift)
+    ):
+        raise _refusal(f"the activation {layer.activation.value}")
+    if layer.apply_router_weight_on_input:
+        raise _refusal("shares that scale their input")
+    return gate._replace(limit=float(layer.swiglu_limit or gate.limit))
+
+
+class TopKRouter(BaseRouter):
+    def __init__(self, stock: Any, layer: RoutedExperts) -> None:
+        super().__init__(stock.top_k, stock.global_num_experts, stock.eplb_state)
+        self._method_type = stock.routing_method_type
+        groups = (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
+        # In a tuple, or a parameter would become this module's and get a second name.
+        self._arguments: tuple[Any, ...] = (
+            getattr(stock, "e_score_correction_bias", None),
+            self.top_k,
+            *groups,
+            layer.scoring_func == "sigmoid",
+            bool(layer.renormalize),
+            float(layer.routed_scaling_factor),
+        )
+
+    @property
+    def routing_method_type(self) -> Any:
+        return self._method_type
+
+    def _compute_routing(
+        self, hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        return ops.route(router_logits, *self._arguments)
+
+
+@moe_runner.MoERunner.register_oot
+class MoERunner(moe_runner.MoERunner):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        layer, router = self.routed_experts, type(self.router).__name__
+        _gate_of(layer)
+        # A model's own routing function runs as it is.
+        if router == "CustomRoutingRouter":
+            return
+        if router not in _TOP_K_ROUTERS or layer.hash_indices_table is not None:
+            raise _refusal(f"the router {router}")
+        if layer.scoring_func not in ("softmax", "sigmoid"):
+            raise _refusal(f"{layer.scoring_func} scores")
+        self.router = TopKRouter(self.router, layer)
+
+    def _select_forward(self) -> Callable[..., Any]:
+        """Not through vLLM's own operator, which would hide the layer from capture."""
+        return lambda x, logits, shared, ids, *_: self._forward_impl(x, logits, shared, ids)
+
+
+class PackedExperts(FusedMoEMethodBase):
+    def __init__(self, layer: RoutedExperts, gate_up: Matrix, down: Matrix, device: Device) -> None:
+        super().__init__(layer.moe_config)
+        self._gate = _gate_of(layer)
+        self._count, _, self._inner = down.shape
+        self.weights = [
+            device.pack_weight(each) for each in (with_rows(gate_up, self._in_halves), down)
+        ]
+        bias = getattr(layer, "w13_bias", None)
+        self._gate_up_bias = None if bias is None else self._in_halves(bias.data[..., None])[..., 0]
+        self._down_bias = getattr(layer, "w2_bias", None)
+
+    def _in_halves(self, stack: Tensor) -> Tensor:
+        """With its rows as `ops.experts` takes them."""
+        if self._gate.interleaved:
+            halves = stack.unflatten(1, (-1, 2)).transpose(1, 2)
+        else:
+            halves = stack.unflatten(1, (2, -1))
+        if missing := -self._inner % ops.GATE_MULTIPLE:
+            halves = functional.pad(halves, (0, 0, 0, missing))
+        return halves.flatten(1, 2)
+
+    def apply(  # type: ignore[override]  # vLLM's base class breaks its own.
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        """The runner adds the shared experts."""
+        gate_up, down = self.weights
+        return ops.experts(
+            x,
+            topk_weights.to(torch.float32).contiguous(),
+            topk_ids.to(torch.int32).contiguous(),
+            gate_up,
+            self._gate_up_bias,
+            down,
+            self._down_bias,
+            self._count,
+            self._inner,
+            self._gate.kind,
+            self._gate.limit,
+            self._gate.shift,
+        )
+
+    def create_weights(self, *args: Any, **kwargs: Any) -> None:
+        """It takes over a layer that has them."""
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        """That is for vLLM's own kernels."""

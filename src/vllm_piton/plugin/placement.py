@@ -1,0 +1,187 @@
+"""Watches where a model's own loading code puts the checkpoint's tensors.
+
+Each model knows how its checkpoint's names, shards and experts map to its parameters, and says so
+by copying. A copy into a matrix is noted and put off. So the matrix can come from any format, is
+read only when it is packed, and never exists in float if it is quantized.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vllm_piton.graph.trace import tensors_in
+from vllm_piton.plugin.logs import logger
+from vllm_piton.plugin.mapped import MappedFiles
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Source:
+    """One tensor of the checkpoint. That of a quantized matrix is blank, and only stands for it."""
+
+    name: str
+    shape: torch.Size
+    start: int  # Its address.
+    decode: Callable[[], QuantizedMatrix] | None
+    # Each parameter that took whole rows of it, with the rows on both sides.
+    places: list[tuple[nn.Parameter, range, range]] = field(default_factory=list)
+    copied: int = 0
+    transformed: bool = False
+
+
+class Write(NamedTuple):
+    extent: range  # Of the parameter's elements.
+    elements: int
+    source: Source | None
+
+
+class _Piece(NamedTuple):
+    rows: range
+    load: Callable[[], Matrix]
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A stack's matrices end to end, or a vector's elements as rows."""
+    return tensor.view(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+
+
+def _extent(view: Tensor, start: int) -> range:
+    first = (view.data_ptr() - start) // view.itemsize
+    reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    return range(first, first + reach + 1 if view.numel() else first)
+
+
+def _rows(view: Tensor, start: int, shape: torch.Size) -> range | None:
+    """Which rows `view` is of the tensor at `start`, if it is whole, consecutive ones."""
+    extent, width = _extent(view, start), shape[-1] if len(shape) > 1 else 1
+    whole = width == 1 or (view.shape[-1:] == (width,) and extent.start % width == 0)
+    fits = whole and view.is_contiguous() and extent
+    return range(extent.start // width, extent.stop // width) if fits else None
+
+
+def overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+class Placement(TorchDispatchMode):
+    def __init__(self, model: nn.Module, matrices: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self._parameters = WeakKeyDictionary(
+            (each.untyped_storage(), each) for each in model.parameters() if each.is_contiguous()
+        )
+        self._pieces: dict[nn.Parameter, list[_Piece]] = {matrix: [] for matrix in matrices}
+        self._stored: WeakKeyDictionary[UntypedStorage, list[Source]] = WeakKeyDictionary()
+        self._files = MappedFiles()
+        self.sources: dict[str, Source] = {}
+        self.writes: dict[nn.Parameter, set[Write]] = defaultdict(set)
+
+    def offer(
+        self, name: str, tensor: Tensor, decode: Callable[[], QuantizedMatrix] | None = None
+    ) -> Tensor:
+        self.sources[name] = Source(name, tensor.shape, tensor.data_ptr(), decode)
+        self._stored.setdefault(tensor.untyped_storage(), []).append(self.sources[name])
+        return tensor
+
+    def was_replaced(self, parameter: nn.Parameter) -> bool:
+        """Whether the model's code has given it other memory, in place of a copy."""
+        return self._parameter_of(parameter) is not parameter
+
+    def take(self, matrix: nn.Parameter) -> Iterator[Matrix]:
+        """Its rows in order, in runs as they were copied. A float run is valid until the next."""
+        rows, done = as_rows(matrix.data), 0
+        for piece in sorted(self._pieces.pop(matrix, ()), key=lambda each: each.rows.start):
+            if done < piece.rows.start:
+                yield rows[done : piece.rows.start]
+            content, done = piece.load(), piece.rows.stop
+            yield content
+            if isinstance(content, Tensor):
+                self._files.forget(content)
+        if done < len(rows):
+            yield rows[done:]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        copies = func is aten.copy_.default and args[0].numel() == args[1].numel()
+        target = self._parameter_of(args[0]) if args and func._schema.is_mutable else None
+        source = self._source_of(args[1]) if copies and target is not None else None
+        if target is not None:
+            self.writes[target].add(
+                Write(_extent(args[0], target.data_ptr()), args[0].numel(), source)
+            )
+            if source and self._put_off(target, args[0], source, args[1]):
+                return args[0]
+
+        for tensor in tensors_in((args, kwargs)):
+            self._settle(tensor)
+            if (used := self._source_of(tensor)) and not (used is source and not used.decode):
+                self._fill(used, tensor)
+        if func._schema.is_mutable and target is None:
+            self._files.keep(tensors_in((args[:1], kwargs)))
+        result = func(*args, **kwargs)
+        if source:
+            self._files.forget(args[1])
+        return result
+
+    def _parameter_of(self, view: object) -> nn.Parameter | None:
+        return self._parameters.get(view.untyped_storage()) if isinstance(view, Tensor) else None
+
+    def _source_of(self, view: Tensor) -> Source | None:
+        for source in reversed(self._stored.get(view.untyped_storage(), ())):
+            if 0 <= view.data_ptr() - source.start < math.prod(source.shape) * view.itemsize:
+                return source
+        return None
+
+    def _put_off(self, target: nn.Parameter, into: Tensor, source: Source, view: Tensor) -> bool:
+        source.copied += view.numel()
+        rows = _rows(into, target.data_ptr(), target.shape)
+        own_rows = _rows(view, source.start, source.shape)
+        if rows and own_rows:
+            source.places.append((target, rows, own_rows))
+        if not rows or target not in self._pieces or into.shape[-1] != view.shape[-1]:
+            return False
+        decode = source.decode
+        if decode and own_rows:
+            piece = _Piece(rows, lambda: decode().rows(own_rows))
+        elif not decode and self._files.holds(view):
+            piece = _Piece(rows, lambda: view.reshape(len(rows), -1))
+        else:
+            return False
+        self._settle(into)
+        self._pieces[target].append(piece)
+        return True
+
+    def _settle(self, view: Tensor) -> None:
+        """Makes the copies that were put off, where the model's code is about to see them."""
+        matrix = self._parameter_of(view)
+        if matrix is None or not self._pieces.get(matrix):
+            return
+        extent, width = _extent(view, matrix.data_ptr()), matrix.shape[-1]
+        touched = range(extent.start // width, -(-extent.stop // width))
+        for piece in [each for each in self._pieces[matrix] if overlap(each.rows, touched)]:
+            self._pieces[matrix].remove(piece)
+            content = piece.load()
+            if isinstance(content, QuantizedMatrix):
+                logger.warning_once("Piton holds in float some weights that the model edits.")
+                content = content.dequantized()
+            as_rows(matrix.data)[piece.rows.start : piece.rows.stop] = content
+
+    def _fill(self, source: Source, view: Tensor) -> None:
+        """Gives a blank its values, since the model's code computes with them."""
+        source.transformed = True
+        if decode := source.decode:
+            logger.info("Piton holds %s in float, as the model's own code needs it.", source.name)
+            source.decode = None
+            view.as_strided(source.shape, (source.shape[1], 1), 0).copy_(decode().dequantized())

@@ -1,0 +1,107 @@
+"""Finds a checkpoint's format, and keeps vLLM's own quantization out of the way.
+
+vLLM builds every model as if it were in float. The loader then puts quantized matrices in.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
+from vllm.transformers_utils.repo_utils import get_hf_file_bytes
+
+from vllm_piton.errors import StartupError
+from vllm_piton.quant import online
+from vllm_piton.quant.files import parse_json
+from vllm_piton.quant.format import Format
+from vllm_piton.quant.methods import METHODS, configured_format
+from vllm_piton.quant.modelslim import DESCRIPTION, ModelSlim
+
+_MODELSLIM = "ascend"
+_NAMES = (_MODELSLIM, *METHODS, *online.BITS)
+# What vLLM renames AWQ and GPTQ to.
+_ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin")
+# Where the tools kept their settings before config.json had a place for them.
+_SIDE_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
+
+
+class _Placeholder(QuantizationConfig):
+    """Gets a name through vLLM's checks. `configure` drops it before any layer is built."""
+
+    def get_name(self) -> Any:
+        return "piton"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.float32, torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_Placeholder":
+        return cls()
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> None:
+        return None
+
+
+def register_names() -> None:
+    for name in (*_NAMES, *_ALIASES):
+        register_quantization_config(name)(_Placeholder)
+
+
+def _side_file(model: ModelConfig, *names: str) -> tuple[dict[str, Any], Path] | None:
+    for name in names:
+        if (content := get_hf_file_bytes(name, model.model, model.revision)) is not None:
+            return parse_json(content, Path(model.model, name)), Path(model.model, name)
+    return None
+
+
+def format_of(model: ModelConfig) -> Format | None:
+    # Early versions put the scheme in the file's name.
+    variants = sorted(Path(model.model).glob(DESCRIPTION.replace(".", "_*.")))
+    if found := _side_file(model, DESCRIPTION, *(each.name for each in variants)):
+        return ModelSlim(*found)
+    if (stated := model.model_arch_config.quantization_config) is not None:
+        return configured_format(stated, Path(model.model, "config.json"))
+    for name, method in _SIDE_FILES if Path(model.model).is_dir() else ():
+        if found := _side_file(model, name):
+            return configured_format({"quant_method": method} | found[0], found[1])
+    return None
+
+
+def online_bits(model: ModelConfig) -> int | None:
+    return online.BITS.get(model.quantization or "")
+
+
+def check_quantization(config: VllmConfig) -> None:
+    model = config.model_config
+    found, asked = format_of(model), model.quantization
+    if asked == _MODELSLIM and not isinstance(found, ModelSlim):
+        raise StartupError(
+            f"--quantization is {asked}, but {model.model} has no {DESCRIPTION}. Finish its "
+            "download, or leave the flag out."
+        )
+    if found and (
+        online_bits(model) or (isinstance(found, ModelSlim) and asked not in (None, _MODELSLIM))
+    ):
+        raise StartupError(
+            f"--quantization is {asked}, but {model.model} is quantized already, in another way. "
+            "Leave the flag out."
+        )
+    if model.quantization_config or (asked and not found and not online_bits(model)):
+        raise StartupError(
+            f"Piton cannot quantize a checkpoint to {asked or 'a --quantization-config'} while "
+            f"loading it. Set --quantization to {' or '.join(online.BITS)}, or leave it out."
+        )
+    if found and config.load_config.load_format not in ("auto", "hf", "safetensors"):
+        raise StartupError(
+            f"--load-format is {config.load_config.load_format}, but Piton reads a quantized "
+            "checkpoint from its safetensors files itself. Leave the flag out."
+        )

@@ -1,0 +1,1 @@
+"""Checkpoint formats, each decoded to one device-neutral weight type."""

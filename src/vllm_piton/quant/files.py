@@ -1,0 +1,149 @@
+"""A checkpoint's files, read so that each fault names its file and its tensor."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_piton.errors import StartupError
+
+_DTYPES = MappingProxyType(
+    {
+        "F64": torch.float64,
+        "F32": torch.float32,
+        "F16": torch.float16,
+        "BF16": torch.bfloat16,
+        "F8_E4M3": torch.float8_e4m3fn,
+        "F8_E5M2": torch.float8_e5m2,
+        "I64": torch.int64,
+        "I32": torch.int32,
+        "I16": torch.int16,
+        "I8": torch.int8,
+        "U8": torch.uint8,
+    }
+)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_AGAIN = "Download the checkpoint again, or check that its config.json belongs to it."
+
+
+def parse_json(content: bytes, file: object) -> dict[str, Any]:
+    """In any encoding that an editor saves, with or without a byte-order mark."""
+    try:
+        parsed = json.loads(content)
+    except ValueError as error:
+        raise StartupError(f"{file} is not valid JSON: {error}. Download it again.") from None
+    if not isinstance(parsed, dict):
+        raise StartupError(f"{file} must hold a JSON object. Download it again.")
+    return parsed
+
+
+class Entry(NamedTuple):
+    file: Path
+    dtype: torch.dtype | None  # None for one that no format here uses.
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        start = 8 + int.from_bytes(stream.read(8), "little")
+        if start > size:
+            raise StartupError(
+                f"{file} is cut short within its header, or is no safetensors file (it has "
+                f"{size} bytes). Download it again."
+            )
+        header = parse_json(stream.read(start - 8), f"The header of {file}")
+    header.pop("__metadata__", None)
+    try:
+        for name, own in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            begin, end = (start + offset for offset in own["data_offsets"])
+            entry = Entry(file, _DTYPES.get(own["dtype"]), tuple(own["shape"]), begin, end)
+            if end > size:
+                raise StartupError(
+                    f"{file} is cut short: it has {size} bytes, but the tensor {name} ends at "
+                    f"byte {end}. Download it again."
+                )
+            if entry.dtype and math.prod(entry.shape) * entry.dtype.itemsize != end - begin:
+                raise ValueError(f"the bytes of {name} do not match its shape")
+            yield name, entry
+    except (KeyError, TypeError, ValueError) as error:
+        raise StartupError(f"The header of {file} is damaged: {error}. {_AGAIN}") from None
+
+
+class Checkpoint:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.entries = {name: entry for file in files for name, entry in _entries(file)}
+        by_module: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for name, entry in self.entries.items():
+            module, _, part = name.rpartition(".")
+            by_module[module][part] = entry
+        self.modules = {name: StoredModule(name, parts) for name, parts in by_module.items()}
+
+    def module(self, name: str) -> "StoredModule":
+        if name not in self.modules:
+            folder = next(iter(self.entries.values())).file.parent
+            raise StartupError(f"In {folder}, the tensors of {name} are missing. {_AGAIN}")
+        return self.modules[name]
+
+
+class StoredModule:
+    """The tensors whose names differ only in their last part."""
+
+    def __init__(self, name: str, parts: dict[str, Entry]) -> None:
+        self.name, self.parts = name, parts
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.parts
+
+    def fault(self, part: str, problem: str, way_out: str = _AGAIN) -> StartupError:
+        file = self.parts.get(part, next(iter(self.parts.values()))).file
+        return StartupError(f"In {file}, the tensor {self.name}.{part} {problem}. {way_out}")
+
+    def entry(self, part: str) -> Entry:
+        if part not in self.parts:
+            raise self.fault(part, "is missing")
+        return self.parts[part]
+
+    def matrix_shape(self, part: str) -> tuple[int, int]:
+        shape = self.entry(part).shape
+        if len(shape) != 2 or 0 in shape:
+            raise self.fault(part, f"has the shape {list(shape)}, which is no matrix")
+        return shape[0], shape[1]
+
+    def read(self, part: str, dtypes: Container[torch.dtype], *shapes: Sequence[int]) -> Tensor:
+        """Refuses another type, or a shape that differs from each of `shapes` by more than ones.
+
+        The result has the first of `shapes` that fits.
+        """
+        entry = self.entry(part)
+        if entry.dtype is None or entry.dtype not in dtypes:
+            raise self.fault(part, f"has the unexpected type {entry.dtype}")
+        fitting = [shape for shape in shapes if _squeezed(shape) == _squeezed(entry.shape)]
+        if not fitting:
+            wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+            raise self.fault(part, f"has the shape {list(entry.shape)}, not {wanted}")
+        content = torch.empty(entry.end - entry.start, dtype=torch.uint8)
+        with entry.file.open("rb") as stream:
+            stream.seek(entry.start)
+            if stream.readinto(content.numpy().data) != len(content):
+                raise self.fault(part, "is cut short")
+        return content.view(entry.dtype).view(tuple(fitting[0]))
+
+    def numbers(self, part: str, *shapes: Sequence[int]) -> Tensor:
+        """Scales or offsets, in float32."""
+        numbers = self.read(part, _DTYPES.values(), *shapes).float()
+        if not numbers.isfinite().all():
+            raise self.fault(part, "holds NaN or infinity")
+        return numbers
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

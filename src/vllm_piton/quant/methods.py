@@ -1,0 +1,40 @@
+"""The formats that a `quantization_config` can name."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from pydantic import ValidationError
+
+from vllm_piton.errors import StartupError
+from vllm_piton.quant import awq, compressed_tensors, float8, gptq
+from vllm_piton.quant.format import OTHER_CHECKPOINT, Format
+
+METHODS: Mapping[str, tuple[Any, Any]] = MappingProxyType(
+    {
+        "compressed-tensors": (compressed_tensors.CompressedTensors, compressed_tensors.Config),
+        "fp8": (float8.Float8, float8.Config),
+        "awq": (awq.Awq, awq.Config),
+        "gptq": (gptq.Gptq, gptq.Config),
+    }
+)
+
+
+def configured_format(config: Mapping[str, Any], file: object) -> Format:
+    method = str(config.get("quant_method")).lower()
+    if method not in METHODS:
+        raise StartupError(
+            f"{file} names the quantization method {method!r}, but Piton reads only ModelSlim, "
+            f"{', '.join(METHODS)}. {OTHER_CHECKPOINT}"
+        )
+    format_class, config_class = METHODS[method]
+    try:
+        return format_class(config_class.model_validate(config))
+    except ValidationError as invalid:
+        fault = invalid.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        given = "" if isinstance(fault["input"], dict) else f" to {fault['input']!r}"
+        raise StartupError(
+            f"{file} has a {method} scheme that Piton does not read. It sets {key}{given}: "
+            f"{fault['msg']}. {OTHER_CHECKPOINT}"
+        ) from None

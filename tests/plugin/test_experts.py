@@ -1,0 +1,112 @@
+"""Mixtures of experts and latent attention agree with transformers."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import EXPERT_CONFIGS, random_prompts
+from tests.support.engines import engine, generate, worker_of
+from tests.support.oracle import (
+    FLOAT32_BOUND,
+    Oracle,
+    assert_agrees_in_every_situation,
+    assert_within_twice_its_own_error,
+    reported,
+)
+from vllm_piton import ops
+
+full = pytest.mark.full
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LENGTHS = (1, 31, 64, 101, 150)
+
+
+def stage_names(llm):
+    """Fails unless every step is replayed."""
+    body = worker_of(llm).runner.forward.graphs["body"]
+    assert body.why_eager is None
+    return {stage.name for stage in body.replay.stages}, {stage.name for stage in body.host_stages}
+
+
+@pytest.mark.parametrize(
+    ("family", "eager"),
+    [
+        pytest.param(family, eager, marks=full if eager and family != "deepseek_v2" else ())
+        for family in EXPERT_CONFIGS
+        for eager in (False, True)
+    ],
+)
+def test_tiny_models_agree(tiny, family, eager):
+    options = {"num_gpu_blocks_override": 18 if family == "gpt_oss" else 11, "enforce_eager": eager}
+    with engine(tiny(family), **options) as llm:
+        prompts, crowd = random_prompts(*LENGTHS), random_prompts(*[20] * 6, seed=1)
+        assert_agrees_in_every_situation(llm, Oracle(tiny(family)), prompts, crowd)
+        if not eager:
+            names, on_host = stage_names(llm)
+            assert {"piton::route", "piton::experts"} <= names
+            assert on_host == (
+                {"aten::sigmoid", "aten::mul.Tensor"} if family == "qwen2_moe" else set()
+            )
+
+
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
+def test_long_chunks_are_expanded_at_deepseeks_attention_sizes(tiny, eager):
+    model, prompts = tiny("deepseek_v3_wide"), random_prompts(430, 180, 9)
+    options = {"max_model_len": 512, "max_num_batched_tokens": 200, "enforce_eager": eager}
+    assert ops.cheaper_expanded_from(512, 128, 128) < 180
+    with engine(model, **options) as llm:
+        outputs = generate(llm, prompts, prompt_logprobs=2)
+        generate(llm, [prompts[1]])
+        (after_prefix,) = generate(llm, [prompts[1] + prompts[0][:190]])
+        pool = worker_of(llm).runner.cache
+    assert after_prefix.num_cached_tokens == 160
+    assert Oracle(model).worst_error([*outputs, after_prefix]) < FLOAT32_BOUND
+
+    for latents, rotary, *_ in pool.layers.values():
+        assert (latents.shape[-1], rotary.shape[-1]) == (512, 64)
+        for view in (latents, rotary):
+            assert view.untyped_storage().data_ptr() == pool.memory.untyped_storage().data_ptr()
+            assert view.data_ptr() % 64 == view.stride(0) * view.itemsize % 64 == 0
+            assert not view[0].any()
+            assert view[1].any()
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        ("deepseek_v3", "bfloat16"),
+        pytest.param("deepseek_v3", "float16", marks=full),
+        pytest.param("deepseek_v2", "bfloat16", marks=full),
+        pytest.param("mixtral", "float16", marks=full),
+        pytest.param("qwen3_moe", "bfloat16", marks=full),
+        pytest.param("gpt_oss", "bfloat16", marks=full),
+    ],
+)
+def test_half_precision_is_within_twice_the_oracles_own_error(tiny, family, dtype):
+    with engine(tiny(family), dtype=dtype) as llm:
+        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+    exact, rounded = Oracle(tiny(family)), Oracle(tiny(family), getattr(torch, dtype))
+    assert_within_twice_its_own_error(outputs, exact, rounded)
+
+
+def test_batch_invariance_takes_the_absorbed_form_for_every_row(tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    prompt, *others = random_prompts(150, 7, 90, 33)
+    # Its chunks of 50 rows would be expanded.
+    assert ops.cheaper_expanded_from(72, 16, 24) < 50
+    with engine(tiny("deepseek_v3"), dtype="bfloat16") as llm:
+        (alone,) = generate(llm, [prompt])
+        (cached,) = generate(llm, [prompt])
+        llm.reset_prefix_cache()
+        crowded = generate(llm, [*others, prompt])[-1]
+    assert (cached.num_cached_tokens, crowded.num_cached_tokens) == (128, 0)
+    assert torch.equal(reported(cached), reported(alone))
+    assert torch.equal(reported(crowded), reported(alone))
+
+
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
+def test_the_real_granite_agrees(eager):
+    with engine(GRANITE, enforce_eager=eager) as llm:
+        prompts = ["The capital of France is", "def fibonacci(n):\n" * 12]
+        outputs = generate(llm, prompts, prompt_logprobs=1)
+        assert eager or stage_names(llm)[1] == set()
+    assert "Paris" in outputs[0].outputs[0].text
+    assert Oracle(GRANITE).worst_error(outputs) < FLOAT32_BOUND

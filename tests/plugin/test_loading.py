@@ -1,0 +1,223 @@
+"""A damaged checkpoint stops the load, with its file and its tensor named."""
+
+import codecs
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import random_prompts
+from tests.support.engines import engine, generate
+from tests.support.formats import quantized
+from tests.support.oracle import reported
+from vllm_piton.errors import StartupError
+
+full = pytest.mark.full
+SLIM, PACKED = "modelslim-published-deepseek", "ct-w4a16-llama"
+DESCRIPTION = "quant_model_description.json"
+DOWN, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.1.mlp.experts.2"
+
+
+@pytest.fixture
+def copy_of(tiny, tmp_path):
+    def copy(name):
+        shutil.copytree(quantized(name) if "-" in name else tiny(name), tmp_path / "model")
+        return tmp_path / "model"
+
+    return copy
+
+
+def weights_file(folder):
+    (file,) = folder.glob("*.safetensors")
+    return file
+
+
+def edit_tensors(folder, change):
+    tensors = {name: each.clone() for name, each in load_file(weights_file(folder)).items()}
+    change(tensors)
+    save_file({name: each.contiguous() for name, each in tensors.items()}, weights_file(folder))
+
+
+def edit_json(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+def refusal(folder, **options):
+    with pytest.raises(StartupError) as caught, engine(str(folder), **options):
+        pass
+    return str(caught.value)
+
+
+def shorter(x):
+    return x[:-8] if len(x) > 8 else x.repeat(2)
+
+
+def longer(x):
+    return torch.cat((x, x[..., :32]), dim=-1)
+
+
+@pytest.mark.parametrize(
+    ("model", "tensor", "change", "words"),
+    [
+        (SLIM, f"{EXPERT}.up_proj.weight_scale", None, "is missing"),
+        (SLIM, "model.layers.0.self_attn.o_proj.deq_scale", shorter, "has the shape"),
+        ("qwen3", f"{DOWN}.weight", longer, "more than the model takes"),
+        ("qwen3_moe", f"{EXPERT}.down_proj.weight", shorter, "too small"),
+        *(
+            pytest.param(*case, marks=full)
+            for case in [
+                (SLIM, "model.layers.0.self_attn.o_proj.input_scale", None, "is missing"),
+                (SLIM, "model.layers.0.self_attn.o_proj.quant_bias", None, "is missing"),
+                (SLIM, f"{DOWN}.weight", None, "is missing"),
+                (SLIM, f"{DOWN}.weight", shorter, "has the shape|does not fit"),
+                (SLIM, f"{DOWN}.weight", torch.Tensor.float, "unexpected type"),
+                (SLIM, f"{DOWN}.weight_scale", lambda x: x / 0, "NaN or infinity"),
+                (
+                    "modelslim-c8-qwen2",
+                    "model.layers.1.self_attn.v_proj.kv_cache_scale",
+                    None,
+                    "is missing",
+                ),
+                (PACKED, f"{DOWN}.weight_scale", None, "is missing"),
+                (PACKED, f"{DOWN}.weight_packed", shorter, "has the shape"),
+                ("ct-w4a16-asym-qwen2", f"{DOWN}.weight_zero_point", None, "is missing"),
+                ("fp8-block-deepseek", f"{EXPERT}.gate_proj.weight_scale_inv", None, "is missing"),
+                ("awq-w4-qwen2", f"{DOWN}.scales", longer, "has the shape"),
+                ("awq-w4-qwen2", f"{DOWN}.qzeros", None, "is missing"),
+                ("gptq-w4-actorder-llama", f"{DOWN}.g_idx", None, "is missing"),
+                ("gptq-w4-actorder-llama", f"{DOWN}.g_idx", torch.zeros_like, "in each group"),
+                ("qwen3", "model.layers.0.self_attn.k_proj.weight", shorter, "does not fit"),
+                ("qwen3", "model.norm.weight", shorter, "does not fit"),
+            ]
+        ),
+    ],
+)
+def test_a_missing_or_misshapen_tensor(copy_of, model, tensor, change, words):
+    def damage(tensors):
+        whole = tensors.pop(tensor)
+        if change:
+            tensors[tensor] = change(whole)
+
+    folder = copy_of(model)
+    edit_tensors(folder, damage)
+    message = refusal(folder)
+    assert re.search(words, message)
+    assert str(weights_file(folder)) in message
+    assert tensor in message
+
+
+@pytest.mark.parametrize(
+    ("model", "dropped", "named"),
+    [
+        (SLIM, f"{EXPERT}.", "expert 2 of model.layers.1.mlp.experts"),
+        ("qwen3", "model.layers.1.mlp.down_proj.", "model.layers.1.mlp.down_proj.weight"),
+        *(
+            pytest.param(*case, marks=full)
+            for case in [
+                ("mixtral", "model.layers.0.block_sparse_moe.experts.4.w3.", "expert 4 of"),
+                ("qwen2", "model.layers.0.self_attn.k_proj.bias", "qkv_proj.bias"),
+                ("awq-w4-llama", "model.layers.0.self_attn.v_proj.", "qkv_proj.weight"),
+                ("deepseek_v3", "model.layers.1.mlp.gate.e_score", "e_score_correction_bias"),
+                ("gpt_oss", "model.layers.0.mlp.experts.down_proj_bias", "w2_bias"),
+            ]
+        ),
+    ],
+)
+def test_no_weight_is_left_uninitialised(copy_of, model, dropped, named):
+    folder = copy_of(model)
+    edit_tensors(
+        folder,
+        lambda tensors: [tensors.pop(name) for name in list(tensors) if name.startswith(dropped)],
+    )
+    message = refusal(folder)
+    assert str(weights_file(folder)) in message
+    assert named in message
+
+
+@pytest.mark.parametrize("model", [SLIM, "qwen3"])
+def test_a_truncated_shard(copy_of, model):
+    file = weights_file(copy_of(model))
+    whole = file.read_bytes()
+    header = json.loads(whole[8 : 8 + int.from_bytes(whole[:8], "little")])
+    last = max(header, key=lambda name: header[name].get("data_offsets", [0]))
+    file.write_bytes(whole[:-1])
+    assert (
+        f"{file} is cut short: it has {len(whole) - 1} bytes, but the tensor {last} ends"
+        in refusal(file.parent)
+    )
+    for size in (0, 100):
+        file.write_bytes(whole[:size])
+        assert f"{file} is cut short within its header" in refusal(file.parent)
+
+
+def test_an_unknown_scheme_in_a_description(copy_of):
+    folder = copy_of(SLIM)
+    edit_json(
+        folder / DESCRIPTION, lambda schemes: schemes.update({f"{DOWN}.weight": "W4A4_DYNAMIC"})
+    )
+    assert f"{DOWN}.weight has the scheme 'W4A4_DYNAMIC' in {folder / DESCRIPTION}" in refusal(
+        folder
+    )
+
+
+def test_a_description_that_is_lost_or_damaged(copy_of):
+    folder = copy_of(SLIM)
+    (folder / DESCRIPTION).write_text('{"version": ')
+    assert f"{folder / DESCRIPTION} is not valid JSON" in refusal(folder)
+    (folder / DESCRIPTION).unlink()
+    assert f"has no {DESCRIPTION}" in refusal(folder, quantization="ascend")
+    assert "is quantized, but neither config.json nor a description" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "words"),
+    [
+        ("awq-w4-llama", {"version": "gemv"}, "sets version to 'gemv'"),
+        ("gptq-w8-qwen2", {"bits": 3}, "sets bits to 3"),
+        ("gptq-w8-qwen2", {"quant_method": "hqq"}, "method 'hqq'"),
+        ("gptq-w8-qwen2", {"quant_method": "mxfp4"}, "method 'mxfp4'"),
+        ("fp8-block-llama", {"fmt": "e5m2"}, "sets fmt to 'e5m2'"),
+        (PACKED, {"transform_config": {"config_groups": {}}}, "sets transform_config"),
+        (
+            PACKED,
+            {"sparsity_config": {"format": "sparse-24-bitmask"}},
+            "sets sparsity_config.format",
+        ),
+    ],
+)
+def test_an_unknown_scheme_in_a_config(copy_of, model, change, words):
+    config = copy_of(model) / "config.json"
+    edit_json(config, lambda content: content["quantization_config"].update(change))
+    message = refusal(config.parent)
+    assert words in message
+    assert str(config) in message
+
+
+def test_a_quantized_checkpoint_is_not_quantized_again(copy_of):
+    assert "is quantized already" in refusal(copy_of(SLIM), quantization="int4")
+
+
+@pytest.mark.parametrize(
+    ("model", "options"), [(SLIM, {"quantization": "ascend"}), pytest.param(PACKED, {}, marks=full)]
+)
+def test_files_with_a_byte_order_mark_and_crlf_read_like_clean_ones(
+    copy_of, model, options, tmp_path, monkeypatch
+):
+    def scores(folder, **options):
+        with engine(str(folder), **options) as llm:
+            assert llm.llm_engine.model_config.served_model_name == str(folder)
+            return reported(*generate(llm, random_prompts(40)))
+
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    folder = copy_of(model)
+    for file in folder.glob("*.json"):
+        text = json.dumps(json.loads(file.read_text()), indent=2).replace("\n", "\r\n")
+        file.write_bytes(codecs.BOM_UTF8 + text.encode())
+    assert torch.equal(scores(folder, **options), scores(quantized(model)))
+    assert Path(folder, "config.json").read_bytes().startswith(codecs.BOM_UTF8)

@@ -1,0 +1,107 @@
+"""Weights that are quantized while they load, and the int8 cache."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.perplexity import VARIANTS, perplexity
+from tests.support.checkpoints import random_prompts
+from tests.support.engines import engine, generate, quantized_weights_of, worker_of
+from tests.support.formats import source_model
+from tests.support.formats.model import round_cached
+from tests.support.formats.store import case_folder
+from tests.support.oracle import Oracle, assert_rounds_as, reported
+from vllm_piton.quant import online
+
+full = pytest.mark.full
+LENGTHS = (1, 31, 101, 150)
+# llama.cpp's Q4_0 over its own bf16, on the same text. `make bench` measures it.
+Q4_0_RISE = 1.155
+
+
+def quantize(model, bits, round_inputs):
+    """Returns how many weights that was."""
+    count = 0
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and not name.endswith((".gate", "kv_b_proj")):
+            matrix = online.quantized(module.weight.data, 8 if name == "lm_head" else bits)
+            module.weight.data = matrix.dequantized()
+            count += module.weight.numel()
+            if round_inputs:
+                module.register_forward_pre_hook(
+                    lambda _, x, own=matrix: own.rounded(x[0].flatten(0, -2)).view(x[0].shape)
+                )
+    return count
+
+
+@pytest.mark.parametrize(
+    ("case", "bits"),
+    [
+        ("modelslim-published-deepseek", 4),
+        ("awq-w4-llama", 8),
+        pytest.param("modelslim-published-deepseek", 8, marks=full),
+        pytest.param("awq-w4-llama", 4, marks=full),
+    ],
+)
+def test_a_float_checkpoint_is_quantized_as_it_loads(case, bits):
+    with engine(str(case_folder(case) / "source"), quantization=f"int{bits}") as llm:
+        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+        body, held = worker_of(llm).runner.forward.graphs["body"], quantized_weights_of(llm)
+    assert (body.why_eager, body.host_stages) == (None, [])
+    rounding, unrounded = source_model(case), source_model(case)
+    assert held >= quantize(rounding, bits, True) == quantize(unrounded, bits, False)
+    assert_rounds_as(outputs, Oracle(rounding), Oracle(unrounded))
+
+
+def by_own_peak(x, width=None):
+    heads = x.unflatten(-1, (-1, width or x.shape[-1]))
+    scale = heads.abs().amax(-1, keepdim=True) / 127
+    return ((heads / scale).round() * scale).flatten(-2)
+
+
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen2", marks=full)])
+def test_the_int8_cache_rounds_each_key_and_value_by_its_own_peak(tiny, family):
+    prompts = random_prompts(*LENGTHS)
+    with engine(tiny(family), kv_cache_dtype="int8_per_token_head") as llm:
+        outputs = generate(llm, prompts, prompt_logprobs=2)
+        generate(llm, prompts[-1:])
+        outputs += generate(llm, prompts[-1:])
+        assert {each.keys.dtype for each in worker_of(llm).runner.cache.layers.values()} == {
+            torch.int8
+        }
+    assert outputs[-1].num_cached_tokens == 128
+    rounding = Oracle(tiny(family))
+    for layer in rounding.model.model.layers:
+        round_cached(layer.self_attn, [partial(by_own_peak, width=layer.self_attn.head_dim)] * 2)
+    assert_rounds_as(outputs, rounding, Oracle(tiny(family)))
+
+
+def test_a_latent_cache_can_be_int8_too(tiny):
+    with engine(tiny("deepseek_v3"), kv_cache_dtype="int8_per_token_head") as llm:
+        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+    exact, rounding = Oracle(tiny("deepseek_v3")), Oracle(tiny("deepseek_v3"))
+    for layer in rounding.model.model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda *each: by_own_peak(each[-1]))
+
+    def error(values):
+        return torch.cat([values(each) - exact.expected(each) for each in outputs]).abs().mean()
+
+    assert error(rounding.expected) / 2 < error(reported) < 2 * error(rounding.expected)
+
+
+@cache
+def perplexity_of(variant):
+    options = {"max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**28}
+    model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    with engine(model, dtype="bfloat16", **options, **VARIANTS[variant]) as llm:
+        return perplexity(llm)
+
+
+@full
+@pytest.mark.parametrize(
+    ("variant", "rise"), [("int8", 1.02), ("bf16, int8 cache", 1.02), ("int4", Q4_0_RISE)]
+)
+def test_perplexity_rises_little(variant, rise):
+    assert perplexity_of("bf16") != perplexity_of(variant) <= rise * perplexity_of("bf16")

@@ -1,0 +1,43 @@
+"""Paged caches for the tests of the kernels."""
+
+import torch
+from hypothesis import strategies as st
+
+from vllm_piton.cache.pages import LayerCache
+
+scalings = st.sampled_from([None, None, "token", "channel"])
+
+
+def blank_cache(device, shape, blocks):
+    """Full of NaN, as a block may be after another request. For the references if no device."""
+    if device:
+        pages = torch.full((blocks, device.page_bytes(shape) + 64), 255, dtype=torch.uint8)
+        cache = device.view_pages(pages, shape)
+    else:
+        tokens = blocks, shape.block_size, shape.heads
+        dtype, blank = (torch.int8, -1) if shape.scaled_by else (shape.dtype, torch.nan)
+        cache = LayerCache(
+            torch.full((*tokens, shape.key_width), blank, dtype=dtype),
+            torch.full((*tokens, shape.value_width), blank, dtype=dtype),
+            torch.full((*tokens, 2), torch.nan) if shape.scaled_by == "token" else None,
+        )
+    if shape.scaled_by != "channel":
+        return cache
+    # Small enough that some elements are clamped.
+    sizes = 2, shape.heads, shape.key_width + shape.value_width
+    scales, offsets = torch.rand(sizes, generator=torch.Generator())
+    return cache._replace(
+        channel_scales=torch.stack((0.02 + scales / 50, (offsets * 60 - 30).round()))
+    )
+
+
+def scattered(generator, lengths, block_size):
+    """A block table in random order, and the slot of every token."""
+    blocks = -(-max(lengths) // block_size)
+    table = torch.randperm(len(lengths) * blocks, generator=generator).view(-1, blocks)
+    positions = (torch.arange(length) for length in lengths)
+    slots = [
+        row[own // block_size] * block_size + own % block_size
+        for row, own in zip(table, positions, strict=True)
+    ]
+    return table.int(), torch.cat(slots)
