@@ -146,7 +146,7 @@ struct Tile {
     // A tall tile is one of many, whose rows come from a further cache.
     uintptr_t later_rows = reinterpret_cast<uintptr_t>(x) + 4096;
     for (; chunks > 0; --chunks, x += (kRows - 1) * kPanel) {
-      for (const auto* end = x + kPanel; x != end;) {
+      _Pragma("GCC unroll 1") for (const auto* end = x + kPanel; x != end;) {
         PITON_UNROLL for (int turn = 0; turn < kUnrolled; ++turn, x += kStepDepth<T>) {
           Step step;
           panel.next(step);

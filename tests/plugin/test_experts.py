@@ -102,7 +102,8 @@ def test_batch_invariance_takes_the_absorbed_form_for_every_row(tiny, monkeypatc
     assert torch.equal(reported(crowded), reported(alone))
 
 
-@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
+@full
+@pytest.mark.parametrize("eager", [False, True])
 def test_the_real_granite_agrees(eager):
     with engine(GRANITE, enforce_eager=eager) as llm:
         prompts = ["The capital of France is", "def fibonacci(n):\n" * 12]

@@ -8,11 +8,15 @@ import torch
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate, quantized_weights_of, worker_of
 from tests.support.formats import CASES, dequantized_model, dequantized_weights, quantized
-from tests.support.oracle import Oracle, assert_rounds_as, assert_within_twice_its_own_error
+from tests.support.oracle import (
+    ROUNDED_LENGTHS,
+    Oracle,
+    assert_rounds_as,
+    assert_within_twice_its_own_error,
+)
 from tests.support.server import serve
 
 full = pytest.mark.full
-LENGTHS = (1, 31, 101, 150)
 QUICK = {
     "modelslim-published-deepseek",
     "modelslim-mixed-qkv-qwen2",
@@ -31,7 +35,7 @@ QUICK = {
 )
 def test_a_format_agrees_stays_quantized_and_replays_with_no_host_node(case):
     with engine(str(quantized(case))) as llm:
-        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+        outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
         body, held = worker_of(llm).runner.forward.graphs["body"], quantized_weights_of(llm)
     assert (body.why_eager, body.host_stages) == (None, [])
     # Latent attention multiplies with kv_b_proj from both sides, so it holds that in float.
@@ -55,7 +59,7 @@ def test_a_format_agrees_stays_quantized_and_replays_with_no_host_node(case):
 )
 def test_half_precision_is_within_twice_the_oracles_own_error(case, dtype):
     with engine(str(quantized(case)), dtype=dtype) as llm:
-        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+        outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
     exact = Oracle(dequantized_model(case, round_activations=False))
     assert_within_twice_its_own_error(
         outputs, exact, Oracle(dequantized_model(case, getattr(torch, dtype)))

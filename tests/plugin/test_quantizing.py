@@ -12,11 +12,10 @@ from tests.support.engines import engine, generate, quantized_weights_of, worker
 from tests.support.formats import source_model
 from tests.support.formats.model import round_cached
 from tests.support.formats.store import case_folder
-from tests.support.oracle import Oracle, assert_rounds_as, reported
+from tests.support.oracle import ROUNDED_LENGTHS, Oracle, assert_rounds_as, reported
 from vllm_piton.quant import online
 
 full = pytest.mark.full
-LENGTHS = (1, 31, 101, 150)
 # llama.cpp's Q4_0 over its own bf16, on the same text. `make bench` measures it.
 Q4_0_RISE = 1.155
 
@@ -47,7 +46,7 @@ def quantize(model, bits, round_inputs):
 )
 def test_a_float_checkpoint_is_quantized_as_it_loads(case, bits):
     with engine(str(case_folder(case) / "source"), quantization=f"int{bits}") as llm:
-        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+        outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
         body, held = worker_of(llm).runner.forward.graphs["body"], quantized_weights_of(llm)
     assert (body.why_eager, body.host_stages) == (None, [])
     rounding, unrounded = source_model(case), source_model(case)
@@ -63,7 +62,7 @@ def by_own_peak(x, width=None):
 
 @pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen2", marks=full)])
 def test_the_int8_cache_rounds_each_key_and_value_by_its_own_peak(tiny, family):
-    prompts = random_prompts(*LENGTHS)
+    prompts = random_prompts(*ROUNDED_LENGTHS)
     with engine(tiny(family), kv_cache_dtype="int8_per_token_head") as llm:
         outputs = generate(llm, prompts, prompt_logprobs=2)
         generate(llm, prompts[-1:])
@@ -80,7 +79,7 @@ def test_the_int8_cache_rounds_each_key_and_value_by_its_own_peak(tiny, family):
 
 def test_a_latent_cache_can_be_int8_too(tiny):
     with engine(tiny("deepseek_v3"), kv_cache_dtype="int8_per_token_head") as llm:
-        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+        outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
     exact, rounding = Oracle(tiny("deepseek_v3")), Oracle(tiny("deepseek_v3"))
     for layer in rounding.model.model.layers:
         layer.self_attn.kv_a_layernorm.register_forward_hook(lambda *each: by_own_peak(each[-1]))

@@ -18,7 +18,7 @@ from vllm_piton.quant.format import Format
 from vllm_piton.quant.methods import METHODS, configured_format
 from vllm_piton.quant.modelslim import DESCRIPTION, ModelSlim
 
-_MODELSLIM = "ascend"
+_MODELSLIM, _UNREAD = "ascend", "unread"
 _NAMES = (_MODELSLIM, *METHODS, *online.BITS)
 # What vLLM renames AWQ and GPTQ to.
 _ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin")
@@ -51,7 +51,18 @@ class _Placeholder(QuantizationConfig):
         return None
 
 
+class _Unread(_Placeholder):
+    """Takes the methods that Piton does not read past vLLM, whose refusal lists its own."""
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> Any:
+        return None if hf_quant_cfg["quant_method"] in METHODS else _UNREAD
+
+
 def register_names() -> None:
+    register_quantization_config(_UNREAD)(_Unread)
     for name in (*_NAMES, *_ALIASES):
         register_quantization_config(name)(_Placeholder)
 

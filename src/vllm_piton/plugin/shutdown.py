@@ -7,6 +7,7 @@ the requests. uvicorn then waits for their answers without a limit. This can go 
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
 
 
 class EndOpenRequests:
@@ -24,5 +25,5 @@ class EndOpenRequests:
 def _watch(engine: object) -> None:
     # A server that only renders prompts has no engine.
     if isinstance(engine, AsyncLLM) and engine.output_handler is not None:
-        requests, error = engine.output_processor, engine.dead_error
+        requests, error = engine.output_processor, EngineDeadError()
         engine.output_handler.add_done_callback(lambda _: requests.propagate_error(error))
