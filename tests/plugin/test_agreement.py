@@ -102,10 +102,10 @@ def test_a_forced_instruction_set_agrees(tiny, instruction_set):
 
 
 def test_two_engines_in_one_process_do_not_disturb_each_other(tiny):
-    prompts = random_prompts(*LENGTHS)
+    prompts, other = random_prompts(*LENGTHS), tiny("qwen3_moe")
     with engine(tiny("llama"), enforce_eager=True) as first:
         alone = tokens_of(generate(first, prompts))
-        with engine(tiny("qwen3"), additional_config={"cpu_instruction_set": "portable"}) as second:
+        with engine(other, additional_config={"cpu_instruction_set": "portable"}) as second:
             assert tokens_of(generate(first, prompts)) == alone
-            assert Oracle(tiny("qwen3")).worst_error(generate(second, prompts)) < FLOAT32_BOUND
+            assert Oracle(other).worst_error(generate(second, prompts)) < FLOAT32_BOUND
         assert tokens_of(generate(first, prompts)) == alone

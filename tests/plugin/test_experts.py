@@ -16,6 +16,7 @@ from vllm_piton import ops
 
 full = pytest.mark.full
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+QUICK = {("deepseek_v2", True), ("deepseek_v3", False), ("gpt_oss", False), ("qwen2_moe", False)}
 LENGTHS = (1, 31, 64, 101, 150)
 
 
@@ -29,7 +30,7 @@ def stage_names(llm):
 @pytest.mark.parametrize(
     ("family", "eager"),
     [
-        pytest.param(family, eager, marks=full if eager and family != "deepseek_v2" else ())
+        pytest.param(family, eager, marks=() if (family, eager) in QUICK else full)
         for family in EXPERT_CONFIGS
         for eager in (False, True)
     ],

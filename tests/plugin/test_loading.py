@@ -1,4 +1,4 @@
-"""A damaged checkpoint stops the load, with its file and its tensor named."""
+"""Checkpoints load as they are published, and a damaged one is refused by file and tensor."""
 
 import codecs
 import json
@@ -52,6 +52,54 @@ def refusal(folder, **options):
     with pytest.raises(StartupError) as caught, engine(str(folder), **options):
         pass
     return str(caught.value)
+
+
+def scores(folder, **options):
+    with engine(str(folder), **options) as llm:
+        assert llm.llm_engine.model_config.served_model_name == str(folder)
+        return reported(*generate(llm, random_prompts(40)))
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"quantization": "ascend"}, marks=full)])
+def test_a_deepseek_may_keep_its_draft_layer_and_its_sources_config(copy_of, options):
+    folder = copy_of(SLIM)
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+
+    def add_draft_layer(tensors):
+        for name in [name for name in tensors if ".layers.1." in name]:
+            tensors[name.replace(".layers.1.", f".layers.{layers}.")] = tensors[name].clone()
+
+    edit_tensors(folder, add_draft_layer)
+    source = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    added = {"num_nextn_predict_layers": 1, "quantization_config": source}
+    edit_json(folder / "config.json", lambda config: config.update(added))
+    assert torch.equal(scores(folder, **options), scores(quantized(SLIM)))
+
+
+@full
+def test_a_quantized_checkpoint_may_store_its_projections_fused(copy_of):
+    def fuse(tensors):
+        for parts, whole in ((("q_", "k_", "v_"), "qkv_"), (("gate_", "up_"), "gate_up_")):
+            for name in [name for name in tensors if f".{parts[0]}proj" in name]:
+                pieces = [tensors.pop(name.replace(f".{parts[0]}", f".{each}")) for each in parts]
+                tensors[name.replace(f".{parts[0]}", f".{whole}")] = torch.cat(pieces, dim=-1)
+
+    folder = copy_of("awq-w4-llama")
+    edit_tensors(folder, fuse)
+    phi = {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "pad_token_id": 0}
+    edit_json(folder / "config.json", lambda config: config.update(phi))
+    torch.testing.assert_close(scores(folder), scores(quantized("awq-w4-llama")), rtol=0, atol=2e-3)
+
+
+def test_a_missing_or_stale_shard(copy_of):
+    folder = copy_of(SLIM)
+    file, (index,) = weights_file(folder), folder.glob("*.index.json")
+    lost = {f"{DOWN}.weight": "quant_model_weights-00002-of-00002.safetensors"}
+    edit_json(index, lambda content: content["weight_map"].update(lost))
+    assert re.search(f"00002.safetensors is missing, .* the tensor {DOWN}.weight", refusal(folder))
+    index.unlink()
+    shutil.copy(file, folder / "quant_model_weight_old.safetensors")
+    assert f"{file} have the tensor" in refusal(folder)
 
 
 def shorter(x):
@@ -209,11 +257,6 @@ def test_a_quantized_checkpoint_is_not_quantized_again(copy_of):
 def test_files_with_a_byte_order_mark_and_crlf_read_like_clean_ones(
     copy_of, model, options, tmp_path, monkeypatch
 ):
-    def scores(folder, **options):
-        with engine(str(folder), **options) as llm:
-            assert llm.llm_engine.model_config.served_model_name == str(folder)
-            return reported(*generate(llm, random_prompts(40)))
-
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     folder = copy_of(model)
     for file in folder.glob("*.json"):

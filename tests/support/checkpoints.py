@@ -80,6 +80,15 @@ EXPERT_CONFIGS = {
         num_experts_per_tok=2,
         rope_parameters=_YARN | {"mscale": None, "mscale_all_dim": None, "truncate": False},
     ),
+    # Its router is called outside vLLM's runner.
+    "glm4_moe": lambda: transformers.Glm4MoeConfig(
+        **_SIZES,
+        head_dim=32,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        routed_scaling_factor=2.5,
+    ),
     # Through vLLM's Transformers back end, with a gated shared expert.
     "qwen2_moe": lambda: transformers.Qwen2MoeConfig(
         **_SIZES,

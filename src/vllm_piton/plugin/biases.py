@@ -1,5 +1,6 @@
 """Places the biases of a quantized checkpoint. Smoothing adds some where the model has none."""
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,25 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_piton.plugin.placement import Source
 from vllm_piton.quant.files import StoredModule
-from vllm_piton.quant.format import OTHER_CHECKPOINT
+from vllm_piton.quant.format import OTHER_CHECKPOINT, Format
 
 
-def place_bias(
+def place_biases(
+    model: nn.Module, format: Format, modules: Iterable[StoredModule], sources: Mapping[str, Source]
+) -> None:
+    owners = {
+        parameter: (module, name)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    }
+    for stored in modules:
+        weight = sources.get(f"{stored.name}.weight")
+        is_used = weight and (weight.copied or weight.transformed)
+        if weight and is_used and (bias := format.bias(stored, weight.shape[0])) is not None:
+            _place(owners, stored, weight, bias)
+
+
+def _place(
     owners: dict[nn.Parameter, tuple[nn.Module, str]],
     stored: StoredModule,
     weight: Source,

@@ -1,13 +1,14 @@
 """Checks on a model's files, made before anything is loaded."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from huggingface_hub import errors, hf_hub_download
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_piton.cache.budget import Demand, Memory, cache_bytes, require_room_for_weights
@@ -51,6 +52,13 @@ def dtype_of(config: VllmConfig) -> torch.dtype:
     return dtype
 
 
+def is_of_draft_layer(model: ModelConfig, tensor: str) -> bool:
+    """DeepSeek V3 and its kin keep layers for predicting further tokens after their last."""
+    config, found = model.hf_text_config, re.match(r"model\.layers\.(\d+)\.", tensor)
+    has_some = getattr(config, "num_nextn_predict_layers", 0)
+    return bool(has_some and found and int(found[1]) >= config.num_hidden_layers)
+
+
 def check_fit(config: VllmConfig, device: Device) -> None:
     """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
     memory, weights, model = device.memory(), _least_weight_bytes(config), config.model_config
@@ -88,12 +96,20 @@ def _least_weight_bytes(config: VllmConfig) -> int:
     if len(kinds) > 1 or model.is_multimodal_model:
         return 0
     if files:
-        sizes = [(math.prod(e.shape), e.end - e.start) for e in Checkpoint(files).entries.values()]
+        stored = [(name, e.shape, e.start, e.end) for name, e in Checkpoint(files).entries.items()]
     else:
-        tensors = get_safetensors_params_metadata(model.model, revision=model.revision).values()
-        spans = ((each["shape"], each["data_offsets"]) for each in tensors if "shape" in each)
-        sizes = [(math.prod(shape), end - start) for shape, (start, end) in spans]
+        tensors = get_safetensors_params_metadata(model.model, revision=model.revision).items()
+        stored = [
+            (name, e["shape"], e["data_offsets"][0], e["data_offsets"][1])
+            for name, e in tensors
+            if "shape" in e
+        ]
+    sizes = [
+        (math.prod(shape), end - start)
+        for name, shape, start, end in stored
+        if not is_of_draft_layer(model, name)
+    ]
     if format_of(model):
-        return sum(stored for _, stored in sizes)
+        return sum(size for _, size in sizes)
     bits = online_bits(model) or 8 * dtype_of(config).itemsize
     return sum(elements for elements, _ in sizes) * bits // 8

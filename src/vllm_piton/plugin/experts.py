@@ -1,6 +1,7 @@
 """Routing and experts for vLLM's mixtures. Importing this module registers the runner."""
 
 from collections.abc import Callable
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -57,15 +58,19 @@ class TopKRouter(BaseRouter):
     def __init__(self, stock: Any, layer: RoutedExperts) -> None:
         super().__init__(stock.top_k, stock.global_num_experts, stock.eplb_state)
         self._method_type = stock.routing_method_type
-        groups = (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
-        # In a tuple, or a parameter would become this module's and get a second name.
-        self._arguments: tuple[Any, ...] = (
-            getattr(stock, "e_score_correction_bias", None),
-            self.top_k,
-            *groups,
-            layer.scoring_func == "sigmoid",
-            bool(layer.renormalize),
-            float(layer.routed_scaling_factor),
+        groups, top_groups = (
+            (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
+        )
+        # Not as an attribute, or the correction would become this module's and get a second name.
+        self._route = partial(
+            ops.route,
+            correction=getattr(stock, "e_score_correction_bias", None),
+            top_k=self.top_k,
+            groups=groups or 1,
+            top_groups=top_groups or 1,
+            sigmoid=layer.scoring_func == "sigmoid",
+            renormalize=bool(layer.renormalize),
+            scale=float(layer.routed_scaling_factor),
         )
 
     @property
@@ -75,7 +80,7 @@ class TopKRouter(BaseRouter):
     def _compute_routing(
         self, hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        return ops.route(router_logits, *self._arguments)
+        return self._route(router_logits)
 
 
 @moe_runner.MoERunner.register_oot

@@ -11,12 +11,16 @@ from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.biases import place_bias
+from vllm_piton.plugin.biases import place_biases
+from vllm_piton.plugin.checkpoint import is_of_draft_layer
 from vllm_piton.plugin.completeness import require_complete
 from vllm_piton.plugin.placement import Placement
-from vllm_piton.quant.files import Checkpoint, StoredModule
-from vllm_piton.quant.format import Format, holds_codes
-from vllm_piton.quant.modelslim import ModelSlim
+from vllm_piton.quant.files import Checkpoint, StoredModule, indexed_files
+from vllm_piton.quant.format import Format, part_with_codes
+from vllm_piton.quant.modelslim import WEIGHT_FILES, ModelSlim
+
+# What models' own loading code raises on a tensor that it has no place for.
+_MISFITS = AssertionError, AttributeError, KeyError, IndexError, RuntimeError, ValueError
 
 
 class Loader(DefaultModelLoader):
@@ -36,35 +40,15 @@ class Loader(DefaultModelLoader):
         parameters = list(model.named_parameters(remove_duplicate=False))
         try:
             super().load_weights(model, model_config)
-        except (
-            AssertionError,
-            AttributeError,
-            KeyError,
-            IndexError,
-            RuntimeError,
-            ValueError,
-        ) as error:
-            if self._current is None:
+        except _MISFITS as error:
+            if (name := self._current) is None:
                 raise
-            shape = list(self._placement.sources[self._current].shape)
+            shape = list(self._placement.sources[name].shape)
             cause = f"{type(error).__name__} {error}".strip()[:300]
-            raise self._fault(
-                self._current, f"of shape {shape} does not fit the model ({cause})"
-            ) from error
-        owners = {
-            parameter: (module, name)
-            for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-        }
-        for module in self._with_own_bias:
-            assert self._format
-            source = self._placement.sources.get(f"{module.name}.weight")
-            if (
-                source
-                and (source.copied or source.transformed)
-                and (bias := self._format.bias(module, source.shape[0])) is not None
-            ):
-                place_bias(owners, module, source, bias)
+            raise self._fault(name, f"of shape {shape} does not fit the model ({cause})") from error
+        self._placement.fill_adopted(model.parameters())
+        if self._format:
+            place_biases(model, self._format, self._with_own_bias, self._placement.sources)
         require_complete(parameters, self._placement, self._listed, self._where, self._fault)
 
     def track_weights_loading(
@@ -77,6 +61,8 @@ class Loader(DefaultModelLoader):
         self, model_config: ModelConfig, model: nn.Module
     ) -> Generator[tuple[str, Tensor], None, None]:
         for name, tensor in super().get_all_weights(model_config, model):
+            if is_of_draft_layer(model_config, name):
+                continue
             for offer in self._offers(name, tensor, model_config.dtype):
                 self._current = offer[0]
                 yield offer
@@ -85,47 +71,51 @@ class Loader(DefaultModelLoader):
     def _offers(self, name: str, tensor: Tensor, dtype: Any) -> Iterator[tuple[str, Tensor]]:
         """What the model gets to see of a stored tensor."""
         owner, _, part = name.rpartition(".")
-        module, format, offer = (
-            self.checkpoint.modules.get(owner),
-            self._format,
-            self._placement.offer,
-        )
+        module, format = self.checkpoint.modules.get(owner), self._format
         if module and format and format.claims(module):
-            if (name := f"{owner}.weight") in self._placement.sources:
-                return
-            blank = torch.empty(format.shape(module), dtype=dtype, device="cpu")
-            yield name, offer(name, blank, partial(format.decode, module))
-            if not self._placement.sources[name].transformed:
-                self._with_own_bias.append(module)
-            elif (bias := format.bias(module, len(blank))) is not None:
-                yield f"{owner}.bias", offer(f"{owner}.bias", bias)
-        elif module and (holds_codes(module) or "qweight" in module or "weight_packed" in module):
-            raise module.fault(
-                next(each for each in ("weight", "qweight", "weight_packed") if each in module),
-                "is quantized, but neither config.json nor a description file says how",
-            )
+            yield from self._quantized(module, format, dtype)
+        elif module and (codes := part_with_codes(module)):
+            problem = "is quantized, but neither config.json nor a description file says how"
+            raise module.fault(codes, problem)
         elif not (module and format and format.withholds(module, part)):
-            yield name, offer(name, tensor)
+            yield name, self._placement.offer(name, tensor)
         elif part == "bias":
             self._with_own_bias.append(module)
 
+    def _quantized(
+        self, module: StoredModule, format: Format, dtype: Any
+    ) -> Iterator[tuple[str, Tensor]]:
+        """One blank stands for all of the module's tensors."""
+        weight_name, bias_name = f"{module.name}.weight", f"{module.name}.bias"
+        if weight_name in self._placement.sources:
+            return
+        blank = torch.empty(format.shape(module), dtype=dtype, device="cpu")
+        yield weight_name, self._placement.offer(weight_name, blank, partial(format.decode, module))
+        if not self._placement.sources[weight_name].transformed:
+            self._with_own_bias.append(module)
+        # Where the model rearranges a weight, only it knows where the bias goes.
+        elif (bias := format.bias(module, len(blank))) is not None:
+            yield bias_name, self._placement.offer(bias_name, bias)
+
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:
-        if isinstance(self._format, ModelSlim):
+        if is_modelslim := isinstance(self._format, ModelSlim):
             # Its folders have an index of their own, and often the float model's too.
-            args = *args[:4], ["quant_model_weight*.safetensors", "*.safetensors"]
+            args = *args[:4], [f"{WEIGHT_FILES}.safetensors", "*.safetensors"]
         try:
-            self._folder, files, are_safetensors, _ = found = super()._prepare_weights(
-                *args, **kwargs
-            )
+            self._folder, files, are_safetensors, index = super()._prepare_weights(*args, **kwargs)
         except FileNotFoundError as error:
             raise StartupError(f"{error}. Finish the checkpoint's download.") from None
+        for own_index in (
+            Path(self._folder).glob(f"{WEIGHT_FILES}.index.json") if is_modelslim else ()
+        ):
+            files = list(map(str, indexed_files(own_index)))
         if are_safetensors:
-            self.checkpoint = Checkpoint(map(Path, sorted(files)))
+            self.checkpoint = Checkpoint(map(Path, sorted(files)), unique=bool(self._format))
         elif self._format:
             raise StartupError(
                 f"{files[0]} is quantized, but no safetensors file. Convert it to one."
             )
-        return found
+        return self._folder, files, are_safetensors, index
 
     @property
     def _where(self) -> str:
@@ -135,6 +125,7 @@ class Loader(DefaultModelLoader):
     def _fault(self, name: str, problem: str) -> StartupError:
         owner, _, part = name.rpartition(".")
         if module := self.checkpoint.modules.get(owner):
-            stored = (each for each in (part, "qweight", "weight_packed") if each in module)
-            return module.fault(next(stored, part), problem)
+            return module.fault(
+                part if part in module else part_with_codes(module) or part, problem
+            )
         return StartupError(f"In {self._folder}, the tensor {name} {problem}. Download it again.")

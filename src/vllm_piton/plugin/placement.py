@@ -95,6 +95,11 @@ class Placement(TorchDispatchMode):
         """Whether the model's code has given it other memory, in place of a copy."""
         return self._parameter_of(parameter) is not parameter
 
+    def fill_adopted(self, parameters: Iterable[nn.Parameter]) -> None:
+        """For any that the model's code has pointed at a stored tensor."""
+        for parameter in parameters:
+            self._fill(parameter.data)
+
     def take(self, matrix: nn.Parameter) -> Iterator[Matrix]:
         """Its rows in order, in runs as they were copied. A float run is valid until the next."""
         rows, done = as_rows(matrix.data), 0
@@ -114,26 +119,22 @@ class Placement(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
-        copies = func is aten.copy_.default and args[0].numel() == args[1].numel()
         target = self._parameter_of(args[0]) if args and func._schema.is_mutable else None
-        source = self._source_of(args[1]) if copies and target is not None else None
         if target is not None:
+            copies = func is aten.copy_.default and args[0].numel() == args[1].numel()
+            source = self._source_of(args[1]) if copies else None
             self.writes[target].add(
                 Write(_extent(args[0], target.data_ptr()), args[0].numel(), source)
             )
-            if source and self._put_off(target, args[0], source, args[1]):
+            if source:
+                self._copy(target, args[0], source, args[1])
                 return args[0]
-
+        elif func._schema.is_mutable:
+            self._files.keep(tensors_in((args[:1], kwargs)))
         for tensor in tensors_in((args, kwargs)):
             self._settle(tensor)
-            if (used := self._source_of(tensor)) and not (used is source and not used.decode):
-                self._fill(used, tensor)
-        if func._schema.is_mutable and target is None:
-            self._files.keep(tensors_in((args[:1], kwargs)))
-        result = func(*args, **kwargs)
-        if source:
-            self._files.forget(args[1])
-        return result
+            self._fill(tensor)
+        return func(*args, **kwargs)
 
     def _parameter_of(self, view: object) -> nn.Parameter | None:
         return self._parameters.get(view.untyped_storage()) if isinstance(view, Tensor) else None
@@ -144,24 +145,25 @@ class Placement(TorchDispatchMode):
                 return source
         return None
 
-    def _put_off(self, target: nn.Parameter, into: Tensor, source: Source, view: Tensor) -> bool:
+    def _copy(self, target: nn.Parameter, into: Tensor, source: Source, view: Tensor) -> None:
+        """Later if it fills whole rows of a matrix, from something that costs nothing to keep."""
         source.copied += view.numel()
         rows = _rows(into, target.data_ptr(), target.shape)
         own_rows = _rows(view, source.start, source.shape)
         if rows and own_rows:
             source.places.append((target, rows, own_rows))
-        if not rows or target not in self._pieces or into.shape[-1] != view.shape[-1]:
-            return False
-        decode = source.decode
-        if decode and own_rows:
-            piece = _Piece(rows, lambda: decode().rows(own_rows))
-        elif not decode and self._files.holds(view):
-            piece = _Piece(rows, lambda: view.reshape(len(rows), -1))
-        else:
-            return False
         self._settle(into)
-        self._pieces[target].append(piece)
-        return True
+
+        decode, pieces = source.decode, self._pieces.get(target)
+        if rows and pieces is not None and into.shape[-1] == view.shape[-1]:
+            if decode and own_rows:
+                return pieces.append(_Piece(rows, lambda: decode().rows(own_rows)))
+            if not decode and self._files.holds(view):
+                return pieces.append(_Piece(rows, lambda: view.reshape(len(rows), -1)))
+        if decode:
+            self._fill(view)
+        into.copy_(view)
+        return self._files.forget(view)
 
     def _settle(self, view: Tensor) -> None:
         """Makes the copies that were put off, where the model's code is about to see them."""
@@ -178,10 +180,14 @@ class Placement(TorchDispatchMode):
                 content = content.dequantized()
             as_rows(matrix.data)[piece.rows.start : piece.rows.stop] = content
 
-    def _fill(self, source: Source, view: Tensor) -> None:
+    def _fill(self, view: Tensor) -> None:
         """Gives a blank its values, since the model's code computes with them."""
+        if not (source := self._source_of(view)):
+            return
         source.transformed = True
         if decode := source.decode:
-            logger.info("Piton holds %s in float, as the model's own code needs it.", source.name)
+            logger.warning(
+                "Piton holds %s in float, as the model's own code needs it.", source.name
+            )
             source.decode = None
             view.as_strided(source.shape, (source.shape[1], 1), 0).copy_(decode().dequantized())

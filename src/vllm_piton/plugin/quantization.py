@@ -58,6 +58,9 @@ class _Unread(_Placeholder):
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> Any:
+        # A ModelSlim folder may keep the config.json of the checkpoint that it was made from.
+        if user_quant == _MODELSLIM:
+            return _MODELSLIM
         return None if hf_quant_cfg["quant_method"] in METHODS else _UNREAD
 
 
@@ -99,9 +102,10 @@ def check_quantization(config: VllmConfig) -> None:
             f"--quantization is {asked}, but {model.model} has no {DESCRIPTION}. Finish its "
             "download, or leave the flag out."
         )
-    if found and (
-        online_bits(model) or (isinstance(found, ModelSlim) and asked not in (None, _MODELSLIM))
-    ):
+    # vLLM has compared the flag with a method that config.json states.
+    unchecked = model.model_arch_config.quantization_config is None
+    misnamed = unchecked and isinstance(found, ModelSlim) and asked not in (None, _MODELSLIM)
+    if misnamed or (found and online_bits(model)):
         raise StartupError(
             f"--quantization is {asked}, but {model.model} is quantized already, in another way. "
             "Leave the flag out."

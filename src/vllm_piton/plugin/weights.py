@@ -18,7 +18,7 @@ from vllm_piton.plugin.loader import Loader
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.quant.files import Checkpoint
-from vllm_piton.quant.modelslim import cache_scales
+from vllm_piton.quant.modelslim import cache_scales, with_cache_scales
 
 
 @torch.no_grad()
@@ -29,9 +29,9 @@ def load_model(config: VllmConfig, device: Device) -> nn.Module:
         model = _create(loader, config, device)
         matrices = packing.matrices_of(model)
         # The parameters take no memory until they are written. No format has under 4 bits.
-        least_bits = 4 if format else bits
-        saved = sum(m.nbytes - m.numel() * least_bits // 8 for m in matrices) if least_bits else 0
-        require_room_for_weights(weight_bytes(model) - saved, device.memory())
+        require_room_for_weights(
+            _least_peak(model, matrices, 4 if format else bits), device.memory()
+        )
 
         placement = Placement(model, matrices)
         if type(loader) is DefaultModelLoader:
@@ -54,6 +54,15 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *packed))
 
 
+def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
+    """The memory that loading takes, if the matrices are packed into `bits`."""
+    if not bits:
+        return weight_bytes(model)
+    saved = sum(each.nbytes - each.numel() * bits // 8 for each in matrices)
+    # On its way, a matrix or stack has a byte for each code: as pieces, joined, and stacked.
+    return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)
+
+
 def _create(loader: BaseModelLoader, config: VllmConfig, device: Device) -> nn.Module:
     try:
         with device.torch_device:
@@ -68,11 +77,7 @@ def _create(loader: BaseModelLoader, config: VllmConfig, device: Device) -> nn.M
 
 def _adopt_cache_scales(config: VllmConfig, checkpoint: Checkpoint, device: Device) -> None:
     """A layer with scales in the checkpoint gets an int8 cache, unless a flag names a type."""
-    calibrated = {
-        extract_layer_index(name): name.rpartition(".")[0]
-        for name, module in checkpoint.modules.items()
-        if "kv_cache_scale" in module or "kv_cache_offset" in module
-    }
+    calibrated = {extract_layer_index(name): name for name in with_cache_scales(checkpoint)}
     for name, layer in attention_layers(config).items() if calibrated else ():
         owner = calibrated.get(extract_layer_index(name))
         if owner and layer.kv_cache_dtype == "auto":

@@ -11,7 +11,9 @@ from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.config.profiler import validate_profile_prefix
 from vllm.distributed import (
+    destroy_model_parallel,
     ensure_model_parallel_initialized,
+    get_ep_group,
     init_distributed_environment,
     model_parallel_is_initialized,
 )
@@ -31,6 +33,14 @@ from vllm_piton.plugin.configuration import device_of
 from vllm_piton.plugin.forward import worst_step_bytes
 from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.runner import Runner
+
+
+def _has_expert_group() -> bool:
+    try:
+        get_ep_group()
+    except AssertionError:
+        return False
+    return True
 
 
 class DeferredStep(AsyncModelRunnerOutput):
@@ -70,6 +80,9 @@ class PitonWorker(WorkerBase):
         world_size, backend = self.parallel_config.world_size, self.hardware.distributed_backend
         with set_current_vllm_config(self.vllm_config):
             init_distributed_environment(world_size, self.rank, address, self.local_rank, backend)
+            # The groups of a dense model's engine in this process have none for experts.
+            if self.model_config.is_moe and not _has_expert_group():
+                destroy_model_parallel()
             ensure_model_parallel_initialized(1, 1)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:

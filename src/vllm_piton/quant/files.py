@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -78,9 +79,31 @@ def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
         raise StartupError(f"The header of {file} is damaged: {error}. {_AGAIN}") from None
 
 
+def indexed_files(index: Path) -> list[Path]:
+    weight_map = parse_json(index.read_bytes(), index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise StartupError(f"{index} lists no tensors. Download it again.")
+    files = {index.parent / str(file): tensor for tensor, file in weight_map.items()}
+    for file, tensor in files.items():
+        if not file.is_file():
+            raise StartupError(
+                f"{file} is missing, but {index.name} has the tensor {tensor} there. Finish the "
+                "checkpoint's download."
+            )
+    return list(files)
+
+
 class Checkpoint:
-    def __init__(self, files: Iterable[Path]) -> None:
-        self.entries = {name: entry for file in files for name, entry in _entries(file)}
+    def __init__(self, files: Iterable[Path], unique: bool = False) -> None:
+        """With `unique`, it refuses a tensor that two files have."""
+        self.entries: dict[str, Entry] = {}
+        for name, entry in chain.from_iterable(map(_entries, files)):
+            if unique and name in self.entries:
+                raise StartupError(
+                    f"Both {self.entries[name].file} and {entry.file} have the tensor {name}. "
+                    "Remove the file that does not belong to this checkpoint."
+                )
+            self.entries[name] = entry
         by_module: dict[str, dict[str, Entry]] = defaultdict(dict)
         for name, entry in self.entries.items():
             module, _, part = name.rpartition(".")

@@ -46,6 +46,12 @@ def holds_codes(module: StoredModule) -> bool:
     return "weight" in module and module.entry("weight").dtype not in FLOATS
 
 
+def part_with_codes(module: StoredModule) -> str | None:
+    """In any of the formats."""
+    packed = (part for part in ("qweight", "weight_packed") if part in module)
+    return "weight" if holds_codes(module) else next(packed, None)
+
+
 def unpacked(words: Tensor, bits: int, order: Sequence[int] | None = None) -> Tensor:
     """The unsigned fields of int32 words, lowest first, along the last dimension."""
     fields = words.contiguous().view(torch.uint8)

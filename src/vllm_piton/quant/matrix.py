@@ -139,7 +139,7 @@ def stacked(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
         natural = torch.arange(matrices[0].shape[-1])
         order = torch.stack([natural if each.order is None else each.order for each in matrices])
     ranges = [each.input_range for each in matrices if each.input_range is not None]
-    stack = _gathered(matrices, torch.stack)
+    stack = _gathered(matrices, torch.stack if len(matrices) > 1 else lambda own: own[0][None])
     return replace(stack, order=order, input_range=torch.stack(ranges) if ranges else None)
 
 

@@ -18,6 +18,7 @@ from vllm_piton.quant.format import (
 from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
 
 DESCRIPTION = "quant_model_description.json"
+WEIGHT_FILES = "quant_model_weight*"
 
 # W8A8_MIX has the scales of both static and dynamic rounding. The latter is the closer.
 _SCHEMES = ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16", "W4A8_DYNAMIC", "W4A8")
@@ -95,6 +96,16 @@ class ModelSlim(Format):
     def _is_packed(self, module: StoredModule) -> bool:
         """Descriptions without a version have one 4-bit code in each byte."""
         return self._scheme(module).startswith("W4") and "version" in self._description
+
+
+def with_cache_scales(checkpoint: Checkpoint) -> set[str]:
+    """The attention modules that are calibrated for an int8 cache."""
+    modules = checkpoint.modules.items()
+    return {
+        name.rpartition(".")[0]
+        for name, own in modules
+        if any(part in own for part in _CACHE_PARTS)
+    }
 
 
 def cache_scales(checkpoint: Checkpoint, attention: str, heads: int, *widths: int) -> Tensor:

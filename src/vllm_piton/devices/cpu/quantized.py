@@ -10,6 +10,8 @@ from vllm_piton.quant.matrix import QuantizedMatrix
 
 # As PitonStorage numbers them.
 INT8, INT4, FLOAT8 = 2, 3, 4
+# Packed at a time, which keeps the temporaries small.
+_BAND_PANELS = 16
 
 
 def is_quantized(packed: list[Tensor]) -> bool:
@@ -21,8 +23,11 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory) -> list[Tensor]
     panels, padded_depth = -(-columns // PANEL), depth + -depth % PANEL
     codes = memory.empty((count, panels, padded_depth * stack.bits // 8, PANEL), torch.uint8)
     for own, packed in zip(stack.codes, codes, strict=True):
-        words = _words(own, stack.bits).unflatten(0, (panels, PANEL)).transpose(1, 2)
-        packed.view(panels, -1).view(words.dtype).view(words.shape).copy_(words)
+        for band, into in zip(
+            own.split(_BAND_PANELS * PANEL), packed.split(_BAND_PANELS), strict=True
+        ):
+            words = _words(band, stack.bits).unflatten(0, (-1, PANEL)).transpose(1, 2)
+            into.flatten(1).view(words.dtype).view(words.shape).copy_(words)
 
     tables = [stack.scales] if stack.zeros is None else [stack.scales, stack.zeros]
     dtype = _narrowest(tables)
