@@ -9,9 +9,8 @@ from tests.support.kernels import INSTRUCTION_SETS
 from tests.support.oracle import (
     FLOAT32_BOUND,
     Oracle,
-    all_tokens,
     assert_agrees_in_every_situation,
-    reported,
+    errors_of_faults,
 )
 
 full = pytest.mark.full
@@ -62,15 +61,7 @@ def test_half_precision_is_within_twice_the_oracles_own_error(tiny, family, dtyp
     bound = 2 * max((rounded.expected(each) - exact.expected(each)).abs().max() for each in outputs)
     assert exact.worst_error(outputs) < bound
 
-    # The bound is tight enough to show one wrong position, or one wrong block.
-    output = outputs[-1]
-    tokens, end = all_tokens(output), len(output.prompt_token_ids)
-    positions = torch.arange(len(tokens))[None]
-    late = exact.expected(output, position_ids=positions + (positions >= end))
-    swapped = exact.expected(output, tokens[:96] + tokens[:32] + tokens[128:])
-    generated = sum(map(len, output.outputs[0].logprobs))
-    for wrong in (late, swapped):
-        assert (wrong - reported(output))[-generated:].abs().max() > bound
+    assert all(each.max() > bound for each in errors_of_faults(exact, outputs[-1]))
 
 
 @full

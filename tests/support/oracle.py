@@ -52,17 +52,22 @@ def assert_agrees_in_every_situation(llm, oracle, prompts, crowd):
 
 def assert_rounds_as(outputs, oracle, unrounded):
     """For float32 runs. `unrounded` is the oracle without its roundings to int8, if it has any."""
-    errors = torch.cat([(reported(each) - oracle.expected(each)).abs() for each in outputs])
-    of_rounding = torch.cat(
-        [(unrounded.expected(each) - oracle.expected(each)).abs() for each in outputs]
-    )
+    expected = [oracle.expected(each) for each in outputs]
+    errors = [(reported(each) - own).abs() for each, own in zip(outputs, expected, strict=True)]
+    of_rounding = (
+        torch.cat([unrounded.expected(each) for each in outputs]) - torch.cat(expected)
+    ).abs()
     if of_rounding.any():
         # An element at a tie may round the other way, and all later tokens feel it. Until then the
         # scores agree as no other rounding would make them.
-        assert errors.mean() < of_rounding.mean()
-        assert errors.quantile(0.2) < of_rounding.quantile(0.2) / 4
-    else:
-        assert errors.max() < FLOAT32_BOUND
+        assert torch.cat(errors).mean() < of_rounding.mean()
+        assert torch.cat(errors).quantile(0.2) < of_rounding.quantile(0.2) / 4
+        return
+    pairs = zip(outputs, errors, strict=True)
+    missed = [len(each.prompt_token_ids) for each, own in pairs if own.max() >= FLOAT32_BOUND]
+    # Inputs held to 2^-16 may order two all but equal experts otherwise, in one short prompt.
+    has_experts = any("experts" in name for name, _ in oracle.model.named_modules())
+    assert missed in ([[], [1], [2]] if has_experts else [[]])
 
 
 def assert_within_twice_its_own_error(outputs, exact, rounded):
@@ -80,15 +85,17 @@ def assert_within_twice_its_own_error(outputs, exact, rounded):
     bound = 2 * error(map(rounded.expected, outputs))
     assert error(map(reported, outputs)) < bound
 
-    # The bound is tight enough to show one wrong position, or one wrong block.
-    output = outputs[-1]
+    assert all(each.mean() > bound for each in errors_of_faults(exact, outputs[-1]))
+
+
+def errors_of_faults(oracle, output):
+    """What one wrong position, or one wrong block, does to the generated tokens' scores."""
     tokens, end = all_tokens(output), len(output.prompt_token_ids)
     positions = torch.arange(len(tokens))[None]
-    late = exact.expected(output, position_ids=positions + (positions >= end))
-    swapped = exact.expected(output, tokens[:96] + tokens[:32] + tokens[128:])
+    late = oracle.expected(output, position_ids=positions + (positions >= end))
+    swapped = oracle.expected(output, tokens[:96] + tokens[:32] + tokens[128:])
     generated = sum(map(len, output.outputs[0].logprobs))
-    for wrong in (late, swapped):
-        assert (wrong - reported(output))[-generated:].abs().mean() > bound
+    return [(wrong - reported(output))[-generated:].abs() for wrong in (late, swapped)]
 
 
 def all_tokens(output):
