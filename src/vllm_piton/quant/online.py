@@ -44,8 +44,12 @@ def _int4(weight: Tensor) -> QuantizedMatrix:
         fitted = products / codes.square_().sum(-1, keepdim=True).clamp_(min=1)
         fit = fitted * products
         scales, best_fit = scales.where(fit <= best_fit, fitted), torch.maximum(fit, best_fit)
-    scales = scales.bfloat16().float()
-    codes = codes_for(scales).to(torch.int8)
+    codes = codes_for(scales)
+    # Least squares shrinks every matrix a little, which compounds over the layers. With this scale,
+    # the error is orthogonal to the weights.
+    products = (codes * groups).sum(-1, keepdim=True)
+    scales = groups.square().sum(-1, keepdim=True) / products.where(products != 0, 1)
+    codes, scales = codes.to(torch.int8), scales.bfloat16().float()
     return QuantizedMatrix(
         codes.flatten(-2)[:, :depth], scales[..., 0], 4, _INT4_GROUP, Rounding.SPANS
     )
