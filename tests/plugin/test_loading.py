@@ -214,6 +214,12 @@ def test_an_unknown_scheme_in_a_description(copy_of):
     )
 
 
+def test_a_checkpoint_that_needs_rotated_activations(copy_of):
+    folder = copy_of(SLIM)
+    edit_json(folder / DESCRIPTION, lambda own: own.update(metadata={"quarot": {"layers": []}}))
+    assert f"{folder / DESCRIPTION} needs the activations rotated" in refusal(folder)
+
+
 def test_a_description_that_is_lost_or_damaged(copy_of):
     folder = copy_of(SLIM)
     (folder / DESCRIPTION).write_text('{"version": ')

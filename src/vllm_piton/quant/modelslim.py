@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_piton.errors import StartupError
 from vllm_piton.quant.files import FLOATS, Checkpoint, StoredModule
 from vllm_piton.quant.format import (
     OTHER_CHECKPOINT,
@@ -30,6 +31,11 @@ class ModelSlim(Format):
 
     def __init__(self, description: Mapping[str, Any], file: object) -> None:
         self._description, self._file = description, file
+        if isinstance(metadata := description.get("metadata"), dict) and metadata.get("quarot"):
+            raise StartupError(
+                f"{file} needs the activations rotated (metadata.quarot), which Piton does not do. "
+                + OTHER_CHECKPOINT
+            )
 
     def claims(self, module: StoredModule) -> bool:
         scheme = self._description.get(f"{module.name}.weight", "FLOAT")
