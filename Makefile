@@ -23,9 +23,11 @@ serve: setup
 
 test: lint quantizers
 	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m ascend $(ARGS)
 
 test-full: lint sanitize quantizers
 	$(BIN)/pytest --full $(ARGS)
+	$(BIN)/pytest --full -m ascend $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from vllm_piton.devices.cpu.host import Host
+from vllm_piton.devices.host import Host
 
 FOLDER = Path(__file__).parents[1] / "build"
 PEERS = FOLDER / "peers"

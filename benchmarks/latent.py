@@ -8,6 +8,7 @@ from benchmarks.machine import Machine, seconds
 from vllm_piton.cache.pages import PageShape
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.devices.cpu.pages import view_pages
 from vllm_piton.settings import Settings
 
 HEADS, LATENT, ROTARY, PLAIN, VALUE = 128, 512, 64, 128, 128
@@ -37,7 +38,7 @@ class Workload:
             pages = device.allocate(table.numel() * device.page_bytes(shape)).view(
                 table.numel(), -1
             )
-            cache = device.view_pages(pages, shape)
+            cache = view_pages(pages, shape)
             for view in cache.views:
                 view.copy_(torch.randn(view.shape[1:]))
             weights = [

@@ -28,8 +28,24 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, with more examples")
 
 
+def _on_ascend(config):
+    """vLLM has one platform in a process, so a run has the Ascend tests or all the others."""
+    marks = config.getoption("markexpr")
+    return "ascend" in marks and "not ascend" not in marks
+
+
 def pytest_configure(config):
     settings.load_profile("full" if config.getoption("--full") else "quick")
+    if _on_ascend(config):
+        from tests.support.ascend import wheel
+
+        wheel.activate()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_"):
+        return (collection_path.parent.name == "ascend") != _on_ascend(config) or None
+    return None
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,16 +1,50 @@
 """Piton's own settings, which users pass as `--additional-config`."""
 
 import difflib
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from vllm_piton import migration
 from vllm_piton.errors import StartupError
 
+Ratio = Annotated[float, Field(ge=0, le=1)]
 
-class Settings(BaseModel):
+
+class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True)
+
+
+class AttentionRatios(_Section):
+    qkv: Ratio = 1.0
+    o: Ratio = 1.0
+
+
+class MlpRatios(_Section):
+    gate_up: Ratio = 1.0
+    down: Ratio = 1.0
+
+
+class ExpertRatios(_Section):
+    gate_up: Ratio = 0.8
+
+
+class PrefetchRatios(_Section):
+    """How much of each kind of weight is fetched ahead."""
+
+    attn: AttentionRatios = AttentionRatios()
+    mlp: MlpRatios = MlpRatios()
+    moe: ExpertRatios = ExpertRatios()
+
+
+class Prefetching(_Section):
+    enabled: bool = False
+    prefetch_ratio: PrefetchRatios = PrefetchRatios()
+
+
+class Settings(_Section):
+    enable_graph_mode: bool | None = None
 
     cpu_instruction_set: Literal[
         "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"
@@ -18,22 +52,51 @@ class Settings(BaseModel):
     cpu_threads: int | None = Field(default=None, ge=1, le=1024)
     compress_weights: bool | None = None
 
+    weight_nz_mode: int = Field(default=1, ge=0, le=2)
+    weight_prefetch_config: Prefetching = Prefetching()
+    multistream_overlap_shared_expert: bool = True
+    enable_cpu_binding: bool = True
+    npu_graph_sizes: list[Annotated[int, Field(ge=1, le=4096)]] | None = None
+
+    def notes_on(self, keys: Iterable[str], device: str) -> list[str]:
+        """For those of another device's settings that were given."""
+        return [f"{key} has no effect on {device}." for key in keys if key in self.model_fields_set]
+
+
+CPU_SETTINGS = ("cpu_instruction_set", "cpu_threads", "compress_weights")
+NPU_SETTINGS = (
+    "weight_nz_mode",
+    "weight_prefetch_config",
+    "multistream_overlap_shared_expert",
+    "enable_cpu_binding",
+    "npu_graph_sizes",
+)
+
+
+def _require_known(given: Mapping[str, Any], section: type[_Section], prefix: str = "") -> None:
+    known = [prefix + name for name in section.model_fields]
+    for key, value in given.items():
+        if key not in section.model_fields:
+            (nearest,) = difflib.get_close_matches(f"{prefix}{key}", known, n=1, cutoff=0)
+            raise StartupError(
+                f"--additional-config has no setting {f'{prefix}{key}'!r}. Did you mean "
+                f"{nearest!r}? The settings are: {', '.join(known)}."
+            )
+        default = section.model_fields[key].default
+        if isinstance(default, _Section) and isinstance(value, Mapping):
+            _require_known(value, type(default), f"{prefix}{key}.")
+
 
 def parse_settings(given: object) -> Settings:
     if not isinstance(given, Mapping):
         raise StartupError(f"--additional-config must be a JSON object, not {given!r}.")
-    known = list(Settings.model_fields)
-    for key in given:
-        if key not in known:
-            (nearest,) = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
-            raise StartupError(
-                f"--additional-config has no setting {key!r}. Did you mean {nearest!r}? "
-                f"The settings are: {', '.join(known)}."
-            )
+    own = migration.translated(given)
+    _require_known(own, Settings)
     try:
-        return Settings(**given)
+        return Settings(**own)
     except ValidationError as invalid:
         fault = invalid.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
         raise StartupError(
-            f"--additional-config sets {fault['loc'][0]} to {fault['input']!r}. {fault['msg']}."
+            f"{migration.origin_of(key, given)} sets {key} to {fault['input']!r}. {fault['msg']}."
         ) from None

@@ -28,7 +28,7 @@ def test_the_command_reports_the_machine():
     [
         ({"VLLM_TARGET_DEVICE": "cpu"}, "{}", 1, "Unset it"),
         ({"VLLM_PLUGINS": "other"}, "{}", 1, "Add 'piton'"),
-        ({"PITON_DEVICE": "ascend"}, "{}", 1, "Set PITON_DEVICE=cpu"),
+        ({"PITON_DEVICE": "ascend"}, "{}", 1, "with its extra, [ascend]"),
         ({"PITON_DEVICE": "off"}, "{}", 0, "set PITON_DEVICE=cpu"),
         ({}, '{"threads": 1}', 1, "Did you mean 'cpu_threads'"),
         ({}, '{"cpu_instruction_set": "sse"}', 1, "'avx2' or 'portable'"),

@@ -2,6 +2,7 @@ import pytest
 
 from vllm_piton.devices import choose_device, open_device
 from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.settings import Settings
 
@@ -25,8 +26,22 @@ def test_the_choice(monkeypatch, tmp_path, variable, files, gpu, expected):
     assert choose_device(lambda: gpu, tmp_path) == expected
 
 
+def test_visible_npus_without_a_device_file_do_not_lead_to_the_cpu(monkeypatch, tmp_path):
+    monkeypatch.delenv("PITON_DEVICE")
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "2")
+    assert choose_device(lambda: False, tmp_path) == "ascend"
+
+
+def test_the_cpu_says_when_it_serves_beside_npus_that_it_cannot_open(monkeypatch):
+    monkeypatch.setattr(Host, "npu_ids", lambda host: [0xD802])
+    assert not any("Ascend" in line for line in open_device("cpu", Settings()).advice())
+    monkeypatch.delenv("PITON_DEVICE")
+    assert any("has Ascend NPUs" in line for line in open_device("cpu", Settings()).advice())
+
+
 @pytest.mark.parametrize(
-    ("name", "message"), [("ascend", "not built yet"), ("npu", "one of: cpu, ascend, off")]
+    ("name", "message"),
+    [("ascend", r"torch-npu is not installed.*\[ascend\]"), ("npu", "one of: cpu, ascend, off")],
 )
 def test_a_device_that_cannot_open_says_why(name, message):
     with pytest.raises(StartupError, match=message):

@@ -8,6 +8,7 @@ from tests.support.graphs import CAPACITY, WIDTH, Pass
 from tests.support.kernels import FLOAT_TYPES, assert_same_bits, cpu, normal
 from vllm_piton import ops
 from vllm_piton.cache.pages import PageShape
+from vllm_piton.devices.cpu.pages import view_pages
 
 BF16 = torch.bfloat16
 WEIGHT = normal(torch.Generator(), WIDTH, dtype=BF16)
@@ -96,7 +97,7 @@ def joined(function):
 
 def test_a_key_that_is_also_the_value_keeps_its_own_rotary():
     shape = PageShape(32, 1, 16, 16, BF16)
-    cache = cpu().view_pages(torch.zeros(4, cpu().page_bytes(shape), dtype=torch.uint8), shape)
+    cache = view_pages(torch.zeros(4, cpu().page_bytes(shape), dtype=torch.uint8), shape)
 
     def layer(x, positions):
         query, key = rotary()(x, positions)
@@ -132,7 +133,7 @@ def test_what_only_resembles_rotary(changed):
 def test_rotary_and_cache_write(read_early, read_key, fused):
     shape = PageShape(32, 1, 16, 16, BF16)
     pages = torch.zeros(7, cpu().page_bytes(shape), dtype=torch.uint8)
-    cache, slots = cpu().view_pages(pages, shape), torch.arange(CAPACITY)
+    cache, slots = view_pages(pages, shape), torch.arange(CAPACITY)
 
     def layer(x, positions):
         query, key = rotary()(x, positions)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import CONFIGS, random_prompts
+from tests.support.checkpoints import CONFIGS, WINDOW, random_prompts, write_checkpoint
 from tests.support.engines import SMOL, core_of, engine, generate, tokens_of, worker_of
 from tests.support.kernels import INSTRUCTION_SETS
 from tests.support.oracle import (
@@ -12,6 +12,7 @@ from tests.support.oracle import (
     assert_agrees_in_every_situation,
     errors_of_faults,
 )
+from vllm_piton.errors import StartupError
 
 full = pytest.mark.full
 LENGTHS = (1, 31, 64, 101, 150)
@@ -100,3 +101,14 @@ def test_two_engines_in_one_process_do_not_disturb_each_other(tiny):
             assert tokens_of(generate(first, prompts)) == alone
             assert Oracle(other).worst_error(generate(second, prompts)) < FLOAT32_BOUND
         assert tokens_of(generate(first, prompts)) == alone
+
+
+def test_a_model_whose_code_ignores_its_layer_types_is_refused_with_a_way_that_agrees(tmp_path):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
+    config = CONFIGS["qwen3"]()
+    mixed = type(config).from_dict(config.to_dict() | kinds | {"sliding_window": WINDOW})
+    folder = write_checkpoint(mixed, tmp_path)
+    with pytest.raises(StartupError, match="Pass --model-impl transformers"), engine(folder):
+        pass
+    with engine(folder, model_impl="transformers") as llm:
+        assert Oracle(folder).worst_error(generate(llm, random_prompts(100))) < FLOAT32_BOUND

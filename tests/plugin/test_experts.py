@@ -64,7 +64,10 @@ def test_long_chunks_are_expanded_at_deepseeks_attention_sizes(tiny, eager):
     for latents, rotary, *_ in pool.layers.values():
         assert (latents.shape[-1], rotary.shape[-1]) == (512, 64)
         for view in (latents, rotary):
-            assert view.untyped_storage().data_ptr() == pool.memory.untyped_storage().data_ptr()
+            assert (
+                view.untyped_storage().data_ptr()
+                == pool.allocations[0].untyped_storage().data_ptr()
+            )
             assert view.data_ptr() % 64 == view.stride(0) * view.itemsize % 64 == 0
             assert not view[0].any()
             assert view[1].any()

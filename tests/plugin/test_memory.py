@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.support.engines import SMOL, engine, generate, worker_of
 from vllm_piton.cache.budget import Memory
-from vllm_piton.devices.cpu.host import Host
+from vllm_piton.devices.host import Host
 from vllm_piton.plugin import weights
 from vllm_piton.plugin.weights import weight_bytes
 
@@ -16,7 +16,7 @@ MIB = 2**20
 
 
 def cache_size(llm):
-    return worker_of(llm).runner.cache.memory.nbytes
+    return worker_of(llm).runner.cache.allocations[0].nbytes
 
 
 def test_a_tied_embedding_reads_the_packed_head(tiny):

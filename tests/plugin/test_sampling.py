@@ -13,7 +13,7 @@ from tests.support.engines import SMOL, core_of, engine, generate, preemptions, 
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 from tests.support.processors import Echo
 from vllm_piton.cache.budget import Memory
-from vllm_piton.devices.cpu.host import Host
+from vllm_piton.devices.host import Host
 
 (PROMPT,) = random_prompts(70)
 

@@ -14,7 +14,7 @@ from vllm import EngineArgs, platforms
 from tests.support.engines import SMOL, engine
 from tests.support.server import command_environment, serve_command
 from vllm_piton.cache.budget import Memory
-from vllm_piton.devices.cpu.host import Host
+from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.features import NOT_BUILT
 from vllm_piton.plugin.selection import platform_class
@@ -101,7 +101,7 @@ def test_a_feature_that_is_not_built():
 
 @full
 def test_asking_for_ascend():
-    assert "not built yet. Set PITON_DEVICE=cpu" in refusal(SMOL, PITON_DEVICE="ascend")
+    assert "torch-npu is not installed" in refusal(SMOL, PITON_DEVICE="ascend")
 
 
 @pytest.mark.parametrize(

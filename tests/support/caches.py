@@ -4,6 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 from vllm_piton.cache.pages import LayerCache
+from vllm_piton.devices.cpu.pages import view_pages
 
 scalings = st.sampled_from([None, None, "token", "channel"])
 
@@ -12,7 +13,7 @@ def blank_cache(device, shape, blocks):
     """Full of NaN, as a block may be after another request. For the references if no device."""
     if device:
         pages = torch.full((blocks, device.page_bytes(shape) + 64), 255, dtype=torch.uint8)
-        cache = device.view_pages(pages, shape)
+        cache = view_pages(pages, shape)
     else:
         tokens = blocks, shape.block_size, shape.heads
         dtype, blank = (torch.int8, -1) if shape.scaled_by else (shape.dtype, torch.nan)

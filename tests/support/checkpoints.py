@@ -1,9 +1,18 @@
 """Tiny random checkpoints, written by transformers."""
 
-import torch
 import transformers
 
-VOCABULARY = 331
+from vllm_piton.selftest.checkpoints import VOCABULARY, random_prompts, write_checkpoint
+
+__all__ = [
+    "CONFIGS",
+    "EXPERT_CONFIGS",
+    "VOCABULARY",
+    "WINDOW",
+    "random_prompts",
+    "write_checkpoint",
+]
+
 WINDOW = 40
 
 _SIZES = {
@@ -116,26 +125,3 @@ CONFIGS = {
     # Interleaved rotary, and norms that Piton has no kernel for.
     "cohere": lambda: transformers.CohereConfig(**_SIZES, logit_scale=0.5),
 }
-
-
-def write_checkpoint(config, folder):
-    """Weights are large enough for attention to be sharp, and no norm or bias is at its default."""
-    generator = torch.Generator().manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    with torch.no_grad():
-        corrections = (each for name, each in model.named_buffers() if "correction" in name)
-        for parameter in (*model.parameters(), *corrections):
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.dim() == 1:
-                parameter += 0.2 * noise
-            else:
-                parameter.copy_(noise * 1.3 * parameter.shape[-1] ** -0.5)
-            # Every type then holds the same weights.
-            parameter.copy_(parameter.bfloat16())
-    model.save_pretrained(folder)
-    return str(folder)
-
-
-def random_prompts(*lengths, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]

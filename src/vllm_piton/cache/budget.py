@@ -15,6 +15,8 @@ class Memory:
 
     total: int
     available: int
+    # Whether it is a card's own, so that no other program counts on what the engine leaves.
+    dedicated: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ def cache_bytes(
                 f"{format_bytes(demand.one_sequence)}, but {remains}. Lower --max-model-len or "
                 "--max-num-batched-tokens, or choose a smaller model."
             )
-        return min(max(memory.available // 4, demand.one_sequence), room)
+        share = room - memory.total // 10 if memory.dedicated else memory.available // 4
+        return min(max(share, demand.one_sequence), room)
 
     if size > room:
         raise StartupError(

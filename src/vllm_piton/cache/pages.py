@@ -21,11 +21,19 @@ class PageShape:
     scaled_by: Literal["token", "channel"] | None = None
 
 
+class Region(NamedTuple):
+    """Where one layer's pages lie in the cache. Layers of different groups may share bytes."""
+
+    offset: int
+    block_stride: int
+    shape: PageShape
+
+
 class LayerCache(NamedTuple):
     """One layer's cache, as the operators take it.
 
-    In each of its views of the backing allocation, the first dimension is the block, and a block is
-    contiguous. The rest is known only to the device's kernels.
+    In each of its views of the backing memory, the first dimension is the block. The rest is known
+    only to the device's kernels.
     """
 
     keys: torch.Tensor

@@ -1,44 +1,51 @@
 """Whole blocks of the cache, for code that must not know their layout."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from vllm_piton.cache.pages import LayerCache
 
 
 class ByteRange(NamedTuple):
-    offset: int
+    address: int
     size: int
 
 
-class CachePool:
-    """The backing allocation, as bytes, and each layer's views of it."""
+def _dense_parts(page: Tensor) -> Iterator[ByteRange]:
+    ordered = page.permute(sorted(range(page.dim()), key=page.stride, reverse=True))
+    if ordered.is_contiguous():
+        yield ByteRange(page.data_ptr(), page.nbytes)
+    else:
+        for part in ordered:
+            yield from _dense_parts(part)
 
-    def __init__(self, memory: torch.Tensor, layers: Mapping[str, LayerCache]) -> None:
-        self.memory = memory
+
+class CachePool:
+    """The backing memory, and each layer's views of it."""
+
+    def __init__(self, allocations: Sequence[Tensor], layers: Mapping[str, LayerCache]) -> None:
+        self.allocations = allocations
         self.layers = layers
 
     def byte_ranges(self, block: int, layers: Iterable[str] | None = None) -> list[ByteRange]:
-        """Where `memory` holds a block of these layers, or of all. Cache groups may share bytes."""
-        names = self.layers if layers is None else layers
-        pages = (view[block] for name in names for view in self.layers[name].views)
-        ranges = (
-            ByteRange(page.data_ptr() - self.memory.data_ptr(), page.nbytes) for page in pages
-        )
-        return list(dict.fromkeys(ranges))
+        """Where a block of these layers lies, or of all."""
+        return [part for view in self._views(layers) for part in _dense_parts(view[block])]
 
     def zero(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            for page in self._pages(block):
-                page.zero_()
+            for view in self._views():
+                view[block].zero_()
 
     def copy(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Copies each (source, target) pair of blocks."""
         for source, target in pairs:
-            for original, page in zip(self._pages(source), self._pages(target), strict=True):
-                page.copy_(original)
+            for view in self._views():
+                view[target].copy_(view[source])
 
-    def _pages(self, block: int) -> list[torch.Tensor]:
-        return [self.memory[offset : offset + size] for offset, size in self.byte_ranges(block)]
+    def _views(self, layers: Iterable[str] | None = None) -> Iterable[Tensor]:
+        """Each once, though cache groups share them."""
+        names = self.layers if layers is None else layers
+        views = (view for name in names for view in self.layers[name].views)
+        return {(view.data_ptr(), view.nbytes): view for view in views}.values()

@@ -3,16 +3,18 @@
 import os
 import platform
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
+from typing import Any
 
-import torch
-
-from vllm_piton import ops
+from vllm_piton import migration
 from vllm_piton.devices import open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.releases import require_supported_vllm
-from vllm_piton.plugin.selection import chosen_device
+from vllm_piton.plugin.selection import chosen_device, rivalry
+from vllm_piton.selftest.bench import Bench
+from vllm_piton.selftest.multiplies import linear
 from vllm_piton.settings import parse_settings
 
 
@@ -28,40 +30,52 @@ def _reasons_vllm_skips_piton() -> Iterator[str]:
         yield "VLLM_TARGET_DEVICE=cpu makes vLLM skip every platform plugin. Unset it."
     if "piton" not in os.environ.get("VLLM_PLUGINS", "piton").split(","):
         yield "VLLM_PLUGINS leaves Piton out. Add 'piton' to it, or unset it."
+    if chosen_device() != "off" and (choice := rivalry()):
+        yield choice
 
 
 def _check_kernels(device: Device) -> None:
-    x, weight = torch.rand(5, 70), torch.rand(40, 70)
-    expected = x @ weight.T
-    with ops.use_kernels(device.kernels):
-        packed = device.pack_weight(weight.to(device.torch_device))
-        product = ops.linear(x.to(device.torch_device), packed, None, 40, x.dtype)
-    if not torch.allclose(product.cpu(), expected, rtol=1e-4):
+    if not linear(Bench(device, device.dtypes[0]), "float").passed:
         raise StartupError("The multiply gives wrong results. Install vllm-piton again.")
 
 
-def doctor(additional_config: object) -> int:
+def _opened(additional_config: Any, advice: list[str]) -> Device | None:
+    require_supported_vllm()
+    if (name := chosen_device()) == "off":
+        advice.append(
+            "Piton steps aside for a GPU or PITON_DEVICE=off. To use it, set PITON_DEVICE=cpu."
+        )
+        return None
+    device = open_device(name, parse_settings(additional_config))
+    device.claim()
+    advice += [*migration.notes(additional_config), *device.advice()]
+    return device
+
+
+def _print_facts(facts: dict[str, str]) -> None:
+    for name, fact in facts.items():
+        print(f"{name:<16} {fact}")
+
+
+def doctor(additional_config: object, with_selftest: bool = False) -> int:
     """Prints the report. Returns 1 if Piton could not serve."""
     facts = {name: _version(name) for name in ("vllm-piton", "vllm", "torch", "transformers")}
-    facts["python"] = platform.python_version()
-    problems, advice = list(_reasons_vllm_skips_piton()), []
+    _print_facts(facts | {"python": f"{platform.python_version()} on {platform.machine()}"})
+    problems, advice = list(_reasons_vllm_skips_piton()), list[str]()
     try:
-        require_supported_vllm()
-        if (name := chosen_device()) == "off":
-            facts["device"] = "none"
-            advice = [
-                "Piton steps aside for a GPU or PITON_DEVICE=off. To use it, set PITON_DEVICE=cpu."
-            ]
-        else:
-            device = open_device(name, parse_settings(additional_config))
-            facts |= device.describe()
-            advice = device.advice()
+        device = _opened(additional_config, advice)
+        _print_facts(device.describe() if device else {"device": "none"})
+        if device and with_selftest:
+            from vllm_piton.selftest.suite import selftest
+
+            print()
+            if failed := selftest(device, additional_config, partial(print, flush=True)):
+                problems.append(f"These checks failed: {'; '.join(failed)}. Please report it.")
+        elif device:
             _check_kernels(device)
     except StartupError as error:
         problems.append(str(error))
 
-    for name, fact in facts.items():
-        print(f"{name:<16} {fact}")
     print()
     for line in (*(f"Problem: {each}" for each in problems), *(f"Note: {each}" for each in advice)):
         print(line)

@@ -27,6 +27,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--additional-config", type=_json, default={}, help="settings to check, as for `vllm serve`"
     )
+    doctor.add_argument(
+        "--selftest",
+        action="store_true",
+        help="also check each operator, and two tiny models, on the device",
+    )
     explain = commands.add_parser(
         "explain",
         help="print a model's plan, with the time of each kernel",
@@ -42,11 +47,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     given, flags = parser.parse_known_args(arguments)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    # Without CANN, torch_npu's hook would end `import torch` before Piton could say why.
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     # Imported late, so that `--help` does not wait for torch.
     if given.command == "doctor":
         from vllm_piton.cli.doctor import doctor
 
-        return doctor(parser.parse_args(arguments).additional_config)
+        return doctor(parser.parse_args(arguments).additional_config, given.selftest)
 
     from vllm_piton.plugin.explain import explain
 

@@ -25,9 +25,13 @@ class Capture(NamedTuple):
 
 @torch.no_grad()
 def capture(
-    forward: Callable[[int], torch.Tensor], inputs: Sequence[torch.Tensor], capacity: int
+    forward: Callable[[int], torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    capacity: int,
+    idle: Callable[[int], None],
 ) -> Capture:
-    """`forward` runs on that many idle rows. Only `inputs` change between its real calls."""
+    """Only `inputs` change between calls of `forward`. `idle` fills that many rows of them."""
+    idle(1)
     # The first pass also makes whatever the model makes lazily.
     with Survey() as survey:
         forward(1)
@@ -36,6 +40,7 @@ def capture(
     if rows is None:
         raise NotReplayableError("has sizes that cannot be told from the row count")
 
+    idle(rows)
     recorder = Recorder(rows, inputs, survey)
     with Watcher(rows, capacity, recorder) as watcher, recorder:
         result = forward(rows)
@@ -49,6 +54,7 @@ def capture(
         raise NotReplayableError("branches on the row count")
 
     def check(checker: Checker) -> None:
+        idle(checker.rows)
         with checker:
             result = forward(checker.rows)
         checker.finish(output, result)

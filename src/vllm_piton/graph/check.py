@@ -5,10 +5,24 @@ from typing import Any
 
 import torch
 
-from vllm_piton.graph.ir import Buffer, Node, NotReplayableError, View, leaves, map_leaves, resolve
+from vllm_piton.graph.ir import (
+    Buffer,
+    Node,
+    NotReplayableError,
+    View,
+    device_of,
+    leaves,
+    map_leaves,
+    resolve,
+)
 from vllm_piton.graph.trace import CallMode, run_idle, tensors_in
 
 aten = torch.ops.aten
+
+
+def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return empty.set_(storage, 0, (storage.nbytes(),), (1,))
 
 
 class Checker(CallMode):
@@ -33,7 +47,7 @@ class Checker(CallMode):
             result = run_idle(op, args, kwargs)
         else:
             given = dict(zip(node.reads, tensors_in((args, kwargs)), strict=True))
-            result = map_leaves(self._blank_maker(given), node.result)
+            result = map_leaves(self._blank_maker(given, kwargs.get("device")), node.result)
         for view, tensor in zip(leaves(node.result), leaves(result), strict=False):
             if view in node.makes:
                 self.temporaries[tensor.untyped_storage()] = view.buffer
@@ -45,18 +59,18 @@ class Checker(CallMode):
             raise self._differs(node.name)
         self._expect(output, tensor, "its result")
 
-    def _blank_maker(self, given: dict[View, torch.Tensor]) -> Callable[[Any], Any]:
-        device = next((tensor.device for tensor in given.values()), None)
-
+    def _blank_maker(
+        self, given: dict[View, torch.Tensor], device: torch.device | None
+    ) -> Callable[[Any], Any]:
         def blank(leaf: Any) -> Any:
             if not isinstance(leaf, View):
                 return leaf
             if leaf in given:
                 return given[leaf]
             if folded := leaf.buffer.storage:
-                return leaf.tensor(self.rows, folded.clone())
-            size = resolve(leaf.buffer.nbytes, self.rows)
-            return leaf.tensor(self.rows, torch.UntypedStorage(size, device=device))
+                return leaf.tensor(self.rows, _bytes(folded).clone().untyped_storage())
+            storage = leaf.buffer.new_storage(self.rows, device or device_of(given.values()))
+            return leaf.tensor(self.rows, storage)
 
         return blank
 
@@ -72,14 +86,8 @@ class Checker(CallMode):
         return repr(resolve(recorded, self.rows)) == repr(seen)
 
     def _is_view(self, recorded: View, seen: torch.Tensor) -> bool:
-        if not self._holds(recorded.buffer, seen.untyped_storage()):
-            return False
-        view = View.of(seen, recorded.buffer, int)
-        sizes = (recorded.offset, *recorded.shape, *recorded.strides)
-        expected = [resolve(size, self.rows) for size in sizes]
-        return (
-            view.dtype == recorded.dtype and [view.offset, *view.shape, *view.strides] == expected
-        )
+        held = self._holds(recorded.buffer, seen.untyped_storage())
+        return held and recorded.describes(seen, self.rows)
 
     def _holds(self, buffer: Buffer, storage: torch.UntypedStorage) -> bool:
         if buffer.storage is None or storage in self.temporaries:
@@ -89,7 +97,7 @@ class Checker(CallMode):
             storage in self.literals
             and buffer not in self._mutated
             and storage.nbytes() <= 2**16
-            and storage.tolist() == buffer.storage.tolist()
+            and torch.equal(_bytes(storage), _bytes(buffer.storage))
         )
 
     def _differs(self, where: str) -> NotReplayableError:

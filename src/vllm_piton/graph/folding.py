@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from vllm_piton.graph.ir import Buffer, Graph, Node, Rows, View, leaves, resolve
+from vllm_piton.graph.ir import Buffer, Graph, Node, Rows, View, device_of, leaves, resolve
 
 aten = torch.ops.aten
 _ALLOCATIONS = (
@@ -29,11 +29,9 @@ def _evaluate(
         return view.tensor(rows, storage)
 
     for node in nodes:
-        device = tensor_of(node.reads[0]).device if node.reads else node.kwargs.get("device")
+        device = node.kwargs.get("device") or device_of(map(tensor_of, node.reads))
         for view in node.makes:
-            storages[view.buffer] = torch.UntypedStorage(
-                resolve(view.buffer.nbytes, rows), device=device
-            )
+            storages[view.buffer] = view.buffer.new_storage(rows, device)
         node.run(rows, tensor_of)
     return storages
 

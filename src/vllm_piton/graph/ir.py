@@ -5,7 +5,7 @@ aliasing is plain to see.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,10 @@ class Buffer:
     # That of a weight, a cache or an input, which the graph keeps alive. A temporary has none.
     storage: torch.UntypedStorage | None = None
     is_input: bool = False
+
+    def new_storage(self, rows: int, device: torch.device | None) -> torch.UntypedStorage:
+        size = resolve(self.nbytes, rows)
+        return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,15 @@ class View:
         shape = tuple(1 if each is None else self.shape[each] for each in dimensions)
         strides = tuple(0 if each is None else self.strides[each] for each in dimensions)
         return View(self.buffer, self.dtype, self.offset, shape, strides)
+
+    def describes(self, tensor: torch.Tensor, rows: int) -> bool:
+        """Whether the tensor lies in its own storage as the view does in its buffer."""
+        seen = View.of(tensor, self.buffer, int)
+        shape = tuple(resolve(size, rows) for size in self.shape)
+        strides = tuple(
+            resolve(s, rows) * (n > 1) for s, n in zip(self.strides, shape, strict=True)
+        )
+        return seen == View(self.buffer, self.dtype, resolve(self.offset, rows), shape, strides)
 
     def tensor(self, rows: int, storage: torch.UntypedStorage, start: int = 0) -> torch.Tensor:
         """The view, with its buffer at byte `start` of `storage`."""
@@ -132,18 +145,24 @@ class Node:
         known = self.op.namespace in ("aten", "piton")
         return known and self.result is not None and not self.mutates and not random
 
-    def run(self, rows: int, tensor_of: Callable[[View], torch.Tensor]) -> None:
-        """Through torch, into the buffers of its results."""
+    def call(
+        self, rows: int, tensor_of: Callable[[View], torch.Tensor]
+    ) -> list[tuple[View, torch.Tensor]]:
+        """Through torch. Returns what it has made, with the view that stands for each."""
 
         def bind(leaf: Any) -> Any:
             return tensor_of(leaf) if isinstance(leaf, View) else resolve(leaf, rows)
 
         result = self.op(*map_leaves(bind, self.args), **map_leaves(bind, self.kwargs))
-        for view, tensor in zip(leaves(self.result), leaves(result), strict=True):
-            if view in self.makes:
-                target = tensor_of(view)
-                assert target.shape == tensor.shape, f"{self.name} left its plan"
-                target.copy_(tensor)
+        results = zip(leaves(self.result), leaves(result), strict=True)
+        return [(view, tensor) for view, tensor in results if view in self.makes]
+
+    def run(self, rows: int, tensor_of: Callable[[View], torch.Tensor]) -> None:
+        """Through torch, into the buffers of its results."""
+        for view, tensor in self.call(rows, tensor_of):
+            target = tensor_of(view)
+            assert target.shape == tensor.shape, f"{self.name} left its plan"
+            target.copy_(tensor)
 
 
 class Graph:
@@ -167,6 +186,11 @@ class Graph:
     def replaced(self, changes: Mapping[Node, Node | None]) -> "Graph":
         nodes = (changes.get(node, node) for node in self.nodes)
         return Graph([node for node in nodes if node], self.output)
+
+
+def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """Where an operator on these runs. Scalars, indices and lengths may come from the host."""
+    return next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
 
 
 def held_tensor(view: View) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Places all of a graph's temporaries in one arena."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 
@@ -9,7 +9,7 @@ from vllm_piton.graph.ir import Buffer, Graph, View, resolve
 _ALIGNMENT = 512
 
 
-def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
+def lifetimes_of(graph: Graph) -> dict[Buffer, tuple[int, int]]:
     """The first and the last node to use each temporary."""
     uses = [
         (index, view)
@@ -23,9 +23,13 @@ def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
     return lifetimes
 
 
-def place(graph: Graph, capacity: int) -> tuple[dict[Buffer, int], int]:
+def place(
+    graph: Graph, capacity: int, only: Container[Buffer] | None = None
+) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the arena's size. Largest first, each in the lowest gap."""
-    lifetimes = _lifetimes(graph)
+    lifetimes = {
+        each: span for each, span in lifetimes_of(graph).items() if not only or each in only
+    }
     # One unit more than needed, or buffers of round sizes would start in the same cache sets.
     sizes = {
         each: (resolve(each.nbytes, capacity) // _ALIGNMENT + 1) * _ALIGNMENT for each in lifetimes
@@ -50,11 +54,19 @@ class Plan:
     """A graph with memory for up to `capacity` rows. It keeps alive all that a replay touches."""
 
     def __init__(
-        self, graph: Graph, capacity: int, allocate: Callable[[int], torch.Tensor]
+        self,
+        graph: Graph,
+        capacity: int,
+        allocate: Callable[[int], torch.Tensor],
+        only: Container[Buffer] | None = None,
     ) -> None:
+        """With `only`, the other temporaries are left to the device's allocator."""
         self.graph, self.capacity = graph, capacity
-        self._offsets, size = place(graph, capacity)
+        self._offsets, size = place(graph, capacity, only)
         self.arena = allocate(size)
+
+    def has_place(self, buffer: Buffer) -> bool:
+        return buffer.storage is not None or buffer in self._offsets
 
     def tensor(self, view: View, rows: int) -> torch.Tensor:
         if view.buffer.storage is not None:

@@ -1,5 +1,6 @@
 """A forward pass that replays a plan wherever that is sure to equal running it."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -23,17 +24,20 @@ class Stage(NamedTuple):
 
 
 class Replay(Protocol):
+    plan: Plan
+
     @property
     def stages(self) -> Sequence[Stage]: ...
 
     def run(self, rows: int) -> None:
         """All the stages, as fast as the device can."""
 
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> list[int]:
+        """Prepares for some of these row counts, and returns those. `pad` fills the inputs."""
+
 
 class Backend(Protocol):
-    def allocate(self, size: int) -> torch.Tensor: ...
-
-    def replay_of(self, plan: Plan) -> Replay: ...
+    def replay_of(self, graph: Graph, capacity: int) -> Replay: ...
 
 
 class Positions(NamedTuple):
@@ -62,15 +66,18 @@ class GraphedPass:
         capacity: int,
         backend: Backend,
         positions: Positions | None = None,
+        idle: Callable[[int], None] = lambda rows: None,
     ) -> None:
-        """The first three are as for `capture`."""
+        """The first three and `idle` are as for `capture`."""
+        # The row counts that are worth padding a step to, in order.
+        self.buckets: list[int] = []
         self.holds = np.zeros(capacity, bool)
         self.why_eager: str | None = None
         self.fusions: Counter[str] = Counter()
         self.host_stages: list[Stage] = []
         self._results: dict[int, torch.Tensor] = {}
         try:
-            graph, self.holds = capture(forward, inputs, capacity)
+            graph, self.holds = capture(forward, inputs, capacity, idle)
         except NotReplayableError as error:
             self.why_eager = str(error)
             return
@@ -83,12 +90,20 @@ class GraphedPass:
         graph, self.fusions = fuse(
             drop_unused(_tabulated(graph, positions) if positions else graph)
         )
-        self.plan = Plan(graph, int(np.flatnonzero(self.holds)[-1]) + 1, backend.allocate)
-        self.replay = backend.replay_of(self.plan)
+        self.replay = backend.replay_of(graph, int(np.flatnonzero(self.holds)[-1]) + 1)
+        self.plan = self.replay.plan
         self.host_stages = [stage for stage in self.replay.stages if stage.why_on_host]
 
     def covers(self, rows: int) -> bool:
         return rows <= len(self.holds) and self.holds[rows - 1]
+
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> None:
+        if covered := list(filter(self.covers, counts)):
+            self.buckets = self.replay.specialize(covered, pad)
+
+    def padded(self, rows: int) -> int:
+        index = bisect_left(self.buckets, rows)
+        return self.buckets[index] if index < len(self.buckets) else rows
 
     def __call__(self, rows: int) -> torch.Tensor:
         """The result lies in the arena, until the next call."""

@@ -18,6 +18,8 @@ def summary(graphed: GraphedPass) -> str:
         f"{len(graphed.replay.stages)} nodes, {len(graphed.host_stages)} on the host, "
         f"arena {format_bytes(graphed.plan.arena.nbytes)} for {graphed.plan.capacity} rows"
     )
+    if graphed.buckets:
+        text += f", device graphs for {', '.join(map(str, graphed.buckets))} rows"
     if graphed.why_eager:
         left_out = np.count_nonzero(~graphed.holds)
         text += f"; {left_out} row counts are not replayed, because it {graphed.why_eager}"

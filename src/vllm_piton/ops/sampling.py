@@ -1,4 +1,4 @@
-"""Operators on float32 logits [rows, vocabulary]. Every other tensor has one entry a row."""
+"""Operators on float32 logits [rows, vocabulary]. The other tensors are on the host."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from vllm_piton.ops.operator import operator
 
 NO_TOKEN = -1
 _WORD = 0xFFFFFFFF
+MULTIPLIERS = 0x7FEB352D, 0x846CA68B
 
 
 @operator(mutates=("logits",))
@@ -47,17 +48,22 @@ def token_weights(
 def _mixed(word: Tensor) -> Tensor:
     """A bijection of 32-bit words: Chris Wellons's lowbias32."""
     word = word & _WORD
-    word = (word ^ word >> 16) * 0x7FEB352D & _WORD
-    word = (word ^ word >> 15) * 0x846CA68B & _WORD
+    word = (word ^ word >> 16) * MULTIPLIERS[0] & _WORD
+    word = (word ^ word >> 15) * MULTIPLIERS[1] & _WORD
     return word ^ word >> 16
 
 
-def _exponential_times(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+def noise_keys(seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Two 32-bit words [rows, 1], which each token's hash starts from."""
     low = _mixed(seeds + 0x9E3779B9)
     high = _mixed(seeds >> 32 ^ low)
     inner = _mixed(low ^ _mixed(positions + high))[:, None]
-    outer = _mixed(high[:, None] + inner)
-    bits = _mixed(_mixed(torch.arange(vocabulary, device=seeds.device) + inner) ^ outer)
+    return inner, _mixed(high[:, None] + inner)
+
+
+def _exponential_times(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+    inner, outer = noise_keys(seeds, positions)
+    bits = _mixed(_mixed(torch.arange(vocabulary) + inner) ^ outer)
     return -torch.log1p(-((bits >> 1).double() + 0.5) / 2**31)
 
 

@@ -53,7 +53,7 @@ def _place(
 def _add_bias(module: nn.Module, name: str, weight: nn.Parameter, stored: StoredModule) -> None:
     if weight.dim() == 1:
         bias = torch.zeros_like(weight.data)
-        module.register_forward_hook(partial(_shifted, bias))
+        module.register_forward_hook(partial(_shifted, name))
     elif isinstance(module, LinearBase | RoutedExperts) and not getattr(
         module, "skip_bias_add", False
     ):
@@ -63,8 +63,9 @@ def _add_bias(module: nn.Module, name: str, weight: nn.Parameter, stored: Stored
     setattr(module, name, nn.Parameter(bias, requires_grad=False))
 
 
-def _shifted(bias: Tensor, norm: nn.Module, inputs: Any, output: Any) -> Any:
+def _shifted(name: str, norm: nn.Module, inputs: Any, output: Any) -> Any:
     """A norm that is given a residual returns it second."""
+    bias = getattr(norm, name)
     return (output[0] + bias, *output[1:]) if isinstance(output, tuple) else output + bias
 
 

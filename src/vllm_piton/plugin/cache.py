@@ -9,7 +9,7 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, KVCacheSpec
 
 from vllm_piton.batch.inputs import GroupShape
-from vllm_piton.cache.pages import PageShape
+from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices.device import Device
 from vllm_piton.plugin.attention import CacheUser
@@ -44,10 +44,20 @@ def one_sequence_bytes(config: VllmConfig, device: Device) -> int:
     return blocks * max(group.page_size_bytes for group in groups)
 
 
+def within_device_limit(config: VllmConfig, device: Device, size: int) -> int:
+    if device.largest_layer_cache is None:
+        return size
+    groups = get_global_kv_cache_groups(config, [layer_configs(config, device)])
+    return min(size, device.largest_layer_cache * max(len(group.layer_names) for group in groups))
+
+
+def longest_sequence(config: VllmConfig) -> int:
+    return config.model_config.max_model_len + config.num_lookahead_tokens
+
+
 def group_shapes(config: VllmConfig, plan: KVCacheConfig) -> list[GroupShape]:
-    longest = config.model_config.max_model_len + config.num_lookahead_tokens
     return [
-        GroupShape(group.block_size, group.block_table_width(config, longest))
+        GroupShape(group.block_size, group.block_table_width(config, longest_sequence(config)))
         for group in plan.kv_cache_groups
     ]
 
@@ -67,16 +77,19 @@ def allocate(config: VllmConfig, plan: KVCacheConfig, device: Device) -> CachePo
         name: spec for each in plan.kv_cache_groups for name, spec in each.kv_cache_specs.items()
     }
     (size,) = {tensor.size for tensor in plan.kv_cache_tensors}
-    memory, layers, views = device.allocate(size), attention_layers(config), {}
-    for tensor in plan.kv_cache_tensors:
-        for index, name in enumerate(tensor.layers):
-            pages = memory.as_strided(
-                (plan.num_blocks, specs[name].page_size_bytes),
-                (tensor.block_stride, 1),
-                memory.storage_offset() + tensor.offset + index * tensor.layer_stride,
-            )
-            own = device.view_pages(pages, _page_shape(config, layers[name], specs[name]))
-            views[name] = own._replace(channel_scales=layers[name].impl.channel_scales)
+    layers = attention_layers(config)
+    regions = {
+        name: Region(
+            tensor.offset + index * tensor.layer_stride,
+            tensor.block_stride,
+            _page_shape(config, layers[name], specs[name]),
+        )
+        for tensor in plan.kv_cache_tensors
+        for index, name in enumerate(tensor.layers)
+    }
+    pool = device.allocate_cache(size, plan.num_blocks, regions)
     for name, layer in layers.items():
-        layer.impl.cache = views[layer.kv_sharing_target_layer_name or name]
-    return CachePool(memory, views)
+        owner = layer.kv_sharing_target_layer_name or name
+        scales = layers[owner].impl.channel_scales
+        layer.impl.cache = pool.layers[owner]._replace(channel_scales=scales)
+    return pool

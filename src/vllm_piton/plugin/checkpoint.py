@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +12,8 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from vllm_piton.cache.budget import Demand, Memory, cache_bytes, require_room_for_weights
+from vllm_piton.cache.budget import Demand, cache_bytes, require_room_for_weights
+from vllm_piton.cache.pages import PageShape
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.quantization import format_of, online_bits
@@ -61,6 +63,7 @@ def is_of_draft_layer(model: ModelConfig, tensor: str) -> bool:
 
 def check_fit(config: VllmConfig, device: Device) -> None:
     """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
+    device.page_bytes(_typical_page(config))
     memory, weights, model = device.memory(), _least_weight_bytes(config), config.model_config
     require_room_for_weights(weights, memory)
     cache, may_shorten = config.cache_config, model.original_max_model_len == -1
@@ -71,12 +74,22 @@ def check_fit(config: VllmConfig, device: Device) -> None:
     layers = model.get_num_layers_by_block_type(config.parallel_config)
     one_sequence = 0 if model.get_sliding_window() else layers * width * model.max_model_len
     cache_bytes(
-        Memory(memory.total, memory.available - weights),
+        replace(memory, available=memory.available - weights),
         Demand(weights, device.scratch_bytes, one_sequence),
         cache.kv_cache_memory_bytes,
         cache.gpu_memory_utilization,
         may_shorten,
     )
+
+
+def _typical_page(config: VllmConfig) -> PageShape:
+    model, cache = config.model_config, config.cache_config
+    widths = model.get_head_size(), model.get_head_size()
+    if model.use_mla:
+        widths = model.hf_text_config.kv_lora_rank, model.hf_text_config.qk_rope_head_dim
+    heads = model.get_num_kv_heads(config.parallel_config)
+    page = PageShape(cache.block_size, heads, *widths, dtype_of(config), model.use_mla)
+    return replace(page, scaled_by="token") if cache.cache_dtype.startswith("int8") else page
 
 
 def _least_weight_bytes(config: VllmConfig) -> int:

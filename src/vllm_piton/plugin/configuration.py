@@ -1,13 +1,17 @@
 """Checks an engine's configuration, and points it at Piton's classes."""
 
+from typing import Any
+
 from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
 
+from vllm_piton import migration
 from vllm_piton.devices import open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.features import refuse_unbuilt
+from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.quantization import check_quantization
 from vllm_piton.plugin.selection import chosen_device
 from vllm_piton.settings import parse_settings
@@ -34,16 +38,41 @@ def configure(config: VllmConfig) -> None:
     device = device_of(config)
     refuse_unbuilt(config)
     check_quantization(config)
-    if (block_size := config.cache_config.block_size) % device.block_multiple:
-        raise StartupError(
-            f"--block-size is {block_size}, but this device needs a multiple of "
-            f"{device.block_multiple}. Change it, or leave it out."
-        )
+    cache = config.cache_config
+    if device.default_block_size and not cache.user_specified_block_size:
+        cache.block_size, cache.user_specified_block_size = device.default_block_size, True
+    _choose_graph_mode(config, device)
     _choose_scheduler(config)
     if config.parallel_config.worker_cls == "auto":
         # Only on this first pass: by a later one, the weights have taken their memory.
-        check_fit(config, device)
+        if device.answers_unclaimed:
+            check_fit(config, device)
+        for note in migration.notes(_given(config)):
+            logger.warning("%s", note)
         config.parallel_config.worker_cls = _WORKER
+
+
+def _given(config: VllmConfig) -> dict[str, Any]:
+    assert isinstance(config.additional_config, dict), "parse_settings has seen it"
+    return config.additional_config
+
+
+def _choose_graph_mode(config: VllmConfig, device: Device) -> None:
+    settings, model = parse_settings(config.additional_config), config.model_config
+    if settings.enable_graph_mode and model.enforce_eager:
+        raise StartupError("enable_graph_mode contradicts --enforce-eager. Leave one of them out.")
+    if settings.enable_graph_mode is False:
+        model.enforce_eager = True
+    if settings.weight_prefetch_config.enabled and model.enforce_eager:
+        raise StartupError(
+            "weight_prefetch_config needs graph mode, whose plan tells which weight comes next. "
+            "Leave it out, or leave graph mode on."
+        )
+    # vLLM is about to clear these two, as it does for any platform without its own kind of graph.
+    sizes = config.compilation_config.cudagraph_capture_sizes
+    largest = config.compilation_config.max_cudagraph_capture_size
+    if (sizes or largest) and (offered := device.graph_sizes(largest or 1)):
+        config.additional_config = {"npu_graph_sizes": sizes or offered} | _given(config)
 
 
 def _choose_scheduler(config: VllmConfig) -> None:

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
 from vllm_piton.quant.matrix import Matrix, with_rows
 
@@ -61,10 +61,10 @@ class TopKRouter(BaseRouter):
         groups, top_groups = (
             (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
         )
-        # Not as an attribute, or the correction would become this module's and get a second name.
+        # Not assigned, or the correction would become this module's and get a second name.
+        vars(self)["correction"] = getattr(stock, "e_score_correction_bias", None)
         self._route = partial(
             ops.route,
-            correction=getattr(stock, "e_score_correction_bias", None),
             top_k=self.top_k,
             groups=groups or 1,
             top_groups=top_groups or 1,
@@ -80,7 +80,7 @@ class TopKRouter(BaseRouter):
     def _compute_routing(
         self, hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        return self._route(router_logits)
+        return self._route(router_logits, vars(self)["correction"])
 
 
 @moe_runner.MoERunner.register_oot
@@ -108,8 +108,9 @@ class PackedExperts(FusedMoEMethodBase):
         super().__init__(layer.moe_config)
         self._gate = _gate_of(layer)
         self._count, _, self._inner = down.shape
+        usage = Usage(layer.params_dtype, Role.EXPERTS)
         self.weights = [
-            device.pack_weight(each) for each in (with_rows(gate_up, self._in_halves), down)
+            device.pack_weight(each, usage) for each in (with_rows(gate_up, self._in_halves), down)
         ]
         bias = getattr(layer, "w13_bias", None)
         self._gate_up_bias = None if bias is None else self._in_halves(bias.data[..., None])[..., 0]

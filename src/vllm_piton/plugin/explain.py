@@ -72,7 +72,7 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
                 request = Request(
                     "", array("i", prompt), context, context - rows, blocks, SamplingOptions()
                 )
-                forward.inputs.fill(Step([(request, rows, ())]))
+                forward.inputs.fill(Step([(request, rows, ())]), rows)
                 with ops.use_kernels(worker.hardware.kernels), forward.context(rows):
                     timings[title] = report.seconds_by_name(graphed.replay.stages, rows, _ROUNDS)
         yield from report.details(graphed, timings)

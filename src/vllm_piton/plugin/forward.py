@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton.batch.column import Column
-from vllm_piton.batch.footprint import peak_bytes
 from vllm_piton.batch.inputs import InputBuffers
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.device import Device
@@ -35,11 +35,10 @@ def most_draws(config: VllmConfig) -> int:
 
 @torch.no_grad()
 def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> int:
-    """Measured on a few rows and scaled up, since the largest step may take minutes on a CPU."""
-    rows, most_rows = 32, config.scheduler_config.max_num_batched_tokens
-    zeros = torch.zeros(rows, dtype=torch.int64, device=device.torch_device)
+    most_rows = config.scheduler_config.max_num_batched_tokens
+    zeros = torch.zeros(most_rows, dtype=torch.int64, device=device.torch_device)
     with set_forward_context(None, config):
-        temporaries = peak_bytes(lambda: _call(model, zeros, zeros)) * most_rows // rows
+        temporaries = device.peak_bytes(lambda n: _call(model, zeros[:n], zeros[:n]), most_rows)
     logits = most_draws(config) * config.model_config.get_vocab_size() * 4
     # Cosines and sines for every position, apart and joined. A latent head's width covers those,
     # and one head's expanded keys and values too.
@@ -54,27 +53,31 @@ def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> in
 class Forward:
     """The model's two passes: from tokens to hidden states, and from some of those to logits."""
 
-    def __init__(self, config: VllmConfig, model: Any, plan: KVCacheConfig) -> None:
-        self._config, self._model = config, model
+    def __init__(self, config: VllmConfig, device: Device, model: Any, plan: KVCacheConfig) -> None:
+        self._config, self._device, self._model = config, device, model
         self._groups = cache.layer_groups(config, plan)
+        scheduling = config.scheduler_config
+        decoding = scheduling.max_num_seqs * (1 + config.num_speculative_tokens)
+        self._graph_sizes = device.graph_sizes(min(decoding, scheduling.max_num_batched_tokens))
         self.inputs = InputBuffers(
-            max(config.scheduler_config.max_num_batched_tokens, TRACE_ROWS),
-            config.scheduler_config.max_num_seqs,
+            max(scheduling.max_num_batched_tokens, TRACE_ROWS),
+            # Each row of padding counts as a request.
+            scheduling.max_num_seqs + max(self._graph_sizes, default=0),
             cache.group_shapes(config, plan),
+            device.torch_device,
         )
-        self._chosen = Column("q", max(most_draws(config), TRACE_ROWS))
+        self._chosen = Column("q", max(most_draws(config), TRACE_ROWS), device.torch_device)
         self.graphs: dict[str, GraphedPass] = {}
 
     @torch.no_grad()
-    def capture(self, device: Device) -> None:
-        def idle_body(rows: int) -> Tensor:
-            self.inputs.fill_idle(rows)
-            return self._eager_body(rows)
-
-        config, most_rows = self._config, self._config.scheduler_config.max_num_batched_tokens
-        longest = config.model_config.max_model_len + config.num_lookahead_tokens
-        positions = Positions(self.inputs.view(1).positions, longest)
-        body = GraphedPass(idle_body, self.inputs.tensors(), most_rows, device, positions)
+    def capture(self) -> None:
+        config, device, buffers = self._config, self._device, self.inputs
+        most_rows = config.scheduler_config.max_num_batched_tokens
+        positions = Positions(buffers.view(1).positions, cache.longest_sequence(config))
+        body = GraphedPass(
+            self._eager_body, buffers.tensors(), most_rows, device, positions, buffers.fill_idle
+        )
+        body.specialize(self._graph_sizes, partial(buffers.fill, Step(())))
         self.graphs["body"] = body
         # The head reads the hidden states where the body's replay leaves them.
         if body.covers(most_rows):
@@ -83,16 +86,17 @@ class Forward:
             self.graphs["head"] = GraphedPass(self._eager_head, inputs, most_draws(config), device)
 
     def run(self, step: Step) -> None:
-        self.inputs.fill(step)
-        self._body(step.rows)
-
-    def run_idle(self) -> None:
-        self.inputs.fill_idle(1)
-        self._body(1)
+        """A step without rows computes one that leaves no trace."""
+        rows = step.rows or 1
+        if body := self.graphs.get("body"):
+            rows = body.padded(rows)
+        self.inputs.fill(step, rows)
+        self._body(rows)
 
     def logits(self, rows: Sequence[int]) -> Tensor:
         """Of these rows of the last run. Valid until the next call."""
         self._chosen.write(rows)
+        self._chosen.send(len(rows))
         head = self.graphs.get("head")
         return head(len(rows)) if head and head.covers(len(rows)) else self._eager_head(len(rows))
 
@@ -120,5 +124,5 @@ class Forward:
             return _call(self._model, token_ids, positions)
 
     def _eager_head(self, rows: int) -> Tensor:
-        chosen = self._chosen.tensor[:rows].to(self._hidden.device)
+        chosen = self._chosen.tensor[:rows]
         return self._model.compute_logits(torch.embedding(self._hidden, chosen)).float()

@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionImplBase
 
 from vllm_piton import ops
 from vllm_piton.cache.pages import PageShape
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.attention import CacheUser, PitonAttentionBackend
 
@@ -66,8 +66,9 @@ class LatentAttention(nn.Module):
         )
         sizes = self._plain, self._value
         keys, values = expansion.unflatten(0, (layer.num_heads, -1)).split(sizes, dim=1)
+        usage = Usage(expansion.dtype, Role.HEADS)
         self.weights = [
-            device.pack_weight(stack.clone(memory_format=torch.contiguous_format))
+            device.pack_weight(stack.clone(memory_format=torch.contiguous_format), usage)
             for stack in (keys.transpose(1, 2), keys, values)
         ]
         # A bias on the keys shifts all of a query's scores alike.

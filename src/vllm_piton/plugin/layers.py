@@ -12,7 +12,7 @@ from vllm.model_executor.layers.rotary_embedding import deepseek_scaling_rope
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.device import Device, Usage
 from vllm_piton.quant.matrix import Matrix
 
 
@@ -34,9 +34,9 @@ class PackedMethod(UnquantizedLinearMethod):
     A matrix has several parts if the checkpoint quantizes the projections in it differently.
     """
 
-    def __init__(self, parts: Sequence[Matrix], dtype: torch.dtype, device: Device) -> None:
-        self.dtype, self.in_features = dtype, parts[0].shape[1]
-        self.weights = [device.pack_weight(part) for part in parts]
+    def __init__(self, parts: Sequence[Matrix], usage: Usage, device: Device) -> None:
+        self.dtype, self.in_features = usage.dtype, parts[0].shape[1]
+        self.weights = [device.pack_weight(part, usage) for part in parts]
         self._widths = [part.shape[0] for part in parts]
         # That of the input, if None.
         self.out_dtype: torch.dtype | None = None

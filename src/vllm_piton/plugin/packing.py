@@ -17,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.plugin.assembly import Assembly
 from vllm_piton.plugin.experts import MoERunner, PackedExperts
 from vllm_piton.plugin.latent import LatentAttention
@@ -54,7 +54,7 @@ def pack_matrices(model: nn.Module, placement: Placement, device: Device, bits: 
     for weight, layers in _linear_weights(model).items():
         if weight.numel():
             parts = Assembly(placement, weight, bits and _bits_for(layers, bits)).parts()
-            method = PackedMethod(parts, weight.dtype, device)
+            method = PackedMethod(parts, Usage(weight.dtype, _role_of(layers)), device)
             for layer in layers:
                 layer.quant_method = method
             _release(weight)
@@ -84,7 +84,14 @@ def _release(parameter: nn.Parameter) -> None:
 def _bits_for(layers: list[Any], bits: int) -> int | None:
     if any(isinstance(layer, VocabParallelEmbedding) for layer in layers):
         return 8
-    return None if layers[0].prefix.rpartition(".")[2] in _ROUTERS else bits
+    return None if _role_of(layers) is Role.ROUTER else bits
+
+
+def _role_of(layers: list[Any]) -> Role:
+    if any(not isinstance(layer, LinearBase | ParallelLMHead) for layer in layers):
+        return Role.TIED
+    is_router = getattr(layers[0], "prefix", "").rpartition(".")[2] in _ROUTERS
+    return Role.ROUTER if is_router else Role.LINEAR
 
 
 def _experts(model: nn.Module) -> list[RoutedExperts]:

@@ -3,6 +3,7 @@
 vLLM loads it in every process, of any release, so it imports the rest only once that is checked.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +13,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_piton.devices import identity_of, open_device
 from vllm_piton.errors import StartupError
+from vllm_piton.migration import VARIABLES
 from vllm_piton.plugin.releases import require_supported_vllm
+from vllm_piton.plugin.selection import chosen_device
+from vllm_piton.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
+
+    from vllm_piton.devices.device import Device
+
+_IDENTITY = identity_of(chosen_device())
+
+
+def _device() -> "Device":
+    return open_device(chosen_device(), Settings())
 
 
 @contextmanager
@@ -42,17 +55,24 @@ def _checked_model(name: str) -> str:
 
 class PitonPlatform(Platform):
     _enum = PlatformEnum.OOT
-    device_name = "cpu"
-    device_type = "cpu"
-    dispatch_key = "CPU"
-    dist_backend = "gloo"
+    device_name = device_type = _IDENTITY.torch_type
+    dispatch_key = _IDENTITY.dispatch_key
+    dist_backend = _IDENTITY.distributed_backend
+    device_control_env_var = _IDENTITY.visible_variable or Platform.device_control_env_var
     simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        # vLLM fails on a list with no type for the model. The worker's refusal names the chip.
+        return list(dict.fromkeys([*_device().dtypes, torch.float32]))
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         if parser is None:
             with _one_message():
                 require_supported_vllm()
+                # Before vLLM names the device to torch, which may not know it yet.
+                _device()
                 from vllm_piton.plugin.unmarked import read_marked_files_as_clean
 
                 # The one hook before vLLM reads config.json is not given the engine's arguments.
@@ -73,6 +93,15 @@ class PitonPlatform(Platform):
 
         with _one_message():
             configure(vllm_config)
+
+    @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        """vLLM would call the variables unknown that Piton reads."""
+        ours = {name: os.environ.pop(name) for name in VARIABLES if name in os.environ}
+        try:
+            super().validate_environ(hard_fail)
+        finally:
+            os.environ.update(ours)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
@@ -117,11 +146,11 @@ class PitonPlatform(Platform):
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """There is only one."""
+        torch.get_device_module(device).set_device(device)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """torch.manual_seed has seeded the CPU."""
+        """torch.manual_seed has seeded every device."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -1,6 +1,7 @@
 """Runs users' logits processors, which know a request by its slot in some tables."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -16,10 +17,22 @@ from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.requests import Requests
 
 
-def _table(*shape: int) -> SimpleNamespace:
+class _Table:
     """One array under each of the names that vLLM's own tables answer to."""
-    array = np.zeros(shape, np.int32)
-    return SimpleNamespace(np=array, cpu=torch.from_numpy(array), gpu=torch.from_numpy(array))
+
+    def __init__(self, device: torch.device, *shape: int) -> None:
+        self.np = np.zeros(shape, np.int32)
+        self.cpu = torch.from_numpy(self.np)
+        self._device = device
+
+    @cached_property
+    def gpu(self) -> torch.Tensor:
+        return self.cpu.to(self._device)
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        self.np[index] = values
+        if self.gpu is not self.cpu:
+            self.gpu[index].copy_(self.cpu[index])
 
 
 def _fail(request: Request, error: Exception) -> None:
@@ -34,10 +47,10 @@ class CustomProcessors:
             device=device,
             max_num_reqs=slots,
             vocab_size=model.get_vocab_size(),
-            all_token_ids=_table(slots, model.max_model_len),
-            prompt_len=_table(slots),
-            prefill_len=_table(slots),
-            total_len=_table(slots),
+            all_token_ids=_Table(device, slots, model.max_model_len),
+            prompt_len=_Table(device, slots),
+            prefill_len=_Table(device, slots),
+            total_len=_Table(device, slots),
         )
         self._processors = build_custom_logits_processors(
             config, cast(Any, self._state), False, model.logits_processors or ()
@@ -57,9 +70,9 @@ class CustomProcessors:
             request = requests[new.req_id]
             assert new.sampling_params is not None
             slot = self._slots[request.id] = self._free.pop()
-            self._state.prompt_len.np[slot] = request.prompt_length
-            self._state.prefill_len.np[slot] = len(request.tokens)
-            self._state.total_len.np[slot] = 0
+            self._state.prompt_len[slot] = request.prompt_length
+            self._state.prefill_len[slot] = len(request.tokens)
+            self._state.total_len[slot] = 0
             self._record_tokens(request)
             try:
                 answers = [each.add_request(slot, new.sampling_params) for each in self._processors]
@@ -92,8 +105,8 @@ class CustomProcessors:
     def _record_tokens(self, request: Request) -> None:
         slot = self._slots[request.id]
         known, total = self._state.total_len.np[slot], len(request.tokens)
-        self._state.all_token_ids.np[slot, known:total] = request.tokens[known:]
-        self._state.total_len.np[slot] = total
+        self._state.all_token_ids[slot, known:total] = request.tokens[known:]
+        self._state.total_len[slot] = total
 
     def _apply(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
         """Leaves the logits as they were if a processor raises."""

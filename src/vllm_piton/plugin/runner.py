@@ -28,12 +28,12 @@ class Runner:
     ) -> None:
         self.device = device
         self.cache = cache.allocate(config, plan, device)
-        self.forward = Forward(config, model, plan)
+        self.forward = Forward(config, device, model, plan)
         self.requests = Requests(
             config.model_config.get_vocab_size(), config.model_config.seed, device.memory
         )
         self.processors = CustomProcessors(config, device.torch_device)
-        self.sampler = _sampler(config, device, self.processors)
+        self.sampler = _sampler(config, self.processors)
 
     @torch.inference_mode()
     def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
@@ -48,7 +48,7 @@ class Runner:
     def probe(self) -> None:
         """Computes one row that leaves no trace."""
         with ops.use_kernels(self.device.kernels):
-            self.forward.run_idle()
+            self.forward.run(Step(()))
             self.forward.logits([0])
 
     def _update(self, scheduled: SchedulerOutput) -> None:
@@ -80,7 +80,7 @@ def _masks(grammar: GrammarOutput | None) -> dict[str, np.ndarray]:
     return dict(zip(ids, np.split(grammar.grammar_bitmask, len(ids)), strict=True))
 
 
-def _sampler(config: VllmConfig, device: Device, processors: CustomProcessors) -> Sampler:
+def _sampler(config: VllmConfig, processors: CustomProcessors) -> Sampler:
     thinking = None
     if (reasoning := config.reasoning_config) and reasoning.enabled:
         thinking = ThinkingMarkers(
@@ -89,7 +89,7 @@ def _sampler(config: VllmConfig, device: Device, processors: CustomProcessors) -
             reasoning.reasoning_end_token_ids or (),
         )
     return Sampler(
-        DrawArguments(most_draws(config), device.torch_device),
+        DrawArguments(most_draws(config)),
         scores_processed=config.model_config.logprobs_mode.startswith("processed"),
         scores_are_logits=config.model_config.logprobs_mode.endswith("logits"),
         masked_tokens=config.model_config.masked_token_ids or (),

@@ -4,6 +4,10 @@ vLLM asks for the platform twice while it is still importing itself, and ignores
 So it only chooses, and the platform reports whatever is wrong with the choice.
 """
 
+import logging
+import os
+from importlib import metadata
+
 from vllm_piton.devices import choose_device
 from vllm_piton.plugin.releases import has_supported_vllm
 
@@ -20,8 +24,25 @@ def chosen_device() -> str:
     return choose_device(lambda: any(find() for find in finders))
 
 
+def rivalry() -> str | None:
+    """How to choose, if vLLM would load vllm-ascend too."""
+    installed = metadata.entry_points(group="vllm.platform_plugins").names
+    allowed = os.environ.get("VLLM_PLUGINS", "piton,ascend").split(",")
+    if "ascend" not in installed or not {"piton", "ascend"} <= set(allowed):
+        return None
+    return (
+        "vllm-ascend is installed beside Piton, and vLLM takes only one of them. Set "
+        "VLLM_PLUGINS=piton to serve with Piton, or PITON_DEVICE=off to serve with vllm-ascend."
+    )
+
+
 def platform_class() -> str | None:
-    return None if chosen_device() == "off" else "vllm_piton.plugin.platform.PitonPlatform"
+    if chosen_device() == "off":
+        return None
+    # vLLM's own error follows, and does not say what to do.
+    if advice := rivalry():
+        logging.getLogger("vllm.piton").error(advice)
+    return "vllm_piton.plugin.platform.PitonPlatform"
 
 
 def register() -> None:

@@ -1,7 +1,12 @@
 """Loads a model: builds it, reads the checkpoint into it, and packs its matrices."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -20,13 +25,72 @@ from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.quant.files import Checkpoint
 from vllm_piton.quant.modelslim import cache_scales, with_cache_scales
 
+_HOST = torch.device("cpu")
+
 
 @torch.no_grad()
 def load_model(config: VllmConfig, device: Device) -> nn.Module:
+    """On the host, from where each matrix goes to the device as soon as it is packed."""
+    try:
+        with _building_on_host(config):
+            model = _load(config, device)
+        _require_stated_windows(config)
+        _move_the_rest(model, device.torch_device)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            "The model's weights do not fit in the device's memory. Choose a smaller model, or one "
+            "in a format that the device need not convert."
+        ) from error
+    return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def _building_on_host(config: VllmConfig) -> Iterator[None]:
+    """Some models make their parameters on the device that the configuration names."""
+    device, config.device_config.device = config.device_config.device, _HOST
+    try:
+        yield
+    finally:
+        config.device_config.device = device
+
+
+def _require_stated_windows(config: VllmConfig) -> None:
+    """Some of vLLM's models give all their layers one window, whatever `layer_types` says."""
+    kinds = getattr(config.model_config.hf_text_config, "layer_types", None) or ()
+    mixed = set(kinds) == {"sliding_attention", "full_attention"}
+    if not mixed or not config.model_config.get_sliding_window():
+        return
+    for name, layer in attention_layers(config).items():
+        if bool(layer.impl.window) != (kinds[extract_layer_index(name)] == "sliding_attention"):
+            raise StartupError(
+                f"vLLM's code for this model does not follow its layer_types at {name}, and would "
+                "give wrong text. Pass --model-impl transformers."
+            )
+
+
+def _move_the_rest(model: nn.Module, device: torch.device) -> None:
+    """Layers also keep tensors as plain attributes, of their own or of what computes for them."""
+
+    @cache
+    def moved(tensor: Tensor) -> Tensor:
+        copy = tensor.data.to(device)
+        return nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+
+    for module in model.modules():
+        holders = module, getattr(module, "impl", None), getattr(module, "quant_method", None)
+        attributes = (getattr(each, "__dict__", {}) for each in holders)
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers, *attributes]
+        for table in tables:
+            for name, value in table.items():
+                if isinstance(value, Tensor) and value.is_cpu and device != _HOST:
+                    table[name] = moved(value)
+
+
+def _load(config: VllmConfig, device: Device) -> nn.Module:
     loader, model_config = get_model_loader(config.load_config), config.model_config
     format, bits = format_of(model_config), online_bits(model_config)
     with set_default_torch_dtype(dtype_of(config)):
-        model = _create(loader, config, device)
+        model = _create(loader, config)
         matrices = packing.matrices_of(model)
         # The parameters take no memory until they are written. No format has under 4 bits.
         require_room_for_weights(
@@ -40,18 +104,18 @@ def load_model(config: VllmConfig, device: Device) -> nn.Module:
             loader.load_weights(model, model_config)
         packing.pack_latent_attention(model, placement, device)
         with placement:
-            process_weights_after_loading(model, model_config, device.torch_device)
+            process_weights_after_loading(model, model_config, _HOST)
     packing.pack_matrices(model, placement, device, bits)
     if isinstance(loader, Loader) and format:
-        _adopt_cache_scales(config, loader.checkpoint, device)
-    return model.eval().requires_grad_(False)
+        _adopt_cache_scales(config, loader.checkpoint)
+    return model
 
 
 def weight_bytes(model: nn.Module) -> int:
     holders = {getattr(module, "quant_method", module) for module in model.modules()}
     weights = (each.weights for each in holders if isinstance(each, packing.Packed))
     packed = (part for own in weights for weight in own for part in weight)
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *packed))
+    return sum({each.data_ptr(): each.nbytes for each in (*model.parameters(), *packed)}.values())
 
 
 def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
@@ -63,10 +127,9 @@ def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None
     return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)
 
 
-def _create(loader: BaseModelLoader, config: VllmConfig, device: Device) -> nn.Module:
+def _create(loader: BaseModelLoader, config: VllmConfig) -> nn.Module:
     try:
-        with device.torch_device:
-            return loader.create_model(config, config.model_config)
+        return loader.create_model(config, config.model_config)
     except RuntimeError as error:
         if "allocate memory" not in str(error):
             raise
@@ -75,13 +138,11 @@ def _create(loader: BaseModelLoader, config: VllmConfig, device: Device) -> nn.M
         ) from error
 
 
-def _adopt_cache_scales(config: VllmConfig, checkpoint: Checkpoint, device: Device) -> None:
+def _adopt_cache_scales(config: VllmConfig, checkpoint: Checkpoint) -> None:
     """A layer with scales in the checkpoint gets an int8 cache, unless a flag names a type."""
     calibrated = {extract_layer_index(name): name for name in with_cache_scales(checkpoint)}
     for name, layer in attention_layers(config).items() if calibrated else ():
         owner = calibrated.get(extract_layer_index(name))
         if owner and layer.kv_cache_dtype == "auto":
             sizes = layer.num_kv_heads, layer.head_size, layer.head_size_v
-            layer.impl.channel_scales = cache_scales(checkpoint, owner, *sizes).to(
-                device.torch_device
-            )
+            layer.impl.channel_scales = cache_scales(checkpoint, owner, *sizes)

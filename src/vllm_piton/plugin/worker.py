@@ -29,6 +29,7 @@ from vllm_piton import ops
 from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
 from vllm_piton.graph import report
 from vllm_piton.plugin import cache, weights
+from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.configuration import device_of
 from vllm_piton.plugin.forward import worst_step_bytes
 from vllm_piton.plugin.logs import logger
@@ -68,7 +69,9 @@ class PitonWorker(WorkerBase):
 
     def init_device(self) -> None:
         self.hardware = device_of(self.vllm_config)
-        self.hardware.claim()
+        self.hardware.claim(self.local_rank)
+        if not self.hardware.answers_unclaimed:
+            check_fit(self.vllm_config, self.hardware)
         self.device = self.hardware.torch_device
         logger.info("Piton %s", "; ".join(map(": ".join, self.hardware.describe().items())))
         for advice in self.hardware.advice():
@@ -111,6 +114,7 @@ class PitonWorker(WorkerBase):
             utilization=self.cache_config.gpu_memory_utilization,
             may_shorten=self.model_config.original_max_model_len == -1,
         )
+        size = cache.within_device_limit(config, self.hardware, size)
         logger.info(
             "Piton memory: weights %s; largest step %s; cache %s",
             *map(format_bytes, (self.demand.weights, worst_step, size)),
@@ -128,7 +132,7 @@ class PitonWorker(WorkerBase):
         start = time.perf_counter()
         if not self.model_config.enforce_eager:
             with ops.use_kernels(self.hardware.kernels):
-                self.runner.forward.capture(self.hardware)
+                self.runner.forward.capture()
         seconds = time.perf_counter() - start
         for name, graphed in self.runner.forward.graphs.items():
             log = logger.warning if graphed.why_eager else logger.info

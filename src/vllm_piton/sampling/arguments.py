@@ -14,8 +14,7 @@ from vllm_piton.batch.step import Draw
 class DrawArguments:
     """What a method returns is valid until its next call."""
 
-    def __init__(self, most_draws: int, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, most_draws: int) -> None:
         self._columns = [Column(typecode, most_draws) for typecode in "fqffqq"]
         self._spans, self._penalties = Column("i", 3 * most_draws), Column("f", 3 * most_draws)
         self._views: dict[int, list[torch.Tensor]] = {}
@@ -27,7 +26,7 @@ class DrawArguments:
             rows.append((own.temperature, own.top_k, own.top_p, own.min_p, own.seed, draw.position))
         for column, values in zip(self._columns, zip(*rows, strict=True), strict=True):
             column.write(values)
-        return self._on_device(self._first(len(draws))[:-2])
+        return self._first(len(draws))[:-2]
 
     def for_penalize(self, draws: Sequence[Draw]) -> list[torch.Tensor]:
         tokens, spans = array("i"), array("i")
@@ -41,7 +40,7 @@ class DrawArguments:
             chain(*(draw.request.options.penalties or Penalties() for draw in draws))
         )
         history = torch.frombuffer(tokens, dtype=torch.int32)
-        return self._on_device([history, *self._first(len(draws))[-2:]])
+        return [history, *self._first(len(draws))[-2:]]
 
     def _first(self, count: int) -> list[torch.Tensor]:
         if count not in self._views:
@@ -50,8 +49,3 @@ class DrawArguments:
                 each[:count] for each in (*(c.tensor for c in self._columns), *tables)
             ]
         return self._views[count]
-
-    def _on_device(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return (
-            tensors if self._device == tensors[0].device else [t.to(self._device) for t in tensors]
-        )

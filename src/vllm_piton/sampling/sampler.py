@@ -59,7 +59,8 @@ class Sampler:
         for request, rows in scored:
             drawn = [max(token, 0) for token in tokens[rows]]
             if raw is None:
-                values = _truncated(logits[rows], drawn, *(each[rows] for each in arguments[:4]))
+                cuts = (each[rows] for each in arguments[:4])
+                values = _truncated(logits[rows].cpu(), drawn, *cuts)
             else:
                 values = raw[rows]
             top, listed = request.options.top_scores or 0, request.options.scored_tokens

@@ -54,22 +54,37 @@ _DEEPSEEK = _config(
     num_nextn_predict_layers=0,
 )
 
+_QWEN3_MOE = _config(
+    "Qwen3Moe",
+    "qwen3_moe",
+    head_dim=32,
+    moe_intermediate_size=128,
+    num_experts=4,
+    num_experts_per_tok=2,
+    norm_topk_prob=True,
+)
+
 CONFIGS = {
     "llama": _config("Llama", "llama", tie_word_embeddings=True),
     "qwen2": _config("Qwen2", "qwen2"),
-    "qwen3moe": _config(
-        "Qwen3Moe",
-        "qwen3_moe",
-        head_dim=32,
-        moe_intermediate_size=128,
-        num_experts=4,
-        num_experts_per_tok=2,
-        norm_topk_prob=True,
-    ),
+    "qwen3moe": _QWEN3_MOE,
     "mixtral": _config(
         "Mixtral", "mixtral", intermediate_size=128, num_local_experts=4, num_experts_per_tok=2
     ),
     "deepseek": _DEEPSEEK,
+    # With the head widths that Ascend's fused attention takes.
+    "qwen2-wide": _config("Qwen2", "qwen2", num_attention_heads=2, num_key_value_heads=1),
+    "qwen3moe-wide": _QWEN3_MOE
+    | {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "deepseek-wide": _DEEPSEEK
+    | {
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "n_group": 2,
+        "topk_group": 1,
+    },
     # Blocks of 128 are cut short along both axes, also where two matrices are fused.
     "deepseek-ragged": _DEEPSEEK
     | {

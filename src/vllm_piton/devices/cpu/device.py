@@ -1,21 +1,26 @@
+import os
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import torch
 
 from vllm_piton.cache.budget import Memory, format_bytes
-from vllm_piton.cache.pages import LayerCache, PageShape
-from vllm_piton.devices.cpu import _native, onednn, pages
-from vllm_piton.devices.cpu.host import Host
+from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.cache.pool import CachePool
+from vllm_piton.devices.cpu import _native, footprint, onednn, pages
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.memory import map_bytes, return_large_blocks
 from vllm_piton.devices.cpu.replay import CpuReplay
 from vllm_piton.devices.cpu.weights import WeightPacker
+from vllm_piton.devices.device import Usage
+from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
+from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.plan import Plan
 from vllm_piton.ops import Kernels
 from vllm_piton.quant.matrix import Matrix
-from vllm_piton.settings import Settings
+from vllm_piton.settings import NPU_SETTINGS, Settings
 
 
 def _instruction_set(wanted: str) -> str:
@@ -33,10 +38,12 @@ def _instruction_set(wanted: str) -> str:
 class CpuDevice:
     torch_device = torch.device("cpu")
     distributed_backend = "gloo"
-    block_multiple = _native.PANEL
+    answers_unclaimed = True
+    default_block_size: int | None = None
+    largest_layer_cache: int | None = None
 
     def __init__(self, settings: Settings, batch_invariant: bool = False) -> None:
-        self._host = Host()
+        self._host, self._settings = Host(), settings
         self.instruction_set = _instruction_set(settings.cpu_instruction_set)
         self.threads = settings.cpu_threads or self._host.threads()
         # The portable kernels have no byte shuffle to restore weights with.
@@ -47,6 +54,10 @@ class CpuDevice:
         self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
         # From how many rows on oneDNN multiplies, if `claim` finds it faster.
         self.onednn_rows: int | None = None
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
 
     @cached_property
     def runtime(self) -> _native.Runtime:
@@ -72,7 +83,12 @@ class CpuDevice:
         }
 
     def advice(self) -> list[str]:
-        advice = []
+        advice = self._settings.notes_on(NPU_SETTINGS, "a CPU")
+        if self._host.npu_ids() and not os.environ.get("PITON_DEVICE"):
+            advice.append(
+                "This host has Ascend NPUs, but Piton serves on the CPU, since there is no "
+                "/dev/davinci* here. Load the driver, or pass the devices into the container."
+            )
         if self.threads > self._host.threads():
             advice.append(
                 f"cpu_threads is {self.threads}, but this process can keep only "
@@ -87,7 +103,7 @@ class CpuDevice:
             )
         return advice
 
-    def claim(self) -> None:
+    def claim(self, index: int = 0) -> None:
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
         return_large_blocks()
@@ -100,20 +116,33 @@ class CpuDevice:
     def memory(self) -> Memory:
         return self._host.memory()
 
+    def peak_bytes(self, run: Callable[[int], object], rows: int) -> int:
+        """Measured on a few rows and scaled up, since the largest step may take minutes."""
+        few = min(rows, 32)
+        return footprint.peak_bytes(lambda: run(few)) * rows // few
+
     def allocate(self, size: int) -> torch.Tensor:
         memory = map_bytes(size)
         with ThreadPoolExecutor(self.threads) as pool:
             list(pool.map(lambda part: part.numpy()[::4096].fill(0), memory.chunk(self.threads)))
         return memory
 
-    def pack_weight(self, matrix: Matrix) -> list[torch.Tensor]:
+    def pack_weight(self, matrix: Matrix, usage: Usage | None = None) -> list[torch.Tensor]:
         return self._packer.pack(matrix)
 
-    def replay_of(self, plan: Plan) -> CpuReplay:
+    def graph_sizes(self, most_rows: int) -> list[int]:
+        return []
+
+    def replay_of(self, graph: Graph, capacity: int) -> CpuReplay:
+        plan = Plan(graph, capacity, self.allocate)
         return CpuReplay(plan, self.runtime, self.onednn_rows, onednn.OneDnn.OPERATORS)
 
     def page_bytes(self, shape: PageShape) -> int:
         return pages.page_bytes(shape)
 
-    def view_pages(self, memory: torch.Tensor, shape: PageShape) -> LayerCache:
-        return pages.view_pages(memory, shape)
+    def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
+        memory, layers = self.allocate(size), {}
+        for name, (offset, stride, shape) in regions.items():
+            own = memory[offset:].as_strided((blocks, pages.page_bytes(shape)), (stride, 1))
+            layers[name] = pages.view_pages(own, shape)
+        return CachePool([memory], layers)

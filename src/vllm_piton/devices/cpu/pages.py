@@ -7,6 +7,7 @@ import torch
 from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.devices.cpu._native import PANEL
 from vllm_piton.devices.cpu.weights import padded
+from vllm_piton.errors import StartupError
 
 
 def _parts(shape: PageShape) -> list[tuple[torch.dtype, tuple[int, ...]]]:
@@ -25,6 +26,11 @@ def _sizes(shape: PageShape) -> list[int]:
 
 
 def page_bytes(shape: PageShape) -> int:
+    if shape.block_size % PANEL:
+        raise StartupError(
+            f"--block-size is {shape.block_size}, but this device needs a multiple of {PANEL}. "
+            "Change it, or leave it out."
+        )
     return sum(_sizes(shape))
 
 

@@ -1,6 +1,6 @@
 """Replays a plan as one native call, or as one for each run of nodes between host nodes."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -22,7 +22,7 @@ class CpuReplay:
         large_ops: Container[object],
     ) -> None:
         """From `large_rows` rows on, the operators in `large_ops` go back through torch."""
-        self._plan = plan
+        self.plan = plan
         self._program = _native.Program(runtime, plan.capacity)
         self._calls: dict[Node, range] = {}
         self._large_rows, self._large_ops = large_rows or plan.capacity + 1, large_ops
@@ -34,10 +34,14 @@ class CpuReplay:
         for run in self._small if rows < self._large_rows else self._large:
             run(rows)
 
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> list[int]:
+        """One program serves every row count."""
+        return []
+
     def _stage(self, node: Node) -> Stage:
         first = len(self._program)
         try:
-            record(node, self._plan, self._program)
+            record(node, self.plan, self._program)
         except ValueError as reason:
             return Stage(node.name, self._on_host(node), str(reason))
         self._calls[node] = range(first, len(self._program))
@@ -49,7 +53,7 @@ class CpuReplay:
 
     def _runs(self, is_native: Callable[[Node], bool]) -> list[Run]:
         runs: list[Run] = []
-        for native, group in groupby(self._plan.graph.nodes, is_native):
+        for native, group in groupby(self.plan.graph.nodes, is_native):
             nodes = list(group)
             if native:
                 calls = range(self._calls[nodes[0]].start, self._calls[nodes[-1]].stop)
@@ -63,5 +67,5 @@ class CpuReplay:
         return lambda rows: program.run(rows, calls.start, calls.stop)
 
     def _on_host(self, node: Node) -> Run:
-        plan = self._plan
+        plan = self.plan
         return lambda rows: node.run(rows, partial(plan.tensor, rows=rows))

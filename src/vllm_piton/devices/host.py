@@ -1,4 +1,4 @@
-"""The cores and the memory that Linux lets this process use."""
+"""The cores, the memory and the cards that Linux shows this process."""
 
 import os
 from collections.abc import Iterator
@@ -70,6 +70,19 @@ class Host:
     def has_huge_pages(self) -> bool:
         modes = _read(self.root / "sys/kernel/mm/transparent_hugepage/enabled")
         return "[always]" in modes or "[madvise]" in modes
+
+    def npu_ids(self) -> list[int]:
+        """The PCI device ids of Huawei's accelerators."""
+        return [
+            int(_read(card / "device"), 16)
+            for card in sorted((self.root / "sys/bus/pci/devices").glob("*"))
+            if _read(card / "vendor") == "0x19e5" and _read(card / "class").startswith("0x12")
+        ]
+
+    def cpus_near(self, pci_address: str) -> list[int]:
+        listed = _read(self.root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
+        spans = (span.split("-") for span in listed.split(",") if span)
+        return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
 
     def _control_groups(self, controller: str) -> Iterator[Path]:
         """The folders of this process's group and of those above it, in cgroup v1 and v2.

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from vllm_piton.cache.budget import Memory
-from vllm_piton.devices.cpu.host import Host
+from vllm_piton.devices.host import Host
 
 GIB = 2**30
 V1 = "4:memory:/pod/app\n1:cpu,cpuacct:/pod/app\n0::/"

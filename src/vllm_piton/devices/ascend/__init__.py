@@ -1,0 +1,1 @@
+"""Ascend NPUs, on the stock operators of torch_npu."""

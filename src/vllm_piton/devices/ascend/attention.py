@@ -1,0 +1,208 @@
+"""Attention over the paged cache, on the vendor's fused operator.
+
+It has three forms, since the layout that packs requests of any length takes few head widths, no
+int8 cache and, for a request of one row, no window:
+- packed: every request in one call.
+- by row: requests of one row, in one call.
+- gathered: one longer request, on a copy of its context.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_piton.devices.ascend.runs import Requests, Run
+from vllm_piton.devices.ascend.tasks import Arguments, Issuer
+
+ANY_ROWS = 2**31
+_MASK_SIDE = 2048
+_CAUSAL, _BAND = 3, 4
+# The quantization modes of keys and values.
+_BY_CHANNEL, _BY_PAGED_TOKEN_AND_HEAD = 0, 5
+
+
+class AttentionCall(NamedTuple):
+    """The arguments of `ops.paged_attention`."""
+
+    out: Tensor
+    log_sum_exp: Tensor | None
+    query: Tensor
+    key_cache: Tensor
+    value_cache: Tensor
+    token_scales: Tensor | None
+    channel_scales: Tensor | None
+    query_starts: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    scale: float
+    window: int
+    soft_cap: float
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+
+    @property
+    def requests(self) -> Requests:
+        return Requests(self.query_starts, self.seq_lens, self.block_table)
+
+    @property
+    def needs_sums(self) -> bool:
+        return self.log_sum_exp is not None or self.sinks is not None
+
+
+def causal_mask(device: torch.device) -> Tensor:
+    """The one mask that stands for causal attention of any length."""
+    return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8).triu(1).to(device)
+
+
+def why_unfused(call: AttentionCall) -> str | None:
+    heads, width = call.query.shape[1:]
+    multiple = 16 if call.key_cache.is_floating_point() else 32
+    reasons = {
+        "soft cap": call.soft_cap,
+        "ALiBi": call.alibi_slopes is not None,
+        f"heads of width {width}": width % multiple or width > 512,
+        "values of another width than the keys": call.value_cache.shape[-1] != width,
+        "group of so many heads": heads > min(256, 64 * call.key_cache.shape[2]),
+    }
+    return next((f"the fused attention has no {what}" for what, it in reasons.items() if it), None)
+
+
+def short_rows(call: AttentionCall) -> int:
+    """Requests of up to this many rows share a call, and so can be replayed."""
+    heads, width = call.query.shape[1:]
+    fits = width == 128 or (width == 64 and heads == call.key_cache.shape[2])
+    return ANY_ROWS if fits and call.key_cache.is_floating_point() and not call.window else 1
+
+
+def attend_densely(
+    mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The result and the log-sum-exp of one request of several rows, all [tokens, heads, width]."""
+    attend = partial(
+        torch_npu.npu_fused_infer_attention_score_v2,
+        atten_mask=mask,
+        num_query_heads=query.shape[1],
+        num_key_value_heads=key.shape[1],
+        softmax_scale=scale,
+        return_softmax_lse=True,
+        **{"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
+        if window
+        else {"sparse_mode": _CAUSAL},
+    )
+    widths = query.shape[-1], value.shape[-1]
+    if widths == (192, 128):
+        inputs = (each.contiguous() for each in (query, key, value))
+        lengths = {"actual_seq_qlen": [len(query)], "actual_seq_kvlen": [len(key)]}
+        out, sums = attend(*inputs, input_layout="TND", **lengths)
+        return out, sums[..., 0]
+    # The other layouts take one width for all three.
+    width = max(widths) + -max(widths) % 16
+    inputs = (functional.pad(x, (0, width - x.shape[-1]))[None] for x in (query, key, value))
+    out, sums = attend(*(each.contiguous() for each in inputs), input_layout="BSND")
+    return out[0, ..., : widths[1]], sums[0, ..., 0].T
+
+
+def packed_layout(mask: Tensor) -> Arguments:
+    return {"input_layout": "TND", "sparse_mode": _CAUSAL, "atten_mask": mask}
+
+
+def _paged(call: AttentionCall) -> Arguments:
+    return {
+        "key": call.key_cache.flatten(2),
+        "value": call.value_cache.flatten(2),
+        "block_size": call.key_cache.shape[1],
+        "num_query_heads": call.query.shape[1],
+        "num_key_value_heads": call.key_cache.shape[2],
+        "softmax_scale": call.scale,
+        "return_softmax_lse": call.needs_sums,
+    }
+
+
+def _dequantizing(call: AttentionCall) -> Arguments:
+    if call.token_scales is not None:
+        key, value = call.token_scales.permute(3, 0, 2, 1)
+        mode, offsets = _BY_PAGED_TOKEN_AND_HEAD, {}
+    elif call.channel_scales is not None:
+        halves = call.channel_scales.to(call.query.dtype).chunk(2, dim=-1)
+        (key, key_zero), (value, value_zero) = (half.reshape(2, 1, -1) for half in halves)
+        mode = _BY_CHANNEL
+        offsets = {"dequant_offset_key": -key_zero, "dequant_offset_value": -value_zero}
+    else:
+        return {}
+    modes = {"key_quant_mode": mode, "value_quant_mode": mode}
+    return {"dequant_scale_key": key, "dequant_scale_value": value} | modes | offsets
+
+
+def gathered(cache: Tensor, blocks: Tensor) -> Tensor:
+    return cache.index_select(0, blocks).flatten(0, 1)
+
+
+def _context(call: AttentionCall, blocks: Tensor, tokens: slice) -> list[Tensor]:
+    """The keys and the values in these blocks, in the query's type."""
+    both = [gathered(cache, blocks)[tokens] for cache in (call.key_cache, call.value_cache)]
+    if call.token_scales is not None:
+        # Picked in the order in which they lie, or the whole table would be copied first.
+        picked = call.token_scales.permute(3, 0, 2, 1).index_select(1, blocks)
+        scales = picked.mT.flatten(1, 2)[:, tokens, :, None]
+        both = [codes * own for codes, own in zip(both, scales, strict=True)]
+    elif call.channel_scales is not None:
+        halves = call.channel_scales.chunk(2, dim=-1)
+        both = [(codes - zero) * own for codes, (own, zero) in zip(both, halves, strict=True)]
+    return [each.to(call.query.dtype) for each in both]
+
+
+@dataclass(frozen=True)
+class FusedAttention:
+    issuer: Issuer
+    mask: Tensor
+
+    def __call__(self, call: AttentionCall) -> None:
+        most_rows = short_rows(call)
+        for run in call.requests.runs(len(call.query), most_rows):
+            form = self._packed if most_rows > 1 else self._by_row
+            out, sums = (form if run.is_short else self._gathered)(call, run)
+            out = out.reshape(-1, *call.out.shape[1:])
+            if call.needs_sums:
+                sums = sums.reshape(out.shape[:2])
+            if call.sinks is not None:
+                total = torch.logaddexp(sums, call.sinks.float())
+                out, sums = out * (sums - total).exp()[..., None], total
+            call.out[run.rows] = out
+            if call.log_sum_exp is not None:
+                call.log_sum_exp[run.rows] = sums
+
+    def _packed(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
+        fixed = _paged(call) | packed_layout(self.mask) | {"query": call.query[run.rows]}
+        return self.issuer.attention(fixed, partial(call.requests.packed, run))
+
+    def _by_row(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
+        lengths, table = call.seq_lens[run.requests], call.block_table[run.requests]
+        size, window = call.key_cache.shape[1], call.window
+        fixed = _paged(call) | _dequantizing(call) | {"input_layout": "BSH"}
+        fixed["query"] = call.query[run.rows].flatten(1)[:, None]
+        if window:
+            # Each row gets the blocks from its window's first on, and a mask on that one's start.
+            first = (self.issuer.sent(lengths, table.device)[:, None] - window).clamp(min=0)
+            tokens = torch.arange((window // size + 2) * size, device=table.device)
+            columns = first // size + tokens[: window // size + 2]
+            table = table.gather(1, columns.clamp(max=table.shape[1] - 1))
+            fixed["atten_mask"] = tokens < first % size
+
+        def varying() -> Arguments:
+            skipped = (lengths - window).clamp(min=0) // size * size if window else 0
+            return {"actual_seq_kvlen": (lengths - skipped).tolist()}
+
+        return self.issuer.attention(fixed | {"block_table": table}, varying)
+
+    def _gathered(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
+        query, size = call.query[run.rows], call.key_cache.shape[1]
+        length = int(call.seq_lens[run.requests.start])
+        first = max(0, length - len(query) + 1 - call.window) if call.window else 0
+        blocks = call.block_table[run.requests.start, first // size : -(-length // size)]
+        key, value = _context(call, blocks, slice(first % size, first % size + length - first))
+        return attend_densely(self.mask, query, key, value, call.scale, call.window)

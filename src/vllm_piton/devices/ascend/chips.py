@@ -1,0 +1,99 @@
+"""The one table of what differs between chips. docs/ascend.md lists the same rows."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from vllm_piton.errors import StartupError, UnsupportedError
+
+# The formats of `npu_format_cast`.
+ND, NZ = 2, 29
+# NZ tiles the last two dimensions of a 16-bit tensor by this.
+TILE = 16
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    soc_versions: range
+    # Tells the chip before any card is opened.
+    pci_id: int | None
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+    block_sizes: tuple[int, ...] = (128, 256, 384, 512)
+    cache_format: int = ND
+    attention: str = "npu_fused_infer_attention_score_v2"
+    # The most elements of one head in a block.
+    largest_head_block: int = 512 * 512
+    # The optional operators that the vendor's pages do not list for it.
+    lacks: frozenset[str] = frozenset()
+    # Whether weights go to NZ whatever `weight_nz_mode` says.
+    always_nz: bool = False
+    # Whether int8 weights are tiled as [N, K], and not as [K, N].
+    tiles_transposed: bool = False
+    # Whether `npu_grouped_matmul` takes integer weights.
+    quantized_experts: bool = True
+    # Those that graphs may take. The rest are for collectives and for the runtime itself.
+    graph_streams: int = 1800
+    # Whether a board without a PCI card has one memory for the chip and the host.
+    may_share_memory: bool = False
+
+    def has(self, operator: str) -> bool:
+        return operator not in self.lacks
+
+    @property
+    def has_fused_attention(self) -> bool:
+        """That brings latent attention, the int8 cache and the log-sum-exp."""
+        return self.attention == Chip.attention
+
+    def cannot(self, what: str, way_out: str) -> UnsupportedError:
+        return UnsupportedError(f"The Ascend {self.name} cannot run {what}. {way_out}.")
+
+
+_A2 = Chip("A2", range(220, 226), 0xD802)
+CHIPS = (
+    _A2,
+    replace(_A2, name="A3", soc_versions=range(250, 256), pci_id=0xD803),
+    replace(_A2, name="A5", soc_versions=range(260, 261), pci_id=None),
+    Chip(
+        "310P",
+        range(200, 206),
+        0xD500,
+        dtypes=(torch.float16,),
+        block_sizes=(128, 64),
+        cache_format=NZ,
+        attention="_npu_paged_attention",
+        largest_head_block=128 * 128,
+        lacks=frozenset(
+            {
+                "npu_convert_weight_to_int4pack",
+                "npu_dynamic_quant",
+                "npu_moe_gating_top_k",
+                "npu_moe_token_unpermute",
+                "npu_mrope",
+                "npu_prefetch",
+                "npu_swiglu",
+                "npu_top_k_top_p",
+            }
+        ),
+        always_nz=True,
+        tiles_transposed=True,
+        quantized_experts=False,
+        graph_streams=800,
+        may_share_memory=True,
+    ),
+)
+
+
+def chip_of(soc_version: int) -> Chip:
+    for chip in CHIPS:
+        if soc_version in chip.soc_versions:
+            return chip
+    raise StartupError(
+        f"Piton does not know this Ascend chip, whose SoC version is {soc_version}. It knows "
+        f"{', '.join(chip.name for chip in CHIPS)}. Set PITON_DEVICE=cpu to serve on the CPU."
+    )
+
+
+def likely_chip(pci_ids: list[int]) -> Chip:
+    """For defaults that are needed before a worker has opened its card."""
+    return next((chip for chip in CHIPS if chip.pci_id in pci_ids), _A2)

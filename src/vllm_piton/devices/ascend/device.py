@@ -1,0 +1,144 @@
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+
+import torch
+import torch_npu
+
+from vllm_piton.cache.budget import Memory, format_bytes
+from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.cache.pool import CachePool
+from vllm_piton.devices import VISIBLE_NPUS
+from vllm_piton.devices.ascend import affinity, buckets, installation, pages
+from vllm_piton.devices.ascend.attention import causal_mask
+from vllm_piton.devices.ascend.chips import Chip, chip_of, likely_chip
+from vllm_piton.devices.ascend.kernels import kernels_of
+from vllm_piton.devices.ascend.replay import AscendReplay
+from vllm_piton.devices.ascend.tasks import AtOnce
+from vllm_piton.devices.ascend.weights import WeightPacker
+from vllm_piton.devices.device import Usage
+from vllm_piton.devices.host import Host
+from vllm_piton.errors import StartupError
+from vllm_piton.graph.ir import Graph
+from vllm_piton.ops import Kernels
+from vllm_piton.quant.matrix import Matrix
+from vllm_piton.settings import CPU_SETTINGS, Settings
+
+
+class AscendDevice:
+    """Until `claim` it touches no NPU: a process that has cannot fork, or change its cards."""
+
+    distributed_backend = "hccl"
+    answers_unclaimed = False
+    default_block_size: int | None = 128
+    # Attention indexes a cache with 32 bits.
+    largest_layer_cache: int | None = 2**31 - 1
+    # The operators' workspaces, a prompt's gathered context, and the graphs' pool.
+    scratch_bytes = 2 << 30
+    torch_device: torch.device
+    chip: Chip
+
+    def __init__(self, settings: Settings, batch_invariant: bool = False) -> None:
+        if batch_invariant:
+            raise StartupError(
+                "Ascend's stock operators are not batch invariant. Unset VLLM_BATCH_INVARIANT."
+            )
+        self._settings, self._host = settings, Host()
+        self._cpus: list[int] = []
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        return list(vars(self).get("chip", likely_chip(self._host.npu_ids())).dtypes)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return kernels_of(self.chip, self._mask, AtOnce())
+
+    def describe(self) -> dict[str, str]:
+        memory = self.memory()
+        kind = "" if memory.dedicated else ", shared with the host"
+        return {
+            "device": f"Ascend {self.chip.name} ({torch_npu.npu.get_device_name()})",
+            "card": f"{self.torch_device.index} of {torch_npu.npu.device_count()} visible",
+            "torch-npu": torch_npu.__version__,
+            "CANN": torch_npu.utils.get_cann_version() or "unknown",
+            "cores": f"{len(self._cpus)} from {self._cpus[0]} on" if self._cpus else "not bound",
+            "memory": f"{format_bytes(memory.available)} available of {format_bytes(memory.total)}"
+            + kind,
+        }
+
+    def advice(self) -> list[str]:
+        advice = self._settings.notes_on(CPU_SETTINGS, "an NPU")
+        if self._settings.enable_cpu_binding and not self._cpus:
+            advice.append(
+                "This worker is not bound to the cores near its card, which `npu-smi info` and "
+                "sysfs do not tell. Put npu-smi on the PATH, or set enable_cpu_binding to false."
+            )
+        if self._settings.weight_prefetch_config.enabled and not self.chip.has("npu_prefetch"):
+            advice.append(f"weight_prefetch_config has no effect on the {self.chip.name}.")
+        if self.chip.always_nz:
+            advice += self._settings.notes_on(["weight_nz_mode"], f"the {self.chip.name}")
+        return advice
+
+    def claim(self, index: int = 0) -> None:
+        self.torch_device = torch.device("npu", index)
+        try:
+            if index >= (count := torch_npu.npu.device_count()):
+                raise StartupError(
+                    f"This worker needs NPU {index}, but {count} are visible, with {VISIBLE_NPUS} "
+                    f"{os.environ.get(VISIBLE_NPUS, 'unset')}. Check that variable, and that "
+                    "`npu-smi info` lists the cards for this user."
+                )
+            torch_npu.npu.set_device(self.torch_device)
+            self.chip = chip_of(torch_npu.npu.get_soc_version())
+        except RuntimeError as error:
+            raise installation.unopenable(error) from error
+        # Without the first, a cast to NZ does nothing. The second keeps to prebuilt kernels.
+        torch_npu.npu.config.allow_internal_format = True
+        torch_npu.npu.set_compile_mode(jit_compile=False)
+        if self._settings.enable_cpu_binding:
+            self._cpus = affinity.cpus_for(index, self._host, os.sched_getaffinity(0))
+        if self._cpus:
+            affinity.bind_process(self._cpus)
+        self._mask = causal_mask(self.torch_device)
+        self._packer = WeightPacker(self.chip, self.torch_device, self._settings.weight_nz_mode)
+
+    def memory(self) -> Memory:
+        torch_npu.npu.empty_cache()
+        if self.chip.may_share_memory and not self._host.npu_ids():
+            # The driver would count the host's file cache as taken.
+            return self._host.memory()
+        free, total = torch_npu.npu.mem_get_info(self.torch_device)
+        return Memory(total, free, dedicated=True)
+
+    def peak_bytes(self, run: Callable[[int], object], rows: int) -> int:
+        """By the allocator, so that it counts what the vendor's operators take within."""
+        torch_npu.npu.empty_cache()
+        torch_npu.npu.reset_peak_memory_stats()
+        before = torch_npu.npu.memory_allocated()
+        try:
+            run(rows)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"A step of {rows} tokens does not fit in the NPU's memory beside the weights. "
+                "Lower --max-num-batched-tokens, or choose a smaller model."
+            ) from error
+        return torch_npu.npu.max_memory_allocated() - before
+
+    def pack_weight(self, matrix: Matrix, usage: Usage) -> list[torch.Tensor]:
+        return self._packer.pack(matrix, usage).as_tensors()
+
+    def graph_sizes(self, most_rows: int) -> list[int]:
+        given = self._settings.npu_graph_sizes
+        return buckets.default_sizes(most_rows) if given is None else given
+
+    def replay_of(self, graph: Graph, capacity: int) -> AscendReplay:
+        allocate = partial(torch.zeros, dtype=torch.uint8, device=self.torch_device)
+        kernels_for = partial(kernels_of, self.chip, self._mask)
+        return AscendReplay(graph, capacity, self.chip, self._settings, allocate, kernels_for)
+
+    def page_bytes(self, shape: PageShape) -> int:
+        return pages.page_bytes(self.chip, shape)
+
+    def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
+        return pages.allocate_cache(self.chip, self.torch_device, size, blocks, regions)

@@ -1,0 +1,73 @@
+"""Imports torch_npu, or says which part of the installation is wrong. It touches no NPU."""
+
+import ctypes
+import os
+from importlib import metadata
+
+import torch
+
+from vllm_piton.errors import StartupError
+
+CANN = "9.1"
+_ELSE = "Or set PITON_DEVICE=cpu to serve on the CPU."
+_DRIVER_LIBRARIES = ("libascend_hal", "libdrvdsmi", "libc_sec")
+
+
+def _series(version: str) -> list[str]:
+    return version.split(".")[:2]
+
+
+def _preload_hccl() -> None:
+    """The loader then gives torch_npu this one, in place of the one on its path."""
+    if not (path := os.environ.get("HCCL_SO_PATH")):
+        return
+    try:
+        ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise StartupError(f"HCCL_SO_PATH does not load ({error}). Correct or unset it.") from None
+
+
+def _cause(error: Exception) -> str:
+    text = str(error).partition("\n")[0]
+    if any(library in text for library in _DRIVER_LIBRARIES):
+        return (
+            f"The Ascend driver's libraries are missing ({text}). Install the driver, or mount "
+            "/usr/local/Ascend/driver into the container and add it to LD_LIBRARY_PATH."
+        )
+    if "undefined symbol" in text:
+        return f"torch-npu does not match this CANN ({text}). Install CANN {CANN} or newer."
+    return f"CANN is missing or not set up ({text}). Install CANN {CANN} and source its set_env.sh."
+
+
+def load_torch_npu() -> None:
+    try:
+        installed = metadata.version("torch-npu")
+    except metadata.PackageNotFoundError:
+        raise StartupError(
+            "This host has an Ascend NPU or PITON_DEVICE asks for one, but torch-npu is not "
+            f"installed. Install vllm-piton with its extra, [ascend]. {_ELSE}"
+        ) from None
+    if _series(installed) != _series(torch.__version__):
+        raise StartupError(
+            f"torch-npu {installed} does not match torch {torch.__version__}. Install vllm-piton "
+            f"with its extra, [ascend], which brings the release that does. {_ELSE}"
+        )
+    # Beside such a build, loading torch-npu aborts the process.
+    if torch.version.cuda or torch.version.hip:
+        raise StartupError(
+            f"torch {torch.__version__} is built for a GPU, and torch-npu needs the CPU build of "
+            f"that release. Install it as docs/ascend.md shows. {_ELSE}"
+        )
+    _preload_hccl()
+    try:
+        import torch_npu  # noqa: F401
+    except Exception as error:  # It raises Exception itself.
+        raise StartupError(f"{_cause(error)} {_ELSE}") from error
+
+
+def unopenable(error: Exception) -> StartupError:
+    """For an error at the first use of a card."""
+    return StartupError(
+        f"The NPU does not open. Most often its driver and firmware do not match CANN {CANN}, or "
+        f"another container holds the card: see `npu-smi info`. {_ELSE} CANN said: {error}"
+    )

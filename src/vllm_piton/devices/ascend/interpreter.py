@@ -1,0 +1,80 @@
+"""Issues a plan's nodes one by one: to run them, or for an NPU graph to capture them."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_piton.devices.ascend.schedule import Item, Prefetch
+from vllm_piton.graph.ir import Buffer, View
+from vllm_piton.graph.plan import Plan
+
+
+class Interpreter:
+    """The vendor's operators allocate their results, so most temporaries stay where those lie."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._aside, self._fetching = torch_npu.npu.Stream(), torch_npu.npu.Stream()
+        self._unjoined: set[Any] = set()
+        self._live: dict[Buffer, torch.UntypedStorage] = {}
+        self._constants: dict[View, Tensor] = {}
+
+    def run(self, items: Iterable[Item], rows: int) -> None:
+        try:
+            for item in items:
+                self.issue(item, rows)
+        finally:
+            for stream in list(self._unjoined):
+                self._join(stream)
+            self._live.clear()
+
+    def issue(self, item: Item, rows: int) -> None:
+        if item.joins:
+            self._join(self._aside)
+        if item.forks:
+            self._fork(self._aside)
+        if item.prefetch:
+            self._prefetch(item.prefetch, rows)
+        with torch_npu.npu.stream(self._aside) if item.aside else nullcontext():
+            for view, result in item.node.call(rows, partial(self._tensor, rows=rows)):
+                self._keep(view, result, rows)
+        for buffer in item.frees:
+            self._live.pop(buffer, None)
+
+    def _prefetch(self, prefetch: Prefetch, rows: int) -> None:
+        self._fork(self._fetching)
+        with torch_npu.npu.stream(self._fetching):
+            torch_npu.npu_prefetch(self._tensor(prefetch.weight, rows), None, prefetch.size)
+
+    def _fork(self, stream: Any) -> None:
+        stream.wait_stream(torch_npu.npu.current_stream())
+        self._unjoined.add(stream)
+
+    def _join(self, stream: Any) -> None:
+        torch_npu.npu.current_stream().wait_stream(stream)
+        self._unjoined.discard(stream)
+
+    def _keep(self, view: View, result: Tensor, rows: int) -> None:
+        homeless = not self._plan.has_place(view.buffer) and view.buffer not in self._live
+        if homeless and view.describes(result, rows):
+            self._live[view.buffer] = result.untyped_storage()
+        else:
+            self._tensor(view, rows).copy_(result)
+
+    def _tensor(self, view: View, rows: int) -> Tensor:
+        buffer = view.buffer
+        if view in self._constants:
+            return self._constants[view]
+        if self._plan.has_place(buffer):
+            tensor = self._plan.tensor(view, rows)
+            if view.is_fixed and not view.has_rows:
+                self._constants[view] = tensor
+            return tensor
+        if buffer not in self._live:
+            self._live[buffer] = buffer.new_storage(rows, self._plan.arena.device)
+        return view.tensor(rows, self._live[buffer])

@@ -1,0 +1,106 @@
+"""Each operator's Ascend form, and which steps of an attention operator a graph can hold."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch_npu
+from torch import Tensor
+
+from vllm_piton import ops
+from vllm_piton.devices.ascend import (
+    attention,
+    experts,
+    latent,
+    multiply,
+    rowwise,
+    sampling,
+    tiled_attention,
+    writing,
+)
+from vllm_piton.devices.ascend.attention import AttentionCall
+from vllm_piton.devices.ascend.chips import Chip
+from vllm_piton.devices.ascend.latent import LatentCall
+from vllm_piton.devices.ascend.runs import Requests
+from vllm_piton.devices.ascend.tasks import Issuer
+
+ATTENTIONS = ops.paged_attention.overload, ops.latent_attention.overload
+
+
+class Reach(NamedTuple):
+    """A graph holds for the steps whose requests all have at most `short_rows` rows."""
+
+    requests: Requests
+    short_rows: int
+    why_never: str | None
+
+
+def reach_of(chip: Chip, op: Any, args: Any) -> Reach:
+    """`op` is one of ATTENTIONS."""
+    if op is ops.latent_attention.overload:
+        own = LatentCall(*args)
+        return Reach(own.requests, latent.ABSORBED_ROWS, _as_reference(latent.why_unfused(own)))
+    call = AttentionCall(*args)
+    if chip.has_fused_attention:
+        reason = _as_reference(attention.why_unfused(call))
+        return Reach(call.requests, attention.short_rows(call), reason)
+    rows = tiled_attention.short_rows(call)
+    return Reach(call.requests, rows, None if rows else "a window needs a new mask at each step")
+
+
+def _as_reference(reason: str | None) -> str | None:
+    return reason and f"it runs as its reference, since {reason}"
+
+
+def kernels_of(chip: Chip, mask: Tensor, issuer: Issuer) -> ops.Kernels:
+    def paged_attention(*args: Any) -> None:
+        call = AttentionCall(*args)
+        if not chip.has_fused_attention:
+            tiled_attention.TiledAttention(chip, issuer)(call)
+        elif attention.why_unfused(call):
+            ops.paged_attention.reference(*call)
+        else:
+            attention.FusedAttention(issuer, mask)(call)
+
+    def latent_attention(*args: Any) -> None:
+        call = LatentCall(*args)
+        if latent.why_unfused(call):
+            key_up, value_up = [call.key_up[0].mT], [call.value_up[0].mT]
+            ops.latent_attention.reference(*call._replace(key_up=key_up, value_up=value_up))
+        else:
+            latent.LatentAttention(issuer, mask)(call)
+
+    def gated_linear(
+        x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
+    ) -> Tensor:
+        both = multiply.linear(x, weight, bias, out_features, x.dtype)
+        return rowwise.gated_activation(chip, both, kind)
+
+    def rotary_write_cache(*args: Any) -> Tensor:
+        query, key = rowwise.rotary(chip, *args[:5])
+        writing.write_cache(chip, key, *args[5:])
+        return query
+
+    def device_print(label: str, x: Tensor) -> None:
+        torch_npu.print_npugraph_tensor(x, tensor_name=label)
+
+    kernels: dict[ops.Operator[..., Any], Any] = {
+        ops.linear: multiply.linear,
+        ops.gated_linear: gated_linear,
+        ops.embedding: multiply.embedding,
+        ops.route: partial(experts.route, chip),
+        ops.experts: partial(experts.experts, chip),
+        ops.rms_norm: rowwise.rms_norm,
+        ops.add_rms_norm: rowwise.add_rms_norm,
+        ops.layer_norm: rowwise.layer_norm,
+        ops.activation: rowwise.activation,
+        ops.gated_activation: partial(rowwise.gated_activation, chip),
+        ops.rotary: partial(rowwise.rotary, chip),
+        ops.write_cache: partial(writing.write_cache, chip),
+        ops.rotary_write_cache: rotary_write_cache,
+        ops.paged_attention: paged_attention,
+        ops.latent_attention: latent_attention,
+        ops.penalize: sampling.penalize,
+        ops.sample: partial(sampling.sample, chip),
+        ops.device_print: device_print,
+    }
+    return {operator.name: kernel for operator, kernel in kernels.items()}

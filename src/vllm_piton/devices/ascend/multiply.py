@@ -1,0 +1,94 @@
+"""The multiplies, for each form of `Weight`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_piton.devices.ascend.weights import Weight
+
+
+def _with_int8_inputs(x: Tensor, weight: Weight) -> Tensor:
+    if weight.input_scale is None:
+        codes, row_scales = torch_npu.npu_dynamic_quant(x)
+    else:
+        codes = torch_npu.npu_quantize(x, weight.input_scale, weight.input_offset, torch.qint8)
+        row_scales = None
+    return torch_npu.npu_quant_matmul(
+        codes,
+        weight.matrix,
+        weight.scales,
+        pertoken_scale=row_scales,
+        bias=weight.correction,
+        output_dtype=x.dtype,
+    )
+
+
+def _with_float_inputs(x: Tensor, weight: Weight, groups: int) -> Tensor:
+    return torch_npu.npu_weight_quant_batchmatmul(
+        x.contiguous() if weight.order is None else x.index_select(1, weight.order),
+        weight.matrix,
+        weight.group_scales,
+        weight.group_offsets,
+        antiquant_group_size=x.shape[1] // groups if groups > 1 else 0,
+    )
+
+
+def linear(
+    x: Tensor, tensors: list[Tensor], bias: Tensor | None, out_features: int, dtype: torch.dtype
+) -> Tensor:
+    weight = Weight.from_tensors(tensors)
+    if weight.scales is not None:
+        product = _with_int8_inputs(x, weight)
+    elif weight.group_scales is not None:
+        product = _with_float_inputs(x, weight, len(weight.group_scales))
+    else:
+        own = weight.matrix.dtype
+        bias = None if bias is None else bias.to(own)
+        return functional.linear(x.to(own), weight.matrix.mT, bias).to(dtype)
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def embedding(
+    ids: Tensor, tensors: list[Tensor], out_features: int, in_features: int, dtype: torch.dtype
+) -> Tensor:
+    table = Weight.from_tensors(tensors).table
+    assert table is not None, "packed as tied"
+    return table.index_select(0, ids).to(dtype)
+
+
+def to_int8(x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+    """For scales that `npu_quantize` does not take: by row, or with fractional offsets."""
+    return (x / scales + offsets).round().clamp(-128, 127).to(torch.int8)
+
+
+def grouped(x: Tensor, weight: Weight, ends: Tensor, owners: Callable[[], Tensor]) -> Tensor:
+    """Matrix i of a stack takes the rows up to ends[i]. `owners` gives each row's matrix."""
+    dtype, scaling = x.dtype, dict[str, Any]()
+    if weight.input_scale is not None and weight.input_offset is not None:
+        ranges = (
+            each.index_select(0, owners()) for each in (weight.input_scale, weight.input_offset)
+        )
+        x, scaling = to_int8(x, *ranges), {"scale": [weight.scales], "bias": [weight.correction]}
+    elif weight.scales is not None:
+        x, row_scales = torch_npu.npu_dynamic_quant(x)
+        scaling = {"scale": [weight.scales], "per_token_scale": [row_scales]}
+    elif weight.group_scales is not None and weight.group_offsets is not None:
+        scaling = {
+            "antiquant_scale": [weight.group_scales.squeeze(1)],
+            "antiquant_offset": [weight.group_offsets.squeeze(1)],
+        }
+    (product,) = torch_npu.npu_grouped_matmul(
+        [x.contiguous()],
+        [weight.matrix],
+        group_list=ends,
+        split_item=2,  # One result for all the groups.
+        group_type=0,  # They split the rows.
+        group_list_type=0,
+        output_dtype=dtype,
+        **scaling,
+    )
+    return product

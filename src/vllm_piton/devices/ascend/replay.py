@@ -1,0 +1,174 @@
+"""Replays a plan as NPU graphs: for each size bucket, one for each run between host nodes.
+
+A step that no graph holds for runs the same plan node by node.
+"""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+import torch_npu
+
+from vllm_piton import ops
+from vllm_piton.devices.ascend import schedule
+from vllm_piton.devices.ascend.buckets import thinned
+from vllm_piton.devices.ascend.chips import Chip
+from vllm_piton.devices.ascend.interpreter import Interpreter
+from vllm_piton.devices.ascend.kernels import ATTENTIONS, Reach, reach_of
+from vllm_piton.devices.ascend.schedule import Item
+from vllm_piton.devices.ascend.tasks import Issuer, Staging, Tasks
+from vllm_piton.graph.ir import Buffer, Graph, Node, View, held_tensor, map_leaves, resolve
+from vllm_piton.graph.plan import Plan, lifetimes_of
+from vllm_piton.graph.replay import Stage
+from vllm_piton.settings import Settings
+
+_logger = logging.getLogger("vllm.piton")
+
+
+class _Piece(NamedTuple):
+    items: list[Item]
+    on_host: bool
+
+
+class _Bucket(NamedTuple):
+    tasks: Tasks
+    # None for a piece on the host.
+    graphs: list[Any]
+
+
+def _reach(chip: Chip, node: Node) -> Reach:
+    def shaped(leaf: Any) -> Any:
+        if not isinstance(leaf, View):
+            return leaf
+        if leaf.buffer.storage is not None and not leaf.has_rows:
+            return held_tensor(leaf)
+        return torch.empty([resolve(n, 1) for n in leaf.shape], dtype=leaf.dtype, device="meta")
+
+    return reach_of(chip, node.op, map_leaves(shaped, node.args))
+
+
+def _why_on_host(node: Node) -> str | None:
+    if node.op.namespace not in ("aten", "piton"):
+        return "it is no operator of torch or of Piton"
+    storages = (view.buffer.storage for view in node.reads if view.shape)
+    devices = (*(each.device for each in storages if each is not None), node.kwargs.get("device"))
+    return "it uses the host's memory" if torch.device("cpu") in devices else None
+
+
+def _outliving(graph: Graph, pieces: Sequence[Sequence[Node]]) -> set[Buffer]:
+    """The temporaries that need a fixed address, since more than one piece uses them."""
+    piece_of = [*(nth for nth, nodes in enumerate(pieces) for _ in nodes), len(pieces)]
+    spans = lifetimes_of(graph).items()
+    return {buffer for buffer, (first, last) in spans if piece_of[first] != piece_of[last]}
+
+
+class AscendReplay:
+    def __init__(
+        self,
+        graph: Graph,
+        capacity: int,
+        chip: Chip,
+        settings: Settings,
+        allocate: Callable[[int], torch.Tensor],
+        kernels_for: Callable[[Issuer], ops.Kernels],
+    ) -> None:
+        self._chip, self._kernels_for = chip, kernels_for
+        reaches = {node: _reach(chip, node) for node in graph.nodes if node.op in ATTENTIONS}
+        reasons = {
+            n: reaches[n].why_never if n in reaches else _why_on_host(n) for n in graph.nodes
+        }
+        on_host = {node for node, reason in reasons.items() if reason}
+        self._reaches = [reach for reach in reaches.values() if not reach.why_never]
+        self._narrowest = min(self._reaches, key=lambda reach: reach.short_rows, default=None)
+
+        aside: set[Node] = set()
+        if settings.multistream_overlap_shared_expert:
+            graph, aside = schedule.with_shared_experts_first(graph, on_host)
+        prefetching, ahead = settings.weight_prefetch_config, {}
+        if prefetching.enabled and chip.has("npu_prefetch"):
+            main = [node for node in graph.nodes if node not in aside]
+            ahead = schedule.prefetches(main, prefetching.prefetch_ratio)
+
+        runs = [list(nodes) for _, nodes in groupby(graph.nodes, on_host.__contains__)]
+        placed = _outliving(graph, runs)
+        self.plan = Plan(graph, capacity, allocate, only=placed)
+        self._pieces = [
+            _Piece(schedule.items_of(nodes, aside, ahead, placed), nodes[0] in on_host)
+            for nodes in runs
+        ]
+        self._interpreter = Interpreter(self.plan)
+        self._buckets: dict[int, _Bucket] = {}
+        self._renewing = torch_npu.npu.Stream()
+        self.stages = [
+            Stage(item.node.name, partial(self._run_alone, item), reasons[item.node])
+            for piece in self._pieces
+            for item in piece.items
+        ]
+
+    def run(self, rows: int) -> None:
+        graphs = [None] * len(self._pieces)
+        if rows in self._buckets and self._has_only_short_requests(rows):
+            tasks, graphs = self._buckets[rows]
+            tasks.renew(self._renewing)
+        for piece, graph in zip(self._pieces, graphs, strict=True):
+            if graph is None:
+                self._interpreter.run(piece.items, rows)
+            else:
+                graph.replay()
+
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> list[int]:
+        most = self._chip.graph_streams // max(1, self._streams_of_a_bucket())
+        while counts := thinned(counts, most):
+            try:
+                self._capture_all(counts, pad)
+                break
+            except RuntimeError as error:
+                self._buckets.clear()
+                most = len(counts) // 2
+                _logger.warning("Piton falls back to %d sizes of NPU graph: %s", most, str(error))
+            # A graph gives its streams back when it is collected.
+            gc.collect()
+        return sorted(self._buckets)
+
+    def _streams_of_a_bucket(self) -> int:
+        """At worst, each graph and each attention task in it starts all its streams anew."""
+        items = [item for piece in self._pieces if not piece.on_host for item in piece.items]
+        prints = any(item.node.op is ops.device_print.overload for item in items)
+        streams = 1 + any(item.aside for item in items) + any(i.prefetch for i in items) + prints
+        return streams * (sum(not piece.on_host for piece in self._pieces) + len(self._reaches))
+
+    def _capture_all(self, counts: Sequence[int], pad: Callable[[int], None]) -> None:
+        """Largest first, so that the others find room in what it has left in the pool."""
+        pool, staging = torch_npu.npu.graph_pool_handle(), Staging()
+        for rows in sorted(counts, reverse=True):
+            pad(rows)
+            # An operator's first run at a size may allocate and wait, which a capture cannot.
+            for piece in self._pieces:
+                if not piece.on_host:
+                    self._interpreter.run(piece.items, rows)
+            tasks = Tasks(staging, rows, self.plan.arena.device)
+            with ops.use_kernels(self._kernels_for(tasks)):
+                graphs = [self._capture(piece, rows, pool) for piece in self._pieces]
+            self._buckets[rows] = _Bucket(tasks, graphs)
+
+    def _capture(self, piece: _Piece, rows: int, pool: Any) -> Any:
+        if piece.on_host:
+            return None
+        graph = torch_npu.npu.NPUGraph()
+        with torch_npu.npu.graph(graph, pool=pool):
+            self._interpreter.run(piece.items, rows)
+        return graph
+
+    def _has_only_short_requests(self, rows: int) -> bool:
+        if self._narrowest is None:
+            return True
+        first, *others = self._narrowest.requests.runs(rows, self._narrowest.short_rows)
+        return first.is_short and not others
+
+    def _run_alone(self, item: Item, rows: int) -> None:
+        self._interpreter.issue(item, rows)
+        torch_npu.npu.synchronize()

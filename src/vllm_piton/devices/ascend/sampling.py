@@ -1,0 +1,86 @@
+"""Sampling without 64-bit arithmetic on the card. A seed gives the draw that it gives on a CPU."""
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_piton.devices.ascend.chips import Chip
+from vllm_piton.ops.sampling import MULTIPLIERS, NO_TOKEN, noise_keys
+
+_LARGEST_FUSED_K = 1024
+
+
+def penalize(logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor) -> None:
+    """The host counts the tokens, so the card touches only those that were seen."""
+    history, seen, factors = tokens.numpy(), [], []
+    for row, ((start, generated, end), (repetition, frequency, presence)) in enumerate(
+        zip(spans.tolist(), penalties.tolist(), strict=True)
+    ):
+        own, places = np.unique(history[start:end], return_inverse=True)
+        counts = np.bincount(places[generated - start :], minlength=len(own))
+        seen.append(np.stack((np.full_like(own, row), own)))
+        cost = np.where(counts > 0, frequency * counts + presence, 0)
+        factors.append(np.stack((np.full_like(cost, repetition), cost)))
+    rows, columns = torch.from_numpy(np.hstack(seen)).long().to(logits.device)
+    repetition, cost = torch.from_numpy(np.hstack(factors)).float().to(logits.device)
+    old = logits[rows, columns]
+    logits[rows, columns] = torch.where(old > 0, old / repetition, old * repetition) - cost
+
+
+def _shifted(words: Tensor, bits: int) -> Tensor:
+    """Of int32 words, as if they had no sign."""
+    return words >> bits & (1 << 32 - bits) - 1
+
+
+def _mixed(words: Tensor) -> Tensor:
+    for bits, multiplier in zip((16, 15), MULTIPLIERS, strict=True):
+        words = (words ^ _shifted(words, bits)) * int(np.uint32(multiplier).astype(np.int32))
+    return words ^ _shifted(words, 16)
+
+
+def _times(seeds: Tensor, positions: Tensor, like: Tensor) -> Tensor:
+    inner, outer = torch.stack(noise_keys(seeds, positions)).int().to(like.device)
+    tokens = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
+    bits = _mixed(_mixed(tokens + inner) ^ outer)
+    return -torch.log1p((_shifted(bits, 1).float() + 0.5) * -(2.0**-31))
+
+
+def _least_kept(chip: Chip, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Each row's lowest logit within both cuts. Those that tie with it stay too."""
+    vocabulary, device = logits.shape[1], logits.device
+    top_k = top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary)
+    most = int(top_k.max())
+    if most <= _LARGEST_FUSED_K and chip.has("npu_top_k_top_p"):
+        kept = torch_npu.npu_top_k_top_p(logits, top_p.to(device), top_k.int().to(device))
+        return kept.masked_fill(kept == -torch.inf, 0).amin(-1, keepdim=True)
+    kth, top_p = top_k[:, None].to(device) - 1, top_p[:, None].to(device)
+    ranked = logits.sort(descending=True).values
+    mass = (ranked.exp() * (ranked >= ranked.gather(1, kth))).cumsum(-1)
+    last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+    return ranked.gather(1, last.where(top_p < 1, kth))
+
+
+def sample(
+    chip: Chip,
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    min_p: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    peaks, tokens = logits.amax(-1), logits.argmax(-1)
+    if (random := temperature > 0).any():
+        heat, floor = torch.stack((temperature, min_p.log()))[..., None].to(logits.device)
+        largest = torch.finfo(logits.dtype).max
+        below_peak = logits.clamp(max=largest) - peaks.clamp(max=largest)[:, None]
+        scaled = below_peak / heat.where(heat > 0, 1)
+        scaled = scaled.masked_fill(scaled < floor, -torch.inf)
+        if (random & ((top_k > 0) | (top_p < 1))).any():
+            least = _least_kept(chip, scaled, top_k.where(random, 1), top_p)
+            scaled = scaled.masked_fill(scaled < least, -torch.inf)
+        drawn = (scaled.exp() / _times(seeds, positions, logits)).argmax(-1)
+        tokens = drawn.where(heat[:, 0] > 0, tokens)
+    return tokens.where(peaks > -torch.inf, NO_TOKEN)

@@ -1,0 +1,79 @@
+"""Attention over an NZ cache, for a chip without the fused operator. It needs the NNAL package."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_piton.devices.ascend.attention import AttentionCall
+from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
+from vllm_piton.devices.ascend.runs import Run
+from vllm_piton.devices.ascend.tasks import Issuer
+
+# Bounds the mask, which has an element for each row and each token.
+_MOST_ROWS = 512
+# Not infinity, of which a block that is all masked would make NaN.
+_MASKED = -10000.0
+
+
+def short_rows(call: AttentionCall) -> int:
+    """The operator for requests of one row takes no mask, and so no window."""
+    return 0 if call.window else 1
+
+
+def _mask(rows: int, length: int, window: int, device: torch.device) -> Tensor:
+    """For the last rows of a sequence, as [1, tokens / 16, rows, 16] with both sides padded."""
+    own = torch.arange(length - rows, length + -rows % TILE, device=device, dtype=torch.int32)
+    tokens = torch.arange(length + -length % TILE, device=device, dtype=torch.int32)
+    distance = own[:, None] - tokens.view(1, -1, 1, TILE)
+    hidden = (distance < 0) | (distance >= window) if window else distance < 0
+    return torch_npu.npu_format_cast(hidden.half() * _MASKED, NZ)
+
+
+@dataclass(frozen=True)
+class TiledAttention:
+    chip: Chip
+    issuer: Issuer
+
+    def __call__(self, call: AttentionCall) -> None:
+        if call.soft_cap or call.alibi_slopes is not None or call.needs_sums:
+            raise self.chip.cannot(
+                "attention with a soft cap, ALiBi, sinks or a log-sum-exp", "Choose another model"
+            )
+        for run in call.requests.runs(len(call.query), short_rows(call)):
+            (self._by_row if run.is_short else self._masked)(call, run)
+
+    def _by_row(self, call: AttentionCall, run: Run) -> None:
+        lengths = self.issuer.sent(call.seq_lens[run.requests], call.query.device)
+        self._issue(torch_npu._npu_paged_attention, call, run, context_lens=lengths)
+
+    def _masked(self, call: AttentionCall, run: Run) -> None:
+        for start in range(run.rows.start, run.rows.stop, _MOST_ROWS):
+            stop, device = min(start + _MOST_ROWS, run.rows.stop), call.query.device
+            lengths = call.seq_lens[run.requests] - (run.rows.stop - stop)
+            self._issue(
+                torch_npu._npu_paged_attention_splitfuse,
+                call,
+                run._replace(rows=slice(start, stop)),
+                context_lens=lengths.to(device),
+                seq_len=lengths.new_tensor([stop - start]),
+                mask=_mask(stop - start, int(lengths), call.window, device),
+            )
+
+    def _issue(self, operator: Any, call: AttentionCall, run: Run, **own: Tensor) -> None:
+        query = call.query[run.rows].contiguous()
+        out = torch.empty_like(query)
+        operator(
+            query=query,
+            key_cache=call.key_cache,
+            value_cache=call.value_cache,
+            block_table=call.block_table[run.requests],
+            num_kv_heads=call.key_cache.shape[1] * TILE // query.shape[2],
+            num_heads=query.shape[1],
+            scale_value=call.scale,
+            out=out,
+            **own,
+        )
+        call.out[run.rows] = out

@@ -1,0 +1,161 @@
+"""Packs each matrix into the nearest form that the chip multiplies, and logs what that changes."""
+
+import logging
+from typing import NamedTuple
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_piton.devices.ascend.chips import NZ, Chip
+from vllm_piton.devices.device import Role, Usage
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, Rounding
+
+_logger = logging.getLogger("vllm.piton")
+# Of either side of an integer matrix.
+_LONGEST_SIDE = 65535
+_CODES_IN_INT32 = 8
+
+
+class Weight(NamedTuple):
+    """One matrix as [K, N], or a stack as [count, K, N]. The fields that it has tell its form."""
+
+    matrix: Tensor
+    # For a matrix that multiplies int8 inputs: [N].
+    scales: Tensor | None = None
+    # If those are rounded statically: their scale and offset, which are [K] or for a stack
+    # [count, 1], and what undoes the offset [N].
+    input_scale: Tensor | None = None
+    input_offset: Tensor | None = None
+    correction: Tensor | None = None
+    # For codes that multiply float inputs: weight = (code + offset) * scale, both [groups, N].
+    group_scales: Tensor | None = None
+    group_offsets: Tensor | None = None
+    order: Tensor | None = None
+    # The rows [N, K] of a tied embedding.
+    table: Tensor | None = None
+
+    def as_tensors(self) -> list[Tensor]:
+        """An operator's list cannot hold None."""
+        absent = torch.empty(0, device=self.matrix.device)
+        return [absent if each is None else each for each in self]
+
+    @staticmethod
+    def from_tensors(tensors: list[Tensor]) -> "Weight":
+        return Weight(tensors[0], *(each if each.numel() else None for each in tensors[1:]))
+
+
+def _why_float(chip: Chip, matrix: QuantizedMatrix, role: Role) -> str | None:
+    """What the matrix is, if no integer multiply takes it."""
+    depth, grouped = matrix.shape[-1], matrix.scales.shape[-1] > 1
+    experts, packable = role is Role.EXPERTS, matrix.shape[-2] % _CODES_IN_INT32 == 0
+    reasons = {
+        "FP8 weights": matrix.codes.dtype != torch.int8,
+        "a quantized tied embedding": role is Role.TIED,
+        f"quantized weights with a side over {_LONGEST_SIDE}": max(matrix.shape) > _LONGEST_SIDE,
+        "weights with a short last group": grouped and depth % matrix.group,
+        "quantized experts": experts and not chip.quantized_experts,
+        "experts in activation order": experts and matrix.order is not None,
+        "int8 experts in groups": experts and grouped and not (matrix.bits == 4 and packable),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _takes_int8_inputs(chip: Chip, matrix: QuantizedMatrix, role: Role) -> bool:
+    has_zeros = matrix.zeros is not None and bool(matrix.zeros.any())
+    if matrix.bits != 8 or matrix.scales.shape[-1] > 1 or has_zeros or matrix.order is not None:
+        return False
+    if matrix.input_range is not None:
+        return bool((matrix.input_range[..., 1].frac() == 0).all())
+    return matrix.rounding is Rounding.ROWS and chip.has("npu_dynamic_quant")
+
+
+class WeightPacker:
+    def __init__(self, chip: Chip, device: torch.device, nz_mode: int) -> None:
+        self._chip, self._device = chip, device
+        self._nz_mode = 2 if chip.always_nz else nz_mode
+        self._logged: set[str] = set()
+
+    def pack(self, matrix: Matrix, usage: Usage) -> Weight:
+        if isinstance(matrix, Tensor):
+            return self._floats(matrix, usage)
+        if what := _why_float(self._chip, matrix, usage.role):
+            self._log(f"does not multiply {what}, so Piton converts those to {usage.dtype}")
+            each = [matrix[i] for i in range(matrix.shape[0])] if len(matrix.shape) == 3 else None
+            if each is None:
+                return self._floats(matrix.dequantized(), usage)
+            return self._floats(torch.stack([m.dequantized().to(usage.dtype) for m in each]), usage)
+        if _takes_int8_inputs(self._chip, matrix, usage.role):
+            return self._for_int8_inputs(matrix, usage)
+        if matrix.rounding is not Rounding.NONE:
+            self._log(
+                f"has no int8 multiply for some int{matrix.bits} weights, so Piton leaves their "
+                f"inputs in {usage.dtype}"
+            )
+        return self._for_float_inputs(matrix, usage)
+
+    def _floats(self, matrix: Tensor, usage: Usage) -> Weight:
+        dtype = torch.float32 if usage.role is Role.ROUTER else usage.dtype
+        rows = matrix.to(dtype).to(self._device)
+        tiles = self._nz_mode == 2 and dtype != torch.float32 and usage.role is not Role.HEADS
+        if usage.role is Role.EXPERTS:
+            return Weight(self._formatted(rows.mT, tiles))
+        table = rows if usage.role is Role.TIED else None
+        return Weight(self._formatted(rows, tiles).mT, table=table)
+
+    def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: Usage) -> Weight:
+        codes, scales = matrix.codes.to(self._device), matrix.scales[..., 0]
+        if self._chip.tiles_transposed:
+            codes = self._formatted(codes, self._nz_mode > 0).mT
+        else:
+            codes = self._formatted(codes.mT, self._nz_mode > 0)
+        # For bfloat16 results, the grouped multiply takes its scales in that type.
+        dtype = usage.dtype if usage == (torch.bfloat16, Role.EXPERTS) else torch.float32
+        if matrix.input_range is None:
+            return Weight(codes, self._sent(scales, dtype))
+
+        scale, offset = matrix.input_range.split(1, dim=-1)
+        correction = matrix.codes.sum(-1, dtype=torch.int32) * -offset.int()
+        scales = self._sent(scales * scale, dtype)
+        if usage.role is not Role.EXPERTS:
+            scale, offset = (each.expand(matrix.shape[-1]) for each in (scale, offset))
+            if usage.dtype == torch.float16:
+                # The multiply would do this at every call, and truncate.
+                scales = torch_npu.npu_trans_quant_param(scales, None, 1)
+        integers = (self._sent(each, torch.int32) for each in (offset, correction))
+        return Weight(codes, scales, self._sent(scale, torch.float32), *integers)
+
+    def _for_float_inputs(self, matrix: QuantizedMatrix, usage: Usage) -> Weight:
+        """In ND, since the multiply takes NZ only within the vendor's own graph compiler."""
+        codes = matrix.codes.to(self._device).mT.contiguous()
+        if matrix.bits == 4:
+            codes = self._packed_in_int32(codes)
+        zeros = torch.zeros_like(matrix.scales) if matrix.zeros is None else matrix.zeros
+        return Weight(
+            codes,
+            group_scales=self._sent(matrix.scales.mT, usage.dtype),
+            group_offsets=self._sent(-zeros.mT, usage.dtype),
+            order=None if matrix.order is None else self._sent(matrix.order, torch.int32),
+        )
+
+    def _packed_in_int32(self, codes: Tensor) -> Tensor:
+        columns = codes.shape[-1]
+        if not self._chip.has("npu_convert_weight_to_int4pack") or columns % _CODES_IN_INT32:
+            self._log("does not multiply some int4 weights, so Piton converts those to int8")
+            return codes
+        packed = torch_npu.npu_convert_weight_to_int4pack(codes.view(-1, columns).int())
+        return packed.view(*codes.shape[:-1], -1)
+
+    def _formatted(self, matrix: Tensor, tiles: bool) -> Tensor:
+        plain = matrix.contiguous()
+        return (
+            torch_npu.npu_format_cast(plain, NZ) if tiles and 1 not in plain.shape[-2:] else plain
+        )
+
+    def _sent(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype).contiguous().to(self._device)
+
+    def _log(self, change: str) -> None:
+        if change not in self._logged:
+            self._logged.add(change)
+            _logger.warning("The Ascend %s %s.", self._chip.name, change.replace("torch.", ""))

@@ -1,0 +1,72 @@
+"""The settings and variables that users of vllm-ascend bring. docs/migration.md maps each."""
+
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from vllm_piton.errors import StartupError
+
+# Each with the feature that it turns on.
+UNBUILT = MappingProxyType(
+    {
+        "enable_flashcomm1": "sequence parallelism",
+        "enable_sp_by_pass": "sequence parallelism",
+        "enable_flashcomm2_parallel_size": "an output projection on a group of its own",
+        "finegrained_tp_config": "layers on groups of their own",
+        "enable_shared_expert_dp": "data-parallel shared experts",
+        "layer_sharding": "layer sharding",
+        "enable_matmul_allreduce": "a multiply fused with its reduction",
+        "enable_mc2_hierarchy_comm": "the hierarchical exchange between experts",
+        "enable_dsa_cp": "context parallelism for sparse attention",
+        "recompute_scheduler_enable": "recomputing on a decode server",
+    }
+)
+# Each with the reason.
+MEANINGLESS = MappingProxyType(
+    {
+        "xlite_graph_config": "Piton has one graph mode, which is on by default",
+        "refresh": "each engine reads its own settings",
+    }
+)
+# Each with the setting that it stands for, unless that is given.
+VARIABLES = MappingProxyType(
+    {
+        "VLLM_ASCEND_ENABLE_NZ": "weight_nz_mode",
+        "VLLM_ASCEND_ENABLE_FLASHCOMM1": "enable_flashcomm1",
+    }
+)
+
+
+def _is_on(value: object) -> bool:
+    return any(map(_is_on, value.values())) if isinstance(value, Mapping) else bool(value)
+
+
+def _from_variables() -> dict[str, int]:
+    given = {name: value for name in VARIABLES if (value := os.environ.get(name, "").strip())}
+    for name, value in given.items():
+        if not value.isdecimal():
+            raise StartupError(f"{name} is {value!r}. Set it to a number, or unset it.")
+    return {VARIABLES[name]: int(value) for name, value in given.items()}
+
+
+def origin_of(key: str, given: Mapping[str, Any]) -> str:
+    """What set it, for a message."""
+    names = (name for name, setting in VARIABLES.items() if setting == key and key not in given)
+    return next(names, "--additional-config")
+
+
+def translated(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Piton's own settings, of those given and those that variables stand for."""
+    settings = {**_from_variables(), **given}
+    for key, feature in UNBUILT.items():
+        if _is_on(settings.get(key)):
+            raise StartupError(
+                f"Piton does not support {feature} yet, but {origin_of(key, given)} sets {key}. "
+                "Leave it out."
+            )
+    return {key: value for key, value in settings.items() if key not in {*UNBUILT, *MEANINGLESS}}
+
+
+def notes(given: Mapping[str, Any]) -> list[str]:
+    return [f"{key} has no effect: {why}." for key, why in MEANINGLESS.items() if key in given]

@@ -1,0 +1,1 @@
+"""`piton doctor --selftest`: the device at hand against the references and transformers."""

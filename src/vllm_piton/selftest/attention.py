@@ -1,0 +1,123 @@
+"""Checks of the operators on the cache. Each writes a context, and then attends to it."""
+
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from vllm_piton import ops
+from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.devices.device import Role
+from vllm_piton.selftest.bench import Bench, Outcome, Pair, on_host
+
+# Each request's rows and length: a step that decodes, and one that also has prompts.
+STEPS = (
+    ((1, 1), (1, 128), (1, 129), (1, 300)),
+    ((1, 200), (1, 7), (70, 290), (3, 130), (40, 40), (1, 256)),
+)
+_BLOCK, _BLOCKS_EACH = 128, 3
+
+
+class _Context:
+    """A cache on the device and one for the references, with the same scattered blocks."""
+
+    def __init__(self, bench: Bench, shape: PageShape, step: Any) -> None:
+        rows, lengths = zip(*step, strict=True)
+        self.rows, blocks = sum(rows), 1 + len(step) * _BLOCKS_EACH
+        table = 1 + torch.randperm(blocks - 1, generator=bench.generator).view(len(step), -1)
+        starts, seq_lens = (torch.tensor(each).int() for each in ([0, *accumulate(rows)], lengths))
+        self.requests = on_host(starts), on_host(seq_lens), table.int()
+
+        page = bench.device.page_bytes(shape)
+        pool = bench.device.allocate_cache(blocks * page, blocks, {"": Region(0, page, shape)})
+        entries, widths = (blocks, _BLOCK, shape.heads), (shape.key_width, shape.value_width)
+        plain: list[Any] = [
+            torch.zeros(*entries, width, dtype=torch.int8 if shape.scaled_by else shape.dtype)
+            for width in widths
+        ]
+        plain.append(torch.zeros(*entries, 2) if shape.scaled_by == "token" else None)
+        self.cache: list[Any] = [*map(Pair, pool.layers[""][:3], plain), None]
+        if shape.scaled_by == "channel":
+            spread = torch.rand(2, shape.heads, sum(widths), generator=bench.generator)
+            self.cache[-1] = torch.stack((0.03 + spread[0] / 100, (spread[1] * 16 - 8).round()))
+
+        every = (table[:, :, None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
+        # The last row is padding.
+        self.slots = torch.cat(
+            [*(own[:n] for own, n in zip(every, lengths, strict=True)), torch.tensor([-1])]
+        )
+        self.keys, self.values = (bench.normal(len(self.slots), shape.heads, n) for n in widths)
+
+
+def paged_attention(
+    bench: Bench,
+    heads: int = 4,
+    kv_heads: int = 2,
+    width: int = 128,
+    window: int = 0,
+    scaled_by: Literal["token", "channel"] | None = None,
+    sinks: bool = False,
+    soft_cap: float = 0.0,
+) -> Outcome:
+    results = []
+    for step in STEPS:
+        shape = PageShape(_BLOCK, kv_heads, width, width, bench.dtype, scaled_by=scaled_by)
+        context = _Context(bench, shape, step)
+        bench.run(ops.write_cache, context.keys, context.values, *context.cache, context.slots)
+        query = bench.normal(context.rows, heads, width)
+        out = bench.both(torch.zeros_like(query))
+        sums = bench.both(torch.zeros(query.shape[:2])) if sinks else None
+        options = 1.5 * width**-0.5, window, soft_cap, bench.normal(heads) + 3 if sinks else None
+        bench.run(
+            ops.paged_attention, out, sums, query, *context.cache, *context.requests, *options, None
+        )
+        results += [out, sums] if sums else [out]
+    return bench.compare(results)
+
+
+def _angles(bench: Bench, turned: int) -> Tensor:
+    angles = torch.rand(50, turned // 2, generator=bench.generator) * 6
+    return torch.cat((angles.cos(), angles.sin()), dim=-1).to(bench.dtype)
+
+
+def rotary(bench: Bench) -> Outcome:
+    results, positions = [], torch.tensor([0, 49, 3, 3, 17])
+    for width, turned, interleaved in ((128, 128, False), (128, 64, True), (80, 20, False)):
+        query, key = bench.normal(5, 4, width), bench.normal(5, 2, width)
+        results.append(
+            bench.run(ops.rotary, query, key, positions, _angles(bench, turned), interleaved)
+        )
+    return bench.compare(results)
+
+
+def rotary_write_cache(bench: Bench) -> Outcome:
+    context = _Context(bench, PageShape(_BLOCK, 2, 128, 128, bench.dtype), STEPS[0])
+    count = len(context.slots)
+    turning = torch.arange(count) % 50, _angles(bench, 128), False
+    writing = context.values, *context.cache, context.slots
+    turned = bench.run(
+        ops.rotary_write_cache, bench.normal(count, 4, 128), context.keys, *turning, *writing
+    )
+    query = bench.normal(context.rows, 4, 128)
+    out, options = bench.both(torch.zeros_like(query)), (0.1, 0, 0.0, None, None)
+    bench.run(ops.paged_attention, out, None, query, *context.cache, *context.requests, *options)
+    return bench.compare([turned, out])
+
+
+def latent_attention(
+    bench: Bench, heads: int = 4, latent: int = 512, plain: int = 128, value: int = 128
+) -> Outcome:
+    key_up, value_up = (bench.normal(heads, n, latent, scale=latent**-0.5) for n in (plain, value))
+    stacks = key_up.mT.contiguous(), key_up, value_up
+    weights = [bench.weight(stack.clone(), Role.HEADS) for stack in stacks]
+    results = []
+    for step in STEPS:
+        context = _Context(bench, PageShape(_BLOCK, 1, latent, 64, bench.dtype, latent=True), step)
+        bench.run(ops.write_cache, context.keys, context.values, *context.cache, context.slots)
+        queries = (bench.normal(context.rows, heads, width) for width in (plain, 64))
+        out = bench.both(torch.zeros(context.rows, heads, value, dtype=bench.dtype))
+        inputs = *queries, *context.cache, *context.requests, *weights
+        bench.run(ops.latent_attention, out, *inputs, latent, 0.1, 32)
+        results.append(out)
+    return bench.compare(results)

@@ -1,0 +1,61 @@
+"""Tiny random checkpoints, written by transformers, in sizes that the fused operators take."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+VOCABULARY = 331
+_SIZES: dict[str, Any] = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+}
+_DEEPSEEK: dict[str, Any] = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+
+
+def dense() -> Any:
+    return transformers.Qwen3Config(**_SIZES, num_key_value_heads=2, head_dim=128)
+
+
+def deepseek() -> Any:
+    """Its latents and heads have the published widths."""
+    return transformers.DeepseekV3Config(**_SIZES, **_DEEPSEEK)
+
+
+def write_checkpoint(config: Any, folder: Path) -> str:
+    """Weights are large enough for attention to be sharp, and no norm or bias is at its default."""
+    generator = torch.Generator().manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        corrections = (each for name, each in model.named_buffers() if "correction" in name)
+        for parameter in (*model.parameters(), *corrections):
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.dim() == 1:
+                parameter += 0.2 * noise
+            else:
+                parameter.copy_(noise * 1.3 * parameter.shape[-1] ** -0.5)
+            # Every type then holds the same weights.
+            parameter.copy_(parameter.bfloat16())
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def random_prompts(*lengths: int, seed: int = 0) -> list[list[int]]:
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]

@@ -1,0 +1,42 @@
+"""Serves a tiny model with the real engine, and holds its scores against transformers'."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from vllm_piton.plugin.trial import Served, serve_once
+from vllm_piton.selftest.bench import Outcome
+from vllm_piton.selftest.checkpoints import random_prompts, write_checkpoint
+
+# They cross blocks and chunks, and leave a batch that needs padding.
+_LENGTHS = 1, 2, 30, 125, 300
+# In float32, where transformers' own error is no measure.
+_LEAST_BOUND = 2e-4
+
+
+@torch.no_grad()
+def _scores(folder: str, dtype: torch.dtype, served: Served) -> torch.Tensor:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+    scores = []
+    for tokens, own in zip(map(torch.tensor, served.tokens), served.scores, strict=True):
+        logprobs = model(tokens[None, :-1]).logits[0].float().log_softmax(-1)
+        scores.append(logprobs.gather(1, tokens[1:, None])[-len(own) :, 0])
+    return torch.cat(scores)
+
+
+def model(
+    config: transformers.PreTrainedConfig, dtype: torch.dtype, eager: bool, settings: object
+) -> Outcome:
+    """The mean error against float32 may be twice what transformers makes in this type."""
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(config, Path(folder))
+        served = serve_once(folder, random_prompts(*_LENGTHS), dtype, eager, settings)
+        exact, rounded = (_scores(folder, each, served) for each in (torch.float32, dtype))
+    reported = torch.tensor([score for own in served.scores for score in own])
+    error, own_error = (float((each - exact).abs().mean()) for each in (reported, rounded))
+    return Outcome(error, max(2 * own_error, _LEAST_BOUND), served.plan)

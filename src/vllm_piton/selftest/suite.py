@@ -1,0 +1,73 @@
+"""The checks, and their report."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import MappingProxyType
+
+from vllm_piton.devices.device import Device
+from vllm_piton.errors import UnsupportedError
+from vllm_piton.selftest import attention, checkpoints, models, multiplies, rowwise
+from vllm_piton.selftest.attention import paged_attention
+from vllm_piton.selftest.bench import Bench, Outcome
+
+OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
+    {
+        **{
+            f"linear, {each}": partial(multiplies.linear, format=each)
+            for each in multiplies.FORMATS
+        },
+        "embedding": multiplies.embedding,
+        "norms": rowwise.norms,
+        "activations": rowwise.activations,
+        "rotary": attention.rotary,
+        "rotary and cache write": attention.rotary_write_cache,
+        "attention": paged_attention,
+        "attention, heads of 64": partial(paged_attention, width=64),
+        "attention, window": partial(paged_attention, window=100),
+        "attention, sinks": partial(paged_attention, sinks=True),
+        "attention, int8 by token": partial(paged_attention, scaled_by="token"),
+        "attention, int8 by channel": partial(paged_attention, scaled_by="channel"),
+        "latent attention": attention.latent_attention,
+        "route": multiplies.route,
+        **{
+            f"experts, {each}": partial(multiplies.experts, format=each)
+            for each in multiplies.FORMATS
+        },
+        "experts, clamped": partial(multiplies.experts, format="float", clamped=True),
+        "penalize": rowwise.penalize,
+        "sample": rowwise.sample,
+    }
+)
+
+
+def _checks(device: Device, settings: object) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    dtype = device.dtypes[0]
+    for name, check in OPERATOR_CHECKS.items():
+        yield name, partial(check, Bench(device, dtype))
+    for name, config in (("dense model", checkpoints.dense), ("DeepSeek", checkpoints.deepseek)):
+        for mode in ("eager", "replayed"):
+            yield (
+                f"{name}, {mode}",
+                partial(models.model, config(), dtype, mode == "eager", settings),
+            )
+
+
+def selftest(device: Device, settings: object, say: Callable[[str], None]) -> list[str]:
+    """Returns the names of the checks that failed. One that fails does not stop the others."""
+    failed = []
+    title = f"check, in {device.dtypes[0]}".replace("torch.", "")
+    say(f"{title:<28}{'result':<8}error / bound")
+    for name, check in _checks(device, settings):
+        try:
+            outcome = check()
+            passed, detail = outcome.passed, f"{outcome.error:.1e} / {outcome.bound:.1e}"
+            say(f"{name:<28}{'ok' if passed else 'FAILED':<8}{detail}  {outcome.remark}".rstrip())
+        except UnsupportedError as error:
+            passed = True
+            say(f"{name:<28}{'none':<8}{str(error).partition('. ')[0]}.")
+        except Exception as error:
+            passed = False
+            say(f"{name:<28}FAILED\n{''.join(traceback.format_exception(error, limit=-4))}")
+        failed += [] if passed else [name]
+    return failed

@@ -1,0 +1,187 @@
+"""Opening a card, its memory, its cache and the cores near it."""
+
+import os
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.ascend.card import SOC_VERSIONS, card
+from tests.support.npu import fresh_card, npu  # noqa: F401
+from vllm_piton.cache.budget import Demand, cache_bytes
+from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.devices import open_device
+from vllm_piton.devices.ascend import affinity, chips
+from vllm_piton.devices.host import Host
+from vllm_piton.errors import StartupError
+from vllm_piton.settings import Settings
+
+pytestmark = pytest.mark.ascend
+ROOT = Path(__file__).parents[3]
+PAGE = PageShape(128, 2, 128, 128, torch.float16)
+# The last two are on one NUMA node, and the driver's order is not the bus's.
+CARDS = {"0000:C1:00.0": "0-7", "0000:01:00.0": "8-15,40-47", "0000:02:00.0": "8-15,40-47"}
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """The sysfs and the npu-smi of a host with three cards."""
+    for address, cpus in CARDS.items():
+        folder = tmp_path / "sys/bus/pci/devices" / address.lower()
+        folder.mkdir(parents=True)
+        files = {"vendor": "0x19e5", "device": "0xd500", "class": "0x120000", "local_cpulist": cpus}
+        for name, text in files.items():
+            (folder / name).write_text(f"{text}\n")
+    rows = "".join(f"echo '| 0   | {address}  | 0   0 / 0   3161 / 65536 |'\n" for address in CARDS)
+    (tmp_path / "npu-smi").write_text(f"#!/bin/sh\necho '| Chip | Bus-Id | AICore(%) |'\n{rows}")
+    (tmp_path / "npu-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr("vllm_piton.devices.ascend.device.Host", lambda: Host(tmp_path))
+    return Host(tmp_path)
+
+
+@pytest.mark.parametrize("chip", SOC_VERSIONS)
+def test_the_chip_is_told_by_its_version(chip):
+    assert npu(chip).describe()["device"].startswith(f"Ascend {chip}")
+
+
+def test_only_the_table_names_a_chip():
+    for file in (ROOT / "src").rglob("*.py"):
+        if file.name != "chips.py":
+            assert not re.search(r"\b(310P|A2|A3|A5)\b|chip\.name ==", file.read_text()), file
+
+
+def test_the_docs_have_the_table():
+    page = (ROOT / "docs/ascend.md").read_text()
+    for chip in chips.CHIPS:
+        types = ", ".join(str(each).removeprefix("torch.") for each in chip.dtypes)
+        sizes, format = (
+            ", ".join(map(str, chip.block_sizes)),
+            {2: "ND", 29: "NZ"}[chip.cache_format],
+        )
+        cells = chip.name, types, sizes, format, f"`{chip.attention}`", f"{chip.graph_streams:,}"
+        assert f"| {' | '.join(cells)} |" in page
+
+
+def test_no_card_is_touched_before_it_is_claimed(monkeypatch, server):
+    monkeypatch.setattr(card, "opened", None)
+    device = open_device("ascend", Settings(enable_cpu_binding=False))
+    assert (device.dtypes, device.graph_sizes(4), card.opened) == ([torch.float16], [1, 2, 4], None)
+
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5,6")
+    with pytest.raises(StartupError, match=r"needs NPU 2, but 2 are visible, with ASCEND_RT.* 5,6"):
+        device.claim(2)
+    device.claim(1)
+    assert card.opened == 1
+
+
+def test_an_unknown_chip_is_refused():
+    card.soc_version = 104
+    with pytest.raises(StartupError, match=r"SoC version is 104\. It knows A2, A3, A5, 310P"):
+        open_device("ascend", Settings()).claim()
+
+
+def test_a_driver_that_does_not_match_is_named(monkeypatch):
+    def set_device(device):
+        raise RuntimeError("NPU function error: aclInit, error code is 507008")
+
+    monkeypatch.setattr(torch.npu, "set_device", set_device)
+    with pytest.raises(StartupError, match=r"driver and firmware do not match CANN.*507008"):
+        npu()
+
+
+def test_a_torch_npu_for_another_torch_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.0+cpu")
+    with pytest.raises(StartupError, match=r"torch-npu 2\.14\.0 does not match torch 2\.9\.0"):
+        npu()
+
+
+def test_batch_invariance_is_refused():
+    with pytest.raises(StartupError, match="Unset VLLM_BATCH_INVARIANT"):
+        open_device("ascend", Settings(), batch_invariant=True)
+
+
+@pytest.mark.parametrize(
+    ("visible", "index", "allowed", "expected"),
+    [
+        ("", 0, range(64), range(8)),
+        ("", 1, range(64), range(8, 16)),
+        ("2,0", 0, range(64), range(40, 48)),
+        # Too few to split.
+        ("", 2, range(12, 16), range(12, 16)),
+        ("", 0, range(20, 30), []),
+        ("7", 0, range(64), []),
+    ],
+)
+def test_cards_split_the_cores_near_them(monkeypatch, server, visible, index, allowed, expected):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
+    assert affinity.cpus_for(index, server, set(allowed)) == list(expected)
+
+
+def test_claiming_binds_the_process(server):
+    before = os.sched_getaffinity(0)
+    (server.root / "sys/bus/pci/devices/0000:c1:00.0/local_cpulist").write_text(str(max(before)))
+    try:
+        assert not npu(enable_cpu_binding=True).advice()
+        assert os.sched_getaffinity(0) == {max(before)}
+    finally:
+        affinity.bind_process(before)
+
+
+def test_a_worker_that_cannot_be_bound_says_so():
+    assert "not bound to the cores" in npu(enable_cpu_binding=True).advice()[0]
+
+
+def test_a_cards_cache_takes_most_of_it(server):
+    device = npu("310P")
+    memory = device.memory()
+    assert (memory.total, memory.available) == (card.memory, card.memory - card.allocated)
+    assert (
+        cache_bytes(memory, Demand(0, 1 << 30, 1))
+        == memory.available - (1 << 30) - card.memory // 10
+    )
+
+
+def test_a_310p_without_a_pci_card_shares_the_hosts_memory():
+    shared, own = npu("310P").memory(), npu("A2").memory()
+    assert (shared.total, shared.dedicated) == (Host().memory().total, False)
+    assert (own.total, own.dedicated) == (card.memory, True)
+
+
+def test_the_largest_step_is_measured_at_its_full_size():
+    def run(rows):
+        return torch.zeros(rows, rows, device="npu").sum()
+
+    assert 4_000_000 <= npu().peak_bytes(run, 1000) < 4_001_000
+    with pytest.raises(StartupError, match="Lower --max-num-batched-tokens"):
+        card.memory = card.allocated + 1_000_000 + (4 << 20)
+        npu().peak_bytes(run, 2000)
+
+
+@pytest.mark.parametrize(("chip", "scaled_by"), [("A2", None), ("A2", "token"), ("310P", None)])
+def test_blocks_are_zeroed_copied_and_located_alone(chip, scaled_by):
+    device, shape = npu(chip), PageShape(128, 2, 32, 32, torch.float16, scaled_by=scaled_by)
+    page = device.page_bytes(shape)
+    regions = {name: Region(3 * page * (name == "c"), page, shape) for name in "abc"}
+    pool = device.allocate_cache(6 * page, 3, regions)
+    for view in pool.layers["c"].views:
+        view[1].fill_(7)
+    pool.copy([(1, 2)])
+    pool.zero([1])
+    for name, expected in (("a", [0, 0, 0]), ("c", [0, 0, 7])):
+        for view in pool.layers[name].views:
+            assert view.cpu().flatten(1).unique(dim=1)[:, 0].tolist() == expected
+    ranges = sorted(each for block in range(3) for each in pool.byte_ranges(block))
+    assert sum(size for _, size in ranges) == 6 * page
+    assert all(a.address + a.size <= b.address for a, b in pairwise(ranges))
+
+
+def test_layers_of_different_pages_cannot_share_bytes():
+    device, other = npu(), PageShape(128, 2, 192, 64, torch.float16)
+    page = device.page_bytes(PAGE)
+    with pytest.raises(StartupError, match="--disable-hybrid-kv-cache-manager"):
+        device.allocate_cache(
+            3 * page, 3, {"a": Region(0, page, PAGE), "b": Region(0, page, other)}
+        )

@@ -1,0 +1,233 @@
+"""Each operator's Ascend form equals its reference, through the vendor's own operators."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch_npu
+
+from tests.support.ascend.card import RefusedError, card
+from tests.support.matrices import Kind
+from tests.support.npu import DTYPES, OPERATORS, fresh_card, npu, vendor_calls  # noqa: F401
+from vllm_piton import ops
+from vllm_piton.devices.ascend import latent, tiled_attention
+from vllm_piton.devices.device import Role
+from vllm_piton.errors import UnsupportedError
+from vllm_piton.quant.matrix import Rounding
+from vllm_piton.selftest import multiplies
+from vllm_piton.selftest.attention import latent_attention, paged_attention
+from vllm_piton.selftest.bench import Bench
+from vllm_piton.selftest.suite import OPERATOR_CHECKS
+
+pytestmark = pytest.mark.ascend
+full = pytest.mark.full
+
+FUSED = "scatter_pa_kv_cache fused_infer_attention_score_v2"
+TILED = "reshape_and_cache paged_attention paged_attention_splitfuse format_cast"
+GROUPED = "moe_init_routing_v2 grouped_matmul"
+EXPERTS = f"{GROUPED} swiglu moe_token_unpermute"
+WEIGHT_ONLY = "weight_quant_batchmatmul"
+# For each check, the vendor's operators on an A2 and on a 310P. None if that cannot run it.
+CALLS = {
+    "linear, float": ("swiglu", "format_cast"),
+    "linear, W8A8": ("format_cast dynamic_quant quant_matmul swiglu", WEIGHT_ONLY),
+    "linear, W8A8 static": (
+        "format_cast quantize quant_matmul swiglu",
+        "format_cast quantize quant_matmul trans_quant_param",
+    ),
+    "linear, W8A16": (f"{WEIGHT_ONLY} swiglu", WEIGHT_ONLY),
+    "linear, W4A16": (f"convert_weight_to_int4pack {WEIGHT_ONLY} swiglu", WEIGHT_ONLY),
+    "linear, FP8": ("swiglu", "format_cast"),
+    "embedding": ("", "format_cast"),
+    "norms": ("rms_norm add_rms_norm", "rms_norm add_rms_norm"),
+    "activations": ("swiglu gelu", "gelu"),
+    "rotary": ("mrope", ""),
+    "rotary and cache write": (f"mrope {FUSED}", "reshape_and_cache paged_attention"),
+    "attention": (FUSED, TILED),
+    "attention, heads of 64": (FUSED, TILED),
+    "attention, window": (FUSED, "reshape_and_cache paged_attention_splitfuse format_cast"),
+    "attention, sinks": (FUSED, None),
+    "attention, int8 by token": (f"{FUSED} dynamic_quant scatter_nd_update_", None),
+    "attention, int8 by channel": (FUSED, None),
+    "latent attention": (FUSED, None),
+    "route": ("moe_gating_top_k", ""),
+    "experts, float": (EXPERTS, f"{GROUPED} format_cast"),
+    "experts, W8A8": (f"{EXPERTS} format_cast dynamic_quant", f"{GROUPED} format_cast"),
+    "experts, W8A8 static": (f"{EXPERTS} format_cast", f"{GROUPED} format_cast"),
+    "experts, W8A16": (EXPERTS, f"{GROUPED} format_cast"),
+    "experts, W4A16": (f"{EXPERTS} convert_weight_to_int4pack", f"{GROUPED} format_cast"),
+    "experts, FP8": (EXPERTS, f"{GROUPED} format_cast"),
+    "experts, clamped": (f"{GROUPED} moe_token_unpermute", f"{GROUPED} format_cast"),
+    "penalize": ("", ""),
+    "sample": ("top_k_top_p", ""),
+}
+
+
+def bench_on(chip="A2", dtype=None, **settings):
+    return Bench(npu(chip, **settings), dtype or DTYPES[chip])
+
+
+def test_every_operator_has_a_kernel():
+    assert set(npu().kernels) == {each.name for each in OPERATORS}
+
+
+@pytest.mark.parametrize(
+    "chip", ["A2", "310P", *(pytest.param(c, marks=full) for c in ("A3", "A5"))]
+)
+@pytest.mark.parametrize("name", OPERATOR_CHECKS)
+def test_an_operator_agrees_through_the_expected_calls(name, chip):
+    if (expected := CALLS[name][chip == "310P"]) is None:
+        with pytest.raises(UnsupportedError, match="The Ascend 310P cannot run"):
+            OPERATOR_CHECKS[name](bench_on(chip))
+        return
+    outcome = OPERATOR_CHECKS[name](bench_on(chip))
+    assert outcome.error <= outcome.bound
+    assert bool(outcome.remark) == ((name, chip) == ("experts, W8A8 static", "310P"))
+    assert vendor_calls() == set(expected.split())
+
+
+@pytest.mark.parametrize("name", OPERATOR_CHECKS)
+def test_float16_agrees_with_every_weight_in_nz(name):
+    assert OPERATOR_CHECKS[name](bench_on(dtype=torch.float16, weight_nz_mode=2)).passed
+
+
+@pytest.mark.parametrize(
+    ("check", "fused"),
+    [
+        (partial(paged_attention, kv_heads=4, width=64), True),
+        (partial(paged_attention, width=256, window=128), True),
+        (partial(paged_attention, width=80, window=1, sinks=True), True),
+        (partial(paged_attention, width=64, window=130, scaled_by="token"), True),
+        (partial(paged_attention, width=40), False),
+        (partial(paged_attention, soft_cap=2.0, scaled_by="token"), False),
+        (partial(latent_attention, heads=5, plain=192, value=256), True),
+        (partial(latent_attention, latent=128), False),
+    ],
+)
+def test_attention_of_other_sizes_is_fused_where_the_operator_takes_them(check, fused):
+    assert check(bench_on()).passed
+    assert ("fused_infer_attention_score_v2" in vendor_calls()) == fused
+
+
+def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):
+    monkeypatch.setattr(latent, "_EXPANDED_BYTES", 290 * 192 * 2 * 3)
+    assert latent_attention(bench_on()).passed
+    monkeypatch.setattr(tiled_attention, "_MOST_ROWS", 25)
+    assert paged_attention(bench_on("310P"), window=50).passed
+
+
+@pytest.mark.parametrize(
+    ("chip", "mode", "tiled"),
+    [
+        ("A2", 0, set()),
+        ("A2", 1, {"npu_quant_matmul"}),
+        ("A2", 2, {"npu_quant_matmul", "mm", "addmm", "npu_grouped_matmul"}),
+        ("310P", 0, {"npu_quant_matmul", "mm", "addmm", "npu_grouped_matmul"}),
+    ],
+)
+def test_the_nz_policy(chip, mode, tiled):
+    assert _multiplies_in_nz(bench_on(chip, weight_nz_mode=mode)) == tiled
+
+
+def _multiplies_in_nz(bench):
+    for format in ("float", "W8A8 static", "W8A16"):
+        multiplies.linear(bench, format)
+    multiplies.experts(bench, "float")
+    return set(+card.tiled)
+
+
+def test_a_router_is_multiplied_in_float32_and_never_in_nz():
+    bench = bench_on("310P")
+    weight = bench.weight(bench.normal(16, 256), Role.ROUTER)
+    actual, expected = bench.run(ops.linear, bench.normal(3, 256), weight, None, 16, torch.float32)
+    torch.testing.assert_close(actual.cpu(), expected)
+    assert not +card.tiled
+
+
+@pytest.mark.parametrize(
+    ("chip", "change", "shape", "line"),
+    [
+        ("A2", {"has_order": True, "codes": "int4", "group": 32}, (64, 96), None),
+        ("A2", {"has_zeros": True, "group": 64}, (64, 128), None),
+        ("A2", {"codes": "float8"}, (64, 128), "FP8 weights, so Piton converts those to bfloat16"),
+        ("A2", {"group": 64}, (64, 96), "a short last group"),
+        ("A2", {}, (65536, 32), "a side over 65535"),
+        ("A2", {"codes": "int4"}, (60, 96), "int4 weights, so Piton converts those to int8"),
+        ("310P", {"codes": "int4"}, (64, 96), "int4 weights, so Piton converts those to int8"),
+        ("310P", {"rounding": Rounding.ROWS}, (64, 96), "leaves their inputs in float16"),
+        ("A2", {"rounding": Rounding.SPANS}, (64, 96), "leaves their inputs in bfloat16"),
+        ("A2", {"group": 32}, (3, 64, 32 * 2), "int8 experts in groups"),
+        ("A2", {"has_order": True}, (3, 64, 64), "experts in activation order"),
+        ("310P", {}, (3, 64, 64), "does not multiply quantized experts"),
+    ],
+)
+def test_a_format_that_the_chip_lacks_is_converted_with_one_line(
+    monkeypatch, chip, change, shape, line
+):
+    lines = []
+    monkeypatch.setattr(
+        "vllm_piton.devices.ascend.weights._logger.warning", lambda text, *a: lines.append(text % a)
+    )
+    bench, kind = (
+        bench_on(chip),
+        replace(Kind("int8", 2**20, Rounding.NONE, False, False, torch.float32), **change),
+    )
+    for _ in range(2):
+        if len(shape) == 2:
+            weight = bench.weight(kind.matrix(bench.generator, *shape))
+            result = bench.run(
+                ops.linear, bench.normal(4, shape[1]), weight, None, shape[0], bench.dtype
+            )
+        else:
+            up, down = (
+                bench.weight(kind.stack(bench.generator, 3, n, 64), Role.EXPERTS) for n in (128, 64)
+            )
+            routing = torch.ones(4, 1), torch.tensor([[2], [0], [1], [2]]).int()
+            gate = 3, 64, "silu", 0.0, 0.0
+            result = bench.run(
+                ops.experts, bench.normal(4, 64), *routing, up, None, down, None, *gate
+            )
+        assert bench.compare([result], 0.02 * (kind.rounding is not Rounding.NONE)).passed
+    assert [line in each for each in lines] == ([True] if line else [])
+
+
+def _swapped(name, first, second):
+    operator = getattr(torch_npu, name)
+
+    def swapping(*args, **kwargs):
+        given = dict(enumerate(args)) | kwargs
+        given[first], given[second] = given[second], given[first]
+        return operator(
+            *(given[i] for i in range(len(args))), **{key: given[key] for key in kwargs}
+        )
+
+    return swapping
+
+
+@pytest.mark.parametrize(
+    ("check", "name", "first", "second"),
+    [
+        ("attention", "npu_scatter_pa_kv_cache", 0, 1),
+        ("attention", "npu_fused_infer_attention_score_v2", "key", "value"),
+        ("attention", "npu_fused_infer_attention_score_v2", "actual_seq_qlen", "actual_seq_kvlen"),
+        ("linear, W4A16", "npu_weight_quant_batchmatmul", 2, 3),
+        ("linear, W8A8 static", "npu_quantize", 1, 2),
+        ("route", "npu_moe_gating_top_k", "k_group", "group_count"),
+        ("rotary", "npu_mrope", 1, 2),
+    ],
+)
+def test_swapping_two_arguments_fails_a_check(monkeypatch, check, name, first, second):
+    monkeypatch.setattr(torch_npu, name, _swapped(name, first, second))
+    try:
+        passed = OPERATOR_CHECKS[check](bench_on()).passed
+    except (RefusedError, RuntimeError):
+        passed = False
+    assert not passed
+
+
+def test_dropping_the_nz_cast_fails_a_check(monkeypatch):
+    monkeypatch.setattr(torch_npu, "npu_format_cast", lambda tensor, format: tensor)
+    assert _multiplies_in_nz(bench_on("310P")) == set()
+    with pytest.raises(RefusedError, match="the mask is NZ"):
+        paged_attention(bench_on("310P"))

@@ -1,0 +1,302 @@
+"""The real engine on the emulation agrees with transformers, through the vendor's operators."""
+
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from vllm import SamplingParams
+
+from tests.support.ascend.card import RefusedError, card
+from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.engines import engine, generate, preemptions, tokens_of, worker_of
+from tests.support.formats import dequantized_model, quantized
+from tests.support.npu import DTYPES, fresh_card, no_references, use_chip, vendor_calls  # noqa: F401
+from tests.support.oracle import Oracle, assert_within_twice_its_own_error
+from tests.support.processors import Echo
+from vllm_piton.devices.ascend import tasks
+from vllm_piton.errors import StartupError
+from vllm_piton.quant import online
+from vllm_piton.selftest import checkpoints
+
+pytestmark = pytest.mark.ascend
+full = pytest.mark.full
+
+# Five requests, so that each decode step is padded. One grows into its second block.
+LENGTHS = 1, 2, 31, 123, 150
+DENSE, MOE, DEEPSEEK = (
+    f"modelslim-{case}-wide"
+    for case in ("w8a8-qwen2", "w8a8-dynamic-qwen3moe", "published-deepseek")
+)
+BODY = "rms_norm add_rms_norm mrope swiglu scatter_pa_kv_cache fused_infer_attention_score_v2"
+BODY_310P = (
+    "rms_norm add_rms_norm reshape_and_cache paged_attention paged_attention_splitfuse format_cast"
+)
+EXPERTS = "moe_gating_top_k moe_init_routing_v2 grouped_matmul moe_token_unpermute dynamic_quant"
+CALLS = {
+    (DENSE, "A2"): f"{BODY} quantize quant_matmul",
+    (MOE, "A2"): f"{BODY} {EXPERTS} quant_matmul",
+    (DEEPSEEK, "A2"): f"{BODY} {EXPERTS} quantize quant_matmul",
+    (DENSE, "310P"): f"{BODY_310P} quantize quant_matmul",
+    (MOE, "310P"): f"{BODY_310P} weight_quant_batchmatmul moe_init_routing_v2 grouped_matmul",
+}
+
+
+@contextmanager
+def on_npu(model, chip="A2", settings=(), **options):
+    use_chip(chip)
+    defaults = {
+        "dtype": DTYPES[chip],
+        "block_size": None,
+        "max_num_batched_tokens": 100,
+        "kv_cache_memory_bytes": 8 << 20,
+        "additional_config": {"enable_cpu_binding": False, **dict(settings)},
+    }
+    with engine(str(model), **defaults | options) as llm:
+        card.forget()
+        yield llm
+
+
+def served(llm):
+    return generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+
+
+def assert_agrees(outputs, case, dtype):
+    exact = Oracle(dequantized_model(case, round_activations=False))
+    assert_within_twice_its_own_error(outputs, exact, Oracle(dequantized_model(case, dtype)))
+
+
+def assert_floats_agree(outputs, folder, dtype=torch.bfloat16):
+    assert_within_twice_its_own_error(outputs, Oracle(folder), Oracle(folder, dtype))
+
+
+def body_of(llm):
+    return worker_of(llm).runner.forward.graphs["body"]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    configs = {
+        "dense": checkpoints.dense,
+        "deepseek": checkpoints.deepseek,
+        "windows": lambda: transformers.Gemma3TextConfig.from_dict(
+            CONFIGS["gemma3"]().to_dict() | {"head_dim": 64}
+        ),
+    }
+    return cache(lambda name: write_checkpoint(configs[name](), tmp_path_factory.mktemp(name)))
+
+
+def _cases():
+    for case, kin in CALLS:
+        for chip in ("A2", "A3", "A5") if kin == "A2" else [kin]:
+            for eager in (False, True):
+                quick = chip == kin and (not eager or case == DEEPSEEK)
+                yield pytest.param(
+                    case,
+                    chip,
+                    eager,
+                    CALLS[case, kin],
+                    marks=() if quick else full,
+                    id=f"{case}-{chip}-{'eager' if eager else 'replayed'}",
+                )
+
+
+@pytest.mark.parametrize(("case", "chip", "eager", "calls"), list(_cases()))
+def test_a_w8a8_model_agrees(case, chip, eager, calls):
+    with no_references(), on_npu(quantized(case), chip, enforce_eager=eager) as llm:
+        outputs = served(llm)
+        assert eager or (body_of(llm).why_eager, body_of(llm).host_stages) == (None, [])
+    # transformers' own model code has these two only as bare operators, which a plan fuses.
+    unfused = {"add_rms_norm", "mrope"} if eager and case == DENSE else set()
+    assert vendor_calls() == set(calls.split()) - unfused
+    assert card.replays == 0 if eager else card.replays >= 10
+    assert (
+        "quant_matmul" not in calls
+        or card.tiled["npu_quant_matmul"] == card.calls["npu_quant_matmul"]
+    )
+    assert_agrees(outputs, case, DTYPES[chip])
+
+
+@pytest.mark.parametrize("cache", ["int8_per_token_head", pytest.param("auto", marks=full)])
+def test_windows_and_an_int8_cache_replay(wide, cache):
+    with no_references(), on_npu(wide("windows"), kv_cache_dtype=cache) as llm:
+        outputs = served(llm)
+        assert not body_of(llm).host_stages
+    assert card.replays >= 10
+    assert_floats_agree(outputs, wide("windows"))
+
+
+def test_a_310p_masks_a_window_between_two_graphs(tiny):
+    with no_references(), on_npu(tiny("mistral"), "310P") as llm:
+        outputs = served(llm)
+    assert card.replays >= 30
+    assert_floats_agree(outputs, tiny("mistral"), torch.float16)
+
+
+@full
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weights_that_are_quantized_at_load_agree(wide, bits):
+    with no_references(), on_npu(wide("dense"), quantization=f"int{bits}") as llm:
+        outputs = served(llm)
+    assert "weight_quant_batchmatmul" in vendor_calls()
+    oracles = Oracle(wide("dense")), Oracle(wide("dense"), torch.bfloat16)
+    for name, layer in (each for oracle in oracles for each in oracle.model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            codes = online.quantized(layer.weight.data, 8 if name == "lm_head" else bits)
+            layer.weight.data.copy_(codes.dequantized())
+    assert_within_twice_its_own_error(outputs, *oracles)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma2",
+        *(
+            pytest.param(each, marks=full)
+            for each in (
+                "llama",
+                "mistral",
+                "gemma3",
+                "cohere",
+                "gpt_oss",
+                "qwen2_moe",
+                "glm4_moe",
+                "deepseek_v2",
+            )
+        ),
+    ],
+)
+def test_sizes_that_the_vendor_lacks_run_as_references_and_the_plan_says_so(tiny, family):
+    with on_npu(tiny(family)) as llm:
+        outputs = served(llm)
+        reasons = [stage.why_on_host for stage in body_of(llm).host_stages]
+    assert all("runs as its reference" in reason for reason in reasons)
+    assert bool(reasons) == ("fused_infer_attention_score_v2" not in vendor_calls())
+    assert card.replays >= 10
+    assert_floats_agree(outputs, tiny(family))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "modelslim-legacy-smooth-c8-qwen2",
+        *(
+            pytest.param(each, marks=full)
+            for each in (
+                "modelslim-c8-asym-llama",
+                "modelslim-w4a8-group-qwen3moe",
+                "modelslim-mixed-qkv-qwen2",
+                "ct-w8a8-static-qwen3moe",
+                "fp8-block-llama",
+                "awq-w4-mixtral",
+                "gptq-w4-actorder-mixtral",
+            )
+        ),
+    ],
+)
+def test_other_formats_agree(case):
+    with no_references(), on_npu(quantized(case)) as llm:
+        outputs = served(llm)
+    assert_agrees(outputs, case, torch.bfloat16)
+
+
+def test_prefix_hits_preemption_padding_and_sampling(wide):
+    options = {
+        "num_gpu_blocks_override": 5,
+        "logits_processors": [Echo],
+        "logprobs_mode": "processed_logprobs",
+    }
+    with no_references(), on_npu(wide("dense"), **options) as llm:
+        (long,) = random_prompts(150)
+        generate(llm, [long])
+        keys = next(iter(worker_of(llm).runner.cache.layers.values())).keys
+        before = keys.cpu()
+        worker_of(llm).runner.probe()
+        assert torch.equal(keys.cpu()[1:], before[1:])
+
+        (repeated,) = generate(llm, [long])
+        crowded = generate(llm, random_prompts(120, 121, 122, seed=1))
+        assert repeated.num_cached_tokens == 128 and preemptions(crowded) > 0
+        assert_floats_agree([*crowded, repeated], wide("dense"))
+
+        drawing = {"seed": 5, "top_k": 30, "top_p": 0.9, "max_tokens": 6, "logprobs": 2}
+        params = [
+            SamplingParams(**drawing, repetition_penalty=1.2, logit_bias={7: 1.0}, min_tokens=6),
+            SamplingParams(max_tokens=4, allowed_token_ids=[9], bad_words=[]),
+            SamplingParams(max_tokens=3, extra_args={"echo": 2}),
+        ]
+        together = tokens_of(generate(llm, [[3, 4], [5], [11, 12]], params))
+        assert together == [*tokens_of(generate(llm, [[3, 4]], params[:1])), [9] * 4, [11, 12, 11]]
+
+
+def test_skipping_the_length_update_fails_a_check(wide, monkeypatch):
+    with on_npu(wide("dense")) as llm:
+        monkeypatch.setattr(tasks._Task, "renew", lambda task, on: task._renewed.record(on))
+        with pytest.raises(AssertionError):
+            assert_floats_agree(served(llm), wide("dense"))
+        monkeypatch.setattr(tasks._Task, "renew", lambda task, on: None)
+        with pytest.raises(RefusedError, match="waits for ever"):
+            served(llm)
+
+
+def test_shared_experts_and_prefetches_run_on_side_streams(wide, monkeypatch):
+    sizes, prefetch = Counter(), torch.ops.npu.npu_prefetch
+    monkeypatch.setattr(
+        "torch_npu.npu_prefetch",
+        lambda weight, *rest: (
+            sizes.update([(*weight.shape, rest[1] / weight.nbytes)]),
+            prefetch(weight, *rest),
+        ),
+    )
+    ratios = {
+        "attn": {"qkv": 0.5, "o": 0.25},
+        "mlp": {"gate_up": 0, "down": 0.125},
+        "moe": {"gate_up": 0.75},
+    }
+    settings = {"weight_prefetch_config": {"enabled": True, "prefetch_ratio": ratios}}
+    with on_npu(wide("deepseek"), settings=settings) as llm:
+        sizes.clear()
+        generate(llm, random_prompts(20), max_tokens=1)
+        # The shared experts' two multiplies, and their activation.
+        assert +card.aside == {"mm": 2, "npu_swiglu": 1, "npu_prefetch": 8}
+        assert sizes == {
+            (256, 128 + 512 + 64, 0.5): 2,
+            (128, 4 * 192, 0.5): 2,
+            (4 * 128, 256, 0.25): 2,
+            (384, 256, 0.125): 1,
+            (16, 256, 256, 0.75): 1,
+        }
+        outputs = served(llm)
+    assert card.replays >= 10
+    assert_floats_agree(outputs, wide("deepseek"))
+
+
+@full
+def test_side_streams_can_be_turned_off_and_vllms_capture_sizes_count(wide):
+    settings, sizes = (
+        {"multistream_overlap_shared_expert": False},
+        {"cudagraph_capture_sizes": [2, 6]},
+    )
+    with on_npu(wide("deepseek"), settings=settings, compilation_config=sizes) as llm:
+        served(llm)
+        assert (body_of(llm).buckets, +card.aside) == ([2, 6], {})
+
+
+@pytest.mark.parametrize(
+    ("family", "chip", "options", "message"),
+    [
+        ("deepseek", "310P", {}, "310P cannot run latent attention"),
+        ("dense", "310P", {"dtype": "bfloat16"}, "a model in bfloat16. Set --dtype to float16"),
+        ("dense", "A2", {"dtype": "float32"}, "Set --dtype to bfloat16 or float16"),
+        ("dense", "A3", {"block_size": 64}, "Set --block-size to 128 or 256"),
+        ("deepseek", "A5", {"kv_cache_dtype": "int8_per_token_head"}, "on an int8 cache"),
+    ],
+)
+def test_a_model_that_the_chip_cannot_run_is_refused_before_it_loads(
+    wide, monkeypatch, family, chip, options, message
+):
+    monkeypatch.delattr("vllm_piton.plugin.weights.load_model")
+    with pytest.raises(StartupError, match=message), on_npu(wide(family), chip, **options):
+        pass

@@ -1,0 +1,113 @@
+"""torch's own operators on the emulated card: the CPU's kernels, under an NPU's rules."""
+
+from functools import partial
+
+import torch
+
+from tests.support.ascend.card import NZ, require, survey
+from tests.support.ascend.launching import launch, mapped, tensors_in
+from tests.support.ascend.memory import allocation_of, on_host, point, storage_over, uninitialised
+from tests.support.ascend.streams import device
+
+aten = torch.ops.aten
+_CPU = torch._C.DispatchKey.CPU
+_VENDORS = frozenset(survey["aten"])
+_ONLY_METADATA = (
+    "as_strided",
+    "view",
+    "_reshape_alias",
+    "unfold",
+    "set_.source_Storage_storage_offset",
+)
+_READ_NZ = ("mm", "addmm", "zero_", "fill_")
+_TAKE_HOST_INDICES = ("index", "index_put_", "_index_put_impl_")
+_WAIT_FOR_VALUES = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2")
+library = torch.library.Library("aten", "IMPL")
+everything = torch.library.Library("_", "IMPL")
+
+
+def _empty(size, *, dtype=None, memory_format=None, **_):
+    return uninitialised(torch.empty(size, dtype=dtype, memory_format=memory_format, device="cpu"))
+
+
+def _empty_strided(size, stride, *, dtype=None, **_):
+    return uninitialised(torch.empty_strided(size, stride, dtype=dtype, device="cpu"))
+
+
+def _resize(tensor, size, *, memory_format=None):
+    if tuple(tensor.shape) == tuple(size):
+        return tensor
+    return point(tensor, _empty(size, dtype=tensor.dtype).untyped_storage(), 0, size)
+
+
+def _copy_from(source, target, non_blocking=False):
+    if source.is_cpu or target.is_cpu:
+        device.stream.synchronize()
+    if target.is_cpu:
+        device.admit("copy_", [allocation_of(source)], [])
+        return target.copy_(on_host(source))
+    return launch("copy_", lambda both: both[0].copy_(both[1]), (target, source), [target])
+
+
+def _rewrapped(value, argument):
+    """A number that torch has passed as a tensor reaches Python as the number."""
+    is_number = isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+    return torch.tensor(value) if is_number else value
+
+
+def _fallback(op, *args, **kwargs):
+    name, schema = op.overloadpacket.__name__, op._schema
+    require(op.namespace == "aten", f"{op} is not emulated")
+    # Otherwise torch_npu would copy to the host and back. torch reaches some by their `out` form.
+    require(_VENDORS & {op.name(), schema.name, f"{schema.name}.Tensor"}, f"the wheel has no {op}")
+    require(name != "gelu" or kwargs.get("approximate") == "tanh", "torch's GELU is approximate")
+    tensors = tensors_in((args, kwargs))
+    indices = [x for x in args[1] if x is not None] if name in _TAKE_HOST_INDICES else []
+    stray = [x for x in tensors if x.is_cpu and x.dim() and not any(x is i for i in indices)]
+    if stray:
+        raise RuntimeError(f"Expected all tensors of {op} to be on the same device")
+    tiled = any(not x.is_cpu and allocation_of(x).format == NZ for x in tensors)
+    require(not tiled or name in _READ_NZ, f"{op} would convert an NZ tensor")
+    if name in _WAIT_FOR_VALUES or any(x.is_cpu or x.dtype == torch.bool for x in indices):
+        device.stream.synchronize()
+
+    if not torch._C._should_allow_numbers_as_tensors(name):
+        args = tuple(map(_rewrapped, args, schema.arguments))
+    if "device" in kwargs:
+        kwargs["device"] = torch.device("cpu")
+    named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    outs = {a.name: named[a.name] for a in schema.arguments if a.is_out}
+    if any(out.numel() == 0 for out in outs.values()):
+        _size_results(op, args, kwargs, outs)
+    written = tensors_in([named.get(each.name) for each in schema.arguments if each.is_write])
+    return launch(name, lambda given: op(*given[0], **given[1]), (args, kwargs), written)
+
+
+def _size_results(op, args, kwargs, outs):
+    """An operator may be given empty results to resize, which it cannot do through an alias."""
+    trial = {name: torch.empty(0, dtype=out.dtype) for name, out in outs.items()}
+    given, named = mapped(lambda x: x if x.is_cpu else on_host(x), (args, kwargs))
+    op(*given, **named | trial)
+    for name, out in outs.items():
+        if out.shape != trial[name].shape:
+            host = trial[name]
+            point(out, storage_over(host.untyped_storage()), 0, host.shape, host.stride())
+
+
+def _metadata(op, *args, **kwargs):
+    return op._op_dk(_CPU, *args, **kwargs)
+
+
+def register():
+    own = {
+        "empty.memory_format": _empty,
+        "empty_strided": _empty_strided,
+        "resize_": _resize,
+        "_copy_from": _copy_from,
+    }
+    for name in _ONLY_METADATA:
+        packet, _, overload = name.partition(".")
+        own[name] = partial(_metadata, getattr(getattr(aten, packet), overload or "default"))
+    for name, kernel in own.items():
+        library.impl(name, kernel, "PrivateUse1")
+    everything.fallback(_fallback, "PrivateUse1")

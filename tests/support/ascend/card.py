@@ -1,0 +1,52 @@
+"""The state of the one emulated card. Tests read its counts, and may change its chip."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tests.support.ascend.wheel import SURVEY
+
+survey = json.loads(SURVEY.read_text())
+SOC_VERSIONS = {"310P": 202, "A2": 223, "A3": 253, "A5": 260}
+ND, NZ = 2, 29
+
+
+class RefusedError(Exception):
+    """What the vendor rules out. No RuntimeError, which Piton could take for the card's own."""
+
+
+def require(condition, rule):
+    if not condition:
+        raise RefusedError(rule)
+
+
+@dataclass
+class Card:
+    soc_version: int = SOC_VERSIONS[os.environ.get("EMULATED_CHIP", "A2")]
+    count: int = 8
+    memory: int = 8 << 30
+    # How many graphs can exist at a time.
+    most_graphs: int = 2000
+
+    opened: int | None = None
+    internal_formats: bool = False
+    allocated: int = 0
+    peak: int = 0
+    # Launches by operator, and those of them that read an NZ tensor or ran on a side stream.
+    calls: Counter = field(default_factory=Counter)
+    tiled: Counter = field(default_factory=Counter)
+    aside: Counter = field(default_factory=Counter)
+    replays: int = 0
+
+    @property
+    def is_310p(self):
+        return self.soc_version < 220
+
+    def forget(self):
+        for counts in (self.calls, self.tiled, self.aside):
+            counts.clear()
+        self.replays = 0
+
+
+card = Card()

@@ -1,0 +1,77 @@
+"""Tensors of the device type npu, each over a storage on the host."""
+
+import weakref
+
+import torch
+
+from tests.support.ascend.card import ND, card, require
+from tests.support.ascend.streams import device
+
+_CPU = torch._C.DispatchKey.CPU
+_set = torch.ops.aten.set_.source_Storage_storage_offset
+
+
+class Allocation:
+    def __init__(self, host, format):
+        self.host, self.format = host, format
+        self.in_pool, self.stream = bool(device.capturing), device.stream
+        self.written = self.read = None
+        self.freed = False
+
+    def free(self):
+        self.freed = True
+        card.allocated -= self.host.nbytes()
+        device.check_freed(self)
+
+    def spoil(self):
+        torch.empty(0, dtype=torch.uint8).set_(self.host).fill_(255)
+
+
+def allocation_of(tensor):
+    return tensor.untyped_storage().allocation
+
+
+def point(tensor, storage, offset, shape, strides=()):
+    return _set._op_dk(_CPU, tensor, storage, offset, shape, strides)
+
+
+def storage_over(host, format=ND):
+    require(card.opened is not None, "memory is taken before a device is set")
+    size = host.nbytes()
+    if card.allocated + size > card.memory:
+        raise torch.OutOfMemoryError(f"NPU out of memory. Tried to allocate {size} bytes.")
+    card.allocated += size
+    card.peak = max(card.peak, card.allocated)
+    storage = torch._C._construct_storage_from_data_pointer(
+        host.data_ptr(), torch.device("npu", 0), size
+    )
+    storage.allocation = Allocation(host, format)
+    weakref.finalize(storage, storage.allocation.free).atexit = False
+    if device.capturing:
+        device.capturing.allocations.append(storage.allocation)
+    return storage
+
+
+def on_card(host, format=ND):
+    """Takes over the host tensor's memory."""
+    require(host.dtype != torch.float64, "an NPU has no float64")
+    require(host.dtype != torch.bfloat16 or not card.is_310p, "a 310P has no bfloat16")
+    blank = torch._C._acc.create_empty_tensor((0,), host.dtype)
+    storage = storage_over(host.untyped_storage(), format)
+    return point(blank, storage, host.storage_offset(), host.shape, host.stride())
+
+
+def on_host(tensor):
+    """The same memory."""
+    allocation = allocation_of(tensor)
+    host = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    host.set_(allocation.host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host.format = allocation.format
+    return host
+
+
+def uninitialised(host, format=ND):
+    """Full of NaN, so that reading it shows."""
+    tensor = on_card(host, format)
+    allocation_of(tensor).spoil()
+    return tensor

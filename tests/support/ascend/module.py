@@ -1,0 +1,120 @@
+"""The stand-in for the package torch_npu. It has only names that the real one has."""
+
+import os
+import runpy
+import sys
+from types import ModuleType, SimpleNamespace
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.support.ascend import aten, operators, streams
+from tests.support.ascend.card import ND, card, survey
+from tests.support.ascend.memory import uninitialised
+from tests.support.ascend.streams import device
+from tests.support.ascend.wheel import REAL
+
+_libraries = {name: torch.library.Library(name, "DEF") for name in ("npu", "atb")}
+
+
+def device_count():
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    return sum(int(each) < card.count for each in visible.split(",")) if visible else card.count
+
+
+def set_device(device):
+    card.opened = device.index or 0
+
+
+def get_soc_version():
+    card.opened = card.opened or 0
+    return card.soc_version
+
+
+def reset_peak_memory_stats():
+    card.peak = card.allocated
+
+
+class _Options:
+    def __setattr__(self, name, value):
+        assert name == "allow_internal_format"
+        card.internal_formats = value
+
+
+NPU = {
+    "config": _Options(),
+    "current_stream": lambda: device.stream,
+    "device_count": device_count,
+    "empty_cache": lambda: None,
+    "get_device_name": lambda: "emulated",
+    "get_soc_version": get_soc_version,
+    "graph_pool_handle": object,
+    "max_memory_allocated": lambda: card.peak,
+    "mem_get_info": lambda device: (card.memory - card.allocated, card.memory),
+    "memory_allocated": lambda: card.allocated,
+    "reset_peak_memory_stats": reset_peak_memory_stats,
+    "set_compile_mode": lambda jit_compile: None,
+    "set_device": set_device,
+    "synchronize": device.synchronize,
+    # For torch itself.
+    "_is_in_bad_fork": lambda: False,
+    "current_device": lambda: 0,
+    "is_available": lambda: True,
+    "is_initialized": lambda: card.opened is not None,
+    "manual_seed_all": lambda seed: None,
+} | {
+    name: getattr(streams, name)
+    for name in (
+        *("ExternalEvent", "NPUGraph", "Stream", "graph", "stream"),
+        *(f"graph_task_{kind}_{edge}" for kind in ("group", "update") for edge in ("begin", "end")),
+    )
+}
+
+
+def empty_with_format(size, dtype, device, acl_format):
+    """The dispatcher cannot route an operator without a tensor to a back end written in Python."""
+    format = acl_format if card.internal_formats else ND
+    return uninitialised(torch.empty(size, dtype=dtype), format)
+
+
+def _operator(name):
+    if name not in survey["members"]:
+        raise AttributeError(f"torch_npu has no {name}")
+    return getattr(torch.ops.npu, name, None) or getattr(torch.ops.atb, name)
+
+
+def _module(name, **members):
+    sys.modules[name] = module = ModuleType(name)
+    vars(module).update(members)
+    return module
+
+
+def _load_shape_functions(package):
+    codes = SimpleNamespace(VALUE=0, PARAM=0, TYPE=0, NOT_SUPPORT=0, INTERNAL=0, NOT_FOUND=0)
+    version = {"get_cann_version": lambda module="CANN": "emulated"}
+    package.utils = _module("torch_npu.utils", **version)
+    package.npu.utils = _module(
+        "torch_npu.npu.utils", **version, _is_gte_cann_version=lambda *_: True
+    )
+    _module("torch_npu.utils._error_code", ErrCode=codes, ops_error=lambda code: "")
+    _module("torch_npu.npu._backends", get_soc_version=lambda: card.soc_version)
+    # Its registrations last as long as its names do.
+    package.shape_functions = runpy.run_path(
+        REAL / "torch_npu/op_plugin/meta/_meta_registrations.py"
+    )
+
+
+def install(name):
+    package = sys.modules[name]
+    vars(package).update(survey["types"], __version__=survey["version"], __getattr__=_operator)
+    package.empty_with_format = empty_with_format
+    package.npu = _module("torch_npu.npu", **NPU)
+    _setup_privateuseone_for_python_backend("npu", package.npu)
+    aten.register()
+    # torch asks the allocator in C++, and a back end in Python has none.
+    torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+    for schema in survey["schemas"]:
+        namespace, _, own = schema.partition("::")
+        _libraries[namespace].define(own)
+    _load_shape_functions(package)
+    operators.register(_libraries)

@@ -1,0 +1,9 @@
+"""The vendor's operators, each from its page in Ascend/op-plugin, `docs/zh/custom_APIs`.
+
+The pages of most do not list the A5 yet, so it is held to the A3's.
+"""
+
+from tests.support.ascend.operators import attention, experts, multiplies, rowwise, tiled
+from tests.support.ascend.operators.vendor import register
+
+__all__ = ["attention", "experts", "multiplies", "register", "rowwise", "tiled"]

@@ -1,0 +1,217 @@
+"""The fused attention, and the write into its cache."""
+
+import inspect
+from itertools import pairwise
+from types import SimpleNamespace
+
+import torch
+
+from tests.support.ascend.card import require
+from tests.support.ascend.operators.vendor import HALVES, nothing, vendor
+
+_DENSE = ("query", "key", "value", "query_rope", "key_rope", "atten_mask", "block_table")
+
+
+def store(cache, slots, rows):
+    """`cache` is [blocks, tokens, ...]. What lands in a slot that is given twice is undefined."""
+    require(0 <= slots.min() <= slots.max() < cache.shape[0] * cache.shape[1], "slots in the cache")
+    twice = slots.bincount()[slots] > 1
+    rows = torch.where(twice.view(-1, *[1] * (rows.dim() - 1)), 99, rows)
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
+
+
+@vendor(
+    "npu_scatter_pa_kv_cache",
+    dense=["key", "value", "key_cache", "value_cache", "slot_mapping"],
+    writes=["key_cache", "value_cache"],
+)
+def scatter_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode):
+    require(cache_mode == "Norm", "an ND cache needs the mode Norm")
+    require(len({x.dtype for x in (key, value, key_cache, value_cache)}) == 1, "one type")
+    require(key.dim() == 3 and key.shape[:2] == value.shape[:2], "rows of heads")
+    for cache, rows in ((key_cache, key), (value_cache, value)):
+        require(cache.shape[2:] == rows.shape[1:], "a cache of [blocks, tokens, heads, width]")
+        store(cache, slot_mapping.long(), rows)
+
+
+def attend(query, key, value, scale, added):
+    """One request, all [tokens, heads, width]. Returns the result and the log-sum-exp."""
+    by_group = query.double().unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("sghd,tgd->ghst", by_group, key.double()) * scale + added
+    peak = scores.max(-1, keepdim=True).values
+    total = (scores - peak).exp().sum(-1, keepdim=True)
+    out = torch.einsum("ghst,tgd->sghd", (scores - peak).exp() / total, value.double())
+    return out.flatten(1, 2), (peak + total.log()).flatten(0, 1).transpose(0, 1).float()
+
+
+def _requests(a):
+    """Each one's rows of the query as [tokens, heads, width], and its length."""
+    layout, heads = a.input_layout, a.num_query_heads
+    require(layout in ("TND", "BSH", "BSND"), f"the layout {layout} is not emulated")
+    require(a.query.dim() == (4 if layout == "BSND" else 3), "the dimensions of the layout")
+    if layout != "TND":
+        queries = a.query.reshape(*a.query.shape[:2], heads, -1)
+        lengths = a.actual_seq_kvlen or [a.key.shape[1]] * len(queries)
+        require(a.block_table is None or a.actual_seq_kvlen, "a paged cache needs lengths")
+        return list(zip(queries, lengths, strict=True))
+    ends = [0, *a.actual_seq_qlen]
+    require(ends == sorted(ends) and ends[-1] == len(a.query) and len(ends) <= 4097, "query ends")
+    require(a.query.shape[1] == heads and len(a.actual_seq_kvlen) == len(ends) - 1, "TND's sizes")
+    query = a.query if a.query_rope is None else torch.cat((a.query, a.query_rope), -1)
+    rows = [query[start:end] for start, end in pairwise(ends)]
+    return list(zip(rows, a.actual_seq_kvlen, strict=True))
+
+
+def _check_widths(a, widths, longest):
+    heads, kv_heads = a.num_query_heads, a.num_key_value_heads
+    require((a.query_rope is None) == (a.key_rope is None), "both rotary parts or neither")
+    if a.query_rope is not None:
+        require(widths == (512, 512) and a.query_rope.shape[-1] == 64, "latents are 512 + 64")
+        require(kv_heads == 1 and heads in [2**n for n in range(8)], "the heads of a latent")
+        require(longest <= 16, "absorbed attention is for up to 16 rows")
+        return
+    require(heads % kv_heads == 0 and heads <= min(256, 64 * kv_heads), "the groups of heads")
+    if a.input_layout == "TND":
+        legal = [(128, 128), (192, 128), *([(64, 64)] if heads == kv_heads else [])]
+        require(widths in legal, f"TND has no heads of {widths}")
+    else:
+        multiple = 32 if a.key.dtype == torch.int8 else 16
+        require(widths[0] == widths[1] <= 512 and widths[0] % multiple == 0, "the width of heads")
+
+
+def _check_pages(a, requests, longest):
+    table, size = a.block_table, a.block_size
+    require(table.dtype == torch.int32 and table.shape[0] == len(requests), "a table row each")
+    require(table.shape[1] * size >= max(length for _, length in requests), "the table's width")
+    needs_128 = longest > 1 and a.query_rope is None
+    require(size % (128 if needs_128 else 32) == 0 and size <= 512, f"no blocks of {size}")
+    by_head = a.key.dim() == 4
+    require(
+        a.key.shape[1 + by_head] == size, "a cache of [blocks, size, H] or [blocks, N, size, D]"
+    )
+    require(not by_head or a.query_rope is not None, "only latents are paged by head here")
+    require(a.key.numel() < 2**31, "a cache is indexed with 32 bits")
+
+
+def _tokens(a, cache, request, length):
+    """[tokens, heads, width]"""
+    if a.block_table is not None:
+        blocks = a.block_table[request, : -(-length // a.block_size)].long()
+        require(blocks.min() >= 0, "blocks exist")
+        pages = cache[blocks].transpose(1, 2) if cache.dim() == 4 else cache[blocks]
+        cache = pages.flatten(0, 1)
+    elif a.input_layout == "TND":
+        require(len(a.actual_seq_qlen) == 1, "only one request is emulated without pages")
+    else:
+        cache = cache[request]
+    return cache[:length].reshape(length, a.num_key_value_heads, -1)
+
+
+def _dequantized(a, codes, scale, offset, request):
+    require(a.key_quant_mode == a.value_quant_mode and scale.is_contiguous(), "one mode")
+    if a.key_quant_mode == 5:
+        shape = (len(a.key), a.num_key_value_heads, a.block_size)
+        require((scale.shape, scale.dtype, offset) == (shape, torch.float32, None), "paged scales")
+        return codes * _tokens(a, scale[..., None], request, len(codes))
+    require(a.key_quant_mode == 0 and scale.dtype == offset.dtype == a.query.dtype, "by channel")
+    require(scale.shape == offset.shape == (1, a.key.shape[2]), "a scale for each channel")
+    return (codes + offset.view(codes.shape[1:]).float()) * scale.view(codes.shape[1:])
+
+
+def _hidden(a, request, rows, length, longest):
+    mask, mode = a.atten_mask, a.sparse_mode
+    require(mask is None or mask.dtype in (torch.bool, torch.int8, torch.uint8), "the mask's type")
+    if mode == 0 and mask is not None:
+        wide = mask.shape[1] >= a.block_table.shape[1] * a.block_size
+        require(a.input_layout != "TND" and longest == 1 and wide, "a mask of [B, KV_S]")
+        return mask[request, None, :length].bool()
+    # For one row without a rotary part, the page says that the mode has no effect.
+    if mode == 0 or (longest == 1 and a.query_rope is None):
+        return torch.zeros(rows, length, dtype=torch.bool)
+    require(mode in (3, 4) and mask is not None and mask.shape == (2048, 2048), "the mask")
+    require(torch.equal(mask[:64, :64].bool(), ~torch.ones(64, 64).tril().bool()), "a triangle")
+    ahead = torch.arange(length) - torch.arange(length - rows, length)[:, None]
+    return ahead > 0 if mode == 3 else (ahead > a.next_tokens) | (-ahead > a.pre_tokens)
+
+
+@vendor("npu_fused_infer_attention_score_v2", dense=_DENSE)
+def fused_attention(
+    query,
+    key,
+    value,
+    query_rope,
+    key_rope,
+    atten_mask,
+    actual_seq_qlen,
+    actual_seq_kvlen,
+    block_table,
+    dequant_scale_key,
+    dequant_offset_key,
+    dequant_scale_value,
+    dequant_offset_value,
+    num_query_heads,
+    num_key_value_heads,
+    softmax_scale,
+    pre_tokens,
+    next_tokens,
+    input_layout,
+    sparse_mode,
+    block_size,
+    key_quant_mode,
+    value_quant_mode,
+    return_softmax_lse,
+):
+    a = SimpleNamespace(**locals())
+    requests = _requests(a)
+    longest, is_int8 = max(len(rows) for rows, _ in requests), key.dtype == torch.int8
+    require(query.dtype in HALVES and key.dtype == value.dtype, "16-bit queries, one cache type")
+    require(key.dtype == query.dtype or is_int8, "a cache in the query's type, or int8")
+    require(is_int8 == (dequant_scale_key is not None), "int8 comes with scales")
+    require(not is_int8 or (longest == 1 and input_layout != "TND"), "int8 is for one row, no TND")
+    if block_table is not None:
+        _check_pages(a, requests, longest)
+
+    results = []
+    for index, (rows, length) in enumerate(requests):
+        keys, values = _tokens(a, key, index, length), _tokens(a, value, index, length)
+        _check_widths(a, (keys.shape[-1], values.shape[-1]), longest)
+        if is_int8:
+            keys = _dequantized(a, keys, dequant_scale_key, dequant_offset_key, index)
+            values = _dequantized(a, values, dequant_scale_value, dequant_offset_value, index)
+        if key_rope is not None:
+            keys = torch.cat((keys, _tokens(a, key_rope, index, length)), -1)
+        added = torch.where(_hidden(a, index, len(rows), length, longest), -torch.inf, 0)
+        results.append(attend(rows, keys, values, softmax_scale, added))
+
+    outs, sums = zip(*results, strict=True)
+    out = torch.cat(outs).to(query.dtype).reshape(*query.shape[:-1], -1).contiguous()
+    sums = torch.cat(sums) if input_layout == "TND" else torch.stack(sums).transpose(1, 2)
+    return out, sums.contiguous() if return_softmax_lse else nothing()
+
+
+def _into_given(workspace, out, **arguments):
+    result, sums = fused_attention(**arguments)
+    require(workspace is not None and workspace.nbytes >= _workspace_bytes(result), "the workspace")
+    require((out[0].shape, out[0].dtype) == (result.shape, result.dtype), "the result's shape")
+    require(out[1].shape == (sums.shape if sums.numel() else (1,)), "the log-sum-exp's shape")
+    out[0].copy_(result)
+    out[1].copy_(sums if sums.numel() else 0)
+
+
+def _workspace_bytes(query):
+    """Not rising with the rows, since the real one does not."""
+    return 4096 * (1 + len(query) % 3)
+
+
+_named = inspect.signature(fused_attention).parameters
+_into_given.__signature__ = inspect.Signature(
+    [*_named.values(), *list(inspect.signature(_into_given).parameters.values())[:2]]
+)
+vendor("npu_fused_infer_attention_score_v2.out", dense=(*_DENSE, "out"), writes=["out"])(
+    _into_given
+)
+
+
+@vendor("_npu_fused_infer_attention_score_v2_get_max_workspace")
+def max_workspace(query, **_):
+    return torch.empty(_workspace_bytes(query), dtype=torch.uint8)

@@ -1,0 +1,53 @@
+import numpy as np
+import torch
+
+from tests.support.ascend.card import require
+from tests.support.ascend.operators.vendor import FLOATS, HALVES, nothing, vendor
+
+
+@vendor("npu_moe_gating_top_k")
+def gating_top_k(
+    x, k, bias, k_group, group_count, group_select_mode, norm_type, routed_scaling_factor, eps
+):
+    size = x.shape[1] // group_count
+    require(x.dtype in FLOATS and (bias is None or bias.dtype == x.dtype), "one type")
+    require(size * group_count == x.shape[1] and size > 2, "groups of more than two")
+    require(-(-size // 32) * 32 * group_count <= 2048, "at most 2,048 experts, with padding")
+    require(1 <= k_group <= group_count and 1 <= k <= size * k_group, "k within the groups")
+    shares, experts = [], []
+    for powers in np.exp(x.double().numpy()):
+        scores = powers / (1 + powers if norm_type else powers.sum())
+        biased = scores + (0 if bias is None else bias.double().numpy())
+        groups = np.sort(biased.reshape(group_count, size))[:, -1 - group_select_mode :].sum(1)
+        open_groups = np.argsort(-groups, kind="stable")[:k_group]
+        ranked = np.argsort(-biased, kind="stable")
+        experts.append(ranked[np.isin(ranked // size, open_groups)][:k])
+        own = scores[experts[-1]]
+        shares.append(routed_scaling_factor * (own / (own.sum() + eps) if norm_type else own))
+    return (
+        torch.tensor(np.array(shares)).to(x.dtype),
+        torch.tensor(np.array(experts)).int(),
+        nothing(),
+    )
+
+
+@vendor("npu_moe_init_routing_v2", on_310p=True, dense=["x", "expert_idx"])
+def init_routing(
+    x, expert_idx, active_num, expert_num, expert_tokens_num_flag, active_expert_range
+):
+    flat = expert_idx.flatten()
+    require(x.dtype in FLOATS and expert_idx.dtype == torch.int32, "the types of routing")
+    require(0 <= flat.min() <= flat.max() < expert_num, "each expert exists")
+    whole = active_num == len(flat) and list(active_expert_range) == [0, expert_num]
+    require(whole and expert_tokens_num_flag, "only the routing of every row is emulated")
+    order = flat.argsort(stable=True)
+    ends = flat.bincount(minlength=expert_num).cumsum(0)
+    return x[order // expert_idx.shape[1]], order.argsort().int(), ends, nothing()
+
+
+@vendor("npu_moe_token_unpermute")
+def token_unpermute(permuted_tokens, sorted_indices, probs):
+    require(permuted_tokens.dtype == probs.dtype and probs.dtype in HALVES, "one 16-bit type")
+    require(sorted_indices.min() >= 0 and len(sorted_indices) == probs.numel(), "a row for each")
+    rows = permuted_tokens[sorted_indices].float().view(*probs.shape, -1)
+    return torch.einsum("tk,tkh->th", probs.float(), rows).to(probs.dtype)

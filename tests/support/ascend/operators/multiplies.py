@@ -1,0 +1,122 @@
+import torch
+
+from tests.support.ascend.card import NZ, card, require
+from tests.support.ascend.operators.vendor import HALVES, TYPES, to_int8, vendor
+
+_LONGEST = 65535
+_NIBBLES = torch.arange(0, 32, 4)
+
+
+@vendor("npu_quantize", on_310p=True)
+def quantize(input, scales, zero_points, dtype, axis, div_mode):
+    require(div_mode and TYPES[dtype] == torch.qint8, "only division into qint8 is emulated")
+    require(scales.dtype == torch.float32 and zero_points.dtype == torch.int32, "the types")
+    require(
+        axis == input.dim() - 1 and scales.shape == zero_points.shape == input.shape[-1:], "axis"
+    )
+    return to_int8(input.float() / scales + zero_points).contiguous()
+
+
+@vendor("npu_dynamic_quant")
+def dynamic_quant(input):
+    require(input.dtype in HALVES and input.dim() > 1, "rows of 16-bit floats")
+    scale = input.float().abs().max(-1).values / 127
+    return to_int8((input / scale[..., None]).nan_to_num()).contiguous(), scale.contiguous()
+
+
+@vendor("npu_trans_quant_param", on_310p=True, dense=["scale"])
+def trans_quant_param(scale, round_mode):
+    require(scale.dtype == torch.float32 and round_mode in (0, 1), "a float32 scale")
+    return (scale.view(torch.int32).long() + (round_mode << 12)) & 0xFFFFE000 | 1 << 46
+
+
+@vendor("npu_quant_matmul", on_310p=True, tiled=["x2"])
+def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
+    dtype, by_row = TYPES[output_dtype], pertoken_scale is not None
+    require(x1.dtype == x2.dtype == torch.int8 and dtype in HALVES, "int8 into 16-bit floats")
+    require(x1.shape[1] == len(x2) and max(x2.shape) <= _LONGEST, "the sides of the multiply")
+    require(not card.is_310p or not by_row, "a 310P has no scales by row")
+    require(not card.is_310p or x2.format != NZ or x2.stride(0) == 1, "a 310P tiles x2 transposed")
+    wide = torch.bfloat16 if dtype == torch.bfloat16 else None if by_row else torch.int64
+    require(scale.dtype in (torch.float32, wide) and scale.shape == x2.shape[1:], "the scale")
+    require(bias is None or (bias.dtype, bias.shape) == (torch.int32, scale.shape), "the bias")
+    if scale.dtype == torch.int64:
+        scale = scale.int().view(torch.float32)
+    product = (x1.double() @ x2.double() + (0 if bias is None else bias)) * scale
+    if by_row:
+        require((pertoken_scale.dtype, len(pertoken_scale)) == (torch.float32, len(x1)), "by row")
+        product *= pertoken_scale[:, None]
+    return product.to(dtype)
+
+
+@vendor("npu_convert_weight_to_int4pack", dense=["weight"])
+def int4_pack(weight):
+    require(weight.dtype == torch.int32 and weight.dim() == 2, "a matrix of int32")
+    require(weight.shape[1] % 8 == 0 and -8 <= weight.min() <= weight.max() <= 7, "eights of int4")
+    return ((weight.long() & 15).view(len(weight), -1, 8) << _NIBBLES).sum(-1).int()
+
+
+def _antiquantized(weight, scale, offset, dtype):
+    """`scale` and `offset` are [groups, N]."""
+    require(scale.dtype == offset.dtype == dtype and scale.shape == offset.shape, "scale, offset")
+    if weight.dtype == torch.int32:
+        require(not card.is_310p, "a 310P has no int4")
+        weight = (((weight.long()[..., None] >> _NIBBLES) & 15 ^ 8) - 8).flatten(1)
+    require(weight.shape[1] == scale.shape[1] and max(weight.shape) <= _LONGEST, "the sides")
+    group = torch.arange(len(weight)) // -(-len(weight) // len(scale))
+    return ((weight + offset[group].float()) * scale[group]).to(dtype)
+
+
+@vendor("npu_weight_quant_batchmatmul", on_310p=True, dense=["x"])
+def weight_quant_matmul(x, weight, antiquant_scale, antiquant_offset, antiquant_group_size):
+    size, depth = antiquant_group_size, x.shape[1]
+    require(x.dtype in HALVES and weight.dtype in (torch.int8, torch.int32), "floats by integers")
+    require(size == 0 or (size % 32 == 0 and 32 <= size < depth), "the size of a group")
+    require(len(antiquant_scale) == (-(-depth // size) if size else 1), "a scale for each group")
+    matrix = _antiquantized(weight, antiquant_scale, antiquant_offset, x.dtype)
+    return (x.float() @ matrix.float()).to(x.dtype)
+
+
+@vendor("npu_grouped_matmul", on_310p=True, dense=["x"], tiled=["weight"])
+def grouped_matmul(
+    x,
+    weight,
+    bias,
+    scale,
+    antiquant_scale,
+    antiquant_offset,
+    per_token_scale,
+    group_list,
+    split_item,
+    group_type,
+    group_list_type,
+    output_dtype,
+):
+    (rows,), (stack,), dtype = x, weight, TYPES[output_dtype]
+    require(split_item in (2, 3) and group_type == group_list_type == 0, "one result, by rows")
+    require(group_list.dtype == torch.int64 and len(group_list) == len(stack) <= 1024, "groups")
+    require(group_list[-1] == len(rows), "the groups cover all the rows")
+    require(not card.is_310p or stack.dtype == torch.float16, "a 310P multiplies only float16")
+    require(not card.is_310p or stack.shape[2] % 16 == 0, "a 310P needs columns in sixteens")
+    require(not bias or rows.dtype == torch.int8, "only the bias of int8 is emulated")
+    results, start = [], 0
+    for index, end in enumerate(group_list.tolist()):
+        own, matrix = rows[start:end].float(), stack[index]
+        if rows.dtype == torch.int8:
+            wanted = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+            require(stack.dtype == torch.int8 and scale[0].dtype == wanted, "the scale's type")
+            require(not bias or bias[0].dtype == torch.int32, "int8 takes an int32 bias")
+            sums = own.double() @ matrix.double() + (bias[0][index] if bias else 0)
+            by_row = per_token_scale[0][start:end, None] if per_token_scale else 1
+            own, matrix = sums.float() * by_row, scale[0][index].diag()
+        elif antiquant_scale:
+            factors = [each[0][index] for each in (antiquant_scale, antiquant_offset)]
+            require(stack.dtype == torch.int32 or factors[0].dim() == 1, "int8 has no groups")
+            factors = [torch.atleast_2d(each) for each in factors]
+            require(len(matrix) % len(factors[0]) == 0, "the groups divide the depth")
+            matrix = _antiquantized(matrix, *factors, rows.dtype)
+        else:
+            require(rows.dtype == stack.dtype == dtype, "one type")
+        results.append(own @ matrix.float())
+        start = end
+    return [torch.cat(results).to(dtype)]

@@ -1,0 +1,67 @@
+"""Shared by the tests that run on the emulation of Ascend."""
+
+import gc
+from contextlib import contextmanager
+from dataclasses import fields
+from unittest import mock
+
+import pytest
+import torch
+import torch_npu  # noqa: F401  # It makes npu a device of torch.
+
+from tests.support.ascend import streams
+from tests.support.ascend.card import SOC_VERSIONS, Card, card
+from vllm_piton import ops
+from vllm_piton.devices import open_device
+from vllm_piton.settings import parse_settings
+
+OPERATORS = [each for each in vars(ops).values() if isinstance(each, ops.Operator)]
+DTYPES = dict.fromkeys(SOC_VERSIONS, torch.bfloat16) | {"310P": torch.float16}
+
+
+@pytest.fixture(autouse=True)
+def fresh_card():
+    """Import it into a test's module."""
+    card.forget()
+    yield
+    for each in fields(Card):
+        if each.name in ("soc_version", "count", "memory", "most_graphs"):
+            setattr(card, each.name, each.default)
+
+
+def use_chip(name):
+    card.soc_version = SOC_VERSIONS[name]
+
+
+def npu(chip="A2", **settings):
+    use_chip(chip)
+    device = open_device("ascend", parse_settings({"enable_cpu_binding": False} | settings))
+    device.claim()
+    return device
+
+
+def vendor_calls():
+    """The names of the vendor's operators that have run, without the prefix."""
+    names = {name.partition("npu_")[2] for name in +card.calls}
+    return {name for name in names if name and not name.endswith("workspace")}
+
+
+@contextmanager
+def no_references():
+    """Any operator that runs as its reference fails the test."""
+    patches = [
+        mock.patch.object(each, "reference", side_effect=AssertionError(f"{each.name} fell back"))
+        for each in OPERATORS
+    ]
+    for patch in patches:
+        patch.start()
+    try:
+        yield
+    finally:
+        for patch in patches:
+            patch.stop()
+
+
+def live_graphs():
+    gc.collect()
+    return list(streams.alive)

@@ -1,0 +1,114 @@
+"""Piton's settings, and those that come from vllm-ascend."""
+
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from tests.support.engines import engine, worker_of
+from vllm_piton import migration
+from vllm_piton.cli.main import main
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin import selection
+from vllm_piton.settings import Settings, parse_settings
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.parametrize("key", migration.UNBUILT)
+def test_a_setting_of_an_unbuilt_feature_is_refused_unless_it_is_off(key):
+    for value in (True, 2, ["o_proj"], {"lmhead_tensor_parallel_size": 2}):
+        with pytest.raises(StartupError, match=f"does not support .* yet, but .* sets {key}"):
+            parse_settings({key: value})
+    for value in (False, 0, [], {"lmhead_tensor_parallel_size": 0}):
+        assert parse_settings({key: value}) == Settings()
+
+
+def test_a_variable_counts_unless_its_setting_is_given(monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
+    assert parse_settings({}).weight_nz_mode == 2
+    assert parse_settings({"weight_nz_mode": 0}).weight_nz_mode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("VLLM_ASCEND_ENABLE_NZ", "3", "VLLM_ASCEND_ENABLE_NZ sets weight_nz_mode to 3"),
+        ("VLLM_ASCEND_ENABLE_NZ", "yes", "is 'yes'. Set it to a number"),
+        (
+            "VLLM_ASCEND_ENABLE_FLASHCOMM1",
+            "1",
+            "sequence parallelism yet, but VLLM_ASCEND_ENABLE_F",
+        ),
+    ],
+)
+def test_a_fault_in_a_variable_names_it(monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(StartupError, match=message):
+        parse_settings({})
+
+
+@pytest.mark.parametrize(
+    ("ratios", "message"),
+    [
+        ({"attn": {"qvk": 1}}, "Did you mean 'weight_prefetch_config.prefetch_ratio.attn.qkv'"),
+        ({"moe": {"gate_up": 2}}, "sets weight_prefetch_config.prefetch_ratio.moe.gate_up to 2"),
+    ],
+)
+def test_a_fault_in_a_section_names_its_path(ratios, message):
+    with pytest.raises(StartupError, match=message):
+        parse_settings({"weight_prefetch_config": {"prefetch_ratio": ratios}})
+
+
+def test_settings_without_a_meaning_here_get_a_note(capsys):
+    given = '{"refresh": true, "xlite_graph_config": {"enabled": true}, "weight_nz_mode": 2}'
+    assert main(["doctor", "--additional-config", given]) == 0
+    report = capsys.readouterr().out
+    for key in ("refresh", "xlite_graph_config", "weight_nz_mode"):
+        assert f"Note: {key} has no effect" in report
+
+
+def test_enable_graph_mode_keeps_its_meaning_and_notes_reach_the_log(tiny, monkeypatch):
+    lines = []
+    monkeypatch.setattr("vllm_piton.plugin.logs.logger.warning", lambda *a: lines.append(a[-1]))
+    with engine(tiny("qwen3"), additional_config={"enable_graph_mode": False, "refresh": 1}) as llm:
+        assert not worker_of(llm).runner.forward.graphs
+    assert sum("refresh has no effect" in line for line in lines) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"enable_graph_mode": True}, "contradicts --enforce-eager"),
+        ({"weight_prefetch_config": {"enabled": True}}, "needs graph mode"),
+    ],
+)
+def test_settings_that_need_graphs_are_refused_without_them(tiny, settings, message):
+    options = {"additional_config": settings, "enforce_eager": True}
+    with pytest.raises(StartupError, match=message), engine(tiny("qwen3"), **options):
+        pass
+
+
+def test_the_docs_have_every_setting_and_variable():
+    moved = (*migration.UNBUILT, *migration.MEANINGLESS, *migration.VARIABLES, "HCCL_SO_PATH")
+    for page, names in (("migration.md", moved), ("settings.md", Settings.model_fields)):
+        text = (DOCS / page).read_text()
+        assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_beside_vllm_ascend_it_says_how_to_choose(tmp_path, monkeypatch, capsys):
+    (info := tmp_path / "vllm_ascend-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vllm-ascend\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[vllm.platform_plugins]\nascend = vllm_ascend:register\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert metadata.version("vllm-ascend")
+    lines = []
+    monkeypatch.setattr("vllm_piton.plugin.logs.logger.error", lines.append)
+
+    assert selection.platform_class() and "Set VLLM_PLUGINS=piton" in lines.pop()
+    assert main(["doctor"]) == 1
+    assert "or PITON_DEVICE=off to serve with vllm-ascend" in capsys.readouterr().out
+    monkeypatch.setenv("VLLM_PLUGINS", "piton")
+    assert selection.platform_class() and not lines
