@@ -58,7 +58,9 @@ class Forward:
         self._groups = cache.layer_groups(config, plan)
         scheduling = config.scheduler_config
         decoding = scheduling.max_num_seqs * (1 + config.num_speculative_tokens)
-        self._graph_sizes = device.graph_sizes(min(decoding, scheduling.max_num_batched_tokens))
+        sizes = device.graph_sizes(min(decoding, scheduling.max_num_batched_tokens))
+        # Attention may count a block for each row of padding, and want no more than there are.
+        self._graph_sizes = [size for size in sizes if size <= plan.num_blocks]
         self.inputs = InputBuffers(
             max(scheduling.max_num_batched_tokens, TRACE_ROWS),
             # Each row of padding counts as a request.

@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_piton import ops
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.device import Device
+from vllm_piton.devices.host import Host
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.forward import Forward, most_draws
 from vllm_piton.plugin.outputs import step_output
@@ -30,7 +31,7 @@ class Runner:
         self.cache = cache.allocate(config, plan, device)
         self.forward = Forward(config, device, model, plan)
         self.requests = Requests(
-            config.model_config.get_vocab_size(), config.model_config.seed, device.memory
+            config.model_config.get_vocab_size(), config.model_config.seed, lambda: Host().memory()
         )
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)

@@ -1,7 +1,8 @@
-"""Starts an engine in this process for one batch, for the self-test."""
+"""Starts an engine in this process for a few batches, for the self-test."""
 
 import gc
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ def _plan_of(wrapper: Any) -> str:
 
 
 def serve_once(
-    folder: str, prompts: list[list[int]], dtype: torch.dtype, eager: bool, settings: Any
+    folder: str, batches: Sequence[list[list[int]]], dtype: torch.dtype, eager: bool, settings: Any
 ) -> Served:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     from vllm import LLM, SamplingParams
@@ -45,8 +46,11 @@ def serve_once(
     )
     try:
         greedy = SamplingParams(temperature=0, max_tokens=24, logprobs=0, ignore_eos=True)
-        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        texts = [each.outputs[0] for each in llm.generate(requests, greedy, use_tqdm=False)]
+        prompts, texts = [], []
+        for batch in batches:
+            requests = [{"prompt_token_ids": prompt} for prompt in batch]
+            prompts += batch
+            texts += [each.outputs[0] for each in llm.generate(requests, greedy, use_tqdm=False)]
         return Served(
             [[*prompt, *text.token_ids] for prompt, text in zip(prompts, texts, strict=True)],
             [

@@ -33,6 +33,10 @@ def dense() -> Any:
     return transformers.Qwen3Config(**_SIZES, num_key_value_heads=2, head_dim=128)
 
 
+def windowed() -> Any:
+    return transformers.MistralConfig(**_SIZES, num_key_value_heads=2, sliding_window=100)
+
+
 def deepseek() -> Any:
     """Its latents and heads have the published widths."""
     return transformers.DeepseekV3Config(**_SIZES, **_DEEPSEEK)

@@ -11,7 +11,9 @@ from vllm_piton.selftest.bench import Outcome
 from vllm_piton.selftest.checkpoints import random_prompts, write_checkpoint
 
 # They cross blocks and chunks, and leave a batch that needs padding.
-_LENGTHS = 1, 2, 30, 125, 300
+_LONG = 1, 2, 30, 125, 300
+# Together they fit a graph that was captured for requests of one row.
+_SHORT = 2, 3
 # In float32, where transformers' own error is no measure.
 _LEAST_BOUND = 2e-4
 
@@ -35,7 +37,8 @@ def model(
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(config, Path(folder))
-        served = serve_once(folder, random_prompts(*_LENGTHS), dtype, eager, settings)
+        batches = random_prompts(*_LONG), random_prompts(*_SHORT, seed=1)
+        served = serve_once(folder, batches, dtype, eager, settings)
         exact, rounded = (_scores(folder, each, served) for each in (torch.float32, dtype))
     reported = torch.tensor([score for own in served.scores for score in own])
     error, own_error = (float((each - exact).abs().mean()) for each in (reported, rounded))

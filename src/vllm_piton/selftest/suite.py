@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import UnsupportedError
-from vllm_piton.selftest import attention, checkpoints, models, multiplies, rowwise
+from vllm_piton.selftest import attention, checkpoints, models, multiplies, replays, rowwise
 from vllm_piton.selftest.attention import paged_attention
 from vllm_piton.selftest.bench import Bench, Outcome
 
@@ -37,7 +37,17 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
         "experts, clamped": partial(multiplies.experts, format="float", clamped=True),
         "penalize": rowwise.penalize,
         "sample": rowwise.sample,
+        "multiplies, replayed": replays.multiplies,
+        "device_print, replayed": replays.device_print,
     }
+)
+# Each with whether it runs eagerly.
+_MODELS = (
+    ("dense model, eager", checkpoints.dense, True),
+    ("dense model, replayed", checkpoints.dense, False),
+    ("windowed model, replayed", checkpoints.windowed, False),
+    ("DeepSeek, eager", checkpoints.deepseek, True),
+    ("DeepSeek, replayed", checkpoints.deepseek, False),
 )
 
 
@@ -45,12 +55,8 @@ def _checks(device: Device, settings: object) -> Iterator[tuple[str, Callable[[]
     dtype = device.dtypes[0]
     for name, check in OPERATOR_CHECKS.items():
         yield name, partial(check, Bench(device, dtype))
-    for name, config in (("dense model", checkpoints.dense), ("DeepSeek", checkpoints.deepseek)):
-        for mode in ("eager", "replayed"):
-            yield (
-                f"{name}, {mode}",
-                partial(models.model, config(), dtype, mode == "eager", settings),
-            )
+    for name, config, eager in _MODELS:
+        yield name, partial(models.model, config(), dtype, eager, settings)
 
 
 def selftest(device: Device, settings: object, say: Callable[[str], None]) -> list[str]:

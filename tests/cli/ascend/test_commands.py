@@ -27,7 +27,7 @@ def test_the_selftest_passes_and_downloads_nothing(tmp_path, chip):
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(f"^device +Ascend {chip} ", result.stdout, re.MULTILINE)
     verdicts = dict(re.findall(r"^(.{27}) (ok|none) ", result.stdout, re.MULTILINE))
-    assert len(verdicts) == len(OPERATOR_CHECKS) + 4
+    assert len(verdicts) == len(OPERATOR_CHECKS) + 5
     assert ("none" in verdicts.values()) == (chip == "310P")
     assert re.search(
         "^dense model, replayed +ok .* device graphs for 1, 2, 4, 8", result.stdout, re.M

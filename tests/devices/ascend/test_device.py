@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.ascend.card import SOC_VERSIONS, card
+from tests.support.ascend.wheel import CANN
 from tests.support.npu import fresh_card, npu  # noqa: F401
 from vllm_piton.cache.budget import Demand, cache_bytes
 from vllm_piton.cache.pages import PageShape, Region
@@ -132,6 +133,17 @@ def test_claiming_binds_the_process(server):
 
 def test_a_worker_that_cannot_be_bound_says_so():
     assert "not bound to the cores" in npu(enable_cpu_binding=True).advice()[0]
+
+
+def test_a_task_queue_that_rules_out_graphs_is_named(monkeypatch):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    assert npu().advice() == ["TASK_QUEUE_ENABLE=2 rules out NPU graphs. Unset it."]
+
+
+def test_another_hccl_is_refused_once_torch_has_loaded_its_own(monkeypatch):
+    monkeypatch.setenv("HCCL_SO_PATH", str(CANN / "libhccl.so"))
+    with pytest.raises(StartupError, match="Set TORCH_DEVICE_BACKEND_AUTOLOAD=0"):
+        npu()
 
 
 def test_a_cards_cache_takes_most_of_it(server):

@@ -1,6 +1,7 @@
 """The emulation is only worth what it refuses."""
 
 import inspect
+import mmap
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch_npu
 
 from tests.support.ascend import module
 from tests.support.ascend.card import NZ, RefusedError, survey
-from tests.support.ascend.wheel import HERE
+from tests.support.ascend.wheel import HERE, REAL
 from tests.support.npu import fresh_card, npu  # noqa: F401
 
 pytestmark = pytest.mark.ascend
@@ -38,6 +39,12 @@ def attention(width=128, block=128, dtype=torch.float16, **changes):
 
 def test_it_shares_no_code_with_piton():
     assert not [file for file in HERE.rglob("*.py") if "vllm_piton" in file.read_text()]
+
+
+def test_the_wheel_has_the_rotary_modes_that_it_takes():
+    with (REAL / "torch_npu/lib/libtorch_npu.so").open("rb") as file:
+        library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        assert library.find(b"rotary_mode only support half or interleave\0") >= 0
 
 
 def test_it_has_only_the_names_and_parameters_of_the_real_wheel():

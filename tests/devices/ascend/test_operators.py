@@ -28,6 +28,7 @@ TILED = "reshape_and_cache paged_attention paged_attention_splitfuse format_cast
 GROUPED = "moe_init_routing_v2 grouped_matmul"
 EXPERTS = f"{GROUPED} swiglu moe_token_unpermute"
 WEIGHT_ONLY = "weight_quant_batchmatmul"
+STATIC = "format_cast quantize quant_matmul"
 # For each check, the vendor's operators on an A2 and on a 310P. None if that cannot run it.
 CALLS = {
     "linear, float": ("swiglu", "format_cast"),
@@ -61,6 +62,11 @@ CALLS = {
     "experts, clamped": (f"{GROUPED} moe_token_unpermute", f"{GROUPED} format_cast"),
     "penalize": ("", ""),
     "sample": ("top_k_top_p", ""),
+    "multiplies, replayed": (
+        f"{STATIC} dynamic_quant {WEIGHT_ONLY} convert_weight_to_int4pack",
+        f"{STATIC} trans_quant_param {WEIGHT_ONLY}",
+    ),
+    "device_print, replayed": ("", ""),
 }
 
 
@@ -122,8 +128,8 @@ def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):
     [
         ("A2", 0, set()),
         ("A2", 1, {"npu_quant_matmul"}),
-        ("A2", 2, {"npu_quant_matmul", "mm", "addmm", "npu_grouped_matmul"}),
-        ("310P", 0, {"npu_quant_matmul", "mm", "addmm", "npu_grouped_matmul"}),
+        ("A2", 2, {"npu_quant_matmul", "mm", "npu_grouped_matmul"}),
+        ("310P", 0, {"npu_quant_matmul", "mm", "npu_grouped_matmul"}),
     ],
 )
 def test_the_nz_policy(chip, mode, tiled):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.ascend import streams
 from tests.support.ascend.card import card
 from tests.support.npu import fresh_card, live_graphs, npu  # noqa: F401
 from vllm_piton import ops
@@ -99,6 +100,7 @@ def test_a_capture_that_runs_out_of_resources_falls_back_to_fewer_sizes(room, bu
     card.most_graphs = len(live_graphs()) + room
     own = Pass(normed, range(1, 9))
     assert own.graphed.buckets == buckets
+    assert streams.device.stream is streams.device.main
     own.assert_equals_eager(own.graphed.padded(3))
 
 

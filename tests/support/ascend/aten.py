@@ -19,7 +19,7 @@ _ONLY_METADATA = (
     "unfold",
     "set_.source_Storage_storage_offset",
 )
-_READ_NZ = ("mm", "addmm", "zero_", "fill_")
+_READ_NZ = ("mm", "zero_", "fill_")
 _TAKE_HOST_INDICES = ("index", "index_put_", "_index_put_impl_")
 _WAIT_FOR_VALUES = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2")
 library = torch.library.Library("aten", "IMPL")

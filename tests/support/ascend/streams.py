@@ -133,6 +133,8 @@ def stream(stream):
 @contextmanager
 def graph(npu_graph, pool=None):
     if len(alive) >= card.most_graphs:
+        # As the real one, it has switched streams by now, and does not switch back.
+        device.stream = Stream()
         raise RuntimeError("error code is 207008: the stream resources are insufficient")
     alive.add(npu_graph)
     device.synchronize()

@@ -76,6 +76,8 @@ class AscendDevice:
             )
         if self._settings.weight_prefetch_config.enabled and not self.chip.has("npu_prefetch"):
             advice.append(f"weight_prefetch_config has no effect on the {self.chip.name}.")
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            advice.append("TASK_QUEUE_ENABLE=2 rules out NPU graphs. Unset it.")
         if self.chip.always_nz:
             advice += self._settings.notes_on(["weight_nz_mode"], f"the {self.chip.name}")
         return advice

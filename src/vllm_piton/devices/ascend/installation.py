@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from importlib import metadata
 
 import torch
@@ -21,9 +22,15 @@ def _preload_hccl() -> None:
     """The loader then gives torch_npu this one, in place of the one on its path."""
     if not (path := os.environ.get("HCCL_SO_PATH")):
         return
+    is_late = "torch_npu" in sys.modules
     try:
-        ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(path, mode=os.RTLD_NOLOAD if is_late else os.RTLD_GLOBAL)
     except OSError as error:
+        if is_late:
+            raise StartupError(
+                "torch has loaded torch-npu with another HCCL than HCCL_SO_PATH names. Set "
+                "TORCH_DEVICE_BACKEND_AUTOLOAD=0, so that Piton loads both."
+            ) from None
         raise StartupError(f"HCCL_SO_PATH does not load ({error}). Correct or unset it.") from None
 
 

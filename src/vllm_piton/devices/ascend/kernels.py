@@ -38,7 +38,8 @@ def reach_of(chip: Chip, op: Any, args: Any) -> Reach:
     """`op` is one of ATTENTIONS."""
     if op is ops.latent_attention.overload:
         own = LatentCall(*args)
-        return Reach(own.requests, latent.ABSORBED_ROWS, _as_reference(latent.why_unfused(own)))
+        # A task's workspace is sized at capture, for requests of one row.
+        return Reach(own.requests, 1, _as_reference(latent.why_unfused(own)))
     call = AttentionCall(*args)
     if chip.has_fused_attention:
         reason = _as_reference(attention.why_unfused(call))

@@ -13,7 +13,7 @@ from vllm_piton.devices.ascend.runs import Requests, Run
 from vllm_piton.devices.ascend.tasks import Issuer
 
 # The absorbed form is the vendor's for decoding, with up to this many rows a request.
-ABSORBED_ROWS = 16
+_ABSORBED_ROWS = 16
 _WIDTHS = 512, 64
 _MOST_HEADS = 128
 # A long context is expanded for as many heads at a time as fit in this.
@@ -62,7 +62,7 @@ class LatentAttention:
     mask: Tensor
 
     def __call__(self, call: LatentCall) -> None:
-        for run in call.requests.runs(len(call.query), ABSORBED_ROWS):
+        for run in call.requests.runs(len(call.query), _ABSORBED_ROWS):
             (self._absorbed if run.is_short else self._expanded)(call, run)
 
     def _absorbed(self, call: LatentCall, run: Run) -> None:

@@ -46,9 +46,8 @@ def linear(
     elif weight.group_scales is not None:
         product = _with_float_inputs(x, weight, len(weight.group_scales))
     else:
-        own = weight.matrix.dtype
-        bias = None if bias is None else bias.to(own)
-        return functional.linear(x.to(own), weight.matrix.mT, bias).to(dtype)
+        # Without the bias: not every chip can capture `addmm` on NZ.
+        product = functional.linear(x.to(weight.matrix.dtype), weight.matrix.mT)
     return (product if bias is None else product + bias).to(dtype)
 
 

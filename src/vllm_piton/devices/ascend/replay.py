@@ -159,7 +159,9 @@ class AscendReplay:
         if piece.on_host:
             return None
         graph = torch_npu.npu.NPUGraph()
-        with torch_npu.npu.graph(graph, pool=pool):
+        # A capture that fails to begin or to end leaves its own stream current.
+        restoring = torch_npu.npu.stream(torch_npu.npu.current_stream())
+        with restoring, torch_npu.npu.graph(graph, pool=pool):
             self._interpreter.run(piece.items, rows)
         return graph
 

@@ -81,6 +81,7 @@ def rotary(
         key.flatten(1),
         cos_sin,
         width,
-        rotary_mode="interleaved" if interleaved else "half",
+        # The operator's page spells it "interleaved", which the wheel refuses.
+        rotary_mode="interleave" if interleaved else "half",
     )
     return turned_query.view(query.shape), turned_key.view(key.shape)

@@ -45,7 +45,7 @@ def mrope(positions, query, key, cos_sin_cache, head_size, rotary_mode):
     require(query.dtype == key.dtype == cos_sin_cache.dtype, "one type")
     require(positions.dim() == 1 and query.dim() == key.dim() == 2, "rows of whole heads")
     require(head_size % multiple == turned % multiple == 0 and turned <= head_size, "head sizes")
-    require(rotary_mode in ("half", "interleaved"), "the rotary modes")
+    require(rotary_mode in ("half", "interleave"), "the wheel's rotary modes, not the page's")
     require(0 <= positions.min() <= positions.max() < len(cos_sin_cache), "positions in the table")
     turn = torch.complex(*cos_sin_cache[positions].double().chunk(2, -1))[:, None]
     order = torch.arange(turned)

@@ -1,0 +1,60 @@
+"""Checks of what the tiny models' graphs do not hold."""
+
+import io
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+
+import torch
+from torch import Tensor
+
+from vllm_piton import ops
+from vllm_piton.graph.capture import TRACE_ROWS
+from vllm_piton.graph.replay import GraphedPass
+from vllm_piton.selftest.bench import Bench, Outcome, Pair
+from vllm_piton.selftest.multiplies import FORMATS, matrix
+
+_ROWS, _WIDTH = 4, 256
+# A device may print from a thread of its own.
+_PRINT_SECONDS = 5
+
+
+@torch.no_grad()
+def _replayed(bench: Bench, function: Callable[[Tensor], Tensor], values: Tensor) -> Pair:
+    """The results of a graph and of the function itself, on values that the capture never saw."""
+    device = bench.device
+    x = bench.normal(TRACE_ROWS, _WIDTH).to(device.torch_device)
+    with ops.use_kernels(device.kernels):
+        graphed = GraphedPass(lambda rows: function(x[:rows]), [x], TRACE_ROWS, device)
+        sizes = device.graph_sizes(_ROWS)[-1:]
+        graphed.specialize(sizes, lambda rows: None)
+        if graphed.why_eager or graphed.buckets != sizes:
+            raise RuntimeError(f"It has no graph: {graphed.why_eager or 'the capture failed'}")
+        rows = graphed.padded(_ROWS)
+        x[:rows] = values.to(x.device)
+        return Pair(graphed(rows).cpu(), function(x[:rows]).cpu())
+
+
+def multiplies(bench: Bench) -> Outcome:
+    bias = bench.normal(_WIDTH).to(bench.device.torch_device)
+    weights = [bench.weight(matrix(bench, each, _WIDTH, _WIDTH)).on_device for each in FORMATS]
+
+    def in_each_format(x: Tensor) -> Tensor:
+        return torch.cat([ops.linear(x, each, bias, _WIDTH, x.dtype) for each in weights], dim=1)
+
+    return bench.compare([_replayed(bench, in_each_format, bench.normal(_WIDTH))])
+
+
+def device_print(bench: Bench) -> Outcome:
+    """The error is the number of lines that are missing, of the replay's and the function's."""
+
+    def printing(x: Tensor) -> Tensor:
+        ops.device_print("probe", x[:1, :1])
+        return x + 1
+
+    with redirect_stdout(io.StringIO()) as printed:
+        _replayed(bench, printing, torch.full((_WIDTH,), 77.0))
+        deadline = time.monotonic() + _PRINT_SECONDS
+        while (missing := 2 - printed.getvalue().count("[77.]")) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    return Outcome(abs(missing), 0)
