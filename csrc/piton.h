@@ -15,6 +15,7 @@ extern "C" {
 #endif
 
 typedef struct PitonRuntime PitonRuntime;
+typedef struct PitonLink PitonLink;
 
 typedef enum { PITON_FLOAT32, PITON_FLOAT16, PITON_BFLOAT16 } PitonType;
 
@@ -150,6 +151,9 @@ typedef struct {
   PitonWeight weight;
   const int64_t* ids;
   int64_t vocabulary;
+  // A part of a table starts at the id `first`, and gives zeros for the ids outside it.
+  bool is_part;
+  int64_t first;
 } PitonEmbedding;
 
 // With a residual, x + residual is written to `sum` and normalised in the place of x.
@@ -225,10 +229,51 @@ typedef struct {
   const int64_t *top_k, *seeds, *positions;
 } PitonSample;
 
+// out = table[chosen, key % replicas] for each row's key. It is -1 where either is negative. `load`
+// counts the others. Null keys are all 0.
+typedef struct {
+  int32_t* out;
+  const int32_t *chosen, *table;
+  const int64_t* keys;
+  int64_t* load;
+  int64_t top_k, experts, replicas, chosen_stride, key_stride;
+} PitonAssign;
+
+// [rows, ranks, width] of any type. Strides count bytes.
+typedef struct {
+  void* data;
+  int64_t row_stride, rank_stride;
+} PitonPieces;
+
+// Of each row, a rank sends one piece to all ranks, or with `scatters` another one to each. It
+// lines up the pieces that it gets, or with `sums` adds them.
+typedef struct {
+  PitonLink* link;
+  PitonPieces in, out;
+  int64_t bytes;  // Of a piece.
+  bool scatters, sums;
+  PitonType type;  // Of what is added.
+  // [rows, ranks, top_k], or null. With it, a rank's row passes only between that rank and the
+  // ranks that own its experts.
+  const int32_t* experts;
+  int64_t top_k, experts_per_rank;
+  PitonLinear product;  // If it has an x, this makes the rows in the place of `in`.
+} PitonExchange;
+
+// It takes no rows.
+typedef struct {
+  PitonLink* link;
+  uint8_t* data;
+  int64_t bytes, root;
+} PitonBroadcast;
+
 #define PITON_KERNELS(X)                    \
   X(linear, PitonLinear)                    \
   X(route, PitonRoute)                      \
   X(experts, PitonExperts)                  \
+  X(assign, PitonAssign)                    \
+  X(exchange, PitonExchange)                \
+  X(broadcast, PitonBroadcast)              \
   X(unpack, PitonUnpack)                    \
   X(embedding, PitonEmbedding)              \
   X(norm, PitonNorm)                        \

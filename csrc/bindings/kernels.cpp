@@ -106,9 +106,13 @@ void gather(Launcher& launcher, Array out, Array ids, Array table) {
   launcher.launch(piton_embedding, args, rows);
 }
 
-void embedding(Launcher& launcher, Array out, Array ids, Parts parts, int64_t vocabulary) {
+void embedding(Launcher& launcher, Array out, Array ids, Parts parts, int64_t vocabulary,
+               std::optional<int64_t> first) {
   require(vocabulary > 0, "vocabulary", "be positive");
-  PitonEmbedding args{.ids = dense<int64_t>(ids, "ids", {kAny}), .vocabulary = vocabulary};
+  PitonEmbedding args{.ids = dense<int64_t>(ids, "ids", {kAny}),
+                      .vocabulary = vocabulary,
+                      .is_part = first.has_value(),
+                      .first = first.value_or(0)};
   const int64_t rows = ids.shape(0);
   args.out = output(out, "out", {rows, kAny});
   args.weight = weight(parts, vocabulary, args.out.width);

@@ -7,6 +7,7 @@
 namespace piton {
 
 void bind_kernels(nanobind::class_<Launcher>& launcher);
+void bind_exchange(nanobind::module_& module, nanobind::class_<Launcher>& launcher);
 void bind_attention(nanobind::class_<Launcher>& launcher);
 void bind_packing(nanobind::class_<Runtime, Launcher>& runtime);
 

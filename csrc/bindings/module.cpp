@@ -20,6 +20,7 @@ NB_MODULE(_native, module) {
   nb::class_<Launcher> launcher(module, "Launcher");
   bind_kernels(launcher);
   bind_attention(launcher);
+  bind_exchange(module, launcher);
 
   nb::class_<Runtime, Launcher> runtime(module, "Runtime");
   runtime.def(nb::init<const std::string&, int>());

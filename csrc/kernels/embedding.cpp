@@ -46,8 +46,10 @@ void dequantize_column(const PitonWeight& weight, int64_t column, Row out) {
 void embedding(PitonRuntime& runtime, const PitonEmbedding& args, int64_t rows) {
   for_each_head(runtime, args.out, rows, [&](int64_t row, int64_t) {
     const Row out(args.out, row);
-    const int64_t id = args.ids[row];
-    if (args.table.data) {
+    const int64_t id = args.ids[row] - args.first;
+    if (id < 0 || id >= args.vocabulary) {
+      std::memset(out.data, 0, out.width * size_of(out.type));
+    } else if (args.table.data) {
       std::memcpy(out.data, Row(args.table, id).data, out.width * size_of(out.type));
     } else if (args.weight.storage == PITON_INT8) {
       dequantize_column(args.weight, id, out);

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "piton.h"
+#include "runtime/link.h"
 #include "runtime/runtime.h"
 
 namespace {
@@ -18,7 +19,18 @@ const char* check(const Args&, int64_t) {
 }
 
 const char* check(const PitonEmbedding& args, int64_t rows) {
-  return all_within(args.ids, rows, 0, args.vocabulary) ? nullptr : "an id is outside the table";
+  return args.is_part || all_within(args.ids, rows, 0, args.vocabulary)
+             ? nullptr
+             : "an id is outside the table";
+}
+
+const char* check(const PitonAssign& args, int64_t rows) {
+  for (int64_t row = 0; row < rows; ++row) {
+    if (!all_within(args.chosen + row * args.chosen_stride, args.top_k, -1, args.experts)) {
+      return "an expert is outside the table";
+    }
+  }
+  return nullptr;
 }
 
 const char* check(const PitonRotation& rotation, int64_t rows) {
@@ -86,6 +98,8 @@ const char* enter(Kernel kernel, PitonRuntime& runtime, const Args& args, int64_
     kernel(runtime, args, rows);
   } catch (const std::bad_alloc&) {
     return "out of memory for scratch space";
+  } catch (const piton::PeerLost&) {
+    return "another rank of the group has ended";
   }
   return nullptr;
 }

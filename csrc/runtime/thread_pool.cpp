@@ -2,37 +2,9 @@
 
 #include <pthread.h>
 
-#include <chrono>
+#include "runtime/spin.h"
 
 namespace piton {
-namespace {
-
-// Longer than the engine's work between two steps, so that threads sleep only when it is idle.
-constexpr auto kPatience = std::chrono::milliseconds(2);
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-// Yields between bursts, because the API server may be waiting for this core.
-template <class Condition>
-bool spin_until(const Condition& holds) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  do {
-    for (int spin = 0; spin < 256; ++spin) {
-      if (holds()) return true;
-      relax();
-    }
-    std::this_thread::yield();
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
-}
-
-}  // namespace
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {

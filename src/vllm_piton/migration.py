@@ -10,14 +10,6 @@ from vllm_piton.errors import StartupError
 # Each with the feature that it turns on.
 UNBUILT = MappingProxyType(
     {
-        "enable_flashcomm1": "sequence parallelism",
-        "enable_sp_by_pass": "sequence parallelism",
-        "enable_flashcomm2_parallel_size": "an output projection on a group of its own",
-        "finegrained_tp_config": "layers on groups of their own",
-        "enable_shared_expert_dp": "data-parallel shared experts",
-        "layer_sharding": "layer sharding",
-        "enable_matmul_allreduce": "a multiply fused with its reduction",
-        "enable_mc2_hierarchy_comm": "the hierarchical exchange between experts",
         "enable_dsa_cp": "context parallelism for sparse attention",
         "recompute_scheduler_enable": "recomputing on a decode server",
     }
@@ -38,16 +30,13 @@ VARIABLES = MappingProxyType(
 )
 
 
-def _is_on(value: object) -> bool:
-    return any(map(_is_on, value.values())) if isinstance(value, Mapping) else bool(value)
-
-
 def _from_variables() -> dict[str, int]:
     given = {name: value for name in VARIABLES if (value := os.environ.get(name, "").strip())}
     for name, value in given.items():
         if not value.isdecimal():
             raise StartupError(f"{name} is {value!r}. Set it to a number, or unset it.")
-    return {VARIABLES[name]: int(value) for name, value in given.items()}
+    numbers = {VARIABLES[name]: int(value) for name, value in given.items()}
+    return {key: bool(n) if key.startswith("enable_") else n for key, n in numbers.items()}
 
 
 def origin_of(key: str, given: Mapping[str, Any]) -> str:
@@ -60,7 +49,7 @@ def translated(given: Mapping[str, Any]) -> dict[str, Any]:
     """Piton's own settings, of those given and those that variables stand for."""
     settings = {**_from_variables(), **given}
     for key, feature in UNBUILT.items():
-        if _is_on(settings.get(key)):
+        if settings.get(key):
             raise StartupError(
                 f"Piton does not support {feature} yet, but {origin_of(key, given)} sets {key}. "
                 "Leave it out."

@@ -10,6 +10,7 @@ from vllm_piton import migration
 from vllm_piton.errors import StartupError
 
 Ratio = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=0)]
 
 
 class _Section(BaseModel):
@@ -43,8 +44,32 @@ class Prefetching(_Section):
     prefetch_ratio: PrefetchRatios = PrefetchRatios()
 
 
+class OwnGroups(_Section):
+    """Among how many data-parallel ranks each kind of layer is cut. 0 and 1 cut nothing."""
+
+    lmhead_tensor_parallel_size: Count = 0
+    embedding_tensor_parallel_size: Count = 0
+    oproj_tensor_parallel_size: Count = 0
+    mlp_tensor_parallel_size: Count = 0
+    olora_tensor_parallel_size: Count = 0
+
+
+Purpose = Literal[
+    "tensor", "data", "pipeline", "balancing", "head", "embedding", "o_proj", "o_proj_rows", "mlp",
+    "layer_sharding",
+]  # fmt: skip
+
+
 class Settings(_Section):
     enable_graph_mode: bool | None = None
+
+    enable_flashcomm1: bool = False
+    enable_sp_by_pass: bool = False
+    finegrained_tp_config: OwnGroups = OwnGroups()
+    enable_flashcomm2_parallel_size: Count = 0
+    enable_shared_expert_dp: bool = False
+    layer_sharding: list[str] | None = None
+    enable_matmul_allreduce: bool = False
 
     cpu_instruction_set: Literal[
         "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"
@@ -57,6 +82,12 @@ class Settings(_Section):
     multistream_overlap_shared_expert: bool = True
     enable_cpu_binding: bool = True
     npu_graph_sizes: list[Annotated[int, Field(ge=1, le=4096)]] | None = None
+    enable_mc2_hierarchy_comm: bool = False
+    hccl_buffer_megabytes: dict[Purpose, Annotated[int, Field(ge=1)]] = {}
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.enable_flashcomm1 or self.enable_sp_by_pass or self.enable_shared_expert_dp
 
     def notes_on(self, keys: Iterable[str], device: str) -> list[str]:
         """For those of another device's settings that were given."""
@@ -70,7 +101,12 @@ NPU_SETTINGS = (
     "multistream_overlap_shared_expert",
     "enable_cpu_binding",
     "npu_graph_sizes",
+    "enable_mc2_hierarchy_comm",
+    "hccl_buffer_megabytes",
 )
+# No setting, but a note from the front end to the workers: vLLM tells the engines of a dense model
+# that each is the only one.
+ENGINES_ON_HOST = "_engines_on_host"
 
 
 def _require_known(given: Mapping[str, Any], section: type[_Section], prefix: str = "") -> None:
@@ -91,6 +127,7 @@ def parse_settings(given: object) -> Settings:
     if not isinstance(given, Mapping):
         raise StartupError(f"--additional-config must be a JSON object, not {given!r}.")
     own = migration.translated(given)
+    own.pop(ENGINES_ON_HOST, None)
     _require_known(own, Settings)
     try:
         return Settings(**own)

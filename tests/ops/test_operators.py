@@ -10,7 +10,8 @@ from tests.support.kernels import cpu
 from vllm_piton import ops
 
 OPERATORS = [each for each in vars(ops).values() if isinstance(each, ops.Operator)]
-OPERATORS.remove(ops.device_print)
+# The collectives need other ranks, and have tests of their own.
+OPERATORS = [each for each in OPERATORS if each not in (ops.device_print, *ops.COLLECTIVES)]
 
 
 def arguments(operator):
@@ -28,7 +29,8 @@ def arguments(operator):
     return {
         ops.linear: (x, weight, None, 6, torch.float16),
         ops.gated_linear: (x, weight, None, 6, "silu"),
-        ops.embedding: (rows, weight, 6, 8, torch.float32),
+        ops.embedding: (rows, weight, 6, 8, torch.float32, 1),
+        ops.assign: (rows.int()[:, None], rows.int()[:, None], rows[:, None], rows.clone()),
         ops.activation: (x, "gelu"),
         ops.gated_activation: (x, "silu"),
         ops.rms_norm: (x, None, 1e-5),

@@ -28,15 +28,27 @@ class ModelInputs(NamedTuple):
     token_ids: torch.Tensor
     positions: torch.Tensor
     groups: list[GroupInputs]
+    # [rows, 1]: each row's position, or -1 for padding.
+    keys: torch.Tensor | None
 
 
 class InputBuffers:
     """Holds nothing from one step to the next: each `fill` writes all that its step reads."""
 
     def __init__(
-        self, max_rows: int, max_requests: int, groups: Sequence[GroupShape], device: torch.device
+        self,
+        max_rows: int,
+        max_requests: int,
+        groups: Sequence[GroupShape],
+        device: torch.device,
+        decoding_rows: int = 0,
+        keyed: bool = False,
     ) -> None:
-        self.groups = groups
+        """Up to `decoding_rows`, padding looks like decoding, so that a device's graph holds."""
+        self.groups, self._decoding_rows = groups, decoding_rows
+        self._block_size = min((group.block_size for group in groups), default=max_rows)
+        max_requests += max(decoding_rows, -(-max_rows // self._block_size))
+        self._keys = Column("q", max_rows, device) if keyed else None
         self._token_ids = Column("q", max_rows, device)
         self._positions = Column("q", max_rows, device)
         # Attention takes these two on the host.
@@ -44,25 +56,32 @@ class InputBuffers:
         self._seq_lens = Column("i", max_requests)
         self._slots = [Column("q", max_rows, device) for _ in groups]
         self._tables = [Column("i", max_requests * group.max_blocks, device) for group in groups]
+        self._by_row = [self._token_ids, self._positions, *self._slots, *filter(None, [self._keys])]
 
     def fill(self, step: Step, rows: int) -> None:
-        """Each row beyond the step's is a request that reads the null block and writes to none."""
+        """The rows beyond the step's are requests that read the null block and write to none."""
         spans, padding = step.spans, rows - step.rows
+        length = 1 if rows <= self._decoding_rows else self._block_size
+        idle = range(step.rows, rows, length)
         positions = [range(s.first_position, s.first_position + len(s.tokens)) for s in spans]
         self._token_ids.write(chain(*(span.tokens for span in spans), [0] * padding))
         self._positions.write(chain(*positions, [0] * padding))
-        self._query_starts.write([*(s.first_row for s in spans), *range(step.rows, rows + 1)])
-        self._seq_lens.write([own.stop for own in positions] + [1] * padding)
+        self._query_starts.write([*(s.first_row for s in spans), *idle, rows])
+        self._seq_lens.write(
+            [own.stop for own in positions] + [min(length, rows - i) for i in idle]
+        )
+        if self._keys:
+            self._keys.write(chain(*positions, [-1] * padding))
         for group, (size, max_blocks) in enumerate(self.groups):
             slots: list[int] = []
             for index, (span, own) in enumerate(zip(spans, positions, strict=True)):
                 blocks = span.request.blocks[group]
                 self._tables[group].write(blocks, at=index * max_blocks)
                 slots += (blocks[position // size] * size + position % size for position in own)
-            for index in range(len(spans), len(spans) + padding):
+            for index in range(len(spans), len(spans) + len(idle)):
                 self._tables[group].write([0], at=index * max_blocks)
             self._slots[group].write(slots + [-1] * padding)
-        self._send(rows, len(spans) + padding)
+        self._send(rows, len(spans) + len(idle))
 
     def fill_idle(self, rows: int) -> None:
         """One request of a few rows, which reads the null block and writes to none."""
@@ -70,13 +89,15 @@ class InputBuffers:
         self._positions.write([0] * rows)
         self._query_starts.write([0, rows])
         self._seq_lens.write([rows])
+        if self._keys:
+            self._keys.write([-1] * rows)
         for group, slots, table in zip(self.groups, self._slots, self._tables, strict=True):
             slots.write([-1] * rows)
             table.write([0] * group.max_blocks)
         self._send(rows, 1)
 
     def _send(self, rows: int, requests: int) -> None:
-        for column in (self._token_ids, self._positions, *self._slots):
+        for column in self._by_row:
             column.send(rows)
         for group, table in zip(self.groups, self._tables, strict=True):
             table.send(requests * group.max_blocks)
@@ -87,8 +108,11 @@ class InputBuffers:
             GroupInputs(slots.tensor[:rows], *shared, table.tensor.view(-1, group.max_blocks))
             for group, slots, table in zip(self.groups, self._slots, self._tables, strict=True)
         ]
-        return ModelInputs(self._token_ids.tensor[:rows], self._positions.tensor[:rows], groups)
+        keys = self._keys.tensor[:rows, None] if self._keys else None
+        return ModelInputs(
+            self._token_ids.tensor[:rows], self._positions.tensor[:rows], groups, keys
+        )
 
     def tensors(self) -> list[torch.Tensor]:
-        columns = self._token_ids, self._positions, self._query_starts, self._seq_lens
-        return [column.tensor for column in (*columns, *self._slots, *self._tables)]
+        columns = *self._by_row, self._query_starts, self._seq_lens, *self._tables
+        return [column.tensor for column in columns]

@@ -65,15 +65,21 @@ class Step:
         self.spans.append(Span(request, self.rows, start, own, range(first_draw, len(self.draws))))
         self.rows += len(own)
 
+    def advance(self) -> None:
+        """Moves on the requests that draw nothing. Their next chunk need not wait for `commit`."""
+        for span in self.spans:
+            if not span.draws:
+                span.request.computed += len(span.tokens)
+
     def commit(self, drawn: Sequence[int]) -> dict[str, list[int]]:
-        """Moves the requests on, given a token for each draw. Returns each one's new tokens.
+        """Moves the other requests on, given a token for each draw. Returns each one's new tokens.
 
         A draft is accepted when it equals the token drawn in its place.
         """
         new_tokens = {}
-        for span in self.spans:
+        for span in (each for each in self.spans if each.draws):
             request = span.request
-            if request.failure or not span.draws:
+            if request.failure:
                 request.computed += len(span.tokens)
                 continue
             drafts, count = self.draws[span.draws[-1]].drafts, 1

@@ -20,12 +20,13 @@ class Identity(NamedTuple):
 
     torch_type: str = "cpu"
     dispatch_key: str = "CPU"
-    distributed_backend: str = "gloo"
     visible_variable: str | None = None
+    # As Ray names it.
+    resource: str = "CPU"
 
 
 def identity_of(name: str) -> Identity:
-    return Identity("npu", "PrivateUse1", "hccl", VISIBLE_NPUS) if name == "ascend" else Identity()
+    return Identity("npu", "PrivateUse1", VISIBLE_NPUS, "NPU") if name == "ascend" else Identity()
 
 
 def choose_device(has_gpu: Callable[[], bool], device_files: Path = Path("/dev")) -> str:

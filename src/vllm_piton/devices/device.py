@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory
 from vllm_piton.cache.pages import PageShape, Region
@@ -19,6 +20,7 @@ class Role(Enum):
     LINEAR = auto()
     ROUTER = auto()  # Its products choose experts, so they are wanted in float32.
     TIED = auto()  # `ops.embedding` reads it too.
+    TABLE = auto()  # Only `ops.embedding` reads it.
     EXPERTS = auto()
     HEADS = auto()  # A stack for `ops.latent_attention`.
 
@@ -28,19 +30,43 @@ class Usage(NamedTuple):
 
     dtype: torch.dtype  # Of its inputs.
     role: Role = Role.LINEAR
+    # Whether its bytes will be sent to other ranks. Its form then follows from its format alone.
+    movable: bool = False
+
+
+class Seat(NamedTuple):
+    """A worker's place among those that share its host."""
+
+    index: int = 0
+    count: int = 1
+    # The card that its launcher has chosen, by the host's own numbers.
+    card: int | None = None
+
+
+ONLY_SEAT = Seat()
+
+
+class Mixture(NamedTuple):
+    """A model's experts, over the ranks that hold them."""
+
+    ranks: int
+    per_rank: int
+    top_k: int
+    width: int
 
 
 class Device(Protocol):
     torch_device: torch.device
-    distributed_backend: str
     # Whether its memory and its limits can be asked for before `claim`.
     answers_unclaimed: bool
     # In tokens, if the device wants another than vLLM's.
     default_block_size: int | None
     # The most bytes that one layer's cache can have, if there is a limit.
     largest_layer_cache: int | None
-    # The most memory that the kernels take for their own use.
-    scratch_bytes: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most memory that the kernels take for their own use."""
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -55,8 +81,17 @@ class Device(Protocol):
     def advice(self) -> list[str]:
         """What about this machine holds the device back, and how to change it."""
 
-    def claim(self, index: int = 0) -> None:
-        """Prepares this process to serve on the device, as that one of this host's workers."""
+    def claim(self, seat: Seat = ONLY_SEAT) -> None:
+        """Prepares this process to serve on the device."""
+
+    def collective_backend(self, purpose: str) -> tuple[str, Any]:
+        """torch.distributed's back end for such a group, and its options."""
+
+    def connect(self, group: ProcessGroup) -> None:
+        """Prepares the collectives of a new group. All its ranks call this together."""
+
+    def all_to_all_rows(self, mixture: Mixture) -> range:
+        """The row counts of one rank for which `ops.spread_experts` is the better exchange."""
 
     def memory(self) -> Memory: ...
 
@@ -65,6 +100,9 @@ class Device(Protocol):
 
     def pack_weight(self, matrix: Matrix, usage: Usage) -> list[torch.Tensor]:
         """A matrix or a stack on the host, as the operators take it. Its content may be lost."""
+
+    def by_expert(self, weight: list[torch.Tensor], count: int) -> list[torch.Tensor]:
+        """Views of all that a movable stack holds for each of its `count` matrices, in rows."""
 
     def graph_sizes(self, most_rows: int) -> list[int]:
         """The row counts to offer `Replay.specialize`, if steps mostly have up to `most_rows`."""

@@ -1,9 +1,12 @@
 """The cores, the memory and the cards that Linux shows this process."""
 
 import os
+import re
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from vllm_piton.cache.budget import Memory
 
@@ -21,19 +24,42 @@ def _fields(path: Path) -> dict[str, int]:
     return {line[0].rstrip(":"): int(line[1]) for line in lines}
 
 
+class Core(NamedTuple):
+    node: int
+    cpus: list[int]
+
+
 @dataclass(frozen=True)
 class Host:
     root: Path = Path("/")
 
+    def identity(self) -> tuple[str, ...]:
+        """Equal for the processes that compete for the same cores."""
+        boot = _read(self.root / "proc/sys/kernel/random/boot_id") or socket.gethostname()
+        return boot, str(sorted(os.sched_getaffinity(0)))
+
+    def physical_cores(self) -> list[Core]:
+        """Those in this thread's affinity, by NUMA node. A core's second thread adds nothing."""
+        cores: dict[str, Core] = {}
+        for cpu in sorted(os.sched_getaffinity(0)):
+            folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
+            node = next((int(each.name[4:]) for each in folder.glob("node[0-9]*")), 0)
+            siblings = _read(folder / "topology/thread_siblings_list") or str(cpu)
+            cores.setdefault(siblings, Core(node, [])).cpus.append(cpu)
+        return sorted(cores.values())
+
     def cores(self) -> int:
-        """The physical cores in this thread's affinity. A core's second thread adds nothing."""
-        cpus = self.root / "sys/devices/system/cpu"
-        return len(
-            {
-                _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-                for cpu in os.sched_getaffinity(0)
-            }
-        )
+        return len(self.physical_cores())
+
+    def node_bytes(self, node: int) -> int | None:
+        text = _read(self.root / f"sys/devices/system/node/node{node}/meminfo")
+        found = re.search(r"MemTotal:\s+(\d+)", text)
+        return int(found[1]) * 1024 if found else None
+
+    def own_bytes(self) -> int:
+        """What this process holds that no file backs."""
+        found = re.search(r"RssAnon:\s+(\d+)", _read(self.root / "proc/self/status"))
+        return int(found[1]) * 1024 if found else 0
 
     def cpu_quota(self) -> float | None:
         """The cores' worth of time that the container may use, if that is limited."""

@@ -13,7 +13,7 @@ from vllm_piton.graph.trace import Recorder, Survey
 from vllm_piton.graph.watch import Watcher
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
-# The inputs must have room for this many rows, even if no step has as many.
+# The inputs must have room for this many rows, or units, even if no step has as many.
 TRACE_ROWS = max(_PRIMES)
 
 

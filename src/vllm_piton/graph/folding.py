@@ -66,15 +66,18 @@ def drop_unused(graph: Graph) -> Graph:
 
 def _steps_by_row(view: View, positions: View) -> bool:
     """Whether index i of its one row dimension stays within row i of its buffer."""
+    unit = resolve(positions.shape[0], 1)
     nbytes = (
-        Rows(positions.dtype.itemsize) if view.buffer is positions.buffer else view.buffer.nbytes
+        Rows(unit * positions.dtype.itemsize)
+        if view.buffer is positions.buffer
+        else view.buffer.nbytes
     )
     dimensions = list(zip(view.shape, view.strides, strict=True))
     along_rows = [(size, stride) for size, stride in dimensions if isinstance(size, Rows)]
     return (
         isinstance(nbytes, Rows)
         and view.is_fixed
-        and along_rows == [(Rows(), nbytes.multiple // view.dtype.itemsize)]
+        and along_rows == [(Rows(unit), nbytes.multiple // unit // view.dtype.itemsize)]
     )
 
 
@@ -101,9 +104,10 @@ def _tables(
     nodes: Sequence[Node], wanted: Sequence[View], positions: View, count: int
 ) -> list[torch.Tensor]:
     assert positions.buffer.storage is not None
-    every = torch.arange(count, dtype=positions.dtype, device=positions.buffer.storage.device)
+    unit, device = resolve(positions.shape[0], 1), positions.buffer.storage.device
+    every = torch.arange(count + -count % unit, dtype=positions.dtype, device=device)
     parts: list[list[torch.Tensor]] = [[] for _ in wanted]
-    for chunk in every.split(_TABLE_CHUNK):
+    for chunk in every.view(-1, unit).split(_TABLE_CHUNK):
         storages = _evaluate(nodes, len(chunk), {positions.buffer: chunk.clone().untyped_storage()})
         for view, own in zip(wanted, parts, strict=True):
             own.append(view.tensor(len(chunk), storages[view.buffer]))
@@ -121,9 +125,9 @@ def tabulate_positions(graph: Graph, positions: View, count: int) -> Graph:
         (view, *others), nbytes = node.makes, node.makes[0].buffer.nbytes
         leaves_them = any(reader not in nodes for reader in graph.readers[view.buffer])
         if leaves_them and view.dtype.is_floating_point and not others:
-            width = resolve(nbytes, 1) // view.dtype.itemsize
+            width = resolve(nbytes, 1) // resolve(positions.shape[0], 1) // view.dtype.itemsize
             looked_up[node] = View(
-                view.buffer, view.dtype, 0, (Rows(), width), (width, int(width > 1))
+                view.buffer, view.dtype, 0, (positions.shape[0], width), (width, int(width > 1))
             )
     if not looked_up:
         return graph

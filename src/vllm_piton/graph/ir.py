@@ -11,6 +11,10 @@ from typing import Any
 
 import torch
 
+from vllm_piton import ops
+
+_COLLECTIVES = frozenset(each.overload for each in ops.COLLECTIVES)
+
 
 class NotReplayableError(Exception):
     """One plan cannot stand for the forward pass. The message says what it does."""
@@ -18,7 +22,7 @@ class NotReplayableError(Exception):
 
 @dataclass(frozen=True)
 class Rows:
-    """A multiple of the row count."""
+    """A multiple of the row count, or of the count of units if rows come several at a time."""
 
     multiple: int = 1
 
@@ -139,10 +143,14 @@ class Node:
         self.makes = [view for view in views_in(self.result) if view.buffer not in read]
 
     @property
+    def is_collective(self) -> bool:
+        return self.op in _COLLECTIVES
+
+    @property
     def is_pure(self) -> bool:
         """Whether its result is all that it does, and follows from its arguments alone."""
         random = torch.Tag.nondeterministic_seeded in self.op.tags
-        known = self.op.namespace in ("aten", "piton")
+        known = self.op.namespace in ("aten", "piton") and not self.is_collective
         return known and self.result is not None and not self.mutates and not random
 
     def call(

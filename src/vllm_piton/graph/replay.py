@@ -47,11 +47,11 @@ class Positions(NamedTuple):
     limit: int
 
 
-def _tabulated(graph: Graph, positions: Positions) -> Graph:
+def _tabulated(graph: Graph, positions: Positions, unit: int) -> Graph:
     storage = positions.tensor.untyped_storage()
     for buffer in graph.readers:
         if buffer.storage is storage:
-            view = View(buffer, positions.tensor.dtype, 0, (Rows(),), (1,))
+            view = View(buffer, positions.tensor.dtype, 0, (Rows(unit),), (1,))
             return tabulate_positions(graph, view, positions.limit)
     return graph
 
@@ -67,17 +67,26 @@ class GraphedPass:
         backend: Backend,
         positions: Positions | None = None,
         idle: Callable[[int], None] = lambda rows: None,
+        unit: int = 1,
+        rewrite: Callable[[Graph], Graph] = lambda graph: graph,
     ) -> None:
-        """The first three and `idle` are as for `capture`."""
+        """The first three and `idle` are as for `capture`. `rewrite` is the last pass.
+
+        All row counts are multiples of `unit`. The graph and its replay count in units.
+        """
+        self.unit = unit
         # The row counts that are worth padding a step to, in order.
         self.buckets: list[int] = []
-        self.holds = np.zeros(capacity, bool)
+        self.holds = np.zeros(capacity // unit, bool)
         self.why_eager: str | None = None
         self.fusions: Counter[str] = Counter()
         self.host_stages: list[Stage] = []
+        self.collectives: tuple[str, ...] = ()
         self._results: dict[int, torch.Tensor] = {}
         try:
-            graph, self.holds = capture(forward, inputs, capacity, idle)
+            graph, self.holds = capture(
+                lambda n: forward(n * unit), inputs, capacity // unit, lambda n: idle(n * unit)
+            )
         except NotReplayableError as error:
             self.why_eager = str(error)
             return
@@ -88,22 +97,26 @@ class GraphedPass:
         if not self.holds.all():
             self.why_eager = "branches on the row count"
         graph, self.fusions = fuse(
-            drop_unused(_tabulated(graph, positions) if positions else graph)
+            drop_unused(_tabulated(graph, positions, unit) if positions else graph)
         )
-        self.replay = backend.replay_of(graph, int(np.flatnonzero(self.holds)[-1]) + 1)
+        self.replay = backend.replay_of(rewrite(graph), int(np.flatnonzero(self.holds)[-1]) + 1)
         self.plan = self.replay.plan
+        self.collectives = tuple(node.name for node in self.plan.graph.nodes if node.is_collective)
         self.host_stages = [stage for stage in self.replay.stages if stage.why_on_host]
 
     def covers(self, rows: int) -> bool:
-        return rows <= len(self.holds) and self.holds[rows - 1]
+        units, rest = divmod(rows, self.unit)
+        return not rest and units <= len(self.holds) and self.holds[units - 1]
 
     def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> None:
-        if covered := list(filter(self.covers, counts)):
-            self.buckets = self.replay.specialize(covered, pad)
+        whole = {count + -count % self.unit for count in counts}
+        if covered := [rows // self.unit for rows in sorted(whole) if self.covers(rows)]:
+            kept = self.replay.specialize(covered, lambda units: pad(units * self.unit))
+            self.buckets = [units * self.unit for units in kept]
 
     def padded(self, rows: int) -> int:
         index = bisect_left(self.buckets, rows)
-        return self.buckets[index] if index < len(self.buckets) else rows
+        return self.buckets[index] if index < len(self.buckets) else rows + -rows % self.unit
 
     def __call__(self, rows: int) -> torch.Tensor:
         """The result lies in the arena, until the next call."""
@@ -111,13 +124,13 @@ class GraphedPass:
         if torch.autograd.profiler._is_profiler_enabled:
             for stage in self.replay.stages:
                 with torch.profiler.record_function(stage.name):
-                    stage.run(rows)
+                    stage.run(rows // self.unit)
         else:
-            self.replay.run(rows)
+            self.replay.run(rows // self.unit)
         return self.result(rows)
 
     def result(self, rows: int) -> torch.Tensor:
         """Where a replay of that many rows leaves its result."""
         if rows not in self._results:
-            self._results[rows] = self.plan.tensor(self.plan.graph.output, rows)
+            self._results[rows] = self.plan.tensor(self.plan.graph.output, rows // self.unit)
         return self._results[rows]

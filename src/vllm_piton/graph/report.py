@@ -14,9 +14,10 @@ from vllm_piton.graph.replay import GraphedPass, Stage
 def summary(graphed: GraphedPass) -> str:
     if not graphed.holds.any():
         return f"not replayed, because it {graphed.why_eager}"
+    rows = graphed.plan.capacity * graphed.unit
     text = (
         f"{len(graphed.replay.stages)} nodes, {len(graphed.host_stages)} on the host, "
-        f"arena {format_bytes(graphed.plan.arena.nbytes)} for {graphed.plan.capacity} rows"
+        f"arena {format_bytes(graphed.plan.arena.nbytes)} for {rows} rows"
     )
     if graphed.buckets:
         text += f", device graphs for {', '.join(map(str, graphed.buckets))} rows"

@@ -55,7 +55,9 @@ def _rotation(match: Matcher, add: Node) -> _Rotation | None:
     if not straight or not crossed or len(straight.reads) != 2 or len(crossed.reads) != 2:
         return None
     (x, cos), (swapped, sin) = straight.args, crossed.args
-    if x.shape != add.result.shape or x.shape[::2] != (1, Rows()) or len(x.shape) != 4:
+    if x.shape != add.result.shape or len(x.shape) != 4 or x.shape[0] != 1:
+        return None
+    if not isinstance(x.shape[2], Rows):
         return None
     if not _swaps_halves(match, swapped, x) or any(each.dtype != x.dtype for each in (cos, sin)):
         return None
@@ -92,7 +94,9 @@ def _lookup(match: Matcher, view: View, width: int) -> Node | None:
     if not node or len(node.args) != 2 or not match.graph.is_constant(node.args[0]):
         return None
     whole = node.result
-    fits = whole.shape == (Rows(), width) and view == whole.arranged(None, None, 0, 1)
+    fits = (
+        whole.has_rows and whole.shape[1:] == (width,) and view == whole.arranged(None, None, 0, 1)
+    )
     return node if fits else None
 
 

@@ -1,9 +1,23 @@
 """The operators. Each is defined by a plain torch reference, for which a device has a kernel."""
 
+from functools import partial
+from typing import Any
+
 from vllm_piton.ops.activation import activation, gated_activation
 from vllm_piton.ops.attention import paged_attention, rotary_write_cache, write_cache
+from vllm_piton.ops.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    combine,
+    dispatch,
+    process_group,
+    reduce_scatter,
+)
 from vllm_piton.ops.debug import device_print
-from vllm_piton.ops.experts import experts, route
+from vllm_piton.ops.experts import assign, experts, route
+from vllm_piton.ops.fused import linear_all_reduce, spread_experts
 from vllm_piton.ops.latent import cheaper_expanded_from, latent_attention
 from vllm_piton.ops.linear import GATE_MULTIPLE, embedding, gated_linear, linear
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
@@ -12,14 +26,23 @@ from vllm_piton.ops.rotary import rotary
 from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, token_weights
 
 __all__ = [
+    "COLLECTIVES",
     "GATE_MULTIPLE",
     "NO_TOKEN",
     "Kernels",
     "Operator",
     "activation",
     "add_rms_norm",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "alone",
+    "assign",
+    "broadcast",
     "cheaper_expanded_from",
+    "combine",
     "device_print",
+    "dispatch",
     "embedding",
     "experts",
     "gated_activation",
@@ -27,14 +50,33 @@ __all__ = [
     "latent_attention",
     "layer_norm",
     "linear",
+    "linear_all_reduce",
     "paged_attention",
     "penalize",
+    "process_group",
+    "reduce_scatter",
     "rms_norm",
     "rotary",
     "rotary_write_cache",
     "route",
     "sample",
+    "spread_experts",
     "token_weights",
     "use_kernels",
     "write_cache",
 ]
+
+COLLECTIVES: tuple[Operator[..., Any], ...] = (
+    *(all_gather, all_reduce, all_to_all, broadcast, combine, dispatch, reduce_scatter),
+    *(linear_all_reduce, spread_experts),
+)
+
+
+def _zeros(operator: Operator[..., Any], *args: Any) -> Any:
+    return None if (result := operator.shape(*args)) is None else result.zero_()
+
+
+def alone(kernels: Kernels) -> Kernels:
+    """With collectives that give zeros, for measuring and tracing without the other ranks."""
+    own = (each for each in COLLECTIVES if each.name in kernels or not each.composed)
+    return {**kernels, **{each.name: partial(_zeros, each) for each in own}}

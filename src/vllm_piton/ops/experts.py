@@ -44,6 +44,19 @@ def route(
     return shares * scale, chosen.int()
 
 
+@operator(like_first, mutates=["load"])
+def assign(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | None) -> Tensor:
+    """table[chosen, key % columns], with each row's key from `keys` [rows, 1], or else 0.
+
+    It is -1 where the expert or the key is. `load` [experts] counts the others.
+    """
+    keys = chosen.new_zeros(1, 1) if keys is None else keys
+    known, experts = (chosen >= 0) & (keys >= 0), chosen.clamp(min=0).long()
+    if load is not None:
+        load.index_add_(0, experts.flatten(), known.flatten().to(load.dtype))
+    return table[experts, keys % table.shape[1]].where(known, -1)
+
+
 @operator(like_first)
 def experts(
     x: Tensor,

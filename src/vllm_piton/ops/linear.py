@@ -57,15 +57,23 @@ def gated_linear(
 
 
 def _embedding_shape(
-    ids: Tensor, weight: list[Tensor], out_features: int, in_features: int, dtype: torch.dtype
+    ids: Tensor, weight: list[Tensor], count: int, in_features: int, dtype: torch.dtype, *_: object
 ) -> Tensor:
     return ids.new_empty((ids.shape[0], in_features), dtype=dtype)
 
 
 @operator(_embedding_shape)
 def embedding(
-    ids: Tensor, weight: list[Tensor], out_features: int, in_features: int, dtype: torch.dtype
+    ids: Tensor,
+    weight: list[Tensor],
+    out_features: int,
+    in_features: int,
+    dtype: torch.dtype,
+    first: int | None,
 ) -> Tensor:
-    """The weight's rows `ids`, for an embedding that is tied to the head."""
+    """The weight's rows `ids`. A part of a table starts at `first`, and has zeros for other ids."""
     matrix = weight[0] if len(weight) == 1 else QuantizedMatrix.from_tensors(weight).dequantized()
-    return matrix[ids].to(dtype)
+    if first is None:
+        return matrix[ids].to(dtype)
+    own = (ids - first).clamp(0, out_features - 1)
+    return matrix[own].where((own == ids - first)[:, None], 0).to(dtype)

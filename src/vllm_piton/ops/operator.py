@@ -32,7 +32,9 @@ def use_kernels(kernels: Kernels) -> Iterator[None]:
 class Operator(Generic[Arguments, Result]):
     """`torch.ops.piton.<name>`, with the signature and the meaning of its reference.
 
-    `shape` takes the same arguments, and returns the results without their values.
+    `shape` takes the same arguments, and returns the results without their values. The reference
+    of a `composed` one only calls other operators, and a plan holds those unless the device has a
+    kernel for the whole.
     """
 
     def __init__(
@@ -40,16 +42,20 @@ class Operator(Generic[Arguments, Result]):
         reference: Callable[Arguments, Result],
         shape: Callable[..., Any],
         mutates: Sequence[str],
+        composed: bool,
     ) -> None:
         self.name = reference.__name__
         self.reference = reference
         self.shape = shape
+        self.composed = composed
         _library.define(self.name + torch.library.infer_schema(reference, mutates_args=mutates))
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"piton::{self.name}", shape, lib=_library)
         self.overload = getattr(torch.ops.piton, self.name).default
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if self.composed and self.name not in (_kernels.get() or {}):
+            return self.reference(*args, **kwargs)
         return self.overload(*args, **kwargs)
 
     def _run(self, *args: Any) -> Any:
@@ -65,6 +71,8 @@ def like_first(x: torch.Tensor, *_: object) -> torch.Tensor:
 
 
 def operator(
-    shape: Callable[..., Any] = _no_result, mutates: Sequence[str] = ()
+    shape: Callable[..., Any] = _no_result,
+    mutates: Sequence[str] = (),
+    composed: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Operator[Arguments, Result]]:
-    return lambda reference: Operator(reference, shape, mutates)
+    return lambda reference: Operator(reference, shape, mutates, composed)

@@ -36,16 +36,16 @@ def _place(
     bias: Tensor,
 ) -> None:
     """Each element goes where the model put its row of the weight."""
-    for parameter, rows, own_rows in weight.places:
+    for parameter, rows, block in weight.places:
         module, name = owners[parameter]
         name = name.replace("weight", "bias")
         if getattr(module, name, None) is None:
             if not bias.any():
                 continue
             _add_bias(module, name, parameter, stored)
-        getattr(module, name).data.view(-1)[rows.start : rows.stop] = bias[
-            own_rows.start : own_rows.stop
-        ]
+        # Of the ranks whose products are added up, only the first has it.
+        own = 0 if block.columns.start else bias[block.rows.start : block.rows.stop]
+        getattr(module, name).data.view(-1)[rows.start : rows.stop] = own
     if not weight.places and bias.any():
         raise _no_place(stored)
 

@@ -16,6 +16,7 @@ from vllm_piton.cache.budget import Demand, cache_bytes, require_room_for_weight
 from vllm_piton.cache.pages import PageShape
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.layout import layout_of
 from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.quant.files import Checkpoint
 
@@ -64,10 +65,12 @@ def is_of_draft_layer(model: ModelConfig, tensor: str) -> bool:
 def check_fit(config: VllmConfig, device: Device) -> None:
     """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
     device.page_bytes(_typical_page(config))
-    memory, weights, model = device.memory(), _least_weight_bytes(config), config.model_config
+    memory, model = device.memory(), config.model_config
+    weights = _least_weight_bytes(config) // layout_of(config).size
     require_room_for_weights(weights, memory)
     cache, may_shorten = config.cache_config, model.original_max_model_len == -1
-    elements = model.get_head_size() * (1 if model.use_mla else 2 * model.get_total_num_kv_heads())
+    heads = model.get_num_kv_heads(config.parallel_config)
+    elements = model.get_head_size() * (1 if model.use_mla else 2 * heads)
     # A quantized checkpoint may bring scales for an int8 cache.
     maybe_int8 = cache.cache_dtype.startswith("int8") or format_of(model)
     width = elements * (1 if maybe_int8 else dtype_of(config).itemsize)

@@ -1,11 +1,12 @@
 """Refuses a load that left part of a weight unwritten, or part of a tensor unread."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable
 
 from torch import nn
 
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.placement import Placement, Write, overlap
 
 Fault = Callable[[str, str], StartupError]
@@ -16,7 +17,6 @@ def require_complete(
     placement: Placement,
     listed: Container[str],
     where: str,
-    fault: Fault,
 ) -> None:
     """The model says that it loaded the `listed` parameters, perhaps without a copy."""
     names: dict[nn.Parameter, list[str]] = defaultdict(list)
@@ -31,11 +31,20 @@ def require_complete(
         if (hole := _first_hole(writes, parameter.numel())) is not None:
             raise _incomplete(own[0], parameter, hole, writes, where)
 
-    for source in placement.sources.values():
-        if 0 < source.copied < source.shape.numel() and not source.transformed:
-            raise fault(
-                source.name, f"has the shape {list(source.shape)}, more than the model takes"
-            )
+
+def require_used_whole(placement: Placement, stage: Peers, fault: Fault) -> None:
+    """By the ranks of the stage between them."""
+    sizes = {name: source.shape.numel() for name, source in placement.sources.items()}
+    # What the model's code has computed with counts as used.
+    parts = {
+        name: sizes[name] if source.transformed else source.copied
+        for name, source in placement.sources.items()
+        if source.transformed or 0 < source.copied < sizes[name]
+    }
+    used: Counter[str] = sum(map(Counter, stage.gathered(parts)), Counter())
+    for name in (each for each in parts if used[each] < sizes[each]):
+        shape = list(placement.sources[name].shape)
+        raise fault(name, f"has the shape {shape}, more than the model takes")
 
 
 def _first_hole(writes: Iterable[Write], size: int) -> int | None:

@@ -6,17 +6,19 @@ from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
 
 from vllm_piton import migration
-from vllm_piton.devices import open_device
+from vllm_piton.devices import identity_of, open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import check_fit
-from vllm_piton.plugin.features import refuse_unbuilt
+from vllm_piton.plugin.features import refuse_conflicts, refuse_unbuilt
+from vllm_piton.plugin.layout import check_layout, layout_of
 from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.quantization import check_quantization
 from vllm_piton.plugin.selection import chosen_device
-from vllm_piton.settings import parse_settings
+from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
-_WORKER = "vllm_piton.plugin.worker.PitonWorker"
+_WORKER, _RANK = "vllm_piton.plugin.worker.PitonWorker", "vllm_piton.plugin.rank.PitonRank"
+_OWN_EXCHANGE: Any = "naive"
 _SCHEDULERS = "vllm_piton.plugin.scheduler"
 
 
@@ -31,25 +33,34 @@ def configure(config: VllmConfig) -> None:
     config.compilation_config.custom_ops = ["all"]
     config.compilation_config.ir_enable_torch_wrap = False
     config.quant_config = None
+    asked_exchange = config.parallel_config.all2all_backend
+    # With most others, vLLM's models split their rows in a way that is wrong for a step of one.
+    config.parallel_config.all2all_backend = _OWN_EXCHANGE
     # vLLM also builds configurations without a model, and checks each one again in every process.
-    if config.model_config is None or config.parallel_config.worker_cls == _WORKER:
+    if config.model_config is None or config.parallel_config.worker_cls in (_WORKER, _RANK):
         return
 
     device = device_of(config)
     refuse_unbuilt(config)
+    settings = parse_settings(config.additional_config)
+    check_layout(config, settings)
     check_quantization(config)
     cache = config.cache_config
     if device.default_block_size and not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True
     _choose_graph_mode(config, device)
+    refuse_conflicts(config, settings)
     _choose_scheduler(config)
+    _choose_executor(config)
     if config.parallel_config.worker_cls == "auto":
         # Only on this first pass: by a later one, the weights have taken their memory.
         if device.answers_unclaimed:
             check_fit(config, device)
         for note in migration.notes(_given(config)):
             logger.warning("%s", note)
-        config.parallel_config.worker_cls = _WORKER
+        if asked_exchange not in (_OWN_EXCHANGE, "allgather_reducescatter"):
+            logger.warning("--all2all-backend has no effect: Piton chooses by the size of a step.")
+        config.parallel_config.worker_cls = _RANK if layout_of(config).size > 1 else _WORKER
 
 
 def _given(config: VllmConfig) -> dict[str, Any]:
@@ -73,6 +84,21 @@ def _choose_graph_mode(config: VllmConfig, device: Device) -> None:
     largest = config.compilation_config.max_cudagraph_capture_size
     if (sizes or largest) and (offered := device.graph_sizes(largest or 1)):
         config.additional_config = {"npu_graph_sizes": sizes or offered} | _given(config)
+
+
+def _choose_executor(config: VllmConfig) -> None:
+    sizes = config.parallel_config
+    if (
+        sizes.distributed_executor_backend == "ray"
+        and identity_of(chosen_device()).resource == "CPU"
+    ):
+        from vllm_piton.plugin.ray import CoreExecutor
+
+        sizes.distributed_executor_backend = CoreExecutor
+    if not config.model_config.is_moe and sizes.data_parallel_size_local > 1:
+        config.additional_config = _given(config) | {
+            ENGINES_ON_HOST: sizes.data_parallel_size_local
+        }
 
 
 def _choose_scheduler(config: VllmConfig) -> None:

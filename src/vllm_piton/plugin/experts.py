@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm_piton import ops
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.experts import ExpertExchange
 from vllm_piton.quant.matrix import Matrix, with_rows
 
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
@@ -103,12 +105,23 @@ class MoERunner(moe_runner.MoERunner):
         return lambda x, logits, shared, ids, *_: self._forward_impl(x, logits, shared, ids)
 
 
+class ExpertInputs(NamedTuple):
+    """What a step tells the experts that lie on several ranks."""
+
+    keys: Tensor | None
+    all_to_all: bool
+
+
 class PackedExperts(FusedMoEMethodBase):
+    exchange: ExpertExchange | None = None
+
     def __init__(self, layer: RoutedExperts, gate_up: Matrix, down: Matrix, device: Device) -> None:
         super().__init__(layer.moe_config)
         self._gate = _gate_of(layer)
         self._count, _, self._inner = down.shape
-        usage = Usage(layer.params_dtype, Role.EXPERTS)
+        usage = Usage(
+            layer.params_dtype, Role.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb
+        )
         self.weights = [
             device.pack_weight(each, usage) for each in (with_rows(gate_up, self._in_halves), down)
         ]
@@ -137,7 +150,7 @@ class PackedExperts(FusedMoEMethodBase):
     ) -> Tensor:
         """The runner adds the shared experts."""
         gate_up, down = self.weights
-        return ops.experts(
+        arguments: Any = (
             x,
             topk_weights.to(torch.float32).contiguous(),
             topk_ids.to(torch.int32).contiguous(),
@@ -151,6 +164,15 @@ class PackedExperts(FusedMoEMethodBase):
             self._gate.limit,
             self._gate.shift,
         )
+        if not self.exchange:
+            return ops.experts(*arguments)
+        keys, all_to_all = get_forward_context().additional_kwargs["experts"]
+        exchange = self.exchange.by_all_to_all if all_to_all else self.exchange.by_all_gather
+        return exchange(keys, *arguments)
+
+    def by_expert(self, device: Device) -> list[Tensor]:
+        stacks = (part for each in self.weights for part in device.by_expert(each, self._count))
+        return [*stacks, *(b.data for b in (self._gate_up_bias, self._down_bias) if b is not None)]
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
         """It takes over a layer that has them."""

@@ -38,7 +38,8 @@ def explain(model: str, flags: list[str], context: int) -> str:
     parser: Any = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="piton explain MODEL"))
     arguments = EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
     engine: Any = LLMEngine.from_engine_args(arguments)
-    (lines,) = engine.collective_rpc(lambda wrapper: list(_describe(wrapper.worker, context)))
+    # Every rank times its plan, since they make its collectives together.
+    lines, *_ = engine.collective_rpc(lambda wrapper: list(_describe(wrapper.worker, context)))
     return "\n".join(lines)
 
 
@@ -65,14 +66,16 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
             continue
         timings = {}
         steps = (
-            {"decode": 1, f"prefill of {context}": context} if name == "body" else {"one row": 1}
+            {"one row": 1} if name == "head" else {"decode": 1, f"prefill of {context}": context}
         )
         for title, rows in steps.items():
-            if graphed.covers(rows):
+            mode, padded = forward.padded(rows)[0], rows + -rows % graphed.unit
+            if name in ("head", mode.name) and graphed.covers(padded):
                 request = Request(
                     "", array("i", prompt), context, context - rows, blocks, SamplingOptions()
                 )
-                forward.inputs.fill(Step([(request, rows, ())]), rows)
-                with ops.use_kernels(worker.hardware.kernels), forward.context(rows):
-                    timings[title] = report.seconds_by_name(graphed.replay.stages, rows, _ROUNDS)
+                forward.inputs.fill(Step([(request, rows, ())]), padded)
+                stages, units = graphed.replay.stages, padded // graphed.unit
+                with ops.use_kernels(worker.hardware.kernels), forward.context(mode, padded):
+                    timings[title] = report.seconds_by_name(stages, units, _ROUNDS)
         yield from report.details(graphed, timings)

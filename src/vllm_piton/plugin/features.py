@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.layout import layout_of
+from vllm_piton.settings import Settings, parse_settings
 
 
 class Refusal(NamedTuple):
@@ -18,29 +21,40 @@ _PLAIN = "Choose a decoder-only text model with causal attention"
 
 NOT_BUILT = (
     Refusal(
-        "tensor parallelism",
-        "Leave out `--tensor-parallel-size`: one process uses every core",
-        lambda c: c.parallel_config.tensor_parallel_size > 1,
-    ),
-    Refusal(
-        "pipeline parallelism",
-        "Leave out `--pipeline-parallel-size`",
-        lambda c: c.parallel_config.pipeline_parallel_size > 1,
-    ),
-    Refusal(
-        "data parallelism",
-        "Leave out `--data-parallel-size`",
-        lambda c: c.parallel_config.data_parallel_size > 1,
-    ),
-    Refusal(
         "context parallelism",
-        "Leave out `--prefill-context-parallel-size`",
-        lambda c: c.parallel_config.prefill_context_parallel_size > 1,
+        "Leave out `--prefill-context-parallel-size` and `--decode-context-parallel-size`",
+        lambda c: (
+            c.parallel_config.prefill_context_parallel_size > 1
+            or c.parallel_config.decode_context_parallel_size > 1
+        ),
     ),
     Refusal(
-        "the Ray executor",
-        "Leave out `--distributed-executor-backend`",
-        lambda c: c.parallel_config.distributed_executor_backend == "ray",
+        "ranks that come and go",
+        "Leave out `--enable-elastic-ep` and `--enable-fault-tolerance`",
+        lambda c: c.parallel_config.enable_elastic_ep or c.parallel_config.enable_fault_tolerance,
+    ),
+    Refusal(
+        "micro-batches",
+        "Leave out `--enable-dbo` and `--ubatch-size`",
+        lambda c: c.parallel_config.use_ubatching,
+    ),
+    Refusal(
+        "sampling on several ranks",
+        "Leave out `--enable-batch-sharded-sampling`, and use `mp` or `ray` as the executor",
+        lambda c: (
+            c.parallel_config.enable_batch_sharded_sampling
+            or (
+                c.parallel_config.distributed_executor_backend == "external_launcher"
+                and c.parallel_config.world_size > 1
+            )
+        ),
+    ),
+    Refusal(
+        "a group for `olora`",
+        "Leave out `olora_tensor_parallel_size`",
+        lambda c: (
+            parse_settings(c.additional_config).finegrained_tp_config.olora_tensor_parallel_size
+        ),
     ),
     Refusal(
         "other cache types",
@@ -133,3 +147,71 @@ def refuse_unbuilt(config: VllmConfig) -> None:
     for feature, way_out, applies in NOT_BUILT:
         if applies(config):
             raise StartupError(f"Piton does not support {feature} yet. {way_out}.")
+
+
+class Conflict(NamedTuple):
+    feature: str
+    other: str
+    reason: str
+    applies: Callable[[VllmConfig, Settings], object]
+
+
+_SEQUENCE = "sequence parallelism"
+
+CONFLICTS = (
+    Conflict(
+        _SEQUENCE,
+        "`--tensor-parallel-size 1`",
+        "It shares out the rows among the tensor-parallel ranks",
+        lambda c, s: s.sequence_parallel and c.parallel_config.tensor_parallel_size == 1,
+    ),
+    Conflict(
+        _SEQUENCE,
+        "`--enforce-eager`",
+        "It is a pass over the graph",
+        lambda c, s: s.sequence_parallel and c.model_config.enforce_eager,
+    ),
+    Conflict(
+        "`enable_matmul_allreduce`",
+        f"{_SEQUENCE} or `--tensor-parallel-size 1`",
+        "No all-reduce is left to fuse",
+        lambda c, s: (
+            s.enable_matmul_allreduce
+            and (s.sequence_parallel or c.parallel_config.tensor_parallel_size == 1)
+        ),
+    ),
+    Conflict(
+        "`enable_flashcomm2_parallel_size`",
+        "`oproj_tensor_parallel_size`",
+        "Each gives the output projection a group",
+        lambda c, s: (
+            s.enable_flashcomm2_parallel_size and s.finegrained_tp_config.oproj_tensor_parallel_size
+        ),
+    ),
+    Conflict(
+        "`VLLM_BATCH_INVARIANT`",
+        "a mixture of experts on several ranks of a stage",
+        "The order of its sums depends on the step",
+        lambda c, s: (
+            envs.VLLM_BATCH_INVARIANT and c.model_config.is_moe and layout_of(c).stage_size > 1
+        ),
+    ),
+    Conflict(
+        "`enable_mc2_hierarchy_comm`",
+        "a layout whose rows never go by all-to-all",
+        f"That takes `--enable-expert-parallel`, and data or {_SEQUENCE}",
+        lambda c, s: s.enable_mc2_hierarchy_comm and not layout_of(c).may_spread_rows(s),
+    ),
+    Conflict(
+        "`weight_prefetch_config`",
+        "`layer_sharding`",
+        "A weight cannot be fetched while it arrives",
+        lambda c, s: s.weight_prefetch_config.enabled and s.layer_sharding,
+    ),
+)
+
+
+def refuse_conflicts(config: VllmConfig, settings: Settings) -> None:
+    for feature, other, reason, applies in CONFLICTS:
+        if applies(config, settings):
+            raise StartupError(f"Piton cannot run {feature} with {other}. {reason}.")

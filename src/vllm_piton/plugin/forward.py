@@ -1,6 +1,5 @@
 """Runs vLLM's model code on a step, or replays it."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,23 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.forward_context import set_forward_context
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_piton.batch.column import Column
+from vllm_piton import ops
 from vllm_piton.batch.inputs import InputBuffers
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.device import Device
+from vllm_piton.errors import StartupError
 from vllm_piton.graph.capture import TRACE_ROWS
 from vllm_piton.graph.replay import GraphedPass, Positions
+from vllm_piton.parallel.modes import Mode
+from vllm_piton.parallel.peers import Peers
+from vllm_piton.parallel.relay import Pipe
 from vllm_piton.plugin import cache
+from vllm_piton.plugin.experts import ExpertInputs
+from vllm_piton.plugin.head import Head
+from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.stage import Stage, step_context
 from vllm_piton.sampling.scores import PROMPT_ROWS
-
-
-def _call(model: nn.Module, token_ids: Tensor, positions: Tensor) -> Tensor:
-    return model(
-        input_ids=token_ids, positions=positions, intermediate_tensors=None, inputs_embeds=None
-    )
 
 
 def most_draws(config: VllmConfig) -> int:
@@ -34,97 +34,146 @@ def most_draws(config: VllmConfig) -> int:
 
 
 @torch.no_grad()
-def worst_step_bytes(config: VllmConfig, device: Device, model: nn.Module) -> int:
-    most_rows = config.scheduler_config.max_num_batched_tokens
-    zeros = torch.zeros(most_rows, dtype=torch.int64, device=device.torch_device)
-    with set_forward_context(None, config):
-        temporaries = device.peak_bytes(lambda n: _call(model, zeros[:n], zeros[:n]), most_rows)
+def worst_step_bytes(
+    config: VllmConfig, device: Device, model: nn.Module, partition: Partition
+) -> int:
+    capacity = partition.modes[-1].most_rows
+    zeros = torch.zeros(capacity, dtype=torch.int64, device=device.torch_device)
+    stage, padding = Stage(config, model, partition.ranks, capacity, zeros.device), zeros - 1
+
+    def run(mode: Mode, units: int) -> None:
+        rows = units * mode.unit
+        with step_context(config, None, ExpertInputs(padding[:rows, None], mode.all_to_all)):
+            stage(zeros[:rows], zeros[:rows])
+
+    with ops.use_kernels(ops.alone(device.kernels)):
+        temporaries = sum(
+            device.peak_bytes(partial(run, mode), mode.most_rows // mode.unit)
+            for mode in partition.modes
+        )
     logits = most_draws(config) * config.model_config.get_vocab_size() * 4
     # Cosines and sines for every position, apart and joined. A latent head's width covers those,
     # and one head's expanded keys and values too.
     model_config = config.model_config
     widths = model_config.get_head_size() * (1 if model_config.use_mla else 4)
-    tables = model_config.max_model_len * widths * 4
+    tables = model_config.max_model_len * widths * 4 * len(partition.modes)
+    # What the stage receives, and what is on its way to the next.
+    passed = (
+        2 * capacity * model_config.get_hidden_size() * 4 * (partition.ranks.layout.pipeline - 1)
+    )
     # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
     # the sampler and users' processors hold up to five copies of the logits between them.
-    return 2 * temporaries + 5 * logits + tables + device.scratch_bytes
+    return 2 * temporaries + 5 * logits + tables + passed + device.scratch_bytes
 
 
 class Forward:
-    """The model's two passes: from tokens to hidden states, and from some of those to logits."""
+    """The model's body, from tokens to hidden states, on this rank's stage."""
 
-    def __init__(self, config: VllmConfig, device: Device, model: Any, plan: KVCacheConfig) -> None:
-        self._config, self._device, self._model = config, device, model
+    def __init__(
+        self,
+        config: VllmConfig,
+        device: Device,
+        model: nn.Module,
+        plan: KVCacheConfig,
+        partition: Partition,
+    ) -> None:
+        self._config, self._device, self._partition = config, device, partition
         self._groups = cache.layer_groups(config, plan)
-        scheduling = config.scheduler_config
+        ranks, scheduling = partition.ranks, config.scheduler_config
         decoding = scheduling.max_num_seqs * (1 + config.num_speculative_tokens)
         sizes = device.graph_sizes(min(decoding, scheduling.max_num_batched_tokens))
         # Attention may count a block for each row of padding, and want no more than there are.
-        self._graph_sizes = [size for size in sizes if size <= plan.num_blocks]
+        self._graph_sizes = ranks.stage_peers.common(n for n in sizes if n <= plan.num_blocks)
+        unit = max(mode.unit for mode in partition.modes)
+        capacity = max(partition.modes[-1].most_rows, TRACE_ROWS * unit)
+        largest = max(self._graph_sizes, default=0)
         self.inputs = InputBuffers(
-            max(scheduling.max_num_batched_tokens, TRACE_ROWS),
-            # Each row of padding counts as a request.
-            scheduling.max_num_seqs + max(self._graph_sizes, default=0),
+            capacity,
+            scheduling.max_num_seqs,
             cache.group_shapes(config, plan),
             device.torch_device,
+            largest + -largest % unit,
+            partition.exchanges_experts,
         )
-        self._chosen = Column("q", max(most_draws(config), TRACE_ROWS), device.torch_device)
+        self._stage = Stage(config, model, ranks, capacity, device.torch_device)
+        self._pipe, self._peers = Pipe(ranks.pipeline), partition.body_peers
+        self.head = None
+        if ranks.is_last_stage:
+            self.head = Head(model, device, most_draws(config), partition.head_peers)
         self.graphs: dict[str, GraphedPass] = {}
 
     @torch.no_grad()
     def capture(self) -> None:
-        config, device, buffers = self._config, self._device, self.inputs
-        most_rows = config.scheduler_config.max_num_batched_tokens
-        positions = Positions(buffers.view(1).positions, cache.longest_sequence(config))
-        body = GraphedPass(
-            self._eager_body, buffers.tensors(), most_rows, device, positions, buffers.fill_idle
-        )
-        body.specialize(self._graph_sizes, partial(buffers.fill, Step(())))
-        self.graphs["body"] = body
-        # The head reads the hidden states where the body's replay leaves them.
-        if body.covers(most_rows):
-            self._hidden = body.result(most_rows)
-            inputs = [self._hidden, self._chosen.tensor]
-            self.graphs["head"] = GraphedPass(self._eager_head, inputs, most_draws(config), device)
+        modes, fewest = self._partition.modes, 1
+        for mode in modes:
+            self._capture(mode, [n for n in self._graph_sizes if fewest <= n <= mode.most_rows])
+            fewest = mode.most_rows + 1
+        # The head reads the hidden states where the replay of the largest steps leaves them.
+        largest, most_rows = self.graphs[modes[-1].name], modes[-1].most_rows
+        if self.head and largest.covers(most_rows):
+            with ops.use_kernels(ops.alone(self._device.kernels)):
+                self.graphs["head"] = self.head.capture(largest.result(most_rows))
+        # If all steps are padded to one size, there is nothing to agree on.
+        if self.padded(1) == self.padded(most_rows):
+            self._peers = Peers()
 
     def run(self, step: Step) -> None:
-        """A step without rows computes one that leaves no trace."""
-        rows = step.rows or 1
-        if body := self.graphs.get("body"):
-            rows = body.padded(rows)
+        """A step without rows computes one that leaves no trace, and no other stage hears of it."""
+        mode, rows = self.padded(*self._peers.most(step.rows or 1))
         self.inputs.fill(step, rows)
-        self._body(rows)
-
-    def logits(self, rows: Sequence[int]) -> Tensor:
-        """Of these rows of the last run. Valid until the next call."""
-        self._chosen.write(rows)
-        self._chosen.send(len(rows))
-        head = self.graphs.get("head")
-        return head(len(rows)) if head and head.covers(len(rows)) else self._eager_head(len(rows))
-
-    def context(self, rows: int) -> AbstractContextManager[Any]:
-        groups = self.inputs.view(rows).groups
-        layers = {name: groups[group] for name, group in self._groups.items()}
-        return set_forward_context(layers, self._config)
-
-    def _body(self, rows: int) -> None:
-        body = self.graphs.get("body")
-        if body and body.covers(rows):
+        if step.rows and (received := self._stage.received) is not None:
+            self._pipe.receive(received[: step.rows])
+        body = self.graphs.get(mode.name)
+        if replays := body and body.covers(rows):
             # One of vLLM's own operators may look for its layer there.
-            with self.context(rows) if body.host_stages else nullcontext():
+            with self.context(mode, rows) if body.host_stages else nullcontext():
                 hidden = body(rows)
-            if "head" not in self.graphs:
-                self._hidden = hidden
-        elif "head" in self.graphs:
-            self._hidden[:rows] = self._eager_body(rows)
         else:
-            self._hidden = self._eager_body(rows)
+            hidden = self._eager(mode, rows)
 
-    def _eager_body(self, rows: int) -> Tensor:
-        token_ids, positions, _ = self.inputs.view(rows)
-        with self.context(rows):
-            return _call(self._model, token_ids, positions)
+        if not self.head:
+            if step.rows:
+                self._pipe.send(hidden[: step.rows])
+        elif not self.head.graph:
+            self.head.hidden = hidden
+        elif not replays or mode is not self._partition.modes[-1]:
+            self.head.hidden[:rows] = hidden
 
-    def _eager_head(self, rows: int) -> Tensor:
-        chosen = self._chosen.tensor[:rows]
-        return self._model.compute_logits(torch.embedding(self._hidden, chosen)).float()
+    def padded(self, rows: int) -> tuple[Mode, int]:
+        """How a step runs, and on how many rows."""
+        mode = next(each for each in self._partition.modes if rows <= each.most_rows)
+        body = self.graphs.get(mode.name)
+        return mode, body.padded(rows) if body else rows + -rows % mode.unit
+
+    def context(self, mode: Mode, rows: int) -> AbstractContextManager[Any]:
+        inputs = self.inputs.view(rows)
+        layers = {name: inputs.groups[group] for name, group in self._groups.items()}
+        return step_context(self._config, layers, ExpertInputs(inputs.keys, mode.all_to_all))
+
+    def _capture(self, mode: Mode, sizes: list[int]) -> None:
+        buffers, peers = self.inputs, self._partition.ranks.stage_peers
+        inputs = [each for each in (*buffers.tensors(), self._stage.received) if each is not None]
+        positions = Positions(buffers.view(1).positions, cache.longest_sequence(self._config))
+        with ops.use_kernels(ops.alone(self._device.kernels)):
+            body = self.graphs[mode.name] = GraphedPass(
+                partial(self._eager, mode),
+                inputs,
+                mode.most_rows,
+                self._device,
+                positions,
+                buffers.fill_idle,
+                mode.unit,
+                self._partition.rewrite,
+            )
+        if len(set(peers.gathered((body.holds.tobytes(), body.collectives)))) > 1:
+            raise StartupError(
+                "The ranks' plans of this model differ in their collectives or in the steps that "
+                "they hold for. Pass --enforce-eager."
+            )
+        body.specialize(sizes, partial(buffers.fill, Step(())))
+        body.buckets = peers.common(body.buckets)
+
+    def _eager(self, mode: Mode, rows: int) -> Tensor:
+        inputs = self.inputs.view(rows)
+        with self.context(mode, rows):
+            return self._stage(inputs.token_ids, inputs.positions)

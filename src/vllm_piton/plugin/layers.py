@@ -1,6 +1,7 @@
 """Replacements for vLLM's layers. Importing this module registers them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_piton import ops
 from vllm_piton.devices.device import Device, Usage
+from vllm_piton.parallel.group import Group
+from vllm_piton.parallel.regrouping import UNCUT, through
 from vllm_piton.quant.matrix import Matrix
 
 
@@ -28,6 +31,11 @@ def _as_heads(x: Tensor) -> Tensor:
     return heads if heads is not None and heads.stride(-1) == 1 else _as_rows(x)
 
 
+def is_vocabulary_part(layer: nn.Module) -> bool:
+    """Whether Piton has cut this embedding or head among ranks."""
+    return "as_head" in vars(layer)
+
+
 class PackedMethod(UnquantizedLinearMethod):
     """The method of every layer that shares one packed matrix.
 
@@ -40,6 +48,8 @@ class PackedMethod(UnquantizedLinearMethod):
         self._widths = [part.shape[0] for part in parts]
         # That of the input, if None.
         self.out_dtype: torch.dtype | None = None
+        # If the multiply also adds up the ranks' products.
+        self.reduced_over: Group | None = None
 
     def apply(
         self,
@@ -54,13 +64,18 @@ class PackedMethod(UnquantizedLinearMethod):
             own_bias = (
                 bias if bias is None or len(self.weights) == 1 else bias[start : start + width]
             )
-            outs.append(ops.linear(rows, weight, own_bias, width, dtype))
+            given = rows, weight, own_bias, width, dtype
+            group = self.reduced_over
+            outs.append(ops.linear_all_reduce(*given, group.name) if group else ops.linear(*given))
             start += width
         return (outs[0] if len(outs) == 1 else torch.cat(outs, dim=1)).view(*x.shape[:-1], start)
 
-    def embedding(self, layer: nn.Module, ids: Tensor) -> Tensor:
+    def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         (weight,), (vocabulary,) = self.weights, self._widths
-        out = ops.embedding(ids.reshape(-1), weight, vocabulary, self.in_features, self.dtype)
+        first = layer.shard_indices.org_vocab_start_index if is_vocabulary_part(layer) else None
+        out = ops.embedding(
+            ids.reshape(-1), weight, vocabulary, self.in_features, self.dtype, first
+        )
         return out.view(*ids.shape, self.in_features)
 
 
@@ -185,7 +200,10 @@ class Logits(LogitsProcessor):
         method = lm_head.quant_method
         if self.logits_as_input or not isinstance(method, PackedMethod):
             return super().forward(lm_head, hidden_states, embedding_bias, skip_gather)
-        logits = method.apply(lm_head, hidden_states, embedding_bias, torch.float32)
+        own = vars(lm_head).get("as_head") or UNCUT
+        rows = through(own.before, _as_rows(hidden_states))
+        logits = through(own.after, method.apply(lm_head, rows, embedding_bias, torch.float32))
+        logits = logits.view(*hidden_states.shape[:-1], -1)
         logits = logits[..., : self.org_vocab_size]
         if self.soft_cap is not None:
             logits = _activated(logits / self.soft_cap, "tanh") * self.soft_cap

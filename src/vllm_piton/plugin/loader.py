@@ -11,9 +11,10 @@ from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.biases import place_biases
 from vllm_piton.plugin.checkpoint import is_of_draft_layer
-from vllm_piton.plugin.completeness import require_complete
+from vllm_piton.plugin.completeness import require_complete, require_used_whole
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.quant.files import Checkpoint, StoredModule, indexed_files
 from vllm_piton.quant.format import Format, part_with_codes
@@ -24,10 +25,12 @@ _MISFITS = AssertionError, AttributeError, KeyError, IndexError, RuntimeError, V
 
 
 class Loader(DefaultModelLoader):
-    def __init__(self, config: LoadConfig, format: Format | None, placement: Placement) -> None:
+    def __init__(
+        self, config: LoadConfig, format: Format | None, placement: Placement, stage: Peers
+    ) -> None:
         super().__init__(config)
         self.enable_weights_track = True
-        self._format, self._placement = format, placement
+        self._format, self._placement, self._stage = format, placement, stage
         self.checkpoint = Checkpoint([])
         self._folder = ""
         # The parameters that the model says it has loaded.
@@ -49,7 +52,8 @@ class Loader(DefaultModelLoader):
         self._placement.fill_adopted(model.parameters())
         if self._format:
             place_biases(model, self._format, self._with_own_bias, self._placement.sources)
-        require_complete(parameters, self._placement, self._listed, self._where, self._fault)
+        require_complete(parameters, self._placement, self._listed, self._where)
+        require_used_whole(self._placement, self._stage, self._fault)
 
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False

@@ -16,13 +16,16 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_piton.devices.device import Device, Role, Usage
+from vllm_piton.errors import StartupError
 from vllm_piton.plugin.assembly import Assembly
 from vllm_piton.plugin.experts import MoERunner, PackedExperts
 from vllm_piton.plugin.latent import LatentAttention
-from vllm_piton.plugin.layers import PackedMethod
+from vllm_piton.plugin.layers import PackedMethod, is_vocabulary_part
 from vllm_piton.plugin.placement import Placement
+from vllm_piton.plugin.streaming import LayerSharding
 
 # Each holds its `weights` as the device packed them.
 Packed = PackedMethod | PackedExperts | LatentAttention
@@ -49,15 +52,27 @@ def pack_latent_attention(model: nn.Module, placement: Placement, device: Device
                 _release(weight)
 
 
-def pack_matrices(model: nn.Module, placement: Placement, device: Device, bits: int | None) -> None:
+def pack_matrices(
+    model: nn.Module,
+    placement: Placement,
+    device: Device,
+    bits: int | None,
+    streamed: LayerSharding,
+) -> None:
     """With `bits`, it also quantizes those that are in float."""
     for weight, layers in _linear_weights(model).items():
         if weight.numel():
-            parts = Assembly(placement, weight, bits and _bits_for(layers, bits)).parts()
-            method = PackedMethod(parts, Usage(weight.dtype, _role_of(layers)), device)
+            usage = Usage(weight.dtype, _role_of(model, layers), layers[0] in streamed)
+            parts = Assembly(
+                placement, weight, bits and _bits_for(layers, usage.role, bits)
+            ).parts()
+            method = PackedMethod(parts, usage, device)
             for layer in layers:
                 layer.quant_method = method
+            if usage.movable:
+                streamed.adopt(layers[0], method.weights)
             _release(weight)
+    streamed.allocate()
     for layer in _experts(model):
         gate_up, down = (
             Assembly(placement, each, bits).stack(layer.layer_name) for each in _stacks(layer)
@@ -81,15 +96,26 @@ def _release(parameter: nn.Parameter) -> None:
     parameter.data = parameter.new_empty(0)
 
 
-def _bits_for(layers: list[Any], bits: int) -> int | None:
-    if any(isinstance(layer, VocabParallelEmbedding) for layer in layers):
-        return 8
-    return None if _role_of(layers) is Role.ROUTER else bits
+def _bits_for(layers: list[Any], role: Role, bits: int) -> int | None:
+    if role in (Role.ROUTER, Role.TABLE):
+        return None
+    return 8 if any(isinstance(layer, VocabParallelEmbedding) for layer in layers) else bits
 
 
-def _role_of(layers: list[Any]) -> Role:
+def _is_multiplied(model: nn.Module, layers: list[Any]) -> bool:
+    """A model without a head multiplies with its embedding, here or on its last stage."""
+    if any(isinstance(each, LinearBase | ParallelLMHead) for each in layers):
+        return True
+    if isinstance(getattr(model, "lm_head", None), PPMissingLayer):
+        is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
+    else:
+        is_tied = not any(isinstance(module, ParallelLMHead) for module in model.modules())
+    return is_tied and any(isinstance(each, VocabParallelEmbedding) for each in layers)
+
+
+def _role_of(model: nn.Module, layers: list[Any]) -> Role:
     if any(not isinstance(layer, LinearBase | ParallelLMHead) for layer in layers):
-        return Role.TIED
+        return Role.TIED if _is_multiplied(model, layers) else Role.TABLE
     is_router = getattr(layers[0], "prefix", "").rpartition(".")[2] in _ROUTERS
     return Role.ROUTER if is_router else Role.LINEAR
 
@@ -109,15 +135,15 @@ def _linear_weights(model: nn.Module) -> dict[nn.Parameter, list[Any]]:
         for parameter in module.parameters(recurse=False):
             users[parameter].append(module)
 
-    # A model without a head multiplies with its embedding.
-    has_head = any(isinstance(module, ParallelLMHead) for module in model.modules())
-    head = ParallelLMHead if has_head else VocabParallelEmbedding
-    return {
+    packed = {
         parameter: modules
         for parameter, modules in users.items()
-        if any(isinstance(each, LinearBase | head) for each in modules)
-        and all(_reads_through_method(each, parameter) for each in modules)
+        if all(_reads_through_method(each, parameter) for each in modules)
+        and (is_vocabulary_part(modules[0]) or _is_multiplied(model, modules))
     }
+    if any(is_vocabulary_part(each) and each.weight not in packed for each in model.modules()):
+        raise StartupError("Piton cannot cut this model's embedding among ranks. Use only stages.")
+    return packed
 
 
 def _reads_through_method(module: nn.Module, parameter: nn.Parameter) -> bool:

@@ -32,10 +32,15 @@ class Source:
     shape: torch.Size
     start: int  # Its address.
     decode: Callable[[], QuantizedMatrix] | None
-    # Each parameter that took whole rows of it, with the rows on both sides.
-    places: list[tuple[nn.Parameter, range, range]] = field(default_factory=list)
+    # Each parameter that took a block of it, with its own rows and that block.
+    places: list[tuple[nn.Parameter, range, "Block"]] = field(default_factory=list)
     copied: int = 0
     transformed: bool = False
+
+
+class Block(NamedTuple):
+    rows: range
+    columns: range
 
 
 class Write(NamedTuple):
@@ -66,6 +71,27 @@ def _rows(view: Tensor, start: int, shape: torch.Size) -> range | None:
     whole = width == 1 or (view.shape[-1:] == (width,) and extent.start % width == 0)
     fits = whole and view.is_contiguous() and extent
     return range(extent.start // width, extent.stop // width) if fits else None
+
+
+def _block(view: Tensor, source: Source) -> Block | None:
+    """Which part of the source `view` is. A row-parallel layer takes only some columns."""
+    width = source.shape[-1] if len(source.shape) > 1 else 1
+    if rows := _rows(view, source.start, source.shape):
+        return Block(rows, range(width))
+    if view.dim() != 2 or view.stride() != (width, 1) or not view.numel():
+        return None
+    row, column = divmod(_extent(view, source.start).start, width)
+    return Block(range(row, row + view.shape[0]), range(column, column + view.shape[1]))
+
+
+def _decoded(decode: Callable[[], QuantizedMatrix], block: Block) -> Matrix:
+    rows = decode().rows(block.rows)
+    if part := rows.inputs(block.columns):
+        return part
+    logger.warning_once(
+        "Piton holds some weights in float: the ranks' parts cut their groups of inputs unevenly."
+    )
+    return rows.dequantized()[:, block.columns.start : block.columns.stop]
 
 
 def overlap(first: range, second: range) -> bool:
@@ -122,6 +148,10 @@ class Placement(TorchDispatchMode):
         target = self._parameter_of(args[0]) if args and func._schema.is_mutable else None
         if target is not None:
             copies = func is aten.copy_.default and args[0].numel() == args[1].numel()
+            if func is aten.copy_.default and not copies and target in self._pieces:
+                raise ValueError(
+                    f"{list(args[1].shape)} would be repeated as {list(args[0].shape)}"
+                )
             source = self._source_of(args[1]) if copies else None
             self.writes[target].add(
                 Write(_extent(args[0], target.data_ptr()), args[0].numel(), source)
@@ -149,15 +179,15 @@ class Placement(TorchDispatchMode):
         """Later if it fills whole rows of a matrix, from something that costs nothing to keep."""
         source.copied += view.numel()
         rows = _rows(into, target.data_ptr(), target.shape)
-        own_rows = _rows(view, source.start, source.shape)
-        if rows and own_rows:
-            source.places.append((target, rows, own_rows))
+        block = _block(view, source)
+        if rows and block:
+            source.places.append((target, rows, block))
         self._settle(into)
 
         decode, pieces = source.decode, self._pieces.get(target)
         if rows and pieces is not None and into.shape[-1] == view.shape[-1]:
-            if decode and own_rows:
-                return pieces.append(_Piece(rows, lambda: decode().rows(own_rows)))
+            if decode and block:
+                return pieces.append(_Piece(rows, lambda: _decoded(decode, block)))
             if not decode and self._files.holds(view):
                 return pieces.append(_Piece(rows, lambda: view.reshape(len(rows), -1)))
         if decode:

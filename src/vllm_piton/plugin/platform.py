@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from vllm_piton.devices.device import Device
 
 _IDENTITY = identity_of(chosen_device())
+ON_RAY_WORKER = "PITON_ON_RAY_WORKER"
 
 
 def _device() -> "Device":
@@ -57,8 +58,11 @@ class PitonPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = _IDENTITY.torch_type
     dispatch_key = _IDENTITY.dispatch_key
-    dist_backend = _IDENTITY.distributed_backend
+    dist_backend = "gloo"
     device_control_env_var = _IDENTITY.visible_variable or Platform.device_control_env_var
+    # Each of vLLM's workers on Ray looks up its ids of this resource, and Ray has none for cores.
+    ray_device_key = "NPU" if os.environ.get(ON_RAY_WORKER) else _IDENTITY.resource
+    ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}"]  # noqa: RUF012
     simple_compile_backend = "eager"
 
     @property
@@ -73,10 +77,13 @@ class PitonPlatform(Platform):
                 require_supported_vllm()
                 # Before vLLM names the device to torch, which may not know it yet.
                 _device()
+                from vllm_piton.plugin.layout import check_arguments
                 from vllm_piton.plugin.unmarked import read_marked_files_as_clean
 
                 # The one hook before vLLM reads config.json is not given the engine's arguments.
-                read_marked_files_as_clean(sys._getframe(1).f_locals.get("self"))
+                arguments = sys._getframe(1).f_locals.get("self")
+                read_marked_files_as_clean(arguments)
+                check_arguments(arguments)
             return
         # vLLM is only building its command line, perhaps for `--help`. No later hook sees the name
         # of the model before vLLM has tripped over a wrong one.
@@ -122,6 +129,14 @@ class PitonPlatform(Platform):
         from vllm_piton.plugin.latent import NoPrefillBackend
 
         return NoPrefillBackend
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_piton.plugin.joining.PitonCommunicator"
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
 
     @classmethod
     def import_ir_kernels(cls) -> None:

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Step
-from vllm_piton.cache.budget import Memory, format_bytes
+from vllm_piton.cache.budget import format_bytes
 
 _FEW_SCORES_BYTES = 16 << 20
 _FLOAT32 = torch.finfo(torch.float32)
@@ -28,8 +28,8 @@ def require_sendable(params: Any) -> None:
 
 
 class Requests:
-    def __init__(self, vocabulary: int, seed: int, memory: Callable[[], Memory]) -> None:
-        self._vocabulary, self._memory = vocabulary, memory
+    def __init__(self, vocabulary: int, seed: int, spare_bytes: Callable[[], int]) -> None:
+        self._vocabulary, self._spare_bytes = vocabulary, spare_bytes
         self._seeds = random.Random(seed)
         self._records: dict[str, Request] = {}
 
@@ -85,7 +85,7 @@ class Requests:
             return
         # An id and a value each, in the chunks, joined, and on their way out.
         size = 3 * 8 * (request.prompt_length - scoring.first_row) * scoring.top
-        if size > _FEW_SCORES_BYTES and size > self._memory().available // 2:
+        if size > _FEW_SCORES_BYTES and size > self._spare_bytes() // 2:
             request.failure = Failure(
                 f"These prompt logprobs would take {format_bytes(size)} of memory, more than the "
                 "server can spare. Ask for fewer.",

@@ -1,5 +1,8 @@
 """From the scheduler's output to sampled tokens."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import nn
@@ -11,46 +14,91 @@ from vllm_piton import ops
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
+from vllm_piton.parallel.peers import Peers
+from vllm_piton.parallel.relay import TokenRelay
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.forward import Forward, most_draws
 from vllm_piton.plugin.outputs import step_output
+from vllm_piton.plugin.partition import Partition
 from vllm_piton.plugin.processors import CustomProcessors
 from vllm_piton.plugin.requests import Requests
 from vllm_piton.plugin.scheduler import StepOutput
 from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Drawn, Sampler
-from vllm_piton.sampling.scores import score_prompt
+from vllm_piton.sampling.scores import score_prompt, scored_rows
+
+
+class Computed(NamedTuple):
+    """A step that has its logits, and waits for its grammars."""
+
+    scheduled: SchedulerOutput
+    step: Step
+    logits: torch.Tensor | None
 
 
 class Runner:
     def __init__(
-        self, config: VllmConfig, device: Device, model: nn.Module, plan: KVCacheConfig
+        self,
+        config: VllmConfig,
+        device: Device,
+        model: nn.Module,
+        plan: KVCacheConfig,
+        partition: Partition,
     ) -> None:
-        self.device = device
+        self.device, self.balancer = device, partition.balancer
         self.cache = cache.allocate(config, plan, device)
-        self.forward = Forward(config, device, model, plan)
+        self.forward = Forward(config, device, model, plan, partition)
         self.requests = Requests(
-            config.model_config.get_vocab_size(), config.model_config.seed, lambda: Host().memory()
+            config.model_config.get_vocab_size(),
+            config.model_config.seed,
+            _spare_bytes(partition.ranks.engine_peers),
         )
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)
+        self._relay = TokenRelay(partition.ranks)
+
+    def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
+        return self.sample(self.compute(scheduled), grammar)
 
     @torch.inference_mode()
-    def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
+    def compute(self, scheduled: SchedulerOutput) -> Computed:
+        self._relay.settle(scheduled.num_scheduled_tokens)
         self._update(scheduled)
         step = self.requests.step(scheduled)
+        logits = self._run(step) if scheduled.total_num_scheduled_tokens else None
+        step.advance()
+        if not self._relay.samples:
+            self._relay.expect(step)
+        return Computed(scheduled, step, logits)
+
+    @torch.inference_mode()
+    def sample(self, computed: Computed, grammar: GrammarOutput | None) -> StepOutput:
+        scheduled, step, logits = computed
+        if not self._relay.samples:
+            return step_output([], {}, {})
         with ops.use_kernels(self.device.kernels):
-            drawn = self._compute(step, _masks(grammar)) if step.rows else Drawn([], {})
+            drawn = (
+                Drawn([], {})
+                if logits is None
+                else self.sampler.sample(logits, step, _masks(grammar))
+            )
+        self._relay.tell(step, drawn.tokens)
         requests = [self.requests[request_id] for request_id in scheduled.num_scheduled_tokens]
         return step_output(requests, step.commit(drawn.tokens), drawn.scores)
+
+    @torch.inference_mode()
+    def idle(self) -> None:
+        """Makes the collectives of a step, for the data-parallel ranks that have one."""
+        self._run(Step(()))
 
     @torch.inference_mode()
     def probe(self) -> None:
         """Computes one row that leaves no trace."""
         with ops.use_kernels(self.device.kernels):
             self.forward.run(Step(()))
-            self.forward.logits([0])
+            if head := self.forward.head:
+                head.last_logits([0])
 
     def _update(self, scheduled: SchedulerOutput) -> None:
         self.requests.update(scheduled)
@@ -59,18 +107,28 @@ class Runner:
         self.cache.zero(scheduled.new_block_ids_to_zero or ())
         self.cache.copy(scheduled.kv_cache_block_copies or ())
 
-    def _compute(self, step: Step, grammars: dict[str, np.ndarray]) -> Drawn:
-        self.forward.run(step)
+    def _run(self, step: Step) -> torch.Tensor | None:
+        """Returns the logits of its draws."""
+        with ops.use_kernels(self.device.kernels):
+            if self.balancer:
+                self.balancer.step()
+            self.forward.run(step)
+            if not (head := self.forward.head):
+                return None
+            for span in step.spans:
+                for rows in scored_rows(span):
+                    logits = head.logits(rows)
+                    if self._relay.samples:
+                        score_prompt(span, rows, self.sampler.to_scores(logits))
+            return head.last_logits([draw.row for draw in step.draws])
 
-        def scores_of(rows: range) -> torch.Tensor:
-            return self.sampler.to_scores(self.forward.logits(rows))
 
-        for span in step.spans:
-            score_prompt(span, scores_of)
-        if not step.draws:
-            return Drawn([], {})
-        logits = self.forward.logits([draw.row for draw in step.draws])
-        return self.sampler.sample(logits, step, grammars)
+def _spare_bytes(engine: Peers) -> Callable[[], int]:
+    """Of the host's memory. Ranks must refuse the same requests, so they keep one figure."""
+    if not engine:
+        return lambda: Host().memory().available
+    least = min(engine.gathered(Host().memory().available))
+    return lambda: least
 
 
 def _masks(grammar: GrammarOutput | None) -> dict[str, np.ndarray]:

@@ -16,24 +16,30 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_piton.cache.budget import require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.group import Group
+from vllm_piton.parallel.ranks import Ranks
+from vllm_piton.parallel.regrouping import regroupings_of
 from vllm_piton.plugin import packing
 from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.loader import Loader
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
+from vllm_piton.plugin.regrouping import regroup
+from vllm_piton.plugin.streaming import LayerSharding
 from vllm_piton.quant.files import Checkpoint
 from vllm_piton.quant.modelslim import cache_scales, with_cache_scales
+from vllm_piton.settings import parse_settings
 
 _HOST = torch.device("cpu")
 
 
 @torch.no_grad()
-def load_model(config: VllmConfig, device: Device) -> nn.Module:
+def load_model(config: VllmConfig, device: Device, ranks: Ranks) -> nn.Module:
     """On the host, from where each matrix goes to the device as soon as it is packed."""
     try:
         with _building_on_host(config):
-            model = _load(config, device)
+            model = _load(config, device, ranks)
         _require_stated_windows(config)
         _move_the_rest(model, device.torch_device)
     except torch.OutOfMemoryError as error:
@@ -86,11 +92,14 @@ def _move_the_rest(model: nn.Module, device: torch.device) -> None:
                     table[name] = moved(value)
 
 
-def _load(config: VllmConfig, device: Device) -> nn.Module:
+def _load(config: VllmConfig, device: Device, ranks: Ranks) -> nn.Module:
     loader, model_config = get_model_loader(config.load_config), config.model_config
     format, bits = format_of(model_config), online_bits(model_config)
+    settings = parse_settings(config.additional_config)
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, config)
+        regroup(model, regroupings_of(ranks, settings), ranks.engine_peers)
+        streamed = LayerSharding(model, settings.layer_sharding or (), ranks, device.torch_device)
         matrices = packing.matrices_of(model)
         # The parameters take no memory until they are written. No format has under 4 bits.
         require_room_for_weights(
@@ -99,15 +108,15 @@ def _load(config: VllmConfig, device: Device) -> nn.Module:
 
         placement = Placement(model, matrices)
         if type(loader) is DefaultModelLoader:
-            loader = Loader(config.load_config, format, placement)
+            loader = Loader(config.load_config, format, placement, ranks.stage_peers)
         with placement:
             loader.load_weights(model, model_config)
         packing.pack_latent_attention(model, placement, device)
         with placement:
             process_weights_after_loading(model, model_config, _HOST)
-    packing.pack_matrices(model, placement, device, bits)
+    packing.pack_matrices(model, placement, device, bits, streamed)
     if isinstance(loader, Loader) and format:
-        _adopt_cache_scales(config, loader.checkpoint)
+        _adopt_cache_scales(config, loader.checkpoint, ranks.tensor)
     return model
 
 
@@ -138,11 +147,13 @@ def _create(loader: BaseModelLoader, config: VllmConfig) -> nn.Module:
         ) from error
 
 
-def _adopt_cache_scales(config: VllmConfig, checkpoint: Checkpoint) -> None:
+def _adopt_cache_scales(config: VllmConfig, checkpoint: Checkpoint, tensor: Group) -> None:
     """A layer with scales in the checkpoint gets an int8 cache, unless a flag names a type."""
     calibrated = {extract_layer_index(name): name for name in with_cache_scales(checkpoint)}
     for name, layer in attention_layers(config).items() if calibrated else ():
         owner = calibrated.get(extract_layer_index(name))
         if owner and layer.kv_cache_dtype == "auto":
-            sizes = layer.num_kv_heads, layer.head_size, layer.head_size_v
-            layer.impl.channel_scales = cache_scales(checkpoint, owner, *sizes)
+            heads = config.model_config.get_total_num_kv_heads()
+            scales = cache_scales(checkpoint, owner, heads, layer.head_size, layer.head_size_v)
+            first = tensor.rank * heads // tensor.size
+            layer.impl.channel_scales = scales[:, first : first + layer.num_kv_heads].contiguous()

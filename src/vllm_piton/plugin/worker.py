@@ -10,13 +10,7 @@ from torch import nn
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.config.profiler import validate_profile_prefix
-from vllm.distributed import (
-    destroy_model_parallel,
-    ensure_model_parallel_initialized,
-    get_ep_group,
-    init_distributed_environment,
-    model_parallel_is_initialized,
-)
+from vllm.distributed import model_parallel_is_initialized
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_random_seed
@@ -32,16 +26,12 @@ from vllm_piton.plugin import cache, weights
 from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.configuration import device_of
 from vllm_piton.plugin.forward import worst_step_bytes
+from vllm_piton.plugin.joining import join_own_groups, join_vllms_groups, seat_of
 from vllm_piton.plugin.logs import logger
+from vllm_piton.plugin.partition import partition_of
 from vllm_piton.plugin.runner import Runner
 
-
-def _has_expert_group() -> bool:
-    try:
-        get_ep_group()
-    except AssertionError:
-        return False
-    return True
+Output = ModelRunnerOutput | AsyncModelRunnerOutput
 
 
 class DeferredStep(AsyncModelRunnerOutput):
@@ -68,29 +58,23 @@ class PitonWorker(WorkerBase):
     _profiler: WorkerProfiler | None = None
 
     def init_device(self) -> None:
-        self.hardware = device_of(self.vllm_config)
-        self.hardware.claim(self.local_rank)
+        config = self.vllm_config
+        join_vllms_groups(config, self.rank, self.local_rank, self.distributed_init_method)
+        self.hardware = device_of(config)
+        self.hardware.claim(seat_of(config, self.local_rank))
         if not self.hardware.answers_unclaimed:
-            check_fit(self.vllm_config, self.hardware)
+            check_fit(config, self.hardware)
         self.device = self.hardware.torch_device
         logger.info("Piton %s", "; ".join(map(": ".join, self.hardware.describe().items())))
         for advice in self.hardware.advice():
             logger.warning("%s", advice)
-        self._join_groups(self.distributed_init_method)
+        self.ranks = join_own_groups(config, self.hardware)
         set_random_seed(self.model_config.seed)
-
-    def _join_groups(self, address: str) -> None:
-        world_size, backend = self.parallel_config.world_size, self.hardware.distributed_backend
-        with set_current_vllm_config(self.vllm_config):
-            init_distributed_environment(world_size, self.rank, address, self.local_rank, backend)
-            # The groups of a dense model's engine in this process have none for experts.
-            if self.model_config.is_moe and not _has_expert_group():
-                destroy_model_parallel()
-            ensure_model_parallel_initialized(1, 1)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self.model = weights.load_model(self.vllm_config, self.hardware)
+            self.model = weights.load_model(self.vllm_config, self.hardware, self.ranks)
+        self.partition = partition_of(self.vllm_config, self.hardware, self.ranks, self.model)
 
     def get_model(self) -> nn.Module:
         return self.model
@@ -103,8 +87,7 @@ class PitonWorker(WorkerBase):
 
     def determine_available_memory(self) -> int:
         config = self.vllm_config
-        with ops.use_kernels(self.hardware.kernels):
-            worst_step = worst_step_bytes(config, self.hardware, self.model)
+        worst_step = worst_step_bytes(config, self.hardware, self.model, self.partition)
         one_sequence = cache.one_sequence_bytes(config, self.hardware)
         self.demand = Demand(weights.weight_bytes(self.model), worst_step, one_sequence)
         size = cache_bytes(
@@ -126,7 +109,9 @@ class PitonWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self.runner = Runner(self.vllm_config, self.hardware, self.model, kv_cache_config)
+        self.runner = Runner(
+            self.vllm_config, self.hardware, self.model, kv_cache_config, self.partition
+        )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
@@ -142,23 +127,26 @@ class PitonWorker(WorkerBase):
         self.runner.probe()
         return CompilationTimes(language_model=seconds, encoder=0.0)
 
-    def execute_model(self, scheduler_output: SchedulerOutput) -> DeferredStep | None:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
         self._scheduled = scheduler_output
         # vLLM does not ask for the tokens of a step that has none.
         return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> DeferredStep:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
         # The scheduler writes the next step's masks into the same buffer.
         grammar = grammar_output and deepcopy(grammar_output)
         return DeferredStep(partial(self._step, self._scheduled, grammar))
 
     def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
-        if self._profiler:
-            self._profiler.step()
+        self._count_step()
         # vLLM's groups belong to the process, and any engine in it that shuts down ends them.
         if not model_parallel_is_initialized():
-            self._join_groups(get_file_store_init_method())
+            join_vllms_groups(self.vllm_config, 0, self.local_rank, get_file_store_init_method())
         return self.runner.step(scheduled, grammar)
+
+    def _count_step(self) -> None:
+        if self._profiler:
+            self._profiler.step()
 
     def profile(
         self,
@@ -203,6 +191,6 @@ class PitonWorker(WorkerBase):
     def shutdown(self) -> None:
         if self._profiler:
             self._profiler.shutdown()
-        for held in ("runner", "model", "hardware"):
+        for held in ("runner", "partition", "model", "ranks", "hardware"):
             vars(self).pop(held, None)
         self.compilation_config.static_forward_context.clear()

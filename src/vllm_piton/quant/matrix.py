@@ -55,6 +55,21 @@ class QuantizedMatrix:
         zeros = None if self.zeros is None else self.zeros[part]
         return replace(self, codes=self.codes[part], scales=self.scales[part], zeros=zeros)
 
+    def inputs(self, inputs: range) -> "QuantizedMatrix | None":
+        """The part that multiplies these inputs, unless it would cut groups into odd pieces."""
+        if len(inputs) == self.shape[-1]:
+            return self
+        if self.order is not None:
+            return None
+        within_one = inputs.start // self.group == (inputs.stop - 1) // self.group
+        group = len(inputs) if within_one else gcd(self.group, inputs.start)
+        if group % GROUP_MULTIPLE and not within_one:
+            return None
+        groups = torch.arange(inputs.start, inputs.stop, group) // self.group
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        codes = self.codes[:, inputs.start : inputs.stop].clone()
+        return replace(self, codes=codes, scales=self.scales[:, groups], zeros=zeros, group=group)
+
     def __getitem__(self, index: int) -> "QuantizedMatrix":
         """One matrix of a stack."""
         tensors = {name: getattr(self, name) for name in _TENSORS}

@@ -1,6 +1,6 @@
 """Log-probabilities, or logits if the engine reports those, of sampled and prompt tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -24,21 +24,27 @@ def score(
     return Scores(columns.int().cpu(), chosen.cpu(), ranks.cpu())
 
 
-def score_prompt(span: Span, values_of: Callable[[range], torch.Tensor]) -> None:
-    """Adds a span's rows to its request's prompt scores. `values_of` takes rows of the step."""
+def scored_rows(span: Span) -> list[range]:
+    """The rows of the step whose logits score the span's prompt, a few at a time."""
     request, scoring = span.request, span.request.options.prompt_scoring
     # A request that resumes after its first token has had its scores.
     if scoring is None or request.failure or len(request.tokens) > request.prompt_length:
-        return
+        return []
     end = min(span.first_position + len(span.tokens), request.prompt_length - 1)
     to_row = span.first_row - span.first_position
-    for start in range(max(span.first_position, scoring.first_row), end, PROMPT_ROWS):
-        stop = min(start + PROMPT_ROWS, end)
-        values = values_of(range(start + to_row, stop + to_row))
-        if scoring.top is not None:
-            following = request.tokens[start + 1 : stop + 1]
-            request.prompt_scores.append(score(values, following, scoring.top))
-        if scoring.candidates is not None:
-            wanted = scoring.candidates[start - scoring.first_row : stop - scoring.first_row]
-            found = values.gather(1, wanted.clamp(min=0).to(values.device)).cpu()
-            request.candidate_scores.append(found.masked_fill(wanted < 0, -torch.inf))
+    rows = range(max(span.first_position, scoring.first_row) + to_row, end + to_row)
+    return [rows[start : start + PROMPT_ROWS] for start in range(0, len(rows), PROMPT_ROWS)]
+
+
+def score_prompt(span: Span, rows: range, values: torch.Tensor) -> None:
+    """Adds one of `scored_rows` to its request's prompt scores."""
+    request, scoring = span.request, span.request.options.prompt_scoring
+    assert scoring is not None
+    start = rows.start - span.first_row + span.first_position
+    if scoring.top is not None:
+        following = request.tokens[start + 1 : start + 1 + len(rows)]
+        request.prompt_scores.append(score(values, following, scoring.top))
+    if scoring.candidates is not None:
+        wanted = scoring.candidates[start - scoring.first_row :][: len(rows)]
+        found = values.gather(1, wanted.clamp(min=0).to(values.device)).cpu()
+        request.candidate_scores.append(found.masked_fill(wanted < 0, -torch.inf))

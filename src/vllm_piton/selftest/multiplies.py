@@ -55,9 +55,12 @@ def linear(bench: Bench, format: str) -> Outcome:
 
 def embedding(bench: Bench) -> Outcome:
     weight, sizes = bench.weight(matrix(bench, "float", 320, 128), Role.TIED), (320, 128)
-    rows = bench.run(ops.embedding, torch.tensor([0, 319, 7]), weight, *sizes, bench.dtype)
+    rows = bench.run(ops.embedding, torch.tensor([0, 319, 7]), weight, *sizes, bench.dtype, None)
+    ids = torch.tensor([0, 99, 100, 419, 420])
+    table = bench.weight(matrix(bench, "float", 320, 128), Role.TABLE)
+    part = bench.run(ops.embedding, ids, table, *sizes, bench.dtype, 100)
     logits = bench.run(ops.linear, bench.normal(3, 128), weight, None, 320, torch.float32)
-    return bench.compare([rows, logits])
+    return bench.compare([rows, part, logits])
 
 
 def route(bench: Bench) -> Outcome:
@@ -71,6 +74,14 @@ def route(bench: Bench) -> Outcome:
             bench.run(ops.route, logits, correction, 3, 16, 3, True, False, 1.0),
         ]
     )
+
+
+def assign(bench: Bench) -> Outcome:
+    table = torch.randint(-1, 40, (16, 3), generator=bench.generator).int()
+    chosen = torch.randint(-1, 16, (9, 4), generator=bench.generator).int()
+    keys, load = torch.arange(-1, 8)[:, None], bench.both(torch.ones(16, dtype=torch.int64))
+    results = [bench.run(ops.assign, chosen, table, *rest) for rest in ((keys, load), (None, None))]
+    return bench.compare([*results, load])
 
 
 def _stack(bench: Bench, format: str, count: int, columns: int, depth: int) -> Matrix:

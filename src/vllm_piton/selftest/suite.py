@@ -30,6 +30,7 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
         "attention, int8 by channel": partial(paged_attention, scaled_by="channel"),
         "latent attention": attention.latent_attention,
         "route": multiplies.route,
+        "assign": multiplies.assign,
         **{
             f"experts, {each}": partial(multiplies.experts, format=each)
             for each in multiplies.FORMATS

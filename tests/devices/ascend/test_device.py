@@ -15,6 +15,7 @@ from vllm_piton.cache.budget import Demand, cache_bytes
 from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.devices import open_device
 from vllm_piton.devices.ascend import affinity, chips
+from vllm_piton.devices.device import Seat
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.settings import Settings
@@ -73,9 +74,13 @@ def test_no_card_is_touched_before_it_is_claimed(monkeypatch, server):
 
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5,6")
     with pytest.raises(StartupError, match=r"needs NPU 2, but 2 are visible, with ASCEND_RT.* 5,6"):
-        device.claim(2)
-    device.claim(1)
-    assert card.opened == 1
+        device.claim(Seat(2, 3))
+    with pytest.raises(StartupError, match="given NPU 4, which ASCEND_RT_VISIBLE_DEVICES hides"):
+        device.claim(Seat(card=4))
+    for seat in (Seat(1, 2), Seat(card=6)):
+        card.opened = None
+        device.claim(seat)
+        assert card.opened == 1
 
 
 def test_an_unknown_chip_is_refused():

@@ -53,6 +53,7 @@ CALLS = {
     "attention, int8 by channel": (FUSED, None),
     "latent attention": (FUSED, None),
     "route": ("moe_gating_top_k", ""),
+    "assign": ("", ""),
     "experts, float": (EXPERTS, f"{GROUPED} format_cast"),
     "experts, W8A8": (f"{EXPERTS} format_cast dynamic_quant", f"{GROUPED} format_cast"),
     "experts, W8A8 static": (f"{EXPERTS} format_cast", f"{GROUPED} format_cast"),

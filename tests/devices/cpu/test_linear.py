@@ -82,7 +82,7 @@ def test_embedding_reads_the_packed_weight(device, generator, columns, depth, dt
     device = cpu(device.instruction_set, compress=compress)
     weight = normal(generator, columns, depth, dtype=dtype)
     ids = torch.randint(columns, (9,), generator=generator)
-    arguments = columns, depth, dtype
+    arguments = columns, depth, dtype, None
     assert_same_bits(
         on(device, ops.embedding, ids, device.pack_weight(weight.clone()), *arguments),
         ops.embedding.reference(ids, [weight], *arguments),
@@ -105,7 +105,9 @@ def test_every_bit_pattern_survives_compression(device):
     compressing = cpu(device.instruction_set, compress=True)
     packed = compressing.pack_weight(weight.clone())
     assert len(packed) == 3
-    restored = on(compressing, ops.embedding, torch.arange(32), packed, *weight.shape, weight.dtype)
+    restored = on(
+        compressing, ops.embedding, torch.arange(32), packed, *weight.shape, weight.dtype, None
+    )
     assert_same_bits(restored, weight)
 
 

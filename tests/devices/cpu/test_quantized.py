@@ -84,8 +84,10 @@ def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
 def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, depth):
     matrix = online.quantized(normal(generator, columns, depth), 8)
     ids = torch.randint(columns, (5,), generator=generator)
-    out = on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype)
-    assert_same_bits(out, ops.embedding.reference(ids, unpacked(matrix), columns, depth, dtype))
+    out = on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype, None)
+    assert_same_bits(
+        out, ops.embedding.reference(ids, unpacked(matrix), columns, depth, dtype, None)
+    )
 
 
 @pytest.mark.parametrize(("bits", "stored"), [(8, 8.04), (4, 4.51)])

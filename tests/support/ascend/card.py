@@ -43,6 +43,14 @@ class Card:
     def is_310p(self):
         return self.soc_version < 220
 
+    @property
+    def is_a2(self):
+        return 220 <= self.soc_version <= 225
+
+    @property
+    def is_a5(self):
+        return self.soc_version == 260
+
     def forget(self):
         for counts in (self.calls, self.tiled, self.aside):
             counts.clear()

@@ -8,9 +8,9 @@ from types import ModuleType, SimpleNamespace
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.support.ascend import aten, operators, streams
+from tests.support.ascend import aten, hccl, operators, streams
 from tests.support.ascend.card import ND, card, survey
-from tests.support.ascend.memory import uninitialised
+from tests.support.ascend.memory import allocation_of, uninitialised
 from tests.support.ascend.streams import device
 from tests.support.ascend.wheel import REAL
 
@@ -108,9 +108,13 @@ def install(name):
     package = sys.modules[name]
     vars(package).update(survey["types"], __version__=survey["version"], __getattr__=_operator)
     package.empty_with_format = empty_with_format
+    package.get_npu_format = lambda tensor: allocation_of(tensor).format
+    c10d = SimpleNamespace(ProcessGroupHCCL=SimpleNamespace(Options=hccl.Options))
+    package._C = SimpleNamespace(_distributed_c10d=c10d)
     package.npu = _module("torch_npu.npu", **NPU)
     _setup_privateuseone_for_python_backend("npu", package.npu)
     aten.register()
+    hccl.register()
     # torch asks the allocator in C++, and a back end in Python has none.
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
     for schema in survey["schemas"]:

@@ -51,7 +51,7 @@ _ALL = [
             "mixed-qkv": "qwen2",
             "c8": "qwen2",
             "c8-asym": "llama",
-            "published": "deepseek deepseek-wide",
+            "published": "deepseek deepseek-wide deepseek-mc2",
             "w4a8-experts": "deepseek",
         },
     ),

@@ -64,6 +64,16 @@ _QWEN3_MOE = _config(
     norm_topk_prob=True,
 )
 
+# With the head widths that Ascend's fused attention takes.
+_WIDE_DEEPSEEK = _DEEPSEEK | {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_group": 2,
+    "topk_group": 1,
+}
+
 CONFIGS = {
     "llama": _config("Llama", "llama", tie_word_embeddings=True),
     "qwen2": _config("Qwen2", "qwen2"),
@@ -76,15 +86,9 @@ CONFIGS = {
     "qwen2-wide": _config("Qwen2", "qwen2", num_attention_heads=2, num_key_value_heads=1),
     "qwen3moe-wide": _QWEN3_MOE
     | {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2},
-    "deepseek-wide": _DEEPSEEK
-    | {
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "n_group": 2,
-        "topk_group": 1,
-    },
+    "deepseek-wide": _WIDE_DEEPSEEK,
+    # The narrowest rows that MC2 takes on a few ranks.
+    "deepseek-mc2": _WIDE_DEEPSEEK | {"hidden_size": 1024},
     # Blocks of 128 are cut short along both axes, also where two matrices are fused.
     "deepseek-ragged": _DEEPSEEK
     | {

@@ -1,6 +1,8 @@
 """The one table of what differs between chips. docs/ascend.md lists the same rows."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +12,19 @@ from vllm_piton.errors import StartupError, UnsupportedError
 ND, NZ = 2, 29
 # NZ tiles the last two dimensions of a 16-bit tensor by this.
 TILE = 16
+
+
+class Mc2(NamedTuple):
+    """One algorithm of the operators that dispatch rows to experts and combine the results."""
+
+    algorithm: str
+    ranks: Container[int]
+    most_rows: int
+    widths: range
+    most_experts: int = 1024
+    # Of the group's buffer, whatever the rows.
+    reserved_megabytes: int = 8
+    sends_shares: bool = True
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,10 @@ class Chip:
     graph_streams: int = 1800
     # Whether a board without a PCI card has one memory for the chip and the host.
     may_share_memory: bool = False
+    # Whether the groups of `npu_grouped_matmul` may end before its rows do.
+    partial_groups: bool = True
+    mc2: Mc2 | None = None
+    hierarchical_mc2: Mc2 | None = None
 
     def has(self, operator: str) -> bool:
         return operator not in self.lacks
@@ -49,11 +68,31 @@ class Chip:
         return UnsupportedError(f"The Ascend {self.name} cannot run {what}. {way_out}.")
 
 
-_A2 = Chip("A2", range(220, 226), 0xD802)
+_A2 = Chip(
+    "A2",
+    range(220, 226),
+    0xD802,
+    mc2=Mc2("fullmesh", (16, 32, 64, 128, 256), 256, range(32, 7169, 32)),
+    hierarchical_mc2=Mc2("hierarchy", (16, 32, 64), 512, range(32, 10241, 32)),
+)
+_A3 = Chip(
+    "A3",
+    range(250, 256),
+    0xD803,
+    lacks=frozenset({"npu_mm_all_reduce_base"}),
+    mc2=Mc2("", range(2, 769), 512, range(1024, 8193), sends_shares=False),
+    hierarchical_mc2=Mc2("hierarchy", range(16, 257, 16), 256, range(1024, 8193), 512, 404),
+)
 CHIPS = (
     _A2,
-    replace(_A2, name="A3", soc_versions=range(250, 256), pci_id=0xD803),
-    replace(_A2, name="A5", soc_versions=range(260, 261), pci_id=None),
+    _A3,
+    replace(
+        _A3,
+        name="A5",
+        soc_versions=range(260, 261),
+        pci_id=None,
+        lacks=_A3.lacks | {"npu_grouped_matmul_swiglu_quant_v2"},
+    ),
     Chip(
         "310P",
         range(200, 206),
@@ -67,6 +106,8 @@ CHIPS = (
             {
                 "npu_convert_weight_to_int4pack",
                 "npu_dynamic_quant",
+                "npu_grouped_matmul_swiglu_quant_v2",
+                "npu_mm_all_reduce_base",
                 "npu_moe_gating_top_k",
                 "npu_moe_token_unpermute",
                 "npu_mrope",
@@ -80,6 +121,7 @@ CHIPS = (
         quantized_experts=False,
         graph_streams=800,
         may_share_memory=True,
+        partial_groups=False,
     ),
 )
 

@@ -1,22 +1,25 @@
+import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch_npu
+from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory, format_bytes
 from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices import VISIBLE_NPUS
-from vllm_piton.devices.ascend import affinity, buckets, installation, pages
+from vllm_piton.devices.ascend import affinity, buckets, hccl, installation, pages
 from vllm_piton.devices.ascend.attention import causal_mask
 from vllm_piton.devices.ascend.chips import Chip, chip_of, likely_chip
 from vllm_piton.devices.ascend.kernels import kernels_of
 from vllm_piton.devices.ascend.replay import AscendReplay
-from vllm_piton.devices.ascend.tasks import AtOnce
+from vllm_piton.devices.ascend.tasks import AtOnce, Issuer
 from vllm_piton.devices.ascend.weights import WeightPacker
-from vllm_piton.devices.device import Usage
+from vllm_piton.devices.device import ONLY_SEAT, Mixture, Seat, Usage
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
@@ -24,11 +27,22 @@ from vllm_piton.ops import Kernels
 from vllm_piton.quant.matrix import Matrix
 from vllm_piton.settings import CPU_SETTINGS, Settings
 
+_logger = logging.getLogger("vllm.piton")
+
+
+def _index_of(seat: Seat) -> int:
+    """Among the cards that this process sees."""
+    visible = [each.strip() for each in os.environ.get(VISIBLE_NPUS, "").split(",") if each]
+    if seat.card is None or not visible:
+        return seat.index if seat.card is None else seat.card
+    if str(seat.card) not in visible:
+        raise StartupError(f"This worker was given NPU {seat.card}, which {VISIBLE_NPUS} hides.")
+    return visible.index(str(seat.card))
+
 
 class AscendDevice:
     """Until `claim` it touches no NPU: a process that has cannot fork, or change its cards."""
 
-    distributed_backend = "hccl"
     answers_unclaimed = False
     default_block_size: int | None = 128
     # Attention indexes a cache with 32 bits.
@@ -45,6 +59,7 @@ class AscendDevice:
             )
         self._settings, self._host = settings, Host()
         self._cpus: list[int] = []
+        self._seats = 1
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -52,7 +67,12 @@ class AscendDevice:
 
     @cached_property
     def kernels(self) -> Kernels:
-        return kernels_of(self.chip, self._mask, AtOnce())
+        return self._kernels_for(AtOnce())
+
+    def _kernels_for(self, issuer: Issuer) -> Kernels:
+        return kernels_of(
+            self.chip, hccl.algorithm_of(self.chip, self._settings), self._mask, issuer
+        )
 
     def describe(self) -> dict[str, str]:
         memory = self.memory()
@@ -76,13 +96,16 @@ class AscendDevice:
             )
         if self._settings.weight_prefetch_config.enabled and not self.chip.has("npu_prefetch"):
             advice.append(f"weight_prefetch_config has no effect on the {self.chip.name}.")
+        if self._settings.enable_matmul_allreduce and not self.chip.has("npu_mm_all_reduce_base"):
+            advice.append(f"The {self.chip.name} multiplies and reduces in two operators.")
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             advice.append("TASK_QUEUE_ENABLE=2 rules out NPU graphs. Unset it.")
         if self.chip.always_nz:
             advice += self._settings.notes_on(["weight_nz_mode"], f"the {self.chip.name}")
         return advice
 
-    def claim(self, index: int = 0) -> None:
+    def claim(self, seat: Seat = ONLY_SEAT) -> None:
+        index, self._seats = _index_of(seat), seat.count
         self.torch_device = torch.device("npu", index)
         try:
             if index >= (count := torch_npu.npu.device_count()):
@@ -105,11 +128,31 @@ class AscendDevice:
         self._mask = causal_mask(self.torch_device)
         self._packer = WeightPacker(self.chip, self.torch_device, self._settings.weight_nz_mode)
 
+    def collective_backend(self, purpose: str) -> tuple[str, Any]:
+        return "hccl", hccl.options_for(purpose, self._settings)
+
+    def connect(self, group: ProcessGroup) -> None:
+        """Now, so that its buffers are taken before the cache is sized."""
+        hccl.communicator_of(group)
+
+    def all_to_all_rows(self, mixture: Mixture) -> range:
+        rows = hccl.mc2_rows(self.chip, hccl.algorithm_of(self.chip, self._settings), mixture)
+        if isinstance(rows, int):
+            _logger.info(
+                "Piton uses MC2 for up to %d rows a rank, by %s.", rows, hccl.BUFFER_VARIABLE
+            )
+            return range(1, rows + 1)
+        if self._settings.enable_mc2_hierarchy_comm:
+            raise StartupError(f"enable_mc2_hierarchy_comm asks for hierarchical MC2, but {rows}.")
+        _logger.info("Piton does not use MC2, since %s.", rows)
+        return range(0)
+
     def memory(self) -> Memory:
         torch_npu.npu.empty_cache()
         if self.chip.may_share_memory and not self._host.npu_ids():
             # The driver would count the host's file cache as taken.
-            return self._host.memory()
+            host = self._host.memory()
+            return Memory(host.total // self._seats, host.available // self._seats)
         free, total = torch_npu.npu.mem_get_info(self.torch_device)
         return Memory(total, free, dedicated=True)
 
@@ -130,14 +173,16 @@ class AscendDevice:
     def pack_weight(self, matrix: Matrix, usage: Usage) -> list[torch.Tensor]:
         return self._packer.pack(matrix, usage).as_tensors()
 
+    def by_expert(self, weight: list[torch.Tensor], count: int) -> list[torch.Tensor]:
+        return [each.view(count, -1) for each in weight if each.numel()]
+
     def graph_sizes(self, most_rows: int) -> list[int]:
         given = self._settings.npu_graph_sizes
         return buckets.default_sizes(most_rows) if given is None else given
 
     def replay_of(self, graph: Graph, capacity: int) -> AscendReplay:
         allocate = partial(torch.zeros, dtype=torch.uint8, device=self.torch_device)
-        kernels_for = partial(kernels_of, self.chip, self._mask)
-        return AscendReplay(graph, capacity, self.chip, self._settings, allocate, kernels_for)
+        return AscendReplay(graph, capacity, self.chip, self._settings, allocate, self._kernels_for)
 
     def page_bytes(self, shape: PageShape) -> int:
         return pages.page_bytes(self.chip, shape)

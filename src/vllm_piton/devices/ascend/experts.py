@@ -1,15 +1,18 @@
 """Routing, and the experts: rows are sorted by expert, multiplied in groups, and summed back."""
 
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.devices.ascend.multiply import grouped
+from vllm_piton.devices.ascend.chips import NZ, Chip
+from vllm_piton.devices.ascend.multiply import SortedRows, grouped
 from vllm_piton.devices.ascend.rowwise import activation, gated_activation
 from vllm_piton.devices.ascend.weights import Weight
+
+_WIDEST_FUSED_GATE = 10240
 
 
 def _has_fused_gating(chip: Chip, count: int, groups: int) -> bool:
@@ -74,6 +77,70 @@ def _gated(chip: Chip, both: Tensor, kind: str, limit: float, shift: float) -> T
     return activation(gate, kind) * (up + shift)
 
 
+def assign(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | None) -> Tensor:
+    unknown = chosen < 0 if keys is None else (chosen < 0) | (keys < 0)
+    experts = chosen.clamp(min=0)
+    if load is not None:
+        load.index_add_(0, experts.flatten(), (~unknown).flatten().to(load.dtype))
+    if keys is not None and table.shape[1] > 1:
+        experts = experts * table.shape[1] + keys.int() % table.shape[1]
+    else:
+        table = table[:, 0]
+    return (
+        table.flatten()
+        .index_select(0, experts.flatten())
+        .view(chosen.shape)
+        .masked_fill(unknown, -1)
+    )
+
+
+class Stacks(NamedTuple):
+    """The arguments of `ops.experts` that say what its experts are."""
+
+    gate_up: list[Tensor]
+    gate_up_bias: Tensor | None
+    down: list[Tensor]
+    down_bias: Tensor | None
+    experts: int
+    inner: int
+    kind: str
+    limit: float
+    shift: float
+
+    @property
+    def rounds_by_row(self) -> bool:
+        weights = map(Weight.from_tensors, (self.gate_up, self.down))
+        return all(each.scales is not None and each.input_scale is None for each in weights)
+
+    def results(self, chip: Chip, given: SortedRows) -> Tensor:
+        """Of each row's one expert."""
+        if given.scales is not None and self._has_fused_gate(chip):
+            weight = Weight.from_tensors(self.gate_up)
+            hidden, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
+                given.rows, [weight.matrix], [weight.scales], given.scales, given.ends
+            )
+        else:
+            both = _projected(given, self.gate_up, self.gate_up_bias)
+            hidden, scales = _gated(chip, both, self.kind, self.limit, self.shift), None
+        inner = given._replace(rows=hidden[:, : self.inner], scales=scales)
+        return _projected(inner, self.down, self.down_bias)
+
+    def _has_fused_gate(self, chip: Chip) -> bool:
+        return (
+            chip.has("npu_grouped_matmul_swiglu_quant_v2")
+            and (self.kind, self.limit, self.shift, self.gate_up_bias) == ("silu", 0, 0, None)
+            and self.gate_up[0].shape[-1] <= _WIDEST_FUSED_GATE
+            and torch_npu.get_npu_format(self.gate_up[0]) == NZ
+        )
+
+
+def _projected(given: SortedRows, weight: list[Tensor], bias: Tensor | None) -> Tensor:
+    product = grouped(given, Weight.from_tensors(weight))
+    if bias is None:
+        return product
+    return (product + bias.index_select(0, given.owners())).to(given.dtype)
+
+
 def _summed(chip: Chip, results: Tensor, places: Tensor, shares: Tensor) -> Tensor:
     if chip.has("npu_moe_token_unpermute"):
         return torch_npu.npu_moe_token_unpermute(results, places, shares.to(results.dtype))
@@ -81,40 +148,28 @@ def _summed(chip: Chip, results: Tensor, places: Tensor, shares: Tensor) -> Tens
     return (by_row * shares[..., None]).sum(1).to(results.dtype)
 
 
-def experts(
-    chip: Chip,
-    x: Tensor,
-    shares: Tensor,
-    chosen: Tensor,
-    gate_up: list[Tensor],
-    gate_up_bias: Tensor | None,
-    down: list[Tensor],
-    down_bias: Tensor | None,
-    count: int,
-    inner: int,
-    kind: str,
-    limit: float,
-    shift: float,
-) -> Tensor:
-    # The groups must cover every row, so the expert -1 is expert 0 with no share.
-    shares, chosen = shares * (chosen >= 0), chosen.clamp(min=0)
+def experts(chip: Chip, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any) -> Tensor:
+    stacks, absent = Stacks(*rest), chosen < 0
+    # The expert -1 is one beyond the groups. Where they must cover every row, it is their last.
+    count = stacks.experts + chip.partial_groups
+    shares, chosen = shares.masked_fill(absent, 0), chosen.masked_fill(absent, count - 1)
     rows, places, ends, _ = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
         chosen,
         active_num=chosen.numel(),
         expert_num=count,
         expert_tokens_num_flag=True,
-        active_expert_range=[0, count],
+        active_expert_range=[0, stacks.experts],
     )
 
     @cache
     def owners() -> Tensor:
         # As floats, which the vector cores sort. Integers would go to the chip's slow CPU.
-        return chosen.flatten().float().sort().values.int()
+        return chosen.flatten().float().sort().values.clamp(max=stacks.experts - 1).int()
 
-    def projected(rows: Tensor, weight: list[Tensor], bias: Tensor | None) -> Tensor:
-        product = grouped(rows, Weight.from_tensors(weight), ends.long(), owners)
-        return product if bias is None else (product + bias.index_select(0, owners())).to(x.dtype)
-
-    hidden = _gated(chip, projected(rows, gate_up, gate_up_bias), kind, limit, shift)
-    return _summed(chip, projected(hidden[:, :inner], down, down_bias), places, shares)
+    results = stacks.results(chip, SortedRows(rows, ends.long(), owners, x.dtype))
+    if chip.partial_groups:
+        # The rows beyond the groups hold anything, and no share of 0 undoes a NaN.
+        results[-1].masked_fill_(ends[-1] < len(results), 0)
+        places = places.masked_fill(absent.flatten(), len(results) - 1)
+    return _summed(chip, results, places, shares)

@@ -9,6 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_piton import ops
 from vllm_piton.devices.ascend.schedule import Item, Prefetch
 from vllm_piton.graph.ir import Buffer, View
 from vllm_piton.graph.plan import Plan
@@ -40,7 +41,12 @@ class Interpreter:
             self._fork(self._aside)
         if item.prefetch:
             self._prefetch(item.prefetch, rows)
-        with torch_npu.npu.stream(self._aside) if item.aside else nullcontext():
+        if item.awaits_broadcasts:
+            self._join(self._fetching)
+        stream = self._aside if item.aside else None
+        if item.node.op is ops.broadcast.overload:
+            self._fork(stream := self._fetching)
+        with torch_npu.npu.stream(stream) if stream else nullcontext():
             for view, result in item.node.call(rows, partial(self._tensor, rows=rows)):
                 self._keep(view, result, rows)
         for buffer in item.frees:

@@ -10,6 +10,7 @@ from vllm_piton import ops
 from vllm_piton.devices.ascend import (
     attention,
     experts,
+    hccl,
     latent,
     multiply,
     rowwise,
@@ -18,7 +19,7 @@ from vllm_piton.devices.ascend import (
     writing,
 )
 from vllm_piton.devices.ascend.attention import AttentionCall
-from vllm_piton.devices.ascend.chips import Chip
+from vllm_piton.devices.ascend.chips import Chip, Mc2
 from vllm_piton.devices.ascend.latent import LatentCall
 from vllm_piton.devices.ascend.runs import Requests
 from vllm_piton.devices.ascend.tasks import Issuer
@@ -52,7 +53,7 @@ def _as_reference(reason: str | None) -> str | None:
     return reason and f"it runs as its reference, since {reason}"
 
 
-def kernels_of(chip: Chip, mask: Tensor, issuer: Issuer) -> ops.Kernels:
+def kernels_of(chip: Chip, mc2: Mc2 | None, mask: Tensor, issuer: Issuer) -> ops.Kernels:
     def paged_attention(*args: Any) -> None:
         call = AttentionCall(*args)
         if not chip.has_fused_attention:
@@ -85,6 +86,11 @@ def kernels_of(chip: Chip, mask: Tensor, issuer: Issuer) -> ops.Kernels:
         torch_npu.print_npugraph_tensor(x, tensor_name=label)
 
     kernels: dict[ops.Operator[..., Any], Any] = {
+        # The references of the plain ones are calls to torch.distributed, and so to HCCL.
+        **{each: each.reference for each in ops.COLLECTIVES},
+        ops.linear_all_reduce: partial(hccl.linear_all_reduce, chip),
+        ops.spread_experts: partial(hccl.spread_experts, chip, mc2),
+        ops.assign: experts.assign,
         ops.linear: multiply.linear,
         ops.gated_linear: gated_linear,
         ops.embedding: multiply.embedding,

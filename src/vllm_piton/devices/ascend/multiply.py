@@ -1,7 +1,7 @@
 """The multiplies, for each form of `Weight`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch_npu
@@ -52,11 +52,20 @@ def linear(
 
 
 def embedding(
-    ids: Tensor, tensors: list[Tensor], out_features: int, in_features: int, dtype: torch.dtype
+    ids: Tensor,
+    tensors: list[Tensor],
+    count: int,
+    width: int,
+    dtype: torch.dtype,
+    first: int | None,
 ) -> Tensor:
     table = Weight.from_tensors(tensors).table
-    assert table is not None, "packed as tied"
-    return table.index_select(0, ids).to(dtype)
+    assert table is not None, "packed as a table"
+    if first is None:
+        return table.index_select(0, ids).to(dtype)
+    wanted = ids - first
+    own = wanted.clamp(0, count - 1)
+    return table.index_select(0, own).masked_fill((own != wanted)[:, None], 0).to(dtype)
 
 
 def to_int8(x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
@@ -64,16 +73,28 @@ def to_int8(x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
     return (x / scales + offsets).round().clamp(-128, 127).to(torch.int8)
 
 
-def grouped(x: Tensor, weight: Weight, ends: Tensor, owners: Callable[[], Tensor]) -> Tensor:
-    """Matrix i of a stack takes the rows up to ends[i]. `owners` gives each row's matrix."""
-    dtype, scaling = x.dtype, dict[str, Any]()
+class SortedRows(NamedTuple):
+    """Matrix i of a stack takes the rows up to ends[i]."""
+
+    rows: Tensor
+    ends: Tensor
+    # Gives each row's matrix.
+    owners: Callable[[], Tensor]
+    dtype: torch.dtype  # Of the results.
+    # If the rows have been rounded to int8.
+    scales: Tensor | None = None
+
+
+def grouped(given: SortedRows, weight: Weight) -> Tensor:
+    (x, ends, owners, dtype, row_scales), scaling = given, dict[str, Any]()
     if weight.input_scale is not None and weight.input_offset is not None:
         ranges = (
             each.index_select(0, owners()) for each in (weight.input_scale, weight.input_offset)
         )
         x, scaling = to_int8(x, *ranges), {"scale": [weight.scales], "bias": [weight.correction]}
     elif weight.scales is not None:
-        x, row_scales = torch_npu.npu_dynamic_quant(x)
+        if row_scales is None:
+            x, row_scales = torch_npu.npu_dynamic_quant(x)
         scaling = {"scale": [weight.scales], "per_token_scale": [row_scales]}
     elif weight.group_scales is not None and weight.group_offsets is not None:
         scaling = {

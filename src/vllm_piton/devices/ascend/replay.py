@@ -83,6 +83,8 @@ class AscendReplay:
         }
         on_host = {node for node, reason in reasons.items() if reason}
         self._reaches = [reach for reach in reaches.values() if not reach.why_never]
+        # The rows in each of the plan's units.
+        self._unit = next((resolve(node.args[0].shape[0], 1) for node in reaches), 1)
         self._narrowest = min(self._reaches, key=lambda reach: reach.short_rows, default=None)
 
         aside: set[Node] = set()
@@ -122,6 +124,13 @@ class AscendReplay:
 
     def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> list[int]:
         most = self._chip.graph_streams // max(1, self._streams_of_a_bucket())
+        # An operator's first run at a size may allocate and wait, which a capture cannot. These
+        # runs make collectives, so they come before anything that may fail on one rank alone.
+        for rows in reversed(counts := thinned(counts, most)):
+            pad(rows)
+            for piece in self._pieces:
+                if not piece.on_host:
+                    self._interpreter.run(piece.items, rows)
         while counts := thinned(counts, most):
             try:
                 self._capture_all(counts, pad)
@@ -138,7 +147,9 @@ class AscendReplay:
         """At worst, each graph and each attention task in it starts all its streams anew."""
         items = [item for piece in self._pieces if not piece.on_host for item in piece.items]
         prints = any(item.node.op is ops.device_print.overload for item in items)
-        streams = 1 + any(item.aside for item in items) + any(i.prefetch for i in items) + prints
+        fetches = any(i.prefetch or i.node.op is ops.broadcast.overload for i in items)
+        groups = {item.node.args[-1] for item in items if item.node.is_collective}
+        streams = 1 + any(item.aside for item in items) + fetches + prints + len(groups)
         return streams * (sum(not piece.on_host for piece in self._pieces) + len(self._reaches))
 
     def _capture_all(self, counts: Sequence[int], pad: Callable[[int], None]) -> None:
@@ -146,11 +157,7 @@ class AscendReplay:
         pool, staging = torch_npu.npu.graph_pool_handle(), Staging()
         for rows in sorted(counts, reverse=True):
             pad(rows)
-            # An operator's first run at a size may allocate and wait, which a capture cannot.
-            for piece in self._pieces:
-                if not piece.on_host:
-                    self._interpreter.run(piece.items, rows)
-            tasks = Tasks(staging, rows, self.plan.arena.device)
+            tasks = Tasks(staging, rows * self._unit, self.plan.arena.device)
             with ops.use_kernels(self._kernels_for(tasks)):
                 graphs = [self._capture(piece, rows, pool) for piece in self._pieces]
             self._buckets[rows] = _Bucket(tasks, graphs)
@@ -168,7 +175,9 @@ class AscendReplay:
     def _has_only_short_requests(self, rows: int) -> bool:
         if self._narrowest is None:
             return True
-        first, *others = self._narrowest.requests.runs(rows, self._narrowest.short_rows)
+        first, *others = self._narrowest.requests.runs(
+            rows * self._unit, self._narrowest.short_rows
+        )
         return first.is_short and not others
 
     def _run_alone(self, item: Item, rows: int) -> None:

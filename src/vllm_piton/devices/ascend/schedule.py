@@ -10,7 +10,8 @@ from vllm_piton.graph.ir import Buffer, Graph, Node, View, held_tensor
 from vllm_piton.settings import PrefetchRatios
 
 _LINEAR, _GATED_LINEAR = ops.linear.overload, ops.gated_linear.overload
-_GATED, _EXPERTS = ops.gated_activation.overload, ops.experts.overload
+_GATED = ops.gated_activation.overload
+_EXPERTS = ops.experts.overload, ops.spread_experts.overload
 # More would push out of the L2 cache what the running operator needs.
 _LARGEST_PREFETCH = 18 << 20
 
@@ -32,12 +33,22 @@ class Item:
     joins: bool = False
     # Starts beside the node, for the one that follows.
     prefetch: Prefetch | None = None
+    # A broadcast runs on a stream of its own. The main stream first waits for the earlier ones.
+    awaits_broadcasts: bool = False
     frees: list[Buffer] = field(default_factory=list)
+
+
+def _rows_of(graph: Graph, routed: Node) -> Buffer:
+    """The experts' input as this rank has it, before the data-parallel ranks gather theirs."""
+    x = routed.args[0].buffer
+    maker = graph.maker.get(x)
+    gathers = maker and maker.op is ops.all_gather.overload and graph.readers[x] == [routed]
+    return maker.args[0].buffer if maker and gathers else x
 
 
 def _shared_experts(graph: Graph, routed: Node, movable: Container[Node]) -> list[Node]:
     """The multiplies that read the routed experts' input, and all that follows from them alone."""
-    x = routed.args[0].buffer
+    x = _rows_of(graph, routed)
     for first in graph.readers[x]:
         if first.op not in (_LINEAR, _GATED_LINEAR) or x in graph.mutated:
             continue
@@ -45,11 +56,11 @@ def _shared_experts(graph: Graph, routed: Node, movable: Container[Node]) -> lis
         for node in graph.nodes[graph.order[first] :]:
             varying = {view.buffer for view in node.reads if not graph.is_constant(view)}
             follows = node is first or (varying <= known and bool(varying - {x}))
-            if follows and node in movable and node.op is not _EXPERTS:
+            if follows and node in movable and node.op not in _EXPERTS:
                 known.update(view.buffer for view in node.makes)
                 branch.append(node)
-        # The router's branch is one that the routed experts wait for.
-        if len(branch) > 1 and not known.intersection(v.buffer for v in routed.reads[1:]):
+        # The router's branch has no activation of a gate.
+        if any(node.op in (_GATED, _GATED_LINEAR) for node in branch):
             return branch
     return []
 
@@ -62,8 +73,8 @@ def with_shared_experts_first(graph: Graph, on_host: Container[Node]) -> tuple[G
         if node.is_pure and node not in on_host and graph.mutated.isdisjoint(_buffers(node))
     }
     before: dict[Node, list[Node]] = {}
-    for routed in (node for node in graph.nodes if node.op is _EXPERTS):
-        before[graph.readers[routed.args[0].buffer][0]] = _shared_experts(graph, routed, movable)
+    for routed in (node for node in graph.nodes if node.op in _EXPERTS):
+        before[graph.readers[_rows_of(graph, routed)][0]] = _shared_experts(graph, routed, movable)
     aside = {node for branch in before.values() for node in branch}
     nodes = []
     for node in graph.nodes:
@@ -73,16 +84,16 @@ def with_shared_experts_first(graph: Graph, on_host: Container[Node]) -> tuple[G
 
 def _ratios(nodes: Sequence[Node], ratios: PrefetchRatios) -> Iterator[tuple[Node, View, float]]:
     """Each multiply that a ratio is for, told by the nodes around it."""
-    landmarks = (*ATTENTIONS, _GATED, _GATED_LINEAR, _EXPERTS)
+    landmarks = (*ATTENTIONS, _GATED, _GATED_LINEAR, *_EXPERTS)
     last, waiting = None, list[Node]()
     for node in nodes:
-        if node.op is _LINEAR and last is not None and last.op is not _EXPERTS:
+        if node.op is _LINEAR and last is not None and last.op not in _EXPERTS:
             ratio = ratios.attn.o if last.op in ATTENTIONS else ratios.mlp.down
             yield node, node.args[1][0], ratio
             last = None
         elif node.op is _LINEAR:
             waiting.append(node)
-        elif node.op is _EXPERTS:
+        elif node.op in _EXPERTS:
             yield node, node.args[3][0], ratios.moe.gate_up
         elif node.op is _GATED_LINEAR:
             yield node, node.args[1][0], ratios.mlp.gate_up
@@ -117,10 +128,14 @@ def items_of(
     """For nodes that run without a break. Only the `placed` buffers outlive them."""
     items, last_use = list[Item](), dict[Buffer, Item]()
     # What the side stream has touched since its fork. None of it may be reused before the join.
-    touched, made = set[Buffer](), set[Buffer]()
+    touched, made, arriving = set[Buffer](), set[Buffer](), set[Buffer]()
     for node in nodes:
         item = Item(node, node in aside, prefetch=ahead.get(node))
-        used = _buffers(node)
+        used, is_broadcast = _buffers(node), node.op is ops.broadcast.overload
+        if arriving and (is_broadcast or arriving & used):
+            item.awaits_broadcasts, arriving = True, set()
+        if is_broadcast:
+            arriving |= used
         if item.aside:
             item.forks = not items or not items[-1].aside
             touched |= used

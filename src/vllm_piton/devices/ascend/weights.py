@@ -51,7 +51,7 @@ def _why_float(chip: Chip, matrix: QuantizedMatrix, role: Role) -> str | None:
     experts, packable = role is Role.EXPERTS, matrix.shape[-2] % _CODES_IN_INT32 == 0
     reasons = {
         "FP8 weights": matrix.codes.dtype != torch.int8,
-        "a quantized tied embedding": role is Role.TIED,
+        "a quantized tied embedding": role in (Role.TIED, Role.TABLE),
         f"quantized weights with a side over {_LONGEST_SIDE}": max(matrix.shape) > _LONGEST_SIDE,
         "weights with a short last group": grouped and depth % matrix.group,
         "quantized experts": experts and not chip.quantized_experts,
@@ -97,20 +97,23 @@ class WeightPacker:
     def _floats(self, matrix: Tensor, usage: Usage) -> Weight:
         dtype = torch.float32 if usage.role is Role.ROUTER else usage.dtype
         rows = matrix.to(dtype).to(self._device)
-        tiles = self._nz_mode == 2 and dtype != torch.float32 and usage.role is not Role.HEADS
+        # Only the driver knows the bytes of a tiled tensor, so they cannot be sent in parts.
+        stays_plain = usage.movable or usage.role in (Role.ROUTER, Role.HEADS, Role.TABLE)
+        tiles = self._nz_mode == 2 and not stays_plain
         if usage.role is Role.EXPERTS:
             return Weight(self._formatted(rows.mT, tiles))
-        table = rows if usage.role is Role.TIED else None
+        table = rows if usage.role in (Role.TIED, Role.TABLE) else None
         return Weight(self._formatted(rows, tiles).mT, table=table)
 
     def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: Usage) -> Weight:
         codes, scales = matrix.codes.to(self._device), matrix.scales[..., 0]
+        tiles = self._nz_mode > 0 and not usage.movable
         if self._chip.tiles_transposed:
-            codes = self._formatted(codes, self._nz_mode > 0).mT
+            codes = self._formatted(codes, tiles).mT
         else:
-            codes = self._formatted(codes.mT, self._nz_mode > 0)
+            codes = self._formatted(codes.mT, tiles)
         # For bfloat16 results, the grouped multiply takes its scales in that type.
-        dtype = usage.dtype if usage == (torch.bfloat16, Role.EXPERTS) else torch.float32
+        dtype = usage.dtype if usage[:2] == (torch.bfloat16, Role.EXPERTS) else torch.float32
         if matrix.input_range is None:
             return Weight(codes, self._sent(scales, dtype))
 

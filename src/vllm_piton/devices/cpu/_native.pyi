@@ -7,7 +7,28 @@ ESCAPE_WORDS: int
 
 def instruction_sets() -> list[str]: ...
 
+class Link:
+    def __init__(self, file: int, rank: int, size: int, /) -> None: ...
+    @staticmethod
+    def file_bytes(size: int, /) -> int: ...
+
 class Launcher:
+    def exchange(
+        self, link: Link, out: Tensor, x: Tensor, experts: Tensor | None, per_rank: int, /
+    ) -> None: ...
+    def linear_all_reduce(
+        self, link: Link, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, /
+    ) -> None: ...
+    def broadcast(self, link: Link, x: Tensor, root: int, /) -> None: ...
+    def assign(
+        self,
+        out: Tensor,
+        chosen: Tensor,
+        table: Tensor,
+        keys: Tensor | None,
+        load: Tensor | None,
+        /,
+    ) -> None: ...
     def linear(
         self, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, gate: str, /
     ) -> None: ...
@@ -45,7 +66,13 @@ class Launcher:
     def unpack(self, out: Tensor, weight: list[Tensor], columns: int, first: int, /) -> None: ...
     def gather(self, out: Tensor, ids: Tensor, table: Tensor, /) -> None: ...
     def embedding(
-        self, out: Tensor, ids: Tensor, weight: list[Tensor], vocabulary: int, /
+        self,
+        out: Tensor,
+        ids: Tensor,
+        weight: list[Tensor],
+        vocabulary: int,
+        first: int | None,
+        /,
     ) -> None: ...
     def norm(
         self,

@@ -2,18 +2,24 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory, format_bytes
 from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices.cpu import _native, footprint, onednn, pages
+from vllm_piton.devices.cpu.collectives import collective_kernels
 from vllm_piton.devices.cpu.kernels import eager_kernels
+from vllm_piton.devices.cpu.links import link_of
 from vllm_piton.devices.cpu.memory import map_bytes, return_large_blocks
+from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.devices.cpu.replay import CpuReplay
+from vllm_piton.devices.cpu.share import Share
 from vllm_piton.devices.cpu.weights import WeightPacker
-from vllm_piton.devices.device import Usage
+from vllm_piton.devices.device import ONLY_SEAT, Mixture, Seat, Usage
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
@@ -21,6 +27,9 @@ from vllm_piton.graph.plan import Plan
 from vllm_piton.ops import Kernels
 from vllm_piton.quant.matrix import Matrix
 from vllm_piton.settings import NPU_SETTINGS, Settings
+
+# Of one rank. With fewer, the calls cost more than the bytes that all-to-all saves.
+_ALL_TO_ALL_ROWS = range(16, 2**31)
 
 
 def _instruction_set(wanted: str) -> str:
@@ -37,7 +46,6 @@ def _instruction_set(wanted: str) -> str:
 
 class CpuDevice:
     torch_device = torch.device("cpu")
-    distributed_backend = "gloo"
     answers_unclaimed = True
     default_block_size: int | None = None
     largest_layer_cache: int | None = None
@@ -49,11 +57,16 @@ class CpuDevice:
         # The portable kernels have no byte shuffle to restore weights with.
         faster = self.instruction_set != "portable"
         self._compress = faster if settings.compress_weights is None else settings.compress_weights
-        # A slab of rows 65,536 wide, what experts stage, and each thread's sums or candidates.
-        self.scratch_bytes = (72 + 64 + 4 * self.threads) << 20
+        self._share: Share | None = None
+        self._links: dict[str, _native.Link] = {}
         self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
         # From how many rows on oneDNN multiplies, if `claim` finds it faster.
         self.onednn_rows: int | None = None
+
+    @property
+    def scratch_bytes(self) -> int:
+        """A slab of rows 65,536 wide, what experts stage, and each thread's sums or candidates."""
+        return (72 + 64 + 4 * self.threads) << 20
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -65,7 +78,7 @@ class CpuDevice:
 
     @cached_property
     def kernels(self) -> Kernels:
-        return eager_kernels(self.runtime)
+        return {**eager_kernels(self.runtime), **collective_kernels(self.runtime, self._links)}
 
     @cached_property
     def _packer(self) -> WeightPacker:
@@ -74,6 +87,8 @@ class CpuDevice:
     def describe(self) -> dict[str, str]:
         memory, quota = self.memory(), self._host.cpu_quota()
         limits = f"cores: {self._host.cores()}, quota: {f'{quota:g}' if quota else 'none'}"
+        if self._share:
+            limits += f", NUMA nodes: {', '.join(map(str, self._share.nodes))}"
         large = f", oneDNN from {self.onednn_rows} rows" if self.onednn_rows else ""
         return {
             "device": "cpu",
@@ -103,18 +118,33 @@ class CpuDevice:
             )
         return advice
 
-    def claim(self, index: int = 0) -> None:
+    def claim(self, seat: Seat = ONLY_SEAT) -> None:
+        if seat.count > 1:
+            self._share = Share(self._host, seat)
+            self.threads = self._settings.cpu_threads or self._share.threads
+            # The threads that start from here on inherit it.
+            os.sched_setaffinity(0, self._share.cpus)
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
         return_large_blocks()
         if self._tries_onednn and onednn.has_amx():
-            rival = onednn.OneDnn(self.runtime, self.threads, eager_kernels(self.runtime))
+            rival = onednn.OneDnn(self.runtime, self.threads, self.kernels)
             self.onednn_rows = rival.crossover(WeightPacker(self.runtime, self._compress).pack)
             if self.onednn_rows:
                 self.kernels = rival.kernels(self.onednn_rows)
 
+    def collective_backend(self, purpose: str) -> tuple[str, Any]:
+        return "gloo", None
+
+    def connect(self, group: ProcessGroup) -> None:
+        if link := link_of(group):
+            self._links[group.group_name] = link
+
+    def all_to_all_rows(self, mixture: Mixture) -> range:
+        return _ALL_TO_ALL_ROWS
+
     def memory(self) -> Memory:
-        return self._host.memory()
+        return (self._share or self._host).memory()
 
     def peak_bytes(self, run: Callable[[int], object], rows: int) -> int:
         """Measured on a few rows and scaled up, since the largest step may take minutes."""
@@ -128,14 +158,21 @@ class CpuDevice:
         return memory
 
     def pack_weight(self, matrix: Matrix, usage: Usage | None = None) -> list[torch.Tensor]:
+        if usage and usage.movable:
+            # In memory of its own, which goes when it does.
+            return WeightPacker(self.runtime, compress=False, narrow=False).pack(matrix)
         return self._packer.pack(matrix)
+
+    def by_expert(self, weight: list[torch.Tensor], count: int) -> list[torch.Tensor]:
+        parts = weight[:-1] if is_quantized(weight) else weight
+        return [each.view(count, -1) for each in parts if each.numel()]
 
     def graph_sizes(self, most_rows: int) -> list[int]:
         return []
 
     def replay_of(self, graph: Graph, capacity: int) -> CpuReplay:
         plan = Plan(graph, capacity, self.allocate)
-        return CpuReplay(plan, self.runtime, self.onednn_rows, onednn.OneDnn.OPERATORS)
+        return CpuReplay(plan, self.runtime, self._links, self.onednn_rows, onednn.OneDnn.OPERATORS)
 
     def page_bytes(self, shape: PageShape) -> int:
         return pages.page_bytes(shape)

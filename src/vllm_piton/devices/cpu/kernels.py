@@ -36,9 +36,9 @@ def _gated_linear(
 
 
 def _embedding(
-    launch: Launcher, out: Tensor, ids: Tensor, weight: list[Tensor], out_features: int, *_: object
+    launch: Launcher, out: Tensor, ids: Tensor, weight: list[Tensor], count: int, *rest: Any
 ) -> None:
-    launch.embedding(out, ids, weight, out_features)
+    launch.embedding(out, ids, weight, count, rest[-1])
 
 
 def _rms_norm(
@@ -115,6 +115,7 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.linear: _linear,
         ops.gated_linear: _gated_linear,
         ops.route: Launcher.route,
+        ops.assign: Launcher.assign,
         ops.experts: Launcher.experts,
         ops.embedding: _embedding,
         ops.rms_norm: _rms_norm,
@@ -133,12 +134,12 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
 )
 
 
-def _run(launcher: Launcher, operator: ops.Operator[..., Any], *args: Any) -> Any:
+def run(launch: Callable[..., None], operator: ops.Operator[..., Any], *args: Any) -> Any:
     result = operator.shape(*args)
     results = (result,) if isinstance(result, torch.Tensor) else result or ()
-    LAUNCHES[operator](launcher, *results, *args)
+    launch(*results, *args)
     return result
 
 
 def eager_kernels(launcher: Launcher) -> ops.Kernels:
-    return {operator.name: partial(_run, launcher, operator) for operator in LAUNCHES}
+    return {op.name: partial(run, partial(each, launcher), op) for op, each in LAUNCHES.items()}

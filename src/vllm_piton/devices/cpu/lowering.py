@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from types import MappingProxyType
+from typing import Any
 
 import torch
 
+from vllm_piton import ops
+from vllm_piton.devices.cpu import collectives
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.kernels import LAUNCHES
 from vllm_piton.graph.ir import Node, Rows, View, held_tensor, leaves, map_leaves, resolve
@@ -14,6 +17,9 @@ from vllm_piton.graph.plan import Plan
 aten = torch.ops.aten
 
 _OPERATORS = MappingProxyType({operator.overload: launch for operator, launch in LAUNCHES.items()})
+_COLLECTIVES = MappingProxyType({op.overload: each for op, each in collectives.LAUNCHES.items()})
+# What padding is copied from, in any type. Programs point to it, so it must outlive them.
+_ZEROS = torch.zeros(4 << 20, dtype=torch.uint8, device="cpu")
 _ARITHMETIC = MappingProxyType(
     {
         **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor), "add"),
@@ -24,7 +30,7 @@ _ARITHMETIC = MappingProxyType(
 )
 
 
-def record(node: Node, plan: Plan, program: Program) -> None:
+def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -> None:
     """Raises ValueError, with the reason, if the node has no native form."""
     if any(isinstance(leaf, Rows) for leaf in leaves((node.args, node.kwargs))):
         raise ValueError("it takes the row count as a number")
@@ -38,17 +44,29 @@ def record(node: Node, plan: Plan, program: Program) -> None:
         target, left, *right = map(tensor, views)
         program.elementwise(target, left, right[0] if right else None, scalar, operation)
 
+    def arguments() -> Any:
+        if node.op is not ops.broadcast.overload:
+            _require_rows_first(*node.makes, *node.reads)
+        return map_leaves(
+            lambda x: tensor(x) if isinstance(x, View) else x, (*node.makes, *node.args)
+        )
+
     if launch := _OPERATORS.get(node.op):
-        _require_rows_first(*node.makes, *node.reads)
-        arguments = (*node.makes, *node.args)
-        launch(program, *map_leaves(lambda x: tensor(x) if isinstance(x, View) else x, arguments))
+        launch(program, *arguments())
+    elif launch := _COLLECTIVES.get(node.op):
+        if node.args[-1] not in links:
+            raise ValueError("its ranks share no memory")
+        launch(program, links[node.args[-1]], *arguments())
     elif node.op is aten.embedding.default and not node.args[0].has_rows:
         table, ids = node.args[:2]
         out, ids = _without_ones(node.result), _without_ones(ids)
         _require_rows_first(out, ids, table)
         program.gather(tensor(out), tensor(ids), tensor(table))
     elif node.op is aten.cat.default:
-        for place, part in _places_in_cat(node):
+        for place, part in _places(node.result, *node.args):
+            elementwise(place, "copy", [part], 0)
+    elif node.op is aten.constant_pad_nd.default:
+        for place, part in _places(node.result, _parts_of_padding(*node.args), -1):
             elementwise(place, "copy", [part], 0)
     else:
         elementwise(node.result, *_elementwise_form(node, plan))
@@ -66,9 +84,23 @@ def _without_ones(view: View) -> View:
     return view.arranged(*(each for each, size in enumerate(view.shape) if size != 1))
 
 
-def _places_in_cat(node: Node) -> Iterator[tuple[View, View]]:
-    """Where in the result each part goes."""
-    out, parts, dimension = node.result, node.args[0], node.args[1] if node.args[1:] else 0
+def _parts_of_padding(x: View, sides: list[int], value: float = 0) -> list[View]:
+    zeros = View.of_constant(_ZEROS.view(x.dtype))
+    if (
+        value
+        or len(x.shape) != 2
+        or len(sides) != 2
+        or not 0 <= min(sides) <= max(sides) <= len(_ZEROS) // 8
+    ):
+        raise ValueError("Piton has no kernel for it")
+    before, after = (
+        [replace(zeros, shape=(x.shape[0], n), strides=(0, 1))] * (n > 0) for n in sides
+    )
+    return [*before, x, *after]
+
+
+def _places(out: View, parts: list[View], dimension: int = 0) -> Iterator[tuple[View, View]]:
+    """Where each part goes, when they are joined."""
     if isinstance(out.shape[dimension], Rows) or not out.is_fixed:
         raise ValueError("its tensors are not laid out row by row")
     offset = resolve(out.offset, 0)

@@ -18,7 +18,7 @@ def is_quantized(packed: list[Tensor]) -> bool:
     return len(packed) == 7
 
 
-def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory) -> list[Tensor]:
+def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> list[Tensor]:
     count, columns, depth = stack.shape
     panels, padded_depth = -(-columns // PANEL), depth + -depth % PANEL
     codes = memory.empty((count, panels, padded_depth * stack.bits // 8, PANEL), torch.uint8)
@@ -30,7 +30,7 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory) -> list[Tensor]
             into.flatten(1).view(words.dtype).view(words.shape).copy_(words)
 
     tables = [stack.scales] if stack.zeros is None else [stack.scales, stack.zeros]
-    dtype = _narrowest(tables)
+    dtype = _narrowest(tables) if narrow else torch.float32
     scales, *zeros = (
         memory.empty((count * panels, table.shape[-1], PANEL), dtype).copy_(_by_panel(table))
         for table in tables

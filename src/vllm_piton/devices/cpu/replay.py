@@ -5,6 +5,7 @@ from functools import partial
 from itertools import groupby
 
 from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.collectives import Links
 from vllm_piton.devices.cpu.lowering import record
 from vllm_piton.graph.ir import Node
 from vllm_piton.graph.plan import Plan
@@ -18,11 +19,12 @@ class CpuReplay:
         self,
         plan: Plan,
         runtime: _native.Runtime,
+        links: Links,
         large_rows: int | None,
         large_ops: Container[object],
     ) -> None:
         """From `large_rows` rows on, the operators in `large_ops` go back through torch."""
-        self.plan = plan
+        self.plan, self._links = plan, links
         self._program = _native.Program(runtime, plan.capacity)
         self._calls: dict[Node, range] = {}
         self._large_rows, self._large_ops = large_rows or plan.capacity + 1, large_ops
@@ -41,7 +43,7 @@ class CpuReplay:
     def _stage(self, node: Node) -> Stage:
         first = len(self._program)
         try:
-            record(node, self.plan, self._program)
+            record(node, self.plan, self._program, self._links)
         except ValueError as reason:
             return Stage(node.name, self._on_host(node), str(reason))
         self._calls[node] = range(first, len(self._program))

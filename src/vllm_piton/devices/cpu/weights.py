@@ -20,15 +20,16 @@ def padded(size: int) -> int:
 class WeightPacker:
     """Gives each matrix's memory back while packing it, so that no weight is ever held twice."""
 
-    def __init__(self, runtime: _native.Runtime, compress: bool) -> None:
-        self._runtime = runtime
-        self._compress = compress
+    def __init__(self, runtime: _native.Runtime, compress: bool, narrow: bool = True) -> None:
+        """With `narrow`, scales take the narrowest type that holds them."""
+        self._runtime, self._compress, self._narrow = runtime, compress, narrow
         self._memory = WeightMemory()
 
     def pack(self, matrix: Matrix) -> list[torch.Tensor]:
         is_stack = len(matrix.shape) == 3
         if isinstance(matrix, QuantizedMatrix):
-            return pack_quantized(matrix if is_stack else stacked([matrix]), self._memory)
+            stack = matrix if is_stack else stacked([matrix])
+            return pack_quantized(stack, self._memory, self._narrow)
         if is_stack and (missing := -matrix.shape[1] % _native.PANEL):
             matrix = functional.pad(matrix, (0, 0, 0, missing))
         return self._pack_floats(matrix.contiguous().flatten(0, -2))

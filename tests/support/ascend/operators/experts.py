@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from tests.support.ascend.card import require
+from tests.support.ascend.card import card, require
 from tests.support.ascend.operators.vendor import FLOATS, HALVES, nothing, vendor
 
 
@@ -38,11 +38,15 @@ def init_routing(
     flat = expert_idx.flatten()
     require(x.dtype in FLOATS and expert_idx.dtype == torch.int32, "the types of routing")
     require(0 <= flat.min() <= flat.max() < expert_num, "each expert exists")
-    whole = active_num == len(flat) and list(active_expert_range) == [0, expert_num]
+    first, active = active_expert_range
+    whole = active_num == len(flat) and first == 0 and active <= expert_num
     require(whole and expert_tokens_num_flag, "only the routing of every row is emulated")
+    require(active == expert_num or not card.is_310p, "a 310P routes to every expert")
     order = flat.argsort(stable=True)
-    ends = flat.bincount(minlength=expert_num).cumsum(0)
-    return x[order // expert_idx.shape[1]], order.argsort().int(), ends, nothing()
+    ends = flat.bincount(minlength=expert_num).cumsum(0)[:active]
+    rows = x[order // expert_idx.shape[1]]
+    rows[ends[-1] :] = torch.nan
+    return rows, order.argsort().int().where(flat < active, -1), ends, nothing()
 
 
 @vendor("npu_moe_token_unpermute")

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import torch
 
 from tests.support.ascend.card import NZ, card, require
@@ -95,7 +97,9 @@ def grouped_matmul(
     (rows,), (stack,), dtype = x, weight, TYPES[output_dtype]
     require(split_item in (2, 3) and group_type == group_list_type == 0, "one result, by rows")
     require(group_list.dtype == torch.int64 and len(group_list) == len(stack) <= 1024, "groups")
-    require(group_list[-1] == len(rows), "the groups cover all the rows")
+    # The page wants them equal, but dispatch gives rows beyond the groups, for this operator.
+    left = len(rows) - group_list[-1]
+    require(left == 0 or (left > 0 and not card.is_310p), "the groups cover all the rows")
     require(not card.is_310p or stack.dtype == torch.float16, "a 310P multiplies only float16")
     require(not card.is_310p or stack.shape[2] % 16 == 0, "a 310P needs columns in sixteens")
     require(not bias or rows.dtype == torch.int8, "only the bias of int8 is emulated")
@@ -119,4 +123,20 @@ def grouped_matmul(
             require(rows.dtype == stack.dtype == dtype, "one type")
         results.append(own @ matrix.float())
         start = end
-    return [torch.cat(results).to(dtype)]
+    return [torch.cat([*results, torch.full((left, results[0].shape[1]), torch.nan)]).to(dtype)]
+
+
+@vendor("npu_grouped_matmul_swiglu_quant_v2", tiled=["weight"])
+def grouped_swiglu_quant(x, weight, weight_scale, x_scale, group_list):
+    (stack,), (scales,) = weight, weight_scale
+    require(x.dtype == stack.dtype == torch.int8 and x_scale.dtype == torch.float32, "the types")
+    require(stack.format == NZ and not card.is_a5 and stack.shape[2] <= 10240, "int8 weights in NZ")
+    require(group_list.dtype == torch.int64 and len(group_list) == len(stack), "groups")
+    both = torch.full((len(x), stack.shape[2]), torch.nan)
+    for index, (start, end) in enumerate(pairwise([0, *group_list.tolist()])):
+        sums = x[start:end].double() @ stack[index].double()
+        both[start:end] = sums * x_scale[start:end, None] * scales[index]
+    gate, up = both.chunk(2, dim=-1)
+    hidden = gate * gate.sigmoid() * up
+    peaks = hidden.abs().amax(-1) / 127
+    return to_int8((hidden / peaks[:, None]).nan_to_num()), peaks

@@ -1,0 +1,127 @@
+"""HCCL's groups, and the vendor's operators that compute and communicate at once (MC2)."""
+
+import os
+from functools import cache
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vllm_piton import ops
+from vllm_piton.devices.ascend.chips import Chip, Mc2
+from vllm_piton.devices.ascend.experts import Stacks
+from vllm_piton.devices.ascend.multiply import SortedRows
+from vllm_piton.devices.ascend.weights import Weight
+from vllm_piton.devices.device import Mixture
+from vllm_piton.errors import StartupError
+from vllm_piton.settings import Settings
+
+BUFFER_VARIABLE = "HCCL_BUFFSIZE"
+_USUAL_MEGABYTES = 200
+_MEGABYTES = MappingProxyType({"data": 50, "balancing": 100})
+_MOST_CHOSEN = 16
+_FUSED_REDUCTION_RANKS = 2, 4, 8
+_DYNAMIC_ROUNDING, _RUNNING_TOTALS = 2, 0
+
+
+def options_for(purpose: str, settings: Settings) -> Any:
+    # MC2 goes by the variable alone.
+    if purpose == "experts":
+        return None
+    sizes: dict[Any, int] = {**_MEGABYTES, **settings.hccl_buffer_megabytes}  # type: ignore[dict-item]
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_size": sizes.get(purpose, _USUAL_MEGABYTES)}
+    return options
+
+
+def communicator_of(group: ProcessGroup) -> str:
+    """The first call creates it, with its buffers."""
+    backend: Any = group._get_backend(torch.device("npu"))
+    return backend.get_hccl_comm_name(group.rank())
+
+
+def algorithm_of(chip: Chip, settings: Settings) -> Mc2 | None:
+    return chip.hierarchical_mc2 if settings.enable_mc2_hierarchy_comm else chip.mc2
+
+
+def mc2_rows(chip: Chip, mc2: Mc2 | None, mixture: Mixture) -> int | str:
+    """The most rows of a rank that it takes, or why it takes none."""
+    places = mixture.ranks * mixture.per_rank
+    if mc2 is None or mixture.ranks not in mc2.ranks:
+        return f"the {chip.name} does not have it for {mixture.ranks} ranks"
+    if mixture.width not in mc2.widths:
+        return f"the {chip.name} does not have it for rows of {mixture.width}"
+    if places > mc2.most_experts or mixture.top_k > _MOST_CHOSEN:
+        return f"it takes {mc2.most_experts} experts at most, and {_MOST_CHOSEN} for a row"
+    given = os.environ.get(BUFFER_VARIABLE, "").strip() or str(_USUAL_MEGABYTES)
+    if not given.isdecimal():
+        raise StartupError(f"{BUFFER_VARIABLE} is {given!r}. Set it to a number of megabytes.")
+    # This bounds the formulas of all the algorithms.
+    row_bytes = 2 * (places + mixture.top_k + 1) * (2 * mixture.width + 1024)
+    rows = ((int(given) - mc2.reserved_megabytes) << 20) // row_bytes
+    return min(rows, mc2.most_rows) if rows > 0 else f"{BUFFER_VARIABLE} is only {given}"
+
+
+def spread_experts(
+    chip: Chip, mc2: Mc2 | None, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any
+) -> Tensor:
+    assert mc2, "the device offers no rows without it"
+    stacks, (slots, size, name) = Stacks(*rest[:-3]), rest[-3:]
+    group, shares = ops.process_group(name), shares.contiguous()
+    common = {
+        "group_ep": communicator_of(group),
+        "ep_world_size": size,
+        "ep_rank_id": group.rank(),
+        "moe_expert_num": len(slots),
+        "comm_alg": mc2.algorithm,
+    }
+    # Padding must name experts too, and different ones. Its results go nowhere.
+    anywhere = torch.arange(chosen.numel(), dtype=chosen.dtype, device=x.device) % len(slots)
+    chosen = chosen.where(chosen >= 0, anywhere.view(chosen.shape))
+    rows, scales, origins, ends, counts, _, sent_shares = torch_npu.npu_moe_distribute_dispatch_v2(
+        x.contiguous(),
+        chosen,
+        expert_scales=shares if mc2.sends_shares else None,
+        quant_mode=_DYNAMIC_ROUNDING * stacks.rounds_by_row,
+        expert_token_nums_type=_RUNNING_TOTALS,
+        **common,
+    )
+    ends = ends[: stacks.experts]
+
+    @cache
+    def owners() -> Tensor:
+        nths = torch.arange(len(rows), device=x.device)
+        return torch.searchsorted(ends, nths, right=True).clamp(max=stacks.experts - 1)
+
+    given = SortedRows(rows, ends, owners, x.dtype, scales if stacks.rounds_by_row else None)
+    return torch_npu.npu_moe_distribute_combine_v2(
+        stacks.results(chip, given),
+        chosen,
+        origins,
+        counts,
+        shares,
+        expand_scales=sent_shares if mc2.sends_shares else None,
+        **common,
+    )
+
+
+def linear_all_reduce(
+    chip: Chip,
+    x: Tensor,
+    tensors: list[Tensor],
+    bias: Tensor | None,
+    width: int,
+    dtype: torch.dtype,
+    name: str,
+) -> Tensor:
+    matrix, group = Weight.from_tensors(tensors).matrix, ops.process_group(name)
+    fits = x.dtype == matrix.dtype == dtype and group.size() in _FUSED_REDUCTION_RANKS
+    if not fits or not chip.has("npu_mm_all_reduce_base"):
+        return ops.all_reduce(ops.linear(x, tensors, bias, width, dtype), name)
+    own = None if bias is None else bias.to(dtype)
+    return torch_npu.npu_mm_all_reduce_base(
+        x.contiguous(), matrix, communicator_of(group), bias=own
+    )

@@ -1,0 +1,1 @@
+"""Spreading a model over ranks: groups, and what passes between them."""

@@ -1,0 +1,133 @@
+"""How many ranks there are in each dimension, and which counts a model allows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from vllm_piton.errors import StartupError
+from vllm_piton.settings import Settings
+
+
+class Place(NamedTuple):
+    data: int
+    stage: int
+    tensor: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The ranks that compute together. The engines of a dense model do not, so its `data` is 1."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    # Whether each expert lies whole on one rank of its stage, and not in slices on all.
+    whole_experts: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.stage_size * self.pipeline
+
+    @property
+    def stage_size(self) -> int:
+        return self.data * self.tensor
+
+    def may_spread_rows(self, settings: Settings) -> bool:
+        """Whether all-to-all can pay. Otherwise each rank has all the rows that its experts need."""
+        return self.whole_experts and (self.data > 1 or settings.sequence_parallel)
+
+    def place_of(self, rank: int) -> Place:
+        engine, tensor = divmod(rank, self.tensor)
+        return Place(*divmod(engine, self.pipeline), tensor)
+
+
+class ModelSizes(NamedTuple):
+    """0 stands for a part that the model lacks, or that its configuration does not tell."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int  # With its padding.
+    attention_width: int
+    mlp_width: int = 0
+    experts: int = 0
+    expert_width: int = 0
+    # Whether its code loads as many experts on each rank.
+    needs_even_experts: bool = False
+
+
+def _misfits(model: ModelSizes, layout: Layout) -> Iterator[str]:
+    tensor, stage = layout.tensor, layout.stage_size
+    if model.heads % tensor:
+        yield f"its {model.heads} attention heads do not divide by {tensor}"
+    if model.kv_heads % tensor and tensor % model.kv_heads:
+        yield f"its {model.kv_heads} key heads neither divide by {tensor} nor go into it"
+    if model.mlp_width % tensor:
+        yield f"its MLP's width of {model.mlp_width} does not divide by {tensor}"
+    if model.vocabulary % tensor:
+        yield f"its padded vocabulary of {model.vocabulary} does not divide by {tensor}"
+    if layout.whole_experts and model.experts < stage:
+        yield f"its {model.experts} experts are fewer than the {stage} ranks that would hold them"
+    if layout.whole_experts and model.needs_even_experts and model.experts % stage:
+        yield f"its {model.experts} experts do not divide among {stage} ranks"
+    if not layout.whole_experts and model.expert_width % stage:
+        yield (
+            f"its experts' width of {model.expert_width} does not divide among {stage} ranks, as "
+            "it must without --enable-expert-parallel"
+        )
+    if model.layers < layout.pipeline:
+        yield f"its {model.layers} layers are fewer than {layout.pipeline} stages"
+
+
+def _listed(fits: Callable[[int], bool], most: int) -> str:
+    sizes = list(filter(fits, range(1, most + 1)))
+    if len(sizes) > 3 and sizes[-1] == len(sizes):
+        return f"1 to {sizes[-1]}"
+    return ", ".join(map(str, sizes))
+
+
+def require_possible(model: ModelSizes, layout: Layout) -> None:
+    if not (cause := next(_misfits(model, layout), None)):
+        return
+    options = []
+    for dimension in ("tensor", "data", "pipeline"):
+
+        def fits(size: int, dimension: str = dimension) -> bool:
+            return not any(_misfits(model, replace(layout, **{dimension: size})))  # type: ignore[arg-type]
+
+        if sizes := _listed(fits, max(model.heads, model.layers, model.experts)):
+            options.append(f"--{dimension}-parallel-size {sizes}")
+    way_out = " or ".join(options) or "fewer ranks in more than one dimension"
+    raise StartupError(f"The model cannot be spread like this: {cause}. It can with {way_out}.")
+
+
+def require_own_groups(model: ModelSizes, layout: Layout, settings: Settings) -> None:
+    def require(key: str, size: int, rule: str, fits: Callable[[int], bool]) -> None:
+        if size and not fits(size):
+            sizes = _listed(fits, layout.stage_size)
+            way_out = f"Set it to {sizes}, or leave it out" if sizes else "Leave it out"
+            raise StartupError(f"{key} is {size}, but must {rule}. {way_out}.")
+
+    tensor, own = layout.tensor, settings.finegrained_tp_config
+    for name, width in (
+        ("lmhead", model.vocabulary),
+        ("embedding", model.vocabulary),
+        ("oproj", model.attention_width),
+        ("mlp", model.mlp_width),
+    ):
+
+        def fits(size: int, width: int = width) -> bool:
+            return not layout.data % size and not width % (size * tensor)
+
+        key = f"{name}_tensor_parallel_size"
+        rule = (
+            f"divide both the {layout.data} data-parallel ranks of a mixture of experts and the "
+            f"{width // tensor} that a rank has of that layer's width"
+        )
+        require(f"finegrained_tp_config.{key}", getattr(own, key), rule, fits)
+    require(
+        "enable_flashcomm2_parallel_size",
+        settings.enable_flashcomm2_parallel_size,
+        f"divide --tensor-parallel-size {tensor} and be below it",
+        lambda size: size < tensor and not tensor % size,
+    )

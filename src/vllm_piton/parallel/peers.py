@@ -1,0 +1,37 @@
+"""Agreements between ranks. They pass over gloo, so no device waits for them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Peers:
+    # None for a rank that is alone.
+    group: distributed.ProcessGroup | None = None
+
+    def __bool__(self) -> bool:
+        return self.group is not None
+
+    def gathered(self, value: Value) -> list[Value]:
+        """Every rank's, in order."""
+        if self.group is None:
+            return [value]
+        values: list[Any] = [None] * self.group.size()
+        distributed.all_gather_object(values, value, self.group)
+        return values
+
+    def common(self, values: Iterable[int]) -> list[int]:
+        return sorted(set.intersection(*self.gathered(set(values))))
+
+    def most(self, *counts: int) -> list[int]:
+        if self.group is None:
+            return list(counts)
+        largest = torch.tensor(counts)
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.group)
+        return largest.tolist()

@@ -1,0 +1,69 @@
+"""One rank's place among the others, and the groups that it is in."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from datetime import timedelta
+from typing import Any
+
+from torch import distributed
+
+from vllm_piton.devices.device import Device
+from vllm_piton.parallel.group import Group
+from vllm_piton.parallel.layout import Layout
+from vllm_piton.parallel.peers import Peers
+
+# A rank waits for the others to load their weights. The heartbeat finds one that is lost.
+_PATIENCE = timedelta(hours=6)
+
+
+def everyone(layout: Layout) -> Peers:
+    return Peers(distributed.group.WORLD if layout.size > 1 else None)
+
+
+class Ranks:
+    """Every rank must ask for the same groups in the same order, whether it uses them or not."""
+
+    def __init__(self, layout: Layout, device: Device) -> None:
+        self.layout, self._device = layout, device
+        self.everyone = everyone(layout)
+        self.place = data, stage, tensor = layout.place_of(
+            distributed.get_rank() if self.everyone else 0
+        )
+        # By their names in torch.distributed.
+        self.purposes: dict[str, str] = {}
+        self.tensor = self.group("tensor", (data, stage))
+        self.data = self.group("data", (stage, tensor))
+        self.pipeline = self.group("pipeline", (data, tensor))
+        self.engine_peers = self.peers(data)
+        self.stage_peers = self.peers(stage)
+        self.data_peers = self.peers((stage, tensor))
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.place.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.place.stage == self.layout.pipeline - 1
+
+    def group(self, purpose: str, key: Hashable) -> Group:
+        """The ranks that give the same key, with the device's collectives."""
+        if not (own := self._joined(key, *self._device.collective_backend(purpose))):
+            return Group()
+        self._device.connect(own)
+        self.purposes[own.group_name] = purpose
+        return Group(own.rank(), own.size(), own.group_name)
+
+    def peers(self, key: Hashable, patience: timedelta = _PATIENCE) -> Peers:
+        """The ranks that give the same key."""
+        return Peers(self._joined(key, "gloo", None, patience))
+
+    def _joined(
+        self, key: Hashable, backend: str, options: Any, patience: timedelta = _PATIENCE
+    ) -> distributed.ProcessGroup | None:
+        alike = defaultdict(list)
+        for rank, each in enumerate(self.everyone.gathered(key)):
+            alike[each].append(rank)
+        if not (several := [ranks for ranks in alike.values() if len(ranks) > 1]):
+            return None
+        return distributed.new_subgroups_by_enumeration(several, patience, backend, options)[0]

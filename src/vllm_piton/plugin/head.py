@@ -1,0 +1,58 @@
+"""The pass from some of a step's hidden states to their logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_piton.batch.column import Column
+from vllm_piton.devices.device import Device
+from vllm_piton.graph.capture import TRACE_ROWS
+from vllm_piton.graph.replay import GraphedPass
+from vllm_piton.parallel.peers import Peers
+
+
+class Head:
+    hidden: Tensor
+
+    def __init__(self, model: Any, device: Device, capacity: int, peers: Peers) -> None:
+        """`peers` hold the rest of its matrix, and have steps of their own."""
+        self._model, self._device, self._capacity, self._peers = model, device, capacity, peers
+        self._chosen = Column("q", max(capacity, TRACE_ROWS), device.torch_device)
+        self.graph: GraphedPass | None = None
+
+    def capture(self, hidden: Tensor) -> GraphedPass:
+        """From here on, it reads the hidden states in this place."""
+        self.hidden, inputs = hidden, [hidden, self._chosen.tensor]
+        self.graph = GraphedPass(self._eager, inputs, self._capacity, self._device)
+        return self.graph
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """Valid until the next call."""
+        if not self._peers:
+            return self._of(rows)
+        count, _ = self._peers.most(len(rows), True)
+        return self._of([*rows, *[0] * (count - len(rows))])[: len(rows)]
+
+    def last_logits(self, rows: Sequence[int]) -> Tensor | None:
+        """Ends a step: stays until its peers need this rank's part of the matrix no more."""
+        if not self._peers:
+            return self._of(rows) if rows else None
+        own, others_go_on = None, 1
+        while others_go_on:
+            count, others_go_on = self._peers.most(len(rows), False)
+            if count:
+                logits = self._of([*rows, *[0] * (count - len(rows))])
+                # A copy, which outlasts the calls for the peers.
+                own, rows = logits[: len(rows)].clone() if rows else own, ()
+        return own
+
+    def _of(self, rows: Sequence[int]) -> Tensor:
+        self._chosen.write(rows)
+        self._chosen.send(count := len(rows))
+        return self.graph(count) if self.graph and self.graph.covers(count) else self._eager(count)
+
+    def _eager(self, rows: int) -> Tensor:
+        chosen = self._chosen.tensor[:rows]
+        return self._model.compute_logits(torch.embedding(self.hidden, chosen)).float()

@@ -1,0 +1,55 @@
+"""Reads from vLLM's configuration how a model is spread, and refuses what cannot be."""
+
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
+
+from vllm_piton.parallel.layout import Layout, ModelSizes, require_own_groups, require_possible
+from vllm_piton.settings import Settings
+
+
+def layout_of(config: VllmConfig) -> Layout:
+    return _layout(config.parallel_config, config.model_config)
+
+
+def _layout(sizes: EngineArgs | ParallelConfig, model: ModelConfig) -> Layout:
+    return Layout(
+        sizes.tensor_parallel_size,
+        sizes.pipeline_parallel_size,
+        sizes.data_parallel_size if model.is_moe else 1,
+        sizes.enable_expert_parallel and model.is_moe,
+    )
+
+
+def _sizes_of(model: ModelConfig) -> ModelSizes:
+    def stated(*names: str) -> int:
+        values = (getattr(model.hf_text_config, name, None) for name in names)
+        return next((each for each in values if isinstance(each, int)), 0)
+
+    heads = model.model_arch_config.total_num_attention_heads
+    only_experts = model.is_moe and not stated("first_k_dense_replace")
+    return ModelSizes(
+        layers=model.get_total_num_hidden_layers(),
+        heads=heads,
+        kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
+        vocabulary=pad_vocab_size(model.get_vocab_size()),
+        attention_width=heads * (stated("v_head_dim") or model.get_head_size()),
+        mlp_width=0 if only_experts else stated("intermediate_size"),
+        experts=model.get_num_experts(),
+        expert_width=stated("moe_intermediate_size", "intermediate_size") * model.is_moe,
+        needs_even_experts=model.hf_text_config.model_type == "gpt_oss",
+    )
+
+
+def check_arguments(arguments: object) -> None:
+    """Before vLLM's own check of the heads, which does not say what would work."""
+    if isinstance(arguments, EngineArgs) and arguments.tensor_parallel_size > 1:
+        model = arguments.create_model_config()
+        require_possible(_sizes_of(model), _layout(arguments, model))
+
+
+def check_layout(config: VllmConfig, settings: Settings) -> None:
+    sizes, layout = _sizes_of(config.model_config), layout_of(config)
+    if layout.size > 1:
+        require_possible(sizes, layout)
+    require_own_groups(sizes, layout, settings)

@@ -1,0 +1,142 @@
+"""Joins a loaded model's layers to the other ranks', and tells the runner what its steps need."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.distributed.eplb.policy import EPLB_POLICIES
+from vllm.distributed.eplb.policy.abstract import EplbStats
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
+
+from vllm_piton.devices.device import Device, Mixture
+from vllm_piton.devices.host import Host
+from vllm_piton.graph.ir import Graph
+from vllm_piton.parallel.balancing import Balancer, Movable, Schedule
+from vllm_piton.parallel.experts import ExpertExchange, ExpertGroups, ExpertMap
+from vllm_piton.parallel.group import Group
+from vllm_piton.parallel.modes import Mode, modes_of
+from vllm_piton.parallel.peers import Peers
+from vllm_piton.parallel.ranks import Ranks
+from vllm_piton.parallel.sequence import sequence_parallel
+from vllm_piton.plugin.experts import PackedExperts
+from vllm_piton.plugin.layers import PackedMethod
+from vllm_piton.plugin.streaming import shard_of
+from vllm_piton.settings import Settings, parse_settings
+
+
+class Partition(NamedTuple):
+    ranks: Ranks
+    modes: list[Mode]
+    # The data-parallel ranks that must run the body, and the head, on equally many rows.
+    body_peers: Peers
+    head_peers: Peers
+    exchanges_experts: bool
+    rewrite: Callable[[Graph], Graph]
+    balancer: Balancer | None
+
+
+def partition_of(config: VllmConfig, device: Device, ranks: Ranks, model: nn.Module) -> Partition:
+    settings = parse_settings(config.additional_config)
+    mixtures = [each for each in model.modules() if isinstance(each, MoERunner)]
+    all_to_all = _connect_experts(mixtures, device, ranks, settings)
+    if settings.enable_matmul_allreduce:
+        _fuse_reductions(model, ranks.tensor)
+
+    own = settings.finegrained_tp_config
+    cut = (
+        own.embedding_tensor_parallel_size,
+        own.oproj_tensor_parallel_size,
+        own.mlp_tensor_parallel_size,
+    )
+    body_is_shared = mixtures or settings.layer_sharding or max(cut) > 1
+    head_is_shared = ranks.is_last_stage and own.lmhead_tensor_parallel_size > 1
+    splits_rows = settings.sequence_parallel or settings.enable_flashcomm2_parallel_size > 0
+    most_rows = config.scheduler_config.max_num_batched_tokens
+    return Partition(
+        ranks,
+        modes_of(most_rows, ranks.tensor.size, splits_rows, all_to_all),
+        ranks.data_peers if body_is_shared else Peers(),
+        ranks.data_peers if head_is_shared else Peers(),
+        any(_experts_of(each).exchange for each in mixtures),
+        _sequence_pass(model, ranks.tensor) if settings.sequence_parallel else lambda graph: graph,
+        _balancer(config, mixtures, device, ranks) if config.parallel_config.enable_eplb else None,
+    )
+
+
+def _experts_of(mixture: MoERunner) -> PackedExperts:
+    method = mixture.routed_experts.quant_method
+    assert isinstance(method, PackedExperts)
+    return method
+
+
+def _connect_experts(
+    mixtures: list[MoERunner], device: Device, ranks: Ranks, settings: Settings
+) -> range:
+    """Returns the row counts of a rank that go by all-to-all."""
+    layout = ranks.layout
+    if layout.stage_size == 1 or not (layout.whole_experts or layout.data > 1):
+        return range(0)
+    rows_are_apart = layout.may_spread_rows(settings)
+    everyone = ranks.group("experts", ranks.place.stage) if rows_are_apart else Group()
+    groups, sizes = ExpertGroups(ranks.tensor, ranks.data, everyone), set()
+    for mixture in mixtures:
+        layer, count = mixture.routed_experts, mixture.moe_config.num_logical_experts
+        held, rank = [list(range(count))], 0
+        if (slots := layer.expert_map) is not None:
+            own = [place % count for place, slot in enumerate(slots.tolist()) if slot >= 0]
+            held = ranks.stage_peers.gathered(own)
+            rank = ranks.data.rank * layout.tensor + ranks.tensor.rank
+        places = ExpertMap(held, rank, device.torch_device)
+        _experts_of(mixture).exchange = ExpertExchange(groups, places)
+        # vLLM's own mapping to replicas silently does nothing here.
+        mixture.router.eplb_state = None
+        sizes.add(Mixture(everyone.size, places.per_rank, layer.top_k, layer.hidden_size))
+    offers = map(device.all_to_all_rows, sizes if rows_are_apart else ())
+    return min(offers, key=len, default=range(0))
+
+
+def _packed_linears(model: nn.Module) -> list[tuple[LinearBase, PackedMethod]]:
+    linears = (each for each in model.modules() if isinstance(each, LinearBase))
+    methods = ((each, getattr(each, "quant_method", None)) for each in linears)
+    return [(layer, method) for layer, method in methods if isinstance(method, PackedMethod)]
+
+
+def _fuse_reductions(model: nn.Module, tensor: Group) -> None:
+    for layer, method in _packed_linears(model):
+        if isinstance(layer, RowParallelLinear) and layer.reduce_results and layer.tp_size > 1:
+            layer.reduce_results, method.reduced_over = False, tensor
+
+
+def _sequence_pass(model: nn.Module, tensor: Group) -> Callable[[Graph], Graph]:
+    replicated = {
+        weight[0].data_ptr()
+        for layer, method in _packed_linears(model)
+        for weight in method.weights
+        if shard_of(layer)[1] == 1
+    }
+    return partial(sequence_parallel, group=tensor, replicated=replicated)
+
+
+def _balancer(
+    config: VllmConfig, mixtures: list[MoERunner], device: Device, ranks: Ranks
+) -> Balancer:
+    options, group = config.parallel_config.eplb_config, ranks.group("balancing", ranks.place.stage)
+    hosts = len(set(ranks.stage_peers.gathered(Host().identity())))
+    groups = (mixtures[0].routed_experts.num_expert_group if mixtures else None) or 1
+    policy = EPLB_POLICIES[options.policy or "default"]()
+
+    def plan(load: Tensor, now: Tensor) -> Tensor:
+        nodes = 1 if group.size % hosts else hosts
+        stats = EplbStats(load, now.shape[1], groups, nodes, group.size)
+        return policy.rebalance_experts(stats, now)
+
+    layers = [
+        Movable(experts.exchange.map, experts.by_expert(device))
+        for experts in map(_experts_of, mixtures)
+        if experts.exchange
+    ]
+    schedule = Schedule(options.step_interval, options.window_size)
+    return Balancer(layers, group, ranks.stage_peers, schedule, plan)

@@ -1,0 +1,51 @@
+"""The worker that is one of several ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_piton.parallel.heartbeat import Heartbeat, end_rank
+from vllm_piton.plugin.runner import Computed
+from vllm_piton.plugin.worker import Output, PitonWorker
+
+
+@contextmanager
+def _or_end() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        end_rank("its step has failed, and the others would wait for it")
+
+
+class PitonRank(PitonWorker):
+    """Computes each step as it arrives: vLLM asks only one rank for the output."""
+
+    _computed: Computed
+    _heartbeat: Heartbeat | None = None
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        times = super().compile_or_warm_up_model()
+        self._heartbeat = Heartbeat(self.ranks)
+        return times
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
+        self._count_step()
+        with _or_end():
+            self._computed = self.runner.compute(scheduler_output)
+        return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
+        with _or_end():
+            return self.runner.sample(self._computed, grammar_output)
+
+    def execute_dummy_batch(self) -> None:
+        with _or_end():
+            self.runner.idle()
+
+    def shutdown(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.stop()
+        vars(self).pop("_computed", None)
+        super().shutdown()

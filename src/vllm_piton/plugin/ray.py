@@ -1,0 +1,39 @@
+"""vLLM's executor on Ray, for ranks that take cores and no accelerator."""
+
+from typing import Any
+
+import ray
+from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+from vllm.v1.executor.ray_utils import init_ray
+
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.platform import ON_RAY_WORKER
+
+
+class CoreExecutor(RayExecutorV2):
+    """Spreads the ranks over the cluster's hosts. Those of a host then share all its cores."""
+
+    def _init_executor(self) -> None:
+        sizes = self.parallel_config
+        if not ray.is_initialized():
+            init_ray(runtime_env=sizes.ray_runtime_env)
+        if not (sizes.placement_group or ray.util.get_current_placement_group()):
+            if (cores := ray.cluster_resources().get("CPU", 0)) < sizes.world_size:
+                raise StartupError(
+                    f"{sizes.world_size} ranks need as many of Ray's CPUs, but its cluster has "
+                    f"{cores:g}. Start more nodes first."
+                )
+            sizes.placement_group = ray.util.placement_group(
+                [{"CPU": 1}] * sizes.world_size, strategy="SPREAD"
+            )
+            ray.get(sizes.placement_group.ready())
+        super()._init_executor()
+
+    @staticmethod
+    def _get_actor_resource_kwargs() -> dict[str, Any]:
+        return {}
+
+    def _build_runtime_env(self) -> dict[str, Any]:
+        environment = super()._build_runtime_env()
+        environment["env_vars"][ON_RAY_WORKER] = "1"
+        return environment

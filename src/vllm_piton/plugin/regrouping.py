@@ -1,0 +1,150 @@
+"""Puts layers on groups of their own, before their weights are loaded.
+
+vLLM's loaders cut a weight by the layer's rank and size, so changing those is enough. Hooks move
+the rows.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from vllm_piton.errors import StartupError
+from vllm_piton.parallel.peers import Peers
+from vllm_piton.parallel.regrouping import Move, Regrouping, Regroupings, through
+
+
+def regroup(model: nn.Module, wanted: Regroupings, engine: Peers) -> None:
+    _regroup_vocabulary(model, wanted)
+    named = [(name.rpartition(".")[2], module) for name, module in model.named_modules()]
+    kinds = {
+        "output projection": (
+            wanted.output_projection,
+            [module for name, module in named if name == "o_proj" and _reduces(module)],
+        ),
+        "dense MLP": (
+            wanted.mlp,
+            [
+                module
+                for name, module in named
+                if name in ("mlp", "feed_forward") and _reduces(module)
+            ],
+        ),
+        "shared expert": (
+            wanted.shared_experts,
+            [
+                m.shared_experts._layer
+                for _, m in named
+                if isinstance(m, MoERunner) and m.shared_experts
+            ],
+        ),
+    }
+    for kind, (regrouping, modules) in kinds.items():
+        if regrouping is None:
+            continue
+        if not any(engine.gathered(bool(modules))):
+            raise StartupError(
+                f"--additional-config puts each {kind} on a group of its own, but this model has "
+                "none that Piton can move. Leave that setting out."
+            )
+        for module in modules:
+            for linear in _cut_linears(module):
+                _reshard(linear, regrouping)
+            _hook(module, regrouping)
+
+
+def _cut_linears(module: nn.Module) -> Iterator[Any]:
+    return (m for m in module.modules() if isinstance(m, ColumnParallelLinear | RowParallelLinear))
+
+
+def _reduces(module: nn.Module) -> bool:
+    """Whether it ends in the one reduction that a regrouping stands in for."""
+    last = [each for each in module.modules() if isinstance(each, RowParallelLinear)]
+    is_dense = not any(isinstance(each, MoERunner) for each in module.modules())
+    return is_dense and [(each.reduce_results, each.input_is_parallel) for each in last] == [
+        (True, True)
+    ]
+
+
+def _resize(parameter: Any, dimension: int, size: int) -> None:
+    if parameter is not None:
+        shape = list(parameter.shape)
+        shape[dimension] = size
+        parameter.data = parameter.new_empty(shape)
+
+
+def _reshard(layer: LinearBase, regrouping: Regrouping) -> None:
+    layer.tp_rank, layer.tp_size = regrouping.shard, regrouping.shards
+    layer.update_param_tp_status()
+    if isinstance(layer, RowParallelLinear):
+        layer.reduce_results = False
+        _resize(layer.weight, 1, layer.input_size // regrouping.shards)
+    else:
+        for parameter in (layer.weight, layer.bias):
+            _resize(parameter, 0, layer.output_size // regrouping.shards)
+
+
+def _regroup_vocabulary(model: nn.Module, wanted: Regroupings) -> None:
+    """Also on the tensor-parallel group alone: vLLM masks the ids with a dozen small operators."""
+    layers = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
+    has_head = any(isinstance(each, ParallelLMHead) for each in layers)
+    are_tied = not has_head or len({each.weight for each in layers}) < len(layers)
+    shards = {each.shards if each else 1 for each in (wanted.embedding, wanted.head)}
+    if (
+        layers
+        and are_tied
+        and len(shards) > 1
+        and hasattr(model, "lm_head")
+        and model.lm_head in layers
+    ):
+        raise StartupError(
+            "This model's head is its embedding. In finegrained_tp_config, give "
+            "lmhead_tensor_parallel_size and embedding_tensor_parallel_size the same value."
+        )
+    for layer in layers:
+        is_head = isinstance(layer, ParallelLMHead)
+        if not (own := wanted.head if is_head else wanted.embedding):
+            continue
+        sizes = layer.num_embeddings_padded, layer.org_vocab_size_padded, layer.num_embeddings
+        layer.shard_indices = layer._get_indices(
+            *sizes, layer.org_vocab_size, own.shard, own.shards
+        )
+        layer.num_embeddings_per_partition = layer.num_embeddings_padded // own.shards
+        for parameter in (layer.weight, getattr(layer, "bias", None)):
+            _resize(parameter, 0, layer.num_embeddings_per_partition)
+        # Piton's embedding and head take over from here.
+        layer.tp_size, vars(layer)["as_head"] = 1, wanted.head
+        if not is_head:
+            layer.register_forward_pre_hook(partial(_move_ids, own.before))
+            layer.register_forward_hook(partial(_move_output, own.after))
+
+
+def _hook(module: nn.Module, regrouping: Regrouping) -> None:
+    module.register_forward_pre_hook(partial(_move_input, regrouping.before))
+    module.register_forward_hook(partial(_move_output, regrouping.after))
+
+
+def _moved(moves: tuple[Move, ...], x: Tensor) -> Tensor:
+    """transformers' models keep a batch of one in front of the rows."""
+    return through(moves, x.flatten(0, -2))[(None,) * (x.dim() - 2)]
+
+
+def _move_input(moves: tuple[Move, ...], module: nn.Module, args: Any) -> Any:
+    return _moved(moves, args[0]), *args[1:]
+
+
+def _move_ids(moves: tuple[Move, ...], module: nn.Module, args: Any) -> Any:
+    return _moved(moves, args[0].unsqueeze(-1)).squeeze(-1), *args[1:]
+
+
+def _move_output(moves: tuple[Move, ...], module: nn.Module, args: Any, output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return _moved(moves, output)
+    return _moved(moves, output[0]), *output[1:]

@@ -1,0 +1,121 @@
+"""HCCL as a back end of torch.distributed: the card's tensors, carried between processes by gloo."""
+
+import torch
+from torch import distributed
+
+from tests.support.ascend.card import ND, card, require
+from tests.support.ascend.launching import launch
+from tests.support.ascend.memory import allocation_of, on_host
+from tests.support.ascend.streams import device
+
+# By the name of their communicator.
+groups = {}
+
+
+class Options:
+    def __setattr__(self, name, value):
+        if name == "hccl_config":
+            require(set(value) == {"hccl_buffer_size"}, "only the buffer's size is emulated")
+            vars(self)["megabytes"] = value["hccl_buffer_size"]
+
+
+class _Done(distributed.Work):
+    def wait(self, timeout=None):
+        return True
+
+
+class Group(distributed.ProcessGroup):
+    def __init__(self, given, options):
+        super().__init__(given.group_rank, given.group_size)
+        self.gloo = distributed.ProcessGroupGloo(
+            given.store, self.rank(), self.size(), given.timeout
+        )
+        self._name, self.megabytes = given.group_id, options and options.megabytes
+        self.users = set()
+
+    def getBackendName(self):
+        return "hccl"
+
+    @property
+    def group_name(self):
+        return self._name
+
+    def _get_backend(self, device):
+        return self
+
+    def get_hccl_comm_name(self, rank):
+        require(rank == self.rank() and card.opened is not None, "a rank opens its communicator")
+        require(not device.capturing or f"hccl_{self._name}" in groups, "it opens in a capture")
+        groups[f"hccl_{self._name}"] = self
+        return f"hccl_{self._name}"
+
+    def use(self, user):
+        self.users.add(user)
+        require(len(self.users) == 1, "the group of dispatch and combine carries nothing else")
+
+    def gathered(self, tensor):
+        """Every rank's tensor on the host. A capture only records, and reaches no other rank."""
+        parts = [torch.zeros_like(tensor).contiguous() for _ in range(self.size())]
+        if device.capturing:
+            return [tensor] * self.size()
+        self.gloo.allgather([parts], [tensor.contiguous()]).wait()
+        return parts
+
+    def _collective(self, name, target, source, result):
+        self._require_plain(target, source)
+        launch(
+            name,
+            lambda own: own[0].copy_(result(self.gathered(own[1]))),
+            (target, source),
+            [target],
+        )
+        return _Done()
+
+    def _require_plain(self, *tensors):
+        self.use("hccl")
+        for each in tensors:
+            require(not each.is_cpu and each.is_contiguous(), "HCCL takes the card's dense tensors")
+            require(allocation_of(each).format == ND, "HCCL takes ND")
+
+    def _own(self, whole):
+        return whole.chunk(self.size())[self.rank()]
+
+    def allreduce(self, tensors, options):
+        require(options.reduceOp == distributed.ReduceOp.SUM, "only sums are emulated")
+        return self._collective("hccl_all_reduce", *tensors, *tensors, sum)
+
+    def broadcast(self, tensors, options):
+        root = options.rootRank
+        return self._collective("hccl_broadcast", *tensors, *tensors, lambda parts: parts[root])
+
+    def all_gather_single(self, target, source, options):
+        return self._collective("hccl_all_gather", target, source, torch.cat)
+
+    def reduce_scatter_single(self, target, source, options):
+        return self._collective("hccl_reduce_scatter", target, source, lambda x: self._own(sum(x)))
+
+    def all_to_all_single(self, target, source, received, sent, options):
+        if not sent:
+            return self._collective(
+                "hccl_all_to_all", target, source, lambda x: torch.cat(list(map(self._own, x)))
+            )
+        self._require_plain(target, source)
+        device.stream.synchronize()
+        self.gloo.alltoall_base(on_host(target), on_host(source), received, sent, options).wait()
+        return _Done()
+
+    def send(self, tensors, peer, tag):
+        return self._between_two(self.gloo.send, *tensors, peer, tag)
+
+    def recv(self, tensors, peer, tag):
+        return self._between_two(self.gloo.recv, *tensors, peer, tag)
+
+    def _between_two(self, how, tensor, peer, tag):
+        self._require_plain(tensor)
+        device.stream.synchronize()
+        card.calls["hccl_send_recv"] += 1
+        return how([on_host(tensor)], peer, tag)
+
+
+def register():
+    distributed.Backend.register_backend("hccl", Group, extended_api=True, devices=["npu"])

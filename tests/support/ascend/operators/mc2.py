@@ -1,0 +1,124 @@
+"""The operators that compute and communicate at once."""
+
+import os
+
+import torch
+
+from tests.support.ascend import hccl
+from tests.support.ascend.card import card, require
+from tests.support.ascend.operators.multiplies import dynamic_quant
+from tests.support.ascend.operators.vendor import HALVES, nothing, vendor
+
+
+@vendor("npu_mm_all_reduce_base", dense=["x1"], tiled=["x2"])
+def mm_all_reduce(x1, x2, hcom, bias):
+    group = hccl.groups[hcom]
+    group.use("hccl")
+    require(card.is_a2 and group.size() in (1, 2, 4, 8), "an A2, with up to eight cards")
+    require(x1.dtype == x2.dtype in HALVES and (bias is None or bias.dtype == x1.dtype), "one type")
+    product = x1.float() @ x2.float() + (0 if bias is None else bias)
+    return sum(group.gathered(product)).to(x1.dtype)
+
+
+def _aligned(size, multiple):
+    return size + -size % multiple
+
+
+def _require_limits(rows, width, top_k, ranks, experts, algorithm):
+    local, by_hierarchy = experts // ranks, algorithm == "hierarchy"
+    require(experts % ranks == 0 and 0 < top_k <= min(16, experts), "even experts, and top-k")
+    token = 2 * width + 16 * _aligned(top_k, 8)
+    if card.is_a2 and by_hierarchy:
+        legal = ranks in (16, 32, 64) and width <= 10240 and width % 32 == 0 and rows <= 512
+        needed = (experts + ranks // 4) * _aligned(rows * token, 512) + (8 << 20)
+    elif card.is_a2:
+        legal = algorithm == "fullmesh" and width <= 7168 and width % 32 == 0 and rows <= 256
+        needed = 2 * (rows * ranks * min(local, top_k) * width * 2 + (2 << 20))
+    elif by_hierarchy:
+        legal = ranks % 16 == 0 and experts <= 512 and 1024 <= width <= 8192 and rows <= 256
+        needed = experts * rows * token + (404 << 20)
+    else:
+        legal = algorithm == "" and ranks >= 2 and 1024 <= width <= 8192 and rows <= 512
+        sent, returned = _aligned(_aligned(2 * width, 32) + 64, 512), _aligned(2 * width, 512)
+        needed = 2 * rows * (experts * sent + (top_k + 1) * returned)
+    require(legal and experts <= 1024, f"MC2 has no {algorithm!r} of these sizes on this chip")
+    require(needed <= int(os.environ.get("HCCL_BUFFSIZE", 200)) << 20, "HCCL_BUFFSIZE is too small")
+
+
+def _group(name, size, rank):
+    group = hccl.groups[name]
+    group.use("mc2")
+    require((group.size(), group.rank(), group.megabytes) == (size, rank, None), "MC2's group")
+    return group
+
+
+def _padded(values, length, filler):
+    return torch.cat((values, values.new_full((length - len(values), *values.shape[1:]), filler)))
+
+
+@vendor("npu_moe_distribute_dispatch_v2")
+def dispatch(
+    x,
+    expert_ids,
+    group_ep,
+    ep_world_size,
+    ep_rank_id,
+    moe_expert_num,
+    expert_scales,
+    quant_mode,
+    expert_token_nums_type,
+    comm_alg,
+):
+    group, (rows, top_k) = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape
+    _require_limits(rows, x.shape[1], top_k, ep_world_size, moe_expert_num, comm_alg)
+    require(x.dtype in HALVES and expert_ids.dtype == torch.int32, "the types of dispatch")
+    require(0 <= expert_ids.min() <= expert_ids.max() < moe_expert_num, "each expert exists")
+    require(all(len(set(own)) == top_k for own in expert_ids.tolist()), "a row's experts differ")
+    has_shares = card.is_a2 or comm_alg == "hierarchy"
+    require((expert_scales is not None) == has_shares and quant_mode in (0, 2), "shares, rounding")
+    card.calls[f"mc2 {comm_alg}"] += 1
+
+    local = moe_expert_num // ep_world_size
+    room = rows * ep_world_size * min(local, top_k)
+    own = torch.cat(group.gathered(expert_ids)).flatten() - ep_rank_id * local
+    here = ((own >= 0) & (own < local)).nonzero()[:, 0]
+    origins = here[own[here].argsort(stable=True)]
+    arrived = _padded(torch.cat(group.gathered(x))[origins // top_k], room, torch.nan)
+    arrived, scales = dynamic_quant(arrived) if quant_mode else (arrived, torch.empty(room))
+    counts = own[here].bincount(minlength=local)
+    spare = rows * ep_world_size * 2 * top_k * (ep_world_size // 8) * has_shares * (not card.is_a5)
+    return (
+        arrived,
+        scales,
+        _padded(origins.int(), room * 128, -1),
+        counts if expert_token_nums_type else counts.cumsum(0),
+        torch.zeros(moe_expert_num + spare, dtype=torch.int32),
+        nothing(torch.int32),
+        torch.empty(room * has_shares),
+    )
+
+
+@vendor("npu_moe_distribute_combine_v2")
+def combine(
+    expand_x,
+    expert_ids,
+    assist_info_for_combine,
+    ep_send_counts,
+    expert_scales,
+    group_ep,
+    ep_world_size,
+    ep_rank_id,
+    moe_expert_num,
+    expand_scales,
+    comm_alg,
+):
+    group, (rows, top_k) = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape
+    _require_limits(rows, expand_x.shape[1], top_k, ep_world_size, moe_expert_num, comm_alg)
+    require(expand_x.dtype in HALVES and expert_scales.dtype == torch.float32, "the types")
+    require(len(ep_send_counts) >= moe_expert_num, "the counts of dispatch")
+    require((expand_scales is not None) == (card.is_a2 or comm_alg == "hierarchy"), "the shares")
+    origins = assist_info_for_combine[assist_info_for_combine >= 0]
+    results = torch.zeros(ep_world_size * rows * top_k, expand_x.shape[1])
+    results[origins] = expand_x[: len(origins)].float()
+    own = sum(group.gathered(results)).view(ep_world_size, rows, top_k, -1)[ep_rank_id]
+    return torch.einsum("tk,tkh->th", expert_scales, own).to(expand_x.dtype)

@@ -1,0 +1,133 @@
+"""Real engines of several ranks, under a driver in a process of its own.
+
+Drivers are forked from one clean process that has imported vLLM, and fork their ranks in turn. So
+a cluster starts in seconds, and never inherits the groups of an engine in the test's process.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+from contextlib import contextmanager, suppress
+from itertools import count, cycle
+from pathlib import Path
+from unittest import mock
+
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from tests.support.engines import SMALL
+
+_PRELOADED = [
+    "tests.support.cluster",
+    "tests.support.inspection",
+    "vllm_piton.plugin.rank",
+    "vllm_piton.plugin.configuration",
+    "vllm.model_executor.models.deepseek_v2",
+    "vllm.model_executor.models.transformers",
+    "vllm.v1.executor.multiproc_executor",
+]
+_SECONDS = 300
+# Otherwise an import asks the CUDA runtime for devices, after which vLLM will not fork.
+FORKING = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
+class _Driver:
+    def __init__(self, options):
+        self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
+        self._ids = count()
+
+    async def generate(self, prompts, params, engines):
+        async def one(prompt, own, engine):
+            stream = self._engine.generate(
+                {"prompt_token_ids": prompt}, own, str(next(self._ids)), data_parallel_rank=engine
+            )
+            try:
+                return [each async for each in stream][-1]
+            except Exception as error:
+                return repr(error)
+
+        return await asyncio.gather(*map(one, prompts, cycle(params), cycle(engines)))
+
+    async def ask(self, method):
+        """vLLM hands back only the first engine's answers, so all come as files."""
+        with tempfile.TemporaryDirectory() as folder:
+            await self._engine.collective_rpc("answer", args=(method, folder))
+            return [pickle.loads(each.read_bytes()) for each in sorted(Path(folder).iterdir())]
+
+    async def serve(self, pipe):
+        pipe.send(None)
+        while call := await asyncio.to_thread(pipe.recv):
+            pipe.send(await getattr(self, call[0])(*call[1:]))
+
+
+def _drive(pipe, options, environment, prepare):
+    os.setsid()
+    os.environ.update(environment)
+    if prepare:
+        prepare()
+
+    async def main():
+        await _Driver(options).serve(pipe)
+
+    try:
+        asyncio.run(main())
+    except Exception as error:
+        pipe.send(RuntimeError(f"The driver failed: {error!r}"))
+
+
+class Cluster:
+    def __init__(self, pipe, engines):
+        self._pipe, self._engines = pipe, engines
+        self._answer()
+
+    def _answer(self):
+        assert self._pipe.poll(_SECONDS), "the ranks hang"
+        if isinstance(answer := self._pipe.recv(), Exception):
+            raise answer
+        return answer
+
+    def generate(self, prompts, params=None, engines=None, **options):
+        """Deals the prompts out to `engines`. A request that fails gives its error as text."""
+        defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 3, "ignore_eos": True}
+        params = params or [SamplingParams(**defaults | options)]
+        self._pipe.send(("generate", prompts, params, engines or list(range(self._engines))))
+        return self._answer()
+
+    def ask(self, method):
+        """What that function of inspection.py gives on each rank."""
+        self._pipe.send(("ask", method))
+        return self._answer()
+
+
+@contextmanager
+def cluster(
+    model, tp=1, pp=1, dp=1, ep=False, settings=(), environment=(), prepare=None, **options
+):
+    """`prepare` runs in the driver, before it forks the ranks."""
+    given = SMALL | {
+        "model": str(model),
+        "skip_tokenizer_init": True,
+        "tensor_parallel_size": tp,
+        "pipeline_parallel_size": pp,
+        "data_parallel_size": dp,
+        "enable_expert_parallel": ep,
+        "additional_config": dict(settings),
+        "worker_extension_cls": "tests.support.inspection.Answering",
+    }
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    own, theirs = context.Pipe()
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", **dict(environment)}
+    driver = context.Process(target=_drive, args=(theirs, given | options, variables, prepare))
+    with mock.patch.dict(os.environ, FORKING):
+        driver.start()
+    theirs.close()
+    try:
+        yield Cluster(own, dp)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(driver.pid, signal.SIGTERM)
+        driver.join()
