@@ -19,6 +19,10 @@ def measure(part: str, machine: Machine, rounds: int) -> dict:
             from benchmarks import latent
 
             return latent.measure(machine, rounds)
+        case ["ranks"]:
+            from benchmarks import ranks
+
+            return ranks.measure(rounds)
         case ["options"]:
             return speed.option_costs(rounds)
         case ["growth"]:

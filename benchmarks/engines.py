@@ -73,6 +73,11 @@ class Vllm:
     def capture_seconds(self) -> float:
         return float(re.search(r"\(compilation: ([\d.]+) s", self._log.read_text())[1])
 
+    def weight_bytes(self) -> list[float]:
+        """Of each rank."""
+        found = re.findall(r"Piton memory: weights ([\d.]+) ([GM])iB", self._log.read_text())
+        return [float(count) * 2 ** {"G": 30, "M": 20}[unit] for count, unit in found]
+
     def long_rates(self, work: Work) -> tuple[float, float]:
         """Of the prompt, and of decoding after it. The repeats find the prompt in the cache."""
         prefill = self._seconds(work, 1)

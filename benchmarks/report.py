@@ -19,6 +19,7 @@ TABLES = {
     "int4": (partial(tables.quantized, "int4", ["1.7B"]), ["int4-1.7B"]),
     "quality": (tables.quality, ["quality"]),
     "latent": (tables.latent, ["latent"]),
+    "ranks": (tables.ranks, ["ranks"]),
     "options": (tables.options, ["options"]),
     "growth": (tables.growth, ["growth"]),
     "serving": (tables.serving, ["serving"]),

@@ -98,6 +98,34 @@ def latent(results: dict) -> str:
     return benchmarks.latent.table(results["latent"])
 
 
+def ranks(results: dict) -> str:
+    own, (whole,) = results["ranks"], results["ranks"]["weights"]["one"]
+    rows = [
+        [
+            title,
+            spread(own[kind]["one"]),
+            spread(own[kind]["two"]),
+            f"**{ratio(own[kind]['two'], own[kind]['one']):.0%}**",
+        ]
+        for kind, title in TITLES.items()
+    ]
+    part = max(own["weights"]["two"])
+    rows.append(
+        [
+            "GiB of weights in a rank",
+            f"{whole / 2**30:.2f}",
+            f"{part / 2**30:.2f}",
+            f"**{part / whole:.0%}**",
+        ]
+    )
+    shared, gloo = own["all-reduce"]["shared memory"], own["all-reduce"]["gloo"]
+    return (
+        f"{table(['Work', 'One rank', 'Two ranks', 'Two over one'], rows)}\n\n"
+        f"An all-reduce of one token takes {spread(shared, 1e6)} µs in shared memory and "
+        f"{spread(gloo, 1e6)} µs on gloo: **{ratio(gloo, shared):.0f}x**."
+    )
+
+
 def options(results: dict) -> str:
     rates = results["options"]
     rows = [

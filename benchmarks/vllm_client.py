@@ -18,7 +18,13 @@ def main() -> None:
 
     model, quantization = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else None
     # SmolLM2's own length. granite's would not fit the peer's cache.
-    llm = LLM(model, dtype="bfloat16", quantization=quantization, max_model_len=8192)
+    llm = LLM(
+        model,
+        dtype="bfloat16",
+        quantization=quantization,
+        max_model_len=8192,
+        tensor_parallel_size=int(os.environ.get("RANKS", 1)),
+    )
     chance, prompts = random.Random(0), []
     print("ready", file=answers)
     for line in sys.stdin:

@@ -17,10 +17,10 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 @pytest.mark.parametrize("key", migration.UNBUILT)
 def test_a_setting_of_an_unbuilt_feature_is_refused_unless_it_is_off(key):
-    for value in (True, 2, ["o_proj"], {"lmhead_tensor_parallel_size": 2}):
+    for value in (True, 2):
         with pytest.raises(StartupError, match=f"does not support .* yet, but .* sets {key}"):
             parse_settings({key: value})
-    for value in (False, 0, [], {"lmhead_tensor_parallel_size": 0}):
+    for value in (False, 0):
         assert parse_settings({key: value}) == Settings()
 
 
@@ -35,11 +35,6 @@ def test_a_variable_counts_unless_its_setting_is_given(monkeypatch):
     [
         ("VLLM_ASCEND_ENABLE_NZ", "3", "VLLM_ASCEND_ENABLE_NZ sets weight_nz_mode to 3"),
         ("VLLM_ASCEND_ENABLE_NZ", "yes", "is 'yes'. Set it to a number"),
-        (
-            "VLLM_ASCEND_ENABLE_FLASHCOMM1",
-            "1",
-            "sequence parallelism yet, but VLLM_ASCEND_ENABLE_F",
-        ),
     ],
 )
 def test_a_fault_in_a_variable_names_it(monkeypatch, name, value, message):

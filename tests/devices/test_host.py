@@ -3,6 +3,8 @@ import os
 import pytest
 
 from vllm_piton.cache.budget import Memory
+from vllm_piton.devices.cpu.share import Share
+from vllm_piton.devices.device import Seat
 from vllm_piton.devices.host import Host
 
 GIB = 2**30
@@ -91,3 +93,31 @@ def test_threads_follow_the_real_affinity():
 )
 def test_memory_is_within_the_containers_limit(host, groups, files, total, available):
     assert host(groups, files).memory() == Memory(total * GIB, available * GIB)
+
+
+@pytest.mark.parametrize(
+    ("count", "cpus", "gibibytes"),
+    [
+        (2, [{0, 2, 4, 6}, {1, 3, 5, 7}], [16, 20]),
+        (4, [{0, 4}, {2, 6}, {1, 5}, {3, 7}], [8, 8, 10, 10]),
+        (8, [{0, 4}, {0, 4}, {2, 6}, {2, 6}, {1, 5}, {1, 5}, {3, 7}, {3, 7}], [5] * 8),
+    ],
+)
+def test_ranks_share_the_cores_and_the_memory_by_numa_node(host, tmp_path, count, cpus, gibibytes):
+    system = tmp_path / "sys/devices/system"
+    for cpu in range(8):
+        for folder in ("topology", f"node{cpu % 2}"):
+            (system / f"cpu/cpu{cpu}" / folder).mkdir(parents=True)
+        (system / f"cpu/cpu{cpu}/topology/thread_siblings_list").write_text(
+            f"{cpu % 4},{cpu % 4 + 4}"
+        )
+    for node, size in enumerate((16, 48)):
+        (system / f"node/node{node}").mkdir(parents=True)
+        (system / f"node/node{node}/meminfo").write_text(f"Node {node} MemTotal: {size << 20} kB")
+    shares = [Share(host(V2, {}), Seat(index, count)) for index in range(count)]
+    assert [each.cpus for each in shares] == cpus
+    assert [each.threads for each in shares] == [len(each) // 2 for each in cpus]
+    assert [each.memory().available / GIB for each in shares] == gibibytes
+
+    (tmp_path / "proc/self/status").write_text(f"RssAnon: {1 << 20} kB")
+    assert shares[0].memory().available / GIB == gibibytes[0] - 1

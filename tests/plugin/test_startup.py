@@ -107,9 +107,7 @@ def test_asking_for_ascend():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tensor_parallel_size": 2}, "tensor parallelism"),
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ({"data_parallel_size": 2}, "data parallelism"),
+        ({"enable_dbo": True}, "micro-batches"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),
         ({"quantization": "fp8"}, "cannot quantize a checkpoint to fp8"),
         ({"kv_cache_dtype": "fp8"}, "other cache types"),

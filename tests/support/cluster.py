@@ -34,6 +34,19 @@ _SECONDS = 300
 FORKING = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
+@contextmanager
+def clean_processes():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with mock.patch.dict(os.environ, FORKING):
+        yield context
+
+
+def without_memfd():
+    """For `prepare`: as in a sandbox that forbids it."""
+    os.memfd_create = mock.Mock(side_effect=OSError("no memfd here"))
+
+
 class _Driver:
     def __init__(self, options):
         self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
@@ -63,9 +76,12 @@ class _Driver:
             pipe.send(await getattr(self, call[0])(*call[1:]))
 
 
-def _drive(pipe, options, environment, prepare):
+def _drive(pipe, options, environment, prepare, log):
     os.setsid()
     os.environ.update(environment)
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
     if prepare:
         prepare()
 
@@ -117,13 +133,12 @@ def cluster(
         "additional_config": dict(settings),
         "worker_extension_cls": "tests.support.inspection.Answering",
     }
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    own, theirs = context.Pipe()
+    log = Path(tempfile.mkstemp(suffix=".log")[1])
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", **dict(environment)}
-    driver = context.Process(target=_drive, args=(theirs, given | options, variables, prepare))
-    with mock.patch.dict(os.environ, FORKING):
-        driver.start()
+    with clean_processes() as context:
+        own, theirs = context.Pipe()
+        arguments = theirs, given | options, variables, prepare, log
+        (driver := context.Process(target=_drive, args=arguments)).start()
     theirs.close()
     try:
         yield Cluster(own, dp)
@@ -131,3 +146,6 @@ def cluster(
         with suppress(ProcessLookupError):
             os.killpg(driver.pid, signal.SIGTERM)
         driver.join()
+        # Where pytest captures it.
+        print(log.read_text())
+        log.unlink()

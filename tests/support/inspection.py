@@ -4,11 +4,12 @@ import os
 import pickle
 import sys
 from collections import Counter
-from math import prod
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 from vllm_piton import ops
+from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.graph.ir import resolve
 from vllm_piton.plugin.experts import PackedExperts
 from vllm_piton.plugin.layers import PackedMethod
@@ -28,18 +29,28 @@ def _methods(worker, kind):
 
 
 def _collectives(worker, graphed):
-    nodes = (node for node in graphed.plan.graph.nodes if node.is_collective)
-    return [
-        (node.name.removeprefix("piton::"), worker.ranks.purposes[node.args[-1]], node)
+    return Counter(
+        f"{node.name.removeprefix('piton::')} {worker.ranks.purposes[node.args[-1]]}"
+        for node in graphed.plan.graph.nodes
+        if node.is_collective
+    )
+
+
+def _broadcast_leads(graphed):
+    """For each broadcast, how many multiplies with other broadcast matrices of its size come first."""
+    nodes = graphed.plan.graph.nodes
+    sent = {
+        node.args[0].buffer: node.args[0].shape
         for node in nodes
-    ]
-
-
-def _row_bytes(graphed, node):
-    """Of the larger side of a collective, for each row of a step."""
-    sides = node.reads[0], *node.makes
-    sizes = (prod(resolve(n, 1) for n in each.shape) * each.dtype.itemsize for each in sides)
-    return max(sizes) / graphed.unit
+        if node.op is ops.broadcast.overload
+    }
+    for start, node in enumerate(nodes):
+        if node.op is ops.broadcast.overload:
+            used = (
+                each.args[1][0].buffer for each in nodes[start:] if each.op is ops.linear.overload
+            )
+            alike = [each for each in used if sent.get(each) == node.args[0].shape]
+            yield alike.index(node.args[0].buffer)
 
 
 def facts(worker):
@@ -47,23 +58,19 @@ def facts(worker):
     linears, experts = _methods(worker, PackedMethod), _methods(worker, PackedExperts)
     return SimpleNamespace(
         shapes={name: (sum(m._widths), m.in_features) for name, m in linears.items()},
-        addresses={name: m.weights[0][0].data_ptr() for name, m in linears.items()},
-        storages={
-            name: m.weights[0][0].untyped_storage().data_ptr() for name, m in linears.items()
+        # A slot is all of its storage, and other matrices are cut from larger ones.
+        in_slots={
+            name
+            for name, m in linears.items()
+            if m.weights[0][0].untyped_storage().nbytes() < m.weights[0][0].nbytes + 512
         },
+        broadcast_leads=[lead for graphed in graphs.values() for lead in _broadcast_leads(graphed)],
         experts={name: (m._count, m._inner) for name, m in experts.items()},
+        as_codes={name for name, m in (linears | experts).items() if is_quantized(m.weights[0])},
         weight_bytes=weight_bytes(worker.model),
-        collectives={
-            name: Counter(f"{op} {purpose}" for op, purpose, _ in _collectives(worker, graphed))
-            for name, graphed in graphs.items()
-        },
-        traffic={
-            name: [
-                (op, purpose, _row_bytes(graphed, node))
-                for op, purpose, node in _collectives(worker, graphed)
-            ]
-            for name, graphed in graphs.items()
-        },
+        cache_bytes=sum(each.nbytes for each in worker.runner.cache.allocations),
+        cache_tokens=worker.cache_config.num_gpu_blocks * worker.cache_config.block_size,
+        collectives={name: _collectives(worker, graphed) for name, graphed in graphs.items()},
         # For each norm of the body, the share of a step's rows that it computes.
         norm_shares={
             name: [
@@ -88,7 +95,7 @@ def facts(worker):
 def record(worker):
     """From now on, each step's way, its own rows and its padded rows."""
     forward, worker.steps = worker.runner.forward, []
-    fill = forward.inputs.fill
+    fill = partial(type(forward.inputs).fill, forward.inputs)
 
     def recording(step, rows):
         worker.steps.append((forward.padded(rows)[0].name, step.rows, rows))
@@ -105,10 +112,10 @@ def steps(worker):
 
 def expert_maps(worker):
     maps = (each.exchange.map for each in _methods(worker, PackedExperts).values())
-    return [(list(each.experts), each.load.tolist()) for each in maps]
+    return [each.experts for each in maps]
 
 
-def count_rows_by_slot(worker):
+def count_expert_rows(worker):
     """From now on, in eager mode, how many rows this rank's experts compute."""
     worker.expert_rows, kernels = 0, worker.hardware.kernels
     experts = kernels["experts"]
@@ -134,5 +141,6 @@ def emulated_card(worker):
         calls=+card.calls,
         aside=+card.aside,
         replays=card.replays,
+        sent=card.sent,
         megabytes={purpose: ops.process_group(name).megabytes for name, purpose in groups},
     )

@@ -37,15 +37,16 @@ def serve_command(model, *flags):
 
 
 class Server:
-    def __init__(self, process, port, log):
+    def __init__(self, process, port, log, socket_file=None):
         self.process, self.log = process, log
         self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(transport=httpx.HTTPTransport(uds=socket_file), timeout=600)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def is_up(self):
         assert self.process.poll() is None, self.log.read_text()[-4000:]
         with suppress(httpx.TransportError):
-            return httpx.get(f"{self.url}/health").is_success
+            return self.http.get(f"{self.url}/health").is_success
         return False
 
     def metric(self, name):
@@ -68,8 +69,7 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, log, **environment):
-    command, port = serve_command(model, *flags)
+def running(command, log, **environment):
     with log.open("w") as output:
         process = psutil.Popen(
             command,
@@ -81,10 +81,19 @@ def serve(model, *flags, log, **environment):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     try:
-        server = Server(process, port, log)
-        wait_for(server.is_up, 600)
-        yield server
+        yield process
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextmanager
+def serve(model, *flags, log, within=(), **environment):
+    """Under the command `within`, it may be in another network, and so listens on a file."""
+    socket_file = str(log.with_suffix(".sock")) if within else None
+    command, port = serve_command(model, *flags, *[f"--uds={socket_file}"] * bool(within))
+    with running([*within, *command], log, **environment) as process:
+        server = Server(process, port, log, socket_file)
+        wait_for(server.is_up, 600)
+        yield server

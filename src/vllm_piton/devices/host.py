@@ -33,10 +33,9 @@ class Core(NamedTuple):
 class Host:
     root: Path = Path("/")
 
-    def identity(self) -> tuple[str, ...]:
-        """Equal for the processes that compete for the same cores."""
-        boot = _read(self.root / "proc/sys/kernel/random/boot_id") or socket.gethostname()
-        return boot, str(sorted(os.sched_getaffinity(0)))
+    def identity(self) -> str:
+        """The same in all of a machine's containers."""
+        return _read(self.root / "proc/sys/kernel/random/boot_id") or socket.gethostname()
 
     def physical_cores(self) -> list[Core]:
         """Those in this thread's affinity, by NUMA node. A core's second thread adds nothing."""

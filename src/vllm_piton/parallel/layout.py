@@ -52,7 +52,7 @@ class ModelSizes(NamedTuple):
     mlp_width: int = 0
     experts: int = 0
     expert_width: int = 0
-    # Whether its code loads as many experts on each rank.
+    # Whether its code wants both the experts and their width to divide among the ranks.
     needs_even_experts: bool = False
 
 
@@ -70,6 +70,8 @@ def _misfits(model: ModelSizes, layout: Layout) -> Iterator[str]:
         yield f"its {model.experts} experts are fewer than the {stage} ranks that would hold them"
     if layout.whole_experts and model.needs_even_experts and model.experts % stage:
         yield f"its {model.experts} experts do not divide among {stage} ranks"
+    if model.needs_even_experts and model.expert_width % layout.size:
+        yield f"its experts' width of {model.expert_width} does not divide by {layout.size} ranks"
     if not layout.whole_experts and model.expert_width % stage:
         yield (
             f"its experts' width of {model.expert_width} does not divide among {stage} ranks, as "

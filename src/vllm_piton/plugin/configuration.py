@@ -1,5 +1,6 @@
 """Checks an engine's configuration, and points it at Piton's classes."""
 
+from multiprocessing import resource_tracker
 from typing import Any
 
 from vllm import envs
@@ -95,6 +96,9 @@ def _choose_executor(config: VllmConfig) -> None:
         from vllm_piton.plugin.ray import CoreExecutor
 
         sizes.distributed_executor_backend = CoreExecutor
+    if sizes.world_size_across_dp > 1:
+        # It removes the queues' shared memory. One that an engine started would be killed with it.
+        resource_tracker.ensure_running()
     if not config.model_config.is_moe and sizes.data_parallel_size_local > 1:
         config.additional_config = _given(config) | {
             ENGINES_ON_HOST: sizes.data_parallel_size_local

@@ -1,5 +1,6 @@
 """Brings a worker together with the others: vLLM's groups, its seat on the host, and Piton's."""
 
+import os
 from typing import Any
 
 from torch import Tensor, distributed
@@ -64,7 +65,8 @@ def join_vllms_groups(config: VllmConfig, rank: int, local_rank: int, address: s
 
 
 def seat_of(config: VllmConfig, local_rank: int) -> Seat:
-    sizes, own = config.parallel_config, Host().identity()
+    """Among the ranks that would compete for the same cores."""
+    sizes, own = config.parallel_config, (Host().identity(), os.sched_getaffinity(0))
     hosts = everyone(layout_of(config)).gathered(own)
     index, count = hosts[: distributed.get_rank()].count(own), hosts.count(own)
     notes: Any = config.additional_config

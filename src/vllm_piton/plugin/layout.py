@@ -1,11 +1,18 @@
 """Reads from vLLM's configuration how a model is spread, and refuses what cannot be."""
 
+import shutil
+from pathlib import Path
+
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
+from vllm_piton.cache.budget import format_bytes
+from vllm_piton.errors import StartupError
 from vllm_piton.parallel.layout import Layout, ModelSizes, require_own_groups, require_possible
 from vllm_piton.settings import Settings
+
+_SHARED, _QUEUE_BYTES = Path("/dev/shm"), 256 << 20
 
 
 def layout_of(config: VllmConfig) -> Layout:
@@ -53,3 +60,14 @@ def check_layout(config: VllmConfig, settings: Settings) -> None:
     if layout.size > 1:
         require_possible(sizes, layout)
     require_own_groups(sizes, layout, settings)
+    if config.parallel_config.distributed_executor_backend not in ("uni", "external_launcher"):
+        _require_room_for_queues()
+
+
+def _require_room_for_queues() -> None:
+    """vLLM would find out in a worker, and end in a traceback."""
+    if _SHARED.is_dir() and (free := shutil.disk_usage(_SHARED).free) < _QUEUE_BYTES:
+        raise StartupError(
+            f"vLLM's queues to its workers need {format_bytes(_QUEUE_BYTES)} in {_SHARED}, which "
+            f"has {format_bytes(free)} free. Enlarge it, as with Docker's --shm-size=1g."
+        )

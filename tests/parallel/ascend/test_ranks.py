@@ -1,11 +1,15 @@
 """Several ranks on the emulation agree with transformers, through HCCL and MC2."""
 
+import json
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.sizing import Sizing, table
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.formats import dequantized_model, quantized
@@ -52,26 +56,48 @@ def floats(tmp_path_factory):
     }
 
 
-def test_a_w8a8_deepseek_on_data_tensor_and_expert_ranks():
-    # This buffer has room for 14 rows of a rank, so that larger steps go by all-gather.
-    small = {"HCCL_BUFFSIZE": "9"}
-    with on_npus(quantized(W8A8), "A3", environment=small, tp=2, dp=2, ep=True) as ranks:
-        outputs = [
-            *ranks.generate(PROMPTS[:1], engines=[1]),
-            *ranks.generate(PROMPTS, prompt_logprobs=2),
-        ]
+class TestAW8A8DeepSeekOnDataTensorAndExpertRanks:
+    @pytest.fixture(scope="class")
+    def ranks(self):
+        # This buffer has room for 14 rows of a rank, so that larger steps go by all-gather.
+        small = {"HCCL_BUFFSIZE": "9"}
+        with on_npus(quantized(W8A8), "A3", environment=small, tp=2, dp=2, ep=True) as ranks:
+            yield ranks
+
+    def test_it_agrees_through_both_exchanges(self, ranks):
+        ranks.ask("record")
+        outputs = ranks.generate(PROMPTS[:1], engines=[1])
+        outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
+        assert_w8a8_agrees(outputs)
         facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_card"))
-    assert_w8a8_agrees(outputs)
-    assert [card.index for card in cards] == [0, 1, 2, 3]
-    for own, taken, card in zip(facts, steps, cards, strict=True):
-        assert not own.on_host and card.replays >= 10
-        assert {(name, rows <= 28) for name, _, rows in taken} == {
-            ("body", False),
-            ("body by all-to-all", True),
-        }
-        assert {*MC2, "npu_grouped_matmul_swiglu_quant_v2", "hccl_all_gather"} <= set(card.calls)
-        assert card.megabytes == {"tensor": 200, "data": 50, "experts": None}
-        assert card.aside["npu_swiglu"]
+        assert [card.index for card in cards] == [0, 1, 2, 3]
+        for own, taken, card in zip(facts, steps, cards, strict=True):
+            assert not own.on_host and card.replays >= 10
+            ways = {(name, rows <= 28) for name, _, rows in taken}
+            assert ways == {("body", False), ("body by all-to-all", True)}
+            assert {*MC2, "npu_grouped_matmul_swiglu_quant_v2", "hccl_all_gather"} <= set(
+                card.calls
+            )
+            assert card.megabytes == {"tensor": 200, "data": 50, "experts": None}
+            assert card.aside["npu_swiglu"]
+
+    @pytest.mark.parametrize(("length", "tokens"), [(100, 1), (2, 30)])
+    def test_the_sizing_formulas_hold(self, ranks, length, tokens):
+        config = json.loads(Path(quantized(W8A8), "config.json").read_text())
+        sizing = Sizing(SimpleNamespace(**config | {"vocab_size": 384}), 2, 2)
+        ranks.ask("record")
+        ranks.generate(random_prompts(*[length] * 4, seed=length), max_tokens=tokens)
+        facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_card"))
+        ways = {"body": sizing.by_all_gather, "body by all-to-all": sizing.by_all_to_all}
+        body = sum(rows * (sizing.reductions + ways[way]) for own in steps for way, _, rows in own)
+        expected = body + 4 * 2 * tokens * sizing.logits
+        assert sum(card.sent for card in cards) == pytest.approx(expected, rel=0.03)
+        assert facts[0].weight_bytes == pytest.approx(sizing.weights, rel=0.03)
+        assert facts[0].cache_bytes == sizing.cache * facts[0].cache_tokens
+
+
+def test_the_sizing_page_has_the_computed_table():
+    assert table() in (Path(__file__).parents[3] / "docs/sizing.md").read_text()
 
 
 SHARED = {"enable_shared_expert_dp": True}
@@ -145,7 +171,7 @@ def test_experts_move_between_cards_under_sequence_parallelism():
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
         after, facts, cards = map(ranks.ask, ("expert_maps", "facts", "emulated_card"))
     assert_w8a8_agrees(outputs)
-    assert after[0][0][0] == after[1][0][0] != before[0][0]
+    assert after[0] == after[1] != before
     for own, card in zip(facts, cards, strict=True):
         assert {*MC2, "hccl_send_recv"} <= set(card.calls) and card.megabytes["balancing"] == 100
         # The mixture needs nothing of the tensor-parallel group: four reductions are left of five.

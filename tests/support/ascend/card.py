@@ -38,6 +38,8 @@ class Card:
     tiled: Counter = field(default_factory=Counter)
     aside: Counter = field(default_factory=Counter)
     replays: int = 0
+    # The bytes that it has sent, if each collective took the shortest way.
+    sent: float = 0
 
     @property
     def is_310p(self):
@@ -54,7 +56,7 @@ class Card:
     def forget(self):
         for counts in (self.calls, self.tiled, self.aside):
             counts.clear()
-        self.replays = 0
+        self.replays = self.sent = 0
 
 
 card = Card()

@@ -62,13 +62,13 @@ class Group(distributed.ProcessGroup):
         return parts
 
     def _collective(self, name, target, source, result):
+        def compute(own):
+            passes = {"hccl_all_reduce": 2, "hccl_all_gather": self.size()}.get(name, 1)
+            card.sent += passes * (1 - 1 / self.size()) * own[1].nbytes
+            return own[0].copy_(result(self.gathered(own[1])))
+
         self._require_plain(target, source)
-        launch(
-            name,
-            lambda own: own[0].copy_(result(self.gathered(own[1]))),
-            (target, source),
-            [target],
-        )
+        launch(name, compute, (target, source), [target])
         return _Done()
 
     def _require_plain(self, *tensors):

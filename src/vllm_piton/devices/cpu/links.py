@@ -14,6 +14,7 @@ from torch import distributed
 from torch.distributed import ProcessGroup
 
 from vllm_piton.devices.cpu._native import Link
+from vllm_piton.devices.host import Host
 
 _logger = logging.getLogger("vllm.piton")
 
@@ -26,8 +27,8 @@ def _gathered(value: Any, group: ProcessGroup) -> list[Any]:
 
 def _neighbourhood() -> tuple[str, ...]:
     """Processes in different namespaces are on different hosts, for all that they can tell."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return boot, *(str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net"))
+    spaces = (str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net"))
+    return Host().identity(), *spaces
 
 
 def _new_file(size: int, closing: ExitStack) -> str:

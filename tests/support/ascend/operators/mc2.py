@@ -85,6 +85,8 @@ def dispatch(
     origins = here[own[here].argsort(stable=True)]
     arrived = _padded(torch.cat(group.gathered(x))[origins // top_k], room, torch.nan)
     arrived, scales = dynamic_quant(arrived) if quant_mode else (arrived, torch.empty(room))
+    leaving = (expert_ids // local != ep_rank_id).sum().item()
+    card.sent += leaving * (arrived[0].nbytes + 4 * bool(quant_mode))
     counts = own[here].bincount(minlength=local)
     spare = rows * ep_world_size * 2 * top_k * (ep_world_size // 8) * has_shares * (not card.is_a5)
     return (
@@ -118,6 +120,7 @@ def combine(
     require(len(ep_send_counts) >= moe_expert_num, "the counts of dispatch")
     require((expand_scales is not None) == (card.is_a2 or comm_alg == "hierarchy"), "the shares")
     origins = assist_info_for_combine[assist_info_for_combine >= 0]
+    card.sent += (origins // (rows * top_k) != ep_rank_id).sum().item() * expand_x[0].nbytes
     results = torch.zeros(ep_world_size * rows * top_k, expand_x.shape[1])
     results[origins] = expand_x[: len(origins)].float()
     own = sum(group.gathered(results)).view(ep_world_size, rows, top_k, -1)[ep_rank_id]

@@ -1,0 +1,54 @@
+"""The hierarchical exchange, which no chip has for fewer than sixteen ranks."""
+
+from functools import partial
+
+import pytest
+
+from tests.support.npu import fresh_card, npu  # noqa: F401
+from tests.support.ranks import on_ranks
+from tests.support.spread_experts import RANKS, error_on
+from vllm_piton.devices.device import Mixture
+from vllm_piton.errors import StartupError
+
+pytestmark = pytest.mark.ascend
+full = pytest.mark.full
+
+
+@pytest.mark.parametrize(
+    ("chip", "hierarchical", "format", "algorithm"),
+    [
+        ("A2", True, "W8A8", "hierarchy"),
+        pytest.param("A2", False, "W8A8 static", "fullmesh", marks=full),
+        pytest.param("A3", True, "W8A16", "hierarchy", marks=full),
+        pytest.param("A5", False, "W8A8", "", marks=full),
+    ],
+)
+def test_sixteen_ranks_agree_with_one_that_has_all_experts(chip, hierarchical, format, algorithm):
+    for error, calls in on_ranks(RANKS, partial(error_on, chip, hierarchical, format)):
+        assert error < 0.04 and f"mc2 {algorithm}" in calls
+        assert ("npu_grouped_matmul_swiglu_quant_v2" in calls) == ((chip, format) == ("A2", "W8A8"))
+
+
+@pytest.mark.parametrize(
+    ("chip", "mixture", "megabytes", "rows"),
+    [
+        ("A2", Mixture(16, 16, 8, 7168), "", 24),
+        ("A2", Mixture(16, 16, 8, 7168), "4096", 256),
+        ("A3", Mixture(2, 128, 8, 7168), "8192", 512),
+        ("A2", Mixture(8, 32, 8, 7168), "", 0),
+        ("A3", Mixture(16, 16, 8, 512), "", 0),
+        ("A3", Mixture(16, 16, 17, 7168), "", 0),
+        ("310P", Mixture(16, 16, 8, 7168), "", 0),
+    ],
+)
+def test_mc2_takes_the_rows_that_its_limits_allow(monkeypatch, chip, mixture, megabytes, rows):
+    monkeypatch.setenv("HCCL_BUFFSIZE", megabytes)
+    assert len(npu(chip).all_to_all_rows(mixture)) == rows
+
+
+@pytest.mark.parametrize(
+    ("ranks", "message"), [(8, "does not have it for 8 ranks"), (16, "HCCL_BUFFSIZE is only 200")]
+)
+def test_a_hierarchy_that_cannot_be_had_is_refused(ranks, message):
+    with pytest.raises(StartupError, match=message):
+        npu("A3", enable_mc2_hierarchy_comm=True).all_to_all_rows(Mixture(ranks, 16, 8, 7168))

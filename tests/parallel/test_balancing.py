@@ -1,0 +1,66 @@
+"""Experts move to where they even out the load, and the text stays."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import random_prompts
+from tests.support.cluster import cluster
+from tests.support.engines import tokens_of
+from tests.support.oracle import FLOAT32_BOUND, Oracle
+
+PROMPTS = random_prompts(1, 2, 31, 101)
+INTERVAL = 40
+
+
+@pytest.fixture(scope="module")
+def skewed(tiny, tmp_path_factory):
+    """Every token takes the first three of its twelve experts, so the others get none."""
+    folder = shutil.copytree(tiny("deepseek_v3"), tmp_path_factory.mktemp("skewed") / "model")
+    tensors = load_file(file := Path(folder, "model.safetensors"))
+    for name in tensors:
+        if "correction_bias" in name:
+            tensors[name][:3] += 10
+    save_file(tensors, file, {"format": "pt"})
+    return str(folder)
+
+
+def balanced(model, redundant, **options):
+    schedule = {"num_redundant_experts": redundant, "step_interval": INTERVAL, "window_size": 30}
+    options |= {"enable_eplb": True, "eplb_config": schedule, "enable_prefix_caching": False}
+    return cluster(model, ep=True, **options)
+
+
+def test_a_skewed_load_evens_out(skewed):
+    with balanced(skewed, 4, dp=4, enforce_eager=True) as ranks:
+        ranks.ask("count_expert_rows")
+        first, before = ranks.generate(PROMPTS), ranks.ask("take_expert_rows")
+        ranks.generate(PROMPTS, max_tokens=INTERVAL)
+        ranks.ask("take_expert_rows")
+        second, after = ranks.generate(PROMPTS), ranks.ask("take_expert_rows")
+    assert sum(before) == sum(after) == 2 * 3 * (1 + 2 + 31 + 101 + 4 * 11)
+    assert before[1] == before[2] == 0 and max(after) < 1.35 * sum(after) / 4
+    assert tokens_of(first) == tokens_of(second)
+
+
+@pytest.mark.parametrize(
+    ("redundant", "options"),
+    [
+        (0, {"dp": 2}),
+        pytest.param(4, {"dp": 2, "tp": 2}, marks=pytest.mark.full),
+        pytest.param(2, {"tp": 2, "pp": 2}, marks=pytest.mark.full),
+    ],
+)
+def test_the_text_stays_while_experts_move_under_a_replay(skewed, redundant, options):
+    with balanced(skewed, redundant, **options) as ranks:
+        before = ranks.ask("expert_maps")
+        outputs = ranks.generate(PROMPTS, max_tokens=2 * INTERVAL, prompt_logprobs=2)
+        outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
+        after = ranks.ask("expert_maps")
+    assert Oracle(skewed).worst_error(outputs) < FLOAT32_BOUND
+    for old, new in zip(before, after, strict=True):
+        assert all(
+            set(now) == set(range(12)) and now != was for was, now in zip(old, new, strict=True)
+        )

@@ -1,0 +1,295 @@
+"""Each way of spreading a model agrees with transformers, with the shards and calls it promises."""
+
+import os
+
+import pytest
+import transformers
+from vllm import SamplingParams
+
+from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.cluster import cluster, without_memfd
+from tests.support.engines import engine, generate, preemptions, tokens_of
+from tests.support.oracle import FLOAT32_BOUND, Oracle
+from vllm_piton import ops
+
+full = pytest.mark.full
+PROMPTS = random_prompts(1, 2, 31, 101, 150)
+ATTENTION, ALL_TO_ALL = "model.layers.1.self_attn", "body by all-to-all"
+
+
+def served(model, **options):
+    """Each rank's facts and steps, once its text is found right."""
+    with cluster(model, **options) as ranks:
+        ranks.ask("record")
+        # Steps of one token, while any other engine idles.
+        outputs = ranks.generate(PROMPTS[:1], engines=[options.get("dp", 1) - 1])
+        outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
+        assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
+        return ranks.ask("facts"), ranks.ask("steps")
+
+
+def on_every_rank(model, **options):
+    """For layouts whose ranks are all alike, and replay without Python."""
+    (first, *others), _ = served(model, **options)
+    for each in others:
+        assert (each.shapes, each.collectives) == (first.shapes, first.collectives)
+    assert not first.on_host
+    return first
+
+
+@pytest.fixture(scope="module")
+def eight_heads(tmp_path_factory):
+    """Two of them for keys. Its head is its embedding, and its MLP has biases."""
+    sizes = {"num_attention_heads": 8, "head_dim": 12}
+    config = transformers.LlamaConfig.from_dict(CONFIGS["llama"]().to_dict() | sizes)
+    return write_checkpoint(config, tmp_path_factory.mktemp("eight_heads"))
+
+
+def test_tensor_parallelism_with_more_ranks_than_key_heads(eight_heads):
+    own = on_every_rank(eight_heads, tp=4)
+    assert own.shapes[f"{ATTENTION}.qkv_proj"] == ((2 + 1 + 1) * 12, 96)
+    assert own.shapes["model.layers.1.mlp.down_proj"] == (96, 40)
+    assert own.shapes["lm_head"] == (384 // 4, 96)
+    assert own.collectives == {"body": {"all_reduce tensor": 5}, "head": {"all_gather tensor": 1}}
+
+
+def test_uneven_stages(tiny):
+    facts, _ = served(tiny("deepseek_v3"), pp=2)
+    layers = [{name.split(".")[2] for name in each.shapes if "layers" in name} for each in facts]
+    assert layers == [{"0", "1"}, {"2"}]
+    assert ["lm_head" in each.shapes for each in facts] == [False, True]
+    assert not any(each.on_host for each in facts)
+
+
+def test_the_engines_of_a_dense_model_share_the_cores_and_nothing_else(tiny):
+    (first, second), steps = served(tiny("qwen3"), dp=2)
+    cores = os.sched_getaffinity(0)
+    assert first.cpus | second.cpus == cores and (
+        first.cpus.isdisjoint(second.cpus) or len(cores) < 2
+    )
+    assert not first.agrees_on_rows and not first.collectives["body"]
+    assert all(own == rows for _, own, rows in (*steps[0], *steps[1]))
+
+
+def test_data_parallel_experts_in_slices(tiny):
+    own = on_every_rank(tiny("deepseek_v3"), dp=2)
+    assert set(own.experts.values()) == {(12, 20)}
+    assert own.collectives["body"] == {"all_gather data": 6, "reduce_scatter data": 2}
+
+
+def test_whole_experts_in_uneven_shares(tiny):
+    facts, _ = served(tiny("mixtral"), tp=2, ep=True)
+    assert [set(each.experts.values()) for each in facts] == [{(3, 160)}, {(2, 160)}]
+    assert facts[0].collectives["body"] == {"all_reduce tensor": 5}
+
+
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
+def test_every_rank_takes_the_same_exchange_by_the_size_of_a_step(tiny, eager):
+    facts, steps = served(tiny("deepseek_v3"), tp=2, dp=2, ep=True, enforce_eager=eager)
+    assert all(set(each.experts.values()) == {(3, 40)} for each in facts)
+    assert len({tuple((name, rows) for name, _, rows in each) for each in steps}) == 1
+    assert {(name, rows > 30) for name, _, rows in steps[0]} == {
+        ("body", False),
+        (ALL_TO_ALL, True),
+    }
+    # While one engine computes single tokens, the other has none.
+    assert [each[0] for each in steps] == [("body", 0, 1)] * 2 + [("body", 1, 1)] * 2
+    assert eager or facts[0].collectives[ALL_TO_ALL] == {
+        "all_reduce tensor": 7,
+        "all_gather experts": 4,
+        "dispatch experts": 2,
+        "combine experts": 2,
+    }
+
+
+def test_a_stage_without_experts_does_not_exchange_its_row_counts(tiny):
+    stages = {"VLLM_PP_LAYER_PARTITION": "1,2"}
+    facts, steps = served(tiny("deepseek_v3"), pp=2, dp=2, ep=True, environment=stages)
+    assert [each.agrees_on_rows for each in facts] == [False, True] * 2
+    assert all(max(own, 1) == rows for _, own, rows in steps[0])
+    assert any(0 < own < rows for _, own, rows in (*steps[1], *steps[3]))
+
+
+@full
+def test_steps_of_one_size_do_not_exchange_their_row_counts(tiny):
+    sizes = {"max_num_batched_tokens": 2, "max_num_seqs": 2}
+    facts, _ = served(
+        tiny("deepseek_v3"), tp=2, dp=2, settings={"enable_flashcomm1": True}, **sizes
+    )
+    assert not any(each.agrees_on_rows for each in facts)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reductions"),
+    [
+        ("llama", {"settings": {"enable_sp_by_pass": True}}, 5),
+        ("deepseek_v3", {"ep": True, "environment": {"VLLM_ASCEND_ENABLE_FLASHCOMM1": "1"}}, 7),
+        pytest.param(
+            "qwen3_moe", {"dp": 2, "settings": {"enable_flashcomm1": True}}, 5, marks=full
+        ),
+    ],
+)
+def test_sequence_parallelism(tiny, family, options, reductions):
+    facts, steps = served(tiny(family), tp=2, **options)
+    for own in facts:
+        calls = own.collectives["body"]
+        assert calls["reduce_scatter tensor"] == calls["all_gather tensor"] == reductions
+        assert "all_reduce tensor" not in calls and not own.on_host
+        assert own.norm_shares["body"] == [0.5] * (reductions - 1)
+    assert ("body", 1, 2) in steps[-1]
+
+
+def test_shared_experts_whole_on_their_ranks_rows(tiny):
+    own = on_every_rank(
+        tiny("deepseek_v3"), tp=2, ep=True, settings={"enable_shared_expert_dp": True}
+    )
+    assert own.shapes["model.layers.1.mlp.shared_experts.down_proj"] == (96, 80)
+    # The two mixtures need nothing of the tensor-parallel group.
+    calls = own.collectives[ALL_TO_ALL]
+    assert calls["reduce_scatter tensor"] == calls["all_gather tensor"] == 7 - 2
+
+
+OWN_GROUPS = {
+    "lmhead": ("lm_head", (192, 96), "head", {"all_gather head": 1, "all_to_all head": 1}),
+    "embedding": (
+        "model.embed_tokens",
+        (192, 96),
+        "body",
+        {"all_gather embedding": 1, "reduce_scatter embedding": 1},
+    ),
+    "oproj": (
+        f"{ATTENTION}.o_proj",
+        (96, 72),
+        "body",
+        {"all_to_all o_proj": 3, "reduce_scatter o_proj": 3},
+    ),
+    "mlp": (
+        "model.layers.0.mlp.down_proj",
+        (96, 80),
+        "body",
+        {"all_gather mlp": 1, "reduce_scatter mlp": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "options"),
+    [
+        (list(OWN_GROUPS), {"dp": 2}),
+        *(pytest.param([kind], {"dp": 2}, marks=full) for kind in OWN_GROUPS),
+        pytest.param(list(OWN_GROUPS), {"dp": 4, "ep": True}, marks=full),
+    ],
+)
+def test_layers_on_groups_of_data_parallel_ranks(tiny, kinds, options):
+    sizes = {f"{kind}_tensor_parallel_size": 2 for kind in kinds}
+    own = on_every_rank(tiny("deepseek_v3"), settings={"finegrained_tp_config": sizes}, **options)
+    for kind, (layer, shape, graph, calls) in OWN_GROUPS.items():
+        assert (own.shapes.get(layer) == shape) == (kind in kinds)
+        assert (calls.items() <= own.collectives[graph].items()) == (kind in kinds)
+
+
+@full
+def test_own_groups_cut_a_tensor_parallel_shard_again(tiny):
+    settings = {"finegrained_tp_config": {f"{kind}_tensor_parallel_size": 2 for kind in OWN_GROUPS}}
+    own = on_every_rank(tiny("deepseek_v3"), tp=2, dp=2, ep=True, settings=settings)
+    shapes = [own.shapes[layer] for layer, *_ in OWN_GROUPS.values()]
+    assert shapes == [(96, 96), (96, 96), (96, 36), (96, 40)]
+
+
+def test_an_output_projection_on_fewer_ranks_and_sharded_by_layer(eight_heads):
+    settings = {"enable_flashcomm2_parallel_size": 2, "layer_sharding": ["o_proj"]}
+    own = on_every_rank(eight_heads, tp=4, settings=settings)
+    assert own.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
+    assert own.collectives["body"] == {
+        "all_reduce tensor": 3,
+        "broadcast layer_sharding": 2,
+        "all_to_all o_proj_rows": 2,
+        "reduce_scatter o_proj": 2,
+        "all_gather tensor": 2,
+    }
+
+
+def test_a_sharded_layer_lives_on_one_rank_and_is_sent_a_layer_ahead(tiny):
+    facts, _ = served(
+        tiny("deepseek_v3"), dp=2, settings={"layer_sharding": ["q_b_proj", "o_proj"]}
+    )
+    for rank, own in enumerate(facts):
+        for name in ("q_b_proj", "o_proj"):
+            kept = [
+                f"model.layers.{layer}.self_attn.{name}" not in own.in_slots for layer in range(3)
+            ]
+            assert kept == [layer % 2 == rank for layer in range(3)]
+        assert own.collectives["body"]["broadcast layer_sharding"] == 6
+        # For each projection: the uses of its matrices between each broadcast and its own.
+        assert sorted(own.broadcast_leads) == [0, 0, 1, 1, 1, 1]
+
+
+def test_a_multiply_fused_with_its_reduction(tiny):
+    own = on_every_rank(tiny("llama"), tp=2, settings={"enable_matmul_allreduce": True})
+    assert own.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
+    assert own.collectives["body"] == {"all_reduce tensor": 1, "linear_all_reduce tensor": 4}
+
+
+SEQUENCE, SHARED = {"enable_flashcomm1": True}, {"enable_shared_expert_dp": True}
+MIXES = [
+    ("deepseek_v2", {"tp": 2, "pp": 2, "dp": 2, "ep": True, "settings": SHARED}),
+    ("gemma3", {"pp": 3, "async_scheduling": False}),
+    ("gemma2", {"tp": 2, "pp": 2, "settings": SEQUENCE}),
+    ("bloom", {"tp": 2, "settings": SEQUENCE}),
+    ("cohere", {"tp": 2, "settings": SEQUENCE}),
+    ("llama", {"pp": 2, "dp": 2, "enforce_eager": True}),
+    ("llama", {"tp": 2, "settings": SEQUENCE | {"enable_flashcomm2_parallel_size": 1}}),
+    ("gpt_oss", {"dp": 2, "ep": True}),
+    ("gpt_oss", {"tp": 2, "dp": 2}),
+    ("glm4_moe", {"tp": 2, "ep": True, "settings": SHARED}),
+    ("qwen2_moe", {"tp": 2, "dp": 2, "ep": True, "settings": SHARED}),
+    ("deepseek_v3", {"tp": 2, "ep": True, "expert_placement_strategy": "round_robin"}),
+    ("mixtral", {"dp": 2, "ep": True, "model_impl": "transformers"}),
+]
+
+
+@full
+@pytest.mark.parametrize(("family", "options"), MIXES)
+def test_other_mixes_and_families(tiny, family, options):
+    served(tiny(family), **options)
+
+
+@pytest.mark.parametrize("ahead", [True, pytest.param(False, marks=full)])
+def test_ranks_keep_one_text_through_sampling_failures_hits_and_preemption(tiny, ahead):
+    model, drawing = tiny("qwen2"), {"max_tokens": 20, "ignore_eos": True}
+    params = [
+        SamplingParams(**drawing, seed=3, top_k=40, repetition_penalty=1.3),
+        SamplingParams(**drawing, extra_args={"raise_in": "apply"}),
+        SamplingParams(**drawing, extra_args={"raise_in": "add_request"}),
+        SamplingParams(**drawing, extra_args={"echo": 2}),
+        SamplingParams(**drawing, seed=4, n=1),
+    ]
+    options = {
+        "logits_processors": ["tests.support.processors:Echo"],
+        "num_gpu_blocks_override": 9,
+        "async_scheduling": ahead,
+    }
+    with engine(model, **options) as llm:
+        expected = tokens_of(generate(llm, PROMPTS, params))
+    with cluster(model, tp=2, pp=2, **options) as ranks:
+        first, broken, refused, *others = ranks.generate(PROMPTS, params)
+        (repeated,) = ranks.generate(PROMPTS[-1:])
+        crowded = ranks.generate(
+            random_prompts(60, 61, 62, seed=1), max_tokens=70, prompt_logprobs=2
+        )
+    assert "raised KeyError" in broken and "raised KeyError" in refused
+    assert tokens_of([first, *others]) == [expected[0], *expected[3:]]
+    assert repeated.num_cached_tokens >= 64 and preemptions(crowded) > 0
+    assert Oracle(model).worst_error([repeated, *crowded]) < FLOAT32_BOUND
+
+
+def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
+    own_groups = {"oproj_tensor_parallel_size": 2, "lmhead_tensor_parallel_size": 2}
+    settings = {"finegrained_tp_config": own_groups, "layer_sharding": ["q_b_proj"]}
+    options = {"settings": settings | {"enable_matmul_allreduce": True}, "prepare": without_memfd}
+    facts, _ = served(tiny("deepseek_v3"), tp=2, dp=2, ep=True, **options)
+    assert "cannot share memory (no memfd here), so they use gloo" in capsys.readouterr().out
+    on_gloo = {each.removesuffix(": its ranks share no memory") for each in facts[0].on_host}
+    assert on_gloo == {f"piton::{each.name}" for each in ops.COLLECTIVES} - {
+        "piton::spread_experts"
+    }

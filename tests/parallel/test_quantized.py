@@ -1,0 +1,116 @@
+"""Quantized checkpoints, cut among ranks."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import random_prompts
+from tests.support.cluster import cluster
+from tests.support.formats import CASES, dequantized_model, quantized
+from tests.support.oracle import FLOAT32_BOUND, Oracle, assert_within_twice_its_own_error
+from vllm_piton.quant.matrix import QuantizedMatrix
+
+full = pytest.mark.full
+PROMPTS = random_prompts(1, 2, 31, 101, 150)
+BALANCED = {
+    "enable_eplb": True,
+    "eplb_config": {"num_redundant_experts": 2, "step_interval": 4, "window_size": 4},
+}
+
+
+def served(case, **options):
+    with cluster(quantized(case), **options) as ranks:
+        outputs = ranks.generate(PROMPTS[:1]) + ranks.generate(PROMPTS, prompt_logprobs=2)
+        return outputs, ranks.ask("facts")
+
+
+def assert_agrees(outputs, case):
+    exact = Oracle(dequantized_model(case, round_activations=False))
+    assert_within_twice_its_own_error(
+        outputs, exact, Oracle(dequantized_model(case, CASES[case].dtype))
+    )
+
+
+def test_a_w8a8_deepseek_on_data_tensor_and_expert_ranks_in_graph_mode():
+    case = "modelslim-published-deepseek"
+    outputs, facts = served(case, dtype="bfloat16", tp=2, dp=2, ep=True)
+    assert_agrees(outputs, case)
+    for own in facts:
+        assert not own.on_host and set(own.collectives) == {"body", "body by all-to-all", "head"}
+        assert set(own.experts.values()) == {(2, 128)}
+        assert {name.rpartition(".")[2] for name in own.as_codes} >= {
+            "o_proj",
+            "down_proj",
+            "routed_experts",
+        }
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("modelslim-legacy-smooth-c8-qwen2", {"tp": 2}),
+        *(
+            pytest.param(*each, marks=full)
+            for each in (
+                ("modelslim-w8a8-qwen3moe", {"tp": 2}),
+                ("modelslim-w8a8-llama", {"tp": 2, "pp": 2}),
+                ("modelslim-c8-asym-llama", {"tp": 8}),
+                (
+                    "modelslim-mixed-qkv-qwen2",
+                    {"tp": 2, "settings": {"enable_matmul_allreduce": True}},
+                ),
+                ("modelslim-w4a8-group-qwen3moe", {"dp": 2, "ep": True, **BALANCED}),
+                ("ct-w8a8-static-qwen3moe", {"tp": 2, "ep": True, **BALANCED}),
+                (
+                    "modelslim-published-deepseek",
+                    {"dp": 2, "settings": {"layer_sharding": ["o_proj"]}},
+                ),
+            )
+        ),
+    ],
+)
+def test_formats_that_round_their_inputs(case, options):
+    outputs, facts = served(case, dtype="auto", **options)
+    assert_agrees(outputs, case)
+    assert all(any(name.endswith("o_proj") for name in own.as_codes) for own in facts)
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "stays_quantized"),
+    [
+        ("awq-w4-llama", {"tp": 4}, True),
+        *(
+            pytest.param(*each, marks=full)
+            for each in (
+                ("gptq-w4-actorder-llama", {"tp": 2}, False),
+                ("ct-w4a16-deepseek", {"tp": 2, "dp": 2}, True),
+                ("fp8-block-deepseek-ragged", {"tp": 2, "ep": True}, True),
+            )
+        ),
+    ],
+)
+def test_formats_that_do_not(case, options, stays_quantized):
+    outputs, facts = served(case, **options)
+    assert Oracle(dequantized_model(case)).worst_error(outputs) < FLOAT32_BOUND
+    for own in facts:
+        assert any(name.endswith("o_proj") for name in own.as_codes) == stays_quantized
+
+
+@pytest.mark.parametrize(
+    ("group", "inputs", "own_group"),
+    [
+        (384, range(96, 192), 96),
+        (128, range(128, 384), 128),
+        (128, range(192, 384), 64),
+        (128, range(0, 200), 128),
+        (128, range(140, 200), 60),
+        (128, range(100, 200), None),
+    ],
+)
+def test_a_part_of_the_inputs_keeps_its_weights(group, inputs, own_group):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(-8, 8, (5, 384), generator=generator).to(torch.int8)
+    scales, zeros = torch.rand(2, 5, 384 // group, generator=generator)
+    matrix = QuantizedMatrix(codes, scales, 4, group, zeros=zeros)
+    part = matrix.inputs(inputs)
+    assert (part and part.group) == own_group
+    assert not part or torch.equal(part.dequantized(), matrix.dequantized()[:, inputs])

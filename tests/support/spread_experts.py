@@ -1,0 +1,43 @@
+"""One rank of sixteen on the emulation, with one expert."""
+
+import os
+
+import torch
+from torch import distributed
+
+from tests.support.ascend.card import card
+from tests.support.npu import npu
+from vllm_piton import ops
+from vllm_piton.devices.device import Role, Usage
+from vllm_piton.quant.matrix import stacked
+from vllm_piton.selftest.bench import Bench
+from vllm_piton.selftest.multiplies import matrix
+
+RANKS, WIDTH, INNER = 16, 1024, 32
+
+
+def error_on(chip, hierarchical, format, rank):
+    """Against one device that has all the experts. Also returns the operators called."""
+    os.environ["HCCL_BUFFSIZE"] = "512"
+    device = npu(chip, enable_mc2_hierarchy_comm=hierarchical)
+    bench, group = Bench(device, torch.bfloat16), distributed.new_group(backend="hccl")
+    name = group.group_name
+    shapes = (2 * INNER, WIDTH), (WIDTH, INNER)
+    whole = [[matrix(bench, format, *sides) for _ in range(RANKS)] for sides in shapes]
+    usage = Usage(torch.bfloat16, Role.EXPERTS)
+    own = [device.pack_weight(stacked(each[rank : rank + 1]), usage) for each in whole]
+
+    bench.generator.manual_seed(rank)
+    x, shares = bench.normal(5, WIDTH), torch.rand(5, 3, generator=bench.generator)
+    # No row takes the last expert, and the last row is padding.
+    chosen = torch.rand(5, RANKS - 1, generator=bench.generator).argsort()[:, :3].int()
+    chosen[-1] = -1
+    slots = torch.arange(RANKS).int()[:, None].eq(rank).int() - 1
+    gate = INNER, "silu", 0.0, 0.0
+    with ops.use_kernels(device.kernels):
+        rows = (each.to("npu") for each in (x, shares, chosen))
+        stacks = own[0], None, own[1], None, 1, *gate
+        result = ops.spread_experts(*rows, *stacks, slots.to("npu"), RANKS, name).cpu()
+    up, down = (stacked(each).as_tensors() for each in whole)
+    expected = ops.experts.reference(x, shares, chosen, up, None, down, None, RANKS, *gate)
+    return float((result - expected)[:-1].abs().max() / expected.abs().max()), set(+card.calls)
