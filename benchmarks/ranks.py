@@ -54,10 +54,10 @@ def measure(rounds: int) -> dict:
         for name, engine in engines.items():
             warm_up(engine)
             figures["weights"][name] = engine.weight_bytes()
-        for _ in range(rounds):
-            for kind, work in WORK.items():
+        for _ in range(2 * rounds):
+            for kind in ("decode", "prefill"):
                 for name, engine in engines.items():
-                    figures[kind][name].append(engine.rate(work))
+                    figures[kind][name].append(engine.rate(WORK[kind]))
     spawning = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, spawning) as pool:
         store = Path(folder, "store")

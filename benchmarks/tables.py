@@ -108,6 +108,7 @@ def ranks(results: dict) -> str:
             f"**{ratio(own[kind]['two'], own[kind]['one']):.0%}**",
         ]
         for kind, title in TITLES.items()
+        if kind in own
     ]
     part = max(own["weights"]["two"])
     rows.append(
