@@ -55,7 +55,7 @@ class OwnGroups(_Section):
 
 
 Purpose = Literal[
-    "tensor", "data", "pipeline", "balancing", "head", "embedding", "o_proj", "o_proj_rows", "mlp",
+    "tensor", "data", "balancing", "head", "embedding", "o_proj", "o_proj_rows", "mlp",
     "layer_sharding",
 ]  # fmt: skip
 

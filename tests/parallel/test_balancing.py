@@ -64,3 +64,10 @@ def test_the_text_stays_while_experts_move_under_a_replay(skewed, redundant, opt
         assert all(
             set(now) == set(range(12)) and now != was for was, now in zip(old, new, strict=True)
         )
+
+
+@pytest.mark.full
+def test_a_model_without_redundant_experts_refuses_them(tiny, capsys):
+    with pytest.raises(RuntimeError), balanced(tiny("gpt_oss"), 2, tp=2):
+        pass
+    assert "needs num_redundant_experts 0, and ranks that divide its 6" in capsys.readouterr().out

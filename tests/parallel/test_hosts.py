@@ -55,8 +55,8 @@ def ranks_on(host):
     return [each for each in processes if "".join(each.cmdline()).startswith(titles)]
 
 
-def assert_all_ends_with(rank, server, model, hosts):
-    """The rank is killed in the middle of a stream."""
+def assert_a_stream_fails_without(rank, server, model):
+    """Returns when the rank was killed."""
     asked = completion(model, [5], max_tokens=500, n=8, temperature=1, stream=True)
     with server.http.stream("POST", f"{server.url}/v1/completions", json=asked) as stream:
         lines = filter(None, stream.iter_lines())
@@ -65,6 +65,11 @@ def assert_all_ends_with(rank, server, model, hosts):
         start = time.monotonic()
         *_, last, end = lines
     assert "error" in json.loads(last.removeprefix("data: ")) and end == "data: [DONE]"
+    return start
+
+
+def assert_all_ends_with(rank, server, model, hosts):
+    start = assert_a_stream_fails_without(rank, server, model)
     wait_for(lambda: not any(host.processes() for host in hosts), 30)
     assert time.monotonic() - start < 30
     assert [list(host.shared_memory.iterdir()) for host in hosts] == [[]] * len(hosts)
@@ -108,7 +113,18 @@ def test_an_idle_server_notices_a_lost_host(tiny, hosts, tmp_path):
         wait_for(lambda: not any(host.processes() for host in hosts), 45)
 
 
-def test_ray_serves_on_two_hosts(tiny, hosts, tmp_path):
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("--tensor-parallel-size=2", "--distributed-executor-backend=ray"),
+        pytest.param(
+            ("-dp=2", "--data-parallel-size-local=1", "--data-parallel-backend=ray", "-asc=1"),
+            marks=full,
+        ),
+    ],
+    ids=["tensor", "data"],
+)
+def test_ray_serves_on_two_hosts(tiny, hosts, tmp_path, layout):
     head, model = hosts[0], tiny("deepseek_v3")
     address, secret = f"{head.address}:6379", {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with ExitStack() as stack:
@@ -117,7 +133,7 @@ def test_ray_serves_on_two_hosts(tiny, hosts, tmp_path):
         for host in hosts:
             own = ("--head", f"--temp-dir={folder}", "--include-dashboard=false")
             command = [
-                *(COMMANDS / "ray", "start", "--block", "--disable-usage-stats", "--num-cpus=1"),
+                *(COMMANDS / "ray", "start", "--block", "--disable-usage-stats", "--num-cpus=2"),
                 *(f"--node-ip-address={host.address}", "--object-store-memory=100000000"),
                 *(own if host is head else [f"--address={address}"]),
             ]
@@ -127,15 +143,15 @@ def test_ray_serves_on_two_hosts(tiny, hosts, tmp_path):
             )
             wait_for(lambda log=log: re.search("Ray runtime started|Error", log.read_text()))
             assert "Ray runtime started" in log.read_text()
-        flags = *FLAGS, *EXPERTS, "--distributed-executor-backend=ray"
+        flags = *FLAGS, *layout, "--enable-expert-parallel"
         variables = head.environment | secret | {"RAY_ADDRESS": address}
         log = tmp_path / "server.log"
         with serve(model, *flags, log=log, within=head.within, **variables) as server:
             assert_agrees(server, model)
             assert [len(ranks_on(host)) for host in hosts] == [1, 1]
-            ranks_on(hosts[1])[0].kill()
-            server.process.wait(30)
-            assert not ranks_on(head)
+            start = assert_a_stream_fails_without(ranks_on(hosts[1])[0], server, model)
+            wait_for(lambda: server.process.poll() is not None and not ranks_on(head), 30)
+            assert time.monotonic() - start < 30
 
 
 def test_shared_memory_is_private_and_goes_with_a_killed_rank(tiny, hosts, tmp_path):

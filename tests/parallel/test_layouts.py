@@ -1,14 +1,16 @@
 """Each way of spreading a model agrees with transformers, with the shards and calls it promises."""
 
 import os
+import re
 
 import pytest
 import transformers
 from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
-from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster, without_memfd
-from tests.support.engines import engine, generate, preemptions, tokens_of
+from tests.support.engines import SMOL, engine, generate, preemptions, tokens_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from vllm_piton import ops
 
@@ -233,6 +235,11 @@ def test_a_multiply_fused_with_its_reduction(tiny):
 SEQUENCE, SHARED = {"enable_flashcomm1": True}, {"enable_shared_expert_dp": True}
 MIXES = [
     ("deepseek_v2", {"tp": 2, "pp": 2, "dp": 2, "ep": True, "settings": SHARED}),
+    # A cut matrix and a whole one take turns in a slot.
+    (
+        "deepseek_v3",
+        {"tp": 2, "dp": 2, "ep": True, "settings": SHARED | {"layer_sharding": ["gate_up_proj"]}},
+    ),
     ("gemma3", {"pp": 3, "async_scheduling": False}),
     ("gemma2", {"tp": 2, "pp": 2, "settings": SEQUENCE}),
     ("bloom", {"tp": 2, "settings": SEQUENCE}),
@@ -293,3 +300,28 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
     assert on_gloo == {f"piton::{each.name}" for each in ops.COLLECTIVES} - {
         "piton::spread_experts"
     }
+
+
+@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=full)])
+def test_a_grammar_holds_while_its_rank_idles_between_a_step_and_its_draw(tmp_path, stages):
+    config = EXPERT_CONFIGS["deepseek_v3"]()
+    config.vocab_size = transformers.AutoConfig.from_pretrained(SMOL).vocab_size
+    model = write_checkpoint(config, tmp_path)
+    digits = StructuredOutputsParams(regex="[0-9]{12}")
+    params = [
+        SamplingParams(temperature=0, structured_outputs=digits, logprobs=0),
+        SamplingParams(logprobs=0),
+    ]
+    settings = {"finegrained_tp_config": {"lmhead_tensor_parallel_size": 2}}
+    options = {"tokenizer": SMOL, "skip_tokenizer_init": False, "settings": settings}
+    with cluster(model, dp=2, pp=stages, ep=True, **options) as ranks:
+        constrained, free = ranks.generate(PROMPTS[2:4], params)
+    assert re.fullmatch("[0-9]{12}", constrained.outputs[0].text)
+    assert Oracle(model).worst_error([free]) < FLOAT32_BOUND
+
+
+def test_a_step_that_fails_on_any_rank_ends_in_an_error(tiny, capsys):
+    with cluster(tiny("deepseek_v3"), tp=2, dp=2, ep=True) as ranks:
+        ranks.ask("break_the_last_rank")
+        assert all("EngineDeadError" in each for each in ranks.generate(PROMPTS[:2], engines=[0]))
+    assert "ZeroDivisionError" in capsys.readouterr().out

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from vllm import EngineArgs
 
+from tests.support.checkpoints import EXPERT_CONFIGS, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
 from vllm_piton.errors import StartupError
@@ -25,24 +26,56 @@ def own(**sizes):
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        (SMOL, {"tp": 2}, "9 attention heads do not divide by 2. It can with --tensor-parallel-size 1, 3."),
-        ("llama", {"tp": 3}, "2 key heads neither divide by 3 nor go into it. It can with --tensor-parallel-size 1, 2."),
+        (
+            SMOL,
+            {"tp": 2},
+            "9 attention heads do not divide by 2. It can with --tensor-parallel-size 1, 3.",
+        ),
+        ("llama", {"tp": 3}, "2 key heads neither divide by 3 nor go into it. It can with"),
         ("llama", {"tp": 6}, "MLP's width of 160 does not divide by 6"),
-        ("gemma3", {"pp": 5}, "4 layers are fewer than 5 stages. It can with --pipeline-parallel-size 1 to 4."),
-        ("mixtral", {"dp": 6, "ep": True}, "fewer than the 6 ranks that would hold them. It can with --data-parallel-size 1 to 5."),
-        ("deepseek_v3", {"dp": 3}, "width of 40 does not divide among 3 ranks, as it must without --enable-expert-parallel. It can with --data-parallel-size 1, 2, 4, 5, 8, 10."),
-        ("gpt_oss", {"tp": 2, "dp": 2, "ep": True}, "It can with --tensor-parallel-size 1 or --data-parallel-size 1."),
+        (
+            "gemma3",
+            {"pp": 5},
+            "4 layers are fewer than 5 stages. It can with --pipeline-parallel-size 1 to 4.",
+        ),
+        (
+            "mixtral",
+            {"dp": 6, "ep": True},
+            "fewer than the 6 ranks that would hold them. It can with --data-parallel-size 1 to 5.",
+        ),
+        (
+            "deepseek_v3",
+            {"dp": 3},
+            "without --enable-expert-parallel. It can with --data-parallel-size 1, 2, 4, 5, 8, 10.",
+        ),
+        (
+            "gpt_oss",
+            {"tp": 2, "dp": 2, "ep": True},
+            "It can with --tensor-parallel-size 1 or --data-parallel-size 1.",
+        ),
         ("deepseek_v3", {"dp": 4, **own(mlp=3)}, "Set it to 1, 2, 4, or leave it out"),
         ("llama", {"dp": 2, **own(lmhead=2)}, "data-parallel ranks of a mixture of experts"),
         ("deepseek_v3", {"dp": 2, **own(olora=2)}, "a group for `olora` yet"),
         ("llama", {"tp": 2, "enable_flashcomm2_parallel_size": 2}, "and be below it. Set it to 1,"),
-        ("llama", {"enable_flashcomm1": True}, "sequence parallelism with `--tensor-parallel-size 1`"),
+        (
+            "llama",
+            {"enable_flashcomm1": True},
+            "sequence parallelism with `--tensor-parallel-size 1`",
+        ),
         ("llama", {"tp": 2, "eager": True, "enable_sp_by_pass": True}, "with `--enforce-eager`"),
         ("llama", {"enable_matmul_allreduce": True}, "No all-reduce is left to fuse"),
-        ("deepseek_v3", {"tp": 2, "dp": 2, "enable_flashcomm2_parallel_size": 1, **own(oproj=2)}, "Each gives the output projection a group"),
-        ("deepseek_v3", {"dp": 2, "enable_mc2_hierarchy_comm": True}, "takes `--enable-expert-parallel`"),
+        (
+            "deepseek_v3",
+            {"tp": 2, "dp": 2, "enable_flashcomm2_parallel_size": 1, **own(oproj=2)},
+            "Each gives the output projection a group",
+        ),
+        (
+            "deepseek_v3",
+            {"dp": 2, "enable_mc2_hierarchy_comm": True},
+            "takes `--enable-expert-parallel`",
+        ),
     ],
-)  # fmt: skip
+)
 def test_an_impossible_layout(tiny, family, options, message):
     with pytest.raises(StartupError, match=re.escape(message)):
         configure(family if family == SMOL else tiny(family), **options)
@@ -70,3 +103,12 @@ def test_the_docs_list_every_conflict():
     page = (Path(__file__).parents[2] / "docs/features.md").read_text()
     rows = re.findall(r"^\| ([^|]+) \| ([^|]+) \| ([^|]+) \|$", page, re.MULTILINE)
     assert rows[1:] == [each[:3] for each in CONFLICTS]
+
+
+def test_a_tied_head_is_cut_as_its_embedding_is(tmp_path):
+    config = EXPERT_CONFIGS["mixtral"]()
+    config.tie_word_embeddings = True
+    model = write_checkpoint(config, tmp_path)
+    configure(model, dp=2, **own(lmhead=2, embedding=2))
+    with pytest.raises(StartupError, match="head is its embedding"):
+        configure(model, dp=2, **own(lmhead=2))

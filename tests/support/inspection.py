@@ -37,7 +37,7 @@ def _collectives(worker, graphed):
 
 
 def _broadcast_leads(graphed):
-    """For each broadcast, how many multiplies with other broadcast matrices of its size come first."""
+    """For each broadcast, how many other broadcast matrices of its size are used first."""
     nodes = graphed.plan.graph.nodes
     sent = {
         node.args[0].buffer: node.args[0].shape
@@ -108,6 +108,12 @@ def record(worker):
 
 def steps(worker):
     return worker.steps
+
+
+def break_the_last_rank(worker):
+    """vLLM never asks that one for an output."""
+    if worker.ranks.place == (1, 0, 1):
+        worker.runner.forward.inputs.fill = lambda *_: 1 / 0
 
 
 def expert_maps(worker):

@@ -1,6 +1,7 @@
 """The one interface between Piton and the hardware."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -34,11 +35,13 @@ class Usage(NamedTuple):
     movable: bool = False
 
 
-class Seat(NamedTuple):
+@dataclass(frozen=True)
+class Seat:
     """A worker's place among those that share its host."""
 
     index: int = 0
     count: int = 1
+    local_rank: int = 0
     # The card that its launcher has chosen, by the host's own numbers.
     card: int | None = None
 
@@ -100,6 +103,9 @@ class Device(Protocol):
 
     def pack_weight(self, matrix: Matrix, usage: Usage) -> list[torch.Tensor]:
         """A matrix or a stack on the host, as the operators take it. Its content may be lost."""
+
+    def form_of(self, weight: list[torch.Tensor]) -> Hashable:
+        """Ranks can join in a fused collective only if this is the same for their weights."""
 
     def by_expert(self, weight: list[torch.Tensor], count: int) -> list[torch.Tensor]:
         """Views of all that a movable stack holds for each of its `count` matrices, in rows."""

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -92,12 +92,12 @@ class Balancer:
 
     def _move(self, layer: Movable, wanted: list[int]) -> None:
         now, own, per_rank = layer.map.experts, layer.map.own, layer.map.per_rank
-        group, transfers, arrivals = ops.process_group(self._group.name), [], []
+        group, transfers, arrivals = ops.process_group(self._group.name), list[Any](), []
 
         def parts_at(place: int) -> list[Tensor]:
             return [each[own.index(place)] for each in layer.tensors]
 
-        def transfer(how: Callable[..., object], parts: list[Tensor], place: int) -> None:
+        def transfer(how: Callable[..., Any], parts: list[Tensor], place: int) -> None:
             peer = place // per_rank
             transfers.extend(distributed.P2POp(how, x, group=group, group_peer=peer) for x in parts)
 

@@ -79,5 +79,5 @@ class ExpertExchange(NamedTuple):
         tensor, _, everyone = self.groups
         keys, x, shares, chosen = map(tensor.own_rows, (keys, x, shares, chosen))
         places = ops.assign(chosen, self.map.places, keys, self.map.load)
-        spread = *stacks, self.map.slots, everyone.size, everyone.name
+        spread: Any = *stacks, self.map.slots, everyone.size, everyone.name
         return tensor.among_zeros(ops.spread_experts(x, shares, places, *spread))

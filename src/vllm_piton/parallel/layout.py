@@ -7,6 +7,11 @@ from typing import NamedTuple
 from vllm_piton.errors import StartupError
 from vllm_piton.settings import Settings
 
+TIED_UNEVENLY = (
+    "This model's head is its embedding. In finegrained_tp_config, give "
+    "lmhead_tensor_parallel_size and embedding_tensor_parallel_size the same value."
+)
+
 
 class Place(NamedTuple):
     data: int
@@ -33,7 +38,7 @@ class Layout:
         return self.data * self.tensor
 
     def may_spread_rows(self, settings: Settings) -> bool:
-        """Whether all-to-all can pay. Otherwise each rank has all the rows that its experts need."""
+        """Whether all-to-all can pay. Otherwise a rank has all the rows that its experts need."""
         return self.whole_experts and (self.data > 1 or settings.sequence_parallel)
 
     def place_of(self, rank: int) -> Place:
@@ -54,6 +59,7 @@ class ModelSizes(NamedTuple):
     expert_width: int = 0
     # Whether its code wants both the experts and their width to divide among the ranks.
     needs_even_experts: bool = False
+    head_is_embedding: bool = False
 
 
 def _misfits(model: ModelSizes, layout: Layout) -> Iterator[str]:
@@ -127,6 +133,9 @@ def require_own_groups(model: ModelSizes, layout: Layout, settings: Settings) ->
             f"{width // tensor} that a rank has of that layer's width"
         )
         require(f"finegrained_tp_config.{key}", getattr(own, key), rule, fits)
+    head, embedding = own.lmhead_tensor_parallel_size, own.embedding_tensor_parallel_size
+    if model.head_is_embedding and max(head, 1) != max(embedding, 1):
+        raise StartupError(TIED_UNEVENLY)
     require(
         "enable_flashcomm2_parallel_size",
         settings.enable_flashcomm2_parallel_size,

@@ -33,7 +33,7 @@ class Ranks:
         self.purposes: dict[str, str] = {}
         self.tensor = self.group("tensor", (data, stage))
         self.data = self.group("data", (stage, tensor))
-        self.pipeline = self.group("pipeline", (data, tensor))
+        self.pipeline = self.group("pipeline", (data, tensor), collective=False)
         self.engine_peers = self.peers(data)
         self.stage_peers = self.peers(stage)
         self.data_peers = self.peers((stage, tensor))
@@ -46,11 +46,12 @@ class Ranks:
     def is_last_stage(self) -> bool:
         return self.place.stage == self.layout.pipeline - 1
 
-    def group(self, purpose: str, key: Hashable) -> Group:
+    def group(self, purpose: str, key: Hashable, collective: bool = True) -> Group:
         """The ranks that give the same key, with the device's collectives."""
         if not (own := self._joined(key, *self._device.collective_backend(purpose))):
             return Group()
-        self._device.connect(own)
+        if collective:
+            self._device.connect(own)
         self.purposes[own.group_name] = purpose
         return Group(own.rank(), own.size(), own.group_name)
 
@@ -66,4 +67,5 @@ class Ranks:
             alike[each].append(rank)
         if not (several := [ranks for ranks in alike.values() if len(ranks) > 1]):
             return None
-        return distributed.new_subgroups_by_enumeration(several, patience, backend, options)[0]
+        own, _ = distributed.new_subgroups_by_enumeration(several, patience, backend, options)
+        return own if isinstance(own, distributed.ProcessGroup) else None

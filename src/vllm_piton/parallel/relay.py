@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from vllm_piton import ops
-from vllm_piton.batch.request import Failure
+from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
@@ -23,6 +23,15 @@ class Pipe:
     def __init__(self, stages: Group) -> None:
         self._stages = stages
         self._sending: deque[tuple[Any, Tensor]] = deque()
+
+    def open(self, device: torch.device) -> None:
+        """A connection may take its buffers at its first use, which must precede the cache's."""
+        probe = torch.zeros(1, device=device)
+        if self._stages.rank:
+            self.receive(probe)
+        if self._stages.rank < self._stages.size - 1:
+            self.send(probe)
+            self._sending.pop()[0].wait()
 
     def receive(self, into: Tensor) -> None:
         group = ops.process_group(self._stages.name)
@@ -47,10 +56,18 @@ class TokenRelay:
     """One rank samples and tells the others, so that no two can go on with different text."""
 
     def __init__(self, ranks: Ranks) -> None:
-        layout, self._group = ranks.layout, ranks.engine_peers.group
+        layout, self._peers = ranks.layout, ranks.engine_peers
+        self._group = self._peers.group
         self._root = (layout.pipeline - 1) * layout.tensor
         self.samples = self._group is None or self._group.rank() == self._root
         self._awaited: deque[_Awaited] = deque()
+
+    def share_failures(self, arriving: Sequence[Request]) -> None:
+        """Those that only the sampling rank can know of. They change the rows of a step."""
+        if arriving:
+            failures = self._peers.gathered([each.failure for each in arriving])[self._root]
+            for request, failure in zip(arriving, failures, strict=True):
+                request.failure = failure
 
     def tell(self, step: Step, tokens: Sequence[int]) -> None:
         if self._group and tokens:

@@ -1,6 +1,5 @@
 """Layer sharding: one rank keeps a layer's matrix, and sends it to the others a layer ahead."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,7 +31,6 @@ class WeightStream:
     def __init__(self, holders: Group, device: torch.device) -> None:
         self._holders, self._device = holders, device
         self._layers: list[Streamed] = []
-        self._slots: list[Tensor] = []
 
     def add(self, layer: int, weights: list[list[Tensor]]) -> None:
         """Takes the layers in order, each when it is packed. Lets go of other ranks' matrices."""
@@ -42,10 +40,9 @@ class WeightStream:
         self._layers.append(Streamed(layer, weights))
 
     def allocate(self) -> None:
-        sizes = (sum(_room_for(weight[0]) for weight in each.weights) for each in self._layers)
-        slots: Sequence[Tensor] = torch.zeros(2, max(sizes), dtype=torch.uint8, device="cpu")  # type: ignore[assignment]
+        size = max(sum(_room_for(weight[0]) for weight in each.weights) for each in self._layers)
         # Apart, so that a plan sees that filling one does not disturb the other.
-        slots = [each.to(self._device, copy=True) for each in slots]
+        slots = [torch.zeros(size, dtype=torch.uint8, device=self._device) for _ in range(2)]
         for nth, (_, weights) in enumerate(self._layers):
             free = slots[nth % 2]
             for weight in weights:
@@ -56,6 +53,7 @@ class WeightStream:
 
     def before(self, nth: int) -> None:
         """Call it before each use of the nth of its layers."""
-        for layer, weights in self._layers[nth + bool(nth) : nth + 2]:
+        # No layer is ahead of the first, so that one fetches its own too.
+        for layer, weights in self._layers[nth + 1 if nth else 0 : nth + 2]:
             for weight in weights:
                 ops.broadcast(_bytes_of(weight[0]), layer % self._holders.size, self._holders.name)

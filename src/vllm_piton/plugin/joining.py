@@ -73,7 +73,7 @@ def seat_of(config: VllmConfig, local_rank: int) -> Seat:
     if (engines := notes.get(ENGINES_ON_HOST, 1)) > 1:
         index, count = index + count * (sizes.data_parallel_rank_local or 0), count * engines
     cards = sizes.assigned_physical_gpu_ids
-    return Seat(index, count, cards[local_rank] if cards else None)
+    return Seat(index, count, local_rank, cards[local_rank] if cards else None)
 
 
 def join_own_groups(config: VllmConfig, device: Device) -> Ranks:

@@ -14,7 +14,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_piton import ops
 from vllm_piton.devices.device import Device, Usage
+from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
+from vllm_piton.parallel.layout import TIED_UNEVENLY
 from vllm_piton.parallel.regrouping import UNCUT, through
 from vllm_piton.quant.matrix import Matrix
 
@@ -201,6 +203,8 @@ class Logits(LogitsProcessor):
         if self.logits_as_input or not isinstance(method, PackedMethod):
             return super().forward(lm_head, hidden_states, embedding_bias, skip_gather)
         own = vars(lm_head).get("as_head") or UNCUT
+        if own.shards * lm_head.num_embeddings_per_partition != lm_head.num_embeddings_padded:
+            raise StartupError(TIED_UNEVENLY)
         rows = through(own.before, _as_rows(hidden_states))
         logits = through(own.after, method.apply(lm_head, rows, embedding_bias, torch.float32))
         logits = logits.view(*hidden_states.shape[:-1], -1)

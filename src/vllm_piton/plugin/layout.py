@@ -45,6 +45,7 @@ def _sizes_of(model: ModelConfig) -> ModelSizes:
         experts=model.get_num_experts(),
         expert_width=stated("moe_intermediate_size", "intermediate_size") * model.is_moe,
         needs_even_experts=model.hf_text_config.model_type == "gpt_oss",
+        head_is_embedding=getattr(model.hf_text_config, "tie_word_embeddings", False),
     )
 
 

@@ -1,6 +1,6 @@
 """Joins a loaded model's layers to the other ranks', and tells the runner what its steps need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
 from vllm_piton.devices.device import Device, Mixture
 from vllm_piton.devices.host import Host
+from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.parallel.balancing import Balancer, Movable, Schedule
 from vllm_piton.parallel.experts import ExpertExchange, ExpertGroups, ExpertMap
@@ -20,6 +21,7 @@ from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.modes import Mode, modes_of
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
+from vllm_piton.parallel.relay import Pipe
 from vllm_piton.parallel.sequence import sequence_parallel
 from vllm_piton.plugin.experts import PackedExperts
 from vllm_piton.plugin.layers import PackedMethod
@@ -43,7 +45,9 @@ def partition_of(config: VllmConfig, device: Device, ranks: Ranks, model: nn.Mod
     mixtures = [each for each in model.modules() if isinstance(each, MoERunner)]
     all_to_all = _connect_experts(mixtures, device, ranks, settings)
     if settings.enable_matmul_allreduce:
-        _fuse_reductions(model, ranks.tensor)
+        _fuse_reductions(model, device, ranks)
+
+    Pipe(ranks.pipeline).open(device.torch_device)
 
     own = settings.finegrained_tp_config
     cut = (
@@ -94,8 +98,10 @@ def _connect_experts(
         # vLLM's own mapping to replicas silently does nothing here.
         mixture.router.eplb_state = None
         sizes.add(Mixture(everyone.size, places.per_rank, layer.top_k, layer.hidden_size))
-    offers = map(device.all_to_all_rows, sizes if rows_are_apart else ())
-    return min(offers, key=len, default=range(0))
+    stacks = (stack for each in mixtures for stack in _experts_of(each).weights)
+    if not rows_are_apart or not _are_alike(stacks, device, ranks):
+        return range(0)
+    return min(map(device.all_to_all_rows, sizes), key=len, default=range(0))
 
 
 def _packed_linears(model: nn.Module) -> list[tuple[LinearBase, PackedMethod]]:
@@ -104,26 +110,37 @@ def _packed_linears(model: nn.Module) -> list[tuple[LinearBase, PackedMethod]]:
     return [(layer, method) for layer, method in methods if isinstance(method, PackedMethod)]
 
 
-def _fuse_reductions(model: nn.Module, tensor: Group) -> None:
+def _are_alike(weights: Iterable[list[Tensor]], device: Device, ranks: Ranks) -> bool:
+    return len(set(ranks.stage_peers.gathered(tuple(map(device.form_of, weights))))) == 1
+
+
+def _fuse_reductions(model: nn.Module, device: Device, ranks: Ranks) -> None:
     for layer, method in _packed_linears(model):
-        if isinstance(layer, RowParallelLinear) and layer.reduce_results and layer.tp_size > 1:
-            layer.reduce_results, method.reduced_over = False, tensor
+        if not isinstance(layer, RowParallelLinear) or not layer.reduce_results:
+            continue
+        if layer.tp_size > 1 and _are_alike(method.weights, device, ranks):
+            layer.reduce_results, method.reduced_over = False, ranks.tensor
 
 
 def _sequence_pass(model: nn.Module, tensor: Group) -> Callable[[Graph], Graph]:
-    replicated = {
-        weight[0].data_ptr()
-        for layer, method in _packed_linears(model)
-        for weight in method.weights
-        if shard_of(layer)[1] == 1
-    }
-    return partial(sequence_parallel, group=tensor, replicated=replicated)
+    whole, cut = set[int](), set[int]()
+    for layer, method in _packed_linears(model):
+        (whole if shard_of(layer)[1] == 1 else cut).update(w[0].data_ptr() for w in method.weights)
+    # With layer sharding, matrices of both kinds take turns at one address.
+    return partial(sequence_parallel, group=tensor, replicated=whole - cut)
 
 
 def _balancer(
     config: VllmConfig, mixtures: list[MoERunner], device: Device, ranks: Ranks
 ) -> Balancer:
     options, group = config.parallel_config.eplb_config, ranks.group("balancing", ranks.place.stage)
+    for sizes in (each.moe_config for each in mixtures):
+        spare = sizes.num_experts - sizes.num_logical_experts
+        if spare != (options.num_redundant_experts or 0) or sizes.num_experts % group.size:
+            raise StartupError(
+                "vLLM's code for this model has no redundant experts, so --enable-eplb needs "
+                f"num_redundant_experts 0, and ranks that divide its {sizes.num_experts} experts."
+            )
     hosts = len(set(ranks.stage_peers.gathered(Host().identity())))
     groups = (mixtures[0].routed_experts.num_expert_group if mixtures else None) or 1
     policy = EPLB_POLICIES[options.policy or "default"]()

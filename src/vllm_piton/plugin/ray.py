@@ -1,5 +1,6 @@
 """vLLM's executor on Ray, for ranks that take cores and no accelerator."""
 
+import os
 from typing import Any
 
 import ray
@@ -27,6 +28,9 @@ class CoreExecutor(RayExecutorV2):
                 [{"CPU": 1}] * sizes.world_size, strategy="SPREAD"
             )
             ray.get(sizes.placement_group.ready())
+        elif sizes.data_parallel_backend == "ray":
+            # Its last bundle is the engine's own core, which vLLM would take for one more rank.
+            os.environ["VLLM_RAY_BUNDLE_INDICES"] = ",".join(map(str, range(sizes.world_size)))
         super()._init_executor()
 
     @staticmethod

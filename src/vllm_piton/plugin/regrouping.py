@@ -4,7 +4,6 @@ vLLM's loaders cut a weight by the layer's rank and size, so changing those is e
 the rows.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -23,28 +22,12 @@ from vllm_piton.parallel.regrouping import Move, Regrouping, Regroupings, throug
 
 def regroup(model: nn.Module, wanted: Regroupings, engine: Peers) -> None:
     _regroup_vocabulary(model, wanted)
-    named = [(name.rpartition(".")[2], module) for name, module in model.named_modules()]
+    mixtures = (each for each in model.modules() if isinstance(each, MoERunner))
+    shared = [each.shared_experts._layer for each in mixtures if each.shared_experts]
     kinds = {
-        "output projection": (
-            wanted.output_projection,
-            [module for name, module in named if name == "o_proj" and _reduces(module)],
-        ),
-        "dense MLP": (
-            wanted.mlp,
-            [
-                module
-                for name, module in named
-                if name in ("mlp", "feed_forward") and _reduces(module)
-            ],
-        ),
-        "shared expert": (
-            wanted.shared_experts,
-            [
-                m.shared_experts._layer
-                for _, m in named
-                if isinstance(m, MoERunner) and m.shared_experts
-            ],
-        ),
+        "output projection": (wanted.output_projection, _reducing(model, "o_proj")),
+        "dense MLP": (wanted.mlp, _reducing(model, "mlp", "feed_forward")),
+        "shared expert": (wanted.shared_experts, shared),
     }
     for kind, (regrouping, modules) in kinds.items():
         if regrouping is None:
@@ -55,22 +38,27 @@ def regroup(model: nn.Module, wanted: Regroupings, engine: Peers) -> None:
                 "none that Piton can move. Leave that setting out."
             )
         for module in modules:
-            for linear in _cut_linears(module):
-                _reshard(linear, regrouping)
-            _hook(module, regrouping)
+            for layer in module.modules():
+                if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+                    _reshard(layer, regrouping)
+            module.register_forward_pre_hook(partial(_move_input, regrouping.before))
+            module.register_forward_hook(partial(_move_output, regrouping.after))
 
 
-def _cut_linears(module: nn.Module) -> Iterator[Any]:
-    return (m for m in module.modules() if isinstance(m, ColumnParallelLinear | RowParallelLinear))
+def _reducing(model: nn.Module, *names: str) -> list[nn.Module]:
+    """Those of these names that end in the one reduction that a regrouping stands in for."""
 
+    def reduces(module: nn.Module) -> bool:
+        last = [
+            each for each in module.modules() if isinstance(each, RowParallelLinear | MoERunner)
+        ]
+        only = last[0] if len(last) == 1 else None
+        return (
+            isinstance(only, RowParallelLinear) and only.reduce_results and only.input_is_parallel
+        )
 
-def _reduces(module: nn.Module) -> bool:
-    """Whether it ends in the one reduction that a regrouping stands in for."""
-    last = [each for each in module.modules() if isinstance(each, RowParallelLinear)]
-    is_dense = not any(isinstance(each, MoERunner) for each in module.modules())
-    return is_dense and [(each.reduce_results, each.input_is_parallel) for each in last] == [
-        (True, True)
-    ]
+    named = (each for path, each in model.named_modules() if path.rpartition(".")[2] in names)
+    return list(filter(reduces, named))
 
 
 def _resize(parameter: Any, dimension: int, size: int) -> None:
@@ -93,22 +81,7 @@ def _reshard(layer: LinearBase, regrouping: Regrouping) -> None:
 
 def _regroup_vocabulary(model: nn.Module, wanted: Regroupings) -> None:
     """Also on the tensor-parallel group alone: vLLM masks the ids with a dozen small operators."""
-    layers = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
-    has_head = any(isinstance(each, ParallelLMHead) for each in layers)
-    are_tied = not has_head or len({each.weight for each in layers}) < len(layers)
-    shards = {each.shards if each else 1 for each in (wanted.embedding, wanted.head)}
-    if (
-        layers
-        and are_tied
-        and len(shards) > 1
-        and hasattr(model, "lm_head")
-        and model.lm_head in layers
-    ):
-        raise StartupError(
-            "This model's head is its embedding. In finegrained_tp_config, give "
-            "lmhead_tensor_parallel_size and embedding_tensor_parallel_size the same value."
-        )
-    for layer in layers:
+    for layer in (each for each in model.modules() if isinstance(each, VocabParallelEmbedding)):
         is_head = isinstance(layer, ParallelLMHead)
         if not (own := wanted.head if is_head else wanted.embedding):
             continue
@@ -124,11 +97,6 @@ def _regroup_vocabulary(model: nn.Module, wanted: Regroupings) -> None:
         if not is_head:
             layer.register_forward_pre_hook(partial(_move_ids, own.before))
             layer.register_forward_hook(partial(_move_output, own.after))
-
-
-def _hook(module: nn.Module, regrouping: Regrouping) -> None:
-    module.register_forward_pre_hook(partial(_move_input, regrouping.before))
-    module.register_forward_hook(partial(_move_output, regrouping.after))
 
 
 def _moved(moves: tuple[Move, ...], x: Tensor) -> Tensor:

@@ -103,7 +103,11 @@ class Runner:
     def _update(self, scheduled: SchedulerOutput) -> None:
         self.requests.update(scheduled)
         if self.processors:
-            self.processors.update(scheduled, self.requests)
+            if self._relay.samples:
+                self.processors.update(scheduled, self.requests)
+            self._relay.share_failures(
+                [self.requests[r.req_id] for r in scheduled.scheduled_new_reqs]
+            )
         self.cache.zero(scheduled.new_block_ids_to_zero or ())
         self.cache.copy(scheduled.kv_cache_block_copies or ())
 

@@ -46,26 +46,23 @@ class Stage:
             self.received = torch.zeros(capacity, width, dtype=dtype, device=device)
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        earlier = None
-        if self.received is not None:
-            widths = [shape.numel() for shape in self._shapes.values()]
-            parts = zip(
-                self._shapes.items(),
-                self.received[: token_ids.shape[0]].split(widths, 1),
-                strict=True,
-            )
-            earlier = IntermediateTensors(
-                {
-                    name: part.unflatten(1, shape).clone(memory_format=torch.contiguous_format)
-                    for (name, shape), part in parts
-                }
-            )
         result = self._model(
             input_ids=token_ids,
             positions=positions,
-            intermediate_tensors=earlier,
+            intermediate_tensors=self._from_earlier_stage(token_ids.shape[0]),
             inputs_embeds=None,
         )
         if isinstance(result, IntermediateTensors):
             return torch.cat([result[name].flatten(1) for name in self._shapes], dim=1)
         return result
+
+    def _from_earlier_stage(self, rows: int) -> IntermediateTensors | None:
+        if self.received is None:
+            return None
+        parts = self.received[:rows].split([each.numel() for each in self._shapes.values()], dim=1)
+        # Copies, since models view and change them.
+        own = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+        shapes = self._shapes.items()
+        return IntermediateTensors(
+            {name: x.unflatten(1, shape) for (name, shape), x in zip(shapes, own, strict=True)}
+        )

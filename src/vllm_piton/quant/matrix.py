@@ -62,9 +62,13 @@ class QuantizedMatrix:
         if self.order is not None:
             return None
         within_one = inputs.start // self.group == (inputs.stop - 1) // self.group
-        group = len(inputs) if within_one else gcd(self.group, inputs.start)
-        if group % GROUP_MULTIPLE and not within_one:
+        # The first is the same for all equal parts, and leaves no short group.
+        sizes = gcd(self.group, inputs.start, len(inputs)), gcd(self.group, inputs.start)
+        legal = [size for size in sizes if not size % GROUP_MULTIPLE]
+        is_one_group = within_one and not (legal and self.group % len(inputs))
+        if not is_one_group and not legal:
             return None
+        group = len(inputs) if is_one_group else legal[0]
         groups = torch.arange(inputs.start, inputs.stop, group) // self.group
         zeros = None if self.zeros is None else self.zeros[:, groups]
         codes = self.codes[:, inputs.start : inputs.stop].clone()

@@ -74,10 +74,10 @@ def test_no_card_is_touched_before_it_is_claimed(monkeypatch, server):
 
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5,6")
     with pytest.raises(StartupError, match=r"needs NPU 2, but 2 are visible, with ASCEND_RT.* 5,6"):
-        device.claim(Seat(2, 3))
+        device.claim(Seat(local_rank=2))
     with pytest.raises(StartupError, match="given NPU 4, which ASCEND_RT_VISIBLE_DEVICES hides"):
         device.claim(Seat(card=4))
-    for seat in (Seat(1, 2), Seat(card=6)):
+    for seat in (Seat(local_rank=1), Seat(card=6)):
         card.opened = None
         device.claim(seat)
         assert card.opened == 1

@@ -1,4 +1,4 @@
-"""The collectives in shared memory. Each rank is a thread here, with its own opening of the file."""
+"""The collectives in shared memory. Each rank is a thread, with its own opening of the file."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -162,7 +162,7 @@ def test_a_layout_agrees(floats, family, options, calls):
         assert set(calls.split()) <= set(card.calls) and not own.on_host
         assert card.replays >= 10 or "enforce_eager" in options
         assert bool(card.aside["hccl_broadcast"]) == ("broadcast" in calls)
-        assert card.megabytes.get("mlp", 64) == 64
+        assert (card.megabytes.get("mlp") == 64) == (options.get("settings") is OWN_GROUPS)
 
 
 def test_experts_move_between_cards_under_sequence_parallelism():

@@ -1,4 +1,4 @@
-"""HCCL as a back end of torch.distributed: the card's tensors, carried between processes by gloo."""
+"""HCCL as a back end of torch.distributed: the card's tensors, which gloo carries."""
 
 import torch
 from torch import distributed

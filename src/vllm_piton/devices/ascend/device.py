@@ -1,6 +1,6 @@
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,7 +34,7 @@ def _index_of(seat: Seat) -> int:
     """Among the cards that this process sees."""
     visible = [each.strip() for each in os.environ.get(VISIBLE_NPUS, "").split(",") if each]
     if seat.card is None or not visible:
-        return seat.index if seat.card is None else seat.card
+        return seat.local_rank if seat.card is None else seat.card
     if str(seat.card) not in visible:
         raise StartupError(f"This worker was given NPU {seat.card}, which {VISIBLE_NPUS} hides.")
     return visible.index(str(seat.card))
@@ -141,6 +141,9 @@ class AscendDevice:
             _logger.info(
                 "Piton uses MC2 for up to %d rows a rank, by %s.", rows, hccl.BUFFER_VARIABLE
             )
+            # A rank measures its steps alone, and so without the four tensors of what arrives.
+            arriving = rows * mixture.ranks * min(mixture.per_rank, mixture.top_k)
+            self.scratch_bytes += 4 * arriving * mixture.width * 2
             return range(1, rows + 1)
         if self._settings.enable_mc2_hierarchy_comm:
             raise StartupError(f"enable_mc2_hierarchy_comm asks for hierarchical MC2, but {rows}.")
@@ -172,6 +175,9 @@ class AscendDevice:
 
     def pack_weight(self, matrix: Matrix, usage: Usage) -> list[torch.Tensor]:
         return self._packer.pack(matrix, usage).as_tensors()
+
+    def form_of(self, weight: list[torch.Tensor]) -> Hashable:
+        return tuple(bool(each.numel()) for each in weight)
 
     def by_expert(self, weight: list[torch.Tensor], count: int) -> list[torch.Tensor]:
         return [each.view(count, -1) for each in weight if each.numel()]

@@ -31,7 +31,7 @@ def options_for(purpose: str, settings: Settings) -> Any:
     # MC2 goes by the variable alone.
     if purpose == "experts":
         return None
-    sizes: dict[Any, int] = {**_MEGABYTES, **settings.hccl_buffer_megabytes}  # type: ignore[dict-item]
+    sizes: dict[Any, int] = {**_MEGABYTES, **settings.hccl_buffer_megabytes}
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
     options.hccl_config = {"hccl_buffer_size": sizes.get(purpose, _USUAL_MEGABYTES)}
     return options

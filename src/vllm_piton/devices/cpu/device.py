@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -162,6 +162,9 @@ class CpuDevice:
             # In memory of its own, which goes when it does.
             return WeightPacker(self.runtime, compress=False, narrow=False).pack(matrix)
         return self._packer.pack(matrix)
+
+    def form_of(self, weight: list[torch.Tensor]) -> Hashable:
+        return None
 
     def by_expert(self, weight: list[torch.Tensor], count: int) -> list[torch.Tensor]:
         parts = weight[:-1] if is_quantized(weight) else weight

@@ -108,7 +108,7 @@ def _places(out: View, parts: list[View], dimension: int = 0) -> Iterator[tuple[
         if len(part.shape) != len(out.shape):
             raise ValueError("Piton has no kernel for it")
         yield replace(out, offset=offset, shape=part.shape), part
-        offset += part.shape[dimension] * resolve(out.strides[dimension], 0)
+        offset += resolve(part.shape[dimension], 0) * resolve(out.strides[dimension], 0)
 
 
 def _elementwise_form(node: Node, plan: Plan) -> tuple[str, list[View], float]:
