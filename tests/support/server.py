@@ -40,7 +40,7 @@ class Server:
     def __init__(self, process, port, log, socket_file=None):
         self.process, self.log = process, log
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(transport=httpx.HTTPTransport(uds=socket_file), timeout=600)
+        self.http = httpx.Client(transport=httpx.HTTPTransport(uds=socket_file), timeout=120)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def is_up(self):

@@ -89,13 +89,11 @@ def _choose_graph_mode(config: VllmConfig, device: Device) -> None:
 
 def _choose_executor(config: VllmConfig) -> None:
     sizes = config.parallel_config
-    if (
-        sizes.distributed_executor_backend == "ray"
-        and identity_of(chosen_device()).resource == "CPU"
-    ):
-        from vllm_piton.plugin.ray import CoreExecutor
+    if sizes.distributed_executor_backend == "ray":
+        from vllm_piton.plugin.ray import CoreExecutor, RayExecutor
 
-        sizes.distributed_executor_backend = CoreExecutor
+        on_cores = identity_of(chosen_device()).resource == "CPU"
+        sizes.distributed_executor_backend = CoreExecutor if on_cores else RayExecutor
     if sizes.world_size_across_dp > 1:
         # It removes the queues' shared memory. One that an engine started would be killed with it.
         resource_tracker.ensure_running()

@@ -1,4 +1,4 @@
-"""vLLM's executor on Ray, for ranks that take cores and no accelerator."""
+"""vLLM's executor on Ray, also for ranks that take cores and no accelerator."""
 
 import os
 from typing import Any
@@ -11,7 +11,18 @@ from vllm_piton.errors import StartupError
 from vllm_piton.plugin.platform import ON_RAY_WORKER
 
 
-class CoreExecutor(RayExecutorV2):
+class RayExecutor(RayExecutorV2):
+    def shutdown(self) -> None:
+        """The server notices an engine on Ray that dies, but not one that raises.
+
+        This can go once vLLM's `monitor_engine_liveness` catches both.
+        """
+        if vars(self).get("is_failed") and self.parallel_config.data_parallel_backend == "ray":
+            os._exit(1)
+        super().shutdown()
+
+
+class CoreExecutor(RayExecutor):
     """Spreads the ranks over the cluster's hosts. Those of a host then share all its cores."""
 
     def _init_executor(self) -> None:
