@@ -75,7 +75,9 @@ def test_the_schema_and_the_shape_function_describe_the_reference(operator):
 
 
 def test_the_cpu_has_a_kernel_for_every_operator():
-    assert set(cpu().kernels) == {each.name for each in OPERATORS}
+    # The plan holds the parts of that one, which have kernels.
+    expected = {*OPERATORS, *ops.COLLECTIVES} - {ops.spread_experts}
+    assert set(cpu().kernels) == {each.name for each in expected}
 
 
 def test_an_operator_without_a_kernel_runs_as_its_reference():

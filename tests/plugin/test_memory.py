@@ -61,14 +61,14 @@ def resident(field):
     ],
 )
 def test_weights_never_take_much_more_than_their_checkpoint(monkeypatch, options, held, peak):
-    def measured(config, device):
+    def measured(config, *rest):
         # The first load also imports and compiles.
-        load(config, device)
+        load(config, *rest)
         config.compilation_config.static_forward_context.clear()
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
-        model = load(config, device)
+        model = load(config, *rest)
         growth.update(peak=resident("VmHWM") - before, held=resident("VmRSS") - before)
         return model
 

@@ -37,6 +37,7 @@ def run(llm, new=None, drafts=None, grammar=None, **fields):
         scheduled.scheduled_cached_reqs = CachedRequestData(["r"], [], [None], [0], [0])
         scheduled.scheduled_spec_decode_tokens = {"r": drafts}
         scheduled.num_scheduled_tokens = {"r": 1 + len(drafts)}
+    scheduled.total_num_scheduled_tokens = sum(scheduled.num_scheduled_tokens.values())
     vars(scheduled).update(fields)
     return worker_of(llm).runner.step(scheduled, grammar)
 

@@ -38,7 +38,7 @@ FORKING = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 def clean_processes():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    with mock.patch.dict(os.environ, FORKING):
+    with mock.patch.dict(os.environ, FORKING, VLLM_LOGGING_LEVEL="INFO"):
         yield context
 
 

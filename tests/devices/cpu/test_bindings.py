@@ -55,7 +55,8 @@ def valid_calls():
             "gate": "identity",
         },
         "gather": {"out": f32(2, 8), "ids": i64(0, 4), "table": f32(5, 8)},
-        "embedding": {"out": f32(2, 8), "ids": i64(0, 39), "weight": weight, "vocabulary": 40},
+        "embedding": {"out": f32(2, 8), "ids": i64(0, 39), "weight": weight}
+        | {"vocabulary": 40, "first": None},
         "norm": {name: f32(2, 8) for name in ("out", "sum", "x", "residual")}
         | {"weight": f32(8), "bias": f32(8), "epsilon": 1e-5, "centered": True},
         "activate": {"out": f32(2, 8), "x": f32(2, 8), "up": f32(2, 8), "activation": "silu"},
