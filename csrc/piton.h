@@ -94,12 +94,20 @@ typedef struct {
   const float* channel_scales;  // [2, heads, key_width + value_width]: scales, then offsets.
 } PitonCache;
 
-// Request r owns rows query_starts[r] to query_starts[r + 1], the last of its seq_lens[r] tokens.
-// Requests after the one that ends at the row count are not read.
+// Request r owns rows query_starts[r] to query_starts[r + 1]. They see all its seq_lens[r] tokens,
+// or if `causal` are the last of those. Requests after the one that ends at the row count are not
+// read.
 typedef struct {
   const int32_t *query_starts, *seq_lens, *block_table;
   int64_t requests, table_width;
+  bool causal;
 } PitonBatch;
+
+// [rows, heads], or null. With it, a request may have no tokens: it gets zeros, and -infinity here.
+typedef struct {
+  float* data;
+  int64_t row_stride;
+} PitonLogSumExp;
 
 // Row i turns by the angles in cos_sin[positions[i]]: cosines first, then as many sines.
 typedef struct {
@@ -191,7 +199,7 @@ typedef struct {
 
 typedef struct {
   PitonTensor out, query;
-  float* log_sum_exp;  // [rows, heads], or null.
+  PitonLogSumExp log_sum_exp;
   PitonCache cache;
   PitonBatch batch;
   float scale, soft_cap;  // No cap if 0.
@@ -204,12 +212,20 @@ typedef struct {
 // This is the one entry in which a row's bits depend on how many others its request has.
 typedef struct {
   PitonTensor out, query, rotary_query;
+  PitonLogSumExp log_sum_exp;
   PitonCache cache;
   PitonBatch batch;
   PitonWeight absorb, key_up, value_up;
   float scale;
   int64_t expand_from;
 } PitonLatentAttention;
+
+typedef struct {
+  PitonTensor out, results;  // The second has the heads of one part after those of another.
+  PitonLogSumExp log_sum_exp;
+  const float* sums;  // [rows, parts, heads]: each part's log-sum-exp.
+  int64_t parts;
+} PitonMerge;
 
 // Row i's history is tokens[spans[i][0] : spans[i][2]], of which it generated those from
 // spans[i][1] on. Its penalties are {repetition, frequency, presence}.
@@ -246,12 +262,13 @@ typedef struct {
 } PitonPieces;
 
 // Of each row, a rank sends one piece to all ranks, or with `scatters` another one to each. It
-// lines up the pieces that it gets, or with `sums` adds them.
+// lines up the pieces that it gets, or with `sums` adds them, or in a `ring` takes only that of the
+// rank before it.
 typedef struct {
   PitonLink* link;
   PitonPieces in, out;
   int64_t bytes;  // Of a piece.
-  bool scatters, sums;
+  bool scatters, sums, ring;
   PitonType type;  // Of what is added.
   // [rows, ranks, top_k], or null. With it, a rank's row passes only between that rank and the
   // ranks that own its experts.
@@ -283,6 +300,7 @@ typedef struct {
   X(write_cache, PitonWriteCache)           \
   X(attention, PitonAttention)              \
   X(latent_attention, PitonLatentAttention) \
+  X(merge_attention, PitonMerge)            \
   X(penalize, PitonPenalize)                \
   X(sample, PitonSample)
 

@@ -13,6 +13,8 @@ os.environ.update(
     PITON_DEVICE="cpu",
 )
 
+pytest.register_assert_rewrite("tests.support.contexts", "tests.support.oracle")
+
 settings.register_profile(
     "quick",
     max_examples=25,

@@ -81,13 +81,24 @@ PitonCache cache(const CacheArrays& arrays, PitonType type, int64_t key_width,
   return cache;
 }
 
-PitonBatch batch(const Array& query_starts, const Array& seq_lens, const Array& block_table) {
+PitonBatch batch(const Array& query_starts, const Array& seq_lens, const Array& block_table,
+                 bool causal) {
   PitonBatch batch{.seq_lens = dense<int32_t>(seq_lens, "seq_lens", {kAny}),
-                   .requests = shape_of(seq_lens)[0]};
+                   .requests = shape_of(seq_lens)[0],
+                   .causal = causal};
   batch.query_starts = dense<int32_t>(query_starts, "query_starts", {batch.requests + 1});
   batch.block_table = dense<int32_t>(block_table, "block_table", {batch.requests, kAny});
   batch.table_width = block_table.shape(1);
   return batch;
+}
+
+// Its rows may lie apart.
+PitonLogSumExp sums_of(const MaybeArray& array, int64_t rows, int64_t heads) {
+  if (!array) return {};
+  require_type(*array, "log_sum_exp", PITON_FLOAT32);
+  require_shape(*array, "log_sum_exp", {rows, heads});
+  require_contiguous(*array, "log_sum_exp", 1);
+  return {static_cast<float*>(array->data()), array->stride(0)};
 }
 
 void rotary(Launcher& launcher, Array out, Array x, Array positions, Array cos_sin,
@@ -118,17 +129,18 @@ void write_cache(Launcher& launcher, MaybeArray positions, MaybeArray cos_sin, b
 void attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query, Array key_cache,
                Array value_cache, MaybeArray token_scales, MaybeArray channel_scales,
                Array query_starts, Array seq_lens, Array block_table, float scale, int64_t window,
-               float soft_cap, MaybeArray sinks, MaybeArray alibi_slopes) {
+               float soft_cap, MaybeArray sinks, MaybeArray alibi_slopes, bool causal) {
   require(scale > 0, "scale", "be positive");
   require(window >= 0, "window", "not be negative");
+  require(causal || (window == 0 && !alibi_slopes), "causal", "be set for a window or ALiBi");
   PitonAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
-                      .batch = batch(query_starts, seq_lens, block_table),
+                      .batch = batch(query_starts, seq_lens, block_table, causal),
                       .scale = scale,
                       .soft_cap = soft_cap,
                       .window = window};
   const int64_t rows = query.shape(0), heads = args.query.heads;
   args.out = output(out, "out", {rows, heads, kAny});
-  if (log_sum_exp) args.log_sum_exp = dense<float>(*log_sum_exp, "log_sum_exp", {rows, heads});
+  args.log_sum_exp = sums_of(log_sum_exp, rows, heads);
   args.cache = cache({key_cache, value_cache, token_scales, channel_scales}, args.query.type,
                      args.query.width, args.out.width);
   require(heads % args.cache.heads == 0, "query", "have a multiple of the cache's heads");
@@ -137,21 +149,22 @@ void attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array quer
   launcher.launch(piton_attention, args, rows);
 }
 
-void latent_attention(Launcher& launcher, Array out, Array query, Array rotary_query,
-                      Array key_cache, Array value_cache, MaybeArray token_scales,
-                      MaybeArray channel_scales, Array query_starts, Array seq_lens,
-                      Array block_table, Parts absorb, Parts key_up, Parts value_up, int64_t latent,
-                      float scale, int64_t expand_from) {
+void latent_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query,
+                      Array rotary_query, Array key_cache, Array value_cache,
+                      MaybeArray token_scales, MaybeArray channel_scales, Array query_starts,
+                      Array seq_lens, Array block_table, Parts absorb, Parts key_up, Parts value_up,
+                      int64_t latent, float scale, int64_t expand_from, bool causal) {
   require(scale > 0, "scale", "be positive");
   require(expand_from >= 0, "expand_from", "not be negative");
   PitonLatentAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
-                            .batch = batch(query_starts, seq_lens, block_table),
+                            .batch = batch(query_starts, seq_lens, block_table, causal),
                             .scale = scale,
                             .expand_from = expand_from};
   const int64_t rows = query.shape(0), heads = args.query.heads;
   args.rotary_query = input(rotary_query, "rotary_query", {rows, heads, kAny});
   require_type(rotary_query, "rotary_query", args.query.type);
   args.out = output(out, "out", {rows, heads, kAny});
+  args.log_sum_exp = sums_of(log_sum_exp, rows, heads);
   args.cache = cache({key_cache, value_cache, token_scales, channel_scales}, args.query.type,
                      latent, args.rotary_query.width);
   require(args.cache.layout != PITON_PANELS && args.cache.heads == 1, "key_cache",
@@ -165,13 +178,25 @@ void latent_attention(Launcher& launcher, Array out, Array query, Array rotary_q
   launcher.launch(piton_latent_attention, args, rows);
 }
 
+void merge_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array results,
+                     Array sums) {
+  PitonMerge args{.out = output(out, "out", {kAny, kAny, kAny})};
+  const int64_t rows = out.shape(0), heads = args.out.heads;
+  args.log_sum_exp = sums_of(log_sum_exp, rows, heads);
+  args.sums = dense<float>(sums, "sums", {rows, kAny, heads});
+  args.parts = sums.shape(1);
+  args.results = input(results, "results", {rows, args.parts * heads, args.out.width});
+  launcher.launch(piton_merge_attention, args, rows);
+}
+
 }  // namespace
 
 void bind_attention(nanobind::class_<Launcher>& launcher) {
   launcher.def("rotary", rotary)
       .def("write_cache", write_cache)
       .def("attention", attention)
-      .def("latent_attention", latent_attention);
+      .def("latent_attention", latent_attention)
+      .def("merge_attention", merge_attention);
 }
 
 }  // namespace piton

@@ -19,17 +19,29 @@ PitonPieces pieces(const Array& array, const char* name, const PitonLink& link, 
   return {array.data(), array.stride(0) * size, by_rank ? array.stride(1) * size : 0};
 }
 
-void exchange(Launcher& launcher, PitonLink& link, Array out, Array x, MaybeArray experts,
-              int64_t experts_per_rank) {
+PitonExchange exchange_of(PitonLink& link, const Array& out, const Array& x) {
   require(x.ndim() > 1 && x.shape(x.ndim() - 1) > 0, "x", "have rows that are not empty");
   require(out.dtype() == x.dtype(), "out", "have the type of x");
   const int64_t rows = x.shape(0), width = x.shape(x.ndim() - 1);
-  PitonExchange args{.link = &link,
-                     .in = pieces(x, "x", link, rows, width),
-                     .out = pieces(out, "out", link, rows, width),
-                     .bytes = width * static_cast<int64_t>(x.itemsize()),
-                     .scatters = x.ndim() == 3,
-                     .sums = out.ndim() == 2};
+  return {.link = &link,
+          .in = pieces(x, "x", link, rows, width),
+          .out = pieces(out, "out", link, rows, width),
+          .bytes = width * static_cast<int64_t>(x.itemsize()),
+          .scatters = x.ndim() == 3};
+}
+
+void pass_on(Launcher& launcher, PitonLink& link, Array out, Array x) {
+  require(x.ndim() == 2 && out.ndim() == 2, "x", "be a matrix, like out");
+  PitonExchange args = exchange_of(link, out, x);
+  args.ring = true;
+  launcher.launch(piton_exchange, args, x.shape(0));
+}
+
+void exchange(Launcher& launcher, PitonLink& link, Array out, Array x, MaybeArray experts,
+              int64_t experts_per_rank) {
+  PitonExchange args = exchange_of(link, out, x);
+  const int64_t rows = x.shape(0);
+  args.sums = out.ndim() == 2;
   if (args.sums) args.type = float_type(x, "x");
   if (experts) {
     require(experts_per_rank > 0, "experts_per_rank", "be positive");
@@ -104,6 +116,7 @@ void bind_exchange(nanobind::module_& module, nanobind::class_<Launcher>& launch
       .def(nanobind::init<int, int64_t, int64_t>())
       .def_static("file_bytes", PitonLink::file_bytes);
   launcher.def("exchange", exchange)
+      .def("pass_on", pass_on)
       .def("linear_all_reduce", linear_all_reduce)
       .def("broadcast", broadcast)
       .def("assign", assign);

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache.
+// Attention over the paged cache.
 //
 // A query is one head of one row. Those that share a cached head go through the tiles together.
 // Keys are taken in segments at fixed positions, each with a softmax of its own, and the segments
@@ -124,9 +124,12 @@ class Attention {
   void add_bands(int64_t request) {
     const int64_t rows = batch_.query_starts[request + 1] - batch_.query_starts[request];
     const int64_t first_position = batch_.seq_lens[request] - rows;
+    if (batch_.seq_lens[request] == 0)
+      return see_nothing(batch_, request, args_.out, args_.log_sum_exp);
     for (int64_t head = 0; head < args_.cache.heads; ++head) {
       for (int64_t row = 0, end; row < rows; row = end) {
-        end = std::min(rows, padded(first_position + row + 1) - first_position);
+        end = batch_.causal ? std::min(rows, padded(first_position + row + 1) - first_position)
+                            : rows;
         const int64_t queries = (end - row) * group_, bands = ceil_div(queries, kBandQueries);
         for (int64_t index = 0; index < bands; ++index) {
           const Share share(queries, bands, index);
@@ -142,8 +145,8 @@ class Attention {
   Query query_of(const Band& band, int64_t index) const {
     const int64_t number = band.first_query + index;
     const int64_t row = batch_.query_starts[band.request] + number / group_;
-    const int64_t position =
-        batch_.seq_lens[band.request] - (batch_.query_starts[band.request + 1] - row);
+    const int64_t later = batch_.causal ? batch_.query_starts[band.request + 1] - 1 - row : 0;
+    const int64_t position = batch_.seq_lens[band.request] - 1 - later;
     const int64_t first_key = args_.window ? std::max<int64_t>(0, position + 1 - args_.window) : 0;
     return {row, band.cached_head * group_ + number % group_, first_key, position};
   }
@@ -376,10 +379,9 @@ class Attention {
       const PartialSoftmax result = partial_of(band, tile, space.running);
       for (int64_t row = 0; row < result.rows; ++row) {
         const Query& query = *queries++;
-        float* log_sum_exp = args_.log_sum_exp;
-        if (log_sum_exp) log_sum_exp += query.row * args_.query.heads + query.head;
         result.finish(row, sinks ? sinks.load(query.head)[0] : -kInfinity,
-                      Row(args_.out, query.row, query.head), log_sum_exp);
+                      Row(args_.out, query.row, query.head),
+                      starting_at(args_.log_sum_exp, query.row, query.head).data);
       }
     }
   }
@@ -402,6 +404,16 @@ void attend(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, boo
 }
 
 }  // namespace
+
+void see_nothing(const PitonBatch& batch, int64_t request, const PitonTensor& out,
+                 PitonLogSumExp log_sum_exp) {
+  for (int64_t row = batch.query_starts[request]; row < batch.query_starts[request + 1]; ++row) {
+    std::fill_n(starting_at(log_sum_exp, row).data, out.heads, -kInfinity);
+    for (int64_t head = 0; head < out.heads; ++head) {
+      std::memset(Row(out, row, head).data, 0, out.width * size_of(out.type));
+    }
+  }
+}
 
 void attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows) {
   attend(runtime, args, rows, false);

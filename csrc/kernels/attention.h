@@ -4,6 +4,10 @@
 
 namespace piton::PITON_ISA {
 
+// The results of a request without tokens.
+void see_nothing(const PitonBatch& batch, int64_t request, const PitonTensor& out,
+                 PitonLogSumExp log_sum_exp);
+
 // Attention over a latent cache. A query meets a token's latent, padded to whole panels, and then
 // its rotary part. What it sums are the latents.
 void attend_to_latents(PitonRuntime& runtime, const PitonAttention& args, int64_t rows);

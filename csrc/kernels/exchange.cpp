@@ -58,6 +58,7 @@ class Round {
   void line_up(int64_t row) {
     for (int64_t peer = 0; peer < link_.size; ++peer) {
       if (!goes(row, peer, link_.rank)) continue;
+      if (args_.ring && (peer + 1) % link_.size != link_.rank) continue;
       std::memcpy(piece(args_.out, first_row_ + row, peer) + at_, posted(row, peer), bytes_);
     }
   }

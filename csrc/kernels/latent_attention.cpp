@@ -32,9 +32,15 @@ class LatentAttention {
     int64_t first = 0, request = 0;
     for (; batch_.query_starts[request] < rows; ++request) {
       const int64_t count = batch_.query_starts[request + 1] - batch_.query_starts[request];
-      if (args_.expand_from == 0 || count < args_.expand_from) continue;
+      // Single rows stay together, whatever they see: each projection reads all the weights.
+      const bool empty = batch_.seq_lens[request] == 0 && count > 1;
+      if (!empty && (args_.expand_from == 0 || count < args_.expand_from)) continue;
       absorb(first, request);
-      expand(request);
+      if (batch_.seq_lens[request] == 0) {
+        see_nothing(batch_, request, args_.out, args_.log_sum_exp);
+      } else {
+        expand(request);
+      }
       first = request + 1;
     }
     absorb(first, request);
@@ -76,7 +82,7 @@ class LatentAttention {
     for (int64_t request = first_request; starts.back() < rows; ++request) {
       const int64_t end = batch_.query_starts[request + 1] - first_row;
       starts.push_back(std::min(end, rows));
-      lengths.push_back(batch_.seq_lens[request] - (end - starts.back()));
+      lengths.push_back(batch_.seq_lens[request] - (batch_.causal ? end - starts.back() : 0));
     }
     T* memory = runtime_.staging.take<T>(rows * heads_ * (2 * latent_ + rotary_));
     PitonTensor mixed = rows_at(memory, kType, heads_, latent_);
@@ -91,13 +97,20 @@ class LatentAttention {
       std::memcpy(own + latent_, Row(args_.rotary_query, first_row + row, head).data,
                   rotary_ * sizeof(T));
     });
-    const PitonBatch batch{starts.data(), lengths.data(),
+    const PitonBatch batch{starts.data(),
+                           lengths.data(),
                            batch_.block_table + first_request * batch_.table_width,
-                           int64_t(lengths.size()), batch_.table_width};
-    attend_to_latents(
-        runtime_,
-        {.out = mixed, .query = query, .cache = args_.cache, .batch = batch, .scale = args_.scale},
-        rows);
+                           int64_t(lengths.size()),
+                           batch_.table_width,
+                           batch_.causal};
+    attend_to_latents(runtime_,
+                      {.out = mixed,
+                       .query = query,
+                       .log_sum_exp = starting_at(args_.log_sum_exp, first_row),
+                       .cache = args_.cache,
+                       .batch = batch,
+                       .scale = args_.scale},
+                      rows);
     project(args_.value_up, 0, starting_at(args_.out, first_row), mixed, rows);
   }
 
@@ -142,8 +155,9 @@ class LatentAttention {
     attention(runtime_,
               {.out = starting_at(args_.out, first_row, heads.begin),
                .query = query,
+               .log_sum_exp = starting_at(args_.log_sum_exp, first_row, heads.begin),
                .cache = expanded,
-               .batch = {starts, &length, &block, 1, 1},
+               .batch = {starts, &length, &block, 1, 1, batch_.causal},
                .scale = args_.scale},
               rows);
   }

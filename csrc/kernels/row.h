@@ -78,6 +78,11 @@ inline PitonTensor starting_at(PitonTensor tensor, int64_t row, int64_t head = 0
   return tensor;
 }
 
+inline PitonLogSumExp starting_at(PitonLogSumExp sums, int64_t row, int64_t head = 0) {
+  if (sums.data) sums.data += row * sums.row_stride + head;
+  return sums;
+}
+
 // Contiguous rows [heads, width] at `data`.
 inline PitonTensor rows_at(void* data, PitonType type, int64_t heads, int64_t width) {
   return {data, type, heads, width, heads * width, width};

@@ -47,14 +47,16 @@ const char* check(const PitonWriteCache& args, int64_t rows) {
   return check(args.rotation, rows);
 }
 
-const char* check(const PitonBatch& batch, const PitonCache& cache, int64_t rows) {
+const char* check(const PitonBatch& batch, const PitonCache& cache, bool may_be_empty,
+                  int64_t rows) {
   if (batch.query_starts[0] != 0) return "query_starts must begin at 0";
   for (int64_t request = 0; batch.query_starts[request] < rows; ++request) {
     if (request == batch.requests) return "query_starts must end at the row count";
     const int64_t start = batch.query_starts[request], end = batch.query_starts[request + 1];
     if (end < start || end > rows) return "query_starts must rise to the row count";
     const int64_t length = batch.seq_lens[request];
-    if (length < end - start) return "a sequence is shorter than its queries";
+    if (length == 0 && may_be_empty) continue;
+    if (length < (batch.causal ? end - start : 1)) return "a sequence is shorter than its queries";
     const int64_t blocks = (length + cache.block_size - 1) / cache.block_size;
     if (blocks > batch.table_width) return "a sequence is longer than its block table";
     if (!all_within(batch.block_table + request * batch.table_width, blocks, 0, cache.blocks)) {
@@ -65,11 +67,11 @@ const char* check(const PitonBatch& batch, const PitonCache& cache, int64_t rows
 }
 
 const char* check(const PitonAttention& args, int64_t rows) {
-  return check(args.batch, args.cache, rows);
+  return check(args.batch, args.cache, args.log_sum_exp.data, rows);
 }
 
 const char* check(const PitonLatentAttention& args, int64_t rows) {
-  return check(args.batch, args.cache, rows);
+  return check(args.batch, args.cache, args.log_sum_exp.data, rows);
 }
 
 const char* check(const PitonExperts& args, int64_t rows) {

@@ -56,7 +56,7 @@ class OwnGroups(_Section):
 
 Purpose = Literal[
     "tensor", "data", "balancing", "head", "embedding", "o_proj", "o_proj_rows", "mlp",
-    "layer_sharding",
+    "layer_sharding", "context", "cache",
 ]  # fmt: skip
 
 

@@ -39,8 +39,33 @@ def arguments(operator):
         ops.rotary: (heads, heads[:, :1] + 1, *rotation),
         ops.write_cache: (heads, heads, *cache, rows),
         ops.rotary_write_cache: (heads, heads, *rotation, heads, *cache, rows),
-        ops.paged_attention: (heads + 1, None, heads, *cache, *layout, 1.0, 0, 0.0, None, None),
-        ops.latent_attention: (heads + 1, heads, heads, *cache, *layout, *per_head, 8, 1.0, 0),
+        ops.paged_attention: (
+            heads + 1,
+            None,
+            heads,
+            *cache,
+            *layout,
+            1.0,
+            0,
+            0.0,
+            None,
+            None,
+            True,
+        ),
+        ops.latent_attention: (
+            heads + 1,
+            None,
+            heads,
+            heads,
+            *cache,
+            *layout,
+            *per_head,
+            8,
+            1.0,
+            0,
+            True,
+        ),
+        ops.merge_attention: (heads + 1, None, torch.rand(3, 4, 2, 8), torch.rand(3, 4, 2)),
         ops.route: (x, None, 2, 4, 2, True, True, 1.0),
         ops.experts: (
             x,
@@ -93,9 +118,22 @@ def test_a_sink_is_one_more_key_with_a_value_of_zero():
     out, log_sum_exp = torch.empty(1, 2, 8), torch.empty(1, 2)
     layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 1], [4], [[0]])]
     ops.paged_attention(
-        out, log_sum_exp, query, keys, values, None, None, *layout, 0.5, 0, 0.0, sinks, None
+        out, log_sum_exp, query, keys, values, None, None, *layout, 0.5, 0, 0.0, sinks, None, True
     )
     for head in range(2):
         scores = torch.cat((keys[0, :, head] @ query[0, head] * 0.5, sinks[head, None]))
         torch.testing.assert_close(out[0, head], scores.softmax(0)[:-1] @ values[0, :, head])
         torch.testing.assert_close(log_sum_exp[0, head], scores.logsumexp(0))
+
+
+def test_merged_parts_are_attention_over_all_their_keys():
+    query, keys, values = torch.randn(3, 2, 8), *torch.randn(2, 3, 4, 2, 8)
+    results, sums = torch.empty(3, 3, 2, 8), torch.empty(3, 3, 2)
+    for part, length in enumerate((4, 0, 2)):
+        layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 3], [length], [[part]])]
+        arguments = query, keys, values, None, None, *layout, 0.5, 0, 0.0, None, None, False
+        ops.paged_attention(results[:, part], sums[:, part], *arguments)
+    ops.merge_attention(out := torch.empty(3, 2, 8), None, results, sums)
+    seen = (torch.cat((x[0], x[2, :2])).transpose(0, 1) for x in (keys, values))
+    expected = functional.scaled_dot_product_attention(query.transpose(0, 1), *seen, scale=0.5)
+    torch.testing.assert_close(out, expected.transpose(0, 1))

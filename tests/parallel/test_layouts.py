@@ -298,7 +298,9 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
     assert "cannot share memory (no memfd here), so they use gloo" in capsys.readouterr().out
     on_gloo = {each.removesuffix(": its ranks share no memory") for each in facts[0].on_host}
     assert on_gloo == {f"piton::{each.name}" for each in ops.COLLECTIVES} - {
-        "piton::spread_experts"
+        "piton::spread_experts",
+        "piton::pass_on",
+        "piton::start_passing",
     }
 
 

@@ -10,12 +10,15 @@ from tests.support.checkpoints import EXPERT_CONFIGS, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.layout import Layout, ModelSizes, require_shardable_cache
 from vllm_piton.plugin.features import CONFLICTS
 
 
-def configure(model, tp=1, pp=1, dp=1, ep=False, eager=False, **settings):
+def configure(model, tp=1, pp=1, dp=1, ep=False, eager=False, cp=(1, 1, 1), **settings):
     sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "data_parallel_size": dp}
     options = {"enable_expert_parallel": ep, "enforce_eager": eager, "additional_config": settings}
+    flags = "prefill_context_parallel", "decode_context_parallel", "cp_kv_cache_interleave"
+    sizes |= {f"{flag}_size": size for flag, size in zip(flags, cp, strict=True)}
     EngineArgs(model=model, **sizes, **options).create_engine_config()
 
 
@@ -53,6 +56,18 @@ def own(**sizes):
             {"tp": 2, "dp": 2, "ep": True},
             "It can with --tensor-parallel-size 1 or --data-parallel-size 1.",
         ),
+        (
+            "deepseek_v3",
+            {"cp": (3, 3, 1)},
+            "can with --prefill-context-parallel-size 1, 2, 4, 5, 8",
+        ),
+        ("llama", {"cp": (1, 2, 1)}, "it can be 1. Any model's cache is sharded N ways if both"),
+        ("llama", {"tp": 2, "cp": (1, 2, 1)}, "with 2 key heads, --tensor-parallel-size 2 and"),
+        ("llama", {"tp": 2, "cp": (2, 4, 1)}, "it can be 1, 2."),
+        ("deepseek_v3", {"tp": 2, "cp": (2, 3, 1)}, "it can be 1, 2, 4."),
+        ("llama", {"cp": (2, 2, 24)}, "interleave-size is 24, but must divide the block size"),
+        ("mistral", {"cp": (2, 2, 1)}, "`--decode-context-parallel-size` with a sliding window"),
+        ("gemma3", {"cp": (2, 2, 1)}, "`--decode-context-parallel-size` with a sliding window"),
         ("deepseek_v3", {"dp": 4, **own(mlp=3)}, "Set it to 1, 2, 4, or leave it out"),
         ("llama", {"dp": 2, **own(lmhead=2)}, "data-parallel ranks of a mixture of experts"),
         ("deepseek_v3", {"dp": 2, **own(olora=2)}, "a group for `olora` yet"),
@@ -97,6 +112,20 @@ def test_a_setting_that_the_model_has_no_use_for(tiny, capsys, settings, message
     with pytest.raises(RuntimeError), cluster(tiny("llama"), tp=2, settings=settings):
         pass
     assert message in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_alibi_on_a_sharded_cache(tiny, capsys):
+    with pytest.raises(RuntimeError), cluster(tiny("bloom"), pcp=2, dcp=2):
+        pass
+    assert "cannot run `--decode-context-parallel-size` with ALiBi" in capsys.readouterr().out
+
+
+def test_a_cache_is_not_shared_out_between_ranks_of_different_keys():
+    """vLLM lets this pass: the second of three pairs has a rank of each key head."""
+    sizes = ModelSizes(layers=2, heads=12, kv_heads=2, vocabulary=384, attention_width=96)
+    with pytest.raises(StartupError, match=r"it can be 1, 3\."):
+        require_shardable_cache(sizes, Layout(tensor=6, cache=2))
 
 
 def test_the_docs_list_every_conflict():

@@ -52,7 +52,7 @@ class _Driver:
         self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
         self._ids = count()
 
-    async def generate(self, prompts, params, engines):
+    async def generate(self, prompts, params, engines, together):
         async def one(prompt, own, engine):
             stream = self._engine.generate(
                 {"prompt_token_ids": prompt}, own, str(next(self._ids)), data_parallel_rank=engine
@@ -62,7 +62,14 @@ class _Driver:
             except Exception as error:
                 return repr(error)
 
-        return await asyncio.gather(*map(one, prompts, cycle(params), cycle(engines)))
+        if together:
+            await self._engine.pause_generation(mode="keep", clear_cache=False)
+        outputs = asyncio.gather(*map(one, prompts, cycle(params), cycle(engines)))
+        if together:
+            while self._engine.output_processor.get_num_unfinished_requests() < len(prompts):
+                await asyncio.sleep(0.01)
+            await self._engine.resume_generation()
+        return await outputs
 
     async def ask(self, method):
         """vLLM hands back only the first engine's answers, so all come as files."""
@@ -105,11 +112,16 @@ class Cluster:
             raise answer
         return answer
 
-    def generate(self, prompts, params=None, engines=None, **options):
-        """Deals the prompts out to `engines`. A request that fails gives its error as text."""
+    def generate(self, prompts, params=None, engines=None, together=False, **options):
+        """Deals the prompts out to `engines`. A request that fails gives its error as text.
+
+        If `together`, no step is scheduled before all have arrived.
+        """
         defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 3, "ignore_eos": True}
         params = params or [SamplingParams(**defaults | options)]
-        self._pipe.send(("generate", prompts, params, engines or list(range(self._engines))))
+        self._pipe.send(
+            ("generate", prompts, params, engines or list(range(self._engines)), together)
+        )
         return self._answer()
 
     def ask(self, method):
@@ -120,7 +132,17 @@ class Cluster:
 
 @contextmanager
 def cluster(
-    model, tp=1, pp=1, dp=1, ep=False, settings=(), environment=(), prepare=None, **options
+    model,
+    tp=1,
+    pp=1,
+    dp=1,
+    ep=False,
+    pcp=1,
+    dcp=1,
+    settings=(),
+    environment=(),
+    prepare=None,
+    **options,
 ):
     """`prepare` runs in the driver, before it forks the ranks."""
     given = SMALL | {
@@ -129,6 +151,8 @@ def cluster(
         "tensor_parallel_size": tp,
         "pipeline_parallel_size": pp,
         "data_parallel_size": dp,
+        "prefill_context_parallel_size": pcp,
+        "decode_context_parallel_size": dcp,
         "enable_expert_parallel": ep,
         "additional_config": dict(settings),
         "worker_extension_cls": "tests.support.inspection.Answering",

@@ -94,14 +94,15 @@ def facts(worker):
 
 def record(worker):
     """From now on, each step's way, its own rows and its padded rows."""
-    forward, worker.steps = worker.runner.forward, []
-    fill = partial(type(forward.inputs).fill, forward.inputs)
+    forward, worker.steps, worker.spans = worker.runner.forward, [], []
 
-    def recording(step, rows):
-        worker.steps.append((forward.padded(rows)[0].name, step.rows, rows))
-        fill(step, rows)
+    def recording(ring, buffers, step, rows):
+        worker.steps.append((forward.padded(rows, ring)[0].name, step.rows, rows))
+        worker.spans.append([len(span.tokens) for span in step.spans])
+        return type(buffers).fill(buffers, step, rows)
 
-    forward.inputs.fill = recording
+    for ring, buffers in forward.inputs.items():
+        buffers.fill = partial(recording, ring, buffers)
     if "tests.support.ascend.card" in sys.modules:
         sys.modules["tests.support.ascend.card"].card.forget()
 
@@ -110,10 +111,20 @@ def steps(worker):
     return worker.steps
 
 
+def spans(worker):
+    return worker.spans
+
+
+def cached_tokens(worker):
+    """How many keys the first layer has ever been given, in the CPU's panels."""
+    keys = next(iter(worker.runner.cache.layers.values())).keys
+    return int(keys[:, 0].any(dim=-2).sum())
+
+
 def break_the_last_rank(worker):
     """vLLM never asks that one for an output."""
-    if worker.ranks.place == (1, 0, 1):
-        worker.runner.forward.inputs.fill = lambda *_: 1 / 0
+    if worker.ranks.place == (1, 0, 0, 1):
+        worker.runner.forward.inputs[False].fill = lambda *_: 1 / 0
 
 
 def expert_maps(worker):

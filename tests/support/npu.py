@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ import torch_npu  # noqa: F401  # It makes npu a device of torch.
 
 from tests.support.ascend import streams
 from tests.support.ascend.card import SOC_VERSIONS, Card, card
+from tests.support.cluster import cluster
 from vllm_piton import ops
 from vllm_piton.devices import open_device
 from vllm_piton.settings import parse_settings
@@ -65,3 +67,19 @@ def no_references():
 def live_graphs():
     gc.collect()
     return list(streams.alive)
+
+
+@contextmanager
+def on_npus(model, chip="A2", settings=(), **options):
+    defaults = {
+        "dtype": DTYPES[chip],
+        "block_size": None,
+        "max_num_batched_tokens": 100,
+        "max_num_seqs": 4,
+        "kv_cache_memory_bytes": 8 << 20,
+        "settings": {"enable_cpu_binding": False, **dict(settings)},
+        "prepare": partial(use_chip, chip),
+    }
+    with cluster(model, **defaults | options) as ranks:
+        ranks.ask("record")
+        yield ranks

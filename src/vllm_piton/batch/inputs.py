@@ -15,19 +15,37 @@ class GroupShape(NamedTuple):
     max_blocks: int  # Of one request.
 
 
-class GroupInputs(NamedTuple):
-    """What attention needs to find a step's rows in one cache group."""
+class Room(NamedTuple):
+    """What a rank's buffers are made for."""
 
-    slots: torch.Tensor
+    rows: int
+    requests: int
+    device: torch.device
+    # Up to so many rows, padding looks like decoding, so that a device's graph holds.
+    decoding_rows: int = 0
+    keyed: bool = False
+
+
+class Lookup(NamedTuple):
+    """How the attention operators find each row's keys."""
+
     query_starts: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
 
 
+class GroupInputs(NamedTuple):
+    """What attention needs to find a step's rows in one cache group."""
+
+    slots: torch.Tensor
+    lookup: Lookup
+
+
 class ModelInputs(NamedTuple):
     token_ids: torch.Tensor
     positions: torch.Tensor
-    groups: list[GroupInputs]
+    # For the attention layers of each cache group.
+    groups: Sequence[object]
     # [rows, 1]: each row's position, or -1 for padding.
     keys: torch.Tensor | None
 
@@ -35,17 +53,9 @@ class ModelInputs(NamedTuple):
 class InputBuffers:
     """Holds nothing from one step to the next: each `fill` writes all that its step reads."""
 
-    def __init__(
-        self,
-        max_rows: int,
-        max_requests: int,
-        groups: Sequence[GroupShape],
-        device: torch.device,
-        decoding_rows: int = 0,
-        keyed: bool = False,
-    ) -> None:
-        """Up to `decoding_rows`, padding looks like decoding, so that a device's graph holds."""
-        self.groups, self._decoding_rows = groups, decoding_rows
+    def __init__(self, groups: Sequence[GroupShape], room: Room) -> None:
+        max_rows, max_requests, device, decoding_rows, keyed = room
+        self._groups, self._decoding_rows = groups, decoding_rows
         self._block_size = min((group.block_size for group in groups), default=max_rows)
         max_requests += max(decoding_rows, -(-max_rows // self._block_size))
         self._keys = Column("q", max_rows, device) if keyed else None
@@ -58,12 +68,15 @@ class InputBuffers:
         self._tables = [Column("i", max_requests * group.max_blocks, device) for group in groups]
         self._by_row = [self._token_ids, self._positions, *self._slots, *filter(None, [self._keys])]
 
-    def fill(self, step: Step, rows: int) -> None:
-        """The rows beyond the step's are requests that read the null block and write to none."""
+    def fill(self, step: Step, rows: int) -> Sequence[int]:
+        """Returns where each row of the step lies in the model's result.
+
+        The rows beyond the step's are requests that read the null block and write to none.
+        """
         spans, padding = step.spans, rows - step.rows
         length = 1 if rows <= self._decoding_rows else self._block_size
         idle = range(step.rows, rows, length)
-        positions = [range(s.first_position, s.first_position + len(s.tokens)) for s in spans]
+        positions = [span.positions for span in spans]
         self._token_ids.write(chain(*(span.tokens for span in spans), [0] * padding))
         self._positions.write(chain(*positions, [0] * padding))
         self._query_starts.write([*(s.first_row for s in spans), *idle, rows])
@@ -72,7 +85,7 @@ class InputBuffers:
         )
         if self._keys:
             self._keys.write(chain(*positions, [-1] * padding))
-        for group, (size, max_blocks) in enumerate(self.groups):
+        for group, (size, max_blocks) in enumerate(self._groups):
             slots: list[int] = []
             for index, (span, own) in enumerate(zip(spans, positions, strict=True)):
                 blocks = span.request.blocks[group]
@@ -82,6 +95,7 @@ class InputBuffers:
                 self._tables[group].write([0], at=index * max_blocks)
             self._slots[group].write(slots + [-1] * padding)
         self._send(rows, len(spans) + len(idle))
+        return range(rows)
 
     def fill_idle(self, rows: int) -> None:
         """One request of a few rows, which reads the null block and writes to none."""
@@ -91,7 +105,7 @@ class InputBuffers:
         self._seq_lens.write([rows])
         if self._keys:
             self._keys.write([-1] * rows)
-        for group, slots, table in zip(self.groups, self._slots, self._tables, strict=True):
+        for group, slots, table in zip(self._groups, self._slots, self._tables, strict=True):
             slots.write([-1] * rows)
             table.write([0] * group.max_blocks)
         self._send(rows, 1)
@@ -99,14 +113,16 @@ class InputBuffers:
     def _send(self, rows: int, requests: int) -> None:
         for column in self._by_row:
             column.send(rows)
-        for group, table in zip(self.groups, self._tables, strict=True):
+        for group, table in zip(self._groups, self._tables, strict=True):
             table.send(requests * group.max_blocks)
 
     def view(self, rows: int) -> ModelInputs:
         shared = self._query_starts.tensor, self._seq_lens.tensor
         groups = [
-            GroupInputs(slots.tensor[:rows], *shared, table.tensor.view(-1, group.max_blocks))
-            for group, slots, table in zip(self.groups, self._slots, self._tables, strict=True)
+            GroupInputs(
+                slots.tensor[:rows], Lookup(*shared, table.tensor.view(-1, group.max_blocks))
+            )
+            for group, slots, table in zip(self._groups, self._slots, self._tables, strict=True)
         ]
         keys = self._keys.tensor[:rows, None] if self._keys else None
         return ModelInputs(

@@ -16,6 +16,10 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     draws: range  # Into the step's draws. Empty until the prompt's last chunk.
 
+    @property
+    def positions(self) -> range:
+        return range(self.first_position, self.first_position + len(self.tokens))
+
 
 class Draw(NamedTuple):
     """A row whose logits choose a token, supposing that `drafts` are accepted before it."""

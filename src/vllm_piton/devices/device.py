@@ -96,6 +96,9 @@ class Device(Protocol):
     def all_to_all_rows(self, mixture: Mixture) -> range:
         """The row counts of one rank for which `ops.spread_experts` is the better exchange."""
 
+    def why_no_partial_attention(self) -> str | None:
+        """None if its attention gives the log-sum-exp, by which parts are merged."""
+
     def memory(self) -> Memory: ...
 
     def peak_bytes(self, run: Callable[[int], object], rows: int) -> int:

@@ -32,7 +32,7 @@ class Replay(Protocol):
     def run(self, rows: int) -> None:
         """All the stages, as fast as the device can."""
 
-    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> list[int]:
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> list[int]:
         """Prepares for some of these row counts, and returns those. `pad` fills the inputs."""
 
 
@@ -108,7 +108,7 @@ class GraphedPass:
         units, rest = divmod(rows, self.unit)
         return not rest and units <= len(self.holds) and self.holds[units - 1]
 
-    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> None:
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> None:
         whole = {count + -count % self.unit for count in counts}
         if covered := [rows // self.unit for rows in sorted(whole) if self.covers(rows)]:
             kept = self.replay.specialize(covered, lambda units: pad(units * self.unit))

@@ -4,7 +4,12 @@ from functools import partial
 from typing import Any
 
 from vllm_piton.ops.activation import activation, gated_activation
-from vllm_piton.ops.attention import paged_attention, rotary_write_cache, write_cache
+from vllm_piton.ops.attention import (
+    merge_attention,
+    paged_attention,
+    rotary_write_cache,
+    write_cache,
+)
 from vllm_piton.ops.collectives import (
     all_gather,
     all_reduce,
@@ -12,8 +17,11 @@ from vllm_piton.ops.collectives import (
     broadcast,
     combine,
     dispatch,
+    pass_on,
     process_group,
     reduce_scatter,
+    send_round,
+    start_passing,
 )
 from vllm_piton.ops.debug import device_print
 from vllm_piton.ops.experts import assign, experts, route
@@ -51,7 +59,9 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_all_reduce",
+    "merge_attention",
     "paged_attention",
+    "pass_on",
     "penalize",
     "process_group",
     "reduce_scatter",
@@ -60,7 +70,9 @@ __all__ = [
     "rotary_write_cache",
     "route",
     "sample",
+    "send_round",
     "spread_experts",
+    "start_passing",
     "token_weights",
     "use_kernels",
     "write_cache",
@@ -68,7 +80,7 @@ __all__ = [
 
 COLLECTIVES: tuple[Operator[..., Any], ...] = (
     *(all_gather, all_reduce, all_to_all, broadcast, combine, dispatch, reduce_scatter),
-    *(linear_all_reduce, spread_experts),
+    *(pass_on, start_passing, linear_all_reduce, spread_experts),
 )
 
 

@@ -115,13 +115,17 @@ def paged_attention(
     soft_cap: float,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
+    causal: bool,
 ) -> None:
-    """Causal attention of query [rows, heads, width], whose own keys are in the cache already.
+    """Attention of query [rows, heads, width] to the cache.
 
-    Request r owns the rows from query_starts[r] to query_starts[r + 1], which are the last of its
-    seq_lens[r] tokens. Both are on the host, and may go on past the request that owns the last row.
-    A query sees `window` keys, its own included. A window or soft cap of 0 is none. A head's sink
-    is the score of one more key, whose value is zero.
+    Request r owns the rows from query_starts[r] to query_starts[r + 1]. They see all its
+    seq_lens[r] tokens, or if `causal` are the last of those. Both are on the host, and may go on
+    past the request that owns the last row. With `log_sum_exp`, a request may have no tokens: it
+    gets zeros, and minus infinity there.
+
+    A causal query sees `window` keys, its own included. A window or soft cap of 0 is none. A head's
+    sink is the score of one more key, whose value is zero.
     """
     group = query.shape[1] // key_cache.shape[2]
     cache = key_cache, value_cache, token_scales, channel_scales
@@ -136,7 +140,9 @@ def paged_attention(
             scores = soft_cap * torch.tanh(scores / soft_cap)
         if alibi_slopes is not None:
             scores = scores - alibi_slopes.float()[:, None, None] * distance
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
+        if causal:
+            hidden = (distance < 0) | (distance >= (window or length))
+            scores = scores.masked_fill(hidden, -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.float()[:, None, None])
@@ -144,3 +150,16 @@ def paged_attention(
         out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), values)
         if log_sum_exp is not None:
             log_sum_exp[rows] = total[..., 0].T
+
+
+@operator(mutates=("out", "log_sum_exp"))
+def merge_attention(out: Tensor, log_sum_exp: Tensor | None, results: Tensor, sums: Tensor) -> None:
+    """Attention over all keys, from `results` [rows, parts, heads, width] over a part of them each.
+
+    `sums` [rows, parts, heads] are their log-sum-exps.
+    """
+    total = sums.logsumexp(1)
+    weights = (sums - total.clamp(min=torch.finfo(total.dtype).min)[:, None]).exp()
+    out.copy_((results * weights[..., None]).sum(1))
+    if log_sum_exp is not None:
+        log_sum_exp.copy_(total)

@@ -4,6 +4,8 @@ Rows come first in every tensor, and ranks second. So no element moves when the 
 and one plan holds for all counts. Every rank must call with the same shapes.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
@@ -65,6 +67,31 @@ def all_to_all(x: Tensor, group: str) -> Tensor:
 def broadcast(x: Tensor, root: int, group: str) -> None:
     """Overwrites the bytes x with those of the rank `root`."""
     distributed.broadcast(x, group=process_group(group), group_src=root)
+
+
+def send_round(arriving: Tensor, x: Tensor, group: str) -> Any:
+    """Starts `pass_on` into `arriving`, and returns what to wait for.
+
+    It is one call for both directions, so no rank's sending can hold up its receiving.
+    """
+    own = process_group(group)
+    coming, leaving = (
+        [len(x) * (peer == (own.rank() + step) % own.size()) for peer in range(own.size())]
+        for step in (-1, 1)
+    )
+    return distributed.all_to_all_single(arriving, x, coming, leaving, own, async_op=True)
+
+
+@operator(like_first)
+def pass_on(x: Tensor, group: str) -> Tensor:
+    """The x [rows, width] of the rank before this one, in a ring."""
+    send_round(arriving := like_first(x), x.contiguous(), group).wait()
+    return arriving
+
+
+@operator()
+def start_passing(x: Tensor, group: str) -> None:
+    """Tells that the group's next call is `pass_on` of this x, which a device may begin now."""
 
 
 def _routes(experts: Tensor, per_rank: int, rank: int) -> tuple[Tensor, Tensor]:

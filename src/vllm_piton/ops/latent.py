@@ -17,9 +17,10 @@ def cheaper_expanded_from(latent: int, plain: int, value: int) -> int:
     return -(-latent * (plain + value) // saved) if saved > 0 else 0
 
 
-@operator(mutates=("out",))
+@operator(mutates=("out", "log_sum_exp"))
 def latent_attention(
     out: Tensor,
+    log_sum_exp: Tensor | None,
     query: Tensor,
     rotary_query: Tensor,
     key_cache: Tensor,
@@ -35,8 +36,9 @@ def latent_attention(
     latent: int,
     scale: float,
     expand_from: int,
+    causal: bool,
 ) -> None:
-    """Causal attention of queries [rows, heads, width], laid out as for `paged_attention`.
+    """Attention of queries [rows, heads, width], with its requests as for `paged_attention`.
 
     The weights are stacks with a matrix for each head. A head's key is `key_up` of a token's latent
     and then its rotary part, and its value is `value_up` of the latent. `absorb` is the transpose
@@ -51,6 +53,9 @@ def latent_attention(
         values = torch.einsum("kl,hdl->khd", latents, value_up[0].float())
         scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys)
         scores += torch.einsum("qhd,kd->hqk", rotary_query[rows].float(), rotary)
-        later = seen[length - scores.shape[1] :, None] < seen
-        weights = (scores * scale).masked_fill(later.to(query.device), -torch.inf).softmax(-1)
-        out[rows] = torch.einsum("hqk,khd->qhd", weights, values)
+        if causal:
+            later = torch.arange(length - scores.shape[1], length)[:, None] < seen
+            scores = scores.masked_fill(later.to(query.device), -torch.inf)
+        out[rows] = torch.einsum("hqk,khd->qhd", (scores * scale).softmax(-1), values)
+        if log_sum_exp is not None:
+            log_sum_exp[rows] = (scores * scale).logsumexp(-1).T

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 from vllm_piton.errors import StartupError
@@ -11,11 +12,15 @@ TIED_UNEVENLY = (
     "This model's head is its embedding. In finegrained_tp_config, give "
     "lmhead_tensor_parallel_size and embedding_tensor_parallel_size the same value."
 )
+_FLAGS = MappingProxyType(
+    {"tensor": "tensor", "data": "data", "pipeline": "pipeline", "context": "prefill-context"}
+)
 
 
 class Place(NamedTuple):
     data: int
     stage: int
+    context: int
     tensor: int
 
 
@@ -28,6 +33,10 @@ class Layout:
     data: int = 1
     # Whether each expert lies whole on one rank of its stage, and not in slices on all.
     whole_experts: bool = False
+    # The tensor-parallel groups that share out a step's rows.
+    context: int = 1
+    # The ranks that share out a request's cache. They add none.
+    cache: int = 1
 
     @property
     def size(self) -> int:
@@ -35,15 +44,21 @@ class Layout:
 
     @property
     def stage_size(self) -> int:
-        return self.data * self.tensor
+        return self.data * self.context * self.tensor
+
+    @property
+    def head_sharers(self) -> int:
+        """The ranks of a tensor-parallel group that share out a request's cache."""
+        return max(1, self.cache // self.context)
 
     def may_spread_rows(self, settings: Settings) -> bool:
         """Whether all-to-all can pay. Otherwise a rank has all the rows that its experts need."""
-        return self.whole_experts and (self.data > 1 or settings.sequence_parallel)
+        return self.whole_experts and (self.data * self.context > 1 or settings.sequence_parallel)
 
     def place_of(self, rank: int) -> Place:
-        engine, tensor = divmod(rank, self.tensor)
-        return Place(*divmod(engine, self.pipeline), tensor)
+        group, tensor = divmod(rank, self.tensor)
+        engine, context = divmod(group, self.context)
+        return Place(*divmod(engine, self.pipeline), context, tensor)
 
 
 class ModelSizes(NamedTuple):
@@ -98,15 +113,36 @@ def require_possible(model: ModelSizes, layout: Layout) -> None:
     if not (cause := next(_misfits(model, layout), None)):
         return
     options = []
-    for dimension in ("tensor", "data", "pipeline"):
+    for dimension, flag in _FLAGS.items():
+        if dimension == "context" and layout.context == 1:
+            continue
 
         def fits(size: int, dimension: str = dimension) -> bool:
             return not any(_misfits(model, replace(layout, **{dimension: size})))  # type: ignore[arg-type]
 
         if sizes := _listed(fits, max(model.heads, model.layers, model.experts)):
-            options.append(f"--{dimension}-parallel-size {sizes}")
+            options.append(f"--{flag}-parallel-size {sizes}")
     way_out = " or ".join(options) or "fewer ranks in more than one dimension"
     raise StartupError(f"The model cannot be spread like this: {cause}. It can with {way_out}.")
+
+
+def require_shardable_cache(model: ModelSizes, layout: Layout) -> None:
+    """Tensor-parallel ranks can share out only the keys of which each would hold a copy."""
+    tensor, context = layout.tensor, layout.context
+    copies = max(1, tensor // model.kv_heads)
+
+    def fits(size: int) -> bool:
+        if context == 1:
+            return not copies % size
+        return size in (1, context) or (size == context * tensor and copies == tensor)
+
+    if not fits(layout.cache):
+        raise StartupError(
+            f"--decode-context-parallel-size is {layout.cache}, but with {model.kv_heads} key "
+            f"heads, --tensor-parallel-size {tensor} and --prefill-context-parallel-size {context} "
+            f"it can be {_listed(fits, context * tensor)}. Any model's cache is sharded N ways if "
+            "both context-parallel sizes are N."
+        )
 
 
 def require_own_groups(model: ModelSizes, layout: Layout, settings: Settings) -> None:

@@ -26,17 +26,23 @@ class Ranks:
     def __init__(self, layout: Layout, device: Device) -> None:
         self.layout, self._device = layout, device
         self.everyone = everyone(layout)
-        self.place = data, stage, tensor = layout.place_of(
+        self.place = data, stage, context, tensor = layout.place_of(
             distributed.get_rank() if self.everyone else 0
         )
         # By their names in torch.distributed.
         self.purposes: dict[str, str] = {}
-        self.tensor = self.group("tensor", (data, stage))
+        self.tensor = self.group("tensor", (data, stage, context))
+        # All that have other rows for the experts, and so the context-parallel ranks too.
         self.data = self.group("data", (stage, tensor))
-        self.pipeline = self.group("pipeline", (data, tensor), collective=False)
+        self.context = self.group("context", (data, stage, tensor))
+        self.cache = self.context if layout.cache > 1 else Group()
+        if layout.head_sharers > 1:
+            self.cache = self.group("cache", (data, stage, tensor // layout.head_sharers))
+        self.pipeline = self.group("pipeline", (data, context, tensor), collective=False)
         self.engine_peers = self.peers(data)
+        self.head_sharers = self.peers((data, stage, context, tensor // layout.head_sharers))
         self.stage_peers = self.peers(stage)
-        self.data_peers = self.peers((stage, tensor))
+        self.data_peers = self.peers((stage, context, tensor))
 
     @property
     def is_first_stage(self) -> bool:

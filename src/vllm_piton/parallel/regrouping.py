@@ -42,13 +42,13 @@ class Regroupings(NamedTuple):
 
 
 def regroupings_of(ranks: Ranks, settings: Settings) -> Regroupings:
-    tensor, sizes, (data, stage, _) = ranks.tensor, settings.finegrained_tp_config, ranks.place
+    tensor, sizes, (data, *rest) = ranks.tensor, settings.finegrained_tp_config, ranks.place
 
     def across_engines(
         purpose: str, size: int, before: Callable[[Group], Move], after: Callable[[Group], Move]
     ) -> Regrouping:
         """Cuts the tensor-parallel shard again, among `size` data-parallel ranks."""
-        own = ranks.group(purpose, (data // size, stage, tensor.rank)) if size > 1 else Group()
+        own = ranks.group(purpose, (data // size, *rest)) if size > 1 else Group()
         last = tensor.gather_columns if purpose == "head" else tensor.all_reduce
         shard, shards = tensor.rank * own.size + own.rank, tensor.size * own.size
         return Regrouping(shard, shards, (before(own),), (after(own), last))
@@ -85,9 +85,9 @@ def regroupings_of(ranks: Ranks, settings: Settings) -> Regroupings:
 
 def _on_fewer_ranks(ranks: Ranks, size: int) -> Regrouping:
     """Neighbours hold one larger shard, and share out its rows. Only `size` sums are added."""
-    data, stage, rank = ranks.place
+    *group, rank = ranks.place
     shard, replica = divmod(rank, ranks.tensor.size // size)
-    neighbours = ranks.group("o_proj_rows", (data, stage, shard))
-    summing = ranks.group("o_proj", (data, stage, replica))
+    neighbours = ranks.group("o_proj_rows", (*group, shard))
+    summing = ranks.group("o_proj", (*group, replica))
     after = summing.reduce_rows, ranks.tensor.gather_rows
     return Regrouping(shard, size, (neighbours.rows_to_columns,), after)

@@ -58,7 +58,7 @@ class TokenRelay:
     def __init__(self, ranks: Ranks) -> None:
         layout, self._peers = ranks.layout, ranks.engine_peers
         self._group = self._peers.group
-        self._root = (layout.pipeline - 1) * layout.tensor
+        self._root = (layout.pipeline - 1) * layout.context * layout.tensor
         self.samples = self._group is None or self._group.rank() == self._root
         self._awaited: deque[_Awaited] = deque()
 

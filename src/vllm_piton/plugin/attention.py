@@ -8,9 +8,11 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_piton import ops
-from vllm_piton.batch.inputs import GroupInputs
+from vllm_piton.batch.inputs import GroupInputs, Lookup
 from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.context.attention import Attend, SplitAttention
+from vllm_piton.parallel.context.inputs import SplitInputs
 
 INT8_CACHE = "int8_per_token_head"
 
@@ -20,6 +22,7 @@ class CacheUser:
 
     kv_cache_dtype: str
     cache: LayerCache | None = None
+    ring_cache: LayerCache | None = None
     # Those of the checkpoint, if they are to be used.
     channel_scales: torch.Tensor | None = None
 
@@ -28,6 +31,27 @@ class CacheUser:
         if self.kv_cache_dtype == INT8_CACHE:
             return "token"
         return None if self.channel_scales is None else "channel"
+
+    @property
+    def why_undivided(self) -> str | None:
+        """What keeps its attention from being computed over parts of the keys."""
+        return None
+
+    def serve(
+        self,
+        attend: Attend,
+        inputs: GroupInputs | SplitInputs,
+        out: torch.Tensor,
+        query: torch.Tensor,
+        new: tuple[torch.Tensor, torch.Tensor] | None,
+    ) -> None:
+        """Caches the `new` keys and values, and attends."""
+        assert self.cache
+        if isinstance(inputs, SplitInputs):
+            return SplitAttention(attend, self.cache, self.ring_cache, inputs)(out, query, new)
+        if new:
+            ops.write_cache(new[0], new[1], *self.cache, inputs.slots)
+        return attend(out, None, query, self.cache, inputs.lookup, True)
 
     def page_shape(self, spec: Any, dtype: torch.dtype) -> PageShape:
         sizes = spec.block_size, spec.num_kv_heads, spec.head_size, spec.head_size_v
@@ -67,6 +91,16 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         )
         self.owns_cache = kv_sharing_target_layer_name is None
 
+    @property
+    def why_undivided(self) -> str | None:
+        traits = {
+            "a sliding window": self.window,
+            "ALiBi": self.slopes is not None,
+            "attention sinks": self.sinks is not None,
+            "layers that share a cache": not self.owns_cache,
+        }
+        return next((name for name, has in traits.items() if has), None)
+
     def forward(
         self,
         layer: Any,
@@ -74,7 +108,7 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: GroupInputs,
+        attn_metadata: GroupInputs | SplitInputs,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
@@ -82,24 +116,22 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         # A step is measured before there is a cache.
         if self.cache is None:
             return output.zero_()
-        slots, query_starts, seq_lens, block_table = attn_metadata
-        if self.owns_cache:
-            ops.write_cache(key, value, *self.cache, slots)
-        ops.paged_attention(
-            output,
-            None,
-            query,
-            *self.cache,
-            query_starts,
-            seq_lens,
-            block_table,
-            self.scale,
-            self.window,
-            self.soft_cap,
-            self.sinks,
-            self.slopes,
+        self.serve(
+            self._attend, attn_metadata, output, query, (key, value) if self.owns_cache else None
         )
         return output
+
+    def _attend(
+        self,
+        out: torch.Tensor,
+        log_sum_exp: torch.Tensor | None,
+        query: torch.Tensor,
+        cache: LayerCache,
+        lookup: Lookup,
+        causal: bool,
+    ) -> None:
+        options = self.scale, self.window, self.soft_cap, self.sinks, self.slopes
+        ops.paged_attention(out, log_sum_exp, query, *(*cache, *lookup, *options), causal)
 
 
 class PitonAttentionBackend(AttentionBackend):

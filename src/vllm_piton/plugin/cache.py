@@ -21,7 +21,7 @@ def attention_layers(config: VllmConfig) -> dict[str, Any]:
     return {name: layer for name, layer in layers if isinstance(layer, Attention | MLAAttention)}
 
 
-def _page_shape(config: VllmConfig, layer: Any, spec: KVCacheSpec) -> PageShape:
+def page_shape(config: VllmConfig, layer: Any, spec: KVCacheSpec) -> PageShape:
     user: CacheUser = layer.impl
     return user.page_shape(spec, dtype_of(config))
 
@@ -30,7 +30,7 @@ def layer_configs(config: VllmConfig, device: Device) -> dict[str, KVCacheLayerC
     configs = {}
     for name, layer in attention_layers(config).items():
         if not layer.kv_sharing_target_layer_name and (own := layer.get_kv_cache_config(config)):
-            shape = _page_shape(config, layer, own.spec)
+            shape = page_shape(config, layer, own.spec)
             head_bytes = device.page_bytes(shape) // (shape.block_size * shape.heads)
             assert isinstance(own.spec, AttentionSpec)
             configs[name] = replace(own, spec=replace(own.spec, state_content_bytes=head_bytes))
@@ -82,7 +82,7 @@ def allocate(config: VllmConfig, plan: KVCacheConfig, device: Device) -> CachePo
         name: Region(
             tensor.offset + index * tensor.layer_stride,
             tensor.block_stride,
-            _page_shape(config, layers[name], specs[name]),
+            page_shape(config, layers[name], specs[name]),
         )
         for tensor in plan.kv_cache_tensors
         for index, name in enumerate(tensor.layers)

@@ -76,6 +76,7 @@ def check_fit(config: VllmConfig, device: Device) -> None:
     width = elements * (1 if maybe_int8 else dtype_of(config).itemsize)
     layers = model.get_num_layers_by_block_type(config.parallel_config)
     one_sequence = 0 if model.get_sliding_window() else layers * width * model.max_model_len
+    one_sequence //= layout_of(config).cache
     cache_bytes(
         replace(memory, available=memory.available - weights),
         Demand(weights, device.scratch_bytes, one_sequence),

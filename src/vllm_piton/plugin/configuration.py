@@ -12,7 +12,7 @@ from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.features import refuse_conflicts, refuse_unbuilt
-from vllm_piton.plugin.layout import check_layout, layout_of
+from vllm_piton.plugin.layout import check_interleave, check_layout, layout_of
 from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.quantization import check_quantization
 from vllm_piton.plugin.selection import chosen_device
@@ -49,6 +49,7 @@ def configure(config: VllmConfig) -> None:
     cache = config.cache_config
     if device.default_block_size and not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True
+    check_interleave(config)
     _choose_graph_mode(config, device)
     refuse_conflicts(config, settings)
     _choose_scheduler(config)

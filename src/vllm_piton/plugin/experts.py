@@ -104,6 +104,13 @@ class MoERunner(moe_runner.MoERunner):
         """Not through vLLM's own operator, which would hide the layer from capture."""
         return lambda x, logits, shared, ids, *_: self._forward_impl(x, logits, shared, ids)
 
+    def _maybe_dispatch(self, hidden_states: Tensor, router_logits: Tensor) -> Any:
+        """`PackedExperts` does the exchange between ranks, and the way back too."""
+        return hidden_states, router_logits, None
+
+    def _maybe_combine(self, shared_output: Tensor | None, hidden_states: Any) -> Any:
+        return hidden_states if self.shared_experts is None else (shared_output, hidden_states)
+
 
 class ExpertInputs(NamedTuple):
     """What a step tells the experts that lie on several ranks."""

@@ -57,8 +57,7 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
     # Any blocks will do, since the engine serves nothing.
     usable = (config.cache_config.num_gpu_blocks or 0) - 1
     blocks = [
-        [1 + nth % usable for nth in range(-(-context // size))]
-        for size, _ in forward.inputs.groups
+        [1 + nth % usable for nth in range(-(-context // size))] for size, _ in forward.group_shapes
     ]
     for name, graphed in forward.graphs.items():
         yield f"\n{name}: {report.summary(graphed)}"
@@ -69,12 +68,12 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
             {"one row": 1} if name == "head" else {"decode": 1, f"prefill of {context}": context}
         )
         for title, rows in steps.items():
-            mode, padded = forward.padded(rows)[0], rows + -rows % graphed.unit
+            tokens, spread = array("i", prompt), worker.partition.spread
+            request = Request("", tokens, context, context - rows, blocks, SamplingOptions())
+            step, own = Step([(request, rows, ())]), spread.own_rows(rows)
+            mode, padded = forward.padded(own, spread.takes_ring(step))[0], own + -own % graphed.unit
             if name in ("head", mode.name) and graphed.covers(padded):
-                request = Request(
-                    "", array("i", prompt), context, context - rows, blocks, SamplingOptions()
-                )
-                forward.inputs.fill(Step([(request, rows, ())]), padded)
+                forward.inputs[mode.ring].fill(step, padded)
                 stages, units = graphed.replay.stages, padded // graphed.unit
                 with ops.use_kernels(worker.hardware.kernels), forward.context(mode, padded):
                     timings[title] = report.seconds_by_name(stages, units, _ROUNDS)

@@ -21,11 +21,11 @@ _PLAIN = "Choose a decoder-only text model with causal attention"
 
 NOT_BUILT = (
     Refusal(
-        "context parallelism",
-        "Leave out `--prefill-context-parallel-size` and `--decode-context-parallel-size`",
+        "a replicated query projection",
+        "Leave out `--dcp-q-replicate` and `VLLM_DCP_Q_REPLICATE`",
         lambda c: (
-            c.parallel_config.prefill_context_parallel_size > 1
-            or c.parallel_config.decode_context_parallel_size > 1
+            c.parallel_config.decode_context_parallel_size > 1
+            and (c.parallel_config.dcp_q_replicate or envs.VLLM_DCP_Q_REPLICATE)
         ),
     ),
     Refusal(
@@ -197,9 +197,21 @@ CONFLICTS = (
         ),
     ),
     Conflict(
+        "`VLLM_BATCH_INVARIANT`",
+        "context parallelism",
+        "How a row's keys are split depends on the step",
+        lambda c, s: envs.VLLM_BATCH_INVARIANT and layout_of(c).context * layout_of(c).cache > 1,
+    ),
+    Conflict(
+        "`--decode-context-parallel-size`",
+        "a sliding window",
+        "vLLM cannot free the blocks of a sharded cache as the window moves on",
+        lambda c, s: layout_of(c).cache > 1 and c.model_config.get_sliding_window(),
+    ),
+    Conflict(
         "`enable_mc2_hierarchy_comm`",
         "a layout whose rows never go by all-to-all",
-        f"That takes `--enable-expert-parallel`, and data or {_SEQUENCE}",
+        f"That takes `--enable-expert-parallel`, and data, prefill context or {_SEQUENCE}",
         lambda c, s: s.enable_mc2_hierarchy_comm and not layout_of(c).may_spread_rows(s),
     ),
     Conflict(

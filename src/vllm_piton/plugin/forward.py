@@ -10,27 +10,37 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
-from vllm_piton.batch.inputs import InputBuffers
+from vllm_piton.batch.inputs import InputBuffers, Room
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.capture import TRACE_ROWS
 from vllm_piton.graph.replay import GraphedPass, Positions
+from vllm_piton.parallel.context.inputs import SplitBuffers
 from vllm_piton.parallel.modes import Mode
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.relay import Pipe
 from vllm_piton.plugin import cache
+from vllm_piton.plugin.context import allocate_ring_cache, ring_bytes
 from vllm_piton.plugin.experts import ExpertInputs
 from vllm_piton.plugin.head import Head
-from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.partition import Partition, decoding_rows
 from vllm_piton.plugin.stage import Stage, step_context
 from vllm_piton.sampling.scores import PROMPT_ROWS
 
 
 def most_draws(config: VllmConfig) -> int:
     """The most rows that have logits at one time."""
-    draws = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
-    return min(max(draws, PROMPT_ROWS), config.scheduler_config.max_num_batched_tokens)
+    return max(
+        decoding_rows(config), min(PROMPT_ROWS, config.scheduler_config.max_num_batched_tokens)
+    )
+
+
+def _room(config: VllmConfig, device: Device, partition: Partition) -> Room:
+    unit = max(mode.unit for mode in partition.modes)
+    rows = max(partition.modes[-1].most_rows, TRACE_ROWS * unit)
+    requests = config.scheduler_config.max_num_seqs
+    return Room(rows, requests, device.torch_device, keyed=partition.exchanges_experts)
 
 
 @torch.no_grad()
@@ -61,6 +71,8 @@ def worst_step_bytes(
     passed = (
         2 * capacity * model_config.get_hidden_size() * 4 * (partition.ranks.layout.pipeline - 1)
     )
+    if partition.spread.has_ring:
+        passed += ring_bytes(config, device, partition.spread, _room(config, device, partition))
     # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
     # the sampler and users' processors hold up to five copies of the logits between them.
     return 2 * temporaries + 5 * logits + tables + passed + device.scratch_bytes
@@ -79,26 +91,27 @@ class Forward:
     ) -> None:
         self._config, self._device, self._partition = config, device, partition
         self._groups = cache.layer_groups(config, plan)
-        ranks, scheduling = partition.ranks, config.scheduler_config
-        decoding = scheduling.max_num_seqs * (1 + config.num_speculative_tokens)
-        sizes = device.graph_sizes(min(decoding, scheduling.max_num_batched_tokens))
+        ranks, spread = partition.ranks, partition.spread
+        sizes = device.graph_sizes(spread.own_rows(decoding_rows(config)))
         # Attention may count a block for each row of padding, and want no more than there are.
-        self._graph_sizes = ranks.stage_peers.common(n for n in sizes if n <= plan.num_blocks)
-        unit = max(mode.unit for mode in partition.modes)
-        capacity = max(partition.modes[-1].most_rows, TRACE_ROWS * unit)
-        largest = max(self._graph_sizes, default=0)
-        self.inputs = InputBuffers(
-            capacity,
-            scheduling.max_num_seqs,
-            cache.group_shapes(config, plan),
-            device.torch_device,
-            largest + -largest % unit,
-            partition.exchanges_experts,
-        )
-        self._stage = Stage(config, model, ranks, capacity, device.torch_device)
+        most = plan.num_blocks // spread.row_senders
+        self._graph_sizes = ranks.stage_peers.common(n for n in sizes if n <= most)
+        largest, unit = max(self._graph_sizes, default=0), max(m.unit for m in partition.modes)
+        room = _room(config, device, partition)._replace(decoding_rows=largest + -largest % unit)
+        self.group_shapes = shapes = cache.group_shapes(config, plan)
+        # By whether a mode has the ring.
+        self.inputs: dict[bool, InputBuffers | SplitBuffers] = {
+            ring: SplitBuffers(spread, shapes, room, ring)
+            if spread.is_on
+            else InputBuffers(shapes, room)
+            for ring in {mode.ring for mode in partition.modes}
+        }
+        if spread.has_ring:
+            allocate_ring_cache(config, device, room)
+        self._stage = Stage(config, model, ranks, room.rows, device.torch_device)
         self._pipe, self._peers = Pipe(ranks.pipeline), partition.body_peers
         self.head = None
-        if ranks.is_last_stage:
+        if ranks.is_last_stage and ranks.context.rank == 0:
             self.head = Head(model, device, most_draws(config), partition.head_peers)
         self.graphs: dict[str, GraphedPass] = {}
 
@@ -106,7 +119,8 @@ class Forward:
     def capture(self) -> None:
         modes, fewest = self._partition.modes, 1
         for mode in modes:
-            self._capture(mode, [n for n in self._graph_sizes if fewest <= n <= mode.most_rows])
+            sizes = [n for n in self._graph_sizes if fewest <= n <= mode.most_rows]
+            self._capture(mode, [] if mode.ring else sizes)
             fewest = mode.most_rows + 1
         # The head reads the hidden states where the replay of the largest steps leaves them.
         largest, most_rows = self.graphs[modes[-1].name], modes[-1].most_rows
@@ -114,15 +128,17 @@ class Forward:
             with ops.use_kernels(ops.alone(self._device.kernels)):
                 self.graphs["head"] = self.head.capture(largest.result(most_rows))
         # If all steps are padded to one size, there is nothing to agree on.
-        if self.padded(1) == self.padded(most_rows):
+        if self.padded(1) == self.padded(most_rows, modes[-1].ring):
             self._peers = Peers()
 
     def run(self, step: Step) -> None:
         """A step without rows computes one that leaves no trace, and no other stage hears of it."""
-        mode, rows = self.padded(*self._peers.most(step.rows or 1))
-        self.inputs.fill(step, rows)
-        if step.rows and (received := self._stage.received) is not None:
-            self._pipe.receive(received[: step.rows])
+        spread = self._partition.spread
+        own_rows = spread.own_rows(step.rows)
+        mode, rows = self.padded(*self._peers.most(own_rows or 1, spread.takes_ring(step)))
+        places = self.inputs[mode.ring].fill(step, rows)
+        if own_rows and (received := self._stage.received) is not None:
+            self._pipe.receive(received[:own_rows])
         body = self.graphs.get(mode.name)
         if replays := body and body.covers(rows):
             # One of vLLM's own operators may look for its layer there.
@@ -132,26 +148,28 @@ class Forward:
             hidden = self._eager(mode, rows)
 
         if not self.head:
-            if step.rows:
-                self._pipe.send(hidden[: step.rows])
-        elif not self.head.graph:
+            if own_rows and not self._partition.ranks.is_last_stage:
+                self._pipe.send(hidden[:own_rows])
+            return
+        self.head.places = places
+        if not self.head.graph:
             self.head.hidden = hidden
         elif not replays or mode is not self._partition.modes[-1]:
-            self.head.hidden[:rows] = hidden
+            self.head.hidden[: len(hidden)] = hidden
 
-    def padded(self, rows: int) -> tuple[Mode, int]:
+    def padded(self, rows: int, ring: int = False) -> tuple[Mode, int]:
         """How a step runs, and on how many rows."""
-        mode = next(each for each in self._partition.modes if rows <= each.most_rows)
+        mode = next(m for m in self._partition.modes if rows <= m.most_rows and m.ring >= ring)
         body = self.graphs.get(mode.name)
         return mode, body.padded(rows) if body else rows + -rows % mode.unit
 
     def context(self, mode: Mode, rows: int) -> AbstractContextManager[Any]:
-        inputs = self.inputs.view(rows)
+        inputs = self.inputs[mode.ring].view(rows)
         layers = {name: inputs.groups[group] for name, group in self._groups.items()}
         return step_context(self._config, layers, ExpertInputs(inputs.keys, mode.all_to_all))
 
     def _capture(self, mode: Mode, sizes: list[int]) -> None:
-        buffers, peers = self.inputs, self._partition.ranks.stage_peers
+        buffers, peers = self.inputs[mode.ring], self._partition.ranks.stage_peers
         inputs = [each for each in (*buffers.tensors(), self._stage.received) if each is not None]
         positions = Positions(buffers.view(1).positions, cache.longest_sequence(self._config))
         with ops.use_kernels(ops.alone(self._device.kernels)):
@@ -174,6 +192,6 @@ class Forward:
         body.buckets = peers.common(body.buckets)
 
     def _eager(self, mode: Mode, rows: int) -> Tensor:
-        inputs = self.inputs.view(rows)
+        inputs = self.inputs[mode.ring].view(rows)
         with self.context(mode, rows):
             return self._stage(inputs.token_ids, inputs.positions)

@@ -15,6 +15,8 @@ from vllm_piton.parallel.peers import Peers
 
 class Head:
     hidden: Tensor
+    # Where each of the step's rows lies in it.
+    places: Sequence[int] = range(1)
 
     def __init__(self, model: Any, device: Device, capacity: int, peers: Peers) -> None:
         """`peers` hold the rest of its matrix, and have steps of their own."""
@@ -49,7 +51,7 @@ class Head:
         return own
 
     def _of(self, rows: Sequence[int]) -> Tensor:
-        self._chosen.write(rows)
+        self._chosen.write([self.places[row] for row in rows])
         self._chosen.send(count := len(rows))
         return self.graph(count) if self.graph and self.graph.covers(count) else self._eager(count)
 

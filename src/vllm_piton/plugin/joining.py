@@ -61,7 +61,12 @@ def join_vllms_groups(config: VllmConfig, rank: int, local_rank: int, address: s
         # The groups of a dense model's engine in this process have none for experts.
         if config.model_config.is_moe and not _has_expert_group():
             destroy_model_parallel()
-        ensure_model_parallel_initialized(sizes.tensor_parallel_size, sizes.pipeline_parallel_size)
+        # Without one for a sharded cache, for which its layers would prepare kernels of CUDA's.
+        ensure_model_parallel_initialized(
+            sizes.tensor_parallel_size,
+            sizes.pipeline_parallel_size,
+            sizes.prefill_context_parallel_size,
+        )
 
 
 def seat_of(config: VllmConfig, local_rank: int) -> Seat:

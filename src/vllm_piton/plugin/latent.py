@@ -10,9 +10,11 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.v1.attention.backend import AttentionImplBase
 
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape
+from vllm_piton.batch.inputs import Lookup
+from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention import CacheUser, PitonAttentionBackend
 
 
@@ -51,11 +53,27 @@ class NoPrefillBackend:
         return "Piton's"
 
 
+def _packed(
+    heads: Tensor, plain: int, device: Device
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def pack(stack: Tensor) -> list[Tensor]:
+        own = stack.clone(memory_format=torch.contiguous_format)
+        return device.pack_weight(own, Usage(stack.dtype, Role.HEADS))
+
+    keys, values = heads[:, :plain], heads[:, plain:]
+    return pack(keys.transpose(1, 2)), pack(keys), pack(values)
+
+
 class LatentAttention(nn.Module):
     """Takes the place of an MLAAttention in the model. That stays on to describe the cache."""
 
-    def __init__(self, layer: MLAAttention, expansion: Tensor, device: Device) -> None:
-        """`expansion` is the matrix of the layer's kv_b_proj."""
+    def __init__(
+        self, layer: MLAAttention, expansion: Tensor, device: Device, sharers: Peers
+    ) -> None:
+        """`expansion` is the matrix of the layer's kv_b_proj.
+
+        `sharers` send their queries to this rank's part of the cache, so it needs their heads too.
+        """
         super().__init__()
         assert isinstance(layer.impl, LatentCacheUser)
         self._name, self._user, self._scale = layer.layer_name, layer.impl, float(layer.scale)
@@ -65,12 +83,10 @@ class LatentAttention(nn.Module):
             layer.v_head_dim,
         )
         sizes = self._plain, self._value
-        keys, values = expansion.unflatten(0, (layer.num_heads, -1)).split(sizes, dim=1)
-        usage = Usage(expansion.dtype, Role.HEADS)
-        self.weights = [
-            device.pack_weight(stack.clone(memory_format=torch.contiguous_format), usage)
-            for stack in (keys.transpose(1, 2), keys, values)
-        ]
+        own = expansion.unflatten(0, (layer.num_heads, -1))
+        heads = [own, torch.cat(sharers.gathered(own))] if sharers else [own]
+        self._by_heads = {len(each): _packed(each, self._plain, device) for each in heads}
+        self.weights = [stack for stacks in self._by_heads.values() for stack in stacks]
         # A bias on the keys shifts all of a query's scores alike.
         bias = layer.kv_b_proj.bias
         self._value_bias = None
@@ -85,25 +101,22 @@ class LatentAttention(nn.Module):
     def forward(self, q: Tensor, kv_c_normed: Tensor, k_pe: Tensor, *_: Any, **__: Any) -> Tensor:
         out = q.new_empty((*q.shape[:2], self._value))
         # A step is measured before there is a cache.
-        if (cache := self._user.cache) is None:
+        if self._user.cache is None:
             return out.zero_().flatten(1)
         inputs: Any = get_forward_context().attn_metadata
-        slots, query_starts, seq_lens, block_table = inputs[self._name]
-        absorb, key_up, value_up = self.weights
-        ops.write_cache(kv_c_normed.unsqueeze(1), k_pe, *cache, slots)
-        ops.latent_attention(
-            out,
-            q[..., : self._plain],
-            q[..., self._plain :],
-            *cache,
-            query_starts,
-            seq_lens,
-            block_table,
-            absorb,
-            key_up,
-            value_up,
-            self._latent,
-            self._scale,
-            self._expand_from,
-        )
+        self._user.serve(self._attend, inputs[self._name], out, q, (kv_c_normed.unsqueeze(1), k_pe))
         return out.flatten(1) if self._value_bias is None else out.flatten(1) + self._value_bias
+
+    def _attend(
+        self,
+        out: Tensor,
+        log_sum_exp: Tensor | None,
+        query: Tensor,
+        cache: LayerCache,
+        lookup: Lookup,
+        causal: bool,
+    ) -> None:
+        queries = query[..., : self._plain], query[..., self._plain :]
+        options = self._latent, self._scale, self._expand_from, causal
+        stacks = self._by_heads[query.shape[1]]
+        ops.latent_attention(out, log_sum_exp, *(*queries, *cache, *lookup, *stacks, *options))

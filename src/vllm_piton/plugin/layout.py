@@ -9,7 +9,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
 from vllm_piton.cache.budget import format_bytes
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.layout import Layout, ModelSizes, require_own_groups, require_possible
+from vllm_piton.parallel.layout import (
+    Layout,
+    ModelSizes,
+    require_own_groups,
+    require_possible,
+    require_shardable_cache,
+)
 from vllm_piton.settings import Settings
 
 _SHARED, _QUEUE_BYTES = Path("/dev/shm"), 256 << 20
@@ -25,7 +31,16 @@ def _layout(sizes: EngineArgs | ParallelConfig, model: ModelConfig) -> Layout:
         sizes.pipeline_parallel_size,
         sizes.data_parallel_size if model.is_moe else 1,
         sizes.enable_expert_parallel and model.is_moe,
+        sizes.prefill_context_parallel_size,
+        sizes.decode_context_parallel_size,
     )
+
+
+def interleave_of(config: VllmConfig) -> int:
+    """The older flag wins, as it does in vLLM's engine."""
+    sizes = config.parallel_config
+    older = sizes.dcp_kv_cache_interleave_size
+    return older if older > 1 else sizes.cp_kv_cache_interleave_size
 
 
 def _sizes_of(model: ModelConfig) -> ModelSizes:
@@ -50,16 +65,32 @@ def _sizes_of(model: ModelConfig) -> ModelSizes:
 
 
 def check_arguments(arguments: object) -> None:
-    """Before vLLM's own check of the heads, which does not say what would work."""
-    if isinstance(arguments, EngineArgs) and arguments.tensor_parallel_size > 1:
+    """Before vLLM's own checks of the heads, which do not say what would work."""
+    if not isinstance(arguments, EngineArgs):
+        return
+    if max(arguments.tensor_parallel_size, arguments.decode_context_parallel_size) > 1:
         model = arguments.create_model_config()
-        require_possible(_sizes_of(model), _layout(arguments, model))
+        _require_layout(_sizes_of(model), _layout(arguments, model))
+
+
+def _require_layout(sizes: ModelSizes, layout: Layout) -> None:
+    require_possible(sizes, layout)
+    require_shardable_cache(sizes, layout)
+
+
+def check_interleave(config: VllmConfig) -> None:
+    interleave, block = interleave_of(config), config.cache_config.block_size
+    if layout_of(config).cache > 1 and (interleave < 1 or block % interleave):
+        raise StartupError(
+            f"--cp-kv-cache-interleave-size is {interleave}, but must divide the block size of "
+            f"{block}."
+        )
 
 
 def check_layout(config: VllmConfig, settings: Settings) -> None:
     sizes, layout = _sizes_of(config.model_config), layout_of(config)
     if layout.size > 1:
-        require_possible(sizes, layout)
+        _require_layout(sizes, layout)
     require_own_groups(sizes, layout, settings)
     if config.parallel_config.distributed_executor_backend not in ("uni", "external_launcher"):
         _require_room_for_queues()

@@ -20,6 +20,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.assembly import Assembly
 from vllm_piton.plugin.experts import MoERunner, PackedExperts
 from vllm_piton.plugin.latent import LatentAttention
@@ -41,14 +42,16 @@ def matrices_of(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def pack_latent_attention(model: nn.Module, placement: Placement, device: Device) -> None:
+def pack_latent_attention(
+    model: nn.Module, placement: Placement, device: Device, sharers: Peers
+) -> None:
     """Before vLLM processes the weights, which would keep another copy of these."""
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
             if isinstance(layer, MLAAttention):
                 weight: Any = layer.kv_b_proj.weight
                 expansion = Assembly(placement, weight).in_float()
-                setattr(parent, name, LatentAttention(layer, expansion, device))
+                setattr(parent, name, LatentAttention(layer, expansion, device, sharers))
                 _release(weight)
 
 

@@ -16,13 +16,15 @@ from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.parallel.balancing import Balancer, Movable, Schedule
+from vllm_piton.parallel.context.spread import Spread
 from vllm_piton.parallel.experts import ExpertExchange, ExpertGroups, ExpertMap
 from vllm_piton.parallel.group import Group
-from vllm_piton.parallel.modes import Mode, modes_of
+from vllm_piton.parallel.modes import Mode, modes_of, with_ring
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.parallel.relay import Pipe
 from vllm_piton.parallel.sequence import sequence_parallel
+from vllm_piton.plugin.context import spread_of
 from vllm_piton.plugin.experts import PackedExperts
 from vllm_piton.plugin.layers import PackedMethod
 from vllm_piton.plugin.streaming import shard_of
@@ -31,6 +33,7 @@ from vllm_piton.settings import Settings, parse_settings
 
 class Partition(NamedTuple):
     ranks: Ranks
+    spread: Spread
     modes: list[Mode]
     # The data-parallel ranks that must run the body, and the head, on equally many rows.
     body_peers: Peers
@@ -38,6 +41,13 @@ class Partition(NamedTuple):
     exchanges_experts: bool
     rewrite: Callable[[Graph], Graph]
     balancer: Balancer | None
+
+
+def decoding_rows(config: VllmConfig) -> int:
+    """The most that a step without prompts has."""
+    scheduling = config.scheduler_config
+    rows = scheduling.max_num_seqs * (1 + config.num_speculative_tokens)
+    return min(rows, scheduling.max_num_batched_tokens)
 
 
 def partition_of(config: VllmConfig, device: Device, ranks: Ranks, model: nn.Module) -> Partition:
@@ -58,10 +68,13 @@ def partition_of(config: VllmConfig, device: Device, ranks: Ranks, model: nn.Mod
     body_is_shared = mixtures or settings.layer_sharding or max(cut) > 1
     head_is_shared = ranks.is_last_stage and own.lmhead_tensor_parallel_size > 1
     splits_rows = settings.sequence_parallel or settings.enable_flashcomm2_parallel_size > 0
-    most_rows = config.scheduler_config.max_num_batched_tokens
+    spread = spread_of(config, device, ranks)
+    most_rows = spread.own_rows(config.scheduler_config.max_num_batched_tokens)
+    modes = modes_of(most_rows, ranks.tensor.size, splits_rows, all_to_all)
     return Partition(
         ranks,
-        modes_of(most_rows, ranks.tensor.size, splits_rows, all_to_all),
+        spread,
+        with_ring(modes, spread.own_rows(decoding_rows(config))) if spread.has_ring else modes,
         ranks.data_peers if body_is_shared else Peers(),
         ranks.data_peers if head_is_shared else Peers(),
         any(_experts_of(each).exchange for each in mixtures),
@@ -81,7 +94,7 @@ def _connect_experts(
 ) -> range:
     """Returns the row counts of a rank that go by all-to-all."""
     layout = ranks.layout
-    if layout.stage_size == 1 or not (layout.whole_experts or layout.data > 1):
+    if layout.stage_size == 1 or not (layout.whole_experts or ranks.data.size > 1):
         return range(0)
     rows_are_apart = layout.may_spread_rows(settings)
     everyone = ranks.group("experts", ranks.place.stage) if rows_are_apart else Group()

@@ -29,7 +29,7 @@ class Stage:
     def __init__(
         self, config: VllmConfig, model: Any, ranks: Ranks, capacity: int, device: torch.device
     ) -> None:
-        self._model, self._shapes = model, dict[str, torch.Size]()
+        self._model, self._context, self._shapes = model, ranks.context, dict[str, torch.Size]()
         self.received: Tensor | None = None
         if ranks.layout.pipeline == 1:
             return
@@ -54,7 +54,7 @@ class Stage:
         )
         if isinstance(result, IntermediateTensors):
             return torch.cat([result[name].flatten(1) for name in self._shapes], dim=1)
-        return result
+        return self._context.gather_rows(result)
 
     def _from_earlier_stage(self, rows: int) -> IntermediateTensors | None:
         if self.received is None:

@@ -111,7 +111,7 @@ def _load(config: VllmConfig, device: Device, ranks: Ranks) -> nn.Module:
             loader = Loader(config.load_config, format, placement, ranks.stage_peers)
         with placement:
             loader.load_weights(model, model_config)
-        packing.pack_latent_attention(model, placement, device)
+        packing.pack_latent_attention(model, placement, device, ranks.head_sharers)
         with placement:
             process_weights_after_loading(model, model_config, _HOST)
     packing.pack_matrices(model, placement, device, bits, streamed)

@@ -70,7 +70,15 @@ def paged_attention(
         sums = bench.both(torch.zeros(query.shape[:2])) if sinks else None
         options = 1.5 * width**-0.5, window, soft_cap, bench.normal(heads) + 3 if sinks else None
         bench.run(
-            ops.paged_attention, out, sums, query, *context.cache, *context.requests, *options, None
+            ops.paged_attention,
+            out,
+            sums,
+            query,
+            *context.cache,
+            *context.requests,
+            *options,
+            None,
+            True,
         )
         results += [out, sums] if sums else [out]
     return bench.compare(results)
@@ -100,24 +108,54 @@ def rotary_write_cache(bench: Bench) -> Outcome:
         ops.rotary_write_cache, bench.normal(count, 4, 128), context.keys, *turning, *writing
     )
     query = bench.normal(context.rows, 4, 128)
-    out, options = bench.both(torch.zeros_like(query)), (0.1, 0, 0.0, None, None)
+    out, options = bench.both(torch.zeros_like(query)), (0.1, 0, 0.0, None, None, True)
     bench.run(ops.paged_attention, out, None, query, *context.cache, *context.requests, *options)
     return bench.compare([turned, out])
+
+
+def _latent_page(bench: Bench, latent: int) -> PageShape:
+    return PageShape(_BLOCK, 1, latent, 64, bench.dtype, latent=True)
+
+
+def _stacks(bench: Bench, heads: int, latent: int, plain: int, value: int) -> list[Pair]:
+    key_up, value_up = (bench.normal(heads, n, latent, scale=latent**-0.5) for n in (plain, value))
+    stacks = key_up.mT.contiguous(), key_up, value_up
+    return [bench.weight(stack.clone(), Role.HEADS) for stack in stacks]
 
 
 def latent_attention(
     bench: Bench, heads: int = 4, latent: int = 512, plain: int = 128, value: int = 128
 ) -> Outcome:
-    key_up, value_up = (bench.normal(heads, n, latent, scale=latent**-0.5) for n in (plain, value))
-    stacks = key_up.mT.contiguous(), key_up, value_up
-    weights = [bench.weight(stack.clone(), Role.HEADS) for stack in stacks]
-    results = []
+    weights, results = _stacks(bench, heads, latent, plain, value), []
     for step in STEPS:
-        context = _Context(bench, PageShape(_BLOCK, 1, latent, 64, bench.dtype, latent=True), step)
+        context = _Context(bench, _latent_page(bench, latent), step)
         bench.run(ops.write_cache, context.keys, context.values, *context.cache, context.slots)
         queries = (bench.normal(context.rows, heads, width) for width in (plain, 64))
         out = bench.both(torch.zeros(context.rows, heads, value, dtype=bench.dtype))
         inputs = *queries, *context.cache, *context.requests, *weights
-        bench.run(ops.latent_attention, out, *inputs, latent, 0.1, 32)
+        bench.run(ops.latent_attention, out, None, *inputs, latent, 0.1, 32, True)
         results.append(out)
     return bench.compare(results)
+
+
+def attention_in_parts(bench: Bench, latent: bool = False) -> Outcome:
+    """Unmasked, as context parallelism calls it: to all of the keys, to none, and to a few."""
+    shape = PageShape(_BLOCK, 2, 128, 128, bench.dtype)
+    context = _Context(bench, _latent_page(bench, 512) if latent else shape, STEPS[1])
+    bench.run(ops.write_cache, context.keys, context.values, *context.cache, context.slots)
+    starts, (lengths, _), table = context.requests
+    queries = [bench.normal(context.rows, 4, width) for width in (128, 64)[: 1 + latent]]
+    operator: ops.Operator[..., None] = ops.latent_attention if latent else ops.paged_attention
+    options = (
+        (*_stacks(bench, 4, 512, 128, 128), 512, 0.1, 32) if latent else (0.1, 0, 0.0, None, None)
+    )
+
+    results = bench.both(torch.zeros(context.rows, 3, 4, 128, dtype=bench.dtype))
+    sums = bench.both(torch.zeros(context.rows, 3, 4))
+    for part, own in enumerate((lengths, lengths * 0, lengths % 3)):
+        outs = (Pair(*(x[:, part] for x in pair)) for pair in (results, sums))
+        inputs = *queries, *context.cache, starts, on_host(own), table
+        bench.run(operator, *outs, *inputs, *options, False)
+    merged = [bench.both(pair.for_reference[:, 0] * 0) for pair in (results, sums)]
+    bench.run(ops.merge_attention, *merged, results, sums)
+    return bench.compare(merged)

@@ -29,6 +29,8 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
         "attention, int8 by token": partial(paged_attention, scaled_by="token"),
         "attention, int8 by channel": partial(paged_attention, scaled_by="channel"),
         "latent attention": attention.latent_attention,
+        "attention in parts": attention.attention_in_parts,
+        "latent attention in parts": partial(attention.attention_in_parts, latent=True),
         "route": multiplies.route,
         "assign": multiplies.assign,
         **{

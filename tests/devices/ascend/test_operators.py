@@ -52,6 +52,8 @@ CALLS = {
     "attention, int8 by token": (f"{FUSED} dynamic_quant scatter_nd_update_", None),
     "attention, int8 by channel": (FUSED, None),
     "latent attention": (FUSED, None),
+    "attention in parts": (f"{FUSED} attention_update", None),
+    "latent attention in parts": (f"{FUSED} attention_update", None),
     "route": ("moe_gating_top_k", ""),
     "assign": ("", ""),
     "experts, float": (EXPERTS, f"{GROUPED} format_cast"),
@@ -115,6 +117,16 @@ def test_float16_agrees_with_every_weight_in_nz(name):
 def test_attention_of_other_sizes_is_fused_where_the_operator_takes_them(check, fused):
     assert check(bench_on()).passed
     assert ("fused_infer_attention_score_v2" in vendor_calls()) == fused
+
+
+@pytest.mark.parametrize(("parts", "width"), [(40, 128), (3, 20)])
+def test_merging_takes_more_parts_and_other_widths_than_the_operator(parts, width):
+    bench = bench_on()
+    sums = bench.normal(5, parts, 2).float()
+    sums[:, : min(parts - 1, 17)] = -torch.inf
+    merged = bench.both(bench.normal(5, 2, width)), bench.both(torch.zeros(5, 2))
+    bench.run(ops.merge_attention, *merged, bench.normal(5, parts, 2, width), sums)
+    assert bench.compare(merged).passed and vendor_calls() == {"attention_update"}
 
 
 def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):

@@ -34,7 +34,7 @@ class Case:
     def blank_cache(self, device):
         return blank_cache(device, self.shape, self.table.numel())
 
-    def attend(self, device, query=None, requests=None):
+    def attend(self, device, query=None, requests=None, causal=True):
         """On the references if there is no device. A request is (index, length, query count)."""
         query = self.query if query is None else query
         requests = requests or zip(range(len(self.table)), self.lengths, self.counts, strict=True)
@@ -53,6 +53,7 @@ class Case:
                 torch.tensor(lengths, dtype=torch.int32),
                 self.table[list(indices)],
                 *self.options,
+                causal,
             )
         return out, log_sum_exp
 
@@ -94,10 +95,9 @@ def cases(draw):
     )
 
 
-@given(cases())
-def test_attention_over_a_written_cache_equals_its_reference(device, case):
-    out, log_sum_exp = case.attend(device)
-    expected, expected_log_sum_exp = case.attend(None)
+def assert_equals_reference(device, case, **options):
+    out, log_sum_exp = case.attend(device, **options)
+    expected, expected_log_sum_exp = case.attend(None, **options)
     # Softmax weights are rounded to the cache's type before they meet the values.
     epsilon, of_scores = max(torch.finfo(out.dtype).eps, 1e-5), 1e-5
     if case.shape.scaled_by and out.dtype == torch.bfloat16:
@@ -105,6 +105,33 @@ def test_attention_over_a_written_cache_equals_its_reference(device, case):
         epsilon = of_scores = 6 * epsilon
     torch.testing.assert_close(out, expected, rtol=epsilon, atol=epsilon)
     torch.testing.assert_close(log_sum_exp, expected_log_sum_exp, rtol=of_scores, atol=of_scores)
+
+
+@given(cases())
+def test_attention_over_a_written_cache_equals_its_reference(device, case):
+    assert_equals_reference(device, case)
+
+
+@given(cases(), st.booleans(), st.data())
+def test_attention_to_a_part_of_the_keys_equals_its_reference(device, case, causal, data):
+    scale, _, soft_cap, *_ = case.options
+    case.options = scale, 0, soft_cap, None, None
+    lengths = [data.draw(st.sampled_from([0, n, n if causal else 1])) for n in case.lengths]
+    requests = list(zip(range(len(lengths)), lengths, case.counts, strict=True))
+    assert_equals_reference(device, case, requests=requests, causal=causal)
+
+
+@given(generators, float_types, st.integers(1, 20), st.sampled_from([1, 40, 129, 300]))
+def test_merging_equals_its_reference(device, generator, dtype, parts, width):
+    results = normal(generator, 5, parts, 3, width, dtype=dtype)
+    sums = normal(generator, 5, parts, 3, scale=30)
+    sums[sums < -20], sums[0] = -torch.inf, -torch.inf
+    own, true = ((results.new_empty(5, 3, width), strided(torch.empty(5, 3))) for _ in range(2))
+    on(device, ops.merge_attention, *own, results, sums)
+    ops.merge_attention.reference(*true, results, sums)
+    assert not own[0][0].any()
+    epsilon = max(torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(own, true, rtol=epsilon, atol=epsilon)
 
 
 @given(cases(), st.sampled_from([1, 3, 16]), st.data())

@@ -78,14 +78,18 @@ def valid_calls():
         | {"gate_up": cpu().pack_weight(f32(3, 64, 8)), "gate_up_bias": f32(3, 64)}
         | {"down": cpu().pack_weight(f32(3, 8, 5)), "down_bias": f32(3, 8)}
         | {"count": 3, "inner": 5, "activation": "silu", "limit": 0.0, "shift": 0.0},
-        "latent_attention": {name: f32(2, 4, 8) for name in ("out", "query", "rotary_query")}
+        "latent_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
+        | {name: f32(2, 4, 8) for name in ("query", "rotary_query")}
         | cache_of(replace(shape, heads=1, latent=True, scaled_by="token"))
         | batch
         | {name: cpu().pack_weight(f32(4, 8, 8)) for name in ("absorb", "key_up", "value_up")}
-        | {"latent": 8, "scale": 1.0, "expand_from": 0},
+        | {"latent": 8, "scale": 1.0, "expand_from": 0, "causal": True},
+        "merge_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
+        | {"results": f32(2, 12, 8), "sums": f32(2, 3, 4)},
         "attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4), "query": f32(2, 4, 8), **cache}
         | batch
-        | {"scale": 1.0, "window": 0, "soft_cap": 0.0, "sinks": f32(4), "alibi_slopes": f32(4)},
+        | {"scale": 1.0, "window": 0, "soft_cap": 0.0, "sinks": f32(4), "alibi_slopes": f32(4)}
+        | {"causal": True},
         "penalize": {"logits": f32(2, 8), "tokens": i32(0, 7), "spans": i32([0, 1, 2], [0, 0, 0])}
         | {"penalties": f32(2, 3)},
         "sample": {"tokens": i64(0, 0), "logits": f32(2, 8), "temperature": f32(2), **per_row}
@@ -165,7 +169,9 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the cache"),
         ("attention", {"block_table": i32([1, 2], [-1, 0])}, "block is outside the cache"),
         ("attention", {"seq_lens": i32(65, 1)}, "longer than its block table"),
-        ("attention", {"seq_lens": i32(0, 1)}, "shorter than its queries"),
+        ("attention", {"seq_lens": i32(0, 1), "log_sum_exp": None}, "shorter than its queries"),
+        ("attention", {"seq_lens": i32(-1, 1)}, "shorter than its queries"),
+        ("attention", {"causal": False}, "be set for a window or ALiBi"),
         ("attention", {"query_starts": i32(1, 1, 2)}, "begin at 0"),
         ("attention", {"query_starts": i32(0, 1, 3)}, "rise to the row count"),
         ("attention", {"query_starts": i32(0, 1, 0)}, "rise to the row count"),

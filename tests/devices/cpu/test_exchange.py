@@ -58,19 +58,20 @@ def in_order(terms):
 def test_each_rank_gets_its_part_with_the_same_bits(device, generator, size, shape, dtype):
     x = normal(generator, size, shape[0], size, shape[1], dtype=dtype)
 
-    def all_four(rank):
+    def all_five(rank):
         first = strided(x[rank, :, 0])
         return (
             ops.all_reduce(first, "g"),
             ops.all_gather(first, size, "g"),
             ops.reduce_scatter(strided(x[rank]), "g"),
             ops.all_to_all(x[rank], "g"),
+            ops.pass_on(first, "g"),
         )
 
-    for rank, results in enumerate(together(device, size, all_four)):
+    for rank, results in enumerate(together(device, size, all_five)):
         firsts, own = x[:, :, 0], x[:, :, rank]
         expected = in_order(firsts), firsts.transpose(0, 1), in_order(own), own.transpose(0, 1)
-        for pair in zip(results, expected, strict=True):
+        for pair in zip(results, (*expected, firsts[rank - 1]), strict=True):
             assert_same_bits(*pair)
 
 

@@ -36,7 +36,7 @@ class Case:
         )
         self.weights = keys.transpose(1, 2), keys, values
 
-    def attend(self, device, expand_from, rows=slice(None), requests=None):
+    def attend(self, device, expand_from, rows=slice(None), requests=None, sums=None, causal=True):
         """On the references if there is no device. A request is (index, length, query count)."""
         requests = requests or zip(range(len(self.table)), self.lengths, self.counts, strict=True)
         indices, lengths, counts = zip(*requests, strict=True)
@@ -47,6 +47,7 @@ class Case:
             ops.write_cache(*self.cached, *cache, self.slots)
             ops.latent_attention(
                 out,
+                sums,
                 query[..., :plain],
                 query[..., plain:],
                 *cache,
@@ -57,14 +58,18 @@ class Case:
                 self.shape.key_width,
                 query.shape[-1] ** -0.5,
                 expand_from,
+                causal,
             )
         return out
 
+    @property
+    def bound(self):
+        """Projections, on either side of the attention, are rounded to the type too."""
+        return 8 * max(torch.finfo(self.shape.dtype).eps, 3e-6)
+
     def assert_equals_reference(self, device, expand_from):
-        # Projections, on either side of the attention, are rounded to the type too.
-        bound = 8 * max(torch.finfo(self.shape.dtype).eps, 3e-6)
         out, expected = self.attend(device, expand_from), self.attend(None, 0)
-        torch.testing.assert_close(out, expected, rtol=bound, atol=bound)
+        torch.testing.assert_close(out, expected, rtol=self.bound, atol=self.bound)
 
 
 @st.composite
@@ -85,6 +90,18 @@ def cases(draw):
 @given(cases(), st.sampled_from([0, 1, 2, 30]))
 def test_both_forms_equal_the_reference(device, case, expand_from):
     case.assert_equals_reference(device, expand_from)
+
+
+@given(cases(), st.sampled_from([0, 1, 30]), st.booleans(), st.data())
+def test_a_part_of_the_keys_gives_its_log_sum_exp(device, case, expand_from, causal, data):
+    lengths = [data.draw(st.sampled_from([0, n, n if causal else 1])) for n in case.lengths]
+    requests = list(zip(range(len(lengths)), lengths, case.counts, strict=True))
+
+    def attend(device):
+        sums = strided(torch.full(case.query.shape[:2], torch.nan))
+        return case.attend(device, expand_from, requests=requests, sums=sums, causal=causal), sums
+
+    torch.testing.assert_close(attend(device), attend(None), rtol=case.bound, atol=case.bound)
 
 
 @pytest.mark.parametrize("expand_from", [0, 20])

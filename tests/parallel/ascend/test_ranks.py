@@ -1,8 +1,6 @@
 """Several ranks on the emulation agree with transformers, through HCCL and MC2."""
 
 import json
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,9 +9,8 @@ import torch
 
 from benchmarks.sizing import Sizing, table
 from tests.support.checkpoints import random_prompts, write_checkpoint
-from tests.support.cluster import cluster
 from tests.support.formats import dequantized_model, quantized
-from tests.support.npu import DTYPES, use_chip
+from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from vllm_piton.selftest import checkpoints
 
@@ -23,22 +20,6 @@ full = pytest.mark.full
 PROMPTS = random_prompts(1, 2, 31, 123, 150)
 W8A8 = "modelslim-published-deepseek-mc2"
 MC2 = {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"}
-
-
-@contextmanager
-def on_npus(model, chip="A2", settings=(), **options):
-    defaults = {
-        "dtype": DTYPES[chip],
-        "block_size": None,
-        "max_num_batched_tokens": 100,
-        "max_num_seqs": 4,
-        "kv_cache_memory_bytes": 8 << 20,
-        "settings": {"enable_cpu_binding": False, **dict(settings)},
-        "prepare": partial(use_chip, chip),
-    }
-    with cluster(model, **defaults | options) as ranks:
-        ranks.ask("record")
-        yield ranks
 
 
 def assert_w8a8_agrees(outputs):

@@ -99,9 +99,14 @@ class Group(distributed.ProcessGroup):
             return self._collective(
                 "hccl_all_to_all", target, source, lambda x: torch.cat(list(map(self._own, x)))
             )
+
+        def compute(own):
+            self.gloo.alltoall_base(*own, received, sent, options).wait()
+            return own[0]
+
+        require(not device.capturing, "an all-to-all of uneven parts is not known to be captured")
         self._require_plain(target, source)
-        device.stream.synchronize()
-        self.gloo.alltoall_base(on_host(target), on_host(source), received, sent, options).wait()
+        launch("hccl_all_to_all_v", compute, (target, source), [target])
         return _Done()
 
     def send(self, tensors, peer, tag):

@@ -7,9 +7,10 @@ int8 cache and, for a request of one row, no window:
 - gathered: one longer request, on a copy of its context.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch_npu
@@ -21,7 +22,7 @@ from vllm_piton.devices.ascend.tasks import Arguments, Issuer
 
 ANY_ROWS = 2**31
 _MASK_SIDE = 2048
-_CAUSAL, _BAND = 3, 4
+_UNMASKED, _CAUSAL, _BAND = 0, 3, 4
 # The quantization modes of keys and values.
 _BY_CHANNEL, _BY_PAGED_TOKEN_AND_HEAD = 0, 5
 
@@ -44,6 +45,7 @@ class AttentionCall(NamedTuple):
     soft_cap: float
     sinks: Tensor | None
     alibi_slopes: Tensor | None
+    causal: bool
 
     @property
     def requests(self) -> Requests:
@@ -76,13 +78,17 @@ def short_rows(call: AttentionCall) -> int:
     """Requests of up to this many rows share a call, and so can be replayed."""
     heads, width = call.query.shape[1:]
     fits = width == 128 or (width == 64 and heads == call.key_cache.shape[2])
-    return ANY_ROWS if fits and call.key_cache.is_floating_point() and not call.window else 1
+    plain = call.causal and not call.window and call.log_sum_exp is None
+    return ANY_ROWS if fits and plain and call.key_cache.is_floating_point() else 1
 
 
 def attend_densely(
-    mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int = 0
+    mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp of one request of several rows, all [tokens, heads, width]."""
+    """The result and the log-sum-exp of one request of several rows, all [tokens, heads, width].
+
+    It is causal if it is given the causal mask.
+    """
     attend = partial(
         torch_npu.npu_fused_infer_attention_score_v2,
         atten_mask=mask,
@@ -92,7 +98,7 @@ def attend_densely(
         return_softmax_lse=True,
         **{"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
         if window
-        else {"sparse_mode": _CAUSAL},
+        else {"sparse_mode": _UNMASKED if mask is None else _CAUSAL},
     )
     widths = query.shape[-1], value.shape[-1]
     if widths == (192, 128):
@@ -105,6 +111,21 @@ def attend_densely(
     inputs = (functional.pad(x, (0, width - x.shape[-1]))[None] for x in (query, key, value))
     out, sums = attend(*(each.contiguous() for each in inputs), input_layout="BSND")
     return out[0, ..., : widths[1]], sums[0, ..., 0].T
+
+
+def runs_with_keys(call: Any, most_rows: int, issuer: Issuer) -> Iterator[Run]:
+    """Those of an attention's call that must be computed. It fills in the rows that see nothing.
+
+    The vendor's pages do not say what such a row gets, so in a short run it is given one key.
+    """
+    for run in call.requests.runs(len(call.query), most_rows):
+        lengths = call.seq_lens[run.requests]
+        if run.is_short or lengths.item():
+            yield run
+        if call.log_sum_exp is not None and (run.is_short or not lengths.item()):
+            empty = (issuer.sent(lengths, call.out.device) == 0)[:, None]
+            call.out[run.rows].masked_fill_(empty[..., None], 0)
+            call.log_sum_exp[run.rows].masked_fill_(empty, -torch.inf)
 
 
 def packed_layout(mask: Tensor) -> Arguments:
@@ -163,7 +184,7 @@ class FusedAttention:
 
     def __call__(self, call: AttentionCall) -> None:
         most_rows = short_rows(call)
-        for run in call.requests.runs(len(call.query), most_rows):
+        for run in runs_with_keys(call, most_rows, self.issuer):
             form = self._packed if most_rows > 1 else self._by_row
             out, sums = (form if run.is_short else self._gathered)(call, run)
             out = out.reshape(-1, *call.out.shape[1:])
@@ -195,7 +216,7 @@ class FusedAttention:
 
         def varying() -> Arguments:
             skipped = (lengths - window).clamp(min=0) // size * size if window else 0
-            return {"actual_seq_kvlen": (lengths - skipped).tolist()}
+            return {"actual_seq_kvlen": (lengths - skipped).clamp(min=1).tolist()}
 
         return self.issuer.attention(fixed | {"block_table": table}, varying)
 
@@ -205,4 +226,5 @@ class FusedAttention:
         first = max(0, length - len(query) + 1 - call.window) if call.window else 0
         blocks = call.block_table[run.requests.start, first // size : -(-length // size)]
         key, value = _context(call, blocks, slice(first % size, first % size + length - first))
-        return attend_densely(self.mask, query, key, value, call.scale, call.window)
+        mask = self.mask if call.causal else None
+        return attend_densely(mask, query, key, value, call.scale, call.window)

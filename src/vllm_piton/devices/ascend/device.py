@@ -21,6 +21,7 @@ from vllm_piton.devices.ascend.tasks import AtOnce, Issuer
 from vllm_piton.devices.ascend.weights import WeightPacker
 from vllm_piton.devices.device import ONLY_SEAT, Mixture, Seat, Usage
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.ring import Ring
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.ops import Kernels
@@ -70,9 +71,8 @@ class AscendDevice:
         return self._kernels_for(AtOnce())
 
     def _kernels_for(self, issuer: Issuer) -> Kernels:
-        return kernels_of(
-            self.chip, hccl.algorithm_of(self.chip, self._settings), self._mask, issuer
-        )
+        mc2 = hccl.algorithm_of(self.chip, self._settings)
+        return kernels_of(self.chip, mc2, self._mask, self._ring, issuer)
 
     def describe(self) -> dict[str, str]:
         memory = self.memory()
@@ -126,6 +126,7 @@ class AscendDevice:
         if self._cpus:
             affinity.bind_process(self._cpus)
         self._mask = causal_mask(self.torch_device)
+        self._ring = Ring(hccl.SideSender())
         self._packer = WeightPacker(self.chip, self.torch_device, self._settings.weight_nz_mode)
 
     def collective_backend(self, purpose: str) -> tuple[str, Any]:
@@ -149,6 +150,11 @@ class AscendDevice:
             raise StartupError(f"enable_mc2_hierarchy_comm asks for hierarchical MC2, but {rows}.")
         _logger.info("Piton does not use MC2, since %s.", rows)
         return range(0)
+
+    def why_no_partial_attention(self) -> str | None:
+        if self.chip.has_fused_attention:
+            return None
+        return f"the Ascend {self.chip.name}, whose attention gives no log-sum-exp"
 
     def memory(self) -> Memory:
         torch_npu.npu.empty_cache()

@@ -1,7 +1,8 @@
 """HCCL's groups, and the vendor's operators that compute and communicate at once (MC2)."""
 
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -41,6 +42,21 @@ def communicator_of(group: ProcessGroup) -> str:
     """The first call creates it, with its buffers."""
     backend: Any = group._get_backend(torch.device("npu"))
     return backend.get_hccl_comm_name(group.rank())
+
+
+class SideSender:
+    """Sends round a ring on a stream of its own."""
+
+    @cached_property
+    def _stream(self) -> Any:
+        return torch_npu.npu.Stream()
+
+    def __call__(self, arriving: Tensor, x: Tensor, group: str) -> Callable[[], object]:
+        self._stream.wait_stream(torch_npu.npu.current_stream())
+        with torch_npu.npu.stream(self._stream):
+            # This holds up the stream, and not the host.
+            ops.send_round(arriving, x, group).wait()
+        return lambda: torch_npu.npu.current_stream().wait_stream(self._stream)
 
 
 def algorithm_of(chip: Chip, settings: Settings) -> Mc2 | None:

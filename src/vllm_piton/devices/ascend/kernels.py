@@ -12,6 +12,7 @@ from vllm_piton.devices.ascend import (
     experts,
     hccl,
     latent,
+    merging,
     multiply,
     rowwise,
     sampling,
@@ -23,6 +24,7 @@ from vllm_piton.devices.ascend.chips import Chip, Mc2
 from vllm_piton.devices.ascend.latent import LatentCall
 from vllm_piton.devices.ascend.runs import Requests
 from vllm_piton.devices.ascend.tasks import Issuer
+from vllm_piton.devices.ring import Ring
 
 ATTENTIONS = ops.paged_attention.overload, ops.latent_attention.overload
 
@@ -53,7 +55,9 @@ def _as_reference(reason: str | None) -> str | None:
     return reason and f"it runs as its reference, since {reason}"
 
 
-def kernels_of(chip: Chip, mc2: Mc2 | None, mask: Tensor, issuer: Issuer) -> ops.Kernels:
+def kernels_of(
+    chip: Chip, mc2: Mc2 | None, mask: Tensor, ring: Ring, issuer: Issuer
+) -> ops.Kernels:
     def paged_attention(*args: Any) -> None:
         call = AttentionCall(*args)
         if not chip.has_fused_attention:
@@ -88,6 +92,8 @@ def kernels_of(chip: Chip, mc2: Mc2 | None, mask: Tensor, issuer: Issuer) -> ops
     kernels: dict[ops.Operator[..., Any], Any] = {
         # The references of the plain ones are calls to torch.distributed, and so to HCCL.
         **{each: each.reference for each in ops.COLLECTIVES},
+        ops.start_passing: ring.start_passing,
+        ops.pass_on: ring.pass_on,
         ops.linear_all_reduce: partial(hccl.linear_all_reduce, chip),
         ops.spread_experts: partial(hccl.spread_experts, chip, mc2),
         ops.assign: experts.assign,
@@ -106,6 +112,7 @@ def kernels_of(chip: Chip, mc2: Mc2 | None, mask: Tensor, issuer: Issuer) -> ops
         ops.rotary_write_cache: rotary_write_cache,
         ops.paged_attention: paged_attention,
         ops.latent_attention: latent_attention,
+        ops.merge_attention: merging.merge_attention,
         ops.penalize: sampling.penalize,
         ops.sample: partial(sampling.sample, chip),
         ops.device_print: device_print,

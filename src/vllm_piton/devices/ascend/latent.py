@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.ascend.attention import attend_densely, gathered, packed_layout
+from vllm_piton.devices.ascend.attention import (
+    attend_densely,
+    gathered,
+    packed_layout,
+    runs_with_keys,
+)
 from vllm_piton.devices.ascend.runs import Requests, Run
 from vllm_piton.devices.ascend.tasks import Issuer
 
@@ -24,6 +29,7 @@ class LatentCall(NamedTuple):
     """The arguments of `ops.latent_attention`."""
 
     out: Tensor
+    log_sum_exp: Tensor | None
     query: Tensor
     rotary_query: Tensor
     key_cache: Tensor
@@ -39,6 +45,7 @@ class LatentCall(NamedTuple):
     latent: int
     scale: float
     expand_from: int
+    causal: bool
 
     @property
     def requests(self) -> Requests:
@@ -62,7 +69,8 @@ class LatentAttention:
     mask: Tensor
 
     def __call__(self, call: LatentCall) -> None:
-        for run in call.requests.runs(len(call.query), _ABSORBED_ROWS):
+        most_rows = _ABSORBED_ROWS if call.causal and call.log_sum_exp is None else 1
+        for run in runs_with_keys(call, most_rows, self.issuer):
             (self._absorbed if run.is_short else self._expanded)(call, run)
 
     def _absorbed(self, call: LatentCall, run: Run) -> None:
@@ -85,10 +93,12 @@ class LatentAttention:
             "num_query_heads": heads + padding,
             "num_key_value_heads": 1,
             "softmax_scale": call.scale,
-            "return_softmax_lse": False,
+            "return_softmax_lse": call.log_sum_exp is not None,
         }
-        mixed, _ = self.issuer.attention(fixed, partial(call.requests.packed, run))
+        mixed, sums = self.issuer.attention(fixed, partial(call.requests.packed, run))
         call.out[run.rows] = _by_head(mixed[:, :heads], call.value_up[0])
+        if call.log_sum_exp is not None:
+            call.log_sum_exp[run.rows] = sums[:, :heads, 0]
 
     def _expanded(self, call: LatentCall, run: Run) -> None:
         length = int(call.seq_lens[run.requests.start])
@@ -104,5 +114,8 @@ class LatentAttention:
                 for stack in (call.key_up[0][heads], call.value_up[0][heads])
             )
             keys = torch.cat((keys, rotary.expand(-1, keys.shape[1], -1)), dim=-1)
-            out, _ = attend_densely(self.mask, query[:, heads], keys, values, call.scale)
+            mask = self.mask if call.causal else None
+            out, sums = attend_densely(mask, query[:, heads], keys, values, call.scale)
             call.out[run.rows, heads] = out
+            if call.log_sum_exp is not None:
+                call.log_sum_exp[run.rows, heads] = sums

@@ -122,7 +122,7 @@ class AscendReplay:
             else:
                 graph.replay()
 
-    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> list[int]:
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> list[int]:
         most = self._chip.graph_streams // max(1, self._streams_of_a_bucket())
         # An operator's first run at a size may allocate and wait, which a capture cannot. These
         # runs make collectives, so they come before anything that may fail on one rank alone.
@@ -152,7 +152,7 @@ class AscendReplay:
         streams = 1 + any(item.aside for item in items) + fetches + prints + len(groups)
         return streams * (sum(not piece.on_host for piece in self._pieces) + len(self._reaches))
 
-    def _capture_all(self, counts: Sequence[int], pad: Callable[[int], None]) -> None:
+    def _capture_all(self, counts: Sequence[int], pad: Callable[[int], object]) -> None:
         """Largest first, so that the others find room in what it has left in the pool."""
         pool, staging = torch_npu.npu.graph_pool_handle(), Staging()
         for rows in sorted(counts, reverse=True):

@@ -43,6 +43,6 @@ class Requests(NamedTuple):
         stop = starts.index(run.rows.stop, first)
         return {
             "actual_seq_qlen": [end - run.rows.start for end in starts[first + 1 : stop + 1]],
-            "actual_seq_kvlen": self.seq_lens[first:stop].tolist(),
+            "actual_seq_kvlen": self.seq_lens[first:stop].clamp(min=1).tolist(),
             "block_table": self.block_table[first:stop],
         }

@@ -42,6 +42,8 @@ class TiledAttention:
             raise self.chip.cannot(
                 "attention with a soft cap, ALiBi, sinks or a log-sum-exp", "Choose another model"
             )
+        if not call.causal:
+            raise self.chip.cannot("attention that is not causal", "Choose another model")
         for run in call.requests.runs(len(call.query), short_rows(call)):
             (self._by_row if run.is_short else self._masked)(call, run)
 

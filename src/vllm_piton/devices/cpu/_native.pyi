@@ -19,6 +19,7 @@ class Launcher:
     def linear_all_reduce(
         self, link: Link, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, /
     ) -> None: ...
+    def pass_on(self, link: Link, out: Tensor, x: Tensor, /) -> None: ...
     def broadcast(self, link: Link, x: Tensor, root: int, /) -> None: ...
     def assign(
         self,
@@ -124,11 +125,16 @@ class Launcher:
         soft_cap: float,
         sinks: Tensor | None,
         alibi_slopes: Tensor | None,
+        causal: bool,
         /,
+    ) -> None: ...
+    def merge_attention(
+        self, out: Tensor, log_sum_exp: Tensor | None, results: Tensor, sums: Tensor, /
     ) -> None: ...
     def latent_attention(
         self,
         out: Tensor,
+        log_sum_exp: Tensor | None,
         query: Tensor,
         rotary_query: Tensor,
         key_cache: Tensor,
@@ -144,6 +150,7 @@ class Launcher:
         latent: int,
         scale: float,
         expand_from: int,
+        causal: bool,
         /,
     ) -> None: ...
     def penalize(

@@ -13,6 +13,7 @@ from torch import Tensor
 from vllm_piton import ops
 from vllm_piton.devices.cpu._native import Launcher, Link
 from vllm_piton.devices.cpu.kernels import run
+from vllm_piton.devices.ring import Ring
 
 # By the name of the group, which is every collective's last argument.
 Links = Mapping[str, Link]
@@ -35,6 +36,14 @@ def _broadcast(launch: Launcher, link: Link, x: Tensor, root: int, group: str) -
     launch.broadcast(link, x, root)
 
 
+def _pass_on(launch: Launcher, link: Link, out: Tensor, x: Tensor, group: str) -> None:
+    launch.pass_on(link, out, x)
+
+
+def _start_passing(*_: object) -> None:
+    """The cores that would compute meanwhile are those that copy."""
+
+
 LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyType(
     {
         ops.all_reduce: _exchange,
@@ -44,16 +53,20 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.dispatch: _by_experts,
         ops.combine: _by_experts,
         ops.broadcast: _broadcast,
+        ops.pass_on: _pass_on,
+        ops.start_passing: _start_passing,
         ops.linear_all_reduce: _linear_all_reduce,
     }
 )
 
 
-def _run(launcher: Launcher, links: Links, operator: ops.Operator[..., Any], *args: Any) -> Any:
-    if (link := links.get(args[-1])) is None:
-        return operator.reference(*args)
-    return run(partial(LAUNCHES[operator], launcher, link), operator, *args)
-
-
 def collective_kernels(launcher: Launcher, links: Links) -> ops.Kernels:
-    return {operator.name: partial(_run, launcher, links, operator) for operator in LAUNCHES}
+    ring = Ring()
+    on_gloo: dict[Any, Any] = {ops.pass_on: ring.pass_on, ops.start_passing: ring.start_passing}
+
+    def kernel(operator: ops.Operator[..., Any], *args: Any) -> Any:
+        if (link := links.get(args[-1])) is None:
+            return on_gloo.get(operator, operator.reference)(*args)
+        return run(partial(LAUNCHES[operator], launcher, link), operator, *args)
+
+    return {operator.name: partial(kernel, operator) for operator in LAUNCHES}

@@ -143,6 +143,9 @@ class CpuDevice:
     def all_to_all_rows(self, mixture: Mixture) -> range:
         return _ALL_TO_ALL_ROWS
 
+    def why_no_partial_attention(self) -> str | None:
+        return None
+
     def memory(self) -> Memory:
         return (self._share or self._host).memory()
 

@@ -105,6 +105,12 @@ def _rotary_write_cache(
     launch.write_cache(positions, cos_sin, interleaved, key, value, *target)
 
 
+def _merge_attention(
+    launch: Launcher, out: Tensor, log_sum_exp: Tensor | None, results: Tensor, sums: Tensor
+) -> None:
+    launch.merge_attention(out, log_sum_exp, results.view(len(out), -1, out.shape[2]), sums)
+
+
 def _by_capsule(entry: Callable[..., None]) -> Callable[..., None]:
     """For entries that run at every step: a tensor's own `__dlpack__` takes seven times as long."""
     return lambda launch, *tensors: entry(launch, *map(to_dlpack, tensors))
@@ -128,6 +134,7 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.rotary_write_cache: _rotary_write_cache,
         ops.paged_attention: Launcher.attention,
         ops.latent_attention: Launcher.latent_attention,
+        ops.merge_attention: _merge_attention,
         ops.penalize: _by_capsule(Launcher.penalize),
         ops.sample: _by_capsule(Launcher.sample),
     }

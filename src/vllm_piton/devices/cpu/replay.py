@@ -36,7 +36,7 @@ class CpuReplay:
         for run in self._small if rows < self._large_rows else self._large:
             run(rows)
 
-    def specialize(self, counts: Sequence[int], pad: Callable[[int], None]) -> list[int]:
+    def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> list[int]:
         """One program serves every row count."""
         return []
 

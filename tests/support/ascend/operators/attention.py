@@ -130,6 +130,7 @@ def _hidden(a, request, rows, length, longest):
         return torch.zeros(rows, length, dtype=torch.bool)
     require(mode in (3, 4) and mask is not None and mask.shape == (2048, 2048), "the mask")
     require(torch.equal(mask[:64, :64].bool(), ~torch.ones(64, 64).tril().bool()), "a triangle")
+    require(mode != 3 or length >= rows, "a causal request has its own keys")
     ahead = torch.arange(length) - torch.arange(length - rows, length)[:, None]
     return ahead > 0 if mode == 3 else (ahead > a.next_tokens) | (-ahead > a.pre_tokens)
 
@@ -163,6 +164,7 @@ def fused_attention(
 ):
     a = SimpleNamespace(**locals())
     requests = _requests(a)
+    require(all(length > 0 for _, length in requests), "no page defines a request without keys")
     longest, is_int8 = max(len(rows) for rows, _ in requests), key.dtype == torch.int8
     require(query.dtype in HALVES and key.dtype == value.dtype, "16-bit queries, one cache type")
     require(key.dtype == query.dtype or is_int8, "a cache in the query's type, or int8")
@@ -187,6 +189,18 @@ def fused_attention(
     out = torch.cat(outs).to(query.dtype).reshape(*query.shape[:-1], -1).contiguous()
     sums = torch.cat(sums) if input_layout == "TND" else torch.stack(sums).transpose(1, 2)
     return out, sums.contiguous() if return_softmax_lse else nothing()
+
+
+@vendor("npu_attention_update", dense=["lse", "local_out"])
+def attention_update(lse, local_out, update_type):
+    require(1 <= len(lse) == len(local_out) <= 16 and update_type in (0, 1), "1 to 16 parts")
+    sums, outs = torch.stack(lse), torch.stack(local_out)
+    require(sums.dtype == torch.float32 and sums.shape == outs.shape[:-1], "a float for each row")
+    require(outs.dim() == 3 and outs.shape[2] in range(8, 513, 8), "the width of heads")
+    peak = sums.max(0).values
+    total = peak + (sums - peak).exp().sum(0).log()
+    out = (outs.double() * (sums - total).exp()[..., None]).sum(0).to(outs.dtype)
+    return out, total if update_type else nothing()
 
 
 def _into_given(workspace, out, **arguments):

@@ -1,0 +1,63 @@
+"""Decides how a loaded model's attention is spread over context-parallel ranks."""
+
+from vllm.config import VllmConfig
+
+from vllm_piton.batch.inputs import Room
+from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.devices.device import Device
+from vllm_piton.errors import StartupError
+from vllm_piton.parallel.context.inputs import ring_blocks
+from vllm_piton.parallel.context.spread import Spread
+from vllm_piton.parallel.ranks import Ranks
+from vllm_piton.plugin import cache
+from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.layout import interleave_of
+from vllm_piton.plugin.logs import logger
+
+
+def spread_of(config: VllmConfig, device: Device, ranks: Ranks) -> Spread:
+    short = 1 + config.num_speculative_tokens
+    spread = Spread(ranks.context, ranks.cache, interleave_of(config), short)
+    if not spread.is_on:
+        return spread
+    own = [layer.impl.why_undivided for layer in cache.attention_layers(config).values()]
+    causes = ranks.engine_peers.gathered([*own, device.why_no_partial_attention()])
+    if not (cause := next((each for own in causes for each in own if each), None)):
+        return spread._replace(has_ring=True)
+    if spread.cache.size > 1:
+        raise StartupError(
+            f"Piton cannot run `--decode-context-parallel-size` with {cause}. Leave it out: "
+            "`--prefill-context-parallel-size` works alone."
+        )
+    logger.info("Piton gathers a step's keys before it attends to them, because of %s.", cause)
+    return spread
+
+
+def _ring_shapes(config: VllmConfig, device: Device) -> dict[str, PageShape]:
+    layers = cache.attention_layers(config)
+    return {
+        name: cache.page_shape(config, layers[name], own.spec)
+        for name, own in cache.layer_configs(config, device).items()
+    }
+
+
+def ring_bytes(config: VllmConfig, device: Device, spread: Spread, room: Room) -> int:
+    """What attention in parts takes beyond the plain one: the ring's cache, and temporaries."""
+    shapes, model = set(_ring_shapes(config, device).values()), config.model_config
+    pages = sum(ring_blocks(room, each.block_size) * device.page_bytes(each) for each in shapes)
+    # The parts and two blocks of the ring; then queries, answers and what returns of those.
+    copies = spread.rows.size + 5 + 3 * spread.cache.size
+    width = model.get_num_attention_heads(config.parallel_config) * model.get_head_size()
+    return pages + 2 * copies * room.rows * width * dtype_of(config).itemsize
+
+
+def allocate_ring_cache(config: VllmConfig, device: Device, room: Room) -> None:
+    """Hands it to the layers, which use it one after another."""
+    shapes, caches = _ring_shapes(config, device), {}
+    for shape in set(shapes.values()):
+        blocks, page = ring_blocks(room, shape.block_size), device.page_bytes(shape)
+        pool = device.allocate_cache(blocks * page, blocks, {"": Region(0, page, shape)})
+        caches[shape] = pool.layers[""]
+    for name, layer in cache.attention_layers(config).items():
+        scales = layer.impl.channel_scales
+        layer.impl.ring_cache = caches[shapes[name]]._replace(channel_scales=scales)

@@ -1,0 +1,162 @@
+"""Context parallelism agrees with transformers, with the shards and calls it promises."""
+
+import pytest
+import transformers
+
+from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.cluster import cluster, without_memfd
+from tests.support.contexts import Edges, in_every_situation
+from tests.support.engines import SMOL
+from tests.support.formats import CASES, dequantized_model, quantized
+from tests.support.oracle import FLOAT32_BOUND, Oracle, assert_within_twice_its_own_error
+
+full = pytest.mark.full
+PROMPTS = random_prompts(1, 2, 31, 101, 150)
+RING, SEQUENCE = "body for prompts", {"enable_flashcomm1": True}
+BALANCED = {
+    "enable_eplb": True,
+    "eplb_config": {"num_redundant_experts": 4, "step_interval": 4, "window_size": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def model_of(tiny, tmp_path_factory):
+    def llama(heads, kv_heads):
+        sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 12}
+        config = transformers.LlamaConfig.from_dict(CONFIGS["llama"]().to_dict() | sizes)
+        return write_checkpoint(config, tmp_path_factory.mktemp("llama"))
+
+    others = {"smol": SMOL, "two key heads": llama(8, 2), "one key head": llama(8, 1)}
+    return lambda name: others.get(name) or tiny(name)
+
+
+def case(family, quick=False, **options):
+    name = "-".join([family, *(f"{key}={value}" for key, value in options.items())])
+    return pytest.param(family, options, id=name[:70], marks=() if quick else full)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        case("smol", pcp=2, dcp=2, quick=True),
+        case("deepseek_v3", pcp=3, dcp=3, ep=True, cp_kv_cache_interleave_size=8, quick=True),
+        case("smol", pcp=3, dcp=3, cp_kv_cache_interleave_size=32),
+        case("smol", pcp=4, dcp=4),
+        case("deepseek_v3", pcp=2, dcp=2),
+        case("deepseek_v3", pcp=4, dcp=4, dcp_kv_cache_interleave_size=4),
+        *(case("smol", pcp=ranks) for ranks in (2, 3, 4)),
+        *(case("deepseek_v3", pcp=ranks, ep=True) for ranks in (2, 3, 4)),
+        case("deepseek_v3", tp=2, dcp=2),
+        case("deepseek_v3_wide", tp=2, pcp=2, dcp=4),
+        case("two key heads", tp=4, dcp=2),
+        case("one key head", tp=4, dcp=4),
+    ],
+)
+def test_every_situation_agrees(model_of, family, options):
+    model, shards = model_of(family), options.get("dcp", 1)
+    edges = Edges(32 * shards, 50)
+    with cluster(model, **options, **edges.options) as ranks:
+        outputs = in_every_situation(ranks, edges, 32)
+        facts = ranks.ask("facts")
+    assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
+    assert not any(each.on_host for each in facts)
+
+
+def served(model, **options):
+    with cluster(model, **options) as ranks:
+        ranks.ask("record")
+        outputs = ranks.generate(PROMPTS[:1], engines=[options.get("dp", 1) - 1])
+        outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
+        assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
+        return ranks.ask("facts"), ranks.ask("steps")
+
+
+def test_prompts_are_split_and_their_keys_go_round_the_ring(tiny):
+    facts, steps = served(tiny("llama"), pcp=3)
+    assert all(rows == -(-own // 3) for _, own, rows in steps[1])
+    assert {name for name, own, _ in steps[1] if own > 8} == {RING}
+    assert facts[1].collectives == {
+        "body": {"all_gather context": 2 + 1},
+        RING: {"start_passing context": 2 * 2, "pass_on context": 2 * 2, "all_gather context": 1},
+    }
+    assert "head" in facts[0].collectives and not facts[0].on_host
+
+
+def test_a_latent_cache_is_sharded_over_the_tensor_parallel_ranks(tiny):
+    (first, _), _ = served(tiny("deepseek_v3"), tp=2, dcp=2)
+    calls = {"all_reduce tensor": 7, "all_gather cache": 3, "all_to_all cache": 2 * 3}
+    assert first.collectives["body"] == first.collectives[RING] == calls
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        case("deepseek_v3", tp=2, pcp=2, dcp=4, ep=True, settings=SEQUENCE, quick=True),
+        case("gpt_oss", pcp=2, ep=True, quick=True),
+        case("deepseek_v3", dp=2, pcp=2, dcp=2, ep=True, **BALANCED),
+        case("deepseek_v3", dp=2, tp=2, dcp=2, ep=True),
+        case("deepseek_v3", pp=2, pcp=2, dcp=2),
+        case("deepseek_v3", pcp=2, dcp=2, enforce_eager=True),
+        case("deepseek_v3", pcp=2, settings={"layer_sharding": ["o_proj"]}),
+        case(
+            "deepseek_v3",
+            dp=2,
+            pcp=2,
+            settings={
+                "finegrained_tp_config": {
+                    f"{kind}_tensor_parallel_size": 2 for kind in ("lmhead", "embedding", "oproj")
+                }
+            },
+        ),
+        case("llama", tp=2, pcp=2, dcp=2, settings=SEQUENCE),
+        case("llama", tp=2, pcp=2, settings={"enable_flashcomm2_parallel_size": 1}),
+        case("llama", dp=2, pcp=2, dcp=2),
+        case("one key head", tp=2, pcp=2, dcp=4),
+        case("qwen2_moe", pcp=2, dcp=2),
+        case("gemma2", pcp=3),
+        case("bloom", pcp=2),
+    ],
+)
+def test_it_composes(model_of, family, options):
+    facts, _ = served(model_of(family), **options)
+    if "enforce_eager" not in options:
+        assert (RING in facts[0].collectives) == (family not in ("gpt_oss", "gemma2", "bloom"))
+    if options.get("settings") is SEQUENCE:
+        assert set(facts[0].norm_shares[RING][1:]) == {0.5}
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=full)])
+def test_the_ring_runs_on_gloo_between_hosts(tiny, ranks):
+    facts, _ = served(tiny("llama"), pcp=ranks, dcp=ranks, prepare=without_memfd)
+    assert "piton::start_passing: its ranks share no memory" in facts[0].on_host
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        case("modelslim-legacy-smooth-c8-qwen2", pcp=2, dcp=2, quick=True),
+        case("modelslim-published-deepseek", tp=2, pcp=2, dcp=4, ep=True),
+        case("modelslim-w8a8-llama", pcp=3, dcp=3, kv_cache_dtype="int8_per_token_head"),
+    ],
+)
+def test_quantized_weights_and_caches(name, options):
+    with cluster(quantized(name), dtype="auto", **options) as ranks:
+        outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
+    exact = Oracle(dequantized_model(name, round_activations=False))
+    rounded = Oracle(dequantized_model(name, CASES[name].dtype))
+    assert_within_twice_its_own_error(outputs, exact, rounded)
+
+
+@pytest.mark.parametrize("interleave", [1, pytest.param(32, marks=full)])
+def test_two_ranks_each_hold_half_of_a_prompt_that_is_too_long_for_one(tiny, capsys, interleave):
+    # A token takes 1 KiB, so a rank has room for 256 and the null block.
+    model, (prompt,) = tiny("llama"), random_prompts(440)
+    options = {"kv_cache_memory_bytes": 288 << 10, "max_model_len": 500, "pcp": 2}
+    with cluster(model, dcp=2, cp_kv_cache_interleave_size=interleave, **options) as ranks:
+        outputs = ranks.generate([prompt], max_tokens=1, prompt_logprobs=1)
+        assert ranks.ask("cached_tokens") == {1: [220, 220], 32: [224, 216]}[interleave]
+        outputs += ranks.generate([prompt])
+    assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
+    with pytest.raises(RuntimeError), cluster(model, **options):
+        pass
+    assert "max-model-len" in capsys.readouterr().out
