@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from benchmarks import perplexity, report, serving, speed
+from benchmarks import context, perplexity, report, serving, speed
 from benchmarks.engines import FOLDER, MODELS, PITON, THREADS, VLLM_CPU
 from benchmarks.machine import Machine
 
@@ -23,6 +23,8 @@ def measure(part: str, machine: Machine, rounds: int) -> dict:
             from benchmarks import ranks
 
             return ranks.measure(rounds)
+        case ["context"]:
+            return context.measure(rounds)
         case ["options"]:
             return speed.option_costs(rounds)
         case ["growth"]:

@@ -103,11 +103,16 @@ class Vllm:
 
 @contextmanager
 def vllm_engine(
-    name: str, model: str, quantization: str | None = None, **variables: str
+    name: str,
+    model: str,
+    quantization: str | None = None,
+    options: Mapping | None = None,
+    **variables: str,
 ) -> Iterator[Vllm]:
     commands, environment = installation(name)
-    options = [quantization] if quantization else []
-    log = FOLDER / "bench" / f"{'-'.join([commands.parent.name, *options, *variables])}.log"
+    given = ({"quantization": quantization} if quantization else {}) | dict(options or {})
+    traits = re.findall(r"\w+", f"{commands.parent.name} {given} {list(variables)}")
+    log = FOLDER / "bench" / f"{'-'.join(traits)}.log"
     with (
         log.open("w") as errors,
         subprocess.Popen(
@@ -116,7 +121,7 @@ def vllm_engine(
                 "-P",
                 Path(__file__).with_name("vllm_client.py"),
                 download(model),
-                *options,
+                json.dumps(given),
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

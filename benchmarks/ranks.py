@@ -49,7 +49,9 @@ def measure(rounds: int) -> dict:
     with ExitStack() as stack:
         engines = {
             "one": stack.enter_context(vllm_engine(PITON, MODELS["1.7B"])),
-            "two": stack.enter_context(vllm_engine(PITON, MODELS["1.7B"], RANKS="2")),
+            "two": stack.enter_context(
+                vllm_engine(PITON, MODELS["1.7B"], options={"tensor_parallel_size": 2})
+            ),
         }
         for name, engine in engines.items():
             warm_up(engine)

@@ -20,6 +20,7 @@ TABLES = {
     "quality": (tables.quality, ["quality"]),
     "latent": (tables.latent, ["latent"]),
     "ranks": (tables.ranks, ["ranks"]),
+    "context": (tables.context, ["context"]),
     "options": (tables.options, ["options"]),
     "growth": (tables.growth, ["growth"]),
     "serving": (tables.serving, ["serving"]),

@@ -98,6 +98,15 @@ def latent(results: dict) -> str:
     return benchmarks.latent.table(results["latent"])
 
 
+def context(results: dict) -> str:
+    one, *_ = results["context"].values()
+    rows = [
+        [name, *(f"{spread(own[kind])}, **{ratio(own[kind], one[kind]):.2f}x**" for kind in own)]
+        for name, own in results["context"].items()
+    ]
+    return table(["Layout", "Prefill", "Decode after it"], rows)
+
+
 def ranks(results: dict) -> str:
     own, (whole,) = results["ranks"], results["ranks"]["weights"]["one"]
     rows = [

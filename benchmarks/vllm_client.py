@@ -16,15 +16,8 @@ def main() -> None:
     os.dup2(2, 1)
     from vllm import LLM, SamplingParams
 
-    model, quantization = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else None
     # SmolLM2's own length. granite's would not fit the peer's cache.
-    llm = LLM(
-        model,
-        dtype="bfloat16",
-        quantization=quantization,
-        max_model_len=8192,
-        tensor_parallel_size=int(os.environ.get("RANKS", 1)),
-    )
+    llm = LLM(sys.argv[1], dtype="bfloat16", max_model_len=8192, **json.loads(sys.argv[2]))
     chance, prompts = random.Random(0), []
     print("ready", file=answers)
     for line in sys.stdin:

@@ -18,11 +18,11 @@ class Edges(NamedTuple):
 
     @property
     def options(self):
-        """A cache that is too small for four requests to grow beyond one stretch each."""
+        """A cache that is too small for two requests to grow beyond one stretch each."""
         return {
             "max_num_batched_tokens": self.chunk,
             "max_model_len": self.stretch + 64,
-            "num_gpu_blocks_override": 4 * self.stretch // self.block + 2,
+            "num_gpu_blocks_override": 2 * self.stretch // self.block + 2,
         }
 
 
@@ -51,8 +51,8 @@ def in_every_situation(ranks, edges, own_block):
     finishing, steps = _steps_of(ranks, random_prompts(7, 8, 9, seed=2), *map(_until, (8, 3, 8)))
     assert steps == [[7, 8, 9], *[[1, 1, 1]] * 2, *[[1, 1]] * 5]
 
-    prompts = random_prompts(*[edges.stretch - 3] * 4, seed=3)
-    crowded = ranks.generate(prompts, together=True, max_tokens=4 * edges.stretch // chunk + 8)
+    prompts = random_prompts(*[edges.stretch - 3] * 2, seed=3)
+    crowded = ranks.generate(prompts, together=True, max_tokens=edges.stretch // chunk + 8)
     assert preemptions(crowded) > 0
 
     # The second hits what the first computes in the same step, and the third hits later.

@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from vllm import envs
 from vllm.config import set_current_vllm_config
@@ -181,6 +182,10 @@ class PitonWorker(WorkerBase):
             logger.exception("The health check's step failed.")
             return repr(error)
         return None
+
+    def synchronize_device(self) -> None:
+        """vLLM's own would ask for whichever accelerator torch was built for."""
+        torch.get_device_module(self.hardware.torch_device).synchronize()
 
     def reset_encoder_cache(self) -> None:
         """There is no encoder."""
