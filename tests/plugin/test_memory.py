@@ -1,15 +1,14 @@
-import gc
-import re
 from pathlib import Path
 
 import pytest
 import transformers
 from huggingface_hub import hf_hub_download
 
+from tests.support.cluster import cluster
 from tests.support.engines import SMOL, engine, generate, worker_of
+from tests.support.inspection import measure_loading
 from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
-from vllm_piton.plugin import weights
 from vllm_piton.plugin.weights import weight_bytes
 
 MIB = 2**20
@@ -48,10 +47,6 @@ def test_the_cache_grows_to_hold_one_request_of_full_length(tiny, monkeypatch):
         assert len(generate(llm, [[5, 6]])[0].outputs[0].token_ids) == 12
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 @pytest.mark.parametrize(
     ("options", "held", "peak"),
     [
@@ -60,21 +55,10 @@ def resident(field):
         ({"quantization": "int4"}, 0.35, 0.6),
     ],
 )
-def test_weights_never_take_much_more_than_their_checkpoint(monkeypatch, options, held, peak):
-    def measured(config, *rest):
-        # The first load also imports and compiles.
-        load(config, *rest)
-        config.compilation_config.static_forward_context.clear()
-        gc.collect()
-        Path("/proc/self/clear_refs").write_text("5")
-        before = resident("VmRSS")
-        model = load(config, *rest)
-        growth.update(peak=resident("VmHWM") - before, held=resident("VmRSS") - before)
-        return model
-
-    load, growth = weights.load_model, {}
-    monkeypatch.setattr(weights, "load_model", measured)
-    with engine(SMOL, dtype="bfloat16", **options) as llm:
-        size = Path(hf_hub_download(SMOL, "model.safetensors")).stat().st_size
-        assert weight_bytes(worker_of(llm).model) < held * size
-    assert 0.6 * held * size < growth["held"] <= growth["peak"] < peak * size
+def test_weights_never_take_much_more_than_their_checkpoint(options, held, peak):
+    # In a process of its own: in this one, earlier tests decide which free pages are resident.
+    with cluster(SMOL, dtype="bfloat16", prepare=measure_loading, **options) as ranks:
+        ((weights, growth, highest),) = ranks.ask("loading_memory")
+    size = Path(hf_hub_download(SMOL, "model.safetensors")).stat().st_size
+    assert weights < held * size
+    assert 0.6 * held * size < growth <= highest < peak * size

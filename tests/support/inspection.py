@@ -1,7 +1,9 @@
 """Runs in each rank of a test's cluster, and tells what it holds and does."""
 
+import gc
 import os
 import pickle
+import re
 import sys
 from collections import Counter
 from functools import partial
@@ -11,6 +13,7 @@ from types import SimpleNamespace
 from vllm_piton import ops
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.graph.ir import resolve
+from vllm_piton.plugin import weights
 from vllm_piton.plugin.experts import PackedExperts
 from vllm_piton.plugin.layers import PackedMethod
 from vllm_piton.plugin.weights import weight_bytes
@@ -161,3 +164,28 @@ def emulated_card(worker):
         sent=card.sent,
         megabytes={purpose: ops.process_group(name).megabytes for name, purpose in groups},
     )
+
+
+def _resident(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def measure_loading():
+    """For `prepare`."""
+
+    def measured(config, *rest):
+        # The first load also imports and compiles.
+        load(config, *rest)
+        config.compilation_config.static_forward_context.clear()
+        gc.collect()
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+        model = load(config, *rest)
+        model.growth = _resident("VmRSS") - before, _resident("VmHWM") - before
+        return model
+
+    load, weights.load_model = weights.load_model, measured
+
+
+def loading_memory(worker):
+    return weight_bytes(worker.model), *worker.model.growth

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import MappingProxyType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.quant.matrix import QuantizedMatrix, Rounding, joined
+from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
 
 _INT4_GROUP = 32
 # Where a group's peak may go before rounding. More tries gain under 3% of the squared error.
@@ -63,6 +64,15 @@ BITS = MappingProxyType({"int8": 8, "int4": 4})
 
 
 def quantized(weight: Tensor, bits: int) -> QuantizedMatrix:
-    chunks = weight.split(max(1, _CHUNK_ELEMENTS // weight.shape[-1]))
+    """Each chunk goes straight to its place. Kept until the end, they would stay on the heap."""
+    quantize, rows = _QUANTIZERS[bits], max(1, _CHUNK_ELEMENTS // weight.shape[-1])
+    first = quantize(weight[:1].float())
+    codes, scales = (x.new_empty((len(weight), x.shape[1])) for x in (first.codes, first.scales))
+
+    def fill(start: int) -> None:
+        own = quantize(weight[start : start + rows].float())
+        codes[start : start + rows], scales[start : start + rows] = own.codes, own.scales
+
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-        return joined(list(pool.map(lambda chunk: _QUANTIZERS[bits](chunk.float()), chunks)))
+        list(pool.map(fill, range(0, len(weight), rows)))
+    return replace(first, codes=codes, scales=scales)

@@ -14,7 +14,7 @@ from vllm_piton.devices.cpu import _native, footprint, onednn, pages
 from vllm_piton.devices.cpu.collectives import collective_kernels
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.links import link_of
-from vllm_piton.devices.cpu.memory import map_bytes, return_large_blocks
+from vllm_piton.devices.cpu.memory import map_bytes, return_free_pages, return_large_blocks
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.devices.cpu.replay import CpuReplay
 from vllm_piton.devices.cpu.share import Share
@@ -161,6 +161,9 @@ class CpuDevice:
         return memory
 
     def pack_weight(self, matrix: Matrix, usage: Usage | None = None) -> list[torch.Tensor]:
+        if not isinstance(matrix, torch.Tensor):
+            # What decoding or quantizing it has left.
+            return_free_pages()
         if usage and usage.movable:
             # In memory of its own, which goes when it does.
             return WeightPacker(self.runtime, compress=False, narrow=False).pack(matrix)

@@ -32,6 +32,12 @@ def return_large_blocks() -> None:
         mallopt(trim_threshold, 32 << 20)
 
 
+def return_free_pages() -> None:
+    """Also those amid glibc's heap, where small tensors that stay keep them from being reused."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class WeightMemory:
     """Places tensors end to end, so that small ones share huge pages."""
 
