@@ -62,7 +62,34 @@ class Attention {
     for (int64_t request = 0; batch_.query_starts[request] < rows; ++request) add_bands(request);
   }
 
-  void run() const {
+  void run() {
+    attend_bands();
+    if (args_.log_sum_exp.data && batch_.causal && split_spoiled_bands()) attend_bands();
+  }
+
+ private:
+  // Where a request's keys are only a part of its tokens, panels do not end where its blocks do.
+  // So the bands with a NaN are done again row by row. Returns whether there are any.
+  bool split_spoiled_bands() {
+    std::vector<Band> single;
+    for (const Band& band : bands_) {
+      Floats zeros{};
+      for (int64_t index = 0; index < band.queries; ++index) {
+        const Query query = query_of(band, index);
+        const Row out(args_.out, query.row, query.head);
+        for (int64_t at = 0; at < out.width; at += kLanes) zeros += out.load(at) * 0.f;
+      }
+      const int64_t stop = sum_of(zeros) == 0 ? 0 : band.first_query + band.queries;
+      for (int64_t first = band.first_query, end; first < stop; first = end) {
+        end = std::min(stop, (first / group_ + 1) * group_);
+        single.push_back(band_of(band.request, band.cached_head, first, end - first));
+      }
+    }
+    bands_ = std::move(single);
+    return !bands_.empty();
+  }
+
+  void attend_bands() const {
     int64_t segments = 0, tiles = 0;
     for (const Band& band : bands_) {
       segments = std::max(segments, band.end_segment - band.first_segment);
@@ -91,7 +118,6 @@ class Attention {
     });
   }
 
- private:
   struct Workspace {
     Operand<T>*queries, *weights;
     float *scores, *running, *latest;
@@ -133,13 +159,17 @@ class Attention {
         const int64_t queries = (end - row) * group_, bands = ceil_div(queries, kBandQueries);
         for (int64_t index = 0; index < bands; ++index) {
           const Share share(queries, bands, index);
-          Band band{request, head, row * group_ + share.begin, share.size(), 0, 0};
-          band.first_segment = query_of(band, 0).first_key / kSegment;
-          band.end_segment = query_of(band, band.queries - 1).position / kSegment + 1;
-          bands_.push_back(band);
+          bands_.push_back(band_of(request, head, row * group_ + share.begin, share.size()));
         }
       }
     }
+  }
+
+  Band band_of(int64_t request, int64_t head, int64_t first_query, int64_t queries) const {
+    Band band{request, head, first_query, queries, 0, 0};
+    band.first_segment = query_of(band, 0).first_key / kSegment;
+    band.end_segment = query_of(band, queries - 1).position / kSegment + 1;
+    return band;
   }
 
   Query query_of(const Band& band, int64_t index) const {

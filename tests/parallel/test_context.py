@@ -82,6 +82,14 @@ def test_prompts_are_split_and_their_keys_go_round_the_ring(tiny):
     assert "head" in facts[0].collectives and not facts[0].on_host
 
 
+@pytest.mark.parametrize("options", [{"pcp": 2, "dcp": 2}, pytest.param({"pcp": 3}, marks=full)])
+def test_a_step_full_of_short_requests(tiny, options):
+    model, sizes = tiny("llama"), {"max_num_seqs": 64, "max_num_batched_tokens": 256}
+    with cluster(model, **sizes, **options) as ranks:
+        outputs = ranks.generate(random_prompts(*[4, 3, 5, 4] * 16), together=True, max_tokens=3)
+    assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
+
+
 def test_a_latent_cache_is_sharded_over_the_tensor_parallel_ranks(tiny):
     (first, _), _ = served(tiny("deepseek_v3"), tp=2, dcp=2)
     calls = {"all_reduce tensor": 7, "all_gather cache": 3, "all_to_all cache": 2 * 3}

@@ -108,7 +108,6 @@ def test_asking_for_ascend():
     ("options", "message"),
     [
         ({"enable_dbo": True}, "micro-batches"),
-        ({"prefill_context_parallel_size": 2}, "context parallelism"),
         ({"quantization": "fp8"}, "cannot quantize a checkpoint to fp8"),
         ({"kv_cache_dtype": "fp8"}, "other cache types"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),

@@ -45,10 +45,16 @@ def ring_bytes(config: VllmConfig, device: Device, spread: Spread, room: Room) -
     """What attention in parts takes beyond the plain one: the ring's cache, and temporaries."""
     shapes, model = set(_ring_shapes(config, device).values()), config.model_config
     pages = sum(ring_blocks(room, each.block_size) * device.page_bytes(each) for each in shapes)
-    # The parts and two blocks of the ring; then queries, answers and what returns of those.
-    copies = spread.rows.size + 5 + 3 * spread.cache.size
-    width = model.get_num_attention_heads(config.parallel_config) * model.get_head_size()
-    return pages + 2 * copies * room.rows * width * dtype_of(config).itemsize
+    query = value = model.get_head_size()
+    if model.use_mla:
+        sizes = model.hf_text_config
+        query, value = sizes.qk_nope_head_dim + sizes.qk_rope_head_dim, sizes.v_head_dim
+    # The ring's parts; then for each shard the queries, their answers, and those that return.
+    head = (spread.rows.size + 1) * value + spread.cache.size * (query + 2 * value)
+    passing = 2 * max(each.heads * (each.key_width + each.value_width) for each in shapes)
+    width = model.get_num_attention_heads(config.parallel_config) * head + passing
+    # Twice, like the other temporaries.
+    return pages + 2 * room.rows * width * dtype_of(config).itemsize
 
 
 def allocate_ring_cache(config: VllmConfig, device: Device, room: Room) -> None:

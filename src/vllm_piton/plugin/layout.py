@@ -37,8 +37,10 @@ def _layout(sizes: EngineArgs | ParallelConfig, model: ModelConfig) -> Layout:
 
 
 def interleave_of(config: VllmConfig) -> int:
-    """The older flag wins, as it does in vLLM's engine."""
+    """The older flag wins, as it does where vLLM reads both."""
     sizes = config.parallel_config
+    if sizes.decode_context_parallel_size == 1:
+        return 1
     older = sizes.dcp_kv_cache_interleave_size
     return older if older > 1 else sizes.cp_kv_cache_interleave_size
 
@@ -80,7 +82,7 @@ def _require_layout(sizes: ModelSizes, layout: Layout) -> None:
 
 def check_interleave(config: VllmConfig) -> None:
     interleave, block = interleave_of(config), config.cache_config.block_size
-    if layout_of(config).cache > 1 and (interleave < 1 or block % interleave):
+    if interleave < 1 or block % interleave:
         raise StartupError(
             f"--cp-kv-cache-interleave-size is {interleave}, but must divide the block size of "
             f"{block}."

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -173,13 +174,14 @@ def test_rotary_write_cache_has_the_bits_of_its_two_parts(device, case, generato
             assert_same_bits(*views)
 
 
-def test_a_nan_does_not_reach_the_rows_of_an_earlier_block(device):
+@pytest.mark.parametrize("at", [32, 18, 41])
+def test_a_nan_does_not_reach_earlier_rows_wherever_a_block_ends_among_a_part(device, at):
     shape = PageShape(32, 1, 8, 8, torch.float32)
-    keys, values, query = normal(torch.Generator(), 3, 45, 1, 8)
-    values[32] = torch.nan
+    keys, values = normal(torch.Generator(), 2, 45, 1, 8)
+    query, values[at, 0, 5] = normal(torch.Generator(), 45, 5, 8), torch.nan
     table, options = torch.tensor([[0, 1]], dtype=torch.int32), (1.0, 0, 0.0, None, None)
     out, _ = Case(shape, [45], [45], table, torch.arange(45), keys, values, query, options).attend(
         device
     )
-    assert out[:32].isfinite().all()
-    assert out[32:].isnan().all()
+    assert out[:at].isfinite().all()
+    assert out[at:, :, 5].isnan().all()

@@ -67,10 +67,11 @@ def test_every_situation_agrees(model_of, family, chip, options):
     [
         ("dense", "A2", {"pcp": 2, "dcp": 2, "kv_cache_dtype": "int8_per_token_head"}),
         pytest.param("dense", "310P", {"pcp": 2}, marks=full),
+        pytest.param("deepseek", "A2", {"dp": 2, "pcp": 2, "dcp": 2, "ep": True}, marks=full),
         pytest.param("windowed", "A2", {"pcp": 3}, marks=full),
     ],
 )
-def test_other_caches(model_of, family, chip, options):
+def test_other_caches_and_layouts(model_of, family, chip, options):
     with on_npus(model_of(family), chip, **options) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
         assert all(card.replays >= 10 for card in ranks.ask("emulated_card"))

@@ -37,8 +37,11 @@ class SplitInputs(NamedTuple):
 
 
 def ring_blocks(room: Room, block_size: int) -> int:
-    """For one rank's keys of a step, with each request in blocks of its own, and the null block."""
-    return 1 + room.rows // block_size + min(room.requests, room.rows)
+    """For one rank's keys of a step, with each request in blocks of its own, and the null block.
+
+    A device may count a block for each read, of which a request has two.
+    """
+    return 1 + room.rows // block_size + min(2 * room.requests, room.rows)
 
 
 class _LookupBuffers:
