@@ -13,13 +13,16 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve test test-full lint sanitize format bench bench-kernels setup quantizers
+.PHONY: run serve serve-split test test-full lint sanitize format bench bench-kernels setup quantizers
 
 run: setup
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
 
 serve: setup
 	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+serve-split: setup
+	$(BIN)/python examples/serve_split.py $(MODEL) $(ARGS)
 
 test: lint quantizers
 	$(BIN)/pytest $(ARGS)

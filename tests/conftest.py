@@ -1,4 +1,5 @@
 import os
+import secrets
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     TOKENIZERS_PARALLELISM="false",
     PITON_DEVICE="cpu",
+    PITON_TRANSFER_TOKEN=os.environ.get("PITON_TRANSFER_TOKEN") or secrets.token_hex(16),
 )
 
 pytest.register_assert_rewrite("tests.support.contexts", "tests.support.oracle")

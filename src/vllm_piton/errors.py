@@ -4,3 +4,7 @@ class StartupError(Exception):
 
 class UnsupportedError(StartupError):
     """The hardware has no way to do it."""
+
+
+class TransferError(Exception):
+    """A request's cache cannot come from another server. The message is a clause that says why."""

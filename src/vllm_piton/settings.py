@@ -1,8 +1,8 @@
 """Piton's own settings, which users pass as `--additional-config`."""
 
 import difflib
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -13,25 +13,28 @@ Ratio = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True)
 
 
-class AttentionRatios(_Section):
+Parsed = TypeVar("Parsed", bound=Section)
+
+
+class AttentionRatios(Section):
     qkv: Ratio = 1.0
     o: Ratio = 1.0
 
 
-class MlpRatios(_Section):
+class MlpRatios(Section):
     gate_up: Ratio = 1.0
     down: Ratio = 1.0
 
 
-class ExpertRatios(_Section):
+class ExpertRatios(Section):
     gate_up: Ratio = 0.8
 
 
-class PrefetchRatios(_Section):
+class PrefetchRatios(Section):
     """How much of each kind of weight is fetched ahead."""
 
     attn: AttentionRatios = AttentionRatios()
@@ -39,12 +42,12 @@ class PrefetchRatios(_Section):
     moe: ExpertRatios = ExpertRatios()
 
 
-class Prefetching(_Section):
+class Prefetching(Section):
     enabled: bool = False
     prefetch_ratio: PrefetchRatios = PrefetchRatios()
 
 
-class OwnGroups(_Section):
+class OwnGroups(Section):
     """Among how many data-parallel ranks each kind of layer is cut. 0 and 1 cut nothing."""
 
     lmhead_tensor_parallel_size: Count = 0
@@ -60,7 +63,7 @@ Purpose = Literal[
 ]  # fmt: skip
 
 
-class Settings(_Section):
+class Settings(Section):
     enable_graph_mode: bool | None = None
 
     enable_flashcomm1: bool = False
@@ -109,18 +112,37 @@ NPU_SETTINGS = (
 ENGINES_ON_HOST = "_engines_on_host"
 
 
-def _require_known(given: Mapping[str, Any], section: type[_Section], prefix: str = "") -> None:
+def _require_known(
+    given: Mapping[str, Any], section: type[Section], flag: str, prefix: str = ""
+) -> None:
     known = [prefix + name for name in section.model_fields]
     for key, value in given.items():
         if key not in section.model_fields:
             (nearest,) = difflib.get_close_matches(f"{prefix}{key}", known, n=1, cutoff=0)
             raise StartupError(
-                f"--additional-config has no setting {f'{prefix}{key}'!r}. Did you mean "
+                f"{flag} has no setting {f'{prefix}{key}'!r}. Did you mean "
                 f"{nearest!r}? The settings are: {', '.join(known)}."
             )
         default = section.model_fields[key].default
-        if isinstance(default, _Section) and isinstance(value, Mapping):
-            _require_known(value, type(default), f"{prefix}{key}.")
+        if isinstance(default, Section) and isinstance(value, Mapping):
+            _require_known(value, type(default), flag, f"{prefix}{key}.")
+
+
+def parse_section(
+    section: type[Parsed],
+    given: Mapping[str, Any],
+    flag: str,
+    origin_of: Callable[[str], str] | None = None,
+) -> Parsed:
+    """`flag` is where users wrote it, unless `origin_of` names another place for a key."""
+    _require_known(given, section, flag)
+    try:
+        return section(**given)
+    except ValidationError as invalid:
+        fault = invalid.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        origin = origin_of(key) if origin_of else flag
+        raise StartupError(f"{origin} sets {key} to {fault['input']!r}. {fault['msg']}.") from None
 
 
 def parse_settings(given: object) -> Settings:
@@ -128,12 +150,6 @@ def parse_settings(given: object) -> Settings:
         raise StartupError(f"--additional-config must be a JSON object, not {given!r}.")
     own = migration.translated(given)
     own.pop(ENGINES_ON_HOST, None)
-    _require_known(own, Settings)
-    try:
-        return Settings(**own)
-    except ValidationError as invalid:
-        fault = invalid.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
-        raise StartupError(
-            f"{migration.origin_of(key, given)} sets {key} to {fault['input']!r}. {fault['msg']}."
-        ) from None
+    return parse_section(
+        Settings, own, "--additional-config", lambda key: migration.origin_of(key, given)
+    )

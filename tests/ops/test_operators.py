@@ -11,7 +11,11 @@ from vllm_piton import ops
 
 OPERATORS = [each for each in vars(ops).values() if isinstance(each, ops.Operator)]
 # The collectives need other ranks, and have tests of their own.
-OPERATORS = [each for each in OPERATORS if each not in (ops.device_print, *ops.COLLECTIVES)]
+OPERATORS = [
+    each
+    for each in OPERATORS
+    if each not in (ops.device_print, ops.layer_written, *ops.COLLECTIVES)
+]
 
 
 def arguments(operator):

@@ -111,7 +111,7 @@ def test_asking_for_ascend():
         ({"quantization": "fp8"}, "cannot quantize a checkpoint to fp8"),
         ({"kv_cache_dtype": "fp8"}, "other cache types"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
-        ({"kv_offloading_size": 1}, "cache transfer"),
+        ({"kv_offloading_size": 1}, "cache offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"enable_sleep_mode": True}, "sleep mode"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),

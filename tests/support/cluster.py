@@ -15,7 +15,9 @@ from itertools import count, cycle
 from pathlib import Path
 from unittest import mock
 
+from prometheus_client import REGISTRY
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from tests.support.engines import SMALL
@@ -50,31 +52,49 @@ def without_memfd():
 class _Driver:
     def __init__(self, options):
         self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
-        self._ids = count()
+        self._ids, self._begun = count(), {}
 
-    async def generate(self, prompts, params, engines, together):
-        async def one(prompt, own, engine):
+    async def begin(self, *arguments):
+        self._begun[number := next(self._ids)] = asyncio.create_task(self._generate(*arguments))
+        return number
+
+    async def outputs(self, number):
+        return await self._begun.pop(number)
+
+    async def metric(self, name, labels):
+        samples = (sample for family in REGISTRY.collect() for sample in family.samples)
+        own = [s for s in samples if s.name.removesuffix("_total") == f"vllm:{name}"]
+        return sum(s.value for s in own if set(labels) <= s.labels.items()) if own else None
+
+    async def _generate(self, prompts, params, engines, together, cancel_after):
+        async def one(prompt, own, engine, seconds):
+            own.output_kind = RequestOutputKind.FINAL_ONLY
             stream = self._engine.generate(
                 {"prompt_token_ids": prompt}, own, str(next(self._ids)), data_parallel_rank=engine
             )
             try:
-                return [each async for each in stream][-1]
+                async with asyncio.timeout(seconds):
+                    return [each async for each in stream][-1]
+            except TimeoutError:
+                return "cancelled"
             except Exception as error:
                 return repr(error)
 
         if together:
             await self._engine.pause_generation(mode="keep", clear_cache=False)
-        outputs = asyncio.gather(*map(one, prompts, cycle(params), cycle(engines)))
+        outputs = asyncio.gather(
+            *map(one, prompts, cycle(params), cycle(engines), cycle(cancel_after))
+        )
         if together:
             while self._engine.output_processor.get_num_unfinished_requests() < len(prompts):
                 await asyncio.sleep(0.01)
             await self._engine.resume_generation()
         return await outputs
 
-    async def ask(self, method):
+    async def ask(self, method, arguments):
         """vLLM hands back only the first engine's answers, so all come as files."""
         with tempfile.TemporaryDirectory() as folder:
-            await self._engine.collective_rpc("answer", args=(method, folder))
+            await self._engine.collective_rpc("answer", args=(method, folder, arguments))
             return [pickle.loads(each.read_bytes()) for each in sorted(Path(folder).iterdir())]
 
     async def serve(self, pipe):
@@ -102,32 +122,55 @@ def _drive(pipe, options, environment, prepare, log):
 
 
 class Cluster:
-    def __init__(self, pipe, engines):
-        self._pipe, self._engines = pipe, engines
+    def __init__(self, pipe, engines, pid):
+        self._pipe, self._engines, self._pid = pipe, engines, pid
         self._answer()
 
-    def _answer(self):
-        assert self._pipe.poll(_SECONDS), "the ranks hang"
+    def _call(self, *call, seconds=_SECONDS):
+        self._pipe.send(call)
+        return self._answer(seconds)
+
+    def _answer(self, seconds=_SECONDS):
+        assert self._pipe.poll(seconds), "the ranks hang"
         if isinstance(answer := self._pipe.recv(), Exception):
             raise answer
         return answer
 
-    def generate(self, prompts, params=None, engines=None, together=False, **options):
+    def generate(
+        self,
+        prompts,
+        params=None,
+        engines=None,
+        together=False,
+        cancel_after=(None,),
+        wait=True,
+        **options,
+    ):
         """Deals the prompts out to `engines`. A request that fails gives its error as text.
 
-        If `together`, no step is scheduled before all have arrived.
+        If `together`, no step is scheduled before all have arrived. Without `wait`, it returns a
+        function that gives the outputs, within the seconds that it is given.
         """
         defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 3, "ignore_eos": True}
         params = params or [SamplingParams(**defaults | options)]
-        self._pipe.send(
-            ("generate", prompts, params, engines or list(range(self._engines)), together)
-        )
-        return self._answer()
+        engines = engines or list(range(self._engines))
+        number = self._call("begin", prompts, params, engines, together, cancel_after)
 
-    def ask(self, method):
+        def outputs(seconds=_SECONDS):
+            return self._call("outputs", number, seconds=seconds)
+
+        return outputs() if wait else outputs
+
+    def ask(self, method, *arguments):
         """What that function of inspection.py gives on each rank."""
-        self._pipe.send(("ask", method))
-        return self._answer()
+        return self._call("ask", method, arguments)
+
+    def metric(self, name, *labels):
+        """Summed over its engines."""
+        return self._call("metric", name, labels)
+
+    def signal(self, number):
+        os.killpg(self._pid, number)
 
 
 @contextmanager
@@ -165,10 +208,11 @@ def cluster(
         (driver := context.Process(target=_drive, args=arguments)).start()
     theirs.close()
     try:
-        yield Cluster(own, dp)
+        yield Cluster(own, dp, driver.pid)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(driver.pid, signal.SIGTERM)
+            os.killpg(driver.pid, signal.SIGCONT)
         driver.join()
         # Where pytest captures it.
         print(log.read_text())

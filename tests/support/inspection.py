@@ -5,11 +5,13 @@ import os
 import pickle
 import re
 import sys
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+from tests.support.faults import spoil  # noqa: F401
 from vllm_piton import ops
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.graph.ir import resolve
@@ -20,9 +22,9 @@ from vllm_piton.plugin.weights import weight_bytes
 
 
 class Answering:
-    def answer(self, method, folder):
+    def answer(self, method, folder, arguments):
         name = self.parallel_config.data_parallel_index * 1000 + self.rank
-        Path(folder, f"{name:06}").write_bytes(pickle.dumps(globals()[method](self)))
+        Path(folder, f"{name:06}").write_bytes(pickle.dumps(globals()[method](self, *arguments)))
 
 
 def _methods(worker, kind):
@@ -189,3 +191,26 @@ def measure_loading():
 
 def loading_memory(worker):
     return weight_bytes(worker.model), *worker.model.growth
+
+
+def engine_card(worker):
+    return worker.transfer_card()
+
+
+def pause_around_layers(worker, seconds):
+    """From now on, a step stands still before and after it tells of a layer."""
+    driver = worker.runner.transfer
+
+    def telling(*arguments):
+        time.sleep(seconds / 3)
+        driver._layer_written(*arguments)
+        time.sleep(seconds)
+
+    driver.kernels[ops.layer_written.name] = telling
+
+
+def registered(worker):
+    """The ranges that Mooncake's engine has been given, and those of the cache."""
+    caches = worker.runner.cache.allocations
+    ranges = sys.modules["vllm_piton.transfer.mooncake"].TransferEngine.ranges
+    return ranges, [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in caches]

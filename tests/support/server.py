@@ -30,9 +30,13 @@ def wait_for(condition, seconds=60):
         time.sleep(0.1)
 
 
-def serve_command(model, *flags):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def serve_command(model, *flags):
+    port = free_port()
     return [COMMANDS / "vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *flags], port
 
 

@@ -3,6 +3,9 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
 
 from vllm_piton.errors import StartupError
 
@@ -17,6 +20,21 @@ def _json(text: str) -> object:
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"not a positive number: {text!r}")
+    return int(text)
+
+
+def _url(text: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(text)
+        is_plain = not (parts.query or parts.fragment or parts.username) and parts.port != 0
+        if parts.scheme in ("http", "https") and parts.hostname and is_plain:
+            return text.rstrip("/").removesuffix("/v1")
+    raise argparse.ArgumentTypeError(f"not a server's address, such as http://HOST:PORT: {text!r}")
+
+
+def _port(text: str) -> int:
+    if _positive(text) > 65535:
+        raise argparse.ArgumentTypeError(f"not a port: {text!r}")
     return int(text)
 
 
@@ -40,6 +58,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("model")
     explain.add_argument("--context", type=_positive, default=512, help="tokens to time a step at")
+    proxy = commands.add_parser("proxy", help="serve in front of prefill and decode servers")
+    servers: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _url, "metavar": "URL"}
+    proxy.add_argument("--prefill", default=[], help="servers that compute prompts", **servers)
+    proxy.add_argument("--decode", required=True, help="servers that generate", **servers)
+    proxy.add_argument("--host", default="127.0.0.1")
+    proxy.add_argument("--port", type=_port, default=8000)
     return parser
 
 
@@ -55,10 +79,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         return doctor(parser.parse_args(arguments).additional_config, given.selftest)
 
-    from vllm_piton.plugin.explain import explain
-
     try:
-        print(explain(given.model, flags, given.context))
+        if given.command == "proxy":
+            from vllm_piton.proxy.app import serve
+
+            given = parser.parse_args(arguments)
+            serve(given.prefill, given.decode, given.host, given.port)
+        else:
+            from vllm_piton.plugin.explain import explain
+
+            print(explain(given.model, flags, given.context))
     except StartupError as error:
         print(f"Piton cannot start: {error}", file=sys.stderr)
         return 1

@@ -1,6 +1,6 @@
 """The one interface between Piton and the hardware."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +9,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory
-from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.cache.pages import LayerCache, PageShape, Region
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.replay import Replay
@@ -123,3 +123,22 @@ class Device(Protocol):
 
     def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
         """Zeroed, and taken from the available memory now, not on first use."""
+
+    def read_tokens(
+        self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """The keys, the values and any token scales in these slots, as they are stored.
+
+        Each is [tokens, heads, width], on the host like `slots`.
+        """
+
+    def write_tokens(
+        self, cache: LayerCache, slots: torch.Tensor, parts: Sequence[torch.Tensor]
+    ) -> None:
+        """The reverse of `read_tokens`."""
+
+    def transfer_buffer(self, size: int) -> torch.Tensor:
+        """Bytes of the host's memory that Mooncake's engine can register."""
+
+    def mooncake_protocol(self, endpoints: str | None) -> str:
+        """Prepares for that engine. `endpoints` is the setting `ascend_local_comm_res_path`."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_piton.ops.activation import activation, gated_activation
 from vllm_piton.ops.attention import (
+    layer_written,
     merge_attention,
     paged_attention,
     rotary_write_cache,
@@ -57,6 +58,7 @@ __all__ = [
     "gated_linear",
     "latent_attention",
     "layer_norm",
+    "layer_written",
     "linear",
     "linear_all_reduce",
     "merge_attention",

@@ -163,3 +163,8 @@ def merge_attention(out: Tensor, log_sum_exp: Tensor | None, results: Tensor, su
     out.copy_((results * weights[..., None]).sum(1))
     if log_sum_exp is not None:
         log_sum_exp.copy_(total)
+
+
+@operator()
+def layer_written(key_cache: Tensor, layer: str) -> None:
+    """Marks from when a layer's cache has this step's keys, which a prefill server then sends."""

@@ -23,6 +23,8 @@ class CacheUser:
     kv_cache_dtype: str
     cache: LayerCache | None = None
     ring_cache: LayerCache | None = None
+    # Its name, if its cache may be sent to another server.
+    announced_as: str | None = None
     # Those of the checkpoint, if they are to be used.
     channel_scales: torch.Tensor | None = None
 
@@ -48,10 +50,17 @@ class CacheUser:
         """Caches the `new` keys and values, and attends."""
         assert self.cache
         if isinstance(inputs, SplitInputs):
-            return SplitAttention(attend, self.cache, self.ring_cache, inputs)(out, query, new)
+            SplitAttention(attend, self.cache, self.ring_cache, inputs)(out, query, new)
+            self._announce(self.cache)
+            return
         if new:
             ops.write_cache(new[0], new[1], *self.cache, inputs.slots)
-        return attend(out, None, query, self.cache, inputs.lookup, True)
+        self._announce(self.cache)
+        attend(out, None, query, self.cache, inputs.lookup, True)
+
+    def _announce(self, cache: LayerCache) -> None:
+        if self.announced_as:
+            ops.layer_written(cache.keys, self.announced_as)
 
     def page_shape(self, spec: Any, dtype: torch.dtype) -> PageShape:
         sizes = spec.block_size, spec.num_kv_heads, spec.head_size, spec.head_size_v

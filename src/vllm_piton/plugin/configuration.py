@@ -16,6 +16,7 @@ from vllm_piton.plugin.layout import check_interleave, check_layout, layout_of
 from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.quantization import check_quantization
 from vllm_piton.plugin.selection import chosen_device
+from vllm_piton.plugin.transfer.configuration import configure_transfer
 from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
 _WORKER, _RANK = "vllm_piton.plugin.worker.PitonWorker", "vllm_piton.plugin.rank.PitonRank"
@@ -46,6 +47,7 @@ def configure(config: VllmConfig) -> None:
     settings = parse_settings(config.additional_config)
     check_layout(config, settings)
     check_quantization(config)
+    configure_transfer(config)
     cache = config.cache_config
     if device.default_block_size and not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True

@@ -69,9 +69,9 @@ NOT_BUILT = (
     ),
     Refusal("LoRA", "Merge the adapter, and leave out `--enable-lora`", lambda c: c.lora_config),
     Refusal(
-        "cache transfer and offloading",
-        "Leave out `--kv-transfer-config`, `--ec-transfer-config` and `--kv-offloading-size`",
-        lambda c: c.kv_transfer_config or c.ec_transfer_config or c.cache_config.kv_offloading_size,
+        "cache offloading and encoder transfer",
+        "Leave out `--kv-offloading-size` and `--ec-transfer-config`",
+        lambda c: c.ec_transfer_config or c.cache_config.kv_offloading_size,
     ),
     Refusal(
         "weight offloading",

@@ -6,19 +6,23 @@ from itertools import accumulate
 import numpy as np
 import torch
 from vllm.outputs import RequestError
-from vllm.v1.outputs import LogprobsLists, LogprobsTensors
+from vllm.v1.outputs import KVConnectorOutput, LogprobsLists, LogprobsTensors
 
 from vllm_piton.batch.request import Request, Scores
 from vllm_piton.plugin.scheduler import StepOutput
 
 
 def step_output(
-    requests: Sequence[Request], new_tokens: Mapping[str, list[int]], scores: Mapping[str, Scores]
+    requests: Sequence[Request],
+    new_tokens: Mapping[str, list[int]],
+    scores: Mapping[str, Scores],
+    transfers: KVConnectorOutput | None,
 ) -> StepOutput:
     output = StepOutput(
         req_ids=[request.id for request in requests],
         sampled_token_ids=[new_tokens.get(request.id, []) for request in requests],
         logprobs=_logprobs([scores.get(request.id) for request in requests]) if scores else None,
+        kv_connector_output=transfers,
     )
     for request in requests:
         if failure := request.failure:

@@ -92,7 +92,10 @@ class PitonPlatform(Platform):
                 argument.type = _checked_model
             # `--middleware` appends to this. `vllm snapshot` refuses any.
             elif argument.dest == "middleware" and "snapshot" not in parser.prog:
-                argument.default = ["vllm_piton.plugin.shutdown.EndOpenRequests"]
+                argument.default = [
+                    "vllm_piton.plugin.shutdown.EndOpenRequests",
+                    "vllm_piton.plugin.transfer.query.AnswerQuery",
+                ]
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

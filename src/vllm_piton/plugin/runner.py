@@ -9,6 +9,7 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_piton import ops
 from vllm_piton.batch.step import Step
@@ -23,6 +24,7 @@ from vllm_piton.plugin.partition import Partition
 from vllm_piton.plugin.processors import CustomProcessors
 from vllm_piton.plugin.requests import Requests
 from vllm_piton.plugin.scheduler import StepOutput
+from vllm_piton.plugin.transfer.driver import TransferDriver
 from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Drawn, Sampler
@@ -35,6 +37,7 @@ class Computed(NamedTuple):
     scheduled: SchedulerOutput
     step: Step
     logits: torch.Tensor | None
+    transfers: KVConnectorOutput | None
 
 
 class Runner:
@@ -57,6 +60,9 @@ class Runner:
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)
         self._relay = TokenRelay(partition.ranks)
+        self.transfer = None
+        if config.kv_transfer_config and config.kv_transfer_config.kv_connector:
+            self.transfer = TransferDriver(config, device, plan, partition)
 
     def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
         return self.sample(self.compute(scheduled), grammar)
@@ -65,18 +71,21 @@ class Runner:
     def compute(self, scheduled: SchedulerOutput) -> Computed:
         self._relay.settle(scheduled.num_scheduled_tokens)
         self._update(scheduled)
+        if self.transfer:
+            self.transfer.begin_step(scheduled)
         step = self.requests.step(scheduled)
         logits = self._run(step) if scheduled.total_num_scheduled_tokens else None
         step.advance()
         if not self._relay.samples:
             self._relay.expect(step)
-        return Computed(scheduled, step, logits)
+        transfers = self.transfer.end_step(scheduled) if self.transfer else None
+        return Computed(scheduled, step, logits, transfers)
 
     @torch.inference_mode()
     def sample(self, computed: Computed, grammar: GrammarOutput | None) -> StepOutput:
-        scheduled, step, logits = computed
+        scheduled, step, logits, transfers = computed
         if not self._relay.samples:
-            return step_output([], {}, {})
+            return step_output([], {}, {}, transfers)
         with ops.use_kernels(self.device.kernels):
             drawn = (
                 Drawn([], {})
@@ -85,7 +94,7 @@ class Runner:
             )
         self._relay.tell(step, drawn.tokens)
         requests = [self.requests[request_id] for request_id in scheduled.num_scheduled_tokens]
-        return step_output(requests, step.commit(drawn.tokens), drawn.scores)
+        return step_output(requests, step.commit(drawn.tokens), drawn.scores, transfers)
 
     @torch.inference_mode()
     def idle(self) -> None:
@@ -113,7 +122,7 @@ class Runner:
 
     def _run(self, step: Step) -> torch.Tensor | None:
         """Returns the logits of its draws."""
-        with ops.use_kernels(self.device.kernels):
+        with ops.use_kernels(self.transfer.kernels if self.transfer else self.device.kernels):
             if self.balancer:
                 self.balancer.step()
             self.forward.run(step)

@@ -7,7 +7,10 @@ from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+
+from vllm_piton.plugin.transfer.exchange import causes_in
+from vllm_piton.plugin.transfer.prompts import params_of
 
 
 @dataclass
@@ -16,13 +19,32 @@ class StepOutput(ModelRunnerOutput):
 
 
 class PitonScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # vLLM's other policy gives no cause, and would also end a request that only hoped for a
+        # prefix in a store.
+        self._fails_without_cache = not self.recompute_kv_load_failures
+        self.recompute_kv_load_failures = True
+        self._load_causes: dict[str, str] = {}
+
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         if isinstance(model_runner_output, StepOutput):
             # Despite its name, this ends any request, and sends its client the error.
             self.grammar_compile_error_reqs.update(model_runner_output.errors)
+        if self._fails_without_cache and (transfers := model_runner_output.kv_connector_output):
+            self._end_failed_loads(transfers)
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def _end_failed_loads(self, transfers: KVConnectorOutput) -> None:
+        """One rank may give the cause some steps before the last is done."""
+        self._load_causes = causes_in(transfers.kv_connector_worker_meta) | self._load_causes
+        for name in transfers.finished_recving or ():
+            cause, request = self._load_causes.pop(name, None), self.requests[name]
+            if cause and not request.is_finished() and params_of(request).get("do_remote_prefill"):
+                message = f"The prompt's cache did not arrive: {cause}."
+                self.grammar_compile_error_reqs[name] = RequestError("generation_error", message)
 
 
 class PitonAsyncScheduler(PitonScheduler, AsyncScheduler):

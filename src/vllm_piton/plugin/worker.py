@@ -183,6 +183,15 @@ class PitonWorker(WorkerBase):
             return repr(error)
         return None
 
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
+        transfer = self.runner.transfer
+        if not transfer or not transfer.speaks_for_engine:
+            return None
+        return {(0, 0): transfer.connector.get_handshake_metadata()}
+
+    def transfer_card(self) -> str | None:
+        return self.runner.transfer.card if self.runner.transfer else None
+
     def synchronize_device(self) -> None:
         """vLLM's own would ask for whichever accelerator torch was built for."""
         torch.get_device_module(self.hardware.torch_device).synchronize()
@@ -196,6 +205,8 @@ class PitonWorker(WorkerBase):
     def shutdown(self) -> None:
         if self._profiler:
             self._profiler.shutdown()
+        if (runner := vars(self).get("runner")) and runner.transfer:
+            runner.transfer.connector.shutdown()
         for held in ("runner", "partition", "model", "ranks", "hardware"):
             vars(self).pop(held, None)
         self.compilation_config.static_forward_context.clear()

@@ -53,6 +53,8 @@ class Chip:
     may_share_memory: bool = False
     # Whether the groups of `npu_grouped_matmul` may end before its rows do.
     partial_groups: bool = True
+    # Whether Mooncake's engine is told each card's endpoint from a file.
+    has_endpoint_files: bool = False
     mc2: Mc2 | None = None
     hierarchical_mc2: Mc2 | None = None
 
@@ -91,6 +93,7 @@ CHIPS = (
         name="A5",
         soc_versions=range(260, 261),
         pci_id=None,
+        has_endpoint_files=True,
         lacks=_A3.lacks | {"npu_grouped_matmul_swiglu_quant_v2"},
     ),
     Chip(

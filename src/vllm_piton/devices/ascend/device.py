@@ -1,6 +1,6 @@
 import logging
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch_npu
 from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory, format_bytes
-from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.cache.pages import LayerCache, PageShape, Region
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices import VISIBLE_NPUS
-from vllm_piton.devices.ascend import affinity, buckets, hccl, installation, pages
+from vllm_piton.devices.ascend import affinity, buckets, hccl, installation, pages, transfer
 from vllm_piton.devices.ascend.attention import causal_mask
 from vllm_piton.devices.ascend.chips import Chip, chip_of, likely_chip
 from vllm_piton.devices.ascend.kernels import kernels_of
@@ -31,9 +31,13 @@ from vllm_piton.settings import CPU_SETTINGS, Settings
 _logger = logging.getLogger("vllm.piton")
 
 
+def _visible_cards() -> list[str]:
+    return [each.strip() for each in os.environ.get(VISIBLE_NPUS, "").split(",") if each]
+
+
 def _index_of(seat: Seat) -> int:
     """Among the cards that this process sees."""
-    visible = [each.strip() for each in os.environ.get(VISIBLE_NPUS, "").split(",") if each]
+    visible = _visible_cards()
     if seat.card is None or not visible:
         return seat.local_rank if seat.card is None else seat.card
     if str(seat.card) not in visible:
@@ -201,3 +205,22 @@ class AscendDevice:
 
     def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
         return pages.allocate_cache(self.chip, self.torch_device, size, blocks, regions)
+
+    def read_tokens(
+        self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
+    ) -> list[torch.Tensor]:
+        return transfer.read_tokens(self.chip, cache, shape, slots)
+
+    def write_tokens(
+        self, cache: LayerCache, slots: torch.Tensor, parts: Sequence[torch.Tensor]
+    ) -> None:
+        transfer.write_tokens(self.chip, cache, slots, parts)
+
+    def transfer_buffer(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
+    def mooncake_protocol(self, endpoints: str | None) -> str:
+        if endpoints:
+            index, visible = self.torch_device.index, _visible_cards()
+            transfer.name_endpoint(self.chip, endpoints, int(visible[index]) if visible else index)
+        return "ascend"

@@ -115,6 +115,7 @@ def kernels_of(
         ops.merge_attention: merging.merge_attention,
         ops.penalize: sampling.penalize,
         ops.sample: partial(sampling.sample, chip),
+        ops.layer_written: ops.layer_written.reference,
         ops.device_print: device_print,
     }
     return {operator.name: kernel for operator, kernel in kernels.items()}

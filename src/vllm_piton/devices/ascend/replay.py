@@ -86,6 +86,9 @@ class AscendReplay:
         # The rows in each of the plan's units.
         self._unit = next((resolve(node.args[0].shape[0], 1) for node in reaches), 1)
         self._narrowest = min(self._reaches, key=lambda reach: reach.short_rows, default=None)
+        # A graph would not tell of each layer as it is written, so it is kept for decoding.
+        if self._narrowest and any(node.op is ops.layer_written.overload for node in graph.nodes):
+            self._narrowest = self._narrowest._replace(short_rows=1)
 
         aside: set[Node] = set()
         if settings.multistream_overlap_shared_expert:

@@ -8,13 +8,18 @@ from vllm_piton.devices.ascend.chips import NZ, Chip
 from vllm_piton.devices.ascend.multiply import to_int8
 
 
-def _by_token(x: Tensor, scales: Tensor, slots: Tensor) -> Tensor:
-    """Returns the codes, and stores their scales in `scales` [blocks, heads, tokens]."""
-    codes, own = torch_npu.npu_dynamic_quant(x)
+def store_scales(scales: Tensor, slots: Tensor, own: Tensor) -> None:
+    """Puts `own` [rows, heads] into `scales` [blocks, heads, tokens]."""
     _, heads, tokens = scales.shape
     first = slots // tokens * (heads * tokens) + slots % tokens
-    places = first[:, None] + torch.arange(0, heads * tokens, tokens, device=x.device)
+    places = first[:, None] + torch.arange(0, heads * tokens, tokens, device=own.device)
     torch_npu.npu_scatter_nd_update_(scales.view(-1, 1), places.view(-1, 1), own.view(-1, 1))
+
+
+def _by_token(x: Tensor, scales: Tensor, slots: Tensor) -> Tensor:
+    """Returns the codes, and stores their scales."""
+    codes, own = torch_npu.npu_dynamic_quant(x)
+    store_scales(scales, slots, own)
     return codes
 
 

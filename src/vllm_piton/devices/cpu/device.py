@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory, format_bytes
-from vllm_piton.cache.pages import PageShape, Region
+from vllm_piton.cache.pages import LayerCache, PageShape, Region
 from vllm_piton.cache.pool import CachePool
-from vllm_piton.devices.cpu import _native, footprint, onednn, pages
+from vllm_piton.devices.cpu import _native, footprint, onednn, pages, tokens
 from vllm_piton.devices.cpu.collectives import collective_kernels
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.links import link_of
@@ -192,3 +192,21 @@ class CpuDevice:
             own = memory[offset:].as_strided((blocks, pages.page_bytes(shape)), (stride, 1))
             layers[name] = pages.view_pages(own, shape)
         return CachePool([memory], layers)
+
+    def read_tokens(
+        self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
+    ) -> list[torch.Tensor]:
+        return tokens.read_tokens(cache, shape, slots)
+
+    def write_tokens(
+        self, cache: LayerCache, slots: torch.Tensor, parts: Sequence[torch.Tensor]
+    ) -> None:
+        tokens.write_tokens(self.runtime, cache, slots, parts)
+
+    def transfer_buffer(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def mooncake_protocol(self, endpoints: str | None) -> str:
+        if endpoints:
+            raise StartupError("ascend_local_comm_res_path is for an Ascend A5. Leave it out.")
+        return "tcp"

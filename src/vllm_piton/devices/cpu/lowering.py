@@ -35,6 +35,9 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
     if any(isinstance(leaf, Rows) for leaf in leaves((node.args, node.kwargs))):
         raise ValueError("it takes the row count as a number")
 
+    if node.op is ops.layer_written.overload:
+        raise ValueError("it hands the layer to the cache transfer")
+
     def tensor(view: View) -> torch.Tensor:
         return plan.tensor(view, plan.capacity)
 

@@ -1,0 +1,129 @@
+"""Starts a prefill server, a decode server and the proxy on this host. Ctrl-C stops them."""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+COMMANDS, HOST = Path(sys.executable).parent, "127.0.0.1"
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def store() -> Iterator[str]:
+    """An openYuanrong worker, by its address."""
+    address, dscli = f"{HOST}:{free_port()}", COMMANDS / "dscli"
+    start = [dscli, "start", "-w", "--worker_address", address, "--shared_memory_size_mb", "2048"]
+    start += ["--start_metastore_service", "true", "--metastore_address", f"{HOST}:{free_port()}"]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            subprocess.run(start, cwd=folder, check=True, start_new_session=True)
+            yield address
+        finally:
+            stop = [dscli, "stop", "--worker_address", address]
+            subprocess.run(stop, cwd=folder, check=False, start_new_session=True)
+
+
+@contextmanager
+def started(command: list, cores: list[int]) -> Iterator[subprocess.Popen]:
+    def prepare() -> None:
+        os.sched_setaffinity(0, cores)
+
+    with subprocess.Popen(command, preexec_fn=prepare, start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait_until_up(url: str, process: subprocess.Popen) -> None:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while process.poll() is None:
+        with suppress(OSError), direct.open(f"{url}/health", timeout=5):
+            return
+        time.sleep(0.5)
+    sys.exit(f"The server for {url} has ended. Its log is above.")
+
+
+def serve(model: str, transport: str, port: int, flags: list[str], stack: ExitStack) -> None:
+    extra = {"transport": transport}
+    if transport == "datasystem":
+        extra["store"] = stack.enter_context(store())
+    cores, servers = sorted(os.sched_getaffinity(0)), {}
+    halves = cores[: len(cores) // 2] or cores, cores[len(cores) // 2 :]
+    for role, half in zip(("kv_producer", "kv_consumer"), halves, strict=True):
+        transfer = {"kv_connector": "PitonConnector", "kv_role": role, "kv_port": 0}
+        transfer |= {"kv_load_failure_policy": "recompute", "kv_connector_extra_config": extra}
+        command = [
+            COMMANDS / "vllm",
+            "serve",
+            model,
+            "--host",
+            HOST,
+            "--port",
+            str(own := free_port()),
+        ]
+        command += ["--kv-transfer-config", json.dumps(transfer), *flags]
+        servers[f"http://{HOST}:{own}"] = stack.enter_context(started(command, half))
+    for url, process in servers.items():
+        wait_until_up(url, process)
+
+    prefill, decode = servers
+    command = [
+        COMMANDS / "piton",
+        "proxy",
+        "--prefill",
+        prefill,
+        "--decode",
+        decode,
+        "--port",
+        str(port),
+    ]
+    proxy = stack.enter_context(started(command, cores))
+    wait_until_up(url := f"http://{HOST}:{port}", proxy)
+    print(f"Serving on {url}, with prefill on {prefill} and decode on {decode}", flush=True)
+    sys.exit(proxy.wait())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to both servers.", allow_abbrev=False
+    )
+    parser.add_argument("model")
+    parser.add_argument("--transport", choices=["tcp", "mooncake", "datasystem"], default="tcp")
+    parser.add_argument("--port", type=int, default=8000)
+    given, flags = parser.parse_known_args()
+
+    stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+    def stop(*_: object) -> None:
+        # A second Ctrl-C would leave the rest running.
+        for each in stops:
+            signal.signal(each, signal.SIG_IGN)
+        sys.exit(0)
+
+    for each in stops:
+        signal.signal(each, stop)
+    with ExitStack() as stack:
+        serve(given.model, given.transport, given.port, flags, stack)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""vLLM's connector interface, on the transfer package."""

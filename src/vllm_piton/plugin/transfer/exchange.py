@@ -1,0 +1,67 @@
+"""What the scheduler's side of the connector and the ranks tell each other."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from vllm_piton.transfer.inbox import Order, Source
+from vllm_piton.transfer.messages import Directory
+from vllm_piton.transfer.outbox import Offer, Progress
+
+
+@dataclass
+class Engine(KVConnectorHandshakeMetadata):
+    """Once, from the ranks."""
+
+    directory: Directory
+    # For each layer, how far back its window reaches, or 0.
+    reaches: list[int]
+    segment: int
+    card: str | None
+
+
+@dataclass
+class Instructions(KVConnectorMetadata):
+    """With each step, by request."""
+
+    offers: dict[str, Offer] = field(default_factory=dict)
+    progress: dict[str, Progress] = field(default_factory=dict)
+    withdrawn: list[str] = field(default_factory=list)
+    orders: dict[str, Order] = field(default_factory=dict)
+    cancelled: list[str] = field(default_factory=list)
+    releases: list[Source] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def take(self) -> "Instructions":
+        taken = Instructions(**vars(self))
+        vars(self).update(vars(Instructions()))
+        return taken
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):
+    """After each step."""
+
+    # For each offer, how many ranks have just seen their last need for it.
+    done: Counter[str]
+    read: set[bytes]
+    # Why loads have failed.
+    causes: dict[str, str]
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "Report":
+        assert isinstance(other, Report)
+        return Report(self.done + other.done, self.read | other.read, other.causes | self.causes)
+
+
+def causes_in(report: Any) -> dict[str, str]:
+    """Also of a MultiConnector's."""
+    reports = getattr(report, "metadata", [report])
+    return {name: cause for own in reports if own for name, cause in own.causes.items()}

@@ -1,0 +1,80 @@
+"""The transfer's figures, in vLLM's log and metrics."""
+
+from types import MappingProxyType
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+_COUNTERS = MappingProxyType(
+    {
+        "sent_bytes": "Bytes of cache that this server has sent.",
+        "received_bytes": "Bytes of cache that this server has received.",
+        "failures": "Requests whose cache did not arrive.",
+        "expired_leases": "Prompts that were let go before a decode server was done with them.",
+    }
+)
+_BUCKETS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
+
+
+class TransferStats(KVConnectorStats):
+    def count(self, name: str, amount: int = 1) -> None:
+        if amount:
+            self.data[name] = self.data.get(name, 0) + amount
+
+    def time(self, *seconds: float) -> None:
+        self.data.setdefault("seconds", []).extend(seconds)
+
+    def take(self) -> "TransferStats | None":
+        data, self.data = self.data, {}
+        return TransferStats(data) if data else None
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: KVConnectorStats) -> "TransferStats":
+        for name, value in other.data.items():
+            self.data[name] = self.data[name] + value if name in self.data else value
+        return self
+
+    def reduce(self) -> dict[str, int | float]:
+        counts = {name: self.data[name] for name in _COUNTERS if name in self.data}
+        if not (seconds := self.data.get("seconds")):
+            return counts
+        return counts | {
+            "loads": len(seconds),
+            "mean_seconds": round(sum(seconds) / len(seconds), 3),
+        }
+
+
+class TransferMetrics(KVConnectorPromMetrics):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        prefix, labels = "vllm:piton_transfer_", self._labelnames
+        metrics: dict[str, Any] = {
+            name: self._counter_cls(name=prefix + name, documentation=meaning, labelnames=labels)
+            for name, meaning in _COUNTERS.items()
+        }
+        histogram: Any = self._histogram_cls
+        metrics["seconds"] = histogram(
+            name=f"{prefix}seconds",
+            documentation="From asking for a request's cache to having it, prefill included.",
+            labelnames=labels,
+            buckets=_BUCKETS,
+        )
+        self._by_engine = {
+            engine: {name: metric.labels(*values) for name, metric in metrics.items()}
+            for engine, values in self.per_engine_labelvalues.items()
+        }
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        own = self._by_engine[engine_idx]
+        for name in _COUNTERS:
+            own[name].inc(transfer_stats_data.get(name, 0))
+        for seconds in transfer_stats_data.get("seconds", ()):
+            own["seconds"].observe(seconds)

@@ -1,0 +1,34 @@
+"""Names a request's prompt, in the same way on every server.
+
+A name follows from the tokens, so a client can ask only for a cache that it could have computed.
+"""
+
+from typing import Any, NamedTuple
+
+from vllm.v1.request import Request
+
+from vllm_piton.transfer.trust import Secret
+
+
+def params_of(request: Request) -> dict[str, Any]:
+    """They come from a client, and may be anything."""
+    return request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
+
+
+def text_in(request: Request, name: str) -> str:
+    return value if isinstance(value := params_of(request).get(name), str) else ""
+
+
+class Prompt(NamedTuple):
+    key: bytes
+    # All but the last, whose logits the decode server needs.
+    tokens: int
+    digests: list[bytes]
+
+
+def prompt_of(request: Request, secret: Secret, segment: int) -> Prompt | None:
+    if not (tokens := (request.prompt_token_ids or [])[:-1]):
+        return None
+    digests = secret.prefix_digests(tokens, segment, ascii(request.cache_salt).encode())
+    key = secret.derived(digests[-1], ascii(text_in(request, "transfer_id")).encode())
+    return Prompt(key, len(tokens), digests)

@@ -1,0 +1,84 @@
+"""Describes a rank's cache and its place to the transfer."""
+
+from typing import Any, NamedTuple
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.utils.network_utils import get_ip
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_piton.devices.device import Device
+from vllm_piton.parallel.peers import Peers
+from vllm_piton.plugin import cache
+from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.transfer.identity import identity_of
+from vllm_piton.transfer.messages import Identity
+from vllm_piton.transfer.parcels import Layer, RankCache
+from vllm_piton.transfer.settings import parse_transfer_settings
+from vllm_piton.transfer.transport import Station
+from vllm_piton.transfer.trust import Secret
+
+_SEGMENT = 256
+
+
+class Site(NamedTuple):
+    """What all the connectors of a rank have in common."""
+
+    cache: RankCache
+    numbers: dict[str, int]
+    # For every layer of the model.
+    reaches: list[int]
+    segment: int
+    identity: Identity
+    peers: Peers
+    rank: int
+    # Among the ranks of all the server's engines.
+    port_offset: int
+
+    def station(self, config: KVTransferConfig) -> Station:
+        settings = parse_transfer_settings(config.kv_connector_extra_config)
+        host = get_ip() if settings.host in ("0.0.0.0", "::") else settings.host
+        address = host, config.kv_port and config.kv_port + self.port_offset
+        own = self.identity, self.cache, self.rank, address, self.segment
+        return Station(settings, Secret.of(settings), *own)
+
+
+def _kind(layer: Layer, reach: int) -> str:
+    shape = layer.shape
+    kind = f"{'latent ' * shape.latent}{shape.key_width} + {shape.value_width}"
+    if shape.scaled_by:
+        kind += f" in int8 by {shape.scaled_by}"
+    # A window is kept in whole blocks, so both sides must cut it alike.
+    return f"{kind} in a window of {reach + 1}, in blocks of {shape.block_size}" if reach else kind
+
+
+def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, partition: Partition) -> Site:
+    ranks, modules = partition.ranks, cache.attention_layers(config)
+    groups, tensor = cache.layer_groups(config, plan), ranks.tensor
+    total_heads = 1 if config.model_config.use_mla else config.model_config.get_total_num_kv_heads()
+
+    def layer_of(name: str, module: Any) -> Layer:
+        spec = plan.kv_cache_groups[groups[name]].kv_cache_specs[name]
+        shape = cache.page_shape(config, module, spec)
+        first = tensor.rank * shape.heads // max(1, tensor.size // total_heads)
+        return Layer(groups[name], range(first, first + shape.heads), module.impl.cache, shape)
+
+    own = {n: layer_of(n, m) for n, m in modules.items() if not m.kv_sharing_target_layer_name}
+    reach_of = [group.sliding_window_reach for group in plan.kv_cache_groups]
+    told = {name: (reach_of[x.group], _kind(x, reach_of[x.group])) for name, x in own.items()}
+    # The stages come in order, and so do their layers.
+    whole = {name: x for each in ranks.engine_peers.gathered(told) for name, x in each.items()}
+    numbers = {name: number for number, name in enumerate(whole) if name in own}
+    reaches = [reach for reach, _ in whole.values()]
+
+    sizes = config.parallel_config
+    rank = ranks.engine_peers.group.rank() if ranks.engine_peers.group else 0
+    return Site(
+        RankCache(device, {numbers[name]: own[name] for name in own}, partition.spread.shard),
+        numbers,
+        reaches,
+        config.cache_config.block_size if any(reaches) else _SEGMENT,
+        identity_of(config, [kind for _, kind in whole.values()]),
+        ranks.engine_peers,
+        rank,
+        sizes.data_parallel_index * sizes.world_size + rank,
+    )

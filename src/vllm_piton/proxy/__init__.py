@@ -1,0 +1,1 @@
+"""`piton proxy`: one address in front of prefill and decode servers."""

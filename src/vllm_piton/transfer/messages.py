@@ -1,0 +1,144 @@
+"""All that one server says to another. A change to any of it needs a new `wire.VERSION`."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from vllm_piton.errors import TransferError
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Positive = Annotated[int, Meta(ge=1, lt=2**31)]
+# The fields of a `Shard`.
+Sharding = tuple[Count, Positive, Positive]
+Address = tuple[str, int]
+
+
+class Slice(Struct, frozen=True, array_like=True):
+    """Some key heads of some tokens. Layers and heads are numbered through the whole model."""
+
+    layer: Count
+    first_head: Count
+    last_head: Count
+    start: Count
+    stop: Count
+
+    @property
+    def heads(self) -> range:
+        return range(self.first_head, self.last_head + 1)
+
+
+class Identity(Struct, frozen=True):
+    """What two servers must have in common for one's cache to mean the same to the other."""
+
+    model: str
+    type: str
+    layout: str
+
+    def require_same(self, other: "Identity") -> None:
+        for trait in self.__struct_fields__:
+            if (own := getattr(self, trait)) != (theirs := getattr(other, trait)):
+                raise TransferError(
+                    f"the servers differ in their {trait}: this one has {own!r}, and the other "
+                    f"{theirs!r}"
+                )
+
+
+class Holding(Struct, frozen=True):
+    """What one rank caches of every request, and where it listens."""
+
+    shard: Sharding
+    # For each of its layers, the first key head and the last.
+    heads: dict[Count, tuple[Count, Count]]
+    address: Address = ("", 0)
+
+
+class _Message(Struct, tag=True):
+    pass
+
+
+class Card(_Message):
+    """Names a prefill engine. It is signed, since it passes through the API."""
+
+    transport: str
+    address: Address
+
+
+class Challenge(_Message):
+    nonce: bytes
+
+
+class Hello(_Message):
+    nonce: bytes
+    identity: Identity
+
+
+class Directory(_Message):
+    identity: Identity
+    ranks: list[Holding]
+
+
+class Want(_Message):
+    key: bytes
+    slices: list[Slice]
+    shard: Sharding
+    # Whether the prompt may still be on its way to the prefill server.
+    may_wait: bool
+
+
+class Release(_Message):
+    """One request for this prompt needs it no more."""
+
+    key: bytes
+
+
+class Parcel(_Message):
+    """Its payload is [heads, tokens, bytes], for the tokens of the slice that all `shards` hold."""
+
+    part: Slice
+    shards: list[Sharding]
+
+
+class Parked(_Message):
+    """A parcel's frame lies in the sender's memory, until it is told `Taken`."""
+
+    session: str
+    address: int
+    size: Count
+
+
+class Taken(_Message):
+    pass
+
+
+class Pending(_Message):
+    pass
+
+
+class End(_Message):
+    pass
+
+
+class Refusal(_Message):
+    reason: str
+
+
+class Standing(_Message):
+    """What a prefill engine is doing, for those who wait for it."""
+
+    steps: int
+    is_busy: bool
+    keys: frozenset[bytes]
+
+
+class Beat(_Message):
+    """A prefill engine's sign of life, in a store."""
+
+    count: int
+    directory: Directory
+    standing: Standing
+
+
+Message = (
+    Card | Challenge | Hello | Directory | Want | Release | Parcel | Parked | Taken | Pending | End
+    | Refusal | Beat
+)  # fmt: skip

@@ -1,0 +1,64 @@
+"""The one interface of the transports."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+from vllm_piton.errors import StartupError
+from vllm_piton.transfer.inbox import Delivery, Source
+from vllm_piton.transfer.messages import Address, Directory, Identity
+from vllm_piton.transfer.outbox import Demand, Offer, Outbox
+from vllm_piton.transfer.parcels import RankCache
+from vllm_piton.transfer.settings import TransferSettings
+from vllm_piton.transfer.trust import Secret
+
+
+class Station(NamedTuple):
+    """One rank's end of all transfers."""
+
+    settings: TransferSettings
+    secret: Secret
+    identity: Identity
+    cache: RankCache
+    rank: int
+    # Where it can be reached, if it listens. Port 0 is any.
+    address: Address
+    # The tokens that one of a prompt's digests adds.
+    segment: int
+
+
+class Transport(Protocol):
+    def listen(self, outbox: Outbox) -> Address:
+        """Returns what stands for this rank in the engine's directory and on its card."""
+
+    def serve(self, directory: Directory) -> None:
+        """From now on, others can read the outbox."""
+
+    def demand_for(self, offer: Offer) -> Demand | None:
+        """What it takes of an offer unasked."""
+
+    def fetch(self, delivery: Delivery) -> None:
+        """Puts all its parcels, or raises. It has a thread of its own."""
+
+    def release(self, source: Source) -> None:
+        """Tells the prefill engine that one request is done with it. It does not wait."""
+
+    def close(self) -> None: ...
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise StartupError(
+            f"The {extra} transport cannot be loaded ({error}). Install vllm-piton[{extra}], and "
+            "what docs/split-serving.md lists for it."
+        ) from None
+
+
+def transport_class(name: str) -> type:
+    with needing_extra(name):
+        module = importlib.import_module(f"{__package__}.{name}")
+    return getattr(module, f"{name.capitalize()}Transport")

@@ -1,0 +1,147 @@
+"""`make serve-split`'s three processes, with a real model. The stock router works there too."""
+
+import os
+import re
+import signal
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.engines import SMOL
+from tests.support.server import COMMANDS, Server, free_port, running, wait_for
+
+full = pytest.mark.full
+EXAMPLE = Path(__file__).parents[2] / "examples/serve_split.py"
+FLAGS = "--dtype=float32", "--max-model-len=1024", "--kv-cache-memory-bytes=256M", "--api-key=none"
+STORY = "Once upon a time, in a village by the sea, there lived an old fisherman and his cat. " * 3
+LOADS = "vllm:piton_transfer_seconds_count"
+
+
+@contextmanager
+def split(log, *flags):
+    port = free_port()
+    with running([sys.executable, EXAMPLE, SMOL, f"--port={port}", *FLAGS, *flags], log) as process:
+        try:
+            proxy = Server(process, port, log)
+            wait_for(lambda: proxy.is_up() and "Serving on" in log.read_text(), 600)
+            ports = re.search(
+                r"prefill on \S+:(\d+) and decode on \S+:(\d+)", log.read_text()
+            ).groups()
+            prefill, decode = (Server(process, int(own), log) for own in ports)
+            yield SimpleNamespace(proxy=proxy, prefill=prefill, decode=decode)
+        finally:
+            # Its servers have sessions of their own.
+            process.send_signal(signal.SIGTERM) if process.poll() is None else None
+            process.wait(60)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    with split(tmp_path_factory.mktemp("split") / "log") as own:
+        yield own
+
+
+def chat(server, question, stream):
+    messages = [{"role": "user", "content": question}]
+    answer = server.client.chat.completions.create(
+        model=SMOL, messages=messages, temperature=0, max_tokens=8, stream=stream
+    )
+    if stream:
+        return "".join(each.choices[0].delta.content or "" for each in answer)
+    return answer.choices[0].message.content
+
+
+def complete(server, prompt, stream=False, **options):
+    asked = {"model": SMOL, "prompt": prompt, "temperature": 0, "max_tokens": 8} | options
+    answer = server.client.completions.create(**asked, stream=stream)
+    if stream:
+        return "".join(each.choices[0].text for each in answer)
+    return [each.text for each in answer.choices]
+
+
+def assert_transfers(servers, front, ask, loads=1):
+    before = servers.decode.metric(LOADS)
+    assert ask(front) == ask(servers.prefill)
+    wait_for(lambda: servers.decode.metric(LOADS) == before + loads, 5)
+    wait_for(lambda: servers.prefill.metric("vllm:kv_cache_usage_perc") == 0, 5)
+    assert servers.decode.metric("vllm:piton_transfer_failures_total") == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", [chat, complete])
+def test_the_proxy_gives_one_servers_text(servers, kind, stream):
+    assert_transfers(servers, servers.proxy, lambda own: kind(own, f"{stream}: {STORY}", stream))
+
+
+def test_several_prompts_with_several_choices(servers):
+    options = {"n": 2, "temperature": 1, "seed": 3}
+    prompts = [f"{nth} {STORY}" for nth in range(2)]
+    assert_transfers(servers, servers.proxy, lambda own: complete(own, prompts, **options), 4)
+
+
+def test_refusals_pass_through(servers):
+    url, key = servers.proxy.url, {"Authorization": "Bearer none"}
+    assert httpx.get(f"{url}/v1/models").status_code == 401
+    assert servers.proxy.client.models.list().data[0].id == SMOL
+    for asked, status in (({"max_tokens": 5000}, 400), ({"model": "other"}, 404)):
+        body = {"model": SMOL, "prompt": "Hi"} | asked
+        assert httpx.post(f"{url}/v1/completions", json=body, headers=key).status_code == status
+
+
+def test_a_client_that_leaves_frees_both_servers(servers):
+    asked = {"model": SMOL, "prompt": STORY * 9, "max_tokens": 400}
+    with pytest.raises(httpx.ReadTimeout):
+        key = {"Authorization": "Bearer none"}
+        httpx.post(f"{servers.proxy.url}/v1/completions", json=asked, headers=key, timeout=0.3)
+    before = servers.decode.metric("vllm:generation_tokens_total")
+    # This one is computed after it.
+    complete(servers.proxy, "Hello there")
+    for own in (servers.prefill, servers.decode):
+        wait_for(lambda own=own: own.metric("vllm:kv_cache_usage_perc") == 0, 10)
+    assert servers.decode.metric("vllm:generation_tokens_total") == before + 8
+
+
+@pytest.mark.parametrize("mode", ["nixl", "mooncake"])
+def test_the_stock_router(servers, tmp_path, mode):
+    port, prefill = free_port(), servers.prefill.url
+    flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1"
+    flags += f" --prometheus-port {free_port()}"
+    flags += f" --vllm-pd-disaggregation --kv-connector {mode} --decode {servers.decode.url}"
+    flags += f" --prefill {prefill} {prefill.rpartition(':')[2]}"
+    with running([COMMANDS / "vllm-router", *flags.split()], log := tmp_path / "log") as process:
+        wait_for((router := Server(process, port, log)).is_up)
+        assert_transfers(servers, router, lambda own: chat(own, f"{mode}: {STORY}", stream=True))
+
+
+def assert_ctrl_c_stops_all(proxy, others=()):
+    started = [*proxy.processes(), *others]
+    proxy.interrupt()
+    assert proxy.process.wait(60) == 0
+
+    def is_gone(process):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+    wait_for(lambda: all(map(is_gone, started)), 10)
+
+
+def test_decode_goes_on_without_prefill_and_ctrl_c_stops_the_rest(servers):
+    expected = complete(servers.prefill, f"Alone: {STORY}")
+    (prefill,) = (
+        p for p in servers.proxy.process.children() if "kv_producer" in " ".join(p.cmdline())
+    )
+    os.killpg(prefill.pid, signal.SIGKILL)
+    assert complete(servers.proxy, f"Alone: {STORY}") == expected
+    assert_ctrl_c_stops_all(servers.proxy)
+
+
+@full
+def test_the_example_starts_and_stops_a_store(tmp_path):
+    with split(tmp_path / "log", "--transport=datasystem") as own:
+        assert_transfers(own, own.proxy, lambda server: complete(server, STORY))
+        store = psutil.Process(int(re.search(r"PID: (\d+)", own.proxy.log.read_text())[1]))
+        assert_ctrl_c_stops_all(own.proxy, [store])

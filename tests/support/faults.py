@@ -1,0 +1,46 @@
+"""Runs in a prefill rank, and spoils what it sends."""
+
+import random
+import time
+from unittest import mock
+
+from vllm_piton.transfer import wire
+from vllm_piton.transfer.messages import Parcel, Pending
+from vllm_piton.transfer.parcels import RankCache
+
+
+def spoil(worker, kinds=(), chance=1.0, seconds=0.0):
+    """From now on, a parcel is corrupted, dropped or delayed with this chance."""
+    mock.patch.stopall()
+    dice, encode, read = random.Random(0), wire.encode, RankCache.read
+
+    def strikes(kind):
+        return kind in kinds and dice.random() < chance
+
+    def encoding(key, frame):
+        data = bytearray(encode(key, frame))
+        if isinstance(frame.message, Parcel):
+            data[-1] ^= strikes("corrupt")
+            time.sleep(seconds * strikes("delay"))
+        return bytes(data)
+
+    def reading(*arguments):
+        return wire.Frame(Pending()) if strikes("drop") else read(*arguments)
+
+    mock.patch.object(wire, "encode", encoding).start()
+    mock.patch.object(RankCache, "read", reading).start()
+
+
+def note_registrations(prepare):
+    """For `prepare`: Mooncake's real engine, under a class that notes what it is given."""
+    from vllm_piton.transfer import mooncake
+
+    class Noting(mooncake.TransferEngine):
+        ranges = ()
+
+        def register_memory(self, *own):
+            Noting.ranges += (own,)
+            return super().register_memory(*own)
+
+    prepare()
+    mooncake.TransferEngine = Noting

@@ -1,0 +1,193 @@
+"""Split serving gives a single server's text, and decode does not compute the prompt again."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from vllm.config import KVTransferConfig
+
+from tests.support.checkpoints import random_prompts
+from tests.support.cluster import cluster
+from tests.support.engines import SMOL
+from tests.support.formats import quantized
+from tests.support.oracle import FLOAT32_BOUND, Oracle
+from tests.support.server import wait_for
+from tests.support.split import GREEDY, Pair, link, pair
+
+full = pytest.mark.full
+LENGTHS = 1, 2, 31, 32, 33, 34, 64, 65, 101, 257, 258
+W8A8 = "modelslim-published-deepseek"
+CASES = {
+    "dense": (SMOL, {}, {}),
+    "w8a8-deepseek": (W8A8, {}, {}),
+    "windows-2-to-1": ("gemma3", {"tp": 2}, {}),
+    "1-to-2": ("llama", {}, {"tp": 2}),
+    "windows": ("gemma3", {"enforce_eager": True}, {"async_scheduling": False}),
+    "stages-to-context": ("deepseek_v3", {"pp": 2}, {"tp": 2, "dcp": 2}),
+    "context-to-stages": ("llama", {"pcp": 3, "dcp": 3}, {"pp": 2, "block_size": 64}),
+    "context-to-context": (
+        "llama",
+        {"pcp": 2, "dcp": 2, "cp_kv_cache_interleave_size": 8},
+        {"pcp": 3, "dcp": 3},
+    ),
+    "int8-by-token": (
+        "llama",
+        *({"kv_cache_dtype": "int8_per_token_head", "tp": n} for n in (2, 1)),
+    ),
+    "int8-by-channel": ("modelslim-c8-asym-llama", {}, {}),
+    "data-parallel": ("deepseek_v3", {"dp": 2, "ep": True}, {"dp": 2, "ep": True}),
+}
+QUICK = {
+    ("tcp", "stages-to-context"),
+    ("mooncake", "w8a8-deepseek"),
+    ("datasystem", "windows-2-to-1"),
+}
+
+
+def texts(outputs):
+    return [[list(each.token_ids) for each in output.outputs] for output in outputs]
+
+
+@pytest.mark.parametrize(
+    ("transport", "case"),
+    [
+        pytest.param(transport, case, marks=() if (transport, case) in QUICK else full)
+        for transport in ("tcp", "mooncake", "datasystem")
+        for case in CASES
+    ],
+)
+def test_the_text_is_that_of_one_server(tiny, transport, case):
+    name, prefill, decode = CASES[case]
+    is_quantized = name.startswith("modelslim")
+    model = name if name == SMOL else quantized(name) if is_quantized else tiny(name)
+    prompts, later = random_prompts(*LENGTHS), random_prompts(1, 97, seed=1)
+    sampled, several = random_prompts(70, seed=2), {"n": 3, "temperature": 1, "seed": 7}
+    with (
+        link(transport) as over,
+        pair(model, over, prefill, decode, "fail", max_model_len=300) as own,
+    ):
+        outputs = own.at_once(prompts) + own.in_turn(later)
+        computed = "prompt_tokens_by_source", ("source", "local_compute")
+        wait_for(lambda: own.decode.metric(*computed) == len(outputs), 5)
+        choices = own.at_once(sampled, **several)
+        wait_for(lambda: own.decode.metric(*computed) == len(outputs) + 3, 5)
+        own.wait_until_drained()
+        assert own.decode.metric("piton_transfer_received_bytes") > 0
+        assert own.prefill.metric("piton_transfer_sent_bytes") > 0
+        assert own.prefill.metric("piton_transfer_expired_leases") == 0
+
+        assert texts(outputs) == texts(own.prefill.generate(prompts + later, **GREEDY))
+        assert texts(choices) == texts(own.prefill.generate(sampled, **GREEDY | several))
+    if not is_quantized and "kv_cache_dtype" not in decode:
+        assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
+
+
+@pytest.fixture(scope="module")
+def llama(tiny):
+    with link("tcp") as over, pair(tiny("llama"), over, policy="fail") as own:
+        yield own
+
+
+def test_decode_fetches_only_what_its_prefix_cache_lacks(llama, tiny):
+    def bytes_for(prompt):
+        before = llama.decode.metric("piton_transfer_received_bytes")
+        assert Oracle(tiny("llama")).worst_error(llama.at_once([prompt])) < FLOAT32_BOUND
+        return llama.decode.metric("piton_transfer_received_bytes") - before
+
+    # Two layers of two key heads, each with a key and a value of 16 floats.
+    (prompt,), token_bytes = random_prompts(150, seed=3), 2 * 2 * 2 * 16 * 4
+    assert bytes_for(prompt[:101]) == 100 * token_bytes
+    assert bytes_for(prompt) == (149 - 96) * token_bytes
+    assert bytes_for(prompt[:129]) == 0
+    llama.wait_until_drained()
+    assert llama.prefill.metric("piton_transfer_expired_leases") == 0
+
+
+def test_a_layer_arrives_while_the_next_is_computed_and_decode_serves_others_meanwhile(llama, tiny):
+    assert llama.prefill.ask("facts")[0].on_host == {
+        "piton::layer_written: it hands the layer to the cache transfer"
+    }
+    assert not llama.decode.ask("facts")[0].on_host
+    before = llama.decode.metric("piton_transfer_received_bytes")
+    prefill, decode = llama.calls(random_prompts(41, seed=4))
+    llama.prefill.ask("pause_around_layers", 1.5)
+    with ThreadPoolExecutor() as pool:
+        decoding = decode(wait=False)
+        prefilling = pool.submit(prefill)
+        wait_for(lambda: llama.decode.metric("piton_transfer_received_bytes") > before)
+        assert llama.decode.metric("piton_transfer_received_bytes") - before == 40 * 2 * 2 * 16 * 4
+        other = llama.decode.generate(random_prompts(9, seed=5))
+        assert not prefilling.done()
+    llama.prefill.ask("pause_around_layers", 0)
+    assert Oracle(tiny("llama")).worst_error(other + decoding()) < FLOAT32_BOUND
+
+
+def test_prompt_logprobs_are_computed_where_they_are_asked_for(llama, tiny):
+    outputs = llama.at_once(random_prompts(70, seed=6), prompt_logprobs=1)
+    assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
+    llama.wait_until_drained()
+    assert llama.prefill.metric("piton_transfer_expired_leases") == 0
+
+
+@full
+@pytest.mark.parametrize("caching", [False, True])
+def test_both_sides_may_preempt(tiny, caching):
+    small = {"num_gpu_blocks_override": 14, "enable_prefix_caching": caching}
+    with link("tcp") as over, pair(tiny("llama"), over, policy="fail", **small) as own:
+        outputs = own.at_once(random_prompts(*[90] * 8), max_tokens=70)
+        assert own.decode.metric("num_preemptions") > 0
+        own.wait_until_drained()
+    assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize(
+    ("family", "segment"), [("gemma3", 32), pytest.param("deepseek_v3", 256, marks=full)]
+)
+def test_one_server_reuses_a_prefix_that_another_has_stored(tiny, family, segment):
+    model, (prompt,), options = tiny(family), random_prompts(400), {"max_model_len": 450}
+    with (
+        link("datasystem") as over,
+        cluster(model, **over.role("kv_both", "fail"), **options) as first,
+        cluster(model, tp=2, **over.role("kv_both", "fail"), **options) as second,
+    ):
+        first.generate([prompt, prompt[::-1]])
+        wait_for(lambda: first.metric("kv_cache_usage_perc") == 0)
+        time.sleep(1)
+        outputs = second.generate([prompt[:300], prompt[:40] + prompt[::-1]])
+        assert outputs[0].num_cached_tokens == 299 // segment * segment
+        assert outputs[1].num_cached_tokens == 40 // segment * segment
+
+        # It only hoped for this one, so under any policy it computes what turns out corrupt.
+        first.ask("spoil", ["corrupt"])
+        first.generate(others := random_prompts(300, seed=1))
+        time.sleep(1)
+        outputs += second.generate(others)
+        assert second.metric("piton_transfer_failures") == 1
+    assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
+
+
+@full
+def test_a_multiconnector_with_the_names_of_other_plugins(tiny):
+    def several(role):
+        stored = {"kv_connector": "DLLMDsConnector", "kv_role": "kv_both"}
+        direct = {"kv_connector": "PitonConnector", "kv_role": role, "kv_port": 0}
+        parts = [stored | {"kv_connector_extra_config": {"store": over.store.address}}, direct]
+        extra = {"connectors": parts}
+        config = KVTransferConfig(
+            kv_connector="MultiConnector", kv_role=role, kv_connector_extra_config=extra
+        )
+        return cluster(tiny("gemma3"), kv_transfer_config=config)
+
+    with (
+        link("datasystem") as over,
+        several("kv_producer") as first,
+        several("kv_consumer") as second,
+    ):
+        outputs = Pair(first, second).at_once(random_prompts(100))
+        first.generate(stored := random_prompts(90, seed=2))
+        time.sleep(1)
+        outputs += second.generate(stored)
+        Pair(first, second).wait_until_drained()
+        assert second.metric("piton_transfer_received_bytes") > 0
+    assert [each.num_cached_tokens for each in outputs] == [99, 89]
+    assert Oracle(tiny("gemma3")).worst_error(outputs) < FLOAT32_BOUND

@@ -1,0 +1,44 @@
+"""Tokens leave the CPU's pages and enter them bit for bit."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.caches import blank_cache, scalings
+from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, on
+from vllm_piton import ops
+from vllm_piton.cache.pages import PageShape
+
+widths = st.sampled_from([7, 32, 40, 96])
+shapes = st.builds(
+    PageShape,
+    st.sampled_from([32, 96]),
+    st.integers(1, 3),
+    widths,
+    widths,
+    float_types,
+    st.booleans(),
+    scalings,
+)
+
+
+@given(shapes, generators)
+def test_what_is_read_is_what_the_reference_stores_and_goes_back_unchanged(shape, generator):
+    device, slots = cpu(), torch.randperm(3 * shape.block_size, generator=generator)[:50]
+    rows = [
+        normal(generator, 50, shape.heads, n, dtype=shape.dtype)
+        for n in (shape.key_width, shape.value_width)
+    ]
+    first, second, plain = (blank_cache(each, shape, 3) for each in (device, device, None))
+    on(device, ops.write_cache, *rows, *first, slots)
+    ops.write_cache.reference(*rows, *plain, slots)
+
+    parts = device.read_tokens(first, shape, slots)
+    for own, view in zip(parts, plain.views, strict=True):
+        assert_same_bits(own, view.flatten(0, 1)[slots])
+    device.write_tokens(second, slots, [each.contiguous() for each in parts])
+    # Fixed scales make zeros of any padding. Other pages must have the very same bytes.
+    again = device.read_tokens(second, shape, slots)
+    pairs = (parts, again) if shape.scaled_by == "channel" else (first.views, second.views)
+    for pair in zip(*pairs, strict=True):
+        assert_same_bits(*pair)
