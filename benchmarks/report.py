@@ -21,6 +21,7 @@ TABLES = {
     "latent": (tables.latent, ["latent"]),
     "ranks": (tables.ranks, ["ranks"]),
     "context": (tables.context, ["context"]),
+    "split": (tables.split, ["split"]),
     "options": (tables.options, ["options"]),
     "growth": (tables.growth, ["growth"]),
     "serving": (tables.serving, ["serving"]),

@@ -107,6 +107,33 @@ def context(results: dict) -> str:
     return table(["Layout", "Prefill", "Decode after it"], rows)
 
 
+def split(results: dict) -> str:
+    own, first = results["split"], results["split"]["first token"]
+    ways = {
+        "single": "One server",
+        "by layer": "Split",
+        "whole": "Split, whole cache after prefill",
+    }
+    firsts = [
+        [title, spread(first[way], 1e3), f"**{ratio(first[way], first['single']):.2f}x**"]
+        for way, title in ways.items()
+    ]
+    gaps = [
+        [
+            title,
+            *(spread(own[way][kind], 1e3) for kind in ("idle", "worst idle", "worst")),
+            f"**{ratio(own[way]['worst'], own[way]['idle']):.1f}x**",
+        ]
+        for way, title in (("single", "One server"), ("split", "Split"))
+    ]
+    heads = ["Gap, ms", "Alone, median", "Alone, worst", "Beside prompts, worst", "Over the median"]
+    return (
+        f"{table(['First token', 'ms', 'Over one server'], firsts)}\n\n"
+        f"The transfer alone takes {ratio(first['transfer'], first['single']):.0%} of one server's "
+        f"time.\n\n{table(heads, gaps)}"
+    )
+
+
 def ranks(results: dict) -> str:
     own, (whole,) = results["ranks"], results["ranks"]["weights"]["one"]
     rows = [

@@ -33,6 +33,7 @@ def balanced(model, redundant, **options):
     return cluster(model, ep=True, **options)
 
 
+@pytest.mark.full
 def test_a_skewed_load_evens_out(skewed):
     with balanced(skewed, 4, dp=4, enforce_eager=True) as ranks:
         ranks.ask("count_expert_rows")

@@ -38,7 +38,7 @@ def case(family, quick=False, **options):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        case("smol", pcp=2, dcp=2, quick=True),
+        case("smol", pcp=2, dcp=2),
         case("deepseek_v3", pcp=3, dcp=3, ep=True, cp_kv_cache_interleave_size=8, quick=True),
         case("smol", pcp=3, dcp=3, cp_kv_cache_interleave_size=32),
         case("smol", pcp=4, dcp=4),

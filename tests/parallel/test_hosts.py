@@ -113,14 +113,12 @@ def test_an_idle_server_notices_a_lost_host(tiny, hosts, tmp_path):
         wait_for(lambda: not any(host.processes() for host in hosts), 45)
 
 
+@full
 @pytest.mark.parametrize(
     "layout",
     [
         ("--tensor-parallel-size=2", "--distributed-executor-backend=ray"),
-        pytest.param(
-            ("-dp=2", "--data-parallel-size-local=1", "--data-parallel-backend=ray", "-asc=1"),
-            marks=full,
-        ),
+        ("-dp=2", "--data-parallel-size-local=1", "--data-parallel-backend=ray", "-asc=1"),
     ],
     ids=["tensor", "data"],
 )
@@ -154,6 +152,7 @@ def test_ray_serves_on_two_hosts(tiny, hosts, tmp_path, layout):
             assert time.monotonic() - start < 30
 
 
+@full
 def test_shared_memory_is_private_and_goes_with_a_killed_rank(tiny, hosts, tmp_path):
     host, model, log = hosts[0], tiny("llama"), tmp_path / "server.log"
     flags = *FLAGS, "--tensor-parallel-size=2"

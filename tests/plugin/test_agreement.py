@@ -37,7 +37,8 @@ def test_tiny_models_agree(tiny, family, asynchronous):
 
 
 @pytest.mark.parametrize(
-    ("model", "asynchronous"), [(SMOL, False), ("openai-community/gpt2", True)]
+    ("model", "asynchronous"),
+    [(SMOL, False), pytest.param("openai-community/gpt2", True, marks=pytest.mark.full)],
 )
 def test_real_models_agree(model, asynchronous):
     with engine(model, num_gpu_blocks_override=10, async_scheduling=asynchronous) as llm:

@@ -51,7 +51,9 @@ def test_the_cache_grows_to_hold_one_request_of_full_length(tiny, monkeypatch):
     ("options", "held", "peak"),
     [
         ({"additional_config": {"compress_weights": True}}, 0.8, 1.1),
-        ({"additional_config": {"compress_weights": False}}, 1.02, 1.1),
+        pytest.param(
+            {"additional_config": {"compress_weights": False}}, 1.02, 1.1, marks=pytest.mark.full
+        ),
         ({"quantization": "int4"}, 0.35, 0.6),
     ],
 )

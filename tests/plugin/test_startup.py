@@ -50,6 +50,7 @@ def huge(tiny, tmp_path):
     return str(tmp_path)
 
 
+@full
 def test_a_model_too_large_for_memory(huge):
     assert re.search(r"weights take 2048.00 GiB, but only .* Choose a smaller model", refusal(huge))
 
@@ -69,6 +70,7 @@ def test_a_model_too_large_is_caught_without_a_checkpoint_too(tiny, monkeypatch,
         pass
 
 
+@full
 def test_a_missing_model(tmp_path):
     message = refusal(str(tmp_path / "absent"))
     assert f"no model at '{tmp_path}/absent'" in message
@@ -89,6 +91,7 @@ def test_an_unsupported_vllm(tmp_path):
     assert "0.99.0 is installed. Run `pip install vllm==0.35.0`" in message
 
 
+@full
 def test_an_unknown_setting():
     message = refusal(SMOL, '--additional-config={"cpu_thread": 2}')
     assert "no setting 'cpu_thread'. Did you mean 'cpu_threads'?" in message

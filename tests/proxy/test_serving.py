@@ -80,7 +80,7 @@ def test_the_proxy_gives_one_servers_text(servers, kind, stream):
 
 def test_several_prompts_with_several_choices(servers):
     options = {"n": 2, "temperature": 1, "seed": 3}
-    prompts = [f"{nth} {STORY}" for nth in range(2)]
+    prompts = [f"Story {nth}: {STORY}" for nth in range(2)]
     assert_transfers(servers, servers.proxy, lambda own: complete(own, prompts, **options), 4)
 
 
@@ -113,7 +113,9 @@ def test_the_stock_router(servers, tmp_path, mode):
     flags += f" --prometheus-port {free_port()}"
     flags += f" --vllm-pd-disaggregation --kv-connector {mode} --decode {servers.decode.url}"
     flags += f" --prefill {prefill} {prefill.rpartition(':')[2]}"
-    with running([COMMANDS / "vllm-router", *flags.split()], log := tmp_path / "log") as process:
+    with running(
+        [COMMANDS / "vllm-router", *flags.split()], log := tmp_path / "log", OPENAI_API_KEY="none"
+    ) as process:
         wait_for((router := Server(process, port, log)).is_up)
         assert_transfers(servers, router, lambda own: chat(own, f"{mode}: {STORY}", stream=True))
 

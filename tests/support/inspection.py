@@ -214,3 +214,9 @@ def registered(worker):
     caches = worker.runner.cache.allocations
     ranges = sys.modules["vllm_piton.transfer.mooncake"].TransferEngine.ranges
     return ranges, [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in caches]
+
+
+def slow_down(worker, seconds):
+    """From now on, each step takes so much longer."""
+    run = worker.runner.forward.run
+    worker.runner.forward.run = lambda step: (time.sleep(seconds), run(step))

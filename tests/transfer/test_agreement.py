@@ -140,9 +140,8 @@ def test_both_sides_may_preempt(tiny, caching):
     assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
 
 
-@pytest.mark.parametrize(
-    ("family", "segment"), [("gemma3", 32), pytest.param("deepseek_v3", 256, marks=full)]
-)
+@full
+@pytest.mark.parametrize(("family", "segment"), [("gemma3", 32), ("deepseek_v3", 256)])
 def test_one_server_reuses_a_prefix_that_another_has_stored(tiny, family, segment):
     model, (prompt,), options = tiny(family), random_prompts(400), {"max_model_len": 450}
     with (

@@ -5,13 +5,14 @@ import random
 import shutil
 import signal
 import socket
+import time
 from contextlib import suppress
 from itertools import count
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import random_prompts
+from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
@@ -46,6 +47,12 @@ def assert_right(model):
         assert oracle.worst_error(outputs) < FLOAT32_BOUND
 
     return check
+
+
+def freeze_for_a_while(side):
+    side.signal(signal.SIGSTOP)
+    time.sleep(LEASE + 1)
+    side.signal(signal.SIGCONT)
 
 
 def in_mid_transfer(own):
@@ -120,7 +127,7 @@ class TestUnderTheRecomputePolicy:
     def test_many_requests_with_faults_and_cancellations(self, own, assert_right, requests):
         own.prefill.ask("spoil", ["corrupt", "drop", "delay"], 0.01, 0.1)
         dice, outputs, before = random.Random(1), [], own.decode.metric(FAILURES)
-        for _ in range(requests // 20):
+        for nth in range(requests // 20):
             prompts = fresh(*(dice.randint(1, 150) for _ in range(20)))
             # On each side: before it is scheduled, while it computes or loads, and after that.
             moments = [None] * 12 + [0, 0.01, 0.05, 0.15, 0.4]
@@ -128,6 +135,8 @@ class TestUnderTheRecomputePolicy:
                 call(wait=False, cancel_after=dice.choices(moments, k=20))
                 for call in own.calls(prompts)
             ]
+            if nth % 8 == 7:
+                freeze_for_a_while(dice.choice([own.prefill, own.decode]))
             _, decoded = (call() for call in calls)
             outputs += [each for each in decoded if each != "cancelled"]
         assert_right(outputs)
@@ -160,6 +169,77 @@ def test_a_server_is_killed(model, assert_right, transport, victim):
         assert_right((decoded if victim == "prefill" else prefilled)(TIMEOUT + 5))
         survivor = own.decode if victim == "prefill" else own.prefill
         wait_for(lambda: survivor.metric("kv_cache_usage_perc") == 0, LEASE + TIMEOUT + 5)
+
+
+@full
+def test_loads_that_fail_in_a_full_pool_are_all_computed(model, assert_right):
+    """A load holds only its window, and computing it takes more."""
+    with link("tcp") as over, pair(model, over, decode={"num_gpu_blocks_override": 34}) as own:
+        own.prefill.ask("spoil", ["corrupt"], 0.1)
+        assert_right(own.at_once(fresh(*[230] * 16)))
+        own.prefill.signal(signal.SIGKILL)
+        assert_right(own.calls(fresh(*[230] * 16))[1](wait=False)(30))
+
+
+@full
+def test_pools_that_wait_for_each_other_get_free(model, assert_right):
+    small = {"num_gpu_blocks_override": 18, "max_model_len": 220}
+    with link("tcp") as over, pair(model, over, **small) as own:
+        (first, early), (late, second) = (own.calls([each]) for each in fresh(200, 200))
+        first()
+        answers = [call(wait=False) for call in (second, early, late)]
+        assert_right(answers[0](3 * TIMEOUT) + answers[1](3 * TIMEOUT))
+        own.wait_until_drained()
+
+
+@full
+def test_a_lease_is_renewed_from_decodes_queue_and_spoils_nothing_once_it_is_over(
+    model, assert_right
+):
+    with link("tcp") as over, pair(model, over, decode={"max_num_seqs": 1}, policy="fail") as own:
+        own.decode.ask("slow_down", 0.05)
+        running = own.decode.generate(fresh(5), max_tokens=30 * LEASE, wait=False)
+        assert_right(own.in_turn(fresh(70)) + running())
+
+        asked = [asking({"do_remote_decode": True}, max_tokens=1)]
+        (answer,) = own.prefill.generate(prompts := fresh(70), asked)
+        wait_for(lambda: own.prefill.metric("piton_transfer_expired_leases") == 1, LEASE + 5)
+        (error,) = own.decode.generate(prompts, [asking(answer.kv_transfer_params)])
+        assert "its lease has run out" in error
+        time.sleep(0.5)
+        assert_right(own.in_turn(prompts))
+
+
+@full
+@pytest.mark.parametrize("transport", ["tcp", "datasystem"])
+def test_servers_that_play_both_parts_also_for_themselves(model, assert_right, transport):
+    with (
+        link(transport) as over,
+        cluster(model, **over.role("kv_both", "fail")) as first,
+        cluster(model, **over.role("kv_both", "fail")) as second,
+    ):
+        pairs = [Pair(a, b) for a in (first, second) for b in (first, second)]
+        calls = [call(wait=False) for own in pairs for call in own.calls(fresh(70, 150))[::-1]]
+        assert_right([output for call in calls for output in call(20)])
+        assert first.metric(RECEIVED) > 0 < second.metric(RECEIVED)
+        pairs[1].wait_until_drained()
+
+
+@full
+@pytest.mark.parametrize("transport", ["mooncake", "datasystem"])
+def test_the_other_transports_name_a_difference_too(model, transport):
+    with link(transport) as over, pair(model, over, {"dtype": "float16"}, policy="fail") as own:
+        assert "differ in their type: this one has 'float32'" in own.at_once(fresh(70))[0]
+
+
+@full
+def test_longrope_needs_both_sides_on_the_same_factors(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "rope_type": "longrope"}
+    config = CONFIGS["llama"]()
+    config.rope_parameters |= factors | {"original_max_position_embeddings": 128, "factor": 4.0}
+    model = write_checkpoint(config, tmp_path)
+    with link("tcp") as over, pair(model, over, {"max_model_len": 128}, policy="fail") as own:
+        assert "long factors" in own.at_once(fresh(70))[0]
 
 
 @full

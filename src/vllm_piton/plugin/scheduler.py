@@ -8,8 +8,9 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
 
-from vllm_piton.plugin.transfer.exchange import causes_in
+from vllm_piton.plugin.transfer.exchange import causes_in, parts_of
 from vllm_piton.plugin.transfer.prompts import params_of
 
 
@@ -33,9 +34,29 @@ class PitonScheduler(Scheduler):
         if isinstance(model_runner_output, StepOutput):
             # Despite its name, this ends any request, and sends its client the error.
             self.grammar_compile_error_reqs.update(model_runner_output.errors)
-        if self._fails_without_cache and (transfers := model_runner_output.kv_connector_output):
+        transfers = model_runner_output.kv_connector_output
+        if transfers and self._fails_without_cache:
             self._end_failed_loads(transfers)
-        return super().update_from_output(scheduler_output, model_runner_output)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for name in list(self.failed_recving_kv_req_ids):
+            self._queue_again(self.requests[name])
+        return outputs
+
+    def _queue_again(self, request: Request) -> None:
+        """One whose load has failed.
+
+        vLLM would leave it ahead of the other loads. With a sliding window it needs more blocks
+        than it had, and would wait for theirs, while they wait for it.
+        """
+        self.kv_holding_waiting.remove_requests([request])
+        self._handle_blocked_waiting_request(request)
+        self._unreserve_parked(request)
+        self.waiting.prepend_request(request)
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super()._preempt_request(request, *args, **kwargs)
+        for connector in parts_of(self.connector):
+            connector.on_preemption(request)
 
     def _end_failed_loads(self, transfers: KVConnectorOutput) -> None:
         """One rank may give the cause some steps before the last is done."""

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from vllm_piton.errors import StartupError, TransferError
 from vllm_piton.transfer import wire
-from vllm_piton.transfer.inbox import Delivery, Source
+from vllm_piton.transfer.inbox import Delivery
 from vllm_piton.transfer.messages import Address, Beat, Directory, Parcel, Sharding, Slice
 from vllm_piton.transfer.outbox import Demand, Offer, Outbox, Patience
 from vllm_piton.transfer.parcels import positions_of
@@ -79,10 +79,10 @@ class DatasystemTransport:
                     raise TransferError("the store has let a part of it go")
                 prefill.wait()
             elif prefill:
-                prefill.renew_patience()
+                prefill.patience.renew()
             left = rest
 
-    def release(self, source: Source) -> None:
+    def tell(self, card: str, news: object) -> None:
         """The prefill server holds nothing once it is stored."""
 
     def close(self) -> None:
@@ -170,10 +170,7 @@ class _Watch:
         self._last = self._read()
         station.identity.require_same(self._last.directory.identity)
         self.shard: Sharding = self._last.directory.ranks[0].shard
-        self.renew_patience()
-
-    def renew_patience(self) -> None:
-        self._patience = Patience(self._delivery.source.key, self._station.settings.timeout)
+        self.patience = Patience(delivery.source.key, station.settings.timeout)
 
     def wait(self) -> None:
         time.sleep(_POLL_SECONDS)
@@ -181,7 +178,7 @@ class _Watch:
         if (beat := self._read()).count != self._last.count:
             self._last = beat
             self._delivery.heard()
-            self._patience.require_hope(beat.standing)
+            self.patience.require_hope(beat.standing)
 
     def _read(self) -> Beat:
         (value,) = self._store.get([self._name])

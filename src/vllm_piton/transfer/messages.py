@@ -89,6 +89,13 @@ class Release(_Message):
     """One request for this prompt needs it no more."""
 
     key: bytes
+    may_be_early: bool
+
+
+class Renewal(_Message):
+    """Requests for these prompts are waiting for room on a decode server."""
+
+    keys: list[bytes]
 
 
 class Parcel(_Message):
@@ -126,6 +133,8 @@ class Standing(_Message):
     """What a prefill engine is doing, for those who wait for it."""
 
     steps: int
+    # Those of the steps that have computed tokens.
+    working_steps: int
     is_busy: bool
     keys: frozenset[bytes]
 
@@ -139,6 +148,6 @@ class Beat(_Message):
 
 
 Message = (
-    Card | Challenge | Hello | Directory | Want | Release | Parcel | Parked | Taken | Pending | End
-    | Refusal | Beat
+    Card | Challenge | Hello | Directory | Want | Release | Renewal | Parcel | Parked | Taken
+    | Pending | End | Refusal | Beat
 )  # fmt: skip

@@ -5,6 +5,7 @@ The thread that runs the steps copies parcels out of the cache. Other threads on
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Lock
@@ -66,19 +67,27 @@ class _Held:
 
 
 class Patience:
-    """How long a reader waits for a prompt that the prefill engine does not know."""
+    """A reader waits for as long as the prefill engine has its prompt, and gets on with its work.
+
+    One that has no room may be waiting for the very blocks that the reader's server holds.
+    """
 
     def __init__(self, key: bytes, seconds: float) -> None:
         self._key, self._seconds = key, seconds
-        self._since: tuple[float, int] | None = None
+        self._since: tuple[float, Standing] | None = None
+
+    def renew(self) -> None:
+        self._since = None
 
     def require_hope(self, standing: Standing) -> None:
-        if self._since is None or self._key in standing.keys:
-            self._since = time.monotonic(), standing.steps
-        moment, steps = self._since
-        may_be_queued = standing.is_busy and standing.steps - steps < _STEPS_TO_ARRIVE
-        if time.monotonic() - moment > self._seconds and not may_be_queued:
-            raise TransferError(f"no such prompt has been offered for {self._seconds:g} s")
+        is_known = self._key in standing.keys
+        if not self._since or (is_known and standing.working_steps > self._since[1].working_steps):
+            self._since = time.monotonic(), standing
+        moment, then = self._since
+        is_in_a_long_step = standing.is_busy and standing.steps - then.steps < _STEPS_TO_ARRIVE
+        if time.monotonic() - moment > self._seconds and not is_in_a_long_step:
+            fault = "had no room for the prompt" if is_known else "not been given the prompt"
+            raise TransferError(f"the prefill server has {fault} for {self._seconds:g} s")
 
 
 class Outbox:
@@ -86,25 +95,33 @@ class Outbox:
         """Readers tell only one rank of an engine when they are done."""
         self._cache, self._lease, self._counts_releases = cache, lease, counts_releases
         self._held: dict[str, _Held] = {}
-        self._steps, self._is_busy = 0, False
-        self._read: set[bytes] = set()
-        self._sent_bytes = 0
-        # The lock is for these two. A release may come before its offer, and so has its time.
+        self._steps = self._working_steps = self._sent_bytes = 0
+        self._is_busy = False
+        # The lock is for these three. A release may come before its offer, and so has its time.
+        self._wanted: set[bytes] = set()
         self._demands: list[Demand] = []
         self._releases: deque[tuple[float, bytes]] = deque(maxlen=1 << 16)
         self._lock = Lock()
 
     def standing(self) -> Standing:
         keys = frozenset(each.offer.key for each in list(self._held.values()))
-        return Standing(self._steps, self._is_busy, keys)
+        return Standing(self._steps, self._working_steps, self._is_busy, keys)
 
     def add(self, demand: Demand) -> None:
         with self._lock:
             self._demands.append(demand)
 
-    def release(self, key: bytes) -> None:
+    def release(self, key: bytes, may_be_early: bool) -> None:
+        """One that is too late must not be kept for the next offer of the same prompt."""
         with self._lock:
-            self._releases.append((time.monotonic(), key))
+            held = (each for each in list(self._held.values()) if not each.is_done)
+            offers = sum(each.offer.key == key for each in held)
+            if may_be_early or offers > sum(own == key for _, own in self._releases):
+                self._releases.append((time.monotonic(), key))
+
+    def renew(self, keys: Iterable[bytes]) -> None:
+        with self._lock:
+            self._wanted |= self.standing().keys.intersection(keys)
 
     def offer(self, name: str, offer: Offer, demand: Demand | None) -> None:
         self._held[name] = _Held(offer, demand)
@@ -115,8 +132,9 @@ class Outbox:
         if (held := self._held.pop(name, None)) and held.demand and held.demand.left:
             self._end(held.demand, Frame(End()))
 
-    def begin_step(self, progress: dict[str, Progress]) -> None:
+    def begin_step(self, progress: dict[str, Progress], has_tokens: bool) -> None:
         self._steps, self._is_busy = self._steps + 1, True
+        self._working_steps += has_tokens
         for name, own in progress.items():
             self._held[name].progress = own
             if not own.blocks:
@@ -156,8 +174,9 @@ class Outbox:
         return done
 
     def take_traffic(self) -> tuple[set[bytes], int]:
-        """The keys of the offers that were read since the last call, and how many bytes."""
-        traffic, self._read, self._sent_bytes = (self._read, self._sent_bytes), set(), 0
+        """The offers that were read or renewed since the last call, and how many bytes."""
+        with self._lock:
+            traffic, self._wanted, self._sent_bytes = (self._wanted, self._sent_bytes), set(), 0
         return traffic
 
     def _serve_all(self) -> None:
@@ -185,7 +204,7 @@ class Outbox:
                     frame = self._cache.read(piece, held.progress.blocks, demand.shard)
                     demand.frames.put(frame)
                     made, self._sent_bytes = made + 1, self._sent_bytes + len(frame.payload)
-                    self._read.add(demand.key)
+                    self._wanted.add(demand.key)
                 part = replace(part, start=piece.stop)
             left += [part] * (part.start < part.stop)
         demand.left = left

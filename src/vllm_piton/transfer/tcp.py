@@ -15,7 +15,7 @@ from threading import BoundedSemaphore, Thread
 from vllm_piton.errors import StartupError, TransferError
 from vllm_piton.transfer import wire
 from vllm_piton.transfer.connection import Connection, connected
-from vllm_piton.transfer.inbox import Delivery, Source
+from vllm_piton.transfer.inbox import Delivery
 from vllm_piton.transfer.messages import (
     Address,
     Directory,
@@ -24,6 +24,7 @@ from vllm_piton.transfer.messages import (
     Pending,
     Refusal,
     Release,
+    Renewal,
     Slice,
     Want,
 )
@@ -32,7 +33,7 @@ from vllm_piton.transfer.routing import routes
 from vllm_piton.transfer.transport import Station
 from vllm_piton.transfer.wire import Frame
 
-MOST_CONNECTIONS = 512
+MOST_CONNECTIONS = 2048
 _BEAT_SECONDS = 0.25
 _logger = logging.getLogger("vllm.piton")
 
@@ -67,7 +68,7 @@ class TcpTransport:
         """It sends only what is asked for."""
 
     def fetch(self, delivery: Delivery) -> None:
-        with self._greeted(self._first_rank(delivery.source)) as (_, directory):
+        with self._greeted(self._first_rank(delivery.source.card or "")) as (_, directory):
             ranks = directory.ranks
         readers = [
             Thread(target=self._read, args=[ranks[rank].address, own, delivery], daemon=True)
@@ -78,13 +79,13 @@ class TcpTransport:
         for reader in readers:
             reader.join()
 
-    def release(self, source: Source) -> None:
-        def tell() -> None:
+    def tell(self, card: str, news: Release | Renewal) -> None:
+        def say() -> None:
             # If this fails, the lease runs out.
-            with suppress(TransferError), self._greeted(self._first_rank(source)) as (own, _):
-                own.say(Release(source.key))
+            with suppress(TransferError), self._greeted(self._first_rank(card)) as (own, _):
+                own.say(news)
 
-        Thread(target=tell, name="piton-release", daemon=True).start()
+        Thread(target=say, name="piton-tell", daemon=True).start()
 
     def close(self) -> None:
         if listener := self._listener:
@@ -98,8 +99,8 @@ class TcpTransport:
     def _receive(self, connection: Connection) -> Frame:
         return connection.receive()
 
-    def _first_rank(self, source: Source) -> Address:
-        return self._station.secret.verified(source.card or "", self._settings.transport).address
+    def _first_rank(self, card: str) -> Address:
+        return self._station.secret.verified(card, self._settings.transport).address
 
     @contextmanager
     def _greeted(self, address: Address) -> Iterator[tuple[Connection, Directory]]:
@@ -143,10 +144,15 @@ class TcpTransport:
         except TransferError as error:
             _logger.warning("Piton refuses a decode server: %s.", str(error))
             return
-        if isinstance(release := (frame := connection.receive()).message, Release):
-            self._outbox.release(release.key)
-            return
-        want = frame.expect(Want)
+        match (frame := connection.receive()).message:
+            case Release(key, may_be_early):
+                self._outbox.release(key, may_be_early)
+            case Renewal(keys):
+                self._outbox.renew(keys)
+            case _:
+                self._meet(connection, frame.expect(Want))
+
+    def _meet(self, connection: Connection, want: Want) -> None:
         # The reader takes no parcels during a long step of its own.
         connection.timeout = self._settings.lease
         self._outbox.add(demand := Demand(want.key, list(want.slices), want.shard))
@@ -169,6 +175,7 @@ class TcpTransport:
                 frame = Frame(Pending())
             if isinstance(frame.message, Parcel):
                 self._send_parcel(connection, wire.encode(connection.key, frame))
+                patience.renew()
                 continue
             connection.say(frame.message)
             if not isinstance(frame.message, Pending):

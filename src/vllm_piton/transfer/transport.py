@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from vllm_piton.errors import StartupError
-from vllm_piton.transfer.inbox import Delivery, Source
-from vllm_piton.transfer.messages import Address, Directory, Identity
+from vllm_piton.transfer.inbox import Delivery
+from vllm_piton.transfer.messages import Address, Directory, Identity, Release, Renewal
 from vllm_piton.transfer.outbox import Demand, Offer, Outbox
 from vllm_piton.transfer.parcels import RankCache
 from vllm_piton.transfer.settings import TransferSettings
@@ -41,8 +41,8 @@ class Transport(Protocol):
     def fetch(self, delivery: Delivery) -> None:
         """Puts all its parcels, or raises. It has a thread of its own."""
 
-    def release(self, source: Source) -> None:
-        """Tells the prefill engine that one request is done with it. It does not wait."""
+    def tell(self, card: str, news: Release | Renewal) -> None:
+        """The prefill engine of this card. It does not wait."""
 
     def close(self) -> None: ...
 

@@ -63,6 +63,7 @@ def dense(tmp_path_factory):
     return write_checkpoint(checkpoints.dense(), tmp_path_factory.mktemp("dense"))
 
 
+@full
 def test_vllm_serve_starts_on_its_defaults(dense, tmp_path):
     flags = "--skip-tokenizer-init", "--max-num-seqs=16", "--kv-cache-memory-bytes=16M"
     with serve(dense, *flags, log=tmp_path / "log", VLLM_ASCEND_ENABLE_NZ="2") as server:

@@ -31,11 +31,12 @@ def assert_agrees(outputs, model, chip):
 @pytest.mark.parametrize(
     ("family", "chip", "options"),
     [
-        ("deepseek", "A3", {"pcp": 2, "dcp": 2}),
+        ("dense", "A3", {"pcp": 2, "dcp": 2}),
         *(
             pytest.param(*each, marks=full)
             for each in (
                 ("dense", "A2", {"pcp": 2, "dcp": 2, "cp_kv_cache_interleave_size": 128}),
+                ("deepseek", "A3", {"pcp": 2, "dcp": 2}),
                 ("dense", "A3", {"pcp": 3, "dcp": 3}),
                 ("dense", "A5", {"pcp": 4, "dcp": 4}),
                 ("dense", "A2", {"pcp": 3}),
@@ -65,7 +66,10 @@ def test_every_situation_agrees(model_of, family, chip, options):
 @pytest.mark.parametrize(
     ("family", "chip", "options"),
     [
-        ("dense", "A2", {"pcp": 2, "dcp": 2, "kv_cache_dtype": "int8_per_token_head"}),
+        ("deepseek", "A2", {"pcp": 2, "dcp": 2}),
+        pytest.param(
+            "dense", "A2", {"pcp": 2, "dcp": 2, "kv_cache_dtype": "int8_per_token_head"}, marks=full
+        ),
         pytest.param("dense", "310P", {"pcp": 2}, marks=full),
         pytest.param("deepseek", "A2", {"dp": 2, "pcp": 2, "dcp": 2, "ep": True}, marks=full),
         pytest.param("windowed", "A2", {"pcp": 3}, marks=full),

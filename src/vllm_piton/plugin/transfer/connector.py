@@ -81,6 +81,10 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finish(request)
 
+    def on_preemption(self, request: Request) -> None:
+        """`PitonScheduler` calls it, since it wants the blocks within the same step."""
+        self._scheduler.offering.preempt(request.request_id)
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps
 

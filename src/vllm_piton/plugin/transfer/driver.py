@@ -17,6 +17,7 @@ from vllm_piton import ops
 from vllm_piton.devices.device import Device
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.transfer.exchange import parts_of
 from vllm_piton.plugin.transfer.station import site_of
 
 
@@ -29,7 +30,7 @@ class TransferDriver:
         self.connector: Any = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, plan
         )
-        parts = getattr(self.connector, "sub_connectors", [self.connector])
+        parts = parts_of(self.connector)
         for part in parts:
             part.attach(site)
         # A MultiConnector's first is the one that answers requests.

@@ -10,8 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from vllm_piton.transfer.inbox import Order, Source
-from vllm_piton.transfer.messages import Directory
+from vllm_piton.transfer.inbox import Order
+from vllm_piton.transfer.messages import Directory, Release, Renewal
 from vllm_piton.transfer.outbox import Offer, Progress
 
 
@@ -35,7 +35,9 @@ class Instructions(KVConnectorMetadata):
     withdrawn: list[str] = field(default_factory=list)
     orders: dict[str, Order] = field(default_factory=dict)
     cancelled: list[str] = field(default_factory=list)
-    releases: list[Source] = field(default_factory=list)
+    # By the card of a prefill engine.
+    news: list[tuple[str, Release | Renewal]] = field(default_factory=list)
+    has_tokens: bool = False
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -52,16 +54,24 @@ class Report(KVConnectorWorkerMetadata):
 
     # For each offer, how many ranks have just seen their last need for it.
     done: Counter[str]
-    read: set[bytes]
+    # The keys of those that a decode server still wants.
+    wanted: set[bytes]
     # Why loads have failed.
     causes: dict[str, str]
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "Report":
         assert isinstance(other, Report)
-        return Report(self.done + other.done, self.read | other.read, other.causes | self.causes)
+        return Report(
+            self.done + other.done, self.wanted | other.wanted, other.causes | self.causes
+        )
 
 
 def causes_in(report: Any) -> dict[str, str]:
     """Also of a MultiConnector's."""
     reports = getattr(report, "metadata", [report])
     return {name: cause for own in reports if own for name, cause in own.causes.items()}
+
+
+def parts_of(connector: Any) -> list[Any]:
+    """The `PitonConnector`s of an engine."""
+    return getattr(connector, "sub_connectors", [connector] if connector else [])

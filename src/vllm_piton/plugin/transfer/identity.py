@@ -36,8 +36,15 @@ def _model(model: ModelConfig) -> str:
     described = get_hf_file_to_dict("config.json", model.model, model.revision)
     parts = [json.dumps([described, overrides], sort_keys=True, default=str).encode()]
     parts += (wire.digest(bytes(32), *_samples(file)) for file in _weight_files(model))
-    quantized = f", quantized to int{bits}" if (bits := online_bits(model)) else ""
-    return f"{model.hf_config.model_type} {wire.digest(bytes(32), *parts).hex()[:16]}{quantized}"
+    name = f"{model.hf_config.model_type} {wire.digest(bytes(32), *parts).hex()[:16]}"
+    if bits := online_bits(model):
+        name += f", quantized to int{bits}"
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    # vLLM turns all keys by LongRoPE's other factors if --max-model-len allows a long sequence.
+    if rope.get("rope_type") == "longrope":
+        is_long = model.max_model_len > rope["original_max_position_embeddings"]
+        name += f", with LongRoPE's {'long' if is_long else 'short'} factors"
+    return name
 
 
 def identity_of(config: VllmConfig, kinds: Sequence[str]) -> Identity:

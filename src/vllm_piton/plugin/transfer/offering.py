@@ -55,10 +55,16 @@ class Offering:
         if lease.tokens < lease.offer.tokens:
             self.withdraw(name)
 
+    def preempt(self, name: str) -> None:
+        if lease := self._leases.get(name):
+            self._let_go(lease)
+            self._instructions.progress[name] = Progress()
+
     def withdraw(self, name: str) -> None:
         """The ranks hear of it before any step in which the blocks have another owner."""
         if lease := self._leases.pop(name, None):
             self._let_go(lease)
+            self._instructions.progress.pop(name, None)
             if not self._instructions.offers.pop(name, None):
                 self._instructions.withdrawn.append(name)
 
@@ -69,9 +75,6 @@ class Offering:
             if not lease.request:
                 expired += [name] * (now - lease.renewed > self._seconds)
                 continue
-            if name in (scheduled.preempted_req_ids or ()):
-                self._let_go(lease)
-                self._instructions.progress[name] = Progress()
             if (
                 rows := scheduled.num_scheduled_tokens.get(name)
             ) and lease.tokens < lease.offer.tokens:
@@ -83,7 +86,7 @@ class Offering:
 
     def hear(self, report: Report) -> None:
         for name, lease in list(self._leases.items()):
-            if lease.offer.key in report.read:
+            if lease.offer.key in report.wanted:
                 lease.renewed = time.monotonic()
             lease.ranks_done += report.done[name]
             if lease.ranks_done >= self._ranks:

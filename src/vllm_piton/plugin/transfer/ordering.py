@@ -1,6 +1,7 @@
 """The scheduler's side of a decode server: which requests wait for how much of their cache."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,8 +10,10 @@ from vllm.v1.request import Request
 
 from vllm_piton.plugin.transfer.exchange import Instructions
 from vllm_piton.transfer.inbox import Order, Source
-from vllm_piton.transfer.messages import Sharding
+from vllm_piton.transfer.messages import Release, Renewal, Sharding
 
+# From one prefill engine at a time. Each takes a connection from every rank, also while it waits.
+_MOST_LOADS = 32
 # Gives how many tokens can be had and how they are sharded, or None while that is not known.
 Inquiry = Callable[[], tuple[int, Sharding] | None]
 
@@ -25,8 +28,9 @@ class _Wish:
 class Ordering:
     """A request has one try. After a failure or a preemption, this server computes it."""
 
-    def __init__(self, manager: KVCacheManager, instructions: Instructions) -> None:
+    def __init__(self, manager: KVCacheManager, instructions: Instructions, lease: float) -> None:
         self._manager, self._instructions = manager, instructions
+        self._lease, self._renewed = lease, time.monotonic()
         self._wishes: dict[str, _Wish] = {}
         self._loading: dict[str, tuple[Source, float]] = {}
 
@@ -41,7 +45,8 @@ class Ordering:
         if not (wish := self._wishes.get(request.request_id)) or request.skip_reading_external_kv:
             return 0
         # With `n` above 1, the others find in the prefix cache what the first has fetched.
-        if any(each.key == wish.source.key for each, _ in self._loading.values()):
+        beside = [each.key for each, _ in self._loading.values() if each.card == wish.source.card]
+        if wish.source.key in beside or len(beside) >= _MOST_LOADS:
             return None
         if (answer := wish.inquiry()) is None:
             return None
@@ -80,10 +85,19 @@ class Ordering:
         if self.arrived(name) is not None:
             self._instructions.cancelled.append(name)
 
+    def renew_leases(self) -> None:
+        """Of the requests that are still in the queue."""
+        if time.monotonic() - self._renewed < self._lease / 4:
+            return
+        self._renewed, keys = time.monotonic(), defaultdict(list)
+        for source in (wish.source for wish in self._wishes.values()):
+            keys[source.card].append(source.key)
+        self._instructions.news += ((card, Renewal(own)) for card, own in keys.items() if card)
+
     def _give_up(self, name: str) -> None:
         if wish := self._wishes.pop(name, None):
             self._release(wish.source)
 
     def _release(self, source: Source) -> None:
         if source.card:
-            self._instructions.releases.append(source._replace(digests=[]))
+            self._instructions.news.append((source.card, Release(source.key, source.may_wait)))

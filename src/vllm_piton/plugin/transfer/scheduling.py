@@ -13,7 +13,7 @@ from vllm_piton.plugin.transfer.exchange import Engine, Instructions, Report
 from vllm_piton.plugin.transfer.metrics import TransferStats
 from vllm_piton.plugin.transfer.offering import Offering
 from vllm_piton.plugin.transfer.ordering import Ordering
-from vllm_piton.plugin.transfer.prompts import Prompt, params_of, prompt_of, text_in
+from vllm_piton.plugin.transfer.prompts import params_of, prompt_of, text_in
 from vllm_piton.transfer.catalog import Catalog
 from vllm_piton.transfer.inbox import Source
 from vllm_piton.transfer.outbox import Offer
@@ -36,7 +36,7 @@ class SchedulerSide:
         self._secret, self._instructions = Secret.of(settings), Instructions()
         ranks = len(engine.directory.ranks)
         self.offering = Offering(manager, self._instructions, ranks, settings.lease)
-        self.ordering = Ordering(manager, self._instructions)
+        self.ordering = Ordering(manager, self._instructions, settings.lease)
         self._catalog = None
         if settings.has_store and config.is_kv_consumer:
             self._catalog = Catalog(settings, engine.directory, engine.reaches, engine.segment)
@@ -47,23 +47,32 @@ class SchedulerSide:
         return bool(self.offering or self._instructions)
 
     def add(self, request: Request) -> None:
-        config, stores = self._config, self._settings.has_store
-        offers = config.is_kv_producer and (stores or self._asks(request, "do_remote_decode"))
+        config, card = self._config, text_in(request, "remote_engine_id")
         orders = config.is_kv_consumer and self._asks(request, "do_remote_prefill")
+        # No request is both, or two of them could wait for each other.
+        is_awaited = not orders and self._asks(request, "do_remote_decode")
+        offers = config.is_kv_producer and (is_awaited or self._settings.has_store)
         if not (offers or orders or self._catalog):
             return
         if not (prompt := prompt_of(request, self._secret, self._engine.segment)):
             return
         if offers:
-            self.offering.add(request, Offer(*prompt))
+            key = prompt.key if is_awaited else self._secret.derived(prompt.key)
+            self.offering.add(request, Offer(key, prompt.tokens, prompt.digests))
         if orders:
-            self._order(request, prompt)
+            # Only a caller that names the transfer can call both servers at once.
+            source = Source(prompt.key, prompt.digests, card, bool(text_in(request, "transfer_id")))
+            # What this very engine computes is in its prefix cache.
+            tokens = 0 if card == self._engine.card else prompt.tokens
+            self.ordering.add(request, source, lambda: (tokens, Shard()))
         elif self._catalog:
             inquiry = self._catalog.inquire(prompt.digests, prompt.tokens)
             self.ordering.add(request, Source(prompt.key, prompt.digests, None), inquiry)
 
     def instructions(self, scheduled: SchedulerOutput) -> Instructions:
         self._stats.count("expired_leases", self.offering.plan(scheduled))
+        self.ordering.renew_leases()
+        self._instructions.has_tokens = bool(scheduled.total_num_scheduled_tokens)
         return self._instructions.take()
 
     def hear(self, output: KVConnectorOutput) -> None:
@@ -100,9 +109,3 @@ class SchedulerSide:
     def _asks(self, request: Request, flag: str) -> bool:
         answers = not self._config.kv_connector_extra_config.get(SECONDARY)
         return answers and bool(params_of(request).get(flag))
-
-    def _order(self, request: Request, prompt: Prompt) -> None:
-        # Only a caller that names the transfer can call both servers at once.
-        may_wait = bool(text_in(request, "transfer_id"))
-        source = Source(prompt.key, prompt.digests, text_in(request, "remote_engine_id"), may_wait)
-        self.ordering.add(request, source, lambda: (prompt.tokens, Shard()))

@@ -42,13 +42,13 @@ class RankSide:
             self._outbox.withdraw(name)
         for name, offer in given.offers.items():
             self._outbox.offer(name, offer, self._transport.demand_for(offer))
-        self._outbox.begin_step(given.progress)
+        self._outbox.begin_step(given.progress, given.has_tokens)
         for name, order in given.orders.items():
             self._inbox.start(name, order)
         for name in given.cancelled:
             self._inbox.cancel(name)
-        for source in given.releases if self._site.rank == 0 else ():
-            self._transport.release(source)
+        for card, news in given.news if self._site.rank == 0 else ():
+            self._transport.tell(card, news)
         self._began = time.monotonic()
 
     def layer_written(self, name: str) -> None:
@@ -67,10 +67,12 @@ class RankSide:
         return KVConnectorTransferResults(set(), set(outcomes), set(self._causes))
 
     def report(self) -> Report | None:
-        done, (read, sent) = self._outbox.take_done(), self._outbox.take_traffic()
+        done, (wanted, sent) = self._outbox.take_done(), self._outbox.take_traffic()
         self._stats.count("sent_bytes", sent)
         self._stats.count("received_bytes", self._inbox.take_bytes())
-        return Report(Counter(done), read, self._causes) if done or read or self._causes else None
+        return (
+            Report(Counter(done), wanted, self._causes) if done or wanted or self._causes else None
+        )
 
     def close(self) -> None:
         self._inbox.close()

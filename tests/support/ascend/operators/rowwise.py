@@ -80,7 +80,7 @@ def scatter_nd_update(input, indices, updates):
     return input.index_put_(tuple(indices.T), updates)
 
 
-@vendor("npu_format_cast", on_310p=True)
+@vendor("npu_format_cast", on_310p=True, tiled=["input"])
 def format_cast(input, acl_format):
     """Only the format is kept. The elements stay in their order."""
     require(acl_format in (ND, NZ) and input.dtype != torch.float32, "NZ is not for float32")

@@ -1,0 +1,158 @@
+"""Prefill and decode on separate servers, with one core each, against one server with one core.
+
+It runs in a network namespace of its own, where only the transfer's port is slowed.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import pairwise
+from statistics import median
+
+import httpx
+
+from benchmarks.engines import FOLDER, MODELS, PITON, download, installation
+from benchmarks.speed import samples
+
+LINK_BYTES, PROMPT, ARRIVALS = 40_000_000, 1500, 2
+SINGLE, PREFILL, DECODE, PROXY, TRANSFER = 8001, 8002, 8003, 8004, 14579
+_COMMANDS, _ENVIRONMENT = installation(PITON)
+_chance, _client = random.Random(0), httpx.Client(timeout=600, trust_env=False)
+
+
+def _slow_the_link() -> None:
+    for command in (
+        "ip link set lo up",
+        "tc qdisc add dev lo root handle 1: htb",
+        f"tc class add dev lo parent 1: classid 1:1 htb rate {LINK_BYTES}bps quantum 65536",
+        f"tc filter add dev lo parent 1: u32 match ip sport {TRANSFER} 0xffff flowid 1:1",
+    ):
+        subprocess.run(command.split(), check=True)
+
+
+@contextmanager
+def _started(port: int, core: int, *command: str) -> Iterator[None]:
+    with (
+        (FOLDER / "bench" / f"split-{port}.log").open("w") as log,
+        subprocess.Popen(
+            [_COMMANDS / command[0], *command[1:], "--host=127.0.0.1", f"--port={port}"],
+            stdout=log,
+            stderr=log,
+            env=_ENVIRONMENT,
+            preexec_fn=lambda: os.sched_setaffinity(0, [core]),
+        ) as process,
+    ):
+        try:
+            while process.poll() is None and not _is_up(port):
+                time.sleep(1)
+            yield
+        finally:
+            process.terminate()
+
+
+def _is_up(port: int) -> bool:
+    with suppress(httpx.TransportError):
+        return _client.get(f"http://127.0.0.1:{port}/health").is_success
+    return False
+
+
+def _server(port: int, core: int, role: str | None = None) -> AbstractContextManager[None]:
+    flags = [
+        "--served-model-name=model",
+        "--dtype=float32",
+        "--quantization=int8",
+        "--kv-cache-memory-bytes=1G",
+    ]
+    if role:
+        transfer = {"kv_connector": "PitonConnector", "kv_role": role}
+        flags.append(f"--kv-transfer-config={json.dumps(transfer)}")
+    return _started(port, core, "vllm", "serve", download(MODELS["135M"]), *flags)
+
+
+def _body(tokens: int, generated: int = 1) -> dict:
+    prompt = _chance.choices(range(100, 49000), k=tokens)
+    return {"model": "model", "prompt": prompt, "max_tokens": generated, "ignore_eos": True}
+
+
+def _post(port: int, body: dict) -> dict:
+    return (
+        _client.post(f"http://127.0.0.1:{port}/v1/completions", json=body).raise_for_status().json()
+    )
+
+
+def _seconds(port: int, body: dict) -> float:
+    start = time.perf_counter()
+    _post(port, body)
+    return time.perf_counter() - start
+
+
+def _whole_cache_seconds() -> tuple[float, float]:
+    """Of the prefill, and of the transfer that follows it."""
+    body, start = _body(PROMPT), time.perf_counter()
+    answer = _post(PREFILL, body | {"kv_transfer_params": {"do_remote_decode": True}})
+    prefill = time.perf_counter() - start
+    return prefill, _seconds(DECODE, body | {"kv_transfer_params": answer["kv_transfer_params"]})
+
+
+def _gaps(port: int) -> tuple[float, float, float]:
+    """Between a stream's tokens: the median and the worst alone, and the worst beside prompts."""
+    alone, moments, arriving = 100, [], None
+    url, body = f"http://127.0.0.1:{port}/v1/completions", _body(32, 4000) | {"stream": True}
+    with ThreadPoolExecutor() as pool, _client.stream("POST", url, json=body) as stream:
+        for _ in filter(None, stream.iter_lines()):
+            moments.append(time.perf_counter())
+            if len(moments) == alone + 1:
+                arriving = pool.submit(
+                    lambda: [_post(port, _body(PROMPT)) for _ in range(ARRIVALS)]
+                )
+            if arriving and arriving.done():
+                break
+    assert arriving.result()
+    gaps = [later - earlier for earlier, later in pairwise(moments)]
+    return median(gaps[:alone]), max(gaps[:alone]), max(gaps[alone:])
+
+
+def _measure_here(rounds: int) -> dict:
+    _slow_the_link()
+    figures, (first, second, *_) = samples(), sorted(os.sched_getaffinity(0))
+    urls = (
+        f"--{side}=http://127.0.0.1:{port}"
+        for side, port in (("prefill", PREFILL), ("decode", DECODE))
+    )
+    with ExitStack() as stack:
+        stack.enter_context(_server(SINGLE, first))
+        stack.enter_context(_server(PREFILL, first, "kv_producer"))
+        stack.enter_context(_server(DECODE, second, "kv_consumer"))
+        stack.enter_context(_started(PROXY, second, "piton", "proxy", *urls))
+        for port in (SINGLE, PROXY):
+            _post(port, _body(PROMPT, 4))
+        for _ in range(2 * rounds):
+            figures["first token"]["single"].append(_seconds(SINGLE, _body(PROMPT)))
+            figures["first token"]["by layer"].append(_seconds(PROXY, _body(PROMPT)))
+            prefill, transfer = _whole_cache_seconds()
+            figures["first token"]["whole"].append(prefill + transfer)
+            figures["first token"]["transfer"].append(transfer)
+        for _ in range(rounds):
+            for name, port in (("single", SINGLE), ("split", PROXY)):
+                for kind, gap in zip(("idle", "worst idle", "worst"), _gaps(port), strict=True):
+                    figures[name][kind].append(gap)
+    return figures
+
+
+def measure(rounds: int) -> dict:
+    download(MODELS["135M"])
+    command = ["unshare", "--map-root-user", "--net", sys.executable, "-m", __name__, str(rounds)]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    return json.loads(
+        subprocess.run(command, env=offline, check=True, stdout=subprocess.PIPE).stdout
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure_here(int(sys.argv[1]))))
