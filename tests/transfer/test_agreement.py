@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from vllm.config import KVTransferConfig
 
+from benchmarks.engines import download
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
@@ -59,7 +60,8 @@ def texts(outputs):
 def test_the_text_is_that_of_one_server(tiny, transport, case):
     name, prefill, decode = CASES[case]
     is_quantized = name.startswith("modelslim")
-    model = name if name == SMOL else quantized(name) if is_quantized else tiny(name)
+    # By its folder, since Mooncake's network has no way to the hub.
+    model = download(SMOL) if name == SMOL else quantized(name) if is_quantized else tiny(name)
     prompts, later = random_prompts(*LENGTHS), random_prompts(1, 97, seed=1)
     sampled, several = random_prompts(70, seed=2), {"n": 3, "temperature": 1, "seed": 7}
     with (

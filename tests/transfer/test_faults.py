@@ -228,7 +228,7 @@ def test_servers_that_play_both_parts_also_for_themselves(model, assert_right, t
 @full
 @pytest.mark.parametrize("transport", ["mooncake", "datasystem"])
 def test_the_other_transports_name_a_difference_too(model, transport):
-    with link(transport) as over, pair(model, over, {"dtype": "float16"}, policy="fail") as own:
+    with link(transport) as over, pair(model, over, {"dtype": "bfloat16"}, policy="fail") as own:
         assert "differ in their type: this one has 'float32'" in own.at_once(fresh(70))[0]
 
 
