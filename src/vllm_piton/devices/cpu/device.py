@@ -208,5 +208,5 @@ class CpuDevice:
 
     def mooncake_protocol(self, endpoints: str | None) -> str:
         if endpoints:
-            raise StartupError("ascend_local_comm_res_path is for an Ascend A5. Leave it out.")
+            raise StartupError("ascend_local_comm_res_path is for an NPU. Leave it out.")
         return "tcp"
