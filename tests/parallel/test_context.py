@@ -9,9 +9,9 @@ from tests.support.contexts import Edges, in_every_situation
 from tests.support.engines import SMOL
 from tests.support.formats import CASES, dequantized_model, quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle, assert_within_twice_its_own_error
+from tests.support.served import PROMPTS, served
 
 full = pytest.mark.full
-PROMPTS = random_prompts(1, 2, 31, 101, 150)
 RING, SEQUENCE = "body for prompts", {"enable_flashcomm1": True}
 BALANCED = {
     "enable_eplb": True,
@@ -60,15 +60,6 @@ def test_every_situation_agrees(model_of, family, options):
         facts = ranks.ask("facts")
     assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
     assert not any(each.on_host for each in facts)
-
-
-def served(model, **options):
-    with cluster(model, **options) as ranks:
-        ranks.ask("record")
-        outputs = ranks.generate(PROMPTS[:1], engines=[options.get("dp", 1) - 1])
-        outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
-        assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
-        return ranks.ask("facts"), ranks.ask("steps")
 
 
 def test_prompts_are_split_and_their_keys_go_round_the_ring(tiny):

@@ -12,22 +12,11 @@ from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, random_prompts, w
 from tests.support.cluster import cluster, without_memfd
 from tests.support.engines import SMOL, engine, generate, preemptions, tokens_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle
+from tests.support.served import PROMPTS, served
 from vllm_piton import ops
 
 full = pytest.mark.full
-PROMPTS = random_prompts(1, 2, 31, 101, 150)
 ATTENTION, ALL_TO_ALL = "model.layers.1.self_attn", "body by all-to-all"
-
-
-def served(model, **options):
-    """Each rank's facts and steps, once its text is found right."""
-    with cluster(model, **options) as ranks:
-        ranks.ask("record")
-        # Steps of one token, while any other engine idles.
-        outputs = ranks.generate(PROMPTS[:1], engines=[options.get("dp", 1) - 1])
-        outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
-        assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
-        return ranks.ask("facts"), ranks.ask("steps")
 
 
 def on_every_rank(model, **options):
