@@ -38,8 +38,9 @@ class TransferDriver:
         self.kernels = {**device.kernels, ops.layer_written.name: self._layer_written}
         self.speaks_for_engine = site.rank == 0
         if config.kv_transfer_config.is_kv_producer:
+            layers = cache.attention_layers(config)
             for name in site.numbers:
-                cache.attention_layers(config)[name].impl.announced_as = name
+                layers[name].impl.announced_as = name
 
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.connector.bind_connector_metadata(scheduled.kv_connector_metadata)
