@@ -132,7 +132,7 @@ void attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array quer
                float soft_cap, MaybeArray sinks, MaybeArray alibi_slopes, bool causal) {
   require(scale > 0, "scale", "be positive");
   require(window >= 0, "window", "not be negative");
-  require(causal || (window == 0 && !alibi_slopes), "causal", "be set for a window or ALiBi");
+  require(causal || !alibi_slopes, "causal", "be set for ALiBi");
   PitonAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
                       .batch = batch(query_starts, seq_lens, block_table, causal),
                       .scale = scale,

@@ -175,9 +175,10 @@ class Attention {
   Query query_of(const Band& band, int64_t index) const {
     const int64_t number = band.first_query + index;
     const int64_t row = batch_.query_starts[band.request] + number / group_;
-    const int64_t later = batch_.causal ? batch_.query_starts[band.request + 1] - 1 - row : 0;
-    const int64_t position = batch_.seq_lens[band.request] - 1 - later;
-    const int64_t first_key = args_.window ? std::max<int64_t>(0, position + 1 - args_.window) : 0;
+    const int64_t length = batch_.seq_lens[band.request];
+    const int64_t own = length - (batch_.query_starts[band.request + 1] - row);
+    const int64_t first_key = args_.window ? std::max<int64_t>(0, own + 1 - args_.window) : 0;
+    const int64_t position = batch_.causal ? own : length - 1;
     return {row, band.cached_head * group_ + number % group_, first_key, position};
   }
 

@@ -124,8 +124,8 @@ def paged_attention(
     past the request that owns the last row. With `log_sum_exp`, a request may have no tokens: it
     gets zeros, and minus infinity there.
 
-    A causal query sees `window` keys, its own included. A window or soft cap of 0 is none. A head's
-    sink is the score of one more key, whose value is zero.
+    Under a `window` the rows are the last tokens too, and each sees so many keys up to its own. A
+    window or soft cap of 0 is none. A head's sink is the score of one more key, with a zero value.
     """
     group = query.shape[1] // key_cache.shape[2]
     cache = key_cache, value_cache, token_scales, channel_scales
@@ -140,9 +140,8 @@ def paged_attention(
             scores = soft_cap * torch.tanh(scores / soft_cap)
         if alibi_slopes is not None:
             scores = scores - alibi_slopes.float()[:, None, None] * distance
-        if causal:
-            hidden = (distance < 0) | (distance >= (window or length))
-            scores = scores.masked_fill(hidden, -torch.inf)
+        hidden = ((distance < 0) & causal) | (distance >= (window or length))
+        scores = scores.masked_fill(hidden, -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.float()[:, None, None])

@@ -113,6 +113,12 @@ def test_attention_over_a_written_cache_equals_its_reference(device, case):
     assert_equals_reference(device, case)
 
 
+@given(cases())
+def test_rows_that_see_later_ones_keep_their_windows(device, case):
+    case.options = *case.options[:4], None
+    assert_equals_reference(device, case, causal=False)
+
+
 @given(cases(), st.booleans(), st.data())
 def test_attention_to_a_part_of_the_keys_equals_its_reference(device, case, causal, data):
     scale, _, soft_cap, *_ = case.options

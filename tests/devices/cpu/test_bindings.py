@@ -171,7 +171,7 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("attention", {"seq_lens": i32(65, 1)}, "longer than its block table"),
         ("attention", {"seq_lens": i32(0, 1), "log_sum_exp": None}, "shorter than its queries"),
         ("attention", {"seq_lens": i32(-1, 1)}, "shorter than its queries"),
-        ("attention", {"causal": False}, "be set for a window or ALiBi"),
+        ("attention", {"causal": False}, "be set for ALiBi"),
         ("attention", {"query_starts": i32(1, 1, 2)}, "begin at 0"),
         ("attention", {"query_starts": i32(0, 1, 3)}, "rise to the row count"),
         ("attention", {"query_starts": i32(0, 1, 0)}, "rise to the row count"),

@@ -78,16 +78,21 @@ def short_rows(call: AttentionCall) -> int:
     """Requests of up to this many rows share a call, and so can be replayed."""
     heads, width = call.query.shape[1:]
     fits = width == 128 or (width == 64 and heads == call.key_cache.shape[2])
-    plain = call.causal and not call.window and call.log_sum_exp is None
+    plain = not call.window and call.log_sum_exp is None
     return ANY_ROWS if fits and plain and call.key_cache.is_floating_point() else 1
 
 
 def attend_densely(
-    mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int = 0
+    mask: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    band: tuple[int, int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The result and the log-sum-exp of one request of several rows, all [tokens, heads, width].
 
-    It is causal if it is given the causal mask.
+    With the causal mask it is causal, or sees a `band` of so many keys before and after its own.
     """
     attend = partial(
         torch_npu.npu_fused_infer_attention_score_v2,
@@ -96,8 +101,8 @@ def attend_densely(
         num_key_value_heads=key.shape[1],
         softmax_scale=scale,
         return_softmax_lse=True,
-        **{"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
-        if window
+        **{"sparse_mode": _BAND, "pre_tokens": band[0], "next_tokens": band[1]}
+        if band
         else {"sparse_mode": _UNMASKED if mask is None else _CAUSAL},
     )
     widths = query.shape[-1], value.shape[-1]
@@ -128,8 +133,9 @@ def runs_with_keys(call: Any, most_rows: int, issuer: Issuer) -> Iterator[Run]:
             call.log_sum_exp[run.rows].masked_fill_(empty, -torch.inf)
 
 
-def packed_layout(mask: Tensor) -> Arguments:
-    return {"input_layout": "TND", "sparse_mode": _CAUSAL, "atten_mask": mask}
+def packed_layout(mask: Tensor | None) -> Arguments:
+    mode = _UNMASKED if mask is None else _CAUSAL
+    return {"input_layout": "TND", "sparse_mode": mode, "atten_mask": mask}
 
 
 def _paged(call: AttentionCall) -> Arguments:
@@ -198,7 +204,8 @@ class FusedAttention:
                 call.log_sum_exp[run.rows] = sums
 
     def _packed(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
-        fixed = _paged(call) | packed_layout(self.mask) | {"query": call.query[run.rows]}
+        layout = packed_layout(self.mask if call.causal else None)
+        fixed = _paged(call) | layout | {"query": call.query[run.rows]}
         return self.issuer.attention(fixed, partial(call.requests.packed, run))
 
     def _by_row(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
@@ -226,5 +233,6 @@ class FusedAttention:
         first = max(0, length - len(query) + 1 - call.window) if call.window else 0
         blocks = call.block_table[run.requests.start, first // size : -(-length // size)]
         key, value = _context(call, blocks, slice(first % size, first % size + length - first))
-        mask = self.mask if call.causal else None
-        return attend_densely(mask, query, key, value, call.scale, call.window)
+        band = (call.window - 1, 0 if call.causal else len(query)) if call.window else None
+        mask = self.mask if call.causal or band else None
+        return attend_densely(mask, query, key, value, call.scale, band)
