@@ -16,8 +16,11 @@ from vllm_piton.selftest.multiplies import matrix
 RANKS, WIDTH, INNER = 16, 1024, 32
 
 
-def error_on(chip, hierarchical, format, rank):
-    """Against one device that has all the experts. Also returns the operators called."""
+def error_on(chip, hierarchical, format, most, rank):
+    """Against one device that has all the experts. Also returns the operators called.
+
+    With `most`, the ranks have different numbers of rows.
+    """
     os.environ["HCCL_BUFFSIZE"] = "512"
     device = npu(chip, enable_mc2_hierarchy_comm=hierarchical)
     bench, group = Bench(device, torch.bfloat16), distributed.new_group(backend="hccl")
@@ -28,16 +31,17 @@ def error_on(chip, hierarchical, format, rank):
     own = [device.pack_weight(stacked(each[rank : rank + 1]), usage) for each in whole]
 
     bench.generator.manual_seed(rank)
-    x, shares = bench.normal(5, WIDTH), torch.rand(5, 3, generator=bench.generator)
+    count = 2 + rank % (most - 1) if most else 5
+    x, shares = bench.normal(count, WIDTH), torch.rand(count, 3, generator=bench.generator)
     # No row takes the last expert, and the last row is padding.
-    chosen = torch.rand(5, RANKS - 1, generator=bench.generator).argsort()[:, :3].int()
+    chosen = torch.rand(count, RANKS - 1, generator=bench.generator).argsort()[:, :3].int()
     chosen[-1] = -1
     slots = torch.arange(RANKS).int()[:, None].eq(rank).int() - 1
     gate = INNER, "silu", 0.0, 0.0
     with ops.use_kernels(device.kernels):
         rows = (each.to("npu") for each in (x, shares, chosen))
         stacks = own[0], None, own[1], None, 1, *gate
-        result = ops.spread_experts(*rows, *stacks, slots.to("npu"), RANKS, name).cpu()
+        result = ops.spread_experts(*rows, *stacks, most, slots.to("npu"), RANKS, name).cpu()
     up, down = (stacked(each).as_tensors() for each in whole)
     expected = ops.experts.reference(x, shares, chosen, up, None, down, None, RANKS, *gate)
     return float((result - expected)[:-1].abs().max() / expected.abs().max()), set(+card.calls)

@@ -93,6 +93,10 @@ class Device(Protocol):
     def connect(self, group: ProcessGroup) -> None:
         """Prepares the collectives of a new group. All its ranks call this together."""
 
+    @property
+    def spreads_uneven_rows(self) -> bool:
+        """Whether `ops.spread_experts` takes a different number from each rank, at no cost."""
+
     def all_to_all_rows(self, mixture: Mixture) -> range:
         """The row counts of one rank for which `ops.spread_experts` is the better exchange."""
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vllm_piton.ops.collectives import all_gather, all_reduce, combine, dispatch
 from vllm_piton.ops.experts import assign, experts
@@ -35,6 +36,7 @@ def spread_experts(
     kind: str,
     limit: float,
     shift: float,
+    most_rows: int,
     slots: Tensor,
     size: int,
     group: str,
@@ -42,8 +44,12 @@ def spread_experts(
     """`experts` over the stacks of `size` ranks, each of which brings rows of its own.
 
     `chosen` numbers the places of all ranks, which have equally many. `slots` [places, 1] gives the
-    index of each in this rank's stacks, or -1.
+    index of each in this rank's stacks, or -1. The ranks bring equally many rows, or, if
+    `most_rows` is not 0, any number up to it.
     """
+    if most_rows:
+        brought, padding = len(x), (0, 0, 0, most_rows - len(x))
+        x, shares, chosen = pad(x, padding), pad(shares, padding), pad(chosen, padding, value=-1)
     per_rank = len(slots) // size
     all_shares, all_chosen = (all_gather(each, size, group) for each in (shares, chosen))
     rows = dispatch(x, all_chosen, per_rank, group)
@@ -52,4 +58,5 @@ def spread_experts(
     results = experts(
         rows.flatten(0, 1), all_shares.flatten(0, 1), own, *stacks, kind, limit, shift
     )
-    return combine(results.view(rows.shape), all_chosen, per_rank, group)
+    combined = combine(results.view(rows.shape), all_chosen, per_rank, group)
+    return combined[:brought] if most_rows else combined

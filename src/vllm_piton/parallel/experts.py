@@ -61,6 +61,8 @@ class ExpertExchange(NamedTuple):
 
     groups: ExpertGroups
     map: ExpertMap
+    # That of `ops.spread_experts`.
+    most_rows: int = 0
 
     def by_all_gather(
         self, keys: Tensor, x: Tensor, shares: Tensor, chosen: Tensor, *stacks: Any
@@ -79,5 +81,5 @@ class ExpertExchange(NamedTuple):
         tensor, _, everyone = self.groups
         keys, x, shares, chosen = map(tensor.own_rows, (keys, x, shares, chosen))
         places = ops.assign(chosen, self.map.places, keys, self.map.load)
-        spread: Any = *stacks, self.map.slots, everyone.size, everyone.name
+        spread: Any = *stacks, self.most_rows, self.map.slots, everyone.size, everyone.name
         return tensor.among_zeros(ops.spread_experts(x, shares, places, *spread))

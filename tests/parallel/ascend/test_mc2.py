@@ -24,7 +24,8 @@ full = pytest.mark.full
     ],
 )
 def test_sixteen_ranks_agree_with_one_that_has_all_experts(chip, hierarchical, format, algorithm):
-    for error, calls in on_ranks(RANKS, partial(error_on, chip, hierarchical, format)):
+    most = 0 if hierarchical else 6
+    for error, calls in on_ranks(RANKS, partial(error_on, chip, hierarchical, format, most)):
         assert error < 0.04 and f"mc2 {algorithm}" in calls
         assert ("npu_grouped_matmul_swiglu_quant_v2" in calls) == ((chip, format) == ("A2", "W8A8"))
 

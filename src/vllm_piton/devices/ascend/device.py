@@ -68,7 +68,15 @@ class AscendDevice:
 
     @property
     def dtypes(self) -> list[torch.dtype]:
-        return list(vars(self).get("chip", likely_chip(self._host.npu_ids())).dtypes)
+        return list(self._likely_chip.dtypes)
+
+    @property
+    def spreads_uneven_rows(self) -> bool:
+        return bool(self._likely_chip.mc2) and not self._settings.enable_mc2_hierarchy_comm
+
+    @property
+    def _likely_chip(self) -> Chip:
+        return vars(self).get("chip") or likely_chip(self._host.npu_ids())
 
     @cached_property
     def kernels(self) -> Kernels:

@@ -85,13 +85,14 @@ def spread_experts(
     chip: Chip, mc2: Mc2 | None, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any
 ) -> Tensor:
     assert mc2, "the device offers no rows without it"
-    stacks, (slots, size, name) = Stacks(*rest[:-3]), rest[-3:]
+    stacks, (most_rows, slots, size, name) = Stacks(*rest[:-4]), rest[-4:]
     group, shares = ops.process_group(name), shares.contiguous()
     common = {
         "group_ep": communicator_of(group),
         "ep_world_size": size,
         "ep_rank_id": group.rank(),
         "moe_expert_num": len(slots),
+        "global_bs": most_rows * size,
         "comm_alg": mc2.algorithm,
     }
     # Padding must name experts too, and different ones. Its results go nowhere.

@@ -49,6 +49,7 @@ class CpuDevice:
     answers_unclaimed = True
     default_block_size: int | None = None
     largest_layer_cache: int | None = None
+    spreads_uneven_rows = False
 
     def __init__(self, settings: Settings, batch_invariant: bool = False) -> None:
         self._host, self._settings = Host(), settings

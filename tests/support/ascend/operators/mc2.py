@@ -52,6 +52,15 @@ def _group(name, size, rank):
     return group
 
 
+def _most_rows(group, own, global_bs, algorithm):
+    most = global_bs // group.size() or own
+    require(global_bs % group.size() == 0 and own <= most, "global_bs is the most rows, by ranks")
+    require(not global_bs or algorithm != "hierarchy", "a hierarchy takes equal rows")
+    everyones = group.gathered(torch.tensor([most, global_bs]))
+    require(all(each.equal(everyones[0]) for each in everyones), "equal rows, or one global_bs")
+    return most
+
+
 def _padded(values, length, filler):
     return torch.cat((values, values.new_full((length - len(values), *values.shape[1:]), filler)))
 
@@ -67,9 +76,11 @@ def dispatch(
     expert_scales,
     quant_mode,
     expert_token_nums_type,
+    global_bs,
     comm_alg,
 ):
-    group, (rows, top_k) = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape
+    group, top_k = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape[1]
+    rows = _most_rows(group, len(x), global_bs, comm_alg)
     _require_limits(rows, x.shape[1], top_k, ep_world_size, moe_expert_num, comm_alg)
     require(x.dtype in HALVES and expert_ids.dtype == torch.int32, "the types of dispatch")
     require(0 <= expert_ids.min() <= expert_ids.max() < moe_expert_num, "each expert exists")
@@ -80,10 +91,11 @@ def dispatch(
 
     local = moe_expert_num // ep_world_size
     room = rows * ep_world_size * min(local, top_k)
-    own = torch.cat(group.gathered(expert_ids)).flatten() - ep_rank_id * local
+    own = torch.cat(group.gathered(_padded(expert_ids, rows, -1))).flatten() - ep_rank_id * local
     here = ((own >= 0) & (own < local)).nonzero()[:, 0]
     origins = here[own[here].argsort(stable=True)]
-    arrived = _padded(torch.cat(group.gathered(x))[origins // top_k], room, torch.nan)
+    everyones = torch.cat(group.gathered(_padded(x, rows, torch.nan)))
+    arrived = _padded(everyones[origins // top_k], room, torch.nan)
     arrived, scales = dynamic_quant(arrived) if quant_mode else (arrived, torch.empty(room))
     leaving = (expert_ids // local != ep_rank_id).sum().item()
     card.sent += leaving * (arrived[0].nbytes + 4 * bool(quant_mode))
@@ -112,9 +124,11 @@ def combine(
     ep_rank_id,
     moe_expert_num,
     expand_scales,
+    global_bs,
     comm_alg,
 ):
-    group, (rows, top_k) = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape
+    group, top_k = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape[1]
+    rows = _most_rows(group, len(expert_ids), global_bs, comm_alg)
     _require_limits(rows, expand_x.shape[1], top_k, ep_world_size, moe_expert_num, comm_alg)
     require(expand_x.dtype in HALVES and expert_scales.dtype == torch.float32, "the types")
     require(len(ep_send_counts) >= moe_expert_num, "the counts of dispatch")
@@ -124,4 +138,4 @@ def combine(
     results = torch.zeros(ep_world_size * rows * top_k, expand_x.shape[1])
     results[origins] = expand_x[: len(origins)].float()
     own = sum(group.gathered(results)).view(ep_world_size, rows, top_k, -1)[ep_rank_id]
-    return torch.einsum("tk,tkh->th", expert_scales, own).to(expand_x.dtype)
+    return torch.einsum("tk,tkh->th", expert_scales, own[: len(expert_ids)]).to(expand_x.dtype)
