@@ -8,12 +8,7 @@ from typing import Any
 from vllm_piton.errors import StartupError
 
 # Each with the feature that it turns on.
-UNBUILT = MappingProxyType(
-    {
-        "enable_dsa_cp": "context parallelism for sparse attention",
-        "recompute_scheduler_enable": "recomputing on a decode server",
-    }
-)
+UNBUILT = MappingProxyType({"enable_dsa_cp": "context parallelism for sparse attention"})
 # Each with the reason.
 MEANINGLESS = MappingProxyType(
     {

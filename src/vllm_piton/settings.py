@@ -65,6 +65,8 @@ Purpose = Literal[
 
 class Settings(Section):
     enable_graph_mode: bool | None = None
+    fixed_draft_length: bool = False
+    recompute_scheduler_enable: bool = False
 
     enable_flashcomm1: bool = False
     enable_sp_by_pass: bool = False
@@ -91,6 +93,14 @@ class Settings(Section):
     @property
     def sequence_parallel(self) -> bool:
         return self.enable_flashcomm1 or self.enable_sp_by_pass or self.enable_shared_expert_dp
+
+    def for_drafter(self) -> dict[str, Any]:
+        """Of the layers on groups of their own, it has only those that it may borrow."""
+        groups = {"lmhead_tensor_parallel_size", "embedding_tensor_parallel_size"}
+        kept = dict.fromkeys(("enable_matmul_allreduce", "recompute_scheduler_enable"), True)
+        own = self.model_dump(include={"finegrained_tp_config": groups, **kept})
+        # Unless it is given, a variable may turn it on.
+        return own | {"enable_flashcomm1": False}
 
     def notes_on(self, keys: Iterable[str], device: str) -> list[str]:
         """For those of another device's settings that were given."""

@@ -1,4 +1,4 @@
-"""The runner on hand-made scheduler outputs, for what no flag can ask of it yet."""
+"""The runner on hand-made scheduler outputs, for cases that are hard to bring about."""
 
 import numpy as np
 import pytest
@@ -35,8 +35,9 @@ def run(llm, new=None, drafts=None, grammar=None, **fields):
         scheduled.num_scheduled_tokens = {"r": len(new.prefill_token_ids) - new.num_computed_tokens}
     if drafts is not None:
         scheduled.scheduled_cached_reqs = CachedRequestData(["r"], [], [None], [0], [0])
-        scheduled.scheduled_spec_decode_tokens = {"r": drafts}
-        scheduled.num_scheduled_tokens = {"r": 1 + len(drafts)}
+        scheduled.scheduled_spec_decode_tokens = {"r": [-1] * 3}
+        scheduled.num_scheduled_tokens = {"r": 4}
+        worker_of(llm).runner.requests["r"].drafting.drafts = drafts
     scheduled.total_num_scheduled_tokens = sum(scheduled.num_scheduled_tokens.values())
     vars(scheduled).update(fields)
     return worker_of(llm).runner.step(scheduled, grammar)
@@ -53,7 +54,7 @@ def test_drafts_give_the_tokens_and_scores_of_plain_decoding(llm, plain):
         run(llm, arrival()),
         run(llm, drafts=tokens[1:4]),
         run(llm, drafts=[tokens[5], wrong, tokens[7]]),
-        run(llm, drafts=[tokens[7], -1, -1]),
+        run(llm, drafts=[tokens[7]]),
         run(llm, drafts=[]),
     ]
     made = [step.sampled_token_ids[0] for step in steps]

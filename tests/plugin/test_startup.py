@@ -113,7 +113,7 @@ def test_asking_for_ascend():
         ({"enable_dbo": True}, "micro-batches"),
         ({"quantization": "fp8"}, "cannot quantize a checkpoint to fp8"),
         ({"kv_cache_dtype": "fp8"}, "other cache types"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
+        ({"additional_config": {"recompute_scheduler_enable": True}}, "It is for a decode server"),
         ({"kv_offloading_size": 1}, "cache offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"enable_sleep_mode": True}, "sleep mode"),

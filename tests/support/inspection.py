@@ -175,14 +175,14 @@ def _resident(field):
 def measure_loading():
     """For `prepare`."""
 
-    def measured(config, *rest):
+    def measured(recipe, *rest):
         # The first load also imports and compiles.
-        load(config, *rest)
-        config.compilation_config.static_forward_context.clear()
+        load(recipe, *rest)
+        recipe.config.compilation_config.static_forward_context.clear()
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS")
-        model = load(config, *rest)
+        model = load(recipe, *rest)
         model.growth = _resident("VmRSS") - before, _resident("VmHWM") - before
         return model
 
@@ -219,4 +219,46 @@ def registered(worker):
 def slow_down(worker, seconds):
     """From now on, each step takes so much longer."""
     run = worker.runner.forward.run
-    worker.runner.forward.run = lambda step: (time.sleep(seconds), run(step))
+    worker.runner.forward.run = lambda step: time.sleep(seconds) or run(step)
+
+
+def slow_down_drafter(worker, seconds):
+    forward = worker.runner.speculation.network.forward
+    forward.run = lambda *given: time.sleep(seconds) or type(forward).run(forward, *given)
+
+
+def record_guesses(worker):
+    """From now on, a learned drafter's logits, with the tokens and drafts that they follow."""
+    speculator, worker.guesses = worker.runner.speculation.speculator, []
+
+    def recording(logits, draws):
+        for row, draw in zip(logits.to("cpu", copy=True), draws, strict=True):
+            worker.guesses.append((list(draw.request.tokens), list(draw.drafts), row.clone()))
+        return guess(logits, draws)
+
+    if worker.runner.speculation.network:
+        guess, speculator.proposer.guess = speculator.proposer.guess, recording
+
+
+def take_guesses(worker):
+    guesses, worker.guesses = worker.guesses, []
+    return guesses
+
+
+def host_work(worker):
+    """By graph, what it does not replay natively."""
+    return {
+        name: each.why_eager or [stage.name for stage in each.host_stages]
+        for name, each in worker.graphs.items()
+    }
+
+
+def are_quantized(worker):
+    """Whether the layers of the target, and of the drafter, hold codes."""
+
+    def holds_codes(model):
+        layers = (each for name, each in model.named_modules() if "self_attn" in name)
+        methods = (getattr(each, "quant_method", None) for each in layers)
+        return any(is_quantized(w) for each in methods for w in getattr(each, "weights", ()))
+
+    return [holds_codes(part.model) for part in worker.models]

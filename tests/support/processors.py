@@ -28,9 +28,10 @@ class Echo(LogitsProcessor):
             if arguments.get("raise_in") == "apply":
                 raise KeyError("broken")
             if back := arguments.get("echo"):
-                length = int(self.states.total_len.gpu[slot])
-                history = self.states.all_token_ids.gpu[slot]
-                assert (ctx.pos[row], ctx.input_ids[row]) == (length - 1, history[length - 1])
+                known = self.states.all_token_ids.gpu[slot, : self.states.total_len.gpu[slot]]
+                drafts = ctx.input_ids[row + 1 - ctx.expanded_local_pos[row] : row + 1]
+                history = torch.cat((known, drafts))
+                assert (ctx.pos[row], ctx.input_ids[row]) == (len(history) - 1, history[-1])
                 logits[row] = -torch.inf
-                logits[row, history[length - back]] = 0
+                logits[row, history[-back]] = 0
         return logits

@@ -20,6 +20,38 @@ class Failure(NamedTuple):
     by_client: bool = False
 
 
+@dataclass(slots=True)
+class Tally:
+    """How often a guess was right of late."""
+
+    hits: float = 0.0
+    trials: float = 0.0
+
+    def count(self, hit: bool) -> None:
+        self.hits += hit
+        self.trials += 1
+
+    def fade(self, factor: float) -> None:
+        self.hits *= factor
+        self.trials *= factor
+
+    def chance(self, prior: float) -> float:
+        """The prior weighs as much as two trials."""
+        return (self.hits + 2 * prior) / (self.trials + 2)
+
+
+@dataclass(slots=True)
+class Drafting:
+    # At the tokens after the request's last. The next step checks the first few: the drafts.
+    guesses: list[int] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)
+    # Of first guesses, and of those that follow a right one.
+    first: Tally = field(default_factory=Tally)
+    later: Tally = field(default_factory=Tally)
+    # How many positions are in a draft model's cache.
+    computed: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """All that is kept of a request between steps."""
@@ -30,7 +62,15 @@ class Request:
     computed: int  # How many of the tokens are in the cache.
     blocks: list[list[int]]  # For each cache group.
     options: SamplingOptions
+    longest: int = 0  # The most tokens that it may come to have.
     failure: Failure | None = None
+    drafting: Drafting = field(default_factory=Drafting)
     # Of the prompt's chunks so far.
     prompt_scores: list[Scores] = field(default_factory=list)
     candidate_scores: list[torch.Tensor] = field(default_factory=list)
+    # The last step's first position and its hidden states, if they are extracted.
+    states: tuple[int, torch.Tensor] | None = None
+
+    @property
+    def tokens_left(self) -> int:
+        return self.longest - len(self.tokens)

@@ -4,7 +4,10 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from vllm_piton.batch.request import Request
+from vllm_piton.ops import NO_TOKEN
 
 
 class Span(NamedTuple):
@@ -41,19 +44,52 @@ class Draw(NamedTuple):
         return self.request.tokens + array("i", self.drafts)
 
 
+class Run(NamedTuple):
+    """Tokens to compute in a request's blocks, whether they are its own or not."""
+
+    request: Request
+    first_position: int
+    tokens: Sequence[int]
+
+
+class States(NamedTuple):
+    """What a model has made of some rows, and where each of them lies in it."""
+
+    tensor: Tensor
+    places: Sequence[int]
+
+    def of(self, rows: Iterable[int]) -> "States":
+        return States(self.tensor, [self.places[row] for row in rows])
+
+
 class Step:
     def __init__(self, scheduled: Iterable[tuple[Request, int, Sequence[int]]]) -> None:
-        """Takes each request with its number of rows, and the drafts among those."""
+        """Takes each request with the number of its own tokens to compute, and its drafts."""
         self.spans: list[Span] = []
         self.draws: list[Draw] = []
         self.rows = 0
         for request, count, drafts in scheduled:
             self._add(request, count, drafts)
 
+    @classmethod
+    def of(cls, runs: Iterable[Run]) -> "Step":
+        """One that draws nothing."""
+        step = cls(())
+        for request, first_position, tokens in runs:
+            step.spans.append(Span(request, step.rows, first_position, tokens, range(0)))
+            step.rows += len(tokens)
+        return step
+
+    def by_row(self) -> "Step":
+        """The same rows, each as if it were a request of its own."""
+        return Step.of(
+            Run(span.request, position, [token])
+            for span in self.spans
+            for position, token in zip(span.positions, span.tokens, strict=True)
+        )
+
     def _add(self, request: Request, count: int, drafts: Sequence[int]) -> None:
-        # The scheduler pads drafts with -1. Nothing from there on could be accepted.
-        usable = drafts[: drafts.index(-1)] if -1 in drafts else drafts
-        start, end = request.computed, request.computed + count - len(drafts)
+        start, end = request.computed, request.computed + count
         own = request.tokens[start:end]
         # A failed request draws no more tokens. Its prompt is computed all the same, because the
         # scheduler offers those blocks to other requests as soon as it has scheduled them.
@@ -64,8 +100,8 @@ class Step:
         first_draw = len(self.draws)
         if end == len(request.tokens) and not request.failure:
             last_row = self.rows + len(own) - 1
-            self.draws += (Draw(request, last_row + i, usable[:i]) for i in range(len(usable) + 1))
-            own.extend(usable)
+            self.draws += (Draw(request, last_row + i, drafts[:i]) for i in range(len(drafts) + 1))
+            own.extend(drafts)
         self.spans.append(Span(request, self.rows, start, own, range(first_draw, len(self.draws))))
         self.rows += len(own)
 
@@ -78,7 +114,8 @@ class Step:
     def commit(self, drawn: Sequence[int]) -> dict[str, list[int]]:
         """Moves the other requests on, given a token for each draw. Returns each one's new tokens.
 
-        A draft is accepted when it equals the token drawn in its place.
+        A draft is accepted when it equals the token drawn in its place. A later draw without a
+        token ends the run too, and fails nothing: the request may stop before it gets there.
         """
         new_tokens = {}
         for span in (each for each in self.spans if each.draws):
@@ -86,10 +123,11 @@ class Step:
             if request.failure:
                 request.computed += len(span.tokens)
                 continue
-            drafts, count = self.draws[span.draws[-1]].drafts, 1
-            while count <= len(drafts) and drafts[count - 1] == drawn[span.draws[count - 1]]:
-                count += 1
-            new_tokens[request.id] = [drawn[draw] for draw in span.draws[:count]]
-            request.tokens.extend(new_tokens[request.id])
+            own = new_tokens[request.id] = [drawn[span.draws[0]]]
+            for draw in span.draws[1:]:
+                if self.draws[draw].drafts[-1] != own[-1] or drawn[draw] == NO_TOKEN:
+                    break
+                own.append(drawn[draw])
+            request.tokens.extend(own)
             request.computed = len(request.tokens) - 1
         return new_tokens

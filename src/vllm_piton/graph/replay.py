@@ -25,6 +25,8 @@ class Stage(NamedTuple):
 
 class Replay(Protocol):
     plan: Plan
+    # What `specialize` prepares holds for steps in which no request has more rows.
+    short_rows: int
 
     @property
     def stages(self) -> Sequence[Stage]: ...

@@ -29,9 +29,17 @@ class Peers:
     def common(self, values: Iterable[int]) -> list[int]:
         return sorted(set.intersection(*self.gathered(set(values))))
 
+    def told(self, values: list[int]) -> list[int]:
+        """The first rank's. The others give as many, of any value."""
+        if self.group is None or not values:
+            return values
+        passed = torch.tensor(values)
+        distributed.broadcast(passed, group=self.group, group_src=0)
+        return passed.tolist()
+
     def most(self, *counts: int) -> list[int]:
         if self.group is None:
             return list(counts)
-        largest = torch.tensor(counts)
+        largest = torch.tensor(counts, dtype=torch.int64)
         distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.group)
         return largest.tolist()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 from torch import distributed
@@ -51,6 +52,11 @@ class Ranks:
     @property
     def is_last_stage(self) -> bool:
         return self.place.stage == self.layout.pipeline - 1
+
+    @cached_property
+    def experts(self) -> Group:
+        """The ranks of the stage, for an all-to-all."""
+        return self.group("experts", self.place.stage)
 
     def group(self, purpose: str, key: Hashable, collective: bool = True) -> Group:
         """The ranks that give the same key, with the device's collectives."""

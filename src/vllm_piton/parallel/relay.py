@@ -1,14 +1,14 @@
 """What passes along an engine's ranks in a step: activations forwards, and the tokens back."""
 
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
 from vllm_piton import ops
-from vllm_piton.batch.request import Failure, Request
+from vllm_piton.batch.request import Drafting, Failure, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
@@ -48,8 +48,25 @@ class Pipe:
 
 class _Awaited(NamedTuple):
     step: Step
-    tokens: Tensor
+    values: Tensor
     arrival: Any
+    apply: Callable[[Step, Any], None]
+
+
+def _commit(step: Step, drawn: list[int]) -> None:
+    for draw, token in zip(step.draws, drawn, strict=True):
+        if token == _FAILED:
+            draw.request.failure = Failure("The sampling rank has the cause.")
+    step.commit(drawn)
+
+
+def _drafting(step: Step) -> list[Drafting]:
+    return [span.request.drafting for span in step.spans if span.draws]
+
+
+def _adopt_drafts(step: Step, rows: list[list[int]]) -> None:
+    for own, row in zip(_drafting(step), rows, strict=True):
+        own.drafts = [token for token in row if token != ops.NO_TOKEN]
 
 
 class TokenRelay:
@@ -77,7 +94,16 @@ class TokenRelay:
     def expect(self, step: Step) -> None:
         if step.draws:
             tokens = torch.empty(len(step.draws), dtype=torch.int64)
-            self._awaited.append(_Awaited(step, tokens, self._pass(tokens)))
+            self._awaited.append(_Awaited(step, tokens, self._pass(tokens), _commit))
+
+    def share_drafts(self, step: Step, most: int) -> None:
+        """Those that follow the step. Every rank calls this, after `tell` or `expect`."""
+        if self._group and step.draws:
+            padding = [ops.NO_TOKEN] * most
+            drafts = torch.tensor([(own.drafts + padding)[:most] for own in _drafting(step)])
+            arrival = self._pass(drafts)
+            if not self.samples:
+                self._awaited.append(_Awaited(step, drafts, arrival, _adopt_drafts))
 
     def settle(self, needed: Container[str]) -> None:
         """Commits the steps that have ended, and waits for those that drew for these requests."""
@@ -85,13 +111,9 @@ class TokenRelay:
             self._awaited[0].arrival.is_completed()
             or any(draw.request.id in needed for each in self._awaited for draw in each.step.draws)
         ):
-            step, tokens, arrival = self._awaited.popleft()
+            step, values, arrival, apply = self._awaited.popleft()
             arrival.wait()
-            drawn = tokens.tolist()
-            for draw, token in zip(step.draws, drawn, strict=True):
-                if token == _FAILED:
-                    draw.request.failure = Failure("The sampling rank has the cause.")
-            step.commit(drawn)
+            apply(step, values.tolist())
 
     def _pass(self, tokens: Tensor) -> Any:
         return distributed.broadcast(tokens, group=self._group, group_src=self._root, async_op=True)

@@ -27,6 +27,10 @@ class CacheUser:
     announced_as: str | None = None
     # Those of the checkpoint, if they are to be used.
     channel_scales: torch.Tensor | None = None
+    # How many heads of keys the layer has, on all ranks together.
+    total_heads: int = 1
+    of_drafter: bool = False
+    causal: bool = True
 
     @property
     def scaled_by(self) -> Literal["token", "channel"] | None:
@@ -56,7 +60,7 @@ class CacheUser:
         if new:
             ops.write_cache(new[0], new[1], *self.cache, inputs.slots)
         self._announce(self.cache)
-        attend(out, None, query, self.cache, inputs.lookup, True)
+        attend(out, None, query, self.cache, inputs.lookup, self.causal)
 
     def _announce(self, cache: LayerCache) -> None:
         if self.announced_as:
@@ -129,6 +133,16 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
             self._attend, attn_metadata, output, query, (key, value) if self.owns_cache else None
         )
         return output
+
+    def store(
+        self, inputs: GroupInputs | SplitInputs, key: torch.Tensor, value: torch.Tensor
+    ) -> None:
+        """Caches keys and values that the layer has not made itself."""
+        assert self.cache
+        if isinstance(inputs, SplitInputs):
+            SplitAttention(self._attend, self.cache, None, inputs).store(key, value)
+        else:
+            ops.write_cache(key, value, *self.cache, inputs.slots)
 
     def _attend(
         self,

@@ -33,7 +33,8 @@ def layer_configs(config: VllmConfig, device: Device) -> dict[str, KVCacheLayerC
             shape = page_shape(config, layer, own.spec)
             head_bytes = device.page_bytes(shape) // (shape.block_size * shape.heads)
             assert isinstance(own.spec, AttentionSpec)
-            configs[name] = replace(own, spec=replace(own.spec, state_content_bytes=head_bytes))
+            spec = replace(own.spec, state_content_bytes=head_bytes)
+            configs[name] = replace(own, spec=spec, is_draft=layer.impl.of_drafter)
     return configs
 
 

@@ -55,11 +55,16 @@ def dtype_of(config: VllmConfig) -> torch.dtype:
     return dtype
 
 
+def layer_of(tensor: str) -> int | None:
+    found = re.match(r"model\.layers\.(\d+)\.", tensor)
+    return int(found[1]) if found else None
+
+
 def is_of_draft_layer(model: ModelConfig, tensor: str) -> bool:
     """DeepSeek V3 and its kin keep layers for predicting further tokens after their last."""
-    config, found = model.hf_text_config, re.match(r"model\.layers\.(\d+)\.", tensor)
+    config, layer = model.hf_text_config, layer_of(tensor)
     has_some = getattr(config, "num_nextn_predict_layers", 0)
-    return bool(has_some and found and int(found[1]) >= config.num_hidden_layers)
+    return bool(has_some and layer and layer >= config.num_hidden_layers)
 
 
 def check_fit(config: VllmConfig, device: Device) -> None:

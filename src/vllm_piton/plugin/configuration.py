@@ -14,8 +14,10 @@ from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.features import refuse_conflicts, refuse_unbuilt
 from vllm_piton.plugin.layout import check_interleave, check_layout, layout_of
 from vllm_piton.plugin.logs import logger
+from vllm_piton.plugin.partition import may_skip_row_counts
 from vllm_piton.plugin.quantization import check_quantization
 from vllm_piton.plugin.selection import chosen_device
+from vllm_piton.plugin.speculation.configuration import configure_speculation
 from vllm_piton.plugin.transfer.configuration import configure_transfer
 from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
@@ -46,7 +48,8 @@ def configure(config: VllmConfig) -> None:
     refuse_unbuilt(config)
     settings = parse_settings(config.additional_config)
     check_layout(config, settings)
-    check_quantization(config)
+    check_quantization(config.model_config, config.load_config)
+    configure_speculation(config)
     configure_transfer(config)
     cache = config.cache_config
     if device.default_block_size and not cache.user_specified_block_size:
@@ -55,6 +58,8 @@ def configure(config: VllmConfig) -> None:
     _choose_graph_mode(config, device)
     refuse_conflicts(config, settings)
     _choose_scheduler(config)
+    if may_skip_row_counts(config, device):
+        _keep_steps_small(config)
     _choose_executor(config)
     if config.parallel_config.worker_cls == "auto":
         # Only on this first pass: by a later one, the weights have taken their memory.
@@ -88,6 +93,17 @@ def _choose_graph_mode(config: VllmConfig, device: Device) -> None:
     largest = config.compilation_config.max_cudagraph_capture_size
     if (sizes or largest) and (offered := device.graph_sizes(largest or 1)):
         config.additional_config = {"npu_graph_sizes": sizes or offered} | _given(config)
+
+
+def _keep_steps_small(config: VllmConfig) -> None:
+    """No larger than decoding makes them. A prompt whose cache is lost goes in such chunks too."""
+    scheduling, drafting = config.scheduler_config, config.speculative_config
+    if not scheduling.enable_chunked_prefill:
+        return
+    reserved = drafting.max_num_new_slots_for_drafting if drafting else 0
+    rows = scheduling.max_num_seqs * (1 + config.num_speculative_tokens + reserved)
+    rows = scheduling.max_num_batched_tokens = min(rows, scheduling.max_num_batched_tokens)
+    scheduling.max_num_scheduled_tokens = min(rows, scheduling.max_num_scheduled_tokens or rows)
 
 
 def _choose_executor(config: VllmConfig) -> None:

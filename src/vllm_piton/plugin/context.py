@@ -59,6 +59,8 @@ def ring_bytes(config: VllmConfig, device: Device, spread: Spread, room: Room) -
 
 def allocate_ring_cache(config: VllmConfig, device: Device, room: Room) -> None:
     """Hands it to the layers, which use it one after another."""
+    if all(layer.impl.ring_cache for layer in cache.attention_layers(config).values()):
+        return
     shapes, caches = _ring_shapes(config, device), {}
     for shape in set(shapes.values()):
         blocks, page = ring_blocks(room, shape.block_size), device.page_bytes(shape)

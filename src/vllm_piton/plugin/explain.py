@@ -81,3 +81,7 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
                 with ops.use_kernels(worker.hardware.kernels), forward.context(mode, padded):
                     timings[title] = report.seconds_by_name(stages, units, _ROUNDS)
         yield from report.details(graphed, timings)
+    for name, graphed in worker.graphs.items():
+        if graphed not in forward.graphs.values():
+            yield f"\n{name}: {report.summary(graphed)}"
+            yield from report.details(graphed, {}) if graphed.holds.any() else ()

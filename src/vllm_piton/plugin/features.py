@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.layout import layout_of
+from vllm_piton.plugin.speculation.methods import METHODS, kind_of
 from vllm_piton.settings import Settings, parse_settings
 
 
@@ -60,12 +61,26 @@ NOT_BUILT = (
         "other cache types",
         "Set `--kv-cache-dtype` to `int8_per_token_head` or to the model's own type",
         lambda c: (
-            c.cache_config.cache_dtype
-            not in ("auto", "int8_per_token_head", str(c.model_config.dtype)[6:])
+            {c.cache_config.cache_dtype, getattr(c.speculative_config, "kv_cache_dtype", None)}
+            - {None, "auto", "int8_per_token_head", str(c.model_config.dtype)[6:]}
         ),
     ),
     Refusal(
-        "speculative decoding", "Leave out `--speculative-config`", lambda c: c.speculative_config
+        "other methods of speculation",
+        "Choose one of " + ", ".join(f"`{each}`" for each in METHODS),
+        lambda c: c.speculative_config and not kind_of(c),
+    ),
+    Refusal(
+        "inexact acceptance of drafts",
+        "Leave out `rejection_sample_method`",
+        lambda c: (
+            getattr(c.speculative_config, "rejection_sample_method", "") in ("synthetic", "fly")
+        ),
+    ),
+    Refusal(
+        "a quantized copy of the head for the drafter",
+        "Leave out `draft_lm_head_quantization`",
+        lambda c: c.speculative_config and c.speculative_config.draft_lm_head_quantization,
     ),
     Refusal("LoRA", "Merge the adapter, and leave out `--enable-lora`", lambda c: c.lora_config),
     Refusal(
@@ -213,6 +228,15 @@ CONFLICTS = (
         "a layout whose rows never go by all-to-all",
         f"That takes `--enable-expert-parallel`, and data, prefill context or {_SEQUENCE}",
         lambda c, s: s.enable_mc2_hierarchy_comm and not layout_of(c).may_spread_rows(s),
+    ),
+    Conflict(
+        "`recompute_scheduler_enable`",
+        "a server that is not only a `kv_consumer`",
+        "It is for a decode server, whose prompts are computed elsewhere",
+        lambda c, s: (
+            s.recompute_scheduler_enable
+            and (not c.kv_transfer_config or c.kv_transfer_config.kv_role != "kv_consumer")
+        ),
     ),
     Conflict(
         "`weight_prefetch_config`",

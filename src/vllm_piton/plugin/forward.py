@@ -1,17 +1,18 @@
 """Runs vLLM's model code on a step, or replays it."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
 from vllm_piton.batch.inputs import InputBuffers, Room
-from vllm_piton.batch.step import Step
+from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.capture import TRACE_ROWS
@@ -36,7 +37,7 @@ def most_draws(config: VllmConfig) -> int:
     )
 
 
-def _room(config: VllmConfig, device: Device, partition: Partition) -> Room:
+def room_of(config: VllmConfig, device: Device, partition: Partition) -> Room:
     unit = max(mode.unit for mode in partition.modes)
     rows = max(partition.modes[-1].most_rows, TRACE_ROWS * unit)
     requests = config.scheduler_config.max_num_seqs
@@ -44,12 +45,10 @@ def _room(config: VllmConfig, device: Device, partition: Partition) -> Room:
 
 
 @torch.no_grad()
-def worst_step_bytes(
-    config: VllmConfig, device: Device, model: nn.Module, partition: Partition
-) -> int:
+def worst_step_bytes(config: VllmConfig, device: Device, stage: Stage, partition: Partition) -> int:
     capacity = partition.modes[-1].most_rows
     zeros = torch.zeros(capacity, dtype=torch.int64, device=device.torch_device)
-    stage, padding = Stage(config, model, partition.ranks, capacity, zeros.device), zeros - 1
+    padding = zeros - 1
 
     def run(mode: Mode, units: int) -> None:
         rows = units * mode.unit
@@ -72,10 +71,10 @@ def worst_step_bytes(
         2 * capacity * model_config.get_hidden_size() * 4 * (partition.ranks.layout.pipeline - 1)
     )
     if partition.spread.has_ring:
-        passed += ring_bytes(config, device, partition.spread, _room(config, device, partition))
+        passed += ring_bytes(config, device, partition.spread, room_of(config, device, partition))
     # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
     # the sampler and users' processors hold up to five copies of the logits between them.
-    return 2 * temporaries + 5 * logits + tables + passed + device.scratch_bytes
+    return 2 * temporaries + 5 * logits + tables + passed
 
 
 class Forward:
@@ -85,7 +84,7 @@ class Forward:
         self,
         config: VllmConfig,
         device: Device,
-        model: nn.Module,
+        stage: Stage,
         plan: KVCacheConfig,
         partition: Partition,
     ) -> None:
@@ -97,7 +96,7 @@ class Forward:
         most = plan.num_blocks // spread.row_senders
         self._graph_sizes = ranks.stage_peers.common(n for n in sizes if n <= most)
         largest, unit = max(self._graph_sizes, default=0), max(m.unit for m in partition.modes)
-        room = _room(config, device, partition)._replace(decoding_rows=largest + -largest % unit)
+        room = room_of(config, device, partition)._replace(decoding_rows=largest + -largest % unit)
         self.group_shapes = shapes = cache.group_shapes(config, plan)
         # By whether a mode has the ring.
         self.inputs: dict[bool, InputBuffers | SplitBuffers] = {
@@ -108,11 +107,12 @@ class Forward:
         }
         if spread.has_ring:
             allocate_ring_cache(config, device, room)
-        self._stage = Stage(config, model, ranks, room.rows, device.torch_device)
-        self._pipe, self._peers = Pipe(ranks.pipeline), partition.body_peers
+        self._stage = stage
+        self._pipe = Pipe(ranks.pipeline)
+        self._peers = Peers() if partition.rows_may_differ else partition.body_peers
         self.head = None
         if ranks.is_last_stage and ranks.context.rank == 0:
-            self.head = Head(model, device, most_draws(config), partition.head_peers)
+            self.head = Head(stage.logits, device, most_draws(config), partition.head_peers)
         self.graphs: dict[str, GraphedPass] = {}
 
     @torch.no_grad()
@@ -131,15 +131,23 @@ class Forward:
         if self.padded(1) == self.padded(most_rows, modes[-1].ring):
             self._peers = Peers()
 
-    def run(self, step: Step) -> None:
-        """A step without rows computes one that leaves no trace, and no other stage hears of it."""
+    def run(self, step: Step, given: States | None = None) -> States:
+        """A step without rows computes one that leaves no trace, and no other stage hears of it.
+
+        A drafter is `given` a state for each row. The result is valid until the next call.
+        """
         spread = self._partition.spread
         own_rows = spread.own_rows(step.rows)
         mode, rows = self.padded(*self._peers.most(own_rows or 1, spread.takes_ring(step)))
+        body = self.graphs.get(mode.name)
+        if body and rows in body.buckets and self._replays_only_by_row(body, step):
+            step = step.by_row()
         places = self.inputs[mode.ring].fill(step, rows)
         if own_rows and (received := self._stage.received) is not None:
-            self._pipe.receive(received[:own_rows])
-        body = self.graphs.get(mode.name)
+            if given:
+                self._feed(received, given, places)
+            else:
+                self._pipe.receive(received[:own_rows])
         if replays := body and body.covers(rows):
             # One of vLLM's own operators may look for its layer there.
             with self.context(mode, rows) if body.host_stages else nullcontext():
@@ -147,15 +155,19 @@ class Forward:
         else:
             hidden = self._eager(mode, rows)
 
-        if not self.head:
-            if own_rows and not self._partition.ranks.is_last_stage:
-                self._pipe.send(hidden[:own_rows])
-            return
-        self.head.places = places
-        if not self.head.graph:
-            self.head.hidden = hidden
-        elif not replays or mode is not self._partition.modes[-1]:
-            self.head.hidden[: len(hidden)] = hidden
+        if self.head:
+            self.head.places = places
+            if not self.head.graph:
+                self.head.hidden = hidden
+            elif not replays or mode is not self._partition.modes[-1]:
+                self.head.hidden[: len(hidden)] = hidden
+        elif own_rows and not self._partition.ranks.is_last_stage:
+            self._pipe.send(hidden[:own_rows])
+        return States(hidden, places)
+
+    @property
+    def agrees_on_rows(self) -> bool:
+        return bool(self._peers)
 
     def padded(self, rows: int, ring: int = False) -> tuple[Mode, int]:
         """How a step runs, and on how many rows."""
@@ -167,6 +179,21 @@ class Forward:
         inputs = self.inputs[mode.ring].view(rows)
         layers = {name: inputs.groups[group] for name, group in self._groups.items()}
         return step_context(self._config, layers, ExpertInputs(inputs.keys, mode.all_to_all))
+
+    def _replays_only_by_row(self, body: GraphedPass, step: Step) -> bool:
+        """A device's graph may hold for drafts only if each looks like a request that decodes."""
+        spread, longest = (
+            self._partition.spread,
+            max((len(s.tokens) for s in step.spans), default=0),
+        )
+        return spread.causal and body.replay.short_rows < longest <= spread.short
+
+    def _feed(self, received: Tensor, given: States, places: Sequence[int]) -> None:
+        """With the last columns of the states of this rank's rows."""
+        ranks, pairs = self._partition.spread.rows, sorted(zip(places, given.places, strict=False))
+        if own := [source for place, source in pairs if place % ranks.size == ranks.rank]:
+            rows = torch.embedding(given.tensor, torch.tensor(own, device=received.device))
+            received[: len(own)] = rows[:, -received.shape[1] :]
 
     def _capture(self, mode: Mode, sizes: list[int]) -> None:
         buffers, peers = self.inputs[mode.ring], self._partition.ranks.stage_peers

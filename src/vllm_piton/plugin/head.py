@@ -1,7 +1,6 @@
 """The pass from some of a step's hidden states to their logits."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,9 +17,11 @@ class Head:
     # Where each of the step's rows lies in it.
     places: Sequence[int] = range(1)
 
-    def __init__(self, model: Any, device: Device, capacity: int, peers: Peers) -> None:
+    def __init__(
+        self, compute: Callable[[Tensor], Tensor], device: Device, capacity: int, peers: Peers
+    ) -> None:
         """`peers` hold the rest of its matrix, and have steps of their own."""
-        self._model, self._device, self._capacity, self._peers = model, device, capacity, peers
+        self._compute, self._device, self._capacity, self._peers = compute, device, capacity, peers
         self._chosen = Column("q", max(capacity, TRACE_ROWS), device.torch_device)
         self.graph: GraphedPass | None = None
 
@@ -57,4 +58,4 @@ class Head:
 
     def _eager(self, rows: int) -> Tensor:
         chosen = self._chosen.tensor[:rows]
-        return self._model.compute_logits(torch.embedding(self.hidden, chosen)).float()
+        return self._compute(torch.embedding(self.hidden, chosen)).float()

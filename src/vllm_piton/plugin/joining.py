@@ -1,6 +1,7 @@
 """Brings a worker together with the others: vLLM's groups, its seat on the host, and Piton's."""
 
 import os
+from copy import copy
 from typing import Any
 
 from torch import Tensor, distributed
@@ -56,6 +57,11 @@ def _has_expert_group() -> bool:
 def join_vllms_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> None:
     """On gloo for any device, since no tensor of a step passes through them."""
     sizes = config.parallel_config
+    # vLLM makes a group for experts only if the model that is served has some.
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    if draft and draft.is_moe:
+        config = copy(config)
+        config.model_config = draft
     with set_current_vllm_config(config):
         init_distributed_environment(sizes.world_size, rank, address, local_rank, "gloo")
         # The groups of a dense model's engine in this process have none for experts.

@@ -1,6 +1,7 @@
 """Reads from vLLM's configuration how a model is spread, and refuses what cannot be."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
@@ -96,6 +97,18 @@ def check_layout(config: VllmConfig, settings: Settings) -> None:
     require_own_groups(sizes, layout, settings)
     if config.parallel_config.distributed_executor_backend not in ("uni", "external_launcher"):
         _require_room_for_queues()
+
+
+def check_drafter_layout(config: VllmConfig, drafter: ModelConfig) -> None:
+    """It is cut like the target's last stage."""
+    layout = replace(layout_of(config), pipeline=1)
+    if not drafter.is_moe:
+        layout = replace(layout, data=1, whole_experts=False)
+    try:
+        if layout.size > 1:
+            _require_layout(_sizes_of(drafter)._replace(layers=1), layout)
+    except StartupError as error:
+        raise StartupError(f"The drafter runs on the target's ranks. For it: {error}") from None
 
 
 def _require_room_for_queues() -> None:

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import LoadConfig, ModelConfig
+from vllm.config import ModelConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.biases import place_biases
-from vllm_piton.plugin.checkpoint import is_of_draft_layer
 from vllm_piton.plugin.completeness import require_complete, require_used_whole
 from vllm_piton.plugin.placement import Placement
+from vllm_piton.plugin.recipe import Recipe
 from vllm_piton.quant.files import Checkpoint, StoredModule, indexed_files
 from vllm_piton.quant.format import Format, part_with_codes
 from vllm_piton.quant.modelslim import WEIGHT_FILES, ModelSlim
@@ -26,9 +26,10 @@ _MISFITS = AssertionError, AttributeError, KeyError, IndexError, RuntimeError, V
 
 class Loader(DefaultModelLoader):
     def __init__(
-        self, config: LoadConfig, format: Format | None, placement: Placement, stage: Peers
+        self, recipe: Recipe, format: Format | None, placement: Placement, stage: Peers
     ) -> None:
-        super().__init__(config)
+        super().__init__(recipe.config.load_config)
+        self._recipe = recipe
         self.enable_weights_track = True
         self._format, self._placement, self._stage = format, placement, stage
         self.checkpoint = Checkpoint([])
@@ -37,6 +38,7 @@ class Loader(DefaultModelLoader):
         self._listed: set[str] = set()
         # The tensor that the model's code is busy with.
         self._current: str | None = None
+        self._all_given = False
         self._with_own_bias: list[StoredModule] = []
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
@@ -44,14 +46,20 @@ class Loader(DefaultModelLoader):
         try:
             super().load_weights(model, model_config)
         except _MISFITS as error:
+            cause = f"{type(error).__name__} {error}".strip()[:300]
+            # Some models collect all tensors before they place any.
+            if self._all_given:
+                problem = f"In {self._where}, a tensor does not fit the model ({cause})."
+                raise StartupError(f"{problem} Download it again.") from error
             if (name := self._current) is None:
                 raise
             shape = list(self._placement.sources[name].shape)
-            cause = f"{type(error).__name__} {error}".strip()[:300]
             raise self._fault(name, f"of shape {shape} does not fit the model ({cause})") from error
         self._placement.fill_adopted(model.parameters())
         if self._format:
             place_biases(model, self._format, self._with_own_bias, self._placement.sources)
+        spared = self._recipe.may_lack(model, self._placement)
+        parameters = [(name, each) for name, each in parameters if each not in spared]
         require_complete(parameters, self._placement, self._listed, self._where)
         require_used_whole(self._placement, self._stage, self._fault)
 
@@ -65,12 +73,13 @@ class Loader(DefaultModelLoader):
         self, model_config: ModelConfig, model: nn.Module
     ) -> Generator[tuple[str, Tensor], None, None]:
         for name, tensor in super().get_all_weights(model_config, model):
-            if is_of_draft_layer(model_config, name):
+            if not self._recipe.wants(name):
                 continue
             for offer in self._offers(name, tensor, model_config.dtype):
                 self._current = offer[0]
                 yield offer
             self._current = None
+        self._all_given = True
 
     def _offers(self, name: str, tensor: Tensor, dtype: Any) -> Iterator[tuple[str, Tensor]]:
         """What the model gets to see of a stored tensor."""

@@ -6,9 +6,10 @@ from itertools import accumulate
 import numpy as np
 import torch
 from vllm.outputs import RequestError
-from vllm.v1.outputs import KVConnectorOutput, LogprobsLists, LogprobsTensors
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from vllm_piton.batch.request import Request, Scores
+from vllm_piton.batch.step import Step
 from vllm_piton.plugin.scheduler import StepOutput
 
 
@@ -16,13 +17,11 @@ def step_output(
     requests: Sequence[Request],
     new_tokens: Mapping[str, list[int]],
     scores: Mapping[str, Scores],
-    transfers: KVConnectorOutput | None,
 ) -> StepOutput:
     output = StepOutput(
         req_ids=[request.id for request in requests],
         sampled_token_ids=[new_tokens.get(request.id, []) for request in requests],
         logprobs=_logprobs([scores.get(request.id) for request in requests]) if scores else None,
-        kv_connector_output=transfers,
     )
     for request in requests:
         if failure := request.failure:
@@ -31,6 +30,17 @@ def step_output(
         elif request.id in new_tokens:
             _hand_over_prompt_scores(request, output)
     return output
+
+
+def add_speculation(output: StepOutput, step: Step) -> None:
+    checked = {span.request.id: len(span.draws[1:]) for span in step.spans}
+    counts = [checked.get(request_id, 0) for request_id in output.req_ids]
+    output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+    for request in (span.request for span in step.spans):
+        if request.drafting.drafts:
+            output.drafts[request.id] = list(request.drafting.drafts)
+        if request.states:
+            output.states[request.id], request.states = request.states, None
 
 
 def _logprobs(scores: Sequence[Scores | None]) -> LogprobsLists:

@@ -22,11 +22,11 @@ from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.modes import Mode, modes_of, with_ring
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.parallel.relay import Pipe
 from vllm_piton.parallel.sequence import sequence_parallel
-from vllm_piton.plugin.context import spread_of
 from vllm_piton.plugin.experts import PackedExperts
 from vllm_piton.plugin.layers import PackedMethod
+from vllm_piton.plugin.layout import layout_of
+from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.streaming import shard_of
 from vllm_piton.settings import Settings, parse_settings
 
@@ -38,6 +38,8 @@ class Partition(NamedTuple):
     # The data-parallel ranks that must run the body, and the head, on equally many rows.
     body_peers: Peers
     head_peers: Peers
+    # Whether the body's peers need only run it as often, on any rows.
+    rows_may_differ: bool
     exchanges_experts: bool
     rewrite: Callable[[Graph], Graph]
     balancer: Balancer | None
@@ -50,14 +52,21 @@ def decoding_rows(config: VllmConfig) -> int:
     return min(rows, scheduling.max_num_batched_tokens)
 
 
-def partition_of(config: VllmConfig, device: Device, ranks: Ranks, model: nn.Module) -> Partition:
+def may_skip_row_counts(config: VllmConfig, device: Device) -> bool:
+    """Whether data-parallel ranks whose steps all go by all-to-all tell each other nothing."""
+    layout, settings = layout_of(config), parse_settings(config.additional_config)
+    spreads = layout.data > 1 and layout.whole_experts and device.spreads_uneven_rows
+    return settings.recompute_scheduler_enable and spreads
+
+
+def partition_of(
+    config: VllmConfig, device: Device, ranks: Ranks, model: nn.Module, spread: Spread
+) -> Partition:
     settings = parse_settings(config.additional_config)
     mixtures = [each for each in model.modules() if isinstance(each, MoERunner)]
     all_to_all = _connect_experts(mixtures, device, ranks, settings)
     if settings.enable_matmul_allreduce:
         _fuse_reductions(model, device, ranks)
-
-    Pipe(ranks.pipeline).open(device.torch_device)
 
     own = settings.finegrained_tp_config
     cut = (
@@ -65,18 +74,26 @@ def partition_of(config: VllmConfig, device: Device, ranks: Ranks, model: nn.Mod
         own.oproj_tensor_parallel_size,
         own.mlp_tensor_parallel_size,
     )
-    body_is_shared = mixtures or settings.layer_sharding or max(cut) > 1
+    shares_matrices = settings.layer_sharding or max(cut) > 1
     head_is_shared = ranks.is_last_stage and own.lmhead_tensor_parallel_size > 1
     splits_rows = settings.sequence_parallel or settings.enable_flashcomm2_parallel_size > 0
-    spread = spread_of(config, device, ranks)
     most_rows = spread.own_rows(config.scheduler_config.max_num_batched_tokens)
     modes = modes_of(most_rows, ranks.tensor.size, splits_rows, all_to_all)
+    rows_may_differ = (
+        may_skip_row_counts(config, device)
+        and bool(mixtures)
+        and not shares_matrices
+        and all(mode.all_to_all for mode in modes)
+    )
+    if rows_may_differ:
+        _allow_any_rows(mixtures, modes[-1].most_rows // ranks.tensor.size)
     return Partition(
         ranks,
         spread,
         with_ring(modes, spread.own_rows(decoding_rows(config))) if spread.has_ring else modes,
-        ranks.data_peers if body_is_shared else Peers(),
+        ranks.data_peers if mixtures or shares_matrices else Peers(),
         ranks.data_peers if head_is_shared else Peers(),
+        rows_may_differ,
         any(_experts_of(each).exchange for each in mixtures),
         _sequence_pass(model, ranks.tensor) if settings.sequence_parallel else lambda graph: graph,
         _balancer(config, mixtures, device, ranks) if config.parallel_config.enable_eplb else None,
@@ -97,7 +114,7 @@ def _connect_experts(
     if layout.stage_size == 1 or not (layout.whole_experts or ranks.data.size > 1):
         return range(0)
     rows_are_apart = layout.may_spread_rows(settings)
-    everyone = ranks.group("experts", ranks.place.stage) if rows_are_apart else Group()
+    everyone = ranks.experts if rows_are_apart else Group()
     groups, sizes = ExpertGroups(ranks.tensor, ranks.data, everyone), set()
     for mixture in mixtures:
         layer, count = mixture.routed_experts, mixture.moe_config.num_logical_experts
@@ -115,6 +132,13 @@ def _connect_experts(
     if not rows_are_apart or not _are_alike(stacks, device, ranks):
         return range(0)
     return min(map(device.all_to_all_rows, sizes), key=len, default=range(0))
+
+
+def _allow_any_rows(mixtures: list[MoERunner], most: int) -> None:
+    logger.info("Piton's data-parallel ranks do not exchange their token counts.")
+    for experts in map(_experts_of, mixtures):
+        assert experts.exchange
+        experts.exchange = experts.exchange._replace(most_rows=most)
 
 
 def _packed_linears(model: nn.Module) -> list[tuple[LinearBase, PackedMethod]]:

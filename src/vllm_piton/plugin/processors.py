@@ -97,10 +97,16 @@ class CustomProcessors:
         except Exception:
             # Only the requests that fail by themselves are to blame.
             for span in spans:
-                try:
-                    self._apply(logits[span.draws.start : span.draws.stop], [span])
-                except Exception as error:
-                    _fail(span.request, error)
+                self._apply_alone(logits[span.draws.start : span.draws.stop], span)
+
+    def _apply_alone(self, logits: torch.Tensor, span: Span) -> None:
+        """Without its drafts, which may never become its text."""
+        logits[1:] = -torch.inf
+        own = span.tokens[: len(span.tokens) + 1 - len(span.draws)]
+        try:
+            self._apply(logits[:1], [span._replace(tokens=own, draws=span.draws[:1])])
+        except Exception as error:
+            _fail(span.request, error)
 
     def _record_tokens(self, request: Request) -> None:
         slot = self._slots[request.id]

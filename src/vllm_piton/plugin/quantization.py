@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
@@ -94,8 +94,7 @@ def online_bits(model: ModelConfig) -> int | None:
     return online.BITS.get(model.quantization or "")
 
 
-def check_quantization(config: VllmConfig) -> None:
-    model = config.model_config
+def check_quantization(model: ModelConfig, load: LoadConfig) -> None:
     found, asked = format_of(model), model.quantization
     if asked == _MODELSLIM and not isinstance(found, ModelSlim):
         raise StartupError(
@@ -115,8 +114,8 @@ def check_quantization(config: VllmConfig) -> None:
             f"Piton cannot quantize a checkpoint to {asked or 'a --quantization-config'} while "
             f"loading it. Set --quantization to {' or '.join(online.BITS)}, or leave it out."
         )
-    if found and config.load_config.load_format not in ("auto", "hf", "safetensors"):
+    if found and load.load_format not in ("auto", "hf", "safetensors"):
         raise StartupError(
-            f"--load-format is {config.load_config.load_format}, but Piton reads a quantized "
+            f"--load-format is {load.load_format}, but Piton reads a quantized "
             "checkpoint from its safetensors files itself. Leave the flag out."
         )

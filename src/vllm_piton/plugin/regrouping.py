@@ -83,7 +83,7 @@ def _regroup_vocabulary(model: nn.Module, wanted: Regroupings) -> None:
     """Also on the tensor-parallel group alone: vLLM masks the ids with a dozen small operators."""
     for layer in (each for each in model.modules() if isinstance(each, VocabParallelEmbedding)):
         is_head = isinstance(layer, ParallelLMHead)
-        if not (own := wanted.head if is_head else wanted.embedding):
+        if layer.disable_tp or not (own := wanted.head if is_head else wanted.embedding):
             continue
         sizes = layer.num_embeddings_padded, layer.org_vocab_size_padded, layer.num_embeddings
         layer.shard_indices = layer._get_indices(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
@@ -28,9 +29,9 @@ def require_sendable(params: Any) -> None:
 
 
 class Requests:
-    def __init__(self, vocabulary: int, seed: int, spare_bytes: Callable[[], int]) -> None:
-        self._vocabulary, self._spare_bytes = vocabulary, spare_bytes
-        self._seeds = random.Random(seed)
+    def __init__(self, model: ModelConfig, spare_bytes: Callable[[], int]) -> None:
+        self._vocabulary, self._longest = model.get_vocab_size(), model.max_model_len
+        self._seeds, self._spare_bytes = random.Random(model.seed), spare_bytes
         self._records: dict[str, Request] = {}
 
     def __getitem__(self, request_id: str) -> Request:
@@ -39,9 +40,12 @@ class Requests:
     def __len__(self) -> int:
         return len(self._records)
 
-    def update(self, scheduled: SchedulerOutput) -> None:
-        for request_id in scheduled.finished_req_ids:
-            self._records.pop(request_id, None)
+    def drafts_of(self, request_id: str) -> list[int]:
+        return own.drafting.drafts if (own := self._records.get(request_id)) else []
+
+    def update(self, scheduled: SchedulerOutput) -> list[Request]:
+        """Returns those that have finished."""
+        ended = [self._records.pop(r) for r in scheduled.finished_req_ids if r in self._records]
         # A preempted request comes back as a new one, which replaces its record.
         for new in scheduled.scheduled_new_reqs:
             self._records[new.req_id] = self._record(new)
@@ -50,13 +54,15 @@ class Requests:
             if new_blocks:
                 for blocks, added in zip(self[request_id].blocks, new_blocks, strict=True):
                     blocks += added
+        return ended
 
     def step(self, scheduled: SchedulerOutput) -> Step:
-        drafts = scheduled.scheduled_spec_decode_tokens
-        return Step(
-            (self[request_id], count, drafts.get(request_id, ()))
-            for request_id, count in scheduled.num_scheduled_tokens.items()
-        )
+        """The scheduler only makes room for drafts. What a request does not fill is left out."""
+        rooms, parts = scheduled.scheduled_spec_decode_tokens, []
+        for request_id, count in scheduled.num_scheduled_tokens.items():
+            request, room = self[request_id], len(rooms.get(request_id, ()))
+            parts.append((request, count - room, request.drafting.drafts[:room]))
+        return Step(parts)
 
     def _record(self, new: NewRequestData) -> Request:
         params = new.sampling_params
@@ -71,6 +77,7 @@ class Requests:
             computed=new.num_computed_tokens,
             blocks=[list(blocks) for blocks in new.block_ids],
             options=self._options(params, seed),
+            longest=min(new.prompt_len + (params.max_tokens or self._longest), self._longest),
         )
         if not self._known(request.tokens):
             message = f"The prompt has a token id beyond the model's {self._vocabulary} tokens."

@@ -1,29 +1,30 @@
 """From the scheduler's output to sampled tokens."""
 
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_piton import ops
-from vllm_piton.batch.step import Step
+from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.relay import TokenRelay
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.forward import Forward, most_draws
-from vllm_piton.plugin.outputs import step_output
-from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.models import Models
+from vllm_piton.plugin.outputs import add_speculation, step_output
 from vllm_piton.plugin.processors import CustomProcessors
 from vllm_piton.plugin.requests import Requests
 from vllm_piton.plugin.scheduler import StepOutput
+from vllm_piton.plugin.speculation.driver import Speculation
+from vllm_piton.plugin.transfer.configuration import moves_cache
 from vllm_piton.plugin.transfer.driver import TransferDriver
 from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers
@@ -36,32 +37,29 @@ class Computed(NamedTuple):
 
     scheduled: SchedulerOutput
     step: Step
+    # None if the scheduler has sent no tokens.
+    states: States | None
     logits: torch.Tensor | None
-    transfers: KVConnectorOutput | None
+    seconds: float
 
 
 class Runner:
     def __init__(
-        self,
-        config: VllmConfig,
-        device: Device,
-        model: nn.Module,
-        plan: KVCacheConfig,
-        partition: Partition,
+        self, config: VllmConfig, device: Device, models: Models, plan: KVCacheConfig
     ) -> None:
+        partition = models.target.partition
         self.device, self.balancer = device, partition.balancer
         self.cache = cache.allocate(config, plan, device)
-        self.forward = Forward(config, device, model, plan, partition)
-        self.requests = Requests(
-            config.model_config.get_vocab_size(),
-            config.model_config.seed,
-            _spare_bytes(partition.ranks.engine_peers),
-        )
+        self.forward = Forward(config, device, models.target.stage, plan, partition)
+        self.requests = Requests(config.model_config, _spare_bytes(partition.ranks.engine_peers))
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)
         self._relay = TokenRelay(partition.ranks)
+        self.speculation = None
+        if config.speculative_config:
+            self.speculation = Speculation(config, device, models, plan, self.sampler, self._relay)
         self.transfer = None
-        if config.kv_transfer_config and config.kv_transfer_config.kv_connector:
+        if moves_cache(config):
             self.transfer = TransferDriver(config, device, plan, partition)
 
     def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
@@ -73,33 +71,40 @@ class Runner:
         self._update(scheduled)
         if self.transfer:
             self.transfer.begin_step(scheduled)
-        step = self.requests.step(scheduled)
-        logits = self._run(step) if scheduled.total_num_scheduled_tokens else None
+        began, step = time.perf_counter(), self.requests.step(scheduled)
+        states, logits = self._run(step) if scheduled.total_num_scheduled_tokens else (None, None)
         step.advance()
         if not self._relay.samples:
             self._relay.expect(step)
-        transfers = self.transfer.end_step(scheduled) if self.transfer else None
-        return Computed(scheduled, step, logits, transfers)
+        return Computed(scheduled, step, states, logits, time.perf_counter() - began)
 
     @torch.inference_mode()
     def sample(self, computed: Computed, grammar: GrammarOutput | None) -> StepOutput:
-        scheduled, step, logits, transfers = computed
-        if not self._relay.samples:
-            return step_output([], {}, {}, transfers)
+        (scheduled, step, states, logits, seconds), began = computed, time.perf_counter()
+        requests, drawn, new_tokens = [], Drawn([], {}), {}
         with ops.use_kernels(self.device.kernels):
-            drawn = (
-                Drawn([], {})
-                if logits is None
-                else self.sampler.sample(logits, step, _masks(grammar))
-            )
-        self._relay.tell(step, drawn.tokens)
-        requests = [self.requests[request_id] for request_id in scheduled.num_scheduled_tokens]
-        return step_output(requests, step.commit(drawn.tokens), drawn.scores, transfers)
+            if self._relay.samples:
+                if logits is not None:
+                    drawn = self.sampler.sample(logits, step, _masks(grammar))
+                self._relay.tell(step, drawn.tokens)
+                requests = [self.requests[each] for each in scheduled.num_scheduled_tokens]
+                new_tokens = step.commit(drawn.tokens)
+            output = step_output(requests, new_tokens, drawn.scores)
+            if self.speculation and states:
+                seconds += time.perf_counter() - began
+                self.speculation.after(scheduled, step, states, new_tokens, seconds)
+                add_speculation(output, step)
+        if self.transfer:
+            output.kv_connector_output = self.transfer.end_step(scheduled)
+        return output
 
     @torch.inference_mode()
     def idle(self) -> None:
         """Makes the collectives of a step, for the data-parallel ranks that have one."""
-        self._run(Step(()))
+        states, _ = self._run(Step(()))
+        if self.speculation:
+            with ops.use_kernels(self.device.kernels):
+                self.speculation.idle(states)
 
     @torch.inference_mode()
     def probe(self) -> None:
@@ -110,7 +115,9 @@ class Runner:
                 head.last_logits([0])
 
     def _update(self, scheduled: SchedulerOutput) -> None:
-        self.requests.update(scheduled)
+        finished = self.requests.update(scheduled)
+        if self.speculation:
+            self.speculation.remember(finished)
         if self.processors:
             if self._relay.samples:
                 self.processors.update(scheduled, self.requests)
@@ -120,20 +127,20 @@ class Runner:
         self.cache.zero(scheduled.new_block_ids_to_zero or ())
         self.cache.copy(scheduled.kv_cache_block_copies or ())
 
-    def _run(self, step: Step) -> torch.Tensor | None:
-        """Returns the logits of its draws."""
+    def _run(self, step: Step) -> tuple[States, torch.Tensor | None]:
+        """Also returns the logits of its draws."""
         with ops.use_kernels(self.transfer.kernels if self.transfer else self.device.kernels):
             if self.balancer:
                 self.balancer.step()
-            self.forward.run(step)
+            states = self.forward.run(step)
             if not (head := self.forward.head):
-                return None
+                return states, None
             for span in step.spans:
                 for rows in scored_rows(span):
                     logits = head.logits(rows)
                     if self._relay.samples:
                         score_prompt(span, rows, self.sampler.to_scores(logits))
-            return head.last_logits([draw.row for draw in step.draws])
+            return states, head.last_logits([draw.row for draw in step.draws])
 
 
 def _spare_bytes(engine: Peers) -> Callable[[], int]:

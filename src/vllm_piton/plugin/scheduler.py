@@ -1,15 +1,18 @@
-"""vLLM's schedulers, with a way for the runner to fail one request and leave the others."""
+"""vLLM's schedulers, for a runner that fails single requests and chooses its own drafts."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
+from vllm_piton.plugin.speculation.extraction import HiddenStatesConnector
 from vllm_piton.plugin.transfer.exchange import causes_in, parts_of
 from vllm_piton.plugin.transfer.prompts import params_of
 
@@ -17,6 +20,16 @@ from vllm_piton.plugin.transfer.prompts import params_of
 @dataclass
 class StepOutput(ModelRunnerOutput):
     errors: dict[str, RequestError] = field(default_factory=dict)
+    # For each request's next step.
+    drafts: dict[str, list[int]] = field(default_factory=dict)
+    # As `Request.states`.
+    states: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
+
+
+class _OfRealDrafts(RequestSpecDecodeMetrics):
+    def observe(self, num_draft_tokens: int, *args: Any, **kwargs: Any) -> None:
+        if num_draft_tokens:
+            super().observe(num_draft_tokens, *args, **kwargs)
 
 
 class PitonScheduler(Scheduler):
@@ -28,18 +41,42 @@ class PitonScheduler(Scheduler):
         self.recompute_kv_load_failures = True
         self._load_causes: dict[str, str] = {}
 
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if request.spec_decode_metrics:
+            request.spec_decode_metrics = _OfRealDrafts.new(self.num_spec_tokens)
+
+    def make_spec_decoding_stats(
+        self, spec_decoding_stats: Any, num_draft_tokens: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Room for drafts that the runner has left empty is no draft."""
+        count = super().make_spec_decoding_stats
+        if not num_draft_tokens:
+            return spec_decoding_stats
+        return count(spec_decoding_stats, num_draft_tokens, *args, **kwargs)
+
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
+        drafts = {}
         if isinstance(model_runner_output, StepOutput):
             # Despite its name, this ends any request, and sends its client the error.
             self.grammar_compile_error_reqs.update(model_runner_output.errors)
+            drafts = model_runner_output.drafts
+            if isinstance(self.connector, HiddenStatesConnector):
+                self.connector.collect(model_runner_output.states)
         transfers = model_runner_output.kv_connector_output
         if transfers and self._fails_without_cache:
             self._end_failed_loads(transfers)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for name in list(self.failed_recving_kv_req_ids):
             self._queue_again(self.requests[name])
+        # Async scheduling makes room for the most. Otherwise vLLM would ask the runner, and with
+        # several stages before it has the token that the drafts follow.
+        if drafts and not self.scheduler_config.async_scheduling:
+            running = [each for each in self.running if each.request_id in drafts]
+            names = [each.request_id for each in running]
+            self.update_draft_token_ids(DraftTokenIds(names, [drafts[name] for name in names]))
         return outputs
 
     def _queue_again(self, request: Request) -> None:

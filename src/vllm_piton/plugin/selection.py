@@ -51,7 +51,9 @@ def register() -> None:
 
     if type(current_platform).__module__ == "vllm_piton.plugin.platform" and has_supported_vllm():
         from vllm_piton.plugin.quantization import register_names
+        from vllm_piton.plugin.speculation.configuration import register_extraction
         from vllm_piton.plugin.transfer.configuration import register_connector
 
         register_names()
         register_connector()
+        register_extraction()

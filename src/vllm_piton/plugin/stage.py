@@ -1,7 +1,8 @@
 """Calls a rank's stage of the model, with one tensor in and one out."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,10 +10,11 @@ from vllm.config import VllmConfig
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.sequence import IntermediateTensors
 
+from vllm_piton.batch.inputs import Room
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.experts import ExpertInputs
+from vllm_piton.plugin.partition import Partition
 
 
 def step_context(
@@ -23,13 +25,36 @@ def step_context(
     return override_forward_context(context)
 
 
-class Stage:
+class Stage(Protocol):
+    # What it reads besides tokens and positions, in rows.
+    received: Tensor | None
+
+    def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor: ...
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """Of some rows of its result."""
+
+
+class Tap(NamedTuple):
+    """What a drafter wants of the target's inner layers."""
+
+    # The names under which earlier stages, and then this one, pass their states on.
+    earlier: tuple[str, ...] = ()
+    own: tuple[str, ...] = ()
+    # On the last stage: from those states, side by side, and the positions, to any further
+    # columns of the result.
+    read: Callable[[Tensor, Tensor], Tensor | None] | None = None
+
+
+class ModelStage:
     """What a model passes between stages lies side by side in the rows of one tensor."""
 
     def __init__(
-        self, config: VllmConfig, model: Any, ranks: Ranks, capacity: int, device: torch.device
+        self, config: VllmConfig, model: Any, partition: Partition, room: Room, tap: Tap
     ) -> None:
-        self._model, self._context, self._shapes = model, ranks.context, dict[str, torch.Size]()
+        ranks, self._rows = partition.ranks, partition.spread.rows
+        self._model, self._tap, self._shapes = model, tap, dict[str, torch.Size]()
+        self._width: int | None = None
         self.received: Tensor | None = None
         if ranks.layout.pipeline == 1:
             return
@@ -41,28 +66,40 @@ class Stage:
                 "--pipeline-parallel-size."
             )
         self._shapes = {name: each.shape[1:] for name, each in passed.items()}
+        self._shapes |= dict.fromkeys(
+            tap.earlier, torch.Size([config.model_config.get_hidden_size()])
+        )
         if not ranks.is_first_stage:
             width = sum(shape.numel() for shape in self._shapes.values())
-            self.received = torch.zeros(capacity, width, dtype=dtype, device=device)
+            self.received = torch.zeros(room.rows, width, dtype=dtype, device=room.device)
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        given = self._from_earlier_stage(token_ids.shape[0])
+        tapped = {name: given.pop(name) for name in self._tap.earlier}
         result = self._model(
             input_ids=token_ids,
             positions=positions,
-            intermediate_tensors=self._from_earlier_stage(token_ids.shape[0]),
+            intermediate_tensors=IntermediateTensors(given) if given else None,
             inputs_embeds=None,
         )
         if isinstance(result, IntermediateTensors):
-            return torch.cat([result[name].flatten(1) for name in self._shapes], dim=1)
-        return self._context.gather_rows(result)
+            passed = result.tensors | tapped
+            return torch.cat([passed[n].flatten(1) for n in (*self._shapes, *self._tap.own)], dim=1)
+        hidden, inner = result if isinstance(result, tuple) else (result, ())
+        if self._tap.read:
+            self._width = hidden.shape[1]
+            further = self._tap.read(torch.cat([*tapped.values(), *inner], dim=1), positions)
+            hidden = hidden if further is None else torch.cat((hidden, further), dim=1)
+        return self._rows.gather_rows(hidden)
 
-    def _from_earlier_stage(self, rows: int) -> IntermediateTensors | None:
+    def logits(self, rows: Tensor) -> Tensor:
+        return self._model.compute_logits(rows[:, : self._width])
+
+    def _from_earlier_stage(self, rows: int) -> dict[str, Tensor]:
         if self.received is None:
-            return None
+            return {}
         parts = self.received[:rows].split([each.numel() for each in self._shapes.values()], dim=1)
         # Copies, since models view and change them.
         own = (part.clone(memory_format=torch.contiguous_format) for part in parts)
         shapes = self._shapes.items()
-        return IntermediateTensors(
-            {name: x.unflatten(1, shape) for (name, shape), x in zip(shapes, own, strict=True)}
-        )
+        return {name: x.unflatten(1, shape) for (name, shape), x in zip(shapes, own, strict=True)}

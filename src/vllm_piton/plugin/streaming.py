@@ -27,6 +27,8 @@ class LayerSharding:
         self, model: nn.Module, names: Sequence[str], ranks: Ranks, device: torch.device
     ) -> None:
         self._streams: dict[nn.Module, tuple[WeightStream, int]] = {}
+        if not names:
+            return
         linears = [
             (path, path.rpartition(".")[2], module)
             for path, module in model.named_modules()

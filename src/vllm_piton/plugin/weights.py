@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
@@ -18,29 +19,31 @@ from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.parallel.regrouping import regroupings_of
 from vllm_piton.plugin import packing
 from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.loader import Loader
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
+from vllm_piton.plugin.recipe import Recipe
 from vllm_piton.plugin.regrouping import regroup
 from vllm_piton.plugin.streaming import LayerSharding
 from vllm_piton.quant.files import Checkpoint
 from vllm_piton.quant.modelslim import cache_scales, with_cache_scales
-from vllm_piton.settings import parse_settings
 
 _HOST = torch.device("cpu")
 
 
 @torch.no_grad()
-def load_model(config: VllmConfig, device: Device, ranks: Ranks) -> nn.Module:
+def load_model(recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
     """On the host, from where each matrix goes to the device as soon as it is packed."""
+    config, earlier = recipe.config, set(attention_layers(recipe.config))
     try:
-        with _building_on_host(config):
-            model = _load(config, device, ranks)
-        _require_stated_windows(config)
+        with _building_on_host(config), set_current_vllm_config(config):
+            model, checkpoint = _load(recipe, device, ranks)
+        layers = {name: x for name, x in attention_layers(config).items() if name not in earlier}
+        _describe_caches(recipe.model_config, layers, checkpoint, ranks.tensor)
+        _require_stated_windows(recipe.model_config, layers)
         _move_the_rest(model, device.torch_device)
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -60,13 +63,13 @@ def _building_on_host(config: VllmConfig) -> Iterator[None]:
         config.device_config.device = device
 
 
-def _require_stated_windows(config: VllmConfig) -> None:
+def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
     """Some of vLLM's models give all their layers one window, whatever `layer_types` says."""
-    kinds = getattr(config.model_config.hf_text_config, "layer_types", None) or ()
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
     mixed = set(kinds) == {"sliding_attention", "full_attention"}
-    if not mixed or not config.model_config.get_sliding_window():
+    if not mixed or not model.get_sliding_window() or model.runner_type == "draft":
         return
-    for name, layer in attention_layers(config).items():
+    for name, layer in layers.items():
         if bool(layer.impl.window) != (kinds[extract_layer_index(name)] == "sliding_attention"):
             raise StartupError(
                 f"vLLM's code for this model does not follow its layer_types at {name}, and would "
@@ -92,14 +95,16 @@ def _move_the_rest(model: nn.Module, device: torch.device) -> None:
                     table[name] = moved(value)
 
 
-def _load(config: VllmConfig, device: Device, ranks: Ranks) -> nn.Module:
-    loader, model_config = get_model_loader(config.load_config), config.model_config
+def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Checkpoint | None]:
+    """Also returns the checkpoint, if it is quantized."""
+    config, model_config = recipe.config, recipe.model_config
+    loader = get_model_loader(config.load_config)
     format, bits = format_of(model_config), online_bits(model_config)
-    settings = parse_settings(config.additional_config)
     with set_default_torch_dtype(dtype_of(config)):
-        model = _create(loader, config)
-        regroup(model, regroupings_of(ranks, settings), ranks.engine_peers)
-        streamed = LayerSharding(model, settings.layer_sharding or (), ranks, device.torch_device)
+        model = _create(loader, recipe)
+        recipe.adapt(model)
+        regroup(model, recipe.regroupings, ranks.engine_peers)
+        streamed = LayerSharding(model, recipe.layer_sharding, ranks, device.torch_device)
         matrices = packing.matrices_of(model)
         # The parameters take no memory until they are written. No format has under 4 bits.
         require_room_for_weights(
@@ -108,16 +113,15 @@ def _load(config: VllmConfig, device: Device, ranks: Ranks) -> nn.Module:
 
         placement = Placement(model, matrices)
         if type(loader) is DefaultModelLoader:
-            loader = Loader(config.load_config, format, placement, ranks.stage_peers)
+            loader = Loader(recipe, format, placement, ranks.stage_peers)
         with placement:
             loader.load_weights(model, model_config)
+        recipe.trim(model, placement)
         packing.pack_latent_attention(model, placement, device, ranks.head_sharers)
         with placement:
             process_weights_after_loading(model, model_config, _HOST)
     packing.pack_matrices(model, placement, device, bits, streamed)
-    if isinstance(loader, Loader) and format:
-        _adopt_cache_scales(config, loader.checkpoint, ranks.tensor)
-    return model
+    return model, loader.checkpoint if isinstance(loader, Loader) and format else None
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -136,9 +140,9 @@ def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None
     return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)
 
 
-def _create(loader: BaseModelLoader, config: VllmConfig) -> nn.Module:
+def _create(loader: BaseModelLoader, recipe: Recipe) -> nn.Module:
     try:
-        return loader.create_model(config, config.model_config)
+        return loader.create_model(recipe.config, recipe.model_config, recipe.prefix)
     except RuntimeError as error:
         if "allocate memory" not in str(error):
             raise
@@ -147,13 +151,17 @@ def _create(loader: BaseModelLoader, config: VllmConfig) -> nn.Module:
         ) from error
 
 
-def _adopt_cache_scales(config: VllmConfig, checkpoint: Checkpoint, tensor: Group) -> None:
+def _describe_caches(
+    model: ModelConfig, layers: dict[str, Any], quantized: Checkpoint | None, tensor: Group
+) -> None:
     """A layer with scales in the checkpoint gets an int8 cache, unless a flag names a type."""
-    calibrated = {extract_layer_index(name): name for name in with_cache_scales(checkpoint)}
-    for name, layer in attention_layers(config).items() if calibrated else ():
-        owner = calibrated.get(extract_layer_index(name))
-        if owner and layer.kv_cache_dtype == "auto":
-            heads = config.model_config.get_total_num_kv_heads()
-            scales = cache_scales(checkpoint, owner, heads, layer.head_size, layer.head_size_v)
+    scaled = with_cache_scales(quantized) if quantized else ()
+    calibrated = {extract_layer_index(name): name for name in scaled}
+    for name, layer in layers.items():
+        heads = 1 if isinstance(layer, MLAAttention) else model.get_total_num_kv_heads()
+        layer.impl.total_heads, layer.impl.of_drafter = heads, model.runner_type == "draft"
+        owner = calibrated and calibrated.get(extract_layer_index(name))
+        if quantized and owner and layer.kv_cache_dtype == "auto":
+            scales = cache_scales(quantized, owner, heads, layer.head_size, layer.head_size_v)
             first = tensor.rank * heads // tensor.size
             layer.impl.channel_scales = scales[:, first : first + layer.num_kv_heads].contiguous()

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import envs
-from vllm.config import set_current_vllm_config
 from vllm.config.profiler import validate_profile_prefix
 from vllm.distributed import model_parallel_is_initialized
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
@@ -17,19 +16,19 @@ from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_piton import ops
 from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
 from vllm_piton.graph import report
-from vllm_piton.plugin import cache, weights
+from vllm_piton.graph.replay import GraphedPass
+from vllm_piton.plugin import cache
 from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.configuration import device_of
-from vllm_piton.plugin.forward import worst_step_bytes
 from vllm_piton.plugin.joining import join_own_groups, join_vllms_groups, seat_of
 from vllm_piton.plugin.logs import logger
-from vllm_piton.plugin.partition import partition_of
+from vllm_piton.plugin.models import load_models
 from vllm_piton.plugin.runner import Runner
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
@@ -73,9 +72,8 @@ class PitonWorker(WorkerBase):
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with set_current_vllm_config(self.vllm_config):
-            self.model = weights.load_model(self.vllm_config, self.hardware, self.ranks)
-        self.partition = partition_of(self.vllm_config, self.hardware, self.ranks, self.model)
+        self.models = load_models(self.vllm_config, self.hardware, self.ranks)
+        _, self.model, self.partition, _ = self.models.target
 
     def get_model(self) -> nn.Module:
         return self.model
@@ -88,9 +86,9 @@ class PitonWorker(WorkerBase):
 
     def determine_available_memory(self) -> int:
         config = self.vllm_config
-        worst_step = worst_step_bytes(config, self.hardware, self.model, self.partition)
+        worst_step = self.models.worst_step_bytes(self.hardware)
         one_sequence = cache.one_sequence_bytes(config, self.hardware)
-        self.demand = Demand(weights.weight_bytes(self.model), worst_step, one_sequence)
+        self.demand = Demand(self.models.weight_bytes(), worst_step, one_sequence)
         size = cache_bytes(
             self.hardware.memory(),
             self.demand,
@@ -110,23 +108,30 @@ class PitonWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self.runner = Runner(
-            self.vllm_config, self.hardware, self.model, kv_cache_config, self.partition
-        )
+        self.runner = Runner(self.vllm_config, self.hardware, self.models, kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
-        if not self.model_config.enforce_eager:
-            with ops.use_kernels(self.hardware.kernels):
-                self.runner.forward.capture()
+        self.graphs = self._capture()
         seconds = time.perf_counter() - start
-        for name, graphed in self.runner.forward.graphs.items():
+        for name, graphed in self.graphs.items():
             log = logger.warning if graphed.why_eager else logger.info
-            log("Piton graph of the model's %s: %s", name, report.summary(graphed))
+            log("Piton graph of the %s: %s", name, report.summary(graphed))
             if envs.VLLM_BATCH_INVARIANT and (graphed.why_eager or graphed.host_stages):
                 logger.warning("Batch invariance does not extend to what torch computes in it.")
         self.runner.probe()
         return CompilationTimes(language_model=seconds, encoder=0.0)
+
+    def _capture(self) -> dict[str, GraphedPass]:
+        graphs, speculation, given = {}, self.runner.speculation, self.speculative_config
+        eager = self.model_config.enforce_eager
+        with ops.use_kernels(self.hardware.kernels):
+            if not eager:
+                self.runner.forward.capture()
+                graphs = {f"model's {name}": x for name, x in self.runner.forward.graphs.items()}
+            if given and speculation and speculation.network and not (eager or given.enforce_eager):
+                graphs |= {f"drafter's {n}": x for n, x in speculation.network.capture().items()}
+        return graphs
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
         self._scheduled = scheduler_output
@@ -137,6 +142,13 @@ class PitonWorker(WorkerBase):
         # The scheduler writes the next step's masks into the same buffer.
         grammar = grammar_output and deepcopy(grammar_output)
         return DeferredStep(partial(self._step, self._scheduled, grammar))
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """For the grammars of the step that waits to be sampled. Its output has the next drafts."""
+        if not self.scheduler_config.async_scheduling:
+            return None
+        names = list(self._scheduled.scheduled_spec_decode_tokens)
+        return DraftTokenIds(names, [list(self.runner.requests.drafts_of(each)) for each in names])
 
     def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
         self._count_step()
@@ -207,6 +219,6 @@ class PitonWorker(WorkerBase):
             self._profiler.shutdown()
         if (runner := vars(self).get("runner")) and runner.transfer:
             runner.transfer.connector.shutdown()
-        for held in ("runner", "partition", "model", "ranks", "hardware"):
+        for held in ("runner", "graphs", "models", "partition", "model", "ranks", "hardware"):
             vars(self).pop(held, None)
         self.compilation_config.static_forward_context.clear()

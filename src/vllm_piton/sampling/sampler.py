@@ -46,14 +46,13 @@ class Sampler:
         ]
         raw = logits.clone() if scored and not self.scores_processed else None
 
-        self._apply_options(logits, step, grammars)
-        arguments = self.arguments.for_sample(step.draws)
-        tokens = ops.sample(logits, *arguments).tolist()
-        for index, draw in enumerate(step.draws):
-            if draw.generated < len(forced := draw.request.options.forced_tokens):
-                tokens[index] = forced[draw.generated]
+        self._apply_options(logits, step.draws, grammars)
+        if self.process:
+            self.process(logits, step)
+        tokens, arguments = self._draw(logits, step.draws)
         for span in step.spans:
-            _fail_without_token(step.draws, span.draws, tokens)
+            if span.draws and tokens[span.draws[0]] == ops.NO_TOKEN:
+                span.request.failure = span.request.failure or _NO_TOKEN
 
         scores = {}
         for request, rows in scored:
@@ -66,6 +65,11 @@ class Sampler:
             top, listed = request.options.top_scores or 0, request.options.scored_tokens
             scores[request.id] = score(self.to_scores(values), drawn, top, listed)
         return Drawn(tokens, scores)
+
+    def guess(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
+        """From a drafter's logits: with the options and the noise that the target's will meet."""
+        self._apply_options(logits, draws, {})
+        return self._draw(logits, draws)[0]
 
     def to_scores(self, logits: torch.Tensor) -> torch.Tensor:
         return logits if self.scores_are_logits else logits.log_softmax(-1)
@@ -80,25 +84,26 @@ class Sampler:
                 apply_grammar(logits[index], masks[len(draw.drafts)])
 
     def _apply_options(
-        self, logits: torch.Tensor, step: Step, grammars: Mapping[str, np.ndarray]
+        self, logits: torch.Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> None:
-        for index, draw in enumerate(step.draws):
+        for index, draw in enumerate(draws):
             apply_options(logits, index, draw, draw.request.id in grammars)
-        if any(draw.request.options.penalties for draw in step.draws):
-            ops.penalize(logits, *self.arguments.for_penalize(step.draws))
-        if self.process:
-            self.process(logits, step)
-        for index, draw in enumerate(step.draws):
+        if any(draw.request.options.penalties for draw in draws):
+            ops.penalize(logits, *self.arguments.for_penalize(draws))
+
+    def _draw(
+        self, logits: torch.Tensor, draws: Sequence[Draw]
+    ) -> tuple[list[int], list[torch.Tensor]]:
+        """The tokens, and the arguments that they were drawn with."""
+        for index, draw in enumerate(draws):
             if self.thinking and (budget := draw.request.options.thinking_budget) is not None:
                 self.thinking.enforce(logits[index], draw, budget)
-
-
-def _fail_without_token(draws: Sequence[Draw], own: range, tokens: Sequence[int]) -> None:
-    """Fails a request if a draw that its accepted drafts lead to has no token."""
-    for index in own:
-        draw = draws[index]
-        if tokens[index] == ops.NO_TOKEN and list(draw.drafts) == tokens[own.start : index]:
-            draw.request.failure = draw.request.failure or _NO_TOKEN
+        arguments = self.arguments.for_sample(draws)
+        tokens = ops.sample(logits, *arguments).tolist()
+        for index, draw in enumerate(draws):
+            if draw.generated < len(forced := draw.request.options.forced_tokens):
+                tokens[index] = forced[draw.generated]
+        return tokens, arguments
 
 
 def _truncated(

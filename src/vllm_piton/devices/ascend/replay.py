@@ -89,6 +89,7 @@ class AscendReplay:
         # A graph would not tell of each layer as it is written, so it is kept for decoding.
         if self._narrowest and any(node.op is ops.layer_written.overload for node in graph.nodes):
             self._narrowest = self._narrowest._replace(short_rows=1)
+        self.short_rows = self._narrowest.short_rows if self._narrowest else capacity * self._unit
 
         aside: set[Node] = set()
         if settings.multistream_overlap_shared_expert:

@@ -24,7 +24,7 @@ class CpuReplay:
         large_ops: Container[object],
     ) -> None:
         """From `large_rows` rows on, the operators in `large_ops` go back through torch."""
-        self.plan, self._links = plan, links
+        self.plan, self._links, self.short_rows = plan, links, plan.capacity
         self._program = _native.Program(runtime, plan.capacity)
         self._calls: dict[Node, range] = {}
         self._large_rows, self._large_ops = large_rows or plan.capacity + 1, large_ops

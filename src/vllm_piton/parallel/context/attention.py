@@ -69,6 +69,15 @@ class SplitAttention(NamedTuple):
             return self.attend(out, None, query, self.cache, self.inputs.lookup, True)
         return self._to_cached(out, None, query)
 
+    def store(self, key: Tensor, value: Tensor) -> None:
+        """Caches them, and attends to nothing."""
+        own, turns = _Block(key, value), self.inputs.turns
+        if not turns:
+            return self._write_all(own)
+        for block, turn in zip(self._round_the_ring(own), turns, strict=True):
+            block.write(self.cache, turn.slots)
+        return None
+
     def _write_all(self, own: _Block) -> None:
         ranks, slots = self.inputs.spread.rows, self.inputs.slots
         assert slots is not None

@@ -92,7 +92,7 @@ class _GroupBuffers:
             self._fill_turn(turn, split, blocks, rows)
 
         if spread.cache.size > 1:
-            reads = split.cached_reads(split.gathered(), spread.shard)
+            reads = split.cached_reads(split.gathered(), spread.shard, spread.causal)
         elif self._turns:
             reads = split.cached_reads(split.rows_of(spread.rows.rank), spread.shard)
         else:

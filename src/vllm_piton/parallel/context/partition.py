@@ -101,12 +101,13 @@ class Split:
             if chunk
         ]
 
-    def cached_reads(self, rows: Sequence[Row], shard: Shard) -> list[Read]:
+    def cached_reads(self, rows: Sequence[Row], shard: Shard, causal: bool = True) -> list[Read]:
         """Unmasked, of one shard: all that these rows see and that does not go round the ring."""
         reads = []
         for request, own in groupby(rows, lambda row: row.request):
             if self._is_short(request):
-                reads += [Read(request, 1, shard.among_first(row.position + 1)) for row in own]
+                ends = (row.position + 1 if causal else self._requests[request].stop for row in own)
+                reads += [Read(request, 1, shard.among_first(end)) for end in ends]
             else:
                 earlier = shard.among_first(self._requests[request].start)
                 reads.append(Read(request, len(list(own)), earlier))

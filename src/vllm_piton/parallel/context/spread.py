@@ -18,6 +18,8 @@ class Spread(NamedTuple):
     short: int = 1
     # Whether attention can be computed in parts. Otherwise every step gathers its keys first.
     has_ring: bool = False
+    # Otherwise a short request's rows all see each other, in a sharded cache.
+    causal: bool = True
 
     @property
     def is_on(self) -> bool:

@@ -8,6 +8,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.speculation.methods import Kind, kind_of
 from vllm_piton.transfer.settings import SECONDARY, TransferSettings, parse_transfer_settings
 from vllm_piton.transfer.transport import transport_class
 from vllm_piton.transfer.trust import Secret
@@ -30,8 +31,13 @@ def register_connector() -> None:
         KVConnectorFactory.register_connector(_OURS, f"{__package__}.connector", _OURS)
 
 
+def moves_cache(config: VllmConfig) -> bool:
+    given = config.kv_transfer_config
+    return bool(given and given.kv_connector and kind_of(config) is not Kind.EXTRACTION)
+
+
 def configure_transfer(config: VllmConfig) -> None:
-    if not (given := config.kv_transfer_config) or not given.kv_connector:
+    if not (given := config.kv_transfer_config) or not moves_cache(config):
         return
     register_connector()
     if given.kv_connector != _SEVERAL:

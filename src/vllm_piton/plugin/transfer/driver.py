@@ -40,7 +40,8 @@ class TransferDriver:
         if config.kv_transfer_config.is_kv_producer:
             layers = cache.attention_layers(config)
             for name in site.numbers:
-                layers[name].impl.announced_as = name
+                # A drafter runs several times, and its layers go when the step ends.
+                layers[name].impl.announced_as = None if layers[name].impl.of_drafter else name
 
     def begin_step(self, scheduled: SchedulerOutput) -> None:
         self.connector.bind_connector_metadata(scheduled.kv_connector_metadata)

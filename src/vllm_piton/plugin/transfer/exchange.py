@@ -74,4 +74,5 @@ def causes_in(report: Any) -> dict[str, str]:
 
 def parts_of(connector: Any) -> list[Any]:
     """The `PitonConnector`s of an engine."""
-    return getattr(connector, "sub_connectors", [connector] if connector else [])
+    parts = getattr(connector, "sub_connectors", [connector])
+    return [each for each in parts if hasattr(each, "on_preemption")]

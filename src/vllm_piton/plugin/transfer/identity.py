@@ -9,6 +9,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
 
 from vllm_piton.plugin.quantization import online_bits
+from vllm_piton.plugin.speculation.methods import kind_of
 from vllm_piton.transfer import wire
 from vllm_piton.transfer.messages import Identity
 
@@ -52,4 +53,7 @@ def identity_of(config: VllmConfig, kinds: Sequence[str]) -> Identity:
     counts = ((kind, len(list(own))) for kind, own in groupby(sorted(kinds)))
     layout = "; ".join(f"{count} layers of {kind}" for kind, count in counts)
     dtype = str(config.model_config.dtype).removeprefix("torch.")
-    return Identity(_model(config.model_config), dtype, layout)
+    name, kind = _model(config.model_config), kind_of(config)
+    if kind and kind.is_learned and (given := config.speculative_config):
+        name += f", with the {given.method} drafter {_model(given.draft_model_config)}"
+    return Identity(name, dtype, layout)

@@ -54,12 +54,11 @@ def _kind(layer: Layer, reach: int) -> str:
 def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, partition: Partition) -> Site:
     ranks, modules = partition.ranks, cache.attention_layers(config)
     groups, tensor = cache.layer_groups(config, plan), ranks.tensor
-    total_heads = 1 if config.model_config.use_mla else config.model_config.get_total_num_kv_heads()
 
     def layer_of(name: str, module: Any) -> Layer:
         spec = plan.kv_cache_groups[groups[name]].kv_cache_specs[name]
         shape = cache.page_shape(config, module, spec)
-        first = tensor.rank * shape.heads // max(1, tensor.size // total_heads)
+        first = tensor.rank * shape.heads // max(1, tensor.size // module.impl.total_heads)
         return Layer(groups[name], range(first, first + shape.heads), module.impl.cache, shape)
 
     own = {n: layer_of(n, m) for n, m in modules.items() if not m.kv_sharing_target_layer_name}

@@ -1,0 +1,1 @@
+"""Joins vLLM's drafters and its `--speculative-config` to the proposers."""

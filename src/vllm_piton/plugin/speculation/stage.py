@@ -1,0 +1,57 @@
+"""Calls a learned drafter, with one tensor in and one out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import single_pp_stage
+
+from vllm_piton.batch.inputs import Room
+from vllm_piton.parallel.context.spread import Spread
+from vllm_piton.parallel.group import Group
+from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.speculation.methods import Kind, kind_of
+
+
+def spread_for_drafter(config: VllmConfig, drafter: Any, targets: Spread) -> Spread:
+    """A block has too few rows to share out, unless the cache that they read is sharded."""
+    if kind_of(config) is not Kind.BLOCK:
+        return targets
+    own = targets if targets.cache.size > 1 else Spread(short=targets.short)
+    return own._replace(has_ring=False, causal=all(drafter.get_draft_attn_causal()))
+
+
+class DraftStage:
+    """The first columns of its result are for the head, and the last for its own next pass."""
+
+    def __init__(self, config: VllmConfig, model: Any, ranks: Group, room: Room) -> None:
+        assert config.speculative_config
+        self._model, self._ranks, self._kind = model, ranks, kind_of(config)
+        self._width: int | None = None
+        self.received: Tensor | None = None
+        if self._kind is Kind.FROM_STATES:
+            width = config.speculative_config.draft_model_config.get_hidden_size()
+            self.received = torch.zeros(
+                room.rows, width, dtype=dtype_of(config), device=room.device
+            )
+
+    def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        given: dict[str, Any] = {"input_ids": token_ids, "positions": positions}
+        if self.received is not None:
+            given["hidden_states"] = self.received[: token_ids.shape[0]].clone()
+        elif self._kind is Kind.FROM_TOKENS:
+            given |= {"intermediate_tensors": None, "inputs_embeds": None}
+        with single_pp_stage():
+            result = self._model(**given)
+        if isinstance(result, tuple):
+            self._width = result[0].shape[1]
+            result = result[0] if result[0] is result[1] else torch.cat(result, dim=1)
+        return self._ranks.gather_rows(result)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """Over the drafter's own vocabulary."""
+        model, own = self._model, rows[:, : self._width]
+        if hasattr(model, "draft_id_to_target_id"):
+            return model.logits_processor(model.lm_head, own)
+        return model.compute_logits(own)
