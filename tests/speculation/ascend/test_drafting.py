@@ -1,0 +1,107 @@
+"""Speculation on the emulation of Ascend."""
+
+import pytest
+from vllm import EngineArgs
+
+from tests.support.drafters.checks import (
+    FIXED,
+    GREEDY,
+    PROMPTS,
+    acceptance,
+    drafter_errors,
+    drafting,
+    greedy_and_seeded,
+    plain_tokens,
+)
+from tests.support.drafters.training import target, trained
+from tests.support.engines import tokens_of
+from tests.support.npu import DTYPES, on_npus
+from tests.support.oracle import Oracle, assert_within_twice_its_own_error
+from tests.support.split import Link, link, pair
+from vllm_piton.plugin.configuration import device_of
+from vllm_piton.plugin.partition import may_skip_row_counts
+
+pytestmark = pytest.mark.ascend
+full = pytest.mark.full
+# Of a log-probability in bfloat16. Against the drafter of another position it is above 1.
+BOUND = 0.25
+
+
+def assert_drafts_as_plain_torch(ranks, own):
+    """All but the few rows whose rounding picks another expert."""
+    errors = sorted(drafter_errors(ranks, own))
+    assert errors[len(errors) * 9 // 10] < BOUND
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "options"),
+    [
+        ("eagle3", "npu dense", {}),
+        pytest.param("mtp", "npu deepseek", {}, marks=full),
+        pytest.param("mtp", "npu deepseek", {"chip": "A3", "dp": 2, "ep": True}, marks=full),
+        pytest.param("eagle3", "npu dense", {"tp": 2}, marks=full),
+        pytest.param("eagle3", "npu dense", {"chip": "310P"}, marks=full),
+        pytest.param("eagle3", "npu dense", {"kv_cache_dtype": "int8_per_token_head"}, marks=full),
+        pytest.param("draft_model", "npu dense", {}, marks=full),
+        pytest.param("dspark", "npu dense", {}, marks=full),
+    ],
+    ids=str,
+)
+def test_the_text_is_that_without_speculation(kind, family, options):
+    with drafting(own := trained(kind, family), on_npus, **options) as ranks:
+        tokens = list(map(tokens_of, greedy_and_seeded(ranks)))
+        assert acceptance(ranks) > 0.25
+        assert_drafts_as_plain_torch(ranks, own)
+
+        ranks.generate(PROMPTS[:1], [GREEDY])
+        ranks.ask("record")
+        ranks.generate(PROMPTS[:1], [GREEDY])
+        steps, card = ranks.ask("steps")[0], ranks.ask("emulated_card")[0]
+        # The verifier, and at least one pass of the drafter.
+        assert card.replays >= 2 * len(steps) - 2
+        assert not any(work for own in ranks.ask("host_work") for work in own.values())
+    assert tokens == plain_tokens(own.model, on_npus, **options)
+
+
+@full
+def test_a_block_that_sees_a_window():
+    with drafting(own := trained("dflash window", "npu dense", steps=10), on_npus) as ranks:
+        ranks.generate(PROMPTS, [GREEDY])
+        assert_drafts_as_plain_torch(ranks, own)
+
+
+@full
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
+    own = trained("mtp", "mc2 deepseek", steps=30)
+    decode = {"dp": 2, "ep": True, "settings": FIXED | {"recompute_scheduler_enable": recomputes}}
+    both = {"speculative_config": own.config, "chip": "A3", "start": on_npus, "policy": "fail"}
+    with link("tcp") as over, pair(own.model, over, {}, decode, **both) as servers:
+        ranks = servers.decode
+        ranks.ask("record_guesses")
+        outputs = servers.at_once(PROMPTS[1:], max_tokens=12)
+        assert [each.num_cached_tokens for each in outputs] == [len(x) - 1 for x in PROMPTS[1:]]
+        # A prompt that comes without its cache, while the other rank idles.
+        ranks.ask("record")
+        outputs += ranks.generate([PROMPTS[-1][::-1]], engines=[1])
+        assert_drafts_as_plain_torch(ranks, own)
+        facts, (idle, busy) = ranks.ask("facts"), ranks.ask("steps")
+    assert_within_twice_its_own_error(outputs, Oracle(own.model), Oracle(own.model, DTYPES["A3"]))
+    assert [each.agrees_on_rows for each in facts] == [not recomputes] * 2
+    assert {name for name, _, _ in idle + busy} == {"body by all-to-all"}
+    assert (max(rows for *_, rows in idle) < max(rows for *_, rows in busy)) == recomputes
+
+
+@pytest.mark.parametrize("hierarchical", [True, False])
+def test_hierarchical_mc2_always_exchanges_them(hierarchical):
+    settings = {"recompute_scheduler_enable": True, "enable_mc2_hierarchy_comm": hierarchical}
+    config = EngineArgs(
+        target("npu deepseek"),
+        data_parallel_size=16,
+        enable_expert_parallel=True,
+        max_num_seqs=4,
+        additional_config=settings,
+        **Link({"transport": "tcp"}, {}).role("kv_consumer"),
+    ).create_engine_config()
+    assert may_skip_row_counts(config, device_of(config)) != hierarchical
+    assert (config.scheduler_config.max_num_batched_tokens == 4) != hierarchical

@@ -1,0 +1,216 @@
+"""The acceptance rule keeps every request's text, scores and distribution."""
+
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.support.checkpoints import random_prompts
+from tests.support.drafters.checks import FIXED
+from tests.support.drafters.training import target, trained
+from tests.support.engines import SMALL, SMOL, engine, generate, tokens_of, worker_of
+from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
+from tests.support.processors import Echo
+from vllm_piton.batch.step import Step
+from vllm_piton.sampling.sampler import Sampler
+from vllm_piton.speculation.speculator import Speculator
+
+full = pytest.mark.full
+(PROMPT,) = random_prompts(70)
+OPTIONS = {"logits_processors": [Echo], "enable_trace_replay": True}
+ASKED = {
+    "cuts": {"temperature": 1.3, "top_k": 20, "top_p": 0.9, "min_p": 0.02},
+    "penalties": {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.7},
+    "bias": {"logit_bias": {7: 5.0, 9: -100}},
+    "allowed": {"allowed_token_ids": list(range(5, 300, 7))},
+    "stop": {"stop_token_ids": [9], "logit_bias": {9: 100}, "min_tokens": 6},
+    "end": {"ignore_eos": False, "logit_bias": {2: 6.0}, "max_tokens": 150},
+    "forced": {"trace_decode_token_ids": [4, 8, 15, 16, 23, 42]},
+    "processor": {"extra_args": {"echo": 3}},
+    "several": {"n": 3},
+    "prompt scores": {"prompt_logprobs": 2},
+    "listed scores": {"logprob_token_ids": [3, 300], "logprobs": None},
+    "to the model's limit": {"max_tokens": None},
+    **{f"{count} tokens": {"max_tokens": count} for count in range(1, 7)},
+}
+PARAMS = [
+    SamplingParams(**{"seed": 3, "max_tokens": 30, "logprobs": 2, "ignore_eos": True} | own)
+    for own in ASKED.values()
+]
+
+
+def answers(outputs):
+    return [[(x.token_ids, x.finish_reason, x.stop_reason) for x in o.outputs] for o in outputs]
+
+
+def counter(llm, name):
+    (own,) = (each for each in llm.get_metrics() if each.name == f"vllm:spec_decode_num_{name}")
+    return getattr(own, "values", None) or own.value
+
+
+def at_most(monkeypatch, length):
+    choose = Speculator._choose
+    monkeypatch.setattr(Speculator, "_choose", lambda *given: choose(*given[:-1], length))
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with engine(target("dense"), **OPTIONS) as llm:
+        return generate(llm, [PROMPT] * len(PARAMS), PARAMS)
+
+
+class TestWithATinyDrafter:
+    @pytest.fixture(
+        scope="class",
+        params=[
+            ("draft_model", True),
+            pytest.param(("draft_model", False), marks=full),
+            pytest.param(("eagle3", True), marks=full),
+            pytest.param(("dspark", True), marks=full),
+        ],
+        ids=str,
+    )
+    def llm(self, plain, request):
+        kind, is_async = request.param
+        own = {"speculative_config": trained(kind, "dense").config, "async_scheduling": is_async}
+        with engine(target("dense"), additional_config=FIXED, **own | OPTIONS) as llm:
+            yield llm
+
+    @pytest.mark.parametrize("length", [3, 1, 0])
+    def test_every_parameter_gives_the_same_at_any_length(self, llm, plain, monkeypatch, length):
+        at_most(monkeypatch, length)
+        before = counter(llm, "accepted_tokens")
+        outputs = generate(llm, [PROMPT] * len(PARAMS), PARAMS)
+        assert dict(zip(ASKED, answers(outputs), strict=True)) == dict(
+            zip(ASKED, answers(plain), strict=True)
+        )
+        for own, expected in zip(outputs, plain, strict=True):
+            torch.testing.assert_close(reported(own), reported(expected), atol=1e-4, rtol=0)
+        assert (counter(llm, "accepted_tokens") - before > 100) == (length > 0)
+
+    @pytest.mark.parametrize("room", [1, 2, 3, 4, 5])
+    def test_a_prompt_that_all_but_fills_the_model(self, llm, room):
+        prompts = random_prompts(SMALL["max_model_len"] - room, seed=room)
+        (output,) = generate(llm, prompts, max_tokens=None)
+        assert len(output.outputs[0].token_ids) == room
+        assert Oracle(target("dense")).worst_error([output]) < FLOAT32_BOUND
+
+    def test_a_request_that_fails_among_its_drafts_fails_alone(self, llm, plain):
+        faults = {"extra_args": {"raise_in": "apply"}}, {"logit_bias": {9: torch.nan}}
+        params = [PARAMS[0], *(SamplingParams(**each) for each in faults)]
+        sound, *failed = generate(llm, [PROMPT] * 3, params)
+        assert answers([sound]) == answers(plain[:1])
+        assert [each.outputs[0].finish_reason for each in failed] == ["error"] * 2
+
+    def test_the_metrics_count_what_was_checked(self, llm, monkeypatch):
+        checked, commit = [], Step.commit
+
+        def counting(step, drawn):
+            new = commit(step, drawn)
+            spans = (span for span in step.spans if len(span.draws) > 1)
+            checked.extend((len(span.draws) - 1, len(new[span.request.id]) - 1) for span in spans)
+            return new
+
+        def counts():
+            own = [counter(llm, each) for each in ("drafts", "draft_tokens", "accepted_tokens")]
+            return torch.tensor([*own, *counter(llm, "accepted_tokens_per_pos")])
+
+        monkeypatch.setattr(Step, "commit", counting)
+        before = counts()
+        generate(llm, random_prompts(5, 40, 70), max_tokens=30)
+        drafted, accepted = zip(*checked, strict=True)
+        by_position = [sum(each > position for each in accepted) for position in range(3)]
+        expected = [len(checked), sum(drafted), sum(accepted), *by_position]
+        assert (counts() - before).tolist() == expected and min(expected) > 0
+
+    def chance_of_the_sample(self, llm):
+        """Of a sample at least this far from the target's distribution, by Pearson's test."""
+        prompt, allowed, count = PROMPT[:5], [11, 52, 203], 1200
+        options = {"temperature": 2, "allowed_token_ids": allowed, "max_tokens": 4}
+        params = [SamplingParams(seed=seed, **options) for seed in range(count)]
+        # The second and third tokens are drafted.
+        seen = Counter(tuple(x[1:3]) for x in tokens_of(generate(llm, [prompt] * count, params)))
+        oracle, expected = Oracle(target("dense")), Counter()
+        for text in product(range(3), repeat=3):
+            tokens = [allowed[each] for each in text]
+            chances = (oracle.logits(prompt + tokens[:2])[-3:, allowed] / 2).softmax(-1)
+            expected[tuple(tokens[1:])] += count * chances[range(3), text].prod()
+        distance = sum((seen[text] - own) ** 2 / own for text, own in expected.items())
+        return torch.special.gammaincc(torch.tensor((len(expected) - 1) / 2), distance / 2)
+
+    @pytest.fixture
+    def poor_drafts(self, llm, monkeypatch):
+        proposer = worker_of(llm).runner.speculation.speculator.proposer
+        monkeypatch.setattr(proposer, "guess", lambda _, draws: [11] * len(draws))
+
+    def test_sampling_keeps_the_targets_distribution(self, llm):
+        assert self.chance_of_the_sample(llm) > 0.01
+
+    @full
+    def test_poor_drafts_keep_it_too(self, llm, poor_drafts):
+        assert self.chance_of_the_sample(llm) > 0.01
+
+    def test_a_rule_that_gives_drafts_a_second_chance_does_not(self, llm, poor_drafts, monkeypatch):
+        sample, generator = Sampler.sample, torch.Generator().manual_seed(0)
+
+        def lenient(self, logits, step, grammars):
+            drawn = sample(self, logits, step, grammars)
+            again = (logits / 2).softmax(-1).multinomial(1, generator=generator)
+            for index, draw in enumerate(step.draws):
+                if draw.drafts and again[index - 1] == draw.drafts[-1]:
+                    drawn.tokens[index - 1] = draw.drafts[-1]
+            return drawn
+
+        monkeypatch.setattr(Sampler, "sample", lenient)
+        assert self.chance_of_the_sample(llm) < 1e-6
+
+
+class TestWithARealModel:
+    """The text is in the prompt already, so that stops and grammars cut into accepted runs."""
+
+    TEXT = "One fox, two owls, three hens and four bees went to the market. "
+    PROMPT = TEXT * 2 + "One fox,"
+    SCHEMA = '{"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}'
+    ASKED = (
+        {},
+        {"stop": ["hens a"]},
+        {"stop": ["four"], "include_stop_str_in_output": True},
+        {"bad_words": ["and four"]},
+        {"structured_outputs": StructuredOutputsParams(regex=" two owls, three [a-g]+ and four")},
+        {"structured_outputs": StructuredOutputsParams(choice=[" two owls, three"])},
+        {"structured_outputs": StructuredOutputsParams(json=SCHEMA)},
+    )
+
+    def outputs(self, **options):
+        common = {"max_tokens": 24, "logprobs": 1, "seed": 1}
+        params = [
+            SamplingParams(temperature=temperature, **common | own)
+            for temperature in (0, 0.7)
+            for own in self.ASKED
+        ]
+        with engine(SMOL, dtype="bfloat16", **options) as llm:
+            outputs = generate(llm, [self.PROMPT] * len(params), params)
+            accepted = options and counter(llm, "accepted_tokens")
+        return [(each.outputs[0].text, *answers([each])) for each in outputs], accepted
+
+    @pytest.fixture(scope="class")
+    def expected(self):
+        return self.outputs()[0]
+
+    @full
+    @pytest.mark.parametrize("is_async", [True, False])
+    @pytest.mark.parametrize("own", [{"method": "ngram"}, {"model": SMOL}], ids=str)
+    def test_a_stop_or_a_grammar_inside_an_accepted_run(self, expected, own, is_async):
+        outputs, accepted = self.outputs(
+            speculative_config=own | {"num_speculative_tokens": 5},
+            additional_config=FIXED,
+            async_scheduling=is_async,
+        )
+        assert outputs == expected and accepted > 40
+        assert [text for text, _ in outputs[1:3]] == [
+            " two owls, three ",
+            " two owls, three hens and four",
+        ]

@@ -1,0 +1,53 @@
+"""Looking a text's end up in the text, and in earlier answers."""
+
+from array import array
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_piton.speculation.corpus import Corpus
+from vllm_piton.speculation.lookup import Lookup
+
+# The bytes of some of these, side by side, look like others.
+texts = st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30)
+
+
+def guess(tokens, lengths=range(1, 5), corpus=None, count=4):
+    return Lookup(lengths, corpus).guess(array("i", tokens), count)
+
+
+@given(texts, st.integers(1, 3))
+def test_a_guess_follows_the_longest_end_that_has_occurred(text, least):
+    sequels = (
+        {text[end] for end in range(n, len(text)) if text[end - n : end] == text[-n:]}
+        for n in range(4, least - 1, -1)
+    )
+    possible = next(filter(None, sequels), set())
+    own = guess(text, range(least, 5))
+    assert own[0] in possible if possible else not own
+
+
+def test_most_places_outvote_the_latest():
+    assert guess([1, 2, 5, 1, 2, 6, 1, 3, 7, 1], count=2) == [2, 6]
+
+
+def test_a_loop_goes_round_again():
+    assert guess([9, 1, 2, 1, 2], count=5) == [1, 2, 1, 2, 1]
+
+
+def test_an_earlier_answer_counts_where_it_matches_more():
+    (corpus := Corpus(100, 10)).add([1, 2, 3, 4, 5])
+    assert guess([3, 9, 2, 3], corpus=corpus) == [4, 5]
+    assert guess([8, 2, 3, 9, 8, 2, 3], corpus=corpus, count=1) == [9]
+
+
+@given(st.lists(texts, max_size=12), st.integers(8, 60), st.integers(1, 5), texts)
+def test_a_corpus_gives_only_what_it_still_has(answers, size, most, tail):
+    corpus = Corpus(size, most)
+    for answer in answers:
+        corpus.add(answer)
+    length, sequels = corpus.sequels(tail, 3)
+    kept = [token for answer in answers[-most:] for token in (*answer, None)][-size:]
+    runs = [kept[start:] for start in range(len(kept))]
+    for run in ([*tail[-length:], *sequel] for sequel in sequels):
+        assert len(run) > length and any(each[: len(run)] == run for each in runs)
