@@ -3,6 +3,7 @@
 import pytest
 from vllm import EngineArgs
 
+from tests.support.checkpoints import write_checkpoint
 from tests.support.drafters.checks import (
     FIXED,
     GREEDY,
@@ -13,13 +14,14 @@ from tests.support.drafters.checks import (
     greedy_and_seeded,
     plain_tokens,
 )
-from tests.support.drafters.training import target, trained
+from tests.support.drafters.training import trained
 from tests.support.engines import tokens_of
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from tests.support.split import Link, link, pair
 from vllm_piton.plugin.configuration import device_of
 from vllm_piton.plugin.partition import may_skip_row_counts
+from vllm_piton.selftest import checkpoints
 
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
@@ -38,7 +40,6 @@ def assert_drafts_as_plain_torch(ranks, own):
     [
         ("eagle3", "npu dense", {}),
         pytest.param("mtp", "npu deepseek", {}, marks=full),
-        pytest.param("mtp", "npu deepseek", {"chip": "A3", "dp": 2, "ep": True}, marks=full),
         pytest.param("eagle3", "npu dense", {"tp": 2}, marks=full),
         pytest.param("eagle3", "npu dense", {"chip": "310P"}, marks=full),
         pytest.param("eagle3", "npu dense", {"kv_cache_dtype": "int8_per_token_head"}, marks=full),
@@ -61,6 +62,17 @@ def test_the_text_is_that_without_speculation(kind, family, options):
         assert card.replays >= 2 * len(steps) - 2
         assert not any(work for own in ranks.ask("host_work") for work in own.values())
     assert tokens == plain_tokens(own.model, on_npus, **options)
+
+
+@full
+def test_mtp_on_data_and_expert_ranks():
+    """Their sums round by the size of a step, so that the oracle takes the plain text's place."""
+    with drafting(own := trained("mtp", "npu deepseek"), on_npus, dp=2, ep=True) as ranks:
+        outputs = ranks.generate(PROMPTS[:1], [GREEDY], engines=[1])
+        outputs += ranks.generate(PROMPTS, [GREEDY])
+        assert acceptance(ranks) > 0.25
+        assert_drafts_as_plain_torch(ranks, own)
+    assert_within_twice_its_own_error(outputs, Oracle(own.model), Oracle(own.model, DTYPES["A2"]))
 
 
 @full
@@ -93,10 +105,10 @@ def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
 
 
 @pytest.mark.parametrize("hierarchical", [True, False])
-def test_hierarchical_mc2_always_exchanges_them(hierarchical):
+def test_hierarchical_mc2_always_exchanges_them(tmp_path, hierarchical):
     settings = {"recompute_scheduler_enable": True, "enable_mc2_hierarchy_comm": hierarchical}
     config = EngineArgs(
-        target("npu deepseek"),
+        write_checkpoint(checkpoints.deepseek(), tmp_path),
         data_parallel_size=16,
         enable_expert_parallel=True,
         max_num_seqs=4,
