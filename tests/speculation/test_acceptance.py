@@ -1,15 +1,20 @@
 """The acceptance rule keeps every request's text, scores and distribution."""
 
 from collections import Counter
+from functools import partial
 from itertools import product
+from types import MappingProxyType
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 from vllm import SamplingParams
+from vllm.config import ReasoningConfig
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support.checkpoints import random_prompts
-from tests.support.drafters.checks import FIXED
+from tests.support.cluster import cluster
+from tests.support.drafters.checks import ACCEPTED, FIXED
 from tests.support.drafters.training import target, trained
 from tests.support.engines import SMALL, SMOL, engine, generate, tokens_of, worker_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
@@ -182,34 +187,63 @@ class TestWithARealModel:
         {"structured_outputs": StructuredOutputsParams(regex=" two owls, three [a-g]+ and four")},
         {"structured_outputs": StructuredOutputsParams(choice=[" two owls, three"])},
         {"structured_outputs": StructuredOutputsParams(json=SCHEMA)},
+        {"thinking_token_budget": 2},
     )
 
-    def outputs(self, **options):
+    OPTIONS = MappingProxyType(
+        {
+            "dtype": "bfloat16",
+            "skip_tokenizer_init": False,
+            "reasoning_config": ReasoningConfig(reasoning_start_str=" owls", reasoning_end_str="!"),
+        }
+    )
+
+    def outputs(self, generate):
         common = {"max_tokens": 24, "logprobs": 1, "seed": 1}
         params = [
             SamplingParams(temperature=temperature, **common | own)
             for temperature in (0, 0.7)
             for own in self.ASKED
         ]
-        with engine(SMOL, dtype="bfloat16", **options) as llm:
-            outputs = generate(llm, [self.PROMPT] * len(params), params)
-            accepted = options and counter(llm, "accepted_tokens")
-        return [(each.outputs[0].text, *answers([each])) for each in outputs], accepted
+        prompt = AutoTokenizer.from_pretrained(SMOL).encode(self.PROMPT)
+        outputs = generate([prompt] * len(params), params)
+        return [(each.outputs[0].text, *answers([each])) for each in outputs]
 
     @pytest.fixture(scope="class")
     def expected(self):
-        return self.outputs()[0]
+        with engine(SMOL, **self.OPTIONS) as llm:
+            return self.outputs(partial(generate, llm))
 
     @full
     @pytest.mark.parametrize("is_async", [True, False])
-    @pytest.mark.parametrize("own", [{"method": "ngram"}, {"model": SMOL}], ids=str)
+    def test_a_grammar_on_two_stages(self, expected, is_async):
+        own = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}}
+        with cluster(
+            SMOL, pp=2, settings=FIXED, async_scheduling=is_async, **own | self.OPTIONS
+        ) as ranks:
+            assert self.outputs(ranks.generate) == expected and ranks.metric(ACCEPTED) > 40
+
+    @pytest.mark.parametrize("is_async", [True, pytest.param(False, marks=full)])
+    @pytest.mark.parametrize(
+        "own", [{"method": "ngram"}, pytest.param({"model": SMOL}, marks=full)], ids=str
+    )
     def test_a_stop_or_a_grammar_inside_an_accepted_run(self, expected, own, is_async):
-        outputs, accepted = self.outputs(
+        with engine(
+            SMOL,
             speculative_config=own | {"num_speculative_tokens": 5},
             additional_config=FIXED,
             async_scheduling=is_async,
-        )
-        assert outputs == expected and accepted > 40
+            per_request_spec_decode_metrics="detailed",
+            **self.OPTIONS,
+        ) as llm:
+            outputs = self.outputs(partial(generate, llm))
+            before = counter(llm, "accepted_tokens")
+            (output,) = generate(llm, ["Say it again. " + self.PROMPT], max_tokens=24)
+            accepted = counter(llm, "accepted_tokens") - before
+        assert outputs == expected and before > 40
+        assert "!" in outputs[7][0] and "!" not in outputs[0][0]
+        steps = output.outputs[0].spec_decode_metrics
+        assert sum(steps.per_step_accepted) == accepted > 0 and all(steps.per_step_drafted)
         assert [text for text, _ in outputs[1:3]] == [
             " two owls, three ",
             " two owls, three hens and four",

@@ -14,6 +14,7 @@ from tests.support.drafters.checks import (
     drafting,
 )
 from tests.support.drafters.training import target, trained
+from tests.support.engines import tokens_of
 
 full = pytest.mark.full
 
@@ -74,9 +75,9 @@ def test_ngram_finds_what_the_prompt_has(method):
 def test_suffix_remembers_earlier_answers():
     with looking_up("suffix") as ranks:
         assert_plain_text(ranks, "dense")
-        accepted = []
+        accepted, texts = [], []
         for _ in range(2):
             before = ranks.metric(ACCEPTED)
-            ranks.generate(random_prompts(5, seed=9), [SEEDED])
+            texts += tokens_of(ranks.generate(random_prompts(5, seed=9), [SEEDED]))
             accepted.append(ranks.metric(ACCEPTED) - before)
-    assert accepted[0] < 8 and accepted[1] > 14
+    assert accepted[0] < 8 and accepted[1] > 14 and texts[0] == texts[1]

@@ -27,14 +27,6 @@ from vllm_piton.plugin.experts import ExpertInputs
 from vllm_piton.plugin.head import Head
 from vllm_piton.plugin.partition import Partition, decoding_rows
 from vllm_piton.plugin.stage import Stage, step_context
-from vllm_piton.sampling.scores import PROMPT_ROWS
-
-
-def most_draws(config: VllmConfig) -> int:
-    """The most rows that have logits at one time."""
-    return max(
-        decoding_rows(config), min(PROMPT_ROWS, config.scheduler_config.max_num_batched_tokens)
-    )
 
 
 def room_of(config: VllmConfig, device: Device, partition: Partition) -> Room:
@@ -60,7 +52,7 @@ def worst_step_bytes(config: VllmConfig, device: Device, stage: Stage, partition
             device.peak_bytes(partial(run, mode), mode.most_rows // mode.unit)
             for mode in partition.modes
         )
-    logits = most_draws(config) * config.model_config.get_vocab_size() * 4
+    logits = stage.most_draws * config.model_config.get_vocab_size() * 4
     # Cosines and sines for every position, apart and joined. A latent head's width covers those,
     # and one head's expanded keys and values too.
     model_config = config.model_config
@@ -112,7 +104,7 @@ class Forward:
         self._peers = Peers() if partition.rows_may_differ else partition.body_peers
         self.head = None
         if ranks.is_last_stage and ranks.context.rank == 0:
-            self.head = Head(stage.logits, device, most_draws(config), partition.head_peers)
+            self.head = Head(stage.logits, device, stage.most_draws, partition.head_peers)
         self.graphs: dict[str, GraphedPass] = {}
 
     @torch.no_grad()

@@ -32,6 +32,7 @@ class PitonRank(PitonWorker):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
         self._count_step()
+        self._scheduled = scheduler_output
         with _or_end():
             self._computed = self.runner.compute(scheduler_output)
         return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)

@@ -17,13 +17,14 @@ from vllm_piton.devices.host import Host
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.relay import TokenRelay
 from vllm_piton.plugin import cache
-from vllm_piton.plugin.forward import Forward, most_draws
+from vllm_piton.plugin.forward import Forward
 from vllm_piton.plugin.models import Models
 from vllm_piton.plugin.outputs import add_speculation, step_output
 from vllm_piton.plugin.processors import CustomProcessors
 from vllm_piton.plugin.requests import Requests
 from vllm_piton.plugin.scheduler import StepOutput
 from vllm_piton.plugin.speculation.driver import Speculation
+from vllm_piton.plugin.stage import most_draws
 from vllm_piton.plugin.transfer.configuration import moves_cache
 from vllm_piton.plugin.transfer.driver import TransferDriver
 from vllm_piton.sampling.arguments import DrawArguments

@@ -14,7 +14,8 @@ from vllm_piton.batch.inputs import Room
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.experts import ExpertInputs
-from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.partition import Partition, decoding_rows
+from vllm_piton.sampling.scores import PROMPT_ROWS
 
 
 def step_context(
@@ -25,7 +26,15 @@ def step_context(
     return override_forward_context(context)
 
 
+def most_draws(config: VllmConfig) -> int:
+    return max(
+        decoding_rows(config), min(PROMPT_ROWS, config.scheduler_config.max_num_batched_tokens)
+    )
+
+
 class Stage(Protocol):
+    # The most rows that have logits at one time.
+    most_draws: int
     # What it reads besides tokens and positions, in rows.
     received: Tensor | None
 
@@ -54,6 +63,7 @@ class ModelStage:
     ) -> None:
         ranks, self._rows = partition.ranks, partition.spread.rows
         self._model, self._tap, self._shapes = model, tap, dict[str, torch.Size]()
+        self.most_draws = most_draws(config)
         self._width: int | None = None
         self.received: Tensor | None = None
         if ranks.layout.pipeline == 1:

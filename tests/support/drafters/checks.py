@@ -9,7 +9,7 @@ from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.drafters.training import target
 from tests.support.engines import tokens_of
-from tests.support.oracle import FLOAT32_BOUND, Oracle
+from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 
 # Some are shorter than a draft, and some cross blocks and chunks.
 PROMPTS = random_prompts(1, 2, 31, 62, 101, 150)
@@ -72,5 +72,9 @@ def assert_looks_up_well(ranks):
     assert_plain_text(ranks, "dense")
     answers, before = plain_tokens(target("dense"))[0], ranks.metric(ACCEPTED)
     prompts = [[*own, *answer, *own] for own, answer in zip(PROMPTS[:4], answers, strict=False)]
-    ranks.generate(prompts, [GREEDY])
+    outputs, oracle = ranks.generate(prompts, [GREEDY]), Oracle(target("dense"))
     assert ranks.metric(ACCEPTED) - before > 20
+    for output, answer in zip(outputs, tokens_of(outputs), strict=True):
+        assert (
+            oracle.logits(all_tokens(output)).argmax(-1)[-len(answer) - 1 : -1].tolist() == answer
+        )

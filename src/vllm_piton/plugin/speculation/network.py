@@ -12,7 +12,7 @@ from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.plugin.forward import Forward, most_draws
+from vllm_piton.plugin.forward import Forward
 from vllm_piton.plugin.head import Head
 from vllm_piton.plugin.models import Part
 
@@ -32,7 +32,7 @@ class DraftNetwork:
             self._tokens = offsets + torch.arange(len(offsets), device=offsets.device)
         self._markov = None
         if hasattr(model, "markov_bias") and samples:
-            self._markov = Head(model.markov_bias, device, most_draws(config), Peers())
+            self._markov = Head(model.markov_bias, device, part.stage.most_draws, Peers())
             self._markov.hidden = model.model.markov_head.markov_w1.weight.data
             self._markov.places = range(len(self._markov.hidden))
 

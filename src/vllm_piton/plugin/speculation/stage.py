@@ -11,6 +11,7 @@ from vllm_piton.batch.inputs import Room
 from vllm_piton.parallel.context.spread import Spread
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.partition import decoding_rows
 from vllm_piton.plugin.speculation.methods import Kind, kind_of
 
 
@@ -28,6 +29,8 @@ class DraftStage:
     def __init__(self, config: VllmConfig, model: Any, ranks: Group, room: Room) -> None:
         assert config.speculative_config
         self._model, self._ranks, self._kind = model, ranks, kind_of(config)
+        requests = config.scheduler_config.max_num_seqs
+        self.most_draws = decoding_rows(config) if self._kind is Kind.BLOCK else requests
         self._width: int | None = None
         self.received: Tensor | None = None
         if self._kind is Kind.FROM_STATES:
