@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from benchmarks import context, perplexity, report, serving, speed, split
+from benchmarks import context, perplexity, report, serving, speculation, speed, split
 from benchmarks.engines import FOLDER, MODELS, PITON, THREADS, VLLM_CPU
 from benchmarks.machine import Machine
 
@@ -27,6 +27,8 @@ def measure(part: str, machine: Machine, rounds: int) -> dict:
             return context.measure(rounds)
         case ["split"]:
             return split.measure(rounds)
+        case ["speculation"]:
+            return speculation.measure(rounds)
         case ["options"]:
             return speed.option_costs(rounds)
         case ["growth"]:

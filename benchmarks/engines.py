@@ -5,10 +5,11 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 
@@ -36,6 +37,22 @@ class Work:
     @property
     def tokens(self) -> int:
         return self.requests * (self.prompt + self.generated)
+
+
+class Chat(NamedTuple):
+    """Requests that arrive together. They are greedy unless `sampling` says otherwise."""
+
+    messages: Sequence[str]
+    sampling: Mapping[str, object]
+
+
+class Answer(NamedTuple):
+    tokens: list[list[int]]
+    seconds: float
+    # From when every request has its first token.
+    decode_seconds: float
+    drafted: int
+    accepted: int
 
 
 def download(model: str) -> str:
@@ -69,6 +86,10 @@ class Vllm:
 
     def rate(self, work: Work) -> float:
         return work.tokens / self._seconds(work, work.generated)
+
+    def chat(self, chat: Chat) -> Answer:
+        print(json.dumps(chat._asdict()), file=self._process.stdin, flush=True)
+        return Answer(*json.loads(self._answer()))
 
     def capture_seconds(self) -> float:
         return float(re.search(r"\(compilation: ([\d.]+) s", self._log.read_text())[1])
@@ -112,7 +133,7 @@ def vllm_engine(
     commands, environment = installation(name)
     given = ({"quantization": quantization} if quantization else {}) | dict(options or {})
     traits = re.findall(r"\w+", f"{commands.parent.name} {given} {list(variables)}")
-    log = FOLDER / "bench" / f"{'-'.join(traits)}.log"
+    log = FOLDER / "bench" / f"{'-'.join(traits)[:200]}.log"
     with (
         log.open("w") as errors,
         subprocess.Popen(

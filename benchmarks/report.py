@@ -18,6 +18,7 @@ TABLES = {
     "int8": (partial(tables.quantized, "int8", list(MODELS)), [f"int8-{size}" for size in MODELS]),
     "int4": (partial(tables.quantized, "int4", ["1.7B"]), ["int4-1.7B"]),
     "quality": (tables.quality, ["quality"]),
+    "speculation": (tables.speculation, ["speculation"]),
     "latent": (tables.latent, ["latent"]),
     "ranks": (tables.ranks, ["ranks"]),
     "context": (tables.context, ["context"]),

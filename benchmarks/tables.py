@@ -92,6 +92,24 @@ def quality(results: dict) -> str:
     return table(["Engine", "Type", "Perplexity", "Rise over its own bf16"], rows)
 
 
+def speculation(results: dict) -> str:
+    rows = [
+        [
+            TITLES.get(kind, kind.capitalize()),
+            f"`{method}`",
+            spread(own["plain"]["decode"]),
+            spread(own[method]["decode"]),
+            f"**{ratio(own[method]['decode'], own['plain']['decode']):.2f}x**",
+            f"{ratio(own[method]['whole'], own['plain']['whole']):.2f}x",
+            " / ".join(f"{100 * median(own[method][n]):.0f}" for n in ("accepted", "drafted")),
+        ]
+        for kind, own in results["speculation"].items()
+        for method in ("ngram", "draft_model")
+    ]
+    header = "Work", "Method", "Plain", "Speculating", "Decode", "With the prompt"
+    return table([*header, "Accepted / drafted, in 100 tokens"], rows)
+
+
 def latent(results: dict) -> str:
     import benchmarks.latent
 

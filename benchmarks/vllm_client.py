@@ -10,6 +10,22 @@ import sys
 import time
 
 
+def drafts(llm) -> list[int]:
+    counts = {each.name: getattr(each, "value", 0) for each in llm.get_metrics()}
+    return [counts.get(f"vllm:spec_decode_num_{each}_tokens", 0) for each in ("draft", "accepted")]
+
+
+def chat(llm, messages: list[str], params) -> list:
+    """The fields of an `Answer`."""
+    llm.reset_prefix_cache()
+    before, start = drafts(llm), time.perf_counter()
+    outputs = llm.chat([[{"role": "user", "content": x}] for x in messages], params, use_tqdm=False)
+    seconds, times = time.perf_counter() - start, [each.metrics for each in outputs]
+    decode = max(each.last_token_ts for each in times) - max(each.first_token_ts for each in times)
+    counts = (now - then for now, then in zip(drafts(llm), before, strict=True))
+    return [[list(each.outputs[0].token_ids) for each in outputs], seconds, decode, *counts]
+
+
 def main() -> None:
     # vLLM logs to standard output, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -22,6 +38,10 @@ def main() -> None:
     print("ready", file=answers)
     for line in sys.stdin:
         work = json.loads(line)
+        if "messages" in work:
+            params = SamplingParams(**{"temperature": 0} | work["sampling"])
+            print(json.dumps(chat(llm, work["messages"], params)), file=answers)
+            continue
         # New prompts miss the prefix cache.
         if not work["same_prompts"]:
             prompts = [
