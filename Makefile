@@ -13,7 +13,7 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve serve-split test test-full lint sanitize format bench bench-kernels setup quantizers
+.PHONY: run serve serve-split test test-full conformance lint sanitize format bench bench-kernels setup quantizers
 
 run: setup
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
@@ -31,6 +31,9 @@ test: lint quantizers
 test-full: lint sanitize quantizers
 	$(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
+
+conformance: setup
+	$(BIN)/python -m tests.conformance $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from importlib import import_module
 
 from benchmarks import context, perplexity, report, serving, speculation, speed, split
 from benchmarks.engines import FOLDER, MODELS, PITON, THREADS, VLLM_CPU
@@ -19,10 +20,9 @@ def measure(part: str, machine: Machine, rounds: int) -> dict:
             from benchmarks import latent
 
             return latent.measure(machine, rounds)
-        case ["ranks"]:
-            from benchmarks import ranks
-
-            return ranks.measure(rounds)
+        case ["ranks" | "sparse" | "embedding" | "adapter"]:
+            # These import torch.
+            return import_module(f"benchmarks.{part}").measure(rounds)
         case ["context"]:
             return context.measure(rounds)
         case ["split"]:

@@ -33,6 +33,8 @@ class Work:
     prompt: int
     generated: int
     sampling: Mapping[str, float] = field(default_factory=lambda: {"temperature": 0})
+    # The folder of a LoRA adapter.
+    adapter: str | None = None
 
     @property
     def tokens(self) -> int:
@@ -90,6 +92,10 @@ class Vllm:
     def chat(self, chat: Chat) -> Answer:
         print(json.dumps(chat._asdict()), file=self._process.stdin, flush=True)
         return Answer(*json.loads(self._answer()))
+
+    def embedding_seconds(self, texts: list[str]) -> float:
+        print(json.dumps({"texts": texts}), file=self._process.stdin, flush=True)
+        return float(self._answer())
 
     def capture_seconds(self) -> float:
         return float(re.search(r"\(compilation: ([\d.]+) s", self._log.read_text())[1])

@@ -116,6 +116,43 @@ def latent(results: dict) -> str:
     return benchmarks.latent.table(results["latent"])
 
 
+def sparse(results: dict) -> str:
+    rows = [
+        [
+            requests,
+            spread(own["dense"], 1e3),
+            spread(own["sparse"], 1e3),
+            f"**{ratio(own['dense'], own['sparse']):.2f}x**",
+        ]
+        for requests, own in results["sparse"].items()
+    ]
+    return table(["Requests", "Dense", "Indexer and sparse attention", "Speed"], rows)
+
+
+def embedding(results: dict) -> str:
+    rows = []
+    for kind, own in results["embedding"].items():
+        size = max(own.keys() - {PITON}, key=lambda each: median(own[each]))
+        lead = f"**{ratio(own[PITON], own[size]):.2f}x**"
+        rows.append([kind, spread(own[PITON]), spread(own[size]), size, lead])
+    return table(["Texts", PITON, "sentence-transformers", "Its best batch size", "Speed"], rows)
+
+
+def adapter(results: dict) -> str:
+    rows = [
+        [
+            size,
+            spread(own["plain"]),
+            *(
+                f"{spread(own[x])}, **{ratio(own[x], own['plain']) - 1:+.1%}**"
+                for x in ("adapter", "unused")
+            ),
+        ]
+        for size, own in results["adapter"].items()
+    ]
+    return table(["SmolLM2", "Plain", "With the adapter", "`--enable-lora` alone"], rows)
+
+
 def context(results: dict) -> str:
     one, *_ = results["context"].values()
     rows = [

@@ -31,13 +31,19 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
 
     # SmolLM2's own length. granite's would not fit the peer's cache.
-    llm = LLM(sys.argv[1], dtype="bfloat16", max_model_len=8192, **json.loads(sys.argv[2]))
+    llm = LLM(sys.argv[1], **{"dtype": "bfloat16", "max_model_len": 8192} | json.loads(sys.argv[2]))
     chance, prompts = random.Random(0), []
     print("ready", file=answers)
     for line in sys.stdin:
         work = json.loads(line)
+        if "texts" in work:
+            start = time.perf_counter()
+            llm.embed(work["texts"], use_tqdm=False)
+            print(time.perf_counter() - start, file=answers)
+            continue
         if "messages" in work:
             params = SamplingParams(**{"temperature": 0} | work["sampling"])
             print(json.dumps(chat(llm, work["messages"], params)), file=answers)
@@ -49,8 +55,9 @@ def main() -> None:
                 for _ in range(work["requests"])
             ]
         params = SamplingParams(max_tokens=work["generated"], ignore_eos=True, **work["sampling"])
+        adapter = work["adapter"] and LoRARequest("adapter", 1, work["adapter"])
         start = time.perf_counter()
-        outputs = llm.generate(prompts, params, use_tqdm=False)
+        outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=adapter)
         seconds = time.perf_counter() - start
         assert all(len(each.outputs[0].token_ids) == work["generated"] for each in outputs)
         print(seconds, file=answers)

@@ -26,6 +26,8 @@ typedef enum {
   PITON_GELU_TANH,
   PITON_TANH,
   PITON_QUICK_GELU,
+  PITON_SIGMOID,
+  PITON_SOFTPLUS,
 } PitonActivation;
 
 // activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift). No limit if it is 0.
@@ -34,7 +36,19 @@ typedef struct {
   float limit, shift;
 } PitonGate;
 
-typedef enum { PITON_COPY, PITON_ADD, PITON_SUBTRACT, PITON_MULTIPLY, PITON_DIVIDE } PitonOperation;
+typedef enum {
+  PITON_COPY,
+  PITON_ADD,
+  PITON_SUBTRACT,
+  PITON_MULTIPLY,
+  PITON_DIVIDE,
+  PITON_MINIMUM,
+  PITON_MAXIMUM,
+} PitonOperation;
+
+typedef enum { PITON_PLUS, PITON_AND, PITON_OR, PITON_LEFT, PITON_RIGHT } PitonIntegerOperation;
+
+typedef enum { PITON_BY_SOFTMAX, PITON_BY_SIGMOID, PITON_BY_ROOT_OF_SOFTPLUS } PitonScoring;
 
 // [rows, heads, width], contiguous along the width. Strides count elements. An optional tensor that
 // is absent has null data.
@@ -130,8 +144,10 @@ typedef struct {
   int32_t* experts;  // [rows, top_k]
   PitonTensor logits, correction;
   int64_t top_k, groups, top_groups;
-  bool sigmoid, renormalize;
+  PitonScoring scoring;
+  bool renormalize;
   float scale;
+  const int32_t* given;  // [rows, top_k]: the experts, if they are not to be chosen.
 } PitonRoute;
 
 // Sums each row's experts, weighted by their shares. The expert -1 adds nothing. `gate_up` is laid
@@ -177,12 +193,38 @@ typedef struct {
   PitonActivation activation;
 } PitonActivate;
 
-// `scalar` stands in for an absent `right`. `out` may be `left`.
+// `scalar` stands in for an absent `right`, and one of width 1 is repeated. `out` may be `left`.
 typedef struct {
   PitonTensor out, left, right;
   float scalar;
   PitonOperation operation;
 } PitonElementwise;
+
+// The same on one number for each row.
+typedef struct {
+  int64_t* out;
+  const int64_t *left, *right;
+  int64_t scalar;
+  PitonIntegerOperation operation;
+} PitonIntegers;
+
+// Each head of x by its own matrix.
+typedef struct {
+  PitonTensor out, x;
+  PitonWeight weight;
+} PitonLinearByHead;
+
+// out = base + x down^T up, with each row's adapter. Those below 0 add nothing. Part p of the
+// columns goes from bounds[p] to bounds[p + 1], and has a `down` of its own.
+typedef struct {
+  PitonTensor out, base, x;
+  PitonTensor down;         // [adapters, parts * most, depth]
+  PitonTensor up;           // [adapters, most, columns]
+  const int32_t* adapters;  // [rows]
+  const int32_t* ranks;     // [adapters]: how many of the `most` are not zeros.
+  const int32_t* bounds;
+  int64_t count, parts;
+} PitonLowRank;
 
 typedef struct {
   PitonTensor out, x;
@@ -205,7 +247,97 @@ typedef struct {
   float scale, soft_cap;  // No cap if 0.
   int64_t window;         // No window if 0.
   PitonTensor sinks, alibi_slopes;
+  bool two_sided;  // Whether the window also bounds the later keys, where those are seen.
 } PitonAttention;
+
+// Each request's rows see one another, without a cache. Its batch has only `query_starts`.
+typedef struct {
+  PitonTensor out, query, key, value;
+  PitonBatch batch;
+  float scale;
+  int64_t window;  // They see those that are nearer than this, or all if it is 0.
+} PitonDenseAttention;
+
+// A cache of rows, in which each row of a step looks by itself. Row i has the first lengths[i]
+// entries of the blocks in row owners[i] of the table.
+typedef struct {
+  const int32_t *owners, *lengths, *block_table;
+  int64_t requests, table_width;
+} PitonEntries;
+
+// Of each row's entries, the `top_k` with the highest sum of weight * relu(query . key) over the
+// heads. They are in order, and followed by -1. The earlier wins a tie.
+typedef struct {
+  int32_t* chosen;
+  int64_t top_k;
+  PitonTensor query, weights;
+  PitonCache cache;
+  PitonEntries entries;
+} PitonChooseKeys;
+
+// Attention of all heads to one latent cache. A row sees its chosen entries, or else its last
+// `window`, or else all. The cache has only those whose index / interleave % size is `rank`.
+typedef struct {
+  PitonTensor out, query, rotary_query, sinks;
+  PitonLogSumExp log_sum_exp;
+  PitonCache cache;
+  PitonEntries entries;
+  const int32_t* chosen;
+  int64_t top_k, window;
+  int64_t rank, size, interleave;
+  float scale;
+} PitonSparseAttention;
+
+// A row whose entries are a multiple of `ratio` gets the last of them, pooled. Others get zeros. An
+// entry is values, then as many scores. With twice the width of `out` in each, the first halves
+// are pooled a turn later.
+typedef struct {
+  PitonTensor out, bias;  // The second is [ratio, values].
+  PitonCache cache;
+  PitonEntries entries;
+  int64_t ratio;
+} PitonCompress;
+
+// A layer's states, one in each row of `blocks`. A request starts from the state in its first row's
+// source, or from zeros if that is negative. That after a row is kept in its target, unless
+// negative.
+typedef struct {
+  PitonTensor blocks;
+  int64_t count;
+  const int32_t *sources, *targets;
+} PitonStates;
+
+// Each channel by its own taps [taps, channels], the last of which meets the row itself. A state
+// is the taps - 1 latest rows. A row of depth 0 begins a request.
+typedef struct {
+  PitonTensor out, x, taps, bias;
+  PitonStates states;
+  const int32_t* depths;
+  PitonActivation activation;
+} PitonConvolve;
+
+// For each head's state S [key width, value width]: S *= exp(decay); S += key (x) update; out =
+// scale * query S. The update is strength * value, and if it `corrects`, value less key S.
+typedef struct {
+  PitonTensor out, query, key, value, decays, strengths;
+  PitonStates states;
+  PitonBatch batch;  // It has only `query_starts`.
+  float scale;
+  bool corrects;
+} PitonRecur;
+
+// Hyper-connections. The heads of `streams` are mixed into a layer's input. `mixing` gets each
+// stream's share of the layer's result, and then the matrix [from, to] that mixes the streams.
+typedef struct {
+  PitonTensor out, mixing, streams, weight;
+  const float *scales, *offsets;
+  float norm_epsilon, epsilon;
+  int64_t iterations;
+} PitonEnterStreams;
+
+typedef struct {
+  PitonTensor out, streams, x, mixing;
+} PitonLeaveStreams;
 
 // Each weight has a matrix for each head: `key_up` and `value_up` expand a latent, and `absorb` is
 // the transpose of `key_up`. A request of `expand_from` rows or more is expanded, unless that is 0.
@@ -296,10 +428,21 @@ typedef struct {
   X(norm, PitonNorm)                        \
   X(activate, PitonActivate)                \
   X(elementwise, PitonElementwise)          \
+  X(integers, PitonIntegers)                \
+  X(linear_by_head, PitonLinearByHead)      \
+  X(low_rank, PitonLowRank)                 \
   X(rotary, PitonRotary)                    \
   X(write_cache, PitonWriteCache)           \
   X(attention, PitonAttention)              \
   X(latent_attention, PitonLatentAttention) \
+  X(dense_attention, PitonDenseAttention)   \
+  X(choose_keys, PitonChooseKeys)           \
+  X(sparse_attention, PitonSparseAttention) \
+  X(compress, PitonCompress)                \
+  X(convolve, PitonConvolve)                \
+  X(recur, PitonRecur)                      \
+  X(enter_streams, PitonEnterStreams)       \
+  X(leave_streams, PitonLeaveStreams)       \
   X(merge_attention, PitonMerge)            \
   X(penalize, PitonPenalize)                \
   X(sample, PitonSample)

@@ -15,15 +15,6 @@ from vllm_piton.settings import Settings, parse_settings
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("key", migration.UNBUILT)
-def test_a_setting_of_an_unbuilt_feature_is_refused_unless_it_is_off(key):
-    for value in (True, 2):
-        with pytest.raises(StartupError, match=f"does not support .* yet, but .* sets {key}"):
-            parse_settings({key: value})
-    for value in (False, 0):
-        assert parse_settings({key: value}) == Settings()
-
-
 def test_a_variable_counts_unless_its_setting_is_given(monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
     assert parse_settings({}).weight_nz_mode == 2
@@ -85,7 +76,7 @@ def test_settings_that_need_graphs_are_refused_without_them(tiny, settings, mess
 
 
 def test_the_docs_have_every_setting_and_variable():
-    moved = (*migration.UNBUILT, *migration.MEANINGLESS, *migration.VARIABLES, "HCCL_SO_PATH")
+    moved = (*migration.MEANINGLESS, *migration.VARIABLES, "HCCL_SO_PATH")
     for page, names in (("migration.md", moved), ("settings.md", Settings.model_fields)):
         text = (DOCS / page).read_text()
         assert [name for name in names if f"`{name}`" not in text] == []

@@ -2,9 +2,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/caches.h"
 #include "bindings/kernels.h"
 #include "bindings/weights.h"
-#include "weights/panel.h"
 
 namespace piton {
 namespace {
@@ -19,86 +19,6 @@ PitonRotation rotation(const MaybeArray& positions, const MaybeArray& cos_sin, b
           "have an even width of at most the head size");
   return {dense<int64_t>(*positions, "positions", {shape_of(x)[0]}), table, shape_of(*cos_sin)[0],
           interleaved};
-}
-
-struct CacheArrays {
-  const Array &keys, &values;
-  const MaybeArray &token_scales, &channel_scales;
-};
-
-void describe_scales(const CacheArrays& arrays, PitonCache& cache) {
-  require(arrays.token_scales.has_value() + arrays.channel_scales.has_value() ==
-              (cache.layout == PITON_INT8_ROWS),
-          "key_cache",
-          "have either token_scales or channel_scales if it is int8, and else neither");
-  if (const MaybeArray& scales = arrays.token_scales) {
-    require_type(*scales, "token_scales", PITON_FLOAT32);
-    require_shape(*scales, "token_scales", {cache.blocks, cache.heads, cache.block_size, 2});
-    require_contiguous(*scales, "token_scales", 1);
-    cache.token_scales = static_cast<float*>(scales->data());
-    cache.scale_block_stride = scales->stride(0);
-  }
-  if (arrays.channel_scales) {
-    cache.channel_scales = dense<float>(*arrays.channel_scales, "channel_scales",
-                                        {2, cache.heads, cache.key_width + cache.value_width});
-  }
-}
-
-// For keys and values of `type`. The layout follows from the rank and the type of the arrays.
-PitonCache cache(const CacheArrays& arrays, PitonType type, int64_t key_width,
-                 int64_t value_width) {
-  const auto& [keys, values, token_scales, channel_scales] = arrays;
-  const bool int8 = keys.dtype() == nanobind::dtype<int8_t>(), rows = int8 || keys.ndim() == 4;
-  const auto shape_for = [&](int64_t blocks, int64_t heads, int64_t length, int64_t width) {
-    Shape shape{blocks, heads, length, padded(width)};
-    if (!rows) shape.push_back(kPanel);
-    return shape;
-  };
-  require_shape(keys, "key_cache", shape_for(kAny, kAny, kAny, key_width));
-  const Shape shape = shape_of(keys);
-  const int64_t block_size = shape[2] * (rows ? 1 : kPanel);
-  require(shape[1] > 0 && block_size > 0 && block_size % kPanel == 0, "key_cache",
-          "have blocks of whole panels");
-  require_shape(values, "value_cache", shape_for(shape[0], shape[1], shape[2], value_width));
-  require_contiguous(keys, "key_cache", 1);
-  require_contiguous(values, "value_cache", 1);
-  if (!int8) require_type(keys, "key_cache", type);
-  require(values.dtype() == keys.dtype(), "value_cache", "have the type of key_cache");
-  PitonCache cache{.keys = keys.data(),
-                   .values = values.data(),
-                   .layout = int8   ? PITON_INT8_ROWS
-                             : rows ? PITON_ROWS
-                                    : PITON_PANELS,
-                   .type = type,
-                   .blocks = shape[0],
-                   .block_size = block_size,
-                   .heads = shape[1],
-                   .key_width = key_width,
-                   .value_width = value_width,
-                   .key_block_stride = keys.stride(0),
-                   .value_block_stride = values.stride(0)};
-  describe_scales(arrays, cache);
-  return cache;
-}
-
-PitonBatch batch(const Array& query_starts, const Array& seq_lens, const Array& block_table,
-                 bool causal) {
-  PitonBatch batch{.seq_lens = dense<int32_t>(seq_lens, "seq_lens", {kAny}),
-                   .requests = shape_of(seq_lens)[0],
-                   .causal = causal};
-  batch.query_starts = dense<int32_t>(query_starts, "query_starts", {batch.requests + 1});
-  batch.block_table = dense<int32_t>(block_table, "block_table", {batch.requests, kAny});
-  batch.table_width = block_table.shape(1);
-  return batch;
-}
-
-// Its rows may lie apart.
-PitonLogSumExp sums_of(const MaybeArray& array, int64_t rows, int64_t heads) {
-  if (!array) return {};
-  require_type(*array, "log_sum_exp", PITON_FLOAT32);
-  require_shape(*array, "log_sum_exp", {rows, heads});
-  require_contiguous(*array, "log_sum_exp", 1);
-  return {static_cast<float*>(array->data()), array->stride(0)};
 }
 
 void rotary(Launcher& launcher, Array out, Array x, Array positions, Array cos_sin,
@@ -178,6 +98,24 @@ void latent_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Arr
   launcher.launch(piton_latent_attention, args, rows);
 }
 
+void dense_attention(Launcher& launcher, Array out, Array query, Array key, Array value,
+                     Array query_starts, float scale, int64_t window) {
+  require(scale > 0, "scale", "be positive");
+  require(window >= 0, "window", "not be negative");
+  PitonDenseAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
+                           .batch = batch(query_starts),
+                           .scale = scale,
+                           .window = window};
+  const int64_t rows = query.shape(0);
+  args.key = input(key, "key", {rows, kAny, args.query.width});
+  args.value = input(value, "value", {rows, args.key.heads, kAny});
+  require_type(key, "key", args.query.type);
+  require_type(value, "value", args.query.type);
+  require(args.query.heads % args.key.heads == 0, "query", "have a multiple of the key's heads");
+  args.out = output(out, "out", {rows, args.query.heads, args.value.width});
+  launcher.launch(piton_dense_attention, args, rows);
+}
+
 void merge_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array results,
                      Array sums) {
   PitonMerge args{.out = output(out, "out", {kAny, kAny, kAny})};
@@ -196,6 +134,7 @@ void bind_attention(nanobind::class_<Launcher>& launcher) {
       .def("write_cache", write_cache)
       .def("attention", attention)
       .def("latent_attention", latent_attention)
+      .def("dense_attention", dense_attention)
       .def("merge_attention", merge_attention);
 }
 

@@ -5,29 +5,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
+#include "bindings/names.h"
 #include "bindings/weights.h"
 #include "weights/quantized.h"
 
 namespace piton {
 namespace {
-
-// `names` are in the order of the enumeration.
-template <class Enum>
-Enum named(std::string_view name, const char* argument,
-           std::initializer_list<std::string_view> names) {
-  const auto found = std::ranges::find(names, name);
-  if (found != names.end()) return static_cast<Enum>(found - names.begin());
-  std::string valid;
-  for (std::string_view each : names) valid.append(" ").append(each);
-  throw std::invalid_argument(argument + (" must be one of" + valid));
-}
-
-PitonActivation activation_named(std::string_view name) {
-  return named<PitonActivation>(name, "activation",
-                                {"identity", "silu", "gelu", "gelu_tanh", "tanh", "quick_gelu"});
-}
 
 PitonTensor logits_of(const Array& logits) {
   require_type(logits, "logits", PITON_FLOAT32);
@@ -50,20 +33,22 @@ void linear(Launcher& launcher, Array out, Array x, Parts parts, MaybeArray bias
 }
 
 void route(Launcher& launcher, Array shares, Array experts, Array logits, MaybeArray correction,
-           int64_t top_k, int64_t groups, int64_t top_groups, bool sigmoid, bool renormalize,
-           float scale) {
+           int64_t top_k, int64_t groups, int64_t top_groups, std::string_view scoring,
+           bool renormalize, float scale, MaybeArray fixed) {
   const PitonTensor given = input(logits, "logits", {kAny, kAny});
   const int64_t rows = logits.shape(0);
   require(0 < top_groups && top_groups <= groups && given.width % groups == 0, "groups",
           "divide the experts, and be no fewer than top_groups");
   require(0 < top_k && top_k <= given.width / groups * top_groups, "top_k",
           "be within the experts of the best groups");
-  launcher.launch(piton_route,
-                  {dense<float>(shares, "shares", {rows, top_k}),
-                   dense<int32_t>(experts, "experts", {rows, top_k}), given,
-                   vector(correction, "correction", given.width), top_k, groups, top_groups,
-                   sigmoid, renormalize, scale},
-                  rows);
+  launcher.launch(
+      piton_route,
+      {dense<float>(shares, "shares", {rows, top_k}),
+       dense<int32_t>(experts, "experts", {rows, top_k}), given,
+       vector(correction, "correction", given.width), top_k, groups, top_groups,
+       named<PitonScoring>(scoring, "scoring", {"softmax", "sigmoid", "sqrtsoftplus"}), renormalize,
+       scale, fixed ? dense<int32_t>(*fixed, "given", {rows, top_k}) : nullptr},
+      rows);
 }
 
 void experts(Launcher& launcher, Array out, Array x, Array shares, Array experts, Parts gate_up,
@@ -153,11 +138,77 @@ void elementwise(Launcher& launcher, Array out, Array left, MaybeArray right, fl
                  std::string_view operation) {
   const PitonTensor given = input(left, "left");
   const Shape shape = shape_of(left);
+  Shape others = shape;
+  if (right && shape_of(*right).back() == 1) others.back() = 1;
   launcher.launch(piton_elementwise,
-                  {output(out, "out", shape), given, input(right, "right", shape), scalar,
-                   named<PitonOperation>(operation, "operation",
-                                         {"copy", "add", "subtract", "multiply", "divide"})},
+                  {output(out, "out", shape), given, input(right, "right", others), scalar,
+                   named<PitonOperation>(
+                       operation, "operation",
+                       {"copy", "add", "subtract", "multiply", "divide", "minimum", "maximum"})},
                   shape[0]);
+}
+
+void integers(Launcher& launcher, Array out, Array left, MaybeArray right, int64_t scalar,
+              std::string_view operation) {
+  const int64_t* given = dense<int64_t>(left, "left", {kAny});
+  const Shape rows = shape_of(left);
+  launcher.launch(
+      piton_integers,
+      {dense<int64_t>(out, "out", rows), given,
+       right ? dense<int64_t>(*right, "right", rows) : nullptr, scalar,
+       named<PitonIntegerOperation>(operation, "operation", {"add", "and", "or", "left", "right"})},
+      rows[0]);
+}
+
+void linear_by_head(Launcher& launcher, Array out, Array x, Parts parts) {
+  PitonLinearByHead args{.x = input(x, "x", {kAny, kAny, kAny})};
+  const int64_t rows = x.shape(0);
+  args.out = output(out, "out", {rows, args.x.heads, kAny});
+  args.weight = weight(parts, args.out.width, args.x.width, args.x.heads);
+  require_operand(x, "x", args.weight);
+  launcher.launch(piton_linear_by_head, args, rows);
+}
+
+void low_rank(Launcher& launcher, Array out, Array base, Array x, Array down, Array up, Array ranks,
+              Array bounds, Array adapters) {
+  PitonLowRank args{.x = input(x, "x", {kAny, kAny}), .up = input(up, "up", {kAny, kAny, kAny})};
+  const int64_t rows = x.shape(0);
+  require(args.up.heads % 8 == 0, "up", "have a multiple of 8 rows for each adapter");
+  args.count = up.shape(0);
+  args.bounds = dense<int32_t>(bounds, "bounds", {kAny});
+  args.parts = bounds.shape(0) - 1;
+  args.out = output(out, "out", {rows, args.up.width});
+  args.base = input(base, "base", {rows, args.up.width});
+  args.down = input(down, "down", {args.count, args.parts * args.up.heads, args.x.width});
+  require_type(down, "down", args.x.type);
+  require_type(up, "up", args.x.type);
+  args.ranks = dense<int32_t>(ranks, "ranks", {args.count});
+  args.adapters = dense<int32_t>(adapters, "adapters", {rows});
+  launcher.launch(piton_low_rank, args, rows);
+}
+
+void enter_streams(Launcher& launcher, Array out, Array mixing, Array streams, Array weight,
+                   Array scales, Array offsets, float norm_epsilon, float epsilon,
+                   int64_t iterations) {
+  const PitonTensor given = input(streams, "streams", {kAny, kAny, kAny});
+  const int64_t rows = streams.shape(0), count = given.heads, logits = (2 + count) * count;
+  launcher.launch(
+      piton_enter_streams,
+      {output(out, "out", {rows, given.width}), output(mixing, "mixing", {rows, logits - count}),
+       given, input(weight, "weight", {logits, count * given.width}),
+       dense<float>(scales, "scales", {3}), dense<float>(offsets, "offsets", {logits}),
+       norm_epsilon, epsilon, iterations},
+      rows);
+}
+
+void leave_streams(Launcher& launcher, Array out, Array streams, Array x, Array mixing) {
+  const PitonTensor given = input(streams, "streams", {kAny, kAny, kAny});
+  const int64_t rows = streams.shape(0);
+  require_type(mixing, "mixing", PITON_FLOAT32);
+  launcher.launch(piton_leave_streams,
+                  {output(out, "out", shape_of(streams)), given, input(x, "x", {rows, given.width}),
+                   input(mixing, "mixing", {rows, (1 + given.heads) * given.heads})},
+                  rows);
 }
 
 void penalize(Launcher& launcher, Array logits, Array tokens, Array spans, Array penalties) {
@@ -198,6 +249,11 @@ void bind_kernels(nanobind::class_<Launcher>& launcher) {
       .def("norm", norm)
       .def("activate", activate)
       .def("elementwise", elementwise)
+      .def("integers", integers)
+      .def("linear_by_head", linear_by_head)
+      .def("low_rank", low_rank)
+      .def("enter_streams", enter_streams)
+      .def("leave_streams", leave_streams)
       .def("penalize", penalize)
       .def("sample", sample);
 }

@@ -20,6 +20,8 @@ NB_MODULE(_native, module) {
   nb::class_<Launcher> launcher(module, "Launcher");
   bind_kernels(launcher);
   bind_attention(launcher);
+  bind_sparse(launcher);
+  bind_states(launcher);
   bind_exchange(module, launcher);
 
   nb::class_<Runtime, Launcher> runtime(module, "Runtime");

@@ -50,10 +50,12 @@ struct Segment {
 template <class T>
 class Attention {
  public:
-  Attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, bool latent)
+  Attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, bool latent,
+            const Place* picks)
       : runtime_(runtime),
         args_(args),
         batch_(args.batch),
+        picks_(picks),
         staging_{args.cache, latent},
         group_(args.query.heads / args.cache.heads),
         key_depth_(staging_.key_depth()),
@@ -178,7 +180,8 @@ class Attention {
     const int64_t length = batch_.seq_lens[band.request];
     const int64_t own = length - (batch_.query_starts[band.request + 1] - row);
     const int64_t first_key = args_.window ? std::max<int64_t>(0, own + 1 - args_.window) : 0;
-    const int64_t position = batch_.causal ? own : length - 1;
+    const int64_t end = args_.two_sided ? std::min(length, own + args_.window) : length;
+    const int64_t position = batch_.causal ? own : end - 1;
     return {row, band.cached_head * group_ + number % group_, first_key, position};
   }
 
@@ -270,9 +273,7 @@ class Attention {
   }
 
   Segment<T> stage(const Band& band, int64_t index, const Workspace& space) const {
-    const int32_t* blocks = batch_.block_table + band.request * batch_.table_width;
-    const int64_t block_size = args_.cache.block_size,
-                  panel_size = kPanel * (key_depth_ + value_depth_);
+    const int64_t panel_size = kPanel * (key_depth_ + value_depth_);
     const int64_t first = query_of(band, 0).first_key;
     const int64_t end = query_of(band, band.queries - 1).position + 1;
 
@@ -282,16 +283,41 @@ class Attention {
       const int64_t key = segment.start + panel * kPanel;
       if (key + kPanel <= first || key >= end) continue;
       T *keys = space.panels + panel * panel_size, *values = keys + kPanel * key_depth_;
-      staging_.stage(blocks[key / block_size], band.cached_head, key % block_size, end - key, keys,
-                     values, space.panels + kSegmentPanels * panel_size);
-      const int64_t next = key + kSegment < end ? key + kSegment : key;
-      const CachedToken later(args_.cache, blocks[next / block_size], band.cached_head,
-                              next % block_size);
-      segment.keys[panel] = keys;
+      T* rows = space.panels + kSegmentPanels * panel_size;
+      segment.keys[panel] = segment.next_keys[panel] = keys;
       segment.values[panel] = values;
+      if (picks_) {
+        stage_picks(picks_ + band.request * batch_.table_width + key, end - key, keys, values,
+                    rows);
+        continue;
+      }
+      const auto [block, offset] = place_in_table(band, key);
+      const auto token_at = [&](int64_t nth) {
+        return CachedToken(args_.cache, block, band.cached_head, offset + nth);
+      };
+      staging_.stage(token_at, end - key, keys, values, rows);
+      const Place next = place_in_table(band, key + kSegment < end ? key + kSegment : key);
+      const CachedToken later(args_.cache, next.block, band.cached_head, next.offset);
       segment.next_keys[panel] = static_cast<const T*>(later.address(kKeys));
     }
     return segment;
+  }
+
+  Place place_in_table(const Band& band, int32_t key) const {
+    const int32_t size = args_.cache.block_size;
+    return {batch_.block_table[band.request * batch_.table_width + key / size], key % size};
+  }
+
+  void stage_picks(const Place* picks, int64_t count, T* keys, T* values, T* rows) const {
+    constexpr int64_t kAhead = 8;
+    const auto picked = [&](int64_t nth) {
+      return CachedToken(args_.cache, picks[nth].block, 0, picks[nth].offset);
+    };
+    const auto token_at = [&](int64_t nth) {
+      if (nth + kAhead < count) picked(nth + kAhead).prefetch();
+      return picked(nth);
+    };
+    staging_.stage(token_at, count, keys, values, rows);
   }
 
   // Slots past a sequence's end hold what others left there, and a weight of 0 does not cancel a
@@ -420,17 +446,20 @@ class Attention {
   PitonRuntime& runtime_;
   const PitonAttention& args_;
   const PitonBatch& batch_;
+  const Place* const picks_;
   const Staging<Staged<T>> staging_;
   const int64_t group_, key_depth_, value_depth_, partial_floats_;
   std::vector<Band> bands_;
 };
 
-void attend(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, bool latent) {
+void attend(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, bool latent,
+            const Place* picks) {
   with_type(args.cache.type, [&]<class T>() {
-    if (args.cache.layout == PITON_PANELS) return Attention<T>(runtime, args, rows, latent).run();
+    if (args.cache.layout == PITON_PANELS)
+      return Attention<T>(runtime, args, rows, latent, picks).run();
     if (args.cache.layout == PITON_ROWS)
-      return Attention<Staged<T>>(runtime, args, rows, latent).run();
-    Attention<Operand<T>>(runtime, args, rows, latent).run();
+      return Attention<Staged<T>>(runtime, args, rows, latent, picks).run();
+    Attention<Operand<T>>(runtime, args, rows, latent, picks).run();
   });
 }
 
@@ -439,7 +468,7 @@ void attend(PitonRuntime& runtime, const PitonAttention& args, int64_t rows, boo
 void see_nothing(const PitonBatch& batch, int64_t request, const PitonTensor& out,
                  PitonLogSumExp log_sum_exp) {
   for (int64_t row = batch.query_starts[request]; row < batch.query_starts[request + 1]; ++row) {
-    std::fill_n(starting_at(log_sum_exp, row).data, out.heads, -kInfinity);
+    if (log_sum_exp.data) std::fill_n(starting_at(log_sum_exp, row).data, out.heads, -kInfinity);
     for (int64_t head = 0; head < out.heads; ++head) {
       std::memset(Row(out, row, head).data, 0, out.width * size_of(out.type));
     }
@@ -447,11 +476,12 @@ void see_nothing(const PitonBatch& batch, int64_t request, const PitonTensor& ou
 }
 
 void attention(PitonRuntime& runtime, const PitonAttention& args, int64_t rows) {
-  attend(runtime, args, rows, false);
+  attend(runtime, args, rows, false, nullptr);
 }
 
-void attend_to_latents(PitonRuntime& runtime, const PitonAttention& args, int64_t rows) {
-  attend(runtime, args, rows, true);
+void attend_to_latents(PitonRuntime& runtime, const PitonAttention& args, int64_t rows,
+                       const Place* picks) {
+  attend(runtime, args, rows, true, picks);
 }
 
 }  // namespace piton::PITON_ISA

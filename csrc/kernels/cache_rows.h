@@ -24,6 +24,14 @@ class CachedToken {
            (block_ * stride + index_ * padded(width(part))) * size;
   }
 
+  void prefetch() const {
+    const int64_t size = cache_.layout == PITON_INT8_ROWS ? 1 : size_of(cache_.type);
+    for (const CachePart part : {kKeys, kValues}) {
+      const auto* start = static_cast<const std::byte*>(address(part));
+      for (int64_t at = 0; at < width(part) * size; at += 64) __builtin_prefetch(start + at, 0, 2);
+    }
+  }
+
   // The padding gets zeros.
   void write(CachePart part, Row from) const {
     const int64_t depth = padded(width(part));
@@ -79,5 +87,16 @@ class CachedToken {
   const PitonCache& cache_;
   const int64_t block_, head_, index_;
 };
+
+struct Place {
+  int32_t block, offset;
+};
+
+inline Place place_of(const PitonCache& cache, const PitonEntries& entries, int64_t row,
+                      int32_t entry) {
+  const int32_t* blocks = entries.block_table + entries.owners[row] * entries.table_width;
+  const int32_t size = cache.block_size;
+  return {blocks[entry / size], entry % size};
+}
 
 }  // namespace piton::PITON_ISA

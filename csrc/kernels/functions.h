@@ -46,6 +46,12 @@ PITON_INLINE Floats sigmoid(Floats x) {
   return (x < 0 ? decay : 1) / (1 + decay);
 }
 
+// log(1 + e^x)
+PITON_INLINE Floats softplus(Floats x) {
+  const Floats small = exp(-abs(x));
+  return max(Floats{}, x) + (small < 0.41f ? log_ratio(small / (2 + small)) : log(1 + small));
+}
+
 PITON_INLINE Floats tanh(Floats x) {
   // The sigmoid form cancels near 0.
   const Floats series = x * polynomial(x * x, 1, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
@@ -74,6 +80,10 @@ PITON_INLINE Floats activated(PitonActivation activation, Floats x) {
       return tanh(x);
     case PITON_QUICK_GELU:
       return x * sigmoid(1.702f * x);
+    case PITON_SIGMOID:
+      return sigmoid(x);
+    case PITON_SOFTPLUS:
+      return softplus(x);
     default:
       return x;
   }

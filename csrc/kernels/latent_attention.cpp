@@ -49,22 +49,6 @@ class LatentAttention {
  private:
   static constexpr PitonType kType = kTypeOf<T>;
 
-  // Multiplies each head of x with its own matrix, beginning with that of `first_head`.
-  void project(const PitonWeight& weight, int64_t first_head, PitonTensor out, PitonTensor x,
-               int64_t rows) const {
-    out.width = weight.columns;
-    x.width = weight.depth;
-    std::vector<Product> products;
-    for (int64_t head = 0; head < out.heads; ++head) {
-      products.push_back(
-          {first_head + head, rows, starting_at(out, 0, head), starting_at(x, 0, head)});
-      // A bound on the rows that the multiply copies at a time.
-      if (head + 1 < out.heads && int64_t(products.size()) * rows < 4 * kSlabRows) continue;
-      multiply(runtime_, weight, products);
-      products.clear();
-    }
-  }
-
   void absorb(int64_t first_request, int64_t end_request) const {
     const int64_t begin = batch_.query_starts[first_request],
                   end = batch_.query_starts[end_request];
@@ -90,7 +74,7 @@ class LatentAttention {
         rows_at(memory + rows * heads_ * latent_, kType, heads_, latent_ + rotary_);
     mixed.width = args_.cache.key_width;
 
-    project(args_.absorb, 0, query, starting_at(args_.query, first_row), rows);
+    multiply_heads(runtime_, args_.absorb, 0, query, starting_at(args_.query, first_row), rows);
     for_each_head(runtime_, query, rows, [&](int64_t row, int64_t head) {
       T* own = static_cast<T*>(Row(query, row, head).data);
       std::fill(own + mixed.width, own + latent_, T{});
@@ -111,7 +95,7 @@ class LatentAttention {
                        .batch = batch,
                        .scale = args_.scale},
                       rows);
-    project(args_.value_up, 0, starting_at(args_.out, first_row), mixed, rows);
+    multiply_heads(runtime_, args_.value_up, 0, starting_at(args_.out, first_row), mixed, rows);
   }
 
   void expand(int64_t request) const {
@@ -186,8 +170,8 @@ class LatentAttention {
       }
     });
     cached.head_stride = 0;
-    project(args_.key_up, heads.begin, keys, cached, count);
-    project(args_.value_up, heads.begin, values, cached, count);
+    multiply_heads(runtime_, args_.key_up, heads.begin, keys, cached, count);
+    multiply_heads(runtime_, args_.value_up, heads.begin, values, cached, count);
 
     int64_t slots[kSlabRows];
     std::iota(slots, slots + count, first);

@@ -17,4 +17,11 @@ void linear(PitonRuntime& runtime, const PitonLinear& args, int64_t rows) {
   }
 }
 
+void linear_by_head(PitonRuntime& runtime, const PitonLinearByHead& args, int64_t rows) {
+  for (int64_t row = 0; row < rows; row += kSlabRows) {
+    multiply_heads(runtime, args.weight, 0, starting_at(args.out, row), starting_at(args.x, row),
+                   std::min(kSlabRows, rows - row));
+  }
+}
+
 }  // namespace piton::PITON_ISA

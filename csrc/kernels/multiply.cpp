@@ -72,4 +72,19 @@ void multiply(PitonRuntime& runtime, const PitonWeight& weight, std::span<const 
   }
 }
 
+void multiply_heads(PitonRuntime& runtime, const PitonWeight& weight, int64_t first_head,
+                    PitonTensor out, PitonTensor x, int64_t rows) {
+  out.width = weight.columns;
+  x.width = weight.depth;
+  std::vector<Product> products;
+  for (int64_t head = 0; head < out.heads; ++head) {
+    products.push_back(
+        {first_head + head, rows, starting_at(out, 0, head), starting_at(x, 0, head)});
+    // A bound on the rows that the multiply copies at a time.
+    if (head + 1 < out.heads && int64_t(products.size()) * rows < 4 * kSlabRows) continue;
+    multiply(runtime, weight, products);
+    products.clear();
+  }
+}
+
 }  // namespace piton::PITON_ISA

@@ -21,4 +21,9 @@ struct Product {
 void multiply(PitonRuntime& runtime, const PitonWeight& weight, std::span<const Product> products,
               PitonGate gate = {});
 
+// Multiplies each head of x with its own matrix of a stack, beginning with that of `first_head`.
+// It takes up to kSlabRows rows.
+void multiply_heads(PitonRuntime& runtime, const PitonWeight& weight, int64_t first_head,
+                    PitonTensor out, PitonTensor x, int64_t rows);
+
 }  // namespace piton::PITON_ISA

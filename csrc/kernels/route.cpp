@@ -1,4 +1,5 @@
 // Chooses each row's experts from the router's logits.
+#include <cmath>
 #include <span>
 
 #include "kernels/functions.h"
@@ -11,6 +12,14 @@ namespace {
 // Below any score that can be chosen, so that even a row of NaN gets distinct experts.
 constexpr float kOut = -kInfinity, kLeast = std::numeric_limits<float>::lowest();
 
+PITON_INLINE Floats unnormalised(PitonScoring scoring, Floats logits, Floats peak) {
+  if (scoring == PITON_BY_SOFTMAX) return exp(logits - peak);
+  if (scoring == PITON_BY_SIGMOID) return sigmoid(logits);
+  Floats roots = softplus(logits);
+  for (int lane = 0; lane < kLanes; ++lane) roots[lane] = std::sqrt(roots[lane]);
+  return roots;
+}
+
 void score(const PitonRoute& args, Row logits, float* scores, float* ranks) {
   const auto logit = [&](int64_t at) {
     return lanes() < int32_t(logits.width - at) ? logits.load(at) : -kInfinity;
@@ -19,10 +28,10 @@ void score(const PitonRoute& args, Row logits, float* scores, float* ranks) {
   for (int64_t at = 0; at < logits.width; at += kLanes) peak = max(logit(at), peak);
   peak = splat(max_of(peak));
   for (int64_t at = 0; at < logits.width; at += kLanes) {
-    store(scores + at, args.sigmoid ? sigmoid(logit(at)) : exp(logit(at) - peak));
+    store(scores + at, unnormalised(args.scoring, logit(at), peak));
     total += load(scores + at);
   }
-  const float divisor = args.sigmoid ? 1 : sum_of(total);
+  const float divisor = args.scoring == PITON_BY_SOFTMAX ? sum_of(total) : 1;
   const Row correction(args.correction);
   for (int64_t at = 0; at < logits.width; at += kLanes) {
     const Floats score = load(scores + at) / divisor;
@@ -64,7 +73,7 @@ void route_row(const PitonRoute& args, int64_t row, float* scratch) {
   int32_t* experts = args.experts + row * args.top_k;
   float total = 0;
   for (int64_t nth = 0; nth < args.top_k; ++nth) {
-    experts[nth] = take_best(ranks, count);
+    experts[nth] = args.given ? args.given[row * args.top_k + nth] : take_best(ranks, count);
     total += scores[experts[nth]];
   }
   const float scale = args.renormalize ? args.scale / (total + 1e-20f) : args.scale;

@@ -11,7 +11,7 @@ namespace piton::PITON_ISA {
 
 // One head of one row. It reads as zeros past its width, and takes no writes there.
 struct Row {
-  Row(void* data, PitonType type, int64_t width) : data(data), type(type), width(width) {}
+  constexpr Row(void* data, PitonType type, int64_t width) : data(data), type(type), width(width) {}
 
   explicit Row(const PitonTensor& tensor, int64_t row = 0, int64_t head = 0)
       : Row(tensor.data, tensor.type, tensor.width) {
@@ -43,6 +43,8 @@ struct Row {
     with_type(type, [&]<class T>() { PITON_ISA::store(static_cast<T*>(data) + at, x); });
   }
 
+  float element(int64_t at) const { return load(at)[0]; }
+
   // x as it would read back from this row.
   PITON_INLINE Floats round(Floats x) const {
     return with_type(type, [&]<class T>() { return round_to<T>(x); });
@@ -71,6 +73,8 @@ struct Row {
     });
   }
 };
+
+constexpr Row kZeros(nullptr, PITON_FLOAT32, 0);
 
 // `tensor` from this row and head on.
 inline PitonTensor starting_at(PitonTensor tensor, int64_t row, int64_t head = 0) {

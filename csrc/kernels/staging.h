@@ -17,10 +17,10 @@ struct Staging {
   int64_t key_depth() const { return latent ? row_width() : padded(cache.key_width); }
   int64_t value_width() const { return latent ? cache.key_width : cache.value_width; }
 
-  // Takes `tokens` tokens from `offset` on, and zeros for the rest. `rows` has room for kLanes
-  // rows.
-  void stage(int64_t block, int64_t head, int64_t offset, int64_t tokens, T* keys, T* values,
-             T* rows) const {
+  // Takes token_at(i) for each i below `tokens`, and zeros for the rest. `rows` has room for kLanes
+  // rows. Null `values` are not wanted.
+  template <class TokenAt>
+  void stage(const TokenAt& token_at, int64_t tokens, T* keys, T* values, T* rows) const {
     const int64_t width = row_width(), second = padded(cache.key_width);
     for (int64_t first = 0; first < kPanel; first += kLanes) {
       for (int64_t token = first; token < first + kLanes; ++token) {
@@ -29,12 +29,12 @@ struct Staging {
           std::fill_n(row, width, T{});
           continue;
         }
-        const CachedToken cached(cache, block, head, offset + token);
+        const CachedToken cached = token_at(token);
         cached.read(kKeys, row);
         cached.read(kValues, row + second);
       }
       to_keys(rows, keys + panel_index<T>(first, 0));
-      to_values(rows + (latent ? 0 : second), values + panel_index<T>(0, first));
+      if (values) to_values(rows + (latent ? 0 : second), values + panel_index<T>(0, first));
     }
   }
 

@@ -7,8 +7,6 @@ from typing import Any
 
 from vllm_piton.errors import StartupError
 
-# Each with the feature that it turns on.
-UNBUILT = MappingProxyType({"enable_dsa_cp": "context parallelism for sparse attention"})
 # Each with the reason.
 MEANINGLESS = MappingProxyType(
     {
@@ -43,13 +41,7 @@ def origin_of(key: str, given: Mapping[str, Any]) -> str:
 def translated(given: Mapping[str, Any]) -> dict[str, Any]:
     """Piton's own settings, of those given and those that variables stand for."""
     settings = {**_from_variables(), **given}
-    for key, feature in UNBUILT.items():
-        if settings.get(key):
-            raise StartupError(
-                f"Piton does not support {feature} yet, but {origin_of(key, given)} sets {key}. "
-                "Leave it out."
-            )
-    return {key: value for key, value in settings.items() if key not in {*UNBUILT, *MEANINGLESS}}
+    return {key: value for key, value in settings.items() if key not in MEANINGLESS}
 
 
 def notes(given: Mapping[str, Any]) -> list[str]:

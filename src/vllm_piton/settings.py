@@ -75,6 +75,7 @@ class Settings(Section):
     enable_shared_expert_dp: bool = False
     layer_sharding: list[str] | None = None
     enable_matmul_allreduce: bool = False
+    enable_dsa_cp: bool = False
 
     cpu_instruction_set: Literal[
         "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"
@@ -93,6 +94,25 @@ class Settings(Section):
     @property
     def sequence_parallel(self) -> bool:
         return self.enable_flashcomm1 or self.enable_sp_by_pass or self.enable_shared_expert_dp
+
+    @property
+    def moves_linear_layers(self) -> bool:
+        own = self.finegrained_tp_config
+        sizes = (
+            own.oproj_tensor_parallel_size,
+            own.mlp_tensor_parallel_size,
+            own.olora_tensor_parallel_size,
+        )
+        within = (
+            self.enable_flashcomm2_parallel_size,
+            self.enable_shared_expert_dp,
+            self.enable_dsa_cp,
+        )
+        return max(sizes) > 1 or any(within)
+
+    def untiled(self) -> "Settings":
+        """As if 0 were the default of `weight_nz_mode`."""
+        return self.model_construct(self.model_fields_set, **dict(self) | {"weight_nz_mode": 0})
 
     def for_drafter(self) -> dict[str, Any]:
         """Of the layers on groups of their own, it has only those that it may borrow."""

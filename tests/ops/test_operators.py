@@ -29,7 +29,8 @@ def arguments(operator):
     cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8), None, None
     per_head = [[torch.rand(2, 8, 8)]] * 3
     layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 3], [4], [[0]])]
-    ones = torch.ones(3)
+    ones, zeros = torch.ones(3), torch.zeros(3, dtype=torch.int32)
+    entries, looks = torch.rand(1, 4, 1, 8), (zeros, zeros + 4, layout[2])
     return {
         ops.linear: (x, weight, None, 6, torch.float16),
         ops.gated_linear: (x, weight, None, 6, "silu"),
@@ -70,7 +71,54 @@ def arguments(operator):
             True,
         ),
         ops.merge_attention: (heads + 1, None, torch.rand(3, 4, 2, 8), torch.rand(3, 4, 2)),
-        ops.route: (x, None, 2, 4, 2, True, True, 1.0),
+        ops.route: (x, None, 2, 4, 2, "sigmoid", True, 1.0, None),
+        ops.linear_by_head: (heads, per_head[0], 8),
+        ops.add_low_rank: (
+            x + 1,
+            x,
+            *torch.rand(2, 1, 8, 8),
+            zeros[:1],
+            torch.tensor([0, 8]),
+            zeros,
+        ),
+        ops.dense_attention: (heads + 1, heads, heads, heads, layout[0], 1.0, 0),
+        ops.write_rows: (heads[:, :1], None, entries, None, None, rows),
+        ops.choose_keys: (heads, torch.rand(3, 2), entries, None, *looks, 2),
+        ops.sparse_attention: (
+            heads + 1,
+            None,
+            heads,
+            None,
+            entries,
+            None,
+            None,
+            *looks,
+            None,
+            0,
+            0,
+            1,
+            1,
+            1.0,
+            None,
+        ),
+        ops.compress: (torch.rand(3, 4), entries, *looks, torch.rand(2, 4)),
+        ops.convolve: (x, x, None, torch.rand(1, 16), rows, zeros, zeros, "silu"),
+        ops.recur: (
+            heads,
+            heads,
+            heads,
+            -x[:, :2],
+            None,
+            torch.rand(1, 128),
+            layout[0],
+            zeros,
+            zeros,
+            1.0,
+            True,
+            1,
+        ),
+        ops.enter_streams: (heads, torch.rand(8, 16), ones, x[0], 1e-6, 1e-6, 2),
+        ops.leave_streams: (heads, x, torch.rand(3, 6)),
         ops.experts: (
             x,
             ones[:, None],

@@ -43,9 +43,7 @@ def test_tiny_models_agree(tiny, family, eager):
         if not eager:
             names, on_host = stage_names(llm)
             assert {"piton::route", "piton::experts"} <= names
-            assert on_host == (
-                {"aten::sigmoid", "aten::mul.Tensor"} if family == "qwen2_moe" else set()
-            )
+            assert on_host == set()
 
 
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])

@@ -16,11 +16,11 @@ from pathlib import Path
 from unittest import mock
 
 from prometheus_client import REGISTRY
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import AsyncEngineArgs, PoolingParams, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from tests.support.engines import SMALL
+from tests.support.engines import SMALL, import_class_of
 
 _PRELOADED = [
     "tests.support.cluster",
@@ -69,9 +69,14 @@ class _Driver:
     async def _generate(self, prompts, params, engines, together, cancel_after):
         async def one(prompt, own, engine, seconds):
             own.output_kind = RequestOutputKind.FINAL_ONLY
-            stream = self._engine.generate(
-                {"prompt_token_ids": prompt}, own, str(next(self._ids)), data_parallel_rank=engine
-            )
+            given = dict(prompt) if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
+            adapter, name = given.pop("adapter", None), str(next(self._ids))
+            if isinstance(own, PoolingParams):
+                stream = self._engine.encode(given, own, name)
+            else:
+                stream = self._engine.generate(
+                    given, own, name, lora_request=adapter, data_parallel_rank=engine
+                )
             try:
                 async with asyncio.timeout(seconds):
                     return [each async for each in stream][-1]
@@ -91,6 +96,9 @@ class _Driver:
             await self._engine.resume_generation()
         return await outputs
 
+    async def engine(self, method, arguments):
+        return await getattr(self._engine, method)(*arguments)
+
     async def ask(self, method, arguments):
         """vLLM hands back only the first engine's answers, so all come as files."""
         with tempfile.TemporaryDirectory() as folder:
@@ -100,7 +108,10 @@ class _Driver:
     async def serve(self, pipe):
         pipe.send(None)
         while call := await asyncio.to_thread(pipe.recv):
-            pipe.send(await getattr(self, call[0])(*call[1:]))
+            try:
+                pipe.send(await getattr(self, call[0])(*call[1:]))
+            except Exception as error:
+                pipe.send(RuntimeError(f"The driver failed: {error!r}"))
 
 
 def _drive(pipe, options, environment, prepare, log):
@@ -111,6 +122,7 @@ def _drive(pipe, options, environment, prepare, log):
             os.dup2(file.fileno(), stream)
     if prepare:
         prepare()
+    import_class_of(options["model"])
 
     async def main():
         await _Driver(options).serve(pipe)
@@ -164,6 +176,10 @@ class Cluster:
     def ask(self, method, *arguments):
         """What that function of inspection.py gives on each rank."""
         return self._call("ask", method, arguments)
+
+    def engine(self, method, *arguments):
+        """Calls that method of vLLM's `AsyncLLM`."""
+        return self._call("engine", method, arguments)
 
     def metric(self, name, *labels):
         """Summed over its engines."""

@@ -1,9 +1,12 @@
 """Real vLLM engines, in the test's own process."""
 
 import gc
-from contextlib import contextmanager
+import json
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.plugins import load_general_plugins
 
 from vllm_piton.devices.cpu.quantized import INT4, is_quantized
 
@@ -22,8 +25,17 @@ SMALL = {
 }
 
 
+def import_class_of(model):
+    """Otherwise vLLM starts a process to inspect it, which takes as long as an engine does."""
+    load_general_plugins()
+    with suppress(OSError, ValueError, KeyError):
+        (name,) = json.loads(Path(model, "config.json").read_bytes())["architectures"]
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
 @contextmanager
 def engine(model, **options):
+    import_class_of(model)
     # An engine that is collected later would end vLLM's process groups while this one starts.
     gc.unfreeze()
     gc.collect()
@@ -56,7 +68,9 @@ def quantized_weights_of(llm):
 
 def generate(llm, prompts, params=None, **options):
     defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 3, "ignore_eos": True}
-    prompts = [each if isinstance(each, str) else {"prompt_token_ids": each} for each in prompts]
+    prompts = [
+        each if isinstance(each, str | dict) else {"prompt_token_ids": each} for each in prompts
+    ]
     return llm.generate(prompts, params or SamplingParams(**defaults | options), use_tqdm=False)
 
 

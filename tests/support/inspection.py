@@ -261,4 +261,18 @@ def are_quantized(worker):
         methods = (getattr(each, "quant_method", None) for each in layers)
         return any(is_quantized(w) for each in methods for w in getattr(each, "weights", ()))
 
-    return [holds_codes(part.model) for part in worker.models]
+    return [holds_codes(part.model) for part in worker.models.parts]
+
+
+def page_bytes(worker):
+    """Of one block of each layer."""
+    layers = worker.runner.cache.layers.values()
+    return sum(view[0].nbytes for layer in layers for view in layer.views)
+
+
+def allocated(worker):
+    return sys.modules["torch_npu"].npu.memory_allocated()
+
+
+def demand(worker):
+    return worker.demand

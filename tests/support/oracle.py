@@ -1,5 +1,7 @@
 """transformers as the oracle, on the engine's own tokens."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 
@@ -30,6 +32,9 @@ class Oracle:
         logprobs = self.logits(tokens or all_tokens(output), **inputs).log_softmax(-1)
         rows, columns, _ = zip(*_entries(output), strict=True)
         return logprobs[rows, columns]
+
+    def rounded(self, dtype=torch.bfloat16):
+        return Oracle(deepcopy(self.model).to(dtype))
 
     def worst_error(self, outputs):
         return max(float((reported(each) - self.expected(each)).abs().max()) for each in outputs)
@@ -70,20 +75,17 @@ def assert_rounds_as(outputs, oracle, unrounded):
     assert missed in ([[], [1], [2]] if has_experts else [[]])
 
 
+def mean_error(values_of, exact, outputs):
+    return torch.cat([(values_of(each) - exact.expected(each)).abs() for each in outputs]).mean()
+
+
 def assert_within_twice_its_own_error(outputs, exact, rounded):
     """On average, since a rounding that changes an expert or an int8 code has no small bound.
 
     The last output's prompt must fill four blocks.
     """
-    truth = [exact.expected(each) for each in outputs]
-
-    def error(values):
-        return torch.cat(
-            [(own - true).abs() for own, true in zip(values, truth, strict=True)]
-        ).mean()
-
-    bound = 2 * error(map(rounded.expected, outputs))
-    assert error(map(reported, outputs)) < bound
+    bound = 2 * mean_error(rounded.expected, exact, outputs)
+    assert mean_error(reported, exact, outputs) < bound
 
     assert all(each.mean() > bound for each in errors_of_faults(exact, outputs[-1]))
 
@@ -104,6 +106,10 @@ def all_tokens(output):
 
 def reported(output):
     return torch.tensor([value for *_, value in _entries(output)])
+
+
+def rows_of(output):
+    return torch.tensor([row for row, *_ in _entries(output)])
 
 
 def _entries(output):

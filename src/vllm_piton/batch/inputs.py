@@ -1,6 +1,6 @@
 """The tensors that the model reads, in buffers that never move."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +13,13 @@ from vllm_piton.batch.step import Step
 class GroupShape(NamedTuple):
     block_size: int
     max_blocks: int  # Of one request.
+    # How many of these make one of the scheduler's blocks.
+    pages: int = 1
+
+    def blocks_of(self, given: Sequence[int]) -> Sequence[int]:
+        if self.pages == 1:
+            return given
+        return [block * self.pages + page for block in given for page in range(self.pages)]
 
 
 class Room(NamedTuple):
@@ -45,7 +52,7 @@ class ModelInputs(NamedTuple):
     token_ids: torch.Tensor
     positions: torch.Tensor
     # For the attention layers of each cache group.
-    groups: Sequence[object]
+    groups: Mapping[int, object]
     # [rows, 1]: each row's position, or -1 for padding.
     keys: torch.Tensor | None
 
@@ -53,10 +60,10 @@ class ModelInputs(NamedTuple):
 class InputBuffers:
     """Holds nothing from one step to the next: each `fill` writes all that its step reads."""
 
-    def __init__(self, groups: Sequence[GroupShape], room: Room) -> None:
+    def __init__(self, groups: Mapping[int, GroupShape], room: Room) -> None:
         max_rows, max_requests, device, decoding_rows, keyed = room
         self._groups, self._decoding_rows = groups, decoding_rows
-        self._block_size = min((group.block_size for group in groups), default=max_rows)
+        self._block_size = min((group.block_size for group in groups.values()), default=max_rows)
         max_requests += max(decoding_rows, -(-max_rows // self._block_size))
         self._keys = Column("q", max_rows, device) if keyed else None
         self._token_ids = Column("q", max_rows, device)
@@ -64,9 +71,17 @@ class InputBuffers:
         # Attention takes these two on the host.
         self._query_starts = Column("i", max_requests + 1)
         self._seq_lens = Column("i", max_requests)
-        self._slots = [Column("q", max_rows, device) for _ in groups]
-        self._tables = [Column("i", max_requests * group.max_blocks, device) for group in groups]
-        self._by_row = [self._token_ids, self._positions, *self._slots, *filter(None, [self._keys])]
+        self._slots = {group: Column("q", max_rows, device) for group in groups}
+        self._tables = {
+            group: Column("i", max_requests * shape.max_blocks, device)
+            for group, shape in groups.items()
+        }
+        self._by_row = [
+            self._token_ids,
+            self._positions,
+            *self._slots.values(),
+            *filter(None, [self._keys]),
+        ]
 
     def fill(self, step: Step, rows: int) -> Sequence[int]:
         """Returns where each row of the step lies in the model's result.
@@ -85,10 +100,11 @@ class InputBuffers:
         )
         if self._keys:
             self._keys.write(chain(*positions, [-1] * padding))
-        for group, (size, max_blocks) in enumerate(self._groups):
+        for group, shape in self._groups.items():
+            size, max_blocks, _ = shape
             slots: list[int] = []
             for index, (span, own) in enumerate(zip(spans, positions, strict=True)):
-                blocks = span.request.blocks[group]
+                blocks = shape.blocks_of(span.request.blocks[group])
                 self._tables[group].write(blocks, at=index * max_blocks)
                 slots += (blocks[position // size] * size + position % size for position in own)
             for index in range(len(spans), len(spans) + len(idle)):
@@ -105,30 +121,31 @@ class InputBuffers:
         self._seq_lens.write([rows])
         if self._keys:
             self._keys.write([-1] * rows)
-        for group, slots, table in zip(self._groups, self._slots, self._tables, strict=True):
-            slots.write([-1] * rows)
-            table.write([0] * group.max_blocks)
+        for group, shape in self._groups.items():
+            self._slots[group].write([-1] * rows)
+            self._tables[group].write([0] * shape.max_blocks)
         self._send(rows, 1)
 
     def _send(self, rows: int, requests: int) -> None:
         for column in self._by_row:
             column.send(rows)
-        for group, table in zip(self._groups, self._tables, strict=True):
-            table.send(requests * group.max_blocks)
+        for group, shape in self._groups.items():
+            self._tables[group].send(requests * shape.max_blocks)
 
     def view(self, rows: int) -> ModelInputs:
         shared = self._query_starts.tensor, self._seq_lens.tensor
-        groups = [
-            GroupInputs(
-                slots.tensor[:rows], Lookup(*shared, table.tensor.view(-1, group.max_blocks))
+        groups = {
+            group: GroupInputs(
+                self._slots[group].tensor[:rows],
+                Lookup(*shared, self._tables[group].tensor.view(-1, shape.max_blocks)),
             )
-            for group, slots, table in zip(self._groups, self._slots, self._tables, strict=True)
-        ]
+            for group, shape in self._groups.items()
+        }
         keys = self._keys.tensor[:rows, None] if self._keys else None
         return ModelInputs(
             self._token_ids.tensor[:rows], self._positions.tensor[:rows], groups, keys
         )
 
     def tensors(self) -> list[torch.Tensor]:
-        columns = *self._by_row, self._query_starts, self._seq_lens, *self._tables
+        columns = *self._by_row, self._query_starts, self._seq_lens, *self._tables.values()
         return [column.tensor for column in columns]

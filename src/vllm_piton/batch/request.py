@@ -1,6 +1,6 @@
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,20 @@ class Drafting:
     computed: int = 0
 
 
+class Kept(NamedTuple):
+    """The state after so many tokens is in this one of its blocks. Those after drafts follow."""
+
+    tokens: int
+    block: int
+
+
+class Axes(NamedTuple):
+    """Rotary positions in several dimensions. After the prompt, all go on as the position does."""
+
+    of_prompt: list[list[int]]
+    shift: int
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """All that is kept of a request between steps."""
@@ -70,6 +84,15 @@ class Request:
     candidate_scores: list[torch.Tensor] = field(default_factory=list)
     # The last step's first position and its hidden states, if they are extracted.
     states: tuple[int, torch.Tensor] | None = None
+    # For state-space layers, once a step has run.
+    kept: Kept | None = None
+    # The plugin's own records: of its LoRA adapter, of its images, and if it generates nothing.
+    adapter: Any = None
+    images: list[Any] = field(default_factory=list)
+    pooling: Any = None
+    axes: Axes | None = None
+    # The positions of the second text, in a pair that is scored.
+    second_text: range = range(0)
 
     @property
     def tokens_left(self) -> int:

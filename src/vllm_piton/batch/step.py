@@ -98,7 +98,7 @@ class Step:
         assert len(own) == end - start > 0
 
         first_draw = len(self.draws)
-        if end == len(request.tokens) and not request.failure:
+        if end == len(request.tokens) and not request.failure and not request.pooling:
             last_row = self.rows + len(own) - 1
             self.draws += (Draw(request, last_row + i, drafts[:i]) for i in range(len(drafts) + 1))
             own.extend(drafts)

@@ -19,6 +19,36 @@ class PageShape:
     latent: bool = False
     # Whether it holds int8, and what has a scale of its own then.
     scaled_by: Literal["token", "channel"] | None = None
+    # Whether it is for the operators of `ops.sparse`. It then has one head, and perhaps no values.
+    picked: bool = False
+
+
+class Channels(NamedTuple):
+    """Some of a convolution's, which fall into equal groups for the heads."""
+
+    width: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class StateShape:
+    """One block of a state-space layer: its recurrent state, and its convolution's latest rows."""
+
+    heads: int
+    head_width: int
+    dtype: torch.dtype
+    rows: int
+    channels: tuple[Channels, ...]
+    rows_dtype: torch.dtype
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """In bytes. A `LayerCache` has the first for its keys, and the second for its values."""
+        recent = self.rows * sum(each.width for each in self.channels)
+        return self.heads * self.head_width * self.dtype.itemsize, recent * self.rows_dtype.itemsize
+
+
+Shape = PageShape | StateShape
 
 
 class Region(NamedTuple):
@@ -26,13 +56,13 @@ class Region(NamedTuple):
 
     offset: int
     block_stride: int
-    shape: PageShape
+    shape: Shape
 
 
 class LayerCache(NamedTuple):
     """One layer's cache, as the operators take it.
 
-    In each of its views of the backing memory, the first dimension is the block. The rest is known
+    In each of its views of the backing memory, the first dimension is the page. The rest is known
     only to the device's kernels.
     """
 
@@ -41,6 +71,11 @@ class LayerCache(NamedTuple):
     token_scales: torch.Tensor | None = None
     # From the checkpoint, and so no view.
     channel_scales: torch.Tensor | None = None
+
+    @property
+    def picked(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """As `ops.sparse` takes it."""
+        return self.keys, self.values if self.values.shape[-1] else None, self.token_scales
 
     @property
     def views(self) -> list[torch.Tensor]:

@@ -25,8 +25,10 @@ def _dense_parts(page: Tensor) -> Iterator[ByteRange]:
 class CachePool:
     """The backing memory, and each layer's views of it."""
 
-    def __init__(self, allocations: Sequence[Tensor], layers: Mapping[str, LayerCache]) -> None:
-        self.allocations = allocations
+    def __init__(
+        self, allocations: Sequence[Tensor], layers: Mapping[str, LayerCache], blocks: int
+    ) -> None:
+        self.allocations, self._blocks = allocations, blocks
         self.layers = layers
 
     def byte_ranges(self, block: int, layers: Iterable[str] | None = None) -> list[ByteRange]:
@@ -48,4 +50,5 @@ class CachePool:
         """Each once, though cache groups share them."""
         names = self.layers if layers is None else layers
         views = (view for name in names for view in self.layers[name].views)
-        return {(view.data_ptr(), view.nbytes): view for view in views}.values()
+        distinct = {(view.data_ptr(), view.nbytes): view for view in views if view.numel()}
+        return (view.unflatten(0, (self._blocks, -1)) for view in distinct.values())

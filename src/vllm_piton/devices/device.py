@@ -1,15 +1,16 @@
 """The one interface between Piton and the hardware."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory
-from vllm_piton.cache.pages import LayerCache, PageShape, Region
+from vllm_piton.cache.pages import LayerCache, PageShape, Region, Shape, StateShape
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.replay import Replay
@@ -23,7 +24,7 @@ class Role(Enum):
     TIED = auto()  # `ops.embedding` reads it too.
     TABLE = auto()  # Only `ops.embedding` reads it.
     EXPERTS = auto()
-    HEADS = auto()  # A stack for `ops.latent_attention`.
+    HEADS = auto()  # A stack for `ops.latent_attention` or `ops.linear_by_head`.
 
 
 class Usage(NamedTuple):
@@ -66,6 +67,12 @@ class Device(Protocol):
     default_block_size: int | None
     # The most bytes that one layer's cache can have, if there is a limit.
     largest_layer_cache: int | None
+    # Of recurrent states, if they are not kept in the model's type.
+    state_dtype: torch.dtype | None
+
+    # Whether states lie in memory of their own, beside that of attention.
+    @property
+    def keeps_states_apart(self) -> bool: ...
 
     @property
     def scratch_bytes(self) -> int:
@@ -122,11 +129,29 @@ class Device(Protocol):
 
     def replay_of(self, graph: Graph, capacity: int) -> Replay: ...
 
-    def page_bytes(self, shape: PageShape) -> int:
-        """Raises StartupError if the device has no such page."""
+    def page_bytes(self, shape: Shape) -> int:
+        """Of one block. Raises StartupError if the device has no such page."""
+
+    def page_alignment(self, shape: Shape) -> int:
+        """What must divide the distance between its blocks, if other layers' pages lie between."""
+
+    def page_tokens(self, shape: PageShape) -> int:
+        """Attention may take a long block as several pages, of so many tokens."""
+
+    def holds_state(self, page: PageShape, state: StateShape) -> bool:
+        """Whether a block of that attention layer can hold such a state instead."""
 
     def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
         """Zeroed, and taken from the available memory now, not on first use."""
+
+    def why_no_sleep(self) -> str | None: ...
+
+    def release(self, tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[], None]:
+        """Gives their memory back. The result takes it again, with zeros in it.
+
+        With a `folder`, their content is kept: there, if the host has no other memory for it. Views
+        of them hold, but what `Replay.specialize` has prepared does not.
+        """
 
     def read_tokens(
         self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
@@ -137,7 +162,11 @@ class Device(Protocol):
         """
 
     def write_tokens(
-        self, cache: LayerCache, slots: torch.Tensor, parts: Sequence[torch.Tensor]
+        self,
+        cache: LayerCache,
+        shape: PageShape,
+        slots: torch.Tensor,
+        parts: Sequence[torch.Tensor],
     ) -> None:
         """The reverse of `read_tokens`."""
 

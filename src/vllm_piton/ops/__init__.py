@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_piton.ops.activation import activation, gated_activation
 from vllm_piton.ops.attention import (
+    dense_attention,
     layer_written,
     merge_attention,
     paged_attention,
@@ -25,22 +26,36 @@ from vllm_piton.ops.collectives import (
     start_passing,
 )
 from vllm_piton.ops.debug import device_print
-from vllm_piton.ops.experts import assign, experts, route
+from vllm_piton.ops.experts import SCORINGS, assign, experts, route
 from vllm_piton.ops.fused import linear_all_reduce, spread_experts
 from vllm_piton.ops.latent import cheaper_expanded_from, latent_attention
-from vllm_piton.ops.linear import GATE_MULTIPLE, embedding, gated_linear, linear
+from vllm_piton.ops.linear import (
+    GATE_MULTIPLE,
+    RANK_MULTIPLE,
+    add_low_rank,
+    embedding,
+    gated_linear,
+    linear,
+    linear_by_head,
+)
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
 from vllm_piton.ops.operator import Kernels, Operator, use_kernels
 from vllm_piton.ops.rotary import rotary
 from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, token_weights
+from vllm_piton.ops.sparse import choose_keys, compress, sparse_attention, write_rows
+from vllm_piton.ops.states import convolve, recur
+from vllm_piton.ops.streams import enter_streams, leave_streams
 
 __all__ = [
     "COLLECTIVES",
     "GATE_MULTIPLE",
     "NO_TOKEN",
+    "RANK_MULTIPLE",
+    "SCORINGS",
     "Kernels",
     "Operator",
     "activation",
+    "add_low_rank",
     "add_rms_norm",
     "all_gather",
     "all_reduce",
@@ -49,23 +64,31 @@ __all__ = [
     "assign",
     "broadcast",
     "cheaper_expanded_from",
+    "choose_keys",
     "combine",
+    "compress",
+    "convolve",
+    "dense_attention",
     "device_print",
     "dispatch",
     "embedding",
+    "enter_streams",
     "experts",
     "gated_activation",
     "gated_linear",
     "latent_attention",
     "layer_norm",
     "layer_written",
+    "leave_streams",
     "linear",
     "linear_all_reduce",
+    "linear_by_head",
     "merge_attention",
     "paged_attention",
     "pass_on",
     "penalize",
     "process_group",
+    "recur",
     "reduce_scatter",
     "rms_norm",
     "rotary",
@@ -73,11 +96,13 @@ __all__ = [
     "route",
     "sample",
     "send_round",
+    "sparse_attention",
     "spread_experts",
     "start_passing",
     "token_weights",
     "use_kernels",
     "write_cache",
+    "write_rows",
 ]
 
 COLLECTIVES: tuple[Operator[..., Any], ...] = (

@@ -17,6 +17,8 @@ ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
         "gelu_tanh": partial(functional.gelu, approximate="tanh"),
         "tanh": torch.tanh,
         "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+        "sigmoid": torch.sigmoid,
+        "softplus": functional.softplus,
     }
 )
 

@@ -19,14 +19,17 @@ from vllm_piton.ops.rotary import rotary
 _CACHE = ("key_cache", "value_cache", "token_scales")
 
 
+def rows_of_requests(rows: int, query_starts: Tensor) -> list[slice]:
+    starts = query_starts.tolist()
+    return [slice(*ends) for ends in pairwise(starts[: starts.index(rows) + 1])]
+
+
 def each_request(
     rows: int, query_starts: Tensor, seq_lens: Tensor, block_table: Tensor
 ) -> Iterator[tuple[slice, int, Tensor]]:
     """Its rows, its length and its blocks."""
-    for request, (start, end) in enumerate(pairwise(query_starts.tolist())):
-        if start == rows:
-            return
-        yield slice(start, end), int(seq_lens[request]), block_table[request]
+    for request, own in enumerate(rows_of_requests(rows, query_starts)):
+        yield own, int(seq_lens[request]), block_table[request]
 
 
 def read_cache(
@@ -149,6 +152,28 @@ def paged_attention(
         out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), values)
         if log_sum_exp is not None:
             log_sum_exp[rows] = total[..., 0].T
+
+
+@operator(mutates=("out",))
+def dense_attention(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    scale: float,
+    window: int,
+) -> None:
+    """Each request's rows see one another, or those nearer than `window`. It has no cache."""
+    group = query.shape[1] // key.shape[1]
+    for rows in rows_of_requests(len(query), query_starts):
+        keys, values = (x[rows].float().repeat_interleave(group, dim=1) for x in (key, value))
+        scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys) * scale
+        places = torch.arange(len(keys), device=query.device)
+        far = (places[:, None] - places).abs() >= (window or len(keys))
+        out[rows] = torch.einsum(
+            "hqk,khd->qhd", scores.masked_fill(far, -torch.inf).softmax(-1), values
+        )
 
 
 @operator(mutates=("out", "log_sum_exp"))

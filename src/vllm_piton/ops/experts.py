@@ -1,11 +1,23 @@
 """A mixture of experts. Which experts a row takes is data, so the whole layer replays."""
 
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vllm_piton.ops.activation import ACTIVATIONS
 from vllm_piton.ops.linear import product
 from vllm_piton.ops.operator import like_first, operator
+
+SCORINGS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
+    {
+        "softmax": lambda logits: logits.softmax(-1),
+        "sigmoid": torch.sigmoid,
+        "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+    }
+)
 
 
 def _route_shape(
@@ -22,22 +34,24 @@ def route(
     top_k: int,
     groups: int,
     top_groups: int,
-    sigmoid: bool,
+    scoring: str,
     renormalize: bool,
     scale: float,
+    given: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Each row's shares and experts [rows, top_k], best first.
 
-    Scores are the sigmoid or the softmax of the logits. The correction counts for the choice, but
-    not for the shares. Only experts in the best `top_groups` of `groups` equal groups are chosen. A
-    group ranks as its best expert, or with a correction as the sum of its best two.
+    The correction counts for the choice, but not for the shares. Only experts in the best
+    `top_groups` of `groups` equal groups are chosen. A group ranks as its best expert, or with a
+    correction as the sum of its best two. Experts that are `given` only get their shares.
     """
-    scores = logits.float().sigmoid() if sigmoid else logits.float().softmax(-1)
+    scores = SCORINGS[scoring](logits.float())
     ranks = (scores if correction is None else scores + correction).unflatten(-1, (groups, -1))
     best = ranks.sort(descending=True).values[..., : 1 if correction is None else 2].sum(-1)
     left_out = best.argsort(descending=True, stable=True).argsort() >= top_groups
     ranks = ranks.masked_fill(left_out[..., None], -torch.inf).flatten(-2)
     chosen = ranks.argsort(descending=True, stable=True)[:, :top_k]
+    chosen = chosen if given is None else given.long()
     shares = scores.gather(-1, chosen)
     if renormalize:
         shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from vllm_piton.ops.activation import gated_activation
-from vllm_piton.ops.operator import operator
+from vllm_piton.ops.operator import like_first, operator
 from vllm_piton.quant.matrix import QuantizedMatrix
 
 # A gate and what it scales are multiplied in tiles of this many columns.
 GATE_MULTIPLE = 32
+RANK_MULTIPLE = 8
 
 
 def product(
@@ -54,6 +55,37 @@ def gated_linear(
 ) -> Tensor:
     """`linear`, then `gated_activation`."""
     return gated_activation.reference(product(x, weight, bias).to(x.dtype), kind)
+
+
+@operator(lambda x, weight, out_features: x.new_empty((*x.shape[:2], out_features)))
+def linear_by_head(x: Tensor, weight: list[Tensor], out_features: int) -> Tensor:
+    """Each head of x [rows, heads, in_features] by its own matrix of a float stack."""
+    return torch.einsum("rhk,hnk->rhn", x.float(), weight[0].float()).to(x.dtype)
+
+
+@operator(like_first)
+def add_low_rank(
+    base: Tensor,
+    x: Tensor,
+    down: Tensor,
+    up: Tensor,
+    ranks: Tensor,
+    bounds: Tensor,
+    adapters: Tensor,
+) -> Tensor:
+    """LoRA: base + x down^T up, with each row's adapter. The adapter -1 adds nothing.
+
+    `up` is [adapters, most, columns], with `most` a multiple of RANK_MULTIPLE. Its columns come in
+    parts, between the `bounds` on the host, and each has its own `most` rows of `down` [adapters,
+    parts * most, in_features]. Beyond an adapter's rank, both hold zeros.
+    """
+    total = base.to(torch.float32, copy=True)
+    for adapter in range(len(up)):
+        rows = adapters == adapter
+        narrow = (x[rows].float() @ down[adapter].float().T).split(up.shape[1], dim=1)
+        parts = up[adapter].float().split(bounds.diff().tolist(), dim=1)
+        total[rows] += torch.cat([a @ b for a, b in zip(narrow, parts, strict=True)], dim=1)
+    return total.to(base.dtype)
 
 
 def _embedding_shape(

@@ -70,6 +70,7 @@ class ModelSizes(NamedTuple):
     vocabulary: int  # With its padding.
     attention_width: int
     mlp_width: int = 0
+    output_groups: int = 0
     experts: int = 0
     expert_width: int = 0
     # Whether its code wants both the experts and their width to divide among the ranks.
@@ -158,6 +159,7 @@ def require_own_groups(model: ModelSizes, layout: Layout, settings: Settings) ->
         ("embedding", model.vocabulary),
         ("oproj", model.attention_width),
         ("mlp", model.mlp_width),
+        ("olora", model.output_groups),
     ):
 
         def fits(size: int, width: int = width) -> bool:

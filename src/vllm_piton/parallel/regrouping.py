@@ -37,6 +37,7 @@ class Regroupings(NamedTuple):
     embedding: Regrouping | None
     head: Regrouping | None
     output_projection: Regrouping | None
+    grouped_output: Regrouping | None
     mlp: Regrouping | None
     shared_experts: Regrouping | None
 
@@ -56,6 +57,9 @@ def regroupings_of(ranks: Ranks, settings: Settings) -> Regroupings:
     def by_rows(purpose: str, size: int) -> Regrouping:
         return across_engines(purpose, size, lambda g: g.gather_rows, lambda g: g.reduce_rows)
 
+    def by_columns(purpose: str, size: int) -> Regrouping:
+        return across_engines(purpose, size, lambda g: g.columns_to_rows, lambda g: g.reduce_rows)
+
     embedding = by_rows("embedding", sizes.embedding_tensor_parallel_size)
     head = across_engines(
         "head",
@@ -66,15 +70,14 @@ def regroupings_of(ranks: Ranks, settings: Settings) -> Regroupings:
     mlp = by_rows("mlp", size) if (size := sizes.mlp_tensor_parallel_size) > 1 else None
     projection = None
     if (size := sizes.oproj_tensor_parallel_size) > 1:
-        projection = across_engines(
-            "o_proj", size, lambda g: g.columns_to_rows, lambda g: g.reduce_rows
-        )
+        projection = by_columns("o_proj", size)
     elif size := settings.enable_flashcomm2_parallel_size:
         projection = _on_fewer_ranks(ranks, size)
     return Regroupings(
         embedding if embedding.shards > 1 else None,
         head if head.shards > 1 else None,
         projection,
+        by_columns("o_proj", size) if (size := sizes.olora_tensor_parallel_size) > 1 else None,
         mlp,
         # The mixture's own reduction follows.
         Regrouping(0, 1, (tensor.own_rows,), (tensor.among_zeros,))

@@ -9,7 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_piton import ops
 from vllm_piton.batch.inputs import GroupInputs, Lookup
-from vllm_piton.cache.pages import LayerCache, PageShape
+from vllm_piton.cache.pages import LayerCache, PageShape, Shape
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.context.attention import Attend, SplitAttention
 from vllm_piton.parallel.context.inputs import SplitInputs
@@ -31,6 +31,8 @@ class CacheUser:
     total_heads: int = 1
     of_drafter: bool = False
     causal: bool = True
+    window: int = 0
+    is_encoder: bool = False
 
     @property
     def scaled_by(self) -> Literal["token", "channel"] | None:
@@ -55,18 +57,19 @@ class CacheUser:
         assert self.cache
         if isinstance(inputs, SplitInputs):
             SplitAttention(attend, self.cache, self.ring_cache, inputs)(out, query, new)
-            self._announce(self.cache)
+            self.announce()
             return
         if new:
             ops.write_cache(new[0], new[1], *self.cache, inputs.slots)
-        self._announce(self.cache)
+        self.announce()
         attend(out, None, query, self.cache, inputs.lookup, self.causal)
 
-    def _announce(self, cache: LayerCache) -> None:
-        if self.announced_as:
-            ops.layer_written(cache.keys, self.announced_as)
+    def announce(self) -> None:
+        """That its cache has this step's rows."""
+        if self.announced_as and self.cache:
+            ops.layer_written(self.cache.keys, self.announced_as)
 
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> PageShape:
+    def page_shape(self, spec: Any, dtype: torch.dtype) -> Shape:
         sizes = spec.block_size, spec.num_kv_heads, spec.head_size, spec.head_size_v
         return PageShape(*sizes, dtype, scaled_by=self.scaled_by)
 
@@ -88,7 +91,11 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         **others: Any,
     ) -> None:
         unknown = [name for name, value in others.items() if value is not None]
-        if attn_type != AttentionType.DECODER or unknown:
+        self.is_encoder = attn_type == AttentionType.ENCODER_ONLY
+        if self.is_encoder:
+            traits = {"ALiBi": alibi_slopes, "a soft cap": logits_soft_cap or None, "sinks": sinks}
+            unknown += (f"{name} without a cache" for name, x in traits.items() if x is not None)
+        if not (self.is_encoder or attn_type == AttentionType.DECODER) or unknown:
             raise StartupError(
                 f"Piton does not support {', '.join(unknown) or attn_type} in attention yet. "
                 "Choose a model with plain causal attention."
@@ -121,11 +128,14 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: GroupInputs | SplitInputs,
+        attn_metadata: Any,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if self.is_encoder and attn_metadata is not None:
+            ops.dense_attention(output, query, key, value, attn_metadata, self.scale, self.window)
+            return output
         # A step is measured before there is a cache.
         if self.cache is None:
             return output.zero_()
@@ -167,8 +177,9 @@ class PitonAttentionBackend(AttentionBackend):
         return PitonAttention
 
     @staticmethod
-    def get_builder_cls() -> None:
-        """The runner builds the metadata itself."""
+    def get_builder_cls() -> Any:
+        """The runner builds the metadata itself, but vLLM's encoder layers derive from this."""
+        return object
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int | MultipleOf]:

@@ -69,8 +69,14 @@ def is_of_draft_layer(model: ModelConfig, tensor: str) -> bool:
 
 def check_fit(config: VllmConfig, device: Device) -> None:
     """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
-    device.page_bytes(_typical_page(config))
     memory, model = device.memory(), config.model_config
+    is_plain = not (
+        model.is_attention_free
+        or model.attn_type == "encoder_only"
+        or hasattr(model.hf_text_config, "index_topk")
+    )
+    if is_plain:
+        device.page_bytes(_typical_page(config))
     weights = _least_weight_bytes(config) // layout_of(config).size
     require_room_for_weights(weights, memory)
     cache, may_shorten = config.cache_config, model.original_max_model_len == -1
@@ -79,8 +85,10 @@ def check_fit(config: VllmConfig, device: Device) -> None:
     # A quantized checkpoint may bring scales for an int8 cache.
     maybe_int8 = cache.cache_dtype.startswith("int8") or format_of(model)
     width = elements * (1 if maybe_int8 else dtype_of(config).itemsize)
-    layers = model.get_num_layers_by_block_type(config.parallel_config)
-    one_sequence = 0 if model.get_sliding_window() else layers * width * model.max_model_len
+    one_sequence = 0
+    if is_plain and not (model.get_sliding_window() or model.is_hybrid):
+        layers = model.get_num_layers_by_block_type(config.parallel_config)
+        one_sequence = layers * width * model.max_model_len
     one_sequence //= layout_of(config).cache
     cache_bytes(
         replace(memory, available=memory.available - weights),

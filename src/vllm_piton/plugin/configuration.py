@@ -11,6 +11,7 @@ from vllm_piton.devices import identity_of, open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import check_fit
+from vllm_piton.plugin.corrections import correct_configuration
 from vllm_piton.plugin.features import refuse_conflicts, refuse_unbuilt
 from vllm_piton.plugin.layout import check_interleave, check_layout, layout_of
 from vllm_piton.plugin.logs import logger
@@ -28,6 +29,8 @@ _SCHEDULERS = "vllm_piton.plugin.scheduler"
 
 def device_of(config: VllmConfig) -> Device:
     settings = parse_settings(config.additional_config)
+    if config.model_config.enable_sleep_mode and "weight_nz_mode" not in settings.model_fields_set:
+        settings = settings.untiled()
     return open_device(chosen_device(), settings, envs.VLLM_BATCH_INVARIANT)
 
 
@@ -45,6 +48,7 @@ def configure(config: VllmConfig) -> None:
         return
 
     device = device_of(config)
+    correct_configuration(config)
     refuse_unbuilt(config)
     settings = parse_settings(config.additional_config)
     check_layout(config, settings)

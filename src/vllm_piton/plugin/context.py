@@ -1,5 +1,7 @@
 """Decides how a loaded model's attention is spread over context-parallel ranks."""
 
+from dataclasses import replace
+
 from vllm.config import VllmConfig
 
 from vllm_piton.batch.inputs import Room
@@ -20,7 +22,9 @@ def spread_of(config: VllmConfig, device: Device, ranks: Ranks) -> Spread:
     spread = Spread(ranks.context, ranks.cache, interleave_of(config), short)
     if not spread.is_on:
         return spread
-    own = [layer.impl.why_undivided for layer in cache.attention_layers(config).values()]
+    own = [layer.impl.why_undivided for layer in cache.paged_layers(config).values()]
+    if not any(ranks.engine_peers.gathered(own)):
+        return spread
     causes = ranks.engine_peers.gathered([*own, device.why_no_partial_attention()])
     if not (cause := next((each for own in causes for each in own if each), None)):
         return spread._replace(has_ring=True)
@@ -34,11 +38,13 @@ def spread_of(config: VllmConfig, device: Device, ranks: Ranks) -> Spread:
 
 
 def _ring_shapes(config: VllmConfig, device: Device) -> dict[str, PageShape]:
-    layers = cache.attention_layers(config)
-    return {
+    layers = cache.paged_layers(config)
+    shapes = {
         name: cache.page_shape(config, layers[name], own.spec)
         for name, own in cache.layer_configs(config, device).items()
+        if name in layers
     }
+    return {name: replace(x, block_size=device.page_tokens(x)) for name, x in shapes.items()}
 
 
 def ring_bytes(config: VllmConfig, device: Device, spread: Spread, room: Room) -> int:
@@ -51,7 +57,7 @@ def ring_bytes(config: VllmConfig, device: Device, spread: Spread, room: Room) -
         query, value = sizes.qk_nope_head_dim + sizes.qk_rope_head_dim, sizes.v_head_dim
     # The ring's parts; then for each shard the queries, their answers, and those that return.
     head = (spread.rows.size + 1) * value + spread.cache.size * (query + 2 * value)
-    passing = 2 * max(each.heads * (each.key_width + each.value_width) for each in shapes)
+    passing = 2 * max((x.heads * (x.key_width + x.value_width) for x in shapes), default=0)
     width = model.get_num_attention_heads(config.parallel_config) * head + passing
     # Twice, like the other temporaries.
     return pages + 2 * room.rows * width * dtype_of(config).itemsize
@@ -59,13 +65,13 @@ def ring_bytes(config: VllmConfig, device: Device, spread: Spread, room: Room) -
 
 def allocate_ring_cache(config: VllmConfig, device: Device, room: Room) -> None:
     """Hands it to the layers, which use it one after another."""
-    if all(layer.impl.ring_cache for layer in cache.attention_layers(config).values()):
+    if all(layer.impl.ring_cache for layer in cache.paged_layers(config).values()):
         return
     shapes, caches = _ring_shapes(config, device), {}
     for shape in set(shapes.values()):
         blocks, page = ring_blocks(room, shape.block_size), device.page_bytes(shape)
         pool = device.allocate_cache(blocks * page, blocks, {"": Region(0, page, shape)})
         caches[shape] = pool.layers[""]
-    for name, layer in cache.attention_layers(config).items():
+    for name, layer in cache.paged_layers(config).items():
         scales = layer.impl.channel_scales
         layer.impl.ring_cache = caches[shapes[name]]._replace(channel_scales=scales)

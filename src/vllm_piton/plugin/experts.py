@@ -65,12 +65,13 @@ class TopKRouter(BaseRouter):
         )
         # Not assigned, or the correction would become this module's and get a second name.
         vars(self)["correction"] = getattr(stock, "e_score_correction_bias", None)
+        vars(self)["by_token"] = layer.hash_indices_table
         self._route = partial(
             ops.route,
             top_k=self.top_k,
             groups=groups or 1,
             top_groups=top_groups or 1,
-            sigmoid=layer.scoring_func == "sigmoid",
+            scoring=layer.scoring_func,
             renormalize=bool(layer.renormalize),
             scale=float(layer.routed_scaling_factor),
         )
@@ -80,9 +81,16 @@ class TopKRouter(BaseRouter):
         return self._method_type
 
     def _compute_routing(
-        self, hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        *_: Any,
+        input_ids: Tensor | None = None,
+        **__: Any,
     ) -> tuple[Tensor, Tensor]:
-        return self._route(router_logits, vars(self)["correction"])
+        table = vars(self)["by_token"]
+        given = None if table is None or input_ids is None else torch.embedding(table, input_ids)
+        return self._route(router_logits, vars(self)["correction"], given=given)
 
 
 @moe_runner.MoERunner.register_oot
@@ -94,9 +102,9 @@ class MoERunner(moe_runner.MoERunner):
         # A model's own routing function runs as it is.
         if router == "CustomRoutingRouter":
             return
-        if router not in _TOP_K_ROUTERS or layer.hash_indices_table is not None:
+        if router not in _TOP_K_ROUTERS:
             raise _refusal(f"the router {router}")
-        if layer.scoring_func not in ("softmax", "sigmoid"):
+        if layer.scoring_func not in ops.SCORINGS:
             raise _refusal(f"{layer.scoring_func} scores")
         self.router = TopKRouter(self.router, layer)
 
@@ -117,6 +125,9 @@ class ExpertInputs(NamedTuple):
 
     keys: Tensor | None
     all_to_all: bool
+
+
+NO_EXPERTS = ExpertInputs(None, False)
 
 
 class PackedExperts(FusedMoEMethodBase):

@@ -56,9 +56,8 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
     prompt = random.Random(0).choices(range(config.model_config.get_vocab_size()), k=context)
     # Any blocks will do, since the engine serves nothing.
     usable = (config.cache_config.num_gpu_blocks or 0) - 1
-    blocks = [
-        [1 + nth % usable for nth in range(-(-context // size))] for size, _ in forward.group_shapes
-    ]
+    sizes = (group.block_size for group in worker.runner.plan.kv_cache_groups)
+    blocks = [[1 + nth % usable for nth in range(-(-context // size))] for size in sizes]
     for name, graphed in forward.graphs.items():
         yield f"\n{name}: {report.summary(graphed)}"
         if not graphed.holds.any():
@@ -76,7 +75,7 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
                 own + -own % graphed.unit,
             )
             if name in ("head", mode.name) and graphed.covers(padded):
-                forward.inputs[mode.ring].fill(step, padded)
+                forward.fill(mode, step, padded)
                 stages, units = graphed.replay.stages, padded // graphed.unit
                 with ops.use_kernels(worker.hardware.kernels), forward.context(mode, padded):
                     timings[title] = report.seconds_by_name(stages, units, _ROUNDS)

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.layout import layout_of
 from vllm_piton.plugin.speculation.methods import METHODS, kind_of
-from vllm_piton.settings import Settings, parse_settings
+from vllm_piton.settings import Settings
 
 
 class Refusal(NamedTuple):
@@ -18,7 +18,12 @@ class Refusal(NamedTuple):
     applies: Callable[[VllmConfig], object]
 
 
-_PLAIN = "Choose a decoder-only text model with causal attention"
+_PLAIN = "Choose another model"
+
+
+def _has_states(config: VllmConfig) -> bool:
+    return config.model_config.is_hybrid or config.model_config.is_attention_free
+
 
 NOT_BUILT = (
     Refusal(
@@ -51,13 +56,6 @@ NOT_BUILT = (
         ),
     ),
     Refusal(
-        "a group for `olora`",
-        "Leave out `olora_tensor_parallel_size`",
-        lambda c: (
-            parse_settings(c.additional_config).finegrained_tp_config.olora_tensor_parallel_size
-        ),
-    ),
-    Refusal(
         "other cache types",
         "Set `--kv-cache-dtype` to `int8_per_token_head` or to the model's own type",
         lambda c: (
@@ -82,7 +80,6 @@ NOT_BUILT = (
         "Leave out `draft_lm_head_quantization`",
         lambda c: c.speculative_config and c.speculative_config.draft_lm_head_quantization,
     ),
-    Refusal("LoRA", "Merge the adapter, and leave out `--enable-lora`", lambda c: c.lora_config),
     Refusal(
         "cache offloading and encoder transfer",
         "Leave out `--kv-offloading-size` and `--ec-transfer-config`",
@@ -96,9 +93,9 @@ NOT_BUILT = (
         ),
     ),
     Refusal(
-        "sleep mode and weight updates",
-        "Leave out `--enable-sleep-mode` and `--weight-transfer-config`",
-        lambda c: c.model_config.enable_sleep_mode or c.weight_transfer_config,
+        "engines for weight transfer",
+        "Leave out `--weight-transfer-config`, and call `reload_weights`",
+        lambda c: c.weight_transfer_config,
     ),
     Refusal(
         "prompt embeddings",
@@ -126,14 +123,17 @@ NOT_BUILT = (
         "Leave out `--attention-backend`",
         lambda c: c.attention_config.backend or c.attention_config.backend_per_kind,
     ),
-    Refusal("pooling models", _PLAIN, lambda c: c.model_config.runner_type == "pooling"),
     Refusal(
-        "sparse attention", _PLAIN, lambda c: hasattr(c.model_config.hf_text_config, "index_topk")
+        "other types for the indexer's cache",
+        "Set `indexer_kv_dtype` to `int8` or `bf16`, or leave it out",
+        lambda c: c.attention_config.indexer_kv_dtype not in ("auto", "bf16", "int8"),
     ),
     Refusal(
-        "state-space models",
-        _PLAIN,
-        lambda c: c.model_config.is_hybrid or c.model_config.is_attention_free,
+        "other ways to keep states",
+        "Leave out `--use-replayssm` and `--prefix-match-unit`",
+        lambda c: (
+            _has_states(c) and (c.cache_config.use_replayssm or c.cache_config.prefix_match_unit)
+        ),
     ),
     Refusal(
         "encoder-decoder and diffusion models",
@@ -149,11 +149,25 @@ NOT_BUILT = (
             or c.attention_config.use_non_causal
         ),
     ),
-    Refusal("multimodal rotary positions", _PLAIN, lambda c: c.model_config.uses_mrope),
     Refusal(
-        "image, video and audio inputs",
+        "Gemma 3n's embeddings by layer",
+        _PLAIN,
+        lambda c: c.model_config.hf_text_config.model_type == "gemma3n_text",
+    ),
+    Refusal(
+        "images whose tokens all see each other",
         "Pass `--language-model-only` to serve text",
-        lambda c: c.model_config.supports_multimodal_inputs,
+        lambda c: c.model_config.supports_multimodal_inputs and c.model_config.is_mm_prefix_lm,
+    ),
+    Refusal(
+        "pruning of videos",
+        "Leave out `--video-pruning-rate`",
+        lambda c: getattr(c.model_config.multimodal_config, "video_pruning_rate", None),
+    ),
+    Refusal(
+        "adapters for an encoder of images",
+        "Leave out `--enable-tower-connector-lora`",
+        lambda c: c.lora_config and c.lora_config.enable_tower_connector_lora,
     ),
 )
 
@@ -237,6 +251,45 @@ CONFLICTS = (
             s.recompute_scheduler_enable
             and (not c.kv_transfer_config or c.kv_transfer_config.kv_role != "kv_consumer")
         ),
+    ),
+    Conflict(
+        "`enable_dsa_cp`",
+        f"a model without an indexer, or without {_SEQUENCE}",
+        "It shares out the indexer's rows among the tensor-parallel ranks",
+        lambda c, s: (
+            s.enable_dsa_cp
+            and not (s.sequence_parallel and hasattr(c.model_config.hf_text_config, "index_topk"))
+        ),
+    ),
+    Conflict(
+        "LoRA",
+        "layers on groups of their own",
+        "Those take other rows than the step's, with adapters that this rank may lack",
+        lambda c, s: c.lora_config and s.moves_linear_layers,
+    ),
+    Conflict(
+        "images",
+        "`embedding_tensor_parallel_size`",
+        "Only the engine with an image would look up its step's tokens a second time",
+        lambda c, s: (
+            c.model_config.supports_multimodal_inputs
+            and s.finegrained_tp_config.embedding_tensor_parallel_size > 1
+        ),
+    ),
+    Conflict(
+        "encoder-only attention",
+        "context parallelism",
+        "It has no cache, and each row needs all the others",
+        lambda c, s: (
+            c.model_config.attn_type == "encoder_only"
+            and layout_of(c).context * layout_of(c).cache > 1
+        ),
+    ),
+    Conflict(
+        "`--enable-sleep-mode`",
+        "split serving",
+        "Other servers count on its cache, and on its weights",
+        lambda c, s: c.model_config.enable_sleep_mode and c.kv_transfer_config,
     ),
     Conflict(
         "`weight_prefetch_config`",

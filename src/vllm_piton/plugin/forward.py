@@ -1,5 +1,6 @@
 """Runs vLLM's model code on a step, or replays it."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -15,6 +16,7 @@ from vllm_piton.batch.inputs import InputBuffers, Room
 from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.feeds.feed import Deal
 from vllm_piton.graph.capture import TRACE_ROWS
 from vllm_piton.graph.replay import GraphedPass, Positions
 from vllm_piton.parallel.context.inputs import SplitBuffers
@@ -24,6 +26,7 @@ from vllm_piton.parallel.relay import Pipe
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.context import allocate_ring_cache, ring_bytes
 from vllm_piton.plugin.experts import ExpertInputs
+from vllm_piton.plugin.feeding import LayerFeeds
 from vllm_piton.plugin.head import Head
 from vllm_piton.plugin.partition import Partition, decoding_rows
 from vllm_piton.plugin.stage import Stage, step_context
@@ -81,15 +84,17 @@ class Forward:
         partition: Partition,
     ) -> None:
         self._config, self._device, self._partition = config, device, partition
-        self._groups = cache.layer_groups(config, plan)
+        groups = cache.layer_groups(config, plan)
+        self._groups = {name: groups[name] for name in cache.paged_layers(config)}
         ranks, spread = partition.ranks, partition.spread
-        sizes = device.graph_sizes(spread.own_rows(decoding_rows(config)))
+        usual = decoding_rows(config) if stage.most_draws else partition.modes[-1].most_rows
+        sizes = device.graph_sizes(spread.own_rows(usual))
         # Attention may count a block for each row of padding, and want no more than there are.
-        most = plan.num_blocks // spread.row_senders
+        most = plan.num_blocks // spread.row_senders if self._groups else math.inf
         self._graph_sizes = ranks.stage_peers.common(n for n in sizes if n <= most)
         largest, unit = max(self._graph_sizes, default=0), max(m.unit for m in partition.modes)
         room = room_of(config, device, partition)._replace(decoding_rows=largest + -largest % unit)
-        self.group_shapes = shapes = cache.group_shapes(config, plan)
+        shapes = cache.group_shapes(config, plan, device)
         # By whether a mode has the ring.
         self.inputs: dict[bool, InputBuffers | SplitBuffers] = {
             ring: SplitBuffers(spread, shapes, room, ring)
@@ -99,11 +104,12 @@ class Forward:
         }
         if spread.has_ring:
             allocate_ring_cache(config, device, room)
-        self._stage = stage
+        self._stage, self.layers = stage, LayerFeeds(config, plan, spread, room, stage.drafts)
+        self._feeds = [*stage.feeds, *self.layers.feeds]
         self._pipe = Pipe(ranks.pipeline)
         self._peers = Peers() if partition.rows_may_differ else partition.body_peers
         self.head = None
-        if ranks.is_last_stage and ranks.context.rank == 0:
+        if ranks.is_last_stage and ranks.context.rank == 0 and stage.most_draws:
             self.head = Head(stage.logits, device, stage.most_draws, partition.head_peers)
         self.graphs: dict[str, GraphedPass] = {}
 
@@ -134,7 +140,7 @@ class Forward:
         body = self.graphs.get(mode.name)
         if body and rows in body.buckets and self._replays_only_by_row(body, step):
             step = step.by_row()
-        places = self.inputs[mode.ring].fill(step, rows)
+        places = self.fill(mode, step, rows)
         if own_rows and (received := self._stage.received) is not None:
             if given:
                 self._feed(received, given, places)
@@ -157,6 +163,13 @@ class Forward:
             self._pipe.send(hidden[:own_rows])
         return States(hidden, places)
 
+    def fill(self, mode: Mode, step: Step, rows: int) -> Sequence[int]:
+        """Returns where each row of the step lies in the result."""
+        places = self.inputs[mode.ring].fill(step, rows)
+        for feed in self._feeds:
+            feed.fill(Deal(step, rows, places, self._partition.spread.rows))
+        return places
+
     @property
     def agrees_on_rows(self) -> bool:
         return bool(self._peers)
@@ -170,7 +183,11 @@ class Forward:
     def context(self, mode: Mode, rows: int) -> AbstractContextManager[Any]:
         inputs = self.inputs[mode.ring].view(rows)
         layers = {name: inputs.groups[group] for name, group in self._groups.items()}
-        return step_context(self._config, layers, ExpertInputs(inputs.keys, mode.all_to_all))
+        return step_context(
+            self._config,
+            layers | self.layers.view(rows),
+            ExpertInputs(inputs.keys, mode.all_to_all),
+        )
 
     def _replays_only_by_row(self, body: GraphedPass, step: Step) -> bool:
         """A device's graph may hold for drafts only if each looks like a request that decodes."""
@@ -178,7 +195,11 @@ class Forward:
             self._partition.spread,
             max((len(s.tokens) for s in step.spans), default=0),
         )
-        return spread.causal and body.replay.short_rows < longest <= spread.short
+        return (
+            spread.causal
+            and not self.layers.feeds
+            and body.replay.short_rows < longest <= spread.short
+        )
 
     def _feed(self, received: Tensor, given: States, places: Sequence[int]) -> None:
         """With the last columns of the states of this rank's rows."""
@@ -189,7 +210,13 @@ class Forward:
 
     def _capture(self, mode: Mode, sizes: list[int]) -> None:
         buffers, peers = self.inputs[mode.ring], self._partition.ranks.stage_peers
-        inputs = [each for each in (*buffers.tensors(), self._stage.received) if each is not None]
+        fed = (tensor for feed in self._feeds for tensor in feed.tensors())
+        inputs = [x for x in (*buffers.tensors(), *fed, self._stage.received) if x is not None]
+
+        def idle(rows: int) -> None:
+            self.fill(mode, Step(()), rows)
+            buffers.fill_idle(rows)
+
         positions = Positions(buffers.view(1).positions, cache.longest_sequence(self._config))
         with ops.use_kernels(ops.alone(self._device.kernels)):
             body = self.graphs[mode.name] = GraphedPass(
@@ -198,7 +225,7 @@ class Forward:
                 mode.most_rows,
                 self._device,
                 positions,
-                buffers.fill_idle,
+                idle,
                 mode.unit,
                 self._partition.rewrite,
             )
@@ -207,7 +234,7 @@ class Forward:
                 "The ranks' plans of this model differ in their collectives or in the steps that "
                 "they hold for. Pass --enforce-eager."
             )
-        body.specialize(sizes, partial(buffers.fill, Step(())))
+        body.specialize(sizes, partial(self.fill, mode, Step(())))
         body.buckets = peers.common(body.buckets)
 
     def _eager(self, mode: Mode, rows: int) -> Tensor:

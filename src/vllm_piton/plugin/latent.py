@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.v1.attention.backend import AttentionImplBase
 
 from vllm_piton import ops
@@ -42,6 +43,20 @@ class PitonLatentBackend(PitonAttentionBackend):
         return True
 
 
+class _SparseCacheUser(LatentCacheUser):
+    is_sparse = True
+
+
+class PitonSparseBackend(PitonLatentBackend):
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return _SparseCacheUser
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+
 class NoPrefillBackend:
     """vLLM's layer makes one, but `ops.latent_attention` prefills too."""
 
@@ -53,15 +68,17 @@ class NoPrefillBackend:
         return "Piton's"
 
 
+def packed_by_head(stack: Tensor, device: Device) -> list[Tensor]:
+    own = stack.clone(memory_format=torch.contiguous_format)
+    return device.pack_weight(own, Usage(stack.dtype, Role.HEADS))
+
+
 def _packed(
     heads: Tensor, plain: int, device: Device
 ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    def pack(stack: Tensor) -> list[Tensor]:
-        own = stack.clone(memory_format=torch.contiguous_format)
-        return device.pack_weight(own, Usage(stack.dtype, Role.HEADS))
-
     keys, values = heads[:, :plain], heads[:, plain:]
-    return pack(keys.transpose(1, 2)), pack(keys), pack(values)
+    absorb, key_up, value_up = (packed_by_head(x, device) for x in (keys.mT, keys, values))
+    return absorb, key_up, value_up
 
 
 class LatentAttention(nn.Module):
@@ -120,3 +137,19 @@ class LatentAttention(nn.Module):
         options = self._latent, self._scale, self._expand_from, causal
         stacks = self._by_heads[query.shape[1]]
         ops.latent_attention(out, log_sum_exp, *(*queries, *cache, *lookup, *stacks, *options))
+
+
+class LinearByHead(ColumnParallelLinear):
+    """Each group of its inputs has a matrix of its own. They lie one below the other."""
+
+    def __init__(self, in_features: int, groups: int, out_features: int, prefix: str) -> None:
+        super().__init__(in_features, groups * out_features, bias=False, prefix=prefix)
+        self._width = out_features
+        self.weights: list[list[Tensor]] = []
+
+    def pack(self, matrix: Tensor, device: Device) -> None:
+        self.weights = [packed_by_head(matrix.unflatten(0, (-1, self._width)), device)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        groups = x.unflatten(1, (-1, self.input_size))
+        return ops.linear_by_head(groups, self.weights[0], self._width).flatten(1)

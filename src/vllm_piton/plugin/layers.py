@@ -1,13 +1,14 @@
 """Replacements for vLLM's layers. Importing this module registers them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm import ir
 from vllm.model_executor.layers import activation, layernorm
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.rotary_embedding import deepseek_scaling_rope
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -48,10 +49,13 @@ class PackedMethod(UnquantizedLinearMethod):
         self.dtype, self.in_features = usage.dtype, parts[0].shape[1]
         self.weights = [device.pack_weight(part, usage) for part in parts]
         self._widths = [part.shape[0] for part in parts]
+        self.out_features = sum(self._widths)
         # That of the input, if None.
         self.out_dtype: torch.dtype | None = None
         # If the multiply also adds up the ranks' products.
         self.reduced_over: Group | None = None
+        # From its product and its rows, to the product with LoRA.
+        self.adapted: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def apply(
         self,
@@ -70,7 +74,8 @@ class PackedMethod(UnquantizedLinearMethod):
             group = self.reduced_over
             outs.append(ops.linear_all_reduce(*given, group.name) if group else ops.linear(*given))
             start += width
-        return (outs[0] if len(outs) == 1 else torch.cat(outs, dim=1)).view(*x.shape[:-1], start)
+        out = outs[0] if len(outs) == 1 else torch.cat(outs, dim=1)
+        return (self.adapted(out, rows) if self.adapted else out).view(*x.shape[:-1], start)
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         (weight,), (vocabulary,) = self.weights, self._widths
@@ -150,6 +155,30 @@ class LayerNorm(layernorm.LayerNorm):
         return ops.layer_norm(_as_heads(x), self.weight, self.bias, self.eps).view(x.shape)
 
 
+def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    return ops.layer_norm(_as_heads(x), norm.weight, norm.bias, norm.eps).view(x.shape)
+
+
+def adopt_linears(model: nn.Module, but: Container[nn.Module] = ()) -> None:
+    """Puts vLLM's in the place of torch's own, before they are loaded, so that they get packed."""
+    for path, parent in list(model.named_modules()):
+        # Its own code reads the matrix.
+        for name, plain in (
+            () if isinstance(parent, nn.MultiheadAttention) else list(parent.named_children())
+        ):
+            if type(plain) is nn.Linear and plain not in but:
+                sizes = plain.in_features, plain.out_features, plain.bias is not None
+                prefix = f"{path}.{name}".lstrip(".")
+                setattr(parent, name, ReplicatedLinear(*sizes, prefix=prefix, return_bias=False))
+
+
+def adopt_layer_norms(model: nn.Module) -> None:
+    """torch's own, which vLLM has no way to replace."""
+    for norm in model.modules():
+        if type(norm) is nn.LayerNorm and len(norm.normalized_shape) == 1:
+            vars(norm)["forward"] = partial(_layer_norm, norm)
+
+
 def _gated(x: Tensor, kind: str) -> Tensor:
     return ops.gated_activation(_as_rows(x), kind).view(*x.shape[:-1], -1)
 
@@ -174,6 +203,12 @@ class GeluAndMul(activation.GeluAndMul):
 class GELU(activation.GELU):
     def forward_oot(self, x: Tensor) -> Tensor:
         return _activated(x, "gelu")
+
+
+@activation.QuickGELU.register_oot
+class QuickGELU(activation.QuickGELU):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return _activated(x, "quick_gelu")
 
 
 @activation.GELUTanh.register_oot

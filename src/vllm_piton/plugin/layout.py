@@ -51,15 +51,17 @@ def _sizes_of(model: ModelConfig) -> ModelSizes:
         values = (getattr(model.hf_text_config, name, None) for name in names)
         return next((each for each in values if isinstance(each, int)), 0)
 
-    heads = model.model_arch_config.total_num_attention_heads
+    # Mamba 2 has no attention, but heads all the same.
+    heads = model.model_arch_config.total_num_attention_heads or stated("num_heads")
     only_experts = model.is_moe and not stated("first_k_dense_replace")
     return ModelSizes(
         layers=model.get_total_num_hidden_layers(),
         heads=heads,
-        kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
+        kv_heads=1 if model.use_mla else model.get_total_num_kv_heads() or 1,
         vocabulary=pad_vocab_size(model.get_vocab_size()),
         attention_width=heads * (stated("v_head_dim") or model.get_head_size()),
         mlp_width=0 if only_experts else stated("intermediate_size"),
+        output_groups=stated("o_groups"),
         experts=model.get_num_experts(),
         expert_width=stated("moe_intermediate_size", "intermediate_size") * model.is_moe,
         needs_even_experts=model.hf_text_config.model_type == "gpt_oss",

@@ -33,7 +33,7 @@ class Loader(DefaultModelLoader):
         self.enable_weights_track = True
         self._format, self._placement, self._stage = format, placement, stage
         self.checkpoint = Checkpoint([])
-        self._folder = ""
+        self._folder = "the given weights"
         # The parameters that the model says it has loaded.
         self._listed: set[str] = set()
         # The tensor that the model's code is busy with.
@@ -72,7 +72,10 @@ class Loader(DefaultModelLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Generator[tuple[str, Tensor], None, None]:
-        for name, tensor in super().get_all_weights(model_config, model):
+        given = self._recipe.tensors
+        for name, tensor in (
+            super().get_all_weights(model_config, model) if given is None else given
+        ):
             if not self._recipe.wants(name):
                 continue
             for offer in self._offers(name, tensor, model_config.dtype):

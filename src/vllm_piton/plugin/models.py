@@ -1,23 +1,34 @@
 """Loads what a rank runs: its part of the served model, and of any drafter."""
 
+from collections.abc import Iterable
+from inspect import signature
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 
+from vllm_piton.batch.inputs import Room
 from vllm_piton.devices.device import Device
+from vllm_piton.errors import StartupError
+from vllm_piton.feeds.rows import RowFeed, token_types
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.parallel.regrouping import regroupings_of
 from vllm_piton.parallel.relay import Pipe
 from vllm_piton.plugin import weights
+from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.context import spread_of
 from vllm_piton.plugin.forward import room_of, worst_step_bytes
+from vllm_piton.plugin.keeping import StateCache
+from vllm_piton.plugin.lora.sites import Sites
+from vllm_piton.plugin.lora.slots import Slots
 from vllm_piton.plugin.partition import Partition, partition_of
 from vllm_piton.plugin.recipe import Recipe
 from vllm_piton.plugin.speculation.loading import config_for_drafter, load_drafter
 from vllm_piton.plugin.speculation.stage import DraftStage, spread_for_drafter
 from vllm_piton.plugin.speculation.taps import tap_of
 from vllm_piton.plugin.stage import ModelStage, Stage
+from vllm_piton.plugin.vision.encoder import Encoder
+from vllm_piton.plugin.vision.setup import add_axes, add_images, encoder_bytes
 from vllm_piton.settings import parse_settings
 
 
@@ -32,19 +43,35 @@ class Models(NamedTuple):
     target: Part
     # Only the last stage has one.
     drafter: Part | None
+    sites: Sites | None
+    slots: Slots | None
+    encoder: Encoder | None
 
-    def weight_bytes(self) -> int:
-        return weights.weight_bytes(nn.ModuleList(part.model for part in self if part))
+    @property
+    def parts(self) -> list[Part]:
+        return [part for part in (self.target, self.drafter) if part]
+
+    def weights(self) -> list[Tensor]:
+        own = weights.weights_of(nn.ModuleList(part.model for part in self.parts))
+        return [*own, *(self.slots.weights if self.slots else ())]
 
     def worst_step_bytes(self, device: Device) -> int:
-        steps = (worst_step_bytes(p.config, device, p.stage, p.partition) for p in self if p)
-        return sum(steps) + device.scratch_bytes
+        steps = (worst_step_bytes(p.config, device, p.stage, p.partition) for p in self.parts)
+        images = encoder_bytes(self.target.config, self.target.model) if self.encoder else 0
+        return sum(steps) + images + device.scratch_bytes
 
 
-def load_models(config: VllmConfig, device: Device, ranks: Ranks) -> Models:
+def load_models(
+    config: VllmConfig,
+    device: Device,
+    ranks: Ranks,
+    tensors: Iterable[tuple[str, Tensor]] | None = None,
+) -> Models:
+    """`tensors` stand for the target's checkpoint."""
     settings = parse_settings(config.additional_config)
     regroupings = regroupings_of(ranks, settings)
     recipe = Recipe(config, config.model_config, regroupings, settings.layer_sharding or ())
+    recipe.tensors = tensors
     model, drafter = weights.load_model(recipe, device, ranks), None
     drafters_config = config_for_drafter(config)
     if drafters_config and ranks.is_last_stage:
@@ -54,11 +81,33 @@ def load_models(config: VllmConfig, device: Device, ranks: Ranks) -> Models:
     spread = spread_of(config, device, ranks)
     partition = partition_of(config, device, ranks, model, spread)
     room, tap = room_of(config, device, partition), tap_of(config, ranks, model, drafter)
-    target = Part(config, model, partition, ModelStage(config, model, partition, room, tap))
+    own = ModelStage(config, model, partition, room, tap)
+    further = _further_inputs(own, recipe, model, ranks, room)
+    target = Part(config, model, partition, own)
     if not (drafters_config and drafter):
-        return Models(target, None)
+        return Models(target, None, recipe.sites, *further)
+    if any(isinstance(x, StateCache) and x.of_drafter for x in attention_layers(config).values()):
+        raise StartupError(
+            "Piton cannot draft with a state-space model yet. Choose another drafter."
+        )
     spread = spread_for_drafter(config, drafter, spread)
     partition = partition_of(drafters_config, device, ranks, drafter, spread)
     room = room_of(drafters_config, device, partition)
     stage = DraftStage(drafters_config, drafter, spread.rows, room)
-    return Models(target, Part(drafters_config, drafter, partition, stage))
+    return Models(target, Part(drafters_config, drafter, partition, stage), recipe.sites, *further)
+
+
+def _further_inputs(
+    stage: ModelStage, recipe: Recipe, model: nn.Module, ranks: Ranks, room: Room
+) -> tuple[Slots | None, Encoder | None]:
+    config, slots, encoder = recipe.config, None, None
+    if recipe.sites and (limits := config.lora_config):
+        stage.add(slots := Slots(recipe.sites, limits.max_loras, limits.max_lora_rank, room))
+    if config.model_config.uses_mrope:
+        add_axes(stage, config, room)
+    if config.model_config.supports_multimodal_inputs:
+        encoder = add_images(stage, config, model, ranks, room)
+    if "token_type_ids" in signature(model.forward).parameters and not stage.most_draws:
+        types = RowFeed("q", room, token_types, 0)
+        stage.add(types, lambda token_ids: {"token_type_ids": types.view(token_ids.shape[0])})
+    return slots, encoder

@@ -17,11 +17,13 @@ def step_output(
     requests: Sequence[Request],
     new_tokens: Mapping[str, list[int]],
     scores: Mapping[str, Scores],
+    pooled: Mapping[str, torch.Tensor],
 ) -> StepOutput:
     output = StepOutput(
         req_ids=[request.id for request in requests],
         sampled_token_ids=[new_tokens.get(request.id, []) for request in requests],
         logprobs=_logprobs([scores.get(request.id) for request in requests]) if scores else None,
+        pooler_output=[pooled.get(request.id) for request in requests] if pooled else None,
     )
     for request in requests:
         if failure := request.failure:

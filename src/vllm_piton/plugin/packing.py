@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -20,16 +21,17 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.peers import Peers
+from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.assembly import Assembly
 from vllm_piton.plugin.experts import MoERunner, PackedExperts
-from vllm_piton.plugin.latent import LatentAttention
+from vllm_piton.plugin.latent import LatentAttention, LinearByHead
 from vllm_piton.plugin.layers import PackedMethod, is_vocabulary_part
 from vllm_piton.plugin.placement import Placement
+from vllm_piton.plugin.sparse import SparseAttention
 from vllm_piton.plugin.streaming import LayerSharding
 
 # Each holds its `weights` as the device packed them.
-Packed = PackedMethod | PackedExperts | LatentAttention
+Packed = PackedMethod | PackedExperts | LatentAttention | SparseAttention | LinearByHead
 # Small, and a rounding in them changes which experts run.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
@@ -42,17 +44,25 @@ def matrices_of(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def pack_latent_attention(
-    model: nn.Module, placement: Placement, device: Device, sharers: Peers
+def pack_by_head(
+    model: nn.Module, placement: Placement, config: VllmConfig, device: Device, ranks: Ranks
 ) -> None:
-    """Before vLLM processes the weights, which would keep another copy of these."""
+    """Before vLLM processes the weights, which would keep another copy of latent attention's."""
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
-            if isinstance(layer, MLAAttention):
-                weight: Any = layer.kv_b_proj.weight
-                expansion = Assembly(placement, weight).in_float()
-                setattr(parent, name, LatentAttention(layer, expansion, device, sharers))
-                _release(weight)
+            if not isinstance(layer, MLAAttention | LinearByHead):
+                continue
+            weight: Any = (
+                layer.kv_b_proj.weight if isinstance(layer, MLAAttention) else layer.weight
+            )
+            matrix = Assembly(placement, weight).in_float()
+            if isinstance(layer, LinearByHead):
+                layer.pack(matrix, device)
+            elif layer.attn_backend.is_sparse():
+                setattr(parent, name, SparseAttention(layer, matrix, config, device, ranks))
+            else:
+                setattr(parent, name, LatentAttention(layer, matrix, device, ranks.head_sharers))
+            _release(weight)
 
 
 def pack_matrices(
@@ -109,6 +119,8 @@ def _is_multiplied(model: nn.Module, layers: list[Any]) -> bool:
     """A model without a head multiplies with its embedding, here or on its last stage."""
     if any(isinstance(each, LinearBase | ParallelLMHead) for each in layers):
         return True
+    if getattr(model, "is_pooling_model", False):
+        return False
     if isinstance(getattr(model, "lm_head", None), PPMissingLayer):
         is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
     else:

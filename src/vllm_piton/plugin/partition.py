@@ -65,7 +65,8 @@ def partition_of(
     settings = parse_settings(config.additional_config)
     mixtures = [each for each in model.modules() if isinstance(each, MoERunner)]
     all_to_all = _connect_experts(mixtures, device, ranks, settings)
-    if settings.enable_matmul_allreduce:
+    # An adapter's share is added between the multiply and the reduction.
+    if settings.enable_matmul_allreduce and not config.lora_config:
         _fuse_reductions(model, device, ranks)
 
     own = settings.finegrained_tp_config
@@ -73,6 +74,7 @@ def partition_of(
         own.embedding_tensor_parallel_size,
         own.oproj_tensor_parallel_size,
         own.mlp_tensor_parallel_size,
+        own.olora_tensor_parallel_size,
     )
     shares_matrices = settings.layer_sharding or max(cut) > 1
     head_is_shared = ranks.is_last_stage and own.lmhead_tensor_parallel_size > 1

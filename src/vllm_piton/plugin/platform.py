@@ -123,6 +123,8 @@ class PitonPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
+        if attn_selector_config.use_sparse:
+            return "vllm_piton.plugin.latent.PitonSparseBackend"
         if attn_selector_config.use_mla:
             return "vllm_piton.plugin.latent.PitonLatentBackend"
         return "vllm_piton.plugin.attention.PitonAttentionBackend"
@@ -175,8 +177,18 @@ class PitonPlatform(Platform):
         return False
 
     def is_sleep_mode_available(self) -> bool:
-        """Gets the flag past vLLM's own refusal, which does not say what to do, to Piton's."""
         return True
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """The worker sizes a hybrid's blocks, since only its device knows the size of a page."""
+        if not vllm_config.model_config.is_hybrid:
+            super().update_block_size_for_backend(vllm_config)
+
+    @classmethod
+    def current_device(cls) -> torch.device:
+        """Some layers make their parameters there, and all are loaded on the host."""
+        return torch.device("cpu")
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

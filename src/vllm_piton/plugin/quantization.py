@@ -15,13 +15,13 @@ from vllm_piton.errors import StartupError
 from vllm_piton.quant import online
 from vllm_piton.quant.files import parse_json
 from vllm_piton.quant.format import Format
-from vllm_piton.quant.methods import METHODS, configured_format
+from vllm_piton.quant.methods import METHODS, RENAMED_FP8, configured_format
 from vllm_piton.quant.modelslim import DESCRIPTION, ModelSlim
 
 _MODELSLIM, _UNREAD = "ascend", "unread"
 _NAMES = (_MODELSLIM, *METHODS, *online.BITS)
-# What vLLM renames AWQ and GPTQ to.
-_ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin")
+# What vLLM renames those to.
+_ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin", RENAMED_FP8)
 # Where the tools kept their settings before config.json had a place for them.
 _SIDE_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
 
@@ -61,7 +61,7 @@ class _Unread(_Placeholder):
         # A ModelSlim folder may keep the config.json of the checkpoint that it was made from.
         if user_quant == _MODELSLIM:
             return _MODELSLIM
-        return None if hf_quant_cfg["quant_method"] in METHODS else _UNREAD
+        return None if hf_quant_cfg["quant_method"] in (*METHODS, RENAMED_FP8) else _UNREAD
 
 
 def register_names() -> None:

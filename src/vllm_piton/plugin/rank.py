@@ -31,11 +31,11 @@ class PitonRank(PitonWorker):
         return times
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
-        self._count_step()
         self._scheduled = scheduler_output
         with _or_end():
+            self._begin_step(bool(scheduler_output.total_num_scheduled_tokens))
             self._computed = self.runner.compute(scheduler_output)
-        return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)
+        return self._unless_asked_later()
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
         with _or_end():
@@ -43,6 +43,7 @@ class PitonRank(PitonWorker):
 
     def execute_dummy_batch(self) -> None:
         with _or_end():
+            self._begin_step(True)
             self.runner.idle()
 
     def shutdown(self) -> None:

@@ -1,13 +1,15 @@
 """The steps of loading in which a drafter differs from the model that is served."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_piton.parallel.regrouping import Regroupings
 from vllm_piton.plugin.checkpoint import is_of_draft_layer
+from vllm_piton.plugin.layers import adopt_linears
+from vllm_piton.plugin.lora.sites import Sites, sites_of
 from vllm_piton.plugin.placement import Placement
 
 
@@ -19,9 +21,15 @@ class Recipe:
     regroupings: Regroupings
     layer_sharding: Sequence[str] = ()
     prefix: str = ""
+    # By their names in a checkpoint, if they do not come from one.
+    tensors: Iterable[tuple[str, Tensor]] | None = None
+    # Known once it is loaded, if it takes adapters.
+    sites: Sites | None = None
 
     def adapt(self, model: nn.Module) -> None:
         """Before it has its weights."""
+        if self.model_config.supports_multimodal_inputs:
+            adopt_linears(model, but=set(model.get_language_model().modules()))  # type: ignore[operator]
 
     def wants(self, tensor: str) -> bool:
         return not is_of_draft_layer(self.model_config, tensor)
@@ -32,3 +40,5 @@ class Recipe:
 
     def trim(self, model: nn.Module, placement: Placement) -> None:
         """Before its matrices are packed."""
+        if self.config.lora_config:
+            self.sites = sites_of(model, placement, self.config)

@@ -26,6 +26,7 @@ def regroup(model: nn.Module, wanted: Regroupings, engine: Peers) -> None:
     shared = [each.shared_experts._layer for each in mixtures if each.shared_experts]
     kinds = {
         "output projection": (wanted.output_projection, _reducing(model, "o_proj")),
+        "grouped output": (wanted.grouped_output, _reducing(model, "grouped_output")),
         "dense MLP": (wanted.mlp, _reducing(model, "mlp", "feed_forward")),
         "shared expert": (wanted.shared_experts, shared),
     }

@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.pool.metadata import PoolingStates
 
 from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.cache.budget import format_bytes
+from vllm_piton.plugin.pooling import Pooled
 
 _FEW_SCORES_BYTES = 16 << 20
 _FLOAT32 = torch.finfo(torch.float32)
@@ -32,6 +34,7 @@ class Requests:
     def __init__(self, model: ModelConfig, spare_bytes: Callable[[], int]) -> None:
         self._vocabulary, self._longest = model.get_vocab_size(), model.max_model_len
         self._seeds, self._spare_bytes = random.Random(model.seed), spare_bytes
+        self._unsampled = SamplingParams(seed=0)
         self._records: dict[str, Request] = {}
 
     def __getitem__(self, request_id: str) -> Request:
@@ -65,8 +68,7 @@ class Requests:
         return Step(parts)
 
     def _record(self, new: NewRequestData) -> Request:
-        params = new.sampling_params
-        assert params is not None
+        params = new.sampling_params or self._unsampled
         if (seed := params.seed) is None:
             earlier = self._records.get(new.req_id)
             seed = earlier.options.seed if earlier else self._seeds.getrandbits(64)
@@ -79,6 +81,11 @@ class Requests:
             options=self._options(params, seed),
             longest=min(new.prompt_len + (params.max_tokens or self._longest), self._longest),
         )
+        request.adapter, request.images = new.lora_request, list(new.mm_features or ())
+        if pooling := new.pooling_params:
+            request.pooling = Pooled(pooling, PoolingStates())
+            if second := (pooling.extra_kwargs or {}).get("compressed_token_type_ids"):
+                request.second_text = range(*second)
         if not self._known(request.tokens):
             message = f"The prompt has a token id beyond the model's {self._vocabulary} tokens."
             request.failure = Failure(message, by_client=True)
@@ -99,9 +106,9 @@ class Requests:
                 by_client=True,
             )
 
-    def _known(self, tokens: Iterable[int]) -> bool:
+    def _known(self, tokens: Sequence[int]) -> bool:
         # vLLM checks some ids only against the tokenizer, which may know more than the model.
-        return all(0 <= token < self._vocabulary for token in tokens)
+        return not tokens or 0 <= min(tokens) <= max(tokens) < self._vocabulary
 
     def _count(self, asked: int | None) -> int | None:
         if asked is None:

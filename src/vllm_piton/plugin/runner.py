@@ -1,7 +1,7 @@
 """From the scheduler's output to sampled tokens."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,20 +11,24 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
+from vllm_piton.batch.request import Request
 from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.relay import TokenRelay
 from vllm_piton.plugin import cache
+from vllm_piton.plugin.experts import NO_EXPERTS
 from vllm_piton.plugin.forward import Forward
+from vllm_piton.plugin.lora.library import Library
 from vllm_piton.plugin.models import Models
 from vllm_piton.plugin.outputs import add_speculation, step_output
+from vllm_piton.plugin.pooling import Pooling
 from vllm_piton.plugin.processors import CustomProcessors
 from vllm_piton.plugin.requests import Requests
 from vllm_piton.plugin.scheduler import StepOutput
 from vllm_piton.plugin.speculation.driver import Speculation
-from vllm_piton.plugin.stage import most_draws
+from vllm_piton.plugin.stage import most_draws, step_context
 from vllm_piton.plugin.transfer.configuration import moves_cache
 from vllm_piton.plugin.transfer.driver import TransferDriver
 from vllm_piton.sampling.arguments import DrawArguments
@@ -46,22 +50,41 @@ class Computed(NamedTuple):
 
 class Runner:
     def __init__(
-        self, config: VllmConfig, device: Device, models: Models, plan: KVCacheConfig
+        self,
+        config: VllmConfig,
+        device: Device,
+        models: Models,
+        plan: KVCacheConfig,
+        adapters: Library | None,
     ) -> None:
-        partition = models.target.partition
-        self.device, self.balancer = device, partition.balancer
+        partition, engine = models.target.partition, models.target.partition.ranks.engine_peers
+        self._config, self.device, self.plan, self._adapters = config, device, plan, adapters
         self.cache = cache.allocate(config, plan, device)
-        self.forward = Forward(config, device, models.target.stage, plan, partition)
-        self.requests = Requests(config.model_config, _spare_bytes(partition.ranks.engine_peers))
+        self.requests = Requests(config.model_config, _spare_bytes(engine))
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)
         self._relay = TokenRelay(partition.ranks)
-        self.speculation = None
-        if config.speculative_config:
-            self.speculation = Speculation(config, device, models, plan, self.sampler, self._relay)
+        self.adopt(models)
         self.transfer = None
         if moves_cache(config):
             self.transfer = TransferDriver(config, device, plan, partition)
+
+    def adopt(self, models: Models) -> None:
+        """Starts on these models, without plans. The cache and the requests stay."""
+        config, device, plan, target = self._config, self.device, self.plan, models.target
+        cache.hand_out(config, self.cache)
+        self.forward = Forward(config, device, target.stage, plan, target.partition)
+        self.balancer, self.encoder, ranks = (
+            target.partition.balancer,
+            models.encoder,
+            target.partition.ranks,
+        )
+        self.pooling = (
+            None if target.stage.most_draws or not ranks.is_last_stage else Pooling(target.model)
+        )
+        self.speculation = None
+        if config.speculative_config:
+            self.speculation = Speculation(config, device, models, plan, self.sampler, self._relay)
 
     def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
         return self.sample(self.compute(scheduled), grammar)
@@ -69,6 +92,9 @@ class Runner:
     @torch.inference_mode()
     def compute(self, scheduled: SchedulerOutput) -> Computed:
         self._relay.settle(scheduled.num_scheduled_tokens)
+        if (states_feed := self.forward.layers.states) and states_feed.unsettled:
+            self._relay.settle(states_feed.unsettled)
+            self.cache.copy(states_feed.settle())
         self._update(scheduled)
         if self.transfer:
             self.transfer.begin_step(scheduled)
@@ -90,7 +116,8 @@ class Runner:
                 self._relay.tell(step, drawn.tokens)
                 requests = [self.requests[each] for each in scheduled.num_scheduled_tokens]
                 new_tokens = step.commit(drawn.tokens)
-            output = step_output(requests, new_tokens, drawn.scores)
+            pooled = self.pooling.pool(step, states) if self.pooling and states else {}
+            output = step_output(requests, new_tokens, drawn.scores, pooled)
             if self.speculation and states:
                 seconds += time.perf_counter() - began
                 self.speculation.after(scheduled, step, states, new_tokens, seconds)
@@ -119,6 +146,12 @@ class Runner:
         finished = self.requests.update(scheduled)
         if self.speculation:
             self.speculation.remember(finished)
+        self._admit([self.requests[new.req_id] for new in scheduled.scheduled_new_reqs])
+        if self.pooling:
+            self.pooling.late.on_requests_finished(scheduled.finished_req_ids)
+        if self.encoder:
+            with ops.use_kernels(self.device.kernels), step_context(self._config, None, NO_EXPERTS):
+                self.encoder.update(scheduled, self.requests)
         if self.processors:
             if self._relay.samples:
                 self.processors.update(scheduled, self.requests)
@@ -127,6 +160,11 @@ class Runner:
             )
         self.cache.zero(scheduled.new_block_ids_to_zero or ())
         self.cache.copy(scheduled.kv_cache_block_copies or ())
+
+    def _admit(self, arriving: Sequence[Request]) -> None:
+        for request in arriving:
+            for part in filter(None, (self._adapters, self.encoder, self.pooling)):
+                part.admit(request)  # type: ignore[attr-defined]
 
     def _run(self, step: Step) -> tuple[States, torch.Tensor | None]:
         """Also returns the logits of its draws."""
@@ -169,7 +207,7 @@ def _sampler(config: VllmConfig, processors: CustomProcessors) -> Sampler:
             reasoning.reasoning_end_token_ids or (),
         )
     return Sampler(
-        DrawArguments(most_draws(config)),
+        DrawArguments(max(1, most_draws(config))),
         scores_processed=config.model_config.logprobs_mode.startswith("processed"),
         scores_are_logits=config.model_config.logprobs_mode.endswith("logits"),
         masked_tokens=config.model_config.masked_token_ids or (),

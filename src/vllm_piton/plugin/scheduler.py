@@ -1,5 +1,6 @@
 """vLLM's schedulers, for a runner that fails single requests and chooses its own drafts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +63,7 @@ class PitonScheduler(Scheduler):
         if isinstance(model_runner_output, StepOutput):
             # Despite its name, this ends any request, and sends its client the error.
             self.grammar_compile_error_reqs.update(model_runner_output.errors)
+            self._forget_prefixes(model_runner_output.errors)
             drafts = model_runner_output.drafts
             if isinstance(self.connector, HiddenStatesConnector):
                 self.connector.collect(model_runner_output.states)
@@ -78,6 +80,15 @@ class PitonScheduler(Scheduler):
             names = [each.request_id for each in running]
             self.update_draft_token_ids(DraftTokenIds(names, [drafts[name] for name in names]))
         return outputs
+
+    def _forget_prefixes(self, failed: Iterable[str]) -> None:
+        """They may have been computed without their adapter, or without an image."""
+        for request in filter(None, map(self.requests.get, failed)):
+            if request.lora_request or request.mm_features:
+                groups = self.kv_cache_manager.get_block_ids(request.request_id)
+                self.kv_cache_manager.evict_blocks(
+                    {block for own in groups for block in own if block}
+                )
 
     def _queue_again(self, request: Request) -> None:
         """One whose load has failed.

@@ -11,6 +11,11 @@ from importlib import metadata
 from vllm_piton.devices import choose_device
 from vllm_piton.plugin.releases import has_supported_vllm
 
+_OWN_MODELS = (
+    ("DeepseekV4ForCausalLM", "DeepseekV4ForCausalLM"),
+    ("DeepSeekV4MTPModel", "DeepseekV4Draft"),
+)
+
 
 def chosen_device() -> str:
     from vllm import platforms
@@ -50,10 +55,14 @@ def register() -> None:
     from vllm.platforms import current_platform
 
     if type(current_platform).__module__ == "vllm_piton.plugin.platform" and has_supported_vllm():
+        from vllm.model_executor.models import ModelRegistry
+
         from vllm_piton.plugin.quantization import register_names
         from vllm_piton.plugin.speculation.configuration import register_extraction
         from vllm_piton.plugin.transfer.configuration import register_connector
 
         register_names()
+        for architecture, own in _OWN_MODELS:
+            ModelRegistry.register_model(architecture, f"vllm_piton.plugin.deepseek_v4.model:{own}")
         register_connector()
         register_extraction()

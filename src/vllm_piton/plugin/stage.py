@@ -1,17 +1,22 @@
 """Calls a rank's stage of the model, with one tensor in and one out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.forward_context import (
+    create_forward_context,
+    get_forward_context,
+    override_forward_context,
+)
 from vllm.sequence import IntermediateTensors
 
 from vllm_piton.batch.inputs import Room
 from vllm_piton.errors import StartupError
+from vllm_piton.feeds.feed import Feed
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.experts import ExpertInputs
 from vllm_piton.plugin.partition import Partition, decoding_rows
@@ -22,11 +27,20 @@ def step_context(
     config: VllmConfig, attention: Any, experts: ExpertInputs
 ) -> AbstractContextManager[Any]:
     """Not vLLM's `set_forward_context`, which would make collectives of its own."""
-    context = create_forward_context(attention, config, additional_kwargs={"experts": experts})
-    return override_forward_context(context)
+    own = {"experts": experts, "shared": {}}
+    return override_forward_context(
+        create_forward_context(attention, config, additional_kwargs=own)
+    )
+
+
+def shared_in_pass() -> dict[Any, Tensor]:
+    """What a layer leaves here, the later layers of the same pass find."""
+    return get_forward_context().additional_kwargs["shared"]
 
 
 def most_draws(config: VllmConfig) -> int:
+    if config.model_config.runner_type == "pooling":
+        return 0
     return max(
         decoding_rows(config), min(PROMPT_ROWS, config.scheduler_config.max_num_batched_tokens)
     )
@@ -37,6 +51,8 @@ class Stage(Protocol):
     most_draws: int
     # What it reads besides tokens and positions, in rows.
     received: Tensor | None
+    feeds: Sequence[Feed]
+    drafts: bool
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor: ...
 
@@ -55,8 +71,14 @@ class Tap(NamedTuple):
     read: Callable[[Tensor, Tensor], Tensor | None] | None = None
 
 
+# From the rows' tokens, to arguments for the model that add to the plain ones or replace them.
+Arguments = Callable[[Tensor], dict[str, Any]]
+
+
 class ModelStage:
     """What a model passes between stages lies side by side in the rows of one tensor."""
+
+    drafts = False
 
     def __init__(
         self, config: VllmConfig, model: Any, partition: Partition, room: Room, tap: Tap
@@ -64,6 +86,8 @@ class ModelStage:
         ranks, self._rows = partition.ranks, partition.spread.rows
         self._model, self._tap, self._shapes = model, tap, dict[str, torch.Size]()
         self.most_draws = most_draws(config)
+        self.feeds: Sequence[Feed] = ()
+        self._arguments: list[Arguments] = []
         self._width: int | None = None
         self.received: Tensor | None = None
         if ranks.layout.pipeline == 1:
@@ -83,15 +107,22 @@ class ModelStage:
             width = sum(shape.numel() for shape in self._shapes.values())
             self.received = torch.zeros(room.rows, width, dtype=dtype, device=room.device)
 
+    def add(self, feed: Feed, arguments: Arguments | None = None) -> None:
+        self.feeds = (*self.feeds, feed)
+        self._arguments += filter(None, [arguments])
+
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         given = self._from_earlier_stage(token_ids.shape[0])
         tapped = {name: given.pop(name) for name in self._tap.earlier}
-        result = self._model(
-            input_ids=token_ids,
-            positions=positions,
-            intermediate_tensors=IntermediateTensors(given) if given else None,
-            inputs_embeds=None,
-        )
+        arguments = {
+            "input_ids": token_ids,
+            "positions": positions,
+            "intermediate_tensors": IntermediateTensors(given) if given else None,
+            "inputs_embeds": None,
+        }
+        for more in self._arguments:
+            arguments |= more(token_ids)
+        result = self._model(**arguments)
         if isinstance(result, IntermediateTensors):
             passed = result.tensors | tapped
             return torch.cat([passed[n].flatten(1) for n in (*self._shapes, *self._tap.own)], dim=1)

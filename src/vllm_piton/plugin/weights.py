@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.attention import MLAAttention, PrefillPrefixLMAttention
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
@@ -22,11 +25,15 @@ from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin import packing
 from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.corrections import correct_layers
+from vllm_piton.plugin.keeping import OwnCache, StateCache
+from vllm_piton.plugin.layers import adopt_layer_norms
 from vllm_piton.plugin.loader import Loader
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.plugin.recipe import Recipe
 from vllm_piton.plugin.regrouping import regroup
+from vllm_piton.plugin.sparse import adopt_indexers, separate_projections
 from vllm_piton.plugin.streaming import LayerSharding
 from vllm_piton.quant.files import Checkpoint
 from vllm_piton.quant.modelslim import cache_scales, with_cache_scales
@@ -38,12 +45,19 @@ _HOST = torch.device("cpu")
 def load_model(recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
     """On the host, from where each matrix goes to the device as soon as it is packed."""
     config, earlier = recipe.config, set(attention_layers(recipe.config))
+    if recipe.model_config.is_hybrid or recipe.model_config.is_attention_free:
+        # Only here, since vLLM's own take seconds to import.
+        import_module("vllm_piton.plugin.state_layers")
     try:
         with _building_on_host(config), set_current_vllm_config(config):
             model, checkpoint = _load(recipe, device, ranks)
         layers = {name: x for name, x in attention_layers(config).items() if name not in earlier}
-        _describe_caches(recipe.model_config, layers, checkpoint, ranks.tensor)
-        _require_stated_windows(recipe.model_config, layers)
+        paged = {name: x for name, x in layers.items() if not isinstance(x, OwnCache)}
+        _describe_caches(recipe.model_config, paged, checkpoint, ranks.tensor)
+        _describe_own_caches(
+            recipe, [x for x in layers.values() if isinstance(x, OwnCache)], device
+        )
+        _require_stated_windows(recipe.model_config, paged)
         _move_the_rest(model, device.torch_device)
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -61,6 +75,24 @@ def _building_on_host(config: VllmConfig) -> Iterator[None]:
         yield
     finally:
         config.device_config.device = device
+
+
+def _require_known_caches(config: VllmConfig) -> None:
+    for layer in config.compilation_config.static_forward_context.values():
+        if isinstance(layer, MambaBase | PrefillPrefixLMAttention):
+            name = type(layer).__name__
+            raise StartupError(
+                f"Piton does not support the layer {name} yet. Choose another model."
+            )
+
+
+def _describe_own_caches(recipe: Recipe, caches: list[OwnCache], device: Device) -> None:
+    asked = recipe.config.cache_config
+    is_open = asked.mamba_cache_dtype == asked.mamba_ssm_cache_dtype == "auto"
+    for each in caches:
+        each.of_drafter = recipe.model_config.runner_type == "draft"
+        if isinstance(each, StateCache) and is_open and device.state_dtype:
+            each.shape = replace(each.shape, dtype=device.state_dtype)
 
 
 def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
@@ -85,14 +117,19 @@ def _move_the_rest(model: nn.Module, device: torch.device) -> None:
         copy = tensor.data.to(device)
         return nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
 
-    for module in model.modules():
-        holders = module, getattr(module, "impl", None), getattr(module, "quant_method", None)
+    for module in model.modules() if device != _HOST else ():
+        holders = [
+            module,
+            *(getattr(module, name, None) for name in ("impl", "quant_method", "router")),
+        ]
         attributes = (getattr(each, "__dict__", {}) for each in holders)
         tables: list[dict[str, Any]] = [module._parameters, module._buffers, *attributes]
         for table in tables:
             for name, value in table.items():
-                if isinstance(value, Tensor) and value.is_cpu and device != _HOST:
+                if isinstance(value, Tensor) and value.is_cpu:
                     table[name] = moved(value)
+                elif type(value) is list and all(isinstance(x, Tensor) and x.is_cpu for x in value):
+                    value[:] = map(moved, value)
 
 
 def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Checkpoint | None]:
@@ -102,6 +139,9 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
     format, bits = format_of(model_config), online_bits(model_config)
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, recipe)
+        _require_known_caches(config)
+        correct_layers(model, model_config)
+        separate_projections(model)
         recipe.adapt(model)
         regroup(model, recipe.regroupings, ranks.engine_peers)
         streamed = LayerSharding(model, recipe.layer_sharding, ranks, device.torch_device)
@@ -112,23 +152,32 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
         )
 
         placement = Placement(model, matrices)
-        if type(loader) is DefaultModelLoader:
+        if type(loader) is DefaultModelLoader or recipe.tensors is not None:
             loader = Loader(recipe, format, placement, ranks.stage_peers)
         with placement:
             loader.load_weights(model, model_config)
         recipe.trim(model, placement)
-        packing.pack_latent_attention(model, placement, device, ranks.head_sharers)
+        packing.pack_by_head(model, placement, config, device, ranks)
+        adopt_indexers(model, config, ranks)
         with placement:
             process_weights_after_loading(model, model_config, _HOST)
+        adopt_layer_norms(model)
     packing.pack_matrices(model, placement, device, bits, streamed)
     return model, loader.checkpoint if isinstance(loader, Loader) and format else None
 
 
-def weight_bytes(model: nn.Module) -> int:
-    holders = {getattr(module, "quant_method", module) for module in model.modules()}
+def weights_of(model: nn.Module) -> list[Tensor]:
+    """Each once."""
+    holders = {
+        x for module in model.modules() for x in (module, getattr(module, "quant_method", None))
+    }
     weights = (each.weights for each in holders if isinstance(each, packing.Packed))
     packed = (part for own in weights for weight in own for part in weight)
-    return sum({each.data_ptr(): each.nbytes for each in (*model.parameters(), *packed)}.values())
+    return list({x.data_ptr(): x for x in (*model.parameters(), *packed) if x.numel()}.values())
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(each.nbytes for each in weights_of(model))
 
 
 def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:

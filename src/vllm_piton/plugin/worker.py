@@ -1,7 +1,8 @@
 """The worker: vLLM's calls from start-up to shutdown."""
 
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -9,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import envs
-from vllm.config.profiler import validate_profile_prefix
 from vllm.distributed import model_parallel_is_initialized
-from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
+from vllm.lora.request import LoRARequest
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -21,6 +21,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_piton import ops
 from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
+from vllm_piton.errors import StartupError
 from vllm_piton.graph import report
 from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.plugin import cache
@@ -28,8 +29,12 @@ from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.configuration import device_of
 from vllm_piton.plugin.joining import join_own_groups, join_vllms_groups, seat_of
 from vllm_piton.plugin.logs import logger
-from vllm_piton.plugin.models import load_models
+from vllm_piton.plugin.lora.library import Library
+from vllm_piton.plugin.models import Models, load_models
+from vllm_piton.plugin.pooling import tasks_of
+from vllm_piton.plugin.profiling import Profiling
 from vllm_piton.plugin.runner import Runner
+from vllm_piton.plugin.sleep import Sleep, reloaded
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
 
@@ -55,7 +60,8 @@ class PitonWorker(WorkerBase):
     model: nn.Module
     runner: Runner
     _scheduled: SchedulerOutput
-    _profiler: WorkerProfiler | None = None
+    _profiling: Profiling
+    _adapters: Library | None = None
 
     def init_device(self) -> None:
         config = self.vllm_config
@@ -69,17 +75,34 @@ class PitonWorker(WorkerBase):
         for advice in self.hardware.advice():
             logger.warning("%s", advice)
         self.ranks = join_own_groups(config, self.hardware)
+        self._sleep, self._profiling = (
+            Sleep(self.hardware),
+            Profiling(config, self.rank, self.local_rank),
+        )
+        if self.model_config.enable_sleep_mode and (cause := self.hardware.why_no_sleep()):
+            raise StartupError(f"Piton cannot sleep, since {cause}. Leave out --enable-sleep-mode.")
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self.models = load_models(self.vllm_config, self.hardware, self.ranks)
-        _, self.model, self.partition, _ = self.models.target
+        config, engine = self.vllm_config, self.ranks.engine_peers
+        self._take(load_models(config, self.hardware, self.ranks))
+        cache.make_room_for_states(config, self.hardware, engine)
+        if config.lora_config and (sites := self.models.sites):
+            self._adapters = Library(config.lora_config, sites.shapes, engine)
+
+    def _take(self, models: Models) -> None:
+        self.models = models
+        _, self.model, self.partition, _ = models.target
 
     def get_model(self) -> nn.Module:
         return self.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return tasks_of(self.model) if self.model_config.runner_type == "pooling" else ("generate",)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        """With pages of many sizes, a block's lie side by side. Otherwise a layer's do."""
+        return ["BLHNC" if getattr(self.model, "has_mixed_pages", False) else "LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return cache.layer_configs(self.vllm_config, self.hardware)
@@ -88,7 +111,8 @@ class PitonWorker(WorkerBase):
         config = self.vllm_config
         worst_step = self.models.worst_step_bytes(self.hardware)
         one_sequence = cache.one_sequence_bytes(config, self.hardware)
-        self.demand = Demand(self.models.weight_bytes(), worst_step, one_sequence)
+        weights = sum(each.nbytes for each in self.models.weights())
+        self.demand = Demand(weights, worst_step, one_sequence)
         size = cache_bytes(
             self.hardware.memory(),
             self.demand,
@@ -108,7 +132,9 @@ class PitonWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self.runner = Runner(self.vllm_config, self.hardware, self.models, kv_cache_config)
+        self.runner = Runner(
+            self.vllm_config, self.hardware, self.models, kv_cache_config, self._adapters
+        )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
@@ -135,8 +161,12 @@ class PitonWorker(WorkerBase):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
         self._scheduled = scheduler_output
-        # vLLM does not ask for the tokens of a step that has none.
-        return None if scheduler_output.total_num_scheduled_tokens else self.sample_tokens(None)
+        return self._unless_asked_later()
+
+    def _unless_asked_later(self) -> Output | None:
+        """vLLM does not ask for the tokens of a step that has none, or of a model that pools."""
+        draws = self._scheduled.total_num_scheduled_tokens and self.models.target.stage.most_draws
+        return None if draws else self.sample_tokens(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
         # The scheduler writes the next step's masks into the same buffer.
@@ -151,43 +181,62 @@ class PitonWorker(WorkerBase):
         return DraftTokenIds(names, [list(self.runner.requests.drafts_of(each)) for each in names])
 
     def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
-        self._count_step()
-        # vLLM's groups belong to the process, and any engine in it that shuts down ends them.
-        if not model_parallel_is_initialized():
-            join_vllms_groups(self.vllm_config, 0, self.local_rank, get_file_store_init_method())
+        self._rejoin()
+        self._begin_step(bool(scheduled.total_num_scheduled_tokens))
         return self.runner.step(scheduled, grammar)
 
-    def _count_step(self) -> None:
-        if self._profiler:
-            self._profiler.step()
+    def _rejoin(self) -> None:
+        """vLLM's groups belong to the process, and any engine in it that shuts down ends them."""
+        if not model_parallel_is_initialized():
+            join_vllms_groups(self.vllm_config, 0, self.local_rank, get_file_store_init_method())
+
+    def _begin_step(self, has_rows: bool) -> None:
+        if has_rows and self._sleep.lacks_weights:
+            logger.warning("No weights were loaded after a sleep of level 2. Piton reads its own.")
+            self.reload_weights()
+        self._profiling.step()
 
     def profile(
-        self,
-        is_start: bool = True,
-        profile_prefix: str | None = None,
-        *,
-        profiler_kwargs: dict[str, Any] | None = None,
-        **schedule: int,
+        self, is_start: bool = True, profile_prefix: str | None = None, **options: Any
     ) -> None:
-        config = self.vllm_config.profiler_config
-        if config.profiler != "torch":
-            raise RuntimeError(
-                "Profiling is off. Start the engine with --profiler-config.profiler=torch and "
-                "--profiler-config.torch_profiler_dir=FOLDER."
-            )
-        if is_start:
-            validate_profile_prefix(profile_prefix)
-            name = "_".join(filter(None, (profile_prefix, f"rank{self.rank}")))
-            self._profiler = self._profiler or create_worker_profiler(
-                config, worker_name=name, local_rank=self.local_rank
-            )
-            self._profiler.set_output_name(name)
-            self._profiler.set_profiler_kwargs(profiler_kwargs)
-            self._profiler.start(**schedule)
-        elif self._profiler:
-            self._profiler.stop()
+        self._profiling.switch(is_start, profile_prefix, **options)
+
+    def sleep(self, level: int = 1) -> None:
+        if not self.model_config.enable_sleep_mode:
+            raise RuntimeError("Sleep is off. Start the engine with --enable-sleep-mode.")
+        self._sleep.begin(level, self.models.weights(), self.runner.cache.allocations)
+        self.reset_encoder_cache()
+        self._start_afresh()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self._sleep.end(tags)
+        self._start_afresh()
+
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, torch.Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        """Builds the models anew, since packed weights cannot be written in place."""
+        self._rejoin()
+        given = weights_iterator, weights_path, is_checkpoint_format
+        self._take(reloaded(self.vllm_config, self.hardware, self.ranks, *given))
+        self._sleep.note_new_weights()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Drops the plans with their memory, and makes new ones if all that they read is there."""
+        self.graphs = {}
+        self.runner.adopt(self.models)
+        gc.collect()
+        if not (self._sleep.tags or self._sleep.lacks_weights):
+            self._rejoin()
+            self.graphs = self._capture()
 
     def probe_forward(self) -> str | None:
+        if self._sleep.tags or self._sleep.lacks_weights:
+            return None
         try:
             self.runner.probe()
         except Exception as error:
@@ -209,16 +258,45 @@ class PitonWorker(WorkerBase):
         torch.get_device_module(self.hardware.torch_device).synchronize()
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
+        if self.models.encoder:
+            self.models.encoder.clear()
+
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        if self.runner.pooling:
+            self.runner.pooling.late.release_queries(query_keys)
+
+    @property
+    def adapters(self) -> Library:
+        if not self._adapters:
+            raise RuntimeError("LoRA is off. Start the engine with --enable-lora.")
+        return self._adapters
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return bool(self.adapters.add(lora_request))
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self.adapters.pin(lora_id)
 
     def list_loras(self) -> set[int]:
-        return set()
+        return self._adapters.ids if self._adapters else set()
 
     def shutdown(self) -> None:
-        if self._profiler:
-            self._profiler.shutdown()
+        if profiling := vars(self).get("_profiling"):
+            profiling.shutdown()
         if (runner := vars(self).get("runner")) and runner.transfer:
             runner.transfer.connector.shutdown()
-        for held in ("runner", "graphs", "models", "partition", "model", "ranks", "hardware"):
+        for held in (
+            "runner",
+            "graphs",
+            "models",
+            "partition",
+            "model",
+            "ranks",
+            "hardware",
+            "_sleep",
+        ):
             vars(self).pop(held, None)
         self.compilation_config.static_forward_context.clear()

@@ -18,10 +18,13 @@ METHODS: Mapping[str, tuple[Any, Any]] = MappingProxyType(
         "gptq": (gptq.Gptq, gptq.Config),
     }
 )
+# What vLLM writes into the configuration of DeepSeek V4.
+RENAMED_FP8 = "deepseek_v4_fp8"
 
 
 def configured_format(config: Mapping[str, Any], file: object) -> Format:
     method = str(config.get("quant_method")).lower()
+    method = "fp8" if method == RENAMED_FP8 else method
     if method not in METHODS:
         raise StartupError(
             f"{file} names the quantization method {method!r}, but Piton reads only ModelSlim, "

@@ -84,6 +84,16 @@ def paged_attention(
     return bench.compare(results)
 
 
+def dense_attention(
+    bench: Bench, heads: int = 4, kv_heads: int = 4, width: int = 32, window: int = 0
+) -> Outcome:
+    starts = torch.tensor([0, *accumulate((1, 7, 300, 33, 1))]).int()
+    given = [bench.normal(int(starts[-1]), count, width) for count in (heads, kv_heads, kv_heads)]
+    out = bench.both(torch.zeros_like(given[0]))
+    bench.run(ops.dense_attention, out, *given, on_host(starts), 1.5 * width**-0.5, window)
+    return bench.compare([out])
+
+
 def _angles(bench: Bench, turned: int) -> Tensor:
     angles = torch.rand(50, turned // 2, generator=bench.generator) * 6
     return torch.cat((angles.cos(), angles.sin()), dim=-1).to(bench.dtype)

@@ -42,20 +42,30 @@ def deepseek() -> Any:
     return transformers.DeepseekV3Config(**_SIZES, **_DEEPSEEK)
 
 
-def write_checkpoint(config: Any, folder: Path) -> str:
-    """Weights are large enough for attention to be sharp, and no norm or bias is at its default."""
+@torch.no_grad()
+def disturb(model: torch.nn.Module) -> None:
+    """Weights get large enough for attention to be sharp, and no norm or bias keeps its default."""
     generator = torch.Generator().manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    with torch.no_grad():
-        corrections = (each for name, each in model.named_buffers() if "correction" in name)
-        for parameter in (*model.parameters(), *corrections):
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.dim() == 1:
-                parameter += 0.2 * noise
-            else:
-                parameter.copy_(noise * 1.3 * parameter.shape[-1] ** -0.5)
-            # Every type then holds the same weights.
-            parameter.copy_(parameter.bfloat16())
+    corrections = (each for name, each in model.named_buffers() if "correction" in name)
+    for parameter in (*model.parameters(), *corrections):
+        noise = torch.randn(parameter.shape, generator=generator)
+        inputs = parameter.shape[1 if parameter.dim() > 3 else -1 :].numel()
+        start = parameter + 0.2 * noise if parameter.dim() == 1 else noise * 1.3 * inputs**-0.5
+        # Every type then holds the same weights.
+        parameter.copy_(start.bfloat16())
+    # These give each token its experts.
+    for table in (each for name, each in model.named_buffers() if "tid2eid" in name):
+        noise = torch.rand(len(table), 2 * table.shape[1], generator=generator)
+        table.copy_(noise.argsort()[:, : table.shape[1]])
+
+
+def write_checkpoint(
+    config: Any, folder: Path, kind: Any = transformers.AutoModelForCausalLM
+) -> str:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = kind.from_config(config, dtype=torch.float32)
+    disturb(model)
     model.save_pretrained(folder)
     return str(folder)
 

@@ -7,7 +7,7 @@ import torch
 from vllm_piton import ops
 from vllm_piton.devices.device import Role
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, Rounding, stacked
-from vllm_piton.selftest.bench import Bench, Outcome, Pair
+from vllm_piton.selftest.bench import Bench, Outcome, Pair, on_host
 
 # Each with its bits, its group and the rounding of its inputs.
 FORMATS = {
@@ -53,6 +53,25 @@ def linear(bench: Bench, format: str) -> Outcome:
     return bench.compare(results, _bound(format))
 
 
+def linear_by_head(bench: Bench, heads: int = 3, columns: int = 96, depth: int = 128) -> Outcome:
+    stack = bench.weight(bench.normal(heads, columns, depth, scale=depth**-0.5), Role.HEADS)
+    given = (bench.normal(rows, heads, depth) for rows in (1, 37))
+    return bench.compare([bench.run(ops.linear_by_head, x, stack, columns) for x in given])
+
+
+def low_rank(bench: Bench, depth: int = 256, widths: tuple[int, ...] = (128, 32, 32)) -> Outcome:
+    most, ranks, results = 2 * ops.RANK_MULTIPLE, torch.tensor([16, 0, 5]).int(), []
+    used = torch.arange(most)[:, None] < ranks[:, None, None]
+    down = bench.normal(3, len(widths) * most, depth, scale=depth**-0.5)
+    stacks = down * used.repeat(1, len(widths), 1), bench.normal(3, most, sum(widths)) * used
+    bounds = on_host(torch.tensor([0, *widths]).cumsum(0).int())
+    for adapters in ([2], [-1], [0] * 21 + [-1, 1, 2, 0] + [2] * 40):
+        given = (bench.normal(len(adapters), width) for width in (sum(widths), depth))
+        own = torch.tensor(adapters).int()
+        results.append(bench.run(ops.add_low_rank, *given, *stacks, ranks, bounds, own))
+    return bench.compare(results)
+
+
 def embedding(bench: Bench) -> Outcome:
     weight, sizes = bench.weight(matrix(bench, "float", 320, 128), Role.TIED), (320, 128)
     rows = bench.run(ops.embedding, torch.tensor([0, 319, 7]), weight, *sizes, bench.dtype, None)
@@ -66,12 +85,15 @@ def embedding(bench: Bench) -> Outcome:
 def route(bench: Bench) -> Outcome:
     logits = torch.randn(9, 32, generator=bench.generator)
     correction = torch.randn(32, generator=bench.generator) / 10
+    given = torch.rand(9, 32, generator=bench.generator).argsort()[:, :3].int()
     return bench.compare(
         [
-            bench.run(ops.route, logits, correction, 4, 4, 2, True, True, 2.5),
-            bench.run(ops.route, logits, None, 4, 4, 2, False, False, 1.5),
-            bench.run(ops.route, logits, None, 2, 1, 1, False, True, 1.0),
-            bench.run(ops.route, logits, correction, 3, 16, 3, True, False, 1.0),
+            bench.run(ops.route, logits, correction, 4, 4, 2, "sigmoid", True, 2.5, None),
+            bench.run(ops.route, logits, None, 4, 4, 2, "softmax", False, 1.5, None),
+            bench.run(ops.route, logits, None, 2, 1, 1, "softmax", True, 1.0, None),
+            bench.run(ops.route, logits, correction, 3, 16, 3, "sigmoid", False, 1.0, None),
+            bench.run(ops.route, logits, correction, 3, 1, 1, "sqrtsoftplus", True, 1.5, None),
+            bench.run(ops.route, logits, None, 3, 1, 1, "sqrtsoftplus", True, 1.5, given),
         ]
     )
 

@@ -7,7 +7,16 @@ from types import MappingProxyType
 
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import UnsupportedError
-from vllm_piton.selftest import attention, checkpoints, models, multiplies, replays, rowwise
+from vllm_piton.selftest import (
+    attention,
+    checkpoints,
+    models,
+    multiplies,
+    replays,
+    rowwise,
+    sparse,
+    states,
+)
 from vllm_piton.selftest.attention import paged_attention
 from vllm_piton.selftest.bench import Bench, Outcome
 
@@ -17,6 +26,8 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
             f"linear, {each}": partial(multiplies.linear, format=each)
             for each in multiplies.FORMATS
         },
+        "linear by head": multiplies.linear_by_head,
+        "LoRA": multiplies.low_rank,
         "embedding": multiplies.embedding,
         "norms": rowwise.norms,
         "activations": rowwise.activations,
@@ -31,6 +42,18 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
         "latent attention": attention.latent_attention,
         "attention in parts": attention.attention_in_parts,
         "latent attention in parts": partial(attention.attention_in_parts, latent=True),
+        "encoder's attention": attention.dense_attention,
+        "encoder's attention, window": partial(attention.dense_attention, window=20),
+        "indexer": sparse.choose_keys,
+        "indexer, int8": partial(sparse.choose_keys, int8=True),
+        "sparse attention": sparse.attend_to_chosen,
+        "sparse attention, int8": partial(sparse.attend_to_chosen, int8=True),
+        "sparse attention in parts": sparse.attend_in_parts,
+        "compression": sparse.compress,
+        "hyper-connections": rowwise.streams,
+        "convolution": states.convolve,
+        "delta rule": partial(states.recur, corrects=True),
+        "linear recurrence": partial(states.recur, corrects=False),
         "route": multiplies.route,
         "assign": multiplies.assign,
         **{

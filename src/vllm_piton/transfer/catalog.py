@@ -25,6 +25,7 @@ class Catalog:
             Names.of(Secret.of(settings), directory.identity),
         )
         self._layers, self._reaches = whole_model(directory.ranks, 0), reaches
+        self._whole = {layer for each in directory.ranks for layer in each.whole}
         self._shardings = {_NOTHING[1], plain(directory.ranks[0].shard)}
         self._segment, self._asking = segment, ThreadPoolExecutor(1, "piton-catalog")
         self._store.exist([bytes(32)])
@@ -52,17 +53,22 @@ class Catalog:
         self._asking.shutdown(wait=False, cancel_futures=True)
         self._store.close()
 
+    def _shards(self, layer: int, shard: Sharding) -> Sequence[Sharding]:
+        return shards_like(_NOTHING[1] if layer in self._whole else shard)
+
     def _longest(self, digests: Sequence[bytes], tokens: int, shard: Sharding) -> int:
         # One piece of each segment bounds the search. The last layer's are stored last.
         last = self._layers[-1].layer
-        probed = self._store.exist([self._names.piece(each, last, 0, shard) for each in digests])
+        probed = self._store.exist(
+            [self._names.piece(each, last, 0, self._shards(last, shard)[0]) for each in digests]
+        )
         bound = max((nth + 1 for nth, found in enumerate(probed) if found), default=0)
         pieces = [
             (part.layer, nth, self._names.piece(digests[nth], part.layer, head, own))
             for part in self._layers
             for nth in range(bound)
             for head in part.heads
-            for own in shards_like(shard)
+            for own in self._shards(part.layer, shard)
         ]
         found = self._store.exist([name for *_, name in pieces])
         gaps = {

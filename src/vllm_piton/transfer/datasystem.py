@@ -15,11 +15,11 @@ import yr.datasystem  # noqa: F401  # A helper process uses it, but this one can
 from msgspec.structs import replace
 
 from vllm_piton.errors import StartupError, TransferError
+from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.transfer import wire
 from vllm_piton.transfer.inbox import Delivery
 from vllm_piton.transfer.messages import Address, Beat, Directory, Parcel, Sharding, Slice
 from vllm_piton.transfer.outbox import Demand, Offer, Outbox, Patience
-from vllm_piton.transfer.parcels import positions_of
 from vllm_piton.transfer.routing import routes, whole_model
 from vllm_piton.transfer.store import Names, Store, plain, shards_like
 from vllm_piton.transfer.transport import Station
@@ -71,7 +71,7 @@ class DatasystemTransport:
         left = [
             Parcel(replace(part, start=part.start - part.start % segment), [shard])
             for part in delivery.slices
-            for shard in shards
+            for shard in ([Shard()] if part.layer in self._station.cache.whole else shards)
         ]
         while left:
             if (rest := self._take_next(left, delivery)) == left:
@@ -135,7 +135,7 @@ class DatasystemTransport:
         values, left, at = {}, [whole], 0
         while left:
             parcel, left = self._cut(left[0])
-            length = len(positions_of(parcel)) * size
+            length = len(self._station.cache.entries_in(parcel)) * size
             for nth, name in enumerate(self._names_of(parcel, digests)):
                 start, head = (
                     at + nth * len(payload) // len(whole.part.heads),

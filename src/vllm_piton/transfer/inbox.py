@@ -11,10 +11,12 @@ from threading import Thread
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from vllm_piton.errors import TransferError
+from vllm_piton.transfer.layers import StateLayer
 from vllm_piton.transfer.messages import Parcel, Sharding, Slice
-from vllm_piton.transfer.parcels import Blocks, RankCache, holds, positions_of
+from vllm_piton.transfer.parcels import Blocks, RankCache, holds
 from vllm_piton.transfer.wire import Bytes
 
 _AHEAD = 16
@@ -80,14 +82,18 @@ class _Load:
             for number, layer in cache.layers.items()
             if (start := order.starts[layer.group]) < order.stop
         ]
+        slices = [
+            replace(x, start=x.stop - 1) if isinstance(cache.layer_of(x), StateLayer) else x
+            for x in slices
+        ]
         self.delivery = Delivery(order.source, slices)
-        own = holds(cache.shard, positions := np.arange(order.stop))
         # For each layer that is not whole yet, [heads, tokens].
-        self.missing = {
-            part.layer: np.tile(own & (positions >= part.start), (len(part.heads), 1))
-            for part in slices
-            if own[part.start :].any()
-        }
+        self.missing: dict[int, np.ndarray] = {}
+        positions = np.arange(order.stop)
+        for part, layer in zip(slices, map(cache.layer_of, slices), strict=True):
+            own = holds(layer.shard, positions) & layer.has_entry(positions, order.stop)
+            if (own := own & (positions >= part.start)).any():
+                self.missing[part.layer] = np.tile(own, (len(part.heads), 1))
 
     def write(self, parcel: Parcel, payload: Bytes) -> None:
         part = parcel.part
@@ -95,7 +101,7 @@ class _Load:
             raise TransferError(f"{part} was not asked for")
         if (missing := self.missing.get(part.layer)) is None:
             return
-        heads, positions = self._cache.layer_of(part).own(part), positions_of(parcel)
+        heads, positions = self._cache.layer_of(part).own(part), self._cache.entries_in(parcel)
         # So never into a block of the prefix cache, which other requests read.
         chosen = np.asarray(missing[heads, positions].any(0))
         self._cache.write(parcel, payload, self._order.blocks, chosen)

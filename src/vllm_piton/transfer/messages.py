@@ -50,6 +50,8 @@ class Holding(Struct, frozen=True):
     # For each of its layers, the first key head and the last.
     heads: dict[Count, tuple[Count, Count]]
     address: Address = ("", 0)
+    # The layers of which it has every token, whatever its shard.
+    whole: frozenset[Count] = frozenset()
 
 
 class _Message(Struct, tag=True):

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from vllm_piton.errors import TransferError
 from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.transfer.layers import StateLayer
 from vllm_piton.transfer.messages import End, Refusal, Sharding, Slice, Standing
 from vllm_piton.transfer.parcels import Blocks, RankCache
 from vllm_piton.transfer.wire import LARGEST_PAYLOAD, Frame
@@ -217,6 +218,10 @@ class Outbox:
         ready = min(part.stop, held.written.get(part.layer, 0))
         if part.start >= (ready := ready if ready == part.stop else ready - ready % unit):
             return None
+        if isinstance(layer, StateLayer):
+            if part.stop != held.offer.tokens:
+                raise TransferError(f"layer {part.layer} has only the state after the whole prompt")
+            return replace(part, start=(ready - 1) // unit * unit) if ready == part.stop else None
         if part.start < (first := held.progress.firsts[layer.group]):
             if not demand.segment:
                 raise TransferError(f"layer {part.layer} is cached only from token {first} on")

@@ -11,11 +11,11 @@ from vllm_piton.transfer.messages import Holding, Slice
 
 def _holders(ranks: Sequence[Holding], layer: int, head: int) -> list[list[int]]:
     """For each shard of that head, the ranks that have a copy."""
-    by_shard = defaultdict(list)
+    by_shard, is_whole = defaultdict(list), any(layer in each.whole for each in ranks)
     for rank, holding in enumerate(ranks):
         if (own := holding.heads.get(layer)) and own[0] <= head <= own[1]:
-            by_shard[holding.shard[0]].append(rank)
-    if len(by_shard) != ranks[0].shard[1]:
+            by_shard[0 if is_whole else holding.shard[0]].append(rank)
+    if len(by_shard) != (1 if is_whole else ranks[0].shard[1]):
         raise TransferError(f"the prefill server lacks key head {head} of layer {layer}")
     return list(by_shard.values())
 

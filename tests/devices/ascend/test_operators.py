@@ -29,6 +29,7 @@ GROUPED = "moe_init_routing_v2 grouped_matmul"
 EXPERTS = f"{GROUPED} swiglu moe_token_unpermute"
 WEIGHT_ONLY = "weight_quant_batchmatmul"
 STATIC = "format_cast quantize quant_matmul"
+ROWS = "scatter_nd_update_"
 # For each check, the vendor's operators on an A2 and on a 310P. None if that cannot run it.
 CALLS = {
     "linear, float": ("swiglu", "format_cast"),
@@ -40,6 +41,8 @@ CALLS = {
     "linear, W8A16": (f"{WEIGHT_ONLY} swiglu", WEIGHT_ONLY),
     "linear, W4A16": (f"convert_weight_to_int4pack {WEIGHT_ONLY} swiglu", WEIGHT_ONLY),
     "linear, FP8": ("swiglu", "format_cast"),
+    "linear by head": ("", ""),
+    "LoRA": ("", ""),
     "embedding": ("", "format_cast"),
     "norms": ("rms_norm add_rms_norm", "rms_norm add_rms_norm"),
     "activations": ("swiglu gelu", "gelu"),
@@ -54,6 +57,18 @@ CALLS = {
     "latent attention": (FUSED, None),
     "attention in parts": (f"{FUSED} attention_update", None),
     "latent attention in parts": (f"{FUSED} attention_update", None),
+    "encoder's attention": ("fused_infer_attention_score_v2", "prompt_flash_attention"),
+    "encoder's attention, window": ("fused_infer_attention_score_v2", None),
+    "indexer": (f"{ROWS} lightning_indexer", ROWS),
+    "indexer, int8": (f"{ROWS} quant_lightning_indexer", ROWS),
+    "sparse attention": (f"{ROWS} sparse_flash_attention", ROWS),
+    "sparse attention, int8": (f"{ROWS} kv_quant_sparse_flash_attention", ROWS),
+    "sparse attention in parts": (ROWS, ROWS),
+    "compression": (ROWS, ROWS),
+    "hyper-connections": ("", ""),
+    "convolution": (ROWS, ROWS),
+    "delta rule": (f"{ROWS} recurrent_gated_delta_rule", ROWS),
+    "linear recurrence": (ROWS, ROWS),
     "route": ("moe_gating_top_k", ""),
     "assign": ("", ""),
     "experts, float": (EXPERTS, f"{GROUPED} format_cast"),
@@ -71,6 +86,8 @@ CALLS = {
     ),
     "device_print, replayed": ("", ""),
 }
+
+ON_A5 = {"hyper-connections": "mhc_pre mhc_sinkhorn mhc_post", "delta rule": ROWS}
 
 
 def bench_on(chip="A2", dtype=None, **settings):
@@ -93,7 +110,7 @@ def test_an_operator_agrees_through_the_expected_calls(name, chip):
     outcome = OPERATOR_CHECKS[name](bench_on(chip))
     assert outcome.error <= outcome.bound
     assert bool(outcome.remark) == ((name, chip) == ("experts, W8A8 static", "310P"))
-    assert vendor_calls() == set(expected.split())
+    assert vendor_calls() == set((ON_A5.get(name, expected) if chip == "A5" else expected).split())
 
 
 @pytest.mark.parametrize("name", OPERATOR_CHECKS)

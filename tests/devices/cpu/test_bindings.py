@@ -68,7 +68,7 @@ def valid_calls():
         | {"slots": i64(-1, 95)},
         "route": {"shares": f32(2, 2), "experts": i32([0, 0], [0, 0]), "logits": f32(2, 6)}
         | {"correction": f32(6), "top_k": 2, "groups": 3, "top_groups": 1}
-        | {"sigmoid": True, "renormalize": True, "scale": 1.0},
+        | {"scoring": "sigmoid", "renormalize": True, "scale": 1.0, "given": None},
         "experts": {
             "out": f32(2, 8),
             "x": f32(2, 8),

@@ -17,6 +17,7 @@ from tests.support.kernels import (
 )
 from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
 from vllm_piton import ops
+from vllm_piton.ops.experts import SCORINGS
 from vllm_piton.quant.matrix import Rounding
 
 
@@ -27,9 +28,9 @@ def routings(draw):
     correction = normal(draw(generators), groups * size, scale=0.3) if draw(st.booleans()) else None
     top_k, flags = (
         draw(st.integers(1, min(8, top_groups * size))),
-        draw(st.tuples(*[st.booleans()] * 2)),
+        draw(st.tuples(st.sampled_from(list(SCORINGS)), st.booleans())),
     )
-    return groups * size, (correction, top_k, groups, top_groups, *flags, 2.5)
+    return groups * size, (correction, top_k, groups, top_groups, *flags, 2.5, None)
 
 
 @given(routings(), generators, float_types, st.sampled_from([1, 5, 40]))

@@ -16,12 +16,19 @@ class Allocation:
         self.host, self.format = host, format
         self.in_pool, self.stream = bool(device.capturing), device.stream
         self.written = self.read = None
-        self.freed = False
+        self.freed, self.size = False, host.nbytes()
 
     def free(self):
         self.freed = True
-        card.allocated -= self.host.nbytes()
+        card.allocated -= self.size
         device.check_freed(self)
+
+    def resize(self, size):
+        """The address stays, which a card does not promise. The content does not."""
+        require(self.format == ND, "only a storage in the base format can be resized")
+        require(size in (0, self.host.nbytes()), "only emptying and its reverse are emulated")
+        card.allocated, self.size = card.allocated + size - self.size, size
+        self.spoil()
 
     def spoil(self):
         torch.empty(0, dtype=torch.uint8).set_(self.host).fill_(255)
@@ -46,6 +53,7 @@ def storage_over(host, format=ND):
         host.data_ptr(), torch.device("npu", 0), size
     )
     storage.allocation = Allocation(host, format)
+    storage.resize_ = storage.allocation.resize
     weakref.finalize(storage, storage.allocation.free).atexit = False
     if device.capturing:
         device.capturing.allocations.append(storage.allocation)

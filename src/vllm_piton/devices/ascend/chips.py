@@ -70,10 +70,12 @@ class Chip:
         return UnsupportedError(f"The Ascend {self.name} cannot run {what}. {way_out}.")
 
 
+_HYPER_CONNECTIONS = frozenset({"npu_mhc_pre"})
 _A2 = Chip(
     "A2",
     range(220, 226),
     0xD802,
+    lacks=_HYPER_CONNECTIONS,
     mc2=Mc2("fullmesh", (16, 32, 64, 128, 256), 256, range(32, 7169, 32)),
     hierarchical_mc2=Mc2("hierarchy", (16, 32, 64), 512, range(32, 10241, 32)),
 )
@@ -81,7 +83,7 @@ _A3 = Chip(
     "A3",
     range(250, 256),
     0xD803,
-    lacks=frozenset({"npu_mm_all_reduce_base"}),
+    lacks=_HYPER_CONNECTIONS | {"npu_mm_all_reduce_base"},
     mc2=Mc2("", range(2, 769), 512, range(1024, 8193), sends_shares=False),
     hierarchical_mc2=Mc2("hierarchy", range(16, 257, 16), 256, range(1024, 8193), 512, 404),
 )
@@ -94,7 +96,13 @@ CHIPS = (
         soc_versions=range(260, 261),
         pci_id=None,
         has_endpoint_files=True,
-        lacks=_A3.lacks | {"npu_grouped_matmul_swiglu_quant_v2"},
+        lacks=frozenset(
+            {
+                "npu_grouped_matmul_swiglu_quant_v2",
+                "npu_mm_all_reduce_base",
+                "npu_recurrent_gated_delta_rule",
+            }
+        ),
     ),
     Chip(
         "310P",
@@ -110,11 +118,15 @@ CHIPS = (
                 "npu_convert_weight_to_int4pack",
                 "npu_dynamic_quant",
                 "npu_grouped_matmul_swiglu_quant_v2",
+                "npu_lightning_indexer",
+                "npu_mhc_pre",
                 "npu_mm_all_reduce_base",
                 "npu_moe_gating_top_k",
                 "npu_moe_token_unpermute",
                 "npu_mrope",
                 "npu_prefetch",
+                "npu_recurrent_gated_delta_rule",
+                "npu_sparse_flash_attention",
                 "npu_swiglu",
                 "npu_top_k_top_p",
             }

@@ -1,7 +1,8 @@
 import logging
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ import torch_npu
 from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory, format_bytes
-from vllm_piton.cache.pages import LayerCache, PageShape, Region
+from vllm_piton.cache.pages import LayerCache, PageShape, Region, Shape, StateShape
 from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices import VISIBLE_NPUS
-from vllm_piton.devices.ascend import affinity, buckets, hccl, installation, pages, transfer
+from vllm_piton.devices.ascend import affinity, buckets, hccl, installation, pages, sleep, transfer
 from vllm_piton.devices.ascend.attention import causal_mask
-from vllm_piton.devices.ascend.chips import Chip, chip_of, likely_chip
+from vllm_piton.devices.ascend.chips import NZ, Chip, chip_of, likely_chip
 from vllm_piton.devices.ascend.kernels import kernels_of
 from vllm_piton.devices.ascend.replay import AscendReplay
 from vllm_piton.devices.ascend.tasks import AtOnce, Issuer
@@ -54,6 +55,7 @@ class AscendDevice:
     largest_layer_cache: int | None = 2**31 - 1
     # The operators' workspaces, a prompt's gathered context, and the graphs' pool.
     scratch_bytes = 2 << 30
+    state_dtype: torch.dtype | None = None
     torch_device: torch.device
     chip: Chip
 
@@ -208,11 +210,32 @@ class AscendDevice:
         allocate = partial(torch.zeros, dtype=torch.uint8, device=self.torch_device)
         return AscendReplay(graph, capacity, self.chip, self._settings, allocate, self._kernels_for)
 
-    def page_bytes(self, shape: PageShape) -> int:
+    def page_bytes(self, shape: Shape) -> int:
         return pages.page_bytes(self.chip, shape)
+
+    def page_alignment(self, shape: Shape) -> int:
+        return pages.page_alignment(shape)
+
+    def page_tokens(self, shape: PageShape) -> int:
+        return pages.page_tokens(self.chip, shape)
+
+    def holds_state(self, page: PageShape, state: StateShape) -> bool:
+        return pages.holds_state(page, state)
+
+    @property
+    def keeps_states_apart(self) -> bool:
+        return self.chip.cache_format == NZ
 
     def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
         return pages.allocate_cache(self.chip, self.torch_device, size, blocks, regions)
+
+    def why_no_sleep(self) -> str | None:
+        if self.chip.always_nz:
+            return f"the {self.chip.name} has its weights in NZ, whose memory cannot be given back"
+        return "weight_nz_mode is not 0" if self._settings.weight_nz_mode else None
+
+    def release(self, tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[], None]:
+        return sleep.release(tensors, keep=folder is not None)
 
     def read_tokens(
         self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
@@ -220,9 +243,13 @@ class AscendDevice:
         return transfer.read_tokens(self.chip, cache, shape, slots)
 
     def write_tokens(
-        self, cache: LayerCache, slots: torch.Tensor, parts: Sequence[torch.Tensor]
+        self,
+        cache: LayerCache,
+        shape: PageShape,
+        slots: torch.Tensor,
+        parts: Sequence[torch.Tensor],
     ) -> None:
-        transfer.write_tokens(self.chip, cache, slots, parts)
+        transfer.write_tokens(self.chip, cache, shape, slots, parts)
 
     def transfer_buffer(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)

@@ -7,6 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import NZ, Chip
 from vllm_piton.devices.ascend.multiply import SortedRows, grouped
 from vllm_piton.devices.ascend.rowwise import activation, gated_activation
@@ -38,13 +39,18 @@ def route(
     top_k: int,
     groups: int,
     top_groups: int,
-    sigmoid: bool,
+    scoring: str,
     renormalize: bool,
     scale: float,
+    given: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     logits, bias = logits.float(), None if correction is None else correction.float()
-    chosen = None
-    if _has_fused_gating(chip, logits.shape[1], groups):
+    chosen, sigmoid = given, scoring == "sigmoid"
+    if (
+        chosen is None
+        and scoring != "sqrtsoftplus"
+        and _has_fused_gating(chip, logits.shape[1], groups)
+    ):
         shares, chosen, _ = torch_npu.npu_moe_gating_top_k(
             logits,
             top_k,
@@ -58,14 +64,14 @@ def route(
         # It renormalises sigmoids, and nothing else.
         if sigmoid == renormalize:
             return shares, chosen
-    scores = logits.sigmoid() if sigmoid else logits.softmax(-1)
+    scores = ops.SCORINGS[scoring](logits)
     if chosen is None:
         ranks, per_group = (scores, 1) if bias is None else (scores + bias, 2)
         chosen = _best(ranks, top_k, groups, top_groups, per_group)
     shares = scores.gather(1, chosen.long())
     if renormalize:
         shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return shares * scale, chosen.int()
+    return shares * scale, chosen.to(torch.int32, copy=True)
 
 
 def _gated(chip: Chip, both: Tensor, kind: str, limit: float, shift: float) -> Tensor:

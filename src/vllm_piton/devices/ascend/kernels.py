@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_piton import ops
 from vllm_piton.devices.ascend import (
     attention,
+    dense,
     experts,
     hccl,
     latent,
@@ -16,6 +17,9 @@ from vllm_piton.devices.ascend import (
     multiply,
     rowwise,
     sampling,
+    sparse,
+    states,
+    streams,
     tiled_attention,
     writing,
 )
@@ -27,6 +31,8 @@ from vllm_piton.devices.ascend.tasks import Issuer
 from vllm_piton.devices.ring import Ring
 
 ATTENTIONS = ops.paged_attention.overload, ops.latent_attention.overload
+# Those whose calls depend on how a step falls into requests.
+BY_REQUEST = *ATTENTIONS, ops.dense_attention.overload, ops.recur.overload
 
 
 class Reach(NamedTuple):
@@ -38,7 +44,13 @@ class Reach(NamedTuple):
 
 
 def reach_of(chip: Chip, op: Any, args: Any) -> Reach:
-    """`op` is one of ATTENTIONS."""
+    """`op` is one of BY_REQUEST."""
+    if op is ops.recur.overload:
+        return Reach(Requests.without_cache(args[6]), 1, None)
+    if op is ops.dense_attention.overload:
+        shared = dense.packed_width(chip, whole := dense.DenseCall(*args))
+        why = None if shared else "each request is a call of its own"
+        return Reach(Requests.without_cache(whole.query_starts), attention.ANY_ROWS, why)
     if op is ops.latent_attention.overload:
         own = LatentCall(*args)
         # A task's workspace is sized at capture, for requests of one row.
@@ -112,6 +124,19 @@ def kernels_of(
         ops.rotary_write_cache: rotary_write_cache,
         ops.paged_attention: paged_attention,
         ops.latent_attention: latent_attention,
+        ops.dense_attention: lambda *x: dense.dense_attention(
+            chip, issuer, mask, dense.DenseCall(*x)
+        ),
+        ops.write_rows: sparse.write_rows,
+        ops.choose_keys: partial(sparse.choose_keys, chip),
+        ops.sparse_attention: lambda *x: sparse.sparse_attention(chip, sparse.SparseCall(*x)),
+        ops.compress: sparse.compress,
+        ops.convolve: states.convolve,
+        ops.recur: partial(states.recur, chip),
+        ops.enter_streams: partial(streams.enter_streams, chip),
+        ops.leave_streams: partial(streams.leave_streams, chip),
+        ops.linear_by_head: multiply.linear_by_head,
+        ops.add_low_rank: multiply.add_low_rank,
         ops.merge_attention: merging.merge_attention,
         ops.penalize: sampling.penalize,
         ops.sample: partial(sampling.sample, chip),

@@ -14,6 +14,7 @@ from vllm_piton.devices.ascend.attention import (
     packed_layout,
     runs_with_keys,
 )
+from vllm_piton.devices.ascend.multiply import linear_by_head
 from vllm_piton.devices.ascend.runs import Requests, Run
 from vllm_piton.devices.ascend.tasks import Issuer
 
@@ -58,11 +59,6 @@ def why_unfused(call: LatentCall) -> str | None:
     return f"the fused attention takes only latents of 512 + 64 and up to {_MOST_HEADS} heads"
 
 
-def _by_head(x: Tensor, stack: Tensor) -> Tensor:
-    """x [rows, heads, K] by a stack [heads, K, N]."""
-    return torch.bmm(x.transpose(0, 1), stack).transpose(0, 1)
-
-
 @dataclass(frozen=True)
 class LatentAttention:
     issuer: Issuer
@@ -77,7 +73,7 @@ class LatentAttention:
         heads = call.query.shape[1]
         # The operator takes a power of two.
         padding = (1 << (heads - 1).bit_length()) - heads
-        queries = _by_head(call.query[run.rows], call.absorb[0]), call.rotary_query[run.rows]
+        queries = linear_by_head(call.query[run.rows], call.absorb), call.rotary_query[run.rows]
         query, rotary = (functional.pad(x, (0, 0, 0, padding)) if padding else x for x in queries)
         latents, rotary_keys = (
             cache.view(len(cache), 1, -1, cache.shape[-1])
@@ -96,7 +92,7 @@ class LatentAttention:
             "return_softmax_lse": call.log_sum_exp is not None,
         }
         mixed, sums = self.issuer.attention(fixed, partial(call.requests.packed, run))
-        call.out[run.rows] = _by_head(mixed[:, :heads], call.value_up[0])
+        call.out[run.rows] = linear_by_head(mixed[:, :heads], call.value_up)
         if call.log_sum_exp is not None:
             call.log_sum_exp[run.rows] = sums[:, :heads, 0]
 

@@ -68,6 +68,28 @@ def embedding(
     return table.index_select(0, own).masked_fill((own != wanted)[:, None], 0).to(dtype)
 
 
+def linear_by_head(x: Tensor, tensors: list[Tensor], *_: object) -> Tensor:
+    """x [rows, heads, K] by a stack [heads, K, N]."""
+    return torch.bmm(x.transpose(0, 1), tensors[0]).transpose(0, 1)
+
+
+def add_low_rank(
+    base: Tensor,
+    x: Tensor,
+    down: Tensor,
+    up: Tensor,
+    ranks: Tensor,
+    bounds: Tensor,
+    adapters: Tensor,
+) -> Tensor:
+    """Each row goes down by all adapters and keeps its own, so no shape depends on the step."""
+    narrow = functional.linear(x, down.flatten(0, 1)).view(len(x), len(up), -1, up.shape[1])
+    others = adapters[:, None] != torch.arange(len(up), device=x.device)
+    parts = narrow.masked_fill(others[..., None, None], 0).unbind(2)
+    ups = up.flatten(0, 1).split(bounds.diff().tolist(), dim=1)
+    return base + torch.cat([a.flatten(1) @ b for a, b in zip(parts, ups, strict=True)], dim=1)
+
+
 def to_int8(x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
     """For scales that `npu_quantize` does not take: by row, or with fractional offsets."""
     return (x / scales + offsets).round().clamp(-128, 127).to(torch.int8)

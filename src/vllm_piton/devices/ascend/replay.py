@@ -18,7 +18,7 @@ from vllm_piton.devices.ascend import schedule
 from vllm_piton.devices.ascend.buckets import thinned
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.interpreter import Interpreter
-from vllm_piton.devices.ascend.kernels import ATTENTIONS, Reach, reach_of
+from vllm_piton.devices.ascend.kernels import ATTENTIONS, BY_REQUEST, Reach, reach_of
 from vllm_piton.devices.ascend.schedule import Item
 from vllm_piton.devices.ascend.tasks import Issuer, Staging, Tasks
 from vllm_piton.graph.ir import Buffer, Graph, Node, View, held_tensor, map_leaves, resolve
@@ -51,9 +51,15 @@ def _reach(chip: Chip, node: Node) -> Reach:
     return reach_of(chip, node.op, map_leaves(shaped, node.args))
 
 
+def _rows_in_unit(node: Node) -> int:
+    return resolve(node.args[0].shape[0], 1)
+
+
 def _why_on_host(node: Node) -> str | None:
     if node.op.namespace not in ("aten", "piton"):
         return "it is no operator of torch or of Piton"
+    if node.op is ops.add_low_rank.overload:
+        return None  # Its bounds on the host never change.
     storages = (view.buffer.storage for view in node.reads if view.shape)
     devices = (*(each.device for each in storages if each is not None), node.kwargs.get("device"))
     return "it uses the host's memory" if torch.device("cpu") in devices else None
@@ -77,19 +83,21 @@ class AscendReplay:
         kernels_for: Callable[[Issuer], ops.Kernels],
     ) -> None:
         self._chip, self._kernels_for = chip, kernels_for
-        reaches = {node: _reach(chip, node) for node in graph.nodes if node.op in ATTENTIONS}
+        reaches = {node: _reach(chip, node) for node in graph.nodes if node.op in BY_REQUEST}
         reasons = {
             n: reaches[n].why_never if n in reaches else _why_on_host(n) for n in graph.nodes
         }
         on_host = {node for node, reason in reasons.items() if reason}
-        self._reaches = [reach for reach in reaches.values() if not reach.why_never]
-        # The rows in each of the plan's units.
-        self._unit = next((resolve(node.args[0].shape[0], 1) for node in reaches), 1)
-        self._narrowest = min(self._reaches, key=lambda reach: reach.short_rows, default=None)
+        replayed = [node for node, reach in reaches.items() if not reach.why_never]
+        self._task_count = sum(node.op is not ops.recur.overload for node in replayed)
+        self._unit = next((_rows_in_unit(node) for node in reaches if node.op in ATTENTIONS), 1)
+        narrowest = min(replayed, key=lambda node: reaches[node].short_rows, default=None)
+        self._narrowest = reaches[narrowest] if narrowest else None
+        self._narrowest_unit = _rows_in_unit(narrowest) if narrowest else 1
         # A graph would not tell of each layer as it is written, so it is kept for decoding.
         if self._narrowest and any(node.op is ops.layer_written.overload for node in graph.nodes):
             self._narrowest = self._narrowest._replace(short_rows=1)
-        self.short_rows = self._narrowest.short_rows if self._narrowest else capacity * self._unit
+        self.short_rows = self._narrowest.short_rows if self._narrowest else 2**31
 
         aside: set[Node] = set()
         if settings.multistream_overlap_shared_expert:
@@ -154,7 +162,7 @@ class AscendReplay:
         fetches = any(i.prefetch or i.node.op is ops.broadcast.overload for i in items)
         groups = {item.node.args[-1] for item in items if item.node.is_collective}
         streams = 1 + any(item.aside for item in items) + fetches + prints + len(groups)
-        return streams * (sum(not piece.on_host for piece in self._pieces) + len(self._reaches))
+        return streams * (sum(not piece.on_host for piece in self._pieces) + self._task_count)
 
     def _capture_all(self, counts: Sequence[int], pad: Callable[[int], object]) -> None:
         """Largest first, so that the others find room in what it has left in the pool."""
@@ -180,7 +188,7 @@ class AscendReplay:
         if self._narrowest is None:
             return True
         first, *others = self._narrowest.requests.runs(
-            rows * self._unit, self._narrowest.short_rows
+            rows * self._narrowest_unit, self._narrowest.short_rows
         )
         return first.is_short and not others
 

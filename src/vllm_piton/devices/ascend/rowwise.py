@@ -46,6 +46,10 @@ def activation(x: Tensor, kind: str) -> Tensor:
             return functional.silu(x)
         case "tanh":
             return x.tanh()
+        case "sigmoid":
+            return x.sigmoid()
+        case "softplus":
+            return functional.softplus(x)
         case "quick_gelu":
             return x * (1.702 * x).sigmoid()
     # On an NPU, torch's own GELU is the approximate one whatever it is asked for.

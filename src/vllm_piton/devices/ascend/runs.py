@@ -24,6 +24,10 @@ class Requests(NamedTuple):
     seq_lens: Tensor
     block_table: Tensor
 
+    @classmethod
+    def without_cache(cls, query_starts: Tensor) -> "Requests":
+        return cls(query_starts, query_starts[:0], query_starts[:0])
+
     def runs(self, rows: int, most_rows: int) -> list[Run]:
         """A request is short if it has at most `most_rows` rows."""
         starts, runs = self.query_starts.tolist(), list[Run]()

@@ -25,12 +25,15 @@ class Issuer(Protocol):
         """A copy on the device of a run's lengths."""
 
 
-_QUERIES = ("query", "query_rope")
+def _of_the_step(fixed: Arguments) -> list[str]:
+    """The arguments that are temporaries. Keys are too, if they have no cache."""
+    names = ["query", "query_rope", *(() if "block_size" in fixed else ("key", "value"))]
+    return [name for name in names if name in fixed]
 
 
 class AtOnce:
     def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
-        queries = {name: fixed[name].contiguous() for name in _QUERIES if name in fixed}
+        queries = {name: fixed[name].contiguous() for name in _of_the_step(fixed)}
         return torch_npu.npu_fused_infer_attention_score_v2(**fixed | queries | varying())
 
     def sent(self, lengths: Tensor, device: torch.device) -> Tensor:
@@ -89,8 +92,7 @@ class Tasks:
         query, staging = fixed["query"], self._staging
         fixed = fixed | {
             name: staging.like(name, fixed[name].shape, query.dtype, query).copy_(fixed[name])
-            for name in _QUERIES
-            if name in fixed
+            for name in _of_the_step(fixed)
         }
         heads, packed = fixed["num_query_heads"], fixed["input_layout"] == "TND"
         sums = (len(query), heads, 1) if packed else (len(query), heads, 1, 1)

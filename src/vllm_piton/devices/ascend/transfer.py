@@ -5,11 +5,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 import torch_npu
 from torch import Tensor
 
 from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.devices.ascend.chips import ND, NZ, Chip
+from vllm_piton.devices.ascend.entries import Entries, rounded
+from vllm_piton.devices.ascend.pages import page_tokens
 from vllm_piton.devices.ascend.writing import store_scales, write_cache
 from vllm_piton.errors import StartupError
 
@@ -17,11 +20,11 @@ ENDPOINT_VARIABLE = "ASCEND_LOCAL_COMM_RES"
 
 
 def read_tokens(chip: Chip, cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
-    blocks, places = (slots // shape.block_size).unique(return_inverse=True)
-    rows, blocks = (
-        places * shape.block_size + slots % shape.block_size,
-        blocks.to(cache.keys.device),
-    )
+    if shape.picked:
+        return _read_entries(cache, shape, slots.to(cache.keys.device))
+    size = page_tokens(chip, shape)
+    blocks, places = (slots // size).unique(return_inverse=True)
+    rows, blocks = places * size + slots % size, blocks.to(cache.keys.device)
     if chip.cache_format == NZ:
         # No operator picks blocks of an NZ tensor.
         plain = (torch_npu.npu_format_cast(view, ND) for view in cache.views)
@@ -32,11 +35,38 @@ def read_tokens(chip: Chip, cache: LayerCache, shape: PageShape, slots: Tensor) 
         # Picked in the order in which they lie, or the whole table would be copied first.
         picked = cache.token_scales.permute(3, 0, 2, 1).index_select(1, blocks)
         pages.append(picked.cpu().permute(1, 3, 2, 0))
-    return [own.reshape(len(blocks) * shape.block_size, shape.heads, -1)[rows] for own in pages]
+    return [own.reshape(len(blocks) * size, shape.heads, -1)[rows] for own in pages]
 
 
-def write_tokens(chip: Chip, cache: LayerCache, slots: Tensor, parts: Sequence[Tensor]) -> None:
+def _read_entries(cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
+    where, widths = (
+        (slots // shape.block_size, slots % shape.block_size),
+        (shape.key_width, shape.value_width),
+    )
+    keys, values, scales = Entries(*cache.picked).stored(*where, widths, shape.dtype)
+    parts = [keys.cpu(), values.cpu()]
+    if scales is not None:
+        codes, own = rounded(parts[1]) if shape.value_width else (parts[0][:, :0], scales.cpu())
+        parts = [parts[0], codes, torch.cat((scales.cpu(), own), dim=1)]
+    return [each[:, None] for each in parts]
+
+
+def _write_entries(
+    cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+) -> None:
+    keys, values, *scales = (each[:, 0] for each in parts)
+    values = (values * scales[0][:, 1:]).to(shape.dtype) if scales else values
+    own = [each[:, :1] for each in scales]
+    Entries(*cache.picked).write(slots, keys, values if shape.value_width else None, *own)
+
+
+def write_tokens(
+    chip: Chip, cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+) -> None:
     slots, keys, values, *scales = (each.to(cache.keys.device) for each in (slots, *parts))
+    if shape.picked:
+        _write_entries(cache, shape, slots, [keys, values, *scales])
+        return
     write_cache(chip, keys, values, cache.keys, cache.values, None, None, slots)
     if cache.token_scales is not None:
         for table, own in zip(

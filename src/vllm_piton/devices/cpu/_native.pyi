@@ -42,9 +42,10 @@ class Launcher:
         top_k: int,
         groups: int,
         top_groups: int,
-        sigmoid: bool,
+        scoring: str,
         renormalize: bool,
         scale: float,
+        given: Tensor | None,
         /,
     ) -> None: ...
     def experts(
@@ -62,6 +63,130 @@ class Launcher:
         activation: str,
         limit: float,
         shift: float,
+        /,
+    ) -> None: ...
+    def linear_by_head(self, out: Tensor, x: Tensor, weight: list[Tensor], /) -> None: ...
+    def low_rank(
+        self,
+        out: Tensor,
+        base: Tensor,
+        x: Tensor,
+        down: Tensor,
+        up: Tensor,
+        ranks: Tensor,
+        bounds: Tensor,
+        adapters: Tensor,
+        /,
+    ) -> None: ...
+    def integers(
+        self, out: Tensor, left: Tensor, right: Tensor | None, scalar: int, operation: str, /
+    ) -> None: ...
+    def enter_streams(
+        self,
+        out: Tensor,
+        mixing: Tensor,
+        streams: Tensor,
+        weight: Tensor,
+        scales: Tensor,
+        offsets: Tensor,
+        norm_epsilon: float,
+        epsilon: float,
+        iterations: int,
+        /,
+    ) -> None: ...
+    def leave_streams(self, out: Tensor, streams: Tensor, x: Tensor, mixing: Tensor, /) -> None: ...
+    def dense_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        query_starts: Tensor,
+        scale: float,
+        window: int,
+        /,
+    ) -> None: ...
+    def write_rows(
+        self,
+        key: Tensor,
+        value: Tensor | None,
+        key_cache: Tensor,
+        value_cache: Tensor | None,
+        token_scales: Tensor | None,
+        slots: Tensor,
+        /,
+    ) -> None: ...
+    def choose_keys(
+        self,
+        chosen: Tensor,
+        query: Tensor,
+        weights: Tensor,
+        key_cache: Tensor,
+        token_scales: Tensor | None,
+        owners: Tensor,
+        lengths: Tensor,
+        block_table: Tensor,
+        top_k: int,
+        /,
+    ) -> None: ...
+    def sparse_attention(
+        self,
+        out: Tensor,
+        log_sum_exp: Tensor | None,
+        query: Tensor,
+        rotary_query: Tensor | None,
+        key_cache: Tensor,
+        value_cache: Tensor | None,
+        token_scales: Tensor | None,
+        owners: Tensor,
+        lengths: Tensor,
+        block_table: Tensor,
+        chosen: Tensor | None,
+        window: int,
+        rank: int,
+        size: int,
+        interleave: int,
+        scale: float,
+        sinks: Tensor | None,
+        /,
+    ) -> None: ...
+    def compress(
+        self,
+        out: Tensor,
+        key_cache: Tensor,
+        owners: Tensor,
+        lengths: Tensor,
+        block_table: Tensor,
+        bias: Tensor,
+        /,
+    ) -> None: ...
+    def convolve(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        states: Tensor,
+        depths: Tensor,
+        sources: Tensor,
+        targets: Tensor,
+        activation: str,
+        /,
+    ) -> None: ...
+    def recur(
+        self,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        decays: Tensor,
+        strengths: Tensor | None,
+        states: Tensor,
+        query_starts: Tensor,
+        sources: Tensor,
+        targets: Tensor,
+        scale: float,
+        corrects: bool,
         /,
     ) -> None: ...
     def unpack(self, out: Tensor, weight: list[Tensor], columns: int, first: int, /) -> None: ...
@@ -173,7 +298,7 @@ class Runtime(Launcher):
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def pack(self, panels: Tensor, matrix: Tensor, release: bool, /) -> None: ...
     def plan_compression(self, headers: Tensor, matrix: Tensor, /) -> int: ...
-    def compress(
+    def pack_compressed(
         self, steps: Tensor, headers: Tensor, escapes: Tensor, matrix: Tensor, release: bool, /
     ) -> None: ...
 

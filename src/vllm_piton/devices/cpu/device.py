@@ -1,16 +1,17 @@
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
 from vllm_piton.cache.budget import Memory, format_bytes
-from vllm_piton.cache.pages import LayerCache, PageShape, Region
+from vllm_piton.cache.pages import LayerCache, PageShape, Region, Shape, StateShape
 from vllm_piton.cache.pool import CachePool
-from vllm_piton.devices.cpu import _native, footprint, onednn, pages, tokens
+from vllm_piton.devices.cpu import _native, footprint, onednn, pages, sleep, tokens
 from vllm_piton.devices.cpu.collectives import collective_kernels
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.links import link_of
@@ -49,7 +50,8 @@ class CpuDevice:
     answers_unclaimed = True
     default_block_size: int | None = None
     largest_layer_cache: int | None = None
-    spreads_uneven_rows = False
+    spreads_uneven_rows = keeps_states_apart = False
+    state_dtype: torch.dtype | None = torch.float32
 
     def __init__(self, settings: Settings, batch_invariant: bool = False) -> None:
         self._host, self._settings = Host(), settings
@@ -184,15 +186,30 @@ class CpuDevice:
         plan = Plan(graph, capacity, self.allocate)
         return CpuReplay(plan, self.runtime, self._links, self.onednn_rows, onednn.OneDnn.OPERATORS)
 
-    def page_bytes(self, shape: PageShape) -> int:
+    def page_bytes(self, shape: Shape) -> int:
         return pages.page_bytes(shape)
+
+    def page_alignment(self, shape: Shape) -> int:
+        return 1
+
+    def page_tokens(self, shape: PageShape) -> int:
+        return shape.block_size
+
+    def holds_state(self, page: PageShape, state: StateShape) -> bool:
+        return pages.page_bytes(state) <= pages.page_bytes(page)
 
     def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
         memory, layers = self.allocate(size), {}
         for name, (offset, stride, shape) in regions.items():
             own = memory[offset:].as_strided((blocks, pages.page_bytes(shape)), (stride, 1))
             layers[name] = pages.view_pages(own, shape)
-        return CachePool([memory], layers)
+        return CachePool([memory], layers, blocks)
+
+    def why_no_sleep(self) -> str | None:
+        return None
+
+    def release(self, tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[], None]:
+        return sleep.release(tensors, folder)
 
     def read_tokens(
         self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
@@ -200,7 +217,11 @@ class CpuDevice:
         return tokens.read_tokens(cache, shape, slots)
 
     def write_tokens(
-        self, cache: LayerCache, slots: torch.Tensor, parts: Sequence[torch.Tensor]
+        self,
+        cache: LayerCache,
+        shape: PageShape,
+        slots: torch.Tensor,
+        parts: Sequence[torch.Tensor],
     ) -> None:
         tokens.write_tokens(self.runtime, cache, slots, parts)
 

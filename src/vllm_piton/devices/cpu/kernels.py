@@ -111,6 +111,14 @@ def _merge_attention(
     launch.merge_attention(out, log_sum_exp, results.view(len(out), -1, out.shape[2]), sums)
 
 
+def _linear_by_head(launch: Launcher, out: Tensor, x: Tensor, weight: list[Tensor], _: int) -> None:
+    launch.linear_by_head(out, x, weight)
+
+
+def _recur(launch: Launcher, *args: Any) -> None:
+    launch.recur(*args[:-1])
+
+
 def _by_capsule(entry: Callable[..., None]) -> Callable[..., None]:
     """For entries that run at every step: a tensor's own `__dlpack__` takes seven times as long."""
     return lambda launch, *tensors: entry(launch, *map(to_dlpack, tensors))
@@ -120,6 +128,8 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
     {
         ops.linear: _linear,
         ops.gated_linear: _gated_linear,
+        ops.linear_by_head: _linear_by_head,
+        ops.add_low_rank: Launcher.low_rank,
         ops.route: Launcher.route,
         ops.assign: Launcher.assign,
         ops.experts: Launcher.experts,
@@ -134,6 +144,15 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.rotary_write_cache: _rotary_write_cache,
         ops.paged_attention: Launcher.attention,
         ops.latent_attention: Launcher.latent_attention,
+        ops.dense_attention: Launcher.dense_attention,
+        ops.write_rows: Launcher.write_rows,
+        ops.choose_keys: Launcher.choose_keys,
+        ops.sparse_attention: Launcher.sparse_attention,
+        ops.compress: Launcher.compress,
+        ops.convolve: Launcher.convolve,
+        ops.recur: _recur,
+        ops.enter_streams: Launcher.enter_streams,
+        ops.leave_streams: Launcher.leave_streams,
         ops.merge_attention: _merge_attention,
         ops.penalize: _by_capsule(Launcher.penalize),
         ops.sample: _by_capsule(Launcher.sample),

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from vllm_piton import ops
-from vllm_piton.devices.cpu import collectives
+from vllm_piton.devices.cpu import collectives, pointwise
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.kernels import LAUNCHES
-from vllm_piton.graph.ir import Node, Rows, View, held_tensor, leaves, map_leaves, resolve
+from vllm_piton.graph.ir import Node, Rows, View, leaves, map_leaves, resolve
 from vllm_piton.graph.plan import Plan
 
 aten = torch.ops.aten
@@ -20,14 +20,6 @@ _OPERATORS = MappingProxyType({operator.overload: launch for operator, launch in
 _COLLECTIVES = MappingProxyType({op.overload: each for op, each in collectives.LAUNCHES.items()})
 # What padding is copied from, in any type. Programs point to it, so it must outlive them.
 _ZEROS = torch.zeros(4 << 20, dtype=torch.uint8, device="cpu")
-_ARITHMETIC = MappingProxyType(
-    {
-        **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor), "add"),
-        **dict.fromkeys((aten.sub.Tensor, aten.sub_.Tensor), "subtract"),
-        **dict.fromkeys((aten.mul.Tensor, aten.mul_.Tensor), "multiply"),
-        **dict.fromkeys((aten.div.Tensor, aten.div_.Tensor), "divide"),
-    }
-)
 
 
 def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -> None:
@@ -41,10 +33,12 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
     def tensor(view: View) -> torch.Tensor:
         return plan.tensor(view, plan.capacity)
 
-    def elementwise(out: View, operation: str, operands: list[View], scalar: float) -> None:
-        views = _as_rows(out, *operands)
+    def by_rows(*views: View) -> list[torch.Tensor]:
         _require_rows_first(*views)
-        target, left, *right = map(tensor, views)
+        return list(map(tensor, views))
+
+    def elementwise(out: View, operation: str, operands: list[View], scalar: float) -> None:
+        target, left, *right = by_rows(*pointwise.as_rows(out, *operands))
         program.elementwise(target, left, right[0] if right else None, scalar, operation)
 
     def arguments() -> Any:
@@ -60,19 +54,36 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
         if node.args[-1] not in links:
             raise ValueError("its ranks share no memory")
         launch(program, links[node.args[-1]], *arguments())
-    elif node.op is aten.embedding.default and not node.args[0].has_rows:
+    elif node.op is aten.embedding.default and node.args[0].is_fixed:
         table, ids = node.args[:2]
-        out, ids = _without_ones(node.result), _without_ones(ids)
-        _require_rows_first(out, ids, table)
-        program.gather(tensor(out), tensor(ids), tensor(table))
+        out, ids = by_rows(_without_ones(node.result), _without_ones(ids))
+        table = tensor(table)
+        # The kernel only copies, so other types can pass for floats.
+        kind = table.dtype if table.is_floating_point() or table.itemsize < 4 else torch.float32
+        program.gather(out.view(kind), ids, table.view(kind))
     elif node.op is aten.cat.default:
         for place, part in _places(node.result, *node.args):
             elementwise(place, "copy", [part], 0)
     elif node.op is aten.constant_pad_nd.default:
         for place, part in _places(node.result, _parts_of_padding(*node.args), -1):
             elementwise(place, "copy", [part], 0)
+    elif node.op is aten.zeros_like.default and len(shape := node.result.shape) == 2:
+        elementwise(node.result, "copy", [_zeros(node.result, resolve(shape[1], 1))], 0)
+    elif name := pointwise.ACTIVATIONS.get(node.op.overloadpacket):
+        out, x = by_rows(*pointwise.as_rows(node.result, node.args[0]))
+        program.activate(out, x, None, name)
+    elif _is_on_integers(node):
+        out, left, *right = by_rows(*map(_without_ones, (node.result, *node.reads)))
+        name, scalar = pointwise.ON_INTEGERS[node.op.overloadpacket], 0 if right else node.args[1]
+        program.integers(out, left, right[0] if right else None, scalar, name)
     else:
-        elementwise(node.result, *_elementwise_form(node, plan))
+        for form in pointwise.forms_of(node, plan.graph):
+            elementwise(node.result, *form)
+
+
+def _is_on_integers(node: Node) -> bool:
+    is_known = node.op.overloadpacket in pointwise.ON_INTEGERS and len(node.args) == 2
+    return is_known and not node.kwargs and node.result.dtype == torch.int64
 
 
 def _require_rows_first(*views: View) -> None:
@@ -87,18 +98,17 @@ def _without_ones(view: View) -> View:
     return view.arranged(*(each for each, size in enumerate(view.shape) if size != 1))
 
 
-def _parts_of_padding(x: View, sides: list[int], value: float = 0) -> list[View]:
-    zeros = View.of_constant(_ZEROS.view(x.dtype))
-    if (
-        value
-        or len(x.shape) != 2
-        or len(sides) != 2
-        or not 0 <= min(sides) <= max(sides) <= len(_ZEROS) // 8
-    ):
+def _zeros(like: View, width: int) -> View:
+    if not 0 <= width <= len(_ZEROS) // 8:
         raise ValueError("Piton has no kernel for it")
-    before, after = (
-        [replace(zeros, shape=(x.shape[0], n), strides=(0, 1))] * (n > 0) for n in sides
-    )
+    zeros = View.of_constant(_ZEROS.view(like.dtype))
+    return replace(zeros, shape=(like.shape[0], width), strides=(0, 1))
+
+
+def _parts_of_padding(x: View, sides: list[int], value: float = 0) -> list[View]:
+    if value or len(x.shape) != 2 or len(sides) != 2:
+        raise ValueError("Piton has no kernel for it")
+    before, after = ([_zeros(x, width)] * (width > 0) for width in sides)
     return [*before, x, *after]
 
 
@@ -112,45 +122,3 @@ def _places(out: View, parts: list[View], dimension: int = 0) -> Iterator[tuple[
             raise ValueError("Piton has no kernel for it")
         yield replace(out, offset=offset, shape=part.shape), part
         offset += resolve(part.shape[dimension], 0) * resolve(out.strides[dimension], 0)
-
-
-def _elementwise_form(node: Node, plan: Plan) -> tuple[str, list[View], float]:
-    """The operation, its one or two tensors, and the number that stands in for a second."""
-    out = node.result
-    if node.op in (aten._to_copy.default, aten.clone.default):
-        return "copy", [node.args[0]], 0
-    if node.op is aten.copy_.default and node.args[1].buffer is not out.buffer:
-        return "copy", [node.args[1]], 0
-    if node.op is aten.neg.default:
-        return "multiply", [node.args[0]], -1
-    if node.op not in _ARITHMETIC or node.kwargs or not isinstance(node.args[0], View):
-        raise ValueError("Piton has no kernel for it")
-
-    operation, (left, right) = _ARITHMETIC[node.op], node.args
-    if left.dtype != out.dtype or out.dtype.is_complex:
-        raise ValueError("it mixes types")
-    if isinstance(right, View) and not right.shape and plan.graph.is_constant(right):
-        right = held_tensor(right).item()
-    if not isinstance(right, View):
-        # torch scales by a number in float32, but rounds one that it adds to the tensor's type.
-        exact = operation in ("multiply", "divide")
-        return operation, [left], right if exact else torch.tensor(right, dtype=out.dtype).item()
-    if right.dtype != out.dtype or (right.buffer is out.buffer and right != out):
-        raise ValueError("it mixes types or overlaps itself")
-    return operation, [left, right], 0
-
-
-def _as_rows(out: View, *operands: View) -> list[View]:
-    """The views broadcast to `out`, with their dimensions in the order of its memory."""
-    rank = len(out.shape)
-    order = sorted(
-        (each for each in range(rank) if out.shape[each] != 1),
-        key=lambda each: -resolve(out.strides[each], 1),
-    )
-    padding = [None] * (2 - len(order))
-    return [
-        replace(
-            view, shape=out.shape, strides=(0,) * (rank - len(view.shape)) + view.strides
-        ).arranged(*order, *padding)
-        for view in (out, *operands)
-    ]

@@ -34,7 +34,7 @@ def read_tokens(cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tens
 def write_tokens(
     launch: Launcher, cache: LayerCache, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
-    if cache.keys.is_floating_point():
+    if cache.keys.dim() == 5:
         launch.write_cache(None, None, False, parts[0], parts[1], *cache, slots)
         return
     blocks, offsets = slots // cache.keys.shape[2], slots % cache.keys.shape[2]

@@ -44,7 +44,7 @@ class WeightPacker:
                 shape = (panels, depth // 2, _native.COMPRESSED_STEP_BYTES)
                 steps = self._memory.empty(shape, torch.uint8)
                 escapes = self._memory.empty((count, _native.ESCAPE_WORDS), torch.int32)
-                self._runtime.compress(steps, headers, escapes, matrix, True)
+                self._runtime.pack_compressed(steps, headers, escapes, matrix, True)
                 return [steps, headers, escapes]
 
         plain = self._memory.empty((panels, depth, _native.PANEL), matrix.dtype)

@@ -1,6 +1,6 @@
 """The tensors that a rank's model reads when steps are split, in buffers that never move."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -140,13 +140,14 @@ class SplitBuffers:
     """Holds nothing from one step to the next. Its row counts are those of one rank."""
 
     def __init__(
-        self, spread: Spread, groups: Sequence[GroupShape], room: Room, ring: bool
+        self, spread: Spread, groups: Mapping[int, GroupShape], room: Room, ring: bool
     ) -> None:
         self._spread = spread
         self._token_ids = Column("q", room.rows, room.device)
         self._positions = Column("q", room.rows, room.device)
         self._keys = Column("q", room.rows, room.device) if room.keyed else None
-        self._groups = [_GroupBuffers(spread, shape, room, ring) for shape in groups]
+        self._shapes = groups
+        self._groups = {n: _GroupBuffers(spread, shape, room, ring) for n, shape in groups.items()}
 
     def fill(self, step: Step, rows: int) -> Sequence[int]:
         """Returns where each row of the step lies once the ranks' rows are gathered."""
@@ -160,8 +161,9 @@ class SplitBuffers:
             if column:
                 column.write(values + [padding] * (rows - len(own)))
                 column.send(rows)
-        for index, group in enumerate(self._groups):
-            group.fill(split, [span.request.blocks[index] for span in spans], rows)
+        for index, shape in self._shapes.items():
+            blocks = [shape.blocks_of(span.request.blocks[index]) for span in spans]
+            self._groups[index].fill(split, blocks, rows)
         return split.restoring() or [0]
 
     def fill_idle(self, rows: int) -> None:
@@ -169,7 +171,7 @@ class SplitBuffers:
 
     def view(self, rows: int) -> ModelInputs:
         keys = self._keys.tensor[:rows, None] if self._keys else None
-        groups = [group.view(rows) for group in self._groups]
+        groups = {index: group.view(rows) for index, group in self._groups.items()}
         return ModelInputs(
             self._token_ids.tensor[:rows], self._positions.tensor[:rows], groups, keys
         )

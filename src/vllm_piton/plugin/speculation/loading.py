@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
-from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -18,6 +17,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin import weights
 from vllm_piton.plugin.checkpoint import layer_of
+from vllm_piton.plugin.layers import adopt_linears
 from vllm_piton.plugin.partition import decoding_rows
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.recipe import Recipe
@@ -47,6 +47,7 @@ def config_for_drafter(config: VllmConfig) -> VllmConfig | None:
         model_config=draft if kind is Kind.FROM_TOKENS else config.model_config,
         # vLLM builds it in float, like the target.
         speculative_config=_with(given, draft_model_config=_with(draft, quantization=None)),
+        lora_config=None,
         load_config=given.draft_load_config or config.load_config,
         cache_config=_with(config.cache_config, sliding_window=window, cache_dtype=cache_dtype),
         scheduler_config=_with(
@@ -84,10 +85,7 @@ class _HeadRecipe(Recipe):
     borrowed: dict[str, nn.Module] = field(default_factory=dict)
 
     def adapt(self, model: nn.Module) -> None:
-        for path, plain in list(model.named_modules()):
-            if type(plain) is nn.Linear:
-                sizes = plain.in_features, plain.out_features, plain.bias is not None
-                _set(model, path, ReplicatedLinear(*sizes, prefix=path, return_bias=False))
+        adopt_linears(model)
         if kind_of(self.config) is Kind.BLOCK:
             # It would keep a second copy of its matrices, for kernels of CUDA's.
             vars(model)["process_weights_after_loading"] = lambda: None
@@ -133,7 +131,9 @@ def load_drafter(
     """`config` is that of `config_for_drafter`."""
     given = targets.config.speculative_config
     assert given
-    groups = targets.regroupings._replace(output_projection=None, mlp=None, shared_experts=None)
+    groups = targets.regroupings._replace(
+        output_projection=None, grouped_output=None, mlp=None, shared_experts=None
+    )
     described = config, given.draft_model_config, groups
     with single_pp_stage():
         if kind_of(config) is Kind.FROM_TOKENS:

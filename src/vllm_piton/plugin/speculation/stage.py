@@ -1,5 +1,6 @@
 """Calls a learned drafter, with one tensor in and one out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
 
 from vllm_piton.batch.inputs import Room
+from vllm_piton.feeds.feed import Feed
 from vllm_piton.parallel.context.spread import Spread
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.checkpoint import dtype_of
@@ -26,6 +28,9 @@ def spread_for_drafter(config: VllmConfig, drafter: Any, targets: Spread) -> Spr
 class DraftStage:
     """The first columns of its result are for the head, and the last for its own next pass."""
 
+    drafts = True
+    feeds: Sequence[Feed] = ()
+
     def __init__(self, config: VllmConfig, model: Any, ranks: Group, room: Room) -> None:
         assert config.speculative_config
         self._model, self._ranks, self._kind = model, ranks, kind_of(config)
@@ -35,6 +40,7 @@ class DraftStage:
         self.received: Tensor | None = None
         if self._kind is Kind.FROM_STATES:
             width = config.speculative_config.draft_model_config.get_hidden_size()
+            width = getattr(model, "state_width", width)
             self.received = torch.zeros(
                 room.rows, width, dtype=dtype_of(config), device=room.device
             )

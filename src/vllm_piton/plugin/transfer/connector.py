@@ -1,6 +1,7 @@
 """`PitonConnector`: vLLM's calls, passed on to the side that they are for."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -16,6 +17,7 @@ from vllm.v1.request import Request
 
 from vllm_piton.plugin.transfer.exchange import Engine, Instructions, Report
 from vllm_piton.plugin.transfer.metrics import TransferMetrics, TransferStats
+from vllm_piton.plugin.transfer.prompts import without_last_token
 from vllm_piton.plugin.transfer.scheduling import SchedulerSide
 from vllm_piton.plugin.transfer.station import Site
 from vllm_piton.plugin.transfer.working import RankSide
@@ -51,7 +53,12 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
         (engine,), manager = metadata.values(), self._kv_cache_manager
         assert manager
-        self._scheduler = SchedulerSide(self._kv_transfer_config, manager, engine, self._stats)
+        shorten = None
+        if manager.kv_cache_config.has_mamba_layers:
+            sizes = manager.block_pool.hash_block_size, self._vllm_config.num_hash_lookahead_tokens
+            shorten = partial(without_last_token, *sizes)
+        own = self._kv_transfer_config, manager, engine, self._stats
+        self._scheduler = SchedulerSide(*own, shorten)
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)

@@ -26,9 +26,26 @@ class Prompt(NamedTuple):
     digests: list[bytes]
 
 
+def _context_of(request: Request) -> bytes:
+    """What its cache depends on besides its tokens."""
+    adapter = request.lora_request and request.lora_request.lora_name
+    images = [(each.identifier, each.mm_position.offset) for each in request.mm_features or ()]
+    return ascii((request.cache_salt, adapter, images)).encode()
+
+
+def without_last_token(hash_block_size: int, lookahead: int, request: Request) -> None:
+    """A state cannot go back a token, so the prefill server stops where decode begins."""
+    assert request.prompt_token_ids
+    request.prompt_token_ids = request.prompt_token_ids[:-1]
+    del request._all_token_ids[-1]
+    request.num_prompt_tokens -= 1
+    request.max_tokens = 1
+    request.truncate_block_hashes(hash_block_size, lookahead)
+
+
 def prompt_of(request: Request, secret: Secret, segment: int) -> Prompt | None:
     if not (tokens := (request.prompt_token_ids or [])[:-1]):
         return None
-    digests = secret.prefix_digests(tokens, segment, ascii(request.cache_salt).encode())
+    digests = secret.prefix_digests(tokens, segment, _context_of(request))
     key = secret.derived(digests[-1], ascii(text_in(request, "transfer_id")).encode())
     return Prompt(key, len(tokens), digests)

@@ -1,5 +1,6 @@
 """The connector as the scheduler sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config import KVTransferConfig
@@ -30,7 +31,10 @@ class SchedulerSide:
         manager: KVCacheManager,
         engine: Engine,
         stats: TransferStats,
+        shorten: Callable[[Request], None] | None,
     ) -> None:
+        """A model with states must `shorten` each prompt that it offers."""
+        self._shorten = shorten
         self._config, self._engine, self._stats = config, engine, stats
         self._settings = settings = parse_transfer_settings(config.kv_connector_extra_config)
         self._secret, self._instructions = Secret.of(settings), Instructions()
@@ -51,7 +55,8 @@ class SchedulerSide:
         orders = config.is_kv_consumer and self._asks(request, "do_remote_prefill")
         # No request is both, or two of them could wait for each other.
         is_awaited = not orders and self._asks(request, "do_remote_decode")
-        offers = config.is_kv_producer and (is_awaited or self._settings.has_store)
+        is_stored = self._settings.has_store and not self._shorten
+        offers = config.is_kv_producer and (is_awaited or is_stored)
         if not (offers or orders or self._catalog):
             return
         if not (prompt := prompt_of(request, self._secret, self._engine.segment)):
@@ -59,6 +64,8 @@ class SchedulerSide:
         if offers:
             key = prompt.key if is_awaited else self._secret.derived(prompt.key)
             self.offering.add(request, Offer(key, prompt.tokens, prompt.digests))
+            if self._shorten:
+                self._shorten(request)
         if orders:
             # Only a caller that names the transfer can call both servers at once.
             source = Source(prompt.key, prompt.digests, card, bool(text_in(request, "transfer_id")))

@@ -1,18 +1,23 @@
 """Describes a rank's cache and its place to the transfer."""
 
+import math
 from typing import Any, NamedTuple
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_piton.cache.pages import StateShape
 from vllm_piton.devices.device import Device
+from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin import cache
+from vllm_piton.plugin.keeping import EntryCache, OwnCache
 from vllm_piton.plugin.partition import Partition
 from vllm_piton.plugin.transfer.identity import identity_of
+from vllm_piton.transfer.layers import Layer, StateLayer, TokenLayer
 from vllm_piton.transfer.messages import Identity
-from vllm_piton.transfer.parcels import Layer, RankCache
+from vllm_piton.transfer.parcels import RankCache
 from vllm_piton.transfer.settings import parse_transfer_settings
 from vllm_piton.transfer.transport import Station
 from vllm_piton.transfer.trust import Secret
@@ -43,12 +48,21 @@ class Site(NamedTuple):
 
 
 def _kind(layer: Layer, reach: int) -> str:
+    if isinstance(layer, StateLayer):
+        return "states of " + " + ".join(f"{size} bytes of {dtype}" for dtype, size in layer.parts)
+    assert isinstance(layer, TokenLayer)
     shape = layer.shape
     kind = f"{'latent ' * shape.latent}{shape.key_width} + {shape.value_width}"
+    if layer.ratio > 1:
+        kind += f" for {layer.ratio} tokens"
     if shape.scaled_by:
         kind += f" in int8 by {shape.scaled_by}"
     # A window is kept in whole blocks, so both sides must cut it alike.
     return f"{kind} in a window of {reach + 1}, in blocks of {shape.block_size}" if reach else kind
+
+
+def _is_whole(layer: object) -> bool:
+    return isinstance(layer, OwnCache) and layer.is_whole
 
 
 def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, partition: Partition) -> Site:
@@ -59,11 +73,19 @@ def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, partition: 
         spec = plan.kv_cache_groups[groups[name]].kv_cache_specs[name]
         shape = cache.page_shape(config, module, spec)
         first = tensor.rank * shape.heads // max(1, tensor.size // module.impl.total_heads)
-        return Layer(groups[name], range(first, first + shape.heads), module.impl.cache, shape)
+        shard = Shard() if _is_whole(module) else partition.spread.shard
+        place = groups[name], range(first, first + shape.heads), module.impl.cache, shard
+        if isinstance(shape, StateShape):
+            return StateLayer(*place, shape, spec.block_size)
+        return TokenLayer(*place, shape, module.ratio if isinstance(module, EntryCache) else 1)
 
     own = {n: layer_of(n, m) for n, m in modules.items() if not m.kv_sharing_target_layer_name}
-    reach_of = [group.sliding_window_reach for group in plan.kv_cache_groups]
-    told = {name: (reach_of[x.group], _kind(x, reach_of[x.group])) for name, x in own.items()}
+    windows = [group.sliding_window_reach for group in plan.kv_cache_groups]
+    told = {
+        name: (1 if isinstance(x, StateLayer) else windows[x.group], _kind(x, windows[x.group]))
+        for name, x in own.items()
+    }
+    windowed = (group.block_size for group in plan.kv_cache_groups if group.sliding_window_reach)
     # The stages come in order, and so do their layers.
     whole = {name: x for each in ranks.engine_peers.gathered(told) for name, x in each.items()}
     numbers = {name: number for number, name in enumerate(whole) if name in own}
@@ -72,10 +94,15 @@ def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, partition: 
     sizes = config.parallel_config
     rank = ranks.engine_peers.group.rank() if ranks.engine_peers.group else 0
     return Site(
-        RankCache(device, {numbers[name]: own[name] for name in own}, partition.spread.shard),
+        RankCache(
+            device,
+            {numbers[name]: own[name] for name in own},
+            partition.spread.shard,
+            frozenset(numbers[name] for name in own if _is_whole(modules[name])),
+        ),
         numbers,
         reaches,
-        config.cache_config.block_size if any(reaches) else _SEGMENT,
+        math.gcd(*windowed) or _SEGMENT,
         identity_of(config, [kind for _, kind in whole.values()]),
         ranks.engine_peers,
         rank,

@@ -3,7 +3,26 @@
 The pages of most do not list the A5 yet, so it is held to the A3's.
 """
 
-from tests.support.ascend.operators import attention, experts, mc2, multiplies, rowwise, tiled
+from tests.support.ascend.operators import (
+    attention,
+    experts,
+    mc2,
+    mixing,
+    multiplies,
+    rowwise,
+    sparse,
+    tiled,
+)
 from tests.support.ascend.operators.vendor import register
 
-__all__ = ["attention", "experts", "mc2", "multiplies", "register", "rowwise", "tiled"]
+__all__ = [
+    "attention",
+    "experts",
+    "mc2",
+    "mixing",
+    "multiplies",
+    "register",
+    "rowwise",
+    "sparse",
+    "tiled",
+]

@@ -59,7 +59,11 @@ def _requests(a):
     require(a.query.shape[1] == heads and len(a.actual_seq_kvlen) == len(ends) - 1, "TND's sizes")
     query = a.query if a.query_rope is None else torch.cat((a.query, a.query_rope), -1)
     rows = [query[start:end] for start, end in pairwise(ends)]
-    return list(zip(rows, a.actual_seq_kvlen, strict=True))
+    lengths = a.actual_seq_kvlen
+    if a.block_table is None:
+        require(lengths[-1] == len(a.key), "without pages, the keys' lengths are summed up too")
+        lengths = [end - start for start, end in pairwise([0, *lengths])]
+    return list(zip(rows, lengths, strict=True))
 
 
 def _check_widths(a, widths, longest):
@@ -101,7 +105,7 @@ def _tokens(a, cache, request, length):
         pages = cache[blocks].transpose(1, 2) if cache.dim() == 4 else cache[blocks]
         cache = pages.flatten(0, 1)
     elif a.input_layout == "TND":
-        require(len(a.actual_seq_qlen) == 1, "only one request is emulated without pages")
+        cache = cache[[0, *a.actual_seq_kvlen][request] :]
     else:
         cache = cache[request]
     return cache[:length].reshape(length, a.num_key_value_heads, -1)
@@ -189,6 +193,18 @@ def fused_attention(
     out = torch.cat(outs).to(query.dtype).reshape(*query.shape[:-1], -1).contiguous()
     sums = torch.cat(sums) if input_layout == "TND" else torch.stack(sums).transpose(1, 2)
     return out, sums.contiguous() if return_softmax_lse else nothing()
+
+
+@vendor("npu_prompt_flash_attention", on_310p=True, dense=["query", "key", "value"])
+def prompt_attention(
+    query, key, value, num_heads, scale_value, pre_tokens, next_tokens, input_layout
+):
+    require(input_layout == "BSND" and query.dtype == torch.float16, "BSND in float16")
+    require(query.shape == key.shape == value.shape and query.shape[2] == num_heads, "equal heads")
+    require(query.shape[3] in range(16, 513, 16), "the width of heads")
+    require(min(pre_tokens, next_tokens) == 2**31 - 1, "a 310P has no band")
+    outs = [attend(*own, scale_value, 0)[0] for own in zip(query, key, value, strict=True)]
+    return torch.stack(outs).to(query.dtype)
 
 
 @vendor("npu_attention_update", dense=["lse", "local_out"])

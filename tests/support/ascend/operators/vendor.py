@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from itertools import zip_longest
 
 import torch
 
@@ -55,7 +56,7 @@ def _run(op, formula, on_310p, dense, tiled, on_host, writes, *args, **kwargs):
         blanks = mapped(partial(torch.empty_like, device="meta"), (args, kwargs))
         expected, seen = _shapes(op(*blanks[0], **blanks[1])), _shapes(result)
         # For a result that was not asked for, any will do.
-        agree = (a == b or b[0] == (0,) for a, b in zip(expected, seen, strict=True))
+        agree = (a == b or (b and b[0] == (0,)) for a, b in zip_longest(expected, seen))
         require(all(agree), f"{name} gave {seen}, but its shape function says {expected}")
     return tuple(arguments["out"]) if op._overloadname == "out" else result
 

@@ -1,0 +1,77 @@
+"""Feeds of a number or a few for each row."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import Tensor
+
+from vllm_piton.batch.column import Column
+from vllm_piton.batch.inputs import Room
+from vllm_piton.batch.step import Span
+from vllm_piton.feeds.feed import Deal, put
+
+
+class RowFeed:
+    def __init__(
+        self, typecode: str, room: Room, of_span: Callable[[Span], Iterable[int]], padding: int
+    ) -> None:
+        self._column = Column(typecode, room.rows, room.device)
+        self._of_span, self._padding = of_span, padding
+
+    def fill(self, deal: Deal) -> None:
+        values = [value for span in deal.step.spans for value in self._of_span(span)]
+        put(self._column, deal.own(values, self._padding))
+
+    def view(self, rows: int) -> Tensor:
+        return self._column.tensor[:rows]
+
+    def tensors(self) -> list[Tensor]:
+        return [self._column.tensor]
+
+
+def token_types(span: Span) -> list[int]:
+    return [position in span.request.second_text for position in span.positions]
+
+
+class StartsFeed:
+    """Each request's first row, on the host. A row of padding is a request too."""
+
+    def __init__(self, rows: int) -> None:
+        self._column = Column("i", rows + 1)
+
+    def fill(self, deal: Deal) -> None:
+        padding = range(deal.step.rows, deal.rows * deal.ranks.size + 1)
+        self._column.write([*(span.first_row for span in deal.step.spans), *padding])
+
+    def view(self, rows: int) -> Tensor:
+        return self._column.tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [self._column.tensor]
+
+
+class AxesFeed:
+    """The positions [axes, rows] of M-RoPE."""
+
+    def __init__(self, axes: int, room: Room) -> None:
+        self._axes, self._rows = axes, room.rows
+        self._column = Column("q", axes * room.rows, room.device)
+
+    def fill(self, deal: Deal) -> None:
+        for axis in range(self._axes):
+            values = [value for span in deal.step.spans for value in _along(axis, span)]
+            self._column.write(deal.own(values, 0), at=axis * self._rows)
+        self._column.send((self._axes - 1) * self._rows + deal.rows)
+
+    def view(self, rows: int) -> Tensor:
+        return self._column.tensor.view(self._axes, -1)[:, :rows]
+
+    def tensors(self) -> list[Tensor]:
+        return [self._column.tensor]
+
+
+def _along(axis: int, span: Span) -> Sequence[int]:
+    axes, positions = span.request.axes, span.positions
+    if not axes:
+        return positions
+    known = axes.of_prompt[axis][positions.start : positions.stop]
+    return [*known, *(position + axes.shift for position in positions[len(known) :])]

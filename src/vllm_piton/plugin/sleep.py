@@ -1,0 +1,77 @@
+"""Gives an engine's memory back between two uses, as trainers want it."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from torch import Tensor
+from vllm import envs
+from vllm.config import VllmConfig
+
+from vllm_piton.devices.device import Device
+from vllm_piton.parallel.ranks import Ranks
+from vllm_piton.plugin.models import Models, load_models
+from vllm_piton.plugin.quantization import format_of
+from vllm_piton.plugin.transfer.configuration import moves_cache
+
+WEIGHTS, CACHE = "weights", "kv_cache"
+
+
+class Sleep:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._restorers: dict[str, Callable[[], None]] = {}
+        # After level 2, until new ones are loaded.
+        self.lacks_weights = False
+
+    @property
+    def tags(self) -> set[str]:
+        """Of the parts that are away."""
+        return set(self._restorers)
+
+    def begin(self, level: int, weights: Iterable[Tensor], cache: Iterable[Tensor]) -> None:
+        """The weights come first, since keeping them may fail."""
+        if WEIGHTS not in self.tags and not self.lacks_weights:
+            self.lacks_weights = level > 1
+            folder = None if self.lacks_weights else Path(envs.VLLM_CACHE_ROOT, "piton")
+            restore = self._device.release(weights, folder)
+            self._restorers[WEIGHTS] = (lambda: None) if self.lacks_weights else restore
+        if CACHE not in self.tags:
+            self._restorers[CACHE] = self._device.release(cache, None)
+
+    def end(self, tags: Iterable[str] | None) -> None:
+        for tag in self.tags.intersection(self.tags if tags is None else tags):
+            self._restorers.pop(tag)()
+
+    def note_new_weights(self) -> None:
+        self._restorers.pop(WEIGHTS, None)
+        self.lacks_weights = False
+
+
+def reloaded(
+    config: VllmConfig,
+    device: Device,
+    ranks: Ranks,
+    tensors: Iterable[tuple[str, Tensor]] | None,
+    path: str | None,
+    is_checkpoint_format: bool,
+) -> Models:
+    """If that fails, the models that there were go on."""
+    model = config.model_config
+    if not is_checkpoint_format or (tensors is not None and format_of(model)):
+        raise ValueError(
+            "Piton takes weights in float, named as in their checkpoint. For a quantized one, give "
+            "weights_path."
+        )
+    if moves_cache(config):
+        raise ValueError("Other servers would keep caches of the old weights. Restart this one.")
+    layers = config.compilation_config.static_forward_context
+    earlier, folder = dict(layers), model.model
+    layers.clear()
+    model.model = path or folder
+    try:
+        return load_models(config, device, ranks, tensors)
+    except Exception:
+        model.model = folder
+        layers.clear()
+        layers.update(earlier)
+        raise

@@ -1,0 +1,1 @@
+"""Models that take images beside their text."""

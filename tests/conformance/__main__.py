@@ -1,0 +1,75 @@
+"""Tries each architecture that has no result yet, and rewrites the table of docs/models.md."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tests.conftest  # noqa: F401  # It sets vLLM's variables.
+from tests.conformance.configs import architectures
+from tests.conformance.trial import AGREES, UNBUILT, WRONG, Result, try_and_save
+from tests.support.cluster import clean_processes
+
+ROOT = Path(__file__).parents[2]
+RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/models.md"
+SECONDS = 300
+
+
+def result_of(context, name):
+    file = RESULTS / f"{name}.json"
+    if not file.exists():
+        (process := context.Process(target=try_and_save, args=(name, file))).start()
+        process.join(SECONDS)
+        process.kill()
+    ended = Result(UNBUILT, "Its process ended or hung")
+    result = Result(*json.loads(file.read_text())) if file.exists() else ended
+    print(f"{name}: {result.verdict}. {result.remark}", flush=True)
+    return result
+
+
+def table(results):
+    counts = Counter(result.verdict for result in results.values())
+    agreeing = (f"`{name}`" for name, result in results.items() if result.verdict == AGREES)
+    lines = [
+        f"**{counts[AGREES]} of {len(results)} agree:** {', '.join(agreeing)}.",
+        "",
+        "| Architecture | Result | Reason |",
+        "|---|---|---|",
+    ]
+    for name, (verdict, remark) in sorted(
+        results.items(), key=lambda each: each[1].verdict, reverse=True
+    ):
+        if verdict != AGREES:
+            lines.append(f"| `{name}` | {verdict} | {remark.replace('|', '/')} |")
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("again", nargs="*", help="architectures whose results to drop, or 'all'")
+    again, names = parser.parse_args().again, list(architectures())
+    if unknown := set(again) - {"all", *names}:
+        parser.error(f"vLLM and transformers do not both know {', '.join(unknown)}")
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for name in names if "all" in again else again:
+        (RESULTS / f"{name}.json").unlink(missing_ok=True)
+
+    with (
+        clean_processes() as context,
+        ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool,
+    ):
+        results = dict(
+            zip(names, pool.map(lambda name: result_of(context, name), names), strict=True)
+        )
+    marked = re.compile(r"(?<=<!-- conformance -->\n).*(?=<!-- end -->)", re.DOTALL)
+    PAGE.write_text(marked.sub(lambda _: f"{table(results)}\n", PAGE.read_text()))
+    print(dict(Counter(result.verdict for result in results.values())))
+    return any(result.verdict == WRONG for result in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,157 @@
+"""Each family agrees through the emulation, replayed, with no operator as its reference."""
+
+import pytest
+import torch
+from vllm import PoolingParams
+
+from tests.support.checkpoints import random_prompts
+from tests.support.drafters.checks import ACCEPTED, FIXED
+from tests.support.engines import tokens_of
+from tests.support.families import HYBRIDS, SPARSE, checkpoint, encoders, oracle, pictures
+from tests.support.families.adapters import adapted
+from tests.support.families.pictures import PictureOracle
+from tests.support.npu import DTYPES, on_npus
+from tests.support.oracle import Oracle, assert_within_twice_its_own_error, mean_error, reported
+from tests.support.split import link, pair
+
+pytestmark = pytest.mark.ascend
+full = pytest.mark.full
+PROMPTS = random_prompts(1, 2, 31, 123, 150)
+OPTIONS = {
+    "trust_remote_code": True,
+    "enable_prefix_caching": True,
+    "kv_cache_memory_bytes": 32 << 20,
+}
+DELTA, SPARSELY = {"recurrent_gated_delta_rule"}, {"lightning_indexer", "sparse_flash_attention"}
+INT8 = {"quant_lightning_indexer", "kv_quant_sparse_flash_attention"}
+STREAMS = {"mhc_pre", "mhc_sinkhorn", "mhc_post"}
+FUSED = {
+    ("qwen3_next", "A2"): DELTA,
+    ("qwen3_5", "A3"): DELTA,
+    ("qwen3_next", "A5"): set(),
+    ("qwen3_5", "310P"): set(),
+    ("mamba2", "A2"): set(),
+    ("nemotron_h", "A2"): set(),
+    ("bailing", "A2"): set(),
+    ("deepseek_v32", "A2"): SPARSELY,
+    ("deepseek_v32", "310P"): set(),
+    ("glm_dsa", "A3"): SPARSELY,
+    ("deepseek_v4", "A2"): {"lightning_indexer"},
+    ("deepseek_v4", "A5"): {"lightning_indexer", *STREAMS},
+}
+QUICK = ("qwen3_next", "A2"), ("deepseek_v32", "A2")
+assert {family for family, _ in FUSED} == {*HYBRIDS, *SPARSE}
+
+
+def replayed_calls(ranks):
+    """Of the fused operators that only some families have."""
+    card = ranks.ask("emulated_card")[0]
+    assert card.replays > 0 and not any(ranks.ask("host_work")[0].values())
+    return {name.removeprefix("npu_") for name in card.calls} & (DELTA | SPARSELY | INT8 | STREAMS)
+
+
+def assert_agrees(outputs, family, chip="A2"):
+    assert_within_twice_its_own_error(outputs, oracle(family), oracle(family, DTYPES[chip]))
+
+
+@pytest.mark.parametrize(
+    ("family", "chip"), [pytest.param(*each, marks=() if each in QUICK else full) for each in FUSED]
+)
+def test_a_family_agrees(family, chip):
+    with on_npus(checkpoint(family), chip, **OPTIONS) as ranks:
+        outputs = ranks.generate(PROMPTS, prompt_logprobs=2) + ranks.generate(PROMPTS[-1:])
+        assert replayed_calls(ranks) == FUSED[family, chip]
+
+    assert outputs[-1].num_cached_tokens == 128
+    assert_agrees(outputs, family, chip)
+
+
+@full
+def test_sparse_attention_on_int8_caches():
+    with on_npus(checkpoint("deepseek_v32"), kv_cache_dtype="int8_per_token_head") as ranks:
+        outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
+        assert replayed_calls(ranks) == INT8
+    assert_agrees(outputs, "deepseek_v32")
+
+
+@full
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v4"])
+def test_split_serving_with_drafts(family):
+    decode = {
+        "speculative_config": {"method": "suffix", "num_speculative_tokens": 3},
+        "settings": FIXED,
+    }
+    with link("tcp") as over:
+        over = over._replace(extra=over.extra | {"timeout": 60, "lease": 60})
+        with pair(checkpoint(family), over, (), decode, "fail", on_npus, **OPTIONS) as own:
+            outputs = own.at_once(PROMPTS) + own.at_once(PROMPTS)
+            assert own.decode.metric(ACCEPTED) > 0
+    assert_agrees(outputs, family)
+
+
+@full
+@pytest.mark.parametrize(
+    "layout",
+    [{"settings": {"enable_flashcomm1": True, "enable_dsa_cp": True}}, {"dcp": 2}],
+    ids=str,
+)
+def test_sparse_attention_on_two_cards(layout):
+    with on_npus(checkpoint("deepseek_v32"), tp=2, **layout) as ranks:
+        outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
+        assert "lightning_indexer" in replayed_calls(ranks)
+    assert_agrees(outputs, "deepseek_v32")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in pictures.FAMILIES]
+)
+def test_a_model_that_takes_images_agrees(family):
+    asked = pictures.prompts(family)
+    with on_npus(pictures.checkpoint(family), **pictures.OPTIONS) as ranks:
+        outputs = ranks.generate(asked, **pictures.PLAIN_TEXT)
+        replayed_calls(ranks)
+
+    exact, rounded = (
+        PictureOracle.of(family, asked, outputs, x) for x in (torch.float32, torch.bfloat16)
+    )
+    assert mean_error(reported, exact, outputs) < 2 * mean_error(rounded.expected, exact, outputs)
+
+
+@pytest.mark.parametrize("chip", ["A2", pytest.param("310P", marks=full)])
+def test_an_encoder_agrees(chip):
+    model, options = (
+        encoders.checkpoint("bert"),
+        {"runner": "pooling", "max_num_batched_tokens": 256},
+    )
+    with on_npus(model, chip, pooler_config={"task": "token_embed"}, **options) as ranks:
+        outputs = ranks.generate(PROMPTS, [PoolingParams(task="token_embed", use_activation=False)])
+        assert ranks.ask("emulated_card")[0].replays > 0
+
+    exact, rounded = (
+        torch.cat([encoders.states_of(model, prompt, dtype) for prompt in PROMPTS])
+        for dtype in (torch.float32, DTYPES[chip])
+    )
+    ours = torch.cat([each.outputs.data for each in outputs])
+    assert (ours - exact).abs().mean() < 2 * (rounded - exact).abs().mean()
+
+
+def test_adapters_agree_and_outlast_a_sleep():
+    model = checkpoint("qwen3_5")
+    own = [
+        adapted(Oracle(model), r=rank, target_modules=["q_proj", "down_proj"]) for rank in (4, 8)
+    ]
+    asked = [each.asking(prompt) for each in own for prompt in PROMPTS[2:]]
+    with on_npus(model, enable_lora=True, max_loras=2, enable_sleep_mode=True) as ranks:
+        outputs = ranks.generate(asked, together=True)
+        replayed_calls(ranks)
+        for level in (1, 2):
+            (awake,) = ranks.ask("allocated")
+            ranks.engine("sleep", level)
+            assert (
+                ranks.ask("allocated")[0] < awake - (8 << 20) - ranks.ask("demand")[0].weights / 2
+            )
+            ranks.engine("wake_up")
+            assert tokens_of(ranks.generate(asked, together=True)) == tokens_of(outputs)
+
+    for each, served in zip(own, (outputs[:3], outputs[3:]), strict=True):
+        assert_within_twice_its_own_error(served, each.oracle, each.oracle.rounded())

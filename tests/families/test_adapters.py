@@ -1,0 +1,154 @@
+"""LoRA agrees with peft."""
+
+import json
+from pathlib import Path
+
+import openai
+import pytest
+from vllm.lora.request import LoRARequest
+
+from tests.support.checkpoints import random_prompts
+from tests.support.cluster import cluster
+from tests.support.engines import SMOL
+from tests.support.families import checkpoint, oracle
+from tests.support.families.adapters import Adapted, adapted
+from tests.support.formats import dequantized_model, quantized
+from tests.support.oracle import FLOAT32_BOUND, Oracle
+from tests.support.server import serve
+
+full = pytest.mark.full
+LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
+PROMPTS = random_prompts(1, 31, 101, 70)
+ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+
+
+def assert_each_gets_its_own(ranks, base, adapters):
+    """There are more adapters than slots, and all have the same prompts."""
+    users = [(own, x) for x in PROMPTS for own in (*adapters, Adapted(None, base))]
+    outputs = ranks.generate([own.asking(prompt) for own, prompt in users], together=True)
+    for (own, _), output in zip(users, outputs, strict=True):
+        assert own.oracle.worst_error([output]) < FLOAT32_BOUND
+        assert (base.worst_error([output]) > 0.05) == bool(own.request)
+    assert not any(work for rank in ranks.ask("host_work") for work in rank.values())
+
+
+def three(base, everywhere="all-linear", somewhere=("q_proj", "v_proj")):
+    patterns = {"rank_pattern": {somewhere[0]: 16}, "alpha_pattern": {somewhere[1]: 9}}
+    return [
+        adapted(base, target_modules=everywhere),
+        adapted(base, r=3, target_modules=list(somewhere), use_rslora=True),
+        adapted(base, target_modules=everywhere, **patterns),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        pytest.param("qwen2", {"tp": 2}, marks=full),
+        pytest.param("llama", {"tp": 2, "settings": {"enable_flashcomm1": True}}, marks=full),
+        pytest.param("qwen3", {"pp": 2}, marks=full),
+        pytest.param("qwen3", {"pcp": 2}, marks=full),
+        pytest.param("gemma3", {"enforce_eager": True}, marks=full),
+        pytest.param(
+            "llama",
+            {
+                "speculative_config": {
+                    "method": "ngram",
+                    "num_speculative_tokens": 3,
+                    "prompt_lookup_min": 1,
+                }
+            },
+            marks=full,
+        ),
+    ],
+    ids=str,
+)
+def test_several_adapters_share_a_batch(tiny, family, options):
+    base = Oracle(tiny(family))
+    with cluster(tiny(family), **LORA | options) as ranks:
+        assert_each_gets_its_own(ranks, base, three(base))
+
+
+@full
+def test_on_latent_attention_and_on_a_hybrid(tiny):
+    hybrid = ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "q_proj", "up_proj"]
+    for model, base, targets in (
+        (tiny("deepseek_v3"), Oracle(tiny("deepseek_v3")), ATTENTION),
+        (checkpoint("qwen3_5"), oracle("qwen3_5"), hybrid),
+    ):
+        with cluster(model, **LORA) as ranks:
+            assert_each_gets_its_own(ranks, base, three(base, targets, targets[:2]))
+
+
+@pytest.mark.parametrize("case", ["awq-w4-llama", pytest.param("fp8-block-llama", marks=full)])
+def test_over_a_quantized_base(case):
+    base = Oracle(dequantized_model(case))
+    with cluster(quantized(case), **LORA) as ranks:
+        assert_each_gets_its_own(ranks, base, three(base))
+
+
+@pytest.mark.parametrize("layout", [{}, pytest.param({"tp": 2}, marks=full)], ids=str)
+def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path, layout):
+    base = Oracle(tiny("llama"))
+    good, cut = adapted(base), adapted(base)
+    file = Path(cut.request.lora_path, "adapter_model.safetensors")
+    file.write_bytes(file.read_bytes()[:-100])
+    # As an editor on Windows would save it.
+    file = Path(good.request.lora_path, "adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()), indent=1), "utf-8-sig", newline="\r\n")
+    causes = {
+        "but this model's is": adapted(Oracle(tiny("qwen3"))),
+        "max_lora_rank": adapted(base, r=32),
+        "linear layers": adapted(base, target_modules=["embed_tokens"]),
+        "DoRA": adapted(base, use_dora=True),
+        "deserializing": cut,
+        "No such file": Adapted(LoRARequest("absent", 999, str(tmp_path / "absent")), base),
+    }
+    with cluster(tiny("llama"), **LORA | layout) as ranks:
+        *failed, served = ranks.generate(
+            [own.asking(PROMPTS[2]) for own in (*causes.values(), good)]
+        )
+        with pytest.raises(Exception, match="cannot be used"):
+            ranks.engine("add_lora", cut.request)
+        (later,) = ranks.generate([good.asking(PROMPTS[1])])
+
+    for cause, output in zip(causes, failed, strict=True):
+        assert cause in str(output) and "cannot be used" in str(output)
+    assert good.oracle.worst_error([served, later]) < FLOAT32_BOUND
+
+
+def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
+    base = Oracle(SMOL)
+    own, other = adapted(base, lora_alpha=1), adapted(Oracle(tiny("llama")))
+
+    def post(route, **body):
+        return server.http.post(f"{server.url}/v1/{route}_lora_adapter", json=body)
+
+    def score(model):
+        asked = {"prompt": PROMPTS[1], "max_tokens": 1, "logprobs": 0, "temperature": 0}
+        return (
+            server.client.completions.create(model=model, **asked)
+            .choices[0]
+            .logprobs.token_logprobs[0]
+        )
+
+    flags = (
+        "--enable-lora",
+        "--dtype=float32",
+        "--max-model-len=256",
+        "--kv-cache-memory-bytes=100M",
+    )
+    with serve(SMOL, *flags, log=tmp_path / "log", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
+        refused = post("load", lora_name="other", lora_path=other.request.lora_path)
+        assert post("load", lora_name="own", lora_path=own.request.lora_path).is_success
+        scores = [score("own"), score(SMOL)]
+        assert post("unload", lora_name="own").is_success
+        with pytest.raises(openai.NotFoundError):
+            score("own")
+
+    assert refused.is_error and "but this model's is" in refused.text
+    expected = [float(x.logits(PROMPTS[1])[-1].log_softmax(0).max()) for x in (own.oracle, base)]
+    assert (
+        scores == pytest.approx(expected, abs=FLOAT32_BOUND) and abs(scores[0] - scores[1]) > 0.02
+    )

@@ -1,0 +1,72 @@
+"""State-space hybrids, sparse attention and DeepSeek V4 agree with their oracles."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import random_prompts
+from tests.support.engines import engine, generate, preemptions, worker_of
+from tests.support.families import HYBRIDS, SPARSE, checkpoint, oracle
+from tests.support.families.codes import quantized_v4
+from tests.support.families.ties import SparseOracle
+from tests.support.inspection import host_work
+from tests.support.oracle import (
+    FLOAT32_BOUND,
+    all_tokens,
+    assert_within_twice_its_own_error,
+)
+
+full = pytest.mark.full
+LENGTHS = 1, 31, 64, 101, 150
+QUICK = "qwen3_next", "nemotron_h", "bailing", "glm_dsa", "deepseek_v4"
+BLOCKS = {"mamba2": 8, "deepseek_v4": 150}
+OPTIONS = {"trust_remote_code": True, "enable_prefix_caching": True}
+
+
+@pytest.mark.parametrize(
+    ("family", "eager"),
+    [
+        pytest.param(family, eager, marks=() if family in QUICK and not eager else full)
+        for family in (*HYBRIDS, *SPARSE)
+        for eager in (False, True)
+    ],
+)
+def test_a_family_agrees_in_chunks_after_a_prefix_and_after_preemption(family, eager):
+    prompts = random_prompts(*LENGTHS)
+    with engine(
+        checkpoint(family),
+        enforce_eager=eager,
+        num_gpu_blocks_override=BLOCKS.get(family, 20),
+        **OPTIONS,
+    ) as llm:
+        assert not any(host_work(worker_of(llm)).values())
+        fresh = generate(llm, prompts, prompt_logprobs=2)
+        generate(llm, prompts[-1:])
+        (repeated,) = generate(llm, prompts[-1:])
+        (begun,) = generate(llm, prompts[3:4], max_tokens=40)
+        (continued,) = generate(llm, [all_tokens(begun)])
+        crowded = generate(llm, random_prompts(*[20] * 8, seed=1), max_tokens=90)
+
+    assert repeated.num_cached_tokens == 128
+    # vLLM keeps the blocks of a sliding window only for where a prompt ends.
+    assert continued.num_cached_tokens == (96 if family == "deepseek_v4" else 128)
+    assert preemptions(crowded) > 0
+    assert oracle(family).worst_error([*fresh, repeated, continued, *crowded]) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=() if x == "qwen3_5" else full) for x in (*HYBRIDS, *SPARSE)]
+)
+def test_bfloat16_is_within_twice_the_oracles_own_error(family):
+    with engine(checkpoint(family), dtype="bfloat16", trust_remote_code=True) as llm:
+        assert not any(host_work(worker_of(llm)).values())
+        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+
+    assert_within_twice_its_own_error(outputs, oracle(family), oracle(family, torch.bfloat16))
+
+
+def test_deepseek_v4_in_fp8_with_fp4_experts():
+    coded, decoded = quantized_v4()
+    with engine(coded) as llm:
+        assert not any(host_work(worker_of(llm)).values())
+        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+    assert SparseOracle(decoded).worst_error(outputs) < FLOAT32_BOUND

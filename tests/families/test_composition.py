@@ -1,0 +1,132 @@
+"""States and sparse caches, with drafts, on several ranks and between servers."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import random_prompts
+from tests.support.cluster import cluster
+from tests.support.drafters.checks import ACCEPTED, DRAFTED, FIXED, drafter_errors, drafting
+from tests.support.families import HYBRIDS, SPARSE, checkpoint, oracle
+from tests.support.families.draft import DraftLayer
+from tests.support.oracle import FLOAT32_BOUND, all_tokens, reported
+from tests.support.split import link, pair
+
+full = pytest.mark.full
+PROMPTS = random_prompts(1, 2, 31, 62, 101, 150)
+OPTIONS = {"trust_remote_code": True, "enable_prefix_caching": True}
+SUFFIX = {
+    "speculative_config": {"method": "suffix", "num_speculative_tokens": 4},
+    "settings": FIXED,
+}
+DSA_CP = {"tp": 2, "settings": {"enable_flashcomm1": True, "enable_dsa_cp": True}}
+OLORA = {"dp": 2, "settings": {"finegrained_tp_config": {"olora_tensor_parallel_size": 2}}}
+
+
+def cases(quick, *others):
+    return [quick, *(pytest.param(*each, marks=full) for each in others)]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    cases(
+        ("qwen3_next", {}),
+        *((each, {}) for each in (*HYBRIDS[1:], *SPARSE)),
+        ("qwen3_next", {"enable_prefix_caching": False}),
+        ("qwen3_next", {"async_scheduling": False}),
+        ("nemotron_h", {"pp": 2}),
+    ),
+    ids=str,
+)
+def test_rejected_drafts_are_rolled_back(family, options):
+    """It drafts what it has answered before, and then draws otherwise now and then."""
+    with cluster(checkpoint(family), **OPTIONS | SUFFIX | options) as ranks:
+        outputs = []
+        for temperature in (0, 0, 0.05):
+            outputs += ranks.generate(PROMPTS, max_tokens=50, temperature=temperature, seed=1)
+        assert 100 < ranks.metric(ACCEPTED) < ranks.metric(DRAFTED) - 20
+        # These begin at states that were kept within a run of drafts.
+        continued = ranks.generate([all_tokens(each) for each in outputs[-3:]])
+
+    assert options or family not in HYBRIDS or continued[-1].num_cached_tokens >= 192
+    assert oracle(family).worst_error([*outputs, *continued]) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize("layout", [{}, pytest.param({"tp": 2}, marks=full)], ids=str)
+def test_deepseek_v4_drafts_with_its_own_layer(layout):
+    with drafting(own := DraftLayer(), **layout) as ranks:
+        outputs = ranks.generate(PROMPTS[1::2], max_tokens=5)
+        assert max(drafter_errors(ranks, own)) < FLOAT32_BOUND
+        assert not any(ranks.ask("host_work")[0].values())
+    assert oracle("deepseek_v4").worst_error(outputs) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    cases(
+        ("glm_dsa", DSA_CP),
+        *((each, {"tp": 2}) for each in (*HYBRIDS, *SPARSE)),
+        *((each, {"pp": 2}) for each in ("qwen3_next", "glm_dsa", "deepseek_v4")),
+        *((each, {"pcp": 2}) for each in ("qwen3_next", "deepseek_v32", "deepseek_v4")),
+        ("qwen3_next", {"dp": 2, "ep": True}),
+        ("deepseek_v32", {"tp": 2, "dcp": 2}),
+        ("deepseek_v32", {"pcp": 2, "dcp": 2}),
+        ("glm_dsa", DSA_CP | {"dcp": 2}),
+        ("deepseek_v4", DSA_CP),
+        ("deepseek_v4", OLORA),
+        ("deepseek_v4", {"dp": 2, "ep": True}),
+    ),
+    ids=str,
+)
+def test_on_several_ranks(family, layout):
+    with cluster(checkpoint(family), **OPTIONS | layout) as ranks:
+        outputs = ranks.generate(PROMPTS, prompt_logprobs=1) + ranks.generate(PROMPTS[-1:])
+        facts = ranks.ask("facts")[0]
+
+    assert not facts.on_host
+    assert oracle(family).worst_error(outputs) < FLOAT32_BOUND
+    if layout is OLORA:
+        assert facts.shapes["layers.0.attn.grouped_output.wo_b"] == (128, 32)
+    if layout is DSA_CP and family == "glm_dsa":
+        assert facts.collectives["body"]["all_to_all tensor"]
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode"),
+    cases(
+        ("qwen3_next", {"tp": 2}, SUFFIX),
+        *((each, {}, {}) for each in (*HYBRIDS, *SPARSE)),
+        ("nemotron_h", {"enable_prefix_caching": False}, {"tp": 2}),
+        ("deepseek_v32", {}, {"tp": 2, "dcp": 2}),
+    ),
+    ids=str,
+)
+def test_decode_gets_the_states_and_computes_one_token(family, prefill, decode):
+    with (
+        link("tcp") as over,
+        pair(checkpoint(family), over, prefill, decode, "fail", **OPTIONS) as own,
+    ):
+        outputs = own.at_once(PROMPTS) + own.in_turn(random_prompts(33, 65, seed=1))
+        computed = own.decode.metric("prompt_tokens_by_source", ("source", "local_compute"))
+        outputs += own.at_once([PROMPTS[-1] + PROMPTS[2]])
+        own.wait_until_drained()
+
+    assert computed == len(outputs) - 1
+    assert oracle(family).worst_error(outputs) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("deepseek_v4", marks=full)])
+def test_both_caches_have_an_int8_form(family):
+    exact, rounded, sizes = oracle(family), oracle(family, torch.bfloat16), []
+    for cache, indexer in (("auto", "auto"), ("auto", "int8"), ("int8_per_token_head", "int8")):
+        types = {"kv_cache_dtype": cache, "attention_config": {"indexer_kv_dtype": indexer}}
+        with cluster(checkpoint(family), **types) as ranks:
+            outputs = ranks.generate(PROMPTS, prompt_logprobs=1)
+            sizes.append(ranks.ask("page_bytes")[0])
+
+        truth = torch.cat(list(map(exact.expected, outputs)))
+        ours, theirs = (
+            (torch.cat(list(map(each, outputs))) - truth).abs().mean()
+            for each in (reported, rounded.expected)
+        )
+        assert ours < 2 * theirs
+    assert sizes[0] > sizes[1] > sizes[2]

@@ -1,0 +1,111 @@
+"""Models that take images agree with transformers."""
+
+import base64
+import io
+
+import openai
+import pytest
+from PIL import Image, ImageDraw
+
+from tests.support.cluster import cluster
+from tests.support.engines import engine, generate, preemptions, worker_of
+from tests.support.families import pictures
+from tests.support.families.pictures import OPTIONS, PLAIN_TEXT, PictureOracle, asking, picture
+from tests.support.inspection import host_work
+from tests.support.oracle import FLOAT32_BOUND
+from tests.support.server import serve
+from tests.support.split import link, pair
+
+full = pytest.mark.full
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def assert_agrees(family, asked, outputs):
+    assert PictureOracle.of(family, asked, outputs).worst_error(outputs) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in pictures.FAMILIES]
+)
+def test_images_span_chunks_and_the_language_model_replays(family):
+    asked = pictures.prompts(family)
+    with engine(pictures.checkpoint(family), **OPTIONS) as llm:
+        assert not any(host_work(worker_of(llm)).values())
+        outputs = generate(llm, asked, **PLAIN_TEXT)
+        (again,) = generate(llm, asked[:1], **PLAIN_TEXT)
+
+    assert again.num_cached_tokens >= 64
+    assert_agrees(family, [*asked, asked[0]], [*outputs, again])
+
+
+def test_an_image_is_encoded_once_and_one_that_fails_takes_only_its_request():
+    family, encoded = "qwen2_5_vl", []
+    asked = [asking(family, f"{n} {{}}", picture(170, 170)) for n in range(3)]
+    with engine(
+        pictures.checkpoint(family), num_gpu_blocks_override=8, **OPTIONS | {"max_model_len": 200}
+    ) as llm:
+        model = worker_of(llm).model
+
+        def encoding(**given):
+            encoded.append(patches := len(given["pixel_values"]))
+            assert patches != 16, "it is too small"
+            return type(model).embed_multimodal(model, **given)
+
+        model.embed_multimodal = encoding
+        spoilt = asking(family, "{}", picture(56, 56))
+        failed, *outputs = generate(llm, [spoilt, *asked], max_tokens=60, **PLAIN_TEXT)
+
+    assert encoded == [16, 144] and preemptions(outputs) > 0
+    assert failed.outputs[0].finish_reason == "error"
+    assert_agrees(family, asked, outputs)
+
+
+@full
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}, {"pcp": 2}], ids=str)
+def test_on_several_ranks(layout):
+    family = "qwen2_5_vl" if "pp" in layout else "qwen3_vl"
+    asked = pictures.prompts(family)
+    with cluster(pictures.checkpoint(family), **OPTIONS | layout) as ranks:
+        assert_agrees(family, asked, ranks.generate(asked, **PLAIN_TEXT))
+
+
+@full
+def test_with_split_serving_and_drafts():
+    family, drafting = "qwen3_vl", {"method": "suffix", "num_speculative_tokens": 3}
+    asked, decode = pictures.prompts(family), {"speculative_config": drafting}
+    with (
+        link("tcp") as over,
+        pair(pictures.checkpoint(family), over, (), decode, "fail", **OPTIONS) as own,
+    ):
+        outputs = [*own.at_once(asked, **PLAIN_TEXT), *own.at_once(asked, **PLAIN_TEXT)]
+        assert own.decode.metric("spec_decode_num_accepted_tokens") > 0
+    assert_agrees(family, asked * 2, outputs)
+
+
+def test_the_real_smolvlm_describes_a_picture_and_a_corrupt_one_fails_alone(tmp_path):
+    image, file = Image.new("RGB", (400, 400), "white"), io.BytesIO()
+    ImageDraw.Draw(image).ellipse((80, 80, 320, 320), "red")
+    image.save(file, "PNG")
+
+    def describe(content, question="Describe the image."):
+        url = f"data:image/png;base64,{base64.b64encode(content).decode()}"
+        parts = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": question},
+        ]
+        answer = server.client.chat.completions.create(
+            model=SMOLVLM,
+            messages=[{"role": "user", "content": parts}],
+            temperature=0,
+            max_tokens=30,
+        )
+        return answer.choices[0].message.content.lower()
+
+    flags = "--kv-cache-memory-bytes=200M", '--mm-processor-kwargs={"size": {"longest_edge": 512}}'
+    with serve(SMOLVLM, *flags, log=tmp_path / "log") as server:
+        for corrupt in (b"no image", file.getvalue()[:300]):
+            with pytest.raises(openai.BadRequestError, match=r"(?i)image"):
+                describe(corrupt)
+        text = describe(file.getvalue())
+        text += describe(file.getvalue(), "What color is it?")
+    assert "red" in text and "circle" in text

@@ -1,0 +1,93 @@
+"""Embeddings, classes and scores agree with sentence-transformers and transformers."""
+
+import pytest
+import torch
+import transformers
+from vllm import PoolingParams
+
+from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.cluster import cluster
+from tests.support.engines import engine, worker_of
+from tests.support.families.encoders import ENCODERS, checkpoint, states_of
+from tests.support.inspection import host_work
+from tests.support.server import serve
+
+full = pytest.mark.full
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+POOLING = {"runner": "pooling", "max_num_batched_tokens": 256}
+TEXTS = [
+    "Berlin has about 3.7 million inhabitants.",
+    "a",
+    "Les chats dorment seize heures par jour, 猫も。",
+    "A piton is a metal spike that a climber drives into a crack. " * 12,
+]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(torch.as_tensor(actual), expected, atol=2e-4, rtol=0)
+
+
+def test_the_real_embedder_matches_sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
+    with engine(EMBEDDER, **POOLING) as llm:
+        assert not any(host_work(worker_of(llm)).values())
+        outputs = llm.embed(TEXTS * 3, use_tqdm=False)
+
+    expected = SentenceTransformer(EMBEDDER, device="cpu").encode(TEXTS * 3, convert_to_tensor=True)
+    assert_close([each.outputs.embedding for each in outputs], expected)
+
+
+def reranked(query):
+    from sentence_transformers import CrossEncoder
+
+    pairs = [(query, text) for text in TEXTS]
+    return CrossEncoder(RERANKER, device="cpu").predict(pairs, convert_to_tensor=True)
+
+
+def test_the_real_reranker_matches_sentence_transformers():
+    with engine(RERANKER, **POOLING) as llm:
+        assert not any(host_work(worker_of(llm)).values())
+        outputs = llm.score("How many live in Berlin?", TEXTS, use_tqdm=False)
+
+    assert_close([each.outputs.score for each in outputs], reranked("How many live in Berlin?"))
+
+
+@full
+def test_a_server_reranks_with_no_flag_and_refuses_a_text_that_is_too_long(tmp_path):
+    with serve(RERANKER, log=tmp_path / "log") as server:
+        long, usual = (
+            server.http.post(
+                f"{server.url}/rerank", json={"query": "What is a piton?", "documents": own}
+            )
+            for own in (["word " * 600], TEXTS)
+        )
+
+    assert long.status_code == 400
+    assert usual.json()["results"][0]["index"] == 3
+
+
+@pytest.mark.parametrize("family", [pytest.param(each, marks=full) for each in ENCODERS])
+@pytest.mark.parametrize("layout", [{}, {"tp": 2}], ids=str)
+def test_an_encoder_gives_each_tokens_state(family, layout):
+    prompts, model = random_prompts(1, 31, 101, 150), checkpoint(family)
+    with cluster(model, pooler_config={"task": "token_embed"}, **POOLING | layout) as ranks:
+        outputs = ranks.generate(prompts, [PoolingParams(task="token_embed", use_activation=False)])
+
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_close(output.outputs.data, states_of(model, prompt))
+
+
+@pytest.mark.parametrize("layout", [{}, pytest.param({"pp": 2}, marks=full)], ids=str)
+def test_a_decoder_classifies_in_chunks_and_after_a_prefix(tmp_path, layout):
+    config, kind = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
+    config.num_labels = 3
+    model, prompts = write_checkpoint(config, tmp_path, kind), random_prompts(1, 31, 150)
+    with cluster(model, runner="pooling", **layout) as ranks:
+        for _ in range(2):
+            outputs = ranks.generate(prompts, [PoolingParams(task="classify")])
+
+    assert outputs[-1].num_cached_tokens == 128
+    oracle = kind.from_pretrained(model).requires_grad_(False)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_close(output.outputs.data, oracle(torch.tensor([prompt])).logits[0].softmax(0))

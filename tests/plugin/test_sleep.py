@@ -1,0 +1,106 @@
+"""Sleep returns the memory, and the text after waking is the same."""
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.checkpoints import random_prompts
+from tests.support.cluster import cluster
+from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
+from tests.support.families import checkpoint
+from tests.support.families.adapters import adapted
+from tests.support.inspection import host_work
+from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
+
+full = pytest.mark.full
+PROMPTS = random_prompts(1, 31, 101)
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+
+
+def test_both_levels_return_the_memory_and_keep_the_bits():
+    options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 400 << 20}
+    with engine(SMOL, enable_sleep_mode=True, **options) as llm:
+        before, weights = generate(llm, PROMPTS), worker_of(llm).demand.weights
+        for level in (1, 2):
+            awake = resident()
+            llm.sleep(level)
+            asleep = resident()
+            assert awake - asleep > 0.95 * (weights + (400 << 20))
+
+            llm.wake_up(["weights"])
+            if level == 2:
+                llm.collective_rpc("reload_weights")
+            assert awake - resident() > 0.8 * (400 << 20)
+            llm.wake_up(["kv_cache"])
+            assert resident() < awake + (100 << 20)
+
+            after = generate(llm, PROMPTS)
+            assert all(reported(a).equal(reported(b)) for a, b in zip(before, after, strict=True))
+            assert host_work(worker_of(llm)) == {"model's body": [], "model's head": []}
+
+
+def test_a_trainer_hands_over_new_weights(tiny, tmp_path):
+    trained = Oracle(tiny("qwen3_moe"))
+    for parameter in trained.model.parameters():
+        parameter.data.mul_(1.25)
+    trained.model.save_pretrained(tmp_path)
+    tensors = list(load_file(tmp_path / "model.safetensors").items())
+
+    with engine(tiny("qwen3_moe"), enable_sleep_mode=True) as llm:
+        first = tokens_of(generate(llm, PROMPTS))
+        with pytest.raises(Exception, match="lm_head"):
+            llm.collective_rpc(
+                "reload_weights", args=([x for x in tensors if "lm_head" not in x[0]],)
+            )
+        assert tokens_of(generate(llm, PROMPTS)) == first
+
+        llm.sleep(2)
+        llm.wake_up()
+        llm.collective_rpc("reload_weights", args=(iter(tensors),))
+        assert trained.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
+
+        llm.sleep(2)
+        llm.wake_up()
+        assert tokens_of(generate(llm, PROMPTS)) == first
+
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path)})
+        llm.reset_prefix_cache()
+        assert trained.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
+
+
+@full
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_next", {"tp": 2}),
+        ("deepseek_v4", {}),
+        ("deepseek_v32", {"quantization": "int8", "pp": 2}),
+        (
+            "qwen3_5",
+            {
+                "enable_lora": True,
+                "speculative_config": {"method": "suffix", "num_speculative_tokens": 3},
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_with_other_features(family, options):
+    model, prompts = checkpoint(family), PROMPTS
+    if "enable_lora" in options:
+        prompts = list(map(adapted(Oracle(model), target_modules=["up_proj"]).asking, PROMPTS))
+    with cluster(model, enable_sleep_mode=True, **options) as ranks:
+        texts = [tokens_of(ranks.generate(prompts))]
+        for level in (1, 2):
+            ranks.engine("sleep", level)
+            ranks.engine("wake_up")
+            texts.append(tokens_of(ranks.generate(prompts)))
+    assert texts == texts[:1] * 3

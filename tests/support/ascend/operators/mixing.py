@@ -1,0 +1,76 @@
+"""The gated delta rule, and hyper-connections."""
+
+import torch
+
+from tests.support.ascend.card import card, require
+from tests.support.ascend.operators.vendor import HALVES, nothing, vendor
+
+_A5 = 260
+
+
+@vendor(
+    "npu_recurrent_gated_delta_rule",
+    dense=["query", "key", "value", "state", "beta", "g"],
+    writes=["state"],
+)
+def recurrent_gated_delta_rule(
+    query, key, value, state, beta, scale, actual_seq_lengths, ssm_state_indices, g
+):
+    require(card.soc_version != _A5, "its page does not list the A5")
+    require({x.dtype for x in (query, key, value, state, beta)} == {torch.bfloat16}, "bfloat16")
+    require(
+        g.dtype == torch.float32 and g.shape == beta.shape == value.shape[:2],
+        "a gate for each head",
+    )
+    require(
+        state.shape[1:] == (*value.shape[1:], key.shape[2]) and len(state) >= len(value),
+        "the states",
+    )
+    require(actual_seq_lengths.tolist() == [1] * len(value), "only single rows are emulated")
+    group, out = value.shape[1] // key.shape[1], torch.empty_like(value)
+    for row, block in enumerate(ssm_state_indices.tolist()):
+        q, k = (x[row].double().repeat_interleave(group, 0)[..., None] for x in (query, key))
+        faded = state[block].double() * g[row, :, None, None].exp()
+        state[block] = new = (
+            faded + beta[row, :, None, None] * (value[row, ..., None] - faded @ k) @ k.mT
+        )
+        out[row] = (new @ q)[..., 0] * scale
+    return out
+
+
+def _require_streams(x):
+    require(card.soc_version == _A5, "only the A5 has hyper-connections")
+    require(x.dim() == 3 and x.shape[1] in (4, 6, 8), "the number of streams")
+
+
+@vendor("npu_mhc_pre")
+def mhc_pre(x, phi, alpha, bias, norm_eps, hc_eps):
+    _require_streams(x)
+    n, flat = x.shape[1], x.flatten(1).double()
+    require(x.dtype in HALVES and x.shape[2] % 16 == 0, "16-bit streams")
+    require({each.dtype for each in (phi, alpha, bias)} == {torch.float32}, "float32 parameters")
+    mixed = flat / ((flat**2).mean(1, keepdim=True) + norm_eps).sqrt() @ phi.double().T
+    h = mixed * alpha.repeat_interleave(torch.tensor([n, n, n * n])) + bias
+    inward = torch.einsum("tn,tnd->td", h[:, :n].sigmoid() + hc_eps, x.double())
+    results = 2 * h[:, n : 2 * n].sigmoid().float(), h[:, 2 * n :].float().reshape(-1, n, n)
+    return inward.to(x.dtype), *results, nothing(), nothing(), nothing()
+
+
+@vendor("npu_mhc_sinkhorn")
+def mhc_sinkhorn(x, eps, num_iters):
+    _require_streams(x)
+    require(x.dtype == torch.float32 and 1 <= num_iters <= 100, "float32, and the iterations")
+    x = x.softmax(-1) + eps
+    x = x / (x.sum(-2, keepdim=True) + eps)
+    for _ in range(num_iters - 1):
+        x = x / (x.sum(-1, keepdim=True) + eps)
+        x = x / (x.sum(-2, keepdim=True) + eps)
+    return x, nothing(), nothing()
+
+
+@vendor("npu_mhc_post")
+def mhc_post(x, h_res, h_out, h_post):
+    _require_streams(x)
+    require(h_res.dtype == h_post.dtype == torch.float32 and h_out.dtype == x.dtype, "the types")
+    kept = torch.einsum("tij,tid->tjd", h_res.double(), x.double())
+    return (kept + torch.einsum("tn,td->tnd", h_post, h_out.float())).to(x.dtype).contiguous()

@@ -1,0 +1,41 @@
+"""Tiny checkpoints of the families beyond plain attention, in sizes that both devices fuse."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.families import bailing
+from tests.support.families.configs import CONFIGS
+from tests.support.families.ties import SparseOracle
+from tests.support.oracle import Oracle
+
+HYBRIDS = "qwen3_next", "qwen3_5", "mamba2", "nemotron_h", "bailing"
+SPARSE = "deepseek_v32", "glm_dsa", "deepseek_v4"
+
+
+@cache
+def _root():
+    return tempfile.TemporaryDirectory()
+
+
+def new_folder(name):
+    return Path(tempfile.mkdtemp(prefix=name, dir=_root().name))
+
+
+@cache
+def checkpoint(family):
+    folder = new_folder(family)
+    return (
+        bailing.write(folder)
+        if family == "bailing"
+        else write_checkpoint(CONFIGS[family](), folder)
+    )
+
+
+def oracle(family, dtype=torch.float32):
+    if family == "bailing":
+        return Oracle(bailing.model(dtype))
+    return (SparseOracle if family in SPARSE else Oracle)(checkpoint(family), dtype)

@@ -1,0 +1,98 @@
+import transformers
+
+from tests.support.checkpoints import VOCABULARY
+
+TOP_K = 24
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+DENSE = SIZES | {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 64}
+DELTA = DENSE | {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+# Its latents and heads have the published widths.
+LATENT = SIZES | {
+    "intermediate_size": 192,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+_INDEXER = {"index_topk": TOP_K, "index_n_heads": 32}
+
+CONFIGS = {
+    "qwen3_next": lambda: transformers.Qwen3NextConfig(
+        **DELTA,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        shared_expert_intermediate_size=64,
+    ),
+    "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**DELTA),
+    "mamba2": lambda: transformers.Mamba2Config(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        num_hidden_layers=2,
+        num_heads=8,
+        head_dim=32,
+        state_size=16,
+        n_groups=2,
+        chunk_size=32,
+    ),
+    "nemotron_h": lambda: transformers.NemotronHConfig(
+        **{name: size for name, size in DENSE.items() if name != "num_hidden_layers"},
+        layers_block_type=["mamba", "attention", "mlp", "mamba"],
+        mamba_num_heads=8,
+        mamba_head_dim=16,
+        ssm_state_size=16,
+        n_groups=2,
+        chunk_size=32,
+    ),
+    "deepseek_v32": lambda: transformers.DeepseekV32Config(
+        **LATENT | _INDEXER | {"num_hidden_layers": 2}
+    ),
+    # Its indexer turns interleaved pairs, and every second layer uses the choice before it.
+    "glm_dsa": lambda: transformers.GlmMoeDsaConfig(
+        **LATENT | _INDEXER, indexer_types=["full", "shared"] * 2
+    ),
+    "deepseek_v4": lambda: transformers.DeepseekV4Config(
+        **SIZES,
+        head_dim=128,
+        partial_rotary_factor=0.5,
+        q_lora_rank=64,
+        o_groups=2,
+        o_lora_rank=32,
+        sliding_window=20,
+        layer_types=[
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+            "compressed_sparse_attention",
+        ],
+        compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        mlp_layer_types=["hash_moe", "moe", "moe", "moe"],
+        index_topk=8,
+        index_n_heads=32,
+        moe_intermediate_size=64,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+        swiglu_limit=1.5,
+    ),
+}

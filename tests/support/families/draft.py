@@ -1,0 +1,66 @@
+"""DeepSeek V4 with its draft layer, which transformers lacks but has the parts of."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.families import checkpoint, new_folder
+from tests.support.families.configs import CONFIGS
+from tests.support.oracle import Oracle
+from vllm_piton.selftest.checkpoints import disturb
+
+
+def _streams_and_logits(model, tokens, streams=None):
+    """Those that leave its last layer. The given ones enter its first."""
+    left = []
+    with model.model.hc_head.register_forward_pre_hook(lambda _, given: left.append(given[0][0])):
+        first = model.model.layers[0]
+        with first.register_forward_pre_hook(
+            lambda _, x: x if streams is None else (streams[None], *x[1:])
+        ):
+            logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
+    return left[0], logits
+
+
+class DraftLayer:
+    def __init__(self):
+        config, self._target = CONFIGS["deepseek_v4"](), Oracle(checkpoint("deepseek_v4")).model
+        config.num_hidden_layers = 1
+        config.layer_types, config.mlp_layer_types = ["sliding_attention"], ["moe"]
+        own, width = write_checkpoint(config, new_folder("draft")), config.hidden_size
+        self._layer = Oracle(own).model
+        self._layer.lm_head = self._target.lm_head
+        self._joining = nn.ModuleDict(
+            {name: nn.RMSNorm(width, config.rms_norm_eps) for name in ("enorm", "hnorm")}
+            | {name: nn.Linear(width, width, bias=False) for name in ("e_proj", "h_proj")}
+        )
+        disturb(self._joining)
+
+        self.model = shutil.copytree(checkpoint("deepseek_v4"), new_folder("whole") / "model")
+        self.config = {"method": "mtp", "num_speculative_tokens": 2}
+        stored = load_file(Path(own, "model.safetensors")) | self._joining.state_dict()
+        named = {
+            name.removeprefix("model.").removeprefix("layers.0."): x for name, x in stored.items()
+        }
+        added = {
+            f"mtp.0.{name}": x
+            for name, x in named.items()
+            if not name.startswith(("embed", "head"))
+        }
+        save_file(load_file(file := self.model / "model.safetensors") | added, file)
+
+    @torch.no_grad()
+    def logits(self, tokens, drafts):
+        """For the token after the drafts."""
+        (streams, _), join = _streams_and_logits(self._target, tokens[:-1]), self._joining
+        for count in range(len(drafts) + 1):
+            ids = [*tokens[1:], *drafts[:count]]
+            embedded = join.e_proj(join.enorm(self._target.model.embed_tokens(torch.tensor(ids))))
+            entering = join.h_proj(join.hnorm(streams)) + embedded[:, None]
+            left, logits = _streams_and_logits(self._layer, ids, entering)
+            streams = torch.cat((streams, left[-1:]))
+        return logits[-1]

@@ -1,0 +1,231 @@
+"""Tiny models that take images, each with its processor, and their oracle."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers.pre_tokenizers import ByteLevel
+
+from tests.support.checkpoints import VOCABULARY, write_checkpoint
+from tests.support.families import new_folder
+from tests.support.families.configs import DELTA, DENSE, SIZES
+from tests.support.oracle import Oracle
+
+_QWEN = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
+_SPECIAL = (
+    *("<|endoftext|>", "<s>", "</s>", *_QWEN),
+    *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+    *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+)
+_QWEN_IDS = {
+    f"{name}_token_id": _SPECIAL.index(token)
+    for name, token in zip(("vision_start", "vision_end", "image", "video"), _QWEN, strict=True)
+}
+_TEXT = DENSE | {"num_hidden_layers": 3, "max_position_embeddings": 1024}
+_TOWER = {
+    "depth": 2,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_heads": 2,
+    "out_hidden_size": 128,
+}
+
+
+def _tokenizer():
+    tokens = [*_SPECIAL, *sorted(ByteLevel.alphabet())]
+    tokens += (f"unused{n}" for n in range(VOCABULARY - len(tokens)))
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    own = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], bos_token="<s>")
+    own.add_special_tokens({"additional_special_tokens": list(_SPECIAL)})
+    return own
+
+
+def _axes(*section, **others):
+    rotation = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(section)}
+    return {"rope_parameters": rotation | others}
+
+
+def _qwen_processor(kind, videos, patch):
+    sizes = {"patch_size": patch, "size": {"shortest_edge": 56 * 56, "longest_edge": 320 * 320}}
+    images = transformers.Qwen2VLImageProcessor(**sizes)
+    return kind(image_processor=images, tokenizer=_tokenizer(), video_processor=videos(**sizes))
+
+
+def _qwen2_5_vl():
+    tower = _TOWER | {"fullatt_block_indexes": [1]}
+    text = {name: size for name, size in _TEXT.items() if name != "head_dim"} | _axes(4, 6, 6)
+    return (
+        transformers.Qwen2_5_VLConfig(text_config=text, vision_config=tower, **_QWEN_IDS),
+        _qwen_processor(transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor, 14),
+    )
+
+
+def _qwen3_processor():
+    return _qwen_processor(transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor, 16)
+
+
+def _qwen3_vl():
+    tower = _TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
+    text = _TEXT | _axes(12, 10, 10, mrope_interleaved=True)
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=tower, **_QWEN_IDS)
+    return config, _qwen3_processor()
+
+
+def _qwen3_5():
+    tower = _TOWER | {"num_position_embeddings": 36}
+    text = DELTA | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25)
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=tower, **_QWEN_IDS)
+    return config, _qwen3_processor()
+
+
+def _smolvlm():
+    """The published ones are of this architecture."""
+    tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    config = transformers.Idefics3Config(
+        text_config=_TEXT | {"model_type": "llama"},
+        vision_config=tower | {"num_attention_heads": 2, "image_size": 64, "patch_size": 8},
+        image_token_id=_SPECIAL.index("<image>"),
+        pad_token_id=0,
+    )
+    sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+    images = transformers.Idefics3ImageProcessor(**sizes)
+    return config, transformers.Idefics3Processor(images, _tokenizer(), image_seq_len=16)
+
+
+_OCR_TEXT = SIZES | {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "intermediate_size": 192,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 4,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "greedy",
+}
+
+
+def _deepseek_ocr2():
+    """vLLM builds its encoder at the published size, whatever the configuration says."""
+    encoder = {
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "vocab_size": 8,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    }
+    config = transformers.DeepseekOcr2Config(
+        text_config=_OCR_TEXT | {"mlp_layer_types": ["dense", "sparse"]},
+        vision_config={"encoder_config": encoder},
+        image_token_id=_SPECIAL.index("<image>"),
+    )
+    return config, transformers.DeepseekOcr2Processor(
+        transformers.DeepseekOcr2ImageProcessor(), _tokenizer()
+    )
+
+
+def _as_published(folder):
+    """The same weights under the configuration that vLLM reads."""
+    published = new_folder("published")
+    for file in Path(folder).iterdir():
+        if file.name.startswith(("model", "tokenizer")):
+            (published / file.name).symlink_to(file)
+    plain = dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 0)
+    text = {"architectures": ["DeepseekV2ForCausalLM"], "first_k_dense_replace": 1}
+    config = {
+        "architectures": ["DeepseekOCR2ForCausalLM"],
+        "model_type": "deepseek_vl_v2",
+        "tile_tag": "2D",
+        "language_config": _OCR_TEXT | plain | text | {"kv_lora_rank": None, "q_lora_rank": None},
+        "vision_config": {"image_size": 1024},
+        "projector_config": {"projector_type": "linear", "input_dim": 896, "n_embed": 128},
+    }
+    (published / "config.json").write_text(json.dumps(config))
+    return str(published)
+
+
+_FAMILIES = {
+    "smolvlm": _smolvlm,
+    "qwen2_5_vl": _qwen2_5_vl,
+    "qwen3_vl": _qwen3_vl,
+    "qwen3_5": _qwen3_5,
+    "deepseek_ocr2": _deepseek_ocr2,
+}
+FAMILIES = tuple(_FAMILIES)
+OPTIONS = {"skip_tokenizer_init": False, "max_model_len": 512, "limit_mm_per_prompt": {"image": 2}}
+
+
+@cache
+def _saved(family):
+    (config, processor), folder = _FAMILIES[family](), new_folder(family)
+    processor.save_pretrained(folder)
+    return write_checkpoint(config, folder, transformers.AutoModelForImageTextToText)
+
+
+@cache
+def checkpoint(family):
+    return _as_published(_saved(family)) if family == "deepseek_ocr2" else _saved(family)
+
+
+def picture(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(256, size=(9, 9, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def asking(family, text, *images):
+    """Each {} of the text is an image."""
+    mark = "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in family else "<image>"
+    given = {"multi_modal_data": {"image": list(images)}} if images else {}
+    return {"prompt": text.format(*[mark] * len(images))} | given
+
+
+def prompts(family):
+    """Their images span chunks. The last but one has the first one's again."""
+    if family == "deepseek_ocr2":
+        return [asking(family, "Read {} aloud.", picture(1024, 1024).resize((512, 512)))]
+    wide, tall = picture(300, 200), picture(90, 170, seed=1)
+    return [
+        asking(family, "Look: {} What is it?", wide),
+        asking(family, "{} is not like {}, because", tall, picture(120, 120, seed=2)),
+        asking(family, "Something else, and then {}", wide),
+        asking(family, "No image at all"),
+    ]
+
+
+class PictureOracle(Oracle):
+    def __init__(self, folder, asked, outputs, dtype=torch.float32):
+        kind = transformers.AutoModelForImageTextToText
+        super().__init__(kind.from_pretrained(folder, dtype=dtype, experts_implementation="eager"))
+        processor, self._images = transformers.AutoProcessor.from_pretrained(folder), {}
+        for prompt, output in zip(asked, outputs, strict=True):
+            images = prompt.get("multi_modal_data", {}).get("image")
+            given = processor(text=prompt["prompt"], images=images, return_tensors="pt").to(dtype)
+            self._images[id(output)] = {
+                k: x for k, x in given.items() if k not in ("input_ids", "attention_mask")
+            }
+
+    @classmethod
+    def of(cls, family, *rest):
+        return cls(_saved(family), *rest)
+
+    def expected(self, output, tokens=None, **inputs):
+        given = dict(self._images[id(output)])
+        if "mm_token_type_ids" in given:
+            generated = 0, len(output.outputs[0].token_ids)
+            given["mm_token_type_ids"] = torch.nn.functional.pad(
+                given["mm_token_type_ids"], generated
+            )
+        return super().expected(output, tokens, **given | inputs)
+
+
+# A random model would otherwise write the marks of images.
+PLAIN_TEXT = {"allowed_token_ids": list(range(len(_SPECIAL), VOCABULARY))}
