@@ -139,7 +139,7 @@ void elementwise(Launcher& launcher, Array out, Array left, MaybeArray right, fl
   const PitonTensor given = input(left, "left");
   const Shape shape = shape_of(left);
   Shape others = shape;
-  if (right && shape_of(*right).back() == 1) others.back() = 1;
+  if (right && right->ndim() && shape_of(*right).back() == 1) others.back() = 1;
   launcher.launch(piton_elementwise,
                   {output(out, "out", shape), given, input(right, "right", others), scalar,
                    named<PitonOperation>(

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import tests.conftest  # noqa: F401  # It sets vLLM's variables.
 from tests.conformance.configs import architectures
-from tests.conformance.trial import AGREES, UNBUILT, WRONG, Result, try_and_save
+from tests.conformance.trial import AGREES, WRONG, Result, try_and_save
 from tests.support.cluster import clean_processes
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/models.md"
-SECONDS = 300
+SECONDS, FEWEST_AGREEING = 300, 70
 
 
 def result_of(context, name):
@@ -25,7 +25,7 @@ def result_of(context, name):
         (process := context.Process(target=try_and_save, args=(name, file))).start()
         process.join(SECONDS)
         process.kill()
-    ended = Result(UNBUILT, "Its process ended or hung")
+    ended = Result(WRONG, "Its process ended or hung")
     result = Result(*json.loads(file.read_text())) if file.exists() else ended
     print(f"{name}: {result.verdict}. {result.remark}", flush=True)
     return result
@@ -67,8 +67,8 @@ def main():
         )
     marked = re.compile(r"(?<=<!-- conformance -->\n).*(?=<!-- end -->)", re.DOTALL)
     PAGE.write_text(marked.sub(lambda _: f"{table(results)}\n", PAGE.read_text()))
-    print(dict(Counter(result.verdict for result in results.values())))
-    return any(result.verdict == WRONG for result in results.values())
+    print(dict(counts := Counter(result.verdict for result in results.values())))
+    return bool(counts[WRONG]) or counts[AGREES] < FEWEST_AGREEING
 
 
 if __name__ == "__main__":

@@ -66,6 +66,7 @@ _OWN = {
     "longcat_flash": {
         "head_dim": 16,
         "zero_expert_num": 2,
+        "zero_expert_type": "identity",
         "mla_scale_q_lora": True,
         "mla_scale_kv_lora": True,
     },

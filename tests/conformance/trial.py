@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import textwrap
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from tests.support.engines import engine, generate
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from vllm_piton.errors import StartupError
 
-AGREES, REFUSED, UNBUILT, WRONG = "agrees", "refused", "could not be built", "WRONG"
+AGREES, REFUSED, UNBUILT, WRONG = "agrees", "refused", "could not be built", "FAILS"
 PROMPTS = random_prompts(2, 31, 101)
 
 
@@ -26,7 +27,8 @@ class Result(NamedTuple):
 
 def _cause(error, folder):
     traceback.print_exception(error)
-    return " ".join(str(error).replace(folder, "MODEL").split())[:240] or type(error).__name__
+    text = str(error).replace(folder, "MODEL").partition(" Download ")[0]
+    return textwrap.shorten(text, 200) or type(error).__name__
 
 
 def trial(name, folder):
@@ -35,13 +37,16 @@ def trial(name, folder):
         oracle.logits(PROMPTS[0])
     except Exception as error:
         return Result(UNBUILT, f"transformers: {_cause(error, folder)}")
+    llm = None
     try:
         with engine(folder, additional_config={"cpu_threads": 1}) as llm:
             outputs = generate(llm, PROMPTS, prompt_logprobs=1, max_tokens=6)
     except StartupError as error:
         return Result(REFUSED, _cause(error, folder))
     except Exception as error:
-        return Result(UNBUILT, f"vLLM: {_cause(error, folder)}")
+        is_ours = llm or "vllm_piton" in traceback.extract_tb(error.__traceback__)[-1].filename
+        cause = _cause(error, folder)
+        return Result(WRONG, cause) if is_ours else Result(UNBUILT, f"vLLM: {cause}")
     worst = oracle.worst_error(outputs)
     return Result(AGREES if worst < FLOAT32_BOUND else WRONG, f"Its worst error is {worst:.1e}")
 

@@ -15,6 +15,7 @@ from tests.support.families.adapters import Adapted, adapted
 from tests.support.formats import dequantized_model, quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import serve
+from tests.support.split import link, pair
 
 full = pytest.mark.full
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
@@ -88,7 +89,9 @@ def test_over_a_quantized_base(case):
         assert_each_gets_its_own(ranks, base, three(base))
 
 
-@pytest.mark.parametrize("layout", [{}, pytest.param({"tp": 2}, marks=full)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"pp": 2}, *(pytest.param(x, marks=full) for x in ({}, {"tp": 2}))], ids=str
+)
 def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path, layout):
     base = Oracle(tiny("llama"))
     good, cut = adapted(base), adapted(base)
@@ -111,11 +114,27 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path,
         )
         with pytest.raises(Exception, match="cannot be used"):
             ranks.engine("add_lora", cut.request)
+        assert ranks.engine("add_lora", good.request)
         (later,) = ranks.generate([good.asking(PROMPTS[1])])
 
     for cause, output in zip(causes, failed, strict=True):
         assert cause in str(output) and "cannot be used" in str(output)
     assert good.oracle.worst_error([served, later]) < FLOAT32_BOUND
+
+
+@full
+def test_a_store_keeps_the_caches_of_an_adapters_versions_apart(tiny):
+    base = Oracle(tiny("llama"))
+    first, second = adapted(base), adapted(base)
+    second = second._replace(
+        request=LoRARequest(
+            first.request.lora_name, first.request.lora_int_id, second.request.lora_path
+        )
+    )
+    with link("datasystem") as over, pair(tiny("llama"), over, policy="fail", **LORA) as own:
+        for version in (first, second):
+            outputs = own.at_once([version.asking(PROMPTS[2])])
+            assert version.oracle.worst_error(outputs) < FLOAT32_BOUND
 
 
 def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):

@@ -5,14 +5,13 @@ import torch
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate, preemptions, worker_of
-from tests.support.families import HYBRIDS, SPARSE, checkpoint, oracle
-from tests.support.families.codes import quantized_v4
+from tests.support.families import HYBRIDS, SPARSE, assert_rounds_within_bound, checkpoint, oracle
+from tests.support.families.codes import coded_and_decoded
 from tests.support.families.ties import SparseOracle
 from tests.support.inspection import host_work
 from tests.support.oracle import (
     FLOAT32_BOUND,
     all_tokens,
-    assert_within_twice_its_own_error,
 )
 
 full = pytest.mark.full
@@ -61,11 +60,12 @@ def test_bfloat16_is_within_twice_the_oracles_own_error(family):
         assert not any(host_work(worker_of(llm)).values())
         outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
 
-    assert_within_twice_its_own_error(outputs, oracle(family), oracle(family, torch.bfloat16))
+    assert_rounds_within_bound(outputs, family, torch.bfloat16)
 
 
-def test_deepseek_v4_in_fp8_with_fp4_experts():
-    coded, decoded = quantized_v4()
+@pytest.mark.parametrize("family", ["deepseek_v4", pytest.param("deepseek_v32", marks=full)])
+def test_the_published_types_and_configuration(family):
+    coded, decoded = coded_and_decoded(family)
     with engine(coded) as llm:
         assert not any(host_work(worker_of(llm)).values())
         outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)

@@ -7,7 +7,7 @@ from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.drafters.checks import ACCEPTED, DRAFTED, FIXED, drafter_errors, drafting
 from tests.support.families import HYBRIDS, SPARSE, checkpoint, oracle
-from tests.support.families.draft import DraftLayer
+from tests.support.families.draft import DraftLayer, with_draft_layer
 from tests.support.oracle import FLOAT32_BOUND, all_tokens, reported
 from tests.support.split import link, pair
 
@@ -47,7 +47,8 @@ def test_rejected_drafts_are_rolled_back(family, options):
         # These begin at states that were kept within a run of drafts.
         continued = ranks.generate([all_tokens(each) for each in outputs[-3:]])
 
-    assert options or family not in HYBRIDS or continued[-1].num_cached_tokens >= 192
+    if options.get("enable_prefix_caching", True):
+        assert continued[-1].num_cached_tokens >= (128 if family == "deepseek_v4" else 192)
     assert oracle(family).worst_error([*outputs, *continued]) < FLOAT32_BOUND
 
 
@@ -58,6 +59,20 @@ def test_deepseek_v4_drafts_with_its_own_layer(layout):
         assert max(drafter_errors(ranks, own)) < FLOAT32_BOUND
         assert not any(ranks.ask("host_work")[0].values())
     assert oracle("deepseek_v4").worst_error(outputs) < FLOAT32_BOUND
+
+
+@full
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "deepseek_v32", "glm_dsa"])
+def test_the_draft_layers_of_vllms_own_models_run(family):
+    drafter = {"method": "mtp", "num_speculative_tokens": 2}
+    with cluster(
+        with_draft_layer(family), speculative_config=drafter, settings=FIXED, **OPTIONS
+    ) as ranks:
+        outputs = ranks.generate(PROMPTS, max_tokens=40) + ranks.generate(PROMPTS[-1:])
+        assert ranks.metric(DRAFTED) > 200
+
+    assert outputs[-1].num_cached_tokens >= 96
+    assert oracle(family).worst_error(outputs) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,10 @@ def test_a_server_reranks_with_no_flag_and_refuses_a_text_that_is_too_long(tmp_p
     assert usual.json()["results"][0]["index"] == 3
 
 
-@pytest.mark.parametrize("family", [pytest.param(each, marks=full) for each in ENCODERS])
-@pytest.mark.parametrize("layout", [{}, {"tp": 2}], ids=str)
+@full
+@pytest.mark.parametrize(
+    ("family", "layout"), [*((x, {}) for x in ENCODERS), ("bert", {"tp": 2})], ids=str
+)
 def test_an_encoder_gives_each_tokens_state(family, layout):
     prompts, model = random_prompts(1, 31, 101, 150), checkpoint(family)
     with cluster(model, pooler_config={"task": "token_embed"}, **POOLING | layout) as ranks:

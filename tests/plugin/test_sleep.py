@@ -1,13 +1,15 @@
 """Sleep returns the memory, and the text after waking is the same."""
 
+import shutil
+
 import psutil
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
-from tests.support.families import checkpoint
+from tests.support.families import checkpoint, pictures
 from tests.support.families.adapters import adapted
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
@@ -104,3 +106,33 @@ def test_with_other_features(family, options):
             ranks.engine("wake_up")
             texts.append(tokens_of(ranks.generate(prompts)))
     assert texts == texts[:1] * 3
+
+
+@full
+def test_stages_keep_their_weights_if_one_of_them_cannot_reload(tiny, tmp_path):
+    other = shutil.copytree(tiny("qwen3"), tmp_path / "other")
+    tensors = load_file(file := other / "model.safetensors")
+    save_file({name: 2 * x for name, x in tensors.items() if "layers.0.mlp.up" not in name}, file)
+    with cluster(tiny("qwen3"), pp=2, enable_sleep_mode=True) as ranks:
+        with pytest.raises(Exception, match="up_proj"):
+            ranks.engine("collective_rpc", "reload_weights", None, (None, str(other)))
+        ranks.engine("sleep", 1)
+        ranks.engine("wake_up")
+        assert Oracle(tiny("qwen3")).worst_error(ranks.generate(PROMPTS)) < FLOAT32_BOUND
+
+
+@full
+def test_an_image_that_was_seen_before_a_reload_or_a_release_is_encoded_again():
+    asked = pictures.prompts("qwen3_vl")[:1]
+    with cluster(
+        pictures.checkpoint("qwen3_vl"), enable_sleep_mode=True, **pictures.OPTIONS
+    ) as ranks:
+        first = tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT))
+        ranks.engine("collective_rpc", "reload_weights")
+        ranks.engine("reset_prefix_cache")
+        assert tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT)) == first
+
+        ranks.engine("sleep", 0)
+        ranks.engine("release_kv_cache_memory")
+        ranks.engine("wake_up")
+        assert tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT)) == first

@@ -79,7 +79,7 @@ def mean_error(values_of, exact, outputs):
     return torch.cat([(values_of(each) - exact.expected(each)).abs() for each in outputs]).mean()
 
 
-def assert_within_twice_its_own_error(outputs, exact, rounded):
+def assert_within_twice_its_own_error(outputs, exact, rounded, faults=None):
     """On average, since a rounding that changes an expert or an int8 code has no small bound.
 
     The last output's prompt must fill four blocks.
@@ -87,7 +87,7 @@ def assert_within_twice_its_own_error(outputs, exact, rounded):
     bound = 2 * mean_error(rounded.expected, exact, outputs)
     assert mean_error(reported, exact, outputs) < bound
 
-    assert all(each.mean() > bound for each in errors_of_faults(exact, outputs[-1]))
+    assert all(each.mean() > bound for each in (faults or errors_of_faults)(exact, outputs[-1]))
 
 
 def errors_of_faults(oracle, output):
@@ -98,6 +98,13 @@ def errors_of_faults(oracle, output):
     swapped = oracle.expected(output, tokens[:96] + tokens[:32] + tokens[128:])
     generated = sum(map(len, output.outputs[0].logprobs))
     return [(wrong - reported(output))[-generated:].abs() for wrong in (late, swapped)]
+
+
+def errors_of_a_wrong_state(oracle, output):
+    """Positions mean little to a hybrid. Its fault is to go on from another state."""
+    tokens, end = all_tokens(output), len(output.prompt_token_ids) - 6
+    wrong = oracle.expected(output, tokens[:end][::-1] + tokens[end:])
+    return [(wrong - reported(output))[-sum(map(len, output.outputs[0].logprobs)) :].abs()]
 
 
 def all_tokens(output):

@@ -1,6 +1,6 @@
 """Agreements between ranks. They pass over gloo, so no device waits for them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,6 +25,20 @@ class Peers:
         values: list[Any] = [None] * self.group.size()
         distributed.all_gather_object(values, value, self.group)
         return values
+
+    def all_or_none(
+        self, attempt: Callable[[], Value], undo: Callable[[Value], object] = lambda _: None
+    ) -> Value:
+        """Raises on every rank if it fails on any."""
+        try:
+            result = attempt()
+        except Exception as error:
+            self.gathered(str(error) or type(error).__name__)
+            raise
+        if cause := next(filter(None, self.gathered("")), None):
+            undo(result)
+            raise RuntimeError(cause)
+        return result
 
     def common(self, values: Iterable[int]) -> list[int]:
         return sorted(set.intersection(*self.gathered(set(values))))

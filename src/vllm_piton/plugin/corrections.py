@@ -1,16 +1,19 @@
-"""Where vLLM's code for a model would compute something else than transformers' does."""
+"""Where vLLM's code for a model would not compute what transformers' does."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.activation import XIELU
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 _CORRECTED_SIGMOID = MappingProxyType({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
-# By model type. The published checkpoints state these, but one that transformers has saved need not.
+# By model type. Published checkpoints state these, but one that transformers has saved need not.
 _IMPLIED = MappingProxyType(
     {
         "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
@@ -23,15 +26,22 @@ _IMPLIED = MappingProxyType(
 _WIDENED_WINDOWS = "cohere2", "cohere2_moe"
 
 
-def correct_configuration(config: VllmConfig) -> None:
-    text = config.model_config.hf_text_config
-    implied: dict[str, Any] = dict(_IMPLIED.get(text.model_type, {}))
+def _state_implied(text: Any, model_type: str) -> None:
+    implied: dict[str, Any] = dict(_IMPLIED.get(model_type, {}))
     if kinds := getattr(text, "indexer_types", None):
         implied["index_topk_pattern"] = "".join("F" if kind == "full" else "S" for kind in kinds)
     text.update({key: value for key, value in implied.items() if getattr(text, key, None) is None})
     # vLLM would choose among groups all the same.
-    if text.model_type == "deepseek_v2" and text.topk_method == "greedy":
+    if model_type == "deepseek_v2" and text.topk_method == "greedy":
         text.update({"n_group": 1, "topk_group": 1})
+
+
+def correct_configuration(config: VllmConfig) -> None:
+    text, drafting = config.model_config.hf_text_config, config.speculative_config
+    _state_implied(text, text.model_type)
+    if drafting and drafting.draft_model_config:
+        own = drafting.draft_model_config.hf_text_config
+        _state_implied(own, (text if drafting.method == "mtp" else own).model_type)
     # vLLM turns it on for this model. Piton sends the queries instead.
     if text.model_type == "glm_moe_dsa":
         config.parallel_config.dcp_q_replicate = False
@@ -50,6 +60,14 @@ def step_size_limits(config: ModelConfig) -> tuple[float, float]:
     return float(least), float(most)
 
 
+def _positions_of_patches(tower: Any, grids: Sequence[Sequence[int]]) -> Tensor:
+    from vllm.model_executor.models.qwen3_vl import pos_embed_interpolate_native
+
+    sizes = tower.num_grid_per_side, tower.spatial_merge_size, tower.dtype
+    table = tower.pos_embed.weight
+    return torch.cat([pos_embed_interpolate_native(table, t, h, w, *sizes) for t, h, w in grids])
+
+
 def correct_layers(model: nn.Module, config: ModelConfig) -> None:
     """Before they have their weights."""
     text = config.hf_text_config
@@ -57,7 +75,10 @@ def correct_layers(model: nn.Module, config: ModelConfig) -> None:
         # vLLM makes its parameters in bfloat16, whatever the model's type.
         if isinstance(layer, XIELU):
             layer.to(config.dtype)
+        # Qwen3-VL's takes Triton wherever that is installed beside a CUDA variable or driver.
+        if type(layer).__name__ == "Qwen3_VisionTransformer":
+            vars(layer)["fast_pos_embed_interpolate"] = partial(_positions_of_patches, layer)
         # vLLM adds a token to these.
         impl: Any = getattr(layer, "impl", None)
-        if text.model_type in _WIDENED_WINDOWS and getattr(impl, "window", 0):
+        if text.model_type in _WIDENED_WINDOWS and getattr(impl, "window", None):
             impl.window = text.sliding_window

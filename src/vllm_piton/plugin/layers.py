@@ -172,11 +172,14 @@ def adopt_linears(model: nn.Module, but: Container[nn.Module] = ()) -> None:
                 setattr(parent, name, ReplicatedLinear(*sizes, prefix=prefix, return_bias=False))
 
 
-def adopt_layer_norms(model: nn.Module) -> None:
-    """torch's own, which vLLM has no way to replace."""
-    for norm in model.modules():
-        if type(norm) is nn.LayerNorm and len(norm.normalized_shape) == 1:
-            vars(norm)["forward"] = partial(_layer_norm, norm)
+def adopt_rowwise_layers(model: nn.Module) -> None:
+    """torch's own, which vLLM has no way to replace. Its GELU is not exact on every device."""
+    for layer in model.modules():
+        if type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1:
+            vars(layer)["forward"] = partial(_layer_norm, layer)
+        elif type(layer) is nn.GELU:
+            kind = "gelu_tanh" if layer.approximate == "tanh" else "gelu"
+            vars(layer)["forward"] = partial(_activated, kind=kind)
 
 
 def _gated(x: Tensor, kind: str) -> Tensor:

@@ -11,6 +11,7 @@ from vllm_piton.batch.inputs import Room
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.feeds.rows import RowFeed, token_types
+from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.parallel.regrouping import regroupings_of
 from vllm_piton.parallel.relay import Pipe
@@ -66,13 +67,15 @@ def load_models(
     device: Device,
     ranks: Ranks,
     tensors: Iterable[tuple[str, Tensor]] | None = None,
+    failing_together: Peers = Peers(),  # noqa: B008  # It is frozen.
 ) -> Models:
     """`tensors` stand for the target's checkpoint."""
     settings = parse_settings(config.additional_config)
     regroupings = regroupings_of(ranks, settings)
     recipe = Recipe(config, config.model_config, regroupings, settings.layer_sharding or ())
     recipe.tensors = tensors
-    model, drafter = weights.load_model(recipe, device, ranks), None
+    model = failing_together.all_or_none(lambda: weights.load_model(recipe, device, ranks))
+    drafter = None
     drafters_config = config_for_drafter(config)
     if drafters_config and ranks.is_last_stage:
         drafter = load_drafter(drafters_config, recipe, model, device, ranks)

@@ -1,7 +1,9 @@
 """The worker that is one of several ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import wraps
+from typing import Any
 
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -17,6 +19,21 @@ def _or_end() -> Iterator[None]:
         yield
     except Exception:
         end_rank("its step has failed, and the others would wait for it")
+
+
+def _failing_last(method: Callable[..., Any]) -> Any:
+    """For calls that fail on all ranks or on none.
+
+    vLLM stops reading at the first failure, and would take the others for the next call's answers.
+    """
+
+    @wraps(method)
+    def call(worker: PitonWorker, *args: Any, **kwargs: Any) -> Any:
+        is_last = worker.rank == worker.parallel_config.world_size - 1
+        with nullcontext() if is_last else suppress(Exception):
+            return method(worker, *args, **kwargs)
+
+    return call
 
 
 class PitonRank(PitonWorker):
@@ -45,6 +62,13 @@ class PitonRank(PitonWorker):
         with _or_end():
             self._begin_step(True)
             self.runner.idle()
+
+    add_lora = _failing_last(PitonWorker.add_lora)
+    remove_lora = _failing_last(PitonWorker.remove_lora)
+    pin_lora = _failing_last(PitonWorker.pin_lora)
+    sleep = _failing_last(PitonWorker.sleep)
+    discard = _failing_last(PitonWorker.discard)
+    reload_weights = _failing_last(PitonWorker.reload_weights)
 
     def shutdown(self) -> None:
         if self._heartbeat:

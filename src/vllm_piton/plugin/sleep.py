@@ -1,6 +1,7 @@
 """Gives an engine's memory back between two uses, as trainers want it."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_piton.devices.device import Device
+from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.models import Models, load_models
 from vllm_piton.plugin.quantization import format_of
@@ -17,8 +19,8 @@ WEIGHTS, CACHE = "weights", "kv_cache"
 
 
 class Sleep:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, engine: Peers) -> None:
+        self._device, self._engine = device, engine
         self._restorers: dict[str, Callable[[], None]] = {}
         # After level 2, until new ones are loaded.
         self.lacks_weights = False
@@ -31,10 +33,14 @@ class Sleep:
     def begin(self, level: int, weights: Iterable[Tensor], cache: Iterable[Tensor]) -> None:
         """The weights come first, since keeping them may fail."""
         if WEIGHTS not in self.tags and not self.lacks_weights:
-            self.lacks_weights = level > 1
-            folder = None if self.lacks_weights else Path(envs.VLLM_CACHE_ROOT, "piton")
-            restore = self._device.release(weights, folder)
+            folder = None if level > 1 else Path(envs.VLLM_CACHE_ROOT, "piton")
+            release = partial(self._device.release, weights, folder)
+            restore = self._engine.all_or_none(release, undo=lambda restore: restore())
+            self.lacks_weights = not folder
             self._restorers[WEIGHTS] = (lambda: None) if self.lacks_weights else restore
+        self.drop_cache(cache)
+
+    def drop_cache(self, cache: Iterable[Tensor]) -> None:
         if CACHE not in self.tags:
             self._restorers[CACHE] = self._device.release(cache, None)
 
@@ -69,7 +75,7 @@ def reloaded(
     layers.clear()
     model.model = path or folder
     try:
-        return load_models(config, device, ranks, tensors)
+        return load_models(config, device, ranks, tensors, ranks.engine_peers)
     except Exception:
         model.model = folder
         layers.clear()

@@ -53,8 +53,9 @@ def attend(
     """`into` takes the result and its log-sum-exp."""
     assert entries.cache
     into = into or (query.new_empty(query.shape), None)
-    where: Any = *entries.cache.picked, *looks, chosen, entries.window, *shard
-    ops.sparse_attention(*into, query, rotary_query, *where, scale, sinks)
+    where = *entries.cache.picked, *looks, chosen, entries.window, *shard
+    given: Any = query, rotary_query, *where, scale, sinks
+    ops.sparse_attention(into[0], into[1], *given)
     return into[0]
 
 
@@ -175,7 +176,7 @@ def lookers_of(config: VllmConfig, ranks: Ranks) -> Group:
 
 
 def separate_projections(model: nn.Module) -> None:
-    """vLLM lays two of an indexer's in one piece of memory, where their formats could not differ."""
+    """vLLM lays two of an indexer's in one piece of memory, where they must be of one format."""
     for indexer in model.modules():
         if hasattr(indexer, "wk_weights_proj") and hasattr(indexer, "weights_proj"):
             weight: Any = indexer.get_parameter("weights_proj.weight")

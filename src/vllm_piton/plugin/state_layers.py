@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.mamba import mamba_mixer2, short_conv
-from vllm.model_executor.layers.mamba.gdn import olmo_gdn_linear_attn, qwen_gdn_linear_attn
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.model_executor.layers.mamba.linear import bailing_linear_attn
 
 from vllm_piton import ops
@@ -59,7 +59,8 @@ def _normed_in_groups(x: Tensor, weight: Tensor, width: int, epsilon: float) -> 
     return ops.rms_norm(x.unflatten(1, (-1, width)), None, epsilon).flatten(1) * weight
 
 
-class _GatedDeltaNet(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
+@qwen_gdn_linear_attn.QwenGatedDeltaNetAttention.register_oot
+class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         key_heads, heads = self.num_k_heads // self.tp_size, self.num_v_heads // self.tp_size
@@ -107,18 +108,6 @@ class _GatedDeltaNet(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
         heads = query, key, value.unflatten(1, (-1, self.head_v_dim))
         out = _recurred(self.state, heads, decays, strengths, width**-0.5, corrects=True)
         return inputs.share(out.flatten(1)).unflatten(1, out.shape[1:])
-
-
-@qwen_gdn_linear_attn.QwenGatedDeltaNetAttention.register_oot
-class QwenGatedDeltaNetAttention(_GatedDeltaNet):
-    pass
-
-
-@olmo_gdn_linear_attn.OlmoHybridGatedDeltaNetAttention.register_oot
-class OlmoHybridGatedDeltaNetAttention(
-    _GatedDeltaNet, olmo_gdn_linear_attn.OlmoHybridGatedDeltaNetAttention
-):
-    pass
 
 
 @mamba_mixer2.MambaMixer2.register_oot

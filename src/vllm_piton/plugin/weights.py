@@ -27,7 +27,7 @@ from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.corrections import correct_layers
 from vllm_piton.plugin.keeping import OwnCache, StateCache
-from vllm_piton.plugin.layers import adopt_layer_norms
+from vllm_piton.plugin.layers import adopt_rowwise_layers
 from vllm_piton.plugin.loader import Loader
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
@@ -161,7 +161,7 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
         adopt_indexers(model, config, ranks)
         with placement:
             process_weights_after_loading(model, model_config, _HOST)
-        adopt_layer_norms(model)
+        adopt_rowwise_layers(model)
     packing.pack_matrices(model, placement, device, bits, streamed)
     return model, loader.checkpoint if isinstance(loader, Loader) and format else None
 

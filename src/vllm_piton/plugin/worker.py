@@ -34,7 +34,7 @@ from vllm_piton.plugin.models import Models, load_models
 from vllm_piton.plugin.pooling import tasks_of
 from vllm_piton.plugin.profiling import Profiling
 from vllm_piton.plugin.runner import Runner
-from vllm_piton.plugin.sleep import Sleep, reloaded
+from vllm_piton.plugin.sleep import CACHE, Sleep, reloaded
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
 
@@ -76,7 +76,7 @@ class PitonWorker(WorkerBase):
             logger.warning("%s", advice)
         self.ranks = join_own_groups(config, self.hardware)
         self._sleep, self._profiling = (
-            Sleep(self.hardware),
+            Sleep(self.hardware, self.ranks.engine_peers),
             Profiling(config, self.rank, self.local_rank),
         )
         if self.model_config.enable_sleep_mode and (cause := self.hardware.why_no_sleep()):
@@ -193,7 +193,7 @@ class PitonWorker(WorkerBase):
     def _begin_step(self, has_rows: bool) -> None:
         if has_rows and self._sleep.lacks_weights:
             logger.warning("No weights were loaded after a sleep of level 2. Piton reads its own.")
-            self.reload_weights()
+            PitonWorker.reload_weights(self)
         self._profiling.step()
 
     def profile(
@@ -202,11 +202,21 @@ class PitonWorker(WorkerBase):
         self._profiling.switch(is_start, profile_prefix, **options)
 
     def sleep(self, level: int = 1) -> None:
-        if not self.model_config.enable_sleep_mode:
-            raise RuntimeError("Sleep is off. Start the engine with --enable-sleep-mode.")
+        self._require_sleep_mode()
         self._sleep.begin(level, self.models.weights(), self.runner.cache.allocations)
         self.reset_encoder_cache()
         self._start_afresh()
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        """vLLM asks this only of the cache."""
+        assert tags == (CACHE,)
+        self._require_sleep_mode()
+        self._sleep.drop_cache(self.runner.cache.allocations)
+        self._start_afresh()
+
+    def _require_sleep_mode(self) -> None:
+        if not self.model_config.enable_sleep_mode:
+            raise RuntimeError("Sleep is off. Start the engine with --enable-sleep-mode.")
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         self._sleep.end(tags)

@@ -97,7 +97,51 @@ def valid_calls():
     }
 
 
-CALLS = valid_calls()
+def calls_of_families():
+    shape = PageShape(32, 1, 8, 8, torch.float32, True, "token", True)
+    latents, keys = cache_of(shape), cache_of(replace(shape, value_width=0))
+    del latents["channel_scales"], keys["channel_scales"], keys["value_cache"]
+    looks = {"owners": i32(0, 1), "lengths": i32(33, 1), "block_table": i32([1, 2], [0, 0])}
+    blocks = {"sources": i32(-1, 2), "targets": i32(1, 2)}
+
+    def each(names, *sizes):
+        return {name: f32(*sizes) for name in names.split()}
+
+    return {
+        "write_rows": each("key value", 2, 1, 8) | latents | {"slots": i64(-1, 95)},
+        "choose_keys": {"chosen": i32([0, 0], [0, 0]), "query": f32(2, 3, 8), "weights": f32(2, 3)}
+        | keys
+        | looks
+        | {"top_k": 2},
+        "sparse_attention": {"out": f32(2, 3, 8), "log_sum_exp": f32(2, 3)}
+        | each("query rotary_query", 2, 3, 8)
+        | latents
+        | looks
+        | {"chosen": i32([0, 9], [0, -1]), "window": 0, "rank": 0, "size": 1, "interleave": 1}
+        | {"scale": 1.0, "sinks": f32(3)},
+        "convolve": each("out x taps", 2, 8)
+        | {"bias": f32(8), "states": f32(3, 8), "depths": i32(0, 0)}
+        | blocks
+        | {"activation": "silu"},
+        "recur": each("out query key value", 2, 2, 4)
+        | each("decays strengths", 2, 2)
+        | {
+            "states": f32(3, 32),
+            "query_starts": i32(0, 1, 2),
+            **blocks,
+            "scale": 1.0,
+            "corrects": True,
+        },
+        "dense_attention": each("out query key value", 2, 2, 8)
+        | {"query_starts": i32(0, 1, 2), "scale": 1.0, "window": 0},
+        "low_rank": each("out base x", 2, 8)
+        | {"down": f32(2, 16, 8), "up": f32(2, 8, 8)}
+        | {"ranks": i32(8, 3), "bounds": i32(0, 4, 8), "adapters": i32(-1, 1)},
+        "leave_streams": each("out streams", 2, 2, 8) | {"x": f32(2, 8), "mixing": f32(2, 6)},
+    }
+
+
+CALLS = valid_calls() | calls_of_families()
 ARRAYS = [
     (kernel, name)
     for kernel in CALLS
@@ -145,6 +189,12 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("linear", {"weight": quantized(4, lambda order: order + 1)}, "stay within the depth"),
         ("linear", {"weight": quantized(6, lambda kind: kind + 5)}, "name a quantized storage"),
         ("embedding", {"weight": quantized()}, "int8 without zeros"),
+        ("choose_keys", {"owners": i32(0, 2)}, "outside"),
+        ("sparse_attention", {"lengths": i32(65, 1)}, "longer than its block table"),
+        ("convolve", {"sources": i32(0, 3)}, "outside"),
+        ("recur", {"targets": i32(1, 3)}, "outside"),
+        ("low_rank", {"adapters": i32(0, 2)}, "outside"),
+        ("low_rank", {"ranks": i32(8, 9)}, "beyond the most"),
         ("route", {"groups": 4}, "divide the experts"),
         ("route", {"top_k": 3}, "within the experts of the best groups"),
         ("experts", {"experts": i32([0, 3], [0, 0])}, "outside the stack"),

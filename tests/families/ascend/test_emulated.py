@@ -7,11 +7,23 @@ from vllm import PoolingParams
 from tests.support.checkpoints import random_prompts
 from tests.support.drafters.checks import ACCEPTED, FIXED
 from tests.support.engines import tokens_of
-from tests.support.families import HYBRIDS, SPARSE, checkpoint, encoders, oracle, pictures
+from tests.support.families import (
+    HYBRIDS,
+    SPARSE,
+    assert_rounds_within_bound,
+    checkpoint,
+    encoders,
+    pictures,
+)
 from tests.support.families.adapters import adapted
 from tests.support.families.pictures import PictureOracle
 from tests.support.npu import DTYPES, on_npus
-from tests.support.oracle import Oracle, assert_within_twice_its_own_error, mean_error, reported
+from tests.support.oracle import (
+    Oracle,
+    assert_within_twice_its_own_error,
+    errors_of_a_wrong_state,
+    reported,
+)
 from tests.support.split import link, pair
 
 pytestmark = pytest.mark.ascend
@@ -51,7 +63,7 @@ def replayed_calls(ranks):
 
 
 def assert_agrees(outputs, family, chip="A2"):
-    assert_within_twice_its_own_error(outputs, oracle(family), oracle(family, DTYPES[chip]))
+    assert_rounds_within_bound(outputs, family, DTYPES[chip])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +87,7 @@ def test_sparse_attention_on_int8_caches():
 
 
 @full
-@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4"])
 def test_split_serving_with_drafts(family):
     decode = {
         "speculative_config": {"method": "suffix", "num_speculative_tokens": 3},
@@ -111,10 +123,13 @@ def test_a_model_that_takes_images_agrees(family):
         outputs = ranks.generate(asked, **pictures.PLAIN_TEXT)
         replayed_calls(ranks)
 
+    assert not [each for each in outputs if isinstance(each, str)]
     exact, rounded = (
         PictureOracle.of(family, asked, outputs, x) for x in (torch.float32, torch.bfloat16)
     )
-    assert mean_error(reported, exact, outputs) < 2 * mean_error(rounded.expected, exact, outputs)
+    truth = torch.cat(list(map(exact.expected, outputs)))
+    ours, theirs = (torch.cat(list(map(x, outputs))) - truth for x in (reported, rounded.expected))
+    assert ours.abs().mean() < 2 * theirs.abs().mean()
 
 
 @pytest.mark.parametrize("chip", ["A2", pytest.param("310P", marks=full)])
@@ -154,4 +169,6 @@ def test_adapters_agree_and_outlast_a_sleep():
             assert tokens_of(ranks.generate(asked, together=True)) == tokens_of(outputs)
 
     for each, served in zip(own, (outputs[:3], outputs[3:]), strict=True):
-        assert_within_twice_its_own_error(served, each.oracle, each.oracle.rounded())
+        assert_within_twice_its_own_error(
+            served, each.oracle, each.oracle.rounded(), errors_of_a_wrong_state
+        )

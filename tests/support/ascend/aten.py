@@ -8,6 +8,7 @@ from tests.support.ascend.card import NZ, require, survey
 from tests.support.ascend.launching import launch, mapped, tensors_in
 from tests.support.ascend.memory import allocation_of, on_host, point, storage_over, uninitialised
 from tests.support.ascend.streams import device
+from tests.support.products import quickly
 
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKey.CPU
@@ -80,7 +81,7 @@ def _fallback(op, *args, **kwargs):
     if any(out.numel() == 0 for out in outs.values()):
         _size_results(op, args, kwargs, outs)
     written = tensors_in([named.get(each.name) for each in schema.arguments if each.is_write])
-    return launch(name, lambda given: op(*given[0], **given[1]), (args, kwargs), written)
+    return launch(name, lambda given: quickly(op, *given), (args, kwargs), written)
 
 
 def _size_results(op, args, kwargs, outs):

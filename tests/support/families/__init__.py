@@ -10,7 +10,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.families import bailing
 from tests.support.families.configs import CONFIGS
 from tests.support.families.ties import SparseOracle
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, assert_within_twice_its_own_error, errors_of_a_wrong_state
 
 HYBRIDS = "qwen3_next", "qwen3_5", "mamba2", "nemotron_h", "bailing"
 SPARSE = "deepseek_v32", "glm_dsa", "deepseek_v4"
@@ -39,3 +39,8 @@ def oracle(family, dtype=torch.float32):
     if family == "bailing":
         return Oracle(bailing.model(dtype))
     return (SparseOracle if family in SPARSE else Oracle)(checkpoint(family), dtype)
+
+
+def assert_rounds_within_bound(outputs, family, dtype):
+    faults = errors_of_a_wrong_state if family in HYBRIDS else None
+    assert_within_twice_its_own_error(outputs, oracle(family), oracle(family, dtype), faults)

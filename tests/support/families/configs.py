@@ -2,7 +2,6 @@ import transformers
 
 from tests.support.checkpoints import VOCABULARY
 
-TOP_K = 24
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -35,7 +34,20 @@ LATENT = SIZES | {
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
 }
-_INDEXER = {"index_topk": TOP_K, "index_n_heads": 32}
+_INDEXER = {"index_topk": 24, "index_n_heads": 32}
+V4 = SIZES | {
+    "head_dim": 128,
+    "q_lora_rank": 64,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 20,
+    "index_topk": 8,
+    "index_n_heads": 32,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,
+}
 
 CONFIGS = {
     "qwen3_next": lambda: transformers.Qwen3NextConfig(
@@ -73,13 +85,8 @@ CONFIGS = {
         **LATENT | _INDEXER, indexer_types=["full", "shared"] * 2
     ),
     "deepseek_v4": lambda: transformers.DeepseekV4Config(
-        **SIZES,
-        head_dim=128,
+        **V4,
         partial_rotary_factor=0.5,
-        q_lora_rank=64,
-        o_groups=2,
-        o_lora_rank=32,
-        sliding_window=20,
         layer_types=[
             "sliding_attention",
             "compressed_sparse_attention",
@@ -88,11 +95,5 @@ CONFIGS = {
         ],
         compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
         mlp_layer_types=["hash_moe", "moe", "moe", "moe"],
-        index_topk=8,
-        index_n_heads=32,
-        moe_intermediate_size=64,
-        n_routed_experts=8,
-        num_experts_per_tok=2,
-        swiglu_limit=1.5,
     ),
 }

@@ -1,5 +1,6 @@
-"""DeepSeek V4 with its draft layer, which transformers lacks but has the parts of."""
+"""Checkpoints with a draft layer, which transformers lacks but has the parts of."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def _streams_and_logits(model, tokens, streams=None):
 
 
 class DraftLayer:
+    """DeepSeek V4's, in plain torch."""
+
     def __init__(self):
         config, self._target = CONFIGS["deepseek_v4"](), Oracle(checkpoint("deepseek_v4")).model
         config.num_hidden_layers = 1
@@ -64,3 +67,29 @@ class DraftLayer:
             left, logits = _streams_and_logits(self._layer, ids, entering)
             streams = torch.cat((streams, left[-1:]))
         return logits[-1]
+
+
+def with_draft_layer(family):
+    """A copy of its last layer with full attention and any indexer, under the published names."""
+    folder = shutil.copytree(checkpoint(family), new_folder("whole") / "model")
+    stored, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    count, width = config["num_hidden_layers"], config["hidden_size"]
+    if family.startswith("qwen"):
+        owner, layer, join = "mtp.", "mtp.layers.0.", "fc"
+        norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    else:
+        owner = layer = f"model.layers.{count}."
+        join, norms = "eh_proj", ("enorm", "hnorm", "shared_head.norm")
+    last = f".layers.{2 if family == 'glm_dsa' else count - 1}."
+    added = {
+        layer + name.partition(last)[2]: x.clone() for name, x in stored.items() if last in name
+    }
+    added |= {f"{owner}{name}.weight": torch.ones(width) for name in norms}
+    added[f"{owner}{join}.weight"] = torch.eye(width).repeat(1, 2)
+    save_file(stored | added, folder / "model.safetensors")
+    layers = {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config | layers))
+    return folder

@@ -12,7 +12,9 @@ from tests.support.families.configs import SIZES
 _SIZES = SIZES | {"num_hidden_layers": 2, "intermediate_size": 192}
 ENCODERS = {
     "bert": lambda: transformers.BertConfig(**_SIZES),
-    "xlm_roberta": lambda: transformers.XLMRobertaConfig(**_SIZES | {"pad_token_id": 1}),
+    "xlm_roberta": lambda: transformers.XLMRobertaConfig(
+        **_SIZES | {"pad_token_id": 1}, position_embedding_type="absolute"
+    ),
     # Rotary, and a window in its second layer.
     "modernbert": lambda: transformers.ModernBertConfig(**_SIZES, local_attention=40),
 }

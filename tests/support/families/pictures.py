@@ -14,6 +14,7 @@ from tests.support.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.families import new_folder
 from tests.support.families.configs import DELTA, DENSE, SIZES
 from tests.support.oracle import Oracle
+from tests.support.products import QuickProducts
 
 _QWEN = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 _SPECIAL = (
@@ -191,7 +192,7 @@ def asking(family, text, *images):
 def prompts(family):
     """Their images span chunks. The last but one has the first one's again."""
     if family == "deepseek_ocr2":
-        return [asking(family, "Read {} aloud.", picture(1024, 1024).resize((512, 512)))]
+        return [asking(family, "Read {} aloud.", picture(512, 512))]
     wide, tall = picture(300, 200), picture(90, 170, seed=1)
     return [
         asking(family, "Look: {} What is it?", wide),
@@ -204,7 +205,11 @@ def prompts(family):
 class PictureOracle(Oracle):
     def __init__(self, folder, asked, outputs, dtype=torch.float32):
         kind = transformers.AutoModelForImageTextToText
-        super().__init__(kind.from_pretrained(folder, dtype=dtype, experts_implementation="eager"))
+        super().__init__(
+            kind.from_pretrained(
+                folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+            )
+        )
         processor, self._images = transformers.AutoProcessor.from_pretrained(folder), {}
         for prompt, output in zip(asked, outputs, strict=True):
             images = prompt.get("multi_modal_data", {}).get("image")
@@ -224,7 +229,8 @@ class PictureOracle(Oracle):
             given["mm_token_type_ids"] = torch.nn.functional.pad(
                 given["mm_token_type_ids"], generated
             )
-        return super().expected(output, tokens, **given | inputs)
+        with QuickProducts():
+            return super().expected(output, tokens, **given | inputs)
 
 
 # A random model would otherwise write the marks of images.

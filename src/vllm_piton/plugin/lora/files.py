@@ -1,8 +1,9 @@
 """Reads an adapter as peft has saved it, and holds it against the model."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Adapter:
     id: int
     path: str
     changes: dict[str, Change]
+    read_at: int = field(default_factory=time.monotonic_ns)
 
 
 def read_adapter(

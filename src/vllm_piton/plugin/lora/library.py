@@ -1,6 +1,7 @@
-"""The adapters that are loaded on the host. A running request holds on to its own."""
+"""The adapters that are loaded on the host. One that is unloaded stays with its requests."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
@@ -54,12 +55,10 @@ class Library:
 
     def _read(self, asked: LoRARequest) -> Adapter:
         """The ranks succeed or fail together, though they may see other files."""
-        adapter, cause = None, None
         try:
-            adapter = read_adapter(asked, self._limits, self._shapes)
+            return self._engine.all_or_none(
+                partial(read_adapter, asked, self._limits, self._shapes)
+            )
         except Exception as error:
             cause = str(error).rstrip(".") or type(error).__name__
-        if cause := next(filter(None, self._engine.gathered(cause)), None):
-            raise ValueError(f"The adapter {asked.lora_name!r} cannot be used: {cause}.")
-        assert adapter
-        return adapter
+            raise ValueError(f"The adapter {asked.lora_name!r} cannot be used: {cause}.") from None

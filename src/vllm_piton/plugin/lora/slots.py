@@ -84,10 +84,14 @@ class Slots(RowFeed):
         return [*super().tensors(), *self.weights]
 
     def fill(self, deal: Deal) -> None:
-        wanted = {own.id: own for span in deal.step.spans if (own := span.request.adapter)}
+        # An adapter that is loaded in the place of another takes over its running requests.
+        asked = filter(None, (span.request.adapter for span in deal.step.spans))
+        wanted = {own.id: own for own in sorted(asked, key=lambda each: each.read_at)}
         # Those that are here go first, so that none of them makes way for another.
         for adapter in sorted(wanted.values(), key=lambda each: each.id not in self._held):
             slot, held = self._take_slot(adapter.id)
+            if held and held.id == adapter.id and held.read_at > adapter.read_at:
+                adapter = held
             if held is not adapter:
                 for stacks in self._stacks:
                     stacks.load(slot, adapter)

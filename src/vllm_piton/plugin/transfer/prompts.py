@@ -28,7 +28,8 @@ class Prompt(NamedTuple):
 
 def _context_of(request: Request) -> bytes:
     """What its cache depends on besides its tokens."""
-    adapter = request.lora_request and request.lora_request.lora_name
+    asked = request.lora_request
+    adapter = asked and (asked.lora_name, asked.lora_path)
     images = [(each.identifier, each.mm_position.offset) for each in request.mm_features or ()]
     return ascii((request.cache_salt, adapter, images)).encode()
 

@@ -1,5 +1,6 @@
 """Runs a model's encoder on a step's images, and keeps the results for as long as vLLM says."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,12 +21,24 @@ def _failure(error: Exception) -> Failure:
     return Failure(f"The model cannot read this request's image: {error}"[:500], by_client=True)
 
 
+def _needed(request: Request, scheduled: SchedulerOutput) -> Iterator[MultiModalFeatureSpec]:
+    """The scheduler takes an image for encoded even if that has failed, or the model is new."""
+    end = request.computed + scheduled.num_scheduled_tokens[request.id]
+    asked = scheduled.scheduled_encoder_inputs.get(request.id, ())
+    for index, image in enumerate(request.images):
+        place = image.mm_position
+        is_in_step = place.offset < end and request.computed < place.offset + place.length
+        if index in asked or (is_in_step and not request.failure):
+            yield image
+
+
 class Encoder:
     def __init__(self, model: Any, device: torch.device, engine: Peers, encodes: bool) -> None:
         """Only the first stage `encodes`, but every rank must know which requests have failed."""
         self._model, self._device, self._engine, self._encodes = model, device, engine, encodes
         self.results: dict[str, Tensor] = {}
-        self._failures: dict[str, Failure] = {}
+        # Those that the first stage has.
+        self._encoded: set[str] = set()
 
     def admit(self, request: Request) -> None:
         if not request.images or not hasattr(self._model, "get_mrope_input_positions"):
@@ -40,33 +53,38 @@ class Encoder:
     def update(self, scheduled: SchedulerOutput, requests: Requests) -> None:
         for name in scheduled.free_encoder_mm_hashes:
             self.results.pop(name, None)
-            self._failures.pop(name, None)
+            self._encoded.discard(name)
         for name, updates in scheduled.encoder_input_updates.items():
             images = requests[name].images
             for index, data in updates.items():
                 images[index] = replace(images[index], data=data)
 
-        if wanted := scheduled.scheduled_encoder_inputs:
-            images = [requests[name].images[at] for name, own in wanted.items() for at in own]
-            for failures in self._engine.gathered(self._encode_all(images)):
-                self._failures |= failures
-        for request in (
-            requests[name] for name in scheduled.num_scheduled_tokens if self._failures
-        ):
-            own = (self._failures.get(image.identifier) for image in request.images)
-            request.failure = next(filter(None, own), request.failure)
+        missing = [
+            (requests[name], image)
+            for name in scheduled.num_scheduled_tokens
+            for image in _needed(requests[name], scheduled)
+            if image.identifier not in self._encoded
+        ]
+        if not missing:
+            return
+        gathered = self._engine.gathered(self._encode_all([image for _, image in missing]))
+        failures = {name: failure for own in gathered for name, failure in own.items()}
+        self._encoded |= {image.identifier for _, image in missing} - failures.keys()
+        for request, image in missing:
+            request.failure = failures.get(image.identifier, request.failure)
 
     def clear(self) -> None:
         self.results.clear()
-        self._failures.clear()
+        self._encoded.clear()
 
     def _encode_all(self, images: list[MultiModalFeatureSpec]) -> dict[str, Failure]:
         """One by one, so that an image neither fails nor changes another."""
-        failures = {}
+        failures: dict[str, Failure] = {}
         for image in images if self._encodes else ():
             try:
                 if image.identifier not in self.results:
                     self.results[image.identifier] = self._encode(image)
+                    failures.pop(image.identifier, None)
             except Exception as error:
                 failures[image.identifier] = _failure(error)
         return failures

@@ -1,0 +1,25 @@
+"""Products of 16-bit matrices, summed in float32 and rounded once.
+
+That is what torch's own do, but without AVX-512 at a hundredth of the speed.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "convolution"
+
+
+def quickly(op, args, kwargs):
+    """Any other operator runs as it is."""
+    tensors = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+    is_product = op.overloadpacket.__name__ in _PRODUCTS and "dtype" not in op._overloadname
+    if not is_product or {x.dtype for x in tensors} not in ({torch.float16}, {torch.bfloat16}):
+        return op(*args, **kwargs)
+    options = {name: value for name, value in kwargs.items() if name != "out"}
+    result = op.overloadpacket(*(x.float() if torch.is_tensor(x) else x for x in args), **options)
+    return kwargs["out"].copy_(result) if "out" in kwargs else result.to(tensors[0].dtype)
+
+
+class QuickProducts(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return quickly(op, args, kwargs or {})
