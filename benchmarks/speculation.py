@@ -54,5 +54,5 @@ def measure(rounds: int) -> dict:
                     own[name]["whole"].append(sum(tokens) / sum(a.seconds for a in answers))
                     own[name]["drafted"].append(sum(a.drafted for a in answers) / decoded)
                     own[name]["accepted"].append(sum(a.accepted for a in answers) / decoded)
-            print(kind, {name: each["decode"] for name, each in own.items()}, flush=True)
+            print(f"  {kind} is done", flush=True)
     return figures

@@ -55,7 +55,9 @@ void pack_compressed(Runtime& runtime, Array steps, Array headers, Array escapes
 }  // namespace
 
 void bind_packing(nanobind::class_<Runtime, Launcher>& runtime) {
-  runtime.def("pack", pack_plain).def("plan_compression", plan).def("pack_compressed", pack_compressed);
+  runtime.def("pack", pack_plain)
+      .def("plan_compression", plan)
+      .def("pack_compressed", pack_compressed);
 }
 
 }  // namespace piton

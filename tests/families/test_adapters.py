@@ -137,6 +137,7 @@ def test_a_store_keeps_the_caches_of_an_adapters_versions_apart(tiny):
             assert version.oracle.worst_error(outputs) < FLOAT32_BOUND
 
 
+@full
 def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
     base = Oracle(SMOL)
     own, other = adapted(base, lora_alpha=1), adapted(Oracle(tiny("llama")))

@@ -70,7 +70,12 @@ def own(**sizes):
         ("gemma3", {"cp": (2, 2, 1)}, "`--decode-context-parallel-size` with a sliding window"),
         ("deepseek_v3", {"dp": 4, **own(mlp=3)}, "Set it to 1, 2, 4, or leave it out"),
         ("llama", {"dp": 2, **own(lmhead=2)}, "data-parallel ranks of a mixture of experts"),
-        ("deepseek_v3", {"dp": 2, **own(olora=2)}, "olora_tensor_parallel_size is 2"),
+        ("deepseek_v3", {"dp": 2, **own(olora=2)}, "with a model other than DeepSeek V4"),
+        (
+            "deepseek_v3",
+            {"tp": 2, "enable_flashcomm1": True, "enable_dsa_cp": True},
+            "without an indexer",
+        ),
         ("llama", {"tp": 2, "enable_flashcomm2_parallel_size": 2}, "and be below it. Set it to 1,"),
         (
             "llama",

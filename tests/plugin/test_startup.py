@@ -8,9 +8,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import transformers
 from vllm import EngineArgs, platforms
 
+from tests.conformance.configs import tiny_config
+from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SMOL, engine
 from tests.support.server import command_environment, serve_command
 from vllm_piton.cache.budget import Memory
@@ -98,8 +99,8 @@ def test_an_unknown_setting():
 
 
 def test_a_feature_that_is_not_built():
-    message = refusal(SMOL, "--enable-lora")
-    assert "does not support LoRA yet. Merge the adapter" in message
+    message = refusal(SMOL, "--enable-prompt-embeds")
+    assert "does not support prompt embeddings yet. Leave out" in message
 
 
 @full
@@ -116,10 +117,9 @@ def test_asking_for_ascend():
         ({"additional_config": {"recompute_scheduler_enable": True}}, "It is for a decode server"),
         ({"kv_offloading_size": 1}, "cache offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
-        ({"enable_sleep_mode": True}, "sleep mode"),
+        ({"attention_config": {"indexer_kv_dtype": "fp8"}}, "indexer's cache"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"attention_backend": "FLASH_ATTN"}, "other attention back ends"),
-        ({"runner": "pooling"}, "pooling models"),
         ({"kv_cache_memory_bytes": 2**50}, "--kv-cache-memory-bytes asks for"),
         ({"kv_cache_memory_bytes": 2**10}, "Raise it, or lower --max-model-len"),
         ({"hf_overrides": {"max_position_embeddings": 2**36}}, "Lower --max-model-len"),
@@ -135,14 +135,10 @@ def test_a_program_gets_the_refusal_as_an_exception(tiny, options, message):
 
 
 @full
-@pytest.mark.parametrize(
-    ("family", "message"), [("DeepseekV32", "sparse attention"), ("Mamba2", "state-space models")]
-)
-def test_a_model_family_that_is_not_built(tmp_path, family, message):
-    config = getattr(transformers, f"{family}Config")(architectures=[f"{family}ForCausalLM"])
-    config.save_pretrained(tmp_path)
-    with pytest.raises(StartupError, match=message):
-        EngineArgs(model=str(tmp_path), load_format="dummy").create_engine_config()
+def test_a_family_that_is_not_built(tmp_path):
+    model = write_checkpoint(tiny_config("HrmTextForCausalLM"), tmp_path)
+    with pytest.raises(StartupError, match="the layer PrefillPrefixLMAttention yet"), engine(model):
+        pass
 
 
 def test_a_folder_without_weights(tiny, tmp_path):

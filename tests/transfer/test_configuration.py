@@ -48,7 +48,8 @@ def test_the_names_of_other_plugins_choose_a_transport(configured, name):
 
 
 def test_every_other_connector_is_refused_by_name(configured):
-    others = KVConnectorFactory._registry.keys() - {*NAMES, "MultiConnector", "HiSparseConnector"}
+    ours = *NAMES, "PitonHiddenStatesConnector"
+    others = KVConnectorFactory._registry.keys() - {*ours, "MultiConnector", "HiSparseConnector"}
     assert len(others) > 10
     for name in others:
         for given in (part(name), part("MultiConnector", connectors=[part(), part(name)])):

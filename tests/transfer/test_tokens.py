@@ -36,7 +36,7 @@ def test_what_is_read_is_what_the_reference_stores_and_goes_back_unchanged(shape
     parts = device.read_tokens(first, shape, slots)
     for own, view in zip(parts, plain.views, strict=True):
         assert_same_bits(own, view.flatten(0, 1)[slots])
-    device.write_tokens(second, slots, [each.contiguous() for each in parts])
+    device.write_tokens(second, shape, slots, [each.contiguous() for each in parts])
     # Fixed scales make zeros of any padding. Other pages must have the very same bytes.
     again = device.read_tokens(second, shape, slots)
     pairs = (parts, again) if shape.scaled_by == "channel" else (first.views, second.views)

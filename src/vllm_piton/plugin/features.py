@@ -262,6 +262,15 @@ CONFLICTS = (
         ),
     ),
     Conflict(
+        "`olora_tensor_parallel_size`",
+        "a model other than DeepSeek V4",
+        "It cuts the groups of that model's output projection",
+        lambda c, s: (
+            s.finegrained_tp_config.olora_tensor_parallel_size > 1
+            and not hasattr(c.model_config.hf_text_config, "o_groups")
+        ),
+    ),
+    Conflict(
         "LoRA",
         "layers on groups of their own",
         "Those take other rows than the step's, with adapters that this rank may lack",

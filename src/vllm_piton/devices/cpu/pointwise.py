@@ -74,6 +74,8 @@ def _arithmetic(operation: str, out: View, left: View, right: Any, graph: Graph)
         return Form(
             operation, [left], right if exact else torch.tensor(right, dtype=out.dtype).item()
         )
+    if not (left.shape and right.shape):
+        raise ValueError("torch rounds a tensor of one number in a way of its own")
     if right.buffer is out.buffer and right != out:
         raise ValueError("it overlaps itself")
     # Only the second can be repeated along a row.
