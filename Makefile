@@ -13,7 +13,7 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve serve-split test test-full conformance lint sanitize format bench bench-kernels setup quantizers
+.PHONY: run serve serve-split test test-full test-mindspore conformance lint sanitize format bench bench-kernels setup quantizers
 
 run: setup
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
@@ -31,6 +31,10 @@ test: lint quantizers
 test-full: lint sanitize quantizers
 	$(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
+	$(MAKE) test-mindspore ARGS="--full $(ARGS)"
+
+test-mindspore: setup .venv/mindspore-installed
+	$(BIN)/pytest -m mindspore $(ARGS)
 
 conformance: setup
 	$(BIN)/python -m tests.conformance $(ARGS)
@@ -54,7 +58,7 @@ sanitize: setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.support.sanitized build/sanitize
 
-bench: setup
+bench: setup .venv/mindspore-installed
 	$(INSTALL) --group bench
 	benchmarks/install_peers.sh build/peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
@@ -78,6 +82,11 @@ setup: .venv/piton-installed
 	@command -v $(CXX) >/dev/null || { echo "Piton's kernels need a C++20 compiler: install g++ 12 or newer."; exit 1; }
 	@echo "Building Piton's kernels ..."
 	$(INSTALL) --no-deps --no-build-isolation --reinstall-package vllm-piton --editable .
+	@touch $@
+
+.venv/mindspore-installed: .venv/dependencies-installed
+	@echo "Installing MindSpore into .venv (about 3 GB) ..."
+	$(INSTALL) --compile-bytecode --requirement pyproject.toml --extra mindspore
 	@touch $@
 
 quantizers: $(QUANTIZERS)

@@ -20,7 +20,7 @@ def measure(part: str, machine: Machine, rounds: int) -> dict:
             from benchmarks import latent
 
             return latent.measure(machine, rounds)
-        case ["ranks" | "sparse" | "embedding" | "adapter"]:
+        case ["ranks" | "sparse" | "embedding" | "adapter" | "cells"]:
             # These import torch.
             return import_module(f"benchmarks.{part}").measure(rounds)
         case ["context"]:

@@ -23,6 +23,7 @@ TABLES = {
     "sparse": (tables.sparse, ["sparse"]),
     "embedding": (tables.embedding, ["embedding"]),
     "adapter": (tables.adapter, ["adapter"]),
+    "cells": (tables.cells, ["cells"]),
     "ranks": (tables.ranks, ["ranks"]),
     "context": (tables.context, ["context"]),
     "split": (tables.split, ["split"]),

@@ -153,6 +153,23 @@ def adapter(results: dict) -> str:
     return table(["SmolLM2", "Plain", "With the adapter", "`--enable-lora` alone"], rows)
 
 
+def cells(results: dict) -> str:
+    rows = []
+    for kind, title in TITLES.items():
+        own = results["cells"][kind]
+        rows.append(
+            [title, *map(spread, own.values()), f"{ratio(own['mindspore'], own['float32']):.2f}x"]
+        )
+    header = [
+        "Work",
+        "MindSpore, float32",
+        "Ordinary, float32",
+        "Ordinary, bfloat16",
+        "Over float32",
+    ]
+    return table(header, rows)
+
+
 def context(results: dict) -> str:
     one, *_ = results["context"].values()
     rows = [

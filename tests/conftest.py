@@ -15,6 +15,8 @@ os.environ.update(
     PITON_TRANSFER_TOKEN=os.environ.get("PITON_TRANSFER_TOKEN") or secrets.token_hex(16),
 )
 
+LANES = "ascend", "mindspore"
+
 pytest.register_assert_rewrite("tests.support.contexts", "tests.support.oracle")
 
 settings.register_profile(
@@ -32,15 +34,18 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, with more examples")
 
 
-def _on_ascend(config):
-    """vLLM has one platform in a process, so a run has the Ascend tests or all the others."""
+def _lane(config):
+    """vLLM has one platform in a process, and an extra need not be installed.
+
+    So a run has the tests in the folders of one of these names, or all the others.
+    """
     marks = config.getoption("markexpr")
-    return "ascend" in marks and "not ascend" not in marks
+    return next((x for x in LANES if x in marks and f"not {x}" not in marks), None)
 
 
 def pytest_configure(config):
     settings.load_profile("full" if config.getoption("--full") else "quick")
-    if _on_ascend(config):
+    if _lane(config) == "ascend":
         from tests.support.ascend import wheel
 
         wheel.activate()
@@ -48,7 +53,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_"):
-        return (collection_path.parent.name == "ascend") != _on_ascend(config) or None
+        folder = collection_path.parent.name
+        return (folder if folder in LANES else None) != _lane(config) or None
     return None
 
 

@@ -11,8 +11,11 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+
 from tests.support.faults import spoil  # noqa: F401
 from vllm_piton import ops
+from vllm_piton.batch.step import Step
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.graph.ir import resolve
 from vllm_piton.plugin import weights
@@ -276,3 +279,21 @@ def allocated(worker):
 
 def demand(worker):
     return worker.demand
+
+
+def shape_of(worker, parameter):
+    return tuple(dict(worker.model.named_parameters())[parameter].shape)
+
+
+def class_of_model(worker):
+    return type(worker.model).__name__
+
+
+def announces_each_layer(worker):
+    """Whether a step tells the connector of every layer as soon as it is cached."""
+    transfer, told = worker.runner.transfer, []
+    with torch.inference_mode():
+        noting = {ops.layer_written.name: lambda keys, name: told.append(name)}
+        with ops.use_kernels({**ops.alone(transfer.kernels), **noting}):
+            worker.runner.forward.run(Step(()))
+    return told == list(worker.runner.cache.layers)

@@ -58,11 +58,12 @@ class Link(NamedTuple):
     extra: dict
     options: dict
     store: Store | None = None
+    connector: str = "PitonConnector"
 
     def role(self, role, policy="recompute", **extra):
         own = {"timeout": TIMEOUT, "lease": LEASE} | self.extra | extra
         config = KVTransferConfig(
-            kv_connector="PitonConnector",
+            kv_connector=self.connector,
             kv_role=role,
             kv_port=0,
             kv_load_failure_policy=policy,
@@ -72,15 +73,16 @@ class Link(NamedTuple):
 
 
 @contextmanager
-def link(transport):
-    extra = {"transport": transport}
+def link(transport, alias=None):
+    """An `alias` of the connector stands for the transport."""
+    extra, named = ({}, {"connector": alias}) if alias else ({"transport": transport}, {})
     if transport == "mooncake":
         # Its engine listens on all interfaces.
         with two_hosts() as (host, _):
-            yield Link(extra, {"prepare": partial(_enter_network, host.name)})
+            yield Link(extra, {"prepare": partial(_enter_network, host.name)}, **named)
     elif transport == "datasystem":
         with store() as own:
-            yield Link(extra | {"store": own.address}, {}, own)
+            yield Link(extra | {"store": own.address}, {}, own, **named)
     else:
         yield Link(extra, {})
 

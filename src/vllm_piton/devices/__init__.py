@@ -23,10 +23,13 @@ class Identity(NamedTuple):
     visible_variable: str | None = None
     # As Ray names it.
     resource: str = "CPU"
+    mindspore_target: str = "CPU"
 
 
 def identity_of(name: str) -> Identity:
-    return Identity("npu", "PrivateUse1", VISIBLE_NPUS, "NPU") if name == "ascend" else Identity()
+    if name == "ascend":
+        return Identity("npu", "PrivateUse1", VISIBLE_NPUS, "NPU", "Ascend")
+    return Identity()
 
 
 def choose_device(has_gpu: Callable[[], bool], device_files: Path = Path("/dev")) -> str:

@@ -61,6 +61,8 @@ class Mixture(NamedTuple):
 
 class Device(Protocol):
     torch_device: torch.device
+    # How many of the host's compute a step.
+    threads: int
     # Whether its memory and its limits can be asked for before `claim`.
     answers_unclaimed: bool
     # In tokens, if the device wants another than vLLM's.

@@ -12,9 +12,15 @@ from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.corrections import correct_configuration
-from vllm_piton.plugin.features import refuse_conflicts, refuse_unbuilt
+from vllm_piton.plugin.features import (
+    CONFLICTS,
+    MINDSPORE_CONFLICTS,
+    refuse_conflicts,
+    refuse_unbuilt,
+)
 from vllm_piton.plugin.layout import check_interleave, check_layout, layout_of
 from vllm_piton.plugin.logs import logger
+from vllm_piton.plugin.mindspore.configuration import configure_mindspore
 from vllm_piton.plugin.partition import may_skip_row_counts
 from vllm_piton.plugin.quantization import check_quantization
 from vllm_piton.plugin.selection import chosen_device
@@ -51,6 +57,8 @@ def configure(config: VllmConfig) -> None:
     correct_configuration(config)
     refuse_unbuilt(config)
     settings = parse_settings(config.additional_config)
+    configure_mindspore(config)
+    refuse_conflicts(config, settings, MINDSPORE_CONFLICTS)
     check_layout(config, settings)
     check_quantization(config.model_config, config.load_config)
     configure_speculation(config)
@@ -60,7 +68,7 @@ def configure(config: VllmConfig) -> None:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True
     check_interleave(config)
     _choose_graph_mode(config, device)
-    refuse_conflicts(config, settings)
+    refuse_conflicts(config, settings, CONFLICTS)
     _choose_scheduler(config)
     if may_skip_row_counts(config, device):
         _keep_steps_small(config)

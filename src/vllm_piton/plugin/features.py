@@ -1,6 +1,6 @@
 """The one table of what Piton refuses at start-up. docs/features.md lists the same rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from vllm import envs
@@ -8,7 +8,10 @@ from vllm.config import VllmConfig
 
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.layout import layout_of
-from vllm_piton.plugin.speculation.methods import METHODS, kind_of
+from vllm_piton.plugin.mindspore.configuration import lacks_multiply_for
+from vllm_piton.plugin.mindspore.registry import is_mindspore
+from vllm_piton.plugin.quantization import format_of
+from vllm_piton.plugin.speculation.methods import METHODS, Kind, kind_of
 from vllm_piton.settings import Settings
 
 
@@ -309,7 +312,80 @@ CONFLICTS = (
 )
 
 
-def refuse_conflicts(config: VllmConfig, settings: Settings) -> None:
-    for feature, other, reason, applies in CONFLICTS:
+def _with_mindspore(
+    other: str, reason: str, applies: Callable[[VllmConfig, Settings], object]
+) -> Conflict:
+    return Conflict(
+        "a MindSpore model",
+        other,
+        reason,
+        lambda c, s: is_mindspore(c.model_config) and applies(c, s),
+    )
+
+
+MINDSPORE_CONFLICTS = (
+    _with_mindspore(
+        "`--dtype bfloat16` on a CPU",
+        "MindSpore has no such matrix multiply there",
+        lambda c, s: lacks_multiply_for(c.model_config.dtype),
+    ),
+    _with_mindspore(
+        f"`enable_graph_mode`, {_SEQUENCE} or `weight_prefetch_config`",
+        "They need a plan, which cannot hold MindSpore's operators",
+        lambda c, s: s.enable_graph_mode or s.sequence_parallel or s.weight_prefetch_config.enabled,
+    ),
+    _with_mindspore(
+        "quantized weights",
+        "A Cell multiplies with float parameters",
+        lambda c, s: c.model_config.quantization or format_of(c.model_config),
+    ),
+    _with_mindspore(
+        "LoRA, `layer_sharding`, `enable_matmul_allreduce` or layers on groups of their own",
+        "Those change Piton's linear layers, and a Cell has its own",
+        lambda c, s: (
+            c.lora_config
+            or s.layer_sharding
+            or s.enable_matmul_allreduce
+            or s.enable_flashcomm2_parallel_size
+            or max(s.finegrained_tp_config.model_dump().values()) > 1
+        ),
+    ),
+    _with_mindspore(
+        "`--pipeline-parallel-size` or `--enable-expert-parallel`",
+        "A Cell holds all its layers and experts",
+        lambda c, s: (
+            c.parallel_config.pipeline_parallel_size > 1 or c.parallel_config.enable_expert_parallel
+        ),
+    ),
+    _with_mindspore(
+        "speculation other than `ngram` and `suffix`",
+        "A drafter and the hidden states that it reads are torch's",
+        lambda c, s: c.speculative_config and kind_of(c) is not Kind.LOOKUP,
+    ),
+    _with_mindspore(
+        "pooling, images or state-space layers",
+        "A Cell goes from tokens to logits, over paged attention",
+        lambda c, s: (
+            c.model_config.runner_type != "generate"
+            or c.model_config.supports_multimodal_inputs
+            or c.model_config.uses_mrope
+            or _has_states(c)
+        ),
+    ),
+    _with_mindspore(
+        "`--enable-sleep-mode`",
+        "MindSpore holds the addresses of the weights",
+        lambda c, s: c.model_config.enable_sleep_mode,
+    ),
+    _with_mindspore(
+        "`VLLM_BATCH_INVARIANT`",
+        "The order of MindSpore's sums depends on the step",
+        lambda c, s: envs.VLLM_BATCH_INVARIANT,
+    ),
+)
+
+
+def refuse_conflicts(config: VllmConfig, settings: Settings, table: Iterable[Conflict]) -> None:
+    for feature, other, reason, applies in table:
         if applies(config, settings):
             raise StartupError(f"Piton cannot run {feature} with {other}. {reason}.")

@@ -59,7 +59,8 @@ class Models(NamedTuple):
     def worst_step_bytes(self, device: Device) -> int:
         steps = (worst_step_bytes(p.config, device, p.stage, p.partition) for p in self.parts)
         images = encoder_bytes(self.target.config, self.target.model) if self.encoder else 0
-        return sum(steps) + images + device.scratch_bytes
+        unseen = getattr(self.target.model, "unseen_step_bytes", 0)
+        return sum(steps) + images + unseen + device.scratch_bytes
 
 
 def load_models(

@@ -78,11 +78,13 @@ class PitonPlatform(Platform):
                 # Before vLLM names the device to torch, which may not know it yet.
                 _device()
                 from vllm_piton.plugin.layout import check_arguments
+                from vllm_piton.plugin.mindspore.configuration import check_mindspore_arguments
                 from vllm_piton.plugin.unmarked import read_marked_files_as_clean
 
                 # The one hook before vLLM reads config.json is not given the engine's arguments.
                 arguments = sys._getframe(1).f_locals.get("self")
                 read_marked_files_as_clean(arguments)
+                check_mindspore_arguments(arguments)
                 check_arguments(arguments)
             return
         # vLLM is only building its command line, perhaps for `--help`. No later hook sees the name

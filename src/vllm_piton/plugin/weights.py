@@ -29,6 +29,7 @@ from vllm_piton.plugin.corrections import correct_layers
 from vllm_piton.plugin.keeping import OwnCache, StateCache
 from vllm_piton.plugin.layers import adopt_rowwise_layers
 from vllm_piton.plugin.loader import Loader
+from vllm_piton.plugin.mindspore.registry import is_mindspore
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.plugin.recipe import Recipe
@@ -138,7 +139,7 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
     loader = get_model_loader(config.load_config)
     format, bits = format_of(model_config), online_bits(model_config)
     with set_default_torch_dtype(dtype_of(config)):
-        model = _create(loader, recipe)
+        model = _create(loader, recipe, device, ranks)
         _require_known_caches(config)
         correct_layers(model, model_config)
         separate_projections(model)
@@ -189,8 +190,12 @@ def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None
     return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)
 
 
-def _create(loader: BaseModelLoader, recipe: Recipe) -> nn.Module:
+def _create(loader: BaseModelLoader, recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
     try:
+        if is_mindspore(recipe.model_config):
+            from vllm_piton.plugin.mindspore.model import MindSporeModel
+
+            return MindSporeModel(recipe.config, device, ranks.tensor)
         return loader.create_model(recipe.config, recipe.model_config, recipe.prefix)
     except RuntimeError as error:
         if "allocate memory" not in str(error):

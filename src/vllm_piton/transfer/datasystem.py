@@ -8,10 +8,10 @@ import logging
 import secrets
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from itertools import compress, count
 from threading import Event, Thread
 
-import yr.datasystem  # noqa: F401  # A helper process uses it, but this one can say that it is missing.
 from msgspec.structs import replace
 
 from vllm_piton.errors import StartupError, TransferError
@@ -24,6 +24,10 @@ from vllm_piton.transfer.routing import routes, whole_model
 from vllm_piton.transfer.store import Names, Store, plain, shards_like
 from vllm_piton.transfer.transport import Station
 from vllm_piton.transfer.wire import Frame
+
+# Only a helper process loads it: its glog has the name of MindSpore's, and other symbols.
+if not find_spec("yr"):
+    raise ModuleNotFoundError("No module named 'yr'")
 
 _BEAT_SECONDS, _POLL_SECONDS = 0.25, 0.01
 _logger = logging.getLogger("vllm.piton")

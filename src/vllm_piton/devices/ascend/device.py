@@ -49,6 +49,7 @@ def _index_of(seat: Seat) -> int:
 class AscendDevice:
     """Until `claim` it touches no NPU: a process that has cannot fork, or change its cards."""
 
+    threads = 1
     answers_unclaimed = False
     default_block_size: int | None = 128
     # Attention indexes a cache with 32 bits.

@@ -8,6 +8,7 @@ from pathlib import Path
 from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
 
+from vllm_piton.plugin.mindspore.registry import foreign_cell
 from vllm_piton.plugin.quantization import online_bits
 from vllm_piton.plugin.speculation.methods import kind_of
 from vllm_piton.transfer import wire
@@ -54,6 +55,8 @@ def identity_of(config: VllmConfig, kinds: Sequence[str]) -> Identity:
     layout = "; ".join(f"{count} layers of {kind}" for kind, count in counts)
     dtype = str(config.model_config.dtype).removeprefix("torch.")
     name, kind = _model(config.model_config), kind_of(config)
+    if cell := foreign_cell(config.model_config):
+        name += f", as the Cell {cell}"
     if kind and kind.is_learned and (given := config.speculative_config):
         name += f", with the {given.method} drafter {_model(given.draft_model_config)}"
     return Identity(name, dtype, layout)

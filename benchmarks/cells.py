@@ -1,0 +1,28 @@
+"""A model written in MindSpore, in turns with the ordinary path."""
+
+from contextlib import ExitStack
+
+from benchmarks.engines import MODELS, PITON, vllm_engine
+from benchmarks.speed import WORK, samples, warm_up
+
+OPTIONS = {
+    "mindspore": {"model_impl": "mindspore", "dtype": "float32"},
+    "float32": {"dtype": "float32"},
+    "bfloat16": {},
+}
+
+
+def measure(rounds: int) -> dict:
+    rates = samples()
+    with ExitStack() as stack:
+        engines = {
+            name: stack.enter_context(vllm_engine(PITON, MODELS["135M"], options=options))
+            for name, options in OPTIONS.items()
+        }
+        for engine in engines.values():
+            warm_up(engine)
+        for _ in range(rounds):
+            for kind, work in WORK.items():
+                for name, engine in engines.items():
+                    rates[kind][name].append(engine.rate(work))
+    return rates

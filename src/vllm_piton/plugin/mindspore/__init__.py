@@ -1,0 +1,1 @@
+"""Runs a MindSpore Cell as one more kind of model."""

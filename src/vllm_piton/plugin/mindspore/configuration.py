@@ -1,0 +1,44 @@
+"""Prepares an engine's configuration for `--model-impl mindspore`, without importing MindSpore."""
+
+from importlib.util import find_spec
+
+import torch
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_piton.devices import identity_of
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.mindspore.registry import (
+    IMPLEMENTATION,
+    cell_for,
+    is_mindspore,
+    only_in_mindspore,
+)
+from vllm_piton.plugin.selection import chosen_device
+
+
+def lacks_multiply_for(dtype: object) -> bool:
+    return dtype == torch.bfloat16 and identity_of(chosen_device()).mindspore_target == "CPU"
+
+
+def check_mindspore_arguments(arguments: object) -> None:
+    if not isinstance(arguments, EngineArgs) or arguments.model_impl != IMPLEMENTATION:
+        return
+    if not find_spec("mindspore"):
+        raise StartupError(
+            "--model-impl mindspore needs MindSpore. Install vllm-piton[mindspore], as with "
+            "`pip install '.[mindspore]'` in Piton's folder."
+        )
+    if arguments.dtype == "auto" and lacks_multiply_for(torch.bfloat16):
+        arguments.dtype = "float32"
+
+
+def configure_mindspore(config: VllmConfig) -> None:
+    model = config.model_config
+    if is_mindspore(model):
+        cell_for(model)
+        model.enforce_eager = True
+    elif only_in_mindspore(model):
+        raise StartupError(
+            f"{model.architecture} is written in MindSpore. Pass --model-impl {IMPLEMENTATION}."
+        )

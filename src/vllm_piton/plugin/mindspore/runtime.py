@@ -1,0 +1,44 @@
+"""Starts MindSpore in a worker, and passes tensors between it and torch without a copy."""
+
+import io
+from contextlib import redirect_stderr, suppress
+from functools import cache
+
+import mindspore
+import torch
+from torch.utils import dlpack
+
+from vllm_piton.errors import StartupError
+
+
+def to_mindspore(tensor: torch.Tensor) -> mindspore.Tensor:
+    # The two have streams of their own.
+    torch.get_device_module(tensor.device).synchronize()
+    return mindspore.Tensor.from_dlpack(dlpack.to_dlpack(tensor))
+
+
+def to_torch(tensor: mindspore.Tensor) -> torch.Tensor:
+    return dlpack.from_dlpack(tensor.to_dlpack())
+
+
+@cache
+def start(target: str, device: torch.device, threads: int) -> None:
+    """`target` is MindSpore's name for the device."""
+    try:
+        mindspore.set_device(target, device.index)
+        # Handing each operator to a queue of threads makes a step many times slower.
+        mindspore.runtime.launch_blocking()
+        # It refuses if the process has computed with it already.
+        with suppress(RuntimeError):
+            mindspore.device_context.cpu.op_tuning.threads_num(threads)
+        one = to_mindspore(torch.ones(1, device=device))
+        # In 2.10.0 the first operator to meet a Python number fails on a probe for NumPy 1.
+        with redirect_stderr(io.StringIO()), suppress(SystemError):
+            one * 2.0
+        to_torch(one * 2.0)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"MindSpore cannot share tensors with torch on its {target} back end: {cause} Install "
+            "a build of it for this device, or leave out --model-impl."
+        ) from error

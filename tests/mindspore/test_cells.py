@@ -1,0 +1,136 @@
+"""A user's own Cell: the example of docs/mindspore.md, and what a faulty one is told."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from mindspore import nn
+from safetensors.torch import load_file, save_file
+from vllm import EngineArgs, ModelRegistry
+
+from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.engines import engine, generate
+from tests.support.oracle import FLOAT32_BOUND, Oracle
+from tests.support.server import COMMANDS, serve
+from vllm_piton.errors import StartupError
+from vllm_piton.mindspore import register
+from vllm_piton.mindspore.llama import Llama
+from vllm_piton.plugin.transfer.identity import identity_of
+
+pytestmark, full = pytest.mark.mindspore, pytest.mark.full
+OWN = {"model_impl": "mindspore"}
+ROOT, GPT2 = Path(__file__).parents[2], "openai-community/gpt2"
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=full)])
+def test_the_example_is_served_as_the_page_says(tmp_path, ranks):
+    page = (ROOT / "docs/mindspore.md").read_text()
+    source, flags = re.search(rf"pip install (\S+)\nvllm serve {GPT2} (.*)", page).groups()
+    copy = shutil.copytree(ROOT / source, tmp_path / "source")
+    install = [COMMANDS / "uv", "pip", "install", f"--python={sys.executable}", copy]
+    subprocess.run([*install, f"--target={tmp_path / 'site'}"], check=True)
+    flags = *flags.split(), f"--tensor-parallel-size={ranks}", "--kv-cache-memory-bytes=128M"
+    with serve(GPT2, *flags, log=tmp_path / "log", PYTHONPATH=str(tmp_path / "site")) as server:
+        asked = {"prompt": (prompt := random_prompts(70)[0]), "max_tokens": 6, "logprobs": 0}
+        (answer,) = server.client.completions.create(
+            model=GPT2, temperature=0, extra_body={"return_token_ids": True}, **asked
+        ).choices
+    scores = Oracle(GPT2).logits(prompt + answer.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
+    assert answer.token_ids == scores.argmax(-1).tolist()
+    assert (
+        torch.tensor(answer.logprobs.token_logprobs) - scores.amax(-1)
+    ).abs().max() < FLOAT32_BOUND
+
+
+def test_a_cell_serves_an_architecture_that_vllm_does_not_know(tiny):
+    register("NovelForCausalLM", Llama)
+    novel = {"hf_overrides": {"architectures": ["NovelForCausalLM"]}}
+    with engine(tiny("llama"), **novel, **OWN) as llm:
+        assert Oracle(tiny("llama")).worst_error(generate(llm, random_prompts(70))) < FLOAT32_BOUND
+    with pytest.raises(StartupError, match="Pass --model-impl mindspore"):
+        EngineArgs(tiny("llama"), **novel).create_engine_config()
+
+
+def test_a_users_cell_does_not_share_its_cache_with_an_ordinary_server(tiny):
+    def identity(**options):
+        return identity_of(EngineArgs(tiny("llama"), **options).create_engine_config(), [])
+
+    assert identity(**OWN) == identity(dtype="float32")
+    register("LlamaForCausalLM", "elsewhere:Llama")
+    assert identity(**OWN) != identity(dtype="float32")
+
+
+class WithoutAttention(nn.Cell):
+    def __init__(self, config, rank):
+        super().__init__()
+
+    def logits(self, hidden):
+        return hidden
+
+
+class OtherKeyHeads(WithoutAttention):
+    def __init__(self, config, rank):
+        rank.attention(6, 3, 16)
+
+
+class FewLogits(Llama):
+    def logits(self, hidden):
+        return hidden
+
+
+class FlatQueries(Llama):
+    def construct(self, token_ids, positions):
+        x = self.model.embed_tokens.weight[token_ids]
+        return self.model.layers[0].self_attn.attend(x, x, x)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("nowhere:Cell", "nowhere:Cell cannot be imported: No module named 'nowhere'"),
+        (nn.Cell, "is no mindspore.nn.Cell with a method `logits`"),
+        (WithoutAttention, "no attention of Piton's"),
+        (OtherKeyHeads, "3 heads of keys, but vLLM reads 2"),
+        (FewLogits, r"`logits` must give \[1, 331\], not \[1, 96\]"),
+        (FlatQueries, r"the query as \[rows, 6, 16\], not as \[\d+, 96\]"),
+    ],
+)
+def test_a_faulty_cell_does_not_start(tiny, cell, message):
+    register("LlamaForCausalLM", cell)
+    with pytest.raises((StartupError, ValueError), match=message), engine(tiny("llama"), **OWN):
+        pass
+
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x.pop(NORM), f"does not have all of {NORM}"),
+        (lambda x: x.update({NORM: torch.ones(1)}), rf"{NORM}.* the Cell takes \[96\]"),
+        (lambda x: x.update({"extra.weight": torch.ones(1)}), "extra.weight.* no such parameter"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_names_the_tensor(tmp_path, spoil, message):
+    model = write_checkpoint(CONFIGS["qwen2"](), tmp_path)
+    spoil(tensors := load_file(file := Path(model, "model.safetensors")))
+    save_file({name: each.clone() for name, each in tensors.items()}, file)
+    with pytest.raises(StartupError, match=message), engine(model, **OWN):
+        pass
+
+
+def test_a_device_that_this_mindspore_cannot_use_is_named():
+    script = "import torch; from vllm_piton.plugin.mindspore.runtime import start; "
+    script += "start('Ascend', torch.device('cpu'), 1)"
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "StartupError: MindSpore cannot share tensors with torch on its Ascend" in ended.stderr

@@ -1,0 +1,179 @@
+"""Piton's own Cells agree with transformers, and it is MindSpore that computes them."""
+
+from collections import Counter
+
+import mindspore
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.checkpoints import (
+    CONFIGS,
+    EXPERT_CONFIGS,
+    WINDOW,
+    random_prompts,
+    write_checkpoint,
+)
+from tests.support.cluster import cluster
+from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
+from tests.support.oracle import (
+    FLOAT32_BOUND,
+    Oracle,
+    assert_agrees_in_every_situation,
+    assert_within_twice_its_own_error,
+)
+from vllm_piton.plugin.mindspore.runtime import to_mindspore, to_torch
+
+pytestmark, full = pytest.mark.mindspore, pytest.mark.full
+OWN = {"model_impl": "mindspore"}
+LENGTHS = 1, 31, 64, 101, 150
+
+
+def changed(family, **changes):
+    config = (CONFIGS | EXPERT_CONFIGS)[family]()
+    return type(config).from_dict(config.to_dict() | changes)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3", pytest.param("llama", marks=full)])
+def test_a_tiny_model_agrees_in_chunks_from_a_prefix_and_after_preemption(tiny, family):
+    prompts, crowd = random_prompts(*LENGTHS), random_prompts(60, 60, 60, seed=1)
+    with engine(tiny(family), num_gpu_blocks_override=10, **OWN) as llm:
+        assert_agrees_in_every_situation(llm, Oracle(tiny(family)), prompts, crowd)
+
+
+def test_the_real_smollm2_agrees_and_loads_with_a_progress_bar(capfd):
+    with engine(SMOL, dtype="auto", use_tqdm_on_load=True, **OWN) as llm:
+        assert llm.model_config.dtype == torch.float32
+        prompts = ["The capital of France is", "def fibonacci(n):" * 12]
+        outputs = generate(llm, prompts, prompt_logprobs=2, max_tokens=6)
+    assert "Loading safetensors checkpoint shards: 100%" in capfd.readouterr().err
+    assert "Paris" in outputs[0].outputs[0].text
+    assert Oracle(SMOL).worst_error(outputs) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen2", {"tp": 2}),
+        ("deepseek_v3", {"tp": 2}),
+        pytest.param("llama", {"tp": 2}, marks=full),
+        pytest.param("llama", {"pcp": 2, "dcp": 2}, marks=full),
+        pytest.param("deepseek_v3", {"tp": 2, "dcp": 2}, marks=full),
+        pytest.param("deepseek_v3", {"pcp": 2}, marks=full),
+        pytest.param("deepseek_v3", {"dp": 2}, marks=full),
+    ],
+    ids=str,
+)
+def test_several_ranks_agree(tiny, family, layout):
+    with cluster(tiny(family), **layout, **OWN) as ranks:
+        outputs = ranks.generate(random_prompts(*LENGTHS), prompt_logprobs=2)
+        rows = ranks.ask("shape_of", "model.layers.0.mlp.up_proj.weight")
+    assert set(rows) == {(160 // layout.get("tp", 1), 96)}
+    assert Oracle(tiny(family)).worst_error(outputs) < FLOAT32_BOUND
+
+
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA3 |= {"rope_theta": 10000.0, "original_max_position_embeddings": 64}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
+VARIANTS = {
+    "llama3": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True, "head_dim": 32}, 1),
+    "windows": ("qwen2", _WINDOWS | {"sliding_window": WINDOW}, 1),
+    "plain-query": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}, 1),
+    "one-key-head": ("qwen2", {"num_key_value_heads": 1, "vocab_size": 392}, 2),
+}
+
+
+@full
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_what_a_configuration_can_state(tmp_path, variant):
+    family, changes, tp = VARIANTS[variant]
+    model = write_checkpoint(changed(family, **changes), tmp_path)
+    with cluster(model, tp, **OWN) as ranks:
+        assert Oracle(model).worst_error(ranks.generate(random_prompts(*LENGTHS))) < FLOAT32_BOUND
+
+
+@full
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+def test_float16_is_as_close_as_transformers_own(tiny, family):
+    with engine(tiny(family), dtype="float16", **OWN) as llm:
+        outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
+    exact, rounded = Oracle(tiny(family)), Oracle(tiny(family), torch.float16)
+    assert_within_twice_its_own_error(outputs, exact, rounded)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+        pytest.param({"kv_cache_dtype": "int8_per_token_head"}, marks=full),
+    ],
+    ids=str,
+)
+def test_it_samples_the_ordinary_models_tokens(tiny, options):
+    prompts = [each * 3 for each in random_prompts(5, 20)]
+    sampling = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "seed": 3}
+    texts = []
+    for own in ({}, OWN):
+        with engine(tiny("llama"), **options, **own) as llm:
+            texts.append(tokens_of(generate(llm, prompts) + generate(llm, prompts, **sampling)))
+    assert texts[0] == texts[1]
+
+
+class TorchCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names[func.name()] += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"), [("qwen2", "paged_attention"), ("deepseek_v3", "latent_attention")]
+)
+def test_the_layers_run_in_mindspore(tiny, family, attention):
+    oracle, prompts, halved = Oracle(tiny(family)), random_prompts(40), []
+
+    def halve(cell, inputs, output):
+        halved.append(output)
+        return output * 0.5
+
+    with engine(tiny(family), **OWN) as llm:
+        layers = worker_of(llm).model.cell.model.layers
+        for layer in layers:
+            layer.mlp.register_forward_hook(halve)
+        with TorchCalls() as calls:
+            outputs = generate(llm, prompts, max_tokens=3)
+
+    assert len(halved) == calls.names[f"piton::{attention}"] == 3 * len(layers)
+    assert all(isinstance(each, mindspore.Tensor) for each in halved)
+    arithmetic = "mm", "matmul", "linear", "norm", "silu", "mul", "rotary", "experts", "embedding"
+    # The runner picks the rows that have logits by one lookup a step.
+    assert {x: n for x, n in calls.names.items() if any(map(x.__contains__, arithmetic))} == {
+        "aten::embedding": 3
+    }
+    assert oracle.worst_error(outputs) > 10 * FLOAT32_BOUND
+    for layer in oracle.model.model.layers:
+        layer.mlp.register_forward_hook(lambda module, inputs, output: output * 0.5)
+    assert oracle.worst_error(outputs) < FLOAT32_BOUND
+
+
+def test_tensors_cross_without_a_copy(tiny):
+    with engine(tiny("qwen2"), **OWN) as llm:
+        model, seen = worker_of(llm).model, {}
+        layer = model.cell.model.layers[0].self_attn
+        layer.v_proj.register_forward_hook(lambda c, given, made: seen.update(value=made))
+        layer.o_proj.register_forward_hook(lambda c, given, made: seen.update(taken=given[0]))
+        model.attention[0].register_forward_hook(
+            lambda m, given, made: seen.update(torchs_value=given[2], attended=made)
+        )
+        generate(llm, random_prompts(9), max_tokens=1)
+        for name, parameter in model.cell.parameters_and_names():
+            assert parameter.data_ptr() == dict(model.named_parameters())[name].data_ptr()
+    assert seen["value"].data_ptr() == seen["torchs_value"].data_ptr()
+    assert seen["taken"].data_ptr() == seen["attended"].data_ptr()
+
+    view = to_torch(to_mindspore(whole := torch.zeros(4, 6))[1:, 2:5])
+    whole[1, 2] = 7
+    assert (view.shape, view[0, 0]) == ((3, 3), 7)

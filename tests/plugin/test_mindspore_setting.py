@@ -1,0 +1,81 @@
+"""What `--model-impl mindspore` refuses, and that nothing else needs MindSpore."""
+
+import re
+import subprocess
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+import pytest
+from vllm import EngineArgs
+
+from tests.support.formats import quantized
+from vllm_piton.errors import StartupError
+from vllm_piton.mindspore import register
+from vllm_piton.plugin.features import MINDSPORE_CONFLICTS
+from vllm_piton.plugin.mindspore import configuration
+
+
+def configure(model, **options):
+    return EngineArgs(model, model_impl="mindspore", **options).create_engine_config()
+
+
+@pytest.fixture
+def as_if_installed(monkeypatch):
+    monkeypatch.setattr(configuration, "find_spec", lambda name: ModuleSpec(name, None))
+
+
+def test_without_the_extra_it_says_what_to_install(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mindspore", None)
+    with pytest.raises(StartupError, match=re.escape("Install vllm-piton[mindspore]")):
+        configure(tiny("llama"))
+
+
+def test_neither_the_plugin_nor_registering_a_cell_imports_mindspore():
+    script = """
+import sys
+sys.modules["mindspore"] = None
+import vllm_piton.plugin.rank, vllm_piton.mindspore
+vllm_piton.mindspore.register("Novel", "novel:Cell")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_cell_is_a_class_or_its_name():
+    with pytest.raises(TypeError, match="'module:Class'"):
+        register("Novel", "novel.Cell")
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"dtype": "bfloat16"}, "bfloat16"),
+        ({"additional_config": {"enable_graph_mode": True}}, "enable_graph_mode"),
+        ({"additional_config": {"enable_flashcomm1": True}}, "sequence parallelism"),
+        ({"quantization": "int8"}, "quantized weights"),
+        ({"enable_lora": True}, "LoRA"),
+        ({"pipeline_parallel_size": 2}, "pipeline"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"enable_sleep_mode": True}, "sleep"),
+    ],
+    ids=str,
+)
+def test_what_cannot_apply_is_refused_by_name(tiny, as_if_installed, options, named):
+    with pytest.raises(StartupError, match=f"cannot run a MindSpore model with .*{named}"):
+        configure(tiny("llama"), **options)
+
+
+def test_other_models_are_refused(tiny, as_if_installed):
+    with pytest.raises(StartupError, match="No MindSpore Cell is registered for Qwen3ForCausalLM"):
+        configure(tiny("qwen3"))
+    with pytest.raises(StartupError, match="quantized weights"):
+        configure(quantized("modelslim-c8-asym-llama"))
+    drafter = {"method": "draft_model", "model": tiny("llama"), "num_speculative_tokens": 2}
+    with pytest.raises(StartupError, match="speculation other than"):
+        configure(tiny("llama"), speculative_config=drafter)
+
+
+def test_the_docs_list_every_refusal():
+    page = (Path(__file__).parents[2] / "docs/mindspore.md").read_text()
+    rows = re.findall(r"^\| (.+) \| (.+) \|$", page.partition("## What is refused")[2], re.M)
+    assert rows[1:] == [each[1:3] for each in MINDSPORE_CONFLICTS]
