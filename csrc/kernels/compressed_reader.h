@@ -51,6 +51,12 @@ class CompressedReader {
       const Words nibbles = read<Words>(indices) >> 4 * part & 0x0f0f0f0f;
       high[part] = Bytes(_mm256_shuffle_epi8(palette, __m256i(nibbles)));
     }
+#elif defined(PITON_NEON)
+    const uint8x16_t palette = vld1q_u8(header_->palette);
+    PITON_UNROLL for (int part = 0; part < kParts; ++part) {
+      const Bytes pairs = read<Bytes>(indices + part % 2 * kBytes);
+      high[part] = vqtbl1q_u8(palette, part < 2 ? pairs & 15 : pairs >> 4);
+    }
 #else
     for (int i = 0; i < kStepWeights; ++i) {
       high[i / kBytes][i % kBytes] = header_->palette[indices[i % 32] >> i / 32 * 4 & 15];

@@ -60,7 +60,7 @@ class FloatFormat {
   static constexpr int64_t kChunkBytes = kStepBytes * kPanel / kStepDepth<T>;
   static constexpr int64_t planes = 1, note_floats = 0;
 
-  explicit FloatFormat(const PitonWeight& weight)
+  FloatFormat(const PitonWeight& weight, PitonType)
       : unit(kScaled ? span_of(weight) / kPanel : 1), weight_(weight) {}
 
   Cursor open(int64_t panel) const {

@@ -1,6 +1,6 @@
 // What the multiply asks of a weight format, and what the formats share.
 //
-// A format has:
+// A format is made from the weight and the type of x. It has:
 //   Element      the type in which a tile holds its rows
 //   Cursor       a place in a panel, from open(panel)
 //   kChunkBytes  of 32 depths of a panel, which it reads in steps of kStepBytes

@@ -13,6 +13,9 @@ PITON_INLINE Words dot_halves(Words a, Words b) {
   return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
   return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(PITON_NEON)
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return Words(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 #else
   return Words((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) +
          Words((Ints(a) >> 16) * (Ints(b) >> 16));
@@ -41,6 +44,10 @@ PITON_INLINE Words add_dot_halves(Words sum, Words a, Words b) {
 PITON_INLINE Words add_dot_bytes(Words sum, Words codes, Words x) {
 #if defined(__AVX2__)
   PITON_ACCUMULATE("vpmaddubsw", "vpaddw", sum, codes, x);
+#elif defined(PITON_NEON)
+  const int8x16_t a = int8x16_t(codes), b = int8x16_t(x);
+  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+  sum = Words(Shorts(sum) + Shorts(pairs));
 #else
   using Signed [[gnu::vector_size(4 * kLanes)]] = int16_t;
   sum = Words(Shorts(sum) + (Shorts(codes) & 0xff) * Shorts(Signed(Shorts(x) << 8) >> 8) +
@@ -61,29 +68,33 @@ PITON_INLINE Words masked(Words x) {
 #endif
 }
 
+// Whether one instruction adds four products of bytes to a word. Arm's takes only signed codes.
 #if defined(__AVX512VNNI__)
-constexpr bool kHasVnni = true;
+constexpr bool kHasByteDot = true, kSignedCodes = false;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasByteDot = true, kSignedCodes = true;
 #else
-constexpr bool kHasVnni = false;
+constexpr bool kHasByteDot = false, kSignedCodes = false;
 #endif
 
 // 0, 2, 1, 3, 4, 6, ...
 constexpr int evens_first(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2; }
 
-// A step's word of codes falls into parts, each of which meets one word of a row. Without VNNI,
-// 8-bit codes meet 16-bit elements, since the byte instruction would saturate, and 4-bit products
+// A step's word of codes falls into parts, each of which meets one word of a row. Without that,
+// 8-bit codes meet 16-bit elements, since AVX2's byte multiply would saturate, and 4-bit products
 // are summed in halves. Those wrap on the way, but end within their range.
 template <int kBits>
 struct IntegerDot {
-  static constexpr bool kWidened = kBits == 8 && !kHasVnni, kInHalves = kBits == 4 && !kHasVnni;
-  static constexpr int kParts = kBits == 8 && kHasVnni ? 1 : 2;
+  static constexpr bool kWidened = kBits == 8 && !kHasByteDot,
+                        kInHalves = kBits == 4 && !kHasByteDot;
+  static constexpr int kParts = kBits == 8 && kHasByteDot ? 1 : 2;
   static constexpr uint32_t kMiddle = 1 << (kBits - 1);
   using Element = std::conditional_t<kWidened, int16_t, int8_t>;
 
   PITON_INLINE static Words part(Words codes, int index) {
     if (kBits == 4) return masked<0x0f0f0f0f>(Words(Shorts(codes) >> 4 * index));
     if (kWidened) return index == 0 ? masked<0x00ff00ff>(codes) : Words(Shorts(codes) >> 8);
-    return codes;
+    return kSignedCodes ? codes ^ 0x80808080 : codes;
   }
 
   // Stores elements of a row in the order in which the parts meet them.
@@ -94,6 +105,7 @@ struct IntegerDot {
   // What a sum starts from, to cancel the middle that was added to the codes. `totals` has the sums
   // of the elements, lane by lane.
   PITON_INLINE static uint32_t start(Ints totals) {
+    if (kBits == 8 && kSignedCodes) return 0;
     const uint32_t all = -kMiddle * sum_of(totals);
     if (!kInHalves) return all;
     const uint32_t high = -kMiddle * sum_of((lanes() & 2) ? totals : 0);
@@ -104,6 +116,8 @@ struct IntegerDot {
 #if defined(__AVX512VNNI__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(part), "v"(x));
     return sum;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return Words(vdotq_s32(int32x4_t(sum), int8x16_t(part), int8x16_t(x)));
 #else
     return kInHalves ? add_dot_bytes(sum, part, x) : add_dot_halves(sum, part, x);
 #endif

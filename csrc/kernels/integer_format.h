@@ -1,7 +1,8 @@
 // Weights of 8-bit or 4-bit integers, which meet rows rounded to int8.
 //
 // Products are summed exactly over a span of the depth, and then scaled into a float sum. A row
-// that must not be rounded becomes two: itself in 8 bits, and what that left over in 8 more.
+// that must not be rounded becomes two: itself in 8 bits, and what that left over in 8 more. One
+// of float32 becomes three.
 #pragma once
 
 #include "kernels/format.h"
@@ -41,8 +42,8 @@ class IntegerFormat {
   };
   static constexpr int64_t kStepBytes = 4 * kPanel, kChunkBytes = kPanel * kPanel * kBits / 8;
 
-  explicit IntegerFormat(const PitonWeight& weight)
-      : planes(weight.quantization.rounding == PITON_UNROUNDED ? 2 : 1),
+  IntegerFormat(const PitonWeight& weight, PitonType x)
+      : planes(planes_for(weight.quantization.rounding, x)),
         unit(span_of(weight) / kPanel),
         note_floats(ceil_div(weight.depth, unit * kPanel) * sizeof(Note) / sizeof(float)),
         weight_(weight) {}
@@ -86,7 +87,7 @@ class IntegerFormat {
             const Ints codes = to_int8(unscaled(load(from), scale) + prepared.offset, lowest);
             Dot::arrange(tile + (nth * rows + into) * kPanel + lane, codes);
             totals += codes;
-            if (planes == 2) store(from, fma(to_floats(codes), splat(-scale), load(from)));
+            if (planes > 1) store(from, fma(to_floats(codes), splat(-scale), load(from)));
           }
         }
         // The padding has the offset for its code. Its weights are 0, but not once a zero is taken.
@@ -109,10 +110,7 @@ class IntegerFormat {
       alignas(64) Words sums[kBlockSpans * kTileRows * kVectors];
       block.chunks = std::min(left, kBlockSpans * unit);
       for_each_pass(rows, [&]<class Pass>() { sum_spans<Pass>(block, sums, ahead); });
-      const auto add = planes == 2 ? (scales.has_zeros() ? &IntegerFormat::add_scaled<2, true>
-                                                         : &IntegerFormat::add_scaled<2, false>)
-                                   : (scales.has_zeros() ? &IntegerFormat::add_scaled<1, true>
-                                                         : &IntegerFormat::add_scaled<1, false>);
+      const auto add = scales.has_zeros() ? adder<true>() : adder<false>();
       (this->*add)(block, sums, scales, piece);
       block.codes += block.chunks * kChunkBytes;
       block.x += block.chunks * rows * kPanel;
@@ -123,6 +121,18 @@ class IntegerFormat {
   const int64_t planes, unit, note_floats;
 
  private:
+  static int64_t planes_for(PitonRounding rounding, PitonType x) {
+    if (rounding != PITON_UNROUNDED) return 1;
+    return x == PITON_FLOAT32 ? 3 : 2;
+  }
+
+  template <bool kHasZeros>
+  auto adder() const {
+    if (planes == 1) return &IntegerFormat::add_scaled<1, kHasZeros>;
+    if (planes == 2) return &IntegerFormat::add_scaled<2, kHasZeros>;
+    return &IntegerFormat::add_scaled<3, kHasZeros>;
+  }
+
   Note* notes_of(const Piece<Element>& piece) const {
     return reinterpret_cast<Note*>(piece.notes) + piece.chunks.begin / unit * piece.rows * planes;
   }

@@ -25,7 +25,7 @@ void run_all(ThreadPool& pool, const Slabs& slabs, Count count, const Body& body
 template <class Format>
 void multiply_as(PitonRuntime& runtime, const PitonWeight& weight,
                  std::span<const Product> products, PitonGate gate) {
-  const Format format(weight);
+  const Format format(weight, products[0].x.type);
   const int64_t threads = runtime.pool.threads();
   std::vector<Slab<Format>> slabs;
   slabs.reserve(products.size());

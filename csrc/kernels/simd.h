@@ -7,6 +7,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(PITON_NEON)
+#include <arm_neon.h>
 #endif
 
 #include <cstring>
@@ -69,6 +71,8 @@ PITON_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(PITON_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -150,6 +154,8 @@ PITON_INLINE bool any(Ints mask) {
   return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(mask));
+#elif defined(PITON_NEON)
+  return vmaxvq_u32(uint32x4_t(mask));
 #else
   return sum_of(mask) != 0;
 #endif
@@ -160,6 +166,8 @@ PITON_INLINE Words widen(Halves x) {
   return Words(_mm512_cvtepu16_epi32(__m256i(x)));
 #elif defined(__AVX2__)
   return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+#elif defined(PITON_NEON)
+  return Words(vmovl_u16(uint16x4_t(x)));
 #else
   return __builtin_convertvector(x, Words);
 #endif
@@ -173,6 +181,9 @@ PITON_INLINE Floats load(const int8_t* from) {
   return to_floats(Ints(_mm512_cvtepi8_epi32(read<__m128i>(from))));
 #elif defined(__AVX2__)
   return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)))));
+#elif defined(PITON_NEON)
+  const int8x8_t bytes = vcreate_s8(read<uint32_t>(from));
+  return to_floats(Ints(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));
 #else
   return __builtin_convertvector(read<Quarters>(from), Floats);
 #endif
@@ -192,6 +203,8 @@ PITON_INLINE Floats load(const BFloat16* from) { return Floats(widen(read<Halves
 PITON_INLINE void store(BFloat16* to, Floats x) {
 #if defined(__AVX512BF16__)
   write(to, _mm512_cvtneps_pbh(x));
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  write(to, vreinterpret_u16_bf16(vcvt_bf16_f32(x)));
 #else
   const Words bits = Words(x);
   const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -204,6 +217,8 @@ PITON_INLINE Floats from_float16(Halves bits) {
   return _mm512_cvtph_ps(__m256i(bits));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(__m128i(bits));
+#elif defined(PITON_NEON)
+  return vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(bits)));
 #else
   const Words half = widen(bits);
   const Words shifted = (half & 0x7fff) << 13;
@@ -220,6 +235,8 @@ PITON_INLINE void store(Float16* to, Floats x) {
   write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(PITON_NEON)
+  write(to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
 #else
   const Words bits = Words(x) & 0x7fffffff;
   const Floats magnitude = Floats(bits);

@@ -18,7 +18,7 @@ constexpr int kTileRows = 6, kSums = 8;
 #elif defined(__aarch64__)
 constexpr int kTileRows = 4, kSums = 24;
 #else
-constexpr int kTileRows = 2, kSums = 8;
+constexpr int kTileRows = 3, kSums = 8;
 #endif
 
 // A tile with too many sums goes down the panel twice, taking every other vector of columns.
@@ -52,7 +52,7 @@ PITON_INLINE void for_each_pass(int64_t rows, const Body& body) {
 }
 
 // The type in which rows meet a panel of T.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 template <class T>
 using Operand = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>;
 #else
@@ -182,6 +182,16 @@ struct Tile {
     Pass::each([&](int row, int v) {
       const Words pair = read<uint32_t>(x + row * kPanel) + Words{};
       sums[row][v] = _mm512_dpbf16_ps(sums[row][v], __m512bh(step[v]), __m512bh(pair));
+    });
+  }
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  // Not BFDOT, which rounds each sum to odd: these two round as a float multiply does.
+  PITON_INLINE void add(const BFloat16* x, const Step& step) {
+    Pass::each([&](int row, int v) {
+      const bfloat16x8_t pair =
+          vreinterpretq_bf16_u32(vdupq_n_u32(read<uint32_t>(x + row * kPanel)));
+      const bfloat16x8_t weights = vreinterpretq_bf16_u32(step[v]);
+      sums[row][v] = vbfmlaltq_f32(vbfmlalbq_f32(sums[row][v], weights, pair), weights, pair);
     });
   }
 #endif

@@ -1,5 +1,6 @@
 #include "runtime/runtime.h"
 
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
 #include <new>
@@ -9,7 +10,7 @@ namespace piton {
 
 // One for each compilation of kernels/table.cpp.
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,
-    avx512_bf16_kernels;
+    avx512_bf16_kernels, neon_kernels, neon_dot_kernels, neon_bf16_kernels;
 
 namespace {
 
@@ -33,6 +34,11 @@ std::vector<InstructionSet> supported() {
   if (vnni) sets.push_back({"avx512_vnni", &avx512_vnni_kernels});
   if (avx512) sets.push_back({"avx512", &avx512_kernels});
   if (avx2) sets.push_back({"avx2", &avx2_kernels});
+#elif defined(__aarch64__)
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (dot && getauxval(AT_HWCAP2) & HWCAP2_BF16) sets.push_back({"neon_bf16", &neon_bf16_kernels});
+  if (dot) sets.push_back({"neon_dot", &neon_dot_kernels});
+  sets.push_back({"neon", &neon_kernels});
 #endif
   sets.push_back({"portable", &portable_kernels});
   return sets;

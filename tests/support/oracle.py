@@ -68,11 +68,7 @@ def assert_rounds_as(outputs, oracle, unrounded):
         assert torch.cat(errors).mean() < of_rounding.mean()
         assert torch.cat(errors).quantile(0.2) < of_rounding.quantile(0.2) / 4
         return
-    pairs = zip(outputs, errors, strict=True)
-    missed = [len(each.prompt_token_ids) for each, own in pairs if own.max() >= FLOAT32_BOUND]
-    # Inputs held to 2^-16 may order two all but equal experts otherwise, in one short prompt.
-    has_experts = any("experts" in name for name, _ in oracle.model.named_modules())
-    assert missed in ([[], [1], [2]] if has_experts else [[]])
+    assert torch.cat(errors).max() < FLOAT32_BOUND
 
 
 def mean_error(values_of, exact, outputs):

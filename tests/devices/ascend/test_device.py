@@ -59,10 +59,8 @@ def test_the_docs_have_the_table():
     page = (ROOT / "docs/ascend.md").read_text()
     for chip in chips.CHIPS:
         types = ", ".join(str(each).removeprefix("torch.") for each in chip.dtypes)
-        sizes, format = (
-            ", ".join(map(str, chip.block_sizes)),
-            {2: "ND", 29: "NZ"}[chip.cache_format],
-        )
+        sizes = ", ".join(map(str, chip.block_sizes))
+        format = {2: "ND", 29: "NZ"}[chip.cache_format]
         cells = chip.name, types, sizes, format, f"`{chip.attention}`", f"{chip.graph_streams:,}"
         assert f"| {' | '.join(cells)} |" in page
 

@@ -205,10 +205,8 @@ def test_a_format_that_the_chip_lacks_is_converted_with_one_line(
     monkeypatch.setattr(
         "vllm_piton.devices.ascend.weights._logger.warning", lambda text, *a: lines.append(text % a)
     )
-    bench, kind = (
-        bench_on(chip),
-        replace(Kind("int8", 2**20, Rounding.NONE, False, False, torch.float32), **change),
-    )
+    bench = bench_on(chip)
+    kind = replace(Kind("int8", 2**20, Rounding.NONE, False, False, torch.float32), **change)
     for _ in range(2):
         if len(shape) == 2:
             weight = bench.weight(kind.matrix(bench.generator, *shape))

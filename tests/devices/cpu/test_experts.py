@@ -26,10 +26,8 @@ def routings(draw):
     groups, size = draw(st.sampled_from([(1, 1), (1, 5), (1, 64), (4, 1), (3, 7), (8, 32)]))
     top_groups = draw(st.integers(1, groups))
     correction = normal(draw(generators), groups * size, scale=0.3) if draw(st.booleans()) else None
-    top_k, flags = (
-        draw(st.integers(1, min(8, top_groups * size))),
-        draw(st.tuples(st.sampled_from(list(SCORINGS)), st.booleans())),
-    )
+    top_k = draw(st.integers(1, min(8, top_groups * size)))
+    flags = draw(st.tuples(st.sampled_from(list(SCORINGS)), st.booleans()))
     return groups * size, (correction, top_k, groups, top_groups, *flags, 2.5, None)
 
 
@@ -85,10 +83,8 @@ def layers(draw, codes):
     gate = draw(
         st.sampled_from([("silu", 0.0, 0.0), ("quick_gelu", 0.75, 1.0), ("gelu", 1.0, 0.0)])
     )
-    x, shares = (
-        strided(normal(generator, rows, width, dtype=dtype)),
-        torch.rand(chosen.shape, generator=generator),
-    )
+    x = strided(normal(generator, rows, width, dtype=dtype))
+    shares = torch.rand(chosen.shape, generator=generator)
     return Layer(x, shares, chosen, weights, biases, (count, inner, *gate))
 
 

@@ -75,10 +75,8 @@ class Case:
 @st.composite
 def cases(draw):
     widths = st.sampled_from([7, 32, 40, 96])
-    size, scaled_by = (
-        draw(st.sampled_from([32, 96])),
-        draw(scalings.filter(lambda by: by != "channel")),
-    )
+    size = draw(st.sampled_from([32, 96]))
+    scaled_by = draw(scalings.filter(lambda by: by != "channel"))
     shape = PageShape(size, 1, draw(widths), draw(widths), draw(float_types), True, scaled_by)
     length = st.one_of(st.integers(1, 70), st.sampled_from([257, 300, 601]))
     lengths = draw(st.lists(length, min_size=1, max_size=4))

@@ -64,10 +64,8 @@ def test_the_measurement_runs_both_multiplies(monkeypatch):
 )
 def test_its_multiply_equals_the_reference(device, generator, columns, depth, biased, compress):
     device = cpu(device.instruction_set, compress=compress)
-    x, weight = (
-        normal(generator, 9, depth, dtype=BF16),
-        normal(generator, columns, depth, dtype=BF16),
-    )
+    x = normal(generator, 9, depth, dtype=BF16)
+    weight = normal(generator, columns, depth, dtype=BF16)
     bias = normal(generator, columns, dtype=BF16) if biased else None
     linear = onednn.OneDnn(device.runtime, device.threads, {}).kernels(9)["linear"]
     assert_rounds_alike(

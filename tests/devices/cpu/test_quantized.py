@@ -34,7 +34,7 @@ def test_linear_equals_its_reference(
     x = strided(normal(generator, rows, depth, dtype=dtype))
     rest = normal(generator, columns) if biased else None, columns, torch.float32
     out = on(device, ops.linear, x, packed(device, matrix), *rest)
-    # An unrounded row is kept to 2^-16 of its largest element.
+    # An unrounded row of 16 bits is kept to 2^-16 of its largest element.
     assert_rounds_alike(out, ops.linear.reference(x, unpacked(matrix), *rest), absolute=3e-4)
 
 
