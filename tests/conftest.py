@@ -17,7 +17,9 @@ os.environ.update(
 
 LANES = "ascend", "mindspore"
 
-pytest.register_assert_rewrite("tests.support.contexts", "tests.support.oracle")
+pytest.register_assert_rewrite(
+    "tests.pairwise.trial", "tests.support.contexts", "tests.support.oracle"
+)
 
 settings.register_profile(
     "quick",
@@ -69,6 +71,12 @@ def pytest_collection_modifyitems(config, items):
 def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint, by family."""
     from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, write_checkpoint
+    from tests.support.engines import import_class_of
 
-    configs = CONFIGS | EXPERT_CONFIGS
-    return cache(lambda name: write_checkpoint(configs[name](), tmp_path_factory.mktemp(name)))
+    @cache
+    def written(name):
+        folder = write_checkpoint((CONFIGS | EXPERT_CONFIGS)[name](), tmp_path_factory.mktemp(name))
+        import_class_of(folder)
+        return folder
+
+    return written

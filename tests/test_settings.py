@@ -66,7 +66,7 @@ def test_enable_graph_mode_keeps_its_meaning_and_notes_reach_the_log(tiny, monke
     ("settings", "message"),
     [
         ({"enable_graph_mode": True}, "contradicts --enforce-eager"),
-        ({"weight_prefetch_config": {"enabled": True}}, "needs graph mode"),
+        ({"weight_prefetch_config": {"enabled": True}}, "Only a plan tells"),
     ],
 )
 def test_settings_that_need_graphs_are_refused_without_them(tiny, settings, message):

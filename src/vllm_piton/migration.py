@@ -26,7 +26,7 @@ VARIABLES = MappingProxyType(
 def _from_variables() -> dict[str, int]:
     given = {name: value for name in VARIABLES if (value := os.environ.get(name, "").strip())}
     for name, value in given.items():
-        if not value.isdecimal():
+        if not value.isdecimal() or len(value) > 9:
             raise StartupError(f"{name} is {value!r}. Set it to a number, or unset it.")
     numbers = {VARIABLES[name]: int(value) for name, value in given.items()}
     return {key: bool(n) if key.startswith("enable_") else n for key, n in numbers.items()}

@@ -78,8 +78,9 @@ class Settings(Section):
     enable_dsa_cp: bool = False
 
     cpu_instruction_set: Literal[
-        "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"
-    ] = "auto"
+        "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2",
+        "neon_bf16", "neon_dot", "neon", "portable",
+    ] = "auto"  # fmt: skip
     cpu_threads: int | None = Field(default=None, ge=1, le=1024)
     compress_weights: bool | None = None
 
@@ -94,21 +95,6 @@ class Settings(Section):
     @property
     def sequence_parallel(self) -> bool:
         return self.enable_flashcomm1 or self.enable_sp_by_pass or self.enable_shared_expert_dp
-
-    @property
-    def moves_linear_layers(self) -> bool:
-        own = self.finegrained_tp_config
-        sizes = (
-            own.oproj_tensor_parallel_size,
-            own.mlp_tensor_parallel_size,
-            own.olora_tensor_parallel_size,
-        )
-        within = (
-            self.enable_flashcomm2_parallel_size,
-            self.enable_shared_expert_dp,
-            self.enable_dsa_cp,
-        )
-        return max(sizes) > 1 or any(within)
 
     def untiled(self) -> "Settings":
         """As if 0 were the default of `weight_nz_mode`."""

@@ -1,5 +1,6 @@
 import re
 import subprocess
+from importlib import metadata
 
 import pytest
 
@@ -13,7 +14,7 @@ def test_the_command_reports_the_machine():
         [COMMANDS / "piton", "doctor"], capture_output=True, text=True, check=True
     )
     for line in (
-        r"vllm +0\.35\.0",
+        rf"vllm +{re.escape(metadata.version('vllm'))}",
         r"device +cpu",
         rf"instruction set +{INSTRUCTION_SETS[0]}",
         r"threads +\d+ .*",
@@ -31,7 +32,7 @@ def test_the_command_reports_the_machine():
         ({"PITON_DEVICE": "ascend"}, "{}", 1, "with its extra, [ascend]"),
         ({"PITON_DEVICE": "off"}, "{}", 0, "set PITON_DEVICE=cpu"),
         ({}, '{"threads": 1}', 1, "Did you mean 'cpu_threads'"),
-        ({}, '{"cpu_instruction_set": "sse"}', 1, "'avx2' or 'portable'"),
+        ({}, '{"cpu_instruction_set": "sse"}', 1, "'neon' or 'portable'"),
         ({}, '{"cpu_threads": 1024}', 0, "Leave the setting out"),
     ],
 )

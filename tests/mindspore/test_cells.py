@@ -19,6 +19,7 @@ from tests.support.server import COMMANDS, serve
 from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import register
 from vllm_piton.mindspore.llama import Llama
+from vllm_piton.plugin.mindspore.parameters import Cut, Shared
 from vllm_piton.plugin.transfer.identity import identity_of
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
@@ -93,6 +94,24 @@ class FlatQueries(Llama):
         return self.model.layers[0].self_attn.attend(x, x, x)
 
 
+class OneAttentionTwice(Llama):
+    def construct(self, token_ids, positions):
+        first, second = (layer.self_attn for layer in self.model.layers)
+        second.attend = first.attend
+        return super().construct(token_ids, positions)
+
+
+class HalfQueries(Llama):
+    def construct(self, token_ids, positions):
+        x = self.model.embed_tokens.weight[token_ids].half()
+        return self.model.layers[0].self_attn.attend(x, x, x)
+
+
+class WrongSections(WithoutAttention):
+    def __init__(self, config, rank):
+        rank.cut(torch.empty(8, 4), 0, sections=[4, 2])
+
+
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
@@ -102,6 +121,9 @@ class FlatQueries(Llama):
         (OtherKeyHeads, "3 heads of keys, but vLLM reads 2"),
         (FewLogits, r"`logits` must give \[1, 331\], not \[1, 96\]"),
         (FlatQueries, r"the query as \[rows, 6, 16\], not as \[\d+, 96\]"),
+        (HalfQueries, "the query in Float32, not in Float16"),
+        (OneAttentionTwice, r"each of its 2 attentions once, but it calls \[0, 0\]"),
+        (WrongSections, r"with the sections \[4, 2\] along the axis 0"),
     ],
 )
 def test_a_faulty_cell_does_not_start(tiny, cell, message):
@@ -110,15 +132,46 @@ def test_a_faulty_cell_does_not_start(tiny, cell, message):
         pass
 
 
+@pytest.mark.parametrize(
+    ("family", "stated", "message"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "no activation gelu"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "and not by dynamic",
+        ),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "cannot route by noaux_tc and softmax"),
+    ],
+)
+def test_what_pitons_own_cells_lack_is_named(tiny, family, stated, message):
+    with (
+        pytest.raises(StartupError, match=message),
+        engine(tiny(family), hf_overrides=stated, **OWN),
+    ):
+        pass
+
+
+def test_a_layer_has_no_window_unless_the_cell_gives_it_one(tiny):
+    with engine(tiny("llama"), hf_overrides={"sliding_window": 16}, **OWN) as llm:
+        assert Oracle(tiny("llama")).worst_error(generate(llm, random_prompts(70))) < FLOAT32_BOUND
+
+
+def test_sections_of_different_sizes_are_each_cut():
+    own = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+    Shared(own, Cut(axis=0, part=1, parts=2, sections=(2, 1, 1))).load(torch.arange(8.0))
+    assert own.tolist() == [2, 3, 5, 7]
+
+
 NORM = "model.layers.1.input_layernorm.weight"
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda x: x.pop(NORM), f"does not have all of {NORM}"),
+        (lambda x: x.pop(NORM), f"{NORM} is missing"),
         (lambda x: x.update({NORM: torch.ones(1)}), rf"{NORM}.* the Cell takes \[96\]"),
-        (lambda x: x.update({"extra.weight": torch.ones(1)}), "extra.weight.* no such parameter"),
+        (lambda x: x.update({"extra.weight": torch.ones(1)}), "extra.weight is no parameter"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_names_the_tensor(tmp_path, spoil, message):

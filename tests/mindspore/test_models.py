@@ -15,6 +15,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.cluster import cluster
+from tests.support.drafters.checks import DRAFTED
 from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
 from tests.support.oracle import (
     FLOAT32_BOUND,
@@ -83,8 +84,9 @@ VARIANTS = {
 }
 
 
-@full
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [x if x == "one-key-head" else pytest.param(x, marks=full) for x in VARIANTS]
+)
 def test_what_a_configuration_can_state(tmp_path, variant):
     family, changes, tp = VARIANTS[variant]
     model = write_checkpoint(changed(family, **changes), tmp_path)
@@ -116,6 +118,8 @@ def test_it_samples_the_ordinary_models_tokens(tiny, options):
     for own in ({}, OWN):
         with engine(tiny("llama"), **options, **own) as llm:
             texts.append(tokens_of(generate(llm, prompts) + generate(llm, prompts, **sampling)))
+            drafted = sum(each.value for each in llm.get_metrics() if each.name.endswith(DRAFTED))
+    assert drafted or "speculative_config" not in options
     assert texts[0] == texts[1]
 
 

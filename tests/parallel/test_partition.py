@@ -67,8 +67,8 @@ def test_the_parts_give_each_row_every_earlier_key_once(step, ranks, shards, int
     seen = {row: Counter() for row in unsplit(step)}
     for shard in (Shard(rank, shards, interleave) for rank in range(shards)):
         held = [at for at in range(200) if shard.index_of(at) is not None]
-        reads = by_row(split.cached_reads(split.gathered(), shard))
-        for row, (request, keys, _) in zip(split.gathered(), reads, strict=True):
+        reads = by_row(split.cached_reads(split.gathered, shard))
+        for row, (request, keys, _) in zip(split.gathered, reads, strict=True):
             assert request == row.request
             seen[row].update(held[:keys])
     for rank in range(ranks):

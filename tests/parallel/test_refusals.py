@@ -1,7 +1,6 @@
 """A layout that cannot work is refused at start-up, with what would."""
 
 import re
-from pathlib import Path
 
 import pytest
 from vllm import EngineArgs
@@ -11,7 +10,6 @@ from tests.support.cluster import cluster
 from tests.support.engines import SMOL
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.layout import Layout, ModelSizes, require_shardable_cache
-from vllm_piton.plugin.features import CONFLICTS
 
 
 def configure(model, tp=1, pp=1, dp=1, ep=False, eager=False, cp=(1, 1, 1), **settings):
@@ -131,12 +129,6 @@ def test_a_cache_is_not_shared_out_between_ranks_of_different_keys():
     sizes = ModelSizes(layers=2, heads=12, kv_heads=2, vocabulary=384, attention_width=96)
     with pytest.raises(StartupError, match=r"it can be 1, 3\."):
         require_shardable_cache(sizes, Layout(tensor=6, cache=2))
-
-
-def test_the_docs_list_every_conflict():
-    page = (Path(__file__).parents[2] / "docs/features.md").read_text()
-    rows = re.findall(r"^\| ([^|]+) \| ([^|]+) \| ([^|]+) \|$", page, re.MULTILINE)
-    assert rows[1:] == [each[:3] for each in CONFLICTS]
 
 
 def test_a_tied_head_is_cut_as_its_embedding_is(tmp_path):

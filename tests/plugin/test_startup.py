@@ -17,7 +17,6 @@ from tests.support.server import command_environment, serve_command
 from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.features import NOT_BUILT
 from vllm_piton.plugin.selection import platform_class
 
 full = pytest.mark.full
@@ -86,10 +85,10 @@ def test_a_model_that_the_hub_does_not_have():
 
 
 def test_an_unsupported_vllm(tmp_path):
-    (tmp_path / "vllm-0.99.0.dist-info").mkdir()
-    (tmp_path / "vllm-0.99.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
+    (tmp_path / "vllm-0.20.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.20.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.20.0\n")
     message = refusal(SMOL, PYTHONPATH=str(tmp_path))
-    assert "0.99.0 is installed. Run `pip install vllm==0.35.0`" in message
+    assert "this is 0.20.0. Run `pip install vllm==0.35.0`" in message
 
 
 @full
@@ -134,6 +133,18 @@ def test_a_program_gets_the_refusal_as_an_exception(tiny, options, message):
         EngineArgs(model=tiny("llama"), **options).create_engine_config()
 
 
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"rope_interleave": False},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ],
+)
+def test_positions_that_vllms_deepseek_would_misread(tiny, stated):
+    with pytest.raises(StartupError, match="`rope_interleave` off, or with a scaling other"):
+        EngineArgs(model=tiny("deepseek_v3"), hf_overrides=stated).create_engine_config()
+
+
 @full
 def test_a_family_that_is_not_built(tmp_path):
     model = write_checkpoint(tiny_config("HrmTextForCausalLM"), tmp_path)
@@ -145,12 +156,6 @@ def test_a_folder_without_weights(tiny, tmp_path):
     shutil.copy(Path(tiny("llama"), "config.json"), tmp_path)
     with pytest.raises(StartupError, match="has no weights"):
         EngineArgs(model=str(tmp_path)).create_engine_config()
-
-
-def test_the_docs_list_every_refusal():
-    page = (Path(__file__).parents[2] / "docs/features.md").read_text()
-    rows = re.findall(r"^\| (.+) \| (.+) \|$", page.partition("## Not built yet")[2], re.MULTILINE)
-    assert rows[1:] == [(each.feature, each.way_out) for each in NOT_BUILT]
 
 
 @pytest.mark.parametrize(

@@ -3,46 +3,23 @@
 import os
 import re
 import signal
-import sys
-from contextlib import contextmanager
-from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 
 from tests.support.engines import SMOL
-from tests.support.server import COMMANDS, Server, free_port, running, wait_for
+from tests.support.server import COMMANDS, Server, free_port, running, serve_split, wait_for
 
 full = pytest.mark.full
-EXAMPLE = Path(__file__).parents[2] / "examples/serve_split.py"
 FLAGS = "--dtype=float32", "--max-model-len=1024", "--kv-cache-memory-bytes=256M", "--api-key=none"
 STORY = "Once upon a time, in a village by the sea, there lived an old fisherman and his cat. " * 3
 LOADS = "vllm:piton_transfer_seconds_count"
 
 
-@contextmanager
-def split(log, *flags):
-    port = free_port()
-    with running([sys.executable, EXAMPLE, SMOL, f"--port={port}", *FLAGS, *flags], log) as process:
-        try:
-            proxy = Server(process, port, log)
-            wait_for(lambda: proxy.is_up() and "Serving on" in log.read_text(), 600)
-            ports = re.search(
-                r"prefill on \S+:(\d+) and decode on \S+:(\d+)", log.read_text()
-            ).groups()
-            prefill, decode = (Server(process, int(own), log) for own in ports)
-            yield SimpleNamespace(proxy=proxy, prefill=prefill, decode=decode)
-        finally:
-            # Its servers have sessions of their own.
-            process.send_signal(signal.SIGTERM) if process.poll() is None else None
-            process.wait(60)
-
-
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    with split(tmp_path_factory.mktemp("split") / "log") as own:
+    with serve_split(SMOL, *FLAGS, log=tmp_path_factory.mktemp("split") / "log") as own:
         yield own
 
 
@@ -143,7 +120,7 @@ def test_decode_goes_on_without_prefill_and_ctrl_c_stops_the_rest(servers):
 
 @full
 def test_the_example_starts_and_stops_a_store(tmp_path):
-    with split(tmp_path / "log", "--transport=datasystem") as own:
+    with serve_split(SMOL, *FLAGS, "--transport=datasystem", log=tmp_path / "log") as own:
         assert_transfers(own, own.proxy, lambda server: complete(server, STORY))
         store = psutil.Process(int(re.search(r"PID: (\d+)", own.proxy.log.read_text())[1]))
         assert_ctrl_c_stops_all(own.proxy, [store])

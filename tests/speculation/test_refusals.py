@@ -36,6 +36,12 @@ def test_a_setting(options, message):
         EngineArgs(model=target("dense"), **options).create_engine_config()
 
 
+def test_a_draft_model_that_vllm_takes_for_its_draft_layer(tiny):
+    given = {"method": "draft_model", "model": tiny("deepseek_v3"), "num_speculative_tokens": 1}
+    with pytest.raises(StartupError, match="builds only the draft layer"):
+        EngineArgs(tiny("llama"), speculative_config=given).create_engine_config()
+
+
 @full
 def test_a_drafter_that_the_ranks_cannot_share(tmp_path):
     given = changed("eagle3", tmp_path, config={"num_attention_heads": 3, "num_key_value_heads": 1})

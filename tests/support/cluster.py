@@ -72,7 +72,7 @@ class _Driver:
             given = dict(prompt) if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
             adapter, name = given.pop("adapter", None), str(next(self._ids))
             if isinstance(own, PoolingParams):
-                stream = self._engine.encode(given, own, name)
+                stream = self._engine.encode(given, own, name, lora_request=adapter)
             else:
                 stream = self._engine.generate(
                     given, own, name, lora_request=adapter, data_parallel_rank=engine
@@ -189,21 +189,7 @@ class Cluster:
         os.killpg(self._pid, number)
 
 
-@contextmanager
-def cluster(
-    model,
-    tp=1,
-    pp=1,
-    dp=1,
-    ep=False,
-    pcp=1,
-    dcp=1,
-    settings=(),
-    environment=(),
-    prepare=None,
-    **options,
-):
-    """`prepare` runs in the driver, before it forks the ranks."""
+def engine_options(model, tp=1, pp=1, dp=1, ep=False, pcp=1, dcp=1, settings=(), **options):
     given = SMALL | {
         "model": str(model),
         "skip_tokenizer_init": True,
@@ -216,15 +202,21 @@ def cluster(
         "additional_config": dict(settings),
         "worker_extension_cls": "tests.support.inspection.Answering",
     }
+    return given | options
+
+
+@contextmanager
+def cluster(model, tp=1, environment=(), prepare=None, **options):
+    """`prepare` runs in the driver, before it forks the ranks."""
     log = Path(tempfile.mkstemp(suffix=".log")[1])
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", **dict(environment)}
     with clean_processes() as context:
         own, theirs = context.Pipe()
-        arguments = theirs, given | options, variables, prepare, log
+        arguments = theirs, engine_options(model, tp, **options), variables, prepare, log
         (driver := context.Process(target=_drive, args=arguments)).start()
     theirs.close()
     try:
-        yield Cluster(own, dp, driver.pid)
+        yield Cluster(own, options.get("dp", 1), driver.pid)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(driver.pid, signal.SIGTERM)

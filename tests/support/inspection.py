@@ -18,10 +18,11 @@ from vllm_piton import ops
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.graph.ir import resolve
-from vllm_piton.plugin import weights
+from vllm_piton.plugin import features, weights
 from vllm_piton.plugin.experts import PackedExperts
 from vllm_piton.plugin.layers import PackedMethod
 from vllm_piton.plugin.weights import weight_bytes
+from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
 
 class Answering:
@@ -297,3 +298,15 @@ def announces_each_layer(worker):
         with ops.use_kernels({**ops.alone(transfer.kernels), **noting}):
             worker.runner.forward.run(Step(()))
     return told == list(worker.runner.cache.layers)
+
+
+def features_on(worker, names):
+    """Whether the engine has all of these, and has a plan unless it is eager."""
+    config, settings = worker.vllm_config, parse_settings(worker.vllm_config.additional_config)
+    known = (each for each in vars(features).values() if isinstance(each, features.Feature))
+    on = {each.name for each in known if each.is_on(config, settings)}
+    # vLLM tells each engine of a dense model that it is the only one.
+    if ENGINES_ON_HOST in config.additional_config:
+        on.add(features.DATA.name)
+    replays = bool(worker.graphs) and not any(each.why_eager for each in worker.graphs.values())
+    return on >= set(names) and replays != (features.EAGER.name in names)

@@ -1,6 +1,7 @@
 """A real `vllm serve`, on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -15,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMANDS = Path(sys.executable).parent
+_SPLIT = Path(__file__).parents[2] / "examples/serve_split.py"
 
 
 def command_environment(**changes):
@@ -101,3 +104,22 @@ def serve(model, *flags, log, within=(), **environment):
         server = Server(process, port, log, socket_file)
         wait_for(server.is_up, 600)
         yield server
+
+
+@contextmanager
+def serve_split(model, *flags, log):
+    """As `make serve-split` does."""
+    port = free_port()
+    with running([sys.executable, _SPLIT, model, f"--port={port}", *flags], log) as process:
+        try:
+            proxy = Server(process, port, log)
+            wait_for(lambda: proxy.is_up() and "Serving on" in log.read_text(), 600)
+            ports = re.search(
+                r"prefill on \S+:(\d+) and decode on \S+:(\d+)", log.read_text()
+            ).groups()
+            prefill, decode = (Server(process, int(own), log) for own in ports)
+            yield SimpleNamespace(proxy=proxy, prefill=prefill, decode=decode)
+        finally:
+            # Its servers have sessions of their own.
+            process.send_signal(signal.SIGTERM) if process.poll() is None else None
+            process.wait(60)

@@ -32,12 +32,13 @@ class Norm(nn.Cell):
 
 
 class Widen(nn.Cell):
-    """Each rank computes its share of the outputs."""
+    """Each rank computes its share of each of the outputs."""
 
-    def __init__(self, rank: Rank, inputs: int, outputs: int, sections: int = 1) -> None:
+    def __init__(self, rank: Rank, inputs: int, *outputs: int) -> None:
         super().__init__()
-        self.weight = rank.cut(parameter(rank, inputs, rank.share(outputs)), 1, sections=sections)
-        self.bias = rank.cut(parameter(rank, rank.share(outputs)), 0, sections=sections)
+        sizes = [rank.share(each) for each in outputs]
+        self.weight = rank.cut(parameter(rank, inputs, sum(sizes)), 1, sections=sizes)
+        self.bias = rank.cut(parameter(rank, sum(sizes)), 0, sections=sizes)
 
     def construct(self, x: Tensor) -> Tensor:
         return ops.matmul(x, self.weight) + self.bias
@@ -59,7 +60,7 @@ class Attention(nn.Cell):
     def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()
         heads, width = config.n_head, config.n_embd
-        self.c_attn = Widen(rank, width, 3 * width, sections=3)
+        self.c_attn = Widen(rank, width, width, width, width)
         self.attend = rank.attention(heads, heads, width // heads)
         self.c_proj = Narrow(rank, width, width)
 
@@ -92,6 +93,8 @@ class Block(nn.Cell):
 class Gpt2(nn.Cell):
     # The checkpoint also has each layer's causal mask.
     skipped_weights = (r"h\.\d+\.attn\.bias",)
+    # As transformers saves it.
+    weight_prefix = "transformer."
 
     def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()

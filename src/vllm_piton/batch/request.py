@@ -1,10 +1,14 @@
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from vllm_piton.batch.options import SamplingOptions
+
+# A request's, for each cache group.
+Blocks = Sequence[Sequence[int]]
 
 
 class Scores(NamedTuple):

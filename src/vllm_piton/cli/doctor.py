@@ -11,7 +11,7 @@ from vllm_piton import migration
 from vllm_piton.devices import open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.releases import require_supported_vllm
+from vllm_piton.plugin.releases import warning_if_untested
 from vllm_piton.plugin.selection import chosen_device, rivalry
 from vllm_piton.selftest.bench import Bench
 from vllm_piton.selftest.multiplies import linear
@@ -40,7 +40,7 @@ def _check_kernels(device: Device) -> None:
 
 
 def _opened(additional_config: Any, advice: list[str]) -> Device | None:
-    require_supported_vllm()
+    advice += filter(None, [warning_if_untested()])
     if (name := chosen_device()) == "off":
         advice.append(
             "Piton steps aside for a GPU or PITON_DEVICE=off. To use it, set PITON_DEVICE=cpu."

@@ -13,7 +13,7 @@ from vllm_piton.errors import StartupError
 def _json(text: str) -> object:
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
 
 
@@ -38,7 +38,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="piton", description="Tools for vLLM's Piton plugin.")
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser("doctor", help="check this machine and this installation")
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    parser = make_parser()
     given, flags = parser.parse_known_args(arguments)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     # Without CANN, torch_npu's hook would end `import torch` before Piton could say why.

@@ -64,10 +64,8 @@ class _LookColumns:
 class EntryFeed:
     def __init__(self, addressing: Addressing, room: Room, ranks: Group) -> None:
         self._at, self._ranks, rows = addressing, ranks, room.rows * ranks.size
-        self._slots, self._positions = (
-            Column("q", rows, room.device),
-            Column("q", room.rows, room.device),
-        )
+        self._slots = Column("q", rows, room.device)
+        self._positions = Column("q", room.rows, room.device)
         # Its first row is for padding, which reads the null block.
         self._table = Column("i", (1 + room.requests) * addressing.max_blocks, room.device)
         self._looks = _LookColumns(room.rows, room)

@@ -22,10 +22,8 @@ from vllm_piton.mindspore.rotary import Rotary, Turn
 
 
 def _scale(config: Any) -> float:
-    rope, scale = (
-        config.rope_parameters,
-        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
-    )
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if rope.get("rope_type", "default") == "default" or rope["factor"] <= 1:
         return scale
     return scale * (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2

@@ -1,6 +1,7 @@
 """Rotary positions, with the frequencies that transformers derives from a configuration."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import mindspore
@@ -26,7 +27,10 @@ def _frequencies(config: Any, width: int) -> tuple[np.ndarray, float]:
             f"Piton's MindSpore models scale positions by {', '.join(_SCALINGS)}, and not by "
             f"{kind}. Leave out --model-impl."
         )
-    frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
+    # A checkpoint's own class of configuration may not state it.
+    own = copy(config)
+    vars(own)["head_dim"] = width
+    frequencies, factor = ROPE_INIT_FUNCTIONS[kind](own)
     return frequencies.numpy(), float(factor)
 
 

@@ -39,7 +39,7 @@ from vllm_piton.ops.linear import (
     linear_by_head,
 )
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
-from vllm_piton.ops.operator import Kernels, Operator, use_kernels
+from vllm_piton.ops.operator import Kernels, Operator, current_kernels, use_kernels
 from vllm_piton.ops.rotary import rotary
 from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, token_weights
 from vllm_piton.ops.sparse import choose_keys, compress, sparse_attention, write_rows
@@ -68,6 +68,7 @@ __all__ = [
     "combine",
     "compress",
     "convolve",
+    "current_kernels",
     "dense_attention",
     "device_print",
     "dispatch",

@@ -29,6 +29,10 @@ def use_kernels(kernels: Kernels) -> Iterator[None]:
         _kernels.reset(token)
 
 
+def current_kernels() -> Kernels:
+    return _kernels.get() or {}
+
+
 class Operator(Generic[Arguments, Result]):
     """`torch.ops.piton.<name>`, with the signature and the meaning of its reference.
 

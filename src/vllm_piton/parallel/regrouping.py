@@ -20,6 +20,9 @@ class Regrouping(NamedTuple):
     shards: int
     before: tuple[Move, ...]
     after: tuple[Move, ...]
+    # The ranks whose steps' rows the layer takes together, or those that share out its own.
+    engines: Group = Group()
+    sharers: Group = Group()
 
 
 UNCUT = Regrouping(0, 1, (), ())
@@ -52,7 +55,7 @@ def regroupings_of(ranks: Ranks, settings: Settings) -> Regroupings:
         own = ranks.group(purpose, (data // size, *rest)) if size > 1 else Group()
         last = tensor.gather_columns if purpose == "head" else tensor.all_reduce
         shard, shards = tensor.rank * own.size + own.rank, tensor.size * own.size
-        return Regrouping(shard, shards, (before(own),), (after(own), last))
+        return Regrouping(shard, shards, (before(own),), (after(own), last), engines=own)
 
     def by_rows(purpose: str, size: int) -> Regrouping:
         return across_engines(purpose, size, lambda g: g.gather_rows, lambda g: g.reduce_rows)
@@ -80,7 +83,7 @@ def regroupings_of(ranks: Ranks, settings: Settings) -> Regroupings:
         by_columns("o_proj", size) if (size := sizes.olora_tensor_parallel_size) > 1 else None,
         mlp,
         # The mixture's own reduction follows.
-        Regrouping(0, 1, (tensor.own_rows,), (tensor.among_zeros,))
+        Regrouping(0, 1, (tensor.own_rows,), (tensor.among_zeros,), sharers=tensor)
         if settings.enable_shared_expert_dp
         else None,
     )
@@ -93,4 +96,4 @@ def _on_fewer_ranks(ranks: Ranks, size: int) -> Regrouping:
     neighbours = ranks.group("o_proj_rows", (*group, shard))
     summing = ranks.group("o_proj", (*group, replica))
     after = summing.reduce_rows, ranks.tensor.gather_rows
-    return Regrouping(shard, size, (neighbours.rows_to_columns,), after)
+    return Regrouping(shard, size, (neighbours.rows_to_columns,), after, sharers=neighbours)

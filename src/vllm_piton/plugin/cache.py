@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig, KVCacheSpec, MambaSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec, MambaSpec
 
 from vllm_piton.batch.inputs import GroupShape
 from vllm_piton.cache.pages import Region
@@ -16,6 +16,7 @@ from vllm_piton.devices.device import Device
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention import CacheUser
 from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.differences import VLLM, Description
 from vllm_piton.plugin.keeping import OwnCache, StateCache
 from vllm_piton.plugin.logs import logger
 
@@ -39,13 +40,13 @@ def page_shape(config: VllmConfig, layer: Any, spec: KVCacheSpec) -> Any:
     return user.page_shape(spec, dtype_of(config))
 
 
-def layer_configs(config: VllmConfig, device: Device) -> dict[str, KVCacheLayerConfig]:
+def layer_configs(config: VllmConfig, device: Device) -> dict[str, Description]:
     configs = {}
     for name, layer in attention_layers(config).items():
-        if not layer.kv_sharing_target_layer_name and (own := layer.get_kv_cache_config(config)):
-            shape = page_shape(config, layer, own.spec)
-            spec = _sized(own.spec, device.page_bytes(shape), device.page_alignment(shape))
-            configs[name] = replace(own, spec=spec, is_draft=layer.impl.of_drafter)
+        if not layer.kv_sharing_target_layer_name and (own := VLLM.description_of(layer, config)):
+            shape = page_shape(config, layer, spec := VLLM.spec_in(own))
+            spec = _sized(spec, device.page_bytes(shape), device.page_alignment(shape))
+            configs[name] = VLLM.changed(own, spec, layer.impl.of_drafter)
     return configs
 
 
@@ -62,7 +63,7 @@ def make_room_for_states(config: VllmConfig, device: Device, engine: Peers) -> N
     states = [x.shape for x in attention_layers(config).values() if isinstance(x, StateCache)]
     if not (states := [shape for own in engine.gathered(states) for shape in own]):
         return
-    own = [page_shape(config, x, x.get_kv_cache_config(config).spec) for x in layers]
+    own = [page_shape(config, x, VLLM.spec_in(VLLM.description_of(x, config))) for x in layers]
     pages = [page for each in engine.gathered(own) for page in each]
     page, unit = max(pages, key=device.page_bytes, default=None), cache.block_size
 
@@ -81,23 +82,26 @@ def make_room_for_states(config: VllmConfig, device: Device, engine: Peers) -> N
     logger.info("Piton's blocks have %d tokens, or one state.", cache.block_size)
 
 
-def has_states(config: VllmConfig) -> bool:
-    return any(isinstance(each, StateCache) for each in attention_layers(config).values())
+def _groups_ahead(config: VllmConfig, device: Device) -> list[Any]:
+    """As vLLM is about to make them of this rank's layers."""
+    groups = get_global_kv_cache_groups(config, [layer_configs(config, device)])
+    return list(map(VLLM.group, groups))
 
 
 def one_sequence_bytes(config: VllmConfig, device: Device) -> int:
     """The least cache that vLLM will start with: a request of full length, and the null block."""
-    groups = get_global_kv_cache_groups(config, [layer_configs(config, device)])
+    groups = _groups_ahead(config, device)
     blocks = 1 + sum(group.max_allocated_blocks_per_request(config) for group in groups)
     return blocks * max((group.page_size_bytes for group in groups), default=0)
 
 
 def within_device_limit(config: VllmConfig, device: Device, size: int) -> int:
-    if device.keeps_states_apart and has_states(config):
+    layers = attention_layers(config).values()
+    if device.keeps_states_apart and any(isinstance(each, StateCache) for each in layers):
         size //= 2
     if device.largest_layer_cache is None or not paged_layers(config):
         return size
-    groups = get_global_kv_cache_groups(config, [layer_configs(config, device)])
+    groups = _groups_ahead(config, device)
     return min(size, device.largest_layer_cache * max(len(group.layer_names) for group in groups))
 
 

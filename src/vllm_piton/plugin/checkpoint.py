@@ -20,7 +20,7 @@ from vllm_piton.plugin.layout import layout_of
 from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.quant.files import Checkpoint
 
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt")
+WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
 # Flags that change where vLLM looks for a model.
 _REDIRECTS = ("--hf", "--config", "--revision", "--download")
 
@@ -115,9 +115,9 @@ def _least_weight_bytes(config: VllmConfig) -> int:
     if config.load_config.load_format not in ("auto", "safetensors") or model.model_weights:
         return 0
     folder = Path(model.model)
-    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS):
         raise StartupError(
-            f"The folder {model.model!r} has no weights ({', '.join(_WEIGHT_FILES)}). Finish "
+            f"The folder {model.model!r} has no weights ({', '.join(WEIGHT_PATTERNS)}). Finish "
             "its download, or name another model."
         )
     # A folder may hold several copies, and only a part of a multimodal model is loaded.

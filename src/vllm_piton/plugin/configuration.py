@@ -4,29 +4,30 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from vllm import envs
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import CompilationMode, ModelConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton import migration
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.checkpoint import check_fit
+from vllm_piton.plugin.conflicts import refuse_conflicts
 from vllm_piton.plugin.corrections import correct_configuration
-from vllm_piton.plugin.features import (
-    CONFLICTS,
-    MINDSPORE_CONFLICTS,
-    refuse_conflicts,
-    refuse_unbuilt,
-)
-from vllm_piton.plugin.layout import check_interleave, check_layout, layout_of
+from vllm_piton.plugin.differences import VLLM
+from vllm_piton.plugin.layout import check_arguments, check_interleave, check_layout, layout_of
 from vllm_piton.plugin.logs import logger
-from vllm_piton.plugin.mindspore.configuration import configure_mindspore
+from vllm_piton.plugin.mindspore.configuration import check_cell, check_mindspore_arguments
+from vllm_piton.plugin.mindspore.registry import is_mindspore
 from vllm_piton.plugin.partition import may_skip_row_counts
 from vllm_piton.plugin.quantization import check_quantization
+from vllm_piton.plugin.releases import warning_if_untested
 from vllm_piton.plugin.selection import chosen_device
 from vllm_piton.plugin.speculation.configuration import configure_speculation
 from vllm_piton.plugin.transfer.configuration import configure_transfer
-from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
+from vllm_piton.plugin.unbuilt import refuse_unbuilt
+from vllm_piton.plugin.unmarked import read_marked_files_as_clean
+from vllm_piton.settings import ENGINES_ON_HOST, Settings, parse_settings
 
 _WORKER, _RANK = "vllm_piton.plugin.worker.PitonWorker", "vllm_piton.plugin.rank.PitonRank"
 _OWN_EXCHANGE: Any = "naive"
@@ -38,6 +39,16 @@ def device_of(config: VllmConfig) -> Device:
     if config.model_config.enable_sleep_mode and "weight_nz_mode" not in settings.model_fields_set:
         settings = settings.untiled()
     return open_device(chosen_device(), settings, envs.VLLM_BATCH_INVARIANT)
+
+
+def prepare_arguments(arguments: object) -> None:
+    if isinstance(arguments, EngineArgs):
+        if warning := warning_if_untested():
+            logger.warning("%s", warning)
+        VLLM.check_arguments(arguments)
+        read_marked_files_as_clean(arguments)
+        check_mindspore_arguments(arguments)
+        check_arguments(arguments)
 
 
 def configure(config: VllmConfig) -> None:
@@ -56,9 +67,11 @@ def configure(config: VllmConfig) -> None:
     device = device_of(config)
     correct_configuration(config)
     refuse_unbuilt(config)
+    VLLM.check_configuration(config)
     settings = parse_settings(config.additional_config)
-    configure_mindspore(config)
-    refuse_conflicts(config, settings, MINDSPORE_CONFLICTS)
+    check_cell(config.model_config)
+    _settle_graph_mode(config.model_config, settings)
+    refuse_conflicts(config, settings)
     check_layout(config, settings)
     check_quantization(config.model_config, config.load_config)
     configure_speculation(config)
@@ -67,8 +80,7 @@ def configure(config: VllmConfig) -> None:
     if device.default_block_size and not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True
     check_interleave(config)
-    _choose_graph_mode(config, device)
-    refuse_conflicts(config, settings, CONFLICTS)
+    _keep_graph_sizes(config, device)
     _choose_scheduler(config)
     if may_skip_row_counts(config, device):
         _keep_steps_small(config)
@@ -89,18 +101,15 @@ def _given(config: VllmConfig) -> dict[str, Any]:
     return config.additional_config
 
 
-def _choose_graph_mode(config: VllmConfig, device: Device) -> None:
-    settings, model = parse_settings(config.additional_config), config.model_config
+def _settle_graph_mode(model: ModelConfig, settings: Settings) -> None:
     if settings.enable_graph_mode and model.enforce_eager:
         raise StartupError("enable_graph_mode contradicts --enforce-eager. Leave one of them out.")
-    if settings.enable_graph_mode is False:
+    if settings.enable_graph_mode is False or is_mindspore(model):
         model.enforce_eager = True
-    if settings.weight_prefetch_config.enabled and model.enforce_eager:
-        raise StartupError(
-            "weight_prefetch_config needs graph mode, whose plan tells which weight comes next. "
-            "Leave it out, or leave graph mode on."
-        )
-    # vLLM is about to clear these two, as it does for any platform without its own kind of graph.
+
+
+def _keep_graph_sizes(config: VllmConfig, device: Device) -> None:
+    """vLLM is about to clear them, as it does for any platform without its own kind of graph."""
     sizes = config.compilation_config.cudagraph_capture_sizes
     largest = config.compilation_config.max_cudagraph_capture_size
     if (sizes or largest) and (offered := device.graph_sizes(largest or 1)):

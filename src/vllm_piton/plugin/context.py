@@ -13,6 +13,7 @@ from vllm_piton.parallel.context.spread import Spread
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.layout import interleave_of
 from vllm_piton.plugin.logs import logger
 
@@ -40,7 +41,7 @@ def spread_of(config: VllmConfig, device: Device, ranks: Ranks) -> Spread:
 def _ring_shapes(config: VllmConfig, device: Device) -> dict[str, PageShape]:
     layers = cache.paged_layers(config)
     shapes = {
-        name: cache.page_shape(config, layers[name], own.spec)
+        name: cache.page_shape(config, layers[name], VLLM.spec_in(own))
         for name, own in cache.layer_configs(config, device).items()
         if name in layers
     }

@@ -70,10 +70,8 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
             tokens, spread = array("i", prompt), worker.partition.spread
             request = Request("", tokens, context, context - rows, blocks, SamplingOptions())
             step, own = Step([(request, rows, ())]), spread.own_rows(rows)
-            mode, padded = (
-                forward.padded(own, spread.takes_ring(step))[0],
-                own + -own % graphed.unit,
-            )
+            mode = forward.padded(own, spread.takes_ring(step))[0]
+            padded = own + -own % graphed.unit
             if name in ("head", mode.name) and graphed.covers(padded):
                 forward.fill(mode, step, padded)
                 stages, units = graphed.replay.stages, padded // graphed.unit

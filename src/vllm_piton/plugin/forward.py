@@ -191,10 +191,8 @@ class Forward:
 
     def _replays_only_by_row(self, body: GraphedPass, step: Step) -> bool:
         """A device's graph may hold for drafts only if each looks like a request that decodes."""
-        spread, longest = (
-            self._partition.spread,
-            max((len(s.tokens) for s in step.spans), default=0),
-        )
+        spread = self._partition.spread
+        longest = max((len(s.tokens) for s in step.spans), default=0)
         return (
             spread.causal
             and not self.layers.feeds

@@ -94,11 +94,9 @@ class LatentAttention(nn.Module):
         super().__init__()
         assert isinstance(layer.impl, LatentCacheUser)
         self._name, self._user, self._scale = layer.layer_name, layer.impl, float(layer.scale)
-        self._latent, self._plain, self._value = (
-            layer.kv_lora_rank,
-            layer.qk_nope_head_dim,
-            layer.v_head_dim,
-        )
+        self._latent = layer.kv_lora_rank
+        self._plain = layer.qk_nope_head_dim
+        self._value = layer.v_head_dim
         sizes = self._plain, self._value
         own = expansion.unflatten(0, (layer.num_heads, -1))
         heads = [own, torch.cat(sharers.gathered(own))] if sharers else [own]

@@ -19,6 +19,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.layout import TIED_UNEVENLY
 from vllm_piton.parallel.regrouping import UNCUT, through
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.quant.matrix import Matrix
 
 
@@ -112,13 +113,7 @@ def _add_rms_norm(
     return normed.view(x.shape), total.view(x.shape)
 
 
-@ir.ops.rotary_embedding.register_impl(
-    "piton",
-    supports_args=lambda positions, query, key, head_size, cos_sin_cache, is_neox: (
-        query.dtype == key.dtype == cos_sin_cache.dtype
-    ),
-)
-def _rotary(
+def rotary(
     positions: Tensor,
     query: Tensor,
     key: Tensor,
@@ -132,6 +127,27 @@ def _rotary(
     return turned[0].view(query.shape), turned[1].view(key.shape)
 
 
+VLLM.register_rotary(
+    rotary,
+    lambda positions, query, key, head_size, cos_sin_cache, is_neox: (
+        query.dtype == key.dtype == cos_sin_cache.dtype
+    ),
+)
+
+
+def _turned(
+    layer: Any,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None = None,
+    *others: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    if key is None or key.dtype != query.dtype or any(each is not None for each in others):
+        return layer.forward_native(positions, query, key, *others)
+    table = layer._match_cos_sin_cache_dtype(query)
+    return rotary(positions, query, key, layer.head_size, table, layer.is_neox_style)
+
+
 @deepseek_scaling_rope.DeepseekScalingRotaryEmbedding.register_oot
 class DeepseekScalingRotaryEmbedding(deepseek_scaling_rope.DeepseekScalingRotaryEmbedding):
     def forward_oot(
@@ -141,12 +157,7 @@ class DeepseekScalingRotaryEmbedding(deepseek_scaling_rope.DeepseekScalingRotary
         key: Tensor | None = None,
         offsets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        if key is None or offsets is not None:
-            return self.forward_native(positions, query, key, offsets)
-        table = self._match_cos_sin_cache_dtype(query)
-        return ir.ops.rotary_embedding(
-            positions, query, key, self.head_size, table, self.is_neox_style
-        )
+        return _turned(self, positions, query, key, offsets)
 
 
 @layernorm.LayerNorm.register_oot
@@ -175,6 +186,7 @@ def adopt_linears(model: nn.Module, but: Container[nn.Module] = ()) -> None:
 def adopt_rowwise_layers(model: nn.Module) -> None:
     """torch's own, which vLLM has no way to replace. Its GELU is not exact on every device."""
     for layer in model.modules():
+        VLLM.adopt_rotary(layer, _turned)
         if type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1:
             vars(layer)["forward"] = partial(_layer_norm, layer)
         elif type(layer) is nn.GELU:

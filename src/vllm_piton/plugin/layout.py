@@ -69,10 +69,8 @@ def _sizes_of(model: ModelConfig) -> ModelSizes:
     )
 
 
-def check_arguments(arguments: object) -> None:
+def check_arguments(arguments: EngineArgs) -> None:
     """Before vLLM's own checks of the heads, which do not say what would work."""
-    if not isinstance(arguments, EngineArgs):
-        return
     if max(arguments.tensor_parallel_size, arguments.decode_context_parallel_size) > 1:
         model = arguments.create_model_config()
         _require_layout(_sizes_of(model), _layout(arguments, model))

@@ -35,9 +35,7 @@ def step_output(
 
 
 def add_speculation(output: StepOutput, step: Step) -> None:
-    checked = {span.request.id: len(span.draws[1:]) for span in step.spans}
-    counts = [checked.get(request_id, 0) for request_id in output.req_ids]
-    output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+    output.checked = {span.request.id: len(span.draws[1:]) for span in step.spans}
     for request in (span.request for span in step.spans):
         if request.drafting.drafts:
             output.drafts[request.id] = list(request.drafting.drafts)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed.eplb.policy import EPLB_POLICIES
-from vllm.distributed.eplb.policy.abstract import EplbStats
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
@@ -23,6 +22,7 @@ from vllm_piton.parallel.modes import Mode, modes_of, with_ring
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.parallel.sequence import sequence_parallel
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.experts import PackedExperts
 from vllm_piton.plugin.layers import PackedMethod
 from vllm_piton.plugin.layout import layout_of
@@ -186,8 +186,7 @@ def _balancer(
 
     def plan(load: Tensor, now: Tensor) -> Tensor:
         nodes = 1 if group.size % hosts else hosts
-        stats = EplbStats(load, now.shape[1], groups, nodes, group.size)
-        return policy.rebalance_experts(stats, now)
+        return VLLM.rebalanced(policy, load, now, groups, nodes, group.size)
 
     layers = [
         Movable(experts.exchange.map, experts.by_expert(device))

@@ -16,7 +16,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.errors import StartupError
 from vllm_piton.migration import VARIABLES
-from vllm_piton.plugin.releases import require_supported_vllm
+from vllm_piton.plugin.releases import OVERRIDE, require_supported_vllm
 from vllm_piton.plugin.selection import chosen_device
 from vllm_piton.settings import Settings
 
@@ -77,15 +77,10 @@ class PitonPlatform(Platform):
                 require_supported_vllm()
                 # Before vLLM names the device to torch, which may not know it yet.
                 _device()
-                from vllm_piton.plugin.layout import check_arguments
-                from vllm_piton.plugin.mindspore.configuration import check_mindspore_arguments
-                from vllm_piton.plugin.unmarked import read_marked_files_as_clean
+                from vllm_piton.plugin.configuration import prepare_arguments
 
                 # The one hook before vLLM reads config.json is not given the engine's arguments.
-                arguments = sys._getframe(1).f_locals.get("self")
-                read_marked_files_as_clean(arguments)
-                check_mindspore_arguments(arguments)
-                check_arguments(arguments)
+                prepare_arguments(sys._getframe(1).f_locals.get("self"))
             return
         # vLLM is only building its command line, perhaps for `--help`. No later hook sees the name
         # of the model before vLLM has tripped over a wrong one.
@@ -109,7 +104,7 @@ class PitonPlatform(Platform):
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
         """vLLM would call the variables unknown that Piton reads."""
-        ours = {name: os.environ.pop(name) for name in VARIABLES if name in os.environ}
+        ours = {name: os.environ.pop(name) for name in (*VARIABLES, OVERRIDE) if name in os.environ}
         try:
             super().validate_environ(hard_fail)
         finally:
@@ -153,10 +148,10 @@ class PitonPlatform(Platform):
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
         from vllm.config.kernel import IrOpPriorityConfig
 
-        ours = ["piton", "native"]
-        return IrOpPriorityConfig.with_default(
-            ["native"], rms_norm=ours, fused_add_rms_norm=ours, rotary_embedding=ours
-        )
+        from vllm_piton.plugin.differences import VLLM
+
+        ours = {name: ["piton", "native"] for name in VLLM.ir_operators}
+        return IrOpPriorityConfig.with_default(["native"], **ours)
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import ray
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
-from vllm.v1.executor.ray_utils import init_ray
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.platform import ON_RAY_WORKER
 
 
@@ -28,7 +28,7 @@ class CoreExecutor(RayExecutor):
     def _init_executor(self) -> None:
         sizes = self.parallel_config
         if not ray.is_initialized():
-            init_ray(runtime_env=sizes.ray_runtime_env)
+            VLLM.init_ray(runtime_env=sizes.ray_runtime_env)
         if not (sizes.placement_group or ray.util.get_current_placement_group()):
             if (cores := ray.cluster_resources().get("CPU", 0)) < sizes.world_size:
                 raise StartupError(

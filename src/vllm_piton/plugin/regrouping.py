@@ -16,8 +16,21 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.parallel.regrouping import Move, Regrouping, Regroupings, through
+from vllm_piton.parallel.regrouping import UNCUT, Move, Regrouping, Regroupings, through
+
+_NOTE = "regrouping"
+
+
+def regrouping_of(layer: nn.Module) -> Regrouping:
+    return vars(layer).get(_NOTE, UNCUT)
+
+
+def note_shared_rows(sharers: Group, *layers: nn.Module) -> None:
+    """That their caller gives these only this rank's rows."""
+    for layer in layers:
+        vars(layer)[_NOTE] = UNCUT._replace(sharers=sharers)
 
 
 def regroup(model: nn.Module, wanted: Regroupings, engine: Peers) -> None:
@@ -72,6 +85,7 @@ def _resize(parameter: Any, dimension: int, size: int) -> None:
 def _reshard(layer: LinearBase, regrouping: Regrouping) -> None:
     layer.tp_rank, layer.tp_size = regrouping.shard, regrouping.shards
     layer.update_param_tp_status()
+    vars(layer)[_NOTE] = regrouping
     if isinstance(layer, RowParallelLinear):
         layer.reduce_results = False
         _resize(layer.weight, 1, layer.input_size // regrouping.shards)

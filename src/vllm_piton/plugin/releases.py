@@ -1,26 +1,76 @@
-"""The vLLM releases that Piton runs on."""
+"""Tells which release of vLLM is installed. `differences` has what follows from that."""
 
-from importlib import metadata
+import os
+from importlib import import_module, metadata
+
+from packaging.version import InvalidVersion, Version
 
 from vllm_piton.errors import StartupError
 
-SUPPORTED = "0.35.0"
+OLDER, NEWER = TESTED = Version("0.34.0"), Version("0.35.0")
+OVERRIDE = "VLLM_VERSION"
+# Newest first, each with a name that it was the first to have.
+_MARKS = (
+    (NEWER, "vllm.v1.kv_cache_interface", "KVCacheLayerConfig"),
+    (OLDER, "vllm.v1.core.kv_cache_planning", "get_global_kv_cache_groups"),
+)
 
 
-def _installed() -> str:
+def _stated() -> tuple[Version, bool]:
+    """Also whether the number can be trusted. A development build's comes from any earlier tag."""
+    if given := os.environ.get(OVERRIDE, "").strip():
+        try:
+            return Version(given), True
+        except InvalidVersion:
+            raise StartupError(
+                f"{OVERRIDE} is {given!r}. Set it to a release such as {NEWER}, or unset it."
+            ) from None
     try:
-        return metadata.version("vllm")
+        installed = Version(metadata.version("vllm"))
     except metadata.PackageNotFoundError:
-        return "none"
+        return Version("0.dev0"), False
+    return installed, not installed.is_prerelease
 
 
-def has_supported_vllm() -> bool:
-    return _installed().partition("+")[0].partition(".post")[0] == SUPPORTED
+def _has(module: str, name: str) -> bool:
+    try:
+        return hasattr(import_module(module), name)
+    except ImportError:
+        return False
+
+
+def release() -> Version:
+    """The tested release that the installed one is taken for."""
+    stated, is_trusted = _stated()
+    if is_trusted:
+        fitting = [each for each in reversed(TESTED) if each.release[:2] <= stated.release[:2]]
+    else:
+        fitting = [each for each, module, name in _MARKS if _has(module, name)]
+    if not fitting:
+        raise StartupError(
+            f"Piton needs vLLM {OLDER} or {NEWER}, but this is {stated}. Run "
+            f"`pip install vllm=={NEWER}`, or set PITON_DEVICE=off to do without Piton."
+        )
+    return fitting[0]
 
 
 def require_supported_vllm() -> None:
-    if not has_supported_vllm():
-        raise StartupError(
-            f"Piton needs vLLM {SUPPORTED}, but {_installed()} is installed. Run "
-            f"`pip install vllm=={SUPPORTED}`, or set PITON_DEVICE=off to do without Piton."
-        )
+    release()
+
+
+def has_supported_vllm() -> bool:
+    try:
+        release()
+    except StartupError:
+        return False
+    return True
+
+
+def warning_if_untested() -> str | None:
+    stated, is_trusted = _stated()
+    if is_trusted and Version(stated.base_version) in TESTED:
+        return None
+    return (
+        f"Piton has not been tested with vLLM {stated}, and tries it as {release()}. If that "
+        f"fails, run `pip install vllm=={NEWER}`. {OVERRIDE} overrides the choice."
+    )

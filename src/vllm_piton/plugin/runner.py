@@ -18,6 +18,7 @@ from vllm_piton.devices.host import Host
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.relay import TokenRelay
 from vllm_piton.plugin import cache
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.experts import NO_EXPERTS
 from vllm_piton.plugin.forward import Forward
 from vllm_piton.plugin.lora.library import Library
@@ -74,11 +75,9 @@ class Runner:
         config, device, plan, target = self._config, self.device, self.plan, models.target
         cache.hand_out(config, self.cache)
         self.forward = Forward(config, device, target.stage, plan, target.partition)
-        self.balancer, self.encoder, ranks = (
-            target.partition.balancer,
-            models.encoder,
-            target.partition.ranks,
-        )
+        self.balancer = target.partition.balancer
+        self.encoder = models.encoder
+        ranks = target.partition.ranks
         self.pooling = (
             None if target.stage.most_draws or not ranks.is_last_stage else Pooling(target.model)
         )
@@ -210,7 +209,7 @@ def _sampler(config: VllmConfig, processors: CustomProcessors) -> Sampler:
         DrawArguments(max(1, most_draws(config))),
         scores_processed=config.model_config.logprobs_mode.startswith("processed"),
         scores_are_logits=config.model_config.logprobs_mode.endswith("logits"),
-        masked_tokens=config.model_config.masked_token_ids or (),
+        masked_tokens=VLLM.masked_tokens(config),
         thinking=thinking,
         process=processors or None,
     )

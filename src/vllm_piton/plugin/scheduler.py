@@ -13,6 +13,7 @@ from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.speculation.extraction import HiddenStatesConnector
 from vllm_piton.plugin.transfer.exchange import causes_in, parts_of
 from vllm_piton.plugin.transfer.prompts import params_of
@@ -21,6 +22,8 @@ from vllm_piton.plugin.transfer.prompts import params_of
 @dataclass
 class StepOutput(ModelRunnerOutput):
     errors: dict[str, RequestError] = field(default_factory=dict)
+    # How many drafts of each request the step has checked, if it could have had any.
+    checked: dict[str, int] | None = None
     # For each request's next step.
     drafts: dict[str, list[int]] = field(default_factory=dict)
     # As `Request.states`.
@@ -47,14 +50,11 @@ class PitonScheduler(Scheduler):
         if request.spec_decode_metrics:
             request.spec_decode_metrics = _OfRealDrafts.new(self.num_spec_tokens)
 
-    def make_spec_decoding_stats(
-        self, spec_decoding_stats: Any, num_draft_tokens: int, *args: Any, **kwargs: Any
-    ) -> Any:
+    def make_spec_decoding_stats(self, spec_decoding_stats: Any, *args: Any, **counts: Any) -> Any:
         """Room for drafts that the runner has left empty is no draft."""
-        count = super().make_spec_decoding_stats
-        if not num_draft_tokens:
+        if not VLLM.real_drafts(*args, **counts):
             return spec_decoding_stats
-        return count(spec_decoding_stats, num_draft_tokens, *args, **kwargs)
+        return super().make_spec_decoding_stats(spec_decoding_stats, *args, **counts)
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -65,6 +65,8 @@ class PitonScheduler(Scheduler):
             self.grammar_compile_error_reqs.update(model_runner_output.errors)
             self._forget_prefixes(model_runner_output.errors)
             drafts = model_runner_output.drafts
+            if (checked := model_runner_output.checked) is not None:
+                VLLM.report_drafts(scheduler_output, model_runner_output, checked)
             if isinstance(self.connector, HiddenStatesConnector):
                 self.connector.collect(model_runner_output.states)
         transfers = model_runner_output.kv_connector_output

@@ -17,6 +17,7 @@ from vllm_piton.plugin.attention import INT8_CACHE
 from vllm_piton.plugin.keeping import EntryCache
 from vllm_piton.plugin.latent import packed_by_head
 from vllm_piton.plugin.layout import interleave_of
+from vllm_piton.plugin.regrouping import note_shared_rows
 from vllm_piton.plugin.stage import shared_in_pass
 from vllm_piton.settings import parse_settings
 
@@ -66,6 +67,7 @@ class Indexer(nn.Module):
         super().__init__()
         self.wq_b, self.wk, self.k_norm = stock.wq_b, stock.wk, stock.k_norm
         self.weights_proj = stock.weights_proj
+        note_shared_rows(lookers, self.wq_b, self.weights_proj)
         self._heads, self._width, self._top_k = stock.n_head, stock.head_dim, stock.topk_tokens
         self._keys = EntryCache(
             stock.k_cache.prefix,

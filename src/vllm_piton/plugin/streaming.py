@@ -33,7 +33,7 @@ class LayerSharding:
             (path, path.rpartition(".")[2], module)
             for path, module in model.named_modules()
             if isinstance(module, LinearBase)
-            and ".layers." in path
+            and "layers" in path.split(".")
             and not path.endswith(_ABSORBED)
         ]
         known = set().union(*ranks.everyone.gathered({name for _, name, _ in linears}))

@@ -18,9 +18,7 @@ _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LAYOUT_VERSION = 1
 
 
-def read_marked_files_as_clean(arguments: object) -> None:
-    if not isinstance(arguments, EngineArgs):
-        return
+def read_marked_files_as_clean(arguments: EngineArgs) -> None:
     if (model := _unmarked(arguments.model)) != arguments.model:
         arguments.served_model_name = arguments.served_model_name or arguments.model
         arguments.model = model

@@ -26,6 +26,7 @@ from vllm_piton.plugin import packing
 from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.corrections import correct_layers
+from vllm_piton.plugin.features import has_states
 from vllm_piton.plugin.keeping import OwnCache, StateCache
 from vllm_piton.plugin.layers import adopt_rowwise_layers
 from vllm_piton.plugin.loader import Loader
@@ -46,7 +47,7 @@ _HOST = torch.device("cpu")
 def load_model(recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
     """On the host, from where each matrix goes to the device as soon as it is packed."""
     config, earlier = recipe.config, set(attention_layers(recipe.config))
-    if recipe.model_config.is_hybrid or recipe.model_config.is_attention_free:
+    if has_states(recipe.model_config):
         # Only here, since vLLM's own take seconds to import.
         import_module("vllm_piton.plugin.state_layers")
     try:
@@ -100,7 +101,8 @@ def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
     """Some of vLLM's models give all their layers one window, whatever `layer_types` says."""
     kinds = getattr(model.hf_text_config, "layer_types", None) or ()
     mixed = set(kinds) == {"sliding_attention", "full_attention"}
-    if not mixed or not model.get_sliding_window() or model.runner_type == "draft":
+    is_vllms = model.runner_type != "draft" and not is_mindspore(model)
+    if not (mixed and is_vllms and model.get_sliding_window()):
         return
     for name, layer in layers.items():
         if bool(layer.impl.window) != (kinds[extract_layer_index(name)] == "sliding_attention"):
@@ -184,7 +186,8 @@ def weight_bytes(model: nn.Module) -> int:
 def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
     """The memory that loading takes, if the matrices are packed into `bits`."""
     if not bits:
-        return weight_bytes(model)
+        # Those of a Cell have taken a card's memory already.
+        return sum(each.nbytes for each in weights_of(model) if each.is_cpu)
     saved = sum(each.nbytes - each.numel() * bits // 8 for each in matrices)
     # On its way, a matrix or stack has a byte for each code: as pieces, joined, and stacked.
     return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)

@@ -15,9 +15,9 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_piton import ops
 from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
@@ -27,6 +27,7 @@ from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.checkpoint import check_fit
 from vllm_piton.plugin.configuration import device_of
+from vllm_piton.plugin.differences import VLLM, Description, WorkerBase
 from vllm_piton.plugin.joining import join_own_groups, join_vllms_groups, seat_of
 from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.lora.library import Library
@@ -37,6 +38,7 @@ from vllm_piton.plugin.runner import Runner
 from vllm_piton.plugin.sleep import CACHE, Sleep, reloaded
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
+_HOLDING_MEMORY = "runner", "graphs", "models", "partition", "model", "ranks", "hardware", "_sleep"
 
 
 class DeferredStep(AsyncModelRunnerOutput):
@@ -75,10 +77,8 @@ class PitonWorker(WorkerBase):
         for advice in self.hardware.advice():
             logger.warning("%s", advice)
         self.ranks = join_own_groups(config, self.hardware)
-        self._sleep, self._profiling = (
-            Sleep(self.hardware, self.ranks.engine_peers),
-            Profiling(config, self.rank, self.local_rank),
-        )
+        self._sleep = Sleep(self.hardware, self.ranks.engine_peers)
+        self._profiling = Profiling(config, self.rank, self.local_rank)
         if self.model_config.enable_sleep_mode and (cause := self.hardware.why_no_sleep()):
             raise StartupError(f"Piton cannot sleep, since {cause}. Leave out --enable-sleep-mode.")
         set_random_seed(self.model_config.seed)
@@ -88,7 +88,7 @@ class PitonWorker(WorkerBase):
         self._take(load_models(config, self.hardware, self.ranks))
         cache.make_room_for_states(config, self.hardware, engine)
         if config.lora_config and (sites := self.models.sites):
-            self._adapters = Library(config.lora_config, sites.shapes, engine)
+            self._adapters = Library(config.lora_config, sites.matrices, engine)
 
     def _take(self, models: Models) -> None:
         self.models = models
@@ -104,7 +104,7 @@ class PitonWorker(WorkerBase):
         """With pages of many sizes, a block's lie side by side. Otherwise a layer's do."""
         return ["BLHNC" if getattr(self.model, "has_mixed_pages", False) else "LBHNC"]
 
-    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+    def get_kv_cache_layer_configs(self) -> dict[str, Description]:
         return cache.layer_configs(self.vllm_config, self.hardware)
 
     def determine_available_memory(self) -> int:
@@ -133,7 +133,7 @@ class PitonWorker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.runner = Runner(
-            self.vllm_config, self.hardware, self.models, kv_cache_config, self._adapters
+            self.vllm_config, self.hardware, self.models, VLLM.plan(kv_cache_config), self._adapters
         )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -298,15 +298,6 @@ class PitonWorker(WorkerBase):
             profiling.shutdown()
         if (runner := vars(self).get("runner")) and runner.transfer:
             runner.transfer.connector.shutdown()
-        for held in (
-            "runner",
-            "graphs",
-            "models",
-            "partition",
-            "model",
-            "ranks",
-            "hardware",
-            "_sleep",
-        ):
+        for held in _HOLDING_MEMORY:
             vars(self).pop(held, None)
         self.compilation_config.static_forward_context.clear()

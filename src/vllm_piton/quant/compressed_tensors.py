@@ -1,6 +1,5 @@
 """compressed-tensors, as llm-compressor writes it."""
 
-import re
 from collections.abc import Mapping
 from typing import Literal
 
@@ -15,6 +14,7 @@ from vllm_piton.quant.format import (
     centred,
     checked_group,
     holds_codes,
+    is_named_by,
     order_of,
     static_range,
     unless_zero,
@@ -120,7 +120,7 @@ class CompressedTensors(Format):
         """A name goes before a pattern, and that before a class."""
         for matches in (
             lambda target: target == module.name,
-            lambda target: target.startswith("re:") and re.match(target[3:], module.name),
+            lambda target: target.startswith("re:") and is_named_by(target[3:], module),
             lambda target: target.isidentifier() and target[0].isupper(),
         ):
             for scheme in self._schemes:

@@ -7,8 +7,9 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -31,6 +32,8 @@ _DTYPES = MappingProxyType(
     }
 )
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# As safetensors has it.
+_LONGEST_HEADER = 100_000_000
 _AGAIN = "Download the checkpoint again, or check that its config.json belongs to it."
 
 
@@ -38,7 +41,7 @@ def parse_json(content: bytes, file: object) -> dict[str, Any]:
     """In any encoding that an editor saves, with or without a byte-order mark."""
     try:
         parsed = json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise StartupError(f"{file} is not valid JSON: {error}. Download it again.") from None
     if not isinstance(parsed, dict):
         raise StartupError(f"{file} must hold a JSON object. Download it again.")
@@ -53,11 +56,20 @@ class Entry(NamedTuple):
     end: int
 
 
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Stated(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
+    data_offsets: tuple[_Size, _Size]
+
+
 def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
     size = file.stat().st_size
     with file.open("rb") as stream:
         start = 8 + int.from_bytes(stream.read(8), "little")
-        if start > size:
+        if start > min(size, _LONGEST_HEADER):
             raise StartupError(
                 f"{file} is cut short within its header, or is no safetensors file (it has "
                 f"{size} bytes). Download it again."
@@ -65,9 +77,10 @@ def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
         header = parse_json(stream.read(start - 8), f"The header of {file}")
     header.pop("__metadata__", None)
     try:
-        for name, own in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            begin, end = (start + offset for offset in own["data_offsets"])
-            entry = Entry(file, _DTYPES.get(own["dtype"]), tuple(own["shape"]), begin, end)
+        stated = msgspec.convert(header, dict[str, _Stated])
+        for name, own in sorted(stated.items(), key=lambda item: item[1].data_offsets):
+            begin, end = (start + offset for offset in own.data_offsets)
+            entry = Entry(file, _DTYPES.get(own.dtype), own.shape, begin, end)
             if end > size:
                 raise StartupError(
                     f"{file} is cut short: it has {size} bytes, but the tensor {name} ends at "
@@ -76,7 +89,7 @@ def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
             if entry.dtype and math.prod(entry.shape) * entry.dtype.itemsize != end - begin:
                 raise ValueError(f"the bytes of {name} do not match its shape")
             yield name, entry
-    except (KeyError, TypeError, ValueError) as error:
+    except (msgspec.ValidationError, ValueError) as error:
         raise StartupError(f"The header of {file} is damaged: {error}. {_AGAIN}") from None
 
 

@@ -1,8 +1,10 @@
 """What a checkpoint format is, and the steps of decoding that several share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import regex
 import torch
 from torch import Tensor
 
@@ -19,6 +21,9 @@ _ATTENTION_SCALES = (
     "k_zero_point",
     "v_zero_point",
 )
+
+
+_MATCH_SECONDS, _MOST_REPEATS = 0.2, 10_000
 
 
 class Format(ABC):
@@ -50,6 +55,18 @@ def part_with_codes(module: StoredModule) -> str | None:
     """In any of the formats."""
     packed = (part for part in ("qweight", "weight_packed") if part in module)
     return "weight" if holds_codes(module) else next(packed, None)
+
+
+def is_named_by(pattern: str, module: StoredModule) -> bool:
+    """The pattern comes with the checkpoint, so it gets limits."""
+    try:
+        # Compiling unrolls them.
+        if math.prod(int(x) or 1 for x in regex.findall(r"\{\s*(\d+)", pattern)) > _MOST_REPEATS:
+            raise ValueError(f"it has over {_MOST_REPEATS} repeats")
+        return bool(regex.match(pattern, module.name, timeout=_MATCH_SECONDS))
+    except (regex.error, ValueError, TimeoutError, RecursionError) as error:
+        problem = f"cannot be held against the pattern {pattern!r} of its scheme ({error})"
+        raise module.fault(part_with_codes(module) or "weight", problem) from None
 
 
 def unpacked(words: Tensor, bits: int, order: Sequence[int] | None = None) -> Tensor:
@@ -96,9 +113,8 @@ def block_scales(
     """Each row's scales, and the size of its groups."""
     (columns, depth), (height, width) = shape, block
     scales = module.numbers(part, (-(-columns // height), -(-depth // width)))
-    return scales.repeat_interleave(height, dim=0)[:columns], checked_group(
-        module, part, width, depth
-    )
+    rows = scales.repeat_interleave(min(height, columns), dim=0)[:columns]
+    return rows, checked_group(module, part, width, depth)
 
 
 def static_range(module: StoredModule, offset: str) -> Tensor:

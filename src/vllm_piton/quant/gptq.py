@@ -1,6 +1,5 @@
 """GPTQ: the matrix is transposed, with consecutive inputs in a word."""
 
-import re
 from collections.abc import Mapping
 from typing import Literal
 
@@ -8,7 +7,15 @@ import torch
 from pydantic import BaseModel
 
 from vllm_piton.quant.files import StoredModule
-from vllm_piton.quant.format import Format, centred, checked_group, order_of, unless_zero, unpacked
+from vllm_piton.quant.format import (
+    Format,
+    centred,
+    checked_group,
+    is_named_by,
+    order_of,
+    unless_zero,
+    unpacked,
+)
 from vllm_piton.quant.matrix import QuantizedMatrix
 
 
@@ -63,6 +70,6 @@ class Gptq(Format):
     def _sizes(self, module: StoredModule) -> tuple[int, int]:
         config = self._config
         for pattern, own in (config.dynamic or {}).items():
-            if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), module.name):
+            if not pattern.startswith("-:") and is_named_by(pattern.removeprefix("+:"), module):
                 return own.bits or config.bits, own.group_size or config.group_size
         return config.bits, config.group_size

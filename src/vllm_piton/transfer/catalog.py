@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from vllm_piton.transfer.messages import Directory, Sharding
+from vllm_piton.transfer.messages import UNSHARDED, Directory, Sharding
 from vllm_piton.transfer.routing import whole_model
 from vllm_piton.transfer.settings import TransferSettings
 from vllm_piton.transfer.store import Names, Store, plain, shards_like
@@ -12,7 +12,7 @@ from vllm_piton.transfer.trust import Secret
 
 # A request waits no longer for the answer, and is then computed here.
 _PATIENCE = 2
-_NOTHING = 0, (0, 1, 1)
+_NOTHING = 0, UNSHARDED
 
 
 class Catalog:
@@ -20,13 +20,11 @@ class Catalog:
         self, settings: TransferSettings, directory: Directory, reaches: Sequence[int], segment: int
     ) -> None:
         """`reaches` tell how far back each layer's window goes, if it has one."""
-        self._store, self._names = (
-            Store(settings),
-            Names.of(Secret.of(settings), directory.identity),
-        )
+        self._store = Store(settings)
+        self._names = Names.of(Secret.of(settings), directory.identity)
         self._layers, self._reaches = whole_model(directory.ranks, 0), reaches
         self._whole = {layer for each in directory.ranks for layer in each.whole}
-        self._shardings = {_NOTHING[1], plain(directory.ranks[0].shard)}
+        self._shardings = {UNSHARDED, plain(directory.ranks[0].shard)}
         self._segment, self._asking = segment, ThreadPoolExecutor(1, "piton-catalog")
         self._store.exist([bytes(32)])
 
@@ -54,7 +52,7 @@ class Catalog:
         self._store.close()
 
     def _shards(self, layer: int, shard: Sharding) -> Sequence[Sharding]:
-        return shards_like(_NOTHING[1] if layer in self._whole else shard)
+        return shards_like(UNSHARDED if layer in self._whole else shard)
 
     def _longest(self, digests: Sequence[bytes], tokens: int, shard: Sharding) -> int:
         # One piece of each segment bounds the search. The last layer's are stored last.

@@ -141,10 +141,8 @@ class DatasystemTransport:
             parcel, left = self._cut(left[0])
             length = len(self._station.cache.entries_in(parcel)) * size
             for nth, name in enumerate(self._names_of(parcel, digests)):
-                start, head = (
-                    at + nth * len(payload) // len(whole.part.heads),
-                    parcel.part.heads[nth],
-                )
+                start = at + nth * len(payload) // len(whole.part.heads)
+                head = parcel.part.heads[nth]
                 own = Parcel(replace(parcel.part, first_head=head, last_head=head), parcel.shards)
                 values[name] = wire.encode(name, Frame(own, payload[start : start + length]))
             at += length

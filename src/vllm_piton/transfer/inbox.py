@@ -13,10 +13,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec.structs import replace
 
+from vllm_piton.batch.request import Blocks
 from vllm_piton.errors import TransferError
 from vllm_piton.transfer.layers import StateLayer
-from vllm_piton.transfer.messages import Parcel, Sharding, Slice
-from vllm_piton.transfer.parcels import Blocks, RankCache, holds
+from vllm_piton.transfer.messages import UNSHARDED, Parcel, Sharding, Slice
+from vllm_piton.transfer.parcels import RankCache, holds
 from vllm_piton.transfer.wire import Bytes
 
 _AHEAD = 16
@@ -31,7 +32,7 @@ class Source(NamedTuple):
     card: str | None
     may_wait: bool = False
     # How that was sharded.
-    shard: Sharding = (0, 1, 1)
+    shard: Sharding = UNSHARDED
 
 
 class Order(NamedTuple):

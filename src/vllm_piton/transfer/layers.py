@@ -75,11 +75,9 @@ class TokenLayer(Layer):
         device.write_tokens(self.cache, self.shape, self._slots(blocks, positions), parts)
 
     def _slots(self, blocks: np.ndarray, positions: np.ndarray) -> Tensor:
-        (_, size, interleave), entries, at = (
-            self.shard,
-            self.shape.block_size,
-            positions // self.ratio,
-        )
+        _, size, interleave = self.shard
+        entries = self.shape.block_size
+        at = positions // self.ratio
         index = at // (size * interleave) * interleave + at % interleave
         own = blocks[index // entries]
         assert own.all(), "no token lies in the null block"

@@ -10,6 +10,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
 # The fields of a `Shard`.
 Sharding = tuple[Count, Positive, Positive]
+UNSHARDED: Sharding = 0, 1, 1
 Address = tuple[str, int]
 
 

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from vllm_piton.batch.request import Blocks
 from vllm_piton.errors import TransferError
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.transfer.layers import StateLayer
 from vllm_piton.transfer.messages import End, Refusal, Sharding, Slice, Standing
-from vllm_piton.transfer.parcels import Blocks, RankCache
+from vllm_piton.transfer.parcels import RankCache
 from vllm_piton.transfer.wire import LARGEST_PAYLOAD, Frame
 
 # How many parcels may wait to be sent to one reader, and to all.

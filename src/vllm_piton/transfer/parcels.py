@@ -1,20 +1,18 @@
 """Between one rank's pages and parcels, whose form depends on no device and no layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from vllm_piton.batch.request import Blocks
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import TransferError
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.transfer.layers import Layer
 from vllm_piton.transfer.messages import Holding, Parcel, Sharding, Slice
 from vllm_piton.transfer.wire import Bytes, Frame
-
-# For each cache group.
-Blocks = Sequence[Sequence[int]]
 
 
 def holds(shard: Sharding, positions: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from vllm_piton.errors import TransferError
 from vllm_piton.transfer import wire
-from vllm_piton.transfer.messages import Identity, Sharding
+from vllm_piton.transfer.messages import UNSHARDED, Identity, Sharding
 from vllm_piton.transfer.settings import TransferSettings
 from vllm_piton.transfer.trust import Secret
 
@@ -37,7 +37,7 @@ class Names(NamedTuple):
 
 
 def plain(shard: Sharding) -> Sharding:
-    return shard if shard[1] > 1 else (0, 1, 1)
+    return shard if shard[1] > 1 else UNSHARDED
 
 
 def shards_like(shard: Sharding) -> list[Sharding]:

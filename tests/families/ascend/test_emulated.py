@@ -134,10 +134,8 @@ def test_a_model_that_takes_images_agrees(family):
 
 @pytest.mark.parametrize("chip", ["A2", pytest.param("310P", marks=full)])
 def test_an_encoder_agrees(chip):
-    model, options = (
-        encoders.checkpoint("bert"),
-        {"runner": "pooling", "max_num_batched_tokens": 256},
-    )
+    model = encoders.checkpoint("bert")
+    options = {"runner": "pooling", "max_num_batched_tokens": 256}
     with on_npus(model, chip, pooler_config={"task": "token_embed"}, **options) as ranks:
         outputs = ranks.generate(PROMPTS, [PoolingParams(task="token_embed", use_activation=False)])
         assert ranks.ask("emulated_card")[0].replays > 0

@@ -275,10 +275,8 @@ def test_shared_experts_and_prefetches_run_on_side_streams(wide, monkeypatch):
 
 @full
 def test_side_streams_can_be_turned_off_and_vllms_capture_sizes_count(wide):
-    settings, sizes = (
-        {"multistream_overlap_shared_expert": False},
-        {"cudagraph_capture_sizes": [2, 6]},
-    )
+    settings = {"multistream_overlap_shared_expert": False}
+    sizes = {"cudagraph_capture_sizes": [2, 6]}
     with on_npu(wide("deepseek"), settings=settings, compilation_config=sizes) as llm:
         served(llm)
         assert (body_of(llm).buckets, +card.aside) == ([2, 6], {})

@@ -30,8 +30,10 @@ def _streams_and_logits(model, tokens, streams=None):
 class DraftLayer:
     """DeepSeek V4's, in plain torch."""
 
-    def __init__(self):
-        config, self._target = CONFIGS["deepseek_v4"](), Oracle(checkpoint("deepseek_v4")).model
+    def __init__(self, **sizes):
+        (config := CONFIGS["deepseek_v4"]()).update(sizes)
+        self.model = Path(write_checkpoint(config, new_folder("whole")))
+        self._target = Oracle(str(self.model)).model
         config.num_hidden_layers = 1
         config.layer_types, config.mlp_layer_types = ["sliding_attention"], ["moe"]
         own, width = write_checkpoint(config, new_folder("draft")), config.hidden_size
@@ -43,7 +45,6 @@ class DraftLayer:
         )
         disturb(self._joining)
 
-        self.model = shutil.copytree(checkpoint("deepseek_v4"), new_folder("whole") / "model")
         self.config = {"method": "mtp", "num_speculative_tokens": 2}
         stored = load_file(Path(own, "model.safetensors")) | self._joining.state_dict()
         named = {
@@ -69,14 +70,13 @@ class DraftLayer:
         return logits[-1]
 
 
-def with_draft_layer(family):
+def with_draft_layer(family, source=None):
     """A copy of its last layer with full attention and any indexer, under the published names."""
-    folder = shutil.copytree(checkpoint(family), new_folder("whole") / "model")
-    stored, config = (
-        load_file(folder / "model.safetensors"),
-        json.loads((folder / "config.json").read_text()),
-    )
-    count, width = config["num_hidden_layers"], config["hidden_size"]
+    folder = shutil.copytree(source or checkpoint(family), new_folder("whole") / "model")
+    stored = load_file(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    count, width = text["num_hidden_layers"], text["hidden_size"]
     if family.startswith("qwen"):
         owner, layer, join = "mtp.", "mtp.layers.0.", "fc"
         norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
@@ -90,6 +90,6 @@ def with_draft_layer(family):
     added |= {f"{owner}{name}.weight": torch.ones(width) for name in norms}
     added[f"{owner}{join}.weight"] = torch.eye(width).repeat(1, 2)
     save_file(stored | added, folder / "model.safetensors")
-    layers = {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
-    (folder / "config.json").write_text(json.dumps(config | layers))
+    text |= {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -83,6 +83,17 @@ def _qwen3_5():
     return config, _qwen3_processor()
 
 
+def _qwen3_5_moe():
+    dense, processor = _qwen3_5()
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    text = DELTA | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25) | experts
+    text["shared_expert_intermediate_size"] = 64
+    tower = dense.vision_config.to_dict()
+    del tower["model_type"]
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tower, **_QWEN_IDS)
+    return config, processor
+
+
 def _smolvlm():
     """The published ones are of this architecture."""
     tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -159,6 +170,7 @@ _FAMILIES = {
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": _qwen3_vl,
     "qwen3_5": _qwen3_5,
+    "qwen3_5_moe": _qwen3_5_moe,
     "deepseek_ocr2": _deepseek_ocr2,
 }
 FAMILIES = tuple(_FAMILIES)
@@ -210,10 +222,15 @@ class PictureOracle(Oracle):
                 folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
             )
         )
-        processor, self._images = transformers.AutoProcessor.from_pretrained(folder), {}
+        self._processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.read(asked, outputs)
+
+    def read(self, asked, outputs):
+        """The images that these outputs have seen."""
+        self._images = {}
         for prompt, output in zip(asked, outputs, strict=True):
             images = prompt.get("multi_modal_data", {}).get("image")
-            given = processor(text=prompt["prompt"], images=images, return_tensors="pt").to(dtype)
+            given = self._processor(text=prompt["prompt"], images=images, return_tensors="pt")
             self._images[id(output)] = {
                 k: x for k, x in given.items() if k not in ("input_ids", "attention_mask")
             }
@@ -223,7 +240,10 @@ class PictureOracle(Oracle):
         return cls(_saved(family), *rest)
 
     def expected(self, output, tokens=None, **inputs):
-        given = dict(self._images[id(output)])
+        given = {
+            name: x.to(self.model.dtype) if x.is_floating_point() else x
+            for name, x in self._images[id(output)].items()
+        }
         if "mm_token_type_ids" in given:
             generated = 0, len(output.outputs[0].token_ids)
             given["mm_token_type_ids"] = torch.nn.functional.pad(

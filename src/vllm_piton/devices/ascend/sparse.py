@@ -172,10 +172,8 @@ def _fused(call: SparseCall, table: Tensor) -> None:
 
 
 def _composed(call: SparseCall, table: Tensor) -> None:
-    cache, lengths = (
-        Entries(call.key_cache, call.value_cache, call.token_scales),
-        call.lengths[:, None],
-    )
+    cache = Entries(call.key_cache, call.value_cache, call.token_scales)
+    lengths = call.lengths[:, None]
     count = call.window or table.shape[1] * call.key_cache.shape[1] * call.size
     seen = (
         lengths - 1 - torch.arange(count, device=table.device)

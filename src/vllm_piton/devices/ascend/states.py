@@ -44,10 +44,8 @@ def convolve(
     """A row meets its request's earlier rows as far as there are some, and then its state."""
     kept, (rows, channels) = len(taps) - 1, x.shape
     earlier = _gathered(states, sources, (kept, channels)).flatten(0, 1).to(x.dtype)
-    row, back = (
-        torch.arange(rows, device=x.device)[:, None],
-        torch.arange(kept, -1, -1, device=x.device),
-    )
+    row = torch.arange(rows, device=x.device)[:, None]
+    back = torch.arange(kept, -1, -1, device=x.device)
     short_of = back - depths[:, None]
     places = torch.where(short_of > 0, rows + (row + 1) * kept - short_of, row - back)
     window = torch.cat((x, earlier)).index_select(0, places.flatten()).view(rows, -1, channels)

@@ -39,10 +39,8 @@ def read_tokens(chip: Chip, cache: LayerCache, shape: PageShape, slots: Tensor) 
 
 
 def _read_entries(cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
-    where, widths = (
-        (slots // shape.block_size, slots % shape.block_size),
-        (shape.key_width, shape.value_width),
-    )
+    where = (slots // shape.block_size, slots % shape.block_size)
+    widths = (shape.key_width, shape.value_width)
     keys, values, scales = Entries(*cache.picked).stored(*where, widths, shape.dtype)
     parts = [keys.cpu(), values.cpu()]
     if scales is not None:

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from vllm_piton.batch.column import Column
 from vllm_piton.batch.inputs import GroupShape, Lookup, ModelInputs, Room
+from vllm_piton.batch.request import Blocks
 from vllm_piton.batch.step import Step
 from vllm_piton.graph.ir import leaves
 from vllm_piton.parallel.context.partition import Read, Row, Split
 from vllm_piton.parallel.context.spread import Spread
-
-Blocks = Sequence[Sequence[int]]
 
 
 class Turn(NamedTuple):
@@ -86,13 +85,13 @@ class _GroupBuffers:
     def fill(self, split: Split, blocks: Blocks, rows: int) -> None:
         spread = self._spread
         if self._slots:
-            slots = self._slots_of(split.gathered(), blocks)
+            slots = self._slots_of(split.gathered, blocks)
             _write_slots(self._slots, slots, rows * spread.rows.size)
         for turn in range(len(self._turns)):
             self._fill_turn(turn, split, blocks, rows)
 
         if spread.cache.size > 1:
-            reads = split.cached_reads(split.gathered(), spread.shard, spread.causal)
+            reads = split.cached_reads(split.gathered, spread.shard, spread.causal)
         elif self._turns:
             reads = split.cached_reads(split.rows_of(spread.rows.rank), spread.shard)
         else:

@@ -6,6 +6,7 @@ request is padded, and the ranks' counts differ by one at most.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, chain, groupby
 from typing import NamedTuple
 
@@ -83,14 +84,14 @@ class Split:
             for position in chain(*chunks[rank])
         ]
 
+    @cached_property
     def gathered(self) -> list[Row]:
         own = [self.rows_of(rank) for rank in range(self._ranks)]
         return [own[row % self._ranks][row // self._ranks] for row in range(self._first_rows[-1])]
 
     def restoring(self) -> list[int]:
         """For each row of the unsplit step, its place among the gathered ones."""
-        gathered = self.gathered()
-        return sorted(range(len(gathered)), key=gathered.__getitem__)
+        return sorted(range(len(self.gathered)), key=self.gathered.__getitem__)
 
     def whole_reads(self, rank: int) -> list[Read]:
         """Causal, of a cache that is not sharded and already has the step's keys."""

@@ -26,6 +26,7 @@ from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.deepseek_v4.sizes import Sizes
 from vllm_piton.plugin.keeping import EntryCache
 from vllm_piton.plugin.latent import LinearByHead
+from vllm_piton.plugin.regrouping import note_shared_rows
 from vllm_piton.plugin.sparse import attend, choose, index_cache_dtype
 
 _PLAIN: dict[str, Any] = {"bias": False, "return_bias": False}
@@ -46,10 +47,8 @@ class Compressor(nn.Module):
             disable_tp=True,
             **_PLAIN,
         )
-        self.ape, self.norm = (
-            floats(self._ratio, turns * width),
-            RMSNorm(width, sizes.model.rms_norm_eps),
-        )
+        self.ape = floats(self._ratio, turns * width)
+        self.norm = RMSNorm(width, sizes.model.rms_norm_eps)
         self.rotation = sizes.rotations["compress"]
         self._recent = EntryCache(
             f"{prefix}.recent",
@@ -75,11 +74,9 @@ class Indexer(nn.Module):
     def __init__(self, sizes: Sizes, layer: int, prefix: str) -> None:
         super().__init__()
         model, cache_dtype = sizes.model, index_cache_dtype(sizes.engine)
-        self._heads, self._top_k, width = (
-            model.index_n_heads,
-            model.index_topk,
-            model.index_head_dim,
-        )
+        self._heads = model.index_n_heads
+        self._top_k = model.index_topk
+        width = model.index_head_dim
         self.wq_b = ReplicatedLinear(
             model.q_lora_rank, self._heads * width, prefix=f"{prefix}.wq_b", **_PLAIN
         )
@@ -90,6 +87,7 @@ class Indexer(nn.Module):
 
     def look_with(self, lookers: Group) -> None:
         self.compressor.entries.lookers = lookers
+        note_shared_rows(lookers, self.wq_b, self.weights_proj)
 
     def forward(self, x: Tensor, compressed_query: Tensor, positions: Tensor) -> Tensor:
         inputs, keys = self.compressor(x, positions), self.compressor.entries
@@ -177,10 +175,8 @@ class Attention(nn.Module):
         far = self.compressor(x, positions).looks
         chosen = self.indexer(x, compressed_query, positions) if self.indexer else None
         parts = query.new_empty(rows, 2, heads, width)
-        sums, out = (
-            query.new_empty((rows, 2, heads), dtype=torch.float32),
-            query.new_empty(query.shape),
-        )
+        sums = query.new_empty((rows, 2, heads), dtype=torch.float32)
+        out = query.new_empty(query.shape)
         attend(
             self._window, query, near, scale, sinks=self.attn_sink, into=(parts[:, 0], sums[:, 0])
         )

@@ -24,20 +24,16 @@ class HyperConnection(nn.Module):
         streams = model.hc_mult
         self._logits = (2 + streams) * streams
         logits, scales = (streams, 1) if only_enters else (self._logits, 3)
-        self.fn, self.scale, self.base = (
-            floats(logits, streams * model.hidden_size),
-            floats(scales),
-            floats(logits),
-        )
+        self.fn = floats(logits, streams * model.hidden_size)
+        self.scale = floats(scales)
+        self.base = floats(logits)
         self._options = model.rms_norm_eps, model.hc_eps, model.hc_sinkhorn_iters
 
     def forward(self, streams: Tensor) -> tuple[Tensor, Tensor]:
         weight, scales, offsets = self.fn.data, self.scale.data, self.base.data
         if missing := self._logits - len(offsets):
-            weight, offsets = (
-                functional.pad(weight, (0, 0, 0, missing)),
-                functional.pad(offsets, (0, missing)),
-            )
+            weight = functional.pad(weight, (0, 0, 0, missing))
+            offsets = functional.pad(offsets, (0, missing))
             scales = scales.repeat(3)
         return ops.enter_streams(streams, weight, scales, offsets, *self._options)
 
@@ -45,10 +41,8 @@ class HyperConnection(nn.Module):
 class SharedExpert(nn.Module):
     def __init__(self, model: Any, prefix: str) -> None:
         super().__init__()
-        inner, self._limit = (
-            model.moe_intermediate_size * model.n_shared_experts,
-            model.swiglu_limit,
-        )
+        inner = model.moe_intermediate_size * model.n_shared_experts
+        self._limit = model.swiglu_limit
         self.w1_w3 = MergedColumnParallelLinear(
             model.hidden_size, [inner] * 2, False, prefix=f"{prefix}.w1_w3"
         )
@@ -104,10 +98,8 @@ class Layer(nn.Module):
     def __init__(self, sizes: Sizes, layer: int, prefix: str) -> None:
         super().__init__()
         model = sizes.model
-        self.attn, self.ffn = (
-            Attention(sizes, layer, f"{prefix}.attn"),
-            Experts(sizes, layer, f"{prefix}.ffn"),
-        )
+        self.attn = Attention(sizes, layer, f"{prefix}.attn")
+        self.ffn = Experts(sizes, layer, f"{prefix}.ffn")
         self.attn_norm, self.ffn_norm = (
             RMSNorm(model.hidden_size, model.rms_norm_eps) for _ in range(2)
         )

@@ -1,7 +1,6 @@
 """The whole model, and its draft layer."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -27,10 +26,10 @@ from vllm.model_executor.models.utils import (
     maybe_prefix,
 )
 from vllm.sequence import IntermediateTensors
-from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
 from vllm_piton.plugin.deepseek_v4.layer import HyperConnection, Layer
 from vllm_piton.plugin.deepseek_v4.sizes import Sizes
+from vllm_piton.plugin.differences import VLLM, Description
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -93,10 +92,8 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
         self.lm_head: nn.Module = PPMissingLayer()
         if stages.is_last_rank:
             self.hc_head = HyperConnection(model, only_enters=True)
-            self.norm, self.lm_head = (
-                RMSNorm(model.hidden_size, model.rms_norm_eps),
-                ParallelLMHead(*vocabulary),
-            )
+            self.norm = RMSNorm(model.hidden_size, model.rms_norm_eps)
+            self.lm_head = ParallelLMHead(*vocabulary)
         self.logits_processor = LogitsProcessor(model.vocab_size)
         self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory(
             ["streams"], model.hc_mult * model.hidden_size
@@ -104,13 +101,10 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
 
     @classmethod
     def get_kv_cache_groups(
-        cls, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
-    ) -> list[KVCacheGroup]:
+        cls, vllm_config: VllmConfig, layer_configs: dict[str, Description]
+    ) -> list[Any]:
         """One for each kind of cache. vLLM would make dozens, and each costs time in every step."""
-        kinds: dict[Any, dict[str, KVCacheLayerConfig]] = defaultdict(dict)
-        for name, own in layer_configs.items():
-            kinds[own.manager_config, own.spec.block_size][name] = own
-        return list(map(KVCacheGroup.from_layers, kinds.values()))
+        return VLLM.grouped_by_kind(layer_configs)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.embed(input_ids)
@@ -157,10 +151,8 @@ class DeepseekV4Draft(Layer):
         self.e_proj, self.h_proj = (
             ReplicatedLinear(width, width, False, return_bias=False) for _ in range(2)
         )
-        self.hc_head, self.logits_processor = (
-            HyperConnection(model, only_enters=True),
-            LogitsProcessor(model.vocab_size),
-        )
+        self.hc_head = HyperConnection(model, only_enters=True)
+        self.logits_processor = LogitsProcessor(model.vocab_size)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.embed(input_ids)

@@ -15,7 +15,7 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 
-from vllm_piton.plugin.lora.sites import plain_name
+from vllm_piton.plugin.lora.sites import Stored, plain_name
 from vllm_piton.quant.files import parse_json
 
 _HALVES = ".lora_A.weight", ".lora_B.weight"
@@ -36,9 +36,7 @@ class Adapter:
     read_at: int = field(default_factory=time.monotonic_ns)
 
 
-def read_adapter(
-    asked: LoRARequest, limits: LoRAConfig, shapes: Mapping[str, tuple[int, ...]]
-) -> Adapter:
+def read_adapter(asked: LoRARequest, limits: LoRAConfig, matrices: Mapping[str, Stored]) -> Adapter:
     """What it raises has a clause that says why."""
     folder = Path(get_adapter_absolute_path(asked.lora_path))
     file = folder / "adapter_config.json"
@@ -55,10 +53,12 @@ def read_adapter(
 
     changes = {}
     for module, own in halves.items():
-        down, up = _checked(module, own, shapes.get(plain_name(module)), limits.max_lora_rank)
-        changes[plain_name(module)] = Change(
-            down, up.float() * settings.get_rank_and_scaling(module)[1]
-        )
+        if not (matrix := matrices.get(plain_name(module))):
+            raise ValueError(
+                f"it changes {module}, which is no layer that Piton can adapt in this model"
+            )
+        down, up = _checked(module, own, matrix.shape, limits.max_lora_rank)
+        changes[matrix.name] = Change(down, up.float() * settings.get_rank_and_scaling(module)[1])
     return Adapter(asked.lora_int_id, asked.lora_path, changes)
 
 
@@ -69,13 +69,7 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
     return load((folder / "adapter_model.safetensors").read_bytes())
 
 
-def _checked(
-    module: str, halves: dict[str, Tensor], shape: tuple[int, ...] | None, most: int
-) -> Change:
-    if not shape:
-        raise ValueError(
-            f"it changes {module}, which is no layer that Piton can adapt in this model"
-        )
+def _checked(module: str, halves: dict[str, Tensor], shape: tuple[int, ...], most: int) -> Change:
     if len(halves) < 2:
         raise ValueError(f"it has only one of the two matrices for {module}")
     down, up = (halves[half] for half in _HALVES)

@@ -9,15 +9,14 @@ from vllm.lora.request import LoRARequest
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.lora.files import Adapter, read_adapter
+from vllm_piton.plugin.lora.sites import Stored
 
 
 class Library:
-    def __init__(
-        self, limits: LoRAConfig, shapes: Mapping[str, tuple[int, ...]], engine: Peers
-    ) -> None:
-        """`shapes` are those of this rank's stage."""
+    def __init__(self, limits: LoRAConfig, matrices: Mapping[str, Stored], engine: Peers) -> None:
+        """`matrices` are those of this rank's stage."""
         self._limits, self._engine = limits, engine
-        self._shapes = {name: x for own in engine.gathered(shapes) for name, x in own.items()}
+        self._matrices = {name: x for own in engine.gathered(matrices) for name, x in own.items()}
         # The least recently used first.
         self._loaded: dict[int, Adapter] = {}
         self._pinned: set[int] = set()
@@ -57,7 +56,7 @@ class Library:
         """The ranks succeed or fail together, though they may see other files."""
         try:
             return self._engine.all_or_none(
-                partial(read_adapter, asked, self._limits, self._shapes)
+                partial(read_adapter, asked, self._limits, self._matrices)
             )
         except Exception as error:
             cause = str(error).rstrip(".") or type(error).__name__

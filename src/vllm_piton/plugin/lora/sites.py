@@ -1,9 +1,13 @@
 """Where an adapter's matrices belong. That is where the base's own went, as they were loaded."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
@@ -38,11 +42,16 @@ class Site(NamedTuple):
     columns: range
 
 
+class Stored(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
 class Sites(NamedTuple):
     # On this rank, each layer's in order.
     by_layer: dict[LinearBase, list[Site]]
-    # Of the matrices that an adapter can change.
-    shapes: dict[str, tuple[int, ...]]
+    # The matrices that an adapter can change, by each name that it may have for them.
+    matrices: dict[str, Stored]
 
 
 def _adaptable(model: Any, config: VllmConfig) -> dict[nn.Parameter, LinearBase]:
@@ -62,19 +71,32 @@ def _adaptable(model: Any, config: VllmConfig) -> dict[nn.Parameter, LinearBase]
     return {x.weight: x for x in layers if x not in others and x.weight.dim() == 2}  # type: ignore[misc, operator]
 
 
+def _renaming_for(model_type: str) -> Callable[[str], str]:
+    """From a tensor's name in a checkpoint to that in transformers, which peft goes by."""
+    conversions = get_checkpoint_conversion_mapping(model_type) or ()
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    return lambda tensor: reduce(lambda x, own: own.rename_source_key(x)[0], renamings, tensor)
+
+
 def sites_of(model: nn.Module, placement: Placement, config: VllmConfig) -> Sites:
     assert config.lora_config
     layers, wanted = _adaptable(model, config), config.lora_config.target_modules
+    renamed = _renaming_for(config.model_config.hf_text_config.model_type)
     found: dict[LinearBase, list[Site]] = defaultdict(list)
+    matrices: dict[str, Stored] = {}
     for source in placement.sources.values():
-        name = plain_name(source.name.removesuffix(".weight"))
+        name, alias = (
+            plain_name(x.removesuffix(".weight")) for x in (source.name, renamed(source.name))
+        )
         for parameter, columns, block in source.places:
             if parameter in layers:
                 found[layers[parameter]].append(Site(name, block, columns))
+                matrices[name] = matrices[alias] = Stored(name, tuple(source.shape))
 
     def is_wanted(layer: LinearBase, sites: list[Site]) -> bool:
-        names = {name.rpartition(".")[2] for name in (layer.prefix, *(site.name for site in sites))}
-        return not wanted or bool(names.intersection(wanted))
+        stored = {site.name for site in sites}
+        names = (layer.prefix, *(name for name, own in matrices.items() if own.name in stored))
+        return not wanted or any(name.rpartition(".")[2] in wanted for name in names)
 
     kept = {
         x: sorted(own, key=lambda site: site.columns.start)
@@ -82,7 +104,4 @@ def sites_of(model: nn.Module, placement: Placement, config: VllmConfig) -> Site
         if is_wanted(x, own)
     }
     names = {site.name for own in kept.values() for site in own}
-    stored = (
-        (plain_name(x.name.removesuffix(".weight")), x.shape) for x in placement.sources.values()
-    )
-    return Sites(kept, {name: tuple(shape) for name, shape in stored if name in names})
+    return Sites(kept, {name: own for name, own in matrices.items() if own.name in names})

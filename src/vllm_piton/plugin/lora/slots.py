@@ -1,37 +1,69 @@
 """The adapters that a step can use, in stacks that a plan reads."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_piton import ops
 from vllm_piton.batch.inputs import Room
 from vllm_piton.batch.step import Span
 from vllm_piton.feeds.feed import Deal
 from vllm_piton.feeds.rows import RowFeed
+from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.layers import PackedMethod
 from vllm_piton.plugin.lora.files import Adapter
 from vllm_piton.plugin.lora.sites import Site, Sites
+from vllm_piton.plugin.placement import Block
+from vllm_piton.plugin.regrouping import regrouping_of
 
 _NONE = -1
 
 
+def _moved(extent: range, by: int) -> range:
+    return range(extent.start + by, extent.stop + by)
+
+
+def _of_all_engines(sites: Sequence[Site], engines: Group, width: int) -> list[Site]:
+    """Those of a layer that is cut by its outputs, for each engine's `width` columns in turn."""
+    return [
+        Site(name, Block(_moved(rows, step * len(rows)), depth), _moved(columns, peer * width))
+        for peer, step in enumerate(range(-engines.rank, engines.size - engines.rank))
+        for name, (rows, depth), columns in sites
+    ]
+
+
+def _over_all_engines(site: Site, engines: Group) -> Site:
+    """That of a layer that is cut by its inputs."""
+    rows, depth = site.block
+    first = depth.start - engines.rank * len(depth)
+    return site._replace(block=Block(rows, range(first, first + engines.size * len(depth))))
+
+
 class _Stacks:
-    """Of one layer."""
+    """Of one layer.
+
+    An engine has only the adapters of its own requests. So where engines share a layer, each
+    computes the whole low-rank product of its own rows.
+    """
 
     def __init__(
-        self,
-        method: PackedMethod,
-        sites: Sequence[Site],
-        sizes: tuple[int, int],
-        room: Room,
-        rows: RowFeed,
+        self, layer: Any, sites: Sequence[Site], sizes: tuple[int, int], room: Room, rows: RowFeed
     ) -> None:
-        (slots, most), columns = sizes, method.out_features
+        method, (slots, most), regrouping = layer.quant_method, sizes, regrouping_of(layer)
+        depth, columns = method.in_features, method.out_features
+        self._engines, self._sharers = engines, _ = regrouping.engines, regrouping.sharers
+        self._cuts_inputs = isinstance(layer, RowParallelLinear)
+        if self._cuts_inputs:
+            sites = [_over_all_engines(each, engines) for each in sites]
+            depth = depth * engines.size
+        else:
+            sites, columns = _of_all_engines(sites, engines, columns), columns * engines.size
         self._sites, self._rows = sites, rows
         self._down = torch.zeros(
-            slots, len(sites) * most, method.in_features, dtype=method.dtype, device=room.device
+            slots, len(sites) * most, depth, dtype=method.dtype, device=room.device
         )
         self._up = self._down.new_zeros(slots, most, columns)
         self._ranks = self._down.new_zeros(slots, dtype=torch.int32)
@@ -45,8 +77,20 @@ class _Stacks:
         return [self._down, self._up, self._ranks]
 
     def __call__(self, base: Tensor, x: Tensor) -> Tensor:
+        engines = self._engines
+        if engines.size == 1:
+            return self._added(base, x)
+        if self._cuts_inputs:
+            own = engines.rows_to_columns(x)
+            # The sum over the engines follows.
+            return base + engines.among_zeros(self._added(engines.own_rows(base) * 0, own))
+        whole = self._added(engines.rows_to_columns(base), engines.own_rows(x))
+        return engines.columns_to_rows(whole)
+
+    def _added(self, base: Tensor, x: Tensor) -> Tensor:
+        slots = self._sharers.own_rows(self._rows.view(x.shape[0] * self._sharers.size))
         stacks = self._down, self._up, self._ranks, self._bounds
-        return ops.add_low_rank(base, x, *stacks, self._rows.view(x.shape[0]))
+        return ops.add_low_rank(base, x, *stacks, slots.contiguous())
 
     def load(self, slot: int, adapter: Adapter) -> None:
         down, up = (torch.zeros(x.shape[1:], dtype=x.dtype) for x in (self._down, self._up))
@@ -68,9 +112,10 @@ class Slots(RowFeed):
     def __init__(self, sites: Sites, count: int, most_rank: int, room: Room) -> None:
         super().__init__("i", room, self._of, _NONE)
         sizes = count, most_rank + -most_rank % ops.RANK_MULTIPLE
-        methods = ((layer.quant_method, own) for layer, own in sites.by_layer.items())
         self._stacks = [
-            _Stacks(x, own, sizes, room, self) for x, own in methods if isinstance(x, PackedMethod)
+            _Stacks(layer, own, sizes, room, self)
+            for layer, own in sites.by_layer.items()
+            if isinstance(layer.quant_method, PackedMethod)
         ]
         self._count = count
         # By the adapter's id, the least recently used first.

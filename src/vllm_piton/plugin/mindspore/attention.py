@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mindspore
 import torch
@@ -9,7 +10,9 @@ import torch
 from vllm_piton.plugin.mindspore.runtime import to_mindspore, to_torch
 
 
-def _rows(name: str, tensor: mindspore.Tensor, *shape: int) -> torch.Tensor:
+def _rows(name: str, tensor: mindspore.Tensor, dtype: Any, *shape: int) -> torch.Tensor:
+    if tensor.dtype != dtype:
+        raise ValueError(f"Attention takes {name} in {dtype}, not in {tensor.dtype}.")
     own = to_torch(tensor)
     if own.shape[1:] != shape:
         sizes = ", ".join(map(str, shape))
@@ -25,6 +28,7 @@ class Attention:
     kv_heads: int
     kv_parts: int
     head_size: int
+    dtype: Any
     _layer: Callable[..., torch.Tensor]
 
     def __call__(
@@ -32,9 +36,9 @@ class Attention:
     ) -> mindspore.Tensor:
         """Each is [rows, heads, head_size]. The result is [rows, heads * head_size]."""
         given = (
-            _rows("the query", query, self.heads, self.head_size),
-            _rows("the key", key, self.kv_heads, self.head_size),
-            _rows("the value", value, self.kv_heads, self.head_size),
+            _rows("the query", query, self.dtype, self.heads, self.head_size),
+            _rows("the key", key, self.dtype, self.kv_heads, self.head_size),
+            _rows("the value", value, self.dtype, self.kv_heads, self.head_size),
         )
         return to_mindspore(self._layer(*(each.flatten(1) for each in given)))
 
@@ -47,6 +51,7 @@ class LatentAttention:
     latent_size: int
     plain_size: int
     rotary_size: int
+    dtype: Any
     _layer: Callable[..., torch.Tensor]
 
     def __call__(
@@ -57,8 +62,8 @@ class LatentAttention:
         The result is [rows, heads * value size].
         """
         given = (
-            _rows("the query", query, self.heads, self.plain_size + self.rotary_size),
-            _rows("the latent", latent, self.latent_size),
-            _rows("the rotary key", rotary_key, 1, self.rotary_size),
+            _rows("the query", query, self.dtype, self.heads, self.plain_size + self.rotary_size),
+            _rows("the latent", latent, self.dtype, self.latent_size),
+            _rows("the rotary key", rotary_key, self.dtype, 1, self.rotary_size),
         )
         return to_mindspore(self._layer(*given))

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton.devices import identity_of
@@ -21,8 +21,8 @@ def lacks_multiply_for(dtype: object) -> bool:
     return dtype == torch.bfloat16 and identity_of(chosen_device()).mindspore_target == "CPU"
 
 
-def check_mindspore_arguments(arguments: object) -> None:
-    if not isinstance(arguments, EngineArgs) or arguments.model_impl != IMPLEMENTATION:
+def check_mindspore_arguments(arguments: EngineArgs) -> None:
+    if arguments.model_impl != IMPLEMENTATION:
         return
     if not find_spec("mindspore"):
         raise StartupError(
@@ -33,11 +33,9 @@ def check_mindspore_arguments(arguments: object) -> None:
         arguments.dtype = "float32"
 
 
-def configure_mindspore(config: VllmConfig) -> None:
-    model = config.model_config
+def check_cell(model: ModelConfig) -> None:
     if is_mindspore(model):
         cell_for(model)
-        model.enforce_eager = True
     elif only_in_mindspore(model):
         raise StartupError(
             f"{model.architecture} is written in MindSpore. Pass --model-impl {IMPLEMENTATION}."

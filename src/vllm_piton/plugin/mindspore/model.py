@@ -1,5 +1,6 @@
 """A Cell behind the interface of vLLM's models."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -19,8 +20,8 @@ from vllm_piton.plugin.mindspore.rank import Declared, Rank
 from vllm_piton.plugin.mindspore.registry import cell_for, imported
 from vllm_piton.plugin.selection import chosen_device
 
-# Older checkpoints store this table.
-_NEVER_LOADED = r".*\.rotary_emb\.inv_freq"
+# Older checkpoints store these tables.
+_NEVER_LOADED = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
 # A gated MLP holds its gate, the gate's activation, the other projection and their product.
 _LIVE_TENSORS = 4
 
@@ -41,7 +42,8 @@ class MindSporeModel(nn.Module):
         super().__init__()
         target = identity_of(chosen_device()).mindspore_target
         runtime.start(target, device.torch_device, device.threads)
-        declared, self._config = Declared(), config
+        self._declared = declared = Declared()
+        self._config = config
         self.cell = _built(config, Rank(config, tensor, declared))
         self.attention = declared.attention
         if not self.attention:
@@ -55,6 +57,7 @@ class MindSporeModel(nn.Module):
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: None) -> Tensor:
         hidden = self.cell(runtime.to_mindspore(input_ids), runtime.to_mindspore(positions))
+        self._declared.end_pass()
         return _checked("construct", hidden, len(input_ids))
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
@@ -63,11 +66,21 @@ class MindSporeModel(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         skipped = re.compile("|".join([_NEVER_LOADED, *getattr(self.cell, "skipped_weights", ())]))
-        for name, stored in weights:
-            if name in self._shared:
-                self._shared[name].load(stored)
+        prefix, missing = getattr(self.cell, "weight_prefix", ""), dict(self._shared)
+        for stored_name, stored in weights:
+            if shared := self._shared.get(name := stored_name.removeprefix(prefix)):
+                if (shape := list(stored.shape)) != shared.stored_shape:
+                    raise _misfit(f"{name} is {shape}, but the Cell takes {shared.stored_shape}")
+                shared.load(stored)
+                missing.pop(name, None)
             elif not skipped.fullmatch(name):
-                raise ValueError("the Cell has no such parameter, nor is it in `skipped_weights`")
+                (nearest,) = difflib.get_close_matches(name, self._shared, n=1, cutoff=0)
+                raise _misfit(
+                    f"{name} is no parameter of the Cell, whose nearest is {nearest}, nor is it in "
+                    "`skipped_weights`"
+                )
+        if missing:
+            raise _misfit(f"{next(iter(missing))} is missing")
         return set()
 
     @property
@@ -76,6 +89,10 @@ class MindSporeModel(nn.Module):
         sizes = {size for each in self.cell.get_parameters() for size in each.shape}
         widest = max(sizes - {self._config.model_config.get_vocab_size()}, default=0)
         return _LIVE_TENSORS * self._config.scheduler_config.max_num_batched_tokens * widest * 4
+
+
+def _misfit(problem: str) -> StartupError:
+    return StartupError(f"The checkpoint does not fit the Cell: {problem}.")
 
 
 def _checked(method: str, result: mindspore.Tensor, rows: int, width: int | None = None) -> Tensor:

@@ -10,28 +10,33 @@ from vllm_piton.plugin.mindspore.runtime import to_mindspore
 
 
 class Cut(NamedTuple):
-    """Along `axis`, each of a stored tensor's `sections` has `parts`, and a rank takes one."""
+    """Along `axis`, each section of a stored tensor has `parts`, and a rank takes one."""
 
     axis: int = 0
     part: int = 0
     parts: int = 1
-    sections: int = 1
+    # Their sizes on a rank, if there are several.
+    sections: tuple[int, ...] = ()
 
 
 class Shared(NamedTuple):
     parameter: nn.Parameter
     cut: Cut
 
+    @property
+    def stored_shape(self) -> list[int]:
+        sizes = enumerate(self.parameter.shape)
+        return [size * (self.cut.parts if i == self.cut.axis else 1) for i, size in sizes]
+
     def load(self, stored: Tensor) -> None:
         own, (axis, part, parts, sections) = self.parameter.data, self.cut
-        whole = [size * (parts if i == axis else 1) for i, size in enumerate(own.shape)]
-        if list(stored.shape) != whole:
-            raise ValueError(f"the Cell takes {whole}")
         if parts == 1:
             own.copy_(stored)
             return
-        for into, section in zip(*(x.chunk(sections, axis) for x in (own, stored)), strict=True):
-            into.copy_(section.chunk(parts, axis)[part])
+        sizes = list(sections) or [own.shape[axis]]
+        wholes = stored.split([size * parts for size in sizes], axis)
+        for into, whole in zip(own.split(sizes, axis), wholes, strict=True):
+            into.copy_(whole.chunk(parts, axis)[part])
 
 
 def memory_for(parameter: mindspore.Parameter, device: torch.device) -> nn.Parameter:

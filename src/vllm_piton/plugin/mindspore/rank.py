@@ -1,6 +1,7 @@
 """What a Cell is given to build itself with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,8 @@ class Declared:
     cuts: dict[int, Cut] = field(default_factory=dict)
     # Those that latent attention multiplies with.
     taken: dict[int, Any] = field(default_factory=dict)
+    # The attention layers that the present pass has called.
+    calls: list[int] = field(default_factory=list)
 
     @property
     def next_name(self) -> str:
@@ -35,7 +38,21 @@ class Declared:
         """Loading may put another module in the layer's place."""
         nth = len(self.attention)
         self.attention.append(layer)
-        return lambda *tensors: self.attention[nth](*tensors)
+
+        def call(*tensors: Tensor) -> Tensor:
+            self.calls.append(nth)
+            return self.attention[nth](*tensors)
+
+        return call
+
+    def end_pass(self) -> None:
+        """A second call would overwrite the first's keys, and a missing one leave none."""
+        calls, self.calls = self.calls, []
+        if sorted(calls) != list(range(len(self.attention))):
+            raise ValueError(
+                f"The Cell must call each of its {len(self.attention)} attentions once, but it "
+                f"calls {calls}. Give each layer its own."
+            )
 
 
 class Rank:
@@ -44,6 +61,9 @@ class Rank:
     def __init__(self, config: VllmConfig, group: Group, declared: Declared) -> None:
         self._config, self._group, self._declared = config, group, declared
         self.index, self.size = group.rank, group.size
+        # vLLM would give the window of config.json to each layer that asks for none.
+        self._cache = copy(config.cache_config)
+        self._cache.sliding_window = None
         self.dtype = getattr(mindspore, str(dtype_of(config)).removeprefix("torch."))
 
     def share(self, count: int) -> int:
@@ -55,20 +75,23 @@ class Rank:
             )
         return count // self.size
 
-    def cut(self, parameter: Any, axis: int, parts: int | None = None, sections: int = 1) -> Any:
+    def cut(
+        self, parameter: Any, axis: int, parts: int | None = None, sections: Sequence[int] = ()
+    ) -> Any:
         """Has `parameter` loaded with this rank's part of the stored tensor, and returns it.
 
-        With fewer `parts` than ranks, neighbours get the same. A tensor that joins several, such
-        as a query, a key and a value of one size, has as many `sections`, and each is cut.
+        With fewer `parts` than ranks, neighbours get the same. If it joins several, such as a
+        query, a key and a value, `sections` are their sizes on this rank, and each is cut.
         """
         parts, shape = parts or self.size, parameter.shape
-        if self.size % parts or not -len(shape) <= axis < len(shape) or shape[axis] % sections:
+        has_axis = -len(shape) <= axis < len(shape)
+        if self.size % parts or not has_axis or (sections and sum(sections) != shape[axis]):
             raise StartupError(
                 f"A parameter of {list(shape)} cannot be one of {parts} parts for {self.size} "
-                f"ranks, with {sections} sections along the axis {axis}."
+                f"ranks, with the sections {list(sections)} along the axis {axis}."
             )
         part = self.index * parts // self.size
-        self._declared.cuts[id(parameter)] = Cut(axis % len(shape), part, parts, sections)
+        self._declared.cuts[id(parameter)] = Cut(axis % len(shape), part, parts, tuple(sections))
         return parameter
 
     def attention(
@@ -91,11 +114,13 @@ class Rank:
             head_size,
             scale or head_size**-0.5,
             kv_heads // parts,
-            cache_config=self._config.cache_config,
+            cache_config=self._cache,
             per_layer_sliding_window=window,
             prefix=self._declared.next_name,
         )
-        return Attention(own, kv_heads // parts, parts, head_size, self._declared.add(layer))
+        return Attention(
+            own, kv_heads // parts, parts, head_size, self.dtype, self._declared.add(layer)
+        )
 
     def latent_attention(
         self, heads: int, plain_size: int, rotary_size: int, expansion: Any, scale: float
@@ -105,18 +130,18 @@ class Rank:
         `expansion` is the parameter [own heads * (plain + value size), latent size] from a latent
         to keys and values. Piton takes it over, and the Cell must not compute with it.
         """
-        own, (rows, latent_size), name = (
-            self.share(heads),
-            expansion.shape,
-            self._declared.next_name,
-        )
+        own = self.share(heads)
+        rows, latent_size = expansion.shape
+        name = self._declared.next_name
         linear = ColumnParallelLinear(latent_size, rows * self.size, bias=False, prefix=name)
         self._declared.taken[id(self.cut(expansion, 0))] = linear.weight
         sizes = plain_size, rotary_size, rows // own - plain_size, None, latent_size
         layer = layers.MLAAttention(
-            own, scale, *sizes, linear, cache_config=self._config.cache_config, prefix=name
+            own, scale, *sizes, linear, cache_config=self._cache, prefix=name
         )
-        return LatentAttention(own, latent_size, plain_size, rotary_size, self._declared.add(layer))
+        return LatentAttention(
+            own, latent_size, plain_size, rotary_size, self.dtype, self._declared.add(layer)
+        )
 
     def all_reduce(self, x: mindspore.Tensor) -> mindspore.Tensor:
         """The sum of all ranks' x."""

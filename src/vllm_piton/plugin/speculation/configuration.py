@@ -34,6 +34,11 @@ def configure_speculation(config: VllmConfig) -> None:
         )
     if given.method == "mtp" and not getattr(draft.hf_config, "n_predict", None):
         raise StartupError(f"{draft.model} has no layer for mtp. Choose another method.")
+    if kind is Kind.FROM_TOKENS and draft.hf_config.model_type.endswith("_mtp"):
+        raise StartupError(
+            f"vLLM builds only the draft layer of {draft.model}, so it cannot be a draft_model. "
+            "Choose another drafter, or the method mtp."
+        )
     if kind is Kind.FROM_STATES and not given.uses_aux_hidden_states:
         widths = draft.get_hidden_size(), config.model_config.get_hidden_size()
         if widths[0] != widths[1]:

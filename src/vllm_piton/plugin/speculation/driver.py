@@ -112,10 +112,8 @@ def _block(config: VllmConfig, model: Any, network: DraftNetwork, sampler: Sampl
     given: Any = config.speculative_config
     if (mask := model.model.mask_token_id) is None:
         raise StartupError(f"The config.json of {given.model} has no mask_token_id. Add it.")
-    rows, from_anchor = (
-        given.speculator_config.num_query_tokens,
-        given.speculator_config.sample_from_anchor,
-    )
+    rows = given.speculator_config.num_query_tokens
+    from_anchor = given.speculator_config.sample_from_anchor
     shape = BlockShape(rows, mask, int(not from_anchor), config.model_config.max_model_len)
     top = getattr(given.draft_model_config.hf_config, "dspark_draft_topk", None)
     markov = Markov(network.markov_bias, top) if given.method == "dspark" else None

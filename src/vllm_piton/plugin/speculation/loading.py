@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.distributed.parallel_state import single_pp_stage
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -17,6 +16,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin import weights
 from vllm_piton.plugin.checkpoint import layer_of
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.layers import adopt_linears
 from vllm_piton.plugin.partition import decoding_rows
 from vllm_piton.plugin.placement import Placement
@@ -135,7 +135,7 @@ def load_drafter(
         output_projection=None, grouped_output=None, mlp=None, shared_experts=None
     )
     described = config, given.draft_model_config, groups
-    with single_pp_stage():
+    with VLLM.as_one_stage():
         if kind_of(config) is Kind.FROM_TOKENS:
             return weights.load_model(Recipe(*described, prefix="draft_model"), device, ranks)
         inner = target.get_language_model() if hasattr(target, "get_language_model") else target

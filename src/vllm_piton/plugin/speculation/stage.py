@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.distributed.parallel_state import single_pp_stage
 
 from vllm_piton.batch.inputs import Room
 from vllm_piton.feeds.feed import Feed
 from vllm_piton.parallel.context.spread import Spread
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.partition import decoding_rows
 from vllm_piton.plugin.speculation.methods import Kind, kind_of
 
@@ -51,7 +51,7 @@ class DraftStage:
             given["hidden_states"] = self.received[: token_ids.shape[0]].clone()
         elif self._kind is Kind.FROM_TOKENS:
             given |= {"intermediate_tensors": None, "inputs_embeds": None}
-        with single_pp_stage():
+        with VLLM.as_one_stage():
             result = self._model(**given)
         if isinstance(result, tuple):
             self._width = result[0].shape[1]

@@ -8,6 +8,7 @@ from pathlib import Path
 from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
 
+from vllm_piton.plugin.checkpoint import WEIGHT_PATTERNS
 from vllm_piton.plugin.mindspore.registry import foreign_cell
 from vllm_piton.plugin.quantization import online_bits
 from vllm_piton.plugin.speculation.methods import kind_of
@@ -20,7 +21,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 1024
 def _weight_files(model: ModelConfig) -> list[Path]:
     described = try_get_local_file(model.model, "config.json", model.revision)
     folder = described.parent if isinstance(described, Path) else Path(model.model)
-    found = (sorted(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin", "*.pt"))
+    found = (sorted(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)
     return next(filter(None, found), [])
 
 

@@ -3,10 +3,11 @@
 A name follows from the tokens, so a client can ask only for a cache that it could have computed.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.v1.request import Request
 
+from vllm_piton.transfer.outbox import Offer
 from vllm_piton.transfer.trust import Secret
 
 
@@ -17,13 +18,6 @@ def params_of(request: Request) -> dict[str, Any]:
 
 def text_in(request: Request, name: str) -> str:
     return value if isinstance(value := params_of(request).get(name), str) else ""
-
-
-class Prompt(NamedTuple):
-    key: bytes
-    # All but the last, whose logits the decode server needs.
-    tokens: int
-    digests: list[bytes]
 
 
 def _context_of(request: Request) -> bytes:
@@ -44,9 +38,9 @@ def without_last_token(hash_block_size: int, lookahead: int, request: Request) -
     request.truncate_block_hashes(hash_block_size, lookahead)
 
 
-def prompt_of(request: Request, secret: Secret, segment: int) -> Prompt | None:
+def prompt_of(request: Request, secret: Secret, segment: int) -> Offer | None:
     if not (tokens := (request.prompt_token_ids or [])[:-1]):
         return None
     digests = secret.prefix_digests(tokens, segment, _context_of(request))
     key = secret.derived(digests[-1], ascii(text_in(request, "transfer_id")).encode())
-    return Prompt(key, len(tokens), digests)
+    return Offer(key, len(tokens), digests)

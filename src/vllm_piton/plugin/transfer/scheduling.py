@@ -17,7 +17,6 @@ from vllm_piton.plugin.transfer.ordering import Ordering
 from vllm_piton.plugin.transfer.prompts import params_of, prompt_of, text_in
 from vllm_piton.transfer.catalog import Catalog
 from vllm_piton.transfer.inbox import Source
-from vllm_piton.transfer.outbox import Offer
 from vllm_piton.transfer.settings import SECONDARY, parse_transfer_settings
 from vllm_piton.transfer.trust import Secret
 
@@ -63,7 +62,7 @@ class SchedulerSide:
             return
         if offers:
             key = prompt.key if is_awaited else self._secret.derived(prompt.key)
-            self.offering.add(request, Offer(key, prompt.tokens, prompt.digests))
+            self.offering.add(request, prompt._replace(key=key))
             if self._shorten:
                 self._shorten(request)
         if orders:

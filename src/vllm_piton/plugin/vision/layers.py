@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import ir
 from vllm.model_executor.layers.attention import mm_encoder_attention
 from vllm.model_executor.layers.rotary_embedding import mrope
 
 from vllm_piton import ops
+from vllm_piton.plugin.layers import rotary
 from vllm_piton.plugin.stage import shared_in_pass
 
 ROW_NUMBERS = "row numbers"
@@ -48,9 +48,7 @@ class MRotaryEmbedding(mrope.MRotaryEmbedding):
             if self not in shared:
                 shared[self] = self._angles(table, positions)
             table, positions = shared[self], shared[ROW_NUMBERS]
-        return ir.ops.rotary_embedding(
-            positions, query, key, self.head_size, table, self.is_neox_style
-        )
+        return rotary(positions, query, key, self.head_size, table, self.is_neox_style)
 
     def _angles(self, table: Tensor, positions: Tensor) -> Tensor:
         counts = self.mrope_section

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
-from vllm.multimodal.utils import set_mm_embedding_modality
 
+from vllm_piton import ops
 from vllm_piton.batch.inputs import Room
 from vllm_piton.batch.step import Span
 from vllm_piton.feeds.feed import Deal
 from vllm_piton.plugin.checkpoint import dtype_of
+from vllm_piton.plugin.differences import VLLM
 
 
 class Overlay:
@@ -87,13 +88,15 @@ class Overlay:
                 is_image[places] = True
                 part = torch.embedding(embeddings, torch.tensor(picks, device=device))
                 extent = places[0], places[-1] + 1
-                set_mm_embedding_modality(
-                    part, modality, (*extent, is_image[slice(*extent)].clone())
-                )
+                VLLM.mark_embedding(part, modality, (*extent, is_image[slice(*extent)].clone()))
                 parts.append((places[0], part))
-        self._merged[: deal.rows] = self._model.embed_input_ids(
-            torch.tensor(deal.own(tokens, 0), device=device),
-            multimodal_embeddings=[part for _, part in sorted(parts, key=lambda each: each[0])],
-            is_multimodal=is_image.to(device),
-        )
-        self._share_of_text[: deal.rows], self._rows_in_use = 0, deal.rows
+        # Only its rows of images are kept. Those of text may need ranks that have no image.
+        with ops.use_kernels(ops.alone(ops.current_kernels())):
+            merged = self._model.embed_input_ids(
+                torch.tensor(deal.own(tokens, 0), device=device),
+                multimodal_embeddings=[part for _, part in sorted(parts, key=lambda each: each[0])],
+                is_multimodal=is_image.to(device),
+            )
+        self._share_of_text[: deal.rows].copy_((~is_image[:, None]).to(merged.dtype))
+        self._merged[: deal.rows] = merged * (1 - self._share_of_text[: deal.rows])
+        self._rows_in_use = deal.rows

@@ -1,0 +1,1 @@
+"""Every name of vLLM's that Piton relies on, with its form. See docs/upgrading.md."""

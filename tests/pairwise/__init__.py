@@ -1,0 +1,1 @@
+"""Every pair of features that `plugin/conflicts.py` allows, in a few dozen engines."""

@@ -1,0 +1,142 @@
+"""The choices that make an engine, and the features of the plugin's table that each turns on."""
+
+from typing import NamedTuple
+
+from vllm_piton.plugin import features as f
+from vllm_piton.plugin.conflicts import CONFLICTS
+
+
+class Choice(NamedTuple):
+    # In the docs' matrix.
+    title: str
+    features: tuple = ()
+    options: dict = {}  # noqa: RUF012
+    settings: dict = {}  # noqa: RUF012
+
+
+def _switch(title, feature, **options):
+    return {"off": Choice(""), "on": Choice(title, (feature,), options)}
+
+
+def _own(title, features, *layers):
+    sizes = {f"{layer}_tensor_parallel_size": 2 for layer in layers}
+    return Choice(title, (*features, f.FINE_GRAINED), settings={"finegrained_tp_config": sizes})
+
+
+_WHOLE = {"ep": True}
+_BALANCED = {
+    "enable_eplb": True,
+    "eplb_config": {"num_redundant_experts": 0, "step_interval": 4, "window_size": 4},
+}
+# The first choice of each is the plain one.
+AXES = {
+    "family": {
+        "dense": Choice("Dense"),
+        "windows": Choice("Sliding windows", (f.WINDOWS,)),
+        "latent": Choice("Latent attention, experts", (f.EXPERTS,)),
+        "hybrid": Choice("Hybrid, experts", (f.EXPERTS, f.STATES)),
+        "sparse": Choice("Sparse attention", (f.EXPERTS, f.INDEXER)),
+        "v4": Choice("DeepSeek V4", (f.EXPERTS, f.INDEXER, f.DEEPSEEK_V4, f.WINDOWS)),
+        "images": Choice("Images, experts", (f.EXPERTS, f.IMAGES)),
+        "encoder": Choice("Encoder", (f.POOLING, f.ENCODER)),
+    },
+    "weights": {
+        "float": Choice(""),
+        "fp8": Choice("FP8 weights", (f.QUANTIZED,)),
+        "int4": Choice("int4 weights", (f.QUANTIZED,)),
+        "w8a8": Choice("W8A8", (f.QUANTIZED,)),
+    },
+    "int8 cache": _switch("int8 cache", f.INT8_CACHE, kv_cache_dtype="int8_per_token_head"),
+    "eager": _switch("Eager", f.EAGER, enforce_eager=True),
+    "tp": _switch("Tensor", f.TENSOR, tp=2),
+    "pp": _switch("Pipeline", f.STAGES, pp=2),
+    "dp": _switch("Data", f.DATA, dp=2),
+    "experts": {
+        "sliced": Choice(""),
+        "whole": Choice("Expert", (f.WHOLE_EXPERTS,), _WHOLE),
+        "balanced": Choice("Balanced experts", (f.WHOLE_EXPERTS, f.BALANCING), _WHOLE | _BALANCED),
+    },
+    "pcp": _switch("Prefill context", f.PREFILL_CONTEXT, pcp=2),
+    "dcp": _switch("Decode context", f.DECODE_CONTEXT, dcp=2),
+    "sp": {
+        "off": Choice(""),
+        "on": Choice("Sequence", (f.SEQUENCE,), {}, {"enable_flashcomm1": True}),
+    },
+    "layers": {
+        "plain": Choice(""),
+        "vocabulary": _own(
+            "Own head and embedding", (f.OWN_HEAD, f.OWN_EMBEDDING), "lmhead", "embedding"
+        ),
+        "projections": _own("Own `o_proj` and MLP", (f.OWN_PROJECTION, f.OWN_MLP), "oproj", "mlp"),
+        "olora": _own("Own `olora`", (f.OWN_GROUPED_OUTPUT,), "olora"),
+        "flashcomm2": Choice(
+            "FlashComm2", (f.FLASHCOMM2,), {}, {"enable_flashcomm2_parallel_size": 1}
+        ),
+        # That setting implies sequence parallelism.
+        "shared": Choice(
+            "Whole shared experts",
+            (f.WHOLE_SHARED_EXPERTS, f.SEQUENCE),
+            {},
+            {"enable_shared_expert_dp": True},
+        ),
+        "streamed": Choice(
+            "Layer sharding", (f.LAYER_SHARDING,), {}, {"layer_sharding": ["o_proj"]}
+        ),
+        "fused": Choice(
+            "Fused all-reduce", (f.FUSED_REDUCTION,), {}, {"enable_matmul_allreduce": True}
+        ),
+        "indexing": Choice("Shared indexing", (f.SHARED_INDEXING,), {}, {"enable_dsa_cp": True}),
+    },
+    "drafts": {
+        "none": Choice(""),
+        "lookup": Choice("Lookup drafts", (f.SPECULATION,)),
+        "model": Choice("Draft model", (f.SPECULATION, f.MODEL_DRAFTS)),
+        "head": Choice("EAGLE or MTP", (f.SPECULATION, f.MODEL_DRAFTS)),
+    },
+    "lora": _switch("LoRA", f.LORA, enable_lora=True, max_loras=2, max_lora_rank=8),
+    "prefixes": {
+        "off": Choice("", (), {"enable_prefix_caching": False}),
+        "on": Choice("Prefix caching", (f.PREFIX_CACHING,), {"enable_prefix_caching": True}),
+    },
+    "async": {
+        "off": Choice("", (), {"async_scheduling": False}),
+        "on": Choice("Async scheduling", (f.ASYNC,), {"async_scheduling": True}),
+    },
+    "split": {
+        "off": Choice(""),
+        "prefill": Choice("Prefill server", (f.SPLIT,)),
+        "decode": Choice("Decode server", (f.SPLIT, f.DECODE_ONLY)),
+    },
+}
+_MOST_RANKS = 4
+
+
+def choices_of(row):
+    """A row has a choice's name for each axis."""
+    return [AXES[axis][name] for axis, name in row.items()]
+
+
+def features_of(row):
+    return {feature for choice in choices_of(row) for feature in choice.features}
+
+
+def conflicts_in(row):
+    on = features_of(row)
+    return [each for each in CONFLICTS if each.feature.among(on) and each.other.among(on)]
+
+
+def has_copies(row):
+    """Whether several of an engine's ranks hold the same slices."""
+    return row["pcp"] == "on" or (row["dp"] == "on" and f.EXPERTS in features_of(row))
+
+
+def can_be_built(row):
+    """Whether the tiny models have the sizes, and the machine the room. It rules out no pair."""
+    tp, pp, dp, pcp, dcp = (row[x] == "on" for x in ("tp", "pp", "dp", "pcp", "dcp"))
+    return (
+        2 ** (tp + pp + dp + pcp) <= _MOST_RANKS
+        # Tensor-parallel ranks share out only what each would have a copy of.
+        and (not dcp or pcp or (tp and row["family"] in ("latent", "sparse")))
+        and (row["experts"] == "sliced" or tp or dp or pcp)
+        and (row["layers"] != "streamed" or has_copies(row) or (tp and row["family"] != "v4"))
+    )

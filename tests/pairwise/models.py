@@ -1,0 +1,142 @@
+"""A tiny checkpoint of each family in each type of weights, and its drafters."""
+
+import json
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from safetensors.torch import load_file, save_file
+
+from tests.support import families
+from tests.support.checkpoints import WINDOW, write_checkpoint
+from tests.support.drafters.networks import Eagle3
+from tests.support.families import new_folder, pictures
+from tests.support.families.configs import CONFIGS, DENSE, LATENT
+from tests.support.families.draft import DraftLayer, with_draft_layer
+from tests.support.oracle import Oracle
+
+IMAGES = "qwen3_5_moe"
+_LATENT = {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_CODED = re.compile(r"(attn\.w[qko]\w+|\.w[123]|(?<!weights)_proj(_with_mqa|_qkvz?)?)\.weight$")
+
+
+def _written(config):
+    return write_checkpoint(config, new_folder("pairwise"))
+
+
+def _hybrid():
+    config = CONFIGS["qwen3_next"]()
+    config.mlp_only_layers = [1]
+    return with_draft_layer("qwen3_next", _written(config))
+
+
+_SOURCES = {
+    "dense": lambda: _written(transformers.LlamaConfig(**DENSE)),
+    # As a drafter, whose cache can be sharded wherever a latent one can.
+    "one key head": lambda: _written(
+        transformers.LlamaConfig(**DENSE | {"num_key_value_heads": 1})
+    ),
+    "windows": lambda: _written(transformers.Gemma3TextConfig(**DENSE | _WINDOWS)),
+    "latent": lambda: with_draft_layer(
+        "deepseek_v3", _written(transformers.DeepseekV3Config(**LATENT | _LATENT))
+    ),
+    "hybrid": _hybrid,
+    "sparse": lambda: with_draft_layer("deepseek_v32", families.checkpoint("deepseek_v32")),
+    "v4": lambda: DraftLayer(o_groups=4).model,
+    "images": lambda: with_draft_layer(IMAGES, pictures.checkpoint(IMAGES)),
+    "encoder": lambda: _written(transformers.Qwen3Config(**DENSE, is_causal=False)),
+}
+
+
+def _fp8(weight):
+    blocks = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+    scales = blocks.kron(torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+    codes = (weight / scales).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": blocks}, codes.float() * scales
+
+
+def _int4(weight):
+    groups = weight.unflatten(1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True) / 7
+    codes = (groups / scales).round()
+    stored = {
+        "weight_packed": pack_to_int32(codes.flatten(1).to(torch.int8), 4),
+        "weight_scale": scales[..., 0],
+        "weight_shape": torch.tensor(weight.shape),
+    }
+    return stored, (codes * scales).flatten(1)
+
+
+def _int8(weight):
+    scales = weight.abs().amax(1, keepdim=True) / 127
+    codes = (weight / scales).round()
+    return {"weight": codes.to(torch.int8), "weight_scale": scales}, codes * scales
+
+
+def _scheme(**given):
+    groups = {"group_0": {"targets": ["Linear"], **given}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+_FORMATS = {
+    "fp8": (_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "int4": (_int4, _scheme(weights={"num_bits": 4, "strategy": "group", "group_size": 32})),
+    "w8a8": (
+        _int8,
+        _scheme(
+            weights={"num_bits": 8, "strategy": "channel"},
+            input_activations={"num_bits": 8, "strategy": "token", "dynamic": True},
+        ),
+    ),
+}
+
+
+class Model(NamedTuple):
+    served: str
+    # The same in float, for transformers.
+    decoded: str
+
+
+@cache
+def model_of(family, weights="float"):
+    if weights == "float":
+        return Model(*[str(_SOURCES[family]())] * 2)
+    source, (quantize, scheme) = model_of(family).served, _FORMATS[weights]
+    folders = [shutil.copytree(source, new_folder(family) / "model") for _ in range(2)]
+    coded, decoded = (load_file(each / "model.safetensors") for each in folders)
+    for name in [each for each in coded if _CODED.search(each) and "visual" not in each]:
+        parts, decoded[name] = quantize(coded.pop(name).float())
+        coded |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
+    for folder, tensors in zip(folders, (coded, decoded), strict=True):
+        copies = {name: each.contiguous().clone() for name, each in tensors.items()}
+        save_file(copies, folder / "model.safetensors", {"format": "pt"})
+    file = Path(folders[0], "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": scheme}))
+    return Model(*map(str, folders))
+
+
+@cache
+def _eagle3(family):
+    """Untrained. tests/speculation checks what drafters guess."""
+    drafter, folder = Eagle3(Oracle(model_of(family).decoded).model), new_folder("eagle3")
+    drafter.config.save_pretrained(folder)
+    save_file(drafter.state_dict(), folder / "model.safetensors")
+    return {"method": "eagle3", "model": str(folder)}
+
+
+def drafter_of(family, drafts):
+    if drafts == "lookup":
+        own = {"method": "suffix"}
+    elif drafts == "model":
+        # A model that drafts for itself is mostly right.
+        drafter = model_of(family if family == "windows" else "one key head")
+        own = {"method": "draft_model", "model": drafter.served}
+    else:
+        own = _eagle3(family) if family in ("dense", "windows") else {"method": "mtp"}
+    return own | {"num_speculative_tokens": 2}

@@ -1,0 +1,81 @@
+"""Which release of vLLM is taken to be installed."""
+
+from importlib import import_module, metadata
+
+import pytest
+from vllm import EngineArgs
+
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin import configuration, releases
+from vllm_piton.plugin.releases import NEWER, OLDER, OVERRIDE
+
+INSTALLED = releases.release()
+
+
+@pytest.fixture
+def stating(monkeypatch):
+    monkeypatch.delenv(OVERRIDE, raising=False)
+    real = metadata.version
+    return lambda version: monkeypatch.setattr(
+        metadata, "version", lambda name: version if name == "vllm" else real(name)
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "taken", "warns"),
+    [
+        ("0.34.0", OLDER, False),
+        ("0.35.0+cpu", NEWER, False),
+        ("0.34.2", OLDER, True),
+        ("0.36.0", NEWER, True),
+        ("1.0", NEWER, True),
+        ("0.1.dev9000+g1234567", INSTALLED, True),
+        ("0.36.0rc1", INSTALLED, True),
+    ],
+)
+def test_a_release_is_told_by_its_number_and_a_build_by_its_names(stating, version, taken, warns):
+    stating(version)
+    assert (releases.release(), bool(releases.warning_if_untested())) == (taken, warns)
+
+
+def test_a_build_that_lacks_the_newer_names_is_older(stating, monkeypatch):
+    stating("0.1.dev1")
+    newer, older = ((import_module(module), name) for _, module, name in releases._MARKS)
+    monkeypatch.delattr(*newer, raising=False)
+    assert releases.release() == OLDER
+    monkeypatch.delattr(*older)
+    with pytest.raises(StartupError, match=r"but this is 0\.1\.dev1"):
+        releases.release()
+
+
+def test_the_variable_overrides_both(stating, monkeypatch):
+    stating("0.1.dev1")
+    for each in (OLDER, NEWER):
+        monkeypatch.setenv(OVERRIDE, str(each))
+        assert (releases.release(), releases.warning_if_untested()) == (each, None)
+    monkeypatch.setenv(OVERRIDE, "main")
+    with pytest.raises(StartupError, match="VLLM_VERSION is 'main'"):
+        releases.release()
+
+
+def test_an_untested_release_gets_a_warning_and_a_try(stating, monkeypatch, tiny):
+    stating(version := f"0.{INSTALLED.minor}.9")
+    said = []
+    monkeypatch.setattr(configuration.logger, "warning", lambda _, text: said.append(text))
+    config = EngineArgs(tiny("llama")).create_engine_config()
+    assert config.parallel_config.worker_cls.endswith("PitonWorker")
+    assert any(f"not been tested with vLLM {version}" in each for each in said)
+
+
+@pytest.mark.parametrize("lacking", ["--enable-eplb", "a learned drafter with --pipeline"])
+def test_what_only_the_newer_can_do_is_refused_by_name_on_the_older(tiny, lacking):
+    drafter = {"method": "draft_model", "model": tiny("llama"), "num_speculative_tokens": 2}
+    options = {"pipeline_parallel_size": 2, "speculative_config": drafter}
+    if lacking == "--enable-eplb":
+        options = {"enable_eplb": True, "enable_expert_parallel": True, "tensor_parallel_size": 2}
+    arguments = EngineArgs(tiny("deepseek_v3"), **options)
+    if INSTALLED == NEWER:
+        assert arguments.create_engine_config().parallel_config.worker_cls.endswith("PitonRank")
+    else:
+        with pytest.raises(StartupError, match=f"cannot run {lacking}.* on vLLM {OLDER}"):
+            arguments.create_engine_config()

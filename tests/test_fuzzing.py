@@ -1,0 +1,164 @@
+"""Whatever a parser of Piton's is given, it reads or refuses by name, within its caps."""
+
+import json
+import re
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from safetensors.torch import save
+
+from tests.support import fuzzing
+from tests.support.formats import quantized
+from tests.support.fuzzing import capped, many, spoiled, spoiled_bytes, values
+from vllm_piton.errors import StartupError, TransferError
+from vllm_piton.proxy import bodies
+from vllm_piton.quant.files import Checkpoint, parse_json
+from vllm_piton.quant.methods import configured_format
+from vllm_piton.quant.modelslim import DESCRIPTION, ModelSlim
+from vllm_piton.settings import Settings, parse_settings
+from vllm_piton.transfer import messages as m
+from vllm_piton.transfer import wire
+from vllm_piton.transfer.settings import TransferSettings, parse_transfer_settings
+from vllm_piton.transfer.trust import Secret
+
+
+def test_the_caps_hold(monkeypatch):
+    with pytest.raises(MemoryError), capped():
+        bytes(2 * fuzzing.BYTES)
+    monkeypatch.setattr(fuzzing, "SECONDS", 0.05)
+    with pytest.raises(fuzzing.OutOfTimeError), capped():
+        re.match("(.|.)*!", "a" * 60)
+
+
+KEY, PART, WHOLE = bytes(32), m.Slice(3, 0, 1, 32, 34), (0, 1, 1)
+DIRECTORY = m.Directory(m.Identity("a", "b", "c"), [m.Holding(WHOLE, {0: (0, 1)})])
+STANDING = m.Standing(1, 1, True, frozenset([KEY]))
+MESSAGES = [
+    *(m.Card("tcp", ("127.0.0.1", 1)), m.Challenge(KEY), m.Hello(KEY, DIRECTORY.identity)),
+    *(DIRECTORY, m.Want(KEY, [PART], WHOLE, True), m.Release(KEY, False), m.Renewal([KEY])),
+    *(m.Parcel(PART, [WHOLE]), m.Parked("a", 1, 2), m.Taken(), m.Pending(), m.End()),
+    *(m.Refusal("a"), STANDING, m.Beat(1, DIRECTORY, STANDING)),
+]
+BODIES = [msgspec.msgpack.encode(each) for each in MESSAGES]
+
+
+def test_every_kind_of_message_is_fuzzed():
+    assert set(map(type, MESSAGES)) >= set(get_args(m.Message))
+
+
+@many
+@given(st.sampled_from(BODIES).flatmap(spoiled_bytes))
+@example(b"\xdd\xff\xff\xff\xff")
+@example(b"\x82\xa4type\xa7Renewal\xa4keys\xdd\x7f\xff\xff\xff")
+@example(b"\x82\xa4type\xa3End\xa1x" + b"\x91" * 1_000_000)
+def test_a_message_under_the_right_checksum(body):
+    head = wire.HEAD.pack(b"PITN", wire.VERSION, len(body), 0, wire.digest(KEY, body, b"")[:16])
+    with capped(TransferError):
+        frame = wire.decode(KEY, head + body)
+        assert wire.decode(KEY, wire.encode(KEY, frame)) == frame
+
+
+FRAME, CARD = wire.encode(KEY, wire.Frame(MESSAGES[7], b"payload")), Secret(KEY).signed(MESSAGES[0])
+
+
+@many
+@given(spoiled_bytes(FRAME), spoiled_bytes(CARD.encode()))
+def test_a_frame_and_a_card(frame, card):
+    with capped(TransferError):
+        wire.decode(KEY, frame)
+        assert frame == FRAME
+    with capped(TransferError):
+        assert Secret(KEY).verified(card.decode("latin-1"), "tcp") == MESSAGES[0]
+
+
+SETTINGS = Settings(layer_sharding=["o_proj"], hccl_buffer_megabytes={"tensor": 1}).model_dump()
+
+
+@many
+@given(spoiled(SETTINGS) | values, spoiled(TransferSettings().model_dump()))
+def test_settings(own, of_transfer):
+    with capped(StartupError):
+        parse_settings(own)
+    with capped(StartupError):
+        parse_transfer_settings(of_transfer)
+
+
+@given(st.text(st.characters(codec="utf-8", min_codepoint=1)))
+@example("9" * 5000)
+def test_a_variable(value):
+    with pytest.MonkeyPatch.context() as patch, capped(StartupError):
+        patch.setenv("VLLM_ASCEND_ENABLE_NZ", value)
+        parse_settings({})
+
+
+@many
+@given(spoiled_bytes(b'{"prompt": ["a", 1e3], "echo": true, "kv_transfer_params": {"a": null}}'))
+@example(b"[" * 1_000_000)
+@example(b'{"a": ' + b"9" * 100_000 + b"}")
+def test_json(content):
+    with capped(StartupError):
+        parse_json(content, "file")
+    with capped(ValueError):
+        bodies.split(bodies.parsed(content), "card")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "modelslim-w4a8-qwen2",
+        "ct-w4a16-asym-qwen2",
+        "ct-w8a8-static-asym-qwen2",
+        "ct-fp8-block-qwen2",
+        "fp8-block-llama",
+        "awq-w4-llama",
+        "gptq-w4-asym-actorder-qwen2",
+    ],
+)
+def test_the_description_of_a_quantized_checkpoint(case):
+    folder = Path(quantized(case))
+    name = "model.layers.0.mlp.down_proj"
+    module = Checkpoint(folder.glob("*.safetensors")).modules[name]
+    if case.startswith("modelslim"):
+        whole, read = json.loads((folder / DESCRIPTION).read_text()), ModelSlim
+        valid = {x: own for x, own in whole.items() if x.startswith(name) or "." not in x}
+    else:
+        valid = json.loads((folder / "config.json").read_text())["quantization_config"]
+        valid, read = valid | {"dynamic": {"+:.*mlp": {"bits": 4}}}, configured_format
+    shape = read(valid, "file").decode(module).codes.shape
+
+    @many
+    @given(spoiled(valid))
+    def check(description):
+        with capped(StartupError):
+            format = read(description, "file")
+            if format.claims(module):
+                assert format.decode(module).dequantized().shape == shape
+                format.bias(module, shape[0])
+
+    check()
+
+
+_FILE = save({"a.weight": torch.ones(2, 3), "a.scale": torch.ones(2, dtype=torch.int8)})
+_END = 8 + int.from_bytes(_FILE[:8], "little")
+
+
+def _with_header(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + _FILE[_END:]
+
+
+@many
+@given(spoiled(json.loads(_FILE[8:_END])).map(_with_header) | spoiled_bytes(_FILE))
+@example(_with_header({"a.b": {"dtype": "I8", "shape": ["a", 10**9], "data_offsets": [0, 1]}}))
+@example(_with_header({"a.b": {"dtype": "I8", "shape": [999], "data_offsets": [-999, 0]}}))
+def test_the_header_of_a_checkpoint(tmp_path, content):
+    (file := tmp_path / "model.safetensors").write_bytes(content)
+    with capped(StartupError):
+        for module in Checkpoint([file]).modules.values():
+            for part, entry in module.parts.items():
+                module.numbers(part, entry.shape)
