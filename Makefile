@@ -1,10 +1,11 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+VLLM ?= 0.34.0
 
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
-CXX_FILES := $(shell find csrc benchmarks -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp')
 QUANTIZERS := $(patsubst tests/support/formats/tools/%.txt,build/tools/%/installed,\
 	$(wildcard tests/support/formats/tools/*.txt))
 
@@ -13,7 +14,8 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve serve-split test test-full test-mindspore conformance lint sanitize format bench bench-kernels setup quantizers
+.PHONY: run serve serve-split test test-full test-mindspore test-arm lane soak conformance lint \
+	sanitize format dist bench bench-kernels setup quantizers
 
 run: setup
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
@@ -28,13 +30,25 @@ test: lint quantizers
 	$(BIN)/pytest $(ARGS)
 	$(BIN)/pytest -m ascend $(ARGS)
 
-test-full: lint sanitize quantizers
+test-full: lint sanitize quantizers test-arm soak
 	$(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
 	$(MAKE) test-mindspore ARGS="--full $(ARGS)"
+	$(MAKE) lane
 
 test-mindspore: setup .venv/mindspore-installed
 	$(BIN)/pytest -m mindspore $(ARGS)
+
+test-arm: setup
+	tests/lanes/arm.sh build/arm $(ARGS)
+
+lane: LANE = build/lanes/$(notdir $(abspath $(VLLM)))
+lane: setup quantizers
+	tests/lanes/vllm.sh $(VLLM) $(LANE)
+	$(LANE)/env/bin/pytest $(ARGS)
+
+soak: setup
+	$(BIN)/python -m tests.soak $(ARGS)
 
 conformance: setup
 	$(BIN)/python -m tests.conformance $(ARGS)
@@ -56,7 +70,14 @@ sanitize: setup
 		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	$(BIN)/cmake --build build/sanitize --parallel $$(nproc)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.support.sanitized build/sanitize
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.lanes.kernels build/sanitize
+
+dist: setup
+	$(INSTALL) --group dist
+	$(BIN)/uv build --quiet --no-build-isolation --clear --out-dir build/dist
+	rm -rf dist
+	$(BIN)/auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
 
 bench: setup .venv/mindspore-installed
 	$(INSTALL) --group bench

@@ -20,10 +20,8 @@ BATCHES = (1, 8)
 
 class Workload:
     def __init__(self, requests: int) -> None:
-        device, shape = (
-            CpuDevice(Settings()),
-            PageShape(BLOCK, 1, LATENT, ROTARY, torch.bfloat16, True),
-        )
+        device = CpuDevice(Settings())
+        shape = PageShape(BLOCK, 1, LATENT, ROTARY, torch.bfloat16, True)
         self._requests, self._program = requests, Program(device.runtime, requests)
         table = torch.randperm(requests * CONTEXT // BLOCK).int().view(requests, -1)
         batch = torch.arange(requests + 1).int(), torch.full((requests,), CONTEXT).int(), table

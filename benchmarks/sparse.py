@@ -32,10 +32,8 @@ class Workload:
         device, blocks = CpuDevice(Settings()), requests * CONTEXT // BLOCK
         self._requests = requests
         self.programs = {name: Program(device.runtime, requests) for name in ("sparse", "dense")}
-        table, starts = (
-            torch.randperm(blocks).int().view(requests, -1),
-            torch.arange(requests + 1).int(),
-        )
+        table = torch.randperm(blocks).int().view(requests, -1)
+        starts = torch.arange(requests + 1).int()
         looks = starts[:-1], torch.full((requests,), CONTEXT).int(), table
         out, query, rotary, narrow_out, narrow = (
             torch.randn(requests, HEADS, width).bfloat16()
@@ -45,20 +43,14 @@ class Workload:
             torch.randn(requests, INDEX_HEADS, INDEX_WIDTH).bfloat16(),
             torch.randn(requests, INDEX_HEADS).bfloat16(),
         )
-        stack, chosen = (
-            torch.randn(HEADS, NARROW, LATENT).bfloat16(),
-            torch.empty(requests, TOP_K).int(),
-        )
+        stack = torch.randn(HEADS, NARROW, LATENT).bfloat16()
+        chosen = torch.empty(requests, TOP_K).int()
         stacks = [device.pack_weight(each.clone()) for each in (stack.mT, stack, stack)]
-        scale, self._held = (
-            (PLAIN + ROTARY) ** -0.5,
-            [looks, out, query, rotary, narrow_out, narrow, asking, chosen, stacks],
-        )
+        scale = (PLAIN + ROTARY) ** -0.5
+        self._held = [looks, out, query, rotary, narrow_out, narrow, asking, chosen, stacks]
         for _ in range(LAYERS):
-            keys, cache = (
-                filled(device, blocks, INDEX_WIDTH, 0),
-                filled(device, blocks, LATENT, ROTARY),
-            )
+            keys = filled(device, blocks, INDEX_WIDTH, 0)
+            cache = filled(device, blocks, LATENT, ROTARY)
             sparse, dense = self.programs.values()
             sparse.choose_keys(chosen, *asking, keys.keys, None, *looks, TOP_K)
             sparse.sparse_attention(

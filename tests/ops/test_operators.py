@@ -19,12 +19,10 @@ OPERATORS = [
 
 
 def arguments(operator):
-    x, weight, heads, rows = (
-        torch.rand(3, 8),
-        [torch.rand(6, 8)],
-        torch.rand(3, 2, 8),
-        torch.arange(3),
-    )
+    x = torch.rand(3, 8)
+    weight = [torch.rand(6, 8)]
+    heads = torch.rand(3, 2, 8)
+    rows = torch.arange(3)
     rotation = rows, torch.rand(5, 8), False
     cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8), None, None
     per_head = [[torch.rand(2, 8, 8)]] * 3

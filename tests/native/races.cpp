@@ -1,0 +1,157 @@
+// Drives the thread pool and the collectives in shared memory, for ThreadSanitizer to watch.
+//
+// The sanitizer knows memory by its address, and sees only one process. So the ranks are threads,
+// and the linker's --wrap gives them all one mapping.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <memory>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/link.h"
+#include "runtime/runtime.h"
+#include "runtime/spin.h"
+
+namespace piton {
+// The kernels are called by name here, so no table is needed.
+extern const Kernels portable_kernels{}, avx2_kernels{}, avx512_kernels{}, avx512_vnni_kernels{},
+    avx512_bf16_kernels{}, neon_kernels{}, neon_dot_kernels{}, neon_bf16_kernels{};
+// Only the fused reduction calls it. Its threads write a slot as those of the others do.
+void portable::linear(PitonRuntime&, const PitonLinear&, int64_t) { std::abort(); }
+}  // namespace piton
+
+namespace {
+
+constexpr int64_t kRanks = 3;
+void* mapping;
+
+void require(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "%s is wrong\n", what);
+  std::abort();
+}
+
+// Longer than a thread spins, so that it is woken too.
+void outwait() { std::this_thread::sleep_for(2 * piton::kPatience); }
+
+void share_jobs(int threads) {
+  piton::ThreadPool pool(threads);
+  std::vector<int64_t> counts(64), expected(64), by_thread(threads);
+  for (int64_t job = 0; job < 3000; ++job) {
+    const int64_t tasks = job * 7 % 64;
+    if (job % 500 == 0) outwait();
+    pool.run(tasks, [&](int64_t task, int thread) {
+      counts[task] += job;
+      ++by_thread[thread];
+      if (task == job % 64) std::this_thread::yield();
+    });
+    for (int64_t task = 0; task < tasks; ++task) expected[task] += job;
+    require(counts == expected, "a job's result");
+  }
+}
+
+class Rank {
+ public:
+  explicit Rank(PitonLink& link) : link_(link), runtime_("portable", 1 + link.rank) {}
+
+  // All-gather, all-to-all, all-reduce or reduce-scatter.
+  void exchange(int64_t rows, int64_t width, bool scatters, bool sums) {
+    const int64_t bytes = width * sizeof(float);
+    std::vector<float> in(rows * kRanks * width, value_of(link_.rank)), out(in.size());
+    PitonExchange args{};
+    args.link = &link_;
+    args.in = {in.data(), kRanks * bytes, bytes};
+    args.out = {out.data(), kRanks * bytes, bytes};
+    args.bytes = bytes;
+    args.scatters = scatters;
+    args.sums = sums;
+    piton::portable::exchange(runtime_, args, rows);
+
+    const float all = value_of(0) + value_of(1) + value_of(2);
+    for (int64_t piece = 0; piece < rows * kRanks; piece += sums ? kRanks : 1) {
+      const float expected = sums ? all : value_of(piece % kRanks);
+      require(std::count(&out[piece * width], &out[piece * width] + width, expected) == width,
+              "an exchange");
+    }
+    ++calls_;
+  }
+
+  void broadcast(int64_t count) {
+    const int64_t root = calls_ % kRanks;
+    std::vector<float> data(count, value_of(link_.rank));
+    PitonBroadcast args{};
+    args.link = &link_;
+    args.data = reinterpret_cast<decltype(args.data)>(data.data());
+    args.bytes = count * sizeof(float);
+    args.root = root;
+    piton::portable::broadcast(runtime_, args, 1);
+    require(std::ranges::count(data, value_of(root)) == count, "a broadcast");
+    ++calls_;
+  }
+
+ private:
+  float value_of(int64_t rank) const { return calls_ * kRanks + rank; }
+
+  PitonLink& link_;
+  PitonRuntime runtime_;
+  int64_t calls_ = 0;
+};
+
+void make_collectives(PitonLink& link) {
+  Rank rank(link);
+  for (int64_t turn = 0; turn < 200; ++turn) {
+    if (turn % 50 == link.rank) outwait();
+    // The first turns take several rounds: by rows, and then within a row.
+    const int64_t rows = turn < 4 ? 70 : turn < 8 ? 1 : 1 + turn % 5;
+    const int64_t width = turn < 4 ? 4100 : turn < 8 ? 300'001 : 97;
+    rank.exchange(rows, width, turn & 1, turn & 2);
+    if (turn % 3 == 0) rank.broadcast(width);
+  }
+}
+
+void write_without_meeting(PitonLink& link) {
+  link.meet();
+  *link.slot_of(0) = std::byte(link.rank);
+}
+
+void on_ranks(void (*body)(PitonLink&)) {
+  const int file = memfd_create("races", 0);
+  require(ftruncate(file, PitonLink::file_bytes(kRanks)) == 0, "the file");
+  std::vector<std::unique_ptr<PitonLink>> links;
+  for (int64_t rank = 0; rank < kRanks; ++rank) {
+    const int own = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDWR);
+    links.push_back(std::make_unique<PitonLink>(own, rank, kRanks));
+  }
+  std::vector<std::jthread> threads;
+  for (const auto& link : links) threads.emplace_back(body, std::ref(*link));
+}
+
+}  // namespace
+
+extern "C" {
+
+void* __real_mmap(void*, size_t, int, int, int, off_t);
+
+void* __wrap_mmap(void* at, size_t bytes, int access, int flags, int file, off_t offset) {
+  return mapping = mapping ? mapping : __real_mmap(at, bytes, access, flags, file, offset);
+}
+
+int __wrap_munmap(void*, size_t) { return 0; }
+}
+
+int main(int count, char** arguments) {
+  // Shows that a race between ranks would be seen.
+  if (count > 1 && std::string_view(arguments[1]) == "--race") {
+    on_ranks(write_without_meeting);
+    return 0;
+  }
+  for (int threads : {1, 2, 5}) share_jobs(threads);
+  for (int pool = 0; pool < 100; ++pool) piton::ThreadPool(3).run(pool % 3, [](int64_t, int) {});
+  on_ranks(make_collectives);
+}
