@@ -1,4 +1,5 @@
 import os
+import re
 import secrets
 from functools import cache
 
@@ -65,6 +66,17 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """On the older vLLM, a test may meet one of the refusals of plugin/differences.py."""
+    report = yield
+    if report.failed and (
+        found := re.search(r"cannot run (.*?) on vLLM ", str(call.excinfo.value))
+    ):
+        report.outcome, report.wasxfail = "skipped", f"this vLLM cannot run {found[1]}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.cluster import cluster
-from tests.support.drafters.checks import DRAFTED
+from tests.support.drafters.checks import DRAFTED, FIXED
 from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
 from tests.support.oracle import (
     FLOAT32_BOUND,
@@ -27,6 +27,7 @@ from vllm_piton.plugin.mindspore.runtime import to_mindspore, to_torch
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 OWN = {"model_impl": "mindspore"}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 LENGTHS = 1, 31, 64, 101, 150
 
 
@@ -106,13 +107,13 @@ def test_float16_is_as_close_as_transformers_own(tiny, family):
 @pytest.mark.parametrize(
     "options",
     [
-        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+        {"speculative_config": NGRAM, "additional_config": FIXED},
         pytest.param({"kv_cache_dtype": "int8_per_token_head"}, marks=full),
     ],
     ids=str,
 )
 def test_it_samples_the_ordinary_models_tokens(tiny, options):
-    prompts = [each * 3 for each in random_prompts(5, 20)]
+    prompts = [each * 2 for each in random_prompts(5, 110)]
     sampling = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "seed": 3}
     texts = []
     for own in ({}, OWN):

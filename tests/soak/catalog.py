@@ -51,14 +51,17 @@ def _asked(nth, chance):
     return CHAT, body | {"messages": [{"role": "user", "content": prompt}], "logprobs": True}
 
 
-def _assert_agrees(oracle, answer):
+def _assert_agrees(oracle, body, answer):
     for choice in answer["choices"]:
         prompt = answer.get("prompt_token_ids") or choice["prompt_token_ids"]
         tokens = choice["token_ids"]
         stated = choice["logprobs"]
         ours = stated.get("token_logprobs") or [each["logprob"] for each in stated["content"]]
         scores = oracle.logits(prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1)
-        assert (scores[range(len(tokens)), tokens] - torch.tensor(ours)).abs().max() < FLOAT32_BOUND
+        errors = scores[range(len(tokens)), tokens] - torch.tensor(ours)
+        # Among the tokens that a grammar allows, one can only be likelier.
+        worst = (errors if "structured_outputs" in body else errors.abs()).max()
+        assert worst < FLOAT32_BOUND, (body, worst)
 
 
 def cases_from(server, count=42):
@@ -66,6 +69,6 @@ def cases_from(server, count=42):
     chance, oracle, cases = random.Random(0), Oracle(SMOL), []
     for path, body in (_asked(nth, chance) for nth in range(count)):
         answer = server.http.post(server.url + path, json=body).raise_for_status().json()
-        _assert_agrees(oracle, answer)
+        _assert_agrees(oracle, body, answer)
         cases.append(Case(path, body, [choice["token_ids"] for choice in answer["choices"]]))
     return cases

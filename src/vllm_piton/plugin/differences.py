@@ -88,6 +88,14 @@ class _Newer:
     def adopt_rotary(self, layer: nn.Module, forward: Callable[..., Any]) -> None:
         """Gives a plain rotary layer this `forward`, unless `register_rotary` has reached it."""
 
+    def index_projections(self, indexer: Any) -> list[nn.Module]:
+        """The first one's result begins with the key, and the last one's ends with the weights."""
+        return [indexer.wk, indexer.weights_proj]
+
+    def drafts_from_anchor(self, given: Any) -> bool:
+        """Whether a block drafter's first row, which is no mask, gives a draft too."""
+        return given.speculator_config.sample_from_anchor
+
     def masked_tokens(self, config: VllmConfig) -> list[int]:
         return config.model_config.masked_token_ids or []
 
@@ -162,6 +170,9 @@ class _Older(_Newer):
     def check_arguments(self, arguments: EngineArgs) -> None:
         if arguments.enable_eplb:
             _refuse("--enable-eplb", "allows it only on its own platforms")
+        sizes = arguments.prefill_context_parallel_size, arguments.decode_context_parallel_size
+        if min(sizes) > 1 and not arguments.create_model_config().use_mla:
+            _refuse("both context-parallel sizes with grouped heads", "has that only for latents")
 
     def check_configuration(self, config: VllmConfig) -> None:
         kind = kind_of(config)
@@ -206,6 +217,16 @@ class _Older(_Newer):
         own = (getattr(type(layer), name, None) for name in ("forward_native", "forward"))
         if tuple(own) == (plain.forward_native, plain.forward):
             vars(layer)["forward"] = partial(forward, layer)
+
+    def index_projections(self, indexer: Any) -> list[nn.Module]:
+        return [indexer.wk_weights_proj]
+
+    def drafts_from_anchor(self, given: Any) -> bool:
+        stated, is_dspark = given.draft_model_config.hf_config, given.method == "dspark"
+        own = getattr(stated, "dflash_config", None) or {}
+        if own.get("sample_from_anchor") and not is_dspark:
+            _refuse("dflash with sample_from_anchor", "makes no room for such a block")
+        return is_dspark and getattr(stated, "sample_from_anchor", True)
 
     def masked_tokens(self, config: VllmConfig) -> list[int]:
         return []

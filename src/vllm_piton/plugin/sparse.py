@@ -14,6 +14,7 @@ from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention import INT8_CACHE
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.keeping import EntryCache
 from vllm_piton.plugin.latent import packed_by_head
 from vllm_piton.plugin.layout import interleave_of
@@ -65,9 +66,9 @@ class Indexer(nn.Module):
 
     def __init__(self, stock: Any, config: VllmConfig, ranks: Ranks, lookers: Group) -> None:
         super().__init__()
-        self.wq_b, self.wk, self.k_norm = stock.wq_b, stock.wk, stock.k_norm
-        self.weights_proj = stock.weights_proj
-        note_shared_rows(lookers, self.wq_b, self.weights_proj)
+        self.wq_b, self.k_norm = stock.wq_b, stock.k_norm
+        self.projections = nn.ModuleList(VLLM.index_projections(stock))
+        note_shared_rows(lookers, self.wq_b)
         self._heads, self._width, self._top_k = stock.n_head, stock.head_dim, stock.topk_tokens
         self._keys = EntryCache(
             stock.k_cache.prefix,
@@ -81,13 +82,15 @@ class Indexer(nn.Module):
         if not self._keys.cache:
             return
         rotation = rotary.cos_sin_cache.to(x.dtype), not rotary.is_neox_style
-        key = turned(self.k_norm(self.wk(x)[0]).unsqueeze(1), positions, *rotation)
+        projected = [each(x)[0] for each in self.projections]
+        key = self.k_norm(projected[0][:, : self._width])
+        key = turned(key.unsqueeze(1), positions, *rotation)
         inputs, lookers = self._keys.store(key.flatten(1)), self._keys.lookers
 
         query = self.wq_b(lookers.own_rows(compressed_query))[0].unflatten(1, (self._heads, -1))
         query = turned(query, inputs.own_positions if lookers.size > 1 else positions, *rotation)
         # The published scales on the scores are positive, and so change no choice.
-        weights = self.weights_proj(lookers.own_rows(x))[0]
+        weights = lookers.own_rows(projected[-1][:, -self._heads :])
         shared_in_pass()[_CHOSEN] = choose(
             self._keys, query, weights, inputs.own_looks, self._top_k
         )

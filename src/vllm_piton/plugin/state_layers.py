@@ -67,6 +67,8 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
         keys = Channels(key_heads * self.head_k_dim, key_heads)
         channels = keys, keys, Channels(heads * self.head_v_dim, heads)
         width = self.head_k_dim * self.head_v_dim
+        stated = get_current_vllm_config().model_config.hf_text_config
+        self._may_overshoot = getattr(stated, "linear_allow_neg_eigval", False)
         self.state = _state_of(self, heads, width, self.conv_kernel_size, *channels)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -104,7 +106,7 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
         strengths, steps = inputs.whole(gates).chunk(2, dim=1)
         decays = _step_sizes(steps, self.dt_bias) * -self.A_log.float().exp()
         strengths = ops.activation(strengths, "sigmoid")
-        strengths = strengths if self.beta_scale == 1 else strengths * self.beta_scale
+        strengths = strengths * 2 if self._may_overshoot else strengths
         heads = query, key, value.unflatten(1, (-1, self.head_v_dim))
         out = _recurred(self.state, heads, decays, strengths, width**-0.5, corrects=True)
         return inputs.share(out.flatten(1)).unflatten(1, out.shape[1:])

@@ -14,6 +14,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.relay import TokenRelay
 from vllm_piton.plugin import cache
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.models import Models, Part
 from vllm_piton.plugin.speculation.extraction import StateRecorder
 from vllm_piton.plugin.speculation.methods import Kind, kind_of
@@ -112,9 +113,9 @@ def _block(config: VllmConfig, model: Any, network: DraftNetwork, sampler: Sampl
     given: Any = config.speculative_config
     if (mask := model.model.mask_token_id) is None:
         raise StartupError(f"The config.json of {given.model} has no mask_token_id. Add it.")
-    rows = given.speculator_config.num_query_tokens
-    from_anchor = given.speculator_config.sample_from_anchor
-    shape = BlockShape(rows, mask, int(not from_anchor), config.model_config.max_model_len)
+    first = int(not VLLM.drafts_from_anchor(given))
+    rows = first + given.num_speculative_tokens
+    shape = BlockShape(rows, mask, first, config.model_config.max_model_len)
     top = getattr(given.draft_model_config.hf_config, "dspark_draft_topk", None)
     markov = Markov(network.markov_bias, top) if given.method == "dspark" else None
     return Block(network, sampler.guess, shape, markov)
