@@ -30,11 +30,11 @@ test: lint quantizers
 	$(BIN)/pytest $(ARGS)
 	$(BIN)/pytest -m ascend $(ARGS)
 
-test-full: lint sanitize quantizers test-arm soak
+test-full: lint sanitize quantizers
 	$(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
 	$(MAKE) test-mindspore ARGS="--full $(ARGS)"
-	$(MAKE) lane
+	$(MAKE) test-arm soak lane ARGS=
 
 test-mindspore: setup .venv/mindspore-installed
 	$(BIN)/pytest -m mindspore $(ARGS)
@@ -90,7 +90,7 @@ bench-kernels: setup
 setup: .venv/piton-installed
 
 .venv/bin/uv:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Piton needs Python 3.11 or newer: name one with PYTHON=...")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 13) or sys.exit("The tools of the tests need Python 3.11 or 3.12: name one with PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 

@@ -35,6 +35,9 @@ settings.register_profile("full", settings.get_profile("quick"), max_examples=20
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, with more examples")
+    parser.addoption(
+        "--strict-refusals", action="store_true", help="fail where the older vLLM lacks a feature"
+    )
 
 
 def _lane(config):
@@ -69,13 +72,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(call):
+def pytest_runtest_makereport(item, call):
     """On the older vLLM, a test may meet one of the refusals of plugin/differences.py."""
+    from vllm_piton.plugin.releases import OLDER, release
+
     report = yield
-    if report.failed and (
-        found := re.search(r"cannot run (.*?) on vLLM ", str(call.excinfo.value))
-    ):
-        report.outcome, report.wasxfail = "skipped", f"this vLLM cannot run {found[1]}"
+    if report.failed and not item.config.getoption("--strict-refusals"):
+        found = re.search(r"StartupError\W+Piton cannot run (.*?) on vLLM ", call.excinfo.exconly())
+        if found and release() == OLDER:
+            report.outcome, report.wasxfail = "skipped", f"this vLLM cannot run {found[1]}"
     return report
 
 

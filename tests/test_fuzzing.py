@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import deepcopy
 from pathlib import Path
 from typing import get_args
 
@@ -11,11 +12,15 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import save
+from vllm import EngineArgs
+from vllm.config import KVTransferConfig
 
 from tests.support import fuzzing
 from tests.support.formats import quantized
 from tests.support.fuzzing import capped, many, spoiled, spoiled_bytes, values
 from vllm_piton.errors import StartupError, TransferError
+from vllm_piton.plugin.speculation.extraction import ExtractionSettings, parse_extraction_settings
+from vllm_piton.plugin.transfer.configuration import configure_transfer
 from vllm_piton.proxy import bodies
 from vllm_piton.quant.files import Checkpoint, parse_json
 from vllm_piton.quant.methods import configured_format
@@ -86,6 +91,30 @@ def test_settings(own, of_transfer):
         parse_settings(own)
     with capped(StartupError):
         parse_transfer_settings(of_transfer)
+
+
+@many
+@given(spoiled(ExtractionSettings().model_dump()))
+def test_the_settings_of_extraction(extra):
+    with capped(StartupError):
+        parse_extraction_settings(extra)
+
+
+def test_the_parts_of_a_multi_connector(tiny):
+    config = EngineArgs(tiny("llama")).create_engine_config()
+    part = {"kv_connector": "PitonConnector", "kv_role": "kv_both"}
+    extra = {"transport": "tcp", "prefill": {"tp_size": 1}}
+
+    @many
+    @given(spoiled({"connectors": [part | {"kv_connector_extra_config": extra}]}))
+    @example({"connectors": [part | {"kv_connector_extra_config": 5}]})
+    def check(own):
+        config.kv_transfer_config = KVTransferConfig("MultiConnector", kv_role="kv_both")
+        config.kv_transfer_config.kv_connector_extra_config = deepcopy(own)
+        with capped(StartupError):
+            configure_transfer(config)
+
+    check()
 
 
 @given(st.text(st.characters(codec="utf-8", min_codepoint=1)))

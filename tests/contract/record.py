@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tests.contract import source
 from tests.contract.forms import ABSENT, VALUE, form_of, lookup, members_of
-from vllm_piton.plugin.releases import NEWER
+from vllm_piton.plugin.releases import _MARKS, NEWER
 
 FOLDER = Path(__file__).parent
-# The plugin is handed instances of these, and never names their classes.
+# The plugin is handed instances of these or stands in for them, and never names their classes.
 _UNNAMED = (FOLDER / "unnamed.txt").read_text().split()
 
 
@@ -48,7 +48,7 @@ def _held_by(kind, name):
 
 def relied_on():
     """What the plugin imports, and of each class within its reach the members that it names."""
-    paths, seen = source.paths() | set(_UNNAMED), set()
+    paths, seen = source.paths() | {*_UNNAMED, *(".".join(x[1:]) for x in _MARKS)}, set()
     waiting = sorted(paths)
     for path in waiting:
         if (kind := _class_at(path)) and kind not in seen:

@@ -19,7 +19,9 @@ uv pip compile --quiet --python .venv/bin/python pyproject.toml --group test --g
   --override "$lane/vllm.txt" --output-file "$lane/pins.txt"
 uv venv --quiet --allow-existing --python .venv/bin/python "$lane/env"
 install=(uv pip install --quiet --python "$lane/env/bin/python" --no-deps --compile-bytecode)
-"${install[@]}" --requirement "$lane/pins.txt"
+# uv would not notice that a checkout's sources have changed.
+[[ -d $vllm ]] && again=(--reinstall-package vllm) || again=()
+"${install[@]}" "${again[@]}" --requirement "$lane/pins.txt"
 
 uv build --quiet --wheel --no-build-isolation --python .venv/bin/python --clear --out-dir "$lane/wheel"
 "${install[@]}" --reinstall-package vllm-piton "$lane"/wheel/*.whl

@@ -18,9 +18,13 @@ def _switch(title, feature, **options):
     return {"off": Choice(""), "on": Choice(title, (feature,), options)}
 
 
+def _setting(title, *features, **settings):
+    return {"off": Choice(""), "on": Choice(title, features, {}, settings)}
+
+
 def _own(title, features, *layers):
     sizes = {f"{layer}_tensor_parallel_size": 2 for layer in layers}
-    return Choice(title, (*features, f.FINE_GRAINED), settings={"finegrained_tp_config": sizes})
+    return _setting(title, *features, f.FINE_GRAINED, finegrained_tp_config=sizes)
 
 
 _WHOLE = {"ep": True}
@@ -58,35 +62,20 @@ AXES = {
     },
     "pcp": _switch("Prefill context", f.PREFILL_CONTEXT, pcp=2),
     "dcp": _switch("Decode context", f.DECODE_CONTEXT, dcp=2),
-    "sp": {
-        "off": Choice(""),
-        "on": Choice("Sequence", (f.SEQUENCE,), {}, {"enable_flashcomm1": True}),
-    },
-    "layers": {
-        "plain": Choice(""),
-        "vocabulary": _own(
-            "Own head and embedding", (f.OWN_HEAD, f.OWN_EMBEDDING), "lmhead", "embedding"
-        ),
-        "projections": _own("Own `o_proj` and MLP", (f.OWN_PROJECTION, f.OWN_MLP), "oproj", "mlp"),
-        "olora": _own("Own `olora`", (f.OWN_GROUPED_OUTPUT,), "olora"),
-        "flashcomm2": Choice(
-            "FlashComm2", (f.FLASHCOMM2,), {}, {"enable_flashcomm2_parallel_size": 1}
-        ),
-        # That setting implies sequence parallelism.
-        "shared": Choice(
-            "Whole shared experts",
-            (f.WHOLE_SHARED_EXPERTS, f.SEQUENCE),
-            {},
-            {"enable_shared_expert_dp": True},
-        ),
-        "streamed": Choice(
-            "Layer sharding", (f.LAYER_SHARDING,), {}, {"layer_sharding": ["o_proj"]}
-        ),
-        "fused": Choice(
-            "Fused all-reduce", (f.FUSED_REDUCTION,), {}, {"enable_matmul_allreduce": True}
-        ),
-        "indexing": Choice("Shared indexing", (f.SHARED_INDEXING,), {}, {"enable_dsa_cp": True}),
-    },
+    "sp": _setting("Sequence", f.SEQUENCE, enable_flashcomm1=True),
+    "vocabulary": _own(
+        "Own head and embedding", (f.OWN_HEAD, f.OWN_EMBEDDING), "lmhead", "embedding"
+    ),
+    "projections": _own("Own `o_proj` and MLP", (f.OWN_PROJECTION, f.OWN_MLP), "oproj", "mlp"),
+    "olora": _own("Own `olora`", (f.OWN_GROUPED_OUTPUT,), "olora"),
+    "flashcomm2": _setting("FlashComm2", f.FLASHCOMM2, enable_flashcomm2_parallel_size=1),
+    # That setting implies sequence parallelism.
+    "shared": _setting(
+        "Whole shared experts", f.WHOLE_SHARED_EXPERTS, f.SEQUENCE, enable_shared_expert_dp=True
+    ),
+    "streamed": _setting("Layer sharding", f.LAYER_SHARDING, layer_sharding=["o_proj"]),
+    "fused": _setting("Fused all-reduce", f.FUSED_REDUCTION, enable_matmul_allreduce=True),
+    "indexing": _setting("Shared indexing", f.SHARED_INDEXING, enable_dsa_cp=True),
     "drafts": {
         "none": Choice(""),
         "lookup": Choice("Lookup drafts", (f.SPECULATION,)),
@@ -125,9 +114,11 @@ def conflicts_in(row):
     return [each for each in CONFLICTS if each.feature.among(on) and each.other.among(on)]
 
 
-def has_copies(row):
-    """Whether several of an engine's ranks hold the same slices."""
-    return row["pcp"] == "on" or (row["dp"] == "on" and f.EXPERTS in features_of(row))
+def _has_copies(row):
+    """Whether several of an engine's ranks hold the same slice of the output projection."""
+    in_step = row["dp"] == "on" and f.EXPERTS in features_of(row)
+    is_cut = "on" in (row["projections"], row["olora"])
+    return "on" in (row["pcp"], row["flashcomm2"]) or (in_step and not is_cut)
 
 
 def can_be_built(row):
@@ -138,5 +129,5 @@ def can_be_built(row):
         # Tensor-parallel ranks share out only what each would have a copy of.
         and (not dcp or pcp or (tp and row["family"] in ("latent", "sparse")))
         and (row["experts"] == "sliced" or tp or dp or pcp)
-        and (row["layers"] != "streamed" or has_copies(row) or (tp and row["family"] != "v4"))
+        and (row["streamed"] == "off" or _has_copies(row))
     )

@@ -134,7 +134,6 @@ def drafter_of(family, drafts):
     if drafts == "lookup":
         own = {"method": "suffix"}
     elif drafts == "model":
-        # A model that drafts for itself is mostly right.
         drafter = model_of(family if family == "windows" else "one key head")
         own = {"method": "draft_model", "model": drafter.served}
     else:

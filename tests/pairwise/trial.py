@@ -8,12 +8,12 @@ from functools import cache
 import torch
 from vllm import PoolingParams
 
-from tests.pairwise.axes import choices_of, features_of, has_copies
+from tests.pairwise.axes import choices_of, features_of
 from tests.pairwise.design import is_rounded
 from tests.pairwise.models import IMAGES, drafter_of, model_of
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.drafters.checks import DRAFTED, FIXED
+from tests.support.drafters.checks import ACCEPTED, FIXED
 from tests.support.families import pictures
 from tests.support.families.adapters import adapted
 from tests.support.families.ties import SparseOracle
@@ -41,18 +41,18 @@ def options_of(row):
     """For `cluster`."""
     options, settings, family = dict(_OF_FAMILY.get(row["family"], {})), {}, row["family"]
     for choice in choices_of(row):
-        options, settings = options | choice.options, settings | deepcopy(choice.settings)
+        options |= choice.options
+        for key, value in choice.settings.items():
+            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
     if row["drafts"] != "none":
         options["speculative_config"] = drafter_of(family, row["drafts"])
         settings = settings | FIXED
     # vLLM's own code for Gemma gives no inner states.
     if (family, row["drafts"]) == ("windows", "head"):
         options["model_impl"] = "transformers"
-    if row["layers"] == "streamed" and family == "v4":
+    if row["streamed"] == "on" and family == "v4":
         settings["layer_sharding"] = ["wo_b"]
-    elif row["layers"] == "streamed" and not has_copies(row):
-        settings["enable_flashcomm2_parallel_size"] = 1
-    elif row["layers"] == "projections" and family == "images":
+    if row["projections"] == "on" and family == "images":
         # All its MLPs are mixtures.
         del settings["finegrained_tp_config"]["mlp_tensor_parallel_size"]
     return options | {"settings": settings}
@@ -120,7 +120,7 @@ def _states(oracle, output):
 def _assert_agrees(row, oracle, outputs):
     if row["family"] == "encoder":
         actual, expected = (lambda x: x.outputs.data), _states
-        worst = max((actual(x) - expected(oracle, x)).abs().max() for x in outputs)
+        worst = torch.cat([actual(x) - expected(oracle, x) for x in outputs]).abs().max()
     else:
         actual, expected = reported, lambda own, x: own.expected(x)
         worst = None if is_rounded(row) else oracle.worst_error(outputs)
@@ -162,6 +162,9 @@ def assert_works(row):
     prompts = _prompts(family)
     asked = [prompt | {"adapter": request} for request, _ in users for prompt in prompts]
     given = {"max_tokens": 10} | (pictures.PLAIN_TEXT if family == "images" else {})
+    if row["drafts"] != "none":
+        # They share the noise, so when that decides, even an untrained drafter is often right.
+        given |= {"temperature": 2, "seed": 1}
     if family == "encoder":
         given = {"params": [PoolingParams(task="token_embed", use_activation=False)]}
 
@@ -169,7 +172,7 @@ def assert_works(row):
         rounds = [_answered(generate(asked, **given)) for _ in range(2)]
         assert all(ranks.ask("features_on", _names_of_features(row)))
         if row["drafts"] != "none" and row["split"] != "prefill":
-            assert ranks.metric(DRAFTED) > 0
+            assert ranks.metric(ACCEPTED) > 0
     if row["split"] == "off":
         assert (rounds[1][-1].num_cached_tokens > 0) == (row["prefixes"] == "on")
 

@@ -12,9 +12,9 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.layout import Layout, ModelSizes, require_shardable_cache
 
 
-def configure(model, tp=1, pp=1, dp=1, ep=False, eager=False, cp=(1, 1, 1), **settings):
+def configure(model, tp=1, pp=1, dp=1, ep=False, cp=(1, 1, 1), **settings):
     sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "data_parallel_size": dp}
-    options = {"enable_expert_parallel": ep, "enforce_eager": eager, "additional_config": settings}
+    options = {"enable_expert_parallel": ep, "additional_config": settings}
     flags = "prefill_context_parallel", "decode_context_parallel", "cp_kv_cache_interleave"
     sizes |= {f"{flag}_size": size for flag, size in zip(flags, cp, strict=True)}
     EngineArgs(model=model, **sizes, **options).create_engine_config()
@@ -80,7 +80,6 @@ def own(**sizes):
             {"enable_flashcomm1": True},
             "sequence parallelism with `--tensor-parallel-size 1`",
         ),
-        ("llama", {"tp": 2, "eager": True, "enable_sp_by_pass": True}, "with `--enforce-eager`"),
         ("llama", {"enable_matmul_allreduce": True}, "No all-reduce is left to fuse"),
         (
             "deepseek_v3",

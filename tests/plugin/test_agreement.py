@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import CONFIGS, WINDOW, random_prompts, write_checkpoint
+from tests.support.cluster import cluster
 from tests.support.engines import SMOL, core_of, engine, generate, tokens_of, worker_of
 from tests.support.kernels import INSTRUCTION_SETS
 from tests.support.oracle import (
@@ -111,5 +112,6 @@ def test_a_model_whose_code_ignores_its_layer_types_is_refused_with_a_way_that_a
     folder = write_checkpoint(mixed, tmp_path)
     with pytest.raises(StartupError, match="Pass --model-impl transformers"), engine(folder):
         pass
-    with engine(folder, model_impl="transformers") as llm:
-        assert Oracle(folder).worst_error(generate(llm, random_prompts(100))) < FLOAT32_BOUND
+    # In a process of its own, since the older vLLM alters transformers' classes.
+    with cluster(folder, model_impl="transformers") as ranks:
+        assert Oracle(folder).worst_error(ranks.generate(random_prompts(100))) < FLOAT32_BOUND

@@ -25,7 +25,7 @@ def as_if_installed(monkeypatch):
 
 def test_without_the_extra_it_says_what_to_install(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "mindspore", None)
-    with pytest.raises(StartupError, match=re.escape("Install vllm-piton[mindspore]")):
+    with pytest.raises(StartupError, match=re.escape("pip install '.[mindspore]'")):
         configure(tiny("llama"))
 
 

@@ -1,10 +1,13 @@
 """Which release of vLLM is taken to be installed."""
 
+import json
 from importlib import import_module, metadata
+from pathlib import Path
 
 import pytest
 from vllm import EngineArgs
 
+from tests.support.cluster import engine_options
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin import configuration, releases
 from vllm_piton.plugin.releases import NEWER, OLDER, OVERRIDE
@@ -67,15 +70,26 @@ def test_an_untested_release_gets_a_warning_and_a_try(stating, monkeypatch, tiny
     assert any(f"not been tested with vLLM {version}" in each for each in said)
 
 
-@pytest.mark.parametrize("lacking", ["--enable-eplb", "a learned drafter with --pipeline"])
-def test_what_only_the_newer_can_do_is_refused_by_name_on_the_older(tiny, lacking):
+def _from_anchor(target, folder):
+    config = json.loads(Path(target, "config.json").read_text())
+    own = {"mask_token_id": 1, "target_layer_ids": [0], "sample_from_anchor": True}
+    config |= {"architectures": ["DFlashDraftModel"], "dflash_config": own}
+    (folder / "config.json").write_text(json.dumps(config))
+    return {"method": "dflash", "model": str(folder), "num_speculative_tokens": 2}
+
+
+@pytest.mark.parametrize("lacking", ["--enable-eplb", "both context", "a learned", "dflash"])
+def test_what_only_the_newer_can_do_is_refused_by_name_on_the_older(tiny, tmp_path, lacking):
     drafter = {"method": "draft_model", "model": tiny("llama"), "num_speculative_tokens": 2}
-    options = {"pipeline_parallel_size": 2, "speculative_config": drafter}
-    if lacking == "--enable-eplb":
-        options = {"enable_eplb": True, "enable_expert_parallel": True, "tensor_parallel_size": 2}
-    arguments = EngineArgs(tiny("deepseek_v3"), **options)
+    family, options = {
+        "--enable-eplb": ("deepseek_v3", {"enable_eplb": True, "ep": True, "tp": 2}),
+        "both context": ("llama", {"pcp": 2, "dcp": 2}),
+        "a learned": ("llama", {"pp": 2, "speculative_config": drafter}),
+        "dflash": ("qwen3", {"speculative_config": _from_anchor(tiny("qwen3"), tmp_path)}),
+    }[lacking]
+    arguments = EngineArgs(**engine_options(tiny(family), **options))
     if INSTALLED == NEWER:
-        assert arguments.create_engine_config().parallel_config.worker_cls.endswith("PitonRank")
+        assert "Piton" in arguments.create_engine_config().parallel_config.worker_cls
     else:
         with pytest.raises(StartupError, match=f"cannot run {lacking}.* on vLLM {OLDER}"):
             arguments.create_engine_config()

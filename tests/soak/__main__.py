@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests import soak
 from tests.soak import catalog, clients
-from tests.soak.levels import Deployment, assert_level
+from tests.soak.levels import LEAST_MINUTES, Deployment, assert_level
 from tests.support.server import serve, serve_split
 
 # The cache is too small for the clients, so that they are preempted.
@@ -52,7 +52,8 @@ def drain(deployment, cases):
 def main():
     parser = argparse.ArgumentParser(prog="make soak", description=soak.__doc__)
     parser.add_argument("--minutes", type=int, default=20)
-    minutes = parser.parse_args().minutes
+    if (minutes := parser.parse_args().minutes) < LEAST_MINUTES:
+        parser.error(f"--minutes must be {LEAST_MINUTES} or more, to tell a warm-up from a leak")
     LOGS.mkdir(parents=True, exist_ok=True)
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
@@ -74,7 +75,7 @@ def main():
             split.total(f"piton_transfer_{x}") for x in ("seconds_count", "failures_total")
         )
         print(f"{moved:g} caches have moved, and {failed:g} have been computed again")
-        assert moved
+        assert failed < moved / 100
 
 
 main()

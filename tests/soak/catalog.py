@@ -1,5 +1,6 @@
 """The requests of the soak, and their right answers."""
 
+import json
 import random
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +63,12 @@ def _assert_agrees(oracle, body, answer):
         # Among the tokens that a grammar allows, one can only be likelier.
         worst = (errors if "structured_outputs" in body else errors.abs()).max()
         assert worst < FLOAT32_BOUND, (body, worst)
+        if "structured_outputs" in body:
+            text = choice["message"]["content"] if "message" in choice else choice["text"]
+            assert text.lstrip().startswith("{")
+            assert choice["finish_reason"] == "length" or "name" in json.loads(text)
+        elif not body["temperature"] and "repetition_penalty" not in body:
+            assert scores.argmax(-1).tolist() == tokens, body
 
 
 def cases_from(server, count=42):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tests.support.server import wait_for
 
 _GAUGES = "kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"
+LEAST_MINUTES = 6
 # Allocators keep some of what they once needed.
 _MEMORY_SLACK = 1.01
 
@@ -39,7 +40,7 @@ class Deployment(NamedTuple):
 
 def assert_level(levels):
     """The first third is the warm-up. What leaks is above its most at each of the last rests."""
-    third = max(1, len(levels) // 3)
+    third = len(levels) // 3
     warm = Level(*map(max, zip(*levels[:third], strict=True)))
     last = Level(*map(min, zip(*levels[-3:], strict=True)))
     assert last.mebibytes <= _MEMORY_SLACK * warm.mebibytes, (warm, last)

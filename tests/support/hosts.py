@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from tests.support.cluster import FORKING
 
 
@@ -45,6 +47,8 @@ class Host(NamedTuple):
 @contextmanager
 def two_hosts():
     """Nothing else can be reached from them."""
+    if os.geteuid():
+        pytest.skip("network namespaces need root")
     with ExitStack() as stack:
         hosts = []
         for nth in (1, 2):

@@ -37,7 +37,8 @@ class Oracle:
         return Oracle(deepcopy(self.model).to(dtype))
 
     def worst_error(self, outputs):
-        return max(float((reported(each) - self.expected(each)).abs().max()) for each in outputs)
+        """By torch's `max`, since Python's passes over a NaN."""
+        return float(torch.cat([reported(x) - self.expected(x) for x in outputs]).abs().max())
 
 
 def assert_agrees_in_every_situation(llm, oracle, prompts, crowd):

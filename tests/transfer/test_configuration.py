@@ -92,7 +92,7 @@ def test_the_other_sides_sizes_may_be_any(configured):
 def test_a_missing_extra_says_what_to_install(configured, monkeypatch):
     monkeypatch.delitem(sys.modules, "vllm_piton.transfer.mooncake", raising=False)
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
-    with pytest.raises(StartupError, match=re.escape("Install vllm-piton[mooncake]")):
+    with pytest.raises(StartupError, match=re.escape("pip install '.[mooncake]'")):
         configured(part("MooncakeConnector"))
 
 

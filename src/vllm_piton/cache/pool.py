@@ -1,25 +1,10 @@
 """Whole blocks of the cache, for code that must not know their layout."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
 from vllm_piton.cache.pages import LayerCache
-
-
-class ByteRange(NamedTuple):
-    address: int
-    size: int
-
-
-def _dense_parts(page: Tensor) -> Iterator[ByteRange]:
-    ordered = page.permute(sorted(range(page.dim()), key=page.stride, reverse=True))
-    if ordered.is_contiguous():
-        yield ByteRange(page.data_ptr(), page.nbytes)
-    else:
-        for part in ordered:
-            yield from _dense_parts(part)
 
 
 class CachePool:
@@ -30,10 +15,6 @@ class CachePool:
     ) -> None:
         self.allocations, self._blocks = allocations, blocks
         self.layers = layers
-
-    def byte_ranges(self, block: int, layers: Iterable[str] | None = None) -> list[ByteRange]:
-        """Where a block of these layers lies, or of all."""
-        return [part for view in self._views(layers) for part in _dense_parts(view[block])]
 
     def zero(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -46,9 +27,8 @@ class CachePool:
             for view in self._views():
                 view[target].copy_(view[source])
 
-    def _views(self, layers: Iterable[str] | None = None) -> Iterable[Tensor]:
+    def _views(self) -> Iterable[Tensor]:
         """Each once, though cache groups share them."""
-        names = self.layers if layers is None else layers
-        views = (view for name in names for view in self.layers[name].views)
+        views = (view for layer in self.layers.values() for view in layer.views)
         distinct = {(view.data_ptr(), view.nbytes): view for view in views if view.numel()}
         return (view.unflatten(0, (self._blocks, -1)) for view in distinct.values())

@@ -32,23 +32,6 @@ def token_types(span: Span) -> list[int]:
     return [position in span.request.second_text for position in span.positions]
 
 
-class StartsFeed:
-    """Each request's first row, on the host. A row of padding is a request too."""
-
-    def __init__(self, rows: int) -> None:
-        self._column = Column("i", rows + 1)
-
-    def fill(self, deal: Deal) -> None:
-        padding = range(deal.step.rows, deal.rows * deal.ranks.size + 1)
-        self._column.write([*(span.first_row for span in deal.step.spans), *padding])
-
-    def view(self, rows: int) -> Tensor:
-        return self._column.tensor
-
-    def tensors(self) -> list[Tensor]:
-        return [self._column.tensor]
-
-
 class AxesFeed:
     """The positions [axes, rows] of M-RoPE."""
 

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from vllm_piton.batch.column import Column
@@ -17,31 +16,18 @@ from vllm_piton.batch.inputs import Room
 from vllm_piton.batch.request import Kept, Request
 from vllm_piton.batch.step import Span
 from vllm_piton.feeds.feed import Deal, put
-from vllm_piton.feeds.rows import StartsFeed
+from vllm_piton.feeds.order import Order, OrderFeed
 from vllm_piton.parallel.group import Group
 
 
 class StateInputs(NamedTuple):
     """As `ops.states` takes them, for all the rows of a step in their order."""
 
-    query_starts: Tensor
+    order: Order
     depths: Tensor
     sources: Tensor
     targets: Tensor
     short: int
-    ranks: Group
-    # Each row's place among the gathered ones, and which are this rank's own.
-    places: Tensor
-    own: Tensor
-
-    def whole(self, x: Tensor) -> Tensor:
-        """A recurrence needs every row, so each of the ranks that share them runs all of it."""
-        return (
-            x if self.ranks.size == 1 else torch.embedding(self.ranks.gather_rows(x), self.places)
-        )
-
-    def share(self, x: Tensor) -> Tensor:
-        return x if self.ranks.size == 1 else torch.embedding(x, self.own)
 
 
 class StateFeed:
@@ -50,11 +36,10 @@ class StateFeed:
     ) -> None:
         self._size, self._ranks, self._short = block_size, ranks, short
         rows, device = room.rows * ranks.size, room.device
-        self._starts, self._depths = StartsFeed(rows), Column("i", rows, device)
+        self._order, self._depths = OrderFeed(room, ranks), Column("i", rows, device)
         self._blocks = {
             group: (Column("i", rows, device), Column("i", rows, device)) for group in groups
         }
-        self._places, self._own = Column("q", rows, device), Column("q", room.rows, device)
         # Those whose drafts have reached the end of a block.
         self._crossing: list[tuple[Request, Kept]] = []
 
@@ -73,7 +58,7 @@ class StateFeed:
 
     def fill(self, deal: Deal) -> None:
         spans, padding = deal.step.spans, deal.rows * deal.ranks.size - deal.step.rows
-        self._starts.fill(deal)
+        self._order.fill(deal)
         put(
             self._depths,
             [depth for span in spans for depth in range(len(span.tokens))] + [0] * padding,
@@ -87,9 +72,6 @@ class StateFeed:
                 written += [-1] * (rows - len(own)) + [blocks[index] for index in own]
             put(sources, read + [-1] * padding)
             put(targets, written + [-1] * padding)
-        if deal.ranks.size > 1:
-            put(self._places, [*deal.places[: deal.step.rows], *[0] * padding])
-            put(self._own, deal.own(range(deal.step.rows), 0))
 
     def _move(self, span: Span) -> tuple[int, Sequence[int]]:
         """The indices of the block that it reads, and of those that its last rows write."""
@@ -107,12 +89,8 @@ class StateFeed:
         whole = rows * self._ranks.size
         by_row = (each.tensor[:whole] for each in (self._depths, *self._blocks[group]))
         depths, sources, targets = by_row
-        order = self._places.tensor[:whole], self._own.tensor[:rows]
-        return StateInputs(
-            self._starts.view(whole), depths, sources, targets, self._short, self._ranks, *order
-        )
+        return StateInputs(self._order.view(rows), depths, sources, targets, self._short)
 
     def tensors(self) -> list[Tensor]:
         blocks = (column for both in self._blocks.values() for column in both)
-        columns = self._depths, self._places, self._own, *blocks
-        return [*self._starts.tensors(), *(column.tensor for column in columns)]
+        return [*self._order.tensors(), *(column.tensor for column in (self._depths, *blocks))]

@@ -11,6 +11,7 @@ from vllm_piton import ops
 from vllm_piton.batch.inputs import GroupInputs, Lookup
 from vllm_piton.cache.pages import LayerCache, PageShape, Shape
 from vllm_piton.errors import StartupError
+from vllm_piton.feeds.order import Order
 from vllm_piton.parallel.context.attention import Attend, SplitAttention
 from vllm_piton.parallel.context.inputs import SplitInputs
 
@@ -134,8 +135,7 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if self.is_encoder and attn_metadata is not None:
-            ops.dense_attention(output, query, key, value, attn_metadata, self.scale, self.window)
-            return output
+            return self._encode(attn_metadata, output, query, key, value)
         # A step is measured before there is a cache.
         if self.cache is None:
             return output.zero_()
@@ -153,6 +153,13 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
             SplitAttention(self._attend, self.cache, None, inputs).store(key, value)
         else:
             ops.write_cache(key, value, *self.cache, inputs.slots)
+
+    def _encode(self, order: Order, output: torch.Tensor, *heads: torch.Tensor) -> torch.Tensor:
+        query, key, value = map(order.whole, heads)
+        is_shared = order.ranks.size > 1
+        out = output.new_empty(query.shape[0], *output.shape[1:]) if is_shared else output
+        ops.dense_attention(out, query, key, value, order.query_starts, self.scale, self.window)
+        return output.copy_(order.share(out)) if is_shared else output
 
     def _attend(
         self,

@@ -65,11 +65,11 @@ CONFLICTS = (
         (f.SLEEP, "MindSpore holds the addresses of the weights"),
         (f.INVARIANCE, "The order of MindSpore's sums depends on the step"),
     ),
-    *_with(
+    Conflict(
         f.SEQUENCE,
+        _ONE_RANK,
         _MEANINGLESS,
-        (_ONE_RANK, "It shares out the rows among the tensor-parallel ranks"),
-        (f.EAGER, "It is a pass over the graph"),
+        "It shares out rows among the tensor-parallel ranks",
     ),
     *_with(
         f.FUSED_REDUCTION,
@@ -130,7 +130,7 @@ CONFLICTS = (
     *_with(
         f.ENCODER,
         _MEANINGLESS,
-        (_CONTEXT, "It has no cache or earlier context to share out"),
+        (f.DECODE_CONTEXT, "It has no cache to share out"),
         (f.PREFIX_CACHING, "Each token's state depends on the later ones"),
     ),
     *_with(

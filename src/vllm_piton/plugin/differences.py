@@ -88,6 +88,13 @@ class _Newer:
     def adopt_rotary(self, layer: nn.Module, forward: Callable[..., Any]) -> None:
         """Gives a plain rotary layer this `forward`, unless `register_rotary` has reached it."""
 
+    def separate_projections(self, model: nn.Module) -> None:
+        """Two of an indexer's lie in one piece of memory, where they must be of one format."""
+        for indexer in model.modules():
+            if hasattr(indexer, "wk_weights_proj") and hasattr(indexer, "weights_proj"):
+                weight = indexer.get_parameter("weights_proj.weight")
+                weight.data = weight.new_empty(weight.shape)
+
     def index_projections(self, indexer: Any) -> list[nn.Module]:
         """The first one's result begins with the key, and the last one's ends with the weights."""
         return [indexer.wk, indexer.weights_proj]
@@ -95,6 +102,10 @@ class _Newer:
     def drafts_from_anchor(self, given: Any) -> bool:
         """Whether a block drafter's first row, which is no mask, gives a draft too."""
         return given.speculator_config.sample_from_anchor
+
+    def down_bias_of(self, experts: Any) -> Tensor | None:
+        """Of the ranks whose products are added up, only the first has it."""
+        return getattr(experts, "w2_bias", None)
 
     def masked_tokens(self, config: VllmConfig) -> list[int]:
         return config.model_config.masked_token_ids or []
@@ -178,6 +189,11 @@ class _Older(_Newer):
         kind = kind_of(config)
         if kind and kind.is_learned and config.parallel_config.pipeline_parallel_size > 1:
             _refuse("a learned drafter with --pipeline-parallel-size", "would cut it into stages")
+        given: Any = config.speculative_config
+        if given and given.method == "dflash":
+            own = getattr(given.draft_model_config.hf_config, "dflash_config", None) or {}
+            if own.get("sample_from_anchor"):
+                _refuse("dflash with sample_from_anchor", "makes no room for such a block")
 
     def description_of(self, layer: Any, config: VllmConfig) -> Description:
         describe = getattr(layer, "get_kv_cache_spec", None) or layer.get_kv_cache_config
@@ -222,11 +238,12 @@ class _Older(_Newer):
         return [indexer.wk_weights_proj]
 
     def drafts_from_anchor(self, given: Any) -> bool:
-        stated, is_dspark = given.draft_model_config.hf_config, given.method == "dspark"
-        own = getattr(stated, "dflash_config", None) or {}
-        if own.get("sample_from_anchor") and not is_dspark:
-            _refuse("dflash with sample_from_anchor", "makes no room for such a block")
-        return is_dspark and getattr(stated, "sample_from_anchor", True)
+        stated = given.draft_model_config.hf_config
+        return given.method == "dspark" and getattr(stated, "sample_from_anchor", True)
+
+    def down_bias_of(self, experts: Any) -> Tensor | None:
+        bias = super().down_bias_of(experts)
+        return bias.zero_() if bias is not None and experts.moe_config.tp_rank else bias
 
     def masked_tokens(self, config: VllmConfig) -> list[int]:
         return []

@@ -17,6 +17,7 @@ from vllm_piton import ops
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.experts import ExpertExchange
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.quant.matrix import Matrix, with_rows
 
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
@@ -145,7 +146,7 @@ class PackedExperts(FusedMoEMethodBase):
         ]
         bias = getattr(layer, "w13_bias", None)
         self._gate_up_bias = None if bias is None else self._in_halves(bias.data[..., None])[..., 0]
-        self._down_bias = getattr(layer, "w2_bias", None)
+        self._down_bias = VLLM.down_bias_of(layer)
 
     def _in_halves(self, stack: Tensor) -> Tensor:
         """With its rows as `ops.experts` takes them."""

@@ -9,7 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_piton.batch.inputs import Room
 from vllm_piton.feeds.entries import Addressing, EntryFeed
 from vllm_piton.feeds.feed import Feed
-from vllm_piton.feeds.rows import StartsFeed
+from vllm_piton.feeds.order import OrderFeed
 from vllm_piton.feeds.states import StateFeed
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.context.spread import Spread
@@ -51,8 +51,8 @@ class LayerFeeds:
         if encoders := [
             n for n, x in layers if getattr(getattr(x, "impl", None), "is_encoder", False)
         ]:
-            self.feeds.append(starts := StartsFeed(room.rows))
-            self._views |= dict.fromkeys(encoders, starts.view)
+            self.feeds.append(order := OrderFeed(room, spread.rows))
+            self._views |= dict.fromkeys(encoders, order.view)
 
     def view(self, rows: int) -> dict[str, object]:
         return {name: view(rows) for name, view in self._views.items()}

@@ -79,6 +79,8 @@ def partition_of(
     shares_matrices = settings.layer_sharding or max(cut) > 1
     head_is_shared = ranks.is_last_stage and own.lmhead_tensor_parallel_size > 1
     splits_rows = settings.sequence_parallel or settings.enable_flashcomm2_parallel_size > 0
+    if settings.sequence_parallel and config.model_config.enforce_eager:
+        logger.info_once("Piton's sequence parallelism shares out the norms only in graph mode.")
     most_rows = spread.own_rows(config.scheduler_config.max_num_batched_tokens)
     modes = modes_of(most_rows, ranks.tensor.size, splits_rows, all_to_all)
     rows_may_differ = (

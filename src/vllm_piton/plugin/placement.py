@@ -145,6 +145,8 @@ class Placement(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
+        if func is aten.copy_.default and args[0].is_set_to(args[1]):
+            return args[0]
         target = self._parameter_of(args[0]) if args and func._schema.is_mutable else None
         if target is not None:
             copies = func is aten.copy_.default and args[0].numel() == args[1].numel()

@@ -180,14 +180,6 @@ def lookers_of(config: VllmConfig, ranks: Ranks) -> Group:
     return ranks.tensor if parse_settings(config.additional_config).enable_dsa_cp else Group()
 
 
-def separate_projections(model: nn.Module) -> None:
-    """vLLM lays two of an indexer's in one piece of memory, where they must be of one format."""
-    for indexer in model.modules():
-        if hasattr(indexer, "wk_weights_proj") and hasattr(indexer, "weights_proj"):
-            weight: Any = indexer.get_parameter("weights_proj.weight")
-            weight.data = torch.empty_like(weight)
-
-
 def adopt_indexers(model: nn.Module, config: VllmConfig, ranks: Ranks) -> None:
     """Before vLLM would join their projections."""
     wrappers: list[Any] = [

@@ -45,7 +45,7 @@ def _recurred(
 ) -> Tensor:
     assert state.cache
     inputs: StateInputs = state.inputs
-    where = state.cache.keys, inputs.query_starts, inputs.sources, inputs.targets
+    where = state.cache.keys, inputs.order.query_starts, inputs.sources, inputs.targets
     out = ops.recur(*heads, decays, strengths, *where, scale, corrects, inputs.short)
     state.announce()
     return out
@@ -95,7 +95,7 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
 
     def _mix(self, mixed: Tensor, gates: Tensor) -> Tensor:
         inputs: StateInputs = self.state.inputs
-        mixed = _convolved(self.state, inputs.whole(mixed), self.conv1d, self.activation)
+        mixed = _convolved(self.state, inputs.order.whole(mixed), self.conv1d, self.activation)
         *keys, value = mixed.split([each.width for each in self.state.shape.channels], dim=1)
         width = self.head_k_dim
         to_unit = torch.full((width,), width**-0.5, device=mixed.device)
@@ -103,13 +103,13 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
             ops.rms_norm(x.unflatten(1, (-1, width)), to_unit, 1e-6 / width) for x in keys
         )
 
-        strengths, steps = inputs.whole(gates).chunk(2, dim=1)
+        strengths, steps = inputs.order.whole(gates).chunk(2, dim=1)
         decays = _step_sizes(steps, self.dt_bias) * -self.A_log.float().exp()
         strengths = ops.activation(strengths, "sigmoid")
         strengths = strengths * 2 if self._may_overshoot else strengths
         heads = query, key, value.unflatten(1, (-1, self.head_v_dim))
         out = _recurred(self.state, heads, decays, strengths, width**-0.5, corrects=True)
-        return inputs.share(out.flatten(1)).unflatten(1, out.shape[1:])
+        return inputs.order.share(out)
 
 
 @mamba_mixer2.MambaMixer2.register_oot
@@ -133,7 +133,7 @@ class MambaMixer2(mamba_mixer2.MambaMixer2):
 
     def _mix(self, projected: Tensor) -> Tensor:
         inputs: StateInputs = self.state.inputs
-        mixed, steps = inputs.whole(projected).split(
+        mixed, steps = inputs.order.whole(projected).split(
             [self.tped_conv_size, self.tped_dt_size], dim=1
         )
         parts = self.state.shape.channels
@@ -145,7 +145,7 @@ class MambaMixer2(mamba_mixer2.MambaMixer2):
         steps = _step_sizes(steps, self.dt_bias)
         steps = steps if self._limits == (0, torch.inf) else steps.clamp(*self._limits)
         out = _recurred(self.state, (query, key, value), steps * self.A, steps)
-        return inputs.share((out + value * self.D[:, None]).flatten(1))
+        return inputs.order.share((out + value * self.D[:, None]).flatten(1))
 
     def _normed(self, x: Tensor) -> Tensor:
         norm = self.norm
@@ -178,10 +178,10 @@ class BailingMoELinearAttention(bailing_linear_attn.BailingMoELinearAttention):
 
     def _mix(self, *heads: Tensor) -> Tensor:
         inputs: StateInputs = self.state.inputs
-        query, key, value = (inputs.whole(x.flatten(1)).unflatten(1, x.shape[1:]) for x in heads)
+        query, key, value = map(inputs.order.whole, heads)
         decays = (-self.tp_slope.flatten()).expand(value.shape[0], -1)
         out = _recurred(self.state, (query, key, value), decays, None, self.scaling)
-        return inputs.share(out.flatten(1))
+        return inputs.order.share(out.flatten(1))
 
 
 @short_conv.ShortConv.register_oot
@@ -196,7 +196,7 @@ class ShortConv(short_conv.ShortConv):
         inward, outward, x = self.in_proj(hidden_states)[0].chunk(3, dim=1)
         if self.state.cache:
             inputs: StateInputs = self.state.inputs
-            x = inputs.share(
-                _convolved(self.state, inputs.whole(inward * x), self.conv, "identity")
+            x = inputs.order.share(
+                _convolved(self.state, inputs.order.whole(inward * x), self.conv, "identity")
             )
         output.copy_(self.out_proj(outward * x)[0])

@@ -26,6 +26,7 @@ from vllm_piton.plugin import packing
 from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.corrections import correct_layers
+from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.features import has_states
 from vllm_piton.plugin.keeping import OwnCache, StateCache
 from vllm_piton.plugin.layers import adopt_rowwise_layers
@@ -35,7 +36,7 @@ from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.plugin.recipe import Recipe
 from vllm_piton.plugin.regrouping import regroup
-from vllm_piton.plugin.sparse import adopt_indexers, separate_projections
+from vllm_piton.plugin.sparse import adopt_indexers
 from vllm_piton.plugin.streaming import LayerSharding
 from vllm_piton.quant.files import Checkpoint
 from vllm_piton.quant.modelslim import cache_scales, with_cache_scales
@@ -144,7 +145,7 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
         model = _create(loader, recipe, device, ranks)
         _require_known_caches(config)
         correct_layers(model, model_config)
-        separate_projections(model)
+        VLLM.separate_projections(model)
         recipe.adapt(model)
         regroup(model, recipe.regroupings, ranks.engine_peers)
         streamed = LayerSharding(model, recipe.layer_sharding, ranks, device.torch_device)

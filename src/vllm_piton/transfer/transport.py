@@ -53,8 +53,8 @@ def needing_extra(extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise StartupError(
-            f"The {extra} transport cannot be loaded ({error}). Install vllm-piton[{extra}], and "
-            "what docs/split-serving.md lists for it."
+            f"The {extra} transport cannot be loaded ({error}). In Piton's folder, run "
+            f"`pip install '.[{extra}]'`. docs/split-serving.md lists what else it needs."
         ) from None
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -188,9 +187,11 @@ def test_blocks_are_zeroed_copied_and_located_alone(chip, scaled_by):
     for name, expected in (("a", [0, 0, 0]), ("c", [0, 0, 7])):
         for view in pool.layers[name].views:
             assert view.cpu().flatten(1).unique(dim=1)[:, 0].tolist() == expected
-    ranges = sorted(each for block in range(3) for each in pool.byte_ranges(block))
-    assert sum(size for _, size in ranges) == 6 * page
-    assert all(a.address + a.size <= b.address for a, b in pairwise(ranges))
+    for view in (view for layer in pool.layers.values() for view in layer.views):
+        view.fill_(7)
+    pool.zero(range(3))
+    assert sum(each.nbytes for each in pool.allocations) == 6 * page
+    assert not any(each.cpu().any() for each in pool.allocations)
 
 
 def test_layers_of_different_pages_cannot_share_bytes():

@@ -82,7 +82,8 @@ class _RoundingCache:
 
 def round_cached(attention, roundings):
     def swap(_, args, kwargs):
-        cache = _RoundingCache(kwargs.get("cache"), roundings)
-        return args, kwargs | {"cache": cache}
+        # The older vLLM pins a transformers that has the second name.
+        name = "cache" if "cache" in kwargs else "past_key_values"
+        return args, kwargs | {name: _RoundingCache(kwargs[name], roundings)}
 
     attention.register_forward_pre_hook(swap, with_kwargs=True)

@@ -5,7 +5,6 @@ import hashlib
 import os
 import shutil
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +14,8 @@ from tests.support.formats.sources import write_source
 _HERE = Path(__file__).resolve().parent
 _ROOT = _HERE.parents[2]
 _CACHE = _ROOT / "build" / "formats"
+# Also in a lane, whose packages the tools may not fit.
+_PYTHON = _ROOT / ".venv/bin/python"
 
 
 def quantized(case):
@@ -58,7 +59,7 @@ def _write(tool, folder):
     for name in names:
         write_source(CASES[name].family, CASES[name].dtype, folder / name / "source")
     result = subprocess.run(
-        [sys.executable, "-m", "tests.support.formats.writers", *names],
+        [_PYTHON, "-m", "tests.support.formats.writers", *names],
         cwd=folder,
         env=os.environ
         | {

@@ -26,8 +26,8 @@ def check_mindspore_arguments(arguments: EngineArgs) -> None:
         return
     if not find_spec("mindspore"):
         raise StartupError(
-            "--model-impl mindspore needs MindSpore. Install vllm-piton[mindspore], as with "
-            "`pip install '.[mindspore]'` in Piton's folder."
+            "--model-impl mindspore needs MindSpore. In Piton's folder, run "
+            "`pip install '.[mindspore]'`."
         )
     if arguments.dtype == "auto" and lacks_multiply_for(torch.bfloat16):
         arguments.dtype = "float32"

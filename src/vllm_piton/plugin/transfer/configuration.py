@@ -56,7 +56,10 @@ def configure_transfer(config: VllmConfig) -> None:
 
 
 def _adopt(config: VllmConfig, given: dict[str, Any]) -> TransferSettings:
-    name, extra = str(given.get("kv_connector")), dict(given.get("kv_connector_extra_config") or {})
+    name, extra = str(given.get("kv_connector")), given.get("kv_connector_extra_config") or {}
+    if not isinstance(extra, dict):
+        raise StartupError(f"kv_connector_extra_config is {extra!r}. Set it to an object.")
+    extra = dict(extra)
     if name not in NAMES:
         raise StartupError(
             f"Piton does not support the connector {name!r}, which would not know its cache's "
