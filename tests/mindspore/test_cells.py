@@ -52,6 +52,15 @@ def test_the_example_is_served_as_the_page_says(tmp_path, ranks):
     ).abs().max() < FLOAT32_BOUND
 
 
+@full
+def test_pitons_own_cell_is_served_as_the_page_says(tmp_path):
+    page = (ROOT / "docs/mindspore.md").read_text()
+    model, *flags = re.search(r"\[mindspore]'\nvllm serve (.*)", page)[1].split()
+    with serve(model, *flags, log=tmp_path / "log") as server:
+        asked = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
+        assert "Paris" in server.client.completions.create(model=model, **asked).choices[0].text
+
+
 def test_a_cell_serves_an_architecture_that_vllm_does_not_know(tiny):
     register("NovelForCausalLM", Llama)
     novel = {"hf_overrides": {"architectures": ["NovelForCausalLM"]}}

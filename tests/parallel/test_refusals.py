@@ -59,7 +59,7 @@ def own(**sizes):
             {"cp": (3, 3, 1)},
             "can with --prefill-context-parallel-size 1, 2, 4, 5, 8",
         ),
-        ("llama", {"cp": (1, 2, 1)}, "it can be 1. Any model's cache is sharded N ways if both"),
+        ("llama", {"cp": (1, 2, 1)}, "it can be 1. To shard the cache N ways, set both"),
         ("llama", {"tp": 2, "cp": (1, 2, 1)}, "with 2 key heads, --tensor-parallel-size 2 and"),
         ("llama", {"tp": 2, "cp": (2, 4, 1)}, "it can be 1, 2."),
         ("deepseek_v3", {"tp": 2, "cp": (2, 3, 1)}, "it can be 1, 2, 4."),

@@ -141,8 +141,8 @@ def require_shardable_cache(model: ModelSizes, layout: Layout) -> None:
         raise StartupError(
             f"--decode-context-parallel-size is {layout.cache}, but with {model.kv_heads} key "
             f"heads, --tensor-parallel-size {tensor} and --prefill-context-parallel-size {context} "
-            f"it can be {_listed(fits, context * tensor)}. Any model's cache is sharded N ways if "
-            "both context-parallel sizes are N."
+            f"it can be {_listed(fits, context * tensor)}. To shard the cache N ways, set "
+            "both context-parallel sizes to N."
         )
 
 
