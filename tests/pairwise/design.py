@@ -8,7 +8,7 @@ from tests.pairwise.axes import AXES, can_be_built, conflicts_in
 
 PLAIN = {axis: next(iter(choices)) for axis, choices in AXES.items()}
 # What one choice may need of the others.
-_ENABLING = "family", "tp", "dp", "pcp", "sp"
+_ENABLING = "family", "tp", "dp", "pcp", "sp", "shared"
 _ROUNDING = {("weights", "w8a8"), ("int8 cache", "on")}
 
 
@@ -31,8 +31,11 @@ def _obstacles(row):
 @cache
 def refused():
     """The pairs that the table refuses whatever the other choices, each with its simplest row."""
-    rows = {pair: min(_rows_with(pair), key=_obstacles) for pair in _all_pairs()}
-    return {pair: row for pair, row in rows.items() if conflicts_in(row)}
+    return {
+        pair: min(_rows_with(pair), key=_obstacles)
+        for pair in _all_pairs()
+        if all(map(conflicts_in, _rows_with(pair)))
+    }
 
 
 def allowed():

@@ -5,6 +5,7 @@ import re
 import pytest
 from vllm import EngineArgs
 
+from tests.support import families
 from tests.support.checkpoints import EXPERT_CONFIGS, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
@@ -96,6 +97,13 @@ def own(**sizes):
 def test_an_impossible_layout(tiny, family, options, message):
     with pytest.raises(StartupError, match=re.escape(message)):
         configure(family if family == SMOL else tiny(family), **options)
+
+
+def test_shared_indexing_needs_sequence_parallelism():
+    model = families.checkpoint("deepseek_v32")
+    with pytest.raises(StartupError, match="`enable_dsa_cp` with no sequence parallelism"):
+        configure(model, tp=2, enable_dsa_cp=True)
+    configure(model, tp=2, enable_dsa_cp=True, enable_shared_expert_dp=True)
 
 
 @pytest.mark.full
