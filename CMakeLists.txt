@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21...4.1)
 project(piton LANGUAGES CXX)
 
 option(PITON_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(PITON_INSTRUCTION_SETS "" CACHE STRING "Build only these, with spaces between. Empty for all")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -30,6 +31,10 @@ target_link_libraries(_native PRIVATE piton_options Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION vllm_piton/devices/cpu)
 
 function(add_instruction_set name)
+  separate_arguments(wanted UNIX_COMMAND "${PITON_INSTRUCTION_SETS}")
+  if(wanted AND NOT name IN_LIST wanted)
+    return()
+  endif()
   add_library(${name} OBJECT ${kernels})
   target_compile_definitions(${name} PRIVATE PITON_ISA=${name} PITON_TABLE=${name}_kernels)
   target_compile_options(${name} PRIVATE ${ARGN})

@@ -8,6 +8,10 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp')
 QUANTIZERS := $(patsubst tests/support/formats/tools/%.txt,build/tools/%/installed,\
 	$(wildcard tests/support/formats/tools/*.txt))
+# Of this CPU, best first.
+INSTRUCTION_SETS = $(shell $(BIN)/python -c \
+	'from vllm_piton.devices.cpu import _native; print(*_native.instruction_sets())')
+SETS ?= $(firstword $(INSTRUCTION_SETS))
 
 export PATH := $(BIN):$(PATH)
 export UV_SYSTEM_CERTS := 1
@@ -30,11 +34,11 @@ test: lint quantizers
 	$(BIN)/pytest $(ARGS)
 	$(BIN)/pytest -m ascend $(ARGS)
 
-test-full: lint sanitize quantizers
+test-full: lint quantizers
 	$(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
 	$(MAKE) test-mindspore ARGS="--full $(ARGS)"
-	$(MAKE) test-arm soak lane ARGS=
+	$(MAKE) sanitize test-arm soak lane SETS="$(INSTRUCTION_SETS)" ARGS=
 
 test-mindspore: setup .venv/mindspore-installed
 	$(BIN)/pytest -m mindspore $(ARGS)
@@ -67,6 +71,7 @@ format: setup
 
 sanitize: setup
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DPITON_SANITIZE=ON --log-level=WARNING \
+		-DPITON_INSTRUCTION_SETS="$(SETS)" \
 		-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	$(BIN)/cmake --build build/sanitize --parallel $$(nproc)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

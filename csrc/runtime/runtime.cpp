@@ -8,9 +8,9 @@
 
 namespace piton {
 
-// One for each compilation of kernels/table.cpp.
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,
-    avx512_bf16_kernels, neon_kernels, neon_dot_kernels, neon_bf16_kernels;
+// One for each compilation of kernels/table.cpp. Weak, since a build may leave some out.
+[[gnu::weak]] extern const Kernels portable_kernels, avx2_kernels, avx512_kernels,
+    avx512_vnni_kernels, avx512_bf16_kernels, neon_kernels, neon_dot_kernels, neon_bf16_kernels;
 
 namespace {
 
@@ -41,6 +41,7 @@ std::vector<InstructionSet> supported() {
   sets.push_back({"neon", &neon_kernels});
 #endif
   sets.push_back({"portable", &portable_kernels});
+  std::erase_if(sets, [](const InstructionSet& set) { return !set.kernels; });
   return sets;
 }
 

@@ -271,4 +271,4 @@ def test_a_runtime_needs_an_instruction_set_of_this_cpu_and_a_thread():
     with pytest.raises(ValueError, match="does not have the instruction set sve"):
         _native.Runtime("sve", 1)
     with pytest.raises(ValueError, match="at least 1"):
-        _native.Runtime("portable", 0)
+        _native.Runtime(_native.instruction_sets()[0], 0)
