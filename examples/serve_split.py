@@ -15,11 +15,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 COMMANDS, HOST = Path(sys.executable).parent, "127.0.0.1"
+_given_ports: set[int] = set()
 
 
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return probe.getsockname()[1]
+    """Never the same twice, though the system offers a port again until a server has bound it."""
+    while True:
+        with socket.create_server((HOST, 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,8 @@ import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from examples.serve_split import free_port
 
 COMMANDS = Path(sys.executable).parent
 _SPLIT = Path(__file__).parents[2] / "examples/serve_split.py"
@@ -31,11 +32,6 @@ def wait_for(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.1)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def serve_command(model, *flags):
