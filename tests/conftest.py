@@ -88,12 +88,9 @@ def pytest_runtest_makereport(item, call):
 def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint, by family."""
     from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, write_checkpoint
-    from tests.support.engines import import_class_of
 
     @cache
     def written(name):
-        folder = write_checkpoint((CONFIGS | EXPERT_CONFIGS)[name](), tmp_path_factory.mktemp(name))
-        import_class_of(folder)
-        return folder
+        return write_checkpoint((CONFIGS | EXPERT_CONFIGS)[name](), tmp_path_factory.mktemp(name))
 
     return written

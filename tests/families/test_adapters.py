@@ -82,6 +82,7 @@ def test_on_latent_attention_and_on_a_hybrid(tiny):
             assert_each_gets_its_own(ranks, base, three(base, targets, targets[:2]))
 
 
+@full
 @pytest.mark.parametrize("case", ["awq-w4-llama", pytest.param("fp8-block-llama", marks=full)])
 def test_over_a_quantized_base(case):
     base = Oracle(dequantized_model(case))

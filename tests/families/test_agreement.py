@@ -65,6 +65,7 @@ def test_bfloat16_is_within_twice_the_oracles_own_error(family):
     assert_rounds_within_bound(outputs, family, torch.bfloat16)
 
 
+@full
 @pytest.mark.parametrize("family", ["deepseek_v4", pytest.param("deepseek_v32", marks=full)])
 def test_the_published_types_and_configuration(family):
     coded, decoded = coded_and_decoded(family)

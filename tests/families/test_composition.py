@@ -129,6 +129,7 @@ def test_decode_gets_the_states_and_computes_one_token(family, prefill, decode):
     assert oracle(family).worst_error(outputs) < FLOAT32_BOUND
 
 
+@full
 @pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("deepseek_v4", marks=full)])
 def test_both_caches_have_an_int8_form(family):
     exact, rounded, sizes = oracle(family), oracle(family, torch.bfloat16), []

@@ -82,6 +82,7 @@ def test_with_split_serving_and_drafts():
     assert_agrees(family, asked * 2, outputs)
 
 
+@full
 def test_the_real_smolvlm_describes_a_picture_and_a_corrupt_one_fails_alone(tmp_path):
     image, file = Image.new("RGB", (400, 400), "white"), io.BytesIO()
     ImageDraw.Draw(image).ellipse((80, 80, 320, 320), "red")

@@ -57,7 +57,7 @@ def test_the_real_smollm2_agrees_and_loads_with_a_progress_bar(capfd):
     ("family", "layout"),
     [
         ("qwen2", {"tp": 2}),
-        ("deepseek_v3", {"tp": 2}),
+        pytest.param("deepseek_v3", {"tp": 2}, marks=full),
         pytest.param("llama", {"tp": 2}, marks=full),
         pytest.param("llama", {"pcp": 2, "dcp": 2}, marks=full),
         pytest.param("deepseek_v3", {"tp": 2, "dcp": 2}, marks=full),

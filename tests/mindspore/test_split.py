@@ -17,10 +17,10 @@ TWO = OWN | {"tp": 2}
 @pytest.mark.parametrize(
     ("family", "prefill", "decode"),
     [
-        (SMOL, OWN, OWN),
-        ("qwen2", TWO, TWO),
-        ("deepseek_v3", TWO, TWO),
         ("deepseek_v3", TWO, {}),
+        pytest.param(SMOL, OWN, OWN, marks=full),
+        pytest.param("qwen2", TWO, TWO, marks=full),
+        pytest.param("deepseek_v3", TWO, TWO, marks=full),
         pytest.param("qwen2", OWN, OWN, marks=full),
         pytest.param(SMOL, OWN, {}, marks=full),
         pytest.param("qwen2", {}, TWO, marks=full),

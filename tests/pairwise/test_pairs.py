@@ -10,7 +10,6 @@ from tests.pairwise.axes import conflicts_in
 from tests.pairwise.models import model_of
 from tests.pairwise.trial import assert_works, options_of
 from tests.support.cluster import engine_options
-from tests.support.engines import import_class_of
 from tests.support.split import Link
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.conflicts import Ground
@@ -49,7 +48,7 @@ def test_a_refused_pair_ends_the_start_up_with_its_reason(name):
     # An encoder has no drafter to name.
     options = options_of(row | {"drafts": "lookup"} if row["drafts"] != "none" else row)
     options |= Link({}, {}).role("kv_both") if row["split"] != "off" else {}
-    import_class_of(model := model_of(row["family"]).served)
+    model = model_of(row["family"]).served
     with pytest.raises((StartupError, ValueError)) as refusal:
         EngineArgs(**engine_options(model, **options)).create_engine_config()
     if refusal.type is StartupError:

@@ -73,6 +73,7 @@ def test_prompts_are_split_and_their_keys_go_round_the_ring(tiny):
     assert "head" in facts[0].collectives and not facts[0].on_host
 
 
+@full
 @pytest.mark.parametrize("options", [{"pcp": 2, "dcp": 2}, pytest.param({"pcp": 3}, marks=full)])
 def test_a_step_full_of_short_requests(tiny, options):
     model, sizes = tiny("llama"), {"max_num_seqs": 64, "max_num_batched_tokens": 256}
@@ -91,7 +92,7 @@ def test_a_latent_cache_is_sharded_over_the_tensor_parallel_ranks(tiny):
     ("family", "options"),
     [
         case("deepseek_v3", tp=2, pcp=2, dcp=4, ep=True, settings=SEQUENCE, quick=True),
-        case("gpt_oss", pcp=2, ep=True, quick=True),
+        case("gpt_oss", pcp=2, ep=True),
         case("deepseek_v3", dp=2, pcp=2, dcp=2, ep=True, **BALANCED),
         case("deepseek_v3", dp=2, tp=2, dcp=2, ep=True),
         case("deepseek_v3", pp=2, pcp=2, dcp=2),
@@ -133,7 +134,7 @@ def test_the_ring_runs_on_gloo_between_hosts(tiny, ranks):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        case("modelslim-legacy-smooth-c8-qwen2", pcp=2, dcp=2, quick=True),
+        case("modelslim-legacy-smooth-c8-qwen2", pcp=2, dcp=2),
         case("modelslim-published-deepseek", tp=2, pcp=2, dcp=4, ep=True),
         case("modelslim-w8a8-llama", pcp=3, dcp=3, kv_cache_dtype="int8_per_token_head"),
     ],
@@ -146,6 +147,7 @@ def test_quantized_weights_and_caches(name, options):
     assert_within_twice_its_own_error(outputs, exact, rounded)
 
 
+@full
 @pytest.mark.parametrize("interleave", [1, pytest.param(32, marks=full)])
 def test_two_ranks_each_hold_half_of_a_prompt_that_is_too_long_for_one(tiny, capsys, interleave):
     # A token takes 1 KiB, so a rank has room for 256 and the null block.

@@ -88,6 +88,7 @@ def launched(stack, hosts, model, flags, folder):
     )
 
 
+@full
 @pytest.mark.parametrize(
     "flags",
     [

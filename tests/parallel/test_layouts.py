@@ -52,6 +52,7 @@ def test_uneven_stages(tiny):
     assert not any(each.on_host for each in facts)
 
 
+@full
 def test_the_engines_of_a_dense_model_share_the_cores_and_nothing_else(tiny):
     (first, second), steps = served(tiny("qwen3"), dp=2)
     cores = os.sched_getaffinity(0)
@@ -93,6 +94,7 @@ def test_every_rank_takes_the_same_exchange_by_the_size_of_a_step(tiny, eager):
     }
 
 
+@full
 def test_a_stage_without_experts_does_not_exchange_its_row_counts(tiny):
     stages = {"VLLM_PP_LAYER_PARTITION": "1,2"}
     facts, steps = served(tiny("deepseek_v3"), pp=2, dp=2, ep=True, environment=stages)
@@ -113,7 +115,7 @@ def test_steps_of_one_size_do_not_exchange_their_row_counts(tiny):
 @pytest.mark.parametrize(
     ("family", "options", "reductions"),
     [
-        ("llama", {"settings": {"enable_sp_by_pass": True}}, 5),
+        pytest.param("llama", {"settings": {"enable_sp_by_pass": True}}, 5, marks=full),
         ("deepseek_v3", {"ep": True, "environment": {"VLLM_ASCEND_ENABLE_FLASHCOMM1": "1"}}, 7),
         pytest.param(
             "qwen3_moe", {"dp": 2, "settings": {"enable_flashcomm1": True}}, 5, marks=full
@@ -200,6 +202,7 @@ def test_an_output_projection_on_fewer_ranks_and_sharded_by_layer(eight_heads):
     }
 
 
+@full
 def test_a_sharded_layer_lives_on_one_rank_and_is_sent_a_layer_ahead(tiny):
     facts, _ = served(
         tiny("deepseek_v3"), dp=2, settings={"layer_sharding": ["q_b_proj", "o_proj"]}
@@ -279,6 +282,7 @@ def test_ranks_keep_one_text_through_sampling_failures_hits_and_preemption(tiny,
     assert Oracle(model).worst_error([repeated, *crowded]) < FLOAT32_BOUND
 
 
+@full
 def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
     own_groups = {"oproj_tensor_parallel_size": 2, "lmhead_tensor_parallel_size": 2}
     settings = {"finegrained_tp_config": own_groups, "layer_sharding": ["q_b_proj"]}
@@ -293,6 +297,7 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
     }
 
 
+@full
 @pytest.mark.parametrize("stages", [1, pytest.param(2, marks=full)])
 def test_a_grammar_holds_while_its_rank_idles_between_a_step_and_its_draw(tmp_path, stages):
     config = EXPERT_CONFIGS["deepseek_v3"]()

@@ -74,6 +74,7 @@ def test_formats_that_round_their_inputs(case, options):
     assert all(any(name.endswith("o_proj") for name in own.as_codes) for own in facts)
 
 
+@full
 @pytest.mark.parametrize(
     ("case", "options", "stays_quantized"),
     [

@@ -16,6 +16,7 @@ from tests.support.oracle import (
 from vllm_piton.errors import StartupError
 
 full = pytest.mark.full
+QUICK = {"llama", "qwen3", "gemma3", "bloom"}
 LENGTHS = (1, 31, 64, 101, 150)
 TEXT = (
     "It was the best of times, it was the worst of times, it was the age of wisdom, it was the age "
@@ -27,7 +28,9 @@ TEXT = (
 
 
 @pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=full)])
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=() if x in QUICK else full) for x in CONFIGS]
+)
 def test_tiny_models_agree(tiny, family, asynchronous):
     groups = 2 if family.startswith("gemma") else 1
     options = {"num_gpu_blocks_override": 4 + 7 * groups, "async_scheduling": asynchronous}
@@ -51,7 +54,7 @@ def test_real_models_agree(model, asynchronous):
     ("family", "dtype"),
     [
         pytest.param(family, dtype, marks=() if (family, dtype) in quick else full)
-        for quick in [{("llama", "bfloat16"), ("gemma3", "bfloat16"), ("qwen3", "float16")}]
+        for quick in [{("gemma3", "bfloat16"), ("qwen3", "float16")}]
         for family in ("llama", "qwen2", "qwen3", "mistral", "gemma3")
         for dtype in ("bfloat16", "float16")
         if (family, dtype) != ("gemma3", "float16")  # vLLM refuses it.
@@ -95,6 +98,7 @@ def test_a_forced_instruction_set_agrees(tiny, instruction_set):
     assert Oracle(tiny("qwen3")).worst_error(outputs) < FLOAT32_BOUND
 
 
+@full
 def test_two_engines_in_one_process_do_not_disturb_each_other(tiny):
     prompts, other = random_prompts(*LENGTHS), tiny("qwen3_moe")
     with engine(tiny("llama"), enforce_eager=True) as first:

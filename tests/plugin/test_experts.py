@@ -16,7 +16,7 @@ from vllm_piton import ops
 
 full = pytest.mark.full
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-QUICK = {("deepseek_v2", True), ("deepseek_v3", False), ("gpt_oss", False), ("qwen2_moe", False)}
+QUICK = {("deepseek_v2", True), ("deepseek_v3", False), ("gpt_oss", False)}
 LENGTHS = (1, 31, 64, 101, 150)
 
 

@@ -19,10 +19,8 @@ from tests.support.server import serve
 full = pytest.mark.full
 QUICK = {
     "modelslim-published-deepseek",
-    "modelslim-mixed-qkv-qwen2",
     "modelslim-legacy-smooth-c8-qwen2",
     "modelslim-w4a8-group-qwen3moe",
-    "ct-w8a8-static-qwen3moe",
     "ct-w4a16-asym-actorder-qwen2",
     "fp8-block-deepseek-ragged",
     "awq-w4-llama",
@@ -66,6 +64,7 @@ def test_half_precision_is_within_twice_the_oracles_own_error(case, dtype):
     )
 
 
+@full
 def test_a_w8a8_deepseek_serves_in_graph_mode(tmp_path):
     case, (prompt,) = "modelslim-published-deepseek", random_prompts(70)
     flags = (

@@ -22,7 +22,14 @@ def graphs_of(llm):
     return worker_of(llm).runner.forward.graphs
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "gemma3",
+        *(pytest.param(x, marks=full) for x in ("qwen2", "qwen3", "mistral", "gemma2")),
+    ],
+)
 def test_a_plan_has_its_fusions_and_no_host_node(tiny, family):
     with engine(tiny(family), dtype="bfloat16") as llm:
         graphs, layers = graphs_of(llm), llm.model_config.hf_config.num_hidden_layers
@@ -94,8 +101,8 @@ def churn(llm, before_step=lambda: None):
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [
-        ("llama", "bfloat16"),
         ("gemma3", "bfloat16"),
+        pytest.param("llama", "bfloat16", marks=full),
         pytest.param("llama", "float32", marks=full),
         pytest.param("qwen3", "float16", marks=full),
         pytest.param("gemma2", "bfloat16", marks=full),
@@ -137,7 +144,10 @@ def test_a_model_that_branches_gives_what_it_gives_in_eager_mode(tiny, model, re
     assert scores[0] == scores[1]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", pytest.param(None, marks=full, id="smol")])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma3", pytest.param("llama", marks=full), pytest.param(None, marks=full, id="smol")],
+)
 def test_batch_invariant_logprobs_have_the_same_bits_in_every_situation(tiny, monkeypatch, family):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     model, (prompt, *others) = tiny(family) if family else SMOL, random_prompts(300, 7, 61, 130)
@@ -158,6 +168,7 @@ def test_batch_invariant_logprobs_have_the_same_bits_in_every_situation(tiny, mo
         assert scores(llm, others, prompt_logprobs=1) == (0, alone)
 
 
+@full
 @pytest.mark.parametrize(("invariant", "rows"), [("0", 64), ("1", None)])
 def test_batch_invariance_keeps_onednn_out(tiny, monkeypatch, invariant, rows):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)

@@ -60,6 +60,7 @@ def scores(folder, **options):
         return reported(*generate(llm, random_prompts(40)))
 
 
+@full
 @pytest.mark.parametrize("options", [{}, pytest.param({"quantization": "ascend"}, marks=full)])
 def test_a_deepseek_may_keep_its_draft_layer_and_its_sources_config(copy_of, options):
     folder = copy_of(SLIM)

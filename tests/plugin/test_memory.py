@@ -54,7 +54,7 @@ def test_the_cache_grows_to_hold_one_request_of_full_length(tiny, monkeypatch):
         pytest.param(
             {"additional_config": {"compress_weights": False}}, 1.02, 1.1, marks=pytest.mark.full
         ),
-        ({"quantization": "int4"}, 0.35, 0.6),
+        pytest.param({"quantization": "int4"}, 0.35, 0.6, marks=pytest.mark.full),
     ],
 )
 def test_weights_never_take_much_more_than_their_checkpoint(options, held, peak):

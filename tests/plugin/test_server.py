@@ -180,6 +180,7 @@ def interrupt_a_stream(server):
         list(stream)
 
 
+@pytest.mark.full
 def test_the_worst_step_stays_within_its_budget_and_ctrl_c_leaves_no_process(tmp_path):
     flags = CACHE, "--max-model-len=2048", "--max-num-seqs=64"
     with serve(SMOL, *flags, log=tmp_path / "log") as server, ThreadPoolExecutor() as pool:

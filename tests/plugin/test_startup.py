@@ -84,6 +84,7 @@ def test_a_model_that_the_hub_does_not_have():
     )
 
 
+@full
 def test_an_unsupported_vllm(tmp_path):
     (tmp_path / "vllm-0.20.0.dist-info").mkdir()
     (tmp_path / "vllm-0.20.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.20.0\n")

@@ -173,6 +173,7 @@ class TestWithATinyDrafter:
         assert self.chance_of_the_sample(llm) < 1e-6
 
 
+@full
 class TestWithARealModel:
     """The text is in the prompt already, so that stops and grammars cut into accepted runs."""
 

@@ -5,6 +5,7 @@ a cluster starts in seconds, and never inherits the groups of an engine in the t
 """
 
 import asyncio
+import json
 import multiprocessing
 import os
 import pickle
@@ -16,11 +17,12 @@ from pathlib import Path
 from unittest import mock
 
 from prometheus_client import REGISTRY
-from vllm import AsyncEngineArgs, PoolingParams, SamplingParams
+from vllm import AsyncEngineArgs, ModelRegistry, PoolingParams, SamplingParams
+from vllm.plugins import load_general_plugins
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from tests.support.engines import SMALL, import_class_of
+from tests.support.engines import SMALL
 
 _PRELOADED = [
     "tests.support.cluster",
@@ -114,6 +116,14 @@ class _Driver:
                 pipe.send(RuntimeError(f"The driver failed: {error!r}"))
 
 
+def _import_class_of(model):
+    """So that ranks which are forked later need not each import it."""
+    load_general_plugins()
+    with suppress(OSError, ValueError, KeyError):
+        (name,) = json.loads(Path(model, "config.json").read_bytes())["architectures"]
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
 def _drive(pipe, options, environment, prepare, log):
     os.setsid()
     os.environ.update(environment)
@@ -122,7 +132,7 @@ def _drive(pipe, options, environment, prepare, log):
             os.dup2(file.fileno(), stream)
     if prepare:
         prepare()
-    import_class_of(options["model"])
+    _import_class_of(options["model"])
 
     async def main():
         await _Driver(options).serve(pipe)

@@ -1,12 +1,11 @@
 """Real vLLM engines, in the test's own process."""
 
 import gc
-import json
-from contextlib import contextmanager, suppress
-from pathlib import Path
+import operator
+from contextlib import contextmanager
+from unittest import mock
 
-from vllm import LLM, ModelRegistry, SamplingParams
-from vllm.plugins import load_general_plugins
+from vllm import LLM, SamplingParams
 
 from vllm_piton.devices.cpu.quantized import INT4, is_quantized
 
@@ -24,18 +23,13 @@ SMALL = {
     "use_tqdm_on_load": False,
 }
 
-
-def import_class_of(model):
-    """Otherwise vLLM starts a process to inspect it, which takes as long as an engine does."""
-    load_general_plugins()
-    with suppress(OSError, ValueError, KeyError):
-        (name,) = json.loads(Path(model, "config.json").read_bytes())["architectures"]
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+# To keep CUDA out of this process, vLLM starts another to inspect each architecture. That takes
+# as long as an engine does.
+mock.patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call).start()
 
 
 @contextmanager
 def engine(model, **options):
-    import_class_of(model)
     # An engine that is collected later would end vLLM's process groups while this one starts.
     gc.unfreeze()
     gc.collect()

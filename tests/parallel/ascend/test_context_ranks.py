@@ -63,6 +63,7 @@ def test_every_situation_agrees(model_of, family, chip, options):
         assert bool(card.aside["hccl_all_to_all_v"]) == ("pcp" in options)
 
 
+@full
 @pytest.mark.parametrize(
     ("family", "chip", "options"),
     [

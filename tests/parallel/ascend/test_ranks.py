@@ -127,7 +127,7 @@ FLOAT_CASES = {
 @pytest.mark.parametrize(
     ("family", "options", "calls"),
     [
-        pytest.param(*case, id=name, marks=full if nth > 2 else ())
+        pytest.param(*case, id=name, marks=full if nth > 1 else ())
         for nth, (name, case) in enumerate(FLOAT_CASES.items())
     ],
 )
@@ -146,6 +146,7 @@ def test_a_layout_agrees(floats, family, options, calls):
         assert (card.megabytes.get("mlp") == 64) == (options.get("settings") is OWN_GROUPS)
 
 
+@full
 def test_experts_move_between_cards_under_sequence_parallelism():
     with on_npus(quantized(W8A8), "A3", SHARED, tp=2, ep=True, **BALANCED) as ranks:
         before = ranks.ask("expert_maps")[0]
