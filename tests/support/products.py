@@ -1,6 +1,7 @@
-"""Products of 16-bit matrices, summed in float32 and rounded once.
+"""Products of 16-bit matrices, summed in float64 and rounded once.
 
-That is what torch's own do, but without AVX-512 at a hundredth of the speed.
+Without AVX-512, torch's own take a hundred times as long. A sum in float32 would now and then
+round another way beside another number of rows.
 """
 
 import torch
@@ -16,7 +17,7 @@ def quickly(op, args, kwargs):
     if not is_product or {x.dtype for x in tensors} not in ({torch.float16}, {torch.bfloat16}):
         return op(*args, **kwargs)
     options = {name: value for name, value in kwargs.items() if name != "out"}
-    result = op.overloadpacket(*(x.float() if torch.is_tensor(x) else x for x in args), **options)
+    result = op.overloadpacket(*(x.double() if torch.is_tensor(x) else x for x in args), **options)
     return kwargs["out"].copy_(result) if "out" in kwargs else result.to(tensors[0].dtype)
 
 

@@ -38,12 +38,12 @@ def assert_drafts_as_plain_torch(ranks, own):
 @pytest.mark.parametrize(
     ("kind", "family", "options"),
     [
-        ("draft_model", "npu dense", {}),
-        pytest.param("eagle3", "npu dense", {}, marks=full),
+        ("eagle3", "npu dense", {}),
         pytest.param("mtp", "npu deepseek", {}, marks=full),
         pytest.param("eagle3", "npu dense", {"tp": 2}, marks=full),
         pytest.param("eagle3", "npu dense", {"chip": "310P"}, marks=full),
         pytest.param("eagle3", "npu dense", {"kv_cache_dtype": "int8_per_token_head"}, marks=full),
+        pytest.param("draft_model", "npu dense", {}, marks=full),
         pytest.param("dspark", "npu dense", {}, marks=full),
     ],
     ids=str,

@@ -76,7 +76,7 @@ def weight_quant_matmul(x, weight, antiquant_scale, antiquant_offset, antiquant_
     require(size == 0 or (size % 32 == 0 and 32 <= size < depth), "the size of a group")
     require(len(antiquant_scale) == (-(-depth // size) if size else 1), "a scale for each group")
     matrix = _antiquantized(weight, antiquant_scale, antiquant_offset, x.dtype)
-    return (x.float() @ matrix.float()).to(x.dtype)
+    return (x.double() @ matrix.double()).to(x.dtype)
 
 
 @vendor("npu_grouped_matmul", on_310p=True, dense=["x"], tiled=["weight"])
