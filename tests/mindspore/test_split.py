@@ -12,6 +12,8 @@ from tests.support.split import GREEDY, link, pair
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 OWN = {"model_impl": "mindspore"}
 TWO = OWN | {"tp": 2}
+# A Cell's prefill can outlast the short limits that the tests of faults need.
+PATIENT = {"timeout": 60, "lease": 60}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ TWO = OWN | {"tp": 2}
 def test_the_text_is_that_of_one_server(tiny, family, prefill, decode):
     model, prompts = download(SMOL) if family == SMOL else tiny(family), random_prompts(2, 33, 130)
     with (
-        link("datasystem", "DLLMDsConnector") as over,
+        link("datasystem", "DLLMDsConnector", **PATIENT) as over,
         pair(model, over, prefill, decode, "fail") as own,
     ):
         for server, given in ((own.prefill, prefill), (own.decode, decode)):
@@ -48,6 +50,6 @@ def test_the_text_is_that_of_one_server(tiny, family, prefill, decode):
 @full
 @pytest.mark.parametrize("transport", ["tcp", "mooncake"])
 def test_the_other_transports_load_beside_mindspore(tiny, transport):
-    with link(transport) as over, pair(tiny("qwen2"), over, policy="fail", **OWN) as own:
+    with link(transport, **PATIENT) as over, pair(tiny("qwen2"), over, policy="fail", **OWN) as own:
         outputs = own.at_once(random_prompts(70))
     assert Oracle(tiny("qwen2")).worst_error(outputs) < FLOAT32_BOUND

@@ -5,6 +5,7 @@ a cluster starts in seconds, and never inherits the groups of an engine in the t
 """
 
 import asyncio
+import atexit
 import json
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from itertools import count, cycle
 from pathlib import Path
 from unittest import mock
 
+import psutil
 from prometheus_client import REGISTRY
 from vllm import AsyncEngineArgs, ModelRegistry, PoolingParams, SamplingParams
 from vllm.plugins import load_general_plugins
@@ -215,6 +217,13 @@ def engine_options(model, tp=1, pp=1, dp=1, ep=False, pcp=1, dcp=1, settings=(),
     return given | options
 
 
+def _kill(processes):
+    """An idle engine now and then sleeps through SIGTERM."""
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+
+
 @contextmanager
 def cluster(model, tp=1, environment=(), prepare=None, **options):
     """`prepare` runs in the driver, before it forks the ranks."""
@@ -228,6 +237,8 @@ def cluster(model, tp=1, environment=(), prepare=None, **options):
     try:
         yield Cluster(own, options.get("dp", 1), driver.pid)
     finally:
+        with suppress(psutil.NoSuchProcess):
+            atexit.register(_kill, psutil.Process(driver.pid).children(recursive=True))
         with suppress(ProcessLookupError):
             os.killpg(driver.pid, signal.SIGTERM)
             os.killpg(driver.pid, signal.SIGCONT)

@@ -73,9 +73,10 @@ class Link(NamedTuple):
 
 
 @contextmanager
-def link(transport, alias=None):
+def link(transport, alias=None, **settings):
     """An `alias` of the connector stands for the transport."""
-    extra, named = ({}, {"connector": alias}) if alias else ({"transport": transport}, {})
+    named = {"connector": alias} if alias else {}
+    extra = settings if alias else settings | {"transport": transport}
     if transport == "mooncake":
         # Its engine listens on all interfaces.
         with two_hosts() as (host, _):
