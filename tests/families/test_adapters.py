@@ -83,7 +83,7 @@ def test_on_latent_attention_and_on_a_hybrid(tiny):
 
 
 @full
-@pytest.mark.parametrize("case", ["awq-w4-llama", pytest.param("fp8-block-llama", marks=full)])
+@pytest.mark.parametrize("case", ["awq-w4-llama", "fp8-block-llama"])
 def test_over_a_quantized_base(case):
     base = Oracle(dequantized_model(case))
     with cluster(quantized(case), **LORA) as ranks:

@@ -66,7 +66,7 @@ def test_bfloat16_is_within_twice_the_oracles_own_error(family):
 
 
 @full
-@pytest.mark.parametrize("family", ["deepseek_v4", pytest.param("deepseek_v32", marks=full)])
+@pytest.mark.parametrize("family", ["deepseek_v4", "deepseek_v32"])
 def test_the_published_types_and_configuration(family):
     coded, decoded = coded_and_decoded(family)
     with engine(coded) as llm:

@@ -130,7 +130,7 @@ def test_decode_gets_the_states_and_computes_one_token(family, prefill, decode):
 
 
 @full
-@pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("deepseek_v4", marks=full)])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
 def test_both_caches_have_an_int8_form(family):
     exact, rounded, sizes = oracle(family), oracle(family, torch.bfloat16), []
     for cache, indexer in (("auto", "auto"), ("auto", "int8"), ("int8_per_token_head", "int8")):

@@ -74,7 +74,7 @@ def test_prompts_are_split_and_their_keys_go_round_the_ring(tiny):
 
 
 @full
-@pytest.mark.parametrize("options", [{"pcp": 2, "dcp": 2}, pytest.param({"pcp": 3}, marks=full)])
+@pytest.mark.parametrize("options", [{"pcp": 2, "dcp": 2}, {"pcp": 3}])
 def test_a_step_full_of_short_requests(tiny, options):
     model, sizes = tiny("llama"), {"max_num_seqs": 64, "max_num_batched_tokens": 256}
     with cluster(model, **sizes, **options) as ranks:
@@ -148,7 +148,7 @@ def test_quantized_weights_and_caches(name, options):
 
 
 @full
-@pytest.mark.parametrize("interleave", [1, pytest.param(32, marks=full)])
+@pytest.mark.parametrize("interleave", [1, 32])
 def test_two_ranks_each_hold_half_of_a_prompt_that_is_too_long_for_one(tiny, capsys, interleave):
     # A token takes 1 KiB, so a rank has room for 256 and the null block.
     model, (prompt,) = tiny("llama"), random_prompts(440)

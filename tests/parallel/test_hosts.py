@@ -93,8 +93,8 @@ def launched(stack, hosts, model, flags, folder):
     "flags",
     [
         (*EXPERTS, "--data-parallel-size=2"),
-        pytest.param((*EXPERTS, '--additional-config={"enable_flashcomm1": true}'), marks=full),
-        pytest.param(("--pipeline-parallel-size=2",), marks=full),
+        (*EXPERTS, '--additional-config={"enable_flashcomm1": true}'),
+        ("--pipeline-parallel-size=2",),
     ],
     ids=["data", "tensor", "pipeline"],
 )

@@ -298,7 +298,7 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
 
 
 @full
-@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=full)])
+@pytest.mark.parametrize("stages", [1, 2])
 def test_a_grammar_holds_while_its_rank_idles_between_a_step_and_its_draw(tmp_path, stages):
     config = EXPERT_CONFIGS["deepseek_v3"]()
     config.vocab_size = transformers.AutoConfig.from_pretrained(SMOL).vocab_size

@@ -79,14 +79,9 @@ def test_formats_that_round_their_inputs(case, options):
     ("case", "options", "stays_quantized"),
     [
         ("awq-w4-llama", {"tp": 4}, True),
-        *(
-            pytest.param(*each, marks=full)
-            for each in (
-                ("gptq-w4-actorder-llama", {"tp": 2}, False),
-                ("ct-w4a16-deepseek", {"tp": 2, "dp": 2}, True),
-                ("fp8-block-deepseek-ragged", {"tp": 2, "ep": True}, True),
-            )
-        ),
+        ("gptq-w4-actorder-llama", {"tp": 2}, False),
+        ("ct-w4a16-deepseek", {"tp": 2, "dp": 2}, True),
+        ("fp8-block-deepseek-ragged", {"tp": 2, "ep": True}, True),
     ],
 )
 def test_formats_that_do_not(case, options, stays_quantized):

@@ -61,7 +61,7 @@ def scores(folder, **options):
 
 
 @full
-@pytest.mark.parametrize("options", [{}, pytest.param({"quantization": "ascend"}, marks=full)])
+@pytest.mark.parametrize("options", [{}, {"quantization": "ascend"}])
 def test_a_deepseek_may_keep_its_draft_layer_and_its_sources_config(copy_of, options):
     folder = copy_of(SLIM)
     layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]

@@ -224,10 +224,8 @@ class TestWithARealModel:
         ) as ranks:
             assert self.outputs(ranks.generate) == expected and ranks.metric(ACCEPTED) > 40
 
-    @pytest.mark.parametrize("is_async", [True, pytest.param(False, marks=full)])
-    @pytest.mark.parametrize(
-        "own", [{"method": "ngram"}, pytest.param({"model": SMOL}, marks=full)], ids=str
-    )
+    @pytest.mark.parametrize("is_async", [True, False])
+    @pytest.mark.parametrize("own", [{"method": "ngram"}, {"model": SMOL}], ids=str)
     def test_a_stop_or_a_grammar_inside_an_accepted_run(self, expected, own, is_async):
         with engine(
             SMOL,

@@ -68,12 +68,10 @@ def test_every_situation_agrees(model_of, family, chip, options):
     ("family", "chip", "options"),
     [
         ("deepseek", "A2", {"pcp": 2, "dcp": 2}),
-        pytest.param(
-            "dense", "A2", {"pcp": 2, "dcp": 2, "kv_cache_dtype": "int8_per_token_head"}, marks=full
-        ),
-        pytest.param("dense", "310P", {"pcp": 2}, marks=full),
-        pytest.param("deepseek", "A2", {"dp": 2, "pcp": 2, "dcp": 2, "ep": True}, marks=full),
-        pytest.param("windowed", "A2", {"pcp": 3}, marks=full),
+        ("dense", "A2", {"pcp": 2, "dcp": 2, "kv_cache_dtype": "int8_per_token_head"}),
+        ("dense", "310P", {"pcp": 2}),
+        ("deepseek", "A2", {"dp": 2, "pcp": 2, "dcp": 2, "ep": True}),
+        ("windowed", "A2", {"pcp": 3}),
     ],
 )
 def test_other_caches_and_layouts(model_of, family, chip, options):
