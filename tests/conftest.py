@@ -2,6 +2,7 @@ import os
 import re
 import secrets
 from functools import cache
+from importlib import import_module
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -69,6 +70,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def pytest_collection_finish():
+    import_module("tests.support.frozen_heap")
 
 
 @pytest.hookimpl(wrapper=True)

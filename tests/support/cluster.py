@@ -34,6 +34,7 @@ _PRELOADED = [
     "vllm.model_executor.models.deepseek_v2",
     "vllm.model_executor.models.transformers",
     "vllm.v1.executor.multiproc_executor",
+    "tests.support.frozen_heap",
 ]
 _SECONDS = 300
 # Otherwise an import asks the CUDA runtime for devices, after which vLLM will not fork.

@@ -31,7 +31,6 @@ mock.patch("vllm.model_executor.models.registry._run_in_subprocess", operator.ca
 @contextmanager
 def engine(model, **options):
     # An engine that is collected later would end vLLM's process groups while this one starts.
-    gc.unfreeze()
     gc.collect()
     llm = LLM(model, **SMALL | {"skip_tokenizer_init": model.startswith("/")} | options)
     try:

@@ -16,7 +16,7 @@ def mm_all_reduce(x1, x2, hcom, bias):
     group.use("hccl")
     require(card.is_a2 and group.size() in (1, 2, 4, 8), "an A2, with up to eight cards")
     require(x1.dtype == x2.dtype in HALVES and (bias is None or bias.dtype == x1.dtype), "one type")
-    product = x1.float() @ x2.float() + (0 if bias is None else bias)
+    product = x1.double() @ x2.double() + (0 if bias is None else bias)
     return sum(group.gathered(product)).to(x1.dtype)
 
 

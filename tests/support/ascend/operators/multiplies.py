@@ -105,7 +105,7 @@ def grouped_matmul(
     require(not bias or rows.dtype == torch.int8, "only the bias of int8 is emulated")
     results, start = [], 0
     for index, end in enumerate(group_list.tolist()):
-        own, matrix = rows[start:end].float(), stack[index]
+        own, matrix = rows[start:end], stack[index]
         if rows.dtype == torch.int8:
             wanted = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
             require(stack.dtype == torch.int8 and scale[0].dtype == wanted, "the scale's type")
@@ -121,7 +121,7 @@ def grouped_matmul(
             matrix = _antiquantized(matrix, *factors, rows.dtype)
         else:
             require(rows.dtype == stack.dtype == dtype, "one type")
-        results.append(own @ matrix.float())
+        results.append((own.double() @ matrix.double()).float())
         start = end
     return [torch.cat([*results, torch.full((left, results[0].shape[1]), torch.nan)]).to(dtype)]
 
