@@ -114,8 +114,7 @@ struct IntegerDot {
 
   PITON_INLINE static Words add(Words sum, Words part, Words x) {
 #if defined(__AVX512VNNI__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(part), "v"(x));
-    return sum;
+    return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(part), __m512i(x)));
 #elif defined(__ARM_FEATURE_DOTPROD)
     return Words(vdotq_s32(int32x4_t(sum), int8x16_t(part), int8x16_t(x)));
 #else

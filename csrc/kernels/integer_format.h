@@ -30,6 +30,37 @@ class IntegerFormat {
     int64_t chunks;
   };
 
+  // Writes each span's exact sums, as [span][row][32].
+  struct ExactSink {
+    template <class Pass>
+    PITON_INLINE void take(const Words (&sums)[Pass::kRows][kVectors], const Note*) {
+      Pass::each([&](int row, int v) { out[row * kVectors + v] = sums[row][v]; });
+      out += Pass::kRows * kVectors;
+    }
+
+    Words* out;
+  };
+
+  // Scales each span's sums into the floats [row][32] at once, with the bits of add_scaled().
+  struct ScalingSink {
+    template <class Pass>
+    PITON_INLINE void take(const Words (&sums)[Pass::kRows][kVectors], const Note* notes) {
+      Floats scales[kVectors];
+      table.read_scales(scales);
+      table.skip(unit);
+      Pass::each([&](int row, int v) {
+        float* total = out + row * kPanel + v * kLanes;
+        store(total, fma(Dot::total(sums[row][v]), scales[v] * notes[row].scale, load(total)));
+      });
+    }
+
+    float* out;
+    Scales table;
+    int64_t unit;
+  };
+  // Elsewhere that would spill the tile's registers.
+  static constexpr bool kScalesInTile = kHasByteDot && kLanes == 16;
+
  public:
   using Element = Dot::Element;
   struct Cursor {
@@ -106,10 +137,18 @@ class IntegerFormat {
                 .x = piece.x,
                 .notes = notes_of(piece)};
     Scales scales = cursor.scales.from(piece.chunks.begin);
+    if constexpr (kScalesInTile) {
+      if (planes == 1 && !scales.has_zeros()) {
+        block.chunks = piece.chunks.size();
+        return for_each_pass(rows, [&]<class Pass>() {
+          sum_spans<Pass>(block, ScalingSink{piece.sums, scales, unit}, ahead);
+        });
+      }
+    }
     for (int64_t left = piece.chunks.size(); left > 0; left -= block.chunks) {
       alignas(64) Words sums[kBlockSpans * kTileRows * kVectors];
       block.chunks = std::min(left, kBlockSpans * unit);
-      for_each_pass(rows, [&]<class Pass>() { sum_spans<Pass>(block, sums, ahead); });
+      for_each_pass(rows, [&]<class Pass>() { sum_spans<Pass>(block, ExactSink{sums}, ahead); });
       const auto add = scales.has_zeros() ? adder<true>() : adder<false>();
       (this->*add)(block, sums, scales, piece);
       block.codes += block.chunks * kChunkBytes;
@@ -137,15 +176,14 @@ class IntegerFormat {
     return reinterpret_cast<Note*>(piece.notes) + piece.chunks.begin / unit * piece.rows * planes;
   }
 
-  // Writes the exact sums [span][row][32]. Scaling them here too would spill the tile's registers.
-  template <class Pass>
-  [[gnu::noinline, gnu::flatten]] void sum_spans(const Block& block, Words* out,
+  template <class Pass, class Sink>
+  [[gnu::noinline, gnu::flatten]] void sum_spans(const Block& block, const Sink& first,
                                                  Prefetcher& prefetcher) const {
     constexpr int kRows = Pass::kRows, kPerWord = 4 / sizeof(Element);
     Prefetcher ahead = prefetcher;
+    Sink sink = first;
     auto [codes, x, notes, left] = block;
-    for (const int64_t span = unit; left > 0;
-         left -= span, notes += kRows, out += kRows * kVectors) {
+    for (const int64_t span = unit; left > 0; left -= span, notes += kRows) {
       Words sums[kRows][kVectors];
       Pass::each([&](int row, int v) { sums[row][v] = notes[row].start + Words{}; });
       const std::byte* const end = codes + std::min(span, left) * kChunkBytes;
@@ -168,7 +206,7 @@ class IntegerFormat {
         }
         x += (kRows - 1) * kPanel;
       } while (codes != end);
-      Pass::each([&](int row, int v) { out[row * kVectors + v] = sums[row][v]; });
+      sink.template take<Pass>(sums, notes);
     }
     prefetcher = ahead;
   }
