@@ -18,7 +18,8 @@ namespace {
 
 constexpr int64_t kSegment = 256;
 constexpr int64_t kSegmentPanels = kSegment / kPanel;
-constexpr int64_t kBandQueries = 96;
+// Whole tiles, and room for DeepSeek's 128 heads, so that their segment is staged once.
+constexpr int64_t kBandQueries = 132;
 // With fewer bands a thread than this, threads share the segments of each band.
 constexpr int64_t kBandsPerThread = 8;
 constexpr int64_t kMaxSharedFloats = 4 << 20;
@@ -115,8 +116,10 @@ class Attention {
       attend_apart(bands_[task / segments], task % segments, workspace(thread),
                    partials + task * band_floats);
     });
-    runtime_.pool.run(bands, [&](int64_t b, int thread) {
-      combine(bands_[b], partials + b * segments * band_floats, band_floats, workspace(thread));
+    runtime_.pool.run(bands * tiles, [&](int64_t task, int thread) {
+      const int64_t b = task / tiles;
+      combine(bands_[b], task % tiles, partials + b * segments * band_floats, band_floats,
+              workspace(thread));
     });
   }
 
@@ -128,6 +131,7 @@ class Attention {
   };
 
   static constexpr int64_t kBandTiles = kBandQueries / kTileRows;
+  static constexpr int64_t kStepBytes = PanelReader<T>::kStepBytes;
 
   bool is_staged() const { return args_.cache.layout != PITON_PANELS; }
 
@@ -200,11 +204,13 @@ class Attention {
       for (int64_t tile = 0; tile < band.tiles(); ++tile) {
         const PartialSoftmax running = partial_of(band, tile, space.running);
         const PartialSoftmax latest{space.latest, running.rows, running.width};
-        attend(queries, band.tile(tile), segment, space, latest);
+        attend(queries, band, tile, segment, space, latest);
         running.merge(latest);
       }
     }
-    finish(band, queries, space);
+    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+      finish(band, tile, partial_of(band, tile, space.running));
+    }
   }
 
   void attend_apart(const Band& band, int64_t nth, const Workspace& space, float* partials) const {
@@ -213,33 +219,26 @@ class Attention {
     gather(band, queries, space);
     const Segment<T> segment = locate(band, band.first_segment + nth, space);
     for (int64_t tile = 0; tile < band.tiles(); ++tile) {
-      attend(queries, band.tile(tile), segment, space, partial_of(band, tile, partials));
+      attend(queries, band, tile, segment, space, partial_of(band, tile, partials));
     }
   }
 
-  void combine(const Band& band, float* partials, int64_t stride, const Workspace& space) const {
-    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
-      const PartialSoftmax running = partial_of(band, tile, space.running);
-      running.clear();
-      for (int64_t nth = 0; nth < band.end_segment - band.first_segment; ++nth) {
-        running.merge(partial_of(band, tile, partials + nth * stride));
-      }
+  void combine(const Band& band, int64_t tile, float* partials, int64_t stride,
+               const Workspace& space) const {
+    if (tile >= band.tiles()) return;
+    const PartialSoftmax running{space.running, band.tile(tile).size(), args_.out.width};
+    running.clear();
+    for (int64_t nth = 0; nth < band.end_segment - band.first_segment; ++nth) {
+      running.merge(partial_of(band, tile, partials + nth * stride));
     }
-    Query queries[kBandQueries];
-    list_queries(band, queries);
-    finish(band, queries, space);
-  }
-
-  void list_queries(const Band& band, Query* queries) const {
-    for (int64_t index = 0; index < band.queries; ++index) queries[index] = query_of(band, index);
+    finish(band, tile, running);
   }
 
   void gather(const Band& band, Query* queries, const Workspace& space) const {
-    list_queries(band, queries);
     for (int64_t tile = 0; tile < band.tiles(); ++tile) {
       const Share rows = band.tile(tile);
       for (int64_t index = rows.begin; index < rows.end; ++index) {
-        const Query& query = queries[index];
+        const Query& query = queries[index] = query_of(band, index);
         gather_row(Row(args_.query, query.row, query.head), 0, key_depth_,
                    space.queries + rows.begin * key_depth_, rows.size(), index - rows.begin);
       }
@@ -333,14 +332,16 @@ class Attention {
     return copy;
   }
 
-  void attend(const Query* queries, Share rows, const Segment<T>& segment, const Workspace& space,
-              const PartialSoftmax& out) const {
+  void attend(const Query* queries, const Band& band, int64_t tile, const Segment<T>& segment,
+              const Workspace& space, const PartialSoftmax& out) const {
+    const Share rows = band.tile(tile);
     const int64_t first_key = std::max<int64_t>(queries[rows.begin].first_key - segment.start, 0);
     const int64_t end_key = std::min(queries[rows.end - 1].position + 1 - segment.start, kSegment);
     if (first_key >= end_key) return out.clear();
     const int64_t first = first_key / kPanel, end = ceil_div(end_key, kPanel);
-    // A band's first tile brings the segment in for the others.
-    const int64_t pace = rows.begin == 0 ? PanelReader<T>::kStepBytes : 0;
+    // A band's first tile brings the values in for the others. All share in the next keys.
+    const int64_t pace = tile == 0 ? kStepBytes : 0;
+    const Share fetched(kStepBytes, band.tiles(), tile);
 
     for_each_pass(rows.size(), [&]<class Pass>() {
       score<Pass>(space.queries + rows.begin * key_depth_, segment, first, end, pace, space.scores);
@@ -351,8 +352,9 @@ class Attention {
       weigh(queries[rows.begin + row], segment.start + first * kPanel, end - first,
             space.scores + offset, space.weights + offset, out, row);
     }
-    for_each_pass(rows.size(),
-                  [&]<class Pass>() { mix<Pass>(space.weights, segment, first, end, pace, out); });
+    for_each_pass(rows.size(), [&]<class Pass>() {
+      mix<Pass>(space.weights, segment, first, end, fetched, out);
+    });
   }
 
   template <class Pass>
@@ -415,31 +417,28 @@ class Attention {
 
   template <class Pass>
   [[gnu::noinline, gnu::flatten]] void mix(const Operand<T>* weights, const Segment<T>& segment,
-                                           int64_t first, int64_t end, int64_t pace,
+                                           int64_t first, int64_t end, Share fetched,
                                            const PartialSoftmax& out) const {
     for (int64_t start = 0; start < value_depth_; start += kPanel) {
       Tile<T, Pass> tile;
       tile.clear();
       for (int64_t panel = first; panel < end; ++panel) {
         PanelReader<T> values(segment.values[panel] + start * kPanel);
-        Prefetcher ahead(segment.next_keys[panel], pace);
-        ahead.at += start * kPanel * sizeof(T);
+        Prefetcher ahead(segment.next_keys[panel], fetched.size());
+        ahead.at += start * kPanel * sizeof(T) + fetched.begin * kPanel / kStepDepth<T>;
         tile.multiply(weights + panel * Pass::kRows * kPanel, 1, values, ahead);
       }
       tile.store_to(out.sums(0, start));
     }
   }
 
-  void finish(const Band& band, const Query* queries, const Workspace& space) const {
+  void finish(const Band& band, int64_t tile, const PartialSoftmax& result) const {
     const Row sinks(args_.sinks);
-    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
-      const PartialSoftmax result = partial_of(band, tile, space.running);
-      for (int64_t row = 0; row < result.rows; ++row) {
-        const Query& query = *queries++;
-        result.finish(row, sinks ? sinks.load(query.head)[0] : -kInfinity,
-                      Row(args_.out, query.row, query.head),
-                      starting_at(args_.log_sum_exp, query.row, query.head).data);
-      }
+    for (int64_t row = 0, first = band.tile(tile).begin; row < result.rows; ++row) {
+      const Query query = query_of(band, first + row);
+      result.finish(row, sinks ? sinks.load(query.head)[0] : -kInfinity,
+                    Row(args_.out, query.row, query.head),
+                    starting_at(args_.log_sum_exp, query.row, query.head).data);
     }
   }
 

@@ -73,6 +73,16 @@ class CachedToken {
     }
   }
 
+  // What read() gives, but in the cache itself if that holds Ts. Otherwise it is in `spare`.
+  template <class T>
+  const T* view(CachePart part, T* spare) const {
+    if (cache_.layout == PITON_ROWS && cache_.type == kTypeOf<T>) {
+      return static_cast<const T*>(address(part));
+    }
+    read(part, spare);
+    return spare;
+  }
+
  private:
   float& token_scale(CachePart part) const {
     return cache_.token_scales[block_ * cache_.scale_block_stride + 2 * index_ + part];

@@ -23,18 +23,21 @@ struct Staging {
   void stage(const TokenAt& token_at, int64_t tokens, T* keys, T* values, T* rows) const {
     const int64_t width = row_width(), second = padded(cache.key_width);
     for (int64_t first = 0; first < kPanel; first += kLanes) {
-      for (int64_t token = first; token < first + kLanes; ++token) {
-        T* row = rows + (token - first) * width;
-        if (token >= tokens) {
+      Rows own_keys, own_values;
+      for (int nth = 0; nth < kLanes; ++nth) {
+        T* row = rows + nth * width;
+        if (first + nth >= tokens) {
           std::fill_n(row, width, T{});
+          own_keys[nth] = own_values[nth] = row;
           continue;
         }
-        const CachedToken cached = token_at(token);
-        cached.read(kKeys, row);
-        cached.read(kValues, row + second);
+        const CachedToken cached = token_at(first + nth);
+        own_keys[nth] = cached.view(kKeys, row);
+        own_values[nth] = cached.view(kValues, row + second);
       }
-      to_keys(rows, keys + panel_index<T>(first, 0));
-      if (values) to_values(rows + (latent ? 0 : second), values + panel_index<T>(0, first));
+      to_keys(own_keys, second, keys + panel_index<T>(first, 0));
+      if (latent) to_keys(own_values, width - second, keys + panel_index<T>(first, second));
+      if (values) to_values(latent ? own_keys : own_values, values + panel_index<T>(0, first));
     }
   }
 
@@ -45,11 +48,12 @@ struct Staging {
   static constexpr int kPerWord = kStepDepth<T>;
   static_assert(kPerWord * sizeof(T) == 4);
 
-  void to_keys(const T* rows, T* keys) const {
-    const int64_t width = row_width(), depth = key_depth();
+  using Rows = const T* [kLanes];
+
+  static void to_keys(const Rows& rows, int64_t depth, T* keys) {
     for (int64_t at = 0; at < depth; at += kLanes * kPerWord) {
       Words words[kLanes];
-      PITON_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = read<Words>(rows + i * width + at);
+      PITON_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = read<Words>(rows[i] + at);
       transpose(words);
       PITON_UNROLL for (int i = 0; i < kLanes; ++i) {
         write(keys + (at + i * kPerWord) * kPanel, words[i]);
@@ -57,15 +61,15 @@ struct Staging {
     }
   }
 
-  void to_values(const T* rows, T* values) const {
-    const int64_t width = row_width(), depth = padded(value_width());
+  void to_values(const Rows& rows, T* values) const {
+    const int64_t depth = padded(value_width());
     for (int64_t start = 0; start < depth; start += kPanel, values += kPanel * kPanel) {
       for (int token = 0; token < kLanes; token += kPerWord) {
+        const T *own = rows[token] + start, *next = rows[token + kPerWord - 1] + start;
         PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-          const T* from = rows + token * width + start + lane;
-          const Words words =
-              kPerWord == 1 ? read<Words>(from)
-                            : widen(read<Halves>(from)) | widen(read<Halves>(from + width)) << 16;
+          const Words words = kPerWord == 1 ? read<Words>(own + lane)
+                                            : widen(read<Halves>(own + lane)) |
+                                                  widen(read<Halves>(next + lane)) << 16;
           write(values + token * kPanel + lane * kPerWord, words);
         }
       }
