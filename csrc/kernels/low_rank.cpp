@@ -9,7 +9,7 @@ namespace piton::PITON_ISA {
 namespace {
 
 constexpr int kBundleRows = 4, kSums = 8;
-constexpr int64_t kTaskColumns = 1024;
+constexpr int64_t kTaskColumns = 384;
 
 struct Bundle {
   int64_t first_row, rows, adapter, rank;
@@ -106,6 +106,11 @@ class LowRank {
     };
     const float* narrow = narrow_of(bundle.first_row, piece.part);
     const int64_t stride = args_.parts * most_;
+    // A row on its own finds them in memory, in too many short runs for the CPU to foresee.
+    for (int64_t r = 0; kRows == 1 && r < bundle.rank; ++r) {
+      const auto* up = static_cast<const T*>(own(args_.up, bundle.adapter, r).data);
+      for (int64_t at = 0; at < piece.width; at += 64 / sizeof(T)) __builtin_prefetch(up + at);
+    }
     for (int64_t at = 0; at < piece.width; at += kVectors * kLanes) {
       Floats sums[kVectors][kRows] = {};
       for (int64_t r = 0; r < bundle.rank; ++r) {
