@@ -21,6 +21,8 @@ from benchmarks.engines import FOLDER, MODELS, PITON, download, installation
 from benchmarks.speed import samples
 
 LINK_BYTES, PROMPT, ARRIVALS = 40_000_000, 1500, 2
+# For the first token. The last is near the model's limit.
+LENGTHS = 1500, 3000, 4500, 6000, 7500
 SINGLE, PREFILL, DECODE, PROXY, TRANSFER = 8001, 8002, 8003, 8004, 14579
 _COMMANDS, _ENVIRONMENT = installation(PITON)
 _chance, _client = random.Random(0), httpx.Client(timeout=600, trust_env=False)
@@ -92,12 +94,21 @@ def _seconds(port: int, body: dict) -> float:
     return time.perf_counter() - start
 
 
-def _whole_cache_seconds() -> tuple[float, float]:
+def _whole_cache_seconds(tokens: int) -> tuple[float, float]:
     """Of the prefill, and of the transfer that follows it."""
-    body, start = _body(PROMPT), time.perf_counter()
+    body, start = _body(tokens), time.perf_counter()
     answer = _post(PREFILL, body | {"kv_transfer_params": {"do_remote_decode": True}})
     prefill = time.perf_counter() - start
     return prefill, _seconds(DECODE, body | {"kv_transfer_params": answer["kv_transfer_params"]})
+
+
+def _balanced_length() -> int:
+    """The shortest prompt whose transfer takes about half as long as its prefill, on this CPU."""
+    for tokens in LENGTHS:
+        prefill, transfer = _whole_cache_seconds(tokens)
+        if transfer < 0.55 * prefill:
+            break
+    return tokens
 
 
 def _gaps(port: int) -> tuple[float, float, float]:
@@ -132,10 +143,11 @@ def _measure_here(rounds: int) -> dict:
         stack.enter_context(_started(PROXY, second, "piton", "proxy", *urls))
         for port in (SINGLE, PROXY):
             _post(port, _body(PROMPT, 4))
+        figures["prompt"]["tokens"].append(tokens := _balanced_length())
         for _ in range(2 * rounds):
-            figures["first token"]["single"].append(_seconds(SINGLE, _body(PROMPT)))
-            figures["first token"]["by layer"].append(_seconds(PROXY, _body(PROMPT)))
-            prefill, transfer = _whole_cache_seconds()
+            figures["first token"]["single"].append(_seconds(SINGLE, _body(tokens)))
+            figures["first token"]["by layer"].append(_seconds(PROXY, _body(tokens)))
+            prefill, transfer = _whole_cache_seconds(tokens)
             figures["first token"]["whole"].append(prefill + transfer)
             figures["first token"]["transfer"].append(transfer)
         for _ in range(rounds):

@@ -201,8 +201,9 @@ def split(results: dict) -> str:
     heads = ["Gap, ms", "Alone, median", "Alone, worst", "Beside prompts, worst", "Over the median"]
     return (
         f"{table(['First token', 'ms', 'Over one server'], firsts)}\n\n"
-        f"The transfer alone takes {ratio(first['transfer'], first['single']):.0%} of one server's "
-        f"time.\n\n{table(heads, gaps)}"
+        f"The prompts have {own['prompt']['tokens'][0]:,} tokens. The transfer alone takes "
+        f"{ratio(first['transfer'], first['single']):.0%} of one server's time.\n\n"
+        f"{table(heads, gaps)}"
     )
 
 
