@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -71,7 +72,7 @@ def test_every_make_target_that_is_named_exists():
     assert named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
 
 
-def _variables_for(recipe, first):
+def _variables_for(recipe, first, folder):
     """The hosts have no network, so the models are fetched beforehand."""
     models = re.findall(r"(?:HuggingFaceTB|ibm-granite|openai-community)/[\w.-]+", recipe)
     for model in (*models, *["HuggingFaceTB/SmolLM2-360M-Instruct"] * ("make run" in recipe)):
@@ -79,6 +80,8 @@ def _variables_for(recipe, first):
     own = {"FIRST": first.address, "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     if "$ADAPTER" in recipe:
         own["ADAPTER"] = adapted(Oracle(SMOL), target_modules=["q_proj"])[0].lora_path
+    if "ray get-auth-token" in recipe:
+        own |= {"HOME": str(folder), "HF_HUB_CACHE": HF_HUB_CACHE}
     return own | {"PATH": f"{COMMANDS}:{command_environment()['PATH']}"}
 
 
@@ -98,7 +101,7 @@ def _answer(host, servers):
 def test_they_work(name, tmp_path):
     with ExitStack() as stack:
         hosts, servers = stack.enter_context(two_hosts()), []
-        variables = _variables_for(RECIPES[name], hosts[0])
+        variables = _variables_for(RECIPES[name], hosts[0], tmp_path)
         for command in commands_in(RECIPES[name]):
             host = hosts["--node-rank 1" in command]
             folder = ROOT if command.startswith("make") else tmp_path
