@@ -5,7 +5,14 @@ import torch
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate, preemptions, worker_of
-from tests.support.families import HYBRIDS, SPARSE, assert_rounds_within_bound, checkpoint, oracle
+from tests.support.families import (
+    HYBRIDS,
+    SPARSE,
+    assert_rounds_within_bound,
+    checkpoint,
+    is_kept_only_at_prompts,
+    oracle,
+)
 from tests.support.families.codes import coded_and_decoded
 from tests.support.families.ties import SparseOracle
 from tests.support.inspection import host_work
@@ -13,7 +20,6 @@ from tests.support.oracle import (
     FLOAT32_BOUND,
     all_tokens,
 )
-from vllm_piton.plugin.releases import OLDER, release
 
 full = pytest.mark.full
 LENGTHS = 1, 31, 64, 101, 150
@@ -47,9 +53,7 @@ def test_a_family_agrees_in_chunks_after_a_prefix_and_after_preemption(family, e
         crowded = generate(llm, random_prompts(*[20] * 8, seed=1), max_tokens=90)
 
     assert repeated.num_cached_tokens == 128
-    # vLLM keeps a window's blocks only for where a prompt ends, and its older release a state too.
-    at_prompt = family == "deepseek_v4" or (family in HYBRIDS and release() == OLDER)
-    assert continued.num_cached_tokens == (96 if at_prompt else 128)
+    assert continued.num_cached_tokens == (96 if is_kept_only_at_prompts(family) else 128)
     assert preemptions(crowded) > 0
     assert oracle(family).worst_error([*fresh, repeated, continued, *crowded]) < FLOAT32_BOUND
 

@@ -6,7 +6,7 @@ import torch
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.drafters.checks import ACCEPTED, DRAFTED, FIXED, drafter_errors, drafting
-from tests.support.families import HYBRIDS, SPARSE, checkpoint, oracle
+from tests.support.families import HYBRIDS, SPARSE, checkpoint, is_kept_only_at_prompts, oracle
 from tests.support.families.draft import DraftLayer, with_draft_layer
 from tests.support.oracle import FLOAT32_BOUND, all_tokens, reported
 from tests.support.split import link, pair
@@ -48,7 +48,7 @@ def test_rejected_drafts_are_rolled_back(family, options):
         continued = ranks.generate([all_tokens(each) for each in outputs[-3:]])
 
     if options.get("enable_prefix_caching", True):
-        assert continued[-1].num_cached_tokens >= (128 if family == "deepseek_v4" else 192)
+        assert continued[-1].num_cached_tokens >= (128 if is_kept_only_at_prompts(family) else 192)
     assert oracle(family).worst_error([*outputs, *continued]) < FLOAT32_BOUND
 
 

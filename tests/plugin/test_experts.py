@@ -78,6 +78,7 @@ def test_long_chunks_are_expanded_at_deepseeks_attention_sizes(tiny, eager):
         pytest.param("deepseek_v3", "float16", marks=full),
         pytest.param("deepseek_v2", "bfloat16", marks=full),
         pytest.param("mixtral", "float16", marks=full),
+        pytest.param("glm4_moe", "float16", marks=full),
         pytest.param("qwen3_moe", "bfloat16", marks=full),
         pytest.param("gpt_oss", "bfloat16", marks=full),
     ],

@@ -1,13 +1,16 @@
 """Which release of vLLM is taken to be installed."""
 
 import json
+from contextlib import nullcontext
 from importlib import import_module, metadata
 from pathlib import Path
 
 import pytest
+import torch
 from vllm import EngineArgs
 
 from tests.support.cluster import engine_options
+from tests.support.engines import engine
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin import configuration, releases
 from vllm_piton.plugin.releases import NEWER, OLDER, OVERRIDE
@@ -93,3 +96,13 @@ def test_what_only_the_newer_can_do_is_refused_by_name_on_the_older(tiny, tmp_pa
     else:
         with pytest.raises(StartupError, match=f"cannot run {lacking}.* on vLLM {OLDER}"):
             arguments.create_engine_config()
+
+
+@pytest.mark.parametrize(("family", "older_can"), [("glm4_moe", False), ("deepseek_v3", True)])
+def test_the_older_is_refused_float16_where_it_would_scale_experts_wrongly(tiny, family, older_can):
+    refusal = pytest.raises(StartupError, match=f"experts in float16 on vLLM {OLDER}")
+    with (
+        nullcontext() if older_can or INSTALLED == NEWER else refusal,
+        engine(tiny(family), dtype="float16", enforce_eager=True) as llm,
+    ):
+        assert llm.model_config.dtype == torch.float16

@@ -12,6 +12,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm import ir
 from vllm.config import VllmConfig
@@ -38,6 +39,9 @@ class _Newer:
 
     def check_configuration(self, config: VllmConfig) -> None:
         """The same, after them."""
+
+    def check_model(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """The same, for what only the layers tell."""
 
     def description_of(self, layer: Any, config: VllmConfig) -> Description:
         return layer.get_kv_cache_config(config)
@@ -175,6 +179,20 @@ def _refuse(feature: str, reason: str) -> None:
     )
 
 
+def _shrinks_shared_experts(layer: nn.Module) -> bool:
+    """In float16 the older runner does that, where it should scale the routed ones."""
+    is_mixed = type(layer).__name__ == "MoERunner" and layer.shared_experts is not None
+    return is_mixed and layer.routed_scaling_factor != 1
+
+
+def _shrinks_residual(layer: nn.Module) -> bool:
+    """These make up for it."""
+    names = {each.__name__ for each in type(layer).__mro__}
+    if "DeepseekV2DecoderLayer" in names:
+        return not layer.use_mha
+    return bool(names & {"AXK1DecoderLayer", "OpenPanguDecoderLayer"})
+
+
 class _Older(_Newer):
     ir_operators = "rms_norm", "fused_add_rms_norm"
 
@@ -194,6 +212,11 @@ class _Older(_Newer):
             own = getattr(given.draft_model_config.hf_config, "dflash_config", None) or {}
             if own.get("sample_from_anchor"):
                 _refuse("dflash with sample_from_anchor", "makes no room for such a block")
+
+    def check_model(self, model: nn.Module, dtype: torch.dtype) -> None:
+        layers = list(model.modules()) if dtype == torch.float16 else []
+        if any(map(_shrinks_shared_experts, layers)) and not any(map(_shrinks_residual, layers)):
+            _refuse("this mixture of experts in float16", "would scale its shared experts wrongly")
 
     def description_of(self, layer: Any, config: VllmConfig) -> Description:
         describe = getattr(layer, "get_kv_cache_spec", None) or layer.get_kv_cache_config

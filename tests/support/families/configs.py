@@ -1,3 +1,5 @@
+import math
+
 import transformers
 
 from tests.support.checkpoints import VOCABULARY
@@ -76,6 +78,8 @@ CONFIGS = {
         ssm_state_size=16,
         n_groups=2,
         chunk_size=32,
+        # An older transformers takes the default of time_step_min for the limit.
+        time_step_limit=(0.001, math.inf),
     ),
     "deepseek_v32": lambda: transformers.DeepseekV32Config(
         **LATENT | _INDEXER | {"num_hidden_layers": 2}
