@@ -18,6 +18,8 @@ os.environ.update(
 )
 
 LANES = "ascend", "mindspore"
+# Raised, or met in the place of another refusal.
+_OLDER_REFUSAL = re.compile(r"(?:StartupError|Actual message)\W+Piton cannot run (.*?) on vLLM ")
 
 pytest.register_assert_rewrite(
     "tests.pairwise.trial", "tests.support.contexts", "tests.support.oracle"
@@ -83,7 +85,7 @@ def pytest_runtest_makereport(item, call):
 
     report = yield
     if report.failed and not item.config.getoption("--strict-refusals"):
-        found = re.search(r"StartupError\W+Piton cannot run (.*?) on vLLM ", call.excinfo.exconly())
+        found = _OLDER_REFUSAL.search(call.excinfo.exconly())
         if found and release() == OLDER:
             report.outcome, report.wasxfail = "skipped", f"this vLLM cannot run {found[1]}"
     return report

@@ -14,6 +14,7 @@ import pytest
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import SMOL
 from tests.support.server import serve, wait_for
+from vllm_piton.plugin.releases import OLDER, release
 
 CACHE = "--kv-cache-memory-bytes=200M"
 
@@ -149,7 +150,9 @@ def test_kernel_threads_sleep_while_the_server_is_idle(server):
 
 
 def test_the_deep_health_check_passes(server):
-    assert httpx.get(f"{server.url}/health_generate").is_success
+    """The older vLLM has no such route."""
+    status = httpx.get(f"{server.url}/health_generate").status_code
+    assert status == (404 if release() == OLDER else 200)
 
 
 @pytest.mark.full
