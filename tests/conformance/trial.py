@@ -47,6 +47,8 @@ def trial(name, folder):
         is_ours = llm or "vllm_piton" in traceback.extract_tb(error.__traceback__)[-1].filename
         cause = _cause(error, folder)
         return Result(WRONG, cause) if is_ours else Result(UNBUILT, f"vLLM: {cause}")
+    # The older vLLM has wrapped transformers' own class, and now asks each instance this.
+    oracle.model.base_model.do_not_compile = True
     worst = oracle.worst_error(outputs)
     return Result(AGREES if worst < FLOAT32_BOUND else WRONG, f"Its worst error is {worst:.1e}")
 
