@@ -179,13 +179,13 @@ def _refuse(feature: str, reason: str) -> None:
     )
 
 
-def _shrinks_shared_experts(layer: nn.Module) -> bool:
+def _shrinks_shared_experts(layer: Any) -> bool:
     """In float16 the older runner does that, where it should scale the routed ones."""
     is_mixed = type(layer).__name__ == "MoERunner" and layer.shared_experts is not None
     return is_mixed and layer.routed_scaling_factor != 1
 
 
-def _shrinks_residual(layer: nn.Module) -> bool:
+def _shrinks_residual(layer: Any) -> bool:
     """These make up for it."""
     names = {each.__name__ for each in type(layer).__mro__}
     if "DeepseekV2DecoderLayer" in names:

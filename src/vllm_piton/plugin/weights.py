@@ -144,7 +144,7 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, recipe, device, ranks)
         _require_known_caches(config)
-        VLLM.check_model(model, model_config.dtype)
+        VLLM.check_model(model, dtype_of(config))
         correct_layers(model, model_config)
         VLLM.separate_projections(model)
         recipe.adapt(model)
