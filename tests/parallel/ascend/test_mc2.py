@@ -20,6 +20,7 @@ full = pytest.mark.full
         ("A2", True, "W8A8", "hierarchy"),
         pytest.param("A2", False, "W8A8 static", "fullmesh", marks=full),
         pytest.param("A3", True, "W8A16", "hierarchy", marks=full),
+        pytest.param("A3", False, "W8A8", "", marks=full),
         pytest.param("A5", False, "W8A8", "", marks=full),
     ],
 )
@@ -27,7 +28,8 @@ def test_sixteen_ranks_agree_with_one_that_has_all_experts(chip, hierarchical, f
     most = 0 if hierarchical else 6
     for error, calls in on_ranks(RANKS, partial(error_on, chip, hierarchical, format, most)):
         assert error < 0.04 and f"mc2 {algorithm}" in calls
-        assert ("npu_grouped_matmul_swiglu_quant_v2" in calls) == ((chip, format) == ("A2", "W8A8"))
+        is_fused = format == "W8A8" and chip != "A5"
+        assert ("npu_grouped_matmul_swiglu_quant_v2" in calls) == is_fused
 
 
 @pytest.mark.parametrize(

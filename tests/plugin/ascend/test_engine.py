@@ -231,6 +231,20 @@ def test_prefix_hits_preemption_padding_and_sampling(wide):
         assert together == [*tokens_of(generate(llm, [[3, 4]], params[:1])), [9] * 4, [11, 12, 11]]
 
 
+def test_a_shared_prefix_may_count_for_more_blocks_than_the_kv_cache_has(wide):
+    prefix, *ends = random_prompts(128, 3, 4, 5, 6)
+    with no_references(), on_npu(wide("dense"), num_gpu_blocks_override=7) as llm:
+        generate(llm, [prefix + ends[0]], max_tokens=1)
+        card.forget()
+        # Each names two blocks, and together they hold five.
+        outputs = generate(llm, [prefix + end for end in ends], max_tokens=4)
+        assert [each.num_cached_tokens for each in outputs] == [128] * 4
+        assert not preemptions(outputs)
+        steps, layers = 4, len(worker_of(llm).runner.cache.layers)
+        assert card.calls["npu_fused_infer_attention_score_v2"] == 2 * steps * layers
+    assert_floats_agree(outputs, wide("dense"))
+
+
 def test_skipping_the_length_update_fails_a_check(wide, monkeypatch):
     with on_npu(wide("dense")) as llm:
         monkeypatch.setattr(tasks._Task, "renew", lambda task, on: task._renewed.record(on))

@@ -17,7 +17,7 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.ascend.runs import Requests, Run
+from vllm_piton.devices.ascend.runs import BlockLimit, Requests, Run
 from vllm_piton.devices.ascend.tasks import Arguments, Issuer
 
 ANY_ROWS = 2**31
@@ -82,6 +82,11 @@ def short_rows(call: AttentionCall) -> int:
     return ANY_ROWS if fits and plain and call.key_cache.is_floating_point() else 1
 
 
+def block_limit(call: AttentionCall) -> BlockLimit | None:
+    """The limit of the packed form. CANN checks it in no other."""
+    return BlockLimit(*call.key_cache.shape[:2]) if short_rows(call) > 1 else None
+
+
 def attend_densely(
     mask: Tensor | None,
     query: Tensor,
@@ -106,7 +111,8 @@ def attend_densely(
         else {"sparse_mode": _UNMASKED if mask is None else _CAUSAL},
     )
     widths = query.shape[-1], value.shape[-1]
-    if widths == (192, 128):
+    # CANN's packed kernel for these widths is built for bfloat16 alone.
+    if widths == (192, 128) and query.dtype == torch.bfloat16:
         inputs = (each.contiguous() for each in (query, key, value))
         lengths = {"actual_seq_qlen": [len(query)], "actual_seq_kvlen": [len(key)]}
         out, sums = attend(*inputs, input_layout="TND", **lengths)
@@ -118,12 +124,14 @@ def attend_densely(
     return out[0, ..., : widths[1]], sums[0, ..., 0].T
 
 
-def runs_with_keys(call: Any, most_rows: int, issuer: Issuer) -> Iterator[Run]:
+def runs_with_keys(
+    call: Any, most_rows: int, issuer: Issuer, limit: BlockLimit | None = None
+) -> Iterator[Run]:
     """Those of an attention's call that must be computed. It fills in the rows that see nothing.
 
     The vendor's pages do not say what such a row gets, so in a short run it is given one key.
     """
-    for run in call.requests.runs(len(call.query), most_rows):
+    for run in call.requests.runs(len(call.query), most_rows, limit):
         lengths = call.seq_lens[run.requests]
         if run.is_short or lengths.item():
             yield run
@@ -190,7 +198,7 @@ class FusedAttention:
 
     def __call__(self, call: AttentionCall) -> None:
         most_rows = short_rows(call)
-        for run in runs_with_keys(call, most_rows, self.issuer):
+        for run in runs_with_keys(call, most_rows, self.issuer, block_limit(call)):
             form = self._packed if most_rows > 1 else self._by_row
             out, sums = (form if run.is_short else self._gathered)(call, run)
             out = out.reshape(-1, *call.out.shape[1:])

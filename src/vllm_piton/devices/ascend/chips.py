@@ -25,6 +25,8 @@ class Mc2(NamedTuple):
     # Of the group's buffer, whatever the rows.
     reserved_megabytes: int = 8
     sends_shares: bool = True
+    # Whether its operators must be told of a TP group, even of one rank.
+    needs_tp_group: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Chip:
     may_share_memory: bool = False
     # Whether the groups of `npu_grouped_matmul` may end before its rows do.
     partial_groups: bool = True
+    # Whether `npu_moe_init_routing_v2` gives the running total of the experts' token counts.
+    routes_cumulatively: bool = False
+    # Whether a GEMM of 16-bit floats can give its float32 sums unrounded.
+    float32_products: bool = True
     # Whether Mooncake's engine is told each card's endpoint from a file.
     has_endpoint_files: bool = False
     mc2: Mc2 | None = None
@@ -79,13 +85,16 @@ _A2 = Chip(
     mc2=Mc2("fullmesh", (16, 32, 64, 128, 256), 256, range(32, 7169, 32)),
     hierarchical_mc2=Mc2("hierarchy", (16, 32, 64), 512, range(32, 10241, 32)),
 )
+_A3_MC2 = Mc2("", range(2, 769), 512, range(1024, 8193), sends_shares=False, needs_tp_group=True)
 _A3 = Chip(
     "A3",
     range(250, 256),
     0xD803,
     lacks=_HYPER_CONNECTIONS | {"npu_mm_all_reduce_base"},
-    mc2=Mc2("", range(2, 769), 512, range(1024, 8193), sends_shares=False),
-    hierarchical_mc2=Mc2("hierarchy", range(16, 257, 16), 256, range(1024, 8193), 512, 404),
+    mc2=_A3_MC2,
+    hierarchical_mc2=Mc2(
+        "hierarchy", range(16, 257, 16), 256, range(1024, 8193), 512, 404, needs_tp_group=True
+    ),
 )
 CHIPS = (
     _A2,
@@ -96,6 +105,7 @@ CHIPS = (
         soc_versions=range(260, 261),
         pci_id=None,
         has_endpoint_files=True,
+        mc2=_A3_MC2._replace(sends_shares=True),
         lacks=frozenset(
             {
                 "npu_grouped_matmul_swiglu_quant_v2",
@@ -137,6 +147,8 @@ CHIPS = (
         graph_streams=800,
         may_share_memory=True,
         partial_groups=False,
+        routes_cumulatively=True,
+        float32_products=False,
     ),
 )
 

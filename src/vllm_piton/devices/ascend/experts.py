@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import NZ, Chip
-from vllm_piton.devices.ascend.multiply import SortedRows, grouped
+from vllm_piton.devices.ascend.multiply import COUNTS, CUMULATIVE_COUNTS, SortedRows, grouped
 from vllm_piton.devices.ascend.rowwise import activation, gated_activation
 from vllm_piton.devices.ascend.weights import Weight
 
@@ -116,14 +116,19 @@ class Stacks(NamedTuple):
     @property
     def rounds_by_row(self) -> bool:
         weights = map(Weight.from_tensors, (self.gate_up, self.down))
-        return all(each.scales is not None and each.input_scale is None for each in weights)
+        return all(each.scales is not None and each.input_multiplier is None for each in weights)
 
     def results(self, chip: Chip, given: SortedRows) -> Tensor:
         """Of each row's one expert."""
         if given.scales is not None and self._has_fused_gate(chip):
             weight = Weight.from_tensors(self.gate_up)
             hidden, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
-                given.rows, [weight.matrix], [weight.scales], given.scales, given.ends
+                given.rows,
+                [weight.matrix],
+                [weight.swiglu_scales],
+                given.scales,
+                given.groups,
+                group_list_type=given.groups_type,
             )
         else:
             both = _projected(given, self.gate_up, self.gate_up_bias)
@@ -159,11 +164,14 @@ def experts(chip: Chip, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any) -
     # The expert -1 is one beyond the groups. Where they must cover every row, it is their last.
     count = stacks.experts + chip.partial_groups
     shares, chosen = shares.masked_fill(absent, 0), chosen.masked_fill(absent, count - 1)
-    rows, places, ends, _ = torch_npu.npu_moe_init_routing_v2(
+    # The page lists cumulative counts for every chip, but most chips' kernels refuse them.
+    groups_type = CUMULATIVE_COUNTS if chip.routes_cumulatively else COUNTS
+    rows, places, groups, _ = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
         chosen,
         active_num=chosen.numel(),
         expert_num=count,
+        expert_tokens_num_type=groups_type,
         expert_tokens_num_flag=True,
         active_expert_range=[0, stacks.experts],
     )
@@ -173,9 +181,9 @@ def experts(chip: Chip, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any) -
         # As floats, which the vector cores sort. Integers would go to the chip's slow CPU.
         return chosen.flatten().float().sort().values.clamp(max=stacks.experts - 1).int()
 
-    results = stacks.results(chip, SortedRows(rows, ends.long(), owners, x.dtype))
+    results = stacks.results(chip, SortedRows(rows, groups.long(), groups_type, owners, x.dtype))
     if chip.partial_groups:
         # The rows beyond the groups hold anything, and no share of 0 undoes a NaN.
-        results[-1].masked_fill_(ends[-1] < len(results), 0)
+        results[-1].masked_fill_(absent.any(), 0)
         places = places.masked_fill(absent.flatten(), len(results) - 1)
     return _summed(chip, results, places, shares)

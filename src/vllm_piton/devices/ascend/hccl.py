@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import Chip, Mc2
 from vllm_piton.devices.ascend.experts import Stacks
-from vllm_piton.devices.ascend.multiply import SortedRows
+from vllm_piton.devices.ascend.multiply import CUMULATIVE_COUNTS, SortedRows
 from vllm_piton.devices.ascend.weights import Weight
 from vllm_piton.devices.device import Mixture
 from vllm_piton.errors import StartupError
@@ -25,7 +25,7 @@ _USUAL_MEGABYTES = 200
 _MEGABYTES = MappingProxyType({"data": 50, "balancing": 100})
 _MOST_CHOSEN = 16
 _FUSED_REDUCTION_RANKS = 2, 4, 8
-_DYNAMIC_ROUNDING, _RUNNING_TOTALS = 2, 0
+_DYNAMIC_ROUNDING = 2
 
 
 def options_for(purpose: str, settings: Settings) -> Any:
@@ -95,17 +95,20 @@ def spread_experts(
         "global_bs": most_rows * size,
         "comm_alg": mc2.algorithm,
     }
+    if mc2.needs_tp_group:
+        common |= {"group_tp": common["group_ep"], "tp_world_size": 1, "tp_rank_id": 0}
     # Padding must name experts too, and different ones. Its results go nowhere.
     anywhere = torch.arange(chosen.numel(), dtype=chosen.dtype, device=x.device) % len(slots)
     chosen = chosen.where(chosen >= 0, anywhere.view(chosen.shape))
-    rows, scales, origins, ends, counts, _, sent_shares = torch_npu.npu_moe_distribute_dispatch_v2(
+    dispatched = torch_npu.npu_moe_distribute_dispatch_v2(
         x.contiguous(),
         chosen,
         expert_scales=shares if mc2.sends_shares else None,
         quant_mode=_DYNAMIC_ROUNDING * stacks.rounds_by_row,
-        expert_token_nums_type=_RUNNING_TOTALS,
+        expert_token_nums_type=CUMULATIVE_COUNTS,
         **common,
     )
+    rows, scales, origins, ends, counts, tp_counts, sent_shares = dispatched
     ends = ends[: stacks.experts]
 
     @cache
@@ -113,13 +116,15 @@ def spread_experts(
         nths = torch.arange(len(rows), device=x.device)
         return torch.searchsorted(ends, nths, right=True).clamp(max=stacks.experts - 1)
 
-    given = SortedRows(rows, ends, owners, x.dtype, scales if stacks.rounds_by_row else None)
+    row_scales = scales if stacks.rounds_by_row else None
+    given = SortedRows(rows, ends, CUMULATIVE_COUNTS, owners, x.dtype, row_scales)
     return torch_npu.npu_moe_distribute_combine_v2(
         stacks.results(chip, given),
         chosen,
         origins,
         counts,
         shares,
+        tp_send_counts=tp_counts if mc2.needs_tp_group else None,
         expand_scales=sent_shares if mc2.sends_shares else None,
         **common,
     )

@@ -26,7 +26,7 @@ from vllm_piton.devices.ascend import (
 from vllm_piton.devices.ascend.attention import AttentionCall
 from vllm_piton.devices.ascend.chips import Chip, Mc2
 from vllm_piton.devices.ascend.latent import LatentCall
-from vllm_piton.devices.ascend.runs import Requests
+from vllm_piton.devices.ascend.runs import BlockLimit, Requests
 from vllm_piton.devices.ascend.tasks import Issuer
 from vllm_piton.devices.ring import Ring
 
@@ -36,11 +36,15 @@ BY_REQUEST = *ATTENTIONS, ops.dense_attention.overload, ops.recur.overload
 
 
 class Reach(NamedTuple):
-    """A graph holds for the steps whose requests all have at most `short_rows` rows."""
+    """A graph holds for the steps whose requests all have at most `short_rows` rows.
+
+    With a `block_limit`, they must also stay within it together.
+    """
 
     requests: Requests
     short_rows: int
     why_never: str | None
+    block_limit: BlockLimit | None = None
 
 
 def reach_of(chip: Chip, op: Any, args: Any) -> Reach:
@@ -58,7 +62,7 @@ def reach_of(chip: Chip, op: Any, args: Any) -> Reach:
     call = AttentionCall(*args)
     if chip.has_fused_attention:
         reason = _as_reference(attention.why_unfused(call))
-        return Reach(call.requests, attention.short_rows(call), reason)
+        return Reach(call.requests, attention.short_rows(call), reason, attention.block_limit(call))
     rows = tiled_attention.short_rows(call)
     return Reach(call.requests, rows, None if rows else "a window needs a new mask at each step")
 
@@ -90,7 +94,7 @@ def kernels_of(
     def gated_linear(
         x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
     ) -> Tensor:
-        both = multiply.linear(x, weight, bias, out_features, x.dtype)
+        both = multiply.linear(chip, x, weight, bias, out_features, x.dtype)
         return rowwise.gated_activation(chip, both, kind)
 
     def rotary_write_cache(*args: Any) -> Tensor:
@@ -109,7 +113,7 @@ def kernels_of(
         ops.linear_all_reduce: partial(hccl.linear_all_reduce, chip),
         ops.spread_experts: partial(hccl.spread_experts, chip, mc2),
         ops.assign: experts.assign,
-        ops.linear: multiply.linear,
+        ops.linear: partial(multiply.linear, chip),
         ops.gated_linear: gated_linear,
         ops.embedding: multiply.embedding,
         ops.route: partial(experts.route, chip),

@@ -8,14 +8,20 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.weights import Weight
+
+# What a list of groups holds, as the MoE operators number it.
+CUMULATIVE_COUNTS, COUNTS = 0, 1
 
 
 def _with_int8_inputs(x: Tensor, weight: Weight) -> Tensor:
-    if weight.input_scale is None:
+    if weight.input_multiplier is None:
         codes, row_scales = torch_npu.npu_dynamic_quant(x)
     else:
-        codes = torch_npu.npu_quantize(x, weight.input_scale, weight.input_offset, torch.qint8)
+        codes = torch_npu.npu_quantize(
+            x, weight.input_multiplier, weight.input_offset, torch.qint8, axis=-1, div_mode=False
+        )
         row_scales = None
     return torch_npu.npu_quant_matmul(
         codes,
@@ -38,13 +44,20 @@ def _with_float_inputs(x: Tensor, weight: Weight, groups: int) -> Tensor:
 
 
 def linear(
-    x: Tensor, tensors: list[Tensor], bias: Tensor | None, out_features: int, dtype: torch.dtype
+    chip: Chip,
+    x: Tensor,
+    tensors: list[Tensor],
+    bias: Tensor | None,
+    out_features: int,
+    dtype: torch.dtype,
 ) -> Tensor:
     weight = Weight.from_tensors(tensors)
     if weight.scales is not None:
         product = _with_int8_inputs(x, weight)
     elif weight.group_scales is not None:
         product = _with_float_inputs(x, weight, len(weight.group_scales))
+    elif chip.float32_products and dtype == torch.float32 != weight.matrix.dtype:
+        product = torch.mm(x.to(weight.matrix.dtype), weight.matrix, out_dtype=dtype)
     else:
         # Without the bias: not every chip can capture `addmm` on NZ.
         product = functional.linear(x.to(weight.matrix.dtype), weight.matrix.mT)
@@ -90,16 +103,21 @@ def add_low_rank(
     return base + torch.cat([a.flatten(1) @ b for a, b in zip(parts, ups, strict=True)], dim=1)
 
 
+def _saturated(x: Tensor) -> Tensor:
+    return x.round().clamp(-128, 127).to(torch.int8)
+
+
 def to_int8(x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
     """For scales that `npu_quantize` does not take: by row, or with fractional offsets."""
-    return (x / scales + offsets).round().clamp(-128, 127).to(torch.int8)
+    return _saturated(x / scales + offsets)
 
 
 class SortedRows(NamedTuple):
-    """Matrix i of a stack takes the rows up to ends[i]."""
+    """Tokens sorted by expert, and how many of them each matrix of a stack takes."""
 
     rows: Tensor
-    ends: Tensor
+    groups: Tensor
+    groups_type: int  # COUNTS or CUMULATIVE_COUNTS.
     # Gives each row's matrix.
     owners: Callable[[], Tensor]
     dtype: torch.dtype  # Of the results.
@@ -108,12 +126,14 @@ class SortedRows(NamedTuple):
 
 
 def grouped(given: SortedRows, weight: Weight) -> Tensor:
-    (x, ends, owners, dtype, row_scales), scaling = given, dict[str, Any]()
-    if weight.input_scale is not None and weight.input_offset is not None:
-        ranges = (
-            each.index_select(0, owners()) for each in (weight.input_scale, weight.input_offset)
+    x, row_scales, scaling = given.rows, given.scales, dict[str, Any]()
+    if weight.input_multiplier is not None and weight.input_offset is not None:
+        multipliers, offsets = (
+            each.index_select(0, given.owners())
+            for each in (weight.input_multiplier, weight.input_offset)
         )
-        x, scaling = to_int8(x, *ranges), {"scale": [weight.scales], "bias": [weight.correction]}
+        x = _saturated(x * multipliers + offsets)
+        scaling = {"scale": [weight.scales], "bias": [weight.correction]}
     elif weight.scales is not None:
         if row_scales is None:
             x, row_scales = torch_npu.npu_dynamic_quant(x)
@@ -126,11 +146,11 @@ def grouped(given: SortedRows, weight: Weight) -> Tensor:
     (product,) = torch_npu.npu_grouped_matmul(
         [x.contiguous()],
         [weight.matrix],
-        group_list=ends,
+        group_list=given.groups,
         split_item=2,  # One result for all the groups.
         group_type=0,  # They split the rows.
-        group_list_type=0,
-        output_dtype=dtype,
+        group_list_type=given.groups_type,
+        output_dtype=given.dtype,
         **scaling,
     )
     return product

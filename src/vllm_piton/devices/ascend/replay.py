@@ -97,6 +97,12 @@ class AscendReplay:
         # A graph would not tell of each layer as it is written, so it is kept for decoding.
         if self._narrowest and any(node.op is ops.layer_written.overload for node in graph.nodes):
             self._narrowest = self._narrowest._replace(short_rows=1)
+        # Layers with the same lengths and the same limit are checked once.
+        self._block_limits = {
+            (requests.seq_lens.data_ptr(), limit): (requests, _rows_in_unit(node), limit)
+            for node, (requests, _, why_never, limit) in reaches.items()
+            if limit and not why_never
+        }.values()
         self.short_rows = self._narrowest.short_rows if self._narrowest else 2**31
 
         aside: set[Node] = set()
@@ -125,7 +131,11 @@ class AscendReplay:
 
     def run(self, rows: int) -> None:
         graphs = [None] * len(self._pieces)
-        if rows in self._buckets and self._has_only_short_requests(rows):
+        if (
+            rows in self._buckets
+            and self._has_only_short_requests(rows)
+            and self._is_within_block_limits(rows)
+        ):
             tasks, graphs = self._buckets[rows]
             tasks.renew(self._renewing)
         for piece, graph in zip(self._pieces, graphs, strict=True):
@@ -169,6 +179,9 @@ class AscendReplay:
         pool, staging = torch_npu.npu.graph_pool_handle(), Staging()
         for rows in sorted(counts, reverse=True):
             pad(rows)
+            # A graph has one attention call for each layer, and this count would need several.
+            if not self._is_within_block_limits(rows):
+                continue
             tasks = Tasks(staging, rows * self._unit, self.plan.arena.device)
             with ops.use_kernels(self._kernels_for(tasks)):
                 graphs = [self._capture(piece, rows, pool) for piece in self._pieces]
@@ -191,6 +204,11 @@ class AscendReplay:
             rows * self._narrowest_unit, self._narrowest.short_rows
         )
         return first.is_short and not others
+
+    def _is_within_block_limits(self, rows: int) -> bool:
+        return all(
+            requests.within(rows * unit, limit) for requests, unit, limit in self._block_limits
+        )
 
     def _run_alone(self, item: Item, rows: int) -> None:
         self._interpreter.issue(item, rows)

@@ -72,6 +72,14 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return out
 
 
+def _as_mrope_reads(x: Tensor) -> Tensor:
+    """[tokens, heads * width]. The kernel follows only the tokens' stride, in steps of 32 bytes."""
+    x = x.flatten(1)
+    stride, inner_stride = x.stride()
+    fits = inner_stride == 1 and stride >= x.shape[1] and stride * x.itemsize % 32 == 0
+    return x if fits else x.contiguous()
+
+
 def rotary(
     chip: Chip, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
@@ -80,9 +88,10 @@ def rotary(
         cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
         return _turned(query, cos, sin, interleaved), _turned(key, cos, sin, interleaved)
     turned_query, turned_key = torch_npu.npu_mrope(
-        positions,
-        query.flatten(1),
-        key.flatten(1),
+        # The page also allows int32 and strides, but the kernel reads consecutive int64.
+        positions.long().contiguous(),
+        _as_mrope_reads(query),
+        _as_mrope_reads(key),
         cos_sin,
         width,
         # The operator's page spells it "interleaved", which the wheel refuses.

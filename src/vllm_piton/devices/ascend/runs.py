@@ -17,6 +17,20 @@ class Run(NamedTuple):
     is_short: bool
 
 
+class BlockLimit(NamedTuple):
+    """The requests of one call may name at most the KV cache's number of blocks, in sum.
+
+    A block counts once for each request that has it, so a shared prefix can exceed that.
+    """
+
+    num_blocks: int
+    block_size: int
+
+    def counts(self, seq_lens: Tensor) -> list[int]:
+        """The number of blocks that each request names."""
+        return [-(-length // self.block_size) or 1 for length in seq_lens.tolist()]
+
+
 class Requests(NamedTuple):
     """A step's lengths, on the host, and its blocks, as the attention operators are given them."""
 
@@ -28,16 +42,28 @@ class Requests(NamedTuple):
     def without_cache(cls, query_starts: Tensor) -> "Requests":
         return cls(query_starts, query_starts[:0], query_starts[:0])
 
-    def runs(self, rows: int, most_rows: int) -> list[Run]:
-        """A request is short if it has at most `most_rows` rows."""
+    def within(self, rows: int, limit: BlockLimit) -> bool:
+        """Whether one call may name the blocks of all the requests of a step of `rows` tokens."""
+        count = self.query_starts.tolist().index(rows)
+        return sum(limit.counts(self.seq_lens[:count])) <= limit.num_blocks
+
+    def runs(self, rows: int, most_rows: int, limit: BlockLimit | None = None) -> list[Run]:
+        """A request is short if it has at most `most_rows` rows. No run exceeds the `limit`."""
         starts, runs = self.query_starts.tolist(), list[Run]()
-        for index, (start, end) in enumerate(pairwise(starts[: starts.index(rows) + 1])):
+        count = starts.index(rows)
+        blocks = limit.counts(self.seq_lens[:count]) if limit else [0] * count
+        num_blocks, named = limit.num_blocks if limit else 0, 0
+        for index, (start, end) in enumerate(pairwise(starts[: count + 1])):
             run = Run(slice(start, end), slice(index, index + 1), end - start <= most_rows)
-            if run.is_short and runs and runs[-1].is_short and index % MOST_REQUESTS:
+            named += blocks[index]
+            has_room = index % MOST_REQUESTS and named <= num_blocks
+            if run.is_short and runs and runs[-1].is_short and has_room:
                 earlier = runs.pop()
                 run = Run(
                     slice(earlier.rows.start, end), slice(earlier.requests.start, index + 1), True
                 )
+            else:
+                named = blocks[index]
             runs.append(run)
         return runs
 

@@ -14,8 +14,8 @@ from vllm_piton.devices.ascend.tasks import Issuer
 
 # Bounds the mask, which has an element for each row and each token.
 _MOST_ROWS = 512
-# Not infinity, of which a block that is all masked would make NaN.
-_MASKED = -10000.0
+# Not infinity: a window can mask all of a token's first block, of which that would make NaN.
+_BEFORE_WINDOW = -10000.0
 
 
 def short_rows(call: AttentionCall) -> int:
@@ -28,8 +28,10 @@ def _mask(rows: int, length: int, window: int, device: torch.device) -> Tensor:
     own = torch.arange(length - rows, length + -rows % TILE, device=device, dtype=torch.int32)
     tokens = torch.arange(length + -length % TILE, device=device, dtype=torch.int32)
     distance = own[:, None] - tokens.view(1, -1, 1, TILE)
-    hidden = (distance < 0) | (distance >= window) if window else distance < 0
-    return torch_npu.npu_format_cast(hidden.half() * _MASKED, NZ)
+    mask = torch.zeros_like(distance, dtype=torch.float16).masked_fill_(distance < 0, -torch.inf)
+    if window:
+        mask.masked_fill_(distance >= window, _BEFORE_WINDOW)
+    return torch_npu.npu_format_cast(mask, NZ)
 
 
 @dataclass(frozen=True)

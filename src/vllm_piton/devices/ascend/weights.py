@@ -7,7 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_piton.devices.ascend.chips import NZ, Chip
+from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
 from vllm_piton.devices.device import Role, Usage
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, Rounding
 
@@ -23,9 +23,11 @@ class Weight(NamedTuple):
     matrix: Tensor
     # For a matrix that multiplies int8 inputs: [N].
     scales: Tensor | None = None
-    # If those are rounded statically: their scale and offset, which are [K] or for a stack
-    # [count, 1], and what undoes the offset [N].
-    input_scale: Tensor | None = None
+    # The same in float32, for the kernel that fuses a stack's GEMM with SwiGLU.
+    swiglu_scales: Tensor | None = None
+    # If the inputs are quantized statically, code = input * multiplier + offset. Both are [K], or
+    # for a stack [count, 1]. The correction [N] takes the offset out of the product.
+    input_multiplier: Tensor | None = None
     input_offset: Tensor | None = None
     correction: Tensor | None = None
     # For codes that multiply float inputs: weight = (code + offset) * scale, both [groups, N].
@@ -70,6 +72,12 @@ def _takes_int8_inputs(chip: Chip, matrix: QuantizedMatrix, role: Role) -> bool:
     return matrix.rounding is Rounding.ROWS and chip.has("npu_dynamic_quant")
 
 
+def _fills_whole_tiles(stack: Tensor) -> bool:
+    """Whether `npu_grouped_matmul` takes this stack [count, K, N] in NZ."""
+    depth, columns = stack.shape[1:]
+    return depth % TILE == 0 and columns * stack.itemsize % 32 == 0
+
+
 class WeightPacker:
     def __init__(self, chip: Chip, device: torch.device, nz_mode: int) -> None:
         self._chip, self._device = chip, device
@@ -101,32 +109,46 @@ class WeightPacker:
         stays_plain = usage.movable or usage.role in (Role.ROUTER, Role.HEADS, Role.TABLE)
         tiles = self._nz_mode == 2 and not stays_plain
         if usage.role is Role.EXPERTS:
-            return Weight(self._formatted(rows.mT, tiles))
+            return Weight(self._formatted(rows.mT, tiles and _fills_whole_tiles(rows.mT)))
         table = rows if usage.role in (Role.TIED, Role.TABLE) else None
         return Weight(self._formatted(rows, tiles).mT, table=table)
 
     def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: Usage) -> Weight:
         codes, scales = matrix.codes.to(self._device), matrix.scales[..., 0]
+        experts = usage.role is Role.EXPERTS
         tiles = self._nz_mode > 0 and not usage.movable
+        tiles = tiles and (not experts or _fills_whole_tiles(codes.mT))
         if self._chip.tiles_transposed:
             codes = self._formatted(codes, tiles).mT
         else:
             codes = self._formatted(codes.mT, tiles)
         # For bfloat16 results, the grouped multiply takes its scales in that type.
-        dtype = usage.dtype if usage[:2] == (torch.bfloat16, Role.EXPERTS) else torch.float32
+        dtype = usage.dtype if experts and usage.dtype == torch.bfloat16 else torch.float32
         if matrix.input_range is None:
-            return Weight(codes, self._sent(scales, dtype))
+            # The fused kernel reads float32, though its page and its host code allow bfloat16.
+            for_swiglu = self._sent(scales, torch.float32) if experts and tiles else None
+            return Weight(codes, self._sent(scales, dtype), for_swiglu)
 
+        # `npu_quantize` takes both in the inputs' type. The product's scales and its correction
+        # follow from the rounded values, so that the rounding cancels.
+        input_dtype = torch.float32 if experts else usage.dtype
         scale, offset = matrix.input_range.split(1, dim=-1)
+        multiplier = scale.reciprocal().clamp(max=torch.finfo(input_dtype).max).to(input_dtype)
+        offset = offset.to(input_dtype)
         correction = matrix.codes.sum(-1, dtype=torch.int32) * -offset.int()
-        scales = self._sent(scales * scale, dtype)
-        if usage.role is not Role.EXPERTS:
-            scale, offset = (each.expand(matrix.shape[-1]) for each in (scale, offset))
+        scales = self._sent(scales / multiplier.float(), dtype)
+        if not experts:
+            multiplier, offset = (each.expand(matrix.shape[-1]) for each in (multiplier, offset))
             if usage.dtype == torch.float16:
                 # The multiply would do this at every call, and truncate.
                 scales = torch_npu.npu_trans_quant_param(scales, None, 1)
-        integers = (self._sent(each, torch.int32) for each in (offset, correction))
-        return Weight(codes, scales, self._sent(scale, torch.float32), *integers)
+        return Weight(
+            codes,
+            scales,
+            input_multiplier=self._sent(multiplier, input_dtype),
+            input_offset=self._sent(offset, input_dtype),
+            correction=self._sent(correction, torch.int32),
+        )
 
     def _for_float_inputs(self, matrix: QuantizedMatrix, usage: Usage) -> Weight:
         """In ND, since the multiply takes NZ only within the vendor's own graph compiler."""

@@ -28,6 +28,7 @@ def store(cache, slots, rows):
 def scatter_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode):
     require(cache_mode == "Norm", "an ND cache needs the mode Norm")
     require(len({x.dtype for x in (key, value, key_cache, value_cache)}) == 1, "one type")
+    require(slot_mapping.dtype == torch.int32, "vllm-ascend's slots are int32")
     require(key.dim() == 3 and key.shape[:2] == value.shape[:2], "rows of heads")
     for cache, rows in ((key_cache, key), (value_cache, value)):
         require(cache.shape[2:] == rows.shape[1:], "a cache of [blocks, tokens, heads, width]")
@@ -78,6 +79,7 @@ def _check_widths(a, widths, longest):
     if a.input_layout == "TND":
         legal = [(128, 128), (192, 128), *([(64, 64)] if heads == kv_heads else [])]
         require(widths in legal, f"TND has no heads of {widths}")
+        require(widths[0] != 192 or a.query.dtype == torch.bfloat16, "heads of 192 are bfloat16")
     else:
         multiple = 32 if a.key.dtype == torch.int8 else 16
         require(widths[0] == widths[1] <= 512 and widths[0] % multiple == 0, "the width of heads")
@@ -87,6 +89,10 @@ def _check_pages(a, requests, longest):
     table, size = a.block_table, a.block_size
     require(table.dtype == torch.int32 and table.shape[0] == len(requests), "a table row each")
     require(table.shape[1] * size >= max(length for _, length in requests), "the table's width")
+    # The page asks this of every layout. CANN checks it only in the kernels for prompts.
+    if a.query_rope is None and (a.input_layout == "TND" or longest > 1):
+        named = sum(-(-length // size) for _, length in requests)
+        require(named <= len(a.key), "the requests name no more blocks than the cache has")
     needs_128 = longest > 1 and a.query_rope is None
     require(size % (128 if needs_128 else 32) == 0 and size <= 512, f"no blocks of {size}")
     by_head = a.key.dim() == 4
@@ -209,14 +215,16 @@ def prompt_attention(
 
 @vendor("npu_attention_update", dense=["lse", "local_out"])
 def attention_update(lse, local_out, update_type):
-    require(1 <= len(lse) == len(local_out) <= 16 and update_type in (0, 1), "1 to 16 parts")
+    require(1 <= len(lse) == len(local_out) <= 16, "1 to 16 parts")
+    plain = update_type == 0 and {each.dtype for each in local_out} == {torch.float32}
+    require(plain, "vllm-ascend merges float32 results, and takes no log-sum-exp")
     sums, outs = torch.stack(lse), torch.stack(local_out)
     require(sums.dtype == torch.float32 and sums.shape == outs.shape[:-1], "a float for each row")
     require(outs.dim() == 3 and outs.shape[2] in range(8, 513, 8), "the width of heads")
     peak = sums.max(0).values
     total = peak + (sums - peak).exp().sum(0).log()
     out = (outs.double() * (sums - total).exp()[..., None]).sum(0).to(outs.dtype)
-    return out, total if update_type else nothing()
+    return out, nothing()
 
 
 def _into_given(workspace, out, **arguments):

@@ -33,7 +33,13 @@ def gating_top_k(
 
 @vendor("npu_moe_init_routing_v2", on_310p=True, dense=["x", "expert_idx"])
 def init_routing(
-    x, expert_idx, active_num, expert_num, expert_tokens_num_flag, active_expert_range
+    x,
+    expert_idx,
+    active_num,
+    expert_num,
+    expert_tokens_num_type,
+    expert_tokens_num_flag,
+    active_expert_range,
 ):
     flat = expert_idx.flatten()
     require(x.dtype in FLOATS and expert_idx.dtype == torch.int32, "the types of routing")
@@ -42,16 +48,20 @@ def init_routing(
     whole = active_num == len(flat) and first == 0 and active <= expert_num
     require(whole and expert_tokens_num_flag, "only the routing of every row is emulated")
     require(active == expert_num or not card.is_310p, "a 310P routes to every expert")
+    # The page also lists running totals. A 310P gives those, whatever it is asked for.
+    require(expert_tokens_num_type == 1 or card.is_310p, "routing gives a count for each expert")
     order = flat.argsort(stable=True)
-    ends = flat.bincount(minlength=expert_num).cumsum(0)[:active]
+    counts = flat.bincount(minlength=expert_num)[:active]
     rows = x[order // expert_idx.shape[1]]
-    rows[ends[-1] :] = torch.nan
-    return rows, order.argsort().int().where(flat < active, -1), ends, nothing()
+    rows[counts.sum() :] = torch.nan
+    groups = counts.cumsum(0) if card.is_310p else counts
+    return rows, order.argsort().int().where(flat < active, -1), groups, nothing()
 
 
 @vendor("npu_moe_token_unpermute")
 def token_unpermute(permuted_tokens, sorted_indices, probs):
     require(permuted_tokens.dtype == probs.dtype and probs.dtype in HALVES, "one 16-bit type")
+    require(sorted_indices.dtype == torch.int32, "int32 indices")
     require(sorted_indices.min() >= 0 and len(sorted_indices) == probs.numel(), "a row for each")
     rows = permuted_tokens[sorted_indices].float().view(*probs.shape, -1)
     return torch.einsum("tk,tkh->th", probs.float(), rows).to(probs.dtype)

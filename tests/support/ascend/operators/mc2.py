@@ -7,7 +7,7 @@ import torch
 from tests.support.ascend import hccl
 from tests.support.ascend.card import card, require
 from tests.support.ascend.operators.multiplies import dynamic_quant
-from tests.support.ascend.operators.vendor import HALVES, nothing, vendor
+from tests.support.ascend.operators.vendor import HALVES, vendor
 
 
 @vendor("npu_mm_all_reduce_base", dense=["x1"], tiled=["x2"])
@@ -52,6 +52,16 @@ def _group(name, size, rank):
     return group
 
 
+def _require_tp_group(group_ep, *tp):
+    """The page calls these arguments reserved, but the A3's combine fails without them."""
+    expected = ("", 0, 0) if card.is_a2 else (group_ep, 1, 0)
+    require(tp == expected, "a TP group of one rank, except on an A2")
+
+
+def _has_shares(algorithm):
+    return card.is_a2 or card.is_a5 or algorithm == "hierarchy"
+
+
 def _most_rows(group, own, global_bs, algorithm):
     most = global_bs // group.size() or own
     require(global_bs % group.size() == 0 and own <= most, "global_bs is the most rows, by ranks")
@@ -74,6 +84,9 @@ def dispatch(
     ep_rank_id,
     moe_expert_num,
     expert_scales,
+    group_tp,
+    tp_world_size,
+    tp_rank_id,
     quant_mode,
     expert_token_nums_type,
     global_bs,
@@ -85,7 +98,8 @@ def dispatch(
     require(x.dtype in HALVES and expert_ids.dtype == torch.int32, "the types of dispatch")
     require(0 <= expert_ids.min() <= expert_ids.max() < moe_expert_num, "each expert exists")
     require(all(len(set(own)) == top_k for own in expert_ids.tolist()), "a row's experts differ")
-    has_shares = card.is_a2 or comm_alg == "hierarchy"
+    _require_tp_group(group_ep, group_tp, tp_world_size, tp_rank_id)
+    has_shares = _has_shares(comm_alg)
     require((expert_scales is not None) == has_shares and quant_mode in (0, 2), "shares, rounding")
     card.calls[f"mc2 {comm_alg}"] += 1
 
@@ -107,7 +121,7 @@ def dispatch(
         _padded(origins.int(), room * 128, -1),
         counts if expert_token_nums_type else counts.cumsum(0),
         torch.zeros(moe_expert_num + spare, dtype=torch.int32),
-        nothing(torch.int32),
+        torch.zeros(tp_world_size, dtype=torch.int32),
         torch.empty(room * has_shares),
     )
 
@@ -123,7 +137,11 @@ def combine(
     ep_world_size,
     ep_rank_id,
     moe_expert_num,
+    tp_send_counts,
     expand_scales,
+    group_tp,
+    tp_world_size,
+    tp_rank_id,
     global_bs,
     comm_alg,
 ):
@@ -132,7 +150,10 @@ def combine(
     _require_limits(rows, expand_x.shape[1], top_k, ep_world_size, moe_expert_num, comm_alg)
     require(expand_x.dtype in HALVES and expert_scales.dtype == torch.float32, "the types")
     require(len(ep_send_counts) >= moe_expert_num, "the counts of dispatch")
-    require((expand_scales is not None) == (card.is_a2 or comm_alg == "hierarchy"), "the shares")
+    require((expand_scales is not None) == _has_shares(comm_alg), "the shares")
+    _require_tp_group(group_ep, group_tp, tp_world_size, tp_rank_id)
+    tp_counts = None if tp_send_counts is None else (tp_send_counts.dtype, *tp_send_counts.shape)
+    require(card.is_a2 or tp_counts == (torch.int32, 1), "a count for the TP group's one rank")
     origins = assist_info_for_combine[assist_info_for_combine >= 0]
     card.sent += (origins // (rows * top_k) != ep_rank_id).sum().item() * expand_x[0].nbytes
     results = torch.zeros(ep_world_size * rows * top_k, expand_x.shape[1])

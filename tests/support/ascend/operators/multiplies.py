@@ -11,12 +11,11 @@ _NIBBLES = torch.arange(0, 32, 4)
 
 @vendor("npu_quantize", on_310p=True)
 def quantize(input, scales, zero_points, dtype, axis, div_mode):
-    require(div_mode and TYPES[dtype] == torch.qint8, "only division into qint8 is emulated")
-    require(scales.dtype == torch.float32 and zero_points.dtype == torch.int32, "the types")
-    require(
-        axis == input.dim() - 1 and scales.shape == zero_points.shape == input.shape[-1:], "axis"
-    )
-    return to_int8(input.float() / scales + zero_points).contiguous()
+    # Division is another kernel, whose source is published only for the A5.
+    require(not div_mode and TYPES[dtype] == torch.qint8, "vllm-ascend multiplies, into qint8")
+    require(input.dtype == scales.dtype == zero_points.dtype, "factors in the input's type")
+    require(axis == -1 and scales.shape == zero_points.shape == input.shape[-1:], "axis")
+    return to_int8(input.float() * scales.float() + zero_points.float()).contiguous()
 
 
 @vendor("npu_dynamic_quant")
@@ -79,6 +78,18 @@ def weight_quant_matmul(x, weight, antiquant_scale, antiquant_offset, antiquant_
     return (x.double() @ matrix.double()).to(x.dtype)
 
 
+def _bounds(group_list, group_list_type, stack):
+    """The first row of each group, and then the end of the last."""
+    require(group_list.dtype == torch.int64 and len(group_list) == len(stack) <= 1024, "groups")
+    require(group_list_type in (0, 1), "running totals, or counts")
+    require(group_list_type == 0 or not card.is_310p, "a 310P takes running totals")
+    whole = stack.shape[1] % 16 == 0 and stack.shape[2] * stack.itemsize % 32 == 0
+    require(whole or stack.format != NZ, "a stack in NZ fills whole tiles")
+    bounds = [0, *(group_list.cumsum(0) if group_list_type else group_list).tolist()]
+    require(bounds == sorted(bounds), "running totals rise")
+    return bounds
+
+
 @vendor("npu_grouped_matmul", on_310p=True, dense=["x"], tiled=["weight"])
 def grouped_matmul(
     x,
@@ -95,16 +106,16 @@ def grouped_matmul(
     output_dtype,
 ):
     (rows,), (stack,), dtype = x, weight, TYPES[output_dtype]
-    require(split_item in (2, 3) and group_type == group_list_type == 0, "one result, by rows")
-    require(group_list.dtype == torch.int64 and len(group_list) == len(stack) <= 1024, "groups")
+    require(split_item in (2, 3) and group_type == 0, "one result, by rows")
+    bounds = _bounds(group_list, group_list_type, stack)
     # The page wants them equal, but dispatch gives rows beyond the groups, for this operator.
-    left = len(rows) - group_list[-1]
+    left = len(rows) - bounds[-1]
     require(left == 0 or (left > 0 and not card.is_310p), "the groups cover all the rows")
     require(not card.is_310p or stack.dtype == torch.float16, "a 310P multiplies only float16")
     require(not card.is_310p or stack.shape[2] % 16 == 0, "a 310P needs columns in sixteens")
     require(not bias or rows.dtype == torch.int8, "only the bias of int8 is emulated")
-    results, start = [], 0
-    for index, end in enumerate(group_list.tolist()):
+    results = []
+    for index, (start, end) in enumerate(pairwise(bounds)):
         own, matrix = rows[start:end], stack[index]
         if rows.dtype == torch.int8:
             wanted = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
@@ -122,18 +133,19 @@ def grouped_matmul(
         else:
             require(rows.dtype == stack.dtype == dtype, "one type")
         results.append((own.double() @ matrix.double()).float())
-        start = end
     return [torch.cat([*results, torch.full((left, results[0].shape[1]), torch.nan)]).to(dtype)]
 
 
 @vendor("npu_grouped_matmul_swiglu_quant_v2", tiled=["weight"])
-def grouped_swiglu_quant(x, weight, weight_scale, x_scale, group_list):
+def grouped_swiglu_quant(x, weight, weight_scale, x_scale, group_list, group_list_type):
     (stack,), (scales,) = weight, weight_scale
     require(x.dtype == stack.dtype == torch.int8 and x_scale.dtype == torch.float32, "the types")
     require(stack.format == NZ and not card.is_a5 and stack.shape[2] <= 10240, "int8 weights in NZ")
-    require(group_list.dtype == torch.int64 and len(group_list) == len(stack), "groups")
+    # The page and the host code also allow 16 bits, which the kernel would read as float32.
+    require(scales.dtype == torch.float32, "the fused SwiGLU reads float32 weight scales")
+    require(scales.shape == (len(stack), stack.shape[2]), "a scale for each column")
     both = torch.full((len(x), stack.shape[2]), torch.nan)
-    for index, (start, end) in enumerate(pairwise([0, *group_list.tolist()])):
+    for index, (start, end) in enumerate(pairwise(_bounds(group_list, group_list_type, stack))):
         sums = x[start:end].double() @ stack[index].double()
         both[start:end] = sums * x_scale[start:end, None] * scales[index]
     gate, up = both.chunk(2, dim=-1)

@@ -44,6 +44,10 @@ def mrope(positions, query, key, cos_sin_cache, head_size, rotary_mode):
     turned, multiple = cos_sin_cache.shape[1], 64 // query.itemsize
     require(query.dtype == key.dtype == cos_sin_cache.dtype, "one type")
     require(positions.dim() == 1 and query.dim() == key.dim() == 2, "rows of whole heads")
+    require(positions.dtype == torch.int64 and positions.is_contiguous(), "consecutive int64")
+    for x in (query, key):
+        apart = x.stride(0) >= x.shape[1] and x.stride(0) * x.itemsize % 32 == 0
+        require(x.stride(1) == 1 and (apart or len(x) == 1), "rows lie multiples of 32 bytes apart")
     require(head_size % multiple == turned % multiple == 0 and turned <= head_size, "head sizes")
     require(rotary_mode in ("half", "interleave"), "the wheel's rotary modes, not the page's")
     require(0 <= positions.min() <= positions.max() < len(cos_sin_cache), "positions in the table")
@@ -76,6 +80,7 @@ def top_k_top_p(logits, p, k):
 def scatter_nd_update(input, indices, updates):
     require(indices.dim() == 2 and input.dtype == updates.dtype, "indices are rows of coordinates")
     require(updates.shape == (len(indices), *input.shape[indices.shape[1] :]), "the updates' shape")
+    require(indices.dtype in (torch.int32, torch.int64), "the indices' type")
     require(indices.min() >= 0, "no negative index")
     return input.index_put_(tuple(indices.T), updates)
 
