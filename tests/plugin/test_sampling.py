@@ -1,5 +1,6 @@
 """Every sampling parameter, through a real engine."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -126,6 +127,24 @@ def test_allowed_tokens_are_the_only_ones(llm):
     assert set(output.outputs[0].token_ids) == {5, 9, 330}
 
 
+def test_long_lists_choose_the_oracles_tokens_for_every_child(llm, oracle):
+    allowed = list(range(3, VOCABULARY, 2))
+    bias = {token: token % 7 / 2 for token in range(VOCABULARY)}
+    output = one(
+        llm,
+        PROMPT[:9],
+        n=4,
+        temperature=1,
+        top_k=1,
+        allowed_token_ids=allowed * 50,
+        logit_bias=bias,
+    )
+    for child in output.outputs:
+        tokens = list(child.token_ids)
+        logits = oracle.logits(PROMPT[:9] + tokens[:-1])[8:] + torch.tensor(list(bias.values()))
+        assert tokens == [allowed[best] for best in logits[:, allowed].argmax(-1)]
+
+
 def test_min_tokens_holds_a_stop_back_exactly_that_long(llm):
     options = {"stop_token_ids": [9], "logit_bias": {9: 100}}
     assert len(one(llm, **options).outputs[0].token_ids) == 1
@@ -213,6 +232,10 @@ def test_a_request_fails_alone_and_leaves_sound_blocks_behind(llm, oracle, fault
         {"repetition_penalty": 1e300},
         {"repetition_penalty": 1e-300},
         {"logit_bias": {9: torch.inf}},
+        {"logit_bias": {9: 1e300}},
+        {"logit_bias": {9: 0}},
+        {"seed": np.int64(3), "allowed_token_ids": [np.int32(3)]},
+        {"presence_penalty": 1},
     ],
     ids=str,
 )
@@ -224,6 +247,34 @@ def test_extreme_values_are_served(llm, extreme):
 def test_an_integer_beyond_64_bits_is_refused(llm, name):
     with pytest.raises(VLLMValidationError, match=f"{name} must fit in 64 bits"):
         one(llm, temperature=1, **{name: 2**64})
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"allowed_token_ids": [1.5]},
+        {"allowed_token_ids": [True]},
+        {"allowed_token_ids": np.arange(3)},
+        {"allowed_token_ids": [VOCABULARY]},
+        {"logit_bias": {torch.nan: 1.0}},
+        {"logit_bias": {-1: 1.0}},
+        {"logit_bias": {9: "high"}},
+        {"logit_bias": {9: 10**400}},
+        {"stop_token_ids": [VOCABULARY], "min_tokens": 2},
+        {"logprob_token_ids": [2.0], "logprobs": 1},
+        {"logprob_token_ids": [VOCABULARY], "logprobs": 1},
+        {"trace_decode_token_ids": [VOCABULARY]},
+        {"prompt_logprob_token_ids": [[VOCABULARY]] * (len(PROMPT) - 1)},
+        {"prompt_logprob_start": 1.5, "prompt_logprobs": 1},
+        {"logprobs": 1.5},
+        {"seed": 1.5},
+    ],
+    ids=lambda mistake: str(mistake)[:50],
+)
+def test_a_bad_id_or_count_is_refused_by_name_and_the_engine_lives(llm, mistake):
+    with pytest.raises(VLLMValidationError, match=next(iter(mistake))):
+        one(llm, **mistake)
+    assert one(llm, PROMPT[:2], max_tokens=1).outputs[0].finish_reason == "length"
 
 
 class TestWithATokenizer:

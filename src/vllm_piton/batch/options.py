@@ -1,5 +1,6 @@
 """What a request asks of the sampler."""
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,6 +24,47 @@ class PromptScoring:
     candidates: torch.Tensor | None = None
 
 
+class TokenValues(NamedTuple):
+    """A float32 value for some of the vocabulary's tokens, on the host.
+
+    A few tokens are listed in `ids`, each once. With many, `ids` is None, and `values` has an entry
+    for every token.
+    """
+
+    ids: torch.Tensor | None
+    values: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Constraints:
+    """A request's lists of tokens, in forms that cost a step no more than a pass over the logits.
+
+    Requests with equal lists share one, so nothing writes to it.
+    """
+
+    bias: TokenValues | None = None
+    # These three hold an upper bound on each logit: inf for an allowed token, and else -inf.
+    allowed: TokenValues | None = None
+    banned: TokenValues | None = None
+    # Banned until the request has `min_tokens`.
+    stops: TokenValues | None = None
+    # The last tokens of the bad words that have several, by the bytes of their other tokens as
+    # int32, and first by the number of those.
+    word_ends: Mapping[int, Mapping[bytes, "array[int]"]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class ThinkingBudget:
+    """How many tokens a request may reason for, and where its reasoning markers were last seen."""
+
+    tokens: int
+    # How many of the request's tokens have been searched for the markers.
+    searched: int = 0
+    # The positions after the last start marker and the last end marker among those, or 0.
+    start: int = 0
+    end: int = 0
+
+
 @dataclass(frozen=True)
 class SamplingOptions:
     """Every token id here is within the vocabulary."""
@@ -33,17 +75,20 @@ class SamplingOptions:
     top_p: float = 1.0
     min_p: float = 0.0
     penalties: Penalties | None = None
+    # Each token of the prompt once, if there is a repetition penalty.
+    prompt_token_set: "array[int]" = field(default_factory=lambda: array("i"))
 
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    allowed_tokens: tuple[int, ...] = ()
-    bad_words: tuple[tuple[int, ...], ...] = ()
+    constraints: Constraints | None = None
     min_tokens: int = 0
-    stop_tokens: tuple[int, ...] = ()
-    thinking_budget: int | None = None
+    thinking_budget: ThinkingBudget | None = None
     # Given out in the place of the first draws.
     forced_tokens: tuple[int, ...] = ()
 
     # Beside each sampled token, score these tokens, or else this many of the likeliest.
-    scored_tokens: tuple[int, ...] = ()
+    scored_tokens: torch.Tensor | None = None
     top_scores: int | None = None
     prompt_scoring: PromptScoring | None = None
+
+    @property
+    def edits_logits(self) -> bool:
+        return bool(self.constraints or self.penalties or self.thinking_budget)

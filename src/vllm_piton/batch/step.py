@@ -40,8 +40,10 @@ class Draw(NamedTuple):
     def generated(self) -> int:
         return self.position - self.request.prompt_length
 
-    def history(self) -> "array[int]":
-        return self.request.tokens + array("i", self.drafts)
+    def history(self, start: int) -> "array[int]":
+        """A copy of the tokens from position `start` on, with the drafts."""
+        tokens = self.request.tokens
+        return tokens[start:] + array("i", self.drafts[max(0, start - len(tokens)) :])
 
 
 class Run(NamedTuple):

@@ -2,9 +2,11 @@
 
 import random
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
@@ -12,22 +14,58 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.pool.metadata import PoolingStates
 
-from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions
+from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions, ThinkingBudget
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.cache.budget import format_bytes
 from vllm_piton.plugin.pooling import Pooled
+from vllm_piton.sampling.token_lists import ConstraintCompiler, TokenLists
 
 _FEW_SCORES_BYTES = 16 << 20
 _FLOAT32 = torch.finfo(torch.float32)
+_INTEGERS = (
+    "seed",
+    "top_k",
+    "thinking_token_budget",
+    "logprobs",
+    "prompt_logprobs",
+    "prompt_logprob_start",
+)
+_TOKEN_LISTS = (
+    "allowed_token_ids",
+    "logit_bias",
+    "stop_token_ids",
+    "logprob_token_ids",
+    "trace_decode_token_ids",
+)
 
 
 def require_sendable(params: Any) -> None:
-    """Refuses integers that vLLM accepts, but cannot send to its engine."""
-    for name in ("seed", "top_k", "thinking_token_budget"):
-        value = getattr(params, name, None)
-        if value is not None and not -(2**63) <= value < 2**64:
+    """Refuses values that vLLM accepts, but that its engine cannot be sent or cannot use."""
+    for name in _INTEGERS:
+        if (value := getattr(params, name, None)) is None:
+            continue
+        if not isinstance(value, Integral):
+            raise VLLMValidationError(f"{name} must be an integer.", parameter=name, value=value)
+        if not -(2**63) <= int(value) < 2**64:
             raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name, value=value)
+    # vLLM checks only the range of token ids.
+    for name in _TOKEN_LISTS:
+        if isinstance(ids := getattr(params, name, None), np.ndarray | torch.Tensor):
+            raise VLLMValidationError(f"{name} must be a list: use .tolist().", parameter=name)
+        for kind in set(map(type, ids or ())):
+            if kind is bool or not issubclass(kind, Integral):
+                raise VLLMValidationError(
+                    f"The token ids in {name} must be integers, not {kind.__name__}.",
+                    parameter=name,
+                )
+    biases = (getattr(params, "logit_bias", None) or {}).values()
+    try:
+        array("d", biases)
+    except (TypeError, OverflowError) as error:
+        raise VLLMValidationError(
+            f"The values of logit_bias must be floats ({error}).", parameter="logit_bias"
+        ) from None
 
 
 class Requests:
@@ -35,6 +73,7 @@ class Requests:
         self._vocabulary, self._longest = model.get_vocab_size(), model.max_model_len
         self._seeds, self._spare_bytes = random.Random(model.seed), spare_bytes
         self._unsampled = SamplingParams(seed=0)
+        self._compiler = ConstraintCompiler(self._vocabulary)
         self._records: dict[str, Request] = {}
 
     def __getitem__(self, request_id: str) -> Request:
@@ -72,13 +111,15 @@ class Requests:
         if (seed := params.seed) is None:
             earlier = self._records.get(new.req_id)
             seed = earlier.options.seed if earlier else self._seeds.getrandbits(64)
+        given = np.array(new.prefill_token_ids, np.int64)
+        tokens = (given % self._vocabulary).astype(np.int32)
         request = Request(
             id=new.req_id,
-            tokens=array("i", new.prefill_token_ids),
+            tokens=array("i", tokens.tobytes()),
             prompt_length=new.prompt_len,
             computed=new.num_computed_tokens,
             blocks=[list(blocks) for blocks in new.block_ids],
-            options=self._options(params, seed),
+            options=self._options(params, seed, tokens[: new.prompt_len]),
             longest=min(new.prompt_len + (params.max_tokens or self._longest), self._longest),
         )
         request.adapter, request.images = new.lora_request, list(new.mm_features or ())
@@ -86,10 +127,10 @@ class Requests:
             request.pooling = Pooled(pooling, PoolingStates())
             if second := (pooling.extra_kwargs or {}).get("compressed_token_type_ids"):
                 request.second_text = range(*second)
-        if not self._known(request.tokens):
+        # vLLM checks some ids only against the tokenizer, which may know more than the model.
+        if (tokens != given).any():
             message = f"The prompt has a token id beyond the model's {self._vocabulary} tokens."
             request.failure = Failure(message, by_client=True)
-            request.tokens = array("i", (token % self._vocabulary for token in request.tokens))
         self._limit_prompt_scores(request)
         return request
 
@@ -106,36 +147,42 @@ class Requests:
                 by_client=True,
             )
 
-    def _known(self, tokens: Sequence[int]) -> bool:
-        # vLLM checks some ids only against the tokenizer, which may know more than the model.
-        return not tokens or 0 <= min(tokens) <= max(tokens) < self._vocabulary
+    def _token_set(self, tokens: np.ndarray) -> "array[int]":
+        is_present = np.zeros(self._vocabulary, bool)
+        is_present[tokens] = True
+        return array("i", np.flatnonzero(is_present).astype(np.int32).tobytes())
 
     def _count(self, asked: int | None) -> int | None:
         if asked is None:
             return None
         return self._vocabulary if asked == -1 else min(asked, self._vocabulary)
 
-    def _options(self, params: SamplingParams, seed: int) -> SamplingOptions:
+    def _options(self, params: SamplingParams, seed: int, prompt: np.ndarray) -> SamplingOptions:
         penalties = Penalties(
             min(max(params.repetition_penalty, _FLOAT32.tiny), _FLOAT32.max),
             params.frequency_penalty,
             params.presence_penalty,
         )
+        lists = TokenLists(
+            bias=params.logit_bias or {},
+            allowed=params.allowed_token_ids or [],
+            bad_words=params.bad_words_token_ids or [],
+            stops=params.all_stop_token_ids if params.min_tokens else set(),
+        )
+        budget, listed = params.thinking_token_budget, params.logprob_token_ids
         return SamplingOptions(
-            seed=(seed + 2**63) % 2**64 - 2**63,
+            seed=(int(seed) + 2**63) % 2**64 - 2**63,
             temperature=params.temperature,
             top_k=min(params.top_k, self._vocabulary),
             top_p=params.top_p,
             min_p=params.min_p,
             penalties=None if penalties == Penalties() else penalties,
-            logit_bias=params.logit_bias or {},
-            allowed_tokens=tuple(params.allowed_token_ids or ()),
-            bad_words=tuple(map(tuple, filter(self._known, params.bad_words_token_ids or ()))),
+            prompt_token_set=array("i") if penalties.repetition == 1 else self._token_set(prompt),
+            constraints=self._compiler.compile(lists),
             min_tokens=params.min_tokens,
-            stop_tokens=tuple(each for each in params.all_stop_token_ids if self._known([each])),
-            thinking_budget=params.thinking_token_budget,
+            thinking_budget=None if budget is None else ThinkingBudget(budget),
             forced_tokens=tuple(params.trace_decode_token_ids or ()),
-            scored_tokens=tuple(params.logprob_token_ids or ()),
+            scored_tokens=torch.tensor(listed, dtype=torch.int64) if listed else None,
             top_scores=self._count(params.num_logprobs),
             prompt_scoring=self._prompt_scoring(params),
         )

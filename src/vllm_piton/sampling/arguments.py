@@ -31,14 +31,17 @@ class DrawArguments:
     def for_penalize(self, draws: Sequence[Draw]) -> list[torch.Tensor]:
         tokens, spans = array("i"), array("i")
         for draw in draws:
-            start = len(tokens)
-            if draw.request.options.penalties:
-                tokens.extend(draw.history())
-            spans.extend((start, min(start + draw.request.prompt_length, len(tokens)), len(tokens)))
+            start, options = len(tokens), draw.request.options
+            if options.penalties:
+                tokens.extend(options.prompt_token_set)
+                tokens.extend(draw.history(draw.request.prompt_length))
+            spans.extend((start, start + len(options.prompt_token_set), len(tokens)))
         self._spans.write(spans)
         self._penalties.write(
             chain(*(draw.request.options.penalties or Penalties() for draw in draws))
         )
+        # torch takes no empty buffer. No span covers this token.
+        tokens.append(0)
         history = torch.frombuffer(tokens, dtype=torch.int32)
         return [history, *self._first(len(draws))[-2:]]
 

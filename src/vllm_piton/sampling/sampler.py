@@ -9,7 +9,7 @@ from vllm_piton import ops
 from vllm_piton.batch.request import Failure, Scores
 from vllm_piton.batch.step import Draw, Step
 from vllm_piton.sampling.arguments import DrawArguments
-from vllm_piton.sampling.constraints import ThinkingMarkers, apply_grammar, apply_options
+from vllm_piton.sampling.constraints import ThinkingMarkers, apply_constraints, apply_grammar
 from vllm_piton.sampling.scores import score
 
 _NO_TOKEN = Failure(
@@ -44,7 +44,11 @@ class Sampler:
             for span in step.spans
             if span.draws and span.request.options.top_scores is not None
         ]
-        raw = logits.clone() if scored and not self.scores_processed else None
+        raw = {
+            request.id: logits[rows].clone()
+            for request, rows in scored
+            if not self.scores_processed and (self.process or request.options.edits_logits)
+        }
 
         self._apply_options(logits, step.draws, grammars)
         if self.process:
@@ -57,11 +61,11 @@ class Sampler:
         scores = {}
         for request, rows in scored:
             drawn = [max(token, 0) for token in tokens[rows]]
-            if raw is None:
+            if self.scores_processed:
                 cuts = (each[rows] for each in arguments[:4])
                 values = _truncated(logits[rows].cpu(), drawn, *cuts)
             else:
-                values = raw[rows]
+                values = raw.pop(request.id, logits[rows])
             top, listed = request.options.top_scores or 0, request.options.scored_tokens
             scores[request.id] = score(self.to_scores(values), drawn, top, listed)
         return Drawn(tokens, scores)
@@ -86,8 +90,8 @@ class Sampler:
     def _apply_options(
         self, logits: torch.Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> None:
-        for index, draw in enumerate(draws):
-            apply_options(logits, index, draw, draw.request.id in grammars)
+        if any(draw.request.options.constraints for draw in draws):
+            apply_constraints(logits, draws, grammars)
         if any(draw.request.options.penalties for draw in draws):
             ops.penalize(logits, *self.arguments.for_penalize(draws))
 

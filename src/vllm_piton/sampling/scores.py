@@ -12,11 +12,14 @@ PROMPT_ROWS = 128
 
 
 def score(
-    values: torch.Tensor, tokens: Sequence[int], top: int, listed: Sequence[int] = ()
+    values: torch.Tensor, tokens: Sequence[int], top: int, listed: torch.Tensor | None = None
 ) -> Scores:
     """Scores each row's token, then the `listed` tokens or else the `top` likeliest."""
     own = torch.tensor(tokens, device=values.device)[:, None]
-    others = own.new_tensor(listed).expand(len(own), -1) if listed else values.topk(top).indices
+    if listed is None:
+        others = values.topk(top).indices
+    else:
+        others = listed.to(values.device).expand(len(own), -1)
     columns = torch.cat((own, others), dim=1)
     chosen = values.gather(1, columns)
     # Row by row, because counting widens every flag to 64 bits first.
