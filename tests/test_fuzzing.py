@@ -16,6 +16,7 @@ from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
 from tests.support import fuzzing
+from tests.support.faults import frame_of
 from tests.support.formats import quantized
 from tests.support.fuzzing import capped, many, spoiled, spoiled_bytes, values
 from vllm_piton.errors import StartupError, TransferError
@@ -46,7 +47,7 @@ STANDING = m.Standing(1, 1, True, frozenset([KEY]))
 MESSAGES = [
     *(m.Card("tcp", ("127.0.0.1", 1)), m.Challenge(KEY), m.Hello(KEY, DIRECTORY.identity)),
     *(DIRECTORY, m.Want(KEY, [PART], WHOLE, True), m.Release(KEY, False), m.Renewal([KEY])),
-    *(m.Parcel(PART, [WHOLE]), m.Parked("a", 1, 2), m.Taken(), m.Pending(), m.End()),
+    *(m.Parcel(PART, [WHOLE]), m.Parked("a", 1, 2, KEY), m.Taken(), m.Pending(), m.End()),
     *(m.Refusal("a"), STANDING, m.Beat(1, DIRECTORY, STANDING)),
 ]
 BODIES = [msgspec.msgpack.encode(each) for each in MESSAGES]
@@ -61,10 +62,10 @@ def test_every_kind_of_message_is_fuzzed():
 @example(b"\xdd\xff\xff\xff\xff")
 @example(b"\x82\xa4type\xa7Renewal\xa4keys\xdd\x7f\xff\xff\xff")
 @example(b"\x82\xa4type\xa3End\xa1x" + b"\x91" * 1_000_000)
-def test_a_message_under_the_right_checksum(body):
-    head = wire.HEAD.pack(b"PITN", wire.VERSION, len(body), 0, wire.digest(KEY, body, b"")[:16])
+def test_a_message_under_the_right_key(body):
+    data = frame_of(KEY, body)
     with capped(TransferError):
-        frame = wire.decode(KEY, head + body)
+        frame = wire.decode(KEY, data)
         assert wire.decode(KEY, wire.encode(KEY, frame)) == frame
 
 

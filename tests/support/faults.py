@@ -1,12 +1,22 @@
-"""Runs in a prefill rank, and spoils what it sends."""
+"""Spoils what a prefill rank sends."""
 
 import random
 import time
 from unittest import mock
 
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
 from vllm_piton.transfer import wire
 from vllm_piton.transfer.messages import Parcel, Pending
 from vllm_piton.transfer.parcels import RankCache
+
+
+def frame_of(key, message, payload=b"", salt=bytes(16)):
+    """Any bytes as a rightly encrypted frame of version 2, without the product's encoder."""
+    head = wire.HEAD.pack(b"PITN", 2, len(message) + 16, len(payload) + 16, salt)
+    cipher = AESGCM(wire.digest(key, b"frame", salt))
+    parts = enumerate((message, payload))
+    return head + b"".join(cipher.encrypt(nth.to_bytes(12), part, head) for nth, part in parts)
 
 
 def spoil(worker, kinds=(), chance=1.0, seconds=0.0):

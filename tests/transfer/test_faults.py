@@ -148,7 +148,7 @@ class TestUnderTheRecomputePolicy:
 def test_under_the_fail_policy_the_error_names_the_cause(model, assert_right, transport):
     with link(transport) as over, pair(model, over, policy="fail") as own:
         own.prefill.ask("spoil", ["corrupt"])
-        assert "cache did not arrive: a checksum is wrong" in own.at_once(fresh(70))[0]
+        assert "cache did not arrive: a frame cannot be decrypted" in own.at_once(fresh(70))[0]
         own.prefill.ask("spoil")
         assert_right(own.at_once(fresh(70)))
 
@@ -279,7 +279,8 @@ class TestStrangers:
             with socket.create_connection(address, 2) as stranger, suppress(ConnectionResetError):
                 stranger.sendall(garbage)
                 # It gets the challenge, and no more.
-                assert len(stranger.makefile("rb").read()) < 100
+                got = stranger.makefile("rb").read()
+                assert len(got) == wire.size_of(got, 128)
         with socket.create_connection(address):
             assert_right(own.at_once(fresh(70)))
 

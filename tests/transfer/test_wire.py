@@ -1,11 +1,15 @@
 """Frames, tokens and routes, without an engine."""
 
+import base64
+import hashlib
 import stat
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.faults import frame_of
 from vllm_piton.errors import StartupError, TransferError
 from vllm_piton.transfer import wire
 from vllm_piton.transfer.messages import Card, Holding, Parcel, Slice
@@ -17,13 +21,36 @@ KEY, PARCEL = bytes(range(32)), Parcel(Slice(3, 0, 1, 32, 34), [(0, 1, 1)])
 FRAME = wire.encode(KEY, wire.Frame(PARCEL, b"keys and values"))
 
 
-def test_version_1_stays_as_it_is():
-    assert FRAME.hex() == (
-        "5049544e0100240000000f0000004fed334fbefb09ee71dc7676748dadfc"
-        "83a474797065a650617263656ca470617274950300012022a673686172647391930001016b6579732061"
-        "6e642076616c756573"
+def test_version_2_stays_as_it_is():
+    stored = bytes.fromhex(
+        "5049544e0200340000001f000000b118686c6f839ae500e88439f6c6fc0aa34e9c108b2bee93ac57bd2c"
+        "aa5162a76e330a8577431a85939805be197a61e52e14fa99e2eba77c09f197fb73467b4906d907750cfb"
+        "4bf2420f73fc4a844bfdfe66739af98fe30ebaea6a4085a27729bc654b"
     )
-    assert wire.decode(KEY, FRAME) == (PARCEL, b"keys and values")
+    assert wire.decode(KEY, stored) == wire.decode(KEY, FRAME) == (PARCEL, b"keys and values")
+    message = msgspec.msgpack.encode(PARCEL)
+    assert frame_of(KEY, message, b"keys and values", salt=FRAME[14:30]) == FRAME
+
+
+def test_a_token_gives_the_same_key_in_every_release(monkeypatch):
+    monkeypatch.setenv(TOKEN_VARIABLE, token := "sixteen or more letters")
+    costs = {"n": 1 << 15, "r": 8, "p": 1, "maxmem": 64 << 20, "dklen": 32}
+    expected = hashlib.scrypt(token.encode(), salt=b"vllm-piton transfer token", **costs)
+    assert Secret.of(TransferSettings()).key == expected
+
+
+def test_no_two_parts_or_frames_share_a_key_stream():
+    message = msgspec.msgpack.encode(PARCEL)
+    frames = [wire.encode(KEY, wire.Frame(PARCEL, message)) for _ in range(100)]
+    starts = wire.HEAD.size, wire.HEAD.size + len(message) + 16
+    assert len({frame[at : at + 16] for frame in frames for at in starts}) == 200
+
+
+def test_a_card_is_the_same_each_time_and_hides_its_address():
+    cards = [Secret(KEY).signed(Card("tcp", ("10.1.2.3", port))) for port in (1, 1, 2)]
+    first, again, other = map(base64.urlsafe_b64decode, cards)
+    assert first == again and first[14:30] != other[14:30]
+    assert b"10.1.2.3" not in first
 
 
 def test_any_changed_byte_and_any_other_key_are_noticed():
@@ -31,22 +58,21 @@ def test_any_changed_byte_and_any_other_key_are_noticed():
         for spoiled in (FRAME[:at] + bytes([FRAME[at] ^ 1]) + FRAME[at + 1 :], FRAME[:at]):
             with pytest.raises(TransferError):
                 wire.decode(KEY, spoiled)
-    with pytest.raises(TransferError, match="checksum"):
+    with pytest.raises(TransferError, match="cannot be decrypted"):
         wire.decode(bytes(32), FRAME)
 
 
 def test_another_version_and_a_large_frame_are_refused_by_their_head():
-    with pytest.raises(TransferError, match="has wire version 2, and this one 1"):
-        wire.size_of(wire.HEAD.pack(b"PITN", 2, 0, 0, b""))
+    with pytest.raises(TransferError, match="has wire version 3, and this one 2"):
+        wire.size_of(wire.HEAD.pack(b"PITN", 3, 0, 0, b""))
     with pytest.raises(TransferError, match="over the limit of 4194304"):
-        wire.size_of(wire.HEAD.pack(b"PITN", 1, 0, 4 << 20, b""))
+        wire.size_of(wire.HEAD.pack(b"PITN", 2, 0, 4 << 20, b""))
 
 
 @given(st.binary(max_size=60))
-def test_a_malformed_message_is_an_error_even_with_the_right_checksum(body):
-    head = wire.HEAD.pack(b"PITN", 1, len(body), 0, wire.digest(KEY, body, b"")[:16])
+def test_a_malformed_message_is_an_error_even_with_the_right_key(body):
     with pytest.raises(TransferError, match="malformed"):
-        wire.decode(KEY, head + body)
+        wire.decode(KEY, frame_of(KEY, body))
 
 
 @pytest.fixture
@@ -55,19 +81,29 @@ def no_token(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
 
 
-def test_on_loopback_one_users_servers_share_a_private_token(no_token, tmp_path, monkeypatch):
-    first = Secret.of(TransferSettings())
-    assert first == Secret.of(TransferSettings(host="localhost"))
+@pytest.mark.parametrize("transport", ["tcp", "datasystem"])
+def test_on_loopback_one_users_servers_share_a_private_token(
+    no_token, tmp_path, monkeypatch, transport
+):
+    first = Secret.of(TransferSettings(transport=transport))
+    assert first == Secret.of(
+        TransferSettings(transport=transport, host="localhost", store="[::1]:1")
+    )
     (file,) = (tmp_path / "vllm-piton").iterdir()
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "other"))
-    assert first != Secret.of(TransferSettings())
+    assert first != Secret.of(TransferSettings(transport=transport))
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "10.0.0.7", "prefill-3"])
 def test_any_other_host_needs_a_token(no_token, host):
     with pytest.raises(StartupError, match="so it needs a token"):
         Secret.of(TransferSettings(host=host))
+
+
+def test_a_store_on_another_host_needs_a_token(no_token):
+    with pytest.raises(StartupError, match=r"store is 'store-3:31501', .* so it needs a token"):
+        Secret.of(TransferSettings(transport="datasystem", store="store-3:31501"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

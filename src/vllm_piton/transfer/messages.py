@@ -60,7 +60,7 @@ class _Message(Struct, tag=True):
 
 
 class Card(_Message):
-    """Names a prefill engine. It is signed, since it passes through the API."""
+    """Names a prefill engine. It is encrypted, since it passes through the API."""
 
     transport: str
     address: Address
@@ -114,6 +114,8 @@ class Parked(_Message):
     session: str
     address: int
     size: Count
+    # The frame is encrypted under it, and no other is.
+    key: Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
 class Taken(_Message):

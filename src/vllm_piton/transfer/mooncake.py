@@ -1,10 +1,12 @@
 """As `tcp`, but the parcels pass through Mooncake's transfer engine.
 
 The engine lets anyone read and write what is registered with it, and cannot cancel a transfer. So
-it gets a buffer of its own, and never the cache. Nothing from there is used before its checksum.
+it gets a buffer of its own, which only ever holds encrypted frames. Each has a random key, which
+goes to its reader over the TCP connection, and is decrypted only once it is copied out.
 """
 
 import os
+import secrets
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -78,10 +80,11 @@ class MooncakeTransport(TcpTransport):
         name = f"[{host}]" if ":" in host else host
         self._session = f"{name}:{self._engine.get_rpc_port()}"
 
-    def _send_parcel(self, connection: Connection, frame: bytes) -> None:
+    def _send_parcel(self, connection: Connection, frame: Frame) -> None:
+        data = wire.encode(key := secrets.token_bytes(32), frame)
         with self._pages.one(connection.timeout) as at:
-            self._pages.memory[at : at + len(frame)] = frame
-            connection.say(Parked(self._session, self._pages.address + at, len(frame)))
+            self._pages.memory[at : at + len(data)] = data
+            connection.say(Parked(self._session, self._pages.address + at, len(data), key))
             connection.receive().expect(Taken)
 
     def _receive(self, connection: Connection) -> Frame:
@@ -96,4 +99,4 @@ class MooncakeTransport(TcpTransport):
                 raise TransferError("Mooncake's engine could not read from the prefill server")
             data = bytes(self._pages.memory[at : at + parked.size])
         connection.say(Taken())
-        return wire.decode(connection.key, data)
+        return wire.decode(parked.key, data)

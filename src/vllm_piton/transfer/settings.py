@@ -36,6 +36,11 @@ class TransferSettings(Section):
     def has_store(self) -> bool:
         return self.transport == "datasystem"
 
+    @property
+    def store_address(self) -> tuple[str, int]:
+        host, _, port = self.store.rpartition(":")
+        return host.strip("[]"), int(port)
+
 
 def parse_transfer_settings(given: dict[str, object]) -> TransferSettings:
     own = {key: value for key, value in given.items() if key != SECONDARY}

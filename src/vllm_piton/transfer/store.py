@@ -24,7 +24,7 @@ _RESPITE_SECONDS = 1
 
 
 class Names(NamedTuple):
-    """Models that differ share no name. A name is also the key of its value's checksum."""
+    """Models that differ share no name. A name is secret: its value is encrypted under it."""
 
     space: bytes
 
@@ -49,7 +49,7 @@ def _batches(items: Sequence[Any]) -> Iterable[Sequence[Any]]:
 
 
 def _listed(names: Sequence[bytes]) -> list[str]:
-    """Not the names themselves, or whoever can list the store could sign its values."""
+    """Not the names themselves, or whoever can list the store could decrypt its values."""
     return [f"piton-{wire.digest(name).hex()[:40]}" for name in names]
 
 
@@ -98,8 +98,8 @@ class Store:
             return str(error) or "its client has ended", None
 
     def _start_helper(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        (own, theirs), (host, _, port) = Pipe(), self._settings.store.rpartition(":")
-        arguments = theirs.fileno(), host.strip("[]"), port, 1000 * _CALL_SECONDS
+        own, theirs = Pipe()
+        arguments = theirs.fileno(), *self._settings.store_address, 1000 * _CALL_SECONDS
         command = [sys.executable, "-P", "-m", f"{__package__}.store_process", *map(str, arguments)]
         with theirs:
             return subprocess.Popen(command, pass_fds=[theirs.fileno()]), own

@@ -13,7 +13,6 @@ from queue import Empty
 from threading import BoundedSemaphore, Thread
 
 from vllm_piton.errors import StartupError, TransferError
-from vllm_piton.transfer import wire
 from vllm_piton.transfer.connection import Connection, connected
 from vllm_piton.transfer.inbox import Delivery
 from vllm_piton.transfer.messages import (
@@ -93,7 +92,7 @@ class TcpTransport:
             with suppress(OSError), listener:
                 listener.shutdown(socket.SHUT_RDWR)
 
-    def _send_parcel(self, connection: Connection, frame: bytes) -> None:
+    def _send_parcel(self, connection: Connection, frame: Frame) -> None:
         connection.send(frame)
 
     def _receive(self, connection: Connection) -> Frame:
@@ -174,7 +173,7 @@ class TcpTransport:
                 patience.require_hope(self._outbox.standing())
                 frame = Frame(Pending())
             if isinstance(frame.message, Parcel):
-                self._send_parcel(connection, wire.encode(connection.key, frame))
+                self._send_parcel(connection, frame)
                 patience.renew()
                 continue
             connection.say(frame.message)

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+
 from vllm_piton.errors import StartupError, TransferError
 from vllm_piton.transfer import wire
 from vllm_piton.transfer.messages import Card
@@ -42,19 +44,36 @@ def _read(file: Path) -> str:
     return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
-def _token(settings: TransferSettings) -> str | None:
+def _token(settings: TransferSettings) -> str:
     if settings.token_file:
         return _read(Path(settings.token_file))
     if given := os.environ.get(TOKEN_VARIABLE):
         return given
+    hosts = {"host": settings.host}
     if settings.has_store:
-        return None
-    if _is_loopback(settings.host):
-        return _read(_own_token_file())
-    raise StartupError(
-        f"The transfer's host is {settings.host!r}, which others can reach, so it needs a token. "
-        f"Give all servers the same in {TOKEN_VARIABLE}, or in the file that token_file names."
-    )
+        hosts["store"] = settings.store_address[0]
+    for setting, host in hosts.items():
+        if not _is_loopback(host):
+            raise StartupError(
+                f"The transfer's {setting} is {getattr(settings, setting)!r}, which others can "
+                f"reach, so it needs a token. Give all servers the same in {TOKEN_VARIABLE}, or "
+                "in the file that token_file names."
+            )
+    return _read(_own_token_file())
+
+
+def require_token(settings: TransferSettings) -> str:
+    """The token that was given, or on loopback the user's own. Raises StartupError without one."""
+    try:
+        token = _token(settings).strip()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(
+            f"The transfer's token cannot be read ({error}). Set {TOKEN_VARIABLE}, or name a "
+            "readable file as token_file."
+        ) from None
+    if len(token) < _SHORTEST_TOKEN:
+        raise StartupError(f"The transfer's token needs {_SHORTEST_TOKEN} characters or more.")
+    return token
 
 
 class Secret(NamedTuple):
@@ -62,16 +81,9 @@ class Secret(NamedTuple):
 
     @staticmethod
     def of(settings: TransferSettings) -> "Secret":
-        try:
-            token = _token(settings)
-        except (OSError, UnicodeError) as error:
-            raise StartupError(
-                f"The transfer's token cannot be read ({error}). Set {TOKEN_VARIABLE}, or name a "
-                "readable file as token_file."
-            ) from None
-        if token is not None and len(token.strip()) < _SHORTEST_TOKEN:
-            raise StartupError(f"The transfer's token needs {_SHORTEST_TOKEN} characters or more.")
-        return Secret(wire.digest(bytes(32), os.fsencode((token or "").strip())))
+        # Anyone can try guesses at a token on a frame or a card, so scrypt makes each costly.
+        stretching = Scrypt(b"vllm-piton transfer token", length=32, n=1 << 15, r=8, p=1)
+        return Secret(stretching.derive(os.fsencode(require_token(settings))))
 
     def derived(self, *parts: wire.Bytes) -> bytes:
         return wire.digest(self.key, *parts)
@@ -85,7 +97,8 @@ class Secret(NamedTuple):
         return digests[1:]
 
     def signed(self, card: Card) -> str:
-        frame = wire.encode(self.derived(b"card"), wire.Frame(card))
+        """The text is the same on every rank, and after a restart at the same address."""
+        frame = wire.encode_repeatably(self.derived(b"card"), card)
         return base64.urlsafe_b64encode(frame).decode()
 
     def verified(self, text: str, transport: str) -> Card:

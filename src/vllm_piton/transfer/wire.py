@@ -1,25 +1,33 @@
-"""Frames: a fixed head, a message in MessagePack, and a payload of plain bytes.
+"""Frames: a fixed head, then a message in MessagePack and a payload, each encrypted.
 
-The checksum is keyed. So it also shows who made a frame, and for which connection or name.
+The cipher is AES-256-GCM, and also authenticates the head. A frame has a key of its own, derived
+from the caller's key and a 128-bit salt in its head, so servers need not agree on nonces. Callers
+bind a frame to its place through their key: that of one name in a store, or of one position in a
+connection.
 """
 
-import hmac
+import secrets
 import struct
 from typing import NamedTuple, TypeVar
 
 import msgspec
 from blake3 import blake3
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from vllm_piton.errors import TransferError
 from vllm_piton.transfer.messages import Message, Refusal
 
-VERSION = 1
-# The magic, the version, the sizes of the message and of the payload, and the checksum of both.
+VERSION = 2
+# The magic, the version, the sizes of the encrypted message and payload, and the salt. Every
+# version's head has this size and begins alike, so that two releases refuse each other by name.
 HEAD = struct.Struct("<4sHII16s")
 LARGEST_FRAME = 4 << 20
 # Leaves room for the rest of a frame.
 LARGEST_PAYLOAD = (2 << 20) - 4096
-_MAGIC = b"PITN"
+_MAGIC, _SALT_BYTES, _TAG_BYTES = b"PITN", 16, 16
+# Of the message and of the payload. A frame's key encrypts nothing else.
+_NONCES = bytes(12), bytes(11) + b"\1"
 
 Bytes = bytes | bytearray | memoryview
 Expected = TypeVar("Expected")
@@ -46,8 +54,15 @@ def digest(key: bytes, *parts: Bytes) -> bytes:
 
 
 def encode(key: bytes, frame: Frame) -> bytes:
-    body = msgspec.msgpack.encode(frame.message), frame.payload
-    return b"".join((HEAD.pack(_MAGIC, VERSION, *map(len, body), digest(key, *body)[:16]), *body))
+    """Encrypts a frame. The result is different each time."""
+    parts = msgspec.msgpack.encode(frame.message), frame.payload
+    return _encrypted(key, secrets.token_bytes(_SALT_BYTES), parts)
+
+
+def encode_repeatably(key: bytes, message: Message) -> bytes:
+    """Encrypts a message so that equal ones give equal bytes: the salt is its keyed hash."""
+    body = msgspec.msgpack.encode(message)
+    return _encrypted(key, digest(key, b"salt", body)[:_SALT_BYTES], (body, b""))
 
 
 def size_of(head: Bytes, limit: int = LARGEST_FRAME) -> int:
@@ -56,20 +71,40 @@ def size_of(head: Bytes, limit: int = LARGEST_FRAME) -> int:
         raise TransferError("what came is no frame of Piton's")
     _, version, message, payload, _ = HEAD.unpack_from(head)
     if version != VERSION:
-        raise TransferError(f"the other server has wire version {version}, and this one {VERSION}")
+        raise TransferError(
+            f"the other server has wire version {version}, and this one {VERSION}: run the same "
+            "release of Piton on both"
+        )
     if (size := HEAD.size + message + payload) > limit:
         raise TransferError(f"a frame of {size} bytes is over the limit of {limit}")
     return size
 
 
 def decode(key: bytes, data: Bytes) -> Frame:
+    """Decrypts a frame. Nothing in it is parsed before all of it is authenticated."""
     if size_of(data) != len(data):
         raise TransferError("a frame has the wrong length")
-    _, _, size, _, checksum = HEAD.unpack_from(data)
-    body = memoryview(data)[HEAD.size :]
-    if not hmac.compare_digest(checksum, digest(key, body[:size], body[size:])[:16]):
-        raise TransferError("a checksum is wrong: the data is corrupt, or the tokens differ")
+    _, _, size, _, salt = HEAD.unpack_from(data)
+    head, body = memoryview(data)[: HEAD.size], memoryview(data)[HEAD.size :]
+    cipher, parts = _cipher(key, salt), zip(_NONCES, (body[:size], body[size:]), strict=True)
     try:
-        return Frame(msgspec.msgpack.decode(body[:size], type=Message), body[size:])
+        message, payload = (cipher.decrypt(nonce, part, head) for nonce, part in parts)
+    except InvalidTag:
+        raise TransferError(
+            "a frame cannot be decrypted: the data is corrupt, or the servers' tokens differ"
+        ) from None
+    try:
+        return Frame(msgspec.msgpack.decode(message, type=Message), payload)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise TransferError(f"a message is malformed ({error})") from None
+
+
+def _cipher(key: bytes, salt: bytes) -> AESGCM:
+    return AESGCM(digest(key, b"frame", salt))
+
+
+def _encrypted(key: bytes, salt: bytes, parts: tuple[Bytes, Bytes]) -> bytes:
+    head = HEAD.pack(_MAGIC, VERSION, *(len(part) + _TAG_BYTES for part in parts), salt)
+    cipher = _cipher(key, salt)
+    body = (cipher.encrypt(nonce, part, head) for nonce, part in zip(_NONCES, parts, strict=True))
+    return b"".join((head, *body))

@@ -11,7 +11,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.plugin.speculation.methods import Kind, kind_of
 from vllm_piton.transfer.settings import SECONDARY, TransferSettings, parse_transfer_settings
 from vllm_piton.transfer.transport import transport_class
-from vllm_piton.transfer.trust import Secret
+from vllm_piton.transfer.trust import require_token
 
 _OURS, _SEVERAL = "PitonConnector", "MultiConnector"
 # Each with the transport that it stands for.
@@ -73,7 +73,7 @@ def _adopt(config: VllmConfig, given: dict[str, Any]) -> TransferSettings:
         raise StartupError(f"{name} stands for the transport {meant}, not {extra['transport']!r}.")
     settings = parse_transfer_settings(extra)
     _require_own_sizes(config, role, settings)
-    Secret.of(settings)
+    require_token(settings)
     transport_class(settings.transport)
     given.update(kv_connector=_OURS, kv_connector_module_path=None, kv_connector_extra_config=extra)
     return settings

@@ -1,0 +1,118 @@
+"""One layer's KV cache goes from a rank to another over a real transport, without an engine."""
+
+import socket
+import time
+from contextlib import closing
+from threading import Thread
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from tests.support.caches import blank_cache
+from tests.support.kernels import cpu
+from tests.support.server import wait_for
+from vllm_piton.cache.pages import PageShape
+from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.transfer.inbox import Inbox, Order, Source
+from vllm_piton.transfer.layers import TokenLayer
+from vllm_piton.transfer.messages import UNSHARDED, Card, Directory, Identity
+from vllm_piton.transfer.outbox import Offer, Outbox, Progress
+from vllm_piton.transfer.parcels import RankCache
+from vllm_piton.transfer.settings import TransferSettings
+from vllm_piton.transfer.store import Names, Store
+from vllm_piton.transfer.transport import Station, transport_class
+from vllm_piton.transfer.trust import Secret
+
+IDENTITY = Identity("model", "float32", "layout")
+_TOKENS, _SHAPE = 64, PageShape(32, 1, 32, 32, torch.float32)
+_BLOCKS, _SLOTS = [[1, 2]], torch.arange(_TOKENS) + 32
+
+
+class Seen(NamedTuple):
+    # Each token's keys, and then each token's values.
+    sent: list[bytes]
+    received: list[bytes]
+    # All bytes that others could read, by where they were.
+    exposed: dict[str, bytes]
+
+
+def _station(settings):
+    layer = TokenLayer(0, range(1), blank_cache(cpu(), _SHAPE, 3), Shard(), _SHAPE)
+    cache = RankCache(cpu(), {0: layer}, Shard())
+    return Station(settings, Secret.of(settings), IDENTITY, cache, 0, ("127.0.0.1", 0), 256)
+
+
+def _rows(station):
+    parts = cpu().read_tokens(station.cache.layers[0].cache, _SHAPE, _SLOTS)
+    return [row.contiguous().numpy().tobytes() for part in parts for row in part]
+
+
+def _relay(listener, address, record):
+    """Passes connections on to `address`, and records both directions."""
+
+    def pump(source, target):
+        try:
+            while data := source.recv(1 << 16):
+                record.extend(data)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+        except OSError:
+            pass
+
+    while True:
+        try:
+            near, _ = listener.accept()
+        except OSError:
+            return
+        far = socket.create_connection(address)
+        for ends in ((near, far), (far, near)):
+            Thread(target=pump, args=ends, daemon=True).start()
+
+
+def move_cache(extra):
+    """`extra` is as `kv_connector_extra_config`."""
+    settings = TransferSettings(**extra)
+    first, second, kind = (
+        _station(settings),
+        _station(settings),
+        transport_class(extra["transport"]),
+    )
+    random = list(torch.randn(2, _TOKENS, 1, 32))
+    cpu().write_tokens(first.cache.layers[0].cache, _SHAPE, _SLOTS, random)
+    digests = first.secret.prefix_digests(range(_TOKENS), first.segment, b"")
+    offer, on_the_wire = Offer(b"key", _TOKENS, digests), bytearray()
+    with (
+        closing(kind(first)) as prefill,
+        closing(kind(second)) as decode,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        outbox, inbox = Outbox(first.cache, 30, True), Inbox(second.cache, decode, 60)
+        address = prefill.listen(outbox)
+        if not settings.has_store:
+            Thread(target=_relay, args=[listener, address, on_the_wire], daemon=True).start()
+            address = listener.getsockname()
+        prefill.serve(Directory(IDENTITY, [replace(first.cache.holding, address=address)]))
+        outbox.offer("request", offer, prefill.demand_for(offer))
+        outbox.begin_step({"request": Progress(_BLOCKS, _TOKENS, (0,), (0,))}, True)
+        if settings.has_store:
+            beat = first.secret.derived(b"beat", address[0].encode())
+            wait_for(lambda: prefill._store.exist([beat])[0])
+        card = first.secret.signed(Card(settings.transport, address))
+        inbox.start("request", Order(Source(offer.key, digests, card), _BLOCKS, [0], _TOKENS))
+        while not (outcomes := inbox.take_outcomes()):
+            outbox.end_step()
+            inbox.write_for(0.01)
+            time.sleep(0.01)
+        assert outcomes == {"request": None}, outcomes
+        listener.shutdown(socket.SHUT_RDWR)
+
+        exposed = {"wire": bytes(on_the_wire)}
+        if settings.has_store:
+            with closing(Store(settings)) as store:
+                name = Names.of(first.secret, IDENTITY).piece(digests[0], 0, 0, UNSHARDED)
+                exposed = {"store": store.get([name])[0]}
+        elif settings.transport == "mooncake":
+            for side, transport in {"prefill": prefill, "decode": decode}.items():
+                exposed[f"{side} buffer"] = bytes(transport._pages.memory).rstrip(b"\0")
+    return Seen(_rows(first), _rows(second), exposed)
