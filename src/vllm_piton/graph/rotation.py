@@ -64,15 +64,49 @@ def _rotation(match: Matcher, add: Node) -> _Rotation | None:
 
     _, heads, _, width = x.shape
     out = add.result.arranged(2, 1, 3)
+    if out.strides != (heads * width, width if heads != 1 else 0, 1):
+        return None
+    found = _in_two_tables(match, cos, sin, width) or _in_one_table(match, cos, sin, width)
+    return _Rotation(add, x.arranged(2, 1, 3), out, *found) if found else None
+
+
+def _in_two_tables(match: Matcher, cos: View, sin: View, width: int) -> tuple[View, View] | None:
+    """The positions and one joined table, if `cos` and `sin` come from two constant tables."""
     lookups = [_lookup(match, each, width) for each in (cos, sin)]
-    if out.strides != (heads * width, width if heads != 1 else 0, 1) or not all(lookups):
+    if not all(lookups):
         return None
     (cos_table, positions), (sin_table, same) = (each.args for each in lookups if each)
     if (tables := (cos_table, sin_table)) not in match.derived:
         match.derived[tables] = _cos_sin(*map(held_tensor, tables))
     if positions != same or not (cos_sin := match.derived[tables]):
         return None
-    return _Rotation(add, x.arranged(2, 1, 3), out, positions, cos_sin)
+    return positions, cos_sin
+
+
+def _in_one_table(match: Matcher, cos: View, sin: View, width: int) -> tuple[View, View] | None:
+    """The indices and the table, if `cos` and `sin` each repeat one half of a row of it.
+
+    That table is used as it is, so it may change between steps.
+    """
+    halves = []
+    for view in (cos, sin):
+        cat = match.maker(view, aten.cat.default)
+        if not cat or cat.args[1:] != (1,) or len(cat.result.shape) != 2:
+            return None
+        if view != cat.result.arranged(None, None, 0, 1) or cat.args[0] != [cat.args[0][0]] * 2:
+            return None
+        halves.append(cat.args[0][0])
+    node = match.maker(halves[0], aten.embedding.default)
+    if not node or len(node.args) != 2 or node.result.shape[1:] != (width,):
+        return None
+    table, indices = node.args
+    first = replace(node.result, shape=(node.result.shape[0], width // 2))
+    is_held = table.buffer.storage is not None and table.buffer not in match.graph.mutated
+    return (
+        (indices, table)
+        if is_held and halves == [first, replace(first, offset=width // 2)]
+        else None
+    )
 
 
 def _swaps_halves(match: Matcher, swapped: View, x: View) -> bool:

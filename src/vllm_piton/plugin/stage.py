@@ -20,6 +20,8 @@ from vllm_piton.feeds.feed import Feed
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.experts import ExpertInputs
 from vllm_piton.plugin.partition import Partition, decoding_rows
+from vllm_piton.plugin.rope.layers import adopt_scaled_rope
+from vllm_piton.plugin.rope.tables import extend_tables
 from vllm_piton.sampling.scores import PROMPT_ROWS
 
 
@@ -86,13 +88,16 @@ class ModelStage:
         ranks, self._rows = partition.ranks, partition.spread.rows
         self._model, self._tap, self._shapes = model, tap, dict[str, torch.Size]()
         self.most_draws = most_draws(config)
-        self.feeds: Sequence[Feed] = ()
+        max_len, dtype = config.model_config.max_model_len, dtype_of(config)
+        self.feeds: Sequence[Feed] = adopt_scaled_rope(
+            model, config.model_config, max_len, dtype, room
+        )
+        extend_tables(model, max_len)
         self._arguments: list[Arguments] = []
         self._width: int | None = None
         self.received: Tensor | None = None
         if ranks.layout.pipeline == 1:
             return
-        dtype = dtype_of(config)
         passed = model.make_empty_intermediate_tensors(1, dtype, "cpu").tensors
         if any(len(each) != 1 or each.dtype != dtype for each in passed.values()):
             raise StartupError(

@@ -9,6 +9,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.features import has_states
 from vllm_piton.plugin.mindspore.registry import is_mindspore
+from vllm_piton.plugin.rope.config import scalings_of
 from vllm_piton.plugin.speculation.methods import METHODS, kind_of
 
 
@@ -161,6 +162,22 @@ NOT_BUILT = (
         "latent attention with `rope_interleave` off, or with a scaling other than YaRN",
         _PLAIN,
         lambda c: _turns_otherwise_than_vllm(c.model_config),
+    ),
+    # Such a prefill server leaves out the prompt's last token, and would scale for another length.
+    Refusal(
+        "dynamic NTK and LongRoPE with state-space layers in P/D disaggregation",
+        "Pass the model's trained length as `--max-model-len`",
+        lambda c: (
+            c.kv_transfer_config and has_states(c.model_config) and scalings_of(c.model_config)
+        ),
+    ),
+    Refusal(
+        "dynamic NTK and LongRoPE in DeepSeek V4",
+        "Pass the model's trained length as `--max-model-len`",
+        lambda c: (
+            c.model_config.hf_text_config.model_type == "deepseek_v4"
+            and scalings_of(c.model_config)
+        ),
     ),
     Refusal(
         "Gemma 3n's embeddings by layer",

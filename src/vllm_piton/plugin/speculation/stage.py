@@ -14,6 +14,8 @@ from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.checkpoint import dtype_of
 from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.partition import decoding_rows
+from vllm_piton.plugin.rope.layers import adopt_scaled_rope
+from vllm_piton.plugin.rope.tables import extend_tables
 from vllm_piton.plugin.speculation.methods import Kind, kind_of
 
 
@@ -25,27 +27,40 @@ def spread_for_drafter(config: VllmConfig, drafter: Any, targets: Spread) -> Spr
     return own._replace(has_ring=False, causal=all(drafter.get_draft_attn_causal()))
 
 
+def _last_token_id(drafter: Any, vocab_size: int) -> int | None:
+    """The last id in the drafter's embedding, if the target has more. It stands for those."""
+    tables = (x for name, x in drafter.named_modules() if name.endswith("embed_tokens"))
+    size = min((getattr(x, "org_vocab_size", vocab_size) for x in tables), default=vocab_size)
+    return size - 1 if size < vocab_size else None
+
+
 class DraftStage:
     """The first columns of its result are for the head, and the last for its own next pass."""
 
     drafts = True
-    feeds: Sequence[Feed] = ()
 
     def __init__(self, config: VllmConfig, model: Any, ranks: Group, room: Room) -> None:
         assert config.speculative_config
         self._model, self._ranks, self._kind = model, ranks, kind_of(config)
+        draft = config.speculative_config.draft_model_config
+        max_len, dtype = config.model_config.max_model_len, dtype_of(config)
+        self.feeds: Sequence[Feed] = ()
+        # A block drafter's RoPE also runs in the target's pass, where no feed of its own is filled.
+        if self._kind is not Kind.BLOCK:
+            self.feeds = adopt_scaled_rope(model, draft, max_len, dtype, room)
+        extend_tables(model, max_len)
+        self._last_token_id = _last_token_id(model, config.model_config.get_vocab_size())
         requests = config.scheduler_config.max_num_seqs
         self.most_draws = decoding_rows(config) if self._kind is Kind.BLOCK else requests
         self._width: int | None = None
         self.received: Tensor | None = None
         if self._kind is Kind.FROM_STATES:
-            width = config.speculative_config.draft_model_config.get_hidden_size()
-            width = getattr(model, "state_width", width)
-            self.received = torch.zeros(
-                room.rows, width, dtype=dtype_of(config), device=room.device
-            )
+            width = getattr(model, "state_width", draft.get_hidden_size())
+            self.received = torch.zeros(room.rows, width, dtype=dtype, device=room.device)
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        if self._last_token_id is not None:
+            token_ids = token_ids.clamp(max=self._last_token_id)
         given: dict[str, Any] = {"input_ids": token_ids, "positions": positions}
         if self.received is not None:
             given["hidden_states"] = self.received[: token_ids.shape[0]].clone()
