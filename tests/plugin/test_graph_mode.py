@@ -129,7 +129,7 @@ class BranchesOnRows(Qwen3ForCausalLM):
 class BranchesOnValues(Qwen3ForCausalLM):
     def forward(self, input_ids, positions, **others):
         hidden = super().forward(input_ids, positions, **others)
-        return hidden * 2 if positions.max() > 25 else hidden
+        return hidden * 2 if positions.min() >= 0 else hidden
 
 
 @pytest.mark.parametrize(("model", "replayed"), [(BranchesOnRows, ROWS - 1), (BranchesOnValues, 0)])

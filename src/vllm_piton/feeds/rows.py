@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_piton.batch.column import Column
 from vllm_piton.batch.inputs import Room
+from vllm_piton.batch.request import Failure
 from vllm_piton.batch.step import Span
 from vllm_piton.feeds.feed import Deal, put
 
@@ -30,6 +31,18 @@ class RowFeed:
 
 def token_types(span: Span) -> list[int]:
     return [position in span.request.second_text for position in span.positions]
+
+
+def _only_first_type(span: Span) -> list[int]:
+    if any(token_types(span)):
+        message = "This model has one token type, but the request's token_type_ids have two."
+        span.request.failure = Failure(message, by_client=True)
+    return [0] * len(span.tokens)
+
+
+def token_type_feed(type_vocab_size: int, room: Room) -> RowFeed:
+    """Each token's type id. It fails a request whose type the model has no embedding for."""
+    return RowFeed("q", room, _only_first_type if type_vocab_size == 1 else token_types, 0)
 
 
 class AxesFeed:

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType, MultipleOf
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
@@ -16,6 +17,14 @@ from vllm_piton.parallel.context.attention import Attend, SplitAttention
 from vllm_piton.parallel.context.inputs import SplitInputs
 
 INT8_CACHE = "int8_per_token_head"
+# In a forward context without a KV cache: a list that collects what the attention layers are given.
+ATTENTION_INPUTS = "attention inputs"
+
+
+def note_attention_inputs(*inputs: torch.Tensor | None) -> None:
+    """Copies a layer's queries, keys and values for the start-up probe, if that is running."""
+    if (seen := get_forward_context().additional_kwargs.get(ATTENTION_INPUTS)) is not None:
+        seen += (each.clone() for each in inputs if each is not None)
 
 
 class CacheUser:
@@ -138,6 +147,7 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
             return self._encode(attn_metadata, output, query, key, value)
         # A step is measured before there is a cache.
         if self.cache is None:
+            note_attention_inputs(query, key, value)
             return output.zero_()
         self.serve(
             self._attend, attn_metadata, output, query, (key, value) if self.owns_cache else None

@@ -24,6 +24,7 @@ _IMPLIED = MappingProxyType(
     }
 )
 _WIDENED_WINDOWS = "cohere2", "cohere2_moe"
+_ROBERTAS = "roberta", "xlm-roberta", "camembert"
 
 
 def _state_implied(text: Any, model_type: str) -> None:
@@ -36,7 +37,17 @@ def _state_implied(text: Any, model_type: str) -> None:
         text.update({"n_group": 1, "topk_group": 1})
 
 
+def _leave_room_for_position_offset(model: ModelConfig) -> None:
+    """RoBERTa's positions start after its padding id. vLLM's default length ignores that."""
+    text = model.hf_text_config
+    is_learned = getattr(text, "position_embedding_type", "absolute") == "absolute"
+    if text.model_type in _ROBERTAS and is_learned and model.original_max_model_len in (None, -1):
+        usable = text.max_position_embeddings - text.pad_token_id - 1
+        model.max_model_len = min(model.max_model_len, usable)
+
+
 def correct_configuration(config: VllmConfig) -> None:
+    _leave_room_for_position_offset(config.model_config)
     text, drafting = config.model_config.hf_text_config, config.speculative_config
     _state_implied(text, text.model_type)
     if drafting and drafting.draft_model_config:

@@ -57,6 +57,16 @@ def _gate_of(layer: RoutedExperts) -> _Gate:
     return gate._replace(limit=float(layer.swiglu_limit or gate.limit))
 
 
+def _check_hash_table(layer: RoutedExperts) -> None:
+    """A wrong entry of DeepSeek V4's `tid2eid` would fail the step in which its token comes."""
+    table, count = layer.hash_indices_table, layer.moe_config.num_logical_experts
+    if table is not None and not 0 <= table.min() <= table.max() < count:
+        raise StartupError(
+            f"The checkpoint's tid2eid sends a token to an expert outside the model's {count}. "
+            "Download it again."
+        )
+
+
 class TopKRouter(BaseRouter):
     def __init__(self, stock: Any, layer: RoutedExperts) -> None:
         super().__init__(stock.top_k, stock.global_num_experts, stock.eplb_state)
@@ -137,6 +147,7 @@ class PackedExperts(FusedMoEMethodBase):
     def __init__(self, layer: RoutedExperts, gate_up: Matrix, down: Matrix, device: Device) -> None:
         super().__init__(layer.moe_config)
         self._gate = _gate_of(layer)
+        _check_hash_table(layer)
         self._count, _, self._inner = down.shape
         usage = Usage(
             layer.params_dtype, Role.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb

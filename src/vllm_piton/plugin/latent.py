@@ -16,7 +16,7 @@ from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.plugin.attention import CacheUser, PitonAttentionBackend
+from vllm_piton.plugin.attention import CacheUser, PitonAttentionBackend, note_attention_inputs
 
 
 class LatentCacheUser(CacheUser, AttentionImplBase[Any]):
@@ -117,6 +117,7 @@ class LatentAttention(nn.Module):
         out = q.new_empty((*q.shape[:2], self._value))
         # A step is measured before there is a cache.
         if self._user.cache is None:
+            note_attention_inputs(q, kv_c_normed, k_pe)
             return out.zero_().flatten(1)
         inputs: Any = get_forward_context().attn_metadata
         self._user.serve(self._attend, inputs[self._name], out, q, (kv_c_normed.unsqueeze(1), k_pe))

@@ -14,6 +14,7 @@ from vllm_piton.batch.request import Axes, Failure, Request
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.requests import Requests
+from vllm_piton.plugin.rope.tables import mrope_limit
 
 
 def _failure(error: Exception) -> Failure:
@@ -36,6 +37,7 @@ class Encoder:
     def __init__(self, model: Any, device: torch.device, engine: Peers, encodes: bool) -> None:
         """Only the first stage `encodes`, but every rank must know which requests have failed."""
         self._model, self._device, self._engine, self._encodes = model, device, engine, encodes
+        self._mrope_limit = mrope_limit(model)
         self.results: dict[str, Tensor] = {}
         # Those that the first stage has.
         self._encoded: set[str] = set()
@@ -46,9 +48,18 @@ class Encoder:
         try:
             prompt = request.tokens[: request.prompt_length].tolist()
             positions, shift = self._model.get_mrope_input_positions(prompt, request.images)
-            request.axes = Axes(positions.tolist(), int(shift))
+            self._place(request, positions, int(shift))
         except Exception as error:
             request.failure = _failure(error)
+
+    def _place(self, request: Request, positions: Tensor, shift: int) -> None:
+        """A client sets a video's frame rate, and with it how far the M-RoPE positions go."""
+        limit = self._mrope_limit
+        # Even a failed request's prompt is computed, and other requests may share its first blocks.
+        within = positions.clamp(0, limit - 1) if limit else positions
+        request.axes = Axes(within.tolist(), shift)
+        if limit and (not torch.equal(within, positions) or request.longest + shift > limit):
+            raise ValueError(f"its M-RoPE positions go beyond the model's {limit}")
 
     def update(self, scheduled: SchedulerOutput, requests: Requests) -> None:
         for name in scheduled.free_encoder_mm_hashes:

@@ -1,5 +1,6 @@
 """Replacements for the layers of vision models. Importing this module registers them."""
 
+from copy import copy
 from typing import Any
 
 import torch
@@ -40,6 +41,18 @@ class MMEncoderAttention(mm_encoder_attention.MMEncoderAttention):
 @mrope.MRotaryEmbedding.register_oot
 class MRotaryEmbedding(mrope.MRotaryEmbedding):
     """Each pair turns by the position on its own axis. So each row gets its own angles."""
+
+    def __init__(
+        self, head_size: int, rotary_dim: int, max_position_embeddings: int, *args: Any, **more: Any
+    ) -> None:
+        self._trained_len = max_position_embeddings
+        super().__init__(head_size, rotary_dim, max_position_embeddings, *args, **more)
+
+    def _compute_inv_freq(self, base: float) -> Tensor:
+        """YaRN's ramp goes by the trained length. vLLM takes its table's, which is 4 times that."""
+        trained = copy(self)
+        trained.max_position_embeddings = self._trained_len
+        return mrope.MRotaryEmbedding._compute_inv_freq(trained, base)
 
     def forward_oot(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         table = self._match_cos_sin_cache_dtype(query)
