@@ -16,7 +16,7 @@ from tests.support.cluster import clean_processes
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/models.md"
-SECONDS, FEWEST_AGREEING = 300, 70
+SECONDS, FEWEST_AGREEING = 600, 70
 
 
 def result_of(context, name):

@@ -8,6 +8,8 @@ from vllm.model_executor.models import ModelRegistry
 
 from tests.support.checkpoints import VOCABULARY
 
+# Of `dynamic_rope_config`. A trial's long request exceeds it.
+TRAINED_LEN = 64
 # Each size under all its names.
 _SIZES = {
     "vocab_size vocab_size_per_layer_input": VOCABULARY,
@@ -114,3 +116,15 @@ def _cut_down(kind, model_type):
 def tiny_config(architecture):
     kind = CONFIG_MAPPING[model_type := architectures()[architecture]]
     return kind(**_cut_down(kind, model_type))
+
+
+def dynamic_rope_config(architecture):
+    """The tiny configuration with dynamic NTK in the place of plain RoPE. None if it has none."""
+    config = tiny_config(architecture)
+    stated = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [each for each in stated.values() if isinstance(each, dict)]
+    plain = [each for each in by_layer_type or [stated] if each.get("rope_type") == "default"]
+    for parameters in plain:
+        parameters.update(rope_type="dynamic", factor=4.0)
+    config.max_position_embeddings = TRAINED_LEN
+    return config if plain else None

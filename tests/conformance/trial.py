@@ -1,23 +1,25 @@
-"""Serves one architecture, and holds it against transformers."""
+"""Serves one architecture, and compares it with transformers and with itself in other batches."""
 
 import json
 import os
 import tempfile
 import textwrap
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from tests.conformance.configs import tiny_config
+from tests.conformance.configs import TRAINED_LEN, dynamic_rope_config, tiny_config
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.engines import engine, generate
-from tests.support.oracle import FLOAT32_BOUND, Oracle
+from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
+from tests.support.rope import distance
 from vllm_piton.errors import StartupError
 
 AGREES, REFUSED, UNBUILT, WRONG = "agrees", "refused", "could not be built", "FAILS"
-PROMPTS = random_prompts(2, 31, 101)
+TINY, SHORT, LONG = random_prompts(2, 31, 101)
 
 
 class Result(NamedTuple):
@@ -31,26 +33,62 @@ def _cause(error, folder):
     return textwrap.shorten(text, 200) or type(error).__name__
 
 
-def trial(name, folder):
+def _serve(llm):
+    """The short request alone, then beside the long one, and then alone again."""
+    alone = generate(llm, [SHORT], prompt_logprobs=1, max_tokens=6)
+    # The long prompt goes first, so that its last chunk shares a step with the short one.
+    beside = generate(llm, [LONG, SHORT, TINY], prompt_logprobs=1, max_tokens=6)
+    return alone, beside, generate(llm, [SHORT], prompt_logprobs=1, max_tokens=6)
+
+
+def _trial(config, folder, oracle_type):
     try:
-        oracle = Oracle(write_checkpoint(tiny_config(name), Path(folder)))
-        oracle.logits(PROMPTS[0])
+        oracle = oracle_type(write_checkpoint(config(), Path(folder)))
+        oracle.logits(TINY)
     except Exception as error:
         return Result(UNBUILT, f"transformers: {_cause(error, folder)}")
     llm = None
     try:
         with engine(folder, additional_config={"cpu_threads": 1}) as llm:
-            outputs = generate(llm, PROMPTS, prompt_logprobs=1, max_tokens=6)
+            (alone,), beside, (afterwards,) = _serve(llm)
     except StartupError as error:
         return Result(REFUSED, _cause(error, folder))
     except Exception as error:
         is_ours = llm or "vllm_piton" in traceback.extract_tb(error.__traceback__)[-1].filename
         cause = _cause(error, folder)
         return Result(WRONG, cause) if is_ours else Result(UNBUILT, f"vLLM: {cause}")
+    for when, output in (("beside", beside[1]), ("after", afterwards)):
+        if not distance(alone, output) < FLOAT32_BOUND:
+            return Result(WRONG, f"A short request gets other logprobs {when} a long one")
     # The older vLLM has wrapped transformers' own class, and now asks each instance this.
     oracle.model.base_model.do_not_compile = True
-    worst = oracle.worst_error(outputs)
+    worst = oracle.worst_error([alone, *beside])
     return Result(AGREES if worst < FLOAT32_BOUND else WRONG, f"Its worst error is {worst:.1e}")
+
+
+class _PromptOracle(Oracle):
+    """With dynamic NTK, one pass over a long request gives only its prompt and first token."""
+
+    def worst_error(self, outputs):
+        errors = []
+        # transformers keeps the frequencies of its longest sequence, so that one comes last.
+        for output in sorted(outputs, key=lambda each: len(each.prompt_token_ids)):
+            if len(prompt := output.prompt_token_ids) > TRAINED_LEN:
+                del output.outputs[0].logprobs[1:]
+            expected = self.expected(output, prompt if len(prompt) > TRAINED_LEN else None)
+            errors.append(reported(output) - expected)
+        return float(torch.cat(errors).abs().max())
+
+
+def trial(name, folder):
+    """Tries its default configuration and then, if that agrees, the one with dynamic NTK RoPE."""
+    result = _trial(partial(tiny_config, name), f"{folder}/default", Oracle)
+    if result.verdict != AGREES or not dynamic_rope_config(name):
+        return result
+    dynamic = _trial(partial(dynamic_rope_config, name), f"{folder}/dynamic", _PromptOracle)
+    if dynamic.verdict == WRONG:
+        return Result(WRONG, f"With dynamic RoPE: {dynamic.remark}")
+    return Result(AGREES, f"{result.remark}. With dynamic RoPE: {'. '.join(dynamic)}")
 
 
 def try_and_save(name, file):
