@@ -3,14 +3,15 @@
 from functools import cache
 
 import pytest
+import transformers
 from vllm import ModelRegistry, SamplingParams
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
-from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.checkpoints import CONFIGS, VOCABULARY, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import core_of, engine, generate, preemptions, worker_of
 from tests.support.families import new_folder
-from tests.support.oracle import FLOAT32_BOUND
+from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.rope import DynamicOracle, LongRopeOracle, distance
 from tests.support.split import link, pair
 from vllm_piton.errors import StartupError
@@ -81,6 +82,29 @@ def test_scaled_rope_gives_each_request_what_generate_does(monkeypatch, family, 
             body = worker_of(llm).runner.forward.graphs["body"]
             assert body.holds.all()
             assert not body.host_stages or family == "gemma3"
+
+
+@full
+def test_phimoe_has_its_short_scale_beside_a_long_request(tmp_path):
+    rope = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_type": "longrope"}
+    rope |= {"short_mscale": 1.1, "long_mscale": 1.4, "original_max_position_embeddings": TRAINED}
+    config = transformers.PhimoeConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=4,
+        max_position_embeddings=512,
+        attention_bias=True,
+        lm_head_bias=True,
+        rope_parameters=rope | {"rope_theta": 1e4},
+    )
+    model = write_checkpoint(config, tmp_path)
+    with engine(model, hf_overrides={"architectures": ["PhiMoEForCausalLM"]}, **LONG) as llm:
+        _, short = generate(llm, random_prompts(300, 60), prompt_logprobs=1)
+    assert Oracle(model).worst_error([short]) < FLOAT32_BOUND
 
 
 @full

@@ -79,6 +79,10 @@ def _positions_of_patches(tower: Any, grids: Sequence[Sequence[int]]) -> Tensor:
     return torch.cat([pos_embed_interpolate_native(table, t, h, w, *sizes) for t, h, w in grids])
 
 
+def _logits_with_bias(model: Any, hidden_states: Tensor) -> Tensor:
+    return model.logits_processor(model.lm_head, hidden_states, model.lm_head.bias)
+
+
 def correct_layers(model: nn.Module, config: ModelConfig) -> None:
     """Before they have their weights."""
     text = config.hf_text_config
@@ -89,6 +93,9 @@ def correct_layers(model: nn.Module, config: ModelConfig) -> None:
         # Qwen3-VL's takes Triton wherever that is installed beside a CUDA variable or driver.
         if type(layer).__name__ == "Qwen3_VisionTransformer":
             vars(layer)["fast_pos_embed_interpolate"] = partial(_positions_of_patches, layer)
+        # vLLM loads the bias of its lm_head, and never adds it.
+        if type(layer).__name__ == "PhiMoEForCausalLM":
+            vars(layer)["compute_logits"] = partial(_logits_with_bias, layer)
         # vLLM adds a token to these.
         impl: Any = getattr(layer, "impl", None)
         if text.model_type in _WIDENED_WINDOWS and getattr(impl, "window", None):
