@@ -87,7 +87,8 @@ class _Adoption:
 
     def _adopt_transformers_layer(self, layer: Any) -> None:
         # The configuration tells the type, since vLLM may have set the layer's to "default".
-        stated, look_ups = layer.config.rope_parameters, {}
+        stated = layer.config.rope_parameters
+        look_ups: dict[str | None, Callable[[int], Any]] = {}
         for layer_type in layer.rope_type if isinstance(layer.rope_type, dict) else [None]:
             scaling = scaling_of(stated[layer_type] if layer_type else stated or {}, layer.config)
             if scaling and scaling.trained_len < self._max_len:
