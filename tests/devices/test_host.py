@@ -78,6 +78,13 @@ def test_threads_follow_the_real_affinity():
             8,
             5,
         ),
+        (
+            V2,
+            {"pod/memory.max": 8 * GIB, "pod/memory.high": 4 * GIB, "pod/memory.current": GIB},
+            4,
+            3,
+        ),
+        (V2, {"pod/app/memory.max": "max", "pod/app/memory.high": 2 * GIB}, 2, 2),
         (V1, {"memory/memory.limit_in_bytes": 2**63 - 4096}, 64, 40),
         (
             V1,
@@ -93,6 +100,34 @@ def test_threads_follow_the_real_affinity():
 )
 def test_memory_is_within_the_containers_limit(host, groups, files, total, available):
     assert host(groups, files).memory() == Memory(total * GIB, available * GIB)
+
+
+def limit_process(root, line, size):
+    (root / "proc/self/limits").write_text(f"{line}   {size}   unlimited   bytes")
+    (root / "proc/self/status").write_text(f"VmSize: {9 << 20} kB\nVmData: {2 << 20} kB")
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "left"),
+    [("Max address space", "ulimit -v", 3), ("Max data size", "ulimit -d", 10)],
+)
+def test_memory_is_within_the_limits_of_the_process(host, tmp_path, line, name, left):
+    limited = host(V2, {})
+    limit_process(tmp_path, line, 12 * GIB)
+    assert (limited.memory().available, limited.memory().limit) == (left * GIB, name)
+    # Each rank is a process, and so has all of it.
+    assert Share(limited, Seat(0, 2)).memory().available == left * GIB
+    limit_process(tmp_path, line, "unlimited")
+    assert (limited.memory().available, limited.memory().limit) == (40 * GIB, None)
+
+
+def test_memory_is_within_what_strict_overcommit_allows(host, tmp_path):
+    strict = host(V2, {})
+    (tmp_path / "proc/sys/vm").mkdir(parents=True)
+    (tmp_path / "proc/sys/vm/overcommit_memory").write_text("2\n")
+    with (tmp_path / "proc/meminfo").open("a") as file:
+        file.write(f"CommitLimit: {32 << 20} kB\nCommitted_AS: {27 << 20} kB")
+    assert strict.memory().available == 5 * GIB
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """How much memory the cache gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_piton.errors import StartupError
 
@@ -17,6 +17,8 @@ class Memory:
     available: int
     # Whether it is a card's own, so that no other program counts on what the engine leaves.
     dedicated: bool = False
+    # The limit that leaves less than the machine has, as users know it.
+    limit: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,29 @@ class Demand:
     one_sequence: int  # The cache of a request of the greatest length.
 
 
+def too_large(need: str, memory: Memory) -> StartupError:
+    """`need` is a clause that says what takes how much."""
+    within = f" under {memory.limit}" if memory.limit else ""
+    way_out = "raise that limit" if memory.limit else "free some memory"
+    return StartupError(
+        f"{need}, but only {format_bytes(memory.available)} of memory is available{within}. Choose "
+        f"a smaller model, a 16-bit --dtype or a --quantization, or {way_out}."
+    )
+
+
 def require_room_for_weights(weights: int, memory: Memory) -> None:
     if weights > memory.available:
+        raise too_large(f"The model's weights take {format_bytes(weights)}", memory)
+
+
+def require_address_space(floats: int, file: int, space: Memory | None) -> None:
+    """Loading reserves every weight in float, quantized or not, and maps one file at a time."""
+    if space and floats + file > space.available:
         raise StartupError(
-            f"The model's weights take {format_bytes(weights)}, but only "
-            f"{format_bytes(memory.available)} of memory is available. Choose a smaller model, a "
-            "16-bit --dtype or a --quantization, free some memory, or raise the container's limit."
+            f"Loading the model takes {format_bytes(floats + file)} of address space "
+            f"({format_bytes(floats)} for its weights in float, and {format_bytes(file)} for a "
+            f"mapped file), but {space.limit} leaves only {format_bytes(space.available)}. Raise "
+            "that limit, or choose a smaller model."
         )
 
 
@@ -46,8 +65,9 @@ def cache_bytes(
 ) -> int:
     """The cache's size. With `may_shorten`, the engine fits the greatest length to it."""
     room = memory.available - demand.worst_step
+    within = f" under {memory.limit}" if memory.limit else ""
     remains = (
-        f"only {format_bytes(max(room, 0))} remains after the weights "
+        f"only {format_bytes(max(room, 0))} remains{within} after the weights "
         f"({format_bytes(demand.weights)}) and the largest step "
         f"(at least {format_bytes(demand.worst_step)})"
     )

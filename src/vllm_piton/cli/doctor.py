@@ -65,6 +65,8 @@ def doctor(additional_config: object, with_selftest: bool = False) -> int:
     try:
         device = _opened(additional_config, advice)
         _print_facts(device.describe() if device else {"device": "none"})
+        if device and (limit := device.memory().limit):
+            _print_facts({"memory limit": limit})
         if device and with_selftest:
             from vllm_piton.selftest.suite import selftest
 

@@ -10,6 +10,15 @@ from typing import NamedTuple
 
 from vllm_piton.cache.budget import Memory
 
+# Each with its line in /proc/self/limits, and the field of /proc/self/status that it bounds.
+_PROCESS_LIMITS = (
+    ("ulimit -v", "Max address space", "VmSize"),
+    ("ulimit -d", "Max data size", "VmData"),
+)
+# Above memory.high, Linux throttles a process that has nothing to give back until it stands still.
+_GROUP_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
+_STRICT_OVERCOMMIT = "2"
+
 
 def _read(path: Path) -> str:
     try:
@@ -24,6 +33,11 @@ def _fields(path: Path) -> dict[str, int]:
     return {line[0].rstrip(":"): int(line[1]) for line in lines}
 
 
+def _tightest(limits: list[Memory]) -> Memory:
+    least, total = min(limits, key=lambda x: x.available), min(x.total for x in limits)
+    return Memory(total, max(0, min(total, least.available)), limit=least.limit)
+
+
 class Core(NamedTuple):
     node: int
     cpus: list[int]
@@ -36,6 +50,11 @@ class Host:
     def identity(self) -> str:
         """The same in all of a machine's containers."""
         return _read(self.root / "proc/sys/kernel/random/boot_id") or socket.gethostname()
+
+    def file_system(self) -> tuple[str, int]:
+        """The same for processes that see the same files: those of one container."""
+        mounts = self.root / "proc/self/ns/mnt"
+        return self.identity(), mounts.stat().st_ino if mounts.exists() else 0
 
     def physical_cores(self) -> list[Core]:
         """Those in this thread's affinity, by NUMA node. A core's second thread adds nothing."""
@@ -57,7 +76,14 @@ class Host:
 
     def own_bytes(self) -> int:
         """What this process holds that no file backs."""
-        found = re.search(r"RssAnon:\s+(\d+)", _read(self.root / "proc/self/status"))
+        return self._status_bytes("RssAnon")
+
+    def mapped_bytes(self) -> int:
+        """The address space that this process has, used or not."""
+        return self._status_bytes("VmSize")
+
+    def _status_bytes(self, name: str) -> int:
+        found = re.search(rf"{name}:\s+(\d+)", _read(self.root / "proc/self/status"))
         return int(found[1]) * 1024 if found else 0
 
     def cpu_quota(self) -> float | None:
@@ -75,11 +101,16 @@ class Host:
         return max(1, min(self.cores(), int(self.cpu_quota() or self.cores())))
 
     def memory(self) -> Memory:
+        """What this process can have, under every limit."""
+        return _tightest([self.shared_memory(), *filter(None, [self.address_space()])])
+
+    def shared_memory(self) -> Memory:
+        """What the processes of this container can have between them."""
         machine = _fields(self.root / "proc/meminfo")
-        total, available = machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024
+        limits = [Memory(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)]
         for group in self._control_groups("memory"):
-            limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-            if not limit.isdigit():
+            stated = {x: int(text) for x in _GROUP_LIMITS if (text := _read(group / x)).isdigit()}
+            if not stated:
                 continue
             used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
             stat = _fields(group / "memory.stat")
@@ -88,9 +119,26 @@ class Host:
                 stat.get(f"total_{name}", stat.get(name, 0))
                 for name in ("active_file", "inactive_file")
             )
-            total = min(total, int(limit))
-            available = min(available, int(limit) - int(used or 0) + cached)
-        return Memory(total, max(0, min(total, available)))
+            limits += (
+                Memory(size, size - int(used or 0) + cached, limit=f"the container's {name}")
+                for name, size in stated.items()
+            )
+        return _tightest(limits)
+
+    def address_space(self) -> Memory | None:
+        """What this process can still map, or None without a limit. Unused pages count too."""
+        stated, left = _read(self.root / "proc/self/limits"), {}
+        for name, line, usage in _PROCESS_LIMITS:
+            if found := re.search(rf"{line} +(\d+)", stated):
+                left[name] = int(found[1]) - self._status_bytes(usage)
+        if _read(self.root / "proc/sys/vm/overcommit_memory") == _STRICT_OVERCOMMIT:
+            machine = _fields(self.root / "proc/meminfo")
+            uncommitted = machine["CommitLimit"] - machine["Committed_AS"]
+            left["vm.overcommit_memory=2"] = uncommitted * 1024
+        if not left:
+            return None
+        held = self.own_bytes()
+        return _tightest([Memory(max(0, x) + held, x, limit=name) for name, x in left.items()])
 
     def has_huge_pages(self) -> bool:
         modes = _read(self.root / "sys/kernel/mm/transparent_hugepage/enabled")

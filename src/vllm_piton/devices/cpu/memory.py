@@ -1,11 +1,15 @@
 """Memory on huge pages, without which a step that streams its weights waits on the TLB."""
 
 import ctypes
+import errno
 import math
 import mmap
 from contextlib import suppress
 
 import torch
+
+from vllm_piton.cache.budget import format_bytes, too_large
+from vllm_piton.devices.host import Host
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
@@ -13,7 +17,13 @@ _CACHE_LINE = 64
 
 def map_bytes(size: int) -> torch.Tensor:
     """Zeroed bytes, which take no memory until they are written."""
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        need = f"The engine needs another {format_bytes(size + _HUGE_PAGE)}"
+        raise too_large(need, Host().memory()) from error
     with suppress(OSError):  # A kernel without huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
@@ -41,7 +51,7 @@ def return_free_pages() -> None:
 class WeightMemory:
     """Places tensors end to end, so that small ones share huge pages."""
 
-    _SLAB = 256 << 20
+    _SLAB, _SMALL_SLAB = 256 << 20, 8 << 20
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -49,7 +59,9 @@ class WeightMemory:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            self._free = map_bytes(max(size, self._SLAB))
+            # A slab's unused end is free, unless the address space has a limit.
+            slab = self._SMALL_SLAB if Host().address_space() else self._SLAB
+            self._free = map_bytes(max(size, slab))
         taken = self._free[:size]
         self._free = self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype).view(shape)
