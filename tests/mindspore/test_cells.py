@@ -20,7 +20,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import register
 from vllm_piton.mindspore.llama import Llama
 from vllm_piton.plugin.mindspore.parameters import Cut, Shared
-from vllm_piton.plugin.transfer.identity import identity_of
+from vllm_piton.plugin.transfer.identity import describe_config
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 OWN = {"model_impl": "mindspore"}
@@ -72,7 +72,9 @@ def test_a_cell_serves_an_architecture_that_vllm_does_not_know(tiny):
 
 def test_a_users_cell_does_not_share_its_cache_with_an_ordinary_server(tiny):
     def identity(**options):
-        return identity_of(EngineArgs(tiny("llama"), **options).create_engine_config(), [])
+        return describe_config(
+            EngineArgs(tiny("llama"), **options).create_engine_config().model_config
+        )
 
     assert identity(**OWN) == identity(dtype="float32")
     register("LlamaForCausalLM", "elsewhere:Llama")

@@ -11,10 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import random_prompts
-from tests.support.engines import engine, generate
+from tests.support.engines import engine, generate, worker_of
 from tests.support.formats import quantized
 from tests.support.oracle import reported
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.weights import weights_of
 
 full = pytest.mark.full
 SLIM, PACKED = "modelslim-published-deepseek", "ct-w4a16-llama"
@@ -101,6 +102,75 @@ def test_a_missing_or_stale_shard(copy_of):
     index.unlink()
     shutil.copy(file, folder / "quant_model_weight_old.safetensors")
     assert f"{file} have the tensor" in refusal(folder)
+
+
+def write_shards(folder, suffix, stale_in, index):
+    """Replace the weights by two shards. One also has a stale copy of the other's down_proj."""
+    tensors = {name: each.clone() for name, each in load_file(weights_file(folder)).items()}
+    weights_file(folder).unlink()
+    for old in folder.glob("*.index.json"):
+        old.unlink()
+    stem = index.partition(".")[0]
+    names = [f"{stem}-0000{nth}-of-00002{suffix}" for nth in (1, 2)]
+    moved = {name: x for name, x in tensors.items() if name.startswith(DOWN)}
+    shards = [{name: x for name, x in tensors.items() if name not in moved}, moved]
+    shards = shards[::-1] if stale_in else shards
+    weight_map = {name: file for file, shard in zip(names, shards, strict=True) for name in shard}
+    (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    shards[stale_in] |= {name: x.flip(0) for name, x in moved.items() if "shape" not in name}
+    for file, shard in zip(names, shards, strict=True):
+        (torch.save if suffix == ".bin" else save_file)(shard, folder / file)
+    return [folder / name for name in names]
+
+
+@pytest.mark.parametrize(
+    ("model", "suffix", "stale_in", "index"),
+    [
+        ("qwen3", ".safetensors", 1, "model.safetensors.index.json"),
+        ("qwen3", ".bin", 1, "pytorch_model.bin.index.json"),
+        *(
+            pytest.param(*case, marks=full)
+            for case in [
+                ("qwen3", ".safetensors", 0, "model.safetensors.index.json"),
+                ("qwen3", ".bin", 0, "pytorch_model.bin.index.json"),
+                (PACKED, ".safetensors", 1, "model.safetensors.index.json"),
+                (SLIM, ".safetensors", 1, "quant_model_weights.safetensors.index.json"),
+            ]
+        ),
+    ],
+)
+def test_the_index_decides_between_two_copies_of_a_tensor(copy_of, model, suffix, stale_in, index):
+    folder = copy_of(model)
+    expected = scores(folder)
+    files = write_shards(folder, suffix, stale_in, index)
+    assert torch.equal(scores(folder), expected)
+
+    (folder / index).unlink()
+    assert f"Both {files[0]} and {files[1]} have the tensor {DOWN}." in refusal(folder)
+
+
+@full
+def test_a_drafter_follows_its_index_too(copy_of, tiny):
+    folder, index = copy_of("qwen3"), "model.safetensors.index.json"
+    write_shards(folder, ".safetensors", 1, index)
+    drafting = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 2}
+    with engine(tiny("qwen3"), speculative_config=dict(drafting)) as llm:
+        target, drafter = (
+            {each.numpy().tobytes() for each in weights_of(part.model)}
+            for part in worker_of(llm).models.parts
+        )
+        is_same = target == drafter
+    assert is_same
+    (folder / index).unlink()
+    assert f"have the tensor {DOWN}." in refusal(tiny("qwen3"), speculative_config=drafting)
+
+
+@full
+def test_a_copy_in_another_type_is_left_alone(copy_of):
+    folder = copy_of("qwen3")
+    expected, tensors = scores(folder), load_file(weights_file(folder))
+    save_file({name: x.half() for name, x in tensors.items()}, folder / "model.fp16.safetensors")
+    assert torch.equal(scores(folder), expected)
 
 
 def shorter(x):

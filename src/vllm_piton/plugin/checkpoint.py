@@ -1,6 +1,5 @@
 """Checks on a model's files, made before anything is loaded."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,17 +9,21 @@ import torch
 from huggingface_hub import errors, hf_hub_download
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from vllm_piton.cache.budget import Demand, cache_bytes, require_room_for_weights
+from vllm_piton.cache.budget import (
+    Demand,
+    cache_bytes,
+    require_address_space,
+    require_room_for_weights,
+)
 from vllm_piton.cache.pages import PageShape
 from vllm_piton.devices.device import Device
+from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.layout import layout_of
-from vllm_piton.plugin.quantization import format_of, online_bits
-from vllm_piton.quant.files import Checkpoint
+from vllm_piton.plugin.quantization import format_of
+from vllm_piton.plugin.weight_sizes import least_sizes
 
-WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
 # Flags that change where vLLM looks for a model.
 _REDIRECTS = ("--hf", "--config", "--revision", "--download")
 
@@ -77,7 +80,9 @@ def check_fit(config: VllmConfig, device: Device) -> None:
     )
     if is_plain:
         device.page_bytes(_typical_page(config))
-    weights = _least_weight_bytes(config) // layout_of(config).size
+    sizes, ranks = least_sizes(config, dtype_of(config)), layout_of(config).size
+    weights = sizes.packed // ranks
+    require_address_space(sizes.in_float // ranks, sizes.largest_file, Host().address_space())
     require_room_for_weights(weights, memory)
     cache, may_shorten = config.cache_config, model.original_max_model_len == -1
     heads = model.get_num_kv_heads(config.parallel_config)
@@ -107,39 +112,3 @@ def _typical_page(config: VllmConfig) -> PageShape:
     heads = model.get_num_kv_heads(config.parallel_config)
     page = PageShape(cache.block_size, heads, *widths, dtype_of(config), model.use_mla)
     return replace(page, scaled_by="token") if cache.cache_dtype.startswith("int8") else page
-
-
-def _least_weight_bytes(config: VllmConfig) -> int:
-    """From the checkpoint's headers, or 0 if they cannot tell."""
-    model = config.model_config
-    if config.load_config.load_format not in ("auto", "safetensors") or model.model_weights:
-        return 0
-    folder = Path(model.model)
-    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS):
-        raise StartupError(
-            f"The folder {model.model!r} has no weights ({', '.join(WEIGHT_PATTERNS)}). Finish "
-            "its download, or name another model."
-        )
-    # A folder may hold several copies, and only a part of a multimodal model is loaded.
-    files = sorted(folder.glob("*.safetensors"))
-    kinds = {file.name.partition("-")[0] for file in files}
-    if len(kinds) > 1 or model.is_multimodal_model:
-        return 0
-    if files:
-        stored = [(name, e.shape, e.start, e.end) for name, e in Checkpoint(files).entries.items()]
-    else:
-        tensors = get_safetensors_params_metadata(model.model, revision=model.revision).items()
-        stored = [
-            (name, e["shape"], e["data_offsets"][0], e["data_offsets"][1])
-            for name, e in tensors
-            if "shape" in e
-        ]
-    sizes = [
-        (math.prod(shape), end - start)
-        for name, shape, start, end in stored
-        if not is_of_draft_layer(model, name)
-    ]
-    if format_of(model):
-        return sum(size for _, size in sizes)
-    bits = online_bits(model) or 8 * dtype_of(config).itemsize
-    return sum(elements for elements, _ in sizes) * bits // 8

@@ -1,64 +1,77 @@
-"""Lets go of a mapped checkpoint's pages once they are read, so that loading has a small peak."""
+"""Maps a checkpoint's safetensors files, and releases their pages once they are read.
 
-import ctypes
+Nothing writes to these mappings (see `Placement.offer`), so a released page reads the same again.
+"""
+
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
-import numpy as np
-from torch import Tensor, UntypedStorage
+import torch
+from torch import Tensor
+
+from vllm_piton.errors import StartupError
+from vllm_piton.quant.files import Entry
 
 # Reading one byte may map this much of the file around it.
 _FOLIO = 2 << 20
-_PRESENT, _SWAPPED, _OF_FILE = (1 << bit for bit in (63, 62, 61))
+# Without it, Linux refuses a writable mapping that is larger than the memory. Python 3.13 names it.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
-def _mappings() -> list[range]:
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    # A private, writable mapping of a file: how safetensors and torch open a checkpoint.
-    spans = (line.split()[0].split("-") for line in lines if " rw-p " in line and " /" in line)
-    return [range(int(start, 16), int(end, 16)) for start, end in spans]
-
-
-def _is_unchanged(start: int, stop: int) -> bool:
-    """Whether none of these pages is a private copy."""
+def _version(file: Path) -> tuple[int, int] | None:
     try:
-        with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
-            table.seek(start // mmap.PAGESIZE * 8)
-            pages = np.frombuffer(table.read((stop - start) // mmap.PAGESIZE * 8), np.uint64)
-    except OSError:
-        return False
-    return not np.any((pages & (_PRESENT | _SWAPPED) != 0) & (pages & _OF_FILE == 0))
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 class MappedFiles:
+    """A file stays mapped only while one of its tensors is in use, or it is the last one read."""
+
     def __init__(self) -> None:
-        self._held_in: WeakKeyDictionary[UntypedStorage, range | None] = WeakKeyDictionary()
+        self._versions: dict[Path, tuple[int, int] | None] = {}
+        self._mappings: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
+        self._last: mmap.mmap | None = None
 
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether the tensor reads as its file does, and so costs no memory to keep."""
-        return bool(self._mapping_of(tensor))
+    def add(self, files: Iterable[Path]) -> None:
+        """Note the files' sizes and times. Call it before their headers are read."""
+        self._versions |= {file: _version(file) for file in files}
 
-    def keep(self, changed: Iterable[Tensor]) -> None:
-        """A change lives only in the pages."""
-        for tensor in changed:
-            self._held_in[tensor.untyped_storage()] = None
+    def bytes_of(self, entry: Entry) -> memoryview:
+        if (mapping := self._mappings.get(entry.file)) is None:
+            self._last = None
+            self._require_unchanged(entry.file)
+            with entry.file.open("rb") as stream:
+                # Writable, since torch has no read-only tensors.
+                mapping = mmap.mmap(stream.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            self._mappings[entry.file] = mapping
+        self._last = mapping
+        return memoryview(mapping)[entry.start : entry.end]
 
-    def forget(self, tensor: Tensor) -> None:
-        if not (tensor.is_contiguous() and (mapping := self._mapping_of(tensor))):
-            return
-        first, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-        start, stop = first + -first % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-        around = max(start - _FOLIO, mapping.start), min(stop + _FOLIO, mapping.stop)
-        if _is_unchanged(*around):
-            start, stop = around
-        if start < stop:
-            address, length = ctypes.c_void_p(start), ctypes.c_size_t(stop - start)
-            ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
+    def tensor(self, entry: Entry) -> Tensor:
+        """Return a tensor on the file's pages. One of an unknown type comes as flat bytes."""
+        if entry.start == entry.end:
+            return torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+        flat = torch.frombuffer(self.bytes_of(entry), dtype=entry.dtype or torch.uint8)
+        return flat.view(entry.shape) if entry.dtype else flat
 
-    def _mapping_of(self, tensor: Tensor) -> range | None:
-        if (storage := tensor.untyped_storage()) not in self._held_in:
-            holding = (each for each in _mappings() if storage.data_ptr() in each)
-            self._held_in[storage] = next(holding, None)
-        return self._held_in[storage]
+    def release(self, entry: Entry) -> None:
+        """Drop a tensor's pages from this process. They stay in the page cache."""
+        if (mapping := self._mappings.get(entry.file)) is not None:
+            start = max(entry.start - entry.start % mmap.PAGESIZE - _FOLIO, 0)
+            mapping.madvise(mmap.MADV_DONTNEED, start, entry.end + _FOLIO - start)
+
+    def close(self) -> None:
+        """Unmap the files. Raise if one has changed, since the model may mix two versions of it."""
+        self._last = None
+        for file in self._versions:
+            self._require_unchanged(file)
+
+    def _require_unchanged(self, file: Path) -> None:
+        if _version(file) != self._versions[file]:
+            raise StartupError(
+                f"{file} changed while it was being loaded. Try again once it is written."
+            )

@@ -18,6 +18,7 @@ from vllm_piton.parallel.relay import Pipe
 from vllm_piton.plugin import weights
 from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.context import spread_of
+from vllm_piton.plugin.fingerprint import TensorHashes, fingerprint
 from vllm_piton.plugin.forward import room_of, worst_step_bytes
 from vllm_piton.plugin.keeping import StateCache
 from vllm_piton.plugin.lora.sites import Sites
@@ -28,6 +29,8 @@ from vllm_piton.plugin.speculation.loading import config_for_drafter, load_draft
 from vllm_piton.plugin.speculation.stage import DraftStage, spread_for_drafter
 from vllm_piton.plugin.speculation.taps import tap_of
 from vllm_piton.plugin.stage import ModelStage, Stage
+from vllm_piton.plugin.transfer.configuration import moves_cache
+from vllm_piton.plugin.transfer.identity import describe_config
 from vllm_piton.plugin.vision.encoder import Encoder
 from vllm_piton.plugin.vision.setup import add_axes, add_images, encoder_bytes
 from vllm_piton.settings import parse_settings
@@ -47,6 +50,8 @@ class Models(NamedTuple):
     sites: Sites | None
     slots: Slots | None
     encoder: Encoder | None
+    # What P/D servers compare: the configs and the weights' fingerprints. None without a connector.
+    name: str | None
 
     @property
     def parts(self) -> list[Part]:
@@ -75,11 +80,23 @@ def load_models(
     regroupings = regroupings_of(ranks, settings)
     recipe = Recipe(config, config.model_config, regroupings, settings.layer_sharding or ())
     recipe.tensors = tensors
-    model = failing_together.all_or_none(lambda: weights.load_model(recipe, device, ranks))
-    drafter = None
     drafters_config = config_for_drafter(config)
+    drafting = config.speculative_config if drafters_config else None
+    name = drafters_name = None
+    if moves_cache(config):
+        recipe.hashes = TensorHashes(ranks.stage_peers)
+        name = describe_config(config.model_config)
+        drafters_name = drafting and describe_config(drafting.draft_model_config)
+    model = failing_together.all_or_none(lambda: weights.load_model(recipe, device, ranks))
+    drafter = drafters_hashes = None
     if drafters_config and ranks.is_last_stage:
-        drafter = load_drafter(drafters_config, recipe, model, device, ranks)
+        drafters_hashes = TensorHashes(ranks.stage_peers) if name else None
+        drafter = load_drafter(drafters_config, recipe, model, device, ranks, drafters_hashes)
+    if name:
+        name += f", weights {fingerprint(recipe.hashes, ranks.everyone)}"
+        if drafting:
+            name += f", with the {drafting.method} drafter {drafters_name}"
+            name += f", weights {fingerprint(drafters_hashes, ranks.everyone)}"
     Pipe(ranks.pipeline).open(device.torch_device)
 
     spread = spread_of(config, device, ranks)
@@ -89,7 +106,7 @@ def load_models(
     further = _further_inputs(own, recipe, model, ranks, room)
     target = Part(config, model, partition, own)
     if not (drafters_config and drafter):
-        return Models(target, None, recipe.sites, *further)
+        return Models(target, None, recipe.sites, *further, name)
     if any(isinstance(x, StateCache) and x.of_drafter for x in attention_layers(config).values()):
         raise StartupError(
             "Piton cannot draft with a state-space model yet. Choose another drafter."
@@ -98,7 +115,8 @@ def load_models(
     partition = partition_of(drafters_config, device, ranks, drafter, spread)
     room = room_of(drafters_config, device, partition)
     stage = DraftStage(drafters_config, drafter, spread.rows, room)
-    return Models(target, Part(drafters_config, drafter, partition, stage), recipe.sites, *further)
+    drafters_part = Part(drafters_config, drafter, partition, stage)
+    return Models(target, drafters_part, recipe.sites, *further, name)
 
 
 def _further_inputs(

@@ -3,12 +3,17 @@
 Each model knows how its checkpoint's names, shards and experts map to its parameters, and says so
 by copying. A copy into a matrix is noted and put off. So the matrix can come from any format, is
 read only when it is packed, and never exists in float if it is quantized.
+
+The model's code sees each tensor as copy-on-write, so neither a caller's tensors nor a file's pages
+are ever changed, or become part of the model.
 """
 
-import math
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,11 +22,13 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_piton.graph.trace import tensors_in
+from vllm_piton.plugin.borrowing import borrow, make_private
 from vllm_piton.plugin.logs import logger
-from vllm_piton.plugin.mapped import MappedFiles
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
 
 aten = torch.ops.aten
+# Entered around each read of a tensor's values.
+Reading = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(eq=False)
@@ -30,8 +37,14 @@ class Source:
 
     name: str
     shape: torch.Size
-    start: int  # Its address.
-    decode: Callable[[], QuantizedMatrix] | None
+    dtype: torch.dtype
+    reading: Reading
+    # Of a quantized matrix: how to read it, and the memory that it takes once it is packed.
+    decode: Callable[[], QuantizedMatrix] | None = None
+    packed_bytes: int = 0
+    # Gives a float tensor's values again, if that costs no memory until then.
+    reread: Callable[[], Tensor] | None = None
+    is_borrowed: bool = False
     # Each parameter that took a block of it, with its own rows and that block.
     places: list[tuple[nn.Parameter, range, "Block"]] = field(default_factory=list)
     copied: int = 0
@@ -51,6 +64,7 @@ class Write(NamedTuple):
 
 class _Piece(NamedTuple):
     rows: range
+    source: Source
     load: Callable[[], Matrix]
 
 
@@ -60,6 +74,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def _extent(view: Tensor, start: int) -> range:
+    """The elements that `view` spans, counted from the address `start`."""
     first = (view.data_ptr() - start) // view.itemsize
     reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     return range(first, first + reach + 1 if view.numel() else first)
@@ -76,11 +91,12 @@ def _rows(view: Tensor, start: int, shape: torch.Size) -> range | None:
 def _block(view: Tensor, source: Source) -> Block | None:
     """Which part of the source `view` is. A row-parallel layer takes only some columns."""
     width = source.shape[-1] if len(source.shape) > 1 else 1
-    if rows := _rows(view, source.start, source.shape):
+    start = view.untyped_storage().data_ptr()
+    if rows := _rows(view, start, source.shape):
         return Block(rows, range(width))
     if view.dim() != 2 or view.stride() != (width, 1) or not view.numel():
         return None
-    row, column = divmod(_extent(view, source.start).start, width)
+    row, column = divmod(_extent(view, start).start, width)
     return Block(range(row, row + view.shape[0]), range(column, column + view.shape[1]))
 
 
@@ -94,6 +110,21 @@ def _decoded(decode: Callable[[], QuantizedMatrix], block: Block) -> Matrix:
     return rows.dequantized()[:, block.columns.start : block.columns.stop]
 
 
+def _viewed(reread: Callable[[], Tensor], view: Tensor, rows: int) -> Callable[[], Tensor]:
+    """Return a function that gives the values of `view` as rows, without keeping `view` alive."""
+    dtype, geometry = view.dtype, (view.shape, view.stride(), view.storage_offset())
+    return lambda: reread().view(dtype).as_strided(*geometry).reshape(rows, -1)
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
+    """The tensors that an operator changes in place."""
+    arguments = func._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    return tensors_in(
+        [given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
+    )
+
+
 def overlap(first: range, second: range) -> bool:
     return max(first.start, second.start) < min(first.stop, second.stop)
 
@@ -105,26 +136,52 @@ class Placement(TorchDispatchMode):
             (each.untyped_storage(), each) for each in model.parameters() if each.is_contiguous()
         )
         self._pieces: dict[nn.Parameter, list[_Piece]] = {matrix: [] for matrix in matrices}
-        self._stored: WeakKeyDictionary[UntypedStorage, list[Source]] = WeakKeyDictionary()
-        self._files = MappedFiles()
+        self._stored: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
         self.sources: dict[str, Source] = {}
         self.writes: dict[nn.Parameter, set[Write]] = defaultdict(set)
 
     def offer(
-        self, name: str, tensor: Tensor, decode: Callable[[], QuantizedMatrix] | None = None
+        self,
+        name: str,
+        tensor: Tensor,
+        reread: Callable[[], Tensor] | None = None,
+        reading: Reading = nullcontext,
     ) -> Tensor:
-        self.sources[name] = Source(name, tensor.shape, tensor.data_ptr(), decode)
-        self._stored.setdefault(tensor.untyped_storage(), []).append(self.sources[name])
+        """Return a copy-on-write alias of `tensor`, for the model's code to load.
+
+        `reread` gives the same values later, contiguous and at the start of their storage. With
+        it, copies into matrices wait until those are packed.
+        """
+        source = Source(name, tensor.shape, tensor.dtype, reading, reread=reread, is_borrowed=True)
+        return self._noted(source, borrow(tensor))
+
+    def offer_blank(self, source: Source) -> Tensor:
+        """Return the blank tensor that stands for a quantized matrix."""
+        return self._noted(source, torch.empty(source.shape, dtype=source.dtype, device="cpu"))
+
+    def _noted(self, source: Source, tensor: Tensor) -> Tensor:
+        self.sources[source.name] = self._stored[tensor.untyped_storage()] = source
         return tensor
 
     def was_replaced(self, parameter: nn.Parameter) -> bool:
         """Whether the model's code has given it other memory, in place of a copy."""
         return self._parameter_of(parameter) is not parameter
 
-    def fill_adopted(self, parameters: Iterable[nn.Parameter]) -> None:
-        """For any that the model's code has pointed at a stored tensor."""
-        for parameter in parameters:
-            self._fill(parameter.data)
+    def keep_adopted(self) -> None:
+        """Give memory and values of their own to the offered tensors that the model still holds."""
+        if self._stored:
+            gc.collect()
+        for storage, source in list(self._stored.items()):
+            self._fill(storage)
+            self._make_private(storage, source)
+
+    def packed_bytes(self, matrix: nn.Parameter) -> int:
+        """The least memory that a matrix takes once it is packed, by what was copied into it."""
+        size = matrix.nbytes
+        for rows, source, _ in (each for each in self._pieces[matrix] if each.source.decode):
+            count = len(rows) * matrix.shape[-1]
+            size += count * source.packed_bytes // source.shape.numel() - count * matrix.itemsize
+        return size
 
     def take(self, matrix: nn.Parameter) -> Iterator[Matrix]:
         """Its rows in order, in runs as they were copied. A float run is valid until the next."""
@@ -132,10 +189,9 @@ class Placement(TorchDispatchMode):
         for piece in sorted(self._pieces.pop(matrix, ()), key=lambda each: each.rows.start):
             if done < piece.rows.start:
                 yield rows[done : piece.rows.start]
-            content, done = piece.load(), piece.rows.stop
-            yield content
-            if isinstance(content, Tensor):
-                self._files.forget(content)
+            done = piece.rows.stop
+            with piece.source.reading():
+                yield piece.load()
         if done < len(rows):
             yield rows[done:]
 
@@ -161,21 +217,25 @@ class Placement(TorchDispatchMode):
             if source:
                 self._copy(target, args[0], source, args[1])
                 return args[0]
-        elif func._schema.is_mutable:
-            self._files.keep(tensors_in((args[:1], kwargs)))
+        for tensor in _written(func, args, kwargs) if func._schema.is_mutable else ():
+            if source := self._source_of(tensor):
+                self._make_private(tensor.untyped_storage(), source)
         for tensor in tensors_in((args, kwargs)):
             self._settle(tensor)
-            self._fill(tensor)
+            self._fill(tensor.untyped_storage())
         return func(*args, **kwargs)
 
     def _parameter_of(self, view: object) -> nn.Parameter | None:
         return self._parameters.get(view.untyped_storage()) if isinstance(view, Tensor) else None
 
     def _source_of(self, view: Tensor) -> Source | None:
-        for source in reversed(self._stored.get(view.untyped_storage(), ())):
-            if 0 <= view.data_ptr() - source.start < math.prod(source.shape) * view.itemsize:
-                return source
-        return None
+        return self._stored.get(view.untyped_storage())
+
+    def _make_private(self, storage: UntypedStorage, source: Source) -> None:
+        if source.is_borrowed:
+            source.is_borrowed, source.reread = False, None
+            with source.reading():
+                make_private(storage)
 
     def _copy(self, target: nn.Parameter, into: Tensor, source: Source, view: Tensor) -> None:
         """Later if it fills whole rows of a matrix, from something that costs nothing to keep."""
@@ -189,13 +249,14 @@ class Placement(TorchDispatchMode):
         decode, pieces = source.decode, self._pieces.get(target)
         if rows and pieces is not None and into.shape[-1] == view.shape[-1]:
             if decode and block:
-                return pieces.append(_Piece(rows, lambda: _decoded(decode, block)))
-            if not decode and self._files.holds(view):
-                return pieces.append(_Piece(rows, lambda: view.reshape(len(rows), -1)))
+                return pieces.append(_Piece(rows, source, partial(_decoded, decode, block)))
+            if source.reread:
+                return pieces.append(_Piece(rows, source, _viewed(source.reread, view, len(rows))))
         if decode:
-            self._fill(view)
-        into.copy_(view)
-        return self._files.forget(view)
+            self._fill(view.untyped_storage())
+        with source.reading():
+            into.copy_(view)
+        return None
 
     def _settle(self, view: Tensor) -> None:
         """Makes the copies that were put off, where the model's code is about to see them."""
@@ -206,15 +267,16 @@ class Placement(TorchDispatchMode):
         touched = range(extent.start // width, -(-extent.stop // width))
         for piece in [each for each in self._pieces[matrix] if overlap(each.rows, touched)]:
             self._pieces[matrix].remove(piece)
-            content = piece.load()
-            if isinstance(content, QuantizedMatrix):
-                logger.warning_once("Piton holds in float some weights that the model edits.")
-                content = content.dequantized()
-            as_rows(matrix.data)[piece.rows.start : piece.rows.stop] = content
+            with piece.source.reading():
+                content = piece.load()
+                if isinstance(content, QuantizedMatrix):
+                    logger.warning_once("Piton holds in float some weights that the model edits.")
+                    content = content.dequantized()
+                as_rows(matrix.data)[piece.rows.start : piece.rows.stop] = content
 
-    def _fill(self, view: Tensor) -> None:
+    def _fill(self, storage: UntypedStorage) -> None:
         """Gives a blank its values, since the model's code computes with them."""
-        if not (source := self._source_of(view)):
+        if not (source := self._stored.get(storage)):
             return
         source.transformed = True
         if decode := source.decode:
@@ -222,4 +284,5 @@ class Placement(TorchDispatchMode):
                 "Piton holds %s in float, as the model's own code needs it.", source.name
             )
             source.decode = None
-            view.as_strided(source.shape, (source.shape[1], 1), 0).copy_(decode().dequantized())
+            blank = torch.empty(0, dtype=source.dtype, device="cpu").set_(storage, 0, source.shape)
+            blank.copy_(decode().dequantized())

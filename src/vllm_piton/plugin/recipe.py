@@ -8,9 +8,11 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_piton.parallel.regrouping import Regroupings
 from vllm_piton.plugin.checkpoint import is_of_draft_layer
+from vllm_piton.plugin.fingerprint import TensorHashes
 from vllm_piton.plugin.layers import adopt_linears
 from vllm_piton.plugin.lora.sites import Sites, sites_of
 from vllm_piton.plugin.placement import Placement
+from vllm_piton.quant.files import Entry
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Recipe:
     prefix: str = ""
     # By their names in a checkpoint, if they do not come from one.
     tensors: Iterable[tuple[str, Tensor]] | None = None
+    # Filled while it loads, if a KV connector needs the fingerprint of its weights.
+    hashes: TensorHashes | None = None
     # Known once it is loaded, if it takes adapters.
     sites: Sites | None = None
 
@@ -33,6 +37,10 @@ class Recipe:
 
     def wants(self, tensor: str) -> bool:
         return not is_of_draft_layer(self.model_config, tensor)
+
+    def hashes_entry(self, tensor: str, entry: Entry) -> bool:
+        """True if a tensor in a safetensors file counts towards this model's fingerprint."""
+        return self.wants(tensor)
 
     def may_lack(self, model: nn.Module, placement: Placement) -> set[nn.Parameter]:
         """The parameters that the checkpoint need not have filled."""

@@ -68,7 +68,7 @@ class Runner:
         self.adopt(models)
         self.transfer = None
         if moves_cache(config):
-            self.transfer = TransferDriver(config, device, plan, partition)
+            self.transfer = TransferDriver(config, device, plan, models)
 
     def adopt(self, models: Models) -> None:
         """Starts on these models, without plans. The cache and the requests stay."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +19,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_piton.cache.budget import require_room_for_weights
 from vllm_piton.devices.device import Device
+from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
@@ -32,6 +33,8 @@ from vllm_piton.plugin.keeping import OwnCache, StateCache
 from vllm_piton.plugin.layers import adopt_rowwise_layers
 from vllm_piton.plugin.loader import Loader
 from vllm_piton.plugin.mindspore.registry import is_mindspore
+from vllm_piton.plugin.other_loaders import load_with
+from vllm_piton.plugin.out_of_memory import explaining_out_of_memory
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.quantization import format_of, online_bits
 from vllm_piton.plugin.recipe import Recipe
@@ -51,7 +54,7 @@ def load_model(recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
     if has_states(recipe.model_config):
         # Only here, since vLLM's own take seconds to import.
         import_module("vllm_piton.plugin.state_layers")
-    try:
+    with explaining_out_of_memory(device):
         with _building_on_host(config), set_current_vllm_config(config):
             model, checkpoint = _load(recipe, device, ranks)
         layers = {name: x for name, x in attention_layers(config).items() if name not in earlier}
@@ -62,11 +65,6 @@ def load_model(recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
         )
         _require_stated_windows(recipe.model_config, paged)
         _move_the_rest(model, device.torch_device)
-    except torch.OutOfMemoryError as error:
-        raise StartupError(
-            "The model's weights do not fit in the device's memory. Choose a smaller model, or one "
-            "in a format that the device need not convert."
-        ) from error
     return model.eval().requires_grad_(False)
 
 
@@ -141,6 +139,9 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
     config, model_config = recipe.config, recipe.model_config
     loader = get_model_loader(config.load_config)
     format, bits = format_of(model_config), online_bits(model_config)
+    # Before the parameters are made, since they count against a limit on the address space.
+    memory = device.memory()
+    host_memory = Host().memory() if memory.dedicated else memory
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, recipe, device, ranks)
         _require_known_caches(config)
@@ -152,15 +153,23 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
         streamed = LayerSharding(model, recipe.layer_sharding, ranks, device.torch_device)
         matrices = packing.matrices_of(model)
         # The parameters take no memory until they are written. No format has under 4 bits.
-        require_room_for_weights(
-            _least_peak(model, matrices, 4 if format else bits), device.memory()
+        require_room_for_weights(_least_peak(model, matrices, 4 if format else bits), memory)
+        require_room_for_floats = partial(
+            require_room_for_weights, _least_peak(model, matrices, None), host_memory
         )
 
-        placement = Placement(model, matrices)
-        if type(loader) is DefaultModelLoader or recipe.tensors is not None:
-            loader = Loader(recipe, format, placement, ranks.stage_peers)
+        placement, own_loader = Placement(model, matrices), None
         with placement:
-            loader.load_weights(model, model_config)
+            if type(loader) is DefaultModelLoader or recipe.tensors is not None:
+                stage = ranks.stage_peers
+                own_loader = Loader(recipe, format, placement, stage, require_room_for_floats)
+                own_loader.load_weights(model, model_config)
+            else:
+                require_room_for_floats()
+                load_with(loader, model, recipe, placement, ranks)
+        if format:
+            # No matrix has been read yet, but now the format of each is known.
+            require_room_for_weights(_quantized_peak(model, matrices, placement), memory)
         recipe.trim(model, placement)
         packing.pack_by_head(model, placement, config, device, ranks)
         adopt_indexers(model, config, ranks)
@@ -168,7 +177,11 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
             process_weights_after_loading(model, model_config, _HOST)
         adopt_rowwise_layers(model)
     packing.pack_matrices(model, placement, device, bits, streamed)
-    return model, loader.checkpoint if isinstance(loader, Loader) and format else None
+    if recipe.hashes:
+        recipe.hashes.finish()
+    if own_loader:
+        own_loader.close()
+    return model, own_loader.checkpoint if own_loader and format else None
 
 
 def weights_of(model: nn.Module) -> list[Tensor]:
@@ -188,26 +201,26 @@ def weight_bytes(model: nn.Module) -> int:
 def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
     """The memory that loading takes, if the matrices are packed into `bits`."""
     if not bits:
-        # Those of a Cell have taken a card's memory already.
+        # Those of a Cell are on the card already, and would have failed there.
         return sum(each.nbytes for each in weights_of(model) if each.is_cpu)
     saved = sum(each.nbytes - each.numel() * bits // 8 for each in matrices)
     # On its way, a matrix or stack has a byte for each code: as pieces, joined, and stacked.
     return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)
 
 
-def _create(loader: BaseModelLoader, recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
-    try:
-        if is_mindspore(recipe.model_config):
-            from vllm_piton.plugin.mindspore.model import MindSporeModel
+def _quantized_peak(model: nn.Module, matrices: list[nn.Parameter], placement: Placement) -> int:
+    """The memory that loading a quantized checkpoint takes, once `placement` has seen all of it."""
+    saved = {each: each.nbytes - placement.packed_bytes(each) for each in matrices}
+    largest = max((each.numel() for each in matrices if saved[each]), default=0)
+    return weight_bytes(model) - sum(saved.values()) + 3 * largest
 
-            return MindSporeModel(recipe.config, device, ranks.tensor)
-        return loader.create_model(recipe.config, recipe.model_config, recipe.prefix)
-    except RuntimeError as error:
-        if "allocate memory" not in str(error):
-            raise
-        raise StartupError(
-            "The model's weights are larger than this machine's memory. Choose a smaller model."
-        ) from error
+
+def _create(loader: BaseModelLoader, recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
+    if is_mindspore(recipe.model_config):
+        from vllm_piton.plugin.mindspore.model import MindSporeModel
+
+        return MindSporeModel(recipe.config, device, ranks.tensor)
+    return loader.create_model(recipe.config, recipe.model_config, recipe.prefix)
 
 
 def _describe_caches(

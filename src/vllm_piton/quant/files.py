@@ -3,8 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
@@ -24,14 +23,22 @@ _DTYPES = MappingProxyType(
         "F8_E4M3": torch.float8_e4m3fn,
         "F8_E5M2": torch.float8_e5m2,
         "F8_E8M0": torch.float8_e8m0fnu,
+        "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+        "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+        "C64": torch.complex64,
         "I64": torch.int64,
         "I32": torch.int32,
         "I16": torch.int16,
         "I8": torch.int8,
+        "U64": torch.uint64,
+        "U32": torch.uint32,
+        "U16": torch.uint16,
         "U8": torch.uint8,
+        "BOOL": torch.bool,
     }
 )
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_REAL = frozenset(dtype for dtype in _DTYPES.values() if not dtype.is_complex)
 # As safetensors has it.
 _LONGEST_HEADER = 100_000_000
 _AGAIN = "Download the checkpoint again, or check that its config.json belongs to it."
@@ -54,6 +61,15 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     start: int
     end: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
+
+    @staticmethod
+    def stated(file: Path, dtype: str, shape: Sequence[int], start: int, end: int) -> "Entry":
+        """`dtype` is a name that safetensors uses."""
+        return Entry(file, _DTYPES.get(dtype), tuple(shape), start, end)
 
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -80,7 +96,7 @@ def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
         stated = msgspec.convert(header, dict[str, _Stated])
         for name, own in sorted(stated.items(), key=lambda item: item[1].data_offsets):
             begin, end = (start + offset for offset in own.data_offsets)
-            entry = Entry(file, _DTYPES.get(own.dtype), own.shape, begin, end)
+            entry = Entry.stated(file, own.dtype, own.shape, begin, end)
             if end > size:
                 raise StartupError(
                     f"{file} is cut short: it has {size} bytes, but the tensor {name} ends at "
@@ -93,42 +109,68 @@ def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
         raise StartupError(f"The header of {file} is damaged: {error}. {_AGAIN}") from None
 
 
-def indexed_files(index: Path) -> list[Path]:
+def read_index(index: Path | None) -> dict[str, Path]:
+    """Return the file of each tensor, or nothing if there is no such index."""
+    if not (index and index.is_file()):
+        return {}
     weight_map = parse_json(index.read_bytes(), index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise StartupError(f"{index} lists no tensors. Download it again.")
-    files = {index.parent / str(file): tensor for tensor, file in weight_map.items()}
+    files = {name: index.parent / name for name in set(map(str, weight_map.values()))}
+    return {tensor: files[str(name)] for tensor, name in weight_map.items()}
+
+
+def indexed_files(index: Mapping[str, Path]) -> list[Path]:
+    files = {file: tensor for tensor, file in index.items()}
     for file, tensor in files.items():
         if not file.is_file():
             raise StartupError(
-                f"{file} is missing, but {index.name} has the tensor {tensor} there. Finish the "
+                f"{file} is missing, but the index has the tensor {tensor} there. Finish the "
                 "checkpoint's download."
             )
-    return list(files)
+    return sorted(files)
+
+
+def choose_files(
+    contents: Mapping[Path, Iterable[str]], index: Mapping[str, Path]
+) -> dict[str, Path]:
+    """Return the file to read each tensor from. Where several have it, the index must name one."""
+    holders: dict[str, list[Path]] = defaultdict(list)
+    for file, names in contents.items():
+        for name in names:
+            holders[name].append(file)
+    for name, files in holders.items():
+        if len(files) > 1 and index.get(name) not in files:
+            raise StartupError(
+                f"Both {files[0]} and {files[1]} have the tensor {name}, and no index says which "
+                "to read. Remove the file that does not belong to this checkpoint."
+            )
+    return {name: index[name] if len(files) > 1 else files[0] for name, files in holders.items()}
 
 
 class Checkpoint:
-    def __init__(self, files: Iterable[Path], unique: bool = False) -> None:
-        """With `unique`, it refuses a tensor that two files have."""
-        self.entries: dict[str, Entry] = {}
-        for name, entry in chain.from_iterable(map(_entries, files)):
-            if unique and name in self.entries:
-                raise StartupError(
-                    f"Both {self.entries[name].file} and {entry.file} have the tensor {name}. "
-                    "Remove the file that does not belong to this checkpoint."
-                )
-            self.entries[name] = entry
-        by_module: dict[str, dict[str, Entry]] = defaultdict(dict)
-        for name, entry in self.entries.items():
-            module, _, part = name.rpartition(".")
-            by_module[module][part] = entry
-        self.modules = {name: StoredModule(name, parts) for name, parts in by_module.items()}
+    def __init__(
+        self, files: Iterable[Path], index: Mapping[str, Path] = MappingProxyType({})
+    ) -> None:
+        """Read the headers of safetensors files. `index` is the result of `read_index`."""
+        headers = {file: dict(_entries(file)) for file in files}
+        chosen = choose_files(headers, index)
+        self.entries = {name: headers[file][name] for name, file in chosen.items()}
+        self.modules = modules_of(self.entries)
 
     def module(self, name: str) -> "StoredModule":
         if name not in self.modules:
             folder = next(iter(self.entries.values())).file.parent
             raise StartupError(f"In {folder}, the tensors of {name} are missing. {_AGAIN}")
         return self.modules[name]
+
+
+def modules_of(entries: Mapping[str, Entry]) -> dict[str, "StoredModule"]:
+    by_module: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for name, entry in entries.items():
+        module, _, part = name.rpartition(".")
+        by_module[module][part] = entry
+    return {name: StoredModule(name, parts) for name, parts in by_module.items()}
 
 
 class StoredModule:
@@ -167,7 +209,7 @@ class StoredModule:
         if not fitting:
             wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
             raise self.fault(part, f"has the shape {list(entry.shape)}, not {wanted}")
-        content = torch.empty(entry.end - entry.start, dtype=torch.uint8)
+        content = torch.empty(entry.nbytes, dtype=torch.uint8)
         with entry.file.open("rb") as stream:
             stream.seek(entry.start)
             if stream.readinto(content.numpy().data) != len(content):
@@ -176,7 +218,7 @@ class StoredModule:
 
     def numbers(self, part: str, *shapes: Sequence[int]) -> Tensor:
         """Scales or offsets, in float32."""
-        numbers = self.read(part, _DTYPES.values(), *shapes).float()
+        numbers = self.read(part, _REAL, *shapes).float()
         if not numbers.isfinite().all():
             raise self.fault(part, "holds NaN or infinity")
         return numbers

@@ -43,6 +43,9 @@ class Float8(Format):
         columns, depth = super().shape(module)
         return columns, depth * (2 if _is_fp4(module) else 1)
 
+    def code_bytes(self, module: StoredModule) -> int:
+        return super().code_bytes(module) * (2 if _is_fp4(module) else 1)
+
     def decode(self, module: StoredModule) -> QuantizedMatrix:
         columns, depth = shape = self.shape(module)
         if "scale" in module and module.entry("scale").dtype is torch.uint8:

@@ -51,6 +51,10 @@ class ModelSlim(Format):
         columns, depth = module.matrix_shape("weight")
         return columns * (2 if self._is_packed(module) else 1), depth
 
+    def code_bytes(self, module: StoredModule) -> int:
+        is_int4 = str(self._description.get(f"{module.name}.weight")).startswith("W4")
+        return super().code_bytes(module) // (2 if is_int4 and not self._is_packed(module) else 1)
+
     def decode(self, module: StoredModule) -> QuantizedMatrix:
         scheme, (columns, depth) = self._scheme(module), self.shape(module)
         codes = module.read("weight", (torch.int8,), module.matrix_shape("weight"))

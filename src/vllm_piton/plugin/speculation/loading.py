@@ -1,5 +1,6 @@
 """Loads a learned drafter, and lends it the target's embedding and head where it has none."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,11 +18,13 @@ from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin import weights
 from vllm_piton.plugin.checkpoint import layer_of
 from vllm_piton.plugin.differences import VLLM
+from vllm_piton.plugin.fingerprint import TensorHashes
 from vllm_piton.plugin.layers import adopt_linears
 from vllm_piton.plugin.partition import decoding_rows
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.recipe import Recipe
 from vllm_piton.plugin.speculation.methods import Kind, kind_of
+from vllm_piton.quant.files import Entry
 from vllm_piton.settings import parse_settings
 
 
@@ -82,6 +85,8 @@ class _HeadRecipe(Recipe):
     target: Any
     # Whether it lies in the target's checkpoint. Its embedding and head are then copies.
     is_mtp: bool
+    # The tensors that the target's fingerprint covers. MTP reads the same files.
+    hashed: Mapping[str, Entry]
     borrowed: dict[str, nn.Module] = field(default_factory=dict)
 
     def adapt(self, model: nn.Module) -> None:
@@ -95,6 +100,9 @@ class _HeadRecipe(Recipe):
     def wants(self, tensor: str) -> bool:
         layers = self.config.model_config.get_total_num_hidden_layers()
         return not self.is_mtp or layer_of(tensor) not in range(layers)
+
+    def hashes_entry(self, tensor: str, entry: Entry) -> bool:
+        return self.wants(tensor) and self.hashed.get(tensor) != entry
 
     def may_lack(self, model: nn.Module, placement: Placement) -> set[nn.Parameter]:
         own = [layer.weight for layer in _vocabulary_layers(model).values()]
@@ -126,7 +134,12 @@ class _HeadRecipe(Recipe):
 
 
 def load_drafter(
-    config: VllmConfig, targets: Recipe, target: Any, device: Device, ranks: Ranks
+    config: VllmConfig,
+    targets: Recipe,
+    target: Any,
+    device: Device,
+    ranks: Ranks,
+    hashes: TensorHashes | None,
 ) -> nn.Module:
     """`config` is that of `config_for_drafter`."""
     given = targets.config.speculative_config
@@ -137,9 +150,11 @@ def load_drafter(
     described = config, given.draft_model_config, groups
     with VLLM.as_one_stage():
         if kind_of(config) is Kind.FROM_TOKENS:
-            return weights.load_model(Recipe(*described, prefix="draft_model"), device, ranks)
+            whole = Recipe(*described, prefix="draft_model", hashes=hashes)
+            return weights.load_model(whole, device, ranks)
         inner = target.get_language_model() if hasattr(target, "get_language_model") else target
-        recipe = _HeadRecipe(*described, target=inner, is_mtp=given.method == "mtp")
+        is_mtp, hashed = given.method == "mtp", targets.hashes.entries if targets.hashes else {}
+        recipe = _HeadRecipe(*described, hashes=hashes, target=inner, is_mtp=is_mtp, hashed=hashed)
         drafter = weights.load_model(recipe, device, ranks)
     for path, module in recipe.borrowed.items():
         _set(drafter, path, module)

@@ -16,17 +16,17 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm_piton import ops
 from vllm_piton.devices.device import Device
 from vllm_piton.plugin import cache
-from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.models import Models
 from vllm_piton.plugin.transfer.exchange import parts_of
 from vllm_piton.plugin.transfer.station import site_of
 
 
 class TransferDriver:
     def __init__(
-        self, config: VllmConfig, device: Device, plan: KVCacheConfig, partition: Partition
+        self, config: VllmConfig, device: Device, plan: KVCacheConfig, models: Models
     ) -> None:
         assert config.kv_transfer_config
-        site = site_of(config, device, plan, partition)
+        site = site_of(config, device, plan, models)
         self.connector: Any = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, plan
         )

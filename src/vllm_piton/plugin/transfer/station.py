@@ -13,7 +13,7 @@ from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.keeping import EntryCache, OwnCache
-from vllm_piton.plugin.partition import Partition
+from vllm_piton.plugin.models import Models
 from vllm_piton.plugin.transfer.identity import identity_of
 from vllm_piton.transfer.layers import Layer, StateLayer, TokenLayer
 from vllm_piton.transfer.messages import Identity
@@ -65,7 +65,9 @@ def _is_whole(layer: object) -> bool:
     return isinstance(layer, OwnCache) and layer.is_whole
 
 
-def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, partition: Partition) -> Site:
+def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, models: Models) -> Site:
+    assert models.name, "a KV connector has the models hashed"
+    partition = models.target.partition
     ranks, modules = partition.ranks, cache.attention_layers(config)
     groups, tensor = cache.layer_groups(config, plan), ranks.tensor
 
@@ -103,7 +105,7 @@ def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, partition: 
         numbers,
         reaches,
         math.gcd(*windowed) or _SEGMENT,
-        identity_of(config, [kind for _, kind in whole.values()]),
+        identity_of(config, models.name, [kind for _, kind in whole.values()]),
         ranks.engine_peers,
         rank,
         sizes.data_parallel_index * sizes.world_size + rank,

@@ -1,0 +1,96 @@
+"""Loading only reads what it is given, and the loaded model does not depend on it."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from vllm import ModelRegistry
+from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+from tests.support.checkpoints import random_prompts
+from tests.support.engines import engine, generate
+from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
+
+PROMPTS = random_prompts(20)
+NORM, UP = "model.norm.weight", "model.layers.0.mlp.up_proj.weight"
+
+
+def trained(folder):
+    """Its parameters are private pages of the checkpoint's file."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    optimizer, tokens = torch.optim.SGD(model.parameters(), lr=0.1), torch.tensor(PROMPTS)
+    for _ in range(2):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    return model
+
+
+def changed(tensors, before):
+    return [name for name, each in tensors.items() if not torch.equal(each, before[name])]
+
+
+@pytest.mark.parametrize(
+    ("collect", "quantization"),
+    [(iter, None), pytest.param(list, None, marks=pytest.mark.full), (list, "int8")],
+)
+def test_a_trainers_model_keeps_its_weights_and_trains_on(tiny, tmp_path, collect, quantization):
+    model = trained(tiny("llama"))
+    model.save_pretrained(tmp_path)
+    before = {name: each.clone() for name, each in model.named_parameters()}
+    with engine(tiny("llama"), quantization=quantization) as llm:
+        weights = collect(model.named_parameters())
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        assert changed(dict(model.named_parameters()), before) == []
+
+        for parameter in model.parameters():
+            parameter.data.zero_()
+        served = reported(*generate(llm, PROMPTS))
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path)})
+        llm.reset_prefix_cache()
+        assert torch.equal(served, reported(*generate(llm, PROMPTS)))
+
+
+class Careless(Qwen3ForCausalLM):
+    """Doubles one tensor in place, spoils it after its copy, and keeps another without a copy."""
+
+    def load_weights(self, weights):
+        def edited():
+            for name, tensor in weights:
+                if name == NORM:
+                    self.model.norm.weight.data = tensor
+                    continue
+                yield name, tensor.mul_(2) if name == UP else tensor
+                if name.endswith(("up_proj.weight", "down_proj.weight")):
+                    tensor.zero_()
+
+        return super().load_weights(edited()) | {NORM}
+
+
+@pytest.fixture
+def careless(tiny, tmp_path):
+    """An engine on a copy of a checkpoint, that copy's file, and the oracle."""
+    ModelRegistry.register_model("Careless", Careless)
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
+    oracle = Oracle(tiny("qwen3"))
+    oracle.model.get_parameter(UP).data.mul_(2)
+    with engine(str(folder), hf_overrides={"architectures": ["Careless"]}) as llm:
+        yield llm, folder / "model.safetensors", oracle
+
+
+def test_model_code_that_edits_or_keeps_a_tensor_gets_a_copy(careless):
+    llm, file, oracle = careless
+    before = {name: each.clone() for name, each in load_file(file).items()}
+    with file.open("r+b") as stream:
+        stream.write(bytes(file.stat().st_size))
+    assert oracle.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
+
+    given = {name: each.clone() for name, each in before.items()}
+    llm.collective_rpc("reload_weights", args=(given.items(),))
+    assert changed(given, before) == []
+    # FSDP frees a gathered parameter in this way.
+    for each in given.values():
+        each.zero_().untyped_storage().resize_(0)
+    llm.reset_prefix_cache()
+    assert oracle.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
