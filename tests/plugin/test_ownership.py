@@ -7,10 +7,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from vllm import ModelRegistry
+from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate
+from tests.support.formats import quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 
 PROMPTS = random_prompts(20)
@@ -94,3 +96,21 @@ def test_model_code_that_edits_or_keeps_a_tensor_gets_a_copy(careless):
         each.zero_().untyped_storage().resize_(0)
     llm.reset_prefix_cache()
     assert oracle.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
+
+
+class Computing(DeepseekV3ForCausalLM):
+    """Negates one quantized matrix twice: first in place, then into a new tensor."""
+
+    def load_weights(self, weights):
+        name = "model.layers.0.mlp.down_proj.weight"
+        return super().load_weights((n, -x.neg_() if n == name else x) for n, x in weights)
+
+
+@pytest.mark.full
+def test_model_code_that_edits_a_quantized_matrix_gets_its_values():
+    ModelRegistry.register_model("Computing", Computing)
+    model, results = str(quantized("fp8-block-deepseek")), []
+    for overrides in ({}, {"architectures": ["Computing"]}):
+        with engine(model, hf_overrides=overrides) as llm:
+            results.append(reported(*generate(llm, PROMPTS)))
+    torch.testing.assert_close(*results, rtol=0, atol=FLOAT32_BOUND)

@@ -284,5 +284,5 @@ class Placement(TorchDispatchMode):
                 "Piton holds %s in float, as the model's own code needs it.", source.name
             )
             source.decode = None
-            blank = torch.empty(0, dtype=source.dtype, device="cpu").set_(storage, 0, source.shape)
-            blank.copy_(decode().dequantized())
+            blank = torch.empty(0, dtype=source.dtype, device="cpu").set_(storage)
+            blank.view(source.shape).copy_(decode().dequantized())
