@@ -94,6 +94,10 @@ class CompressedTensors(Format):
             )
         return columns, depth
 
+    def code_bytes(self, module: StoredModule) -> int:
+        stored = super().code_bytes(module)
+        return stored * self._scheme(module)[0].num_bits // 8 if holds_codes(module) else stored
+
     def decode(self, module: StoredModule) -> QuantizedMatrix:
         (weights, inputs), (columns, depth) = self._scheme(module), self.shape(module)
         bits = weights.num_bits

@@ -40,6 +40,10 @@ class Format(ABC):
     def shape(self, module: StoredModule) -> tuple[int, int]:
         return module.matrix_shape("weight")
 
+    def code_bytes(self, module: StoredModule) -> int:
+        """The memory that a claimed module's codes take once they are packed."""
+        return module.entry(part).nbytes if (part := part_with_codes(module)) else 0
+
     @abstractmethod
     def decode(self, module: StoredModule) -> QuantizedMatrix: ...
 

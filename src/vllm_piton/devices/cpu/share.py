@@ -21,12 +21,13 @@ class Share:
         self.nodes = sorted({core.node for core in own})
         self.threads = max(1, min(len(own), host.threads() // seat.count))
 
-        memory, sizes = host.memory(), Counter(core.node for core in cores)
+        memory, sizes = host.shared_memory(), Counter(core.node for core in cores)
         near = sum((host.node_bytes(each.node) or memory.total) // sizes[each.node] for each in own)
         self._total = min(near, memory.total // seat.count)
         self._limit = min(self._total, memory.available // seat.count) + host.own_bytes()
 
     def memory(self) -> Memory:
         """It does not depend on how far the other ranks have got with taking theirs."""
-        left = min(self._limit - self._host.own_bytes(), self._host.memory().available)
-        return Memory(self._total, max(0, left))
+        host = self._host.memory()
+        left = min(self._limit - self._host.own_bytes(), host.available)
+        return Memory(min(self._total, host.total), max(0, left), limit=host.limit)
