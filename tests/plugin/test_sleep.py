@@ -49,6 +49,12 @@ def test_both_levels_return_the_memory_and_keep_the_bits():
             assert host_work(worker_of(llm)) == {"model's body": [], "model's head": []}
 
 
+def assert_asks_for_weights(llm, cause):
+    for (output,) in (each.outputs for each in generate(llm, PROMPTS)):
+        assert output.finish_reason == "error" and not output.token_ids
+        assert cause in output.stop_reason and "reload_weights" in output.stop_reason
+
+
 def test_a_trainer_hands_over_new_weights(tiny, tmp_path):
     trained = Oracle(tiny("qwen3_moe"))
     for parameter in trained.model.parameters():
@@ -71,11 +77,20 @@ def test_a_trainer_hands_over_new_weights(tiny, tmp_path):
 
         llm.sleep(2)
         llm.wake_up()
+        assert_asks_for_weights(llm, "given as tensors")
+
+        llm.collective_rpc("reload_weights")
         assert tokens_of(generate(llm, PROMPTS)) == first
 
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path)})
-        llm.reset_prefix_cache()
+        llm.sleep(2)
+        llm.wake_up()
         assert trained.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
+
+        save_file({name: 2 * tensor for name, tensor in tensors}, tmp_path / "model.safetensors")
+        llm.sleep(2)
+        llm.wake_up()
+        assert_asks_for_weights(llm, "model.safetensors has changed")
 
 
 @full
@@ -129,7 +144,6 @@ def test_an_image_that_was_seen_before_a_reload_or_a_release_is_encoded_again():
     ) as ranks:
         first = tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT))
         ranks.engine("collective_rpc", "reload_weights")
-        ranks.engine("reset_prefix_cache")
         assert tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT)) == first
 
         ranks.engine("sleep", 0)

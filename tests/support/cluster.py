@@ -20,6 +20,7 @@ from unittest import mock
 import psutil
 from prometheus_client import REGISTRY
 from vllm import AsyncEngineArgs, ModelRegistry, PoolingParams, SamplingParams
+from vllm.engine.protocol import StreamingInput
 from vllm.plugins import load_general_plugins
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -100,6 +101,25 @@ class _Driver:
                 await asyncio.sleep(0.01)
             await self._engine.resume_generation()
         return await outputs
+
+    async def turns(self, turns):
+        ended = asyncio.Queue()
+
+        async def inputs():
+            for prompt, params, is_early in turns:
+                params.output_kind = RequestOutputKind.DELTA
+                yield StreamingInput({"prompt_token_ids": prompt}, params)
+                if not is_early:
+                    await ended.get()
+
+        first, answers = SamplingParams(output_kind=RequestOutputKind.DELTA), [[]]
+        async for output in self._engine.generate(inputs(), first, str(next(self._ids))):
+            for delta in output.outputs:
+                answers[-1] += zip(delta.token_ids, delta.logprobs or (), strict=True)
+                if delta.finish_reason:
+                    answers.append([])
+                    ended.put_nowait(None)
+        return answers[: len(turns)]
 
     async def engine(self, method, arguments):
         return await getattr(self._engine, method)(*arguments)
@@ -185,6 +205,13 @@ class Cluster:
             return self._call("outputs", number, seconds=seconds)
 
         return outputs() if wait else outputs
+
+    def turns(self, *turns):
+        """One request with streamed input. Returns each turn's tokens, with their logprobs.
+
+        A turn is a prompt, its parameters, and whether the next is sent before its answer.
+        """
+        return self._call("turns", turns)
 
     def ask(self, method, *arguments):
         """What that function of inspection.py gives on each rank."""

@@ -82,6 +82,11 @@ class Request:
     options: SamplingOptions
     longest: int = 0  # The most tokens that it may come to have.
     failure: Failure | None = None
+    # True if the scheduler has planned it for other weights than the runner has. It is then left
+    # out of every step, until it is admitted again.
+    is_skipped: bool = False
+    # Only requests of one scope draft from each other's answers.
+    scope: int = 0
     drafting: Drafting = field(default_factory=Drafting)
     # Of the prompt's chunks so far.
     prompt_scores: list[Scores] = field(default_factory=list)

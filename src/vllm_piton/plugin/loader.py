@@ -239,6 +239,7 @@ class Loader(DefaultModelLoader):
             # A model that names its own files may have some that the index is not about.
             files = indexed_files(index) if index and not args[4] else files
             self.checkpoint, self._torch_tensors = Checkpoint([]), torch_tensors(files, index)
+        self._recipe.files.add(files)
         return self._folder, list(map(str, files)), are_safetensors, name
 
     def _torch_index(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.file_versions import FileVersions
 from vllm_piton.quant.files import Entry
 
 # Reading one byte may map this much of the file around it.
@@ -20,25 +21,17 @@ _FOLIO = 2 << 20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
-def _version(file: Path) -> tuple[int, int] | None:
-    try:
-        status = file.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_size, status.st_mtime_ns
-
-
 class MappedFiles:
     """A file stays mapped only while one of its tensors is in use, or it is the last one read."""
 
     def __init__(self) -> None:
-        self._versions: dict[Path, tuple[int, int] | None] = {}
+        self._versions = FileVersions()
         self._mappings: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
         self._last: mmap.mmap | None = None
 
     def add(self, files: Iterable[Path]) -> None:
         """Note the files' sizes and times. Call it before their headers are read."""
-        self._versions |= {file: _version(file) for file in files}
+        self._versions.add(files)
 
     def bytes_of(self, entry: Entry) -> memoryview:
         if (mapping := self._mappings.get(entry.file)) is None:
@@ -67,11 +60,11 @@ class MappedFiles:
     def close(self) -> None:
         """Unmap the files. Raise if one has changed, since the model may mix two versions of it."""
         self._last = None
-        for file in self._versions:
+        for file in self._versions.files:
             self._require_unchanged(file)
 
     def _require_unchanged(self, file: Path) -> None:
-        if _version(file) != self._versions[file]:
+        if self._versions.has_changed(file):
             raise StartupError(
                 f"{file} changed while it was being loaded. Try again once it is written."
             )

@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm_piton.batch.inputs import Room
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.rows import RowFeed, token_types
+from vllm_piton.feeds.rows import token_type_feed
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.parallel.regrouping import regroupings_of
@@ -18,12 +18,14 @@ from vllm_piton.parallel.relay import Pipe
 from vllm_piton.plugin import weights
 from vllm_piton.plugin.cache import attention_layers
 from vllm_piton.plugin.context import spread_of
+from vllm_piton.plugin.file_versions import FileVersions
 from vllm_piton.plugin.fingerprint import TensorHashes, fingerprint
 from vllm_piton.plugin.forward import room_of, worst_step_bytes
 from vllm_piton.plugin.keeping import StateCache
 from vllm_piton.plugin.lora.sites import Sites
 from vllm_piton.plugin.lora.slots import Slots
 from vllm_piton.plugin.partition import Partition, partition_of
+from vllm_piton.plugin.probe import probe_model
 from vllm_piton.plugin.recipe import Recipe
 from vllm_piton.plugin.speculation.loading import config_for_drafter, load_drafter
 from vllm_piton.plugin.speculation.stage import DraftStage, spread_for_drafter
@@ -52,6 +54,8 @@ class Models(NamedTuple):
     encoder: Encoder | None
     # What P/D servers compare: the configs and the weights' fingerprints. None without a connector.
     name: str | None
+    # The files of the target's checkpoint. None if a caller has given its tensors.
+    files: FileVersions | None
 
     @property
     def parts(self) -> list[Part]:
@@ -104,9 +108,10 @@ def load_models(
     room, tap = room_of(config, device, partition), tap_of(config, ranks, model, drafter)
     own = ModelStage(config, model, partition, room, tap)
     further = _further_inputs(own, recipe, model, ranks, room)
-    target = Part(config, model, partition, own)
+    probe_model(config, model, own, partition.modes[0], device)
+    target, files = Part(config, model, partition, own), recipe.files if tensors is None else None
     if not (drafters_config and drafter):
-        return Models(target, None, recipe.sites, *further, name)
+        return Models(target, None, recipe.sites, *further, name, files)
     if any(isinstance(x, StateCache) and x.of_drafter for x in attention_layers(config).values()):
         raise StartupError(
             "Piton cannot draft with a state-space model yet. Choose another drafter."
@@ -115,8 +120,9 @@ def load_models(
     partition = partition_of(drafters_config, device, ranks, drafter, spread)
     room = room_of(drafters_config, device, partition)
     stage = DraftStage(drafters_config, drafter, spread.rows, room)
+    probe_model(drafters_config, drafter, stage, partition.modes[0], device)
     drafters_part = Part(drafters_config, drafter, partition, stage)
-    return Models(target, drafters_part, recipe.sites, *further, name)
+    return Models(target, drafters_part, recipe.sites, *further, name, files)
 
 
 def _further_inputs(
@@ -130,6 +136,6 @@ def _further_inputs(
     if config.model_config.supports_multimodal_inputs:
         encoder = add_images(stage, config, model, ranks, room)
     if "token_type_ids" in signature(model.forward).parameters and not stage.most_draws:
-        types = RowFeed("q", room, token_types, 0)
+        types = token_type_feed(getattr(config.model_config.hf_config, "type_vocab_size", 2), room)
         stage.add(types, lambda token_ids: {"token_type_ids": types.view(token_ids.shape[0])})
     return slots, encoder

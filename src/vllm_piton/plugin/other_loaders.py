@@ -1,6 +1,7 @@
 """Runs a `--load-format` that has a loader class of its own, such as dummy or runai_streamer."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ def load_with(
     def watched(weights: Iterable[tuple[str, Tensor]], *args: Any, **kwargs: Any) -> Any:
         return load_weights(offered(weights), *args, **kwargs)
 
+    # Which files of a folder such a loader reads is its own affair.
+    recipe.files.add(sorted(Path(recipe.model_config.model).glob("*.*")))
     vars(model)["load_weights"] = watched
     try:
         loader.load_weights(model, recipe.model_config)

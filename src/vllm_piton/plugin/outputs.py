@@ -1,16 +1,16 @@
 """A step's results in the form that vLLM's scheduler reads."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
 from vllm.outputs import RequestError
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
-from vllm_piton.batch.request import Request, Scores
+from vllm_piton.batch.request import Failure, Request, Scores
 from vllm_piton.batch.step import Step
-from vllm_piton.plugin.scheduler import StepOutput
+from vllm_piton.plugin.step_messages import StepOutput
 
 
 def step_output(
@@ -26,12 +26,28 @@ def step_output(
         pooler_output=[pooled.get(request.id) for request in requests] if pooled else None,
     )
     for request in requests:
-        if failure := request.failure:
-            code = "validation_error" if failure.by_client else "generation_error"
-            output.errors[request.id] = RequestError(code, failure.message)
+        if request.failure:
+            output.errors[request.id] = _error(request.failure)
+        elif request.is_skipped:
+            output.skipped.add(request.id)
         elif request.id in new_tokens:
             _hand_over_prompt_scores(request, output)
+        if request.is_skipped or (request.failure and request.images):
+            output.void_blocks[request.id] = set(chain(*request.blocks))
     return output
+
+
+def add_adapter_digests(output: StepOutput, answers: Mapping[str, str | Failure]) -> None:
+    for request_id, answer in answers.items():
+        if isinstance(answer, Failure):
+            output.errors[request_id] = _error(answer)
+        else:
+            output.adapter_digests[request_id] = answer
+
+
+def _error(failure: Failure) -> RequestError:
+    code = "validation_error" if failure.by_client else "generation_error"
+    return RequestError(code, failure.message)
 
 
 def add_speculation(output: StepOutput, step: Step) -> None:

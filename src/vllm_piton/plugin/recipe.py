@@ -1,13 +1,14 @@
 """The steps of loading in which a drafter differs from the model that is served."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_piton.parallel.regrouping import Regroupings
 from vllm_piton.plugin.checkpoint import is_of_draft_layer
+from vllm_piton.plugin.file_versions import FileVersions
 from vllm_piton.plugin.fingerprint import TensorHashes
 from vllm_piton.plugin.layers import adopt_linears
 from vllm_piton.plugin.lora.sites import Sites, sites_of
@@ -27,6 +28,8 @@ class Recipe:
     tensors: Iterable[tuple[str, Tensor]] | None = None
     # Filled while it loads, if a KV connector needs the fingerprint of its weights.
     hashes: TensorHashes | None = None
+    # Filled while it loads.
+    files: FileVersions = field(default_factory=FileVersions)
     # Known once it is loaded, if it takes adapters.
     sites: Sites | None = None
 

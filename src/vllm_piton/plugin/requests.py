@@ -103,7 +103,8 @@ class Requests:
         rooms, parts = scheduled.scheduled_spec_decode_tokens, []
         for request_id, count in scheduled.num_scheduled_tokens.items():
             request, room = self[request_id], len(rooms.get(request_id, ()))
-            parts.append((request, count - room, request.drafting.drafts[:room]))
+            if not request.is_skipped:
+                parts.append((request, count - room, request.drafting.drafts[:room]))
         return Step(parts)
 
     def _record(self, new: NewRequestData) -> Request:

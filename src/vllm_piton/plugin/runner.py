@@ -1,17 +1,18 @@
 """From the scheduler's output to sampled tokens."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from blake3 import blake3
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
-from vllm_piton.batch.request import Request
+from vllm_piton.batch.request import Failure
 from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
@@ -23,13 +24,13 @@ from vllm_piton.plugin.experts import NO_EXPERTS
 from vllm_piton.plugin.forward import Forward
 from vllm_piton.plugin.lora.library import Library
 from vllm_piton.plugin.models import Models
-from vllm_piton.plugin.outputs import add_speculation, step_output
+from vllm_piton.plugin.outputs import add_adapter_digests, add_speculation, step_output
 from vllm_piton.plugin.pooling import Pooling
 from vllm_piton.plugin.processors import CustomProcessors
 from vllm_piton.plugin.requests import Requests
-from vllm_piton.plugin.scheduler import StepOutput
 from vllm_piton.plugin.speculation.driver import Speculation
 from vllm_piton.plugin.stage import most_draws, step_context
+from vllm_piton.plugin.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.transfer.configuration import moves_cache
 from vllm_piton.plugin.transfer.driver import TransferDriver
 from vllm_piton.sampling.arguments import DrawArguments
@@ -47,6 +48,7 @@ class Computed(NamedTuple):
     states: States | None
     logits: torch.Tensor | None
     seconds: float
+    adapter_digests: dict[str, str | Failure]
 
 
 class Runner:
@@ -65,6 +67,10 @@ class Runner:
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)
         self._relay = TokenRelay(partition.ranks)
+        # How many reloads there have been.
+        self.weights_version = 0
+        # While there are no weights, every request fails with this.
+        self.refusal: Failure | None = None
         self.adopt(models)
         self.transfer = None
         if moves_cache(config):
@@ -94,19 +100,22 @@ class Runner:
         if (states_feed := self.forward.layers.states) and states_feed.unsettled:
             self._relay.settle(states_feed.unsettled)
             self.cache.copy(states_feed.settle())
-        self._update(scheduled)
+        notes = StepNotes.of(scheduled)
+        digests = self._adapters.digests(notes.adapters_to_name) if self._adapters else {}
+        self._update(scheduled, notes)
         if self.transfer:
-            self.transfer.begin_step(scheduled)
+            self.transfer.begin_step(scheduled, self.requests)
         began, step = time.perf_counter(), self.requests.step(scheduled)
-        states, logits = self._run(step) if scheduled.total_num_scheduled_tokens else (None, None)
+        runs = scheduled.total_num_scheduled_tokens and not self.refusal
+        states, logits = self._run(step) if runs else (None, None)
         step.advance()
         if not self._relay.samples:
             self._relay.expect(step)
-        return Computed(scheduled, step, states, logits, time.perf_counter() - began)
+        return Computed(scheduled, step, states, logits, time.perf_counter() - began, digests)
 
     @torch.inference_mode()
     def sample(self, computed: Computed, grammar: GrammarOutput | None) -> StepOutput:
-        (scheduled, step, states, logits, seconds), began = computed, time.perf_counter()
+        (scheduled, step, states, logits, seconds, digests), began = computed, time.perf_counter()
         requests, drawn, new_tokens = [], Drawn([], {}), {}
         with ops.use_kernels(self.device.kernels):
             if self._relay.samples:
@@ -117,6 +126,8 @@ class Runner:
                 new_tokens = step.commit(drawn.tokens)
             pooled = self.pooling.pool(step, states) if self.pooling and states else {}
             output = step_output(requests, new_tokens, drawn.scores, pooled)
+            output.weights_version = self.weights_version
+            add_adapter_digests(output, digests)
             if self.speculation and states:
                 seconds += time.perf_counter() - began
                 self.speculation.after(scheduled, step, states, new_tokens, seconds)
@@ -128,6 +139,8 @@ class Runner:
     @torch.inference_mode()
     def idle(self) -> None:
         """Makes the collectives of a step, for the data-parallel ranks that have one."""
+        if self.refusal:
+            return
         states, _ = self._run(Step(()))
         if self.speculation:
             with ops.use_kernels(self.device.kernels):
@@ -141,14 +154,18 @@ class Runner:
             if head := self.forward.head:
                 head.last_logits([0])
 
-    def _update(self, scheduled: SchedulerOutput) -> None:
+    def _update(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:
         finished = self.requests.update(scheduled)
         if self.speculation:
             self.speculation.remember(finished)
-        self._admit([self.requests[new.req_id] for new in scheduled.scheduled_new_reqs])
+        self._admit(scheduled, notes)
+        # The scheduler then starts afresh, with all its requests and caches.
+        if is_void := notes.weights_version != self.weights_version or bool(self.refusal):
+            for request in map(self.requests.__getitem__, scheduled.num_scheduled_tokens):
+                request.is_skipped, request.failure = True, self.refusal
         if self.pooling:
             self.pooling.late.on_requests_finished(scheduled.finished_req_ids)
-        if self.encoder:
+        if self.encoder and not is_void:
             with ops.use_kernels(self.device.kernels), step_context(self._config, None, NO_EXPERTS):
                 self.encoder.update(scheduled, self.requests)
         if self.processors:
@@ -160,8 +177,14 @@ class Runner:
         self.cache.zero(scheduled.new_block_ids_to_zero or ())
         self.cache.copy(scheduled.kv_cache_block_copies or ())
 
-    def _admit(self, arriving: Sequence[Request]) -> None:
-        for request in arriving:
+    def _admit(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:
+        if self._adapters:
+            self._adapters.take_back(
+                scheduled.finished_req_ids.union(scheduled.preempted_req_ids or ())
+            )
+        for request in (self.requests[new.req_id] for new in scheduled.scheduled_new_reqs):
+            digest = request.adapter and request.adapter.digest
+            request.scope = _scope(notes.salts.get(request.id), digest, self.weights_version)
             for part in filter(None, (self._adapters, self.encoder, self.pooling)):
                 part.admit(request)  # type: ignore[attr-defined]
 
@@ -187,6 +210,11 @@ def _spare_bytes(engine: Peers) -> Callable[[], int]:
         return lambda: Host().memory().available
     least = min(engine.gathered(Host().memory().available))
     return lambda: least
+
+
+def _scope(*parts: object) -> int:
+    """A 64-bit hash, for which a client cannot find another salt."""
+    return int.from_bytes(blake3(ascii(parts).encode()).digest(8), signed=True)
 
 
 def _masks(grammar: GrammarOutput | None) -> dict[str, np.ndarray]:

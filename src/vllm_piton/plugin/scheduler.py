@@ -1,33 +1,48 @@
-"""vLLM's schedulers, for a runner that fails single requests and chooses its own drafts."""
+"""vLLM's schedulers, for a runner that fails single requests, drafts and takes new weights."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from blake3 import blake3
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, StreamingUpdate
 
 from vllm_piton.plugin.differences import VLLM
+from vllm_piton.plugin.logs import logger
+from vllm_piton.plugin.lora.naming import AdapterNames, NamedAdapter, is_named, rehash
+from vllm_piton.plugin.rope.scheduler import RopeScheduler
 from vllm_piton.plugin.speculation.extraction import HiddenStatesConnector
+from vllm_piton.plugin.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.transfer.exchange import causes_in, parts_of
 from vllm_piton.plugin.transfer.prompts import params_of
 
 
-@dataclass
-class StepOutput(ModelRunnerOutput):
-    errors: dict[str, RequestError] = field(default_factory=dict)
-    # How many drafts of each request the step has checked, if it could have had any.
-    checked: dict[str, int] | None = None
-    # For each request's next step.
-    drafts: dict[str, list[int]] = field(default_factory=dict)
-    # As `Request.states`.
-    states: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
+def _digest_of(request: Request) -> str | None:
+    return request.lora_request.digest if isinstance(request.lora_request, NamedAdapter) else None
+
+
+def _salt_images(request: Request, salt: str) -> None:
+    """Keeps the encoder cache, which vLLM shares among all requests, within a `cache_salt`."""
+    request.mm_features = [
+        replace(each, identifier=blake3(ascii((salt, each.identifier)).encode()).hexdigest())
+        for each in request.mm_features
+    ]
+    rehash(request)
+
+
+def _state_causes(outputs: Mapping[int, EngineCoreOutputs]) -> None:
+    """`LLM.generate` drops an output's error, but hands its `stop_reason` to the caller."""
+    for output in (each for own in outputs.values() for each in own.outputs if each.error):
+        assert output.error
+        output.stop_reason = output.error.message
+        logger.warning("Request %r has failed: %r", output.request_id, output.error.message)
 
 
 class _OfRealDrafts(RequestSpecDecodeMetrics):
@@ -36,7 +51,7 @@ class _OfRealDrafts(RequestSpecDecodeMetrics):
             super().observe(num_draft_tokens, *args, **kwargs)
 
 
-class PitonScheduler(Scheduler):
+class PitonScheduler(RopeScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # vLLM's other policy gives no cause, and would also end a request that only hoped for a
@@ -44,11 +59,29 @@ class PitonScheduler(Scheduler):
         self._fails_without_cache = not self.recompute_kv_load_failures
         self.recompute_kv_load_failures = True
         self._load_causes: dict[str, str] = {}
+        self._weights_version = 0
+        self._adapter_names = AdapterNames(always_asks=bool(parts_of(self.connector)))
 
     def add_request(self, request: Request) -> None:
+        session = self.requests.get(request.request_id)
+        if (salt := (session or request).cache_salt) and request.mm_features:
+            _salt_images(request, salt)
+        if not session:
+            self._adapter_names.add(request)
         super().add_request(request)
         if request.spec_decode_metrics:
             request.spec_decode_metrics = _OfRealDrafts.new(self.num_spec_tokens)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        scheduled = super().schedule(*args, **kwargs)
+        admitted = [self.requests[new.req_id] for new in scheduled.scheduled_new_reqs]
+        salts = {each.request_id: each.cache_salt for each in admitted if each.cache_salt}
+        questions = self._adapter_names.take_questions()
+        StepNotes(self._weights_version, questions, salts).attach_to(scheduled)
+        return scheduled
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        return is_named(request) and super()._handle_blocked_waiting_request(request)
 
     def make_spec_decoding_stats(self, spec_decoding_stats: Any, *args: Any, **counts: Any) -> Any:
         """Room for drafts that the runner has left empty is no draft."""
@@ -59,11 +92,11 @@ class PitonScheduler(Scheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
-        drafts = {}
+        drafts, void_blocks = {}, set()
         if isinstance(model_runner_output, StepOutput):
-            # Despite its name, this ends any request, and sends its client the error.
-            self.grammar_compile_error_reqs.update(model_runner_output.errors)
-            self._forget_prefixes(model_runner_output.errors)
+            void_blocks = self._void_blocks(model_runner_output)
+            self._follow_weights(StepNotes.of(scheduler_output), model_runner_output)
+            self._end_failed(model_runner_output.errors)
             drafts = model_runner_output.drafts
             if (checked := model_runner_output.checked) is not None:
                 VLLM.report_drafts(scheduler_output, model_runner_output, checked)
@@ -72,7 +105,12 @@ class PitonScheduler(Scheduler):
         transfers = model_runner_output.kv_connector_output
         if transfers and self._fails_without_cache:
             self._end_failed_loads(transfers)
+        has_errors = bool(self.grammar_compile_error_reqs)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if has_errors:
+            _state_causes(outputs)
+        if void_blocks:
+            self.kv_cache_manager.evict_blocks(void_blocks)
         for name in list(self.failed_recving_kv_req_ids):
             self._queue_again(self.requests[name])
         # Async scheduling makes room for the most. Otherwise vLLM would ask the runner, and with
@@ -83,14 +121,93 @@ class PitonScheduler(Scheduler):
             self.update_draft_token_ids(DraftTokenIds(names, [drafts[name] for name in names]))
         return outputs
 
-    def _forget_prefixes(self, failed: Iterable[str]) -> None:
-        """They may have been computed without their adapter, or without an image."""
-        for request in filter(None, map(self.requests.get, failed)):
-            if request.lora_request or request.mm_features:
-                groups = self.kv_cache_manager.get_block_ids(request.request_id)
-                self.kv_cache_manager.evict_blocks(
-                    {block for own in groups for block in own if block}
-                )
+    def _end_failed(self, errors: Mapping[str, RequestError]) -> None:
+        for request in filter(None, map(self.requests.get, errors)):
+            # A step whose output is dropped, as after the end of a turn, fails nothing.
+            is_dropped = request.drop_stale_output and request.num_stale_output_tokens
+            if not (is_dropped and is_named(request)):
+                # Despite its name, this ends any request, and sends its client the error.
+                self.grammar_compile_error_reqs[request.request_id] = errors[request.request_id]
+
+    def _void_blocks(self, output: StepOutput) -> set[int]:
+        """The blocks to evict from the prefix cache, with those of steps that are in flight."""
+        blocks = set[int]().union(*output.void_blocks.values())
+        for request_id in output.void_blocks.keys() & self.requests.keys():
+            blocks.update(*self.kv_cache_manager.get_block_ids(request_id))
+        return blocks
+
+    def _follow_weights(self, notes: StepNotes, output: StepOutput) -> None:
+        """Acts on what the runner has said of its weights and its adapters."""
+        if output.weights_version != self._weights_version:
+            self._weights_version = output.weights_version
+            self._forget_all()
+        elif output.skipped and notes.weights_version == output.weights_version:
+            self._rename_adapters(output.skipped)
+        for request in filter(None, map(self.requests.get, output.adapter_digests)):
+            if not (is_named(request) or request.is_finished()):
+                self._adapter_names.name(request, output.adapter_digests[request.request_id])
+                # One that has been restarted is computed here, as any preempted request is.
+                for connector in () if request.num_preemptions else parts_of(self.connector):
+                    connector.on_new_request(request)
+
+    def _forget_all(self) -> None:
+        """Drops every KV cache block and encoder result. Unfinished requests compute them anew."""
+        self._restart(list(self.running))
+        for request in list(self.kv_holding_waiting):
+            self.kv_holding_waiting.remove_requests([request])
+            self._release(request)
+            request.num_computed_tokens = 0
+            self._enqueue_waiting_request(request)
+        # `reset_prefix_cache` would give up if a step in flight still held a block.
+        self.kv_cache_manager.evict_blocks(set(range(self.kv_cache_config.num_blocks)))
+        self.reset_encoder_cache()
+
+    def _rename_adapters(self, skipped: Iterable[str]) -> None:
+        """Restarts all who run with these requests' adapters, since they may share blocks."""
+        outdated = {_digest_of(each) for each in map(self.requests.get, skipped) if each} - {None}
+        self._restart(affected := [each for each in self.running if _digest_of(each) in outdated])
+        for request in affected:
+            self._adapter_names.ask_again(request)
+            for connector in parts_of(self.connector):
+                connector.withdraw(request)
+
+    def _restart(self, requests: list[Request]) -> None:
+        """Preempts running requests, and drops the outputs of their steps in flight."""
+        for request in reversed(requests):
+            self.running.remove(request)
+            self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+
+    def _release(self, session: Request) -> None:
+        self._free_request_blocks(session)
+        self.encoder_cache_manager.free(session)
+
+    def _handle_stopped_request(self, request: Request) -> bool:
+        """Ends a request, or a turn of one whose input is streamed.
+
+        A later turn overwrites the keys of the tokens that this one discards, but an SSM state
+        cannot go back. It is ahead if a step in flight has taken in the stop token, and in another
+        block after drafts. The next turn then starts from the prefix cache.
+        """
+        is_ahead = request.num_in_flight_tokens or self.num_spec_tokens
+        if not (request.resumable and self.has_mamba_layers and is_ahead):
+            return super()._handle_stopped_request(request)
+        self._release(request)
+        is_finished = super()._handle_stopped_request(request)
+        request.num_computed_tokens = 0
+        return is_finished
+
+    def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> Any:
+        """A turn scores only its own prompt, also where the earlier turns are computed again."""
+        params = update.sampling_params
+        if (
+            params
+            and params.prompt_logprobs is not None
+            and params.prompt_logprob_token_ids is None
+        ):
+            params.prompt_logprob_start = max(
+                params.prompt_logprob_start or 0, session.num_tokens - 1
+            )
+        return super()._update_request_as_session(session, update)
 
     def _queue_again(self, request: Request) -> None:
         """One whose load has failed.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from vllm_piton.devices.device import Device
 from vllm_piton.parallel.peers import Peers
@@ -51,6 +51,17 @@ class Sleep:
     def note_new_weights(self) -> None:
         self._restorers.pop(WEIGHTS, None)
         self.lacks_weights = False
+
+
+def unchanged_checkpoint(models: Models, model: ModelConfig) -> str | None:
+    """The `weights_path` that gives these models' weights again. Raises ValueError if none does."""
+    if models.files is None:
+        raise ValueError("they were given as tensors")
+    files = models.files.files
+    if changed := next(filter(models.files.has_changed, files), None):
+        raise ValueError(f"{changed} has changed")
+    # A name on a hub may have a newer revision by now.
+    return str(files[0].parent) if files and not Path(model.model).is_dir() else None
 
 
 def reloaded(

@@ -20,6 +20,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOu
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_piton import ops
+from vllm_piton.batch.request import Failure
 from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
 from vllm_piton.errors import StartupError
 from vllm_piton.graph import report
@@ -35,7 +36,7 @@ from vllm_piton.plugin.models import Models, load_models
 from vllm_piton.plugin.pooling import tasks_of
 from vllm_piton.plugin.profiling import Profiling
 from vllm_piton.plugin.runner import Runner
-from vllm_piton.plugin.sleep import CACHE, Sleep, reloaded
+from vllm_piton.plugin.sleep import CACHE, Sleep, reloaded, unchanged_checkpoint
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
 _HOLDING_MEMORY = "runner", "graphs", "models", "partition", "model", "ranks", "hardware", "_sleep"
@@ -192,9 +193,22 @@ class PitonWorker(WorkerBase):
 
     def _begin_step(self, has_rows: bool) -> None:
         if has_rows and self._sleep.lacks_weights:
-            logger.warning("No weights were loaded after a sleep of level 2. Piton reads its own.")
-            PitonWorker.reload_weights(self)
+            self._restore_weights()
         self._profiling.step()
+
+    def _restore_weights(self) -> None:
+        """After a sleep of level 2, reads the weights last served again, or refuses requests."""
+        try:
+            path = self.ranks.engine_peers.all_or_none(
+                partial(unchanged_checkpoint, self.models, self.model_config)
+            )
+            logger.info("No weights were loaded after a sleep of level 2. Piton reads them again.")
+            PitonWorker.reload_weights(self, weights_path=path)
+        except Exception as error:
+            self.runner.refusal = Failure(
+                f"The weights were dropped by a sleep of level 2, and cannot be read again: "
+                f"{str(error).rstrip('.')}. Load them with reload_weights."
+            )
 
     def profile(
         self, is_start: bool = True, profile_prefix: str | None = None, **options: Any
@@ -231,8 +245,12 @@ class PitonWorker(WorkerBase):
         """Builds the models anew, since packed weights cannot be written in place."""
         self._rejoin()
         given = weights_iterator, weights_path, is_checkpoint_format
-        self._take(reloaded(self.vllm_config, self.hardware, self.ranks, *given))
+        self._take(
+            reloaded(self.vllm_config, self.hardware, self.ranks, *given),
+            weights_iterator is not None,
+        )
         self._sleep.note_new_weights()
+        self.runner.weights_version, self.runner.refusal = self.runner.weights_version + 1, None
         self._start_afresh()
 
     def _start_afresh(self) -> None:

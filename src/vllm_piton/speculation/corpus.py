@@ -11,33 +11,40 @@ _END = -1
 
 
 class Corpus:
-    """A ring of tokens. Each place is chained to the one before it whose run has the same hash."""
+    """A ring of tokens. Each place is chained to the one before it whose run has the same hash.
+
+    An answer is found only within its scope, which the hash covers too.
+    """
 
     def __init__(self, tokens: int, answers: int) -> None:
         self._size = tokens
         self._ring = array("i", [_END]) * tokens
+        self._scopes = array("q", [0]) * tokens
         self._latest = {key: array("q", [-1]) * tokens for key in _KEYS}
         self._earlier = {key: array("q", [-1]) * tokens for key in _KEYS}
         self._starts: deque[int] = deque(maxlen=answers)
         # Places count from the first token that was ever added.
         self._end = 0
 
-    def add(self, answer: Sequence[int]) -> None:
+    def add(self, answer: Sequence[int], scope: int) -> None:
         self._starts.append(start := self._end)
         for place, token in enumerate((*answer, _END), start):
-            self._ring[place % self._size] = token
+            self._ring[place % self._size], self._scopes[place % self._size] = token, scope
         self._end += len(answer) + 1
         for key in _KEYS:
             latest, earlier = self._latest[key], self._earlier[key]
             runs = zip(*(answer[offset:-1] for offset in range(key)), strict=False)
             for place, run in enumerate(runs, start + key):
-                slot = hash(run) % self._size
+                slot = hash((scope, *run)) % self._size
                 earlier[place % self._size], latest[slot] = latest[slot], place
 
-    def sequels(self, tail: Sequence[int], count: int) -> tuple[int, list[Sequence[int]]]:
+    def sequels(
+        self, tail: Sequence[int], count: int, scope: int
+    ) -> tuple[int, list[Sequence[int]]]:
         """The longest end of `tail` that it has, and what followed there, the latest first."""
         for key in (each for each in _KEYS if each <= len(tail)):
-            matches = [(self._matched(tail, place), place) for place in self._places(tail[-key:])]
+            places = self._places(tail[-key:], scope)
+            matches = [(self._matched(tail, place), place) for place in places]
             if (longest := max(matches, default=(0, 0))[0]) >= key:
                 return longest, [self._from(at, count) for n, at in matches if n == longest]
         return 0, []
@@ -46,12 +53,13 @@ class Corpus:
     def _oldest(self) -> int:
         return max(self._starts[0] if self._starts else 0, self._end - self._size)
 
-    def _places(self, run: Sequence[int]) -> Iterator[int]:
-        place, oldest = self._latest[len(run)][hash(tuple(run)) % self._size], self._oldest
+    def _places(self, run: Sequence[int], scope: int) -> Iterator[int]:
+        place, oldest = self._latest[len(run)][hash((scope, *run)) % self._size], self._oldest
         for _ in range(_PLACES):
             if place < oldest:
                 return
-            yield place
+            if self._scopes[place % self._size] == scope:
+                yield place
             place = self._earlier[len(run)][place % self._size]
 
     def _matched(self, tail: Sequence[int], place: int) -> int:

@@ -58,7 +58,7 @@ class Lookup(NamedTuple):
     def offers(self, step: Step, wanted: Lengths) -> list[Offer]:
         """Guessing is all but free, so it happens here."""
         for request, count in wanted.items():
-            request.drafting.guesses = self.guess(request.tokens, count)
+            request.drafting.guesses = self.guess(request.tokens, count, request.scope)
         return [Offer(r, len(r.drafting.guesses)) for r in wanted if r.drafting.guesses]
 
     def round_seconds(self, depth: int, requests: int) -> float:
@@ -70,12 +70,12 @@ class Lookup(NamedTuple):
     def remember(self, request: Request) -> None:
         """One that has finished."""
         if self.corpus and not request.failure:
-            self.corpus.add(request.tokens[request.prompt_length :])
+            self.corpus.add(request.tokens[request.prompt_length :], request.scope)
 
-    def guess(self, tokens: "array[int]", count: int) -> list[int]:
+    def guess(self, tokens: "array[int]", count: int, scope: int) -> list[int]:
         length, sequels = _sequels(tokens, self.lengths, count)
         if self.corpus:
-            known, theirs = self.corpus.sequels(tokens[-self.lengths[-1] :], count)
+            known, theirs = self.corpus.sequels(tokens[-self.lengths[-1] :], count, scope)
             if known >= length:
                 sequels = [*sequels, *theirs] if known == length else theirs
         return _by_vote(sequels)

@@ -1,16 +1,16 @@
 """Reads an adapter as peft has saved it, and holds it against the model."""
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from blake3 import blake3
 from safetensors.torch import load
 from torch import Tensor
 from vllm.config import LoRAConfig
+from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
@@ -28,18 +28,20 @@ class Change(NamedTuple):
     up: Tensor
 
 
-@dataclass(eq=False)
-class Adapter:
-    id: int
+class Adapter(NamedTuple):
     path: str
     changes: dict[str, Change]
-    read_at: int = field(default_factory=time.monotonic_ns)
+    # Of the changes, in hexadecimal. It is the same wherever the files lie.
+    digest: str
 
 
 def read_adapter(asked: LoRARequest, limits: LoRAConfig, matrices: Mapping[str, Stored]) -> Adapter:
     """What it raises has a clause that says why."""
     folder = Path(get_adapter_absolute_path(asked.lora_path))
     file = folder / "adapter_config.json"
+    if not file.is_file():
+        # vLLM's server answers 404 to an error that contains this one's text.
+        raise ValueError(str(LoRAAdapterNotFoundError(asked.lora_name, asked.lora_path)))
     settings = PEFTHelper.from_dict(parse_json(file.read_bytes(), file))
     settings.validate_legal(limits)
 
@@ -59,7 +61,16 @@ def read_adapter(asked: LoRARequest, limits: LoRAConfig, matrices: Mapping[str, 
             )
         down, up = _checked(module, own, matrix.shape, limits.max_lora_rank)
         changes[matrix.name] = Change(down, up.float() * settings.get_rank_and_scaling(module)[1])
-    return Adapter(asked.lora_int_id, asked.lora_path, changes)
+    return Adapter(asked.lora_path, changes, _digest(changes))
+
+
+def _digest(changes: Mapping[str, Change]) -> str:
+    hasher = blake3()
+    for name, change in sorted(changes.items()):
+        for matrix in change:
+            hasher.update(f"{name} {list(matrix.shape)}".encode())
+            hasher.update(matrix.detach().float().contiguous().numpy().tobytes())
+    return hasher.hexdigest(16)
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:

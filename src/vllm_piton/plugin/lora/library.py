@@ -1,6 +1,8 @@
 """The adapters that are loaded on the host. One that is unloaded stays with its requests."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 
 from vllm.config import LoRAConfig
@@ -9,7 +11,14 @@ from vllm.lora.request import LoRARequest
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.lora.files import Adapter, read_adapter
+from vllm_piton.plugin.lora.naming import NamedAdapter
 from vllm_piton.plugin.lora.sites import Stored
+
+
+def refusal_in(message: str) -> str | None:
+    """The refusal of an adapter within an error that vLLM has wrapped, if there is one."""
+    found = re.search(r"The adapter .* cannot be used: .*\.", message, re.DOTALL)
+    return found[0] if found else None
 
 
 class Library:
@@ -20,28 +29,58 @@ class Library:
         # The least recently used first.
         self._loaded: dict[int, Adapter] = {}
         self._pinned: set[int] = set()
+        # By request, the digests of the skipped ones that the scheduler has not yet taken back.
+        self._outdated: dict[str, str] = {}
 
     @property
     def ids(self) -> set[int]:
         return set(self._loaded)
 
+    def digests(self, questions: Mapping[str, LoRARequest]) -> dict[str, str | Failure]:
+        """By request, the digest of its adapter, or why that is refused. Each is read once."""
+        answers: dict[tuple[object, ...], str | Failure] = {}
+        by_request = {}
+        for request_id, asked in questions.items():
+            key = asked.lora_name, asked.lora_int_id, asked.lora_path, asked.load_inplace
+            if key not in answers:
+                try:
+                    answers[key] = self.add(asked).digest
+                except ValueError as error:
+                    answers[key] = Failure(str(error), by_client=True)
+            by_request[request_id] = answers[key]
+        return by_request
+
     def admit(self, request: Request) -> None:
-        """Puts the adapter in the place of what the request has asked for."""
-        asked, request.adapter = request.adapter, None
-        try:
-            request.adapter = asked and self.add(asked)
-        except ValueError as error:
-            request.failure = Failure(str(error), by_client=True)
+        """Replaces the request's `NamedAdapter` by the adapter, or skips it if that has changed.
+
+        The scheduler offers a skipped request's blocks to others of the same digest until it takes
+        the request back. Those are skipped too, even if the old adapter has returned.
+        """
+        named, request.adapter = request.adapter, None
+        if named is None:
+            return
+        assert isinstance(named, NamedAdapter)
+        with suppress(ValueError):  # Asking again gives the cause.
+            adapter = self.add(named.unnamed())
+            if adapter.digest == named.digest and named.digest not in self._outdated.values():
+                request.adapter = adapter
+                return
+        request.is_skipped, self._outdated[request.id] = True, named.digest
+
+    def take_back(self, request_ids: Iterable[str]) -> None:
+        """Notes that the scheduler has preempted or finished these requests."""
+        for request_id in request_ids:
+            self._outdated.pop(request_id, None)
 
     def add(self, asked: LoRARequest) -> Adapter:
         adapter = self._loaded.get(asked.lora_int_id)
         if not adapter or asked.load_inplace or adapter.path != asked.lora_path:
             adapter = self._read(asked)
-        self._loaded.pop(adapter.id, None)
+        self._loaded.pop(asked.lora_int_id, None)
         spare = (each for each in self._loaded if each not in self._pinned)
         if len(self._loaded) >= (self._limits.max_cpu_loras or 1) and (oldest := next(spare, None)):
             del self._loaded[oldest]
-        self._loaded[adapter.id] = adapter
+        self._loaded[asked.lora_int_id] = adapter
         return adapter
 
     def remove(self, number: int) -> bool:
@@ -55,9 +94,12 @@ class Library:
     def _read(self, asked: LoRARequest) -> Adapter:
         """The ranks succeed or fail together, though they may see other files."""
         try:
-            return self._engine.all_or_none(
+            adapter = self._engine.all_or_none(
                 partial(read_adapter, asked, self._limits, self._matrices)
             )
+            if len(set(self._engine.gathered(adapter.digest))) > 1:
+                raise ValueError("the ranks have read different weights from its folder")
         except Exception as error:
             cause = str(error).rstrip(".") or type(error).__name__
             raise ValueError(f"The adapter {asked.lora_name!r} cannot be used: {cause}.") from None
+        return adapter

@@ -118,8 +118,8 @@ class Slots(RowFeed):
             if isinstance(layer.quant_method, PackedMethod)
         ]
         self._count = count
-        # By the adapter's id, the least recently used first.
-        self._held: dict[int, tuple[int, Adapter]] = {}
+        # The slots by their adapter's digest, the least recently used first.
+        self._held: dict[str, int] = {}
 
     @property
     def weights(self) -> list[Tensor]:
@@ -129,27 +129,22 @@ class Slots(RowFeed):
         return [*super().tensors(), *self.weights]
 
     def fill(self, deal: Deal) -> None:
-        # An adapter that is loaded in the place of another takes over its running requests.
         asked = filter(None, (span.request.adapter for span in deal.step.spans))
-        wanted = {own.id: own for own in sorted(asked, key=lambda each: each.read_at)}
+        wanted = {adapter.digest: adapter for adapter in asked}
         # Those that are here go first, so that none of them makes way for another.
-        for adapter in sorted(wanted.values(), key=lambda each: each.id not in self._held):
-            slot, held = self._take_slot(adapter.id)
-            if held and held.id == adapter.id and held.read_at > adapter.read_at:
-                adapter = held
-            if held is not adapter:
-                for stacks in self._stacks:
-                    stacks.load(slot, adapter)
-            self._held[adapter.id] = slot, adapter
+        for digest in sorted(wanted, key=lambda each: each not in self._held):
+            slot = self._held.pop(digest, None)
+            self._held[digest] = self._load(wanted[digest]) if slot is None else slot
         super().fill(deal)
 
-    def _take_slot(self, number: int) -> tuple[int, Adapter | None]:
-        if number in self._held:
-            return self._held.pop(number)
-        if len(self._held) < self._count:
-            return len(self._held), None
-        return self._held.pop(next(iter(self._held)))
+    def _load(self, adapter: Adapter) -> int:
+        """Returns its slot: a free one, or else that of the least recently used adapter."""
+        is_full = len(self._held) == self._count
+        slot = self._held.pop(next(iter(self._held))) if is_full else len(self._held)
+        for stacks in self._stacks:
+            stacks.load(slot, adapter)
+        return slot
 
     def _of(self, span: Span) -> list[int]:
         adapter = span.request.adapter
-        return [self._held[adapter.id][0] if adapter else _NONE] * len(span.tokens)
+        return [self._held[adapter.digest] if adapter else _NONE] * len(span.tokens)

@@ -15,6 +15,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from vllm_piton.plugin.lora.naming import is_named
 from vllm_piton.plugin.transfer.exchange import Engine, Instructions, Report
 from vllm_piton.plugin.transfer.metrics import TransferMetrics, TransferStats
 from vllm_piton.plugin.transfer.prompts import without_last_token
@@ -61,7 +62,9 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler = SchedulerSide(*own, shorten)
 
     def on_new_request(self, request: Request) -> None:
-        self._scheduler.add(request)
+        """`PitonScheduler` calls it again for a request whose adapter is named later."""
+        if is_named(request):
+            self._scheduler.add(request)
 
     def may_load_async(self, request: Request) -> bool:
         return request.request_id in self._scheduler.ordering
@@ -91,6 +94,10 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
     def on_preemption(self, request: Request) -> None:
         """`PitonScheduler` calls it, since it wants the blocks within the same step."""
         self._scheduler.offering.preempt(request.request_id)
+
+    def withdraw(self, request: Request) -> None:
+        """Takes back the offer of a prompt whose adapter has changed."""
+        self._scheduler.offering.withdraw(request.request_id)
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps

@@ -17,7 +17,8 @@ from vllm_piton import ops
 from vllm_piton.devices.device import Device
 from vllm_piton.plugin import cache
 from vllm_piton.plugin.models import Models
-from vllm_piton.plugin.transfer.exchange import parts_of
+from vllm_piton.plugin.requests import Requests
+from vllm_piton.plugin.transfer.exchange import instructions_in, parts_of
 from vllm_piton.plugin.transfer.station import site_of
 
 
@@ -43,7 +44,12 @@ class TransferDriver:
                 # A drafter runs several times, and its layers go when the step ends.
                 layers[name].impl.announced_as = None if layers[name].impl.of_drafter else name
 
-    def begin_step(self, scheduled: SchedulerOutput) -> None:
+    def begin_step(self, scheduled: SchedulerOutput, requests: Requests) -> None:
+        # The blocks of a skipped request are never written, so none of them may be sent.
+        for request_id in scheduled.num_scheduled_tokens:
+            if requests[request_id].is_skipped:
+                for instructions in instructions_in(scheduled.kv_connector_metadata):
+                    instructions.progress.pop(request_id, None)
         self.connector.bind_connector_metadata(scheduled.kv_connector_metadata)
         self.connector.start_load_kv(None)
 

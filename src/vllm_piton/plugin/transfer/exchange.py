@@ -72,6 +72,11 @@ def causes_in(report: Any) -> dict[str, str]:
     return {name: cause for own in reports if own for name, cause in own.causes.items()}
 
 
+def instructions_in(metadata: Any) -> list[Instructions]:
+    """Of one connector, or of each part of a MultiConnector."""
+    return list(getattr(metadata, "metadata", [metadata]))
+
+
 def parts_of(connector: Any) -> list[Any]:
     """The `PitonConnector`s of an engine."""
     parts = getattr(connector, "sub_connectors", [connector])
