@@ -233,13 +233,13 @@ def test_the_other_transports_name_a_difference_too(model, transport):
 
 
 @full
-def test_longrope_needs_both_sides_on_the_same_factors(tmp_path):
+def test_longrope_goes_by_the_prompt_and_not_by_a_servers_length(tmp_path):
     factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "rope_type": "longrope"}
     config = CONFIGS["llama"]()
     config.rope_parameters |= factors | {"original_max_position_embeddings": 128, "factor": 4.0}
     model = write_checkpoint(config, tmp_path)
     with link("tcp") as over, pair(model, over, {"max_model_len": 128}, policy="fail") as own:
-        assert "long factors" in own.at_once(fresh(70))[0]
+        assert Oracle(model).worst_error(own.at_once(fresh(70))) < FLOAT32_BOUND
 
 
 @full

@@ -83,16 +83,6 @@ def _implementation(model: ModelConfig) -> str | None:
     return "the Transformers backend" if is_native and model.using_transformers_backend() else None
 
 
-def _longrope_factors(model: ModelConfig) -> str | None:
-    """vLLM applies LongRoPE's long factors to all keys if --max-model-len allows long sequences."""
-    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            is_long = model.max_model_len > each["original_max_position_embeddings"]
-            return "long" if is_long else "short"
-    return None
-
-
 def describe_config(model: ModelConfig) -> str:
     """Name all but the weights: the config after every override, the format and the code.
 
@@ -105,8 +95,6 @@ def describe_config(model: ModelConfig) -> str:
     name = f"{model.hf_config.model_type}, config {xxh3_64(text.encode()).hexdigest()}"
     if bits := online_bits(model):
         name += f", quantized to int{bits}"
-    if factors := _longrope_factors(model):
-        name += f", with LongRoPE's {factors} factors"
     if implementation := _implementation(model):
         name += f", run by {implementation}"
     return name
