@@ -1,6 +1,7 @@
 """LoRA agrees with peft."""
 
 import json
+import shutil
 from pathlib import Path
 
 import openai
@@ -15,7 +16,6 @@ from tests.support.families.adapters import Adapted, adapted
 from tests.support.formats import dequantized_model, quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import serve
-from tests.support.split import link, pair
 
 full = pytest.mark.full
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
@@ -107,7 +107,7 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path,
         "linear layers": adapted(base, target_modules=["embed_tokens"]),
         "DoRA": adapted(base, use_dora=True),
         "deserializing": cut,
-        "No such file": Adapted(LoRARequest("absent", 999, str(tmp_path / "absent")), base),
+        "No adapter found": Adapted(LoRARequest("absent", 999, str(tmp_path / "absent")), base),
     }
     with cluster(tiny("llama"), **LORA | layout) as ranks:
         *failed, served = ranks.generate(
@@ -124,30 +124,16 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path,
 
 
 @full
-def test_a_store_keeps_the_caches_of_an_adapters_versions_apart(tiny):
-    base = Oracle(tiny("llama"))
-    first, second = adapted(base), adapted(base)
-    second = second._replace(
-        request=LoRARequest(
-            first.request.lora_name, first.request.lora_int_id, second.request.lora_path
-        )
-    )
-    with link("datasystem") as over, pair(tiny("llama"), over, policy="fail", **LORA) as own:
-        for version in (first, second):
-            outputs = own.at_once([version.asking(PROMPTS[2])])
-            assert version.oracle.worst_error(outputs) < FLOAT32_BOUND
-
-
-@full
 def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
     base = Oracle(SMOL)
-    own, other = adapted(base, lora_alpha=1), adapted(Oracle(tiny("llama")))
+    own, newer = adapted(base, lora_alpha=8), adapted(base, lora_alpha=8)
+    other = adapted(Oracle(tiny("llama")))
 
     def post(route, **body):
         return server.http.post(f"{server.url}/v1/{route}_lora_adapter", json=body)
 
     def score(model):
-        asked = {"prompt": PROMPTS[1], "max_tokens": 1, "logprobs": 0, "temperature": 0}
+        asked = {"prompt": PROMPTS[2], "max_tokens": 1, "logprobs": 0, "temperature": 0}
         return (
             server.client.completions.create(model=model, **asked)
             .choices[0]
@@ -162,14 +148,26 @@ def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
     )
     with serve(SMOL, *flags, log=tmp_path / "log", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
         refused = post("load", lora_name="other", lora_path=other.request.lora_path)
-        assert post("load", lora_name="own", lora_path=own.request.lora_path).is_success
+        absent = post("load", lora_name="absent", lora_path=str(tmp_path))
+        folder = shutil.copytree(own.request.lora_path, tmp_path / "own")
+        asked = {"lora_name": "own", "lora_path": str(folder)}
+        assert post("load", **asked).is_success
         scores = [score("own"), score(SMOL)]
+
+        shutil.copytree(newer.request.lora_path, folder, dirs_exist_ok=True)
+        assert post("load", **asked, load_inplace=True).is_success
+        scores.append(score("own"))
+
         assert post("unload", lora_name="own").is_success
         with pytest.raises(openai.NotFoundError):
             score("own")
+        shutil.copytree(own.request.lora_path, folder, dirs_exist_ok=True)
+        assert post("load", **asked).is_success
+        scores.append(score("own"))
 
-    assert refused.is_error and "but this model's is" in refused.text
-    expected = [float(x.logits(PROMPTS[1])[-1].log_softmax(0).max()) for x in (own.oracle, base)]
-    assert (
-        scores == pytest.approx(expected, abs=FLOAT32_BOUND) and abs(scores[0] - scores[1]) > 0.02
-    )
+    assert refused.status_code == 400 and "but this model's is" in refused.text
+    assert absent.status_code == 404
+    oracles = own.oracle, base, newer.oracle, own.oracle
+    expected = [float(x.logits(PROMPTS[2])[-1].log_softmax(0).max()) for x in oracles]
+    assert scores == pytest.approx(expected, abs=FLOAT32_BOUND)
+    assert min(abs(scores[0] - scores[1]), abs(scores[0] - scores[2])) > 0.02

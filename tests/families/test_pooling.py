@@ -8,8 +8,10 @@ from vllm import PoolingParams
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import engine, worker_of
+from tests.support.families.adapters import adapted
 from tests.support.families.encoders import ENCODERS, checkpoint, states_of
 from tests.support.inspection import host_work
+from tests.support.oracle import Oracle
 from tests.support.server import serve
 
 full = pytest.mark.full
@@ -93,3 +95,16 @@ def test_a_decoder_classifies_in_chunks_and_after_a_prefix(tmp_path, layout):
     oracle = kind.from_pretrained(model).requires_grad_(False)
     for prompt, output in zip(prompts, outputs, strict=True):
         assert_close(output.outputs.data, oracle(torch.tensor([prompt])).logits[0].softmax(0))
+
+
+def test_a_failed_request_gives_its_cause_offline(tiny, tmp_path):
+    config, kind = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
+    model, (prompt,) = write_checkpoint(config, tmp_path, kind), random_prompts(31)
+    adapters = [adapted(Oracle(tiny("llama"))).request, None]
+    with engine(model, runner="pooling", enable_lora=True) as llm:
+        asked = [{"prompt_token_ids": prompt}] * 2
+        failed, served = llm.classify(asked, lora_request=adapters, use_tqdm=False)
+
+    assert "cannot be used" in failed.error.message and not failed.outputs.probs
+    expected = kind.from_pretrained(model)(torch.tensor([prompt])).logits[0].softmax(0)
+    assert served.outputs.probs == pytest.approx(expected.tolist(), abs=1e-4)

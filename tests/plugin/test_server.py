@@ -121,7 +121,7 @@ def test_bad_requests_fail_alone(server):
         with pytest.raises(openai.BadRequestError):
             complete(server, **options)
     impossible = {"allowed_token_ids": [2], "min_tokens": 3}
-    with pytest.raises(openai.InternalServerError, match="No token can be sampled"):
+    with pytest.raises(openai.BadRequestError, match="constraints rule out every one"):
         complete(server, extra_body=impossible)
     for options in ({"seed": -(2**63)}, {"seed": 2**63 - 1}, {"temperature": 1e-38}):
         assert complete(server, **{"temperature": 2} | options).choices
@@ -158,7 +158,7 @@ def test_the_deep_health_check_passes(server):
 @pytest.mark.full
 def test_the_multiprocess_executor_serves_and_reports_errors(tmp_path):
     with serve(SMOL, CACHE, "--distributed-executor-backend=mp", log=tmp_path / "log") as server:
-        with pytest.raises(openai.InternalServerError, match="No token can be sampled"):
+        with pytest.raises(openai.BadRequestError, match="constraints rule out every one"):
             complete(server, extra_body={"allowed_token_ids": [2], "min_tokens": 3})
         assert complete(server).choices[0].text.startswith(" Paris")
 

@@ -92,6 +92,7 @@ class PitonPlatform(Platform):
                 argument.default = [
                     "vllm_piton.plugin.shutdown.EndOpenRequests",
                     "vllm_piton.plugin.transfer.query.AnswerQuery",
+                    "vllm_piton.plugin.lora.status.BlameBadAdapters",
                 ]
 
     @classmethod
@@ -112,9 +113,14 @@ class PitonPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm.pooling_params import PoolingParams
+
+        from vllm_piton.plugin.offline_errors import report_pooling_errors
         from vllm_piton.plugin.requests import require_sendable
 
         require_sendable(params)
+        if isinstance(params, PoolingParams):
+            report_pooling_errors()
 
     @classmethod
     def get_attn_backend_cls(

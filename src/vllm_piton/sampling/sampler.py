@@ -12,9 +12,11 @@ from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers, apply_constraints, apply_grammar
 from vllm_piton.sampling.scores import score
 
-_NO_TOKEN = Failure(
-    "No token can be sampled: the request's constraints rule out every one, or the model's "
-    "logits hold NaN. In float16, try --dtype bfloat16."
+_ALL_RULED_OUT = Failure(
+    "No token can be sampled: the request's constraints rule out every one.", by_client=True
+)
+_NAN_LOGITS = Failure(
+    "No token can be sampled: the model's logits hold NaN. In float16, try --dtype bfloat16."
 )
 
 
@@ -56,7 +58,8 @@ class Sampler:
         tokens, arguments = self._draw(logits, step.draws)
         for span in step.spans:
             if span.draws and tokens[span.draws[0]] == ops.NO_TOKEN:
-                span.request.failure = span.request.failure or _NO_TOKEN
+                cause = _NAN_LOGITS if logits[span.draws[0]].cpu().isnan().any() else _ALL_RULED_OUT
+                span.request.failure = span.request.failure or cause
 
         scores = {}
         for request, rows in scored:
