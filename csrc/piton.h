@@ -62,7 +62,13 @@ typedef struct {
 typedef enum { PITON_PLAIN, PITON_COMPRESSED, PITON_INT8, PITON_INT4, PITON_FLOAT8 } PitonStorage;
 
 // How the rows that meet an integer weight are rounded to 8 bits.
-typedef enum { PITON_UNROUNDED, PITON_BY_SPAN, PITON_BY_ROW, PITON_STATIC } PitonRounding;
+typedef enum {
+  PITON_UNROUNDED,
+  PITON_BY_SPAN,
+  PITON_BY_ROW,
+  PITON_STATIC,
+  PITON_ROTATED,  // By span, after the transform of kernels/hadamard.h, which the codes have had.
+} PitonRounding;
 
 // The rest of a weight whose panels hold codes. See weights/quantized.h.
 typedef struct {
@@ -72,6 +78,9 @@ typedef struct {
   const int32_t* order;  // [matrices, depth]: the element of x that each depth meets, or null.
   PitonRounding rounding;
   const float (*inputs)[2];  // Each matrix's scale and offset, if the rounding is static.
+  // [matrices, 2, padded depth], or null: the mean and then the standard deviation of the weights
+  // at each depth, if they were standardized before they were rotated.
+  const float* moments;
 } PitonQuantization;
 
 // A stack of matrices [columns, depth] in the layout of weights/panel.h. Each starts a new panel.

@@ -36,9 +36,9 @@ void describe_compressed(const Parts& parts, int64_t panels, PitonWeight& weight
 void describe_quantized(const Parts& parts, int64_t panels, PitonWeight& weight) {
   const int32_t* kind = dense<int32_t>(parts[6], "weight kind", {3});
   const int32_t storage = kind[0], group = kind[1], rounding = kind[2];
-  require(
-      PITON_INT8 <= storage && storage <= PITON_FLOAT8 && 0 <= rounding && rounding <= PITON_STATIC,
-      "weight kind", "name a quantized storage and a rounding");
+  require(PITON_INT8 <= storage && storage <= PITON_FLOAT8 && 0 <= rounding &&
+              rounding <= PITON_ROTATED,
+          "weight kind", "name a quantized storage and a rounding");
   require(group > 0 && group % kPanel == 0, "weight group", "be a multiple of 32");
   weight.storage = PitonStorage(storage);
   PitonQuantization& how = weight.quantization;
@@ -64,6 +64,9 @@ void describe_quantized(const Parts& parts, int64_t panels, PitonWeight& weight)
   if (rounding == PITON_STATIC) {
     how.inputs = reinterpret_cast<float (*)[2]>(
         dense<float>(parts[5], "weight inputs", {weight.matrices, 2}));
+  } else if (rounding == PITON_ROTATED) {
+    how.moments =
+        unless_empty<float>(parts[5], "weight moments", {weight.matrices, 2, padded(weight.depth)});
   }
   require(storage != PITON_FLOAT8 || (!how.zeros && !how.order && rounding == PITON_UNROUNDED),
           "a float8 weight", "have no zeros, order or rounding");

@@ -1,6 +1,9 @@
 // Looks ids up in a plain table, or in a packed head that the embedding is tied to.
+#include <vector>
+
 #include "kernels/compressed_reader.h"
 #include "kernels/format.h"
+#include "kernels/hadamard.h"
 #include "kernels/kernels.h"
 
 namespace piton::PITON_ISA {
@@ -32,12 +35,20 @@ void dequantize_column(const PitonWeight& weight, int64_t column, Row out) {
   const auto* words = static_cast<const uint32_t*>(weight.panels) +
                       panel * kPanel * padded(weight.depth) / 4 + lane;
   const Scales scales(weight, panel);
+  const int64_t depth = padded(weight.depth);
+  std::vector<float> values(depth);
   for (int64_t at = 0; at < weight.depth; at += kLanes) {
     int8_t codes[kLanes];
     for (int i = 0; i < kLanes; i += 4) write(codes + i, words[(at + i) / 4 * kPanel] ^ 0x80808080);
     Floats own[kVectors];
     scales.from(at / kPanel).read_scales(own);
-    out.store(at, load(codes) * own[lane / kLanes][lane % kLanes]);
+    store(&values[at], load(codes) * own[lane / kLanes][lane % kLanes]);
+  }
+  if (weight.quantization.rounding == PITON_ROTATED) hadamard_unrotate(values.data(), weight.depth);
+  const float* moments = weight.quantization.moments;
+  for (int64_t at = 0; at < weight.depth; at += kLanes) {
+    const Floats value = load(&values[at]);
+    out.store(at, moments ? value * load(moments + depth + at) + load(moments + at) : value);
   }
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/format.h"
+#include "kernels/hadamard.h"
 #include "kernels/integer_dot.h"
 #include "kernels/rounding.h"
 
@@ -70,13 +71,14 @@ class IntegerFormat {
   struct Prepared {
     float* x;
     float scale, offset;  // Unless each span has its own.
+    float mean_product;   // With the means that standardizing took from the weights.
   };
   static constexpr int64_t kStepBytes = 4 * kPanel, kChunkBytes = kPanel * kPanel * kBits / 8;
 
   IntegerFormat(const PitonWeight& weight, PitonType x)
       : planes(planes_for(weight.quantization.rounding, x)),
         unit(span_of(weight) / kPanel),
-        note_floats(ceil_div(weight.depth, unit * kPanel) * sizeof(Note) / sizeof(float)),
+        note_floats(ceil_div(weight.depth, unit * kPanel) * sizeof(Note) / sizeof(float) + 1),
         weight_(weight) {}
 
   Cursor open(int64_t panel) const {
@@ -95,16 +97,22 @@ class IntegerFormat {
       }
       buffer += depth;
     }
+    if (how.rounding == PITON_ROTATED) {
+      const float product = how.moments ? apply_moments(buffer, matrix) : 0;
+      hadamard_rotate(buffer, weight_.depth);
+      return {.x = buffer, .mean_product = product};
+    }
     if (how.rounding == PITON_STATIC) return {buffer, how.inputs[matrix][0], how.inputs[matrix][1]};
     return {buffer, how.rounding == PITON_BY_ROW ? int8_scale({buffer, PITON_FLOAT32, depth}) : 0};
   }
 
   void gather(const Prepared& prepared, const Piece<Element>& piece, int64_t row) const {
     const PitonRounding rounding = weight_.quantization.rounding;
-    const bool own_scale = rounding == PITON_UNROUNDED || rounding == PITON_BY_SPAN;
+    const bool own_scale = rounding != PITON_BY_ROW && rounding != PITON_STATIC;
     const float lowest = rounding == PITON_STATIC ? -128 : -127;
     const int64_t rows = piece.rows * planes;
     Note* notes = notes_of(piece);
+    mean_products_of(piece)[row] = prepared.mean_product;
     for (int64_t chunk = piece.chunks.begin; chunk < piece.chunks.end; chunk += unit) {
       const int64_t chunks = std::min(unit, piece.chunks.end - chunk);
       float* x = prepared.x + chunk * kPanel;
@@ -131,7 +139,7 @@ class IntegerFormat {
   }
 
   void multiply(const Piece<Element>& piece, const Cursor& cursor, Prefetcher& ahead) const {
-    if (piece.chunks.begin == 0) std::fill_n(piece.sums, piece.rows * kPanel, 0.f);
+    if (piece.chunks.begin == 0) start_sums(piece);
     const int64_t rows = piece.rows * planes;
     Block block{.codes = cursor.codes + piece.chunks.begin * kChunkBytes,
                 .x = piece.x,
@@ -174,6 +182,33 @@ class IntegerFormat {
 
   Note* notes_of(const Piece<Element>& piece) const {
     return reinterpret_cast<Note*>(piece.notes) + piece.chunks.begin / unit * piece.rows * planes;
+  }
+
+  // One for each row of the tile, after the notes of all its spans.
+  float* mean_products_of(const Piece<Element>& piece) const {
+    return piece.notes + piece.rows * planes * (note_floats - 1);
+  }
+
+  PITON_INLINE void start_sums(const Piece<Element>& piece) const {
+    const float* products = mean_products_of(piece);
+    for (int64_t row = 0; row < piece.rows; ++row) {
+      const Floats start = splat(products[row]);
+      PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
+        store(piece.sums + row * kPanel + v * kLanes, start);
+      }
+    }
+  }
+
+  // Multiplies x by the weights' standard deviations. Returns its dot product with their means.
+  float apply_moments(float* x, int64_t matrix) const {
+    const int64_t depth = padded(weight_.depth);
+    const float* means = weight_.quantization.moments + matrix * 2 * depth;
+    Floats sum{};
+    for (int64_t at = 0; at < depth; at += kLanes) {
+      sum = fma(load(x + at), load(means + at), sum);
+      store(x + at, load(x + at) * load(means + depth + at));
+    }
+    return sum_of(sum);
   }
 
   template <class Pass, class Sink>

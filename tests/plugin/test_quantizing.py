@@ -20,18 +20,22 @@ full = pytest.mark.full
 Q4_0_RISE = 1.155
 
 
+def rounded_linear(matrix, bias, x):
+    out = matrix.product(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+    return out if bias is None else out + bias
+
+
 def quantize(model, bits, round_inputs):
     """Returns how many weights that was."""
     count = 0
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not name.endswith((".gate", "kv_b_proj")):
-            matrix = online.quantized(module.weight.data, 8 if name == "lm_head" else bits)
+            weight, is_head = module.weight.data, name == "lm_head"
+            matrix = online.LmHeadQuantizer(8)(weight) if is_head else online.rotated(weight, bits)
             module.weight.data = matrix.dequantized()
             count += module.weight.numel()
             if round_inputs:
-                module.register_forward_pre_hook(
-                    lambda _, x, own=matrix: own.rounded(x[0].flatten(0, -2)).view(x[0].shape)
-                )
+                module.forward = partial(rounded_linear, matrix, module.bias)
     return count
 
 

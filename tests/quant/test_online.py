@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vllm_piton.quant import online
+from vllm_piton.quant.matrix import joined
 
 
 def squared_error(weight, restored):
@@ -18,10 +19,34 @@ def test_int4_is_closer_than_rounding_each_groups_peak_to_minus_eight():
     assert squared_error(weight, matrix.dequantized()) < 0.93 * squared_error(weight, plain)
 
 
+@pytest.mark.parametrize("quantize", [online.quantized, online.rotated])
 @pytest.mark.parametrize(("bits", "bound"), [(8, 1e-4), (4, 1e-2)])
-def test_rows_of_zeros_and_any_depth_survive(bits, bound):
+def test_rows_of_zeros_and_any_depth_survive(quantize, bits, bound):
     weight = torch.randn(40, 77, generator=torch.Generator())
     weight[3] = 0
-    restored = online.quantized(weight, bits).dequantized()
+    restored = quantize(weight, bits).dequantized()
     assert not restored[3].any()
     assert squared_error(weight, restored) < bound
+
+
+def test_an_lm_head_survives_a_huge_activation_whose_weights_hardly_differ():
+    generator = torch.Generator()
+    weight, x = torch.randn(500, 200, generator=generator), torch.randn(9, 200, generator=generator)
+    weight[:, 7], x[:, 7] = weight[:, 7] / 200 - 2, 500
+    error = online.LmHeadQuantizer(8)(weight).product(x) - x @ weight.T
+    assert error.square().mean().sqrt() < 0.012 * (x @ weight.T).std(-1).mean()
+
+
+def test_an_lm_head_is_the_same_whether_its_padding_comes_with_it_or_after_it():
+    weight = torch.randn(700, 200, generator=torch.Generator()) + 1
+    weight[690:] = 0
+    pieces = list(map(online.LmHeadQuantizer(8), weight.split(690)))
+    assert pieces[0].joins(pieces[1])
+    whole = online.LmHeadQuantizer(8)(weight)
+    assert torch.equal(joined(pieces).dequantized(), whole.dequantized())
+
+
+@pytest.mark.parametrize("value", [0.0, 0.3])
+def test_an_lm_head_of_equal_rows_survives(value):
+    weight = torch.full((5, 40), value)
+    torch.testing.assert_close(online.LmHeadQuantizer(8)(weight).dequantized(), weight)

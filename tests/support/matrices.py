@@ -17,6 +17,7 @@ class Kind:
     has_zeros: bool
     has_order: bool
     scale_type: torch.dtype
+    has_moments: bool = False
 
     def matrix(self, generator, columns, depth):
         """Its products with rows of unit variance have about unit variance too."""
@@ -31,6 +32,10 @@ class Kind:
         input_range = torch.rand(2, generator=generator) * torch.tensor([0.02, 60]) + torch.tensor(
             [0.015, -30]
         )
+        moments = None
+        if self.rounding is Rounding.ROTATED and self.has_moments:
+            means = normal(generator, depth, scale=depth**-0.5 / 2)
+            moments = torch.stack([means, 0.5 + torch.rand(depth, generator=generator) / 2])
         return QuantizedMatrix(
             codes,
             scales.float(),
@@ -40,6 +45,7 @@ class Kind:
             zeros if self.has_zeros else None,
             torch.randperm(depth, generator=generator) if self.has_order else None,
             input_range if self.rounding is Rounding.STATIC else None,
+            moments,
         )
 
     def stack(self, generator, count, columns, depth):
@@ -50,7 +56,9 @@ def quantized_kinds(codes):
     integers = st.booleans() if codes != "float8" else st.just(False)
     roundings = st.sampled_from(Rounding if codes != "float8" else [Rounding.NONE])
     groups = st.sampled_from([32, 64, 96, 128, 256, 2**20])
-    return st.builds(Kind, st.just(codes), groups, roundings, integers, integers, float_types)
+    return st.builds(
+        Kind, st.just(codes), groups, roundings, integers, integers, float_types, integers
+    )
 
 
 CODES = ("int8", "int4", "float8")

@@ -22,10 +22,8 @@ def product(
     matrix = weight[0] if len(weight) == 1 else QuantizedMatrix.from_tensors(weight)
     if index is not None:
         matrix, bias = matrix[index], None if bias is None else bias[index]
-    if isinstance(matrix, Tensor):
-        result = x.float() @ matrix.float().T
-    else:
-        result = matrix.rounded(x.float()) @ matrix.dequantized().T
+    x = x.float()
+    result = x @ matrix.float().T if isinstance(matrix, Tensor) else matrix.product(x)
     return result if bias is None else result + bias.float()
 
 

@@ -29,6 +29,7 @@ from vllm_piton.plugin.layers import PackedMethod, is_vocabulary_part
 from vllm_piton.plugin.placement import Placement
 from vllm_piton.plugin.sparse import SparseAttention
 from vllm_piton.plugin.streaming import LayerSharding
+from vllm_piton.quant.online import Quantizer
 
 # Each holds its `weights` as the device packed them.
 Packed = PackedMethod | PackedExperts | LatentAttention | SparseAttention | LinearByHead
@@ -77,7 +78,7 @@ def pack_matrices(
         if weight.numel():
             usage = Usage(weight.dtype, _role_of(model, layers), layers[0] in streamed)
             parts = Assembly(
-                placement, weight, bits and _bits_for(layers, usage.role, bits)
+                placement, weight, _quantizer(device, bits, usage.role, layers)
             ).parts()
             method = PackedMethod(parts, usage, device)
             for layer in layers:
@@ -87,8 +88,9 @@ def pack_matrices(
             _release(weight)
     streamed.allocate()
     for layer in _experts(model):
+        quantize = _quantizer(device, bits, Role.EXPERTS, [layer])
         gate_up, down = (
-            Assembly(placement, each, bits).stack(layer.layer_name) for each in _stacks(layer)
+            Assembly(placement, each, quantize).stack(layer.layer_name) for each in _stacks(layer)
         )
         # vLLM's own is a module, which torch would replace only with another.
         del layer.quant_method
@@ -109,10 +111,11 @@ def _release(parameter: nn.Parameter) -> None:
     parameter.data = parameter.new_empty(0)
 
 
-def _bits_for(layers: list[Any], role: Role, bits: int) -> int | None:
-    if role in (Role.ROUTER, Role.TABLE):
+def _quantizer(device: Device, bits: int | None, role: Role, layers: list[Any]) -> Quantizer | None:
+    if bits is None or role in (Role.ROUTER, Role.TABLE):
         return None
-    return 8 if any(isinstance(layer, VocabParallelEmbedding) for layer in layers) else bits
+    is_lm_head = any(isinstance(layer, VocabParallelEmbedding) for layer in layers)
+    return device.quantizer(8 if is_lm_head else bits, role, is_lm_head)
 
 
 def _is_multiplied(model: nn.Module, layers: list[Any]) -> bool:

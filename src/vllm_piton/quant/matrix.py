@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_piton.quant import hadamard
+
 # A group's size is a multiple of this, unless it is the whole depth.
 GROUP_MULTIPLE = 32
 
@@ -20,14 +22,18 @@ class Rounding(IntEnum):
     SPANS = 1  # A scale for each `QuantizedMatrix.span` elements, from their largest magnitude.
     ROWS = 2  # A scale for each row, likewise.
     STATIC = 3  # The scale and the offset that calibration chose.
+    ROTATED = 4  # As SPANS, after `hadamard.rotate`. The codes are those of the rotated weight.
 
 
-_TENSORS = ("codes", "scales", "zeros", "order", "input_range")
+_TENSORS = ("codes", "scales", "zeros", "order", "input_range", "moments")
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix:
     """weight[n, order[k]] = (codes[n, k] - zeros[n, k // group]) * scales[n, k // group]
+
+    With `Rounding.ROTATED`, each row of that is the `hadamard.rotate` of the weight's row. With
+    `moments` too, it is that of (row - mean) / deviation.
 
     In a stack of matrices, each tensor has one more dimension in front.
     """
@@ -40,6 +46,7 @@ class QuantizedMatrix:
     zeros: Tensor | None = None
     order: Tensor | None = None
     input_range: Tensor | None = None  # The scale and the offset of static rounding.
+    moments: Tensor | None = None  # [2, depth]: each input's mean weight and standard deviation.
 
     @property
     def shape(self) -> torch.Size:
@@ -59,7 +66,7 @@ class QuantizedMatrix:
         """The part that multiplies these inputs, unless it would cut groups into odd pieces."""
         if len(inputs) == self.shape[-1]:
             return self
-        if self.order is not None:
+        if self.order is not None or self.rounding is Rounding.ROTATED:
             return None
         within_one = inputs.start // self.group == (inputs.stop - 1) // self.group
         # The first is the same for all equal parts, and leaves no short group.
@@ -81,37 +88,53 @@ class QuantizedMatrix:
         return replace(self, **own)
 
     def dequantized(self) -> Tensor:
+        """The weight [columns, depth] in float32."""
+        weight = self._scaled_codes()
+        if self.rounding is Rounding.ROTATED:
+            weight = hadamard.unrotate(weight)
+        if self.moments is not None:
+            weight = weight * self.moments[1] + self.moments[0]
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def product(self, x: Tensor) -> Tensor:
+        """x @ weight.T for float32 x [rows, depth], which is rounded as `rounding` says."""
+        x = x if self.order is None else x[:, self.order]
+        if self.moments is None:
+            return self._rounded(x) @ self._scaled_codes().T
+        mean, deviation = self.moments
+        return self._rounded(x * deviation) @ self._scaled_codes().T + x @ mean[:, None]
+
+    def _scaled_codes(self) -> Tensor:
         def spread(table: Tensor) -> Tensor:
             return table.repeat_interleave(self.group, dim=-1)[..., : self.shape[-1]]
 
         codes = self.codes.float() if self.zeros is None else self.codes - spread(self.zeros)
-        weight = codes * spread(self.scales)
-        return weight if self.order is None else weight[:, self.order.argsort()]
+        return codes * spread(self.scales)
 
-    def rounded(self, x: Tensor) -> Tensor:
-        """Float32 rows as this matrix takes them."""
+    def _rounded(self, x: Tensor) -> Tensor:
         if self.rounding is Rounding.NONE:
             return x
         if self.input_range is not None:
             scale, offset = self.input_range
             return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
-        span = self.span if self.rounding is Rounding.SPANS else x.shape[-1]
-        ordered = x if self.order is None else x[:, self.order]
-        result = torch.cat([_by_own_peak(part) for part in ordered.split(span, dim=-1)], dim=-1)
-        return result if self.order is None else result[:, self.order.argsort()]
+        if self.rounding is Rounding.ROTATED:
+            x = hadamard.rotate(x)
+        span = x.shape[-1] if self.rounding is Rounding.ROWS else self.span
+        return torch.cat([_by_own_peak(part) for part in x.split(span, dim=-1)], dim=-1)
 
     def stacks_with(self, other: "QuantizedMatrix") -> bool:
         return all(
             same(self) == same(other)
             for same in (
-                lambda m: (m.codes.dtype, m.bits, m.rounding),
+                lambda m: (m.codes.dtype, m.bits, m.rounding, m.moments is None),
                 lambda m: (m.shape[-1], min(m.group, m.shape[-1])),
             )
         )
 
     def joins(self, other: "QuantizedMatrix") -> bool:
         """Whether the rows of both can be one matrix, which takes its input in one way."""
-        pairs = (self.order, other.order), (self.input_range, other.input_range)
+        names = "order", "input_range", "moments"
+        pairs = ((getattr(self, name), getattr(other, name)) for name in names)
         return self.stacks_with(other) and all(
             a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs
         )
@@ -158,8 +181,14 @@ def stacked(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
         natural = torch.arange(matrices[0].shape[-1])
         order = torch.stack([natural if each.order is None else each.order for each in matrices])
     ranges = [each.input_range for each in matrices if each.input_range is not None]
+    moments = [each.moments for each in matrices if each.moments is not None]
     stack = _gathered(matrices, torch.stack if len(matrices) > 1 else lambda own: own[0][None])
-    return replace(stack, order=order, input_range=torch.stack(ranges) if ranges else None)
+    return replace(
+        stack,
+        order=order,
+        input_range=torch.stack(ranges) if ranges else None,
+        moments=torch.stack(moments) if moments else None,
+    )
 
 
 def with_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:

@@ -1,7 +1,7 @@
 """Quantizes float matrices as they are loaded, with no calibration."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import MappingProxyType
@@ -10,8 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_piton.quant import hadamard
 from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
 
+# Takes float rows [outputs, inputs] of one matrix, in one or more pieces.
+Quantizer = Callable[[Tensor], QuantizedMatrix]
+
+# The span of a rotated input, so that these scales add no arithmetic to the GEMM.
+_INT8_GROUP = 128
 _INT4_GROUP = 32
 # Where a group's peak may go before rounding. More tries gain under 3% of the squared error.
 _PEAK_CODES = (-7.6, -8.0, -8.4)
@@ -19,6 +25,8 @@ _PEAK_CODES = (-7.6, -8.0, -8.4)
 _CHUNK_ELEMENTS = 1 << 17
 # More would wait for the interpreter's lock.
 _MOST_THREADS = 8
+# Over the mean deviation. It keeps the few rows that differ at a nearly constant input in range.
+_LEAST_DEVIATION = 1 / 256
 
 
 def _int8(weight: Tensor) -> QuantizedMatrix:
@@ -27,9 +35,19 @@ def _int8(weight: Tensor) -> QuantizedMatrix:
     return QuantizedMatrix(codes, scales, 8, weight.shape[-1], Rounding.SPANS)
 
 
+def _in_groups(weight: Tensor, size: int) -> Tensor:
+    return functional.pad(weight, (0, -weight.shape[-1] % size)).unflatten(-1, (-1, size))
+
+
+def _int8_by_group(weight: Tensor) -> QuantizedMatrix:
+    groups = _in_groups(weight, _INT8_GROUP)
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
+    codes = (groups / scales.where(scales != 0, 1)).round_().clamp_(-128, 127).to(torch.int8)
+    return QuantizedMatrix(codes.flatten(-2)[:, : weight.shape[-1]], scales[..., 0], 8, _INT8_GROUP)
+
+
 def _int4(weight: Tensor) -> QuantizedMatrix:
-    depth = weight.shape[-1]
-    groups = functional.pad(weight, (0, -depth % _INT4_GROUP)).unflatten(-1, (-1, _INT4_GROUP))
+    depth, groups = weight.shape[-1], _in_groups(weight, _INT4_GROUP)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     # Scales are signed, so that the peak lies on the side of the codes that has one more.
     peaks = torch.where(-low > high, low, high)
@@ -56,16 +74,69 @@ def _int4(weight: Tensor) -> QuantizedMatrix:
     )
 
 
-_QUANTIZERS: Mapping[int, Callable[[Tensor], QuantizedMatrix]] = MappingProxyType(
-    {8: _int8, 4: _int4}
-)
 # By the name that `--quantization` takes.
 BITS = MappingProxyType({"int8": 8, "int4": 4})
 
 
 def quantized(weight: Tensor, bits: int) -> QuantizedMatrix:
+    """Quantize for a device that multiplies the codes with float inputs."""
+    return _in_chunks(weight, _int8 if bits == 8 else _int4)
+
+
+def rotated(weight: Tensor, bits: int, moments: Tensor | None = None) -> QuantizedMatrix:
+    """Quantize for a device that rounds the inputs to int8, after `hadamard.rotate`.
+
+    With `moments` [2, inputs], the weights are first standardized by that mean and deviation.
+    """
+    quantize = _int8_by_group if bits == 8 else _int4
+
+    def quantize_chunk(chunk: Tensor) -> QuantizedMatrix:
+        standard = chunk if moments is None else (chunk - moments[0]) / moments[1]
+        return quantize(hadamard.rotate(standard))
+
+    return replace(_in_chunks(weight, quantize_chunk), rounding=Rounding.ROTATED, moments=moments)
+
+
+class LmHeadQuantizer:
+    """Quantizes one `lm_head` as `rotated` does, with the weights of each input standardized.
+
+    A model can keep a huge activation in an input whose weight is nearly the same for all tokens:
+    GPT-2 has 190 where the weights are -0.206 +- 0.001. Any error in those weights is multiplied by
+    190, so their mean is kept in float, and the activation shrinks with their deviation.
+
+    The first piece is the vocabulary, and sets the moments. Its padding follows, and shares them.
+    """
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+        self._moments: Tensor | None = None
+
+    def __call__(self, weight: Tensor) -> QuantizedMatrix:
+        if self._moments is None:
+            self._moments = _moments_of(weight)
+        return rotated(weight, self._bits, self._moments)
+
+
+def _moments_of(weight: Tensor) -> Tensor:
+    """Each input's mean and standard deviation [2, inputs], without padding rows of zeros."""
+    sums, count = torch.zeros(2, weight.shape[-1], dtype=torch.float64), 0
+    for chunk in weight.split(_chunk_rows(weight)):
+        rows = chunk[chunk.any(-1)].double()
+        sums += torch.stack([rows.sum(0), rows.square_().sum(0)])
+        count += len(rows)
+    mean, mean_square = sums / max(count, 1)
+    deviation = (mean_square - mean.square()).clamp(min=0).sqrt()
+    deviation = deviation.clamp(min=deviation.mean() * _LEAST_DEVIATION).float()
+    return torch.stack([mean.float(), deviation.where(deviation != 0, 1)])
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    return max(1, _CHUNK_ELEMENTS // weight.shape[-1])
+
+
+def _in_chunks(weight: Tensor, quantize: Quantizer) -> QuantizedMatrix:
     """Each chunk goes straight to its place. Kept until the end, they would stay on the heap."""
-    quantize, rows = _QUANTIZERS[bits], max(1, _CHUNK_ELEMENTS // weight.shape[-1])
+    rows = _chunk_rows(weight)
     first = quantize(weight[:1].float())
     codes, scales = (x.new_empty((len(weight), x.shape[1])) for x in (first.codes, first.scales))
 

@@ -54,6 +54,16 @@ def test_a_row_has_the_same_bits_in_any_batch_and_through_a_gate(
     assert_same_bits(gated, on(device, ops.gated_activation, together, "silu"))
 
 
+@pytest.mark.parametrize("depth", [20, 32, 50, 64, 96, 128, 200, 960])
+def test_rotated_rows_get_the_codes_of_the_reference(device, depth):
+    """Through an identity, where one code that rounds the other way would show."""
+    identity = torch.eye(depth, dtype=torch.int8)
+    matrix = QuantizedMatrix(identity, torch.ones(depth, 1), 8, depth, Rounding.ROTATED)
+    x, rest = normal(torch.Generator(), 100, depth), (None, depth, torch.float32)
+    out = on(device, ops.linear, x, packed(device, matrix), *rest)
+    assert torch.equal(out, ops.linear.reference(x, unpacked(matrix), *rest))
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("rounding", Rounding)
 @pytest.mark.parametrize("sign", [1, -1])
@@ -69,7 +79,7 @@ def test_the_largest_codes_do_not_overflow(device, bits, rounding, sign):
     assert_rounds_alike(out, ops.linear.reference(rest[0], unpacked(matrix), *rest[1:]))
 
 
-@pytest.mark.parametrize("rounding", [Rounding.NONE, Rounding.SPANS, Rounding.ROWS])
+@pytest.mark.parametrize("rounding", sorted(set(Rounding) - {Rounding.STATIC}))
 def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
     matrix = replace(online.quantized(normal(torch.Generator(), 40, 200), 8), rounding=rounding)
     x = normal(torch.Generator(), 3, 200)
@@ -80,9 +90,10 @@ def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
     assert out[2].isfinite().all()
 
 
-@given(generators, float_types, column_counts, depths)
-def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, depth):
-    matrix = online.quantized(normal(generator, columns, depth), 8)
+@given(generators, float_types, column_counts, depths, st.booleans())
+def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, depth, rotated):
+    weight = normal(generator, columns, depth)
+    matrix = online.LmHeadQuantizer(8)(weight) if rotated else online.quantized(weight, 8)
     ids = torch.randint(columns, (5,), generator=generator)
     out = on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype, None)
     assert_same_bits(
@@ -90,7 +101,7 @@ def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, 
     )
 
 
-@pytest.mark.parametrize(("bits", "stored"), [(8, 8.04), (4, 4.51)])
+@pytest.mark.parametrize(("bits", "stored"), [(8, 8.13), (4, 4.51)])
 def test_packing_adds_only_the_scales(bits, stored):
-    weight = packed(cpu(), online.quantized(normal(torch.Generator(), 256, 1024), bits))
+    weight = packed(cpu(), online.rotated(normal(torch.Generator(), 256, 1024), bits))
     assert 8 * sum(part.nbytes for part in weight) < stored * 256 * 1024

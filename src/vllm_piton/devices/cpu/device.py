@@ -1,7 +1,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,13 @@ from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.devices.cpu.replay import CpuReplay
 from vllm_piton.devices.cpu.share import Share
 from vllm_piton.devices.cpu.weights import WeightPacker
-from vllm_piton.devices.device import ONLY_SEAT, Mixture, Seat, Usage
+from vllm_piton.devices.device import ONLY_SEAT, Mixture, Role, Seat, Usage
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.plan import Plan
 from vllm_piton.ops import Kernels
+from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix
 from vllm_piton.settings import NPU_SETTINGS, Settings
 
@@ -162,6 +163,9 @@ class CpuDevice:
         with ThreadPoolExecutor(self.threads) as pool:
             list(pool.map(lambda part: part.numpy()[::4096].fill(0), memory.chunk(self.threads)))
         return memory
+
+    def quantizer(self, bits: int, role: Role, is_lm_head: bool) -> online.Quantizer:
+        return online.LmHeadQuantizer(bits) if is_lm_head else partial(online.rotated, bits=bits)
 
     def pack_weight(self, matrix: Matrix, usage: Usage | None = None) -> list[torch.Tensor]:
         if not isinstance(matrix, torch.Tensor):

@@ -36,6 +36,9 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
         for table in tables
     )
     absent = torch.empty(0)
+    inputs = stack.input_range
+    if stack.moments is not None:
+        inputs = functional.pad(stack.moments, (0, -depth % PANEL))
     storage = FLOAT8 if stack.codes.is_floating_point() else INT8 if stack.bits == 8 else INT4
     return [
         codes.flatten(0, 1),
@@ -43,7 +46,7 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
         zeros[0] if zeros else absent,
         absent if stack.input_range is None else _offset_correction(stack),
         absent if stack.order is None else stack.order.int(),
-        absent if stack.input_range is None else stack.input_range,
+        absent if inputs is None else inputs,
         torch.tensor(
             [storage, stack.group + -stack.group % PANEL, stack.rounding], dtype=torch.int32
         ),

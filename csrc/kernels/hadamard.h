@@ -1,0 +1,84 @@
+// The orthogonal transform of PITON_ROTATED rows, as quant/hadamard.py defines it, bit for bit.
+//
+// It spreads an outlier over a block of the row, so that the outlier no longer sets the int8 scale
+// of its neighbours. The weight's rows have had the same transform, which keeps every product.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "kernels/simd.h"
+
+namespace piton::PITON_ISA {
+
+template <int kSize>
+class HadamardBlocks {
+ public:
+  // The last block ends with the row, and so may overlap the one before it.
+  static void rotate(float* x, int64_t depth) {
+    for (int64_t at = 0; at < depth; at += kSize) block<false>(x + std::min(at, depth - kSize));
+  }
+
+  static void unrotate(float* x, int64_t depth) {
+    for (int64_t at = (depth - 1) / kSize * kSize; at >= 0; at -= kSize) {
+      block<true>(x + std::min(at, depth - kSize));
+    }
+  }
+
+ private:
+  static constexpr int kCount = kSize / kLanes, kStages = std::countr_zero(unsigned{kCount});
+
+  // kSize^-1/2, with the signs of the Rudin-Shapiro sequence.
+  static constexpr std::array<float, kSize> kFactors = [] {
+    const float size = kSize == 128 ? 0x1.6a09e6p-4f : kSize == 64 ? 0.125f : 0x1.6a09e6p-3f;
+    std::array<float, kSize> factors;
+    for (unsigned k = 0; k < kSize; ++k) factors[k] = std::popcount(k & k >> 1) % 2 ? -size : size;
+    return factors;
+  }();
+
+  // The butterflies between the lanes of one vector.
+  template <int kDistance = 1>
+  PITON_INLINE static Floats within(Floats x) {
+    if constexpr (kDistance == kLanes) {
+      return x;
+    } else {
+      const Floats signs = (lanes() & kDistance) ? splat(-1) : splat(1);
+      return within<2 * kDistance>(fma(x, signs, permute<partner<kDistance>>(x)));
+    }
+  }
+
+  template <bool kInverse>
+  PITON_INLINE static void block(float* x) {
+    Floats parts[kCount];
+    PITON_UNROLL for (int v = 0; v < kCount; ++v) {
+      const Floats part = load(x + v * kLanes);
+      parts[v] = within(kInverse ? part : part * load(kFactors.data() + v * kLanes));
+    }
+    PITON_UNROLL for (int stage = 0; stage < kStages; ++stage) {
+      PITON_UNROLL for (int v = 0; v < kCount; ++v) {
+        if (v >> stage & 1) continue;
+        const Floats low = parts[v], high = parts[v | 1 << stage];
+        parts[v] = low + high;
+        parts[v | 1 << stage] = low - high;
+      }
+    }
+    PITON_UNROLL for (int v = 0; v < kCount; ++v) {
+      store(x + v * kLanes, kInverse ? parts[v] * load(kFactors.data() + v * kLanes) : parts[v]);
+    }
+  }
+};
+
+// Both work in place, and leave a row of fewer than 32 elements as it is.
+inline void hadamard_rotate(float* x, int64_t depth) {
+  if (depth >= 128) return HadamardBlocks<128>::rotate(x, depth);
+  if (depth >= 64) return HadamardBlocks<64>::rotate(x, depth);
+  if (depth >= 32) return HadamardBlocks<32>::rotate(x, depth);
+}
+
+inline void hadamard_unrotate(float* x, int64_t depth) {
+  if (depth >= 128) return HadamardBlocks<128>::unrotate(x, depth);
+  if (depth >= 64) return HadamardBlocks<64>::unrotate(x, depth);
+  if (depth >= 32) return HadamardBlocks<32>::unrotate(x, depth);
+}
+
+}  // namespace piton::PITON_ISA

@@ -1,0 +1,65 @@
+"""An orthogonal transform that spreads the outliers of a row over blocks of up to 128 elements.
+
+Applied to both the inputs and the rows of a weight, it keeps every product. Both sides then look
+Gaussian, so neither loses its small values to the scale that one large value would set.
+
+A block is multiplied by fixed signs and then by the normalized Walsh-Hadamard matrix. The last
+block ends with the row, and so may overlap the one before it. A row of fewer than 32 elements stays
+as it is. csrc/kernels/hadamard.h gives the same bits.
+"""
+
+import torch
+from torch import Tensor
+
+_BLOCK_SIZES = (128, 64, 32)
+# The Rudin-Shapiro sequence. Without signs, a block's mean would gather in one element.
+_SIGNS = tuple((-1) ** (k & k >> 1).bit_count() for k in range(max(_BLOCK_SIZES)))
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Transform the last dimension of a float32 tensor, into a new tensor."""
+    result = x.clone(memory_format=torch.contiguous_format)
+    for blocks in _blocks(result):
+        blocks.copy_(_walsh_hadamard(blocks * _factors(blocks)))
+    return result
+
+
+def unrotate(x: Tensor) -> Tensor:
+    """The inverse of `rotate`."""
+    result = x.clone(memory_format=torch.contiguous_format)
+    for blocks in reversed(_blocks(result)):
+        blocks.copy_(_walsh_hadamard(blocks) * _factors(blocks))
+    return result
+
+
+def _blocks(x: Tensor) -> list[Tensor]:
+    """Views [..., blocks, size] of x: the whole blocks, and then any that overlaps them."""
+    depth = x.shape[-1]
+    size = next((size for size in _BLOCK_SIZES if size <= depth), None)
+    if size is None:
+        return []
+    whole = x[..., : depth - depth % size].unflatten(-1, (-1, size))
+    return [whole, x[..., None, -size:]] if depth % size else [whole]
+
+
+def _factors(blocks: Tensor) -> Tensor:
+    size = blocks.shape[-1]
+    return blocks.new_tensor(_SIGNS[:size]) * size**-0.5
+
+
+def _walsh_hadamard(blocks: Tensor) -> Tensor:
+    """By butterflies, since a GEMM's order of additions would depend on the number of rows."""
+    size = blocks.shape[-1]
+    # With the blocks last, each butterfly runs over contiguous memory.
+    source = blocks.reshape(-1, size).T.clone(memory_format=torch.contiguous_format)
+    target = torch.empty_like(source)
+    for stage in range(size.bit_length() - 1):
+        shape = size >> stage + 1, 2, source.shape[1] << stage
+        (low, high), (sums, differences) = (
+            source.view(shape).unbind(1),
+            target.view(shape).unbind(1),
+        )
+        torch.add(low, high, out=sums)
+        torch.sub(low, high, out=differences)
+        source, target = target, source
+    return source.T.unflatten(0, blocks.shape[:-1])

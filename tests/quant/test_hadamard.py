@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from vllm_piton.quant import hadamard
+
+DEPTHS = [1, 31, 32, 50, 64, 96, 128, 200, 576]
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_the_rotation_is_orthogonal_and_unrotate_is_its_inverse(depth):
+    identity = torch.eye(depth)
+    rotation = hadamard.rotate(identity)
+    torch.testing.assert_close(rotation @ rotation.T, identity)
+    torch.testing.assert_close(hadamard.unrotate(rotation), identity)
+
+
+@pytest.mark.parametrize("depth", [128, 192, 576, 960])
+def test_neither_an_outlier_nor_a_mean_leaves_a_peak(depth):
+    assert hadamard.rotate(torch.eye(depth)).abs().max() < 0.13
+    assert hadamard.rotate(torch.ones(1, depth)).abs().max() < 4
