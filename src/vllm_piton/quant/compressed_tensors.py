@@ -112,7 +112,7 @@ class CompressedTensors(Format):
 
         scales, group = _scales(module, weights, columns, depth)
         order = order_of(module, "weight_g_idx", depth, group)
-        rounding = _rounding(inputs) if weights.type == "int" else Rounding.NONE
+        rounding = _rounding(inputs, order) if weights.type == "int" else Rounding.NONE
         input_range = None
         if inputs and rounding is Rounding.STATIC:
             input_range = static_range(module, "" if inputs.symmetric else "input_zero_point")
@@ -160,10 +160,19 @@ def _zeros(module: StoredModule, weights: _Arguments, scales: Tensor) -> Tensor:
     return centred(unpacked(words.T, weights.num_bits), weights.num_bits).T[:columns]
 
 
-def _rounding(inputs: _Arguments | None) -> Rounding:
-    """Where the checkpoint asks for a rounding that Piton lacks, it gets a finer one."""
+def _rounding(inputs: _Arguments | None, order: Tensor | None) -> Rounding:
+    """Where the checkpoint asks for a rounding that Piton lacks, the inputs are not rounded.
+
+    Another rounding to int8 could lose values beside an outlier that the checkpoint's would keep.
+    """
     if not inputs or inputs.type != "int":
         return Rounding.NONE
     if inputs.num_bits == 8 and inputs.strategy == "tensor" and not inputs.dynamic:
         return Rounding.STATIC
-    return Rounding.ROWS if inputs.strategy == "token" and inputs.symmetric else Rounding.SPANS
+    if inputs.num_bits != 8 or not inputs.symmetric:
+        return Rounding.NONE
+    if inputs.strategy == "token":
+        return Rounding.ROWS
+    # Each span then lies within one of the checkpoint's groups.
+    is_by_span = inputs.strategy == "group" and inputs.group_size == 128 and order is None
+    return Rounding.SPANS if is_by_span else Rounding.NONE
