@@ -30,8 +30,10 @@ def quantize(model, bits, round_inputs):
     count = 0
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not name.endswith((".gate", "kv_b_proj")):
-            weight, is_head = module.weight.data, name == "lm_head"
-            matrix = online.LmHeadQuantizer(8)(weight) if is_head else online.rotated(weight, bits)
+            of_layers = online.rotated_int8 if bits == 8 else partial(online.quantized, bits=4)
+            matrix = (online.LmHeadQuantizer() if name == "lm_head" else of_layers)(
+                module.weight.data
+            )
             module.weight.data = matrix.dequantized()
             count += module.weight.numel()
             if round_inputs:

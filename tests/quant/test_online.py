@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -19,12 +21,18 @@ def test_int4_is_closer_than_rounding_each_groups_peak_to_minus_eight():
     assert squared_error(weight, matrix.dequantized()) < 0.93 * squared_error(weight, plain)
 
 
-@pytest.mark.parametrize("quantize", [online.quantized, online.rotated])
-@pytest.mark.parametrize(("bits", "bound"), [(8, 1e-4), (4, 1e-2)])
-def test_rows_of_zeros_and_any_depth_survive(quantize, bits, bound):
+@pytest.mark.parametrize(
+    ("quantize", "bound"),
+    [
+        (online.rotated_int8, 1e-4),
+        (partial(online.quantized, bits=8), 1e-4),
+        (partial(online.quantized, bits=4), 1e-2),
+    ],
+)
+def test_rows_of_zeros_and_any_depth_survive(quantize, bound):
     weight = torch.randn(40, 77, generator=torch.Generator())
     weight[3] = 0
-    restored = quantize(weight, bits).dequantized()
+    restored = quantize(weight).dequantized()
     assert not restored[3].any()
     assert squared_error(weight, restored) < bound
 
@@ -33,20 +41,20 @@ def test_an_lm_head_survives_a_huge_activation_whose_weights_hardly_differ():
     generator = torch.Generator()
     weight, x = torch.randn(500, 200, generator=generator), torch.randn(9, 200, generator=generator)
     weight[:, 7], x[:, 7] = weight[:, 7] / 200 - 2, 500
-    error = online.LmHeadQuantizer(8)(weight).product(x) - x @ weight.T
+    error = online.LmHeadQuantizer()(weight).product(x) - x @ weight.T
     assert error.square().mean().sqrt() < 0.012 * (x @ weight.T).std(-1).mean()
 
 
 def test_an_lm_head_is_the_same_whether_its_padding_comes_with_it_or_after_it():
     weight = torch.randn(700, 200, generator=torch.Generator()) + 1
     weight[690:] = 0
-    pieces = list(map(online.LmHeadQuantizer(8), weight.split(690)))
+    pieces = list(map(online.LmHeadQuantizer(), weight.split(690)))
     assert pieces[0].joins(pieces[1])
-    whole = online.LmHeadQuantizer(8)(weight)
+    whole = online.LmHeadQuantizer()(weight)
     assert torch.equal(joined(pieces).dequantized(), whole.dequantized())
 
 
 @pytest.mark.parametrize("value", [0.0, 0.3])
 def test_an_lm_head_of_equal_rows_survives(value):
     weight = torch.full((5, 40), value)
-    torch.testing.assert_close(online.LmHeadQuantizer(8)(weight).dequantized(), weight)
+    torch.testing.assert_close(online.LmHeadQuantizer()(weight).dequantized(), weight)

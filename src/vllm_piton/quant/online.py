@@ -79,26 +79,25 @@ BITS = MappingProxyType({"int8": 8, "int4": 4})
 
 
 def quantized(weight: Tensor, bits: int) -> QuantizedMatrix:
-    """Quantize for a device that multiplies the codes with float inputs."""
+    """Quantize the weights as they are: int8 by output, or int4 in groups of 32."""
     return _in_chunks(weight, _int8 if bits == 8 else _int4)
 
 
-def rotated(weight: Tensor, bits: int, moments: Tensor | None = None) -> QuantizedMatrix:
+def rotated_int8(weight: Tensor, moments: Tensor | None = None) -> QuantizedMatrix:
     """Quantize for a device that rounds the inputs to int8, after `hadamard.rotate`.
 
     With `moments` [2, inputs], the weights are first standardized by that mean and deviation.
     """
-    quantize = _int8_by_group if bits == 8 else _int4
 
     def quantize_chunk(chunk: Tensor) -> QuantizedMatrix:
         standard = chunk if moments is None else (chunk - moments[0]) / moments[1]
-        return quantize(hadamard.rotate(standard))
+        return _int8_by_group(hadamard.rotate(standard))
 
     return replace(_in_chunks(weight, quantize_chunk), rounding=Rounding.ROTATED, moments=moments)
 
 
 class LmHeadQuantizer:
-    """Quantizes one `lm_head` as `rotated` does, with the weights of each input standardized.
+    """Quantizes one `lm_head` as `rotated_int8` does, with the weights of each input standardized.
 
     A model can keep a huge activation in an input whose weight is nearly the same for all tokens:
     GPT-2 has 190 where the weights are -0.206 +- 0.001. Any error in those weights is multiplied by
@@ -107,14 +106,13 @@ class LmHeadQuantizer:
     The first piece is the vocabulary, and sets the moments. Its padding follows, and shares them.
     """
 
-    def __init__(self, bits: int) -> None:
-        self._bits = bits
+    def __init__(self) -> None:
         self._moments: Tensor | None = None
 
     def __call__(self, weight: Tensor) -> QuantizedMatrix:
         if self._moments is None:
             self._moments = _moments_of(weight)
-        return rotated(weight, self._bits, self._moments)
+        return rotated_int8(weight, self._moments)
 
 
 def _moments_of(weight: Tensor) -> Tensor:

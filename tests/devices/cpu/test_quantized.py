@@ -17,6 +17,7 @@ from tests.support.kernels import (
 )
 from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
 from vllm_piton import ops
+from vllm_piton.devices.device import Role
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
 
@@ -93,7 +94,7 @@ def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
 @given(generators, float_types, column_counts, depths, st.booleans())
 def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, depth, rotated):
     weight = normal(generator, columns, depth)
-    matrix = online.LmHeadQuantizer(8)(weight) if rotated else online.quantized(weight, 8)
+    matrix = online.LmHeadQuantizer()(weight) if rotated else online.quantized(weight, 8)
     ids = torch.randint(columns, (5,), generator=generator)
     out = on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype, None)
     assert_same_bits(
@@ -103,5 +104,6 @@ def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, 
 
 @pytest.mark.parametrize(("bits", "stored"), [(8, 8.13), (4, 4.51)])
 def test_packing_adds_only_the_scales(bits, stored):
-    weight = packed(cpu(), online.rotated(normal(torch.Generator(), 256, 1024), bits))
+    quantize = cpu().quantizer(bits, Role.LINEAR, is_lm_head=False)
+    weight = packed(cpu(), quantize(normal(torch.Generator(), 256, 1024)))
     assert 8 * sum(part.nbytes for part in weight) < stored * 256 * 1024

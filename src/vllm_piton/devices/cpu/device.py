@@ -165,7 +165,10 @@ class CpuDevice:
         return memory
 
     def quantizer(self, bits: int, role: Role, is_lm_head: bool) -> online.Quantizer:
-        return online.LmHeadQuantizer(bits) if is_lm_head else partial(online.rotated, bits=bits)
+        if bits == 4:
+            # Its inputs have a scale for each 32, and rotating its weights raises perplexity.
+            return partial(online.quantized, bits=4)
+        return online.LmHeadQuantizer() if is_lm_head else online.rotated_int8
 
     def pack_weight(self, matrix: Matrix, usage: Usage | None = None) -> list[torch.Tensor]:
         if not isinstance(matrix, torch.Tensor):
