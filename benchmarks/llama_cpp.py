@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from benchmarks.engines import PEERS, THREADS, Work, download
 
@@ -21,6 +22,18 @@ def program(name: str) -> Path:
     return PEERS / "llama.cpp/build/bin" / name
 
 
+def _convertible(model: str, scratch: str) -> str:
+    """The model's folder. GPT-2 is saved again, without the masks that the converter refuses."""
+    folder = download(model)
+    if json.loads(Path(folder, "config.json").read_text())["model_type"] != "gpt2":
+        return folder
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    for kind in (AutoModelForCausalLM, AutoTokenizer):
+        kind.from_pretrained(folder).save_pretrained(scratch)
+    return scratch
+
+
 def gguf(model: str, weights: str = "bf16") -> Path:
     """The model with weights in bf16, Q8_0 or Q4_0, written on first use."""
     file = PEERS / f"{Path(model).name}-{weights}.gguf"
@@ -29,7 +42,8 @@ def gguf(model: str, weights: str = "bf16") -> Path:
         if weights == "bf16":
             converter = PEERS / "llama.cpp/convert_hf_to_gguf.py"
             flags = "--outtype=bf16", f"--outfile={partial}"
-            run(sys.executable, converter, download(model), *flags)
+            with TemporaryDirectory() as scratch:
+                run(sys.executable, converter, _convertible(model, scratch), *flags)
         else:
             run(program("llama-quantize"), gguf(model), partial, weights, THREADS)
         partial.rename(file)

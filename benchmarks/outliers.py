@@ -1,0 +1,131 @@
+"""The error of a quantized model at every position of two texts, against transformers in float32.
+
+A mean hides what rounding does to the few tokens with massive activations, so this also gives the
+worst position. The texts are the first 512 tokens of alice.txt and of unseen.txt. A language model
+wrote the second for this benchmark, so the measured models cannot know it by heart.
+
+`python -m benchmarks.outliers` prints the table. It needs the peers that `make bench` installs.
+"""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm import LLM, SamplingParams
+
+from benchmarks.engines import PEERS, THREADS
+from benchmarks.llama_cpp import gguf, program, run
+from benchmarks.perplexity import CONTEXT, TEXT
+
+MODELS = {
+    "GPT-2": "openai-community/gpt2",
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+TEXTS = TEXT, TEXT.with_name("unseen.txt")
+# The KL divergence is over an engine's likeliest tokens, with all the others as one more outcome.
+TOP = 20
+
+
+class Logprobs(NamedTuple):
+    """Both are [positions, 1 + TOP]: the text's next token, and then the likeliest ones."""
+
+    ids: Tensor
+    values: Tensor
+
+
+class Errors(NamedTuple):
+    perplexity_rise: float
+    mean_kl: float
+    worst_kl: float
+    worst_logprob: float  # Of the text's own tokens.
+
+
+@cache
+def prompts_of(model: str) -> list[list[int]]:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    texts = (path.read_text() for path in TEXTS)
+    return [tokenizer.encode(x, add_special_tokens=False, verbose=False)[:CONTEXT] for x in texts]
+
+
+@torch.no_grad()
+def exact_logprobs(model: str) -> Tensor:
+    """[positions, vocabulary], from transformers in float32."""
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    logits = (oracle(torch.tensor([ids[:-1]])).logits[0] for ids in prompts_of(model))
+    return torch.cat([each.log_softmax(-1) for each in logits])
+
+
+def of_piton(llm: LLM, model: str) -> Logprobs:
+    """The engine's max_model_len must exceed 512."""
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=TOP, detokenize=False)
+    prompts = [{"prompt_token_ids": ids} for ids in prompts_of(model)]
+    ids, values = [], []
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        for token, row in zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True):
+            ids.append([token, *sorted(row, key=lambda each: -row[each].logprob)[:TOP]])
+            values.append([row[each].logprob for each in ids[-1]])
+    return Logprobs(torch.tensor(ids), torch.tensor(values))
+
+
+def of_llama_cpp(model: str, weights: str) -> Logprobs:
+    ids, values = [], []
+    for prompt in prompts_of(model):
+        command = map(str, (_logits_program(), gguf(model, weights), THREADS, *prompt[:-1]))
+        written = subprocess.run(list(command), capture_output=True, check=True).stdout
+        logits = torch.frombuffer(bytearray(written), dtype=torch.float32).view(len(prompt) - 1, -1)
+        ids.append(torch.cat([torch.tensor(prompt[1:])[:, None], logits.topk(TOP).indices], dim=1))
+        values.append(logits.log_softmax(-1).gather(1, ids[-1]))
+    return Logprobs(torch.cat(ids), torch.cat(values))
+
+
+@cache
+def _logits_program() -> Path:
+    built, source = program("llama_logits"), Path(__file__).with_name("llama_logits.cpp")
+    headers = (f"-I{PEERS}/llama.cpp/{folder}" for folder in ("include", "ggml/include"))
+    libraries = f"-L{built.parent}", f"-Wl,-rpath,{built.parent}", "-lllama"
+    run(os.environ.get("CXX", "c++"), source, *headers, *libraries, "-o", built)
+    return built
+
+
+def errors(measured: Logprobs, exact: Tensor) -> Errors:
+    def outcomes(logprobs: Tensor) -> Tensor:
+        top = logprobs[:, 1:].exp()
+        return torch.cat([top, (1 - top.sum(-1, keepdim=True)).clamp(min=1e-6)], dim=1)
+
+    own, expected = measured.values.double(), exact.gather(1, measured.ids).double()
+    loss = expected[:, 0] - own[:, 0]
+    p, q = outcomes(expected), outcomes(own)
+    kl = (p * (p / q).log()).sum(-1)
+    return Errors(*map(float, (loss.mean().expm1(), kl.mean(), kl.max(), loss.abs().max())))
+
+
+def measure(model: str) -> Iterator[tuple[str, Errors]]:
+    exact = exact_logprobs(model)
+    options = {"max_model_len": 2 * CONTEXT, "kv_cache_memory_bytes": 2**28}
+    for dtype in ("bfloat16", "float32"):
+        llm = LLM(model, dtype=dtype, quantization="int8", **options)
+        yield f"Piton int8, {dtype}", errors(of_piton(llm, model), exact)
+        llm.llm_engine.engine_core.shutdown()
+    yield "llama.cpp Q8_0", errors(of_llama_cpp(model, "Q8_0"), exact)
+
+
+def main() -> None:
+    rows = [
+        f"| {name} | {engine} | {rise:+.2%} | {mean_kl:.4f} | {worst_kl:.3f} | {worst:.2f} |"
+        for name, model in MODELS.items()
+        for engine, (rise, mean_kl, worst_kl, worst) in measure(model)
+    ]
+    print("| Model | Engine | Perplexity | Mean KL | Worst KL | Worst logprob error |")
+    print("| --- " * 6 + "|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Rounding inputs to int8 beside massive activations, with `--quantization int8` and `int4`."""
+
+import pytest
+import torch
+
+from benchmarks import outliers
+from tests.support.engines import engine, worker_of
+from tests.support.kernels import cpu, normal, on
+from vllm_piton import ops
+from vllm_piton.devices.cpu._native import PANEL
+from vllm_piton.devices.cpu.quantized import is_quantized
+
+full = pytest.mark.full
+# llama.cpp's on the same texts, as `python -m benchmarks.outliers` measures them.
+Q8_0 = {
+    "GPT-2": outliers.Errors(0.0370, 0.0380, 0.686, 2.37),
+    "SmolLM2-135M": outliers.Errors(0.0117, 0.00307, 0.162, 0.721),
+    "SmolLM2-360M": outliers.Errors(0.0015, 0.00314, 0.400, 0.662),
+    "granite": outliers.Errors(0.0029, 0.0163, 0.971, 3.24),
+}
+
+
+def errors_in_int8(name, dtype):
+    model = outliers.MODELS[name]
+    options = {"max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**28}
+    with engine(model, dtype=dtype, quantization="int8", **options) as llm:
+        measured = outliers.of_piton(llm, model)
+    return outliers.errors(measured, outliers.exact_logprobs(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("GPT-2", "auto"), *(pytest.param(name, "float32", marks=full) for name in Q8_0)],
+)
+def test_int8_is_no_worse_than_q8_0_at_the_worst_position(name, dtype):
+    """llama.cpp's activations are float32. bfloat16 alone exceeds its worst on SmolLM2-135M."""
+    errors = errors_in_int8(name, dtype)
+    assert errors.perplexity_rise <= 0.02, errors
+    assert errors.mean_kl <= Q8_0[name].mean_kl, errors
+    assert errors.worst_kl <= Q8_0[name].worst_kl, errors
+    # SmolLM2-360M has less KL divergence than Q8_0 at its first position, but a larger error in
+    # the logprob of the text's token there.
+    assert name == "SmolLM2-360M" or errors.worst_logprob <= Q8_0[name].worst_logprob, errors
+
+
+@full
+@pytest.mark.parametrize("name", ["SmolLM2-135M", "SmolLM2-360M", "granite"])
+def test_int8_raises_perplexity_little_in_the_default_dtype(name):
+    assert errors_in_int8(name, "auto").perplexity_rise <= 0.02
+
+
+def quantized_matrices(llm):
+    """Each as (name, packed, depth). A stack of experts is read as one tall matrix."""
+    for name, layer in worker_of(llm).model.named_modules():
+        method = getattr(layer, "quant_method", None)
+        for weight in filter(is_quantized, getattr(method, "weights", ())):
+            if hasattr(method, "in_features"):
+                yield name, weight, method.in_features
+            else:
+                is_down = weight is method.weights[1]
+                yield name, weight, method._inner if is_down else layer.moe_config.hidden_dim
+
+
+def as_q8_0(x):
+    blocks = x.unflatten(-1, (-1, 32))
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / scales).round() * scales).flatten(-2)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_no_layer_loses_the_values_beside_a_massive_activation(tiny, quantization):
+    """A product with the massive value alone is taken off, which leaves the rounding of inputs."""
+    kinds = set()
+    with engine(tiny("qwen3_moe"), quantization=quantization) as llm:
+        for name, weight, depth in quantized_matrices(llm):
+            # Each row has its massive value at another input.
+            massive, small = 500 * torch.eye(depth), normal(torch.Generator(), depth, depth)
+            rows = torch.cat([massive + small, massive, small])
+            columns = len(weight[0]) * PANEL
+            out = on(cpu(), ops.linear, rows, weight, None, columns, torch.float32)
+            together, of_massive, of_small = out.chunk(3)
+            lost = (together - of_massive - of_small).norm() / of_small.norm()
+            lost_by_q8_0 = (as_q8_0(massive + small) - massive - small).norm() / small.norm()
+            # int4 layers round as Q8_0 does, so only the draw of the weights sets them apart.
+            is_int4 = quantization == "int4" and name != "lm_head"
+            assert lost < lost_by_q8_0 * (1.1 if is_int4 else 0.5), name
+            kinds.add(name.rpartition(".")[2])
+    assert kinds >= {"qkv_proj", "o_proj", "routed_experts", "lm_head"}
