@@ -16,6 +16,7 @@ from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.replay import Replay
 from vllm_piton.ops import Kernels
 from vllm_piton.quant.matrix import Matrix
+from vllm_piton.quant.online import Quantizer
 
 
 class Role(Enum):
@@ -116,6 +117,9 @@ class Device(Protocol):
 
     def peak_bytes(self, run: Callable[[int], object], rows: int) -> int:
         """The most memory that the temporaries of `run(rows)` take at one time."""
+
+    def quantizer(self, bits: int, role: Role, is_lm_head: bool) -> Quantizer | None:
+        """What quantizes one float matrix as it loads, or None if it stays in float."""
 
     def pack_weight(self, matrix: Matrix, usage: Usage) -> list[torch.Tensor]:
         """A matrix or a stack on the host, as the operators take it. Its content may be lost."""

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from vllm_piton.plugin.logs import logger
 from vllm_piton.plugin.placement import Placement, as_rows, overlap
-from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, joined, stacked
+from vllm_piton.quant.online import Quantizer
 
 
 class _Run(NamedTuple):
@@ -23,9 +23,9 @@ class _Run(NamedTuple):
 
 class Assembly:
     def __init__(
-        self, placement: Placement, parameter: nn.Parameter, bits: int | None = None
+        self, placement: Placement, parameter: nn.Parameter, quantize: Quantizer | None = None
     ) -> None:
-        """With `bits`, it quantizes the pieces that are in float."""
+        """With `quantize`, it quantizes the pieces that are in float."""
         self._data, self._rows = parameter.data, as_rows(parameter.data)
         self._runs: list[_Run] = []
         start = 0
@@ -33,8 +33,8 @@ class Assembly:
             rows = range(start, start + piece.shape[0])
             if not isinstance(piece, Tensor):
                 self._runs.append(_Run(rows, piece))
-            elif bits:
-                self._runs.append(_Run(rows, online.quantized(piece, bits)))
+            elif quantize:
+                self._runs.append(_Run(rows, quantize(piece)))
             else:
                 self._floats(rows).copy_(piece)
                 self._runs.append(_Run(rows, None))

@@ -20,12 +20,13 @@ from vllm_piton.devices.ascend.kernels import kernels_of
 from vllm_piton.devices.ascend.replay import AscendReplay
 from vllm_piton.devices.ascend.tasks import AtOnce, Issuer
 from vllm_piton.devices.ascend.weights import WeightPacker
-from vllm_piton.devices.device import ONLY_SEAT, Mixture, Seat, Usage
+from vllm_piton.devices.device import ONLY_SEAT, Mixture, Role, Seat, Usage
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.ring import Ring
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.ops import Kernels
+from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix
 from vllm_piton.settings import CPU_SETTINGS, Settings
 
@@ -193,6 +194,10 @@ class AscendDevice:
                 "Lower --max-num-batched-tokens, or choose a smaller model."
             ) from error
         return torch_npu.npu.max_memory_allocated() - before
+
+    def quantizer(self, bits: int, role: Role, is_lm_head: bool) -> online.Quantizer | None:
+        # A tied embedding is multiplied in float, so rounding it would gain nothing.
+        return None if role is Role.TIED else lambda weight: online.quantized(weight, bits)
 
     def pack_weight(self, matrix: Matrix, usage: Usage) -> list[torch.Tensor]:
         return self._packer.pack(matrix, usage).as_tensors()
