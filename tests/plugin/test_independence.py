@@ -7,6 +7,7 @@ import transformers
 from vllm import ModelRegistry, SamplingParams
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
+from tests.conformance.configs import dynamic_rope_config
 from tests.support.checkpoints import CONFIGS, VOCABULARY, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import core_of, engine, generate, preemptions, worker_of
@@ -82,6 +83,14 @@ def test_scaled_rope_gives_each_request_what_generate_does(monkeypatch, family, 
             body = worker_of(llm).runner.forward.graphs["body"]
             assert body.holds.all()
             assert not body.host_stages or family == "gemma3"
+
+
+@full
+def test_minimax_scales_from_the_length_in_its_config(tmp_path):
+    model = write_checkpoint(dynamic_rope_config("MiniMaxM2ForCausalLM"), tmp_path)
+    with engine(model) as llm:
+        outputs = generate(llm, random_prompts(101, 31), prompt_logprobs=1)
+    assert DynamicOracle(model).worst_error(outputs) < FLOAT32_BOUND
 
 
 @full

@@ -72,10 +72,13 @@ class _Adoption:
     def _replacement(self, layer: Any) -> nn.Module:
         """A copy, since vLLM shares a layer between all models of a process."""
         if isinstance(layer, DynamicNTKScalingRotaryEmbedding):
-            scaling = RopeScaling(DYNAMIC, layer.max_trained_positions)
+            # MiniMax M2 gives its layers the engine's length, and not the one in its config.
+            stated = (each for each in scalings_of(self._config) if each.kind == DYNAMIC)
+            scaling = next(stated, RopeScaling(DYNAMIC, layer.max_trained_positions))
             if self._max_len <= scaling.trained_len == layer.max_position_embeddings:
                 return layer
-            feed = self._feed(scaling, partial(_dynamic_ntk, layer, self._dtype))
+            cos_sin = partial(_dynamic_ntk, layer, scaling.trained_len, self._dtype)
+            feed = self._feed(scaling, cos_sin)
         else:
             scaling = RopeScaling(LONGROPE, layer.original_max_position_embeddings)
             mscale = _stated_mscale(layer, self._config.hf_text_config)
@@ -117,9 +120,11 @@ def _table(positions: Tensor, inv_freq: Tensor, mscale: float, dtype: torch.dtyp
     return [(torch.cat((angles.cos(), angles.sin()), dim=1) * mscale).to(dtype)]
 
 
-def _dynamic_ntk(layer: Any, dtype: torch.dtype, positions: Tensor, length: int) -> list[Tensor]:
+def _dynamic_ntk(
+    layer: Any, trained_len: int, dtype: torch.dtype, positions: Tensor, length: int
+) -> list[Tensor]:
     factor, width = layer.scaling_factor, layer.rotary_dim
-    stretch = factor * length / layer.max_trained_positions - (factor - 1)
+    stretch = factor * length / trained_len - (factor - 1)
     inv_freq = layer._compute_inv_freq(layer.base * stretch ** (width / (width - 2)))
     return _table(positions, inv_freq, 1.0, dtype)
 
