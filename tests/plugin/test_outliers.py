@@ -1,5 +1,7 @@
 """Rounding inputs to int8 beside massive activations, with `--quantization int8` and `int4`."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -20,6 +22,7 @@ Q8_0 = {
 }
 
 
+@cache
 def errors_in_int8(name, dtype):
     model = outliers.MODELS[name]
     options = {"max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**28}
@@ -38,9 +41,21 @@ def test_int8_is_no_worse_than_q8_0_at_the_worst_position(name, dtype):
     assert errors.perplexity_rise <= 0.02, errors
     assert errors.mean_kl <= Q8_0[name].mean_kl, errors
     assert errors.worst_kl <= Q8_0[name].worst_kl, errors
-    # SmolLM2-360M has less KL divergence than Q8_0 at its first position, but a larger error in
-    # the logprob of the text's token there.
-    assert name == "SmolLM2-360M" or errors.worst_logprob <= Q8_0[name].worst_logprob, errors
+
+
+_MISSED = pytest.mark.xfail(strict=True, reason="1.30 against 0.66: see docs/performance.md")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("GPT-2", "auto"),
+        *(pytest.param(x, "float32", marks=full) for x in ("GPT-2", "SmolLM2-135M", "granite")),
+        pytest.param("SmolLM2-360M", "float32", marks=(full, _MISSED)),
+    ],
+)
+def test_int8_is_no_worse_than_q8_0_on_the_worst_token_of_the_text(name, dtype):
+    assert errors_in_int8(name, dtype).worst_logprob <= Q8_0[name].worst_logprob
 
 
 @full
