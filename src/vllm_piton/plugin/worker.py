@@ -245,10 +245,7 @@ class PitonWorker(WorkerBase):
         """Builds the models anew, since packed weights cannot be written in place."""
         self._rejoin()
         given = weights_iterator, weights_path, is_checkpoint_format
-        self._take(
-            reloaded(self.vllm_config, self.hardware, self.ranks, *given),
-            weights_iterator is not None,
-        )
+        self._take(reloaded(self.vllm_config, self.hardware, self.ranks, *given))
         self._sleep.note_new_weights()
         self.runner.weights_version, self.runner.refusal = self.runner.weights_version + 1, None
         self._start_afresh()
