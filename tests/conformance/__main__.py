@@ -16,7 +16,7 @@ from tests.support.cluster import clean_processes
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/models.md"
-SECONDS, FEWEST_AGREEING = 600, 70
+SECONDS, FEWEST_AGREEING, FEWEST_AGREEING_WITH_DYNAMIC_ROPE = 600, 70, 50
 
 
 def result_of(context, name):
@@ -68,7 +68,10 @@ def main():
     marked = re.compile(r"(?<=<!-- conformance -->\n).*(?=<!-- end -->)", re.DOTALL)
     PAGE.write_text(marked.sub(lambda _: f"{table(results)}\n", PAGE.read_text()))
     print(dict(counts := Counter(result.verdict for result in results.values())))
-    return bool(counts[WRONG]) or counts[AGREES] < FEWEST_AGREEING
+    dynamic = sum(f"With dynamic RoPE: {AGREES}" in result.remark for result in results.values())
+    print(f"With dynamic RoPE, {dynamic} agree.")
+    too_few = counts[AGREES] < FEWEST_AGREEING or dynamic < FEWEST_AGREEING_WITH_DYNAMIC_ROPE
+    return bool(counts[WRONG]) or too_few
 
 
 if __name__ == "__main__":

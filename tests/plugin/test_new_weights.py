@@ -104,7 +104,8 @@ class TestOneEngine:
         for _ in range(10):
             llm.llm_engine.step()
         second = saved_over(first, adapted(base))
-        llm.enqueue({"prompt_token_ids": PROMPT}, params, lora_request=in_place(first))
+        llm.llm_engine.add_lora(in_place(first))
+        llm.enqueue({"prompt_token_ids": PROMPT}, params, lora_request=first.request)
         old, new = llm.wait_for_completion(use_tqdm=False)
         assert first.oracle.worst_error([old]) < FLOAT32_BOUND
         assert second.oracle.worst_error([new]) < FLOAT32_BOUND

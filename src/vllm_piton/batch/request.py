@@ -82,8 +82,8 @@ class Request:
     options: SamplingOptions
     longest: int = 0  # The most tokens that it may come to have.
     failure: Failure | None = None
-    # True if the scheduler has planned it for other weights than the runner has. It is then left
-    # out of every step, until it is admitted again.
+    # True if the scheduler has planned it for other weights than the runner has, or on a void
+    # prefix. It is then left out of every step, until it is admitted again.
     is_skipped: bool = False
     # Only requests of one scope draft from each other's answers.
     scope: int = 0
@@ -102,6 +102,11 @@ class Request:
     axes: Axes | None = None
     # The positions of the second text, in a pair that is scored.
     second_text: range = range(0)
+
+    @property
+    def is_void(self) -> bool:
+        """True if its KV cache is unwritten, or may have been computed without an image."""
+        return self.is_skipped or bool(self.failure and self.images)
 
     @property
     def tokens_left(self) -> int:

@@ -32,7 +32,7 @@ def step_output(
             output.skipped.add(request.id)
         elif request.id in new_tokens:
             _hand_over_prompt_scores(request, output)
-        if request.is_skipped or (request.failure and request.images):
+        if request.is_void:
             output.void_blocks[request.id] = set(chain(*request.blocks))
     return output
 

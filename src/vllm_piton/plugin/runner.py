@@ -33,6 +33,7 @@ from vllm_piton.plugin.stage import most_draws, step_context
 from vllm_piton.plugin.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.transfer.configuration import moves_cache
 from vllm_piton.plugin.transfer.driver import TransferDriver
+from vllm_piton.plugin.void_blocks import VoidBlocks
 from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Drawn, Sampler
@@ -67,6 +68,7 @@ class Runner:
         self.processors = CustomProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.processors)
         self._relay = TokenRelay(partition.ranks)
+        self._void_blocks = VoidBlocks([group.block_size for group in plan.kv_cache_groups])
         # How many reloads there have been.
         self.weights_version = 0
         # While there are no weights, every request fails with this.
@@ -160,12 +162,12 @@ class Runner:
             self.speculation.remember(finished)
         self._admit(scheduled, notes)
         # The scheduler then starts afresh, with all its requests and caches.
-        if is_void := notes.weights_version != self.weights_version or bool(self.refusal):
+        if is_outdated := notes.weights_version != self.weights_version or bool(self.refusal):
             for request in map(self.requests.__getitem__, scheduled.num_scheduled_tokens):
                 request.is_skipped, request.failure = True, self.refusal
         if self.pooling:
             self.pooling.late.on_requests_finished(scheduled.finished_req_ids)
-        if self.encoder and not is_void:
+        if self.encoder and not is_outdated:
             with ops.use_kernels(self.device.kernels), step_context(self._config, None, NO_EXPERTS):
                 self.encoder.update(scheduled, self.requests)
         if self.processors:
@@ -174,14 +176,11 @@ class Runner:
             self._relay.share_failures(
                 [self.requests[r.req_id] for r in scheduled.scheduled_new_reqs]
             )
+        self._void_blocks.skip_their_readers(scheduled, self.requests)
         self.cache.zero(scheduled.new_block_ids_to_zero or ())
         self.cache.copy(scheduled.kv_cache_block_copies or ())
 
     def _admit(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:
-        if self._adapters:
-            self._adapters.take_back(
-                scheduled.finished_req_ids.union(scheduled.preempted_req_ids or ())
-            )
         for request in (self.requests[new.req_id] for new in scheduled.scheduled_new_reqs):
             digest = request.adapter and request.adapter.digest
             request.scope = _scope(notes.salts.get(request.id), digest, self.weights_version)

@@ -1,7 +1,7 @@
 """vLLM's schedulers, for a runner that fails single requests, drafts and takes new weights."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request, StreamingUpdate
+from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
 from vllm_piton.plugin.differences import VLLM
 from vllm_piton.plugin.logs import logger
-from vllm_piton.plugin.lora.naming import AdapterNames, NamedAdapter, is_named, rehash
+from vllm_piton.plugin.lora.naming import AdapterNames, is_named, rehash
 from vllm_piton.plugin.rope.scheduler import RopeScheduler
 from vllm_piton.plugin.speculation.extraction import HiddenStatesConnector
 from vllm_piton.plugin.step_messages import StepNotes, StepOutput
@@ -24,8 +24,9 @@ from vllm_piton.plugin.transfer.exchange import causes_in, parts_of
 from vllm_piton.plugin.transfer.prompts import params_of
 
 
-def _digest_of(request: Request) -> str | None:
-    return request.lora_request.digest if isinstance(request.lora_request, NamedAdapter) else None
+def _drops_output(request: Request) -> bool:
+    """True if the request has been restarted, or its turn has ended, since the step was planned."""
+    return request.drop_stale_output and request.num_stale_output_tokens > 0
 
 
 def _salt_images(request: Request, salt: str) -> None:
@@ -95,7 +96,7 @@ class PitonScheduler(RopeScheduler):
         drafts, void_blocks = {}, set()
         if isinstance(model_runner_output, StepOutput):
             void_blocks = self._void_blocks(model_runner_output)
-            self._follow_weights(StepNotes.of(scheduler_output), model_runner_output)
+            self._follow_weights(model_runner_output)
             self._end_failed(model_runner_output.errors)
             drafts = model_runner_output.drafts
             if (checked := model_runner_output.checked) is not None:
@@ -123,9 +124,7 @@ class PitonScheduler(RopeScheduler):
 
     def _end_failed(self, errors: Mapping[str, RequestError]) -> None:
         for request in filter(None, map(self.requests.get, errors)):
-            # A step whose output is dropped, as after the end of a turn, fails nothing.
-            is_dropped = request.drop_stale_output and request.num_stale_output_tokens
-            if not (is_dropped and is_named(request)):
+            if not (_drops_output(request) and is_named(request)):
                 # Despite its name, this ends any request, and sends its client the error.
                 self.grammar_compile_error_reqs[request.request_id] = errors[request.request_id]
 
@@ -136,13 +135,13 @@ class PitonScheduler(RopeScheduler):
             blocks.update(*self.kv_cache_manager.get_block_ids(request_id))
         return blocks
 
-    def _follow_weights(self, notes: StepNotes, output: StepOutput) -> None:
+    def _follow_weights(self, output: StepOutput) -> None:
         """Acts on what the runner has said of its weights and its adapters."""
         if output.weights_version != self._weights_version:
             self._weights_version = output.weights_version
             self._forget_all()
-        elif output.skipped and notes.weights_version == output.weights_version:
-            self._rename_adapters(output.skipped)
+        elif output.skipped:
+            self._restart_skipped(output.skipped)
         for request in filter(None, map(self.requests.get, output.adapter_digests)):
             if not (is_named(request) or request.is_finished()):
                 self._adapter_names.name(request, output.adapter_digests[request.request_id])
@@ -153,20 +152,17 @@ class PitonScheduler(RopeScheduler):
     def _forget_all(self) -> None:
         """Drops every KV cache block and encoder result. Unfinished requests compute them anew."""
         self._restart(list(self.running))
-        for request in list(self.kv_holding_waiting):
-            self.kv_holding_waiting.remove_requests([request])
+        for request in self.kv_holding_waiting:
             self._release(request)
             request.num_computed_tokens = 0
-            self._enqueue_waiting_request(request)
         # `reset_prefix_cache` would give up if a step in flight still held a block.
         self.kv_cache_manager.evict_blocks(set(range(self.kv_cache_config.num_blocks)))
         self.reset_encoder_cache()
 
-    def _rename_adapters(self, skipped: Iterable[str]) -> None:
-        """Restarts all who run with these requests' adapters, since they may share blocks."""
-        outdated = {_digest_of(each) for each in map(self.requests.get, skipped) if each} - {None}
-        self._restart(affected := [each for each in self.running if _digest_of(each) in outdated])
-        for request in affected:
+    def _restart_skipped(self, skipped: Container[str]) -> None:
+        affected = [x for x in self.running if x.request_id in skipped and not _drops_output(x)]
+        self._restart(affected)
+        for request in (each for each in affected if each.lora_request):
             self._adapter_names.ask_again(request)
             for connector in parts_of(self.connector):
                 connector.withdraw(request)
@@ -180,6 +176,12 @@ class PitonScheduler(RopeScheduler):
     def _release(self, session: Request) -> None:
         self._free_request_blocks(session)
         self.encoder_cache_manager.free(session)
+
+    @staticmethod
+    def _holds_kv_blocks(request: Request) -> bool:
+        """A pause counts on finding every idle session among those, also one that is released."""
+        is_idle = request.status == RequestStatus.WAITING_FOR_STREAMING_REQ
+        return is_idle or RopeScheduler._holds_kv_blocks(request)
 
     def _handle_stopped_request(self, request: Request) -> bool:
         """Ends a request, or a turn of one whose input is streamed.

@@ -39,9 +39,9 @@ class StepOutput(ModelRunnerOutput):
     weights_version: int = 0
     # The answers to `StepNotes.adapters_to_name`. An adapter that is refused is in `errors`.
     adapter_digests: dict[str, str] = field(default_factory=dict)
-    # Requests that were left out of the step, since their weights or their adapter have changed.
+    # Requests that were left out of the step, and must be started again. See `Request.is_skipped`.
     skipped: set[str] = field(default_factory=set)
-    # The KV cache blocks of requests that were skipped, or computed without one of their images.
+    # The KV cache blocks that must leave the prefix cache. See `Request.is_void`.
     void_blocks: dict[str, set[int]] = field(default_factory=dict)
     # How many drafts of each request the step has checked, if it could have had any.
     checked: dict[str, int] | None = None

@@ -1,7 +1,7 @@
 """The adapters that are loaded on the host. One that is unloaded stays with its requests."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -29,8 +29,6 @@ class Library:
         # The least recently used first.
         self._loaded: dict[int, Adapter] = {}
         self._pinned: set[int] = set()
-        # By request, the digests of the skipped ones that the scheduler has not yet taken back.
-        self._outdated: dict[str, str] = {}
 
     @property
     def ids(self) -> set[int]:
@@ -51,26 +49,15 @@ class Library:
         return by_request
 
     def admit(self, request: Request) -> None:
-        """Replaces the request's `NamedAdapter` by the adapter, or skips it if that has changed.
-
-        The scheduler offers a skipped request's blocks to others of the same digest until it takes
-        the request back. Those are skipped too, even if the old adapter has returned.
-        """
+        """Replaces the request's `NamedAdapter` by the adapter, or skips it if that has changed."""
         named, request.adapter = request.adapter, None
         if named is None:
             return
         assert isinstance(named, NamedAdapter)
-        with suppress(ValueError):  # Asking again gives the cause.
-            adapter = self.add(named.unnamed())
-            if adapter.digest == named.digest and named.digest not in self._outdated.values():
+        with suppress(ValueError):  # Asking for its digest again gives the cause.
+            if (adapter := self.add(named.unnamed())).digest == named.digest:
                 request.adapter = adapter
-                return
-        request.is_skipped, self._outdated[request.id] = True, named.digest
-
-    def take_back(self, request_ids: Iterable[str]) -> None:
-        """Notes that the scheduler has preempted or finished these requests."""
-        for request_id in request_ids:
-            self._outdated.pop(request_id, None)
+        request.is_skipped = request.adapter is None
 
     def add(self, asked: LoRARequest) -> Adapter:
         adapter = self._loaded.get(asked.lora_int_id)

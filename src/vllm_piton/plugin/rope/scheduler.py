@@ -10,6 +10,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_piton.feeds.rope import LONGROPE
 from vllm_piton.plugin.rope.config import scalings_of
+from vllm_piton.plugin.transfer.exchange import parts_of
 
 _SALT_PREFIX = "piton rope v1 "
 
@@ -72,6 +73,9 @@ class RopeScheduler(Scheduler):
             request.update_block_hashes()
 
     def _drop_kv_cache(self, request: Request) -> None:
+        # A prompt that is offered keeps the blocks that it has, since its name is theirs.
+        for connector in parts_of(self.connector):
+            connector.detach_offer(request)
         if request.status == RequestStatus.RUNNING:
             self.running.remove(request)
             self._preempt_request(request, monotonic())

@@ -99,6 +99,10 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
         """Takes back the offer of a prompt whose adapter has changed."""
         self._scheduler.offering.withdraw(request.request_id)
 
+    def detach_offer(self, request: Request) -> None:
+        """Lets a prompt's offer keep its blocks while the request computes others."""
+        self._scheduler.offering.finish(request.request_id)
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps
 

@@ -45,9 +45,9 @@ class TransferDriver:
                 layers[name].impl.announced_as = None if layers[name].impl.of_drafter else name
 
     def begin_step(self, scheduled: SchedulerOutput, requests: Requests) -> None:
-        # The blocks of a skipped request are never written, so none of them may be sent.
+        # None of the blocks of a void request may be sent.
         for request_id in scheduled.num_scheduled_tokens:
-            if requests[request_id].is_skipped:
+            if requests[request_id].is_void:
                 for instructions in instructions_in(scheduled.kv_connector_metadata):
                     instructions.progress.pop(request_id, None)
         self.connector.bind_connector_metadata(scheduled.kv_connector_metadata)

@@ -56,7 +56,7 @@ class Offering:
             self.withdraw(name)
 
     def preempt(self, name: str) -> None:
-        if lease := self._leases.get(name):
+        if (lease := self._leases.get(name)) and lease.request:
             self._let_go(lease)
             self._instructions.progress[name] = Progress()
 
