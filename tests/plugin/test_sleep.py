@@ -68,6 +68,10 @@ def test_a_trainer_hands_over_new_weights(tiny, tmp_path):
             llm.collective_rpc(
                 "reload_weights", args=([x for x in tensors if "lm_head" not in x[0]],)
             )
+        with pytest.raises(TypeError, match="VLLM_ENABLE_V1_MULTIPROCESSING=0"):
+            llm.collective_rpc("reload_weights", args=([("lm_head.weight", ["float32", [2], 1])],))
+        with pytest.raises(ValueError, match="no such folder"):
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "absent")})
         assert tokens_of(generate(llm, PROMPTS)) == first
 
         llm.sleep(2)

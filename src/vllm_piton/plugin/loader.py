@@ -79,7 +79,7 @@ class Loader(DefaultModelLoader):
         self._parts: dict[str, list[str]] = {}
         # Of the checkpoint that is being read, if it is not in safetensors files.
         self._torch_tensors: Iterator[tuple[str, Tensor]] | None = None
-        self._folder = "the given weights"
+        self._folder = "weights_iterator"
         # The parameters that the model says it has loaded.
         self._listed: set[str] = set()
         # The tensor that the model's code is busy with.
@@ -170,6 +170,12 @@ class Loader(DefaultModelLoader):
         if not lasting:
             self._require_room_for_floats()
         for name, tensor in tensors:
+            if not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"The weight {name!r} is a {type(tensor).__name__}. vLLM passes no tensors to "
+                    "an engine in another process: give weights_path, or set "
+                    "VLLM_ENABLE_V1_MULTIPROCESSING=0."
+                )
             if self._recipe.wants(name):
                 offered = self._placement.offer(
                     name, tensor, partial(borrow, tensor) if lasting else None

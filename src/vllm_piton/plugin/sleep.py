@@ -81,6 +81,8 @@ def reloaded(
         )
     if moves_cache(config):
         raise ValueError("Other servers would keep caches of the old weights. Restart this one.")
+    if path and Path(path).is_absolute() and not Path(path).is_dir():
+        raise ValueError(f"weights_path is {path!r}, but there is no such folder.")
     layers = config.compilation_config.static_forward_context
     earlier, folder = dict(layers), model.model
     layers.clear()

@@ -77,7 +77,9 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
     """Copies, so that the files may be written anew while it serves."""
     if (pickled := folder / "adapter_model.bin").exists() and not any(folder.glob("*.safetensors")):
         return torch.load(pickled, map_location="cpu", weights_only=True)
-    return load((folder / "adapter_model.safetensors").read_bytes())
+    if not (file := folder / "adapter_model.safetensors").exists():
+        raise ValueError(f"its folder has no {file.name}")
+    return load(file.read_bytes())
 
 
 def _checked(module: str, halves: dict[str, Tensor], shape: tuple[int, ...], most: int) -> Change:
