@@ -9,6 +9,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_piton.feeds.rope import LONGROPE
+from vllm_piton.plugin.lora.naming import rehash
 from vllm_piton.plugin.rope.config import scalings_of
 from vllm_piton.plugin.transfer.exchange import parts_of
 
@@ -69,8 +70,7 @@ class RopeScheduler(Scheduler):
             salt = f"{_SALT_PREFIX}{rotated.lengths} {salt or ''}"
         if salt != request.cache_salt:
             request.cache_salt = salt
-            request.block_hashes.clear()
-            request.update_block_hashes()
+            rehash(request)
 
     def _drop_kv_cache(self, request: Request) -> None:
         # A prompt that is offered keeps the blocks that it has, since its name is theirs.
