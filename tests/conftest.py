@@ -80,8 +80,8 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """On the older vLLM, a test may meet one of the refusals of plugin/differences.py."""
-    from vllm_piton.plugin.releases import OLDER, release
+    """On the older vLLM, a test may meet one of the refusals of plugin/compat/vllm_api.py."""
+    from vllm_piton.plugin.compat.versions import OLDER, release
 
     report = yield
     if report.failed and not item.config.getoption("--strict-refusals"):

@@ -20,8 +20,11 @@ from tests.support.faults import frame_of
 from tests.support.formats import quantized
 from tests.support.fuzzing import capped, many, spoiled, spoiled_bytes, values
 from vllm_piton.errors import StartupError, TransferError
-from vllm_piton.plugin.speculation.extraction import ExtractionSettings, parse_extraction_settings
-from vllm_piton.plugin.transfer.configuration import configure_transfer
+from vllm_piton.plugin.kv_connector.config import configure_transfer
+from vllm_piton.plugin.spec_decode.hidden_states import (
+    ExtractionSettings,
+    parse_extraction_settings,
+)
 from vllm_piton.proxy import bodies
 from vllm_piton.quant.files import Checkpoint, parse_json
 from vllm_piton.quant.methods import configured_format

@@ -9,7 +9,7 @@ from tests.support.engines import engine, worker_of
 from vllm_piton import migration
 from vllm_piton.cli.main import main
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin import selection
+from vllm_piton.plugin import entry
 from vllm_piton.settings import Settings, parse_settings
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -56,7 +56,9 @@ def test_settings_without_a_meaning_here_get_a_note(capsys):
 
 def test_enable_graph_mode_keeps_its_meaning_and_notes_reach_the_log(tiny, monkeypatch):
     lines = []
-    monkeypatch.setattr("vllm_piton.plugin.logs.logger.warning", lambda *a: lines.append(a[-1]))
+    monkeypatch.setattr(
+        "vllm_piton.plugin.compat.logger.logger.warning", lambda *a: lines.append(a[-1])
+    )
     with engine(tiny("qwen3"), additional_config={"enable_graph_mode": False, "refresh": 1}) as llm:
         assert not worker_of(llm).runner.forward.graphs
     assert sum("refresh has no effect" in line for line in lines) == 1
@@ -91,10 +93,10 @@ def test_beside_vllm_ascend_it_says_how_to_choose(tmp_path, monkeypatch, capsys)
     monkeypatch.syspath_prepend(tmp_path)
     assert metadata.version("vllm-ascend")
     lines = []
-    monkeypatch.setattr("vllm_piton.plugin.logs.logger.error", lines.append)
+    monkeypatch.setattr("vllm_piton.plugin.compat.logger.logger.error", lines.append)
 
-    assert selection.platform_class() and "Set VLLM_PLUGINS=piton" in lines.pop()
+    assert entry.platform_class() and "Set VLLM_PLUGINS=piton" in lines.pop()
     assert main(["doctor"]) == 1
     assert "or PITON_DEVICE=off to serve with vllm-ascend" in capsys.readouterr().out
     monkeypatch.setenv("VLLM_PLUGINS", "piton")
-    assert selection.platform_class() and not lines
+    assert entry.platform_class() and not lines

@@ -1,6 +1,6 @@
 """Records the installed release. Begin with the newest."""
 
 from tests.contract import record
-from vllm_piton.plugin.releases import release
+from vllm_piton.plugin.compat.versions import release
 
 record.write(release())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.contract import source
 from tests.contract.forms import ABSENT, VALUE, form_of, lookup, members_of
-from vllm_piton.plugin.releases import _MARKS, NEWER
+from vllm_piton.plugin.compat.versions import _MARKS, NEWER
 
 FOLDER = Path(__file__).parent
 # The plugin is handed instances of these or stands in for them, and never names their classes.

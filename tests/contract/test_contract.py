@@ -4,7 +4,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from tests.contract import record
 from tests.contract.forms import ABSENT, form_of
-from vllm_piton.plugin.releases import release
+from vllm_piton.plugin.compat.versions import release
 
 
 def test_vllm_has_all_that_piton_relies_on():

@@ -19,8 +19,8 @@ from tests.support.server import COMMANDS, serve
 from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import register
 from vllm_piton.mindspore.llama import Llama
-from vllm_piton.plugin.mindspore.parameters import Cut, Shared
-from vllm_piton.plugin.transfer.identity import describe_config
+from vllm_piton.plugin.kv_connector.fingerprint import describe_config
+from vllm_piton.plugin.models.mindspore.parameters import Cut, Shared
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 OWN = {"model_impl": "mindspore"}
@@ -194,7 +194,7 @@ def test_a_checkpoint_that_does_not_fit_names_the_tensor(tmp_path, spoil, messag
 
 
 def test_a_device_that_this_mindspore_cannot_use_is_named():
-    script = "import torch; from vllm_piton.plugin.mindspore.runtime import start; "
+    script = "import torch; from vllm_piton.plugin.models.mindspore.runtime import start; "
     script += "start('Ascend', torch.device('cpu'), 1)"
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "StartupError: MindSpore cannot share tensors with torch on its Ascend" in ended.stderr

@@ -23,7 +23,7 @@ from tests.support.oracle import (
     assert_agrees_in_every_situation,
     assert_within_twice_its_own_error,
 )
-from vllm_piton.plugin.mindspore.runtime import to_mindspore, to_torch
+from vllm_piton.plugin.models.mindspore.runtime import to_mindspore, to_torch
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 OWN = {"model_impl": "mindspore"}

@@ -1,1 +1,1 @@
-"""Every pair of features that `plugin/conflicts.py` allows, in a few dozen engines."""
+"""Every pair of features that `plugin/config/conflicts.py` allows, in a few dozen engines."""

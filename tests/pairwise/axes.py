@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from vllm_piton.plugin import features as f
-from vllm_piton.plugin.conflicts import CONFLICTS
+from vllm_piton.plugin.config import features as f
+from vllm_piton.plugin.config.conflicts import CONFLICTS
 
 
 class Choice(NamedTuple):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tests.pairwise.axes import AXES, conflicts_in
 from tests.pairwise.design import refused
-from vllm_piton.plugin.conflicts import CONFLICTS
-from vllm_piton.plugin.unbuilt import NOT_BUILT
+from vllm_piton.plugin.config.conflicts import CONFLICTS
+from vllm_piton.plugin.config.unsupported import NOT_BUILT
 
 PAGE = Path(__file__).parents[2] / "docs/features.md"
 

@@ -12,7 +12,7 @@ from tests.pairwise.trial import assert_works, options_of
 from tests.support.cluster import engine_options
 from tests.support.split import Link
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.conflicts import Ground
+from vllm_piton.plugin.config.conflicts import Ground
 
 _IN_CI = 1
 

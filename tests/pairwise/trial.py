@@ -19,7 +19,7 @@ from tests.support.families.adapters import adapted
 from tests.support.families.ties import SparseOracle
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens, reported
 from tests.support.split import link, pair
-from vllm_piton.plugin.features import OWN_MLP
+from vllm_piton.plugin.config.features import OWN_MLP
 
 # What both servers of a pair must have alike.
 _COMMON = "model_impl", "kv_cache_dtype", "speculative_config", "enable_lora", "max_lora_rank"

@@ -15,7 +15,7 @@ from tests.support.engines import engine, generate, worker_of
 from tests.support.formats import quantized
 from tests.support.oracle import reported
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.weights import weights_of
+from vllm_piton.plugin.loader.load_model import weights_of
 
 full = pytest.mark.full
 SLIM, PACKED = "modelslim-published-deepseek", "ct-w4a16-llama"

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import save_file
 
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.mapped import MappedFiles
+from vllm_piton.plugin.loader.mapped_files import MappedFiles
 from vllm_piton.quant.files import Checkpoint
 
 

@@ -11,7 +11,7 @@ from vllm import EngineArgs
 from tests.support.formats import quantized
 from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import register
-from vllm_piton.plugin.mindspore import configuration
+from vllm_piton.plugin.config import mindspore
 
 
 def configure(model, **options):
@@ -20,7 +20,7 @@ def configure(model, **options):
 
 @pytest.fixture
 def as_if_installed(monkeypatch):
-    monkeypatch.setattr(configuration, "find_spec", lambda name: ModuleSpec(name, None))
+    monkeypatch.setattr(mindspore, "find_spec", lambda name: ModuleSpec(name, None))
 
 
 def test_without_the_extra_it_says_what_to_install(tiny, monkeypatch):
@@ -33,7 +33,7 @@ def test_neither_the_plugin_nor_registering_a_cell_imports_mindspore():
     script = """
 import sys
 sys.modules["mindspore"] = None
-import vllm_piton.plugin.rank, vllm_piton.mindspore
+import vllm_piton.plugin.engine.distributed_worker, vllm_piton.mindspore
 vllm_piton.mindspore.register("Novel", "novel:Cell")
 """
     subprocess.run([sys.executable, "-c", script], check=True)

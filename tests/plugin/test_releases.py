@@ -12,10 +12,11 @@ from vllm import EngineArgs
 from tests.support.cluster import engine_options
 from tests.support.engines import engine
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin import configuration, releases
-from vllm_piton.plugin.releases import NEWER, OLDER, OVERRIDE
+from vllm_piton.plugin.compat import versions
+from vllm_piton.plugin.compat.versions import NEWER, OLDER, OVERRIDE
+from vllm_piton.plugin.engine import configure
 
-INSTALLED = releases.release()
+INSTALLED = versions.release()
 
 
 @pytest.fixture
@@ -41,33 +42,33 @@ def stating(monkeypatch):
 )
 def test_a_release_is_told_by_its_number_and_a_build_by_its_names(stating, version, taken, warns):
     stating(version)
-    assert (releases.release(), bool(releases.warning_if_untested())) == (taken, warns)
+    assert (versions.release(), bool(versions.warning_if_untested())) == (taken, warns)
 
 
 def test_a_build_that_lacks_the_newer_names_is_older(stating, monkeypatch):
     stating("0.1.dev1")
-    newer, older = ((import_module(module), name) for _, module, name in releases._MARKS)
+    newer, older = ((import_module(module), name) for _, module, name in versions._MARKS)
     monkeypatch.delattr(*newer, raising=False)
-    assert releases.release() == OLDER
+    assert versions.release() == OLDER
     monkeypatch.delattr(*older)
     with pytest.raises(StartupError, match=r"but this is 0\.1\.dev1"):
-        releases.release()
+        versions.release()
 
 
 def test_the_variable_overrides_both(stating, monkeypatch):
     stating("0.1.dev1")
     for each in (OLDER, NEWER):
         monkeypatch.setenv(OVERRIDE, str(each))
-        assert (releases.release(), releases.warning_if_untested()) == (each, None)
+        assert (versions.release(), versions.warning_if_untested()) == (each, None)
     monkeypatch.setenv(OVERRIDE, "main")
     with pytest.raises(StartupError, match="VLLM_VERSION is 'main'"):
-        releases.release()
+        versions.release()
 
 
 def test_an_untested_release_gets_a_warning_and_a_try(stating, monkeypatch, tiny):
     stating(version := f"0.{INSTALLED.minor}.9")
     said = []
-    monkeypatch.setattr(configuration.logger, "warning", lambda _, text: said.append(text))
+    monkeypatch.setattr(configure.logger, "warning", lambda _, text: said.append(text))
     config = EngineArgs(tiny("llama")).create_engine_config()
     assert config.parallel_config.worker_cls.endswith("PitonWorker")
     assert any(f"not been tested with vLLM {version}" in each for each in said)

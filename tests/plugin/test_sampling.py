@@ -15,7 +15,7 @@ from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 from tests.support.processors import Echo
 from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
-from vllm_piton.plugin.releases import OLDER, release
+from vllm_piton.plugin.compat.versions import OLDER, release
 
 (PROMPT,) = random_prompts(70)
 

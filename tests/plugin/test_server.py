@@ -14,7 +14,7 @@ import pytest
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import SMOL
 from tests.support.server import serve, wait_for
-from vllm_piton.plugin.releases import OLDER, release
+from vllm_piton.plugin.compat.versions import OLDER, release
 
 CACHE = "--kv-cache-memory-bytes=200M"
 

@@ -17,7 +17,7 @@ from tests.support.server import command_environment, serve_command
 from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.selection import platform_class
+from vllm_piton.plugin.entry import platform_class
 
 full = pytest.mark.full
 

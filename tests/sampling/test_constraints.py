@@ -18,7 +18,7 @@ from tests.support.kernels import cpu
 from tests.support.requests import LARGE, admit, params_with
 from vllm_piton import ops
 from vllm_piton.batch.step import Step
-from vllm_piton.plugin.requests import Requests
+from vllm_piton.plugin.forward.request_table import Requests
 from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Sampler

@@ -20,7 +20,7 @@ from tests.support.engines import SMALL, SMOL, engine, generate, tokens_of, work
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 from tests.support.processors import Echo
 from vllm_piton.batch.step import Step
-from vllm_piton.plugin.releases import OLDER, release
+from vllm_piton.plugin.compat.versions import OLDER, release
 from vllm_piton.sampling.sampler import Sampler
 from vllm_piton.speculation.speculator import Speculator
 

@@ -30,8 +30,8 @@ from tests.support.engines import SMALL
 _PRELOADED = [
     "tests.support.cluster",
     "tests.support.inspection",
-    "vllm_piton.plugin.rank",
-    "vllm_piton.plugin.configuration",
+    "vllm_piton.plugin.engine.distributed_worker",
+    "vllm_piton.plugin.engine.configure",
     "vllm.model_executor.models.deepseek_v2",
     "vllm.model_executor.models.transformers",
     "vllm.v1.executor.multiproc_executor",

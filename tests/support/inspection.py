@@ -18,10 +18,11 @@ from vllm_piton import ops
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.graph.ir import resolve
-from vllm_piton.plugin import features, weights
-from vllm_piton.plugin.experts import PackedExperts
-from vllm_piton.plugin.layers import PackedMethod
-from vllm_piton.plugin.weights import weight_bytes
+from vllm_piton.plugin.config import features
+from vllm_piton.plugin.layers.basic import PackedMethod
+from vllm_piton.plugin.layers.moe import PackedExperts
+from vllm_piton.plugin.loader import load_model
+from vllm_piton.plugin.loader.load_model import weight_bytes
 from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
 
@@ -190,7 +191,7 @@ def measure_loading():
         model.growth = _resident("VmRSS") - before, _resident("VmHWM") - before
         return model
 
-    load, weights.load_model = weights.load_model, measured
+    load, load_model.load_model = load_model.load_model, measured
 
 
 def loading_memory(worker):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from vllm import SamplingParams
 
-from vllm_piton.plugin.requests import Requests
+from vllm_piton.plugin.forward.request_table import Requests
 
 # Qwen's vocabulary.
 LARGE = 151_936

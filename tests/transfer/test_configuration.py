@@ -16,8 +16,8 @@ from tests.support.faults import note_registrations
 from tests.support.server import free_port
 from tests.support.split import link
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.speculation import extraction
-from vllm_piton.plugin.transfer.configuration import NAMES
+from vllm_piton.plugin.kv_connector.config import NAMES
+from vllm_piton.plugin.spec_decode import hidden_states
 from vllm_piton.transfer.settings import TransferSettings
 
 
@@ -49,7 +49,7 @@ def test_the_names_of_other_plugins_choose_a_transport(configured, name):
 
 
 def test_every_other_connector_is_refused_by_name(configured):
-    ours = *NAMES, *extraction.NAMES
+    ours = *NAMES, *hidden_states.NAMES
     others = KVConnectorFactory._registry.keys() - {*ours, "MultiConnector", "HiSparseConnector"}
     assert len(others) > 10
     for name in others:

@@ -86,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             given = parser.parse_args(arguments)
             serve(given.prefill, given.decode, given.host, given.port)
         else:
-            from vllm_piton.plugin.explain import explain
+            from vllm_piton.plugin.tools.explain import explain
 
             print(explain(given.model, flags, given.context))
     except StartupError as error:

@@ -16,8 +16,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.errors import StartupError
 from vllm_piton.migration import VARIABLES
-from vllm_piton.plugin.releases import OVERRIDE, require_supported_vllm
-from vllm_piton.plugin.selection import chosen_device
+from vllm_piton.plugin.compat.versions import OVERRIDE, require_supported_vllm
+from vllm_piton.plugin.entry import chosen_device
 from vllm_piton.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def _one_message() -> Iterator[None]:
 def _checked_model(name: str) -> str:
     with _one_message():
         require_supported_vllm()
-        from vllm_piton.plugin.checkpoint import require_model
+        from vllm_piton.plugin.config.preflight import require_model
 
         require_model(name, sys.argv)
     return name
@@ -77,7 +77,7 @@ class PitonPlatform(Platform):
                 require_supported_vllm()
                 # Before vLLM names the device to torch, which may not know it yet.
                 _device()
-                from vllm_piton.plugin.configuration import prepare_arguments
+                from vllm_piton.plugin.engine.configure import prepare_arguments
 
                 # The one hook before vLLM reads config.json is not given the engine's arguments.
                 prepare_arguments(sys._getframe(1).f_locals.get("self"))
@@ -90,14 +90,14 @@ class PitonPlatform(Platform):
             # `--middleware` appends to this. `vllm snapshot` refuses any.
             elif argument.dest == "middleware" and "snapshot" not in parser.prog:
                 argument.default = [
-                    "vllm_piton.plugin.shutdown.EndOpenRequests",
-                    "vllm_piton.plugin.transfer.query.AnswerQuery",
-                    "vllm_piton.plugin.lora.status.BlameBadAdapters",
+                    "vllm_piton.plugin.compat.server_shutdown.EndOpenRequests",
+                    "vllm_piton.plugin.kv_connector.query_route.AnswerQuery",
+                    "vllm_piton.plugin.lora.http_status.BlameBadAdapters",
                 ]
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_piton.plugin.configuration import configure
+        from vllm_piton.plugin.engine.configure import configure
 
         with _one_message():
             configure(vllm_config)
@@ -115,8 +115,8 @@ class PitonPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm.pooling_params import PoolingParams
 
-        from vllm_piton.plugin.offline_errors import report_pooling_errors
-        from vllm_piton.plugin.requests import require_sendable
+        from vllm_piton.plugin.compat.offline_errors import report_pooling_errors
+        from vllm_piton.plugin.forward.request_table import require_sendable
 
         require_sendable(params)
         if isinstance(params, PoolingParams):
@@ -127,20 +127,20 @@ class PitonPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if attn_selector_config.use_sparse:
-            return "vllm_piton.plugin.latent.PitonSparseBackend"
+            return "vllm_piton.plugin.attention.mla.PitonSparseBackend"
         if attn_selector_config.use_mla:
-            return "vllm_piton.plugin.latent.PitonLatentBackend"
-        return "vllm_piton.plugin.attention.PitonAttentionBackend"
+            return "vllm_piton.plugin.attention.mla.PitonLatentBackend"
+        return "vllm_piton.plugin.attention.backend.PitonAttentionBackend"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
-        from vllm_piton.plugin.latent import NoPrefillBackend
+        from vllm_piton.plugin.attention.mla import NoPrefillBackend
 
         return NoPrefillBackend
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm_piton.plugin.joining.PitonCommunicator"
+        return "vllm_piton.plugin.engine.distributed_init.PitonCommunicator"
 
     @classmethod
     def supports_eplb(cls) -> bool:
@@ -148,13 +148,13 @@ class PitonPlatform(Platform):
 
     @classmethod
     def import_ir_kernels(cls) -> None:
-        import vllm_piton.plugin.layers  # noqa: F401
+        import vllm_piton.plugin.layers.basic  # noqa: F401
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
         from vllm.config.kernel import IrOpPriorityConfig
 
-        from vllm_piton.plugin.differences import VLLM
+        from vllm_piton.plugin.compat.vllm_api import VLLM
 
         ours = {name: ["piton", "native"] for name in VLLM.ir_operators}
         return IrOpPriorityConfig.with_default(["native"], **ours)

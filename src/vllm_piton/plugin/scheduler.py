@@ -14,14 +14,14 @@ from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
-from vllm_piton.plugin.differences import VLLM
-from vllm_piton.plugin.logs import logger
-from vllm_piton.plugin.lora.naming import AdapterNames, is_named, rehash
-from vllm_piton.plugin.rope.scheduler import RopeScheduler
-from vllm_piton.plugin.speculation.extraction import HiddenStatesConnector
-from vllm_piton.plugin.step_messages import StepNotes, StepOutput
-from vllm_piton.plugin.transfer.exchange import causes_in, parts_of
-from vllm_piton.plugin.transfer.prompts import params_of
+from vllm_piton.plugin.compat.logger import logger
+from vllm_piton.plugin.compat.vllm_api import VLLM
+from vllm_piton.plugin.kv_connector.metadata import causes_in, parts_of
+from vllm_piton.plugin.kv_connector.prompt_keys import params_of
+from vllm_piton.plugin.lora.content_names import AdapterNames, is_named, rehash
+from vllm_piton.plugin.scheduling.dynamic_rope import RopeScheduler
+from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
+from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesConnector
 
 
 def _drops_output(request: Request) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from vllm_piton.plugin.trial import Served, serve_once
+from vllm_piton.plugin.tools.selftest_engine import Served, serve_once
 from vllm_piton.selftest.bench import Outcome
 from vllm_piton.selftest.checkpoints import random_prompts, write_checkpoint
 

@@ -309,6 +309,6 @@ def test_side_streams_can_be_turned_off_and_vllms_capture_sizes_count(wide):
 def test_a_model_that_the_chip_cannot_run_is_refused_before_it_loads(
     wide, monkeypatch, family, chip, options, message
 ):
-    monkeypatch.delattr("vllm_piton.plugin.weights.load_model")
+    monkeypatch.delattr("vllm_piton.plugin.loader.load_model.load_model")
     with pytest.raises(StartupError, match=message), on_npu(wide(family), chip, **options):
         pass

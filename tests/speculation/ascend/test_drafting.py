@@ -19,8 +19,8 @@ from tests.support.engines import tokens_of
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from tests.support.split import Link, link, pair
-from vllm_piton.plugin.configuration import device_of
-from vllm_piton.plugin.partition import may_skip_row_counts
+from vllm_piton.plugin.engine.configure import device_of
+from vllm_piton.plugin.forward.parallel_plan import may_skip_row_counts
 from vllm_piton.selftest import checkpoints
 
 pytestmark = pytest.mark.ascend

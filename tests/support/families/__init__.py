@@ -11,7 +11,7 @@ from tests.support.families import bailing
 from tests.support.families.configs import CONFIGS
 from tests.support.families.ties import SparseOracle
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error, errors_of_a_wrong_state
-from vllm_piton.plugin.releases import OLDER, release
+from vllm_piton.plugin.compat.versions import OLDER, release
 
 HYBRIDS = "qwen3_next", "qwen3_5", "mamba2", "nemotron_h", "bailing"
 SPARSE = "deepseek_v32", "glm_dsa", "deepseek_v4"

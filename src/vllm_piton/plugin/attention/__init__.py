@@ -1,0 +1,1 @@
+"""Attention back ends (MHA and GQA, MLA, DSA, SSM) and their KV caches."""

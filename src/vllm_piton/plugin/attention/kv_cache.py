@@ -1,0 +1,163 @@
+"""Describes the layers' pages to vLLM, and lays out the cache that it then plans."""
+
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec, MambaSpec
+
+from vllm_piton.batch.inputs import GroupShape
+from vllm_piton.cache.pages import Region
+from vllm_piton.cache.pool import CachePool
+from vllm_piton.devices.device import Device
+from vllm_piton.parallel.peers import Peers
+from vllm_piton.plugin.attention.backend import CacheUser
+from vllm_piton.plugin.attention.custom_caches import OwnCache, StateCache
+from vllm_piton.plugin.compat.logger import logger
+from vllm_piton.plugin.compat.vllm_api import VLLM, Description
+from vllm_piton.plugin.config.preflight import dtype_of
+
+
+def attention_layers(config: VllmConfig) -> dict[str, Any]:
+    """All that have a cache. Each has a `CacheUser` for its `impl`."""
+    layers = config.compilation_config.static_forward_context.items()
+    users = ((name, layer, getattr(layer, "impl", None)) for name, layer in layers)
+    return {
+        n: layer for n, layer, user in users if isinstance(user, CacheUser) and not user.is_encoder
+    }
+
+
+def paged_layers(config: VllmConfig) -> dict[str, Any]:
+    """Those that find their keys by `GroupInputs`."""
+    return {n: x for n, x in attention_layers(config).items() if not isinstance(x, OwnCache)}
+
+
+def page_shape(config: VllmConfig, layer: Any, spec: KVCacheSpec) -> Any:
+    user: CacheUser = layer.impl
+    return user.page_shape(spec, dtype_of(config))
+
+
+def layer_configs(config: VllmConfig, device: Device) -> dict[str, Description]:
+    configs = {}
+    for name, layer in attention_layers(config).items():
+        if not layer.kv_sharing_target_layer_name and (own := VLLM.description_of(layer, config)):
+            shape = page_shape(config, layer, spec := VLLM.spec_in(own))
+            spec = _sized(spec, device.page_bytes(shape), device.page_alignment(shape))
+            configs[name] = VLLM.changed(own, spec, layer.impl.of_drafter)
+    return configs
+
+
+def _sized(spec: Any, page_bytes: int, alignment: int) -> KVCacheSpec:
+    if isinstance(spec, MambaSpec):
+        return replace(spec, shapes=((page_bytes,),), dtypes=(torch.uint8,))
+    content = page_bytes // (spec.num_heads * spec.num_states)
+    return replace(spec, state_content_bytes=content, block_stride_alignment=alignment)
+
+
+def make_room_for_states(config: VllmConfig, device: Device, engine: Peers) -> None:
+    """A block holds attention's keys or a state, so it must have enough tokens for the second."""
+    cache, layers = config.cache_config, paged_layers(config).values()
+    states = [x.shape for x in attention_layers(config).values() if isinstance(x, StateCache)]
+    if not (states := [shape for own in engine.gathered(states) for shape in own]):
+        return
+    own = [page_shape(config, x, VLLM.spec_in(VLLM.description_of(x, config))) for x in layers]
+    pages = [page for each in engine.gathered(own) for page in each]
+    page, unit = max(pages, key=device.page_bytes, default=None), cache.block_size
+
+    def is_enough(tokens: int) -> bool:
+        holds = not page or all(
+            device.holds_state(replace(page, block_size=tokens), x) for x in states
+        )
+        # A step's drafts may then reach the end of only one block.
+        return holds and tokens > 2 * config.num_speculative_tokens
+
+    cache.block_size = next(filter(is_enough, count(unit, unit)))
+    shapes = [replace(page, block_size=cache.block_size)] if page else states
+    cache.mamba_page_size_padded = max(map(device.page_bytes, shapes))
+    longest = config.model_config.max_model_len
+    cache.mamba_block_size = cache.block_size if cache.enable_prefix_caching else longest
+    logger.info("Piton's blocks have %d tokens, or one state.", cache.block_size)
+
+
+def _groups_ahead(config: VllmConfig, device: Device) -> list[Any]:
+    """As vLLM is about to make them of this rank's layers."""
+    groups = get_global_kv_cache_groups(config, [layer_configs(config, device)])
+    return list(map(VLLM.group, groups))
+
+
+def one_sequence_bytes(config: VllmConfig, device: Device) -> int:
+    """The least cache that vLLM will start with: a request of full length, and the null block."""
+    groups = _groups_ahead(config, device)
+    blocks = 1 + sum(group.max_allocated_blocks_per_request(config) for group in groups)
+    return blocks * max((group.page_size_bytes for group in groups), default=0)
+
+
+def within_device_limit(config: VllmConfig, device: Device, size: int) -> int:
+    layers = attention_layers(config).values()
+    if device.keeps_states_apart and any(isinstance(each, StateCache) for each in layers):
+        size //= 2
+    if device.largest_layer_cache is None or not paged_layers(config):
+        return size
+    groups = _groups_ahead(config, device)
+    return min(size, device.largest_layer_cache * max(len(group.layer_names) for group in groups))
+
+
+def longest_sequence(config: VllmConfig) -> int:
+    return config.model_config.max_model_len + config.num_lookahead_tokens
+
+
+def table_width(config: VllmConfig, plan: KVCacheConfig, group: int) -> int:
+    return plan.kv_cache_groups[group].block_table_width(config, longest_sequence(config))
+
+
+def group_shapes(config: VllmConfig, plan: KVCacheConfig, device: Device) -> dict[int, GroupShape]:
+    """Of the groups that have paged layers on this rank."""
+    groups, shapes = layer_groups(config, plan), {}
+    for name, layer in paged_layers(config).items():
+        group = groups[name]
+        spec = plan.kv_cache_groups[group].kv_cache_specs[
+            layer.kv_sharing_target_layer_name or name
+        ]
+        tokens = device.page_tokens(page_shape(config, layer, spec))
+        pages = spec.block_size // tokens
+        shapes[group] = GroupShape(tokens, table_width(config, plan, group) * pages, pages)
+    return shapes
+
+
+def layer_groups(config: VllmConfig, plan: KVCacheConfig) -> dict[str, int]:
+    """Each attention layer's cache group."""
+    groups = {name: i for i, group in enumerate(plan.kv_cache_groups) for name in group.layer_names}
+    return {
+        name: groups[layer.kv_sharing_target_layer_name or name]
+        for name, layer in attention_layers(config).items()
+    }
+
+
+def allocate(config: VllmConfig, plan: KVCacheConfig, device: Device) -> CachePool:
+    specs = {
+        name: spec for each in plan.kv_cache_groups for name, spec in each.kv_cache_specs.items()
+    }
+    (size,) = {tensor.size for tensor in plan.kv_cache_tensors} or {0}
+    layers = attention_layers(config)
+    regions = {
+        name: Region(
+            tensor.offset + index * tensor.layer_stride,
+            tensor.block_stride,
+            page_shape(config, layers[name], specs[name]),
+        )
+        for tensor in plan.kv_cache_tensors
+        for index, name in enumerate(tensor.layers)
+    }
+    return device.allocate_cache(size, plan.num_blocks, regions)
+
+
+def hand_out(config: VllmConfig, pool: CachePool) -> None:
+    """Gives each layer its views."""
+    layers = attention_layers(config)
+    for name, layer in layers.items():
+        owner = layer.kv_sharing_target_layer_name or name
+        scales = layers[owner].impl.channel_scales
+        layer.impl.cache = pool.layers[owner]._replace(channel_scales=scales)

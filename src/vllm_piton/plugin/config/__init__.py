@@ -1,0 +1,1 @@
+"""Reads and checks vLLM's configuration before anything is loaded."""

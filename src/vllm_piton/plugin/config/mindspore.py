@@ -1,0 +1,42 @@
+"""Prepares an engine's configuration for `--model-impl mindspore`, without importing MindSpore."""
+
+from importlib.util import find_spec
+
+import torch
+from vllm.config import ModelConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_piton.devices import identity_of
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.config.mindspore_registry import (
+    IMPLEMENTATION,
+    cell_for,
+    is_mindspore,
+    only_in_mindspore,
+)
+from vllm_piton.plugin.entry import chosen_device
+
+
+def lacks_multiply_for(dtype: object) -> bool:
+    return dtype == torch.bfloat16 and identity_of(chosen_device()).mindspore_target == "CPU"
+
+
+def check_mindspore_arguments(arguments: EngineArgs) -> None:
+    if arguments.model_impl != IMPLEMENTATION:
+        return
+    if not find_spec("mindspore"):
+        raise StartupError(
+            "--model-impl mindspore needs MindSpore. In Piton's folder, run "
+            "`pip install '.[mindspore]'`."
+        )
+    if arguments.dtype == "auto" and lacks_multiply_for(torch.bfloat16):
+        arguments.dtype = "float32"
+
+
+def check_cell(model: ModelConfig) -> None:
+    if is_mindspore(model):
+        cell_for(model)
+    elif only_in_mindspore(model):
+        raise StartupError(
+            f"{model.architecture} is written in MindSpore. Pass --model-impl {IMPLEMENTATION}."
+        )

@@ -1,0 +1,113 @@
+"""Lower bounds on the memory that a model's weights take, from its checkpoint's headers.
+
+They count only tensors that are certain to be loaded, so they never refuse a model that fits.
+"""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.config.quantization import format_of, online_bits
+from vllm_piton.plugin.config.weight_files import (
+    SAFETENSORS_INDEX,
+    modelslim_index,
+    without_variants,
+)
+from vllm_piton.quant.files import Checkpoint, Entry, indexed_files, modules_of, read_index
+from vllm_piton.quant.sizes import packed_bytes
+
+_WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
+# A numbered list of modules, such as model.layers or visual.blocks, and the number.
+_STACK = re.compile(r"(.*?)\.(\d+)\.")
+# Draft layers, and what some multimodal models generate images with.
+_NEVER_LOADED = re.compile(r"(^|\.)mtp[._]|_moe_gen\.")
+_VISION_TOWER = re.compile(r"(^|\.)(visual|vision_tower|vision_model)\.")
+_VOCABULARY = re.compile(r"((.*\.)?language_model\.)?(model\.)?(embed_tokens|lm_head)\.\w+")
+
+
+class WeightSizes(NamedTuple):
+    """In bytes, for all ranks together. They are 0 where the headers cannot tell."""
+
+    packed: int = 0
+    in_float: int = 0
+    largest_file: int = 0
+
+
+def least_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
+    model = config.model_config
+    if config.load_config.load_format not in ("auto", "hf", "safetensors") or model.model_weights:
+        return WeightSizes()
+    folder = Path(model.model)
+    stored = _in_folder(folder) if folder.is_dir() else _on_hub(model)
+    format, float_bits = format_of(model), 8 * dtype.itemsize
+    packed = elements = 0
+    for module in modules_of(_certainly_loaded(model, stored)).values():
+        if format and format.claims(module):
+            packed += packed_bytes(format, module)
+            elements += format.code_bytes(module)
+        else:
+            count = sum(math.prod(entry.shape) for entry in module.parts.values())
+            packed += count * (online_bits(model) or float_bits) // 8
+            elements += count
+    largest_file = max((entry.end for entry in stored.values()), default=0)
+    return WeightSizes(packed, elements * dtype.itemsize, largest_file)
+
+
+def _in_folder(folder: Path) -> dict[str, Entry]:
+    if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_PATTERNS):
+        raise StartupError(
+            f"The folder {str(folder)!r} has no weights ({', '.join(_WEIGHT_PATTERNS)}). Finish "
+            "its download, or name another model."
+        )
+    index = read_index(modelslim_index(folder) or folder / SAFETENSORS_INDEX)
+    if index and all(file.is_file() for file in set(index.values())):
+        return Checkpoint(indexed_files(index), index).entries
+    files = without_variants(list(folder.glob("*.safetensors")))
+    # Of several sets of files, the loader may read only one.
+    if index or len({file.name.partition("-")[0] for file in files}) > 1:
+        return {}
+    return Checkpoint(files).entries
+
+
+def _on_hub(model: ModelConfig) -> dict[str, Entry]:
+    tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
+    return {
+        name: Entry.stated(Path(model.model), x["dtype"], x["shape"], *x["data_offsets"])
+        for name, x in tensors.items()
+        if "shape" in x
+    }
+
+
+def _certainly_loaded(model: ModelConfig, stored: dict[str, Entry]) -> dict[str, Entry]:
+    stacks = {name: _STACK.match(name) for name in stored}
+    sizes: Counter[str] = Counter()
+    for name, stack in stacks.items():
+        if not _NEVER_LOADED.search(name) and not _VISION_TOWER.search(name):
+            sizes[stack[1] if stack else name] += stored[name].nbytes
+    decoder = max(sizes, key=sizes.__getitem__, default=None)
+    layers, multimodal = model.get_total_num_hidden_layers(), model.multimodal_config
+    is_tied = getattr(model.hf_text_config, "tie_word_embeddings", False)
+    has_head = model.runner_type == "generate" and not is_tied
+
+    def is_loaded(name: str) -> bool:
+        stack = stacks[name]
+        if _NEVER_LOADED.search(name) or ("lm_head." in name and not has_head):
+            return False
+        if _VISION_TOWER.search(name):
+            return bool(multimodal and multimodal.get_limit_per_prompt("image"))
+        if multimodal and multimodal.mm_encoder_only:
+            return False
+        if (stack[1] if stack else name) == decoder:
+            # Draft layers follow the last, and --hf-overrides can ask for fewer.
+            return not (stack and layers and int(stack[2]) >= layers)
+        # A multimodal checkpoint may have further towers that vLLM does not build.
+        return not multimodal or bool(_VOCABULARY.fullmatch(name))
+
+    return {name: entry for name, entry in stored.items() if is_loaded(name)}

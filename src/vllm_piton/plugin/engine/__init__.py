@@ -1,0 +1,1 @@
+"""The worker and the model runner: vLLM's calls from start-up to shutdown."""

@@ -1,0 +1,140 @@
+"""Runs users' logits processors, which know a request by its slot in some tables."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, build_custom_logits_processors
+
+from vllm_piton.batch.request import Failure, Request
+from vllm_piton.batch.step import Span, Step
+from vllm_piton.plugin.compat.logger import logger
+from vllm_piton.plugin.forward.request_table import Requests
+
+
+class _Table:
+    """One array under each of the names that vLLM's own tables answer to."""
+
+    def __init__(self, device: torch.device, *shape: int) -> None:
+        self.np = np.zeros(shape, np.int32)
+        self.cpu = torch.from_numpy(self.np)
+        self._device = device
+
+    @cached_property
+    def gpu(self) -> torch.Tensor:
+        return self.cpu.to(self._device)
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        self.np[index] = values
+        if self.gpu is not self.cpu:
+            self.gpu[index].copy_(self.cpu[index])
+
+
+def _fail(request: Request, error: Exception) -> None:
+    logger.error("A logits processor failed request %r.", request.id, exc_info=error)
+    request.failure = Failure(f"A logits processor raised {type(error).__name__}: {error}")
+
+
+class CustomProcessors:
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+        slots, model = config.scheduler_config.max_num_seqs, config.model_config
+        self._state = SimpleNamespace(
+            device=device,
+            max_num_reqs=slots,
+            vocab_size=model.get_vocab_size(),
+            all_token_ids=_Table(device, slots, model.max_model_len),
+            prompt_len=_Table(device, slots),
+            prefill_len=_Table(device, slots),
+            total_len=_Table(device, slots),
+        )
+        self._processors = build_custom_logits_processors(
+            config, cast(Any, self._state), False, model.logits_processors or ()
+        )
+        self._free = list(range(slots))
+        self._slots: dict[str, int] = {}
+        self._wanted = np.zeros(slots, bool)
+
+    def __bool__(self) -> bool:
+        return bool(self._processors)
+
+    def update(self, scheduled: SchedulerOutput, requests: Requests) -> None:
+        arriving = {new.req_id for new in scheduled.scheduled_new_reqs}
+        leaving = scheduled.finished_req_ids.union(scheduled.preempted_req_ids or (), arriving)
+        self._free += (self._slots.pop(each) for each in leaving if each in self._slots)
+        for new in scheduled.scheduled_new_reqs:
+            request = requests[new.req_id]
+            assert new.sampling_params is not None
+            slot = self._slots[request.id] = self._free.pop()
+            self._state.prompt_len[slot] = request.prompt_length
+            self._state.prefill_len[slot] = len(request.tokens)
+            self._state.total_len[slot] = 0
+            self._record_tokens(request)
+            try:
+                answers = [each.add_request(slot, new.sampling_params) for each in self._processors]
+                self._wanted[slot] = any(answers)
+            except Exception as error:
+                _fail(request, error)
+        try:
+            for processor in self._processors if arriving else ():
+                processor.apply_staged_writes()
+        except Exception as error:
+            for request_id in arriving:
+                _fail(requests[request_id], error)
+
+    def __call__(self, logits: torch.Tensor, step: Step) -> None:
+        spans = [span for span in step.spans if span.draws]
+        if not any(self._wanted[self._slots[span.request.id]] for span in spans):
+            return
+        for span in spans:
+            self._record_tokens(span.request)
+        try:
+            self._apply(logits, spans)
+        except Exception:
+            # Only the requests that fail by themselves are to blame.
+            for span in spans:
+                self._apply_alone(logits[span.draws.start : span.draws.stop], span)
+
+    def _apply_alone(self, logits: torch.Tensor, span: Span) -> None:
+        """Without its drafts, which may never become its text."""
+        logits[1:] = -torch.inf
+        own = span.tokens[: len(span.tokens) + 1 - len(span.draws)]
+        try:
+            self._apply(logits[:1], [span._replace(tokens=own, draws=span.draws[:1])])
+        except Exception as error:
+            _fail(span.request, error)
+
+    def _record_tokens(self, request: Request) -> None:
+        slot = self._slots[request.id]
+        known, total = self._state.total_len.np[slot], len(request.tokens)
+        self._state.all_token_ids[slot, known:total] = request.tokens[known:]
+        self._state.total_len[slot] = total
+
+    def _apply(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
+        """Leaves the logits as they were if a processor raises."""
+        slots = np.array([self._slots[span.request.id] for span in spans], np.int32)
+        counts = [len(span.draws) for span in spans]
+        ends = [span.first_position + len(span.tokens) for span in spans]
+        rows = [
+            (nth, span.tokens[nth - count], end + nth - count)
+            for span, count, end in zip(spans, counts, ends, strict=True)
+            for nth in range(count)
+        ]
+        nths, tokens, positions = logits.new_tensor(rows, dtype=torch.int64).T
+        context = LogitsContext(
+            expanded_idx_mapping=logits.new_tensor(slots.repeat(counts), dtype=torch.int32),
+            idx_mapping=logits.new_tensor(slots, dtype=torch.int32),
+            idx_mapping_np=slots,
+            expanded_local_pos=nths.int(),
+            input_ids=tokens.int(),
+            pos=positions.contiguous(),
+            seq_lens_upper_bound_np=np.array(ends, np.int32),
+        )
+        processed = logits.clone()
+        for processor in self._processors:
+            processed = processor.apply(processed, context)
+        logits.copy_(processed)

@@ -1,0 +1,70 @@
+"""vLLM's entry points into Piton.
+
+vLLM asks for the platform twice while it is still importing itself, and ignores what that raises.
+So it only chooses, and the platform reports whatever is wrong with the choice.
+"""
+
+import logging
+import os
+from importlib import metadata
+
+from vllm_piton.devices import choose_device
+from vllm_piton.plugin.compat.versions import has_supported_vllm
+
+_OWN_MODELS = (
+    ("DeepseekV4ForCausalLM", "DeepseekV4ForCausalLM"),
+    ("DeepSeekV4MTPModel", "DeepseekV4Draft"),
+)
+
+
+def chosen_device() -> str:
+    from vllm import platforms
+
+    finders = (
+        platforms.cuda_platform_plugin,
+        platforms.rocm_platform_plugin,
+        platforms.xpu_platform_plugin,
+        platforms.tpu_platform_plugin,
+    )
+    return choose_device(lambda: any(find() for find in finders))
+
+
+def rivalry() -> str | None:
+    """How to choose, if vLLM would load vllm-ascend too."""
+    installed = metadata.entry_points(group="vllm.platform_plugins").names
+    allowed = os.environ.get("VLLM_PLUGINS", "piton,ascend").split(",")
+    if "ascend" not in installed or not {"piton", "ascend"} <= set(allowed):
+        return None
+    return (
+        "vllm-ascend is installed beside Piton, and vLLM takes only one of them. Set "
+        "VLLM_PLUGINS=piton to serve with Piton, or PITON_DEVICE=off to serve with vllm-ascend."
+    )
+
+
+def platform_class() -> str | None:
+    if chosen_device() == "off":
+        return None
+    # vLLM's own error follows, and does not say what to do.
+    if advice := rivalry():
+        logging.getLogger("vllm.piton").error(advice)
+    return "vllm_piton.plugin.platform.PitonPlatform"
+
+
+def register() -> None:
+    """vLLM calls this in each of its processes, on any platform."""
+    from vllm.platforms import current_platform
+
+    if type(current_platform).__module__ == "vllm_piton.plugin.platform" and has_supported_vllm():
+        from vllm.model_executor.models import ModelRegistry
+
+        from vllm_piton.plugin.config.quantization import register_names
+        from vllm_piton.plugin.kv_connector.config import register_connector
+        from vllm_piton.plugin.spec_decode.config import register_extraction
+
+        register_names()
+        for architecture, own in _OWN_MODELS:
+            ModelRegistry.register_model(
+                architecture, f"vllm_piton.plugin.models.deepseek_v4.model:{own}"
+            )
+        register_connector()
+        register_extraction()

@@ -1,0 +1,137 @@
+"""Runs a model on a few tokens at start-up, and refuses it if a request could harm another.
+
+That is so if the last position lies outside one of the model's tables, or if one request's tokens
+change what is computed for another's. The passes use no KV cache and no other rank.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_piton import ops
+from vllm_piton.devices.device import Device
+from vllm_piton.errors import StartupError
+from vllm_piton.parallel.modes import Mode
+from vllm_piton.plugin.attention.backend import ATTENTION_INPUTS
+from vllm_piton.plugin.compat.logger import logger
+from vllm_piton.plugin.forward.model_call import Stage, step_context
+from vllm_piton.plugin.layers.moe import ExpertInputs
+
+aten = torch.ops.aten
+# Far enough for RoPE to turn by it, and within any trained length.
+_OWN_POSITION = 16
+
+
+class _OutsideTableError(Exception):
+    """An index needs a table with `missing` more rows."""
+
+    def __init__(self, missing: int) -> None:
+        self.missing = missing
+
+
+def _require_within(indices: Tensor, size: int) -> None:
+    is_index = indices.numel() and indices.dtype in (torch.int32, torch.int64)
+    if is_index and (largest := int(indices.cpu().max())) >= size:
+        raise _OutsideTableError(largest + 1 - size)
+
+
+def _lookups(op: Any, args: Sequence[Any]) -> Iterator[tuple[Tensor, int]]:
+    """The index tensors of a call, each with the size of the dimension that it indexes."""
+    if op is aten.embedding.default:
+        yield args[1], len(args[0])
+    elif op in (aten.index_select.default, aten.gather.default):
+        yield args[2], args[0].shape[args[1]]
+    elif op is aten.index.Tensor and args[1][0] is not None:
+        yield args[1][0], len(args[0])
+    elif op is ops.rotary.overload:
+        yield args[2], len(args[3])
+
+
+class _CheckedIndices(TorchDispatchMode):
+    """Checks indices before their operator runs: a device may fault on one, or read on silently."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        for indices, size in _lookups(func, args):
+            _require_within(indices, size)
+        return func(*args, **(kwargs or {}))
+
+
+def _check_embedding(layer: Any, args: Sequence[Tensor]) -> None:
+    """vLLM pads its embeddings, and gives zeros for an index in the padding."""
+    if args:
+        _require_within(args[0], layer.org_vocab_size)
+
+
+@torch.no_grad()
+def probe_model(
+    config: VllmConfig, model: nn.Module, stage: Stage, mode: Mode, device: Device
+) -> None:
+    """Raises StartupError. Call it before the model has a KV cache."""
+    max_len = config.model_config.max_model_len
+
+    def run(neighbor_token: int, neighbor_position: int) -> list[Tensor]:
+        """What each attention layer gets for the last token of a request, and then its result."""
+        batch = [[neighbor_token, 3, 4], [neighbor_position, 0, min(_OWN_POSITION, max_len - 1)]]
+        token_ids, positions = (
+            torch.tensor(x).repeat_interleave(mode.unit).to(device.torch_device) for x in batch
+        )
+        padding = torch.full((len(positions), 1), -1).to(device.torch_device)
+        seen: list[Tensor] = []
+        with step_context(config, None, ExpertInputs(padding, mode.all_to_all)):
+            get_forward_context().additional_kwargs[ATTENTION_INPUTS] = seen
+            result = stage(token_ids, positions)
+        return [each[-1].cpu() for each in (*seen, result)]
+
+    # With zeros for the sum over ranks, nothing would get past the embedding.
+    kernels = {**ops.alone(device.kernels), ops.all_reduce.name: lambda x, _: x.clone()}
+    with ops.use_kernels(kernels), ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, VocabParallelEmbedding):
+                hooks.enter_context(layer.register_forward_pre_hook(_check_embedding))
+        _compare(run, max_len, "The drafter" if stage.drafts else "This model")
+
+
+def _compare(run: Callable[[int, int], list[Tensor]], max_len: int, subject: str) -> None:
+    near = None
+    try:
+        with _CheckedIndices():
+            near = run(1, 0)
+            far = run(2, max_len - 1)
+    except _OutsideTableError as error:
+        usable = max_len if near else min(_OWN_POSITION + 1, max_len)
+        raise StartupError(
+            f"{subject} has position embeddings for {usable - error.missing} tokens, but "
+            f"max_model_len is {max_len}. Pass --max-model-len {usable - error.missing}."
+        ) from None
+    except Exception as error:
+        if near is None:
+            # The fault is not one of positions. If it is real, the warm-up step raises it.
+            logger.debug("The model cannot run without a KV cache.", exc_info=error)
+            return
+        raise StartupError(
+            f"{subject} fails at position {max_len - 1}: {error}. Pass a smaller --max-model-len."
+        ) from error
+    if _differ(near, far):
+        raise StartupError(
+            f"{subject}'s code mixes the tokens of a batch, so one request would change another's "
+            "text. If it scales RoPE by the batch's longest sequence, pass its trained length as "
+            "--max-model-len. Otherwise choose another model."
+        )
+
+
+def _differ(near: Sequence[Tensor], far: Sequence[Tensor]) -> bool:
+    """Goes by the first pair that is not equal: later ones may follow from a mere rounding."""
+    for one, other in zip(near, far, strict=False):
+        if not torch.equal(one, other):
+            rounding = max(1e-3, 4 * torch.finfo(one.dtype).eps) * one.float().norm()
+            return bool((one.float() - other.float()).norm() > rounding)
+    return False

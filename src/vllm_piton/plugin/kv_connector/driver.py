@@ -1,0 +1,70 @@
+"""Takes a rank's connector through each step.
+
+vLLM would keep it in a global, which two engines of one process cannot share.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
+
+from vllm_piton import ops
+from vllm_piton.devices.device import Device
+from vllm_piton.plugin.attention import kv_cache
+from vllm_piton.plugin.engine.load_models import Models
+from vllm_piton.plugin.forward.request_table import Requests
+from vllm_piton.plugin.kv_connector.cache_layout import site_of
+from vllm_piton.plugin.kv_connector.metadata import instructions_in, parts_of
+
+
+class TransferDriver:
+    def __init__(
+        self, config: VllmConfig, device: Device, plan: KVCacheConfig, models: Models
+    ) -> None:
+        assert config.kv_transfer_config
+        site = site_of(config, device, plan, models)
+        self.connector: Any = KVConnectorFactory.create_connector(
+            config, KVConnectorRole.WORKER, plan
+        )
+        parts = parts_of(self.connector)
+        for part in parts:
+            part.attach(site)
+        # A MultiConnector's first is the one that answers requests.
+        self.card: str | None = parts[0].get_handshake_metadata().card
+        self.kernels = {**device.kernels, ops.layer_written.name: self._layer_written}
+        self.speaks_for_engine = site.rank == 0
+        if config.kv_transfer_config.is_kv_producer:
+            layers = kv_cache.attention_layers(config)
+            for name in site.numbers:
+                # A drafter runs several times, and its layers go when the step ends.
+                layers[name].impl.announced_as = None if layers[name].impl.of_drafter else name
+
+    def begin_step(self, scheduled: SchedulerOutput, requests: Requests) -> None:
+        # None of the blocks of a void request may be sent.
+        for request_id in scheduled.num_scheduled_tokens:
+            if requests[request_id].is_void:
+                for instructions in instructions_in(scheduled.kv_connector_metadata):
+                    instructions.progress.pop(request_id, None)
+        self.connector.bind_connector_metadata(scheduled.kv_connector_metadata)
+        self.connector.start_load_kv(None)
+
+    def end_step(self, scheduled: SchedulerOutput) -> KVConnectorOutput:
+        connector = self.connector
+        connector.wait_for_save()
+        results = connector.get_transfer_results(scheduled.finished_req_ids)
+        output = KVConnectorOutput(
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+            kv_connector_stats=connector.get_kv_connector_stats(),
+        )
+        connector.clear_connector_metadata()
+        return output
+
+    def _layer_written(self, keys: Tensor, name: str) -> None:
+        self.connector.save_kv_layer(name, keys, None)

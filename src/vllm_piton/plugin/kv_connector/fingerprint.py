@@ -1,0 +1,107 @@
+"""Names a model by its weights and by the settings that its KV cache depends on, never by paths."""
+
+import json
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from itertools import groupby
+from pathlib import PurePath
+from typing import Any
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from xxhash import xxh3_64
+
+from vllm_piton.plugin.config.mindspore_registry import foreign_cell, is_mindspore
+from vllm_piton.plugin.config.quantization import format_of, online_bits
+from vllm_piton.transfer.messages import Identity
+
+# Keys that tell where a config came from or how it was saved. `Identity.type` has the dtype in use.
+_INCIDENTAL = frozenset(
+    {
+        "_name_or_path",
+        "name_or_path",
+        "_commit_hash",
+        "transformers_version",
+        "dtype",
+        "torch_dtype",
+        "use_cache",
+        "device",
+    }
+)
+# vLLM derives these of a drafter from --max-model-len and num_speculative_tokens.
+_SET_FOR_DRAFTER = frozenset({"max_position_embeddings", "num_lookahead_tokens"})
+_MULTIMODAL_OPTIONS = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "video_pruning_rate",
+    "video_pruning_method",
+    "mm_encoder_attn_dtype",
+)
+_PROCESSOR_FILES = ("processor_config.json", "video_preprocessor_config.json")
+_TRANSFORMERS_BACKEND = "vllm.model_executor.models.transformers"
+
+
+def _canonical(value: Any, ignored: frozenset[str]) -> Any:
+    """Turn a setting into JSON that is the same in every process."""
+    if isinstance(value, Mapping):
+        return {str(k): _canonical(v, ignored) for k, v in value.items() if k not in ignored}
+    if isinstance(value, list | tuple):
+        return [_canonical(each, ignored) for each in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, PurePath):
+        return None
+    if callable(value):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    if isinstance(value, Enum) or not hasattr(value, "__dict__"):
+        return str(value)
+    return _canonical(value.to_dict() if hasattr(value, "to_dict") else vars(value), ignored)
+
+
+def _multimodal_settings(model: ModelConfig) -> list[Any]:
+    """What turns an image into embeddings. A request names an image only by its content."""
+    if not (multimodal := model.multimodal_config):
+        return []
+    options = {name: getattr(multimodal, name, None) for name in _MULTIMODAL_OPTIONS}
+    files = [get_hf_file_to_dict(name, model.model, model.revision) for name in _PROCESSOR_FILES]
+    given = {name: x for name, x in _canonical(options, _INCIDENTAL).items() if x}
+    return [given, model.hf_image_processor_config, files]
+
+
+def _implementation(model: ModelConfig) -> str | None:
+    """The code that computes the model, unless that is vLLM's default for it."""
+    if is_mindspore(model):
+        return (cell := foreign_cell(model)) and f"the Cell {cell}"
+    if overrides := getattr(model, "model_class_overrides", None):
+        return ", ".join(sorted(overrides.values()))
+    default = model.registry.models.get(next(iter(model.architectures), ""))
+    is_native = default and getattr(default, "module_name", None) != _TRANSFORMERS_BACKEND
+    return "the Transformers backend" if is_native and model.using_transformers_backend() else None
+
+
+def describe_config(model: ModelConfig) -> str:
+    """Name all but the weights: the config after every override, the format and the code.
+
+    Call it before the model is built. Model code edits its config, in some cases by rank.
+    """
+    ignored = _INCIDENTAL | _SET_FOR_DRAFTER if model.runner_type == "draft" else _INCIDENTAL
+    configs = model.hf_config, model.hf_text_config
+    settings = [configs, model.convert_type, format_of(model), _multimodal_settings(model)]
+    text = json.dumps(_canonical(settings, ignored), sort_keys=True)
+    name = f"{model.hf_config.model_type}, config {xxh3_64(text.encode()).hexdigest()}"
+    if bits := online_bits(model):
+        name += f", quantized to int{bits}"
+    if implementation := _implementation(model):
+        name += f", run by {implementation}"
+    return name
+
+
+def identity_of(config: VllmConfig, model: str, kinds: Sequence[str]) -> Identity:
+    """`model` is `Models.name`, and `kinds` describe the KV cache blocks of each layer."""
+    counts = ((kind, len(list(own))) for kind, own in groupby(sorted(kinds)))
+    layout = "; ".join(f"{count} layers of {kind}" for kind, count in counts)
+    return Identity(model, str(config.model_config.dtype).removeprefix("torch."), layout)

@@ -1,0 +1,1 @@
+"""Piton's replacements for vLLM's layers."""

@@ -1,0 +1,1 @@
+"""Loads a checkpoint into a model, and packs its weights for the device."""

@@ -1,0 +1,1 @@
+"""Models that Piton defines itself, in the place of vLLM's."""

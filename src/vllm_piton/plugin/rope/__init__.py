@@ -1,1 +1,0 @@
-"""RoPE that holds for every position of a request, whatever else is in its batch."""

@@ -1,0 +1,1 @@
+"""Parts of Piton's scheduler, and what it exchanges with the model runner."""

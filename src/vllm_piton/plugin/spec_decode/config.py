@@ -1,0 +1,75 @@
+"""Checks `--speculative-config`."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+from vllm_piton.errors import StartupError
+from vllm_piton.plugin.config.parallel import check_drafter_layout
+from vllm_piton.plugin.config.quantization import check_quantization
+from vllm_piton.plugin.config.spec_methods import Kind, kind_of
+from vllm_piton.plugin.spec_decode import hidden_states
+
+_BLOCK_DRAFTERS = "DFlashQwen3ForCausalLM", "Qwen3DSparkForCausalLM"
+
+
+def configure_speculation(config: VllmConfig) -> None:
+    given: Any = config.speculative_config
+    kind, transfer = kind_of(config), config.kv_transfer_config
+    if kind is Kind.EXTRACTION or (transfer and transfer.kv_connector in hidden_states.NAMES):
+        _configure_extraction(config)
+    if not kind or not kind.is_learned:
+        return
+    draft = given.draft_model_config
+    check_quantization(draft, given.draft_load_config or config.load_config)
+    check_drafter_layout(config, draft)
+    # A drafter shares the target's blocks, and so their sharding.
+    given.draft_decode_context_parallel_size = config.parallel_config.decode_context_parallel_size
+    if kind is Kind.BLOCK and draft._model_info.architecture not in _BLOCK_DRAFTERS:
+        raise StartupError(
+            f"Piton does not support the drafter {draft.architecture} yet. For {given.method}, "
+            "choose one that is a DFlashDraftModel or a Qwen3DSparkModel."
+        )
+    if given.method == "mtp" and not getattr(draft.hf_config, "n_predict", None):
+        raise StartupError(f"{draft.model} has no layer for mtp. Choose another method.")
+    if kind is Kind.FROM_TOKENS and draft.hf_config.model_type.endswith("_mtp"):
+        raise StartupError(
+            f"vLLM builds only the draft layer of {draft.model}, so it cannot be a draft_model. "
+            "Choose another drafter, or the method mtp."
+        )
+    if kind is Kind.FROM_STATES and not given.uses_aux_hidden_states:
+        widths = draft.get_hidden_size(), config.model_config.get_hidden_size()
+        if widths[0] != widths[1]:
+            raise StartupError(
+                f"The drafter takes states {widths[0]} wide, but this model's are {widths[1]}. "
+                "Check that the drafter was made for this model."
+            )
+
+
+def register_extraction() -> None:
+    if (ours := hidden_states.NAMES[0]) not in KVConnectorFactory._registry:
+        KVConnectorFactory.register_connector(ours, hidden_states.__name__, "HiddenStatesConnector")
+
+
+def _configure_extraction(config: VllmConfig) -> None:
+    transfer, ours = config.kv_transfer_config, hidden_states.NAMES[0]
+    has_connector = transfer and transfer.kv_connector in hidden_states.NAMES
+    if not (transfer and has_connector and kind_of(config) is Kind.EXTRACTION):
+        raise StartupError(
+            f"The method extract_hidden_states and the connector {ours} need each other. Give "
+            "both --speculative-config and --kv-transfer-config."
+        )
+    if not hidden_states.layers_of(config):
+        raise StartupError(
+            "extract_hidden_states needs its layers. In --speculative-config, set "
+            "draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids."
+        )
+    settings = hidden_states.parse_extraction_settings(transfer.kv_connector_extra_config)
+    try:
+        Path(settings.shared_storage_path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"shared_storage_path cannot be a folder: {error}.") from None
+    register_extraction()
+    transfer.kv_connector, transfer.kv_connector_module_path = ours, None

@@ -1,0 +1,1 @@
+"""Engines that the `piton` command starts: `explain` and the self-test."""
