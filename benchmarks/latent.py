@@ -5,10 +5,10 @@ import statistics
 import torch
 
 from benchmarks.machine import Machine, seconds
-from vllm_piton.cache.pages import PageShape
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.device import CpuDevice
-from vllm_piton.devices.cpu.pages import view_pages
+from vllm_piton.devices.cpu.kv_cache import view_pages
+from vllm_piton.kv_cache.spec import PageShape
 from vllm_piton.settings import Settings
 
 HEADS, LATENT, ROTARY, PLAIN, VALUE = 128, 512, 64, 128, 128

@@ -7,10 +7,10 @@ import torch
 from benchmarks import latent
 from benchmarks.latent import BLOCK, HEADS, LATENT, LAYERS, PLAIN, ROTARY
 from benchmarks.machine import seconds
-from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.device import CpuDevice
-from vllm_piton.devices.cpu.pages import view_pages
+from vllm_piton.devices.cpu.kv_cache import view_pages
+from vllm_piton.kv_cache.spec import LayerCache, PageShape
 from vllm_piton.settings import Settings
 
 CONTEXT, INDEX_HEADS, INDEX_WIDTH, TOP_K = 16_000, 64, 128, 2048

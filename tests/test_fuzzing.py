@@ -20,6 +20,10 @@ from tests.support.faults import frame_of
 from tests.support.formats import quantized
 from tests.support.fuzzing import capped, many, spoiled, spoiled_bytes, values
 from vllm_piton.errors import StartupError, TransferError
+from vllm_piton.kv_transfer import messages as m
+from vllm_piton.kv_transfer import wire
+from vllm_piton.kv_transfer.auth import Secret
+from vllm_piton.kv_transfer.settings import TransferSettings, parse_transfer_settings
 from vllm_piton.plugin.kv_connector.config import configure_transfer
 from vllm_piton.plugin.spec_decode.hidden_states import (
     ExtractionSettings,
@@ -30,10 +34,6 @@ from vllm_piton.quant.files import Checkpoint, parse_json
 from vllm_piton.quant.methods import configured_format
 from vllm_piton.quant.modelslim import DESCRIPTION, ModelSlim
 from vllm_piton.settings import Settings, parse_settings
-from vllm_piton.transfer import messages as m
-from vllm_piton.transfer import wire
-from vllm_piton.transfer.settings import TransferSettings, parse_transfer_settings
-from vllm_piton.transfer.trust import Secret
 
 
 def test_the_caps_hold(monkeypatch):

@@ -2,8 +2,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/caches.h"
 #include "bindings/kernels.h"
+#include "bindings/kv_cache.h"
 #include "bindings/weights.h"
 
 namespace piton {

@@ -8,8 +8,8 @@
 
 #include <vector>
 
-#include "kernels/cache.h"
 #include "kernels/kernels.h"
+#include "kernels/kv_cache.h"
 #include "kernels/partial_softmax.h"
 #include "kernels/staging.h"
 

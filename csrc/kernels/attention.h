@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cache_rows.h"
+#include "kernels/kv_cache_rows.h"
 
 namespace piton::PITON_ISA {
 

@@ -1,8 +1,8 @@
 // Pools a run of cached entries into one, with a softmax of their scores for each channel.
 #include <vector>
 
-#include "kernels/cache_rows.h"
 #include "kernels/kernels.h"
+#include "kernels/kv_cache_rows.h"
 
 namespace piton::PITON_ISA {
 namespace {

@@ -1,6 +1,6 @@
 // out = x W^T + bias, optionally through a gate, a slab of rows at a time.
+#include "kernels/gemm.h"
 #include "kernels/kernels.h"
-#include "kernels/multiply.h"
 #include "kernels/row.h"
 
 namespace piton::PITON_ISA {

@@ -1,5 +1,5 @@
 #include "kernels/kernels.h"
-#include "kernels/rotation.h"
+#include "kernels/rope.h"
 
 namespace piton::PITON_ISA {
 

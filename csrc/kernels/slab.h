@@ -7,7 +7,7 @@
 
 #include "kernels/format.h"
 #include "kernels/functions.h"
-#include "kernels/multiply.h"
+#include "kernels/gemm.h"
 
 namespace piton::PITON_ISA {
 

@@ -1,7 +1,7 @@
 // Turns 32 tokens of a cache of rows into the panels that attention multiplies.
 #pragma once
 
-#include "kernels/cache_rows.h"
+#include "kernels/kv_cache_rows.h"
 #include "kernels/tile.h"
 
 namespace piton::PITON_ISA {

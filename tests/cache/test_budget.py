@@ -1,7 +1,7 @@
 import pytest
 
-from vllm_piton.cache.budget import Demand, Memory, cache_bytes
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import Demand, Memory, cache_bytes
 
 MEMORY = Memory(total=1000, available=800)
 

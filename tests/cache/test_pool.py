@@ -2,9 +2,9 @@ import torch
 
 from tests.support.kernels import cpu, on
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape
-from vllm_piton.cache.pool import CachePool
-from vllm_piton.devices.cpu.pages import view_pages
+from vllm_piton.devices.cpu.kv_cache import view_pages
+from vllm_piton.kv_cache.raw_blocks import CachePool
+from vllm_piton.kv_cache.spec import PageShape
 
 SHAPE = PageShape(64, 2, 32, 64, torch.float32)
 

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from vllm_piton.cache.budget import Memory
-from vllm_piton.devices.cpu.share import Share
+from vllm_piton.devices.cpu.rank_resources import Share
 from vllm_piton.devices.device import Seat
 from vllm_piton.devices.host import Host
+from vllm_piton.kv_cache.budget import Memory
 
 GIB = 2**30
 V1 = "4:memory:/pod/app\n1:cpu,cpuacct:/pod/app\n0::/"

@@ -7,8 +7,8 @@ from transformers.models.llama.modeling_llama import rotate_half
 from tests.support.graphs import CAPACITY, WIDTH, Pass
 from tests.support.kernels import FLOAT_TYPES, assert_same_bits, cpu, normal
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape
-from vllm_piton.devices.cpu.pages import view_pages
+from vllm_piton.devices.cpu.kv_cache import view_pages
+from vllm_piton.kv_cache.spec import PageShape
 
 BF16 = torch.bfloat16
 WEIGHT = normal(torch.Generator(), WIDTH, dtype=BF16)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 CSRC = Path(__file__).parents[2] / "csrc"
-SOURCES = "runtime/link", "runtime/runtime", "runtime/thread_pool", "kernels/exchange"
+SOURCES = "runtime/link", "runtime/runtime", "runtime/thread_pool", "kernels/collectives"
 
 
 @pytest.fixture(scope="module")

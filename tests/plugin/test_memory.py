@@ -7,8 +7,8 @@ from huggingface_hub import hf_hub_download
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL, engine, generate, worker_of
 from tests.support.inspection import measure_loading
-from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
+from vllm_piton.kv_cache.budget import Memory
 from vllm_piton.plugin.loader.load_model import weight_bytes
 
 MIB = 2**20

@@ -13,8 +13,8 @@ from tests.support.checkpoints import VOCABULARY, random_prompts
 from tests.support.engines import SMOL, core_of, engine, generate, preemptions, tokens_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 from tests.support.processors import Echo
-from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
+from vllm_piton.kv_cache.budget import Memory
 from vllm_piton.plugin.compat.versions import OLDER, release
 
 (PROMPT,) = random_prompts(70)

@@ -14,9 +14,9 @@ from tests.conformance.configs import tiny_config
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SMOL, engine
 from tests.support.server import command_environment, serve_command
-from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import Memory
 from vllm_piton.plugin.entry import platform_class
 
 full = pytest.mark.full

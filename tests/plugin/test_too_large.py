@@ -18,9 +18,9 @@ from tests.support.engines import engine, generate
 from tests.support.families import pictures
 from tests.support.formats import quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle
-from vllm_piton.cache.budget import Memory
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import Memory
 
 full = pytest.mark.full
 MIB, GIB = 2**20, 2**30

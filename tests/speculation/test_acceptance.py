@@ -22,7 +22,7 @@ from tests.support.processors import Echo
 from vllm_piton.batch.step import Step
 from vllm_piton.plugin.compat.versions import OLDER, release
 from vllm_piton.sampling.sampler import Sampler
-from vllm_piton.speculation.speculator import Speculator
+from vllm_piton.spec_decode.speculator import Speculator
 
 full = pytest.mark.full
 (PROMPT,) = random_prompts(70)

@@ -5,8 +5,8 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_piton.speculation.corpus import Corpus
-from vllm_piton.speculation.lookup import Lookup
+from vllm_piton.spec_decode.ngram import Lookup
+from vllm_piton.spec_decode.suffix_corpus import Corpus
 
 # The bytes of some of these, side by side, look like others.
 texts = st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30)

@@ -16,9 +16,9 @@ from tests.support.drafters.training import trained
 from tests.support.oracle import FLOAT32_BOUND
 from vllm_piton.batch.options import SamplingOptions
 from vllm_piton.batch.request import Request
-from vllm_piton.speculation.costs import Costs
-from vllm_piton.speculation.pacing import Pacer
-from vllm_piton.speculation.proposer import Offer
+from vllm_piton.spec_decode.costs import Costs
+from vllm_piton.spec_decode.pacing import Pacer
+from vllm_piton.spec_decode.proposer import Offer
 
 full = pytest.mark.full
 MOST = 8

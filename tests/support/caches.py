@@ -3,8 +3,8 @@
 import torch
 from hypothesis import strategies as st
 
-from vllm_piton.cache.pages import LayerCache
-from vllm_piton.devices.cpu.pages import view_pages
+from vllm_piton.devices.cpu.kv_cache import view_pages
+from vllm_piton.kv_cache.spec import LayerCache
 
 scalings = st.sampled_from([None, None, "token", "channel"])
 

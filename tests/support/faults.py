@@ -6,9 +6,9 @@ from unittest import mock
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from vllm_piton.transfer import wire
-from vllm_piton.transfer.messages import Parcel, Pending
-from vllm_piton.transfer.parcels import RankCache
+from vllm_piton.kv_transfer import wire
+from vllm_piton.kv_transfer.chunks import RankCache
+from vllm_piton.kv_transfer.messages import Parcel, Pending
 
 
 def frame_of(key, message, payload=b"", salt=bytes(16)):
@@ -43,7 +43,7 @@ def spoil(worker, kinds=(), chance=1.0, seconds=0.0):
 
 def note_registrations(prepare):
     """For `prepare`: Mooncake's real engine, under a class that notes what it is given."""
-    from vllm_piton.transfer import mooncake
+    from vllm_piton.kv_transfer import mooncake
 
     class Noting(mooncake.TransferEngine):
         ranges = ()

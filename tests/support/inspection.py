@@ -217,7 +217,7 @@ def pause_around_layers(worker, seconds):
 def registered(worker):
     """The ranges that Mooncake's engine has been given, and those of the cache."""
     caches = worker.runner.cache.allocations
-    ranges = sys.modules["vllm_piton.transfer.mooncake"].TransferEngine.ranges
+    ranges = sys.modules["vllm_piton.kv_transfer.mooncake"].TransferEngine.ranges
     return ranges, [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in caches]
 
 

@@ -10,8 +10,8 @@ from tests.support.npu import npu
 from vllm_piton import ops
 from vllm_piton.devices.device import Role, Usage
 from vllm_piton.quant.matrix import stacked
-from vllm_piton.selftest.bench import Bench
-from vllm_piton.selftest.multiplies import matrix
+from vllm_piton.selftest.compare import Bench
+from vllm_piton.selftest.gemm import matrix
 
 RANKS, WIDTH, INNER = 16, 1024, 32
 

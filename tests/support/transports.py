@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from tests.support.caches import blank_cache
 from tests.support.kernels import cpu
 from tests.support.server import wait_for
-from vllm_piton.cache.pages import PageShape
+from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.kv_transfer.auth import Secret
+from vllm_piton.kv_transfer.chunks import RankCache
+from vllm_piton.kv_transfer.layer_bytes import TokenLayer
+from vllm_piton.kv_transfer.messages import UNSHARDED, Card, Directory, Identity
+from vllm_piton.kv_transfer.receiver import Inbox, Order, Source
+from vllm_piton.kv_transfer.sender import Offer, Outbox, Progress
+from vllm_piton.kv_transfer.settings import TransferSettings
+from vllm_piton.kv_transfer.store import Names, Store
+from vllm_piton.kv_transfer.transport import Station, transport_class
 from vllm_piton.parallel.context.partition import Shard
-from vllm_piton.transfer.inbox import Inbox, Order, Source
-from vllm_piton.transfer.layers import TokenLayer
-from vllm_piton.transfer.messages import UNSHARDED, Card, Directory, Identity
-from vllm_piton.transfer.outbox import Offer, Outbox, Progress
-from vllm_piton.transfer.parcels import RankCache
-from vllm_piton.transfer.settings import TransferSettings
-from vllm_piton.transfer.store import Names, Store
-from vllm_piton.transfer.transport import Station, transport_class
-from vllm_piton.transfer.trust import Secret
 
 IDENTITY = Identity("model", "float32", "layout")
 _TOKENS, _SHAPE = 64, PageShape(32, 1, 32, 32, torch.float32)

@@ -16,9 +16,9 @@ from tests.support.faults import note_registrations
 from tests.support.server import free_port
 from tests.support.split import link
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_transfer.settings import TransferSettings
 from vllm_piton.plugin.kv_connector.config import NAMES
 from vllm_piton.plugin.spec_decode import hidden_states
-from vllm_piton.transfer.settings import TransferSettings
 
 
 def part(name="PitonConnector", role="kv_producer", **extra):
@@ -90,7 +90,7 @@ def test_the_other_sides_sizes_may_be_any(configured):
 
 
 def test_a_missing_extra_says_what_to_install(configured, monkeypatch):
-    monkeypatch.delitem(sys.modules, "vllm_piton.transfer.mooncake", raising=False)
+    monkeypatch.delitem(sys.modules, "vllm_piton.kv_transfer.mooncake", raising=False)
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     with pytest.raises(StartupError, match=re.escape("pip install '.[mooncake]'")):
         configured(part("MooncakeConnector"))

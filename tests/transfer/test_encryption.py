@@ -10,13 +10,13 @@ from tests.support.cluster import clean_processes
 from tests.support.split import link
 from tests.support.transports import IDENTITY, move_cache
 from vllm_piton.errors import TransferError
-from vllm_piton.transfer import wire
-from vllm_piton.transfer.catalog import Catalog
-from vllm_piton.transfer.connection import Connection
-from vllm_piton.transfer.messages import UNSHARDED, Directory, End, Holding, Pending
-from vllm_piton.transfer.settings import TransferSettings
-from vllm_piton.transfer.store import Names, Store
-from vllm_piton.transfer.trust import TOKEN_VARIABLE, Secret
+from vllm_piton.kv_transfer import wire
+from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, Secret
+from vllm_piton.kv_transfer.catalog import Catalog
+from vllm_piton.kv_transfer.connection import Connection
+from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, End, Holding, Pending
+from vllm_piton.kv_transfer.settings import TransferSettings
+from vllm_piton.kv_transfer.store import Names, Store
 
 full = pytest.mark.full
 SECRET, DIRECTORY = Secret(bytes(range(32))), Directory(IDENTITY, [Holding(UNSHARDED, {0: (0, 0)})])

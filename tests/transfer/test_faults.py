@@ -17,10 +17,10 @@ from tests.support.cluster import cluster
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
 from tests.support.split import LEASE, TIMEOUT, Pair, asking, link, pair
-from vllm_piton.transfer import wire
-from vllm_piton.transfer.messages import Card
-from vllm_piton.transfer.settings import TransferSettings
-from vllm_piton.transfer.trust import Secret
+from vllm_piton.kv_transfer import wire
+from vllm_piton.kv_transfer.auth import Secret
+from vllm_piton.kv_transfer.messages import Card
+from vllm_piton.kv_transfer.settings import TransferSettings
 
 full = pytest.mark.full
 TRANSPORTS = ["tcp", pytest.param("mooncake", marks=full), pytest.param("datasystem", marks=full)]

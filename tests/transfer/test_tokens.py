@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.support.caches import blank_cache, scalings
 from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, on
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape
+from vllm_piton.kv_cache.spec import PageShape
 
 widths = st.sampled_from([7, 32, 40, 96])
 shapes = st.builds(

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from tests.support.faults import frame_of
 from vllm_piton.errors import StartupError, TransferError
-from vllm_piton.transfer import wire
-from vllm_piton.transfer.messages import Card, Holding, Parcel, Slice
-from vllm_piton.transfer.routing import routes, whole_model
-from vllm_piton.transfer.settings import TransferSettings
-from vllm_piton.transfer.trust import TOKEN_VARIABLE, Secret
+from vllm_piton.kv_transfer import wire
+from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, Secret
+from vllm_piton.kv_transfer.messages import Card, Holding, Parcel, Slice
+from vllm_piton.kv_transfer.routing import routes, whole_model
+from vllm_piton.kv_transfer.settings import TransferSettings
 
 KEY, PARCEL = bytes(range(32)), Parcel(Slice(3, 0, 1, 32, 34), [(0, 1, 1)])
 FRAME = wire.encode(KEY, wire.Frame(PARCEL, b"keys and values"))

@@ -13,8 +13,8 @@ from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.versions import warning_if_untested
 from vllm_piton.plugin.entry import chosen_device, rivalry
-from vllm_piton.selftest.bench import Bench
-from vllm_piton.selftest.multiplies import linear
+from vllm_piton.selftest.compare import Bench
+from vllm_piton.selftest.gemm import linear
 from vllm_piton.settings import parse_settings
 
 

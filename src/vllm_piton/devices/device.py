@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.distributed import ProcessGroup
 
-from vllm_piton.cache.budget import Memory
-from vllm_piton.cache.pages import LayerCache, PageShape, Region, Shape, StateShape
-from vllm_piton.cache.pool import CachePool
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.replay import Replay
+from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.raw_blocks import CachePool
+from vllm_piton.kv_cache.spec import LayerCache, PageShape, Region, Shape, StateShape
 from vllm_piton.ops import Kernels
 from vllm_piton.quant.matrix import Matrix
 from vllm_piton.quant.online import Quantizer

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from vllm_piton.cache.budget import Memory
+from vllm_piton.kv_cache.budget import Memory
 
 # Each with its line in /proc/self/limits, and the field of /proc/self/status that it bounds.
 _PROCESS_LIMITS = (

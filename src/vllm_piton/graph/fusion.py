@@ -13,7 +13,7 @@ from vllm_piton import ops
 from vllm_piton.graph.folding import drop_unused
 from vllm_piton.graph.ir import Graph, Node, View
 from vllm_piton.graph.patterns import Matcher, same_elements
-from vllm_piton.graph.rotation import rotary_from_parts
+from vllm_piton.graph.rope_fusion import rotary_from_parts
 
 aten = torch.ops.aten
 Changes = Mapping[Node, Node | None]

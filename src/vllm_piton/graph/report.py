@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vllm_piton.cache.budget import format_bytes
 from vllm_piton.graph.replay import GraphedPass, Stage
+from vllm_piton.kv_cache.budget import format_bytes
 
 
 def summary(graphed: GraphedPass) -> str:

@@ -26,9 +26,9 @@ from vllm_piton.ops.collectives import (
     start_passing,
 )
 from vllm_piton.ops.debug import device_print
-from vllm_piton.ops.experts import SCORINGS, assign, experts, route
+from vllm_piton.ops.dsa import choose_keys, compress, sparse_attention, write_rows
 from vllm_piton.ops.fused import linear_all_reduce, spread_experts
-from vllm_piton.ops.latent import cheaper_expanded_from, latent_attention
+from vllm_piton.ops.hyper_connections import enter_streams, leave_streams
 from vllm_piton.ops.linear import (
     GATE_MULTIPLE,
     RANK_MULTIPLE,
@@ -38,13 +38,13 @@ from vllm_piton.ops.linear import (
     linear,
     linear_by_head,
 )
+from vllm_piton.ops.mla import cheaper_expanded_from, latent_attention
+from vllm_piton.ops.moe import SCORINGS, assign, experts, route
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
 from vllm_piton.ops.operator import Kernels, Operator, current_kernels, use_kernels
 from vllm_piton.ops.rotary import rotary
 from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, token_weights
-from vllm_piton.ops.sparse import choose_keys, compress, sparse_attention, write_rows
-from vllm_piton.ops.states import convolve, recur
-from vllm_piton.ops.streams import enter_streams, leave_streams
+from vllm_piton.ops.ssm import convolve, recur
 
 __all__ = [
     "COLLECTIVES",

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_piton.ops.collectives import all_gather, all_reduce, combine, dispatch
-from vllm_piton.ops.experts import assign, experts
 from vllm_piton.ops.linear import linear
+from vllm_piton.ops.moe import assign, experts
 from vllm_piton.ops.operator import like_first, operator
 
 

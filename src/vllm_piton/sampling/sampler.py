@@ -10,7 +10,7 @@ from vllm_piton.batch.request import Failure, Scores
 from vllm_piton.batch.step import Draw, Step
 from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers, apply_constraints, apply_grammar
-from vllm_piton.sampling.scores import score
+from vllm_piton.sampling.logprobs import score
 
 _ALL_RULED_OUT = Failure(
     "No token can be sampled: the request's constraints rule out every one.", by_client=True

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.devices.device import Role
-from vllm_piton.selftest.bench import Bench, Outcome, Pair, on_host
+from vllm_piton.kv_cache.spec import PageShape, Region
+from vllm_piton.selftest.compare import Bench, Outcome, Pair, on_host
 
 # Each request's rows and length: a step that decodes, and one that also has prompts.
 STEPS = (

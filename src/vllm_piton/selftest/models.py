@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from vllm_piton.plugin.tools.selftest_engine import Served, serve_once
-from vllm_piton.selftest.bench import Outcome
 from vllm_piton.selftest.checkpoints import random_prompts, write_checkpoint
+from vllm_piton.selftest.compare import Outcome
 
 # They cross blocks and chunks, and leave a batch that needs padding.
 _LONG = 1, 2, 30, 125, 300

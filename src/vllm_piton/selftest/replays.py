@@ -11,8 +11,8 @@ from torch import Tensor
 from vllm_piton import ops
 from vllm_piton.graph.capture import TRACE_ROWS
 from vllm_piton.graph.replay import GraphedPass
-from vllm_piton.selftest.bench import Bench, Outcome, Pair
-from vllm_piton.selftest.multiplies import FORMATS, matrix
+from vllm_piton.selftest.compare import Bench, Outcome, Pair
+from vllm_piton.selftest.gemm import FORMATS, matrix
 
 _ROWS, _WIDTH = 4, 256
 # A device may print from a thread of its own.

@@ -7,30 +7,18 @@ from types import MappingProxyType
 
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import UnsupportedError
-from vllm_piton.selftest import (
-    attention,
-    checkpoints,
-    models,
-    multiplies,
-    replays,
-    rowwise,
-    sparse,
-    states,
-)
+from vllm_piton.selftest import attention, checkpoints, dsa, elementwise, gemm, models, replays, ssm
 from vllm_piton.selftest.attention import paged_attention
-from vllm_piton.selftest.bench import Bench, Outcome
+from vllm_piton.selftest.compare import Bench, Outcome
 
 OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
     {
-        **{
-            f"linear, {each}": partial(multiplies.linear, format=each)
-            for each in multiplies.FORMATS
-        },
-        "linear by head": multiplies.linear_by_head,
-        "LoRA": multiplies.low_rank,
-        "embedding": multiplies.embedding,
-        "norms": rowwise.norms,
-        "activations": rowwise.activations,
+        **{f"linear, {each}": partial(gemm.linear, format=each) for each in gemm.FORMATS},
+        "linear by head": gemm.linear_by_head,
+        "LoRA": gemm.low_rank,
+        "embedding": gemm.embedding,
+        "norms": elementwise.norms,
+        "activations": elementwise.activations,
         "rotary": attention.rotary,
         "rotary and cache write": attention.rotary_write_cache,
         "attention": paged_attention,
@@ -44,25 +32,22 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
         "latent attention in parts": partial(attention.attention_in_parts, latent=True),
         "encoder's attention": attention.dense_attention,
         "encoder's attention, window": partial(attention.dense_attention, window=20),
-        "indexer": sparse.choose_keys,
-        "indexer, int8": partial(sparse.choose_keys, int8=True),
-        "sparse attention": sparse.attend_to_chosen,
-        "sparse attention, int8": partial(sparse.attend_to_chosen, int8=True),
-        "sparse attention in parts": sparse.attend_in_parts,
-        "compression": sparse.compress,
-        "hyper-connections": rowwise.streams,
-        "convolution": states.convolve,
-        "delta rule": partial(states.recur, corrects=True),
-        "linear recurrence": partial(states.recur, corrects=False),
-        "route": multiplies.route,
-        "assign": multiplies.assign,
-        **{
-            f"experts, {each}": partial(multiplies.experts, format=each)
-            for each in multiplies.FORMATS
-        },
-        "experts, clamped": partial(multiplies.experts, format="float", clamped=True),
-        "penalize": rowwise.penalize,
-        "sample": rowwise.sample,
+        "indexer": dsa.choose_keys,
+        "indexer, int8": partial(dsa.choose_keys, int8=True),
+        "sparse attention": dsa.attend_to_chosen,
+        "sparse attention, int8": partial(dsa.attend_to_chosen, int8=True),
+        "sparse attention in parts": dsa.attend_in_parts,
+        "compression": dsa.compress,
+        "hyper-connections": elementwise.streams,
+        "convolution": ssm.convolve,
+        "delta rule": partial(ssm.recur, corrects=True),
+        "linear recurrence": partial(ssm.recur, corrects=False),
+        "route": gemm.route,
+        "assign": gemm.assign,
+        **{f"experts, {each}": partial(gemm.experts, format=each) for each in gemm.FORMATS},
+        "experts, clamped": partial(gemm.experts, format="float", clamped=True),
+        "penalize": elementwise.penalize,
+        "sample": elementwise.sample,
         "multiplies, replayed": replays.multiplies,
         "device_print, replayed": replays.device_print,
     }

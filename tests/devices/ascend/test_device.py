@@ -10,13 +10,13 @@ import torch
 from tests.support.ascend.card import SOC_VERSIONS, card
 from tests.support.ascend.wheel import CANN
 from tests.support.npu import fresh_card, npu  # noqa: F401
-from vllm_piton.cache.budget import Demand, cache_bytes
-from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.devices import open_device
 from vllm_piton.devices.ascend import affinity, chips
 from vllm_piton.devices.device import Seat
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import Demand, cache_bytes
+from vllm_piton.kv_cache.spec import PageShape, Region
 from vllm_piton.settings import Settings
 
 pytestmark = pytest.mark.ascend

@@ -11,13 +11,13 @@ from tests.support.ascend.card import RefusedError, card
 from tests.support.matrices import Kind
 from tests.support.npu import DTYPES, OPERATORS, fresh_card, npu, vendor_calls  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.devices.ascend import latent, tiled_attention
+from vllm_piton.devices.ascend import mla, tiled_attention
 from vllm_piton.devices.device import Role
 from vllm_piton.errors import UnsupportedError
 from vllm_piton.quant.matrix import Rounding
-from vllm_piton.selftest import multiplies
+from vllm_piton.selftest import gemm
 from vllm_piton.selftest.attention import latent_attention, paged_attention
-from vllm_piton.selftest.bench import Bench
+from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.suite import OPERATOR_CHECKS
 
 pytestmark = pytest.mark.ascend
@@ -147,7 +147,7 @@ def test_merging_takes_more_parts_and_other_widths_than_the_operator(parts, widt
 
 
 def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):
-    monkeypatch.setattr(latent, "_EXPANDED_BYTES", 290 * 192 * 2 * 3)
+    monkeypatch.setattr(mla, "_EXPANDED_BYTES", 290 * 192 * 2 * 3)
     assert latent_attention(bench_on()).passed
     monkeypatch.setattr(tiled_attention, "_MOST_ROWS", 25)
     assert paged_attention(bench_on("310P"), window=50).passed
@@ -168,8 +168,8 @@ def test_the_nz_policy(chip, mode, tiled):
 
 def _multiplies_in_nz(bench):
     for format in ("float", "W8A8 static", "W8A16"):
-        multiplies.linear(bench, format)
-    multiplies.experts(bench, "float")
+        gemm.linear(bench, format)
+    gemm.experts(bench, "float")
     return set(+card.tiled)
 
 

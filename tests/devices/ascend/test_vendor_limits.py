@@ -9,11 +9,11 @@ import torch_npu
 from tests.support.ascend.card import NZ, RefusedError, card
 from tests.support.npu import DTYPES, fresh_card, npu  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.devices.device import Role
+from vllm_piton.kv_cache.spec import PageShape, Region
 from vllm_piton.quant.matrix import stacked
-from vllm_piton.selftest.bench import Bench, Pair, on_host
-from vllm_piton.selftest.multiplies import matrix
+from vllm_piton.selftest.compare import Bench, Pair, on_host
+from vllm_piton.selftest.gemm import matrix
 
 pytestmark = pytest.mark.ascend
 BLOCK, HEAD = 128, 128

@@ -17,7 +17,7 @@ from tests.support.kernels import (
     strided,
 )
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape
+from vllm_piton.kv_cache.spec import PageShape
 
 
 @dataclass

@@ -8,8 +8,8 @@ import torch
 from tests.support.caches import blank_cache
 from tests.support.kernels import cpu
 from tests.support.matrices import Kind
-from vllm_piton.cache.pages import PageShape
 from vllm_piton.devices.cpu import _native
+from vllm_piton.kv_cache.spec import PageShape
 from vllm_piton.quant.matrix import Rounding
 
 

@@ -17,7 +17,7 @@ from tests.support.kernels import (
 )
 from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
 from vllm_piton import ops
-from vllm_piton.ops.experts import SCORINGS
+from vllm_piton.ops.moe import SCORINGS
 from vllm_piton.quant.matrix import Rounding
 
 

@@ -5,21 +5,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.kernels import float_types
-from vllm_piton.selftest import attention, multiplies, rowwise, sparse, states
-from vllm_piton.selftest.bench import Bench
+from vllm_piton.selftest import attention, dsa, elementwise, gemm, ssm
+from vllm_piton.selftest.compare import Bench
 
 widths, heads, flags = st.sampled_from([7, 32, 40, 128]), st.sampled_from([1, 3, 9]), st.booleans()
 groups = st.sampled_from([(1, 1), (2, 6), (3, 3)])
 CHECKS = {
-    "convolve": (states.convolve, widths, st.integers(2, 5), st.sampled_from(["silu", "identity"])),
-    "recur": (states.recur, flags, groups, st.tuples(widths, widths)),
-    "choose_keys": (sparse.choose_keys, flags, heads, widths, st.sampled_from([1, 32, 200])),
-    "chosen": (sparse.attend_to_chosen, flags, heads, st.tuples(widths, widths)),
-    "in_parts": (sparse.attend_in_parts, flags, heads, widths),
-    "compress": (sparse.compress, widths),
-    "streams": (rowwise.streams, st.integers(2, 6), widths),
-    "by_head": (multiplies.linear_by_head, heads, widths, widths),
-    "low_rank": (multiplies.low_rank, widths, st.lists(widths, min_size=1, max_size=3)),
+    "convolve": (ssm.convolve, widths, st.integers(2, 5), st.sampled_from(["silu", "identity"])),
+    "recur": (ssm.recur, flags, groups, st.tuples(widths, widths)),
+    "choose_keys": (dsa.choose_keys, flags, heads, widths, st.sampled_from([1, 32, 200])),
+    "chosen": (dsa.attend_to_chosen, flags, heads, st.tuples(widths, widths)),
+    "in_parts": (dsa.attend_in_parts, flags, heads, widths),
+    "compress": (dsa.compress, widths),
+    "streams": (elementwise.streams, st.integers(2, 6), widths),
+    "by_head": (gemm.linear_by_head, heads, widths, widths),
+    "low_rank": (gemm.low_rank, widths, st.lists(widths, min_size=1, max_size=3)),
     "dense": (
         lambda bench, heads, *rest: attention.dense_attention(bench, *heads[::-1], *rest),
         groups,

@@ -10,7 +10,7 @@ from tests.support.caches import blank_cache, scalings, scattered
 from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, strided
 from tests.support.matrices import packed
 from vllm_piton import ops
-from vllm_piton.cache.pages import PageShape
+from vllm_piton.kv_cache.spec import PageShape
 
 
 @dataclass

@@ -16,7 +16,7 @@ from tests.support.formats import dequantized_model, quantized
 from tests.support.npu import DTYPES, fresh_card, no_references, use_chip, vendor_calls  # noqa: F401
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from tests.support.processors import Echo
-from vllm_piton.devices.ascend import tasks
+from vllm_piton.devices.ascend import attention_tasks
 from vllm_piton.errors import StartupError
 from vllm_piton.quant import online
 from vllm_piton.selftest import checkpoints
@@ -247,10 +247,12 @@ def test_a_shared_prefix_may_count_for_more_blocks_than_the_kv_cache_has(wide):
 
 def test_skipping_the_length_update_fails_a_check(wide, monkeypatch):
     with on_npu(wide("dense")) as llm:
-        monkeypatch.setattr(tasks._Task, "renew", lambda task, on: task._renewed.record(on))
+        monkeypatch.setattr(
+            attention_tasks._Task, "renew", lambda task, on: task._renewed.record(on)
+        )
         with pytest.raises(AssertionError):
             assert_floats_agree(served(llm), wide("dense"))
-        monkeypatch.setattr(tasks._Task, "renew", lambda task, on: None)
+        monkeypatch.setattr(attention_tasks._Task, "renew", lambda task, on: None)
         with pytest.raises(RefusedError, match="waits for ever"):
             served(llm)
 

@@ -17,8 +17,8 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.ascend.runs import BlockLimit, Requests, Run
-from vllm_piton.devices.ascend.tasks import Arguments, Issuer
+from vllm_piton.devices.ascend.attention_runs import BlockLimit, Requests, Run
+from vllm_piton.devices.ascend.attention_tasks import Arguments, Issuer
 
 ANY_ROWS = 2**31
 _MASK_SIDE = 2048

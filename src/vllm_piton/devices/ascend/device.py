@@ -9,22 +9,30 @@ import torch
 import torch_npu
 from torch.distributed import ProcessGroup
 
-from vllm_piton.cache.budget import Memory, format_bytes
-from vllm_piton.cache.pages import LayerCache, PageShape, Region, Shape, StateShape
-from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices import VISIBLE_NPUS
-from vllm_piton.devices.ascend import affinity, buckets, hccl, installation, pages, sleep, transfer
+from vllm_piton.devices.ascend import (
+    affinity,
+    buckets,
+    hccl,
+    installation,
+    kv_cache,
+    kv_transfer,
+    sleep,
+)
 from vllm_piton.devices.ascend.attention import causal_mask
+from vllm_piton.devices.ascend.attention_tasks import AtOnce, Issuer
 from vllm_piton.devices.ascend.chips import NZ, Chip, chip_of, likely_chip
 from vllm_piton.devices.ascend.kernels import kernels_of
 from vllm_piton.devices.ascend.replay import AscendReplay
-from vllm_piton.devices.ascend.tasks import AtOnce, Issuer
 from vllm_piton.devices.ascend.weights import WeightPacker
 from vllm_piton.devices.device import ONLY_SEAT, Mixture, Role, Seat, Usage
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.ring import Ring
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
+from vllm_piton.kv_cache.budget import Memory, format_bytes
+from vllm_piton.kv_cache.raw_blocks import CachePool
+from vllm_piton.kv_cache.spec import LayerCache, PageShape, Region, Shape, StateShape
 from vllm_piton.ops import Kernels
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix
@@ -217,23 +225,23 @@ class AscendDevice:
         return AscendReplay(graph, capacity, self.chip, self._settings, allocate, self._kernels_for)
 
     def page_bytes(self, shape: Shape) -> int:
-        return pages.page_bytes(self.chip, shape)
+        return kv_cache.page_bytes(self.chip, shape)
 
     def page_alignment(self, shape: Shape) -> int:
-        return pages.page_alignment(shape)
+        return kv_cache.page_alignment(shape)
 
     def page_tokens(self, shape: PageShape) -> int:
-        return pages.page_tokens(self.chip, shape)
+        return kv_cache.page_tokens(self.chip, shape)
 
     def holds_state(self, page: PageShape, state: StateShape) -> bool:
-        return pages.holds_state(page, state)
+        return kv_cache.holds_state(page, state)
 
     @property
     def keeps_states_apart(self) -> bool:
         return self.chip.cache_format == NZ
 
     def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
-        return pages.allocate_cache(self.chip, self.torch_device, size, blocks, regions)
+        return kv_cache.allocate_cache(self.chip, self.torch_device, size, blocks, regions)
 
     def why_no_sleep(self) -> str | None:
         if self.chip.always_nz:
@@ -246,7 +254,7 @@ class AscendDevice:
     def read_tokens(
         self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
     ) -> list[torch.Tensor]:
-        return transfer.read_tokens(self.chip, cache, shape, slots)
+        return kv_transfer.read_tokens(self.chip, cache, shape, slots)
 
     def write_tokens(
         self,
@@ -255,7 +263,7 @@ class AscendDevice:
         slots: torch.Tensor,
         parts: Sequence[torch.Tensor],
     ) -> None:
-        transfer.write_tokens(self.chip, cache, shape, slots, parts)
+        kv_transfer.write_tokens(self.chip, cache, shape, slots, parts)
 
     def transfer_buffer(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
@@ -263,5 +271,7 @@ class AscendDevice:
     def mooncake_protocol(self, endpoints: str | None) -> str:
         if endpoints:
             index, visible = self.torch_device.index, _visible_cards()
-            transfer.name_endpoint(self.chip, endpoints, int(visible[index]) if visible else index)
+            kv_transfer.name_endpoint(
+                self.chip, endpoints, int(visible[index]) if visible else index
+            )
         return "ascend"

@@ -13,8 +13,8 @@ from torch.distributed import ProcessGroup
 
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import Chip, Mc2
-from vllm_piton.devices.ascend.experts import Stacks
-from vllm_piton.devices.ascend.multiply import CUMULATIVE_COUNTS, SortedRows
+from vllm_piton.devices.ascend.gemm import CUMULATIVE_COUNTS, SortedRows
+from vllm_piton.devices.ascend.moe import Stacks
 from vllm_piton.devices.ascend.weights import Weight
 from vllm_piton.devices.device import Mixture
 from vllm_piton.errors import StartupError

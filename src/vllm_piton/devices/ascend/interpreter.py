@@ -10,7 +10,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton import ops
-from vllm_piton.devices.ascend.schedule import Item, Prefetch
+from vllm_piton.devices.ascend.stream_schedule import Item, Prefetch
 from vllm_piton.graph.ir import Buffer, View
 from vllm_piton.graph.plan import Plan
 

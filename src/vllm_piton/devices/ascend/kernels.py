@@ -9,25 +9,25 @@ from torch import Tensor
 from vllm_piton import ops
 from vllm_piton.devices.ascend import (
     attention,
-    dense,
-    experts,
+    dsa,
+    elementwise,
+    encoder_attention,
+    gemm,
     hccl,
-    latent,
-    merging,
-    multiply,
-    rowwise,
+    hyper_connections,
+    merge_attention,
+    mla,
+    moe,
     sampling,
-    sparse,
-    states,
-    streams,
+    ssm,
     tiled_attention,
-    writing,
+    write_kv_cache,
 )
 from vllm_piton.devices.ascend.attention import AttentionCall
+from vllm_piton.devices.ascend.attention_runs import BlockLimit, Requests
+from vllm_piton.devices.ascend.attention_tasks import Issuer
 from vllm_piton.devices.ascend.chips import Chip, Mc2
-from vllm_piton.devices.ascend.latent import LatentCall
-from vllm_piton.devices.ascend.runs import BlockLimit, Requests
-from vllm_piton.devices.ascend.tasks import Issuer
+from vllm_piton.devices.ascend.mla import LatentCall
 from vllm_piton.devices.ring import Ring
 
 ATTENTIONS = ops.paged_attention.overload, ops.latent_attention.overload
@@ -52,13 +52,13 @@ def reach_of(chip: Chip, op: Any, args: Any) -> Reach:
     if op is ops.recur.overload:
         return Reach(Requests.without_cache(args[6]), 1, None)
     if op is ops.dense_attention.overload:
-        shared = dense.packed_width(chip, whole := dense.DenseCall(*args))
+        shared = encoder_attention.packed_width(chip, whole := encoder_attention.DenseCall(*args))
         why = None if shared else "each request is a call of its own"
         return Reach(Requests.without_cache(whole.query_starts), attention.ANY_ROWS, why)
     if op is ops.latent_attention.overload:
         own = LatentCall(*args)
         # A task's workspace is sized at capture, for requests of one row.
-        return Reach(own.requests, 1, _as_reference(latent.why_unfused(own)))
+        return Reach(own.requests, 1, _as_reference(mla.why_unfused(own)))
     call = AttentionCall(*args)
     if chip.has_fused_attention:
         reason = _as_reference(attention.why_unfused(call))
@@ -85,21 +85,21 @@ def kernels_of(
 
     def latent_attention(*args: Any) -> None:
         call = LatentCall(*args)
-        if latent.why_unfused(call):
+        if mla.why_unfused(call):
             key_up, value_up = [call.key_up[0].mT], [call.value_up[0].mT]
             ops.latent_attention.reference(*call._replace(key_up=key_up, value_up=value_up))
         else:
-            latent.LatentAttention(issuer, mask)(call)
+            mla.LatentAttention(issuer, mask)(call)
 
     def gated_linear(
         x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
     ) -> Tensor:
-        both = multiply.linear(chip, x, weight, bias, out_features, x.dtype)
-        return rowwise.gated_activation(chip, both, kind)
+        both = gemm.linear(chip, x, weight, bias, out_features, x.dtype)
+        return elementwise.gated_activation(chip, both, kind)
 
     def rotary_write_cache(*args: Any) -> Tensor:
-        query, key = rowwise.rotary(chip, *args[:5])
-        writing.write_cache(chip, key, *args[5:])
+        query, key = elementwise.rotary(chip, *args[:5])
+        write_kv_cache.write_cache(chip, key, *args[5:])
         return query
 
     def device_print(label: str, x: Tensor) -> None:
@@ -112,36 +112,36 @@ def kernels_of(
         ops.pass_on: ring.pass_on,
         ops.linear_all_reduce: partial(hccl.linear_all_reduce, chip),
         ops.spread_experts: partial(hccl.spread_experts, chip, mc2),
-        ops.assign: experts.assign,
-        ops.linear: partial(multiply.linear, chip),
+        ops.assign: moe.assign,
+        ops.linear: partial(gemm.linear, chip),
         ops.gated_linear: gated_linear,
-        ops.embedding: multiply.embedding,
-        ops.route: partial(experts.route, chip),
-        ops.experts: partial(experts.experts, chip),
-        ops.rms_norm: rowwise.rms_norm,
-        ops.add_rms_norm: rowwise.add_rms_norm,
-        ops.layer_norm: rowwise.layer_norm,
-        ops.activation: rowwise.activation,
-        ops.gated_activation: partial(rowwise.gated_activation, chip),
-        ops.rotary: partial(rowwise.rotary, chip),
-        ops.write_cache: partial(writing.write_cache, chip),
+        ops.embedding: gemm.embedding,
+        ops.route: partial(moe.route, chip),
+        ops.experts: partial(moe.experts, chip),
+        ops.rms_norm: elementwise.rms_norm,
+        ops.add_rms_norm: elementwise.add_rms_norm,
+        ops.layer_norm: elementwise.layer_norm,
+        ops.activation: elementwise.activation,
+        ops.gated_activation: partial(elementwise.gated_activation, chip),
+        ops.rotary: partial(elementwise.rotary, chip),
+        ops.write_cache: partial(write_kv_cache.write_cache, chip),
         ops.rotary_write_cache: rotary_write_cache,
         ops.paged_attention: paged_attention,
         ops.latent_attention: latent_attention,
-        ops.dense_attention: lambda *x: dense.dense_attention(
-            chip, issuer, mask, dense.DenseCall(*x)
+        ops.dense_attention: lambda *x: encoder_attention.dense_attention(
+            chip, issuer, mask, encoder_attention.DenseCall(*x)
         ),
-        ops.write_rows: sparse.write_rows,
-        ops.choose_keys: partial(sparse.choose_keys, chip),
-        ops.sparse_attention: lambda *x: sparse.sparse_attention(chip, sparse.SparseCall(*x)),
-        ops.compress: sparse.compress,
-        ops.convolve: states.convolve,
-        ops.recur: partial(states.recur, chip),
-        ops.enter_streams: partial(streams.enter_streams, chip),
-        ops.leave_streams: partial(streams.leave_streams, chip),
-        ops.linear_by_head: multiply.linear_by_head,
-        ops.add_low_rank: multiply.add_low_rank,
-        ops.merge_attention: merging.merge_attention,
+        ops.write_rows: dsa.write_rows,
+        ops.choose_keys: partial(dsa.choose_keys, chip),
+        ops.sparse_attention: lambda *x: dsa.sparse_attention(chip, dsa.SparseCall(*x)),
+        ops.compress: dsa.compress,
+        ops.convolve: ssm.convolve,
+        ops.recur: partial(ssm.recur, chip),
+        ops.enter_streams: partial(hyper_connections.enter_streams, chip),
+        ops.leave_streams: partial(hyper_connections.leave_streams, chip),
+        ops.linear_by_head: gemm.linear_by_head,
+        ops.add_low_rank: gemm.add_low_rank,
+        ops.merge_attention: merge_attention.merge_attention,
         ops.penalize: sampling.penalize,
         ops.sample: partial(sampling.sample, chip),
         ops.layer_written: ops.layer_written.reference,

@@ -14,13 +14,13 @@ import torch
 import torch_npu
 
 from vllm_piton import ops
-from vllm_piton.devices.ascend import schedule
+from vllm_piton.devices.ascend import stream_schedule
+from vllm_piton.devices.ascend.attention_tasks import Issuer, Staging, Tasks
 from vllm_piton.devices.ascend.buckets import thinned
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.interpreter import Interpreter
 from vllm_piton.devices.ascend.kernels import ATTENTIONS, BY_REQUEST, Reach, reach_of
-from vllm_piton.devices.ascend.schedule import Item
-from vllm_piton.devices.ascend.tasks import Issuer, Staging, Tasks
+from vllm_piton.devices.ascend.stream_schedule import Item
 from vllm_piton.graph.ir import Buffer, Graph, Node, View, held_tensor, map_leaves, resolve
 from vllm_piton.graph.plan import Plan, lifetimes_of
 from vllm_piton.graph.replay import Stage
@@ -107,17 +107,17 @@ class AscendReplay:
 
         aside: set[Node] = set()
         if settings.multistream_overlap_shared_expert:
-            graph, aside = schedule.with_shared_experts_first(graph, on_host)
+            graph, aside = stream_schedule.with_shared_experts_first(graph, on_host)
         prefetching, ahead = settings.weight_prefetch_config, {}
         if prefetching.enabled and chip.has("npu_prefetch"):
             main = [node for node in graph.nodes if node not in aside]
-            ahead = schedule.prefetches(main, prefetching.prefetch_ratio)
+            ahead = stream_schedule.prefetches(main, prefetching.prefetch_ratio)
 
         runs = [list(nodes) for _, nodes in groupby(graph.nodes, on_host.__contains__)]
         placed = _outliving(graph, runs)
         self.plan = Plan(graph, capacity, allocate, only=placed)
         self._pieces = [
-            _Piece(schedule.items_of(nodes, aside, ahead, placed), nodes[0] in on_host)
+            _Piece(stream_schedule.items_of(nodes, aside, ahead, placed), nodes[0] in on_host)
             for nodes in runs
         ]
         self._interpreter = Interpreter(self.plan)

@@ -8,9 +8,9 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.attention import AttentionCall
+from vllm_piton.devices.ascend.attention_runs import Run
+from vllm_piton.devices.ascend.attention_tasks import Issuer
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
-from vllm_piton.devices.ascend.runs import Run
-from vllm_piton.devices.ascend.tasks import Issuer
 
 # Bounds the mask, which has an element for each row and each token.
 _MOST_ROWS = 512

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from vllm_piton.cache.budget import Memory, format_bytes
-from vllm_piton.cache.pages import LayerCache, PageShape, Region, Shape, StateShape
-from vllm_piton.cache.pool import CachePool
-from vllm_piton.devices.cpu import _native, footprint, onednn, pages, sleep, tokens
+from vllm_piton.devices.cpu import _native, activation_memory, kv_cache, kv_transfer, onednn, sleep
 from vllm_piton.devices.cpu.collectives import collective_kernels
 from vllm_piton.devices.cpu.kernels import eager_kernels
-from vllm_piton.devices.cpu.links import link_of
 from vllm_piton.devices.cpu.memory import map_bytes, return_free_pages, return_large_blocks
 from vllm_piton.devices.cpu.quantized import is_quantized
+from vllm_piton.devices.cpu.rank_resources import Share
 from vllm_piton.devices.cpu.replay import CpuReplay
-from vllm_piton.devices.cpu.share import Share
+from vllm_piton.devices.cpu.shm_links import link_of
 from vllm_piton.devices.cpu.weights import WeightPacker
 from vllm_piton.devices.device import ONLY_SEAT, Mixture, Role, Seat, Usage
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.plan import Plan
+from vllm_piton.kv_cache.budget import Memory, format_bytes
+from vllm_piton.kv_cache.raw_blocks import CachePool
+from vllm_piton.kv_cache.spec import LayerCache, PageShape, Region, Shape, StateShape
 from vllm_piton.ops import Kernels
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix
@@ -156,7 +156,7 @@ class CpuDevice:
     def peak_bytes(self, run: Callable[[int], object], rows: int) -> int:
         """Measured on a few rows and scaled up, since the largest step may take minutes."""
         few = min(rows, 32)
-        return footprint.peak_bytes(lambda: run(few)) * rows // few
+        return activation_memory.peak_bytes(lambda: run(few)) * rows // few
 
     def allocate(self, size: int) -> torch.Tensor:
         memory = map_bytes(size)
@@ -194,7 +194,7 @@ class CpuDevice:
         return CpuReplay(plan, self.runtime, self._links, self.onednn_rows, onednn.OneDnn.OPERATORS)
 
     def page_bytes(self, shape: Shape) -> int:
-        return pages.page_bytes(shape)
+        return kv_cache.page_bytes(shape)
 
     def page_alignment(self, shape: Shape) -> int:
         return 1
@@ -203,13 +203,13 @@ class CpuDevice:
         return shape.block_size
 
     def holds_state(self, page: PageShape, state: StateShape) -> bool:
-        return pages.page_bytes(state) <= pages.page_bytes(page)
+        return kv_cache.page_bytes(state) <= kv_cache.page_bytes(page)
 
     def allocate_cache(self, size: int, blocks: int, regions: Mapping[str, Region]) -> CachePool:
         memory, layers = self.allocate(size), {}
         for name, (offset, stride, shape) in regions.items():
-            own = memory[offset:].as_strided((blocks, pages.page_bytes(shape)), (stride, 1))
-            layers[name] = pages.view_pages(own, shape)
+            own = memory[offset:].as_strided((blocks, kv_cache.page_bytes(shape)), (stride, 1))
+            layers[name] = kv_cache.view_pages(own, shape)
         return CachePool([memory], layers, blocks)
 
     def why_no_sleep(self) -> str | None:
@@ -221,7 +221,7 @@ class CpuDevice:
     def read_tokens(
         self, cache: LayerCache, shape: PageShape, slots: torch.Tensor
     ) -> list[torch.Tensor]:
-        return tokens.read_tokens(cache, shape, slots)
+        return kv_transfer.read_tokens(cache, shape, slots)
 
     def write_tokens(
         self,
@@ -230,7 +230,7 @@ class CpuDevice:
         slots: torch.Tensor,
         parts: Sequence[torch.Tensor],
     ) -> None:
-        tokens.write_tokens(self.runtime, cache, slots, parts)
+        kv_transfer.write_tokens(self.runtime, cache, slots, parts)
 
     def transfer_buffer(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8)

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import torch
 
-from vllm_piton.cache.budget import format_bytes, too_large
 from vllm_piton.devices.host import Host
+from vllm_piton.kv_cache.budget import format_bytes, too_large
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vllm_piton import ops
 from vllm_piton.batch.inputs import Lookup
-from vllm_piton.cache.pages import LayerCache
+from vllm_piton.kv_cache.spec import LayerCache
 from vllm_piton.parallel.context.inputs import SplitInputs
 
 

@@ -13,7 +13,7 @@ from vllm_piton.batch.request import Blocks
 from vllm_piton.batch.step import Step
 from vllm_piton.graph.ir import leaves
 from vllm_piton.parallel.context.partition import Read, Row, Split
-from vllm_piton.parallel.context.spread import Spread
+from vllm_piton.parallel.context.rank import Spread
 
 
 class Turn(NamedTuple):

@@ -9,10 +9,10 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_piton import ops
+from vllm_piton.attention_metadata.token_order import Order
 from vllm_piton.batch.inputs import GroupInputs, Lookup
-from vllm_piton.cache.pages import LayerCache, PageShape, Shape
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.order import Order
+from vllm_piton.kv_cache.spec import LayerCache, PageShape, Shape
 from vllm_piton.parallel.context.attention import Attend, SplitAttention
 from vllm_piton.parallel.context.inputs import SplitInputs
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 
 from vllm_piton.batch.inputs import Room
-from vllm_piton.cache.pages import PageShape, Region
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.spec import PageShape, Region
 from vllm_piton.parallel.context.inputs import ring_blocks
-from vllm_piton.parallel.context.spread import Spread
+from vllm_piton.parallel.context.rank import Spread
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.logger import logger

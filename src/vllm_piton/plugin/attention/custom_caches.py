@@ -9,8 +9,8 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from vllm_piton.cache.pages import PageShape, StateShape
-from vllm_piton.feeds.entries import EntryInputs
+from vllm_piton.attention_metadata.dsa import EntryInputs
+from vllm_piton.kv_cache.spec import PageShape, StateShape
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.attention.backend import CacheUser
 from vllm_piton.plugin.compat.vllm_api import VLLM, Description

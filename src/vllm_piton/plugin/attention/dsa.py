@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from vllm_piton import ops
+from vllm_piton.attention_metadata.dsa import EntryInputs, Looks
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.entries import EntryInputs, Looks
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks

@@ -10,9 +10,9 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec, MambaSpec
 
 from vllm_piton.batch.inputs import GroupShape
-from vllm_piton.cache.pages import Region
-from vllm_piton.cache.pool import CachePool
 from vllm_piton.devices.device import Device
+from vllm_piton.kv_cache.raw_blocks import CachePool
+from vllm_piton.kv_cache.spec import Region
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention.backend import CacheUser
 from vllm_piton.plugin.attention.custom_caches import OwnCache, StateCache

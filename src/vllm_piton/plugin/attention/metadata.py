@@ -6,13 +6,13 @@ from functools import partial
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_piton.attention_metadata.builder import Feed
+from vllm_piton.attention_metadata.dsa import Addressing, EntryFeed
+from vllm_piton.attention_metadata.ssm import StateFeed
+from vllm_piton.attention_metadata.token_order import OrderFeed
 from vllm_piton.batch.inputs import Room
-from vllm_piton.feeds.entries import Addressing, EntryFeed
-from vllm_piton.feeds.feed import Feed
-from vllm_piton.feeds.order import OrderFeed
-from vllm_piton.feeds.states import StateFeed
 from vllm_piton.parallel.context.partition import Shard
-from vllm_piton.parallel.context.spread import Spread
+from vllm_piton.parallel.context.rank import Spread
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.custom_caches import EntryCache, StateCache
 

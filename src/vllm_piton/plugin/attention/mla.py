@@ -12,9 +12,9 @@ from vllm.v1.attention.backend import AttentionImplBase
 
 from vllm_piton import ops
 from vllm_piton.batch.inputs import Lookup
-from vllm_piton.cache.pages import LayerCache, PageShape
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.spec import LayerCache, PageShape
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention.backend import (
     CacheUser,

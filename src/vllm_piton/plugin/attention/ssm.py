@@ -11,8 +11,8 @@ from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.model_executor.layers.mamba.linear import bailing_linear_attn
 
 from vllm_piton import ops
-from vllm_piton.cache.pages import Channels, StateShape
-from vllm_piton.feeds.states import StateInputs
+from vllm_piton.attention_metadata.ssm import StateInputs
+from vllm_piton.kv_cache.spec import Channels, StateShape
 from vllm_piton.plugin.attention.custom_caches import StateCache
 from vllm_piton.plugin.compat.model_fixes import step_size_limits
 

@@ -8,8 +8,8 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
-from vllm_piton.cache.budget import format_bytes
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.parallel.layout import (
     Layout,
     ModelSizes,

@@ -10,16 +10,16 @@ from huggingface_hub import errors, hf_hub_download
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_piton.cache.budget import (
+from vllm_piton.devices.device import Device
+from vllm_piton.devices.host import Host
+from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import (
     Demand,
     cache_bytes,
     require_address_space,
     require_room_for_weights,
 )
-from vllm_piton.cache.pages import PageShape
-from vllm_piton.devices.device import Device
-from vllm_piton.devices.host import Host
-from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.spec import PageShape
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.quantization import format_of
 from vllm_piton.plugin.config.weight_sizes import least_sizes

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
-from vllm_piton.feeds.rope import DYNAMIC, LONGROPE, RopeScaling
+from vllm_piton.attention_metadata.rope import DYNAMIC, LONGROPE, RopeScaling
 
 
 def scaling_of(rope_parameters: dict[str, Any], hf_config: Any) -> RopeScaling | None:

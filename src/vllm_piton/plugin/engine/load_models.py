@@ -7,14 +7,14 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
+from vllm_piton.attention_metadata.per_token import token_type_feed
 from vllm_piton.batch.inputs import Room
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.rows import token_type_feed
+from vllm_piton.parallel.finegrained_tp import regroupings_of
 from vllm_piton.parallel.peers import Peers
+from vllm_piton.parallel.pipeline import Pipe
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.parallel.regrouping import regroupings_of
-from vllm_piton.parallel.relay import Pipe
 from vllm_piton.plugin.attention.context_parallel import spread_of
 from vllm_piton.plugin.attention.custom_caches import StateCache
 from vllm_piton.plugin.attention.kv_cache import attention_layers

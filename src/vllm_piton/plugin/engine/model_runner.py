@@ -17,7 +17,7 @@ from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.parallel.relay import TokenRelay
+from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.engine.invalid_blocks import VoidBlocks
@@ -36,8 +36,8 @@ from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.driver import Speculation
 from vllm_piton.sampling.arguments import DrawArguments
 from vllm_piton.sampling.constraints import ThinkingMarkers
+from vllm_piton.sampling.logprobs import score_prompt, scored_rows
 from vllm_piton.sampling.sampler import Drawn, Sampler
-from vllm_piton.sampling.scores import score_prompt, scored_rows
 
 
 class Computed(NamedTuple):

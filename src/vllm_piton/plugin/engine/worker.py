@@ -21,10 +21,10 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_piton import ops
 from vllm_piton.batch.request import Failure
-from vllm_piton.cache.budget import Demand, cache_bytes, format_bytes
 from vllm_piton.errors import StartupError
 from vllm_piton.graph import report
 from vllm_piton.graph.replay import GraphedPass
+from vllm_piton.kv_cache.budget import Demand, cache_bytes, format_bytes
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.compat.vllm_api import VLLM, Description, WorkerBase

@@ -12,17 +12,17 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
+from vllm_piton.attention_metadata.builder import Deal
 from vllm_piton.batch.inputs import InputBuffers, Room
 from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.feed import Deal
 from vllm_piton.graph.capture import TRACE_ROWS
 from vllm_piton.graph.replay import GraphedPass, Positions
 from vllm_piton.parallel.context.inputs import SplitBuffers
 from vllm_piton.parallel.modes import Mode
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.parallel.relay import Pipe
+from vllm_piton.parallel.pipeline import Pipe
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.context_parallel import allocate_ring_cache, ring_bytes
 from vllm_piton.plugin.attention.metadata import LayerFeeds

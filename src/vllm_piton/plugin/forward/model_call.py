@@ -14,15 +14,15 @@ from vllm.forward_context import (
 )
 from vllm.sequence import IntermediateTensors
 
+from vllm_piton.attention_metadata.builder import Feed
 from vllm_piton.batch.inputs import Room
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.feed import Feed
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.forward.parallel_plan import Partition, decoding_rows
 from vllm_piton.plugin.layers.dynamic_rope import adopt_scaled_rope
 from vllm_piton.plugin.layers.moe import ExpertInputs
 from vllm_piton.plugin.layers.rope_tables import extend_tables
-from vllm_piton.sampling.scores import PROMPT_ROWS
+from vllm_piton.sampling.logprobs import PROMPT_ROWS
 
 
 def step_context(

@@ -14,14 +14,14 @@ from vllm_piton.devices.device import Device, Mixture
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
-from vllm_piton.parallel.balancing import Balancer, Movable, Schedule
-from vllm_piton.parallel.context.spread import Spread
-from vllm_piton.parallel.experts import ExpertExchange, ExpertGroups, ExpertMap
+from vllm_piton.parallel.context.rank import Spread
+from vllm_piton.parallel.eplb import Balancer, Movable, Schedule
+from vllm_piton.parallel.expert_parallel import ExpertExchange, ExpertGroups, ExpertMap
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.modes import Mode, modes_of, with_ring
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.parallel.sequence import sequence_parallel
+from vllm_piton.parallel.sequence_parallel import sequence_parallel
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.parallel import layout_of

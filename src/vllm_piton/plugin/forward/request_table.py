@@ -17,7 +17,7 @@ from vllm.v1.pool.metadata import PoolingStates
 from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions, ThinkingBudget
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Step
-from vllm_piton.cache.budget import format_bytes
+from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.plugin.forward.pooling import Pooled
 from vllm_piton.sampling.token_lists import ConstraintCompiler, TokenLists
 

@@ -7,20 +7,20 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_piton.cache.pages import StateShape
 from vllm_piton.devices.device import Device
+from vllm_piton.kv_cache.spec import StateShape
+from vllm_piton.kv_transfer.auth import Secret
+from vllm_piton.kv_transfer.chunks import RankCache
+from vllm_piton.kv_transfer.layer_bytes import Layer, StateLayer, TokenLayer
+from vllm_piton.kv_transfer.messages import Identity
+from vllm_piton.kv_transfer.settings import parse_transfer_settings
+from vllm_piton.kv_transfer.transport import Station
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.plugin.attention import kv_cache as cache
+from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.custom_caches import EntryCache, OwnCache
 from vllm_piton.plugin.engine.load_models import Models
 from vllm_piton.plugin.kv_connector.fingerprint import identity_of
-from vllm_piton.transfer.layers import Layer, StateLayer, TokenLayer
-from vllm_piton.transfer.messages import Identity
-from vllm_piton.transfer.parcels import RankCache
-from vllm_piton.transfer.settings import parse_transfer_settings
-from vllm_piton.transfer.transport import Station
-from vllm_piton.transfer.trust import Secret
 
 _SEGMENT = 256
 

@@ -8,10 +8,10 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_transfer.auth import require_token
+from vllm_piton.kv_transfer.settings import SECONDARY, TransferSettings, parse_transfer_settings
+from vllm_piton.kv_transfer.transport import transport_class
 from vllm_piton.plugin.config.spec_methods import Kind, kind_of
-from vllm_piton.transfer.settings import SECONDARY, TransferSettings, parse_transfer_settings
-from vllm_piton.transfer.transport import transport_class
-from vllm_piton.transfer.trust import require_token
 
 _OURS, _SEVERAL = "PitonConnector", "MultiConnector"
 # Each with the transport that it stands for.

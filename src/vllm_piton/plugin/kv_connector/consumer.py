@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.request import Request
 
+from vllm_piton.kv_transfer.messages import Release, Renewal, Sharding
+from vllm_piton.kv_transfer.receiver import Order, Source
 from vllm_piton.plugin.kv_connector.metadata import Instructions
-from vllm_piton.transfer.inbox import Order, Source
-from vllm_piton.transfer.messages import Release, Renewal, Sharding
 
 # From one prefill engine at a time. Each takes a connection from every rank, also while it waits.
 _MOST_LOADS = 32

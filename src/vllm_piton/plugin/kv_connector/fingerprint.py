@@ -11,9 +11,9 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from xxhash import xxh3_64
 
+from vllm_piton.kv_transfer.messages import Identity
 from vllm_piton.plugin.config.mindspore_registry import foreign_cell, is_mindspore
 from vllm_piton.plugin.config.quantization import format_of, online_bits
-from vllm_piton.transfer.messages import Identity
 
 # Keys that tell where a config came from or how it was saved. `Identity.type` has the dtype in use.
 _INCIDENTAL = frozenset(

@@ -10,9 +10,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from vllm_piton.transfer.inbox import Order
-from vllm_piton.transfer.messages import Directory, Release, Renewal
-from vllm_piton.transfer.outbox import Offer, Progress
+from vllm_piton.kv_transfer.messages import Directory, Release, Renewal
+from vllm_piton.kv_transfer.receiver import Order
+from vllm_piton.kv_transfer.sender import Offer, Progress
 
 
 @dataclass

@@ -12,8 +12,8 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from vllm_piton.kv_transfer.sender import Offer, Progress
 from vllm_piton.plugin.kv_connector.metadata import Instructions, Report
-from vllm_piton.transfer.outbox import Offer, Progress
 
 
 @dataclass

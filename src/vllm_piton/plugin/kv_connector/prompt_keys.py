@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm.v1.request import Request
 
-from vllm_piton.transfer.outbox import Offer
-from vllm_piton.transfer.trust import Secret
+from vllm_piton.kv_transfer.auth import Secret
+from vllm_piton.kv_transfer.sender import Offer
 
 
 def params_of(request: Request) -> dict[str, Any]:

@@ -9,16 +9,16 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_piton.kv_transfer.auth import Secret
+from vllm_piton.kv_transfer.catalog import Catalog
+from vllm_piton.kv_transfer.receiver import Source
+from vllm_piton.kv_transfer.settings import SECONDARY, parse_transfer_settings
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.plugin.kv_connector.consumer import Ordering
 from vllm_piton.plugin.kv_connector.metadata import Engine, Instructions, Report
 from vllm_piton.plugin.kv_connector.metrics import TransferStats
 from vllm_piton.plugin.kv_connector.producer import Offering
 from vllm_piton.plugin.kv_connector.prompt_keys import params_of, prompt_of, text_in
-from vllm_piton.transfer.catalog import Catalog
-from vllm_piton.transfer.inbox import Source
-from vllm_piton.transfer.settings import SECONDARY, parse_transfer_settings
-from vllm_piton.transfer.trust import Secret
 
 _COMPUTED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED
 

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
+from vllm_piton.kv_transfer.messages import Card, Directory
+from vllm_piton.kv_transfer.receiver import Inbox
+from vllm_piton.kv_transfer.sender import Outbox
+from vllm_piton.kv_transfer.transport import Transport, transport_class
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.kv_connector.cache_layout import Site
 from vllm_piton.plugin.kv_connector.metadata import Engine, Instructions, Report
 from vllm_piton.plugin.kv_connector.metrics import TransferStats
-from vllm_piton.transfer.inbox import Inbox
-from vllm_piton.transfer.messages import Card, Directory
-from vllm_piton.transfer.outbox import Outbox
-from vllm_piton.transfer.transport import Transport, transport_class
 
 # For writing what has come: this share of a step's time, so that running streams hardly slow down.
 _SHARE_OF_A_STEP, _LEAST_SECONDS = 0.5, 0.003

@@ -16,9 +16,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm_piton import ops
 from vllm_piton.devices.device import Device, Usage
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.finegrained_tp import UNCUT, through
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.layout import TIED_UNEVENLY
-from vllm_piton.parallel.regrouping import UNCUT, through
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.quant.matrix import Matrix
 

@@ -20,9 +20,9 @@ from vllm.model_executor.layers.rotary_embedding import (
 )
 from vllm.transformers_utils.config import iter_rope_parameters
 
+from vllm_piton.attention_metadata.rope import DYNAMIC, LONGROPE, CosSin, RopeFeed, RopeScaling
 from vllm_piton.batch.inputs import Room
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.rope import DYNAMIC, LONGROPE, CosSin, RopeFeed, RopeScaling
 from vllm_piton.plugin.config.rope import scaling_of, scalings_of
 from vllm_piton.plugin.layers.basic import rotary
 

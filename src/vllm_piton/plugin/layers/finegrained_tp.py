@@ -16,9 +16,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.finegrained_tp import UNCUT, Move, Regrouping, Regroupings, through
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.parallel.regrouping import UNCUT, Move, Regrouping, Regroupings, through
 
 _NOTE = "regrouping"
 

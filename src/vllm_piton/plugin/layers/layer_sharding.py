@@ -10,8 +10,8 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, 
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.layer_sharding import WeightStream
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.parallel.streaming import WeightStream
 
 # Latent attention holds it in another form.
 _ABSORBED = "kv_b_proj"

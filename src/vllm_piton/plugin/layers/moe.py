@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm_piton import ops
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.experts import ExpertExchange
+from vllm_piton.parallel.expert_parallel import ExpertExchange
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.quant.matrix import Matrix, with_rows
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_piton.parallel.regrouping import Regroupings
+from vllm_piton.parallel.finegrained_tp import Regroupings
 from vllm_piton.plugin.config.preflight import is_of_draft_layer
 from vllm_piton.plugin.layers.basic import adopt_linears
 from vllm_piton.plugin.loader.copy_tracker import Placement

@@ -17,10 +17,10 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_piton.cache.budget import require_room_for_weights
 from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import require_room_for_weights
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.custom_caches import OwnCache, StateCache

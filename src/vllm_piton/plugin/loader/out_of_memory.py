@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import torch
 
-from vllm_piton.cache.budget import format_bytes, too_large
 from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import format_bytes, too_large
 
 # torch and Python raise these as plain RuntimeErrors.
 _SIGNS = re.compile(r"allocate memory|bad_alloc|can't start new thread")

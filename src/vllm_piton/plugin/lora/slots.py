@@ -8,10 +8,10 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_piton import ops
+from vllm_piton.attention_metadata.builder import Deal
+from vllm_piton.attention_metadata.per_token import RowFeed
 from vllm_piton.batch.inputs import Room
 from vllm_piton.batch.step import Span
-from vllm_piton.feeds.feed import Deal
-from vllm_piton.feeds.rows import RowFeed
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.layers.basic import PackedMethod
 from vllm_piton.plugin.layers.finegrained_tp import regrouping_of

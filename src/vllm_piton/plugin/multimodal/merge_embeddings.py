@@ -13,9 +13,9 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 
 from vllm_piton import ops
+from vllm_piton.attention_metadata.builder import Deal
 from vllm_piton.batch.inputs import Room
 from vllm_piton.batch.step import Span
-from vllm_piton.feeds.feed import Deal
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.preflight import dtype_of
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import LinearBase
 
+from vllm_piton.attention_metadata.per_token import AxesFeed
 from vllm_piton.batch.inputs import Room
-from vllm_piton.feeds.rows import AxesFeed
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.forward.model_call import ModelStage, shared_in_pass

@@ -8,7 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_piton.feeds.rope import LONGROPE
+from vllm_piton.attention_metadata.rope import LONGROPE
 from vllm_piton.plugin.config.rope import scalings_of
 from vllm_piton.plugin.kv_connector.metadata import parts_of
 from vllm_piton.plugin.lora.content_names import rehash

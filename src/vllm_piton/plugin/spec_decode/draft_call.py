@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 
+from vllm_piton.attention_metadata.builder import Feed
 from vllm_piton.batch.inputs import Room
-from vllm_piton.feeds.feed import Feed
-from vllm_piton.parallel.context.spread import Spread
+from vllm_piton.parallel.context.rank import Spread
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.preflight import dtype_of

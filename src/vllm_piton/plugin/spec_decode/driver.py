@@ -12,7 +12,7 @@ from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.parallel.relay import TokenRelay
+from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.spec_methods import Kind, kind_of
@@ -21,14 +21,14 @@ from vllm_piton.plugin.spec_decode.draft_forward import DraftNetwork
 from vllm_piton.plugin.spec_decode.hidden_states import StateRecorder
 from vllm_piton.sampling.sampler import Sampler
 from vllm_piton.settings import parse_settings
-from vllm_piton.speculation.backlog import Backlog
-from vllm_piton.speculation.block import Block, BlockShape, Markov
-from vllm_piton.speculation.chain import FromStates, FromTokens
-from vllm_piton.speculation.corpus import Corpus
-from vllm_piton.speculation.lookup import Lookup
-from vllm_piton.speculation.pacing import Pacer
-from vllm_piton.speculation.proposer import Proposer
-from vllm_piton.speculation.speculator import Outcome, Speculator
+from vllm_piton.spec_decode.backlog import Backlog
+from vllm_piton.spec_decode.block import Block, BlockShape, Markov
+from vllm_piton.spec_decode.chain import FromStates, FromTokens
+from vllm_piton.spec_decode.ngram import Lookup
+from vllm_piton.spec_decode.pacing import Pacer
+from vllm_piton.spec_decode.proposer import Proposer
+from vllm_piton.spec_decode.speculator import Outcome, Speculator
+from vllm_piton.spec_decode.suffix_corpus import Corpus
 
 
 class Speculation:

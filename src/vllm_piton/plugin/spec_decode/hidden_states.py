@@ -26,7 +26,7 @@ from vllm_piton.batch.step import States, Step
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.kv_connector.prompt_keys import params_of, text_in
 from vllm_piton.settings import Section, parse_section
-from vllm_piton.speculation.proposer import Lengths, Offer
+from vllm_piton.spec_decode.proposer import Lengths, Offer
 
 NAMES = "PitonHiddenStatesConnector", "ExampleHiddenStatesConnector"
 _VERSION = "1"

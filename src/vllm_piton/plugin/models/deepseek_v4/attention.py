@@ -20,8 +20,8 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_piton import ops
+from vllm_piton.attention_metadata.dsa import EntryInputs
 from vllm_piton.errors import StartupError
-from vllm_piton.feeds.entries import EntryInputs
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.attention.custom_caches import EntryCache
 from vllm_piton.plugin.attention.dsa import attend, choose, index_cache_dtype

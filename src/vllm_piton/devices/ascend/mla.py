@@ -1,0 +1,117 @@
+"""Multi-head latent attention: absorbed for requests of a few rows, and expanded for the others."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_piton.devices.ascend.attention import (
+    attend_densely,
+    gathered,
+    packed_layout,
+    runs_with_keys,
+)
+from vllm_piton.devices.ascend.attention_runs import Requests, Run
+from vllm_piton.devices.ascend.attention_tasks import Issuer
+from vllm_piton.devices.ascend.gemm import linear_by_head
+
+# The absorbed form is the vendor's for decoding, with up to this many rows a request.
+_ABSORBED_ROWS = 16
+_WIDTHS = 512, 64
+_MOST_HEADS = 128
+# A long context is expanded for as many heads at a time as fit in this.
+_EXPANDED_BYTES = 256 << 20
+
+
+class LatentCall(NamedTuple):
+    """The arguments of `ops.latent_attention`."""
+
+    out: Tensor
+    log_sum_exp: Tensor | None
+    query: Tensor
+    rotary_query: Tensor
+    key_cache: Tensor
+    value_cache: Tensor
+    token_scales: Tensor | None
+    channel_scales: Tensor | None
+    query_starts: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    absorb: list[Tensor]
+    key_up: list[Tensor]
+    value_up: list[Tensor]
+    latent: int
+    scale: float
+    expand_from: int
+    causal: bool
+
+    @property
+    def requests(self) -> Requests:
+        return Requests(self.query_starts, self.seq_lens, self.block_table)
+
+
+def why_unfused(call: LatentCall) -> str | None:
+    if (call.latent, call.rotary_query.shape[-1]) == _WIDTHS and call.query.shape[1] <= _MOST_HEADS:
+        return None
+    return f"the fused attention takes only latents of 512 + 64 and up to {_MOST_HEADS} heads"
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    issuer: Issuer
+    mask: Tensor
+
+    def __call__(self, call: LatentCall) -> None:
+        most_rows = _ABSORBED_ROWS if call.causal and call.log_sum_exp is None else 1
+        for run in runs_with_keys(call, most_rows, self.issuer):
+            (self._absorbed if run.is_short else self._expanded)(call, run)
+
+    def _absorbed(self, call: LatentCall, run: Run) -> None:
+        heads = call.query.shape[1]
+        # The operator takes a power of two.
+        padding = (1 << (heads - 1).bit_length()) - heads
+        queries = linear_by_head(call.query[run.rows], call.absorb), call.rotary_query[run.rows]
+        query, rotary = (functional.pad(x, (0, 0, 0, padding)) if padding else x for x in queries)
+        latents, rotary_keys = (
+            cache.view(len(cache), 1, -1, cache.shape[-1])
+            for cache in (call.key_cache, call.value_cache)
+        )
+        fixed = packed_layout(self.mask) | {
+            "query": query,
+            "query_rope": rotary,
+            "key": latents,
+            "key_rope": rotary_keys,
+            "value": latents,
+            "block_size": latents.shape[2],
+            "num_query_heads": heads + padding,
+            "num_key_value_heads": 1,
+            "softmax_scale": call.scale,
+            "return_softmax_lse": call.log_sum_exp is not None,
+        }
+        mixed, sums = self.issuer.attention(fixed, partial(call.requests.packed, run))
+        call.out[run.rows] = linear_by_head(mixed[:, :heads], call.value_up)
+        if call.log_sum_exp is not None:
+            call.log_sum_exp[run.rows] = sums[:, :heads, 0]
+
+    def _expanded(self, call: LatentCall, run: Run) -> None:
+        length = int(call.seq_lens[run.requests.start])
+        blocks = call.block_table[run.requests.start, : -(-length // call.key_cache.shape[1])]
+        latents = gathered(call.key_cache, blocks)[:length, 0]
+        rotary = gathered(call.value_cache, blocks)[:length]
+        query = torch.cat((call.query[run.rows], call.rotary_query[run.rows]), dim=-1)
+        count = max(1, _EXPANDED_BYTES // (length * query.shape[-1] * query.itemsize))
+        for first in range(0, query.shape[1], count):
+            heads = slice(first, first + count)
+            keys, values = (
+                functional.linear(latents, stack.mT.flatten(0, 1)).view(length, len(stack), -1)
+                for stack in (call.key_up[0][heads], call.value_up[0][heads])
+            )
+            keys = torch.cat((keys, rotary.expand(-1, keys.shape[1], -1)), dim=-1)
+            mask = self.mask if call.causal else None
+            out, sums = attend_densely(mask, query[:, heads], keys, values, call.scale)
+            call.out[run.rows, heads] = out
+            if call.log_sum_exp is not None:
+                call.log_sum_exp[run.rows, heads] = sums

@@ -1,0 +1,81 @@
+"""`ngram` and `suffix`: guesses that the text goes on as it did where it last ended like this."""
+
+from array import array
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from vllm_piton.batch.request import Request
+from vllm_piton.batch.step import States, Step
+from vllm_piton.spec_decode.proposer import Lengths, Offer
+from vllm_piton.spec_decode.suffix_corpus import Corpus
+
+_VOTERS = 8
+_WORD = array("i").itemsize
+
+
+def _ends_of_tail(text: bytes, length: int) -> Iterator[int]:
+    """Where else the last `length` tokens end, the latest first."""
+    tail, before = text[-length * _WORD :], len(text) - _WORD
+    while (found := text.rfind(tail, 0, before)) >= 0:
+        if found % _WORD == 0:
+            yield found // _WORD + length
+        before = found + len(tail) - 1
+
+
+def _sequels(tokens: "array[int]", lengths: range, count: int) -> tuple[int, list[Sequence[int]]]:
+    """As `Corpus.sequels`, within the tokens themselves."""
+    text = tokens.tobytes()
+
+    def is_new(length: int) -> bool:
+        return next(_ends_of_tail(text, length), None) is None
+
+    if is_new(lengths[0]):
+        return 0, []
+    longest = lengths[bisect_left(lengths, True, lo=1, key=is_new) - 1]
+    ends = islice(_ends_of_tail(text, longest), _VOTERS)
+    # What runs into the end of the text is a loop, and goes round again.
+    return longest, [(tokens[end : end + count] * count)[:count] for end in ends]
+
+
+def _by_vote(sequels: Sequence[Sequence[int]]) -> list[int]:
+    """Token by token, what most of those say that have agreed so far. The first wins a tie."""
+    agreed: list[int] = []
+    while len(sequels := [each for each in sequels if len(each) > len(agreed)]) > 1:
+        ((token, _),) = Counter(each[len(agreed)] for each in sequels).most_common(1)
+        sequels = [each for each in sequels if each[len(agreed)] == token]
+        agreed.append(token)
+    return list(sequels[0]) if sequels else agreed
+
+
+class Lookup(NamedTuple):
+    # Of the end of the text that must have occurred before. The longest counts.
+    lengths: range
+    corpus: Corpus | None = None
+
+    def offers(self, step: Step, wanted: Lengths) -> list[Offer]:
+        """Guessing is all but free, so it happens here."""
+        for request, count in wanted.items():
+            request.drafting.guesses = self.guess(request.tokens, count, request.scope)
+        return [Offer(r, len(r.drafting.guesses)) for r in wanted if r.drafting.guesses]
+
+    def round_seconds(self, depth: int, requests: int) -> float:
+        return 0.0
+
+    def propose(self, step: Step, states: States, lengths: Lengths) -> None:
+        pass
+
+    def remember(self, request: Request) -> None:
+        """One that has finished."""
+        if self.corpus and not request.failure:
+            self.corpus.add(request.tokens[request.prompt_length :], request.scope)
+
+    def guess(self, tokens: "array[int]", count: int, scope: int) -> list[int]:
+        length, sequels = _sequels(tokens, self.lengths, count)
+        if self.corpus:
+            known, theirs = self.corpus.sequels(tokens[-self.lengths[-1] :], count, scope)
+            if known >= length:
+                sequels = [*sequels, *theirs] if known == length else theirs
+        return _by_vote(sequels)
