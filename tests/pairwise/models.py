@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import families
 from tests.support.checkpoints import WINDOW, write_checkpoint
 from tests.support.drafters.networks import Eagle3
-from tests.support.families import new_folder, pictures
+from tests.support.families import images, new_folder
 from tests.support.families.configs import CONFIGS, DENSE, LATENT
 from tests.support.families.draft import DraftLayer, with_draft_layer
 from tests.support.oracle import Oracle
@@ -49,7 +49,7 @@ _SOURCES = {
     "hybrid": _hybrid,
     "sparse": lambda: with_draft_layer("deepseek_v32", families.checkpoint("deepseek_v32")),
     "v4": lambda: DraftLayer(o_groups=4).model,
-    "images": lambda: with_draft_layer(IMAGES, pictures.checkpoint(IMAGES)),
+    "images": lambda: with_draft_layer(IMAGES, images.checkpoint(IMAGES)),
     "encoder": lambda: _written(transformers.Qwen3Config(**DENSE, is_causal=False)),
 }
 

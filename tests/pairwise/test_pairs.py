@@ -10,7 +10,7 @@ from tests.pairwise.axes import conflicts_in
 from tests.pairwise.models import model_of
 from tests.pairwise.trial import assert_works, options_of
 from tests.support.cluster import engine_options
-from tests.support.split import Link
+from tests.support.disaggregation import Link
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.conflicts import Ground
 

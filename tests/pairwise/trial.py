@@ -13,18 +13,18 @@ from tests.pairwise.design import is_rounded
 from tests.pairwise.models import IMAGES, drafter_of, model_of
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
+from tests.support.disaggregation import link, pair
 from tests.support.drafters.checks import ACCEPTED, FIXED
-from tests.support.families import pictures
+from tests.support.families import images
 from tests.support.families.adapters import adapted
 from tests.support.families.ties import SparseOracle
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens, reported
-from tests.support.split import link, pair
 from vllm_piton.plugin.config.features import OWN_MLP
 
 # What both servers of a pair must have alike.
 _COMMON = "model_impl", "kv_cache_dtype", "speculative_config", "enable_lora", "max_lora_rank"
 _OF_FAMILY = {
-    "images": pictures.OPTIONS,
+    "images": images.OPTIONS,
     "encoder": {
         "runner": "pooling",
         "pooler_config": {"task": "token_embed"},
@@ -78,8 +78,8 @@ def serving(row):
 def _prompts(family):
     """The last is the longest, and is text."""
     if family == "images":
-        text = pictures.asking(IMAGES, "Nothing but words, and many of them. " * 4)
-        return [*pictures.prompts(IMAGES)[:2], text]
+        text = images.asking(IMAGES, "Nothing but words, and many of them. " * 4)
+        return [*images.prompts(IMAGES)[:2], text]
     return [{"prompt_token_ids": each} for each in random_prompts(1, 31, 70, 200)]
 
 
@@ -87,7 +87,7 @@ def _prompts(family):
 def _oracle(family, weights):
     folder = model_of(family, weights).decoded
     if family == "images":
-        return pictures.PictureOracle(folder, [], [])
+        return images.PictureOracle(folder, [], [])
     return (SparseOracle if family in ("sparse", "v4") else Oracle)(folder)
 
 
@@ -161,7 +161,7 @@ def assert_works(row):
         users.append((request, _with_model(base, own.model)))
     prompts = _prompts(family)
     asked = [prompt | {"adapter": request} for request, _ in users for prompt in prompts]
-    given = {"max_tokens": 10} | (pictures.PLAIN_TEXT if family == "images" else {})
+    given = {"max_tokens": 10} | (images.PLAIN_TEXT if family == "images" else {})
     if row["drafts"] != "none":
         # They share the noise, so when that decides, even an untrained drafter is often right.
         given |= {"temperature": 2, "seed": 1}

@@ -17,7 +17,6 @@ from vllm_piton.kv_transfer.settings import parse_transfer_settings
 from vllm_piton.kv_transfer.transport import Station
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.custom_caches import EntryCache, OwnCache
 from vllm_piton.plugin.engine.load_models import Models
 from vllm_piton.plugin.kv_connector.fingerprint import identity_of

@@ -8,12 +8,12 @@ The pages of most do not list the A5 yet, so it is held to the A3's.
 
 from tests.support.ascend.operators import (
     attention,
-    experts,
+    dsa,
+    elementwise,
+    gemm,
     mc2,
     mixing,
-    multiplies,
-    rowwise,
-    sparse,
+    moe,
     tiled,
 )
 from tests.support.ascend.operators.vendor import register

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.ascend import hccl
 from tests.support.ascend.card import card, require
-from tests.support.ascend.operators.multiplies import dynamic_quant
+from tests.support.ascend.operators.gemm import dynamic_quant
 from tests.support.ascend.operators.vendor import HALVES, vendor
 
 

@@ -12,9 +12,9 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.support.cluster import cluster
+from tests.support.disaggregation import link
 from tests.support.faults import note_registrations
 from tests.support.server import free_port
-from tests.support.split import link
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.settings import TransferSettings
 from vllm_piton.plugin.kv_connector.config import NAMES

@@ -12,11 +12,11 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
+from tests.support.disaggregation import Pair, link
 from tests.support.engines import engine, worker_of
-from tests.support.families import pictures
+from tests.support.families import images
 from tests.support.formats import quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle
-from tests.support.split import Pair, link
 
 full = pytest.mark.full
 NORM, DOWN = "model.layers.1.input_layernorm.weight", "model.layers.1.mlp.down_proj.weight"
@@ -138,8 +138,8 @@ def test_dummy_weights_go_by_their_seed(model):
 @full
 def test_options_of_the_image_processor_count():
     model, options = (
-        pictures.checkpoint("qwen3_vl"),
-        {"skip_tokenizer_init": False} | pictures.OPTIONS,
+        images.checkpoint("qwen3_vl"),
+        {"skip_tokenizer_init": False} | images.OPTIONS,
     )
     darker = {"mm_processor_kwargs": {"image_mean": [0.9] * 3}}
     assert identity(model, **options | darker) != identity(model, **options)

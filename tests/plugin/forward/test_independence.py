@@ -10,11 +10,11 @@ from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from tests.conformance.configs import dynamic_rope_config
 from tests.support.checkpoints import CONFIGS, VOCABULARY, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
+from tests.support.disaggregation import link, pair
 from tests.support.engines import core_of, engine, generate, preemptions, worker_of
 from tests.support.families import new_folder
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.rope import DynamicOracle, LongRopeOracle, distance
-from tests.support.split import link, pair
 from vllm_piton.errors import StartupError
 
 full = pytest.mark.full

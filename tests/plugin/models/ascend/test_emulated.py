@@ -5,6 +5,7 @@ import torch
 from vllm import PoolingParams
 
 from tests.support.checkpoints import random_prompts
+from tests.support.disaggregation import link, pair
 from tests.support.drafters.checks import ACCEPTED, FIXED
 from tests.support.engines import tokens_of
 from tests.support.families import (
@@ -13,10 +14,10 @@ from tests.support.families import (
     assert_rounds_within_bound,
     checkpoint,
     encoders,
-    pictures,
+    images,
 )
 from tests.support.families.adapters import adapted
-from tests.support.families.pictures import PictureOracle
+from tests.support.families.images import PictureOracle
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import (
     Oracle,
@@ -24,7 +25,6 @@ from tests.support.oracle import (
     errors_of_a_wrong_state,
     reported,
 )
-from tests.support.split import link, pair
 
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
@@ -115,12 +115,12 @@ def test_sparse_attention_on_two_cards(layout):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in pictures.FAMILIES]
+    "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in images.FAMILIES]
 )
 def test_a_model_that_takes_images_agrees(family):
-    asked = pictures.prompts(family)
-    with on_npus(pictures.checkpoint(family), **pictures.OPTIONS) as ranks:
-        outputs = ranks.generate(asked, **pictures.PLAIN_TEXT)
+    asked = images.prompts(family)
+    with on_npus(images.checkpoint(family), **images.OPTIONS) as ranks:
+        outputs = ranks.generate(asked, **images.PLAIN_TEXT)
         replayed_calls(ranks)
 
     assert not [each for each in outputs if isinstance(each, str)]

@@ -8,13 +8,13 @@ import pytest
 from PIL import Image, ImageDraw
 
 from tests.support.cluster import cluster
+from tests.support.disaggregation import link, pair
 from tests.support.engines import engine, generate, preemptions, worker_of
-from tests.support.families import pictures
-from tests.support.families.pictures import OPTIONS, PLAIN_TEXT, PictureOracle, asking, picture
+from tests.support.families import images
+from tests.support.families.images import OPTIONS, PLAIN_TEXT, PictureOracle, asking, picture
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND
 from tests.support.server import serve
-from tests.support.split import link, pair
 
 full = pytest.mark.full
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -25,11 +25,11 @@ def assert_agrees(family, asked, outputs):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in pictures.FAMILIES]
+    "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in images.FAMILIES]
 )
 def test_images_span_chunks_and_the_language_model_replays(family):
-    asked = pictures.prompts(family)
-    with engine(pictures.checkpoint(family), **OPTIONS) as llm:
+    asked = images.prompts(family)
+    with engine(images.checkpoint(family), **OPTIONS) as llm:
         assert not any(host_work(worker_of(llm)).values())
         outputs = generate(llm, asked, **PLAIN_TEXT)
         (again,) = generate(llm, asked[:1], **PLAIN_TEXT)
@@ -42,7 +42,7 @@ def test_an_image_is_encoded_once_and_one_that_fails_takes_only_its_request():
     family, encoded = "qwen2_5_vl", []
     asked = [asking(family, f"{n} {{}}", picture(170, 170)) for n in range(3)]
     with engine(
-        pictures.checkpoint(family), num_gpu_blocks_override=8, **OPTIONS | {"max_model_len": 200}
+        images.checkpoint(family), num_gpu_blocks_override=8, **OPTIONS | {"max_model_len": 200}
     ) as llm:
         model = worker_of(llm).model
 
@@ -64,18 +64,18 @@ def test_an_image_is_encoded_once_and_one_that_fails_takes_only_its_request():
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}, {"pcp": 2}], ids=str)
 def test_on_several_ranks(layout):
     family = "qwen2_5_vl" if "pp" in layout else "qwen3_vl"
-    asked = pictures.prompts(family)
-    with cluster(pictures.checkpoint(family), **OPTIONS | layout) as ranks:
+    asked = images.prompts(family)
+    with cluster(images.checkpoint(family), **OPTIONS | layout) as ranks:
         assert_agrees(family, asked, ranks.generate(asked, **PLAIN_TEXT))
 
 
 @full
 def test_with_split_serving_and_drafts():
     family, drafting = "qwen3_vl", {"method": "suffix", "num_speculative_tokens": 3}
-    asked, decode = pictures.prompts(family), {"speculative_config": drafting}
+    asked, decode = images.prompts(family), {"speculative_config": drafting}
     with (
         link("tcp") as over,
-        pair(pictures.checkpoint(family), over, (), decode, "fail", **OPTIONS) as own,
+        pair(images.checkpoint(family), over, (), decode, "fail", **OPTIONS) as own,
     ):
         outputs = [*own.at_once(asked, **PLAIN_TEXT), *own.at_once(asked, **PLAIN_TEXT)]
         assert own.decode.metric("spec_decode_num_accepted_tokens") > 0

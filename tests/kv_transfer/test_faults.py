@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
+from tests.support.disaggregation import LEASE, TIMEOUT, Pair, asking, link, pair
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
-from tests.support.split import LEASE, TIMEOUT, Pair, asking, link, pair
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.messages import Card

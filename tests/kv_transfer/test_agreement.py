@@ -9,11 +9,11 @@ from vllm.config import KVTransferConfig
 from benchmarks.engines import download
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
+from tests.support.disaggregation import GREEDY, Pair, link, pair
 from tests.support.engines import SMOL
 from tests.support.formats import quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
-from tests.support.split import GREEDY, Pair, link, pair
 
 full = pytest.mark.full
 LENGTHS = 1, 2, 31, 32, 33, 34, 64, 65, 101, 257, 258

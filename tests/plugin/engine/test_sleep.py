@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
-from tests.support.families import checkpoint, pictures
+from tests.support.families import checkpoint, images
 from tests.support.families.adapters import adapted
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
@@ -142,15 +142,13 @@ def test_stages_keep_their_weights_if_one_of_them_cannot_reload(tiny, tmp_path):
 
 @full
 def test_an_image_that_was_seen_before_a_reload_or_a_release_is_encoded_again():
-    asked = pictures.prompts("qwen3_vl")[:1]
-    with cluster(
-        pictures.checkpoint("qwen3_vl"), enable_sleep_mode=True, **pictures.OPTIONS
-    ) as ranks:
-        first = tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT))
+    asked = images.prompts("qwen3_vl")[:1]
+    with cluster(images.checkpoint("qwen3_vl"), enable_sleep_mode=True, **images.OPTIONS) as ranks:
+        first = tokens_of(ranks.generate(asked, **images.PLAIN_TEXT))
         ranks.engine("collective_rpc", "reload_weights")
-        assert tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT)) == first
+        assert tokens_of(ranks.generate(asked, **images.PLAIN_TEXT)) == first
 
         ranks.engine("sleep", 0)
         ranks.engine("release_kv_cache_memory")
         ranks.engine("wake_up")
-        assert tokens_of(ranks.generate(asked, **pictures.PLAIN_TEXT)) == first
+        assert tokens_of(ranks.generate(asked, **images.PLAIN_TEXT)) == first

@@ -5,11 +5,11 @@ import torch
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
+from tests.support.disaggregation import link, pair
 from tests.support.drafters.checks import ACCEPTED, DRAFTED, FIXED, drafter_errors, drafting
 from tests.support.families import HYBRIDS, SPARSE, checkpoint, is_kept_only_at_prompts, oracle
 from tests.support.families.draft import DraftLayer, with_draft_layer
 from tests.support.oracle import FLOAT32_BOUND, all_tokens, reported
-from tests.support.split import link, pair
 
 full = pytest.mark.full
 PROMPTS = random_prompts(1, 2, 31, 62, 101, 150)

@@ -21,7 +21,8 @@ from tests.support.checkpoints import (
 from tests.support.cluster import cluster
 from tests.support.drafters.training import target, trained
 from tests.support.engines import engine, generate, worker_of
-from tests.support.families import encoders, pictures
+from tests.support.families import encoders
+from tests.support.families import images as pictures
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from vllm_piton.errors import StartupError
 

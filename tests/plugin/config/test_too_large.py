@@ -15,7 +15,7 @@ from vllm import EngineArgs
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate
-from tests.support.families import pictures
+from tests.support.families import images
 from tests.support.formats import quantized
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from vllm_piton.devices.host import Host
@@ -76,7 +76,7 @@ def ulimit(flag, room):
 
 def test_a_multimodal_checkpoint_counts_the_parts_that_are_loaded(tmp_path, available):
     tensors = {DECODER: floats(6), TOWER: floats(3), "talker.layers.0.w.weight": floats(5)}
-    model = write_sparse(tmp_path, pictures.checkpoint("qwen3_vl"), tensors)
+    model = write_sparse(tmp_path, images.checkpoint("qwen3_vl"), tensors)
     available(8 * GIB)
     with pytest.raises(StartupError, match=r"weights take 9\.00 GiB, but only 8\.00 GiB"):
         configure(model)

@@ -7,20 +7,20 @@ import pytest
 from vllm import SamplingParams
 from vllm.v1.core.sched.interface import PauseState
 
-from tests.plugin.test_independence import scaled
+from tests.plugin.forward.test_independence import scaled
 from tests.support.checkpoints import random_prompts
+from tests.support.disaggregation import Link, asking
 from tests.support.engines import core_of, engine, generate, tokens_of, worker_of
-from tests.support.families import checkpoint, pictures
+from tests.support.families import checkpoint, images
 from tests.support.oracle import FLOAT32_BOUND
-from tests.support.split import Link, asking
 
 pytestmark = pytest.mark.full
 TCP = Link({"transport": "tcp", "lease": 60, "timeout": 20}, {})
-ONE_STEP = pictures.OPTIONS | {"max_num_batched_tokens": 512}
+ONE_STEP = images.OPTIONS | {"max_num_batched_tokens": 512}
 
 
 def image_and_text():
-    return pictures.asking("qwen3_vl", "Look: {}" + " it?" * 20, pictures.picture(300, 200))
+    return images.asking("qwen3_vl", "Look: {}" + " it?" * 20, images.picture(300, 200))
 
 
 def fail_once(llm):
@@ -46,8 +46,8 @@ def decoded(prefill, decode):
 
 @pytest.mark.parametrize("steps_apart", [0, 1])
 def test_a_request_that_shares_blocks_with_a_failed_image_computes_its_own(steps_apart):
-    params = SamplingParams(temperature=0, max_tokens=8, **pictures.PLAIN_TEXT)
-    with engine(pictures.checkpoint("qwen3_vl"), **ONE_STEP) as llm:
+    params = SamplingParams(temperature=0, max_tokens=8, **images.PLAIN_TEXT)
+    with engine(images.checkpoint("qwen3_vl"), **ONE_STEP) as llm:
         expected = tokens_of(generate(llm, [image_and_text()], params))
         llm.reset_prefix_cache()
         llm.llm_engine.reset_encoder_cache()
@@ -62,12 +62,12 @@ def test_a_request_that_shares_blocks_with_a_failed_image_computes_its_own(steps
 
 
 def test_a_prefill_server_sends_nothing_of_a_prompt_whose_image_has_failed():
-    model = pictures.checkpoint("qwen3_vl")
+    model = images.checkpoint("qwen3_vl")
     with (
         engine(model, **ONE_STEP | TCP.role("kv_producer")) as prefill,
         engine(model, **ONE_STEP | TCP.role("kv_consumer", timeout=3)) as decode,
     ):
-        options = pictures.PLAIN_TEXT | {"max_tokens": 8}
+        options = images.PLAIN_TEXT | {"max_tokens": 8}
         expected = tokens_of(generate(decode, [image_and_text()], **options))
         decode.reset_prefix_cache()
         fail_once(prefill)

@@ -4,6 +4,7 @@ import pytest
 from vllm import EngineArgs
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.disaggregation import Link, link, pair
 from tests.support.drafters.checks import (
     FIXED,
     GREEDY,
@@ -18,7 +19,6 @@ from tests.support.drafters.training import trained
 from tests.support.engines import tokens_of
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
-from tests.support.split import Link, link, pair
 from vllm_piton.plugin.engine.configure import device_of
 from vllm_piton.plugin.forward.parallel_plan import may_skip_row_counts
 from vllm_piton.selftest import checkpoints

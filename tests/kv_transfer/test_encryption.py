@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tests.support.cluster import clean_processes
-from tests.support.split import link
+from tests.support.disaggregation import link
 from tests.support.transports import IDENTITY, move_cache
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
+from tests.support.disaggregation import link, pair
 from tests.support.drafters.checks import (
     DRAFTED,
     FIXED,
@@ -27,7 +28,6 @@ from tests.support.drafters.training import target, trained
 from tests.support.engines import preemptions, tokens_of
 from tests.support.formats import quantized
 from tests.support.oracle import FLOAT32_BOUND
-from tests.support.split import link, pair
 
 full = pytest.mark.full
 

@@ -10,11 +10,11 @@ from vllm import SamplingParams
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
+from tests.support.disaggregation import link, pair
 from tests.support.engines import engine, generate, tokens_of, worker_of
-from tests.support.families import checkpoint, new_folder, pictures
+from tests.support.families import checkpoint, images, new_folder
 from tests.support.families.adapters import Adapted, adapted
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
-from tests.support.split import link, pair
 
 full = pytest.mark.full
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
@@ -193,17 +193,17 @@ def test_servers_know_an_adapter_by_its_content(tiny, base, transport):
 
 @full
 def test_an_images_encoding_stays_within_a_salt_and_the_weights():
-    model, (asked, *_) = pictures.checkpoint("qwen3_vl"), pictures.prompts("qwen3_vl")
+    model, (asked, *_) = images.checkpoint("qwen3_vl"), images.prompts("qwen3_vl")
     new = trained(model)
-    with engine(model, **pictures.OPTIONS) as llm:
+    with engine(model, **images.OPTIONS) as llm:
         names = []
         for salt in "aab":
-            generate(llm, [deepcopy(asked) | {"cache_salt": salt}], **pictures.PLAIN_TEXT)
+            generate(llm, [deepcopy(asked) | {"cache_salt": salt}], **images.PLAIN_TEXT)
             names.append(list(worker_of(llm).runner.encoder.results)[-1])
         assert names[0] == names[1] != names[2]
 
         llm.collective_rpc("reload_weights", kwargs={"weights_path": new})
-        outputs = generate(llm, [asked | {"cache_salt": "b"}], **pictures.PLAIN_TEXT)
-    with engine(new, **pictures.OPTIONS) as llm:
-        fresh = generate(llm, [asked], **pictures.PLAIN_TEXT)
+        outputs = generate(llm, [asked | {"cache_salt": "b"}], **images.PLAIN_TEXT)
+    with engine(new, **images.OPTIONS) as llm:
+        fresh = generate(llm, [asked], **images.PLAIN_TEXT)
     assert tokens_of(outputs) == tokens_of(fresh) and reported(*outputs).equal(reported(*fresh))

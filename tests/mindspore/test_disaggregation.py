@@ -4,10 +4,10 @@ import pytest
 
 from benchmarks.engines import download
 from tests.support.checkpoints import random_prompts
+from tests.support.disaggregation import GREEDY, link, pair
 from tests.support.engines import SMOL, tokens_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
-from tests.support.split import GREEDY, link, pair
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 OWN = {"model_impl": "mindspore"}

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.disaggregation import link, pair
 from tests.support.npu import DTYPES, fresh_card, npu, on_npus  # noqa: F401
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
-from tests.support.split import link, pair
 from vllm_piton.errors import StartupError
 from vllm_piton.selftest import checkpoints
 
