@@ -11,8 +11,9 @@ from vllm_piton import migration
 from vllm_piton.devices import open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import warning_if_untested
-from vllm_piton.plugin.entry import chosen_device, rivalry
+from vllm_piton.plugin.entry import rivalry
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import linear
 from vllm_piton.settings import parse_settings

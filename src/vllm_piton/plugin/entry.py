@@ -8,25 +8,13 @@ import logging
 import os
 from importlib import metadata
 
-from vllm_piton.devices import choose_device
+from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import has_supported_vllm
 
 _OWN_MODELS = (
     ("DeepseekV4ForCausalLM", "DeepseekV4ForCausalLM"),
     ("DeepSeekV4MTPModel", "DeepseekV4Draft"),
 )
-
-
-def chosen_device() -> str:
-    from vllm import platforms
-
-    finders = (
-        platforms.cuda_platform_plugin,
-        platforms.rocm_platform_plugin,
-        platforms.xpu_platform_plugin,
-        platforms.tpu_platform_plugin,
-    )
-    return choose_device(lambda: any(find() for find in finders))
 
 
 def rivalry() -> str | None:

@@ -16,8 +16,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.errors import StartupError
 from vllm_piton.migration import VARIABLES
+from vllm_piton.plugin.compat.device_choice import ON_RAY_WORKER, chosen_device
 from vllm_piton.plugin.compat.versions import OVERRIDE, require_supported_vllm
-from vllm_piton.plugin.entry import chosen_device
 from vllm_piton.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from vllm_piton.devices.device import Device
 
 _IDENTITY = identity_of(chosen_device())
-ON_RAY_WORKER = "PITON_ON_RAY_WORKER"
 
 
 def _device() -> "Device":

@@ -21,8 +21,7 @@ from tests.support.checkpoints import (
 from tests.support.cluster import cluster
 from tests.support.drafters.training import target, trained
 from tests.support.engines import engine, generate, worker_of
-from tests.support.families import encoders
-from tests.support.families import images as pictures
+from tests.support.families import encoders, images
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from vllm_piton.errors import StartupError
 
@@ -169,18 +168,18 @@ def test_a_token_type_that_the_model_lacks_fails_its_request(tmp_path):
 @full
 def test_mrope_positions_beyond_the_table_fail_their_request():
     family = "qwen2_5_vl"
-    asked = [pictures.asking(family, "{}", pictures.picture(n, n)) for n in (56, 170)]
-    with engine(pictures.checkpoint(family), **pictures.OPTIONS) as llm:
+    asked = [images.asking(family, "{}", images.picture(n, n)) for n in (56, 170)]
+    with engine(images.checkpoint(family), **images.OPTIONS) as llm:
         model = worker_of(llm).model
 
-        def as_a_slow_video(tokens, images):
-            positions, shift = type(model).get_mrope_input_positions(model, tokens, images)
+        def as_a_slow_video(tokens, features):
+            positions, shift = type(model).get_mrope_input_positions(model, tokens, features)
             return positions * (10_000 if len(tokens) < 30 else 1), shift
 
         model.get_mrope_input_positions = as_a_slow_video
-        failed, output = generate(llm, asked, **pictures.PLAIN_TEXT)
+        failed, output = generate(llm, asked, **images.PLAIN_TEXT)
     assert failed.outputs[0].finish_reason == "error"
-    oracle = pictures.PictureOracle.of(family, asked[1:], [output])
+    oracle = images.PictureOracle.of(family, asked[1:], [output])
     assert oracle.worst_error([output]) < FLOAT32_BOUND
 
 
@@ -191,10 +190,10 @@ def test_mrope_goes_beyond_the_configured_positions(tmp_path, rope):
         config["max_position_embeddings"] = 64
         config["rope_parameters"] |= rope
 
-    model = edited(pictures.checkpoint("qwen3_vl"), tmp_path, shorten)
+    model = edited(images.checkpoint("qwen3_vl"), tmp_path, shorten)
     prompts = [[50 + token % 200 for token in prompt] for prompt in random_prompts(400)]
-    with engine(model, **pictures.OPTIONS) as llm:
-        outputs = generate(llm, prompts, **pictures.PLAIN_TEXT)
+    with engine(model, **images.OPTIONS) as llm:
+        outputs = generate(llm, prompts, **images.PLAIN_TEXT)
     stock = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     assert Oracle(stock).worst_error(outputs) < FLOAT32_BOUND
 

@@ -18,8 +18,8 @@ from vllm_piton.plugin.attention.custom_caches import EntryCache
 from vllm_piton.plugin.attention.mla import packed_by_head
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.parallel import interleave_of
-from vllm_piton.plugin.forward.model_call import shared_in_pass
 from vllm_piton.plugin.layers.finegrained_tp import note_shared_rows
+from vllm_piton.plugin.layers.step_context import shared_in_pass
 from vllm_piton.settings import parse_settings
 
 _CHOSEN = "chosen keys"

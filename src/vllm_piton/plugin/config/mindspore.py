@@ -8,13 +8,13 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton.devices import identity_of
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.config.mindspore_registry import (
     IMPLEMENTATION,
     cell_for,
     is_mindspore,
     only_in_mindspore,
 )
-from vllm_piton.plugin.entry import chosen_device
 
 
 def lacks_multiply_for(dtype: object) -> bool:

@@ -11,6 +11,7 @@ from vllm_piton import migration
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.json_bom import read_marked_files_as_clean
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.compat.model_fixes import correct_configuration
@@ -28,7 +29,6 @@ from vllm_piton.plugin.config.parallel import (
 from vllm_piton.plugin.config.preflight import check_fit
 from vllm_piton.plugin.config.quantization import check_quantization
 from vllm_piton.plugin.config.unsupported import refuse_unbuilt
-from vllm_piton.plugin.entry import chosen_device
 from vllm_piton.plugin.forward.parallel_plan import may_skip_row_counts
 from vllm_piton.plugin.kv_connector.config import configure_transfer
 from vllm_piton.plugin.spec_decode.config import configure_speculation

@@ -19,8 +19,9 @@ from vllm_piton.plugin.attention.context_parallel import spread_of
 from vllm_piton.plugin.attention.custom_caches import StateCache
 from vllm_piton.plugin.attention.kv_cache import attention_layers
 from vllm_piton.plugin.forward.forward import room_of, worst_step_bytes
-from vllm_piton.plugin.forward.model_call import ModelStage, Stage
-from vllm_piton.plugin.forward.parallel_plan import Partition, partition_of
+from vllm_piton.plugin.forward.model_call import ModelStage
+from vllm_piton.plugin.forward.parallel_plan import partition_of
+from vllm_piton.plugin.forward.part import Part
 from vllm_piton.plugin.forward.probe import probe_model
 from vllm_piton.plugin.kv_connector.config import moves_cache
 from vllm_piton.plugin.kv_connector.fingerprint import describe_config
@@ -36,13 +37,6 @@ from vllm_piton.plugin.spec_decode.aux_hidden_states import tap_of
 from vllm_piton.plugin.spec_decode.draft_call import DraftStage, spread_for_drafter
 from vllm_piton.plugin.spec_decode.load_drafter import config_for_drafter, load_drafter
 from vllm_piton.settings import parse_settings
-
-
-class Part(NamedTuple):
-    config: VllmConfig
-    model: nn.Module
-    partition: Partition
-    stage: Stage
 
 
 class Models(NamedTuple):

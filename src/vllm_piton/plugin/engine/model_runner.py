@@ -25,12 +25,13 @@ from vllm_piton.plugin.engine.load_models import Models
 from vllm_piton.plugin.engine.logits_processors import CustomProcessors
 from vllm_piton.plugin.engine.outputs import add_adapter_digests, add_speculation, step_output
 from vllm_piton.plugin.forward.forward import Forward
-from vllm_piton.plugin.forward.model_call import most_draws, step_context
+from vllm_piton.plugin.forward.model_call import most_draws
 from vllm_piton.plugin.forward.pooling import Pooling
 from vllm_piton.plugin.forward.request_table import Requests
 from vllm_piton.plugin.kv_connector.config import moves_cache
 from vllm_piton.plugin.kv_connector.driver import TransferDriver
 from vllm_piton.plugin.layers.moe import NO_EXPERTS
+from vllm_piton.plugin.layers.step_context import step_context
 from vllm_piton.plugin.lora.manager import Library
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.driver import Speculation
@@ -76,7 +77,8 @@ class Runner:
         self.adopt(models)
         self.transfer = None
         if moves_cache(config):
-            self.transfer = TransferDriver(config, device, plan, models)
+            assert models.name, "a KV connector has the models hashed"
+            self.transfer = TransferDriver(config, device, plan, models.target, models.name)
 
     def adopt(self, models: Models) -> None:
         """Starts on these models, without plans. The cache and the requests stay."""
@@ -91,7 +93,9 @@ class Runner:
         )
         self.speculation = None
         if config.speculative_config:
-            self.speculation = Speculation(config, device, models, plan, self.sampler, self._relay)
+            self.speculation = Speculation(
+                config, device, target, models.drafter, plan, self.sampler, self._relay
+            )
 
     def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
         return self.sample(self.compute(scheduled), grammar)

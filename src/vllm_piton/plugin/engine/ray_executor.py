@@ -7,8 +7,8 @@ import ray
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.compat.device_choice import ON_RAY_WORKER
 from vllm_piton.plugin.compat.vllm_api import VLLM
-from vllm_piton.plugin.platform import ON_RAY_WORKER
 
 
 class RayExecutor(RayExecutorV2):

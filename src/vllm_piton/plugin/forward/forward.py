@@ -27,9 +27,10 @@ from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.context_parallel import allocate_ring_cache, ring_bytes
 from vllm_piton.plugin.attention.metadata import LayerFeeds
 from vllm_piton.plugin.forward.lm_head import Head
-from vllm_piton.plugin.forward.model_call import Stage, step_context
+from vllm_piton.plugin.forward.model_call import Stage
 from vllm_piton.plugin.forward.parallel_plan import Partition, decoding_rows
 from vllm_piton.plugin.layers.moe import ExpertInputs
+from vllm_piton.plugin.layers.step_context import step_context
 
 
 def room_of(config: VllmConfig, device: Device, partition: Partition) -> Room:

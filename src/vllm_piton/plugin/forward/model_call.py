@@ -1,17 +1,11 @@
 """Calls a rank's stage of the model, with one tensor in and one out."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.forward_context import (
-    create_forward_context,
-    get_forward_context,
-    override_forward_context,
-)
 from vllm.sequence import IntermediateTensors
 
 from vllm_piton.attention_metadata.builder import Feed
@@ -20,24 +14,8 @@ from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.forward.parallel_plan import Partition, decoding_rows
 from vllm_piton.plugin.layers.dynamic_rope import adopt_scaled_rope
-from vllm_piton.plugin.layers.moe import ExpertInputs
 from vllm_piton.plugin.layers.rope_tables import extend_tables
 from vllm_piton.sampling.logprobs import PROMPT_ROWS
-
-
-def step_context(
-    config: VllmConfig, attention: Any, experts: ExpertInputs
-) -> AbstractContextManager[Any]:
-    """Not vLLM's `set_forward_context`, which would make collectives of its own."""
-    own = {"experts": experts, "shared": {}}
-    return override_forward_context(
-        create_forward_context(attention, config, additional_kwargs=own)
-    )
-
-
-def shared_in_pass() -> dict[Any, Tensor]:
-    """What a layer leaves here, the later layers of the same pass find."""
-    return get_forward_context().additional_kwargs["shared"]
 
 
 def most_draws(config: VllmConfig) -> int:

@@ -21,8 +21,9 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.modes import Mode
 from vllm_piton.plugin.attention.backend import ATTENTION_INPUTS
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.forward.model_call import Stage, step_context
+from vllm_piton.plugin.forward.model_call import Stage
 from vllm_piton.plugin.layers.moe import ExpertInputs
+from vllm_piton.plugin.layers.step_context import step_context
 
 aten = torch.ops.aten
 # Far enough for RoPE to turn by it, and within any trained length.

@@ -17,8 +17,9 @@ from vllm_piton.kv_transfer.settings import parse_transfer_settings
 from vllm_piton.kv_transfer.transport import Station
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.peers import Peers
+from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.custom_caches import EntryCache, OwnCache
-from vllm_piton.plugin.engine.load_models import Models
+from vllm_piton.plugin.forward.part import Part
 from vllm_piton.plugin.kv_connector.fingerprint import identity_of
 
 _SEGMENT = 256
@@ -64,15 +65,16 @@ def _is_whole(layer: object) -> bool:
     return isinstance(layer, OwnCache) and layer.is_whole
 
 
-def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, models: Models) -> Site:
-    assert models.name, "a KV connector has the models hashed"
-    partition = models.target.partition
-    ranks, modules = partition.ranks, cache.attention_layers(config)
-    groups, tensor = cache.layer_groups(config, plan), ranks.tensor
+def site_of(
+    config: VllmConfig, device: Device, plan: KVCacheConfig, target: Part, model_name: str
+) -> Site:
+    partition = target.partition
+    ranks, modules = partition.ranks, kv_cache.attention_layers(config)
+    groups, tensor = kv_cache.layer_groups(config, plan), ranks.tensor
 
     def layer_of(name: str, module: Any) -> Layer:
         spec = plan.kv_cache_groups[groups[name]].kv_cache_specs[name]
-        shape = cache.page_shape(config, module, spec)
+        shape = kv_cache.page_shape(config, module, spec)
         first = tensor.rank * shape.heads // max(1, tensor.size // module.impl.total_heads)
         shard = Shard() if _is_whole(module) else partition.spread.shard
         place = groups[name], range(first, first + shape.heads), module.impl.cache, shard
@@ -104,7 +106,7 @@ def site_of(config: VllmConfig, device: Device, plan: KVCacheConfig, models: Mod
         numbers,
         reaches,
         math.gcd(*windowed) or _SEGMENT,
-        identity_of(config, models.name, [kind for _, kind in whole.values()]),
+        identity_of(config, model_name, [kind for _, kind in whole.values()]),
         ranks.engine_peers,
         rank,
         sizes.data_parallel_index * sizes.world_size + rank,

@@ -16,7 +16,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm_piton import ops
 from vllm_piton.devices.device import Device
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.engine.load_models import Models
+from vllm_piton.plugin.forward.part import Part
 from vllm_piton.plugin.forward.request_table import Requests
 from vllm_piton.plugin.kv_connector.cache_layout import site_of
 from vllm_piton.plugin.kv_connector.metadata import instructions_in, parts_of
@@ -24,10 +24,10 @@ from vllm_piton.plugin.kv_connector.metadata import instructions_in, parts_of
 
 class TransferDriver:
     def __init__(
-        self, config: VllmConfig, device: Device, plan: KVCacheConfig, models: Models
+        self, config: VllmConfig, device: Device, plan: KVCacheConfig, target: Part, model_name: str
     ) -> None:
         assert config.kv_transfer_config
-        site = site_of(config, device, plan, models)
+        site = site_of(config, device, plan, target, model_name)
         self.connector: Any = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, plan
         )

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.attention import mm_encoder_attention
 from vllm.model_executor.layers.rotary_embedding import mrope
 
 from vllm_piton import ops
-from vllm_piton.plugin.forward.model_call import shared_in_pass
 from vllm_piton.plugin.layers.basic import rotary
+from vllm_piton.plugin.layers.step_context import shared_in_pass
 
 ROW_NUMBERS = "row numbers"
 

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_piton.graph.trace import tensors_in
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.loader.copy_on_write import borrow, make_private
+from vllm_piton.plugin.lora.targets import Block
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
 
 aten = torch.ops.aten
@@ -49,11 +50,6 @@ class Source:
     places: list[tuple[nn.Parameter, range, "Block"]] = field(default_factory=list)
     copied: int = 0
     transformed: bool = False
-
-
-class Block(NamedTuple):
-    rows: range
-    columns: range
 
 
 class Write(NamedTuple):

@@ -12,7 +12,7 @@ from vllm_piton.plugin.layers.basic import adopt_linears
 from vllm_piton.plugin.loader.copy_tracker import Placement
 from vllm_piton.plugin.loader.file_versions import FileVersions
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
-from vllm_piton.plugin.lora.targets import Sites, sites_of
+from vllm_piton.plugin.lora.targets import LoadedTensor, Sites, sites_of
 from vllm_piton.quant.files import Entry
 
 
@@ -52,4 +52,6 @@ class Recipe:
     def trim(self, model: nn.Module, placement: Placement) -> None:
         """Before its matrices are packed."""
         if self.config.lora_config:
-            self.sites = sites_of(model, placement, self.config)
+            sources = placement.sources.values()
+            loaded = (LoadedTensor(x.name, tuple(x.shape), x.places) for x in sources)
+            self.sites = sites_of(model, loaded, self.config)

@@ -15,9 +15,8 @@ from vllm_piton.batch.step import Span
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.layers.basic import PackedMethod
 from vllm_piton.plugin.layers.finegrained_tp import regrouping_of
-from vllm_piton.plugin.loader.copy_tracker import Block
 from vllm_piton.plugin.lora.adapter import Adapter
-from vllm_piton.plugin.lora.targets import Site, Sites
+from vllm_piton.plugin.lora.targets import Block, Site, Sites
 
 _NONE = -1
 

@@ -1,7 +1,7 @@
 """Where an adapter's matrices belong. That is where the base's own went, as they were loaded."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_piton.plugin.attention.mla import LinearByHead
-from vllm_piton.plugin.loader.copy_tracker import Block, Placement
 
 # transformers and checkpoints differ in which of these stand before a layer's name.
 _WRAPPERS = frozenset(
@@ -32,6 +31,19 @@ _WRAPPERS = frozenset(
 
 def plain_name(module: str) -> str:
     return ".".join(part for part in module.split(".") if part not in _WRAPPERS)
+
+
+class Block(NamedTuple):
+    rows: range
+    columns: range
+
+
+class LoadedTensor(NamedTuple):
+    """A checkpoint tensor, and the parameter rows that each block of it was copied to."""
+
+    name: str
+    shape: tuple[int, ...]
+    places: list[tuple[nn.Parameter, range, Block]]
 
 
 class Site(NamedTuple):
@@ -78,20 +90,20 @@ def _renaming_for(model_type: str) -> Callable[[str], str]:
     return lambda tensor: reduce(lambda x, own: own.rename_source_key(x)[0], renamings, tensor)
 
 
-def sites_of(model: nn.Module, placement: Placement, config: VllmConfig) -> Sites:
+def sites_of(model: nn.Module, loaded: Iterable[LoadedTensor], config: VllmConfig) -> Sites:
     assert config.lora_config
     layers, wanted = _adaptable(model, config), config.lora_config.target_modules
     renamed = _renaming_for(config.model_config.hf_text_config.model_type)
     found: dict[LinearBase, list[Site]] = defaultdict(list)
     matrices: dict[str, Stored] = {}
-    for source in placement.sources.values():
+    for source in loaded:
         name, alias = (
             plain_name(x.removesuffix(".weight")) for x in (source.name, renamed(source.name))
         )
         for parameter, columns, block in source.places:
             if parameter in layers:
                 found[layers[parameter]].append(Site(name, block, columns))
-                matrices[name] = matrices[alias] = Stored(name, tuple(source.shape))
+                matrices[name] = matrices[alias] = Stored(name, source.shape)
 
     def is_wanted(layer: LinearBase, sites: list[Site]) -> bool:
         stored = {site.name for site in sites}

@@ -11,7 +11,8 @@ from vllm_piton.attention_metadata.per_token import AxesFeed
 from vllm_piton.batch.inputs import Room
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.config.preflight import dtype_of
-from vllm_piton.plugin.forward.model_call import ModelStage, shared_in_pass
+from vllm_piton.plugin.forward.model_call import ModelStage
+from vllm_piton.plugin.layers.step_context import shared_in_pass
 from vllm_piton.plugin.layers.vision import ROW_NUMBERS
 from vllm_piton.plugin.multimodal.encoder import Encoder
 from vllm_piton.plugin.multimodal.merge_embeddings import Overlay

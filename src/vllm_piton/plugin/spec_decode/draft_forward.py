@@ -12,9 +12,9 @@ from vllm_piton.batch.step import States, Step
 from vllm_piton.devices.device import Device
 from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.plugin.engine.load_models import Part
 from vllm_piton.plugin.forward.forward import Forward
 from vllm_piton.plugin.forward.lm_head import Head
+from vllm_piton.plugin.forward.part import Part
 
 
 class DraftNetwork:

@@ -16,7 +16,7 @@ from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.spec_methods import Kind, kind_of
-from vllm_piton.plugin.engine.load_models import Models, Part
+from vllm_piton.plugin.forward.part import Part
 from vllm_piton.plugin.spec_decode.draft_forward import DraftNetwork
 from vllm_piton.plugin.spec_decode.hidden_states import StateRecorder
 from vllm_piton.sampling.sampler import Sampler
@@ -36,12 +36,13 @@ class Speculation:
         self,
         config: VllmConfig,
         device: Device,
-        models: Models,
+        target: Part,
+        drafter: Part | None,
         plan: KVCacheConfig,
         sampler: Sampler,
         relay: TokenRelay,
     ) -> None:
-        kind, ranks = kind_of(config), models.target.partition.ranks
+        kind, ranks = kind_of(config), target.partition.ranks
         assert kind
         self._relay, self._most = relay, config.num_speculative_tokens
         crew = ranks.peers(ranks.place[:2]) if kind.is_learned else Peers()
@@ -49,11 +50,11 @@ class Speculation:
         self.network: DraftNetwork | None = None
         self._lookup: Lookup | None = None
         proposer: Proposer | None = None
-        if part := models.drafter:
+        if drafter:
             vocabulary = config.model_config.get_vocab_size()
-            self.network = network = DraftNetwork(part, device, plan, vocabulary, relay.samples)
+            self.network = network = DraftNetwork(drafter, device, plan, vocabulary, relay.samples)
             if kind is Kind.BLOCK:
-                proposer = _block(config, part.model, network, sampler)
+                proposer = _block(config, drafter.model, network, sampler)
             elif kind is Kind.FROM_STATES:
                 proposer = FromStates(network, sampler.guess, crew, self._most)
             else:

@@ -14,8 +14,8 @@ from vllm_piton.batch.request import Request
 from vllm_piton.batch.step import Step
 from vllm_piton.errors import StartupError
 from vllm_piton.graph import report
+from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import require_supported_vllm
-from vllm_piton.plugin.entry import chosen_device
 
 if TYPE_CHECKING:
     from vllm_piton.plugin.engine.worker import PitonWorker

@@ -20,12 +20,12 @@ from tests.support.ascend.operators.vendor import register
 
 __all__ = [
     "attention",
-    "experts",
+    "dsa",
+    "elementwise",
+    "gemm",
     "mc2",
     "mixing",
-    "multiplies",
+    "moe",
     "register",
-    "rowwise",
-    "sparse",
     "tiled",
 ]

@@ -14,8 +14,8 @@ from vllm_piton.devices import identity_of
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
+from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.config.mindspore_registry import cell_for, imported
-from vllm_piton.plugin.entry import chosen_device
 from vllm_piton.plugin.models.mindspore import runtime
 from vllm_piton.plugin.models.mindspore.parameters import Cut, Shared, memory_for
 from vllm_piton.plugin.models.mindspore.rank import Declared, Rank
