@@ -1,5 +1,4 @@
 import os
-import re
 import secrets
 from functools import cache
 from importlib import import_module
@@ -18,8 +17,6 @@ os.environ.update(
 )
 
 LANES = "ascend", "mindspore"
-# Raised, or met in the place of another refusal.
-_OLDER_REFUSAL = re.compile(r"(?:StartupError|Actual message)\W+Piton cannot run (.*?) on vLLM ")
 
 pytest.register_assert_rewrite(
     "tests.pairwise.trial", "tests.support.contexts", "tests.support.oracle"
@@ -38,9 +35,6 @@ settings.register_profile("full", settings.get_profile("quick"), max_examples=20
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, with more examples")
-    parser.addoption(
-        "--strict-refusals", action="store_true", help="fail where the older vLLM lacks a feature"
-    )
 
 
 def _lane(config):
@@ -76,19 +70,6 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     import_module("tests.support.frozen_heap")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """On the older vLLM, a test may meet one of the refusals of plugin/compat/vllm_api.py."""
-    from vllm_piton.plugin.compat.versions import OLDER, release
-
-    report = yield
-    if report.failed and not item.config.getoption("--strict-refusals"):
-        found = _OLDER_REFUSAL.search(call.excinfo.exconly())
-        if found and release() == OLDER:
-            report.outcome, report.wasxfail = "skipped", f"this vLLM cannot run {found[1]}"
-    return report
 
 
 @pytest.fixture(scope="session")

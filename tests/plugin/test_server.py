@@ -14,7 +14,6 @@ import pytest
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import SMOL
 from tests.support.server import serve, wait_for
-from vllm_piton.plugin.compat.versions import OLDER, release
 
 CACHE = "--kv-cache-memory-bytes=200M"
 
@@ -150,9 +149,7 @@ def test_kernel_threads_sleep_while_the_server_is_idle(server):
 
 
 def test_the_deep_health_check_passes(server):
-    """The older vLLM has no such route."""
-    status = httpx.get(f"{server.url}/health_generate").status_code
-    assert status == (404 if release() == OLDER else 200)
+    assert httpx.get(f"{server.url}/health_generate").status_code == 200
 
 
 @pytest.mark.full

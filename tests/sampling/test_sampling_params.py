@@ -15,7 +15,6 @@ from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 from tests.support.processors import Echo
 from vllm_piton.devices.host import Host
 from vllm_piton.kv_cache.budget import Memory
-from vllm_piton.plugin.compat.versions import OLDER, release
 
 (PROMPT,) = random_prompts(70)
 
@@ -80,11 +79,11 @@ def test_processed_logprobs_are_those_of_transformers_warpers(tiny, oracle):
 
 def test_logits_mode_and_masked_tokens(tiny, oracle):
     best, second = oracle.logits(PROMPT)[-1].topk(2).indices.tolist()
-    # The older vLLM has no such option.
-    masking, token = ({}, best) if release() == OLDER else ({"masked_token_ids": [best]}, second)
-    with engine(tiny("llama"), logprobs_mode="raw_logits", **masking) as llm:
+    with engine(tiny("llama"), logprobs_mode="raw_logits", masked_token_ids=[best]) as llm:
         (first,) = one(llm, max_tokens=1, logprobs=0).outputs[0].logprobs
-    assert first[token].logprob == pytest.approx(float(oracle.logits(PROMPT)[-1, token]), abs=1e-4)
+    assert first[second].logprob == pytest.approx(
+        float(oracle.logits(PROMPT)[-1, second]), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}], ids=str)

@@ -20,7 +20,6 @@ from tests.support.engines import SMALL, SMOL, engine, generate, tokens_of, work
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 from tests.support.processors import Echo
 from vllm_piton.batch.step import Step
-from vllm_piton.plugin.compat.versions import OLDER, release
 from vllm_piton.sampling.sampler import Sampler
 from vllm_piton.spec_decode.speculator import Speculator
 
@@ -42,9 +41,6 @@ ASKED = {
     "to the model's limit": {"max_tokens": None},
     **{f"{count} tokens": {"max_tokens": count} for count in range(1, 7)},
 }
-# The older vLLM rejects these beside speculation.
-REJECTED = {"min_p", "logit_bias"} if release() == OLDER else set()
-ASKED = {name: own for name, own in ASKED.items() if not REJECTED & own.keys()}
 PARAMS = [
     SamplingParams(**{"seed": 3, "max_tokens": 30, "logprobs": 2, "ignore_eos": True} | own)
     for own in ASKED.values()
@@ -109,7 +105,7 @@ class TestWithATinyDrafter:
 
     def test_a_request_that_fails_among_its_drafts_fails_alone(self, llm, plain):
         faults = {"extra_args": {"raise_in": "apply"}}, {"logit_bias": {9: torch.nan}}
-        faulty = [SamplingParams(**each) for each in faults if not REJECTED & each.keys()]
+        faulty = [SamplingParams(**each) for each in faults]
         sound, *failed = generate(llm, [PROMPT] * (1 + len(faulty)), [PARAMS[0], *faulty])
         assert answers([sound]) == answers(plain[:1])
         assert [each.outputs[0].finish_reason for each in failed] == ["error"] * len(faulty)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from vllm_piton.devices.device import Device
 
 _IDENTITY = identity_of(chosen_device())
+_IR_OPERATORS = "rms_norm", "fused_add_rms_norm", "rotary_embedding"
 
 
 def _device() -> "Device":
@@ -153,9 +154,7 @@ class PitonPlatform(Platform):
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
         from vllm.config.kernel import IrOpPriorityConfig
 
-        from vllm_piton.plugin.compat.vllm_api import VLLM
-
-        ours = {name: ["piton", "native"] for name in VLLM.ir_operators}
+        ours = {name: ["piton", "native"] for name in _IR_OPERATORS}
         return IrOpPriorityConfig.with_default(["native"], **ours)
 
     @classmethod

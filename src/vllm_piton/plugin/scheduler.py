@@ -15,7 +15,6 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.kv_connector.metadata import causes_in, parts_of
 from vllm_piton.plugin.kv_connector.prompt_keys import params_of
 from vllm_piton.plugin.lora.content_names import AdapterNames, is_named, rehash
@@ -84,11 +83,15 @@ class PitonScheduler(RopeScheduler):
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         return is_named(request) and super()._handle_blocked_waiting_request(request)
 
-    def make_spec_decoding_stats(self, spec_decoding_stats: Any, *args: Any, **counts: Any) -> Any:
+    def make_spec_decoding_stats(
+        self, spec_decoding_stats: Any, num_draft_tokens: int, *args: Any, **counts: Any
+    ) -> Any:
         """Room for drafts that the runner has left empty is no draft."""
-        if not VLLM.real_drafts(*args, **counts):
+        if not num_draft_tokens:
             return spec_decoding_stats
-        return super().make_spec_decoding_stats(spec_decoding_stats, *args, **counts)
+        return super().make_spec_decoding_stats(
+            spec_decoding_stats, num_draft_tokens, *args, **counts
+        )
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -100,7 +103,9 @@ class PitonScheduler(RopeScheduler):
             self._end_failed(model_runner_output.errors)
             drafts = model_runner_output.drafts
             if (checked := model_runner_output.checked) is not None:
-                VLLM.report_drafts(scheduler_output, model_runner_output, checked)
+                counts = [checked.get(name, 0) for name in model_runner_output.req_ids]
+                model_runner_output.num_drafted_tokens_per_req = counts
+                model_runner_output.num_verified_tokens_per_req = counts
             if isinstance(self.connector, HiddenStatesConnector):
                 self.connector.collect(model_runner_output.states)
         transfers = model_runner_output.kv_connector_output

@@ -89,7 +89,7 @@ def test_an_unsupported_vllm(tmp_path):
     (tmp_path / "vllm-0.20.0.dist-info").mkdir()
     (tmp_path / "vllm-0.20.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.20.0\n")
     message = refusal(SMOL, PYTHONPATH=str(tmp_path))
-    assert "this is 0.20.0. Run `pip install vllm==0.35.0`" in message
+    assert "this is 0.20.0. Run `pip install vllm==0.36.0`" in message
 
 
 @full

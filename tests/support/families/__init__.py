@@ -11,7 +11,6 @@ from tests.support.families import bailing
 from tests.support.families.configs import CONFIGS
 from tests.support.families.ties import SparseOracle
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error, errors_of_a_wrong_state
-from vllm_piton.plugin.compat.versions import OLDER, release
 
 HYBRIDS = "qwen3_next", "qwen3_5", "mamba2", "nemotron_h", "bailing"
 SPARSE = "deepseek_v32", "glm_dsa", "deepseek_v4"
@@ -43,8 +42,8 @@ def oracle(family, dtype=torch.float32):
 
 
 def is_kept_only_at_prompts(family):
-    """vLLM keeps a window's blocks only where a prompt ends, and its older release a state too."""
-    return family == "deepseek_v4" or (family in HYBRIDS and release() == OLDER)
+    """vLLM keeps a window's blocks only where a prompt ends."""
+    return family == "deepseek_v4"
 
 
 def assert_rounds_within_bound(outputs, family, dtype):

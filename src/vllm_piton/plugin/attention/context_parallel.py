@@ -13,7 +13,6 @@ from vllm_piton.parallel.context.rank import Spread
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.parallel import interleave_of
 from vllm_piton.plugin.config.preflight import dtype_of
 
@@ -41,7 +40,7 @@ def spread_of(config: VllmConfig, device: Device, ranks: Ranks) -> Spread:
 def _ring_shapes(config: VllmConfig, device: Device) -> dict[str, PageShape]:
     layers = kv_cache.paged_layers(config)
     shapes = {
-        name: kv_cache.page_shape(config, layers[name], VLLM.spec_in(own))
+        name: kv_cache.page_shape(config, layers[name], own.spec)
         for name, own in kv_cache.layer_configs(config, device).items()
         if name in layers
     }

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec, MLAAttentionSpec
 
 from vllm_piton.attention_metadata.dsa import EntryInputs
 from vllm_piton.kv_cache.spec import PageShape, StateShape
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.attention.backend import CacheUser
-from vllm_piton.plugin.compat.vllm_api import VLLM, Description
 
 
 class OwnCache(CacheUser):
@@ -37,7 +41,7 @@ class OwnCache(CacheUser):
         config.compilation_config.static_forward_context[self.name] = self
         return self
 
-    def get_kv_cache_config(self, config: VllmConfig) -> Description:
+    def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
         """The device's size of a page is filled in later."""
         raise NotImplementedError
 
@@ -52,13 +56,17 @@ class StateCache(OwnCache):
     def page_shape(self, spec: Any, dtype: torch.dtype) -> StateShape:
         return self.shape
 
-    def get_kv_cache_config(self, config: VllmConfig) -> Description:
+    def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
         cache = config.cache_config
         assert cache.mamba_block_size
         spec = MambaSpec(
             cache.mamba_block_size, (), (), page_size_padded=cache.mamba_page_size_padded
         )
-        return VLLM.described_states(spec, config)
+        return MambaManager.layer_config(
+            spec,
+            enable_prefix_caching=cache.enable_prefix_caching,
+            num_speculative_blocks=config.num_speculative_tokens,
+        )
 
 
 @dataclass(eq=False)
@@ -79,16 +87,18 @@ class EntryCache(OwnCache):
         entries = spec.block_size // self.ratio * (self.shards if self.is_whole else 1)
         return PageShape(entries, 1, *self.widths, dtype, True, self.scaled_by, picked=True)
 
-    def get_kv_cache_config(self, config: VllmConfig) -> Description:
+    def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
         size = self.block_size or config.cache_config.block_size
-        return VLLM.described_entries(
-            self.window,
+        spec = MLAAttentionSpec(
             block_size=size,
             tokens_per_state=size,
             num_kv_heads=1,
             head_size=self.widths[0],
             dtype=torch.uint8,
         )
+        if self.window:
+            return SlidingWindowManager.layer_config(spec, sliding_window=self.window)
+        return FullAttentionManager.layer_config(spec)
 
     def store(self, key: Tensor, value: Tensor | None = None) -> EntryInputs:
         assert self.cache

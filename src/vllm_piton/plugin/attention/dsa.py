@@ -16,7 +16,6 @@ from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.backend import INT8_CACHE
 from vllm_piton.plugin.attention.custom_caches import EntryCache
 from vllm_piton.plugin.attention.mla import packed_by_head
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.parallel import interleave_of
 from vllm_piton.plugin.layers.finegrained_tp import note_shared_rows
 from vllm_piton.plugin.layers.step_context import shared_in_pass
@@ -67,7 +66,7 @@ class Indexer(nn.Module):
     def __init__(self, stock: Any, config: VllmConfig, ranks: Ranks, lookers: Group) -> None:
         super().__init__()
         self.wq_b, self.k_norm = stock.wq_b, stock.k_norm
-        self.projections = nn.ModuleList(VLLM.index_projections(stock))
+        self.projections = nn.ModuleList([stock.wk, stock.weights_proj])
         note_shared_rows(lookers, self.wq_b)
         self._heads, self._width, self._top_k = stock.n_head, stock.head_dim, stock.topk_tokens
         self._keys = EntryCache(
@@ -195,3 +194,11 @@ def adopt_indexers(model: nn.Module, config: VllmConfig, ranks: Ranks) -> None:
         wrapper.indexer = Indexer(wrapper.indexer, config, ranks, lookers)
     for module in model.modules():
         getattr(module, "look_with", lambda _: None)(lookers)
+
+
+def separate_indexer_projections(model: nn.Module) -> None:
+    """Give each indexer's `weights_proj` its own memory, so its format can differ from `wk`'s."""
+    for indexer in model.modules():
+        if hasattr(indexer, "wk_weights_proj") and hasattr(indexer, "weights_proj"):
+            weight = indexer.get_parameter("weights_proj.weight")
+            weight.data = weight.new_empty(weight.shape)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec, MambaSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig, KVCacheSpec, MambaSpec
 
 from vllm_piton.batch.inputs import GroupShape
 from vllm_piton.devices.device import Device
@@ -17,7 +17,6 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention.backend import CacheUser
 from vllm_piton.plugin.attention.custom_caches import OwnCache, StateCache
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.compat.vllm_api import VLLM, Description
 from vllm_piton.plugin.config.preflight import dtype_of
 
 
@@ -40,13 +39,13 @@ def page_shape(config: VllmConfig, layer: Any, spec: KVCacheSpec) -> Any:
     return user.page_shape(spec, dtype_of(config))
 
 
-def layer_configs(config: VllmConfig, device: Device) -> dict[str, Description]:
+def layer_configs(config: VllmConfig, device: Device) -> dict[str, KVCacheLayerConfig]:
     configs = {}
     for name, layer in attention_layers(config).items():
-        if not layer.kv_sharing_target_layer_name and (own := VLLM.description_of(layer, config)):
-            shape = page_shape(config, layer, spec := VLLM.spec_in(own))
-            spec = _sized(spec, device.page_bytes(shape), device.page_alignment(shape))
-            configs[name] = VLLM.changed(own, spec, layer.impl.of_drafter)
+        if not layer.kv_sharing_target_layer_name and (own := layer.get_kv_cache_config(config)):
+            shape = page_shape(config, layer, own.spec)
+            spec = _sized(own.spec, device.page_bytes(shape), device.page_alignment(shape))
+            configs[name] = replace(own, spec=spec, is_draft=layer.impl.of_drafter)
     return configs
 
 
@@ -63,7 +62,7 @@ def make_room_for_states(config: VllmConfig, device: Device, engine: Peers) -> N
     states = [x.shape for x in attention_layers(config).values() if isinstance(x, StateCache)]
     if not (states := [shape for own in engine.gathered(states) for shape in own]):
         return
-    own = [page_shape(config, x, VLLM.spec_in(VLLM.description_of(x, config))) for x in layers]
+    own = [page_shape(config, x, x.get_kv_cache_config(config).spec) for x in layers]
     pages = [page for each in engine.gathered(own) for page in each]
     page, unit = max(pages, key=device.page_bytes, default=None), cache.block_size
 
@@ -84,8 +83,7 @@ def make_room_for_states(config: VllmConfig, device: Device, engine: Peers) -> N
 
 def _groups_ahead(config: VllmConfig, device: Device) -> list[Any]:
     """As vLLM is about to make them of this rank's layers."""
-    groups = get_global_kv_cache_groups(config, [layer_configs(config, device)])
-    return list(map(VLLM.group, groups))
+    return get_global_kv_cache_groups(config, [layer_configs(config, device)])
 
 
 def one_sequence_bytes(config: VllmConfig, device: Device) -> int:

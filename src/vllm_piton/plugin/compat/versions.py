@@ -1,4 +1,4 @@
-"""Tells which release of vLLM is installed. `differences` has what follows from that."""
+"""Tells which release of vLLM is installed."""
 
 import os
 from importlib import import_module, metadata
@@ -7,12 +7,12 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_piton.errors import StartupError
 
-OLDER, NEWER = TESTED = Version("0.34.0"), Version("0.35.0")
+OLDER, NEWER = TESTED = Version("0.35.0"), Version("0.36.0")
 OVERRIDE = "VLLM_VERSION"
 # Newest first, each with a name that it was the first to have.
 _MARKS = (
-    (NEWER, "vllm.v1.kv_cache_interface", "KVCacheLayerConfig"),
-    (OLDER, "vllm.v1.core.kv_cache_planning", "get_global_kv_cache_groups"),
+    (NEWER, "vllm.config", "ModelShareConfig"),
+    (OLDER, "vllm.v1.kv_cache_interface", "KVCacheLayerConfig"),
 )
 
 

@@ -16,7 +16,6 @@ from vllm_piton.plugin.compat.json_bom import read_marked_files_as_clean
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.compat.model_fixes import correct_configuration
 from vllm_piton.plugin.compat.versions import warning_if_untested
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.conflicts import refuse_conflicts
 from vllm_piton.plugin.config.mindspore import check_cell, check_mindspore_arguments
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
@@ -53,7 +52,6 @@ def prepare_arguments(arguments: object) -> None:
     if isinstance(arguments, EngineArgs):
         if warning := warning_if_untested():
             logger.warning("%s", warning)
-        VLLM.check_arguments(arguments)
         read_marked_files_as_clean(arguments)
         check_mindspore_arguments(arguments)
         check_arguments(arguments)
@@ -75,7 +73,6 @@ def configure(config: VllmConfig) -> None:
     device = device_of(config)
     correct_configuration(config)
     refuse_unbuilt(config)
-    VLLM.check_configuration(config)
     settings = parse_settings(config.additional_config)
     check_cell(config.model_config)
     _settle_graph_mode(config.model_config, settings)

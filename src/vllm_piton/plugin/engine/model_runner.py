@@ -19,7 +19,6 @@ from vllm_piton.devices.host import Host
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.engine.invalid_blocks import VoidBlocks
 from vllm_piton.plugin.engine.load_models import Models
 from vllm_piton.plugin.engine.logits_processors import CustomProcessors
@@ -240,7 +239,7 @@ def _sampler(config: VllmConfig, processors: CustomProcessors) -> Sampler:
         DrawArguments(max(1, most_draws(config))),
         scores_processed=config.model_config.logprobs_mode.startswith("processed"),
         scores_are_logits=config.model_config.logprobs_mode.endswith("logits"),
-        masked_tokens=VLLM.masked_tokens(config),
+        masked_tokens=config.model_config.masked_token_ids or [],
         thinking=thinking,
         process=processors or None,
     )

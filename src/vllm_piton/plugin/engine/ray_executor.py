@@ -5,10 +5,10 @@ from typing import Any
 
 import ray
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+from vllm.v1.executor.ray_utils import init_ray
 
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import ON_RAY_WORKER
-from vllm_piton.plugin.compat.vllm_api import VLLM
 
 
 class RayExecutor(RayExecutorV2):
@@ -28,7 +28,7 @@ class CoreExecutor(RayExecutor):
     def _init_executor(self) -> None:
         sizes = self.parallel_config
         if not ray.is_initialized():
-            VLLM.init_ray(runtime_env=sizes.ray_runtime_env)
+            init_ray(runtime_env=sizes.ray_runtime_env)
         if not (sizes.placement_group or ray.util.get_current_placement_group()):
             if (cores := ray.cluster_resources().get("CPU", 0)) < sizes.world_size:
                 raise StartupError(

@@ -15,9 +15,9 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_piton import ops
 from vllm_piton.batch.request import Failure
@@ -27,7 +27,6 @@ from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.kv_cache.budget import Demand, cache_bytes, format_bytes
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.compat.vllm_api import VLLM, Description, WorkerBase
 from vllm_piton.plugin.config.preflight import check_fit
 from vllm_piton.plugin.engine.configure import device_of
 from vllm_piton.plugin.engine.distributed_init import join_own_groups, join_vllms_groups, seat_of
@@ -105,7 +104,7 @@ class PitonWorker(WorkerBase):
         """With pages of many sizes, a block's lie side by side. Otherwise a layer's do."""
         return ["BLHNC" if getattr(self.model, "has_mixed_pages", False) else "LBHNC"]
 
-    def get_kv_cache_layer_configs(self) -> dict[str, Description]:
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return kv_cache.layer_configs(self.vllm_config, self.hardware)
 
     def determine_available_memory(self) -> int:
@@ -134,7 +133,7 @@ class PitonWorker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.runner = Runner(
-            self.vllm_config, self.hardware, self.models, VLLM.plan(kv_cache_config), self._adapters
+            self.vllm_config, self.hardware, self.models, kv_cache_config, self._adapters
         )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed.eplb.policy import EPLB_POLICIES
+from vllm.distributed.eplb.policy.abstract import EplbStats
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
@@ -23,7 +24,6 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.parallel.sequence_parallel import sequence_parallel
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.layers.basic import PackedMethod
 from vllm_piton.plugin.layers.layer_sharding import shard_of
@@ -188,7 +188,9 @@ def _balancer(
 
     def plan(load: Tensor, now: Tensor) -> Tensor:
         nodes = 1 if group.size % hosts else hosts
-        return VLLM.rebalanced(policy, load, now, groups, nodes, group.size)
+        return policy.rebalance_experts(
+            EplbStats(load, now.shape[1], groups, nodes, group.size), now
+        )
 
     layers = [
         Movable(experts.exchange.map, experts.by_expert(device))

@@ -19,7 +19,6 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.finegrained_tp import UNCUT, through
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.layout import TIED_UNEVENLY
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.quant.matrix import Matrix
 
 
@@ -113,6 +112,17 @@ def _add_rms_norm(
     return normed.view(x.shape), total.view(x.shape)
 
 
+def _has_one_dtype(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> bool:
+    return query.dtype == key.dtype == cos_sin_cache.dtype
+
+
 def rotary(
     positions: Tensor,
     query: Tensor,
@@ -127,12 +137,7 @@ def rotary(
     return turned[0].view(query.shape), turned[1].view(key.shape)
 
 
-VLLM.register_rotary(
-    rotary,
-    lambda positions, query, key, head_size, cos_sin_cache, is_neox: (
-        query.dtype == key.dtype == cos_sin_cache.dtype
-    ),
-)
+ir.ops.rotary_embedding.register_impl("piton", supports_args=_has_one_dtype)(rotary)
 
 
 def _turned(
@@ -186,7 +191,6 @@ def adopt_linears(model: nn.Module, but: Container[nn.Module] = ()) -> None:
 def adopt_rowwise_layers(model: nn.Module) -> None:
     """torch's own, which vLLM has no way to replace. Its GELU is not exact on every device."""
     for layer in model.modules():
-        VLLM.adopt_rotary(layer, _turned)
         if type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1:
             vars(layer)["forward"] = partial(_layer_norm, layer)
         elif type(layer) is nn.GELU:

@@ -17,7 +17,6 @@ from vllm_piton import ops
 from vllm_piton.devices.device import Device, Role, Usage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.expert_parallel import ExpertExchange
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.quant.matrix import Matrix, with_rows
 
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
@@ -157,7 +156,8 @@ class PackedExperts(FusedMoEMethodBase):
         ]
         bias = getattr(layer, "w13_bias", None)
         self._gate_up_bias = None if bias is None else self._in_halves(bias.data[..., None])[..., 0]
-        self._down_bias = VLLM.down_bias_of(layer)
+        # Of the ranks whose outputs are summed, only the first has this bias.
+        self._down_bias = getattr(layer, "w2_bias", None)
 
     def _in_halves(self, stack: Tensor) -> Tensor:
         """With its rows as `ops.experts` takes them."""

@@ -24,10 +24,9 @@ from vllm_piton.kv_cache.budget import require_room_for_weights
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.custom_caches import OwnCache, StateCache
-from vllm_piton.plugin.attention.dsa import adopt_indexers
+from vllm_piton.plugin.attention.dsa import adopt_indexers, separate_indexer_projections
 from vllm_piton.plugin.attention.kv_cache import attention_layers
 from vllm_piton.plugin.compat.model_fixes import correct_layers
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.features import has_states
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.preflight import dtype_of
@@ -145,9 +144,8 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, recipe, device, ranks)
         _require_known_caches(config)
-        VLLM.check_model(model, dtype_of(config))
         correct_layers(model, model_config)
-        VLLM.separate_projections(model)
+        separate_indexer_projections(model)
         recipe.adapt(model)
         regroup(model, recipe.regroupings, ranks.engine_peers)
         streamed = LayerSharding(model, recipe.layer_sharding, ranks, device.torch_device)

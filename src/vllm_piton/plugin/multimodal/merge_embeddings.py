@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.multimodal.utils import set_mm_embedding_modality
 
 from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import Deal
 from vllm_piton.batch.inputs import Room
 from vllm_piton.batch.step import Span
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.preflight import dtype_of
 
 
@@ -88,7 +88,9 @@ class Overlay:
                 is_image[places] = True
                 part = torch.embedding(embeddings, torch.tensor(picks, device=device))
                 extent = places[0], places[-1] + 1
-                VLLM.mark_embedding(part, modality, (*extent, is_image[slice(*extent)].clone()))
+                set_mm_embedding_modality(
+                    part, modality, (*extent, is_image[slice(*extent)].clone())
+                )
                 parts.append((places[0], part))
         # Only its rows of images are kept. Those of text may need ranks that have no image.
         with ops.use_kernels(ops.alone(ops.current_kernels())):

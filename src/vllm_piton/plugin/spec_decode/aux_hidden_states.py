@@ -6,12 +6,11 @@ from typing import Any
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.models.interfaces import supports_eagle3
+from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.spec_methods import Kind, kind_of
 from vllm_piton.plugin.forward.model_call import Tap
 
@@ -20,7 +19,7 @@ def tap_of(config: VllmConfig, ranks: Ranks, target: Any, drafter: Any) -> Tap:
     given, kind = config.speculative_config, kind_of(config)
     if not given or not given.uses_aux_hidden_states:
         return Tap()
-    decoder = VLLM.decoder_with_states(target)
+    decoder = get_eagle_decoder(target)
     count = config.model_config.get_total_num_hidden_layers()
     gives_states: bool = supports_eagle3(target)
     in_stages = ranks.layout.pipeline > 1
@@ -38,7 +37,7 @@ def tap_of(config: VllmConfig, ranks: Ranks, target: Any, drafter: Any) -> Tap:
             f"and this model has {count}. Check that the drafter was made for it."
         )
     target.set_aux_hidden_state_layers(tuple(layers))
-    names = VLLM.names_of_states(decoder)
+    names = decoder.aux_hidden_state_slot_keys()
     if kind is Kind.EXTRACTION:
         return Tap(*names, lambda states, _: states)
     if drafter is None:

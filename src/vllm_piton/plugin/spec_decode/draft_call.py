@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import single_pp_stage
 
 from vllm_piton.attention_metadata.builder import Feed
 from vllm_piton.batch.inputs import Room
 from vllm_piton.parallel.context.rank import Spread
 from vllm_piton.parallel.group import Group
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.config.spec_methods import Kind, kind_of
 from vllm_piton.plugin.forward.parallel_plan import decoding_rows
@@ -66,7 +66,7 @@ class DraftStage:
             given["hidden_states"] = self.received[: token_ids.shape[0]].clone()
         elif self._kind is Kind.FROM_TOKENS:
             given |= {"intermediate_tensors": None, "inputs_embeds": None}
-        with VLLM.as_one_stage():
+        with single_pp_stage():
             result = self._model(**given)
         if isinstance(result, tuple):
             self._width = result[0].shape[1]

@@ -14,7 +14,6 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.spec_methods import Kind, kind_of
 from vllm_piton.plugin.forward.part import Part
 from vllm_piton.plugin.spec_decode.draft_forward import DraftNetwork
@@ -59,7 +58,7 @@ class Speculation:
                 proposer = FromStates(network, sampler.guess, crew, self._most)
             else:
                 rows = config.scheduler_config.max_num_batched_tokens
-                backlog = _backlog(config, part, plan) if pacer and not network.peers else None
+                backlog = _backlog(config, drafter, plan) if pacer and not network.peers else None
                 proposer = FromTokens(network, sampler.guess, crew, self._most, rows, backlog)
         elif relay.samples and kind is Kind.LOOKUP:
             proposer = self._lookup = _lookup(config.speculative_config)
@@ -114,7 +113,7 @@ def _block(config: VllmConfig, model: Any, network: DraftNetwork, sampler: Sampl
     given: Any = config.speculative_config
     if (mask := model.model.mask_token_id) is None:
         raise StartupError(f"The config.json of {given.model} has no mask_token_id. Add it.")
-    first = int(not VLLM.drafts_from_anchor(given))
+    first = int(not given.speculator_config.sample_from_anchor)
     rows = first + given.num_speculative_tokens
     shape = BlockShape(rows, mask, first, config.model_config.max_model_len)
     top = getattr(given.draft_model_config.hf_config, "dspark_draft_topk", None)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import single_pp_stage
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -15,7 +16,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm_piton.devices.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.compat.vllm_api import VLLM
 from vllm_piton.plugin.config.preflight import layer_of
 from vllm_piton.plugin.config.spec_methods import Kind, kind_of
 from vllm_piton.plugin.forward.parallel_plan import decoding_rows
@@ -148,7 +148,7 @@ def load_drafter(
         output_projection=None, grouped_output=None, mlp=None, shared_experts=None
     )
     described = config, given.draft_model_config, groups
-    with VLLM.as_one_stage():
+    with single_pp_stage():
         if kind_of(config) is Kind.FROM_TOKENS:
             whole = Recipe(*described, prefix="draft_model", hashes=hashes)
             return load_model.load_model(whole, device, ranks)

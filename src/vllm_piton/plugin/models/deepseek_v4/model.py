@@ -1,6 +1,7 @@
 """The whole model, and its draft layer."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -26,8 +27,8 @@ from vllm.model_executor.models.utils import (
     maybe_prefix,
 )
 from vllm.sequence import IntermediateTensors
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
-from vllm_piton.plugin.compat.vllm_api import VLLM, Description
 from vllm_piton.plugin.models.deepseek_v4.layer import HyperConnection, Layer
 from vllm_piton.plugin.models.deepseek_v4.sizes import Sizes
 
@@ -101,10 +102,13 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
 
     @classmethod
     def get_kv_cache_groups(
-        cls, vllm_config: VllmConfig, layer_configs: dict[str, Description]
+        cls, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[Any]:
         """One for each kind of cache. vLLM would make dozens, and each costs time in every step."""
-        return VLLM.grouped_by_kind(layer_configs)
+        kinds: dict[Any, dict[str, KVCacheLayerConfig]] = defaultdict(dict)
+        for name, layer in layer_configs.items():
+            kinds[layer.manager_config, layer.spec.block_size][name] = layer
+        return [KVCacheGroup.from_layers(layers) for layers in kinds.values()]
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.embed(input_ids)
