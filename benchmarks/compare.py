@@ -1,4 +1,4 @@
-"""Runs Piton and its peers in turns, and rewrites the figures in docs/performance.md."""
+"""Runs Piton and its peers in turns, and rewrites the figures in docs/reference/performance.md."""
 
 import argparse
 import json

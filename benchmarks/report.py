@@ -1,4 +1,4 @@
-"""Rewrites each marked table of docs/performance.md whose parts have results."""
+"""Rewrites each marked table of docs/reference/performance.md whose parts have results."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import chart, tables
 from benchmarks.engines import MODELS, SMOL
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/reference"
 MARKED = re.compile(r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 
 # By marker: what writes the table, and the parts that it needs.

@@ -1,4 +1,4 @@
-"""Computes the table of docs/sizing.md: DeepSeek V3 in W8A8, with experts spread over all cards."""
+"""Compute the table of docs/guides/sizing.md: DeepSeek V3 in W8A8, with EP over all NPUs."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""The tables of docs/performance.md. Each takes the results of compare.py, by part."""
+"""The tables of docs/reference/performance.md. Each takes the results of compare.py, by part."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

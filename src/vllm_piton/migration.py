@@ -1,4 +1,4 @@
-"""The settings and variables that users of vllm-ascend bring. docs/migration.md maps each."""
+"""vllm-ascend's settings and environment variables. docs/guides/migration.md maps each."""
 
 import os
 from collections.abc import Mapping

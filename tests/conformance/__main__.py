@@ -1,4 +1,4 @@
-"""Tries each architecture that has no result yet, and rewrites the table of docs/models.md."""
+"""Try each architecture that has no result yet, and rewrite docs/reference/models.md."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from tests.conformance.trial import AGREES, WRONG, Result, try_and_save
 from tests.support.cluster import clean_processes
 
 ROOT = Path(__file__).parents[2]
-RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/models.md"
+RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/reference/models.md"
 SECONDS, FEWEST_AGREEING, FEWEST_AGREEING_WITH_DYNAMIC_ROPE = 600, 70, 50
 
 

@@ -97,7 +97,7 @@ def test_a_missing_extra_says_what_to_install(configured, monkeypatch):
 
 
 def test_the_docs_list_every_setting_and_name():
-    page = (Path(__file__).parents[2] / "docs/split-serving.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/pd-disaggregation.md").read_text()
     assert all(f"`{each}`" in page for each in (*TransferSettings.model_fields, *NAMES))
 
 

@@ -1,4 +1,4 @@
-"""A user's own Cell: the example of docs/mindspore.md, and what a faulty one is told."""
+"""A user's own Cell: the example of docs/guides/mindspore.md, and what a faulty one is told."""
 
 import re
 import shutil
@@ -34,7 +34,7 @@ def own_registry(monkeypatch):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=full)])
 def test_the_example_is_served_as_the_page_says(tmp_path, ranks):
-    page = (ROOT / "docs/mindspore.md").read_text()
+    page = (ROOT / "docs/guides/mindspore.md").read_text()
     source, flags = re.search(rf"pip install (\S+)\nvllm serve {GPT2} (.*)", page).groups()
     copy = shutil.copytree(ROOT / source, tmp_path / "source")
     install = [COMMANDS / "uv", "pip", "install", f"--python={sys.executable}", copy]
@@ -54,7 +54,7 @@ def test_the_example_is_served_as_the_page_says(tmp_path, ranks):
 
 @full
 def test_pitons_own_cell_is_served_as_the_page_says(tmp_path):
-    page = (ROOT / "docs/mindspore.md").read_text()
+    page = (ROOT / "docs/guides/mindspore.md").read_text()
     model, *flags = re.search(r"\[mindspore]'\nvllm serve (.*)", page)[1].split()
     with serve(model, *flags, log=tmp_path / "log") as server:
         asked = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}

@@ -21,7 +21,7 @@ from tests.support.server import COMMANDS, command_environment, running, wait_fo
 from vllm_piton.cli.main import make_parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 NEEDS_NPU = "# Needs an NPU\n"
 # An empty line parts alternatives.
 RECIPES = {

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/features.md: `python -m tests.pairwise.matrix`."""
+"""Writes the tables of docs/reference/features.md: `python -m tests.pairwise.matrix`."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from tests.pairwise.design import refused
 from vllm_piton.plugin.config.conflicts import CONFLICTS
 from vllm_piton.plugin.config.unsupported import NOT_BUILT
 
-PAGE = Path(__file__).parents[2] / "docs/features.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/features.md"
 
 
 def _table(header, rows):

@@ -43,7 +43,9 @@ def test_int8_is_no_worse_than_q8_0_at_the_worst_position(name, dtype):
     assert errors.worst_kl <= Q8_0[name].worst_kl, errors
 
 
-_MISSED = pytest.mark.xfail(strict=True, reason="1.30 against 0.66: see docs/performance.md")
+_MISSED = pytest.mark.xfail(
+    strict=True, reason="1.30 against 0.66: see docs/reference/performance.md"
+)
 
 
 @pytest.mark.parametrize(

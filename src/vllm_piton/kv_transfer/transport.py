@@ -54,7 +54,7 @@ def needing_extra(extra: str) -> Iterator[None]:
     except ImportError as error:
         raise StartupError(
             f"The {extra} transport cannot be loaded ({error}). In Piton's folder, run "
-            f"`pip install '.[{extra}]'`. docs/split-serving.md lists what else it needs."
+            f"`pip install '.[{extra}]'`. docs/guides/pd-disaggregation.md has the details."
         ) from None
 
 

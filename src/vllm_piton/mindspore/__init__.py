@@ -1,4 +1,4 @@
-"""Serves models that are written in MindSpore. See docs/mindspore.md."""
+"""Serves models that are written in MindSpore. See docs/guides/mindspore.md."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -55,7 +55,7 @@ def test_only_the_table_names_a_chip():
 
 
 def test_the_docs_have_the_table():
-    page = (ROOT / "docs/ascend.md").read_text()
+    page = (ROOT / "docs/guides/ascend.md").read_text()
     for chip in chips.CHIPS:
         types = ", ".join(str(each).removeprefix("torch.") for each in chip.dtypes)
         sizes = ", ".join(map(str, chip.block_sizes))

@@ -78,7 +78,7 @@ class TestAW8A8DeepSeekOnDataTensorAndExpertRanks:
 
 
 def test_the_sizing_page_has_the_computed_table():
-    assert table() in (Path(__file__).parents[3] / "docs/sizing.md").read_text()
+    assert table() in (Path(__file__).parents[3] / "docs/guides/sizing.md").read_text()
 
 
 SHARED = {"enable_shared_expert_dp": True}

@@ -1,4 +1,4 @@
-"""The one table of what differs between chips. docs/ascend.md lists the same rows."""
+"""The one table of what differs between chips. docs/guides/ascend.md lists the same rows."""
 
 from collections.abc import Container
 from dataclasses import dataclass, replace

@@ -63,7 +63,7 @@ def load_torch_npu() -> None:
     if torch.version.cuda or torch.version.hip:
         raise StartupError(
             f"torch {torch.__version__} is built for a GPU, and torch-npu needs the CPU build of "
-            f"that release. Install it as docs/ascend.md shows. {_ELSE}"
+            f"that release. Install it as docs/guides/ascend.md shows. {_ELSE}"
         )
     _preload_hccl()
     try:

@@ -1,7 +1,7 @@
 """The one table of features that cannot meet.
 
-It refuses them at start-up, gives docs/features.md its tables, and tells the pairwise test what
-must work: everything else.
+It refuses them at start-up, gives docs/reference/features.md its tables, and tells the pairwise
+test what must work: everything else.
 """
 
 from enum import Enum

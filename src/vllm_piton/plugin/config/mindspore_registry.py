@@ -61,7 +61,8 @@ def cell_for(model: ModelConfig) -> type | str:
             return cells[architecture]
     raise StartupError(
         f"No MindSpore Cell is registered for {', '.join(model.architectures)}, only for "
-        f"{', '.join(cells)}. Register one as docs/mindspore.md shows, or leave out --model-impl."
+        f"{', '.join(cells)}. Register one as docs/guides/mindspore.md shows, or leave out "
+        "--model-impl."
     )
 
 

@@ -1,4 +1,4 @@
-"""What Piton refuses at start-up because it is not built. docs/features.md lists the same rows."""
+"""vLLM's options that Piton refuses at start-up. docs/reference/features.md lists the same."""
 
 from collections.abc import Callable
 from typing import NamedTuple
