@@ -26,7 +26,7 @@ class Workload:
         self.device = CpuDevice(settings)
         matrices = [(torch.randn(shape) * 0.05).bfloat16() for shape in SHAPES]
         self.layers = [
-            [self.device.pack_weight(matrix.clone()) for matrix in matrices] for _ in range(LAYERS)
+            [self.device.weights.pack(matrix.clone()) for matrix in matrices] for _ in range(LAYERS)
         ]
         self.weight_count = sum(columns * depth for columns, depth in SHAPES)
 

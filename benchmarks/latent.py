@@ -33,14 +33,14 @@ class Workload:
         )
         self._held = []
         for _ in range(LAYERS):
-            pages = device.allocate(table.numel() * device.page_bytes(shape)).view(
-                table.numel(), -1
-            )
+            pages = device.memory.allocate(
+                table.numel() * device.kv_cache.page_size_bytes(shape)
+            ).view(table.numel(), -1)
             cache = view_pages(pages, shape)
             for view in cache.views:
                 view.copy_(torch.randn(view.shape[1:]))
             weights = [
-                device.pack_weight(each.clone()) for each in (keys.transpose(1, 2), keys, values)
+                device.weights.pack(each.clone()) for each in (keys.transpose(1, 2), keys, values)
             ]
             arguments = *queries, *cache, *batch, *weights, LATENT, (PLAIN + ROTARY) ** -0.5, 0
             self._program.latent_attention(arguments[0], None, *arguments[1:], True)

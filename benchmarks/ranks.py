@@ -15,7 +15,7 @@ from benchmarks.engines import MODELS, PITON, vllm_engine
 from benchmarks.speed import WORK, samples, warm_up
 from vllm_piton import ops
 from vllm_piton.devices import open_device
-from vllm_piton.devices.device import Seat
+from vllm_piton.devices.interface.device import LocalPlacement
 from vllm_piton.settings import Settings
 
 # One token of SmolLM2-1.7B.
@@ -30,8 +30,8 @@ def _all_reduce_seconds(rank: int, store: Path, rounds: int) -> dict[str, list[f
     for way in ("shared memory", "gloo"):
         groups[way] = distributed.new_group()
     # Only now, so that gloo's threads may use either core.
-    device.claim(Seat(rank, 2))
-    device.connect(groups["shared memory"])
+    device.claim(LocalPlacement(rank, 2))
+    device.collectives.connect(groups["shared memory"])
     x, seconds = torch.zeros(1, WIDTH, dtype=torch.bfloat16), {way: [] for way in groups}
     with ops.use_kernels(device.kernels):
         for _ in range(1 + rounds):

@@ -20,7 +20,10 @@ NARROW = 1
 
 def filled(device: CpuDevice, blocks: int, key: int, value: int) -> LayerCache:
     shape = PageShape(BLOCK, 1, key, value, torch.bfloat16, True, picked=True)
-    cache = view_pages(device.allocate(blocks * device.page_bytes(shape)).view(blocks, -1), shape)
+    cache = view_pages(
+        device.memory.allocate(blocks * device.kv_cache.page_size_bytes(shape)).view(blocks, -1),
+        shape,
+    )
     # Keys must differ, or the choice would be of ties.
     for view in cache.views:
         view.copy_(torch.randn(view.shape))
@@ -45,7 +48,7 @@ class Workload:
         )
         stack = torch.randn(HEADS, NARROW, LATENT).bfloat16()
         chosen = torch.empty(requests, TOP_K).int()
-        stacks = [device.pack_weight(each.clone()) for each in (stack.mT, stack, stack)]
+        stacks = [device.weights.pack(each.clone()) for each in (stack.mT, stack, stack)]
         scale = (PLAIN + ROTARY) ** -0.5
         self._held = [looks, out, query, rotary, narrow_out, narrow, asking, chosen, stacks]
         for _ in range(LAYERS):

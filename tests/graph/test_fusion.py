@@ -51,7 +51,7 @@ def test_what_only_resembles_residual_and_norm(function):
 
 
 def multiply(columns):
-    weight = cpu().pack_weight(normal(torch.Generator(), columns, WIDTH, dtype=BF16))
+    weight = cpu().weights.pack(normal(torch.Generator(), columns, WIDTH, dtype=BF16))
     return lambda x, dtype=BF16: ops.linear(x, weight, None, columns, dtype)
 
 
@@ -97,7 +97,9 @@ def joined(function):
 
 def test_a_key_that_is_also_the_value_keeps_its_own_rotary():
     shape = PageShape(32, 1, 16, 16, BF16)
-    cache = view_pages(torch.zeros(4, cpu().page_bytes(shape), dtype=torch.uint8), shape)
+    cache = view_pages(
+        torch.zeros(4, cpu().kv_cache.page_size_bytes(shape), dtype=torch.uint8), shape
+    )
 
     def layer(x, positions):
         query, key = rotary()(x, positions)
@@ -132,7 +134,7 @@ def test_what_only_resembles_rotary(changed):
 )
 def test_rotary_and_cache_write(read_early, read_key, fused):
     shape = PageShape(32, 1, 16, 16, BF16)
-    pages = torch.zeros(7, cpu().page_bytes(shape), dtype=torch.uint8)
+    pages = torch.zeros(7, cpu().kv_cache.page_size_bytes(shape), dtype=torch.uint8)
     cache, slots = view_pages(pages, shape), torch.arange(CAPACITY)
 
     def layer(x, positions):

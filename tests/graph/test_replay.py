@@ -64,7 +64,7 @@ def test_random_numbers_are_drawn_at_every_replay():
 
 
 def test_a_replay_reads_only_storage_that_its_plan_keeps_alive():
-    held = {"weight": cpu().pack_weight(torch.rand(WIDTH, WIDTH)), "bias": torch.rand(WIDTH)}
+    held = {"weight": cpu().weights.pack(torch.rand(WIDTH, WIDTH)), "bias": torch.rand(WIDTH)}
     graphed = Pass(lambda x, _: ops.linear(x, held["weight"], held["bias"], WIDTH, x.dtype))
     expected = graphed.graphed(5).clone()
     held["bias"].data = torch.zeros(WIDTH)

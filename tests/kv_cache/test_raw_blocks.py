@@ -10,14 +10,14 @@ SHAPE = PageShape(64, 2, 32, 64, torch.float32)
 
 
 def test_zeroing_a_block_changes_exactly_what_writing_it_does():
-    memory = cpu().allocate(2 * 3 * cpu().page_bytes(SHAPE)).fill_(255)
+    memory = cpu().memory.allocate(2 * 3 * cpu().kv_cache.page_size_bytes(SHAPE)).fill_(255)
     first, second = (view_pages(pages, SHAPE) for pages in memory.view(2, 3, -1))
     pool = CachePool([memory], {"first": first, "second": second}, 3)
     keys, values = torch.zeros(64, 2, 32), torch.zeros(64, 2, 64)
     for layer in (first, second):
         on(cpu(), ops.write_cache, keys, values, *layer, torch.arange(64, 128))
     written = memory.clone()
-    assert (written == 0).sum() == 2 * cpu().page_bytes(SHAPE)
+    assert (written == 0).sum() == 2 * cpu().kv_cache.page_size_bytes(SHAPE)
 
     memory.fill_(255)
     pool.zero([1])

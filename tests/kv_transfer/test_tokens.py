@@ -33,12 +33,12 @@ def test_what_is_read_is_what_the_reference_stores_and_goes_back_unchanged(shape
     on(device, ops.write_cache, *rows, *first, slots)
     ops.write_cache.reference(*rows, *plain, slots)
 
-    parts = device.read_tokens(first, shape, slots)
+    parts = device.kv_transfer.read_tokens(first, shape, slots)
     for own, view in zip(parts, plain.views, strict=True):
         assert_same_bits(own, view.flatten(0, 1)[slots])
-    device.write_tokens(second, shape, slots, [each.contiguous() for each in parts])
+    device.kv_transfer.write_tokens(second, shape, slots, [each.contiguous() for each in parts])
     # Fixed scales make zeros of any padding. Other pages must have the very same bytes.
-    again = device.read_tokens(second, shape, slots)
+    again = device.kv_transfer.read_tokens(second, shape, slots)
     pairs = (parts, again) if shape.scaled_by == "channel" else (first.views, second.views)
     for pair in zip(*pairs, strict=True):
         assert_same_bits(*pair)

@@ -12,7 +12,9 @@ scalings = st.sampled_from([None, None, "token", "channel"])
 def blank_cache(device, shape, blocks):
     """Full of NaN, as a block may be after another request. For the references if no device."""
     if device:
-        pages = torch.full((blocks, device.page_bytes(shape) + 64), 255, dtype=torch.uint8)
+        pages = torch.full(
+            (blocks, device.kv_cache.page_size_bytes(shape) + 64), 255, dtype=torch.uint8
+        )
         cache = view_pages(pages, shape)
     else:
         tokens = blocks, shape.block_size, shape.heads

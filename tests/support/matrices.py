@@ -70,4 +70,4 @@ def unpacked(matrix):
 
 
 def packed(device, matrix):
-    return device.pack_weight(matrix.clone() if torch.is_tensor(matrix) else matrix)
+    return device.weights.pack(matrix.clone() if torch.is_tensor(matrix) else matrix)

@@ -8,7 +8,7 @@ from torch import distributed
 from tests.support.ascend.card import card
 from tests.support.npu import npu
 from vllm_piton import ops
-from vllm_piton.devices.device import Role, Usage
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.quant.matrix import stacked
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import matrix
@@ -27,8 +27,8 @@ def error_on(chip, hierarchical, format, most, rank):
     name = group.group_name
     shapes = (2 * INNER, WIDTH), (WIDTH, INNER)
     whole = [[matrix(bench, format, *sides) for _ in range(RANKS)] for sides in shapes]
-    usage = Usage(torch.bfloat16, Role.EXPERTS)
-    own = [device.pack_weight(stacked(each[rank : rank + 1]), usage) for each in whole]
+    usage = WeightUsage(torch.bfloat16, WeightRole.EXPERTS)
+    own = [device.weights.pack(stacked(each[rank : rank + 1]), usage) for each in whole]
 
     bench.generator.manual_seed(rank)
     count = 2 + rank % (most - 1) if most else 5

@@ -44,7 +44,7 @@ def _station(settings):
 
 
 def _rows(station):
-    parts = cpu().read_tokens(station.cache.layers[0].cache, _SHAPE, _SLOTS)
+    parts = cpu().kv_transfer.read_tokens(station.cache.layers[0].cache, _SHAPE, _SLOTS)
     return [row.contiguous().numpy().tobytes() for part in parts for row in part]
 
 
@@ -79,7 +79,7 @@ def move_cache(extra):
         transport_class(extra["transport"]),
     )
     random = list(torch.randn(2, _TOKENS, 1, 32))
-    cpu().write_tokens(first.cache.layers[0].cache, _SHAPE, _SLOTS, random)
+    cpu().kv_transfer.write_tokens(first.cache.layers[0].cache, _SHAPE, _SLOTS, random)
     digests = first.secret.prefix_digests(range(_TOKENS), first.segment, b"")
     offer, on_the_wire = Offer(b"key", _TOKENS, digests), bytearray()
     with (

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_piton import migration
 from vllm_piton.devices import open_device
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import warning_if_untested
@@ -66,7 +66,7 @@ def doctor(additional_config: object, with_selftest: bool = False) -> int:
     try:
         device = _opened(additional_config, advice)
         _print_facts(device.describe() if device else {"device": "none"})
-        if device and (limit := device.memory().limit):
+        if device and (limit := device.memory.info().limit):
             _print_facts({"memory limit": limit})
         if device and with_selftest:
             from vllm_piton.selftest.suite import selftest

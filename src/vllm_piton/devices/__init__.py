@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vllm_piton.errors import StartupError
 
 if TYPE_CHECKING:
-    from vllm_piton.devices.device import Device
+    from vllm_piton.devices.interface.device import Device
     from vllm_piton.settings import Settings
 
 _CHOICES = ("cpu", "ascend", "off")

@@ -39,7 +39,7 @@ class Replay(Protocol):
 
 
 class Backend(Protocol):
-    def replay_of(self, graph: Graph, capacity: int) -> Replay: ...
+    def build_replay(self, graph: Graph, capacity: int) -> Replay: ...
 
 
 class Positions(NamedTuple):
@@ -101,7 +101,7 @@ class GraphedPass:
         graph, self.fusions = fuse(
             drop_unused(_tabulated(graph, positions, unit) if positions else graph)
         )
-        self.replay = backend.replay_of(rewrite(graph), int(np.flatnonzero(self.holds)[-1]) + 1)
+        self.replay = backend.build_replay(rewrite(graph), int(np.flatnonzero(self.holds)[-1]) + 1)
         self.plan = self.replay.plan
         self.collectives = tuple(node.name for node in self.plan.graph.nodes if node.is_collective)
         self.host_stages = [stage for stage in self.replay.stages if stage.why_on_host]

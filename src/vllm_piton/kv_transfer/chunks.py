@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vllm_piton.batch.request import Blocks
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.layer_bytes import Layer
 from vllm_piton.kv_transfer.messages import Holding, Parcel, Sharding, Slice

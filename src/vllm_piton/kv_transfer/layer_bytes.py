@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_cache.spec import LayerCache, PageShape, StateShape
 from vllm_piton.kv_transfer.messages import Slice
@@ -67,12 +67,16 @@ class TokenLayer(Layer):
         return (positions + 1) % self.ratio == 0
 
     def read(self, device: Device, blocks: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        return device.read_tokens(self.cache, self.shape, self._slots(blocks, positions))
+        return device.kv_transfer.read_tokens(
+            self.cache, self.shape, self._slots(blocks, positions)
+        )
 
     def write(
         self, device: Device, blocks: np.ndarray, positions: np.ndarray, parts: list[Tensor]
     ) -> None:
-        device.write_tokens(self.cache, self.shape, self._slots(blocks, positions), parts)
+        device.kv_transfer.write_tokens(
+            self.cache, self.shape, self._slots(blocks, positions), parts
+        )
 
     def _slots(self, blocks: np.ndarray, positions: np.ndarray) -> Tensor:
         _, size, interleave = self.shard

@@ -66,8 +66,8 @@ class MooncakeTransport(TcpTransport):
         device, (host, _) = station.cache.device, station.address
         for name in _TIMEOUTS:
             os.environ.setdefault(name, str(max(5, round(station.settings.timeout))))
-        protocol = device.mooncake_protocol(station.settings.ascend_local_comm_res_path)
-        self._buffer = device.transfer_buffer((PAGES + 1) * PAGE)
+        protocol = device.kv_transfer.prepare_mooncake(station.settings.ascend_local_comm_res_path)
+        self._buffer = device.kv_transfer.allocate_buffer((PAGES + 1) * PAGE)
         self._pages = _Pages(self._buffer.numpy().data, self._buffer.data_ptr())
         self._engine = TransferEngine()
         if code := self._engine.initialize(host, "P2PHANDSHAKE", protocol, ""):

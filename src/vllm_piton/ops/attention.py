@@ -1,4 +1,4 @@
-"""Operators on one layer's cache, as `Device.allocate_cache` laid it out.
+"""Operators on one layer's cache, as `Device.kv_cache.allocate` laid it out.
 
 The references read keys and values as [blocks, block_size, heads, width].
 

@@ -1,4 +1,4 @@
-"""Operators on a weight [out_features, in_features], as `Device.pack_weight` returned it.
+"""Operators on a weight [out_features, in_features], as `Device.weights.pack` returned it.
 
 The references read it unpacked, as a list of that one matrix or as `QuantizedMatrix.as_tensors`.
 """

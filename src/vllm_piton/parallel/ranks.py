@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import distributed
 
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.layout import Layout
 from vllm_piton.parallel.peers import Peers
@@ -60,10 +60,10 @@ class Ranks:
 
     def group(self, purpose: str, key: Hashable, collective: bool = True) -> Group:
         """The ranks that give the same key, with the device's collectives."""
-        if not (own := self._joined(key, *self._device.collective_backend(purpose))):
+        if not (own := self._joined(key, *self._device.collectives.backend(purpose))):
             return Group()
         if collective:
-            self._device.connect(own)
+            self._device.collectives.connect(own)
         self.purposes[own.group_name] = purpose
         return Group(own.rank(), own.size(), own.group_name)
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
 
-    from vllm_piton.devices.device import Device
+    from vllm_piton.devices.interface.device import Device
 
 _IDENTITY = identity_of(chosen_device())
 _IR_OPERATORS = "rms_norm", "fused_add_rms_norm", "rotary_embedding"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Role
+from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.kv_cache.spec import PageShape, Region
 from vllm_piton.selftest.compare import Bench, Outcome, Pair, on_host
 
@@ -29,8 +29,8 @@ class _Context:
         starts, seq_lens = (torch.tensor(each).int() for each in ([0, *accumulate(rows)], lengths))
         self.requests = on_host(starts), on_host(seq_lens), table.int()
 
-        page = bench.device.page_bytes(shape)
-        pool = bench.device.allocate_cache(blocks * page, blocks, {"": Region(0, page, shape)})
+        page = bench.device.kv_cache.page_size_bytes(shape)
+        pool = bench.device.kv_cache.allocate(blocks * page, blocks, {"": Region(0, page, shape)})
         entries, widths = (blocks, _BLOCK, shape.heads), (shape.key_width, shape.value_width)
         plain: list[Any] = [
             torch.zeros(*entries, width, dtype=torch.int8 if shape.scaled_by else shape.dtype)
@@ -130,7 +130,7 @@ def _latent_page(bench: Bench, latent: int) -> PageShape:
 def _stacks(bench: Bench, heads: int, latent: int, plain: int, value: int) -> list[Pair]:
     key_up, value_up = (bench.normal(heads, n, latent, scale=latent**-0.5) for n in (plain, value))
     stacks = key_up.mT.contiguous(), key_up, value_up
-    return [bench.weight(stack.clone(), Role.HEADS) for stack in stacks]
+    return [bench.weight(stack.clone(), WeightRole.PER_HEAD) for stack in stacks]
 
 
 def latent_attention(

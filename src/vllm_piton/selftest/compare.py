@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Device, Role, Usage
+from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.graph.ir import leaves
 from vllm_piton.quant.matrix import Matrix
 
@@ -46,9 +47,9 @@ class Bench:
         """For an argument that the operator writes to."""
         return Pair(tensor.to(self.device.torch_device, copy=True), tensor.clone())
 
-    def weight(self, matrix: Matrix, role: Role = Role.LINEAR) -> Pair:
+    def weight(self, matrix: Matrix, role: WeightRole = WeightRole.LINEAR) -> Pair:
         plain = [matrix.clone()] if isinstance(matrix, Tensor) else matrix.as_tensors()
-        return Pair(self.device.pack_weight(matrix, Usage(self.dtype, role)), plain)
+        return Pair(self.device.weights.pack(matrix, WeightUsage(self.dtype, role)), plain)
 
     @torch.no_grad()
     def run(self, operator: ops.Operator[..., Any], *args: Any) -> Pair:

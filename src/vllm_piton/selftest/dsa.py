@@ -21,11 +21,11 @@ class _Entries:
 
     def __init__(self, bench: Bench, widths: tuple[int, int], int8: bool = False) -> None:
         shape = PageShape(_BLOCK, 1, *widths, bench.dtype, True, "token" if int8 else None, True)
-        blocks, page = 1 + 3 * _BLOCKS_EACH, bench.device.page_bytes(shape)
+        blocks, page = 1 + 3 * _BLOCKS_EACH, bench.device.kv_cache.page_size_bytes(shape)
         table = 1 + torch.randperm(blocks - 1, generator=bench.generator).view(3, -1).int()
         self.looks = torch.tensor(_OWNERS).int(), torch.tensor(_LENGTHS).int(), table
 
-        pool = bench.device.allocate_cache(blocks * page, blocks, {"": Region(0, page, shape)})
+        pool = bench.device.kv_cache.allocate(blocks * page, blocks, {"": Region(0, page, shape)})
         dtype = torch.int8 if int8 else bench.dtype
         plain: list[Any] = [
             torch.zeros(blocks, _BLOCK, 1, width, dtype=dtype) if width else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Role
+from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, Rounding, stacked
 from vllm_piton.selftest.compare import Bench, Outcome, Pair, on_host
 
@@ -54,7 +54,9 @@ def linear(bench: Bench, format: str) -> Outcome:
 
 
 def linear_by_head(bench: Bench, heads: int = 3, columns: int = 96, depth: int = 128) -> Outcome:
-    stack = bench.weight(bench.normal(heads, columns, depth, scale=depth**-0.5), Role.HEADS)
+    stack = bench.weight(
+        bench.normal(heads, columns, depth, scale=depth**-0.5), WeightRole.PER_HEAD
+    )
     given = (bench.normal(rows, heads, depth) for rows in (1, 37))
     return bench.compare([bench.run(ops.linear_by_head, x, stack, columns) for x in given])
 
@@ -73,10 +75,13 @@ def low_rank(bench: Bench, depth: int = 256, widths: tuple[int, ...] = (128, 32,
 
 
 def embedding(bench: Bench) -> Outcome:
-    weight, sizes = bench.weight(matrix(bench, "float", 320, 128), Role.TIED), (320, 128)
+    weight, sizes = (
+        bench.weight(matrix(bench, "float", 320, 128), WeightRole.TIED_EMBEDDING),
+        (320, 128),
+    )
     rows = bench.run(ops.embedding, torch.tensor([0, 319, 7]), weight, *sizes, bench.dtype, None)
     ids = torch.tensor([0, 99, 100, 419, 420])
-    table = bench.weight(matrix(bench, "float", 320, 128), Role.TABLE)
+    table = bench.weight(matrix(bench, "float", 320, 128), WeightRole.EMBEDDING)
     part = bench.run(ops.embedding, ids, table, *sizes, bench.dtype, 100)
     logits = bench.run(ops.linear, bench.normal(3, 128), weight, None, 320, torch.float32)
     return bench.compare([rows, part, logits])
@@ -132,7 +137,7 @@ def experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
             results.append(bench.run(ops.experts, *inputs, count, inner, *gate))
         return bench.compare(results, _bound(format))
 
-    weights = [bench.weight(stack, Role.EXPERTS) for stack in stacks]
+    weights = [bench.weight(stack, WeightRole.EXPERTS) for stack in stacks]
     if (rounded := outcome(*weights)).passed or format != "W8A8 static":
         return rounded
     # Static rounding also clips, which a chip that holds these experts in float does not.

@@ -35,8 +35,8 @@ _BLOCKS, _SHORT = 11, 3
 
 
 def _filled(bench: Bench, shape: StateShape, part: int) -> Pair:
-    page = bench.device.page_bytes(shape)
-    pool = bench.device.allocate_cache(_BLOCKS * page, _BLOCKS, {"": Region(0, page, shape)})
+    page = bench.device.kv_cache.page_size_bytes(shape)
+    pool = bench.device.kv_cache.allocate(_BLOCKS * page, _BLOCKS, {"": Region(0, page, shape)})
     own = pool.layers[""].views[part]
     plain = bench.normal(*own.shape).to(own.dtype)
     plain[:, shape.sizes[part] // own.itemsize :] = 0
@@ -71,7 +71,7 @@ def recur(
     widths: tuple[int, int] = (32, 48),
 ) -> Outcome:
     """Both sizes are of the keys, and then of the values."""
-    dtype = bench.device.state_dtype or bench.dtype
+    dtype = bench.device.kv_cache.ssm_state_dtype or bench.dtype
     shape = StateShape(heads[1], widths[0] * widths[1], dtype, 0, (), bench.dtype)
     states, results = _filled(bench, shape, 0), []
     for step in _STEPS:

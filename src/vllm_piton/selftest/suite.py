@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
 
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import UnsupportedError
 from vllm_piton.selftest import attention, checkpoints, dsa, elementwise, gemm, models, replays, ssm
 from vllm_piton.selftest.attention import paged_attention

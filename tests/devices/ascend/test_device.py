@@ -12,8 +12,8 @@ from tests.support.ascend.wheel import CANN
 from tests.support.npu import fresh_card, npu  # noqa: F401
 from vllm_piton.devices import open_device
 from vllm_piton.devices.ascend import affinity, chips
-from vllm_piton.devices.device import Seat
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.device import LocalPlacement
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import Demand, cache_bytes
 from vllm_piton.kv_cache.spec import PageShape, Region
@@ -71,12 +71,12 @@ def test_no_card_is_touched_before_it_is_claimed(monkeypatch, server):
 
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5,6")
     with pytest.raises(StartupError, match=r"needs NPU 2, but 2 are visible, with ASCEND_RT.* 5,6"):
-        device.claim(Seat(local_rank=2))
+        device.claim(LocalPlacement(local_rank=2))
     with pytest.raises(StartupError, match="given NPU 4, which ASCEND_RT_VISIBLE_DEVICES hides"):
-        device.claim(Seat(card=4))
-    for seat in (Seat(local_rank=1), Seat(card=6)):
+        device.claim(LocalPlacement(npu_id=4))
+    for placement in (LocalPlacement(local_rank=1), LocalPlacement(npu_id=6)):
         card.opened = None
-        device.claim(seat)
+        device.claim(placement)
         assert card.opened == 1
 
 
@@ -150,7 +150,7 @@ def test_another_hccl_is_refused_once_torch_has_loaded_its_own(monkeypatch):
 
 def test_a_cards_cache_takes_most_of_it(server):
     device = npu("310P")
-    memory = device.memory()
+    memory = device.memory.info()
     assert (memory.total, memory.available) == (card.memory, card.memory - card.allocated)
     assert (
         cache_bytes(memory, Demand(0, 1 << 30, 1))
@@ -159,7 +159,7 @@ def test_a_cards_cache_takes_most_of_it(server):
 
 
 def test_a_310p_without_a_pci_card_shares_the_hosts_memory():
-    shared, own = npu("310P").memory(), npu("A2").memory()
+    shared, own = npu("310P").memory.info(), npu("A2").memory.info()
     assert (shared.total, shared.dedicated) == (Host().memory().total, False)
     assert (own.total, own.dedicated) == (card.memory, True)
 
@@ -168,18 +168,18 @@ def test_the_largest_step_is_measured_at_its_full_size():
     def run(rows):
         return torch.zeros(rows, rows, device="npu").sum()
 
-    assert 4_000_000 <= npu().peak_bytes(run, 1000) < 4_001_000
+    assert 4_000_000 <= npu().memory.measure_peak_bytes(run, 1000) < 4_001_000
     with pytest.raises(StartupError, match="Lower --max-num-batched-tokens"):
         card.memory = card.allocated + 1_000_000 + (4 << 20)
-        npu().peak_bytes(run, 2000)
+        npu().memory.measure_peak_bytes(run, 2000)
 
 
 @pytest.mark.parametrize(("chip", "scaled_by"), [("A2", None), ("A2", "token"), ("310P", None)])
 def test_blocks_are_zeroed_copied_and_located_alone(chip, scaled_by):
     device, shape = npu(chip), PageShape(128, 2, 32, 32, torch.float16, scaled_by=scaled_by)
-    page = device.page_bytes(shape)
+    page = device.kv_cache.page_size_bytes(shape)
     regions = {name: Region(3 * page * (name == "c"), page, shape) for name in "abc"}
-    pool = device.allocate_cache(6 * page, 3, regions)
+    pool = device.kv_cache.allocate(6 * page, 3, regions)
     for view in pool.layers["c"].views:
         view[1].fill_(7)
     pool.copy([(1, 2)])
@@ -196,8 +196,8 @@ def test_blocks_are_zeroed_copied_and_located_alone(chip, scaled_by):
 
 def test_layers_of_different_pages_cannot_share_bytes():
     device, other = npu(), PageShape(128, 2, 192, 64, torch.float16)
-    page = device.page_bytes(PAGE)
+    page = device.kv_cache.page_size_bytes(PAGE)
     with pytest.raises(StartupError, match="--disable-hybrid-kv-cache-manager"):
-        device.allocate_cache(
+        device.kv_cache.allocate(
             3 * page, 3, {"a": Region(0, page, PAGE), "b": Region(0, page, other)}
         )

@@ -12,7 +12,7 @@ from tests.support.matrices import Kind
 from tests.support.npu import DTYPES, OPERATORS, fresh_card, npu, vendor_calls  # noqa: F401
 from vllm_piton import ops
 from vllm_piton.devices.ascend import mla, tiled_attention
-from vllm_piton.devices.device import Role
+from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.errors import UnsupportedError
 from vllm_piton.quant.matrix import Rounding
 from vllm_piton.selftest import gemm
@@ -175,7 +175,7 @@ def _multiplies_in_nz(bench):
 
 def test_a_router_is_multiplied_in_float32_and_never_in_nz():
     bench = bench_on("310P")
-    weight = bench.weight(bench.normal(16, 256), Role.ROUTER)
+    weight = bench.weight(bench.normal(16, 256), WeightRole.MOE_ROUTER)
     actual, expected = bench.run(ops.linear, bench.normal(3, 256), weight, None, 16, torch.float32)
     torch.testing.assert_close(actual.cpu(), expected)
     assert not +card.tiled
@@ -215,7 +215,8 @@ def test_a_format_that_the_chip_lacks_is_converted_with_one_line(
             )
         else:
             up, down = (
-                bench.weight(kind.stack(bench.generator, 3, n, 64), Role.EXPERTS) for n in (128, 64)
+                bench.weight(kind.stack(bench.generator, 3, n, 64), WeightRole.EXPERTS)
+                for n in (128, 64)
             )
             routing = torch.ones(4, 1), torch.tensor([[2], [0], [1], [2]]).int()
             gate = 3, 64, "silu", 0.0, 0.0

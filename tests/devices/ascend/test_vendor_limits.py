@@ -9,7 +9,7 @@ import torch_npu
 from tests.support.ascend.card import NZ, RefusedError, card
 from tests.support.npu import DTYPES, fresh_card, npu  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.devices.device import Role
+from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.kv_cache.spec import PageShape, Region
 from vllm_piton.quant.matrix import stacked
 from vllm_piton.selftest.compare import Bench, Pair, on_host
@@ -115,7 +115,7 @@ def test_experts_that_do_not_fill_whole_tiles_stay_out_of_nz(chip, format):
     bench, inner, padded, width = Bench(npu(chip), DTYPES[chip]), 88, 96, 64
     stack = torch.stack if format == "float" else stacked
     gate_up, down = (
-        bench.weight(stack([matrix(bench, format, *sides) for _ in range(3)]), Role.EXPERTS)
+        bench.weight(stack([matrix(bench, format, *sides) for _ in range(3)]), WeightRole.EXPERTS)
         for sides in ((2 * padded, width), (width, inner))
     )
     routing = torch.ones(4, 1), torch.tensor([[2], [0], [-1], [2]]).int()
@@ -141,8 +141,10 @@ def test_rope_takes_views_that_its_kernel_would_misread():
 def _attention(bench, query, key, value, step, block_table, scale):
     """Caches the keys and values from block 1 on. `step` has each request's tokens and length."""
     shape, num_blocks = PageShape(BLOCK, 1, HEAD, HEAD, bench.dtype), 1 + -(-len(key) // BLOCK)
-    size = bench.device.page_bytes(shape)
-    pool = bench.device.allocate_cache(num_blocks * size, num_blocks, {"": Region(0, size, shape)})
+    size = bench.device.kv_cache.page_size_bytes(shape)
+    pool = bench.device.kv_cache.allocate(
+        num_blocks * size, num_blocks, {"": Region(0, size, shape)}
+    )
     plain = (torch.zeros(num_blocks, BLOCK, 1, HEAD, dtype=bench.dtype) for _ in range(2))
     cache = *map(Pair, pool.layers[""][:2], plain), None, None
     bench.run(ops.write_cache, key, value, *cache, BLOCK + torch.arange(len(key)))

@@ -32,13 +32,13 @@ def cache_of(shape):
 
 def quantized(part=None, change=None):
     kind = Kind("int4", 32, Rounding.STATIC, True, True, torch.float16)
-    parts = cpu().pack_weight(kind.matrix(torch.Generator(), 40, 8))
+    parts = cpu().weights.pack(kind.matrix(torch.Generator(), 40, 8))
     return [change(each) if index == part else each for index, each in enumerate(parts)]
 
 
 def valid_calls():
     shape = PageShape(32, 2, 8, 8, torch.float32)
-    weight, cache = cpu().pack_weight(f32(40, 8)), cache_of(shape)
+    weight, cache = cpu().weights.pack(f32(40, 8)), cache_of(shape)
     batch = {
         "query_starts": i32(0, 1, 2),
         "seq_lens": i32(33, 1),
@@ -75,14 +75,14 @@ def valid_calls():
             "shares": f32(2, 2),
             "experts": i32([0, 2], [-1, 1]),
         }
-        | {"gate_up": cpu().pack_weight(f32(3, 64, 8)), "gate_up_bias": f32(3, 64)}
-        | {"down": cpu().pack_weight(f32(3, 8, 5)), "down_bias": f32(3, 8)}
+        | {"gate_up": cpu().weights.pack(f32(3, 64, 8)), "gate_up_bias": f32(3, 64)}
+        | {"down": cpu().weights.pack(f32(3, 8, 5)), "down_bias": f32(3, 8)}
         | {"count": 3, "inner": 5, "activation": "silu", "limit": 0.0, "shift": 0.0},
         "latent_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
         | {name: f32(2, 4, 8) for name in ("query", "rotary_query")}
         | cache_of(replace(shape, heads=1, latent=True, scaled_by="token"))
         | batch
-        | {name: cpu().pack_weight(f32(4, 8, 8)) for name in ("absorb", "key_up", "value_up")}
+        | {name: cpu().weights.pack(f32(4, 8, 8)) for name in ("absorb", "key_up", "value_up")}
         | {"latent": 8, "scale": 1.0, "expand_from": 0, "causal": True},
         "merge_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
         | {"results": f32(2, 12, 8), "sums": f32(2, 3, 4)},
@@ -237,7 +237,7 @@ def test_a_wrong_value_is_named(kernel, changes, message):
 
 
 def test_a_damaged_compressed_weight_is_refused():
-    steps, headers, escapes = cpu(compress=True).pack_weight(f32(40, 8).bfloat16())
+    steps, headers, escapes = cpu(compress=True).weights.pack(f32(40, 8).bfloat16())
     x = f32(2, 8).bfloat16()
     call("linear", x=x, weight=[steps, headers, escapes])
     with pytest.raises(ValueError, match="point into the escapes"):

@@ -102,7 +102,7 @@ def test_a_broadcast(device, count):
 @given(generators, st.sampled_from([1, 5, 700]), float_types)
 def test_a_fused_reduction_has_the_bits_of_its_two_halves(device, generator, rows, dtype):
     x, bias = normal(generator, 2, rows, 40, dtype=dtype), normal(generator, 800, dtype=dtype)
-    weights = [device.pack_weight(normal(generator, 800, 40, dtype=dtype)) for _ in range(2)]
+    weights = [device.weights.pack(normal(generator, 800, 40, dtype=dtype)) for _ in range(2)]
 
     def both_ways(rank):
         given = x[rank], weights[rank], None if rank else bias, 800, dtype
@@ -137,6 +137,6 @@ def test_a_part_of_an_embedding_has_zeros_for_other_ids(device):
     table = normal(torch.Generator().manual_seed(0), 40, 24)
     arguments = 40, 24, torch.float32, 100
     ids = torch.tensor([0, 99, 100, 139, 140])
-    rows = on(device, ops.embedding, ids, device.pack_weight(table.clone()), *arguments)
+    rows = on(device, ops.embedding, ids, device.weights.pack(table.clone()), *arguments)
     assert torch.equal(rows[2:4], table[[0, 39]]) and not rows[[0, 1, 4]].any()
     assert torch.equal(rows, ops.embedding.reference(ids, [table], *arguments))

@@ -31,7 +31,7 @@ def problem(generator, rows, columns, depth, dtype):
 
 
 def multiply(device, x, weight, bias=None, dtype=torch.float32):
-    return on(device, ops.linear, x, device.pack_weight(weight.clone()), bias, len(weight), dtype)
+    return on(device, ops.linear, x, device.weights.pack(weight.clone()), bias, len(weight), dtype)
 
 
 @given(generators, rows, columns, depths, float_types, st.booleans(), st.booleans())
@@ -62,7 +62,7 @@ def test_gated_linear_has_the_bits_of_its_two_parts(
 ):
     device = cpu(device.instruction_set, compress=compress)
     x, weight, bias = problem(generator, rows, 64 * panels, depth, dtype)
-    packed = device.pack_weight(weight.clone())
+    packed = device.weights.pack(weight.clone())
     assert_same_bits(
         on(device, ops.gated_linear, x, packed, bias, len(weight), kind),
         on(device, ops.gated_activation, multiply(device, x, weight, bias, dtype), kind),
@@ -72,7 +72,7 @@ def test_gated_linear_has_the_bits_of_its_two_parts(
 def test_gated_linear_equals_its_reference(device):
     x, weight, bias = problem(torch.Generator(), 17, 192, 77, torch.float32)
     assert_rounds_alike(
-        on(device, ops.gated_linear, x, device.pack_weight(weight.clone()), bias, 192, "silu"),
+        on(device, ops.gated_linear, x, device.weights.pack(weight.clone()), bias, 192, "silu"),
         ops.gated_linear.reference(x, [weight], bias, 192, "silu"),
     )
 
@@ -84,7 +84,7 @@ def test_embedding_reads_the_packed_weight(device, generator, columns, depth, dt
     ids = torch.randint(columns, (9,), generator=generator)
     arguments = columns, depth, dtype, None
     assert_same_bits(
-        on(device, ops.embedding, ids, device.pack_weight(weight.clone()), *arguments),
+        on(device, ops.embedding, ids, device.weights.pack(weight.clone()), *arguments),
         ops.embedding.reference(ids, [weight], *arguments),
     )
 
@@ -94,7 +94,7 @@ def test_a_compressed_weight_gives_the_bits_of_a_plain_one(device, generator, ro
     x, weight, bias = problem(generator, rows, columns, depth, torch.bfloat16)
     weight[torch.rand(weight.shape, generator=generator) < 5e-4] *= 2.0**-40
     compressing = cpu(device.instruction_set, compress=True)
-    assert len(compressing.pack_weight(weight.clone())) == 3
+    assert len(compressing.weights.pack(weight.clone())) == 3
     assert_same_bits(multiply(compressing, x, weight, bias), multiply(device, x, weight, bias))
 
 
@@ -103,7 +103,7 @@ def test_every_bit_pattern_survives_compression(device):
     weight = normal(torch.Generator(), 32, 2**15, dtype=torch.bfloat16)
     weight[:, :2048] = every.view(32, 2048)
     compressing = cpu(device.instruction_set, compress=True)
-    packed = compressing.pack_weight(weight.clone())
+    packed = compressing.weights.pack(weight.clone())
     assert len(packed) == 3
     restored = on(
         compressing, ops.embedding, torch.arange(32), packed, *weight.shape, weight.dtype, None
@@ -124,15 +124,15 @@ def test_nan_and_infinity_reach_the_product_from_a_compressed_weight(device, row
 
 def test_compression_saves_nearly_a_quarter():
     weight = normal(torch.Generator(), 256, 1024, dtype=torch.bfloat16, scale=0.02)
-    assert sum(part.nbytes for part in cpu(compress=True).pack_weight(weight)) < 0.77 * 2**19
+    assert sum(part.nbytes for part in cpu(compress=True).weights.pack(weight)) < 0.77 * 2**19
 
 
 def test_a_weight_with_many_exceptions_stays_plain():
     bits = torch.randint(-(2**15), 2**15, (64, 64), generator=torch.Generator(), dtype=torch.int16)
-    assert len(cpu(compress=True).pack_weight(bits.view(torch.bfloat16))) == 1
+    assert len(cpu(compress=True).weights.pack(bits.view(torch.bfloat16))) == 1
 
 
 def test_packing_leaves_the_memory_around_a_matrix_alone():
     around = torch.ones(3, 64, 1000)
-    cpu().pack_weight(around[1])
+    cpu().weights.pack(around[1])
     assert (around[::2] == 1).all()

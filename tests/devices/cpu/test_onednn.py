@@ -50,7 +50,7 @@ def test_the_measurement_runs_both_multiplies(monkeypatch):
     products, device = [], cpu()
     monkeypatch.setattr(onednn, "_TRIAL_SIZE", 64)
     monkeypatch.setattr(onednn, "_fastest_seconds", seconds)
-    assert onednn.OneDnn(device.runtime, 2, device.kernels).crossover(device.pack_weight) == 64
+    assert onednn.OneDnn(device.runtime, 2, device.kernels).crossover(device.weights.pack) == 64
     assert [len(product) for product in products] == [1024, 1024, 256, 256, 64, 64]
     assert_rounds_alike(*products[:2])
 
@@ -69,14 +69,14 @@ def test_its_multiply_equals_the_reference(device, generator, columns, depth, bi
     bias = normal(generator, columns, dtype=BF16) if biased else None
     linear = onednn.OneDnn(device.runtime, device.threads, {}).kernels(9)["linear"]
     assert_rounds_alike(
-        linear(x, device.pack_weight(weight.clone()), bias, columns, BF16),
+        linear(x, device.weights.pack(weight.clone()), bias, columns, BF16),
         ops.linear.reference(x, [weight], bias, columns, BF16),
     )
 
 
 def test_a_replay_hands_only_large_steps_to_it(claim):
     device = claim([0.1, 0.1, 0.1])
-    up, down = (device.pack_weight(torch.randn(n, WIDTH, dtype=BF16)) for n in (2 * WIDTH, WIDTH))
+    up, down = (device.weights.pack(torch.randn(n, WIDTH, dtype=BF16)) for n in (2 * WIDTH, WIDTH))
 
     def layer(x, _):
         gated = ops.gated_activation(ops.linear(x * 2, up, None, 2 * WIDTH, BF16), "silu")

@@ -17,7 +17,7 @@ from tests.support.kernels import (
 )
 from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
 from vllm_piton import ops
-from vllm_piton.devices.device import Role
+from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
 
@@ -104,6 +104,6 @@ def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, 
 
 @pytest.mark.parametrize(("bits", "stored"), [(8, 8.13), (4, 4.51)])
 def test_packing_adds_only_the_scales(bits, stored):
-    quantize = cpu().quantizer(bits, Role.LINEAR, is_lm_head=False)
+    quantize = cpu().weights.quantizer(bits, WeightRole.LINEAR, is_lm_head=False)
     weight = packed(cpu(), quantize(normal(torch.Generator(), 256, 1024)))
     assert 8 * sum(part.nbytes for part in weight) < stored * 256 * 1024

@@ -41,9 +41,9 @@ def test_an_a5_names_its_endpoint_to_mooncake_by_the_hosts_number_of_its_card(tm
     (tmp_path / "ub_endpoint_npu_5.json").write_text('{"version": "1.3"}\r\n', "utf-8-sig")
     device = npu("A5")
     with mock.patch.dict(os.environ, ASCEND_RT_VISIBLE_DEVICES="5,6"):
-        assert device.mooncake_protocol(str(tmp_path)) == "ascend"
+        assert device.kv_transfer.prepare_mooncake(str(tmp_path)) == "ascend"
         assert json.loads(os.environ["ASCEND_LOCAL_COMM_RES"]) == {"version": "1.3"}
     with pytest.raises(StartupError, match=r"must have ub_endpoint_npu_0\.json"):
-        device.mooncake_protocol(str(tmp_path))
+        device.kv_transfer.prepare_mooncake(str(tmp_path))
     with pytest.raises(StartupError, match="A2 cannot run with ascend_local_comm_res_path"):
-        npu("A2").mooncake_protocol(str(tmp_path))
+        npu("A2").kv_transfer.prepare_mooncake(str(tmp_path))

@@ -7,7 +7,7 @@ import pytest
 from tests.support.npu import fresh_card, npu  # noqa: F401
 from tests.support.ranks import on_ranks
 from tests.support.spread_experts import RANKS, error_on
-from vllm_piton.devices.device import Mixture
+from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.errors import StartupError
 
 pytestmark = pytest.mark.ascend
@@ -35,18 +35,18 @@ def test_sixteen_ranks_agree_with_one_that_has_all_experts(chip, hierarchical, f
 @pytest.mark.parametrize(
     ("chip", "mixture", "megabytes", "rows"),
     [
-        ("A2", Mixture(16, 16, 8, 7168), "", 24),
-        ("A2", Mixture(16, 16, 8, 7168), "4096", 256),
-        ("A3", Mixture(2, 128, 8, 7168), "8192", 512),
-        ("A2", Mixture(8, 32, 8, 7168), "", 0),
-        ("A3", Mixture(16, 16, 8, 512), "", 0),
-        ("A3", Mixture(16, 16, 17, 7168), "", 0),
-        ("310P", Mixture(16, 16, 8, 7168), "", 0),
+        ("A2", MoEShape(16, 16, 8, 7168), "", 24),
+        ("A2", MoEShape(16, 16, 8, 7168), "4096", 256),
+        ("A3", MoEShape(2, 128, 8, 7168), "8192", 512),
+        ("A2", MoEShape(8, 32, 8, 7168), "", 0),
+        ("A3", MoEShape(16, 16, 8, 512), "", 0),
+        ("A3", MoEShape(16, 16, 17, 7168), "", 0),
+        ("310P", MoEShape(16, 16, 8, 7168), "", 0),
     ],
 )
 def test_mc2_takes_the_rows_that_its_limits_allow(monkeypatch, chip, mixture, megabytes, rows):
     monkeypatch.setenv("HCCL_BUFFSIZE", megabytes)
-    assert len(npu(chip).all_to_all_rows(mixture)) == rows
+    assert len(npu(chip).collectives.all_to_all_token_range(mixture)) == rows
 
 
 @pytest.mark.parametrize(
@@ -54,4 +54,6 @@ def test_mc2_takes_the_rows_that_its_limits_allow(monkeypatch, chip, mixture, me
 )
 def test_a_hierarchy_that_cannot_be_had_is_refused(ranks, message):
     with pytest.raises(StartupError, match=message):
-        npu("A3", enable_mc2_hierarchy_comm=True).all_to_all_rows(Mixture(ranks, 16, 8, 7168))
+        npu("A3", enable_mc2_hierarchy_comm=True).collectives.all_to_all_token_range(
+            MoEShape(ranks, 16, 8, 7168)
+        )

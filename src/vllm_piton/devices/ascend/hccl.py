@@ -16,7 +16,7 @@ from vllm_piton.devices.ascend.chips import Chip, Mc2
 from vllm_piton.devices.ascend.gemm import CUMULATIVE_COUNTS, SortedRows
 from vllm_piton.devices.ascend.moe import Stacks
 from vllm_piton.devices.ascend.weights import Weight
-from vllm_piton.devices.device import Mixture
+from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.errors import StartupError
 from vllm_piton.settings import Settings
 
@@ -63,20 +63,20 @@ def algorithm_of(chip: Chip, settings: Settings) -> Mc2 | None:
     return chip.hierarchical_mc2 if settings.enable_mc2_hierarchy_comm else chip.mc2
 
 
-def mc2_rows(chip: Chip, mc2: Mc2 | None, mixture: Mixture) -> int | str:
+def mc2_rows(chip: Chip, mc2: Mc2 | None, mixture: MoEShape) -> int | str:
     """The most rows of a rank that it takes, or why it takes none."""
-    places = mixture.ranks * mixture.per_rank
-    if mc2 is None or mixture.ranks not in mc2.ranks:
-        return f"the {chip.name} does not have it for {mixture.ranks} ranks"
-    if mixture.width not in mc2.widths:
-        return f"the {chip.name} does not have it for rows of {mixture.width}"
+    places = mixture.ep_size * mixture.num_local_experts
+    if mc2 is None or mixture.ep_size not in mc2.ranks:
+        return f"the {chip.name} does not have it for {mixture.ep_size} ranks"
+    if mixture.hidden_size not in mc2.widths:
+        return f"the {chip.name} does not have it for rows of {mixture.hidden_size}"
     if places > mc2.most_experts or mixture.top_k > _MOST_CHOSEN:
         return f"it takes {mc2.most_experts} experts at most, and {_MOST_CHOSEN} for a row"
     given = os.environ.get(BUFFER_VARIABLE, "").strip() or str(_USUAL_MEGABYTES)
     if not given.isdecimal():
         raise StartupError(f"{BUFFER_VARIABLE} is {given!r}. Set it to a number of megabytes.")
     # This bounds the formulas of all the algorithms.
-    row_bytes = 2 * (places + mixture.top_k + 1) * (2 * mixture.width + 1024)
+    row_bytes = 2 * (places + mixture.top_k + 1) * (2 * mixture.hidden_size + 1024)
     rows = ((int(given) - mc2.reserved_megabytes) << 20) // row_bytes
     return min(rows, mc2.most_rows) if rows > 0 else f"{BUFFER_VARIABLE} is only {given}"
 

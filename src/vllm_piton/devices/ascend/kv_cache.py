@@ -181,3 +181,30 @@ def allocate_cache(
     tiles = [each for region in paged for each in views[region].views if is_tiled]
     allocations = [*[memory] * needs_memory, *tiles]
     return CachePool(allocations, {name: views[each] for name, each in regions.items()}, blocks)
+
+
+class AscendKVCache:
+    """The NPU's `DeviceKVCache`."""
+
+    # The attention operators index a layer's KV cache with 32 bits.
+    max_layer_bytes: int | None = 2**31 - 1
+    ssm_state_dtype: torch.dtype | None = None
+
+    def __init__(self, chip: Chip, torch_device: torch.device) -> None:
+        self._chip, self._torch_device = chip, torch_device
+        self.separate_ssm_memory = chip.cache_format == NZ
+
+    def page_size_bytes(self, shape: Shape) -> int:
+        return page_bytes(self._chip, shape)
+
+    def block_alignment(self, shape: Shape) -> int:
+        return page_alignment(shape)
+
+    def kernel_block_size(self, shape: PageShape) -> int:
+        return page_tokens(self._chip, shape)
+
+    def fits_ssm_state(self, block: PageShape, state: StateShape) -> bool:
+        return holds_state(block, state)
+
+    def allocate(self, size: int, num_blocks: int, regions: Mapping[str, Region]) -> CachePool:
+        return allocate_cache(self._chip, self._torch_device, size, num_blocks, regions)

@@ -84,3 +84,26 @@ def name_endpoint(chip: Chip, folder: str, card: int) -> None:
         raise StartupError(
             f"ascend_local_comm_res_path must have {file.name} for NPU {card}, in JSON: {error}"
         ) from None
+
+
+class AscendKVTransfer:
+    """The NPU's `DeviceKVTransfer`. `npu_id` is the host's own number of this worker's NPU."""
+
+    def __init__(self, chip: Chip, npu_id: str) -> None:
+        self._chip, self._npu_id = chip, npu_id
+
+    def read_tokens(self, kv_cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
+        return read_tokens(self._chip, kv_cache, shape, slots)
+
+    def write_tokens(
+        self, kv_cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+    ) -> None:
+        write_tokens(self._chip, kv_cache, shape, slots, parts)
+
+    def allocate_buffer(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
+    def prepare_mooncake(self, endpoints_folder: str | None) -> str:
+        if endpoints_folder:
+            name_endpoint(self._chip, endpoints_folder, int(self._npu_id))
+        return "ascend"

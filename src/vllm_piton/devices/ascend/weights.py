@@ -1,6 +1,7 @@
 """Packs each matrix into the nearest form that the chip multiplies, and logs what that changes."""
 
 import logging
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
-from vllm_piton.devices.device import Role, Usage
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
+from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, Rounding
 
 _logger = logging.getLogger("vllm.piton")
@@ -47,13 +49,13 @@ class Weight(NamedTuple):
         return Weight(tensors[0], *(each if each.numel() else None for each in tensors[1:]))
 
 
-def _why_float(chip: Chip, matrix: QuantizedMatrix, role: Role) -> str | None:
+def _why_float(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> str | None:
     """What the matrix is, if no integer multiply takes it."""
     depth, grouped = matrix.shape[-1], matrix.scales.shape[-1] > 1
-    experts, packable = role is Role.EXPERTS, matrix.shape[-2] % _CODES_IN_INT32 == 0
+    experts, packable = role is WeightRole.EXPERTS, matrix.shape[-2] % _CODES_IN_INT32 == 0
     reasons = {
         "FP8 weights": matrix.codes.dtype != torch.int8,
-        "a quantized tied embedding": role in (Role.TIED, Role.TABLE),
+        "a quantized tied embedding": role in (WeightRole.TIED_EMBEDDING, WeightRole.EMBEDDING),
         f"quantized weights with a side over {_LONGEST_SIDE}": max(matrix.shape) > _LONGEST_SIDE,
         "weights with a short last group": grouped and depth % matrix.group,
         "quantized experts": experts and not chip.quantized_experts,
@@ -63,7 +65,7 @@ def _why_float(chip: Chip, matrix: QuantizedMatrix, role: Role) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def _takes_int8_inputs(chip: Chip, matrix: QuantizedMatrix, role: Role) -> bool:
+def _takes_int8_inputs(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> bool:
     has_zeros = matrix.zeros is not None and bool(matrix.zeros.any())
     if matrix.bits != 8 or matrix.scales.shape[-1] > 1 or has_zeros or matrix.order is not None:
         return False
@@ -84,7 +86,7 @@ class WeightPacker:
         self._nz_mode = 2 if chip.always_nz else nz_mode
         self._logged: set[str] = set()
 
-    def pack(self, matrix: Matrix, usage: Usage) -> Weight:
+    def pack(self, matrix: Matrix, usage: WeightUsage) -> Weight:
         if isinstance(matrix, Tensor):
             return self._floats(matrix, usage)
         if what := _why_float(self._chip, matrix, usage.role):
@@ -102,20 +104,24 @@ class WeightPacker:
             )
         return self._for_float_inputs(matrix, usage)
 
-    def _floats(self, matrix: Tensor, usage: Usage) -> Weight:
-        dtype = torch.float32 if usage.role is Role.ROUTER else usage.dtype
+    def _floats(self, matrix: Tensor, usage: WeightUsage) -> Weight:
+        dtype = torch.float32 if usage.role is WeightRole.MOE_ROUTER else usage.dtype
         rows = matrix.to(dtype).to(self._device)
         # Only the driver knows the bytes of a tiled tensor, so they cannot be sent in parts.
-        stays_plain = usage.movable or usage.role in (Role.ROUTER, Role.HEADS, Role.TABLE)
+        stays_plain = usage.movable or usage.role in (
+            WeightRole.MOE_ROUTER,
+            WeightRole.PER_HEAD,
+            WeightRole.EMBEDDING,
+        )
         tiles = self._nz_mode == 2 and not stays_plain
-        if usage.role is Role.EXPERTS:
+        if usage.role is WeightRole.EXPERTS:
             return Weight(self._formatted(rows.mT, tiles and _fills_whole_tiles(rows.mT)))
-        table = rows if usage.role in (Role.TIED, Role.TABLE) else None
+        table = rows if usage.role in (WeightRole.TIED_EMBEDDING, WeightRole.EMBEDDING) else None
         return Weight(self._formatted(rows, tiles).mT, table=table)
 
-    def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: Usage) -> Weight:
+    def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: WeightUsage) -> Weight:
         codes, scales = matrix.codes.to(self._device), matrix.scales[..., 0]
-        experts = usage.role is Role.EXPERTS
+        experts = usage.role is WeightRole.EXPERTS
         tiles = self._nz_mode > 0 and not usage.movable
         tiles = tiles and (not experts or _fills_whole_tiles(codes.mT))
         if self._chip.tiles_transposed:
@@ -150,7 +156,7 @@ class WeightPacker:
             correction=self._sent(correction, torch.int32),
         )
 
-    def _for_float_inputs(self, matrix: QuantizedMatrix, usage: Usage) -> Weight:
+    def _for_float_inputs(self, matrix: QuantizedMatrix, usage: WeightUsage) -> Weight:
         """In ND, since the multiply takes NZ only within the vendor's own graph compiler."""
         codes = matrix.codes.to(self._device).mT.contiguous()
         if matrix.bits == 4:
@@ -184,3 +190,27 @@ class WeightPacker:
         if change not in self._logged:
             self._logged.add(change)
             _logger.warning("The Ascend %s %s.", self._chip.name, change.replace("torch.", ""))
+
+
+class AscendWeights:
+    """The NPU's `DeviceWeights`."""
+
+    def __init__(self, packer: WeightPacker) -> None:
+        self._packer = packer
+
+    def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> online.Quantizer | None:
+        # A tied embedding's GEMM runs in float, so quantizing it would gain nothing.
+        return (
+            None
+            if role is WeightRole.TIED_EMBEDDING
+            else lambda weight: online.quantized(weight, bits)
+        )
+
+    def pack(self, matrix: Matrix, usage: WeightUsage) -> list[Tensor]:
+        return self._packer.pack(matrix, usage).as_tensors()
+
+    def format_key(self, weight: list[Tensor]) -> Hashable:
+        return tuple(bool(part.numel()) for part in weight)
+
+    def split_by_expert(self, weight: list[Tensor], num_experts: int) -> list[Tensor]:
+        return [part.view(num_experts, -1) for part in weight if part.numel()]

@@ -9,10 +9,13 @@ from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from vllm_piton import ops
 from vllm_piton.devices.cpu._native import Launcher, Link
 from vllm_piton.devices.cpu.kernels import run
+from vllm_piton.devices.cpu.shm_links import link_of
+from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.ring import Ring
 
 # By the name of the group, which is every collective's last argument.
@@ -70,3 +73,24 @@ def collective_kernels(launcher: Launcher, links: Links) -> ops.Kernels:
         return run(partial(LAUNCHES[operator], launcher, link), operator, *args)
 
     return {operator.name: partial(kernel, operator) for operator in LAUNCHES}
+
+
+class CpuCollectives:
+    """The CPU's `DeviceCollectives`: shared memory within a host, and gloo between hosts."""
+
+    supports_uneven_tokens = False
+
+    def __init__(self) -> None:
+        # By the name of the group. A group that spans hosts has none.
+        self.links: dict[str, Link] = {}
+
+    def backend(self, purpose: str) -> tuple[str, Any]:
+        return "gloo", None
+
+    def connect(self, group: ProcessGroup) -> None:
+        if link := link_of(group):
+            self.links[group.group_name] = link
+
+    def all_to_all_token_range(self, moe: MoEShape) -> range:
+        # With fewer tokens, the extra calls cost more than the bytes that all-to-all saves.
+        return range(16, 2**31)

@@ -1,13 +1,15 @@
 """The layouts of a page, as PitonLayout in csrc/piton.h describes them."""
 
 import math
+from collections.abc import Callable, Mapping
 
 import torch
 
 from vllm_piton.devices.cpu._native import PANEL
 from vllm_piton.devices.cpu.weights import padded
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.spec import LayerCache, Shape, StateShape
+from vllm_piton.kv_cache.raw_blocks import CachePool
+from vllm_piton.kv_cache.spec import LayerCache, PageShape, Region, Shape, StateShape
 
 _CACHE_LINE = 64
 
@@ -48,3 +50,33 @@ def view_pages(memory: torch.Tensor, shape: Shape) -> LayerCache:
             for part, (dtype, sizes) in zip(parts, _parts(shape), strict=True)
         )
     )
+
+
+class CpuKVCache:
+    """The CPU's `DeviceKVCache`: all layers' blocks in one buffer from `allocate_bytes`."""
+
+    max_layer_bytes: int | None = None
+    ssm_state_dtype: torch.dtype | None = torch.float32
+    separate_ssm_memory = False
+
+    def __init__(self, allocate_bytes: Callable[[int], torch.Tensor]) -> None:
+        self._allocate_bytes = allocate_bytes
+
+    def page_size_bytes(self, shape: Shape) -> int:
+        return page_bytes(shape)
+
+    def block_alignment(self, shape: Shape) -> int:
+        return 1
+
+    def kernel_block_size(self, shape: PageShape) -> int:
+        return shape.block_size
+
+    def fits_ssm_state(self, block: PageShape, state: StateShape) -> bool:
+        return page_bytes(state) <= page_bytes(block)
+
+    def allocate(self, size: int, num_blocks: int, regions: Mapping[str, Region]) -> CachePool:
+        memory, layers = self._allocate_bytes(size), {}
+        for name, (offset, stride, shape) in regions.items():
+            blocks = memory[offset:].as_strided((num_blocks, page_bytes(shape)), (stride, 1))
+            layers[name] = view_pages(blocks, shape)
+        return CachePool([memory], layers, num_blocks)

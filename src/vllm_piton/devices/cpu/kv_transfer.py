@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.cpu._native import PANEL, Launcher
+from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.spec import LayerCache, PageShape
 
 
@@ -40,3 +41,26 @@ def write_tokens(
     blocks, offsets = slots // cache.keys.shape[2], slots % cache.keys.shape[2]
     for view, part in zip(cache.views, parts, strict=True):
         view[blocks, :, offsets] = functional.pad(part, (0, view.shape[-1] - part.shape[-1]))
+
+
+class CpuKVTransfer:
+    """The CPU's `DeviceKVTransfer`."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+
+    def read_tokens(self, kv_cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
+        return read_tokens(kv_cache, shape, slots)
+
+    def write_tokens(
+        self, kv_cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+    ) -> None:
+        write_tokens(self._launcher, kv_cache, slots, parts)
+
+    def allocate_buffer(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def prepare_mooncake(self, endpoints_folder: str | None) -> str:
+        if endpoints_folder:
+            raise StartupError("ascend_local_comm_res_path is for an NPU. Leave it out.")
+        return "tcp"

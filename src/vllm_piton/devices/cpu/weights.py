@@ -1,11 +1,16 @@
 """Packing weights into the layouts of csrc/weights."""
 
+from collections.abc import Hashable
+from functools import partial
+
 import torch
 from torch.nn import functional
 
 from vllm_piton.devices.cpu import _native
-from vllm_piton.devices.cpu.memory import WeightMemory
-from vllm_piton.devices.cpu.quantized import pack_quantized
+from vllm_piton.devices.cpu.memory import WeightMemory, return_free_pages
+from vllm_piton.devices.cpu.quantized import is_quantized, pack_quantized
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
+from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, stacked
 
 # The share of steps with an escape beyond which their mispredicted branches cost more than the
@@ -50,3 +55,32 @@ class WeightPacker:
         plain = self._memory.empty((panels, depth, _native.PANEL), matrix.dtype)
         self._runtime.pack(plain, matrix, True)
         return [plain]
+
+
+class CpuWeights:
+    """The CPU's `DeviceWeights`. With `compress`, bfloat16 weights are stored in 12 bits."""
+
+    def __init__(self, runtime: _native.Runtime, compress: bool) -> None:
+        self._runtime, self._packer = runtime, WeightPacker(runtime, compress)
+
+    def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> online.Quantizer:
+        if bits == 4:
+            # int4's inputs have a scale for each 32, and rotating its weights raises perplexity.
+            return partial(online.quantized, bits=4)
+        return online.LmHeadQuantizer() if is_lm_head else online.rotated_int8
+
+    def pack(self, matrix: Matrix, usage: WeightUsage | None = None) -> list[torch.Tensor]:
+        if not isinstance(matrix, torch.Tensor):
+            # Decoding or quantizing the matrix has left free pages on the heap.
+            return_free_pages()
+        if usage and usage.movable:
+            # A packer of its own gives the weight memory that is freed with it.
+            return WeightPacker(self._runtime, compress=False, narrow=False).pack(matrix)
+        return self._packer.pack(matrix)
+
+    def format_key(self, weight: list[torch.Tensor]) -> Hashable:
+        return None
+
+    def split_by_expert(self, weight: list[torch.Tensor], num_experts: int) -> list[torch.Tensor]:
+        parts = weight[:-1] if is_quantized(weight) else weight
+        return [part.view(num_experts, -1) for part in parts if part.numel()]

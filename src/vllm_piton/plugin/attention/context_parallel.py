@@ -5,7 +5,7 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 
 from vllm_piton.batch.inputs import Room
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.spec import PageShape, Region
 from vllm_piton.parallel.context.inputs import ring_blocks
@@ -25,7 +25,7 @@ def spread_of(config: VllmConfig, device: Device, ranks: Ranks) -> Spread:
     own = [layer.impl.why_undivided for layer in kv_cache.paged_layers(config).values()]
     if not any(ranks.engine_peers.gathered(own)):
         return spread
-    causes = ranks.engine_peers.gathered([*own, device.why_no_partial_attention()])
+    causes = ranks.engine_peers.gathered([*own, device.why_no_attention_lse()])
     if not (cause := next((each for own in causes for each in own if each), None)):
         return spread._replace(has_ring=True)
     if spread.cache.size > 1:
@@ -44,13 +44,19 @@ def _ring_shapes(config: VllmConfig, device: Device) -> dict[str, PageShape]:
         for name, own in kv_cache.layer_configs(config, device).items()
         if name in layers
     }
-    return {name: replace(x, block_size=device.page_tokens(x)) for name, x in shapes.items()}
+    return {
+        name: replace(x, block_size=device.kv_cache.kernel_block_size(x))
+        for name, x in shapes.items()
+    }
 
 
 def ring_bytes(config: VllmConfig, device: Device, spread: Spread, room: Room) -> int:
     """What attention in parts takes beyond the plain one: the ring's cache, and temporaries."""
     shapes, model = set(_ring_shapes(config, device).values()), config.model_config
-    pages = sum(ring_blocks(room, each.block_size) * device.page_bytes(each) for each in shapes)
+    pages = sum(
+        ring_blocks(room, each.block_size) * device.kv_cache.page_size_bytes(each)
+        for each in shapes
+    )
     query = value = model.get_head_size()
     if model.use_mla:
         sizes = model.hf_text_config
@@ -69,8 +75,8 @@ def allocate_ring_cache(config: VllmConfig, device: Device, room: Room) -> None:
         return
     shapes, caches = _ring_shapes(config, device), {}
     for shape in set(shapes.values()):
-        blocks, page = ring_blocks(room, shape.block_size), device.page_bytes(shape)
-        pool = device.allocate_cache(blocks * page, blocks, {"": Region(0, page, shape)})
+        blocks, page = ring_blocks(room, shape.block_size), device.kv_cache.page_size_bytes(shape)
+        pool = device.kv_cache.allocate(blocks * page, blocks, {"": Region(0, page, shape)})
         caches[shape] = pool.layers[""]
     for name, layer in kv_cache.paged_layers(config).items():
         scales = layer.impl.channel_scales

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 
 from vllm_piton import ops
 from vllm_piton.attention_metadata.dsa import EntryInputs, Looks
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.context.partition import Shard
 from vllm_piton.parallel.group import Group

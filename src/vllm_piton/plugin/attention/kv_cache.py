@@ -10,7 +10,7 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig, KVCacheSpec, MambaSpec
 
 from vllm_piton.batch.inputs import GroupShape
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.kv_cache.raw_blocks import CachePool
 from vllm_piton.kv_cache.spec import Region
 from vllm_piton.parallel.peers import Peers
@@ -44,7 +44,11 @@ def layer_configs(config: VllmConfig, device: Device) -> dict[str, KVCacheLayerC
     for name, layer in attention_layers(config).items():
         if not layer.kv_sharing_target_layer_name and (own := layer.get_kv_cache_config(config)):
             shape = page_shape(config, layer, own.spec)
-            spec = _sized(own.spec, device.page_bytes(shape), device.page_alignment(shape))
+            spec = _sized(
+                own.spec,
+                device.kv_cache.page_size_bytes(shape),
+                device.kv_cache.block_alignment(shape),
+            )
             configs[name] = replace(own, spec=spec, is_draft=layer.impl.of_drafter)
     return configs
 
@@ -64,18 +68,18 @@ def make_room_for_states(config: VllmConfig, device: Device, engine: Peers) -> N
         return
     own = [page_shape(config, x, x.get_kv_cache_config(config).spec) for x in layers]
     pages = [page for each in engine.gathered(own) for page in each]
-    page, unit = max(pages, key=device.page_bytes, default=None), cache.block_size
+    page, unit = max(pages, key=device.kv_cache.page_size_bytes, default=None), cache.block_size
 
     def is_enough(tokens: int) -> bool:
         holds = not page or all(
-            device.holds_state(replace(page, block_size=tokens), x) for x in states
+            device.kv_cache.fits_ssm_state(replace(page, block_size=tokens), x) for x in states
         )
         # A step's drafts may then reach the end of only one block.
         return holds and tokens > 2 * config.num_speculative_tokens
 
     cache.block_size = next(filter(is_enough, count(unit, unit)))
     shapes = [replace(page, block_size=cache.block_size)] if page else states
-    cache.mamba_page_size_padded = max(map(device.page_bytes, shapes))
+    cache.mamba_page_size_padded = max(map(device.kv_cache.page_size_bytes, shapes))
     longest = config.model_config.max_model_len
     cache.mamba_block_size = cache.block_size if cache.enable_prefix_caching else longest
     logger.info("Piton's blocks have %d tokens, or one state.", cache.block_size)
@@ -95,12 +99,14 @@ def one_sequence_bytes(config: VllmConfig, device: Device) -> int:
 
 def within_device_limit(config: VllmConfig, device: Device, size: int) -> int:
     layers = attention_layers(config).values()
-    if device.keeps_states_apart and any(isinstance(each, StateCache) for each in layers):
+    if device.kv_cache.separate_ssm_memory and any(isinstance(each, StateCache) for each in layers):
         size //= 2
-    if device.largest_layer_cache is None or not paged_layers(config):
+    if device.kv_cache.max_layer_bytes is None or not paged_layers(config):
         return size
     groups = _groups_ahead(config, device)
-    return min(size, device.largest_layer_cache * max(len(group.layer_names) for group in groups))
+    return min(
+        size, device.kv_cache.max_layer_bytes * max(len(group.layer_names) for group in groups)
+    )
 
 
 def longest_sequence(config: VllmConfig) -> int:
@@ -119,7 +125,7 @@ def group_shapes(config: VllmConfig, plan: KVCacheConfig, device: Device) -> dic
         spec = plan.kv_cache_groups[group].kv_cache_specs[
             layer.kv_sharing_target_layer_name or name
         ]
-        tokens = device.page_tokens(page_shape(config, layer, spec))
+        tokens = device.kv_cache.kernel_block_size(page_shape(config, layer, spec))
         pages = spec.block_size // tokens
         shapes[group] = GroupShape(tokens, table_width(config, plan, group) * pages, pages)
     return shapes
@@ -149,7 +155,7 @@ def allocate(config: VllmConfig, plan: KVCacheConfig, device: Device) -> CachePo
         for tensor in plan.kv_cache_tensors
         for index, name in enumerate(tensor.layers)
     }
-    return device.allocate_cache(size, plan.num_blocks, regions)
+    return device.kv_cache.allocate(size, plan.num_blocks, regions)
 
 
 def hand_out(config: VllmConfig, pool: CachePool) -> None:

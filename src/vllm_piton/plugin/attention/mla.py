@@ -12,7 +12,8 @@ from vllm.v1.attention.backend import AttentionImplBase
 
 from vllm_piton import ops
 from vllm_piton.batch.inputs import Lookup
-from vllm_piton.devices.device import Device, Role, Usage
+from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.spec import LayerCache, PageShape
 from vllm_piton.parallel.peers import Peers
@@ -74,7 +75,7 @@ class NoPrefillBackend:
 
 def packed_by_head(stack: Tensor, device: Device) -> list[Tensor]:
     own = stack.clone(memory_format=torch.contiguous_format)
-    return device.pack_weight(own, Usage(stack.dtype, Role.HEADS))
+    return device.weights.pack(own, WeightUsage(stack.dtype, WeightRole.PER_HEAD))
 
 
 def _packed(

@@ -10,8 +10,8 @@ from huggingface_hub import errors, hf_hub_download
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import (
     Demand,
@@ -72,14 +72,14 @@ def is_of_draft_layer(model: ModelConfig, tensor: str) -> bool:
 
 def check_fit(config: VllmConfig, device: Device) -> None:
     """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
-    memory, model = device.memory(), config.model_config
+    memory, model = device.memory.info(), config.model_config
     is_plain = not (
         model.is_attention_free
         or model.attn_type == "encoder_only"
         or hasattr(model.hf_text_config, "index_topk")
     )
     if is_plain:
-        device.page_bytes(_typical_page(config))
+        device.kv_cache.page_size_bytes(_typical_page(config))
     sizes, ranks = least_sizes(config, dtype_of(config)), layout_of(config).size
     weights = sizes.packed // ranks
     require_address_space(sizes.in_float // ranks, sizes.largest_file, Host().address_space())

@@ -9,7 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton import migration
 from vllm_piton.devices import identity_of, open_device
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.json_bom import read_marked_files_as_clean
@@ -92,7 +92,7 @@ def configure(config: VllmConfig) -> None:
     _choose_executor(config)
     if config.parallel_config.worker_cls == "auto":
         # Only on this first pass: by a later one, the weights have taken their memory.
-        if device.answers_unclaimed:
+        if device.usable_before_claim:
             check_fit(config, device)
         for note in migration.notes(_given(config)):
             logger.warning("%s", note)

@@ -1,4 +1,4 @@
-"""Brings a worker together with the others: vLLM's groups, its seat on the host, and Piton's."""
+"""Join a worker to the others: vLLM's and Piton's process groups, and its place on the host."""
 
 import os
 from copy import copy
@@ -15,8 +15,8 @@ from vllm.distributed import (
 )
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
-from vllm_piton.devices.device import Device, Seat
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.device import Device, LocalPlacement
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks, everyone
 from vllm_piton.plugin.config.parallel import layout_of
@@ -75,7 +75,7 @@ def join_vllms_groups(config: VllmConfig, rank: int, local_rank: int, address: s
         )
 
 
-def seat_of(config: VllmConfig, local_rank: int) -> Seat:
+def seat_of(config: VllmConfig, local_rank: int) -> LocalPlacement:
     """Among the ranks that would compete for the same cores."""
     sizes, own = config.parallel_config, (Host().identity(), os.sched_getaffinity(0))
     hosts = everyone(layout_of(config)).gathered(own)
@@ -84,7 +84,7 @@ def seat_of(config: VllmConfig, local_rank: int) -> Seat:
     if (engines := notes.get(ENGINES_ON_HOST, 1)) > 1:
         index, count = index + count * (sizes.data_parallel_rank_local or 0), count * engines
     cards = sizes.assigned_physical_gpu_ids
-    return Seat(index, count, local_rank, cards[local_rank] if cards else None)
+    return LocalPlacement(index, count, local_rank, cards[local_rank] if cards else None)
 
 
 def join_own_groups(config: VllmConfig, device: Device) -> Ranks:

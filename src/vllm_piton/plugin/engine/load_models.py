@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 
 from vllm_piton.attention_metadata.per_token import token_type_feed
 from vllm_piton.batch.inputs import Room
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.finegrained_tp import regroupings_of
 from vllm_piton.parallel.peers import Peers

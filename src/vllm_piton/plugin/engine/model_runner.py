@@ -14,8 +14,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_piton import ops
 from vllm_piton.batch.request import Failure
 from vllm_piton.batch.step import States, Step
-from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache

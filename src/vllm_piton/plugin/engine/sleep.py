@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.config.quantization import format_of
@@ -34,7 +34,7 @@ class Sleep:
         """The weights come first, since keeping them may fail."""
         if WEIGHTS not in self.tags and not self.lacks_weights:
             folder = None if level > 1 else Path(envs.VLLM_CACHE_ROOT, "piton")
-            release = partial(self._device.release, weights, folder)
+            release = partial(self._device.memory.release, weights, folder)
             restore = self._engine.all_or_none(release, undo=lambda restore: restore())
             self.lacks_weights = not folder
             self._restorers[WEIGHTS] = (lambda: None) if self.lacks_weights else restore
@@ -42,7 +42,7 @@ class Sleep:
 
     def drop_cache(self, cache: Iterable[Tensor]) -> None:
         if CACHE not in self.tags:
-            self._restorers[CACHE] = self._device.release(cache, None)
+            self._restorers[CACHE] = self._device.memory.release(cache, None)
 
     def end(self, tags: Iterable[str] | None) -> None:
         for tag in self.tags.intersection(self.tags if tags is None else tags):

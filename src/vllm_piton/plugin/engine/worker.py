@@ -70,7 +70,7 @@ class PitonWorker(WorkerBase):
         join_vllms_groups(config, self.rank, self.local_rank, self.distributed_init_method)
         self.hardware = device_of(config)
         self.hardware.claim(seat_of(config, self.local_rank))
-        if not self.hardware.answers_unclaimed:
+        if not self.hardware.usable_before_claim:
             check_fit(config, self.hardware)
         self.device = self.hardware.torch_device
         logger.info("Piton %s", "; ".join(map(": ".join, self.hardware.describe().items())))
@@ -79,7 +79,7 @@ class PitonWorker(WorkerBase):
         self.ranks = join_own_groups(config, self.hardware)
         self._sleep = Sleep(self.hardware, self.ranks.engine_peers)
         self._profiling = Profiling(config, self.rank, self.local_rank)
-        if self.model_config.enable_sleep_mode and (cause := self.hardware.why_no_sleep()):
+        if self.model_config.enable_sleep_mode and (cause := self.hardware.memory.why_no_sleep()):
             raise StartupError(f"Piton cannot sleep, since {cause}. Leave out --enable-sleep-mode.")
         set_random_seed(self.model_config.seed)
 
@@ -114,7 +114,7 @@ class PitonWorker(WorkerBase):
         weights = sum(each.nbytes for each in self.models.weights())
         self.demand = Demand(weights, worst_step, one_sequence)
         size = cache_bytes(
-            self.hardware.memory(),
+            self.hardware.memory.info(),
             self.demand,
             exact_bytes=self.cache_config.kv_cache_memory_bytes,
             utilization=self.cache_config.gpu_memory_utilization,

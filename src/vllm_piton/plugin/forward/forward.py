@@ -15,7 +15,7 @@ from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import Deal
 from vllm_piton.batch.inputs import InputBuffers, Room
 from vllm_piton.batch.step import States, Step
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.capture import TRACE_ROWS
 from vllm_piton.graph.replay import GraphedPass, Positions
@@ -53,7 +53,7 @@ def worst_step_bytes(config: VllmConfig, device: Device, stage: Stage, partition
 
     with ops.use_kernels(ops.alone(device.kernels)):
         temporaries = sum(
-            device.peak_bytes(partial(run, mode), mode.most_rows // mode.unit)
+            device.memory.measure_peak_bytes(partial(run, mode), mode.most_rows // mode.unit)
             for mode in partition.modes
         )
     logits = stage.most_draws * config.model_config.get_vocab_size() * 4

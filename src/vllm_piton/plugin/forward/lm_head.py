@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_piton.batch.column import Column
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.graph.capture import TRACE_ROWS
 from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.parallel.peers import Peers

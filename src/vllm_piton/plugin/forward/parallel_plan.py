@@ -11,8 +11,9 @@ from vllm.distributed.eplb.policy.abstract import EplbStats
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
-from vllm_piton.devices.device import Device, Mixture
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.collectives import MoEShape
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.parallel.context.rank import Spread
@@ -55,7 +56,7 @@ def decoding_rows(config: VllmConfig) -> int:
 def may_skip_row_counts(config: VllmConfig, device: Device) -> bool:
     """Whether data-parallel ranks whose steps all go by all-to-all tell each other nothing."""
     layout, settings = layout_of(config), parse_settings(config.additional_config)
-    spreads = layout.data > 1 and layout.whole_experts and device.spreads_uneven_rows
+    spreads = layout.data > 1 and layout.whole_experts and device.collectives.supports_uneven_tokens
     return settings.recompute_scheduler_enable and spreads
 
 
@@ -131,11 +132,11 @@ def _connect_experts(
         _experts_of(mixture).exchange = ExpertExchange(groups, places)
         # vLLM's own mapping to replicas silently does nothing here.
         mixture.router.eplb_state = None
-        sizes.add(Mixture(everyone.size, places.per_rank, layer.top_k, layer.hidden_size))
+        sizes.add(MoEShape(everyone.size, places.per_rank, layer.top_k, layer.hidden_size))
     stacks = (stack for each in mixtures for stack in _experts_of(each).weights)
     if not rows_are_apart or not _are_alike(stacks, device, ranks):
         return range(0)
-    return min(map(device.all_to_all_rows, sizes), key=len, default=range(0))
+    return min(map(device.collectives.all_to_all_token_range, sizes), key=len, default=range(0))
 
 
 def _allow_any_rows(mixtures: list[MoERunner], most: int) -> None:
@@ -152,7 +153,7 @@ def _packed_linears(model: nn.Module) -> list[tuple[LinearBase, PackedMethod]]:
 
 
 def _are_alike(weights: Iterable[list[Tensor]], device: Device, ranks: Ranks) -> bool:
-    return len(set(ranks.stage_peers.gathered(tuple(map(device.form_of, weights))))) == 1
+    return len(set(ranks.stage_peers.gathered(tuple(map(device.weights.format_key, weights))))) == 1
 
 
 def _fuse_reductions(model: nn.Module, device: Device, ranks: Ranks) -> None:

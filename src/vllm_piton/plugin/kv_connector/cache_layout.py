@@ -7,7 +7,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.kv_cache.spec import StateShape
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.chunks import RankCache

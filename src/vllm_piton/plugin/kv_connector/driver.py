@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.forward.part import Part
 from vllm_piton.plugin.forward.request_table import Requests

@@ -14,7 +14,8 @@ from vllm.model_executor.layers.rotary_embedding import deepseek_scaling_rope
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Device, Usage
+from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.weights import WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.finegrained_tp import UNCUT, through
 from vllm_piton.parallel.group import Group
@@ -45,9 +46,9 @@ class PackedMethod(UnquantizedLinearMethod):
     A matrix has several parts if the checkpoint quantizes the projections in it differently.
     """
 
-    def __init__(self, parts: Sequence[Matrix], usage: Usage, device: Device) -> None:
+    def __init__(self, parts: Sequence[Matrix], usage: WeightUsage, device: Device) -> None:
         self.dtype, self.in_features = usage.dtype, parts[0].shape[1]
-        self.weights = [device.pack_weight(part, usage) for part in parts]
+        self.weights = [device.weights.pack(part, usage) for part in parts]
         self._widths = [part.shape[0] for part in parts]
         self.out_features = sum(self._widths)
         # That of the input, if None.

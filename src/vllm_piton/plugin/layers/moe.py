@@ -14,7 +14,8 @@ from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
 from vllm_piton import ops
-from vllm_piton.devices.device import Device, Role, Usage
+from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.expert_parallel import ExpertExchange
 from vllm_piton.quant.matrix import Matrix, with_rows
@@ -148,11 +149,11 @@ class PackedExperts(FusedMoEMethodBase):
         self._gate = _gate_of(layer)
         _check_hash_table(layer)
         self._count, _, self._inner = down.shape
-        usage = Usage(
-            layer.params_dtype, Role.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb
+        usage = WeightUsage(
+            layer.params_dtype, WeightRole.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb
         )
         self.weights = [
-            device.pack_weight(each, usage) for each in (with_rows(gate_up, self._in_halves), down)
+            device.weights.pack(each, usage) for each in (with_rows(gate_up, self._in_halves), down)
         ]
         bias = getattr(layer, "w13_bias", None)
         self._gate_up_bias = None if bias is None else self._in_halves(bias.data[..., None])[..., 0]
@@ -201,7 +202,11 @@ class PackedExperts(FusedMoEMethodBase):
         return exchange(keys, *arguments)
 
     def by_expert(self, device: Device) -> list[Tensor]:
-        stacks = (part for each in self.weights for part in device.by_expert(each, self._count))
+        stacks = (
+            part
+            for each in self.weights
+            for part in device.weights.split_by_expert(each, self._count)
+        )
         return [*stacks, *(b.data for b in (self._gate_up_bias, self._down_bias) if b is not None)]
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:

@@ -17,8 +17,8 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import require_room_for_weights
 from vllm_piton.parallel.group import Group
@@ -91,8 +91,8 @@ def _describe_own_caches(recipe: Recipe, caches: list[OwnCache], device: Device)
     is_open = asked.mamba_cache_dtype == asked.mamba_ssm_cache_dtype == "auto"
     for each in caches:
         each.of_drafter = recipe.model_config.runner_type == "draft"
-        if isinstance(each, StateCache) and is_open and device.state_dtype:
-            each.shape = replace(each.shape, dtype=device.state_dtype)
+        if isinstance(each, StateCache) and is_open and device.kv_cache.ssm_state_dtype:
+            each.shape = replace(each.shape, dtype=device.kv_cache.ssm_state_dtype)
 
 
 def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
@@ -139,7 +139,7 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
     loader = get_model_loader(config.load_config)
     format, bits = format_of(model_config), online_bits(model_config)
     # Before the parameters are made, since they count against a limit on the address space.
-    memory = device.memory()
+    memory = device.memory.info()
     host_memory = Host().memory() if memory.dedicated else memory
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, recipe, device, ranks)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from vllm_piton.devices.device import Device
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import format_bytes, too_large
 
@@ -29,7 +29,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def explaining_out_of_memory(device: Device) -> Iterator[None]:
     """For what the checks before loading cannot foresee, such as a model too large to build."""
     host = Host()
-    on_device, on_host, mapped = device.memory(), host.memory(), host.mapped_bytes()
+    on_device, on_host, mapped = device.memory.info(), host.memory(), host.mapped_bytes()
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -19,7 +19,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models.utils import PPMissingLayer
 
-from vllm_piton.devices.device import Device, Role, Usage
+from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.dsa import SparseAttention
@@ -76,7 +77,7 @@ def pack_matrices(
     """With `bits`, it also quantizes those that are in float."""
     for weight, layers in _linear_weights(model).items():
         if weight.numel():
-            usage = Usage(weight.dtype, _role_of(model, layers), layers[0] in streamed)
+            usage = WeightUsage(weight.dtype, _role_of(model, layers), layers[0] in streamed)
             parts = Assembly(
                 placement, weight, _quantizer(device, bits, usage.role, layers)
             ).parts()
@@ -88,7 +89,7 @@ def pack_matrices(
             _release(weight)
     streamed.allocate()
     for layer in _experts(model):
-        quantize = _quantizer(device, bits, Role.EXPERTS, [layer])
+        quantize = _quantizer(device, bits, WeightRole.EXPERTS, [layer])
         gate_up, down = (
             Assembly(placement, each, quantize).stack(layer.layer_name) for each in _stacks(layer)
         )
@@ -111,11 +112,13 @@ def _release(parameter: nn.Parameter) -> None:
     parameter.data = parameter.new_empty(0)
 
 
-def _quantizer(device: Device, bits: int | None, role: Role, layers: list[Any]) -> Quantizer | None:
-    if bits is None or role in (Role.ROUTER, Role.TABLE):
+def _quantizer(
+    device: Device, bits: int | None, role: WeightRole, layers: list[Any]
+) -> Quantizer | None:
+    if bits is None or role in (WeightRole.MOE_ROUTER, WeightRole.EMBEDDING):
         return None
     is_lm_head = any(isinstance(layer, VocabParallelEmbedding) for layer in layers)
-    return device.quantizer(8 if is_lm_head else bits, role, is_lm_head)
+    return device.weights.quantizer(8 if is_lm_head else bits, role, is_lm_head)
 
 
 def _is_multiplied(model: nn.Module, layers: list[Any]) -> bool:
@@ -131,11 +134,11 @@ def _is_multiplied(model: nn.Module, layers: list[Any]) -> bool:
     return is_tied and any(isinstance(each, VocabParallelEmbedding) for each in layers)
 
 
-def _role_of(model: nn.Module, layers: list[Any]) -> Role:
+def _role_of(model: nn.Module, layers: list[Any]) -> WeightRole:
     if any(not isinstance(layer, LinearBase | ParallelLMHead) for layer in layers):
-        return Role.TIED if _is_multiplied(model, layers) else Role.TABLE
+        return WeightRole.TIED_EMBEDDING if _is_multiplied(model, layers) else WeightRole.EMBEDDING
     is_router = getattr(layers[0], "prefix", "").rpartition(".")[2] in _ROUTERS
-    return Role.ROUTER if is_router else Role.LINEAR
+    return WeightRole.MOE_ROUTER if is_router else WeightRole.LINEAR
 
 
 def _experts(model: nn.Module) -> list[RoutedExperts]:

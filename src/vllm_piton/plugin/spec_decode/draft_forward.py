@@ -9,7 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
 from vllm_piton.batch.step import States, Step
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.forward.forward import Forward

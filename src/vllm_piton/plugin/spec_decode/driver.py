@@ -9,7 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton.batch.request import Request
 from vllm_piton.batch.step import States, Step
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from vllm_piton.devices import identity_of
-from vllm_piton.devices.device import Device
+from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.compat.device_choice import chosen_device

@@ -1,0 +1,47 @@
+"""The NPU's `DeviceCollectives`: HCCL groups, and the choice of MC2 for expert parallelism."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from vllm_piton.devices.ascend import hccl
+from vllm_piton.devices.ascend.chips import Chip
+from vllm_piton.devices.interface.collectives import MoEShape
+from vllm_piton.errors import StartupError
+from vllm_piton.settings import Settings
+
+_logger = logging.getLogger("vllm.piton")
+
+
+class AscendCollectives:
+    """HCCL on one chip. `reserve_scratch` sets aside the bytes that MC2's receive buffers take."""
+
+    def __init__(
+        self, chip: Chip, settings: Settings, reserve_scratch: Callable[[int], None]
+    ) -> None:
+        self._chip, self._settings, self._reserve_scratch = chip, settings, reserve_scratch
+        self.supports_uneven_tokens = bool(chip.mc2) and not settings.enable_mc2_hierarchy_comm
+
+    def backend(self, purpose: str) -> tuple[str, Any]:
+        return "hccl", hccl.options_for(purpose, self._settings)
+
+    def connect(self, group: ProcessGroup) -> None:
+        """Create the communicator now, so that its buffers exist before the KV cache is sized."""
+        hccl.communicator_of(group)
+
+    def all_to_all_token_range(self, moe: MoEShape) -> range:
+        limit = hccl.mc2_rows(self._chip, hccl.algorithm_of(self._chip, self._settings), moe)
+        if isinstance(limit, int):
+            _logger.info(
+                "Piton uses MC2 for up to %d tokens a rank, by %s.", limit, hccl.BUFFER_VARIABLE
+            )
+            # A rank profiles its memory alone, and so without the four tensors that it receives.
+            num_received = limit * moe.ep_size * min(moe.num_local_experts, moe.top_k)
+            self._reserve_scratch(4 * num_received * moe.hidden_size * 2)
+            return range(1, limit + 1)
+        if self._settings.enable_mc2_hierarchy_comm:
+            raise StartupError(f"enable_mc2_hierarchy_comm asks for hierarchical MC2, but {limit}.")
+        _logger.info("Piton does not use MC2, since %s.", limit)
+        return range(0)

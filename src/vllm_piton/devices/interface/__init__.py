@@ -1,0 +1,1 @@
+"""The interface between Piton and the hardware: `Device`, and one protocol for each concern."""

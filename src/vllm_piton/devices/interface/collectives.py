@@ -1,0 +1,30 @@
+"""How a device sets up process groups, and when it prefers all-to-all for expert parallelism."""
+
+from typing import Any, NamedTuple, Protocol
+
+from torch.distributed import ProcessGroup
+
+
+class MoEShape(NamedTuple):
+    """The sizes of an MoE layer under expert parallelism."""
+
+    ep_size: int
+    num_local_experts: int
+    top_k: int
+    hidden_size: int
+
+
+class DeviceCollectives(Protocol):
+    """The communication between the ranks of one kind of device: `Device.collectives`."""
+
+    # True if the MoE all-to-all takes a different number of tokens from each rank at no cost.
+    supports_uneven_tokens: bool
+
+    def backend(self, purpose: str) -> tuple[str, Any]:
+        """Return torch.distributed's back end and options for a group, such as "tensor"."""
+
+    def connect(self, group: ProcessGroup) -> None:
+        """Prepare the collectives of a new group. All ranks of the group call this together."""
+
+    def all_to_all_token_range(self, moe: MoEShape) -> range:
+        """Return the token counts of one rank for which all-to-all beats all-gather in an MoE."""

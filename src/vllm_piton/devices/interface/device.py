@@ -1,0 +1,86 @@
+"""`Device`: the one object through which the rest of Piton reaches a CPU or an NPU."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from vllm_piton.devices.interface.collectives import DeviceCollectives
+from vllm_piton.devices.interface.kv_cache import DeviceKVCache
+from vllm_piton.devices.interface.kv_transfer import DeviceKVTransfer
+from vllm_piton.devices.interface.memory import DeviceMemory
+from vllm_piton.devices.interface.weights import DeviceWeights
+from vllm_piton.graph.ir import Graph
+from vllm_piton.graph.replay import Replay
+from vllm_piton.ops import Kernels
+
+
+@dataclass(frozen=True)
+class LocalPlacement:
+    """A worker's place among the workers that share its host."""
+
+    index: int = 0
+    num_workers: int = 1
+    local_rank: int = 0
+    # The NPU that the launcher has chosen, by the host's own numbering.
+    npu_id: int | None = None
+
+
+SINGLE_WORKER = LocalPlacement()
+
+
+class Device(Protocol):
+    """A CPU or an NPU. It runs kernels and graphs itself, and has a part for each other concern."""
+
+    torch_device: torch.device
+    # The number of host threads that compute a step.
+    threads: int
+    # True if `memory` and `kv_cache` may be used before `claim`.
+    usable_before_claim: bool
+    # Tokens in a KV cache block, if the device prefers another size than vLLM's default.
+    default_block_size: int | None
+
+    def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
+        """Bind this process to its cores or its NPU, before it loads a model."""
+
+    def describe(self) -> dict[str, str]:
+        """Return labelled facts about the device, for the log and `piton doctor`."""
+
+    def advice(self) -> list[str]:
+        """Return a sentence for each setting of this machine that slows the device down."""
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """The dtypes that a model can run in, best first."""
+
+    @property
+    def kernels(self) -> Kernels:
+        """The device's kernels by operator name. An operator without one runs as its reference."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most memory that the kernels allocate for their own workspaces."""
+
+    def why_no_attention_lse(self) -> str | None:
+        """Return why attention has no log-sum-exp for context parallelism, or None if it has."""
+
+    def graph_sizes(self, max_num_tokens: int) -> list[int]:
+        """Return the token counts to prepare fixed-shape graphs for, up to `max_num_tokens`."""
+
+    def build_replay(self, graph: Graph, capacity: int) -> Replay:
+        """Allocate a captured graph's buffers for `capacity` tokens, and return its executor."""
+
+    @property
+    def memory(self) -> DeviceMemory: ...
+
+    @property
+    def weights(self) -> DeviceWeights: ...
+
+    @property
+    def kv_cache(self) -> DeviceKVCache: ...
+
+    @property
+    def kv_transfer(self) -> DeviceKVTransfer: ...
+
+    @property
+    def collectives(self) -> DeviceCollectives: ...

@@ -1,0 +1,30 @@
+"""How a device reports its memory, measures activations, and frees memory for sleep mode."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from vllm_piton.kv_cache.budget import Memory
+
+
+class DeviceMemory(Protocol):
+    """The memory of one device: `Device.memory`."""
+
+    def info(self) -> Memory:
+        """Return the total and the currently available bytes of this worker."""
+
+    def measure_peak_bytes(self, run: Callable[[int], object], num_tokens: int) -> int:
+        """Return the most memory that the activations of `run(num_tokens)` take at one time."""
+
+    def why_no_sleep(self) -> str | None:
+        """Return why sleep mode cannot work on this device, or None if it can."""
+
+    def release(self, tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[], None]:
+        """Free the tensors' memory, and return a function that allocates it again, zeroed.
+
+        With a `folder`, that function restores their content instead. The content waits in host
+        memory, or in the folder if the host's memory is the device's. Views of the tensors stay
+        valid, but fixed-shape graphs must be prepared again.
+        """

@@ -1,0 +1,47 @@
+"""How a device quantizes weights at load time, and packs them into its GEMM's layout."""
+
+from collections.abc import Hashable
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import torch
+
+from vllm_piton.quant.matrix import Matrix
+from vllm_piton.quant.online import Quantizer
+
+
+class WeightRole(Enum):
+    """The operators that will read a weight."""
+
+    LINEAR = auto()
+    MOE_ROUTER = auto()  # Its logits select experts, so they are computed in float32.
+    TIED_EMBEDDING = auto()  # An lm_head that `ops.embedding` reads too.
+    EMBEDDING = auto()  # Only `ops.embedding` reads it.
+    EXPERTS = auto()  # [num_experts, N, K]
+    PER_HEAD = auto()  # [num_heads, N, K], for MLA's projections.
+
+
+class WeightUsage(NamedTuple):
+    """What a weight is packed for."""
+
+    dtype: torch.dtype  # Of the GEMM's input.
+    role: WeightRole = WeightRole.LINEAR
+    # True if EPLB or layer sharding will send the packed bytes to other ranks. The layout may then
+    # depend only on the weight's format, and not on its values.
+    movable: bool = False
+
+
+class DeviceWeights(Protocol):
+    """The weight formats of one device: `Device.weights`."""
+
+    def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
+        """Return what quantizes a float weight for `--quantization`, or None to keep it float."""
+
+    def pack(self, matrix: Matrix, usage: WeightUsage) -> list[torch.Tensor]:
+        """Pack a host weight [N, K] or [count, N, K] for the kernels. This may destroy `matrix`."""
+
+    def format_key(self, weight: list[torch.Tensor]) -> Hashable:
+        """Return a value that must be equal on all ranks for them to fuse GEMM and all-reduce."""
+
+    def split_by_expert(self, weight: list[torch.Tensor], num_experts: int) -> list[torch.Tensor]:
+        """Return views [num_experts, -1] that cover all of a movable MoE weight, for EPLB."""
