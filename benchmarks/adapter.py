@@ -5,8 +5,8 @@ from dataclasses import replace
 import peft
 import transformers
 
-from benchmarks.engines import FOLDER, MODELS, PITON, vllm_engine
-from benchmarks.speed import WORK, samples, warm_up
+from benchmarks.engines import BUILD_DIR, MODELS, PITON, vllm_engine
+from benchmarks.speed import WORKLOADS, new_samples, warm_up
 
 RANK = 16
 
@@ -15,13 +15,13 @@ def written(size: str) -> str:
     base = transformers.AutoModelForCausalLM.from_pretrained(MODELS[size])
     config = peft.LoraConfig(r=RANK, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(base, config).save_pretrained(
-        folder := str(FOLDER / f"bench/adapter-{size}")
+        folder := str(BUILD_DIR / f"bench/adapter-{size}")
     )
     return folder
 
 
 def measure(rounds: int) -> dict:
-    rates, work = samples(), WORK["decode"]
+    rates, work = new_samples(), WORKLOADS["decode"]
     for size in ("135M", "360M"):
         adapted = replace(work, adapter=written(size))
         with (

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from benchmarks.engines import MODELS, PITON, vllm_engine
-from benchmarks.speed import WORK, samples, warm_up
+from benchmarks.speed import WORKLOADS, new_samples, warm_up
 
 OPTIONS = {
     "mindspore": {"model_impl": "mindspore", "dtype": "float32"},
@@ -13,7 +13,7 @@ OPTIONS = {
 
 
 def measure(rounds: int) -> dict:
-    rates = samples()
+    rates = new_samples()
     with ExitStack() as stack:
         engines = {
             name: stack.enter_context(vllm_engine(PITON, MODELS["135M"], options=options))
@@ -22,7 +22,7 @@ def measure(rounds: int) -> dict:
         for engine in engines.values():
             warm_up(engine)
         for _ in range(rounds):
-            for kind, work in WORK.items():
+            for kind, work in WORKLOADS.items():
                 for name, engine in engines.items():
                     rates[kind][name].append(engine.rate(work))
     return rates

@@ -5,11 +5,11 @@ import json
 from importlib import import_module
 
 from benchmarks import context, perplexity, report, serving, speculation, speed, split
-from benchmarks.engines import FOLDER, MODELS, PITON, THREADS, VLLM_CPU
+from benchmarks.engines import BUILD_DIR, MODELS, PITON, THREADS, VLLM_CPU
 from benchmarks.machine import Machine
 
 PARTS = [part for _, parts in report.TABLES.values() for part in parts]
-RESULTS = FOLDER / "bench/results.json"
+RESULTS = BUILD_DIR / "bench/results.json"
 
 
 def measure(part: str, machine: Machine, rounds: int) -> dict:
@@ -17,9 +17,9 @@ def measure(part: str, machine: Machine, rounds: int) -> dict:
         case ["quality"]:
             return perplexity.measure(MODELS["360M"])
         case ["latent"]:
-            from benchmarks import latent
+            from benchmarks import mla
 
-            return latent.measure(machine, rounds)
+            return mla.measure(machine, rounds)
         case ["ranks" | "sparse" | "embedding" | "adapter" | "cells"]:
             # These import torch.
             return import_module(f"benchmarks.{part}").measure(rounds)

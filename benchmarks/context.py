@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from benchmarks.engines import MODELS, PITON, vllm_engine
-from benchmarks.speed import LONG, samples, warm_up
+from benchmarks.speed import LONG_CONTEXT, new_samples, warm_up
 
 LAYOUTS = {
     "One rank": {},
@@ -16,7 +16,7 @@ LAYOUTS = {
 
 
 def measure(rounds: int) -> dict:
-    figures, one_core = samples(), {"additional_config": {"cpu_threads": 1}}
+    figures, one_core = new_samples(), {"additional_config": {"cpu_threads": 1}}
     with ExitStack() as stack:
         engines = {
             name: stack.enter_context(vllm_engine(PITON, MODELS["360M"], options=own | one_core))
@@ -26,6 +26,8 @@ def measure(rounds: int) -> dict:
             warm_up(engine)
         for _ in range(rounds):
             for name, engine in engines.items():
-                for kind, rate in zip(("prefill", "decode"), engine.long_rates(LONG), strict=True):
+                for kind, rate in zip(
+                    ("prefill", "decode"), engine.long_rates(LONG_CONTEXT), strict=True
+                ):
                     figures[name][kind].append(rate)
     return figures

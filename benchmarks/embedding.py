@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from benchmarks.engines import PITON, THREADS, vllm_engine
 from benchmarks.machine import seconds
 from benchmarks.perplexity import TEXT
-from benchmarks.speed import samples
+from benchmarks.speed import new_samples
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 # The peer's default, and one to either side.
@@ -26,7 +26,7 @@ def work() -> dict[str, list[str]]:
 
 def measure(rounds: int) -> dict:
     torch.set_num_threads(THREADS)
-    rates, peer = samples(), SentenceTransformer(MODEL, device="cpu")
+    rates, peer = new_samples(), SentenceTransformer(MODEL, device="cpu")
     with vllm_engine(PITON, MODEL, options={"dtype": "auto", "max_model_len": None}) as engine:
         for kind, texts in work().items():
             engine.embedding_seconds(texts[:64])

@@ -15,8 +15,8 @@ from huggingface_hub import snapshot_download
 
 from vllm_piton.devices.host import Host
 
-FOLDER = Path(__file__).parents[1] / "build"
-PEERS = FOLDER / "peers"
+BUILD_DIR = Path(__file__).parents[1] / "build"
+BASELINES_DIR = BUILD_DIR / "peers"
 THREADS = Host().threads()
 
 PITON, VLLM_CPU, LLAMA_CPP = "Piton", "vLLM's CPU back end", "llama.cpp"
@@ -28,17 +28,17 @@ GGUF_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
-class Work:
-    requests: int
-    prompt: int
-    generated: int
+class Workload:
+    num_requests: int
+    prompt_len: int
+    output_len: int
     sampling: Mapping[str, float] = field(default_factory=lambda: {"temperature": 0})
     # The folder of a LoRA adapter.
     adapter: str | None = None
 
     @property
-    def tokens(self) -> int:
-        return self.requests * (self.prompt + self.generated)
+    def num_tokens(self) -> int:
+        return self.num_requests * (self.prompt_len + self.output_len)
 
 
 class Chat(NamedTuple):
@@ -48,7 +48,7 @@ class Chat(NamedTuple):
     sampling: Mapping[str, object]
 
 
-class Answer(NamedTuple):
+class ChatResult(NamedTuple):
     tokens: list[list[int]]
     seconds: float
     # From when every request has its first token.
@@ -70,9 +70,9 @@ def installation(name: str) -> tuple[Path, dict[str, str]]:
     }
     if name == PITON:
         return Path(sys.executable).parent, environment | {"PITON_DEVICE": "cpu"}
-    commands = PEERS / "vllm-cpu/bin"
+    commands = BASELINES_DIR / "vllm-cpu/bin"
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:THREADS]))
-    openmp = ":".join(map(str, (PEERS / "vllm-cpu/lib").glob("libiomp5.so")))
+    openmp = ":".join(map(str, (BASELINES_DIR / "vllm-cpu/lib").glob("libiomp5.so")))
     return commands, environment | {
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": cores,
@@ -81,17 +81,17 @@ def installation(name: str) -> tuple[Path, dict[str, str]]:
     }
 
 
-class Vllm:
+class VllmEngine:
     def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
         self._process, self._log = process, log
         self._answer()
 
-    def rate(self, work: Work) -> float:
-        return work.tokens / self._seconds(work, work.generated)
+    def rate(self, work: Workload) -> float:
+        return work.num_tokens / self._seconds(work, work.output_len)
 
-    def chat(self, chat: Chat) -> Answer:
+    def chat(self, chat: Chat) -> ChatResult:
         print(json.dumps(chat._asdict()), file=self._process.stdin, flush=True)
-        return Answer(*json.loads(self._answer()))
+        return ChatResult(*json.loads(self._answer()))
 
     def embedding_seconds(self, texts: list[str]) -> float:
         print(json.dumps({"texts": texts}), file=self._process.stdin, flush=True)
@@ -105,17 +105,17 @@ class Vllm:
         found = re.findall(r"Piton memory: weights ([\d.]+) ([GM])iB", self._log.read_text())
         return [float(count) * 2 ** {"G": 30, "M": 20}[unit] for count, unit in found]
 
-    def long_rates(self, work: Work) -> tuple[float, float]:
+    def long_rates(self, work: Workload) -> tuple[float, float]:
         """Of the prompt, and of decoding after it. The repeats find the prompt in the cache."""
         prefill = self._seconds(work, 1)
         first = self._seconds(work, 1, same_prompts=True)
-        decode = self._seconds(work, 1 + work.generated, same_prompts=True) - first
-        return work.prompt / prefill, work.generated / decode
+        decode = self._seconds(work, 1 + work.output_len, same_prompts=True) - first
+        return work.prompt_len / prefill, work.output_len / decode
 
-    def _seconds(self, work: Work, generated: int, same_prompts: bool = False) -> float:
+    def _seconds(self, work: Workload, generated: int, same_prompts: bool = False) -> float:
         # vLLM needs one token to start from, and always gives one.
         request = vars(work) | {
-            "prompt": work.prompt or 1,
+            "prompt": work.prompt_len or 1,
             "generated": generated or 1,
             "same_prompts": same_prompts,
         }
@@ -135,11 +135,11 @@ def vllm_engine(
     quantization: str | None = None,
     options: Mapping | None = None,
     **variables: str,
-) -> Iterator[Vllm]:
+) -> Iterator[VllmEngine]:
     commands, environment = installation(name)
     given = ({"quantization": quantization} if quantization else {}) | dict(options or {})
     traits = re.findall(r"\w+", f"{commands.parent.name} {given} {list(variables)}")
-    log = FOLDER / "bench" / f"{'-'.join(traits)[:200]}.log"
+    log = BUILD_DIR / "bench" / f"{'-'.join(traits)[:200]}.log"
     with (
         log.open("w") as errors,
         subprocess.Popen(
@@ -157,4 +157,4 @@ def vllm_engine(
             text=True,
         ) as process,
     ):
-        yield Vllm(process, log)
+        yield VllmEngine(process, log)

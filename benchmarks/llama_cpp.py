@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.engines import PEERS, THREADS, Work, download
+from benchmarks.engines import BASELINES_DIR, THREADS, Workload, download
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
@@ -19,7 +19,7 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
 
 
 def program(name: str) -> Path:
-    return PEERS / "llama.cpp/build/bin" / name
+    return BASELINES_DIR / "llama.cpp/build/bin" / name
 
 
 def _convertible(model: str, scratch: str) -> str:
@@ -36,11 +36,11 @@ def _convertible(model: str, scratch: str) -> str:
 
 def gguf(model: str, weights: str = "bf16") -> Path:
     """The model with weights in bf16, Q8_0 or Q4_0, written on first use."""
-    file = PEERS / f"{Path(model).name}-{weights}.gguf"
+    file = BASELINES_DIR / f"{Path(model).name}-{weights}.gguf"
     if not file.exists():
         partial = file.with_suffix(".part")
         if weights == "bf16":
-            converter = PEERS / "llama.cpp/convert_hf_to_gguf.py"
+            converter = BASELINES_DIR / "llama.cpp/convert_hf_to_gguf.py"
             flags = "--outtype=bf16", f"--outfile={partial}"
             with TemporaryDirectory() as scratch:
                 run(sys.executable, converter, _convertible(model, scratch), *flags)
@@ -57,29 +57,38 @@ class LlamaCpp:
         self._file = gguf(model, weights)
         self._flash: dict[tuple[int, int, int], str] = {}
 
-    def rate(self, work: Work) -> float:
-        if work.requests > 1:
+    def rate(self, work: Workload) -> float:
+        if work.num_requests > 1:
             return self._batched(work)["speed"]
-        sizes = "-p", work.prompt, "-n", work.generated
+        sizes = "-p", work.prompt_len, "-n", work.output_len
         return self._best(work, "avg_ts", "llama-bench", *sizes, "-r", 1, "-o", "jsonl")["avg_ts"]
 
-    def long_rates(self, work: Work) -> tuple[float, float]:
+    def long_rates(self, work: Workload) -> tuple[float, float]:
         result = self._batched(work)
         return result["speed_pp"], result["speed_tg"]
 
-    def _batched(self, work: Work) -> dict[str, float]:
-        context = work.requests * (work.prompt + work.generated + 64)
-        sizes = "-npp", work.prompt, "-ntg", work.generated, "-npl", work.requests, "-c", context
+    def _batched(self, work: Workload) -> dict[str, float]:
+        context = work.num_requests * (work.prompt_len + work.output_len + 64)
+        sizes = (
+            "-npp",
+            work.prompt_len,
+            "-ntg",
+            work.output_len,
+            "-npl",
+            work.num_requests,
+            "-c",
+            context,
+        )
         return self._best(work, "speed", "llama-batched-bench", *sizes, "--output-format", "jsonl")
 
-    def _best(self, work: Work, speed: str, name: str, *flags: object) -> dict[str, float]:
+    def _best(self, work: Workload, speed: str, name: str, *flags: object) -> dict[str, float]:
         def attempt(flash: str) -> dict[str, float]:
             output = run(program(name), "-m", self._file, "-t", THREADS, "-fa", flash, *flags)
             return json.loads(
                 next(line for line in output.stdout.splitlines() if line.startswith("{"))
             )
 
-        key = work.requests, work.prompt, work.generated
+        key = work.num_requests, work.prompt_len, work.output_len
         results = {
             flash: attempt(flash)
             for flash in ([self._flash[key]] if key in self._flash else ["on", "off"])

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import LLM, SamplingParams
 
-from benchmarks.engines import PEERS, THREADS
+from benchmarks.engines import BASELINES_DIR, THREADS
 from benchmarks.llama_cpp import gguf, program, run
 from benchmarks.perplexity import CONTEXT, TEXT
 
@@ -49,7 +49,7 @@ class Errors(NamedTuple):
 
 
 @cache
-def prompts_of(model: str) -> list[list[int]]:
+def tokenize_texts(model: str) -> list[list[int]]:
     tokenizer = AutoTokenizer.from_pretrained(model)
     texts = (path.read_text() for path in TEXTS)
     return [tokenizer.encode(x, add_special_tokens=False, verbose=False)[:CONTEXT] for x in texts]
@@ -59,14 +59,14 @@ def prompts_of(model: str) -> list[list[int]]:
 def exact_logprobs(model: str) -> Tensor:
     """[positions, vocabulary], from transformers in float32."""
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    logits = (oracle(torch.tensor([ids[:-1]])).logits[0] for ids in prompts_of(model))
+    logits = (oracle(torch.tensor([ids[:-1]])).logits[0] for ids in tokenize_texts(model))
     return torch.cat([each.log_softmax(-1) for each in logits])
 
 
-def of_piton(llm: LLM, model: str) -> Logprobs:
+def piton_logprobs(llm: LLM, model: str) -> Logprobs:
     """The engine's max_model_len must exceed 512."""
     params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=TOP, detokenize=False)
-    prompts = [{"prompt_token_ids": ids} for ids in prompts_of(model)]
+    prompts = [{"prompt_token_ids": ids} for ids in tokenize_texts(model)]
     ids, values = [], []
     for output in llm.generate(prompts, params, use_tqdm=False):
         for token, row in zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True):
@@ -75,9 +75,9 @@ def of_piton(llm: LLM, model: str) -> Logprobs:
     return Logprobs(torch.tensor(ids), torch.tensor(values))
 
 
-def of_llama_cpp(model: str, weights: str) -> Logprobs:
+def llama_cpp_logprobs(model: str, weights: str) -> Logprobs:
     ids, values = [], []
-    for prompt in prompts_of(model):
+    for prompt in tokenize_texts(model):
         command = map(str, (_logits_program(), gguf(model, weights), THREADS, *prompt[:-1]))
         written = subprocess.run(list(command), capture_output=True, check=True).stdout
         logits = torch.frombuffer(bytearray(written), dtype=torch.float32).view(len(prompt) - 1, -1)
@@ -89,7 +89,7 @@ def of_llama_cpp(model: str, weights: str) -> Logprobs:
 @cache
 def _logits_program() -> Path:
     built, source = program("llama_logits"), Path(__file__).with_name("llama_logits.cpp")
-    headers = (f"-I{PEERS}/llama.cpp/{folder}" for folder in ("include", "ggml/include"))
+    headers = (f"-I{BASELINES_DIR}/llama.cpp/{folder}" for folder in ("include", "ggml/include"))
     libraries = f"-L{built.parent}", f"-Wl,-rpath,{built.parent}", "-lllama"
     run(os.environ.get("CXX", "c++"), source, *headers, *libraries, "-o", built)
     return built
@@ -112,9 +112,9 @@ def measure(model: str) -> Iterator[tuple[str, Errors]]:
     options = {"max_model_len": 2 * CONTEXT, "kv_cache_memory_bytes": 2**28}
     for dtype in ("bfloat16", "float32"):
         llm = LLM(model, dtype=dtype, quantization="int8", **options)
-        yield f"Piton int8, {dtype}", errors(of_piton(llm, model), exact)
+        yield f"Piton int8, {dtype}", errors(piton_logprobs(llm, model), exact)
         llm.llm_engine.engine_core.shutdown()
-    yield "llama.cpp Q8_0", errors(of_llama_cpp(model, "Q8_0"), exact)
+    yield "llama.cpp Q8_0", errors(llama_cpp_logprobs(model, "Q8_0"), exact)
 
 
 def main() -> None:

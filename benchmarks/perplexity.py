@@ -19,7 +19,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from benchmarks.engines import FOLDER, GGUF_TYPES, LLAMA_CPP, PITON, THREADS, download, installation
+from benchmarks.engines import (
+    BUILD_DIR,
+    GGUF_TYPES,
+    LLAMA_CPP,
+    PITON,
+    THREADS,
+    download,
+    installation,
+)
 from benchmarks.llama_cpp import gguf, program, run
 
 if TYPE_CHECKING:
@@ -64,13 +72,13 @@ def perplexity(llm: "LLM", chunks: int = CHUNKS) -> float:
     return math.exp(-fmean(logprobs))
 
 
-def of_piton(model: str, variant: str, chunks: int = CHUNKS) -> float:
+def piton_perplexity(model: str, variant: str, chunks: int = CHUNKS) -> float:
     """In a process of its own, so that each engine gives its memory back."""
-    log, answer = FOLDER / "bench/perplexity.log", FOLDER / "bench/perplexity.json"
+    log, answer = BUILD_DIR / "bench/perplexity.log", BUILD_DIR / "bench/perplexity.json"
     command = [sys.executable, "-m", __spec__.name, download(model), variant, str(chunks), answer]
     with log.open("w") as output:
         ended = subprocess.run(
-            command, stdout=output, stderr=output, env=installation(PITON)[1], cwd=FOLDER.parent
+            command, stdout=output, stderr=output, env=installation(PITON)[1], cwd=BUILD_DIR.parent
         )
     if ended.returncode:
         raise RuntimeError(f"The engine stopped. See {log}.")
@@ -82,7 +90,7 @@ def _llama_cpp_command(model: str, weights: str, chunks: int) -> list[str]:
     return list(map(str, (program("llama-perplexity"), *flags)))
 
 
-def of_llama_cpp(model: str, weights: str, chunks: int = CHUNKS) -> float:
+def llama_cpp_perplexity(model: str, weights: str, chunks: int = CHUNKS) -> float:
     result = run(*_llama_cpp_command(model, weights, chunks))
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)[1])
 
@@ -108,8 +116,8 @@ def require_same_tokens(model: str) -> None:
 
 def measure(model: str) -> dict[str, dict[str, float]]:
     require_same_tokens(model)
-    own = {variant: of_piton(model, variant) for variant in VARIANTS}
-    theirs = {weights: of_llama_cpp(model, weights) for weights in GGUF_TYPES.values()}
+    own = {variant: piton_perplexity(model, variant) for variant in VARIANTS}
+    theirs = {weights: llama_cpp_perplexity(model, weights) for weights in GGUF_TYPES.values()}
     if not math.isclose(own["bf16"], theirs["bf16"], rel_tol=0.01):
         raise RuntimeError(f"The engines disagree in bf16. Piton: {own}, llama.cpp: {theirs}.")
     return {PITON: own, LLAMA_CPP: theirs}

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from benchmarks.engines import MODELS, PITON, vllm_engine
-from benchmarks.speed import WORK, samples, warm_up
+from benchmarks.speed import WORKLOADS, new_samples, warm_up
 from vllm_piton import ops
 from vllm_piton.devices import open_device
 from vllm_piton.devices.interface.device import LocalPlacement
@@ -45,7 +45,7 @@ def _all_reduce_seconds(rank: int, store: Path, rounds: int) -> dict[str, list[f
 
 
 def measure(rounds: int) -> dict:
-    figures = samples()
+    figures = new_samples()
     with ExitStack() as stack:
         engines = {
             "one": stack.enter_context(vllm_engine(PITON, MODELS["1.7B"])),
@@ -59,7 +59,7 @@ def measure(rounds: int) -> dict:
         for _ in range(2 * rounds):
             for kind in ("decode", "prefill"):
                 for name, engine in engines.items():
-                    figures[kind][name].append(engine.rate(WORK[kind]))
+                    figures[kind][name].append(engine.rate(WORKLOADS[kind]))
     spawning = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, spawning) as pool:
         store = Path(folder, "store")

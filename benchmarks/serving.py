@@ -8,7 +8,7 @@ import time
 import urllib.request
 from contextlib import suppress
 
-from benchmarks.engines import FOLDER, PITON, download, installation
+from benchmarks.engines import BUILD_DIR, PITON, download, installation
 
 LOAD = {
     "dataset-name": "random",
@@ -31,7 +31,11 @@ def _wait_until_up(server: subprocess.Popen[bytes], url: str) -> None:
 def measure(name: str, model: str) -> dict[str, float]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    folder, url, result = download(model), f"http://127.0.0.1:{port}", FOLDER / "bench/serve.json"
+    folder, url, result = (
+        download(model),
+        f"http://127.0.0.1:{port}",
+        BUILD_DIR / "bench/serve.json",
+    )
     (commands, environment), (own_commands, own_environment) = map(installation, (name, PITON))
     serve = [
         commands / "vllm",
@@ -45,7 +49,7 @@ def measure(name: str, model: str) -> dict[str, float]:
     bench += [f"--{flag}={value}" for flag, value in LOAD.items()]
     bench += ["--ignore-eos", "--temperature=0", "--save-result", f"--result-filename={result}"]
 
-    with (FOLDER / "bench/serving.log").open("w") as log:
+    with (BUILD_DIR / "bench/serving.log").open("w") as log:
         server = subprocess.Popen(serve, stdout=log, stderr=log, env=environment)
         try:
             _wait_until_up(server, url)

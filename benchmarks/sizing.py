@@ -31,19 +31,19 @@ class Sizing:
     """In bytes, for one card. What it sends is for each token of its own engine."""
 
     model: Any
-    tensor: int
-    data: int
+    tp_size: int
+    dp_size: int
 
     @property
-    def cards(self) -> int:
-        return self.tensor * self.data
+    def num_npus(self) -> int:
+        return self.tp_size * self.dp_size
 
     @property
-    def mixtures(self) -> int:
+    def num_moe_layers(self) -> int:
         return self.model.num_hidden_layers - self.model.first_k_dense_replace
 
     @property
-    def weights(self) -> float:
+    def weight_bytes(self) -> float:
         m, hidden = self.model, self.model.hidden_size
         head = (
             m.q_lora_rank * (m.qk_nope_head_dim + m.qk_rope_head_dim)
@@ -51,49 +51,49 @@ class Sizing:
             + 2 * m.kv_lora_rank * (2 * m.qk_nope_head_dim + m.v_head_dim)
         )
         latents = hidden * (m.q_lora_rank + m.kv_lora_rank + m.qk_rope_head_dim)
-        attention = latents + head * m.num_attention_heads / self.tensor
-        experts = m.n_routed_experts / self.cards + m.n_shared_experts / self.tensor
+        attention = latents + head * m.num_attention_heads / self.tp_size
+        experts = m.n_routed_experts / self.num_npus + m.n_shared_experts / self.tp_size
         mixture = 3 * hidden * m.moe_intermediate_size * experts + 4 * hidden * m.n_routed_experts
         dense = 3 * hidden * m.intermediate_size * m.first_k_dense_replace
         tables = 2 * 2 * hidden * m.vocab_size
-        layers = m.num_hidden_layers * attention + self.mixtures * mixture
-        return layers + (dense + tables) / self.tensor
+        layers = m.num_hidden_layers * attention + self.num_moe_layers * mixture
+        return layers + (dense + tables) / self.tp_size
 
     @property
-    def cache(self) -> int:
+    def kv_cache_bytes(self) -> int:
         m = self.model
         return 2 * m.num_hidden_layers * (m.kv_lora_rank + m.qk_rope_head_dim)
 
     @property
-    def reductions(self) -> float:
+    def all_reduce_bytes(self) -> float:
         count = 2 * self.model.num_hidden_layers + 1
-        return count * 2 * (1 - 1 / self.tensor) * 2 * self.model.hidden_size
+        return count * 2 * (1 - 1 / self.tp_size) * 2 * self.model.hidden_size
 
     @property
-    def logits(self) -> float:
-        return (1 - 1 / self.tensor) * 4 * self.model.vocab_size
+    def logits_bytes(self) -> float:
+        return (1 - 1 / self.tp_size) * 4 * self.model.vocab_size
 
     @property
-    def by_all_gather(self) -> float:
+    def all_gather_bytes(self) -> float:
         row = 2 * 2 * self.model.hidden_size + 8 * self.model.num_experts_per_tok
-        return self.mixtures * (self.data - 1) * row
+        return self.num_moe_layers * (self.dp_size - 1) * row
 
     @property
-    def by_all_to_all(self) -> float:
+    def all_to_all_bytes(self) -> float:
         """If the experts are chosen evenly."""
-        leaving = self.model.num_experts_per_tok * (1 - 1 / self.cards) / self.tensor
-        return self.mixtures * leaving * (3 * self.model.hidden_size + 4)
+        leaving = self.model.num_experts_per_tok * (1 - 1 / self.num_npus) / self.tp_size
+        return self.num_moe_layers * leaving * (3 * self.model.hidden_size + 4)
 
 
 def table() -> str:
     lines = []
     for tensor, data in LAYOUTS:
         own = Sizing(V3, tensor, data)
-        sent = own.reductions + own.logits, own.by_all_to_all, own.by_all_gather
+        sent = own.all_reduce_bytes + own.logits_bytes, own.all_to_all_bytes, own.all_gather_bytes
         cells = (
-            *map(str, (own.cards, tensor, data, V3.n_routed_experts // own.cards)),
-            f"{own.weights / 2**30:.1f} GiB",
-            f"{own.cache / 2**10:.1f} KiB",
+            *map(str, (own.num_npus, tensor, data, V3.n_routed_experts // own.num_npus)),
+            f"{own.weight_bytes / 2**30:.1f} GiB",
+            f"{own.kv_cache_bytes / 2**10:.1f} KiB",
             *(f"{each / 2**20:.1f} MiB" for each in sent),
         )
         lines.append(f"| {' | '.join(cells)} |")

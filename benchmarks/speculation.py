@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.engines import MODELS, PITON, Chat, download, vllm_engine
-from benchmarks.speed import samples, warm_up
+from benchmarks.speed import new_samples, warm_up
 
 _PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text())
 _NO_REPEATS = {"repetition_penalty": 100.0, "ignore_eos": True}
@@ -43,7 +43,7 @@ def measure(rounds: int) -> dict:
             warm_up(engine)
         # The hardest first, while the engines have yet to measure their costs.
         for kind, chats in reversed(WORK.items()):
-            own = figures[kind] = samples()
+            own = figures[kind] = new_samples()
             for _ in range(rounds):
                 turns = [[engine.chat(chat) for engine in engines.values()] for chat in chats]
                 assert all(a.tokens == b.tokens == c.tokens for a, b, c in turns), "other text"

@@ -17,8 +17,8 @@ from statistics import median
 
 import httpx
 
-from benchmarks.engines import FOLDER, MODELS, PITON, download, installation
-from benchmarks.speed import samples
+from benchmarks.engines import BUILD_DIR, MODELS, PITON, download, installation
+from benchmarks.speed import new_samples
 
 LINK_BYTES, PROMPT, ARRIVALS = 40_000_000, 1500, 2
 # For the first token. The last is near the model's limit.
@@ -41,7 +41,7 @@ def _slow_the_link() -> None:
 @contextmanager
 def _started(port: int, core: int, *command: str) -> Iterator[None]:
     with (
-        (FOLDER / "bench" / f"split-{port}.log").open("w") as log,
+        (BUILD_DIR / "bench" / f"split-{port}.log").open("w") as log,
         subprocess.Popen(
             [_COMMANDS / command[0], *command[1:], "--host=127.0.0.1", f"--port={port}"],
             stdout=log,
@@ -131,7 +131,7 @@ def _gaps(port: int) -> tuple[float, float, float]:
 
 def _measure_here(rounds: int) -> dict:
     _slow_the_link()
-    figures, (first, second, *_) = samples(), sorted(os.sched_getaffinity(0))
+    figures, (first, second, *_) = new_samples(), sorted(os.sched_getaffinity(0))
     urls = (
         f"--{side}=http://127.0.0.1:{port}"
         for side, port in (("prefill", PREFILL), ("decode", DECODE))

@@ -111,9 +111,9 @@ def speculation(results: dict) -> str:
 
 
 def latent(results: dict) -> str:
-    import benchmarks.latent
+    import benchmarks.mla
 
-    return benchmarks.latent.table(results["latent"])
+    return benchmarks.mla.table(results["latent"])
 
 
 def sparse(results: dict) -> str:

@@ -425,35 +425,35 @@ typedef struct {
   int64_t bytes, root;
 } PitonBroadcast;
 
-#define PITON_KERNELS(X)                    \
-  X(linear, PitonLinear)                    \
-  X(route, PitonRoute)                      \
-  X(experts, PitonExperts)                  \
-  X(assign, PitonAssign)                    \
-  X(exchange, PitonExchange)                \
-  X(broadcast, PitonBroadcast)              \
-  X(unpack, PitonUnpack)                    \
-  X(embedding, PitonEmbedding)              \
-  X(norm, PitonNorm)                        \
-  X(activate, PitonActivate)                \
-  X(elementwise, PitonElementwise)          \
-  X(integers, PitonIntegers)                \
-  X(linear_by_head, PitonLinearByHead)      \
-  X(low_rank, PitonLowRank)                 \
-  X(rotary, PitonRotary)                    \
-  X(write_cache, PitonWriteCache)           \
-  X(attention, PitonAttention)              \
-  X(latent_attention, PitonLatentAttention) \
-  X(dense_attention, PitonDenseAttention)   \
-  X(choose_keys, PitonChooseKeys)           \
-  X(sparse_attention, PitonSparseAttention) \
-  X(compress, PitonCompress)                \
-  X(convolve, PitonConvolve)                \
-  X(recur, PitonRecur)                      \
-  X(enter_streams, PitonEnterStreams)       \
-  X(leave_streams, PitonLeaveStreams)       \
-  X(merge_attention, PitonMerge)            \
-  X(penalize, PitonPenalize)                \
+#define PITON_KERNELS(X)                      \
+  X(linear, PitonLinear)                      \
+  X(route, PitonRoute)                        \
+  X(experts, PitonExperts)                    \
+  X(assign, PitonAssign)                      \
+  X(exchange, PitonExchange)                  \
+  X(broadcast, PitonBroadcast)                \
+  X(unpack, PitonUnpack)                      \
+  X(embedding, PitonEmbedding)                \
+  X(norm, PitonNorm)                          \
+  X(activate, PitonActivate)                  \
+  X(elementwise, PitonElementwise)            \
+  X(integers, PitonIntegers)                  \
+  X(linear_by_head, PitonLinearByHead)        \
+  X(low_rank, PitonLowRank)                   \
+  X(rotary, PitonRotary)                      \
+  X(write_kv_cache, PitonWriteCache)          \
+  X(attention, PitonAttention)                \
+  X(latent_attention, PitonLatentAttention)   \
+  X(dense_attention, PitonDenseAttention)     \
+  X(indexer_topk, PitonChooseKeys)            \
+  X(dsa_attention, PitonSparseAttention)      \
+  X(compress, PitonCompress)                  \
+  X(causal_conv1d, PitonConvolve)             \
+  X(ssm_scan, PitonRecur)                     \
+  X(hyper_connection_pre, PitonEnterStreams)  \
+  X(hyper_connection_post, PitonLeaveStreams) \
+  X(merge_attention, PitonMerge)              \
+  X(penalize, PitonPenalize)                  \
   X(sample, PitonSample)
 
 #define PITON_DECLARE(name, Args) \

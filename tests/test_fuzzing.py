@@ -16,23 +16,23 @@ from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
 from tests.support import fuzzing
-from tests.support.faults import frame_of
-from tests.support.formats import quantized
+from tests.support.faults import encrypt_frame
+from tests.support.formats import quantized_checkpoint
 from tests.support.fuzzing import capped, many, spoiled, spoiled_bytes, values
 from vllm_piton.errors import StartupError, TransferError
 from vllm_piton.kv_transfer import messages as m
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.settings import TransferSettings, parse_transfer_settings
-from vllm_piton.plugin.kv_connector.config import configure_transfer
+from vllm_piton.plugin.kv_connector.config import configure_kv_transfer
 from vllm_piton.plugin.spec_decode.hidden_states import (
     ExtractionSettings,
     parse_extraction_settings,
 )
 from vllm_piton.proxy import bodies
-from vllm_piton.quant.files import Checkpoint, parse_json
-from vllm_piton.quant.methods import configured_format
-from vllm_piton.quant.modelslim import DESCRIPTION, ModelSlim
+from vllm_piton.quant.checkpoint import Checkpoint, parse_json
+from vllm_piton.quant.methods import format_from_config
+from vllm_piton.quant.modelslim import DESCRIPTION_FILE, ModelSlim
 from vllm_piton.settings import Settings, parse_settings
 
 
@@ -44,8 +44,8 @@ def test_the_caps_hold(monkeypatch):
         re.match("(.|.)*!", "a" * 60)
 
 
-KEY, PART, WHOLE = bytes(32), m.Slice(3, 0, 1, 32, 34), (0, 1, 1)
-DIRECTORY = m.Directory(m.Identity("a", "b", "c"), [m.Holding(WHOLE, {0: (0, 1)})])
+KEY, PART, WHOLE = bytes(32), m.KVSlice(3, 0, 1, 32, 34), (0, 1, 1)
+DIRECTORY = m.Directory(m.Fingerprint("a", "b", "c"), [m.RankInfo(WHOLE, {0: (0, 1)})])
 STANDING = m.Standing(1, 1, True, frozenset([KEY]))
 MESSAGES = [
     *(m.Card("tcp", ("127.0.0.1", 1)), m.Challenge(KEY), m.Hello(KEY, DIRECTORY.identity)),
@@ -66,13 +66,16 @@ def test_every_kind_of_message_is_fuzzed():
 @example(b"\x82\xa4type\xa7Renewal\xa4keys\xdd\x7f\xff\xff\xff")
 @example(b"\x82\xa4type\xa3End\xa1x" + b"\x91" * 1_000_000)
 def test_a_message_under_the_right_key(body):
-    data = frame_of(KEY, body)
+    data = encrypt_frame(KEY, body)
     with capped(TransferError):
         frame = wire.decode(KEY, data)
         assert wire.decode(KEY, wire.encode(KEY, frame)) == frame
 
 
-FRAME, CARD = wire.encode(KEY, wire.Frame(MESSAGES[7], b"payload")), Secret(KEY).signed(MESSAGES[0])
+FRAME, CARD = (
+    wire.encode(KEY, wire.Frame(MESSAGES[7], b"payload")),
+    Secret(KEY).seal_engine_token(MESSAGES[0]),
+)
 
 
 @many
@@ -82,7 +85,7 @@ def test_a_frame_and_a_card(frame, card):
         wire.decode(KEY, frame)
         assert frame == FRAME
     with capped(TransferError):
-        assert Secret(KEY).verified(card.decode("latin-1"), "tcp") == MESSAGES[0]
+        assert Secret(KEY).open_engine_token(card.decode("latin-1"), "tcp") == MESSAGES[0]
 
 
 SETTINGS = Settings(layer_sharding=["o_proj"], hccl_buffer_megabytes={"tensor": 1}).model_dump()
@@ -116,7 +119,7 @@ def test_the_parts_of_a_multi_connector(tiny):
         config.kv_transfer_config = KVTransferConfig("MultiConnector", kv_role="kv_both")
         config.kv_transfer_config.kv_connector_extra_config = deepcopy(own)
         with capped(StartupError):
-            configure_transfer(config)
+            configure_kv_transfer(config)
 
     check()
 
@@ -137,7 +140,7 @@ def test_json(content):
     with capped(StartupError):
         parse_json(content, "file")
     with capped(ValueError):
-        bodies.split(bodies.parsed(content), "card")
+        bodies.split_request(bodies.parse_request(content), "card")
 
 
 @pytest.mark.parametrize(
@@ -153,23 +156,23 @@ def test_json(content):
     ],
 )
 def test_the_description_of_a_quantized_checkpoint(case):
-    folder = Path(quantized(case))
+    folder = Path(quantized_checkpoint(case))
     name = "model.layers.0.mlp.down_proj"
     module = Checkpoint(folder.glob("*.safetensors")).modules[name]
     if case.startswith("modelslim"):
-        whole, read = json.loads((folder / DESCRIPTION).read_text()), ModelSlim
+        whole, read = json.loads((folder / DESCRIPTION_FILE).read_text()), ModelSlim
         valid = {x: own for x, own in whole.items() if x.startswith(name) or "." not in x}
     else:
         valid = json.loads((folder / "config.json").read_text())["quantization_config"]
-        valid, read = valid | {"dynamic": {"+:.*mlp": {"bits": 4}}}, configured_format
-    shape = read(valid, "file").decode(module).codes.shape
+        valid, read = valid | {"dynamic": {"+:.*mlp": {"bits": 4}}}, format_from_config
+    shape = read(valid, "file").decode(module).qweight.shape
 
     @many
     @given(spoiled(valid))
     def check(description):
         with capped(StartupError):
             format = read(description, "file")
-            if format.claims(module):
+            if format.is_quantized(module):
                 assert format.decode(module).dequantized().shape == shape
                 format.bias(module, shape[0])
 
@@ -194,4 +197,4 @@ def test_the_header_of_a_checkpoint(tmp_path, content):
     with capped(StartupError):
         for module in Checkpoint([file]).modules.values():
             for part, entry in module.parts.items():
-                module.numbers(part, entry.shape)
+                module.read_floats(part, entry.shape)

@@ -78,7 +78,7 @@ def test_settings_that_need_graphs_are_refused_without_them(tiny, settings, mess
 
 
 def test_the_docs_have_every_setting_and_variable():
-    moved = (*migration.MEANINGLESS, *migration.VARIABLES, "HCCL_SO_PATH")
+    moved = (*migration.IGNORED_SETTINGS, *migration.SETTING_BY_ENV_VAR, "HCCL_SO_PATH")
     pages = {"guides/migration.md": moved, "reference/settings.md": Settings.model_fields}
     for page, names in pages.items():
         text = (DOCS / page).read_text()

@@ -31,9 +31,9 @@ void rotary(Launcher& launcher, Array out, Array x, Array positions, Array cos_s
       x.shape(0));
 }
 
-void write_cache(Launcher& launcher, MaybeArray positions, MaybeArray cos_sin, bool interleaved,
-                 Array key, Array value, Array key_cache, Array value_cache,
-                 MaybeArray token_scales, MaybeArray channel_scales, Array slots) {
+void write_kv_cache(Launcher& launcher, MaybeArray positions, MaybeArray cos_sin, bool interleaved,
+                    Array key, Array value, Array key_cache, Array value_cache,
+                    MaybeArray token_scales, MaybeArray channel_scales, Array slots) {
   PitonWriteCache args{.key = input(key, "key", {kAny, kAny, kAny})};
   const int64_t rows = key.shape(0);
   args.value = input(value, "value", {rows, args.key.heads, kAny});
@@ -43,7 +43,7 @@ void write_cache(Launcher& launcher, MaybeArray positions, MaybeArray cos_sin, b
   require(args.key.heads == args.cache.heads, "key", "have as many heads as the cache");
   args.rotation = rotation(positions, cos_sin, interleaved, key);
   args.slots = dense<int64_t>(slots, "slots", {rows});
-  launcher.launch(piton_write_cache, args, rows);
+  launcher.launch(piton_write_kv_cache, args, rows);
 }
 
 void attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query, Array key_cache,
@@ -131,7 +131,7 @@ void merge_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Arra
 
 void bind_attention(nanobind::class_<Launcher>& launcher) {
   launcher.def("rotary", rotary)
-      .def("write_cache", write_cache)
+      .def("write_kv_cache", write_kv_cache)
       .def("attention", attention)
       .def("latent_attention", latent_attention)
       .def("dense_attention", dense_attention)

@@ -30,7 +30,7 @@ PitonExchange exchange_of(PitonLink& link, const Array& out, const Array& x) {
           .scatters = x.ndim() == 3};
 }
 
-void pass_on(Launcher& launcher, PitonLink& link, Array out, Array x) {
+void ring_shift(Launcher& launcher, PitonLink& link, Array out, Array x) {
   require(x.ndim() == 2 && out.ndim() == 2, "x", "be a matrix, like out");
   PitonExchange args = exchange_of(link, out, x);
   args.ring = true;
@@ -116,7 +116,7 @@ void bind_exchange(nanobind::module_& module, nanobind::class_<Launcher>& launch
       .def(nanobind::init<int, int64_t, int64_t>())
       .def_static("file_bytes", PitonLink::file_bytes);
   launcher.def("exchange", exchange)
-      .def("pass_on", pass_on)
+      .def("ring_shift", ring_shift)
       .def("linear_all_reduce", linear_all_reduce)
       .def("broadcast", broadcast)
       .def("assign", assign);

@@ -20,24 +20,24 @@ PitonEntries entries(const Array& owners, const Array& lengths, const Array& tab
           shape_of(table)[1]};
 }
 
-void write_rows(Launcher& launcher, Array key, MaybeArray value, Array key_cache,
-                MaybeArray value_cache, MaybeArray token_scales, Array slots) {
+void write_dsa_cache(Launcher& launcher, Array key, MaybeArray value, Array key_cache,
+                     MaybeArray value_cache, MaybeArray token_scales, Array slots) {
   PitonWriteCache args{.key = input(key, "key", {kAny, 1, kAny})};
   const int64_t rows = key.shape(0);
   args.value = input(value, "value", {rows, 1, kAny});
   args.cache =
       picked(key_cache, value_cache, token_scales, args.key.type, args.key.width, args.value.width);
   args.slots = dense<int64_t>(slots, "slots", {rows});
-  launcher.launch(piton_write_cache, args, rows);
+  launcher.launch(piton_write_kv_cache, args, rows);
 }
 
-void choose_keys(Launcher& launcher, Array chosen, Array query, Array weights, Array key_cache,
-                 MaybeArray token_scales, Array owners, Array lengths, Array block_table,
-                 int64_t top_k) {
+void indexer_topk(Launcher& launcher, Array chosen, Array query, Array weights, Array key_cache,
+                  MaybeArray token_scales, Array owners, Array lengths, Array block_table,
+                  int64_t top_k) {
   require(top_k > 0, "top_k", "be positive");
   const PitonTensor given = input(query, "query", {kAny, kAny, kAny});
   const int64_t rows = query.shape(0);
-  launcher.launch(piton_choose_keys,
+  launcher.launch(piton_indexer_topk,
                   {dense<int32_t>(chosen, "chosen", {rows, top_k}), top_k, given,
                    input(weights, "weights", {rows, given.heads}),
                    picked(key_cache, std::nullopt, token_scales, given.type, given.width, 0),
@@ -45,11 +45,11 @@ void choose_keys(Launcher& launcher, Array chosen, Array query, Array weights, A
                   rows);
 }
 
-void sparse_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query,
-                      MaybeArray rotary_query, Array key_cache, MaybeArray value_cache,
-                      MaybeArray token_scales, Array owners, Array lengths, Array block_table,
-                      MaybeArray chosen, int64_t window, int64_t rank, int64_t size,
-                      int64_t interleave, float scale, MaybeArray sinks) {
+void dsa_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query,
+                   MaybeArray rotary_query, Array key_cache, MaybeArray value_cache,
+                   MaybeArray token_scales, Array owners, Array lengths, Array block_table,
+                   MaybeArray chosen, int64_t window, int64_t rank, int64_t size,
+                   int64_t interleave, float scale, MaybeArray sinks) {
   require(scale > 0, "scale", "be positive");
   require(window >= 0, "window", "not be negative");
   PitonSparseAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
@@ -72,7 +72,7 @@ void sparse_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Arr
     args.chosen = dense<int32_t>(*chosen, "chosen", {rows, kAny});
     args.top_k = chosen->shape(1);
   }
-  launcher.launch(piton_sparse_attention, args, rows);
+  launcher.launch(piton_dsa_attention, args, rows);
 }
 
 void compress(Launcher& launcher, Array out, Array key_cache, Array owners, Array lengths,
@@ -91,9 +91,9 @@ void compress(Launcher& launcher, Array out, Array key_cache, Array owners, Arra
 }  // namespace
 
 void bind_sparse(nanobind::class_<Launcher>& launcher) {
-  launcher.def("write_rows", write_rows)
-      .def("choose_keys", choose_keys)
-      .def("sparse_attention", sparse_attention)
+  launcher.def("write_dsa_cache", write_dsa_cache)
+      .def("indexer_topk", indexer_topk)
+      .def("dsa_attention", dsa_attention)
       .def("compress", compress);
 }
 

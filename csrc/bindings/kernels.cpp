@@ -187,13 +187,13 @@ void low_rank(Launcher& launcher, Array out, Array base, Array x, Array down, Ar
   launcher.launch(piton_low_rank, args, rows);
 }
 
-void enter_streams(Launcher& launcher, Array out, Array mixing, Array streams, Array weight,
-                   Array scales, Array offsets, float norm_epsilon, float epsilon,
-                   int64_t iterations) {
+void hyper_connection_pre(Launcher& launcher, Array out, Array mixing, Array streams, Array weight,
+                          Array scales, Array offsets, float norm_epsilon, float epsilon,
+                          int64_t iterations) {
   const PitonTensor given = input(streams, "streams", {kAny, kAny, kAny});
   const int64_t rows = streams.shape(0), count = given.heads, logits = (2 + count) * count;
   launcher.launch(
-      piton_enter_streams,
+      piton_hyper_connection_pre,
       {output(out, "out", {rows, given.width}), output(mixing, "mixing", {rows, logits - count}),
        given, input(weight, "weight", {logits, count * given.width}),
        dense<float>(scales, "scales", {3}), dense<float>(offsets, "offsets", {logits}),
@@ -201,11 +201,11 @@ void enter_streams(Launcher& launcher, Array out, Array mixing, Array streams, A
       rows);
 }
 
-void leave_streams(Launcher& launcher, Array out, Array streams, Array x, Array mixing) {
+void hyper_connection_post(Launcher& launcher, Array out, Array streams, Array x, Array mixing) {
   const PitonTensor given = input(streams, "streams", {kAny, kAny, kAny});
   const int64_t rows = streams.shape(0);
   require_type(mixing, "mixing", PITON_FLOAT32);
-  launcher.launch(piton_leave_streams,
+  launcher.launch(piton_hyper_connection_post,
                   {output(out, "out", shape_of(streams)), given, input(x, "x", {rows, given.width}),
                    input(mixing, "mixing", {rows, (1 + given.heads) * given.heads})},
                   rows);
@@ -252,8 +252,8 @@ void bind_kernels(nanobind::class_<Launcher>& launcher) {
       .def("integers", integers)
       .def("linear_by_head", linear_by_head)
       .def("low_rank", low_rank)
-      .def("enter_streams", enter_streams)
-      .def("leave_streams", leave_streams)
+      .def("hyper_connection_pre", hyper_connection_pre)
+      .def("hyper_connection_post", hyper_connection_post)
       .def("penalize", penalize)
       .def("sample", sample);
 }

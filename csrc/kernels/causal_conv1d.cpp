@@ -50,7 +50,7 @@ void convolve_strip(const PitonConvolve& args, int64_t rows, int64_t first, floa
 
 }  // namespace
 
-void convolve(PitonRuntime& runtime, const PitonConvolve& args, int64_t rows) {
+void causal_conv1d(PitonRuntime& runtime, const PitonConvolve& args, int64_t rows) {
   const int64_t floats = (args.taps.heads + 1) * kTaskChannels;
   float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * floats);
   runtime.pool.run(ceil_div(args.x.width, kTaskChannels), [&](int64_t task, int thread) {

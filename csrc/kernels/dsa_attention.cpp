@@ -71,7 +71,7 @@ void attend_wave(PitonRuntime& runtime, const PitonSparseAttention& args, int64_
 
 }  // namespace
 
-void sparse_attention(PitonRuntime& runtime, const PitonSparseAttention& args, int64_t rows) {
+void dsa_attention(PitonRuntime& runtime, const PitonSparseAttention& args, int64_t rows) {
   for (int64_t first = 0; first < rows; first += kWaveRows) {
     attend_wave(runtime, args, first, std::min(kWaveRows, rows - first));
   }

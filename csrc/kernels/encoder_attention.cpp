@@ -44,12 +44,12 @@ void attend_wave(PitonRuntime& runtime, const PitonDenseAttention& args, const i
                          .value_width = args.value.width,
                          .key_block_stride = keys + values,
                          .value_block_stride = keys + values};
-  write_cache(runtime,
-              {.cache = cache,
-               .key = starting_at(args.key, first_row),
-               .value = starting_at(args.value, first_row),
-               .slots = slots.data()},
-              rows);
+  write_kv_cache(runtime,
+                 {.cache = cache,
+                  .key = starting_at(args.key, first_row),
+                  .value = starting_at(args.value, first_row),
+                  .slots = slots.data()},
+                 rows);
   attention(runtime,
             {.out = starting_at(args.out, first_row),
              .query = starting_at(args.query, first_row),

@@ -58,7 +58,7 @@ PITON_INLINE Floats mixed(const PitonTensor& streams, int64_t row, int64_t at, c
 
 }  // namespace
 
-void enter_streams(PitonRuntime& runtime, const PitonEnterStreams& args, int64_t rows) {
+void hyper_connection_pre(PitonRuntime& runtime, const PitonEnterStreams& args, int64_t rows) {
   const int64_t count = args.streams.heads, logits = (2 + count) * count, stride = logits + 1;
   float* products = runtime.scratch.take<float>(rows * stride);
   runtime.pool.run(rows * stride, [&](int64_t task, int) {
@@ -87,7 +87,7 @@ void enter_streams(PitonRuntime& runtime, const PitonEnterStreams& args, int64_t
   });
 }
 
-void leave_streams(PitonRuntime& runtime, const PitonLeaveStreams& args, int64_t rows) {
+void hyper_connection_post(PitonRuntime& runtime, const PitonLeaveStreams& args, int64_t rows) {
   const int64_t count = args.streams.heads;
   for_each_head(runtime, args.out, rows, [&](int64_t row, int64_t stream) {
     const float* shares = static_cast<const float*>(Row(args.mixing, row).data) + stream;

@@ -132,7 +132,7 @@ void choose(PitonRuntime& runtime, const PitonChooseKeys& args, int64_t rows) {
 
 }  // namespace
 
-void choose_keys(PitonRuntime& runtime, const PitonChooseKeys& args, int64_t rows) {
+void indexer_topk(PitonRuntime& runtime, const PitonChooseKeys& args, int64_t rows) {
   with_type(args.cache.type, [&]<class T>() {
     if (args.cache.layout == PITON_ROWS) return choose<Staged<T>>(runtime, args, rows);
     choose<Operand<T>>(runtime, args, rows);

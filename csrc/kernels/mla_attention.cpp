@@ -175,7 +175,8 @@ class LatentAttention {
 
     int64_t slots[kSlabRows];
     std::iota(slots, slots + count, first);
-    write_cache(runtime_, {.cache = expanded, .key = keys, .value = values, .slots = slots}, count);
+    write_kv_cache(runtime_, {.cache = expanded, .key = keys, .value = values, .slots = slots},
+                   count);
   }
 
   PitonRuntime& runtime_;

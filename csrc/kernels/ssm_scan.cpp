@@ -89,7 +89,7 @@ class Recurrence {
 
 }  // namespace
 
-void recur(PitonRuntime& runtime, const PitonRecur& args, int64_t rows) {
+void ssm_scan(PitonRuntime& runtime, const PitonRecur& args, int64_t rows) {
   const int32_t* starts = args.batch.query_starts;
   int64_t requests = 0;
   while (starts[requests] < rows) ++requests;

@@ -44,7 +44,7 @@ void write_head(const PitonWriteCache& args, int64_t row, int64_t head, T* key) 
 
 }  // namespace
 
-void write_cache(PitonRuntime& runtime, const PitonWriteCache& args, int64_t rows) {
+void write_kv_cache(PitonRuntime& runtime, const PitonWriteCache& args, int64_t rows) {
   with_type(args.cache.type, [&]<class T>() {
     // Neighbouring tokens share cache lines, so a task takes a run of rows of one head.
     constexpr int64_t kTaskRows = 64;

@@ -13,41 +13,41 @@ Ratio = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
 
 
-class Section(BaseModel):
+class SettingsModel(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True)
 
 
-Parsed = TypeVar("Parsed", bound=Section)
+SettingsT = TypeVar("SettingsT", bound=SettingsModel)
 
 
-class AttentionRatios(Section):
+class AttentionPrefetchRatios(SettingsModel):
     qkv: Ratio = 1.0
     o: Ratio = 1.0
 
 
-class MlpRatios(Section):
+class MLPPrefetchRatios(SettingsModel):
     gate_up: Ratio = 1.0
     down: Ratio = 1.0
 
 
-class ExpertRatios(Section):
+class MoEPrefetchRatios(SettingsModel):
     gate_up: Ratio = 0.8
 
 
-class PrefetchRatios(Section):
+class PrefetchRatios(SettingsModel):
     """How much of each kind of weight is fetched ahead."""
 
-    attn: AttentionRatios = AttentionRatios()
-    mlp: MlpRatios = MlpRatios()
-    moe: ExpertRatios = ExpertRatios()
+    attn: AttentionPrefetchRatios = AttentionPrefetchRatios()
+    mlp: MLPPrefetchRatios = MLPPrefetchRatios()
+    moe: MoEPrefetchRatios = MoEPrefetchRatios()
 
 
-class Prefetching(Section):
+class WeightPrefetchConfig(SettingsModel):
     enabled: bool = False
     prefetch_ratio: PrefetchRatios = PrefetchRatios()
 
 
-class OwnGroups(Section):
+class FinegrainedTPConfig(SettingsModel):
     """Among how many data-parallel ranks each kind of layer is cut. 0 and 1 cut nothing."""
 
     lmhead_tensor_parallel_size: Count = 0
@@ -63,14 +63,14 @@ Purpose = Literal[
 ]  # fmt: skip
 
 
-class Settings(Section):
+class Settings(SettingsModel):
     enable_graph_mode: bool | None = None
     fixed_draft_length: bool = False
     recompute_scheduler_enable: bool = False
 
     enable_flashcomm1: bool = False
     enable_sp_by_pass: bool = False
-    finegrained_tp_config: OwnGroups = OwnGroups()
+    finegrained_tp_config: FinegrainedTPConfig = FinegrainedTPConfig()
     enable_flashcomm2_parallel_size: Count = 0
     enable_shared_expert_dp: bool = False
     layer_sharding: list[str] | None = None
@@ -85,7 +85,7 @@ class Settings(Section):
     compress_weights: bool | None = None
 
     weight_nz_mode: int = Field(default=1, ge=0, le=2)
-    weight_prefetch_config: Prefetching = Prefetching()
+    weight_prefetch_config: WeightPrefetchConfig = WeightPrefetchConfig()
     multistream_overlap_shared_expert: bool = True
     enable_cpu_binding: bool = True
     npu_graph_sizes: list[Annotated[int, Field(ge=1, le=4096)]] | None = None
@@ -96,7 +96,7 @@ class Settings(Section):
     def sequence_parallel(self) -> bool:
         return self.enable_flashcomm1 or self.enable_sp_by_pass or self.enable_shared_expert_dp
 
-    def untiled(self) -> "Settings":
+    def without_nz(self) -> "Settings":
         """As if 0 were the default of `weight_nz_mode`."""
         return self.model_construct(self.model_fields_set, **dict(self) | {"weight_nz_mode": 0})
 
@@ -108,7 +108,7 @@ class Settings(Section):
         # Unless it is given, a variable may turn it on.
         return own | {"enable_flashcomm1": False}
 
-    def notes_on(self, keys: Iterable[str], device: str) -> list[str]:
+    def no_effect_notes(self, keys: Iterable[str], device: str) -> list[str]:
         """For those of another device's settings that were given."""
         return [f"{key} has no effect on {device}." for key in keys if key in self.model_fields_set]
 
@@ -129,7 +129,7 @@ ENGINES_ON_HOST = "_engines_on_host"
 
 
 def _require_known(
-    given: Mapping[str, Any], section: type[Section], flag: str, prefix: str = ""
+    given: Mapping[str, Any], section: type[SettingsModel], flag: str, prefix: str = ""
 ) -> None:
     known = [prefix + name for name in section.model_fields]
     for key, value in given.items():
@@ -140,20 +140,20 @@ def _require_known(
                 f"{nearest!r}? The settings are: {', '.join(known)}."
             )
         default = section.model_fields[key].default
-        if isinstance(default, Section) and isinstance(value, Mapping):
+        if isinstance(default, SettingsModel) and isinstance(value, Mapping):
             _require_known(value, type(default), flag, f"{prefix}{key}.")
 
 
-def parse_section(
-    section: type[Parsed],
-    given: Mapping[str, Any],
+def parse_model(
+    schema: type[SettingsT],
+    values: Mapping[str, Any],
     flag: str,
     origin_of: Callable[[str], str] | None = None,
-) -> Parsed:
+) -> SettingsT:
     """`flag` is where users wrote it, unless `origin_of` names another place for a key."""
-    _require_known(given, section, flag)
+    _require_known(values, schema, flag)
     try:
-        return section(**given)
+        return schema(**values)
     except ValidationError as invalid:
         fault = invalid.errors()[0]
         key = ".".join(map(str, fault["loc"]))
@@ -161,11 +161,14 @@ def parse_section(
         raise StartupError(f"{origin} sets {key} to {fault['input']!r}. {fault['msg']}.") from None
 
 
-def parse_settings(given: object) -> Settings:
-    if not isinstance(given, Mapping):
-        raise StartupError(f"--additional-config must be a JSON object, not {given!r}.")
-    own = migration.translated(given)
+def parse_settings(additional_config: object) -> Settings:
+    if not isinstance(additional_config, Mapping):
+        raise StartupError(f"--additional-config must be a JSON object, not {additional_config!r}.")
+    own = migration.to_piton_settings(additional_config)
     own.pop(ENGINES_ON_HOST, None)
-    return parse_section(
-        Settings, own, "--additional-config", lambda key: migration.origin_of(key, given)
+    return parse_model(
+        Settings,
+        own,
+        "--additional-config",
+        lambda key: migration.origin_of(key, additional_config),
     )

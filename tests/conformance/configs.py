@@ -6,13 +6,13 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.model_executor.models import ModelRegistry
 
-from tests.support.checkpoints import VOCABULARY
+from tests.support.checkpoints import VOCAB_SIZE
 
 # Of `dynamic_rope_config`. A trial's long request exceeds it.
 TRAINED_LEN = 64
 # Each size under all its names.
 _SIZES = {
-    "vocab_size vocab_size_per_layer_input": VOCABULARY,
+    "vocab_size vocab_size_per_layer_input": VOCAB_SIZE,
     "hidden_size n_embd d_model word_embed_proj_dim": 128,
     "intermediate_size ffn_dim n_inner ffn_hidden_size": 192,
     "intermediate_size_mlp dense_intermediate_size": 192,

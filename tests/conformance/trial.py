@@ -15,7 +15,7 @@ from tests.conformance.configs import TRAINED_LEN, dynamic_rope_config, tiny_con
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.engines import engine, generate
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
-from tests.support.rope import distance
+from tests.support.rope import max_logprob_diff
 from vllm_piton.errors import StartupError
 
 AGREES, REFUSED, UNBUILT, WRONG = "agrees", "refused", "could not be built", "FAILS"
@@ -58,7 +58,7 @@ def _trial(config, folder, oracle_type):
         cause = _cause(error, folder)
         return Result(WRONG, cause) if is_ours else Result(UNBUILT, f"vLLM: {cause}")
     for when, output in (("beside", beside[1]), ("after", afterwards)):
-        if not distance(alone, output) < FLOAT32_BOUND:
+        if not max_logprob_diff(alone, output) < FLOAT32_BOUND:
             return Result(WRONG, f"A short request gets other logprobs {when} a long one")
     # The older vLLM has wrapped transformers' own class, and now asks each instance this.
     oracle.model.base_model.do_not_compile = True

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.contract import source
 from tests.contract.forms import ABSENT, VALUE, form_of, lookup, members_of
-from vllm_piton.plugin.compat.versions import _MARKS, NEWER
+from vllm_piton.plugin.compat.versions import _RELEASE_MARKERS, NEWER
 
 FOLDER = Path(__file__).parent
 # The plugin is handed instances of these or stands in for them, and never names their classes.
@@ -48,7 +48,7 @@ def _held_by(kind, name):
 
 def relied_on():
     """What the plugin imports, and of each class within its reach the members that it names."""
-    paths, seen = source.paths() | {*_UNNAMED, *(".".join(x[1:]) for x in _MARKS)}, set()
+    paths, seen = source.paths() | {*_UNNAMED, *(".".join(x[1:]) for x in _RELEASE_MARKERS)}, set()
     waiting = sorted(paths)
     for path in waiting:
         if (kind := _class_at(path)) and kind not in seen:

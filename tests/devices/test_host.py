@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from vllm_piton.devices.cpu.rank_resources import Share
+from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import LocalPlacement
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 
 GIB = 2**30
 V1 = "4:memory:/pod/app\n1:cpu,cpuacct:/pod/app\n0::/"
@@ -99,7 +99,7 @@ def test_threads_follow_the_real_affinity():
     ],
 )
 def test_memory_is_within_the_containers_limit(host, groups, files, total, available):
-    assert host(groups, files).memory() == Memory(total * GIB, available * GIB)
+    assert host(groups, files).memory() == MemoryInfo(total * GIB, available * GIB)
 
 
 def limit_process(root, line, size):
@@ -116,7 +116,7 @@ def test_memory_is_within_the_limits_of_the_process(host, tmp_path, line, name, 
     limit_process(tmp_path, line, 12 * GIB)
     assert (limited.memory().available, limited.memory().limit) == (left * GIB, name)
     # Each rank is a process, and so has all of it.
-    assert Share(limited, LocalPlacement(0, 2)).memory().available == left * GIB
+    assert RankResources(limited, LocalPlacement(0, 2)).memory().available == left * GIB
     limit_process(tmp_path, line, "unlimited")
     assert (limited.memory().available, limited.memory().limit) == (40 * GIB, None)
 
@@ -149,7 +149,7 @@ def test_ranks_share_the_cores_and_the_memory_by_numa_node(host, tmp_path, count
     for node, size in enumerate((16, 48)):
         (system / f"node/node{node}").mkdir(parents=True)
         (system / f"node/node{node}/meminfo").write_text(f"Node {node} MemTotal: {size << 20} kB")
-    shares = [Share(host(V2, {}), LocalPlacement(index, count)) for index in range(count)]
+    shares = [RankResources(host(V2, {}), LocalPlacement(index, count)) for index in range(count)]
     assert [each.cpus for each in shares] == cpus
     assert [each.threads for each in shares] == [len(each) // 2 for each in cpus]
     assert [each.memory().available / GIB for each in shares] == gibibytes

@@ -7,8 +7,8 @@ from transformers.models.llama.modeling_llama import rotate_half
 from tests.support.graphs import CAPACITY, WIDTH, Pass
 from tests.support.kernels import FLOAT_TYPES, assert_same_bits, cpu, normal
 from vllm_piton import ops
-from vllm_piton.devices.cpu.kv_cache import view_pages
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.devices.cpu.kv_cache import view_blocks
+from vllm_piton.kv_cache.spec import KVBlockShape
 
 BF16 = torch.bfloat16
 WEIGHT = normal(torch.Generator(), WIDTH, dtype=BF16)
@@ -96,14 +96,14 @@ def joined(function):
 
 
 def test_a_key_that_is_also_the_value_keeps_its_own_rotary():
-    shape = PageShape(32, 1, 16, 16, BF16)
-    cache = view_pages(
+    shape = KVBlockShape(32, 1, 16, 16, BF16)
+    cache = view_blocks(
         torch.zeros(4, cpu().kv_cache.page_size_bytes(shape), dtype=torch.uint8), shape
     )
 
     def layer(x, positions):
         query, key = rotary()(x, positions)
-        ops.write_cache(key, key, *cache, positions // 2)
+        ops.write_kv_cache(key, key, *cache, positions // 2)
         return query * 2
 
     assert fusions_of(layer) == ["rotary from its parts"]
@@ -133,14 +133,14 @@ def test_what_only_resembles_rotary(changed):
     ("read_early", "read_key", "fused"), [(0, 0, True), (1, 0, False), (0, 1, False)]
 )
 def test_rotary_and_cache_write(read_early, read_key, fused):
-    shape = PageShape(32, 1, 16, 16, BF16)
+    shape = KVBlockShape(32, 1, 16, 16, BF16)
     pages = torch.zeros(7, cpu().kv_cache.page_size_bytes(shape), dtype=torch.uint8)
-    cache, slots = view_pages(pages, shape), torch.arange(CAPACITY)
+    cache, slots = view_blocks(pages, shape), torch.arange(CAPACITY)
 
     def layer(x, positions):
         query, key = rotary()(x, positions)
         query = query * 2 if read_early else query
-        ops.write_cache(key, x[:, None, :16], *cache, slots[: x.shape[0]])
+        ops.write_kv_cache(key, x[:, None, :16], *cache, slots[: x.shape[0]])
         return query + key if read_key else query * 2
 
     graphed = Pass(layer, BF16)

@@ -25,13 +25,13 @@ def test_arithmetic_runs_natively_with_torchs_bits(dtype):
         return (halves.contiguous() + halves[:, :1]).float()[:, :, :20].clone()
 
     graphed = Pass(function, dtype)
-    assert graphed.graphed.host_stages == []
+    assert graphed.graphed.host_nodes == []
     graphed.assert_replay_equals_eager()
 
 
 def test_an_operator_without_a_kernel_stays_on_the_host():
     graphed = Pass(lambda x, _: ops.rms_norm(unknown(x * 2).erf(), None, 1e-5) + 1)
-    assert [(stage.name, stage.why_on_host) for stage in graphed.graphed.host_stages] == [
+    assert [(stage.name, stage.why_on_host) for stage in graphed.graphed.host_nodes] == [
         ("piton_tests::unknown", "Piton has no kernel for it"),
         ("aten::erf", "Piton has no kernel for it"),
     ]
@@ -86,7 +86,7 @@ def test_the_arena_reuses_memory_but_never_of_a_live_buffer():
     plan = graphed.graphed.plan
     assert plan.arena.nbytes < 3.1 * CAPACITY * WIDTH * 4
     for node in plan.graph.nodes:
-        tensors = [plan.tensor(view, CAPACITY) for view in {*node.reads, *node.makes}]
+        tensors = [plan.tensor(view, CAPACITY) for view in {*node.reads, *node.creates}]
         for first, second in combinations(tensors, 2):
             assert abs(first.data_ptr() - second.data_ptr()) >= first.nbytes
     graphed.assert_replay_equals_eager()

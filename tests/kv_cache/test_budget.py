@@ -1,13 +1,13 @@
 import pytest
 
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import Demand, Memory, cache_bytes
+from vllm_piton.kv_cache.budget import MemoryDemand, MemoryInfo, kv_cache_bytes
 
-MEMORY = Memory(total=1000, available=800)
+MEMORY = MemoryInfo(total=1000, available=800)
 
 
 def demand(one_sequence=50, worst_step=100):
-    return Demand(weights=150, worst_step=worst_step, one_sequence=one_sequence)
+    return MemoryDemand(weights=150, worst_step=worst_step, min_kv_cache=one_sequence)
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def demand(one_sequence=50, worst_step=100):
     ],
 )
 def test_the_caches_size(needs, flags, expected):
-    assert cache_bytes(MEMORY, needs, **flags) == expected
+    assert kv_cache_bytes(MEMORY, needs, **flags) == expected
 
 
 @pytest.mark.parametrize(
@@ -38,4 +38,4 @@ def test_the_caches_size(needs, flags, expected):
 )
 def test_a_cache_that_cannot_work_is_refused(needs, flags, message):
     with pytest.raises(StartupError, match=message):
-        cache_bytes(MEMORY, needs, **flags)
+        kv_cache_bytes(MEMORY, needs, **flags)

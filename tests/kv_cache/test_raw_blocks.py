@@ -1,24 +1,24 @@
 import torch
 
-from tests.support.kernels import cpu, on
+from tests.support.kernels import cpu, run_on
 from vllm_piton import ops
-from vllm_piton.devices.cpu.kv_cache import view_pages
-from vllm_piton.kv_cache.raw_blocks import CachePool
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.devices.cpu.kv_cache import view_blocks
+from vllm_piton.kv_cache.raw_blocks import KVCachePool
+from vllm_piton.kv_cache.spec import KVBlockShape
 
-SHAPE = PageShape(64, 2, 32, 64, torch.float32)
+SHAPE = KVBlockShape(64, 2, 32, 64, torch.float32)
 
 
 def test_zeroing_a_block_changes_exactly_what_writing_it_does():
     memory = cpu().memory.allocate(2 * 3 * cpu().kv_cache.page_size_bytes(SHAPE)).fill_(255)
-    first, second = (view_pages(pages, SHAPE) for pages in memory.view(2, 3, -1))
-    pool = CachePool([memory], {"first": first, "second": second}, 3)
+    first, second = (view_blocks(pages, SHAPE) for pages in memory.view(2, 3, -1))
+    pool = KVCachePool([memory], {"first": first, "second": second}, 3)
     keys, values = torch.zeros(64, 2, 32), torch.zeros(64, 2, 64)
     for layer in (first, second):
-        on(cpu(), ops.write_cache, keys, values, *layer, torch.arange(64, 128))
+        run_on(cpu(), ops.write_kv_cache, keys, values, *layer, torch.arange(64, 128))
     written = memory.clone()
     assert (written == 0).sum() == 2 * cpu().kv_cache.page_size_bytes(SHAPE)
 
     memory.fill_(255)
-    pool.zero([1])
+    pool.zero_blocks([1])
     assert torch.equal(memory, written)

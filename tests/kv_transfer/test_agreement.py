@@ -9,9 +9,9 @@ from vllm.config import KVTransferConfig
 from benchmarks.engines import download
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.disaggregation import GREEDY, Pair, link, pair
+from tests.support.disaggregation import GREEDY, PDPair, pd_pair, transport_setup
 from tests.support.engines import SMOL
-from tests.support.formats import quantized
+from tests.support.formats import quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
 
@@ -61,17 +61,23 @@ def test_the_text_is_that_of_one_server(tiny, transport, case):
     name, prefill, decode = CASES[case]
     is_quantized = name.startswith("modelslim")
     # By its folder, since Mooncake's network has no way to the hub.
-    model = download(SMOL) if name == SMOL else quantized(name) if is_quantized else tiny(name)
+    model = (
+        download(SMOL)
+        if name == SMOL
+        else quantized_checkpoint(name)
+        if is_quantized
+        else tiny(name)
+    )
     prompts, later = random_prompts(*LENGTHS), random_prompts(1, 97, seed=1)
     sampled, several = random_prompts(70, seed=2), {"n": 3, "temperature": 1, "seed": 7}
     with (
-        link(transport) as over,
-        pair(model, over, prefill, decode, "fail", max_model_len=300) as own,
+        transport_setup(transport) as over,
+        pd_pair(model, over, prefill, decode, "fail", max_model_len=300) as own,
     ):
-        outputs = own.at_once(prompts) + own.in_turn(later)
+        outputs = own.generate_concurrently(prompts) + own.generate_sequentially(later)
         computed = "prompt_tokens_by_source", ("source", "local_compute")
         wait_for(lambda: own.decode.metric(*computed) == len(outputs), 5)
-        choices = own.at_once(sampled, **several)
+        choices = own.generate_concurrently(sampled, **several)
         wait_for(lambda: own.decode.metric(*computed) == len(outputs) + 3, 5)
         own.wait_until_drained()
         assert own.decode.metric("piton_transfer_received_bytes") > 0
@@ -86,14 +92,16 @@ def test_the_text_is_that_of_one_server(tiny, transport, case):
 
 @pytest.fixture(scope="module")
 def llama(tiny):
-    with link("tcp") as over, pair(tiny("llama"), over, policy="fail") as own:
+    with transport_setup("tcp") as over, pd_pair(tiny("llama"), over, policy="fail") as own:
         yield own
 
 
 def test_decode_fetches_only_what_its_prefix_cache_lacks(llama, tiny):
     def bytes_for(prompt):
         before = llama.decode.metric("piton_transfer_received_bytes")
-        assert Oracle(tiny("llama")).worst_error(llama.at_once([prompt])) < FLOAT32_BOUND
+        assert (
+            Oracle(tiny("llama")).worst_error(llama.generate_concurrently([prompt])) < FLOAT32_BOUND
+        )
         return llama.decode.metric("piton_transfer_received_bytes") - before
 
     # Two layers of two key heads, each with a key and a value of 16 floats.
@@ -125,7 +133,7 @@ def test_a_layer_arrives_while_the_next_is_computed_and_decode_serves_others_mea
 
 
 def test_prompt_logprobs_are_computed_where_they_are_asked_for(llama, tiny):
-    outputs = llama.at_once(random_prompts(70, seed=6), prompt_logprobs=1)
+    outputs = llama.generate_concurrently(random_prompts(70, seed=6), prompt_logprobs=1)
     assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
     llama.wait_until_drained()
     assert llama.prefill.metric("piton_transfer_expired_leases") == 0
@@ -135,8 +143,11 @@ def test_prompt_logprobs_are_computed_where_they_are_asked_for(llama, tiny):
 @pytest.mark.parametrize("caching", [False, True])
 def test_both_sides_may_preempt(tiny, caching):
     small = {"num_gpu_blocks_override": 14, "enable_prefix_caching": caching}
-    with link("tcp") as over, pair(tiny("llama"), over, policy="fail", **small) as own:
-        outputs = own.at_once(random_prompts(*[90] * 8), max_tokens=70)
+    with (
+        transport_setup("tcp") as over,
+        pd_pair(tiny("llama"), over, policy="fail", **small) as own,
+    ):
+        outputs = own.generate_concurrently(random_prompts(*[90] * 8), max_tokens=70)
         assert own.decode.metric("num_preemptions") > 0
         own.wait_until_drained()
     assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
@@ -147,7 +158,7 @@ def test_both_sides_may_preempt(tiny, caching):
 def test_one_server_reuses_a_prefix_that_another_has_stored(tiny, family, segment):
     model, (prompt,), options = tiny(family), random_prompts(400), {"max_model_len": 450}
     with (
-        link("datasystem") as over,
+        transport_setup("datasystem") as over,
         cluster(model, **over.role("kv_both", "fail"), **options) as first,
         cluster(model, tp=2, **over.role("kv_both", "fail"), **options) as second,
     ):
@@ -180,15 +191,15 @@ def test_a_multiconnector_with_the_names_of_other_plugins(tiny):
         return cluster(tiny("gemma3"), kv_transfer_config=config)
 
     with (
-        link("datasystem") as over,
+        transport_setup("datasystem") as over,
         several("kv_producer") as first,
         several("kv_consumer") as second,
     ):
-        outputs = Pair(first, second).at_once(random_prompts(100))
+        outputs = PDPair(first, second).generate_concurrently(random_prompts(100))
         first.generate(stored := random_prompts(90, seed=2))
         time.sleep(1)
         outputs += second.generate(stored)
-        Pair(first, second).wait_until_drained()
+        PDPair(first, second).wait_until_drained()
         assert second.metric("piton_transfer_received_bytes") > 0
     assert [each.num_cached_tokens for each in outputs] == [99, 89]
     assert Oracle(tiny("gemma3")).worst_error(outputs) < FLOAT32_BOUND

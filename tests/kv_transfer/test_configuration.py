@@ -12,12 +12,12 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.support.cluster import cluster
-from tests.support.disaggregation import link
+from tests.support.disaggregation import transport_setup
 from tests.support.faults import note_registrations
 from tests.support.server import free_port
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.settings import TransferSettings
-from vllm_piton.plugin.kv_connector.config import NAMES
+from vllm_piton.plugin.kv_connector.config import CONNECTOR_TRANSPORTS
 from vllm_piton.plugin.spec_decode import hidden_states
 
 
@@ -36,7 +36,9 @@ def configured(tiny):
     return configure
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if NAMES[name]])
+@pytest.mark.parametrize(
+    "name", [name for name in CONNECTOR_TRANSPORTS if CONNECTOR_TRANSPORTS[name]]
+)
 def test_the_names_of_other_plugins_choose_a_transport(configured, name):
     transport = "datasystem" if name == "DLLMDsConnector" else "mooncake"
     alone = configured(part(name) | {"kv_connector_module_path": "vllm_ascend.distributed"})
@@ -49,7 +51,7 @@ def test_the_names_of_other_plugins_choose_a_transport(configured, name):
 
 
 def test_every_other_connector_is_refused_by_name(configured):
-    ours = *NAMES, *hidden_states.NAMES
+    ours = *CONNECTOR_TRANSPORTS, *hidden_states.CONNECTOR_NAMES
     others = KVConnectorFactory._registry.keys() - {*ours, "MultiConnector", "HiSparseConnector"}
     assert len(others) > 10
     for name in others:
@@ -98,12 +100,14 @@ def test_a_missing_extra_says_what_to_install(configured, monkeypatch):
 
 def test_the_docs_list_every_setting_and_name():
     page = (Path(__file__).parents[2] / "docs/guides/pd-disaggregation.md").read_text()
-    assert all(f"`{each}`" in page for each in (*TransferSettings.model_fields, *NAMES))
+    assert all(
+        f"`{each}`" in page for each in (*TransferSettings.model_fields, *CONNECTOR_TRANSPORTS)
+    )
 
 
 @pytest.mark.full
 def test_a_port_that_is_taken_and_a_store_that_is_down(tiny, capsys):
-    with link("tcp") as over, socket.create_server(("127.0.0.1", 0)) as taken:
+    with transport_setup("tcp") as over, socket.create_server(("127.0.0.1", 0)) as taken:
         listening = over.role("kv_producer")
         listening["kv_transfer_config"].kv_port = taken.getsockname()[1]
         storing = over.role("kv_both", transport="datasystem", store=f"127.0.0.1:{free_port()}")
@@ -115,7 +119,7 @@ def test_a_port_that_is_taken_and_a_store_that_is_down(tiny, capsys):
 
 @pytest.mark.full
 def test_mooncake_gets_one_range_aligned_to_2_mb_and_never_the_cache(tiny):
-    with link("mooncake") as over:
+    with transport_setup("mooncake") as over:
         options = over.role("kv_both")
         options["prepare"] = partial(note_registrations, options["prepare"])
         with cluster(tiny("llama"), **options) as ranks:

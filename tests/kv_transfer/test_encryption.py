@@ -7,19 +7,22 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tests.support.cluster import clean_processes
-from tests.support.disaggregation import link
+from tests.support.disaggregation import transport_setup
 from tests.support.transports import IDENTITY, move_cache
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, Secret
-from vllm_piton.kv_transfer.catalog import Catalog
 from vllm_piton.kv_transfer.connection import Connection
-from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, End, Holding, Pending
+from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, End, Pending, RankInfo
 from vllm_piton.kv_transfer.settings import TransferSettings
-from vllm_piton.kv_transfer.store import Names, Store
+from vllm_piton.kv_transfer.store import EntryNames, Store
+from vllm_piton.kv_transfer.store_lookup import StoreLookup
 
 full = pytest.mark.full
-SECRET, DIRECTORY = Secret(bytes(range(32))), Directory(IDENTITY, [Holding(UNSHARDED, {0: (0, 0)})])
+SECRET, DIRECTORY = (
+    Secret(bytes(range(32))),
+    Directory(IDENTITY, [RankInfo(UNSHARDED, {0: (0, 0)})]),
+)
 
 # What wire version 1 writes with this token. The entry is layer 0 of the tokens 1, 2.
 V1_TOKEN = "the token of version 1"
@@ -48,7 +51,7 @@ V1_REFUSAL = "has wire version 1, and this one 2: run the same release of Piton 
     ],
 )
 def test_the_cache_arrives_whole_and_is_plain_nowhere_on_its_way(transport, places):
-    with link(transport) as over:
+    with transport_setup(transport) as over:
         if enter_network := over.options.get("prepare"):
             with (
                 clean_processes() as context,
@@ -79,17 +82,17 @@ def greeted():
     """A caller and a listener, each with its socket."""
     with sockets() as (near, far), ThreadPoolExecutor() as pool:
         caller, listener = Connection(near, SECRET, 10), Connection(far, SECRET, 10)
-        greeting = pool.submit(caller.greet, IDENTITY)
-        listener.accept()
-        listener.say(DIRECTORY)
+        greeting = pool.submit(caller.handshake, IDENTITY)
+        listener.accept_handshake()
+        listener.send_message(DIRECTORY)
         greeting.result()
         yield caller, near, listener, far
 
 
 def taken_from(stream):
     """The next frame's bytes."""
-    head = stream.recv(wire.HEAD.size, socket.MSG_WAITALL | socket.MSG_PEEK)
-    return stream.recv(wire.size_of(head), socket.MSG_WAITALL)
+    head = stream.recv(wire.HEADER.size, socket.MSG_WAITALL | socket.MSG_PEEK)
+    return stream.recv(wire.frame_size(head), socket.MSG_WAITALL)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +102,7 @@ def test_a_frame_counts_only_in_its_own_place(fault):
     with greeted() as (caller, near, listener, far), greeted() as (other, _, _, other_far):
         frames = []
         for message in (Pending(), End()):
-            listener.say(message)
+            listener.send_message(message)
             frames.append(taken_from(near))
         reader, writer, data = {
             "repeated": (caller, far, frames[0]),
@@ -112,7 +115,7 @@ def test_a_frame_counts_only_in_its_own_place(fault):
             assert caller.receive().message == Pending()
         elif fault == "sent back":
             # Both directions are then at their second frame.
-            caller.say(Pending())
+            caller.send_message(Pending())
             listener.receive()
         writer.sendall(data)
         with pytest.raises(TransferError, match="cannot be decrypted"):
@@ -121,17 +124,17 @@ def test_a_frame_counts_only_in_its_own_place(fault):
 
 def test_a_version_1_server_is_refused_by_name_and_can_name_this_one(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
-    secret = Secret.of(TransferSettings())
+    secret = Secret.from_settings(TransferSettings())
     with pytest.raises(TransferError, match=V1_REFUSAL):
-        secret.verified(V1_CARD, "tcp")
+        secret.open_engine_token(V1_CARD, "tcp")
     with sockets() as (near, far):
         far.sendall(V1_CHALLENGE)
         with pytest.raises(TransferError, match=V1_REFUSAL):
-            Connection(near, secret, 10).greet(IDENTITY)
+            Connection(near, secret, 10).handshake(IDENTITY)
     with sockets() as (near, far):
         near.sendall(V1_CHALLENGE)
         with pytest.raises(TransferError, match=V1_REFUSAL):
-            Connection(far, secret, 10).accept()
+            Connection(far, secret, 10).accept_handshake()
         # Version 1 reads 30 bytes, and refuses by the number that follows the magic.
         head = near.recv(30, socket.MSG_WAITALL)
         assert (len(head), head[:6]) == (30, b"PITN\2\0")
@@ -139,9 +142,9 @@ def test_a_version_1_server_is_refused_by_name_and_can_name_this_one(monkeypatch
 
 def test_a_version_1_entry_has_another_name_and_is_never_read(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
-    secret = Secret.of(TransferSettings())
-    (digest,) = secret.prefix_digests([1, 2], 256, b"")
-    assert Names.of(secret, IDENTITY).piece(digest, 0, 0, UNSHARDED) != V1_NAME
+    secret = Secret.from_settings(TransferSettings())
+    (digest,) = secret.prefix_hashes([1, 2], 256, b"")
+    assert EntryNames.for_model(secret, IDENTITY).entry_name(digest, 0, 0, UNSHARDED) != V1_NAME
     with pytest.raises(TransferError, match=V1_REFUSAL):
         wire.decode(V1_NAME, V1_ENTRY)
 
@@ -149,15 +152,21 @@ def test_a_version_1_entry_has_another_name_and_is_never_read(monkeypatch):
 @full
 def test_a_version_1_entry_in_a_store_is_a_miss(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
-    with link("datasystem") as over:
+    with transport_setup("datasystem") as over:
         settings = TransferSettings(**over.extra)
-        secret = Secret.of(settings)
-        digests = secret.prefix_digests([1, 2], 256, b"")
+        secret = Secret.from_settings(settings)
+        digests = secret.prefix_hashes([1, 2], 256, b"")
         with (
             closing(Store(settings)) as store,
-            closing(Catalog(settings, DIRECTORY, [0], 256)) as catalog,
+            closing(StoreLookup(settings, DIRECTORY, [0], 256)) as catalog,
         ):
             store.put({V1_NAME: V1_ENTRY})
-            assert catalog._longest(digests, 2, UNSHARDED) == 0
-            store.put({Names.of(secret, IDENTITY).piece(digests[0], 0, 0, UNSHARDED): b"any"})
-            assert catalog._longest(digests, 2, UNSHARDED) == 2
+            assert catalog._longest_prefix(digests, 2, UNSHARDED) == 0
+            store.put(
+                {
+                    EntryNames.for_model(secret, IDENTITY).entry_name(
+                        digests[0], 0, 0, UNSHARDED
+                    ): b"any"
+                }
+            )
+            assert catalog._longest_prefix(digests, 2, UNSHARDED) == 2

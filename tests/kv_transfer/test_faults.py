@@ -14,7 +14,14 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
-from tests.support.disaggregation import LEASE, TIMEOUT, Pair, asking, link, pair
+from tests.support.disaggregation import (
+    LEASE,
+    TIMEOUT,
+    PDPair,
+    pd_pair,
+    transport_setup,
+    with_transfer_params,
+)
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
 from vllm_piton.kv_transfer import wire
@@ -68,12 +75,12 @@ def in_mid_transfer(own):
 class TestUnderTheRecomputePolicy:
     @pytest.fixture(scope="class")
     def over(self, transport):
-        with link(transport) as over:
+        with transport_setup(transport) as over:
             yield over
 
     @pytest.fixture(scope="class")
     def own(self, model, over):
-        with pair(model, over) as own:
+        with pd_pair(model, over) as own:
             yield own
 
     @pytest.fixture(autouse=True)
@@ -94,7 +101,7 @@ class TestUnderTheRecomputePolicy:
     def test_a_spoiled_piece(self, own, assert_right, fault, fails):
         own.prefill.ask("spoil", *fault)
         before = own.decode.metric(FAILURES)
-        assert_right(own.at_once(fresh(101)))
+        assert_right(own.generate_concurrently(fresh(101)))
         assert own.decode.metric(FAILURES) - before == fails
 
     def test_a_frozen_prefill_server_whose_parcels_come_too_late(self, own, assert_right):
@@ -146,11 +153,14 @@ class TestUnderTheRecomputePolicy:
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_under_the_fail_policy_the_error_names_the_cause(model, assert_right, transport):
-    with link(transport) as over, pair(model, over, policy="fail") as own:
+    with transport_setup(transport) as over, pd_pair(model, over, policy="fail") as own:
         own.prefill.ask("spoil", ["corrupt"])
-        assert "cache did not arrive: a frame cannot be decrypted" in own.at_once(fresh(70))[0]
+        assert (
+            "cache did not arrive: a frame cannot be decrypted"
+            in own.generate_concurrently(fresh(70))[0]
+        )
         own.prefill.ask("spoil")
-        assert_right(own.at_once(fresh(70)))
+        assert_right(own.generate_concurrently(fresh(70)))
 
         _, decoded = in_mid_transfer(own)
         own.prefill.signal(signal.SIGKILL)
@@ -163,7 +173,7 @@ def test_under_the_fail_policy_the_error_names_the_cause(model, assert_right, tr
 @pytest.mark.parametrize("transport", ["tcp", "mooncake", "datasystem"])
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 def test_a_server_is_killed(model, assert_right, transport, victim):
-    with link(transport) as over, pair(model, over, {"tp": 2}, {"tp": 2}) as own:
+    with transport_setup(transport) as over, pd_pair(model, over, {"tp": 2}, {"tp": 2}) as own:
         prefilled, decoded = in_mid_transfer(own)
         getattr(own, victim).signal(signal.SIGKILL)
         assert_right((decoded if victim == "prefill" else prefilled)(TIMEOUT + 5))
@@ -174,9 +184,12 @@ def test_a_server_is_killed(model, assert_right, transport, victim):
 @full
 def test_loads_that_fail_in_a_full_pool_are_all_computed(model, assert_right):
     """A load holds only its window, and computing it takes more."""
-    with link("tcp") as over, pair(model, over, decode={"num_gpu_blocks_override": 34}) as own:
+    with (
+        transport_setup("tcp") as over,
+        pd_pair(model, over, decode={"num_gpu_blocks_override": 34}) as own,
+    ):
         own.prefill.ask("spoil", ["corrupt"], 0.1)
-        assert_right(own.at_once(fresh(*[230] * 16)))
+        assert_right(own.generate_concurrently(fresh(*[230] * 16)))
         own.prefill.signal(signal.SIGKILL)
         assert_right(own.calls(fresh(*[230] * 16))[1](wait=False)(30))
 
@@ -184,7 +197,7 @@ def test_loads_that_fail_in_a_full_pool_are_all_computed(model, assert_right):
 @full
 def test_pools_that_wait_for_each_other_get_free(model, assert_right):
     small = {"num_gpu_blocks_override": 18, "max_model_len": 220}
-    with link("tcp") as over, pair(model, over, **small) as own:
+    with transport_setup("tcp") as over, pd_pair(model, over, **small) as own:
         (first, early), (late, second) = (own.calls([each]) for each in fresh(200, 200))
         first()
         answers = [call(wait=False) for call in (second, early, late)]
@@ -196,29 +209,32 @@ def test_pools_that_wait_for_each_other_get_free(model, assert_right):
 def test_a_lease_is_renewed_from_decodes_queue_and_spoils_nothing_once_it_is_over(
     model, assert_right
 ):
-    with link("tcp") as over, pair(model, over, decode={"max_num_seqs": 1}, policy="fail") as own:
+    with (
+        transport_setup("tcp") as over,
+        pd_pair(model, over, decode={"max_num_seqs": 1}, policy="fail") as own,
+    ):
         own.decode.ask("slow_down", 0.05)
         running = own.decode.generate(fresh(5), max_tokens=30 * LEASE, wait=False)
-        assert_right(own.in_turn(fresh(70)) + running())
+        assert_right(own.generate_sequentially(fresh(70)) + running())
 
-        asked = [asking({"do_remote_decode": True}, max_tokens=1)]
+        asked = [with_transfer_params({"do_remote_decode": True}, max_tokens=1)]
         (answer,) = own.prefill.generate(prompts := fresh(70), asked)
         wait_for(lambda: own.prefill.metric("piton_transfer_expired_leases") == 1, LEASE + 5)
-        (error,) = own.decode.generate(prompts, [asking(answer.kv_transfer_params)])
+        (error,) = own.decode.generate(prompts, [with_transfer_params(answer.kv_transfer_params)])
         assert "its lease has run out" in error
         time.sleep(0.5)
-        assert_right(own.in_turn(prompts))
+        assert_right(own.generate_sequentially(prompts))
 
 
 @full
 @pytest.mark.parametrize("transport", ["tcp", "datasystem"])
 def test_servers_that_play_both_parts_also_for_themselves(model, assert_right, transport):
     with (
-        link(transport) as over,
+        transport_setup(transport) as over,
         cluster(model, **over.role("kv_both", "fail")) as first,
         cluster(model, **over.role("kv_both", "fail")) as second,
     ):
-        pairs = [Pair(a, b) for a in (first, second) for b in (first, second)]
+        pairs = [PDPair(a, b) for a in (first, second) for b in (first, second)]
         calls = [call(wait=False) for own in pairs for call in own.calls(fresh(70, 150))[::-1]]
         assert_right([output for call in calls for output in call(20)])
         assert first.metric(RECEIVED) > 0 < second.metric(RECEIVED)
@@ -228,8 +244,14 @@ def test_servers_that_play_both_parts_also_for_themselves(model, assert_right, t
 @full
 @pytest.mark.parametrize("transport", ["mooncake", "datasystem"])
 def test_the_other_transports_name_a_difference_too(model, transport):
-    with link(transport) as over, pair(model, over, {"dtype": "bfloat16"}, policy="fail") as own:
-        assert "differ in their type: this one has 'float32'" in own.at_once(fresh(70))[0]
+    with (
+        transport_setup(transport) as over,
+        pd_pair(model, over, {"dtype": "bfloat16"}, policy="fail") as own,
+    ):
+        assert (
+            "differ in their type: this one has 'float32'"
+            in own.generate_concurrently(fresh(70))[0]
+        )
 
 
 @full
@@ -238,13 +260,16 @@ def test_longrope_goes_by_the_prompt_and_not_by_a_servers_length(tmp_path):
     config = CONFIGS["llama"]()
     config.rope_parameters |= factors | {"original_max_position_embeddings": 128, "factor": 4.0}
     model = write_checkpoint(config, tmp_path)
-    with link("tcp") as over, pair(model, over, {"max_model_len": 128}, policy="fail") as own:
-        assert Oracle(model).worst_error(own.at_once(fresh(70))) < FLOAT32_BOUND
+    with (
+        transport_setup("tcp") as over,
+        pd_pair(model, over, {"max_model_len": 128}, policy="fail") as own,
+    ):
+        assert Oracle(model).worst_error(own.generate_concurrently(fresh(70))) < FLOAT32_BOUND
 
 
 @full
 def test_the_store_freezes_comes_back_and_dies(model, assert_right):
-    with link("datasystem") as over, pair(model, over) as own:
+    with transport_setup("datasystem") as over, pd_pair(model, over) as own:
         _, decoded = in_mid_transfer(own)
         os.kill(over.store.pid, signal.SIGSTOP)
         assert_right(own.decode.generate(fresh(9), wait=False)(5) + decoded(TIMEOUT + 5))
@@ -254,7 +279,7 @@ def test_the_store_freezes_comes_back_and_dies(model, assert_right):
 
         def is_transferred():
             before = own.decode.metric(FAILURES)
-            assert_right(own.at_once(fresh(70)))
+            assert_right(own.generate_concurrently(fresh(70)))
             return own.decode.metric(FAILURES) == before
 
         wait_for(is_transferred, 30)
@@ -267,31 +292,33 @@ def test_the_store_freezes_comes_back_and_dies(model, assert_right):
 class TestStrangers:
     @pytest.fixture(scope="class")
     def own(self, model):
-        with link("tcp") as over, pair(model, over, policy="fail") as own:
+        with transport_setup("tcp") as over, pd_pair(model, over, policy="fail") as own:
             yield own
 
     def test_garbage_on_the_port_harms_nothing(self, own, assert_right):
-        address = Secret.of(TransferSettings()).verified(own.card, "tcp").address
+        address = (
+            Secret.from_settings(TransferSettings()).open_engine_token(own.card, "tcp").address
+        )
         assert address[0] == "127.0.0.1"
-        huge = wire.HEAD.pack(b"PITN", wire.VERSION, 2**32 - 1, 2**32 - 1, bytes(16))
+        huge = wire.HEADER.pack(b"PITN", wire.VERSION, 2**32 - 1, 2**32 - 1, bytes(16))
         unsigned = wire.encode(bytes(32), wire.Frame(Card("tcp", address)))
         for garbage in (b"GET / HTTP/1.1\r\n" * 9, random.randbytes(5000), huge, unsigned):
             with socket.create_connection(address, 2) as stranger, suppress(ConnectionResetError):
                 stranger.sendall(garbage)
                 # It gets the challenge, and no more.
                 got = stranger.makefile("rb").read()
-                assert len(got) == wire.size_of(got, 128)
+                assert len(got) == wire.frame_size(got, 128)
         with socket.create_connection(address):
-            assert_right(own.at_once(fresh(70)))
+            assert_right(own.generate_concurrently(fresh(70)))
 
     def test_a_client_cannot_choose_an_address(self, own):
         with socket.create_server(("127.0.0.1", 0)) as trap:
             host, port = trap.getsockname()
-            forged = Secret(bytes(32)).signed(Card("tcp", (host, port)))
+            forged = Secret(bytes(32)).seal_engine_token(Card("tcp", (host, port)))
             for card in (forged, f"{host}:{port}", "é", None, {"a": 1}):
                 params = {"remote_engine_id": card, "remote_host": host, "remote_port": port}
                 (error,) = own.decode.generate(
-                    fresh(40), [asking(params | {"do_remote_prefill": 1})]
+                    fresh(40), [with_transfer_params(params | {"do_remote_prefill": 1})]
                 )
                 assert "remote_engine_id is not that of a prefill server" in error
             trap.setblocking(False)
@@ -301,11 +328,13 @@ class TestStrangers:
     def test_a_client_cannot_read_the_cache_of_another_prompt(self, own, assert_right):
         secret, guess = fresh(70, 70)
         (answer,) = own.prefill.generate(
-            [secret], [asking({"do_remote_decode": True}, max_tokens=1)]
+            [secret], [with_transfer_params({"do_remote_decode": True}, max_tokens=1)]
         )
-        (error,) = own.decode.generate([guess], [asking(answer.kv_transfer_params)])
+        (error,) = own.decode.generate([guess], [with_transfer_params(answer.kv_transfer_params)])
         assert "it does not hold this prompt" in error
-        assert_right(own.decode.generate([secret], [asking(answer.kv_transfer_params)]))
+        assert_right(
+            own.decode.generate([secret], [with_transfer_params(answer.kv_transfer_params)])
+        )
 
     @pytest.mark.parametrize(
         ("trait", "options"),
@@ -325,8 +354,11 @@ class TestStrangers:
             weights = load_file(file := model / "model.safetensors")
             weights["model.layers.1.mlp.up_proj.weight"] *= 1.01
             save_file(weights, file, {"format": "pt"})
-        with link("tcp") as over, cluster(model, **over.role("kv_producer"), **options) as other:
-            (error,) = Pair(other, own.decode).at_once(fresh(70))
+        with (
+            transport_setup("tcp") as over,
+            cluster(model, **over.role("kv_producer"), **options) as other,
+        ):
+            (error,) = PDPair(other, own.decode).generate_concurrently(fresh(70))
         assert f"the servers differ in their {trait}: this one has" in error
         assert (
             f"refuses a decode server: the servers differ in their {trait}"

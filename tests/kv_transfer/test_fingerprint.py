@@ -12,10 +12,10 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
-from tests.support.disaggregation import Pair, link
+from tests.support.disaggregation import PDPair, transport_setup
 from tests.support.engines import engine, worker_of
 from tests.support.families import images
-from tests.support.formats import quantized
+from tests.support.formats import quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 
 full = pytest.mark.full
@@ -25,8 +25,13 @@ NORM, DOWN = "model.layers.1.input_layernorm.weight", "model.layers.1.mlp.down_p
 def identity(model, **options):
     """What a server shows to the others."""
     options = {"enforce_eager": True, "skip_tokenizer_init": True} | options
-    with link("tcp") as over, engine(str(model), **over.role("kv_consumer"), **options) as llm:
-        return worker_of(llm).runner.transfer.connector.get_handshake_metadata().directory.identity
+    with (
+        transport_setup("tcp") as over,
+        engine(str(model), **over.role("kv_consumer"), **options) as llm,
+    ):
+        return (
+            worker_of(llm).runner.kv_transfer.connector.get_handshake_metadata().directory.identity
+        )
 
 
 def with_one_bit_flipped(model, folder, name):
@@ -61,7 +66,7 @@ def test_one_bit_of_any_tensor_counts(model, original, tmp_path, name):
 @full
 @pytest.mark.parametrize("part", ["weight_packed", "weight_scale"])
 def test_one_bit_of_a_quantized_matrix_counts(tmp_path, part):
-    model, name = quantized("ct-w4a16-llama"), f"model.layers.1.mlp.down_proj.{part}"
+    model, name = quantized_checkpoint("ct-w4a16-llama"), f"model.layers.1.mlp.down_proj.{part}"
     assert identity(with_one_bit_flipped(model, tmp_path / "other", name)) != identity(model)
 
 
@@ -193,11 +198,14 @@ def test_ranks_that_each_load_a_part_name_the_whole(tiny, tmp_path, layout):
     name = "model.layers.1.block_sparse_moe.experts.4.w2.weight"
     tuned = with_one_bit_flipped(model, tmp_path / "tuned", name)
     with (
-        link("tcp") as over,
+        transport_setup("tcp") as over,
         cluster(model, **over.role("kv_consumer", "fail"), **layout) as decode,
     ):
         with cluster(model, **over.role("kv_producer")) as prefill:
-            assert Oracle(model).worst_error(Pair(prefill, decode).at_once(prompts)) < FLOAT32_BOUND
+            assert (
+                Oracle(model).worst_error(PDPair(prefill, decode).generate_concurrently(prompts))
+                < FLOAT32_BOUND
+            )
         with cluster(tuned, **over.role("kv_producer")) as prefill:
-            (error,) = Pair(prefill, decode).at_once(random_prompts(90))
+            (error,) = PDPair(prefill, decode).generate_concurrently(random_prompts(90))
     assert "the servers differ in their model" in error

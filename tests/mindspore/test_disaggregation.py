@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.engines import download
 from tests.support.checkpoints import random_prompts
-from tests.support.disaggregation import GREEDY, link, pair
+from tests.support.disaggregation import GREEDY, pd_pair, transport_setup
 from tests.support.engines import SMOL, tokens_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import wait_for
@@ -33,12 +33,12 @@ PATIENT = {"timeout": 60, "lease": 60}
 def test_the_text_is_that_of_one_server(tiny, family, prefill, decode):
     model, prompts = download(SMOL) if family == SMOL else tiny(family), random_prompts(2, 33, 130)
     with (
-        link("datasystem", "DLLMDsConnector", **PATIENT) as over,
-        pair(model, over, prefill, decode, "fail") as own,
+        transport_setup("datasystem", "DLLMDsConnector", **PATIENT) as over,
+        pd_pair(model, over, prefill, decode, "fail") as own,
     ):
         for server, given in ((own.prefill, prefill), (own.decode, decode)):
             assert (set(server.ask("class_of_model")) == {"MindSporeModel"}) == bool(given)
-        outputs = own.at_once(prompts)
+        outputs = own.generate_concurrently(prompts)
         computed = "prompt_tokens_by_source", ("source", "local_compute")
         wait_for(lambda: own.decode.metric(*computed) == len(prompts), 5)
         assert own.decode.metric("piton_transfer_received_bytes") > 0
@@ -50,6 +50,9 @@ def test_the_text_is_that_of_one_server(tiny, family, prefill, decode):
 @full
 @pytest.mark.parametrize("transport", ["tcp", "mooncake"])
 def test_the_other_transports_load_beside_mindspore(tiny, transport):
-    with link(transport, **PATIENT) as over, pair(tiny("qwen2"), over, policy="fail", **OWN) as own:
-        outputs = own.at_once(random_prompts(70))
+    with (
+        transport_setup(transport, **PATIENT) as over,
+        pd_pair(tiny("qwen2"), over, policy="fail", **OWN) as own,
+    ):
+        outputs = own.generate_concurrently(random_prompts(70))
     assert Oracle(tiny("qwen2")).worst_error(outputs) < FLOAT32_BOUND

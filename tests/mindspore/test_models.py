@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.cluster import cluster
-from tests.support.drafters.checks import DRAFTED, FIXED
+from tests.support.drafters.checks import DRAFTED, FIXED_DRAFT_LENGTH
 from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
 from tests.support.oracle import (
     FLOAT32_BOUND,
@@ -107,7 +107,7 @@ def test_float16_is_as_close_as_transformers_own(tiny, family):
 @pytest.mark.parametrize(
     "options",
     [
-        {"speculative_config": NGRAM, "additional_config": FIXED},
+        {"speculative_config": NGRAM, "additional_config": FIXED_DRAFT_LENGTH},
         pytest.param({"kv_cache_dtype": "int8_per_token_head"}, marks=full),
     ],
     ids=str,
@@ -135,7 +135,7 @@ class TorchCalls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("family", "attention"), [("qwen2", "paged_attention"), ("deepseek_v3", "latent_attention")]
+    ("family", "attention"), [("qwen2", "paged_attention"), ("deepseek_v3", "mla_attention")]
 )
 def test_the_layers_run_in_mindspore(tiny, family, attention):
     oracle, prompts, halved = Oracle(tiny(family)), random_prompts(40), []

@@ -33,15 +33,15 @@ def arguments(operator):
         ops.linear: (x, weight, None, 6, torch.float16),
         ops.gated_linear: (x, weight, None, 6, "silu"),
         ops.embedding: (rows, weight, 6, 8, torch.float32, 1),
-        ops.assign: (rows.int()[:, None], rows.int()[:, None], rows[:, None], rows.clone()),
+        ops.map_experts: (rows.int()[:, None], rows.int()[:, None], rows[:, None], rows.clone()),
         ops.activation: (x, "gelu"),
         ops.gated_activation: (x, "silu"),
         ops.rms_norm: (x, None, 1e-5),
         ops.add_rms_norm: (x, x + 1, None, 1e-5),
         ops.layer_norm: (x, None, None, 1e-5),
         ops.rotary: (heads, heads[:, :1] + 1, *rotation),
-        ops.write_cache: (heads, heads, *cache, rows),
-        ops.rotary_write_cache: (heads, heads, *rotation, heads, *cache, rows),
+        ops.write_kv_cache: (heads, heads, *cache, rows),
+        ops.rope_write_kv_cache: (heads, heads, *rotation, heads, *cache, rows),
         ops.paged_attention: (
             heads + 1,
             None,
@@ -55,7 +55,7 @@ def arguments(operator):
             None,
             True,
         ),
-        ops.latent_attention: (
+        ops.mla_attention: (
             heads + 1,
             None,
             heads,
@@ -69,9 +69,9 @@ def arguments(operator):
             True,
         ),
         ops.merge_attention: (heads + 1, None, torch.rand(3, 4, 2, 8), torch.rand(3, 4, 2)),
-        ops.route: (x, None, 2, 4, 2, "sigmoid", True, 1.0, None),
+        ops.moe_route: (x, None, 2, 4, 2, "sigmoid", True, 1.0, None),
         ops.linear_by_head: (heads, per_head[0], 8),
-        ops.add_low_rank: (
+        ops.apply_lora: (
             x + 1,
             x,
             *torch.rand(2, 1, 8, 8),
@@ -80,9 +80,9 @@ def arguments(operator):
             zeros,
         ),
         ops.dense_attention: (heads + 1, heads, heads, heads, layout[0], 1.0, 0),
-        ops.write_rows: (heads[:, :1], None, entries, None, None, rows),
-        ops.choose_keys: (heads, torch.rand(3, 2), entries, None, *looks, 2),
-        ops.sparse_attention: (
+        ops.write_dsa_cache: (heads[:, :1], None, entries, None, None, rows),
+        ops.indexer_topk: (heads, torch.rand(3, 2), entries, None, *looks, 2),
+        ops.dsa_attention: (
             heads + 1,
             None,
             heads,
@@ -99,9 +99,9 @@ def arguments(operator):
             1.0,
             None,
         ),
-        ops.compress: (torch.rand(3, 4), entries, *looks, torch.rand(2, 4)),
-        ops.convolve: (x, x, None, torch.rand(1, 16), rows, zeros, zeros, "silu"),
-        ops.recur: (
+        ops.compress_kv: (torch.rand(3, 4), entries, *looks, torch.rand(2, 4)),
+        ops.causal_conv1d: (x, x, None, torch.rand(1, 16), rows, zeros, zeros, "silu"),
+        ops.ssm_scan: (
             heads,
             heads,
             heads,
@@ -115,9 +115,9 @@ def arguments(operator):
             True,
             1,
         ),
-        ops.enter_streams: (heads, torch.rand(8, 16), ones, x[0], 1e-6, 1e-6, 2),
-        ops.leave_streams: (heads, x, torch.rand(3, 6)),
-        ops.experts: (
+        ops.hyper_connection_pre: (heads, torch.rand(8, 16), ones, x[0], 1e-6, 1e-6, 2),
+        ops.hyper_connection_post: (heads, x, torch.rand(3, 6)),
+        ops.moe_experts: (
             x,
             ones[:, None],
             rows.int()[:, None],
@@ -151,7 +151,7 @@ def test_the_schema_and_the_shape_function_describe_the_reference(operator):
 
 def test_the_cpu_has_a_kernel_for_every_operator():
     # The plan holds the parts of that one, which have kernels.
-    expected = {*OPERATORS, *ops.COLLECTIVES} - {ops.spread_experts}
+    expected = {*OPERATORS, *ops.COLLECTIVES} - {ops.moe_all_to_all}
     assert set(cpu().kernels) == {each.name for each in expected}
 
 

@@ -14,7 +14,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.engines import download
 from tests.support.engines import SMOL
-from tests.support.families.adapters import adapted
+from tests.support.families.adapters import make_lora
 from tests.support.hosts import two_hosts
 from tests.support.oracle import Oracle
 from tests.support.server import COMMANDS, command_environment, running, wait_for
@@ -79,7 +79,7 @@ def _variables_for(recipe, first, folder):
         download(model)
     own = {"FIRST": first.address, "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     if "$ADAPTER" in recipe:
-        own["ADAPTER"] = adapted(Oracle(SMOL), target_modules=["q_proj"])[0].lora_path
+        own["ADAPTER"] = make_lora(Oracle(SMOL), target_modules=["q_proj"])[0].lora_path
     if "ray get-auth-token" in recipe:
         own |= {"HOME": str(folder), "HF_HUB_CACHE": HF_HUB_CACHE}
     return own | {"PATH": f"{COMMANDS}:{command_environment()['PATH']}"}

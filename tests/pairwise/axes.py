@@ -24,7 +24,7 @@ def _setting(title, *features, **settings):
 
 def _own(title, features, *layers):
     sizes = {f"{layer}_tensor_parallel_size": 2 for layer in layers}
-    return _setting(title, *features, f.FINE_GRAINED, finegrained_tp_config=sizes)
+    return _setting(title, *features, f.FINEGRAINED_TP, finegrained_tp_config=sizes)
 
 
 _WHOLE = {"ep": True}
@@ -36,13 +36,13 @@ _BALANCED = {
 AXES = {
     "family": {
         "dense": Choice("Dense"),
-        "windows": Choice("Sliding windows", (f.WINDOWS,)),
-        "latent": Choice("Latent attention, experts", (f.EXPERTS,)),
-        "hybrid": Choice("Hybrid, experts", (f.EXPERTS, f.STATES)),
-        "sparse": Choice("Sparse attention", (f.EXPERTS, f.INDEXER)),
-        "v4": Choice("DeepSeek V4", (f.EXPERTS, f.INDEXER, f.DEEPSEEK_V4, f.WINDOWS)),
-        "images": Choice("Images, experts", (f.EXPERTS, f.IMAGES)),
-        "encoder": Choice("Encoder", (f.POOLING, f.ENCODER)),
+        "windows": Choice("Sliding windows", (f.SLIDING_WINDOW,)),
+        "latent": Choice("Latent attention, experts", (f.MOE,)),
+        "hybrid": Choice("Hybrid, experts", (f.MOE, f.SSM)),
+        "sparse": Choice("Sparse attention", (f.MOE, f.DSA)),
+        "v4": Choice("DeepSeek V4", (f.MOE, f.DSA, f.DEEPSEEK_V4, f.SLIDING_WINDOW)),
+        "images": Choice("Images, experts", (f.MOE, f.MULTIMODAL)),
+        "encoder": Choice("Encoder", (f.POOLING, f.ENCODER_ONLY)),
     },
     "weights": {
         "float": Choice(""),
@@ -50,37 +50,37 @@ AXES = {
         "int4": Choice("int4 weights", (f.QUANTIZED,)),
         "w8a8": Choice("W8A8", (f.QUANTIZED,)),
     },
-    "int8 cache": _switch("int8 cache", f.INT8_CACHE, kv_cache_dtype="int8_per_token_head"),
+    "int8 cache": _switch("int8 cache", f.INT8_KV_CACHE, kv_cache_dtype="int8_per_token_head"),
     "eager": _switch("Eager", f.EAGER, enforce_eager=True),
-    "tp": _switch("Tensor", f.TENSOR, tp=2),
-    "pp": _switch("Pipeline", f.STAGES, pp=2),
-    "dp": _switch("Data", f.DATA, dp=2),
+    "tp": _switch("Tensor", f.TP, tp=2),
+    "pp": _switch("Pipeline", f.PP, pp=2),
+    "dp": _switch("Data", f.DP, dp=2),
     "experts": {
         "sliced": Choice(""),
-        "whole": Choice("Expert", (f.WHOLE_EXPERTS,), _WHOLE),
-        "balanced": Choice("Balanced experts", (f.WHOLE_EXPERTS, f.BALANCING), _WHOLE | _BALANCED),
+        "whole": Choice("Expert", (f.EP,), _WHOLE),
+        "balanced": Choice("Balanced experts", (f.EP, f.EPLB), _WHOLE | _BALANCED),
     },
-    "pcp": _switch("Prefill context", f.PREFILL_CONTEXT, pcp=2),
-    "dcp": _switch("Decode context", f.DECODE_CONTEXT, dcp=2),
-    "sp": _setting("Sequence", f.SEQUENCE, enable_flashcomm1=True),
+    "pcp": _switch("Prefill context", f.PCP, pcp=2),
+    "dcp": _switch("Decode context", f.DCP, dcp=2),
+    "sp": _setting("Sequence", f.SP, enable_flashcomm1=True),
     "vocabulary": _own(
-        "Own head and embedding", (f.OWN_HEAD, f.OWN_EMBEDDING), "lmhead", "embedding"
+        "Own head and embedding", (f.LM_HEAD_TP, f.EMBEDDING_TP), "lmhead", "embedding"
     ),
-    "projections": _own("Own `o_proj` and MLP", (f.OWN_PROJECTION, f.OWN_MLP), "oproj", "mlp"),
-    "olora": _own("Own `olora`", (f.OWN_GROUPED_OUTPUT,), "olora"),
+    "projections": _own("Own `o_proj` and MLP", (f.O_PROJ_TP, f.MLP_TP), "oproj", "mlp"),
+    "olora": _own("Own `olora`", (f.OLORA_TP,), "olora"),
     "flashcomm2": _setting("FlashComm2", f.FLASHCOMM2, enable_flashcomm2_parallel_size=1),
     # That setting implies sequence parallelism.
     "shared": _setting(
-        "Whole shared experts", f.WHOLE_SHARED_EXPERTS, f.SEQUENCE, enable_shared_expert_dp=True
+        "Whole shared experts", f.SHARED_EXPERT_DP, f.SP, enable_shared_expert_dp=True
     ),
     "streamed": _setting("Layer sharding", f.LAYER_SHARDING, layer_sharding=["o_proj"]),
-    "fused": _setting("Fused all-reduce", f.FUSED_REDUCTION, enable_matmul_allreduce=True),
-    "indexing": _setting("Shared indexing", f.SHARED_INDEXING, enable_dsa_cp=True),
+    "fused": _setting("Fused all-reduce", f.MATMUL_ALLREDUCE, enable_matmul_allreduce=True),
+    "indexing": _setting("Shared indexing", f.DSA_CP, enable_dsa_cp=True),
     "drafts": {
         "none": Choice(""),
-        "lookup": Choice("Lookup drafts", (f.SPECULATION,)),
-        "model": Choice("Draft model", (f.SPECULATION, f.MODEL_DRAFTS)),
-        "head": Choice("EAGLE or MTP", (f.SPECULATION, f.MODEL_DRAFTS)),
+        "lookup": Choice("Lookup drafts", (f.SPEC_DECODE,)),
+        "model": Choice("Draft model", (f.SPEC_DECODE, f.MODEL_DRAFTS)),
+        "head": Choice("EAGLE or MTP", (f.SPEC_DECODE, f.MODEL_DRAFTS)),
     },
     "lora": _switch("LoRA", f.LORA, enable_lora=True, max_loras=2, max_lora_rank=8),
     "prefixes": {
@@ -89,12 +89,12 @@ AXES = {
     },
     "async": {
         "off": Choice("", (), {"async_scheduling": False}),
-        "on": Choice("Async scheduling", (f.ASYNC,), {"async_scheduling": True}),
+        "on": Choice("Async scheduling", (f.ASYNC_SCHEDULING,), {"async_scheduling": True}),
     },
     "split": {
         "off": Choice(""),
-        "prefill": Choice("Prefill server", (f.SPLIT,)),
-        "decode": Choice("Decode server", (f.SPLIT, f.DECODE_ONLY)),
+        "prefill": Choice("Prefill server", (f.PD_DISAGGREGATION,)),
+        "decode": Choice("Decode server", (f.PD_DISAGGREGATION, f.KV_CONSUMER)),
     },
 }
 _MOST_RANKS = 4
@@ -111,12 +111,16 @@ def features_of(row):
 
 def conflicts_in(row):
     on = features_of(row)
-    return [each for each in CONFLICTS if each.feature.among(on) and each.other.among(on)]
+    return [
+        each
+        for each in CONFLICTS
+        if each.feature.is_implied_by(on) and each.other.is_implied_by(on)
+    ]
 
 
 def _has_copies(row):
     """Whether several of an engine's ranks hold the same slice of the output projection."""
-    in_step = row["dp"] == "on" and f.EXPERTS in features_of(row)
+    in_step = row["dp"] == "on" and f.MOE in features_of(row)
     is_cut = "on" in (row["projections"], row["olora"])
     return "on" in (row["pcp"], row["flashcomm2"]) or (in_step and not is_cut)
 

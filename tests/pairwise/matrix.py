@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.pairwise.axes import AXES, conflicts_in
 from tests.pairwise.design import refused
 from vllm_piton.plugin.config.conflicts import CONFLICTS
-from vllm_piton.plugin.config.unsupported import NOT_BUILT
+from vllm_piton.plugin.config.unsupported import UNSUPPORTED
 
 PAGE = Path(__file__).parents[2] / "docs/reference/features.md"
 
@@ -37,7 +37,7 @@ def _matrix():
 
 def _conflicts():
     rows = (
-        (nth, each.feature.name, each.other.name, each.ground.value, each.reason)
+        (nth, each.feature.name, each.other.name, each.kind.value, each.reason)
         for nth, each in enumerate(CONFLICTS, 1)
     )
     return _table(["", "Feature", "With", "Ground", "Reason"], rows)
@@ -47,7 +47,7 @@ def page():
     tables = {
         "matrix": _matrix(),
         "conflicts": _conflicts(),
-        "unbuilt": _table(["Feature", "Way out"], (each[:2] for each in NOT_BUILT)),
+        "unbuilt": _table(["Feature", "Way out"], (each[:2] for each in UNSUPPORTED)),
     }
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     return marked.sub(lambda found: found[1] + tables[found[2]] + found[3], PAGE.read_text())

@@ -16,8 +16,8 @@ from tests.support import families
 from tests.support.checkpoints import WINDOW, write_checkpoint
 from tests.support.drafters.networks import Eagle3
 from tests.support.families import images, new_folder
-from tests.support.families.configs import CONFIGS, DENSE, LATENT
-from tests.support.families.draft import DraftLayer, with_draft_layer
+from tests.support.families.configs import CONFIGS, DENSE, MLA_MOE
+from tests.support.families.draft import DeepseekV4MTPOracle, with_mtp_layer
 from tests.support.oracle import Oracle
 
 IMAGES = "qwen3_5_moe"
@@ -33,7 +33,7 @@ def _written(config):
 def _hybrid():
     config = CONFIGS["qwen3_next"]()
     config.mlp_only_layers = [1]
-    return with_draft_layer("qwen3_next", _written(config))
+    return with_mtp_layer("qwen3_next", _written(config))
 
 
 _SOURCES = {
@@ -43,13 +43,13 @@ _SOURCES = {
         transformers.LlamaConfig(**DENSE | {"num_key_value_heads": 1})
     ),
     "windows": lambda: _written(transformers.Gemma3TextConfig(**DENSE | _WINDOWS)),
-    "latent": lambda: with_draft_layer(
-        "deepseek_v3", _written(transformers.DeepseekV3Config(**LATENT | _LATENT))
+    "latent": lambda: with_mtp_layer(
+        "deepseek_v3", _written(transformers.DeepseekV3Config(**MLA_MOE | _LATENT))
     ),
     "hybrid": _hybrid,
-    "sparse": lambda: with_draft_layer("deepseek_v32", families.checkpoint("deepseek_v32")),
-    "v4": lambda: DraftLayer(o_groups=4).model,
-    "images": lambda: with_draft_layer(IMAGES, images.checkpoint(IMAGES)),
+    "sparse": lambda: with_mtp_layer("deepseek_v32", families.checkpoint("deepseek_v32")),
+    "v4": lambda: DeepseekV4MTPOracle(o_groups=4).model,
+    "images": lambda: with_mtp_layer(IMAGES, images.checkpoint(IMAGES)),
     "encoder": lambda: _written(transformers.Qwen3Config(**DENSE, is_causal=False)),
 }
 

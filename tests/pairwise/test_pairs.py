@@ -10,9 +10,9 @@ from tests.pairwise.axes import conflicts_in
 from tests.pairwise.models import model_of
 from tests.pairwise.trial import assert_works, options_of
 from tests.support.cluster import engine_options
-from tests.support.disaggregation import Link
+from tests.support.disaggregation import TransportSetup
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.config.conflicts import Ground
+from vllm_piton.plugin.config.conflicts import ConflictKind
 
 _IN_CI = 1
 
@@ -34,8 +34,8 @@ def test_every_allowed_pair_meets_in_an_engine():
 
 
 def test_no_pair_is_refused_only_because_it_is_not_built():
-    grounds = {each.ground for row in design.refused().values() for each in conflicts_in(row)}
-    assert grounds == {Ground.VLLM, Ground.MEANINGLESS}
+    grounds = {each.kind for row in design.refused().values() for each in conflicts_in(row)}
+    assert grounds == {ConflictKind.VLLM, ConflictKind.MEANINGLESS}
 
 
 _REFUSED = {design.name_of(row): row for row in design.refused().values()}
@@ -47,14 +47,14 @@ def test_a_refused_pair_ends_the_start_up_with_its_reason(name):
     row = _REFUSED[name]
     # An encoder has no drafter to name.
     options = options_of(row | {"drafts": "lookup"} if row["drafts"] != "none" else row)
-    options |= Link({}, {}).role("kv_both") if row["split"] != "off" else {}
+    options |= TransportSetup({}, {}).role("kv_both") if row["split"] != "off" else {}
     model = model_of(row["family"]).served
     with pytest.raises((StartupError, ValueError)) as refusal:
         EngineArgs(**engine_options(model, **options)).create_engine_config()
     if refusal.type is StartupError:
         assert any(each.reason in str(refusal.value) for each in conflicts_in(row))
     else:
-        assert Ground.VLLM in {each.ground for each in conflicts_in(row)}
+        assert ConflictKind.VLLM in {each.kind for each in conflicts_in(row)}
 
 
 def test_the_docs_have_the_tables_of_today():

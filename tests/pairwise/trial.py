@@ -13,13 +13,13 @@ from tests.pairwise.design import is_rounded
 from tests.pairwise.models import IMAGES, drafter_of, model_of
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.disaggregation import link, pair
-from tests.support.drafters.checks import ACCEPTED, FIXED
+from tests.support.disaggregation import pd_pair, transport_setup
+from tests.support.drafters.checks import ACCEPTED, FIXED_DRAFT_LENGTH
 from tests.support.families import images
-from tests.support.families.adapters import adapted
-from tests.support.families.ties import SparseOracle
+from tests.support.families.adapters import make_lora
+from tests.support.families.ties import DSAOracle
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens, reported
-from vllm_piton.plugin.config.features import OWN_MLP
+from vllm_piton.plugin.config.features import MLP_TP
 
 # What both servers of a pair must have alike.
 _COMMON = "model_impl", "kv_cache_dtype", "speculative_config", "enable_lora", "max_lora_rank"
@@ -46,7 +46,7 @@ def options_of(row):
             settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
     if row["drafts"] != "none":
         options["speculative_config"] = drafter_of(family, row["drafts"])
-        settings = settings | FIXED
+        settings = settings | FIXED_DRAFT_LENGTH
     # vLLM's own code for Gemma gives no inner states.
     if (family, row["drafts"]) == ("windows", "head"):
         options["model_impl"] = "transformers"
@@ -68,17 +68,17 @@ def serving(row):
         return
     other = _OF_FAMILY.get(row["family"], {}) | {x: deepcopy(own[x]) for x in _COMMON if x in own}
     sides = (own, other) if row["split"] == "prefill" else (other, own)
-    with link("tcp") as over:
+    with transport_setup("tcp") as over:
         patient = over._replace(extra=over.extra | {"timeout": 60, "lease": 60})
-        with pair(model, patient, *sides, "fail") as servers:
-            yield getattr(servers, row["split"]), servers.at_once
+        with pd_pair(model, patient, *sides, "fail") as servers:
+            yield getattr(servers, row["split"]), servers.generate_concurrently
             assert servers.decode.metric("piton_transfer_received_bytes") > 0
 
 
 def _prompts(family):
     """The last is the longest, and is text."""
     if family == "images":
-        text = images.asking(IMAGES, "Nothing but words, and many of them. " * 4)
+        text = images.image_prompt(IMAGES, "Nothing but words, and many of them. " * 4)
         return [*images.prompts(IMAGES)[:2], text]
     return [{"prompt_token_ids": each} for each in random_prompts(1, 31, 70, 200)]
 
@@ -87,8 +87,8 @@ def _prompts(family):
 def _oracle(family, weights):
     folder = model_of(family, weights).decoded
     if family == "images":
-        return images.PictureOracle(folder, [], [])
-    return (SparseOracle if family in ("sparse", "v4") else Oracle)(folder)
+        return images.ImageOracle(folder, [], [])
+    return (DSAOracle if family in ("sparse", "v4") else Oracle)(folder)
 
 
 def _with_model(oracle, model):
@@ -141,11 +141,11 @@ def _assert_agrees(row, oracle, outputs):
 def _adapted(base):
     """By their full names, since peft would take a short one for the routed experts' too."""
     names = [name for name, _ in base.model.named_modules() if re.fullmatch(_ADAPTED, name)]
-    return adapted(base, target_modules=names)
+    return make_lora(base, target_modules=names)
 
 
 def _names_of_features(row):
-    return [each.name for each in features_of(row) if (row["family"], each) != ("images", OWN_MLP)]
+    return [each.name for each in features_of(row) if (row["family"], each) != ("images", MLP_TP)]
 
 
 def _answered(outputs):
@@ -161,7 +161,7 @@ def assert_works(row):
         users.append((request, _with_model(base, own.model)))
     prompts = _prompts(family)
     asked = [prompt | {"adapter": request} for request, _ in users for prompt in prompts]
-    given = {"max_tokens": 10} | (images.PLAIN_TEXT if family == "images" else {})
+    given = {"max_tokens": 10} | (images.TEXT_TOKENS_ONLY if family == "images" else {})
     if row["drafts"] != "none":
         # They share the noise, so when that decides, even an untrained drafter is often right.
         given |= {"temperature": 2, "seed": 1}

@@ -5,9 +5,9 @@ import transformers
 
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster, without_memfd
-from tests.support.contexts import Edges, in_every_situation
+from tests.support.contexts import Boundaries, in_every_situation
 from tests.support.engines import SMOL
-from tests.support.formats import CASES, dequantized_model, quantized
+from tests.support.formats import CASES, dequantized_model, quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle, assert_within_twice_its_own_error
 from tests.support.served import PROMPTS, served
 
@@ -54,7 +54,7 @@ def case(family, quick=False, **options):
 )
 def test_every_situation_agrees(model_of, family, options):
     model, shards = model_of(family), options.get("dcp", 1)
-    edges = Edges(32 * shards, 50)
+    edges = Boundaries(32 * shards, 50)
     with cluster(model, **options, **edges.options) as ranks:
         outputs = in_every_situation(ranks, edges, 32)
         facts = ranks.ask("facts")
@@ -68,7 +68,11 @@ def test_prompts_are_split_and_their_keys_go_round_the_ring(tiny):
     assert {name for name, own, _ in steps[1] if own > 8} == {RING}
     assert facts[1].collectives == {
         "body": {"all_gather context": 2 + 1},
-        RING: {"start_passing context": 2 * 2, "pass_on context": 2 * 2, "all_gather context": 1},
+        RING: {
+            "start_ring_shift context": 2 * 2,
+            "ring_shift context": 2 * 2,
+            "all_gather context": 1,
+        },
     }
     assert "head" in facts[0].collectives and not facts[0].on_host
 
@@ -128,7 +132,7 @@ def test_it_composes(model_of, family, options):
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=full)])
 def test_the_ring_runs_on_gloo_between_hosts(tiny, ranks):
     facts, _ = served(tiny("llama"), pcp=ranks, dcp=ranks, prepare=without_memfd)
-    assert "piton::start_passing: its ranks share no memory" in facts[0].on_host
+    assert "piton::start_ring_shift: its ranks share no memory" in facts[0].on_host
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,7 @@ def test_the_ring_runs_on_gloo_between_hosts(tiny, ranks):
     ],
 )
 def test_quantized_weights_and_caches(name, options):
-    with cluster(quantized(name), dtype="auto", **options) as ranks:
+    with cluster(quantized_checkpoint(name), dtype="auto", **options) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
     exact = Oracle(dequantized_model(name, round_activations=False))
     rounded = Oracle(dequantized_model(name, CASES[name].dtype))

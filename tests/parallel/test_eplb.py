@@ -36,11 +36,11 @@ def balanced(model, redundant, **options):
 @pytest.mark.full
 def test_a_skewed_load_evens_out(skewed):
     with balanced(skewed, 4, dp=4, enforce_eager=True) as ranks:
-        ranks.ask("count_expert_rows")
-        first, before = ranks.generate(PROMPTS), ranks.ask("take_expert_rows")
+        ranks.ask("count_expert_tokens")
+        first, before = ranks.generate(PROMPTS), ranks.ask("take_expert_tokens")
         ranks.generate(PROMPTS, max_tokens=INTERVAL)
-        ranks.ask("take_expert_rows")
-        second, after = ranks.generate(PROMPTS), ranks.ask("take_expert_rows")
+        ranks.ask("take_expert_tokens")
+        second, after = ranks.generate(PROMPTS), ranks.ask("take_expert_tokens")
     assert sum(before) == sum(after) == 2 * 3 * (1 + 2 + 31 + 101 + 4 * 11)
     assert before[1] == before[2] == 0 and max(after) < 1.35 * sum(after) / 4
     assert tokens_of(first) == tokens_of(second)

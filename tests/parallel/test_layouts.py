@@ -59,7 +59,7 @@ def test_the_engines_of_a_dense_model_share_the_cores_and_nothing_else(tiny):
     assert first.cpus | second.cpus == cores and (
         first.cpus.isdisjoint(second.cpus) or len(cores) < 2
     )
-    assert not first.agrees_on_rows and not first.collectives["body"]
+    assert not first.syncs_num_tokens and not first.collectives["body"]
     assert all(own == rows for _, own, rows in (*steps[0], *steps[1]))
 
 
@@ -98,7 +98,7 @@ def test_every_rank_takes_the_same_exchange_by_the_size_of_a_step(tiny, eager):
 def test_a_stage_without_experts_does_not_exchange_its_row_counts(tiny):
     stages = {"VLLM_PP_LAYER_PARTITION": "1,2"}
     facts, steps = served(tiny("deepseek_v3"), pp=2, dp=2, ep=True, environment=stages)
-    assert [each.agrees_on_rows for each in facts] == [False, True] * 2
+    assert [each.syncs_num_tokens for each in facts] == [False, True] * 2
     assert all(max(own, 1) == rows for _, own, rows in steps[0])
     assert any(0 < own < rows for _, own, rows in (*steps[1], *steps[3]))
 
@@ -109,7 +109,7 @@ def test_steps_of_one_size_do_not_exchange_their_row_counts(tiny):
     facts, _ = served(
         tiny("deepseek_v3"), tp=2, dp=2, settings={"enable_flashcomm1": True}, **sizes
     )
-    assert not any(each.agrees_on_rows for each in facts)
+    assert not any(each.syncs_num_tokens for each in facts)
 
 
 @pytest.mark.parametrize(
@@ -291,9 +291,9 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
     assert "cannot share memory (no memfd here), so they use gloo" in capsys.readouterr().out
     on_gloo = {each.removesuffix(": its ranks share no memory") for each in facts[0].on_host}
     assert on_gloo == {f"piton::{each.name}" for each in ops.COLLECTIVES} - {
-        "piton::spread_experts",
-        "piton::pass_on",
-        "piton::start_passing",
+        "piton::moe_all_to_all",
+        "piton::ring_shift",
+        "piton::start_ring_shift",
     }
 
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.formats import CASES, dequantized_model, quantized
+from tests.support.formats import CASES, dequantized_model, quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle, assert_within_twice_its_own_error
 from vllm_piton.quant.matrix import QuantizedMatrix
 
@@ -18,7 +18,7 @@ BALANCED = {
 
 
 def served(case, **options):
-    with cluster(quantized(case), **options) as ranks:
+    with cluster(quantized_checkpoint(case), **options) as ranks:
         outputs = ranks.generate(PROMPTS[:1]) + ranks.generate(PROMPTS, prompt_logprobs=2)
         return outputs, ranks.ask("facts")
 
@@ -37,7 +37,7 @@ def test_a_w8a8_deepseek_on_data_tensor_and_expert_ranks_in_graph_mode():
     for own in facts:
         assert not own.on_host and set(own.collectives) == {"body", "body by all-to-all", "head"}
         assert set(own.experts.values()) == {(2, 128)}
-        assert {name.rpartition(".")[2] for name in own.as_codes} >= {
+        assert {name.rpartition(".")[2] for name in own.quantized_layers} >= {
             "o_proj",
             "down_proj",
             "routed_experts",
@@ -71,7 +71,7 @@ def test_a_w8a8_deepseek_on_data_tensor_and_expert_ranks_in_graph_mode():
 def test_formats_that_round_their_inputs(case, options):
     outputs, facts = served(case, dtype="auto", **options)
     assert_agrees(outputs, case)
-    assert all(any(name.endswith("o_proj") for name in own.as_codes) for own in facts)
+    assert all(any(name.endswith("o_proj") for name in own.quantized_layers) for own in facts)
 
 
 @full
@@ -88,7 +88,7 @@ def test_formats_that_do_not(case, options, stays_quantized):
     outputs, facts = served(case, **options)
     assert Oracle(dequantized_model(case)).worst_error(outputs) < FLOAT32_BOUND
     for own in facts:
-        assert any(name.endswith("o_proj") for name in own.as_codes) == stays_quantized
+        assert any(name.endswith("o_proj") for name in own.quantized_layers) == stays_quantized
 
 
 @pytest.mark.parametrize(
@@ -110,6 +110,6 @@ def test_a_part_of_the_inputs_keeps_its_weights(group, inputs, own_group):
     codes = torch.randint(-8, 8, (5, 384), generator=generator).to(torch.int8)
     scales, zeros = torch.rand(2, 5, 384 // group, generator=generator)
     matrix = QuantizedMatrix(codes, scales, 4, group, zeros=zeros)
-    part = matrix.inputs(inputs)
-    assert (part and part.group) == own_group
+    part = matrix.slice_inputs(inputs)
+    assert (part and part.group_size) == own_group
     assert not part or torch.equal(part.dequantized(), matrix.dequantized()[:, inputs])

@@ -10,7 +10,7 @@ from tests.support.checkpoints import EXPERT_CONFIGS, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.layout import Layout, ModelSizes, require_shardable_cache
+from vllm_piton.parallel.layout import ModelSizes, ParallelLayout, require_valid_dcp
 
 
 def configure(model, tp=1, pp=1, dp=1, ep=False, cp=(1, 1, 1), **settings):
@@ -133,9 +133,11 @@ def test_alibi_on_a_sharded_cache(tiny, capsys):
 
 def test_a_cache_is_not_shared_out_between_ranks_of_different_keys():
     """vLLM lets this pass: the second of three pairs has a rank of each key head."""
-    sizes = ModelSizes(layers=2, heads=12, kv_heads=2, vocabulary=384, attention_width=96)
+    sizes = ModelSizes(
+        num_layers=2, num_heads=12, num_kv_heads=2, vocab_size=384, o_proj_input_size=96
+    )
     with pytest.raises(StartupError, match=r"it can be 1, 3\."):
-        require_shardable_cache(sizes, Layout(tensor=6, cache=2))
+        require_valid_dcp(sizes, ParallelLayout(tp_size=6, dcp_size=2))
 
 
 def test_a_tied_head_is_cut_as_its_embedding_is(tmp_path):

@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import save_file
 
 from vllm_piton import ops
+from vllm_piton.quant.checkpoint import Checkpoint
 from vllm_piton.quant.compressed_tensors import CompressedTensors, Config
-from vllm_piton.quant.files import Checkpoint
 
 DEPTH = 256
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_piton.quant import online
-from vllm_piton.quant.matrix import joined
+from vllm_piton.quant.matrix import concat_matrices
 
 
 def squared_error(weight, restored):
@@ -16,17 +16,17 @@ def test_int4_is_closer_than_rounding_each_groups_peak_to_minus_eight():
     groups = weight.view(-1, 32)
     scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
     plain = ((groups / scales).round().clamp(-8, 7) * scales).view(weight.shape)
-    matrix = online.quantized(weight, 4)
-    assert (matrix.codes.min(), matrix.codes.max()) == (-8, 7)
+    matrix = online.quantize_weight(weight, 4)
+    assert (matrix.qweight.min(), matrix.qweight.max()) == (-8, 7)
     assert squared_error(weight, matrix.dequantized()) < 0.93 * squared_error(weight, plain)
 
 
 @pytest.mark.parametrize(
     ("quantize", "bound"),
     [
-        (online.rotated_int8, 1e-4),
-        (partial(online.quantized, bits=8), 1e-4),
-        (partial(online.quantized, bits=4), 1e-2),
+        (online.quantize_rotated_int8, 1e-4),
+        (partial(online.quantize_weight, bits=8), 1e-4),
+        (partial(online.quantize_weight, bits=4), 1e-2),
     ],
 )
 def test_rows_of_zeros_and_any_depth_survive(quantize, bound):
@@ -41,7 +41,7 @@ def test_an_lm_head_survives_a_huge_activation_whose_weights_hardly_differ():
     generator = torch.Generator()
     weight, x = torch.randn(500, 200, generator=generator), torch.randn(9, 200, generator=generator)
     weight[:, 7], x[:, 7] = weight[:, 7] / 200 - 2, 500
-    error = online.LmHeadQuantizer()(weight).product(x) - x @ weight.T
+    error = online.LmHeadQuantizer()(weight).reference_gemm(x) - x @ weight.T
     assert error.square().mean().sqrt() < 0.012 * (x @ weight.T).std(-1).mean()
 
 
@@ -49,9 +49,9 @@ def test_an_lm_head_is_the_same_whether_its_padding_comes_with_it_or_after_it():
     weight = torch.randn(700, 200, generator=torch.Generator()) + 1
     weight[690:] = 0
     pieces = list(map(online.LmHeadQuantizer(), weight.split(690)))
-    assert pieces[0].joins(pieces[1])
+    assert pieces[0].can_concat_with(pieces[1])
     whole = online.LmHeadQuantizer()(weight)
-    assert torch.equal(joined(pieces).dequantized(), whole.dequantized())
+    assert torch.equal(concat_matrices(pieces).dequantized(), whole.dequantized())
 
 
 @pytest.mark.parametrize("value", [0.0, 0.3])

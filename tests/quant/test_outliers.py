@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import outliers
 from tests.support.engines import engine, worker_of
-from tests.support.kernels import cpu, normal, on
+from tests.support.kernels import cpu, normal, run_on
 from vllm_piton import ops
 from vllm_piton.devices.cpu._native import PANEL
 from vllm_piton.devices.cpu.quantized import is_quantized
@@ -27,7 +27,7 @@ def errors_in_int8(name, dtype):
     model = outliers.MODELS[name]
     options = {"max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**28}
     with engine(model, dtype=dtype, quantization="int8", **options) as llm:
-        measured = outliers.of_piton(llm, model)
+        measured = outliers.piton_logprobs(llm, model)
     return outliers.errors(measured, outliers.exact_logprobs(model))
 
 
@@ -94,7 +94,7 @@ def test_no_layer_loses_the_values_beside_a_massive_activation(tiny, quantizatio
             massive, small = 500 * torch.eye(depth), normal(torch.Generator(), depth, depth)
             rows = torch.cat([massive + small, massive, small])
             columns = len(weight[0]) * PANEL
-            out = on(cpu(), ops.linear, rows, weight, None, columns, torch.float32)
+            out = run_on(cpu(), ops.linear, rows, weight, None, columns, torch.float32)
             together, of_massive, of_small = out.chunk(3)
             lost = (together - of_massive - of_small).norm() / of_small.norm()
             lost_by_q8_0 = (as_q8_0(massive + small) - massive - small).norm() / small.norm()

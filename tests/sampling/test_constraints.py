@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.kernels import cpu
-from tests.support.requests import LARGE, admit, params_with
+from tests.support.requests import LARGE_VOCAB_SIZE, admit, params_with
 from vllm_piton import ops
 from vllm_piton.batch.step import Step
-from vllm_piton.plugin.forward.request_table import Requests
-from vllm_piton.sampling.arguments import DrawArguments
+from vllm_piton.plugin.forward.request_table import RequestTable
+from vllm_piton.sampling.arguments import SamplingTensors
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Sampler
 
@@ -30,14 +30,14 @@ MARKERS = ThinkingMarkers(start=[1, 2], natural_end=[3], forced_end=[4, 3, 5])
 def generate(requests, tokens):
     for request in requests:
         request.tokens.extend(tokens)
-        request.computed = len(request.tokens) - 1
+        request.num_computed_tokens = len(request.tokens) - 1
 
 
 def sample(logits, step, grammars=(), as_drafter=False):
-    sampler = Sampler(DrawArguments(len(logits)), thinking=MARKERS)
+    sampler = Sampler(SamplingTensors(len(logits)), thinking=MARKERS)
     with ops.use_kernels(cpu().kernels):
         if as_drafter:
-            return sampler.guess(logits, step.draws)
+            return sampler.sample_drafts(logits, step.sample_points)
         return sampler.sample(logits, step, dict(grammars)).tokens
 
 
@@ -112,7 +112,9 @@ def test_every_row_follows_the_definitions(as_drafter, batch, prompt, turns):
             if grammar is not None:
                 mask = np.packbits(np.isin(np.arange(128), grammar), bitorder="little")
                 grammars[request.id] = np.tile(mask.view(np.int32), (len(drafts) + 1, 1))
-        logits = torch.randn(len(step.draws), SMALL, generator=torch.Generator().manual_seed(0))
+        logits = torch.randn(
+            len(step.sample_points), SMALL, generator=torch.Generator().manual_seed(0)
+        )
         rows = iter(logits.clone())
         expected = [
             expected_row(next(rows), params, prompt, made + drafts[:count], grammar)
@@ -134,14 +136,14 @@ def test_logprobs_are_from_before_any_edit(options):
     (request,) = admit([params_with(logprob_token_ids=[7, 1, 7], **options)], [1, 2], SMALL)
     logits = torch.randn(1, SMALL)
     expected = logits.log_softmax(-1)[:, [7, 1, 7]]
-    sampler = Sampler(DrawArguments(1), thinking=MARKERS)
-    scores = sampler.sample(logits, Step([(request, 1, [])]), {}).scores[request.id]
+    sampler = Sampler(SamplingTensors(1), thinking=MARKERS)
+    scores = sampler.sample(logits, Step([(request, 1, [])]), {}).logprobs[request.id]
     assert torch.equal(scores.values[:, 1:], expected)
 
 
 def test_lists_that_the_caller_has_changed_are_read_again():
     model = SimpleNamespace(get_vocab_size=lambda: SMALL, max_model_len=99, seed=0)
-    requests, params = Requests(model, lambda: 0), params_with(allowed_token_ids=[7])
+    requests, params = RequestTable(model, lambda: 0), params_with(allowed_token_ids=[7])
     for token in (7, 8):
         params.allowed_token_ids[0] = token
         (request,) = admit([params], [0], requests=requests)
@@ -165,7 +167,10 @@ class Work(TorchDispatchMode):
 
     @classmethod
     def of(cls, requests, as_drafter=False):
-        logits, step = torch.zeros(len(requests), LARGE), Step((r, 1, []) for r in requests)
+        logits, step = (
+            torch.zeros(len(requests), LARGE_VOCAB_SIZE),
+            Step((r, 1, []) for r in requests),
+        )
         before = sys.gettrace()
         with cls() as work:
             sys.settrace(work._trace)

@@ -9,12 +9,12 @@ from vllm.config import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.support.checkpoints import VOCABULARY, random_prompts
+from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.engines import SMOL, core_of, engine, generate, preemptions, tokens_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 from tests.support.processors import Echo
 from vllm_piton.devices.host import Host
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 
 (PROMPT,) = random_prompts(70)
 
@@ -71,7 +71,7 @@ def test_processed_logprobs_are_those_of_transformers_warpers(tiny, oracle):
     tokens = all_tokens(output)
     expected = warpers(None, oracle.logits(tokens[:-1])[len(PROMPT) - 1 :]).log_softmax(-1)
     actual = [
-        [row[token].logprob for token in range(VOCABULARY)] for row in output.outputs[0].logprobs
+        [row[token].logprob for token in range(VOCAB_SIZE)] for row in output.outputs[0].logprobs
     ]
     torch.testing.assert_close(torch.tensor(actual), expected, atol=FLOAT32_BOUND, rtol=0)
     assert expected[range(len(expected)), tokens[len(PROMPT) :]].isfinite().all()
@@ -127,8 +127,8 @@ def test_allowed_tokens_are_the_only_ones(llm):
 
 
 def test_long_lists_choose_the_oracles_tokens_for_every_child(llm, oracle):
-    allowed = list(range(3, VOCABULARY, 2))
-    bias = {token: token % 7 / 2 for token in range(VOCABULARY)}
+    allowed = list(range(3, VOCAB_SIZE, 2))
+    bias = {token: token % 7 / 2 for token in range(VOCAB_SIZE)}
     output = one(
         llm,
         PROMPT[:9],
@@ -254,16 +254,16 @@ def test_an_integer_beyond_64_bits_is_refused(llm, name):
         {"allowed_token_ids": [1.5]},
         {"allowed_token_ids": [True]},
         {"allowed_token_ids": np.arange(3)},
-        {"allowed_token_ids": [VOCABULARY]},
+        {"allowed_token_ids": [VOCAB_SIZE]},
         {"logit_bias": {torch.nan: 1.0}},
         {"logit_bias": {-1: 1.0}},
         {"logit_bias": {9: "high"}},
         {"logit_bias": {9: 10**400}},
-        {"stop_token_ids": [VOCABULARY], "min_tokens": 2},
+        {"stop_token_ids": [VOCAB_SIZE], "min_tokens": 2},
         {"logprob_token_ids": [2.0], "logprobs": 1},
-        {"logprob_token_ids": [VOCABULARY], "logprobs": 1},
-        {"trace_decode_token_ids": [VOCABULARY]},
-        {"prompt_logprob_token_ids": [[VOCABULARY]] * (len(PROMPT) - 1)},
+        {"logprob_token_ids": [VOCAB_SIZE], "logprobs": 1},
+        {"trace_decode_token_ids": [VOCAB_SIZE]},
+        {"prompt_logprob_token_ids": [[VOCAB_SIZE]] * (len(PROMPT) - 1)},
         {"prompt_logprob_start": 1.5, "prompt_logprobs": 1},
         {"logprobs": 1.5},
         {"seed": 1.5},
@@ -318,7 +318,7 @@ class TestWithATokenizer:
             assert tokens_of(outputs) == [llm.get_tokenizer().encode(word) for word in words]
 
     def test_prompt_logprobs_too_large_for_memory_fail_their_request(self, llm, monkeypatch):
-        monkeypatch.setattr(Host, "memory", lambda _: Memory(2**30, 2**26))
+        monkeypatch.setattr(Host, "memory", lambda _: MemoryInfo(2**30, 2**26))
         assert one(llm, prompt_logprobs=-1).outputs[0].finish_reason == "error"
         assert one(llm, prompt_logprobs=100).outputs[0].finish_reason == "length"
 

@@ -14,8 +14,8 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.drafters.checks import ACCEPTED, FIXED
-from tests.support.drafters.training import target, trained
+from tests.support.drafters.checks import ACCEPTED, FIXED_DRAFT_LENGTH
+from tests.support.drafters.training import target_checkpoint, trained_drafter
 from tests.support.engines import SMALL, SMOL, engine, generate, tokens_of, worker_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 from tests.support.processors import Echo
@@ -57,13 +57,13 @@ def counter(llm, name):
 
 
 def at_most(monkeypatch, length):
-    choose = Speculator._choose
+    choose = Speculator._choose_lengths
     monkeypatch.setattr(Speculator, "_choose", lambda *given: choose(*given[:-1], length))
 
 
 @pytest.fixture(scope="module")
 def plain():
-    with engine(target("dense"), **OPTIONS) as llm:
+    with engine(target_checkpoint("dense"), **OPTIONS) as llm:
         return generate(llm, [PROMPT] * len(PARAMS), PARAMS)
 
 
@@ -80,8 +80,13 @@ class TestWithATinyDrafter:
     )
     def llm(self, plain, request):
         kind, is_async = request.param
-        own = {"speculative_config": trained(kind, "dense").config, "async_scheduling": is_async}
-        with engine(target("dense"), additional_config=FIXED, **own | OPTIONS) as llm:
+        own = {
+            "speculative_config": trained_drafter(kind, "dense").config,
+            "async_scheduling": is_async,
+        }
+        with engine(
+            target_checkpoint("dense"), additional_config=FIXED_DRAFT_LENGTH, **own | OPTIONS
+        ) as llm:
             yield llm
 
     @pytest.mark.parametrize("length", [3, 1, 0])
@@ -101,7 +106,7 @@ class TestWithATinyDrafter:
         prompts = random_prompts(SMALL["max_model_len"] - room, seed=room)
         (output,) = generate(llm, prompts, max_tokens=None)
         assert len(output.outputs[0].token_ids) == room
-        assert Oracle(target("dense")).worst_error([output]) < FLOAT32_BOUND
+        assert Oracle(target_checkpoint("dense")).worst_error([output]) < FLOAT32_BOUND
 
     def test_a_request_that_fails_among_its_drafts_fails_alone(self, llm, plain):
         faults = {"extra_args": {"raise_in": "apply"}}, {"logit_bias": {9: torch.nan}}
@@ -115,8 +120,10 @@ class TestWithATinyDrafter:
 
         def counting(step, drawn):
             new = commit(step, drawn)
-            spans = (span for span in step.spans if len(span.draws) > 1)
-            checked.extend((len(span.draws) - 1, len(new[span.request.id]) - 1) for span in spans)
+            spans = (span for span in step.spans if len(span.sample_indices) > 1)
+            checked.extend(
+                (len(span.sample_indices) - 1, len(new[span.request.id]) - 1) for span in spans
+            )
             return new
 
         def counts():
@@ -138,7 +145,7 @@ class TestWithATinyDrafter:
         params = [SamplingParams(seed=seed, **options) for seed in range(count)]
         # The second and third tokens are drafted.
         seen = Counter(tuple(x[1:3]) for x in tokens_of(generate(llm, [prompt] * count, params)))
-        oracle, expected = Oracle(target("dense")), Counter()
+        oracle, expected = Oracle(target_checkpoint("dense")), Counter()
         for text in product(range(3), repeat=3):
             tokens = [allowed[each] for each in text]
             chances = (oracle.logits(prompt + tokens[:2])[-3:, allowed] / 2).softmax(-1)
@@ -148,7 +155,7 @@ class TestWithATinyDrafter:
 
     @pytest.fixture
     def poor_drafts(self, llm, monkeypatch):
-        proposer = worker_of(llm).runner.speculation.speculator.proposer
+        proposer = worker_of(llm).runner.spec_decode.speculator.proposer
         monkeypatch.setattr(proposer, "guess", lambda _, draws: [11] * len(draws))
 
     def test_sampling_keeps_the_targets_distribution(self, llm):
@@ -164,7 +171,7 @@ class TestWithATinyDrafter:
         def lenient(self, logits, step, grammars):
             drawn = sample(self, logits, step, grammars)
             again = (logits / 2).softmax(-1).multinomial(1, generator=generator)
-            for index, draw in enumerate(step.draws):
+            for index, draw in enumerate(step.sample_points):
                 if draw.drafts and again[index - 1] == draw.drafts[-1]:
                     drawn.tokens[index - 1] = draw.drafts[-1]
             return drawn
@@ -220,7 +227,7 @@ class TestWithARealModel:
     def test_a_grammar_on_two_stages(self, expected, is_async):
         own = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}}
         with cluster(
-            SMOL, pp=2, settings=FIXED, async_scheduling=is_async, **own | self.OPTIONS
+            SMOL, pp=2, settings=FIXED_DRAFT_LENGTH, async_scheduling=is_async, **own | self.OPTIONS
         ) as ranks:
             assert self.outputs(ranks.generate) == expected and ranks.metric(ACCEPTED) > 40
 
@@ -230,7 +237,7 @@ class TestWithARealModel:
         with engine(
             SMOL,
             speculative_config=own | {"num_speculative_tokens": 5},
-            additional_config=FIXED,
+            additional_config=FIXED_DRAFT_LENGTH,
             async_scheduling=is_async,
             per_request_spec_decode_metrics="detailed",
             **self.OPTIONS,

@@ -10,8 +10,8 @@ from vllm.config import KVTransferConfig
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.drafters.checks import GREEDY, PROMPTS, plain_tokens
-from tests.support.drafters.training import states_of, target
+from tests.support.drafters.checks import GREEDY, PROMPTS, baseline_tokens
+from tests.support.drafters.training import target_checkpoint, target_hidden_states
 from tests.support.engines import preemptions, tokens_of
 from tests.support.oracle import Oracle, all_tokens
 
@@ -39,7 +39,9 @@ def asking(max_tokens=4, **params):
 
 def assert_holds_the_states_of(tokens, output):
     saved = load_file(output.kv_transfer_params["hidden_states_path"])
-    states, _ = states_of(Oracle(target("dense")).model, torch.tensor([tokens]))
+    states, _ = target_hidden_states(
+        Oracle(target_checkpoint("dense")).model, torch.tensor([tokens])
+    )
     assert saved["token_ids"].tolist() == tokens
     expected = torch.stack([states[layer][0] for layer in LAYERS], dim=1)
     torch.testing.assert_close(saved["hidden_states"], expected, atol=1e-4, rtol=0)
@@ -52,9 +54,9 @@ def assert_holds_the_states_of(tokens, output):
 )
 def test_each_request_leaves_a_file(tmp_path, layout):
     options = extracting(tmp_path / "new") | layout | {"num_gpu_blocks_override": 12}
-    with cluster(target("dense"), **options) as ranks:
+    with cluster(target_checkpoint("dense"), **options) as ranks:
         outputs = ranks.generate(PROMPTS, [GREEDY])
-        assert tokens_of(outputs) == plain_tokens(target("dense"))[0]
+        assert tokens_of(outputs) == baseline_tokens(target_checkpoint("dense"))[0]
         # Its prefix is cached.
         outputs += ranks.generate(PROMPTS[-1:], [GREEDY])
         for output in outputs:
@@ -72,7 +74,7 @@ def test_each_request_leaves_a_file(tmp_path, layout):
 def test_a_path_of_the_clients_that_cannot_be_written_fails_nothing_else(tmp_path):
     (tmp_path / "file").touch()
     options = extracting(tmp_path, "ExampleHiddenStatesConnector", allow_custom_save_path=True)
-    with cluster(target("dense"), **options) as ranks:
+    with cluster(target_checkpoint("dense"), **options) as ranks:
         paths = tmp_path / "file/below", "no\0name", tmp_path / "own/states"
         params = [asking(hidden_states_path=str(path))[0] for path in paths]
         *lost, kept = ranks.generate(PROMPTS[:3], params)

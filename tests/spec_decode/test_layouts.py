@@ -9,24 +9,24 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.disaggregation import link, pair
+from tests.support.disaggregation import pd_pair, transport_setup
 from tests.support.drafters.checks import (
     DRAFTED,
-    FIXED,
+    FIXED_DRAFT_LENGTH,
     GREEDY,
     PROMPTS,
-    acceptance,
+    acceptance_rate,
     assert_drafts_well,
-    assert_looks_up_well,
-    assert_plain_text,
+    assert_matches_baseline,
+    assert_ngram_drafts_well,
+    baseline_tokens,
     drafter_errors,
-    drafting,
     greedy_and_seeded,
-    plain_tokens,
+    spec_decode_cluster,
 )
-from tests.support.drafters.training import target, trained
+from tests.support.drafters.training import target_checkpoint, trained_drafter
 from tests.support.engines import preemptions, tokens_of
-from tests.support.formats import quantized
+from tests.support.formats import quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND
 
 full = pytest.mark.full
@@ -37,7 +37,7 @@ def cases(table, *in_ci):
 
 
 def settings(**own):
-    return {"settings": FIXED | own}
+    return {"settings": FIXED_DRAFT_LENGTH | own}
 
 
 OWN_GROUPS = {f"{kind}_tensor_parallel_size": 2 for kind in ("lmhead", "embedding", "oproj", "mlp")}
@@ -77,10 +77,10 @@ PAIRS = [
 
 @pytest.mark.parametrize(("kind", "family", "layout"), cases(PAIRS, "mtp-data-and-experts"))
 def test_a_drafter_on_several_ranks(kind, family, layout):
-    with drafting(own := trained(kind, family), **layout) as ranks:
+    with spec_decode_cluster(own := trained_drafter(kind, family), **layout) as ranks:
         # Any other engine idles, and still makes the drafter's collectives.
         alone = ranks.generate(PROMPTS[:1], [GREEDY], engines=[layout.get("dp", 1) - 1])
-        assert tokens_of(alone) == plain_tokens(target(family))[0][:1]
+        assert tokens_of(alone) == baseline_tokens(target_checkpoint(family))[0][:1]
         assert_drafts_well(ranks, own, family)
 
 
@@ -94,7 +94,7 @@ def test_a_drafter_on_several_ranks(kind, family, layout):
     ],
 )
 def test_ranks_follow_one_choice_of_lengths(kind, family, layout):
-    with drafting(own := trained(kind, family), settings={}, **layout) as ranks:
+    with spec_decode_cluster(own := trained_drafter(kind, family), settings={}, **layout) as ranks:
         ranks.ask("slow_down", 0.03)
         assert_drafts_well(ranks, own, family)
 
@@ -104,17 +104,17 @@ def test_ranks_follow_one_choice_of_lengths(kind, family, layout):
 def test_a_lookup_on_several_ranks(name):
     given = {"method": "suffix", "num_speculative_tokens": 3}
     options = settings() | LAYOUTS[name]
-    with cluster(target("dense"), speculative_config=given, **options) as ranks:
-        assert_looks_up_well(ranks)
+    with cluster(target_checkpoint("dense"), speculative_config=given, **options) as ranks:
+        assert_ngram_drafts_well(ranks)
 
 
 @full
 @pytest.mark.parametrize("is_async", [True, False])
 @pytest.mark.parametrize("kind", ["draft_model", "eagle3", "dspark"])
 def test_a_preempted_request_drafts_on(kind, is_async):
-    crowd, own = random_prompts(*[30] * 6), trained(kind, "dense")
+    crowd, own = random_prompts(*[30] * 6), trained_drafter(kind, "dense")
     options = {"num_gpu_blocks_override": 12, "async_scheduling": is_async}
-    with drafting(own, **options) as ranks:
+    with spec_decode_cluster(own, **options) as ranks:
         outputs = ranks.generate(crowd, max_tokens=70, together=True)
         assert preemptions(outputs) > 0
         assert max(drafter_errors(ranks, own)) < FLOAT32_BOUND
@@ -135,20 +135,20 @@ SPLITS = {
 
 @pytest.mark.parametrize(("kind", "family", "transport", "prefill"), cases(SPLITS.items()))
 def test_a_decode_server_drafts_from_its_first_step(kind, family, transport, prefill):
-    own = trained(kind, family)
+    own = trained_drafter(kind, family)
     both = {"speculative_config": own.config, "policy": "fail"}
     with (
-        link(transport) as over,
-        pair(own.model, over, prefill, settings(**RECOMPUTING), **both) as servers,
+        transport_setup(transport) as over,
+        pd_pair(own.model, over, prefill, settings(**RECOMPUTING), **both) as servers,
     ):
-        for recorded in ("record", "record_guesses"):
+        for recorded in ("record", "record_draft_logits"):
             servers.decode.ask(recorded)
-        outputs = servers.at_once(PROMPTS[-1:], max_tokens=24)
+        outputs = servers.generate_concurrently(PROMPTS[-1:], max_tokens=24)
         assert servers.decode.ask("spans")[0][:2] == [[1], [4]]
-        outputs = servers.in_turn(PROMPTS[:-1], max_tokens=24) + outputs
+        outputs = servers.generate_sequentially(PROMPTS[:-1], max_tokens=24) + outputs
         assert max(drafter_errors(servers.decode, own)) < FLOAT32_BOUND
         servers.wait_until_drained()
-    assert tokens_of(outputs) == plain_tokens(target(family))[0]
+    assert tokens_of(outputs) == baseline_tokens(target_checkpoint(family))[0]
 
 
 @full
@@ -162,19 +162,19 @@ def test_a_decode_server_drafts_from_its_first_step(kind, family, transport, pre
     ],
 )
 def test_a_drafter_is_quantized_apart_from_its_target(kind, of_target, of_drafter):
-    own, changes = trained(kind, "dense"), {"quantization": of_drafter}
-    with drafting(own, changes=changes, quantization=of_target) as ranks:
+    own, changes = trained_drafter(kind, "dense"), {"quantization": of_drafter}
+    with spec_decode_cluster(own, changes=changes, quantization=of_target) as ranks:
         tokens = list(map(tokens_of, greedy_and_seeded(ranks)))
-        assert acceptance(ranks) > 0.2
+        assert acceptance_rate(ranks) > 0.2
         assert ranks.ask("are_quantized") == [[bool(of_target), bool(of_drafter)]]
-    assert tokens == plain_tokens(own.model, quantization=of_target)
+    assert tokens == baseline_tokens(own.model, quantization=of_target)
 
 
 @full
 def test_a_drafter_has_a_cache_type_of_its_own():
-    own = trained("eagle3", "dense")
-    with drafting(own, changes={"kv_cache_dtype": "int8_per_token_head"}) as ranks:
-        assert_plain_text(ranks, "dense")
+    own = trained_drafter("eagle3", "dense")
+    with spec_decode_cluster(own, changes={"kv_cache_dtype": "int8_per_token_head"}) as ranks:
+        assert_matches_baseline(ranks, "dense")
         assert FLOAT32_BOUND < max(drafter_errors(ranks, own)) < 0.5
 
 
@@ -203,10 +203,10 @@ def with_mtp_layer(source, folder):
 @full
 @pytest.mark.parametrize("case", ["fp8-block-deepseek", "modelslim-published-deepseek"])
 def test_mtp_comes_in_its_checkpoints_format(tmp_path, case):
-    model = with_mtp_layer(quantized(case), tmp_path / "model")
+    model = with_mtp_layer(quantized_checkpoint(case), tmp_path / "model")
     given = {"method": "mtp", "num_speculative_tokens": 2}
-    with cluster(model, speculative_config=given, settings=FIXED) as ranks:
+    with cluster(model, speculative_config=given, settings=FIXED_DRAFT_LENGTH) as ranks:
         tokens = list(map(tokens_of, greedy_and_seeded(ranks)))
         assert ranks.ask("are_quantized") == [[True, True]]
         assert ranks.metric(DRAFTED) > 100
-    assert tokens == plain_tokens(model)
+    assert tokens == baseline_tokens(model)

@@ -6,14 +6,14 @@ from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.drafters.checks import (
     ACCEPTED,
-    FIXED,
+    FIXED_DRAFT_LENGTH,
     SEEDED,
     assert_drafts_well,
-    assert_looks_up_well,
-    assert_plain_text,
-    drafting,
+    assert_matches_baseline,
+    assert_ngram_drafts_well,
+    spec_decode_cluster,
 )
-from tests.support.drafters.training import target, trained
+from tests.support.drafters.training import target_checkpoint, trained_drafter
 from tests.support.engines import tokens_of
 
 full = pytest.mark.full
@@ -37,7 +37,7 @@ full = pytest.mark.full
     ],
 )
 def test_a_learned_drafter_replays_and_drafts_well(kind, family):
-    with drafting(own := trained(kind, family)) as ranks:
+    with spec_decode_cluster(own := trained_drafter(kind, family)) as ranks:
         assert_drafts_well(ranks, own, family)
         (work,) = ranks.ask("host_work")
     assert {"model's body", "model's head", "drafter's body", "drafter's head"} <= set(work)
@@ -48,33 +48,35 @@ def test_a_learned_drafter_replays_and_drafts_well(kind, family):
 @full
 @pytest.mark.parametrize("kind", ["draft_model", "eagle3", "dspark"])
 def test_without_graphs_or_async_scheduling(kind):
-    own = trained(kind, "dense")
-    with drafting(own, enforce_eager=True, async_scheduling=False) as ranks:
+    own = trained_drafter(kind, "dense")
+    with spec_decode_cluster(own, enforce_eager=True, async_scheduling=False) as ranks:
         assert_drafts_well(ranks, own, "dense")
 
 
 @full
 def test_a_target_and_a_draft_model_of_the_transformers_back_end():
-    own = trained("draft_model", "dense")
-    with drafting(own, model_impl="transformers") as ranks:
+    own = trained_drafter("draft_model", "dense")
+    with spec_decode_cluster(own, model_impl="transformers") as ranks:
         assert_drafts_well(ranks, own, "dense")
 
 
 def looking_up(method, **changes):
     given = {"method": method, "num_speculative_tokens": 4} | changes
-    return cluster(target("dense"), speculative_config=given, settings=FIXED)
+    return cluster(
+        target_checkpoint("dense"), speculative_config=given, settings=FIXED_DRAFT_LENGTH
+    )
 
 
 @pytest.mark.parametrize("method", ["ngram", "ngram_gpu"])
 @full
 def test_ngram_finds_what_the_prompt_has(method):
     with looking_up(method, prompt_lookup_min=1, prompt_lookup_max=3) as ranks:
-        assert_looks_up_well(ranks)
+        assert_ngram_drafts_well(ranks)
 
 
 def test_suffix_remembers_earlier_answers():
     with looking_up("suffix") as ranks:
-        assert_plain_text(ranks, "dense")
+        assert_matches_baseline(ranks, "dense")
         accepted, texts = [], []
         for _ in range(2):
             before = ranks.metric(ACCEPTED)

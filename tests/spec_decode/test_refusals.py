@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
-from tests.support.drafters.training import target, trained
+from tests.support.drafters.training import target_checkpoint, trained_drafter
 from tests.support.engines import engine
 from vllm_piton.errors import StartupError
 
@@ -33,7 +33,7 @@ WRITER = KVTransferConfig(kv_connector="PitonHiddenStatesConnector", kv_role="kv
 )
 def test_a_setting(options, message):
     with pytest.raises(StartupError, match=message):
-        EngineArgs(model=target("dense"), **options).create_engine_config()
+        EngineArgs(model=target_checkpoint("dense"), **options).create_engine_config()
 
 
 def test_a_draft_model_that_vllm_takes_for_its_draft_layer(tiny):
@@ -47,12 +47,14 @@ def test_a_drafter_that_the_ranks_cannot_share(tmp_path):
     given = changed("eagle3", tmp_path, config={"num_attention_heads": 3, "num_key_value_heads": 1})
     given["draft_tensor_parallel_size"] = 1
     with pytest.raises(StartupError, match="The drafter runs on the target's ranks"):
-        arguments = EngineArgs(target("dense"), tensor_parallel_size=2, speculative_config=given)
+        arguments = EngineArgs(
+            target_checkpoint("dense"), tensor_parallel_size=2, speculative_config=given
+        )
         arguments.create_engine_config()
 
 
 def changed(kind, folder, config=(), weights=lambda own: own):
-    given = trained(kind, "dense", steps=10).config
+    given = trained_drafter(kind, "dense", steps=10).config
     shutil.copytree(given["model"], folder, dirs_exist_ok=True)
     described, file = Path(folder, "config.json"), Path(folder, "model.safetensors")
     described.write_text(json.dumps(json.loads(described.read_text()) | dict(config)))
@@ -88,6 +90,6 @@ def test_a_checkpoint(tmp_path, kind, changes, message):
     given = changed(kind, tmp_path, **changes)
     with (
         pytest.raises(StartupError, match=message),
-        engine(target("dense"), speculative_config=given),
+        engine(target_checkpoint("dense"), speculative_config=given),
     ):
         pass

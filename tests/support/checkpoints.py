@@ -2,12 +2,12 @@
 
 import transformers
 
-from vllm_piton.selftest.checkpoints import VOCABULARY, random_prompts, write_checkpoint
+from vllm_piton.selftest.checkpoints import VOCAB_SIZE, random_prompts, write_checkpoint
 
 __all__ = [
     "CONFIGS",
     "EXPERT_CONFIGS",
-    "VOCABULARY",
+    "VOCAB_SIZE",
     "WINDOW",
     "random_prompts",
     "write_checkpoint",
@@ -16,7 +16,7 @@ __all__ = [
 WINDOW = 40
 
 _SIZES = {
-    "vocab_size": VOCABULARY,
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": 96,
     "intermediate_size": 160,
     "num_hidden_layers": 2,
@@ -120,7 +120,7 @@ CONFIGS = {
     ),
     # ALiBi.
     "bloom": lambda: transformers.BloomConfig(
-        vocab_size=VOCABULARY, hidden_size=96, n_layer=2, n_head=6
+        vocab_size=VOCAB_SIZE, hidden_size=96, n_layer=2, n_head=6
     ),
     # Interleaved rotary, and norms that Piton has no kernel for.
     "cohere": lambda: transformers.CohereConfig(**_SIZES, logit_scale=0.5),

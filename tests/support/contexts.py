@@ -8,7 +8,7 @@ from tests.support.checkpoints import random_prompts
 from tests.support.engines import preemptions
 
 
-class Edges(NamedTuple):
+class Boundaries(NamedTuple):
     block: int  # The tokens of one, over all the ranks that share it.
     chunk: int
 

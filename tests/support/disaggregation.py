@@ -52,7 +52,7 @@ def _enter_network(name):
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
 
-class Link(NamedTuple):
+class TransportSetup(NamedTuple):
     """What both engines need to be told of a transport."""
 
     extra: dict
@@ -73,54 +73,55 @@ class Link(NamedTuple):
 
 
 @contextmanager
-def link(transport, alias=None, **settings):
+def transport_setup(transport, alias=None, **settings):
     """An `alias` of the connector stands for the transport."""
     named = {"connector": alias} if alias else {}
     extra = settings if alias else settings | {"transport": transport}
     if transport == "mooncake":
         # Its engine listens on all interfaces.
         with two_hosts() as (host, _):
-            yield Link(extra, {"prepare": partial(_enter_network, host.name)}, **named)
+            yield TransportSetup(extra, {"prepare": partial(_enter_network, host.name)}, **named)
     elif transport == "datasystem":
         with store() as own:
-            yield Link(extra | {"store": own.address}, {}, own, **named)
+            yield TransportSetup(extra | {"store": own.address}, {}, own, **named)
     else:
-        yield Link(extra, {})
+        yield TransportSetup(extra, {})
 
 
-def asking(params, **options):
+def with_transfer_params(params, **options):
     return SamplingParams(**GREEDY | options, extra_args={"kv_transfer_params": params})
 
 
-class Pair:
+class PDPair:
     def __init__(self, prefill, decode):
         self.prefill, self.decode = prefill, decode
-        self.card = prefill.ask("engine_card")[0]
+        self.card = prefill.ask("fetch_engine_token")[0]
 
     def calls(self, prompts, **options):
         """As the proxy makes them. Each takes the options of `Cluster.generate`."""
         names = [{"transfer_id": secrets.token_hex(8)} for _ in prompts]
         remote = {"do_remote_prefill": True, "remote_engine_id": self.card}
         first = [
-            asking(n | {"do_remote_decode": True}, **options | {"max_tokens": 1}) for n in names
+            with_transfer_params(n | {"do_remote_decode": True}, **options | {"max_tokens": 1})
+            for n in names
         ]
-        second = [asking(name | remote, **options) for name in names]
+        second = [with_transfer_params(name | remote, **options) for name in names]
         return (
             partial(self.prefill.generate, prompts, first, [0]),
             partial(self.decode.generate, prompts, second),
         )
 
-    def at_once(self, prompts, **options):
+    def generate_concurrently(self, prompts, **options):
         with ThreadPoolExecutor() as pool:
             _, outputs = pool.map(lambda call: call(), self.calls(prompts, **options))
         return outputs
 
-    def in_turn(self, prompts, **options):
+    def generate_sequentially(self, prompts, **options):
         """As vllm-router calls them."""
-        asked = asking({"do_remote_decode": True}, **options | {"max_tokens": 1})
+        asked = with_transfer_params({"do_remote_decode": True}, **options | {"max_tokens": 1})
         answers = self.prefill.generate(prompts, [asked])
         return self.decode.generate(
-            prompts, [asking(a.kv_transfer_params, **options) for a in answers]
+            prompts, [with_transfer_params(a.kv_transfer_params, **options) for a in answers]
         )
 
     def wait_until_drained(self):
@@ -129,10 +130,10 @@ class Pair:
 
 
 @contextmanager
-def pair(model, over, prefill=(), decode=(), policy="recompute", start=cluster, **both):
+def pd_pair(model, over, prefill=(), decode=(), policy="recompute", start=cluster, **both):
     with ExitStack() as stack:
         sides = (
             over.role("kv_producer") | dict(prefill),
             over.role("kv_consumer", policy) | dict(decode),
         )
-        yield Pair(*(stack.enter_context(start(model, **both | own)) for own in sides))
+        yield PDPair(*(stack.enter_context(start(model, **both | own)) for own in sides))

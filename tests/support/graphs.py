@@ -27,7 +27,7 @@ class Pass:
 
     @property
     def names(self):
-        return [stage.name for stage in self.graphed.replay.stages]
+        return [stage.name for stage in self.graphed.replay.replay_nodes]
 
     @property
     def covered(self):

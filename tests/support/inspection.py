@@ -19,8 +19,8 @@ from vllm_piton.batch.step import Step
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.graph.ir import resolve
 from vllm_piton.plugin.config import features
-from vllm_piton.plugin.layers.basic import PackedMethod
-from vllm_piton.plugin.layers.moe import PackedExperts
+from vllm_piton.plugin.layers.basic import PackedLinearMethod
+from vllm_piton.plugin.layers.moe import PackedMoEMethod
 from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.load_model import weight_bytes
 from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
@@ -65,7 +65,7 @@ def _broadcast_leads(graphed):
 
 def facts(worker):
     graphs = worker.runner.forward.graphs
-    linears, experts = _methods(worker, PackedMethod), _methods(worker, PackedExperts)
+    linears, experts = _methods(worker, PackedLinearMethod), _methods(worker, PackedMoEMethod)
     return SimpleNamespace(
         shapes={name: (sum(m._widths), m.in_features) for name, m in linears.items()},
         # A slot is all of its storage, and other matrices are cut from larger ones.
@@ -76,15 +76,17 @@ def facts(worker):
         },
         broadcast_leads=[lead for graphed in graphs.values() for lead in _broadcast_leads(graphed)],
         experts={name: (m._count, m._inner) for name, m in experts.items()},
-        as_codes={name for name, m in (linears | experts).items() if is_quantized(m.weights[0])},
+        quantized_layers={
+            name for name, m in (linears | experts).items() if is_quantized(m.weights[0])
+        },
         weight_bytes=weight_bytes(worker.model),
-        cache_bytes=sum(each.nbytes for each in worker.runner.cache.allocations),
+        cache_bytes=sum(each.nbytes for each in worker.runner.kv_cache.allocations),
         cache_tokens=worker.cache_config.num_gpu_blocks * worker.cache_config.block_size,
         collectives={name: _collectives(worker, graphed) for name, graphed in graphs.items()},
         # For each norm of the body, the share of a step's rows that it computes.
         norm_shares={
             name: [
-                resolve(node.reads[0].shape[0], 1) / graphed.unit
+                resolve(node.reads[0].shape[0], 1) / graphed.token_multiple
                 for node in graphed.plan.graph.nodes
                 if node.op is ops.add_rms_norm.overload
             ]
@@ -93,10 +95,10 @@ def facts(worker):
         on_host={
             f"{stage.name}: {stage.why_on_host}"
             for graphed in graphs.values()
-            for stage in graphed.host_stages
+            for stage in graphed.host_nodes
         }
         | {graphed.why_eager for graphed in graphs.values() if graphed.why_eager},
-        agrees_on_rows=bool(worker.runner.forward._peers),
+        syncs_num_tokens=bool(worker.runner.forward._peers),
         cpus=os.sched_getaffinity(0),
         threads=getattr(worker.hardware, "threads", None),
     )
@@ -107,14 +109,14 @@ def record(worker):
     forward, worker.steps, worker.spans = worker.runner.forward, [], []
 
     def recording(ring, buffers, step, rows):
-        worker.steps.append((forward.padded(rows, ring)[0].name, step.rows, rows))
+        worker.steps.append((forward.padded(rows, ring)[0].name, step.num_tokens, rows))
         worker.spans.append([len(span.tokens) for span in step.spans])
         return type(buffers).fill(buffers, step, rows)
 
     for ring, buffers in forward.inputs.items():
         buffers.fill = partial(recording, ring, buffers)
-    if "tests.support.ascend.card" in sys.modules:
-        sys.modules["tests.support.ascend.card"].card.forget()
+    if "tests.support.ascend.state" in sys.modules:
+        sys.modules["tests.support.ascend.state"].npu_state.reset_counters()
 
 
 def steps(worker):
@@ -127,48 +129,48 @@ def spans(worker):
 
 def cached_tokens(worker):
     """How many keys the first layer has ever been given, in the CPU's panels."""
-    keys = next(iter(worker.runner.cache.layers.values())).keys
+    keys = next(iter(worker.runner.kv_cache.layers.values())).keys
     return int(keys[:, 0].any(dim=-2).sum())
 
 
 def break_the_last_rank(worker):
     """vLLM never asks that one for an output."""
-    if worker.ranks.place == (1, 0, 0, 1):
+    if worker.ranks.coords == (1, 0, 0, 1):
         worker.runner.forward.inputs[False].fill = lambda *_: 1 / 0
 
 
 def expert_maps(worker):
-    maps = (each.exchange.map for each in _methods(worker, PackedExperts).values())
-    return [each.experts for each in maps]
+    maps = (each.exchange.expert_map for each in _methods(worker, PackedMoEMethod).values())
+    return [each.physical_to_logical for each in maps]
 
 
-def count_expert_rows(worker):
+def count_expert_tokens(worker):
     """From now on, in eager mode, how many rows this rank's experts compute."""
     worker.expert_rows, kernels = 0, worker.hardware.kernels
-    experts = kernels["experts"]
+    experts = kernels["moe_experts"]
 
     def counting(x, shares, chosen, *rest):
         worker.expert_rows += int((chosen >= 0).sum())
         return experts(x, shares, chosen, *rest)
 
-    kernels["experts"] = counting
+    kernels["moe_experts"] = counting
 
 
-def take_expert_rows(worker):
+def take_expert_tokens(worker):
     rows, worker.expert_rows = worker.expert_rows, 0
     return rows
 
 
-def emulated_card(worker):
-    from tests.support.ascend.card import card
+def emulated_npu(worker):
+    from tests.support.ascend.state import npu_state
 
     groups = worker.ranks.purposes.items()
     return SimpleNamespace(
-        index=card.opened,
-        calls=+card.calls,
-        aside=+card.aside,
-        replays=card.replays,
-        sent=card.sent,
+        index=npu_state.opened,
+        calls=+npu_state.calls,
+        aside=+npu_state.aside,
+        replays=npu_state.replays,
+        sent=npu_state.sent,
         megabytes={purpose: ops.process_group(name).megabytes for name, purpose in groups},
     )
 
@@ -198,13 +200,13 @@ def loading_memory(worker):
     return weight_bytes(worker.model), *worker.model.growth
 
 
-def engine_card(worker):
-    return worker.transfer_card()
+def fetch_engine_token(worker):
+    return worker.kv_engine_token()
 
 
 def pause_around_layers(worker, seconds):
     """From now on, a step stands still before and after it tells of a layer."""
-    driver = worker.runner.transfer
+    driver = worker.runner.kv_transfer
 
     def telling(*arguments):
         time.sleep(seconds / 3)
@@ -216,7 +218,7 @@ def pause_around_layers(worker, seconds):
 
 def registered(worker):
     """The ranges that Mooncake's engine has been given, and those of the cache."""
-    caches = worker.runner.cache.allocations
+    caches = worker.runner.kv_cache.allocations
     ranges = sys.modules["vllm_piton.kv_transfer.mooncake"].TransferEngine.ranges
     return ranges, [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in caches]
 
@@ -228,32 +230,32 @@ def slow_down(worker, seconds):
 
 
 def slow_down_drafter(worker, seconds):
-    forward = worker.runner.speculation.network.forward
+    forward = worker.runner.spec_decode.drafter.forward
     forward.run = lambda *given: time.sleep(seconds) or type(forward).run(forward, *given)
 
 
-def record_guesses(worker):
+def record_draft_logits(worker):
     """From now on, a learned drafter's logits, with the tokens and drafts that they follow."""
-    speculator, worker.guesses = worker.runner.speculation.speculator, []
+    speculator, worker.draft_logits = worker.runner.spec_decode.speculator, []
 
     def recording(logits, draws):
         for row, draw in zip(logits.to("cpu", copy=True), draws, strict=True):
-            worker.guesses.append((list(draw.request.tokens), list(draw.drafts), row.clone()))
+            worker.draft_logits.append((list(draw.request.tokens), list(draw.drafts), row.clone()))
         return guess(logits, draws)
 
-    if worker.runner.speculation.network:
-        guess, speculator.proposer.guess = speculator.proposer.guess, recording
+    if worker.runner.spec_decode.drafter:
+        guess, speculator.proposer.sample = speculator.proposer.sample, recording
 
 
-def take_guesses(worker):
-    guesses, worker.guesses = worker.guesses, []
+def take_draft_logits(worker):
+    guesses, worker.draft_logits = worker.draft_logits, []
     return guesses
 
 
 def host_work(worker):
     """By graph, what it does not replay natively."""
     return {
-        name: each.why_eager or [stage.name for stage in each.host_stages]
+        name: each.why_eager or [stage.name for stage in each.host_nodes]
         for name, each in worker.graphs.items()
     }
 
@@ -271,7 +273,7 @@ def are_quantized(worker):
 
 def page_bytes(worker):
     """Of one block of each layer."""
-    layers = worker.runner.cache.layers.values()
+    layers = worker.runner.kv_cache.layers.values()
     return sum(view[0].nbytes for layer in layers for view in layer.views)
 
 
@@ -293,12 +295,12 @@ def class_of_model(worker):
 
 def announces_each_layer(worker):
     """Whether a step tells the connector of every layer as soon as it is cached."""
-    transfer, told = worker.runner.transfer, []
+    transfer, told = worker.runner.kv_transfer, []
     with torch.inference_mode():
         noting = {ops.layer_written.name: lambda keys, name: told.append(name)}
-        with ops.use_kernels({**ops.alone(transfer.kernels), **noting}):
+        with ops.use_kernels({**ops.with_dummy_collectives(transfer.kernels), **noting}):
             worker.runner.forward.run(Step(()))
-    return told == list(worker.runner.cache.layers)
+    return told == list(worker.runner.kv_cache.layers)
 
 
 def features_on(worker, names):
@@ -308,6 +310,6 @@ def features_on(worker, names):
     on = {each.name for each in known if each.is_on(config, settings)}
     # vLLM tells each engine of a dense model that it is the only one.
     if ENGINES_ON_HOST in config.additional_config:
-        on.add(features.DATA.name)
+        on.add(features.DP.name)
     replays = bool(worker.graphs) and not any(each.why_eager for each in worker.graphs.values())
     return on >= set(names) and replays != (features.EAGER.name in names)

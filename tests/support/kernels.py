@@ -26,7 +26,7 @@ def cpu(instruction_set="auto", threads=2, compress=False):
     )
 
 
-def on(device, operator, *args):
+def run_on(device, operator, *args):
     assert operator.name in device.kernels
     with ops.use_kernels(device.kernels):
         return operator(*args)

@@ -6,14 +6,14 @@ import torch
 from hypothesis import strategies as st
 
 from tests.support.kernels import float_types, normal
-from vllm_piton.quant.matrix import QuantizedMatrix, Rounding, stacked
+from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix, stack_matrices
 
 
 @dataclass
-class Kind:
+class QuantSpec:
     codes: str
     group: int
-    rounding: Rounding
+    rounding: ActivationQuant
     has_zeros: bool
     has_order: bool
     scale_type: torch.dtype
@@ -29,11 +29,11 @@ class Kind:
             codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
         scales = normal(generator, columns, groups, dtype=self.scale_type, scale=depth**-0.5 / half)
         zeros = torch.randint(-half, half, scales.shape, generator=generator).float()
-        input_range = torch.rand(2, generator=generator) * torch.tensor([0.02, 60]) + torch.tensor(
-            [0.015, -30]
-        )
+        input_scale_offset = torch.rand(2, generator=generator) * torch.tensor(
+            [0.02, 60]
+        ) + torch.tensor([0.015, -30])
         moments = None
-        if self.rounding is Rounding.ROTATED and self.has_moments:
+        if self.rounding is ActivationQuant.HADAMARD and self.has_moments:
             means = normal(generator, depth, scale=depth**-0.5 / 2)
             moments = torch.stack([means, 0.5 + torch.rand(depth, generator=generator) / 2])
         return QuantizedMatrix(
@@ -44,20 +44,20 @@ class Kind:
             self.rounding,
             zeros if self.has_zeros else None,
             torch.randperm(depth, generator=generator) if self.has_order else None,
-            input_range if self.rounding is Rounding.STATIC else None,
+            input_scale_offset if self.rounding is ActivationQuant.STATIC else None,
             moments,
         )
 
     def stack(self, generator, count, columns, depth):
-        return stacked([self.matrix(generator, columns, depth) for _ in range(count)])
+        return stack_matrices([self.matrix(generator, columns, depth) for _ in range(count)])
 
 
 def quantized_kinds(codes):
     integers = st.booleans() if codes != "float8" else st.just(False)
-    roundings = st.sampled_from(Rounding if codes != "float8" else [Rounding.NONE])
+    roundings = st.sampled_from(ActivationQuant if codes != "float8" else [ActivationQuant.NONE])
     groups = st.sampled_from([32, 64, 96, 128, 256, 2**20])
     return st.builds(
-        Kind, st.just(codes), groups, roundings, integers, integers, float_types, integers
+        QuantSpec, st.just(codes), groups, roundings, integers, integers, float_types, integers
     )
 
 

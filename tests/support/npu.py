@@ -11,7 +11,7 @@ import torch
 import torch_npu  # noqa: F401  # It makes npu a device of torch.
 
 from tests.support.ascend import streams
-from tests.support.ascend.card import SOC_VERSIONS, Card, card
+from tests.support.ascend.state import SOC_VERSIONS, NpuState, npu_state
 from tests.support.cluster import cluster
 from vllm_piton import ops
 from vllm_piton.devices import open_device
@@ -22,17 +22,17 @@ DTYPES = dict.fromkeys(SOC_VERSIONS, torch.bfloat16) | {"310P": torch.float16}
 
 
 @pytest.fixture(autouse=True)
-def fresh_card():
+def fresh_npu():
     """Import it into a test's module."""
-    card.forget()
+    npu_state.reset_counters()
     yield
-    for each in fields(Card):
-        if each.name in ("soc_version", "count", "memory", "most_graphs"):
-            setattr(card, each.name, each.default)
+    for each in fields(NpuState):
+        if each.name in ("soc_version", "count", "memory", "max_graphs"):
+            setattr(npu_state, each.name, each.default)
 
 
 def use_chip(name):
-    card.soc_version = SOC_VERSIONS[name]
+    npu_state.soc_version = SOC_VERSIONS[name]
 
 
 def npu(chip="A2", **settings):
@@ -44,7 +44,7 @@ def npu(chip="A2", **settings):
 
 def vendor_calls():
     """The names of the vendor's operators that have run, without the prefix."""
-    names = {name.partition("npu_")[2] for name in +card.calls}
+    names = {name.partition("npu_")[2] for name in +npu_state.calls}
     return {name for name in names if name and not name.endswith("workspace")}
 
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "convolution"
 
 
-def quickly(op, args, kwargs):
+def run_in_float64(op, args, kwargs):
     """Any other operator runs as it is."""
     tensors = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
     is_product = op.overloadpacket.__name__ in _PRODUCTS and "dtype" not in op._overloadname
@@ -21,6 +21,6 @@ def quickly(op, args, kwargs):
     return kwargs["out"].copy_(result) if "out" in kwargs else result.to(tensors[0].dtype)
 
 
-class QuickProducts(TorchDispatchMode):
+class Float64Matmuls(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        return quickly(op, args, kwargs or {})
+        return run_in_float64(op, args, kwargs or {})

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 from vllm import SamplingParams
 
-from vllm_piton.plugin.forward.request_table import Requests
+from vllm_piton.plugin.forward.request_table import RequestTable
 
 # Qwen's vocabulary.
-LARGE = 151_936
+LARGE_VOCAB_SIZE = 151_936
 
 
 def params_with(bad_words=(), stops=(), **options):
@@ -18,9 +18,9 @@ def params_with(bad_words=(), stops=(), **options):
     return params
 
 
-def admit(every_params, prompt, vocabulary=LARGE, requests=None):
+def admit(every_params, prompt, vocabulary=LARGE_VOCAB_SIZE, requests=None):
     model = SimpleNamespace(get_vocab_size=lambda: vocabulary, max_model_len=10**6, seed=0)
-    requests = Requests(model, lambda: 0) if requests is None else requests
+    requests = RequestTable(model, lambda: 0) if requests is None else requests
     new = [
         SimpleNamespace(
             req_id=str(nth),

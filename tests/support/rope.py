@@ -41,7 +41,7 @@ class LongRopeOracle(_ByRequest):
         return logits
 
 
-def distance(one, other):
+def max_logprob_diff(one, other):
     """The largest difference between the logprobs of two outputs for one prompt."""
     if tokens_of([one]) != tokens_of([other]) or len(reported(one)) != len(reported(other)):
         return math.inf

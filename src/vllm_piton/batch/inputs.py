@@ -6,34 +6,38 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_piton.batch.column import Column
+from vllm_piton.batch.staging_buffer import StagingBuffer
 from vllm_piton.batch.step import Step
 
 
-class GroupShape(NamedTuple):
+class BlockTableShape(NamedTuple):
     block_size: int
-    max_blocks: int  # Of one request.
+    max_num_blocks: int  # Of one request.
     # How many of these make one of the scheduler's blocks.
-    pages: int = 1
+    kernel_blocks_per_block: int = 1
 
-    def blocks_of(self, given: Sequence[int]) -> Sequence[int]:
-        if self.pages == 1:
+    def kernel_block_ids(self, given: Sequence[int]) -> Sequence[int]:
+        if self.kernel_blocks_per_block == 1:
             return given
-        return [block * self.pages + page for block in given for page in range(self.pages)]
+        return [
+            block * self.kernel_blocks_per_block + page
+            for block in given
+            for page in range(self.kernel_blocks_per_block)
+        ]
 
 
-class Room(NamedTuple):
+class BufferLimits(NamedTuple):
     """What a rank's buffers are made for."""
 
-    rows: int
-    requests: int
+    max_num_tokens: int
+    max_num_reqs: int
     device: torch.device
     # Up to so many rows, padding looks like decoding, so that a device's graph holds.
-    decoding_rows: int = 0
-    keyed: bool = False
+    max_num_decode_tokens: int = 0
+    has_routing_positions: bool = False
 
 
-class Lookup(NamedTuple):
+class PagedLookup(NamedTuple):
     """How the attention operators find each row's keys."""
 
     query_starts: torch.Tensor
@@ -41,11 +45,11 @@ class Lookup(NamedTuple):
     block_table: torch.Tensor
 
 
-class GroupInputs(NamedTuple):
+class PagedAttentionInputs(NamedTuple):
     """What attention needs to find a step's rows in one cache group."""
 
-    slots: torch.Tensor
-    lookup: Lookup
+    slot_mapping: torch.Tensor
+    lookup: PagedLookup
 
 
 class ModelInputs(NamedTuple):
@@ -54,26 +58,26 @@ class ModelInputs(NamedTuple):
     # For the attention layers of each cache group.
     groups: Mapping[int, object]
     # [rows, 1]: each row's position, or -1 for padding.
-    keys: torch.Tensor | None
+    routing_positions: torch.Tensor | None
 
 
 class InputBuffers:
     """Holds nothing from one step to the next: each `fill` writes all that its step reads."""
 
-    def __init__(self, groups: Mapping[int, GroupShape], room: Room) -> None:
-        max_rows, max_requests, device, decoding_rows, keyed = room
+    def __init__(self, groups: Mapping[int, BlockTableShape], limits: BufferLimits) -> None:
+        max_rows, max_requests, device, decoding_rows, keyed = limits
         self._groups, self._decoding_rows = groups, decoding_rows
         self._block_size = min((group.block_size for group in groups.values()), default=max_rows)
         max_requests += max(decoding_rows, -(-max_rows // self._block_size))
-        self._keys = Column("q", max_rows, device) if keyed else None
-        self._token_ids = Column("q", max_rows, device)
-        self._positions = Column("q", max_rows, device)
+        self._keys = StagingBuffer("q", max_rows, device) if keyed else None
+        self._token_ids = StagingBuffer("q", max_rows, device)
+        self._positions = StagingBuffer("q", max_rows, device)
         # Attention takes these two on the host.
-        self._query_starts = Column("i", max_requests + 1)
-        self._seq_lens = Column("i", max_requests)
-        self._slots = {group: Column("q", max_rows, device) for group in groups}
+        self._query_starts = StagingBuffer("i", max_requests + 1)
+        self._seq_lens = StagingBuffer("i", max_requests)
+        self._slots = {group: StagingBuffer("q", max_rows, device) for group in groups}
         self._tables = {
-            group: Column("i", max_requests * shape.max_blocks, device)
+            group: StagingBuffer("i", max_requests * shape.max_num_blocks, device)
             for group, shape in groups.items()
         }
         self._by_row = [
@@ -83,20 +87,20 @@ class InputBuffers:
             *filter(None, [self._keys]),
         ]
 
-    def fill(self, step: Step, rows: int) -> Sequence[int]:
+    def fill(self, step: Step, num_tokens: int) -> Sequence[int]:
         """Returns where each row of the step lies in the model's result.
 
         The rows beyond the step's are requests that read the null block and write to none.
         """
-        spans, padding = step.spans, rows - step.rows
-        length = 1 if rows <= self._decoding_rows else self._block_size
-        idle = range(step.rows, rows, length)
+        spans, padding = step.spans, num_tokens - step.num_tokens
+        length = 1 if num_tokens <= self._decoding_rows else self._block_size
+        idle = range(step.num_tokens, num_tokens, length)
         positions = [span.positions for span in spans]
         self._token_ids.write(chain(*(span.tokens for span in spans), [0] * padding))
         self._positions.write(chain(*positions, [0] * padding))
-        self._query_starts.write([*(s.first_row for s in spans), *idle, rows])
+        self._query_starts.write([*(s.first_index for s in spans), *idle, num_tokens])
         self._seq_lens.write(
-            [own.stop for own in positions] + [min(length, rows - i) for i in idle]
+            [own.stop for own in positions] + [min(length, num_tokens - i) for i in idle]
         )
         if self._keys:
             self._keys.write(chain(*positions, [-1] * padding))
@@ -104,46 +108,46 @@ class InputBuffers:
             size, max_blocks, _ = shape
             slots: list[int] = []
             for index, (span, own) in enumerate(zip(spans, positions, strict=True)):
-                blocks = shape.blocks_of(span.request.blocks[group])
-                self._tables[group].write(blocks, at=index * max_blocks)
+                blocks = shape.kernel_block_ids(span.request.block_ids[group])
+                self._tables[group].write(blocks, offset=index * max_blocks)
                 slots += (blocks[position // size] * size + position % size for position in own)
             for index in range(len(spans), len(spans) + len(idle)):
-                self._tables[group].write([0], at=index * max_blocks)
+                self._tables[group].write([0], offset=index * max_blocks)
             self._slots[group].write(slots + [-1] * padding)
-        self._send(rows, len(spans) + len(idle))
-        return range(rows)
+        self._send(num_tokens, len(spans) + len(idle))
+        return range(num_tokens)
 
-    def fill_idle(self, rows: int) -> None:
+    def fill_dummy(self, num_tokens: int) -> None:
         """One request of a few rows, which reads the null block and writes to none."""
-        self._token_ids.write([0] * rows)
-        self._positions.write([0] * rows)
-        self._query_starts.write([0, rows])
-        self._seq_lens.write([rows])
+        self._token_ids.write([0] * num_tokens)
+        self._positions.write([0] * num_tokens)
+        self._query_starts.write([0, num_tokens])
+        self._seq_lens.write([num_tokens])
         if self._keys:
-            self._keys.write([-1] * rows)
+            self._keys.write([-1] * num_tokens)
         for group, shape in self._groups.items():
-            self._slots[group].write([-1] * rows)
-            self._tables[group].write([0] * shape.max_blocks)
-        self._send(rows, 1)
+            self._slots[group].write([-1] * num_tokens)
+            self._tables[group].write([0] * shape.max_num_blocks)
+        self._send(num_tokens, 1)
 
     def _send(self, rows: int, requests: int) -> None:
         for column in self._by_row:
-            column.send(rows)
+            column.copy_to_device(rows)
         for group, shape in self._groups.items():
-            self._tables[group].send(requests * shape.max_blocks)
+            self._tables[group].copy_to_device(requests * shape.max_num_blocks)
 
-    def view(self, rows: int) -> ModelInputs:
+    def view(self, num_tokens: int) -> ModelInputs:
         shared = self._query_starts.tensor, self._seq_lens.tensor
         groups = {
-            group: GroupInputs(
-                self._slots[group].tensor[:rows],
-                Lookup(*shared, self._tables[group].tensor.view(-1, shape.max_blocks)),
+            group: PagedAttentionInputs(
+                self._slots[group].tensor[:num_tokens],
+                PagedLookup(*shared, self._tables[group].tensor.view(-1, shape.max_num_blocks)),
             )
             for group, shape in self._groups.items()
         }
-        keys = self._keys.tensor[:rows, None] if self._keys else None
+        keys = self._keys.tensor[:num_tokens, None] if self._keys else None
         return ModelInputs(
-            self._token_ids.tensor[:rows], self._positions.tensor[:rows], groups, keys
+            self._token_ids.tensor[:num_tokens], self._positions.tensor[:num_tokens], groups, keys
         )
 
     def tensors(self) -> list[torch.Tensor]:

@@ -15,13 +15,13 @@ class Penalties(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PromptScoring:
+class PromptLogprobsOptions:
     """Row i of a prompt's scores is the distribution of its token i + 1."""
 
-    first_row: int = 0
-    top: int | None = None
+    start: int = 0
+    num_logprobs: int | None = None
     # The tokens to score in each row from the first on, padded with -1.
-    candidates: torch.Tensor | None = None
+    token_ids: torch.Tensor | None = None
 
 
 class TokenValues(NamedTuple):
@@ -50,16 +50,16 @@ class Constraints:
     stops: TokenValues | None = None
     # The last tokens of the bad words that have several, by the bytes of their other tokens as
     # int32, and first by the number of those.
-    word_ends: Mapping[int, Mapping[bytes, "array[int]"]] = field(default_factory=dict)
+    bad_word_ends: Mapping[int, Mapping[bytes, "array[int]"]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class ThinkingBudget:
     """How many tokens a request may reason for, and where its reasoning markers were last seen."""
 
-    tokens: int
+    max_tokens: int
     # How many of the request's tokens have been searched for the markers.
-    searched: int = 0
+    num_searched_tokens: int = 0
     # The positions after the last start marker and the last end marker among those, or 0.
     start: int = 0
     end: int = 0
@@ -85,9 +85,9 @@ class SamplingOptions:
     forced_tokens: tuple[int, ...] = ()
 
     # Beside each sampled token, score these tokens, or else this many of the likeliest.
-    scored_tokens: torch.Tensor | None = None
-    top_scores: int | None = None
-    prompt_scoring: PromptScoring | None = None
+    logprob_token_ids: torch.Tensor | None = None
+    num_logprobs: int | None = None
+    prompt_logprobs: PromptLogprobsOptions | None = None
 
     @property
     def edits_logits(self) -> bool:

@@ -14,21 +14,21 @@ class Span(NamedTuple):
     """The consecutive rows of one request: tokens of its own, then any drafts."""
 
     request: Request
-    first_row: int
+    first_index: int
     first_position: int
     tokens: Sequence[int]
-    draws: range  # Into the step's draws. Empty until the prompt's last chunk.
+    sample_indices: range  # Into the step's draws. Empty until the prompt's last chunk.
 
     @property
     def positions(self) -> range:
         return range(self.first_position, self.first_position + len(self.tokens))
 
 
-class Draw(NamedTuple):
+class SamplePoint(NamedTuple):
     """A row whose logits choose a token, supposing that `drafts` are accepted before it."""
 
     request: Request
-    row: int
+    token_index: int
     drafts: Sequence[int]
 
     @property
@@ -37,8 +37,8 @@ class Draw(NamedTuple):
         return len(self.request.tokens) + len(self.drafts)
 
     @property
-    def generated(self) -> int:
-        return self.position - self.request.prompt_length
+    def num_output_tokens(self) -> int:
+        return self.position - self.request.num_prompt_tokens
 
     def history(self, start: int) -> "array[int]":
         """A copy of the tokens from position `start` on, with the drafts."""
@@ -46,7 +46,7 @@ class Draw(NamedTuple):
         return tokens[start:] + array("i", self.drafts[max(0, start - len(tokens)) :])
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Tokens to compute in a request's blocks, whether they are its own or not."""
 
     request: Request
@@ -54,44 +54,44 @@ class Run(NamedTuple):
     tokens: Sequence[int]
 
 
-class States(NamedTuple):
+class HiddenStates(NamedTuple):
     """What a model has made of some rows, and where each of them lies in it."""
 
     tensor: Tensor
-    places: Sequence[int]
+    token_indices: Sequence[int]
 
-    def of(self, rows: Iterable[int]) -> "States":
-        return States(self.tensor, [self.places[row] for row in rows])
+    def select(self, rows: Iterable[int]) -> "HiddenStates":
+        return HiddenStates(self.tensor, [self.token_indices[row] for row in rows])
 
 
 class Step:
     def __init__(self, scheduled: Iterable[tuple[Request, int, Sequence[int]]]) -> None:
         """Takes each request with the number of its own tokens to compute, and its drafts."""
         self.spans: list[Span] = []
-        self.draws: list[Draw] = []
-        self.rows = 0
+        self.sample_points: list[SamplePoint] = []
+        self.num_tokens = 0
         for request, count, drafts in scheduled:
             self._add(request, count, drafts)
 
     @classmethod
-    def of(cls, runs: Iterable[Run]) -> "Step":
+    def from_runs(cls, runs: Iterable[TokenRun]) -> "Step":
         """One that draws nothing."""
         step = cls(())
         for request, first_position, tokens in runs:
-            step.spans.append(Span(request, step.rows, first_position, tokens, range(0)))
-            step.rows += len(tokens)
+            step.spans.append(Span(request, step.num_tokens, first_position, tokens, range(0)))
+            step.num_tokens += len(tokens)
         return step
 
-    def by_row(self) -> "Step":
+    def split_by_token(self) -> "Step":
         """The same rows, each as if it were a request of its own."""
-        return Step.of(
-            Run(span.request, position, [token])
+        return Step.from_runs(
+            TokenRun(span.request, position, [token])
             for span in self.spans
             for position, token in zip(span.positions, span.tokens, strict=True)
         )
 
     def _add(self, request: Request, count: int, drafts: Sequence[int]) -> None:
-        start, end = request.computed, request.computed + count
+        start, end = request.num_computed_tokens, request.num_computed_tokens + count
         own = request.tokens[start:end]
         # A failed request draws no more tokens. Its prompt is computed all the same, because the
         # scheduler offers those blocks to other requests as soon as it has scheduled them.
@@ -99,19 +99,23 @@ class Step:
             return
         assert len(own) == end - start > 0
 
-        first_draw = len(self.draws)
+        first_draw = len(self.sample_points)
         if end == len(request.tokens) and not request.failure and not request.pooling:
-            last_row = self.rows + len(own) - 1
-            self.draws += (Draw(request, last_row + i, drafts[:i]) for i in range(len(drafts) + 1))
+            last_row = self.num_tokens + len(own) - 1
+            self.sample_points += (
+                SamplePoint(request, last_row + i, drafts[:i]) for i in range(len(drafts) + 1)
+            )
             own.extend(drafts)
-        self.spans.append(Span(request, self.rows, start, own, range(first_draw, len(self.draws))))
-        self.rows += len(own)
+        self.spans.append(
+            Span(request, self.num_tokens, start, own, range(first_draw, len(self.sample_points)))
+        )
+        self.num_tokens += len(own)
 
-    def advance(self) -> None:
+    def advance_prefills(self) -> None:
         """Moves on the requests that draw nothing. Their next chunk need not wait for `commit`."""
         for span in self.spans:
-            if not span.draws:
-                span.request.computed += len(span.tokens)
+            if not span.sample_indices:
+                span.request.num_computed_tokens += len(span.tokens)
 
     def commit(self, drawn: Sequence[int]) -> dict[str, list[int]]:
         """Moves the other requests on, given a token for each draw. Returns each one's new tokens.
@@ -120,16 +124,16 @@ class Step:
         token ends the run too, and fails nothing: the request may stop before it gets there.
         """
         new_tokens = {}
-        for span in (each for each in self.spans if each.draws):
+        for span in (each for each in self.spans if each.sample_indices):
             request = span.request
             if request.failure:
-                request.computed += len(span.tokens)
+                request.num_computed_tokens += len(span.tokens)
                 continue
-            own = new_tokens[request.id] = [drawn[span.draws[0]]]
-            for draw in span.draws[1:]:
-                if self.draws[draw].drafts[-1] != own[-1] or drawn[draw] == NO_TOKEN:
+            own = new_tokens[request.id] = [drawn[span.sample_indices[0]]]
+            for draw in span.sample_indices[1:]:
+                if self.sample_points[draw].drafts[-1] != own[-1] or drawn[draw] == NO_TOKEN:
                     break
                 own.append(drawn[draw])
             request.tokens.extend(own)
-            request.computed = len(request.tokens) - 1
+            request.num_computed_tokens = len(request.tokens) - 1
         return new_tokens

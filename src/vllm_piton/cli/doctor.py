@@ -13,7 +13,7 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import warning_if_untested
-from vllm_piton.plugin.entry import rivalry
+from vllm_piton.plugin.entry import vllm_ascend_conflict
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import linear
 from vllm_piton.settings import parse_settings
@@ -31,7 +31,7 @@ def _reasons_vllm_skips_piton() -> Iterator[str]:
         yield "VLLM_TARGET_DEVICE=cpu makes vLLM skip every platform plugin. Unset it."
     if "piton" not in os.environ.get("VLLM_PLUGINS", "piton").split(","):
         yield "VLLM_PLUGINS leaves Piton out. Add 'piton' to it, or unset it."
-    if chosen_device() != "off" and (choice := rivalry()):
+    if chosen_device() != "off" and (choice := vllm_ascend_conflict()):
         yield choice
 
 
@@ -49,7 +49,7 @@ def _opened(additional_config: Any, advice: list[str]) -> Device | None:
         return None
     device = open_device(name, parse_settings(additional_config))
     device.claim()
-    advice += [*migration.notes(additional_config), *device.advice()]
+    advice += [*migration.no_effect_notes(additional_config), *device.advice()]
     return device
 
 

@@ -15,7 +15,7 @@ _CHOICES = ("cpu", "ascend", "off")
 VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
 
 
-class Identity(NamedTuple):
+class DeviceIdentity(NamedTuple):
     """The names that vLLM must know a device by, before any of its code is imported."""
 
     torch_type: str = "cpu"
@@ -26,10 +26,10 @@ class Identity(NamedTuple):
     mindspore_target: str = "CPU"
 
 
-def identity_of(name: str) -> Identity:
+def identity_of(name: str) -> DeviceIdentity:
     if name == "ascend":
-        return Identity("npu", "PrivateUse1", VISIBLE_NPUS, "NPU", "Ascend")
-    return Identity()
+        return DeviceIdentity("npu", "PrivateUse1", VISIBLE_NPUS, "NPU", "Ascend")
+    return DeviceIdentity()
 
 
 def choose_device(has_gpu: Callable[[], bool], device_files: Path = Path("/dev")) -> str:

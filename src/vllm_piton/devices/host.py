@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 
 # Each with its line in /proc/self/limits, and the field of /proc/self/status that it bounds.
 _PROCESS_LIMITS = (
@@ -33,9 +33,9 @@ def _fields(path: Path) -> dict[str, int]:
     return {line[0].rstrip(":"): int(line[1]) for line in lines}
 
 
-def _tightest(limits: list[Memory]) -> Memory:
+def _tightest(limits: list[MemoryInfo]) -> MemoryInfo:
     least, total = min(limits, key=lambda x: x.available), min(x.total for x in limits)
-    return Memory(total, max(0, min(total, least.available)), limit=least.limit)
+    return MemoryInfo(total, max(0, min(total, least.available)), limit=least.limit)
 
 
 class Core(NamedTuple):
@@ -51,7 +51,7 @@ class Host:
         """The same in all of a machine's containers."""
         return _read(self.root / "proc/sys/kernel/random/boot_id") or socket.gethostname()
 
-    def file_system(self) -> tuple[str, int]:
+    def mount_namespace(self) -> tuple[str, int]:
         """The same for processes that see the same files: those of one container."""
         mounts = self.root / "proc/self/ns/mnt"
         return self.identity(), mounts.stat().st_ino if mounts.exists() else 0
@@ -74,7 +74,7 @@ class Host:
         found = re.search(r"MemTotal:\s+(\d+)", text)
         return int(found[1]) * 1024 if found else None
 
-    def own_bytes(self) -> int:
+    def anonymous_bytes(self) -> int:
         """What this process holds that no file backs."""
         return self._status_bytes("RssAnon")
 
@@ -100,14 +100,14 @@ class Host:
         # Rounded down: a process that overdraws its quota is stopped in the middle of a step.
         return max(1, min(self.cores(), int(self.cpu_quota() or self.cores())))
 
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryInfo:
         """What this process can have, under every limit."""
-        return _tightest([self.shared_memory(), *filter(None, [self.address_space()])])
+        return _tightest([self.container_memory(), *filter(None, [self.address_space()])])
 
-    def shared_memory(self) -> Memory:
+    def container_memory(self) -> MemoryInfo:
         """What the processes of this container can have between them."""
         machine = _fields(self.root / "proc/meminfo")
-        limits = [Memory(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)]
+        limits = [MemoryInfo(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)]
         for group in self._control_groups("memory"):
             stated = {x: int(text) for x in _GROUP_LIMITS if (text := _read(group / x)).isdigit()}
             if not stated:
@@ -120,12 +120,12 @@ class Host:
                 for name in ("active_file", "inactive_file")
             )
             limits += (
-                Memory(size, size - int(used or 0) + cached, limit=f"the container's {name}")
+                MemoryInfo(size, size - int(used or 0) + cached, limit=f"the container's {name}")
                 for name, size in stated.items()
             )
         return _tightest(limits)
 
-    def address_space(self) -> Memory | None:
+    def address_space(self) -> MemoryInfo | None:
         """What this process can still map, or None without a limit. Unused pages count too."""
         stated, left = _read(self.root / "proc/self/limits"), {}
         for name, line, usage in _PROCESS_LIMITS:
@@ -137,8 +137,8 @@ class Host:
             left["vm.overcommit_memory=2"] = uncommitted * 1024
         if not left:
             return None
-        held = self.own_bytes()
-        return _tightest([Memory(max(0, x) + held, x, limit=name) for name, x in left.items()])
+        held = self.anonymous_bytes()
+        return _tightest([MemoryInfo(max(0, x) + held, x, limit=name) for name, x in left.items()])
 
     def has_huge_pages(self) -> bool:
         modes = _read(self.root / "sys/kernel/mm/transparent_hugepage/enabled")

@@ -1,4 +1,4 @@
-"""`ops.pass_on` through torch.distributed, beside what is computed since `ops.start_passing`."""
+"""`ops.ring_shift` through torch.distributed, beside what is computed since `ops.start_ring_shift`."""
 
 from collections.abc import Callable
 
@@ -10,23 +10,23 @@ from vllm_piton import ops
 Sender = Callable[[Tensor, Tensor, str], Callable[[], object]]
 
 
-def in_the_background(arriving: Tensor, x: Tensor, group: str) -> Callable[[], object]:
-    return ops.send_round(arriving, x, group).wait
+def send_async(arriving: Tensor, x: Tensor, group: str) -> Callable[[], object]:
+    return ops.ring_shift_async(arriving, x, group).wait
 
 
 class Ring:
-    def __init__(self, send: Sender = in_the_background) -> None:
+    def __init__(self, send: Sender = send_async) -> None:
         self._send = send
         # By group: what arrives, the wait for it, and what must live until it has left.
-        self._underway: dict[str, tuple[Tensor, Callable[[], object], Tensor]] = {}
+        self._in_flight: dict[str, tuple[Tensor, Callable[[], object], Tensor]] = {}
 
-    def start_passing(self, x: Tensor, group: str) -> None:
+    def start_ring_shift(self, x: Tensor, group: str) -> None:
         arriving, leaving = x.new_empty(x.shape), x.contiguous()
-        self._underway[group] = arriving, self._send(arriving, leaving, group), leaving
+        self._in_flight[group] = arriving, self._send(arriving, leaving, group), leaving
 
-    def pass_on(self, x: Tensor, group: str) -> Tensor:
-        if group not in self._underway:
-            self.start_passing(x, group)
-        arriving, wait, _leaving = self._underway.pop(group)
+    def ring_shift(self, x: Tensor, group: str) -> Tensor:
+        if group not in self._in_flight:
+            self.start_ring_shift(x, group)
+        arriving, wait, _leaving = self._in_flight.pop(group)
         wait()
         return arriving

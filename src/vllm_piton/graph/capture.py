@@ -14,13 +14,13 @@ from vllm_piton.graph.watch import Watcher
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # The inputs must have room for this many rows, or units, even if no step has as many.
-TRACE_ROWS = max(_PRIMES)
+MAX_TRACE_TOKENS = max(_PRIMES)
 
 
 class Capture(NamedTuple):
     graph: Graph
     # Entry i tells whether a pass over i + 1 rows takes the path of the graph.
-    holds: np.ndarray
+    replayable: np.ndarray
 
 
 @torch.no_grad()
@@ -62,7 +62,7 @@ def capture(
     # Operators and slices depend on sizes in ways that Python does not see, so try the ends too.
     holds = watcher.same_path
     if several := counts[counts > 1].tolist():
-        check(Checker(several[0], recorder.nodes, compute=several[0] <= TRACE_ROWS))
+        check(Checker(several[0], recorder.nodes, compute=several[0] <= MAX_TRACE_TOKENS))
         check(Checker(several[-1], recorder.nodes, compute=False))
     try:
         check(OneRowChecker(recorder.nodes))

@@ -49,7 +49,7 @@ class Checker(CallMode):
             given = dict(zip(node.reads, tensors_in((args, kwargs)), strict=True))
             result = map_leaves(self._blank_maker(given, kwargs.get("device")), node.result)
         for view, tensor in zip(leaves(node.result), leaves(result), strict=False):
-            if view in node.makes:
+            if view in node.creates:
                 self.temporaries[tensor.untyped_storage()] = view.buffer
         self._expect(node.result, result, op.name())
         return result

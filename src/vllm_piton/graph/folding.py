@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from vllm_piton.graph.ir import Buffer, Graph, Node, Rows, View, device_of, leaves, resolve
+from vllm_piton.graph.ir import Buffer, Graph, Node, NumTokens, View, device_of, leaves, resolve
 
 aten = torch.ops.aten
 _ALLOCATIONS = (
@@ -30,7 +30,7 @@ def _evaluate(
 
     for node in nodes:
         device = node.kwargs.get("device") or device_of(map(tensor_of, node.reads))
-        for view in node.makes:
+        for view in node.creates:
             storages[view.buffer] = view.buffer.new_storage(rows, device)
         node.run(rows, tensor_of)
     return storages
@@ -45,9 +45,9 @@ def fold_constants(graph: Graph) -> Graph:
         elif (
             node.is_pure
             and all(map(graph.is_constant, node.reads))
-            and not any(isinstance(leaf, Rows) for leaf in leaves((node.args, node.kwargs)))
-            and not any(view.buffer in graph.mutated or view.has_rows for view in node.makes)
-            and graph.output.buffer not in (view.buffer for view in node.makes)
+            and not any(isinstance(leaf, NumTokens) for leaf in leaves((node.args, node.kwargs)))
+            and not any(view.buffer in graph.mutated or view.has_token_dim for view in node.creates)
+            and graph.output.buffer not in (view.buffer for view in node.creates)
         ):
             for buffer, storage in _evaluate([node], 0, {}).items():
                 buffer.storage = storage
@@ -58,7 +58,7 @@ def fold_constants(graph: Graph) -> Graph:
 def drop_unused(graph: Graph) -> Graph:
     needed, kept = {graph.output.buffer}, []
     for node in reversed(graph.nodes):
-        if not node.is_pure or any(view.buffer in needed for view in node.makes):
+        if not node.is_pure or any(view.buffer in needed for view in node.creates):
             needed.update(view.buffer for view in node.reads)
             kept.append(node)
     return Graph(kept[::-1], graph.output)
@@ -68,16 +68,16 @@ def _steps_by_row(view: View, positions: View) -> bool:
     """Whether index i of its one row dimension stays within row i of its buffer."""
     unit = resolve(positions.shape[0], 1)
     nbytes = (
-        Rows(unit * positions.dtype.itemsize)
+        NumTokens(unit * positions.dtype.itemsize)
         if view.buffer is positions.buffer
         else view.buffer.nbytes
     )
     dimensions = list(zip(view.shape, view.strides, strict=True))
-    along_rows = [(size, stride) for size, stride in dimensions if isinstance(size, Rows)]
+    along_rows = [(size, stride) for size, stride in dimensions if isinstance(size, NumTokens)]
     return (
-        isinstance(nbytes, Rows)
-        and view.is_fixed
-        and along_rows == [(Rows(unit), nbytes.multiple // unit // view.dtype.itemsize)]
+        isinstance(nbytes, NumTokens)
+        and view.has_static_layout
+        and along_rows == [(NumTokens(unit), nbytes.multiple // unit // view.dtype.itemsize)]
     )
 
 
@@ -91,11 +91,11 @@ def _of_position_alone(graph: Graph, positions: View) -> list[Node]:
             and node.is_pure
             and varying
             and all(view.buffer in derived for view in varying)
-            and all(_steps_by_row(view, positions) for view in (*varying, *node.makes))
-            and not any(view.buffer in graph.mutated for view in (*varying, *node.makes))
-            and not any(isinstance(leaf, Rows) for leaf in leaves((node.args, node.kwargs)))
+            and all(_steps_by_row(view, positions) for view in (*varying, *node.creates))
+            and not any(view.buffer in graph.mutated for view in (*varying, *node.creates))
+            and not any(isinstance(leaf, NumTokens) for leaf in leaves((node.args, node.kwargs)))
         ):
-            derived.update(view.buffer for view in node.makes)
+            derived.update(view.buffer for view in node.creates)
             nodes.append(node)
     return nodes
 
@@ -122,7 +122,7 @@ def tabulate_positions(graph: Graph, positions: View, count: int) -> Graph:
     nodes = _of_position_alone(graph, positions)
     looked_up: dict[Node, View] = {}
     for node in nodes:
-        (view, *others), nbytes = node.makes, node.makes[0].buffer.nbytes
+        (view, *others), nbytes = node.creates, node.creates[0].buffer.nbytes
         leaves_them = any(reader not in nodes for reader in graph.readers[view.buffer])
         if leaves_them and view.dtype.is_floating_point and not others:
             width = resolve(nbytes, 1) // resolve(positions.shape[0], 1) // view.dtype.itemsize

@@ -23,7 +23,7 @@ def _residual_and_norm(match: Matcher, norm: Node) -> Changes | None:
     if norm.op is not ops.rms_norm.overload:
         return None
     total, *rest = norm.args
-    add = match.maker(total, aten.add.Tensor)
+    add = match.creator(total, aten.add.Tensor)
     if not add or add.kwargs or len(total.shape) != 2 or not same_elements(add.result, total):
         return None
     terms = [term for term in add.args if isinstance(term, View)]
@@ -40,7 +40,7 @@ def _gate_into_linear(match: Matcher, gate: Node) -> Changes | None:
     if gate.op is not ops.gated_activation.overload:
         return None
     product, kind = gate.args
-    linear = match.maker(product, ops.linear.overload, only_for=gate)
+    linear = match.creator(product, ops.linear.overload, only_for=gate)
     if not linear or linear.result != product:
         return None
     x, weight, bias, out_features, dtype = linear.args
@@ -51,10 +51,10 @@ def _gate_into_linear(match: Matcher, gate: Node) -> Changes | None:
 
 
 def _rotary_and_cache_write(match: Matcher, write: Node) -> Changes | None:
-    if write.op is not ops.write_cache.overload:
+    if write.op is not ops.write_kv_cache.overload:
         return None
     key, *rest = write.args
-    rotary = match.maker(key, ops.rotary.overload, only_for=write)
+    rotary = match.creator(key, ops.rotary.overload, only_for=write)
     if not rotary or rotary.result[1] != key or rest[0].buffer is key.buffer:
         return None
     query = rotary.result[0]
@@ -62,7 +62,7 @@ def _rotary_and_cache_write(match: Matcher, write: Node) -> Changes | None:
         return None
     return {
         rotary: None,
-        write: Node(ops.rotary_write_cache.overload, (*rotary.args, *rest), query),
+        write: Node(ops.rope_write_kv_cache.overload, (*rotary.args, *rest), query),
     }
 
 

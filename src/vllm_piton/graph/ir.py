@@ -21,17 +21,17 @@ class NotReplayableError(Exception):
 
 
 @dataclass(frozen=True)
-class Rows:
+class NumTokens:
     """A multiple of the row count, or of the count of units if rows come several at a time."""
 
     multiple: int = 1
 
 
-Size = int | Rows
+Size = int | NumTokens
 
 
 def resolve(size: Size, rows: int) -> int:
-    return size.multiple * rows if isinstance(size, Rows) else size
+    return size.multiple * rows if isinstance(size, NumTokens) else size
 
 
 @dataclass(eq=False)
@@ -71,15 +71,15 @@ class View:
         return View(buffer, tensor.dtype, offset, tuple(map(size, shape)), tuple(strides))
 
     @property
-    def has_rows(self) -> bool:
-        return any(isinstance(size, Rows) for size in self.shape)
+    def has_token_dim(self) -> bool:
+        return any(isinstance(size, NumTokens) for size in self.shape)
 
     @property
-    def is_fixed(self) -> bool:
+    def has_static_layout(self) -> bool:
         """Whether each element stays where it is when the row count changes."""
-        return not any(isinstance(size, Rows) for size in (self.offset, *self.strides))
+        return not any(isinstance(size, NumTokens) for size in (self.offset, *self.strides))
 
-    def arranged(self, *dimensions: int | None) -> "View":
+    def permuted(self, *dimensions: int | None) -> "View":
         """These dimensions in this order. None stands for a new one of size 1."""
         shape = tuple(1 if each is None else self.shape[each] for each in dimensions)
         strides = tuple(0 if each is None else self.strides[each] for each in dimensions)
@@ -140,7 +140,7 @@ class Node:
         given |= self.kwargs
         self.mutates = views_in([given.get(each.name) for each in schema if each.is_write])
         read = {view.buffer for view in self.reads}
-        self.makes = [view for view in views_in(self.result) if view.buffer not in read]
+        self.creates = [view for view in views_in(self.result) if view.buffer not in read]
 
     @property
     def is_collective(self) -> bool:
@@ -163,7 +163,7 @@ class Node:
 
         result = self.op(*map_leaves(bind, self.args), **map_leaves(bind, self.kwargs))
         results = zip(leaves(self.result), leaves(result), strict=True)
-        return [(view, tensor) for view, tensor in results if view in self.makes]
+        return [(view, tensor) for view, tensor in results if view in self.creates]
 
     def run(self, rows: int, tensor_of: Callable[[View], torch.Tensor]) -> None:
         """Through torch, into the buffers of its results."""
@@ -180,7 +180,7 @@ class Graph:
         self.nodes, self.output = nodes, output
         self.order = {node: index for index, node in enumerate(nodes)}
         self.mutated = {view.buffer for node in nodes for view in node.mutates}
-        self.maker = {view.buffer: node for node in nodes for view in node.makes}
+        self.creator = {view.buffer: node for node in nodes for view in node.creates}
         self.readers: dict[Buffer, list[Node]] = defaultdict(list)
         for node in nodes:
             for buffer in {view.buffer for view in node.reads}:
@@ -189,7 +189,12 @@ class Graph:
     def is_constant(self, view: View) -> bool:
         buffer = view.buffer
         held = buffer.storage is not None and not buffer.is_input
-        return held and buffer not in self.mutated and not view.has_rows and view.is_fixed
+        return (
+            held
+            and buffer not in self.mutated
+            and not view.has_token_dim
+            and view.has_static_layout
+        )
 
     def replaced(self, changes: Mapping[Node, Node | None]) -> "Graph":
         nodes = (changes.get(node, node) for node in self.nodes)
@@ -201,7 +206,7 @@ def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
     return next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
 
 
-def held_tensor(view: View) -> torch.Tensor:
+def constant_value(view: View) -> torch.Tensor:
     """A constant's value."""
     assert view.buffer.storage is not None
     return view.tensor(0, view.buffer.storage)

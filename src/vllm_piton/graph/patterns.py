@@ -24,11 +24,11 @@ class Matcher:
         # Constants that a fusion has derived from others, so that all layers share them.
         self.derived: dict[tuple[View, ...], View | None] = {}
 
-    def maker(self, view: Any, op: Any, only_for: Node | None = None) -> Node | None:
+    def creator(self, view: Any, op: Any, only_for: Node | None = None) -> Node | None:
         """The node of `op` that made the view's buffer, provided that nothing changes it later."""
         if not isinstance(view, View) or view.buffer in self.graph.mutated:
             return None
-        node = self.graph.maker.get(view.buffer)
+        node = self.graph.creator.get(view.buffer)
         if not node or node.op is not op:
             return None
         alone = self.graph.readers[view.buffer] == [only_for]

@@ -9,12 +9,12 @@ from vllm_piton.graph.ir import Buffer, Graph, View, resolve
 _ALIGNMENT = 512
 
 
-def lifetimes_of(graph: Graph) -> dict[Buffer, tuple[int, int]]:
+def buffer_lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
     """The first and the last node to use each temporary."""
     uses = [
         (index, view)
         for index, node in enumerate(graph.nodes)
-        for view in (*node.reads, *node.makes)
+        for view in (*node.reads, *node.creates)
     ]
     lifetimes: dict[Buffer, tuple[int, int]] = {}
     for index, view in (*uses, (len(graph.nodes), graph.output)):
@@ -28,7 +28,7 @@ def place(
 ) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the arena's size. Largest first, each in the lowest gap."""
     lifetimes = {
-        each: span for each, span in lifetimes_of(graph).items() if not only or each in only
+        each: span for each, span in buffer_lifetimes(graph).items() if not only or each in only
     }
     # One unit more than needed, or buffers of round sizes would start in the same cache sets.
     sizes = {

@@ -11,11 +11,11 @@ import torch
 from vllm_piton.graph.capture import capture
 from vllm_piton.graph.folding import drop_unused, tabulate_positions
 from vllm_piton.graph.fusion import fuse
-from vllm_piton.graph.ir import Graph, NotReplayableError, Rows, View
+from vllm_piton.graph.ir import Graph, NotReplayableError, NumTokens, View
 from vllm_piton.graph.plan import Plan
 
 
-class Stage(NamedTuple):
+class ReplayNode(NamedTuple):
     """One node of a plan, as a device runs it."""
 
     name: str
@@ -26,10 +26,10 @@ class Stage(NamedTuple):
 class Replay(Protocol):
     plan: Plan
     # What `specialize` prepares holds for steps in which no request has more rows.
-    short_rows: int
+    max_query_len: int
 
     @property
-    def stages(self) -> Sequence[Stage]: ...
+    def replay_nodes(self) -> Sequence[ReplayNode]: ...
 
     def run(self, rows: int) -> None:
         """All the stages, as fast as the device can."""
@@ -53,7 +53,7 @@ def _tabulated(graph: Graph, positions: Positions, unit: int) -> Graph:
     storage = positions.tensor.untyped_storage()
     for buffer in graph.readers:
         if buffer.storage is storage:
-            view = View(buffer, positions.tensor.dtype, 0, (Rows(unit),), (1,))
+            view = View(buffer, positions.tensor.dtype, 0, (NumTokens(unit),), (1,))
             return tabulate_positions(graph, view, positions.limit)
     return graph
 
@@ -69,25 +69,28 @@ class GraphedPass:
         backend: Backend,
         positions: Positions | None = None,
         idle: Callable[[int], None] = lambda rows: None,
-        unit: int = 1,
+        token_multiple: int = 1,
         rewrite: Callable[[Graph], Graph] = lambda graph: graph,
     ) -> None:
         """The first three and `idle` are as for `capture`. `rewrite` is the last pass.
 
         All row counts are multiples of `unit`. The graph and its replay count in units.
         """
-        self.unit = unit
+        self.token_multiple = token_multiple
         # The row counts that are worth padding a step to, in order.
         self.buckets: list[int] = []
-        self.holds = np.zeros(capacity // unit, bool)
+        self.replayable = np.zeros(capacity // token_multiple, bool)
         self.why_eager: str | None = None
         self.fusions: Counter[str] = Counter()
-        self.host_stages: list[Stage] = []
+        self.host_nodes: list[ReplayNode] = []
         self.collectives: tuple[str, ...] = ()
         self._results: dict[int, torch.Tensor] = {}
         try:
-            graph, self.holds = capture(
-                lambda n: forward(n * unit), inputs, capacity // unit, lambda n: idle(n * unit)
+            graph, self.replayable = capture(
+                lambda n: forward(n * token_multiple),
+                inputs,
+                capacity // token_multiple,
+                lambda n: idle(n * token_multiple),
             )
         except NotReplayableError as error:
             self.why_eager = str(error)
@@ -96,43 +99,49 @@ class GraphedPass:
             # If the fault is the model's own, it comes up again when the pass runs eagerly.
             self.why_eager = f"cannot be traced ({error!r})"
             return
-        if not self.holds.all():
+        if not self.replayable.all():
             self.why_eager = "branches on the row count"
         graph, self.fusions = fuse(
-            drop_unused(_tabulated(graph, positions, unit) if positions else graph)
+            drop_unused(_tabulated(graph, positions, token_multiple) if positions else graph)
         )
-        self.replay = backend.build_replay(rewrite(graph), int(np.flatnonzero(self.holds)[-1]) + 1)
+        self.replay = backend.build_replay(
+            rewrite(graph), int(np.flatnonzero(self.replayable)[-1]) + 1
+        )
         self.plan = self.replay.plan
         self.collectives = tuple(node.name for node in self.plan.graph.nodes if node.is_collective)
-        self.host_stages = [stage for stage in self.replay.stages if stage.why_on_host]
+        self.host_nodes = [stage for stage in self.replay.replay_nodes if stage.why_on_host]
 
     def covers(self, rows: int) -> bool:
-        units, rest = divmod(rows, self.unit)
-        return not rest and units <= len(self.holds) and self.holds[units - 1]
+        units, rest = divmod(rows, self.token_multiple)
+        return not rest and units <= len(self.replayable) and self.replayable[units - 1]
 
     def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> None:
-        whole = {count + -count % self.unit for count in counts}
-        if covered := [rows // self.unit for rows in sorted(whole) if self.covers(rows)]:
-            kept = self.replay.specialize(covered, lambda units: pad(units * self.unit))
-            self.buckets = [units * self.unit for units in kept]
+        whole = {count + -count % self.token_multiple for count in counts}
+        if covered := [rows // self.token_multiple for rows in sorted(whole) if self.covers(rows)]:
+            kept = self.replay.specialize(covered, lambda units: pad(units * self.token_multiple))
+            self.buckets = [units * self.token_multiple for units in kept]
 
-    def padded(self, rows: int) -> int:
+    def padded_num_tokens(self, rows: int) -> int:
         index = bisect_left(self.buckets, rows)
-        return self.buckets[index] if index < len(self.buckets) else rows + -rows % self.unit
+        return (
+            self.buckets[index] if index < len(self.buckets) else rows + -rows % self.token_multiple
+        )
 
     def __call__(self, rows: int) -> torch.Tensor:
         """The result lies in the arena, until the next call."""
         assert self.covers(rows)
         if torch.autograd.profiler._is_profiler_enabled:
-            for stage in self.replay.stages:
+            for stage in self.replay.replay_nodes:
                 with torch.profiler.record_function(stage.name):
-                    stage.run(rows // self.unit)
+                    stage.run(rows // self.token_multiple)
         else:
-            self.replay.run(rows // self.unit)
+            self.replay.run(rows // self.token_multiple)
         return self.result(rows)
 
     def result(self, rows: int) -> torch.Tensor:
         """Where a replay of that many rows leaves its result."""
         if rows not in self._results:
-            self._results[rows] = self.plan.tensor(self.plan.graph.output, rows // self.unit)
+            self._results[rows] = self.plan.tensor(
+                self.plan.graph.output, rows // self.token_multiple
+            )
         return self._results[rows]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_piton import ops
-from vllm_piton.graph.ir import Node, Rows, View, held_tensor, resolve
+from vllm_piton.graph.ir import Node, NumTokens, View, constant_value, resolve
 from vllm_piton.graph.patterns import Matcher
 
 aten = torch.ops.aten
@@ -44,7 +44,7 @@ def rotary_from_parts(match: Matcher, node: Node) -> dict[Node, Node | None] | N
 
 
 def _whole(match: Matcher, view: View, op: object) -> Node | None:
-    node = match.maker(view, op)
+    node = match.creator(view, op)
     return node if node and node.result == view and not node.kwargs else None
 
 
@@ -57,17 +57,17 @@ def _rotation(match: Matcher, add: Node) -> _Rotation | None:
     (x, cos), (swapped, sin) = straight.args, crossed.args
     if x.shape != add.result.shape or len(x.shape) != 4 or x.shape[0] != 1:
         return None
-    if not isinstance(x.shape[2], Rows):
+    if not isinstance(x.shape[2], NumTokens):
         return None
     if not _swaps_halves(match, swapped, x) or any(each.dtype != x.dtype for each in (cos, sin)):
         return None
 
     _, heads, _, width = x.shape
-    out = add.result.arranged(2, 1, 3)
+    out = add.result.permuted(2, 1, 3)
     if out.strides != (heads * width, width if heads != 1 else 0, 1):
         return None
     found = _in_two_tables(match, cos, sin, width) or _in_one_table(match, cos, sin, width)
-    return _Rotation(add, x.arranged(2, 1, 3), out, *found) if found else None
+    return _Rotation(add, x.permuted(2, 1, 3), out, *found) if found else None
 
 
 def _in_two_tables(match: Matcher, cos: View, sin: View, width: int) -> tuple[View, View] | None:
@@ -77,7 +77,7 @@ def _in_two_tables(match: Matcher, cos: View, sin: View, width: int) -> tuple[Vi
         return None
     (cos_table, positions), (sin_table, same) = (each.args for each in lookups if each)
     if (tables := (cos_table, sin_table)) not in match.derived:
-        match.derived[tables] = _cos_sin(*map(held_tensor, tables))
+        match.derived[tables] = _cos_sin(*map(constant_value, tables))
     if positions != same or not (cos_sin := match.derived[tables]):
         return None
     return positions, cos_sin
@@ -90,13 +90,13 @@ def _in_one_table(match: Matcher, cos: View, sin: View, width: int) -> tuple[Vie
     """
     halves = []
     for view in (cos, sin):
-        cat = match.maker(view, aten.cat.default)
+        cat = match.creator(view, aten.cat.default)
         if not cat or cat.args[1:] != (1,) or len(cat.result.shape) != 2:
             return None
-        if view != cat.result.arranged(None, None, 0, 1) or cat.args[0] != [cat.args[0][0]] * 2:
+        if view != cat.result.permuted(None, None, 0, 1) or cat.args[0] != [cat.args[0][0]] * 2:
             return None
         halves.append(cat.args[0][0])
-    node = match.maker(halves[0], aten.embedding.default)
+    node = match.creator(halves[0], aten.embedding.default)
     if not node or len(node.args) != 2 or node.result.shape[1:] != (width,):
         return None
     table, indices = node.args
@@ -111,7 +111,7 @@ def _in_one_table(match: Matcher, cos: View, sin: View, width: int) -> tuple[Vie
 
 def _swaps_halves(match: Matcher, swapped: View, x: View) -> bool:
     width = x.shape[-1]
-    if not x.is_fixed or not isinstance(width, int) or width % 2 or x.strides[-1] != 1:
+    if not x.has_static_layout or not isinstance(width, int) or width % 2 or x.strides[-1] != 1:
         return False
     cat = _whole(match, swapped, aten.cat.default)
     if not cat or cat.args[1:] not in ((-1,), (3,)) or len(cat.args[0]) != 2:
@@ -124,12 +124,14 @@ def _swaps_halves(match: Matcher, swapped: View, x: View) -> bool:
 
 def _lookup(match: Matcher, view: View, width: int) -> Node | None:
     """The look-up in a constant table that `view` broadcasts over the heads."""
-    node = match.maker(view, aten.embedding.default)
+    node = match.creator(view, aten.embedding.default)
     if not node or len(node.args) != 2 or not match.graph.is_constant(node.args[0]):
         return None
     whole = node.result
     fits = (
-        whole.has_rows and whole.shape[1:] == (width,) and view == whole.arranged(None, None, 0, 1)
+        whole.has_token_dim
+        and whole.shape[1:] == (width,)
+        and view == whole.permuted(None, None, 0, 1)
     )
     return node if fits else None
 

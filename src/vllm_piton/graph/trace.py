@@ -12,7 +12,7 @@ from vllm_piton.graph.ir import (
     Buffer,
     Node,
     NotReplayableError,
-    Rows,
+    NumTokens,
     Size,
     View,
     leaves,
@@ -120,7 +120,7 @@ class Recorder(CallMode):
                     self.temporaries[storage] = Buffer(self._size(storage.nbytes()))
         node = Node(op, given, map_leaves(self._symbolic, result), named)
         if _values_shape_result(op, args) or any(
-            isinstance(leaf, bool | int | float | Rows) for leaf in leaves(node.result)
+            isinstance(leaf, bool | int | float | NumTokens) for leaf in leaves(node.result)
         ):
             self.inspected += node.reads
         self.nodes.append(node)
@@ -145,7 +145,7 @@ class Recorder(CallMode):
             same = _place(tensor) in self._same_at_one_row
             return view if same else replace(view, shape=tuple(map(self._size, tensor.shape)))
         view = View.of(tensor, buffer, self._size)
-        if isinstance(buffer.nbytes, Rows) and not view.has_rows:
+        if isinstance(buffer.nbytes, NumTokens) and not view.has_token_dim:
             raise NotReplayableError("picks out rows by their number")
         return view
 
@@ -159,7 +159,7 @@ class Recorder(CallMode):
             return size
         if size % self.rows**2 == 0:
             raise NotReplayableError("makes a tensor that grows with the square of the row count")
-        return Rows(size // self.rows)
+        return NumTokens(size // self.rows)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

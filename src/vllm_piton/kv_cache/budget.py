@@ -10,7 +10,7 @@ def format_bytes(count: float) -> str:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryInfo:
     """A device's memory in bytes, within the limits set on this process."""
 
     total: int
@@ -22,15 +22,15 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryDemand:
     """What an engine needs, in bytes."""
 
     weights: int  # Loaded already, and so no part of the available memory.
     worst_step: int
-    one_sequence: int  # The cache of a request of the greatest length.
+    min_kv_cache: int  # The cache of a request of the greatest length.
 
 
-def too_large(need: str, memory: Memory) -> StartupError:
+def out_of_memory_error(need: str, memory: MemoryInfo) -> StartupError:
     """`need` is a clause that says what takes how much."""
     within = f" under {memory.limit}" if memory.limit else ""
     way_out = "raise that limit" if memory.limit else "free some memory"
@@ -40,12 +40,12 @@ def too_large(need: str, memory: Memory) -> StartupError:
     )
 
 
-def require_room_for_weights(weights: int, memory: Memory) -> None:
+def require_memory_for_weights(weights: int, memory: MemoryInfo) -> None:
     if weights > memory.available:
-        raise too_large(f"The model's weights take {format_bytes(weights)}", memory)
+        raise out_of_memory_error(f"The model's weights take {format_bytes(weights)}", memory)
 
 
-def require_address_space(floats: int, file: int, space: Memory | None) -> None:
+def require_address_space(floats: int, file: int, space: MemoryInfo | None) -> None:
     """Loading reserves every weight in float, quantized or not, and maps one file at a time."""
     if space and floats + file > space.available:
         raise StartupError(
@@ -56,12 +56,12 @@ def require_address_space(floats: int, file: int, space: Memory | None) -> None:
         )
 
 
-def cache_bytes(
-    memory: Memory,
-    demand: Demand,
+def kv_cache_bytes(
+    memory: MemoryInfo,
+    demand: MemoryDemand,
     exact_bytes: int | None = None,
     utilization: float | None = None,
-    may_shorten: bool = False,
+    auto_max_model_len: bool = False,
 ) -> int:
     """The cache's size. With `may_shorten`, the engine fits the greatest length to it."""
     room = memory.available - demand.worst_step
@@ -77,23 +77,23 @@ def cache_bytes(
         flag = "--gpu-memory-utilization"
         size = int(utilization * memory.total) - demand.weights - demand.worst_step
     else:
-        if room <= 0 or (demand.one_sequence > room and not may_shorten):
+        if room <= 0 or (demand.min_kv_cache > room and not auto_max_model_len):
             raise StartupError(
                 f"The cache for one request of full length takes "
-                f"{format_bytes(demand.one_sequence)}, but {remains}. Lower --max-model-len or "
+                f"{format_bytes(demand.min_kv_cache)}, but {remains}. Lower --max-model-len or "
                 "--max-num-batched-tokens, or choose a smaller model."
             )
         share = room - memory.total // 10 if memory.dedicated else memory.available // 4
-        return min(max(share, demand.one_sequence), room)
+        return min(max(share, demand.min_kv_cache), room)
 
     if size > room:
         raise StartupError(
             f"{flag} asks for a cache of {format_bytes(size)}, but {remains}. Lower it, or leave "
             "it out."
         )
-    if size <= 0 or (size < demand.one_sequence and not may_shorten):
+    if size <= 0 or (size < demand.min_kv_cache and not auto_max_model_len):
         raise StartupError(
             f"{flag} leaves {format_bytes(max(size, 0))} for the cache, but one request of full "
-            f"length takes {format_bytes(demand.one_sequence)}. Raise it, or lower --max-model-len."
+            f"length takes {format_bytes(demand.min_kv_cache)}. Raise it, or lower --max-model-len."
         )
     return size

@@ -4,24 +4,24 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from vllm_piton.kv_cache.spec import LayerCache
+from vllm_piton.kv_cache.spec import LayerKVCache
 
 
-class CachePool:
+class KVCachePool:
     """The backing memory, and each layer's views of it."""
 
     def __init__(
-        self, allocations: Sequence[Tensor], layers: Mapping[str, LayerCache], blocks: int
+        self, allocations: Sequence[Tensor], layers: Mapping[str, LayerKVCache], blocks: int
     ) -> None:
         self.allocations, self._blocks = allocations, blocks
         self.layers = layers
 
-    def zero(self, blocks: Iterable[int]) -> None:
+    def zero_blocks(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             for view in self._views():
                 view[block].zero_()
 
-    def copy(self, pairs: Iterable[tuple[int, int]]) -> None:
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Copies each (source, target) pair of blocks."""
         for source, target in pairs:
             for view in self._views():

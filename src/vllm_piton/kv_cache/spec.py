@@ -7,59 +7,62 @@ import torch
 
 
 @dataclass(frozen=True)
-class PageShape:
+class KVBlockShape:
     """One block of one attention layer."""
 
     block_size: int
-    heads: int
-    key_width: int
-    value_width: int
+    num_heads: int
+    head_size: int
+    head_size_v: int
     dtype: torch.dtype
     # A latent page has the latents for its keys, and their rotary parts for its values.
-    latent: bool = False
+    is_mla: bool = False
     # Whether it holds int8, and what has a scale of its own then.
     scaled_by: Literal["token", "channel"] | None = None
     # Whether it is for the operators of `ops.sparse`. It then has one head, and perhaps no values.
-    picked: bool = False
+    is_dsa: bool = False
 
 
-class Channels(NamedTuple):
+class ConvChannels(NamedTuple):
     """Some of a convolution's, which fall into equal groups for the heads."""
 
-    width: int
-    groups: int
+    num_channels: int
+    num_groups: int
 
 
 @dataclass(frozen=True)
-class StateShape:
+class SSMStateShape:
     """One block of a state-space layer: its recurrent state, and its convolution's latest rows."""
 
-    heads: int
-    head_width: int
+    num_heads: int
+    head_state_size: int
     dtype: torch.dtype
-    rows: int
-    channels: tuple[Channels, ...]
-    rows_dtype: torch.dtype
+    conv_state_len: int
+    conv_channels: tuple[ConvChannels, ...]
+    conv_dtype: torch.dtype
 
     @property
-    def sizes(self) -> tuple[int, int]:
+    def state_bytes(self) -> tuple[int, int]:
         """In bytes. A `LayerCache` has the first for its keys, and the second for its values."""
-        recent = self.rows * sum(each.width for each in self.channels)
-        return self.heads * self.head_width * self.dtype.itemsize, recent * self.rows_dtype.itemsize
+        recent = self.conv_state_len * sum(each.num_channels for each in self.conv_channels)
+        return (
+            self.num_heads * self.head_state_size * self.dtype.itemsize,
+            recent * self.conv_dtype.itemsize,
+        )
 
 
-Shape = PageShape | StateShape
+CacheShape = KVBlockShape | SSMStateShape
 
 
-class Region(NamedTuple):
+class LayerRegion(NamedTuple):
     """Where one layer's pages lie in the cache. Layers of different groups may share bytes."""
 
     offset: int
     block_stride: int
-    shape: Shape
+    shape: CacheShape
 
 
-class LayerCache(NamedTuple):
+class LayerKVCache(NamedTuple):
     """One layer's cache, as the operators take it.
 
     In each of its views of the backing memory, the first dimension is the page. The rest is known
@@ -73,7 +76,7 @@ class LayerCache(NamedTuple):
     channel_scales: torch.Tensor | None = None
 
     @property
-    def picked(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    def dsa_args(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         """As `ops.sparse` takes it."""
         return self.keys, self.values if self.values.shape[-1] else None, self.token_scales
 

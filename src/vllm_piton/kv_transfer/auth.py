@@ -80,31 +80,31 @@ class Secret(NamedTuple):
     key: bytes
 
     @staticmethod
-    def of(settings: TransferSettings) -> "Secret":
+    def from_settings(settings: TransferSettings) -> "Secret":
         # Anyone can try guesses at a token on a frame or a card, so scrypt makes each costly.
         stretching = Scrypt(b"vllm-piton transfer token", length=32, n=1 << 15, r=8, p=1)
         return Secret(stretching.derive(os.fsencode(require_token(settings))))
 
-    def derived(self, *parts: wire.Bytes) -> bytes:
-        return wire.digest(self.key, *parts)
+    def derive_key(self, *parts: wire.Bytes) -> bytes:
+        return wire.keyed_hash(self.key, *parts)
 
-    def prefix_digests(self, tokens: Sequence[int], segment: int, salt: bytes) -> list[bytes]:
+    def prefix_hashes(self, tokens: Sequence[int], segment: int, salt: bytes) -> list[bytes]:
         """For each segment, of all the tokens up to its end. The last may be short."""
-        digests = [self.derived(b"prompt", salt)]
+        digests = [self.derive_key(b"prompt", salt)]
         for start in range(0, len(tokens), segment):
             own = array("q", tokens[start : start + segment]).tobytes()
-            digests.append(wire.digest(digests[-1], own))
+            digests.append(wire.keyed_hash(digests[-1], own))
         return digests[1:]
 
-    def signed(self, card: Card) -> str:
+    def seal_engine_token(self, card: Card) -> str:
         """The text is the same on every rank, and after a restart at the same address."""
-        frame = wire.encode_repeatably(self.derived(b"card"), card)
+        frame = wire.encode_repeatably(self.derive_key(b"card"), card)
         return base64.urlsafe_b64encode(frame).decode()
 
-    def verified(self, text: str, transport: str) -> Card:
+    def open_engine_token(self, text: str, transport: str) -> Card:
         try:
             frame = base64.urlsafe_b64decode(text[:_LONGEST_CARD])
-            card = wire.decode(self.derived(b"card"), frame).expect(Card)
+            card = wire.decode(self.derive_key(b"card"), frame).expect(Card)
         except (ValueError, TransferError) as error:
             raise TransferError(
                 f"remote_engine_id is not that of a prefill server with this one's token ({error})"

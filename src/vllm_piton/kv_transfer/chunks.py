@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_piton.batch.request import Blocks
+from vllm_piton.batch.request import BlockIds
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.layer_bytes import Layer
-from vllm_piton.kv_transfer.messages import Holding, Parcel, Sharding, Slice
+from vllm_piton.kv_transfer.messages import KVSlice, Parcel, RankInfo, Sharding
 from vllm_piton.kv_transfer.wire import Bytes, Frame
-from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.parallel.context.partition import KVShard
 
 
 def holds(shard: Sharding, positions: np.ndarray) -> np.ndarray:
@@ -27,21 +27,21 @@ def positions_of(parcel: Parcel) -> np.ndarray:
     return positions
 
 
-class RankCache(NamedTuple):
+class RankKVCache(NamedTuple):
     """For the thread that runs the steps, since only that knows whose a block is."""
 
     device: Device
     layers: Mapping[int, Layer]
-    shard: Shard
+    shard: KVShard
     # The layers that are not sharded, on any server.
     whole: frozenset[int] = frozenset()
 
     @property
-    def holding(self) -> Holding:
+    def rank_info(self) -> RankInfo:
         heads = {number: (own.heads[0], own.heads[-1]) for number, own in self.layers.items()}
-        return Holding(self.shard, heads, whole=self.whole)
+        return RankInfo(self.shard, heads, whole=self.whole)
 
-    def layer_of(self, part: Slice) -> Layer:
+    def layer_of(self, part: KVSlice) -> Layer:
         if part.layer not in self.layers:
             raise TransferError(f"this rank lacks layer {part.layer}")
         return self.layers[part.layer]
@@ -50,15 +50,15 @@ class RankCache(NamedTuple):
         positions = positions_of(parcel)
         return positions[self.layer_of(parcel.part).has_entry(positions, parcel.part.stop)]
 
-    def read(self, part: Slice, blocks: Blocks, reader: Sharding) -> Frame:
+    def read(self, part: KVSlice, blocks: BlockIds, reader: Sharding) -> Frame:
         layer = self.layer_of(part)
-        parcel = Parcel(part, [layer.shard, Shard() if part.layer in self.whole else reader])
+        parcel = Parcel(part, [layer.shard, KVShard() if part.layer in self.whole else reader])
         if not len(positions := self.entries_in(parcel)):
             return Frame(parcel)
         rows = self._rows(layer, np.asarray(blocks[layer.group]), positions)[layer.own(part)]
         return Frame(parcel, rows.flatten().numpy().data)
 
-    def write(self, parcel: Parcel, payload: Bytes, blocks: Blocks, chosen: np.ndarray) -> None:
+    def write(self, parcel: Parcel, payload: Bytes, blocks: BlockIds, chosen: np.ndarray) -> None:
         """Only the `chosen` of its entries."""
         layer, positions = self.layer_of(parcel.part), self.entries_in(parcel)
         shape = len(parcel.part.heads), len(positions), layer.head_bytes

@@ -10,7 +10,14 @@ from itertools import count
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.auth import Secret
-from vllm_piton.kv_transfer.messages import Address, Challenge, Directory, Hello, Identity, Message
+from vllm_piton.kv_transfer.messages import (
+    Address,
+    Challenge,
+    Directory,
+    Fingerprint,
+    Hello,
+    Message,
+)
 from vllm_piton.kv_transfer.wire import Frame
 
 # Until the other side has shown the token.
@@ -20,7 +27,7 @@ _LISTENER, _CALLER = b"listener", b"caller"
 
 def _frame_keys(key: bytes, sender: bytes) -> Iterator[bytes]:
     """A key for each frame that one side sends. So none can be repeated, moved or sent back."""
-    return (wire.digest(key, sender, nth.to_bytes(8, "little")) for nth in count())
+    return (wire.keyed_hash(key, sender, nth.to_bytes(8, "little")) for nth in count())
 
 
 class Connection:
@@ -34,7 +41,7 @@ class Connection:
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._stream, self._secret, self.timeout = stream, secret, timeout
 
-    def say(self, message: Message) -> None:
+    def send_message(self, message: Message) -> None:
         self.send(Frame(message))
 
     def send(self, frame: Frame) -> None:
@@ -43,33 +50,33 @@ class Connection:
         self._stream.sendall(data)
 
     def receive(self, limit: int = wire.LARGEST_FRAME) -> Frame:
-        deadline, head = time.monotonic() + self.timeout, bytearray(wire.HEAD.size)
+        deadline, head = time.monotonic() + self.timeout, bytearray(wire.HEADER.size)
         self._fill(memoryview(head), deadline)
-        data = head.ljust(wire.size_of(head, limit), b"\0")
+        data = head.ljust(wire.frame_size(head, limit), b"\0")
         self._fill(memoryview(data)[len(head) :], deadline)
         return wire.decode(next(self._receiving), data)
 
-    def accept(self) -> Identity:
+    def accept_handshake(self) -> Fingerprint:
         """The listener's side of the greeting."""
         self._use_keys(_LISTENER, b"greeting")
-        self.say(Challenge(nonce := secrets.token_bytes(16)))
+        self.send_message(Challenge(nonce := secrets.token_bytes(16)))
         self._use_keys(_LISTENER, b"answer", nonce)
         hello = self.receive(_LARGEST_GREETING).expect(Hello)
         self._use_keys(_LISTENER, b"session", nonce, hello.nonce)
         return hello.identity
 
-    def greet(self, identity: Identity) -> Directory:
+    def handshake(self, identity: Fingerprint) -> Directory:
         self._use_keys(_CALLER, b"greeting")
         nonce = self.receive(_LARGEST_GREETING).expect(Challenge).nonce
         self._use_keys(_CALLER, b"answer", nonce)
-        self.say(hello := Hello(secrets.token_bytes(16), identity))
+        self.send_message(hello := Hello(secrets.token_bytes(16), identity))
         self._use_keys(_CALLER, b"session", nonce, hello.nonce)
         directory = self.receive().expect(Directory)
         identity.require_same(directory.identity)
         return directory
 
     def _use_keys(self, side: bytes, *stage: bytes) -> None:
-        key, other = self._secret.derived(*stage), _CALLER if side == _LISTENER else _LISTENER
+        key, other = self._secret.derive_key(*stage), _CALLER if side == _LISTENER else _LISTENER
         self._sending, self._receiving = _frame_keys(key, side), _frame_keys(key, other)
 
     def _fill(self, rest: memoryview, deadline: float) -> None:

@@ -16,14 +16,14 @@ from msgspec.structs import replace
 
 from vllm_piton.errors import StartupError, TransferError
 from vllm_piton.kv_transfer import wire
-from vllm_piton.kv_transfer.messages import Address, Beat, Directory, Parcel, Sharding, Slice
-from vllm_piton.kv_transfer.receiver import Delivery
-from vllm_piton.kv_transfer.routing import routes, whole_model
-from vllm_piton.kv_transfer.sender import Demand, Offer, Outbox, Patience
-from vllm_piton.kv_transfer.store import Names, Store, plain, shards_like
-from vllm_piton.kv_transfer.transport import Station
+from vllm_piton.kv_transfer.messages import Address, Beat, Directory, KVSlice, Parcel, Sharding
+from vllm_piton.kv_transfer.receiver import RecvStream
+from vllm_piton.kv_transfer.routing import full_model_slices, route_slices
+from vllm_piton.kv_transfer.sender import KVSender, Patience, PromptInfo, SendStream
+from vllm_piton.kv_transfer.store import EntryNames, Store, plain, shards_like
+from vllm_piton.kv_transfer.transport import Endpoint
 from vllm_piton.kv_transfer.wire import Frame
-from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.parallel.context.partition import KVShard
 
 # Only a helper process loads it: its glog has the name of MindSpore's, and other symbols.
 if not find_spec("yr"):
@@ -34,13 +34,13 @@ _logger = logging.getLogger("vllm.piton")
 
 
 class DatasystemTransport:
-    _outbox: Outbox
+    _outbox: KVSender
     # What this rank stores of each prompt. Of several with the same head, the first does.
-    _share: list[Slice]
+    _share: list[KVSlice]
 
-    def __init__(self, station: Station) -> None:
+    def __init__(self, station: Endpoint) -> None:
         self._station, self._store = station, Store(station.settings)
-        self._names, self._closed = Names.of(station.secret, station.identity), Event()
+        self._names, self._closed = EntryNames.for_model(station.secret, station.identity), Event()
         try:
             self._store.exist([bytes(32)])
         except TransferError as error:
@@ -49,33 +49,33 @@ class DatasystemTransport:
                 f"Cannot connect: {error}. Start it with dscli, or set `store` to its address."
             ) from None
 
-    def listen(self, outbox: Outbox) -> Address:
+    def listen(self, outbox: KVSender) -> Address:
         self._outbox = outbox
         return secrets.token_hex(16), 0
 
     def serve(self, directory: Directory) -> None:
-        shares = routes(whole_model(directory.ranks, 0), directory.ranks, 0)
+        shares = route_slices(full_model_slices(directory.ranks, 0), directory.ranks, 0)
         self._share = shares.get(self._station.rank, [])
         if self._station.rank == 0:
             Thread(target=self._beat, args=[directory], name="piton-beat", daemon=True).start()
 
-    def demand_for(self, offer: Offer) -> Demand:
-        slices = [replace(part, stop=offer.tokens) for part in self._share]
-        demand = Demand(offer.key, slices, segment=self._station.segment)
+    def demand_for(self, offer: PromptInfo) -> SendStream:
+        slices = [replace(part, stop=offer.num_tokens) for part in self._share]
+        demand = SendStream(offer.prompt_id, slices, segment=self._station.segment_size)
         if slices:
             Thread(target=self._put, args=[offer, demand], name="piton-put", daemon=True).start()
         return demand
 
-    def fetch(self, delivery: Delivery) -> None:
-        source, segment = delivery.source, self._station.segment
+    def fetch(self, delivery: RecvStream) -> None:
+        source, segment = delivery.source, self._station.segment_size
         prefill = None if source.card is None else _Watch(self._station, self._store, delivery)
         shards = shards_like(prefill.shard if prefill else source.shard)
-        if (own := plain(self._station.cache.shard)) in shards:
+        if (own := plain(self._station.kv_cache.shard)) in shards:
             shards = [own]
         left = [
             Parcel(replace(part, start=part.start - part.start % segment), [shard])
             for part in delivery.slices
-            for shard in ([Shard()] if part.layer in self._station.cache.whole else shards)
+            for shard in ([KVShard()] if part.layer in self._station.kv_cache.whole else shards)
         ]
         while left:
             if (rest := self._take_next(left, delivery)) == left:
@@ -95,19 +95,20 @@ class DatasystemTransport:
 
     def _names_of(self, parcel: Parcel, digests: list[bytes]) -> list[bytes]:
         """Of its first segment."""
-        part, digest = parcel.part, digests[parcel.part.start // self._station.segment]
+        part, digest = parcel.part, digests[parcel.part.start // self._station.segment_size]
         return [
-            self._names.piece(digest, part.layer, head, parcel.shards[0]) for head in part.heads
+            self._names.entry_name(digest, part.layer, head, parcel.shards[0])
+            for head in part.heads
         ]
 
     def _cut(self, parcel: Parcel) -> tuple[Parcel, list[Parcel]]:
         """Its first segment, and any rest."""
         part = parcel.part
-        edge = min(part.stop, part.start + self._station.segment)
+        edge = min(part.stop, part.start + self._station.segment_size)
         first, rest = replace(part, stop=edge), replace(part, start=edge)
         return Parcel(first, parcel.shards), [Parcel(rest, parcel.shards)] * (edge < part.stop)
 
-    def _take_next(self, left: list[Parcel], delivery: Delivery) -> list[Parcel]:
+    def _take_next(self, left: list[Parcel], delivery: RecvStream) -> list[Parcel]:
         """A segment of each, where it has come. Returns what is left then."""
         names = [self._names_of(each, delivery.source.digests) for each in left]
         every = [name for own in names for name in own]
@@ -123,10 +124,10 @@ class DatasystemTransport:
             rest += later
         return rest
 
-    def _put(self, offer: Offer, demand: Demand) -> None:
+    def _put(self, offer: PromptInfo, demand: SendStream) -> None:
         try:
             while isinstance(parcel := (frame := demand.frames.get()).message, Parcel):
-                self._store.put(self._values(parcel, frame.payload, offer.digests))
+                self._store.put(self._values(parcel, frame.payload, offer.prefix_hashes))
         except TransferError as error:
             _logger.warning("Piton could not store a prompt: %s.", str(error))
         finally:
@@ -135,11 +136,11 @@ class DatasystemTransport:
     def _values(
         self, whole: Parcel, payload: wire.Bytes, digests: list[bytes]
     ) -> dict[bytes, bytes]:
-        size = self._station.cache.layer_of(whole.part).head_bytes
+        size = self._station.kv_cache.layer_of(whole.part).head_bytes
         values, left, at = {}, [whole], 0
         while left:
             parcel, left = self._cut(left[0])
-            length = len(self._station.cache.entries_in(parcel)) * size
+            length = len(self._station.kv_cache.entries_in(parcel)) * size
             for nth, name in enumerate(self._names_of(parcel, digests)):
                 start = at + nth * len(payload) // len(whole.part.heads)
                 head = parcel.part.heads[nth]
@@ -158,16 +159,18 @@ class DatasystemTransport:
                 return
 
 
-def _beat_name(station: Station, engine: Address) -> bytes:
-    return station.secret.derived(b"beat", engine[0].encode())
+def _beat_name(station: Endpoint, engine: Address) -> bytes:
+    return station.secret.derive_key(b"beat", engine[0].encode())
 
 
 class _Watch:
     """Tells a prefill engine that is still at work on a prompt from one that never will be."""
 
-    def __init__(self, station: Station, store: Store, delivery: Delivery) -> None:
+    def __init__(self, station: Endpoint, store: Store, delivery: RecvStream) -> None:
         self._station, self._store, self._delivery = station, store, delivery
-        card = station.secret.verified(delivery.source.card or "", station.settings.transport)
+        card = station.secret.open_engine_token(
+            delivery.source.card or "", station.settings.transport
+        )
         self._name = _beat_name(station, card.address)
         self._last = self._read()
         station.identity.require_same(self._last.directory.identity)

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import TransferError
-from vllm_piton.kv_cache.spec import LayerCache, PageShape, StateShape
-from vllm_piton.kv_transfer.messages import Slice
-from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache, SSMStateShape
+from vllm_piton.kv_transfer.messages import KVSlice
+from vllm_piton.parallel.context.partition import KVShard
 
 
 @dataclass(frozen=True)
 class Layer:
     group: int
     heads: range
-    cache: LayerCache
+    cache: LayerKVCache
     # Which tokens this rank has.
-    shard: Shard
+    shard: KVShard
 
     @property
     def parts(self) -> list[tuple[torch.dtype, int]]:
@@ -44,15 +44,15 @@ class Layer:
     ) -> None:
         raise NotImplementedError
 
-    def own(self, part: Slice) -> slice:
+    def own(self, part: KVSlice) -> slice:
         if not part.heads or part.first_head not in self.heads or part.last_head not in self.heads:
             raise TransferError(f"this rank lacks the key heads of {part}")
         return slice(part.first_head - self.heads.start, part.last_head + 1 - self.heads.start)
 
 
 @dataclass(frozen=True)
-class TokenLayer(Layer):
-    shape: PageShape
+class AttentionLayer(Layer):
+    shape: KVBlockShape
     # The tokens that make one entry.
     ratio: int = 1
 
@@ -60,7 +60,7 @@ class TokenLayer(Layer):
     def parts(self) -> list[tuple[torch.dtype, int]]:
         shape = self.shape
         dtype = torch.int8 if shape.scaled_by else shape.dtype
-        both = [(dtype, width * dtype.itemsize) for width in (shape.key_width, shape.value_width)]
+        both = [(dtype, width * dtype.itemsize) for width in (shape.head_size, shape.head_size_v)]
         return [*both, (torch.float32, 8)] if shape.scaled_by == "token" else both
 
     def has_entry(self, positions: np.ndarray, stop: int) -> np.ndarray:
@@ -89,16 +89,16 @@ class TokenLayer(Layer):
 
 
 @dataclass(frozen=True)
-class StateLayer(Layer):
+class SSMLayer(Layer):
     """Its one entry is the state after the last token. Each head has the channels that it reads."""
 
-    shape: StateShape
+    shape: SSMStateShape
     block_size: int
 
     @property
     def parts(self) -> list[tuple[torch.dtype, int]]:
         shape, recent = self.shape, self._recent_of_heads().shape[1]
-        sizes = (shape.dtype, shape.head_width), (shape.rows_dtype, recent)
+        sizes = (shape.dtype, shape.head_state_size), (shape.conv_dtype, recent)
         return [(dtype, count * dtype.itemsize) for dtype, count in sizes]
 
     def has_entry(self, positions: np.ndarray, stop: int) -> np.ndarray:
@@ -107,7 +107,7 @@ class StateLayer(Layer):
     def read(self, device: Device, blocks: np.ndarray, positions: np.ndarray) -> list[Tensor]:
         state, recent = (view.cpu() for view in self._views(blocks, positions))
         return [
-            state.view(1, self.shape.heads, self.shape.head_width),
+            state.view(1, self.shape.num_heads, self.shape.head_state_size),
             recent[self._recent_of_heads()][None],
         ]
 
@@ -122,17 +122,22 @@ class StateLayer(Layer):
     def _views(self, blocks: np.ndarray, positions: np.ndarray) -> list[Tensor]:
         block = int(blocks[positions[0] // self.block_size])
         assert block, "no state lies in the null block"
-        both = zip((self.cache.keys, self.cache.values), self.shape.sizes, strict=True)
+        both = zip((self.cache.keys, self.cache.values), self.shape.state_bytes, strict=True)
         return [view[block, : size // view.itemsize] for view, size in both]
 
     def _recent_of_heads(self) -> Tensor:
         """For each head, its elements of the convolution's rows."""
-        heads, counts = self.shape.heads, [each.width for each in self.shape.channels]
-        every = torch.arange(self.shape.rows * sum(counts)).view(self.shape.rows, sum(counts))
+        heads, counts = (
+            self.shape.num_heads,
+            [each.num_channels for each in self.shape.conv_channels],
+        )
+        every = torch.arange(self.shape.conv_state_len * sum(counts)).view(
+            self.shape.conv_state_len, sum(counts)
+        )
         own = (
-            part.T.reshape(each.groups, -1).repeat_interleave(heads // each.groups, dim=0)
+            part.T.reshape(each.num_groups, -1).repeat_interleave(heads // each.num_groups, dim=0)
             for part, each in zip(
-                every.split(counts, dim=1) if counts else (), self.shape.channels, strict=True
+                every.split(counts, dim=1) if counts else (), self.shape.conv_channels, strict=True
             )
         )
         return torch.cat([every.new_empty(heads, 0), *own], dim=1)

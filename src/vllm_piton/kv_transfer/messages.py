@@ -14,7 +14,7 @@ UNSHARDED: Sharding = 0, 1, 1
 Address = tuple[str, int]
 
 
-class Slice(Struct, frozen=True, array_like=True):
+class KVSlice(Struct, frozen=True, array_like=True):
     """Some key heads of some tokens. Layers and heads are numbered through the whole model."""
 
     layer: Count
@@ -28,14 +28,14 @@ class Slice(Struct, frozen=True, array_like=True):
         return range(self.first_head, self.last_head + 1)
 
 
-class Identity(Struct, frozen=True):
+class Fingerprint(Struct, frozen=True):
     """What two servers must have in common for one's cache to mean the same to the other."""
 
     model: str
     type: str
     layout: str
 
-    def require_same(self, other: "Identity") -> None:
+    def require_same(self, other: "Fingerprint") -> None:
         for trait in self.__struct_fields__:
             if (own := getattr(self, trait)) != (theirs := getattr(other, trait)):
                 raise TransferError(
@@ -44,7 +44,7 @@ class Identity(Struct, frozen=True):
                 )
 
 
-class Holding(Struct, frozen=True):
+class RankInfo(Struct, frozen=True):
     """What one rank caches of every request, and where it listens."""
 
     shard: Sharding
@@ -72,17 +72,17 @@ class Challenge(_Message):
 
 class Hello(_Message):
     nonce: bytes
-    identity: Identity
+    identity: Fingerprint
 
 
 class Directory(_Message):
-    identity: Identity
-    ranks: list[Holding]
+    identity: Fingerprint
+    ranks: list[RankInfo]
 
 
 class Want(_Message):
     key: bytes
-    slices: list[Slice]
+    slices: list[KVSlice]
     shard: Sharding
     # Whether the prompt may still be on its way to the prefill server.
     may_wait: bool
@@ -104,7 +104,7 @@ class Renewal(_Message):
 class Parcel(_Message):
     """Its payload is [heads, tokens, bytes], for the tokens of the slice that all `shards` hold."""
 
-    part: Slice
+    part: KVSlice
     shards: list[Sharding]
 
 

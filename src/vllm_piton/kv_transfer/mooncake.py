@@ -20,7 +20,7 @@ from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.connection import Connection
 from vllm_piton.kv_transfer.messages import Parked, Taken
 from vllm_piton.kv_transfer.tcp import TcpTransport
-from vllm_piton.kv_transfer.transport import Station
+from vllm_piton.kv_transfer.transport import Endpoint
 from vllm_piton.kv_transfer.wire import Frame
 
 # Ascend registers memory in pages of this size. One holds a parcel's frame.
@@ -61,9 +61,9 @@ class _Pages:
 
 
 class MooncakeTransport(TcpTransport):
-    def __init__(self, station: Station) -> None:
+    def __init__(self, station: Endpoint) -> None:
         super().__init__(station)
-        device, (host, _) = station.cache.device, station.address
+        device, (host, _) = station.kv_cache.device, station.address
         for name in _TIMEOUTS:
             os.environ.setdefault(name, str(max(5, round(station.settings.timeout))))
         protocol = device.kv_transfer.prepare_mooncake(station.settings.ascend_local_comm_res_path)
@@ -84,7 +84,7 @@ class MooncakeTransport(TcpTransport):
         data = wire.encode(key := secrets.token_bytes(32), frame)
         with self._pages.one(connection.timeout) as at:
             self._pages.memory[at : at + len(data)] = data
-            connection.say(Parked(self._session, self._pages.address + at, len(data), key))
+            connection.send_message(Parked(self._session, self._pages.address + at, len(data), key))
             connection.receive().expect(Taken)
 
     def _receive(self, connection: Connection) -> Frame:
@@ -98,5 +98,5 @@ class MooncakeTransport(TcpTransport):
             if self._engine.transfer_sync_read(parked.session, own, parked.address, parked.size):
                 raise TransferError("Mooncake's engine could not read from the prefill server")
             data = bytes(self._pages.memory[at : at + parked.size])
-        connection.say(Taken())
+        connection.send_message(Taken())
         return wire.decode(parked.key, data)

@@ -13,17 +13,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from vllm_piton.batch.request import Blocks
+from vllm_piton.batch.request import BlockIds
 from vllm_piton.errors import TransferError
-from vllm_piton.kv_transfer.chunks import RankCache, holds
-from vllm_piton.kv_transfer.layer_bytes import StateLayer
-from vllm_piton.kv_transfer.messages import UNSHARDED, Parcel, Sharding, Slice
+from vllm_piton.kv_transfer.chunks import RankKVCache, holds
+from vllm_piton.kv_transfer.layer_bytes import SSMLayer
+from vllm_piton.kv_transfer.messages import UNSHARDED, KVSlice, Parcel, Sharding
 from vllm_piton.kv_transfer.wire import Bytes
 
 _AHEAD = 16
 
 
-class Source(NamedTuple):
+class KVSource(NamedTuple):
     """Where a prompt comes from."""
 
     key: bytes
@@ -35,18 +35,18 @@ class Source(NamedTuple):
     shard: Sharding = UNSHARDED
 
 
-class Order(NamedTuple):
-    source: Source
-    blocks: Blocks
+class RecvRequest(NamedTuple):
+    source: KVSource
+    blocks: BlockIds
     # For each group, the first token that this server lacks.
     starts: list[int]
     stop: int
 
 
-class Delivery:
+class RecvStream:
     """One order, as the threads that fetch it see it."""
 
-    def __init__(self, source: Source, slices: list[Slice]) -> None:
+    def __init__(self, source: KVSource, slices: list[KVSlice]) -> None:
         self.source, self.slices = source, slices
         self.parcels: Queue[tuple[Parcel, Bytes]] = Queue(_AHEAD)
         self.last_heard = time.monotonic()
@@ -72,22 +72,22 @@ class Delivery:
 
 
 class Fetcher(Protocol):
-    def fetch(self, delivery: Delivery) -> None: ...
+    def fetch(self, delivery: RecvStream) -> None: ...
 
 
 class _Load:
-    def __init__(self, order: Order, cache: RankCache) -> None:
+    def __init__(self, order: RecvRequest, cache: RankKVCache) -> None:
         self._order, self._cache = order, cache
         slices = [
-            Slice(number, layer.heads[0], layer.heads[-1], start, order.stop)
+            KVSlice(number, layer.heads[0], layer.heads[-1], start, order.stop)
             for number, layer in cache.layers.items()
             if (start := order.starts[layer.group]) < order.stop
         ]
         slices = [
-            replace(x, start=x.stop - 1) if isinstance(cache.layer_of(x), StateLayer) else x
+            replace(x, start=x.stop - 1) if isinstance(cache.layer_of(x), SSMLayer) else x
             for x in slices
         ]
-        self.delivery = Delivery(order.source, slices)
+        self.delivery = RecvStream(order.source, slices)
         # For each layer that is not whole yet, [heads, tokens].
         self.missing: dict[int, np.ndarray] = {}
         positions = np.arange(order.stop)
@@ -122,14 +122,14 @@ class _Load:
         return f"nothing has come for {timeout:g} s" if is_silent else None
 
 
-class Inbox:
-    def __init__(self, cache: RankCache, fetcher: Fetcher, timeout: float) -> None:
+class KVReceiver:
+    def __init__(self, cache: RankKVCache, fetcher: Fetcher, timeout: float) -> None:
         self._cache, self._fetcher, self._timeout = cache, fetcher, timeout
         self._loads: dict[str, _Load] = {}
         self._outcomes: dict[str, str | None] = {}
         self._received_bytes = 0
 
-    def start(self, name: str, order: Order) -> None:
+    def start(self, name: str, order: RecvRequest) -> None:
         load = self._loads[name] = _Load(order, self._cache)
         Thread(target=self._fetch, args=[load.delivery], name="piton-fetch", daemon=True).start()
 
@@ -141,7 +141,7 @@ class Inbox:
         for name in list(self._loads):
             self.cancel(name)
 
-    def write_for(self, seconds: float) -> None:
+    def write_chunks(self, seconds: float) -> None:
         """Writes what has come, the oldest request's first, and one parcel at least."""
         deadline, has_time = time.monotonic() + seconds, True
         for name, load in list(self._loads.items()):
@@ -160,7 +160,7 @@ class Inbox:
             elif cause := load.why_hopeless(self._timeout):
                 self._close(name, cause)
 
-    def take_outcomes(self) -> dict[str, str | None]:
+    def take_finished(self) -> dict[str, str | None]:
         """Each load that is over, with the cause if it has failed."""
         outcomes, self._outcomes = self._outcomes, {}
         return outcomes
@@ -173,7 +173,7 @@ class Inbox:
         self._loads.pop(name).delivery.is_closed = True
         self._outcomes[name] = cause
 
-    def _fetch(self, delivery: Delivery) -> None:
+    def _fetch(self, delivery: RecvStream) -> None:
         try:
             self._fetcher.fetch(delivery)
         except Exception as error:

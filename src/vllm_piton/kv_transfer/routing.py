@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from vllm_piton.errors import TransferError
-from vllm_piton.kv_transfer.messages import Holding, Slice
+from vllm_piton.kv_transfer.messages import KVSlice, RankInfo
 
 
-def _holders(ranks: Sequence[Holding], layer: int, head: int) -> list[list[int]]:
+def _holders(ranks: Sequence[RankInfo], layer: int, head: int) -> list[list[int]]:
     """For each shard of that head, the ranks that have a copy."""
     by_shard, is_whole = defaultdict(list), any(layer in each.whole for each in ranks)
     for rank, holding in enumerate(ranks):
@@ -20,9 +20,11 @@ def _holders(ranks: Sequence[Holding], layer: int, head: int) -> list[list[int]]
     return list(by_shard.values())
 
 
-def routes(wanted: Iterable[Slice], ranks: Sequence[Holding], turn: int) -> dict[int, list[Slice]]:
+def route_slices(
+    wanted: Iterable[KVSlice], ranks: Sequence[RankInfo], turn: int
+) -> dict[int, list[KVSlice]]:
     """By rank. Of several that have a copy, `turn` picks one."""
-    sent: dict[int, list[Slice]] = defaultdict(list)
+    sent: dict[int, list[KVSlice]] = defaultdict(list)
     for part in wanted:
         for head in part.heads:
             for copies in _holders(ranks, part.layer, head):
@@ -34,8 +36,8 @@ def routes(wanted: Iterable[Slice], ranks: Sequence[Holding], turn: int) -> dict
     return dict(sent)
 
 
-def whole_model(ranks: Sequence[Holding], tokens: int) -> list[Slice]:
+def full_model_slices(ranks: Sequence[RankInfo], tokens: int) -> list[KVSlice]:
     last_heads: dict[int, int] = defaultdict(int)
     for layer, (_, last) in (each for holding in ranks for each in holding.heads.items()):
         last_heads[layer] = max(last, last_heads[layer])
-    return [Slice(layer, 0, last, 0, tokens) for layer, last in sorted(last_heads.items())]
+    return [KVSlice(layer, 0, last, 0, tokens) for layer, last in sorted(last_heads.items())]

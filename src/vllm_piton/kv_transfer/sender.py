@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vllm_piton.batch.request import Blocks
+from vllm_piton.batch.request import BlockIds
 from vllm_piton.errors import TransferError
-from vllm_piton.kv_transfer.chunks import RankCache
-from vllm_piton.kv_transfer.layer_bytes import StateLayer
-from vllm_piton.kv_transfer.messages import End, Refusal, Sharding, Slice, Standing
+from vllm_piton.kv_transfer.chunks import RankKVCache
+from vllm_piton.kv_transfer.layer_bytes import SSMLayer
+from vllm_piton.kv_transfer.messages import End, KVSlice, Refusal, Sharding, Standing
 from vllm_piton.kv_transfer.wire import LARGEST_PAYLOAD, Frame
-from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.parallel.context.partition import KVShard
 
 # How many parcels may wait to be sent to one reader, and to all.
 _AHEAD_OF_ONE, _AHEAD_OF_ALL = 16, 128
@@ -27,18 +27,18 @@ _AHEAD_OF_ONE, _AHEAD_OF_ALL = 16, 128
 _STEPS_TO_ARRIVE = 3
 
 
-class Offer(NamedTuple):
+class PromptInfo(NamedTuple):
     """All but the last token of a prompt, which the decode server computes for its logits."""
 
-    key: bytes
-    tokens: int
-    digests: list[bytes]
+    prompt_id: bytes
+    num_tokens: int
+    prefix_hashes: list[bytes]
 
 
-class Progress(NamedTuple):
+class PrefillProgress(NamedTuple):
     """Where an offer lies, and how far this step takes it. A preempted one has no blocks."""
 
-    blocks: Blocks = ()
+    blocks: BlockIds = ()
     tokens: int = 0
     # For each group, its first token that is cached during this step, and the first that stays.
     firsts: tuple[int, ...] = ()
@@ -46,12 +46,12 @@ class Progress(NamedTuple):
 
 
 @dataclass(eq=False)
-class Demand:
+class SendStream:
     """What one reader still wants of an offer."""
 
     key: bytes
-    left: list[Slice]
-    shard: Sharding = Shard()  # noqa: RUF009  # It is a tuple.
+    left: list[KVSlice]
+    shard: Sharding = KVShard()  # noqa: RUF009  # It is a tuple.
     # A store takes whole segments of so many tokens, and does without those that a window has lost.
     segment: int | None = None
     frames: SimpleQueue[Frame] = field(default_factory=SimpleQueue)
@@ -60,10 +60,10 @@ class Demand:
 
 @dataclass
 class _Held:
-    offer: Offer
+    offer: PromptInfo
     # If the transport is itself the reader.
-    demand: Demand | None
-    progress: Progress = Progress()  # noqa: RUF009  # It is a tuple.
+    demand: SendStream | None
+    progress: PrefillProgress = PrefillProgress()  # noqa: RUF009  # It is a tuple.
     written: dict[int, int] = field(default_factory=dict)
     is_done: bool = False
 
@@ -92,8 +92,8 @@ class Patience:
             raise TransferError(f"the prefill server has {fault} for {self._seconds:g} s")
 
 
-class Outbox:
-    def __init__(self, cache: RankCache, lease: float, counts_releases: bool) -> None:
+class KVSender:
+    def __init__(self, cache: RankKVCache, lease: float, counts_releases: bool) -> None:
         """Readers tell only one rank of an engine when they are done."""
         self._cache, self._lease, self._counts_releases = cache, lease, counts_releases
         self._held: dict[str, _Held] = {}
@@ -101,15 +101,15 @@ class Outbox:
         self._is_busy = False
         # The lock is for these three. A release may come before its offer, and so has its time.
         self._wanted: set[bytes] = set()
-        self._demands: list[Demand] = []
+        self._demands: list[SendStream] = []
         self._releases: deque[tuple[float, bytes]] = deque(maxlen=1 << 16)
         self._lock = Lock()
 
     def standing(self) -> Standing:
-        keys = frozenset(each.offer.key for each in list(self._held.values()))
+        keys = frozenset(each.offer.prompt_id for each in list(self._held.values()))
         return Standing(self._steps, self._working_steps, self._is_busy, keys)
 
-    def add(self, demand: Demand) -> None:
+    def add(self, demand: SendStream) -> None:
         with self._lock:
             self._demands.append(demand)
 
@@ -117,7 +117,7 @@ class Outbox:
         """One that is too late must not be kept for the next offer of the same prompt."""
         with self._lock:
             held = (each for each in list(self._held.values()) if not each.is_done)
-            offers = sum(each.offer.key == key for each in held)
+            offers = sum(each.offer.prompt_id == key for each in held)
             if may_be_early or offers > sum(own == key for _, own in self._releases):
                 self._releases.append((time.monotonic(), key))
 
@@ -125,7 +125,7 @@ class Outbox:
         with self._lock:
             self._wanted |= self.standing().keys.intersection(keys)
 
-    def offer(self, name: str, offer: Offer, demand: Demand | None) -> None:
+    def publish(self, name: str, offer: PromptInfo, demand: SendStream | None) -> None:
         self._held[name] = _Held(offer, demand)
         if demand:
             self.add(demand)
@@ -134,7 +134,7 @@ class Outbox:
         if (held := self._held.pop(name, None)) and held.demand and held.demand.left:
             self._end(held.demand, Frame(End()))
 
-    def begin_step(self, progress: dict[str, Progress], has_tokens: bool) -> None:
+    def begin_step(self, progress: dict[str, PrefillProgress], has_tokens: bool) -> None:
         self._steps, self._is_busy = self._steps + 1, True
         self._working_steps += has_tokens
         for name, own in progress.items():
@@ -167,7 +167,7 @@ class Outbox:
             for name, held in ((n, h) for n, h in self._held.items() if not h.is_done):
                 if held.demand:
                     held.is_done = held.demand.is_closed or not held.demand.left
-                elif own := released[held.offer.key]:
+                elif own := released[held.offer.prompt_id]:
                     self._releases.remove(own.pop())
                     held.is_done = True
                 else:
@@ -187,7 +187,7 @@ class Outbox:
         room = _AHEAD_OF_ALL - sum(each.frames.qsize() for each in demands)
         # The same prompt may be offered by several requests.
         furthest = sorted(self._held.values(), key=lambda each: sum(each.written.values()))
-        by_key = {each.offer.key: each for each in furthest}
+        by_key = {each.offer.prompt_id: each for each in furthest}
         for demand in [each for each in demands if each.left and each.key in by_key]:
             # Even without room it gets a parcel at a time, so that no reader starves another.
             waiting = demand.frames.qsize()
@@ -197,7 +197,7 @@ class Outbox:
             except TransferError as error:
                 self._end(demand, Frame(Refusal(str(error))))
 
-    def _serve(self, demand: Demand, held: _Held, allowed: int) -> int:
+    def _serve(self, demand: SendStream, held: _Held, allowed: int) -> int:
         """Returns how many parcels it has made."""
         made, left = 0, []
         for part in demand.left:
@@ -214,13 +214,13 @@ class Outbox:
             self._end(demand, Frame(End()))
         return made
 
-    def _next_piece(self, demand: Demand, held: _Held, part: Slice) -> Slice | None:
+    def _next_piece(self, demand: SendStream, held: _Held, part: KVSlice) -> KVSlice | None:
         layer, unit = self._cache.layer_of(part), demand.segment or 1
         ready = min(part.stop, held.written.get(part.layer, 0))
         if part.start >= (ready := ready if ready == part.stop else ready - ready % unit):
             return None
-        if isinstance(layer, StateLayer):
-            if part.stop != held.offer.tokens:
+        if isinstance(layer, SSMLayer):
+            if part.stop != held.offer.num_tokens:
                 raise TransferError(f"layer {part.layer} has only the state after the whole prompt")
             return replace(part, start=(ready - 1) // unit * unit) if ready == part.stop else None
         if part.start < (first := held.progress.firsts[layer.group]):
@@ -231,6 +231,6 @@ class Outbox:
         return replace(part, stop=min(ready, part.start + max(unit, tokens - tokens % unit)))
 
     @staticmethod
-    def _end(demand: Demand, last: Frame) -> None:
+    def _end(demand: SendStream, last: Frame) -> None:
         demand.left = []
         demand.frames.put(last)

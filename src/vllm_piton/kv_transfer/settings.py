@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vllm_piton.settings import Section, parse_section
+from vllm_piton.settings import SettingsModel, parse_model
 
 Seconds = Annotated[float, Field(ge=1, le=3600)]
 Size = Annotated[int, Field(ge=1)]
@@ -12,13 +12,13 @@ Size = Annotated[int, Field(ge=1)]
 SECONDARY = "_secondary"
 
 
-class Sizes(Section):
+class Sizes(SettingsModel):
     tp_size: Size | None = None
     dp_size: Size | None = None
     pp_size: Size | None = None
 
 
-class TransferSettings(Section):
+class TransferSettings(SettingsModel):
     transport: Literal["tcp", "mooncake", "datasystem"] = "tcp"
     host: str = "127.0.0.1"
     token_file: str | None = None
@@ -44,4 +44,4 @@ class TransferSettings(Section):
 
 def parse_transfer_settings(given: dict[str, object]) -> TransferSettings:
     own = {key: value for key, value in given.items() if key != SECONDARY}
-    return parse_section(TransferSettings, own, "kv_connector_extra_config")
+    return parse_model(TransferSettings, own, "kv_connector_extra_config")

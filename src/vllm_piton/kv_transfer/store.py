@@ -14,7 +14,7 @@ from msgspec import msgpack
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.auth import Secret
-from vllm_piton.kv_transfer.messages import UNSHARDED, Identity, Sharding
+from vllm_piton.kv_transfer.messages import UNSHARDED, Fingerprint, Sharding
 from vllm_piton.kv_transfer.settings import TransferSettings
 
 _NAMES_IN_A_CALL = 1000
@@ -23,17 +23,17 @@ _CALL_SECONDS, _START_SECONDS = 3, 60
 _RESPITE_SECONDS = 1
 
 
-class Names(NamedTuple):
+class EntryNames(NamedTuple):
     """Models that differ share no name. A name is secret: its value is encrypted under it."""
 
     space: bytes
 
     @staticmethod
-    def of(secret: Secret, identity: Identity) -> "Names":
-        return Names(secret.derived(b"store", msgpack.encode((wire.VERSION, identity))))
+    def for_model(secret: Secret, identity: Fingerprint) -> "EntryNames":
+        return EntryNames(secret.derive_key(b"store", msgpack.encode((wire.VERSION, identity))))
 
-    def piece(self, digest: bytes, layer: int, head: int, shard: Sharding) -> bytes:
-        return wire.digest(self.space, digest, msgpack.encode((layer, head, plain(shard))))
+    def entry_name(self, digest: bytes, layer: int, head: int, shard: Sharding) -> bytes:
+        return wire.keyed_hash(self.space, digest, msgpack.encode((layer, head, plain(shard))))
 
 
 def plain(shard: Sharding) -> Sharding:
@@ -50,7 +50,7 @@ def _batches(items: Sequence[Any]) -> Iterable[Sequence[Any]]:
 
 def _listed(names: Sequence[bytes]) -> list[str]:
     """Not the names themselves, or whoever can list the store could decrypt its values."""
-    return [f"piton-{wire.digest(name).hex()[:40]}" for name in names]
+    return [f"piton-{wire.keyed_hash(name).hex()[:40]}" for name in names]
 
 
 class Store:

@@ -18,18 +18,18 @@ from vllm_piton.kv_transfer.messages import (
     Address,
     Directory,
     End,
+    KVSlice,
     Parcel,
     Pending,
     Refusal,
     Release,
     Renewal,
-    Slice,
     Want,
 )
-from vllm_piton.kv_transfer.receiver import Delivery
-from vllm_piton.kv_transfer.routing import routes
-from vllm_piton.kv_transfer.sender import Demand, Offer, Outbox, Patience
-from vllm_piton.kv_transfer.transport import Station
+from vllm_piton.kv_transfer.receiver import RecvStream
+from vllm_piton.kv_transfer.routing import route_slices
+from vllm_piton.kv_transfer.sender import KVSender, Patience, PromptInfo, SendStream
+from vllm_piton.kv_transfer.transport import Endpoint
 from vllm_piton.kv_transfer.wire import Frame
 
 MOST_CONNECTIONS = 2048
@@ -38,15 +38,15 @@ _logger = logging.getLogger("vllm.piton")
 
 
 class TcpTransport:
-    _outbox: Outbox
+    _outbox: KVSender
     _directory: Directory
 
-    def __init__(self, station: Station) -> None:
+    def __init__(self, station: Endpoint) -> None:
         self._station, self._settings = station, station.settings
         self._listener: socket.socket | None = None
         self._places = BoundedSemaphore(MOST_CONNECTIONS)
 
-    def listen(self, outbox: Outbox) -> Address:
+    def listen(self, outbox: KVSender) -> Address:
         host, (name, port) = self._settings.host, self._station.address
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -63,15 +63,15 @@ class TcpTransport:
         self._directory = directory
         Thread(target=self._accept, args=[self._listener], name="piton-listen", daemon=True).start()
 
-    def demand_for(self, offer: Offer) -> None:
+    def demand_for(self, offer: PromptInfo) -> None:
         """It sends only what is asked for."""
 
-    def fetch(self, delivery: Delivery) -> None:
+    def fetch(self, delivery: RecvStream) -> None:
         with self._greeted(self._first_rank(delivery.source.card or "")) as (_, directory):
             ranks = directory.ranks
         readers = [
             Thread(target=self._read, args=[ranks[rank].address, own, delivery], daemon=True)
-            for rank, own in routes(delivery.slices, ranks, self._station.rank).items()
+            for rank, own in route_slices(delivery.slices, ranks, self._station.rank).items()
         ]
         for reader in readers:
             reader.start()
@@ -82,7 +82,7 @@ class TcpTransport:
         def say() -> None:
             # If this fails, the lease runs out.
             with suppress(TransferError), self._greeted(self._first_rank(card)) as (own, _):
-                own.say(news)
+                own.send_message(news)
 
         Thread(target=say, name="piton-tell", daemon=True).start()
 
@@ -99,18 +99,20 @@ class TcpTransport:
         return connection.receive()
 
     def _first_rank(self, card: str) -> Address:
-        return self._station.secret.verified(card, self._settings.transport).address
+        return self._station.secret.open_engine_token(card, self._settings.transport).address
 
     @contextmanager
     def _greeted(self, address: Address) -> Iterator[tuple[Connection, Directory]]:
         with connected(address, self._station.secret, self._settings.timeout) as connection:
-            yield connection, connection.greet(self._station.identity)
+            yield connection, connection.handshake(self._station.identity)
 
-    def _read(self, address: Address, slices: list[Slice], delivery: Delivery) -> None:
+    def _read(self, address: Address, slices: list[KVSlice], delivery: RecvStream) -> None:
         source = delivery.source
         try:
             with self._greeted(address) as (connection, _):
-                connection.say(Want(source.key, slices, self._station.cache.shard, source.may_wait))
+                connection.send_message(
+                    Want(source.key, slices, self._station.kv_cache.shard, source.may_wait)
+                )
                 while not isinstance((frame := self._receive(connection)).message, End):
                     delivery.heard()
                     if not isinstance(frame.message, Pending):
@@ -136,8 +138,8 @@ class TcpTransport:
             self._places.release()
 
     def _converse(self, connection: Connection) -> None:
-        theirs = connection.accept()
-        connection.say(self._directory)
+        theirs = connection.accept_handshake()
+        connection.send_message(self._directory)
         try:
             self._station.identity.require_same(theirs)
         except TransferError as error:
@@ -154,15 +156,15 @@ class TcpTransport:
     def _meet(self, connection: Connection, want: Want) -> None:
         # The reader takes no parcels during a long step of its own.
         connection.timeout = self._settings.lease
-        self._outbox.add(demand := Demand(want.key, list(want.slices), want.shard))
+        self._outbox.add(demand := SendStream(want.key, list(want.slices), want.shard))
         try:
             self._send_all(connection, demand, want.may_wait)
         except TransferError as error:
-            connection.say(Refusal(str(error)))
+            connection.send_message(Refusal(str(error)))
         finally:
             demand.is_closed = True
 
-    def _send_all(self, connection: Connection, demand: Demand, may_wait: bool) -> None:
+    def _send_all(self, connection: Connection, demand: SendStream, may_wait: bool) -> None:
         patience = Patience(demand.key, self._settings.timeout)
         if not may_wait and demand.key not in self._outbox.standing().keys:
             raise TransferError("it does not hold this prompt, or its lease has run out")
@@ -176,6 +178,6 @@ class TcpTransport:
                 self._send_parcel(connection, frame)
                 patience.renew()
                 continue
-            connection.say(frame.message)
+            connection.send_message(frame.message)
             if not isinstance(frame.message, Pending):
                 return

@@ -21,7 +21,7 @@ from vllm_piton.kv_transfer.messages import Message, Refusal
 VERSION = 2
 # The magic, the version, the sizes of the encrypted message and payload, and the salt. Every
 # version's head has this size and begins alike, so that two releases refuse each other by name.
-HEAD = struct.Struct("<4sHII16s")
+HEADER = struct.Struct("<4sHII16s")
 LARGEST_FRAME = 4 << 20
 # Leaves room for the rest of a frame.
 LARGEST_PAYLOAD = (2 << 20) - 4096
@@ -45,7 +45,7 @@ class Frame(NamedTuple):
         raise TransferError(f"a {type(self.message).__name__} came in place of a {kind.__name__}")
 
 
-def digest(key: bytes, *parts: Bytes) -> bytes:
+def keyed_hash(key: bytes, *parts: Bytes) -> bytes:
     """Of 32 bytes, as `key` is. No other parts give the same."""
     hashed = blake3(key=key)
     for part in parts:
@@ -62,30 +62,30 @@ def encode(key: bytes, frame: Frame) -> bytes:
 def encode_repeatably(key: bytes, message: Message) -> bytes:
     """Encrypts a message so that equal ones give equal bytes: the salt is its keyed hash."""
     body = msgspec.msgpack.encode(message)
-    return _encrypted(key, digest(key, b"salt", body)[:_SALT_BYTES], (body, b""))
+    return _encrypted(key, keyed_hash(key, b"salt", body)[:_SALT_BYTES], (body, b""))
 
 
-def size_of(head: Bytes, limit: int = LARGEST_FRAME) -> int:
+def frame_size(head: Bytes, limit: int = LARGEST_FRAME) -> int:
     """Of the whole frame that begins so."""
-    if len(head) < HEAD.size or bytes(head[:4]) != _MAGIC:
+    if len(head) < HEADER.size or bytes(head[:4]) != _MAGIC:
         raise TransferError("what came is no frame of Piton's")
-    _, version, message, payload, _ = HEAD.unpack_from(head)
+    _, version, message, payload, _ = HEADER.unpack_from(head)
     if version != VERSION:
         raise TransferError(
             f"the other server has wire version {version}, and this one {VERSION}: run the same "
             "release of Piton on both"
         )
-    if (size := HEAD.size + message + payload) > limit:
+    if (size := HEADER.size + message + payload) > limit:
         raise TransferError(f"a frame of {size} bytes is over the limit of {limit}")
     return size
 
 
 def decode(key: bytes, data: Bytes) -> Frame:
     """Decrypts a frame. Nothing in it is parsed before all of it is authenticated."""
-    if size_of(data) != len(data):
+    if frame_size(data) != len(data):
         raise TransferError("a frame has the wrong length")
-    _, _, size, _, salt = HEAD.unpack_from(data)
-    head, body = memoryview(data)[: HEAD.size], memoryview(data)[HEAD.size :]
+    _, _, size, _, salt = HEADER.unpack_from(data)
+    head, body = memoryview(data)[: HEADER.size], memoryview(data)[HEADER.size :]
     cipher, parts = _cipher(key, salt), zip(_NONCES, (body[:size], body[size:]), strict=True)
     try:
         message, payload = (cipher.decrypt(nonce, part, head) for nonce, part in parts)
@@ -100,11 +100,11 @@ def decode(key: bytes, data: Bytes) -> Frame:
 
 
 def _cipher(key: bytes, salt: bytes) -> AESGCM:
-    return AESGCM(digest(key, b"frame", salt))
+    return AESGCM(keyed_hash(key, b"frame", salt))
 
 
 def _encrypted(key: bytes, salt: bytes, parts: tuple[Bytes, Bytes]) -> bytes:
-    head = HEAD.pack(_MAGIC, VERSION, *(len(part) + _TAG_BYTES for part in parts), salt)
+    head = HEADER.pack(_MAGIC, VERSION, *(len(part) + _TAG_BYTES for part in parts), salt)
     cipher = _cipher(key, salt)
     body = (cipher.encrypt(nonce, part, head) for nonce, part in zip(_NONCES, parts, strict=True))
     return b"".join((head, *body))

@@ -9,8 +9,8 @@ from vllm_piton.ops.attention import (
     layer_written,
     merge_attention,
     paged_attention,
-    rotary_write_cache,
-    write_cache,
+    rope_write_kv_cache,
+    write_kv_cache,
 )
 from vllm_piton.ops.collectives import (
     all_gather,
@@ -19,96 +19,96 @@ from vllm_piton.ops.collectives import (
     broadcast,
     combine,
     dispatch,
-    pass_on,
     process_group,
     reduce_scatter,
-    send_round,
-    start_passing,
+    ring_shift,
+    ring_shift_async,
+    start_ring_shift,
 )
 from vllm_piton.ops.debug import device_print
-from vllm_piton.ops.dsa import choose_keys, compress, sparse_attention, write_rows
-from vllm_piton.ops.fused import linear_all_reduce, spread_experts
-from vllm_piton.ops.hyper_connections import enter_streams, leave_streams
+from vllm_piton.ops.dsa import compress_kv, dsa_attention, indexer_topk, write_dsa_cache
+from vllm_piton.ops.fused import linear_all_reduce, moe_all_to_all
+from vllm_piton.ops.hyper_connections import hyper_connection_post, hyper_connection_pre
 from vllm_piton.ops.linear import (
     GATE_MULTIPLE,
-    RANK_MULTIPLE,
-    add_low_rank,
+    LORA_RANK_MULTIPLE,
+    apply_lora,
     embedding,
     gated_linear,
     linear,
     linear_by_head,
 )
-from vllm_piton.ops.mla import cheaper_expanded_from, latent_attention
-from vllm_piton.ops.moe import SCORINGS, assign, experts, route
+from vllm_piton.ops.mla import mla_attention, mla_expand_threshold
+from vllm_piton.ops.moe import SCORINGS, map_experts, moe_experts, moe_route
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
 from vllm_piton.ops.operator import Kernels, Operator, current_kernels, use_kernels
 from vllm_piton.ops.rotary import rotary
-from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, token_weights
-from vllm_piton.ops.ssm import convolve, recur
+from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, unnormalized_probs
+from vllm_piton.ops.ssm import causal_conv1d, ssm_scan
 
 __all__ = [
     "COLLECTIVES",
     "GATE_MULTIPLE",
+    "LORA_RANK_MULTIPLE",
     "NO_TOKEN",
-    "RANK_MULTIPLE",
     "SCORINGS",
     "Kernels",
     "Operator",
     "activation",
-    "add_low_rank",
     "add_rms_norm",
     "all_gather",
     "all_reduce",
     "all_to_all",
-    "alone",
-    "assign",
+    "apply_lora",
     "broadcast",
-    "cheaper_expanded_from",
-    "choose_keys",
+    "causal_conv1d",
     "combine",
-    "compress",
-    "convolve",
+    "compress_kv",
     "current_kernels",
     "dense_attention",
     "device_print",
     "dispatch",
+    "dsa_attention",
     "embedding",
-    "enter_streams",
-    "experts",
     "gated_activation",
     "gated_linear",
-    "latent_attention",
+    "hyper_connection_post",
+    "hyper_connection_pre",
+    "indexer_topk",
     "layer_norm",
     "layer_written",
-    "leave_streams",
     "linear",
     "linear_all_reduce",
     "linear_by_head",
+    "map_experts",
     "merge_attention",
+    "mla_attention",
+    "mla_expand_threshold",
+    "moe_all_to_all",
+    "moe_experts",
+    "moe_route",
     "paged_attention",
-    "pass_on",
     "penalize",
     "process_group",
-    "recur",
     "reduce_scatter",
+    "ring_shift",
+    "ring_shift_async",
     "rms_norm",
+    "rope_write_kv_cache",
     "rotary",
-    "rotary_write_cache",
-    "route",
     "sample",
-    "send_round",
-    "sparse_attention",
-    "spread_experts",
-    "start_passing",
-    "token_weights",
+    "ssm_scan",
+    "start_ring_shift",
+    "unnormalized_probs",
     "use_kernels",
-    "write_cache",
-    "write_rows",
+    "with_dummy_collectives",
+    "write_dsa_cache",
+    "write_kv_cache",
 ]
 
 COLLECTIVES: tuple[Operator[..., Any], ...] = (
     *(all_gather, all_reduce, all_to_all, broadcast, combine, dispatch, reduce_scatter),
-    *(pass_on, start_passing, linear_all_reduce, spread_experts),
+    *(ring_shift, start_ring_shift, linear_all_reduce, moe_all_to_all),
 )
 
 
@@ -116,7 +116,7 @@ def _zeros(operator: Operator[..., Any], *args: Any) -> Any:
     return None if (result := operator.shape(*args)) is None else result.zero_()
 
 
-def alone(kernels: Kernels) -> Kernels:
+def with_dummy_collectives(kernels: Kernels) -> Kernels:
     """With collectives that give zeros, for measuring and tracing without the other ranks."""
     own = (each for each in COLLECTIVES if each.name in kernels or not each.composed)
     return {**kernels, **{each.name: partial(_zeros, each) for each in own}}

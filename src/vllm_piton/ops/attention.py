@@ -19,20 +19,20 @@ from vllm_piton.ops.rotary import rotary
 _CACHE = ("key_cache", "value_cache", "token_scales")
 
 
-def rows_of_requests(rows: int, query_starts: Tensor) -> list[slice]:
+def query_slices(rows: int, query_starts: Tensor) -> list[slice]:
     starts = query_starts.tolist()
     return [slice(*ends) for ends in pairwise(starts[: starts.index(rows) + 1])]
 
 
-def each_request(
+def iter_requests(
     rows: int, query_starts: Tensor, seq_lens: Tensor, block_table: Tensor
 ) -> Iterator[tuple[slice, int, Tensor]]:
     """Its rows, its length and its blocks."""
-    for request, own in enumerate(rows_of_requests(rows, query_starts)):
+    for request, own in enumerate(query_slices(rows, query_starts)):
         yield own, int(seq_lens[request]), block_table[request]
 
 
-def read_cache(
+def read_kv_cache(
     key_cache: Tensor,
     value_cache: Tensor,
     token_scales: Tensor | None,
@@ -52,7 +52,7 @@ def read_cache(
 
 
 @operator(mutates=_CACHE)
-def write_cache(
+def write_kv_cache(
     key: Tensor,
     value: Tensor,
     key_cache: Tensor,
@@ -82,7 +82,7 @@ def write_cache(
 
 
 @operator(like_first, mutates=_CACHE)
-def rotary_write_cache(
+def rope_write_kv_cache(
     query: Tensor,
     key: Tensor,
     positions: Tensor,
@@ -95,9 +95,11 @@ def rotary_write_cache(
     channel_scales: Tensor | None,
     slots: Tensor,
 ) -> Tensor:
-    """`rotary`, then `write_cache`. Returns the turned query."""
+    """`rotary`, then `write_kv_cache`. Returns the turned query."""
     query, key = rotary.reference(query, key, positions, cos_sin, interleaved)
-    write_cache.reference(key, value, key_cache, value_cache, token_scales, channel_scales, slots)
+    write_kv_cache.reference(
+        key, value, key_cache, value_cache, token_scales, channel_scales, slots
+    )
     return query
 
 
@@ -132,10 +134,12 @@ def paged_attention(
     """
     group = query.shape[1] // key_cache.shape[2]
     cache = key_cache, value_cache, token_scales, channel_scales
-    for rows, length, blocks in each_request(len(query), query_starts, seq_lens, block_table):
+    for rows, length, blocks in iter_requests(len(query), query_starts, seq_lens, block_table):
         first_query = length - len(query[rows])
         seen = torch.arange(max(0, first_query + 1 - window) if window else 0, length)
-        keys, values = (x.repeat_interleave(group, dim=1) for x in read_cache(*cache, blocks, seen))
+        keys, values = (
+            x.repeat_interleave(group, dim=1) for x in read_kv_cache(*cache, blocks, seen)
+        )
         distance = (torch.arange(first_query, length)[:, None] - seen).to(query.device)
 
         scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys) * scale
@@ -166,7 +170,7 @@ def dense_attention(
 ) -> None:
     """Each request's rows see one another, or those nearer than `window`. It has no cache."""
     group = query.shape[1] // key.shape[1]
-    for rows in rows_of_requests(len(query), query_starts):
+    for rows in query_slices(len(query), query_starts):
         keys, values = (x[rows].float().repeat_interleave(group, dim=1) for x in (key, value))
         scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys) * scale
         places = torch.arange(len(keys), device=query.device)

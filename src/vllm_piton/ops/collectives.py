@@ -69,8 +69,8 @@ def broadcast(x: Tensor, root: int, group: str) -> None:
     distributed.broadcast(x, group=process_group(group), group_src=root)
 
 
-def send_round(arriving: Tensor, x: Tensor, group: str) -> Any:
-    """Starts `pass_on` into `arriving`, and returns what to wait for.
+def ring_shift_async(arriving: Tensor, x: Tensor, group: str) -> Any:
+    """Starts `ring_shift` into `arriving`, and returns what to wait for.
 
     It is one call for both directions, so no rank's sending can hold up its receiving.
     """
@@ -83,15 +83,15 @@ def send_round(arriving: Tensor, x: Tensor, group: str) -> Any:
 
 
 @operator(like_first)
-def pass_on(x: Tensor, group: str) -> Tensor:
+def ring_shift(x: Tensor, group: str) -> Tensor:
     """The x [rows, width] of the rank before this one, in a ring."""
-    send_round(arriving := like_first(x), x.contiguous(), group).wait()
+    ring_shift_async(arriving := like_first(x), x.contiguous(), group).wait()
     return arriving
 
 
 @operator()
-def start_passing(x: Tensor, group: str) -> None:
-    """Tells that the group's next call is `pass_on` of this x, which a device may begin now."""
+def start_ring_shift(x: Tensor, group: str) -> None:
+    """Tells that the group's next call is `ring_shift` of this x, which a device may begin now."""
 
 
 def _routes(experts: Tensor, per_rank: int, rank: int) -> tuple[Tensor, Tensor]:

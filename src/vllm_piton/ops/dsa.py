@@ -1,13 +1,13 @@
 """Operators that pick entries from a cache of one head. Each row of a step looks by itself.
 
 Row i has the first lengths[i] entries of the blocks in block_table[owners[i]]. The cache is as for
-`ops.write_cache`, but may have no values.
+`ops.write_kv_cache`, but may have no values.
 """
 
 import torch
 from torch import Tensor
 
-from vllm_piton.ops.attention import read_cache, write_cache
+from vllm_piton.ops.attention import read_kv_cache, write_kv_cache
 from vllm_piton.ops.operator import operator
 
 
@@ -19,12 +19,12 @@ def _read(
     keys: Tensor, values: Tensor | None, scales: Tensor | None, blocks: Tensor, entries: Tensor
 ) -> Tensor:
     """Each entry's key and then its value, in float32."""
-    both = read_cache(keys, _or_none_wide(values, keys), scales, None, blocks, entries)
+    both = read_kv_cache(keys, _or_none_wide(values, keys), scales, None, blocks, entries)
     return torch.cat(both, dim=-1)[:, 0]
 
 
 @operator(mutates=("key_cache", "value_cache", "token_scales"))
-def write_rows(
+def write_dsa_cache(
     key: Tensor,
     value: Tensor | None,
     key_cache: Tensor,
@@ -34,11 +34,11 @@ def write_rows(
 ) -> None:
     if value is None or value_cache is None:
         value, value_cache = key[..., :1], torch.empty_like(key_cache[..., :1])
-    write_cache.reference(key, value, key_cache, value_cache, token_scales, None, slots)
+    write_kv_cache.reference(key, value, key_cache, value_cache, token_scales, None, slots)
 
 
 @operator(lambda query, *rest: query.new_empty((query.shape[0], rest[-1]), dtype=torch.int32))
-def choose_keys(
+def indexer_topk(
     query: Tensor,
     weights: Tensor,
     key_cache: Tensor,
@@ -62,7 +62,7 @@ def choose_keys(
 
 
 @operator(mutates=("out", "log_sum_exp"))
-def sparse_attention(
+def dsa_attention(
     out: Tensor,
     log_sum_exp: Tensor | None,
     query: Tensor,
@@ -104,7 +104,7 @@ def sparse_attention(
 
 
 @operator(mutates=("out",))
-def compress(
+def compress_kv(
     out: Tensor,
     key_cache: Tensor,
     owners: Tensor,

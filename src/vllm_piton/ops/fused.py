@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from vllm_piton.ops.collectives import all_gather, all_reduce, combine, dispatch
 from vllm_piton.ops.linear import linear
-from vllm_piton.ops.moe import assign, experts
+from vllm_piton.ops.moe import map_experts, moe_experts
 from vllm_piton.ops.operator import like_first, operator
 
 
@@ -23,7 +23,7 @@ def linear_all_reduce(
 
 
 @operator(like_first, composed=True)
-def spread_experts(
+def moe_all_to_all(
     x: Tensor,
     shares: Tensor,
     chosen: Tensor,
@@ -53,9 +53,9 @@ def spread_experts(
     per_rank = len(slots) // size
     all_shares, all_chosen = (all_gather(each, size, group) for each in (shares, chosen))
     rows = dispatch(x, all_chosen, per_rank, group)
-    own = assign(all_chosen.flatten(0, 1), slots, None, None)
+    own = map_experts(all_chosen.flatten(0, 1), slots, None, None)
     stacks = gate_up, gate_up_bias, down, down_bias, count, inner
-    results = experts(
+    results = moe_experts(
         rows.flatten(0, 1), all_shares.flatten(0, 1), own, *stacks, kind, limit, shift
     )
     combined = combine(results.view(rows.shape), all_chosen, per_rank, group)

@@ -12,7 +12,7 @@ def _entered_shape(streams: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return streams.new_empty((rows, width)), mixing
 
 
-def mixed_in(
+def mix_layer_input(
     streams: Tensor,
     weight: Tensor,
     scales: Tensor,
@@ -34,7 +34,7 @@ def mixed_in(
 
 
 @operator(_entered_shape)
-def enter_streams(
+def hyper_connection_pre(
     streams: Tensor,
     weight: Tensor,
     scales: Tensor,
@@ -43,22 +43,22 @@ def enter_streams(
     epsilon: float,
     iterations: int,
 ) -> tuple[Tensor, Tensor]:
-    """A layer's input, and the mixing for `leave_streams`.
+    """A layer's input, and the mixing for `hyper_connection_post`.
 
     The float32 weight takes the normed streams to three kinds of logits, each with a scale: of the
     streams' shares in the input, of their shares of the result, and of a matrix [from, to] that
     mixes them. Sinkhorn's iterations bring its rows and its columns to sum to 1.
     """
-    return mixed_in(streams, weight, scales, offsets, norm_epsilon, epsilon, iterations)
+    return mix_layer_input(streams, weight, scales, offsets, norm_epsilon, epsilon, iterations)
 
 
-def mixed_out(streams: Tensor, x: Tensor, mixing: Tensor) -> Tensor:
+def mix_layer_output(streams: Tensor, x: Tensor, mixing: Tensor) -> Tensor:
     count = streams.shape[1]
     kept = mixing[:, count:].unflatten(1, (count, count)).mT @ streams.float()
     return (kept + mixing[:, :count, None] * x[:, None]).to(streams.dtype)
 
 
 @operator(like_first)
-def leave_streams(streams: Tensor, x: Tensor, mixing: Tensor) -> Tensor:
+def hyper_connection_post(streams: Tensor, x: Tensor, mixing: Tensor) -> Tensor:
     """The streams after a layer whose result is x."""
-    return mixed_out(streams, x, mixing)
+    return mix_layer_output(streams, x, mixing)

@@ -12,10 +12,10 @@ from vllm_piton.quant.matrix import QuantizedMatrix
 
 # A gate and what it scales are multiplied in tiles of this many columns.
 GATE_MULTIPLE = 32
-RANK_MULTIPLE = 8
+LORA_RANK_MULTIPLE = 8
 
 
-def product(
+def reference_gemm(
     x: Tensor, weight: list[Tensor], bias: Tensor | None, index: int | None = None
 ) -> Tensor:
     """In float32, with the weight's one matrix, or with one of a stack."""
@@ -23,7 +23,7 @@ def product(
     if index is not None:
         matrix, bias = matrix[index], None if bias is None else bias[index]
     x = x.float()
-    result = x @ matrix.float().T if isinstance(matrix, Tensor) else matrix.product(x)
+    result = x @ matrix.float().T if isinstance(matrix, Tensor) else matrix.reference_gemm(x)
     return result if bias is None else result + bias.float()
 
 
@@ -38,7 +38,7 @@ def linear(
     x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, dtype: torch.dtype
 ) -> Tensor:
     """Multiplies x [rows, in_features] in float32, and rounds once to `dtype`."""
-    return product(x, weight, bias).to(dtype)
+    return reference_gemm(x, weight, bias).to(dtype)
 
 
 def _gated_linear_shape(
@@ -52,7 +52,7 @@ def gated_linear(
     x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
 ) -> Tensor:
     """`linear`, then `gated_activation`."""
-    return gated_activation.reference(product(x, weight, bias).to(x.dtype), kind)
+    return gated_activation.reference(reference_gemm(x, weight, bias).to(x.dtype), kind)
 
 
 @operator(lambda x, weight, out_features: x.new_empty((*x.shape[:2], out_features)))
@@ -62,7 +62,7 @@ def linear_by_head(x: Tensor, weight: list[Tensor], out_features: int) -> Tensor
 
 
 @operator(like_first)
-def add_low_rank(
+def apply_lora(
     base: Tensor,
     x: Tensor,
     down: Tensor,

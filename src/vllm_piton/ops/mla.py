@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from vllm_piton.ops.attention import each_request, read_cache
+from vllm_piton.ops.attention import iter_requests, read_kv_cache
 from vllm_piton.ops.operator import operator
 
 
-def cheaper_expanded_from(latent: int, plain: int, value: int) -> int:
+def mla_expand_threshold(latent: int, plain: int, value: int) -> int:
     """The fewest rows for which expanding a request's context repays, or 0 if none do.
 
     Absorbed, each row meets each token over twice the latent width. Expanded, it meets it over a
@@ -18,7 +18,7 @@ def cheaper_expanded_from(latent: int, plain: int, value: int) -> int:
 
 
 @operator(mutates=("out", "log_sum_exp"))
-def latent_attention(
+def mla_attention(
     out: Tensor,
     log_sum_exp: Tensor | None,
     query: Tensor,
@@ -46,9 +46,9 @@ def latent_attention(
     request of fewer than `expand_from` rows, and for all if that is 0.
     """
     cache = key_cache, value_cache, token_scales, channel_scales
-    for rows, length, blocks in each_request(len(query), query_starts, seq_lens, block_table):
+    for rows, length, blocks in iter_requests(len(query), query_starts, seq_lens, block_table):
         seen = torch.arange(length)
-        latents, rotary = (part[:, 0] for part in read_cache(*cache, blocks, seen))
+        latents, rotary = (part[:, 0] for part in read_kv_cache(*cache, blocks, seen))
         keys = torch.einsum("kl,hdl->khd", latents, key_up[0].float())
         values = torch.einsum("kl,hdl->khd", latents, value_up[0].float())
         scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.ops.activation import ACTIVATIONS
-from vllm_piton.ops.linear import product
+from vllm_piton.ops.linear import reference_gemm
 from vllm_piton.ops.operator import like_first, operator
 
 SCORINGS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
@@ -28,7 +28,7 @@ def _route_shape(
 
 
 @operator(_route_shape)
-def route(
+def moe_route(
     logits: Tensor,
     correction: Tensor | None,
     top_k: int,
@@ -59,7 +59,7 @@ def route(
 
 
 @operator(like_first, mutates=["load"])
-def assign(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | None) -> Tensor:
+def map_experts(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | None) -> Tensor:
     """table[chosen, key % columns], with each row's key from `keys` [rows, 1], or else 0.
 
     It is -1 where the expert or the key is. `load` [experts] counts the others.
@@ -72,7 +72,7 @@ def assign(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | No
 
 
 @operator(like_first)
-def experts(
+def moe_experts(
     x: Tensor,
     shares: Tensor,
     chosen: Tensor,
@@ -95,11 +95,11 @@ def experts(
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert in range(count):
         rows, places = (chosen == expert).nonzero(as_tuple=True)
-        both = product(x[rows], gate_up, gate_up_bias, expert).to(x.dtype).float()
+        both = reference_gemm(x[rows], gate_up, gate_up_bias, expert).to(x.dtype).float()
         gate, up = (half[:, :inner] for half in both.chunk(2, dim=-1))
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         hidden = (ACTIVATIONS[kind](gate) * (up + shift)).to(x.dtype)
-        result = product(hidden, down, down_bias, expert)
+        result = reference_gemm(hidden, down, down_bias, expert)
         total.index_add_(0, rows, result * shares[rows, places, None])
     return total.to(x.dtype)

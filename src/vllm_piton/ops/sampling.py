@@ -7,7 +7,7 @@ from vllm_piton.ops.operator import operator
 
 NO_TOKEN = -1
 _WORD = 0xFFFFFFFF
-MULTIPLIERS = 0x7FEB352D, 0x846CA68B
+HASH_MULTIPLIERS = 0x7FEB352D, 0x846CA68B
 
 
 @operator(mutates=("logits",))
@@ -26,7 +26,7 @@ def penalize(logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor) -
         row[made] -= frequency * counts + presence
 
 
-def token_weights(
+def unnormalized_probs(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> Tensor:
     """Unnormalised probabilities after min-p, top-k and top-p. Ties at a cut are all kept."""
@@ -48,12 +48,12 @@ def token_weights(
 def _mixed(word: Tensor) -> Tensor:
     """A bijection of 32-bit words: Chris Wellons's lowbias32."""
     word = word & _WORD
-    word = (word ^ word >> 16) * MULTIPLIERS[0] & _WORD
-    word = (word ^ word >> 15) * MULTIPLIERS[1] & _WORD
+    word = (word ^ word >> 16) * HASH_MULTIPLIERS[0] & _WORD
+    word = (word ^ word >> 15) * HASH_MULTIPLIERS[1] & _WORD
     return word ^ word >> 16
 
 
-def noise_keys(seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def noise_seeds(seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Two 32-bit words [rows, 1], which each token's hash starts from."""
     low = _mixed(seeds + 0x9E3779B9)
     high = _mixed(seeds >> 32 ^ low)
@@ -62,7 +62,7 @@ def noise_keys(seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _exponential_times(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
-    inner, outer = noise_keys(seeds, positions)
+    inner, outer = noise_seeds(seeds, positions)
     bits = _mixed(_mixed(torch.arange(vocabulary) + inner) ^ outer)
     return -torch.log1p(-((bits >> 1).double() + 0.5) / 2**31)
 
@@ -83,7 +83,7 @@ def sample(
     the token, and the highest weight over time wins. So a draw needs no state, and two similar
     distributions mostly draw the same token. At temperature 0 the first highest logit wins.
     """
-    weights = token_weights(logits, temperature, top_k, top_p, min_p)
+    weights = unnormalized_probs(logits, temperature, top_k, top_p, min_p)
     drawn = (weights / _exponential_times(seeds, positions, logits.shape[1])).argmax(-1)
     tokens = torch.where(temperature > 0, drawn, logits.argmax(-1))
     return torch.where(logits.amax(-1) > -torch.inf, tokens, NO_TOKEN)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_piton.ops.activation import ACTIVATIONS
-from vllm_piton.ops.attention import rows_of_requests
+from vllm_piton.ops.attention import query_slices
 from vllm_piton.ops.operator import like_first, operator
 
 
@@ -23,7 +23,7 @@ def _keep(states: Tensor, target: Tensor, state: Tensor) -> None:
 
 
 @operator(like_first, mutates=["states"])
-def convolve(
+def causal_conv1d(
     x: Tensor,
     taps: Tensor,
     bias: Tensor | None,
@@ -49,7 +49,7 @@ def convolve(
 
 
 @operator(lambda query, key, value, *_: like_first(value), mutates=["states"])
-def recur(
+def ssm_scan(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -73,7 +73,7 @@ def recur(
     """
     heads, out = value.shape[1], torch.empty(value.shape, device=value.device)
     queries, keys = (x.float().repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key))
-    for rows in rows_of_requests(len(value), query_starts):
+    for rows in query_slices(len(value), query_starts):
         state = _first_state(states, sources[rows.start], heads, key.shape[2], value.shape[2])
         for row in range(rows.start, rows.stop):
             state = state * decays[row, :, None, None].float().exp()

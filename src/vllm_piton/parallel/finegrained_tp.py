@@ -12,88 +12,95 @@ from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.settings import Settings
 
-Move = Callable[[Tensor], Tensor]
+Reshard = Callable[[Tensor], Tensor]
 
 
-class Regrouping(NamedTuple):
-    shard: int
-    shards: int
-    before: tuple[Move, ...]
-    after: tuple[Move, ...]
+class LayerTP(NamedTuple):
+    tp_rank: int
+    tp_size: int
+    before: tuple[Reshard, ...]
+    after: tuple[Reshard, ...]
     # The ranks whose steps' rows the layer takes together, or those that share out its own.
-    engines: Group = Group()
-    sharers: Group = Group()
+    dp_group: Group = Group()
+    token_group: Group = Group()
 
 
-UNCUT = Regrouping(0, 1, (), ())
+UNSHARDED = LayerTP(0, 1, (), ())
 
 
-def through(moves: tuple[Move, ...], x: Tensor) -> Tensor:
+def apply_reshards(moves: tuple[Reshard, ...], x: Tensor) -> Tensor:
     for move in moves:
         x = move(x)
     return x
 
 
-class Regroupings(NamedTuple):
+class FinegrainedTP(NamedTuple):
     """None leaves a kind of layer as vLLM has built it."""
 
-    embedding: Regrouping | None
-    head: Regrouping | None
-    output_projection: Regrouping | None
-    grouped_output: Regrouping | None
-    mlp: Regrouping | None
-    shared_experts: Regrouping | None
+    embedding: LayerTP | None
+    lm_head: LayerTP | None
+    o_proj: LayerTP | None
+    o_lora: LayerTP | None
+    mlp: LayerTP | None
+    shared_experts: LayerTP | None
 
 
-def regroupings_of(ranks: Ranks, settings: Settings) -> Regroupings:
-    tensor, sizes, (data, *rest) = ranks.tensor, settings.finegrained_tp_config, ranks.place
+def build_finegrained_tp(ranks: Ranks, settings: Settings) -> FinegrainedTP:
+    tensor, sizes, (data, *rest) = ranks.tp_group, settings.finegrained_tp_config, ranks.coords
 
     def across_engines(
-        purpose: str, size: int, before: Callable[[Group], Move], after: Callable[[Group], Move]
-    ) -> Regrouping:
+        purpose: str,
+        size: int,
+        before: Callable[[Group], Reshard],
+        after: Callable[[Group], Reshard],
+    ) -> LayerTP:
         """Cuts the tensor-parallel shard again, among `size` data-parallel ranks."""
-        own = ranks.group(purpose, (data // size, *rest)) if size > 1 else Group()
-        last = tensor.gather_columns if purpose == "head" else tensor.all_reduce
+        own = ranks.new_group(purpose, (data // size, *rest)) if size > 1 else Group()
+        last = tensor.all_gather_columns if purpose == "head" else tensor.all_reduce
         shard, shards = tensor.rank * own.size + own.rank, tensor.size * own.size
-        return Regrouping(shard, shards, (before(own),), (after(own), last), engines=own)
+        return LayerTP(shard, shards, (before(own),), (after(own), last), dp_group=own)
 
-    def by_rows(purpose: str, size: int) -> Regrouping:
-        return across_engines(purpose, size, lambda g: g.gather_rows, lambda g: g.reduce_rows)
+    def by_rows(purpose: str, size: int) -> LayerTP:
+        return across_engines(
+            purpose, size, lambda g: g.all_gather_tokens, lambda g: g.reduce_scatter_tokens
+        )
 
-    def by_columns(purpose: str, size: int) -> Regrouping:
-        return across_engines(purpose, size, lambda g: g.columns_to_rows, lambda g: g.reduce_rows)
+    def by_columns(purpose: str, size: int) -> LayerTP:
+        return across_engines(
+            purpose, size, lambda g: g.to_column_shards, lambda g: g.reduce_scatter_tokens
+        )
 
     embedding = by_rows("embedding", sizes.embedding_tensor_parallel_size)
     head = across_engines(
         "head",
         sizes.lmhead_tensor_parallel_size,
-        lambda g: g.gather_rows,
-        lambda g: g.rows_to_columns,
+        lambda g: g.all_gather_tokens,
+        lambda g: g.to_token_shards,
     )
     mlp = by_rows("mlp", size) if (size := sizes.mlp_tensor_parallel_size) > 1 else None
     projection = None
     if (size := sizes.oproj_tensor_parallel_size) > 1:
         projection = by_columns("o_proj", size)
     elif size := settings.enable_flashcomm2_parallel_size:
-        projection = _on_fewer_ranks(ranks, size)
-    return Regroupings(
-        embedding if embedding.shards > 1 else None,
-        head if head.shards > 1 else None,
+        projection = _flashcomm2_o_proj(ranks, size)
+    return FinegrainedTP(
+        embedding if embedding.tp_size > 1 else None,
+        head if head.tp_size > 1 else None,
         projection,
         by_columns("o_proj", size) if (size := sizes.olora_tensor_parallel_size) > 1 else None,
         mlp,
         # The mixture's own reduction follows.
-        Regrouping(0, 1, (tensor.own_rows,), (tensor.among_zeros,), sharers=tensor)
+        LayerTP(0, 1, (tensor.local_tokens,), (tensor.scatter_into_zeros,), token_group=tensor)
         if settings.enable_shared_expert_dp
         else None,
     )
 
 
-def _on_fewer_ranks(ranks: Ranks, size: int) -> Regrouping:
+def _flashcomm2_o_proj(ranks: Ranks, size: int) -> LayerTP:
     """Neighbours hold one larger shard, and share out its rows. Only `size` sums are added."""
-    *group, rank = ranks.place
-    shard, replica = divmod(rank, ranks.tensor.size // size)
-    neighbours = ranks.group("o_proj_rows", (*group, shard))
-    summing = ranks.group("o_proj", (*group, replica))
-    after = summing.reduce_rows, ranks.tensor.gather_rows
-    return Regrouping(shard, size, (neighbours.rows_to_columns,), after, sharers=neighbours)
+    *group, rank = ranks.coords
+    shard, replica = divmod(rank, ranks.tp_group.size // size)
+    neighbours = ranks.new_group("o_proj_rows", (*group, shard))
+    summing = ranks.new_group("o_proj", (*group, replica))
+    after = summing.reduce_scatter_tokens, ranks.tp_group.all_gather_tokens
+    return LayerTP(shard, size, (neighbours.to_token_shards,), after, token_group=neighbours)

@@ -13,12 +13,12 @@ from vllm_piton.parallel.ranks import Ranks
 
 _logger = logging.getLogger("vllm.piton")
 _BEAT_SECONDS = 1
-_SILENCE = timedelta(seconds=20)
+_TIMEOUT = timedelta(seconds=20)
 # When all ranks are told to stop, the others hear of it this soon after the first.
 _GRACE_SECONDS = 3
 
 
-def end_rank(cause: str) -> NoReturn:
+def abort_rank(cause: str) -> NoReturn:
     """At once: the main thread may be within a collective."""
     _logger.exception("This rank ends, since %s.", cause)
     logging.shutdown()
@@ -28,8 +28,8 @@ def end_rank(cause: str) -> NoReturn:
 class Heartbeat:
     def __init__(self, ranks: Ranks) -> None:
         """Call it once the slow parts of the start are over."""
-        ranks.everyone.most(0)
-        self._peers, self._stopped = ranks.peers("all", _SILENCE), threading.Event()
+        ranks.world_peers.all_reduce_max(0)
+        self._peers, self._stopped = ranks.new_peers("all", _TIMEOUT), threading.Event()
         self._thread = threading.Thread(target=self._beat, name="piton-heartbeat", daemon=True)
         self._thread.start()
 
@@ -39,7 +39,7 @@ class Heartbeat:
     def _beat(self) -> None:
         try:
             while not self._stopped.wait(_BEAT_SECONDS):
-                self._peers.most(0)
+                self._peers.all_reduce_max(0)
         except RuntimeError:
             if not self._stopped.wait(_GRACE_SECONDS):
-                end_rank("another one has ended or does not answer")
+                abort_rank("another one has ended or does not answer")

@@ -18,7 +18,7 @@ class Peers:
     def __bool__(self) -> bool:
         return self.group is not None
 
-    def gathered(self, value: Value) -> list[Value]:
+    def all_gather_object(self, value: Value) -> list[Value]:
         """Every rank's, in order."""
         if self.group is None:
             return [value]
@@ -33,17 +33,17 @@ class Peers:
         try:
             result = attempt()
         except Exception as error:
-            self.gathered(str(error) or type(error).__name__)
+            self.all_gather_object(str(error) or type(error).__name__)
             raise
-        if cause := next(filter(None, self.gathered("")), None):
+        if cause := next(filter(None, self.all_gather_object("")), None):
             undo(result)
             raise RuntimeError(cause)
         return result
 
-    def common(self, values: Iterable[int]) -> list[int]:
-        return sorted(set.intersection(*self.gathered(set(values))))
+    def intersection(self, values: Iterable[int]) -> list[int]:
+        return sorted(set.intersection(*self.all_gather_object(set(values))))
 
-    def told(self, values: list[int]) -> list[int]:
+    def broadcast(self, values: list[int]) -> list[int]:
         """The first rank's. The others give as many, of any value."""
         if self.group is None or not values:
             return values
@@ -51,7 +51,7 @@ class Peers:
         distributed.broadcast(passed, group=self.group, group_src=0)
         return passed.tolist()
 
-    def most(self, *counts: int) -> list[int]:
+    def all_reduce_max(self, *counts: int) -> list[int]:
         if self.group is None:
             return list(counts)
         largest = torch.tensor(counts, dtype=torch.int64)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from vllm_piton import ops
-from vllm_piton.batch.request import Drafting, Failure, Request
+from vllm_piton.batch.request import DraftState, Failure, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
@@ -17,7 +17,7 @@ from vllm_piton.parallel.ranks import Ranks
 _FAILED = -2
 
 
-class Pipe:
+class PipelineLink:
     """Between a rank and those with its place in the stages before and after."""
 
     def __init__(self, stages: Group) -> None:
@@ -46,22 +46,22 @@ class Pipe:
             self._sending.popleft()[0].wait()
 
 
-class _Awaited(NamedTuple):
+class _PendingBroadcast(NamedTuple):
     step: Step
     values: Tensor
-    arrival: Any
+    work: Any
     apply: Callable[[Step, Any], None]
 
 
 def _commit(step: Step, drawn: list[int]) -> None:
-    for draw, token in zip(step.draws, drawn, strict=True):
+    for draw, token in zip(step.sample_points, drawn, strict=True):
         if token == _FAILED:
             draw.request.failure = Failure("The sampling rank has the cause.")
     step.commit(drawn)
 
 
-def _drafting(step: Step) -> list[Drafting]:
-    return [span.request.drafting for span in step.spans if span.draws]
+def _drafting(step: Step) -> list[DraftState]:
+    return [span.request.draft_state for span in step.spans if span.sample_indices]
 
 
 def _adopt_drafts(step: Step, rows: list[list[int]]) -> None:
@@ -75,45 +75,51 @@ class TokenRelay:
     def __init__(self, ranks: Ranks) -> None:
         layout, self._peers = ranks.layout, ranks.engine_peers
         self._group = self._peers.group
-        self._root = (layout.pipeline - 1) * layout.context * layout.tensor
-        self.samples = self._group is None or self._group.rank() == self._root
-        self._awaited: deque[_Awaited] = deque()
+        self._root = (layout.pp_size - 1) * layout.pcp_size * layout.tp_size
+        self.is_sampler = self._group is None or self._group.rank() == self._root
+        self._pending: deque[_PendingBroadcast] = deque()
 
     def share_failures(self, arriving: Sequence[Request]) -> None:
         """Those that only the sampling rank can know of. They change the rows of a step."""
         if arriving:
-            failures = self._peers.gathered([each.failure for each in arriving])[self._root]
+            failures = self._peers.all_gather_object([each.failure for each in arriving])[
+                self._root
+            ]
             for request, failure in zip(arriving, failures, strict=True):
                 request.failure = failure
 
-    def tell(self, step: Step, tokens: Sequence[int]) -> None:
+    def send_tokens(self, step: Step, tokens: Sequence[int]) -> None:
         if self._group and tokens:
-            drawn = zip(step.draws, tokens, strict=True)
-            self._pass(torch.tensor([_FAILED if d.request.failure else t for d, t in drawn]))
+            drawn = zip(step.sample_points, tokens, strict=True)
+            self._broadcast(torch.tensor([_FAILED if d.request.failure else t for d, t in drawn]))
 
-    def expect(self, step: Step) -> None:
-        if step.draws:
-            tokens = torch.empty(len(step.draws), dtype=torch.int64)
-            self._awaited.append(_Awaited(step, tokens, self._pass(tokens), _commit))
+    def expect_tokens(self, step: Step) -> None:
+        if step.sample_points:
+            tokens = torch.empty(len(step.sample_points), dtype=torch.int64)
+            self._pending.append(_PendingBroadcast(step, tokens, self._broadcast(tokens), _commit))
 
     def share_drafts(self, step: Step, most: int) -> None:
         """Those that follow the step. Every rank calls this, after `tell` or `expect`."""
-        if self._group and step.draws:
+        if self._group and step.sample_points:
             padding = [ops.NO_TOKEN] * most
             drafts = torch.tensor([(own.drafts + padding)[:most] for own in _drafting(step)])
-            arrival = self._pass(drafts)
-            if not self.samples:
-                self._awaited.append(_Awaited(step, drafts, arrival, _adopt_drafts))
+            arrival = self._broadcast(drafts)
+            if not self.is_sampler:
+                self._pending.append(_PendingBroadcast(step, drafts, arrival, _adopt_drafts))
 
-    def settle(self, needed: Container[str]) -> None:
+    def commit_received(self, needed: Container[str]) -> None:
         """Commits the steps that have ended, and waits for those that drew for these requests."""
-        while self._awaited and (
-            self._awaited[0].arrival.is_completed()
-            or any(draw.request.id in needed for each in self._awaited for draw in each.step.draws)
+        while self._pending and (
+            self._pending[0].work.is_completed()
+            or any(
+                draw.request.id in needed
+                for each in self._pending
+                for draw in each.step.sample_points
+            )
         ):
-            step, values, arrival, apply = self._awaited.popleft()
+            step, values, arrival, apply = self._pending.popleft()
             arrival.wait()
             apply(step, values.tolist())
 
-    def _pass(self, tokens: Tensor) -> Any:
+    def _broadcast(self, tokens: Tensor) -> Any:
         return distributed.broadcast(tokens, group=self._group, group_src=self._root, async_op=True)

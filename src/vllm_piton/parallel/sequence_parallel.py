@@ -16,9 +16,9 @@ from vllm_piton.graph.ir import (
     Buffer,
     Graph,
     Node,
-    Rows,
+    NumTokens,
     View,
-    held_tensor,
+    constant_value,
     leaves,
     map_leaves,
     resolve,
@@ -26,8 +26,8 @@ from vllm_piton.graph.ir import (
 from vllm_piton.parallel.group import Group
 
 aten = torch.ops.aten
-_BY_ROW = (
-    *(aten._to_copy.default, aten.clone.default, ops.route.overload, ops.activation.overload),
+_TOKENWISE_OPS = (
+    *(aten._to_copy.default, aten.clone.default, ops.moe_route.overload, ops.activation.overload),
     *(ops.rms_norm.overload, ops.add_rms_norm.overload, ops.layer_norm.overload),
 )
 # What is added to a value that all ranks agree on is such a value too.
@@ -42,33 +42,35 @@ class _Shard:
     buffer: Buffer
     dtype: torch.dtype
     # Whether the other rows are zeros, and not the other ranks' shards.
-    among_zeros: bool = False
+    zero_padded: bool = False
     # Whether the whole buffer has been filled too.
     is_restored: bool = False
 
     @property
-    def rows(self) -> View:
+    def view(self) -> View:
         width = resolve(self.buffer.nbytes, 1) // self.dtype.itemsize
         return _dense(self.buffer, self.dtype, width)
 
 
 def _dense(buffer: Buffer, dtype: torch.dtype, *sizes: int) -> View:
     strides = (prod(sizes[i + 1 :]) * (size > 1) for i, size in enumerate(sizes))
-    return View(buffer, dtype, 0, (Rows(), *sizes), (prod(sizes), *strides))
+    return View(buffer, dtype, 0, (NumTokens(), *sizes), (prod(sizes), *strides))
 
 
-def _row_dimension(view: View, multiple: int) -> int | None:
-    along = [i for i, size in enumerate(view.shape) if isinstance(size, Rows)]
-    fits = view.is_fixed and len(along) == 1 and view.shape[along[0]] == Rows(multiple)
+def _token_dim(view: View, multiple: int) -> int | None:
+    along = [i for i, size in enumerate(view.shape) if isinstance(size, NumTokens)]
+    fits = (
+        view.has_static_layout and len(along) == 1 and view.shape[along[0]] == NumTokens(multiple)
+    )
     return along[0] if fits else None
 
 
 def _is_whole(view: View, multiple: int) -> bool:
     """Whether it is all of a temporary, row after row."""
-    if (along := _row_dimension(view, multiple)) is None:
+    if (along := _token_dim(view, multiple)) is None:
         return False
     width = prod(size for size in view.shape if isinstance(size, int))
-    nbytes = Rows(multiple * width * view.dtype.itemsize)
+    nbytes = NumTokens(multiple * width * view.dtype.itemsize)
     return (view.offset, view.strides[along], view.buffer.nbytes) == (0, width, nbytes)
 
 
@@ -103,36 +105,36 @@ class _Pass:
         before, after = self._group.rank * x.shape[1], (size - 1 - self._group.rank) * x.shape[1]
         if not gathers and (node.args[1] != [before, after] or any(node.args[2:])):
             return False
-        self._shards[node.result.buffer] = _Shard(x.buffer, x.dtype, among_zeros=not gathers)
+        self._shards[node.result.buffer] = _Shard(x.buffer, x.dtype, zero_padded=not gathers)
         return True
 
     def _splits_reduction(self, x: View, total: View) -> bool:
         size, shard = self._group.size, self._shards.get(x.buffer)
         if not _is_whole(x, size):
             return False
-        if shard and shard.among_zeros and self._graph.readers[x.buffer][-1].result == total:
+        if shard and shard.zero_padded and self._graph.readers[x.buffer][-1].result == total:
             self._shards[total.buffer] = _Shard(shard.buffer, x.dtype)
             return True
         self._restore(x.buffer)
-        own = self._new_shard(total).rows
+        own = self._new_shard(total).view
         dealt = _dense(x.buffer, x.dtype, size, resolve(own.shape[1], 0))
         self._nodes.append(Node(ops.reduce_scatter.overload, (dealt, self._group.name), own))
         return True
 
     def _runs_on_shards(self, node: Node) -> bool:
-        varying = [view for view in node.reads if view.has_rows]
+        varying = [view for view in node.reads if view.has_token_dim]
         shards = [self._shards.get(view.buffer) for view in varying]
         held = [(view, shard) for view, shard in zip(varying, shards, strict=True) if shard]
-        if not self._takes_rows_alone(node) or not held:
+        if not self._is_tokenwise(node) or not held:
             return False
         if not all(_is_whole(view, self._group.size) for view, _ in held):
             return False
-        if among_zeros := any(shard.among_zeros for _, shard in held):
+        if among_zeros := any(shard.zero_padded for _, shard in held):
             keeps_zeros = (node.op, len(node.reads)) in (
                 (aten.add.Tensor, 2),
                 *((each, 1) for each in _SCALINGS),
             )
-            if not keeps_zeros or not all(shard and shard.among_zeros for shard in shards):
+            if not keeps_zeros or not all(shard and shard.zero_padded for shard in shards):
                 return False
         elif (None in shards and node.op not in _SUMS) or all(
             self._is_needed_whole(view.buffer) for view, _ in held
@@ -141,38 +143,38 @@ class _Pass:
         changed = [self._shards.get(view.buffer) for view in node.mutates]
         if not all(shard and not shard.is_restored for shard in changed):
             return False
-        for view in node.makes:
-            self._new_shard(view).among_zeros = among_zeros
-        self._nodes.append(self._with_views(node, self._own_rows))
+        for view in node.creates:
+            self._new_shard(view).zero_padded = among_zeros
+        self._nodes.append(self._with_views(node, self._local_view))
         return True
 
-    def _takes_rows_alone(self, node: Node) -> bool:
+    def _is_tokenwise(self, node: Node) -> bool:
         """And in the same way on every rank."""
         size = self._group.size
         if node.op is ops.linear.overload:
-            by_row = held_tensor(node.args[1][0]).data_ptr() in self._replicated
+            by_row = constant_value(node.args[1][0]).data_ptr() in self._replicated
         else:
-            by_row = node.op in _BY_ROW or torch.Tag.pointwise in node.op.tags
+            by_row = node.op in _TOKENWISE_OPS or torch.Tag.pointwise in node.op.tags
         return (
             by_row
-            and all(_is_whole(view, size) for view in node.makes)
-            and all(_row_dimension(v, size) is not None for v in node.reads if v.has_rows)
-            and not any(isinstance(leaf, Rows) for leaf in leaves((node.args, node.kwargs)))
+            and all(_is_whole(view, size) for view in node.creates)
+            and all(_token_dim(v, size) is not None for v in node.reads if v.has_token_dim)
+            and not any(isinstance(leaf, NumTokens) for leaf in leaves((node.args, node.kwargs)))
         )
 
     def _is_needed_whole(self, buffer: Buffer) -> bool:
         """Then computing on its shard would only add an all-gather."""
         return any(
-            not self._takes_rows_alone(reader)
-            and any(v.buffer is buffer and not self._is_own_rows(v) for v in reader.reads)
+            not self._is_tokenwise(reader)
+            and any(v.buffer is buffer and not self._is_local_view(v) for v in reader.reads)
             for reader in self._graph.readers[buffer]
         )
 
     def _keep(self, node: Node) -> None:
         def located(view: View) -> View:
             shard = self._shards.get(view.buffer)
-            if shard and self._is_own_rows(view) and view not in node.mutates:
-                return shard.rows
+            if shard and self._is_local_view(view) and view not in node.mutates:
+                return shard.view
             self._restore(view.buffer)
             return view
 
@@ -184,9 +186,9 @@ class _Pass:
         if not (shard := self._shards.get(buffer)) or shard.is_restored:
             return
         shard.is_restored = True
-        (rank, size, name), own = astuple(self._group), shard.rows
+        (rank, size, name), own = astuple(self._group), shard.view
         width = resolve(own.shape[1], 0)
-        if shard.among_zeros:
+        if shard.zero_padded:
             sides = [rank * width, (size - 1 - rank) * width]
             whole = _dense(buffer, own.dtype, size * width)
             self._nodes.append(Node(aten.constant_pad_nd.default, (own, sides), whole))
@@ -195,24 +197,24 @@ class _Pass:
             self._nodes.append(Node(ops.all_gather.overload, (own, size, name), whole))
 
     def _new_shard(self, whole: View) -> _Shard:
-        nbytes = Rows(resolve(whole.buffer.nbytes, 1) // self._group.size)
+        nbytes = NumTokens(resolve(whole.buffer.nbytes, 1) // self._group.size)
         shard = self._shards[whole.buffer] = _Shard(Buffer(nbytes), whole.dtype)
         return shard
 
-    def _is_own_rows(self, view: View) -> bool:
+    def _is_local_view(self, view: View) -> bool:
         """Whether it is what `Group.own_rows` makes of its buffer."""
         if view.buffer.storage is not None:
             return False
         width = resolve(view.buffer.nbytes, 1) // self._group.size // view.dtype.itemsize
         strides = width * self._group.size, int(width > 1)
         return view == View(
-            view.buffer, view.dtype, self._group.rank * width, (Rows(), width), strides
+            view.buffer, view.dtype, self._group.rank * width, (NumTokens(), width), strides
         )
 
-    def _own_rows(self, view: View) -> View:
-        if (along := _row_dimension(view, self._group.size)) is None:
+    def _local_view(self, view: View) -> View:
+        if (along := _token_dim(view, self._group.size)) is None:
             return view
-        shape = (*view.shape[:along], Rows(), *view.shape[along + 1 :])
+        shape = (*view.shape[:along], NumTokens(), *view.shape[along + 1 :])
         if shard := self._shards.get(view.buffer):
             return replace(view, buffer=shard.buffer, shape=shape)
         step = resolve(view.strides[along], 0)

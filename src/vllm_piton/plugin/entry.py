@@ -17,7 +17,7 @@ _OWN_MODELS = (
 )
 
 
-def rivalry() -> str | None:
+def vllm_ascend_conflict() -> str | None:
     """How to choose, if vLLM would load vllm-ascend too."""
     installed = metadata.entry_points(group="vllm.platform_plugins").names
     allowed = os.environ.get("VLLM_PLUGINS", "piton,ascend").split(",")
@@ -33,7 +33,7 @@ def platform_class() -> str | None:
     if chosen_device() == "off":
         return None
     # vLLM's own error follows, and does not say what to do.
-    if advice := rivalry():
+    if advice := vllm_ascend_conflict():
         logging.getLogger("vllm.piton").error(advice)
     return "vllm_piton.plugin.platform.PitonPlatform"
 
@@ -45,14 +45,14 @@ def register() -> None:
     if type(current_platform).__module__ == "vllm_piton.plugin.platform" and has_supported_vllm():
         from vllm.model_executor.models import ModelRegistry
 
-        from vllm_piton.plugin.config.quantization import register_names
+        from vllm_piton.plugin.config.quantization import register_quant_methods
         from vllm_piton.plugin.kv_connector.config import register_connector
-        from vllm_piton.plugin.spec_decode.config import register_extraction
+        from vllm_piton.plugin.spec_decode.config import register_hidden_states_connector
 
-        register_names()
+        register_quant_methods()
         for architecture, own in _OWN_MODELS:
             ModelRegistry.register_model(
                 architecture, f"vllm_piton.plugin.models.deepseek_v4.model:{own}"
             )
         register_connector()
-        register_extraction()
+        register_hidden_states_connector()

@@ -15,9 +15,9 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.errors import StartupError
-from vllm_piton.migration import VARIABLES
+from vllm_piton.migration import SETTING_BY_ENV_VAR
 from vllm_piton.plugin.compat.device_choice import ON_RAY_WORKER, chosen_device
-from vllm_piton.plugin.compat.versions import OVERRIDE, require_supported_vllm
+from vllm_piton.plugin.compat.versions import VERSION_ENV_VAR, require_supported_vllm
 from vllm_piton.settings import Settings
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class PitonPlatform(Platform):
             elif argument.dest == "middleware" and "snapshot" not in parser.prog:
                 argument.default = [
                     "vllm_piton.plugin.compat.server_shutdown.EndOpenRequests",
-                    "vllm_piton.plugin.kv_connector.query_route.AnswerQuery",
+                    "vllm_piton.plugin.kv_connector.query_route.QueryMiddleware",
                     "vllm_piton.plugin.lora.http_status.BlameBadAdapters",
                 ]
 
@@ -105,7 +105,11 @@ class PitonPlatform(Platform):
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
         """vLLM would call the variables unknown that Piton reads."""
-        ours = {name: os.environ.pop(name) for name in (*VARIABLES, OVERRIDE) if name in os.environ}
+        ours = {
+            name: os.environ.pop(name)
+            for name in (*SETTING_BY_ENV_VAR, VERSION_ENV_VAR)
+            if name in os.environ
+        }
         try:
             super().validate_environ(hard_fail)
         finally:
@@ -116,9 +120,9 @@ class PitonPlatform(Platform):
         from vllm.pooling_params import PoolingParams
 
         from vllm_piton.plugin.compat.offline_errors import report_pooling_errors
-        from vllm_piton.plugin.forward.request_table import require_sendable
+        from vllm_piton.plugin.forward.request_table import validate_sampling_params
 
-        require_sendable(params)
+        validate_sampling_params(params)
         if isinstance(params, PoolingParams):
             report_pooling_errors()
 
@@ -127,16 +131,16 @@ class PitonPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if attn_selector_config.use_sparse:
-            return "vllm_piton.plugin.attention.mla.PitonSparseBackend"
+            return "vllm_piton.plugin.attention.mla.PitonDSABackend"
         if attn_selector_config.use_mla:
-            return "vllm_piton.plugin.attention.mla.PitonLatentBackend"
+            return "vllm_piton.plugin.attention.mla.PitonMLABackend"
         return "vllm_piton.plugin.attention.backend.PitonAttentionBackend"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
-        from vllm_piton.plugin.attention.mla import NoPrefillBackend
+        from vllm_piton.plugin.attention.mla import NoMLAPrefillBackend
 
-        return NoPrefillBackend
+        return NoMLAPrefillBackend
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -15,9 +15,13 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.kv_connector.metadata import causes_in, parts_of
-from vllm_piton.plugin.kv_connector.prompt_keys import params_of
-from vllm_piton.plugin.lora.content_names import AdapterNames, is_named, rehash
+from vllm_piton.plugin.kv_connector.metadata import failure_causes, piton_connectors
+from vllm_piton.plugin.kv_connector.prompt_id import transfer_params
+from vllm_piton.plugin.lora.digests import (
+    AdapterDigests,
+    has_adapter_digest,
+    recompute_block_hashes,
+)
 from vllm_piton.plugin.scheduling.dynamic_rope import RopeScheduler
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesConnector
@@ -34,7 +38,7 @@ def _salt_images(request: Request, salt: str) -> None:
         replace(each, identifier=blake3(ascii((salt, each.identifier)).encode()).hexdigest())
         for each in request.mm_features
     ]
-    rehash(request)
+    recompute_block_hashes(request)
 
 
 def _state_causes(outputs: Mapping[int, EngineCoreOutputs]) -> None:
@@ -60,7 +64,7 @@ class PitonScheduler(RopeScheduler):
         self.recompute_kv_load_failures = True
         self._load_causes: dict[str, str] = {}
         self._weights_version = 0
-        self._adapter_names = AdapterNames(always_asks=bool(parts_of(self.connector)))
+        self._adapter_names = AdapterDigests(always_query=bool(piton_connectors(self.connector)))
 
     def add_request(self, request: Request) -> None:
         session = self.requests.get(request.request_id)
@@ -76,12 +80,12 @@ class PitonScheduler(RopeScheduler):
         scheduled = super().schedule(*args, **kwargs)
         admitted = [self.requests[new.req_id] for new in scheduled.scheduled_new_reqs]
         salts = {each.request_id: each.cache_salt for each in admitted if each.cache_salt}
-        questions = self._adapter_names.take_questions()
+        questions = self._adapter_names.take_queries()
         StepNotes(self._weights_version, questions, salts).attach_to(scheduled)
         return scheduled
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        return is_named(request) and super()._handle_blocked_waiting_request(request)
+        return has_adapter_digest(request) and super()._handle_blocked_waiting_request(request)
 
     def make_spec_decoding_stats(
         self, spec_decoding_stats: Any, num_draft_tokens: int, *args: Any, **counts: Any
@@ -102,12 +106,12 @@ class PitonScheduler(RopeScheduler):
             self._follow_weights(model_runner_output)
             self._end_failed(model_runner_output.errors)
             drafts = model_runner_output.drafts
-            if (checked := model_runner_output.checked) is not None:
+            if (checked := model_runner_output.num_verified_drafts) is not None:
                 counts = [checked.get(name, 0) for name in model_runner_output.req_ids]
                 model_runner_output.num_drafted_tokens_per_req = counts
                 model_runner_output.num_verified_tokens_per_req = counts
             if isinstance(self.connector, HiddenStatesConnector):
-                self.connector.collect(model_runner_output.states)
+                self.connector.collect(model_runner_output.hidden_states)
         transfers = model_runner_output.kv_connector_output
         if transfers and self._fails_without_cache:
             self._end_failed_loads(transfers)
@@ -129,14 +133,14 @@ class PitonScheduler(RopeScheduler):
 
     def _end_failed(self, errors: Mapping[str, RequestError]) -> None:
         for request in filter(None, map(self.requests.get, errors)):
-            if not (_drops_output(request) and is_named(request)):
+            if not (_drops_output(request) and has_adapter_digest(request)):
                 # Despite its name, this ends any request, and sends its client the error.
                 self.grammar_compile_error_reqs[request.request_id] = errors[request.request_id]
 
     def _void_blocks(self, output: StepOutput) -> set[int]:
         """The blocks to evict from the prefix cache, with those of steps that are in flight."""
-        blocks = set[int]().union(*output.void_blocks.values())
-        for request_id in output.void_blocks.keys() & self.requests.keys():
+        blocks = set[int]().union(*output.invalid_blocks.values())
+        for request_id in output.invalid_blocks.keys() & self.requests.keys():
             blocks.update(*self.kv_cache_manager.get_block_ids(request_id))
         return blocks
 
@@ -148,10 +152,12 @@ class PitonScheduler(RopeScheduler):
         elif output.skipped:
             self._restart_skipped(output.skipped)
         for request in filter(None, map(self.requests.get, output.adapter_digests)):
-            if not (is_named(request) or request.is_finished()):
-                self._adapter_names.name(request, output.adapter_digests[request.request_id])
+            if not (has_adapter_digest(request) or request.is_finished()):
+                self._adapter_names.set_digest(request, output.adapter_digests[request.request_id])
                 # One that has been restarted is computed here, as any preempted request is.
-                for connector in () if request.num_preemptions else parts_of(self.connector):
+                for connector in (
+                    () if request.num_preemptions else piton_connectors(self.connector)
+                ):
                     connector.on_new_request(request)
 
     def _forget_all(self) -> None:
@@ -168,8 +174,8 @@ class PitonScheduler(RopeScheduler):
         affected = [x for x in self.running if x.request_id in skipped and not _drops_output(x)]
         self._restart(affected)
         for request in (each for each in affected if each.lora_request):
-            self._adapter_names.ask_again(request)
-            for connector in parts_of(self.connector):
+            self._adapter_names.invalidate(request)
+            for connector in piton_connectors(self.connector):
                 connector.withdraw(request)
 
     def _restart(self, requests: list[Request]) -> None:
@@ -229,15 +235,19 @@ class PitonScheduler(RopeScheduler):
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super()._preempt_request(request, *args, **kwargs)
-        for connector in parts_of(self.connector):
+        for connector in piton_connectors(self.connector):
             connector.on_preemption(request)
 
     def _end_failed_loads(self, transfers: KVConnectorOutput) -> None:
         """One rank may give the cause some steps before the last is done."""
-        self._load_causes = causes_in(transfers.kv_connector_worker_meta) | self._load_causes
+        self._load_causes = failure_causes(transfers.kv_connector_worker_meta) | self._load_causes
         for name in transfers.finished_recving or ():
             cause, request = self._load_causes.pop(name, None), self.requests[name]
-            if cause and not request.is_finished() and params_of(request).get("do_remote_prefill"):
+            if (
+                cause
+                and not request.is_finished()
+                and transfer_params(request).get("do_remote_prefill")
+            ):
                 message = f"The prompt's cache did not arrive: {cause}."
                 self.grammar_compile_error_reqs[name] = RequestError("generation_error", message)
 

@@ -106,7 +106,7 @@ class Proxy(Collector):
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:
-            body = bodies.parsed(await request.read())
+            body = bodies.parse_request(await request.read())
         except ValueError as error:
             return refusal(400, str(error))
         return await Forwarding(self._session, *self._pools, request).run(body)

@@ -8,7 +8,7 @@ Body = dict[str, Any]
 _PARAMS = "kv_transfer_params"
 
 
-def parsed(content: bytes) -> Body:
+def parse_request(content: bytes) -> Body:
     """Raises ValueError, with a message for the client."""
     try:
         body = json.loads(content)
@@ -27,7 +27,7 @@ def gains_from_prefill(body: Body) -> bool:
     return not scores_prompt and not body.get("use_beam_search")
 
 
-def split(body: Body, card: str) -> tuple[Body, Body]:
+def split_request(body: Body, card: str) -> tuple[Body, Body]:
     """For the prefill server, and for the decode server."""
     transfer = {"transfer_id": secrets.token_hex(16)}
     limits = "min_tokens", "max_completion_tokens", "stream_options"

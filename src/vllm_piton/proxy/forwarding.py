@@ -72,7 +72,7 @@ class Forwarding(NamedTuple):
         """Leaving `stack` closes both calls, which is how a server learns of a cancellation."""
         prefilling = None
         if prefill and body is not None:
-            for_prefill, body = bodies.split(body, prefill.card)
+            for_prefill, body = bodies.split_request(body, prefill.card)
             # A prompt's cost goes by its length.
             load = self.request.content.total_bytes
             prefilling = self._start(stack, self.prefills, prefill, load, for_prefill)

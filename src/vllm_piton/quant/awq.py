@@ -6,8 +6,14 @@ import torch
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 from torch import Tensor
 
-from vllm_piton.quant.files import StoredModule
-from vllm_piton.quant.format import Format, centred, checked_group, unless_zero, unpacked
+from vllm_piton.quant.checkpoint import StoredModule
+from vllm_piton.quant.format import (
+    CheckpointFormat,
+    checked_group_size,
+    nonzero_or_none,
+    to_signed,
+    unpack_bits,
+)
 from vllm_piton.quant.matrix import QuantizedMatrix
 
 # The field of a word that holds each of its columns.
@@ -20,8 +26,8 @@ class Config(BaseModel):
     version: Annotated[Literal["gemm"], BeforeValidator(lambda name: str(name).lower())] = "gemm"
 
 
-class Awq(Format):
-    marks = ("qweight", "qzeros")
+class Awq(CheckpointFormat):
+    marker_tensors = ("qweight", "qzeros")
 
     def __init__(self, config: Config) -> None:
         self._group = config.group_size
@@ -32,12 +38,14 @@ class Awq(Format):
 
     def decode(self, module: StoredModule) -> QuantizedMatrix:
         columns, depth = self.shape(module)
-        group = checked_group(module, "scales", self._group, depth)
+        group = checked_group_size(module, "scales", self._group, depth)
         groups = -(-depth // group)
 
         def fields(part: str, rows: int) -> Tensor:
             words = module.read(part, (torch.int32,), (rows, columns // 8))
-            return centred(unpacked(words, 4, _FIELDS), 4).T
+            return to_signed(unpack_bits(words, 4, _FIELDS), 4).T
 
-        scales, zeros = module.numbers("scales", (groups, columns)).T, fields("qzeros", groups)
-        return QuantizedMatrix(fields("qweight", depth), scales, 4, group, zeros=unless_zero(zeros))
+        scales, zeros = module.read_floats("scales", (groups, columns)).T, fields("qzeros", groups)
+        return QuantizedMatrix(
+            fields("qweight", depth), scales, 4, group, zeros=nonzero_or_none(zeros)
+        )

@@ -7,20 +7,20 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 from torch import Tensor
 
-from vllm_piton.quant.files import StoredModule
+from vllm_piton.quant.checkpoint import StoredModule
 from vllm_piton.quant.format import (
-    Format,
-    block_scales,
-    centred,
-    checked_group,
-    holds_codes,
-    is_named_by,
-    order_of,
-    static_range,
-    unless_zero,
-    unpacked,
+    CheckpointFormat,
+    checked_group_size,
+    has_quantized_weight,
+    matches_pattern,
+    nonzero_or_none,
+    read_act_order,
+    read_block_scales,
+    read_static_input_range,
+    to_signed,
+    unpack_bits,
 )
-from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
+from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
 
 
 class _Arguments(BaseModel):
@@ -63,23 +63,23 @@ class Config(BaseModel):
     transform_config: dict[str, object] | None = Field(default=None, max_length=0)
 
 
-class CompressedTensors(Format):
-    marks = ("weight_packed", "weight_scale")
+class CompressedTensors(CheckpointFormat):
+    marker_tensors = ("weight_packed", "weight_scale")
 
     def __init__(self, config: Config) -> None:
         self._schemes = list(config.config_groups.values())
 
-    def claims(self, module: StoredModule) -> bool:
+    def is_quantized(self, module: StoredModule) -> bool:
         return (
             "weight_packed" in module
-            or holds_codes(module)
+            or has_quantized_weight(module)
             or ("weight_scale" in module and "weight" not in module)
         )
 
-    def withholds(self, module: StoredModule, part: str) -> bool:
+    def hides_tensor(self, module: StoredModule, part: str) -> bool:
         # A layer can be calibrated and yet be saved as floats.
         calibration = part.startswith(("weight_", "input_", "output_"))
-        return (calibration and "weight" in module) or super().withholds(module, part)
+        return (calibration and "weight" in module) or super().hides_tensor(module, part)
 
     def shape(self, module: StoredModule) -> tuple[int, int]:
         if "weight_shape" not in module and "weight_packed" not in module:
@@ -88,50 +88,58 @@ class CompressedTensors(Format):
         if (columns, _words(depth, self._scheme(module)[0])) != module.matrix_shape(
             "weight_packed"
         ):
-            stored = list(module.entry("weight_packed").shape)
-            raise module.fault(
+            stored = list(module.info("weight_packed").shape)
+            raise module.error(
                 "weight_packed", f"has the shape {stored}, which does not hold {[columns, depth]}"
             )
         return columns, depth
 
-    def code_bytes(self, module: StoredModule) -> int:
-        stored = super().code_bytes(module)
-        return stored * self._scheme(module)[0].num_bits // 8 if holds_codes(module) else stored
+    def qweight_bytes(self, module: StoredModule) -> int:
+        stored = super().qweight_bytes(module)
+        return (
+            stored * self._scheme(module)[0].num_bits // 8
+            if has_quantized_weight(module)
+            else stored
+        )
 
     def decode(self, module: StoredModule) -> QuantizedMatrix:
         (weights, inputs), (columns, depth) = self._scheme(module), self.shape(module)
         bits = weights.num_bits
         if "weight_packed" in module:
             words = module.read("weight_packed", (torch.int32,), (columns, _words(depth, weights)))
-            codes = centred(unpacked(words, bits)[:, :depth], bits)
+            codes = to_signed(unpack_bits(words, bits)[:, :depth], bits)
         else:
             dtype = torch.int8 if weights.type == "int" else torch.float8_e4m3fn
             codes = module.read("weight", (dtype,), (columns, depth))
             if bits == 4 and not -8 <= codes.min() <= codes.max() <= 7:
-                raise module.fault("weight", "holds more than 4 bits")
+                raise module.error("weight", "holds more than 4 bits")
 
         scales, group = _scales(module, weights, columns, depth)
-        order = order_of(module, "weight_g_idx", depth, group)
-        rounding = _rounding(inputs, order) if weights.type == "int" else Rounding.NONE
-        input_range = None
-        if inputs and rounding is Rounding.STATIC:
-            input_range = static_range(module, "" if inputs.symmetric else "input_zero_point")
-        zeros = None if weights.symmetric else unless_zero(_zeros(module, weights, scales))
+        order = read_act_order(module, "weight_g_idx", depth, group)
+        rounding = _rounding(inputs, order) if weights.type == "int" else ActivationQuant.NONE
+        input_scale_offset = None
+        if inputs and rounding is ActivationQuant.STATIC:
+            input_scale_offset = read_static_input_range(
+                module, "" if inputs.symmetric else "input_zero_point"
+            )
+        zeros = None if weights.symmetric else nonzero_or_none(_zeros(module, weights, scales))
         codes = codes if order is None else codes[:, order]
-        return QuantizedMatrix(codes, scales, bits, group, rounding, zeros, order, input_range)
+        return QuantizedMatrix(
+            codes, scales, bits, group, rounding, zeros, order, input_scale_offset
+        )
 
     def _scheme(self, module: StoredModule) -> tuple[_Arguments, _Arguments | None]:
         """A name goes before a pattern, and that before a class."""
         for matches in (
             lambda target: target == module.name,
-            lambda target: target.startswith("re:") and is_named_by(target[3:], module),
+            lambda target: target.startswith("re:") and matches_pattern(target[3:], module),
             lambda target: target.isidentifier() and target[0].isupper(),
         ):
             for scheme in self._schemes:
                 if scheme.weights and any(map(matches, scheme.targets)):
                     return scheme.weights, scheme.input_activations
         part = "weight_packed" if "weight_packed" in module else "weight"
-        raise module.fault(part, "is quantized, but config.json gives it no scheme")
+        raise module.error(part, "is quantized, but config.json gives it no scheme")
 
 
 def _words(count: int, weights: _Arguments) -> int:
@@ -142,37 +150,37 @@ def _scales(
     module: StoredModule, weights: _Arguments, columns: int, depth: int
 ) -> tuple[Tensor, int]:
     if weights.strategy == "block":
-        return block_scales(module, "weight_scale", (columns, depth), weights.block_structure)
+        return read_block_scales(module, "weight_scale", (columns, depth), weights.block_structure)
     if weights.strategy == "tensor":
-        return module.numbers("weight_scale", (1, 1)).expand(columns, 1), depth
+        return module.read_floats("weight_scale", (1, 1)).expand(columns, 1), depth
     size = weights.group_size if weights.strategy == "group" else None
-    group = checked_group(module, "weight_scale", size or depth, depth)
-    return module.numbers("weight_scale", (columns, -(-depth // group))), group
+    group = checked_group_size(module, "weight_scale", size or depth, depth)
+    return module.read_floats("weight_scale", (columns, -(-depth // group))), group
 
 
 def _zeros(module: StoredModule, weights: _Arguments, scales: Tensor) -> Tensor:
     columns, groups = scales.shape
     if weights.strategy == "tensor":
-        return module.numbers("weight_zero_point", (1, 1)).expand(columns, 1)
-    if module.entry("weight_zero_point").dtype != torch.int32:
-        return module.numbers("weight_zero_point", (columns, groups))
+        return module.read_floats("weight_zero_point", (1, 1)).expand(columns, 1)
+    if module.info("weight_zero_point").dtype != torch.int32:
+        return module.read_floats("weight_zero_point", (columns, groups))
     words = module.read("weight_zero_point", (torch.int32,), (_words(columns, weights), groups))
-    return centred(unpacked(words.T, weights.num_bits), weights.num_bits).T[:columns]
+    return to_signed(unpack_bits(words.T, weights.num_bits), weights.num_bits).T[:columns]
 
 
-def _rounding(inputs: _Arguments | None, order: Tensor | None) -> Rounding:
+def _rounding(inputs: _Arguments | None, order: Tensor | None) -> ActivationQuant:
     """Where the checkpoint asks for a rounding that Piton lacks, the inputs are not rounded.
 
     Another rounding to int8 could lose values beside an outlier that the checkpoint's would keep.
     """
     if not inputs or inputs.type != "int":
-        return Rounding.NONE
+        return ActivationQuant.NONE
     if inputs.num_bits == 8 and inputs.strategy == "tensor" and not inputs.dynamic:
-        return Rounding.STATIC
+        return ActivationQuant.STATIC
     if inputs.num_bits != 8 or not inputs.symmetric:
-        return Rounding.NONE
+        return ActivationQuant.NONE
     if inputs.strategy == "token":
-        return Rounding.ROWS
+        return ActivationQuant.PER_TOKEN
     # Each span then lies within one of the checkpoint's groups.
     is_by_span = inputs.strategy == "group" and inputs.group_size == 128 and order is None
-    return Rounding.SPANS if is_by_span else Rounding.NONE
+    return ActivationQuant.PER_GROUP if is_by_span else ActivationQuant.NONE

@@ -6,15 +6,15 @@ from typing import Literal
 import torch
 from pydantic import BaseModel
 
-from vllm_piton.quant.files import StoredModule
+from vllm_piton.quant.checkpoint import StoredModule
 from vllm_piton.quant.format import (
-    Format,
-    centred,
-    checked_group,
-    is_named_by,
-    order_of,
-    unless_zero,
-    unpacked,
+    CheckpointFormat,
+    checked_group_size,
+    matches_pattern,
+    nonzero_or_none,
+    read_act_order,
+    to_signed,
+    unpack_bits,
 )
 from vllm_piton.quant.matrix import QuantizedMatrix
 
@@ -33,8 +33,8 @@ class Config(BaseModel):
     dynamic: Mapping[str, _Override] | None = None
 
 
-class Gptq(Format):
-    marks = ("qweight", "qzeros", "g_idx")
+class Gptq(CheckpointFormat):
+    marker_tensors = ("qweight", "qzeros", "g_idx")
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -45,31 +45,31 @@ class Gptq(Format):
 
     def decode(self, module: StoredModule) -> QuantizedMatrix:
         (columns, depth), (bits, group) = self.shape(module), self._sizes(module)
-        group = checked_group(module, "scales", group, depth)
+        group = checked_group_size(module, "scales", group, depth)
         groups = -(-depth // group)
         words = module.read("qweight", (torch.int32,), module.matrix_shape("qweight"))
-        codes = centred(unpacked(words.T, bits), bits)
+        codes = to_signed(unpack_bits(words.T, bits), bits)
 
         words = module.read("qzeros", (torch.int32,), (groups, -(-columns * bits // 32)))
-        zeros = unpacked(words, bits)[:, :columns]
+        zeros = unpack_bits(words, bits)[:, :columns]
         if self._config.checkpoint_format == "gptq":
             # The first version stores each zero less one.
             zeros = (zeros + 1) & (1 << bits) - 1
         if self._config.desc_act:
-            module.entry("g_idx")
-        order = order_of(module, "g_idx", depth, group)
+            module.info("g_idx")
+        order = read_act_order(module, "g_idx", depth, group)
         return QuantizedMatrix(
             codes if order is None else codes[:, order],
-            module.numbers("scales", (groups, columns)).T,
+            module.read_floats("scales", (groups, columns)).T,
             bits,
             group,
-            zeros=unless_zero(centred(zeros, bits).T),
-            order=order,
+            zeros=nonzero_or_none(to_signed(zeros, bits).T),
+            perm=order,
         )
 
     def _sizes(self, module: StoredModule) -> tuple[int, int]:
         config = self._config
         for pattern, own in (config.dynamic or {}).items():
-            if not pattern.startswith("-:") and is_named_by(pattern.removeprefix("+:"), module):
+            if not pattern.startswith("-:") and matches_pattern(pattern.removeprefix("+:"), module):
                 return own.bits or config.bits, own.group_size or config.group_size
         return config.bits, config.group_size

@@ -15,17 +15,17 @@ from vllm_piton.quant import hadamard
 GROUP_MULTIPLE = 32
 
 
-class Rounding(IntEnum):
+class ActivationQuant(IntEnum):
     """How the input is rounded to int8 before it meets integer codes."""
 
     NONE = 0
-    SPANS = 1  # A scale for each `QuantizedMatrix.span` elements, from their largest magnitude.
-    ROWS = 2  # A scale for each row, likewise.
+    PER_GROUP = 1  # A scale for each `QuantizedMatrix.span` elements, from their largest magnitude.
+    PER_TOKEN = 2  # A scale for each row, likewise.
     STATIC = 3  # The scale and the offset that calibration chose.
-    ROTATED = 4  # As SPANS, after `hadamard.rotate`. The codes are those of the rotated weight.
+    HADAMARD = 4  # As SPANS, after `hadamard.rotate`. The codes are those of the rotated weight.
 
 
-_TENSORS = ("codes", "scales", "zeros", "order", "input_range", "moments")
+_TENSORS = ("qweight", "scales", "zeros", "perm", "input_scale_offset", "moments")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,48 +38,50 @@ class QuantizedMatrix:
     In a stack of matrices, each tensor has one more dimension in front.
     """
 
-    codes: Tensor  # [columns, depth], float8_e4m3fn or int8 within the range of `bits`.
+    qweight: Tensor  # [columns, depth], float8_e4m3fn or int8 within the range of `bits`.
     scales: Tensor  # [columns, groups], float32, and so are the zeros.
     bits: int
-    group: int
-    rounding: Rounding = Rounding.NONE
+    group_size: int
+    act_quant: ActivationQuant = ActivationQuant.NONE
     zeros: Tensor | None = None
-    order: Tensor | None = None
-    input_range: Tensor | None = None  # The scale and the offset of static rounding.
+    perm: Tensor | None = None
+    input_scale_offset: Tensor | None = None  # The scale and the offset of static rounding.
     moments: Tensor | None = None  # [2, depth]: each input's mean weight and standard deviation.
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        return self.qweight.shape
 
     @property
-    def span(self) -> int:
+    def act_group_size(self) -> int:
         longest = 128 if self.bits == 8 else 64
-        return longest if self.scales.shape[-1] == 1 else gcd(longest, self.group)
+        return longest if self.scales.shape[-1] == 1 else gcd(longest, self.group_size)
 
-    def rows(self, rows: range) -> "QuantizedMatrix":
+    def slice_outputs(self, rows: range) -> "QuantizedMatrix":
         part = slice(rows.start, rows.stop)
         zeros = None if self.zeros is None else self.zeros[part]
-        return replace(self, codes=self.codes[part], scales=self.scales[part], zeros=zeros)
+        return replace(self, qweight=self.qweight[part], scales=self.scales[part], zeros=zeros)
 
-    def inputs(self, inputs: range) -> "QuantizedMatrix | None":
+    def slice_inputs(self, inputs: range) -> "QuantizedMatrix | None":
         """The part that multiplies these inputs, unless it would cut groups into odd pieces."""
         if len(inputs) == self.shape[-1]:
             return self
-        if self.order is not None or self.rounding is Rounding.ROTATED:
+        if self.perm is not None or self.act_quant is ActivationQuant.HADAMARD:
             return None
-        within_one = inputs.start // self.group == (inputs.stop - 1) // self.group
+        within_one = inputs.start // self.group_size == (inputs.stop - 1) // self.group_size
         # The first is the same for all equal parts, and leaves no short group.
-        sizes = gcd(self.group, inputs.start, len(inputs)), gcd(self.group, inputs.start)
+        sizes = gcd(self.group_size, inputs.start, len(inputs)), gcd(self.group_size, inputs.start)
         legal = [size for size in sizes if not size % GROUP_MULTIPLE]
-        is_one_group = within_one and not (legal and self.group % len(inputs))
+        is_one_group = within_one and not (legal and self.group_size % len(inputs))
         if not is_one_group and not legal:
             return None
         group = len(inputs) if is_one_group else legal[0]
-        groups = torch.arange(inputs.start, inputs.stop, group) // self.group
+        groups = torch.arange(inputs.start, inputs.stop, group) // self.group_size
         zeros = None if self.zeros is None else self.zeros[:, groups]
-        codes = self.codes[:, inputs.start : inputs.stop].clone()
-        return replace(self, codes=codes, scales=self.scales[:, groups], zeros=zeros, group=group)
+        codes = self.qweight[:, inputs.start : inputs.stop].clone()
+        return replace(
+            self, qweight=codes, scales=self.scales[:, groups], zeros=zeros, group_size=group
+        )
 
     def __getitem__(self, index: int) -> "QuantizedMatrix":
         """One matrix of a stack."""
@@ -90,15 +92,15 @@ class QuantizedMatrix:
     def dequantized(self) -> Tensor:
         """The weight [columns, depth] in float32."""
         weight = self._scaled_codes()
-        if self.rounding is Rounding.ROTATED:
+        if self.act_quant is ActivationQuant.HADAMARD:
             weight = hadamard.unrotate(weight)
         if self.moments is not None:
             weight = weight * self.moments[1] + self.moments[0]
-        return weight if self.order is None else weight[:, self.order.argsort()]
+        return weight if self.perm is None else weight[:, self.perm.argsort()]
 
-    def product(self, x: Tensor) -> Tensor:
+    def reference_gemm(self, x: Tensor) -> Tensor:
         """x @ weight.T for float32 x [rows, depth], which is rounded as `rounding` says."""
-        x = x if self.order is None else x[:, self.order]
+        x = x if self.perm is None else x[:, self.perm]
         if self.moments is None:
             return self._rounded(x) @ self._scaled_codes().T
         mean, deviation = self.moments
@@ -106,43 +108,43 @@ class QuantizedMatrix:
 
     def _scaled_codes(self) -> Tensor:
         def spread(table: Tensor) -> Tensor:
-            return table.repeat_interleave(self.group, dim=-1)[..., : self.shape[-1]]
+            return table.repeat_interleave(self.group_size, dim=-1)[..., : self.shape[-1]]
 
-        codes = self.codes.float() if self.zeros is None else self.codes - spread(self.zeros)
+        codes = self.qweight.float() if self.zeros is None else self.qweight - spread(self.zeros)
         return codes * spread(self.scales)
 
     def _rounded(self, x: Tensor) -> Tensor:
-        if self.rounding is Rounding.NONE:
+        if self.act_quant is ActivationQuant.NONE:
             return x
-        if self.input_range is not None:
-            scale, offset = self.input_range
+        if self.input_scale_offset is not None:
+            scale, offset = self.input_scale_offset
             return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
-        if self.rounding is Rounding.ROTATED:
+        if self.act_quant is ActivationQuant.HADAMARD:
             x = hadamard.rotate(x)
-        span = x.shape[-1] if self.rounding is Rounding.ROWS else self.span
+        span = x.shape[-1] if self.act_quant is ActivationQuant.PER_TOKEN else self.act_group_size
         return torch.cat([_by_own_peak(part) for part in x.split(span, dim=-1)], dim=-1)
 
-    def stacks_with(self, other: "QuantizedMatrix") -> bool:
+    def can_stack_with(self, other: "QuantizedMatrix") -> bool:
         return all(
             same(self) == same(other)
             for same in (
-                lambda m: (m.codes.dtype, m.bits, m.rounding, m.moments is None),
-                lambda m: (m.shape[-1], min(m.group, m.shape[-1])),
+                lambda m: (m.qweight.dtype, m.bits, m.act_quant, m.moments is None),
+                lambda m: (m.shape[-1], min(m.group_size, m.shape[-1])),
             )
         )
 
-    def joins(self, other: "QuantizedMatrix") -> bool:
+    def can_concat_with(self, other: "QuantizedMatrix") -> bool:
         """Whether the rows of both can be one matrix, which takes its input in one way."""
-        names = "order", "input_range", "moments"
+        names = "perm", "input_scale_offset", "moments"
         pairs = ((getattr(self, name), getattr(other, name)) for name in names)
-        return self.stacks_with(other) and all(
+        return self.can_stack_with(other) and all(
             a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs
         )
 
     def as_tensors(self) -> list[Tensor]:
         """For the operators' references, which can take nothing else."""
         tensors = (getattr(self, name) for name in _TENSORS)
-        kind = torch.tensor([self.bits, self.group, self.rounding])
+        kind = torch.tensor([self.bits, self.group_size, self.act_quant])
         return [*(torch.empty(0) if each is None else each for each in tensors), kind]
 
     @staticmethod
@@ -150,7 +152,7 @@ class QuantizedMatrix:
         codes, scales, *optional, kind = tensors
         bits, group, rounding = kind.tolist()
         present = (each if each.numel() else None for each in optional)
-        return QuantizedMatrix(codes, scales, bits, group, Rounding(rounding), *present)
+        return QuantizedMatrix(codes, scales, bits, group, ActivationQuant(rounding), *present)
 
 
 Matrix = Tensor | QuantizedMatrix
@@ -167,34 +169,34 @@ def _gathered(
     zeros = None
     if any(each.zeros is not None for each in matrices):
         zeros = gather([m.scales * 0 if m.zeros is None else m.zeros for m in matrices])
-    codes, scales = gather([m.codes for m in matrices]), gather([m.scales for m in matrices])
-    return replace(matrices[0], codes=codes, scales=scales, zeros=zeros)
+    codes, scales = gather([m.qweight for m in matrices]), gather([m.scales for m in matrices])
+    return replace(matrices[0], qweight=codes, scales=scales, zeros=zeros)
 
 
-def joined(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+def concat_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     return matrices[0] if len(matrices) == 1 else _gathered(matrices, torch.cat)
 
 
-def stacked(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+def stack_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     order = None
-    if any(each.order is not None for each in matrices):
+    if any(each.perm is not None for each in matrices):
         natural = torch.arange(matrices[0].shape[-1])
-        order = torch.stack([natural if each.order is None else each.order for each in matrices])
-    ranges = [each.input_range for each in matrices if each.input_range is not None]
+        order = torch.stack([natural if each.perm is None else each.perm for each in matrices])
+    ranges = [each.input_scale_offset for each in matrices if each.input_scale_offset is not None]
     moments = [each.moments for each in matrices if each.moments is not None]
     stack = _gathered(matrices, torch.stack if len(matrices) > 1 else lambda own: own[0][None])
     return replace(
         stack,
-        order=order,
-        input_range=torch.stack(ranges) if ranges else None,
+        perm=order,
+        input_scale_offset=torch.stack(ranges) if ranges else None,
         moments=torch.stack(moments) if moments else None,
     )
 
 
-def with_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
+def map_output_channels(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
     """Applies `change`, which picks or pads rows, to each tensor that has them."""
     if isinstance(matrix, Tensor):
         return change(matrix)
-    codes = change(matrix.codes.view(torch.int8)).view(matrix.codes.dtype)
+    codes = change(matrix.qweight.view(torch.int8)).view(matrix.qweight.dtype)
     zeros = None if matrix.zeros is None else change(matrix.zeros)
-    return replace(matrix, codes=codes, scales=change(matrix.scales), zeros=zeros)
+    return replace(matrix, qweight=codes, scales=change(matrix.scales), zeros=zeros)

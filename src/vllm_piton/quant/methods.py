@@ -7,30 +7,30 @@ from typing import Any
 from pydantic import ValidationError
 
 from vllm_piton.errors import StartupError
-from vllm_piton.quant import awq, compressed_tensors, float8, gptq
-from vllm_piton.quant.format import OTHER_CHECKPOINT, Format
+from vllm_piton.quant import awq, compressed_tensors, fp8, gptq
+from vllm_piton.quant.format import OTHER_CHECKPOINT, CheckpointFormat
 
-METHODS: Mapping[str, tuple[Any, Any]] = MappingProxyType(
+QUANT_METHODS: Mapping[str, tuple[Any, Any]] = MappingProxyType(
     {
         "compressed-tensors": (compressed_tensors.CompressedTensors, compressed_tensors.Config),
-        "fp8": (float8.Float8, float8.Config),
+        "fp8": (fp8.Float8, fp8.Config),
         "awq": (awq.Awq, awq.Config),
         "gptq": (gptq.Gptq, gptq.Config),
     }
 )
 # What vLLM writes into the configuration of DeepSeek V4.
-RENAMED_FP8 = "deepseek_v4_fp8"
+DEEPSEEK_V4_FP8 = "deepseek_v4_fp8"
 
 
-def configured_format(config: Mapping[str, Any], file: object) -> Format:
+def format_from_config(config: Mapping[str, Any], file: object) -> CheckpointFormat:
     method = str(config.get("quant_method")).lower()
-    method = "fp8" if method == RENAMED_FP8 else method
-    if method not in METHODS:
+    method = "fp8" if method == DEEPSEEK_V4_FP8 else method
+    if method not in QUANT_METHODS:
         raise StartupError(
             f"{file} names the quantization method {method!r}, but Piton reads only ModelSlim, "
-            f"{', '.join(METHODS)}. {OTHER_CHECKPOINT}"
+            f"{', '.join(QUANT_METHODS)}. {OTHER_CHECKPOINT}"
         )
-    format_class, config_class = METHODS[method]
+    format_class, config_class = QUANT_METHODS[method]
     try:
         return format_class(config_class.model_validate(config))
     except ValidationError as invalid:

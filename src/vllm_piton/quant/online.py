@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.quant import hadamard
-from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
+from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
 
 # Takes float rows [outputs, inputs] of one matrix, in one or more pieces.
 Quantizer = Callable[[Tensor], QuantizedMatrix]
@@ -32,7 +32,7 @@ _LEAST_DEVIATION = 1 / 256
 def _int8(weight: Tensor) -> QuantizedMatrix:
     scales = weight.abs().amax(-1, keepdim=True) / 127
     codes = (weight / scales.where(scales != 0, 1)).round_().to(torch.int8)
-    return QuantizedMatrix(codes, scales, 8, weight.shape[-1], Rounding.SPANS)
+    return QuantizedMatrix(codes, scales, 8, weight.shape[-1], ActivationQuant.PER_GROUP)
 
 
 def _in_groups(weight: Tensor, size: int) -> Tensor:
@@ -70,20 +70,20 @@ def _int4(weight: Tensor) -> QuantizedMatrix:
     scales = groups.square().sum(-1, keepdim=True) / products.where(products != 0, 1)
     codes, scales = codes.to(torch.int8), scales.bfloat16().float()
     return QuantizedMatrix(
-        codes.flatten(-2)[:, :depth], scales[..., 0], 4, _INT4_GROUP, Rounding.SPANS
+        codes.flatten(-2)[:, :depth], scales[..., 0], 4, _INT4_GROUP, ActivationQuant.PER_GROUP
     )
 
 
 # By the name that `--quantization` takes.
-BITS = MappingProxyType({"int8": 8, "int4": 4})
+BITS_BY_METHOD = MappingProxyType({"int8": 8, "int4": 4})
 
 
-def quantized(weight: Tensor, bits: int) -> QuantizedMatrix:
+def quantize_weight(weight: Tensor, bits: int) -> QuantizedMatrix:
     """Quantize the weights as they are: int8 by output, or int4 in groups of 32."""
     return _in_chunks(weight, _int8 if bits == 8 else _int4)
 
 
-def rotated_int8(weight: Tensor, moments: Tensor | None = None) -> QuantizedMatrix:
+def quantize_rotated_int8(weight: Tensor, moments: Tensor | None = None) -> QuantizedMatrix:
     """Quantize for a device that rounds the inputs to int8, after `hadamard.rotate`.
 
     With `moments` [2, inputs], the weights are first standardized by that mean and deviation.
@@ -93,7 +93,9 @@ def rotated_int8(weight: Tensor, moments: Tensor | None = None) -> QuantizedMatr
         standard = chunk if moments is None else (chunk - moments[0]) / moments[1]
         return _int8_by_group(hadamard.rotate(standard))
 
-    return replace(_in_chunks(weight, quantize_chunk), rounding=Rounding.ROTATED, moments=moments)
+    return replace(
+        _in_chunks(weight, quantize_chunk), act_quant=ActivationQuant.HADAMARD, moments=moments
+    )
 
 
 class LmHeadQuantizer:
@@ -112,7 +114,7 @@ class LmHeadQuantizer:
     def __call__(self, weight: Tensor) -> QuantizedMatrix:
         if self._moments is None:
             self._moments = _moments_of(weight)
-        return rotated_int8(weight, self._moments)
+        return quantize_rotated_int8(weight, self._moments)
 
 
 def _moments_of(weight: Tensor) -> Tensor:
@@ -136,12 +138,12 @@ def _in_chunks(weight: Tensor, quantize: Quantizer) -> QuantizedMatrix:
     """Each chunk goes straight to its place. Kept until the end, they would stay on the heap."""
     rows = _chunk_rows(weight)
     first = quantize(weight[:1].float())
-    codes, scales = (x.new_empty((len(weight), x.shape[1])) for x in (first.codes, first.scales))
+    codes, scales = (x.new_empty((len(weight), x.shape[1])) for x in (first.qweight, first.scales))
 
     def fill(start: int) -> None:
         own = quantize(weight[start : start + rows].float())
-        codes[start : start + rows], scales[start : start + rows] = own.codes, own.scales
+        codes[start : start + rows], scales[start : start + rows] = own.qweight, own.scales
 
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
         list(pool.map(fill, range(0, len(weight), rows)))
-    return replace(first, codes=codes, scales=scales)
+    return replace(first, qweight=codes, scales=scales)

@@ -6,20 +6,23 @@ from itertools import chain
 
 import torch
 
-from vllm_piton.batch.column import Column
 from vllm_piton.batch.options import Penalties
-from vllm_piton.batch.step import Draw
+from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.step import SamplePoint
 
 
-class DrawArguments:
+class SamplingTensors:
     """What a method returns is valid until its next call."""
 
-    def __init__(self, most_draws: int) -> None:
-        self._columns = [Column(typecode, most_draws) for typecode in "fqffqq"]
-        self._spans, self._penalties = Column("i", 3 * most_draws), Column("f", 3 * most_draws)
+    def __init__(self, max_num_logits: int) -> None:
+        self._columns = [StagingBuffer(typecode, max_num_logits) for typecode in "fqffqq"]
+        self._spans, self._penalties = (
+            StagingBuffer("i", 3 * max_num_logits),
+            StagingBuffer("f", 3 * max_num_logits),
+        )
         self._views: dict[int, list[torch.Tensor]] = {}
 
-    def for_sample(self, draws: Sequence[Draw]) -> list[torch.Tensor]:
+    def for_sample(self, draws: Sequence[SamplePoint]) -> list[torch.Tensor]:
         rows = []
         for draw in draws:
             own = draw.request.options
@@ -28,13 +31,13 @@ class DrawArguments:
             column.write(values)
         return self._first(len(draws))[:-2]
 
-    def for_penalize(self, draws: Sequence[Draw]) -> list[torch.Tensor]:
+    def for_penalize(self, draws: Sequence[SamplePoint]) -> list[torch.Tensor]:
         tokens, spans = array("i"), array("i")
         for draw in draws:
             start, options = len(tokens), draw.request.options
             if options.penalties:
                 tokens.extend(options.prompt_token_set)
-                tokens.extend(draw.history(draw.request.prompt_length))
+                tokens.extend(draw.history(draw.request.num_prompt_tokens))
             spans.extend((start, start + len(options.prompt_token_set), len(tokens)))
         self._spans.write(spans)
         self._penalties.write(

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from vllm_piton.batch.options import Constraints, ThinkingBudget, TokenValues
-from vllm_piton.batch.step import Draw
+from vllm_piton.batch.step import SamplePoint
 
 
-def apply_grammar(logits: torch.Tensor, mask: np.ndarray) -> None:
+def apply_grammar_bitmask(logits: torch.Tensor, mask: np.ndarray) -> None:
     """Sets the logits [vocabulary] of other tokens to -inf. Bit i of `mask` allows token i."""
     allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
     # inf or -inf. On a CPU, `masked_fill_` would branch at every token.
@@ -20,16 +20,22 @@ def apply_grammar(logits: torch.Tensor, mask: np.ndarray) -> None:
     torch.minimum(logits, bounds, out=logits)
 
 
-def apply_constraints(logits: torch.Tensor, draws: Sequence[Draw], guided: Container[str]) -> None:
+def apply_constraints(
+    logits: torch.Tensor, draws: Sequence[SamplePoint], guided: Container[str]
+) -> None:
     """Applies each draw's `Constraints` to its row of logits [draws, vocabulary].
 
     Neighboring rows with the same constraints are edited together. `guided` has the ids of the
     requests with a grammar.
     """
 
-    def kind(draw: Draw) -> tuple[Constraints | None, bool, bool]:
+    def kind(draw: SamplePoint) -> tuple[Constraints | None, bool, bool]:
         options = draw.request.options
-        return options.constraints, draw.generated < options.min_tokens, draw.request.id in guided
+        return (
+            options.constraints,
+            draw.num_output_tokens < options.min_tokens,
+            draw.request.id in guided,
+        )
 
     stop = 0
     for (constraints, is_short, is_guided), run in groupby(draws, kind):
@@ -44,7 +50,7 @@ def apply_constraints(logits: torch.Tensor, draws: Sequence[Draw], guided: Conta
             _allow(rows, constraints.allowed)
         if constraints.banned:
             _ban(rows, constraints.banned)
-        if constraints.word_ends:
+        if constraints.bad_word_ends:
             _ban_word_ends(rows, alike, constraints)
         if constraints.stops and is_short:
             (_ban_unless_alone if is_guided else _ban)(rows, constraints.stops)
@@ -80,12 +86,14 @@ def _ban_unless_alone(rows: torch.Tensor, stops: TokenValues) -> None:
             row.copy_(edited)
 
 
-def _ban_word_ends(rows: torch.Tensor, draws: Sequence[Draw], constraints: Constraints) -> None:
+def _ban_word_ends(
+    rows: torch.Tensor, draws: Sequence[SamplePoint], constraints: Constraints
+) -> None:
     """Bans the tokens that would complete a bad word within the generated text."""
-    longest, places, ids = max(constraints.word_ends), array("q"), array("q")
+    longest, places, ids = max(constraints.bad_word_ends), array("q"), array("q")
     for row, draw in enumerate(draws):
-        tail = draw.history(draw.position - min(longest, draw.generated))
-        for length, by_prefix in constraints.word_ends.items():
+        tail = draw.history(draw.position - min(longest, draw.num_output_tokens))
+        for length, by_prefix in constraints.bad_word_ends.items():
             if ends := by_prefix.get(tail[-length:].tobytes()):
                 places += array("q", [row]) * len(ends)
                 ids += ends
@@ -101,14 +109,14 @@ class ThinkingMarkers(NamedTuple):
     natural_end: Sequence[int]
     forced_end: Sequence[int]
 
-    def enforce(self, logits: torch.Tensor, draw: Draw, budget: ThinkingBudget) -> None:
+    def enforce(self, logits: torch.Tensor, draw: SamplePoint, budget: ThinkingBudget) -> None:
         """Once the reasoning has used its budget, allows only the next token of the forced end."""
-        if budget.searched < len(draw.request.tokens):
+        if budget.num_searched_tokens < len(draw.request.tokens):
             budget.start, budget.end = self._last_seen(draw._replace(drafts=()), budget)
-            budget.searched = len(draw.request.tokens)
+            budget.num_searched_tokens = len(draw.request.tokens)
         # Drafts may be rejected, so markers among them are not remembered.
         start, end = self._last_seen(draw, budget) if draw.drafts else (budget.start, budget.end)
-        if start <= end or draw.position - start < budget.tokens:
+        if start <= end or draw.position - start < budget.max_tokens:
             return
         tail = draw.history(max(0, draw.position - len(self.forced_end))).tolist()
         said = max(
@@ -118,9 +126,9 @@ class ThinkingMarkers(NamedTuple):
         )
         logits.fill_(-torch.inf)[self.forced_end[said]] = 0
 
-    def _last_seen(self, draw: Draw, budget: ThinkingBudget) -> tuple[int, int]:
+    def _last_seen(self, draw: SamplePoint, budget: ThinkingBudget) -> tuple[int, int]:
         """The positions after the last start and end markers. Reads only the new tokens."""
-        first = max(0, budget.searched - max(len(self.start), len(self.natural_end)))
+        first = max(0, budget.num_searched_tokens - max(len(self.start), len(self.natural_end)))
         tokens = draw.history(first)
         start, end = _last_end(tokens, self.start), _last_end(tokens, self.natural_end)
         return first + start if start else budget.start, first + end if end else budget.end

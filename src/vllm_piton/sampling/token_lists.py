@@ -27,8 +27,8 @@ class TokenLists(NamedTuple):
 class ConstraintCompiler:
     """Ids outside the vocabulary are left out, since no such token can be sampled."""
 
-    def __init__(self, vocabulary: int) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocab_size: int) -> None:
+        self._vocabulary = vocab_size
         self._last: tuple[TokenLists, Constraints] | None = None
 
     def compile(self, lists: TokenLists) -> Constraints | None:
@@ -51,7 +51,7 @@ class ConstraintCompiler:
             allowed=self._table(lists.allowed, np.inf, -np.inf),
             banned=self._table([word[0] for word in words if len(word) == 1], -np.inf, np.inf),
             stops=self._table(lists.stops, -np.inf, np.inf),
-            word_ends=word_ends,
+            bad_word_ends=word_ends,
         )
 
     def _known(self, tokens: Collection[int]) -> tuple[np.ndarray, np.ndarray]:

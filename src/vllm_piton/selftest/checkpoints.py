@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
-VOCABULARY = 331
+VOCAB_SIZE = 331
 _SIZES: dict[str, Any] = {
-    "vocab_size": VOCABULARY,
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": 256,
     "intermediate_size": 384,
     "num_hidden_layers": 2,
@@ -43,7 +43,7 @@ def deepseek() -> Any:
 
 
 @torch.no_grad()
-def disturb(model: torch.nn.Module) -> None:
+def randomize_weights(model: torch.nn.Module) -> None:
     """Weights get large enough for attention to be sharp, and no norm or bias keeps its default."""
     generator = torch.Generator().manual_seed(0)
     corrections = (each for name, each in model.named_buffers() if "correction" in name)
@@ -65,11 +65,11 @@ def write_checkpoint(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = kind.from_config(config, dtype=torch.float32)
-    disturb(model)
+    randomize_weights(model)
     model.save_pretrained(folder)
     return str(folder)
 
 
 def random_prompts(*lengths: int, seed: int = 0) -> list[list[int]]:
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+    return [torch.randint(3, VOCAB_SIZE, (n,), generator=generator).tolist() for n in lengths]

@@ -45,10 +45,12 @@ def sample(bench: Bench) -> Outcome:
     return bench.compare(results)
 
 
-def streams(bench: Bench, count: int = 4, width: int = 128) -> Outcome:
+def hyper_connections(bench: Bench, count: int = 4, width: int = 128) -> Outcome:
     given, logits = bench.normal(7, count, width), (2 + count) * count
     weight = bench.normal(logits, count * width, scale=(count * width) ** -0.5).float()
     shifts = bench.normal(3).float(), bench.normal(logits).float()
-    entered = bench.run(ops.enter_streams, given, weight, *shifts, 1e-6, 1e-6, 20)
-    left = bench.run(ops.leave_streams, given, bench.normal(7, width), entered.for_reference[1])
+    entered = bench.run(ops.hyper_connection_pre, given, weight, *shifts, 1e-6, 1e-6, 20)
+    left = bench.run(
+        ops.hyper_connection_post, given, bench.normal(7, width), entered.for_reference[1]
+    )
     return bench.compare([entered, left])

@@ -6,20 +6,20 @@ import torch
 
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
-from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, Rounding, stacked
+from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix, stack_matrices
 from vllm_piton.selftest.compare import Bench, Outcome, Pair, on_host
 
 # Each with its bits, its group and the rounding of its inputs.
 FORMATS = {
     "float": None,
-    "W8A8": (8, None, Rounding.ROWS),
-    "W8A8 static": (8, None, Rounding.STATIC),
-    "W8A16": (8, None, Rounding.NONE),
-    "W4A16": (4, 64, Rounding.NONE),
-    "FP8": (8, 128, Rounding.NONE),
+    "W8A8": (8, None, ActivationQuant.PER_TOKEN),
+    "W8A8 static": (8, None, ActivationQuant.STATIC),
+    "W8A16": (8, None, ActivationQuant.NONE),
+    "W4A16": (4, 64, ActivationQuant.NONE),
+    "FP8": (8, 128, ActivationQuant.NONE),
 }
 # A device may leave such inputs unrounded, and a tie may round to either code.
-_INT8_INPUTS = 0.04
+_W8A8_BOUND = 0.04
 
 
 def matrix(bench: Bench, format: str, columns: int, depth: int) -> Matrix:
@@ -37,12 +37,14 @@ def matrix(bench: Bench, format: str, columns: int, depth: int) -> Matrix:
         group or depth,
         rounding,
         zeros,
-        input_range=torch.tensor([0.035, -9]) if rounding is Rounding.STATIC else None,
+        input_scale_offset=torch.tensor([0.035, -9])
+        if rounding is ActivationQuant.STATIC
+        else None,
     )
 
 
 def _bound(format: str) -> float:
-    return _INT8_INPUTS if "A8" in format else 0
+    return _W8A8_BOUND if "A8" in format else 0
 
 
 def linear(bench: Bench, format: str) -> Outcome:
@@ -61,8 +63,8 @@ def linear_by_head(bench: Bench, heads: int = 3, columns: int = 96, depth: int =
     return bench.compare([bench.run(ops.linear_by_head, x, stack, columns) for x in given])
 
 
-def low_rank(bench: Bench, depth: int = 256, widths: tuple[int, ...] = (128, 32, 32)) -> Outcome:
-    most, ranks, results = 2 * ops.RANK_MULTIPLE, torch.tensor([16, 0, 5]).int(), []
+def lora(bench: Bench, depth: int = 256, widths: tuple[int, ...] = (128, 32, 32)) -> Outcome:
+    most, ranks, results = 2 * ops.LORA_RANK_MULTIPLE, torch.tensor([16, 0, 5]).int(), []
     used = torch.arange(most)[:, None] < ranks[:, None, None]
     down = bench.normal(3, len(widths) * most, depth, scale=depth**-0.5)
     stacks = down * used.repeat(1, len(widths), 1), bench.normal(3, most, sum(widths)) * used
@@ -70,7 +72,7 @@ def low_rank(bench: Bench, depth: int = 256, widths: tuple[int, ...] = (128, 32,
     for adapters in ([2], [-1], [0] * 21 + [-1, 1, 2, 0] + [2] * 40):
         given = (bench.normal(len(adapters), width) for width in (sum(widths), depth))
         own = torch.tensor(adapters).int()
-        results.append(bench.run(ops.add_low_rank, *given, *stacks, ranks, bounds, own))
+        results.append(bench.run(ops.apply_lora, *given, *stacks, ranks, bounds, own))
     return bench.compare(results)
 
 
@@ -93,12 +95,12 @@ def route(bench: Bench) -> Outcome:
     given = torch.rand(9, 32, generator=bench.generator).argsort()[:, :3].int()
     return bench.compare(
         [
-            bench.run(ops.route, logits, correction, 4, 4, 2, "sigmoid", True, 2.5, None),
-            bench.run(ops.route, logits, None, 4, 4, 2, "softmax", False, 1.5, None),
-            bench.run(ops.route, logits, None, 2, 1, 1, "softmax", True, 1.0, None),
-            bench.run(ops.route, logits, correction, 3, 16, 3, "sigmoid", False, 1.0, None),
-            bench.run(ops.route, logits, correction, 3, 1, 1, "sqrtsoftplus", True, 1.5, None),
-            bench.run(ops.route, logits, None, 3, 1, 1, "sqrtsoftplus", True, 1.5, given),
+            bench.run(ops.moe_route, logits, correction, 4, 4, 2, "sigmoid", True, 2.5, None),
+            bench.run(ops.moe_route, logits, None, 4, 4, 2, "softmax", False, 1.5, None),
+            bench.run(ops.moe_route, logits, None, 2, 1, 1, "softmax", True, 1.0, None),
+            bench.run(ops.moe_route, logits, correction, 3, 16, 3, "sigmoid", False, 1.0, None),
+            bench.run(ops.moe_route, logits, correction, 3, 1, 1, "sqrtsoftplus", True, 1.5, None),
+            bench.run(ops.moe_route, logits, None, 3, 1, 1, "sqrtsoftplus", True, 1.5, given),
         ]
     )
 
@@ -107,14 +109,16 @@ def assign(bench: Bench) -> Outcome:
     table = torch.randint(-1, 40, (16, 3), generator=bench.generator).int()
     chosen = torch.randint(-1, 16, (9, 4), generator=bench.generator).int()
     keys, load = torch.arange(-1, 8)[:, None], bench.both(torch.ones(16, dtype=torch.int64))
-    results = [bench.run(ops.assign, chosen, table, *rest) for rest in ((keys, load), (None, None))]
+    results = [
+        bench.run(ops.map_experts, chosen, table, *rest) for rest in ((keys, load), (None, None))
+    ]
     return bench.compare([*results, load])
 
 
 def _stack(bench: Bench, format: str, count: int, columns: int, depth: int) -> Matrix:
     each = [matrix(bench, format, columns, depth) for _ in range(count)]
     if quantized := [own for own in each if isinstance(own, QuantizedMatrix)]:
-        return stacked(quantized)
+        return stack_matrices(quantized)
     return torch.stack([own for own in each if isinstance(own, torch.Tensor)])
 
 
@@ -134,14 +138,16 @@ def experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
             # Some rows take the expert -1, and none takes the last.
             chosen = torch.rand(rows, count, generator=bench.generator).argsort()[:, :3].int() - 1
             inputs = bench.normal(rows, width), shares, chosen, up, biases[0], down, biases[1]
-            results.append(bench.run(ops.experts, *inputs, count, inner, *gate))
+            results.append(bench.run(ops.moe_experts, *inputs, count, inner, *gate))
         return bench.compare(results, _bound(format))
 
     weights = [bench.weight(stack, WeightRole.EXPERTS) for stack in stacks]
     if (rounded := outcome(*weights)).passed or format != "W8A8 static":
         return rounded
     # Static rounding also clips, which a chip that holds these experts in float does not.
-    plain = (replace(m, rounding=Rounding.NONE) for m in stacks if isinstance(m, QuantizedMatrix))
+    plain = (
+        replace(m, act_quant=ActivationQuant.NONE) for m in stacks if isinstance(m, QuantizedMatrix)
+    )
     unrounded = (
         w._replace(for_reference=m.as_tensors()) for w, m in zip(weights, plain, strict=True)
     )

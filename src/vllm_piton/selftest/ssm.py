@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton import ops
-from vllm_piton.kv_cache.spec import Channels, Region, StateShape
+from vllm_piton.kv_cache.spec import ConvChannels, LayerRegion, SSMStateShape
 from vllm_piton.selftest.compare import Bench, Outcome, Pair, on_host
 
 
 class _Request(NamedTuple):
-    rows: int
+    query_len: int
     source: int
     # Of its last rows.
     targets: Sequence[int]
@@ -31,40 +31,42 @@ _STEPS = (
         _Request(130, -1, [10]),
     ),
 )
-_BLOCKS, _SHORT = 11, 3
+_NUM_BLOCKS, _MAX_DECODE_LEN = 11, 3
 
 
-def _filled(bench: Bench, shape: StateShape, part: int) -> Pair:
+def _filled(bench: Bench, shape: SSMStateShape, part: int) -> Pair:
     page = bench.device.kv_cache.page_size_bytes(shape)
-    pool = bench.device.kv_cache.allocate(_BLOCKS * page, _BLOCKS, {"": Region(0, page, shape)})
+    pool = bench.device.kv_cache.allocate(
+        _NUM_BLOCKS * page, _NUM_BLOCKS, {"": LayerRegion(0, page, shape)}
+    )
     own = pool.layers[""].views[part]
     plain = bench.normal(*own.shape).to(own.dtype)
-    plain[:, shape.sizes[part] // own.itemsize :] = 0
+    plain[:, shape.state_bytes[part] // own.itemsize :] = 0
     return Pair(own.copy_(plain), plain)
 
 
 def _blocks(step: Sequence[_Request]) -> list[Tensor]:
-    sources = [each.source for each in step for _ in range(each.rows)]
+    sources = [each.source for each in step for _ in range(each.query_len)]
     targets = [at for n, _, own in step for at in (*[-1] * (n - len(own)), *own)]
     return [torch.tensor(each, dtype=torch.int32) for each in (sources, targets)]
 
 
-def _but_null_block(states: Pair) -> Pair:
+def _without_null_block(states: Pair) -> Pair:
     return Pair(*(each[1:].clone() for each in states))
 
 
-def convolve(bench: Bench, channels: int = 96, taps: int = 4, kind: str = "silu") -> Outcome:
-    shape = StateShape(1, 8, bench.dtype, taps - 1, (Channels(channels, 1),), bench.dtype)
+def causal_conv1d(bench: Bench, channels: int = 96, taps: int = 4, kind: str = "silu") -> Outcome:
+    shape = SSMStateShape(1, 8, bench.dtype, taps - 1, (ConvChannels(channels, 1),), bench.dtype)
     states, results = _filled(bench, shape, 1), []
     for step, bias in zip(_STEPS, (None, bench.normal(channels)), strict=True):
-        depths = torch.cat([torch.arange(each.rows, dtype=torch.int32) for each in step])
+        depths = torch.cat([torch.arange(each.query_len, dtype=torch.int32) for each in step])
         given = bench.normal(len(depths), channels), bench.normal(taps, channels), bias
-        results.append(bench.run(ops.convolve, *given, states, depths, *_blocks(step), kind))
-        results.append(_but_null_block(states))
+        results.append(bench.run(ops.causal_conv1d, *given, states, depths, *_blocks(step), kind))
+        results.append(_without_null_block(states))
     return bench.compare(results)
 
 
-def recur(
+def ssm_scan(
     bench: Bench,
     corrects: bool,
     heads: tuple[int, int] = (2, 4),
@@ -72,16 +74,18 @@ def recur(
 ) -> Outcome:
     """Both sizes are of the keys, and then of the values."""
     dtype = bench.device.kv_cache.ssm_state_dtype or bench.dtype
-    shape = StateShape(heads[1], widths[0] * widths[1], dtype, 0, (), bench.dtype)
+    shape = SSMStateShape(heads[1], widths[0] * widths[1], dtype, 0, (), bench.dtype)
     states, results = _filled(bench, shape, 0), []
     for step in _STEPS:
-        starts = torch.tensor([0, *accumulate(each.rows for each in step)], dtype=torch.int32)
+        starts = torch.tensor([0, *accumulate(each.query_len for each in step)], dtype=torch.int32)
         rows = int(starts[-1])
         query, key = functional.normalize(bench.normal(2, rows, heads[0], widths[0]), dim=-1)
         decays, strengths = torch.rand(2, rows, heads[1], generator=bench.generator)
         given = query, key, bench.normal(rows, heads[1], widths[1]), -3 * decays**4
         where = states, on_host(starts), *_blocks(step)
         strength = strengths.to(bench.dtype) if corrects else None
-        results.append(bench.run(ops.recur, *given, strength, *where, 0.7, corrects, _SHORT))
-        results.append(_but_null_block(states))
+        results.append(
+            bench.run(ops.ssm_scan, *given, strength, *where, 0.7, corrects, _MAX_DECODE_LEN)
+        )
+        results.append(_without_null_block(states))
     return bench.compare(results)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_piton.batch.step import Draw, Run, Span, States, Step
-from vllm_piton.spec_decode.costs import Costs
-from vllm_piton.spec_decode.drafter import Guess, Network
-from vllm_piton.spec_decode.proposer import Lengths, Offer
+from vllm_piton.batch.step import HiddenStates, SamplePoint, Span, Step, TokenRun
+from vllm_piton.spec_decode.costs import CostModel
+from vllm_piton.spec_decode.drafter import Drafter, DraftSampler
+from vllm_piton.spec_decode.proposer import DraftCandidate, DraftLengths
 
 
-class BlockShape(NamedTuple):
+class DraftBlockShape(NamedTuple):
     """A block is the request's last token, and then masks."""
 
     rows: int
@@ -28,7 +28,7 @@ class BlockShape(NamedTuple):
     limit: int
 
 
-class Markov(NamedTuple):
+class MarkovHead(NamedTuple):
     """DSpark's correction of a row's logits by the token before it."""
 
     bias: Callable[[Sequence[int]], Tensor]
@@ -42,27 +42,31 @@ class Markov(NamedTuple):
 
 
 @dataclass
-class Block:
-    network: Network
-    guess: Guess
-    shape: BlockShape
-    markov: Markov | None
-    _pass: Costs = field(default_factory=Costs, init=False)
-    _draw: Costs = field(default_factory=Costs, init=False)
+class BlockProposer:
+    network: Drafter
+    sample: DraftSampler
+    shape: DraftBlockShape
+    markov: MarkovHead | None
+    _pass: CostModel = field(default_factory=CostModel, init=False)
+    _draw: CostModel = field(default_factory=CostModel, init=False)
 
-    def offers(self, step: Step, wanted: Lengths) -> list[Offer]:
-        return [Offer(request, most) for request, most in wanted.items()]
+    def offers(self, step: Step, wanted: DraftLengths) -> list[DraftCandidate]:
+        return [DraftCandidate(request, most) for request, most in wanted.items()]
 
     def round_seconds(self, depth: int, requests: int) -> float:
         return self._draw(requests) + (0 if depth else self._pass(requests))
 
-    def propose(self, step: Step, states: States, lengths: Lengths) -> None:
+    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
         """It computes whole blocks for any length, since it was trained on those."""
-        if not self.network.rounds(bool(lengths), 1):
+        if not self.network.num_passes(bool(lengths), 1):
             return
         began, (size, mask, first, limit) = time.perf_counter(), self.shape
-        blocks = Step.of(
-            Run(r, r.computed, [r.tokens[-1], *[mask] * (size - 1)][: limit - r.computed])
+        blocks = Step.from_runs(
+            TokenRun(
+                r,
+                r.num_computed_tokens,
+                [r.tokens[-1], *[mask] * (size - 1)][: limit - r.num_computed_tokens],
+            )
             for r in sorted(lengths, key=lambda each: -lengths[each])
         )
         self.network.run(blocks, None)
@@ -70,7 +74,9 @@ class Block:
             [span for span in blocks.spans if lengths[span.request] > depth]
             for depth in range(max(lengths.values(), default=0))
         ]
-        rows = [span.first_row + first + at for at, spans in enumerate(by_depth) for span in spans]
+        rows = [
+            span.first_index + first + at for at, spans in enumerate(by_depth) for span in spans
+        ]
         if (logits := self.network.logits(rows)) is None:
             return
         for depth, own in enumerate(logits.split([len(spans) for spans in by_depth])):
@@ -80,10 +86,12 @@ class Block:
             began = now
 
     def _draw_next(self, logits: Tensor, spans: Sequence[Span], depth: int) -> None:
-        draws = [Draw(s.request, s.first_row, s.request.drafting.guesses) for s in spans]
+        draws = [
+            SamplePoint(s.request, s.first_index, s.request.draft_state.proposals) for s in spans
+        ]
         if self.markov:
             before = [(draw.drafts or draw.request.tokens)[-1] for draw in draws]
             logits = self.markov.corrected(logits, before)
-        for draw, token in zip(draws, self.guess(logits, draws), strict=True):
+        for draw, token in zip(draws, self.sample(logits, draws), strict=True):
             if token >= 0 and len(draw.drafts) == depth:
-                draw.request.drafting.guesses.append(token)
+                draw.request.draft_state.proposals.append(token)

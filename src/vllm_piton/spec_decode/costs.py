@@ -16,7 +16,7 @@ def _class_of(rows: int) -> int:
     return rows >> dropped << dropped
 
 
-class Costs:
+class CostModel:
     def __init__(self) -> None:
         self._count = 0
         self._samples: dict[int, deque[tuple[float, int]]] = {}

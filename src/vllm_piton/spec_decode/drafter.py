@@ -5,19 +5,19 @@ from typing import Protocol
 
 from torch import Tensor
 
-from vllm_piton.batch.step import Draw, States, Step
+from vllm_piton.batch.step import HiddenStates, SamplePoint, Step
 
 # Draws a token from each row of logits, with the noise that the target will have there.
-Guess = Callable[[Tensor, Sequence[Draw]], list[int]]
+DraftSampler = Callable[[Tensor, Sequence[SamplePoint]], list[int]]
 
 
-class Network(Protocol):
+class Drafter(Protocol):
     """A round is one `run` and then one `logits`."""
 
-    def rounds(self, own: int, most: int) -> int:
+    def num_passes(self, own: int, most: int) -> int:
         """How many to make, so that other engines find this rank in all their collectives."""
 
-    def run(self, step: Step, given: States | None) -> States:
+    def run(self, step: Step, given: HiddenStates | None) -> HiddenStates:
         """The result is valid until the next call has read it."""
 
     def logits(self, rows: Sequence[int]) -> Tensor | None:

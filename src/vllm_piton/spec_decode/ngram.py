@@ -8,9 +8,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from vllm_piton.batch.request import Request
-from vllm_piton.batch.step import States, Step
-from vllm_piton.spec_decode.proposer import Lengths, Offer
-from vllm_piton.spec_decode.suffix_corpus import Corpus
+from vllm_piton.batch.step import HiddenStates, Step
+from vllm_piton.spec_decode.proposer import DraftCandidate, DraftLengths
+from vllm_piton.spec_decode.suffix_corpus import SuffixCorpus
 
 _VOTERS = 8
 _WORD = array("i").itemsize
@@ -50,32 +50,36 @@ def _by_vote(sequels: Sequence[Sequence[int]]) -> list[int]:
     return list(sequels[0]) if sequels else agreed
 
 
-class Lookup(NamedTuple):
+class NgramProposer(NamedTuple):
     # Of the end of the text that must have occurred before. The longest counts.
     lengths: range
-    corpus: Corpus | None = None
+    corpus: SuffixCorpus | None = None
 
-    def offers(self, step: Step, wanted: Lengths) -> list[Offer]:
+    def offers(self, step: Step, wanted: DraftLengths) -> list[DraftCandidate]:
         """Guessing is all but free, so it happens here."""
         for request, count in wanted.items():
-            request.drafting.guesses = self.guess(request.tokens, count, request.scope)
-        return [Offer(r, len(r.drafting.guesses)) for r in wanted if r.drafting.guesses]
+            request.draft_state.proposals = self.lookup(request.tokens, count, request.draft_scope)
+        return [
+            DraftCandidate(r, len(r.draft_state.proposals))
+            for r in wanted
+            if r.draft_state.proposals
+        ]
 
     def round_seconds(self, depth: int, requests: int) -> float:
         return 0.0
 
-    def propose(self, step: Step, states: States, lengths: Lengths) -> None:
+    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
         pass
 
-    def remember(self, request: Request) -> None:
+    def add_finished(self, request: Request) -> None:
         """One that has finished."""
         if self.corpus and not request.failure:
-            self.corpus.add(request.tokens[request.prompt_length :], request.scope)
+            self.corpus.add(request.tokens[request.num_prompt_tokens :], request.draft_scope)
 
-    def guess(self, tokens: "array[int]", count: int, scope: int) -> list[int]:
+    def lookup(self, tokens: "array[int]", count: int, scope: int) -> list[int]:
         length, sequels = _sequels(tokens, self.lengths, count)
         if self.corpus:
-            known, theirs = self.corpus.sequels(tokens[-self.lengths[-1] :], count, scope)
+            known, theirs = self.corpus.continuations(tokens[-self.lengths[-1] :], count, scope)
             if known >= length:
                 sequels = [*sequels, *theirs] if known == length else theirs
         return _by_vote(sequels)

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from vllm_piton.batch.request import Request
-from vllm_piton.batch.step import States, Step
+from vllm_piton.batch.step import HiddenStates, Step
 
-Lengths = Mapping[Request, int]
+DraftLengths = Mapping[Request, int]
 
 
-class Offer(NamedTuple):
+class DraftCandidate(NamedTuple):
     request: Request
-    most: int
+    max_num_drafts: int
     # What it takes, once, before it can draft for this request.
     setup_seconds: float = 0.0
 
@@ -22,11 +22,11 @@ class Proposer(Protocol):
     Its guesses go into each request's `drafting.guesses`, which it finds empty.
     """
 
-    def offers(self, step: Step, wanted: Lengths) -> Sequence[Offer]:
+    def offers(self, step: Step, wanted: DraftLengths) -> Sequence[DraftCandidate]:
         """How many of the wanted drafts it can make. Only the rank that samples asks."""
 
     def round_seconds(self, depth: int, requests: int) -> float:
         """What one more draft each takes, for requests that have `depth` already."""
 
-    def propose(self, step: Step, states: States, lengths: Lengths) -> None:
+    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
         """`states` are the target's, for the rows of the step."""

@@ -10,7 +10,7 @@ _PLACES = 32
 _END = -1
 
 
-class Corpus:
+class SuffixCorpus:
     """A ring of tokens. Each place is chained to the one before it whose run has the same hash.
 
     An answer is found only within its scope, which the hash covers too.
@@ -38,7 +38,7 @@ class Corpus:
                 slot = hash((scope, *run)) % self._size
                 earlier[place % self._size], latest[slot] = latest[slot], place
 
-    def sequels(
+    def continuations(
         self, tail: Sequence[int], count: int, scope: int
     ) -> tuple[int, list[Sequence[int]]]:
         """The longest end of `tail` that it has, and what followed there, the latest first."""

@@ -7,21 +7,21 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.ascend.card import SOC_VERSIONS, card
+from tests.support.ascend.state import SOC_VERSIONS, npu_state
 from tests.support.ascend.wheel import CANN
-from tests.support.npu import fresh_card, npu  # noqa: F401
+from tests.support.npu import fresh_npu, npu  # noqa: F401
 from vllm_piton.devices import open_device
 from vllm_piton.devices.ascend import affinity, chips
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import LocalPlacement
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import Demand, cache_bytes
-from vllm_piton.kv_cache.spec import PageShape, Region
+from vllm_piton.kv_cache.budget import MemoryDemand, kv_cache_bytes
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerRegion
 from vllm_piton.settings import Settings
 
 pytestmark = pytest.mark.ascend
 ROOT = Path(__file__).parents[3]
-PAGE = PageShape(128, 2, 128, 128, torch.float16)
+PAGE = KVBlockShape(128, 2, 128, 128, torch.float16)
 # The last two are on one NUMA node, and the driver's order is not the bus's.
 CARDS = {"0000:C1:00.0": "0-7", "0000:01:00.0": "8-15,40-47", "0000:02:00.0": "8-15,40-47"}
 
@@ -65,9 +65,13 @@ def test_the_docs_have_the_table():
 
 
 def test_no_card_is_touched_before_it_is_claimed(monkeypatch, server):
-    monkeypatch.setattr(card, "opened", None)
+    monkeypatch.setattr(npu_state, "opened", None)
     device = open_device("ascend", Settings(enable_cpu_binding=False))
-    assert (device.dtypes, device.graph_sizes(4), card.opened) == ([torch.float16], [1, 2, 4], None)
+    assert (device.dtypes, device.graph_sizes(4), npu_state.opened) == (
+        [torch.float16],
+        [1, 2, 4],
+        None,
+    )
 
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5,6")
     with pytest.raises(StartupError, match=r"needs NPU 2, but 2 are visible, with ASCEND_RT.* 5,6"):
@@ -75,13 +79,13 @@ def test_no_card_is_touched_before_it_is_claimed(monkeypatch, server):
     with pytest.raises(StartupError, match="given NPU 4, which ASCEND_RT_VISIBLE_DEVICES hides"):
         device.claim(LocalPlacement(npu_id=4))
     for placement in (LocalPlacement(local_rank=1), LocalPlacement(npu_id=6)):
-        card.opened = None
+        npu_state.opened = None
         device.claim(placement)
-        assert card.opened == 1
+        assert npu_state.opened == 1
 
 
 def test_an_unknown_chip_is_refused():
-    card.soc_version = 104
+    npu_state.soc_version = 104
     with pytest.raises(StartupError, match=r"SoC version is 104\. It knows A2, A3, A5, 310P"):
         open_device("ascend", Settings()).claim()
 
@@ -151,17 +155,20 @@ def test_another_hccl_is_refused_once_torch_has_loaded_its_own(monkeypatch):
 def test_a_cards_cache_takes_most_of_it(server):
     device = npu("310P")
     memory = device.memory.info()
-    assert (memory.total, memory.available) == (card.memory, card.memory - card.allocated)
+    assert (memory.total, memory.available) == (
+        npu_state.memory,
+        npu_state.memory - npu_state.allocated,
+    )
     assert (
-        cache_bytes(memory, Demand(0, 1 << 30, 1))
-        == memory.available - (1 << 30) - card.memory // 10
+        kv_cache_bytes(memory, MemoryDemand(0, 1 << 30, 1))
+        == memory.available - (1 << 30) - npu_state.memory // 10
     )
 
 
 def test_a_310p_without_a_pci_card_shares_the_hosts_memory():
     shared, own = npu("310P").memory.info(), npu("A2").memory.info()
     assert (shared.total, shared.dedicated) == (Host().memory().total, False)
-    assert (own.total, own.dedicated) == (card.memory, True)
+    assert (own.total, own.dedicated) == (npu_state.memory, True)
 
 
 def test_the_largest_step_is_measured_at_its_full_size():
@@ -170,34 +177,34 @@ def test_the_largest_step_is_measured_at_its_full_size():
 
     assert 4_000_000 <= npu().memory.measure_peak_bytes(run, 1000) < 4_001_000
     with pytest.raises(StartupError, match="Lower --max-num-batched-tokens"):
-        card.memory = card.allocated + 1_000_000 + (4 << 20)
+        npu_state.memory = npu_state.allocated + 1_000_000 + (4 << 20)
         npu().memory.measure_peak_bytes(run, 2000)
 
 
 @pytest.mark.parametrize(("chip", "scaled_by"), [("A2", None), ("A2", "token"), ("310P", None)])
 def test_blocks_are_zeroed_copied_and_located_alone(chip, scaled_by):
-    device, shape = npu(chip), PageShape(128, 2, 32, 32, torch.float16, scaled_by=scaled_by)
+    device, shape = npu(chip), KVBlockShape(128, 2, 32, 32, torch.float16, scaled_by=scaled_by)
     page = device.kv_cache.page_size_bytes(shape)
-    regions = {name: Region(3 * page * (name == "c"), page, shape) for name in "abc"}
+    regions = {name: LayerRegion(3 * page * (name == "c"), page, shape) for name in "abc"}
     pool = device.kv_cache.allocate(6 * page, 3, regions)
     for view in pool.layers["c"].views:
         view[1].fill_(7)
-    pool.copy([(1, 2)])
-    pool.zero([1])
+    pool.copy_blocks([(1, 2)])
+    pool.zero_blocks([1])
     for name, expected in (("a", [0, 0, 0]), ("c", [0, 0, 7])):
         for view in pool.layers[name].views:
             assert view.cpu().flatten(1).unique(dim=1)[:, 0].tolist() == expected
     for view in (view for layer in pool.layers.values() for view in layer.views):
         view.fill_(7)
-    pool.zero(range(3))
+    pool.zero_blocks(range(3))
     assert sum(each.nbytes for each in pool.allocations) == 6 * page
     assert not any(each.cpu().any() for each in pool.allocations)
 
 
 def test_layers_of_different_pages_cannot_share_bytes():
-    device, other = npu(), PageShape(128, 2, 192, 64, torch.float16)
+    device, other = npu(), KVBlockShape(128, 2, 192, 64, torch.float16)
     page = device.kv_cache.page_size_bytes(PAGE)
     with pytest.raises(StartupError, match="--disable-hybrid-kv-cache-manager"):
         device.kv_cache.allocate(
-            3 * page, 3, {"a": Region(0, page, PAGE), "b": Region(0, page, other)}
+            3 * page, 3, {"a": LayerRegion(0, page, PAGE), "b": LayerRegion(0, page, other)}
         )

@@ -8,9 +8,9 @@ import torch
 import torch_npu
 
 from tests.support.ascend import module
-from tests.support.ascend.card import NZ, RefusedError, survey
+from tests.support.ascend.state import NZ, RefusedError, survey
 from tests.support.ascend.wheel import HERE, REAL
-from tests.support.npu import fresh_card, npu  # noqa: F401
+from tests.support.npu import fresh_npu, npu  # noqa: F401
 
 pytestmark = pytest.mark.ascend
 

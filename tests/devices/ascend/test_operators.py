@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch_npu
 
-from tests.support.ascend.card import RefusedError, card
-from tests.support.matrices import Kind
-from tests.support.npu import DTYPES, OPERATORS, fresh_card, npu, vendor_calls  # noqa: F401
+from tests.support.ascend.state import RefusedError, npu_state
+from tests.support.matrices import QuantSpec
+from tests.support.npu import DTYPES, OPERATORS, fresh_npu, npu, vendor_calls  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.devices.ascend import mla, tiled_attention
+from vllm_piton.devices.ascend import mla
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.errors import UnsupportedError
-from vllm_piton.quant.matrix import Rounding
+from vllm_piton.quant.matrix import ActivationQuant
 from vllm_piton.selftest import gemm
 from vllm_piton.selftest.attention import latent_attention, paged_attention
 from vllm_piton.selftest.compare import Bench
@@ -149,7 +149,7 @@ def test_merging_takes_more_parts_and_other_widths_than_the_operator(parts, widt
 def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):
     monkeypatch.setattr(mla, "_EXPANDED_BYTES", 290 * 192 * 2 * 3)
     assert latent_attention(bench_on()).passed
-    monkeypatch.setattr(tiled_attention, "_MOST_ROWS", 25)
+    monkeypatch.setattr(nz_attention, "_MOST_ROWS", 25)
     assert paged_attention(bench_on("310P"), window=50).passed
 
 
@@ -170,7 +170,7 @@ def _multiplies_in_nz(bench):
     for format in ("float", "W8A8 static", "W8A16"):
         gemm.linear(bench, format)
     gemm.experts(bench, "float")
-    return set(+card.tiled)
+    return set(+npu_state.tiled)
 
 
 def test_a_router_is_multiplied_in_float32_and_never_in_nz():
@@ -178,7 +178,7 @@ def test_a_router_is_multiplied_in_float32_and_never_in_nz():
     weight = bench.weight(bench.normal(16, 256), WeightRole.MOE_ROUTER)
     actual, expected = bench.run(ops.linear, bench.normal(3, 256), weight, None, 16, torch.float32)
     torch.testing.assert_close(actual.cpu(), expected)
-    assert not +card.tiled
+    assert not +npu_state.tiled
 
 
 @pytest.mark.parametrize(
@@ -191,8 +191,18 @@ def test_a_router_is_multiplied_in_float32_and_never_in_nz():
         ("A2", {}, (65536, 32), "a side over 65535"),
         ("A2", {"codes": "int4"}, (60, 96), "int4 weights, so Piton converts those to int8"),
         ("310P", {"codes": "int4"}, (64, 96), "int4 weights, so Piton converts those to int8"),
-        ("310P", {"rounding": Rounding.ROWS}, (64, 96), "leaves their inputs in float16"),
-        ("A2", {"rounding": Rounding.SPANS}, (64, 96), "leaves their inputs in bfloat16"),
+        (
+            "310P",
+            {"rounding": ActivationQuant.PER_TOKEN},
+            (64, 96),
+            "leaves their inputs in float16",
+        ),
+        (
+            "A2",
+            {"rounding": ActivationQuant.PER_GROUP},
+            (64, 96),
+            "leaves their inputs in bfloat16",
+        ),
         ("A2", {"group": 32}, (3, 64, 32 * 2), "int8 experts in groups"),
         ("A2", {"has_order": True}, (3, 64, 64), "experts in activation order"),
         ("310P", {}, (3, 64, 64), "does not multiply quantized experts"),
@@ -206,7 +216,9 @@ def test_a_format_that_the_chip_lacks_is_converted_with_one_line(
         "vllm_piton.devices.ascend.weights._logger.warning", lambda text, *a: lines.append(text % a)
     )
     bench = bench_on(chip)
-    kind = replace(Kind("int8", 2**20, Rounding.NONE, False, False, torch.float32), **change)
+    kind = replace(
+        QuantSpec("int8", 2**20, ActivationQuant.NONE, False, False, torch.float32), **change
+    )
     for _ in range(2):
         if len(shape) == 2:
             weight = bench.weight(kind.matrix(bench.generator, *shape))
@@ -221,9 +233,9 @@ def test_a_format_that_the_chip_lacks_is_converted_with_one_line(
             routing = torch.ones(4, 1), torch.tensor([[2], [0], [1], [2]]).int()
             gate = 3, 64, "silu", 0.0, 0.0
             result = bench.run(
-                ops.experts, bench.normal(4, 64), *routing, up, None, down, None, *gate
+                ops.moe_experts, bench.normal(4, 64), *routing, up, None, down, None, *gate
             )
-        assert bench.compare([result], 0.02 * (kind.rounding is not Rounding.NONE)).passed
+        assert bench.compare([result], 0.02 * (kind.rounding is not ActivationQuant.NONE)).passed
     assert [line in each for each in lines] == ([True] if line else [])
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.support.ascend import streams
-from tests.support.ascend.card import card
-from tests.support.npu import fresh_card, live_graphs, npu  # noqa: F401
+from tests.support.ascend.state import npu_state
+from tests.support.npu import fresh_npu, live_graphs, npu  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.devices.ascend.buckets import default_sizes, thinned
+from vllm_piton.devices.ascend.buckets import default_capture_sizes, thin_capture_sizes
 from vllm_piton.graph.replay import GraphedPass
 
 pytestmark = pytest.mark.ascend
@@ -29,7 +29,7 @@ class Pass:
                 lambda n: function(self.x[:n]), [self.x], CAPACITY, self.device
             )
             self.graphed.specialize(sizes, lambda rows: None)
-        card.forget()
+        npu_state.reset_counters()
 
     def assert_equals_eager(self, rows):
         self.x.copy_(torch.randn(self.x.shape))
@@ -43,10 +43,10 @@ def normed(x):
 
 def test_a_bucket_replays_a_graph_and_any_other_count_runs_the_plan():
     own = Pass(normed)
-    assert [own.graphed.padded(rows) for rows in (1, 2, 4, 5, 9)] == [1, 4, 4, 8, 9]
+    assert [own.graphed.padded_num_tokens(rows) for rows in (1, 2, 4, 5, 9)] == [1, 4, 4, 8, 9]
     for rows, replays in ((4, 1), (1, 2), (8, 3), (4, 4), (9, 4), (CAPACITY, 4)):
         own.assert_equals_eager(rows)
-        assert card.replays == replays
+        assert npu_state.replays == replays
 
 
 def test_all_the_graphs_of_a_pass_share_one_pool():
@@ -63,10 +63,10 @@ def test_a_host_node_runs_between_two_graphs():
         return normed(y) - y
 
     own = Pass(noted)
-    assert [stage.name for stage in own.graphed.host_stages] == ["ascend_test::note"]
+    assert [stage.name for stage in own.graphed.host_nodes] == ["ascend_test::note"]
     seen.clear()
     own.assert_equals_eager(4)
-    assert card.replays == 2
+    assert npu_state.replays == 2
     assert torch.equal(*seen)
 
 
@@ -82,7 +82,7 @@ def test_device_print_prints_at_each_replay_of_one_graph(capsys, chip):
         own.x.fill_(value)
         own.graphed(1)
         assert capsys.readouterr().out == f"first: tensor([[{2 * value}.]], dtype=torch.float16)\n"
-    assert card.replays == 2
+    assert npu_state.replays == 2
 
 
 def test_the_buckets_stay_within_the_chips_streams():
@@ -97,17 +97,17 @@ def test_the_buckets_stay_within_the_chips_streams():
 
 @pytest.mark.parametrize(("room", "buckets"), [(5, [1, 3, 5, 8]), (0, [])])
 def test_a_capture_that_runs_out_of_resources_falls_back_to_fewer_sizes(room, buckets):
-    card.most_graphs = len(live_graphs()) + room
+    npu_state.max_graphs = len(live_graphs()) + room
     own = Pass(normed, range(1, 9))
     assert own.graphed.buckets == buckets
     assert streams.device.stream is streams.device.main
-    own.assert_equals_eager(own.graphed.padded(3))
+    own.assert_equals_eager(own.graphed.padded_num_tokens(3))
 
 
 @pytest.mark.parametrize("most", [1, 2, 7, 14, 100])
 def test_thinning_keeps_the_largest_and_pads_evenly(most):
-    sizes = default_sizes(5000)
-    kept = thinned(sizes, most)
+    sizes = default_capture_sizes(5000)
+    kept = thin_capture_sizes(sizes, most)
     assert len(kept) <= most and kept[-1] == 512
     worst = max(size / (below + 1) for below, size in zip([0, *kept], kept, strict=False))
     assert worst <= 2 * 512 ** (1 / most)

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch_npu
 
-from tests.support.ascend.card import NZ, RefusedError, card
-from tests.support.npu import DTYPES, fresh_card, npu  # noqa: F401
+from tests.support.ascend.state import NZ, RefusedError, npu_state
+from tests.support.npu import DTYPES, fresh_npu, npu  # noqa: F401
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
-from vllm_piton.kv_cache.spec import PageShape, Region
-from vllm_piton.quant.matrix import stacked
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerRegion
+from vllm_piton.quant.matrix import stack_matrices
 from vllm_piton.selftest.compare import Bench, Pair, on_host
 from vllm_piton.selftest.gemm import matrix
 
@@ -101,7 +101,9 @@ def test_logits_are_not_rounded_to_the_models_type(dtype, nz_mode):
 def test_a_static_scale_that_16_bits_cannot_hold_does_not_scale_the_product(dtype, scale):
     bench = Bench(npu(), dtype)
     weight = matrix(bench, "W8A8 static", 64, 256)
-    weight = replace(weight, scales=weight.scales * 64, input_range=torch.tensor([scale, -9]))
+    weight = replace(
+        weight, scales=weight.scales * 64, input_scale_offset=torch.tensor([scale, -9])
+    )
     x = bench.normal(200, 256, scale=25 * scale)
     product, _ = bench.run(ops.linear, x, bench.weight(weight), None, 64, torch.float32)
     exact = x.float() @ weight.dequantized().T
@@ -113,16 +115,16 @@ def test_a_static_scale_that_16_bits_cannot_hold_does_not_scale_the_product(dtyp
 def test_experts_that_do_not_fill_whole_tiles_stay_out_of_nz(chip, format):
     """Tensor parallelism leaves such sizes: 1,408 on 16 ranks is 88."""
     bench, inner, padded, width = Bench(npu(chip), DTYPES[chip]), 88, 96, 64
-    stack = torch.stack if format == "float" else stacked
+    stack = torch.stack if format == "float" else stack_matrices
     gate_up, down = (
         bench.weight(stack([matrix(bench, format, *sides) for _ in range(3)]), WeightRole.EXPERTS)
         for sides in ((2 * padded, width), (width, inner))
     )
     routing = torch.ones(4, 1), torch.tensor([[2], [0], [-1], [2]]).int()
     experts = gate_up, None, down, None, 3, inner, "silu", 0.0, 0.0
-    result = bench.run(ops.experts, bench.normal(4, width), *routing, *experts)
+    result = bench.run(ops.moe_experts, bench.normal(4, width), *routing, *experts)
     assert bench.compare([result], 0.04 * (format == "W8A8")).passed
-    assert (card.tiled["npu_grouped_matmul"], card.calls["npu_grouped_matmul"]) == (1, 2)
+    assert (npu_state.tiled["npu_grouped_matmul"], npu_state.calls["npu_grouped_matmul"]) == (1, 2)
 
 
 def _view(bench, tensor, pick):
@@ -135,19 +137,19 @@ def test_rope_takes_views_that_its_kernel_would_misread():
     key = _view(bench, bench.normal(5, 1, 128), lambda x: x[..., ::2])
     positions = _view(bench, torch.arange(10), lambda x: x[::2])
     result = bench.run(ops.rotary, query, key, positions, bench.normal(10, 64), False)
-    assert bench.compare([result]).passed and card.calls["npu_mrope"] == 1
+    assert bench.compare([result]).passed and npu_state.calls["npu_mrope"] == 1
 
 
 def _attention(bench, query, key, value, step, block_table, scale):
     """Caches the keys and values from block 1 on. `step` has each request's tokens and length."""
-    shape, num_blocks = PageShape(BLOCK, 1, HEAD, HEAD, bench.dtype), 1 + -(-len(key) // BLOCK)
+    shape, num_blocks = KVBlockShape(BLOCK, 1, HEAD, HEAD, bench.dtype), 1 + -(-len(key) // BLOCK)
     size = bench.device.kv_cache.page_size_bytes(shape)
     pool = bench.device.kv_cache.allocate(
-        num_blocks * size, num_blocks, {"": Region(0, size, shape)}
+        num_blocks * size, num_blocks, {"": LayerRegion(0, size, shape)}
     )
     plain = (torch.zeros(num_blocks, BLOCK, 1, HEAD, dtype=bench.dtype) for _ in range(2))
     cache = *map(Pair, pool.layers[""][:2], plain), None, None
-    bench.run(ops.write_cache, key, value, *cache, BLOCK + torch.arange(len(key)))
+    bench.run(ops.write_kv_cache, key, value, *cache, BLOCK + torch.arange(len(key)))
 
     tokens, lengths = torch.tensor(step).int().T.contiguous()
     starts = torch.cat((tokens.new_zeros(1), tokens.cumsum(0).int()))
@@ -163,7 +165,7 @@ def test_requests_that_share_blocks_are_split_to_fit_the_kv_cache():
     query, key, value = bench.normal(8, 2, HEAD), *(bench.normal(384, 1, HEAD) for _ in range(2))
     assert _attention(bench, query, key, value, step, [[1, 2, 3]] * 5, 0.1).passed
     # The cache has four blocks, and the calls name 3 + 1, 2 + 2 and 3.
-    assert card.calls["npu_fused_infer_attention_score_v2"] == 3
+    assert npu_state.calls["npu_fused_infer_attention_score_v2"] == 3
 
 
 def test_a_310p_hides_a_later_token_whatever_its_score():

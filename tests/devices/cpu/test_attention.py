@@ -6,23 +6,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.caches import blank_cache, scalings, scattered
 from tests.support.kernels import (
     assert_same_bits,
     cpu,
     float_types,
     generators,
     normal,
-    on,
+    run_on,
     strided,
 )
+from tests.support.kv_caches import blank_kv_cache, kv_scale_modes, random_block_table
 from vllm_piton import ops
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape
 
 
 @dataclass
 class Case:
-    shape: PageShape
+    shape: KVBlockShape
     lengths: list
     counts: list
     table: torch.Tensor
@@ -33,7 +33,7 @@ class Case:
     options: tuple
 
     def blank_cache(self, device):
-        return blank_cache(device, self.shape, self.table.numel())
+        return blank_kv_cache(device, self.shape, self.table.numel())
 
     def attend(self, device, query=None, requests=None, causal=True):
         """On the references if there is no device. A request is (index, length, query count)."""
@@ -41,10 +41,10 @@ class Case:
         requests = requests or zip(range(len(self.table)), self.lengths, self.counts, strict=True)
         indices, lengths, counts = zip(*requests, strict=True)
         cache = self.blank_cache(device)
-        out = query.new_empty((*query.shape[:2], self.shape.value_width))
+        out = query.new_empty((*query.shape[:2], self.shape.head_size_v))
         log_sum_exp = torch.empty(query.shape[:2])
         with ops.use_kernels(device.kernels if device else {}):
-            ops.write_cache(self.keys, self.values, *cache, self.slots)
+            ops.write_kv_cache(self.keys, self.values, *cache, self.slots)
             ops.paged_attention(
                 out,
                 log_sum_exp,
@@ -64,20 +64,22 @@ def cases(draw):
     generator, dtype = draw(generators), draw(float_types)
     widths = st.sampled_from([1, 7, 32, 40, 64, 129])
     size, heads = draw(st.sampled_from([32, 64, 96])), draw(st.integers(1, 3))
-    shape = PageShape(size, heads, draw(widths), draw(widths), dtype, scaled_by=draw(scalings))
+    shape = KVBlockShape(
+        size, heads, draw(widths), draw(widths), dtype, scaled_by=draw(kv_scale_modes)
+    )
     query_heads = heads * draw(st.sampled_from([1, 2, 3, 7, 13]))
 
     length = st.one_of(st.integers(1, 70), st.sampled_from([256, 257, 300, 601]))
     lengths = draw(st.lists(length, min_size=1, max_size=3))
     counts = [draw(st.one_of(st.just(1), st.integers(1, min(n, 120)))) for n in lengths]
-    table, slots = scattered(generator, lengths, size)
+    table, slots = random_block_table(generator, lengths, size)
 
     def per_head():
         return normal(generator, query_heads) if draw(st.booleans()) else None
 
     slopes = per_head()
     options = (
-        shape.key_width**-0.5,
+        shape.head_size**-0.5,
         draw(st.sampled_from([0, 0, 1, 19, 64, 290])),
         draw(st.sampled_from([0.0, 0.0, 1.5])),
         per_head(),
@@ -89,9 +91,9 @@ def cases(draw):
         counts,
         table,
         slots,
-        strided(normal(generator, len(slots), heads, shape.key_width, dtype=dtype)),
-        strided(normal(generator, len(slots), heads, shape.value_width, dtype=dtype)),
-        strided(normal(generator, sum(counts), query_heads, shape.key_width, dtype=dtype, scale=2)),
+        strided(normal(generator, len(slots), heads, shape.head_size, dtype=dtype)),
+        strided(normal(generator, len(slots), heads, shape.head_size_v, dtype=dtype)),
+        strided(normal(generator, sum(counts), query_heads, shape.head_size, dtype=dtype, scale=2)),
         options,
     )
 
@@ -134,7 +136,7 @@ def test_merging_equals_its_reference(device, generator, dtype, parts, width):
     sums = normal(generator, 5, parts, 3, scale=30)
     sums[sums < -20], sums[0] = -torch.inf, -torch.inf
     own, true = ((results.new_empty(5, 3, width), strided(torch.empty(5, 3))) for _ in range(2))
-    on(device, ops.merge_attention, *own, results, sums)
+    run_on(device, ops.merge_attention, *own, results, sums)
     ops.merge_attention.reference(*true, results, sums)
     assert not own[0][0].any()
     epsilon = max(torch.finfo(dtype).eps, 1e-5)
@@ -156,13 +158,15 @@ def test_a_query_has_the_same_bits_in_any_chunk_on_any_threads(device, case, thr
 @given(cases())
 def test_a_row_with_slot_minus_one_writes_nothing(device, case):
     cache = case.blank_cache(device)
-    on(device, ops.write_cache, case.keys, case.values, *cache, torch.full_like(case.slots, -1))
+    run_on(
+        device, ops.write_kv_cache, case.keys, case.values, *cache, torch.full_like(case.slots, -1)
+    )
     assert all((view.view(torch.uint8) == 255).all() for view in cache.views)
 
 
-@given(cases().filter(lambda case: case.shape.key_width > 1), generators, st.booleans())
+@given(cases().filter(lambda case: case.shape.head_size > 1), generators, st.booleans())
 def test_rotary_write_cache_has_the_bits_of_its_two_parts(device, case, generator, interleaved):
-    rows, width = len(case.slots), case.shape.key_width
+    rows, width = len(case.slots), case.shape.head_size
     query = normal(generator, rows, 2, width, dtype=case.shape.dtype)
     cos_sin = normal(generator, 9, width // 2 * 2, dtype=case.shape.dtype)
     rotation = torch.randint(9, (rows,), generator=generator), cos_sin, interleaved
@@ -171,8 +175,8 @@ def test_rotary_write_cache_has_the_bits_of_its_two_parts(device, case, generato
     for kernels_of in (device, None):
         apart, fused = case.blank_cache(kernels_of), case.blank_cache(kernels_of)
         with ops.use_kernels(kernels_of.kernels if kernels_of else {}):
-            ops.write_cache(key, case.values, *apart, case.slots)
-            out = ops.rotary_write_cache(
+            ops.write_kv_cache(key, case.values, *apart, case.slots)
+            out = ops.rope_write_kv_cache(
                 query, case.keys, *rotation, case.values, *fused, case.slots
             )
         assert_same_bits(out, turned)
@@ -182,7 +186,7 @@ def test_rotary_write_cache_has_the_bits_of_its_two_parts(device, case, generato
 
 @pytest.mark.parametrize("at", [32, 18, 41])
 def test_a_nan_does_not_reach_earlier_rows_wherever_a_block_ends_among_a_part(device, at):
-    shape = PageShape(32, 1, 8, 8, torch.float32)
+    shape = KVBlockShape(32, 1, 8, 8, torch.float32)
     keys, values = normal(torch.Generator(), 2, 45, 1, 8)
     query, values[at, 0, 5] = normal(torch.Generator(), 45, 5, 8), torch.nan
     table, options = torch.tensor([[0, 1]], dtype=torch.int32), (1.0, 0, 0.0, None, None)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.caches import blank_cache
 from tests.support.kernels import cpu
-from tests.support.matrices import Kind
+from tests.support.kv_caches import blank_kv_cache
+from tests.support.matrices import QuantSpec
 from vllm_piton.devices.cpu import _native
-from vllm_piton.kv_cache.spec import PageShape
-from vllm_piton.quant.matrix import Rounding
+from vllm_piton.kv_cache.spec import KVBlockShape
+from vllm_piton.quant.matrix import ActivationQuant
 
 
 def f32(*shape):
@@ -27,17 +27,17 @@ def i64(*values):
 
 def cache_of(shape):
     names = "key_cache", "value_cache", "token_scales", "channel_scales"
-    return dict(zip(names, blank_cache(cpu(), shape, 3), strict=True))
+    return dict(zip(names, blank_kv_cache(cpu(), shape, 3), strict=True))
 
 
 def quantized(part=None, change=None):
-    kind = Kind("int4", 32, Rounding.STATIC, True, True, torch.float16)
+    kind = QuantSpec("int4", 32, ActivationQuant.STATIC, True, True, torch.float16)
     parts = cpu().weights.pack(kind.matrix(torch.Generator(), 40, 8))
     return [change(each) if index == part else each for index, each in enumerate(parts)]
 
 
 def valid_calls():
-    shape = PageShape(32, 2, 8, 8, torch.float32)
+    shape = KVBlockShape(32, 2, 8, 8, torch.float32)
     weight, cache = cpu().weights.pack(f32(40, 8)), cache_of(shape)
     batch = {
         "query_starts": i32(0, 1, 2),
@@ -63,7 +63,7 @@ def valid_calls():
         "elementwise": {name: f32(2, 8) for name in ("out", "left", "right")}
         | {"scalar": 0.0, "operation": "add"},
         "rotary": {"out": f32(2, 2, 8), "x": f32(2, 2, 8), **rotation},
-        "write_cache": {**rotation, "key": f32(2, 2, 8), "value": f32(2, 2, 8)}
+        "write_kv_cache": {**rotation, "key": f32(2, 2, 8), "value": f32(2, 2, 8)}
         | cache_of(replace(shape, scaled_by="channel"))
         | {"slots": i64(-1, 95)},
         "route": {"shares": f32(2, 2), "experts": i32([0, 0], [0, 0]), "logits": f32(2, 6)}
@@ -80,7 +80,7 @@ def valid_calls():
         | {"count": 3, "inner": 5, "activation": "silu", "limit": 0.0, "shift": 0.0},
         "latent_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
         | {name: f32(2, 4, 8) for name in ("query", "rotary_query")}
-        | cache_of(replace(shape, heads=1, latent=True, scaled_by="token"))
+        | cache_of(replace(shape, num_heads=1, is_mla=True, scaled_by="token"))
         | batch
         | {name: cpu().weights.pack(f32(4, 8, 8)) for name in ("absorb", "key_up", "value_up")}
         | {"latent": 8, "scale": 1.0, "expand_from": 0, "causal": True},
@@ -98,8 +98,8 @@ def valid_calls():
 
 
 def calls_of_families():
-    shape = PageShape(32, 1, 8, 8, torch.float32, True, "token", True)
-    latents, keys = cache_of(shape), cache_of(replace(shape, value_width=0))
+    shape = KVBlockShape(32, 1, 8, 8, torch.float32, True, "token", True)
+    latents, keys = cache_of(shape), cache_of(replace(shape, head_size_v=0))
     del latents["channel_scales"], keys["channel_scales"], keys["value_cache"]
     looks = {"owners": i32(0, 1), "lengths": i32(33, 1), "block_table": i32([1, 2], [0, 0])}
     blocks = {"sources": i32(-1, 2), "targets": i32(1, 2)}
@@ -108,22 +108,22 @@ def calls_of_families():
         return {name: f32(*sizes) for name in names.split()}
 
     return {
-        "write_rows": each("key value", 2, 1, 8) | latents | {"slots": i64(-1, 95)},
-        "choose_keys": {"chosen": i32([0, 0], [0, 0]), "query": f32(2, 3, 8), "weights": f32(2, 3)}
+        "write_dsa_cache": each("key value", 2, 1, 8) | latents | {"slots": i64(-1, 95)},
+        "indexer_topk": {"chosen": i32([0, 0], [0, 0]), "query": f32(2, 3, 8), "weights": f32(2, 3)}
         | keys
         | looks
         | {"top_k": 2},
-        "sparse_attention": {"out": f32(2, 3, 8), "log_sum_exp": f32(2, 3)}
+        "dsa_attention": {"out": f32(2, 3, 8), "log_sum_exp": f32(2, 3)}
         | each("query rotary_query", 2, 3, 8)
         | latents
         | looks
         | {"chosen": i32([0, 9], [0, -1]), "window": 0, "rank": 0, "size": 1, "interleave": 1}
         | {"scale": 1.0, "sinks": f32(3)},
-        "convolve": each("out x taps", 2, 8)
+        "causal_conv1d": each("out x taps", 2, 8)
         | {"bias": f32(8), "states": f32(3, 8), "depths": i32(0, 0)}
         | blocks
         | {"activation": "silu"},
-        "recur": each("out query key value", 2, 2, 4)
+        "ssm_scan": each("out query key value", 2, 2, 4)
         | each("decays strengths", 2, 2)
         | {
             "states": f32(3, 32),
@@ -137,7 +137,8 @@ def calls_of_families():
         "low_rank": each("out base x", 2, 8)
         | {"down": f32(2, 16, 8), "up": f32(2, 8, 8)}
         | {"ranks": i32(8, 3), "bounds": i32(0, 4, 8), "adapters": i32(-1, 1)},
-        "leave_streams": each("out streams", 2, 2, 8) | {"x": f32(2, 8), "mixing": f32(2, 6)},
+        "hyper_connection_post": each("out streams", 2, 2, 8)
+        | {"x": f32(2, 8), "mixing": f32(2, 6)},
     }
 
 
@@ -189,10 +190,10 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("linear", {"weight": quantized(4, lambda order: order + 1)}, "stay within the depth"),
         ("linear", {"weight": quantized(6, lambda kind: kind + 5)}, "name a quantized storage"),
         ("embedding", {"weight": quantized()}, "int8 without zeros"),
-        ("choose_keys", {"owners": i32(0, 2)}, "outside"),
-        ("sparse_attention", {"lengths": i32(65, 1)}, "longer than its block table"),
-        ("convolve", {"sources": i32(0, 3)}, "outside"),
-        ("recur", {"targets": i32(1, 3)}, "outside"),
+        ("indexer_topk", {"owners": i32(0, 2)}, "outside"),
+        ("dsa_attention", {"lengths": i32(65, 1)}, "longer than its block table"),
+        ("causal_conv1d", {"sources": i32(0, 3)}, "outside"),
+        ("ssm_scan", {"targets": i32(1, 3)}, "outside"),
         ("low_rank", {"adapters": i32(0, 2)}, "outside"),
         ("low_rank", {"ranks": i32(8, 9)}, "beyond the most"),
         ("route", {"groups": 4}, "divide the experts"),
@@ -200,7 +201,7 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("experts", {"experts": i32([0, 3], [0, 0])}, "outside the stack"),
         ("experts", {"experts": i32([0, -2], [0, 0])}, "outside the stack"),
         ("experts", {"count": 4}, "weight must have shape"),
-        ("write_cache", {"channel_scales": None}, "either token_scales or channel_scales"),
+        ("write_kv_cache", {"channel_scales": None}, "either token_scales or channel_scales"),
         ("latent_attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the cache"),
         ("latent_attention", {"latent": 33}, "key_cache must have shape"),
         ("linear", {"gate": "silu"}, "whole panels"),
@@ -211,11 +212,11 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("norm", {"sum": None}, "come with residual"),
         ("rotary", {"positions": i64(0, 5)}, "outside the rotary table"),
         ("rotary", {"cos_sin": f32(5, 10)}, "at most the head size"),
-        ("write_cache", {"slots": i64(0, 96)}, "slot is outside the cache"),
-        ("write_cache", {"slots": i64(-2, 0)}, "slot is outside the cache"),
-        ("write_cache", {"positions": i64(-1, 0)}, "outside the rotary table"),
-        ("write_cache", {"value": f32(2, 2, 8).half()}, "value must have type float32"),
-        ("write_cache", {"key": f32(2, 3, 8), "value": f32(2, 3, 8)}, "as many heads"),
+        ("write_kv_cache", {"slots": i64(0, 96)}, "slot is outside the cache"),
+        ("write_kv_cache", {"slots": i64(-2, 0)}, "slot is outside the cache"),
+        ("write_kv_cache", {"positions": i64(-1, 0)}, "outside the rotary table"),
+        ("write_kv_cache", {"value": f32(2, 2, 8).half()}, "value must have type float32"),
+        ("write_kv_cache", {"key": f32(2, 3, 8), "value": f32(2, 3, 8)}, "as many heads"),
         ("attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the cache"),
         ("attention", {"block_table": i32([1, 2], [-1, 0])}, "block is outside the cache"),
         ("attention", {"seq_lens": i32(65, 1)}, "longer than its block table"),

@@ -14,7 +14,7 @@ from tests.support.kernels import (
     float_types,
     generators,
     normal,
-    on,
+    run_on,
     strided,
 )
 from vllm_piton import ops
@@ -65,7 +65,7 @@ def test_each_rank_gets_its_part_with_the_same_bits(device, generator, size, sha
             ops.all_gather(first, size, "g"),
             ops.reduce_scatter(strided(x[rank]), "g"),
             ops.all_to_all(x[rank], "g"),
-            ops.pass_on(first, "g"),
+            ops.ring_shift(first, "g"),
         )
 
     for rank, results in enumerate(together(device, size, all_five)):
@@ -126,17 +126,17 @@ def test_assign(device, generator, rows, columns):
     keys = torch.randint(-1, 20, (rows, 2, 1), generator=generator)[:, 1]
     loads = torch.ones(2, 9, dtype=torch.int64)
     for own_keys in (keys, None):
-        result = on(device, ops.assign, chosen, table, own_keys, loads[0])
-        assert torch.equal(result, ops.assign.reference(chosen, table, own_keys, loads[1]))
+        result = run_on(device, ops.map_experts, chosen, table, own_keys, loads[0])
+        assert torch.equal(result, ops.map_experts.reference(chosen, table, own_keys, loads[1]))
     assert torch.equal(*loads)
     with pytest.raises(ValueError, match="an expert is outside the table"):
-        on(device, ops.assign, chosen + 10, table, keys, None)
+        run_on(device, ops.map_experts, chosen + 10, table, keys, None)
 
 
 def test_a_part_of_an_embedding_has_zeros_for_other_ids(device):
     table = normal(torch.Generator().manual_seed(0), 40, 24)
     arguments = 40, 24, torch.float32, 100
     ids = torch.tensor([0, 99, 100, 139, 140])
-    rows = on(device, ops.embedding, ids, device.weights.pack(table.clone()), *arguments)
+    rows = run_on(device, ops.embedding, ids, device.weights.pack(table.clone()), *arguments)
     assert torch.equal(rows[2:4], table[[0, 39]]) and not rows[[0, 1, 4]].any()
     assert torch.equal(rows, ops.embedding.reference(ids, [table], *arguments))

@@ -12,7 +12,7 @@ from tests.support.kernels import (
     float_types,
     generators,
     normal,
-    on,
+    run_on,
     strided,
 )
 from vllm_piton import ops
@@ -29,13 +29,13 @@ def test_rms_norms_equal_their_references(device, generator, shape, dtype, weigh
     x, residual = (strided(normal(generator, *shape, dtype=dtype, scale=3)) for _ in range(2))
     weight = weight_type and normal(generator, shape[-1], dtype=weight_type)
     assert_rounds_alike(
-        on(device, ops.rms_norm, x, weight, 1e-2), ops.rms_norm.reference(x, weight, 1e-2)
+        run_on(device, ops.rms_norm, x, weight, 1e-2), ops.rms_norm.reference(x, weight, 1e-2)
     )
-    normed, total = on(device, ops.add_rms_norm, x, residual, weight, 1e-2)
+    normed, total = run_on(device, ops.add_rms_norm, x, residual, weight, 1e-2)
     expected, expected_total = ops.add_rms_norm.reference(x, residual, weight, 1e-2)
     assert_same_bits(total, expected_total)
     assert_rounds_alike(normed, expected)
-    assert_same_bits(normed, on(device, ops.rms_norm, total, weight, 1e-2))
+    assert_same_bits(normed, run_on(device, ops.rms_norm, total, weight, 1e-2))
 
 
 @given(generators, shapes, float_types, st.booleans())
@@ -43,7 +43,7 @@ def test_layer_norm_equals_its_reference(device, generator, shape, dtype, affine
     x = strided(normal(generator, *shape, dtype=dtype) + 2)
     weight, bias = (normal(generator, shape[-1], dtype=dtype) if affine else None for _ in range(2))
     assert_rounds_alike(
-        on(device, ops.layer_norm, x, weight, bias, 1e-2),
+        run_on(device, ops.layer_norm, x, weight, bias, 1e-2),
         ops.layer_norm.reference(x, weight, bias, 1e-2),
     )
 
@@ -52,14 +52,14 @@ def test_layer_norm_equals_its_reference(device, generator, shape, dtype, affine
 def test_activations_equal_their_references(device, generator, rows, width, dtype, kind, scale):
     x = strided(normal(generator, rows, 2 * width, dtype=dtype, scale=scale))
     for operator in (ops.activation, ops.gated_activation):
-        assert_rounds_alike(on(device, operator, x, kind), operator.reference(x, kind))
+        assert_rounds_alike(run_on(device, operator, x, kind), operator.reference(x, kind))
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_activations_take_extreme_values(device, kind):
     x = torch.tensor([[-1e10, -200.0, -88.0, -0.0, 1e-30, 88.0, 200.0, 1e10, torch.nan]])
     torch.testing.assert_close(
-        on(device, ops.activation, x, kind), ops.activation.reference(x, kind), equal_nan=True
+        run_on(device, ops.activation, x, kind), ops.activation.reference(x, kind), equal_nan=True
     )
 
 
@@ -71,7 +71,7 @@ def test_rotary_has_the_bits_of_its_reference(
     query, key = (strided(normal(generator, rows, heads, width, dtype=dtype)) for heads in (3, 2))
     positions = torch.randint(50, (rows,), generator=generator)
     arguments = query, key, positions, normal(generator, 50, 2 * pairs, dtype=dtype), interleaved
-    turned, expected = on(device, ops.rotary, *arguments), ops.rotary.reference(*arguments)
+    turned, expected = run_on(device, ops.rotary, *arguments), ops.rotary.reference(*arguments)
     assert_same_bits(turned[0], expected[0])
     assert_same_bits(turned[1], expected[1])
 

@@ -11,15 +11,20 @@ from vllm_piton.selftest.compare import Bench
 widths, heads, flags = st.sampled_from([7, 32, 40, 128]), st.sampled_from([1, 3, 9]), st.booleans()
 groups = st.sampled_from([(1, 1), (2, 6), (3, 3)])
 CHECKS = {
-    "convolve": (ssm.convolve, widths, st.integers(2, 5), st.sampled_from(["silu", "identity"])),
-    "recur": (ssm.recur, flags, groups, st.tuples(widths, widths)),
-    "choose_keys": (dsa.choose_keys, flags, heads, widths, st.sampled_from([1, 32, 200])),
-    "chosen": (dsa.attend_to_chosen, flags, heads, st.tuples(widths, widths)),
-    "in_parts": (dsa.attend_in_parts, flags, heads, widths),
+    "causal_conv1d": (
+        ssm.causal_conv1d,
+        widths,
+        st.integers(2, 5),
+        st.sampled_from(["silu", "identity"]),
+    ),
+    "ssm_scan": (ssm.ssm_scan, flags, groups, st.tuples(widths, widths)),
+    "indexer_topk": (dsa.indexer_topk, flags, heads, widths, st.sampled_from([1, 32, 200])),
+    "chosen": (dsa.topk_attention, flags, heads, st.tuples(widths, widths)),
+    "in_parts": (dsa.partial_attention, flags, heads, widths),
     "compress": (dsa.compress, widths),
-    "streams": (elementwise.streams, st.integers(2, 6), widths),
+    "streams": (elementwise.hyper_connections, st.integers(2, 6), widths),
     "by_head": (gemm.linear_by_head, heads, widths, widths),
-    "low_rank": (gemm.low_rank, widths, st.lists(widths, min_size=1, max_size=3)),
+    "low_rank": (gemm.lora, widths, st.lists(widths, min_size=1, max_size=3)),
     "dense": (
         lambda bench, heads, *rest: attention.dense_attention(bench, *heads[::-1], *rest),
         groups,

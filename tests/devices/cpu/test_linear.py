@@ -10,7 +10,7 @@ from tests.support.kernels import (
     float_types,
     generators,
     normal,
-    on,
+    run_on,
     strided,
 )
 from vllm_piton import ops
@@ -31,7 +31,9 @@ def problem(generator, rows, columns, depth, dtype):
 
 
 def multiply(device, x, weight, bias=None, dtype=torch.float32):
-    return on(device, ops.linear, x, device.weights.pack(weight.clone()), bias, len(weight), dtype)
+    return run_on(
+        device, ops.linear, x, device.weights.pack(weight.clone()), bias, len(weight), dtype
+    )
 
 
 @given(generators, rows, columns, depths, float_types, st.booleans(), st.booleans())
@@ -64,15 +66,15 @@ def test_gated_linear_has_the_bits_of_its_two_parts(
     x, weight, bias = problem(generator, rows, 64 * panels, depth, dtype)
     packed = device.weights.pack(weight.clone())
     assert_same_bits(
-        on(device, ops.gated_linear, x, packed, bias, len(weight), kind),
-        on(device, ops.gated_activation, multiply(device, x, weight, bias, dtype), kind),
+        run_on(device, ops.gated_linear, x, packed, bias, len(weight), kind),
+        run_on(device, ops.gated_activation, multiply(device, x, weight, bias, dtype), kind),
     )
 
 
 def test_gated_linear_equals_its_reference(device):
     x, weight, bias = problem(torch.Generator(), 17, 192, 77, torch.float32)
     assert_rounds_alike(
-        on(device, ops.gated_linear, x, device.weights.pack(weight.clone()), bias, 192, "silu"),
+        run_on(device, ops.gated_linear, x, device.weights.pack(weight.clone()), bias, 192, "silu"),
         ops.gated_linear.reference(x, [weight], bias, 192, "silu"),
     )
 
@@ -84,7 +86,7 @@ def test_embedding_reads_the_packed_weight(device, generator, columns, depth, dt
     ids = torch.randint(columns, (9,), generator=generator)
     arguments = columns, depth, dtype, None
     assert_same_bits(
-        on(device, ops.embedding, ids, device.weights.pack(weight.clone()), *arguments),
+        run_on(device, ops.embedding, ids, device.weights.pack(weight.clone()), *arguments),
         ops.embedding.reference(ids, [weight], *arguments),
     )
 
@@ -105,7 +107,7 @@ def test_every_bit_pattern_survives_compression(device):
     compressing = cpu(device.instruction_set, compress=True)
     packed = compressing.weights.pack(weight.clone())
     assert len(packed) == 3
-    restored = on(
+    restored = run_on(
         compressing, ops.embedding, torch.arange(32), packed, *weight.shape, weight.dtype, None
     )
     assert_same_bits(restored, weight)

@@ -6,16 +6,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.caches import blank_cache, scalings, scattered
 from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, strided
+from tests.support.kv_caches import blank_kv_cache, kv_scale_modes, random_block_table
 from tests.support.matrices import packed
 from vllm_piton import ops
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape
 
 
 @dataclass
 class Case:
-    shape: PageShape
+    shape: KVBlockShape
     sizes: tuple  # Heads, and the widths of their keys and values without the rotary part.
     lengths: list
     counts: list
@@ -23,12 +23,12 @@ class Case:
 
     def __post_init__(self):
         shape, (heads, plain, value) = self.shape, self.sizes
-        latent, rotary = shape.key_width, shape.value_width
+        latent, rotary = shape.head_size, shape.head_size_v
 
         def random(*sizes, scale=1.0):
             return normal(self.generator, *sizes, dtype=shape.dtype, scale=scale)
 
-        self.table, self.slots = scattered(self.generator, self.lengths, shape.block_size)
+        self.table, self.slots = random_block_table(self.generator, self.lengths, shape.block_size)
         self.cached = [strided(random(len(self.slots), 1, width)) for width in (latent, rotary)]
         self.query = random(sum(self.counts), heads, plain + rotary, scale=2)
         keys, values = (
@@ -41,11 +41,11 @@ class Case:
         requests = requests or zip(range(len(self.table)), self.lengths, self.counts, strict=True)
         indices, lengths, counts = zip(*requests, strict=True)
         query, (heads, plain, value) = self.query[rows], self.sizes
-        cache = blank_cache(device, self.shape, self.table.numel())
+        cache = blank_kv_cache(device, self.shape, self.table.numel())
         out = query.new_full((len(query), heads, value), torch.nan)
         with ops.use_kernels(device.kernels if device else {}):
-            ops.write_cache(*self.cached, *cache, self.slots)
-            ops.latent_attention(
+            ops.write_kv_cache(*self.cached, *cache, self.slots)
+            ops.mla_attention(
                 out,
                 sums,
                 query[..., :plain],
@@ -55,7 +55,7 @@ class Case:
                 torch.tensor(lengths, dtype=torch.int32),
                 self.table[list(indices)],
                 *(packed(device, each) if device else [each] for each in self.weights),
-                self.shape.key_width,
+                self.shape.head_size,
                 query.shape[-1] ** -0.5,
                 expand_from,
                 causal,
@@ -76,8 +76,8 @@ class Case:
 def cases(draw):
     widths = st.sampled_from([7, 32, 40, 96])
     size = draw(st.sampled_from([32, 96]))
-    scaled_by = draw(scalings.filter(lambda by: by != "channel"))
-    shape = PageShape(size, 1, draw(widths), draw(widths), draw(float_types), True, scaled_by)
+    scaled_by = draw(kv_scale_modes.filter(lambda by: by != "channel"))
+    shape = KVBlockShape(size, 1, draw(widths), draw(widths), draw(float_types), True, scaled_by)
     length = st.one_of(st.integers(1, 70), st.sampled_from([257, 300, 601]))
     lengths = draw(st.lists(length, min_size=1, max_size=4))
     counts = [draw(st.one_of(st.just(1), st.integers(1, min(n, 290)))) for n in lengths]
@@ -104,7 +104,7 @@ def test_a_part_of_the_keys_gives_its_log_sum_exp(device, case, expand_from, cau
 
 @pytest.mark.parametrize("expand_from", [0, 20])
 def test_deepseeks_sizes_are_taken_a_few_rows_or_heads_at_a_time(expand_from):
-    shape = PageShape(32, 1, 512, 64, torch.float32, latent=True)
+    shape = KVBlockShape(32, 1, 512, 64, torch.float32, is_mla=True)
     case = Case(shape, (128, 128, 128), [33, 100, 5], [1, 60, 2], torch.Generator())
     case.assert_equals_reference(cpu(), expand_from)
 
@@ -120,7 +120,7 @@ def test_an_absorbed_row_has_the_same_bits_in_any_chunk(device, case, threads, d
 
 
 def test_only_a_request_of_enough_rows_is_expanded(device):
-    shape = PageShape(32, 1, 64, 8, torch.float32, latent=True)
+    shape = KVBlockShape(32, 1, 64, 8, torch.float32, is_mla=True)
     case = Case(shape, (2, 16, 16), [50, 50], [9, 10], torch.Generator())
     absorbed, expanded, mixed = (case.attend(device, fewest) for fewest in (0, 1, 10))
     assert not torch.equal(absorbed, expanded)
@@ -128,5 +128,5 @@ def test_only_a_request_of_enough_rows_is_expanded(device):
 
 
 def test_expanding_repays_from_171_rows_at_deepseeks_sizes():
-    assert ops.cheaper_expanded_from(512, 128, 128) == 171
-    assert ops.cheaper_expanded_from(64, 64, 64) == 0
+    assert ops.mla_expand_threshold(512, 128, 128) == 171
+    assert ops.mla_expand_threshold(64, 64, 64) == 0

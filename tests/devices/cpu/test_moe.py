@@ -12,13 +12,13 @@ from tests.support.kernels import (
     float_types,
     generators,
     normal,
-    on,
+    run_on,
     strided,
 )
 from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
 from vllm_piton import ops
 from vllm_piton.ops.moe import SCORINGS
-from vllm_piton.quant.matrix import Rounding
+from vllm_piton.quant.matrix import ActivationQuant
 
 
 @st.composite
@@ -35,8 +35,8 @@ def routings(draw):
 def test_route_equals_its_reference(device, routing, generator, dtype, rows):
     count, options = routing
     logits = strided(normal(generator, rows, count, dtype=dtype))
-    shares, chosen = on(device, ops.route, logits, *options)
-    expected_shares, expected = ops.route.reference(logits, *options)
+    shares, chosen = run_on(device, ops.moe_route, logits, *options)
+    expected_shares, expected = ops.moe_route.reference(logits, *options)
     assert torch.equal(chosen, expected)
     assert_rounds_alike(shares, expected_shares, absolute=1e-6)
 
@@ -44,7 +44,7 @@ def test_route_equals_its_reference(device, routing, generator, dtype, rows):
 @given(routings(), st.sampled_from([torch.nan, torch.inf, -torch.inf]))
 def test_any_logits_give_distinct_experts(device, routing, value):
     count, options = routing
-    (chosen,) = on(device, ops.route, torch.full((1, count), value), *options)[1].tolist()
+    (chosen,) = run_on(device, ops.moe_route, torch.full((1, count), value), *options)[1].tolist()
     assert len(set(chosen) & set(range(count))) == options[1]
 
 
@@ -64,7 +64,9 @@ class Layer:
         )
         inputs = self.x[rows], self.shares[rows], self.chosen[rows]
         with ops.use_kernels(device.kernels if device else {}):
-            return ops.experts(*inputs, gate_up, self.biases[0], down, self.biases[1], *self.rest)
+            return ops.moe_experts(
+                *inputs, gate_up, self.biases[0], down, self.biases[1], *self.rest
+            )
 
 
 @st.composite
@@ -94,7 +96,7 @@ def test_experts_equal_their_reference(device, codes, data):
     layer = data.draw(layers(codes))
     out, expected = layer.run(device).float(), layer.run(None).float()
     # A hidden element at a tie may round the other way, to its type and then to int8.
-    rounded = codes and layer.weights[1].rounding is not Rounding.NONE
+    rounded = codes and layer.weights[1].rounding is not ActivationQuant.NONE
     step = max(torch.finfo(layer.x.dtype).eps, 1 / 127 if rounded else 1e-3 if codes else 1e-5)
     # The weights give sums of about unit variance, however small these few happen to be.
     error, peak = (out - expected).abs(), expected.abs().max().clamp(min=4)

@@ -34,12 +34,12 @@ def claim(monkeypatch):
     ("times", "rows"), [([1.2], None), ([0.95], None), ([0.3, 1.1], 1024), ([0.3, 0.5, 0.8], 64)]
 )
 def test_onednn_takes_the_steps_on_which_it_was_faster(claim, times, rows):
-    assert claim(times).onednn_rows == rows
+    assert claim(times).onednn_min_tokens == rows
 
 
 def test_it_is_not_tried_without_amx_or_in_batch_invariant_mode(claim):
-    assert claim([], amx=False).onednn_rows is None
-    assert claim([], batch_invariant=True).onednn_rows is None
+    assert claim([], amx=False).onednn_min_tokens is None
+    assert claim([], batch_invariant=True).onednn_min_tokens is None
 
 
 def test_the_measurement_runs_both_multiplies(monkeypatch):

@@ -12,14 +12,14 @@ from tests.support.kernels import (
     float_types,
     generators,
     normal,
-    on,
+    run_on,
     strided,
 )
 from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
-from vllm_piton.quant.matrix import QuantizedMatrix, Rounding
+from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
 
 row_counts = st.one_of(st.integers(1, 14), st.sampled_from([25, 265]))
 column_counts = st.sampled_from([1, 31, 64, 97, 300])
@@ -34,7 +34,7 @@ def test_linear_equals_its_reference(
     matrix = data.draw(quantized_kinds(codes)).matrix(generator, columns, depth)
     x = strided(normal(generator, rows, depth, dtype=dtype))
     rest = normal(generator, columns) if biased else None, columns, torch.float32
-    out = on(device, ops.linear, x, packed(device, matrix), *rest)
+    out = run_on(device, ops.linear, x, packed(device, matrix), *rest)
     # An unrounded row of 16 bits is kept to 2^-16 of its largest element.
     assert_rounds_alike(out, ops.linear.reference(x, unpacked(matrix), *rest), absolute=3e-4)
 
@@ -46,46 +46,48 @@ def test_a_row_has_the_same_bits_in_any_batch_and_through_a_gate(
 ):
     weight = packed(device, data.draw(quantized_kinds(codes)).matrix(generator, 128, depth))
     x, row = normal(generator, rows, depth, dtype=dtype), data.draw(st.integers(0, rows - 1))
-    together = on(device, ops.linear, x, weight, None, 128, dtype)
-    alone = on(
+    together = run_on(device, ops.linear, x, weight, None, 128, dtype)
+    alone = run_on(
         cpu(device.instruction_set, threads), ops.linear, x[row : row + 1], weight, None, 128, dtype
     )
     assert_same_bits(alone, together[row : row + 1])
-    gated = on(device, ops.gated_linear, x, weight, None, 128, "silu")
-    assert_same_bits(gated, on(device, ops.gated_activation, together, "silu"))
+    gated = run_on(device, ops.gated_linear, x, weight, None, 128, "silu")
+    assert_same_bits(gated, run_on(device, ops.gated_activation, together, "silu"))
 
 
 @pytest.mark.parametrize("depth", [20, 32, 50, 64, 96, 128, 200, 960])
 def test_rotated_rows_get_the_codes_of_the_reference(device, depth):
     """Through an identity, where one code that rounds the other way would show."""
     identity = torch.eye(depth, dtype=torch.int8)
-    matrix = QuantizedMatrix(identity, torch.ones(depth, 1), 8, depth, Rounding.ROTATED)
+    matrix = QuantizedMatrix(identity, torch.ones(depth, 1), 8, depth, ActivationQuant.HADAMARD)
     x, rest = normal(torch.Generator(), 100, depth), (None, depth, torch.float32)
-    out = on(device, ops.linear, x, packed(device, matrix), *rest)
+    out = run_on(device, ops.linear, x, packed(device, matrix), *rest)
     assert torch.equal(out, ops.linear.reference(x, unpacked(matrix), *rest))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("rounding", Rounding)
+@pytest.mark.parametrize("rounding", ActivationQuant)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_do_not_overflow(device, bits, rounding, sign):
     half, depth = 1 << bits - 1, 1024
     codes = torch.tensor([[-half], [half - 1]], dtype=torch.int8).repeat(1, depth)
-    input_range = torch.tensor([1 / 128, 0]) if rounding is Rounding.STATIC else None
+    input_scale_offset = torch.tensor([1 / 128, 0]) if rounding is ActivationQuant.STATIC else None
     matrix = QuantizedMatrix(
-        codes, torch.ones(2, 1), bits, depth, rounding, input_range=input_range
+        codes, torch.ones(2, 1), bits, depth, rounding, input_scale_offset=input_scale_offset
     )
     rest = torch.full((1, depth), float(sign)), None, 2, torch.float32
-    out = on(device, ops.linear, rest[0], packed(device, matrix), *rest[1:])
+    out = run_on(device, ops.linear, rest[0], packed(device, matrix), *rest[1:])
     assert_rounds_alike(out, ops.linear.reference(rest[0], unpacked(matrix), *rest[1:]))
 
 
-@pytest.mark.parametrize("rounding", sorted(set(Rounding) - {Rounding.STATIC}))
+@pytest.mark.parametrize("rounding", sorted(set(ActivationQuant) - {ActivationQuant.STATIC}))
 def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
-    matrix = replace(online.quantized(normal(torch.Generator(), 40, 200), 8), rounding=rounding)
+    matrix = replace(
+        online.quantize_weight(normal(torch.Generator(), 40, 200), 8), act_quant=rounding
+    )
     x = normal(torch.Generator(), 3, 200)
     x[0, 150], x[1] = torch.nan, 0
-    out = on(device, ops.linear, x, packed(device, matrix), None, 40, torch.float32)
+    out = run_on(device, ops.linear, x, packed(device, matrix), None, 40, torch.float32)
     assert out[0].isnan().all()
     assert not out[1].any()
     assert out[2].isfinite().all()
@@ -94,9 +96,9 @@ def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
 @given(generators, float_types, column_counts, depths, st.booleans())
 def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, depth, rotated):
     weight = normal(generator, columns, depth)
-    matrix = online.LmHeadQuantizer()(weight) if rotated else online.quantized(weight, 8)
+    matrix = online.LmHeadQuantizer()(weight) if rotated else online.quantize_weight(weight, 8)
     ids = torch.randint(columns, (5,), generator=generator)
-    out = on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype, None)
+    out = run_on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype, None)
     assert_same_bits(
         out, ops.embedding.reference(ids, unpacked(matrix), columns, depth, dtype, None)
     )

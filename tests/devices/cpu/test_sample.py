@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tests.support.kernels import assert_rounds_alike, cpu, generators, normal, on, strided
+from tests.support.kernels import assert_rounds_alike, cpu, generators, normal, run_on, strided
 from vllm_piton import ops
 
 vocabularies = st.one_of(st.integers(1, 70), st.just(5003))
@@ -33,7 +33,9 @@ def test_sample_draws_the_tokens_of_its_reference(
     logits[:, 1::3] = -torch.inf
     seeds = torch.randint(-(2**63), 2**63 - 1, (16,), generator=generator)
     given = arguments(16, temperature, top_k, top_p, min_p, seeds, torch.arange(16) * 1000)
-    assert torch.equal(on(device, ops.sample, logits, *given), ops.sample.reference(logits, *given))
+    assert torch.equal(
+        run_on(device, ops.sample, logits, *given), ops.sample.reference(logits, *given)
+    )
 
 
 def fit(tokens, probabilities):
@@ -53,17 +55,17 @@ def fit(tokens, probabilities):
 def test_draws_follow_the_references_distribution(device, options, varied):
     logits = normal(torch.Generator().manual_seed(1), 1, 45)
     given = arguments(DRAWS, **options, **{varied: torch.arange(DRAWS)})
-    tokens = on(device, ops.sample, logits.repeat(DRAWS, 1), *given)
-    weights = ops.token_weights(logits, *(tensor[:1] for tensor in given[:4]))[0]
+    tokens = run_on(device, ops.sample, logits.repeat(DRAWS, 1), *given)
+    weights = ops.unnormalized_probs(logits, *(tensor[:1] for tensor in given[:4]))[0]
     assert fit(tokens, weights) > 1e-3
     assert fit(tokens, weights**1.15) < 1e-3
 
 
 def test_draws_at_neighbouring_positions_and_seeds_are_independent():
     logits, numbers = torch.zeros(DRAWS, 6), torch.arange(DRAWS)
-    first = on(cpu(), ops.sample, logits, *arguments(DRAWS, seeds=numbers))
+    first = run_on(cpu(), ops.sample, logits, *arguments(DRAWS, seeds=numbers))
     for changed in ({"seeds": numbers, "positions": 1}, {"seeds": numbers + 2**32}):
-        second = on(cpu(), ops.sample, logits, *arguments(DRAWS, **changed))
+        second = run_on(cpu(), ops.sample, logits, *arguments(DRAWS, **changed))
         assert fit(first * 6 + second, torch.ones(36)) > 1e-3
 
 
@@ -73,7 +75,7 @@ def test_a_broken_row_gets_no_token_and_an_infinite_logit_wins(device, temperatu
     logits[0, 35], logits[1], logits[2, 20] = torch.nan, -torch.inf, torch.inf
     given = arguments(3, temperature, top_p=0.5)
     expected = [ops.NO_TOKEN, ops.NO_TOKEN, 20]
-    assert on(device, ops.sample, logits, *given).tolist() == expected
+    assert run_on(device, ops.sample, logits, *given).tolist() == expected
     assert ops.sample.reference(logits, *given).tolist() == expected
 
 
@@ -85,5 +87,5 @@ def test_penalize_equals_its_reference(device, generator, vocabulary, rows):
     penalties = torch.rand(rows, 3, generator=generator) * 2 + torch.tensor([0.1, -1, -1])
     expected = logits.clone()
     ops.penalize.reference(expected, tokens, spans, penalties)
-    on(device, ops.penalize, logits, tokens, spans, penalties)
+    run_on(device, ops.penalize, logits, tokens, spans, penalties)
     assert_rounds_alike(logits, expected)

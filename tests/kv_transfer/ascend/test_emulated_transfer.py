@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from tests.support.checkpoints import random_prompts, write_checkpoint
-from tests.support.disaggregation import link, pair
-from tests.support.npu import DTYPES, fresh_card, npu, on_npus  # noqa: F401
+from tests.support.disaggregation import pd_pair, transport_setup
+from tests.support.npu import DTYPES, fresh_npu, npu, on_npus  # noqa: F401
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from vllm_piton.errors import StartupError
 from vllm_piton.selftest import checkpoints
@@ -29,10 +29,13 @@ full = pytest.mark.full
 def test_two_cards_prefill_for_one(tmp_path, family, chip, options):
     model = write_checkpoint(getattr(checkpoints, family)(), tmp_path)
     prompts, both = random_prompts(1, 2, 128, 129, 130, 150), {"chip": chip, "start": on_npus}
-    with link("tcp") as over, pair(model, over, {"tp": 2}, policy="fail", **both | options) as own:
-        outputs = own.at_once(prompts, max_tokens=12)
+    with (
+        transport_setup("tcp") as over,
+        pd_pair(model, over, {"tp": 2}, policy="fail", **both | options) as own,
+    ):
+        outputs = own.generate_concurrently(prompts, max_tokens=12)
         own.wait_until_drained()
-        assert own.decode.ask("emulated_card")[0].replays >= 10
+        assert own.decode.ask("emulated_npu")[0].replays >= 10
     assert [each.num_cached_tokens for each in outputs] == [len(each) - 1 for each in prompts]
     assert_within_twice_its_own_error(outputs, Oracle(model), Oracle(model, DTYPES[chip]))
 

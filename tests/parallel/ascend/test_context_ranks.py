@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.checkpoints import random_prompts, write_checkpoint
-from tests.support.contexts import Edges, in_every_situation
-from tests.support.formats import dequantized_model, quantized
+from tests.support.contexts import Boundaries, in_every_situation
+from tests.support.formats import dequantized_model, quantized_checkpoint
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from vllm_piton.selftest import checkpoints
@@ -51,10 +51,10 @@ def assert_agrees(outputs, model, chip):
     ],
 )
 def test_every_situation_agrees(model_of, family, chip, options):
-    edges = Edges(128 * options.get("dcp", 1), 60)
+    edges = Boundaries(128 * options.get("dcp", 1), 60)
     with on_npus(model_of(family), chip, **options, **edges.options) as ranks:
         outputs = in_every_situation(ranks, edges, 128)
-        facts, cards = ranks.ask("facts"), ranks.ask("emulated_card")
+        facts, cards = ranks.ask("facts"), ranks.ask("emulated_npu")
     assert_agrees(outputs, model_of(family), chip)
     for own, card in zip(facts, cards, strict=True):
         assert not own.on_host and card.calls["npu_attention_update"]
@@ -77,16 +77,16 @@ def test_every_situation_agrees(model_of, family, chip, options):
 def test_other_caches_and_layouts(model_of, family, chip, options):
     with on_npus(model_of(family), chip, **options) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        assert all(card.replays >= 10 for card in ranks.ask("emulated_card"))
+        assert all(card.replays >= 10 for card in ranks.ask("emulated_npu"))
     assert_agrees(outputs, model_of(family), chip)
 
 
 @full
 def test_a_w8a8_deepseek_with_tensor_sequence_and_expert_parallelism():
     name, settings = "modelslim-published-deepseek-mc2", {"enable_flashcomm1": True}
-    with on_npus(quantized(name), "A3", settings, tp=2, pcp=2, dcp=4, ep=True) as ranks:
+    with on_npus(quantized_checkpoint(name), "A3", settings, tp=2, pcp=2, dcp=4, ep=True) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        cards = ranks.ask("emulated_card")
+        cards = ranks.ask("emulated_npu")
     exact = Oracle(dequantized_model(name, round_activations=False))
     assert_within_twice_its_own_error(outputs, exact, Oracle(dequantized_model(name, DTYPES["A3"])))
     assert all(card.replays >= 10 and card.calls["npu_moe_distribute_combine_v2"] for card in cards)

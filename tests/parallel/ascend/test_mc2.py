@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from tests.support.npu import fresh_card, npu  # noqa: F401
+from tests.support.moe_all_to_all import RANKS, error_on
+from tests.support.npu import fresh_npu, npu  # noqa: F401
 from tests.support.ranks import on_ranks
-from tests.support.spread_experts import RANKS, error_on
 from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.errors import StartupError
 

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.sizing import Sizing, table
 from tests.support.checkpoints import random_prompts, write_checkpoint
-from tests.support.formats import dequantized_model, quantized
+from tests.support.formats import dequantized_model, quantized_checkpoint
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from vllm_piton.selftest import checkpoints
@@ -42,7 +42,9 @@ class TestAW8A8DeepSeekOnDataTensorAndExpertRanks:
     def ranks(self):
         # This buffer has room for 14 rows of a rank, so that larger steps go by all-gather.
         small = {"HCCL_BUFFSIZE": "9"}
-        with on_npus(quantized(W8A8), "A3", environment=small, tp=2, dp=2, ep=True) as ranks:
+        with on_npus(
+            quantized_checkpoint(W8A8), "A3", environment=small, tp=2, dp=2, ep=True
+        ) as ranks:
             yield ranks
 
     def test_it_agrees_through_both_exchanges(self, ranks):
@@ -50,7 +52,7 @@ class TestAW8A8DeepSeekOnDataTensorAndExpertRanks:
         outputs = ranks.generate(PROMPTS[:1], engines=[1])
         outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
         assert_w8a8_agrees(outputs)
-        facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_card"))
+        facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_npu"))
         assert [card.index for card in cards] == [0, 1, 2, 3]
         for own, taken, card in zip(facts, steps, cards, strict=True):
             assert not own.on_host and card.replays >= 10
@@ -64,17 +66,19 @@ class TestAW8A8DeepSeekOnDataTensorAndExpertRanks:
 
     @pytest.mark.parametrize(("length", "tokens"), [(100, 1), (2, 30)])
     def test_the_sizing_formulas_hold(self, ranks, length, tokens):
-        config = json.loads(Path(quantized(W8A8), "config.json").read_text())
+        config = json.loads(Path(quantized_checkpoint(W8A8), "config.json").read_text())
         sizing = Sizing(SimpleNamespace(**config | {"vocab_size": 384}), 2, 2)
         ranks.ask("record")
         ranks.generate(random_prompts(*[length] * 4, seed=length), max_tokens=tokens)
-        facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_card"))
-        ways = {"body": sizing.by_all_gather, "body by all-to-all": sizing.by_all_to_all}
-        body = sum(rows * (sizing.reductions + ways[way]) for own in steps for way, _, rows in own)
-        expected = body + 4 * 2 * tokens * sizing.logits
+        facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_npu"))
+        ways = {"body": sizing.all_gather_bytes, "body by all-to-all": sizing.all_to_all_bytes}
+        body = sum(
+            rows * (sizing.all_reduce_bytes + ways[way]) for own in steps for way, _, rows in own
+        )
+        expected = body + 4 * 2 * tokens * sizing.logits_bytes
         assert sum(card.sent for card in cards) == pytest.approx(expected, rel=0.03)
-        assert facts[0].weight_bytes == pytest.approx(sizing.weights, rel=0.03)
-        assert facts[0].cache_bytes == sizing.cache * facts[0].cache_tokens
+        assert facts[0].weight_bytes == pytest.approx(sizing.weight_bytes, rel=0.03)
+        assert facts[0].cache_bytes == sizing.kv_cache_bytes * facts[0].cache_tokens
 
 
 def test_the_sizing_page_has_the_computed_table():
@@ -134,7 +138,7 @@ FLOAT_CASES = {
 def test_a_layout_agrees(floats, family, options, calls):
     with on_npus(floats[family], **options) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        facts, cards = ranks.ask("facts"), ranks.ask("emulated_card")
+        facts, cards = ranks.ask("facts"), ranks.ask("emulated_npu")
     dtype = DTYPES[options.get("chip", "A2")]
     assert_within_twice_its_own_error(
         outputs, Oracle(floats[family]), Oracle(floats[family], dtype)
@@ -148,10 +152,10 @@ def test_a_layout_agrees(floats, family, options, calls):
 
 @full
 def test_experts_move_between_cards_under_sequence_parallelism():
-    with on_npus(quantized(W8A8), "A3", SHARED, tp=2, ep=True, **BALANCED) as ranks:
+    with on_npus(quantized_checkpoint(W8A8), "A3", SHARED, tp=2, ep=True, **BALANCED) as ranks:
         before = ranks.ask("expert_maps")[0]
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        after, facts, cards = map(ranks.ask, ("expert_maps", "facts", "emulated_card"))
+        after, facts, cards = map(ranks.ask, ("expert_maps", "facts", "emulated_npu"))
     assert_w8a8_agrees(outputs)
     assert after[0] == after[1] != before
     for own, card in zip(facts, cards, strict=True):

@@ -9,11 +9,11 @@ import torch
 import transformers
 from vllm import SamplingParams
 
-from tests.support.ascend.card import RefusedError, card
+from tests.support.ascend.state import RefusedError, npu_state
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.engines import engine, generate, preemptions, tokens_of, worker_of
-from tests.support.formats import dequantized_model, quantized
-from tests.support.npu import DTYPES, fresh_card, no_references, use_chip, vendor_calls  # noqa: F401
+from tests.support.formats import dequantized_model, quantized_checkpoint
+from tests.support.npu import DTYPES, fresh_npu, no_references, use_chip, vendor_calls  # noqa: F401
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from tests.support.processors import Echo
 from vllm_piton.devices.ascend import attention_tasks
@@ -55,7 +55,7 @@ def on_npu(model, chip="A2", settings=(), **options):
         "additional_config": {"enable_cpu_binding": False, **dict(settings)},
     }
     with engine(str(model), **defaults | options) as llm:
-        card.forget()
+        npu_state.reset_counters()
         yield llm
 
 
@@ -105,16 +105,16 @@ def _cases():
 
 @pytest.mark.parametrize(("case", "chip", "eager", "calls"), list(_cases()))
 def test_a_w8a8_model_agrees(case, chip, eager, calls):
-    with no_references(), on_npu(quantized(case), chip, enforce_eager=eager) as llm:
+    with no_references(), on_npu(quantized_checkpoint(case), chip, enforce_eager=eager) as llm:
         outputs = served(llm)
-        assert eager or (body_of(llm).why_eager, body_of(llm).host_stages) == (None, [])
+        assert eager or (body_of(llm).why_eager, body_of(llm).host_nodes) == (None, [])
     # transformers' own model code has these two only as bare operators, which a plan fuses.
     unfused = {"add_rms_norm", "mrope"} if eager and case == DENSE else set()
     assert vendor_calls() == set(calls.split()) - unfused
-    assert card.replays == 0 if eager else card.replays >= 10
+    assert npu_state.replays == 0 if eager else npu_state.replays >= 10
     assert (
         "quant_matmul" not in calls
-        or card.tiled["npu_quant_matmul"] == card.calls["npu_quant_matmul"]
+        or npu_state.tiled["npu_quant_matmul"] == npu_state.calls["npu_quant_matmul"]
     )
     assert_agrees(outputs, case, DTYPES[chip])
 
@@ -123,15 +123,15 @@ def test_a_w8a8_model_agrees(case, chip, eager, calls):
 def test_windows_and_an_int8_cache_replay(wide, cache):
     with no_references(), on_npu(wide("windows"), kv_cache_dtype=cache) as llm:
         outputs = served(llm)
-        assert not body_of(llm).host_stages
-    assert card.replays >= 10
+        assert not body_of(llm).host_nodes
+    assert npu_state.replays >= 10
     assert_floats_agree(outputs, wide("windows"))
 
 
 def test_a_310p_masks_a_window_between_two_graphs(tiny):
     with no_references(), on_npu(tiny("mistral"), "310P") as llm:
         outputs = served(llm)
-    assert card.replays >= 30
+    assert npu_state.replays >= 30
     assert_floats_agree(outputs, tiny("mistral"), torch.float16)
 
 
@@ -144,7 +144,7 @@ def test_weights_that_are_quantized_at_load_agree(wide, bits):
     oracles = Oracle(wide("dense")), Oracle(wide("dense"), torch.bfloat16)
     for name, layer in (each for oracle in oracles for each in oracle.model.named_modules()):
         if isinstance(layer, torch.nn.Linear):
-            codes = online.quantized(layer.weight.data, 8 if name == "lm_head" else bits)
+            codes = online.quantize_weight(layer.weight.data, 8 if name == "lm_head" else bits)
             layer.weight.data.copy_(codes.dequantized())
     assert_within_twice_its_own_error(outputs, *oracles)
 
@@ -171,10 +171,10 @@ def test_weights_that_are_quantized_at_load_agree(wide, bits):
 def test_sizes_that_the_vendor_lacks_run_as_references_and_the_plan_says_so(tiny, family):
     with on_npu(tiny(family)) as llm:
         outputs = served(llm)
-        reasons = [stage.why_on_host for stage in body_of(llm).host_stages]
+        reasons = [stage.why_on_host for stage in body_of(llm).host_nodes]
     assert all("runs as its reference" in reason for reason in reasons)
     assert bool(reasons) == ("fused_infer_attention_score_v2" not in vendor_calls())
-    assert card.replays >= 10
+    assert npu_state.replays >= 10
     assert_floats_agree(outputs, tiny(family))
 
 
@@ -197,7 +197,7 @@ def test_sizes_that_the_vendor_lacks_run_as_references_and_the_plan_says_so(tiny
     ],
 )
 def test_other_formats_agree(case):
-    with no_references(), on_npu(quantized(case)) as llm:
+    with no_references(), on_npu(quantized_checkpoint(case)) as llm:
         outputs = served(llm)
     assert_agrees(outputs, case, torch.bfloat16)
 
@@ -211,7 +211,7 @@ def test_prefix_hits_preemption_padding_and_sampling(wide):
     with no_references(), on_npu(wide("dense"), **options) as llm:
         (long,) = random_prompts(150)
         generate(llm, [long])
-        keys = next(iter(worker_of(llm).runner.cache.layers.values())).keys
+        keys = next(iter(worker_of(llm).runner.kv_cache.layers.values())).keys
         before = keys.cpu()
         worker_of(llm).runner.probe()
         assert torch.equal(keys.cpu()[1:], before[1:])
@@ -235,13 +235,13 @@ def test_a_shared_prefix_may_count_for_more_blocks_than_the_kv_cache_has(wide):
     prefix, *ends = random_prompts(128, 3, 4, 5, 6)
     with no_references(), on_npu(wide("dense"), num_gpu_blocks_override=7) as llm:
         generate(llm, [prefix + ends[0]], max_tokens=1)
-        card.forget()
+        npu_state.reset_counters()
         # Each names two blocks, and together they hold five.
         outputs = generate(llm, [prefix + end for end in ends], max_tokens=4)
         assert [each.num_cached_tokens for each in outputs] == [128] * 4
         assert not preemptions(outputs)
-        steps, layers = 4, len(worker_of(llm).runner.cache.layers)
-        assert card.calls["npu_fused_infer_attention_score_v2"] == 2 * steps * layers
+        steps, layers = 4, len(worker_of(llm).runner.kv_cache.layers)
+        assert npu_state.calls["npu_fused_infer_attention_score_v2"] == 2 * steps * layers
     assert_floats_agree(outputs, wide("dense"))
 
 
@@ -276,7 +276,7 @@ def test_shared_experts_and_prefetches_run_on_side_streams(wide, monkeypatch):
         sizes.clear()
         generate(llm, random_prompts(20), max_tokens=1)
         # The shared experts' two multiplies, and their activation.
-        assert +card.aside == {"mm": 2, "npu_swiglu": 1, "npu_prefetch": 8}
+        assert +npu_state.aside == {"mm": 2, "npu_swiglu": 1, "npu_prefetch": 8}
         assert sizes == {
             (256, 128 + 512 + 64, 0.5): 2,
             (128, 4 * 192, 0.5): 2,
@@ -285,7 +285,7 @@ def test_shared_experts_and_prefetches_run_on_side_streams(wide, monkeypatch):
             (16, 256, 256, 0.75): 1,
         }
         outputs = served(llm)
-    assert card.replays >= 10
+    assert npu_state.replays >= 10
     assert_floats_agree(outputs, wide("deepseek"))
 
 
@@ -295,7 +295,7 @@ def test_side_streams_can_be_turned_off_and_vllms_capture_sizes_count(wide):
     sizes = {"cudagraph_capture_sizes": [2, 6]}
     with on_npu(wide("deepseek"), settings=settings, compilation_config=sizes) as llm:
         served(llm)
-        assert (body_of(llm).buckets, +card.aside) == ([2, 6], {})
+        assert (body_of(llm).buckets, +npu_state.aside) == ([2, 6], {})
 
 
 @pytest.mark.parametrize(

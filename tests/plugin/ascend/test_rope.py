@@ -6,7 +6,7 @@ import torch
 from tests.plugin.ascend.test_engine import on_npu
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.engines import generate
-from tests.support.npu import fresh_card, vendor_calls  # noqa: F401
+from tests.support.npu import fresh_npu, vendor_calls  # noqa: F401
 from tests.support.oracle import mean_error, reported
 from tests.support.rope import DynamicOracle
 from vllm_piton.selftest import checkpoints

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 import pytest
 from vllm import EngineArgs
 
-from tests.support.formats import quantized
+from tests.support.formats import quantized_checkpoint
 from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import register
 from vllm_piton.plugin.config import mindspore
@@ -70,7 +70,7 @@ def test_other_models_are_refused(tiny, as_if_installed):
     with pytest.raises(StartupError, match="No MindSpore Cell is registered for Qwen3ForCausalLM"):
         configure(tiny("qwen3"))
     with pytest.raises(StartupError, match="quantized weights"):
-        configure(str(quantized("modelslim-c8-asym-llama")))
+        configure(str(quantized_checkpoint("modelslim-c8-asym-llama")))
     drafter = {"method": "draft_model", "model": tiny("llama"), "num_speculative_tokens": 2}
     with pytest.raises(StartupError, match="speculation other than"):
         configure(tiny("llama"), speculative_config=drafter)

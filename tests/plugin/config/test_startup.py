@@ -16,7 +16,7 @@ from tests.support.engines import SMOL, engine
 from tests.support.server import command_environment, serve_command
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.plugin.entry import platform_class
 
 full = pytest.mark.full
@@ -57,7 +57,7 @@ def test_a_model_too_large_for_memory(huge):
 
 @pytest.mark.parametrize("width", [2**17, 2**32])
 def test_a_model_too_large_is_caught_without_a_checkpoint_too(tiny, monkeypatch, width):
-    monkeypatch.setattr(Host, "memory", lambda _: Memory(total=2**28, available=2**28))
+    monkeypatch.setattr(Host, "memory", lambda _: MemoryInfo(total=2**28, available=2**28))
     with (
         pytest.raises(StartupError, match="Choose a smaller model"),
         engine(

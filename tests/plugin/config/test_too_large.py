@@ -16,11 +16,11 @@ from vllm import EngineArgs
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate
 from tests.support.families import images
-from tests.support.formats import quantized
+from tests.support.formats import quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 
 full = pytest.mark.full
 MIB, GIB = 2**20, 2**30
@@ -56,7 +56,7 @@ def configure(model, **options):
 
 @pytest.fixture
 def available(monkeypatch):
-    return lambda size: monkeypatch.setattr(Host, "memory", lambda _: Memory(size, size))
+    return lambda size: monkeypatch.setattr(Host, "memory", lambda _: MemoryInfo(size, size))
 
 
 @contextmanager
@@ -141,7 +141,7 @@ def refusal_of_reload(llm, available, size, **given):
 
 @full
 def test_the_worker_counts_each_matrix_in_the_bits_of_its_format(available):
-    model = quantized("fp8-block-deepseek")
+    model = quantized_checkpoint("fp8-block-deepseek")
     size = sum(x.nbytes for x in load_file(next(Path(model).glob("*.safetensors"))).values())
     with engine(str(model), dtype="bfloat16") as llm:
         refusal_of_reload(llm, available, size)

@@ -9,18 +9,18 @@ from vllm.v1.core.sched.interface import PauseState
 
 from tests.plugin.forward.test_independence import scaled
 from tests.support.checkpoints import random_prompts
-from tests.support.disaggregation import Link, asking
+from tests.support.disaggregation import TransportSetup, with_transfer_params
 from tests.support.engines import core_of, engine, generate, tokens_of, worker_of
 from tests.support.families import checkpoint, images
 from tests.support.oracle import FLOAT32_BOUND
 
 pytestmark = pytest.mark.full
-TCP = Link({"transport": "tcp", "lease": 60, "timeout": 20}, {})
+TCP = TransportSetup({"transport": "tcp", "lease": 60, "timeout": 20}, {})
 ONE_STEP = images.OPTIONS | {"max_num_batched_tokens": 512}
 
 
 def image_and_text():
-    return images.asking("qwen3_vl", "Look: {}" + " it?" * 20, images.picture(300, 200))
+    return images.image_prompt("qwen3_vl", "Look: {}" + " it?" * 20, images.random_image(300, 200))
 
 
 def fail_once(llm):
@@ -46,7 +46,7 @@ def decoded(prefill, decode):
 
 @pytest.mark.parametrize("steps_apart", [0, 1])
 def test_a_request_that_shares_blocks_with_a_failed_image_computes_its_own(steps_apart):
-    params = SamplingParams(temperature=0, max_tokens=8, **images.PLAIN_TEXT)
+    params = SamplingParams(temperature=0, max_tokens=8, **images.TEXT_TOKENS_ONLY)
     with engine(images.checkpoint("qwen3_vl"), **ONE_STEP) as llm:
         expected = tokens_of(generate(llm, [image_and_text()], params))
         llm.reset_prefix_cache()
@@ -67,15 +67,20 @@ def test_a_prefill_server_sends_nothing_of_a_prompt_whose_image_has_failed():
         engine(model, **ONE_STEP | TCP.role("kv_producer")) as prefill,
         engine(model, **ONE_STEP | TCP.role("kv_consumer", timeout=3)) as decode,
     ):
-        options = images.PLAIN_TEXT | {"max_tokens": 8}
+        options = images.TEXT_TOKENS_ONLY | {"max_tokens": 8}
         expected = tokens_of(generate(decode, [image_and_text()], **options))
         decode.reset_prefix_cache()
         fail_once(prefill)
-        remote = {"do_remote_prefill": True, "remote_engine_id": worker_of(prefill).transfer_card()}
-        decode.enqueue(image_and_text(), asking(remote | {"transfer_id": "t"}, **options))
+        remote = {
+            "do_remote_prefill": True,
+            "remote_engine_id": worker_of(prefill).kv_engine_token(),
+        }
+        decode.enqueue(
+            image_and_text(), with_transfer_params(remote | {"transfer_id": "t"}, **options)
+        )
         for _ in range(5):
             decode.llm_engine.step()
-        offered = asking({"do_remote_decode": True, "transfer_id": "t"}, max_tokens=1)
+        offered = with_transfer_params({"do_remote_decode": True, "transfer_id": "t"}, max_tokens=1)
         prefill.enqueue(image_and_text(), offered)
         assert tokens_of(decoded(prefill, decode)) == expected
 
@@ -86,9 +91,12 @@ def test_a_prompt_keeps_longropes_short_factors_when_prefill_decodes_past_them()
         engine(model, **TCP.role("kv_producer")) as prefill,
         engine(model, **TCP.role("kv_consumer", "fail")) as decode,
     ):
-        (answer,) = generate(prefill, [prompt], asking({"do_remote_decode": True}, max_tokens=20))
+        (answer,) = generate(
+            prefill, [prompt], with_transfer_params({"do_remote_decode": True}, max_tokens=20)
+        )
         decode.enqueue(
-            {"prompt_token_ids": prompt}, asking(answer.kv_transfer_params, max_tokens=4)
+            {"prompt_token_ids": prompt},
+            with_transfer_params(answer.kv_transfer_params, max_tokens=4),
         )
         assert oracle.worst_error(decoded(prefill, decode)) < FLOAT32_BOUND
 

@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import (
     SchedulerOutput,
 )
 
-from tests.support.checkpoints import VOCABULARY, random_prompts
+from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.engines import core_of, engine, generate, worker_of
 
 (PROMPT,) = random_prompts(29)
@@ -37,7 +37,7 @@ def run(llm, new=None, drafts=None, grammar=None, **fields):
         scheduled.scheduled_cached_reqs = CachedRequestData(["r"], [], [None], [0], [0])
         scheduled.scheduled_spec_decode_tokens = {"r": [-1] * 3}
         scheduled.num_scheduled_tokens = {"r": 4}
-        worker_of(llm).runner.requests["r"].drafting.drafts = drafts
+        worker_of(llm).runner.requests["r"].draft_state.drafts = drafts
     scheduled.total_num_scheduled_tokens = sum(scheduled.num_scheduled_tokens.values())
     vars(scheduled).update(fields)
     return worker_of(llm).runner.step(scheduled, grammar)
@@ -49,7 +49,7 @@ def arrival(prompt=PROMPT, blocks=(3, 1), computed=0):
 
 def test_drafts_give_the_tokens_and_scores_of_plain_decoding(llm, plain):
     tokens = list(plain.token_ids)
-    wrong = (tokens[6] + 1) % VOCABULARY
+    wrong = (tokens[6] + 1) % VOCAB_SIZE
     steps = [
         run(llm, arrival()),
         run(llm, drafts=tokens[1:4]),
@@ -69,7 +69,7 @@ def test_drafts_give_the_tokens_and_scores_of_plain_decoding(llm, plain):
 
 def test_each_position_takes_its_own_row_of_the_grammar(llm):
     run(llm, arrival())
-    masks = np.zeros((3, -(-VOCABULARY // 32)), np.int32)
+    masks = np.zeros((3, -(-VOCAB_SIZE // 32)), np.int32)
     masks[0, 0], masks[1, 1], masks[2, 2] = 1 << 5, 1, -(2**31)
     step = run(llm, drafts=[5, 32], grammar=GrammarOutput(["r"], masks))
     assert step.sampled_token_ids == [[5, 32, 95]]
@@ -86,7 +86,7 @@ def test_blocks_are_copied_and_zeroed_before_the_step(llm):
 
 
 def test_a_token_that_only_the_tokenizer_knows_fails_its_request(llm):
-    step = run(llm, arrival([5, VOCABULARY]))
+    step = run(llm, arrival([5, VOCAB_SIZE]))
     assert step.sampled_token_ids == [[]]
     assert step.errors["r"].code == "validation_error"
 

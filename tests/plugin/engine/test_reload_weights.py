@@ -10,10 +10,10 @@ from vllm import SamplingParams
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.disaggregation import link, pair
+from tests.support.disaggregation import pd_pair, transport_setup
 from tests.support.engines import engine, generate, tokens_of, worker_of
 from tests.support.families import checkpoint, images, new_folder
-from tests.support.families.adapters import Adapted, adapted
+from tests.support.families.adapters import LoraCase, make_lora
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 
 full = pytest.mark.full
@@ -34,7 +34,7 @@ def trained(model, factor=1.25):
 def saved_over(first, second):
     """The adapter `second`, in the folder and under the name of `first`."""
     shutil.copytree(second.request.lora_path, first.request.lora_path, dirs_exist_ok=True)
-    return Adapted(first.request, second.oracle)
+    return LoraCase(first.request, second.oracle)
 
 
 def in_place(adapter):
@@ -66,8 +66,8 @@ class TestOneEngine:
         return llm.generate(prompt, params, lora_request=adapter, use_tqdm=False)[0]
 
     def test_an_adapter_that_is_saved_anew_gets_no_old_blocks(self, llm, base):
-        first = adapted(base)
-        original = adapted(base)
+        first = make_lora(base)
+        original = make_lora(base)
         version = saved_over(first, original)
         assert self.answer(llm, version.request).num_cached_tokens == 0
 
@@ -80,13 +80,13 @@ class TestOneEngine:
             return first.request
 
         for load in (load_in_place, unload, lambda: in_place(first)):
-            version = saved_over(first, adapted(base))
+            version = saved_over(first, make_lora(base))
             outputs = [self.answer(llm, load()), self.answer(llm, first.request)]
             assert version.oracle.worst_error(outputs) < FLOAT32_BOUND
             assert outputs[-1].num_cached_tokens == 192
 
         # A request that was planned for it, and then skipped, has left no block under its name.
-        version = saved_over(first, newest := adapted(base))
+        version = saved_over(first, newest := make_lora(base))
         self.answer(llm, in_place(first))
         saved_over(first, original)
         llm.llm_engine.add_lora(in_place(first))
@@ -99,11 +99,11 @@ class TestOneEngine:
         assert newest.oracle.worst_error(outputs) < FLOAT32_BOUND
 
     def test_a_running_request_keeps_the_adapter_that_it_began_with(self, llm, base):
-        first, params = adapted(base), SamplingParams(**GREEDY, max_tokens=30)
+        first, params = make_lora(base), SamplingParams(**GREEDY, max_tokens=30)
         llm.enqueue({"prompt_token_ids": PROMPT}, params, lora_request=first.request)
         for _ in range(10):
             llm.llm_engine.step()
-        second = saved_over(first, adapted(base))
+        second = saved_over(first, make_lora(base))
         llm.llm_engine.add_lora(in_place(first))
         llm.enqueue({"prompt_token_ids": PROMPT}, params, lora_request=first.request)
         old, new = llm.wait_for_completion(use_tqdm=False)
@@ -142,7 +142,7 @@ class TestOneEngine:
         assert accepted("b") == alone
 
     def test_a_refused_adapter_gives_its_cause_offline(self, llm, base):
-        adapters = [adapted(base, r=32).request, (good := adapted(base)).request]
+        adapters = [make_lora(base, r=32).request, (good := make_lora(base)).request]
         prompts, params = [{"prompt_token_ids": OTHER}] * 2, SamplingParams(**GREEDY)
         failed, served = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
         assert failed.outputs[0].finish_reason == "error"
@@ -158,7 +158,7 @@ class TestOneEngine:
 )
 def test_on_several_ranks_and_with_states(family, layout):
     model, new = checkpoint(family), trained(checkpoint(family), 1.1)
-    first, second = (adapted(Oracle(model), target_modules=["q_proj", "o_proj"]) for _ in "12")
+    first, second = (make_lora(Oracle(model), target_modules=["q_proj", "o_proj"]) for _ in "12")
     with cluster(model, enable_prefix_caching=True, **LORA | layout) as ranks:
         ranks.generate([first.asking(PROMPT), first.asking(PROMPT), PROMPT, PROMPT])
         second = saved_over(first, second)
@@ -173,21 +173,30 @@ def test_on_several_ranks_and_with_states(family, layout):
 @full
 @pytest.mark.parametrize("transport", ["tcp", "datasystem"])
 def test_servers_know_an_adapter_by_its_content(tiny, base, transport):
-    first = adapted(base)
-    with link(transport) as over, pair(tiny("llama"), over, policy="fail", **LORA) as own:
-        assert first.oracle.worst_error(own.at_once([first.asking(PROMPT)])) < FLOAT32_BOUND
+    first = make_lora(base)
+    with (
+        transport_setup(transport) as over,
+        pd_pair(tiny("llama"), over, policy="fail", **LORA) as own,
+    ):
+        assert (
+            first.oracle.worst_error(own.generate_concurrently([first.asking(PROMPT)]))
+            < FLOAT32_BOUND
+        )
 
-        second = saved_over(first, adapted(base))
+        second = saved_over(first, make_lora(base))
         for side in (own.prefill, own.decode):
             side.engine("add_lora", in_place(first))
         received = own.decode.metric("piton_transfer_received_bytes")
-        assert second.oracle.worst_error(own.at_once([second.asking(PROMPT)])) < FLOAT32_BOUND
+        assert (
+            second.oracle.worst_error(own.generate_concurrently([second.asking(PROMPT)]))
+            < FLOAT32_BOUND
+        )
         assert own.decode.metric("piton_transfer_received_bytes") > received
 
         # Only the decode server loads this one.
-        third = saved_over(first, adapted(base))
+        third = saved_over(first, make_lora(base))
         own.decode.engine("add_lora", in_place(first))
-        (refused,) = own.at_once([third.asking(PROMPT)])
+        (refused,) = own.generate_concurrently([third.asking(PROMPT)])
         assert "did not arrive" in refused
 
 
@@ -198,12 +207,12 @@ def test_an_images_encoding_stays_within_a_salt_and_the_weights():
     with engine(model, **images.OPTIONS) as llm:
         names = []
         for salt in "aab":
-            generate(llm, [deepcopy(asked) | {"cache_salt": salt}], **images.PLAIN_TEXT)
-            names.append(list(worker_of(llm).runner.encoder.results)[-1])
+            generate(llm, [deepcopy(asked) | {"cache_salt": salt}], **images.TEXT_TOKENS_ONLY)
+            names.append(list(worker_of(llm).runner.encoder.cache)[-1])
         assert names[0] == names[1] != names[2]
 
         llm.collective_rpc("reload_weights", kwargs={"weights_path": new})
-        outputs = generate(llm, [asked | {"cache_salt": "b"}], **images.PLAIN_TEXT)
+        outputs = generate(llm, [asked | {"cache_salt": "b"}], **images.TEXT_TOKENS_ONLY)
     with engine(new, **images.OPTIONS) as llm:
-        fresh = generate(llm, [asked], **images.PLAIN_TEXT)
+        fresh = generate(llm, [asked], **images.TEXT_TOKENS_ONLY)
     assert tokens_of(outputs) == tokens_of(fresh) and reported(*outputs).equal(reported(*fresh))

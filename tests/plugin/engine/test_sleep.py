@@ -10,7 +10,7 @@ from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
 from tests.support.families import checkpoint, images
-from tests.support.families.adapters import adapted
+from tests.support.families.adapters import make_lora
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 
@@ -117,7 +117,7 @@ def test_a_trainer_hands_over_new_weights(tiny, tmp_path):
 def test_with_other_features(family, options):
     model, prompts = checkpoint(family), PROMPTS
     if "enable_lora" in options:
-        prompts = list(map(adapted(Oracle(model), target_modules=["up_proj"]).asking, PROMPTS))
+        prompts = list(map(make_lora(Oracle(model), target_modules=["up_proj"]).asking, PROMPTS))
     with cluster(model, enable_sleep_mode=True, **options) as ranks:
         texts = [tokens_of(ranks.generate(prompts))]
         for level in (1, 2):
@@ -144,11 +144,11 @@ def test_stages_keep_their_weights_if_one_of_them_cannot_reload(tiny, tmp_path):
 def test_an_image_that_was_seen_before_a_reload_or_a_release_is_encoded_again():
     asked = images.prompts("qwen3_vl")[:1]
     with cluster(images.checkpoint("qwen3_vl"), enable_sleep_mode=True, **images.OPTIONS) as ranks:
-        first = tokens_of(ranks.generate(asked, **images.PLAIN_TEXT))
+        first = tokens_of(ranks.generate(asked, **images.TEXT_TOKENS_ONLY))
         ranks.engine("collective_rpc", "reload_weights")
-        assert tokens_of(ranks.generate(asked, **images.PLAIN_TEXT)) == first
+        assert tokens_of(ranks.generate(asked, **images.TEXT_TOKENS_ONLY)) == first
 
         ranks.engine("sleep", 0)
         ranks.engine("release_kv_cache_memory")
         ranks.engine("wake_up")
-        assert tokens_of(ranks.generate(asked, **images.PLAIN_TEXT)) == first
+        assert tokens_of(ranks.generate(asked, **images.TEXT_TOKENS_ONLY)) == first

@@ -9,7 +9,7 @@ import torch
 from vllm import ModelRegistry, SamplingParams
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
-from tests.support.checkpoints import VOCABULARY, random_prompts
+from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.engines import SMOL, engine, generate, worker_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 from vllm_piton.devices.cpu import onednn
@@ -34,17 +34,17 @@ def test_a_plan_has_its_fusions_and_no_host_node(tiny, family):
     with engine(tiny(family), dtype="bfloat16") as llm:
         graphs, layers = graphs_of(llm), llm.model_config.hf_config.num_hidden_layers
     for graphed in graphs.values():
-        assert graphed.holds.all()
-        assert graphed.host_stages == []
-    names = [stage.name for stage in graphs["body"].replay.stages]
-    assert names.count("piton::gated_linear") == names.count("piton::rotary_write_cache") == layers
+        assert graphed.replayable.all()
+        assert graphed.host_nodes == []
+    names = [stage.name for stage in graphs["body"].replay.replay_nodes]
+    assert names.count("piton::gated_linear") == names.count("piton::rope_write_kv_cache") == layers
     assert names.count("piton::add_rms_norm") == 2 * layers
 
 
 def test_a_model_with_operators_that_piton_lacks_replays_and_agrees(tiny):
     with engine(tiny("cohere")) as llm:
-        assert graphs_of(llm)["body"].holds.all()
-        assert graphs_of(llm)["body"].host_stages
+        assert graphs_of(llm)["body"].replayable.all()
+        assert graphs_of(llm)["body"].host_nodes
         outputs = generate(llm, random_prompts(1, 70))
     assert Oracle(tiny("cohere")).worst_error(outputs) < FLOAT32_BOUND
 
@@ -62,7 +62,7 @@ def churn(llm, before_step=lambda: None):
 
     def add(length, most):
         params = SamplingParams(seed=length, max_tokens=most, logprobs=2, ignore_eos=True)
-        prompt = {"prompt_token_ids": [chance.randrange(VOCABULARY) for _ in range(length)]}
+        prompt = {"prompt_token_ids": [chance.randrange(VOCAB_SIZE) for _ in range(length)]}
         live.append(name := f"{len(results)}")
         results[name] = None
         engine.add_request(name, prompt, params)
@@ -116,7 +116,7 @@ def test_replay_has_the_bits_of_eager_mode_even_on_a_poisoned_arena(tiny, family
         expected = churn(llm)
     with engine(tiny(family), **options) as llm:
         graphs = graphs_of(llm).values()
-        assert all(graphed.holds.all() for graphed in graphs)
+        assert all(graphed.replayable.all() for graphed in graphs)
         assert churn(llm, lambda: [graphed.plan.arena.fill_(255) for graphed in graphs]) == expected
 
 
@@ -140,7 +140,7 @@ def test_a_model_that_branches_gives_what_it_gives_in_eager_mode(tiny, model, re
         overrides = {"architectures": [model.__name__]}
         with engine(tiny("qwen3"), hf_overrides=overrides, enforce_eager=eager) as llm:
             scores.append(reported(generate(llm, random_prompts(20))[0]).tolist())
-            assert eager or graphs_of(llm)["body"].holds.sum() == replayed
+            assert eager or graphs_of(llm)["body"].replayable.sum() == replayed
     assert scores[0] == scores[1]
 
 
@@ -175,7 +175,7 @@ def test_batch_invariance_keeps_onednn_out(tiny, monkeypatch, invariant, rows):
     monkeypatch.setattr(onednn, "has_amx", lambda: True)
     monkeypatch.setattr(onednn.OneDnn, "crossover", lambda *_: 64)
     with engine(tiny("llama"), dtype="bfloat16", max_num_batched_tokens=128) as llm:
-        assert worker_of(llm).hardware.onednn_rows == rows
+        assert worker_of(llm).hardware.onednn_min_tokens == rows
         outputs = generate(llm, random_prompts(150), prompt_logprobs=1)
     exact, rounded = Oracle(tiny("llama")), Oracle(tiny("llama"), torch.bfloat16)
     assert (

@@ -8,13 +8,13 @@ from vllm import ModelRegistry, SamplingParams
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from tests.conformance.configs import dynamic_rope_config
-from tests.support.checkpoints import CONFIGS, VOCABULARY, random_prompts, write_checkpoint
+from tests.support.checkpoints import CONFIGS, VOCAB_SIZE, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
-from tests.support.disaggregation import link, pair
+from tests.support.disaggregation import pd_pair, transport_setup
 from tests.support.engines import core_of, engine, generate, preemptions, worker_of
 from tests.support.families import new_folder
 from tests.support.oracle import FLOAT32_BOUND, Oracle
-from tests.support.rope import DynamicOracle, LongRopeOracle, distance
+from tests.support.rope import DynamicOracle, LongRopeOracle, max_logprob_diff
 from vllm_piton.errors import StartupError
 
 full = pytest.mark.full
@@ -66,7 +66,7 @@ def test_scaled_rope_gives_each_request_what_generate_does(monkeypatch, family, 
     with engine(model, num_gpu_blocks_override=blocks, **LONG | options) as llm:
         (alone,) = generate(llm, [short], prompt_logprobs=1)
         beside = generate(llm, [long, short, crossing], prompt_logprobs=1, max_tokens=12)
-        assert distance(alone, beside[1]) < FLOAT32_BOUND
+        assert max_logprob_diff(alone, beside[1]) < FLOAT32_BOUND
         assert oracle.worst_error([alone, *beside]) < FLOAT32_BOUND
 
         # The same first blocks, rotated for three lengths.
@@ -81,8 +81,8 @@ def test_scaled_rope_gives_each_request_what_generate_does(monkeypatch, family, 
 
         if not options.get("enforce_eager"):
             body = worker_of(llm).runner.forward.graphs["body"]
-            assert body.holds.all()
-            assert not body.host_stages or family == "gemma3"
+            assert body.replayable.all()
+            assert not body.host_nodes or family == "gemma3"
 
 
 @full
@@ -98,7 +98,7 @@ def test_phimoe_has_its_short_scale_beside_a_long_request(tmp_path):
     rope = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_type": "longrope"}
     rope |= {"short_mscale": 1.1, "long_mscale": 1.4, "original_max_position_embeddings": TRAINED}
     config = transformers.PhimoeConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=VOCAB_SIZE,
         hidden_size=64,
         intermediate_size=64,
         num_hidden_layers=2,
@@ -187,8 +187,8 @@ def test_scaled_rope_on_several_ranks(kind, layout):
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
 def test_scaled_rope_in_pd_disaggregation(kind):
     model, oracle = scaled("qwen3", kind)
-    with link("tcp") as over, pair(model, over, policy="fail", **LONG) as servers:
-        outputs = servers.at_once(random_prompts(300, 60, 122, 128, 129))
+    with transport_setup("tcp") as over, pd_pair(model, over, policy="fail", **LONG) as servers:
+        outputs = servers.generate_concurrently(random_prompts(300, 60, 122, 128, 129))
     assert oracle.worst_error(outputs) < FLOAT32_BOUND
 
 

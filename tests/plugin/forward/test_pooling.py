@@ -8,8 +8,8 @@ from vllm import PoolingParams
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import engine, worker_of
-from tests.support.families.adapters import adapted
-from tests.support.families.encoders import ENCODERS, checkpoint, states_of
+from tests.support.families.adapters import make_lora
+from tests.support.families.encoders import ENCODERS, checkpoint, hidden_states_of
 from tests.support.inspection import host_work
 from tests.support.oracle import Oracle
 from tests.support.server import serve
@@ -79,7 +79,7 @@ def test_an_encoder_gives_each_tokens_state(family, layout):
         outputs = ranks.generate(prompts, [PoolingParams(task="token_embed", use_activation=False)])
 
     for prompt, output in zip(prompts, outputs, strict=True):
-        assert_close(output.outputs.data, states_of(model, prompt))
+        assert_close(output.outputs.data, hidden_states_of(model, prompt))
 
 
 @pytest.mark.parametrize("layout", [{}, pytest.param({"pp": 2}, marks=full)], ids=str)
@@ -100,7 +100,7 @@ def test_a_decoder_classifies_in_chunks_and_after_a_prefix(tmp_path, layout):
 def test_a_failed_request_gives_its_cause_offline(tiny, tmp_path):
     config, kind = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
     model, (prompt,) = write_checkpoint(config, tmp_path, kind), random_prompts(31)
-    adapters = [adapted(Oracle(tiny("llama"))).request, None]
+    adapters = [make_lora(Oracle(tiny("llama"))).request, None]
     with engine(model, runner="pooling", enable_lora=True) as llm:
         asked = [{"prompt_token_ids": prompt}] * 2
         failed, served = llm.classify(asked, lora_request=adapters, use_tqdm=False)

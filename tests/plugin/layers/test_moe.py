@@ -24,7 +24,9 @@ def stage_names(llm):
     """Fails unless every step is replayed."""
     body = worker_of(llm).runner.forward.graphs["body"]
     assert body.why_eager is None
-    return {stage.name for stage in body.replay.stages}, {stage.name for stage in body.host_stages}
+    return {stage.name for stage in body.replay.replay_nodes}, {
+        stage.name for stage in body.host_nodes
+    }
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,7 @@ def test_tiny_models_agree(tiny, family, eager):
         assert_agrees_in_every_situation(llm, Oracle(tiny(family)), prompts, crowd)
         if not eager:
             names, on_host = stage_names(llm)
-            assert {"piton::route", "piton::experts"} <= names
+            assert {"piton::moe_route", "piton::moe_experts"} <= names
             assert on_host == set()
 
 
@@ -50,12 +52,12 @@ def test_tiny_models_agree(tiny, family, eager):
 def test_long_chunks_are_expanded_at_deepseeks_attention_sizes(tiny, eager):
     model, prompts = tiny("deepseek_v3_wide"), random_prompts(430, 180, 9)
     options = {"max_model_len": 512, "max_num_batched_tokens": 200, "enforce_eager": eager}
-    assert ops.cheaper_expanded_from(512, 128, 128) < 180
+    assert ops.mla_expand_threshold(512, 128, 128) < 180
     with engine(model, **options) as llm:
         outputs = generate(llm, prompts, prompt_logprobs=2)
         generate(llm, [prompts[1]])
         (after_prefix,) = generate(llm, [prompts[1] + prompts[0][:190]])
-        pool = worker_of(llm).runner.cache
+        pool = worker_of(llm).runner.kv_cache
     assert after_prefix.num_cached_tokens == 160
     assert Oracle(model).worst_error([*outputs, after_prefix]) < FLOAT32_BOUND
 
@@ -94,7 +96,7 @@ def test_batch_invariance_takes_the_absorbed_form_for_every_row(tiny, monkeypatc
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     prompt, *others = random_prompts(150, 7, 90, 33)
     # Its chunks of 50 rows would be expanded.
-    assert ops.cheaper_expanded_from(72, 16, 24) < 50
+    assert ops.mla_expand_threshold(72, 16, 24) < 50
     with engine(tiny("deepseek_v3"), dtype="bfloat16") as llm:
         (alone,) = generate(llm, [prompt])
         (cached,) = generate(llm, [prompt])

@@ -14,12 +14,12 @@ from tests.support import families
 from tests.support.checkpoints import (
     CONFIGS,
     EXPERT_CONFIGS,
-    VOCABULARY,
+    VOCAB_SIZE,
     random_prompts,
     write_checkpoint,
 )
 from tests.support.cluster import cluster
-from tests.support.drafters.training import target, trained
+from tests.support.drafters.training import target_checkpoint, trained_drafter
 from tests.support.engines import engine, generate, worker_of
 from tests.support.families import encoders, images
 from tests.support.oracle import FLOAT32_BOUND, Oracle
@@ -29,7 +29,7 @@ full = pytest.mark.full
 LONG = {"max_model_len": 512}
 SHORT_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
 LLAMA3 = SHORT_YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LEARNED = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "num_attention_heads": 4}
+LEARNED = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 1, "num_attention_heads": 4}
 LEARNED |= {"hidden_size": 64, "max_position_embeddings": 128}
 
 
@@ -97,24 +97,26 @@ def test_a_drafter_with_a_shorter_context(tmp_path, kind):
         shortened(config)
         config["rope_parameters"] |= SHORT_YARN
 
-    given = trained(kind, "dense", steps=10).config
+    given = trained_drafter(kind, "dense", steps=10).config
     given = given | {"model": edited(given["model"], tmp_path, shorten)}
     settings = {"fixed_draft_length": True}
-    with engine(target("dense"), speculative_config=given, additional_config=settings) as llm:
+    with engine(
+        target_checkpoint("dense"), speculative_config=given, additional_config=settings
+    ) as llm:
         outputs = generate(llm, random_prompts(llm.model_config.max_model_len - 10))
-    assert Oracle(target("dense")).worst_error(outputs) < FLOAT32_BOUND
+    assert Oracle(target_checkpoint("dense")).worst_error(outputs) < FLOAT32_BOUND
 
 
 @full
 def test_a_drafter_with_a_smaller_vocabulary(tmp_path):
-    given = trained("eagle", "dense", steps=10).config
+    given = trained_drafter("eagle", "dense", steps=10).config
     folder = edited(given["model"], tmp_path, lambda config: config.update(vocab_size=128))
     weights = load_file(file := Path(folder, "model.safetensors"))
     width = transformers.AutoConfig.from_pretrained(folder).hidden_size
     save_file(weights | {"embed_tokens.weight": torch.zeros(128, width)}, file)
-    with engine(target("dense"), speculative_config=given | {"model": folder}) as llm:
+    with engine(target_checkpoint("dense"), speculative_config=given | {"model": folder}) as llm:
         outputs = generate(llm, random_prompts(40))
-    assert Oracle(target("dense")).worst_error(outputs) < FLOAT32_BOUND
+    assert Oracle(target_checkpoint("dense")).worst_error(outputs) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize(
@@ -141,7 +143,7 @@ def test_robertas_positions_start_after_its_padding_id():
     with cluster(model, max_model_len=None, **options) as ranks:
         params = PoolingParams(task="token_embed", use_activation=False)
         (output,) = ranks.generate([prompt], [params])
-    expected = encoders.states_of(model, prompt)
+    expected = encoders.hidden_states_of(model, prompt)
     torch.testing.assert_close(output.outputs.data, expected, atol=2e-4, rtol=0)
 
     refused = pytest.raises(StartupError, match=r"Pass --max-model-len 510\.")
@@ -168,7 +170,7 @@ def test_a_token_type_that_the_model_lacks_fails_its_request(tmp_path):
 @full
 def test_mrope_positions_beyond_the_table_fail_their_request():
     family = "qwen2_5_vl"
-    asked = [images.asking(family, "{}", images.picture(n, n)) for n in (56, 170)]
+    asked = [images.image_prompt(family, "{}", images.random_image(n, n)) for n in (56, 170)]
     with engine(images.checkpoint(family), **images.OPTIONS) as llm:
         model = worker_of(llm).model
 
@@ -177,9 +179,9 @@ def test_mrope_positions_beyond_the_table_fail_their_request():
             return positions * (10_000 if len(tokens) < 30 else 1), shift
 
         model.get_mrope_input_positions = as_a_slow_video
-        failed, output = generate(llm, asked, **images.PLAIN_TEXT)
+        failed, output = generate(llm, asked, **images.TEXT_TOKENS_ONLY)
     assert failed.outputs[0].finish_reason == "error"
-    oracle = images.PictureOracle.of(family, asked[1:], [output])
+    oracle = images.ImageOracle.of(family, asked[1:], [output])
     assert oracle.worst_error([output]) < FLOAT32_BOUND
 
 
@@ -193,7 +195,7 @@ def test_mrope_goes_beyond_the_configured_positions(tmp_path, rope):
     model = edited(images.checkpoint("qwen3_vl"), tmp_path, shorten)
     prompts = [[50 + token % 200 for token in prompt] for prompt in random_prompts(400)]
     with engine(model, **images.OPTIONS) as llm:
-        outputs = generate(llm, prompts, **images.PLAIN_TEXT)
+        outputs = generate(llm, prompts, **images.TEXT_TOKENS_ONLY)
     stock = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     assert Oracle(stock).worst_error(outputs) < FLOAT32_BOUND
 

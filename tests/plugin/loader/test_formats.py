@@ -7,7 +7,12 @@ import torch
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate, quantized_weights_of, worker_of
-from tests.support.formats import CASES, dequantized_model, dequantized_weights, quantized
+from tests.support.formats import (
+    CASES,
+    dequantized_model,
+    dequantized_weights,
+    quantized_checkpoint,
+)
 from tests.support.oracle import (
     ROUNDED_LENGTHS,
     Oracle,
@@ -32,10 +37,10 @@ QUICK = {
     "case", [pytest.param(case, marks=() if case in QUICK else full) for case in CASES]
 )
 def test_a_format_agrees_stays_quantized_and_replays_with_no_host_node(case):
-    with engine(str(quantized(case))) as llm:
+    with engine(str(quantized_checkpoint(case))) as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
         body, held = worker_of(llm).runner.forward.graphs["body"], quantized_weights_of(llm)
-    assert (body.why_eager, body.host_stages) == (None, [])
+    assert (body.why_eager, body.host_nodes) == (None, [])
     # Latent attention multiplies with kv_b_proj from both sides, so it holds that in float.
     assert held >= sum(
         w.numel() for name, w in dequantized_weights(case).items() if "kv_b" not in name
@@ -56,7 +61,7 @@ def test_a_format_agrees_stays_quantized_and_replays_with_no_host_node(case):
     ],
 )
 def test_half_precision_is_within_twice_the_oracles_own_error(case, dtype):
-    with engine(str(quantized(case)), dtype=dtype) as llm:
+    with engine(str(quantized_checkpoint(case)), dtype=dtype) as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
     exact = Oracle(dequantized_model(case, round_activations=False))
     assert_within_twice_its_own_error(
@@ -73,9 +78,9 @@ def test_a_w8a8_deepseek_serves_in_graph_mode(tmp_path):
         "--skip-tokenizer-init",
         "--kv-cache-memory-bytes=64M",
     )
-    with serve(str(quantized(case)), *flags, log=tmp_path / "log") as server:
+    with serve(str(quantized_checkpoint(case)), *flags, log=tmp_path / "log") as server:
         answer = server.client.completions.create(
-            model=str(quantized(case)),
+            model=str(quantized_checkpoint(case)),
             prompt=prompt,
             temperature=0,
             max_tokens=1,
@@ -91,7 +96,7 @@ def test_a_w8a8_deepseek_serves_in_graph_mode(tmp_path):
 def test_a_flag_overrides_the_checkpoints_int8_cache():
     case = "modelslim-c8-asym-llama"
     for flag, stored in (("auto", torch.int8), ("float16", torch.float16)):
-        with engine(str(quantized(case)), dtype="float16", kv_cache_dtype=flag) as llm:
-            assert {each.keys.dtype for each in worker_of(llm).runner.cache.layers.values()} == {
+        with engine(str(quantized_checkpoint(case)), dtype="float16", kv_cache_dtype=flag) as llm:
+            assert {each.keys.dtype for each in worker_of(llm).runner.kv_cache.layers.values()} == {
                 stored
             }

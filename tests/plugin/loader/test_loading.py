@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate, worker_of
-from tests.support.formats import quantized
+from tests.support.formats import quantized_checkpoint
 from tests.support.oracle import reported
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.loader.load_model import weights_of
+from vllm_piton.plugin.loader.load_model import model_weights
 
 full = pytest.mark.full
 SLIM, PACKED = "modelslim-published-deepseek", "ct-w4a16-llama"
@@ -26,7 +26,9 @@ DOWN, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.1.mlp.experts.2"
 @pytest.fixture
 def copy_of(tiny, tmp_path):
     def copy(name):
-        shutil.copytree(quantized(name) if "-" in name else tiny(name), tmp_path / "model")
+        shutil.copytree(
+            quantized_checkpoint(name) if "-" in name else tiny(name), tmp_path / "model"
+        )
         return tmp_path / "model"
 
     return copy
@@ -75,7 +77,7 @@ def test_a_deepseek_may_keep_its_draft_layer_and_its_sources_config(copy_of, opt
     source = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     added = {"num_nextn_predict_layers": 1, "quantization_config": source}
     edit_json(folder / "config.json", lambda config: config.update(added))
-    assert torch.equal(scores(folder, **options), scores(quantized(SLIM)))
+    assert torch.equal(scores(folder, **options), scores(quantized_checkpoint(SLIM)))
 
 
 @full
@@ -90,7 +92,9 @@ def test_a_quantized_checkpoint_may_store_its_projections_fused(copy_of):
     edit_tensors(folder, fuse)
     phi = {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "pad_token_id": 0}
     edit_json(folder / "config.json", lambda config: config.update(phi))
-    torch.testing.assert_close(scores(folder), scores(quantized("awq-w4-llama")), rtol=0, atol=2e-3)
+    torch.testing.assert_close(
+        scores(folder), scores(quantized_checkpoint("awq-w4-llama")), rtol=0, atol=2e-3
+    )
 
 
 def test_a_missing_or_stale_shard(copy_of):
@@ -156,7 +160,7 @@ def test_a_drafter_follows_its_index_too(copy_of, tiny):
     drafting = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 2}
     with engine(tiny("qwen3"), speculative_config=dict(drafting)) as llm:
         target, drafter = (
-            {each.numpy().tobytes() for each in weights_of(part.model)}
+            {each.numpy().tobytes() for each in model_weights(part.model)}
             for part in worker_of(llm).models.parts
         )
         is_same = target == drafter
@@ -339,5 +343,5 @@ def test_files_with_a_byte_order_mark_and_crlf_read_like_clean_ones(
     for file in folder.glob("*.json"):
         text = json.dumps(json.loads(file.read_text()), indent=2).replace("\n", "\r\n")
         file.write_bytes(codecs.BOM_UTF8 + text.encode())
-    assert torch.equal(scores(folder, **options), scores(quantized(model)))
+    assert torch.equal(scores(folder, **options), scores(quantized_checkpoint(model)))
     assert Path(folder, "config.json").read_bytes().startswith(codecs.BOM_UTF8)

@@ -4,14 +4,14 @@ from safetensors.torch import save_file
 
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.loader.mapped_files import MappedFiles
-from vllm_piton.quant.files import Checkpoint
+from vllm_piton.quant.checkpoint import Checkpoint
 
 
 def mapped(tensors, file):
     save_file(tensors, file)
     files = MappedFiles()
     files.add([file])
-    return files, Checkpoint([file]).entries
+    return files, Checkpoint([file]).tensors
 
 
 def test_tensors_read_the_same_after_a_release(tmp_path):

@@ -8,14 +8,14 @@ from tests.support.cluster import cluster
 from tests.support.engines import SMOL, engine, generate, worker_of
 from tests.support.inspection import measure_loading
 from vllm_piton.devices.host import Host
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.plugin.loader.load_model import weight_bytes
 
 MIB = 2**20
 
 
 def cache_size(llm):
-    return worker_of(llm).runner.cache.allocations[0].nbytes
+    return worker_of(llm).runner.kv_cache.allocations[0].nbytes
 
 
 def test_a_tied_embedding_reads_the_packed_head(tiny):
@@ -28,7 +28,7 @@ def test_a_tied_embedding_reads_the_packed_head(tiny):
 
 
 def test_the_cache_takes_a_quarter_of_the_available_memory_or_what_a_flag_says(tiny, monkeypatch):
-    monkeypatch.setattr(Host, "memory", lambda _: Memory(1000 * MIB, 800 * MIB))
+    monkeypatch.setattr(Host, "memory", lambda _: MemoryInfo(1000 * MIB, 800 * MIB))
     with engine(tiny("llama"), kv_cache_memory_bytes=None) as llm:
         assert 199 * MIB < cache_size(llm) <= 200 * MIB
     with engine(tiny("llama"), kv_cache_memory_bytes=300 * MIB) as llm:
@@ -39,11 +39,11 @@ def test_the_cache_takes_a_quarter_of_the_available_memory_or_what_a_flag_says(t
 
 
 def test_the_cache_grows_to_hold_one_request_of_full_length(tiny, monkeypatch):
-    monkeypatch.setattr(Host, "memory", lambda _: Memory(1000 * MIB, 800 * MIB))
+    monkeypatch.setattr(Host, "memory", lambda _: MemoryInfo(1000 * MIB, 800 * MIB))
     longer = {"max_position_embeddings": 2**17}
     options = {"kv_cache_memory_bytes": None, "max_model_len": 2**17, "hf_overrides": longer}
     with engine(tiny("gemma3"), **options) as llm:
-        assert cache_size(llm) == worker_of(llm).demand.one_sequence > 200 * MIB
+        assert cache_size(llm) == worker_of(llm).demand.min_kv_cache > 200 * MIB
         assert len(generate(llm, [[5, 6]])[0].outputs[0].token_ids) == 12
 
 

@@ -21,7 +21,7 @@ Q4_0_RISE = 1.155
 
 
 def rounded_linear(matrix, bias, x):
-    out = matrix.product(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+    out = matrix.reference_gemm(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
     return out if bias is None else out + bias
 
 
@@ -30,7 +30,11 @@ def quantize(model, bits, round_inputs):
     count = 0
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not name.endswith((".gate", "kv_b_proj")):
-            of_layers = online.rotated_int8 if bits == 8 else partial(online.quantized, bits=4)
+            of_layers = (
+                online.quantize_rotated_int8
+                if bits == 8
+                else partial(online.quantize_weight, bits=4)
+            )
             matrix = (online.LmHeadQuantizer() if name == "lm_head" else of_layers)(
                 module.weight.data
             )
@@ -54,7 +58,7 @@ def test_a_float_checkpoint_is_quantized_as_it_loads(case, bits):
     with engine(str(case_folder(case) / "source"), quantization=f"int{bits}") as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
         body, held = worker_of(llm).runner.forward.graphs["body"], quantized_weights_of(llm)
-    assert (body.why_eager, body.host_stages) == (None, [])
+    assert (body.why_eager, body.host_nodes) == (None, [])
     rounding, unrounded = source_model(case), source_model(case)
     assert held >= quantize(rounding, bits, True) == quantize(unrounded, bits, False)
     assert_rounds_as(outputs, Oracle(rounding), Oracle(unrounded))
@@ -73,7 +77,7 @@ def test_the_int8_cache_rounds_each_key_and_value_by_its_own_peak(tiny, family):
         outputs = generate(llm, prompts, prompt_logprobs=2)
         generate(llm, prompts[-1:])
         outputs += generate(llm, prompts[-1:])
-        assert {each.keys.dtype for each in worker_of(llm).runner.cache.layers.values()} == {
+        assert {each.keys.dtype for each in worker_of(llm).runner.kv_cache.layers.values()} == {
             torch.int8
         }
     assert outputs[-1].num_cached_tokens == 128

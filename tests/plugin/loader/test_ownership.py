@@ -12,7 +12,7 @@ from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate
-from tests.support.formats import quantized
+from tests.support.formats import quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 
 PROMPTS = random_prompts(20)
@@ -109,7 +109,7 @@ class Computing(DeepseekV3ForCausalLM):
 @pytest.mark.full
 def test_model_code_that_edits_a_quantized_matrix_gets_its_values():
     ModelRegistry.register_model("Computing", Computing)
-    model, results = str(quantized("fp8-block-deepseek")), []
+    model, results = str(quantized_checkpoint("fp8-block-deepseek")), []
     for overrides in ({}, {"architectures": ["Computing"]}):
         with engine(model, hf_overrides=overrides) as llm:
             results.append(reported(*generate(llm, PROMPTS)))

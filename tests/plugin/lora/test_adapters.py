@@ -12,8 +12,8 @@ from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
 from tests.support.families import checkpoint, oracle
-from tests.support.families.adapters import Adapted, adapted
-from tests.support.formats import dequantized_model, quantized
+from tests.support.families.adapters import LoraCase, make_lora
+from tests.support.formats import dequantized_model, quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import serve
 
@@ -25,7 +25,7 @@ ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 
 def assert_each_gets_its_own(ranks, base, adapters):
     """There are more adapters than slots, and all have the same prompts."""
-    users = [(own, x) for x in PROMPTS for own in (*adapters, Adapted(None, base))]
+    users = [(own, x) for x in PROMPTS for own in (*adapters, LoraCase(None, base))]
     outputs = ranks.generate([own.asking(prompt) for own, prompt in users], together=True)
     for (own, _), output in zip(users, outputs, strict=True):
         assert own.oracle.worst_error([output]) < FLOAT32_BOUND
@@ -36,9 +36,9 @@ def assert_each_gets_its_own(ranks, base, adapters):
 def three(base, everywhere="all-linear", somewhere=("q_proj", "v_proj")):
     patterns = {"rank_pattern": {somewhere[0]: 16}, "alpha_pattern": {somewhere[1]: 9}}
     return [
-        adapted(base, target_modules=everywhere),
-        adapted(base, r=3, target_modules=list(somewhere), use_rslora=True),
-        adapted(base, target_modules=everywhere, **patterns),
+        make_lora(base, target_modules=everywhere),
+        make_lora(base, r=3, target_modules=list(somewhere), use_rslora=True),
+        make_lora(base, target_modules=everywhere, **patterns),
     ]
 
 
@@ -86,7 +86,7 @@ def test_on_latent_attention_and_on_a_hybrid(tiny):
 @pytest.mark.parametrize("case", ["awq-w4-llama", "fp8-block-llama"])
 def test_over_a_quantized_base(case):
     base = Oracle(dequantized_model(case))
-    with cluster(quantized(case), **LORA) as ranks:
+    with cluster(quantized_checkpoint(case), **LORA) as ranks:
         assert_each_gets_its_own(ranks, base, three(base))
 
 
@@ -95,19 +95,19 @@ def test_over_a_quantized_base(case):
 )
 def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path, layout):
     base = Oracle(tiny("llama"))
-    good, cut = adapted(base), adapted(base)
+    good, cut = make_lora(base), make_lora(base)
     file = Path(cut.request.lora_path, "adapter_model.safetensors")
     file.write_bytes(file.read_bytes()[:-100])
     # As an editor on Windows would save it.
     file = Path(good.request.lora_path, "adapter_config.json")
     file.write_text(json.dumps(json.loads(file.read_text()), indent=1), "utf-8-sig", newline="\r\n")
     causes = {
-        "but this model's is": adapted(Oracle(tiny("qwen3"))),
-        "max_lora_rank": adapted(base, r=32),
-        "linear layers": adapted(base, target_modules=["embed_tokens"]),
-        "DoRA": adapted(base, use_dora=True),
+        "but this model's is": make_lora(Oracle(tiny("qwen3"))),
+        "max_lora_rank": make_lora(base, r=32),
+        "linear layers": make_lora(base, target_modules=["embed_tokens"]),
+        "DoRA": make_lora(base, use_dora=True),
         "deserializing": cut,
-        "No adapter found": Adapted(LoRARequest("absent", 999, str(tmp_path / "absent")), base),
+        "No adapter found": LoraCase(LoRARequest("absent", 999, str(tmp_path / "absent")), base),
     }
     with cluster(tiny("llama"), **LORA | layout) as ranks:
         *failed, served = ranks.generate(
@@ -126,8 +126,8 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path,
 @full
 def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
     base = Oracle(SMOL)
-    own, newer = adapted(base, lora_alpha=8), adapted(base, lora_alpha=8)
-    other = adapted(Oracle(tiny("llama")))
+    own, newer = make_lora(base, lora_alpha=8), make_lora(base, lora_alpha=8)
+    other = make_lora(Oracle(tiny("llama")))
 
     def post(route, **body):
         return server.http.post(f"{server.url}/v1/{route}_lora_adapter", json=body)

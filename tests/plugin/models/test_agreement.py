@@ -6,15 +6,15 @@ import torch
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import engine, generate, preemptions, worker_of
 from tests.support.families import (
-    HYBRIDS,
-    SPARSE,
+    DSA_FAMILIES,
+    SSM_FAMILIES,
     assert_rounds_within_bound,
+    caches_only_at_prompt_end,
     checkpoint,
-    is_kept_only_at_prompts,
     oracle,
 )
 from tests.support.families.codes import coded_and_decoded
-from tests.support.families.ties import SparseOracle
+from tests.support.families.ties import DSAOracle
 from tests.support.inspection import host_work
 from tests.support.oracle import (
     FLOAT32_BOUND,
@@ -32,7 +32,7 @@ OPTIONS = {"trust_remote_code": True, "enable_prefix_caching": True}
     ("family", "eager"),
     [
         pytest.param(family, eager, marks=() if family in QUICK and not eager else full)
-        for family in (*HYBRIDS, *SPARSE)
+        for family in (*SSM_FAMILIES, *DSA_FAMILIES)
         for eager in (False, True)
     ],
 )
@@ -53,13 +53,14 @@ def test_a_family_agrees_in_chunks_after_a_prefix_and_after_preemption(family, e
         crowded = generate(llm, random_prompts(*[20] * 8, seed=1), max_tokens=90)
 
     assert repeated.num_cached_tokens == 128
-    assert continued.num_cached_tokens == (96 if is_kept_only_at_prompts(family) else 128)
+    assert continued.num_cached_tokens == (96 if caches_only_at_prompt_end(family) else 128)
     assert preemptions(crowded) > 0
     assert oracle(family).worst_error([*fresh, repeated, continued, *crowded]) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(x, marks=() if x == "qwen3_5" else full) for x in (*HYBRIDS, *SPARSE)]
+    "family",
+    [pytest.param(x, marks=() if x == "qwen3_5" else full) for x in (*SSM_FAMILIES, *DSA_FAMILIES)],
 )
 def test_bfloat16_is_within_twice_the_oracles_own_error(family):
     with engine(checkpoint(family), dtype="bfloat16", trust_remote_code=True) as llm:
@@ -76,4 +77,4 @@ def test_the_published_types_and_configuration(family):
     with engine(coded) as llm:
         assert not any(host_work(worker_of(llm)).values())
         outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
-    assert SparseOracle(decoded).worst_error(outputs) < FLOAT32_BOUND
+    assert DSAOracle(decoded).worst_error(outputs) < FLOAT32_BOUND

@@ -5,10 +5,22 @@ import torch
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
-from tests.support.disaggregation import link, pair
-from tests.support.drafters.checks import ACCEPTED, DRAFTED, FIXED, drafter_errors, drafting
-from tests.support.families import HYBRIDS, SPARSE, checkpoint, is_kept_only_at_prompts, oracle
-from tests.support.families.draft import DraftLayer, with_draft_layer
+from tests.support.disaggregation import pd_pair, transport_setup
+from tests.support.drafters.checks import (
+    ACCEPTED,
+    DRAFTED,
+    FIXED_DRAFT_LENGTH,
+    drafter_errors,
+    spec_decode_cluster,
+)
+from tests.support.families import (
+    DSA_FAMILIES,
+    SSM_FAMILIES,
+    caches_only_at_prompt_end,
+    checkpoint,
+    oracle,
+)
+from tests.support.families.draft import DeepseekV4MTPOracle, with_mtp_layer
 from tests.support.oracle import FLOAT32_BOUND, all_tokens, reported
 
 full = pytest.mark.full
@@ -16,7 +28,7 @@ PROMPTS = random_prompts(1, 2, 31, 62, 101, 150)
 OPTIONS = {"trust_remote_code": True, "enable_prefix_caching": True}
 SUFFIX = {
     "speculative_config": {"method": "suffix", "num_speculative_tokens": 4},
-    "settings": FIXED,
+    "settings": FIXED_DRAFT_LENGTH,
 }
 DSA_CP = {"tp": 2, "settings": {"enable_flashcomm1": True, "enable_dsa_cp": True}}
 OLORA = {"dp": 2, "settings": {"finegrained_tp_config": {"olora_tensor_parallel_size": 2}}}
@@ -30,7 +42,7 @@ def cases(quick, *others):
     ("family", "options"),
     cases(
         ("qwen3_next", {}),
-        *((each, {}) for each in (*HYBRIDS[1:], *SPARSE)),
+        *((each, {}) for each in (*SSM_FAMILIES[1:], *DSA_FAMILIES)),
         ("qwen3_next", {"enable_prefix_caching": False}),
         ("qwen3_next", {"async_scheduling": False}),
         ("nemotron_h", {"pp": 2}),
@@ -48,13 +60,15 @@ def test_rejected_drafts_are_rolled_back(family, options):
         continued = ranks.generate([all_tokens(each) for each in outputs[-3:]])
 
     if options.get("enable_prefix_caching", True):
-        assert continued[-1].num_cached_tokens >= (128 if is_kept_only_at_prompts(family) else 192)
+        assert continued[-1].num_cached_tokens >= (
+            128 if caches_only_at_prompt_end(family) else 192
+        )
     assert oracle(family).worst_error([*outputs, *continued]) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize("layout", [{}, pytest.param({"tp": 2}, marks=full)], ids=str)
 def test_deepseek_v4_drafts_with_its_own_layer(layout):
-    with drafting(own := DraftLayer(), **layout) as ranks:
+    with spec_decode_cluster(own := DeepseekV4MTPOracle(), **layout) as ranks:
         outputs = ranks.generate(PROMPTS[1::2], max_tokens=5)
         assert max(drafter_errors(ranks, own)) < FLOAT32_BOUND
         assert not any(ranks.ask("host_work")[0].values())
@@ -66,7 +80,7 @@ def test_deepseek_v4_drafts_with_its_own_layer(layout):
 def test_the_draft_layers_of_vllms_own_models_run(family):
     drafter = {"method": "mtp", "num_speculative_tokens": 2}
     with cluster(
-        with_draft_layer(family), speculative_config=drafter, settings=FIXED, **OPTIONS
+        with_mtp_layer(family), speculative_config=drafter, settings=FIXED_DRAFT_LENGTH, **OPTIONS
     ) as ranks:
         outputs = ranks.generate(PROMPTS, max_tokens=40) + ranks.generate(PROMPTS[-1:])
         assert ranks.metric(DRAFTED) > 200
@@ -79,7 +93,7 @@ def test_the_draft_layers_of_vllms_own_models_run(family):
     ("family", "layout"),
     cases(
         ("glm_dsa", DSA_CP),
-        *((each, {"tp": 2}) for each in (*HYBRIDS, *SPARSE)),
+        *((each, {"tp": 2}) for each in (*SSM_FAMILIES, *DSA_FAMILIES)),
         *((each, {"pp": 2}) for each in ("qwen3_next", "glm_dsa", "deepseek_v4")),
         *((each, {"pcp": 2}) for each in ("qwen3_next", "deepseek_v32", "deepseek_v4")),
         ("qwen3_next", {"dp": 2, "ep": True}),
@@ -109,7 +123,7 @@ def test_on_several_ranks(family, layout):
     ("family", "prefill", "decode"),
     cases(
         ("qwen3_next", {"tp": 2}, SUFFIX),
-        *((each, {}, {}) for each in (*HYBRIDS, *SPARSE)),
+        *((each, {}, {}) for each in (*SSM_FAMILIES, *DSA_FAMILIES)),
         ("nemotron_h", {"enable_prefix_caching": False}, {"tp": 2}),
         ("deepseek_v32", {}, {"tp": 2, "dcp": 2}),
     ),
@@ -117,12 +131,14 @@ def test_on_several_ranks(family, layout):
 )
 def test_decode_gets_the_states_and_computes_one_token(family, prefill, decode):
     with (
-        link("tcp") as over,
-        pair(checkpoint(family), over, prefill, decode, "fail", **OPTIONS) as own,
+        transport_setup("tcp") as over,
+        pd_pair(checkpoint(family), over, prefill, decode, "fail", **OPTIONS) as own,
     ):
-        outputs = own.at_once(PROMPTS) + own.in_turn(random_prompts(33, 65, seed=1))
+        outputs = own.generate_concurrently(PROMPTS) + own.generate_sequentially(
+            random_prompts(33, 65, seed=1)
+        )
         computed = own.decode.metric("prompt_tokens_by_source", ("source", "local_compute"))
-        outputs += own.at_once([PROMPTS[-1] + PROMPTS[2]])
+        outputs += own.generate_concurrently([PROMPTS[-1] + PROMPTS[2]])
         own.wait_until_drained()
 
     assert computed == len(outputs) - 1

@@ -7,7 +7,7 @@ from vllm.sampling_params import RepetitionDetectionParams
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.engines import tokens_of
-from tests.support.families import HYBRIDS, checkpoint, oracle
+from tests.support.families import SSM_FAMILIES, checkpoint, oracle
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 
 full = pytest.mark.full
@@ -51,7 +51,7 @@ def assert_every_turn_agrees(ranks, reference):
     ("family", "options"),
     [
         ("qwen3_next", DRAFTING | {"enable_prefix_caching": True}),
-        *(pytest.param(x, {}, marks=full) for x in (*HYBRIDS, "deepseek_v32", "deepseek_v4")),
+        *(pytest.param(x, {}, marks=full) for x in (*SSM_FAMILIES, "deepseek_v32", "deepseek_v4")),
         *(pytest.param(x, DRAFTING, marks=full) for x in ("nemotron_h", "deepseek_v4")),
         pytest.param("qwen3_next", {"enable_prefix_caching": False}, marks=full),
         pytest.param("qwen3_next", DRAFTING | {"async_scheduling": False}, marks=full),

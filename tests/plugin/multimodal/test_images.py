@@ -8,10 +8,16 @@ import pytest
 from PIL import Image, ImageDraw
 
 from tests.support.cluster import cluster
-from tests.support.disaggregation import link, pair
+from tests.support.disaggregation import pd_pair, transport_setup
 from tests.support.engines import engine, generate, preemptions, worker_of
 from tests.support.families import images
-from tests.support.families.images import OPTIONS, PLAIN_TEXT, PictureOracle, asking, picture
+from tests.support.families.images import (
+    OPTIONS,
+    TEXT_TOKENS_ONLY,
+    ImageOracle,
+    image_prompt,
+    random_image,
+)
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND
 from tests.support.server import serve
@@ -21,7 +27,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def assert_agrees(family, asked, outputs):
-    assert PictureOracle.of(family, asked, outputs).worst_error(outputs) < FLOAT32_BOUND
+    assert ImageOracle.of(family, asked, outputs).worst_error(outputs) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize(
@@ -31,8 +37,8 @@ def test_images_span_chunks_and_the_language_model_replays(family):
     asked = images.prompts(family)
     with engine(images.checkpoint(family), **OPTIONS) as llm:
         assert not any(host_work(worker_of(llm)).values())
-        outputs = generate(llm, asked, **PLAIN_TEXT)
-        (again,) = generate(llm, asked[:1], **PLAIN_TEXT)
+        outputs = generate(llm, asked, **TEXT_TOKENS_ONLY)
+        (again,) = generate(llm, asked[:1], **TEXT_TOKENS_ONLY)
 
     assert again.num_cached_tokens >= 64
     assert_agrees(family, [*asked, asked[0]], [*outputs, again])
@@ -40,7 +46,7 @@ def test_images_span_chunks_and_the_language_model_replays(family):
 
 def test_an_image_is_encoded_once_and_one_that_fails_takes_only_its_request():
     family, encoded = "qwen2_5_vl", []
-    asked = [asking(family, f"{n} {{}}", picture(170, 170)) for n in range(3)]
+    asked = [image_prompt(family, f"{n} {{}}", random_image(170, 170)) for n in range(3)]
     with engine(
         images.checkpoint(family), num_gpu_blocks_override=8, **OPTIONS | {"max_model_len": 200}
     ) as llm:
@@ -52,8 +58,8 @@ def test_an_image_is_encoded_once_and_one_that_fails_takes_only_its_request():
             return type(model).embed_multimodal(model, **given)
 
         model.embed_multimodal = encoding
-        spoilt = asking(family, "{}", picture(56, 56))
-        failed, *outputs = generate(llm, [spoilt, *asked], max_tokens=60, **PLAIN_TEXT)
+        spoilt = image_prompt(family, "{}", random_image(56, 56))
+        failed, *outputs = generate(llm, [spoilt, *asked], max_tokens=60, **TEXT_TOKENS_ONLY)
 
     assert encoded == [16, 144] and preemptions(outputs) > 0
     assert failed.outputs[0].finish_reason == "error"
@@ -66,7 +72,7 @@ def test_on_several_ranks(layout):
     family = "qwen2_5_vl" if "pp" in layout else "qwen3_vl"
     asked = images.prompts(family)
     with cluster(images.checkpoint(family), **OPTIONS | layout) as ranks:
-        assert_agrees(family, asked, ranks.generate(asked, **PLAIN_TEXT))
+        assert_agrees(family, asked, ranks.generate(asked, **TEXT_TOKENS_ONLY))
 
 
 @full
@@ -74,10 +80,13 @@ def test_with_split_serving_and_drafts():
     family, drafting = "qwen3_vl", {"method": "suffix", "num_speculative_tokens": 3}
     asked, decode = images.prompts(family), {"speculative_config": drafting}
     with (
-        link("tcp") as over,
-        pair(images.checkpoint(family), over, (), decode, "fail", **OPTIONS) as own,
+        transport_setup("tcp") as over,
+        pd_pair(images.checkpoint(family), over, (), decode, "fail", **OPTIONS) as own,
     ):
-        outputs = [*own.at_once(asked, **PLAIN_TEXT), *own.at_once(asked, **PLAIN_TEXT)]
+        outputs = [
+            *own.generate_concurrently(asked, **TEXT_TOKENS_ONLY),
+            *own.generate_concurrently(asked, **TEXT_TOKENS_ONLY),
+        ]
         assert own.decode.metric("spec_decode_num_accepted_tokens") > 0
     assert_agrees(family, asked * 2, outputs)
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.npu import fresh_card, npu  # noqa: F401
+from tests.support.npu import fresh_npu, npu  # noqa: F401
 from tests.support.requests import admit, params_with
 from vllm_piton import ops
 from vllm_piton.batch.step import Step
-from vllm_piton.sampling.arguments import DrawArguments
+from vllm_piton.sampling.arguments import SamplingTensors
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Sampler
 
@@ -35,12 +35,14 @@ def test_listed_and_whole_row_constraints():
     ]
     step = Step((request, 1, [5]) for request in admit(every, [1], VOCABULARY))
     masks = np.full((2, VOCABULARY // 32), 0x7FFF7FFF, np.int32)
-    sampler = Sampler(DrawArguments(len(step.draws)), thinking=ThinkingMarkers([1], [2], [2]))
-    expected, device = torch.randn(len(step.draws), VOCABULARY), npu()
+    sampler = Sampler(
+        SamplingTensors(len(step.sample_points)), thinking=ThinkingMarkers([1], [2], [2])
+    )
+    expected, device = torch.randn(len(step.sample_points), VOCABULARY), npu()
     logits, grammars = expected.to(device.torch_device), {"1": masks, "3": masks}
     on_host = sampler.sample(expected, step, grammars)
     with ops.use_kernels(device.kernels):
         drawn = sampler.sample(logits, step, grammars)
     assert torch.equal(logits.cpu(), expected)
     assert drawn.tokens == on_host.tokens
-    torch.testing.assert_close(drawn.scores, on_host.scores)
+    torch.testing.assert_close(drawn.logprobs, on_host.logprobs)

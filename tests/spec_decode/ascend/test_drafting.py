@@ -4,23 +4,23 @@ import pytest
 from vllm import EngineArgs
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.disaggregation import Link, link, pair
+from tests.support.disaggregation import TransportSetup, pd_pair, transport_setup
 from tests.support.drafters.checks import (
-    FIXED,
+    FIXED_DRAFT_LENGTH,
     GREEDY,
     PROMPTS,
-    acceptance,
+    acceptance_rate,
+    baseline_tokens,
     drafter_errors,
-    drafting,
     greedy_and_seeded,
-    plain_tokens,
+    spec_decode_cluster,
 )
-from tests.support.drafters.training import trained
+from tests.support.drafters.training import trained_drafter
 from tests.support.engines import tokens_of
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from vllm_piton.plugin.engine.configure import device_of
-from vllm_piton.plugin.forward.parallel_plan import may_skip_row_counts
+from vllm_piton.plugin.forward.parallel_setup import may_skip_dp_token_sync
 from vllm_piton.selftest import checkpoints
 
 pytestmark = pytest.mark.ascend
@@ -49,35 +49,39 @@ def assert_drafts_as_plain_torch(ranks, own):
     ids=str,
 )
 def test_the_text_is_that_without_speculation(kind, family, options):
-    with drafting(own := trained(kind, family), on_npus, **options) as ranks:
+    with spec_decode_cluster(own := trained_drafter(kind, family), on_npus, **options) as ranks:
         tokens = list(map(tokens_of, greedy_and_seeded(ranks)))
-        assert acceptance(ranks) > 0.25
+        assert acceptance_rate(ranks) > 0.25
         assert_drafts_as_plain_torch(ranks, own)
 
         ranks.generate(PROMPTS[:1], [GREEDY])
         ranks.ask("record")
         ranks.generate(PROMPTS[:1], [GREEDY])
-        steps, card = ranks.ask("steps")[0], ranks.ask("emulated_card")[0]
+        steps, card = ranks.ask("steps")[0], ranks.ask("emulated_npu")[0]
         # The verifier, and at least one pass of the drafter.
         assert card.replays >= 2 * len(steps) - 2
         assert not any(work for own in ranks.ask("host_work") for work in own.values())
-    assert tokens == plain_tokens(own.model, on_npus, **options)
+    assert tokens == baseline_tokens(own.model, on_npus, **options)
 
 
 @full
 def test_mtp_on_data_and_expert_ranks():
     """Their sums round by the size of a step, so that the oracle takes the plain text's place."""
-    with drafting(own := trained("mtp", "npu deepseek"), on_npus, dp=2, ep=True) as ranks:
+    with spec_decode_cluster(
+        own := trained_drafter("mtp", "npu deepseek"), on_npus, dp=2, ep=True
+    ) as ranks:
         outputs = ranks.generate(PROMPTS[:1], [GREEDY], engines=[1])
         outputs += ranks.generate(PROMPTS, [GREEDY])
-        assert acceptance(ranks) > 0.25
+        assert acceptance_rate(ranks) > 0.25
         assert_drafts_as_plain_torch(ranks, own)
     assert_within_twice_its_own_error(outputs, Oracle(own.model), Oracle(own.model, DTYPES["A2"]))
 
 
 @full
 def test_a_block_that_sees_a_window():
-    with drafting(own := trained("dflash window", "npu dense", steps=10), on_npus) as ranks:
+    with spec_decode_cluster(
+        own := trained_drafter("dflash window", "npu dense", steps=10), on_npus
+    ) as ranks:
         ranks.generate(PROMPTS, [GREEDY])
         assert_drafts_as_plain_torch(ranks, own)
 
@@ -85,13 +89,17 @@ def test_a_block_that_sees_a_window():
 @full
 @pytest.mark.parametrize("recomputes", [True, False])
 def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
-    own = trained("mtp", "mc2 deepseek", steps=30)
-    decode = {"dp": 2, "ep": True, "settings": FIXED | {"recompute_scheduler_enable": recomputes}}
+    own = trained_drafter("mtp", "mc2 deepseek", steps=30)
+    decode = {
+        "dp": 2,
+        "ep": True,
+        "settings": FIXED_DRAFT_LENGTH | {"recompute_scheduler_enable": recomputes},
+    }
     both = {"speculative_config": own.config, "chip": "A3", "start": on_npus, "policy": "fail"}
-    with link("tcp") as over, pair(own.model, over, {}, decode, **both) as servers:
+    with transport_setup("tcp") as over, pd_pair(own.model, over, {}, decode, **both) as servers:
         ranks = servers.decode
-        ranks.ask("record_guesses")
-        outputs = servers.at_once(PROMPTS[1:], max_tokens=12)
+        ranks.ask("record_draft_logits")
+        outputs = servers.generate_concurrently(PROMPTS[1:], max_tokens=12)
         assert [each.num_cached_tokens for each in outputs] == [len(x) - 1 for x in PROMPTS[1:]]
         # A prompt that comes without its cache, while the other rank idles.
         ranks.ask("record")
@@ -99,7 +107,7 @@ def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
         assert_drafts_as_plain_torch(ranks, own)
         facts, (idle, busy) = ranks.ask("facts"), ranks.ask("steps")
     assert_within_twice_its_own_error(outputs, Oracle(own.model), Oracle(own.model, DTYPES["A3"]))
-    assert [each.agrees_on_rows for each in facts] == [not recomputes] * 2
+    assert [each.syncs_num_tokens for each in facts] == [not recomputes] * 2
     assert {name for name, _, _ in idle + busy} == {"body by all-to-all"}
     assert (max(rows for *_, rows in idle) < max(rows for *_, rows in busy)) == recomputes
 
@@ -113,7 +121,7 @@ def test_hierarchical_mc2_always_exchanges_them(tmp_path, hierarchical):
         enable_expert_parallel=True,
         max_num_seqs=4,
         additional_config=settings,
-        **Link({"transport": "tcp"}, {}).role("kv_consumer"),
+        **TransportSetup({"transport": "tcp"}, {}).role("kv_consumer"),
     ).create_engine_config()
-    assert may_skip_row_counts(config, device_of(config)) != hierarchical
+    assert may_skip_dp_token_sync(config, device_of(config)) != hierarchical
     assert (config.scheduler_config.max_num_batched_tokens == 4) != hierarchical

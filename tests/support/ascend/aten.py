@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 
-from tests.support.ascend.card import NZ, card, require, survey
 from tests.support.ascend.launching import launch, mapped, tensors_in
 from tests.support.ascend.memory import allocation_of, on_host, point, storage_over, uninitialised
+from tests.support.ascend.state import NZ, npu_state, require, survey
 from tests.support.ascend.streams import device
-from tests.support.products import quickly
+from tests.support.products import run_in_float64
 
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKey.CPU
@@ -83,12 +83,12 @@ def _fallback(op, *args, **kwargs):
     written = tensors_in([named.get(each.name) for each in schema.arguments if each.is_write])
     if op is aten.mm.dtype:
         return launch(name, lambda given: _widening_mm(*given), args)
-    return launch(name, lambda given: quickly(op, *given), (args, kwargs), written)
+    return launch(name, lambda given: run_in_float64(op, *given), (args, kwargs), written)
 
 
 def _widening_mm(x, matrix, out_dtype):
     """torch has no CPU kernel for it."""
-    require(not card.is_310p, "a 310P rounds a product to its inputs' type")
+    require(not npu_state.is_310p, "a 310P rounds a product to its inputs' type")
     require(x.dtype == matrix.dtype and out_dtype == torch.float32, "16 bits into float32")
     return (x.double() @ matrix.double()).float()
 

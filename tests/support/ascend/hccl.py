@@ -3,9 +3,9 @@
 import torch
 from torch import distributed
 
-from tests.support.ascend.card import ND, card, require
 from tests.support.ascend.launching import launch
 from tests.support.ascend.memory import allocation_of, on_host
+from tests.support.ascend.state import ND, npu_state, require
 from tests.support.ascend.streams import device
 
 # By the name of their communicator.
@@ -44,7 +44,9 @@ class Group(distributed.ProcessGroup):
         return self
 
     def get_hccl_comm_name(self, rank):
-        require(rank == self.rank() and card.opened is not None, "a rank opens its communicator")
+        require(
+            rank == self.rank() and npu_state.opened is not None, "a rank opens its communicator"
+        )
         require(not device.capturing or f"hccl_{self._name}" in groups, "it opens in a capture")
         groups[f"hccl_{self._name}"] = self
         return f"hccl_{self._name}"
@@ -64,7 +66,7 @@ class Group(distributed.ProcessGroup):
     def _collective(self, name, target, source, result):
         def compute(own):
             passes = {"hccl_all_reduce": 2, "hccl_all_gather": self.size()}.get(name, 1)
-            card.sent += passes * (1 - 1 / self.size()) * own[1].nbytes
+            npu_state.sent += passes * (1 - 1 / self.size()) * own[1].nbytes
             return own[0].copy_(result(self.gathered(own[1])))
 
         self._require_plain(target, source)
@@ -118,7 +120,7 @@ class Group(distributed.ProcessGroup):
     def _between_two(self, how, tensor, peer, tag):
         self._require_plain(tensor)
         device.stream.synchronize()
-        card.calls["hccl_send_recv"] += 1
+        npu_state.calls["hccl_send_recv"] += 1
         return how([on_host(tensor)], peer, tag)
 
 

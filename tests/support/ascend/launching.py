@@ -3,8 +3,8 @@
 import torch
 
 from tests.support.ascend import streams
-from tests.support.ascend.card import ND
 from tests.support.ascend.memory import allocation_of, on_card, on_host
+from tests.support.ascend.state import ND
 from tests.support.ascend.streams import device
 
 

@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from tests.support.ascend.card import ND, card, require
+from tests.support.ascend.state import ND, npu_state, require
 from tests.support.ascend.streams import device
 
 _CPU = torch._C.DispatchKey.CPU
@@ -20,14 +20,14 @@ class Allocation:
 
     def free(self):
         self.freed = True
-        card.allocated -= self.size
+        npu_state.allocated -= self.size
         device.check_freed(self)
 
     def resize(self, size):
         """The address stays, which a card does not promise. The content does not."""
         require(self.format == ND, "only a storage in the base format can be resized")
         require(size in (0, self.host.nbytes()), "only emptying and its reverse are emulated")
-        card.allocated, self.size = card.allocated + size - self.size, size
+        npu_state.allocated, self.size = npu_state.allocated + size - self.size, size
         self.spoil()
 
     def spoil(self):
@@ -43,12 +43,12 @@ def point(tensor, storage, offset, shape, strides=()):
 
 
 def storage_over(host, format=ND):
-    require(card.opened is not None, "memory is taken before a device is set")
+    require(npu_state.opened is not None, "memory is taken before a device is set")
     size = host.nbytes()
-    if card.allocated + size > card.memory:
+    if npu_state.allocated + size > npu_state.memory:
         raise torch.OutOfMemoryError(f"NPU out of memory. Tried to allocate {size} bytes.")
-    card.allocated += size
-    card.peak = max(card.peak, card.allocated)
+    npu_state.allocated += size
+    npu_state.peak = max(npu_state.peak, npu_state.allocated)
     storage = torch._C._construct_storage_from_data_pointer(
         host.data_ptr(), torch.device("npu", 0), size
     )
@@ -63,7 +63,7 @@ def storage_over(host, format=ND):
 def on_card(host, format=ND):
     """Takes over the host tensor's memory."""
     require(host.dtype != torch.float64, "an NPU has no float64")
-    require(host.dtype != torch.bfloat16 or not card.is_310p, "a 310P has no bfloat16")
+    require(host.dtype != torch.bfloat16 or not npu_state.is_310p, "a 310P has no bfloat16")
     blank = torch._C._acc.create_empty_tensor((0,), host.dtype)
     storage = storage_over(host.untyped_storage(), format)
     return point(blank, storage, host.storage_offset(), host.shape, host.stride())

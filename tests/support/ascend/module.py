@@ -9,8 +9,8 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests.support.ascend import aten, hccl, operators, streams
-from tests.support.ascend.card import ND, card, survey
 from tests.support.ascend.memory import allocation_of, uninitialised
+from tests.support.ascend.state import ND, npu_state, survey
 from tests.support.ascend.streams import device
 from tests.support.ascend.wheel import REAL
 
@@ -19,26 +19,30 @@ _libraries = {name: torch.library.Library(name, "DEF") for name in ("npu", "atb"
 
 def device_count():
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-    return sum(int(each) < card.count for each in visible.split(",")) if visible else card.count
+    return (
+        sum(int(each) < npu_state.count for each in visible.split(","))
+        if visible
+        else npu_state.count
+    )
 
 
 def set_device(device):
-    card.opened = device.index or 0
+    npu_state.opened = device.index or 0
 
 
 def get_soc_version():
-    card.opened = card.opened or 0
-    return card.soc_version
+    npu_state.opened = npu_state.opened or 0
+    return npu_state.soc_version
 
 
 def reset_peak_memory_stats():
-    card.peak = card.allocated
+    npu_state.peak = npu_state.allocated
 
 
 class _Options:
     def __setattr__(self, name, value):
         assert name == "allow_internal_format"
-        card.internal_formats = value
+        npu_state.internal_formats = value
 
 
 NPU = {
@@ -49,9 +53,9 @@ NPU = {
     "get_device_name": lambda: "emulated",
     "get_soc_version": get_soc_version,
     "graph_pool_handle": object,
-    "max_memory_allocated": lambda: card.peak,
-    "mem_get_info": lambda device: (card.memory - card.allocated, card.memory),
-    "memory_allocated": lambda: card.allocated,
+    "max_memory_allocated": lambda: npu_state.peak,
+    "mem_get_info": lambda device: (npu_state.memory - npu_state.allocated, npu_state.memory),
+    "memory_allocated": lambda: npu_state.allocated,
     "reset_peak_memory_stats": reset_peak_memory_stats,
     "set_compile_mode": lambda jit_compile: None,
     "set_device": set_device,
@@ -60,7 +64,7 @@ NPU = {
     "_is_in_bad_fork": lambda: False,
     "current_device": lambda: 0,
     "is_available": lambda: True,
-    "is_initialized": lambda: card.opened is not None,
+    "is_initialized": lambda: npu_state.opened is not None,
     "manual_seed_all": lambda seed: None,
 } | {
     name: getattr(streams, name)
@@ -73,7 +77,7 @@ NPU = {
 
 def empty_with_format(size, dtype, device, acl_format):
     """The dispatcher cannot route an operator without a tensor to a back end written in Python."""
-    format = acl_format if card.internal_formats else ND
+    format = acl_format if npu_state.internal_formats else ND
     return uninitialised(torch.empty(size, dtype=dtype), format)
 
 
@@ -97,7 +101,7 @@ def _load_shape_functions(package):
         "torch_npu.npu.utils", **version, _is_gte_cann_version=lambda *_: True
     )
     _module("torch_npu.utils._error_code", ErrCode=codes, ops_error=lambda code: "")
-    _module("torch_npu.npu._backends", get_soc_version=lambda: card.soc_version)
+    _module("torch_npu.npu._backends", get_soc_version=lambda: npu_state.soc_version)
     # Its registrations last as long as its names do.
     package.shape_functions = runpy.run_path(
         REAL / "torch_npu/op_plugin/meta/_meta_registrations.py"

@@ -9,7 +9,7 @@ A graph keeps its launches with the host's values as they were at capture, as th
 import weakref
 from contextlib import contextmanager
 
-from tests.support.ascend.card import NZ, card, require
+from tests.support.ascend.state import NZ, npu_state, require
 
 
 class Stream:
@@ -53,8 +53,8 @@ class ExternalEvent:
 
 
 def count(name, reads):
-    card.calls[name] += 1
-    card.tiled[name] += any(each.format == NZ for each in reads)
+    npu_state.calls[name] += 1
+    npu_state.tiled[name] += any(each.format == NZ for each in reads)
 
 
 class Launch:
@@ -76,7 +76,7 @@ class NPUGraph:
         self.steps, self.allocations, self.streams, self.pool = [], [], set(), None
 
     def replay(self):
-        card.replays += 1
+        npu_state.replays += 1
         # Other graphs of the pool, and this one's own temporaries, may have lain there.
         for allocation in self.allocations:
             allocation.spoil()
@@ -107,7 +107,7 @@ class Device:
             each.written = stream, stream.clock[stream]
         if not self.capturing:
             count(name, reads)
-        card.aside[name] += stream is not self.main
+        npu_state.aside[name] += stream is not self.main
 
     def check_freed(self, allocation):
         if allocation.stream is self.main and not self.main.knows(allocation.read):
@@ -132,7 +132,7 @@ def stream(stream):
 
 @contextmanager
 def graph(npu_graph, pool=None):
-    if len(alive) >= card.most_graphs:
+    if len(alive) >= npu_state.max_graphs:
         # As the real one, it has switched streams by now, and does not switch back.
         device.stream = Stream()
         raise RuntimeError("error code is 207008: the stream resources are insufficient")
@@ -152,7 +152,7 @@ def graph(npu_graph, pool=None):
 
 
 def graph_task_group_begin(stream):
-    require(not card.is_310p, "a 310P has no task groups")
+    require(not npu_state.is_310p, "a 310P has no task groups")
     require(device.capturing and stream is device.stream, "a task group needs the capture's stream")
     device.capturing.group_start = len(device.capturing.steps)
 

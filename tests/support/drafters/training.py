@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, VOCABULARY, write_checkpoint
+from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, VOCAB_SIZE, write_checkpoint
 from tests.support.drafters import networks
 from tests.support.drafters.networks import DRAFTS
 from tests.support.oracle import Oracle
@@ -80,7 +80,7 @@ def _round(model):
 
 
 @cache
-def target(name):
+def target_checkpoint(name):
     """The folder of one whose next token follows mostly, but not only, from its last."""
     config = _changed(TARGETS[name](), tie_word_embeddings=False)
     model = Oracle(write_checkpoint(config, folder := _new_folder())).model.requires_grad_(False)
@@ -92,7 +92,7 @@ def target(name):
 
 
 @torch.no_grad()
-def states_of(model, tokens):
+def target_hidden_states(model, tokens):
     """As the drafters take them. Also returns the logits."""
     result = model(tokens, output_hidden_states=True)
     return result.hidden_states, result.logits
@@ -101,7 +101,7 @@ def states_of(model, tokens):
 @torch.no_grad()
 def _texts(model):
     """Half of them greedy."""
-    tokens = torch.randint(3, VOCABULARY, (_SEQUENCES, _PROMPT))
+    tokens = torch.randint(3, VOCAB_SIZE, (_SEQUENCES, _PROMPT))
     temperatures, past = (torch.arange(_SEQUENCES) % 2)[:, None], None
     while tokens.shape[1] < _LENGTH:
         result = model(tokens[:, -1:] if past else tokens, cache=past)
@@ -115,7 +115,7 @@ def _train(drafter, model, steps):
     # On a busy machine, threads that spin for each other take ten times as long.
     torch.set_num_threads(1)
     tokens = _texts(model)
-    states, logits = states_of(model, tokens)
+    states, logits = target_hidden_states(model, tokens)
     wanted = (2 * logits).softmax(-1) + logits.softmax(-1)
     optimizer, rate = torch.optim.Adam(drafter.parameters(), fused=True), 0.6 / drafter.width
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, anneal_strategy="linear")
@@ -147,7 +147,7 @@ def _add_mtp(drafter, source, folder):
     save_file(weights, folder / "model.safetensors")
 
 
-class Trained(NamedTuple):
+class TrainedDrafter(NamedTuple):
     # The folder to serve, and its `--speculative-config`.
     model: str
     config: dict
@@ -158,12 +158,14 @@ class Trained(NamedTuple):
     def logits(self, tokens, drafts):
         """Of the draft after those."""
         tokens, drafts = torch.tensor([tokens]), torch.tensor([drafts], dtype=torch.int64)
-        return self.drafter(tokens, states_of(self.target, tokens[:, :-1])[0], drafts)[0, -1]
+        return self.drafter(tokens, target_hidden_states(self.target, tokens[:, :-1])[0], drafts)[
+            0, -1
+        ]
 
 
 @cache
-def trained(kind, family, steps=None):
-    (method, build), source, folder = DRAFTERS[kind], target(family), _new_folder()
+def trained_drafter(kind, family, steps=None):
+    (method, build), source, folder = DRAFTERS[kind], target_checkpoint(family), _new_folder()
     model = Oracle(source).model.requires_grad_(False)
     steps = steps or (3 * _STEPS if method == "dflash" else _STEPS)
     with torch.random.fork_rng([]):
@@ -178,11 +180,11 @@ def trained(kind, family, steps=None):
     config = {"method": method, "num_speculative_tokens": DRAFTS}
     if method == "mtp":
         _add_mtp(drafter, source, folder)
-        return Trained(str(folder), config, model, drafter)
+        return TrainedDrafter(str(folder), config, model, drafter)
     if method == "draft_model":
         drafter.own.save_pretrained(folder)
     else:
         drafter.config.save_pretrained(folder)
         weights = {name.removeprefix("body."): x for name, x in drafter.state_dict().items()}
         save_file(weights, folder / "model.safetensors")
-    return Trained(source, config | {"model": str(folder)}, model, drafter)
+    return TrainedDrafter(source, config | {"model": str(folder)}, model, drafter)

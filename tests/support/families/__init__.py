@@ -9,11 +9,11 @@ import torch
 from tests.support.checkpoints import write_checkpoint
 from tests.support.families import bailing
 from tests.support.families.configs import CONFIGS
-from tests.support.families.ties import SparseOracle
+from tests.support.families.ties import DSAOracle
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error, errors_of_a_wrong_state
 
-HYBRIDS = "qwen3_next", "qwen3_5", "mamba2", "nemotron_h", "bailing"
-SPARSE = "deepseek_v32", "glm_dsa", "deepseek_v4"
+SSM_FAMILIES = "qwen3_next", "qwen3_5", "mamba2", "nemotron_h", "bailing"
+DSA_FAMILIES = "deepseek_v32", "glm_dsa", "deepseek_v4"
 
 
 @cache
@@ -38,14 +38,14 @@ def checkpoint(family):
 def oracle(family, dtype=torch.float32):
     if family == "bailing":
         return Oracle(bailing.model(dtype))
-    return (SparseOracle if family in SPARSE else Oracle)(checkpoint(family), dtype)
+    return (DSAOracle if family in DSA_FAMILIES else Oracle)(checkpoint(family), dtype)
 
 
-def is_kept_only_at_prompts(family):
+def caches_only_at_prompt_end(family):
     """vLLM keeps a window's blocks only where a prompt ends."""
     return family == "deepseek_v4"
 
 
 def assert_rounds_within_bound(outputs, family, dtype):
-    faults = errors_of_a_wrong_state if family in HYBRIDS else None
+    faults = errors_of_a_wrong_state if family in SSM_FAMILIES else None
     assert_within_twice_its_own_error(outputs, oracle(family), oracle(family, dtype), faults)

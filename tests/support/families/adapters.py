@@ -13,7 +13,7 @@ from tests.support.oracle import Oracle
 _NUMBERS = count(1)
 
 
-class Adapted(NamedTuple):
+class LoraCase(NamedTuple):
     request: LoRARequest | None
     oracle: Oracle
 
@@ -21,7 +21,7 @@ class Adapted(NamedTuple):
         return {"prompt_token_ids": prompt, "adapter": self.request}
 
 
-def adapted(base, **settings):
+def make_lora(base, **settings):
     """`base` is an oracle."""
     import peft
 
@@ -36,4 +36,4 @@ def adapted(base, **settings):
             else parameter.data
         )
     model.save_pretrained(folder, save_embedding_layers=False)
-    return Adapted(LoRARequest(f"adapter {number}", number, str(folder)), Oracle(model.eval()))
+    return LoraCase(LoRARequest(f"adapter {number}", number, str(folder)), Oracle(model.eval()))

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
-from tests.support.families.configs import LATENT
-from vllm_piton.selftest.checkpoints import disturb
+from tests.support.families.configs import MLA_MOE
+from vllm_piton.selftest.checkpoints import randomize_weights
 
 _HEADS, _WIDTH, _TURNED, _NORM_GROUPS, _EPSILON = 4, 32, 16, 2, 1e-6
 
@@ -49,13 +49,13 @@ class LinearAttention(nn.Module):
 
 
 def model(dtype=torch.float32):
-    config = transformers.DeepseekV3Config(**LATENT, use_cache=False)
+    config = transformers.DeepseekV3Config(**MLA_MOE, use_cache=False)
     built = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     for layer in range(0, config.num_hidden_layers, 2):
         built.model.layers[layer].self_attn = LinearAttention(config, layer).to(dtype)
-    disturb(built)
+    randomize_weights(built)
     return built.eval()
 
 
@@ -75,7 +75,7 @@ def write(folder):
     built = model()
     tensors = (each for stored in built.state_dict().items() for each in _published(*stored))
     save_file({name: tensor.clone() for name, tensor in tensors}, folder / "model.safetensors")
-    config = LATENT | {
+    config = MLA_MOE | {
         "architectures": ["BailingMoeV2_5ForCausalLM"],
         "model_type": "bailing_hybrid",
         "auto_map": {"AutoConfig": "configuration.Config"},
@@ -94,7 +94,7 @@ def write(folder):
         "use_bias": False,
         "use_qkv_bias": False,
         "tie_word_embeddings": False,
-        "num_experts": LATENT["n_routed_experts"],
+        "num_experts": MLA_MOE["n_routed_experts"],
         "num_shared_experts": 1,
         "score_function": "sigmoid",
         "moe_router_enable_expert_bias": True,

@@ -2,10 +2,10 @@ import math
 
 import transformers
 
-from tests.support.checkpoints import VOCABULARY
+from tests.support.checkpoints import VOCAB_SIZE
 
 SIZES = {
-    "vocab_size": VOCABULARY,
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": 128,
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
@@ -15,7 +15,7 @@ SIZES = {
     "pad_token_id": 0,
 }
 DENSE = SIZES | {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 64}
-DELTA = DENSE | {
+GDN_HYBRID = DENSE | {
     "layer_types": ["linear_attention", "full_attention"] * 2,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
@@ -23,7 +23,7 @@ DELTA = DENSE | {
     "linear_num_value_heads": 4,
 }
 # Its latents and heads have the published widths.
-LATENT = SIZES | {
+MLA_MOE = SIZES | {
     "intermediate_size": 192,
     "num_key_value_heads": 4,
     "q_lora_rank": 64,
@@ -53,15 +53,15 @@ V4 = SIZES | {
 
 CONFIGS = {
     "qwen3_next": lambda: transformers.Qwen3NextConfig(
-        **DELTA,
+        **GDN_HYBRID,
         num_experts=4,
         num_experts_per_tok=2,
         moe_intermediate_size=64,
         shared_expert_intermediate_size=64,
     ),
-    "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**DELTA),
+    "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**GDN_HYBRID),
     "mamba2": lambda: transformers.Mamba2Config(
-        vocab_size=VOCABULARY,
+        vocab_size=VOCAB_SIZE,
         hidden_size=128,
         num_hidden_layers=2,
         num_heads=8,
@@ -82,11 +82,11 @@ CONFIGS = {
         time_step_limit=(0.001, math.inf),
     ),
     "deepseek_v32": lambda: transformers.DeepseekV32Config(
-        **LATENT | _INDEXER | {"num_hidden_layers": 2}
+        **MLA_MOE | _INDEXER | {"num_hidden_layers": 2}
     ),
     # Its indexer turns interleaved pairs, and every second layer uses the choice before it.
     "glm_dsa": lambda: transformers.GlmMoeDsaConfig(
-        **LATENT | _INDEXER, indexer_types=["full", "shared"] * 2
+        **MLA_MOE | _INDEXER, indexer_types=["full", "shared"] * 2
     ),
     "deepseek_v4": lambda: transformers.DeepseekV4Config(
         **V4,

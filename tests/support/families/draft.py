@@ -12,7 +12,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.families import checkpoint, new_folder
 from tests.support.families.configs import CONFIGS
 from tests.support.oracle import Oracle
-from vllm_piton.selftest.checkpoints import disturb
+from vllm_piton.selftest.checkpoints import randomize_weights
 
 
 def _streams_and_logits(model, tokens, streams=None):
@@ -27,7 +27,7 @@ def _streams_and_logits(model, tokens, streams=None):
     return left[0], logits
 
 
-class DraftLayer:
+class DeepseekV4MTPOracle:
     """DeepSeek V4's, in plain torch."""
 
     def __init__(self, **sizes):
@@ -43,7 +43,7 @@ class DraftLayer:
             {name: nn.RMSNorm(width, config.rms_norm_eps) for name in ("enorm", "hnorm")}
             | {name: nn.Linear(width, width, bias=False) for name in ("e_proj", "h_proj")}
         )
-        disturb(self._joining)
+        randomize_weights(self._joining)
 
         self.config = {"method": "mtp", "num_speculative_tokens": 2}
         stored = load_file(Path(own, "model.safetensors")) | self._joining.state_dict()
@@ -70,7 +70,7 @@ class DraftLayer:
         return logits[-1]
 
 
-def with_draft_layer(family, source=None):
+def with_mtp_layer(family, source=None):
     """A copy of its last layer with full attention and any indexer, under the published names."""
     folder = shutil.copytree(source or checkpoint(family), new_folder("whole") / "model")
     stored = load_file(folder / "model.safetensors")

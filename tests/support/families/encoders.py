@@ -26,6 +26,6 @@ def checkpoint(family):
 
 
 @torch.no_grad()
-def states_of(folder, prompt, dtype=torch.float32):
+def hidden_states_of(folder, prompt, dtype=torch.float32):
     model = transformers.AutoModel.from_pretrained(folder, dtype=dtype)
     return model(torch.tensor([prompt])).last_hidden_state[0].float()

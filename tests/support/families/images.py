@@ -10,11 +10,11 @@ import transformers
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.support.checkpoints import VOCABULARY, write_checkpoint
+from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.families import new_folder
-from tests.support.families.configs import DELTA, DENSE, SIZES
+from tests.support.families.configs import DENSE, GDN_HYBRID, SIZES
 from tests.support.oracle import Oracle
-from tests.support.products import QuickProducts
+from tests.support.products import Float64Matmuls
 
 _QWEN = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 _SPECIAL = (
@@ -38,7 +38,7 @@ _TOWER = {
 
 def _tokenizer():
     tokens = [*_SPECIAL, *sorted(ByteLevel.alphabet())]
-    tokens += (f"unused{n}" for n in range(VOCABULARY - len(tokens)))
+    tokens += (f"unused{n}" for n in range(VOCAB_SIZE - len(tokens)))
     vocabulary = {token: number for number, token in enumerate(tokens)}
     own = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], bos_token="<s>")
     own.add_special_tokens({"additional_special_tokens": list(_SPECIAL)})
@@ -78,7 +78,7 @@ def _qwen3_vl():
 
 def _qwen3_5():
     tower = _TOWER | {"num_position_embeddings": 36}
-    text = DELTA | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25)
+    text = GDN_HYBRID | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25)
     config = transformers.Qwen3_5Config(text_config=text, vision_config=tower, **_QWEN_IDS)
     return config, _qwen3_processor()
 
@@ -86,7 +86,7 @@ def _qwen3_5():
 def _qwen3_5_moe():
     dense, processor = _qwen3_5()
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    text = DELTA | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25) | experts
+    text = GDN_HYBRID | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25) | experts
     text["shared_expert_intermediate_size"] = 64
     tower = dense.vision_config.to_dict()
     del tower["model_type"]
@@ -189,12 +189,12 @@ def checkpoint(family):
     return _as_published(_saved(family)) if family == "deepseek_ocr2" else _saved(family)
 
 
-def picture(width, height, seed=0):
+def random_image(width, height, seed=0):
     coarse = np.random.default_rng(seed).integers(256, size=(9, 9, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def asking(family, text, *images):
+def image_prompt(family, text, *images):
     """Each {} of the text is an image."""
     mark = "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in family else "<image>"
     given = {"multi_modal_data": {"image": list(images)}} if images else {}
@@ -204,17 +204,17 @@ def asking(family, text, *images):
 def prompts(family):
     """Their images span chunks. The last but one has the first one's again."""
     if family == "deepseek_ocr2":
-        return [asking(family, "Read {} aloud.", picture(512, 512))]
-    wide, tall = picture(300, 200), picture(90, 170, seed=1)
+        return [image_prompt(family, "Read {} aloud.", random_image(512, 512))]
+    wide, tall = random_image(300, 200), random_image(90, 170, seed=1)
     return [
-        asking(family, "Look: {} What is it?", wide),
-        asking(family, "{} is not like {}, because", tall, picture(120, 120, seed=2)),
-        asking(family, "Something else, and then {}", wide),
-        asking(family, "No image at all"),
+        image_prompt(family, "Look: {} What is it?", wide),
+        image_prompt(family, "{} is not like {}, because", tall, random_image(120, 120, seed=2)),
+        image_prompt(family, "Something else, and then {}", wide),
+        image_prompt(family, "No image at all"),
     ]
 
 
-class PictureOracle(Oracle):
+class ImageOracle(Oracle):
     def __init__(self, folder, asked, outputs, dtype=torch.float32):
         kind = transformers.AutoModelForImageTextToText
         super().__init__(
@@ -249,9 +249,9 @@ class PictureOracle(Oracle):
             given["mm_token_type_ids"] = torch.nn.functional.pad(
                 given["mm_token_type_ids"], generated
             )
-        with QuickProducts():
+        with Float64Matmuls():
             return super().expected(output, tokens, **given | inputs)
 
 
 # A random model would otherwise write the marks of images.
-PLAIN_TEXT = {"allowed_token_ids": list(range(len(_SPECIAL), VOCABULARY))}
+TEXT_TOKENS_ONLY = {"allowed_token_ids": list(range(len(_SPECIAL), VOCAB_SIZE))}

@@ -23,7 +23,7 @@ class _FirstTie(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class SparseOracle(Oracle):
+class DSAOracle(Oracle):
     def worst_error(self, outputs):
         """Up to each output's first tie, since either key is right there."""
         errors = []

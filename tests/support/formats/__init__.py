@@ -2,6 +2,12 @@
 
 from tests.support.formats.cases import CASES
 from tests.support.formats.model import dequantized_model, dequantized_weights, source_model
-from tests.support.formats.store import quantized
+from tests.support.formats.store import quantized_checkpoint
 
-__all__ = ["CASES", "dequantized_model", "dequantized_weights", "quantized", "source_model"]
+__all__ = [
+    "CASES",
+    "dequantized_model",
+    "dequantized_weights",
+    "quantized_checkpoint",
+    "source_model",
+]

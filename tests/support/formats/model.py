@@ -6,7 +6,7 @@ from torch import nn
 from tests.support.formats.cases import CASES
 from tests.support.formats.decoding import Decoded, decode_modelslim, decode_unpacked, read_tensors
 from tests.support.formats.plain import plain_model, published_name
-from tests.support.formats.store import case_folder, quantized
+from tests.support.formats.store import case_folder, quantized_checkpoint
 
 
 def dequantized_weights(case):
@@ -17,7 +17,7 @@ def dequantized_weights(case):
 def dequantized_model(case, dtype=torch.float32, round_activations=True, round_cache=None):
     """An int8 cache is rounded when activations are, unless `round_cache` says otherwise."""
     decoded = _decode(case)
-    model = _load(quantized(case), decoded, dtype)
+    model = _load(quantized_checkpoint(case), decoded, dtype)
     if round_activations:
         for name, module in _published_modules(model):
             # Absorbed latent attention never forms the input of kv_b_proj.

@@ -5,11 +5,11 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from tests.support.checkpoints import VOCABULARY
+from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.formats.plain import plain_model, published_name
 
 _COMMON = {
-    "vocab_size": VOCABULARY,
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": 256,
     "intermediate_size": 384,
     "hidden_act": "silu",

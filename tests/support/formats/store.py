@@ -18,7 +18,7 @@ _CACHE = _ROOT / "build" / "formats"
 _PYTHON = _ROOT / ".venv/bin/python"
 
 
-def quantized(case):
+def quantized_checkpoint(case):
     """The checkpoint's folder. It is shared, so copy it before changing it."""
     return case_folder(case) / "checkpoint"
 

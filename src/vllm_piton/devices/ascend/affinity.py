@@ -10,7 +10,7 @@ from vllm_piton.devices import VISIBLE_NPUS
 from vllm_piton.devices.host import Host
 
 # A worker has a thread that computes, one that issues, and some of CANN's.
-_FEWEST_CPUS = 4
+_MIN_CPUS = 4
 
 
 def _pci_addresses() -> list[str]:
@@ -34,7 +34,7 @@ def cpus_for(index: int, host: Host, allowed: set[int]) -> list[int]:
         return []
     cpus = [cpu for cpu in near[card] if cpu in allowed]
     share, nth = len(cpus) // near.count(near[card]), near[:card].count(near[card])
-    return cpus[nth * share : (nth + 1) * share] if share >= _FEWEST_CPUS else cpus
+    return cpus[nth * share : (nth + 1) * share] if share >= _MIN_CPUS else cpus
 
 
 def bind_process(cpus: list[int]) -> None:

@@ -17,10 +17,10 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.ascend.attention_runs import BlockLimit, Requests, Run
-from vllm_piton.devices.ascend.attention_tasks import Arguments, Issuer
+from vllm_piton.devices.ascend.attention_runs import BlockLimit, RequestBatch, RequestRun
+from vllm_piton.devices.ascend.attention_tasks import Arguments, AttentionLauncher
 
-ANY_ROWS = 2**31
+ANY_QUERY_LEN = 2**31
 _MASK_SIDE = 2048
 _UNMASKED, _CAUSAL, _BAND = 0, 3, 4
 # The quantization modes of keys and values.
@@ -48,11 +48,11 @@ class AttentionCall(NamedTuple):
     causal: bool
 
     @property
-    def requests(self) -> Requests:
-        return Requests(self.query_starts, self.seq_lens, self.block_table)
+    def requests(self) -> RequestBatch:
+        return RequestBatch(self.query_starts, self.seq_lens, self.block_table)
 
     @property
-    def needs_sums(self) -> bool:
+    def needs_lse(self) -> bool:
         return self.log_sum_exp is not None or self.sinks is not None
 
 
@@ -74,20 +74,20 @@ def why_unfused(call: AttentionCall) -> str | None:
     return next((f"the fused attention has no {what}" for what, it in reasons.items() if it), None)
 
 
-def short_rows(call: AttentionCall) -> int:
+def max_batched_query_len(call: AttentionCall) -> int:
     """Requests of up to this many rows share a call, and so can be replayed."""
     heads, width = call.query.shape[1:]
     fits = width == 128 or (width == 64 and heads == call.key_cache.shape[2])
     plain = not call.window and call.log_sum_exp is None
-    return ANY_ROWS if fits and plain and call.key_cache.is_floating_point() else 1
+    return ANY_QUERY_LEN if fits and plain and call.key_cache.is_floating_point() else 1
 
 
 def block_limit(call: AttentionCall) -> BlockLimit | None:
     """The limit of the packed form. CANN checks it in no other."""
-    return BlockLimit(*call.key_cache.shape[:2]) if short_rows(call) > 1 else None
+    return BlockLimit(*call.key_cache.shape[:2]) if max_batched_query_len(call) > 1 else None
 
 
-def attend_densely(
+def attend_unpaged(
     mask: Tensor | None,
     query: Tensor,
     key: Tensor,
@@ -124,9 +124,9 @@ def attend_densely(
     return out[0, ..., : widths[1]], sums[0, ..., 0].T
 
 
-def runs_with_keys(
-    call: Any, most_rows: int, issuer: Issuer, limit: BlockLimit | None = None
-) -> Iterator[Run]:
+def nonempty_runs(
+    call: Any, most_rows: int, issuer: AttentionLauncher, limit: BlockLimit | None = None
+) -> Iterator[RequestRun]:
     """Those of an attention's call that must be computed. It fills in the rows that see nothing.
 
     The vendor's pages do not say what such a row gets, so in a short run it is given one key.
@@ -136,17 +136,17 @@ def runs_with_keys(
         if run.is_short or lengths.item():
             yield run
         if call.log_sum_exp is not None and (run.is_short or not lengths.item()):
-            empty = (issuer.sent(lengths, call.out.device) == 0)[:, None]
-            call.out[run.rows].masked_fill_(empty[..., None], 0)
-            call.log_sum_exp[run.rows].masked_fill_(empty, -torch.inf)
+            empty = (issuer.lengths_on_device(lengths, call.out.device) == 0)[:, None]
+            call.out[run.tokens].masked_fill_(empty[..., None], 0)
+            call.log_sum_exp[run.tokens].masked_fill_(empty, -torch.inf)
 
 
-def packed_layout(mask: Tensor | None) -> Arguments:
+def tnd_arguments(mask: Tensor | None) -> Arguments:
     mode = _UNMASKED if mask is None else _CAUSAL
     return {"input_layout": "TND", "sparse_mode": mode, "atten_mask": mask}
 
 
-def _paged(call: AttentionCall) -> Arguments:
+def _paged_arguments(call: AttentionCall) -> Arguments:
     return {
         "key": call.key_cache.flatten(2),
         "value": call.value_cache.flatten(2),
@@ -154,11 +154,11 @@ def _paged(call: AttentionCall) -> Arguments:
         "num_query_heads": call.query.shape[1],
         "num_key_value_heads": call.key_cache.shape[2],
         "softmax_scale": call.scale,
-        "return_softmax_lse": call.needs_sums,
+        "return_softmax_lse": call.needs_lse,
     }
 
 
-def _dequantizing(call: AttentionCall) -> Arguments:
+def _dequant_arguments(call: AttentionCall) -> Arguments:
     if call.token_scales is not None:
         key, value = call.token_scales.permute(3, 0, 2, 1)
         mode, offsets = _BY_PAGED_TOKEN_AND_HEAD, {}
@@ -173,13 +173,13 @@ def _dequantizing(call: AttentionCall) -> Arguments:
     return {"dequant_scale_key": key, "dequant_scale_value": value} | modes | offsets
 
 
-def gathered(cache: Tensor, blocks: Tensor) -> Tensor:
+def gather_blocks(cache: Tensor, blocks: Tensor) -> Tensor:
     return cache.index_select(0, blocks).flatten(0, 1)
 
 
-def _context(call: AttentionCall, blocks: Tensor, tokens: slice) -> list[Tensor]:
+def _gather_context(call: AttentionCall, blocks: Tensor, tokens: slice) -> list[Tensor]:
     """The keys and the values in these blocks, in the query's type."""
-    both = [gathered(cache, blocks)[tokens] for cache in (call.key_cache, call.value_cache)]
+    both = [gather_blocks(cache, blocks)[tokens] for cache in (call.key_cache, call.value_cache)]
     if call.token_scales is not None:
         # Picked in the order in which they lie, or the whole table would be copied first.
         picked = call.token_scales.permute(3, 0, 2, 1).index_select(1, blocks)
@@ -193,37 +193,39 @@ def _context(call: AttentionCall, blocks: Tensor, tokens: slice) -> list[Tensor]
 
 @dataclass(frozen=True)
 class FusedAttention:
-    issuer: Issuer
+    issuer: AttentionLauncher
     mask: Tensor
 
     def __call__(self, call: AttentionCall) -> None:
-        most_rows = short_rows(call)
-        for run in runs_with_keys(call, most_rows, self.issuer, block_limit(call)):
-            form = self._packed if most_rows > 1 else self._by_row
+        most_rows = max_batched_query_len(call)
+        for run in nonempty_runs(call, most_rows, self.issuer, block_limit(call)):
+            form = self._packed if most_rows > 1 else self._decode
             out, sums = (form if run.is_short else self._gathered)(call, run)
             out = out.reshape(-1, *call.out.shape[1:])
-            if call.needs_sums:
+            if call.needs_lse:
                 sums = sums.reshape(out.shape[:2])
             if call.sinks is not None:
                 total = torch.logaddexp(sums, call.sinks.float())
                 out, sums = out * (sums - total).exp()[..., None], total
-            call.out[run.rows] = out
+            call.out[run.tokens] = out
             if call.log_sum_exp is not None:
-                call.log_sum_exp[run.rows] = sums
+                call.log_sum_exp[run.tokens] = sums
 
-    def _packed(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
-        layout = packed_layout(self.mask if call.causal else None)
-        fixed = _paged(call) | layout | {"query": call.query[run.rows]}
-        return self.issuer.attention(fixed, partial(call.requests.packed, run))
+    def _packed(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
+        layout = tnd_arguments(self.mask if call.causal else None)
+        fixed = _paged_arguments(call) | layout | {"query": call.query[run.tokens]}
+        return self.issuer.attention(fixed, partial(call.requests.tnd_lengths, run))
 
-    def _by_row(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
+    def _decode(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
         lengths, table = call.seq_lens[run.requests], call.block_table[run.requests]
         size, window = call.key_cache.shape[1], call.window
-        fixed = _paged(call) | _dequantizing(call) | {"input_layout": "BSH"}
-        fixed["query"] = call.query[run.rows].flatten(1)[:, None]
+        fixed = _paged_arguments(call) | _dequant_arguments(call) | {"input_layout": "BSH"}
+        fixed["query"] = call.query[run.tokens].flatten(1)[:, None]
         if window:
             # Each row gets the blocks from its window's first on, and a mask on that one's start.
-            first = (self.issuer.sent(lengths, table.device)[:, None] - window).clamp(min=0)
+            first = (self.issuer.lengths_on_device(lengths, table.device)[:, None] - window).clamp(
+                min=0
+            )
             tokens = torch.arange((window // size + 2) * size, device=table.device)
             columns = first // size + tokens[: window // size + 2]
             table = table.gather(1, columns.clamp(max=table.shape[1] - 1))
@@ -235,12 +237,14 @@ class FusedAttention:
 
         return self.issuer.attention(fixed | {"block_table": table}, varying)
 
-    def _gathered(self, call: AttentionCall, run: Run) -> tuple[Tensor, ...]:
-        query, size = call.query[run.rows], call.key_cache.shape[1]
+    def _gathered(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
+        query, size = call.query[run.tokens], call.key_cache.shape[1]
         length = int(call.seq_lens[run.requests.start])
         first = max(0, length - len(query) + 1 - call.window) if call.window else 0
         blocks = call.block_table[run.requests.start, first // size : -(-length // size)]
-        key, value = _context(call, blocks, slice(first % size, first % size + length - first))
+        key, value = _gather_context(
+            call, blocks, slice(first % size, first % size + length - first)
+        )
         band = (call.window - 1, 0 if call.causal else len(query)) if call.window else None
         mask = self.mask if call.causal or band else None
-        return attend_densely(mask, query, key, value, call.scale, band)
+        return attend_unpaged(mask, query, key, value, call.scale, band)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 # The fused attention takes no more in one call.
-MOST_REQUESTS = 4096
+MAX_REQUESTS_PER_CALL = 4096
 
 
-class Run(NamedTuple):
+class RequestRun(NamedTuple):
     """Consecutive short requests, or one long one."""
 
-    rows: slice
+    tokens: slice
     requests: slice
     is_short: bool
 
@@ -31,7 +31,7 @@ class BlockLimit(NamedTuple):
         return [-(-length // self.block_size) or 1 for length in seq_lens.tolist()]
 
 
-class Requests(NamedTuple):
+class RequestBatch(NamedTuple):
     """A step's lengths, on the host, and its blocks, as the attention operators are given them."""
 
     query_starts: Tensor
@@ -39,40 +39,40 @@ class Requests(NamedTuple):
     block_table: Tensor
 
     @classmethod
-    def without_cache(cls, query_starts: Tensor) -> "Requests":
+    def without_cache(cls, query_starts: Tensor) -> "RequestBatch":
         return cls(query_starts, query_starts[:0], query_starts[:0])
 
-    def within(self, rows: int, limit: BlockLimit) -> bool:
+    def fits_block_limit(self, rows: int, limit: BlockLimit) -> bool:
         """Whether one call may name the blocks of all the requests of a step of `rows` tokens."""
         count = self.query_starts.tolist().index(rows)
         return sum(limit.counts(self.seq_lens[:count])) <= limit.num_blocks
 
-    def runs(self, rows: int, most_rows: int, limit: BlockLimit | None = None) -> list[Run]:
+    def runs(self, rows: int, most_rows: int, limit: BlockLimit | None = None) -> list[RequestRun]:
         """A request is short if it has at most `most_rows` rows. No run exceeds the `limit`."""
-        starts, runs = self.query_starts.tolist(), list[Run]()
+        starts, runs = self.query_starts.tolist(), list[RequestRun]()
         count = starts.index(rows)
         blocks = limit.counts(self.seq_lens[:count]) if limit else [0] * count
         num_blocks, named = limit.num_blocks if limit else 0, 0
         for index, (start, end) in enumerate(pairwise(starts[: count + 1])):
-            run = Run(slice(start, end), slice(index, index + 1), end - start <= most_rows)
+            run = RequestRun(slice(start, end), slice(index, index + 1), end - start <= most_rows)
             named += blocks[index]
-            has_room = index % MOST_REQUESTS and named <= num_blocks
+            has_room = index % MAX_REQUESTS_PER_CALL and named <= num_blocks
             if run.is_short and runs and runs[-1].is_short and has_room:
                 earlier = runs.pop()
-                run = Run(
-                    slice(earlier.rows.start, end), slice(earlier.requests.start, index + 1), True
+                run = RequestRun(
+                    slice(earlier.tokens.start, end), slice(earlier.requests.start, index + 1), True
                 )
             else:
                 named = blocks[index]
             runs.append(run)
         return runs
 
-    def packed(self, run: Run) -> dict[str, object]:
+    def tnd_lengths(self, run: RequestRun) -> dict[str, object]:
         """The arguments of the TND layout, for whichever requests own the run's rows now."""
         starts, first = self.query_starts.tolist(), run.requests.start
-        stop = starts.index(run.rows.stop, first)
+        stop = starts.index(run.tokens.stop, first)
         return {
-            "actual_seq_qlen": [end - run.rows.start for end in starts[first + 1 : stop + 1]],
+            "actual_seq_qlen": [end - run.tokens.start for end in starts[first + 1 : stop + 1]],
             "actual_seq_kvlen": self.seq_lens[first:stop].clamp(min=1).tolist(),
             "block_table": self.block_table[first:stop],
         }

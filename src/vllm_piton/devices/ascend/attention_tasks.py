@@ -14,51 +14,51 @@ from torch import Tensor
 Arguments = dict[str, Any]
 
 
-class Issuer(Protocol):
+class AttentionLauncher(Protocol):
     def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
         """The fused attention's result and its log-sum-exp, both valid until the next call.
 
         `varying` reads from the host what changes from step to step.
         """
 
-    def sent(self, lengths: Tensor, device: torch.device) -> Tensor:
+    def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:
         """A copy on the device of a run's lengths."""
 
 
-def _of_the_step(fixed: Arguments) -> list[str]:
+def _activation_names(fixed: Arguments) -> list[str]:
     """The arguments that are temporaries. Keys are too, if they have no cache."""
     names = ["query", "query_rope", *(() if "block_size" in fixed else ("key", "value"))]
     return [name for name in names if name in fixed]
 
 
-class AtOnce:
+class EagerLauncher:
     def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
-        queries = {name: fixed[name].contiguous() for name in _of_the_step(fixed)}
+        queries = {name: fixed[name].contiguous() for name in _activation_names(fixed)}
         return torch_npu.npu_fused_infer_attention_score_v2(**fixed | queries | varying())
 
-    def sent(self, lengths: Tensor, device: torch.device) -> Tensor:
+    def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:
         return lengths.to(device)
 
 
-class Staging:
+class StagingBuffers:
     """The memory that all the tasks of all graphs work in, one after another.
 
     A task holds on to its tensors. Were they temporaries, no later layer could reuse their memory.
     """
 
     def __init__(self) -> None:
-        self._held: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
 
     def like(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, on: Tensor) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
-        if name not in self._held or len(self._held[name]) < size:
-            self._held[name] = on.new_empty(size, dtype=torch.uint8)
-        return self._held[name][:size].view(dtype).view(shape)
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = on.new_empty(size, dtype=torch.uint8)
+        return self._buffers[name][:size].view(dtype).view(shape)
 
     def workspace(self, needed: Tensor) -> Tensor:
-        if "workspace" not in self._held or self._held["workspace"].nbytes < needed.nbytes:
-            self._held["workspace"] = needed
-        return self._held["workspace"]
+        if "workspace" not in self._buffers or self._buffers["workspace"].nbytes < needed.nbytes:
+            self._buffers["workspace"] = needed
+        return self._buffers["workspace"]
 
 
 class _Task:
@@ -78,10 +78,10 @@ class _Task:
         self._renewed.record(stream)
 
 
-class Tasks:
+class GraphTasks:
     """The issuer while the graphs of one row count are captured."""
 
-    def __init__(self, staging: Staging, rows: int, device: torch.device) -> None:
+    def __init__(self, staging: StagingBuffers, rows: int, device: torch.device) -> None:
         self._staging = staging
         self._tasks: list[_Task] = []
         # Made before the capture: in the pool, a graph's earlier temporaries could overwrite it.
@@ -92,7 +92,7 @@ class Tasks:
         query, staging = fixed["query"], self._staging
         fixed = fixed | {
             name: staging.like(name, fixed[name].shape, query.dtype, query).copy_(fixed[name])
-            for name in _of_the_step(fixed)
+            for name in _activation_names(fixed)
         }
         heads, packed = fixed["num_query_heads"], fixed["input_layout"] == "TND"
         sums = (len(query), heads, 1) if packed else (len(query), heads, 1, 1)
@@ -111,11 +111,11 @@ class Tasks:
         )
         return tuple(results)
 
-    def sent(self, lengths: Tensor, device: torch.device) -> Tensor:
+    def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:
         self._host_lengths = lengths
         return self._lengths
 
-    def renew(self, stream: Any) -> None:
+    def update(self, stream: Any) -> None:
         """Before each replay, on a stream that the graphs do not run on."""
         if self._host_lengths is not None:
             self._lengths.copy_(self._host_lengths)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 # Beyond this, the card and not the host sets a step's pace, so a graph gains little.
-_MOST_ROWS = 512
+_MAX_CAPTURE_SIZE = 512
 
 
-def default_sizes(most_rows: int) -> list[int]:
-    largest = min(most_rows, _MOST_ROWS)
-    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, _MOST_ROWS, 32))
+def default_capture_sizes(most_rows: int) -> list[int]:
+    largest = min(most_rows, _MAX_CAPTURE_SIZE)
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, _MAX_CAPTURE_SIZE, 32))
     return [*(size for size in sizes if size < largest), largest]
 
 
@@ -22,7 +22,7 @@ def _within(sizes: list[int], factor: float) -> list[int]:
     return kept[::-1]
 
 
-def thinned(sizes: Sequence[int], most: int) -> list[int]:
+def thin_capture_sizes(sizes: Sequence[int], most: int) -> list[int]:
     """The largest, and those others that keep the worst padding least."""
     kept = ordered = sorted(set(sizes))
     factor = 1.0

@@ -18,13 +18,13 @@ class Mc2(NamedTuple):
     """One algorithm of the operators that dispatch rows to experts and combine the results."""
 
     algorithm: str
-    ranks: Container[int]
-    most_rows: int
-    widths: range
-    most_experts: int = 1024
+    ep_sizes: Container[int]
+    max_num_tokens: int
+    hidden_sizes: range
+    max_num_experts: int = 1024
     # Of the group's buffer, whatever the rows.
     reserved_megabytes: int = 8
-    sends_shares: bool = True
+    sends_topk_weights: bool = True
     # Whether its operators must be told of a TP group, even of one rank.
     needs_tp_group: bool = False
 
@@ -40,13 +40,13 @@ class Chip:
     cache_format: int = ND
     attention: str = "npu_fused_infer_attention_score_v2"
     # The most elements of one head in a block.
-    largest_head_block: int = 512 * 512
+    max_head_block_elements: int = 512 * 512
     # The optional operators that the vendor's pages do not list for it.
     lacks: frozenset[str] = frozenset()
     # Whether weights go to NZ whatever `weight_nz_mode` says.
     always_nz: bool = False
     # Whether int8 weights are tiled as [N, K], and not as [K, N].
-    tiles_transposed: bool = False
+    nz_transposed: bool = False
     # Whether `npu_grouped_matmul` takes integer weights.
     quantized_experts: bool = True
     # Those that graphs may take. The rest are for collectives and for the runtime itself.
@@ -58,7 +58,7 @@ class Chip:
     # Whether `npu_moe_init_routing_v2` gives the running total of the experts' token counts.
     routes_cumulatively: bool = False
     # Whether a GEMM of 16-bit floats can give its float32 sums unrounded.
-    float32_products: bool = True
+    float32_gemm_output: bool = True
     # Whether Mooncake's engine is told each card's endpoint from a file.
     has_endpoint_files: bool = False
     mc2: Mc2 | None = None
@@ -72,7 +72,7 @@ class Chip:
         """That brings latent attention, the int8 cache and the log-sum-exp."""
         return self.attention == Chip.attention
 
-    def cannot(self, what: str, way_out: str) -> UnsupportedError:
+    def unsupported(self, what: str, way_out: str) -> UnsupportedError:
         return UnsupportedError(f"The Ascend {self.name} cannot run {what}. {way_out}.")
 
 
@@ -85,7 +85,9 @@ _A2 = Chip(
     mc2=Mc2("fullmesh", (16, 32, 64, 128, 256), 256, range(32, 7169, 32)),
     hierarchical_mc2=Mc2("hierarchy", (16, 32, 64), 512, range(32, 10241, 32)),
 )
-_A3_MC2 = Mc2("", range(2, 769), 512, range(1024, 8193), sends_shares=False, needs_tp_group=True)
+_A3_MC2 = Mc2(
+    "", range(2, 769), 512, range(1024, 8193), sends_topk_weights=False, needs_tp_group=True
+)
 _A3 = Chip(
     "A3",
     range(250, 256),
@@ -105,7 +107,7 @@ CHIPS = (
         soc_versions=range(260, 261),
         pci_id=None,
         has_endpoint_files=True,
-        mc2=_A3_MC2._replace(sends_shares=True),
+        mc2=_A3_MC2._replace(sends_topk_weights=True),
         lacks=frozenset(
             {
                 "npu_grouped_matmul_swiglu_quant_v2",
@@ -122,7 +124,7 @@ CHIPS = (
         block_sizes=(128, 64),
         cache_format=NZ,
         attention="_npu_paged_attention",
-        largest_head_block=128 * 128,
+        max_head_block_elements=128 * 128,
         lacks=frozenset(
             {
                 "npu_convert_weight_to_int4pack",
@@ -142,13 +144,13 @@ CHIPS = (
             }
         ),
         always_nz=True,
-        tiles_transposed=True,
+        nz_transposed=True,
         quantized_experts=False,
         graph_streams=800,
         may_share_memory=True,
         partial_groups=False,
         routes_cumulatively=True,
-        float32_products=False,
+        float32_gemm_output=False,
     ),
 )
 

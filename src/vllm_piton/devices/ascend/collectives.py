@@ -32,7 +32,7 @@ class AscendCollectives:
         hccl.communicator_of(group)
 
     def all_to_all_token_range(self, moe: MoEShape) -> range:
-        limit = hccl.mc2_rows(self._chip, hccl.algorithm_of(self._chip, self._settings), moe)
+        limit = hccl.mc2_max_tokens(self._chip, hccl.algorithm_of(self._chip, self._settings), moe)
         if isinstance(limit, int):
             _logger.info(
                 "Piton uses MC2 for up to %d tokens a rank, by %s.", limit, hccl.BUFFER_VARIABLE

@@ -12,11 +12,11 @@ from vllm_piton.devices.ascend import (
     installation,
 )
 from vllm_piton.devices.ascend.attention import causal_mask
-from vllm_piton.devices.ascend.attention_tasks import AtOnce, Issuer
+from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher, EagerLauncher
 from vllm_piton.devices.ascend.chips import Chip, chip_of, likely_chip
 from vllm_piton.devices.ascend.collectives import AscendCollectives
 from vllm_piton.devices.ascend.device_memory import AscendMemory
-from vllm_piton.devices.ascend.kernels import kernels_of
+from vllm_piton.devices.ascend.kernels import make_kernels
 from vllm_piton.devices.ascend.kv_cache import AscendKVCache
 from vllm_piton.devices.ascend.kv_transfer import AscendKVTransfer
 from vllm_piton.devices.ascend.replay import AscendReplay
@@ -80,11 +80,11 @@ class AscendDevice:
 
     @cached_property
     def kernels(self) -> Kernels:
-        return self._kernels_for(AtOnce())
+        return self._kernels_for(EagerLauncher())
 
-    def _kernels_for(self, issuer: Issuer) -> Kernels:
+    def _kernels_for(self, issuer: AttentionLauncher) -> Kernels:
         mc2 = hccl.algorithm_of(self.chip, self._settings)
-        return kernels_of(self.chip, mc2, self._mask, self._ring, issuer)
+        return make_kernels(self.chip, mc2, self._mask, self._ring, issuer)
 
     def describe(self) -> dict[str, str]:
         memory = self.memory.info()
@@ -100,7 +100,7 @@ class AscendDevice:
         }
 
     def advice(self) -> list[str]:
-        advice = self._settings.notes_on(CPU_SETTINGS, "an NPU")
+        advice = self._settings.no_effect_notes(CPU_SETTINGS, "an NPU")
         if self._settings.enable_cpu_binding and not self._cpus:
             advice.append(
                 "This worker is not bound to the cores near its card, which `npu-smi info` and "
@@ -113,7 +113,7 @@ class AscendDevice:
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             advice.append("TASK_QUEUE_ENABLE=2 rules out NPU graphs. Unset it.")
         if self.chip.always_nz:
-            advice += self._settings.notes_on(["weight_nz_mode"], f"the {self.chip.name}")
+            advice += self._settings.no_effect_notes(["weight_nz_mode"], f"the {self.chip.name}")
         return advice
 
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
@@ -129,7 +129,7 @@ class AscendDevice:
             torch_npu.npu.set_device(self.torch_device)
             self.chip = chip_of(torch_npu.npu.get_soc_version())
         except RuntimeError as error:
-            raise installation.unopenable(error) from error
+            raise installation.open_error(error) from error
         # Without the first, a cast to NZ does nothing. The second keeps to prebuilt kernels.
         torch_npu.npu.config.allow_internal_format = True
         torch_npu.npu.set_compile_mode(jit_compile=False)
@@ -156,7 +156,7 @@ class AscendDevice:
 
     def graph_sizes(self, max_num_tokens: int) -> list[int]:
         given = self._settings.npu_graph_sizes
-        return buckets.default_sizes(max_num_tokens) if given is None else given
+        return buckets.default_capture_sizes(max_num_tokens) if given is None else given
 
     def build_replay(self, graph: Graph, capacity: int) -> AscendReplay:
         allocate = partial(torch.zeros, dtype=torch.uint8, device=self.torch_device)

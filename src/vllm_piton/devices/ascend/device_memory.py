@@ -11,7 +11,7 @@ from vllm_piton.devices.ascend import sleep
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.settings import Settings
 
 
@@ -25,14 +25,14 @@ class AscendMemory:
     host: Host
     num_local_workers: int
 
-    def info(self) -> Memory:
+    def info(self) -> MemoryInfo:
         torch_npu.npu.empty_cache()
         if self.chip.may_share_memory and not self.host.npu_ids():
             # The driver would count the host's file cache as used.
             shared, workers = self.host.memory(), self.num_local_workers
-            return Memory(shared.total // workers, shared.available // workers)
+            return MemoryInfo(shared.total // workers, shared.available // workers)
         free, total = torch_npu.npu.mem_get_info(self.torch_device)
-        return Memory(total, free, dedicated=True)
+        return MemoryInfo(total, free, dedicated=True)
 
     def measure_peak_bytes(self, run: Callable[[int], object], num_tokens: int) -> int:
         """Ask the allocator, which also counts the workspaces of the vendor's operators."""

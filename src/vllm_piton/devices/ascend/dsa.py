@@ -9,34 +9,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.devices.ascend.dsa_cache import Entries, as_pages, rounded
+from vllm_piton.devices.ascend.dsa_cache import DsaCache, as_contiguous_blocks, quantize_per_token
 
 # A composition takes as many rows at a time as gather this many elements.
-_MOST_GATHERED = 32 << 20
-_INDEX_WIDTH, _MOST_CHOSEN, _INDEX_HEADS = 128, 2048, (8, 16, 24, 32, 64)
-_LATENT_WIDTHS, _MOST_HEADS = (512, 64), 128
+_MAX_GATHERED_ELEMENTS = 32 << 20
+_INDEX_HEAD_SIZE, _MAX_TOP_K, _INDEX_HEADS = 128, 2048, (8, 16, 24, 32, 64)
+_MLA_HEAD_SIZES, _MAX_HEADS = (512, 64), 128
 _PER_TILE, _ABSORBED = 2, 2
 
 
-def _in_parts(rows: int, elements_of_one: int) -> Iterator[slice]:
-    count = max(1, _MOST_GATHERED // elements_of_one)
+def _token_chunks(rows: int, elements_of_one: int) -> Iterator[slice]:
+    count = max(1, _MAX_GATHERED_ELEMENTS // elements_of_one)
     return (slice(first, first + count) for first in range(0, rows, count))
 
 
-def _has_fused_pages(keys: Tensor) -> bool:
+def _has_fused_block_size(keys: Tensor) -> bool:
     return keys.shape[1] % 16 == 0 and keys.shape[1] <= 1024
 
 
-def _row_ends(lengths: Tensor) -> Tensor:
+def _query_ends(lengths: Tensor) -> Tensor:
     return torch.arange(1, len(lengths) + 1, dtype=torch.int32, device=lengths.device)
 
 
-def write_rows(key: Tensor, value: Tensor | None, *target: Any) -> None:
+def write_dsa_cache(key: Tensor, value: Tensor | None, *target: Any) -> None:
     *cache, slots = target
-    Entries(*cache).write(slots, key[:, 0], None if value is None else value[:, 0])
+    DsaCache(*cache).write(slots, key[:, 0], None if value is None else value[:, 0])
 
 
-def choose_keys(
+def indexer_topk(
     chip: Chip,
     query: Tensor,
     weights: Tensor,
@@ -47,30 +47,32 @@ def choose_keys(
     block_table: Tensor,
     top_k: int,
 ) -> Tensor:
-    cache, table = Entries(key_cache, None, token_scales), block_table.index_select(0, owners)
+    cache, table = DsaCache(key_cache, None, token_scales), block_table.index_select(0, owners)
     fits = (
-        query.shape[2] == _INDEX_WIDTH
+        query.shape[2] == _INDEX_HEAD_SIZE
         and query.shape[1] <= _INDEX_HEADS[-1]
-        and top_k <= _MOST_CHOSEN
+        and top_k <= _MAX_TOP_K
     )
     # Codes and their scales go by one table.
     fits = (
-        fits and _has_fused_pages(key_cache) and (token_scales is None or key_cache.is_contiguous())
+        fits
+        and _has_fused_block_size(key_cache)
+        and (token_scales is None or key_cache.is_contiguous())
     )
-    best = _by_indexer if fits and chip.has("npu_lightning_indexer") else _by_scores
+    best = _fused_topk if fits and chip.has("npu_lightning_indexer") else _composed_topk
     chosen = best(query, weights, cache, lengths, table, top_k)
     return chosen.masked_fill(torch.arange(top_k, device=query.device) >= lengths[:, None], -1)
 
 
-def _by_indexer(
-    query: Tensor, weights: Tensor, cache: Entries, lengths: Tensor, table: Tensor, top_k: int
+def _fused_topk(
+    query: Tensor, weights: Tensor, cache: DsaCache, lengths: Tensor, table: Tensor, top_k: int
 ) -> Tensor:
     padding = min(each for each in _INDEX_HEADS if each >= query.shape[1]) - query.shape[1]
     query = functional.pad(query, (0, 0, 0, padding)).contiguous()
     weights = functional.pad(weights.to(query.dtype), (0, padding)).contiguous()
-    keys, table = as_pages(cache.keys, table)
+    keys, table = as_contiguous_blocks(cache.keys, table)
     options = {
-        "actual_seq_lengths_query": _row_ends(lengths),
+        "actual_seq_lengths_query": _query_ends(lengths),
         "actual_seq_lengths_key": lengths,
         "block_table": table,
         "layout_query": "TND",
@@ -80,17 +82,17 @@ def _by_indexer(
     }
     if cache.scales is None:
         return torch_npu.npu_lightning_indexer(query, keys, weights, **options)[0][:, 0]
-    codes, scales = rounded(query)
+    codes, scales = quantize_per_token(query)
     factors = weights.half(), scales[..., 0].half(), cache.scales[..., 0]
     return torch_npu.npu_quant_lightning_indexer(codes, keys, *factors, 0, 0, **options)[:, 0]
 
 
-def _by_scores(
-    query: Tensor, weights: Tensor, cache: Entries, lengths: Tensor, table: Tensor, top_k: int
+def _composed_topk(
+    query: Tensor, weights: Tensor, cache: DsaCache, lengths: Tensor, table: Tensor, top_k: int
 ) -> Tensor:
     every = torch.arange(max(top_k, table.shape[1] * cache.keys.shape[1]), device=query.device)
     width, chosen = query.shape[2], []
-    for rows in _in_parts(len(query), len(every) * width):
+    for rows in _token_chunks(len(query), len(every) * width):
         keys = cache.read(table[rows], every.expand(len(table[rows]), -1), (width, 0), query.dtype)
         scores = (weights[rows, None].float() @ (query[rows].float() @ keys.mT).relu())[:, 0]
         chosen.append(
@@ -100,7 +102,7 @@ def _by_scores(
 
 
 class SparseCall(NamedTuple):
-    """The arguments of `ops.sparse_attention`."""
+    """The arguments of `ops.dsa_attention`."""
 
     out: Tensor
     log_sum_exp: Tensor | None
@@ -121,11 +123,11 @@ class SparseCall(NamedTuple):
     sinks: Tensor | None
 
     @property
-    def widths(self) -> tuple[int, int]:
+    def head_sizes(self) -> tuple[int, int]:
         return self.query.shape[2], 0 if self.rotary_query is None else self.rotary_query.shape[2]
 
 
-def sparse_attention(chip: Chip, call: SparseCall) -> None:
+def dsa_attention(chip: Chip, call: SparseCall) -> None:
     """The fused one gives no log-sum-exp over a paged cache."""
     table = call.block_table.index_select(0, call.owners)
     plain = (
@@ -135,9 +137,9 @@ def sparse_attention(chip: Chip, call: SparseCall) -> None:
         and call.size == 1
     )
     fits = (
-        call.widths == _LATENT_WIDTHS
-        and call.query.shape[1] <= _MOST_HEADS
-        and _has_fused_pages(call.key_cache)
+        call.head_sizes == _MLA_HEAD_SIZES
+        and call.query.shape[1] <= _MAX_HEADS
+        and _has_fused_block_size(call.key_cache)
     )
     (_fused if plain and fits and chip.has("npu_sparse_flash_attention") else _composed)(
         call, table
@@ -154,7 +156,7 @@ def _fused(call: SparseCall, table: Tensor) -> None:
     given = keys, keys, call.chosen[:, None].contiguous(), call.scale
     options = {
         "block_table": table,
-        "actual_seq_lengths_query": _row_ends(call.lengths),
+        "actual_seq_lengths_query": _query_ends(call.lengths),
         "actual_seq_lengths_kv": call.lengths,
         "layout_query": "TND",
         "layout_kv": "PA_BSND",
@@ -172,7 +174,7 @@ def _fused(call: SparseCall, table: Tensor) -> None:
 
 
 def _composed(call: SparseCall, table: Tensor) -> None:
-    cache = Entries(call.key_cache, call.value_cache, call.token_scales)
+    cache = DsaCache(call.key_cache, call.value_cache, call.token_scales)
     lengths = call.lengths[:, None]
     count = call.window or table.shape[1] * call.key_cache.shape[1] * call.size
     seen = (
@@ -188,9 +190,9 @@ def _composed(call: SparseCall, table: Tensor) -> None:
         else torch.cat((call.query, call.rotary_query), dim=-1)
     )
 
-    for rows in _in_parts(len(query), seen.shape[1] * query.shape[2]):
+    for rows in _token_chunks(len(query), seen.shape[1] * query.shape[2]):
         # What is not seen may be anything, and a weight of 0 does not cancel a NaN.
-        keys = cache.read(table[rows], held[rows], call.widths, query.dtype).masked_fill(
+        keys = cache.read(table[rows], held[rows], call.head_sizes, query.dtype).masked_fill(
             hidden[rows, :, None], 0
         )
         scores = (query[rows].float() @ keys.mT * call.scale).masked_fill(
@@ -199,7 +201,7 @@ def _composed(call: SparseCall, table: Tensor) -> None:
         total = scores.logsumexp(-1)
         total = total if call.sinks is None else torch.logaddexp(total, call.sinks.float())
         shares = (scores - total.clamp(min=torch.finfo(total.dtype).min)[..., None]).exp()
-        call.out[rows] = shares @ keys[..., : call.widths[0]]
+        call.out[rows] = shares @ keys[..., : call.head_sizes[0]]
         if call.log_sum_exp is not None:
             call.log_sum_exp[rows] = total
 
@@ -224,11 +226,11 @@ def compress(
             dim=1,
         )
 
-    for part in _in_parts(len(ending), 2 * both * len(back)):
+    for part in _token_chunks(len(ending), 2 * both * len(back)):
         rows = ending[part]
         entries, table = lengths[rows][:, None] + back, block_table[owners[rows].long()]
         values, scores = (
-            Entries(key_cache, None, None)
+            DsaCache(key_cache, None, None)
             .read(table, entries, (2 * both, 0), out.dtype)
             .chunk(2, dim=-1)
         )

@@ -16,14 +16,14 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.gemm import to_int8
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape
 
 _TILE = 128
 
 
-def parts_of(shape: PageShape) -> list[tuple[torch.dtype, int]]:
+def entry_layout(shape: KVBlockShape) -> list[tuple[torch.dtype, int]]:
     """The type and the width of an entry in each view."""
-    key, value = shape.key_width, shape.value_width
+    key, value = shape.head_size, shape.head_size_v
     if not shape.scaled_by:
         return [(shape.dtype, key), (shape.dtype, value)]
     if not value:
@@ -39,7 +39,7 @@ def _rows_at(view: Tensor, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Ten
     return rows, blocks.long() * apart + offsets
 
 
-def as_pages(view: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+def as_contiguous_blocks(view: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     """Contiguous pages, among which are the view's, and the table for those."""
     if (apart := view.stride(0) // view[0].numel()) == 1:
         return view, table
@@ -47,13 +47,13 @@ def as_pages(view: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     return view.as_strided(shape, (view[0].numel(), *view.stride()[1:])), table * apart
 
 
-def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor]:
     """int8 codes, and a scale for each row."""
     scales = x.float().abs().amax(-1, keepdim=True) / 127
     return to_int8(x, scales.masked_fill(scales == 0, 1), scales.new_zeros(())), scales
 
 
-class Entries(NamedTuple):
+class DsaCache(NamedTuple):
     keys: Tensor
     values: Tensor | None
     scales: Tensor | None
@@ -67,7 +67,7 @@ class Entries(NamedTuple):
     ) -> None:
         """All are [rows, width]. With `scales`, the keys are codes already."""
         if self.is_int8 and scales is None:
-            key, scales = rounded(key)
+            key, scales = quantize_per_token(key)
         if scales is not None and value is not None:
             tiled = scales.repeat(1, -(-key.shape[1] // _TILE))
             key = torch.cat([x.contiguous().view(torch.int8) for x in (key, value, tiled)], dim=1)
@@ -80,7 +80,7 @@ class Entries(NamedTuple):
                     rows, places[:, None], own.to(rows.dtype).contiguous()
                 )
 
-    def stored(
+    def read_raw(
         self, blocks: Tensor, offsets: Tensor, widths: tuple[int, int], dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The keys as they lie, the values, and any scales of the keys."""
@@ -106,6 +106,6 @@ class Entries(NamedTuple):
         """For each row its `entries`, in float32, with each key followed by its value."""
         size = self.keys.shape[1]
         blocks = table.gather(1, (entries // size).clamp(0, table.shape[1] - 1).long())
-        keys, values, scales = self.stored(blocks, entries.clamp(min=0) % size, widths, dtype)
+        keys, values, scales = self.read_raw(blocks, entries.clamp(min=0) % size, widths, dtype)
         keys = keys.float() if scales is None else keys * scales
         return torch.cat((keys, values.float()), dim=-1) if widths[1] else keys

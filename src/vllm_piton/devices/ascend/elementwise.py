@@ -11,14 +11,14 @@ from vllm_piton.devices.ascend.chips import Chip
 _ROTARY_MULTIPLE = 32
 
 
-def _common_type(x: Tensor, *others: Tensor | None) -> torch.dtype:
+def _common_dtype(x: Tensor, *others: Tensor | None) -> torch.dtype:
     """The vendor's norms take one type, and a wider weight must not be rounded."""
     same = all(each is None or each.dtype == x.dtype for each in others)
     return x.dtype if same else torch.float32
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    wide = x.to(_common_type(x, weight))
+    wide = x.to(_common_dtype(x, weight))
     gamma = wide.new_ones(x.shape[-1]) if weight is None else weight.to(wide.dtype)
     normed, _ = torch_npu.npu_rms_norm(wide, gamma, epsilon)
     return normed.to(x.dtype)
@@ -35,7 +35,7 @@ def add_rms_norm(
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
-    dtype = _common_type(x, weight, bias)
+    dtype = _common_dtype(x, weight, bias)
     weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
     return functional.layer_norm(x.to(dtype), x.shape[-1:], weight, bias, epsilon).to(x.dtype)
 
@@ -63,7 +63,7 @@ def gated_activation(chip: Chip, x: Tensor, kind: str) -> Tensor:
     return activation(gate, kind) * up
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def _composed_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     half, out = cos.shape[-1], x.clone(memory_format=torch.contiguous_format)
     first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
     second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
@@ -72,7 +72,7 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return out
 
 
-def _as_mrope_reads(x: Tensor) -> Tensor:
+def _mrope_input(x: Tensor) -> Tensor:
     """[tokens, heads * width]. The kernel follows only the tokens' stride, in steps of 32 bytes."""
     x = x.flatten(1)
     stride, inner_stride = x.stride()
@@ -86,12 +86,14 @@ def rotary(
     width, turned = query.shape[-1], cos_sin.shape[-1]
     if not chip.has("npu_mrope") or width % _ROTARY_MULTIPLE or turned % _ROTARY_MULTIPLE:
         cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-        return _turned(query, cos, sin, interleaved), _turned(key, cos, sin, interleaved)
+        return _composed_rope(query, cos, sin, interleaved), _composed_rope(
+            key, cos, sin, interleaved
+        )
     turned_query, turned_key = torch_npu.npu_mrope(
         # The page also allows int32 and strides, but the kernel reads consecutive int64.
         positions.long().contiguous(),
-        _as_mrope_reads(query),
-        _as_mrope_reads(key),
+        _mrope_input(query),
+        _mrope_input(key),
         cos_sin,
         width,
         # The operator's page spells it "interleaved", which the wheel refuses.

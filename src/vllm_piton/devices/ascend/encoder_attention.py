@@ -6,9 +6,9 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.ascend.attention import ANY_ROWS, attend_densely, packed_layout
-from vllm_piton.devices.ascend.attention_runs import Requests
-from vllm_piton.devices.ascend.attention_tasks import Arguments, Issuer
+from vllm_piton.devices.ascend.attention import ANY_QUERY_LEN, attend_unpaged, tnd_arguments
+from vllm_piton.devices.ascend.attention_runs import RequestBatch
+from vllm_piton.devices.ascend.attention_tasks import Arguments, AttentionLauncher
 from vllm_piton.devices.ascend.chips import TILE, Chip
 
 _EVERY_TOKEN = 2**31 - 1
@@ -30,7 +30,7 @@ class DenseCall(NamedTuple):
         return [functional.pad(x, (0, width - x.shape[-1])).contiguous() for x in given]
 
 
-def packed_width(chip: Chip, call: DenseCall) -> int | None:
+def padded_head_size(chip: Chip, call: DenseCall) -> int | None:
     """That to which its heads are padded, if all its requests can share a call."""
     widest = max(call.query.shape[2], call.value.shape[2])
     if call.window or widest > 128 or not chip.has_fused_attention:
@@ -38,23 +38,23 @@ def packed_width(chip: Chip, call: DenseCall) -> int | None:
     return 64 if widest <= 64 and call.query.shape[1] == call.key.shape[1] else 128
 
 
-def dense_attention(chip: Chip, issuer: Issuer, mask: Tensor, call: DenseCall) -> None:
-    width = packed_width(chip, call)
-    for run in Requests.without_cache(call.query_starts).runs(
-        len(call.query), ANY_ROWS if width else 0
+def dense_attention(chip: Chip, issuer: AttentionLauncher, mask: Tensor, call: DenseCall) -> None:
+    width = padded_head_size(chip, call)
+    for run in RequestBatch.without_cache(call.query_starts).runs(
+        len(call.query), ANY_QUERY_LEN if width else 0
     ):
         if width:
-            out = _packed(issuer, call, run.rows, width)
+            out = _packed(issuer, call, run.tokens, width)
         elif chip.has_fused_attention:
             band = (call.window - 1, call.window - 1) if call.window else None
-            given = call.query[run.rows], call.key[run.rows], call.value[run.rows]
-            out, _ = attend_densely(mask if band else None, *given, call.scale, band)
+            given = call.query[run.tokens], call.key[run.tokens], call.value[run.tokens]
+            out, _ = attend_unpaged(mask if band else None, *given, call.scale, band)
         else:
-            out = _as_prompt(chip, call, run.rows)
-        call.out[run.rows] = out[..., : call.out.shape[2]]
+            out = _prompt_flash_attention(chip, call, run.tokens)
+        call.out[run.tokens] = out[..., : call.out.shape[2]]
 
 
-def _packed(issuer: Issuer, call: DenseCall, rows: slice, width: int) -> Tensor:
+def _packed(issuer: AttentionLauncher, call: DenseCall, rows: slice, width: int) -> Tensor:
     def varying() -> Arguments:
         starts = call.query_starts.tolist()
         own = starts[starts.index(rows.start) + 1 : starts.index(rows.stop) + 1]
@@ -67,12 +67,12 @@ def _packed(issuer: Issuer, call: DenseCall, rows: slice, width: int) -> Tensor:
         "softmax_scale": call.scale,
         "return_softmax_lse": False,
     }
-    return issuer.attention(packed_layout(None) | fixed, varying)[0]
+    return issuer.attention(tnd_arguments(None) | fixed, varying)[0]
 
 
-def _as_prompt(chip: Chip, call: DenseCall, rows: slice) -> Tensor:
+def _prompt_flash_attention(chip: Chip, call: DenseCall, rows: slice) -> Tensor:
     if call.window:
-        raise chip.cannot("an encoder with a window", "Choose another model")
+        raise chip.unsupported("an encoder with a window", "Choose another model")
     heads, widest = call.query.shape[1], max(call.query.shape[2], call.value.shape[2])
     given = (
         x.repeat_interleave(heads // x.shape[1], dim=1)[None]

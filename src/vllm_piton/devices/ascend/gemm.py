@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.devices.ascend.weights import Weight
+from vllm_piton.devices.ascend.weights import AscendWeight
 
 # What a list of groups holds, as the MoE operators number it.
 CUMULATIVE_COUNTS, COUNTS = 0, 1
 
 
-def _with_int8_inputs(x: Tensor, weight: Weight) -> Tensor:
+def _with_int8_inputs(x: Tensor, weight: AscendWeight) -> Tensor:
     if weight.input_multiplier is None:
         codes, row_scales = torch_npu.npu_dynamic_quant(x)
     else:
@@ -33,7 +33,7 @@ def _with_int8_inputs(x: Tensor, weight: Weight) -> Tensor:
     )
 
 
-def _with_float_inputs(x: Tensor, weight: Weight, groups: int) -> Tensor:
+def _with_float_inputs(x: Tensor, weight: AscendWeight, groups: int) -> Tensor:
     return torch_npu.npu_weight_quant_batchmatmul(
         x.contiguous() if weight.order is None else x.index_select(1, weight.order),
         weight.matrix,
@@ -51,12 +51,12 @@ def linear(
     out_features: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = Weight.from_tensors(tensors)
+    weight = AscendWeight.from_tensors(tensors)
     if weight.scales is not None:
         product = _with_int8_inputs(x, weight)
     elif weight.group_scales is not None:
         product = _with_float_inputs(x, weight, len(weight.group_scales))
-    elif chip.float32_products and dtype == torch.float32 != weight.matrix.dtype:
+    elif chip.float32_gemm_output and dtype == torch.float32 != weight.matrix.dtype:
         product = torch.mm(x.to(weight.matrix.dtype), weight.matrix, out_dtype=dtype)
     else:
         # Without the bias: not every chip can capture `addmm` on NZ.
@@ -72,7 +72,7 @@ def embedding(
     dtype: torch.dtype,
     first: int | None,
 ) -> Tensor:
-    table = Weight.from_tensors(tensors).table
+    table = AscendWeight.from_tensors(tensors).table
     assert table is not None, "packed as a table"
     if first is None:
         return table.index_select(0, ids).to(dtype)
@@ -86,7 +86,7 @@ def linear_by_head(x: Tensor, tensors: list[Tensor], *_: object) -> Tensor:
     return torch.bmm(x.transpose(0, 1), tensors[0]).transpose(0, 1)
 
 
-def add_low_rank(
+def apply_lora(
     base: Tensor,
     x: Tensor,
     down: Tensor,
@@ -112,7 +112,7 @@ def to_int8(x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
     return _saturated(x / scales + offsets)
 
 
-class SortedRows(NamedTuple):
+class SortedTokens(NamedTuple):
     """Tokens sorted by expert, and how many of them each matrix of a stack takes."""
 
     rows: Tensor
@@ -125,7 +125,7 @@ class SortedRows(NamedTuple):
     scales: Tensor | None = None
 
 
-def grouped(given: SortedRows, weight: Weight) -> Tensor:
+def grouped_gemm(given: SortedTokens, weight: AscendWeight) -> Tensor:
     x, row_scales, scaling = given.rows, given.scales, dict[str, Any]()
     if weight.input_multiplier is not None and weight.input_offset is not None:
         multipliers, offsets = (

@@ -13,9 +13,9 @@ from torch.distributed import ProcessGroup
 
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import Chip, Mc2
-from vllm_piton.devices.ascend.gemm import CUMULATIVE_COUNTS, SortedRows
-from vllm_piton.devices.ascend.moe import Stacks
-from vllm_piton.devices.ascend.weights import Weight
+from vllm_piton.devices.ascend.gemm import CUMULATIVE_COUNTS, SortedTokens
+from vllm_piton.devices.ascend.moe import ExpertWeights
+from vllm_piton.devices.ascend.weights import AscendWeight
 from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.errors import StartupError
 from vllm_piton.settings import Settings
@@ -55,7 +55,7 @@ class SideSender:
         self._stream.wait_stream(torch_npu.npu.current_stream())
         with torch_npu.npu.stream(self._stream):
             # This holds up the stream, and not the host.
-            ops.send_round(arriving, x, group).wait()
+            ops.ring_shift_async(arriving, x, group).wait()
         return lambda: torch_npu.npu.current_stream().wait_stream(self._stream)
 
 
@@ -63,29 +63,29 @@ def algorithm_of(chip: Chip, settings: Settings) -> Mc2 | None:
     return chip.hierarchical_mc2 if settings.enable_mc2_hierarchy_comm else chip.mc2
 
 
-def mc2_rows(chip: Chip, mc2: Mc2 | None, mixture: MoEShape) -> int | str:
+def mc2_max_tokens(chip: Chip, mc2: Mc2 | None, mixture: MoEShape) -> int | str:
     """The most rows of a rank that it takes, or why it takes none."""
     places = mixture.ep_size * mixture.num_local_experts
-    if mc2 is None or mixture.ep_size not in mc2.ranks:
+    if mc2 is None or mixture.ep_size not in mc2.ep_sizes:
         return f"the {chip.name} does not have it for {mixture.ep_size} ranks"
-    if mixture.hidden_size not in mc2.widths:
+    if mixture.hidden_size not in mc2.hidden_sizes:
         return f"the {chip.name} does not have it for rows of {mixture.hidden_size}"
-    if places > mc2.most_experts or mixture.top_k > _MOST_CHOSEN:
-        return f"it takes {mc2.most_experts} experts at most, and {_MOST_CHOSEN} for a row"
+    if places > mc2.max_num_experts or mixture.top_k > _MOST_CHOSEN:
+        return f"it takes {mc2.max_num_experts} experts at most, and {_MOST_CHOSEN} for a row"
     given = os.environ.get(BUFFER_VARIABLE, "").strip() or str(_USUAL_MEGABYTES)
     if not given.isdecimal():
         raise StartupError(f"{BUFFER_VARIABLE} is {given!r}. Set it to a number of megabytes.")
     # This bounds the formulas of all the algorithms.
     row_bytes = 2 * (places + mixture.top_k + 1) * (2 * mixture.hidden_size + 1024)
     rows = ((int(given) - mc2.reserved_megabytes) << 20) // row_bytes
-    return min(rows, mc2.most_rows) if rows > 0 else f"{BUFFER_VARIABLE} is only {given}"
+    return min(rows, mc2.max_num_tokens) if rows > 0 else f"{BUFFER_VARIABLE} is only {given}"
 
 
-def spread_experts(
+def moe_all_to_all(
     chip: Chip, mc2: Mc2 | None, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any
 ) -> Tensor:
     assert mc2, "the device offers no rows without it"
-    stacks, (most_rows, slots, size, name) = Stacks(*rest[:-4]), rest[-4:]
+    stacks, (most_rows, slots, size, name) = ExpertWeights(*rest[:-4]), rest[-4:]
     group, shares = ops.process_group(name), shares.contiguous()
     common = {
         "group_ep": communicator_of(group),
@@ -103,7 +103,7 @@ def spread_experts(
     dispatched = torch_npu.npu_moe_distribute_dispatch_v2(
         x.contiguous(),
         chosen,
-        expert_scales=shares if mc2.sends_shares else None,
+        expert_scales=shares if mc2.sends_topk_weights else None,
         quant_mode=_DYNAMIC_ROUNDING * stacks.rounds_by_row,
         expert_token_nums_type=CUMULATIVE_COUNTS,
         **common,
@@ -117,7 +117,7 @@ def spread_experts(
         return torch.searchsorted(ends, nths, right=True).clamp(max=stacks.experts - 1)
 
     row_scales = scales if stacks.rounds_by_row else None
-    given = SortedRows(rows, ends, CUMULATIVE_COUNTS, owners, x.dtype, row_scales)
+    given = SortedTokens(rows, ends, CUMULATIVE_COUNTS, owners, x.dtype, row_scales)
     return torch_npu.npu_moe_distribute_combine_v2(
         stacks.results(chip, given),
         chosen,
@@ -125,7 +125,7 @@ def spread_experts(
         counts,
         shares,
         tp_send_counts=tp_counts if mc2.needs_tp_group else None,
-        expand_scales=sent_shares if mc2.sends_shares else None,
+        expand_scales=sent_shares if mc2.sends_topk_weights else None,
         **common,
     )
 
@@ -139,7 +139,7 @@ def linear_all_reduce(
     dtype: torch.dtype,
     name: str,
 ) -> Tensor:
-    matrix, group = Weight.from_tensors(tensors).matrix, ops.process_group(name)
+    matrix, group = AscendWeight.from_tensors(tensors).matrix, ops.process_group(name)
     fits = x.dtype == matrix.dtype == dtype and group.size() in _FUSED_REDUCTION_RANKS
     if not fits or not chip.has("npu_mm_all_reduce_base"):
         return ops.all_reduce(ops.linear(x, tensors, bias, width, dtype), name)

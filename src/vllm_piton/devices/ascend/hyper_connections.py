@@ -5,7 +5,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.ops.hyper_connections import mixed_in, mixed_out
+from vllm_piton.ops.hyper_connections import mix_layer_input, mix_layer_output
 
 
 def _is_fused(chip: Chip, streams: Tensor) -> bool:
@@ -13,7 +13,7 @@ def _is_fused(chip: Chip, streams: Tensor) -> bool:
     return chip.has("npu_mhc_pre") and count in (4, 6, 8) and width in range(16, 16385, 16)
 
 
-def enter_streams(
+def hyper_connection_pre(
     chip: Chip,
     streams: Tensor,
     weight: Tensor,
@@ -25,15 +25,15 @@ def enter_streams(
 ) -> tuple[Tensor, Tensor]:
     given = streams, weight, scales, offsets
     if not _is_fused(chip, streams) or iterations > 100:
-        return mixed_in(*given, norm_epsilon, epsilon, iterations)
+        return mix_layer_input(*given, norm_epsilon, epsilon, iterations)
     x, shares, logits, *_ = torch_npu.npu_mhc_pre(*given, norm_eps=norm_epsilon, hc_eps=epsilon)
     matrix, *_ = torch_npu.npu_mhc_sinkhorn(logits, eps=epsilon, num_iters=iterations)
     return x, torch.cat((shares, matrix.flatten(1)), dim=1)
 
 
-def leave_streams(chip: Chip, streams: Tensor, x: Tensor, mixing: Tensor) -> Tensor:
+def hyper_connection_post(chip: Chip, streams: Tensor, x: Tensor, mixing: Tensor) -> Tensor:
     if not _is_fused(chip, streams):
-        return mixed_out(streams, x, mixing)
+        return mix_layer_output(streams, x, mixing)
     # Its page leaves out that it transposes the matrix. That of the CANN operator says so.
     count = streams.shape[1]
     return torch_npu.npu_mhc_post(

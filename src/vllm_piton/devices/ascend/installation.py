@@ -10,7 +10,7 @@ import torch
 from vllm_piton.errors import StartupError
 
 CANN = "9.1"
-_ELSE = "Or set PITON_DEVICE=cpu to serve on the CPU."
+_CPU_FALLBACK = "Or set PITON_DEVICE=cpu to serve on the CPU."
 _DRIVER_LIBRARIES = ("libascend_hal", "libdrvdsmi", "libc_sec")
 
 
@@ -52,29 +52,29 @@ def load_torch_npu() -> None:
     except metadata.PackageNotFoundError:
         raise StartupError(
             "This host has an Ascend NPU or PITON_DEVICE asks for one, but torch-npu is not "
-            f"installed. Install vllm-piton with its extra, [ascend]. {_ELSE}"
+            f"installed. Install vllm-piton with its extra, [ascend]. {_CPU_FALLBACK}"
         ) from None
     if _series(installed) != _series(torch.__version__):
         raise StartupError(
             f"torch-npu {installed} does not match torch {torch.__version__}. Install vllm-piton "
-            f"with its extra, [ascend], which brings the release that does. {_ELSE}"
+            f"with its extra, [ascend], which brings the release that does. {_CPU_FALLBACK}"
         )
     # Beside such a build, loading torch-npu aborts the process.
     if torch.version.cuda or torch.version.hip:
         raise StartupError(
             f"torch {torch.__version__} is built for a GPU, and torch-npu needs the CPU build of "
-            f"that release. Install it as docs/guides/ascend.md shows. {_ELSE}"
+            f"that release. Install it as docs/guides/ascend.md shows. {_CPU_FALLBACK}"
         )
     _preload_hccl()
     try:
         import torch_npu  # noqa: F401
     except Exception as error:  # It raises Exception itself.
-        raise StartupError(f"{_cause(error)} {_ELSE}") from error
+        raise StartupError(f"{_cause(error)} {_CPU_FALLBACK}") from error
 
 
-def unopenable(error: Exception) -> StartupError:
+def open_error(error: Exception) -> StartupError:
     """For an error at the first use of a card."""
     return StartupError(
         f"The NPU does not open. Most often its driver and firmware do not match CANN {CANN}, or "
-        f"another container holds the card: see `npu-smi info`. {_ELSE} CANN said: {error}"
+        f"another container holds the card: see `npu-smi info`. {_CPU_FALLBACK} CANN said: {error}"
     )

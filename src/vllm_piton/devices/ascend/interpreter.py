@@ -10,7 +10,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton import ops
-from vllm_piton.devices.ascend.stream_schedule import Item, Prefetch
+from vllm_piton.devices.ascend.stream_schedule import Prefetch, ScheduledNode
 from vllm_piton.graph.ir import Buffer, View
 from vllm_piton.graph.plan import Plan
 
@@ -20,12 +20,15 @@ class Interpreter:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._aside, self._fetching = torch_npu.npu.Stream(), torch_npu.npu.Stream()
+        self._shared_expert_stream, self._prefetch_stream = (
+            torch_npu.npu.Stream(),
+            torch_npu.npu.Stream(),
+        )
         self._unjoined: set[Any] = set()
         self._live: dict[Buffer, torch.UntypedStorage] = {}
         self._constants: dict[View, Tensor] = {}
 
-    def run(self, items: Iterable[Item], rows: int) -> None:
+    def run(self, items: Iterable[ScheduledNode], rows: int) -> None:
         try:
             for item in items:
                 self.issue(item, rows)
@@ -34,18 +37,18 @@ class Interpreter:
                 self._join(stream)
             self._live.clear()
 
-    def issue(self, item: Item, rows: int) -> None:
+    def issue(self, item: ScheduledNode, rows: int) -> None:
         if item.joins:
-            self._join(self._aside)
+            self._join(self._shared_expert_stream)
         if item.forks:
-            self._fork(self._aside)
+            self._fork(self._shared_expert_stream)
         if item.prefetch:
             self._prefetch(item.prefetch, rows)
         if item.awaits_broadcasts:
-            self._join(self._fetching)
-        stream = self._aside if item.aside else None
+            self._join(self._prefetch_stream)
+        stream = self._shared_expert_stream if item.on_side_stream else None
         if item.node.op is ops.broadcast.overload:
-            self._fork(stream := self._fetching)
+            self._fork(stream := self._prefetch_stream)
         with torch_npu.npu.stream(stream) if stream else nullcontext():
             for view, result in item.node.call(rows, partial(self._tensor, rows=rows)):
                 self._keep(view, result, rows)
@@ -53,8 +56,8 @@ class Interpreter:
             self._live.pop(buffer, None)
 
     def _prefetch(self, prefetch: Prefetch, rows: int) -> None:
-        self._fork(self._fetching)
-        with torch_npu.npu.stream(self._fetching):
+        self._fork(self._prefetch_stream)
+        with torch_npu.npu.stream(self._prefetch_stream):
             torch_npu.npu_prefetch(self._tensor(prefetch.weight, rows), None, prefetch.size)
 
     def _fork(self, stream: Any) -> None:
@@ -78,7 +81,7 @@ class Interpreter:
             return self._constants[view]
         if self._plan.has_place(buffer):
             tensor = self._plan.tensor(view, rows)
-            if view.is_fixed and not view.has_rows:
+            if view.has_static_layout and not view.has_token_dim:
                 self._constants[view] = tensor
             return tensor
         if buffer not in self._live:

@@ -18,78 +18,89 @@ from vllm_piton.devices.ascend import (
     merge_attention,
     mla,
     moe,
+    nz_attention,
     sampling,
     ssm,
-    tiled_attention,
     write_kv_cache,
 )
 from vllm_piton.devices.ascend.attention import AttentionCall
-from vllm_piton.devices.ascend.attention_runs import BlockLimit, Requests
-from vllm_piton.devices.ascend.attention_tasks import Issuer
+from vllm_piton.devices.ascend.attention_runs import BlockLimit, RequestBatch
+from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher
 from vllm_piton.devices.ascend.chips import Chip, Mc2
-from vllm_piton.devices.ascend.mla import LatentCall
+from vllm_piton.devices.ascend.mla import MLACall
 from vllm_piton.devices.ring import Ring
 
-ATTENTIONS = ops.paged_attention.overload, ops.latent_attention.overload
+ATTENTION_OPS = ops.paged_attention.overload, ops.mla_attention.overload
 # Those whose calls depend on how a step falls into requests.
-BY_REQUEST = *ATTENTIONS, ops.dense_attention.overload, ops.recur.overload
+PER_REQUEST_OPS = *ATTENTION_OPS, ops.dense_attention.overload, ops.ssm_scan.overload
 
 
-class Reach(NamedTuple):
+class CaptureLimits(NamedTuple):
     """A graph holds for the steps whose requests all have at most `short_rows` rows.
 
     With a `block_limit`, they must also stay within it together.
     """
 
-    requests: Requests
-    short_rows: int
-    why_never: str | None
+    requests: RequestBatch
+    max_query_len: int
+    why_not_capturable: str | None
     block_limit: BlockLimit | None = None
 
 
-def reach_of(chip: Chip, op: Any, args: Any) -> Reach:
+def capture_limits(chip: Chip, op: Any, args: Any) -> CaptureLimits:
     """`op` is one of BY_REQUEST."""
-    if op is ops.recur.overload:
-        return Reach(Requests.without_cache(args[6]), 1, None)
+    if op is ops.ssm_scan.overload:
+        return CaptureLimits(RequestBatch.without_cache(args[6]), 1, None)
     if op is ops.dense_attention.overload:
-        shared = encoder_attention.packed_width(chip, whole := encoder_attention.DenseCall(*args))
+        shared = encoder_attention.padded_head_size(
+            chip, whole := encoder_attention.DenseCall(*args)
+        )
         why = None if shared else "each request is a call of its own"
-        return Reach(Requests.without_cache(whole.query_starts), attention.ANY_ROWS, why)
-    if op is ops.latent_attention.overload:
-        own = LatentCall(*args)
+        return CaptureLimits(
+            RequestBatch.without_cache(whole.query_starts), attention.ANY_QUERY_LEN, why
+        )
+    if op is ops.mla_attention.overload:
+        own = MLACall(*args)
         # A task's workspace is sized at capture, for requests of one row.
-        return Reach(own.requests, 1, _as_reference(mla.why_unfused(own)))
+        return CaptureLimits(own.requests, 1, _as_reference(mla.why_unfused(own)))
     call = AttentionCall(*args)
     if chip.has_fused_attention:
         reason = _as_reference(attention.why_unfused(call))
-        return Reach(call.requests, attention.short_rows(call), reason, attention.block_limit(call))
-    rows = tiled_attention.short_rows(call)
-    return Reach(call.requests, rows, None if rows else "a window needs a new mask at each step")
+        return CaptureLimits(
+            call.requests,
+            attention.max_batched_query_len(call),
+            reason,
+            attention.block_limit(call),
+        )
+    rows = nz_attention.max_batched_query_len(call)
+    return CaptureLimits(
+        call.requests, rows, None if rows else "a window needs a new mask at each step"
+    )
 
 
 def _as_reference(reason: str | None) -> str | None:
     return reason and f"it runs as its reference, since {reason}"
 
 
-def kernels_of(
-    chip: Chip, mc2: Mc2 | None, mask: Tensor, ring: Ring, issuer: Issuer
+def make_kernels(
+    chip: Chip, mc2: Mc2 | None, mask: Tensor, ring: Ring, issuer: AttentionLauncher
 ) -> ops.Kernels:
     def paged_attention(*args: Any) -> None:
         call = AttentionCall(*args)
         if not chip.has_fused_attention:
-            tiled_attention.TiledAttention(chip, issuer)(call)
+            nz_attention.NzAttention(chip, issuer)(call)
         elif attention.why_unfused(call):
             ops.paged_attention.reference(*call)
         else:
             attention.FusedAttention(issuer, mask)(call)
 
     def latent_attention(*args: Any) -> None:
-        call = LatentCall(*args)
+        call = MLACall(*args)
         if mla.why_unfused(call):
             key_up, value_up = [call.key_up[0].mT], [call.value_up[0].mT]
-            ops.latent_attention.reference(*call._replace(key_up=key_up, value_up=value_up))
+            ops.mla_attention.reference(*call._replace(key_up=key_up, value_up=value_up))
         else:
-            mla.LatentAttention(issuer, mask)(call)
+            mla.MLAAttention(issuer, mask)(call)
 
     def gated_linear(
         x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
@@ -97,9 +108,9 @@ def kernels_of(
         both = gemm.linear(chip, x, weight, bias, out_features, x.dtype)
         return elementwise.gated_activation(chip, both, kind)
 
-    def rotary_write_cache(*args: Any) -> Tensor:
+    def rope_write_kv_cache(*args: Any) -> Tensor:
         query, key = elementwise.rotary(chip, *args[:5])
-        write_kv_cache.write_cache(chip, key, *args[5:])
+        write_kv_cache.write_kv_cache(chip, key, *args[5:])
         return query
 
     def device_print(label: str, x: Tensor) -> None:
@@ -108,39 +119,39 @@ def kernels_of(
     kernels: dict[ops.Operator[..., Any], Any] = {
         # The references of the plain ones are calls to torch.distributed, and so to HCCL.
         **{each: each.reference for each in ops.COLLECTIVES},
-        ops.start_passing: ring.start_passing,
-        ops.pass_on: ring.pass_on,
+        ops.start_ring_shift: ring.start_ring_shift,
+        ops.ring_shift: ring.ring_shift,
         ops.linear_all_reduce: partial(hccl.linear_all_reduce, chip),
-        ops.spread_experts: partial(hccl.spread_experts, chip, mc2),
-        ops.assign: moe.assign,
+        ops.moe_all_to_all: partial(hccl.moe_all_to_all, chip, mc2),
+        ops.map_experts: moe.assign,
         ops.linear: partial(gemm.linear, chip),
         ops.gated_linear: gated_linear,
         ops.embedding: gemm.embedding,
-        ops.route: partial(moe.route, chip),
-        ops.experts: partial(moe.experts, chip),
+        ops.moe_route: partial(moe.route, chip),
+        ops.moe_experts: partial(moe.experts, chip),
         ops.rms_norm: elementwise.rms_norm,
         ops.add_rms_norm: elementwise.add_rms_norm,
         ops.layer_norm: elementwise.layer_norm,
         ops.activation: elementwise.activation,
         ops.gated_activation: partial(elementwise.gated_activation, chip),
         ops.rotary: partial(elementwise.rotary, chip),
-        ops.write_cache: partial(write_kv_cache.write_cache, chip),
-        ops.rotary_write_cache: rotary_write_cache,
+        ops.write_kv_cache: partial(write_kv_cache.write_kv_cache, chip),
+        ops.rope_write_kv_cache: rope_write_kv_cache,
         ops.paged_attention: paged_attention,
-        ops.latent_attention: latent_attention,
+        ops.mla_attention: latent_attention,
         ops.dense_attention: lambda *x: encoder_attention.dense_attention(
             chip, issuer, mask, encoder_attention.DenseCall(*x)
         ),
-        ops.write_rows: dsa.write_rows,
-        ops.choose_keys: partial(dsa.choose_keys, chip),
-        ops.sparse_attention: lambda *x: dsa.sparse_attention(chip, dsa.SparseCall(*x)),
-        ops.compress: dsa.compress,
-        ops.convolve: ssm.convolve,
-        ops.recur: partial(ssm.recur, chip),
-        ops.enter_streams: partial(hyper_connections.enter_streams, chip),
-        ops.leave_streams: partial(hyper_connections.leave_streams, chip),
+        ops.write_dsa_cache: dsa.write_dsa_cache,
+        ops.indexer_topk: partial(dsa.indexer_topk, chip),
+        ops.dsa_attention: lambda *x: dsa.dsa_attention(chip, dsa.SparseCall(*x)),
+        ops.compress_kv: dsa.compress,
+        ops.causal_conv1d: ssm.causal_conv1d,
+        ops.ssm_scan: partial(ssm.ssm_scan, chip),
+        ops.hyper_connection_pre: partial(hyper_connections.hyper_connection_pre, chip),
+        ops.hyper_connection_post: partial(hyper_connections.hyper_connection_post, chip),
         ops.linear_by_head: gemm.linear_by_head,
-        ops.add_low_rank: gemm.add_low_rank,
+        ops.apply_lora: gemm.apply_lora,
         ops.merge_attention: merge_attention.merge_attention,
         ops.penalize: sampling.penalize,
         ops.sample: partial(sampling.sample, chip),

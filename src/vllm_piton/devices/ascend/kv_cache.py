@@ -13,75 +13,84 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
-from vllm_piton.devices.ascend.dsa_cache import parts_of
+from vllm_piton.devices.ascend.dsa_cache import entry_layout
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.raw_blocks import CachePool
-from vllm_piton.kv_cache.spec import LayerCache, PageShape, Region, Shape, StateShape
+from vllm_piton.kv_cache.raw_blocks import KVCachePool
+from vllm_piton.kv_cache.spec import (
+    CacheShape,
+    KVBlockShape,
+    LayerKVCache,
+    LayerRegion,
+    SSMStateShape,
+)
 
 _OTHER_MODEL = "Choose another model"
 _ALIGNMENT = 32
 
 
-def _require_page(chip: Chip, shape: PageShape) -> None:
+def _require_supported(chip: Chip, shape: KVBlockShape) -> None:
     if shape.dtype not in chip.dtypes:
         names = [str(dtype).removeprefix("torch.") for dtype in (shape.dtype, *chip.dtypes)]
-        raise chip.cannot(f"a model in {names[0]}", f"Set --dtype to {' or '.join(names[1:])}")
-    if shape.picked:
+        raise chip.unsupported(f"a model in {names[0]}", f"Set --dtype to {' or '.join(names[1:])}")
+    if shape.is_dsa:
         return
-    if shape.latent and not chip.has_fused_attention:
-        raise chip.cannot("latent attention, which DeepSeek models have", _OTHER_MODEL)
-    if shape.scaled_by and (shape.latent or not chip.has_fused_attention):
+    if shape.is_mla and not chip.has_fused_attention:
+        raise chip.unsupported("latent attention, which DeepSeek models have", _OTHER_MODEL)
+    if shape.scaled_by and (shape.is_mla or not chip.has_fused_attention):
         own = str(shape.dtype).removeprefix("torch.")
-        what = "latent attention" if shape.latent else "attention"
-        raise chip.cannot(f"{what} on an int8 cache", f"Set --kv-cache-dtype to {own}")
-    widths = {shape.key_width, shape.value_width}
-    sizes = _page_sizes(chip, shape)
-    if not sizes or (chip.cache_format == NZ and (len(widths) > 1 or shape.key_width % TILE)):
-        raise chip.cannot(f"heads of width {' and '.join(map(str, widths))}", _OTHER_MODEL)
+        what = "latent attention" if shape.is_mla else "attention"
+        raise chip.unsupported(f"{what} on an int8 cache", f"Set --kv-cache-dtype to {own}")
+    widths = {shape.head_size, shape.head_size_v}
+    sizes = _kernel_block_sizes(chip, shape)
+    if not sizes or (chip.cache_format == NZ and (len(widths) > 1 or shape.head_size % TILE)):
+        raise chip.unsupported(f"heads of width {' and '.join(map(str, widths))}", _OTHER_MODEL)
     if all(shape.block_size % size for size in sizes):
-        raise chip.cannot(
+        raise chip.unsupported(
             f"this model in blocks of {shape.block_size} tokens",
             f"Set --block-size to a multiple of {min(sizes)}",
         )
 
 
-def _page_sizes(chip: Chip, shape: PageShape) -> list[int]:
-    widest = max(shape.key_width, shape.value_width)
-    return [size for size in chip.block_sizes if size * widest <= chip.largest_head_block]
+def _kernel_block_sizes(chip: Chip, shape: KVBlockShape) -> list[int]:
+    widest = max(shape.head_size, shape.head_size_v)
+    return [size for size in chip.block_sizes if size * widest <= chip.max_head_block_elements]
 
 
-def page_tokens(chip: Chip, shape: PageShape) -> int:
-    fitting = (size for size in _page_sizes(chip, shape) if shape.block_size % size == 0)
-    return shape.block_size if shape.picked else max(fitting)
+def kernel_block_size(chip: Chip, shape: KVBlockShape) -> int:
+    fitting = (size for size in _kernel_block_sizes(chip, shape) if shape.block_size % size == 0)
+    return shape.block_size if shape.is_dsa else max(fitting)
 
 
-def _sizes(shape: Shape) -> list[int]:
+def _part_bytes(shape: CacheShape) -> list[int]:
     """The bytes of a block's keys, of its values, and of any scales."""
-    if isinstance(shape, StateShape):
-        return [size + -size % _ALIGNMENT for size in shape.sizes]
-    if shape.picked:
-        return [shape.block_size * width * dtype.itemsize for dtype, width in parts_of(shape)]
-    entries, width = shape.block_size * shape.heads, 1 if shape.scaled_by else shape.dtype.itemsize
+    if isinstance(shape, SSMStateShape):
+        return [size + -size % _ALIGNMENT for size in shape.state_bytes]
+    if shape.is_dsa:
+        return [shape.block_size * width * dtype.itemsize for dtype, width in entry_layout(shape)]
+    entries, width = (
+        shape.block_size * shape.num_heads,
+        1 if shape.scaled_by else shape.dtype.itemsize,
+    )
     scales = [2 * entries * 4] if shape.scaled_by == "token" else []
-    return [entries * shape.key_width * width, entries * shape.value_width * width, *scales]
+    return [entries * shape.head_size * width, entries * shape.head_size_v * width, *scales]
 
 
-def page_alignment(shape: Shape) -> int:
+def page_alignment(shape: CacheShape) -> int:
     """So that entries, and float pages, can be addressed across the pages between."""
-    if isinstance(shape, StateShape) or not shape.picked or shape.value_width:
+    if isinstance(shape, SSMStateShape) or not shape.is_dsa or shape.head_size_v:
         return 1
-    return math.lcm(shape.key_width if shape.scaled_by else _sizes(shape)[0], _ALIGNMENT)
+    return math.lcm(shape.head_size if shape.scaled_by else _part_bytes(shape)[0], _ALIGNMENT)
 
 
-def page_bytes(chip: Chip, shape: Shape) -> int:
-    if isinstance(shape, PageShape):
-        _require_page(chip, shape)
-    return (size := sum(_sizes(shape))) + -size % page_alignment(shape)
+def page_size_bytes(chip: Chip, shape: CacheShape) -> int:
+    if isinstance(shape, KVBlockShape):
+        _require_supported(chip, shape)
+    return (size := sum(_part_bytes(shape))) + -size % page_alignment(shape)
 
 
-def holds_state(page: PageShape, state: StateShape) -> bool:
+def holds_ssm_state(page: KVBlockShape, state: SSMStateShape) -> bool:
     """Its two parts lie in those of the keys and of the values."""
-    return all(a <= b for a, b in zip(_sizes(state), _sizes(page), strict=False))
+    return all(a <= b for a, b in zip(_part_bytes(state), _part_bytes(page), strict=False))
 
 
 def _slabs(memory: Tensor, blocks: int, sizes: list[int]) -> list[Tensor]:
@@ -94,56 +103,58 @@ def _typed(part: Tensor, dtype: torch.dtype) -> Tensor:
     return part.view(dtype) if part.numel() else part.new_empty(part.shape, dtype=dtype)
 
 
-def _in_slabs(memory: Tensor, blocks: int, shape: PageShape) -> LayerCache:
-    keys, values, *scales = _slabs(memory, blocks, _sizes(shape))
+def _nd_views(memory: Tensor, blocks: int, shape: KVBlockShape) -> LayerKVCache:
+    keys, values, *scales = _slabs(memory, blocks, _part_bytes(shape))
     dtype = torch.int8 if shape.scaled_by else shape.dtype
-    entries = blocks, shape.block_size, shape.heads
-    return LayerCache(
+    entries = blocks, shape.block_size, shape.num_heads
+    return LayerKVCache(
         keys.view(dtype).view(*entries, -1),
         values.view(dtype).view(*entries, -1),
         # Attention takes those of the keys, and those of the values, as [blocks, heads, tokens].
         *(
-            each.view(torch.float32).view(2, blocks, shape.heads, -1).permute(1, 3, 2, 0)
+            each.view(torch.float32).view(2, blocks, shape.num_heads, -1).permute(1, 3, 2, 0)
             for each in scales
         ),
     )
 
 
-def _picked(memory: Tensor, blocks: int, shape: PageShape, stride: int | None) -> LayerCache:
+def _dsa_views(
+    memory: Tensor, blocks: int, shape: KVBlockShape, stride: int | None
+) -> LayerKVCache:
     """With a `stride`, its pages lie so far apart, and each has all its parts."""
-    sizes = _sizes(shape)
+    sizes = _part_bytes(shape)
     parts = (
         memory.as_strided((blocks, sum(sizes)), (stride, 1)).split(sizes, dim=1)
         if stride
         else _slabs(memory, blocks, sizes)
     )
-    return LayerCache(
+    return LayerKVCache(
         *(
             _typed(part, dtype).view(blocks, shape.block_size, 1, width)
-            for part, (dtype, width) in zip(parts, parts_of(shape), strict=True)
+            for part, (dtype, width) in zip(parts, entry_layout(shape), strict=True)
         )
     )
 
 
-def _states(memory: Tensor, blocks: int, shape: StateShape, host: Shape) -> LayerCache:
+def _ssm_views(memory: Tensor, blocks: int, shape: SSMStateShape, host: CacheShape) -> LayerKVCache:
     """In the slabs of the layer that shares its memory, so that both have a block in one place."""
-    states, recent, *_ = _slabs(memory, blocks, _sizes(host))
-    return LayerCache(_typed(states, shape.dtype), _typed(recent, shape.rows_dtype))
+    states, recent, *_ = _slabs(memory, blocks, _part_bytes(host))
+    return LayerKVCache(_typed(states, shape.dtype), _typed(recent, shape.conv_dtype))
 
 
-def _in_tiles(blocks: int, shape: PageShape, device: torch.device) -> LayerCache:
+def _allocate_nz(blocks: int, shape: KVBlockShape, device: torch.device) -> LayerKVCache:
     """A format belongs to a whole allocation, so these cannot be views of one."""
-    size = blocks, shape.heads * shape.key_width // TILE, shape.block_size, TILE
+    size = blocks, shape.num_heads * shape.head_size // TILE, shape.block_size, TILE
     keys, values = (
         torch_npu.empty_with_format(size, dtype=shape.dtype, device=device, acl_format=NZ).zero_()
         for _ in range(2)
     )
-    return LayerCache(keys, values)
+    return LayerKVCache(keys, values)
 
 
-def _require_alike_where_shared(regions: Iterable[Region], blocks: int) -> None:
+def _require_alike_where_shared(regions: Iterable[LayerRegion], blocks: int) -> None:
     """Otherwise one group's block would lie across other blocks of the other group."""
-    spans = sorted({(r.offset, r.block_stride, *_sizes(r.shape)) for r in regions})
+    spans = sorted({(r.offset, r.block_stride, *_part_bytes(r.shape)) for r in regions})
     for (offset, stride, *_), (following, *_) in pairwise(spans):
         if offset + blocks * stride > following:
             raise StartupError(
@@ -152,13 +163,13 @@ def _require_alike_where_shared(regions: Iterable[Region], blocks: int) -> None:
             )
 
 
-def allocate_cache(
-    chip: Chip, device: torch.device, size: int, blocks: int, regions: Mapping[str, Region]
-) -> CachePool:
+def allocate_kv_cache(
+    chip: Chip, device: torch.device, size: int, blocks: int, regions: Mapping[str, LayerRegion]
+) -> KVCachePool:
     paged = {
         r: r.shape
         for r in regions.values()
-        if isinstance(r.shape, PageShape) and not r.shape.picked
+        if isinstance(r.shape, KVBlockShape) and not r.shape.is_dsa
     }
     _require_alike_where_shared(paged, blocks)
     is_tiled = chip.cache_format == NZ
@@ -166,21 +177,21 @@ def allocate_cache(
     needs_memory = not is_tiled or len(paged) < len(set(regions.values()))
     memory = torch.zeros(size * needs_memory, dtype=torch.uint8, device=device)
 
-    def view(region: Region) -> LayerCache:
+    def view(region: LayerRegion) -> LayerKVCache:
         own, shape = memory[region.offset :], region.shape
-        if isinstance(shape, StateShape):
-            return _states(own, blocks, shape, hosts.get(region.offset, shape))
-        if shape.picked:
-            is_alone = region.block_stride == page_bytes(chip, shape)
-            return _picked(own, blocks, shape, None if is_alone else region.block_stride)
-        page = replace(shape, block_size=page_tokens(chip, shape))
+        if isinstance(shape, SSMStateShape):
+            return _ssm_views(own, blocks, shape, hosts.get(region.offset, shape))
+        if shape.is_dsa:
+            is_alone = region.block_stride == page_size_bytes(chip, shape)
+            return _dsa_views(own, blocks, shape, None if is_alone else region.block_stride)
+        page = replace(shape, block_size=kernel_block_size(chip, shape))
         pages = blocks * shape.block_size // page.block_size
-        return _in_tiles(pages, page, device) if is_tiled else _in_slabs(own, pages, page)
+        return _allocate_nz(pages, page, device) if is_tiled else _nd_views(own, pages, page)
 
     views = {region: view(region) for region in set(regions.values())}
     tiles = [each for region in paged for each in views[region].views if is_tiled]
     allocations = [*[memory] * needs_memory, *tiles]
-    return CachePool(allocations, {name: views[each] for name, each in regions.items()}, blocks)
+    return KVCachePool(allocations, {name: views[each] for name, each in regions.items()}, blocks)
 
 
 class AscendKVCache:
@@ -194,17 +205,19 @@ class AscendKVCache:
         self._chip, self._torch_device = chip, torch_device
         self.separate_ssm_memory = chip.cache_format == NZ
 
-    def page_size_bytes(self, shape: Shape) -> int:
-        return page_bytes(self._chip, shape)
+    def page_size_bytes(self, shape: CacheShape) -> int:
+        return page_size_bytes(self._chip, shape)
 
-    def block_alignment(self, shape: Shape) -> int:
+    def block_alignment(self, shape: CacheShape) -> int:
         return page_alignment(shape)
 
-    def kernel_block_size(self, shape: PageShape) -> int:
-        return page_tokens(self._chip, shape)
+    def kernel_block_size(self, shape: KVBlockShape) -> int:
+        return kernel_block_size(self._chip, shape)
 
-    def fits_ssm_state(self, block: PageShape, state: StateShape) -> bool:
-        return holds_state(block, state)
+    def fits_ssm_state(self, block: KVBlockShape, state: SSMStateShape) -> bool:
+        return holds_ssm_state(block, state)
 
-    def allocate(self, size: int, num_blocks: int, regions: Mapping[str, Region]) -> CachePool:
-        return allocate_cache(self._chip, self._torch_device, size, num_blocks, regions)
+    def allocate(
+        self, size: int, num_blocks: int, regions: Mapping[str, LayerRegion]
+    ) -> KVCachePool:
+        return allocate_kv_cache(self._chip, self._torch_device, size, num_blocks, regions)

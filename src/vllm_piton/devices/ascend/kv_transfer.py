@@ -10,19 +10,21 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import ND, NZ, Chip
-from vllm_piton.devices.ascend.dsa_cache import Entries, rounded
-from vllm_piton.devices.ascend.kv_cache import page_tokens
-from vllm_piton.devices.ascend.write_kv_cache import store_scales, write_cache
+from vllm_piton.devices.ascend.dsa_cache import DsaCache, quantize_per_token
+from vllm_piton.devices.ascend.kv_cache import kernel_block_size
+from vllm_piton.devices.ascend.write_kv_cache import store_scales, write_kv_cache
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.spec import LayerCache, PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 
 ENDPOINT_VARIABLE = "ASCEND_LOCAL_COMM_RES"
 
 
-def read_tokens(chip: Chip, cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
-    if shape.picked:
+def read_tokens(
+    chip: Chip, cache: LayerKVCache, shape: KVBlockShape, slots: Tensor
+) -> list[Tensor]:
+    if shape.is_dsa:
         return _read_entries(cache, shape, slots.to(cache.keys.device))
-    size = page_tokens(chip, shape)
+    size = kernel_block_size(chip, shape)
     blocks, places = (slots // size).unique(return_inverse=True)
     rows, blocks = places * size + slots % size, blocks.to(cache.keys.device)
     if chip.cache_format == NZ:
@@ -35,37 +37,39 @@ def read_tokens(chip: Chip, cache: LayerCache, shape: PageShape, slots: Tensor) 
         # Picked in the order in which they lie, or the whole table would be copied first.
         picked = cache.token_scales.permute(3, 0, 2, 1).index_select(1, blocks)
         pages.append(picked.cpu().permute(1, 3, 2, 0))
-    return [own.reshape(len(blocks) * size, shape.heads, -1)[rows] for own in pages]
+    return [own.reshape(len(blocks) * size, shape.num_heads, -1)[rows] for own in pages]
 
 
-def _read_entries(cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
+def _read_entries(cache: LayerKVCache, shape: KVBlockShape, slots: Tensor) -> list[Tensor]:
     where = (slots // shape.block_size, slots % shape.block_size)
-    widths = (shape.key_width, shape.value_width)
-    keys, values, scales = Entries(*cache.picked).stored(*where, widths, shape.dtype)
+    widths = (shape.head_size, shape.head_size_v)
+    keys, values, scales = DsaCache(*cache.dsa_args).read_raw(*where, widths, shape.dtype)
     parts = [keys.cpu(), values.cpu()]
     if scales is not None:
-        codes, own = rounded(parts[1]) if shape.value_width else (parts[0][:, :0], scales.cpu())
+        codes, own = (
+            quantize_per_token(parts[1]) if shape.head_size_v else (parts[0][:, :0], scales.cpu())
+        )
         parts = [parts[0], codes, torch.cat((scales.cpu(), own), dim=1)]
     return [each[:, None] for each in parts]
 
 
 def _write_entries(
-    cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+    cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
     keys, values, *scales = (each[:, 0] for each in parts)
     values = (values * scales[0][:, 1:]).to(shape.dtype) if scales else values
     own = [each[:, :1] for each in scales]
-    Entries(*cache.picked).write(slots, keys, values if shape.value_width else None, *own)
+    DsaCache(*cache.dsa_args).write(slots, keys, values if shape.head_size_v else None, *own)
 
 
 def write_tokens(
-    chip: Chip, cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+    chip: Chip, cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
     slots, keys, values, *scales = (each.to(cache.keys.device) for each in (slots, *parts))
-    if shape.picked:
+    if shape.is_dsa:
         _write_entries(cache, shape, slots, [keys, values, *scales])
         return
-    write_cache(chip, keys, values, cache.keys, cache.values, None, None, slots)
+    write_kv_cache(chip, keys, values, cache.keys, cache.values, None, None, slots)
     if cache.token_scales is not None:
         for table, own in zip(
             cache.token_scales.permute(3, 0, 2, 1), scales[0].unbind(-1), strict=True
@@ -73,10 +77,10 @@ def write_tokens(
             store_scales(table, slots, own.contiguous())
 
 
-def name_endpoint(chip: Chip, folder: str, card: int) -> None:
+def export_endpoint(chip: Chip, folder: str, card: int) -> None:
     """`card` is the host's own number of it."""
     if not chip.has_endpoint_files:
-        raise chip.cannot("with ascend_local_comm_res_path", "Leave it out")
+        raise chip.unsupported("with ascend_local_comm_res_path", "Leave it out")
     file = Path(folder, f"ub_endpoint_npu_{card}.json")
     try:
         os.environ[ENDPOINT_VARIABLE] = json.dumps(json.loads(file.read_bytes()))
@@ -92,11 +96,13 @@ class AscendKVTransfer:
     def __init__(self, chip: Chip, npu_id: str) -> None:
         self._chip, self._npu_id = chip, npu_id
 
-    def read_tokens(self, kv_cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
+    def read_tokens(
+        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor
+    ) -> list[Tensor]:
         return read_tokens(self._chip, kv_cache, shape, slots)
 
     def write_tokens(
-        self, kv_cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, parts: Sequence[Tensor]
     ) -> None:
         write_tokens(self._chip, kv_cache, shape, slots, parts)
 
@@ -105,5 +111,5 @@ class AscendKVTransfer:
 
     def prepare_mooncake(self, endpoints_folder: str | None) -> str:
         if endpoints_folder:
-            name_endpoint(self._chip, endpoints_folder, int(self._npu_id))
+            export_endpoint(self._chip, endpoints_folder, int(self._npu_id))
         return "ascend"

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.ascend.attention import (
-    attend_densely,
-    gathered,
-    packed_layout,
-    runs_with_keys,
+    attend_unpaged,
+    gather_blocks,
+    nonempty_runs,
+    tnd_arguments,
 )
-from vllm_piton.devices.ascend.attention_runs import Requests, Run
-from vllm_piton.devices.ascend.attention_tasks import Issuer
+from vllm_piton.devices.ascend.attention_runs import RequestBatch, RequestRun
+from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher
 from vllm_piton.devices.ascend.gemm import linear_by_head
 
 # The absorbed form is the vendor's for decoding, with up to this many rows a request.
@@ -26,7 +26,7 @@ _MOST_HEADS = 128
 _EXPANDED_BYTES = 256 << 20
 
 
-class LatentCall(NamedTuple):
+class MLACall(NamedTuple):
     """The arguments of `ops.latent_attention`."""
 
     out: Tensor
@@ -49,37 +49,37 @@ class LatentCall(NamedTuple):
     causal: bool
 
     @property
-    def requests(self) -> Requests:
-        return Requests(self.query_starts, self.seq_lens, self.block_table)
+    def requests(self) -> RequestBatch:
+        return RequestBatch(self.query_starts, self.seq_lens, self.block_table)
 
 
-def why_unfused(call: LatentCall) -> str | None:
+def why_unfused(call: MLACall) -> str | None:
     if (call.latent, call.rotary_query.shape[-1]) == _WIDTHS and call.query.shape[1] <= _MOST_HEADS:
         return None
     return f"the fused attention takes only latents of 512 + 64 and up to {_MOST_HEADS} heads"
 
 
 @dataclass(frozen=True)
-class LatentAttention:
-    issuer: Issuer
+class MLAAttention:
+    issuer: AttentionLauncher
     mask: Tensor
 
-    def __call__(self, call: LatentCall) -> None:
+    def __call__(self, call: MLACall) -> None:
         most_rows = _ABSORBED_ROWS if call.causal and call.log_sum_exp is None else 1
-        for run in runs_with_keys(call, most_rows, self.issuer):
+        for run in nonempty_runs(call, most_rows, self.issuer):
             (self._absorbed if run.is_short else self._expanded)(call, run)
 
-    def _absorbed(self, call: LatentCall, run: Run) -> None:
+    def _absorbed(self, call: MLACall, run: RequestRun) -> None:
         heads = call.query.shape[1]
         # The operator takes a power of two.
         padding = (1 << (heads - 1).bit_length()) - heads
-        queries = linear_by_head(call.query[run.rows], call.absorb), call.rotary_query[run.rows]
+        queries = linear_by_head(call.query[run.tokens], call.absorb), call.rotary_query[run.tokens]
         query, rotary = (functional.pad(x, (0, 0, 0, padding)) if padding else x for x in queries)
         latents, rotary_keys = (
             cache.view(len(cache), 1, -1, cache.shape[-1])
             for cache in (call.key_cache, call.value_cache)
         )
-        fixed = packed_layout(self.mask) | {
+        fixed = tnd_arguments(self.mask) | {
             "query": query,
             "query_rope": rotary,
             "key": latents,
@@ -91,17 +91,17 @@ class LatentAttention:
             "softmax_scale": call.scale,
             "return_softmax_lse": call.log_sum_exp is not None,
         }
-        mixed, sums = self.issuer.attention(fixed, partial(call.requests.packed, run))
-        call.out[run.rows] = linear_by_head(mixed[:, :heads], call.value_up)
+        mixed, sums = self.issuer.attention(fixed, partial(call.requests.tnd_lengths, run))
+        call.out[run.tokens] = linear_by_head(mixed[:, :heads], call.value_up)
         if call.log_sum_exp is not None:
-            call.log_sum_exp[run.rows] = sums[:, :heads, 0]
+            call.log_sum_exp[run.tokens] = sums[:, :heads, 0]
 
-    def _expanded(self, call: LatentCall, run: Run) -> None:
+    def _expanded(self, call: MLACall, run: RequestRun) -> None:
         length = int(call.seq_lens[run.requests.start])
         blocks = call.block_table[run.requests.start, : -(-length // call.key_cache.shape[1])]
-        latents = gathered(call.key_cache, blocks)[:length, 0]
-        rotary = gathered(call.value_cache, blocks)[:length]
-        query = torch.cat((call.query[run.rows], call.rotary_query[run.rows]), dim=-1)
+        latents = gather_blocks(call.key_cache, blocks)[:length, 0]
+        rotary = gather_blocks(call.value_cache, blocks)[:length]
+        query = torch.cat((call.query[run.tokens], call.rotary_query[run.tokens]), dim=-1)
         count = max(1, _EXPANDED_BYTES // (length * query.shape[-1] * query.itemsize))
         for first in range(0, query.shape[1], count):
             heads = slice(first, first + count)
@@ -111,7 +111,7 @@ class LatentAttention:
             )
             keys = torch.cat((keys, rotary.expand(-1, keys.shape[1], -1)), dim=-1)
             mask = self.mask if call.causal else None
-            out, sums = attend_densely(mask, query[:, heads], keys, values, call.scale)
-            call.out[run.rows, heads] = out
+            out, sums = attend_unpaged(mask, query[:, heads], keys, values, call.scale)
+            call.out[run.tokens, heads] = out
             if call.log_sum_exp is not None:
-                call.log_sum_exp[run.rows, heads] = sums
+                call.log_sum_exp[run.tokens, heads] = sums

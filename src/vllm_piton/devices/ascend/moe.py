@@ -10,8 +10,8 @@ from torch import Tensor
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import NZ, Chip
 from vllm_piton.devices.ascend.elementwise import activation, gated_activation
-from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedRows, grouped
-from vllm_piton.devices.ascend.weights import Weight
+from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedTokens, grouped_gemm
+from vllm_piton.devices.ascend.weights import AscendWeight
 
 _WIDEST_FUSED_GATE = 10240
 
@@ -100,7 +100,7 @@ def assign(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | No
     )
 
 
-class Stacks(NamedTuple):
+class ExpertWeights(NamedTuple):
     """The arguments of `ops.experts` that say what its experts are."""
 
     gate_up: list[Tensor]
@@ -115,13 +115,13 @@ class Stacks(NamedTuple):
 
     @property
     def rounds_by_row(self) -> bool:
-        weights = map(Weight.from_tensors, (self.gate_up, self.down))
+        weights = map(AscendWeight.from_tensors, (self.gate_up, self.down))
         return all(each.scales is not None and each.input_multiplier is None for each in weights)
 
-    def results(self, chip: Chip, given: SortedRows) -> Tensor:
+    def results(self, chip: Chip, given: SortedTokens) -> Tensor:
         """Of each row's one expert."""
         if given.scales is not None and self._has_fused_gate(chip):
-            weight = Weight.from_tensors(self.gate_up)
+            weight = AscendWeight.from_tensors(self.gate_up)
             hidden, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
                 given.rows,
                 [weight.matrix],
@@ -145,8 +145,8 @@ class Stacks(NamedTuple):
         )
 
 
-def _projected(given: SortedRows, weight: list[Tensor], bias: Tensor | None) -> Tensor:
-    product = grouped(given, Weight.from_tensors(weight))
+def _projected(given: SortedTokens, weight: list[Tensor], bias: Tensor | None) -> Tensor:
+    product = grouped_gemm(given, AscendWeight.from_tensors(weight))
     if bias is None:
         return product
     return (product + bias.index_select(0, given.owners())).to(given.dtype)
@@ -160,7 +160,7 @@ def _summed(chip: Chip, results: Tensor, places: Tensor, shares: Tensor) -> Tens
 
 
 def experts(chip: Chip, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any) -> Tensor:
-    stacks, absent = Stacks(*rest), chosen < 0
+    stacks, absent = ExpertWeights(*rest), chosen < 0
     # The expert -1 is one beyond the groups. Where they must cover every row, it is their last.
     count = stacks.experts + chip.partial_groups
     shares, chosen = shares.masked_fill(absent, 0), chosen.masked_fill(absent, count - 1)
@@ -181,7 +181,7 @@ def experts(chip: Chip, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any) -
         # As floats, which the vector cores sort. Integers would go to the chip's slow CPU.
         return chosen.flatten().float().sort().values.clamp(max=stacks.experts - 1).int()
 
-    results = stacks.results(chip, SortedRows(rows, groups.long(), groups_type, owners, x.dtype))
+    results = stacks.results(chip, SortedTokens(rows, groups.long(), groups_type, owners, x.dtype))
     if chip.partial_groups:
         # The rows beyond the groups hold anything, and no share of 0 undoes a NaN.
         results[-1].masked_fill_(absent.any(), 0)

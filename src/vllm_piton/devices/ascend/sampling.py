@@ -6,9 +6,9 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.ops.sampling import MULTIPLIERS, NO_TOKEN, noise_keys
+from vllm_piton.ops.sampling import HASH_MULTIPLIERS, NO_TOKEN, noise_seeds
 
-_LARGEST_FUSED_K = 1024
+_MAX_FUSED_TOP_K = 1024
 
 
 def penalize(logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor) -> None:
@@ -34,24 +34,24 @@ def _shifted(words: Tensor, bits: int) -> Tensor:
 
 
 def _mixed(words: Tensor) -> Tensor:
-    for bits, multiplier in zip((16, 15), MULTIPLIERS, strict=True):
+    for bits, multiplier in zip((16, 15), HASH_MULTIPLIERS, strict=True):
         words = (words ^ _shifted(words, bits)) * int(np.uint32(multiplier).astype(np.int32))
     return words ^ _shifted(words, 16)
 
 
-def _times(seeds: Tensor, positions: Tensor, like: Tensor) -> Tensor:
-    inner, outer = torch.stack(noise_keys(seeds, positions)).int().to(like.device)
+def _exponential_noise(seeds: Tensor, positions: Tensor, like: Tensor) -> Tensor:
+    inner, outer = torch.stack(noise_seeds(seeds, positions)).int().to(like.device)
     tokens = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
     bits = _mixed(_mixed(tokens + inner) ^ outer)
     return -torch.log1p((_shifted(bits, 1).float() + 0.5) * -(2.0**-31))
 
 
-def _least_kept(chip: Chip, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+def _top_k_top_p_threshold(chip: Chip, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Each row's lowest logit within both cuts. Those that tie with it stay too."""
     vocabulary, device = logits.shape[1], logits.device
     top_k = top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary)
     most = int(top_k.max())
-    if most <= _LARGEST_FUSED_K and chip.has("npu_top_k_top_p"):
+    if most <= _MAX_FUSED_TOP_K and chip.has("npu_top_k_top_p"):
         kept = torch_npu.npu_top_k_top_p(logits, top_p.to(device), top_k.int().to(device))
         return kept.masked_fill(kept == -torch.inf, 0).amin(-1, keepdim=True)
     kth, top_p = top_k[:, None].to(device) - 1, top_p[:, None].to(device)
@@ -79,8 +79,8 @@ def sample(
         scaled = below_peak / heat.where(heat > 0, 1)
         scaled = scaled.masked_fill(scaled < floor, -torch.inf)
         if (random & ((top_k > 0) | (top_p < 1))).any():
-            least = _least_kept(chip, scaled, top_k.where(random, 1), top_p)
+            least = _top_k_top_p_threshold(chip, scaled, top_k.where(random, 1), top_p)
             scaled = scaled.masked_fill(scaled < least, -torch.inf)
-        drawn = (scaled.exp() / _times(seeds, positions, logits)).argmax(-1)
+        drawn = (scaled.exp() / _exponential_noise(seeds, positions, logits)).argmax(-1)
         tokens = drawn.where(heat[:, 0] > 0, tokens)
     return tokens.where(peaks > -torch.inf, NO_TOKEN)

@@ -12,26 +12,26 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.ascend.attention_runs import Requests
+from vllm_piton.devices.ascend.attention_runs import RequestBatch
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.elementwise import activation
 
 _CHUNK = 64
 
 
-def _gathered(states: Tensor, sources: Tensor, shape: Sequence[int]) -> Tensor:
+def _gather_state(states: Tensor, sources: Tensor, shape: Sequence[int]) -> Tensor:
     own = states.index_select(0, sources.clamp(min=0))[:, : torch.Size(shape).numel()]
     return own.masked_fill(sources[:, None] < 0, 0).view(-1, *shape)
 
 
-def _scatter(states: Tensor, targets: Tensor, new: Tensor) -> None:
+def _scatter_state(states: Tensor, targets: Tensor, new: Tensor) -> None:
     """What has no target goes to the null block."""
     rows = new.flatten(1).to(states.dtype)
     rows = functional.pad(rows, (0, states.shape[1] - rows.shape[1]))
     torch_npu.npu_scatter_nd_update_(states, targets.clamp(min=0)[:, None], rows)
 
 
-def convolve(
+def causal_conv1d(
     x: Tensor,
     taps: Tensor,
     bias: Tensor | None,
@@ -43,18 +43,18 @@ def convolve(
 ) -> Tensor:
     """A row meets its request's earlier rows as far as there are some, and then its state."""
     kept, (rows, channels) = len(taps) - 1, x.shape
-    earlier = _gathered(states, sources, (kept, channels)).flatten(0, 1).to(x.dtype)
+    earlier = _gather_state(states, sources, (kept, channels)).flatten(0, 1).to(x.dtype)
     row = torch.arange(rows, device=x.device)[:, None]
     back = torch.arange(kept, -1, -1, device=x.device)
     short_of = back - depths[:, None]
     places = torch.where(short_of > 0, rows + (row + 1) * kept - short_of, row - back)
     window = torch.cat((x, earlier)).index_select(0, places.flatten()).view(rows, -1, channels)
-    _scatter(states, targets, window[:, 1:])
+    _scatter_state(states, targets, window[:, 1:])
     out = (window * taps.float()).sum(1) + (0 if bias is None else bias)
     return (out if kind == "identity" else activation(out, kind)).to(x.dtype)
 
 
-class Rows(NamedTuple):
+class ScanInputs(NamedTuple):
     """Of a recurrence, each [rows, heads, ...]."""
 
     query: Tensor
@@ -63,8 +63,8 @@ class Rows(NamedTuple):
     decays: Tensor
     strengths: Tensor
 
-    def part(self, rows: slice) -> "Rows":
-        return Rows(*(each[rows] for each in self))
+    def part(self, rows: slice) -> "ScanInputs":
+        return ScanInputs(*(each[rows] for each in self))
 
 
 def _unit_inverse(lower: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _unit_inverse(lower: Tensor) -> Tensor:
     return inverse
 
 
-def _in_chunks(state: Tensor, given: Rows, corrects: bool) -> tuple[Tensor, Tensor]:
+def _chunked_scan(state: Tensor, given: ScanInputs, corrects: bool) -> tuple[Tensor, Tensor]:
     """For equally long requests. What needs no state is done for all chunks at once."""
     requests, heads = state.shape[:2]
     length = len(given.value) // requests
@@ -112,7 +112,7 @@ def _in_chunks(state: Tensor, given: Rows, corrects: bool) -> tuple[Tensor, Tens
     return torch.cat(outs, dim=2)[:, :, :length].transpose(1, 2).flatten(0, 1), state
 
 
-def _by_delta_rule(state: Tensor, given: Rows) -> tuple[Tensor, Tensor]:
+def _fused_delta_rule(state: Tensor, given: ScanInputs) -> tuple[Tensor, Tensor]:
     """For requests of one row."""
     turned = state.mT.to(torch.bfloat16).contiguous()
     blocks = torch.arange(len(state), dtype=torch.int32, device=state.device)
@@ -128,7 +128,7 @@ def _by_delta_rule(state: Tensor, given: Rows) -> tuple[Tensor, Tensor]:
     return out, turned.mT
 
 
-def recur(
+def ssm_scan(
     chip: Chip,
     query: Tensor,
     key: Tensor,
@@ -143,7 +143,7 @@ def recur(
     corrects: bool,
     short: int,
 ) -> Tensor:
-    given = Rows(
+    given = ScanInputs(
         query, key, value, decays, torch.ones_like(decays) if strengths is None else strengths
     )
     shape, outs = (value.shape[1], key.shape[2], value.shape[2]), []
@@ -152,15 +152,17 @@ def recur(
     )
     is_fused = corrects and fits and chip.has("npu_recurrent_gated_delta_rule")
 
-    for rows, _, singles in Requests.without_cache(query_starts).runs(len(value), 1):
-        state = _gathered(states, sources[rows] if singles else sources[rows][:1], shape)
+    for rows, _, singles in RequestBatch.without_cache(query_starts).runs(len(value), 1):
+        state = _gather_state(states, sources[rows] if singles else sources[rows][:1], shape)
         # The state after each draft is kept.
         stride = rows.stop - rows.start
         stride = 1 if stride <= short and not singles else stride
         for start in range(rows.start, rows.stop, stride):
             own = given.part(slice(start, stop := start + stride))
             by_row = is_fused and stride == len(state)
-            out, state = _by_delta_rule(state, own) if by_row else _in_chunks(state, own, corrects)
-            _scatter(states, targets[stop - len(state) : stop], state)
+            out, state = (
+                _fused_delta_rule(state, own) if by_row else _chunked_scan(state, own, corrects)
+            )
+            _scatter_state(states, targets[stop - len(state) : stop], state)
             outs.append((out * scale).to(value.dtype))
     return torch.cat(outs)

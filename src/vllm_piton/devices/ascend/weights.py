@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.quant import online
-from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, Rounding
+from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix
 
 _logger = logging.getLogger("vllm.piton")
 # Of either side of an integer matrix.
@@ -19,7 +19,7 @@ _LONGEST_SIDE = 65535
 _CODES_IN_INT32 = 8
 
 
-class Weight(NamedTuple):
+class AscendWeight(NamedTuple):
     """One matrix as [K, N], or a stack as [count, K, N]. The fields that it has tell its form."""
 
     matrix: Tensor
@@ -45,8 +45,8 @@ class Weight(NamedTuple):
         return [absent if each is None else each for each in self]
 
     @staticmethod
-    def from_tensors(tensors: list[Tensor]) -> "Weight":
-        return Weight(tensors[0], *(each if each.numel() else None for each in tensors[1:]))
+    def from_tensors(tensors: list[Tensor]) -> "AscendWeight":
+        return AscendWeight(tensors[0], *(each if each.numel() else None for each in tensors[1:]))
 
 
 def _why_float(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> str | None:
@@ -54,12 +54,12 @@ def _why_float(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> str | N
     depth, grouped = matrix.shape[-1], matrix.scales.shape[-1] > 1
     experts, packable = role is WeightRole.EXPERTS, matrix.shape[-2] % _CODES_IN_INT32 == 0
     reasons = {
-        "FP8 weights": matrix.codes.dtype != torch.int8,
+        "FP8 weights": matrix.qweight.dtype != torch.int8,
         "a quantized tied embedding": role in (WeightRole.TIED_EMBEDDING, WeightRole.EMBEDDING),
         f"quantized weights with a side over {_LONGEST_SIDE}": max(matrix.shape) > _LONGEST_SIDE,
-        "weights with a short last group": grouped and depth % matrix.group,
+        "weights with a short last group": grouped and depth % matrix.group_size,
         "quantized experts": experts and not chip.quantized_experts,
-        "experts in activation order": experts and matrix.order is not None,
+        "experts in activation order": experts and matrix.perm is not None,
         "int8 experts in groups": experts and grouped and not (matrix.bits == 4 and packable),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
@@ -67,11 +67,11 @@ def _why_float(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> str | N
 
 def _takes_int8_inputs(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> bool:
     has_zeros = matrix.zeros is not None and bool(matrix.zeros.any())
-    if matrix.bits != 8 or matrix.scales.shape[-1] > 1 or has_zeros or matrix.order is not None:
+    if matrix.bits != 8 or matrix.scales.shape[-1] > 1 or has_zeros or matrix.perm is not None:
         return False
-    if matrix.input_range is not None:
-        return bool((matrix.input_range[..., 1].frac() == 0).all())
-    return matrix.rounding is Rounding.ROWS and chip.has("npu_dynamic_quant")
+    if matrix.input_scale_offset is not None:
+        return bool((matrix.input_scale_offset[..., 1].frac() == 0).all())
+    return matrix.act_quant is ActivationQuant.PER_TOKEN and chip.has("npu_dynamic_quant")
 
 
 def _fills_whole_tiles(stack: Tensor) -> bool:
@@ -86,7 +86,7 @@ class WeightPacker:
         self._nz_mode = 2 if chip.always_nz else nz_mode
         self._logged: set[str] = set()
 
-    def pack(self, matrix: Matrix, usage: WeightUsage) -> Weight:
+    def pack(self, matrix: Matrix, usage: WeightUsage) -> AscendWeight:
         if isinstance(matrix, Tensor):
             return self._floats(matrix, usage)
         if what := _why_float(self._chip, matrix, usage.role):
@@ -97,14 +97,14 @@ class WeightPacker:
             return self._floats(torch.stack([m.dequantized().to(usage.dtype) for m in each]), usage)
         if _takes_int8_inputs(self._chip, matrix, usage.role):
             return self._for_int8_inputs(matrix, usage)
-        if matrix.rounding is not Rounding.NONE:
+        if matrix.act_quant is not ActivationQuant.NONE:
             self._log(
                 f"has no int8 multiply for some int{matrix.bits} weights, so Piton leaves their "
                 f"inputs in {usage.dtype}"
             )
         return self._for_float_inputs(matrix, usage)
 
-    def _floats(self, matrix: Tensor, usage: WeightUsage) -> Weight:
+    def _floats(self, matrix: Tensor, usage: WeightUsage) -> AscendWeight:
         dtype = torch.float32 if usage.role is WeightRole.MOE_ROUTER else usage.dtype
         rows = matrix.to(dtype).to(self._device)
         # Only the driver knows the bytes of a tiled tensor, so they cannot be sent in parts.
@@ -115,40 +115,40 @@ class WeightPacker:
         )
         tiles = self._nz_mode == 2 and not stays_plain
         if usage.role is WeightRole.EXPERTS:
-            return Weight(self._formatted(rows.mT, tiles and _fills_whole_tiles(rows.mT)))
+            return AscendWeight(self._formatted(rows.mT, tiles and _fills_whole_tiles(rows.mT)))
         table = rows if usage.role in (WeightRole.TIED_EMBEDDING, WeightRole.EMBEDDING) else None
-        return Weight(self._formatted(rows, tiles).mT, table=table)
+        return AscendWeight(self._formatted(rows, tiles).mT, table=table)
 
-    def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: WeightUsage) -> Weight:
-        codes, scales = matrix.codes.to(self._device), matrix.scales[..., 0]
+    def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: WeightUsage) -> AscendWeight:
+        codes, scales = matrix.qweight.to(self._device), matrix.scales[..., 0]
         experts = usage.role is WeightRole.EXPERTS
         tiles = self._nz_mode > 0 and not usage.movable
         tiles = tiles and (not experts or _fills_whole_tiles(codes.mT))
-        if self._chip.tiles_transposed:
+        if self._chip.nz_transposed:
             codes = self._formatted(codes, tiles).mT
         else:
             codes = self._formatted(codes.mT, tiles)
         # For bfloat16 results, the grouped multiply takes its scales in that type.
         dtype = usage.dtype if experts and usage.dtype == torch.bfloat16 else torch.float32
-        if matrix.input_range is None:
+        if matrix.input_scale_offset is None:
             # The fused kernel reads float32, though its page and its host code allow bfloat16.
             for_swiglu = self._sent(scales, torch.float32) if experts and tiles else None
-            return Weight(codes, self._sent(scales, dtype), for_swiglu)
+            return AscendWeight(codes, self._sent(scales, dtype), for_swiglu)
 
         # `npu_quantize` takes both in the inputs' type. The product's scales and its correction
         # follow from the rounded values, so that the rounding cancels.
         input_dtype = torch.float32 if experts else usage.dtype
-        scale, offset = matrix.input_range.split(1, dim=-1)
+        scale, offset = matrix.input_scale_offset.split(1, dim=-1)
         multiplier = scale.reciprocal().clamp(max=torch.finfo(input_dtype).max).to(input_dtype)
         offset = offset.to(input_dtype)
-        correction = matrix.codes.sum(-1, dtype=torch.int32) * -offset.int()
+        correction = matrix.qweight.sum(-1, dtype=torch.int32) * -offset.int()
         scales = self._sent(scales / multiplier.float(), dtype)
         if not experts:
             multiplier, offset = (each.expand(matrix.shape[-1]) for each in (multiplier, offset))
             if usage.dtype == torch.float16:
                 # The multiply would do this at every call, and truncate.
                 scales = torch_npu.npu_trans_quant_param(scales, None, 1)
-        return Weight(
+        return AscendWeight(
             codes,
             scales,
             input_multiplier=self._sent(multiplier, input_dtype),
@@ -156,17 +156,17 @@ class WeightPacker:
             correction=self._sent(correction, torch.int32),
         )
 
-    def _for_float_inputs(self, matrix: QuantizedMatrix, usage: WeightUsage) -> Weight:
+    def _for_float_inputs(self, matrix: QuantizedMatrix, usage: WeightUsage) -> AscendWeight:
         """In ND, since the multiply takes NZ only within the vendor's own graph compiler."""
-        codes = matrix.codes.to(self._device).mT.contiguous()
+        codes = matrix.qweight.to(self._device).mT.contiguous()
         if matrix.bits == 4:
             codes = self._packed_in_int32(codes)
         zeros = torch.zeros_like(matrix.scales) if matrix.zeros is None else matrix.zeros
-        return Weight(
+        return AscendWeight(
             codes,
             group_scales=self._sent(matrix.scales.mT, usage.dtype),
             group_offsets=self._sent(-zeros.mT, usage.dtype),
-            order=None if matrix.order is None else self._sent(matrix.order, torch.int32),
+            order=None if matrix.perm is None else self._sent(matrix.perm, torch.int32),
         )
 
     def _packed_in_int32(self, codes: Tensor) -> Tensor:
@@ -203,7 +203,7 @@ class AscendWeights:
         return (
             None
             if role is WeightRole.TIED_EMBEDDING
-            else lambda weight: online.quantized(weight, bits)
+            else lambda weight: online.quantize_weight(weight, bits)
         )
 
     def pack(self, matrix: Matrix, usage: WeightUsage) -> list[Tensor]:

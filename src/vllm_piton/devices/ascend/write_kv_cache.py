@@ -16,14 +16,14 @@ def store_scales(scales: Tensor, slots: Tensor, own: Tensor) -> None:
     torch_npu.npu_scatter_nd_update_(scales.view(-1, 1), places.view(-1, 1), own.view(-1, 1))
 
 
-def _by_token(x: Tensor, scales: Tensor, slots: Tensor) -> Tensor:
+def _quantize_per_token(x: Tensor, scales: Tensor, slots: Tensor) -> Tensor:
     """Returns the codes, and stores their scales."""
     codes, own = torch_npu.npu_dynamic_quant(x)
     store_scales(scales, slots, own)
     return codes
 
 
-def write_cache(
+def write_kv_cache(
     chip: Chip,
     key: Tensor,
     value: Tensor,
@@ -37,7 +37,10 @@ def write_cache(
     slots = slots.clamp(min=0)
     if token_scales is not None:
         key_scales, value_scales = token_scales.permute(3, 0, 2, 1)
-        key, value = _by_token(key, key_scales, slots), _by_token(value, value_scales, slots)
+        key, value = (
+            _quantize_per_token(key, key_scales, slots),
+            _quantize_per_token(value, value_scales, slots),
+        )
     elif channel_scales is not None:
         key_scales, value_scales = channel_scales.split((key.shape[-1], value.shape[-1]), dim=-1)
         key, value = to_int8(key, *key_scales), to_int8(value, *value_scales)

@@ -19,7 +19,7 @@ class Launcher:
     def linear_all_reduce(
         self, link: Link, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, /
     ) -> None: ...
-    def pass_on(self, link: Link, out: Tensor, x: Tensor, /) -> None: ...
+    def ring_shift(self, link: Link, out: Tensor, x: Tensor, /) -> None: ...
     def broadcast(self, link: Link, x: Tensor, root: int, /) -> None: ...
     def assign(
         self,
@@ -81,7 +81,7 @@ class Launcher:
     def integers(
         self, out: Tensor, left: Tensor, right: Tensor | None, scalar: int, operation: str, /
     ) -> None: ...
-    def enter_streams(
+    def hyper_connection_pre(
         self,
         out: Tensor,
         mixing: Tensor,
@@ -94,7 +94,9 @@ class Launcher:
         iterations: int,
         /,
     ) -> None: ...
-    def leave_streams(self, out: Tensor, streams: Tensor, x: Tensor, mixing: Tensor, /) -> None: ...
+    def hyper_connection_post(
+        self, out: Tensor, streams: Tensor, x: Tensor, mixing: Tensor, /
+    ) -> None: ...
     def dense_attention(
         self,
         out: Tensor,
@@ -106,7 +108,7 @@ class Launcher:
         window: int,
         /,
     ) -> None: ...
-    def write_rows(
+    def write_dsa_cache(
         self,
         key: Tensor,
         value: Tensor | None,
@@ -116,7 +118,7 @@ class Launcher:
         slots: Tensor,
         /,
     ) -> None: ...
-    def choose_keys(
+    def indexer_topk(
         self,
         chosen: Tensor,
         query: Tensor,
@@ -129,7 +131,7 @@ class Launcher:
         top_k: int,
         /,
     ) -> None: ...
-    def sparse_attention(
+    def dsa_attention(
         self,
         out: Tensor,
         log_sum_exp: Tensor | None,
@@ -160,7 +162,7 @@ class Launcher:
         bias: Tensor,
         /,
     ) -> None: ...
-    def convolve(
+    def causal_conv1d(
         self,
         out: Tensor,
         x: Tensor,
@@ -173,7 +175,7 @@ class Launcher:
         activation: str,
         /,
     ) -> None: ...
-    def recur(
+    def ssm_scan(
         self,
         out: Tensor,
         query: Tensor,
@@ -219,7 +221,7 @@ class Launcher:
     def rotary(
         self, out: Tensor, x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool, /
     ) -> None: ...
-    def write_cache(
+    def write_kv_cache(
         self,
         positions: Tensor | None,
         cos_sin: Tensor | None,

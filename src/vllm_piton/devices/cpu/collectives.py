@@ -40,7 +40,7 @@ def _broadcast(launch: Launcher, link: Link, x: Tensor, root: int, group: str) -
 
 
 def _pass_on(launch: Launcher, link: Link, out: Tensor, x: Tensor, group: str) -> None:
-    launch.pass_on(link, out, x)
+    launch.ring_shift(link, out, x)
 
 
 def _start_passing(*_: object) -> None:
@@ -56,8 +56,8 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.dispatch: _by_experts,
         ops.combine: _by_experts,
         ops.broadcast: _broadcast,
-        ops.pass_on: _pass_on,
-        ops.start_passing: _start_passing,
+        ops.ring_shift: _pass_on,
+        ops.start_ring_shift: _start_passing,
         ops.linear_all_reduce: _linear_all_reduce,
     }
 )
@@ -65,7 +65,10 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
 
 def collective_kernels(launcher: Launcher, links: Links) -> ops.Kernels:
     ring = Ring()
-    on_gloo: dict[Any, Any] = {ops.pass_on: ring.pass_on, ops.start_passing: ring.start_passing}
+    on_gloo: dict[Any, Any] = {
+        ops.ring_shift: ring.ring_shift,
+        ops.start_ring_shift: ring.start_ring_shift,
+    }
 
     def kernel(operator: ops.Operator[..., Any], *args: Any) -> Any:
         if (link := links.get(args[-1])) is None:

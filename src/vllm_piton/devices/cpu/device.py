@@ -10,7 +10,7 @@ from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.kv_cache import CpuKVCache
 from vllm_piton.devices.cpu.kv_transfer import CpuKVTransfer
 from vllm_piton.devices.cpu.memory import return_large_blocks
-from vllm_piton.devices.cpu.rank_resources import Share
+from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.cpu.replay import CpuReplay
 from vllm_piton.devices.cpu.weights import CpuWeights, WeightPacker
 from vllm_piton.devices.host import Host
@@ -47,11 +47,11 @@ class CpuDevice:
         # The portable kernels have no byte shuffle to restore weights with.
         faster = self.instruction_set != "portable"
         self._compress = faster if settings.compress_weights is None else settings.compress_weights
-        self._share: Share | None = None
+        self._share: RankResources | None = None
         self.collectives = CpuCollectives()
         self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
         # From how many rows on oneDNN multiplies, if `claim` finds it faster.
-        self.onednn_rows: int | None = None
+        self.onednn_min_tokens: int | None = None
 
     @property
     def scratch_bytes(self) -> int:
@@ -78,7 +78,7 @@ class CpuDevice:
         limits = f"cores: {self._host.cores()}, quota: {f'{quota:g}' if quota else 'none'}"
         if self._share:
             limits += f", NUMA nodes: {', '.join(map(str, self._share.nodes))}"
-        large = f", oneDNN from {self.onednn_rows} rows" if self.onednn_rows else ""
+        large = f", oneDNN from {self.onednn_min_tokens} rows" if self.onednn_min_tokens else ""
         return {
             "device": "cpu",
             "instruction set": self.instruction_set + large,
@@ -87,7 +87,7 @@ class CpuDevice:
         }
 
     def advice(self) -> list[str]:
-        advice = self._settings.notes_on(NPU_SETTINGS, "a CPU")
+        advice = self._settings.no_effect_notes(NPU_SETTINGS, "a CPU")
         if self._host.npu_ids() and not os.environ.get("PITON_DEVICE"):
             advice.append(
                 "This host has Ascend NPUs, but Piton serves on the CPU, since there is no "
@@ -109,7 +109,7 @@ class CpuDevice:
 
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
         if placement.num_workers > 1:
-            self._share = Share(self._host, placement)
+            self._share = RankResources(self._host, placement)
             self.threads = self._settings.cpu_threads or self._share.threads
             # The threads that start from here on inherit it.
             os.sched_setaffinity(0, self._share.cpus)
@@ -118,9 +118,11 @@ class CpuDevice:
         return_large_blocks()
         if self._tries_onednn and onednn.has_amx():
             rival = onednn.OneDnn(self.runtime, self.threads, self.kernels)
-            self.onednn_rows = rival.crossover(WeightPacker(self.runtime, self._compress).pack)
-            if self.onednn_rows:
-                self.kernels = rival.kernels(self.onednn_rows)
+            self.onednn_min_tokens = rival.crossover(
+                WeightPacker(self.runtime, self._compress).pack
+            )
+            if self.onednn_min_tokens:
+                self.kernels = rival.kernels(self.onednn_min_tokens)
 
     def why_no_attention_lse(self) -> str | None:
         return None
@@ -131,7 +133,11 @@ class CpuDevice:
     def build_replay(self, graph: Graph, capacity: int) -> CpuReplay:
         plan = Plan(graph, capacity, self.memory.allocate)
         return CpuReplay(
-            plan, self.runtime, self.collectives.links, self.onednn_rows, onednn.OneDnn.OPERATORS
+            plan,
+            self.runtime,
+            self.collectives.links,
+            self.onednn_min_tokens,
+            onednn.OneDnn.OPERATORS,
         )
 
     @property

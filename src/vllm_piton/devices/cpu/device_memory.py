@@ -8,16 +8,16 @@ import torch
 
 from vllm_piton.devices.cpu import activation_memory, sleep
 from vllm_piton.devices.cpu.memory import map_bytes
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 
 
 class CpuMemory:
     """The memory that a CPU worker may use, as `read_info` reports it."""
 
-    def __init__(self, read_info: Callable[[], Memory], num_threads: int) -> None:
+    def __init__(self, read_info: Callable[[], MemoryInfo], num_threads: int) -> None:
         self._read_info, self._num_threads = read_info, num_threads
 
-    def info(self) -> Memory:
+    def info(self) -> MemoryInfo:
         return self._read_info()
 
     def allocate(self, size: int) -> torch.Tensor:

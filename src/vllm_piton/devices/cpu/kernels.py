@@ -87,7 +87,7 @@ def _rotary(
 
 
 def _write_cache(launch: Launcher, key: Tensor, value: Tensor, *target: Any) -> None:
-    launch.write_cache(None, None, False, key, value, *target)
+    launch.write_kv_cache(None, None, False, key, value, *target)
 
 
 def _rotary_write_cache(
@@ -102,7 +102,7 @@ def _rotary_write_cache(
     *target: Any,
 ) -> None:
     launch.rotary(out, query, positions, cos_sin, interleaved)
-    launch.write_cache(positions, cos_sin, interleaved, key, value, *target)
+    launch.write_kv_cache(positions, cos_sin, interleaved, key, value, *target)
 
 
 def _merge_attention(
@@ -116,7 +116,7 @@ def _linear_by_head(launch: Launcher, out: Tensor, x: Tensor, weight: list[Tenso
 
 
 def _recur(launch: Launcher, *args: Any) -> None:
-    launch.recur(*args[:-1])
+    launch.ssm_scan(*args[:-1])
 
 
 def _by_capsule(entry: Callable[..., None]) -> Callable[..., None]:
@@ -129,10 +129,10 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.linear: _linear,
         ops.gated_linear: _gated_linear,
         ops.linear_by_head: _linear_by_head,
-        ops.add_low_rank: Launcher.low_rank,
-        ops.route: Launcher.route,
-        ops.assign: Launcher.assign,
-        ops.experts: Launcher.experts,
+        ops.apply_lora: Launcher.low_rank,
+        ops.moe_route: Launcher.route,
+        ops.map_experts: Launcher.assign,
+        ops.moe_experts: Launcher.experts,
         ops.embedding: _embedding,
         ops.rms_norm: _rms_norm,
         ops.add_rms_norm: _add_rms_norm,
@@ -140,19 +140,19 @@ LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyTyp
         ops.activation: _activation,
         ops.gated_activation: _gated_activation,
         ops.rotary: _rotary,
-        ops.write_cache: _write_cache,
-        ops.rotary_write_cache: _rotary_write_cache,
+        ops.write_kv_cache: _write_cache,
+        ops.rope_write_kv_cache: _rotary_write_cache,
         ops.paged_attention: Launcher.attention,
-        ops.latent_attention: Launcher.latent_attention,
+        ops.mla_attention: Launcher.latent_attention,
         ops.dense_attention: Launcher.dense_attention,
-        ops.write_rows: Launcher.write_rows,
-        ops.choose_keys: Launcher.choose_keys,
-        ops.sparse_attention: Launcher.sparse_attention,
-        ops.compress: Launcher.compress,
-        ops.convolve: Launcher.convolve,
-        ops.recur: _recur,
-        ops.enter_streams: Launcher.enter_streams,
-        ops.leave_streams: Launcher.leave_streams,
+        ops.write_dsa_cache: Launcher.write_dsa_cache,
+        ops.indexer_topk: Launcher.indexer_topk,
+        ops.dsa_attention: Launcher.dsa_attention,
+        ops.compress_kv: Launcher.compress,
+        ops.causal_conv1d: Launcher.causal_conv1d,
+        ops.ssm_scan: _recur,
+        ops.hyper_connection_pre: Launcher.hyper_connection_pre,
+        ops.hyper_connection_post: Launcher.hyper_connection_post,
         ops.merge_attention: _merge_attention,
         ops.penalize: _by_capsule(Launcher.penalize),
         ops.sample: _by_capsule(Launcher.sample),

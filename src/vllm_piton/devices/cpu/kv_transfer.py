@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from vllm_piton.devices.cpu._native import PANEL, Launcher
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.spec import LayerCache, PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 
 
-def _from_panels(cache: LayerCache, block_size: int, slots: Tensor) -> list[Tensor]:
+def _from_panels(cache: LayerKVCache, block_size: int, slots: Tensor) -> list[Tensor]:
     numbers, places = (slots // PANEL).unique(return_inverse=True)
     where = numbers * PANEL // block_size, slice(None), numbers % (block_size // PANEL)
     keys, values = cache.keys[where], cache.values[where]
@@ -23,20 +23,20 @@ def _from_panels(cache: LayerCache, block_size: int, slots: Tensor) -> list[Tens
     return [x.reshape(count * PANEL, heads, -1).index_select(0, rows) for x in (keys, values)]
 
 
-def read_tokens(cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
+def read_tokens(cache: LayerKVCache, shape: KVBlockShape, slots: Tensor) -> list[Tensor]:
     if cache.keys.dim() == 5:
         keys, values, *scales = _from_panels(cache, shape.block_size, slots)
     else:
         blocks, offsets = slots // shape.block_size, slots % shape.block_size
         keys, values, *scales = (view[blocks, :, offsets] for view in cache.views)
-    return [keys[..., : shape.key_width], values[..., : shape.value_width], *scales]
+    return [keys[..., : shape.head_size], values[..., : shape.head_size_v], *scales]
 
 
 def write_tokens(
-    launch: Launcher, cache: LayerCache, slots: Tensor, parts: Sequence[Tensor]
+    launch: Launcher, cache: LayerKVCache, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
     if cache.keys.dim() == 5:
-        launch.write_cache(None, None, False, parts[0], parts[1], *cache, slots)
+        launch.write_kv_cache(None, None, False, parts[0], parts[1], *cache, slots)
         return
     blocks, offsets = slots // cache.keys.shape[2], slots % cache.keys.shape[2]
     for view, part in zip(cache.views, parts, strict=True):
@@ -49,11 +49,13 @@ class CpuKVTransfer:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
 
-    def read_tokens(self, kv_cache: LayerCache, shape: PageShape, slots: Tensor) -> list[Tensor]:
+    def read_tokens(
+        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor
+    ) -> list[Tensor]:
         return read_tokens(kv_cache, shape, slots)
 
     def write_tokens(
-        self, kv_cache: LayerCache, shape: PageShape, slots: Tensor, parts: Sequence[Tensor]
+        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, parts: Sequence[Tensor]
     ) -> None:
         write_tokens(self._launcher, kv_cache, slots, parts)
 

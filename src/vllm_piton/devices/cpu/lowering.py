@@ -11,7 +11,7 @@ from vllm_piton import ops
 from vllm_piton.devices.cpu import collectives, pointwise
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.kernels import LAUNCHES
-from vllm_piton.graph.ir import Node, Rows, View, leaves, map_leaves, resolve
+from vllm_piton.graph.ir import Node, NumTokens, View, leaves, map_leaves, resolve
 from vllm_piton.graph.plan import Plan
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ _ZEROS = torch.zeros(4 << 20, dtype=torch.uint8, device="cpu")
 
 def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -> None:
     """Raises ValueError, with the reason, if the node has no native form."""
-    if any(isinstance(leaf, Rows) for leaf in leaves((node.args, node.kwargs))):
+    if any(isinstance(leaf, NumTokens) for leaf in leaves((node.args, node.kwargs))):
         raise ValueError("it takes the row count as a number")
 
     if node.op is ops.layer_written.overload:
@@ -43,9 +43,9 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
 
     def arguments() -> Any:
         if node.op is not ops.broadcast.overload:
-            _require_rows_first(*node.makes, *node.reads)
+            _require_rows_first(*node.creates, *node.reads)
         return map_leaves(
-            lambda x: tensor(x) if isinstance(x, View) else x, (*node.makes, *node.args)
+            lambda x: tensor(x) if isinstance(x, View) else x, (*node.creates, *node.args)
         )
 
     if launch := _OPERATORS.get(node.op):
@@ -54,7 +54,7 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
         if node.args[-1] not in links:
             raise ValueError("its ranks share no memory")
         launch(program, links[node.args[-1]], *arguments())
-    elif node.op is aten.embedding.default and node.args[0].is_fixed:
+    elif node.op is aten.embedding.default and node.args[0].has_static_layout:
         table, ids = node.args[:2]
         out, ids = by_rows(_without_ones(node.result), _without_ones(ids))
         table = tensor(table)
@@ -88,14 +88,14 @@ def _is_on_integers(node: Node) -> bool:
 
 def _require_rows_first(*views: View) -> None:
     """A native call keeps its pointers and strides. Only its first dimension varies."""
-    leading = {view.shape[0] for view in views if view.has_rows}
-    elsewhere = any(isinstance(size, Rows) for view in views for size in view.shape[1:])
-    if len(leading) != 1 or elsewhere or not all(view.is_fixed for view in views):
+    leading = {view.shape[0] for view in views if view.has_token_dim}
+    elsewhere = any(isinstance(size, NumTokens) for view in views for size in view.shape[1:])
+    if len(leading) != 1 or elsewhere or not all(view.has_static_layout for view in views):
         raise ValueError("its tensors are not laid out row by row")
 
 
 def _without_ones(view: View) -> View:
-    return view.arranged(*(each for each, size in enumerate(view.shape) if size != 1))
+    return view.permuted(*(each for each, size in enumerate(view.shape) if size != 1))
 
 
 def _zeros(like: View, width: int) -> View:
@@ -114,7 +114,7 @@ def _parts_of_padding(x: View, sides: list[int], value: float = 0) -> list[View]
 
 def _places(out: View, parts: list[View], dimension: int = 0) -> Iterator[tuple[View, View]]:
     """Where each part goes, when they are joined."""
-    if isinstance(out.shape[dimension], Rows) or not out.is_fixed:
+    if isinstance(out.shape[dimension], NumTokens) or not out.has_static_layout:
         raise ValueError("its tensors are not laid out row by row")
     offset = resolve(out.offset, 0)
     for part in parts:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 
 from vllm_piton.devices.host import Host
-from vllm_piton.kv_cache.budget import format_bytes, too_large
+from vllm_piton.kv_cache.budget import format_bytes, out_of_memory_error
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
@@ -23,7 +23,7 @@ def map_bytes(size: int) -> torch.Tensor:
         if error.errno != errno.ENOMEM:
             raise
         need = f"The engine needs another {format_bytes(size + _HUGE_PAGE)}"
-        raise too_large(need, Host().memory()) from error
+        raise out_of_memory_error(need, Host().memory()) from error
     with suppress(OSError):  # A kernel without huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_piton.graph.ir import Graph, Node, View, held_tensor, resolve
+from vllm_piton.graph.ir import Graph, Node, View, constant_value, resolve
 
 aten = torch.ops.aten
 
@@ -64,7 +64,7 @@ def forms_of(node: Node, graph: Graph) -> list[Form]:
 
 def _arithmetic(operation: str, out: View, left: View, right: Any, graph: Graph) -> Form:
     if isinstance(right, View) and not right.shape and graph.is_constant(right):
-        right = held_tensor(right).item()
+        right = constant_value(right).item()
     operands = [each for each in (left, right) if isinstance(each, View)]
     if not all(each.dtype.is_floating_point for each in (out, *operands)):
         raise ValueError("it is not on floats")
@@ -94,7 +94,7 @@ def as_rows(out: View, *operands: View) -> list[View]:
     views = [
         replace(
             view, shape=out.shape, strides=(0,) * (rank - len(view.shape)) + view.strides
-        ).arranged(*order, *padding)
+        ).permuted(*order, *padding)
         for view in (out, *operands)
     ]
     if len(views) == 3 and views[2].strides[-1] == 0:

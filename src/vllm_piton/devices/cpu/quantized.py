@@ -22,7 +22,7 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
     count, columns, depth = stack.shape
     panels, padded_depth = -(-columns // PANEL), depth + -depth % PANEL
     codes = memory.empty((count, panels, padded_depth * stack.bits // 8, PANEL), torch.uint8)
-    for own, packed in zip(stack.codes, codes, strict=True):
+    for own, packed in zip(stack.qweight, codes, strict=True):
         for band, into in zip(
             own.split(_BAND_PANELS * PANEL), packed.split(_BAND_PANELS), strict=True
         ):
@@ -36,19 +36,20 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
         for table in tables
     )
     absent = torch.empty(0)
-    inputs = stack.input_range
+    inputs = stack.input_scale_offset
     if stack.moments is not None:
         inputs = functional.pad(stack.moments, (0, -depth % PANEL))
-    storage = FLOAT8 if stack.codes.is_floating_point() else INT8 if stack.bits == 8 else INT4
+    storage = FLOAT8 if stack.qweight.is_floating_point() else INT8 if stack.bits == 8 else INT4
     return [
         codes.flatten(0, 1),
         scales,
         zeros[0] if zeros else absent,
-        absent if stack.input_range is None else _offset_correction(stack),
-        absent if stack.order is None else stack.order.int(),
+        absent if stack.input_scale_offset is None else _offset_correction(stack),
+        absent if stack.perm is None else stack.perm.int(),
         absent if inputs is None else inputs,
         torch.tensor(
-            [storage, stack.group + -stack.group % PANEL, stack.rounding], dtype=torch.int32
+            [storage, stack.group_size + -stack.group_size % PANEL, stack.act_quant],
+            dtype=torch.int32,
         ),
     ]
 
@@ -78,7 +79,7 @@ def _narrowest(tables: list[Tensor]) -> torch.dtype:
 
 def _offset_correction(stack: QuantizedMatrix) -> Tensor:
     """Takes back what the offset of static rounding adds to each sum."""
-    assert stack.input_range is not None
-    sums = torch.stack([stack[i].dequantized().sum(-1) for i in range(len(stack.codes))])
-    added = sums * stack.input_range.prod(-1, keepdim=True)
+    assert stack.input_scale_offset is not None
+    sums = torch.stack([stack[i].dequantized().sum(-1) for i in range(len(stack.qweight))])
+    added = sums * stack.input_scale_offset.prod(-1, keepdim=True)
     return _by_panel(-added[..., None])[:, 0].contiguous()

@@ -4,10 +4,10 @@ from collections import Counter
 
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import LocalPlacement
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 
 
-class Share:
+class RankResources:
     """Cores are dealt in the order of their NUMA nodes, so a rank spans as few as it can.
 
     Linux gives a page to the node that first writes it, so its memory follows its cores.
@@ -24,13 +24,15 @@ class Share:
         self.nodes = sorted({core.node for core in own})
         self.threads = max(1, min(len(own), host.threads() // placement.num_workers))
 
-        memory, sizes = host.shared_memory(), Counter(core.node for core in cores)
+        memory, sizes = host.container_memory(), Counter(core.node for core in cores)
         near = sum((host.node_bytes(each.node) or memory.total) // sizes[each.node] for each in own)
         self._total = min(near, memory.total // placement.num_workers)
-        self._limit = min(self._total, memory.available // placement.num_workers) + host.own_bytes()
+        self._limit = (
+            min(self._total, memory.available // placement.num_workers) + host.anonymous_bytes()
+        )
 
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryInfo:
         """It does not depend on how far the other ranks have got with taking theirs."""
         host = self._host.memory()
-        left = min(self._limit - self._host.own_bytes(), host.available)
-        return Memory(min(self._total, host.total), max(0, left), limit=host.limit)
+        left = min(self._limit - self._host.anonymous_bytes(), host.available)
+        return MemoryInfo(min(self._total, host.total), max(0, left), limit=host.limit)

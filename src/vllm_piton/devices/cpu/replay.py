@@ -9,7 +9,7 @@ from vllm_piton.devices.cpu.collectives import Links
 from vllm_piton.devices.cpu.lowering import record
 from vllm_piton.graph.ir import Node
 from vllm_piton.graph.plan import Plan
-from vllm_piton.graph.replay import Stage
+from vllm_piton.graph.replay import ReplayNode
 
 Run = Callable[[int], None]
 
@@ -24,11 +24,11 @@ class CpuReplay:
         large_ops: Container[object],
     ) -> None:
         """From `large_rows` rows on, the operators in `large_ops` go back through torch."""
-        self.plan, self._links, self.short_rows = plan, links, plan.capacity
+        self.plan, self._links, self.max_query_len = plan, links, plan.capacity
         self._program = _native.Program(runtime, plan.capacity)
         self._calls: dict[Node, range] = {}
         self._large_rows, self._large_ops = large_rows or plan.capacity + 1, large_ops
-        self.stages = [self._stage(node) for node in plan.graph.nodes]
+        self.replay_nodes = [self._stage(node) for node in plan.graph.nodes]
         self._small = self._runs(lambda node: node in self._calls)
         self._large = self._runs(lambda node: node in self._calls and node.op not in large_ops)
 
@@ -40,18 +40,18 @@ class CpuReplay:
         """One program serves every row count."""
         return []
 
-    def _stage(self, node: Node) -> Stage:
+    def _stage(self, node: Node) -> ReplayNode:
         first = len(self._program)
         try:
             record(node, self.plan, self._program, self._links)
         except ValueError as reason:
-            return Stage(node.name, self._on_host(node), str(reason))
+            return ReplayNode(node.name, self._on_host(node), str(reason))
         self._calls[node] = range(first, len(self._program))
         small = self._natively(self._calls[node])
         large, large_rows = self._on_host(node), self._large_rows
         if node.op not in self._large_ops:
-            return Stage(node.name, small)
-        return Stage(node.name, lambda rows: small(rows) if rows < large_rows else large(rows))
+            return ReplayNode(node.name, small)
+        return ReplayNode(node.name, lambda rows: small(rows) if rows < large_rows else large(rows))
 
     def _runs(self, is_native: Callable[[Node], bool]) -> list[Run]:
         runs: list[Run] = []

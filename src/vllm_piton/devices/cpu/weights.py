@@ -11,7 +11,7 @@ from vllm_piton.devices.cpu.memory import WeightMemory, return_free_pages
 from vllm_piton.devices.cpu.quantized import is_quantized, pack_quantized
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.quant import online
-from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, stacked
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, stack_matrices
 
 # The share of steps with an escape beyond which their mispredicted branches cost more than the
 # bytes saved.
@@ -33,7 +33,7 @@ class WeightPacker:
     def pack(self, matrix: Matrix) -> list[torch.Tensor]:
         is_stack = len(matrix.shape) == 3
         if isinstance(matrix, QuantizedMatrix):
-            stack = matrix if is_stack else stacked([matrix])
+            stack = matrix if is_stack else stack_matrices([matrix])
             return pack_quantized(stack, self._memory, self._narrow)
         if is_stack and (missing := -matrix.shape[1] % _native.PANEL):
             matrix = functional.pad(matrix, (0, 0, 0, missing))
@@ -66,8 +66,8 @@ class CpuWeights:
     def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> online.Quantizer:
         if bits == 4:
             # int4's inputs have a scale for each 32, and rotating its weights raises perplexity.
-            return partial(online.quantized, bits=4)
-        return online.LmHeadQuantizer() if is_lm_head else online.rotated_int8
+            return partial(online.quantize_weight, bits=4)
+        return online.LmHeadQuantizer() if is_lm_head else online.quantize_rotated_int8
 
     def pack(self, matrix: Matrix, usage: WeightUsage | None = None) -> list[torch.Tensor]:
         if not isinstance(matrix, torch.Tensor):

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import torch
 
-from vllm_piton.kv_cache.raw_blocks import CachePool
-from vllm_piton.kv_cache.spec import PageShape, Region, Shape, StateShape
+from vllm_piton.kv_cache.raw_blocks import KVCachePool
+from vllm_piton.kv_cache.spec import CacheShape, KVBlockShape, LayerRegion, SSMStateShape
 
 
 class DeviceKVCache(Protocol):
@@ -19,17 +19,19 @@ class DeviceKVCache(Protocol):
     # True if SSM states need memory of their own, and cannot share attention's blocks.
     separate_ssm_memory: bool
 
-    def page_size_bytes(self, shape: Shape) -> int:
+    def page_size_bytes(self, shape: CacheShape) -> int:
         """Return the bytes of one block of one layer. Raise StartupError if it is unsupported."""
 
-    def block_alignment(self, shape: Shape) -> int:
+    def block_alignment(self, shape: CacheShape) -> int:
         """Return what must divide a layer's block stride, when layers' blocks are interleaved."""
 
-    def kernel_block_size(self, shape: PageShape) -> int:
+    def kernel_block_size(self, shape: KVBlockShape) -> int:
         """Return the block size that attention runs with, which divides `shape.block_size`."""
 
-    def fits_ssm_state(self, block: PageShape, state: StateShape) -> bool:
+    def fits_ssm_state(self, block: KVBlockShape, state: SSMStateShape) -> bool:
         """Return whether a block of an attention layer can hold an SSM state instead."""
 
-    def allocate(self, size: int, num_blocks: int, regions: Mapping[str, Region]) -> CachePool:
+    def allocate(
+        self, size: int, num_blocks: int, regions: Mapping[str, LayerRegion]
+    ) -> KVCachePool:
         """Allocate `size` zeroed bytes now, not on first use, and view each layer's region."""

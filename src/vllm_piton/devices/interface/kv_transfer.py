@@ -5,14 +5,14 @@ from typing import Protocol
 
 import torch
 
-from vllm_piton.kv_cache.spec import LayerCache, PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 
 
 class DeviceKVTransfer(Protocol):
     """What the KV connector needs of one device: `Device.kv_transfer`."""
 
     def read_tokens(
-        self, kv_cache: LayerCache, shape: PageShape, slots: torch.Tensor
+        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: torch.Tensor
     ) -> list[torch.Tensor]:
         """Copy out the keys, the values and any per-token scales in `slots`, in the stored dtype.
 
@@ -21,8 +21,8 @@ class DeviceKVTransfer(Protocol):
 
     def write_tokens(
         self,
-        kv_cache: LayerCache,
-        shape: PageShape,
+        kv_cache: LayerKVCache,
+        shape: KVBlockShape,
         slots: torch.Tensor,
         parts: Sequence[torch.Tensor],
     ) -> None:

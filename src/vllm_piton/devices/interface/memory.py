@@ -6,13 +6,13 @@ from typing import Protocol
 
 import torch
 
-from vllm_piton.kv_cache.budget import Memory
+from vllm_piton.kv_cache.budget import MemoryInfo
 
 
 class DeviceMemory(Protocol):
     """The memory of one device: `Device.memory`."""
 
-    def info(self) -> Memory:
+    def info(self) -> MemoryInfo:
         """Return the total and the currently available bytes of this worker."""
 
     def measure_peak_bytes(self, run: Callable[[int], object], num_tokens: int) -> int:

@@ -9,30 +9,30 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.token_order import Order
-from vllm_piton.batch.inputs import GroupInputs, Lookup
+from vllm_piton.attention_metadata.token_order import TokenOrder
+from vllm_piton.batch.inputs import PagedAttentionInputs, PagedLookup
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.spec import LayerCache, PageShape, Shape
-from vllm_piton.parallel.context.attention import Attend, SplitAttention
-from vllm_piton.parallel.context.inputs import SplitInputs
+from vllm_piton.kv_cache.spec import CacheShape, KVBlockShape, LayerKVCache
+from vllm_piton.parallel.context.attention import AttentionFn, ContextParallelAttention
+from vllm_piton.parallel.context.inputs import ContextParallelInputs
 
-INT8_CACHE = "int8_per_token_head"
+INT8_KV_CACHE = "int8_per_token_head"
 # In a forward context without a KV cache: a list that collects what the attention layers are given.
 ATTENTION_INPUTS = "attention inputs"
 
 
-def note_attention_inputs(*inputs: torch.Tensor | None) -> None:
+def record_attention_inputs(*inputs: torch.Tensor | None) -> None:
     """Copies a layer's queries, keys and values for the start-up probe, if that is running."""
     if (seen := get_forward_context().additional_kwargs.get(ATTENTION_INPUTS)) is not None:
         seen += (each.clone() for each in inputs if each is not None)
 
 
-class CacheUser:
+class KVCacheLayer:
     """What an attention layer's implementation knows of its cache."""
 
     kv_cache_dtype: str
-    cache: LayerCache | None = None
-    ring_cache: LayerCache | None = None
+    cache: LayerKVCache | None = None
+    ring_cache: LayerKVCache | None = None
     # Its name, if its cache may be sent to another server.
     announced_as: str | None = None
     # Those of the checkpoint, if they are to be used.
@@ -46,7 +46,7 @@ class CacheUser:
 
     @property
     def scaled_by(self) -> Literal["token", "channel"] | None:
-        if self.kv_cache_dtype == INT8_CACHE:
+        if self.kv_cache_dtype == INT8_KV_CACHE:
             return "token"
         return None if self.channel_scales is None else "channel"
 
@@ -57,20 +57,20 @@ class CacheUser:
 
     def serve(
         self,
-        attend: Attend,
-        inputs: GroupInputs | SplitInputs,
+        attend: AttentionFn,
+        inputs: PagedAttentionInputs | ContextParallelInputs,
         out: torch.Tensor,
         query: torch.Tensor,
         new: tuple[torch.Tensor, torch.Tensor] | None,
     ) -> None:
         """Caches the `new` keys and values, and attends."""
         assert self.cache
-        if isinstance(inputs, SplitInputs):
-            SplitAttention(attend, self.cache, self.ring_cache, inputs)(out, query, new)
+        if isinstance(inputs, ContextParallelInputs):
+            ContextParallelAttention(attend, self.cache, self.ring_cache, inputs)(out, query, new)
             self.announce()
             return
         if new:
-            ops.write_cache(new[0], new[1], *self.cache, inputs.slots)
+            ops.write_kv_cache(new[0], new[1], *self.cache, inputs.slot_mapping)
         self.announce()
         attend(out, None, query, self.cache, inputs.lookup, self.causal)
 
@@ -79,12 +79,12 @@ class CacheUser:
         if self.announced_as and self.cache:
             ops.layer_written(self.cache.keys, self.announced_as)
 
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> Shape:
+    def page_shape(self, spec: Any, dtype: torch.dtype) -> CacheShape:
         sizes = spec.block_size, spec.num_kv_heads, spec.head_size, spec.head_size_v
-        return PageShape(*sizes, dtype, scaled_by=self.scaled_by)
+        return KVBlockShape(*sizes, dtype, scaled_by=self.scaled_by)
 
 
-class PitonAttention(CacheUser, AttentionImpl[Any]):
+class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
     def __init__(
         self,
         num_heads: int,
@@ -147,7 +147,7 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
             return self._encode(attn_metadata, output, query, key, value)
         # A step is measured before there is a cache.
         if self.cache is None:
-            note_attention_inputs(query, key, value)
+            record_attention_inputs(query, key, value)
             return output.zero_()
         self.serve(
             self._attend, attn_metadata, output, query, (key, value) if self.owns_cache else None
@@ -155,16 +155,21 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         return output
 
     def store(
-        self, inputs: GroupInputs | SplitInputs, key: torch.Tensor, value: torch.Tensor
+        self,
+        inputs: PagedAttentionInputs | ContextParallelInputs,
+        key: torch.Tensor,
+        value: torch.Tensor,
     ) -> None:
         """Caches keys and values that the layer has not made itself."""
         assert self.cache
-        if isinstance(inputs, SplitInputs):
-            SplitAttention(self._attend, self.cache, None, inputs).store(key, value)
+        if isinstance(inputs, ContextParallelInputs):
+            ContextParallelAttention(self._attend, self.cache, None, inputs).store(key, value)
         else:
-            ops.write_cache(key, value, *self.cache, inputs.slots)
+            ops.write_kv_cache(key, value, *self.cache, inputs.slot_mapping)
 
-    def _encode(self, order: Order, output: torch.Tensor, *heads: torch.Tensor) -> torch.Tensor:
+    def _encode(
+        self, order: TokenOrder, output: torch.Tensor, *heads: torch.Tensor
+    ) -> torch.Tensor:
         query, key, value = map(order.whole, heads)
         is_shared = order.ranks.size > 1
         out = output.new_empty(query.shape[0], *output.shape[1:]) if is_shared else output
@@ -176,8 +181,8 @@ class PitonAttention(CacheUser, AttentionImpl[Any]):
         out: torch.Tensor,
         log_sum_exp: torch.Tensor | None,
         query: torch.Tensor,
-        cache: LayerCache,
-        lookup: Lookup,
+        cache: LayerKVCache,
+        lookup: PagedLookup,
         causal: bool,
     ) -> None:
         options = self.scale, self.window, self.soft_cap, self.sinks, self.slopes
@@ -190,8 +195,8 @@ class PitonAttentionBackend(AttentionBackend):
         return AttentionBackendEnum.CUSTOM.name
 
     @staticmethod
-    def get_impl_cls() -> type[PitonAttention]:
-        return PitonAttention
+    def get_impl_cls() -> type[PitonAttentionImpl]:
+        return PitonAttentionImpl
 
     @staticmethod
     def get_builder_cls() -> Any:

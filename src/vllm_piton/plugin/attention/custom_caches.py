@@ -14,13 +14,13 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec, MLAAttentionSpec
 
-from vllm_piton.attention_metadata.dsa import EntryInputs
-from vllm_piton.kv_cache.spec import PageShape, StateShape
+from vllm_piton.attention_metadata.dsa import DSAMetadata
+from vllm_piton.kv_cache.spec import KVBlockShape, SSMStateShape
 from vllm_piton.parallel.group import Group
-from vllm_piton.plugin.attention.backend import CacheUser
+from vllm_piton.plugin.attention.backend import KVCacheLayer
 
 
-class OwnCache(CacheUser):
+class CustomCache(KVCacheLayer):
     """Stands among an engine's attention layers, in the place of one and of its `impl`."""
 
     name: str
@@ -47,13 +47,13 @@ class OwnCache(CacheUser):
 
 
 @dataclass(eq=False)
-class StateCache(OwnCache):
+class SSMCache(CustomCache):
     name: str
-    shape: StateShape
+    shape: SSMStateShape
     total_heads: int
     kv_cache_dtype: str = "auto"
 
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> StateShape:
+    def page_shape(self, spec: Any, dtype: torch.dtype) -> SSMStateShape:
         return self.shape
 
     def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
@@ -70,7 +70,7 @@ class StateCache(OwnCache):
 
 
 @dataclass(eq=False)
-class EntryCache(OwnCache):
+class DSACache(CustomCache):
     name: str
     widths: tuple[int, int]
     kv_cache_dtype: str
@@ -83,9 +83,9 @@ class EntryCache(OwnCache):
     shards: int = 1
     lookers: Group = Group()  # noqa: RUF009  # It is frozen.
 
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> PageShape:
+    def page_shape(self, spec: Any, dtype: torch.dtype) -> KVBlockShape:
         entries = spec.block_size // self.ratio * (self.shards if self.is_whole else 1)
-        return PageShape(entries, 1, *self.widths, dtype, True, self.scaled_by, picked=True)
+        return KVBlockShape(entries, 1, *self.widths, dtype, True, self.scaled_by, is_dsa=True)
 
     def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
         size = self.block_size or config.cache_config.block_size
@@ -100,9 +100,9 @@ class EntryCache(OwnCache):
             return SlidingWindowManager.layer_config(spec, sliding_window=self.window)
         return FullAttentionManager.layer_config(spec)
 
-    def store(self, key: Tensor, value: Tensor | None = None) -> EntryInputs:
+    def store(self, key: Tensor, value: Tensor | None = None) -> DSAMetadata:
         assert self.cache
-        inputs: EntryInputs = self.inputs
+        inputs: DSAMetadata = self.inputs
         inputs.store(self.cache, key, value)
         self.announce()
         return inputs

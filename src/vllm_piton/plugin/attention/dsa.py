@@ -7,18 +7,18 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.dsa import EntryInputs, Looks
+from vllm_piton.attention_metadata.dsa import DSALookup, DSAMetadata
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.parallel.context.partition import KVShard
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.attention.backend import INT8_CACHE
-from vllm_piton.plugin.attention.custom_caches import EntryCache
+from vllm_piton.plugin.attention.backend import INT8_KV_CACHE
+from vllm_piton.plugin.attention.custom_caches import DSACache
 from vllm_piton.plugin.attention.mla import packed_by_head
-from vllm_piton.plugin.config.parallel import interleave_of
-from vllm_piton.plugin.layers.finegrained_tp import note_shared_rows
-from vllm_piton.plugin.layers.step_context import shared_in_pass
+from vllm_piton.plugin.config.parallel import cp_interleave_size
+from vllm_piton.plugin.layers.finegrained_tp import mark_token_sharded
+from vllm_piton.plugin.layers.step_context import forward_pass_scratch
 from vllm_piton.settings import parse_settings
 
 _CHOSEN = "chosen keys"
@@ -26,7 +26,7 @@ _CHOSEN = "chosen keys"
 
 def index_cache_dtype(config: VllmConfig) -> str:
     asked = config.attention_config.indexer_kv_dtype
-    return {"auto": config.cache_config.cache_dtype, "int8": INT8_CACHE}.get(asked, "auto")
+    return {"auto": config.cache_config.cache_dtype, "int8": INT8_KV_CACHE}.get(asked, "auto")
 
 
 def turned(x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
@@ -34,29 +34,29 @@ def turned(x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> 
     return ops.rotary(x, x[:, :1], positions, cos_sin, interleaved)[0]
 
 
-def choose(keys: EntryCache, query: Tensor, weights: Tensor, looks: Looks, top_k: int) -> Tensor:
+def choose(keys: DSACache, query: Tensor, weights: Tensor, looks: DSALookup, top_k: int) -> Tensor:
     assert keys.cache
-    return ops.choose_keys(query, weights, keys.cache.keys, keys.cache.token_scales, *looks, top_k)
+    return ops.indexer_topk(query, weights, keys.cache.keys, keys.cache.token_scales, *looks, top_k)
 
 
 def attend(
-    entries: EntryCache,
+    entries: DSACache,
     query: Tensor,
-    looks: Looks,
+    looks: DSALookup,
     scale: float,
     *,
     rotary_query: Tensor | None = None,
     chosen: Tensor | None = None,
     sinks: Tensor | None = None,
-    shard: Shard = Shard(),  # noqa: B008  # It is a tuple.
+    shard: KVShard = KVShard(),  # noqa: B008  # It is a tuple.
     into: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
     """`into` takes the result and its log-sum-exp."""
     assert entries.cache
     into = into or (query.new_empty(query.shape), None)
-    where = *entries.cache.picked, *looks, chosen, entries.window, *shard
+    where = *entries.cache.dsa_args, *looks, chosen, entries.window, *shard
     given: Any = query, rotary_query, *where, scale, sinks
-    ops.sparse_attention(into[0], into[1], *given)
+    ops.dsa_attention(into[0], into[1], *given)
     return into[0]
 
 
@@ -67,13 +67,13 @@ class Indexer(nn.Module):
         super().__init__()
         self.wq_b, self.k_norm = stock.wq_b, stock.k_norm
         self.projections = nn.ModuleList([stock.wk, stock.weights_proj])
-        note_shared_rows(lookers, self.wq_b)
+        mark_token_sharded(lookers, self.wq_b)
         self._heads, self._width, self._top_k = stock.n_head, stock.head_dim, stock.topk_tokens
-        self._keys = EntryCache(
+        self._keys = DSACache(
             stock.k_cache.prefix,
             (self._width, 0),
             index_cache_dtype(config),
-            shards=ranks.cache.size,
+            shards=ranks.dcp_group.size,
             lookers=lookers,
         ).enlisted(config)
 
@@ -86,16 +86,16 @@ class Indexer(nn.Module):
         key = turned(key.unsqueeze(1), positions, *rotation)
         inputs, lookers = self._keys.store(key.flatten(1)), self._keys.lookers
 
-        query = self.wq_b(lookers.own_rows(compressed_query))[0].unflatten(1, (self._heads, -1))
+        query = self.wq_b(lookers.local_tokens(compressed_query))[0].unflatten(1, (self._heads, -1))
         query = turned(query, inputs.own_positions if lookers.size > 1 else positions, *rotation)
         # The published scales on the scores are positive, and so change no choice.
-        weights = lookers.own_rows(projected[-1][:, -self._heads :])
-        shared_in_pass()[_CHOSEN] = choose(
+        weights = lookers.local_tokens(projected[-1][:, -self._heads :])
+        forward_pass_scratch()[_CHOSEN] = choose(
             self._keys, query, weights, inputs.own_looks, self._top_k
         )
 
 
-class SparseAttention(nn.Module):
+class PitonDSAAttention(nn.Module):
     """Takes the place of an MLAAttention. It is always absorbed, as each row has its own keys."""
 
     def __init__(
@@ -103,13 +103,15 @@ class SparseAttention(nn.Module):
     ) -> None:
         super().__init__()
         self._plain, self._value = layer.qk_nope_head_dim, layer.v_head_dim
-        self._scale, self._sharers = float(layer.scale), ranks.cache
-        self._shard = Shard(ranks.cache.rank, ranks.cache.size, interleave_of(config))
-        self._gathers_rows = min(ranks.context.size, ranks.cache.size) > 1
+        self._scale, self._sharers = float(layer.scale), ranks.dcp_group
+        self._shard = KVShard(
+            ranks.dcp_group.rank, ranks.dcp_group.size, cp_interleave_size(config)
+        )
+        self._gathers_rows = min(ranks.pcp_group.size, ranks.dcp_group.size) > 1
         heads = expansion.unflatten(0, (layer.num_heads, -1))
         stacks = heads[:, : self._plain].mT, heads[:, self._plain :]
         self.weights = [packed_by_head(stack, device) for stack in stacks]
-        self._entries = EntryCache(
+        self._entries = DSACache(
             layer.layer_name,
             (layer.kv_lora_rank, layer.qk_rope_head_dim),
             layer.kv_cache_dtype,
@@ -118,7 +120,7 @@ class SparseAttention(nn.Module):
         ).enlisted(config)
 
     @property
-    def impl(self) -> "SparseAttention":
+    def impl(self) -> "PitonDSAAttention":
         return self
 
     def record_logical_topk_ready(self) -> None:
@@ -131,29 +133,29 @@ class SparseAttention(nn.Module):
         if self._entries.cache:
             inputs = self._entries.store(kv_c_normed, k_pe.flatten(1))
             mix = self._in_shards if self._shard.size > 1 else self._whole
-            query = mix(query, q[..., self._plain :], inputs, shared_in_pass()[_CHOSEN])
+            query = mix(query, q[..., self._plain :], inputs, forward_pass_scratch()[_CHOSEN])
         return ops.linear_by_head(query, value_up, self._value).flatten(1)
 
-    def _whole(self, query: Tensor, rotary: Tensor, inputs: EntryInputs, chosen: Tensor) -> Tensor:
+    def _whole(self, query: Tensor, rotary: Tensor, inputs: DSAMetadata, chosen: Tensor) -> Tensor:
         """Ranks that share out the looking take all heads of their own rows."""
         lookers, width = self._entries.lookers, query.shape[2]
         if lookers.size > 1:
             query, rotary = (
-                lookers.rows_to_columns(x.flatten(1)).unflatten(1, (-1, x.shape[2]))
+                lookers.to_token_shards(x.flatten(1)).unflatten(1, (-1, x.shape[2]))
                 for x in (query, rotary)
             )
         out = attend(
             self._entries, query, inputs.own_looks, self._scale, rotary_query=rotary, chosen=chosen
         )
-        return lookers.columns_to_rows(out.flatten(1)).unflatten(1, (-1, width))
+        return lookers.to_column_shards(out.flatten(1)).unflatten(1, (-1, width))
 
     def _in_shards(
-        self, query: Tensor, rotary: Tensor, inputs: EntryInputs, chosen: Tensor
+        self, query: Tensor, rotary: Tensor, inputs: DSAMetadata, chosen: Tensor
     ) -> Tensor:
         """Every rank has made the same choice. The queries go to where those keys lie."""
-        chosen, looks = self._entries.lookers.gather_rows(chosen), inputs.looks
+        chosen, looks = self._entries.lookers.all_gather_tokens(chosen), inputs.looks
         if self._gathers_rows:
-            chosen, looks = inputs.ranks.gather_rows(chosen), inputs.all_looks
+            chosen, looks = inputs.ranks.all_gather_tokens(chosen), inputs.all_looks
         size, name = self._sharers.size, self._sharers.name
         asked, asked_rotary = (
             ops.all_gather(x.flatten(1), size, name).view(chosen.shape[0], -1, x.shape[2])
@@ -176,13 +178,13 @@ class SparseAttention(nn.Module):
 
 
 def lookers_of(config: VllmConfig, ranks: Ranks) -> Group:
-    return ranks.tensor if parse_settings(config.additional_config).enable_dsa_cp else Group()
+    return ranks.tp_group if parse_settings(config.additional_config).enable_dsa_cp else Group()
 
 
-def adopt_indexers(model: nn.Module, config: VllmConfig, ranks: Ranks) -> None:
+def replace_indexers(model: nn.Module, config: VllmConfig, ranks: Ranks) -> None:
     """Before vLLM would join their projections."""
     wrappers: list[Any] = [
-        x for x in model.modules() if isinstance(getattr(x, "mla_attn", None), SparseAttention)
+        x for x in model.modules() if isinstance(getattr(x, "mla_attn", None), PitonDSAAttention)
     ]
     if wrappers and (wrappers[0].skip_topk or not wrappers[0].indexer):
         raise StartupError(

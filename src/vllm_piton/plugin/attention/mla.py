@@ -11,20 +11,20 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.v1.attention.backend import AttentionImplBase
 
 from vllm_piton import ops
-from vllm_piton.batch.inputs import Lookup
+from vllm_piton.batch.inputs import PagedLookup
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.spec import LayerCache, PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention.backend import (
-    CacheUser,
+    KVCacheLayer,
     PitonAttentionBackend,
-    note_attention_inputs,
+    record_attention_inputs,
 )
 
 
-class LatentCacheUser(CacheUser, AttentionImplBase[Any]):
+class PitonMLAImpl(KVCacheLayer, AttentionImplBase[Any]):
     def __init__(self, kv_lora_rank: int, qk_rope_head_dim: int, **layer: Any) -> None:
         if layer["sliding_window"] or layer["kv_sharing_target_layer_name"] or not qk_rope_head_dim:
             raise StartupError(
@@ -34,25 +34,25 @@ class LatentCacheUser(CacheUser, AttentionImplBase[Any]):
         self.kv_cache_dtype = layer["kv_cache_dtype"]
         self._widths = kv_lora_rank, qk_rope_head_dim
 
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> PageShape:
-        return PageShape(spec.block_size, 1, *self._widths, dtype, True, self.scaled_by)
+    def page_shape(self, spec: Any, dtype: torch.dtype) -> KVBlockShape:
+        return KVBlockShape(spec.block_size, 1, *self._widths, dtype, True, self.scaled_by)
 
 
-class PitonLatentBackend(PitonAttentionBackend):
+class PitonMLABackend(PitonAttentionBackend):
     @staticmethod
     def get_impl_cls() -> Any:
-        return LatentCacheUser
+        return PitonMLAImpl
 
     @classmethod
     def is_mla(cls) -> bool:
         return True
 
 
-class _SparseCacheUser(LatentCacheUser):
+class _SparseCacheUser(PitonMLAImpl):
     is_sparse = True
 
 
-class PitonSparseBackend(PitonLatentBackend):
+class PitonDSABackend(PitonMLABackend):
     @staticmethod
     def get_impl_cls() -> Any:
         return _SparseCacheUser
@@ -62,7 +62,7 @@ class PitonSparseBackend(PitonLatentBackend):
         return True
 
 
-class NoPrefillBackend:
+class NoMLAPrefillBackend:
     """vLLM's layer makes one, but `ops.latent_attention` prefills too."""
 
     def __init__(self, **_: Any) -> None:
@@ -86,7 +86,7 @@ def _packed(
     return absorb, key_up, value_up
 
 
-class LatentAttention(nn.Module):
+class PitonMLAAttention(nn.Module):
     """Takes the place of an MLAAttention in the model. That stays on to describe the cache."""
 
     def __init__(
@@ -97,14 +97,14 @@ class LatentAttention(nn.Module):
         `sharers` send their queries to this rank's part of the cache, so it needs their heads too.
         """
         super().__init__()
-        assert isinstance(layer.impl, LatentCacheUser)
+        assert isinstance(layer.impl, PitonMLAImpl)
         self._name, self._user, self._scale = layer.layer_name, layer.impl, float(layer.scale)
         self._latent = layer.kv_lora_rank
         self._plain = layer.qk_nope_head_dim
         self._value = layer.v_head_dim
         sizes = self._plain, self._value
         own = expansion.unflatten(0, (layer.num_heads, -1))
-        heads = [own, torch.cat(sharers.gathered(own))] if sharers else [own]
+        heads = [own, torch.cat(sharers.all_gather_object(own))] if sharers else [own]
         self._by_heads = {len(each): _packed(each, self._plain, device) for each in heads}
         self.weights = [stack for stacks in self._by_heads.values() for stack in stacks]
         # A bias on the keys shifts all of a query's scores alike.
@@ -115,14 +115,14 @@ class LatentAttention(nn.Module):
                 bias.view(layer.num_heads, -1)[:, self._plain :].flatten().to(expansion.dtype)
             )
         self._expand_from = (
-            0 if envs.VLLM_BATCH_INVARIANT else ops.cheaper_expanded_from(self._latent, *sizes)
+            0 if envs.VLLM_BATCH_INVARIANT else ops.mla_expand_threshold(self._latent, *sizes)
         )
 
     def forward(self, q: Tensor, kv_c_normed: Tensor, k_pe: Tensor, *_: Any, **__: Any) -> Tensor:
         out = q.new_empty((*q.shape[:2], self._value))
         # A step is measured before there is a cache.
         if self._user.cache is None:
-            note_attention_inputs(q, kv_c_normed, k_pe)
+            record_attention_inputs(q, kv_c_normed, k_pe)
             return out.zero_().flatten(1)
         inputs: Any = get_forward_context().attn_metadata
         self._user.serve(self._attend, inputs[self._name], out, q, (kv_c_normed.unsqueeze(1), k_pe))
@@ -133,14 +133,14 @@ class LatentAttention(nn.Module):
         out: Tensor,
         log_sum_exp: Tensor | None,
         query: Tensor,
-        cache: LayerCache,
-        lookup: Lookup,
+        cache: LayerKVCache,
+        lookup: PagedLookup,
         causal: bool,
     ) -> None:
         queries = query[..., : self._plain], query[..., self._plain :]
         options = self._latent, self._scale, self._expand_from, causal
         stacks = self._by_heads[query.shape[1]]
-        ops.latent_attention(out, log_sum_exp, *(*queries, *cache, *lookup, *stacks, *options))
+        ops.mla_attention(out, log_sum_exp, *(*queries, *cache, *lookup, *stacks, *options))
 
 
 class LinearByHead(ColumnParallelLinear):

@@ -11,32 +11,32 @@ from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.model_executor.layers.mamba.linear import bailing_linear_attn
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.ssm import StateInputs
-from vllm_piton.kv_cache.spec import Channels, StateShape
-from vllm_piton.plugin.attention.custom_caches import StateCache
-from vllm_piton.plugin.compat.model_fixes import step_size_limits
+from vllm_piton.attention_metadata.ssm import SSMMetadata
+from vllm_piton.kv_cache.spec import ConvChannels, SSMStateShape
+from vllm_piton.plugin.attention.custom_caches import SSMCache
+from vllm_piton.plugin.compat.model_fixes import mamba2_dt_limits
 
 
 def _state_of(
-    layer: Any, heads: int, head_width: int, taps: int = 1, *channels: Channels
-) -> StateCache:
+    layer: Any, heads: int, head_width: int, taps: int = 1, *channels: ConvChannels
+) -> SSMCache:
     """The sizes are this rank's."""
     config, dtypes = get_current_vllm_config(), layer.get_state_dtype()
-    shape = StateShape(heads, head_width, dtypes[-1], taps - 1, channels, dtypes[0])
+    shape = SSMStateShape(heads, head_width, dtypes[-1], taps - 1, channels, dtypes[0])
     total = heads * config.parallel_config.tensor_parallel_size
-    return StateCache(layer.prefix, shape, total).enlisted(config)
+    return SSMCache(layer.prefix, shape, total).enlisted(config)
 
 
-def _convolved(state: StateCache, x: Tensor, conv: Any, kind: str) -> Tensor:
+def _convolved(state: SSMCache, x: Tensor, conv: Any, kind: str) -> Tensor:
     assert state.cache
-    inputs: StateInputs = state.inputs
+    inputs: SSMMetadata = state.inputs
     taps, where = conv.weight[:, 0].T.contiguous(), (inputs.depths, inputs.sources, inputs.targets)
     kind = "silu" if kind == "swish" else kind
-    return ops.convolve(x, taps, conv.bias, state.cache.values, *where, kind)
+    return ops.causal_conv1d(x, taps, conv.bias, state.cache.values, *where, kind)
 
 
 def _recurred(
-    state: StateCache,
+    state: SSMCache,
     heads: tuple[Tensor, Tensor, Tensor],
     decays: Tensor,
     strengths: Tensor | None,
@@ -44,9 +44,9 @@ def _recurred(
     corrects: bool = False,
 ) -> Tensor:
     assert state.cache
-    inputs: StateInputs = state.inputs
+    inputs: SSMMetadata = state.inputs
     where = state.cache.keys, inputs.order.query_starts, inputs.sources, inputs.targets
-    out = ops.recur(*heads, decays, strengths, *where, scale, corrects, inputs.short)
+    out = ops.ssm_scan(*heads, decays, strengths, *where, scale, corrects, inputs.short)
     state.announce()
     return out
 
@@ -64,8 +64,8 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         key_heads, heads = self.num_k_heads // self.tp_size, self.num_v_heads // self.tp_size
-        keys = Channels(key_heads * self.head_k_dim, key_heads)
-        channels = keys, keys, Channels(heads * self.head_v_dim, heads)
+        keys = ConvChannels(key_heads * self.head_k_dim, key_heads)
+        channels = keys, keys, ConvChannels(heads * self.head_v_dim, heads)
         width = self.head_k_dim * self.head_v_dim
         stated = get_current_vllm_config().model_config.hf_text_config
         self._may_overshoot = getattr(stated, "linear_allow_neg_eigval", False)
@@ -94,9 +94,11 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
         return mixed, gate.flatten(1).unflatten(1, (-1, self.head_v_dim)), gates
 
     def _mix(self, mixed: Tensor, gates: Tensor) -> Tensor:
-        inputs: StateInputs = self.state.inputs
+        inputs: SSMMetadata = self.state.inputs
         mixed = _convolved(self.state, inputs.order.whole(mixed), self.conv1d, self.activation)
-        *keys, value = mixed.split([each.width for each in self.state.shape.channels], dim=1)
+        *keys, value = mixed.split(
+            [each.num_channels for each in self.state.shape.conv_channels], dim=1
+        )
         width = self.head_k_dim
         to_unit = torch.full((width,), width**-0.5, device=mixed.device)
         query, key = (
@@ -117,10 +119,10 @@ class MambaMixer2(mamba_mixer2.MambaMixer2):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         groups, heads = self.n_groups // self.tp_size, self.tped_dt_size
-        keys = Channels(groups * self.ssm_state_size, groups)
-        channels = Channels(self.tped_intermediate_size, heads), keys, keys
+        keys = ConvChannels(groups * self.ssm_state_size, groups)
+        channels = ConvChannels(self.tped_intermediate_size, heads), keys, keys
         width = self.ssm_state_size * self.head_dim
-        self._limits = step_size_limits(get_current_vllm_config().model_config)
+        self._limits = mamba2_dt_limits(get_current_vllm_config().model_config)
         self.state = _state_of(self, heads, width, self.conv_kernel_size, *channels)
 
     def forward(self, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
@@ -132,15 +134,17 @@ class MambaMixer2(mamba_mixer2.MambaMixer2):
         return self.out_proj(self._normed(out * ops.activation(gate, "silu")))[0]
 
     def _mix(self, projected: Tensor) -> Tensor:
-        inputs: StateInputs = self.state.inputs
+        inputs: SSMMetadata = self.state.inputs
         mixed, steps = inputs.order.whole(projected).split(
             [self.tped_conv_size, self.tped_dt_size], dim=1
         )
-        parts = self.state.shape.channels
+        parts = self.state.shape.conv_channels
         mixed = _convolved(self.state, mixed, self.conv1d, self.activation)
         value, key, query = (
-            x.unflatten(1, (own.groups, -1))
-            for x, own in zip(mixed.split([own.width for own in parts], dim=1), parts, strict=True)
+            x.unflatten(1, (own.num_groups, -1))
+            for x, own in zip(
+                mixed.split([own.num_channels for own in parts], dim=1), parts, strict=True
+            )
         )
         steps = _step_sizes(steps, self.dt_bias)
         steps = steps if self._limits == (0, torch.inf) else steps.clamp(*self._limits)
@@ -177,7 +181,7 @@ class BailingMoELinearAttention(bailing_linear_attn.BailingMoELinearAttention):
         output.copy_(self.dense(normed * ops.activation(gate, "sigmoid"))[0])
 
     def _mix(self, *heads: Tensor) -> Tensor:
-        inputs: StateInputs = self.state.inputs
+        inputs: SSMMetadata = self.state.inputs
         query, key, value = map(inputs.order.whole, heads)
         decays = (-self.tp_slope.flatten()).expand(value.shape[0], -1)
         out = _recurred(self.state, (query, key, value), decays, None, self.scaling)
@@ -190,12 +194,12 @@ class ShortConv(short_conv.ShortConv):
         super().__init__(*args, **kwargs)
         channels: int = self.conv.output_size_per_partition
         # Its channels stand for heads, when its state is sent.
-        self.state = _state_of(self, channels, 0, self.L_cache, Channels(channels, channels))
+        self.state = _state_of(self, channels, 0, self.L_cache, ConvChannels(channels, channels))
 
     def forward(self, hidden_states: Tensor, output: Tensor) -> None:
         inward, outward, x = self.in_proj(hidden_states)[0].chunk(3, dim=1)
         if self.state.cache:
-            inputs: StateInputs = self.state.inputs
+            inputs: SSMMetadata = self.state.inputs
             x = inputs.order.share(
                 _convolved(self.state, inputs.order.whole(inward * x), self.conv, "identity")
             )

@@ -46,7 +46,7 @@ def _leave_room_for_position_offset(model: ModelConfig) -> None:
         model.max_model_len = min(model.max_model_len, usable)
 
 
-def correct_configuration(config: VllmConfig) -> None:
+def fix_model_config(config: VllmConfig) -> None:
     _leave_room_for_position_offset(config.model_config)
     text, drafting = config.model_config.hf_text_config, config.speculative_config
     _state_implied(text, text.model_type)
@@ -62,7 +62,7 @@ def correct_configuration(config: VllmConfig) -> None:
         config.attention_config.backend = None
 
 
-def step_size_limits(config: ModelConfig) -> tuple[float, float]:
+def mamba2_dt_limits(config: ModelConfig) -> tuple[float, float]:
     """Of Mamba 2, which vLLM leaves without any."""
     text = config.hf_text_config
     if text.model_type == "zamba2":
@@ -83,7 +83,7 @@ def _logits_with_bias(model: Any, hidden_states: Tensor) -> Tensor:
     return model.logits_processor(model.lm_head, hidden_states, model.lm_head.bias)
 
 
-def correct_layers(model: nn.Module, config: ModelConfig) -> None:
+def fix_model_layers(model: nn.Module, config: ModelConfig) -> None:
     """Before they have their weights."""
     text = config.hf_text_config
     for layer in model.modules():

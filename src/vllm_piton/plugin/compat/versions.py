@@ -8,9 +8,9 @@ from packaging.version import InvalidVersion, Version
 from vllm_piton.errors import StartupError
 
 OLDER, NEWER = TESTED = Version("0.35.0"), Version("0.36.0")
-OVERRIDE = "VLLM_VERSION"
+VERSION_ENV_VAR = "VLLM_VERSION"
 # Newest first, each with a name that it was the first to have.
-_MARKS = (
+_RELEASE_MARKERS = (
     (NEWER, "vllm.config", "ModelShareConfig"),
     (OLDER, "vllm.v1.kv_cache_interface", "KVCacheLayerConfig"),
 )
@@ -18,12 +18,12 @@ _MARKS = (
 
 def _stated() -> tuple[Version, bool]:
     """Also whether the number can be trusted. A development build's comes from any earlier tag."""
-    if given := os.environ.get(OVERRIDE, "").strip():
+    if given := os.environ.get(VERSION_ENV_VAR, "").strip():
         try:
             return Version(given), True
         except InvalidVersion:
             raise StartupError(
-                f"{OVERRIDE} is {given!r}. Set it to a release such as {NEWER}, or unset it."
+                f"{VERSION_ENV_VAR} is {given!r}. Set it to a release such as {NEWER}, or unset it."
             ) from None
     try:
         installed = Version(metadata.version("vllm"))
@@ -39,13 +39,13 @@ def _has(module: str, name: str) -> bool:
         return False
 
 
-def release() -> Version:
+def vllm_release() -> Version:
     """The tested release that the installed one is taken for."""
     stated, is_trusted = _stated()
     if is_trusted:
         fitting = [each for each in reversed(TESTED) if each.release[:2] <= stated.release[:2]]
     else:
-        fitting = [each for each, module, name in _MARKS if _has(module, name)]
+        fitting = [each for each, module, name in _RELEASE_MARKERS if _has(module, name)]
     if not fitting:
         raise StartupError(
             f"Piton needs vLLM {OLDER} or {NEWER}, but this is {stated}. Run "
@@ -55,12 +55,12 @@ def release() -> Version:
 
 
 def require_supported_vllm() -> None:
-    release()
+    vllm_release()
 
 
 def has_supported_vllm() -> bool:
     try:
-        release()
+        vllm_release()
     except StartupError:
         return False
     return True
@@ -71,6 +71,6 @@ def warning_if_untested() -> str | None:
     if is_trusted and Version(stated.base_version) in TESTED:
         return None
     return (
-        f"Piton has not been tested with vLLM {stated}, and tries it as {release()}. If that "
-        f"fails, run `pip install vllm=={NEWER}`. {OVERRIDE} overrides the choice."
+        f"Piton has not been tested with vLLM {stated}, and tries it as {vllm_release()}. If that "
+        f"fails, run `pip install vllm=={NEWER}`. {VERSION_ENV_VAR} overrides the choice."
     )

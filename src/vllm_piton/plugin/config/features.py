@@ -6,11 +6,11 @@ from typing import NamedTuple
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_piton.plugin.config.mindspore import lacks_multiply_for
+from vllm_piton.plugin.config.mindspore import lacks_gemm_for
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.parallel import layout_of
-from vllm_piton.plugin.config.quantization import format_of
-from vllm_piton.plugin.config.spec_methods import Kind, kind_of
+from vllm_piton.plugin.config.quantization import quant_format_of
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
 from vllm_piton.settings import Settings
 
 
@@ -19,21 +19,23 @@ class Feature(NamedTuple):
     is_on: Callable[[VllmConfig, Settings], object]
     # Those that it stands for, if any: it is on where one of them is, or where none is.
     parts: tuple["Feature", ...] = ()
-    is_lack: bool = False
+    is_negated: bool = False
 
-    def lacking(self, name: str) -> "Feature":
-        return Feature(name, lambda c, s: not self.is_on(c, s), (self,), is_lack=True)
+    def negated(self, name: str) -> "Feature":
+        return Feature(name, lambda c, s: not self.is_on(c, s), (self,), is_negated=True)
 
-    def among(self, features: Container["Feature"]) -> bool:
+    def is_implied_by(self, features: Container["Feature"]) -> bool:
         """Whether it is on in an engine that has just these."""
-        return (self in features or any(x.among(features) for x in self.parts)) != self.is_lack
+        return (
+            self in features or any(x.is_implied_by(features) for x in self.parts)
+        ) != self.is_negated
 
 
 def any_of(name: str, *features: Feature) -> Feature:
     return Feature(name, lambda c, s: any(each.is_on(c, s) for each in features), features)
 
 
-def has_states(model: ModelConfig) -> bool:
+def has_ssm_layers(model: ModelConfig) -> bool:
     return model.is_hybrid or model.is_attention_free
 
 
@@ -58,67 +60,67 @@ def _own_group(layer: str) -> Feature:
 
 
 # Of the model.
-EXPERTS = Feature("a mixture of experts", lambda c, s: c.model_config.is_moe)
-WINDOWS = Feature("a sliding window", lambda c, s: c.model_config.get_sliding_window())
-STATES = Feature("state-space layers", lambda c, s: has_states(c.model_config))
-INDEXER = _stating("an indexer", "index_topk")
+MOE = Feature("a mixture of experts", lambda c, s: c.model_config.is_moe)
+SLIDING_WINDOW = Feature("a sliding window", lambda c, s: c.model_config.get_sliding_window())
+SSM = Feature("state-space layers", lambda c, s: has_ssm_layers(c.model_config))
+DSA = _stating("an indexer", "index_topk")
 DEEPSEEK_V4 = _stating("DeepSeek V4", "o_groups")
-IMAGES = Feature("images", lambda c, s: c.model_config.supports_multimodal_inputs)
+MULTIMODAL = Feature("images", lambda c, s: c.model_config.supports_multimodal_inputs)
 POOLING = Feature("pooling", lambda c, s: c.model_config.runner_type == "pooling")
-ENCODER = Feature("encoder-only attention", lambda c, s: c.model_config.attn_type == "encoder_only")
+ENCODER_ONLY = Feature(
+    "encoder-only attention", lambda c, s: c.model_config.attn_type == "encoder_only"
+)
 MINDSPORE = Feature("a MindSpore model", lambda c, s: is_mindspore(c.model_config))
 
 # Of how it computes.
 QUANTIZED = Feature(
-    "quantized weights", lambda c, s: c.model_config.quantization or format_of(c.model_config)
+    "quantized weights", lambda c, s: c.model_config.quantization or quant_format_of(c.model_config)
 )
-INT8_CACHE = Feature("an int8 cache", lambda c, s: c.cache_config.cache_dtype.startswith("int8"))
+INT8_KV_CACHE = Feature("an int8 cache", lambda c, s: c.cache_config.cache_dtype.startswith("int8"))
 EAGER = Feature("`--enforce-eager`", lambda c, s: c.model_config.enforce_eager)
 GRAPH_MODE = _setting("enable_graph_mode")
-PREFETCH = Feature("`weight_prefetch_config`", lambda c, s: s.weight_prefetch_config.enabled)
-INVARIANCE = Feature("`VLLM_BATCH_INVARIANT`", lambda c, s: envs.VLLM_BATCH_INVARIANT)
+WEIGHT_PREFETCH = Feature("`weight_prefetch_config`", lambda c, s: s.weight_prefetch_config.enabled)
+BATCH_INVARIANT = Feature("`VLLM_BATCH_INVARIANT`", lambda c, s: envs.VLLM_BATCH_INVARIANT)
 BFLOAT16_ON_CPU = Feature(
-    "`--dtype bfloat16` on a CPU", lambda c, s: lacks_multiply_for(c.model_config.dtype)
+    "`--dtype bfloat16` on a CPU", lambda c, s: lacks_gemm_for(c.model_config.dtype)
 )
 
 # Of its ranks.
-TENSOR, STAGES, DATA = map(_flag, ("tensor", "pipeline", "data"))
-PREFILL_CONTEXT, DECODE_CONTEXT = map(_flag, ("prefill_context", "decode_context"))
-WHOLE_EXPERTS = Feature(
-    "`--enable-expert-parallel`", lambda c, s: c.parallel_config.enable_expert_parallel
-)
-BALANCING = Feature("`--enable-eplb`", lambda c, s: c.parallel_config.enable_eplb)
-SEQUENCE = Feature("sequence parallelism", lambda c, s: s.sequence_parallel)
-OWN_HEAD, OWN_EMBEDDING, OWN_PROJECTION, OWN_MLP, OWN_GROUPED_OUTPUT = map(
+TP, PP, DP = map(_flag, ("tensor", "pipeline", "data"))
+PCP, DCP = map(_flag, ("prefill_context", "decode_context"))
+EP = Feature("`--enable-expert-parallel`", lambda c, s: c.parallel_config.enable_expert_parallel)
+EPLB = Feature("`--enable-eplb`", lambda c, s: c.parallel_config.enable_eplb)
+SP = Feature("sequence parallelism", lambda c, s: s.sequence_parallel)
+LM_HEAD_TP, EMBEDDING_TP, O_PROJ_TP, MLP_TP, OLORA_TP = map(
     _own_group, ("lmhead", "embedding", "oproj", "mlp", "olora")
 )
-FINE_GRAINED = any_of(
-    "`finegrained_tp_config`", OWN_HEAD, OWN_EMBEDDING, OWN_PROJECTION, OWN_MLP, OWN_GROUPED_OUTPUT
+FINEGRAINED_TP = any_of(
+    "`finegrained_tp_config`", LM_HEAD_TP, EMBEDDING_TP, O_PROJ_TP, MLP_TP, OLORA_TP
 )
 FLASHCOMM2 = _setting("enable_flashcomm2_parallel_size")
-WHOLE_SHARED_EXPERTS = _setting("enable_shared_expert_dp")
+SHARED_EXPERT_DP = _setting("enable_shared_expert_dp")
 LAYER_SHARDING = _setting("layer_sharding")
-FUSED_REDUCTION = _setting("enable_matmul_allreduce")
-SHARED_INDEXING = _setting("enable_dsa_cp")
+MATMUL_ALLREDUCE = _setting("enable_matmul_allreduce")
+DSA_CP = _setting("enable_dsa_cp")
 HIERARCHICAL_MC2 = _setting("enable_mc2_hierarchy_comm")
-SPREAD_EXPERTS = Feature(
+MULTI_RANK_MOE = Feature(
     "a mixture of experts on several ranks of a stage",
     lambda c, s: c.model_config.is_moe and layout_of(c).stage_size > 1,
 )
-ALL_TO_ALL = Feature("rows that go by all-to-all", lambda c, s: layout_of(c).may_spread_rows(s))
+ALL_TO_ALL = Feature("rows that go by all-to-all", lambda c, s: layout_of(c).may_use_all_to_all(s))
 
 # Of how it serves.
-SPECULATION = Feature("speculation", lambda c, s: c.speculative_config)
+SPEC_DECODE = Feature("speculation", lambda c, s: c.speculative_config)
 MODEL_DRAFTS = Feature(
     "speculation other than `ngram` and `suffix`",
-    lambda c, s: c.speculative_config and kind_of(c) is not Kind.LOOKUP,
+    lambda c, s: c.speculative_config and draft_kind_of(c) is not DraftKind.LOOKUP,
 )
 LORA = Feature("LoRA", lambda c, s: c.lora_config)
 PREFIX_CACHING = Feature("prefix caching", lambda c, s: c.cache_config.enable_prefix_caching)
-ASYNC = Feature("async scheduling", lambda c, s: c.scheduler_config.async_scheduling)
-SPLIT = Feature("split serving", lambda c, s: c.kv_transfer_config)
-DECODE_ONLY = Feature(
+ASYNC_SCHEDULING = Feature("async scheduling", lambda c, s: c.scheduler_config.async_scheduling)
+PD_DISAGGREGATION = Feature("split serving", lambda c, s: c.kv_transfer_config)
+KV_CONSUMER = Feature(
     "a `kv_consumer`", lambda c, s: getattr(c.kv_transfer_config, "kv_role", None) == "kv_consumer"
 )
-RECOMPUTING = _setting("recompute_scheduler_enable")
-SLEEP = Feature("`--enable-sleep-mode`", lambda c, s: c.model_config.enable_sleep_mode)
+RECOMPUTE_SCHEDULER = _setting("recompute_scheduler_enable")
+SLEEP_MODE = Feature("`--enable-sleep-mode`", lambda c, s: c.model_config.enable_sleep_mode)

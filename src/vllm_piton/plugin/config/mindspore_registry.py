@@ -10,7 +10,7 @@ from vllm.model_executor.models import ModelRegistry, VllmModelForTextGeneration
 
 from vllm_piton.errors import StartupError
 
-IMPLEMENTATION = "mindspore"
+MODEL_IMPL = "mindspore"
 _PREFIX = "MindSpore:"
 # These cache the same keys and values as the ordinary models do.
 _BUILT_IN = MappingProxyType(
@@ -40,10 +40,10 @@ def register(architecture: str, cell: type | str) -> None:
 
 
 def is_mindspore(model: ModelConfig) -> bool:
-    return model.model_impl == IMPLEMENTATION
+    return model.model_impl == MODEL_IMPL
 
 
-def only_in_mindspore(model: ModelConfig) -> bool:
+def is_mindspore_only(model: ModelConfig) -> bool:
     entry = ModelRegistry.models.get(model.architecture)
     return _Entry in getattr(entry, "model_cls", object).__mro__
 
@@ -66,14 +66,14 @@ def cell_for(model: ModelConfig) -> type | str:
     )
 
 
-def imported(cell: type | str) -> type:
+def import_cell(cell: type | str) -> type:
     try:
         return resolve_name(cell) if isinstance(cell, str) else cell
     except (ImportError, AttributeError, ValueError) as error:
         raise StartupError(f"The MindSpore Cell {cell} cannot be imported: {error}.") from error
 
 
-def foreign_cell(model: ModelConfig) -> str | None:
+def custom_cell_name(model: ModelConfig) -> str | None:
     """The name of the Cell that serves it, if that may cache other keys than the ordinary model."""
     if not is_mindspore(model) or (cell := cell_for(model)) in _BUILT_IN.values():
         return None

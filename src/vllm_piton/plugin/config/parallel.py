@@ -11,23 +11,23 @@ from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.parallel.layout import (
-    Layout,
     ModelSizes,
-    require_own_groups,
-    require_possible,
-    require_shardable_cache,
+    ParallelLayout,
+    require_valid_dcp,
+    require_valid_finegrained_tp,
+    require_valid_layout,
 )
 from vllm_piton.settings import Settings
 
 _SHARED, _QUEUE_BYTES = Path("/dev/shm"), 256 << 20
 
 
-def layout_of(config: VllmConfig) -> Layout:
+def layout_of(config: VllmConfig) -> ParallelLayout:
     return _layout(config.parallel_config, config.model_config)
 
 
-def _layout(sizes: EngineArgs | ParallelConfig, model: ModelConfig) -> Layout:
-    return Layout(
+def _layout(sizes: EngineArgs | ParallelConfig, model: ModelConfig) -> ParallelLayout:
+    return ParallelLayout(
         sizes.tensor_parallel_size,
         sizes.pipeline_parallel_size,
         sizes.data_parallel_size if model.is_moe else 1,
@@ -37,7 +37,7 @@ def _layout(sizes: EngineArgs | ParallelConfig, model: ModelConfig) -> Layout:
     )
 
 
-def interleave_of(config: VllmConfig) -> int:
+def cp_interleave_size(config: VllmConfig) -> int:
     """The older flag wins, as it does where vLLM reads both."""
     sizes = config.parallel_config
     if sizes.decode_context_parallel_size == 1:
@@ -55,34 +55,34 @@ def _sizes_of(model: ModelConfig) -> ModelSizes:
     heads = model.model_arch_config.total_num_attention_heads or stated("num_heads")
     only_experts = model.is_moe and not stated("first_k_dense_replace")
     return ModelSizes(
-        layers=model.get_total_num_hidden_layers(),
-        heads=heads,
-        kv_heads=1 if model.use_mla else model.get_total_num_kv_heads() or 1,
-        vocabulary=pad_vocab_size(model.get_vocab_size()),
-        attention_width=heads * (stated("v_head_dim") or model.get_head_size()),
-        mlp_width=0 if only_experts else stated("intermediate_size"),
-        output_groups=stated("o_groups"),
-        experts=model.get_num_experts(),
-        expert_width=stated("moe_intermediate_size", "intermediate_size") * model.is_moe,
+        num_layers=model.get_total_num_hidden_layers(),
+        num_heads=heads,
+        num_kv_heads=1 if model.use_mla else model.get_total_num_kv_heads() or 1,
+        vocab_size=pad_vocab_size(model.get_vocab_size()),
+        o_proj_input_size=heads * (stated("v_head_dim") or model.get_head_size()),
+        intermediate_size=0 if only_experts else stated("intermediate_size"),
+        num_output_groups=stated("o_groups"),
+        num_experts=model.get_num_experts(),
+        moe_intermediate_size=stated("moe_intermediate_size", "intermediate_size") * model.is_moe,
         needs_even_experts=model.hf_text_config.model_type == "gpt_oss",
-        head_is_embedding=getattr(model.hf_text_config, "tie_word_embeddings", False),
+        tie_word_embeddings=getattr(model.hf_text_config, "tie_word_embeddings", False),
     )
 
 
-def check_arguments(arguments: EngineArgs) -> None:
+def check_parallel_arguments(arguments: EngineArgs) -> None:
     """Before vLLM's own checks of the heads, which do not say what would work."""
     if max(arguments.tensor_parallel_size, arguments.decode_context_parallel_size) > 1:
         model = arguments.create_model_config()
         _require_layout(_sizes_of(model), _layout(arguments, model))
 
 
-def _require_layout(sizes: ModelSizes, layout: Layout) -> None:
-    require_possible(sizes, layout)
-    require_shardable_cache(sizes, layout)
+def _require_layout(sizes: ModelSizes, layout: ParallelLayout) -> None:
+    require_valid_layout(sizes, layout)
+    require_valid_dcp(sizes, layout)
 
 
-def check_interleave(config: VllmConfig) -> None:
-    interleave, block = interleave_of(config), config.cache_config.block_size
+def check_cp_interleave_size(config: VllmConfig) -> None:
+    interleave, block = cp_interleave_size(config), config.cache_config.block_size
     if interleave < 1 or block % interleave:
         raise StartupError(
             f"--cp-kv-cache-interleave-size is {interleave}, but must divide the block size of "
@@ -92,21 +92,21 @@ def check_interleave(config: VllmConfig) -> None:
 
 def check_layout(config: VllmConfig, settings: Settings) -> None:
     sizes, layout = _sizes_of(config.model_config), layout_of(config)
-    if layout.size > 1:
+    if layout.world_size > 1:
         _require_layout(sizes, layout)
-    require_own_groups(sizes, layout, settings)
+    require_valid_finegrained_tp(sizes, layout, settings)
     if config.parallel_config.distributed_executor_backend not in ("uni", "external_launcher"):
         _require_room_for_queues()
 
 
 def check_drafter_layout(config: VllmConfig, drafter: ModelConfig) -> None:
     """It is cut like the target's last stage."""
-    layout = replace(layout_of(config), pipeline=1)
+    layout = replace(layout_of(config), pp_size=1)
     if not drafter.is_moe:
-        layout = replace(layout, data=1, whole_experts=False)
+        layout = replace(layout, dp_size=1, use_ep=False)
     try:
-        if layout.size > 1:
-            _require_layout(_sizes_of(drafter)._replace(layers=1), layout)
+        if layout.world_size > 1:
+            _require_layout(_sizes_of(drafter)._replace(num_layers=1), layout)
     except StartupError as error:
         raise StartupError(f"The drafter runs on the target's ranks. For it: {error}") from None
 

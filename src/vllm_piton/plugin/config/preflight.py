@@ -14,15 +14,15 @@ from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import (
-    Demand,
-    cache_bytes,
+    MemoryDemand,
+    kv_cache_bytes,
     require_address_space,
-    require_room_for_weights,
+    require_memory_for_weights,
 )
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape
 from vllm_piton.plugin.config.parallel import layout_of
-from vllm_piton.plugin.config.quantization import format_of
-from vllm_piton.plugin.config.weight_sizes import least_sizes
+from vllm_piton.plugin.config.quantization import quant_format_of
+from vllm_piton.plugin.config.weight_sizes import min_weight_sizes
 
 # Flags that change where vLLM looks for a model.
 _REDIRECTS = ("--hf", "--config", "--revision", "--download")
@@ -58,19 +58,19 @@ def dtype_of(config: VllmConfig) -> torch.dtype:
     return dtype
 
 
-def layer_of(tensor: str) -> int | None:
+def layer_index_of(tensor: str) -> int | None:
     found = re.match(r"model\.layers\.(\d+)\.", tensor)
     return int(found[1]) if found else None
 
 
-def is_of_draft_layer(model: ModelConfig, tensor: str) -> bool:
+def is_mtp_weight(model: ModelConfig, tensor: str) -> bool:
     """DeepSeek V3 and its kin keep layers for predicting further tokens after their last."""
-    config, layer = model.hf_text_config, layer_of(tensor)
+    config, layer = model.hf_text_config, layer_index_of(tensor)
     has_some = getattr(config, "num_nextn_predict_layers", 0)
     return bool(has_some and layer and layer >= config.num_hidden_layers)
 
 
-def check_fit(config: VllmConfig, device: Device) -> None:
+def check_model_fits(config: VllmConfig, device: Device) -> None:
     """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
     memory, model = device.memory.info(), config.model_config
     is_plain = not (
@@ -80,35 +80,35 @@ def check_fit(config: VllmConfig, device: Device) -> None:
     )
     if is_plain:
         device.kv_cache.page_size_bytes(_typical_page(config))
-    sizes, ranks = least_sizes(config, dtype_of(config)), layout_of(config).size
+    sizes, ranks = min_weight_sizes(config, dtype_of(config)), layout_of(config).world_size
     weights = sizes.packed // ranks
     require_address_space(sizes.in_float // ranks, sizes.largest_file, Host().address_space())
-    require_room_for_weights(weights, memory)
+    require_memory_for_weights(weights, memory)
     cache, may_shorten = config.cache_config, model.original_max_model_len == -1
     heads = model.get_num_kv_heads(config.parallel_config)
     elements = model.get_head_size() * (1 if model.use_mla else 2 * heads)
     # A quantized checkpoint may bring scales for an int8 cache.
-    maybe_int8 = cache.cache_dtype.startswith("int8") or format_of(model)
+    maybe_int8 = cache.cache_dtype.startswith("int8") or quant_format_of(model)
     width = elements * (1 if maybe_int8 else dtype_of(config).itemsize)
     one_sequence = 0
     if is_plain and not (model.get_sliding_window() or model.is_hybrid):
         layers = model.get_num_layers_by_block_type(config.parallel_config)
         one_sequence = layers * width * model.max_model_len
-    one_sequence //= layout_of(config).cache
-    cache_bytes(
+    one_sequence //= layout_of(config).dcp_size
+    kv_cache_bytes(
         replace(memory, available=memory.available - weights),
-        Demand(weights, device.scratch_bytes, one_sequence),
+        MemoryDemand(weights, device.scratch_bytes, one_sequence),
         cache.kv_cache_memory_bytes,
         cache.gpu_memory_utilization,
         may_shorten,
     )
 
 
-def _typical_page(config: VllmConfig) -> PageShape:
+def _typical_page(config: VllmConfig) -> KVBlockShape:
     model, cache = config.model_config, config.cache_config
     widths = model.get_head_size(), model.get_head_size()
     if model.use_mla:
         widths = model.hf_text_config.kv_lora_rank, model.hf_text_config.qk_rope_head_dim
     heads = model.get_num_kv_heads(config.parallel_config)
-    page = PageShape(cache.block_size, heads, *widths, dtype_of(config), model.use_mla)
+    page = KVBlockShape(cache.block_size, heads, *widths, dtype_of(config), model.use_mla)
     return replace(page, scaled_by="token") if cache.cache_dtype.startswith("int8") else page

@@ -13,15 +13,15 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_piton.errors import StartupError
 from vllm_piton.quant import online
-from vllm_piton.quant.files import parse_json
-from vllm_piton.quant.format import Format
-from vllm_piton.quant.methods import METHODS, RENAMED_FP8, configured_format
-from vllm_piton.quant.modelslim import DESCRIPTION, ModelSlim
+from vllm_piton.quant.checkpoint import parse_json
+from vllm_piton.quant.format import CheckpointFormat
+from vllm_piton.quant.methods import DEEPSEEK_V4_FP8, QUANT_METHODS, format_from_config
+from vllm_piton.quant.modelslim import DESCRIPTION_FILE, ModelSlim
 
 _MODELSLIM, _UNREAD = "ascend", "unread"
-_NAMES = (_MODELSLIM, *METHODS, *online.BITS)
+_NAMES = (_MODELSLIM, *QUANT_METHODS, *online.BITS_BY_METHOD)
 # What vLLM renames those to.
-_ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin", RENAMED_FP8)
+_ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin", DEEPSEEK_V4_FP8)
 # Where the tools kept their settings before config.json had a place for them.
 _SIDE_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
 
@@ -61,10 +61,12 @@ class _Unread(_Placeholder):
         # A ModelSlim folder may keep the config.json of the checkpoint that it was made from.
         if user_quant == _MODELSLIM:
             return _MODELSLIM
-        return None if hf_quant_cfg["quant_method"] in (*METHODS, RENAMED_FP8) else _UNREAD
+        return (
+            None if hf_quant_cfg["quant_method"] in (*QUANT_METHODS, DEEPSEEK_V4_FP8) else _UNREAD
+        )
 
 
-def register_names() -> None:
+def register_quant_methods() -> None:
     register_quantization_config(_UNREAD)(_Unread)
     for name in (*_NAMES, *_ALIASES):
         register_quantization_config(name)(_Placeholder)
@@ -77,42 +79,42 @@ def _side_file(model: ModelConfig, *names: str) -> tuple[dict[str, Any], Path] |
     return None
 
 
-def format_of(model: ModelConfig) -> Format | None:
+def quant_format_of(model: ModelConfig) -> CheckpointFormat | None:
     # Early versions put the scheme in the file's name.
-    variants = sorted(Path(model.model).glob(DESCRIPTION.replace(".", "_*.")))
-    if found := _side_file(model, DESCRIPTION, *(each.name for each in variants)):
+    variants = sorted(Path(model.model).glob(DESCRIPTION_FILE.replace(".", "_*.")))
+    if found := _side_file(model, DESCRIPTION_FILE, *(each.name for each in variants)):
         return ModelSlim(*found)
     if (stated := model.model_arch_config.quantization_config) is not None:
-        return configured_format(stated, Path(model.model, "config.json"))
+        return format_from_config(stated, Path(model.model, "config.json"))
     for name, method in _SIDE_FILES if Path(model.model).is_dir() else ():
         if found := _side_file(model, name):
-            return configured_format({"quant_method": method} | found[0], found[1])
+            return format_from_config({"quant_method": method} | found[0], found[1])
     return None
 
 
-def online_bits(model: ModelConfig) -> int | None:
-    return online.BITS.get(model.quantization or "")
+def online_quant_bits(model: ModelConfig) -> int | None:
+    return online.BITS_BY_METHOD.get(model.quantization or "")
 
 
 def check_quantization(model: ModelConfig, load: LoadConfig) -> None:
-    found, asked = format_of(model), model.quantization
+    found, asked = quant_format_of(model), model.quantization
     if asked == _MODELSLIM and not isinstance(found, ModelSlim):
         raise StartupError(
-            f"--quantization is {asked}, but {model.model} has no {DESCRIPTION}. Finish its "
+            f"--quantization is {asked}, but {model.model} has no {DESCRIPTION_FILE}. Finish its "
             "download, or leave the flag out."
         )
     # vLLM has compared the flag with a method that config.json states.
     unchecked = model.model_arch_config.quantization_config is None
     misnamed = unchecked and isinstance(found, ModelSlim) and asked not in (None, _MODELSLIM)
-    if misnamed or (found and online_bits(model)):
+    if misnamed or (found and online_quant_bits(model)):
         raise StartupError(
             f"--quantization is {asked}, but {model.model} is quantized already, in another way. "
             "Leave the flag out."
         )
-    if model.quantization_config or (asked and not found and not online_bits(model)):
+    if model.quantization_config or (asked and not found and not online_quant_bits(model)):
         raise StartupError(
             f"Piton cannot quantize a checkpoint to {asked or 'a --quantization-config'} while "
-            f"loading it. Set --quantization to {' or '.join(online.BITS)}, or leave it out."
+            f"loading it. Set --quantization to {' or '.join(online.BITS_BY_METHOD)}, or leave it out."
         )
     if found and load.load_format not in ("auto", "hf", "safetensors"):
         raise StartupError(

@@ -8,7 +8,7 @@ from vllm.transformers_utils.config import iter_rope_parameters
 from vllm_piton.attention_metadata.rope import DYNAMIC, LONGROPE, RopeScaling
 
 
-def scaling_of(rope_parameters: dict[str, Any], hf_config: Any) -> RopeScaling | None:
+def rope_scaling_of(rope_parameters: dict[str, Any], hf_config: Any) -> RopeScaling | None:
     """None if the frequencies of these parameters are the same at every length."""
     kind = rope_parameters.get("rope_type")
     if kind == LONGROPE:
@@ -20,8 +20,8 @@ def scaling_of(rope_parameters: dict[str, Any], hf_config: Any) -> RopeScaling |
     return None
 
 
-def scalings_of(model: ModelConfig) -> list[RopeScaling]:
+def rope_scalings_of(model: ModelConfig) -> list[RopeScaling]:
     """The distinct scalings of the model's layer types that a request is long enough to reach."""
     text = model.hf_text_config
-    found = {scaling_of(parameters, text) for parameters in iter_rope_parameters(text)}
+    found = {rope_scaling_of(parameters, text) for parameters in iter_rope_parameters(text)}
     return sorted(x for x in found if x and x.trained_len < model.max_model_len)

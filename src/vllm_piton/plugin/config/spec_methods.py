@@ -6,34 +6,34 @@ from types import MappingProxyType
 from vllm.config import VllmConfig
 
 
-class Kind(Enum):
+class DraftKind(Enum):
     LOOKUP = auto()
     FROM_TOKENS = auto()
-    FROM_STATES = auto()
+    FROM_HIDDEN_STATES = auto()
     BLOCK = auto()
     EXTRACTION = auto()
 
     @property
-    def is_learned(self) -> bool:
-        return self in (Kind.FROM_TOKENS, Kind.FROM_STATES, Kind.BLOCK)
+    def has_draft_model(self) -> bool:
+        return self in (DraftKind.FROM_TOKENS, DraftKind.FROM_HIDDEN_STATES, DraftKind.BLOCK)
 
 
-METHODS = MappingProxyType(
+SPEC_METHODS = MappingProxyType(
     {
-        "ngram": Kind.LOOKUP,
-        "ngram_gpu": Kind.LOOKUP,
-        "suffix": Kind.LOOKUP,
-        "draft_model": Kind.FROM_TOKENS,
-        "eagle": Kind.FROM_STATES,
-        "eagle3": Kind.FROM_STATES,
-        "mtp": Kind.FROM_STATES,
-        "dflash": Kind.BLOCK,
-        "dspark": Kind.BLOCK,
-        "extract_hidden_states": Kind.EXTRACTION,
+        "ngram": DraftKind.LOOKUP,
+        "ngram_gpu": DraftKind.LOOKUP,
+        "suffix": DraftKind.LOOKUP,
+        "draft_model": DraftKind.FROM_TOKENS,
+        "eagle": DraftKind.FROM_HIDDEN_STATES,
+        "eagle3": DraftKind.FROM_HIDDEN_STATES,
+        "mtp": DraftKind.FROM_HIDDEN_STATES,
+        "dflash": DraftKind.BLOCK,
+        "dspark": DraftKind.BLOCK,
+        "extract_hidden_states": DraftKind.EXTRACTION,
     }
 )
 
 
-def kind_of(config: VllmConfig) -> Kind | None:
+def draft_kind_of(config: VllmConfig) -> DraftKind | None:
     given = config.speculative_config
-    return METHODS.get(given.custom_method or given.method or "") if given else None
+    return SPEC_METHODS.get(given.custom_method or given.method or "") if given else None

@@ -7,10 +7,10 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.config.features import has_states
+from vllm_piton.plugin.config.features import has_ssm_layers
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
-from vllm_piton.plugin.config.rope import scalings_of
-from vllm_piton.plugin.config.spec_methods import METHODS, kind_of
+from vllm_piton.plugin.config.rope import rope_scalings_of
+from vllm_piton.plugin.config.spec_methods import SPEC_METHODS, draft_kind_of
 
 
 class Refusal(NamedTuple):
@@ -33,7 +33,7 @@ def _turns_otherwise_than_vllm(model: ModelConfig) -> bool:
     return in_halves or kind in ("linear", "llama3", "dynamic", "longrope")
 
 
-NOT_BUILT = (
+UNSUPPORTED = (
     Refusal(
         "a replicated query projection",
         "Leave out `--dcp-q-replicate` and `VLLM_DCP_Q_REPLICATE`",
@@ -73,8 +73,8 @@ NOT_BUILT = (
     ),
     Refusal(
         "other methods of speculation",
-        "Choose one of " + ", ".join(f"`{each}`" for each in METHODS),
-        lambda c: c.speculative_config and not kind_of(c),
+        "Choose one of " + ", ".join(f"`{each}`" for each in SPEC_METHODS),
+        lambda c: c.speculative_config and not draft_kind_of(c),
     ),
     Refusal(
         "inexact acceptance of drafts",
@@ -140,7 +140,7 @@ NOT_BUILT = (
         "other ways to keep states",
         "Leave out `--use-replayssm` and `--prefix-match-unit`",
         lambda c: (
-            has_states(c.model_config)
+            has_ssm_layers(c.model_config)
             and (c.cache_config.use_replayssm or c.cache_config.prefix_match_unit)
         ),
     ),
@@ -168,7 +168,9 @@ NOT_BUILT = (
         "dynamic NTK and LongRoPE with state-space layers in P/D disaggregation",
         "Pass the model's trained length as `--max-model-len`",
         lambda c: (
-            c.kv_transfer_config and has_states(c.model_config) and scalings_of(c.model_config)
+            c.kv_transfer_config
+            and has_ssm_layers(c.model_config)
+            and rope_scalings_of(c.model_config)
         ),
     ),
     Refusal(
@@ -176,7 +178,7 @@ NOT_BUILT = (
         "Pass the model's trained length as `--max-model-len`",
         lambda c: (
             c.model_config.hf_text_config.model_type == "deepseek_v4"
-            and scalings_of(c.model_config)
+            and rope_scalings_of(c.model_config)
         ),
     ),
     Refusal(
@@ -207,7 +209,7 @@ NOT_BUILT = (
 )
 
 
-def refuse_unbuilt(config: VllmConfig) -> None:
-    for feature, way_out, applies in NOT_BUILT:
+def refuse_unsupported(config: VllmConfig) -> None:
+    for feature, way_out, applies in UNSUPPORTED:
         if applies(config):
             raise StartupError(f"Piton does not support {feature} yet. {way_out}.")

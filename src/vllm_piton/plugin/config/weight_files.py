@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vllm_piton.quant.files import choose_files
-from vllm_piton.quant.modelslim import WEIGHT_FILES
+from vllm_piton.quant.checkpoint import resolve_duplicates
+from vllm_piton.quant.modelslim import WEIGHT_FILE_PATTERN
 
 SAFETENSORS_INDEX, TORCH_INDEX = "model.safetensors.index.json", "pytorch_model.bin.index.json"
 # How transformers names another copy of the same weights, in another type.
@@ -23,14 +23,16 @@ def without_variants(files: Sequence[Path]) -> list[Path]:
 
 def modelslim_index(folder: Path) -> Path | None:
     """ModelSlim's folders have an index of their own, and often the float model's too."""
-    return max(folder.glob(f"{WEIGHT_FILES}.index.json"), default=None)
+    return max(folder.glob(f"{WEIGHT_FILE_PATTERN}.index.json"), default=None)
 
 
-def torch_tensors(files: Sequence[Path], index: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
+def iter_torch_weights(
+    files: Sequence[Path], index: Mapping[str, Path]
+) -> Iterator[tuple[str, Tensor]]:
     """Read .bin or .pt files. A tensor that several have comes from the one that `index` names."""
     chosen = {}
     if len(files) > 1:
-        chosen = choose_files({file: list(_loaded(file, "meta")) for file in files}, index)
+        chosen = resolve_duplicates({file: list(_loaded(file, "meta")) for file in files}, index)
     for file in files:
         for name, tensor in _loaded(file, "cpu").items():
             if chosen.get(name, file) == file:

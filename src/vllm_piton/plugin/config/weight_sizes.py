@@ -14,13 +14,19 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.config.quantization import format_of, online_bits
+from vllm_piton.plugin.config.quantization import online_quant_bits, quant_format_of
 from vllm_piton.plugin.config.weight_files import (
     SAFETENSORS_INDEX,
     modelslim_index,
     without_variants,
 )
-from vllm_piton.quant.files import Checkpoint, Entry, indexed_files, modules_of, read_index
+from vllm_piton.quant.checkpoint import (
+    Checkpoint,
+    TensorInfo,
+    files_in_index,
+    group_by_module,
+    read_index,
+)
 from vllm_piton.quant.sizes import packed_bytes
 
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
@@ -40,27 +46,27 @@ class WeightSizes(NamedTuple):
     largest_file: int = 0
 
 
-def least_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
+def min_weight_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
     model = config.model_config
     if config.load_config.load_format not in ("auto", "hf", "safetensors") or model.model_weights:
         return WeightSizes()
     folder = Path(model.model)
     stored = _in_folder(folder) if folder.is_dir() else _on_hub(model)
-    format, float_bits = format_of(model), 8 * dtype.itemsize
+    format, float_bits = quant_format_of(model), 8 * dtype.itemsize
     packed = elements = 0
-    for module in modules_of(_certainly_loaded(model, stored)).values():
-        if format and format.claims(module):
+    for module in group_by_module(_certainly_loaded(model, stored)).values():
+        if format and format.is_quantized(module):
             packed += packed_bytes(format, module)
-            elements += format.code_bytes(module)
+            elements += format.qweight_bytes(module)
         else:
             count = sum(math.prod(entry.shape) for entry in module.parts.values())
-            packed += count * (online_bits(model) or float_bits) // 8
+            packed += count * (online_quant_bits(model) or float_bits) // 8
             elements += count
     largest_file = max((entry.end for entry in stored.values()), default=0)
     return WeightSizes(packed, elements * dtype.itemsize, largest_file)
 
 
-def _in_folder(folder: Path) -> dict[str, Entry]:
+def _in_folder(folder: Path) -> dict[str, TensorInfo]:
     if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_PATTERNS):
         raise StartupError(
             f"The folder {str(folder)!r} has no weights ({', '.join(_WEIGHT_PATTERNS)}). Finish "
@@ -68,24 +74,24 @@ def _in_folder(folder: Path) -> dict[str, Entry]:
         )
     index = read_index(modelslim_index(folder) or folder / SAFETENSORS_INDEX)
     if index and all(file.is_file() for file in set(index.values())):
-        return Checkpoint(indexed_files(index), index).entries
+        return Checkpoint(files_in_index(index), index).tensors
     files = without_variants(list(folder.glob("*.safetensors")))
     # Of several sets of files, the loader may read only one.
     if index or len({file.name.partition("-")[0] for file in files}) > 1:
         return {}
-    return Checkpoint(files).entries
+    return Checkpoint(files).tensors
 
 
-def _on_hub(model: ModelConfig) -> dict[str, Entry]:
+def _on_hub(model: ModelConfig) -> dict[str, TensorInfo]:
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     return {
-        name: Entry.stated(Path(model.model), x["dtype"], x["shape"], *x["data_offsets"])
+        name: TensorInfo.from_header(Path(model.model), x["dtype"], x["shape"], *x["data_offsets"])
         for name, x in tensors.items()
         if "shape" in x
     }
 
 
-def _certainly_loaded(model: ModelConfig, stored: dict[str, Entry]) -> dict[str, Entry]:
+def _certainly_loaded(model: ModelConfig, stored: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
     stacks = {name: _STACK.match(name) for name in stored}
     sizes: Counter[str] = Counter()
     for name, stack in stacks.items():

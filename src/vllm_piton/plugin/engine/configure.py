@@ -14,28 +14,28 @@ from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.json_bom import read_marked_files_as_clean
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.compat.model_fixes import correct_configuration
+from vllm_piton.plugin.compat.model_fixes import fix_model_config
 from vllm_piton.plugin.compat.versions import warning_if_untested
 from vllm_piton.plugin.config.conflicts import refuse_conflicts
 from vllm_piton.plugin.config.mindspore import check_cell, check_mindspore_arguments
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.parallel import (
-    check_arguments,
-    check_interleave,
+    check_cp_interleave_size,
     check_layout,
+    check_parallel_arguments,
     layout_of,
 )
-from vllm_piton.plugin.config.preflight import check_fit
+from vllm_piton.plugin.config.preflight import check_model_fits
 from vllm_piton.plugin.config.quantization import check_quantization
-from vllm_piton.plugin.config.unsupported import refuse_unbuilt
-from vllm_piton.plugin.forward.parallel_plan import may_skip_row_counts
-from vllm_piton.plugin.kv_connector.config import configure_transfer
-from vllm_piton.plugin.spec_decode.config import configure_speculation
+from vllm_piton.plugin.config.unsupported import refuse_unsupported
+from vllm_piton.plugin.forward.parallel_setup import may_skip_dp_token_sync
+from vllm_piton.plugin.kv_connector.config import configure_kv_transfer
+from vllm_piton.plugin.spec_decode.config import configure_spec_decode
 from vllm_piton.settings import ENGINES_ON_HOST, Settings, parse_settings
 
 _WORKER, _RANK = (
     "vllm_piton.plugin.engine.worker.PitonWorker",
-    "vllm_piton.plugin.engine.distributed_worker.PitonRank",
+    "vllm_piton.plugin.engine.distributed_worker.PitonDistributedWorker",
 )
 _OWN_EXCHANGE: Any = "naive"
 _SCHEDULERS = "vllm_piton.plugin.scheduler"
@@ -44,7 +44,7 @@ _SCHEDULERS = "vllm_piton.plugin.scheduler"
 def device_of(config: VllmConfig) -> Device:
     settings = parse_settings(config.additional_config)
     if config.model_config.enable_sleep_mode and "weight_nz_mode" not in settings.model_fields_set:
-        settings = settings.untiled()
+        settings = settings.without_nz()
     return open_device(chosen_device(), settings, envs.VLLM_BATCH_INVARIANT)
 
 
@@ -54,7 +54,7 @@ def prepare_arguments(arguments: object) -> None:
             logger.warning("%s", warning)
         read_marked_files_as_clean(arguments)
         check_mindspore_arguments(arguments)
-        check_arguments(arguments)
+        check_parallel_arguments(arguments)
 
 
 def configure(config: VllmConfig) -> None:
@@ -71,34 +71,34 @@ def configure(config: VllmConfig) -> None:
         return
 
     device = device_of(config)
-    correct_configuration(config)
-    refuse_unbuilt(config)
+    fix_model_config(config)
+    refuse_unsupported(config)
     settings = parse_settings(config.additional_config)
     check_cell(config.model_config)
     _settle_graph_mode(config.model_config, settings)
     refuse_conflicts(config, settings)
     check_layout(config, settings)
     check_quantization(config.model_config, config.load_config)
-    configure_speculation(config)
-    configure_transfer(config)
+    configure_spec_decode(config)
+    configure_kv_transfer(config)
     cache = config.cache_config
     if device.default_block_size and not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True
-    check_interleave(config)
+    check_cp_interleave_size(config)
     _keep_graph_sizes(config, device)
     _choose_scheduler(config)
-    if may_skip_row_counts(config, device):
+    if may_skip_dp_token_sync(config, device):
         _keep_steps_small(config)
     _choose_executor(config)
     if config.parallel_config.worker_cls == "auto":
         # Only on this first pass: by a later one, the weights have taken their memory.
         if device.usable_before_claim:
-            check_fit(config, device)
-        for note in migration.notes(_given(config)):
+            check_model_fits(config, device)
+        for note in migration.no_effect_notes(_given(config)):
             logger.warning("%s", note)
         if asked_exchange not in (_OWN_EXCHANGE, "allgather_reducescatter"):
             logger.warning("--all2all-backend has no effect: Piton chooses by the size of a step.")
-        config.parallel_config.worker_cls = _RANK if layout_of(config).size > 1 else _WORKER
+        config.parallel_config.worker_cls = _RANK if layout_of(config).world_size > 1 else _WORKER
 
 
 def _given(config: VllmConfig) -> dict[str, Any]:
@@ -135,10 +135,10 @@ def _keep_steps_small(config: VllmConfig) -> None:
 def _choose_executor(config: VllmConfig) -> None:
     sizes = config.parallel_config
     if sizes.distributed_executor_backend == "ray":
-        from vllm_piton.plugin.engine.ray_executor import CoreExecutor, RayExecutor
+        from vllm_piton.plugin.engine.ray_executor import CpuRayExecutor, RayExecutor
 
         on_cores = identity_of(chosen_device()).resource == "CPU"
-        sizes.distributed_executor_backend = CoreExecutor if on_cores else RayExecutor
+        sizes.distributed_executor_backend = CpuRayExecutor if on_cores else RayExecutor
     if sizes.world_size_across_dp > 1:
         # It removes the queues' shared memory. One that an engine started would be killed with it.
         resource_tracker.ensure_running()

@@ -18,7 +18,7 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import Device, LocalPlacement
 from vllm_piton.parallel.group import Group
-from vllm_piton.parallel.ranks import Ranks, everyone
+from vllm_piton.parallel.ranks import Ranks, world_peers
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.settings import ENGINES_ON_HOST
 
@@ -36,7 +36,7 @@ class PitonCommunicator(DeviceCommunicatorBase):
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         x = input_.movedim(dim, -1)
-        gathered = self.group.gather_columns(x.reshape(-1, x.shape[-1]).contiguous())
+        gathered = self.group.all_gather_columns(x.reshape(-1, x.shape[-1]).contiguous())
         return gathered.view(*x.shape[:-1], -1).movedim(-1, dim)
 
     def gather(self, input_: Tensor, dst: int = 0, dim: int = -1) -> Tensor:
@@ -54,7 +54,7 @@ def _has_expert_group() -> bool:
     return True
 
 
-def join_vllms_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> None:
+def init_vllm_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> None:
     """On gloo for any device, since no tensor of a step passes through them."""
     sizes = config.parallel_config
     # vLLM makes a group for experts only if the model that is served has some.
@@ -75,10 +75,10 @@ def join_vllms_groups(config: VllmConfig, rank: int, local_rank: int, address: s
         )
 
 
-def seat_of(config: VllmConfig, local_rank: int) -> LocalPlacement:
+def local_placement_of(config: VllmConfig, local_rank: int) -> LocalPlacement:
     """Among the ranks that would compete for the same cores."""
     sizes, own = config.parallel_config, (Host().identity(), os.sched_getaffinity(0))
-    hosts = everyone(layout_of(config)).gathered(own)
+    hosts = world_peers(layout_of(config)).all_gather_object(own)
     index, count = hosts[: distributed.get_rank()].count(own), hosts.count(own)
     notes: Any = config.additional_config
     if (engines := notes.get(ENGINES_ON_HOST, 1)) > 1:
@@ -87,8 +87,8 @@ def seat_of(config: VllmConfig, local_rank: int) -> LocalPlacement:
     return LocalPlacement(index, count, local_rank, cards[local_rank] if cards else None)
 
 
-def join_own_groups(config: VllmConfig, device: Device) -> Ranks:
+def init_piton_groups(config: VllmConfig, device: Device) -> Ranks:
     ranks = Ranks(layout_of(config), device)
     if isinstance(communicator := get_tp_group().device_communicator, PitonCommunicator):
-        communicator.group = ranks.tensor
+        communicator.group = ranks.tp_group
     return ranks

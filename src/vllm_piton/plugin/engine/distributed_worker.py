@@ -8,7 +8,7 @@ from typing import Any
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_piton.parallel.heartbeat import Heartbeat, end_rank
+from vllm_piton.parallel.heartbeat import Heartbeat, abort_rank
 from vllm_piton.plugin.engine.model_runner import Computed
 from vllm_piton.plugin.engine.worker import Output, PitonWorker
 
@@ -18,7 +18,7 @@ def _or_end() -> Iterator[None]:
     try:
         yield
     except Exception:
-        end_rank("its step has failed, and the others would wait for it")
+        abort_rank("its step has failed, and the others would wait for it")
 
 
 def _failing_last(method: Callable[..., Any]) -> Any:
@@ -36,7 +36,7 @@ def _failing_last(method: Callable[..., Any]) -> Any:
     return call
 
 
-class PitonRank(PitonWorker):
+class PitonDistributedWorker(PitonWorker):
     """Computes each step as it arrives: vLLM asks only one rank for the output."""
 
     _computed: Computed
@@ -61,7 +61,7 @@ class PitonRank(PitonWorker):
     def execute_dummy_batch(self) -> None:
         with _or_end():
             self._begin_step(True)
-            self.runner.idle()
+            self.runner.dummy_step()
 
     add_lora = _failing_last(PitonWorker.add_lora)
     remove_lora = _failing_last(PitonWorker.remove_lora)

@@ -9,28 +9,32 @@ from itertools import chain
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from vllm_piton.plugin.forward.request_table import Requests
+from vllm_piton.plugin.forward.request_table import RequestTable
 
 
-class VoidBlocks:
+class InvalidBlocks:
     def __init__(self, block_sizes: Sequence[int]) -> None:
         """`block_sizes` has one for each KV cache group."""
         self._block_sizes = block_sizes
         # Of each void request that the scheduler has not yet preempted or finished.
         self._blocks: dict[str, set[int]] = {}
 
-    def skip_their_readers(self, scheduled: SchedulerOutput, requests: Requests) -> None:
+    def skip_readers(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
         """Skips the step's new requests whose cached prefix has a void block."""
         admitted = {new.req_id for new in scheduled.scheduled_new_reqs}
         # In the order of scheduling, so that a block's writer comes before its readers.
         for request in map(requests.__getitem__, scheduled.num_scheduled_tokens):
             if self._blocks and request.id in admitted:
-                groups = zip(request.blocks, self._block_sizes, strict=True)
-                prefix = {x for blocks, size in groups for x in blocks[: request.computed // size]}
+                groups = zip(request.block_ids, self._block_sizes, strict=True)
+                prefix = {
+                    x
+                    for blocks, size in groups
+                    for x in blocks[: request.num_computed_tokens // size]
+                }
                 request.is_skipped |= any(prefix & void for void in self._blocks.values())
-            if request.is_void:
+            if request.has_invalid_blocks:
                 # Block 0 stands for any that a request does not have.
-                self._blocks[request.id] = set(chain(*request.blocks)) - {0}
+                self._blocks[request.id] = set(chain(*request.block_ids)) - {0}
             elif self._blocks:
                 self._blocks.pop(request.id, None)
         # Only now, since a request may have been aborted before the scheduler has heard of it.

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, build_cust
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Span, Step
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.forward.request_table import Requests
+from vllm_piton.plugin.forward.request_table import RequestTable
 
 
 class _Table:
@@ -40,7 +40,7 @@ def _fail(request: Request, error: Exception) -> None:
     request.failure = Failure(f"A logits processor raised {type(error).__name__}: {error}")
 
 
-class CustomProcessors:
+class CustomLogitsProcessors:
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
         slots, model = config.scheduler_config.max_num_seqs, config.model_config
         self._state = SimpleNamespace(
@@ -62,7 +62,7 @@ class CustomProcessors:
     def __bool__(self) -> bool:
         return bool(self._processors)
 
-    def update(self, scheduled: SchedulerOutput, requests: Requests) -> None:
+    def update(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
         arriving = {new.req_id for new in scheduled.scheduled_new_reqs}
         leaving = scheduled.finished_req_ids.union(scheduled.preempted_req_ids or (), arriving)
         self._free += (self._slots.pop(each) for each in leaving if each in self._slots)
@@ -70,7 +70,7 @@ class CustomProcessors:
             request = requests[new.req_id]
             assert new.sampling_params is not None
             slot = self._slots[request.id] = self._free.pop()
-            self._state.prompt_len[slot] = request.prompt_length
+            self._state.prompt_len[slot] = request.num_prompt_tokens
             self._state.prefill_len[slot] = len(request.tokens)
             self._state.total_len[slot] = 0
             self._record_tokens(request)
@@ -87,7 +87,7 @@ class CustomProcessors:
                 _fail(requests[request_id], error)
 
     def __call__(self, logits: torch.Tensor, step: Step) -> None:
-        spans = [span for span in step.spans if span.draws]
+        spans = [span for span in step.spans if span.sample_indices]
         if not any(self._wanted[self._slots[span.request.id]] for span in spans):
             return
         for span in spans:
@@ -97,14 +97,18 @@ class CustomProcessors:
         except Exception:
             # Only the requests that fail by themselves are to blame.
             for span in spans:
-                self._apply_alone(logits[span.draws.start : span.draws.stop], span)
+                self._apply_alone(
+                    logits[span.sample_indices.start : span.sample_indices.stop], span
+                )
 
     def _apply_alone(self, logits: torch.Tensor, span: Span) -> None:
         """Without its drafts, which may never become its text."""
         logits[1:] = -torch.inf
-        own = span.tokens[: len(span.tokens) + 1 - len(span.draws)]
+        own = span.tokens[: len(span.tokens) + 1 - len(span.sample_indices)]
         try:
-            self._apply(logits[:1], [span._replace(tokens=own, draws=span.draws[:1])])
+            self._apply(
+                logits[:1], [span._replace(tokens=own, sample_indices=span.sample_indices[:1])]
+            )
         except Exception as error:
             _fail(span.request, error)
 
@@ -117,7 +121,7 @@ class CustomProcessors:
     def _apply(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
         """Leaves the logits as they were if a processor raises."""
         slots = np.array([self._slots[span.request.id] for span in spans], np.int32)
-        counts = [len(span.draws) for span in spans]
+        counts = [len(span.sample_indices) for span in spans]
         ends = [span.first_position + len(span.tokens) for span in spans]
         rows = [
             (nth, span.tokens[nth - count], end + nth - count)

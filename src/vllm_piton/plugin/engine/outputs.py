@@ -8,7 +8,7 @@ import torch
 from vllm.outputs import RequestError
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
-from vllm_piton.batch.request import Failure, Request, Scores
+from vllm_piton.batch.request import Failure, Logprobs, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.plugin.scheduling.step_messages import StepOutput
 
@@ -16,7 +16,7 @@ from vllm_piton.plugin.scheduling.step_messages import StepOutput
 def step_output(
     requests: Sequence[Request],
     new_tokens: Mapping[str, list[int]],
-    scores: Mapping[str, Scores],
+    scores: Mapping[str, Logprobs],
     pooled: Mapping[str, torch.Tensor],
 ) -> StepOutput:
     output = StepOutput(
@@ -32,8 +32,8 @@ def step_output(
             output.skipped.add(request.id)
         elif request.id in new_tokens:
             _hand_over_prompt_scores(request, output)
-        if request.is_void:
-            output.void_blocks[request.id] = set(chain(*request.blocks))
+        if request.has_invalid_blocks:
+            output.invalid_blocks[request.id] = set(chain(*request.block_ids))
     return output
 
 
@@ -46,23 +46,28 @@ def add_adapter_digests(output: StepOutput, answers: Mapping[str, str | Failure]
 
 
 def _error(failure: Failure) -> RequestError:
-    code = "validation_error" if failure.by_client else "generation_error"
+    code = "validation_error" if failure.is_client_error else "generation_error"
     return RequestError(code, failure.message)
 
 
-def add_speculation(output: StepOutput, step: Step) -> None:
-    output.checked = {span.request.id: len(span.draws[1:]) for span in step.spans}
+def add_spec_decode(output: StepOutput, step: Step) -> None:
+    output.num_verified_drafts = {
+        span.request.id: len(span.sample_indices[1:]) for span in step.spans
+    }
     for request in (span.request for span in step.spans):
-        if request.drafting.drafts:
-            output.drafts[request.id] = list(request.drafting.drafts)
-        if request.states:
-            output.states[request.id], request.states = request.states, None
+        if request.draft_state.drafts:
+            output.drafts[request.id] = list(request.draft_state.drafts)
+        if request.extracted_hidden_states:
+            output.hidden_states[request.id], request.extracted_hidden_states = (
+                request.extracted_hidden_states,
+                None,
+            )
 
 
-def _logprobs(scores: Sequence[Scores | None]) -> LogprobsLists:
+def _logprobs(scores: Sequence[Logprobs | None]) -> LogprobsLists:
     """One table for the step. vLLM cuts each request's part to the rows and columns it needs."""
     given = [each for each in scores if each]
-    width = max(each.tokens.shape[1] for each in given)
+    width = max(each.token_ids.shape[1] for each in given)
 
     def table(parts: Sequence[torch.Tensor]) -> np.ndarray:
         return np.concatenate(
@@ -70,7 +75,7 @@ def _logprobs(scores: Sequence[Scores | None]) -> LogprobsLists:
         )
 
     return LogprobsLists(
-        table([each.tokens for each in given]),
+        table([each.token_ids for each in given]),
         table([each.values for each in given]),
         np.concatenate([each.ranks for each in given]),
         [0, *accumulate(len(each.ranks) if each else 0 for each in scores)],
@@ -78,10 +83,12 @@ def _logprobs(scores: Sequence[Scores | None]) -> LogprobsLists:
 
 
 def _hand_over_prompt_scores(request: Request, output: StepOutput) -> None:
-    if request.prompt_scores:
-        tokens, values, ranks = map(torch.cat, zip(*request.prompt_scores, strict=True))
+    if request.prompt_logprobs:
+        tokens, values, ranks = map(torch.cat, zip(*request.prompt_logprobs, strict=True))
         output.prompt_logprobs_dict[request.id] = LogprobsTensors(tokens, values, ranks)
-        request.prompt_scores.clear()
-    if request.candidate_scores:
-        output.prompt_token_id_logprobs_dict[request.id] = torch.cat(request.candidate_scores)
-        request.candidate_scores.clear()
+        request.prompt_logprobs.clear()
+    if request.prompt_token_id_logprobs:
+        output.prompt_token_id_logprobs_dict[request.id] = torch.cat(
+            request.prompt_token_id_logprobs
+        )
+        request.prompt_token_id_logprobs.clear()

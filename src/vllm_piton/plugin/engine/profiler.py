@@ -7,7 +7,7 @@ from vllm.config.profiler import validate_profile_prefix
 from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 
 
-class Profiling:
+class StepProfiler:
     def __init__(self, config: VllmConfig, rank: int, local_rank: int) -> None:
         self._config, self._rank, self._local_rank = config.profiler_config, rank, local_rank
         self._profiler: WorkerProfiler | None = None

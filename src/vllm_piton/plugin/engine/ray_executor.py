@@ -22,7 +22,7 @@ class RayExecutor(RayExecutorV2):
         super().shutdown()
 
 
-class CoreExecutor(RayExecutor):
+class CpuRayExecutor(RayExecutor):
     """Spreads the ranks over the cluster's hosts. Those of a host then share all its cores."""
 
     def _init_executor(self) -> None:

@@ -11,14 +11,14 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.config.quantization import format_of
-from vllm_piton.plugin.engine.load_models import Models, load_models
-from vllm_piton.plugin.kv_connector.config import moves_cache
+from vllm_piton.plugin.config.quantization import quant_format_of
+from vllm_piton.plugin.engine.load_models import LoadedModels, load_models
+from vllm_piton.plugin.kv_connector.config import uses_kv_transfer
 
-WEIGHTS, CACHE = "weights", "kv_cache"
+WEIGHTS, KV_CACHE = "weights", "kv_cache"
 
 
-class Sleep:
+class SleepState:
     def __init__(self, device: Device, engine: Peers) -> None:
         self._device, self._engine = device, engine
         self._restorers: dict[str, Callable[[], None]] = {}
@@ -38,11 +38,11 @@ class Sleep:
             restore = self._engine.all_or_none(release, undo=lambda restore: restore())
             self.lacks_weights = not folder
             self._restorers[WEIGHTS] = (lambda: None) if self.lacks_weights else restore
-        self.drop_cache(cache)
+        self.drop_kv_cache(cache)
 
-    def drop_cache(self, cache: Iterable[Tensor]) -> None:
-        if CACHE not in self.tags:
-            self._restorers[CACHE] = self._device.memory.release(cache, None)
+    def drop_kv_cache(self, cache: Iterable[Tensor]) -> None:
+        if KV_CACHE not in self.tags:
+            self._restorers[KV_CACHE] = self._device.memory.release(cache, None)
 
     def end(self, tags: Iterable[str] | None) -> None:
         for tag in self.tags.intersection(self.tags if tags is None else tags):
@@ -53,33 +53,33 @@ class Sleep:
         self.lacks_weights = False
 
 
-def unchanged_checkpoint(models: Models, model: ModelConfig) -> str | None:
+def unchanged_checkpoint(models: LoadedModels, model: ModelConfig) -> str | None:
     """The `weights_path` that gives these models' weights again. Raises ValueError if none does."""
-    if models.files is None:
+    if models.checkpoint_files is None:
         raise ValueError("they were given as tensors")
-    files = models.files.files
-    if changed := next(filter(models.files.has_changed, files), None):
+    files = models.checkpoint_files.files
+    if changed := next(filter(models.checkpoint_files.has_changed, files), None):
         raise ValueError(f"{changed} has changed")
     # A name on a hub may have a newer revision by now.
     return str(files[0].parent) if files and not Path(model.model).is_dir() else None
 
 
-def reloaded(
+def reload_models(
     config: VllmConfig,
     device: Device,
     ranks: Ranks,
     tensors: Iterable[tuple[str, Tensor]] | None,
     path: str | None,
     is_checkpoint_format: bool,
-) -> Models:
+) -> LoadedModels:
     """If that fails, the models that there were go on."""
     model = config.model_config
-    if not is_checkpoint_format or (tensors is not None and format_of(model)):
+    if not is_checkpoint_format or (tensors is not None and quant_format_of(model)):
         raise ValueError(
             "Piton takes weights in float, named as in their checkpoint. For a quantized one, give "
             "weights_path."
         )
-    if moves_cache(config):
+    if uses_kv_transfer(config):
         raise ValueError("Other servers would keep caches of the old weights. Restart this one.")
     if path and Path(path).is_absolute() and not Path(path).is_dir():
         raise ValueError(f"weights_path is {path!r}, but there is no such folder.")

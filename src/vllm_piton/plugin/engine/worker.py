@@ -24,18 +24,22 @@ from vllm_piton.batch.request import Failure
 from vllm_piton.errors import StartupError
 from vllm_piton.graph import report
 from vllm_piton.graph.replay import GraphedPass
-from vllm_piton.kv_cache.budget import Demand, cache_bytes, format_bytes
+from vllm_piton.kv_cache.budget import MemoryDemand, format_bytes, kv_cache_bytes
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.config.preflight import check_fit
+from vllm_piton.plugin.config.preflight import check_model_fits
 from vllm_piton.plugin.engine.configure import device_of
-from vllm_piton.plugin.engine.distributed_init import join_own_groups, join_vllms_groups, seat_of
-from vllm_piton.plugin.engine.load_models import Models, load_models
-from vllm_piton.plugin.engine.model_runner import Runner
-from vllm_piton.plugin.engine.profiler import Profiling
-from vllm_piton.plugin.engine.sleep import CACHE, Sleep, reloaded, unchanged_checkpoint
-from vllm_piton.plugin.forward.pooling import tasks_of
-from vllm_piton.plugin.lora.manager import Library
+from vllm_piton.plugin.engine.distributed_init import (
+    init_piton_groups,
+    init_vllm_groups,
+    local_placement_of,
+)
+from vllm_piton.plugin.engine.load_models import LoadedModels, load_models
+from vllm_piton.plugin.engine.model_runner import ModelRunner
+from vllm_piton.plugin.engine.profiler import StepProfiler
+from vllm_piton.plugin.engine.sleep import KV_CACHE, SleepState, reload_models, unchanged_checkpoint
+from vllm_piton.plugin.forward.pooling import supported_pooling_tasks
+from vllm_piton.plugin.lora.manager import LoRAManager
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
 _HOLDING_MEMORY = "runner", "graphs", "models", "partition", "model", "ranks", "hardware", "_sleep"
@@ -60,25 +64,25 @@ class DeferredStep(AsyncModelRunnerOutput):
 
 class PitonWorker(WorkerBase):
     model: nn.Module
-    runner: Runner
+    runner: ModelRunner
     _scheduled: SchedulerOutput
-    _profiling: Profiling
-    _adapters: Library | None = None
+    _profiling: StepProfiler
+    _adapters: LoRAManager | None = None
 
     def init_device(self) -> None:
         config = self.vllm_config
-        join_vllms_groups(config, self.rank, self.local_rank, self.distributed_init_method)
+        init_vllm_groups(config, self.rank, self.local_rank, self.distributed_init_method)
         self.hardware = device_of(config)
-        self.hardware.claim(seat_of(config, self.local_rank))
+        self.hardware.claim(local_placement_of(config, self.local_rank))
         if not self.hardware.usable_before_claim:
-            check_fit(config, self.hardware)
+            check_model_fits(config, self.hardware)
         self.device = self.hardware.torch_device
         logger.info("Piton %s", "; ".join(map(": ".join, self.hardware.describe().items())))
         for advice in self.hardware.advice():
             logger.warning("%s", advice)
-        self.ranks = join_own_groups(config, self.hardware)
-        self._sleep = Sleep(self.hardware, self.ranks.engine_peers)
-        self._profiling = Profiling(config, self.rank, self.local_rank)
+        self.ranks = init_piton_groups(config, self.hardware)
+        self._sleep = SleepState(self.hardware, self.ranks.engine_peers)
+        self._profiling = StepProfiler(config, self.rank, self.local_rank)
         if self.model_config.enable_sleep_mode and (cause := self.hardware.memory.why_no_sleep()):
             raise StartupError(f"Piton cannot sleep, since {cause}. Leave out --enable-sleep-mode.")
         set_random_seed(self.model_config.seed)
@@ -86,23 +90,27 @@ class PitonWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         config, engine = self.vllm_config, self.ranks.engine_peers
         self._take(load_models(config, self.hardware, self.ranks))
-        kv_cache.make_room_for_states(config, self.hardware, engine)
-        if config.lora_config and (sites := self.models.sites):
-            self._adapters = Library(config.lora_config, sites.matrices, engine)
+        kv_cache.fit_block_size_to_ssm_state(config, self.hardware, engine)
+        if config.lora_config and (sites := self.models.lora_targets):
+            self._adapters = LoRAManager(config.lora_config, sites.matrices, engine)
 
-    def _take(self, models: Models) -> None:
+    def _take(self, models: LoadedModels) -> None:
         self.models = models
-        _, self.model, self.partition, _ = models.target
+        _, self.model, self.parallel, _ = models.target
 
     def get_model(self) -> nn.Module:
         return self.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return tasks_of(self.model) if self.model_config.runner_type == "pooling" else ("generate",)
+        return (
+            supported_pooling_tasks(self.model)
+            if self.model_config.runner_type == "pooling"
+            else ("generate",)
+        )
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         """With pages of many sizes, a block's lie side by side. Otherwise a layer's do."""
-        return ["BLHNC" if getattr(self.model, "has_mixed_pages", False) else "LBHNC"]
+        return ["BLHNC" if getattr(self.model, "has_mixed_page_sizes", False) else "LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return kv_cache.layer_configs(self.vllm_config, self.hardware)
@@ -110,17 +118,17 @@ class PitonWorker(WorkerBase):
     def determine_available_memory(self) -> int:
         config = self.vllm_config
         worst_step = self.models.worst_step_bytes(self.hardware)
-        one_sequence = kv_cache.one_sequence_bytes(config, self.hardware)
+        one_sequence = kv_cache.min_kv_cache_bytes(config, self.hardware)
         weights = sum(each.nbytes for each in self.models.weights())
-        self.demand = Demand(weights, worst_step, one_sequence)
-        size = cache_bytes(
+        self.demand = MemoryDemand(weights, worst_step, one_sequence)
+        size = kv_cache_bytes(
             self.hardware.memory.info(),
             self.demand,
             exact_bytes=self.cache_config.kv_cache_memory_bytes,
             utilization=self.cache_config.gpu_memory_utilization,
-            may_shorten=self.model_config.original_max_model_len == -1,
+            auto_max_model_len=self.model_config.original_max_model_len == -1,
         )
-        size = kv_cache.within_device_limit(config, self.hardware, size)
+        size = kv_cache.clamp_to_device_limit(config, self.hardware, size)
         logger.info(
             "Piton memory: weights %s; largest step %s; cache %s",
             *map(format_bytes, (self.demand.weights, worst_step, size)),
@@ -132,7 +140,7 @@ class PitonWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self.runner = Runner(
+        self.runner = ModelRunner(
             self.vllm_config, self.hardware, self.models, kv_cache_config, self._adapters
         )
 
@@ -143,20 +151,20 @@ class PitonWorker(WorkerBase):
         for name, graphed in self.graphs.items():
             log = logger.warning if graphed.why_eager else logger.info
             log("Piton graph of the %s: %s", name, report.summary(graphed))
-            if envs.VLLM_BATCH_INVARIANT and (graphed.why_eager or graphed.host_stages):
+            if envs.VLLM_BATCH_INVARIANT and (graphed.why_eager or graphed.host_nodes):
                 logger.warning("Batch invariance does not extend to what torch computes in it.")
         self.runner.probe()
         return CompilationTimes(language_model=seconds, encoder=0.0)
 
     def _capture(self) -> dict[str, GraphedPass]:
-        graphs, speculation, given = {}, self.runner.speculation, self.speculative_config
+        graphs, speculation, given = {}, self.runner.spec_decode, self.speculative_config
         eager = self.model_config.enforce_eager
         with ops.use_kernels(self.hardware.kernels):
             if not eager:
                 self.runner.forward.capture()
                 graphs = {f"model's {name}": x for name, x in self.runner.forward.graphs.items()}
-            if given and speculation and speculation.network and not (eager or given.enforce_eager):
-                graphs |= {f"drafter's {n}": x for n, x in speculation.network.capture().items()}
+            if given and speculation and speculation.drafter and not (eager or given.enforce_eager):
+                graphs |= {f"drafter's {n}": x for n, x in speculation.drafter.capture().items()}
         return graphs
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
@@ -165,7 +173,9 @@ class PitonWorker(WorkerBase):
 
     def _unless_asked_later(self) -> Output | None:
         """vLLM does not ask for the tokens of a step that has none, or of a model that pools."""
-        draws = self._scheduled.total_num_scheduled_tokens and self.models.target.stage.most_draws
+        draws = (
+            self._scheduled.total_num_scheduled_tokens and self.models.target.call.max_num_logits
+        )
         return None if draws else self.sample_tokens(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
@@ -188,7 +198,7 @@ class PitonWorker(WorkerBase):
     def _rejoin(self) -> None:
         """vLLM's groups belong to the process, and any engine in it that shuts down ends them."""
         if not model_parallel_is_initialized():
-            join_vllms_groups(self.vllm_config, 0, self.local_rank, get_file_store_init_method())
+            init_vllm_groups(self.vllm_config, 0, self.local_rank, get_file_store_init_method())
 
     def _begin_step(self, has_rows: bool) -> None:
         if has_rows and self._sleep.lacks_weights:
@@ -216,15 +226,15 @@ class PitonWorker(WorkerBase):
 
     def sleep(self, level: int = 1) -> None:
         self._require_sleep_mode()
-        self._sleep.begin(level, self.models.weights(), self.runner.cache.allocations)
+        self._sleep.begin(level, self.models.weights(), self.runner.kv_cache.allocations)
         self.reset_encoder_cache()
         self._start_afresh()
 
     def discard(self, tags: tuple[str, ...]) -> None:
         """vLLM asks this only of the cache."""
-        assert tags == (CACHE,)
+        assert tags == (KV_CACHE,)
         self._require_sleep_mode()
-        self._sleep.drop_cache(self.runner.cache.allocations)
+        self._sleep.drop_kv_cache(self.runner.kv_cache.allocations)
         self._start_afresh()
 
     def _require_sleep_mode(self) -> None:
@@ -244,7 +254,7 @@ class PitonWorker(WorkerBase):
         """Builds the models anew, since packed weights cannot be written in place."""
         self._rejoin()
         given = weights_iterator, weights_path, is_checkpoint_format
-        self._take(reloaded(self.vllm_config, self.hardware, self.ranks, *given))
+        self._take(reload_models(self.vllm_config, self.hardware, self.ranks, *given))
         self._sleep.note_new_weights()
         self.runner.weights_version, self.runner.refusal = self.runner.weights_version + 1, None
         self._start_afresh()
@@ -252,7 +262,7 @@ class PitonWorker(WorkerBase):
     def _start_afresh(self) -> None:
         """Drops the plans with their memory, and makes new ones if all that they read is there."""
         self.graphs = {}
-        self.runner.adopt(self.models)
+        self.runner.bind_models(self.models)
         gc.collect()
         if not (self._sleep.tags or self._sleep.lacks_weights):
             self._rejoin()
@@ -269,13 +279,13 @@ class PitonWorker(WorkerBase):
         return None
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
-        transfer = self.runner.transfer
-        if not transfer or not transfer.speaks_for_engine:
+        transfer = self.runner.kv_transfer
+        if not transfer or not transfer.is_first_rank:
             return None
         return {(0, 0): transfer.connector.get_handshake_metadata()}
 
-    def transfer_card(self) -> str | None:
-        return self.runner.transfer.card if self.runner.transfer else None
+    def kv_engine_token(self) -> str | None:
+        return self.runner.kv_transfer.engine_token if self.runner.kv_transfer else None
 
     def synchronize_device(self) -> None:
         """vLLM's own would ask for whichever accelerator torch was built for."""
@@ -287,10 +297,10 @@ class PitonWorker(WorkerBase):
 
     def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
         if self.runner.pooling:
-            self.runner.pooling.late.release_queries(query_keys)
+            self.runner.pooling.late_interaction.release_queries(query_keys)
 
     @property
-    def adapters(self) -> Library:
+    def adapters(self) -> LoRAManager:
         if not self._adapters:
             raise RuntimeError("LoRA is off. Start the engine with --enable-lora.")
         return self._adapters
@@ -310,8 +320,8 @@ class PitonWorker(WorkerBase):
     def shutdown(self) -> None:
         if profiling := vars(self).get("_profiling"):
             profiling.shutdown()
-        if (runner := vars(self).get("runner")) and runner.transfer:
-            runner.transfer.connector.shutdown()
+        if (runner := vars(self).get("runner")) and runner.kv_transfer:
+            runner.kv_transfer.connector.shutdown()
         for held in _HOLDING_MEMORY:
             vars(self).pop(held, None)
         self.compilation_config.static_forward_context.clear()

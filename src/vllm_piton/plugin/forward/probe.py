@@ -18,11 +18,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm_piton import ops
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.modes import Mode
+from vllm_piton.parallel.modes import StepMode
 from vllm_piton.plugin.attention.backend import ATTENTION_INPUTS
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.forward.model_call import Stage
-from vllm_piton.plugin.layers.moe import ExpertInputs
+from vllm_piton.plugin.forward.model_call import ModelCall
+from vllm_piton.plugin.layers.moe import EPMetadata
 from vllm_piton.plugin.layers.step_context import step_context
 
 aten = torch.ops.aten
@@ -74,7 +74,7 @@ def _check_embedding(layer: Any, args: Sequence[Tensor]) -> None:
 
 @torch.no_grad()
 def probe_model(
-    config: VllmConfig, model: nn.Module, stage: Stage, mode: Mode, device: Device
+    config: VllmConfig, model: nn.Module, stage: ModelCall, mode: StepMode, device: Device
 ) -> None:
     """Raises StartupError. Call it before the model has a KV cache."""
     max_len = config.model_config.max_model_len
@@ -83,22 +83,26 @@ def probe_model(
         """What each attention layer gets for the last token of a request, and then its result."""
         batch = [[neighbor_token, 3, 4], [neighbor_position, 0, min(_OWN_POSITION, max_len - 1)]]
         token_ids, positions = (
-            torch.tensor(x).repeat_interleave(mode.unit).to(device.torch_device) for x in batch
+            torch.tensor(x).repeat_interleave(mode.token_multiple).to(device.torch_device)
+            for x in batch
         )
         padding = torch.full((len(positions), 1), -1).to(device.torch_device)
         seen: list[Tensor] = []
-        with step_context(config, None, ExpertInputs(padding, mode.all_to_all)):
+        with step_context(config, None, EPMetadata(padding, mode.all_to_all)):
             get_forward_context().additional_kwargs[ATTENTION_INPUTS] = seen
             result = stage(token_ids, positions)
         return [each[-1].cpu() for each in (*seen, result)]
 
     # With zeros for the sum over ranks, nothing would get past the embedding.
-    kernels = {**ops.alone(device.kernels), ops.all_reduce.name: lambda x, _: x.clone()}
+    kernels = {
+        **ops.with_dummy_collectives(device.kernels),
+        ops.all_reduce.name: lambda x, _: x.clone(),
+    }
     with ops.use_kernels(kernels), ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 hooks.enter_context(layer.register_forward_pre_hook(_check_embedding))
-        _compare(run, max_len, "The drafter" if stage.drafts else "This model")
+        _compare(run, max_len, "The drafter" if stage.is_drafter else "This model")
 
 
 def _compare(run: Callable[[int, int], list[Tensor]], max_len: int, subject: str) -> None:

@@ -14,11 +14,16 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.pool.metadata import PoolingStates
 
-from vllm_piton.batch.options import Penalties, PromptScoring, SamplingOptions, ThinkingBudget
+from vllm_piton.batch.options import (
+    Penalties,
+    PromptLogprobsOptions,
+    SamplingOptions,
+    ThinkingBudget,
+)
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.kv_cache.budget import format_bytes
-from vllm_piton.plugin.forward.pooling import Pooled
+from vllm_piton.plugin.forward.pooling import PoolingRequest
 from vllm_piton.sampling.token_lists import ConstraintCompiler, TokenLists
 
 _FEW_SCORES_BYTES = 16 << 20
@@ -40,7 +45,7 @@ _TOKEN_LISTS = (
 )
 
 
-def require_sendable(params: Any) -> None:
+def validate_sampling_params(params: Any) -> None:
     """Refuses values that vLLM accepts, but that its engine cannot be sent or cannot use."""
     for name in _INTEGERS:
         if (value := getattr(params, name, None)) is None:
@@ -68,7 +73,7 @@ def require_sendable(params: Any) -> None:
         ) from None
 
 
-class Requests:
+class RequestTable:
     def __init__(self, model: ModelConfig, spare_bytes: Callable[[], int]) -> None:
         self._vocabulary, self._longest = model.get_vocab_size(), model.max_model_len
         self._seeds, self._spare_bytes = random.Random(model.seed), spare_bytes
@@ -83,7 +88,7 @@ class Requests:
         return len(self._records)
 
     def drafts_of(self, request_id: str) -> list[int]:
-        return own.drafting.drafts if (own := self._records.get(request_id)) else []
+        return own.draft_state.drafts if (own := self._records.get(request_id)) else []
 
     def update(self, scheduled: SchedulerOutput) -> list[Request]:
         """Returns those that have finished."""
@@ -94,17 +99,17 @@ class Requests:
         running = scheduled.scheduled_cached_reqs
         for request_id, new_blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if new_blocks:
-                for blocks, added in zip(self[request_id].blocks, new_blocks, strict=True):
+                for blocks, added in zip(self[request_id].block_ids, new_blocks, strict=True):
                     blocks += added
         return ended
 
-    def step(self, scheduled: SchedulerOutput) -> Step:
+    def make_step(self, scheduled: SchedulerOutput) -> Step:
         """The scheduler only makes room for drafts. What a request does not fill is left out."""
         rooms, parts = scheduled.scheduled_spec_decode_tokens, []
         for request_id, count in scheduled.num_scheduled_tokens.items():
             request, room = self[request_id], len(rooms.get(request_id, ()))
             if not request.is_skipped:
-                parts.append((request, count - room, request.drafting.drafts[:room]))
+                parts.append((request, count - room, request.draft_state.drafts[:room]))
         return Step(parts)
 
     def _record(self, new: NewRequestData) -> Request:
@@ -117,35 +122,35 @@ class Requests:
         request = Request(
             id=new.req_id,
             tokens=array("i", tokens.tobytes()),
-            prompt_length=new.prompt_len,
-            computed=new.num_computed_tokens,
-            blocks=[list(blocks) for blocks in new.block_ids],
+            num_prompt_tokens=new.prompt_len,
+            num_computed_tokens=new.num_computed_tokens,
+            block_ids=[list(blocks) for blocks in new.block_ids],
             options=self._options(params, seed, tokens[: new.prompt_len]),
-            longest=min(new.prompt_len + (params.max_tokens or self._longest), self._longest),
+            max_seq_len=min(new.prompt_len + (params.max_tokens or self._longest), self._longest),
         )
-        request.adapter, request.images = new.lora_request, list(new.mm_features or ())
+        request.lora_request, request.mm_features = new.lora_request, list(new.mm_features or ())
         if pooling := new.pooling_params:
-            request.pooling = Pooled(pooling, PoolingStates())
+            request.pooling = PoolingRequest(pooling, PoolingStates())
             if second := (pooling.extra_kwargs or {}).get("compressed_token_type_ids"):
-                request.second_text = range(*second)
+                request.second_segment = range(*second)
         # vLLM checks some ids only against the tokenizer, which may know more than the model.
         if (tokens != given).any():
             message = f"The prompt has a token id beyond the model's {self._vocabulary} tokens."
-            request.failure = Failure(message, by_client=True)
+            request.failure = Failure(message, is_client_error=True)
         self._limit_prompt_scores(request)
         return request
 
     def _limit_prompt_scores(self, request: Request) -> None:
-        scoring = request.options.prompt_scoring
-        if not scoring or not scoring.top:
+        scoring = request.options.prompt_logprobs
+        if not scoring or not scoring.num_logprobs:
             return
         # An id and a value each, in the chunks, joined, and on their way out.
-        size = 3 * 8 * (request.prompt_length - scoring.first_row) * scoring.top
+        size = 3 * 8 * (request.num_prompt_tokens - scoring.start) * scoring.num_logprobs
         if size > _FEW_SCORES_BYTES and size > self._spare_bytes() // 2:
             request.failure = Failure(
                 f"These prompt logprobs would take {format_bytes(size)} of memory, more than the "
                 "server can spare. Ask for fewer.",
-                by_client=True,
+                is_client_error=True,
             )
 
     def _token_set(self, tokens: np.ndarray) -> "array[int]":
@@ -183,17 +188,17 @@ class Requests:
             min_tokens=params.min_tokens,
             thinking_budget=None if budget is None else ThinkingBudget(budget),
             forced_tokens=tuple(params.trace_decode_token_ids or ()),
-            scored_tokens=torch.tensor(listed, dtype=torch.int64) if listed else None,
-            top_scores=self._count(params.num_logprobs),
-            prompt_scoring=self._prompt_scoring(params),
+            logprob_token_ids=torch.tensor(listed, dtype=torch.int64) if listed else None,
+            num_logprobs=self._count(params.num_logprobs),
+            prompt_logprobs=self._prompt_scoring(params),
         )
 
-    def _prompt_scoring(self, params: SamplingParams) -> PromptScoring | None:
+    def _prompt_scoring(self, params: SamplingParams) -> PromptLogprobsOptions | None:
         candidates = params.prompt_logprob_token_ids
         if params.prompt_logprobs is None and candidates is None:
             return None
-        return PromptScoring(
-            first_row=params.prompt_logprob_start or 0,
-            top=self._count(params.prompt_logprobs),
-            candidates=None if candidates is None else torch.tensor(candidates, dtype=torch.int64),
+        return PromptLogprobsOptions(
+            start=params.prompt_logprob_start or 0,
+            num_logprobs=self._count(params.prompt_logprobs),
+            token_ids=None if candidates is None else torch.tensor(candidates, dtype=torch.int64),
         )

@@ -11,11 +11,11 @@ from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.auth import require_token
 from vllm_piton.kv_transfer.settings import SECONDARY, TransferSettings, parse_transfer_settings
 from vllm_piton.kv_transfer.transport import transport_class
-from vllm_piton.plugin.config.spec_methods import Kind, kind_of
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
 
 _OURS, _SEVERAL = "PitonConnector", "MultiConnector"
 # Each with the transport that it stands for.
-NAMES = MappingProxyType(
+CONNECTOR_TRANSPORTS = MappingProxyType(
     {
         _OURS: None,
         "MooncakeConnector": "mooncake",
@@ -31,13 +31,13 @@ def register_connector() -> None:
         KVConnectorFactory.register_connector(_OURS, f"{__package__}.connector", _OURS)
 
 
-def moves_cache(config: VllmConfig) -> bool:
+def uses_kv_transfer(config: VllmConfig) -> bool:
     given = config.kv_transfer_config
-    return bool(given and given.kv_connector and kind_of(config) is not Kind.EXTRACTION)
+    return bool(given and given.kv_connector and draft_kind_of(config) is not DraftKind.EXTRACTION)
 
 
-def configure_transfer(config: VllmConfig) -> None:
-    if not (given := config.kv_transfer_config) or not moves_cache(config):
+def configure_kv_transfer(config: VllmConfig) -> None:
+    if not (given := config.kv_transfer_config) or not uses_kv_transfer(config):
         return
     register_connector()
     if given.kv_connector != _SEVERAL:
@@ -60,16 +60,16 @@ def _adopt(config: VllmConfig, given: dict[str, Any]) -> TransferSettings:
     if not isinstance(extra, dict):
         raise StartupError(f"kv_connector_extra_config is {extra!r}. Set it to an object.")
     extra = dict(extra)
-    if name not in NAMES:
+    if name not in CONNECTOR_TRANSPORTS:
         raise StartupError(
             f"Piton does not support the connector {name!r}, which would not know its cache's "
-            f"layout. Use one of {', '.join(NAMES)}, alone or in a {_SEVERAL}."
+            f"layout. Use one of {', '.join(CONNECTOR_TRANSPORTS)}, alone or in a {_SEVERAL}."
         )
     if unknown := given.keys() - {each.name for each in fields(KVTransferConfig)}:
         raise StartupError(f"A connector has no setting {min(unknown)!r}.")
     if (role := given.get("kv_role")) not in ("kv_producer", "kv_consumer", "kv_both"):
         raise StartupError(f"kv_role is {role!r}. Set it to kv_producer, kv_consumer or kv_both.")
-    if (meant := NAMES[name]) and extra.setdefault("transport", meant) != meant:
+    if (meant := CONNECTOR_TRANSPORTS[name]) and extra.setdefault("transport", meant) != meant:
         raise StartupError(f"{name} stands for the transport {meant}, not {extra['transport']!r}.")
     settings = parse_transfer_settings(extra)
     _require_own_sizes(config, role, settings)

@@ -18,10 +18,10 @@ from vllm.v1.request import Request
 from vllm_piton.plugin.kv_connector.cache_layout import Site
 from vllm_piton.plugin.kv_connector.metadata import Engine, Instructions, Report
 from vllm_piton.plugin.kv_connector.metrics import TransferMetrics, TransferStats
-from vllm_piton.plugin.kv_connector.prompt_keys import without_last_token
+from vllm_piton.plugin.kv_connector.prompt_id import without_last_token
 from vllm_piton.plugin.kv_connector.scheduler_side import SchedulerSide
 from vllm_piton.plugin.kv_connector.worker_side import RankSide
-from vllm_piton.plugin.lora.content_names import is_named
+from vllm_piton.plugin.lora.digests import has_adapter_digest
 
 
 class PitonConnector(KVConnectorBase_V1, SupportsHMA):
@@ -63,7 +63,7 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         """`PitonScheduler` calls it again for a request whose adapter is named later."""
-        if is_named(request):
+        if has_adapter_digest(request):
             self._scheduler.add(request)
 
     def may_load_async(self, request: Request) -> bool:
@@ -99,7 +99,7 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
         """Takes back the offer of a prompt whose adapter has changed."""
         self._scheduler.offering.withdraw(request.request_id)
 
-    def detach_offer(self, request: Request) -> None:
+    def detach_prompt(self, request: Request) -> None:
         """Lets a prompt's offer keep its blocks while the request computes others."""
         self._scheduler.offering.finish(request.request_id)
 

@@ -9,7 +9,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.request import Request
 
 from vllm_piton.kv_transfer.messages import Release, Renewal, Sharding
-from vllm_piton.kv_transfer.receiver import Order, Source
+from vllm_piton.kv_transfer.receiver import KVSource, RecvRequest
 from vllm_piton.plugin.kv_connector.metadata import Instructions
 
 # From one prefill engine at a time. Each takes a connection from every rank, also while it waits.
@@ -20,7 +20,7 @@ Inquiry = Callable[[], tuple[int, Sharding] | None]
 
 @dataclass
 class _Wish:
-    source: Source
+    source: KVSource
     inquiry: Inquiry
     cached: int = 0
 
@@ -32,12 +32,12 @@ class Ordering:
         self._manager, self._instructions = manager, instructions
         self._lease, self._renewed = lease, time.monotonic()
         self._wishes: dict[str, _Wish] = {}
-        self._loading: dict[str, tuple[Source, float]] = {}
+        self._loading: dict[str, tuple[KVSource, float]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._wishes
 
-    def add(self, request: Request, source: Source, inquiry: Inquiry) -> None:
+    def add(self, request: Request, source: KVSource, inquiry: Inquiry) -> None:
         self._wishes[request.request_id] = _Wish(source, inquiry)
 
     def lacking(self, request: Request, cached: int) -> int | None:
@@ -68,7 +68,9 @@ class Ordering:
             )
         ]
         self._loading[name] = wish.source, time.monotonic()
-        self._instructions.orders[name] = Order(wish.source, tables, starts, wish.cached + tokens)
+        self._instructions.orders[name] = RecvRequest(
+            wish.source, tables, starts, wish.cached + tokens
+        )
         return None
 
     def arrived(self, name: str) -> float | None:
@@ -98,6 +100,6 @@ class Ordering:
         if wish := self._wishes.pop(name, None):
             self._release(wish.source)
 
-    def _release(self, source: Source) -> None:
+    def _release(self, source: KVSource) -> None:
         if source.card:
             self._instructions.news.append((source.card, Release(source.key, source.may_wait)))

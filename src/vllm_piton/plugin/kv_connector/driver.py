@@ -16,38 +16,43 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm_piton import ops
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.forward.part import Part
-from vllm_piton.plugin.forward.request_table import Requests
+from vllm_piton.plugin.forward.rank_model import RankModel
+from vllm_piton.plugin.forward.request_table import RequestTable
 from vllm_piton.plugin.kv_connector.cache_layout import site_of
-from vllm_piton.plugin.kv_connector.metadata import instructions_in, parts_of
+from vllm_piton.plugin.kv_connector.metadata import instructions_in, piton_connectors
 
 
-class TransferDriver:
+class KVConnectorDriver:
     def __init__(
-        self, config: VllmConfig, device: Device, plan: KVCacheConfig, target: Part, model_name: str
+        self,
+        config: VllmConfig,
+        device: Device,
+        plan: KVCacheConfig,
+        target: RankModel,
+        model_name: str,
     ) -> None:
         assert config.kv_transfer_config
         site = site_of(config, device, plan, target, model_name)
         self.connector: Any = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, plan
         )
-        parts = parts_of(self.connector)
+        parts = piton_connectors(self.connector)
         for part in parts:
             part.attach(site)
         # A MultiConnector's first is the one that answers requests.
-        self.card: str | None = parts[0].get_handshake_metadata().card
+        self.engine_token: str | None = parts[0].get_handshake_metadata().card
         self.kernels = {**device.kernels, ops.layer_written.name: self._layer_written}
-        self.speaks_for_engine = site.rank == 0
+        self.is_first_rank = site.rank == 0
         if config.kv_transfer_config.is_kv_producer:
-            layers = kv_cache.attention_layers(config)
+            layers = kv_cache.kv_cache_layers(config)
             for name in site.numbers:
                 # A drafter runs several times, and its layers go when the step ends.
                 layers[name].impl.announced_as = None if layers[name].impl.of_drafter else name
 
-    def begin_step(self, scheduled: SchedulerOutput, requests: Requests) -> None:
+    def begin_step(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
         # None of the blocks of a void request may be sent.
         for request_id in scheduled.num_scheduled_tokens:
-            if requests[request_id].is_void:
+            if requests[request_id].has_invalid_blocks:
                 for instructions in instructions_in(scheduled.kv_connector_metadata):
                     instructions.progress.pop(request_id, None)
         self.connector.bind_connector_metadata(scheduled.kv_connector_metadata)

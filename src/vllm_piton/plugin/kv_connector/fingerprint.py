@@ -11,9 +11,9 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from xxhash import xxh3_64
 
-from vllm_piton.kv_transfer.messages import Identity
-from vllm_piton.plugin.config.mindspore_registry import foreign_cell, is_mindspore
-from vllm_piton.plugin.config.quantization import format_of, online_bits
+from vllm_piton.kv_transfer.messages import Fingerprint
+from vllm_piton.plugin.config.mindspore_registry import custom_cell_name, is_mindspore
+from vllm_piton.plugin.config.quantization import online_quant_bits, quant_format_of
 
 # Keys that tell where a config came from or how it was saved. `Identity.type` has the dtype in use.
 _INCIDENTAL = frozenset(
@@ -75,7 +75,7 @@ def _multimodal_settings(model: ModelConfig) -> list[Any]:
 def _implementation(model: ModelConfig) -> str | None:
     """The code that computes the model, unless that is vLLM's default for it."""
     if is_mindspore(model):
-        return (cell := foreign_cell(model)) and f"the Cell {cell}"
+        return (cell := custom_cell_name(model)) and f"the Cell {cell}"
     if overrides := getattr(model, "model_class_overrides", None):
         return ", ".join(sorted(overrides.values()))
     default = model.registry.models.get(next(iter(model.architectures), ""))
@@ -90,18 +90,18 @@ def describe_config(model: ModelConfig) -> str:
     """
     ignored = _INCIDENTAL | _SET_FOR_DRAFTER if model.runner_type == "draft" else _INCIDENTAL
     configs = model.hf_config, model.hf_text_config
-    settings = [configs, model.convert_type, format_of(model), _multimodal_settings(model)]
+    settings = [configs, model.convert_type, quant_format_of(model), _multimodal_settings(model)]
     text = json.dumps(_canonical(settings, ignored), sort_keys=True)
     name = f"{model.hf_config.model_type}, config {xxh3_64(text.encode()).hexdigest()}"
-    if bits := online_bits(model):
+    if bits := online_quant_bits(model):
         name += f", quantized to int{bits}"
     if implementation := _implementation(model):
         name += f", run by {implementation}"
     return name
 
 
-def identity_of(config: VllmConfig, model: str, kinds: Sequence[str]) -> Identity:
+def identity_of(config: VllmConfig, model: str, kinds: Sequence[str]) -> Fingerprint:
     """`model` is `Models.name`, and `kinds` describe the KV cache blocks of each layer."""
     counts = ((kind, len(list(own))) for kind, own in groupby(sorted(kinds)))
     layout = "; ".join(f"{count} layers of {kind}" for kind, count in counts)
-    return Identity(model, str(config.model_config.dtype).removeprefix("torch."), layout)
+    return Fingerprint(model, str(config.model_config.dtype).removeprefix("torch."), layout)

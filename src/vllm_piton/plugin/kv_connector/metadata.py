@@ -11,8 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from vllm_piton.kv_transfer.messages import Directory, Release, Renewal
-from vllm_piton.kv_transfer.receiver import Order
-from vllm_piton.kv_transfer.sender import Offer, Progress
+from vllm_piton.kv_transfer.receiver import RecvRequest
+from vllm_piton.kv_transfer.sender import PrefillProgress, PromptInfo
 
 
 @dataclass
@@ -30,10 +30,10 @@ class Engine(KVConnectorHandshakeMetadata):
 class Instructions(KVConnectorMetadata):
     """With each step, by request."""
 
-    offers: dict[str, Offer] = field(default_factory=dict)
-    progress: dict[str, Progress] = field(default_factory=dict)
+    offers: dict[str, PromptInfo] = field(default_factory=dict)
+    progress: dict[str, PrefillProgress] = field(default_factory=dict)
     withdrawn: list[str] = field(default_factory=list)
-    orders: dict[str, Order] = field(default_factory=dict)
+    orders: dict[str, RecvRequest] = field(default_factory=dict)
     cancelled: list[str] = field(default_factory=list)
     # By the card of a prefill engine.
     news: list[tuple[str, Release | Renewal]] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Report(KVConnectorWorkerMetadata):
         )
 
 
-def causes_in(report: Any) -> dict[str, str]:
+def failure_causes(report: Any) -> dict[str, str]:
     """Also of a MultiConnector's."""
     reports = getattr(report, "metadata", [report])
     return {name: cause for own in reports if own for name, cause in own.causes.items()}
@@ -77,7 +77,7 @@ def instructions_in(metadata: Any) -> list[Instructions]:
     return list(getattr(metadata, "metadata", [metadata]))
 
 
-def parts_of(connector: Any) -> list[Any]:
+def piton_connectors(connector: Any) -> list[Any]:
     """The `PitonConnector`s of an engine."""
     parts = getattr(connector, "sub_connectors", [connector])
     return [each for each in parts if hasattr(each, "on_preemption")]

@@ -12,13 +12,13 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_piton.kv_transfer.sender import Offer, Progress
+from vllm_piton.kv_transfer.sender import PrefillProgress, PromptInfo
 from vllm_piton.plugin.kv_connector.metadata import Instructions, Report
 
 
 @dataclass
 class _Lease:
-    offer: Offer
+    offer: PromptInfo
     # None once it has finished, and the lease runs.
     request: Request | None
     renewed: float = 0
@@ -43,7 +43,7 @@ class Offering:
     def frees_blocks_soon(self) -> bool:
         return any(not lease.request for lease in self._leases.values())
 
-    def add(self, request: Request, offer: Offer) -> None:
+    def add(self, request: Request, offer: PromptInfo) -> None:
         self.withdraw(request.request_id)
         self._leases[request.request_id] = _Lease(offer, request)
         self._instructions.offers[request.request_id] = offer
@@ -52,13 +52,13 @@ class Offering:
         if not (lease := self._leases.get(name)):
             return
         lease.request, lease.renewed = None, time.monotonic()
-        if lease.tokens < lease.offer.tokens:
+        if lease.tokens < lease.offer.num_tokens:
             self.withdraw(name)
 
     def preempt(self, name: str) -> None:
         if (lease := self._leases.get(name)) and lease.request:
             self._let_go(lease)
-            self._instructions.progress[name] = Progress()
+            self._instructions.progress[name] = PrefillProgress()
 
     def withdraw(self, name: str) -> None:
         """The ranks hear of it before any step in which the blocks have another owner."""
@@ -77,8 +77,8 @@ class Offering:
                 continue
             if (
                 rows := scheduled.num_scheduled_tokens.get(name)
-            ) and lease.tokens < lease.offer.tokens:
-                lease.tokens = min(lease.offer.tokens, lease.request.num_computed_tokens + rows)
+            ) and lease.tokens < lease.offer.num_tokens:
+                lease.tokens = min(lease.offer.num_tokens, lease.request.num_computed_tokens + rows)
                 self._instructions.progress[name] = self._hold(name, lease)
         for name in expired:
             self.withdraw(name)
@@ -86,19 +86,19 @@ class Offering:
 
     def hear(self, report: Report) -> None:
         for name, lease in list(self._leases.items()):
-            if lease.offer.key in report.wanted:
+            if lease.offer.prompt_id in report.wanted:
                 lease.renewed = time.monotonic()
             lease.ranks_done += report.done[name]
             if lease.ranks_done >= self._ranks:
                 self.withdraw(name)
 
-    def _hold(self, name: str, lease: _Lease) -> Progress:
+    def _hold(self, name: str, lease: _Lease) -> PrefillProgress:
         """Of a window's blocks, only those that decoding will still see."""
         tables, firsts, kept = [], [], []
         managers = self._manager.coordinator.single_type_managers
         for group, blocks in enumerate(self._manager.get_blocks(name).blocks):
             span, held = managers[group].block_size, lease.held[group]
-            needed = managers[group].get_num_skipped_tokens(lease.offer.tokens) // span
+            needed = managers[group].get_num_skipped_tokens(lease.offer.num_tokens) // span
             places = range(needed, -(-lease.tokens // span))
             new = {at: blocks[at] for at in places if at not in held and not blocks[at].is_null}
             self._manager.block_pool.touch(list(new.values()))
@@ -107,7 +107,7 @@ class Offering:
             first = next(at for at, block in enumerate(tables[-1]) if block)
             firsts.append(first * span)
             kept.append(max(first, needed) * span)
-        return Progress(tables, lease.tokens, tuple(firsts), tuple(kept))
+        return PrefillProgress(tables, lease.tokens, tuple(firsts), tuple(kept))
 
     def _let_go(self, lease: _Lease) -> None:
         """From the end, so that the start of a prompt stays longest in the prefix cache."""

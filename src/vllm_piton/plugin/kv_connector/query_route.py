@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.v1.engine.async_llm import AsyncLLM
 
 
-class AnswerQuery:
+class QueryMiddleware:
     """A middleware, since vLLM loads plugins with routes only if a variable names them."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -31,7 +31,7 @@ async def _cards_of(engine: object) -> dict[str, dict[str, Any]]:
     client: Any = engine.engine_core
     answers = await asyncio.gather(
         *(
-            client._call_utility_async("collective_rpc", "transfer_card", engine=each)
+            client._call_utility_async("collective_rpc", "kv_engine_token", engine=each)
             for each in client.core_engines
         )
     )

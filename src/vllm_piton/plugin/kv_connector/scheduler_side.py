@@ -10,15 +10,15 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_piton.kv_transfer.auth import Secret
-from vllm_piton.kv_transfer.catalog import Catalog
-from vllm_piton.kv_transfer.receiver import Source
+from vllm_piton.kv_transfer.receiver import KVSource
 from vllm_piton.kv_transfer.settings import SECONDARY, parse_transfer_settings
-from vllm_piton.parallel.context.partition import Shard
+from vllm_piton.kv_transfer.store_lookup import StoreLookup
+from vllm_piton.parallel.context.partition import KVShard
 from vllm_piton.plugin.kv_connector.consumer import Ordering
 from vllm_piton.plugin.kv_connector.metadata import Engine, Instructions, Report
 from vllm_piton.plugin.kv_connector.metrics import TransferStats
 from vllm_piton.plugin.kv_connector.producer import Offering
-from vllm_piton.plugin.kv_connector.prompt_keys import params_of, prompt_of, text_in
+from vllm_piton.plugin.kv_connector.prompt_id import prompt_of, transfer_param_str, transfer_params
 
 _COMPUTED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED
 
@@ -36,13 +36,13 @@ class SchedulerSide:
         self._shorten = shorten
         self._config, self._engine, self._stats = config, engine, stats
         self._settings = settings = parse_transfer_settings(config.kv_connector_extra_config)
-        self._secret, self._instructions = Secret.of(settings), Instructions()
+        self._secret, self._instructions = Secret.from_settings(settings), Instructions()
         ranks = len(engine.directory.ranks)
         self.offering = Offering(manager, self._instructions, ranks, settings.lease)
         self.ordering = Ordering(manager, self._instructions, settings.lease)
         self._catalog = None
         if settings.has_store and config.is_kv_consumer:
-            self._catalog = Catalog(settings, engine.directory, engine.reaches, engine.segment)
+            self._catalog = StoreLookup(settings, engine.directory, engine.reaches, engine.segment)
 
     @property
     def needs_steps(self) -> bool:
@@ -50,7 +50,7 @@ class SchedulerSide:
         return bool(self.offering or self._instructions)
 
     def add(self, request: Request) -> None:
-        config, card = self._config, text_in(request, "remote_engine_id")
+        config, card = self._config, transfer_param_str(request, "remote_engine_id")
         orders = config.is_kv_consumer and self._asks(request, "do_remote_prefill")
         # No request is both, or two of them could wait for each other.
         is_awaited = not orders and self._asks(request, "do_remote_decode")
@@ -61,19 +61,26 @@ class SchedulerSide:
         if not (prompt := prompt_of(request, self._secret, self._engine.segment)):
             return
         if offers:
-            key = prompt.key if is_awaited else self._secret.derived(prompt.key)
-            self.offering.add(request, prompt._replace(key=key))
+            key = prompt.prompt_id if is_awaited else self._secret.derive_key(prompt.prompt_id)
+            self.offering.add(request, prompt._replace(prompt_id=key))
             if self._shorten:
                 self._shorten(request)
         if orders:
             # Only a caller that names the transfer can call both servers at once.
-            source = Source(prompt.key, prompt.digests, card, bool(text_in(request, "transfer_id")))
+            source = KVSource(
+                prompt.prompt_id,
+                prompt.prefix_hashes,
+                card,
+                bool(transfer_param_str(request, "transfer_id")),
+            )
             # What this very engine computes is in its prefix cache.
-            tokens = 0 if card == self._engine.card else prompt.tokens
-            self.ordering.add(request, source, lambda: (tokens, Shard()))
+            tokens = 0 if card == self._engine.card else prompt.num_tokens
+            self.ordering.add(request, source, lambda: (tokens, KVShard()))
         elif self._catalog:
-            inquiry = self._catalog.inquire(prompt.digests, prompt.tokens)
-            self.ordering.add(request, Source(prompt.key, prompt.digests, None), inquiry)
+            inquiry = self._catalog.inquire(prompt.prefix_hashes, prompt.num_tokens)
+            self.ordering.add(
+                request, KVSource(prompt.prompt_id, prompt.prefix_hashes, None), inquiry
+            )
 
     def instructions(self, scheduled: SchedulerOutput) -> Instructions:
         self._stats.count("expired_leases", self.offering.plan(scheduled))
@@ -105,7 +112,7 @@ class SchedulerSide:
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_engine_id": self._engine.card,
-            "transfer_id": text_in(request, "transfer_id"),
+            "transfer_id": transfer_param_str(request, "transfer_id"),
         }
 
     def close(self) -> None:
@@ -114,4 +121,4 @@ class SchedulerSide:
 
     def _asks(self, request: Request, flag: str) -> bool:
         answers = not self._config.kv_connector_extra_config.get(SECONDARY)
-        return answers and bool(params_of(request).get(flag))
+        return answers and bool(transfer_params(request).get(flag))

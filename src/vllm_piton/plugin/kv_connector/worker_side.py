@@ -8,8 +8,8 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from vllm_piton.kv_transfer.messages import Card, Directory
-from vllm_piton.kv_transfer.receiver import Inbox
-from vllm_piton.kv_transfer.sender import Outbox
+from vllm_piton.kv_transfer.receiver import KVReceiver
+from vllm_piton.kv_transfer.sender import KVSender
 from vllm_piton.kv_transfer.transport import Transport, transport_class
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.kv_connector.cache_layout import Site
@@ -23,16 +23,18 @@ _SHARE_OF_A_STEP, _LEAST_SECONDS = 0.5, 0.003
 class RankSide:
     def __init__(self, config: KVTransferConfig, site: Site, stats: TransferStats) -> None:
         self._site, self._stats, station = site, stats, site.station(config)
-        settings, holding = station.settings, site.cache.holding
+        settings, holding = station.settings, site.cache.rank_info
         self._transport: Transport = transport_class(settings.transport)(station)
-        self._outbox = Outbox(site.cache, settings.lease, counts_releases=site.rank == 0)
-        self._inbox = Inbox(site.cache, self._transport, settings.timeout)
+        self._outbox = KVSender(site.cache, settings.lease, counts_releases=site.rank == 0)
+        self._inbox = KVReceiver(site.cache, self._transport, settings.timeout)
         if config.is_kv_producer:
             holding = replace(holding, address=self._transport.listen(self._outbox))
-        directory, card = Directory(site.identity, site.peers.gathered(holding)), None
+        directory, card = Directory(site.identity, site.peers.all_gather_object(holding)), None
         if config.is_kv_producer:
             self._transport.serve(directory)
-            card = station.secret.signed(Card(settings.transport, directory.ranks[0].address))
+            card = station.secret.seal_engine_token(
+                Card(settings.transport, directory.ranks[0].address)
+            )
         self.engine = Engine(directory, site.reaches, site.segment, card)
         self._began = 0.0
         self._causes: dict[str, str] = {}
@@ -41,7 +43,7 @@ class RankSide:
         for name in given.withdrawn:
             self._outbox.withdraw(name)
         for name, offer in given.offers.items():
-            self._outbox.offer(name, offer, self._transport.demand_for(offer))
+            self._outbox.publish(name, offer, self._transport.demand_for(offer))
         self._outbox.begin_step(given.progress, given.has_tokens)
         for name, order in given.orders.items():
             self._inbox.start(name, order)
@@ -57,10 +59,10 @@ class RankSide:
     def end_step(self) -> None:
         share = _SHARE_OF_A_STEP * (time.monotonic() - self._began)
         self._outbox.end_step()
-        self._inbox.write_for(max(share, _LEAST_SECONDS))
+        self._inbox.write_chunks(max(share, _LEAST_SECONDS))
 
     def results(self) -> KVConnectorTransferResults:
-        outcomes = self._inbox.take_outcomes()
+        outcomes = self._inbox.take_finished()
         self._causes = {name: cause for name, cause in outcomes.items() if cause}
         for name, cause in self._causes.items():
             logger.warning("The cache of request %r did not arrive: %s.", name, cause)

@@ -17,9 +17,9 @@ from vllm_piton import ops
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightUsage
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.finegrained_tp import UNCUT, through
+from vllm_piton.parallel.finegrained_tp import UNSHARDED, apply_reshards
 from vllm_piton.parallel.group import Group
-from vllm_piton.parallel.layout import TIED_UNEVENLY
+from vllm_piton.parallel.layout import TIED_LM_HEAD_MISMATCH
 from vllm_piton.quant.matrix import Matrix
 
 
@@ -35,12 +35,12 @@ def _as_heads(x: Tensor) -> Tensor:
     return heads if heads is not None and heads.stride(-1) == 1 else _as_rows(x)
 
 
-def is_vocabulary_part(layer: nn.Module) -> bool:
+def is_sharded_vocab_layer(layer: nn.Module) -> bool:
     """Whether Piton has cut this embedding or head among ranks."""
     return "as_head" in vars(layer)
 
 
-class PackedMethod(UnquantizedLinearMethod):
+class PackedLinearMethod(UnquantizedLinearMethod):
     """The method of every layer that shares one packed matrix.
 
     A matrix has several parts if the checkpoint quantizes the projections in it differently.
@@ -54,9 +54,9 @@ class PackedMethod(UnquantizedLinearMethod):
         # That of the input, if None.
         self.out_dtype: torch.dtype | None = None
         # If the multiply also adds up the ranks' products.
-        self.reduced_over: Group | None = None
+        self.all_reduce_group: Group | None = None
         # From its product and its rows, to the product with LoRA.
-        self.adapted: Callable[[Tensor, Tensor], Tensor] | None = None
+        self.apply_lora: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def apply(
         self,
@@ -72,15 +72,15 @@ class PackedMethod(UnquantizedLinearMethod):
                 bias if bias is None or len(self.weights) == 1 else bias[start : start + width]
             )
             given = rows, weight, own_bias, width, dtype
-            group = self.reduced_over
+            group = self.all_reduce_group
             outs.append(ops.linear_all_reduce(*given, group.name) if group else ops.linear(*given))
             start += width
         out = outs[0] if len(outs) == 1 else torch.cat(outs, dim=1)
-        return (self.adapted(out, rows) if self.adapted else out).view(*x.shape[:-1], start)
+        return (self.apply_lora(out, rows) if self.apply_lora else out).view(*x.shape[:-1], start)
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         (weight,), (vocabulary,) = self.weights, self._widths
-        first = layer.shard_indices.org_vocab_start_index if is_vocabulary_part(layer) else None
+        first = layer.shard_indices.org_vocab_start_index if is_sharded_vocab_layer(layer) else None
         out = ops.embedding(
             ids.reshape(-1), weight, vocabulary, self.in_features, self.dtype, first
         )
@@ -176,20 +176,20 @@ def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     return ops.layer_norm(_as_heads(x), norm.weight, norm.bias, norm.eps).view(x.shape)
 
 
-def adopt_linears(model: nn.Module, but: Container[nn.Module] = ()) -> None:
+def replace_torch_linears(model: nn.Module, exclude: Container[nn.Module] = ()) -> None:
     """Puts vLLM's in the place of torch's own, before they are loaded, so that they get packed."""
     for path, parent in list(model.named_modules()):
         # Its own code reads the matrix.
         for name, plain in (
             () if isinstance(parent, nn.MultiheadAttention) else list(parent.named_children())
         ):
-            if type(plain) is nn.Linear and plain not in but:
+            if type(plain) is nn.Linear and plain not in exclude:
                 sizes = plain.in_features, plain.out_features, plain.bias is not None
                 prefix = f"{path}.{name}".lstrip(".")
                 setattr(parent, name, ReplicatedLinear(*sizes, prefix=prefix, return_bias=False))
 
 
-def adopt_rowwise_layers(model: nn.Module) -> None:
+def replace_torch_norms_and_gelus(model: nn.Module) -> None:
     """torch's own, which vLLM has no way to replace. Its GELU is not exact on every device."""
     for layer in model.modules():
         if type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1:
@@ -255,13 +255,15 @@ class Logits(LogitsProcessor):
         skip_gather: bool = False,
     ) -> Tensor | None:
         method = lm_head.quant_method
-        if self.logits_as_input or not isinstance(method, PackedMethod):
+        if self.logits_as_input or not isinstance(method, PackedLinearMethod):
             return super().forward(lm_head, hidden_states, embedding_bias, skip_gather)
-        own = vars(lm_head).get("as_head") or UNCUT
-        if own.shards * lm_head.num_embeddings_per_partition != lm_head.num_embeddings_padded:
-            raise StartupError(TIED_UNEVENLY)
-        rows = through(own.before, _as_rows(hidden_states))
-        logits = through(own.after, method.apply(lm_head, rows, embedding_bias, torch.float32))
+        own = vars(lm_head).get("as_head") or UNSHARDED
+        if own.tp_size * lm_head.num_embeddings_per_partition != lm_head.num_embeddings_padded:
+            raise StartupError(TIED_LM_HEAD_MISMATCH)
+        rows = apply_reshards(own.before, _as_rows(hidden_states))
+        logits = apply_reshards(
+            own.after, method.apply(lm_head, rows, embedding_bias, torch.float32)
+        )
         logits = logits.view(*hidden_states.shape[:-1], -1)
         logits = logits[..., : self.org_vocab_size]
         if self.soft_cap is not None:

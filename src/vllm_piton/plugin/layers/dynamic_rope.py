@@ -20,18 +20,18 @@ from vllm.model_executor.layers.rotary_embedding import (
 )
 from vllm.transformers_utils.config import iter_rope_parameters
 
-from vllm_piton.attention_metadata.rope import DYNAMIC, LONGROPE, CosSin, RopeFeed, RopeScaling
-from vllm_piton.batch.inputs import Room
+from vllm_piton.attention_metadata.rope import DYNAMIC, LONGROPE, CosSin, RopeBuilder, RopeScaling
+from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.config.rope import scaling_of, scalings_of
+from vllm_piton.plugin.config.rope import rope_scaling_of, rope_scalings_of
 from vllm_piton.plugin.layers.basic import rotary
 
 _VLLM_LAYERS = DynamicNTKScalingRotaryEmbedding, Phi3LongRoPEScaledRotaryEmbedding
 
 
-def adopt_scaled_rope(
-    model: nn.Module, config: ModelConfig, max_len: int, dtype: torch.dtype, room: Room
-) -> list[RopeFeed]:
+def install_dynamic_rope(
+    model: nn.Module, config: ModelConfig, max_len: int, dtype: torch.dtype, room: BufferLimits
+) -> list[RopeBuilder]:
     """Returns the feeds that the model's layers now read. Fill them before each forward pass."""
     adoption = _Adoption(config, max_len, dtype, room)
     adoption.adopt(model)
@@ -39,9 +39,11 @@ def adopt_scaled_rope(
 
 
 class _Adoption:
-    def __init__(self, config: ModelConfig, max_len: int, dtype: torch.dtype, room: Room) -> None:
+    def __init__(
+        self, config: ModelConfig, max_len: int, dtype: torch.dtype, room: BufferLimits
+    ) -> None:
         self._config, self._max_len, self._dtype, self._room = config, max_len, dtype, room
-        self.feeds: list[RopeFeed] = []
+        self.feeds: list[RopeBuilder] = []
 
     def adopt(self, model: Any) -> None:
         if self._config.supports_multimodal_inputs and hasattr(model, "get_language_model"):
@@ -56,24 +58,24 @@ class _Adoption:
                         replacements[layer] = self._replacement(layer)
                     setattr(parent, name, replacements[layer])
 
-    def _feed(self, scaling: RopeScaling, cos_sin: CosSin) -> RopeFeed:
+    def _feed(self, scaling: RopeScaling, cos_sin: CosSin) -> RopeBuilder:
         config = self._config
         if scaling.trained_len < self._max_len:
             # The scheduler names a request's KV cache by what the configuration states.
             needs_name = config.runner_type != "draft" and config.attn_type != "encoder_only"
-            if config.uses_mrope or (needs_name and scaling not in scalings_of(config)):
+            if config.uses_mrope or (needs_name and scaling not in rope_scalings_of(config)):
                 raise StartupError(
                     f"Piton cannot scale this model's {scaling.kind} RoPE for each request. Pass "
                     f"--max-model-len {scaling.trained_len}."
                 )
-        self.feeds.append(feed := RopeFeed(scaling, cos_sin, self._max_len, self._room))
+        self.feeds.append(feed := RopeBuilder(scaling, cos_sin, self._max_len, self._room))
         return feed
 
     def _replacement(self, layer: Any) -> nn.Module:
         """A copy, since vLLM shares a layer between all models of a process."""
         if isinstance(layer, DynamicNTKScalingRotaryEmbedding):
             # MiniMax M2 gives its layers the engine's length, and not the one in its config.
-            stated = (each for each in scalings_of(self._config) if each.kind == DYNAMIC)
+            stated = (each for each in rope_scalings_of(self._config) if each.kind == DYNAMIC)
             scaling = next(stated, RopeScaling(DYNAMIC, layer.max_trained_positions))
             if self._max_len <= scaling.trained_len == layer.max_position_embeddings:
                 return layer
@@ -93,7 +95,9 @@ class _Adoption:
         stated = layer.config.rope_parameters
         look_ups: dict[str | None, Callable[[int], Any]] = {}
         for layer_type in layer.rope_type if isinstance(layer.rope_type, dict) else [None]:
-            scaling = scaling_of(stated[layer_type] if layer_type else stated or {}, layer.config)
+            scaling = rope_scaling_of(
+                stated[layer_type] if layer_type else stated or {}, layer.config
+            )
             if scaling and scaling.trained_len < self._max_len:
                 rope = _TransformersRope(layer, layer_type, scaling.kind, self._dtype)
                 look_ups[layer_type] = partial(rope.look_up, self._feed(scaling, rope.cos_sin))
@@ -102,7 +106,7 @@ class _Adoption:
 
 
 def _rotate(
-    feed: RopeFeed,
+    feed: RopeBuilder,
     head_size: int,
     is_neox: bool,
     positions: Tensor,
@@ -178,7 +182,7 @@ class _TransformersRope:
         rows = self._run(positions, length)
         return [torch.cat([x.chunk(2, 1)[0] for x in rows], 1)] if self._in_halves else rows
 
-    def look_up(self, feed: RopeFeed, num_tokens: int) -> Any:
+    def look_up(self, feed: RopeBuilder, num_tokens: int) -> Any:
         """What the layer would return for the step's tokens, from the tables of `feed`."""
         rows = [torch.embedding(table, feed.indices(num_tokens)) for table in feed.tables]
         if self._in_halves:

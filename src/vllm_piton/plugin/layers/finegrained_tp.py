@@ -16,37 +16,43 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.finegrained_tp import UNCUT, Move, Regrouping, Regroupings, through
+from vllm_piton.parallel.finegrained_tp import (
+    UNSHARDED,
+    FinegrainedTP,
+    LayerTP,
+    Reshard,
+    apply_reshards,
+)
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.peers import Peers
 
 _NOTE = "regrouping"
 
 
-def regrouping_of(layer: nn.Module) -> Regrouping:
-    return vars(layer).get(_NOTE, UNCUT)
+def finegrained_tp_of(layer: nn.Module) -> LayerTP:
+    return vars(layer).get(_NOTE, UNSHARDED)
 
 
-def note_shared_rows(sharers: Group, *layers: nn.Module) -> None:
+def mark_token_sharded(sharers: Group, *layers: nn.Module) -> None:
     """That their caller gives these only this rank's rows."""
     for layer in layers:
-        vars(layer)[_NOTE] = UNCUT._replace(sharers=sharers)
+        vars(layer)[_NOTE] = UNSHARDED._replace(token_group=sharers)
 
 
-def regroup(model: nn.Module, wanted: Regroupings, engine: Peers) -> None:
+def apply_finegrained_tp(model: nn.Module, wanted: FinegrainedTP, engine: Peers) -> None:
     _regroup_vocabulary(model, wanted)
     mixtures = (each for each in model.modules() if isinstance(each, MoERunner))
     shared = [each.shared_experts._layer for each in mixtures if each.shared_experts]
     kinds = {
-        "output projection": (wanted.output_projection, _reducing(model, "o_proj")),
-        "grouped output": (wanted.grouped_output, _reducing(model, "grouped_output")),
+        "output projection": (wanted.o_proj, _reducing(model, "o_proj")),
+        "grouped output": (wanted.o_lora, _reducing(model, "grouped_output")),
         "dense MLP": (wanted.mlp, _reducing(model, "mlp", "feed_forward")),
         "shared expert": (wanted.shared_experts, shared),
     }
     for kind, (regrouping, modules) in kinds.items():
         if regrouping is None:
             continue
-        if not any(engine.gathered(bool(modules))):
+        if not any(engine.all_gather_object(bool(modules))):
             raise StartupError(
                 f"--additional-config puts each {kind} on a group of its own, but this model has "
                 "none that Piton can move. Leave that setting out."
@@ -82,52 +88,52 @@ def _resize(parameter: Any, dimension: int, size: int) -> None:
         parameter.data = parameter.new_empty(shape)
 
 
-def _reshard(layer: LinearBase, regrouping: Regrouping) -> None:
-    layer.tp_rank, layer.tp_size = regrouping.shard, regrouping.shards
+def _reshard(layer: LinearBase, regrouping: LayerTP) -> None:
+    layer.tp_rank, layer.tp_size = regrouping.tp_rank, regrouping.tp_size
     layer.update_param_tp_status()
     vars(layer)[_NOTE] = regrouping
     if isinstance(layer, RowParallelLinear):
         layer.reduce_results = False
-        _resize(layer.weight, 1, layer.input_size // regrouping.shards)
+        _resize(layer.weight, 1, layer.input_size // regrouping.tp_size)
     else:
         for parameter in (layer.weight, layer.bias):
-            _resize(parameter, 0, layer.output_size // regrouping.shards)
+            _resize(parameter, 0, layer.output_size // regrouping.tp_size)
 
 
-def _regroup_vocabulary(model: nn.Module, wanted: Regroupings) -> None:
+def _regroup_vocabulary(model: nn.Module, wanted: FinegrainedTP) -> None:
     """Also on the tensor-parallel group alone: vLLM masks the ids with a dozen small operators."""
     for layer in (each for each in model.modules() if isinstance(each, VocabParallelEmbedding)):
         is_head = isinstance(layer, ParallelLMHead)
-        if layer.disable_tp or not (own := wanted.head if is_head else wanted.embedding):
+        if layer.disable_tp or not (own := wanted.lm_head if is_head else wanted.embedding):
             continue
         sizes = layer.num_embeddings_padded, layer.org_vocab_size_padded, layer.num_embeddings
         layer.shard_indices = layer._get_indices(
-            *sizes, layer.org_vocab_size, own.shard, own.shards
+            *sizes, layer.org_vocab_size, own.tp_rank, own.tp_size
         )
-        layer.num_embeddings_per_partition = layer.num_embeddings_padded // own.shards
+        layer.num_embeddings_per_partition = layer.num_embeddings_padded // own.tp_size
         for parameter in (layer.weight, getattr(layer, "bias", None)):
             _resize(parameter, 0, layer.num_embeddings_per_partition)
         # Piton's embedding and head take over from here.
-        layer.tp_size, vars(layer)["as_head"] = 1, wanted.head
+        layer.tp_size, vars(layer)["as_head"] = 1, wanted.lm_head
         if not is_head:
             layer.register_forward_pre_hook(partial(_move_ids, own.before))
             layer.register_forward_hook(partial(_move_output, own.after))
 
 
-def _moved(moves: tuple[Move, ...], x: Tensor) -> Tensor:
+def _moved(moves: tuple[Reshard, ...], x: Tensor) -> Tensor:
     """transformers' models keep a batch of one in front of the rows."""
-    return through(moves, x.flatten(0, -2))[(None,) * (x.dim() - 2)]
+    return apply_reshards(moves, x.flatten(0, -2))[(None,) * (x.dim() - 2)]
 
 
-def _move_input(moves: tuple[Move, ...], module: nn.Module, args: Any) -> Any:
+def _move_input(moves: tuple[Reshard, ...], module: nn.Module, args: Any) -> Any:
     return _moved(moves, args[0]), *args[1:]
 
 
-def _move_ids(moves: tuple[Move, ...], module: nn.Module, args: Any) -> Any:
+def _move_ids(moves: tuple[Reshard, ...], module: nn.Module, args: Any) -> Any:
     return _moved(moves, args[0].unsqueeze(-1)).squeeze(-1), *args[1:]
 
 
-def _move_output(moves: tuple[Move, ...], module: nn.Module, args: Any, output: Any) -> Any:
+def _move_output(moves: tuple[Reshard, ...], module: nn.Module, args: Any, output: Any) -> Any:
     if isinstance(output, Tensor):
         return _moved(moves, output)
     return _moved(moves, output[0]), *output[1:]

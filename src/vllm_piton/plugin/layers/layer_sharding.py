@@ -17,7 +17,7 @@ from vllm_piton.parallel.ranks import Ranks
 _ABSORBED = "kv_b_proj"
 
 
-def shard_of(layer: Any) -> tuple[int, int]:
+def tp_shard_of(layer: Any) -> tuple[int, int]:
     is_cut = isinstance(layer, ColumnParallelLinear | RowParallelLinear)
     return (layer.tp_rank, layer.tp_size) if is_cut else (0, 1)
 
@@ -36,7 +36,7 @@ class LayerSharding:
             and "layers" in path.split(".")
             and not path.endswith(_ABSORBED)
         ]
-        known = set().union(*ranks.everyone.gathered({name for _, name, _ in linears}))
+        known = set().union(*ranks.world_peers.all_gather_object({name for _, name, _ in linears}))
         for wanted in dict.fromkeys(names):
             if wanted not in known:
                 raise StartupError(
@@ -44,7 +44,9 @@ class LayerSharding:
                     f"{', '.join(sorted(known))}."
                 )
             own = {module: path for path, name, module in linears if name == wanted}
-            holders = ranks.group("layer_sharding", (ranks.place.stage, *map(shard_of, own)))
+            holders = ranks.new_group(
+                "layer_sharding", (ranks.coords.pp_rank, *map(tp_shard_of, own))
+            )
             if holders.size == 1:
                 raise StartupError(
                     f"layer_sharding names {wanted!r}, but no two ranks hold the same part of it. "
@@ -59,7 +61,7 @@ class LayerSharding:
     def __contains__(self, layer: nn.Module) -> bool:
         return layer in self._streams
 
-    def adopt(self, layer: nn.Module, weights: list[list[Tensor]]) -> None:
+    def add_weights(self, layer: nn.Module, weights: list[list[Tensor]]) -> None:
         stream, index = self._streams[layer]
         stream.add(index, weights)
 
@@ -69,4 +71,4 @@ class LayerSharding:
 
 
 def _fetch(stream: WeightStream, nth: int, *_: object) -> None:
-    stream.before(nth)
+    stream.prefetch(nth)

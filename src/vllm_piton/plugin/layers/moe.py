@@ -18,7 +18,7 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.expert_parallel import ExpertExchange
-from vllm_piton.quant.matrix import Matrix, with_rows
+from vllm_piton.quant.matrix import Matrix, map_output_channels
 
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
@@ -78,7 +78,7 @@ class TopKRouter(BaseRouter):
         vars(self)["correction"] = getattr(stock, "e_score_correction_bias", None)
         vars(self)["by_token"] = layer.hash_indices_table
         self._route = partial(
-            ops.route,
+            ops.moe_route,
             top_k=self.top_k,
             groups=groups or 1,
             top_groups=top_groups or 1,
@@ -131,17 +131,17 @@ class MoERunner(moe_runner.MoERunner):
         return hidden_states if self.shared_experts is None else (shared_output, hidden_states)
 
 
-class ExpertInputs(NamedTuple):
+class EPMetadata(NamedTuple):
     """What a step tells the experts that lie on several ranks."""
 
-    keys: Tensor | None
+    token_positions: Tensor | None
     all_to_all: bool
 
 
-NO_EXPERTS = ExpertInputs(None, False)
+NO_EP = EPMetadata(None, False)
 
 
-class PackedExperts(FusedMoEMethodBase):
+class PackedMoEMethod(FusedMoEMethodBase):
     exchange: ExpertExchange | None = None
 
     def __init__(self, layer: RoutedExperts, gate_up: Matrix, down: Matrix, device: Device) -> None:
@@ -153,7 +153,8 @@ class PackedExperts(FusedMoEMethodBase):
             layer.params_dtype, WeightRole.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb
         )
         self.weights = [
-            device.weights.pack(each, usage) for each in (with_rows(gate_up, self._in_halves), down)
+            device.weights.pack(each, usage)
+            for each in (map_output_channels(gate_up, self._in_halves), down)
         ]
         bias = getattr(layer, "w13_bias", None)
         self._gate_up_bias = None if bias is None else self._in_halves(bias.data[..., None])[..., 0]
@@ -196,12 +197,12 @@ class PackedExperts(FusedMoEMethodBase):
             self._gate.shift,
         )
         if not self.exchange:
-            return ops.experts(*arguments)
+            return ops.moe_experts(*arguments)
         keys, all_to_all = get_forward_context().additional_kwargs["experts"]
         exchange = self.exchange.by_all_to_all if all_to_all else self.exchange.by_all_gather
         return exchange(keys, *arguments)
 
-    def by_expert(self, device: Device) -> list[Tensor]:
+    def expert_tensors(self, device: Device) -> list[Tensor]:
         stacks = (
             part
             for each in self.weights

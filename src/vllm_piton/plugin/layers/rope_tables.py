@@ -9,7 +9,7 @@ from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
 
-def extend_tables(model: nn.Module, max_len: int) -> None:
+def extend_rope_tables(model: nn.Module, max_len: int) -> None:
     """vLLM sizes a table by the model's configuration, which `max_len` may exceed."""
     for layer in model.modules():
         if isinstance(layer, RotaryEmbeddingBase) and hasattr(layer, "cos_sin_cache"):
@@ -19,7 +19,7 @@ def extend_tables(model: nn.Module, max_len: int) -> None:
                 _extend(layer, needed)
 
 
-def mrope_limit(model: nn.Module) -> int | None:
+def max_mrope_positions(model: nn.Module) -> int | None:
     """The number of positions in the model's M-RoPE table, or None if it has no table."""
     layers = (each for each in model.modules() if isinstance(each, MRotaryEmbedding))
     return min((len(layer.cos_sin_cache) for layer in layers), default=None)

@@ -11,11 +11,11 @@ from vllm.forward_context import (
     override_forward_context,
 )
 
-from vllm_piton.plugin.layers.moe import ExpertInputs
+from vllm_piton.plugin.layers.moe import EPMetadata
 
 
 def step_context(
-    config: VllmConfig, attention: Any, experts: ExpertInputs
+    config: VllmConfig, attention: Any, experts: EPMetadata
 ) -> AbstractContextManager[Any]:
     """Not vLLM's `set_forward_context`, which would make collectives of its own."""
     own = {"experts": experts, "shared": {}}
@@ -24,6 +24,6 @@ def step_context(
     )
 
 
-def shared_in_pass() -> dict[Any, Tensor]:
+def forward_pass_scratch() -> dict[Any, Tensor]:
     """What a layer leaves here, the later layers of the same pass find."""
     return get_forward_context().additional_kwargs["shared"]

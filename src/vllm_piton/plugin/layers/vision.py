@@ -10,9 +10,9 @@ from vllm.model_executor.layers.rotary_embedding import mrope
 
 from vllm_piton import ops
 from vllm_piton.plugin.layers.basic import rotary
-from vllm_piton.plugin.layers.step_context import shared_in_pass
+from vllm_piton.plugin.layers.step_context import forward_pass_scratch
 
-ROW_NUMBERS = "row numbers"
+TOKEN_INDICES = "row numbers"
 
 
 @mm_encoder_attention.MMEncoderAttention.register_oot
@@ -57,10 +57,10 @@ class MRotaryEmbedding(mrope.MRotaryEmbedding):
     def forward_oot(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         table = self._match_cos_sin_cache_dtype(query)
         if positions.dim() == 2:
-            shared = shared_in_pass()
+            shared = forward_pass_scratch()
             if self not in shared:
                 shared[self] = self._angles(table, positions)
-            table, positions = shared[self], shared[ROW_NUMBERS]
+            table, positions = shared[self], shared[TOKEN_INDICES]
         return rotary(positions, query, key, self.head_size, table, self.is_neox_style)
 
     def _angles(self, table: Tensor, positions: Tensor) -> Tensor:

@@ -19,20 +19,26 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.config.weight_files import (
     TORCH_INDEX,
+    iter_torch_weights,
     modelslim_index,
-    torch_tensors,
     without_variants,
 )
 from vllm_piton.plugin.loader.copy_on_write import borrow
-from vllm_piton.plugin.loader.copy_tracker import Placement, Source
-from vllm_piton.plugin.loader.load_hooks import Recipe
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker, SourceTensor
+from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.mapped_files import MappedFiles
 from vllm_piton.plugin.loader.out_of_memory import is_out_of_memory
 from vllm_piton.plugin.loader.quant_biases import place_biases
 from vllm_piton.plugin.loader.validate import require_complete, require_used_whole
-from vllm_piton.quant.files import Checkpoint, Entry, StoredModule, indexed_files, read_index
-from vllm_piton.quant.format import Format, part_with_codes
-from vllm_piton.quant.modelslim import WEIGHT_FILES, ModelSlim
+from vllm_piton.quant.checkpoint import (
+    Checkpoint,
+    StoredModule,
+    TensorInfo,
+    files_in_index,
+    read_index,
+)
+from vllm_piton.quant.format import CheckpointFormat, qweight_part
+from vllm_piton.quant.modelslim import WEIGHT_FILE_PATTERN, ModelSlim
 from vllm_piton.quant.sizes import packed_bytes
 
 # What models' own loading code raises on a tensor that it has no place for.
@@ -42,16 +48,16 @@ _MISFITS = AssertionError, AttributeError, KeyError, IndexError, RuntimeError, V
 class _StoredTensors:
     """The tensors of safetensors files, each read from the file that its index names."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: LoadHooks) -> None:
         self._recipe, self._hashes = recipe, recipe.hashes
         self.files = MappedFiles()
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorInfo] = {}
 
     def add(self, checkpoint: Checkpoint, prefix: str) -> None:
-        added = {prefix + name: entry for name, entry in checkpoint.entries.items()}
+        added = {prefix + name: entry for name, entry in checkpoint.tensors.items()}
         self.entries |= added
         if self._hashes:
-            hashed = {name: x for name, x in added.items() if self._recipe.hashes_entry(name, x)}
+            hashed = {name: x for name, x in added.items() if self._recipe.hashes_tensor(name, x)}
             self._hashes.add_files(self.files, hashed)
 
     @contextmanager
@@ -66,9 +72,9 @@ class _StoredTensors:
 class Loader(DefaultModelLoader):
     def __init__(
         self,
-        recipe: Recipe,
-        format: Format | None,
-        placement: Placement,
+        recipe: LoadHooks,
+        format: CheckpointFormat | None,
+        placement: CopyTracker,
         stage: Peers,
         require_room_for_floats: Callable[[], None],
     ) -> None:
@@ -111,7 +117,7 @@ class Loader(DefaultModelLoader):
         self._placement.keep_adopted()
         if self._format:
             place_biases(model, self._format, self._with_own_bias, self._placement.sources)
-        spared = self._recipe.may_lack(model, self._placement)
+        spared = self._recipe.optional_parameters(model, self._placement)
         parameters = [(name, each) for name, each in parameters if each not in spared]
         require_complete(parameters, self._placement, self._listed, self._where)
         require_used_whole(self._placement, self._stage, self._fault)
@@ -157,7 +163,7 @@ class Loader(DefaultModelLoader):
             yield from self._streamed((prefix + name, x) for name, x in self._torch_tensors)
             return
         self._stored.add(self.checkpoint, prefix)
-        entries, host = self.checkpoint.entries, Host()
+        entries, host = self.checkpoint.tensors, Host()
         largest_file = max((entry.end for entry in entries.values()), default=0)
         # vLLM's maps each file twice, and Linux refuses its mapping of one larger than the memory.
         if host.address_space() or largest_file > host.memory().available:
@@ -165,7 +171,7 @@ class Loader(DefaultModelLoader):
         else:
             names = list(dict.fromkeys(name for name, _ in ordered))
         for name in names:
-            if self._recipe.wants(name) and not is_unused(name.removeprefix(prefix)):
+            if self._recipe.wants_tensor(name) and not is_unused(name.removeprefix(prefix)):
                 yield from self._offers(name)
 
     def _streamed(
@@ -181,7 +187,7 @@ class Loader(DefaultModelLoader):
                     "an engine in another process: give weights_path, or set "
                     "VLLM_ENABLE_V1_MULTIPROCESSING=0."
                 )
-            if self._recipe.wants(name):
+            if self._recipe.wants_tensor(name):
                 offered = self._placement.offer(
                     name, tensor, partial(borrow, tensor) if lasting else None
                 )
@@ -193,12 +199,12 @@ class Loader(DefaultModelLoader):
         """What the model gets to see of a stored tensor."""
         owner, _, part = name.rpartition(".")
         module, format = self.checkpoint.modules.get(owner), self._format
-        if module and format and format.claims(module):
+        if module and format and format.is_quantized(module):
             yield from self._quantized(module, format)
-        elif module and (codes := part_with_codes(module)):
+        elif module and (codes := qweight_part(module)):
             problem = "is quantized, but neither config.json nor a description file says how"
-            raise module.fault(codes, problem)
-        elif not (module and format and format.withholds(module, part)):
+            raise module.error(codes, problem)
+        elif not (module and format and format.hides_tensor(module, part)):
             read = partial(self._stored.files.tensor, self._stored.entries[name])
             self._parts[name] = [name]
             reading = partial(self._stored.reading, [name])
@@ -206,13 +212,15 @@ class Loader(DefaultModelLoader):
         elif part == "bias":
             self._with_own_bias.append(module)
 
-    def _quantized(self, module: StoredModule, format: Format) -> Iterator[tuple[str, Tensor]]:
+    def _quantized(
+        self, module: StoredModule, format: CheckpointFormat
+    ) -> Iterator[tuple[str, Tensor]]:
         """One blank stands for all of the module's tensors."""
         weight_name, bias_name = f"{module.name}.weight", f"{module.name}.bias"
         if weight_name in self._placement.sources:
             return
         parts = self._parts[weight_name] = [f"{module.name}.{part}" for part in module.parts]
-        source = Source(
+        source = SourceTensor(
             weight_name,
             torch.Size(format.shape(module)),
             self._recipe.model_config.dtype,  # type: ignore[arg-type]
@@ -229,7 +237,7 @@ class Loader(DefaultModelLoader):
 
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:
         if is_modelslim := isinstance(self._format, ModelSlim):
-            args = *args[:4], [f"{WEIGHT_FILES}.safetensors", "*.safetensors"]
+            args = *args[:4], [f"{WEIGHT_FILE_PATTERN}.safetensors", "*.safetensors"]
         try:
             self._folder, found, are_safetensors, name = super()._prepare_weights(*args, **kwargs)
         except FileNotFoundError as error:
@@ -242,14 +250,14 @@ class Loader(DefaultModelLoader):
         if are_safetensors:
             own_index = modelslim_index(folder) if is_modelslim else None
             index = read_index(own_index or folder / name)
-            files = indexed_files(index) if own_index else files
+            files = files_in_index(index) if own_index else files
             self._stored.files.add(files)
             self.checkpoint, self._torch_tensors = Checkpoint(files, index), None
         else:
             index = self._torch_index(folder, *args[:3]) if len(files) > 1 else {}
             # A model that names its own files may have some that the index is not about.
-            files = indexed_files(index) if index and not args[4] else files
-            self.checkpoint, self._torch_tensors = Checkpoint([]), torch_tensors(files, index)
+            files = files_in_index(index) if index and not args[4] else files
+            self.checkpoint, self._torch_tensors = Checkpoint([]), iter_torch_weights(files, index)
         self._recipe.files.add(files)
         return self._folder, list(map(str, files)), are_safetensors, name
 
@@ -266,13 +274,11 @@ class Loader(DefaultModelLoader):
 
     @property
     def _where(self) -> str:
-        files = {entry.file for entry in self.checkpoint.entries.values()}
+        files = {entry.file for entry in self.checkpoint.tensors.values()}
         return str(files.pop()) if len(files) == 1 else self._folder
 
     def _fault(self, name: str, problem: str) -> StartupError:
         owner, _, part = name.rpartition(".")
         if module := self.checkpoint.modules.get(owner):
-            return module.fault(
-                part if part in module else part_with_codes(module) or part, problem
-            )
+            return module.error(part if part in module else qweight_part(module) or part, problem)
         return StartupError(f"In {self._folder}, the tensor {name} {problem}. Download it again.")

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_piton.graph.trace import tensors_in
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.loader.copy_on_write import borrow, make_private
-from vllm_piton.plugin.lora.targets import Block
+from vllm_piton.plugin.lora.targets import Submatrix
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ Reading = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(eq=False)
-class Source:
+class SourceTensor:
     """One tensor of the checkpoint. That of a quantized matrix is blank, and only stands for it."""
 
     name: str
@@ -47,7 +47,7 @@ class Source:
     reread: Callable[[], Tensor] | None = None
     is_borrowed: bool = False
     # Each parameter that took a block of it, with its own rows and that block.
-    places: list[tuple[nn.Parameter, range, "Block"]] = field(default_factory=list)
+    places: list[tuple[nn.Parameter, range, "Submatrix"]] = field(default_factory=list)
     copied: int = 0
     transformed: bool = False
 
@@ -55,12 +55,12 @@ class Source:
 class Write(NamedTuple):
     extent: range  # Of the parameter's elements.
     elements: int
-    source: Source | None
+    source: SourceTensor | None
 
 
 class _Piece(NamedTuple):
     rows: range
-    source: Source
+    source: SourceTensor
     load: Callable[[], Matrix]
 
 
@@ -84,21 +84,21 @@ def _rows(view: Tensor, start: int, shape: torch.Size) -> range | None:
     return range(extent.start // width, extent.stop // width) if fits else None
 
 
-def _block(view: Tensor, source: Source) -> Block | None:
+def _block(view: Tensor, source: SourceTensor) -> Submatrix | None:
     """Which part of the source `view` is. A row-parallel layer takes only some columns."""
     width = source.shape[-1] if len(source.shape) > 1 else 1
     start = view.untyped_storage().data_ptr()
     if rows := _rows(view, start, source.shape):
-        return Block(rows, range(width))
+        return Submatrix(rows, range(width))
     if view.dim() != 2 or view.stride() != (width, 1) or not view.numel():
         return None
     row, column = divmod(_extent(view, start).start, width)
-    return Block(range(row, row + view.shape[0]), range(column, column + view.shape[1]))
+    return Submatrix(range(row, row + view.shape[0]), range(column, column + view.shape[1]))
 
 
-def _decoded(decode: Callable[[], QuantizedMatrix], block: Block) -> Matrix:
-    rows = decode().rows(block.rows)
-    if part := rows.inputs(block.columns):
+def _decoded(decode: Callable[[], QuantizedMatrix], block: Submatrix) -> Matrix:
+    rows = decode().slice_outputs(block.rows)
+    if part := rows.slice_inputs(block.columns):
         return part
     logger.warning_once(
         "Piton holds some weights in float: the ranks' parts cut their groups of inputs unevenly."
@@ -125,15 +125,15 @@ def overlap(first: range, second: range) -> bool:
     return max(first.start, second.start) < min(first.stop, second.stop)
 
 
-class Placement(TorchDispatchMode):
+class CopyTracker(TorchDispatchMode):
     def __init__(self, model: nn.Module, matrices: Iterable[nn.Parameter]) -> None:
         super().__init__()
         self._parameters = WeakKeyDictionary(
             (each.untyped_storage(), each) for each in model.parameters() if each.is_contiguous()
         )
         self._pieces: dict[nn.Parameter, list[_Piece]] = {matrix: [] for matrix in matrices}
-        self._stored: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
-        self.sources: dict[str, Source] = {}
+        self._stored: WeakKeyDictionary[UntypedStorage, SourceTensor] = WeakKeyDictionary()
+        self.sources: dict[str, SourceTensor] = {}
         self.writes: dict[nn.Parameter, set[Write]] = defaultdict(set)
 
     def offer(
@@ -148,14 +148,16 @@ class Placement(TorchDispatchMode):
         `reread` gives the same values later, contiguous and at the start of their storage. With
         it, copies into matrices wait until those are packed.
         """
-        source = Source(name, tensor.shape, tensor.dtype, reading, reread=reread, is_borrowed=True)
+        source = SourceTensor(
+            name, tensor.shape, tensor.dtype, reading, reread=reread, is_borrowed=True
+        )
         return self._noted(source, borrow(tensor))
 
-    def offer_blank(self, source: Source) -> Tensor:
+    def offer_blank(self, source: SourceTensor) -> Tensor:
         """Return the blank tensor that stands for a quantized matrix."""
         return self._noted(source, torch.empty(source.shape, dtype=source.dtype, device="cpu"))
 
-    def _noted(self, source: Source, tensor: Tensor) -> Tensor:
+    def _noted(self, source: SourceTensor, tensor: Tensor) -> Tensor:
         self.sources[source.name] = self._stored[tensor.untyped_storage()] = source
         return tensor
 
@@ -224,16 +226,16 @@ class Placement(TorchDispatchMode):
     def _parameter_of(self, view: object) -> nn.Parameter | None:
         return self._parameters.get(view.untyped_storage()) if isinstance(view, Tensor) else None
 
-    def _source_of(self, view: Tensor) -> Source | None:
+    def _source_of(self, view: Tensor) -> SourceTensor | None:
         return self._stored.get(view.untyped_storage())
 
-    def _make_private(self, storage: UntypedStorage, source: Source) -> None:
+    def _make_private(self, storage: UntypedStorage, source: SourceTensor) -> None:
         if source.is_borrowed:
             source.is_borrowed, source.reread = False, None
             with source.reading():
                 make_private(storage)
 
-    def _copy(self, target: nn.Parameter, into: Tensor, source: Source, view: Tensor) -> None:
+    def _copy(self, target: nn.Parameter, into: Tensor, source: SourceTensor, view: Tensor) -> None:
         """Later if it fills whole rows of a matrix, from something that costs nothing to keep."""
         source.copied += view.numel()
         rows = _rows(into, target.data_ptr(), target.shape)

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_piton.parallel.finegrained_tp import Regroupings
-from vllm_piton.plugin.config.preflight import is_of_draft_layer
-from vllm_piton.plugin.layers.basic import adopt_linears
-from vllm_piton.plugin.loader.copy_tracker import Placement
+from vllm_piton.parallel.finegrained_tp import FinegrainedTP
+from vllm_piton.plugin.config.preflight import is_mtp_weight
+from vllm_piton.plugin.layers.basic import replace_torch_linears
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.file_versions import FileVersions
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
-from vllm_piton.plugin.lora.targets import LoadedTensor, Sites, sites_of
-from vllm_piton.quant.files import Entry
+from vllm_piton.plugin.lora.targets import LoadedTensor, LoRATargets, find_lora_targets
+from vllm_piton.quant.checkpoint import TensorInfo
 
 
 @dataclass
-class Recipe:
+class LoadHooks:
     # What vLLM's code builds the model with, and what describes its checkpoint.
     config: VllmConfig
     model_config: ModelConfig
-    regroupings: Regroupings
+    regroupings: FinegrainedTP
     layer_sharding: Sequence[str] = ()
     prefix: str = ""
     # By their names in a checkpoint, if they do not come from one.
@@ -31,27 +31,27 @@ class Recipe:
     # Filled while it loads.
     files: FileVersions = field(default_factory=FileVersions)
     # Known once it is loaded, if it takes adapters.
-    sites: Sites | None = None
+    sites: LoRATargets | None = None
 
-    def adapt(self, model: nn.Module) -> None:
+    def before_reading(self, model: nn.Module) -> None:
         """Before it has its weights."""
         if self.model_config.supports_multimodal_inputs:
-            adopt_linears(model, but=set(model.get_language_model().modules()))  # type: ignore[operator]
+            replace_torch_linears(model, exclude=set(model.get_language_model().modules()))  # type: ignore[operator]
 
-    def wants(self, tensor: str) -> bool:
-        return not is_of_draft_layer(self.model_config, tensor)
+    def wants_tensor(self, name: str) -> bool:
+        return not is_mtp_weight(self.model_config, name)
 
-    def hashes_entry(self, tensor: str, entry: Entry) -> bool:
+    def hashes_tensor(self, name: str, info: TensorInfo) -> bool:
         """True if a tensor in a safetensors file counts towards this model's fingerprint."""
-        return self.wants(tensor)
+        return self.wants_tensor(name)
 
-    def may_lack(self, model: nn.Module, placement: Placement) -> set[nn.Parameter]:
+    def optional_parameters(self, model: nn.Module, tracker: CopyTracker) -> set[nn.Parameter]:
         """The parameters that the checkpoint need not have filled."""
         return set()
 
-    def trim(self, model: nn.Module, placement: Placement) -> None:
+    def before_packing(self, model: nn.Module, tracker: CopyTracker) -> None:
         """Before its matrices are packed."""
         if self.config.lora_config:
-            sources = placement.sources.values()
+            sources = tracker.sources.values()
             loaded = (LoadedTensor(x.name, tuple(x.shape), x.places) for x in sources)
-            self.sites = sites_of(model, loaded, self.config)
+            self.sites = find_lora_targets(model, loaded, self.config)

@@ -20,47 +20,47 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import require_room_for_weights
+from vllm_piton.kv_cache.budget import require_memory_for_weights
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.attention.custom_caches import OwnCache, StateCache
-from vllm_piton.plugin.attention.dsa import adopt_indexers, separate_indexer_projections
-from vllm_piton.plugin.attention.kv_cache import attention_layers
-from vllm_piton.plugin.compat.model_fixes import correct_layers
-from vllm_piton.plugin.config.features import has_states
+from vllm_piton.plugin.attention.custom_caches import CustomCache, SSMCache
+from vllm_piton.plugin.attention.dsa import replace_indexers, separate_indexer_projections
+from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
+from vllm_piton.plugin.compat.model_fixes import fix_model_layers
+from vllm_piton.plugin.config.features import has_ssm_layers
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.preflight import dtype_of
-from vllm_piton.plugin.config.quantization import format_of, online_bits
-from vllm_piton.plugin.layers.basic import adopt_rowwise_layers
-from vllm_piton.plugin.layers.finegrained_tp import regroup
+from vllm_piton.plugin.config.quantization import online_quant_bits, quant_format_of
+from vllm_piton.plugin.layers.basic import replace_torch_norms_and_gelus
+from vllm_piton.plugin.layers.finegrained_tp import apply_finegrained_tp
 from vllm_piton.plugin.layers.layer_sharding import LayerSharding
 from vllm_piton.plugin.loader import pack_weights
 from vllm_piton.plugin.loader.checkpoint_loader import Loader
-from vllm_piton.plugin.loader.copy_tracker import Placement
-from vllm_piton.plugin.loader.load_hooks import Recipe
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker
+from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.other_loaders import load_with
 from vllm_piton.plugin.loader.out_of_memory import explaining_out_of_memory
-from vllm_piton.quant.files import Checkpoint
-from vllm_piton.quant.modelslim import cache_scales, with_cache_scales
+from vllm_piton.quant.checkpoint import Checkpoint
+from vllm_piton.quant.modelslim import layers_with_kv_cache_scales, read_kv_cache_scales
 
 _HOST = torch.device("cpu")
 
 
 @torch.no_grad()
-def load_model(recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
+def load_model(recipe: LoadHooks, device: Device, ranks: Ranks) -> nn.Module:
     """On the host, from where each matrix goes to the device as soon as it is packed."""
-    config, earlier = recipe.config, set(attention_layers(recipe.config))
-    if has_states(recipe.model_config):
+    config, earlier = recipe.config, set(kv_cache_layers(recipe.config))
+    if has_ssm_layers(recipe.model_config):
         # Only here, since vLLM's own take seconds to import.
         import_module("vllm_piton.plugin.attention.ssm")
     with explaining_out_of_memory(device):
         with _building_on_host(config), set_current_vllm_config(config):
             model, checkpoint = _load(recipe, device, ranks)
-        layers = {name: x for name, x in attention_layers(config).items() if name not in earlier}
-        paged = {name: x for name, x in layers.items() if not isinstance(x, OwnCache)}
-        _describe_caches(recipe.model_config, paged, checkpoint, ranks.tensor)
+        layers = {name: x for name, x in kv_cache_layers(config).items() if name not in earlier}
+        paged = {name: x for name, x in layers.items() if not isinstance(x, CustomCache)}
+        _describe_caches(recipe.model_config, paged, checkpoint, ranks.tp_group)
         _describe_own_caches(
-            recipe, [x for x in layers.values() if isinstance(x, OwnCache)], device
+            recipe, [x for x in layers.values() if isinstance(x, CustomCache)], device
         )
         _require_stated_windows(recipe.model_config, paged)
         _move_the_rest(model, device.torch_device)
@@ -86,12 +86,12 @@ def _require_known_caches(config: VllmConfig) -> None:
             )
 
 
-def _describe_own_caches(recipe: Recipe, caches: list[OwnCache], device: Device) -> None:
+def _describe_own_caches(recipe: LoadHooks, caches: list[CustomCache], device: Device) -> None:
     asked = recipe.config.cache_config
     is_open = asked.mamba_cache_dtype == asked.mamba_ssm_cache_dtype == "auto"
     for each in caches:
         each.of_drafter = recipe.model_config.runner_type == "draft"
-        if isinstance(each, StateCache) and is_open and device.kv_cache.ssm_state_dtype:
+        if isinstance(each, SSMCache) and is_open and device.kv_cache.ssm_state_dtype:
             each.shape = replace(each.shape, dtype=device.kv_cache.ssm_state_dtype)
 
 
@@ -133,30 +133,30 @@ def _move_the_rest(model: nn.Module, device: torch.device) -> None:
                     value[:] = map(moved, value)
 
 
-def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Checkpoint | None]:
+def _load(recipe: LoadHooks, device: Device, ranks: Ranks) -> tuple[nn.Module, Checkpoint | None]:
     """Also returns the checkpoint, if it is quantized."""
     config, model_config = recipe.config, recipe.model_config
     loader = get_model_loader(config.load_config)
-    format, bits = format_of(model_config), online_bits(model_config)
+    format, bits = quant_format_of(model_config), online_quant_bits(model_config)
     # Before the parameters are made, since they count against a limit on the address space.
     memory = device.memory.info()
     host_memory = Host().memory() if memory.dedicated else memory
     with set_default_torch_dtype(dtype_of(config)):
         model = _create(loader, recipe, device, ranks)
         _require_known_caches(config)
-        correct_layers(model, model_config)
+        fix_model_layers(model, model_config)
         separate_indexer_projections(model)
-        recipe.adapt(model)
-        regroup(model, recipe.regroupings, ranks.engine_peers)
+        recipe.before_reading(model)
+        apply_finegrained_tp(model, recipe.regroupings, ranks.engine_peers)
         streamed = LayerSharding(model, recipe.layer_sharding, ranks, device.torch_device)
         matrices = pack_weights.matrices_of(model)
         # The parameters take no memory until they are written. No format has under 4 bits.
-        require_room_for_weights(_least_peak(model, matrices, 4 if format else bits), memory)
+        require_memory_for_weights(_least_peak(model, matrices, 4 if format else bits), memory)
         require_room_for_floats = partial(
-            require_room_for_weights, _least_peak(model, matrices, None), host_memory
+            require_memory_for_weights, _least_peak(model, matrices, None), host_memory
         )
 
-        placement, own_loader = Placement(model, matrices), None
+        placement, own_loader = CopyTracker(model, matrices), None
         with placement:
             if type(loader) is DefaultModelLoader or recipe.tensors is not None:
                 stage = ranks.stage_peers
@@ -167,13 +167,13 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
                 load_with(loader, model, recipe, placement, ranks)
         if format:
             # No matrix has been read yet, but now the format of each is known.
-            require_room_for_weights(_quantized_peak(model, matrices, placement), memory)
-        recipe.trim(model, placement)
+            require_memory_for_weights(_quantized_peak(model, matrices, placement), memory)
+        recipe.before_packing(model, placement)
         pack_weights.pack_by_head(model, placement, config, device, ranks)
-        adopt_indexers(model, config, ranks)
+        replace_indexers(model, config, ranks)
         with placement:
             process_weights_after_loading(model, model_config, _HOST)
-        adopt_rowwise_layers(model)
+        replace_torch_norms_and_gelus(model)
     pack_weights.pack_matrices(model, placement, device, bits, streamed)
     if recipe.hashes:
         recipe.hashes.finish()
@@ -182,7 +182,7 @@ def _load(recipe: Recipe, device: Device, ranks: Ranks) -> tuple[nn.Module, Chec
     return model, own_loader.checkpoint if own_loader and format else None
 
 
-def weights_of(model: nn.Module) -> list[Tensor]:
+def model_weights(model: nn.Module) -> list[Tensor]:
     """Each once."""
     holders = {
         x for module in model.modules() for x in (module, getattr(module, "quant_method", None))
@@ -193,31 +193,31 @@ def weights_of(model: nn.Module) -> list[Tensor]:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum(each.nbytes for each in weights_of(model))
+    return sum(each.nbytes for each in model_weights(model))
 
 
 def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
     """The memory that loading takes, if the matrices are packed into `bits`."""
     if not bits:
         # Those of a Cell are on the card already, and would have failed there.
-        return sum(each.nbytes for each in weights_of(model) if each.is_cpu)
+        return sum(each.nbytes for each in model_weights(model) if each.is_cpu)
     saved = sum(each.nbytes - each.numel() * bits // 8 for each in matrices)
     # On its way, a matrix or stack has a byte for each code: as pieces, joined, and stacked.
     return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)
 
 
-def _quantized_peak(model: nn.Module, matrices: list[nn.Parameter], placement: Placement) -> int:
+def _quantized_peak(model: nn.Module, matrices: list[nn.Parameter], placement: CopyTracker) -> int:
     """The memory that loading a quantized checkpoint takes, once `placement` has seen all of it."""
     saved = {each: each.nbytes - placement.packed_bytes(each) for each in matrices}
     largest = max((each.numel() for each in matrices if saved[each]), default=0)
     return weight_bytes(model) - sum(saved.values()) + 3 * largest
 
 
-def _create(loader: BaseModelLoader, recipe: Recipe, device: Device, ranks: Ranks) -> nn.Module:
+def _create(loader: BaseModelLoader, recipe: LoadHooks, device: Device, ranks: Ranks) -> nn.Module:
     if is_mindspore(recipe.model_config):
         from vllm_piton.plugin.models.mindspore.model import MindSporeModel
 
-        return MindSporeModel(recipe.config, device, ranks.tensor)
+        return MindSporeModel(recipe.config, device, ranks.tp_group)
     return loader.create_model(recipe.config, recipe.model_config, recipe.prefix)
 
 
@@ -225,13 +225,15 @@ def _describe_caches(
     model: ModelConfig, layers: dict[str, Any], quantized: Checkpoint | None, tensor: Group
 ) -> None:
     """A layer with scales in the checkpoint gets an int8 cache, unless a flag names a type."""
-    scaled = with_cache_scales(quantized) if quantized else ()
+    scaled = layers_with_kv_cache_scales(quantized) if quantized else ()
     calibrated = {extract_layer_index(name): name for name in scaled}
     for name, layer in layers.items():
         heads = 1 if isinstance(layer, MLAAttention) else model.get_total_num_kv_heads()
         layer.impl.total_heads, layer.impl.of_drafter = heads, model.runner_type == "draft"
         owner = calibrated and calibrated.get(extract_layer_index(name))
         if quantized and owner and layer.kv_cache_dtype == "auto":
-            scales = cache_scales(quantized, owner, heads, layer.head_size, layer.head_size_v)
+            scales = read_kv_cache_scales(
+                quantized, owner, heads, layer.head_size, layer.head_size_v
+            )
             first = tensor.rank * heads // tensor.size
             layer.impl.channel_scales = scales[:, first : first + layer.num_kv_heads].contiguous()

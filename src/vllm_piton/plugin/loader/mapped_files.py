@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.loader.file_versions import FileVersions
-from vllm_piton.quant.files import Entry
+from vllm_piton.quant.checkpoint import TensorInfo
 
 # Reading one byte may map this much of the file around it.
 _FOLIO = 2 << 20
@@ -33,7 +33,7 @@ class MappedFiles:
         """Note the files' sizes and times. Call it before their headers are read."""
         self._versions.add(files)
 
-    def bytes_of(self, entry: Entry) -> memoryview:
+    def bytes_of(self, entry: TensorInfo) -> memoryview:
         if (mapping := self._mappings.get(entry.file)) is None:
             self._last = None
             self._require_unchanged(entry.file)
@@ -44,14 +44,14 @@ class MappedFiles:
         self._last = mapping
         return memoryview(mapping)[entry.start : entry.end]
 
-    def tensor(self, entry: Entry) -> Tensor:
+    def tensor(self, entry: TensorInfo) -> Tensor:
         """Return a tensor on the file's pages. One of an unknown type comes as flat bytes."""
         if entry.start == entry.end:
             return torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
         flat = torch.frombuffer(self.bytes_of(entry), dtype=entry.dtype or torch.uint8)
         return flat.view(entry.shape) if entry.dtype else flat
 
-    def release(self, entry: Entry) -> None:
+    def release(self, entry: TensorInfo) -> None:
         """Drop a tensor's pages from this process. They stay in the page cache."""
         if (mapping := self._mappings.get(entry.file)) is not None:
             start = max(entry.start - entry.start % mmap.PAGESIZE - _FOLIO, 0)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.loader.copy_tracker import Placement, as_rows, overlap
-from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, joined, stacked
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker, as_rows, overlap
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, concat_matrices, stack_matrices
 from vllm_piton.quant.online import Quantizer
 
 
@@ -18,12 +18,12 @@ class _Run(NamedTuple):
     def continues(self, earlier: "_Run") -> bool:
         if self.matrix is None or earlier.matrix is None:
             return self.matrix is earlier.matrix
-        return self.matrix.joins(earlier.matrix)
+        return self.matrix.can_concat_with(earlier.matrix)
 
 
-class Assembly:
+class MergedShards:
     def __init__(
-        self, placement: Placement, parameter: nn.Parameter, quantize: Quantizer | None = None
+        self, placement: CopyTracker, parameter: nn.Parameter, quantize: Quantizer | None = None
     ) -> None:
         """With `quantize`, it quantizes the pieces that are in float."""
         self._data, self._rows = parameter.data, as_rows(parameter.data)
@@ -49,7 +49,7 @@ class Assembly:
             else:
                 groups.append([run])
         return [
-            joined([run.matrix for run in group if run.matrix])
+            concat_matrices([run.matrix for run in group if run.matrix])
             if group[0].matrix
             else self._floats(range(group[0].rows.start, group[-1].rows.stop))
             for group in groups
@@ -65,8 +65,8 @@ class Assembly:
         whole = [
             parts[0] for parts in each if len(parts) == 1 and isinstance(parts[0], QuantizedMatrix)
         ]
-        if len(whole) == len(each) and all(matrix.stacks_with(whole[0]) for matrix in whole):
-            return stacked(whole)
+        if len(whole) == len(each) and all(matrix.can_stack_with(whole[0]) for matrix in whole):
+            return stack_matrices(whole)
         logger.warning(
             "Piton holds a projection of %s in float: its experts are not all quantized alike.",
             name,
@@ -87,5 +87,5 @@ class Assembly:
         for rows, matrix in (run for run in self._runs if overlap(run.rows, wanted)):
             start, stop = max(rows.start, wanted.start), min(rows.stop, wanted.stop)
             own = range(start - rows.start, stop - rows.start)
-            runs.append(_Run(range(start, stop), matrix and matrix.rows(own)))
+            runs.append(_Run(range(start, stop), matrix and matrix.slice_outputs(own)))
         return runs

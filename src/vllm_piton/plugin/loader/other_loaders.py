@@ -10,12 +10,16 @@ from vllm.model_executor.model_loader import BaseModelLoader
 
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.loader.copy_on_write import borrow
-from vllm_piton.plugin.loader.copy_tracker import Placement
-from vllm_piton.plugin.loader.load_hooks import Recipe
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker
+from vllm_piton.plugin.loader.load_hooks import LoadHooks
 
 
 def load_with(
-    loader: BaseModelLoader, model: nn.Module, recipe: Recipe, placement: Placement, ranks: Ranks
+    loader: BaseModelLoader,
+    model: nn.Module,
+    recipe: LoadHooks,
+    placement: CopyTracker,
+    ranks: Ranks,
 ) -> None:
     """Load the weights. What the loader passes to `model.load_weights` is borrowed and hashed."""
     hashes, load_weights = recipe.hashes, getattr(model, "load_weights")  # noqa: B009
@@ -24,7 +28,7 @@ def load_with(
         for name, tensor in tensors:
             tensor = placement.offer(name, tensor)
             # Such a loader may give each rank its tensors in another order.
-            if hashes and recipe.wants(name):
+            if hashes and recipe.wants_tensor(name):
                 hashes.add_own(name, tensor)
             yield name, tensor
 
@@ -47,4 +51,4 @@ def load_with(
         return
     # The loader has written this rank's parameters itself, from files made for this layout.
     for name, tensor in model.state_dict().items():
-        hashes.add_own(f"{name} on rank {tuple(ranks.place)}", borrow(tensor))
+        hashes.add_own(f"{name} on rank {tuple(ranks.coords)}", borrow(tensor))

@@ -10,7 +10,7 @@ import torch
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import format_bytes, too_large
+from vllm_piton.kv_cache.budget import format_bytes, out_of_memory_error
 
 # torch and Python raise these as plain RuntimeErrors.
 _SIGNS = re.compile(r"allocate memory|bad_alloc|can't start new thread")
@@ -45,4 +45,4 @@ def explaining_out_of_memory(device: Device) -> Iterator[None]:
         asked = _ASKED.search(str(error))
         needed = host.mapped_bytes() - mapped + (int(asked[1]) if asked else 0)
         need = f"Loading the model takes over {format_bytes(max(needed, on_host.available))}"
-        raise too_large(need, on_host) from error
+        raise out_of_memory_error(need, on_host) from error

@@ -23,17 +23,17 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.attention.dsa import SparseAttention
-from vllm_piton.plugin.attention.mla import LatentAttention, LinearByHead
-from vllm_piton.plugin.layers.basic import PackedMethod, is_vocabulary_part
+from vllm_piton.plugin.attention.dsa import PitonDSAAttention
+from vllm_piton.plugin.attention.mla import LinearByHead, PitonMLAAttention
+from vllm_piton.plugin.layers.basic import PackedLinearMethod, is_sharded_vocab_layer
 from vllm_piton.plugin.layers.layer_sharding import LayerSharding
-from vllm_piton.plugin.layers.moe import MoERunner, PackedExperts
-from vllm_piton.plugin.loader.copy_tracker import Placement
-from vllm_piton.plugin.loader.merge_shards import Assembly
+from vllm_piton.plugin.layers.moe import MoERunner, PackedMoEMethod
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker
+from vllm_piton.plugin.loader.merge_shards import MergedShards
 from vllm_piton.quant.online import Quantizer
 
 # Each holds its `weights` as the device packed them.
-Packed = PackedMethod | PackedExperts | LatentAttention | SparseAttention | LinearByHead
+Packed = PackedLinearMethod | PackedMoEMethod | PitonMLAAttention | PitonDSAAttention | LinearByHead
 # Small, and a rounding in them changes which experts run.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
@@ -47,7 +47,7 @@ def matrices_of(model: nn.Module) -> list[nn.Parameter]:
 
 
 def pack_by_head(
-    model: nn.Module, placement: Placement, config: VllmConfig, device: Device, ranks: Ranks
+    model: nn.Module, placement: CopyTracker, config: VllmConfig, device: Device, ranks: Ranks
 ) -> None:
     """Before vLLM processes the weights, which would keep another copy of latent attention's."""
     for parent in list(model.modules()):
@@ -57,19 +57,19 @@ def pack_by_head(
             weight: Any = (
                 layer.kv_b_proj.weight if isinstance(layer, MLAAttention) else layer.weight
             )
-            matrix = Assembly(placement, weight).in_float()
+            matrix = MergedShards(placement, weight).in_float()
             if isinstance(layer, LinearByHead):
                 layer.pack(matrix, device)
             elif layer.attn_backend.is_sparse():
-                setattr(parent, name, SparseAttention(layer, matrix, config, device, ranks))
+                setattr(parent, name, PitonDSAAttention(layer, matrix, config, device, ranks))
             else:
-                setattr(parent, name, LatentAttention(layer, matrix, device, ranks.head_sharers))
+                setattr(parent, name, PitonMLAAttention(layer, matrix, device, ranks.dcp_tp_peers))
             _release(weight)
 
 
 def pack_matrices(
     model: nn.Module,
-    placement: Placement,
+    placement: CopyTracker,
     device: Device,
     bits: int | None,
     streamed: LayerSharding,
@@ -78,31 +78,32 @@ def pack_matrices(
     for weight, layers in _linear_weights(model).items():
         if weight.numel():
             usage = WeightUsage(weight.dtype, _role_of(model, layers), layers[0] in streamed)
-            parts = Assembly(
+            parts = MergedShards(
                 placement, weight, _quantizer(device, bits, usage.role, layers)
             ).parts()
-            method = PackedMethod(parts, usage, device)
+            method = PackedLinearMethod(parts, usage, device)
             for layer in layers:
                 layer.quant_method = method
             if usage.movable:
-                streamed.adopt(layers[0], method.weights)
+                streamed.add_weights(layers[0], method.weights)
             _release(weight)
     streamed.allocate()
     for layer in _experts(model):
         quantize = _quantizer(device, bits, WeightRole.EXPERTS, [layer])
         gate_up, down = (
-            Assembly(placement, each, quantize).stack(layer.layer_name) for each in _stacks(layer)
+            MergedShards(placement, each, quantize).stack(layer.layer_name)
+            for each in _stacks(layer)
         )
         # vLLM's own is a module, which torch would replace only with another.
         del layer.quant_method
-        layer.quant_method = PackedExperts(layer, gate_up, down, device)
+        layer.quant_method = PackedMoEMethod(layer, gate_up, down, device)
         for stack in _stacks(layer):
             _release(stack)
     for runner in model.modules():
         router = (
             getattr(runner.gate, "quant_method", None) if isinstance(runner, MoERunner) else None
         )
-        if isinstance(router, PackedMethod):
+        if isinstance(router, PackedLinearMethod):
             # In 16 bits, near logits would tie.
             router.out_dtype = torch.float32
 
@@ -160,9 +161,9 @@ def _linear_weights(model: nn.Module) -> dict[nn.Parameter, list[Any]]:
         parameter: modules
         for parameter, modules in users.items()
         if all(_reads_through_method(each, parameter) for each in modules)
-        and (is_vocabulary_part(modules[0]) or _is_multiplied(model, modules))
+        and (is_sharded_vocab_layer(modules[0]) or _is_multiplied(model, modules))
     }
-    if any(is_vocabulary_part(each) and each.weight not in packed for each in model.modules()):
+    if any(is_sharded_vocab_layer(each) and each.weight not in packed for each in model.modules()):
         raise StartupError("Piton cannot cut this model's embedding among ranks. Use only stages.")
     return packed
 

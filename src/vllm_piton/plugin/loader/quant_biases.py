@@ -9,13 +9,16 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from vllm_piton.plugin.loader.copy_tracker import Source
-from vllm_piton.quant.files import StoredModule
-from vllm_piton.quant.format import OTHER_CHECKPOINT, Format
+from vllm_piton.plugin.loader.copy_tracker import SourceTensor
+from vllm_piton.quant.checkpoint import StoredModule
+from vllm_piton.quant.format import OTHER_CHECKPOINT, CheckpointFormat
 
 
 def place_biases(
-    model: nn.Module, format: Format, modules: Iterable[StoredModule], sources: Mapping[str, Source]
+    model: nn.Module,
+    format: CheckpointFormat,
+    modules: Iterable[StoredModule],
+    sources: Mapping[str, SourceTensor],
 ) -> None:
     owners = {
         parameter: (module, name)
@@ -32,7 +35,7 @@ def place_biases(
 def _place(
     owners: dict[nn.Parameter, tuple[nn.Module, str]],
     stored: StoredModule,
-    weight: Source,
+    weight: SourceTensor,
     bias: Tensor,
 ) -> None:
     """Each element goes where the model put its row of the weight."""
@@ -70,4 +73,4 @@ def _shifted(name: str, norm: nn.Module, inputs: Any, output: Any) -> Any:
 
 
 def _no_place(stored: StoredModule) -> Exception:
-    return stored.fault("bias", "has no place in this model", OTHER_CHECKPOINT)
+    return stored.error("bias", "has no place in this model", OTHER_CHECKPOINT)

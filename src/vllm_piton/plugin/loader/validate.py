@@ -7,14 +7,14 @@ from torch import nn
 
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.plugin.loader.copy_tracker import Placement, Write, overlap
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker, Write, overlap
 
 Fault = Callable[[str, str], StartupError]
 
 
 def require_complete(
     parameters: Iterable[tuple[str, nn.Parameter]],
-    placement: Placement,
+    placement: CopyTracker,
     listed: Container[str],
     where: str,
 ) -> None:
@@ -32,7 +32,7 @@ def require_complete(
             raise _incomplete(own[0], parameter, hole, writes, where)
 
 
-def require_used_whole(placement: Placement, stage: Peers, fault: Fault) -> None:
+def require_used_whole(placement: CopyTracker, stage: Peers, fault: Fault) -> None:
     """By the ranks of the stage between them."""
     sizes = {name: source.shape.numel() for name, source in placement.sources.items()}
     # What the model's code has computed with counts as used.
@@ -41,7 +41,7 @@ def require_used_whole(placement: Placement, stage: Peers, fault: Fault) -> None
         for name, source in placement.sources.items()
         if source.transformed or 0 < source.copied < sizes[name]
     }
-    used: Counter[str] = sum(map(Counter, stage.gathered(parts)), Counter())
+    used: Counter[str] = sum(map(Counter, stage.all_gather_object(parts)), Counter())
     for name in (each for each in parts if used[each] < sizes[each]):
         shape = list(placement.sources[name].shape)
         raise fault(name, f"has the shape {shape}, more than the model takes")

@@ -18,7 +18,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.loader.copy_on_write import bytes_of
 from vllm_piton.plugin.loader.mapped_files import MappedFiles
-from vllm_piton.quant.files import Entry
+from vllm_piton.quant.checkpoint import TensorInfo
 
 # Below this, waking a thread takes longer than the hash.
 _THREADED_BYTES = 1 << 20
@@ -39,9 +39,9 @@ class TensorHashes:
     """
 
     def __init__(self, stage: Peers) -> None:
-        self._stage, self._host = stage, Host().file_system()
+        self._stage, self._host = stage, Host().mount_namespace()
         self._rank = stage.group.rank() if stage.group else 0
-        hosts = stage.gathered(self._host)
+        hosts = stage.all_gather_object(self._host)
         self._neighbours = [rank for rank, host in enumerate(hosts) if host == self._host]
         self._files = MappedFiles()
         self._thread = ThreadPoolExecutor(1, "piton-hash")
@@ -49,11 +49,11 @@ class TensorHashes:
         self._assigned: set[str] = set()
         self._streamed = 0
         # The tensors in safetensors files that the fingerprint covers.
-        self.entries: dict[str, Entry] = {}
+        self.covered: dict[str, TensorInfo] = {}
 
-    def add_files(self, files: MappedFiles, entries: Mapping[str, Entry]) -> None:
+    def add_files(self, files: MappedFiles, entries: Mapping[str, TensorInfo]) -> None:
         self._files = files
-        self.entries |= entries
+        self.covered |= entries
 
     def add_streamed(self, name: str, tensor: Tensor) -> None:
         """Hash a borrowed tensor that every rank of the stage gets, if it is this rank's turn."""
@@ -69,7 +69,7 @@ class TensorHashes:
 
     def assign(self, loaded: Iterable[str]) -> None:
         """Give each tensor to one of this host's ranks that load it, evenly by size."""
-        by_rank = self._stage.gathered([name for name in loaded if name in self.entries])
+        by_rank = self._stage.all_gather_object([name for name in loaded if name in self.covered])
         readers: dict[str, list[int]] = defaultdict(list)
         for rank in self._neighbours:
             for name in by_rank[rank]:
@@ -77,7 +77,7 @@ class TensorHashes:
         work: Counter[int] = Counter()
         for name, ranks in readers.items():
             rank = min(ranks, key=work.__getitem__)
-            work[rank] += self.entries[name].nbytes
+            work[rank] += self.covered[name].nbytes
             if rank == self._rank:
                 self._assigned.add(name)
 
@@ -86,14 +86,14 @@ class TensorHashes:
         """Hash those of these tensors that are assigned to this rank, while the body reads them."""
         due = self._assigned.intersection(names)
         self._assigned -= due
-        if sum(self.entries[name].nbytes for name in due) < _THREADED_BYTES:
+        if sum(self.covered[name].nbytes for name in due) < _THREADED_BYTES:
             self._hash(due)
             yield
             return
         # Mapped here, so that only one thread uses `MappedFiles`.
         hashers = {name: self._hasher_of(name) for name in due}
         updates = [
-            self._thread.submit(hasher.update, self._files.bytes_of(self.entries[name]))
+            self._thread.submit(hasher.update, self._files.bytes_of(self.covered[name]))
             for name, hasher in hashers.items()
         ]
         yield
@@ -108,11 +108,11 @@ class TensorHashes:
         self._assigned = set()
 
     def _hasher_of(self, name: str) -> xxh3_128:
-        return _hasher(self.entries[name].dtype, self.entries[name].shape)
+        return _hasher(self.covered[name].dtype, self.covered[name].shape)
 
     def _hash(self, names: Iterable[str]) -> None:
-        for name in sorted(names, key=lambda x: (self.entries[x].file, self.entries[x].start)):
-            entry, hasher = self.entries[name], self._hasher_of(name)
+        for name in sorted(names, key=lambda x: (self.covered[x].file, self.covered[x].start)):
+            entry, hasher = self.covered[name], self._hasher_of(name)
             for start in range(entry.start, entry.end, _CHUNK_BYTES):
                 chunk = entry._replace(start=start, end=min(start + _CHUNK_BYTES, entry.end))
                 hasher.update(self._files.bytes_of(chunk))
@@ -122,7 +122,7 @@ class TensorHashes:
 
     def hash_the_rest(self, done: Iterable[str], nth: int, count: int) -> None:
         """Hash the `nth` of `count` shares of the tensors that are not `done`."""
-        self._hash(sorted(self.entries.keys() - set(done))[nth::count])
+        self._hash(sorted(self.covered.keys() - set(done))[nth::count])
         self._files.close()
 
     @property
@@ -136,13 +136,13 @@ def fingerprint(hashes: TensorHashes | None, everyone: Peers) -> str:
     It also covers the checkpoint's tensors that no rank has loaded, since which those are can
     depend on the parallel layout.
     """
-    shares = everyone.gathered(hashes and list(hashes.digests))
+    shares = everyone.all_gather_object(hashes and list(hashes.digests))
     holders = [rank for rank, names in enumerate(shares) if names is not None]
     if hashes:
         nth = holders.index(everyone.group.rank() if everyone.group else 0)
         hashes.hash_the_rest((x for names in shares for x in names or ()), nth, len(holders))
     joined: dict[str, bytes] = {}
-    for digests in everyone.gathered(hashes.digests if hashes else {}):
+    for digests in everyone.all_gather_object(hashes.digests if hashes else {}):
         for name, digest in digests.items():
             if joined.setdefault(name, digest) != digest:
                 raise StartupError(

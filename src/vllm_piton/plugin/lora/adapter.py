@@ -15,8 +15,8 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 
-from vllm_piton.plugin.lora.targets import Stored, plain_name
-from vllm_piton.quant.files import parse_json
+from vllm_piton.plugin.lora.targets import BaseMatrix, plain_name
+from vllm_piton.quant.checkpoint import parse_json
 
 _HALVES = ".lora_A.weight", ".lora_B.weight"
 
@@ -35,7 +35,9 @@ class Adapter(NamedTuple):
     digest: str
 
 
-def read_adapter(asked: LoRARequest, limits: LoRAConfig, matrices: Mapping[str, Stored]) -> Adapter:
+def read_adapter(
+    asked: LoRARequest, limits: LoRAConfig, matrices: Mapping[str, BaseMatrix]
+) -> Adapter:
     """What it raises has a clause that says why."""
     folder = Path(get_adapter_absolute_path(asked.lora_path))
     file = folder / "adapter_config.json"

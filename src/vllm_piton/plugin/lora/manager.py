@@ -11,8 +11,8 @@ from vllm.lora.request import LoRARequest
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.lora.adapter import Adapter, read_adapter
-from vllm_piton.plugin.lora.content_names import NamedAdapter
-from vllm_piton.plugin.lora.targets import Stored
+from vllm_piton.plugin.lora.digests import NamedAdapter
+from vllm_piton.plugin.lora.targets import BaseMatrix
 
 
 def refusal_in(message: str) -> str | None:
@@ -21,11 +21,15 @@ def refusal_in(message: str) -> str | None:
     return found[0] if found else None
 
 
-class Library:
-    def __init__(self, limits: LoRAConfig, matrices: Mapping[str, Stored], engine: Peers) -> None:
+class LoRAManager:
+    def __init__(
+        self, limits: LoRAConfig, matrices: Mapping[str, BaseMatrix], engine: Peers
+    ) -> None:
         """`matrices` are those of this rank's stage."""
         self._limits, self._engine = limits, engine
-        self._matrices = {name: x for own in engine.gathered(matrices) for name, x in own.items()}
+        self._matrices = {
+            name: x for own in engine.all_gather_object(matrices) for name, x in own.items()
+        }
         # The least recently used first.
         self._loaded: dict[int, Adapter] = {}
         self._pinned: set[int] = set()
@@ -44,20 +48,20 @@ class Library:
                 try:
                     answers[key] = self.add(asked).digest
                 except ValueError as error:
-                    answers[key] = Failure(str(error), by_client=True)
+                    answers[key] = Failure(str(error), is_client_error=True)
             by_request[request_id] = answers[key]
         return by_request
 
     def admit(self, request: Request) -> None:
         """Replaces the request's `NamedAdapter` by the adapter, or skips it if that has changed."""
-        named, request.adapter = request.adapter, None
+        named, request.lora_request = request.lora_request, None
         if named is None:
             return
         assert isinstance(named, NamedAdapter)
         with suppress(ValueError):  # Asking for its digest again gives the cause.
             if (adapter := self.add(named.unnamed())).digest == named.digest:
-                request.adapter = adapter
-        request.is_skipped = request.adapter is None
+                request.lora_request = adapter
+        request.is_skipped = request.lora_request is None
 
     def add(self, asked: LoRARequest) -> Adapter:
         adapter = self._loaded.get(asked.lora_int_id)
@@ -84,7 +88,7 @@ class Library:
             adapter = self._engine.all_or_none(
                 partial(read_adapter, asked, self._limits, self._matrices)
             )
-            if len(set(self._engine.gathered(adapter.digest))) > 1:
+            if len(set(self._engine.all_gather_object(adapter.digest))) > 1:
                 raise ValueError("the ranks have read different weights from its folder")
         except Exception as error:
             cause = str(error).rstrip(".") or type(error).__name__

@@ -8,15 +8,15 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.builder import Deal
-from vllm_piton.attention_metadata.per_token import RowFeed
-from vllm_piton.batch.inputs import Room
+from vllm_piton.attention_metadata.builder import TokenLayout
+from vllm_piton.attention_metadata.per_token import PerTokenBuilder
+from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.batch.step import Span
 from vllm_piton.parallel.group import Group
-from vllm_piton.plugin.layers.basic import PackedMethod
-from vllm_piton.plugin.layers.finegrained_tp import regrouping_of
+from vllm_piton.plugin.layers.basic import PackedLinearMethod
+from vllm_piton.plugin.layers.finegrained_tp import finegrained_tp_of
 from vllm_piton.plugin.lora.adapter import Adapter
-from vllm_piton.plugin.lora.targets import Block, Site, Sites
+from vllm_piton.plugin.lora.targets import LoRATarget, LoRATargets, Submatrix
 
 _NONE = -1
 
@@ -25,20 +25,22 @@ def _moved(extent: range, by: int) -> range:
     return range(extent.start + by, extent.stop + by)
 
 
-def _of_all_engines(sites: Sequence[Site], engines: Group, width: int) -> list[Site]:
+def _of_all_engines(sites: Sequence[LoRATarget], engines: Group, width: int) -> list[LoRATarget]:
     """Those of a layer that is cut by its outputs, for each engine's `width` columns in turn."""
     return [
-        Site(name, Block(_moved(rows, step * len(rows)), depth), _moved(columns, peer * width))
+        LoRATarget(
+            name, Submatrix(_moved(rows, step * len(rows)), depth), _moved(columns, peer * width)
+        )
         for peer, step in enumerate(range(-engines.rank, engines.size - engines.rank))
         for name, (rows, depth), columns in sites
     ]
 
 
-def _over_all_engines(site: Site, engines: Group) -> Site:
+def _over_all_engines(site: LoRATarget, engines: Group) -> LoRATarget:
     """That of a layer that is cut by its inputs."""
     rows, depth = site.block
     first = depth.start - engines.rank * len(depth)
-    return site._replace(block=Block(rows, range(first, first + engines.size * len(depth))))
+    return site._replace(block=Submatrix(rows, range(first, first + engines.size * len(depth))))
 
 
 class _Stacks:
@@ -49,11 +51,16 @@ class _Stacks:
     """
 
     def __init__(
-        self, layer: Any, sites: Sequence[Site], sizes: tuple[int, int], room: Room, rows: RowFeed
+        self,
+        layer: Any,
+        sites: Sequence[LoRATarget],
+        sizes: tuple[int, int],
+        room: BufferLimits,
+        rows: PerTokenBuilder,
     ) -> None:
-        method, (slots, most), regrouping = layer.quant_method, sizes, regrouping_of(layer)
+        method, (slots, most), regrouping = layer.quant_method, sizes, finegrained_tp_of(layer)
         depth, columns = method.in_features, method.out_features
-        self._engines, self._sharers = engines, _ = regrouping.engines, regrouping.sharers
+        self._engines, self._sharers = engines, _ = regrouping.dp_group, regrouping.token_group
         self._cuts_inputs = isinstance(layer, RowParallelLinear)
         if self._cuts_inputs:
             sites = [_over_all_engines(each, engines) for each in sites]
@@ -69,7 +76,7 @@ class _Stacks:
         self._bounds = torch.tensor(
             [0, *(x.columns.start for x in sites[1:]), columns], dtype=torch.int32
         )
-        method.adapted = self
+        method.apply_lora = self
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -80,16 +87,18 @@ class _Stacks:
         if engines.size == 1:
             return self._added(base, x)
         if self._cuts_inputs:
-            own = engines.rows_to_columns(x)
+            own = engines.to_token_shards(x)
             # The sum over the engines follows.
-            return base + engines.among_zeros(self._added(engines.own_rows(base) * 0, own))
-        whole = self._added(engines.rows_to_columns(base), engines.own_rows(x))
-        return engines.columns_to_rows(whole)
+            return base + engines.scatter_into_zeros(
+                self._added(engines.local_tokens(base) * 0, own)
+            )
+        whole = self._added(engines.to_token_shards(base), engines.local_tokens(x))
+        return engines.to_column_shards(whole)
 
     def _added(self, base: Tensor, x: Tensor) -> Tensor:
-        slots = self._sharers.own_rows(self._rows.view(x.shape[0] * self._sharers.size))
+        slots = self._sharers.local_tokens(self._rows.view(x.shape[0] * self._sharers.size))
         stacks = self._down, self._up, self._ranks, self._bounds
-        return ops.add_low_rank(base, x, *stacks, slots.contiguous())
+        return ops.apply_lora(base, x, *stacks, slots.contiguous())
 
     def load(self, slot: int, adapter: Adapter) -> None:
         down, up = (torch.zeros(x.shape[1:], dtype=x.dtype) for x in (self._down, self._up))
@@ -105,16 +114,16 @@ class _Stacks:
         self._down[slot], self._up[slot], self._ranks[slot] = down, up, highest
 
 
-class Slots(RowFeed):
+class LoRASlots(PerTokenBuilder):
     """Feeds each row's slot. The scheduler never puts more adapters in a step than there are."""
 
-    def __init__(self, sites: Sites, count: int, most_rank: int, room: Room) -> None:
+    def __init__(self, sites: LoRATargets, count: int, most_rank: int, room: BufferLimits) -> None:
         super().__init__("i", room, self._of, _NONE)
-        sizes = count, most_rank + -most_rank % ops.RANK_MULTIPLE
+        sizes = count, most_rank + -most_rank % ops.LORA_RANK_MULTIPLE
         self._stacks = [
             _Stacks(layer, own, sizes, room, self)
             for layer, own in sites.by_layer.items()
-            if isinstance(layer.quant_method, PackedMethod)
+            if isinstance(layer.quant_method, PackedLinearMethod)
         ]
         self._count = count
         # The slots by their adapter's digest, the least recently used first.
@@ -127,8 +136,8 @@ class Slots(RowFeed):
     def tensors(self) -> list[Tensor]:
         return [*super().tensors(), *self.weights]
 
-    def fill(self, deal: Deal) -> None:
-        asked = filter(None, (span.request.adapter for span in deal.step.spans))
+    def fill(self, deal: TokenLayout) -> None:
+        asked = filter(None, (span.request.lora_request for span in deal.step.spans))
         wanted = {adapter.digest: adapter for adapter in asked}
         # Those that are here go first, so that none of them makes way for another.
         for digest in sorted(wanted, key=lambda each: each not in self._held):
@@ -145,5 +154,5 @@ class Slots(RowFeed):
         return slot
 
     def _of(self, span: Span) -> list[int]:
-        adapter = span.request.adapter
+        adapter = span.request.lora_request
         return [self._held[adapter.digest] if adapter else _NONE] * len(span.tokens)

@@ -33,7 +33,7 @@ def plain_name(module: str) -> str:
     return ".".join(part for part in module.split(".") if part not in _WRAPPERS)
 
 
-class Block(NamedTuple):
+class Submatrix(NamedTuple):
     rows: range
     columns: range
 
@@ -43,27 +43,27 @@ class LoadedTensor(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    places: list[tuple[nn.Parameter, range, Block]]
+    places: list[tuple[nn.Parameter, range, Submatrix]]
 
 
-class Site(NamedTuple):
+class LoRATarget(NamedTuple):
     """A block of the checkpoint's matrix `name` is these columns of a layer's result."""
 
     name: str
-    block: Block
+    block: Submatrix
     columns: range
 
 
-class Stored(NamedTuple):
+class BaseMatrix(NamedTuple):
     name: str
     shape: tuple[int, ...]
 
 
-class Sites(NamedTuple):
+class LoRATargets(NamedTuple):
     # On this rank, each layer's in order.
-    by_layer: dict[LinearBase, list[Site]]
+    by_layer: dict[LinearBase, list[LoRATarget]]
     # The matrices that an adapter can change, by each name that it may have for them.
-    matrices: dict[str, Stored]
+    matrices: dict[str, BaseMatrix]
 
 
 def _adaptable(model: Any, config: VllmConfig) -> dict[nn.Parameter, LinearBase]:
@@ -90,22 +90,24 @@ def _renaming_for(model_type: str) -> Callable[[str], str]:
     return lambda tensor: reduce(lambda x, own: own.rename_source_key(x)[0], renamings, tensor)
 
 
-def sites_of(model: nn.Module, loaded: Iterable[LoadedTensor], config: VllmConfig) -> Sites:
+def find_lora_targets(
+    model: nn.Module, loaded: Iterable[LoadedTensor], config: VllmConfig
+) -> LoRATargets:
     assert config.lora_config
     layers, wanted = _adaptable(model, config), config.lora_config.target_modules
     renamed = _renaming_for(config.model_config.hf_text_config.model_type)
-    found: dict[LinearBase, list[Site]] = defaultdict(list)
-    matrices: dict[str, Stored] = {}
+    found: dict[LinearBase, list[LoRATarget]] = defaultdict(list)
+    matrices: dict[str, BaseMatrix] = {}
     for source in loaded:
         name, alias = (
             plain_name(x.removesuffix(".weight")) for x in (source.name, renamed(source.name))
         )
         for parameter, columns, block in source.places:
             if parameter in layers:
-                found[layers[parameter]].append(Site(name, block, columns))
-                matrices[name] = matrices[alias] = Stored(name, source.shape)
+                found[layers[parameter]].append(LoRATarget(name, block, columns))
+                matrices[name] = matrices[alias] = BaseMatrix(name, source.shape)
 
-    def is_wanted(layer: LinearBase, sites: list[Site]) -> bool:
+    def is_wanted(layer: LinearBase, sites: list[LoRATarget]) -> bool:
         stored = {site.name for site in sites}
         names = (layer.prefix, *(name for name, own in matrices.items() if own.name in stored))
         return not wanted or any(name.rpartition(".")[2] in wanted for name in names)
@@ -116,4 +118,4 @@ def sites_of(model: nn.Module, loaded: Iterable[LoadedTensor], config: VllmConfi
         if is_wanted(x, own)
     }
     names = {site.name for own in kept.values() for site in own}
-    return Sites(kept, {name: own for name, own in matrices.items() if own.name in names})
+    return LoRATargets(kept, {name: own for name, own in matrices.items() if own.name in names})

@@ -14,26 +14,26 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.multimodal.utils import set_mm_embedding_modality
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.builder import Deal
-from vllm_piton.batch.inputs import Room
+from vllm_piton.attention_metadata.builder import TokenLayout
+from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.batch.step import Span
 from vllm_piton.plugin.config.preflight import dtype_of
 
 
-class Overlay:
+class EmbeddingMerger:
     def __init__(
-        self, config: VllmConfig, model: Any, room: Room, encoded: Mapping[str, Tensor]
+        self, config: VllmConfig, model: Any, room: BufferLimits, encoded: Mapping[str, Tensor]
     ) -> None:
         self._model, self._encoded = model, encoded
         width, dtype = config.model_config.get_inputs_embeds_size(), dtype_of(config)
-        self._merged = torch.zeros(room.rows, width, dtype=dtype, device=room.device)
-        self._share_of_text = self._merged.new_ones(room.rows, 1)
+        self._merged = torch.zeros(room.max_num_tokens, width, dtype=dtype, device=room.device)
+        self._share_of_text = self._merged.new_ones(room.max_num_tokens, 1)
         self._rows_in_use = 0
         # Qwen3-VL keeps further rows for its first layers, where the plan must find them.
         if hasattr(model, "deepstack_input_embeds"):
-            model._resize_deepstack_input_embeds(room.rows)
+            model._resize_deepstack_input_embeds(room.max_num_tokens)
 
-    def arguments(self, token_ids: Tensor) -> dict[str, Any]:
+    def model_kwargs(self, token_ids: Tensor) -> dict[str, Any]:
         rows, text = token_ids.shape[0], self._model.embed_input_ids(token_ids)
         return {
             "inputs_embeds": text * self._share_of_text[:rows] + self._merged[:rows],
@@ -43,20 +43,23 @@ class Overlay:
     def tensors(self) -> list[Tensor]:
         return [self._merged, self._share_of_text]
 
-    def fill(self, deal: Deal) -> None:
+    def fill(self, deal: TokenLayout) -> None:
         if rows := self._rows_in_use:
             self._merged[:rows], self._share_of_text[:rows], self._rows_in_use = 0, 1, 0
             if hasattr(self._model, "deepstack_input_embeds"):
                 self._model._clear_deepstack_input_embeds(rows)
         pieces = [
-            piece for span in deal.step.spans if span.request.images for piece in self._pieces(span)
+            piece
+            for span in deal.step.spans
+            if span.request.mm_features
+            for piece in self._pieces(span)
         ]
         if pieces:
             self._merge(deal, pieces)
 
     def _pieces(self, span: Span) -> Iterator[tuple[str, list[int], Tensor]]:
         """Of each image within the span: its kind, its rows of the step, and its embeddings."""
-        for image in span.request.images:
+        for image in span.request.mm_features:
             place, whole = image.mm_position, self._encoded.get(image.identifier)
             start = max(span.first_position - place.offset, 0)
             stop = min(span.positions.stop - place.offset, place.length)
@@ -70,18 +73,18 @@ class Overlay:
                     if place.is_embed is None
                     else place.is_embed[start:stop].tolist()
                 )
-                row = span.first_row + place.offset + start - span.first_position
+                row = span.first_index + place.offset + start - span.first_position
                 yield (
                     image.modality,
                     [row + at for at, is_own in enumerate(marks) if is_own],
                     whole[first:last],
                 )
 
-    def _merge(self, deal: Deal, pieces: list[tuple[str, list[int], Tensor]]) -> None:
+    def _merge(self, deal: TokenLayout, pieces: list[tuple[str, list[int], Tensor]]) -> None:
         device = self._merged.device
         tokens = [token for span in deal.step.spans for token in span.tokens]
-        local = {row: at for at, row in enumerate(deal.own(range(len(tokens)), -1))}
-        is_image, parts = torch.zeros(deal.rows, dtype=torch.bool), []
+        local = {row: at for at, row in enumerate(deal.to_local(range(len(tokens)), -1))}
+        is_image, parts = torch.zeros(deal.num_padded_tokens, dtype=torch.bool), []
         for modality, rows, embeddings in pieces:
             if own := sorted((local[row], at) for at, row in enumerate(rows) if row in local):
                 places, picks = map(list, zip(*own, strict=True))
@@ -93,12 +96,14 @@ class Overlay:
                 )
                 parts.append((places[0], part))
         # Only its rows of images are kept. Those of text may need ranks that have no image.
-        with ops.use_kernels(ops.alone(ops.current_kernels())):
+        with ops.use_kernels(ops.with_dummy_collectives(ops.current_kernels())):
             merged = self._model.embed_input_ids(
-                torch.tensor(deal.own(tokens, 0), device=device),
+                torch.tensor(deal.to_local(tokens, 0), device=device),
                 multimodal_embeddings=[part for _, part in sorted(parts, key=lambda each: each[0])],
                 is_multimodal=is_image.to(device),
             )
-        self._share_of_text[: deal.rows].copy_((~is_image[:, None]).to(merged.dtype))
-        self._merged[: deal.rows] = merged * (1 - self._share_of_text[: deal.rows])
-        self._rows_in_use = deal.rows
+        self._share_of_text[: deal.num_padded_tokens].copy_((~is_image[:, None]).to(merged.dtype))
+        self._merged[: deal.num_padded_tokens] = merged * (
+            1 - self._share_of_text[: deal.num_padded_tokens]
+        )
+        self._rows_in_use = deal.num_padded_tokens

@@ -7,38 +7,38 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import LinearBase
 
-from vllm_piton.attention_metadata.per_token import AxesFeed
-from vllm_piton.batch.inputs import Room
+from vllm_piton.attention_metadata.per_token import MRopePositionsBuilder
+from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.config.preflight import dtype_of
-from vllm_piton.plugin.forward.model_call import ModelStage
-from vllm_piton.plugin.layers.step_context import shared_in_pass
-from vllm_piton.plugin.layers.vision import ROW_NUMBERS
-from vllm_piton.plugin.multimodal.encoder import Encoder
-from vllm_piton.plugin.multimodal.merge_embeddings import Overlay
+from vllm_piton.plugin.forward.model_call import TargetCall
+from vllm_piton.plugin.layers.step_context import forward_pass_scratch
+from vllm_piton.plugin.layers.vision import TOKEN_INDICES
+from vllm_piton.plugin.multimodal.encoder import MultimodalEncoder
+from vllm_piton.plugin.multimodal.merge_embeddings import EmbeddingMerger
 
 # The most that any of the checked encoders merges into one token.
 _PATCHES_PER_TOKEN = 16
 
 
-def add_axes(stage: ModelStage, config: VllmConfig, room: Room) -> None:
-    feed = AxesFeed(config.model_config.mrope_num_dims, room)
-    numbers = torch.arange(room.rows, device=room.device)
+def add_mrope_positions(stage: TargetCall, config: VllmConfig, room: BufferLimits) -> None:
+    feed = MRopePositionsBuilder(config.model_config.mrope_num_dims, room)
+    numbers = torch.arange(room.max_num_tokens, device=room.device)
 
     def arguments(token_ids: Tensor) -> dict[str, Any]:
-        shared_in_pass()[ROW_NUMBERS] = numbers[: token_ids.shape[0]]
+        forward_pass_scratch()[TOKEN_INDICES] = numbers[: token_ids.shape[0]]
         return {"positions": feed.view(token_ids.shape[0])}
 
-    stage.add(feed, arguments)
+    stage.add_input(feed, arguments)
 
 
-def add_images(
-    stage: ModelStage, config: VllmConfig, model: Any, ranks: Ranks, room: Room
-) -> Encoder:
-    encoder = Encoder(model, room.device, ranks.engine_peers, ranks.is_first_stage)
+def add_multimodal_inputs(
+    stage: TargetCall, config: VllmConfig, model: Any, ranks: Ranks, room: BufferLimits
+) -> MultimodalEncoder:
+    encoder = MultimodalEncoder(model, room.device, ranks.engine_peers, ranks.is_first_stage)
     if ranks.is_first_stage:
-        overlay = Overlay(config, model, room, encoder.results)
-        stage.add(overlay, overlay.arguments)
+        overlay = EmbeddingMerger(config, model, room, encoder.cache)
+        stage.add_input(overlay, overlay.model_kwargs)
     return encoder
 
 

@@ -9,9 +9,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_piton.attention_metadata.rope import LONGROPE
-from vllm_piton.plugin.config.rope import scalings_of
-from vllm_piton.plugin.kv_connector.metadata import parts_of
-from vllm_piton.plugin.lora.content_names import rehash
+from vllm_piton.plugin.config.rope import rope_scalings_of
+from vllm_piton.plugin.kv_connector.metadata import piton_connectors
+from vllm_piton.plugin.lora.digests import recompute_block_hashes
 
 _SALT_PREFIX = "piton rope v1 "
 
@@ -35,7 +35,7 @@ class RopeScheduler(Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._rope_scalings = scalings_of(self.vllm_config.model_config)
+        self._rope_scalings = rope_scalings_of(self.vllm_config.model_config)
         self._rotated: dict[str, _Rotated] = {}
 
     def add_request(self, request: Request) -> None:
@@ -70,12 +70,12 @@ class RopeScheduler(Scheduler):
             salt = f"{_SALT_PREFIX}{rotated.lengths} {salt or ''}"
         if salt != request.cache_salt:
             request.cache_salt = salt
-            rehash(request)
+            recompute_block_hashes(request)
 
     def _drop_kv_cache(self, request: Request) -> None:
         # A prompt that is offered keeps the blocks that it has, since its name is theirs.
-        for connector in parts_of(self.connector):
-            connector.detach_offer(request)
+        for connector in piton_connectors(self.connector):
+            connector.detach_prompt(request)
         if request.status == RequestStatus.RUNNING:
             self.running.remove(request)
             self._preempt_request(request, monotonic())

@@ -20,7 +20,7 @@ class StepNotes:
     # The adapters whose digests waiting requests need before they can look for cached prefixes.
     adapters_to_name: dict[str, LoRARequest] = field(default_factory=dict)
     # The `cache_salt` of each request that the step admits, if it has one.
-    salts: dict[str, str] = field(default_factory=dict)
+    cache_salts: dict[str, str] = field(default_factory=dict)
 
     def attach_to(self, scheduled: SchedulerOutput) -> None:
         vars(scheduled)[_NOTES] = self
@@ -42,10 +42,10 @@ class StepOutput(ModelRunnerOutput):
     # Requests that were left out of the step, and must be started again. See `Request.is_skipped`.
     skipped: set[str] = field(default_factory=set)
     # The KV cache blocks that must leave the prefix cache. See `Request.is_void`.
-    void_blocks: dict[str, set[int]] = field(default_factory=dict)
+    invalid_blocks: dict[str, set[int]] = field(default_factory=dict)
     # How many drafts of each request the step has checked, if it could have had any.
-    checked: dict[str, int] | None = None
+    num_verified_drafts: dict[str, int] | None = None
     # For each request's next step.
     drafts: dict[str, list[int]] = field(default_factory=dict)
     # As `Request.states`.
-    states: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
+    hidden_states: dict[str, tuple[int, Tensor]] = field(default_factory=dict)

@@ -11,18 +11,20 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.config.spec_methods import Kind, kind_of
-from vllm_piton.plugin.forward.model_call import Tap
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.forward.model_call import AuxHiddenStates
 
 
-def tap_of(config: VllmConfig, ranks: Ranks, target: Any, drafter: Any) -> Tap:
-    given, kind = config.speculative_config, kind_of(config)
+def setup_aux_hidden_states(
+    config: VllmConfig, ranks: Ranks, target: Any, drafter: Any
+) -> AuxHiddenStates:
+    given, kind = config.speculative_config, draft_kind_of(config)
     if not given or not given.uses_aux_hidden_states:
-        return Tap()
+        return AuxHiddenStates()
     decoder = get_eagle_decoder(target)
     count = config.model_config.get_total_num_hidden_layers()
     gives_states: bool = supports_eagle3(target)
-    in_stages = ranks.layout.pipeline > 1
+    in_stages = ranks.layout.pp_size > 1
     if not (gives_states and decoder) or (
         in_stages and not decoder.supports_aux_hidden_states_over_pp
     ):
@@ -38,21 +40,21 @@ def tap_of(config: VllmConfig, ranks: Ranks, target: Any, drafter: Any) -> Tap:
         )
     target.set_aux_hidden_state_layers(tuple(layers))
     names = decoder.aux_hidden_state_slot_keys()
-    if kind is Kind.EXTRACTION:
-        return Tap(*names, lambda states, _: states)
+    if kind is DraftKind.EXTRACTION:
+        return AuxHiddenStates(*names, lambda states, _: states)
     if drafter is None:
-        return Tap(*names)
+        return AuxHiddenStates(*names)
     if drafter.model.fc.input_size != len(layers) * config.model_config.get_hidden_size():
         raise StartupError(
             f"The drafter takes states {drafter.model.fc.input_size} wide, but this model has "
             f"{len(layers)} of {config.model_config.get_hidden_size()} for it. Check that the "
             "drafter was made for this model."
         )
-    if kind is Kind.FROM_STATES:
-        return Tap(*names, lambda states, _: drafter.combine_hidden_states(states))
+    if kind is DraftKind.FROM_HIDDEN_STATES:
+        return AuxHiddenStates(*names, lambda states, _: drafter.combine_hidden_states(states))
     for layer in drafter.model.layers:
         layer.self_attn.attn.impl.causal = layer.self_attn.causal
-    return Tap(*names, partial(_store_context, drafter))
+    return AuxHiddenStates(*names, partial(_store_context, drafter))
 
 
 def _store_context(drafter: Any, states: Tensor, positions: Tensor) -> None:

@@ -9,37 +9,39 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.parallel import check_drafter_layout
 from vllm_piton.plugin.config.quantization import check_quantization
-from vllm_piton.plugin.config.spec_methods import Kind, kind_of
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
 from vllm_piton.plugin.spec_decode import hidden_states
 
 _BLOCK_DRAFTERS = "DFlashQwen3ForCausalLM", "Qwen3DSparkForCausalLM"
 
 
-def configure_speculation(config: VllmConfig) -> None:
+def configure_spec_decode(config: VllmConfig) -> None:
     given: Any = config.speculative_config
-    kind, transfer = kind_of(config), config.kv_transfer_config
-    if kind is Kind.EXTRACTION or (transfer and transfer.kv_connector in hidden_states.NAMES):
+    kind, transfer = draft_kind_of(config), config.kv_transfer_config
+    if kind is DraftKind.EXTRACTION or (
+        transfer and transfer.kv_connector in hidden_states.CONNECTOR_NAMES
+    ):
         _configure_extraction(config)
-    if not kind or not kind.is_learned:
+    if not kind or not kind.has_draft_model:
         return
     draft = given.draft_model_config
     check_quantization(draft, given.draft_load_config or config.load_config)
     check_drafter_layout(config, draft)
     # A drafter shares the target's blocks, and so their sharding.
     given.draft_decode_context_parallel_size = config.parallel_config.decode_context_parallel_size
-    if kind is Kind.BLOCK and draft._model_info.architecture not in _BLOCK_DRAFTERS:
+    if kind is DraftKind.BLOCK and draft._model_info.architecture not in _BLOCK_DRAFTERS:
         raise StartupError(
             f"Piton does not support the drafter {draft.architecture} yet. For {given.method}, "
             "choose one that is a DFlashDraftModel or a Qwen3DSparkModel."
         )
     if given.method == "mtp" and not getattr(draft.hf_config, "n_predict", None):
         raise StartupError(f"{draft.model} has no layer for mtp. Choose another method.")
-    if kind is Kind.FROM_TOKENS and draft.hf_config.model_type.endswith("_mtp"):
+    if kind is DraftKind.FROM_TOKENS and draft.hf_config.model_type.endswith("_mtp"):
         raise StartupError(
             f"vLLM builds only the draft layer of {draft.model}, so it cannot be a draft_model. "
             "Choose another drafter, or the method mtp."
         )
-    if kind is Kind.FROM_STATES and not given.uses_aux_hidden_states:
+    if kind is DraftKind.FROM_HIDDEN_STATES and not given.uses_aux_hidden_states:
         widths = draft.get_hidden_size(), config.model_config.get_hidden_size()
         if widths[0] != widths[1]:
             raise StartupError(
@@ -48,15 +50,15 @@ def configure_speculation(config: VllmConfig) -> None:
             )
 
 
-def register_extraction() -> None:
-    if (ours := hidden_states.NAMES[0]) not in KVConnectorFactory._registry:
+def register_hidden_states_connector() -> None:
+    if (ours := hidden_states.CONNECTOR_NAMES[0]) not in KVConnectorFactory._registry:
         KVConnectorFactory.register_connector(ours, hidden_states.__name__, "HiddenStatesConnector")
 
 
 def _configure_extraction(config: VllmConfig) -> None:
-    transfer, ours = config.kv_transfer_config, hidden_states.NAMES[0]
-    has_connector = transfer and transfer.kv_connector in hidden_states.NAMES
-    if not (transfer and has_connector and kind_of(config) is Kind.EXTRACTION):
+    transfer, ours = config.kv_transfer_config, hidden_states.CONNECTOR_NAMES[0]
+    has_connector = transfer and transfer.kv_connector in hidden_states.CONNECTOR_NAMES
+    if not (transfer and has_connector and draft_kind_of(config) is DraftKind.EXTRACTION):
         raise StartupError(
             f"The method extract_hidden_states and the connector {ours} need each other. Give "
             "both --speculative-config and --kv-transfer-config."
@@ -71,5 +73,5 @@ def _configure_extraction(config: VllmConfig) -> None:
         Path(settings.shared_storage_path).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StartupError(f"shared_storage_path cannot be a folder: {error}.") from None
-    register_extraction()
+    register_hidden_states_connector()
     transfer.kv_connector, transfer.kv_connector_module_path = ours, None

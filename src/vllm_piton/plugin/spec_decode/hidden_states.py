@@ -22,18 +22,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.request import Request
 
-from vllm_piton.batch.step import States, Step
+from vllm_piton.batch.step import HiddenStates, Step
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.kv_connector.prompt_keys import params_of, text_in
-from vllm_piton.settings import Section, parse_section
-from vllm_piton.spec_decode.proposer import Lengths, Offer
+from vllm_piton.plugin.kv_connector.prompt_id import transfer_param_str, transfer_params
+from vllm_piton.settings import SettingsModel, parse_model
+from vllm_piton.spec_decode.proposer import DraftCandidate, DraftLengths
 
-NAMES = "PitonHiddenStatesConnector", "ExampleHiddenStatesConnector"
+CONNECTOR_NAMES = "PitonHiddenStatesConnector", "ExampleHiddenStatesConnector"
 _VERSION = "1"
 _LONGEST_NAME = 200
 
 
-class ExtractionSettings(Section):
+class ExtractionSettings(SettingsModel):
     shared_storage_path: str = "/tmp"
     allow_custom_save_path: bool = False
     # vLLM's own connector has these, for writing after the answer.
@@ -42,7 +42,7 @@ class ExtractionSettings(Section):
 
 
 def parse_extraction_settings(given: Mapping[str, Any]) -> ExtractionSettings:
-    return parse_section(ExtractionSettings, given, "kv_connector_extra_config")
+    return parse_model(ExtractionSettings, given, "kv_connector_extra_config")
 
 
 def layers_of(config: VllmConfig) -> list[int]:
@@ -51,24 +51,24 @@ def layers_of(config: VllmConfig) -> list[int]:
     return sorted(getattr(described, "eagle_aux_hidden_state_layer_ids", None) or ())
 
 
-class StateRecorder:
+class HiddenStatesRecorder:
     """A proposer that never drafts."""
 
     def __init__(self, config: VllmConfig) -> None:
         self._shape = len(layers_of(config)), config.model_config.get_hidden_size()
 
-    def offers(self, step: Step, wanted: Lengths) -> list[Offer]:
+    def offers(self, step: Step, wanted: DraftLengths) -> list[DraftCandidate]:
         return []
 
     def round_seconds(self, depth: int, requests: int) -> float:
         return 0.0
 
-    def propose(self, step: Step, states: States, lengths: Lengths) -> None:
+    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
         for span in step.spans:
-            places = states.places[span.first_row : span.first_row + len(span.tokens)]
+            places = states.token_indices[span.first_index : span.first_index + len(span.tokens)]
             rows = torch.embedding(states.tensor, torch.tensor(places, device=states.tensor.device))
             own = rows[:, -self._shape[0] * self._shape[1] :].unflatten(1, self._shape)
-            span.request.states = span.first_position, own.cpu()
+            span.request.extracted_hidden_states = span.first_position, own.cpu()
 
 
 class _Collected(NamedTuple):
@@ -89,7 +89,7 @@ class HiddenStatesConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Request) -> None:
         # The cache has keys, and no states.
         request.prefix_cache_hit_limit = 0
-        further = request.max_tokens if params_of(request).get("include_output_tokens") else 0
+        further = request.max_tokens if transfer_params(request).get("include_output_tokens") else 0
         self._requests[request.request_id] = _Collected(request.num_prompt_tokens + further, {})
 
     def collect(self, states: Mapping[str, tuple[int, Tensor]]) -> None:
@@ -119,7 +119,7 @@ class HiddenStatesConnector(KVConnectorBase_V1, SupportsHMA):
 
     def _path_of(self, request: Request) -> Path:
         if self._settings.allow_custom_save_path and (
-            own := text_in(request, "hidden_states_path")
+            own := transfer_param_str(request, "hidden_states_path")
         ):
             return Path(own)
         # A client chooses the id.

@@ -16,15 +16,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.config.preflight import layer_of
-from vllm_piton.plugin.config.spec_methods import Kind, kind_of
-from vllm_piton.plugin.forward.parallel_plan import decoding_rows
-from vllm_piton.plugin.layers.basic import adopt_linears
+from vllm_piton.plugin.config.preflight import layer_index_of
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.forward.parallel_setup import max_num_decode_tokens
+from vllm_piton.plugin.layers.basic import replace_torch_linears
 from vllm_piton.plugin.loader import load_model
-from vllm_piton.plugin.loader.copy_tracker import Placement
-from vllm_piton.plugin.loader.load_hooks import Recipe
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker
+from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
-from vllm_piton.quant.files import Entry
+from vllm_piton.quant.checkpoint import TensorInfo
 from vllm_piton.settings import parse_settings
 
 
@@ -37,17 +37,17 @@ def _with(config: Any, **changes: Any) -> Any:
 
 def config_for_drafter(config: VllmConfig) -> VllmConfig | None:
     """A drafter has the target's ranks and cache, and none of the settings that regroup layers."""
-    kind, given = kind_of(config), config.speculative_config
-    if not (kind and kind.is_learned and given):
+    kind, given = draft_kind_of(config), config.speculative_config
+    if not (kind and kind.has_draft_model and given):
         return None
     draft, sizes = given.draft_model_config, config.parallel_config
     kinds = set(getattr(draft.hf_text_config, "layer_types", None) or ())
-    window = None if kind is Kind.BLOCK or len(kinds) > 1 else draft.get_sliding_window()
+    window = None if kind is DraftKind.BLOCK or len(kinds) > 1 else draft.get_sliding_window()
     cache_dtype = given.kv_cache_dtype or config.cache_config.cache_dtype
     rows = config.scheduler_config.max_num_batched_tokens
     return _with(
         config,
-        model_config=draft if kind is Kind.FROM_TOKENS else config.model_config,
+        model_config=draft if kind is DraftKind.FROM_TOKENS else config.model_config,
         # vLLM builds it in float, like the target.
         speculative_config=_with(given, draft_model_config=_with(draft, quantization=None)),
         lora_config=None,
@@ -55,7 +55,9 @@ def config_for_drafter(config: VllmConfig) -> VllmConfig | None:
         cache_config=_with(config.cache_config, sliding_window=window, cache_dtype=cache_dtype),
         scheduler_config=_with(
             config.scheduler_config,
-            max_num_batched_tokens=decoding_rows(config) if kind is Kind.BLOCK else rows,
+            max_num_batched_tokens=max_num_decode_tokens(config)
+            if kind is DraftKind.BLOCK
+            else rows,
         ),
         parallel_config=_with(
             sizes, enable_eplb=False, eplb_config=_with(sizes.eplb_config, num_redundant_experts=0)
@@ -79,42 +81,42 @@ def _set(model: nn.Module, path: str, module: nn.Module | None) -> None:
 
 
 @dataclass(kw_only=True)
-class _HeadRecipe(Recipe):
+class _HeadRecipe(LoadHooks):
     """For a drafter that builds on the target's states, and may lack its own vocabulary."""
 
     target: Any
     # Whether it lies in the target's checkpoint. Its embedding and head are then copies.
     is_mtp: bool
     # The tensors that the target's fingerprint covers. MTP reads the same files.
-    hashed: Mapping[str, Entry]
+    hashed: Mapping[str, TensorInfo]
     borrowed: dict[str, nn.Module] = field(default_factory=dict)
 
-    def adapt(self, model: nn.Module) -> None:
-        adopt_linears(model)
-        if kind_of(self.config) is Kind.BLOCK:
+    def before_reading(self, model: nn.Module) -> None:
+        replace_torch_linears(model)
+        if draft_kind_of(self.config) is DraftKind.BLOCK:
             # It would keep a second copy of its matrices, for kernels of CUDA's.
             vars(model)["process_weights_after_loading"] = lambda: None
             # Lengths go by measured acceptance.
             _set(model, "model.confidence_head", None)
 
-    def wants(self, tensor: str) -> bool:
+    def wants_tensor(self, name: str) -> bool:
         layers = self.config.model_config.get_total_num_hidden_layers()
-        return not self.is_mtp or layer_of(tensor) not in range(layers)
+        return not self.is_mtp or layer_index_of(name) not in range(layers)
 
-    def hashes_entry(self, tensor: str, entry: Entry) -> bool:
-        return self.wants(tensor) and self.hashed.get(tensor) != entry
+    def hashes_tensor(self, name: str, info: TensorInfo) -> bool:
+        return self.wants_tensor(name) and self.hashed.get(name) != info
 
-    def may_lack(self, model: nn.Module, placement: Placement) -> set[nn.Parameter]:
+    def optional_parameters(self, model: nn.Module, tracker: CopyTracker) -> set[nn.Parameter]:
         own = [layer.weight for layer in _vocabulary_layers(model).values()]
         own += (each for name, each in model.named_parameters() if name.endswith("mask_embedding"))
-        return {each for each in own if not placement.writes.get(each)}
+        return {each for each in own if not tracker.writes.get(each)}
 
-    def trim(self, model: nn.Module, placement: Placement) -> None:
+    def before_packing(self, model: nn.Module, tracker: CopyTracker) -> None:
         layers = _vocabulary_layers(model)
         if not any(isinstance(each, ParallelLMHead) for each in layers.values()):
             self.borrowed["lm_head"] = self.target.lm_head
         for path, layer in layers.items():
-            is_filled = placement.writes.get(layer.weight)
+            is_filled = tracker.writes.get(layer.weight)
             if (theirs := self._counterpart(layer)) and (self.is_mtp or not is_filled):
                 self.borrowed[path] = theirs
                 _set(model, path, None)
@@ -135,7 +137,7 @@ class _HeadRecipe(Recipe):
 
 def load_drafter(
     config: VllmConfig,
-    targets: Recipe,
+    targets: LoadHooks,
     target: Any,
     device: Device,
     ranks: Ranks,
@@ -144,16 +146,14 @@ def load_drafter(
     """`config` is that of `config_for_drafter`."""
     given = targets.config.speculative_config
     assert given
-    groups = targets.regroupings._replace(
-        output_projection=None, grouped_output=None, mlp=None, shared_experts=None
-    )
+    groups = targets.regroupings._replace(o_proj=None, o_lora=None, mlp=None, shared_experts=None)
     described = config, given.draft_model_config, groups
     with single_pp_stage():
-        if kind_of(config) is Kind.FROM_TOKENS:
-            whole = Recipe(*described, prefix="draft_model", hashes=hashes)
+        if draft_kind_of(config) is DraftKind.FROM_TOKENS:
+            whole = LoadHooks(*described, prefix="draft_model", hashes=hashes)
             return load_model.load_model(whole, device, ranks)
         inner = target.get_language_model() if hasattr(target, "get_language_model") else target
-        is_mtp, hashed = given.method == "mtp", targets.hashes.entries if targets.hashes else {}
+        is_mtp, hashed = given.method == "mtp", targets.hashes.covered if targets.hashes else {}
         recipe = _HeadRecipe(*described, hashes=hashes, target=inner, is_mtp=is_mtp, hashed=hashed)
         drafter = load_model.load_model(recipe, device, ranks)
     for path, module in recipe.borrowed.items():

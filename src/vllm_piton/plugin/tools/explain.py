@@ -56,29 +56,29 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
     prompt = random.Random(0).choices(range(config.model_config.get_vocab_size()), k=context)
     # Any blocks will do, since the engine serves nothing.
     usable = (config.cache_config.num_gpu_blocks or 0) - 1
-    sizes = (group.block_size for group in worker.runner.plan.kv_cache_groups)
+    sizes = (group.block_size for group in worker.runner.kv_cache_config.kv_cache_groups)
     blocks = [[1 + nth % usable for nth in range(-(-context // size))] for size in sizes]
     for name, graphed in forward.graphs.items():
         yield f"\n{name}: {report.summary(graphed)}"
-        if not graphed.holds.any():
+        if not graphed.replayable.any():
             continue
         timings = {}
         steps = (
             {"one row": 1} if name == "head" else {"decode": 1, f"prefill of {context}": context}
         )
         for title, rows in steps.items():
-            tokens, spread = array("i", prompt), worker.partition.spread
+            tokens, spread = array("i", prompt), worker.parallel.context_parallel
             request = Request("", tokens, context, context - rows, blocks, SamplingOptions())
-            step, own = Step([(request, rows, ())]), spread.own_rows(rows)
-            mode = forward.padded(own, spread.takes_ring(step))[0]
-            padded = own + -own % graphed.unit
+            step, own = Step([(request, rows, ())]), spread.num_local_tokens(rows)
+            mode = forward.padded(own, spread.uses_ring(step))[0]
+            padded = own + -own % graphed.token_multiple
             if name in ("head", mode.name) and graphed.covers(padded):
                 forward.fill(mode, step, padded)
-                stages, units = graphed.replay.stages, padded // graphed.unit
+                stages, units = graphed.replay.replay_nodes, padded // graphed.token_multiple
                 with ops.use_kernels(worker.hardware.kernels), forward.context(mode, padded):
                     timings[title] = report.seconds_by_name(stages, units, _ROUNDS)
         yield from report.details(graphed, timings)
     for name, graphed in worker.graphs.items():
         if graphed not in forward.graphs.values():
             yield f"\n{name}: {report.summary(graphed)}"
-            yield from report.details(graphed, {}) if graphed.holds.any() else ()
+            yield from report.details(graphed, {}) if graphed.replayable.any() else ()

@@ -10,10 +10,10 @@ import torch
 from vllm_piton.graph import report
 
 
-class Served(NamedTuple):
-    tokens: list[list[int]]  # Each prompt with what followed it.
-    scores: list[list[float]]  # Of the generated tokens.
-    plan: str
+class ServeResult(NamedTuple):
+    token_ids: list[list[int]]  # Each prompt with what followed it.
+    logprobs: list[list[float]]  # Of the generated tokens.
+    graph_summary: str
 
 
 def _plan_of(wrapper: Any) -> str:
@@ -25,7 +25,7 @@ def _plan_of(wrapper: Any) -> str:
 
 def serve_once(
     folder: str, batches: Sequence[list[list[int]]], dtype: torch.dtype, eager: bool, settings: Any
-) -> Served:
+) -> ServeResult:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     from vllm import LLM, SamplingParams
 
@@ -51,7 +51,7 @@ def serve_once(
             requests = [{"prompt_token_ids": prompt} for prompt in batch]
             prompts += batch
             texts += [each.outputs[0] for each in llm.generate(requests, greedy, use_tqdm=False)]
-        return Served(
+        return ServeResult(
             [[*prompt, *text.token_ids] for prompt, text in zip(prompts, texts, strict=True)],
             [
                 [own[t].logprob for t, own in zip(x.token_ids, x.logprobs, strict=True)]

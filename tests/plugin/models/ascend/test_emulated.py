@@ -5,19 +5,19 @@ import torch
 from vllm import PoolingParams
 
 from tests.support.checkpoints import random_prompts
-from tests.support.disaggregation import link, pair
-from tests.support.drafters.checks import ACCEPTED, FIXED
+from tests.support.disaggregation import pd_pair, transport_setup
+from tests.support.drafters.checks import ACCEPTED, FIXED_DRAFT_LENGTH
 from tests.support.engines import tokens_of
 from tests.support.families import (
-    HYBRIDS,
-    SPARSE,
+    DSA_FAMILIES,
+    SSM_FAMILIES,
     assert_rounds_within_bound,
     checkpoint,
     encoders,
     images,
 )
-from tests.support.families.adapters import adapted
-from tests.support.families.images import PictureOracle
+from tests.support.families.adapters import make_lora
+from tests.support.families.images import ImageOracle
 from tests.support.npu import DTYPES, on_npus
 from tests.support.oracle import (
     Oracle,
@@ -52,12 +52,12 @@ FUSED = {
     ("deepseek_v4", "A5"): {"lightning_indexer", *STREAMS},
 }
 QUICK = ("qwen3_next", "A2"), ("deepseek_v32", "A2")
-assert {family for family, _ in FUSED} == {*HYBRIDS, *SPARSE}
+assert {family for family, _ in FUSED} == {*SSM_FAMILIES, *DSA_FAMILIES}
 
 
 def replayed_calls(ranks):
     """Of the fused operators that only some families have."""
-    card = ranks.ask("emulated_card")[0]
+    card = ranks.ask("emulated_npu")[0]
     assert card.replays > 0 and not any(ranks.ask("host_work")[0].values())
     return {name.removeprefix("npu_") for name in card.calls} & (DELTA | SPARSELY | INT8 | STREAMS)
 
@@ -91,12 +91,12 @@ def test_sparse_attention_on_int8_caches():
 def test_split_serving_with_drafts(family):
     decode = {
         "speculative_config": {"method": "suffix", "num_speculative_tokens": 3},
-        "settings": FIXED,
+        "settings": FIXED_DRAFT_LENGTH,
     }
-    with link("tcp") as over:
+    with transport_setup("tcp") as over:
         over = over._replace(extra=over.extra | {"timeout": 60, "lease": 60})
-        with pair(checkpoint(family), over, (), decode, "fail", on_npus, **OPTIONS) as own:
-            outputs = own.at_once(PROMPTS) + own.at_once(PROMPTS)
+        with pd_pair(checkpoint(family), over, (), decode, "fail", on_npus, **OPTIONS) as own:
+            outputs = own.generate_concurrently(PROMPTS) + own.generate_concurrently(PROMPTS)
             assert own.decode.metric(ACCEPTED) > 0
     assert_agrees(outputs, family)
 
@@ -120,12 +120,12 @@ def test_sparse_attention_on_two_cards(layout):
 def test_a_model_that_takes_images_agrees(family):
     asked = images.prompts(family)
     with on_npus(images.checkpoint(family), **images.OPTIONS) as ranks:
-        outputs = ranks.generate(asked, **images.PLAIN_TEXT)
+        outputs = ranks.generate(asked, **images.TEXT_TOKENS_ONLY)
         replayed_calls(ranks)
 
     assert not [each for each in outputs if isinstance(each, str)]
     exact, rounded = (
-        PictureOracle.of(family, asked, outputs, x) for x in (torch.float32, torch.bfloat16)
+        ImageOracle.of(family, asked, outputs, x) for x in (torch.float32, torch.bfloat16)
     )
     truth = torch.cat(list(map(exact.expected, outputs)))
     ours, theirs = (torch.cat(list(map(x, outputs))) - truth for x in (reported, rounded.expected))
@@ -138,10 +138,10 @@ def test_an_encoder_agrees(chip):
     options = {"runner": "pooling", "max_num_batched_tokens": 256}
     with on_npus(model, chip, pooler_config={"task": "token_embed"}, **options) as ranks:
         outputs = ranks.generate(PROMPTS, [PoolingParams(task="token_embed", use_activation=False)])
-        assert ranks.ask("emulated_card")[0].replays > 0
+        assert ranks.ask("emulated_npu")[0].replays > 0
 
     exact, rounded = (
-        torch.cat([encoders.states_of(model, prompt, dtype) for prompt in PROMPTS])
+        torch.cat([encoders.hidden_states_of(model, prompt, dtype) for prompt in PROMPTS])
         for dtype in (torch.float32, DTYPES[chip])
     )
     ours = torch.cat([each.outputs.data for each in outputs])
@@ -151,7 +151,7 @@ def test_an_encoder_agrees(chip):
 def test_adapters_agree_and_outlast_a_sleep():
     model = checkpoint("qwen3_5")
     own = [
-        adapted(Oracle(model), r=rank, target_modules=["q_proj", "down_proj"]) for rank in (4, 8)
+        make_lora(Oracle(model), r=rank, target_modules=["q_proj", "down_proj"]) for rank in (4, 8)
     ]
     asked = [each.asking(prompt) for each in own for prompt in PROMPTS[2:]]
     with on_npus(model, enable_lora=True, max_loras=2, enable_sleep_mode=True) as ranks:

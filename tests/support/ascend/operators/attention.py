@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support.ascend.card import require
 from tests.support.ascend.operators.vendor import HALVES, nothing, vendor
+from tests.support.ascend.state import require
 
 _DENSE = ("query", "key", "value", "query_rope", "key_rope", "atten_mask", "block_table")
 

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import torch
 
-from tests.support.ascend.card import card, require
 from tests.support.ascend.operators.attention import attend
 from tests.support.ascend.operators.vendor import HALVES, nothing, vendor
+from tests.support.ascend.state import npu_state, require
 
 _PAGED = ["query", "key", "block_table", "actual_seq_lengths_query"]
 
@@ -27,7 +27,7 @@ def _each_row(query, key, ends, lengths, table, layouts, sparse_mode):
 
 
 def _best(query, key, weights, count, *where):
-    heads = (8, 16, 24, 32, 64) if card.soc_version == 260 else range(1, 65)
+    heads = (8, 16, 24, 32, 64) if npu_state.soc_version == 260 else range(1, 65)
     require(
         query.shape[1] in heads and query.shape[2] == key.shape[3] == 128, "the indexer's heads"
     )

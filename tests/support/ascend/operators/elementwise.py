@@ -2,17 +2,17 @@ import math
 
 import torch
 
-from tests.support.ascend.card import ND, NZ, card, require
 from tests.support.ascend.operators.vendor import FLOATS, vendor
+from tests.support.ascend.state import ND, NZ, npu_state, require
 from tests.support.ascend.streams import device
 
 
 @vendor("npu_rms_norm", on_310p=True)
 def rms_norm(input, gamma, epsilon):
-    mixed = gamma.dtype == torch.float32 and not card.is_310p
+    mixed = gamma.dtype == torch.float32 and not npu_state.is_310p
     require(input.dtype in FLOATS and (gamma.dtype == input.dtype or mixed), "the types of a norm")
     require(input.dim() >= 2 and gamma.shape == input.shape[-1:], "the shape of gamma")
-    require(not card.is_310p or gamma.nbytes >= 32, "a 310P needs rows of 32 bytes")
+    require(not npu_state.is_310p or gamma.nbytes >= 32, "a 310P needs rows of 32 bytes")
     inverse = 1 / ((input.double() ** 2).mean(-1, keepdim=True) + epsilon).sqrt()
     return (input * inverse * gamma).to(input.dtype).contiguous(), inverse.float()
 
@@ -90,7 +90,7 @@ def format_cast(input, acl_format):
     """Only the format is kept. The elements stay in their order."""
     require(acl_format in (ND, NZ) and input.dtype != torch.float32, "NZ is not for float32")
     cast = input.clone(memory_format=torch.contiguous_format)
-    cast.format = acl_format if card.internal_formats else ND
+    cast.format = acl_format if npu_state.internal_formats else ND
     return cast
 
 

@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import torch
 
-from tests.support.ascend.card import NZ, card, require
 from tests.support.ascend.operators.vendor import HALVES, TYPES, to_int8, vendor
+from tests.support.ascend.state import NZ, npu_state, require
 
 _LONGEST = 65535
 _NIBBLES = torch.arange(0, 32, 4)
@@ -36,8 +36,10 @@ def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
     dtype, by_row = TYPES[output_dtype], pertoken_scale is not None
     require(x1.dtype == x2.dtype == torch.int8 and dtype in HALVES, "int8 into 16-bit floats")
     require(x1.shape[1] == len(x2) and max(x2.shape) <= _LONGEST, "the sides of the multiply")
-    require(not card.is_310p or not by_row, "a 310P has no scales by row")
-    require(not card.is_310p or x2.format != NZ or x2.stride(0) == 1, "a 310P tiles x2 transposed")
+    require(not npu_state.is_310p or not by_row, "a 310P has no scales by row")
+    require(
+        not npu_state.is_310p or x2.format != NZ or x2.stride(0) == 1, "a 310P tiles x2 transposed"
+    )
     wide = torch.bfloat16 if dtype == torch.bfloat16 else None if by_row else torch.int64
     require(scale.dtype in (torch.float32, wide) and scale.shape == x2.shape[1:], "the scale")
     require(bias is None or (bias.dtype, bias.shape) == (torch.int32, scale.shape), "the bias")
@@ -61,7 +63,7 @@ def _antiquantized(weight, scale, offset, dtype):
     """`scale` and `offset` are [groups, N]."""
     require(scale.dtype == offset.dtype == dtype and scale.shape == offset.shape, "scale, offset")
     if weight.dtype == torch.int32:
-        require(not card.is_310p, "a 310P has no int4")
+        require(not npu_state.is_310p, "a 310P has no int4")
         weight = (((weight.long()[..., None] >> _NIBBLES) & 15 ^ 8) - 8).flatten(1)
     require(weight.shape[1] == scale.shape[1] and max(weight.shape) <= _LONGEST, "the sides")
     group = torch.arange(len(weight)) // -(-len(weight) // len(scale))
@@ -82,7 +84,7 @@ def _bounds(group_list, group_list_type, stack):
     """The first row of each group, and then the end of the last."""
     require(group_list.dtype == torch.int64 and len(group_list) == len(stack) <= 1024, "groups")
     require(group_list_type in (0, 1), "running totals, or counts")
-    require(group_list_type == 0 or not card.is_310p, "a 310P takes running totals")
+    require(group_list_type == 0 or not npu_state.is_310p, "a 310P takes running totals")
     whole = stack.shape[1] % 16 == 0 and stack.shape[2] * stack.itemsize % 32 == 0
     require(whole or stack.format != NZ, "a stack in NZ fills whole tiles")
     bounds = [0, *(group_list.cumsum(0) if group_list_type else group_list).tolist()]
@@ -110,9 +112,9 @@ def grouped_matmul(
     bounds = _bounds(group_list, group_list_type, stack)
     # The page wants them equal, but dispatch gives rows beyond the groups, for this operator.
     left = len(rows) - bounds[-1]
-    require(left == 0 or (left > 0 and not card.is_310p), "the groups cover all the rows")
-    require(not card.is_310p or stack.dtype == torch.float16, "a 310P multiplies only float16")
-    require(not card.is_310p or stack.shape[2] % 16 == 0, "a 310P needs columns in sixteens")
+    require(left == 0 or (left > 0 and not npu_state.is_310p), "the groups cover all the rows")
+    require(not npu_state.is_310p or stack.dtype == torch.float16, "a 310P multiplies only float16")
+    require(not npu_state.is_310p or stack.shape[2] % 16 == 0, "a 310P needs columns in sixteens")
     require(not bias or rows.dtype == torch.int8, "only the bias of int8 is emulated")
     results = []
     for index, (start, end) in enumerate(pairwise(bounds)):
@@ -140,7 +142,9 @@ def grouped_matmul(
 def grouped_swiglu_quant(x, weight, weight_scale, x_scale, group_list, group_list_type):
     (stack,), (scales,) = weight, weight_scale
     require(x.dtype == stack.dtype == torch.int8 and x_scale.dtype == torch.float32, "the types")
-    require(stack.format == NZ and not card.is_a5 and stack.shape[2] <= 10240, "int8 weights in NZ")
+    require(
+        stack.format == NZ and not npu_state.is_a5 and stack.shape[2] <= 10240, "int8 weights in NZ"
+    )
     # The page and the host code also allow 16 bits, which the kernel would read as float32.
     require(scales.dtype == torch.float32, "the fused SwiGLU reads float32 weight scales")
     require(scales.shape == (len(stack), stack.shape[2]), "a scale for each column")

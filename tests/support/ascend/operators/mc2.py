@@ -5,16 +5,16 @@ import os
 import torch
 
 from tests.support.ascend import hccl
-from tests.support.ascend.card import card, require
 from tests.support.ascend.operators.gemm import dynamic_quant
 from tests.support.ascend.operators.vendor import HALVES, vendor
+from tests.support.ascend.state import npu_state, require
 
 
 @vendor("npu_mm_all_reduce_base", dense=["x1"], tiled=["x2"])
 def mm_all_reduce(x1, x2, hcom, bias):
     group = hccl.groups[hcom]
     group.use("hccl")
-    require(card.is_a2 and group.size() in (1, 2, 4, 8), "an A2, with up to eight cards")
+    require(npu_state.is_a2 and group.size() in (1, 2, 4, 8), "an A2, with up to eight cards")
     require(x1.dtype == x2.dtype in HALVES and (bias is None or bias.dtype == x1.dtype), "one type")
     product = x1.double() @ x2.double() + (0 if bias is None else bias)
     return sum(group.gathered(product)).to(x1.dtype)
@@ -28,10 +28,10 @@ def _require_limits(rows, width, top_k, ranks, experts, algorithm):
     local, by_hierarchy = experts // ranks, algorithm == "hierarchy"
     require(experts % ranks == 0 and 0 < top_k <= min(16, experts), "even experts, and top-k")
     token = 2 * width + 16 * _aligned(top_k, 8)
-    if card.is_a2 and by_hierarchy:
+    if npu_state.is_a2 and by_hierarchy:
         legal = ranks in (16, 32, 64) and width <= 10240 and width % 32 == 0 and rows <= 512
         needed = (experts + ranks // 4) * _aligned(rows * token, 512) + (8 << 20)
-    elif card.is_a2:
+    elif npu_state.is_a2:
         legal = algorithm == "fullmesh" and width <= 7168 and width % 32 == 0 and rows <= 256
         needed = 2 * (rows * ranks * min(local, top_k) * width * 2 + (2 << 20))
     elif by_hierarchy:
@@ -54,12 +54,12 @@ def _group(name, size, rank):
 
 def _require_tp_group(group_ep, *tp):
     """The page calls these arguments reserved, but the A3's combine fails without them."""
-    expected = ("", 0, 0) if card.is_a2 else (group_ep, 1, 0)
+    expected = ("", 0, 0) if npu_state.is_a2 else (group_ep, 1, 0)
     require(tp == expected, "a TP group of one rank, except on an A2")
 
 
 def _has_shares(algorithm):
-    return card.is_a2 or card.is_a5 or algorithm == "hierarchy"
+    return npu_state.is_a2 or npu_state.is_a5 or algorithm == "hierarchy"
 
 
 def _most_rows(group, own, global_bs, algorithm):
@@ -101,7 +101,7 @@ def dispatch(
     _require_tp_group(group_ep, group_tp, tp_world_size, tp_rank_id)
     has_shares = _has_shares(comm_alg)
     require((expert_scales is not None) == has_shares and quant_mode in (0, 2), "shares, rounding")
-    card.calls[f"mc2 {comm_alg}"] += 1
+    npu_state.calls[f"mc2 {comm_alg}"] += 1
 
     local = moe_expert_num // ep_world_size
     room = rows * ep_world_size * min(local, top_k)
@@ -112,9 +112,11 @@ def dispatch(
     arrived = _padded(everyones[origins // top_k], room, torch.nan)
     arrived, scales = dynamic_quant(arrived) if quant_mode else (arrived, torch.empty(room))
     leaving = (expert_ids // local != ep_rank_id).sum().item()
-    card.sent += leaving * (arrived[0].nbytes + 4 * bool(quant_mode))
+    npu_state.sent += leaving * (arrived[0].nbytes + 4 * bool(quant_mode))
     counts = own[here].bincount(minlength=local)
-    spare = rows * ep_world_size * 2 * top_k * (ep_world_size // 8) * has_shares * (not card.is_a5)
+    spare = (
+        rows * ep_world_size * 2 * top_k * (ep_world_size // 8) * has_shares * (not npu_state.is_a5)
+    )
     return (
         arrived,
         scales,
@@ -153,9 +155,9 @@ def combine(
     require((expand_scales is not None) == _has_shares(comm_alg), "the shares")
     _require_tp_group(group_ep, group_tp, tp_world_size, tp_rank_id)
     tp_counts = None if tp_send_counts is None else (tp_send_counts.dtype, *tp_send_counts.shape)
-    require(card.is_a2 or tp_counts == (torch.int32, 1), "a count for the TP group's one rank")
+    require(npu_state.is_a2 or tp_counts == (torch.int32, 1), "a count for the TP group's one rank")
     origins = assist_info_for_combine[assist_info_for_combine >= 0]
-    card.sent += (origins // (rows * top_k) != ep_rank_id).sum().item() * expand_x[0].nbytes
+    npu_state.sent += (origins // (rows * top_k) != ep_rank_id).sum().item() * expand_x[0].nbytes
     results = torch.zeros(ep_world_size * rows * top_k, expand_x.shape[1])
     results[origins] = expand_x[: len(origins)].float()
     own = sum(group.gathered(results)).view(ep_world_size, rows, top_k, -1)[ep_rank_id]

@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.support.ascend.card import card, require
 from tests.support.ascend.operators.vendor import HALVES, nothing, vendor
+from tests.support.ascend.state import npu_state, require
 
 _A5 = 260
 
@@ -16,7 +16,7 @@ _A5 = 260
 def recurrent_gated_delta_rule(
     query, key, value, state, beta, scale, actual_seq_lengths, ssm_state_indices, g
 ):
-    require(card.soc_version != _A5, "its page does not list the A5")
+    require(npu_state.soc_version != _A5, "its page does not list the A5")
     require({x.dtype for x in (query, key, value, state, beta)} == {torch.bfloat16}, "bfloat16")
     require(
         g.dtype == torch.float32 and g.shape == beta.shape == value.shape[:2],
@@ -39,7 +39,7 @@ def recurrent_gated_delta_rule(
 
 
 def _require_streams(x):
-    require(card.soc_version == _A5, "only the A5 has hyper-connections")
+    require(npu_state.soc_version == _A5, "only the A5 has hyper-connections")
     require(x.dim() == 3 and x.shape[1] in (4, 6, 8), "the number of streams")
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from tests.support.ascend.card import card, require
 from tests.support.ascend.operators.vendor import FLOATS, HALVES, nothing, vendor
+from tests.support.ascend.state import npu_state, require
 
 
 @vendor("npu_moe_gating_top_k")
@@ -47,14 +47,16 @@ def init_routing(
     first, active = active_expert_range
     whole = active_num == len(flat) and first == 0 and active <= expert_num
     require(whole and expert_tokens_num_flag, "only the routing of every row is emulated")
-    require(active == expert_num or not card.is_310p, "a 310P routes to every expert")
+    require(active == expert_num or not npu_state.is_310p, "a 310P routes to every expert")
     # The page also lists running totals. A 310P gives those, whatever it is asked for.
-    require(expert_tokens_num_type == 1 or card.is_310p, "routing gives a count for each expert")
+    require(
+        expert_tokens_num_type == 1 or npu_state.is_310p, "routing gives a count for each expert"
+    )
     order = flat.argsort(stable=True)
     counts = flat.bincount(minlength=expert_num)[:active]
     rows = x[order // expert_idx.shape[1]]
     rows[counts.sum() :] = torch.nan
-    groups = counts.cumsum(0) if card.is_310p else counts
+    groups = counts.cumsum(0) if npu_state.is_310p else counts
     return rows, order.argsort().int().where(flat < active, -1), groups, nothing()
 
 

@@ -2,16 +2,16 @@
 
 import torch
 
-from tests.support.ascend.card import NZ, card, require
 from tests.support.ascend.operators.attention import attend, store
 from tests.support.ascend.operators.vendor import vendor
+from tests.support.ascend.state import NZ, npu_state, require
 
 _CACHES = ("key_cache", "value_cache")
 
 
 def _by_token(cache):
     """[blocks, channels / 16, tokens, 16] as [blocks, tokens, channels / 16, 16]."""
-    require(card.is_310p and cache.format == NZ, "this cache is NZ, and a 310P's")
+    require(npu_state.is_310p and cache.format == NZ, "this cache is NZ, and a 310P's")
     require(cache.dtype == torch.float16 and cache.shape[3] == 16, "tiles of 16 float16")
     return cache.transpose(1, 2)
 

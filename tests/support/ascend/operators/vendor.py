@@ -6,8 +6,8 @@ from itertools import zip_longest
 
 import torch
 
-from tests.support.ascend.card import NZ, card, require
 from tests.support.ascend.launching import launch, mapped, tensors_in
+from tests.support.ascend.state import NZ, npu_state, require
 
 HALVES = torch.float16, torch.bfloat16
 FLOATS = *HALVES, torch.float32
@@ -35,7 +35,7 @@ def _shapes(value):
 
 def _run(op, formula, on_310p, dense, tiled, on_host, writes, *args, **kwargs):
     name, schema = op.overloadpacket.__name__, op._schema.arguments
-    require(on_310p or not card.is_310p, f"a 310P has no {name}")
+    require(on_310p or not npu_state.is_310p, f"a 310P has no {name}")
     defaults = {each.name: each.default_value for each in schema if each.has_default_value()}
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
     known = inspect.signature(formula).parameters

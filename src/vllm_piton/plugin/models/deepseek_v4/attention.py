@@ -20,13 +20,13 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.dsa import EntryInputs
+from vllm_piton.attention_metadata.dsa import DSAMetadata
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
-from vllm_piton.plugin.attention.custom_caches import EntryCache
+from vllm_piton.plugin.attention.custom_caches import DSACache
 from vllm_piton.plugin.attention.dsa import attend, choose, index_cache_dtype
 from vllm_piton.plugin.attention.mla import LinearByHead
-from vllm_piton.plugin.layers.finegrained_tp import note_shared_rows
+from vllm_piton.plugin.layers.finegrained_tp import mark_token_sharded
 from vllm_piton.plugin.models.deepseek_v4.sizes import Sizes
 
 _PLAIN: dict[str, Any] = {"bias": False, "return_bias": False}
@@ -50,22 +50,22 @@ class Compressor(nn.Module):
         self.ape = floats(self._ratio, turns * width)
         self.norm = RMSNorm(width, sizes.model.rms_norm_eps)
         self.rotation = sizes.rotations["compress"]
-        self._recent = EntryCache(
+        self._recent = DSACache(
             f"{prefix}.recent",
             (2 * turns * width, 0),
             "auto",
             sizes.window_block_size // turns,
             window=turns * self._ratio,
         ).enlisted(sizes.engine)
-        self.entries = EntryCache(
+        self.entries = DSACache(
             f"{prefix}.entries", (width, 0), cache_dtype, sizes.block_size, self._ratio
         ).enlisted(sizes.engine)
 
-    def forward(self, x: Tensor, positions: Tensor) -> EntryInputs:
+    def forward(self, x: Tensor, positions: Tensor) -> DSAMetadata:
         """Stores the entries that these rows complete."""
         assert self._recent.cache
         recent, pooled = self._recent.store(self.wkv_wgate(x)), x.new_empty(x.shape[0], self._width)
-        ops.compress(pooled, self._recent.cache.keys, *recent.looks, self.ape)
+        ops.compress_kv(pooled, self._recent.cache.keys, *recent.looks, self.ape)
         entry = self.rotation(self.norm(pooled).unsqueeze(1), positions & -self._ratio)
         return self.entries.store(entry.flatten(1))
 
@@ -87,17 +87,17 @@ class Indexer(nn.Module):
 
     def look_with(self, lookers: Group) -> None:
         self.compressor.entries.lookers = lookers
-        note_shared_rows(lookers, self.wq_b, self.weights_proj)
+        mark_token_sharded(lookers, self.wq_b, self.weights_proj)
 
     def forward(self, x: Tensor, compressed_query: Tensor, positions: Tensor) -> Tensor:
         inputs, keys = self.compressor(x, positions), self.compressor.entries
-        own_rows = keys.lookers.own_rows
+        own_rows = keys.lookers.local_tokens
         query = self.wq_b(own_rows(compressed_query)).unflatten(1, (self._heads, -1))
         query = self.compressor.rotation(
             query, inputs.own_positions if keys.lookers.size > 1 else positions
         )
         chosen = choose(keys, query, self.weights_proj(own_rows(x)), inputs.own_looks, self._top_k)
-        return keys.lookers.gather_rows(chosen)
+        return keys.lookers.all_gather_tokens(chosen)
 
 
 class GroupedOutput(nn.Module):
@@ -139,7 +139,7 @@ class Attention(nn.Module):
         set_weight_attrs(self.attn_sink, {"weight_loader": sharded_weight_loader(0)})
         self.grouped_output = GroupedOutput(model, prefix)
         self.rotation = sizes.rotations["compress" if sizes.ratio(layer) else "main"]
-        self._window = EntryCache(
+        self._window = DSACache(
             f"{prefix}.window",
             (width, 0),
             cache_dtype,

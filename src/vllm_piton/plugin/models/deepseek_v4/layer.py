@@ -35,7 +35,7 @@ class HyperConnection(nn.Module):
             weight = functional.pad(weight, (0, 0, 0, missing))
             offsets = functional.pad(offsets, (0, missing))
             scales = scales.repeat(3)
-        return ops.enter_streams(streams, weight, scales, offsets, *self._options)
+        return ops.hyper_connection_pre(streams, weight, scales, offsets, *self._options)
 
 
 class SharedExpert(nn.Module):
@@ -107,6 +107,8 @@ class Layer(nn.Module):
 
     def forward(self, streams: Tensor, token_ids: Tensor, positions: Tensor) -> Tensor:
         x, mixing = self.hc_attn(streams)
-        streams = ops.leave_streams(streams, self.attn(self.attn_norm(x), positions), mixing)
+        streams = ops.hyper_connection_post(
+            streams, self.attn(self.attn_norm(x), positions), mixing
+        )
         x, mixing = self.hc_ffn(streams)
-        return ops.leave_streams(streams, self.ffn(self.ffn_norm(x), token_ids), mixing)
+        return ops.hyper_connection_post(streams, self.ffn(self.ffn_norm(x), token_ids), mixing)

@@ -72,7 +72,7 @@ def _load(model: nn.Module, weights: Weights) -> set[str]:
 
 
 class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
-    has_mixed_pages = True
+    has_mixed_page_sizes = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -147,7 +147,7 @@ class DeepseekV4Draft(Layer):
         model = vllm_config.model_config.hf_text_config
         index, width = model.num_hidden_layers, model.hidden_size
         super().__init__(Sizes(vllm_config, model), index, f"layers.{index}")
-        self.state_width = model.hc_mult * width
+        self.target_hidden_size = model.hc_mult * width
         self.embed, self.lm_head = (
             each(model.vocab_size, width) for each in (VocabParallelEmbedding, ParallelLMHead)
         )

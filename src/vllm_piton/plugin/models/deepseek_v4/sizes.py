@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.attention.dsa import turned
-from vllm_piton.plugin.attention.kv_cache import longest_sequence
+from vllm_piton.plugin.attention.kv_cache import max_seq_len
 
 _INDEXED = "compressed_sparse_attention"
 # In tokens. With the published sizes, the blocks of all four kinds of cache are then about alike.
@@ -60,5 +60,5 @@ class Sizes:
 
     @cached_property
     def rotations(self) -> dict[str, Rotation]:
-        stock, positions = DeepseekV4RotaryEmbedding(self.model), longest_sequence(self.engine)
+        stock, positions = DeepseekV4RotaryEmbedding(self.model), max_seq_len(self.engine)
         return {kind: Rotation(stock, kind, positions) for kind in ("main", "compress")}

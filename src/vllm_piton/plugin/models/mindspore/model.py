@@ -15,7 +15,7 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.compat.device_choice import chosen_device
-from vllm_piton.plugin.config.mindspore_registry import cell_for, imported
+from vllm_piton.plugin.config.mindspore_registry import cell_for, import_cell
 from vllm_piton.plugin.models.mindspore import runtime
 from vllm_piton.plugin.models.mindspore.parameters import Cut, Shared, memory_for
 from vllm_piton.plugin.models.mindspore.rank import Declared, Rank
@@ -27,7 +27,7 @@ _LIVE_TENSORS = 4
 
 
 def _built(config: VllmConfig, rank: Rank) -> Any:
-    cell = imported(cell_for(config.model_config))
+    cell = import_cell(cell_for(config.model_config))
     is_cell = isinstance(cell, type) and issubclass(cell, mindspore.nn.Cell)
     if not (is_cell and hasattr(cell, "logits")):
         raise StartupError(f"{cell!r} is no mindspore.nn.Cell with a method `logits`.")
@@ -84,7 +84,7 @@ class MindSporeModel(nn.Module):
         return set()
 
     @property
-    def unseen_step_bytes(self) -> int:
+    def untracked_step_bytes(self) -> int:
         """An estimate of MindSpore's temporaries, which torch's measure of a step leaves out."""
         sizes = {size for each in self.cell.get_parameters() for size in each.shape}
         widest = max(sizes - {self._config.model_config.get_vocab_size()}, default=0)

@@ -149,7 +149,7 @@ class Rank:
 
     def all_gather(self, x: mindspore.Tensor) -> mindspore.Tensor:
         """All ranks' x, side by side in the last axis."""
-        return self._collective(self._group.gather_columns, x)
+        return self._collective(self._group.all_gather_columns, x)
 
     def _collective(
         self, call: Callable[[Tensor], Tensor], x: mindspore.Tensor

@@ -8,16 +8,16 @@ from typing import Any
 from vllm.v1.request import Request
 
 from vllm_piton.kv_transfer.auth import Secret
-from vllm_piton.kv_transfer.sender import Offer
+from vllm_piton.kv_transfer.sender import PromptInfo
 
 
-def params_of(request: Request) -> dict[str, Any]:
+def transfer_params(request: Request) -> dict[str, Any]:
     """They come from a client, and may be anything."""
     return request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
 
 
-def text_in(request: Request, name: str) -> str:
-    return value if isinstance(value := params_of(request).get(name), str) else ""
+def transfer_param_str(request: Request, name: str) -> str:
+    return value if isinstance(value := transfer_params(request).get(name), str) else ""
 
 
 def _context_of(request: Request) -> bytes:
@@ -38,9 +38,9 @@ def without_last_token(hash_block_size: int, lookahead: int, request: Request) -
     request.truncate_block_hashes(hash_block_size, lookahead)
 
 
-def prompt_of(request: Request, secret: Secret, segment: int) -> Offer | None:
+def prompt_of(request: Request, secret: Secret, segment: int) -> PromptInfo | None:
     if not (tokens := (request.prompt_token_ids or [])[:-1]):
         return None
-    digests = secret.prefix_digests(tokens, segment, _context_of(request))
-    key = secret.derived(digests[-1], ascii(text_in(request, "transfer_id")).encode())
-    return Offer(key, len(tokens), digests)
+    digests = secret.prefix_hashes(tokens, segment, _context_of(request))
+    key = secret.derive_key(digests[-1], ascii(transfer_param_str(request, "transfer_id")).encode())
+    return PromptInfo(key, len(tokens), digests)

@@ -8,17 +8,17 @@ import pytest
 from tests.support.drafters.checks import (
     DRAFTED,
     PROMPTS,
-    assert_plain_text,
+    assert_matches_baseline,
     drafter_errors,
-    drafting,
+    spec_decode_cluster,
 )
-from tests.support.drafters.training import trained
+from tests.support.drafters.training import trained_drafter
 from tests.support.oracle import FLOAT32_BOUND
 from vllm_piton.batch.options import SamplingOptions
 from vllm_piton.batch.request import Request
-from vllm_piton.spec_decode.costs import Costs
-from vllm_piton.spec_decode.pacing import Pacer
-from vllm_piton.spec_decode.proposer import Offer
+from vllm_piton.spec_decode.costs import CostModel
+from vllm_piton.spec_decode.draft_length import DraftLengthPolicy
+from vllm_piton.spec_decode.proposer import DraftCandidate
 
 full = pytest.mark.full
 MOST = 8
@@ -36,17 +36,17 @@ def simulate(pacer, chance, requests, round_cost, steps=1500, noise=0.0):
     # Their prompts.
     pacer.costs.add(40 * requests, step_seconds(40 * requests))
     for _ in range(steps):
-        rows = requests + sum(len(each.drafting.guesses) for each in batch)
+        rows = requests + sum(len(each.draft_state.proposals) for each in batch)
         results = []
-        for own in (each.drafting for each in batch):
+        for own in (each.draft_state for each in batch):
             right = next((n for n in range(MOST) if dice.random() > chance), MOST)
-            results.append((own, ([1] * right + [0] * MOST)[: min(right, len(own.guesses)) + 1]))
+            results.append((own, ([1] * right + [0] * MOST)[: min(right, len(own.proposals)) + 1]))
         pacer.costs.add(rows, step_seconds(rows) * (1 + noise * dice.expovariate(1)))
         pacer.observe(results)
-        offers = [Offer(each, MOST) for each in batch]
+        offers = [DraftCandidate(each, MOST) for each in batch]
         lengths = pacer.lengths(requests, offers, lambda depth, count: round_cost(count))
         for each in batch:
-            each.drafting.guesses = [1] * lengths.get(each, 0)
+            each.draft_state.proposals = [1] * lengths.get(each, 0)
         rounds = (sum(n > depth for n in lengths.values()) for depth in range(MOST))
         seconds += step_seconds(rows) + sum(round_cost(count) for count in rounds if count)
         tokens += sum(len(new) for _, new in results)
@@ -69,17 +69,17 @@ def small_model(rows):
 @pytest.mark.parametrize("requests", [1, 2, 16])
 @pytest.mark.parametrize("chance", [0, 0.1, 0.4, 0.7, 0.95])
 def test_it_comes_close_to_the_best_fixed_length(chance, requests, noise):
-    speed = simulate(Pacer(), chance, requests, small_model, 400, noise)
+    speed = simulate(DraftLengthPolicy(), chance, requests, small_model, 400, noise)
     assert speed > max(0.96, 0.88 * best_fixed(chance, requests, small_model))
 
 
 def test_it_starts_again_when_the_text_becomes_predictable():
-    simulate(pacer := Pacer(), 0, 1, small_model)
+    simulate(pacer := DraftLengthPolicy(), 0, 1, small_model)
     assert simulate(pacer, 0.9, 1, small_model, 300) > 0.85 * best_fixed(0.9, 1, small_model)
 
 
 def test_one_disturbed_step_does_not_change_a_cost():
-    costs = Costs()
+    costs = CostModel()
     for rows, seconds in (1, 1.0), (4, 1.2), (4, 9.0), (4, 1.2), (2, 7.0):
         costs.add(rows, seconds)
     assert [costs(rows) for rows in (1, 2, 4)] == [1.0, 1.2, 1.2]
@@ -87,8 +87,8 @@ def test_one_disturbed_step_does_not_change_a_cost():
 
 @pytest.mark.parametrize("is_async", [True, pytest.param(False, marks=full)])
 def test_an_engine_stops_drafting_when_it_does_not_pay_and_catches_up_when_it_does(is_async):
-    own = trained("draft_model", "dense")
-    with drafting(own, settings={}, async_scheduling=is_async) as ranks:
+    own = trained_drafter("draft_model", "dense")
+    with spec_decode_cluster(own, settings={}, async_scheduling=is_async) as ranks:
 
         def drafts_a_token():
             before = ranks.metric(DRAFTED)
@@ -100,5 +100,5 @@ def test_an_engine_stops_drafting_when_it_does_not_pay_and_catches_up_when_it_do
         ranks.ask("slow_down_drafter", 0)
         ranks.ask("slow_down", 0.04)
         assert any(drafts_a_token() > 0.5 for _ in range(20))
-        assert_plain_text(ranks, "dense")
+        assert_matches_baseline(ranks, "dense")
         assert max(drafter_errors(ranks, own)) < FLOAT32_BOUND

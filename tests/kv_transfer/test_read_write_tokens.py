@@ -4,21 +4,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.caches import blank_cache, scalings
-from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, on
+from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, run_on
+from tests.support.kv_caches import blank_kv_cache, kv_scale_modes
 from vllm_piton import ops
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.kv_cache.spec import KVBlockShape
 
 widths = st.sampled_from([7, 32, 40, 96])
 shapes = st.builds(
-    PageShape,
+    KVBlockShape,
     st.sampled_from([32, 96]),
     st.integers(1, 3),
     widths,
     widths,
     float_types,
     st.booleans(),
-    scalings,
+    kv_scale_modes,
 )
 
 
@@ -27,11 +27,11 @@ def test_what_is_read_is_what_the_reference_stores_and_goes_back_unchanged(shape
     device, slots = cpu(), torch.randperm(3 * shape.block_size, generator=generator)[:50]
     rows = [
         normal(generator, 50, shape.heads, n, dtype=shape.dtype)
-        for n in (shape.key_width, shape.value_width)
+        for n in (shape.head_size, shape.head_size_v)
     ]
-    first, second, plain = (blank_cache(each, shape, 3) for each in (device, device, None))
-    on(device, ops.write_cache, *rows, *first, slots)
-    ops.write_cache.reference(*rows, *plain, slots)
+    first, second, plain = (blank_kv_cache(each, shape, 3) for each in (device, device, None))
+    run_on(device, ops.write_kv_cache, *rows, *first, slots)
+    ops.write_kv_cache.reference(*rows, *plain, slots)
 
     parts = device.kv_transfer.read_tokens(first, shape, slots)
     for own, view in zip(parts, plain.views, strict=True):

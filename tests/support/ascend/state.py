@@ -22,12 +22,12 @@ def require(condition, rule):
 
 
 @dataclass
-class Card:
+class NpuState:
     soc_version: int = SOC_VERSIONS[os.environ.get("EMULATED_CHIP", "A2")]
     count: int = 8
     memory: int = 8 << 30
     # How many graphs can exist at a time.
-    most_graphs: int = 2000
+    max_graphs: int = 2000
 
     opened: int | None = None
     internal_formats: bool = False
@@ -53,10 +53,10 @@ class Card:
     def is_a5(self):
         return self.soc_version == 260
 
-    def forget(self):
+    def reset_counters(self):
         for counts in (self.calls, self.tiled, self.aside):
             counts.clear()
         self.replays = self.sent = 0
 
 
-card = Card()
+npu_state = NpuState()

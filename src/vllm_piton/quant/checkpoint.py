@@ -37,7 +37,7 @@ _DTYPES = MappingProxyType(
         "BOOL": torch.bool,
     }
 )
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REAL = frozenset(dtype for dtype in _DTYPES.values() if not dtype.is_complex)
 # As safetensors has it.
 _LONGEST_HEADER = 100_000_000
@@ -55,7 +55,7 @@ def parse_json(content: bytes, file: object) -> dict[str, Any]:
     return parsed
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     file: Path
     dtype: torch.dtype | None  # None for one that no format here uses.
     shape: tuple[int, ...]
@@ -67,9 +67,11 @@ class Entry(NamedTuple):
         return self.end - self.start
 
     @staticmethod
-    def stated(file: Path, dtype: str, shape: Sequence[int], start: int, end: int) -> "Entry":
+    def from_header(
+        file: Path, dtype: str, shape: Sequence[int], start: int, end: int
+    ) -> "TensorInfo":
         """`dtype` is a name that safetensors uses."""
-        return Entry(file, _DTYPES.get(dtype), tuple(shape), start, end)
+        return TensorInfo(file, _DTYPES.get(dtype), tuple(shape), start, end)
 
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -81,7 +83,7 @@ class _Stated(msgspec.Struct):
     data_offsets: tuple[_Size, _Size]
 
 
-def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
+def _entries(file: Path) -> Iterator[tuple[str, TensorInfo]]:
     size = file.stat().st_size
     with file.open("rb") as stream:
         start = 8 + int.from_bytes(stream.read(8), "little")
@@ -96,7 +98,7 @@ def _entries(file: Path) -> Iterator[tuple[str, Entry]]:
         stated = msgspec.convert(header, dict[str, _Stated])
         for name, own in sorted(stated.items(), key=lambda item: item[1].data_offsets):
             begin, end = (start + offset for offset in own.data_offsets)
-            entry = Entry.stated(file, own.dtype, own.shape, begin, end)
+            entry = TensorInfo.from_header(file, own.dtype, own.shape, begin, end)
             if end > size:
                 raise StartupError(
                     f"{file} is cut short: it has {size} bytes, but the tensor {name} ends at "
@@ -120,7 +122,7 @@ def read_index(index: Path | None) -> dict[str, Path]:
     return {tensor: files[str(name)] for tensor, name in weight_map.items()}
 
 
-def indexed_files(index: Mapping[str, Path]) -> list[Path]:
+def files_in_index(index: Mapping[str, Path]) -> list[Path]:
     files = {file: tensor for tensor, file in index.items()}
     for file, tensor in files.items():
         if not file.is_file():
@@ -131,7 +133,7 @@ def indexed_files(index: Mapping[str, Path]) -> list[Path]:
     return sorted(files)
 
 
-def choose_files(
+def resolve_duplicates(
     contents: Mapping[Path, Iterable[str]], index: Mapping[str, Path]
 ) -> dict[str, Path]:
     """Return the file to read each tensor from. Where several have it, the index must name one."""
@@ -154,19 +156,19 @@ class Checkpoint:
     ) -> None:
         """Read the headers of safetensors files. `index` is the result of `read_index`."""
         headers = {file: dict(_entries(file)) for file in files}
-        chosen = choose_files(headers, index)
-        self.entries = {name: headers[file][name] for name, file in chosen.items()}
-        self.modules = modules_of(self.entries)
+        chosen = resolve_duplicates(headers, index)
+        self.tensors = {name: headers[file][name] for name, file in chosen.items()}
+        self.modules = group_by_module(self.tensors)
 
     def module(self, name: str) -> "StoredModule":
         if name not in self.modules:
-            folder = next(iter(self.entries.values())).file.parent
+            folder = next(iter(self.tensors.values())).file.parent
             raise StartupError(f"In {folder}, the tensors of {name} are missing. {_AGAIN}")
         return self.modules[name]
 
 
-def modules_of(entries: Mapping[str, Entry]) -> dict[str, "StoredModule"]:
-    by_module: dict[str, dict[str, Entry]] = defaultdict(dict)
+def group_by_module(entries: Mapping[str, TensorInfo]) -> dict[str, "StoredModule"]:
+    by_module: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     for name, entry in entries.items():
         module, _, part = name.rpartition(".")
         by_module[module][part] = entry
@@ -176,25 +178,25 @@ def modules_of(entries: Mapping[str, Entry]) -> dict[str, "StoredModule"]:
 class StoredModule:
     """The tensors whose names differ only in their last part."""
 
-    def __init__(self, name: str, parts: dict[str, Entry]) -> None:
+    def __init__(self, name: str, parts: dict[str, TensorInfo]) -> None:
         self.name, self.parts = name, parts
 
     def __contains__(self, part: str) -> bool:
         return part in self.parts
 
-    def fault(self, part: str, problem: str, way_out: str = _AGAIN) -> StartupError:
+    def error(self, part: str, problem: str, way_out: str = _AGAIN) -> StartupError:
         file = self.parts.get(part, next(iter(self.parts.values()))).file
         return StartupError(f"In {file}, the tensor {self.name}.{part} {problem}. {way_out}")
 
-    def entry(self, part: str) -> Entry:
+    def info(self, part: str) -> TensorInfo:
         if part not in self.parts:
-            raise self.fault(part, "is missing")
+            raise self.error(part, "is missing")
         return self.parts[part]
 
     def matrix_shape(self, part: str) -> tuple[int, int]:
-        shape = self.entry(part).shape
+        shape = self.info(part).shape
         if len(shape) != 2 or 0 in shape:
-            raise self.fault(part, f"has the shape {list(shape)}, which is no matrix")
+            raise self.error(part, f"has the shape {list(shape)}, which is no matrix")
         return shape[0], shape[1]
 
     def read(self, part: str, dtypes: Container[torch.dtype], *shapes: Sequence[int]) -> Tensor:
@@ -202,25 +204,25 @@ class StoredModule:
 
         The result has the first of `shapes` that fits.
         """
-        entry = self.entry(part)
+        entry = self.info(part)
         if entry.dtype is None or entry.dtype not in dtypes:
-            raise self.fault(part, f"has the unexpected type {entry.dtype}")
+            raise self.error(part, f"has the unexpected type {entry.dtype}")
         fitting = [shape for shape in shapes if _squeezed(shape) == _squeezed(entry.shape)]
         if not fitting:
             wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
-            raise self.fault(part, f"has the shape {list(entry.shape)}, not {wanted}")
+            raise self.error(part, f"has the shape {list(entry.shape)}, not {wanted}")
         content = torch.empty(entry.nbytes, dtype=torch.uint8)
         with entry.file.open("rb") as stream:
             stream.seek(entry.start)
             if stream.readinto(content.numpy().data) != len(content):
-                raise self.fault(part, "is cut short")
+                raise self.error(part, "is cut short")
         return content.view(entry.dtype).view(tuple(fitting[0]))
 
-    def numbers(self, part: str, *shapes: Sequence[int]) -> Tensor:
+    def read_floats(self, part: str, *shapes: Sequence[int]) -> Tensor:
         """Scales or offsets, in float32."""
         numbers = self.read(part, _REAL, *shapes).float()
         if not numbers.isfinite().all():
-            raise self.fault(part, "holds NaN or infinity")
+            raise self.error(part, "holds NaN or infinity")
         return numbers
 
 

@@ -8,8 +8,8 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.attention import AttentionCall
-from vllm_piton.devices.ascend.attention_runs import Run
-from vllm_piton.devices.ascend.attention_tasks import Issuer
+from vllm_piton.devices.ascend.attention_runs import RequestRun
+from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
 
 # Bounds the mask, which has an element for each row and each token.
@@ -18,7 +18,7 @@ _MOST_ROWS = 512
 _BEFORE_WINDOW = -10000.0
 
 
-def short_rows(call: AttentionCall) -> int:
+def max_batched_query_len(call: AttentionCall) -> int:
     """The operator for requests of one row takes no mask, and so no window."""
     return 0 if call.window else 1
 
@@ -35,39 +35,39 @@ def _mask(rows: int, length: int, window: int, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True)
-class TiledAttention:
+class NzAttention:
     chip: Chip
-    issuer: Issuer
+    issuer: AttentionLauncher
 
     def __call__(self, call: AttentionCall) -> None:
-        if call.soft_cap or call.alibi_slopes is not None or call.needs_sums:
-            raise self.chip.cannot(
+        if call.soft_cap or call.alibi_slopes is not None or call.needs_lse:
+            raise self.chip.unsupported(
                 "attention with a soft cap, ALiBi, sinks or a log-sum-exp", "Choose another model"
             )
         if not call.causal:
-            raise self.chip.cannot("attention that is not causal", "Choose another model")
-        for run in call.requests.runs(len(call.query), short_rows(call)):
-            (self._by_row if run.is_short else self._masked)(call, run)
+            raise self.chip.unsupported("attention that is not causal", "Choose another model")
+        for run in call.requests.runs(len(call.query), max_batched_query_len(call)):
+            (self._decode if run.is_short else self._prefill)(call, run)
 
-    def _by_row(self, call: AttentionCall, run: Run) -> None:
-        lengths = self.issuer.sent(call.seq_lens[run.requests], call.query.device)
+    def _decode(self, call: AttentionCall, run: RequestRun) -> None:
+        lengths = self.issuer.lengths_on_device(call.seq_lens[run.requests], call.query.device)
         self._issue(torch_npu._npu_paged_attention, call, run, context_lens=lengths)
 
-    def _masked(self, call: AttentionCall, run: Run) -> None:
-        for start in range(run.rows.start, run.rows.stop, _MOST_ROWS):
-            stop, device = min(start + _MOST_ROWS, run.rows.stop), call.query.device
-            lengths = call.seq_lens[run.requests] - (run.rows.stop - stop)
+    def _prefill(self, call: AttentionCall, run: RequestRun) -> None:
+        for start in range(run.tokens.start, run.tokens.stop, _MOST_ROWS):
+            stop, device = min(start + _MOST_ROWS, run.tokens.stop), call.query.device
+            lengths = call.seq_lens[run.requests] - (run.tokens.stop - stop)
             self._issue(
                 torch_npu._npu_paged_attention_splitfuse,
                 call,
-                run._replace(rows=slice(start, stop)),
+                run._replace(tokens=slice(start, stop)),
                 context_lens=lengths.to(device),
                 seq_len=lengths.new_tensor([stop - start]),
                 mask=_mask(stop - start, int(lengths), call.window, device),
             )
 
-    def _issue(self, operator: Any, call: AttentionCall, run: Run, **own: Tensor) -> None:
-        query = call.query[run.rows].contiguous()
+    def _issue(self, operator: Any, call: AttentionCall, run: RequestRun, **own: Tensor) -> None:
+        query = call.query[run.tokens].contiguous()
         out = torch.empty_like(query)
         operator(
             query=query,
@@ -80,4 +80,4 @@ class TiledAttention:
             out=out,
             **own,
         )
-        call.out[run.rows] = out
+        call.out[run.tokens] = out

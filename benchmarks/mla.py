@@ -7,8 +7,8 @@ import torch
 from benchmarks.machine import Machine, seconds
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.device import CpuDevice
-from vllm_piton.devices.cpu.kv_cache import view_pages
-from vllm_piton.kv_cache.spec import PageShape
+from vllm_piton.devices.cpu.kv_cache import view_blocks
+from vllm_piton.kv_cache.spec import KVBlockShape
 from vllm_piton.settings import Settings
 
 HEADS, LATENT, ROTARY, PLAIN, VALUE = 128, 512, 64, 128, 128
@@ -21,7 +21,7 @@ BATCHES = (1, 8)
 class Workload:
     def __init__(self, requests: int) -> None:
         device = CpuDevice(Settings())
-        shape = PageShape(BLOCK, 1, LATENT, ROTARY, torch.bfloat16, True)
+        shape = KVBlockShape(BLOCK, 1, LATENT, ROTARY, torch.bfloat16, True)
         self._requests, self._program = requests, Program(device.runtime, requests)
         table = torch.randperm(requests * CONTEXT // BLOCK).int().view(requests, -1)
         batch = torch.arange(requests + 1).int(), torch.full((requests,), CONTEXT).int(), table
@@ -36,7 +36,7 @@ class Workload:
             pages = device.memory.allocate(
                 table.numel() * device.kv_cache.page_size_bytes(shape)
             ).view(table.numel(), -1)
-            cache = view_pages(pages, shape)
+            cache = view_blocks(pages, shape)
             for view in cache.views:
                 view.copy_(torch.randn(view.shape[1:]))
             weights = [

@@ -4,13 +4,13 @@ from functools import partial
 
 import torch
 
-from benchmarks import latent
-from benchmarks.latent import BLOCK, HEADS, LATENT, LAYERS, PLAIN, ROTARY
+from benchmarks import mla
 from benchmarks.machine import seconds
+from benchmarks.mla import BLOCK, HEADS, LATENT, LAYERS, PLAIN, ROTARY
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.device import CpuDevice
-from vllm_piton.devices.cpu.kv_cache import view_pages
-from vllm_piton.kv_cache.spec import LayerCache, PageShape
+from vllm_piton.devices.cpu.kv_cache import view_blocks
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 from vllm_piton.settings import Settings
 
 CONTEXT, INDEX_HEADS, INDEX_WIDTH, TOP_K = 16_000, 64, 128, 2048
@@ -18,9 +18,9 @@ CONTEXT, INDEX_HEADS, INDEX_WIDTH, TOP_K = 16_000, 64, 128, 2048
 NARROW = 1
 
 
-def filled(device: CpuDevice, blocks: int, key: int, value: int) -> LayerCache:
-    shape = PageShape(BLOCK, 1, key, value, torch.bfloat16, True, picked=True)
-    cache = view_pages(
+def filled(device: CpuDevice, blocks: int, key: int, value: int) -> LayerKVCache:
+    shape = KVBlockShape(BLOCK, 1, key, value, torch.bfloat16, True, is_dsa=True)
+    cache = view_blocks(
         device.memory.allocate(blocks * device.kv_cache.page_size_bytes(shape)).view(blocks, -1),
         shape,
     )
@@ -55,9 +55,9 @@ class Workload:
             keys = filled(device, blocks, INDEX_WIDTH, 0)
             cache = filled(device, blocks, LATENT, ROTARY)
             sparse, dense = self.programs.values()
-            sparse.choose_keys(chosen, *asking, keys.keys, None, *looks, TOP_K)
-            sparse.sparse_attention(
-                out, None, query, rotary, *cache.picked, *looks, chosen, 0, 0, 1, 1, scale, None
+            sparse.indexer_topk(chosen, *asking, keys.keys, None, *looks, TOP_K)
+            sparse.dsa_attention(
+                out, None, query, rotary, *cache.dsa_args, *looks, chosen, 0, 0, 1, 1, scale, None
             )
             dense.latent_attention(
                 narrow_out,
@@ -83,7 +83,7 @@ class Workload:
 
 def measure(rounds: int) -> dict:
     results = {}
-    for requests in latent.BATCHES:
+    for requests in mla.BATCHES:
         work = Workload(requests)
         turns = [
             {name: work.seconds(name) for name in work.programs} for _ in range(1 + 3 * rounds)

@@ -5,11 +5,11 @@ import os
 import torch
 from torch import distributed
 
-from tests.support.ascend.card import card
+from tests.support.ascend.state import npu_state
 from tests.support.npu import npu
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
-from vllm_piton.quant.matrix import stacked
+from vllm_piton.quant.matrix import stack_matrices
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import matrix
 
@@ -28,7 +28,7 @@ def error_on(chip, hierarchical, format, most, rank):
     shapes = (2 * INNER, WIDTH), (WIDTH, INNER)
     whole = [[matrix(bench, format, *sides) for _ in range(RANKS)] for sides in shapes]
     usage = WeightUsage(torch.bfloat16, WeightRole.EXPERTS)
-    own = [device.weights.pack(stacked(each[rank : rank + 1]), usage) for each in whole]
+    own = [device.weights.pack(stack_matrices(each[rank : rank + 1]), usage) for each in whole]
 
     bench.generator.manual_seed(rank)
     count = 2 + rank % (most - 1) if most else 5
@@ -41,7 +41,7 @@ def error_on(chip, hierarchical, format, most, rank):
     with ops.use_kernels(device.kernels):
         rows = (each.to("npu") for each in (x, shares, chosen))
         stacks = own[0], None, own[1], None, 1, *gate
-        result = ops.spread_experts(*rows, *stacks, most, slots.to("npu"), RANKS, name).cpu()
-    up, down = (stacked(each).as_tensors() for each in whole)
-    expected = ops.experts.reference(x, shares, chosen, up, None, down, None, RANKS, *gate)
-    return float((result - expected)[:-1].abs().max() / expected.abs().max()), set(+card.calls)
+        result = ops.moe_all_to_all(*rows, *stacks, most, slots.to("npu"), RANKS, name).cpu()
+    up, down = (stack_matrices(each).as_tensors() for each in whole)
+    expected = ops.moe_experts.reference(x, shares, chosen, up, None, down, None, RANKS, *gate)
+    return float((result - expected)[:-1].abs().max() / expected.abs().max()), set(+npu_state.calls)

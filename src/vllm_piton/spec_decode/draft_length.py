@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vllm_piton.batch.request import Drafting, Request, Tally
-from vllm_piton.spec_decode.costs import Costs
-from vllm_piton.spec_decode.proposer import Offer
+from vllm_piton.batch.request import AcceptanceRate, DraftState, Request
+from vllm_piton.spec_decode.costs import CostModel
+from vllm_piton.spec_decode.proposer import DraftCandidate
 
 # What is left of a tally after a step.
 _REQUEST_MEMORY, _ENGINE_MEMORY = 0.98, 0.995
@@ -26,32 +26,36 @@ class _Bet(NamedTuple):
 
     chance: float  # That it is accepted, and so are all before it.
     chance_of_next: float
-    offer: Offer
+    offer: DraftCandidate
 
 
-def _share_of_setup(offer: Offer) -> float:
-    return offer.setup_seconds / min(offer.request.tokens_left / 2, _HORIZON)
+def _share_of_setup(offer: DraftCandidate) -> float:
+    return offer.setup_seconds / min(offer.request.num_remaining_tokens / 2, _HORIZON)
 
 
-class Pacer:
+class DraftLengthPolicy:
     def __init__(self) -> None:
-        self.costs = Costs()
-        self._first, self._later = Tally(), Tally()
+        self.costs = CostModel()
+        self._first, self._later = AcceptanceRate(), AcceptanceRate()
         self._plain_seconds = 0.0
 
-    def observe(self, results: Sequence[tuple[Drafting, Sequence[int]]]) -> None:
+    def observe(self, results: Sequence[tuple[DraftState, Sequence[int]]]) -> None:
         """Takes each request's new tokens. They also judge a guess that was never verified."""
-        self._first.fade(_ENGINE_MEMORY)
-        self._later.fade(_ENGINE_MEMORY)
+        self._first.decay(_ENGINE_MEMORY)
+        self._later.decay(_ENGINE_MEMORY)
         for own, tokens in results:
-            own.first.fade(_REQUEST_MEMORY)
-            own.later.fade(_REQUEST_MEMORY)
-            for depth, (guess, token) in enumerate(zip(own.guesses, tokens, strict=False)):
-                for tally in (own.later, self._later) if depth else (own.first, self._first):
-                    tally.count(guess == token)
+            own.first_acceptance.decay(_REQUEST_MEMORY)
+            own.later_acceptance.decay(_REQUEST_MEMORY)
+            for depth, (guess, token) in enumerate(zip(own.proposals, tokens, strict=False)):
+                for tally in (
+                    (own.later_acceptance, self._later)
+                    if depth
+                    else (own.first_acceptance, self._first)
+                ):
+                    tally.record(guess == token)
 
-    def lengths(
-        self, requests: int, offers: Sequence[Offer], round_seconds: RoundSeconds
+    def choose_lengths(
+        self, requests: int, offers: Sequence[DraftCandidate], round_seconds: RoundSeconds
     ) -> dict[Request, int]:
         if not offers or not self.costs.is_fresh(requests):
             return {}
@@ -62,7 +66,7 @@ class Pacer:
         return lengths
 
     def _probe(
-        self, requests: int, offers: Sequence[Offer], round_seconds: RoundSeconds
+        self, requests: int, offers: Sequence[DraftCandidate], round_seconds: RoundSeconds
     ) -> dict[Request, int]:
         offer = min(offers, key=lambda each: each.setup_seconds)
         checking = self.costs(requests + 1) - self.costs(requests)
@@ -70,7 +74,7 @@ class Pacer:
         return {offer.request: 1} if price < _PROBING * self._plain_seconds else {}
 
     def _best(
-        self, requests: int, offers: Sequence[Offer], round_seconds: RoundSeconds
+        self, requests: int, offers: Sequence[DraftCandidate], round_seconds: RoundSeconds
     ) -> dict[Request, int]:
         """Deepens the drafts a round at a time, each for the best number of the best bets."""
         rows, tokens, spent = requests, float(requests), 0.0
@@ -89,11 +93,16 @@ class Pacer:
             rounds.append(bets[:count])
             if rate > best_rate:
                 best_rate, best_depth = rate, len(rounds)
-            bets = [_Bet(a * b, b, own) for a, b, own in rounds[-1] if own.most > len(rounds)]
+            bets = [
+                _Bet(a * b, b, own) for a, b, own in rounds[-1] if own.max_num_drafts > len(rounds)
+            ]
         kept = enumerate(rounds[:best_depth], 1)
         return {bet.offer.request: length for length, own in kept for bet in own}
 
-    def _first_bets(self, offers: Sequence[Offer]) -> list[_Bet]:
-        first, later = self._first.chance(_HOPE), self._later.chance(_HOPE)
-        tallies = ((offer.request.drafting, offer) for offer in offers)
-        return [_Bet(own.first.chance(first), own.later.chance(later), o) for own, o in tallies]
+    def _first_bets(self, offers: Sequence[DraftCandidate]) -> list[_Bet]:
+        first, later = self._first.estimate(_HOPE), self._later.estimate(_HOPE)
+        tallies = ((offer.request.draft_state, offer) for offer in offers)
+        return [
+            _Bet(own.first_acceptance.estimate(first), own.later_acceptance.estimate(later), o)
+            for own, o in tallies
+        ]

@@ -45,27 +45,27 @@ def slot_key(digest: str) -> int:
     return 1 + int(digest[:15], 16)
 
 
-def is_named(request: Request) -> bool:
+def has_adapter_digest(request: Request) -> bool:
     """False while the request waits for its adapter's digest."""
     return request.lora_request is None or isinstance(request.lora_request, NamedAdapter)
 
 
-def rehash(request: Request) -> None:
+def recompute_block_hashes(request: Request) -> None:
     """Computes the request's block hashes anew, after a change to what they cover."""
     request.block_hashes.clear()
     request.update_block_hashes()
 
 
-class AdapterNames:
+class AdapterDigests:
     """The scheduler's side: the digests that it has heard, and the questions for the next step."""
 
-    def __init__(self, always_asks: bool) -> None:
+    def __init__(self, always_query: bool) -> None:
         """A digest that was heard earlier saves a request two steps, but may be outdated.
 
         The runner then skips the request, and it is named again. That is too late where the name
         has already gone to another server, so a scheduler with a KV connector `always_asks`.
         """
-        self._always_asks = always_asks
+        self._always_asks = always_query
         self._known: dict[tuple[int, str], str] = {}
         self._questions: dict[str, LoRARequest] = {}
 
@@ -75,26 +75,26 @@ class AdapterNames:
             return
         digest = self._known.get((asked.lora_int_id, asked.lora_path))
         if digest and not (asked.load_inplace or self._always_asks):
-            self.name(request, digest)
+            self.set_digest(request, digest)
         else:
             self._questions[request.request_id] = asked
 
-    def name(self, request: Request, digest: str) -> None:
+    def set_digest(self, request: Request, digest: str) -> None:
         asked = request.lora_request
         assert asked
         self._known[asked.lora_int_id, asked.lora_path] = digest
         if len(self._known) > _MAX_KNOWN:
             del self._known[next(iter(self._known))]
         request.lora_request = NamedAdapter.of(asked, digest)
-        rehash(request)
+        recompute_block_hashes(request)
 
-    def ask_again(self, request: Request) -> None:
+    def invalidate(self, request: Request) -> None:
         """Takes an outdated name from a request that holds no blocks."""
         assert isinstance(request.lora_request, NamedAdapter)
         asked = request.lora_request = request.lora_request.unnamed()
         self._known.pop((asked.lora_int_id, asked.lora_path), None)
         self._questions[request.request_id] = asked
 
-    def take_questions(self) -> dict[str, LoRARequest]:
+    def take_queries(self) -> dict[str, LoRARequest]:
         questions, self._questions = self._questions, {}
         return questions
