@@ -11,7 +11,7 @@ from tests.support.ascend.state import RefusedError, npu_state
 from tests.support.matrices import QuantSpec
 from tests.support.npu import DTYPES, OPERATORS, fresh_npu, npu, vendor_calls  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.devices.ascend import mla
+from vllm_piton.devices.ascend import mla, nz_attention
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.errors import UnsupportedError
 from vllm_piton.quant.matrix import ActivationQuant
