@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-# The writers that each process runs, by the name of its list in tools/.
+# The writers that share a process, by the name of their requirements file in tools/.
 TOOLS = {
     "modelslim": ("modelslim", "modelslim_calibrator"),
     "compressor": ("compressor", "block_fp8"),
@@ -14,6 +14,8 @@ TOOLS = {
 
 @dataclass(frozen=True)
 class Case:
+    """One quantized test checkpoint: a tiny model, and the recipe that quantizes it."""
+
     format: str
     writer: str  # A module of writers/.
     recipe: str  # A key of that module's RECIPES.

@@ -1,4 +1,4 @@
-"""transformers' models with one Linear for each matrix of a checkpoint."""
+"""transformers models with one `nn.Linear` for each matrix of a checkpoint, even in a MoE."""
 
 import json
 
@@ -10,6 +10,8 @@ _MIXTRAL = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up
 
 
 class Expert(nn.Module):
+    """One MoE expert, as a gated MLP."""
+
     def __init__(self, hidden, inner, dtype):
         super().__init__()
         self.gate_proj = nn.Linear(hidden, inner, bias=False, dtype=dtype)
@@ -21,8 +23,10 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
+    """Replaces transformers' stacked MoE experts with one module per expert."""
+
     def forward(self, x, chosen, weights):
-        """x is [tokens, hidden]; chosen and weights are [tokens, top k]."""
+        """x is [num_tokens, hidden_size]; chosen and weights are [num_tokens, top_k]."""
         total = torch.zeros_like(x)
         for index, expert in enumerate(self):
             rows, slots = torch.where(chosen == index)
@@ -31,7 +35,7 @@ class Experts(nn.ModuleList):
 
 
 def plain_model(folder, dtype):
-    """The model that the folder's config describes, without its weights."""
+    """Build the model that a folder's config.json describes, without loading its weights."""
     keys = json.loads((folder / "config.json").read_text())
     keys.pop("quantization_config", None)
     config = transformers.AutoConfig.for_model(**keys)
@@ -46,6 +50,6 @@ def plain_model(folder, dtype):
 
 
 def published_name(name, model_type):
-    """What a checkpoint calls a module or tensor of a plain model."""
+    """Return the checkpoint's name for a module or tensor of a `plain_model`."""
     renames = _MIXTRAL if model_type == "mixtral" else {}
     return ".".join(renames.get(part, part) for part in name.split("."))

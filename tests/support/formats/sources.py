@@ -64,7 +64,7 @@ _QWEN3_MOE = _config(
     norm_topk_prob=True,
 )
 
-# With the head widths that Ascend's fused attention takes.
+# With the head sizes that Ascend's fused attention takes.
 _WIDE_DEEPSEEK = _DEEPSEEK | {
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -82,14 +82,14 @@ CONFIGS = {
         "Mixtral", "mixtral", intermediate_size=128, num_local_experts=4, num_experts_per_tok=2
     ),
     "deepseek": _DEEPSEEK,
-    # With the head widths that Ascend's fused attention takes.
+    # With the head sizes that Ascend's fused attention takes.
     "qwen2-wide": _config("Qwen2", "qwen2", num_attention_heads=2, num_key_value_heads=1),
     "qwen3moe-wide": _QWEN3_MOE
     | {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2},
     "deepseek-wide": _WIDE_DEEPSEEK,
-    # The narrowest rows that MC2 takes on a few ranks.
+    # The smallest hidden_size that MC2 takes on a few ranks.
     "deepseek-mc2": _WIDE_DEEPSEEK | {"hidden_size": 1024},
-    # Blocks of 128 are cut short along both axes, also where two matrices are fused.
+    # FP8 blocks of 128 are partial along both axes, also where two matrices are fused.
     "deepseek-ragged": _DEEPSEEK
     | {
         "hidden_size": 192,
@@ -102,7 +102,7 @@ CONFIGS = {
 
 
 def write_source(family, dtype, folder):
-    """Attention is sharp, and no norm or bias is at its default."""
+    """Write a float checkpoint with sharp attention, and no norm or bias at its default value."""
     folder.mkdir(parents=True)
     config = CONFIGS[family] | {"torch_dtype": str(dtype).removeprefix("torch.")}
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -1,1 +1,1 @@
-"""One module for each tool. They run in the process of that tool, and not in the tests."""
+"""One module per quantization tool. Each runs in the tool's own process, not in pytest's."""

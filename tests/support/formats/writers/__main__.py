@@ -1,4 +1,4 @@
-"""Quantizes the named cases. Each has a folder in the working directory, holding source/."""
+"""Quantizes the cases named as arguments, from <case>/source/ in the working directory."""
 
 import gc
 import importlib

@@ -1,4 +1,4 @@
-"""AutoAWQ, in its GEMM layout."""
+"""Writes AWQ test checkpoints with AutoAWQ, in its GEMM layout."""
 
 import torch
 from awq import AutoAWQForCausalLM
@@ -11,6 +11,7 @@ RECIPES = {"w4": {"w_bit": 4, "q_group_size": 64, "zero_point": True, "version":
 
 
 def write(recipe, folder):
+    """Quantize `folder`/source into `folder`/checkpoint."""
     model = AutoAWQForCausalLM.from_pretrained(
         str(folder / "source"), trust_remote_code=False, device_map="cpu"
     )

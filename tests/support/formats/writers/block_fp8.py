@@ -1,4 +1,4 @@
-"""DeepSeek's block FP8, by transformers' quantizer for that format."""
+"""Writes test checkpoints in DeepSeek's block FP8, with transformers' quantizer."""
 
 from types import SimpleNamespace
 
@@ -13,6 +13,7 @@ RECIPES = {"block": 128}
 
 
 def write(block, folder):
+    """Quantize `folder`/source into `folder`/checkpoint."""
     config = FineGrainedFP8Config(weight_block_size=(block, block))
     quantizer = Fp8Quantize(SimpleNamespace(quantization_config=config))
     tensors = load_file(folder / "source" / "model.safetensors")

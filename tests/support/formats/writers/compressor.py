@@ -1,4 +1,4 @@
-"""llm-compressor, unpacked again by compressed-tensors."""
+"""Writes compressed-tensors test checkpoints with llm-compressor."""
 
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
@@ -41,6 +41,7 @@ RECIPES = {
 
 
 def write(recipe, folder):
+    """Quantize `folder`/source into `folder`/checkpoint."""
     with load_quantizable_moe():
         model = load_source(folder)
     modifier = QuantizationModifier(

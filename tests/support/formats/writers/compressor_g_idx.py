@@ -1,4 +1,4 @@
-"""An earlier llm-compressor: the current one no longer writes weight_g_idx."""
+"""Writes act-order checkpoints with an older llm-compressor. The current one has no g_idx."""
 
 from compressed_tensors.compressors.quantized_compressors.pack_quantized import unpack_from_int32
 from compressed_tensors.quantization.lifecycle.forward import dequantize
@@ -26,6 +26,7 @@ RECIPES = {
 
 
 def write(recipe, folder):
+    """Quantize `folder`/source into `folder`/checkpoint."""
     model = load_source(folder)
     group = {"targets": ["Linear"], "weights": recipe}
     run = Oneshot(
@@ -43,7 +44,7 @@ def write(recipe, folder):
 
 
 def _unpack(parts):
-    """By its steps, since this version's decompressor refuses packed zero points."""
+    """Dequantize step by step, since this version's decompressor refuses packed zero points."""
     scale, zero = parts["weight_scale"], parts.get("weight_zero_point")
     if zero is not None:
         zero = unpack_from_int32(zero, 4, scale.shape, packed_dim=0)

@@ -1,4 +1,4 @@
-"""What the writers read and leave in a case's folder."""
+"""Calibration data for the writers, and the files that they read and write in a case's folder."""
 
 import json
 
@@ -11,19 +11,22 @@ from tests.support.checkpoints import random_prompts
 
 
 def calibration_tokens():
-    """[samples, tokens], enough to reach every expert."""
+    """Return token ids [num_samples, num_tokens], enough to reach every expert."""
     return torch.tensor(random_prompts(*[128] * 4, seed=1))
 
 
 def calibration_loader():
+    """Return `calibration_tokens` as one batch of a DataLoader."""
     return DataLoader([{"input_ids": row} for row in calibration_tokens()], batch_size=4)
 
 
 def load_source(folder, dtype="auto"):
+    """Load a case's float model with transformers."""
     return transformers.AutoModelForCausalLM.from_pretrained(folder / "source", torch_dtype=dtype)
 
 
 def save_checkpoint(folder, tensors, quantization):
+    """Write a case's checkpoint/, with `quantization` as its `quantization_config`."""
     checkpoint = folder / "checkpoint"
     checkpoint.mkdir()
     config = json.loads((folder / "source" / "config.json").read_text())
@@ -33,18 +36,19 @@ def save_checkpoint(folder, tensors, quantization):
 
 
 def save_dequantized(folder, weights):
-    assert weights and all(each.dtype == torch.float32 for each in weights.values())
+    """Write the tool's own float32 dequantization [N, K] of each module, for the oracle."""
+    assert weights and all(x.dtype == torch.float32 for x in weights.values())
     save_file(_contiguous(weights), folder / "dequantized.safetensors")
 
 
 def module_tensors(tensors, module):
-    """By suffix, with floats widened so that a tool's unpacking does not round."""
+    """Return a module's tensors by suffix, with float32 scales so that unpacking does not round."""
     return {
-        name.removeprefix(f"{module}."): each.float() if "scale" in name else each
-        for name, each in tensors.items()
+        name.removeprefix(f"{module}."): x.float() if "scale" in name else x
+        for name, x in tensors.items()
         if name.startswith(f"{module}.")
     }
 
 
 def _contiguous(tensors):
-    return {name: each.contiguous() for name, each in tensors.items()}
+    return {name: x.contiguous() for name, x in tensors.items()}

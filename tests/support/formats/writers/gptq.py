@@ -1,4 +1,4 @@
-"""AutoGPTQ's solver and packer, driven layer by layer because its model wrappers need a GPU."""
+"""Writes GPTQ test checkpoints with AutoGPTQ, layer by layer, as its model wrappers need a GPU."""
 
 from unittest.mock import patch
 
@@ -25,6 +25,7 @@ RECIPES = {
 
 
 def write(recipe, folder):
+    """Quantize `folder`/source into `folder`/checkpoint."""
     model = load_source(folder, torch.float32)
     solvers = {}
     for name, module in model.model.named_modules(prefix="model"):

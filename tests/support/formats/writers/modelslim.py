@@ -1,4 +1,4 @@
-"""msmodelslim's current pipeline, the one behind its command line."""
+"""Writes ModelSlim test checkpoints with the msmodelslim pipeline behind its command line."""
 
 from types import SimpleNamespace
 
@@ -113,6 +113,7 @@ class _Adapter(DefaultModelAdapter, IterSmoothInterface):
 
 
 def write(recipe, folder):
+    """Quantize `folder`/source into `folder`/checkpoint."""
     datasets = SimpleNamespace(get_dataset_by_name=lambda _: calibration_tokens())
     service = ModelslimV1QuantService(ModelslimV1QuantServiceConfig(), datasets, ContextFactory())
     spec = {"process": recipe, "save": [{"type": "ascendv1_saver", "part_file_size": 4}]}

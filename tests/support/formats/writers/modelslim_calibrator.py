@@ -1,4 +1,4 @@
-"""msmodelslim's earlier interface, whose files differ from those of its pipeline."""
+"""Writes ModelSlim test checkpoints with the older `Calibrator` API, whose files differ."""
 
 import shutil
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ RECIPES = {
 
 
 def write(recipe, folder):
+    """Quantize `folder`/source into `folder`/checkpoint."""
     model = load_source(folder)
     samples = [[calibration_tokens()]]
     if recipe.smooth:
