@@ -18,21 +18,27 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve serve-split test test-full test-mindspore test-arm lane soak conformance lint \
-	sanitize format dist bench bench-kernels setup quantizers
+.PHONY: run serve serve-split test-unit test test-pairs test-full test-mindspore test-arm lane soak \
+	conformance lint sanitize format dist bench bench-kernels setup setup-native quantizers
 
-run: setup
+run: setup-native
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
 
-serve: setup
+serve: setup-native
 	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-serve-split: setup
+serve-split: setup-native
 	$(BIN)/python examples/serve_split.py $(MODEL) $(ARGS)
+
+test-unit: setup
+	$(BIN)/pytest --unit $(ARGS)
 
 test: lint quantizers
 	$(BIN)/pytest $(ARGS)
 	$(BIN)/pytest -m ascend $(ARGS)
+
+test-pairs: setup
+	$(BIN)/pytest --full -m rotating tests/pairwise $(ARGS)
 
 test-full: lint quantizers
 	$(BIN)/pytest --full $(ARGS)
@@ -92,7 +98,9 @@ bench: setup .venv/mindspore-installed
 bench-kernels: setup
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
+# The tests need every instruction set. Serving needs only this CPU's best, which builds faster.
 setup: .venv/piton-installed
+setup-native: .venv/piton-native-installed
 
 .venv/bin/uv:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 13) or sys.exit("The tools of the tests need Python 3.11 or 3.12: name one with PYTHON=...")'
@@ -104,11 +112,15 @@ setup: .venv/piton-installed
 	$(INSTALL) --compile-bytecode --requirement pyproject.toml --group build --group test
 	@touch $@
 
-.venv/piton-installed: .venv/dependencies-installed CMakeLists.txt $(filter csrc/%,$(CXX_FILES))
+.venv/piton-native-installed: BUILT_SETS = native
+.venv/piton-installed .venv/piton-native-installed: .venv/dependencies-installed CMakeLists.txt \
+		$(filter csrc/%,$(CXX_FILES))
 	@command -v $(CXX) >/dev/null || { echo "Piton's kernels need a C++20 compiler: install g++ 12 or newer."; exit 1; }
 	@echo "Building Piton's kernels ..."
-	$(INSTALL) --no-deps --no-build-isolation --reinstall-package vllm-piton --editable .
-	@touch $@
+	@rm -f .venv/piton-installed
+	PITON_INSTRUCTION_SETS=$(BUILT_SETS) \
+		$(INSTALL) --no-deps --no-build-isolation --reinstall-package vllm-piton --editable .
+	@touch $@ .venv/piton-native-installed
 
 .venv/mindspore-installed: .venv/dependencies-installed
 	@echo "Installing MindSpore into .venv (about 3 GB) ..."

@@ -1,10 +1,15 @@
+"""Options, test tiers and shared fixtures. docs/internals/contributing.md says what runs when."""
+
 import os
 import secrets
+import sys
 from functools import cache
 from importlib import import_module
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.tiers import is_unit_test
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
@@ -35,12 +40,14 @@ settings.register_profile("full", settings.get_profile("quick"), max_examples=20
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, with more examples")
+    parser.addoption("--unit", action="store_true", help="run only the tests that need no vLLM")
 
 
 def _lane(config):
-    """vLLM has one platform in a process, and an extra need not be installed.
+    """Return the lane that `-m` selects, or None for the CPU's tests.
 
-    So a run has the tests in the folders of one of these names, or all the others.
+    A lane is the tests in the folders of its name. It runs alone, since vLLM has one platform in a
+    process, and an extra need not be installed.
     """
     marks = config.getoption("markexpr")
     return next((x for x in LANES if x in marks and f"not {x}" not in marks), None)
@@ -48,6 +55,9 @@ def _lane(config):
 
 def pytest_configure(config):
     settings.load_profile("full" if config.getoption("--full") else "quick")
+    if config.getoption("--unit"):
+        # Importing vLLM now fails, so no engine can creep into this tier.
+        sys.modules["vllm"] = None
     if _lane(config) == "ascend":
         from tests.support.ascend import wheel
 
@@ -56,6 +66,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_"):
+        if config.getoption("--unit") and not is_unit_test(collection_path):
+            return True
         folder = collection_path.parent.name
         return (folder if folder in LANES else None) != _lane(config) or None
     return None
@@ -74,7 +86,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a tiny checkpoint, by family."""
+    """A function from the name of a model family to the folder of its tiny checkpoint."""
     from tests.support.checkpoints import CONFIGS, EXPERT_CONFIGS, write_checkpoint
 
     @cache

@@ -1,0 +1,24 @@
+"""The test files of `make test-unit`, which start no engine and do not import vLLM."""
+
+from pathlib import Path
+
+# Folders and files under tests/. `make test` runs them too.
+UNIT_TESTS = (
+    "attention_metadata",
+    "batch",
+    "devices",
+    "graph",
+    "kv_cache",
+    "ops",
+    "kv_transfer/test_read_write_tokens.py",
+    "kv_transfer/test_wire.py",
+    "parallel/test_partition.py",
+    "quant/test_compressed_tensors.py",
+    "quant/test_hadamard.py",
+    "quant/test_online.py",
+    "spec_decode/test_ngram.py",
+)
+
+
+def is_unit_test(file):
+    return any(file.is_relative_to(Path(__file__).parent / path) for path in UNIT_TESTS)
