@@ -10,7 +10,8 @@ import pytest
 from tests.support.engines import SMOL
 from tests.support.server import COMMANDS, Server, free_port, running, wait_for
 
-pytestmark = pytest.mark.full
+# These compile every instruction set, and run kernels under qemu.
+pytestmark = [pytest.mark.full, pytest.mark.timeout(3 * 3600)]
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,7 +23,7 @@ def built():
 
 
 def installed(source, folder, *flags, **environment):
-    """Gives the folder of its commands."""
+    """Install `source` into a new environment in `folder`, and return its `bin` folder."""
     uv, python = COMMANDS / "uv", folder / "env/bin/python"
     subprocess.run(
         [uv, "venv", "--quiet", f"--python={sys.executable}", folder / "env"], check=True
@@ -35,7 +36,7 @@ def installed(source, folder, *flags, **environment):
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_vllm_serve_answers(built, tmp_path, monkeypatch, kind):
-    # No compiler is within the wheel's reach, nor within any server's.
+    # Neither installing the wheel nor serving may need a compiler.
     bare = {"PATH": str(tmp_path / "env/bin"), "CC": "absent", "CXX": "absent"}
     commands = installed(built[kind], tmp_path, **bare if kind == "wheel" else {})
     monkeypatch.chdir(tmp_path)
@@ -43,8 +44,8 @@ def test_vllm_serve_answers(built, tmp_path, monkeypatch, kind):
     flags = "--host=127.0.0.1", f"--port={port}", "--kv-cache-memory-bytes=256M"
     with running([commands / "vllm", "serve", SMOL, *flags], log, **bare, PYTHONPATH="") as process:
         wait_for((server := Server(process, port, log)).is_up, 900)
-        asked = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
-        assert "Paris" in server.client.completions.create(model=SMOL, **asked).choices[0].text
+        request = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
+        assert "Paris" in server.client.completions.create(model=SMOL, **request).choices[0].text
         (library,) = (x.path for x in server.engine().memory_maps() if "cpu/_native" in x.path)
     assert Path(library).is_relative_to(tmp_path)
 
@@ -57,8 +58,8 @@ def test_the_wheel_runs_on_an_older_cpu(built, tmp_path, cpu, sets):
     (library,) = commands.parent.glob("lib/*/site-packages/vllm_piton/devices/cpu/_native*.so")
     python, folder = ["qemu-x86_64", "-cpu", cpu, sys.executable], library.parent
     script = "import _native as n; n.Runtime('portable', 2); print(*n.instruction_sets())"
-    said = subprocess.run([*python, "-c", script], cwd=folder, stdout=subprocess.PIPE, text=True)
-    assert said.stdout.strip() == sets
-    # NumPy does not run on the first, and AVX2's kernels are tested without qemu.
+    result = subprocess.run([*python, "-c", script], cwd=folder, stdout=subprocess.PIPE, text=True)
+    assert result.stdout.strip() == sets
+    # NumPy does not run on qemu64, and AVX2's kernels are tested without qemu.
     if cpu == "Nehalem":
         subprocess.run([*python, "-m", "tests.lanes.kernels", folder], cwd=ROOT, check=True)

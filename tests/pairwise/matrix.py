@@ -1,4 +1,4 @@
-"""Writes the tables of docs/reference/features.md: `python -m tests.pairwise.matrix`."""
+"""Write the tables of docs/reference/features.md: `python -m tests.pairwise.matrix`."""
 
 import re
 from pathlib import Path
@@ -17,40 +17,44 @@ def _table(header, rows):
 
 
 def _matrix():
-    """Each choice with the ones that it cannot meet, by their rows in the table of reasons."""
-    titles = {(x, name): own.title for x in AXES for name, own in AXES[x].items() if own.title}
+    """Return the compatibility matrix. A number in it is a line of the table of conflicts."""
+    titles = {
+        (x, name): choice.title for x in AXES for name, choice in AXES[x].items() if choice.title
+    }
     reasons = {}
-    for (first, second), row in refused().items():
-        reasons[first, second] = reasons[second, first] = 1 + CONFLICTS.index(conflicts_in(row)[0])
-    families = [each for each in titles if each[0] == "family"]
-    others = [each for each in titles if each not in families]
+    for (first, second), case in refused().items():
+        reasons[first, second] = reasons[second, first] = 1 + CONFLICTS.index(conflicts_in(case)[0])
+    families = [key for key in titles if key[0] == "family"]
+    others = [key for key in titles if key not in families]
     rows = (
         [
-            titles[own],
-            *(reasons.get((own, family), "✓") for family in families),
-            ", ".join(f"{titles[x]} ({reasons[own, x]})" for x in others if (own, x) in reasons),
+            titles[choice],
+            *(reasons.get((choice, family), "✓") for family in families),
+            ", ".join(
+                f"{titles[x]} ({reasons[choice, x]})" for x in others if (choice, x) in reasons
+            ),
         ]
-        for own in others
+        for choice in others
     )
-    return _table(["", *map(titles.get, families), "Nor with"], rows)
+    return _table(["", *map(titles.get, families), "Also refused with"], rows)
 
 
 def _conflicts():
     rows = (
-        (nth, each.feature.name, each.other.name, each.kind.value, each.reason)
-        for nth, each in enumerate(CONFLICTS, 1)
+        (number, conflict.feature.name, conflict.other.name, conflict.kind.value, conflict.reason)
+        for number, conflict in enumerate(CONFLICTS, 1)
     )
-    return _table(["", "Feature", "With", "Ground", "Reason"], rows)
+    return _table(["", "Feature", "With", "Kind", "Reason"], rows)
 
 
 def page():
     tables = {
         "matrix": _matrix(),
         "conflicts": _conflicts(),
-        "unbuilt": _table(["Feature", "Way out"], (each[:2] for each in UNSUPPORTED)),
+        "unbuilt": _table(["Feature", "Way out"], (entry[:2] for entry in UNSUPPORTED)),
     }
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    return marked.sub(lambda found: found[1] + tables[found[2]] + found[3], PAGE.read_text())
+    return marked.sub(lambda match: match[1] + tables[match[2]] + match[3], PAGE.read_text())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A tiny checkpoint of each family in each type of weights, and its drafters."""
+"""A tiny checkpoint of each model family in each weight format, and its drafters."""
 
 import json
 import re
@@ -21,9 +21,14 @@ from tests.support.families.draft import DeepseekV4MTPOracle, with_mtp_layer
 from tests.support.oracle import Oracle
 
 IMAGES = "qwen3_5_moe"
-_LATENT = {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
-_WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
-_CODED = re.compile(r"(attn\.w[qko]\w+|\.w[123]|(?<!weights)_proj(_with_mqa|_qkvz?)?)\.weight$")
+_MLA = {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_SLIDING_WINDOW = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+_QUANTIZED_WEIGHT = re.compile(
+    r"(attn\.w[qko]\w+|\.w[123]|(?<!weights)_proj(_with_mqa|_qkvz?)?)\.weight$"
+)
 
 
 def _written(config):
@@ -38,16 +43,14 @@ def _hybrid():
 
 _SOURCES = {
     "dense": lambda: _written(transformers.LlamaConfig(**DENSE)),
-    # As a drafter, whose cache can be sharded wherever a latent one can.
-    "one key head": lambda: _written(
-        transformers.LlamaConfig(**DENSE | {"num_key_value_heads": 1})
-    ),
-    "windows": lambda: _written(transformers.Gemma3TextConfig(**DENSE | _WINDOWS)),
-    "latent": lambda: with_mtp_layer(
-        "deepseek_v3", _written(transformers.DeepseekV3Config(**MLA_MOE | _LATENT))
+    # A draft model with one KV head, whose KV cache DCP can shard wherever it can shard MLA's.
+    "mqa": lambda: _written(transformers.LlamaConfig(**DENSE | {"num_key_value_heads": 1})),
+    "sliding_window": lambda: _written(transformers.Gemma3TextConfig(**DENSE | _SLIDING_WINDOW)),
+    "mla": lambda: with_mtp_layer(
+        "deepseek_v3", _written(transformers.DeepseekV3Config(**MLA_MOE | _MLA))
     ),
     "hybrid": _hybrid,
-    "sparse": lambda: with_mtp_layer("deepseek_v32", families.checkpoint("deepseek_v32")),
+    "dsa": lambda: with_mtp_layer("deepseek_v32", families.checkpoint("deepseek_v32")),
     "v4": lambda: DeepseekV4MTPOracle(o_groups=4).model,
     "images": lambda: with_mtp_layer(IMAGES, images.checkpoint(IMAGES)),
     "encoder": lambda: _written(transformers.Qwen3Config(**DENSE, is_causal=False)),
@@ -57,30 +60,30 @@ _SOURCES = {
 def _fp8(weight):
     blocks = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
     scales = blocks.kron(torch.ones(128, 128))[: len(weight), : weight.shape[1]]
-    codes = (weight / scales).to(torch.float8_e4m3fn)
-    return {"weight": codes, "weight_scale_inv": blocks}, codes.float() * scales
+    qweight = (weight / scales).to(torch.float8_e4m3fn)
+    return {"weight": qweight, "weight_scale_inv": blocks}, qweight.float() * scales
 
 
 def _int4(weight):
     groups = weight.unflatten(1, (-1, 32))
     scales = groups.abs().amax(-1, keepdim=True) / 7
-    codes = (groups / scales).round()
+    qweight = (groups / scales).round()
     stored = {
-        "weight_packed": pack_to_int32(codes.flatten(1).to(torch.int8), 4),
+        "weight_packed": pack_to_int32(qweight.flatten(1).to(torch.int8), 4),
         "weight_scale": scales[..., 0],
         "weight_shape": torch.tensor(weight.shape),
     }
-    return stored, (codes * scales).flatten(1)
+    return stored, (qweight * scales).flatten(1)
 
 
 def _int8(weight):
     scales = weight.abs().amax(1, keepdim=True) / 127
-    codes = (weight / scales).round()
-    return {"weight": codes.to(torch.int8), "weight_scale": scales}, codes * scales
+    qweight = (weight / scales).round()
+    return {"weight": qweight.to(torch.int8), "weight_scale": scales}, qweight * scales
 
 
-def _scheme(**given):
-    groups = {"group_0": {"targets": ["Linear"], **given}}
+def _scheme(**config):
+    groups = {"group_0": {"targets": ["Linear"], **config}}
     return {"quant_method": "compressed-tensors", "config_groups": groups}
 
 
@@ -99,7 +102,7 @@ _FORMATS = {
 
 class Model(NamedTuple):
     served: str
-    # The same in float, for transformers.
+    # The dequantized checkpoint, for transformers.
     decoded: str
 
 
@@ -109,11 +112,13 @@ def model_of(family, weights="float"):
         return Model(*[str(_SOURCES[family]())] * 2)
     source, (quantize, scheme) = model_of(family).served, _FORMATS[weights]
     folders = [shutil.copytree(source, new_folder(family) / "model") for _ in range(2)]
-    coded, decoded = (load_file(each / "model.safetensors") for each in folders)
-    for name in [each for each in coded if _CODED.search(each) and "visual" not in each]:
-        parts, decoded[name] = quantize(coded.pop(name).float())
-        coded |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
-    for folder, tensors in zip(folders, (coded, decoded), strict=True):
+    quantized, decoded = (load_file(each / "model.safetensors") for each in folders)
+    for name in [
+        each for each in quantized if _QUANTIZED_WEIGHT.search(each) and "visual" not in each
+    ]:
+        parts, decoded[name] = quantize(quantized.pop(name).float())
+        quantized |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
+    for folder, tensors in zip(folders, (quantized, decoded), strict=True):
         copies = {name: each.contiguous().clone() for name, each in tensors.items()}
         save_file(copies, folder / "model.safetensors", {"format": "pt"})
     file = Path(folders[0], "config.json")
@@ -123,7 +128,7 @@ def model_of(family, weights="float"):
 
 @cache
 def _eagle3(family):
-    """Untrained. tests/speculation checks what drafters guess."""
+    """Write an untrained EAGLE-3 head. tests/spec_decode checks the quality of drafts."""
     drafter, folder = Eagle3(Oracle(model_of(family).decoded).model), new_folder("eagle3")
     drafter.config.save_pretrained(folder)
     save_file(drafter.state_dict(), folder / "model.safetensors")
@@ -131,11 +136,11 @@ def _eagle3(family):
 
 
 def drafter_of(family, drafts):
-    if drafts == "lookup":
-        own = {"method": "suffix"}
+    if drafts == "suffix":
+        config = {"method": "suffix"}
     elif drafts == "model":
-        drafter = model_of(family if family == "windows" else "one key head")
-        own = {"method": "draft_model", "model": drafter.served}
+        drafter = model_of(family if family == "sliding_window" else "mqa")
+        config = {"method": "draft_model", "model": drafter.served}
     else:
-        own = _eagle3(family) if family in ("dense", "windows") else {"method": "mtp"}
-    return own | {"num_speculative_tokens": 2}
+        config = _eagle3(family) if family in ("dense", "sliding_window") else {"method": "mtp"}
+    return config | {"num_speculative_tokens": 2}

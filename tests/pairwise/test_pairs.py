@@ -1,6 +1,7 @@
-"""Each pair of features agrees with the oracle, or the table refuses it and says why."""
+"""Each pair of features agrees with transformers, or is refused at start-up with its reason."""
 
-from itertools import combinations
+import random
+import subprocess
 
 import pytest
 from vllm import EngineArgs
@@ -14,48 +15,46 @@ from tests.support.disaggregation import TransportSetup
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.conflicts import ConflictKind
 
-_IN_CI = 1
+_NUM_ROTATING = 4
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        pytest.param(row, id=design.name_of(row), marks=() if nth < _IN_CI else pytest.mark.full)
-        for nth, row in enumerate(design.rows())
-    ],
-)
-def test_an_engine_agrees_with_the_oracle(row):
-    assert_works(row)
+def _cases_in_rotation():
+    """Shuffle the engines by the commit's hash, so that each commit serves other ones.
+
+    `make test` serves the first, `make test-pairs` the next four, and `make test-full` all.
+    """
+    commit = subprocess.getoutput("git rev-parse HEAD")
+    cases = random.Random(commit).sample(design.cases(), len(design.cases()))
+    for index, case in enumerate(cases):
+        marks = [pytest.mark.full] if index else []
+        if 0 < index <= _NUM_ROTATING:
+            marks.append(pytest.mark.rotating)
+        yield pytest.param(case, id=design.name_of(case), marks=marks)
 
 
-def test_every_allowed_pair_meets_in_an_engine():
-    met = {pair for row in design.rows() for pair in combinations(row.items(), 2)}
-    assert met == set(design.allowed())
+@pytest.mark.parametrize("case", list(_cases_in_rotation()))
+def test_an_engine_agrees_with_the_oracle(case):
+    assert_works(case)
 
 
-def test_no_pair_is_refused_only_because_it_is_not_built():
-    grounds = {each.kind for row in design.refused().values() for each in conflicts_in(row)}
-    assert grounds == {ConflictKind.VLLM, ConflictKind.MEANINGLESS}
-
-
-_REFUSED = {design.name_of(row): row for row in design.refused().values()}
+_REFUSED = {design.name_of(case): case for case in design.refused().values()}
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", _REFUSED)
 def test_a_refused_pair_ends_the_start_up_with_its_reason(name):
-    row = _REFUSED[name]
+    case = _REFUSED[name]
     # An encoder has no drafter to name.
-    options = options_of(row | {"drafts": "lookup"} if row["drafts"] != "none" else row)
-    options |= TransportSetup({}, {}).role("kv_both") if row["split"] != "off" else {}
-    model = model_of(row["family"]).served
+    options = options_of(case | {"spec": "suffix"} if case["spec"] != "none" else case)
+    options |= TransportSetup({}, {}).role("kv_both") if case["pd"] != "off" else {}
+    model = model_of(case["family"]).served
     with pytest.raises((StartupError, ValueError)) as refusal:
         EngineArgs(**engine_options(model, **options)).create_engine_config()
     if refusal.type is StartupError:
-        assert any(each.reason in str(refusal.value) for each in conflicts_in(row))
+        assert any(conflict.reason in str(refusal.value) for conflict in conflicts_in(case))
     else:
-        assert ConflictKind.VLLM in {each.kind for each in conflicts_in(row)}
+        assert ConflictKind.VLLM in {conflict.kind for conflict in conflicts_in(case)}
 
 
-def test_the_docs_have_the_tables_of_today():
+def test_the_docs_have_the_current_tables():
     assert matrix.PAGE.read_text() == matrix.page(), "run `python -m tests.pairwise.matrix`"

@@ -1,4 +1,4 @@
-"""Serves a row of the design, and holds what it gives against transformers."""
+"""Serve one case of the pairwise design, and compare its logprobs with transformers'."""
 
 import re
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 from vllm import PoolingParams
 
 from tests.pairwise.axes import choices_of, features_of
-from tests.pairwise.design import is_rounded
+from tests.pairwise.design import is_inexact
 from tests.pairwise.models import IMAGES, drafter_of, model_of
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
@@ -21,9 +21,15 @@ from tests.support.families.ties import DSAOracle
 from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens, reported
 from vllm_piton.plugin.config.features import MLP_TP
 
-# What both servers of a pair must have alike.
-_COMMON = "model_impl", "kv_cache_dtype", "speculative_config", "enable_lora", "max_lora_rank"
-_OF_FAMILY = {
+# The options on which a prefill and a decode server must agree.
+_SHARED_PD_OPTIONS = (
+    "model_impl",
+    "kv_cache_dtype",
+    "speculative_config",
+    "enable_lora",
+    "max_lora_rank",
+)
+_FAMILY_OPTIONS = {
     "images": images.OPTIONS,
     "encoder": {
         "runner": "pooling",
@@ -31,52 +37,54 @@ _OF_FAMILY = {
         "max_num_batched_tokens": 256,
     },
 }
-_WITH_CODES = "_proj", "_proj_with_mqa", "_proj_qkv", "_proj_qkvz", ".experts"
-_ADAPTED = (
+_QUANTIZED_MODULES = "_proj", "_proj_with_mqa", "_proj_qkv", "_proj_qkvz", ".experts"
+_LORA_TARGETS = (
     r"(?!.*visual).*\.(q_proj|q_b_proj|wq_b|v_proj|o_proj|o_b_proj|out_proj|(gate|up|down)_proj)"
 )
 
 
-def options_of(row):
-    """For `cluster`."""
-    options, settings, family = dict(_OF_FAMILY.get(row["family"], {})), {}, row["family"]
-    for choice in choices_of(row):
+def options_of(case):
+    """Return the keyword arguments of `cluster` for the case."""
+    options, settings, family = dict(_FAMILY_OPTIONS.get(case["family"], {})), {}, case["family"]
+    for choice in choices_of(case):
         options |= choice.options
         for key, value in choice.settings.items():
             settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
-    if row["drafts"] != "none":
-        options["speculative_config"] = drafter_of(family, row["drafts"])
+    if case["spec"] != "none":
+        options["speculative_config"] = drafter_of(family, case["spec"])
         settings = settings | FIXED_DRAFT_LENGTH
-    # vLLM's own code for Gemma gives no inner states.
-    if (family, row["drafts"]) == ("windows", "head"):
+    # vLLM's own code for Gemma returns no aux hidden states.
+    if (family, case["spec"]) == ("sliding_window", "eagle_or_mtp"):
         options["model_impl"] = "transformers"
-    if row["streamed"] == "on" and family == "v4":
+    if case["layer sharding"] == "on" and family == "v4":
         settings["layer_sharding"] = ["wo_b"]
-    if row["projections"] == "on" and family == "images":
-        # All its MLPs are mixtures.
+    if case["projection tp"] == "on" and family == "images":
+        # This family has MoE layers only.
         del settings["finegrained_tp_config"]["mlp_tensor_parallel_size"]
     return options | {"settings": settings}
 
 
 @contextmanager
-def serving(row):
-    """Gives the row's engine, and a function from prompts to outputs."""
-    model, own = model_of(row["family"], row["weights"]).served, options_of(row)
-    if row["split"] == "off":
-        with cluster(model, **own) as ranks:
+def serving(case):
+    """Yield the case's engine, and a function from prompts to outputs."""
+    model, options = model_of(case["family"], case["weights"]).served, options_of(case)
+    if case["pd"] == "off":
+        with cluster(model, **options) as ranks:
             yield ranks, ranks.generate
         return
-    other = _OF_FAMILY.get(row["family"], {}) | {x: deepcopy(own[x]) for x in _COMMON if x in own}
-    sides = (own, other) if row["split"] == "prefill" else (other, own)
-    with transport_setup("tcp") as over:
-        patient = over._replace(extra=over.extra | {"timeout": 60, "lease": 60})
-        with pd_pair(model, patient, *sides, "fail") as servers:
-            yield getattr(servers, row["split"]), servers.generate_concurrently
+    peer_options = _FAMILY_OPTIONS.get(case["family"], {}) | {
+        x: deepcopy(options[x]) for x in _SHARED_PD_OPTIONS if x in options
+    }
+    sides = (options, peer_options) if case["pd"] == "prefill" else (peer_options, options)
+    with transport_setup("tcp") as transport:
+        with_timeouts = transport._replace(extra=transport.extra | {"timeout": 60, "lease": 60})
+        with pd_pair(model, with_timeouts, *sides, "fail") as servers:
+            yield getattr(servers, case["pd"]), servers.generate_concurrently
             assert servers.decode.metric("piton_transfer_received_bytes") > 0
 
 
 def _prompts(family):
-    """The last is the longest, and is text."""
+    """Return prompts of rising length. The last has text only."""
     if family == "images":
         text = images.image_prompt(IMAGES, "Nothing but words, and many of them. " * 4)
         return [*images.prompts(IMAGES)[:2], text]
@@ -88,64 +96,67 @@ def _oracle(family, weights):
     folder = model_of(family, weights).decoded
     if family == "images":
         return images.ImageOracle(folder, [], [])
-    return (DSAOracle if family in ("sparse", "v4") else Oracle)(folder)
+    return (DSAOracle if family in ("dsa", "v4") else Oracle)(folder)
 
 
 def _with_model(oracle, model):
-    own = copy(oracle)
-    own.model = model
-    return own
+    clone = copy(oracle)
+    clone.model = model
+    return clone
 
 
-def _to_int8(module, given):
-    scales = given[0].float().abs().amax(-1, keepdim=True).clamp(min=1e-20) / 127
-    return ((given[0] / scales).round() * scales).to(given[0].dtype), *given[1:]
+def _to_int8(module, inputs):
+    scales = inputs[0].float().abs().amax(-1, keepdim=True).clamp(min=1e-20) / 127
+    return ((inputs[0] / scales).round() * scales).to(inputs[0].dtype), *inputs[1:]
 
 
-def _rounding(oracle, row):
-    """transformers in bfloat16, which for W8A8 also rounds the inputs of its projections."""
+def _quantized_oracle(oracle, case):
+    """Return transformers in bfloat16, which for W8A8 also quantizes its linear inputs."""
     model = deepcopy(oracle.model).bfloat16()
-    for name, module in model.named_modules() if row["weights"] == "w8a8" else ():
-        if name.endswith(_WITH_CODES) and "visual" not in name:
+    for name, module in model.named_modules() if case["weights"] == "w8a8" else ():
+        if name.endswith(_QUANTIZED_MODULES) and "visual" not in name:
             module.register_forward_pre_hook(_to_int8)
     return _with_model(oracle, model)
 
 
 @torch.no_grad()
-def _states(oracle, output):
+def _hidden_states(oracle, output):
     ids = torch.tensor([output.prompt_token_ids])
     return oracle.model(ids, output_hidden_states=True).hidden_states[-1][0].float()
 
 
-def _assert_agrees(row, oracle, outputs):
-    if row["family"] == "encoder":
-        actual, expected = (lambda x: x.outputs.data), _states
+def _assert_agrees(case, oracle, outputs):
+    if case["family"] == "encoder":
+        actual, expected = (lambda x: x.outputs.data), _hidden_states
         worst = torch.cat([actual(x) - expected(oracle, x) for x in outputs]).abs().max()
     else:
-        actual, expected = reported, lambda own, x: own.expected(x)
-        worst = None if is_rounded(row) else oracle.worst_error(outputs)
-    if not is_rounded(row):
+        actual, expected = reported, lambda reference, x: reference.expected(x)
+        worst = None if is_inexact(case) else oracle.worst_error(outputs)
+    if not is_inexact(case):
         assert worst < FLOAT32_BOUND
         return
-    truth, rounding = torch.cat([expected(oracle, x) for x in outputs]), _rounding(oracle, row)
+    truth, quantized = (
+        torch.cat([expected(oracle, x) for x in outputs]),
+        _quantized_oracle(oracle, case),
+    )
     ours = torch.cat(list(map(actual, outputs)))
-    theirs = torch.cat([expected(rounding, x) for x in outputs])
+    theirs = torch.cat([expected(quantized, x) for x in outputs])
     bound = 2 * (theirs - truth).abs().mean()
     assert (ours - truth).abs().mean() < bound
-    if row["family"] != "encoder":
+    if case["family"] != "encoder":
         tokens, end = all_tokens(last := outputs[-1]), len(last.prompt_token_ids)
         wrong = oracle.expected(last, tokens[:end][::-1] + tokens[end:])
         assert (wrong - reported(last)).abs().mean() > bound
 
 
 def _adapted(base):
-    """By their full names, since peft would take a short one for the routed experts' too."""
-    names = [name for name, _ in base.model.named_modules() if re.fullmatch(_ADAPTED, name)]
+    """Make a LoRA adapter. It names targets in full, or peft would match routed experts too."""
+    names = [name for name, _ in base.model.named_modules() if re.fullmatch(_LORA_TARGETS, name)]
     return make_lora(base, target_modules=names)
 
 
-def _names_of_features(row):
-    return [each.name for each in features_of(row) if (row["family"], each) != ("images", MLP_TP)]
+def _names_of_features(case):
+    return [each.name for each in features_of(case) if (case["family"], each) != ("images", MLP_TP)]
 
 
 def _answered(outputs):
@@ -153,32 +164,36 @@ def _answered(outputs):
     return outputs
 
 
-def assert_works(row):
-    family, base = row["family"], _oracle(row["family"], row["weights"])
+def assert_works(case):
+    family, base = case["family"], _oracle(case["family"], case["weights"])
     users = [(None, base)]
-    if row["lora"] == "on":
-        request, own = _adapted(base)
-        users.append((request, _with_model(base, own.model)))
+    if case["lora"] == "on":
+        request, result = _adapted(base)
+        users.append((request, _with_model(base, result.model)))
     prompts = _prompts(family)
-    asked = [prompt | {"adapter": request} for request, _ in users for prompt in prompts]
-    given = {"max_tokens": 10} | (images.TEXT_TOKENS_ONLY if family == "images" else {})
-    if row["drafts"] != "none":
-        # They share the noise, so when that decides, even an untrained drafter is often right.
-        given |= {"temperature": 2, "seed": 1}
+    requests = [prompt | {"adapter": request} for request, _ in users for prompt in prompts]
+    sampling = {"max_tokens": 10} | (images.TEXT_TOKENS_ONLY if family == "images" else {})
+    if case["spec"] != "none":
+        # Drafter and target share the sampling noise, so even an untrained drafter is often right.
+        sampling |= {"temperature": 2, "seed": 1}
     if family == "encoder":
-        given = {"params": [PoolingParams(task="token_embed", use_activation=False)]}
+        sampling = {"params": [PoolingParams(task="token_embed", use_activation=False)]}
 
-    with serving(row) as (ranks, generate):
-        rounds = [_answered(generate(asked, **given)) for _ in range(2)]
-        assert all(ranks.ask("features_on", _names_of_features(row)))
-        if row["drafts"] != "none" and row["split"] != "prefill":
+    with serving(case) as (ranks, generate):
+        rounds = [_answered(generate(requests, **sampling)) for _ in range(2)]
+        assert all(ranks.ask("features_on", _names_of_features(case)))
+        if case["spec"] != "none" and case["pd"] != "prefill":
             assert ranks.metric(ACCEPTED) > 0
-    if row["split"] == "off":
-        assert (rounds[1][-1].num_cached_tokens > 0) == (row["prefixes"] == "on")
+    if case["pd"] == "off":
+        assert (rounds[1][-1].num_cached_tokens > 0) == (case["prefix caching"] == "on")
 
-    for nth, (_, oracle) in enumerate(users):
-        outputs = [x for own in rounds for x in own[nth * len(prompts) : (nth + 1) * len(prompts)]]
+    for index, (_, oracle) in enumerate(users):
+        outputs = [
+            x
+            for result in rounds
+            for x in result[index * len(prompts) : (index + 1) * len(prompts)]
+        ]
         if family == "images":
             oracle = copy(oracle)
             oracle.read(prompts * len(rounds), outputs)
-        _assert_agrees(row, oracle, outputs)
+        _assert_agrees(case, oracle, outputs)

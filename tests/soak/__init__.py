@@ -1,1 +1,1 @@
-"""Mixed load for many minutes, on one server and on a split pair: `make soak`."""
+"""Mixed load for many minutes, on one server and on a P/D pair: `make soak`."""

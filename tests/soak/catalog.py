@@ -1,4 +1,4 @@
-"""The requests of the soak, and their right answers."""
+"""The requests of the soak test, and their expected answers."""
 
 import json
 import random
@@ -22,7 +22,7 @@ _STYLES = (
     {"temperature": 0, "structured_outputs": {"json": _SCHEMA}},
     {"temperature": 0.7, "logit_bias": {"28": 3}, "bad_words": ["the"], "seed": 3},
 )
-# As bytes, if they are no JSON.
+# Invalid request bodies. One that is not JSON is given as bytes.
 BAD = (
     b'{"model": ',
     {"prompt": "Hi", "model": "other"},
@@ -38,16 +38,16 @@ BAD = (
 class Case(NamedTuple):
     path: str
     body: dict
-    # Of each choice.
+    # The expected token ids of each choice.
     tokens: list[list[int]]
 
 
-def _asked(nth, chance):
-    start, words = chance.randrange(len(TEXT) - 200), chance.choice((3, 12, 40, 70, 150))
+def _random_request(index, rng):
+    start, words = rng.randrange(len(TEXT) - 200), rng.choice((3, 12, 40, 70, 150))
     prompt = " ".join(TEXT[start : start + words])
-    body = {"model": SMOL, "max_tokens": chance.choice((8, 40, 70)), "return_token_ids": True}
-    body |= _STYLES[nth % len(_STYLES)]
-    if nth % 3:
+    body = {"model": SMOL, "max_tokens": rng.choice((8, 40, 70)), "return_token_ids": True}
+    body |= _STYLES[index % len(_STYLES)]
+    if index % 3:
         return COMPLETIONS, body | {"prompt": prompt, "logprobs": 0}
     return CHAT, body | {"messages": [{"role": "user", "content": prompt}], "logprobs": True}
 
@@ -56,11 +56,11 @@ def _assert_agrees(oracle, body, answer):
     for choice in answer["choices"]:
         prompt = answer.get("prompt_token_ids") or choice["prompt_token_ids"]
         tokens = choice["token_ids"]
-        stated = choice["logprobs"]
-        ours = stated.get("token_logprobs") or [each["logprob"] for each in stated["content"]]
-        scores = oracle.logits(prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1)
-        errors = scores[range(len(tokens)), tokens] - torch.tensor(ours)
-        # Among the tokens that a grammar allows, one can only be likelier.
+        reported = choice["logprobs"]
+        ours = reported.get("token_logprobs") or [each["logprob"] for each in reported["content"]]
+        logprobs = oracle.logits(prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1)
+        errors = logprobs[range(len(tokens)), tokens] - torch.tensor(ours)
+        # A grammar masks other tokens, which can only raise the logprob of an allowed one.
         worst = (errors if "structured_outputs" in body else errors.abs()).max()
         assert worst < FLOAT32_BOUND, (body, worst)
         if "structured_outputs" in body:
@@ -68,13 +68,13 @@ def _assert_agrees(oracle, body, answer):
             assert text.lstrip().startswith("{")
             assert choice["finish_reason"] == "length" or "name" in json.loads(text)
         elif not body["temperature"] and "repetition_penalty" not in body:
-            assert scores.argmax(-1).tolist() == tokens, body
+            assert logprobs.argmax(-1).tolist() == tokens, body
 
 
 def cases_from(server, count=42):
-    """Each is answered alone, and held against transformers."""
-    chance, oracle, cases = random.Random(0), Oracle(SMOL), []
-    for path, body in (_asked(nth, chance) for nth in range(count)):
+    """Send each request alone, check the answer against transformers, and return the cases."""
+    rng, oracle, cases = random.Random(0), Oracle(SMOL), []
+    for path, body in (_random_request(index, rng) for index in range(count)):
         answer = server.http.post(server.url + path, json=body).raise_for_status().json()
         _assert_agrees(oracle, body, answer)
         cases.append(Case(path, body, [choice["token_ids"] for choice in answer["choices"]]))

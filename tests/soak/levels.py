@@ -1,4 +1,4 @@
-"""What a deployment holds when it is at rest."""
+"""The memory, threads and file descriptors that a deployment holds when it is idle."""
 
 import time
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tests.support.server import wait_for
 
 _GAUGES = "kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"
-LEAST_MINUTES = 6
+MIN_MINUTES = 6
 # Allocators keep some of what they once needed.
 _MEMORY_SLACK = 1.01
 
@@ -19,17 +19,17 @@ class Level(NamedTuple):
 
 class Deployment(NamedTuple):
     name: str
-    front: object
+    frontend: object
     engines: list
 
     def total(self, metric):
         return sum(each.metric(f"vllm:{metric}") for each in self.engines)
 
     def level(self):
-        """Every block must come free."""
+        """Wait until every request has ended and every KV block is free, and measure."""
         wait_for(lambda: not any(map(self.total, _GAUGES)), 60)
         time.sleep(1)
-        processes = self.front.processes()
+        processes = self.frontend.processes()
         memory = (each.memory_info() for each in processes)
         return Level(
             sum(each.rss - each.shared for each in memory) >> 20,
@@ -39,7 +39,10 @@ class Deployment(NamedTuple):
 
 
 def assert_level(levels):
-    """The first third is the warm-up. What leaks is above its most at each of the last rests."""
+    """Fail on a leak: a resource that is above its warm-up peak in all of the last three levels.
+
+    The first third of `levels` is the warm-up.
+    """
     third = len(levels) // 3
     warm = Level(*map(max, zip(*levels[:third], strict=True)))
     last = Level(*map(min, zip(*levels[-3:], strict=True)))

@@ -27,7 +27,7 @@ _SIZES = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
-_MIXED = {
+_SLIDING_WINDOW = {
     "num_hidden_layers": 4,
     "sliding_window": WINDOW,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -35,7 +35,7 @@ _MIXED = {
     "query_pre_attn_scalar": 24,
 }
 
-_LATENT = _SIZES | {
+_MLA = _SIZES | {
     "num_hidden_layers": 3,
     "num_key_value_heads": 6,
     "kv_lora_rank": 72,
@@ -62,8 +62,8 @@ _YARN = {
     "mscale_all_dim": 1.0,
 }
 # Published checkpoints state these, and vLLM goes by them.
-_V3 = _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "q_lora_rank": 48}
-_REAL_ATTENTION = {
+_V3 = _MLA | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "q_lora_rank": 48}
+_PUBLISHED_MLA_SIZES = {
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
     "qk_nope_head_dim": 128,
@@ -72,24 +72,24 @@ _REAL_ATTENTION = {
 
 EXPERT_CONFIGS = {
     "deepseek_v2": lambda: transformers.DeepseekV2Config(
-        **_LATENT, q_lora_rank=None, topk_method="group_limited_greedy"
+        **_MLA, q_lora_rank=None, topk_method="group_limited_greedy"
     ),
     "deepseek_v3": lambda: transformers.DeepseekV3Config(**_V3, rope_parameters=dict(_YARN)),
     "deepseek_v3_wide": lambda: transformers.DeepseekV3Config(
-        **_V3 | _REAL_ATTENTION, rope_parameters=dict(_YARN)
+        **_V3 | _PUBLISHED_MLA_SIZES, rope_parameters=dict(_YARN)
     ),
     "mixtral": lambda: transformers.MixtralConfig(**_SIZES, num_local_experts=5),
     "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
         **_SIZES, head_dim=32, num_experts=9, num_experts_per_tok=3, moe_intermediate_size=64
     ),
-    # Sinks, biases on the experts, and a clamped, interleaved gate.
+    # Attention sinks, biases on the experts, and a clamped, interleaved gate.
     "gpt_oss": lambda: transformers.GptOssConfig(
-        **_SIZES | _MIXED,
+        **_SIZES | _SLIDING_WINDOW,
         num_local_experts=6,
         num_experts_per_tok=2,
         rope_parameters=_YARN | {"mscale": None, "mscale_all_dim": None, "truncate": False},
     ),
-    # Its router is called outside vLLM's runner.
+    # Its router is called outside vLLM's MoE runner.
     "glm4_moe": lambda: transformers.Glm4MoeConfig(
         **_SIZES,
         head_dim=32,
@@ -113,15 +113,15 @@ CONFIGS = {
     "qwen2": lambda: transformers.Qwen2Config(**_SIZES),
     "qwen3": lambda: transformers.Qwen3Config(**_SIZES, head_dim=32),
     "mistral": lambda: transformers.MistralConfig(**_SIZES, sliding_window=WINDOW),
-    "gemma3": lambda: transformers.Gemma3TextConfig(**_SIZES | _MIXED),
+    "gemma3": lambda: transformers.Gemma3TextConfig(**_SIZES | _SLIDING_WINDOW),
     # Soft caps on attention and on the logits.
     "gemma2": lambda: transformers.Gemma2Config(
-        **_SIZES | _MIXED, attn_logit_softcapping=3.0, final_logit_softcapping=5.0
+        **_SIZES | _SLIDING_WINDOW, attn_logit_softcapping=3.0, final_logit_softcapping=5.0
     ),
     # ALiBi.
     "bloom": lambda: transformers.BloomConfig(
         vocab_size=VOCAB_SIZE, hidden_size=96, n_layer=2, n_head=6
     ),
-    # Interleaved rotary, and norms that Piton has no kernel for.
+    # Interleaved RoPE, and norms that Piton has no kernel for.
     "cohere": lambda: transformers.CohereConfig(**_SIZES, logit_scale=0.5),
 }

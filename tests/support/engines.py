@@ -30,6 +30,7 @@ mock.patch("vllm.model_executor.models.registry._run_in_subprocess", operator.ca
 
 @contextmanager
 def engine(model, **options):
+    """Yield an in-process `LLM` with small limits, and shut it down afterwards."""
     # An engine that is collected later would end vLLM's process groups while this one starts.
     gc.collect()
     llm = LLM(model, **SMALL | {"skip_tokenizer_init": model.startswith("/")} | options)
@@ -60,6 +61,7 @@ def quantized_weights_of(llm):
 
 
 def generate(llm, prompts, params=None, **options):
+    """Generate from strings, prompt dicts or token ids. The default is 12 greedy tokens."""
     defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 3, "ignore_eos": True}
     prompts = [
         each if isinstance(each, str | dict) else {"prompt_token_ids": each} for each in prompts

@@ -1,6 +1,6 @@
-"""Importing this hides all that exists from the garbage collector, for good.
+"""Importing this module freezes the current heap, so that the garbage collector skips it.
 
-vLLM collects the whole heap as an engine starts and as it ends, after thawing it. Most of that heap
+vLLM unfreezes and collects the whole heap when an engine starts and when it ends. Most of that heap
 is imported modules, and walking them takes half the time of a tiny engine.
 """
 

@@ -1,4 +1,4 @@
-"""Serves the same prompts under any layout, and checks them against transformers."""
+"""Serve the same prompts under any parallel layout, and check them against transformers."""
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
@@ -8,7 +8,7 @@ PROMPTS = random_prompts(1, 2, 31, 101, 150)
 
 
 def served(model, **options):
-    """Each rank's facts and steps, once its text is found right."""
+    """Check the engine's logprobs, and return each rank's `facts` and recorded steps."""
     with cluster(model, **options) as ranks:
         ranks.ask("record")
         # Steps of one token, while any other engine idles.

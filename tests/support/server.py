@@ -67,12 +67,13 @@ class Server:
         return engine
 
     def interrupt(self):
-        """As Ctrl-C in its terminal would."""
+        """Send SIGINT to the server's process group, as Ctrl-C would."""
         os.killpg(self.process.pid, signal.SIGINT)
 
 
 @contextmanager
 def running(command, log, **environment):
+    """Yield a process in a session of its own, and kill that session afterwards."""
     with log.open("w") as output:
         process = psutil.Popen(
             command,
@@ -93,7 +94,11 @@ def running(command, log, **environment):
 
 @contextmanager
 def serve(model, *flags, log, within=(), **environment):
-    """Under the command `within`, it may be in another network, and so listens on a file."""
+    """Yield a running `vllm serve`.
+
+    Under the command prefix `within`, such as `ip netns exec`, the server may be in another network
+    namespace, and so listens on a Unix socket.
+    """
     socket_file = str(log.with_suffix(".sock")) if within else None
     command, port = serve_command(model, *flags, *[f"--uds={socket_file}"] * bool(within))
     with running([*within, *command], log, **environment) as process:
@@ -104,7 +109,7 @@ def serve(model, *flags, log, within=(), **environment):
 
 @contextmanager
 def serve_split(model, *flags, log):
-    """As `make serve-split` does."""
+    """Yield a prefill server, a decode server and their proxy, as `make serve-split` does."""
     port = free_port()
     with running([sys.executable, _SPLIT, model, f"--port={port}", *flags], log) as process:
         try:
@@ -113,9 +118,9 @@ def serve_split(model, *flags, log):
             ports = re.search(
                 r"prefill on \S+:(\d+) and decode on \S+:(\d+)", log.read_text()
             ).groups()
-            prefill, decode = (Server(process, int(own), log) for own in ports)
+            prefill, decode = (Server(process, int(number), log) for number in ports)
             yield SimpleNamespace(proxy=proxy, prefill=prefill, decode=decode)
         finally:
-            # Its servers have sessions of their own.
+            # The script must stop its servers, which are in sessions of their own.
             process.send_signal(signal.SIGTERM) if process.poll() is None else None
             process.wait(60)
