@@ -16,7 +16,7 @@ def demand(one_sequence=50, worst_step=100):
         (demand(), {}, 200),
         (demand(one_sequence=500), {}, 500),
         (demand(worst_step=700), {}, 100),
-        (demand(one_sequence=900), {"may_shorten": True}, 700),
+        (demand(one_sequence=900), {"auto_max_model_len": True}, 700),
         (demand(), {"exact_bytes": 600, "utilization": 0.1}, 600),
         (demand(), {"utilization": 0.5}, 250),
     ],
@@ -29,7 +29,7 @@ def test_the_caches_size(needs, flags, expected):
     ("needs", "flags", "message"),
     [
         (demand(one_sequence=701), {}, "Lower --max-model-len"),
-        (demand(worst_step=900), {"may_shorten": True}, "--max-num-batched-tokens"),
+        (demand(worst_step=900), {"auto_max_model_len": True}, "--max-num-batched-tokens"),
         (demand(), {"exact_bytes": 701}, "--kv-cache-memory-bytes asks for"),
         (demand(), {"exact_bytes": 49}, "--kv-cache-memory-bytes leaves"),
         (demand(), {"utilization": 1.0}, "--gpu-memory-utilization asks for"),

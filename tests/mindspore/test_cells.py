@@ -20,7 +20,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import register
 from vllm_piton.mindspore.llama import Llama
 from vllm_piton.plugin.kv_connector.fingerprint import describe_config
-from vllm_piton.plugin.models.mindspore.parameters import Cut, Shared
+from vllm_piton.plugin.models.mindspore.parameters import ShardedParameter, TPShard
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 OWN = {"model_impl": "mindspore"}
@@ -129,9 +129,9 @@ class WrongSections(WithoutAttention):
         ("nowhere:Cell", "nowhere:Cell cannot be imported: No module named 'nowhere'"),
         (nn.Cell, "is no mindspore.nn.Cell with a method `logits`"),
         (WithoutAttention, "no attention of Piton's"),
-        (OtherKeyHeads, "3 heads of keys, but vLLM reads 2"),
+        (OtherKeyHeads, "3 KV heads, but vLLM reads 2"),
         (FewLogits, r"`logits` must give \[1, 331\], not \[1, 96\]"),
-        (FlatQueries, r"the query as \[rows, 6, 16\], not as \[\d+, 96\]"),
+        (FlatQueries, r"the query as \[num_tokens, 6, 16\], not as \[\d+, 96\]"),
         (HalfQueries, "the query in Float32, not in Float16"),
         (OneAttentionTwice, r"each of its 2 attentions once, but it calls \[0, 0\]"),
         (WrongSections, r"with the sections \[4, 2\] along the axis 0"),
@@ -170,7 +170,9 @@ def test_a_layer_has_no_window_unless_the_cell_gives_it_one(tiny):
 
 def test_sections_of_different_sizes_are_each_cut():
     own = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
-    Shared(own, Cut(axis=0, part=1, parts=2, sections=(2, 1, 1))).load(torch.arange(8.0))
+    ShardedParameter(own, TPShard(axis=0, part=1, parts=2, sections=(2, 1, 1))).load(
+        torch.arange(8.0)
+    )
     assert own.tolist() == [2, 3, 5, 7]
 
 

@@ -1,3 +1,5 @@
+"""The `MetadataBuilder` interface, and the `TokenLayout` that a builder is filled from."""
+
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -11,44 +13,54 @@ Value = TypeVar("Value")
 
 
 class TokenLayout(NamedTuple):
-    """How a step's rows are dealt out to the ranks that share them, if there are several."""
+    """A step, with its padding and the split of its tokens over the PCP ranks.
+
+    Tokens have three orders. *Step order* is request by request. *Gathered order* is the result of
+    an all-gather over the prefill context parallel (PCP) group, where token i of rank r has the
+    index `i * pcp_size + r`. *Local order* has this rank's tokens alone. Without PCP they agree.
+    """
 
     step: Step
-    # Of each rank, with padding.
+    # The number of tokens that each rank computes, padding included.
     num_padded_tokens: int
-    # Where each row of the step lies once the ranks' rows are gathered.
+    # For each token in step order, its index in gathered order. Read only with PCP.
     gathered_indices: Sequence[int] = ()
     pcp_group: Group = Group()
 
     def to_gathered(self, values: Sequence[Value], padding: Value) -> list[Value]:
-        """From a value for each row of the step, one for each place."""
+        """Reorder per-token values from step order to gathered order, and pad them."""
         if self.pcp_group.size == 1:
             return [*values, *[padding] * (self.num_padded_tokens - len(values))]
-        placed = [padding] * (self.num_padded_tokens * self.pcp_group.size)
-        for place, value in zip(self.gathered_indices, values, strict=False):
-            placed[place] = value
-        return placed
+        gathered = [padding] * (self.num_padded_tokens * self.pcp_group.size)
+        for index, value in zip(self.gathered_indices, values, strict=False):
+            gathered[index] = value
+        return gathered
 
     def to_local(self, values: Sequence[Value], padding: Value) -> list[Value]:
+        """Select this rank's `num_padded_tokens` values from per-token values in step order."""
         return self.to_gathered(values, padding)[self.pcp_group.rank :: self.pcp_group.size]
 
     def positions(self) -> list[int]:
+        """Return each token's position in its request, in step order and without padding."""
         return [position for span in self.step.spans for position in span.positions]
 
     def per_token(self, values: Sequence[Value]) -> list[Value]:
-        """From a value for each request, one for each row of the step."""
+        """Repeat each request's value once for each token that the request has in the step."""
         spans = zip(self.step.spans, values, strict=True)
         return [value for span, value in spans for _ in span.tokens]
 
 
 class MetadataBuilder(Protocol):
-    """Its tensors never move, and each `fill` writes all that its step reads."""
+    """Owns input tensors at fixed addresses, so that a captured graph can read them each step."""
 
-    def fill(self, deal: TokenLayout) -> None: ...
+    def fill(self, layout: TokenLayout, /) -> None:
+        """Write every element that the step's forward pass reads, padding included."""
 
-    def tensors(self) -> list[Tensor]: ...
+    def tensors(self) -> list[Tensor]:
+        """Return the tensors that `fill` writes, which graph capture must treat as inputs."""
 
 
-def upload(column: StagingBuffer, values: Sequence[float]) -> None:
-    column.write(values)
-    column.copy_to_device(len(values))
+def upload(buffer: StagingBuffer, values: Sequence[float]) -> None:
+    """Write `values` to the start of a staging buffer, and copy them to the device."""
+    buffer.write(values)
+    buffer.copy_to_device(len(values))

@@ -1,4 +1,8 @@
-"""Where each row finds its entries in a cache that `ops.sparse` picks from."""
+"""Slot mappings and block tables for DSA (DeepSeek sparse attention) and DeepSeek V4's caches.
+
+Such a KV cache holds *entries*: one for each token, or one for each `compress_ratio` tokens. The
+operators of `ops/dsa.py` take a length and a block table for each query token.
+"""
 
 from typing import NamedTuple
 
@@ -15,110 +19,131 @@ from vllm_piton.parallel.group import Group
 
 
 class DSAAddressing(NamedTuple):
-    group: int
-    max_blocks: int
-    # Of one block, on this rank.
-    entries: int
-    # The tokens that make one entry. The last of them writes it.
-    ratio: int
+    """How positions map to the slots of a DSA cache. Layers that agree on it share a builder."""
+
+    group_id: int
+    # The width of a request's block table.
+    max_num_blocks: int
+    # On this rank.
+    entries_per_block: int
+    # The number of tokens that make one entry. The last of these tokens writes the entry.
+    compress_ratio: int
+    # The entries that this rank holds under DCP.
     shard: KVShard
-    # Of the ranks that hold the same rows, those that share out the looking.
-    lookers: Group
+    # The TP ranks that split the query tokens between them (`enable_dsa_cp`).
+    dsa_cp_group: Group
 
 
 class DSALookup(NamedTuple):
-    owners: Tensor
-    lengths: Tensor
+    """Token i sees the first `num_entries[i]` entries of `block_table[table_rows[i]]`."""
+
+    table_rows: Tensor
+    num_entries: Tensor
     block_table: Tensor
 
 
 class DSAMetadata(NamedTuple):
-    # For the rows of all the `ranks` that share a step.
-    slots: Tensor
-    ranks: Group
-    looks: DSALookup
-    all_looks: DSALookup
-    # For this rank's share of its rows among the lookers.
-    own_looks: DSALookup
-    own_positions: Tensor
+    """One step's inputs for the layers that read or write a DSA cache."""
 
-    def store(self, cache: LayerKVCache, key: Tensor, value: Tensor | None = None) -> None:
-        """Both are [rows, width]."""
-        key = self.ranks.all_gather_tokens(key).unsqueeze(1)
-        value = None if value is None else self.ranks.all_gather_tokens(value).unsqueeze(1)
-        ops.write_dsa_cache(key, value, *cache.dsa_args, self.slots)
+    # For the tokens of all PCP ranks, in gathered order. A token with -1 writes no entry here.
+    slot_mapping: Tensor
+    pcp_group: Group
+    # For this rank's tokens.
+    lookup: DSALookup
+    # For the tokens of all PCP ranks, in gathered order.
+    gathered_lookup: DSALookup
+    # For the tokens that this rank takes within its DSA-CP group.
+    dsa_cp_lookup: DSALookup
+    # The positions of the same tokens. Filled only if that group has several ranks.
+    dsa_cp_positions: Tensor
+
+    def write_kv(self, cache: LayerKVCache, key: Tensor, value: Tensor | None = None) -> None:
+        """All-gather `key` and `value` [num_tokens, head_size] over PCP, and cache them."""
+        key = self.pcp_group.all_gather_tokens(key).unsqueeze(1)
+        value = None if value is None else self.pcp_group.all_gather_tokens(value).unsqueeze(1)
+        ops.write_dsa_cache(key, value, *cache.dsa_args, self.slot_mapping)
 
 
-class _LookColumns:
-    def __init__(self, rows: int, room: BufferLimits) -> None:
-        self.owners, self.lengths = (StagingBuffer("i", rows, room.device) for _ in range(2))
+class _LookupBuffers:
+    def __init__(self, max_num_tokens: int, limits: BufferLimits) -> None:
+        self.table_rows, self.num_entries = (
+            StagingBuffer("i", max_num_tokens, limits.device) for _ in range(2)
+        )
 
-    def fill(self, looks: list[tuple[int, int]]) -> None:
-        upload(self.owners, [owner for owner, _ in looks])
-        upload(self.lengths, [length for _, length in looks])
+    def fill(self, lookups: list[tuple[int, int]]) -> None:
+        upload(self.table_rows, [row for row, _ in lookups])
+        upload(self.num_entries, [count for _, count in lookups])
 
-    def view(self, rows: int, table: Tensor) -> DSALookup:
-        return DSALookup(self.owners.tensor[:rows], self.lengths.tensor[:rows], table)
+    def view(self, num_tokens: int, block_table: Tensor) -> DSALookup:
+        return DSALookup(
+            self.table_rows.tensor[:num_tokens], self.num_entries.tensor[:num_tokens], block_table
+        )
 
 
 class DSAMetadataBuilder:
-    def __init__(self, addressing: DSAAddressing, room: BufferLimits, ranks: Group) -> None:
-        self._at, self._ranks, rows = addressing, ranks, room.max_num_tokens * ranks.size
-        self._slots = StagingBuffer("q", rows, room.device)
-        self._positions = StagingBuffer("q", room.max_num_tokens, room.device)
-        # Its first row is for padding, which reads the null block.
-        self._table = StagingBuffer(
-            "i", (1 + room.max_num_reqs) * addressing.max_blocks, room.device
-        )
-        self._looks = _LookColumns(room.max_num_tokens, room)
-        self._all = _LookColumns(rows, room) if ranks.size > 1 else self._looks
-        self._own = (
-            _LookColumns(room.max_num_tokens, room) if addressing.lookers.size > 1 else self._looks
-        )
+    """Builds the `DSAMetadata` of all layers that have one `DSAAddressing`."""
 
-    def fill(self, deal: TokenLayout) -> None:
-        spans, (group, width, _, ratio, _, lookers) = deal.step.spans, self._at
-        for owner, span in enumerate(spans, 1):
-            self._table.write(span.request.block_ids[group], offset=owner * width)
-        self._table.copy_to_device((1 + len(spans)) * width)
-        upload(
-            self._slots,
-            deal.to_gathered([slot for span in spans for slot in self._slots_of(span)], -1),
-        )
+    def __init__(self, addressing: DSAAddressing, limits: BufferLimits, pcp_group: Group) -> None:
+        self._addressing, self._pcp_group = addressing, pcp_group
+        max_local, max_gathered = limits.max_num_tokens, limits.max_num_tokens * pcp_group.size
+        self._slot_mapping = StagingBuffer("q", max_gathered, limits.device)
+        self._positions = StagingBuffer("q", max_local, limits.device)
+        # Row 0 stays zero, so that padding tokens read the null block.
+        table_size = (1 + limits.max_num_reqs) * addressing.max_num_blocks
+        self._block_table = StagingBuffer("i", table_size, limits.device)
+        self._local = _LookupBuffers(max_local, limits)
+        self._gathered = _LookupBuffers(max_gathered, limits) if pcp_group.size > 1 else self._local
+        has_dsa_cp = addressing.dsa_cp_group.size > 1
+        self._dsa_cp = _LookupBuffers(max_local, limits) if has_dsa_cp else self._local
 
-        owned = zip(deal.per_token(range(1, len(spans) + 1)), deal.positions(), strict=True)
-        looks, padding = [(owner, (position + 1) // ratio) for owner, position in owned], (0, 1)
-        self._looks.fill(own := deal.to_local(looks, padding))
-        if deal.pcp_group.size > 1:
-            self._all.fill(deal.to_gathered(looks, padding))
-        if lookers.size > 1:
-            self._own.fill(own[lookers.rank :: lookers.size])
-            upload(
-                self._positions, deal.to_local(deal.positions(), 0)[lookers.rank :: lookers.size]
-            )
+    def fill(self, layout: TokenLayout) -> None:
+        """Write the step's block table, slot mapping and per-token lookups."""
+        spans, (group_id, width, _, ratio, _, dsa_cp) = layout.step.spans, self._addressing
+        for row, span in enumerate(spans, 1):
+            self._block_table.write(span.request.block_ids[group_id], offset=row * width)
+        self._block_table.copy_to_device((1 + len(spans)) * width)
+        slots = [slot for span in spans for slot in self._slots_of(span)]
+        upload(self._slot_mapping, layout.to_gathered(slots, -1))
+
+        tokens = zip(layout.per_token(range(1, len(spans) + 1)), layout.positions(), strict=True)
+        lookups, padding = [(row, (position + 1) // ratio) for row, position in tokens], (0, 1)
+        self._local.fill(local := layout.to_local(lookups, padding))
+        if layout.pcp_group.size > 1:
+            self._gathered.fill(layout.to_gathered(lookups, padding))
+        if dsa_cp.size > 1:
+            self._dsa_cp.fill(local[dsa_cp.rank :: dsa_cp.size])
+            positions = layout.to_local(layout.positions(), 0)
+            upload(self._positions, positions[dsa_cp.rank :: dsa_cp.size])
 
     def _slots_of(self, span: Span) -> list[int]:
-        group, _, size, ratio, shard, _ = self._at
-        blocks = span.request.block_ids[group]
-        held = (None if (p + 1) % ratio else shard.local_index(p // ratio) for p in span.positions)
-        return [-1 if at is None else blocks[at // size] * size + at % size for at in held]
+        group_id, _, size, ratio, shard, _ = self._addressing
+        block_ids = span.request.block_ids[group_id]
+        entries = (
+            None if (position + 1) % ratio else shard.local_index(position // ratio)
+            for position in span.positions
+        )
+        return [-1 if i is None else block_ids[i // size] * size + i % size for i in entries]
 
-    def view(self, rows: int) -> DSAMetadata:
-        table = self._table.tensor.view(-1, self._at.max_blocks)
-        whole, own = rows * self._ranks.size, rows // self._at.lookers.size
+    def view(self, num_tokens: int) -> DSAMetadata:
+        """Return views of the buffers, for a step of `num_tokens` padded tokens on this rank."""
+        block_table = self._block_table.tensor.view(-1, self._addressing.max_num_blocks)
+        num_gathered = num_tokens * self._pcp_group.size
+        num_dsa_cp = num_tokens // self._addressing.dsa_cp_group.size
         return DSAMetadata(
-            self._slots.tensor[:whole],
-            self._ranks,
-            self._looks.view(rows, table),
-            self._all.view(whole, table),
-            self._own.view(own, table),
-            self._positions.tensor[:own],
+            self._slot_mapping.tensor[:num_gathered],
+            self._pcp_group,
+            self._local.view(num_tokens, block_table),
+            self._gathered.view(num_gathered, block_table),
+            self._dsa_cp.view(num_dsa_cp, block_table),
+            self._positions.tensor[:num_dsa_cp],
         )
 
     def tensors(self) -> list[Tensor]:
-        looks = (
-            column
-            for each in (self._looks, self._all, self._own)
-            for column in (each.owners, each.lengths)
+        """Return the buffers that `fill` writes."""
+        lookups = (
+            buffer
+            for lookup in (self._local, self._gathered, self._dsa_cp)
+            for buffer in (lookup.table_rows, lookup.num_entries)
         )
-        return [each.tensor for each in (self._slots, self._positions, self._table, *looks)]
+        buffers = self._slot_mapping, self._positions, self._block_table, *lookups
+        return [buffer.tensor for buffer in buffers]

@@ -1,4 +1,4 @@
-"""Feeds of a number or a few for each row."""
+"""Builders of simple per-token inputs: token type ids, LoRA slot indices and M-RoPE positions."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,66 +12,82 @@ from vllm_piton.batch.step import Span
 
 
 class PerTokenBuilder:
+    """Builds a tensor [num_tokens] of integers. `values_of` gives those of one request's tokens.
+
+    `typecode` is "i" for int32 or "q" for int64. Padding tokens get the value `padding`.
+    """
+
     def __init__(
         self,
         typecode: str,
-        room: BufferLimits,
-        of_span: Callable[[Span], Iterable[int]],
+        limits: BufferLimits,
+        values_of: Callable[[Span], Iterable[int]],
         padding: int,
     ) -> None:
-        self._column = StagingBuffer(typecode, room.max_num_tokens, room.device)
-        self._of_span, self._padding = of_span, padding
+        self._buffer = StagingBuffer(typecode, limits.max_num_tokens, limits.device)
+        self._values_of, self._padding = values_of, padding
 
-    def fill(self, deal: TokenLayout) -> None:
-        values = [value for span in deal.step.spans for value in self._of_span(span)]
-        upload(self._column, deal.to_local(values, self._padding))
+    def fill(self, layout: TokenLayout) -> None:
+        """Write the values of this rank's tokens."""
+        values = [value for span in layout.step.spans for value in self._values_of(span)]
+        upload(self._buffer, layout.to_local(values, self._padding))
 
-    def view(self, rows: int) -> Tensor:
-        return self._column.tensor[:rows]
+    def view(self, num_tokens: int) -> Tensor:
+        """Return a view [num_tokens] of the buffer."""
+        return self._buffer.tensor[:num_tokens]
 
     def tensors(self) -> list[Tensor]:
-        return [self._column.tensor]
+        """Return the buffer that `fill` writes."""
+        return [self._buffer.tensor]
 
 
-def token_types(span: Span) -> list[int]:
+def _token_types(span: Span) -> list[int]:
     return [position in span.request.second_segment for position in span.positions]
 
 
 def _only_first_type(span: Span) -> list[int]:
-    if any(token_types(span)):
+    if any(_token_types(span)):
         message = "This model has one token type, but the request's token_type_ids have two."
         span.request.failure = Failure(message, is_client_error=True)
     return [0] * len(span.tokens)
 
 
-def token_type_builder(type_vocab_size: int, room: BufferLimits) -> PerTokenBuilder:
-    """Each token's type id. It fails a request whose type the model has no embedding for."""
-    return PerTokenBuilder("q", room, _only_first_type if type_vocab_size == 1 else token_types, 0)
+def token_type_builder(type_vocab_size: int, limits: BufferLimits) -> PerTokenBuilder:
+    """Return a builder of `token_type_ids`: 1 in the second text of a pair, and otherwise 0.
+
+    If the model has an embedding for only one type, a request with a second text is failed.
+    """
+    values_of = _only_first_type if type_vocab_size == 1 else _token_types
+    return PerTokenBuilder("q", limits, values_of, 0)
 
 
 class MRopePositionsBuilder:
-    """The positions [axes, rows] of M-RoPE."""
+    """Builds the positions [num_axes, num_tokens] of multimodal RoPE (M-RoPE)."""
 
-    def __init__(self, axes: int, room: BufferLimits) -> None:
-        self._axes, self._rows = axes, room.max_num_tokens
-        self._column = StagingBuffer("q", axes * room.max_num_tokens, room.device)
+    def __init__(self, num_axes: int, limits: BufferLimits) -> None:
+        self._num_axes, self._stride = num_axes, limits.max_num_tokens
+        self._buffer = StagingBuffer("q", num_axes * limits.max_num_tokens, limits.device)
 
-    def fill(self, deal: TokenLayout) -> None:
-        for axis in range(self._axes):
-            values = [value for span in deal.step.spans for value in _along(axis, span)]
-            self._column.write(deal.to_local(values, 0), offset=axis * self._rows)
-        self._column.copy_to_device((self._axes - 1) * self._rows + deal.num_padded_tokens)
+    def fill(self, layout: TokenLayout) -> None:
+        """Write the positions of this rank's tokens on every axis."""
+        for axis in range(self._num_axes):
+            values = [value for span in layout.step.spans for value in _positions_on(axis, span)]
+            self._buffer.write(layout.to_local(values, 0), offset=axis * self._stride)
+        self._buffer.copy_to_device((self._num_axes - 1) * self._stride + layout.num_padded_tokens)
 
-    def view(self, rows: int) -> Tensor:
-        return self._column.tensor.view(self._axes, -1)[:, :rows]
+    def view(self, num_tokens: int) -> Tensor:
+        """Return a strided view [num_axes, num_tokens] of the buffer."""
+        return self._buffer.tensor.view(self._num_axes, -1)[:, :num_tokens]
 
     def tensors(self) -> list[Tensor]:
-        return [self._column.tensor]
+        """Return the buffer that `fill` writes."""
+        return [self._buffer.tensor]
 
 
-def _along(axis: int, span: Span) -> Sequence[int]:
-    axes, positions = span.request.mrope_positions, span.positions
-    if not axes:
+def _positions_on(axis: int, span: Span) -> Sequence[int]:
+    """Prompt tokens have stored positions. A generated token has its index plus the delta."""
+    mrope, positions = span.request.mrope_positions, span.positions
+    if not mrope:
         return positions
-    known = axes.prompt_positions[axis][positions.start : positions.stop]
-    return [*known, *(position + axes.delta for position in positions[len(known) :])]
+    prompt = mrope.prompt_positions[axis][positions.start : positions.stop]
+    return [*prompt, *(position + mrope.delta for position in positions[len(prompt) :])]

@@ -1,4 +1,4 @@
-"""RoPE whose frequencies depend on the sequence length: dynamic NTK and LongRoPE.
+"""Cos/sin tables for RoPE whose frequencies depend on the sequence length: dynamic NTK, LongRoPE.
 
 Each token gets the frequencies that transformers' `generate` gives it when its request runs alone.
 """
@@ -16,7 +16,8 @@ from vllm_piton.batch.staging_buffer import StagingBuffer
 from vllm_piton.batch.step import Span
 
 DYNAMIC, LONGROPE = "dynamic", "longrope"
-# From positions [n] and a sequence length to rows [n, width] of each cos/sin table, on the host.
+# Maps positions [n] and a sequence length to the rows [n, rotary_dim] of each cos/sin table.
+# It runs on the host.
 CosSin = Callable[[Tensor, int], Sequence[Tensor]]
 
 
@@ -27,10 +28,10 @@ class RopeScaling(NamedTuple):
     trained_len: int
 
     def scaled_len(self, num_prompt_tokens: int, num_tokens: int) -> int:
-        """The sequence length that a request's prompt is rotated for, at least `trained_len`.
+        """Return the sequence length, at least `trained_len`, that sets a prompt's frequencies.
 
-        Requests can share KV cache only if it is equal. Dynamic NTK scales to the prompt's length.
-        LongRoPE has one set of long factors, for any sequence that has outgrown the short ones.
+        Two requests can share KV cache blocks only if this length is equal. Dynamic NTK scales to
+        the prompt's length. LongRoPE has one set of long factors for all longer sequences.
         """
         if self.kind == DYNAMIC:
             return max(self.trained_len, num_prompt_tokens)
@@ -38,39 +39,45 @@ class RopeScaling(NamedTuple):
 
 
 class RopeBuilder:
-    """Owns the cos/sin `tables`, and gives each token of a step its row in them.
+    """Owns the cos/sin `tables` of a scaled RoPE layer, and gives each token its row in them.
 
-    The first `trained_len` rows are unscaled. LongRoPE's rows with the long factors follow, for
-    every position. Dynamic NTK has one row there for each token of a step, which `fill` computes.
+    The first `trained_len` rows are unscaled. For LongRoPE, a row with the long factors follows for
+    every position. For dynamic NTK, a row follows for each token of a step, which `fill` computes.
     """
 
     def __init__(
-        self, scaling: RopeScaling, cos_sin: CosSin, max_len: int, room: BufferLimits
+        self, scaling: RopeScaling, cos_sin: CosSin, max_len: int, limits: BufferLimits
     ) -> None:
         self._scaling, self._cos_sin = scaling, cos_sin
-        self._indices = StagingBuffer("q", room.max_num_tokens, room.device)
+        self._indices = StagingBuffer("q", limits.max_num_tokens, limits.device)
         unscaled = cos_sin(torch.arange(scaling.trained_len), scaling.trained_len)
         if scaling.kind == DYNAMIC:
             scaled: Sequence[Tensor] = [
-                x.new_zeros(room.max_num_tokens, x.shape[1]) for x in unscaled
+                table.new_zeros(limits.max_num_tokens, table.shape[1]) for table in unscaled
             ]
         else:
             scaled = cos_sin(torch.arange(max_len), scaling.trained_len + 1)
-        self.tables = [torch.cat(x).to(room.device) for x in zip(unscaled, scaled, strict=True)]
+        self.tables = [torch.cat(x).to(limits.device) for x in zip(unscaled, scaled, strict=True)]
 
-    def fill(self, deal: TokenLayout) -> None:
-        trained = self._scaling.trained_len
-        tokens = deal.to_local([x for span in deal.step.spans for x in self._lengths(span)], (0, 0))
+    def fill(self, layout: TokenLayout) -> None:
+        """Write each token's row index, and compute the rows that dynamic NTK needs this step."""
+        trained_len = self._scaling.trained_len
+        tokens = layout.to_local(
+            [token for span in layout.step.spans for token in self._lengths(span)], (0, 0)
+        )
         if self._scaling.kind == LONGROPE:
-            upload(self._indices, [position + trained * (n > trained) for position, n in tokens])
+            upload(
+                self._indices,
+                [position + trained_len * (length > trained_len) for position, length in tokens],
+            )
             return
         indices: list[int] = []
         for length, run in groupby(tokens, key=lambda token: token[1]):
             positions = [position for position, _ in run]
-            if length <= trained:
+            if length <= trained_len:
                 indices += positions
                 continue
-            first = trained + len(indices)
+            first = trained_len + len(indices)
             indices += range(first, first + len(positions))
             computed = self._cos_sin(torch.tensor(positions), length)
             for table, rows in zip(self.tables, computed, strict=True):
@@ -78,13 +85,15 @@ class RopeBuilder:
         upload(self._indices, indices)
 
     def _lengths(self, span: Span) -> list[tuple[int, int]]:
-        """Each token's position, and the sequence length that it is rotated for."""
+        """Return each token's position, and the sequence length that sets its frequencies."""
         request = span.request
-        least = self._scaling.scaled_len(request.num_prompt_tokens, len(request.tokens))
-        return [(position, max(least, position + 1)) for position in span.positions]
+        min_len = self._scaling.scaled_len(request.num_prompt_tokens, len(request.tokens))
+        return [(position, max(min_len, position + 1)) for position in span.positions]
 
     def indices(self, num_tokens: int) -> Tensor:
+        """Return a view [num_tokens] of each token's row index into `tables`."""
         return self._indices.tensor[:num_tokens]
 
     def tensors(self) -> list[Tensor]:
+        """Return the tensors that `fill` writes. LongRoPE's tables are constant."""
         return [self._indices.tensor, *(self.tables if self._scaling.kind == DYNAMIC else ())]

@@ -1,8 +1,8 @@
-"""Where the state-space layers find each request's state, and where they leave the next.
+"""Block indices for SSM layers (Mamba 2, gated delta net): where each state is read and written.
 
-The state after n tokens goes into the block of token n - 1, so that a full block holds the state at
-its end, as the prefix cache expects. Those after drafts go into the spare blocks that follow.
-Rolling back is then only a matter of which block the next step reads.
+The SSM state after n tokens goes into the block of token n - 1. A full block therefore holds the
+state at its end, as the prefix cache expects. The state after each draft token goes into one of the
+spare blocks that follow, so rejecting drafts only changes which block the next step reads.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,80 +21,108 @@ from vllm_piton.parallel.group import Group
 
 
 class SSMMetadata(NamedTuple):
-    """As `ops.states` takes them, for all the rows of a step in their order."""
+    """One step's inputs for the operators of `ops/ssm.py`. Tensors are per token, in step order."""
 
     order: TokenOrder
-    depths: Tensor
-    sources: Tensor
-    targets: Tensor
-    short: int
+    # Each token's index among its request's tokens of this step.
+    token_offsets: Tensor
+    # The block with the request's initial state, or -1 to start from zeros.
+    read_blocks: Tensor
+    # The block that takes the state after the token, or -1 if that state is not kept.
+    write_blocks: Tensor
+    # A request with more tokens than this keeps only the state after its last token.
+    max_decode_len: int
 
 
 class SSMMetadataBuilder:
+    """Builds the `SSMMetadata` of each KV cache group in `group_ids`.
+
+    `fill` also records in each request where its state now lies, so call it once for each step.
+    """
+
     def __init__(
-        self, groups: Iterable[int], block_size: int, room: BufferLimits, ranks: Group, short: int
+        self,
+        group_ids: Iterable[int],
+        block_size: int,
+        limits: BufferLimits,
+        pcp_group: Group,
+        max_decode_len: int,
     ) -> None:
-        self._size, self._ranks, self._short = block_size, ranks, short
-        rows, device = room.max_num_tokens * ranks.size, room.device
-        self._order, self._depths = TokenOrderBuilder(room, ranks), StagingBuffer("i", rows, device)
+        self._block_size, self._pcp_group = block_size, pcp_group
+        self._max_decode_len = max_decode_len
+        size, device = limits.max_num_tokens * pcp_group.size, limits.device
+        self._order = TokenOrderBuilder(limits, pcp_group)
+        self._token_offsets = StagingBuffer("i", size, device)
+        # By KV cache group: the blocks to read, and the blocks to write.
         self._blocks = {
-            group: (StagingBuffer("i", rows, device), StagingBuffer("i", rows, device))
-            for group in groups
+            group_id: (StagingBuffer("i", size, device), StagingBuffer("i", size, device))
+            for group_id in group_ids
         }
-        # Those whose drafts have reached the end of a block.
+        # The requests whose draft tokens reached the end of a block in the last step.
         self._crossing: list[tuple[Request, SsmStateLocation]] = []
 
     @property
     def pending_request_ids(self) -> list[str]:
+        """The requests whose drafts must be verified before `take_block_copies` is called."""
         return [request.id for request, _ in self._crossing]
 
     def take_block_copies(self) -> Iterator[tuple[int, int]]:
-        """Once their drafts are judged: the blocks to copy, so that each full one has its state."""
+        """Yield a (source, destination) copy for each block that accepted drafts have completed.
+
+        The state at the end of such a block lies in a spare block, and must move to the full one.
+        """
         crossing, self._crossing = self._crossing, []
-        for request, kept in crossing:
-            last, rest = divmod(kept.num_tokens, self._size)
-            for blocks in (request.block_ids[group] for group in self._blocks):
-                if request.num_computed_tokens >= (last + 1) * self._size and blocks[last]:
-                    yield blocks[kept.block_index + self._size - rest], blocks[last]
+        for request, location in crossing:
+            index, offset = divmod(location.num_tokens, self._block_size)
+            for block_ids in (request.block_ids[group_id] for group_id in self._blocks):
+                is_full = request.num_computed_tokens >= (index + 1) * self._block_size
+                if is_full and block_ids[index]:
+                    source = location.block_index + self._block_size - offset
+                    yield block_ids[source], block_ids[index]
 
-    def fill(self, deal: TokenLayout) -> None:
-        spans, padding = (
-            deal.step.spans,
-            deal.num_padded_tokens * deal.pcp_group.size - deal.step.num_tokens,
-        )
-        self._order.fill(deal)
+    def fill(self, layout: TokenLayout) -> None:
+        """Write the step's block indices, and update each request's `ssm_state_location`."""
+        spans = layout.step.spans
+        num_padding = layout.num_padded_tokens * layout.pcp_group.size - layout.step.num_tokens
+        self._order.fill(layout)
         upload(
-            self._depths,
-            [depth for span in spans for depth in range(len(span.tokens))] + [0] * padding,
+            self._token_offsets,
+            [offset for span in spans for offset in range(len(span.tokens))] + [0] * num_padding,
         )
-        moves = list(map(self._move, spans))
-        for group, (sources, targets) in self._blocks.items():
-            read, written = list[int](), list[int]()
-            for span, (source, own) in zip(spans, moves, strict=True):
-                blocks, rows = span.request.block_ids[group], len(span.tokens)
-                read += [blocks[source] if span.first_position else -1] * rows
-                written += [-1] * (rows - len(own)) + [blocks[index] for index in own]
-            upload(sources, read + [-1] * padding)
-            upload(targets, written + [-1] * padding)
+        moves = list(map(self._advance, spans))
+        for group_id, (read_buffer, write_buffer) in self._blocks.items():
+            reads, writes = list[int](), list[int]()
+            for span, (source, targets) in zip(spans, moves, strict=True):
+                block_ids, num_tokens = span.request.block_ids[group_id], len(span.tokens)
+                reads += [block_ids[source] if span.first_position else -1] * num_tokens
+                writes += [-1] * (num_tokens - len(targets)) + [block_ids[i] for i in targets]
+            upload(read_buffer, reads + [-1] * num_padding)
+            upload(write_buffer, writes + [-1] * num_padding)
 
-    def _move(self, span: Span) -> tuple[int, Sequence[int]]:
-        """The indices of the block that it reads, and of those that its last rows write."""
-        request, start, drafts = span.request, span.first_position, len(span.sample_indices[1:])
-        before = request.ssm_state_location or SsmStateLocation(start, (start - 1) // self._size)
-        tokens, blocks = span.positions.stop - drafts, request.block_ids[min(self._blocks)]
-        # The scheduler counts the room for drafts, and so may have skipped the first.
-        index = next(each for each in count((tokens - 1) // self._size) if blocks[each])
-        request.ssm_state_location = SsmStateLocation(tokens, index)
-        if (tokens + drafts) // self._size > tokens // self._size:
+    def _advance(self, span: Span) -> tuple[int, Sequence[int]]:
+        """Return the block table index that a span reads, and those that its last tokens write."""
+        request, start = span.request, span.first_position
+        num_drafts, block_size = len(span.sample_indices[1:]), self._block_size
+        last = request.ssm_state_location or SsmStateLocation(start, (start - 1) // block_size)
+        seq_len, block_ids = span.positions.stop - num_drafts, request.block_ids[min(self._blocks)]
+        # The scheduler counts the slots for drafts, so it may have left the first block null.
+        index = next(i for i in count((seq_len - 1) // block_size) if block_ids[i])
+        request.ssm_state_location = SsmStateLocation(seq_len, index)
+        if (seq_len + num_drafts) // block_size > seq_len // block_size:
             self._crossing.append((request, request.ssm_state_location))
-        return before.block_index + start - before.num_tokens, range(index, index + drafts + 1)
+        # Each draft that the last step accepted moves the current state one block on.
+        return last.block_index + start - last.num_tokens, range(index, index + num_drafts + 1)
 
-    def view(self, group: int, rows: int) -> SSMMetadata:
-        whole = rows * self._ranks.size
-        by_row = (each.tensor[:whole] for each in (self._depths, *self._blocks[group]))
-        depths, sources, targets = by_row
-        return SSMMetadata(self._order.view(rows), depths, sources, targets, self._short)
+    def view(self, group_id: int, num_tokens: int) -> SSMMetadata:
+        """Return one group's views, for a step of `num_tokens` padded tokens on each PCP rank."""
+        size = num_tokens * self._pcp_group.size
+        offsets, reads, writes = (
+            buffer.tensor[:size] for buffer in (self._token_offsets, *self._blocks[group_id])
+        )
+        order = self._order.view(num_tokens)
+        return SSMMetadata(order, offsets, reads, writes, self._max_decode_len)
 
     def tensors(self) -> list[Tensor]:
-        blocks = (column for both in self._blocks.values() for column in both)
-        return [*self._order.tensors(), *(column.tensor for column in (self._depths, *blocks))]
+        """Return the buffers that `fill` writes."""
+        blocks = (buffer for pair in self._blocks.values() for buffer in pair)
+        return [*self._order.tensors(), *(x.tensor for x in (self._token_offsets, *blocks))]

@@ -1,4 +1,8 @@
-"""For layers that need all the rows of a step in their order, though ranks may share them out."""
+"""Request boundaries and token order for SSM and encoder layers, which need whole sequences.
+
+Under prefill context parallelism (PCP) every rank gathers all tokens, runs such a layer in full,
+and keeps its own tokens of the output.
+"""
 
 from typing import NamedTuple
 
@@ -12,45 +16,60 @@ from vllm_piton.parallel.group import Group
 
 
 class TokenOrder(NamedTuple):
-    # Each request's first row, on the host. A row of padding is a request too.
+    """Converts between this PCP rank's tokens and all tokens of a step, request by request."""
+
+    # The index of each request's first token, on the host. Each padding token counts as a request.
     query_starts: Tensor
-    ranks: Group
-    # Each row's place among the gathered ones, and which are this rank's own.
-    places: Tensor
-    own: Tensor
+    pcp_group: Group
+    # For each token in step order, its index in the all-gather's result.
+    gathered_indices: Tensor
+    # For each token of this rank, its index in step order.
+    local_indices: Tensor
 
-    def whole(self, x: Tensor) -> Tensor:
-        """Each rank then runs all of the layer."""
-        if self.ranks.size == 1:
+    def gather(self, x: Tensor) -> Tensor:
+        """All-gather `x` [num_tokens, ...] to [num_tokens * pcp_size, ...], in step order."""
+        if self.pcp_group.size == 1:
             return x
-        rows = torch.embedding(self.ranks.all_gather_tokens(x.flatten(1)), self.places)
-        return rows.unflatten(1, x.shape[1:])
+        gathered = self.pcp_group.all_gather_tokens(x.flatten(1))
+        return torch.embedding(gathered, self.gathered_indices).unflatten(1, x.shape[1:])
 
-    def share(self, x: Tensor) -> Tensor:
-        if self.ranks.size == 1:
+    def select_local(self, x: Tensor) -> Tensor:
+        """Select this rank's tokens from `x` [num_tokens * pcp_size, ...], undoing `gather`."""
+        if self.pcp_group.size == 1:
             return x
-        return torch.embedding(x.flatten(1), self.own).unflatten(1, x.shape[1:])
+        return torch.embedding(x.flatten(1), self.local_indices).unflatten(1, x.shape[1:])
 
 
 class TokenOrderBuilder:
-    def __init__(self, room: BufferLimits, ranks: Group) -> None:
-        self._ranks, rows = ranks, room.max_num_tokens * ranks.size
-        self._starts = StagingBuffer("i", rows + 1)
-        self._places = StagingBuffer("q", rows, room.device)
-        self._own = StagingBuffer("q", room.max_num_tokens, room.device)
+    """Builds a step's `TokenOrder`."""
 
-    def fill(self, deal: TokenLayout) -> None:
-        real, whole = deal.step.num_tokens, deal.num_padded_tokens * deal.pcp_group.size
-        self._starts.write(
-            [*(span.first_index for span in deal.step.spans), *range(real, whole + 1)]
+    def __init__(self, limits: BufferLimits, pcp_group: Group) -> None:
+        self._pcp_group, max_gathered = pcp_group, limits.max_num_tokens * pcp_group.size
+        self._query_starts = StagingBuffer("i", max_gathered + 1)
+        self._gathered_indices = StagingBuffer("q", max_gathered, limits.device)
+        self._local_indices = StagingBuffer("q", limits.max_num_tokens, limits.device)
+
+    def fill(self, layout: TokenLayout) -> None:
+        """Write the request boundaries and, with PCP, the indices that reorder the tokens."""
+        num_actual = layout.step.num_tokens
+        num_padded = layout.num_padded_tokens * layout.pcp_group.size
+        starts = (span.first_index for span in layout.step.spans)
+        self._query_starts.write([*starts, *range(num_actual, num_padded + 1)])
+        if layout.pcp_group.size > 1:
+            padding = [0] * (num_padded - num_actual)
+            upload(self._gathered_indices, [*layout.gathered_indices[:num_actual], *padding])
+            upload(self._local_indices, layout.to_local(range(num_actual), 0))
+
+    def view(self, num_tokens: int) -> TokenOrder:
+        """Return views of the buffers, for a step of `num_tokens` padded tokens on this rank."""
+        return TokenOrder(
+            self._query_starts.tensor,
+            self._pcp_group,
+            self._gathered_indices.tensor[: num_tokens * self._pcp_group.size],
+            self._local_indices.tensor[:num_tokens],
         )
-        if deal.pcp_group.size > 1:
-            upload(self._places, [*deal.gathered_indices[:real], *[0] * (whole - real)])
-            upload(self._own, deal.to_local(range(real), 0))
-
-    def view(self, rows: int) -> TokenOrder:
-        places = self._places.tensor[: rows * self._ranks.size]
-        return TokenOrder(self._starts.tensor, self._ranks, places, self._own.tensor[:rows])
 
     def tensors(self) -> list[Tensor]:
-        return [each.tensor for each in (self._starts, self._places, self._own)]
+        """Return the buffers that `fill` writes."""
+        buffers = self._query_starts, self._gathered_indices, self._local_indices
+        return [buffer.tensor for buffer in buffers]

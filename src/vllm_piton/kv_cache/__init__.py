@@ -1,1 +1,1 @@
-"""The paged cache, over one backing allocation."""
+"""The paged KV cache: block shapes, the memory budget, and operations on whole blocks."""

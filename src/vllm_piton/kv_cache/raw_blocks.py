@@ -1,4 +1,4 @@
-"""Whole blocks of the cache, for code that must not know their layout."""
+"""Zeroes and copies whole KV cache blocks, without knowing how the device lays them out."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,27 +8,28 @@ from vllm_piton.kv_cache.spec import LayerKVCache
 
 
 class KVCachePool:
-    """The backing memory, and each layer's views of it."""
+    """Owns a rank's KV cache: the backing `allocations`, and each layer's views by layer name."""
 
     def __init__(
-        self, allocations: Sequence[Tensor], layers: Mapping[str, LayerKVCache], blocks: int
+        self, allocations: Sequence[Tensor], layers: Mapping[str, LayerKVCache], num_blocks: int
     ) -> None:
-        self.allocations, self._blocks = allocations, blocks
+        self.allocations, self._num_blocks = allocations, num_blocks
         self.layers = layers
 
-    def zero_blocks(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
+    def zero_blocks(self, block_ids: Iterable[int]) -> None:
+        """Fill the given blocks with zeros, in every layer."""
+        for block_id in block_ids:
             for view in self._views():
-                view[block].zero_()
+                view[block_id].zero_()
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Copies each (source, target) pair of blocks."""
-        for source, target in pairs:
+        """Copy each (source, destination) pair of block ids, in every layer."""
+        for source, destination in pairs:
             for view in self._views():
-                view[target].copy_(view[source])
+                view[destination].copy_(view[source])
 
     def _views(self) -> Iterable[Tensor]:
-        """Each once, though cache groups share them."""
+        """Yield each view [num_blocks, ...] once, though several KV cache groups may share it."""
         views = (view for layer in self.layers.values() for view in layer.views)
         distinct = {(view.data_ptr(), view.nbytes): view for view in views if view.numel()}
-        return (view.unflatten(0, (self._blocks, -1)) for view in distinct.values())
+        return (view.unflatten(0, (self._num_blocks, -1)) for view in distinct.values())

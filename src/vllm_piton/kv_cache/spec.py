@@ -1,4 +1,4 @@
-"""What a page holds. How it is laid out is the device's choice."""
+"""What one block of a layer's KV cache or SSM state holds. The device chooses the layout."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,46 +8,50 @@ import torch
 
 @dataclass(frozen=True)
 class KVBlockShape:
-    """One block of one attention layer."""
+    """The shape of one KV cache block of one attention layer, on one rank."""
 
     block_size: int
+    # KV heads.
     num_heads: int
     head_size: int
     head_size_v: int
     dtype: torch.dtype
-    # A latent page has the latents for its keys, and their rotary parts for its values.
+    # An MLA block holds the compressed KV (`kv_c`) as its keys, and `k_pe` as its values.
     is_mla: bool = False
-    # Whether it holds int8, and what has a scale of its own then.
+    # For an int8 KV cache, what has its own scale. None for a KV cache in `dtype`.
     scaled_by: Literal["token", "channel"] | None = None
-    # Whether it is for the operators of `ops.sparse`. It then has one head, and perhaps no values.
+    # True for the operators of `ops/dsa.py`. There is then one head, and `head_size_v` may be 0.
     is_dsa: bool = False
 
 
 class ConvChannels(NamedTuple):
-    """Some of a convolution's, which fall into equal groups for the heads."""
+    """One section of a causal convolution's channels, such as its queries, keys or values."""
 
     num_channels: int
+    # The section divides evenly into this many heads, or groups of heads.
     num_groups: int
 
 
 @dataclass(frozen=True)
 class SSMStateShape:
-    """One block of a state-space layer: its recurrent state, and its convolution's latest rows."""
+    """The shape of one block of an SSM layer on one rank: an `ssm_state` and a `conv_state`."""
 
+    # The `ssm_state` is [num_heads, head_state_size] in `dtype`.
     num_heads: int
     head_state_size: int
     dtype: torch.dtype
+    # The `conv_state` is the convolution's last inputs: [conv_state_len, all channels].
     conv_state_len: int
     conv_channels: tuple[ConvChannels, ...]
     conv_dtype: torch.dtype
 
     @property
     def state_bytes(self) -> tuple[int, int]:
-        """In bytes. A `LayerCache` has the first for its keys, and the second for its values."""
-        recent = self.conv_state_len * sum(each.num_channels for each in self.conv_channels)
+        """The sizes in bytes of the `ssm_state` and of the `conv_state`."""
+        conv_numel = self.conv_state_len * sum(part.num_channels for part in self.conv_channels)
         return (
             self.num_heads * self.head_state_size * self.dtype.itemsize,
-            recent * self.conv_dtype.itemsize,
+            conv_numel * self.conv_dtype.itemsize,
         )
 
 
@@ -55,7 +59,10 @@ CacheShape = KVBlockShape | SSMStateShape
 
 
 class LayerRegion(NamedTuple):
-    """Where one layer's pages lie in the cache. Layers of different groups may share bytes."""
+    """Where one layer's blocks lie in the KV cache allocation, in bytes.
+
+    The regions of layers in different KV cache groups may overlap.
+    """
 
     offset: int
     block_stride: int
@@ -63,23 +70,25 @@ class LayerRegion(NamedTuple):
 
 
 class LayerKVCache(NamedTuple):
-    """One layer's cache, as the operators take it.
+    """One layer's views of the KV cache, in the order that the operators take them.
 
-    In each of its views of the backing memory, the first dimension is the page. The rest is known
-    only to the device's kernels.
+    The first dimension of each view is the (kernel) block. Only the device's kernels know the rest.
+    An SSM layer has its `ssm_state` in `keys`, and its `conv_state` in `values`.
     """
 
     keys: torch.Tensor
     values: torch.Tensor
+    # Of an int8 KV cache with a scale for each token and head.
     token_scales: torch.Tensor | None = None
-    # From the checkpoint, and so no view.
+    # Of an int8 KV cache with static scales. They come from the checkpoint, and are not a view.
     channel_scales: torch.Tensor | None = None
 
     @property
     def dsa_args(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        """As `ops.sparse` takes it."""
+        """The keys, the values (None if empty) and the token scales, as `ops/dsa.py` takes them."""
         return self.keys, self.values if self.values.shape[-1] else None, self.token_scales
 
     @property
     def views(self) -> list[torch.Tensor]:
+        """The tensors that lie in the KV cache allocation."""
         return [view for view in (self.keys, self.values, self.token_scales) if view is not None]

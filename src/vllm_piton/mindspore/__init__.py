@@ -1,4 +1,4 @@
-"""Serves models that are written in MindSpore. See docs/guides/mindspore.md."""
+"""The public API for serving models written in MindSpore. See docs/guides/mindspore.md."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ __all__ = ["Rank", "register"]
 
 
 def __getattr__(name: str) -> Any:
-    """Every process of vLLM's registers, and only a worker should import MindSpore."""
+    """Import `Rank` lazily: all of vLLM's processes call `register`, but only workers need it."""
     if name != "Rank":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from vllm_piton.plugin.models.mindspore.rank import Rank

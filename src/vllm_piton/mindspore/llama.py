@@ -1,4 +1,4 @@
-"""Llama and Qwen2."""
+"""Llama and Qwen2 as a MindSpore Cell."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from mindspore import Tensor, nn
 
 from vllm_piton.mindspore import Rank
 from vllm_piton.mindspore.layers import Decoder, Layer, Linear, Mlp, PartialLinear
-from vllm_piton.mindspore.rotary import Rotary, Turn
+from vllm_piton.mindspore.rotary import ApplyRope, Rotary
 
 
 def _head_size(config: Any) -> int:
@@ -14,30 +14,35 @@ def _head_size(config: Any) -> int:
 
 
 class SelfAttention(nn.Cell):
-    def __init__(self, config: Any, rank: Rank, nth: int) -> None:
+    """GQA with its projections, for this TP rank's heads in the decoder layer `index`."""
+
+    def __init__(self, config: Any, rank: Rank, index: int) -> None:
         super().__init__()
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        width, size = config.hidden_size, _head_size(config)
-        kinds = getattr(config, "layer_types", None)
-        window = config.sliding_window if kinds and kinds[nth] == "sliding_attention" else None
-        self.attend = rank.attention(heads, kv_heads, size, window=window)
+        hidden_size, head_size = config.hidden_size, _head_size(config)
+        types = getattr(config, "layer_types", None)
+        window = config.sliding_window if types and types[index] == "sliding_attention" else None
+        self.attend = rank.attention(heads, kv_heads, head_size, window=window)
         output_bias = getattr(config, "attention_bias", False)
         bias = output_bias or config.model_type == "qwen2"
-        self.q_proj = Linear(rank, width, heads * size, bias, rank.size)
-        self.k_proj = Linear(rank, width, kv_heads * size, bias, self.attend.kv_parts)
-        self.v_proj = Linear(rank, width, kv_heads * size, bias, self.attend.kv_parts)
-        self.o_proj = PartialLinear(rank, heads * size, width, output_bias)
+        self.q_proj = Linear(rank, hidden_size, heads * head_size, bias, rank.size)
+        self.k_proj = Linear(rank, hidden_size, kv_heads * head_size, bias, self.attend.kv_parts)
+        self.v_proj = Linear(rank, hidden_size, kv_heads * head_size, bias, self.attend.kv_parts)
+        self.o_proj = PartialLinear(rank, heads * head_size, hidden_size, output_bias)
 
-    def construct(self, x: Tensor, turn: Turn) -> Tensor:
+    def construct(self, x: Tensor, rope: ApplyRope) -> Tensor:
+        """Return this TP rank's partial sum [num_tokens, hidden_size] of the attention output."""
         by_head = x.shape[0], -1, self.attend.head_size
         query, key, value = (f(x).reshape(by_head) for f in (self.q_proj, self.k_proj, self.v_proj))
-        return self.o_proj(self.attend(turn(query), turn(key), value))
+        return self.o_proj(self.attend(rope(query), rope(key), value))
 
 
 class Llama(Decoder):
-    def __init__(self, config: Any, rank: Rank) -> None:
-        def layer(nth: int) -> Layer:
-            mlp = Mlp(config, rank, config.intermediate_size, getattr(config, "mlp_bias", False))
-            return Layer(config, rank, SelfAttention(config, rank, nth), mlp)
+    """The Cell that `--model-impl mindspore` selects for Llama and Qwen2 checkpoints."""
 
-        super().__init__(config, rank, Rotary(config, _head_size(config)), layer)
+    def __init__(self, config: Any, rank: Rank) -> None:
+        def make_layer(index: int) -> Layer:
+            mlp = Mlp(config, rank, config.intermediate_size, getattr(config, "mlp_bias", False))
+            return Layer(config, rank, SelfAttention(config, rank, index), mlp)
+
+        super().__init__(config, rank, Rotary(config, _head_size(config)), make_layer)

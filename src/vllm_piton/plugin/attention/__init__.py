@@ -1,1 +1,1 @@
-"""Attention back ends (MHA and GQA, MLA, DSA, SSM) and their KV caches."""
+"""Attention backends (MHA and GQA, MLA, DSA, SSM), and the KV cache that their layers use."""

@@ -1,8 +1,12 @@
-"""The attention back end: vLLM's attention layers call the cache operators through it."""
+"""The attention backend for MHA and GQA: paged attention in decoders, dense attention in encoders.
 
-from typing import Any, Literal
+It covers prefill and decode, sliding windows, soft caps, attention sinks and ALiBi.
+"""
+
+from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType, MultipleOf
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -12,79 +16,25 @@ from vllm_piton import ops
 from vllm_piton.attention_metadata.token_order import TokenOrder
 from vllm_piton.batch.inputs import PagedAttentionInputs, PagedLookup
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.spec import CacheShape, KVBlockShape, LayerKVCache
-from vllm_piton.parallel.context.attention import AttentionFn, ContextParallelAttention
+from vllm_piton.kv_cache.spec import LayerKVCache
+from vllm_piton.parallel.context.attention import ContextParallelAttention
 from vllm_piton.parallel.context.inputs import ContextParallelInputs
+from vllm_piton.plugin.attention.kv_layer import KVCacheLayer, LayerSpec
 
-INT8_KV_CACHE = "int8_per_token_head"
-# In a forward context without a KV cache: a list that collects what the attention layers are given.
+# The key, in the forward context's `additional_kwargs`, of the list that the start-up probe
+# collects the attention layers' inputs in.
 ATTENTION_INPUTS = "attention inputs"
 
 
-def record_attention_inputs(*inputs: torch.Tensor | None) -> None:
-    """Copies a layer's queries, keys and values for the start-up probe, if that is running."""
-    if (seen := get_forward_context().additional_kwargs.get(ATTENTION_INPUTS)) is not None:
-        seen += (each.clone() for each in inputs if each is not None)
-
-
-class KVCacheLayer:
-    """What an attention layer's implementation knows of its cache."""
-
-    kv_cache_dtype: str
-    cache: LayerKVCache | None = None
-    ring_cache: LayerKVCache | None = None
-    # Its name, if its cache may be sent to another server.
-    announced_as: str | None = None
-    # Those of the checkpoint, if they are to be used.
-    channel_scales: torch.Tensor | None = None
-    # How many heads of keys the layer has, on all ranks together.
-    total_heads: int = 1
-    of_drafter: bool = False
-    causal: bool = True
-    window: int = 0
-    is_encoder: bool = False
-
-    @property
-    def scaled_by(self) -> Literal["token", "channel"] | None:
-        if self.kv_cache_dtype == INT8_KV_CACHE:
-            return "token"
-        return None if self.channel_scales is None else "channel"
-
-    @property
-    def why_undivided(self) -> str | None:
-        """What keeps its attention from being computed over parts of the keys."""
-        return None
-
-    def serve(
-        self,
-        attend: AttentionFn,
-        inputs: PagedAttentionInputs | ContextParallelInputs,
-        out: torch.Tensor,
-        query: torch.Tensor,
-        new: tuple[torch.Tensor, torch.Tensor] | None,
-    ) -> None:
-        """Caches the `new` keys and values, and attends."""
-        assert self.cache
-        if isinstance(inputs, ContextParallelInputs):
-            ContextParallelAttention(attend, self.cache, self.ring_cache, inputs)(out, query, new)
-            self.announce()
-            return
-        if new:
-            ops.write_kv_cache(new[0], new[1], *self.cache, inputs.slot_mapping)
-        self.announce()
-        attend(out, None, query, self.cache, inputs.lookup, self.causal)
-
-    def announce(self) -> None:
-        """That its cache has this step's rows."""
-        if self.announced_as and self.cache:
-            ops.layer_written(self.cache.keys, self.announced_as)
-
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> CacheShape:
-        sizes = spec.block_size, spec.num_kv_heads, spec.head_size, spec.head_size_v
-        return KVBlockShape(*sizes, dtype, scaled_by=self.scaled_by)
+def record_attention_inputs(*inputs: Tensor | None) -> None:
+    """Copy a layer's query, key and value for the start-up probe, if the probe is running."""
+    if (recorded := get_forward_context().additional_kwargs.get(ATTENTION_INPUTS)) is not None:
+        recorded += (tensor.clone() for tensor in inputs if tensor is not None)
 
 
 class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
+    """The `impl` of vLLM's `Attention` layer, for decoder and encoder-only attention."""
+
     def __init__(
         self,
         num_heads: int,
@@ -97,99 +47,106 @@ class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
-        sinks: torch.Tensor | None = None,
-        **others: Any,
+        sinks: Tensor | None = None,
+        **extra_args: Any,
     ) -> None:
-        unknown = [name for name, value in others.items() if value is not None]
-        self.is_encoder = attn_type == AttentionType.ENCODER_ONLY
-        if self.is_encoder:
-            traits = {"ALiBi": alibi_slopes, "a soft cap": logits_soft_cap or None, "sinks": sinks}
-            unknown += (f"{name} without a cache" for name, x in traits.items() if x is not None)
-        if not (self.is_encoder or attn_type == AttentionType.DECODER) or unknown:
+        unsupported = [name for name, value in extra_args.items() if value is not None]
+        is_encoder = attn_type == AttentionType.ENCODER_ONLY
+        if is_encoder:
+            extras = {"ALiBi": alibi_slopes, "a soft cap": logits_soft_cap or None, "sinks": sinks}
+            unsupported += (
+                f"{name} without a KV cache" for name, value in extras.items() if value is not None
+            )
+        if not (is_encoder or attn_type == AttentionType.DECODER) or unsupported:
             raise StartupError(
-                f"Piton does not support {', '.join(unknown) or attn_type} in attention yet. "
+                f"Piton does not support {', '.join(unsupported) or attn_type} in attention yet. "
                 "Choose a model with plain causal attention."
             )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale = float(scale)
         self.kv_cache_dtype = kv_cache_dtype
-        self.window = sliding_window or 0
         self.soft_cap = logits_soft_cap or 0.0
         self.sinks = sinks
         self.slopes = (
             None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         )
-        self.owns_cache = kv_sharing_target_layer_name is None
-
-    @property
-    def why_undivided(self) -> str | None:
-        traits = {
-            "a sliding window": self.window,
-            "ALiBi": self.slopes is not None,
-            "attention sinks": self.sinks is not None,
-            "layers that share a cache": not self.owns_cache,
+        self._owns_kv_cache = kv_sharing_target_layer_name is None
+        features = {
+            "a sliding window": sliding_window,
+            "ALiBi": alibi_slopes is not None,
+            "attention sinks": sinks is not None,
+            "layers that share a KV cache": not self._owns_kv_cache,
         }
-        return next((name for name, has in traits.items() if has), None)
+        self.spec = LayerSpec(
+            kv_cache_dtype=kv_cache_dtype,
+            sliding_window=sliding_window or 0,
+            is_encoder=is_encoder,
+            why_no_partial_attention=next((name for name, used in features.items() if used), None),
+        )
 
     def forward(
         self,
         layer: Any,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
         attn_metadata: Any,
-        output: torch.Tensor,
-        output_scale: torch.Tensor | None = None,
-        output_block_scale: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if self.is_encoder and attn_metadata is not None:
-            return self._encode(attn_metadata, output, query, key, value)
-        # A step is measured before there is a cache.
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        """Cache `key` and `value`, and attend into `output` [num_tokens, num_heads, head_size_v].
+
+        vLLM's `kv_cache` argument is unused: the layer has its KV cache from `bind`.
+        """
+        if self.spec.is_encoder and attn_metadata is not None:
+            return self._encoder_attention(attn_metadata, output, query, key, value)
+        # The profile run and the start-up probe come before the KV cache is allocated.
         if self.cache is None:
             record_attention_inputs(query, key, value)
             return output.zero_()
-        self.serve(
-            self._attend, attn_metadata, output, query, (key, value) if self.owns_cache else None
-        )
+        new_kv = (key, value) if self._owns_kv_cache else None
+        self.write_and_attend(self._paged_attention, attn_metadata, output, query, new_kv)
         return output
 
-    def store(
-        self,
-        inputs: PagedAttentionInputs | ContextParallelInputs,
-        key: torch.Tensor,
-        value: torch.Tensor,
+    def write_kv(
+        self, metadata: PagedAttentionInputs | ContextParallelInputs, key: Tensor, value: Tensor
     ) -> None:
-        """Caches keys and values that the layer has not made itself."""
+        """Cache `key` and `value` [num_tokens, num_kv_heads, head_size] without attending.
+
+        A block drafter fills its layers' KV cache this way, from the target's hidden states.
+        """
         assert self.cache
-        if isinstance(inputs, ContextParallelInputs):
-            ContextParallelAttention(self._attend, self.cache, None, inputs).store(key, value)
+        if isinstance(metadata, ContextParallelInputs):
+            attention = ContextParallelAttention(self._paged_attention, self.cache, None, metadata)
+            attention.store(key, value)
         else:
-            ops.write_kv_cache(key, value, *self.cache, inputs.slot_mapping)
+            ops.write_kv_cache(key, value, *self.cache, metadata.slot_mapping)
 
-    def _encode(
-        self, order: TokenOrder, output: torch.Tensor, *heads: torch.Tensor
-    ) -> torch.Tensor:
-        query, key, value = map(order.whole, heads)
-        is_shared = order.ranks.size > 1
-        out = output.new_empty(query.shape[0], *output.shape[1:]) if is_shared else output
-        ops.dense_attention(out, query, key, value, order.query_starts, self.scale, self.window)
-        return output.copy_(order.share(out)) if is_shared else output
+    def _encoder_attention(self, order: TokenOrder, output: Tensor, *qkv: Tensor) -> Tensor:
+        query, key, value = map(order.gather, qkv)
+        has_pcp, window = order.pcp_group.size > 1, self.spec.sliding_window
+        out = output.new_empty(query.shape[0], *output.shape[1:]) if has_pcp else output
+        ops.dense_attention(out, query, key, value, order.query_starts, self.scale, window)
+        return output.copy_(order.select_local(out)) if has_pcp else output
 
-    def _attend(
+    def _paged_attention(
         self,
-        out: torch.Tensor,
-        log_sum_exp: torch.Tensor | None,
-        query: torch.Tensor,
+        out: Tensor,
+        log_sum_exp: Tensor | None,
+        query: Tensor,
         cache: LayerKVCache,
         lookup: PagedLookup,
         causal: bool,
     ) -> None:
-        options = self.scale, self.window, self.soft_cap, self.sinks, self.slopes
+        options = self.scale, self.spec.sliding_window, self.soft_cap, self.sinks, self.slopes
         ops.paged_attention(out, log_sum_exp, query, *(*cache, *lookup, *options), causal)
 
 
 class PitonAttentionBackend(AttentionBackend):
+    """The backend that the platform gives vLLM for every attention layer that is not MLA."""
+
     @staticmethod
     def get_name() -> str:
         return AttentionBackendEnum.CUSTOM.name
@@ -200,15 +157,15 @@ class PitonAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> Any:
-        """The runner builds the metadata itself, but vLLM's encoder layers derive from this."""
+        """Return a stub for vLLM's encoder layers to subclass. Piton builds its own metadata."""
         return object
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int | MultipleOf]:
-        """Any here: the configuration has been checked against the device."""
+        """Accept any block size, since `--block-size` was already checked against the device."""
         return [MultipleOf(1)]
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """All that matters is that a page is contiguous. The device lays out its inside."""
+        """Return a layout whose blocks are contiguous. The device lays out a block's inside."""
         return (KVCacheLayout.LBHNC,)

@@ -1,6 +1,5 @@
-"""The caches that Piton describes to vLLM itself: states, and entries that are picked."""
+"""KV caches that Piton registers with vLLM itself, outside any `Attention` layer: SSM and DSA."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -15,94 +14,85 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec, MLAAttentionSpec
 
 from vllm_piton.attention_metadata.dsa import DSAMetadata
-from vllm_piton.kv_cache.spec import KVBlockShape, SSMStateShape
-from vllm_piton.parallel.group import Group
-from vllm_piton.plugin.attention.backend import KVCacheLayer
+from vllm_piton.plugin.attention.kv_layer import DSALayerSpec, KVCacheLayer, LayerSpec, SSMLayerSpec
 
 
 class CustomCache(KVCacheLayer):
-    """Stands among an engine's attention layers, in the place of one and of its `impl`."""
+    """A cache that acts as both an attention layer and its `impl`, so that it is given blocks.
 
-    name: str
+    The constructor registers it under `name` in vLLM's `static_forward_context`, where it replaces
+    any layer of that name.
+    """
+
     kv_sharing_target_layer_name = None
-    # Whether each of the ranks that share out a request's cache has all of this one.
-    is_whole = True
+
+    def __init__(self, config: VllmConfig, name: str, spec: LayerSpec) -> None:
+        self.name, self.spec = name, spec
+        config.compilation_config.static_forward_context[name] = self
 
     @property
     def impl(self) -> Self:
+        """This object, so that `layer.impl` is a `KVCacheLayer` for every kind of layer."""
         return self
 
     @property
-    def inputs(self) -> Any:
-        layers: Any = get_forward_context().attn_metadata
-        return layers[self.name]
+    def is_replicated(self) -> bool:
+        """Whether each DCP rank holds all of this cache, and not a shard."""
+        return True
 
-    def enlisted(self, config: VllmConfig) -> Self:
-        config.compilation_config.static_forward_context[self.name] = self
-        return self
+    @property
+    def metadata(self) -> Any:
+        """The running step's `SSMMetadata` or `DSAMetadata` for this cache."""
+        by_layer: Any = get_forward_context().attn_metadata
+        return by_layer[self.name]
 
     def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
-        """The device's size of a page is filled in later."""
+        """Describe the cache to vLLM. `kv_cache.layer_configs` adds the `page_size_bytes`."""
         raise NotImplementedError
 
 
-@dataclass(eq=False)
 class SSMCache(CustomCache):
-    name: str
-    shape: SSMStateShape
-    total_heads: int
-    kv_cache_dtype: str = "auto"
+    """The `ssm_state` and `conv_state` of one SSM layer, in blocks of vLLM's `MambaManager`."""
 
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> SSMStateShape:
-        return self.shape
+    spec: SSMLayerSpec
 
     def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
-        cache = config.cache_config
-        assert cache.mamba_block_size
-        spec = MambaSpec(
-            cache.mamba_block_size, (), (), page_size_padded=cache.mamba_page_size_padded
-        )
+        cache_config = config.cache_config
+        assert cache_config.mamba_block_size
+        page_size = cache_config.mamba_page_size_padded
         return MambaManager.layer_config(
-            spec,
-            enable_prefix_caching=cache.enable_prefix_caching,
+            MambaSpec(cache_config.mamba_block_size, (), (), page_size_padded=page_size),
+            enable_prefix_caching=cache_config.enable_prefix_caching,
             num_speculative_blocks=config.num_speculative_tokens,
         )
 
 
-@dataclass(eq=False)
 class DSACache(CustomCache):
-    name: str
-    widths: tuple[int, int]
-    kv_cache_dtype: str
-    # In tokens, or None for the engine's.
-    block_size: int | None = None
-    ratio: int = 1
-    window: int = 0
-    is_whole: bool = True
-    # The ranks that share out a request's cache, and those that share out the looking.
-    shards: int = 1
-    lookers: Group = Group()  # noqa: RUF009  # It is frozen.
+    """A one-head KV cache for `ops/dsa.py`: a DSA layer's, an indexer's or one of DeepSeek V4's."""
 
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> KVBlockShape:
-        entries = spec.block_size // self.ratio * (self.shards if self.is_whole else 1)
-        return KVBlockShape(entries, 1, *self.widths, dtype, True, self.scaled_by, is_dsa=True)
+    spec: DSALayerSpec
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.spec.is_replicated
 
     def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
-        size = self.block_size or config.cache_config.block_size
-        spec = MLAAttentionSpec(
-            block_size=size,
-            tokens_per_state=size,
+        block_size = self.spec.block_size or config.cache_config.block_size
+        vllm_spec = MLAAttentionSpec(
+            block_size=block_size,
+            tokens_per_state=block_size,
             num_kv_heads=1,
-            head_size=self.widths[0],
+            head_size=self.spec.head_size,
             dtype=torch.uint8,
         )
-        if self.window:
-            return SlidingWindowManager.layer_config(spec, sliding_window=self.window)
-        return FullAttentionManager.layer_config(spec)
+        if window := self.spec.sliding_window:
+            return SlidingWindowManager.layer_config(vllm_spec, sliding_window=window)
+        return FullAttentionManager.layer_config(vllm_spec)
 
-    def store(self, key: Tensor, value: Tensor | None = None) -> DSAMetadata:
+    def write_kv(self, key: Tensor, value: Tensor | None = None) -> DSAMetadata:
+        """Cache `key` and any `value` [num_tokens, head_size], and return the step's metadata."""
         assert self.cache
-        inputs: DSAMetadata = self.inputs
-        inputs.store(self.cache, key, value)
-        self.announce()
-        return inputs
+        metadata: DSAMetadata = self.metadata
+        metadata.write_kv(self.cache, key, value)
+        self.notify_kv_written()
+        return metadata

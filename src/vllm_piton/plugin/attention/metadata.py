@@ -1,4 +1,4 @@
-"""Gives each layer of a model what it reads of a step, beyond the tables of paged attention."""
+"""Creates the attention metadata builders that a model's SSM, DSA and encoder layers need."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,59 +18,73 @@ from vllm_piton.plugin.attention.custom_caches import DSACache, SSMCache
 
 
 class LayerMetadataBuilders:
+    """The metadata builders for the target's layers, or with `is_draft` for the drafter's.
+
+    The caller fills each of `builders` before a forward pass. `ssm` is the builder of the SSM
+    layers, if any. Paged attention layers need none, since they read the step's `InputBuffers`.
+    """
+
     def __init__(
         self,
         config: VllmConfig,
-        plan: KVCacheConfig,
-        spread: ContextParallel,
-        room: BufferLimits,
-        of_drafter: bool,
+        kv_cache_config: KVCacheConfig,
+        context_parallel: ContextParallel,
+        limits: BufferLimits,
+        is_draft: bool,
     ) -> None:
         self.builders: list[MetadataBuilder] = []
         self.ssm: SSMMetadataBuilder | None = None
-        # By layer, from a row count to its inputs.
+        # For each layer name, a function from `num_tokens` to the layer's metadata.
         self._views: dict[str, Callable[[int], object]] = {}
-        groups = kv_cache.layer_group_ids(config, plan)
-        own = {
-            n: x
-            for n, x in kv_cache.kv_cache_layers(config).items()
-            if x.impl.of_drafter == of_drafter
+        group_ids = kv_cache.layer_group_ids(config, kv_cache_config)
+        pcp_group = context_parallel.pcp_group
+        layers = {
+            name: layer
+            for name, layer in kv_cache.kv_cache_layers(config).items()
+            if layer.impl.spec.is_draft == is_draft
         }
 
-        if states := {name: groups[name] for name, x in own.items() if isinstance(x, SSMCache)}:
-            (size,) = {plan.kv_cache_groups[group].block_size for group in states.values()}
+        if ssm := {name: group_ids[name] for name, x in layers.items() if isinstance(x, SSMCache)}:
+            (block_size,) = {kv_cache_config.kv_cache_groups[i].block_size for i in ssm.values()}
             self.ssm = SSMMetadataBuilder(
-                set(states.values()), size, room, spread.pcp_group, spread.max_decode_len
+                set(ssm.values()), block_size, limits, pcp_group, context_parallel.max_decode_len
             )
             self.builders.append(self.ssm)
-            self._views |= {name: partial(self.ssm.view, x) for name, x in states.items()}
+            self._views |= {name: partial(self.ssm.view, i) for name, i in ssm.items()}
 
-        feeds: dict[DSAAddressing, DSAMetadataBuilder] = {}
-        for name, layer in own.items():
+        dsa: dict[DSAAddressing, DSAMetadataBuilder] = {}
+        for name, layer in layers.items():
             if isinstance(layer, DSACache):
-                at = _addressing(config, plan, groups[name], layer, spread)
-                if at not in feeds:
-                    feeds[at] = DSAMetadataBuilder(at, room, spread.pcp_group)
-                self._views[name] = feeds[at].view
-        self.builders += feeds.values()
+                addressing = _addressing(
+                    config, kv_cache_config, group_ids[name], layer, context_parallel
+                )
+                if addressing not in dsa:
+                    dsa[addressing] = DSAMetadataBuilder(addressing, limits, pcp_group)
+                self._views[name] = dsa[addressing].view
+        self.builders += dsa.values()
 
-        layers = config.compilation_config.static_forward_context.items()
-        if encoders := [
-            n for n, x in layers if getattr(getattr(x, "impl", None), "is_encoder", False)
-        ]:
-            self.builders.append(order := TokenOrderBuilder(room, spread.pcp_group))
+        if encoders := kv_cache.encoder_attention_layers(config):
+            self.builders.append(order := TokenOrderBuilder(limits, pcp_group))
             self._views |= dict.fromkeys(encoders, order.view)
 
-    def view(self, rows: int) -> dict[str, object]:
-        return {name: view(rows) for name, view in self._views.items()}
+    def view(self, num_tokens: int) -> dict[str, object]:
+        """Return each layer's metadata by layer name, for a step of `num_tokens` padded tokens."""
+        return {name: view(num_tokens) for name, view in self._views.items()}
 
 
 def _addressing(
-    config: VllmConfig, plan: KVCacheConfig, group: int, layer: DSACache, spread: ContextParallel
+    config: VllmConfig,
+    kv_cache_config: KVCacheConfig,
+    group_id: int,
+    layer: DSACache,
+    context_parallel: ContextParallel,
 ) -> DSAAddressing:
-    shape = kv_cache.block_shape(
-        config, layer, plan.kv_cache_groups[group].kv_cache_specs[layer.name]
+    vllm_spec = kv_cache_config.kv_cache_groups[group_id].kv_cache_specs[layer.name]
+    return DSAAddressing(
+        group_id,
+        kv_cache.block_table_width(config, kv_cache_config, group_id),
+        kv_cache.block_shape(config, layer, vllm_spec).block_size,
+        layer.spec.compress_ratio,
+        KVShard() if layer.is_replicated else context_parallel.shard,
+        layer.spec.dsa_cp_group,
     )
-    shard = KVShard() if layer.is_whole else spread.shard
-    width = kv_cache.block_table_width(config, plan, group)
-    return DSAAddressing(group, width, shape.block_size, layer.ratio, shard, layer.lookers)

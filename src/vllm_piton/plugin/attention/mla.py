@@ -15,13 +15,13 @@ from vllm_piton.batch.inputs import PagedLookup
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
+from vllm_piton.kv_cache.spec import LayerKVCache
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention.backend import (
-    KVCacheLayer,
     PitonAttentionBackend,
     record_attention_inputs,
 )
+from vllm_piton.plugin.attention.kv_layer import KVCacheLayer, MLALayerSpec
 
 
 class PitonMLAImpl(KVCacheLayer, AttentionImplBase[Any]):
@@ -32,10 +32,11 @@ class PitonMLAImpl(KVCacheLayer, AttentionImplBase[Any]):
                 "without a rotary part yet. Choose another model."
             )
         self.kv_cache_dtype = layer["kv_cache_dtype"]
-        self._widths = kv_lora_rank, qk_rope_head_dim
-
-    def page_shape(self, spec: Any, dtype: torch.dtype) -> KVBlockShape:
-        return KVBlockShape(spec.block_size, 1, *self._widths, dtype, True, self.scaled_by)
+        self.spec = MLALayerSpec(
+            kv_cache_dtype=self.kv_cache_dtype,
+            kv_lora_rank=kv_lora_rank,
+            qk_rope_head_dim=qk_rope_head_dim,
+        )
 
 
 class PitonMLABackend(PitonAttentionBackend):
@@ -125,7 +126,9 @@ class PitonMLAAttention(nn.Module):
             record_attention_inputs(q, kv_c_normed, k_pe)
             return out.zero_().flatten(1)
         inputs: Any = get_forward_context().attn_metadata
-        self._user.serve(self._attend, inputs[self._name], out, q, (kv_c_normed.unsqueeze(1), k_pe))
+        self._user.write_and_attend(
+            self._attend, inputs[self._name], out, q, (kv_c_normed.unsqueeze(1), k_pe)
+        )
         return out.flatten(1) if self._value_bias is None else out.flatten(1) + self._value_bias
 
     def _attend(

@@ -1,1 +1,1 @@
-"""Piton's replacements for vLLM's layers."""
+"""Piton's replacements for vLLM's layers: linear, norms, RoPE, activations, MoE and vision."""

@@ -1,7 +1,7 @@
-"""Gives a model's dynamic NTK and LongRoPE layers the cos/sin of each token's own request.
+"""Makes a model's dynamic NTK and LongRoPE layers scale RoPE by each token's own request.
 
-transformers' layers would go by the batch's largest position. vLLM's would go by the engine's
-`max_model_len`, or never scale at all.
+transformers' layers would scale by the largest position in the batch. vLLM's would scale by the
+engine's `max_model_len`, or never scale at all.
 """
 
 import math
@@ -30,91 +30,96 @@ _VLLM_LAYERS = DynamicNTKScalingRotaryEmbedding, Phi3LongRoPEScaledRotaryEmbeddi
 
 
 def install_dynamic_rope(
-    model: nn.Module, config: ModelConfig, max_len: int, dtype: torch.dtype, room: BufferLimits
+    model: nn.Module, config: ModelConfig, max_len: int, dtype: torch.dtype, limits: BufferLimits
 ) -> list[RopeBuilder]:
-    """Returns the feeds that the model's layers now read. Fill them before each forward pass."""
-    adoption = _Adoption(config, max_len, dtype, room)
-    adoption.adopt(model)
-    return adoption.feeds
+    """Make the model's dynamic NTK and LongRoPE layers read their cos/sin from `RopeBuilder`s.
+
+    Return those builders, which the caller must fill before each forward pass.
+    """
+    installer = _Installer(config, max_len, dtype, limits)
+    installer.install(model)
+    return installer.builders
 
 
-class _Adoption:
+class _Installer:
     def __init__(
-        self, config: ModelConfig, max_len: int, dtype: torch.dtype, room: BufferLimits
+        self, config: ModelConfig, max_len: int, dtype: torch.dtype, limits: BufferLimits
     ) -> None:
-        self._config, self._max_len, self._dtype, self._room = config, max_len, dtype, room
-        self.feeds: list[RopeBuilder] = []
+        self._config, self._max_len, self._dtype, self._limits = config, max_len, dtype, limits
+        self.builders: list[RopeBuilder] = []
 
-    def adopt(self, model: Any) -> None:
+    def install(self, model: Any) -> None:
         if self._config.supports_multimodal_inputs and hasattr(model, "get_language_model"):
             model = model.get_language_model()
         replacements: dict[nn.Module, nn.Module] = {}
         for parent in list(model.modules()):
             if all(hasattr(parent, x) for x in ("rope_type", "max_seq_len_cached", "config")):
-                self._adopt_transformers_layer(parent)
+                self._install_in_transformers_layer(parent)
             for name, layer in list(parent.named_children()):
                 if isinstance(layer, _VLLM_LAYERS):
                     if layer not in replacements:
                         replacements[layer] = self._replacement(layer)
                     setattr(parent, name, replacements[layer])
 
-    def _feed(self, scaling: RopeScaling, cos_sin: CosSin) -> RopeBuilder:
+    def _add_builder(self, scaling: RopeScaling, cos_sin: CosSin) -> RopeBuilder:
         config = self._config
         if scaling.trained_len < self._max_len:
-            # The scheduler names a request's KV cache by what the configuration states.
-            needs_name = config.runner_type != "draft" and config.attn_type != "encoder_only"
-            if config.uses_mrope or (needs_name and scaling not in rope_scalings_of(config)):
+            # The scheduler salts a request's block hashes by the scalings that the config states.
+            needs_salt = config.runner_type != "draft" and config.attn_type != "encoder_only"
+            if config.uses_mrope or (needs_salt and scaling not in rope_scalings_of(config)):
                 raise StartupError(
                     f"Piton cannot scale this model's {scaling.kind} RoPE for each request. Pass "
                     f"--max-model-len {scaling.trained_len}."
                 )
-        self.feeds.append(feed := RopeBuilder(scaling, cos_sin, self._max_len, self._room))
-        return feed
+        self.builders.append(builder := RopeBuilder(scaling, cos_sin, self._max_len, self._limits))
+        return builder
 
     def _replacement(self, layer: Any) -> nn.Module:
-        """A copy, since vLLM shares a layer between all models of a process."""
+        """Return a changed copy, since vLLM shares a RoPE layer between all models of a process."""
         if isinstance(layer, DynamicNTKScalingRotaryEmbedding):
             # MiniMax M2 gives its layers the engine's length, and not the one in its config.
-            stated = (each for each in rope_scalings_of(self._config) if each.kind == DYNAMIC)
-            scaling = next(stated, RopeScaling(DYNAMIC, layer.max_trained_positions))
+            configured = (x for x in rope_scalings_of(self._config) if x.kind == DYNAMIC)
+            scaling = next(configured, RopeScaling(DYNAMIC, layer.max_trained_positions))
             if self._max_len <= scaling.trained_len == layer.max_position_embeddings:
                 return layer
             cos_sin = partial(_dynamic_ntk, layer, scaling.trained_len, self._dtype)
-            feed = self._feed(scaling, cos_sin)
+            builder = self._add_builder(scaling, cos_sin)
         else:
             scaling = RopeScaling(LONGROPE, layer.original_max_position_embeddings)
-            mscale = _stated_mscale(layer, self._config.hf_text_config)
-            feed = self._feed(scaling, partial(_longrope, layer, mscale, self._dtype))
+            mscale = _configured_mscale(layer, self._config.hf_text_config)
+            builder = self._add_builder(scaling, partial(_longrope, layer, mscale, self._dtype))
         replacement = copy(layer)
         is_neox = getattr(layer, "is_neox_style", True)
-        vars(replacement)["forward"] = partial(_rotate, feed, layer.head_size, is_neox)
+        vars(replacement)["forward"] = partial(_vllm_forward, builder, layer.head_size, is_neox)
         return replacement
 
-    def _adopt_transformers_layer(self, layer: Any) -> None:
-        # The configuration tells the type, since vLLM may have set the layer's to "default".
-        stated = layer.config.rope_parameters
+    def _install_in_transformers_layer(self, layer: Any) -> None:
+        # Take the RoPE type from the config, since vLLM may have set the layer's to "default".
+        parameters = layer.config.rope_parameters
         look_ups: dict[str | None, Callable[[int], Any]] = {}
         for layer_type in layer.rope_type if isinstance(layer.rope_type, dict) else [None]:
             scaling = rope_scaling_of(
-                stated[layer_type] if layer_type else stated or {}, layer.config
+                parameters[layer_type] if layer_type else parameters or {}, layer.config
             )
             if scaling and scaling.trained_len < self._max_len:
                 rope = _TransformersRope(layer, layer_type, scaling.kind, self._dtype)
-                look_ups[layer_type] = partial(rope.look_up, self._feed(scaling, rope.cos_sin))
+                look_ups[layer_type] = partial(
+                    rope.look_up, self._add_builder(scaling, rope.cos_sin)
+                )
         if look_ups:
             vars(layer)["forward"] = partial(_transformers_forward, layer, look_ups)
 
 
-def _rotate(
-    feed: RopeBuilder,
+def _vllm_forward(
+    builder: RopeBuilder,
     head_size: int,
     is_neox: bool,
     positions: Tensor,
     query: Tensor,
     key: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The forward of a vLLM layer. A layer that shares another's KV cache passes no key."""
-    indices, (table,) = feed.indices(positions.shape[0]), feed.tables
+    """Replace a vLLM RoPE layer's `forward`. A layer that shares a KV cache passes no key."""
+    indices, (table,) = builder.indices(positions.shape[0]), builder.tables
     rotated = rotary(indices, query, query if key is None else key, head_size, table, is_neox)
     return rotated[0], None if key is None else rotated[1]
 
@@ -127,9 +132,9 @@ def _table(positions: Tensor, inv_freq: Tensor, mscale: float, dtype: torch.dtyp
 def _dynamic_ntk(
     layer: Any, trained_len: int, dtype: torch.dtype, positions: Tensor, length: int
 ) -> list[Tensor]:
-    factor, width = layer.scaling_factor, layer.rotary_dim
+    factor, dim = layer.scaling_factor, layer.rotary_dim
     stretch = factor * length / trained_len - (factor - 1)
-    inv_freq = layer._compute_inv_freq(layer.base * stretch ** (width / (width - 2)))
+    inv_freq = layer._compute_inv_freq(layer.base * stretch ** (dim / (dim - 2)))
     return _table(positions, inv_freq, 1.0, dtype)
 
 
@@ -142,22 +147,22 @@ def _longrope(
     return _table(positions, inv_freq, mscale, dtype)
 
 
-def _stated_mscale(layer: Any, hf_config: Any) -> float | None:
-    """LongRoPE's scale by `attention_factor` or `factor`, which only transformers reads."""
-    for stated in iter_rope_parameters(hf_config):
-        if stated.get("long_factor") == layer.long_factor and "long_mscale" not in stated:
-            if stated.get("attention_factor") or not stated.get("factor"):
-                return stated.get("attention_factor")
+def _configured_mscale(layer: Any, hf_config: Any) -> float | None:
+    """Return LongRoPE's scale by `attention_factor` or `factor`, which only transformers reads."""
+    for rope in iter_rope_parameters(hf_config):
+        if rope.get("long_factor") == layer.long_factor and "long_mscale" not in rope:
+            if rope.get("attention_factor") or not rope.get("factor"):
+                return rope.get("attention_factor")
             trained_len = layer.original_max_position_embeddings
-            return math.sqrt(1 + math.log(max(stated["factor"], 1), trained_len))
+            return math.sqrt(1 + math.log(max(rope["factor"], 1), trained_len))
     return None
 
 
 class _TransformersRope:
-    """Runs a host copy of a transformers layer, with its frequencies fixed for a given length.
+    """Runs a host copy of a transformers RoPE layer, with its frequencies fixed for a given length.
 
     Models lay out their cos and sin in several ways, and only the layer's own code knows which.
-    Most repeat each in two halves. Those are kept as one table, which graph mode can fuse.
+    Most repeat each in two halves. Such a pair is kept as one table, which graph mode can fuse.
     """
 
     def __init__(self, layer: Any, layer_type: str | None, kind: str, dtype: torch.dtype) -> None:
@@ -175,19 +180,19 @@ class _TransformersRope:
         inv_freq, _ = self._frequencies(seq_len=length)
         setattr(self._layer, self._inv_freq_name, inv_freq)
         result = self._layer.forward(self._like, positions[None], **self._options)
-        return [each[0] for each in (result if isinstance(result, tuple) else [result])]
+        return [batch[0] for batch in (result if isinstance(result, tuple) else [result])]
 
     def cos_sin(self, positions: Tensor, length: int) -> list[Tensor]:
-        """Rows for a `RopeFeed`'s tables."""
+        """Return the rows of a `RopeBuilder`'s tables for `positions` in a sequence of `length`."""
         rows = self._run(positions, length)
         return [torch.cat([x.chunk(2, 1)[0] for x in rows], 1)] if self._in_halves else rows
 
-    def look_up(self, feed: RopeBuilder, num_tokens: int) -> Any:
-        """What the layer would return for the step's tokens, from the tables of `feed`."""
-        rows = [torch.embedding(table, feed.indices(num_tokens)) for table in feed.tables]
+    def look_up(self, builder: RopeBuilder, num_tokens: int) -> Any:
+        """Return what the transformers layer would for the step's tokens, from `builder.tables`."""
+        rows = [torch.embedding(table, builder.indices(num_tokens)) for table in builder.tables]
         if self._in_halves:
             rows = [torch.cat((half, half), 1) for half in rows[0].chunk(2, 1)]
-        return tuple(each[None] for each in rows) if len(rows) > 1 else rows[0][None]
+        return tuple(x[None] for x in rows) if len(rows) > 1 else rows[0][None]
 
 
 def _transformers_forward(
@@ -197,7 +202,10 @@ def _transformers_forward(
     position_ids: Tensor,
     layer_type: str | None = None,
 ) -> Any:
-    """`position_ids` is [1, tokens]. A layer type without scaling runs the layer's own code."""
+    """Replace a transformers RoPE layer's `forward`. `position_ids` is [1, num_tokens].
+
+    A layer type without scaling runs the layer's own code.
+    """
     if look_up := look_ups.get(layer_type):
         return look_up(position_ids.shape[-1])
     return type(layer).forward(layer, x, position_ids, layer_type)

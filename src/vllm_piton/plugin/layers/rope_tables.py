@@ -10,7 +10,10 @@ from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
 
 def extend_rope_tables(model: nn.Module, max_len: int) -> None:
-    """vLLM sizes a table by the model's configuration, which `max_len` may exceed."""
+    """Grow each RoPE layer's `cos_sin_cache` to at least `max_len` positions.
+
+    vLLM sizes the table by `max_position_embeddings`, which `--max-model-len` may exceed.
+    """
     for layer in model.modules():
         if isinstance(layer, RotaryEmbeddingBase) and hasattr(layer, "cos_sin_cache"):
             # A video's M-RoPE positions may run ahead of its tokens.
@@ -20,19 +23,20 @@ def extend_rope_tables(model: nn.Module, max_len: int) -> None:
 
 
 def max_mrope_positions(model: nn.Module) -> int | None:
-    """The number of positions in the model's M-RoPE table, or None if it has no table."""
-    layers = (each for each in model.modules() if isinstance(each, MRotaryEmbedding))
+    """Return the number of positions in the model's M-RoPE table, or None without M-RoPE."""
+    layers = (module for module in model.modules() if isinstance(module, MRotaryEmbedding))
     return min((len(layer.cos_sin_cache) for layer in layers), default=None)
 
 
 def _extend(layer: Any, needed: int) -> None:
-    """Only appends rows, since vLLM shares a layer between all models of a process."""
+    """Only append rows, since vLLM shares a RoPE layer between all models of a process."""
     table, longer = layer.cos_sin_cache, copy(layer)
     # YaRN's frequencies depend on `max_position_embeddings`, so they come from the original.
     vars(longer)["_compute_inv_freq"] = layer._compute_inv_freq
     rows = layer._compute_cos_sin_cache()
     longer.max_position_embeddings = -(-layer.max_position_embeddings * (needed + 1) // len(rows))
     extended = longer._compute_cos_sin_cache()[:needed]
-    # A layer that computes its angles in another way keeps its table, and the start-up check tells.
+    # A layer that computes its angles in another way keeps its table. If that table is too short,
+    # the start-up probe reports it.
     if torch.allclose(extended[: len(rows)], rows, atol=1e-5):
         layer.cos_sin_cache = torch.cat((table, extended[len(table) :].to(table)))

@@ -15,15 +15,19 @@ from vllm_piton.plugin.layers.moe import EPMetadata
 
 
 def step_context(
-    config: VllmConfig, attention: Any, experts: EPMetadata
+    config: VllmConfig, attn_metadata: Any, ep_metadata: EPMetadata
 ) -> AbstractContextManager[Any]:
-    """Not vLLM's `set_forward_context`, which would make collectives of its own."""
-    own = {"experts": experts, "shared": {}}
+    """Return the context to run one forward pass in.
+
+    `attn_metadata` maps layer names to their metadata, or is None before the KV cache exists.
+    vLLM's `set_forward_context` is not used, because it makes collective calls of its own.
+    """
+    extras = {"experts": ep_metadata, "shared": {}}
     return override_forward_context(
-        create_forward_context(attention, config, additional_kwargs=own)
+        create_forward_context(attn_metadata, config, additional_kwargs=extras)
     )
 
 
 def forward_pass_scratch() -> dict[Any, Tensor]:
-    """What a layer leaves here, the later layers of the same pass find."""
+    """Return a dict in which a layer can leave tensors for later layers of this forward pass."""
     return get_forward_context().additional_kwargs["shared"]

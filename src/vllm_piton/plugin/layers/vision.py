@@ -1,4 +1,4 @@
-"""Replacements for the layers of vision models. Importing this module registers them."""
+"""Vision encoder attention and multimodal RoPE (M-RoPE). Importing this module registers both."""
 
 from copy import copy
 from typing import Any
@@ -12,11 +12,14 @@ from vllm_piton import ops
 from vllm_piton.plugin.layers.basic import rotary
 from vllm_piton.plugin.layers.step_context import forward_pass_scratch
 
-TOKEN_INDICES = "row numbers"
+# The key of `arange(num_tokens)` in `forward_pass_scratch`, which the caller of a model provides.
+TOKEN_INDICES = "token indices"
 
 
 @mm_encoder_attention.MMEncoderAttention.register_oot
 class MMEncoderAttention(mm_encoder_attention.MMEncoderAttention):
+    """A vision encoder's bidirectional attention, on `ops.dense_attention`."""
+
     def forward_oot(
         self,
         query: Tensor,
@@ -26,12 +29,17 @@ class MMEncoderAttention(mm_encoder_attention.MMEncoderAttention):
         *_: Any,
         **__: Any,
     ) -> Tensor:
-        """All are [images, patches, ...]. `cu_seqlens` cut the patches of a single one."""
-        (images, patches), width = query.shape[:2], self.head_size
-        if key.shape[1] != patches:
+        """Attend within each image. The inputs and the result are [num_images, num_patches, ...].
+
+        With `cu_seqlens` there is one row of patches, and attention stays within its sequences.
+        """
+        (num_images, num_patches), head_size = query.shape[:2], self.head_size
+        if key.shape[1] != num_patches:
             return self.forward_native(query, key, value, cu_seqlens)
-        starts = torch.arange(images + 1) * patches if cu_seqlens is None else cu_seqlens.cpu()
-        heads = (x.reshape(images * patches, -1, width) for x in (query, key, value))
+        starts = (
+            torch.arange(num_images + 1) * num_patches if cu_seqlens is None else cu_seqlens.cpu()
+        )
+        heads = (x.reshape(num_images * num_patches, -1, head_size) for x in (query, key, value))
         queries, keys, values = (x if x.stride(-1) == 1 else x.contiguous() for x in heads)
         out = queries.new_empty(queries.shape)
         ops.dense_attention(out, queries, keys, values, starts.int(), self.scale, 0)
@@ -40,7 +48,10 @@ class MMEncoderAttention(mm_encoder_attention.MMEncoderAttention):
 
 @mrope.MRotaryEmbedding.register_oot
 class MRotaryEmbedding(mrope.MRotaryEmbedding):
-    """Each pair turns by the position on its own axis. So each row gets its own angles."""
+    """M-RoPE, where each frequency takes its position from one axis: time, height or width.
+
+    It builds a cos/sin row for each token once per forward pass, and then runs plain RoPE on those.
+    """
 
     def __init__(
         self, head_size: int, rotary_dim: int, max_position_embeddings: int, *args: Any, **more: Any
@@ -49,27 +60,29 @@ class MRotaryEmbedding(mrope.MRotaryEmbedding):
         super().__init__(head_size, rotary_dim, max_position_embeddings, *args, **more)
 
     def _compute_inv_freq(self, base: float) -> Tensor:
-        """YaRN's ramp goes by the trained length. vLLM takes its table's, which is 4 times that."""
+        """Base YaRN's ramp on the trained length. vLLM uses its table's, which is 4 times that."""
         trained = copy(self)
         trained.max_position_embeddings = self._trained_len
         return mrope.MRotaryEmbedding._compute_inv_freq(trained, base)
 
     def forward_oot(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply RoPE for `positions` [num_axes, num_tokens], or [num_tokens] for plain text."""
         table = self._match_cos_sin_cache_dtype(query)
         if positions.dim() == 2:
-            shared = forward_pass_scratch()
-            if self not in shared:
-                shared[self] = self._angles(table, positions)
-            table, positions = shared[self], shared[TOKEN_INDICES]
+            scratch = forward_pass_scratch()
+            if self not in scratch:
+                scratch[self] = self._cos_sin_by_token(table, positions)
+            table, positions = scratch[self], scratch[TOKEN_INDICES]
         return rotary(positions, query, key, self.head_size, table, self.is_neox_style)
 
-    def _angles(self, table: Tensor, positions: Tensor) -> Tensor:
-        counts = self.mrope_section
-        assert counts
-        axes = [axis for axis, count in enumerate(counts) for _ in range(count)]
+    def _cos_sin_by_token(self, table: Tensor, positions: Tensor) -> Tensor:
+        sections = self.mrope_section
+        assert sections
+        # The axis of each frequency.
+        axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
         if self.mrope_interleaved:
-            turns = (divmod(pair, len(counts)) for pair in range(len(axes)))
-            axes = [axis if turn < counts[axis] else 0 for turn, axis in turns]
-        masks = table.new_tensor([[own == axis for own in axes * 2] for axis in range(len(counts))])
+            rounds = (divmod(pair, len(sections)) for pair in range(len(axes)))
+            axes = [axis if nth < sections[axis] else 0 for nth, axis in rounds]
+        masks = table.new_tensor([[x == axis for x in axes * 2] for axis in range(len(sections))])
         first, *rest = (torch.embedding(table, positions[axis]) * x for axis, x in enumerate(masks))
         return sum(rest, first)

@@ -1,1 +1,1 @@
-"""Models that Piton defines itself, in the place of vLLM's."""
+"""Models that Piton defines itself: DeepSeek V4, and the wrapper around a MindSpore Cell."""

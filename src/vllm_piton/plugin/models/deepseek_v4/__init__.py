@@ -1,1 +1,1 @@
-"""DeepSeek V4 on Piton's operators. vLLM's own are each for one vendor's kernels."""
+"""DeepSeek V4 on Piton's operators. Each of vLLM's versions needs one vendor's kernels."""

@@ -1,7 +1,8 @@
-"""A row attends to a window of the latest tokens, and to entries that each stand for several.
+"""DeepSeek V4's attention: a sliding window of recent tokens, plus compressed KV entries.
 
-What is not yet compressed lies in a window of its own, by position like any other cache. So
-prefixes, drafts and transfers need to know nothing of it.
+Each compressed entry pools several tokens. The compressor's inputs wait in a sliding window cache
+of their own, addressed by position like any KV cache. So prefix caching, speculative decoding and
+KV transfer need no special case for them.
 """
 
 from typing import Any
@@ -22,171 +23,201 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm_piton import ops
 from vllm_piton.attention_metadata.dsa import DSAMetadata
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.attention.custom_caches import DSACache
-from vllm_piton.plugin.attention.dsa import attend, choose, index_cache_dtype
+from vllm_piton.plugin.attention.dsa import attend, indexer_cache_dtype, select_topk
+from vllm_piton.plugin.attention.kv_layer import DSALayerSpec
 from vllm_piton.plugin.attention.mla import LinearByHead
-from vllm_piton.plugin.layers.finegrained_tp import mark_token_sharded
-from vllm_piton.plugin.models.deepseek_v4.sizes import Sizes
+from vllm_piton.plugin.models.deepseek_v4.config import V4Config
 
-_PLAIN: dict[str, Any] = {"bias": False, "return_bias": False}
+_NO_BIAS: dict[str, Any] = {"bias": False, "return_bias": False}
 
 
-def floats(*shape: int) -> nn.Parameter:
+def float32_parameter(*shape: int) -> nn.Parameter:
+    """Return an uninitialized parameter that is float32 whatever the model's dtype."""
     return nn.Parameter(torch.empty(shape, dtype=torch.float32), requires_grad=False)
 
 
 class Compressor(nn.Module):
-    def __init__(self, sizes: Sizes, layer: int, width: int, cache_dtype: str, prefix: str) -> None:
+    """Pools every `compress_ratio` tokens into one entry of `head_size` in its cache, `entries`."""
+
+    def __init__(
+        self,
+        config: V4Config,
+        layer: int,
+        head_size: int,
+        kv_cache_dtype: str,
+        prefix: str,
+        for_indexer: bool = False,
+    ) -> None:
         super().__init__()
-        self._ratio, self._width, turns = sizes.ratio(layer), width, 1 + sizes.is_indexed(layer)
+        self._ratio, self._head_size = config.compress_ratio(layer), head_size
+        # In a layer with an indexer, an entry also pools the tokens of the entry before it.
+        overlap = 1 + config.has_indexer(layer)
         self.wkv_wgate = MergedColumnParallelLinear(
-            sizes.model.hidden_size,
-            [turns * width] * 2,
+            config.hf_config.hidden_size,
+            [overlap * head_size] * 2,
             prefix=f"{prefix}.wkv_wgate",
             disable_tp=True,
-            **_PLAIN,
+            **_NO_BIAS,
         )
-        self.ape = floats(self._ratio, turns * width)
-        self.norm = RMSNorm(width, sizes.model.rms_norm_eps)
-        self.rotation = sizes.rotations["compress"]
-        self._recent = DSACache(
-            f"{prefix}.recent",
-            (2 * turns * width, 0),
-            "auto",
-            sizes.window_block_size // turns,
-            window=turns * self._ratio,
-        ).enlisted(sizes.engine)
-        self.entries = DSACache(
-            f"{prefix}.entries", (width, 0), cache_dtype, sizes.block_size, self._ratio
-        ).enlisted(sizes.engine)
+        self.ape = float32_parameter(self._ratio, overlap * head_size)
+        self.norm = RMSNorm(head_size, config.hf_config.rms_norm_eps)
+        self.rope = config.ropes["compress"]
+        recent = DSALayerSpec(
+            head_size=2 * overlap * head_size,
+            block_size=config.window_block_size // overlap,
+            sliding_window=overlap * self._ratio,
+        )
+        entries = DSALayerSpec(
+            kv_cache_dtype=kv_cache_dtype,
+            head_size=head_size,
+            block_size=config.block_size,
+            compress_ratio=self._ratio,
+            allows_dsa_cp=for_indexer,
+        )
+        self._recent = DSACache(config.vllm_config, f"{prefix}.recent", recent)
+        self.entries = DSACache(config.vllm_config, f"{prefix}.entries", entries)
 
     def forward(self, x: Tensor, positions: Tensor) -> DSAMetadata:
-        """Stores the entries that these rows complete."""
+        """Cache the entries that this step's tokens complete, and return that cache's metadata."""
         assert self._recent.cache
-        recent, pooled = self._recent.store(self.wkv_wgate(x)), x.new_empty(x.shape[0], self._width)
-        ops.compress_kv(pooled, self._recent.cache.keys, *recent.looks, self.ape)
-        entry = self.rotation(self.norm(pooled).unsqueeze(1), positions & -self._ratio)
-        return self.entries.store(entry.flatten(1))
+        recent = self._recent.write_kv(self.wkv_wgate(x))
+        pooled = x.new_empty(x.shape[0], self._head_size)
+        ops.compress_kv(pooled, self._recent.cache.keys, *recent.lookup, self.ape)
+        # An entry has the position of its first token. The ratio is a power of two.
+        entry = self.rope(self.norm(pooled).unsqueeze(1), positions & -self._ratio)
+        return self.entries.write_kv(entry.flatten(1))
 
 
 class Indexer(nn.Module):
-    def __init__(self, sizes: Sizes, layer: int, prefix: str) -> None:
+    """The lightning indexer, which scores compressed entries by keys from its own `Compressor`."""
+
+    def __init__(self, config: V4Config, layer: int, prefix: str) -> None:
         super().__init__()
-        model, cache_dtype = sizes.model, index_cache_dtype(sizes.engine)
-        self._heads = model.index_n_heads
-        self._top_k = model.index_topk
-        width = model.index_head_dim
+        hf_config, cache_dtype = config.hf_config, indexer_cache_dtype(config.vllm_config)
+        self._num_heads = hf_config.index_n_heads
+        self._top_k = hf_config.index_topk
+        head_size = hf_config.index_head_dim
         self.wq_b = ReplicatedLinear(
-            model.q_lora_rank, self._heads * width, prefix=f"{prefix}.wq_b", **_PLAIN
+            hf_config.q_lora_rank, self._num_heads * head_size, prefix=f"{prefix}.wq_b", **_NO_BIAS
         )
         self.weights_proj = ReplicatedLinear(
-            model.hidden_size, self._heads, prefix=f"{prefix}.weights_proj", **_PLAIN
+            hf_config.hidden_size, self._num_heads, prefix=f"{prefix}.weights_proj", **_NO_BIAS
         )
-        self.compressor = Compressor(sizes, layer, width, cache_dtype, f"{prefix}.compressor")
-
-    def look_with(self, lookers: Group) -> None:
-        self.compressor.entries.lookers = lookers
-        mark_token_sharded(lookers, self.wq_b, self.weights_proj)
-
-    def forward(self, x: Tensor, compressed_query: Tensor, positions: Tensor) -> Tensor:
-        inputs, keys = self.compressor(x, positions), self.compressor.entries
-        own_rows = keys.lookers.local_tokens
-        query = self.wq_b(own_rows(compressed_query)).unflatten(1, (self._heads, -1))
-        query = self.compressor.rotation(
-            query, inputs.own_positions if keys.lookers.size > 1 else positions
+        self.compressor = Compressor(
+            config, layer, head_size, cache_dtype, f"{prefix}.compressor", for_indexer=True
         )
-        chosen = choose(keys, query, self.weights_proj(own_rows(x)), inputs.own_looks, self._top_k)
-        return keys.lookers.all_gather_tokens(chosen)
+
+    @property
+    def dsa_cp_projections(self) -> tuple[nn.Module, ...]:
+        """The linear layers that get only this rank's tokens under `enable_dsa_cp`."""
+        return self.wq_b, self.weights_proj
+
+    def forward(self, x: Tensor, q_c: Tensor, positions: Tensor) -> Tensor:
+        """Return the indices [num_tokens, index_topk] of the entries that each token attends to.
+
+        `x` is the hidden states, and `q_c` is the compressed query [num_tokens, q_lora_rank].
+        """
+        metadata, k_cache = self.compressor(x, positions), self.compressor.entries
+        dsa_cp = k_cache.spec.dsa_cp_group
+        query = self.wq_b(dsa_cp.local_tokens(q_c)).unflatten(1, (self._num_heads, -1))
+        query = self.compressor.rope(
+            query, metadata.dsa_cp_positions if dsa_cp.size > 1 else positions
+        )
+        weights = self.weights_proj(dsa_cp.local_tokens(x))
+        topk = select_topk(k_cache, query, weights, metadata.dsa_cp_lookup, self._top_k)
+        return dsa_cp.all_gather_tokens(topk)
 
 
 class GroupedOutput(nn.Module):
-    """Each group of heads goes down to a low rank, and all of those to the model's width."""
+    """The low-rank output projection: `wo_a` for each group of heads, then one `wo_b` for all."""
 
-    def __init__(self, model: Any, prefix: str) -> None:
+    def __init__(self, hf_config: Any, prefix: str) -> None:
         super().__init__()
-        groups, rank = model.o_groups, model.o_lora_rank
-        if groups % (ranks := get_tensor_model_parallel_world_size()):
+        num_groups, o_lora_rank = hf_config.o_groups, hf_config.o_lora_rank
+        if num_groups % (tp_size := get_tensor_model_parallel_world_size()):
             raise StartupError(
-                f"--tensor-parallel-size is {ranks}, but must divide this model's {groups} "
-                "groups of heads."
+                f"--tensor-parallel-size is {tp_size}, but must divide this model's {num_groups} "
+                "groups of heads (o_groups)."
             )
-        self.wo_a = LinearByHead(
-            model.num_attention_heads * model.head_dim // groups, groups, rank, f"{prefix}.wo_a"
-        )
+        group_size = hf_config.num_attention_heads * hf_config.head_dim // num_groups
+        self.wo_a = LinearByHead(group_size, num_groups, o_lora_rank, f"{prefix}.wo_a")
         self.wo_b = RowParallelLinear(
-            groups * rank, model.hidden_size, prefix=f"{prefix}.wo_b", **_PLAIN
+            num_groups * o_lora_rank, hf_config.hidden_size, prefix=f"{prefix}.wo_b", **_NO_BIAS
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [num_tokens, num_heads * head_dim] to [num_tokens, hidden_size]."""
         return self.wo_b(self.wo_a(x))
 
 
 class Attention(nn.Module):
-    def __init__(self, sizes: Sizes, layer: int, prefix: str) -> None:
+    """MQA with attention sinks, over a sliding window and any compressed entries. K is also V."""
+
+    def __init__(self, config: V4Config, layer: int, prefix: str) -> None:
         super().__init__()
-        model, cache_dtype = sizes.model, sizes.engine.cache_config.cache_dtype
-        self._widths, self._epsilon = [model.q_lora_rank, model.head_dim], model.rms_norm_eps
-        heads, width = model.num_attention_heads, model.head_dim
+        hf_config, cache_dtype = config.hf_config, config.vllm_config.cache_config.cache_dtype
+        num_heads, head_size = hf_config.num_attention_heads, hf_config.head_dim
+        self._q_kv_sizes, self._epsilon = [hf_config.q_lora_rank, head_size], hf_config.rms_norm_eps
         self.wq_a_wkv = MergedColumnParallelLinear(
-            model.hidden_size, self._widths, prefix=f"{prefix}.wq_a_wkv", disable_tp=True, **_PLAIN
+            hf_config.hidden_size,
+            self._q_kv_sizes,
+            prefix=f"{prefix}.wq_a_wkv",
+            disable_tp=True,
+            **_NO_BIAS,
         )
-        self.q_norm, self.kv_norm = (RMSNorm(each, self._epsilon) for each in self._widths)
+        self.q_norm, self.kv_norm = (RMSNorm(size, self._epsilon) for size in self._q_kv_sizes)
         self.wq_b = ColumnParallelLinear(
-            model.q_lora_rank, heads * width, prefix=f"{prefix}.wq_b", **_PLAIN
+            hf_config.q_lora_rank, num_heads * head_size, prefix=f"{prefix}.wq_b", **_NO_BIAS
         )
-        self.attn_sink = floats(heads // get_tensor_model_parallel_world_size())
+        self.attn_sink = float32_parameter(num_heads // get_tensor_model_parallel_world_size())
         set_weight_attrs(self.attn_sink, {"weight_loader": sharded_weight_loader(0)})
-        self.grouped_output = GroupedOutput(model, prefix)
-        self.rotation = sizes.rotations["compress" if sizes.ratio(layer) else "main"]
-        self._window = DSACache(
-            f"{prefix}.window",
-            (width, 0),
-            cache_dtype,
-            sizes.window_block_size,
-            window=model.sliding_window,
-        ).enlisted(sizes.engine)
+        self.grouped_output = GroupedOutput(hf_config, prefix)
+        self.rope = config.ropes["compress" if config.compress_ratio(layer) else "main"]
+        window = DSALayerSpec(
+            kv_cache_dtype=cache_dtype,
+            head_size=head_size,
+            block_size=config.window_block_size,
+            sliding_window=hf_config.sliding_window,
+        )
+        self._window = DSACache(config.vllm_config, f"{prefix}.window", window)
         self.compressor: Compressor | None = None
-        if sizes.ratio(layer):
-            self.compressor = Compressor(sizes, layer, width, cache_dtype, f"{prefix}.compressor")
+        if config.compress_ratio(layer):
+            self.compressor = Compressor(
+                config, layer, head_size, cache_dtype, f"{prefix}.compressor"
+            )
         self.indexer = (
-            Indexer(sizes, layer, f"{prefix}.indexer") if sizes.is_indexed(layer) else None
+            Indexer(config, layer, f"{prefix}.indexer") if config.has_indexer(layer) else None
         )
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        compressed_query, key = self.wq_a_wkv(x).split(self._widths, dim=1)
-        compressed_query = self.q_norm(compressed_query)
-        query = self.wq_b(compressed_query).unflatten(1, (-1, key.shape[1]))
-        out = query = self.rotation(ops.rms_norm(query, None, self._epsilon), positions)
-        # A step is measured before there is a cache.
+        """Map hidden states [num_tokens, hidden_size] to the layer's output of the same shape."""
+        q_c, key = self.wq_a_wkv(x).split(self._q_kv_sizes, dim=1)
+        q_c = self.q_norm(q_c)
+        query = self.wq_b(q_c).unflatten(1, (-1, key.shape[1]))
+        out = query = self.rope(ops.rms_norm(query, None, self._epsilon), positions)
+        # The profile run comes before the KV cache is allocated.
         if self._window.cache:
-            key = self.rotation(self.kv_norm(key).unsqueeze(1), positions)
-            out = self._attend(x, compressed_query, query, key.flatten(1), positions)
-        # The keys are the values too, so the result has their turn in it.
-        return self.grouped_output(self.rotation(out, positions, back=True).flatten(1))
+            key = self.rope(self.kv_norm(key).unsqueeze(1), positions)
+            out = self._attend(x, q_c, query, key.flatten(1), positions)
+        # The keys are also the values, so the output carries their RoPE, which is undone here.
+        return self.grouped_output(self.rope(out, positions, inverse=True).flatten(1))
 
     def _attend(
-        self, x: Tensor, compressed_query: Tensor, query: Tensor, key: Tensor, positions: Tensor
+        self, x: Tensor, q_c: Tensor, query: Tensor, key: Tensor, positions: Tensor
     ) -> Tensor:
-        (rows, heads, width), near = query.shape, self._window.store(key).looks
-        scale = width**-0.5
+        (num_tokens, num_heads, head_size), window = query.shape, self._window.write_kv(key).lookup
+        scale = head_size**-0.5
         if not self.compressor:
-            return attend(self._window, query, near, scale, sinks=self.attn_sink)
-        far = self.compressor(x, positions).looks
-        chosen = self.indexer(x, compressed_query, positions) if self.indexer else None
-        parts = query.new_empty(rows, 2, heads, width)
-        sums = query.new_empty((rows, 2, heads), dtype=torch.float32)
+            return attend(self._window, query, window, scale, sinks=self.attn_sink)
+        compressed = self.compressor(x, positions).lookup
+        topk = self.indexer(x, q_c, positions) if self.indexer else None
+        partials = query.new_empty(num_tokens, 2, num_heads, head_size)
+        lses = query.new_empty((num_tokens, 2, num_heads), dtype=torch.float32)
         out = query.new_empty(query.shape)
-        attend(
-            self._window, query, near, scale, sinks=self.attn_sink, into=(parts[:, 0], sums[:, 0])
-        )
-        attend(
-            self.compressor.entries,
-            query,
-            far,
-            scale,
-            chosen=chosen,
-            into=(parts[:, 1], sums[:, 1]),
-        )
-        ops.merge_attention(out, None, parts, sums)
+        first = partials[:, 0], lses[:, 0]
+        attend(self._window, query, window, scale, sinks=self.attn_sink, into=first)
+        second = partials[:, 1], lses[:, 1]
+        attend(self.compressor.entries, query, compressed, scale, topk_indices=topk, into=second)
+        ops.merge_attention(out, None, partials, lses)
         return out

@@ -1,4 +1,7 @@
-"""One layer of DeepSeek V4: attention, then experts, each between hyper-connections."""
+"""DeepSeek V4's decoder layer: attention and then an MoE, each within a hyper-connection (mHC).
+
+The residual is `hc_mult` parallel streams: [num_tokens, hc_mult, hidden_size].
+"""
 
 from typing import Any
 
@@ -14,24 +17,31 @@ from vllm.model_executor.layers.linear import (
 )
 
 from vllm_piton import ops
-from vllm_piton.plugin.models.deepseek_v4.attention import Attention, floats
-from vllm_piton.plugin.models.deepseek_v4.sizes import Sizes
+from vllm_piton.plugin.models.deepseek_v4.attention import Attention, float32_parameter
+from vllm_piton.plugin.models.deepseek_v4.config import V4Config
 
 
 class HyperConnection(nn.Module):
-    def __init__(self, model: Any, only_enters: bool = False) -> None:
+    """Mixes the residual streams into a sublayer's input.
+
+    With `pre_only`, as before the `lm_head`, it has no weights for mixing an output back in.
+    """
+
+    def __init__(self, hf_config: Any, pre_only: bool = False) -> None:
         super().__init__()
-        streams = model.hc_mult
-        self._logits = (2 + streams) * streams
-        logits, scales = (streams, 1) if only_enters else (self._logits, 3)
-        self.fn = floats(logits, streams * model.hidden_size)
-        self.scale = floats(scales)
-        self.base = floats(logits)
-        self._options = model.rms_norm_eps, model.hc_eps, model.hc_sinkhorn_iters
+        num_streams = hf_config.hc_mult
+        self._num_logits = (2 + num_streams) * num_streams
+        num_logits, num_scales = (num_streams, 1) if pre_only else (self._num_logits, 3)
+        self.fn = float32_parameter(num_logits, num_streams * hf_config.hidden_size)
+        self.scale = float32_parameter(num_scales)
+        self.base = float32_parameter(num_logits)
+        self._options = hf_config.rms_norm_eps, hf_config.hc_eps, hf_config.hc_sinkhorn_iters
 
     def forward(self, streams: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the input [num_tokens, hidden_size], and `hyper_connection_post`'s weights."""
         weight, scales, offsets = self.fn.data, self.scale.data, self.base.data
-        if missing := self._logits - len(offsets):
+        # The operator takes only the full set of weights, so the `pre_only` ones are padded.
+        if missing := self._num_logits - len(offsets):
             weight = functional.pad(weight, (0, 0, 0, missing))
             offsets = functional.pad(offsets, (0, missing))
             scales = scales.repeat(3)
@@ -39,76 +49,83 @@ class HyperConnection(nn.Module):
 
 
 class SharedExpert(nn.Module):
-    def __init__(self, model: Any, prefix: str) -> None:
+    """The shared expert: a SwiGLU MLP whose gate and up projections are clamped."""
+
+    def __init__(self, hf_config: Any, prefix: str) -> None:
         super().__init__()
-        inner = model.moe_intermediate_size * model.n_shared_experts
-        self._limit = model.swiglu_limit
+        intermediate_size = hf_config.moe_intermediate_size * hf_config.n_shared_experts
+        hidden_size, self._limit = hf_config.hidden_size, hf_config.swiglu_limit
         self.w1_w3 = MergedColumnParallelLinear(
-            model.hidden_size, [inner] * 2, False, prefix=f"{prefix}.w1_w3"
+            hidden_size, [intermediate_size] * 2, False, prefix=f"{prefix}.w1_w3"
         )
         self.w2 = RowParallelLinear(
-            inner, model.hidden_size, False, reduce_results=False, prefix=f"{prefix}.w2"
+            intermediate_size, hidden_size, False, reduce_results=False, prefix=f"{prefix}.w2"
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return this TP rank's partial sum [num_tokens, hidden_size], which the MoE reduces."""
         gate, up = self.w1_w3(x)[0].chunk(2, dim=-1)
-        opening = ops.activation(gate.clamp(max=self._limit), "silu")
-        return self.w2(opening * up.clamp(-self._limit, self._limit))[0]
+        gate = ops.activation(gate.clamp(max=self._limit), "silu")
+        return self.w2(gate * up.clamp(-self._limit, self._limit))[0]
 
 
-class Experts(nn.Module):
-    """In the first layers, a table gives each token's experts."""
+class MoE(nn.Module):
+    """The MoE block. In the first layers, the table `tid2eid` gives each token id its experts."""
 
-    def __init__(self, sizes: Sizes, layer: int, prefix: str) -> None:
+    def __init__(self, config: V4Config, layer: int, prefix: str) -> None:
         super().__init__()
-        model, parallel = sizes.model, sizes.engine.parallel_config
-        count, top_k = model.n_routed_experts, model.num_experts_per_tok
-        self.gate = ReplicatedLinear(model.hidden_size, count, False, prefix=f"{prefix}.gate")
+        hf_config, parallel = config.hf_config, config.vllm_config.parallel_config
+        num_experts, top_k = hf_config.n_routed_experts, hf_config.num_experts_per_tok
+        self.gate = ReplicatedLinear(
+            hf_config.hidden_size, num_experts, False, prefix=f"{prefix}.gate"
+        )
         table = correction = None
-        if sizes.is_hashed(layer):
-            blank = torch.zeros(model.vocab_size, top_k, dtype=torch.int32)
-            self.gate.tid2eid = table = nn.Parameter(blank, requires_grad=False)
+        if config.has_hash_routing(layer):
+            zeros = torch.zeros(hf_config.vocab_size, top_k, dtype=torch.int32)
+            self.gate.tid2eid = table = nn.Parameter(zeros, requires_grad=False)
         else:
-            self.gate.correction = correction = floats(count)
-        self.shared_experts = SharedExpert(model, f"{prefix}.shared_experts")
+            self.gate.correction = correction = float32_parameter(num_experts)
+        self.shared_experts = SharedExpert(hf_config, f"{prefix}.shared_experts")
         self.experts = FusedMoEFactory(
             shared_experts=self.shared_experts,
             gate=self.gate,
-            num_experts=count,
+            num_experts=num_experts,
             top_k=top_k,
-            hidden_size=model.hidden_size,
-            intermediate_size=model.moe_intermediate_size,
-            renormalize=model.norm_topk_prob,
+            hidden_size=hf_config.hidden_size,
+            intermediate_size=hf_config.moe_intermediate_size,
+            renormalize=hf_config.norm_topk_prob,
             prefix=f"{prefix}.experts",
-            scoring_func=model.scoring_func,
-            routed_scaling_factor=model.routed_scaling_factor,
+            scoring_func=hf_config.scoring_func,
+            routed_scaling_factor=hf_config.routed_scaling_factor,
             e_score_correction_bias=correction,
             hash_indices_table=table,
-            swiglu_limit=model.swiglu_limit,
+            swiglu_limit=hf_config.swiglu_limit,
             enable_eplb=parallel.enable_eplb,
             num_redundant_experts=parallel.eplb_config.num_redundant_experts or 0,
             ckpt_names=("w1", "w2", "w3"),
         )
 
     def forward(self, x: Tensor, token_ids: Tensor) -> Tensor:
+        """Return the sum [num_tokens, hidden_size] of the routed and the shared experts."""
         return self.experts(hidden_states=x, router_logits=x, input_ids=token_ids)
 
 
-class Layer(nn.Module):
-    def __init__(self, sizes: Sizes, layer: int, prefix: str) -> None:
+class DecoderLayer(nn.Module):
+    """One of DeepSeek V4's decoder layers."""
+
+    def __init__(self, config: V4Config, layer: int, prefix: str) -> None:
         super().__init__()
-        model = sizes.model
-        self.attn = Attention(sizes, layer, f"{prefix}.attn")
-        self.ffn = Experts(sizes, layer, f"{prefix}.ffn")
+        hf_config = config.hf_config
+        self.attn = Attention(config, layer, f"{prefix}.attn")
+        self.ffn = MoE(config, layer, f"{prefix}.ffn")
         self.attn_norm, self.ffn_norm = (
-            RMSNorm(model.hidden_size, model.rms_norm_eps) for _ in range(2)
+            RMSNorm(hf_config.hidden_size, hf_config.rms_norm_eps) for _ in range(2)
         )
-        self.hc_attn, self.hc_ffn = HyperConnection(model), HyperConnection(model)
+        self.hc_attn, self.hc_ffn = HyperConnection(hf_config), HyperConnection(hf_config)
 
     def forward(self, streams: Tensor, token_ids: Tensor, positions: Tensor) -> Tensor:
-        x, mixing = self.hc_attn(streams)
-        streams = ops.hyper_connection_post(
-            streams, self.attn(self.attn_norm(x), positions), mixing
-        )
-        x, mixing = self.hc_ffn(streams)
-        return ops.hyper_connection_post(streams, self.ffn(self.ffn_norm(x), token_ids), mixing)
+        """Return the residual streams [num_tokens, hc_mult, hidden_size] after this layer."""
+        x, mix = self.hc_attn(streams)
+        streams = ops.hyper_connection_post(streams, self.attn(self.attn_norm(x), positions), mix)
+        x, mix = self.hc_ffn(streams)
+        return ops.hyper_connection_post(streams, self.ffn(self.ffn_norm(x), token_ids), mix)

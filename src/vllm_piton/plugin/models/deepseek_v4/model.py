@@ -1,4 +1,4 @@
-"""The whole model, and its draft layer."""
+"""`DeepseekV4ForCausalLM`, its multi-token prediction (MTP) layer, and their weight loading."""
 
 import re
 from collections import defaultdict
@@ -29,23 +29,24 @@ from vllm.model_executor.models.utils import (
 from vllm.sequence import IntermediateTensors
 from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
-from vllm_piton.plugin.models.deepseek_v4.layer import HyperConnection, Layer
-from vllm_piton.plugin.models.deepseek_v4.sizes import Sizes
+from vllm_piton.plugin.models.deepseek_v4.config import V4Config
+from vllm_piton.plugin.models.deepseek_v4.layer import DecoderLayer, HyperConnection
 
 Weights = Iterable[tuple[str, Tensor]]
 
-# From the published names to the modules'.
+# From the published checkpoint's tensor names to this model's parameter names.
 _RENAMES = (
     (r"^model\.", ""),
     (r"^head\.", "lm_head."),
     (r"(hc_(?:attn|ffn|head))(?:_|\.hc_)", r"\1."),
     (r"\.gate\.bias$", ".gate.correction"),
     (r"\.wo_", ".grouped_output.wo_"),
-    # As transformers saves them.
+    # For a checkpoint that transformers has saved.
     (r"^embed_tokens\.", "embed."),
     (r"\battn\.norm\.", "attn.kv_norm."),
 )
-_JOINED = {
+# Pairs of projections that load into one merged layer, whose name gives their order.
+_MERGED = {
     r"attn\.(wq_a|wkv)\.": "attn.wq_a_wkv.",
     r"compressor\.(wkv|wgate)\.": "compressor.wkv_wgate.",
     r"shared_experts\.(w1|w3)\.": "shared_experts.w1_w3.",
@@ -55,62 +56,70 @@ _JOINED = {
 def _load(model: nn.Module, weights: Weights) -> set[str]:
     parameters: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
 
-    def unjoined() -> Iterator[tuple[str, Tensor]]:
+    def unmerged_weights() -> Iterator[tuple[str, Tensor]]:
+        """Load the shards of merged layers here, and yield all other tensors renamed."""
         for name, tensor in weights:
-            for pattern, ours in _RENAMES:
-                name = re.sub(pattern, ours, name)
-            found = next(filter(None, (re.search(pattern, name) for pattern in _JOINED)), None)
-            if not found:
+            for pattern, replacement in _RENAMES:
+                name = re.sub(pattern, replacement, name)
+            match = next(filter(None, (re.search(pattern, name) for pattern in _MERGED)), None)
+            if not match:
                 yield name, tensor
             elif (
-                whole := parameters.get(name.replace(found[0], _JOINED[found.re.pattern]))
+                merged := parameters.get(name.replace(match[0], _MERGED[match.re.pattern]))
             ) is not None:
-                is_second = f".{found[1]}_" not in _JOINED[found.re.pattern]
-                whole.weight_loader(whole, tensor, int(is_second))
+                is_second = f".{match[1]}_" not in _MERGED[match.re.pattern]
+                merged.weight_loader(merged, tensor, int(is_second))
 
-    return AutoWeightsLoader(model).load_weights(unjoined())
+    return AutoWeightsLoader(model).load_weights(unmerged_weights())
 
 
 class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
+    """DeepSeek V4, which `plugin/entry.py` registers in place of vLLM's class of this name."""
+
+    # Its caches differ in `page_size_bytes`, so the worker asks vLLM for a block-major layout.
     has_mixed_page_sizes = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.config = model = vllm_config.model_config.hf_text_config
-        sizes, stages = Sizes(vllm_config, model), get_pp_group()
-        vocabulary = model.vocab_size, model.hidden_size
-        self._drafts = getattr(vllm_config.speculative_config, "method", None) == "mtp"
-        # The draft layer has no embedding of its own.
-        embeds = stages.is_first_rank or (stages.is_last_rank and self._drafts)
-        self.embed: nn.Module = VocabParallelEmbedding(*vocabulary) if embeds else PPMissingLayer()
-        self._first, self._stop, self.layers = make_layers(
-            model.num_hidden_layers,
-            lambda prefix: Layer(sizes, extract_layer_index(prefix), prefix),
+        self.config = hf_config = vllm_config.model_config.hf_text_config
+        config, pp_group = V4Config(vllm_config, hf_config), get_pp_group()
+        shape = hf_config.vocab_size, hf_config.hidden_size
+        self._has_mtp = getattr(vllm_config.speculative_config, "method", None) == "mtp"
+        # The MTP layer runs on the last PP stage, and borrows the embedding.
+        embeds = pp_group.is_first_rank or (pp_group.is_last_rank and self._has_mtp)
+        self.embed: nn.Module = VocabParallelEmbedding(*shape) if embeds else PPMissingLayer()
+        self._start_layer, self._end_layer, self.layers = make_layers(
+            hf_config.num_hidden_layers,
+            lambda prefix: DecoderLayer(config, extract_layer_index(prefix), prefix),
             maybe_prefix(prefix, "layers"),
         )
         self.hc_head: nn.Module = PPMissingLayer()
         self.norm: nn.Module = PPMissingLayer()
         self.lm_head: nn.Module = PPMissingLayer()
-        if stages.is_last_rank:
-            self.hc_head = HyperConnection(model, only_enters=True)
-            self.norm = RMSNorm(model.hidden_size, model.rms_norm_eps)
-            self.lm_head = ParallelLMHead(*vocabulary)
-        self.logits_processor = LogitsProcessor(model.vocab_size)
+        if pp_group.is_last_rank:
+            self.hc_head = HyperConnection(hf_config, pre_only=True)
+            self.norm = RMSNorm(hf_config.hidden_size, hf_config.rms_norm_eps)
+            self.lm_head = ParallelLMHead(*shape)
+        self.logits_processor = LogitsProcessor(hf_config.vocab_size)
         self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory(
-            ["streams"], model.hc_mult * model.hidden_size
+            ["streams"], hf_config.hc_mult * hf_config.hidden_size
         )
 
     @classmethod
     def get_kv_cache_groups(
         cls, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[Any]:
-        """One for each kind of cache. vLLM would make dozens, and each costs time in every step."""
+        """Return one KV cache group for each kind of cache.
+
+        vLLM's default would make dozens of groups, and each group costs time in every step.
+        """
         kinds: dict[Any, dict[str, KVCacheLayerConfig]] = defaultdict(dict)
         for name, layer in layer_configs.items():
             kinds[layer.manager_config, layer.spec.block_size][name] = layer
         return [KVCacheGroup.from_layers(layers) for layers in kinds.values()]
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        """Return the embeddings [num_tokens, hidden_size] of `input_ids`."""
         return self.embed(input_ids)
 
     def forward(  # type: ignore[override]
@@ -120,59 +129,73 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor | IntermediateTensors:
+        """Return the hidden states [num_tokens, hidden_size], or before the last PP stage, streams.
+
+        With MTP, the flattened residual streams follow as further columns, for the drafter.
+        """
         if intermediate_tensors:
             flat = intermediate_tensors["streams"]
         else:
             flat = torch.cat([self.embed(input_ids)] * self.config.hc_mult, dim=1)
         streams = flat.unflatten(1, (self.config.hc_mult, -1))
-        for layer in islice(self.layers, self._first, self._stop):
+        for layer in islice(self.layers, self._start_layer, self._end_layer):
             streams = layer(streams, input_ids, positions)
         if isinstance(self.norm, PPMissingLayer):
             return IntermediateTensors({"streams": streams.flatten(1)})
         hidden = self.norm(self.hc_head(streams)[0])
-        # A drafter reads the last columns.
-        return torch.cat((hidden, streams.flatten(1)), dim=1) if self._drafts else hidden
+        return torch.cat((hidden, streams.flatten(1)), dim=1) if self._has_mtp else hidden
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Return the logits [num_logits, vocab_size] for some rows of `forward`'s result."""
         return self.logits_processor(self.lm_head, hidden_states[:, : self.config.hidden_size])
 
     def load_weights(self, weights: Weights) -> set[str]:
-        return _load(self, (each for each in weights if not each[0].startswith("mtp.")))
+        """Load all of a checkpoint's tensors except the MTP layer's."""
+        return _load(self, (item for item in weights if not item[0].startswith("mtp.")))
 
 
-class DeepseekV4Draft(Layer):
-    """A layer on the target's streams, and on the embedding of the token after them."""
+class DeepseekV4Draft(DecoderLayer):
+    """The MTP drafter: one decoder layer on the target's streams and the next token's embedding."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        model = vllm_config.model_config.hf_text_config
-        index, width = model.num_hidden_layers, model.hidden_size
-        super().__init__(Sizes(vllm_config, model), index, f"layers.{index}")
-        self.target_hidden_size = model.hc_mult * width
+        hf_config = vllm_config.model_config.hf_text_config
+        index, size = hf_config.num_hidden_layers, hf_config.hidden_size
+        super().__init__(V4Config(vllm_config, hf_config), index, f"layers.{index}")
+        # The number of trailing columns of the target's output that `forward` takes.
+        self.target_hidden_size = hf_config.hc_mult * size
         self.embed, self.lm_head = (
-            each(model.vocab_size, width) for each in (VocabParallelEmbedding, ParallelLMHead)
+            cls(hf_config.vocab_size, size) for cls in (VocabParallelEmbedding, ParallelLMHead)
         )
-        self.enorm, self.hnorm, self.norm = (RMSNorm(width, model.rms_norm_eps) for _ in range(3))
+        self.enorm, self.hnorm, self.norm = (
+            RMSNorm(size, hf_config.rms_norm_eps) for _ in range(3)
+        )
         self.e_proj, self.h_proj = (
-            ReplicatedLinear(width, width, False, return_bias=False) for _ in range(2)
+            ReplicatedLinear(size, size, False, return_bias=False) for _ in range(2)
         )
-        self.hc_head = HyperConnection(model, only_enters=True)
-        self.logits_processor = LogitsProcessor(model.vocab_size)
+        self.hc_head = HyperConnection(hf_config, pre_only=True)
+        self.logits_processor = LogitsProcessor(hf_config.vocab_size)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        """Return the embeddings [num_tokens, hidden_size] of `input_ids`."""
         return self.embed(input_ids)
 
     def forward(  # type: ignore[override]
         self, input_ids: Tensor, positions: Tensor, hidden_states: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Return the hidden states for the `lm_head`, and the streams for the next draft pass.
+
+        `hidden_states` and the returned streams are [num_tokens, hc_mult * hidden_size].
+        """
         token = self.e_proj(self.enorm(self.embed(input_ids)))
         streams = self.h_proj(self.hnorm(hidden_states.unflatten(1, (-1, token.shape[1]))))
         streams = super().forward(streams + token.unsqueeze(1), input_ids, positions)
         return self.norm(self.hc_head(streams)[0]), streams.flatten(1)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Return the logits [num_logits, vocab_size] of `hidden_states`."""
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, weights: Weights) -> set[str]:
-        """Without any copies of the target's embedding and head."""
-        own = ((name.removeprefix("mtp.0."), x) for name, x in weights if name.startswith("mtp.0."))
-        return _load(self, (each for each in own if not each[0].startswith(("emb.", "head."))))
+        """Load the `mtp.0.` tensors, except any copies of the target's embedding and `lm_head`."""
+        mtp = ((name.removeprefix("mtp.0."), x) for name, x in weights if name.startswith("mtp.0."))
+        return _load(self, (item for item in mtp if not item[0].startswith(("emb.", "head."))))

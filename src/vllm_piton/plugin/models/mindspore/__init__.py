@@ -1,1 +1,1 @@
-"""Runs a MindSpore Cell as one more kind of model."""
+"""The worker's side of `--model-impl mindspore`: runs a MindSpore Cell as a vLLM model."""

@@ -1,4 +1,4 @@
-"""Piton's attention layers, as a Cell calls them. Each has its own part of the paged cache."""
+"""The paged attention (MHA, GQA and MLA) that a MindSpore Cell calls, as `Rank` returns it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,19 +10,26 @@ import torch
 from vllm_piton.plugin.models.mindspore.runtime import to_mindspore, to_torch
 
 
-def _rows(name: str, tensor: mindspore.Tensor, dtype: Any, *shape: int) -> torch.Tensor:
+def _checked(name: str, tensor: mindspore.Tensor, dtype: Any, *shape: int) -> torch.Tensor:
+    """Return a Cell's tensor for torch, after checking that it is [num_tokens, *shape]."""
     if tensor.dtype != dtype:
         raise ValueError(f"Attention takes {name} in {dtype}, not in {tensor.dtype}.")
-    own = to_torch(tensor)
-    if own.shape[1:] != shape:
+    x = to_torch(tensor)
+    if x.shape[1:] != shape:
         sizes = ", ".join(map(str, shape))
-        raise ValueError(f"Attention takes {name} as [rows, {sizes}], not as {list(own.shape)}.")
-    return own if own.stride(-1) == 1 else own.contiguous()
+        raise ValueError(
+            f"Attention takes {name} as [num_tokens, {sizes}], not as {list(x.shape)}."
+        )
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 @dataclass(frozen=True)
 class Attention:
-    """`heads` and `kv_heads` are this rank's, which has one of `kv_parts` of the latter."""
+    """One layer's causal MHA or GQA over the paged KV cache.
+
+    `heads` and `kv_heads` are this TP rank's. The model's KV heads are split into `kv_parts`
+    shards, which is fewer than the TP size where ranks replicate a KV head.
+    """
 
     heads: int
     kv_heads: int
@@ -34,18 +41,24 @@ class Attention:
     def __call__(
         self, query: mindspore.Tensor, key: mindspore.Tensor, value: mindspore.Tensor
     ) -> mindspore.Tensor:
-        """Each is [rows, heads, head_size]. The result is [rows, heads * head_size]."""
-        given = (
-            _rows("the query", query, self.dtype, self.heads, self.head_size),
-            _rows("the key", key, self.dtype, self.kv_heads, self.head_size),
-            _rows("the value", value, self.dtype, self.kv_heads, self.head_size),
+        """Cache `key` and `value`, and return the output [num_tokens, heads * head_size].
+
+        `query` is [num_tokens, heads, head_size]. `key` and `value` have `kv_heads` heads.
+        """
+        inputs = (
+            _checked("the query", query, self.dtype, self.heads, self.head_size),
+            _checked("the key", key, self.dtype, self.kv_heads, self.head_size),
+            _checked("the value", value, self.dtype, self.kv_heads, self.head_size),
         )
-        return to_mindspore(self._layer(*(each.flatten(1) for each in given)))
+        return to_mindspore(self._layer(*(x.flatten(1) for x in inputs)))
 
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """`heads` are this rank's."""
+    """One layer's MLA over the paged KV cache, with this TP rank's `heads`.
+
+    The three sizes are DeepSeek's `kv_lora_rank`, `qk_nope_head_dim` and `qk_rope_head_dim`.
+    """
 
     heads: int
     latent_size: int
@@ -57,13 +70,15 @@ class LatentAttention:
     def __call__(
         self, query: mindspore.Tensor, latent: mindspore.Tensor, rotary_key: mindspore.Tensor
     ) -> mindspore.Tensor:
-        """From [rows, heads, plain + rotary], [rows, latent] and [rows, 1, rotary].
+        """Cache `latent` and `rotary_key`, and return the output [num_tokens, heads * v_head_dim].
 
-        The result is [rows, heads * value size].
+        `query` is [num_tokens, heads, plain_size + rotary_size], `latent` is
+        [num_tokens, latent_size], and `rotary_key` is [num_tokens, 1, rotary_size].
         """
-        given = (
-            _rows("the query", query, self.dtype, self.heads, self.plain_size + self.rotary_size),
-            _rows("the latent", latent, self.dtype, self.latent_size),
-            _rows("the rotary key", rotary_key, self.dtype, 1, self.rotary_size),
+        head_size = self.plain_size + self.rotary_size
+        inputs = (
+            _checked("the query", query, self.dtype, self.heads, head_size),
+            _checked("the latent", latent, self.dtype, self.latent_size),
+            _checked("the rotary key", rotary_key, self.dtype, 1, self.rotary_size),
         )
-        return to_mindspore(self._layer(*given))
+        return to_mindspore(self._layer(*inputs))

@@ -1,4 +1,4 @@
-"""A Cell's parameters, as memory of torch's that the ordinary loader fills."""
+"""Backs a MindSpore Cell's parameters with torch memory, and loads their TP shards."""
 
 from typing import NamedTuple
 
@@ -9,38 +9,45 @@ from torch import Tensor, nn
 from vllm_piton.plugin.models.mindspore.runtime import to_mindspore
 
 
-class Cut(NamedTuple):
-    """Along `axis`, each section of a stored tensor has `parts`, and a rank takes one."""
+class TPShard(NamedTuple):
+    """A rank's shard of a checkpoint tensor: number `part` of `parts` equal ones along `axis`."""
 
     axis: int = 0
     part: int = 0
     parts: int = 1
-    # Their sizes on a rank, if there are several.
+    # For a fused tensor such as QKV, the sizes on this rank of sections that are sharded apart.
     sections: tuple[int, ...] = ()
 
 
-class Shared(NamedTuple):
+class ShardedParameter(NamedTuple):
+    """A parameter, and the shard of its checkpoint tensor that it holds."""
+
     parameter: nn.Parameter
-    cut: Cut
+    shard: TPShard
 
     @property
     def stored_shape(self) -> list[int]:
+        """The shape that the whole tensor must have in the checkpoint."""
         sizes = enumerate(self.parameter.shape)
-        return [size * (self.cut.parts if i == self.cut.axis else 1) for i, size in sizes]
+        return [size * (self.shard.parts if i == self.shard.axis else 1) for i, size in sizes]
 
     def load(self, stored: Tensor) -> None:
-        own, (axis, part, parts, sections) = self.parameter.data, self.cut
+        """Copy this rank's shard of the whole tensor `stored` into the parameter."""
+        data, (axis, part, parts, sections) = self.parameter.data, self.shard
         if parts == 1:
-            own.copy_(stored)
+            data.copy_(stored)
             return
-        sizes = list(sections) or [own.shape[axis]]
-        wholes = stored.split([size * parts for size in sizes], axis)
-        for into, whole in zip(own.split(sizes, axis), wholes, strict=True):
-            into.copy_(whole.chunk(parts, axis)[part])
+        sizes = list(sections) or [data.shape[axis]]
+        stored_sections = stored.split([size * parts for size in sizes], axis)
+        for destination, section in zip(data.split(sizes, axis), stored_sections, strict=True):
+            destination.copy_(section.chunk(parts, axis)[part])
 
 
-def memory_for(parameter: mindspore.Parameter, device: torch.device) -> nn.Parameter:
-    """From here on the Cell computes with it. It takes no pages until it is written."""
+def back_with_torch(parameter: mindspore.Parameter, device: torch.device) -> nn.Parameter:
+    """Point a Cell's parameter at new torch memory, and return that memory as a torch parameter.
+
+    The memory is uninitialized, so it takes no OS pages until it is written.
+    """
     dtype = getattr(torch, str(parameter.dtype).lower())
     memory = torch.empty(parameter.shape, dtype=dtype, device=device)
     parameter.set_data(to_mindspore(memory))

@@ -1,4 +1,4 @@
-"""Starts MindSpore in a worker, and passes tensors between it and torch without a copy."""
+"""Starts MindSpore in a worker, and passes tensors between MindSpore and torch by DLPack."""
 
 import io
 from contextlib import redirect_stderr, suppress
@@ -12,23 +12,28 @@ from vllm_piton.errors import StartupError
 
 
 def to_mindspore(tensor: torch.Tensor) -> mindspore.Tensor:
-    # The two have streams of their own.
+    """Return a MindSpore tensor that shares a torch tensor's memory."""
+    # The two frameworks have separate streams.
     torch.get_device_module(tensor.device).synchronize()
     return mindspore.Tensor.from_dlpack(dlpack.to_dlpack(tensor))
 
 
 def to_torch(tensor: mindspore.Tensor) -> torch.Tensor:
+    """Return a torch tensor that shares a MindSpore tensor's memory."""
     return dlpack.from_dlpack(tensor.to_dlpack())
 
 
 @cache
 def start(target: str, device: torch.device, threads: int) -> None:
-    """`target` is MindSpore's name for the device."""
+    """Set up MindSpore on `device`, once, and check that a tensor crosses to it and back.
+
+    `target` is MindSpore's name for the kind of device, such as "CPU" or "Ascend".
+    """
     try:
         mindspore.set_device(target, device.index)
         # Handing each operator to a queue of threads makes a step many times slower.
         mindspore.runtime.launch_blocking()
-        # It refuses if the process has computed with it already.
+        # MindSpore refuses this once the process has run one of its operators.
         with suppress(RuntimeError):
             mindspore.device_context.cpu.op_tuning.threads_num(threads)
         one = to_mindspore(torch.ones(1, device=device))
