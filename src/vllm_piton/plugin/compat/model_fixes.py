@@ -71,6 +71,12 @@ def mamba2_dt_limits(config: ModelConfig) -> tuple[float, float]:
     return float(least), float(most)
 
 
+def fix_sliding_window(config: ModelConfig, window: int) -> int:
+    """Return a layer's sliding window without the token that vLLM's Cohere 2 models add to it."""
+    text = config.hf_text_config
+    return text.sliding_window if window and text.model_type in _WIDENED_WINDOWS else window
+
+
 def _positions_of_patches(tower: Any, grids: Sequence[Sequence[int]]) -> Tensor:
     from vllm.model_executor.models.qwen3_vl import pos_embed_interpolate_native
 
@@ -85,7 +91,6 @@ def _logits_with_bias(model: Any, hidden_states: Tensor) -> Tensor:
 
 def fix_model_layers(model: nn.Module, config: ModelConfig) -> None:
     """Before they have their weights."""
-    text = config.hf_text_config
     for layer in model.modules():
         # vLLM makes its parameters in bfloat16, whatever the model's type.
         if isinstance(layer, XIELU):
@@ -96,7 +101,3 @@ def fix_model_layers(model: nn.Module, config: ModelConfig) -> None:
         # vLLM loads the bias of its lm_head, and never adds it.
         if type(layer).__name__ == "PhiMoEForCausalLM":
             vars(layer)["compute_logits"] = partial(_logits_with_bias, layer)
-        # vLLM adds a token to these.
-        impl: Any = getattr(layer, "impl", None)
-        if text.model_type in _WIDENED_WINDOWS and getattr(impl, "window", None):
-            impl.window = text.sliding_window

@@ -116,7 +116,7 @@ def load_models(
     )
     if not (drafters_config and drafter):
         return LoadedModels(target, None, recipe.sites, *further, name, files)
-    if any(isinstance(x, SSMCache) and x.of_drafter for x in kv_cache_layers(config).values()):
+    if any(isinstance(x, SSMCache) and x.spec.is_draft for x in kv_cache_layers(config).values()):
         raise StartupError(
             "Piton cannot draft with a state-space model yet. Choose another drafter."
         )

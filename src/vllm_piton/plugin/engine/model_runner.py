@@ -19,15 +19,16 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
+from vllm_piton.plugin.attention.context_parallel import allocate_ring_caches
 from vllm_piton.plugin.engine.invalid_blocks import InvalidBlocks
 from vllm_piton.plugin.engine.load_models import LoadedModels
 from vllm_piton.plugin.engine.logits_processors import CustomLogitsProcessors
 from vllm_piton.plugin.engine.outputs import add_adapter_digests, add_spec_decode, step_output
-from vllm_piton.plugin.forward.forward import Forward
+from vllm_piton.plugin.forward.forward import Forward, buffer_limits_of
 from vllm_piton.plugin.forward.model_call import max_num_logits
 from vllm_piton.plugin.forward.pooling import PoolingRunner
 from vllm_piton.plugin.forward.request_table import RequestTable
-from vllm_piton.plugin.kv_connector.config import uses_kv_transfer
+from vllm_piton.plugin.kv_connector.config import is_kv_producer, uses_kv_transfer
 from vllm_piton.plugin.kv_connector.driver import KVConnectorDriver
 from vllm_piton.plugin.layers.moe import NO_EP
 from vllm_piton.plugin.layers.step_context import step_context
@@ -69,6 +70,8 @@ class ModelRunner:
             adapters,
         )
         self.kv_cache = kv_cache.allocate(config, plan, device)
+        limits = buffer_limits_of(config, device, partition)
+        self._ring_caches = allocate_ring_caches(config, device, partition.context_parallel, limits)
         self.requests = RequestTable(config.model_config, _spare_bytes(engine))
         self.logits_processors = CustomLogitsProcessors(config, device.torch_device)
         self.sampler = _sampler(config, self.logits_processors)
@@ -94,7 +97,7 @@ class ModelRunner:
             self.kv_cache_config,
             models.target,
         )
-        kv_cache.hand_out(config, self.kv_cache)
+        kv_cache.bind(config, self.kv_cache, self._ring_caches, is_kv_producer(config))
         self.forward = Forward(config, device, target.call, plan, target.parallel)
         self.eplb = target.parallel.eplb
         self.encoder = models.encoder

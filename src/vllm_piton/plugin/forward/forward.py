@@ -24,7 +24,7 @@ from vllm_piton.parallel.modes import StepMode
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import PipelineLink
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.attention.context_parallel import allocate_ring_cache, ring_attention_bytes
+from vllm_piton.plugin.attention.context_parallel import ring_attention_bytes
 from vllm_piton.plugin.attention.metadata import LayerMetadataBuilders
 from vllm_piton.plugin.forward.lm_head import LmHead
 from vllm_piton.plugin.forward.model_call import ModelCall
@@ -120,8 +120,6 @@ class Forward:
             else InputBuffers(shapes, room)
             for ring in {mode.ring for mode in partition.modes}
         }
-        if spread.has_ring:
-            allocate_ring_cache(config, device, room)
         self._stage, self.layer_metadata = (
             stage,
             LayerMetadataBuilders(config, plan, spread, room, stage.is_drafter),

@@ -62,7 +62,7 @@ def _kind(layer: Layer, reach: int) -> str:
 
 
 def _is_whole(layer: object) -> bool:
-    return isinstance(layer, CustomCache) and layer.is_whole
+    return isinstance(layer, CustomCache) and layer.is_replicated
 
 
 def site_of(
@@ -75,12 +75,15 @@ def site_of(
     def layer_of(name: str, module: Any) -> Layer:
         spec = plan.kv_cache_groups[groups[name]].kv_cache_specs[name]
         shape = kv_cache.block_shape(config, module, spec)
-        first = tensor.rank * shape.num_heads // max(1, tensor.size // module.impl.total_heads)
+        replicas = max(1, tensor.size // module.impl.spec.total_num_kv_heads)
+        first = tensor.rank * shape.num_heads // replicas
         shard = KVShard() if _is_whole(module) else partition.context_parallel.shard
         place = groups[name], range(first, first + shape.num_heads), module.impl.cache, shard
         if isinstance(shape, SSMStateShape):
             return SSMLayer(*place, shape, spec.block_size)
-        return AttentionLayer(*place, shape, module.ratio if isinstance(module, DSACache) else 1)
+        return AttentionLayer(
+            *place, shape, module.spec.compress_ratio if isinstance(module, DSACache) else 1
+        )
 
     own = {n: layer_of(n, m) for n, m in modules.items() if not m.kv_sharing_target_layer_name}
     windows = [group.sliding_window_reach for group in plan.kv_cache_groups]

@@ -36,6 +36,12 @@ def uses_kv_transfer(config: VllmConfig) -> bool:
     return bool(given and given.kv_connector and draft_kind_of(config) is not DraftKind.EXTRACTION)
 
 
+def is_kv_producer(config: VllmConfig) -> bool:
+    """Return whether this engine sends its KV cache to other servers."""
+    transfer = config.kv_transfer_config
+    return bool(transfer and uses_kv_transfer(config) and transfer.is_kv_producer)
+
+
 def configure_kv_transfer(config: VllmConfig) -> None:
     if not (given := config.kv_transfer_config) or not uses_kv_transfer(config):
         return

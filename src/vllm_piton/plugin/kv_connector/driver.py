@@ -15,7 +15,6 @@ from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_piton import ops
 from vllm_piton.devices.interface.device import Device
-from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.forward.rank_model import RankModel
 from vllm_piton.plugin.forward.request_table import RequestTable
 from vllm_piton.plugin.kv_connector.cache_layout import site_of
@@ -43,11 +42,6 @@ class KVConnectorDriver:
         self.engine_token: str | None = parts[0].get_handshake_metadata().card
         self.kernels = {**device.kernels, ops.layer_written.name: self._layer_written}
         self.is_first_rank = site.rank == 0
-        if config.kv_transfer_config.is_kv_producer:
-            layers = kv_cache.kv_cache_layers(config)
-            for name in site.numbers:
-                # A drafter runs several times, and its layers go when the step ends.
-                layers[name].impl.announced_as = None if layers[name].impl.of_drafter else name
 
     def begin_step(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
         # None of the blocks of a void request may be sent.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.attention import MLAAttention, PrefillPrefixLMAttention
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -21,9 +20,9 @@ from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import require_memory_for_weights
-from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.attention.custom_caches import CustomCache, SSMCache
+from vllm_piton.plugin.attention.complete_specs import complete_layer_specs
+from vllm_piton.plugin.attention.custom_caches import CustomCache
 from vllm_piton.plugin.attention.dsa import replace_indexers, separate_indexer_projections
 from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
 from vllm_piton.plugin.compat.model_fixes import fix_model_layers
@@ -41,7 +40,6 @@ from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.other_loaders import load_with
 from vllm_piton.plugin.loader.out_of_memory import explaining_out_of_memory
 from vllm_piton.quant.checkpoint import Checkpoint
-from vllm_piton.quant.modelslim import layers_with_kv_cache_scales, read_kv_cache_scales
 
 _HOST = torch.device("cpu")
 
@@ -58,10 +56,7 @@ def load_model(recipe: LoadHooks, device: Device, ranks: Ranks) -> nn.Module:
             model, checkpoint = _load(recipe, device, ranks)
         layers = {name: x for name, x in kv_cache_layers(config).items() if name not in earlier}
         paged = {name: x for name, x in layers.items() if not isinstance(x, CustomCache)}
-        _describe_caches(recipe.model_config, paged, checkpoint, ranks.tp_group)
-        _describe_own_caches(
-            recipe, [x for x in layers.values() if isinstance(x, CustomCache)], device
-        )
+        complete_layer_specs(model, layers, config, recipe.model_config, checkpoint, device, ranks)
         _require_stated_windows(recipe.model_config, paged)
         _move_the_rest(model, device.torch_device)
     return model.eval().requires_grad_(False)
@@ -86,15 +81,6 @@ def _require_known_caches(config: VllmConfig) -> None:
             )
 
 
-def _describe_own_caches(recipe: LoadHooks, caches: list[CustomCache], device: Device) -> None:
-    asked = recipe.config.cache_config
-    is_open = asked.mamba_cache_dtype == asked.mamba_ssm_cache_dtype == "auto"
-    for each in caches:
-        each.of_drafter = recipe.model_config.runner_type == "draft"
-        if isinstance(each, SSMCache) and is_open and device.kv_cache.ssm_state_dtype:
-            each.shape = replace(each.shape, dtype=device.kv_cache.ssm_state_dtype)
-
-
 def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
     """Some of vLLM's models give all their layers one window, whatever `layer_types` says."""
     kinds = getattr(model.hf_text_config, "layer_types", None) or ()
@@ -103,7 +89,9 @@ def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
     if not (mixed and is_vllms and model.get_sliding_window()):
         return
     for name, layer in layers.items():
-        if bool(layer.impl.window) != (kinds[extract_layer_index(name)] == "sliding_attention"):
+        if bool(layer.impl.spec.sliding_window) != (
+            kinds[extract_layer_index(name)] == "sliding_attention"
+        ):
             raise StartupError(
                 f"vLLM's code for this model does not follow its layer_types at {name}, and would "
                 "give wrong text. Pass --model-impl transformers."
@@ -219,21 +207,3 @@ def _create(loader: BaseModelLoader, recipe: LoadHooks, device: Device, ranks: R
 
         return MindSporeModel(recipe.config, device, ranks.tp_group)
     return loader.create_model(recipe.config, recipe.model_config, recipe.prefix)
-
-
-def _describe_caches(
-    model: ModelConfig, layers: dict[str, Any], quantized: Checkpoint | None, tensor: Group
-) -> None:
-    """A layer with scales in the checkpoint gets an int8 cache, unless a flag names a type."""
-    scaled = layers_with_kv_cache_scales(quantized) if quantized else ()
-    calibrated = {extract_layer_index(name): name for name in scaled}
-    for name, layer in layers.items():
-        heads = 1 if isinstance(layer, MLAAttention) else model.get_total_num_kv_heads()
-        layer.impl.total_heads, layer.impl.of_drafter = heads, model.runner_type == "draft"
-        owner = calibrated and calibrated.get(extract_layer_index(name))
-        if quantized and owner and layer.kv_cache_dtype == "auto":
-            scales = read_kv_cache_scales(
-                quantized, owner, heads, layer.head_size, layer.head_size_v
-            )
-            first = tensor.rank * heads // tensor.size
-            layer.impl.channel_scales = scales[:, first : first + layer.num_kv_heads].contiguous()

@@ -52,8 +52,6 @@ def setup_aux_hidden_states(
         )
     if kind is DraftKind.FROM_HIDDEN_STATES:
         return AuxHiddenStates(*names, lambda states, _: drafter.combine_hidden_states(states))
-    for layer in drafter.model.layers:
-        layer.self_attn.attn.impl.causal = layer.self_attn.causal
     return AuxHiddenStates(*names, partial(_store_context, drafter))
 
 
@@ -69,4 +67,4 @@ def _store_context(drafter: Any, states: Tensor, positions: Tensor) -> None:
         # A step is measured before there is a cache.
         if own.attn.impl.cache:
             value = value if own.v_scale is None else value * own.v_scale
-            own.attn.impl.store(inputs[own.attn.layer_name], key, value)
+            own.attn.impl.write_kv(inputs[own.attn.layer_name], key, value)

@@ -109,7 +109,7 @@ def _lookup(given: Any) -> NgramProposer:
 def _backlog(config: VllmConfig, drafter: RankModel, plan: KVCacheConfig) -> DraftBacklog | None:
     """None where it must keep up: its blocks would be gone, or on their way to another server."""
     groups, layers = kv_cache.layer_group_ids(config, plan), kv_cache.kv_cache_layers(config)
-    own = {groups[name] for name, layer in layers.items() if layer.impl.of_drafter}
+    own = {groups[name] for name, layer in layers.items() if layer.impl.spec.is_draft}
     sends = config.kv_transfer_config and config.kv_transfer_config.is_kv_producer
     if sends or any(plan.kv_cache_groups[each].sliding_window_reach for each in own):
         return None
