@@ -1,3 +1,5 @@
+"""The KV cache's size follows from the memory and the flags, or start-up names the flag."""
+
 import pytest
 
 from vllm_piton.errors import StartupError
@@ -6,29 +8,29 @@ from vllm_piton.kv_cache.budget import MemoryDemand, MemoryInfo, kv_cache_bytes
 MEMORY = MemoryInfo(total=1000, available=800)
 
 
-def demand(one_sequence=50, worst_step=100):
-    return MemoryDemand(weights=150, worst_step=worst_step, min_kv_cache=one_sequence)
+def demand(min_kv_cache=50, worst_step=100):
+    return MemoryDemand(weights=150, worst_step=worst_step, min_kv_cache=min_kv_cache)
 
 
 @pytest.mark.parametrize(
     ("needs", "flags", "expected"),
     [
         (demand(), {}, 200),
-        (demand(one_sequence=500), {}, 500),
+        (demand(min_kv_cache=500), {}, 500),
         (demand(worst_step=700), {}, 100),
-        (demand(one_sequence=900), {"auto_max_model_len": True}, 700),
+        (demand(min_kv_cache=900), {"auto_max_model_len": True}, 700),
         (demand(), {"exact_bytes": 600, "utilization": 0.1}, 600),
         (demand(), {"utilization": 0.5}, 250),
     ],
 )
-def test_the_caches_size(needs, flags, expected):
+def test_kv_cache_size(needs, flags, expected):
     assert kv_cache_bytes(MEMORY, needs, **flags) == expected
 
 
 @pytest.mark.parametrize(
     ("needs", "flags", "message"),
     [
-        (demand(one_sequence=701), {}, "Lower --max-model-len"),
+        (demand(min_kv_cache=701), {}, "Lower --max-model-len"),
         (demand(worst_step=900), {"auto_max_model_len": True}, "--max-num-batched-tokens"),
         (demand(), {"exact_bytes": 701}, "--kv-cache-memory-bytes asks for"),
         (demand(), {"exact_bytes": 49}, "--kv-cache-memory-bytes leaves"),
@@ -36,6 +38,6 @@ def test_the_caches_size(needs, flags, expected):
         (demand(), {"utilization": 0.2}, "--gpu-memory-utilization leaves"),
     ],
 )
-def test_a_cache_that_cannot_work_is_refused(needs, flags, message):
+def test_a_kv_cache_size_that_cannot_work_is_refused(needs, flags, message):
     with pytest.raises(StartupError, match=message):
         kv_cache_bytes(MEMORY, needs, **flags)

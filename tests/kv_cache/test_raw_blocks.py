@@ -1,3 +1,5 @@
+"""`KVCachePool` changes exactly the bytes that the kernels use for a block."""
+
 import torch
 
 from tests.support.kernels import cpu, run_on
@@ -9,9 +11,9 @@ from vllm_piton.kv_cache.spec import KVBlockShape
 SHAPE = KVBlockShape(64, 2, 32, 64, torch.float32)
 
 
-def test_zeroing_a_block_changes_exactly_what_writing_it_does():
+def test_zeroing_a_block_changes_the_same_bytes_as_writing_it():
     memory = cpu().memory.allocate(2 * 3 * cpu().kv_cache.page_size_bytes(SHAPE)).fill_(255)
-    first, second = (view_blocks(pages, SHAPE) for pages in memory.view(2, 3, -1))
+    first, second = (view_blocks(blocks, SHAPE) for blocks in memory.view(2, 3, -1))
     pool = KVCachePool([memory], {"first": first, "second": second}, 3)
     keys, values = torch.zeros(64, 2, 32), torch.zeros(64, 2, 64)
     for layer in (first, second):

@@ -1,4 +1,4 @@
-"""A user's own Cell: the example of docs/guides/mindspore.md, and what a faulty one is told."""
+"""A user's own MindSpore Cell: the guide's example is served, and a faulty Cell is refused."""
 
 import re
 import shutil
@@ -23,12 +23,12 @@ from vllm_piton.plugin.kv_connector.fingerprint import describe_config
 from vllm_piton.plugin.models.mindspore.parameters import ShardedParameter, TPShard
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
-OWN = {"model_impl": "mindspore"}
+MINDSPORE = {"model_impl": "mindspore"}
 ROOT, GPT2 = Path(__file__).parents[2], "openai-community/gpt2"
 
 
 @pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
+def isolated_registry(monkeypatch):
     monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
 
 
@@ -41,14 +41,14 @@ def test_the_example_is_served_as_the_page_says(tmp_path, ranks):
     subprocess.run([*install, f"--target={tmp_path / 'site'}"], check=True)
     flags = *flags.split(), f"--tensor-parallel-size={ranks}", "--kv-cache-memory-bytes=128M"
     with serve(GPT2, *flags, log=tmp_path / "log", PYTHONPATH=str(tmp_path / "site")) as server:
-        asked = {"prompt": (prompt := random_prompts(70)[0]), "max_tokens": 6, "logprobs": 0}
+        request = {"prompt": (prompt := random_prompts(70)[0]), "max_tokens": 6, "logprobs": 0}
         (answer,) = server.client.completions.create(
-            model=GPT2, temperature=0, extra_body={"return_token_ids": True}, **asked
+            model=GPT2, temperature=0, extra_body={"return_token_ids": True}, **request
         ).choices
-    scores = Oracle(GPT2).logits(prompt + answer.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
-    assert answer.token_ids == scores.argmax(-1).tolist()
+    logprobs = Oracle(GPT2).logits(prompt + answer.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
+    assert answer.token_ids == logprobs.argmax(-1).tolist()
     assert (
-        torch.tensor(answer.logprobs.token_logprobs) - scores.amax(-1)
+        torch.tensor(answer.logprobs.token_logprobs) - logprobs.amax(-1)
     ).abs().max() < FLOAT32_BOUND
 
 
@@ -57,28 +57,28 @@ def test_pitons_own_cell_is_served_as_the_page_says(tmp_path):
     page = (ROOT / "docs/guides/mindspore.md").read_text()
     model, *flags = re.search(r"\[mindspore]'\nvllm serve (.*)", page)[1].split()
     with serve(model, *flags, log=tmp_path / "log") as server:
-        asked = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
-        assert "Paris" in server.client.completions.create(model=model, **asked).choices[0].text
+        request = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
+        assert "Paris" in server.client.completions.create(model=model, **request).choices[0].text
 
 
 def test_a_cell_serves_an_architecture_that_vllm_does_not_know(tiny):
     register("NovelForCausalLM", Llama)
     novel = {"hf_overrides": {"architectures": ["NovelForCausalLM"]}}
-    with engine(tiny("llama"), **novel, **OWN) as llm:
+    with engine(tiny("llama"), **novel, **MINDSPORE) as llm:
         assert Oracle(tiny("llama")).worst_error(generate(llm, random_prompts(70))) < FLOAT32_BOUND
     with pytest.raises(StartupError, match="Pass --model-impl mindspore"):
         EngineArgs(tiny("llama"), **novel).create_engine_config()
 
 
-def test_a_users_cell_does_not_share_its_cache_with_an_ordinary_server(tiny):
+def test_a_users_cell_does_not_share_its_kv_cache_with_an_ordinary_server(tiny):
     def identity(**options):
         return describe_config(
             EngineArgs(tiny("llama"), **options).create_engine_config().model_config
         )
 
-    assert identity(**OWN) == identity(dtype="float32")
+    assert identity(**MINDSPORE) == identity(dtype="float32")
     register("LlamaForCausalLM", "elsewhere:Llama")
-    assert identity(**OWN) != identity(dtype="float32")
+    assert identity(**MINDSPORE) != identity(dtype="float32")
 
 
 class WithoutAttention(nn.Cell):
@@ -89,7 +89,7 @@ class WithoutAttention(nn.Cell):
         return hidden
 
 
-class OtherKeyHeads(WithoutAttention):
+class WrongKVHeads(WithoutAttention):
     def __init__(self, config, rank):
         rank.attention(6, 3, 16)
 
@@ -129,7 +129,7 @@ class WrongSections(WithoutAttention):
         ("nowhere:Cell", "nowhere:Cell cannot be imported: No module named 'nowhere'"),
         (nn.Cell, "is no mindspore.nn.Cell with a method `logits`"),
         (WithoutAttention, "no attention of Piton's"),
-        (OtherKeyHeads, "3 KV heads, but vLLM reads 2"),
+        (WrongKVHeads, "3 KV heads, but vLLM reads 2"),
         (FewLogits, r"`logits` must give \[1, 331\], not \[1, 96\]"),
         (FlatQueries, r"the query as \[num_tokens, 6, 16\], not as \[\d+, 96\]"),
         (HalfQueries, "the query in Float32, not in Float16"),
@@ -139,12 +139,15 @@ class WrongSections(WithoutAttention):
 )
 def test_a_faulty_cell_does_not_start(tiny, cell, message):
     register("LlamaForCausalLM", cell)
-    with pytest.raises((StartupError, ValueError), match=message), engine(tiny("llama"), **OWN):
+    with (
+        pytest.raises((StartupError, ValueError), match=message),
+        engine(tiny("llama"), **MINDSPORE),
+    ):
         pass
 
 
 @pytest.mark.parametrize(
-    ("family", "stated", "message"),
+    ("family", "overrides", "message"),
     [
         ("llama", {"hidden_act": "gelu"}, "no activation gelu"),
         (
@@ -155,25 +158,25 @@ def test_a_faulty_cell_does_not_start(tiny, cell, message):
         ("deepseek_v3", {"scoring_func": "softmax"}, "cannot route by noaux_tc and softmax"),
     ],
 )
-def test_what_pitons_own_cells_lack_is_named(tiny, family, stated, message):
+def test_a_config_that_pitons_cells_do_not_support_is_refused(tiny, family, overrides, message):
     with (
         pytest.raises(StartupError, match=message),
-        engine(tiny(family), hf_overrides=stated, **OWN),
+        engine(tiny(family), hf_overrides=overrides, **MINDSPORE),
     ):
         pass
 
 
 def test_a_layer_has_no_window_unless_the_cell_gives_it_one(tiny):
-    with engine(tiny("llama"), hf_overrides={"sliding_window": 16}, **OWN) as llm:
+    with engine(tiny("llama"), hf_overrides={"sliding_window": 16}, **MINDSPORE) as llm:
         assert Oracle(tiny("llama")).worst_error(generate(llm, random_prompts(70))) < FLOAT32_BOUND
 
 
-def test_sections_of_different_sizes_are_each_cut():
-    own = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
-    ShardedParameter(own, TPShard(axis=0, part=1, parts=2, sections=(2, 1, 1))).load(
+def test_sections_of_different_sizes_are_each_sharded():
+    parameter = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+    ShardedParameter(parameter, TPShard(axis=0, part=1, parts=2, sections=(2, 1, 1))).load(
         torch.arange(8.0)
     )
-    assert own.tolist() == [2, 3, 5, 7]
+    assert parameter.tolist() == [2, 3, 5, 7]
 
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -190,8 +193,8 @@ NORM = "model.layers.1.input_layernorm.weight"
 def test_a_checkpoint_that_does_not_fit_names_the_tensor(tmp_path, spoil, message):
     model = write_checkpoint(CONFIGS["qwen2"](), tmp_path)
     spoil(tensors := load_file(file := Path(model, "model.safetensors")))
-    save_file({name: each.clone() for name, each in tensors.items()}, file)
-    with pytest.raises(StartupError, match=message), engine(model, **OWN):
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    with pytest.raises(StartupError, match=message), engine(model, **MINDSPORE):
         pass
 
 

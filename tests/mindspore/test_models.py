@@ -1,4 +1,4 @@
-"""Piton's own Cells agree with transformers, and it is MindSpore that computes them."""
+"""Piton's own MindSpore Cells agree with transformers, and really compute in MindSpore."""
 
 from collections import Counter
 
@@ -26,7 +26,7 @@ from tests.support.oracle import (
 from vllm_piton.plugin.models.mindspore.runtime import to_mindspore, to_torch
 
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
-OWN = {"model_impl": "mindspore"}
+MINDSPORE = {"model_impl": "mindspore"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 LENGTHS = 1, 31, 64, 101, 150
 
@@ -39,12 +39,12 @@ def changed(family, **changes):
 @pytest.mark.parametrize("family", ["qwen2", "deepseek_v3", pytest.param("llama", marks=full)])
 def test_a_tiny_model_agrees_in_chunks_from_a_prefix_and_after_preemption(tiny, family):
     prompts, crowd = random_prompts(*LENGTHS), random_prompts(60, 60, 60, seed=1)
-    with engine(tiny(family), num_gpu_blocks_override=10, **OWN) as llm:
+    with engine(tiny(family), num_gpu_blocks_override=10, **MINDSPORE) as llm:
         assert_agrees_in_every_situation(llm, Oracle(tiny(family)), prompts, crowd)
 
 
 def test_the_real_smollm2_agrees_and_loads_with_a_progress_bar(capfd):
-    with engine(SMOL, dtype="auto", use_tqdm_on_load=True, **OWN) as llm:
+    with engine(SMOL, dtype="auto", use_tqdm_on_load=True, **MINDSPORE) as llm:
         assert llm.model_config.dtype == torch.float32
         prompts = ["The capital of France is", "def fibonacci(n):" * 12]
         outputs = generate(llm, prompts, prompt_logprobs=2, max_tokens=6)
@@ -67,10 +67,10 @@ def test_the_real_smollm2_agrees_and_loads_with_a_progress_bar(capfd):
     ids=str,
 )
 def test_several_ranks_agree(tiny, family, layout):
-    with cluster(tiny(family), **layout, **OWN) as ranks:
+    with cluster(tiny(family), **layout, **MINDSPORE) as ranks:
         outputs = ranks.generate(random_prompts(*LENGTHS), prompt_logprobs=2)
-        rows = ranks.ask("shape_of", "model.layers.0.mlp.up_proj.weight")
-    assert set(rows) == {(160 // layout.get("tp", 1), 96)}
+        shapes = ranks.ask("shape_of", "model.layers.0.mlp.up_proj.weight")
+    assert set(shapes) == {(160 // layout.get("tp", 1), 96)}
     assert Oracle(tiny(family)).worst_error(outputs) < FLOAT32_BOUND
 
 
@@ -81,24 +81,24 @@ VARIANTS = {
     "llama3": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True, "head_dim": 32}, 1),
     "windows": ("qwen2", _WINDOWS | {"sliding_window": WINDOW}, 1),
     "plain-query": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}, 1),
-    "one-key-head": ("qwen2", {"num_key_value_heads": 1, "vocab_size": 392}, 2),
+    "one-kv-head": ("qwen2", {"num_key_value_heads": 1, "vocab_size": 392}, 2),
 }
 
 
 @pytest.mark.parametrize(
-    "variant", [x if x == "one-key-head" else pytest.param(x, marks=full) for x in VARIANTS]
+    "variant", [x if x == "one-kv-head" else pytest.param(x, marks=full) for x in VARIANTS]
 )
-def test_what_a_configuration_can_state(tmp_path, variant):
+def test_config_variants_agree(tmp_path, variant):
     family, changes, tp = VARIANTS[variant]
     model = write_checkpoint(changed(family, **changes), tmp_path)
-    with cluster(model, tp, **OWN) as ranks:
+    with cluster(model, tp, **MINDSPORE) as ranks:
         assert Oracle(model).worst_error(ranks.generate(random_prompts(*LENGTHS))) < FLOAT32_BOUND
 
 
 @full
 @pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
 def test_float16_is_as_close_as_transformers_own(tiny, family):
-    with engine(tiny(family), dtype="float16", **OWN) as llm:
+    with engine(tiny(family), dtype="float16", **MINDSPORE) as llm:
         outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
     exact, rounded = Oracle(tiny(family)), Oracle(tiny(family), torch.float16)
     assert_within_twice_its_own_error(outputs, exact, rounded)
@@ -112,14 +112,14 @@ def test_float16_is_as_close_as_transformers_own(tiny, family):
     ],
     ids=str,
 )
-def test_it_samples_the_ordinary_models_tokens(tiny, options):
-    prompts = [each * 2 for each in random_prompts(5, 110)]
+def test_a_cell_samples_the_same_tokens_as_the_torch_model(tiny, options):
+    prompts = [x * 2 for x in random_prompts(5, 110)]
     sampling = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "seed": 3}
     texts = []
-    for own in ({}, OWN):
-        with engine(tiny("llama"), **options, **own) as llm:
+    for model_impl in ({}, MINDSPORE):
+        with engine(tiny("llama"), **options, **model_impl) as llm:
             texts.append(tokens_of(generate(llm, prompts) + generate(llm, prompts, **sampling)))
-            drafted = sum(each.value for each in llm.get_metrics() if each.name.endswith(DRAFTED))
+            drafted = sum(x.value for x in llm.get_metrics() if x.name.endswith(DRAFTED))
     assert drafted or "speculative_config" not in options
     assert texts[0] == texts[1]
 
@@ -144,7 +144,7 @@ def test_the_layers_run_in_mindspore(tiny, family, attention):
         halved.append(output)
         return output * 0.5
 
-    with engine(tiny(family), **OWN) as llm:
+    with engine(tiny(family), **MINDSPORE) as llm:
         layers = worker_of(llm).model.cell.model.layers
         for layer in layers:
             layer.mlp.register_forward_hook(halve)
@@ -152,9 +152,9 @@ def test_the_layers_run_in_mindspore(tiny, family, attention):
             outputs = generate(llm, prompts, max_tokens=3)
 
     assert len(halved) == calls.names[f"piton::{attention}"] == 3 * len(layers)
-    assert all(isinstance(each, mindspore.Tensor) for each in halved)
+    assert all(isinstance(x, mindspore.Tensor) for x in halved)
     arithmetic = "mm", "matmul", "linear", "norm", "silu", "mul", "rotary", "experts", "embedding"
-    # The runner picks the rows that have logits by one lookup a step.
+    # The runner selects the hidden states that need logits with one lookup in each step.
     assert {x: n for x, n in calls.names.items() if any(map(x.__contains__, arithmetic))} == {
         "aten::embedding": 3
     }
@@ -165,13 +165,13 @@ def test_the_layers_run_in_mindspore(tiny, family, attention):
 
 
 def test_tensors_cross_without_a_copy(tiny):
-    with engine(tiny("qwen2"), **OWN) as llm:
+    with engine(tiny("qwen2"), **MINDSPORE) as llm:
         model, seen = worker_of(llm).model, {}
         layer = model.cell.model.layers[0].self_attn
-        layer.v_proj.register_forward_hook(lambda c, given, made: seen.update(value=made))
-        layer.o_proj.register_forward_hook(lambda c, given, made: seen.update(taken=given[0]))
+        layer.v_proj.register_forward_hook(lambda c, args, result: seen.update(value=result))
+        layer.o_proj.register_forward_hook(lambda c, args, result: seen.update(taken=args[0]))
         model.attention[0].register_forward_hook(
-            lambda m, given, made: seen.update(torchs_value=given[2], attended=made)
+            lambda m, args, result: seen.update(torchs_value=args[2], attended=result)
         )
         generate(llm, random_prompts(9), max_tokens=1)
         for name, parameter in model.cell.parameters_and_names():

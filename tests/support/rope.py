@@ -15,7 +15,7 @@ class _ByRequest(Oracle):
 
 
 class DynamicOracle(_ByRequest):
-    """As `generate` runs: the prompt in one pass, and then each token on the KV cache."""
+    """Dynamic NTK as `generate` runs it: one pass for the prompt, and then one for each token."""
 
     @torch.no_grad()
     def logits(self, tokens, prompt):
@@ -27,11 +27,11 @@ class DynamicOracle(_ByRequest):
         passes = [self.model(torch.tensor([tokens[:start]]), cache=cache)]
         for token in tokens[start:]:
             passes.append(self.model(torch.tensor([[token]]), cache=cache))
-        return torch.cat([each.logits[0] for each in passes]).float()
+        return torch.cat([result.logits[0] for result in passes]).float()
 
 
 class LongRopeOracle(_ByRequest):
-    """As Phi-3's `generate` runs: it starts over when it outgrows the short factors."""
+    """LongRoPE as in Phi-3's `generate`, which starts over once it needs the long factors."""
 
     def logits(self, tokens, prompt):
         trained_len = self.model.config.rope_parameters["original_max_position_embeddings"]
@@ -42,7 +42,7 @@ class LongRopeOracle(_ByRequest):
 
 
 def max_logprob_diff(one, other):
-    """The largest difference between the logprobs of two outputs for one prompt."""
+    """Return the largest logprob difference of two outputs, or infinity if their tokens differ."""
     if tokens_of([one]) != tokens_of([other]) or len(reported(one)) != len(reported(other)):
         return math.inf
     return float((reported(one) - reported(other)).abs().max())

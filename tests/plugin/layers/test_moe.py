@@ -1,4 +1,4 @@
-"""Mixtures of experts and latent attention agree with transformers."""
+"""MoE and MLA models agree with transformers."""
 
 import pytest
 import torch
@@ -20,12 +20,15 @@ QUICK = {("deepseek_v2", True), ("deepseek_v3", False), ("gpt_oss", False)}
 LENGTHS = (1, 31, 64, 101, 150)
 
 
-def stage_names(llm):
-    """Fails unless every step is replayed."""
-    body = worker_of(llm).runner.forward.graphs["body"]
-    assert body.why_eager is None
-    return {stage.name for stage in body.replay.replay_nodes}, {
-        stage.name for stage in body.host_nodes
+def replayed_op_names(llm):
+    """Return the names of the graph's nodes, and of those that run in torch on the host.
+
+    Fails unless every step is replayed.
+    """
+    graph = worker_of(llm).runner.forward.graphs["body"]
+    assert graph.why_eager is None
+    return {node.name for node in graph.replay.replay_nodes}, {
+        node.name for node in graph.host_nodes
     }
 
 
@@ -37,19 +40,19 @@ def stage_names(llm):
         for eager in (False, True)
     ],
 )
-def test_tiny_models_agree(tiny, family, eager):
+def test_tiny_moe_models_agree(tiny, family, eager):
     options = {"num_gpu_blocks_override": 18 if family == "gpt_oss" else 11, "enforce_eager": eager}
     with engine(tiny(family), **options) as llm:
         prompts, crowd = random_prompts(*LENGTHS), random_prompts(*[20] * 6, seed=1)
         assert_agrees_in_every_situation(llm, Oracle(tiny(family)), prompts, crowd)
         if not eager:
-            names, on_host = stage_names(llm)
+            names, on_host = replayed_op_names(llm)
             assert {"piton::moe_route", "piton::moe_experts"} <= names
             assert on_host == set()
 
 
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
-def test_long_chunks_are_expanded_at_deepseeks_attention_sizes(tiny, eager):
+def test_long_chunks_take_expanded_mla_at_deepseeks_head_sizes(tiny, eager):
     model, prompts = tiny("deepseek_v3_wide"), random_prompts(430, 180, 9)
     options = {"max_model_len": 512, "max_num_batched_tokens": 200, "enforce_eager": eager}
     assert ops.mla_expand_threshold(512, 128, 128) < 180
@@ -61,9 +64,9 @@ def test_long_chunks_are_expanded_at_deepseeks_attention_sizes(tiny, eager):
     assert after_prefix.num_cached_tokens == 160
     assert Oracle(model).worst_error([*outputs, after_prefix]) < FLOAT32_BOUND
 
-    for latents, rotary, *_ in pool.layers.values():
-        assert (latents.shape[-1], rotary.shape[-1]) == (512, 64)
-        for view in (latents, rotary):
+    for kv_c, k_pe, *_ in pool.layers.values():
+        assert (kv_c.shape[-1], k_pe.shape[-1]) == (512, 64)
+        for view in (kv_c, k_pe):
             assert (
                 view.untyped_storage().data_ptr()
                 == pool.allocations[0].untyped_storage().data_ptr()
@@ -92,10 +95,10 @@ def test_half_precision_is_within_twice_the_oracles_own_error(tiny, family, dtyp
     assert_within_twice_its_own_error(outputs, exact, rounded)
 
 
-def test_batch_invariance_takes_the_absorbed_form_for_every_row(tiny, monkeypatch):
+def test_batch_invariance_takes_absorbed_mla_for_every_token(tiny, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     prompt, *others = random_prompts(150, 7, 90, 33)
-    # Its chunks of 50 rows would be expanded.
+    # Without batch invariance, chunks of 50 tokens would take the expanded form.
     assert ops.mla_expand_threshold(72, 16, 24) < 50
     with engine(tiny("deepseek_v3"), dtype="bfloat16") as llm:
         (alone,) = generate(llm, [prompt])
@@ -113,6 +116,6 @@ def test_the_real_granite_agrees(eager):
     with engine(GRANITE, enforce_eager=eager) as llm:
         prompts = ["The capital of France is", "def fibonacci(n):\n" * 12]
         outputs = generate(llm, prompts, prompt_logprobs=1)
-        assert eager or stage_names(llm)[1] == set()
+        assert eager or replayed_op_names(llm)[1] == set()
     assert "Paris" in outputs[0].outputs[0].text
     assert Oracle(GRANITE).worst_error(outputs) < FLOAT32_BOUND

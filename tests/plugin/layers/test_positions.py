@@ -1,4 +1,7 @@
-"""A request never indexes outside a table: it is served or fails alone, or the start fails."""
+"""No request indexes beyond a RoPE, position or embedding table.
+
+Either the request is served, or it fails alone, or the engine refuses to start.
+"""
 
 import json
 import shutil
@@ -39,11 +42,11 @@ def _allow_long(monkeypatch):
 
 
 def edited(model, folder, edit):
-    """A copy of a checkpoint, after `edit` has changed the text model's configuration."""
+    """Return a copy of a checkpoint, after `edit` has changed the text model's config."""
     shutil.copytree(model, folder, dirs_exist_ok=True)
-    described = json.loads((file := Path(folder, "config.json")).read_text())
-    edit(described.get("text_config", described))
-    file.write_text(json.dumps(described))
+    config = json.loads((file := Path(folder, "config.json")).read_text())
+    edit(config.get("text_config", config))
+    file.write_text(json.dumps(config))
     return str(folder)
 
 
@@ -81,40 +84,42 @@ def test_rope_goes_beyond_the_configured_positions(tmp_path, family, rope):
 
 @full
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "qwen3_next"])
-def test_so_do_indexers_and_hybrids(tmp_path, family):
+def test_dsa_and_ssm_models_go_beyond_the_configured_positions(tmp_path, family):
     """RoPE's frequencies do not depend on `max_position_embeddings`, so nothing may change."""
-    model, prompts, scores = families.checkpoint(family), random_prompts(400), []
-    for each in (model, edited(model, tmp_path, shortened)):
-        with engine(each, **LONG) as llm:
-            scores.append(generate(llm, prompts)[0].outputs[0].cumulative_logprob)
-    assert scores[1] == pytest.approx(scores[0], abs=FLOAT32_BOUND)
+    model, prompts, logprobs = families.checkpoint(family), random_prompts(400), []
+    for folder in (model, edited(model, tmp_path, shortened)):
+        with engine(folder, **LONG) as llm:
+            logprobs.append(generate(llm, prompts)[0].outputs[0].cumulative_logprob)
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=FLOAT32_BOUND)
 
 
 @full
 @pytest.mark.parametrize("kind", ["draft_model", "eagle3", "dflash"])
-def test_a_drafter_with_a_shorter_context(tmp_path, kind):
+def test_a_drafter_with_a_shorter_context_serves_the_targets_length(tmp_path, kind):
     def shorten(config):
         shortened(config)
         config["rope_parameters"] |= SHORT_YARN
 
-    given = trained_drafter(kind, "dense", steps=10).config
-    given = given | {"model": edited(given["model"], tmp_path, shorten)}
+    spec_config = trained_drafter(kind, "dense", steps=10).config
+    spec_config = spec_config | {"model": edited(spec_config["model"], tmp_path, shorten)}
     settings = {"fixed_draft_length": True}
     with engine(
-        target_checkpoint("dense"), speculative_config=given, additional_config=settings
+        target_checkpoint("dense"), speculative_config=spec_config, additional_config=settings
     ) as llm:
         outputs = generate(llm, random_prompts(llm.model_config.max_model_len - 10))
     assert Oracle(target_checkpoint("dense")).worst_error(outputs) < FLOAT32_BOUND
 
 
 @full
-def test_a_drafter_with_a_smaller_vocabulary(tmp_path):
-    given = trained_drafter("eagle", "dense", steps=10).config
-    folder = edited(given["model"], tmp_path, lambda config: config.update(vocab_size=128))
+def test_a_drafter_with_a_smaller_vocabulary_takes_any_target_token(tmp_path):
+    spec_config = trained_drafter("eagle", "dense", steps=10).config
+    folder = edited(spec_config["model"], tmp_path, lambda config: config.update(vocab_size=128))
     weights = load_file(file := Path(folder, "model.safetensors"))
-    width = transformers.AutoConfig.from_pretrained(folder).hidden_size
-    save_file(weights | {"embed_tokens.weight": torch.zeros(128, width)}, file)
-    with engine(target_checkpoint("dense"), speculative_config=given | {"model": folder}) as llm:
+    size = transformers.AutoConfig.from_pretrained(folder).hidden_size
+    save_file(weights | {"embed_tokens.weight": torch.zeros(128, size)}, file)
+    with engine(
+        target_checkpoint("dense"), speculative_config=spec_config | {"model": folder}
+    ) as llm:
         outputs = generate(llm, random_prompts(40))
     assert Oracle(target_checkpoint("dense")).worst_error(outputs) < FLOAT32_BOUND
 
@@ -170,7 +175,7 @@ def test_a_token_type_that_the_model_lacks_fails_its_request(tmp_path):
 @full
 def test_mrope_positions_beyond_the_table_fail_their_request():
     family = "qwen2_5_vl"
-    asked = [images.image_prompt(family, "{}", images.random_image(n, n)) for n in (56, 170)]
+    prompts = [images.image_prompt(family, "{}", images.random_image(n, n)) for n in (56, 170)]
     with engine(images.checkpoint(family), **images.OPTIONS) as llm:
         model = worker_of(llm).model
 
@@ -179,9 +184,9 @@ def test_mrope_positions_beyond_the_table_fail_their_request():
             return positions * (10_000 if len(tokens) < 30 else 1), shift
 
         model.get_mrope_input_positions = as_a_slow_video
-        failed, output = generate(llm, asked, **images.TEXT_TOKENS_ONLY)
+        failed, output = generate(llm, prompts, **images.TEXT_TOKENS_ONLY)
     assert failed.outputs[0].finish_reason == "error"
-    oracle = images.ImageOracle.of(family, asked[1:], [output])
+    oracle = images.ImageOracle.of(family, prompts[1:], [output])
     assert oracle.worst_error([output]) < FLOAT32_BOUND
 
 
@@ -201,7 +206,7 @@ def test_mrope_goes_beyond_the_configured_positions(tmp_path, rope):
 
 
 @full
-def test_a_table_of_experts_by_token_with_a_wrong_entry_is_refused(tmp_path):
+def test_a_hash_routing_table_with_a_wrong_expert_id_is_refused(tmp_path):
     model = edited(families.checkpoint("deepseek_v4"), tmp_path, lambda config: None)
     weights = load_file(file := Path(model, "model.safetensors"))
     next(table for name, table in weights.items() if "tid2eid" in name)[77] = 1000

@@ -1,4 +1,4 @@
-"""State-space hybrids, sparse attention and DeepSeek V4 agree with their oracles."""
+"""SSM hybrids, DSA models and DeepSeek V4 agree with their oracles."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from tests.support.families import (
     checkpoint,
     oracle,
 )
-from tests.support.families.codes import coded_and_decoded
+from tests.support.families.quantized import quantized_and_dequantized
 from tests.support.families.ties import DSAOracle
 from tests.support.inspection import host_work
 from tests.support.oracle import (
@@ -24,7 +24,7 @@ from tests.support.oracle import (
 full = pytest.mark.full
 LENGTHS = 1, 31, 64, 101, 150
 QUICK = "qwen3_next", "nemotron_h", "bailing", "glm_dsa", "deepseek_v4"
-BLOCKS = {"mamba2": 8, "deepseek_v4": 150}
+NUM_BLOCKS = {"mamba2": 8, "deepseek_v4": 150}
 OPTIONS = {"trust_remote_code": True, "enable_prefix_caching": True}
 
 
@@ -41,7 +41,7 @@ def test_a_family_agrees_in_chunks_after_a_prefix_and_after_preemption(family, e
     with engine(
         checkpoint(family),
         enforce_eager=eager,
-        num_gpu_blocks_override=BLOCKS.get(family, 20),
+        num_gpu_blocks_override=NUM_BLOCKS.get(family, 20),
         **OPTIONS,
     ) as llm:
         assert not any(host_work(worker_of(llm)).values())
@@ -72,9 +72,9 @@ def test_bfloat16_is_within_twice_the_oracles_own_error(family):
 
 @full
 @pytest.mark.parametrize("family", ["deepseek_v4", "deepseek_v32"])
-def test_the_published_types_and_configuration(family):
-    coded, decoded = coded_and_decoded(family)
-    with engine(coded) as llm:
+def test_the_published_fp8_and_fp4_formats_and_config_agree(family):
+    quantized, dequantized = quantized_and_dequantized(family)
+    with engine(quantized) as llm:
         assert not any(host_work(worker_of(llm)).values())
         outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
-    assert DSAOracle(decoded).worst_error(outputs) < FLOAT32_BOUND
+    assert DSAOracle(dequantized).worst_error(outputs) < FLOAT32_BOUND

@@ -23,13 +23,13 @@ def greedy(**options):
 
 
 def worst_error(reference, turns, answers):
-    """A turn's last token is not part of the text that the next one continues."""
+    """Return the largest logprob error of all turns. The next turn omits a turn's last token."""
     text, errors = [], []
     for (prompt, *_), answer in zip(turns, answers, strict=True):
         text += [*prompt, *(token for token, _ in answer[:-1])]
         expected = reference.logits(text).log_softmax(-1)[-len(answer) :]
         for row, (_, logprobs) in zip(expected, answer, strict=True):
-            errors += (abs(float(row[token]) - own.logprob) for token, own in logprobs.items())
+            errors += (abs(float(row[token]) - entry.logprob) for token, entry in logprobs.items())
     return max(errors)
 
 
@@ -59,7 +59,7 @@ def assert_every_turn_agrees(ranks, reference):
     ],
     ids=str,
 )
-def test_a_state_is_never_ahead_of_its_tokens(family, options):
+def test_an_ssm_state_never_includes_discarded_tokens(family, options):
     with cluster(checkpoint(family), trust_remote_code=True, **options) as ranks:
         assert_every_turn_agrees(ranks, oracle(family))
         if "speculative_config" in options:
@@ -68,6 +68,6 @@ def test_a_state_is_never_ahead_of_its_tokens(family, options):
 
 @full
 @pytest.mark.parametrize("family", ["gemma3", "deepseek_v3"])
-def test_keys_of_discarded_tokens_are_overwritten(tiny, family):
+def test_the_kv_of_discarded_tokens_is_overwritten(tiny, family):
     with cluster(tiny(family), **DRAFTING) as ranks:
         assert_every_turn_agrees(ranks, Oracle(tiny(family)))

@@ -1,4 +1,4 @@
-"""Tiny checkpoints of the families beyond plain attention, in sizes that both devices fuse."""
+"""Tiny checkpoints and oracles of the SSM and DSA models, in sizes that both devices fuse."""
 
 import tempfile
 from functools import cache
@@ -22,11 +22,13 @@ def _root():
 
 
 def new_folder(name):
+    """Return a new empty folder, which is deleted when the process ends."""
     return Path(tempfile.mkdtemp(prefix=name, dir=_root().name))
 
 
 @cache
 def checkpoint(family):
+    """Return the folder of a family's tiny random checkpoint, written once in each process."""
     folder = new_folder(family)
     return (
         bailing.write(folder)
@@ -36,16 +38,18 @@ def checkpoint(family):
 
 
 def oracle(family, dtype=torch.float32):
+    """Return the reference model for `checkpoint(family)`, computing in `dtype`."""
     if family == "bailing":
         return Oracle(bailing.model(dtype))
     return (DSAOracle if family in DSA_FAMILIES else Oracle)(checkpoint(family), dtype)
 
 
 def caches_only_at_prompt_end(family):
-    """vLLM keeps a window's blocks only where a prompt ends."""
+    """Return whether prefix hits stop at a prompt's end, where vLLM keeps sliding window blocks."""
     return family == "deepseek_v4"
 
 
 def assert_rounds_within_bound(outputs, family, dtype):
+    """Assert that 16-bit `outputs` err at most twice as much as the oracle does in `dtype`."""
     faults = errors_of_a_wrong_state if family in SSM_FAMILIES else None
     assert_within_twice_its_own_error(outputs, oracle(family), oracle(family, dtype), faults)

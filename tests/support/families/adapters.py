@@ -1,4 +1,4 @@
-"""LoRA adapters as peft writes and applies them."""
+"""Random LoRA adapters that peft writes, each with the peft model as its oracle."""
 
 from copy import deepcopy
 from itertools import count
@@ -14,21 +14,24 @@ _NUMBERS = count(1)
 
 
 class LoraCase(NamedTuple):
+    """An adapter's `LoRARequest` (None for the base model), and the oracle for its outputs."""
+
     request: LoRARequest | None
     oracle: Oracle
 
     def asking(self, prompt):
+        """Return a prompt of the token ids `prompt` that asks for this adapter."""
         return {"prompt_token_ids": prompt, "adapter": self.request}
 
 
 def make_lora(base, **settings):
-    """`base` is an oracle."""
+    """Write a random adapter for the oracle `base`. `settings` go to `peft.LoraConfig`."""
     import peft
 
     number, folder = next(_NUMBERS), new_folder("adapter")
-    given = {"r": 8, "lora_alpha": 4, "target_modules": "all-linear", "init_lora_weights": False}
+    defaults = {"r": 8, "lora_alpha": 4, "target_modules": "all-linear", "init_lora_weights": False}
     torch.default_generator.manual_seed(number)
-    model = peft.get_peft_model(deepcopy(base.model), peft.LoraConfig(**given | settings))
+    model = peft.get_peft_model(deepcopy(base.model), peft.LoraConfig(**defaults | settings))
     for parameter in model.parameters():
         parameter.data = (
             parameter.data.bfloat16().to(parameter.dtype)

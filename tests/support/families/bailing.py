@@ -1,4 +1,7 @@
-"""Bailing 2.5, which transformers lacks: DeepSeek V3 with linear attention in half its layers."""
+"""An oracle and a checkpoint of Bailing 2.5, which transformers lacks.
+
+The model is DeepSeek V3 with linear attention in every second layer.
+"""
 
 import json
 
@@ -11,44 +14,49 @@ from torch.nn import functional
 from tests.support.families.configs import MLA_MOE
 from vllm_piton.selftest.checkpoints import randomize_weights
 
-_HEADS, _WIDTH, _TURNED, _NORM_GROUPS, _EPSILON = 4, 32, 16, 2, 1e-6
+_NUM_HEADS, _HEAD_SIZE, _ROTARY_DIM, _NORM_GROUPS, _EPSILON = 4, 32, 16, 2, 1e-6
 
 
 class LinearAttention(nn.Module):
-    """In its quadratic form, which has no state."""
+    """Linear attention in its quadratic form, which needs no SSM state."""
 
     def __init__(self, config, layer):
         super().__init__()
-        hidden, inner = config.hidden_size, _HEADS * _WIDTH
+        hidden, inner = config.hidden_size, _NUM_HEADS * _HEAD_SIZE
         self.query_key_value = nn.Linear(hidden, 3 * inner, bias=False)
         self.g_proj, self.dense = nn.Linear(hidden, inner, False), nn.Linear(inner, hidden, False)
-        self.query_layernorm, self.key_layernorm = (nn.RMSNorm(_WIDTH, _EPSILON) for _ in range(2))
+        self.query_layernorm, self.key_layernorm = (
+            nn.RMSNorm(_HEAD_SIZE, _EPSILON) for _ in range(2)
+        )
         self.g_norm = nn.RMSNorm(inner)
-        depth = 1 - layer / (config.num_hidden_layers - 1) + 1e-5
-        self.slopes = 2 ** (-8 * torch.arange(1, _HEADS + 1) / _HEADS) * depth
+        layer_scale = 1 - layer / (config.num_hidden_layers - 1) + 1e-5
+        self.slopes = 2 ** (-8 * torch.arange(1, _NUM_HEADS + 1) / _NUM_HEADS) * layer_scale
 
     def forward(self, hidden_states, position_ids, **_):
         x, positions = hidden_states[0], position_ids[0]
-        query, key, value = self.query_key_value(x).view(len(x), 3, _HEADS, _WIDTH).unbind(1)
-        query = self._turned(self.query_layernorm(query), positions)
-        key = self._turned(self.key_layernorm(key), positions)
+        query, key, value = (
+            self.query_key_value(x).view(len(x), 3, _NUM_HEADS, _HEAD_SIZE).unbind(1)
+        )
+        query = self._apply_rope(self.query_layernorm(query), positions)
+        key = self._apply_rope(self.key_layernorm(key), positions)
         distance = torch.arange(len(x))[:, None] - torch.arange(len(x))
-        fading = torch.exp(-self.slopes[:, None, None] * distance.clamp(min=0)).tril()
-        scores = torch.einsum("qhd,khd->hqk", query, key) * fading.to(x.dtype) * _WIDTH**-0.5
+        decay = torch.exp(-self.slopes[:, None, None] * distance.clamp(min=0)).tril()
+        scores = torch.einsum("qhd,khd->hqk", query, key) * decay.to(x.dtype) * _HEAD_SIZE**-0.5
         groups = torch.einsum("hqk,khd->qhd", scores, value).reshape(len(x), _NORM_GROUPS, -1)
         normed = functional.rms_norm(groups, groups.shape[-1:], eps=_EPSILON).flatten(1)
         return self.dense(normed * self.g_norm.weight * self.g_proj(x).sigmoid())[None], None
 
     @staticmethod
-    def _turned(x, positions):
-        angles = positions[:, None, None] * 1e4 ** -(torch.arange(0, _TURNED, 2) / _TURNED)
+    def _apply_rope(x, positions):
+        angles = positions[:, None, None] * 1e4 ** -(torch.arange(0, _ROTARY_DIM, 2) / _ROTARY_DIM)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        first, second = x[..., :_TURNED].chunk(2, dim=-1)
-        turned = first * cos - second * sin, second * cos + first * sin
-        return torch.cat((*turned, x[..., _TURNED:]), dim=-1)
+        first, second = x[..., :_ROTARY_DIM].chunk(2, dim=-1)
+        rotated = first * cos - second * sin, second * cos + first * sin
+        return torch.cat((*rotated, x[..., _ROTARY_DIM:]), dim=-1)
 
 
 def model(dtype=torch.float32):
+    """Return the tiny reference model in `dtype`, with the same random weights in every call."""
     config = transformers.DeepseekV3Config(**MLA_MOE, use_cache=False)
     built = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
@@ -59,21 +67,25 @@ def model(dtype=torch.float32):
     return built.eval()
 
 
-def _published(name, tensor):
+def _published_tensors(name, tensor):
+    """Yield a tensor under its published name, or a stack of experts as one tensor for each."""
     name = name.replace("embed_tokens", "word_embeddings").replace("self_attn", "attention")
     name = name.replace("o_proj", "dense").replace("e_score_correction_bias", "expert_bias")
-    owner, _, stack = name.partition("mlp.experts.")
+    prefix, _, stack = name.partition("mlp.experts.")
     if not stack:
         yield name, tensor
-    for expert, own in enumerate(tensor if stack else ()):
+    for expert, weights in enumerate(tensor if stack else ()):
         kinds = stack.removesuffix("_proj").split("_")
-        for kind, part in zip(kinds, own.chunk(len(kinds)), strict=True):
-            yield f"{owner}mlp.experts.{expert}.{kind}_proj.weight", part
+        for kind, part in zip(kinds, weights.chunk(len(kinds)), strict=True):
+            yield f"{prefix}mlp.experts.{expert}.{kind}_proj.weight", part
 
 
 def write(folder):
+    """Write `model()` to `folder` as a checkpoint in the published layout, and return the path."""
     built = model()
-    tensors = (each for stored in built.state_dict().items() for each in _published(*stored))
+    tensors = (
+        item for stored in built.state_dict().items() for item in _published_tensors(*stored)
+    )
     save_file({name: tensor.clone() for name, tensor in tensors}, folder / "model.safetensors")
     config = MLA_MOE | {
         "architectures": ["BailingMoeV2_5ForCausalLM"],
@@ -85,10 +97,10 @@ def write(folder):
         "rope_parameters": {
             "rope_type": "default",
             "rope_theta": 1e4,
-            "partial_rotary_factor": _TURNED / _WIDTH,
+            "partial_rotary_factor": _ROTARY_DIM / _HEAD_SIZE,
         },
         "layer_group_size": 2,
-        "head_dim": _WIDTH,
+        "head_dim": _HEAD_SIZE,
         "group_norm_size": _NORM_GROUPS,
         "use_qk_norm": True,
         "use_bias": False,

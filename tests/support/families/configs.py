@@ -1,3 +1,5 @@
+"""transformers configs of the tiny SSM, DSA and DeepSeek V4 models."""
+
 import math
 
 import transformers
@@ -22,7 +24,7 @@ GDN_HYBRID = DENSE | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
-# Its latents and heads have the published widths.
+# `kv_lora_rank` and the head sizes keep their defaults, which are the published ones.
 MLA_MOE = SIZES | {
     "intermediate_size": 192,
     "num_key_value_heads": 4,
@@ -84,7 +86,7 @@ CONFIGS = {
     "deepseek_v32": lambda: transformers.DeepseekV32Config(
         **MLA_MOE | _INDEXER | {"num_hidden_layers": 2}
     ),
-    # Its indexer turns interleaved pairs, and every second layer uses the choice before it.
+    # The indexer has interleaved RoPE, and every second layer reuses the previous layer's top-k.
     "glm_dsa": lambda: transformers.GlmMoeDsaConfig(
         **MLA_MOE | _INDEXER, indexer_types=["full", "shared"] * 2
     ),

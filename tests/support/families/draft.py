@@ -1,4 +1,4 @@
-"""Checkpoints with a draft layer, which transformers lacks but has the parts of."""
+"""Checkpoints with an MTP layer, and an oracle for DeepSeek V4's, which transformers lacks."""
 
 import json
 import shutil
@@ -16,19 +16,22 @@ from vllm_piton.selftest.checkpoints import randomize_weights
 
 
 def _streams_and_logits(model, tokens, streams=None):
-    """Those that leave its last layer. The given ones enter its first."""
-    left = []
-    with model.model.hc_head.register_forward_pre_hook(lambda _, given: left.append(given[0][0])):
+    """Return the last layer's residual streams, and the logits. `streams` enter the first layer."""
+    captured = []
+    with model.model.hc_head.register_forward_pre_hook(lambda _, args: captured.append(args[0][0])):
         first = model.model.layers[0]
         with first.register_forward_pre_hook(
             lambda _, x: x if streams is None else (streams[None], *x[1:])
         ):
             logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
-    return left[0], logits
+    return captured[0], logits
 
 
 class DeepseekV4MTPOracle:
-    """DeepSeek V4's, in plain torch."""
+    """DeepSeek V4's MTP layer in plain torch.
+
+    `model` is the folder of a checkpoint with this layer, and `config` is its `speculative_config`.
+    """
 
     def __init__(self, **sizes):
         (config := CONFIGS["deepseek_v4"]()).update(sizes)
@@ -36,17 +39,17 @@ class DeepseekV4MTPOracle:
         self._target = Oracle(str(self.model)).model
         config.num_hidden_layers = 1
         config.layer_types, config.mlp_layer_types = ["sliding_attention"], ["moe"]
-        own, width = write_checkpoint(config, new_folder("draft")), config.hidden_size
-        self._layer = Oracle(own).model
+        folder, size = write_checkpoint(config, new_folder("draft")), config.hidden_size
+        self._layer = Oracle(folder).model
         self._layer.lm_head = self._target.lm_head
-        self._joining = nn.ModuleDict(
-            {name: nn.RMSNorm(width, config.rms_norm_eps) for name in ("enorm", "hnorm")}
-            | {name: nn.Linear(width, width, bias=False) for name in ("e_proj", "h_proj")}
+        self._input_layers = nn.ModuleDict(
+            {name: nn.RMSNorm(size, config.rms_norm_eps) for name in ("enorm", "hnorm")}
+            | {name: nn.Linear(size, size, bias=False) for name in ("e_proj", "h_proj")}
         )
-        randomize_weights(self._joining)
+        randomize_weights(self._input_layers)
 
         self.config = {"method": "mtp", "num_speculative_tokens": 2}
-        stored = load_file(Path(own, "model.safetensors")) | self._joining.state_dict()
+        stored = load_file(Path(folder, "model.safetensors")) | self._input_layers.state_dict()
         named = {
             name.removeprefix("model.").removeprefix("layers.0."): x for name, x in stored.items()
         }
@@ -59,36 +62,41 @@ class DeepseekV4MTPOracle:
 
     @torch.no_grad()
     def logits(self, tokens, drafts):
-        """For the token after the drafts."""
-        (streams, _), join = _streams_and_logits(self._target, tokens[:-1]), self._joining
+        """Return the MTP layer's logits [vocab_size] for the token after `tokens` and `drafts`."""
+        (streams, _), layers = _streams_and_logits(self._target, tokens[:-1]), self._input_layers
         for count in range(len(drafts) + 1):
             ids = [*tokens[1:], *drafts[:count]]
-            embedded = join.e_proj(join.enorm(self._target.model.embed_tokens(torch.tensor(ids))))
-            entering = join.h_proj(join.hnorm(streams)) + embedded[:, None]
-            left, logits = _streams_and_logits(self._layer, ids, entering)
-            streams = torch.cat((streams, left[-1:]))
+            embedded = layers.e_proj(
+                layers.enorm(self._target.model.embed_tokens(torch.tensor(ids)))
+            )
+            inputs = layers.h_proj(layers.hnorm(streams)) + embedded[:, None]
+            outputs, logits = _streams_and_logits(self._layer, ids, inputs)
+            streams = torch.cat((streams, outputs[-1:]))
         return logits[-1]
 
 
 def with_mtp_layer(family, source=None):
-    """A copy of its last layer with full attention and any indexer, under the published names."""
+    """Return a copy of a checkpoint, with an MTP layer added under the published tensor names.
+
+    The MTP layer copies the model's last layer that has full attention and, with DSA, an indexer.
+    """
     folder = shutil.copytree(source or checkpoint(family), new_folder("whole") / "model")
     stored = load_file(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
-    count, width = text["num_hidden_layers"], text["hidden_size"]
+    count, size = text["num_hidden_layers"], text["hidden_size"]
     if family.startswith("qwen"):
-        owner, layer, join = "mtp.", "mtp.layers.0.", "fc"
+        prefix, layer, projection = "mtp.", "mtp.layers.0.", "fc"
         norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
     else:
-        owner = layer = f"model.layers.{count}."
-        join, norms = "eh_proj", ("enorm", "hnorm", "shared_head.norm")
+        prefix = layer = f"model.layers.{count}."
+        projection, norms = "eh_proj", ("enorm", "hnorm", "shared_head.norm")
     last = f".layers.{2 if family == 'glm_dsa' else count - 1}."
     added = {
         layer + name.partition(last)[2]: x.clone() for name, x in stored.items() if last in name
     }
-    added |= {f"{owner}{name}.weight": torch.ones(width) for name in norms}
-    added[f"{owner}{join}.weight"] = torch.eye(width).repeat(1, 2)
+    added |= {f"{prefix}{name}.weight": torch.ones(size) for name in norms}
+    added[f"{prefix}{projection}.weight"] = torch.eye(size).repeat(1, 2)
     save_file(stored | added, folder / "model.safetensors")
     text |= {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
     (folder / "config.json").write_text(json.dumps(config))

@@ -15,17 +15,19 @@ ENCODERS = {
     "xlm_roberta": lambda: transformers.XLMRobertaConfig(
         **_SIZES | {"pad_token_id": 1}, position_embedding_type="absolute"
     ),
-    # Rotary, and a window in its second layer.
+    # It has RoPE, and a sliding window in its second layer.
     "modernbert": lambda: transformers.ModernBertConfig(**_SIZES, local_attention=40),
 }
 
 
 @cache
 def checkpoint(family):
+    """Return the folder of a family's tiny random checkpoint, written once in each process."""
     return write_checkpoint(ENCODERS[family](), new_folder(family), transformers.AutoModel)
 
 
 @torch.no_grad()
 def hidden_states_of(folder, prompt, dtype=torch.float32):
+    """Return transformers' last hidden states [num_tokens, hidden_size] for a prompt."""
     model = transformers.AutoModel.from_pretrained(folder, dtype=dtype)
     return model(torch.tensor([prompt])).last_hidden_state[0].float()

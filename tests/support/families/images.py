@@ -1,4 +1,4 @@
-"""Tiny models that take images, each with its processor, and their oracle."""
+"""Tiny vision-language checkpoints with their processors, image prompts, and an oracle."""
 
 import json
 from functools import cache
@@ -27,7 +27,7 @@ _QWEN_IDS = {
     for name, token in zip(("vision_start", "vision_end", "image", "video"), _QWEN, strict=True)
 }
 _TEXT = DENSE | {"num_hidden_layers": 3, "max_position_embeddings": 1024}
-_TOWER = {
+_VISION = {
     "depth": 2,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -40,14 +40,14 @@ def _tokenizer():
     tokens = [*_SPECIAL, *sorted(ByteLevel.alphabet())]
     tokens += (f"unused{n}" for n in range(VOCAB_SIZE - len(tokens)))
     vocabulary = {token: number for number, token in enumerate(tokens)}
-    own = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], bos_token="<s>")
-    own.add_special_tokens({"additional_special_tokens": list(_SPECIAL)})
-    return own
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], bos_token="<s>")
+    tokenizer.add_special_tokens({"additional_special_tokens": list(_SPECIAL)})
+    return tokenizer
 
 
-def _axes(*section, **others):
-    rotation = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(section)}
-    return {"rope_parameters": rotation | others}
+def _mrope(*section, **others):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(section)}
+    return {"rope_parameters": rope | others}
 
 
 def _qwen_processor(kind, videos, patch):
@@ -57,10 +57,10 @@ def _qwen_processor(kind, videos, patch):
 
 
 def _qwen2_5_vl():
-    tower = _TOWER | {"fullatt_block_indexes": [1]}
-    text = {name: size for name, size in _TEXT.items() if name != "head_dim"} | _axes(4, 6, 6)
+    vision = _VISION | {"fullatt_block_indexes": [1]}
+    text = {name: size for name, size in _TEXT.items() if name != "head_dim"} | _mrope(4, 6, 6)
     return (
-        transformers.Qwen2_5_VLConfig(text_config=text, vision_config=tower, **_QWEN_IDS),
+        transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **_QWEN_IDS),
         _qwen_processor(transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor, 14),
     )
 
@@ -70,36 +70,38 @@ def _qwen3_processor():
 
 
 def _qwen3_vl():
-    tower = _TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
-    text = _TEXT | _axes(12, 10, 10, mrope_interleaved=True)
-    config = transformers.Qwen3VLConfig(text_config=text, vision_config=tower, **_QWEN_IDS)
+    vision = _VISION | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
+    text = _TEXT | _mrope(12, 10, 10, mrope_interleaved=True)
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **_QWEN_IDS)
     return config, _qwen3_processor()
 
 
 def _qwen3_5():
-    tower = _TOWER | {"num_position_embeddings": 36}
-    text = GDN_HYBRID | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25)
-    config = transformers.Qwen3_5Config(text_config=text, vision_config=tower, **_QWEN_IDS)
+    vision = _VISION | {"num_position_embeddings": 36}
+    text = GDN_HYBRID | _mrope(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25)
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, **_QWEN_IDS)
     return config, _qwen3_processor()
 
 
 def _qwen3_5_moe():
     dense, processor = _qwen3_5()
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    text = GDN_HYBRID | _axes(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25) | experts
+    text = (
+        GDN_HYBRID | _mrope(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25) | experts
+    )
     text["shared_expert_intermediate_size"] = 64
-    tower = dense.vision_config.to_dict()
-    del tower["model_type"]
-    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tower, **_QWEN_IDS)
+    vision = dense.vision_config.to_dict()
+    del vision["model_type"]
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision, **_QWEN_IDS)
     return config, processor
 
 
 def _smolvlm():
-    """The published ones are of this architecture."""
-    tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    """The published SmolVLM checkpoints have the Idefics3 architecture."""
+    vision = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     config = transformers.Idefics3Config(
         text_config=_TEXT | {"model_type": "llama"},
-        vision_config=tower | {"num_attention_heads": 2, "image_size": 64, "patch_size": 8},
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 64, "patch_size": 8},
         image_token_id=_SPECIAL.index("<image>"),
         pad_token_id=0,
     )
@@ -125,7 +127,7 @@ _OCR_TEXT = SIZES | {
 
 
 def _deepseek_ocr2():
-    """vLLM builds its encoder at the published size, whatever the configuration says."""
+    """vLLM builds the vision encoder at the published size, whatever the config says."""
     encoder = {
         "hidden_size": 896,
         "intermediate_size": 4864,
@@ -146,7 +148,7 @@ def _deepseek_ocr2():
 
 
 def _as_published(folder):
-    """The same weights under the configuration that vLLM reads."""
+    """Return a folder with the same weights, under the published config that vLLM reads."""
     published = new_folder("published")
     for file in Path(folder).iterdir():
         if file.name.startswith(("model", "tokenizer")):
@@ -186,23 +188,25 @@ def _saved(family):
 
 @cache
 def checkpoint(family):
+    """Return the folder of a family's tiny random checkpoint, written once in each process."""
     return _as_published(_saved(family)) if family == "deepseek_ocr2" else _saved(family)
 
 
 def random_image(width, height, seed=0):
+    """Return a smooth random RGB image."""
     coarse = np.random.default_rng(seed).integers(256, size=(9, 9, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
 def image_prompt(family, text, *images):
-    """Each {} of the text is an image."""
-    mark = "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in family else "<image>"
-    given = {"multi_modal_data": {"image": list(images)}} if images else {}
-    return {"prompt": text.format(*[mark] * len(images))} | given
+    """Return a prompt in which each `{}` of `text` is the placeholder for one of `images`."""
+    placeholder = "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in family else "<image>"
+    data = {"multi_modal_data": {"image": list(images)}} if images else {}
+    return {"prompt": text.format(*[placeholder] * len(images))} | data
 
 
 def prompts(family):
-    """Their images span chunks. The last but one has the first one's again."""
+    """Return prompts whose images span prefill chunks. The third repeats the first one's image."""
     if family == "deepseek_ocr2":
         return [image_prompt(family, "Read {} aloud.", random_image(512, 512))]
     wide, tall = random_image(300, 200), random_image(90, 170, seed=1)
@@ -215,7 +219,9 @@ def prompts(family):
 
 
 class ImageOracle(Oracle):
-    def __init__(self, folder, asked, outputs, dtype=torch.float32):
+    """transformers' vision-language model, for the `outputs` that answer `prompts`."""
+
+    def __init__(self, folder, prompts, outputs, dtype=torch.float32):
         kind = transformers.AutoModelForImageTextToText
         super().__init__(
             kind.from_pretrained(
@@ -223,35 +229,38 @@ class ImageOracle(Oracle):
             )
         )
         self._processor = transformers.AutoProcessor.from_pretrained(folder)
-        self.read(asked, outputs)
+        self.read(prompts, outputs)
 
-    def read(self, asked, outputs):
-        """The images that these outputs have seen."""
+    def read(self, prompts, outputs):
+        """Preprocess the images of `prompts`, so that `expected` can be called for `outputs`."""
         self._images = {}
-        for prompt, output in zip(asked, outputs, strict=True):
+        for prompt, output in zip(prompts, outputs, strict=True):
             images = prompt.get("multi_modal_data", {}).get("image")
-            given = self._processor(text=prompt["prompt"], images=images, return_tensors="pt")
+            image_inputs = self._processor(
+                text=prompt["prompt"], images=images, return_tensors="pt"
+            )
             self._images[id(output)] = {
-                k: x for k, x in given.items() if k not in ("input_ids", "attention_mask")
+                k: x for k, x in image_inputs.items() if k not in ("input_ids", "attention_mask")
             }
 
     @classmethod
     def of(cls, family, *rest):
+        """Return the oracle for `checkpoint(family)`. Other arguments go to the constructor."""
         return cls(_saved(family), *rest)
 
     def expected(self, output, tokens=None, **inputs):
-        given = {
+        image_inputs = {
             name: x.to(self.model.dtype) if x.is_floating_point() else x
             for name, x in self._images[id(output)].items()
         }
-        if "mm_token_type_ids" in given:
+        if "mm_token_type_ids" in image_inputs:
             generated = 0, len(output.outputs[0].token_ids)
-            given["mm_token_type_ids"] = torch.nn.functional.pad(
-                given["mm_token_type_ids"], generated
+            image_inputs["mm_token_type_ids"] = torch.nn.functional.pad(
+                image_inputs["mm_token_type_ids"], generated
             )
         with Float64Matmuls():
-            return super().expected(output, tokens, **given | inputs)
+            return super().expected(output, tokens, **image_inputs | inputs)
 
 
-# A random model would otherwise write the marks of images.
+# Without this limit, a random model would generate image placeholder tokens.
 TEXT_TOKENS_ONLY = {"allowed_token_ids": list(range(len(_SPECIAL), VOCAB_SIZE))}

@@ -1,4 +1,7 @@
-"""Each family agrees through the emulation, replayed, with no operator as its reference."""
+"""Each model family agrees with its oracle on the emulated NPU, replayed as a graph.
+
+No operator may fall back to its reference.
+"""
 
 import pytest
 import torch
@@ -34,32 +37,34 @@ OPTIONS = {
     "enable_prefix_caching": True,
     "kv_cache_memory_bytes": 32 << 20,
 }
-DELTA, SPARSELY = {"recurrent_gated_delta_rule"}, {"lightning_indexer", "sparse_flash_attention"}
-INT8 = {"quant_lightning_indexer", "kv_quant_sparse_flash_attention"}
-STREAMS = {"mhc_pre", "mhc_sinkhorn", "mhc_post"}
+GDN_OPS, DSA_OPS = {"recurrent_gated_delta_rule"}, {"lightning_indexer", "sparse_flash_attention"}
+INT8_DSA_OPS = {"quant_lightning_indexer", "kv_quant_sparse_flash_attention"}
+MHC_OPS = {"mhc_pre", "mhc_sinkhorn", "mhc_post"}
 FUSED = {
-    ("qwen3_next", "A2"): DELTA,
-    ("qwen3_5", "A3"): DELTA,
+    ("qwen3_next", "A2"): GDN_OPS,
+    ("qwen3_5", "A3"): GDN_OPS,
     ("qwen3_next", "A5"): set(),
     ("qwen3_5", "310P"): set(),
     ("mamba2", "A2"): set(),
     ("nemotron_h", "A2"): set(),
     ("bailing", "A2"): set(),
-    ("deepseek_v32", "A2"): SPARSELY,
+    ("deepseek_v32", "A2"): DSA_OPS,
     ("deepseek_v32", "310P"): set(),
-    ("glm_dsa", "A3"): SPARSELY,
+    ("glm_dsa", "A3"): DSA_OPS,
     ("deepseek_v4", "A2"): {"lightning_indexer"},
-    ("deepseek_v4", "A5"): {"lightning_indexer", *STREAMS},
+    ("deepseek_v4", "A5"): {"lightning_indexer", *MHC_OPS},
 }
 QUICK = ("qwen3_next", "A2"), ("deepseek_v32", "A2")
 assert {family for family, _ in FUSED} == {*SSM_FAMILIES, *DSA_FAMILIES}
 
 
 def replayed_calls(ranks):
-    """Of the fused operators that only some families have."""
-    card = ranks.ask("emulated_npu")[0]
-    assert card.replays > 0 and not any(ranks.ask("host_work")[0].values())
-    return {name.removeprefix("npu_") for name in card.calls} & (DELTA | SPARSELY | INT8 | STREAMS)
+    """Assert that graphs were replayed, and return the family-specific fused operators called."""
+    npu = ranks.ask("emulated_npu")[0]
+    assert npu.replays > 0 and not any(ranks.ask("host_work")[0].values())
+    return {name.removeprefix("npu_") for name in npu.calls} & (
+        GDN_OPS | DSA_OPS | INT8_DSA_OPS | MHC_OPS
+    )
 
 
 def assert_agrees(outputs, family, chip="A2"):
@@ -67,7 +72,7 @@ def assert_agrees(outputs, family, chip="A2"):
 
 
 @pytest.mark.parametrize(
-    ("family", "chip"), [pytest.param(*each, marks=() if each in QUICK else full) for each in FUSED]
+    ("family", "chip"), [pytest.param(*x, marks=() if x in QUICK else full) for x in FUSED]
 )
 def test_a_family_agrees(family, chip):
     with on_npus(checkpoint(family), chip, **OPTIONS) as ranks:
@@ -79,25 +84,29 @@ def test_a_family_agrees(family, chip):
 
 
 @full
-def test_sparse_attention_on_int8_caches():
+def test_dsa_agrees_on_int8_caches():
     with on_npus(checkpoint("deepseek_v32"), kv_cache_dtype="int8_per_token_head") as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        assert replayed_calls(ranks) == INT8
+        assert replayed_calls(ranks) == INT8_DSA_OPS
     assert_agrees(outputs, "deepseek_v32")
 
 
 @full
 @pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4"])
-def test_split_serving_with_drafts(family):
+def test_pd_disaggregation_agrees_with_speculative_decoding(family):
     decode = {
         "speculative_config": {"method": "suffix", "num_speculative_tokens": 3},
         "settings": FIXED_DRAFT_LENGTH,
     }
-    with transport_setup("tcp") as over:
-        over = over._replace(extra=over.extra | {"timeout": 60, "lease": 60})
-        with pd_pair(checkpoint(family), over, (), decode, "fail", on_npus, **OPTIONS) as own:
-            outputs = own.generate_concurrently(PROMPTS) + own.generate_concurrently(PROMPTS)
-            assert own.decode.metric(ACCEPTED) > 0
+    with transport_setup("tcp") as transport:
+        transport = transport._replace(extra=transport.extra | {"timeout": 60, "lease": 60})
+        with pd_pair(
+            checkpoint(family), transport, (), decode, "fail", on_npus, **OPTIONS
+        ) as servers:
+            outputs = servers.generate_concurrently(PROMPTS) + servers.generate_concurrently(
+                PROMPTS
+            )
+            assert servers.decode.metric(ACCEPTED) > 0
     assert_agrees(outputs, family)
 
 
@@ -107,7 +116,7 @@ def test_split_serving_with_drafts(family):
     [{"settings": {"enable_flashcomm1": True, "enable_dsa_cp": True}}, {"dcp": 2}],
     ids=str,
 )
-def test_sparse_attention_on_two_cards(layout):
+def test_dsa_agrees_on_two_npus(layout):
     with on_npus(checkpoint("deepseek_v32"), tp=2, **layout) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
         assert "lightning_indexer" in replayed_calls(ranks)
@@ -118,14 +127,14 @@ def test_sparse_attention_on_two_cards(layout):
     "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in images.FAMILIES]
 )
 def test_a_model_that_takes_images_agrees(family):
-    asked = images.prompts(family)
+    prompts = images.prompts(family)
     with on_npus(images.checkpoint(family), **images.OPTIONS) as ranks:
-        outputs = ranks.generate(asked, **images.TEXT_TOKENS_ONLY)
+        outputs = ranks.generate(prompts, **images.TEXT_TOKENS_ONLY)
         replayed_calls(ranks)
 
-    assert not [each for each in outputs if isinstance(each, str)]
+    assert not [x for x in outputs if isinstance(x, str)]
     exact, rounded = (
-        ImageOracle.of(family, asked, outputs, x) for x in (torch.float32, torch.bfloat16)
+        ImageOracle.of(family, prompts, outputs, x) for x in (torch.float32, torch.bfloat16)
     )
     truth = torch.cat(list(map(exact.expected, outputs)))
     ours, theirs = (torch.cat(list(map(x, outputs))) - truth for x in (reported, rounded.expected))
@@ -144,18 +153,18 @@ def test_an_encoder_agrees(chip):
         torch.cat([encoders.hidden_states_of(model, prompt, dtype) for prompt in PROMPTS])
         for dtype in (torch.float32, DTYPES[chip])
     )
-    ours = torch.cat([each.outputs.data for each in outputs])
+    ours = torch.cat([x.outputs.data for x in outputs])
     assert (ours - exact).abs().mean() < 2 * (rounded - exact).abs().mean()
 
 
-def test_adapters_agree_and_outlast_a_sleep():
+def test_lora_adapters_agree_and_outlast_a_sleep():
     model = checkpoint("qwen3_5")
-    own = [
+    loras = [
         make_lora(Oracle(model), r=rank, target_modules=["q_proj", "down_proj"]) for rank in (4, 8)
     ]
-    asked = [each.asking(prompt) for each in own for prompt in PROMPTS[2:]]
+    prompts = [lora.asking(prompt) for lora in loras for prompt in PROMPTS[2:]]
     with on_npus(model, enable_lora=True, max_loras=2, enable_sleep_mode=True) as ranks:
-        outputs = ranks.generate(asked, together=True)
+        outputs = ranks.generate(prompts, together=True)
         replayed_calls(ranks)
         for level in (1, 2):
             (awake,) = ranks.ask("allocated")
@@ -164,9 +173,9 @@ def test_adapters_agree_and_outlast_a_sleep():
                 ranks.ask("allocated")[0] < awake - (8 << 20) - ranks.ask("demand")[0].weights / 2
             )
             ranks.engine("wake_up")
-            assert tokens_of(ranks.generate(asked, together=True)) == tokens_of(outputs)
+            assert tokens_of(ranks.generate(prompts, together=True)) == tokens_of(outputs)
 
-    for each, served in zip(own, (outputs[:3], outputs[3:]), strict=True):
+    for lora, served in zip(loras, (outputs[:3], outputs[3:]), strict=True):
         assert_within_twice_its_own_error(
-            served, each.oracle, each.oracle.rounded(), errors_of_a_wrong_state
+            served, lora.oracle, lora.oracle.rounded(), errors_of_a_wrong_state
         )
