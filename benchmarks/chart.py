@@ -1,4 +1,4 @@
-"""The chart of Piton and its peers on SmolLM2."""
+"""Draw the bar chart of SmolLM2's tokens per second on Piton and the two baselines."""
 
 from pathlib import Path
 from statistics import median
@@ -12,13 +12,14 @@ COLOURS = {PITON: "#1f6fb2", VLLM_CPU: "#e0a030", LLAMA_CPP: "#8c8c8c"}
 
 
 def draw(results: dict, file: Path) -> None:
+    """Write the chart to `file`, with one panel for each workload."""
     sizes = list(SMOL)
     figure, axes = plt.subplots(1, len(TITLES), figsize=(11, 3.4), layout="constrained")
     for plot, (kind, title) in zip(axes, TITLES.items(), strict=True):
         for nth, (name, colour) in enumerate(COLOURS.items()):
             heights = [median(results[size][kind][name]) for size in sizes]
-            places = [index + (nth - 1) * 0.28 for index in range(len(sizes))]
-            bars = plot.bar(places, heights, 0.26, color=colour, label=name)
+            offsets = [index + (nth - 1) * 0.28 for index in range(len(sizes))]
+            bars = plot.bar(offsets, heights, 0.26, color=colour, label=name)
             plot.bar_label(bars, fmt="%.0f", fontsize=8)
         plot.set(title=title, xticks=range(len(sizes)), xticklabels=sizes)
         plot.spines[["top", "right"]].set_visible(False)

@@ -1,69 +1,90 @@
-"""Runs Piton and its peers in turns, and rewrites the figures in docs/reference/performance.md."""
+"""Run the benchmarks, and rewrite the figures in docs/reference/performance.md."""
 
 import argparse
 import json
 from importlib import import_module
 
-from benchmarks import context, perplexity, report, serving, speculation, speed, split
+from benchmarks import (
+    context_parallel,
+    disaggregation,
+    perplexity,
+    report,
+    serving,
+    speculation,
+    speed,
+)
 from benchmarks.engines import BUILD_DIR, MODELS, PITON, THREADS, VLLM_CPU
 from benchmarks.machine import Machine
 
-PARTS = [part for _, parts in report.TABLES.values() for part in parts]
+BENCHMARKS = [name for _, names in report.TABLES.values() for name in names]
+# These modules import torch, so each is imported only when its benchmark runs.
+_LAZY_MODULES = {
+    "ranks": "tensor_parallel",
+    "sparse": "dsa",
+    "embedding": "embedding",
+    "adapter": "lora",
+    "cells": "mindspore_cells",
+}
 RESULTS = BUILD_DIR / "bench/results.json"
 
 
-def measure(part: str, machine: Machine, rounds: int) -> dict:
-    match part.split("-"):
+def measure(benchmark: str, machine: Machine, rounds: int) -> dict:
+    """Run one of `BENCHMARKS`, and return its figures."""
+    match benchmark.split("-"):
         case ["quality"]:
             return perplexity.measure(MODELS["360M"])
         case ["latent"]:
             from benchmarks import mla
 
             return mla.measure(machine, rounds)
-        case ["ranks" | "sparse" | "embedding" | "adapter" | "cells"]:
-            # These import torch.
-            return import_module(f"benchmarks.{part}").measure(rounds)
+        case _ if benchmark in _LAZY_MODULES:
+            return import_module(f"benchmarks.{_LAZY_MODULES[benchmark]}").measure(rounds)
         case ["context"]:
-            return context.measure(rounds)
+            return context_parallel.measure(rounds)
         case ["split"]:
-            return split.measure(rounds)
+            return disaggregation.measure(rounds)
         case ["speculation"]:
             return speculation.measure(rounds)
         case ["options"]:
             return speed.option_costs(rounds)
         case ["growth"]:
-            return speed.growth(rounds)
+            return speed.scaling(rounds)
         case ["serving"]:
             return {name: serving.measure(name, MODELS["360M"]) for name in (PITON, VLLM_CPU)}
-        case [weights, size]:
-            return speed.quantized(weights, size, rounds)
+        case [quantization, size]:
+            return speed.quantized(quantization, size, rounds)
         case _:
-            return speed.against_peers(part, rounds, machine)
+            return speed.against_baselines(benchmark, rounds, machine)
 
 
-def saved() -> dict:
-    """The last results of each part, and under "machines" where each was measured."""
+def saved_results() -> dict:
+    """Return the last results of each benchmark, and under "machines" where each was measured."""
     return {"machines": {}} | (json.loads(RESULTS.read_text()) if RESULTS.exists() else {})
 
 
 def main() -> None:
+    """Run the chosen benchmarks, save each result as it arrives, and rewrite the page."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--only", nargs="*", choices=PARTS, default=PARTS, help="keep the last results of the rest"
+        "--only",
+        nargs="*",
+        choices=BENCHMARKS,
+        default=BENCHMARKS,
+        help="run only these, and keep the last results of the others",
     )
     arguments = parser.parse_args()
 
     RESULTS.parent.mkdir(parents=True, exist_ok=True)
     machine = Machine(THREADS)
     description = machine.describe()
-    for part in arguments.only:
-        print(f"Measuring {part} ...", flush=True)
-        figures = measure(part, machine, arguments.rounds)
-        results = saved() | {part: figures}
-        results["machines"][part] = description
+    for benchmark in arguments.only:
+        print(f"Measuring {benchmark} ...", flush=True)
+        figures = measure(benchmark, machine, arguments.rounds)
+        results = saved_results() | {benchmark: figures}
+        results["machines"][benchmark] = description
         RESULTS.write_text(json.dumps(results, indent=1))
-    print(report.write(saved()))
+    print(report.write(saved_results()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""What one request's sampling parameters cost the step, in turns with a plain step of that batch.
+"""Measure what a request's sampling parameters, such as long token lists, add to the step time.
 
-The model has two small layers and Qwen's vocabulary, so that little hides the sampler.
+The model has two small layers and Qwen's vocabulary size, so that the sampler dominates the step.
 """
 
 import os
@@ -10,28 +10,29 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-CHILDREN, VOCABULARY, STEPS, ROUNDS = 64, 151_936, 4, 3
+NUM_SAMPLES, VOCAB_SIZE, STEPS, ROUNDS = 64, 151_936, 4, 3
 PROMPT = "a b c d"
 
 
 def write_model(folder: Path) -> str:
+    """Write a tiny Qwen3 and a word-level tokenizer into `folder`, and return its path."""
     import tokenizers
     import transformers
 
     from vllm_piton.selftest.checkpoints import write_checkpoint
 
-    # Three-letter words over 54 letters, after the letters themselves.
+    # The vocabulary is 54 single letters, and then three-letter words of them.
     letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01"
     words = ["<s>", "</s>", "<think>", "</think>", *letters]
     words += (a + b + c for a in letters for b in letters for c in letters)
-    vocabulary = {word: token for token, word in enumerate(words[:VOCABULARY])}
+    vocabulary = {word: token for token, word in enumerate(words[:VOCAB_SIZE])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<s>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="</s>"
     ).save_pretrained(folder)
     config = transformers.Qwen3Config(
-        vocab_size=VOCABULARY,
+        vocab_size=VOCAB_SIZE,
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,
@@ -45,9 +46,10 @@ def write_model(folder: Path) -> str:
 
 
 def cases() -> dict[str, dict]:
+    """Return the sampling parameters of each row of the table."""
     from vllm.sampling_params import StructuredOutputsParams
 
-    ids = [token * 7919 % VOCABULARY for token in range(100_000)]
+    ids = [token * 7919 % VOCAB_SIZE for token in range(100_000)]
     return {
         "100,000 allowed_token_ids": {"allowed_token_ids": ids},
         "100,000 allowed_token_ids, of 2 tokens": {"allowed_token_ids": [7, 8] * 50_000},
@@ -74,21 +76,22 @@ def _pairs(count: int) -> list[tuple[str, str]]:
 
 
 def step_seconds(llm, options: dict, clock) -> tuple[float, float]:
-    """Of the step that admits the children, and the median of the steps after it."""
+    """Return the time of the step that admits the request, and the median of the later steps."""
     from vllm import SamplingParams
 
     engine, seconds = llm.llm_engine, []
-    params = SamplingParams(n=CHILDREN, seed=0, max_tokens=1 + STEPS, ignore_eos=True, **options)
+    params = SamplingParams(n=NUM_SAMPLES, seed=0, max_tokens=1 + STEPS, ignore_eos=True, **options)
     engine.add_request(str(time.monotonic_ns()), PROMPT, params)
     while engine.has_unfinished_requests():
-        began = clock()
+        start = clock()
         engine.step()
-        seconds.append(clock() - began)
+        seconds.append(clock() - start)
     # A grammar's first steps may only wait for its compilation.
     return seconds[-1 - STEPS], statistics.median(seconds[-STEPS:])
 
 
 def main(clock=time.perf_counter, **engine_options) -> None:
+    """Print the table of docs/reference/performance.md."""
     os.environ.update(
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_NO_USAGE_STATS="1",
@@ -105,7 +108,7 @@ def main(clock=time.perf_counter, **engine_options) -> None:
             write_model(Path(folder)),
             dtype="bfloat16",
             max_model_len=64,
-            max_num_seqs=CHILDREN,
+            max_num_seqs=NUM_SAMPLES,
             kv_cache_memory_bytes=64 << 20,
             async_scheduling=False,
             max_logprobs=128,
@@ -118,15 +121,13 @@ def main(clock=time.perf_counter, **engine_options) -> None:
         ratios, plain_steps = defaultdict(list), []
         for _ in range(ROUNDS):
             for name, options in cases().items():
-                plain, own = (step_seconds(llm, each, clock) for each in ({}, options))
-                ratios[name].append([a / b for a, b in zip(own, plain, strict=True)])
+                plain, constrained = (step_seconds(llm, x, clock) for x in ({}, options))
+                ratios[name].append([a / b for a, b in zip(constrained, plain, strict=True)])
                 plain_steps.append(plain[1])
         llm.llm_engine.engine_core.shutdown()
 
     milliseconds = 1000 * statistics.median(plain_steps)
-    print(
-        f"\nWith n={CHILDREN}, a plain step takes {milliseconds:.1f} ms. As multiples of plain:\n"
-    )
+    print(f"\nWith n={NUM_SAMPLES}, a plain step takes {milliseconds:.1f} ms. Relative to that:\n")
     print("| Parameters | First step | Later steps |\n|---|---|---|")
     for name, rounds in ratios.items():
         first, later = map(statistics.median, zip(*rounds, strict=True))

@@ -1,4 +1,7 @@
-"""Piton and vLLM's CPU back end behind one question: how many tokens a second on this work?"""
+"""Start Piton or vLLM's CPU back end in a subprocess, and time workloads on it.
+
+Also holds what all benchmarks share: the models, the engines' names and the build folders.
+"""
 
 import json
 import os
@@ -23,12 +26,14 @@ PITON, VLLM_CPU, LLAMA_CPP = "Piton", "vLLM's CPU back end", "llama.cpp"
 
 SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS = SMOL | {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
-# llama.cpp's counterpart of each type of weights.
+# llama.cpp's counterpart of each of Piton's weight formats.
 GGUF_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A batch of requests with random prompts, which arrive together."""
+
     num_requests: int
     prompt_len: int
     output_len: int
@@ -38,31 +43,35 @@ class Workload:
 
     @property
     def num_tokens(self) -> int:
+        """The prompt and output tokens of all requests."""
         return self.num_requests * (self.prompt_len + self.output_len)
 
 
 class Chat(NamedTuple):
-    """Requests that arrive together. They are greedy unless `sampling` says otherwise."""
+    """Chat requests that arrive together. They are greedy unless `sampling` says otherwise."""
 
     messages: Sequence[str]
     sampling: Mapping[str, object]
 
 
 class ChatResult(NamedTuple):
+    """The output tokens of each request of a `Chat`, with its times and draft token counts."""
+
     tokens: list[list[int]]
     seconds: float
-    # From when every request has its first token.
+    # From the time when every request has its first token.
     decode_seconds: float
     drafted: int
     accepted: int
 
 
 def download(model: str) -> str:
+    """Fetch a model's config, tokenizer and safetensors weights, and return their folder."""
     return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
 
 
 def installation(name: str) -> tuple[Path, dict[str, str]]:
-    """The folder of an engine's commands, and the environment that it runs best in."""
+    """Return an engine's `bin` folder, and the environment variables that it runs best with."""
     environment = os.environ | {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -70,59 +79,68 @@ def installation(name: str) -> tuple[Path, dict[str, str]]:
     }
     if name == PITON:
         return Path(sys.executable).parent, environment | {"PITON_DEVICE": "cpu"}
-    commands = BASELINES_DIR / "vllm-cpu/bin"
+    bin_dir = BASELINES_DIR / "vllm-cpu/bin"
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:THREADS]))
     openmp = ":".join(map(str, (BASELINES_DIR / "vllm-cpu/lib").glob("libiomp5.so")))
-    return commands, environment | {
+    return bin_dir, environment | {
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": cores,
         "LD_PRELOAD": openmp,
-        "PATH": f"{commands}:{os.environ['PATH']}",
+        "PATH": f"{bin_dir}:{os.environ['PATH']}",
     }
 
 
 class VllmEngine:
+    """A running `vllm_client.py`, which takes one JSON request a line and replies with one line."""
+
     def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
         self._process, self._log = process, log
-        self._answer()
+        self._read_reply()
 
-    def rate(self, work: Workload) -> float:
-        return work.num_tokens / self._seconds(work, work.output_len)
+    def rate(self, workload: Workload) -> float:
+        """Run the workload, and return its prompt and output tokens per second."""
+        return workload.num_tokens / self._seconds(workload, workload.output_len)
 
     def chat(self, chat: Chat) -> ChatResult:
+        """Answer the messages as one batch, starting from an empty prefix cache."""
         print(json.dumps(chat._asdict()), file=self._process.stdin, flush=True)
-        return ChatResult(*json.loads(self._answer()))
+        return ChatResult(*json.loads(self._read_reply()))
 
     def embedding_seconds(self, texts: list[str]) -> float:
+        """Return the time that it takes to embed the texts."""
         print(json.dumps({"texts": texts}), file=self._process.stdin, flush=True)
-        return float(self._answer())
+        return float(self._read_reply())
 
     def capture_seconds(self) -> float:
+        """Return the time that graph capture took at start-up, from the engine's log."""
         return float(re.search(r"\(compilation: ([\d.]+) s", self._log.read_text())[1])
 
     def weight_bytes(self) -> list[float]:
-        """Of each rank."""
-        found = re.findall(r"Piton memory: weights ([\d.]+) ([GM])iB", self._log.read_text())
-        return [float(count) * 2 ** {"G": 30, "M": 20}[unit] for count, unit in found]
+        """Return the size of each rank's weights, from the engine's log."""
+        sizes = re.findall(r"Piton memory: weights ([\d.]+) ([GM])iB", self._log.read_text())
+        return [float(count) * 2 ** {"G": 30, "M": 20}[unit] for count, unit in sizes]
 
-    def long_rates(self, work: Workload) -> tuple[float, float]:
-        """Of the prompt, and of decoding after it. The repeats find the prompt in the cache."""
-        prefill = self._seconds(work, 1)
-        first = self._seconds(work, 1, same_prompts=True)
-        decode = self._seconds(work, 1 + work.output_len, same_prompts=True) - first
-        return work.prompt_len / prefill, work.output_len / decode
+    def long_rates(self, workload: Workload) -> tuple[float, float]:
+        """Return the tokens per second of a long prefill, and of the decode after it.
 
-    def _seconds(self, work: Workload, generated: int, same_prompts: bool = False) -> float:
-        # vLLM needs one token to start from, and always gives one.
-        request = vars(work) | {
-            "prompt": work.prompt_len or 1,
-            "generated": generated or 1,
+        The decode is timed on repeats of the prompt, which hit the prefix cache.
+        """
+        prefill = self._seconds(workload, 1)
+        first_token = self._seconds(workload, 1, same_prompts=True)
+        decode = self._seconds(workload, 1 + workload.output_len, same_prompts=True) - first_token
+        return workload.prompt_len / prefill, workload.output_len / decode
+
+    def _seconds(self, workload: Workload, output_len: int, same_prompts: bool = False) -> float:
+        # vLLM needs at least one prompt token, and always generates at least one token.
+        request = vars(workload) | {
+            "prompt_len": workload.prompt_len or 1,
+            "output_len": output_len or 1,
             "same_prompts": same_prompts,
         }
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        return float(self._answer())
+        return float(self._read_reply())
 
-    def _answer(self) -> str:
+    def _read_reply(self) -> str:
         if not (line := self._process.stdout.readline()):
             raise RuntimeError(f"The engine stopped. See {self._log}.")
         return line
@@ -136,19 +154,20 @@ def vllm_engine(
     options: Mapping | None = None,
     **variables: str,
 ) -> Iterator[VllmEngine]:
-    commands, environment = installation(name)
-    given = ({"quantization": quantization} if quantization else {}) | dict(options or {})
-    traits = re.findall(r"\w+", f"{commands.parent.name} {given} {list(variables)}")
-    log = BUILD_DIR / "bench" / f"{'-'.join(traits)[:200]}.log"
+    """Start the engine `name`, with `options` for `vllm.LLM` and extra environment `variables`."""
+    bin_dir, environment = installation(name)
+    llm_options = ({"quantization": quantization} if quantization else {}) | dict(options or {})
+    log_name = "-".join(re.findall(r"\w+", f"{bin_dir.parent.name} {llm_options} {[*variables]}"))
+    log = BUILD_DIR / "bench" / f"{log_name[:200]}.log"
     with (
         log.open("w") as errors,
         subprocess.Popen(
             [
-                commands / "python",
+                bin_dir / "python",
                 "-P",
                 Path(__file__).with_name("vllm_client.py"),
                 download(model),
-                json.dumps(given),
+                json.dumps(llm_options),
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

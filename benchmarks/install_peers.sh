@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the two peers under the folder given, each built or set up at its best for this machine.
+# Installs the two baselines, llama.cpp and vLLM's CPU back end, under the folder $1. Each is built
+# or configured to run at its best on this machine.
 set -euo pipefail
 
 peers=$1

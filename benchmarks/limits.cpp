@@ -1,5 +1,5 @@
-// What one core of this machine can do at best. It shares no code with the kernels, and is built
-// for this very CPU.
+// Loops that measure one core's peak FLOP rate and memory read bandwidth. They share no code with
+// Piton's kernels, and machine.py compiles them for the CPU that it runs on.
 #include <cstdint>
 
 #if defined(__AVX512BF16__)
@@ -24,7 +24,7 @@ volatile uint64_t word_sink;
 
 }  // namespace
 
-// Multiplies in registers, and returns the number of operations.
+// Runs multiply-adds in registers, and returns the number of floating-point operations.
 extern "C" double multiply(int64_t rounds) {
   Floats sums[kSums], factor = Floats{} + float_sink;
   for (Floats& sum : sums) sum = Floats{} + float_sink;
@@ -49,7 +49,8 @@ extern "C" double multiply(int64_t rounds) {
 #endif
 }
 
-// Reads the bytes as `streams` interleaved runs, prefetching `ahead` bytes on if that is not 0.
+// Reads the buffer as `streams` interleaved streams. If `ahead` is not 0, each stream prefetches
+// that many bytes ahead.
 extern "C" void read_through(const char* bytes, int64_t size, int streams, int ahead) {
   constexpr int kStep = 256;
   const int64_t run = size / streams / kStep * kStep;

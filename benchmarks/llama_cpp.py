@@ -1,4 +1,4 @@
-"""llama.cpp's programs, and the GGUF files that they read."""
+"""Run llama.cpp's benchmark programs, and convert models to the GGUF files that they read."""
 
 import json
 import subprocess
@@ -10,6 +10,7 @@ from benchmarks.engines import BASELINES_DIR, THREADS, Workload, download
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
+    """Run a command and capture its output. If it fails, raise with the end of its stderr."""
     result = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, errors="replace"
     )
@@ -19,76 +20,74 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
 
 
 def program(name: str) -> Path:
+    """Return the path of one of llama.cpp's programs."""
     return BASELINES_DIR / "llama.cpp/build/bin" / name
 
 
 def _convertible(model: str, scratch: str) -> str:
-    """The model's folder. GPT-2 is saved again, without the masks that the converter refuses."""
+    """Return the model's folder. GPT-2 is saved again, without masks that the converter refuses."""
     folder = download(model)
     if json.loads(Path(folder, "config.json").read_text())["model_type"] != "gpt2":
         return folder
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    for kind in (AutoModelForCausalLM, AutoTokenizer):
-        kind.from_pretrained(folder).save_pretrained(scratch)
+    for loader in (AutoModelForCausalLM, AutoTokenizer):
+        loader.from_pretrained(folder).save_pretrained(scratch)
     return scratch
 
 
-def gguf(model: str, weights: str = "bf16") -> Path:
-    """The model with weights in bf16, Q8_0 or Q4_0, written on first use."""
-    file = BASELINES_DIR / f"{Path(model).name}-{weights}.gguf"
+def gguf(model: str, gguf_type: str = "bf16") -> Path:
+    """Return the model's GGUF file in bf16, Q8_0 or Q4_0. It is written on first use."""
+    file = BASELINES_DIR / f"{Path(model).name}-{gguf_type}.gguf"
     if not file.exists():
         partial = file.with_suffix(".part")
-        if weights == "bf16":
+        if gguf_type == "bf16":
             converter = BASELINES_DIR / "llama.cpp/convert_hf_to_gguf.py"
             flags = "--outtype=bf16", f"--outfile={partial}"
             with TemporaryDirectory() as scratch:
                 run(sys.executable, converter, _convertible(model, scratch), *flags)
         else:
-            run(program("llama-quantize"), gguf(model), partial, weights, THREADS)
+            run(program("llama-quantize"), gguf(model), partial, gguf_type, THREADS)
         partial.rename(file)
     return file
 
 
 class LlamaCpp:
-    """Each kind of work gets flash attention on or off, whichever was faster on its first try."""
+    """llama.cpp as a baseline, with the timing methods of `VllmEngine`.
 
-    def __init__(self, model: str, weights: str = "bf16") -> None:
-        self._file = gguf(model, weights)
+    Each workload runs with flash attention on or off, whichever was faster on its first run.
+    """
+
+    def __init__(self, model: str, gguf_type: str = "bf16") -> None:
+        self._file = gguf(model, gguf_type)
         self._flash: dict[tuple[int, int, int], str] = {}
 
-    def rate(self, work: Workload) -> float:
-        if work.num_requests > 1:
-            return self._batched(work)["speed"]
-        sizes = "-p", work.prompt_len, "-n", work.output_len
-        return self._best(work, "avg_ts", "llama-bench", *sizes, "-r", 1, "-o", "jsonl")["avg_ts"]
+    def rate(self, workload: Workload) -> float:
+        """Run the workload, and return its prompt and output tokens per second."""
+        if workload.num_requests > 1:
+            return self._batched(workload)["speed"]
+        flags = "-p", workload.prompt_len, "-n", workload.output_len, "-r", 1, "-o", "jsonl"
+        return self._best(workload, "avg_ts", "llama-bench", *flags)["avg_ts"]
 
-    def long_rates(self, work: Workload) -> tuple[float, float]:
-        result = self._batched(work)
+    def long_rates(self, workload: Workload) -> tuple[float, float]:
+        """Return the tokens per second of a long prefill, and of the decode after it."""
+        result = self._batched(workload)
         return result["speed_pp"], result["speed_tg"]
 
-    def _batched(self, work: Workload) -> dict[str, float]:
-        context = work.num_requests * (work.prompt_len + work.output_len + 64)
-        sizes = (
-            "-npp",
-            work.prompt_len,
-            "-ntg",
-            work.output_len,
-            "-npl",
-            work.num_requests,
-            "-c",
-            context,
-        )
-        return self._best(work, "speed", "llama-batched-bench", *sizes, "--output-format", "jsonl")
+    def _batched(self, workload: Workload) -> dict[str, float]:
+        context = workload.num_requests * (workload.prompt_len + workload.output_len + 64)
+        flags = "-npp", workload.prompt_len, "-ntg", workload.output_len
+        flags += "-npl", workload.num_requests, "-c", context, "--output-format", "jsonl"
+        return self._best(workload, "speed", "llama-batched-bench", *flags)
 
-    def _best(self, work: Workload, speed: str, name: str, *flags: object) -> dict[str, float]:
+    def _best(self, workload: Workload, speed: str, name: str, *flags: object) -> dict[str, float]:
         def attempt(flash: str) -> dict[str, float]:
             output = run(program(name), "-m", self._file, "-t", THREADS, "-fa", flash, *flags)
             return json.loads(
                 next(line for line in output.stdout.splitlines() if line.startswith("{"))
             )
 
-        key = work.num_requests, work.prompt_len, work.output_len
+        key = workload.num_requests, workload.prompt_len, workload.output_len
         results = {
             flash: attempt(flash)
             for flash in ([self._flash[key]] if key in self._flash else ["on", "off"])

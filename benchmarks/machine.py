@@ -1,4 +1,4 @@
-"""The machine's limits, measured by limits.cpp."""
+"""Measure the machine's peak FLOP rate and memory read bandwidth, with the loops of limits.cpp."""
 
 import ctypes
 import os
@@ -18,18 +18,22 @@ READ_PATTERNS = [(1, 0), (1, 3072), (2, 0), (4, 0), (4, 1024), (8, 0)]
 
 
 def seconds(run: Callable[[], object]) -> float:
+    """Call `run` once, and return the elapsed wall-clock time."""
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
 
 
 def processor() -> str:
+    """Return the CPU's model name and family."""
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    facts = {name.strip(): value.strip() for name, _, value in lines}
-    return f"{facts.get('model name', 'unknown')} (family {facts.get('cpu family', 'unknown')})"
+    fields = {name.strip(): value.strip() for name, _, value in lines}
+    return f"{fields.get('model name', 'unknown')} (family {fields.get('cpu family', 'unknown')})"
 
 
 class Machine:
+    """The hardware's limits, which kernels and engines are compared with."""
+
     def __init__(self, threads: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_name("limits.cpp"), f"{folder}/limits.so"
@@ -40,23 +44,24 @@ class Machine:
             self._limits = ctypes.CDLL(library)
         self._limits.multiply.restype = ctypes.c_double
         self._pool, self._threads = ThreadPoolExecutor(threads), threads
-        # Several parts a thread, so that a slower core takes fewer.
+        # Each thread gets several parts, so that a slower core takes fewer of them.
         self._parts = map_bytes(2**30).fill_(1).split(2**25)
         self._pattern = max(
-            READ_PATTERNS, key=lambda each: max(self._read(*each) for _ in range(5))
+            READ_PATTERNS, key=lambda pattern: max(self._read(*pattern) for _ in range(5))
         )
 
     def describe(self) -> str:
+        """Return the CPU, the number of cores and Piton's instruction set, as one line."""
         instruction_set = open_device("cpu", Settings()).describe()["instruction set"]
         return f"{processor()}, {self._threads} cores, {instruction_set}"
 
     def multiply_rate(self) -> float:
-        """Operations a second on all threads: in bfloat16 if the CPU has it, or else in float32."""
+        """Return the peak FLOP/s of all threads: in bfloat16 if the CPU has it, else in float32."""
         start, rounds = time.perf_counter(), [ctypes.c_int64(40_000_000)] * self._threads
         return sum(self._pool.map(self._limits.multiply, rounds)) / (time.perf_counter() - start)
 
     def read_rate(self) -> float:
-        """Bytes a second on all threads, over 1 GiB on huge pages, in the fastest pattern."""
+        """Return the bytes per second at which all threads read 1 GiB of huge pages, at best."""
         return self._read(*self._pattern)
 
     def _read(self, streams: int, ahead: int) -> float:
@@ -64,5 +69,5 @@ class Machine:
             address, size = ctypes.c_void_p(part.data_ptr()), ctypes.c_int64(part.nbytes)
             self._limits.read_through(address, size, streams, ahead)
 
-        took = seconds(lambda: list(self._pool.map(read, self._parts)))
-        return sum(part.nbytes for part in self._parts) / took
+        elapsed = seconds(lambda: list(self._pool.map(read, self._parts)))
+        return sum(part.nbytes for part in self._parts) / elapsed

@@ -1,4 +1,4 @@
-"""Perplexity over one fixed text, on the tokens and positions that llama-perplexity scores.
+"""Measure perplexity on one fixed text, at the same positions that llama-perplexity scores.
 
 The text is cut into chunks of 512 tokens, and the last 255 of each are scored.
 
@@ -39,7 +39,7 @@ TEXT_SHA256 = "790cfcffa0b599ba01bc93c5d566d83a2f0f94118cba3b8776e7caffbca53b85"
 CONTEXT, CHUNKS = 512, 30
 FIRST_SCORED = CONTEXT // 2 + 1
 
-# Arguments of `vllm.LLM`.
+# The `vllm.LLM` options of each row of the perplexity table.
 VARIANTS = {
     "bf16": {},
     "int8": {"quantization": "int8"},
@@ -49,6 +49,7 @@ VARIANTS = {
 
 
 def tokenize(tokenizer: "PreTrainedTokenizerBase", chunks: int = CHUNKS) -> list[list[int]]:
+    """Return the first `chunks` runs of 512 tokens of the text."""
     text = TEXT.read_text()
     if hashlib.sha256(text.encode()).hexdigest() != TEXT_SHA256:
         raise ValueError(f"{TEXT} has changed, so its figures would not compare. Restore it.")
@@ -59,7 +60,7 @@ def tokenize(tokenizer: "PreTrainedTokenizerBase", chunks: int = CHUNKS) -> list
 
 
 def perplexity(llm: "LLM", chunks: int = CHUNKS) -> float:
-    """Over the first `chunks` of the text. The engine's max_model_len must exceed 512."""
+    """Return the perplexity of the first `chunks`. The engine's max_model_len must exceed 512."""
     from vllm import SamplingParams
 
     prompts = [{"prompt_token_ids": ids} for ids in tokenize(llm.get_tokenizer(), chunks)]
@@ -73,33 +74,38 @@ def perplexity(llm: "LLM", chunks: int = CHUNKS) -> float:
 
 
 def piton_perplexity(model: str, variant: str, chunks: int = CHUNKS) -> float:
-    """In a process of its own, so that each engine gives its memory back."""
-    log, answer = BUILD_DIR / "bench/perplexity.log", BUILD_DIR / "bench/perplexity.json"
-    command = [sys.executable, "-m", __spec__.name, download(model), variant, str(chunks), answer]
+    """Return Piton's perplexity, from a new process so that each engine's memory is freed."""
+    log, result = BUILD_DIR / "bench/perplexity.log", BUILD_DIR / "bench/perplexity.json"
+    command = [sys.executable, "-m", __spec__.name, download(model), variant, str(chunks), result]
     with log.open("w") as output:
-        ended = subprocess.run(
+        process = subprocess.run(
             command, stdout=output, stderr=output, env=installation(PITON)[1], cwd=BUILD_DIR.parent
         )
-    if ended.returncode:
+    if process.returncode:
         raise RuntimeError(f"The engine stopped. See {log}.")
-    return json.loads(answer.read_text())
+    return json.loads(result.read_text())
 
 
-def _llama_cpp_command(model: str, weights: str, chunks: int) -> list[str]:
-    flags = "-m", gguf(model, weights), "-f", TEXT, "-t", THREADS, "-c", CONTEXT, "--chunks", chunks
-    return list(map(str, (program("llama-perplexity"), *flags)))
+def _llama_cpp_command(model: str, gguf_type: str, chunks: int) -> list[str]:
+    inputs = "-m", gguf(model, gguf_type), "-f", TEXT
+    sizes = "-t", THREADS, "-c", CONTEXT, "--chunks", chunks
+    return list(map(str, (program("llama-perplexity"), *inputs, *sizes)))
 
 
-def llama_cpp_perplexity(model: str, weights: str, chunks: int = CHUNKS) -> float:
-    result = run(*_llama_cpp_command(model, weights, chunks))
+def llama_cpp_perplexity(model: str, gguf_type: str, chunks: int = CHUNKS) -> float:
+    """Return the perplexity that llama-perplexity reports for the model in `gguf_type`."""
+    result = run(*_llama_cpp_command(model, gguf_type, chunks))
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)[1])
 
 
 def require_same_tokens(model: str) -> None:
-    """llama-perplexity's file of logits begins with its tokens. The rest would take 750 MB."""
+    """Raise unless llama-perplexity tokenizes the text as the model's own tokenizer does.
+
+    Its logits file begins with the tokens. Only those are read, since the rest takes 750 MB.
+    """
     from transformers import AutoTokenizer
 
-    own = tokenize(AutoTokenizer.from_pretrained(download(model)))
+    our_chunks = tokenize(AutoTokenizer.from_pretrained(download(model)))
     header, chunk = struct.Struct("8s3i"), struct.Struct(f"{CONTEXT}i")
     command = _llama_cpp_command(model, "bf16", CHUNKS)
     reader, writer = os.pipe()
@@ -110,25 +116,29 @@ def require_same_tokens(model: str) -> None:
         with os.fdopen(reader, "rb") as logits:
             start = logits.read(header.size + CHUNKS * chunk.size)
         process.kill()
-    if [list(ids) for ids in chunk.iter_unpack(start[header.size :])] != own:
+    if [list(ids) for ids in chunk.iter_unpack(start[header.size :])] != our_chunks:
         raise RuntimeError(f"llama-perplexity did not give the tokens of {model}'s tokenizer.")
 
 
 def measure(model: str) -> dict[str, dict[str, float]]:
+    """Return the perplexity of `model` by engine and weight format."""
     require_same_tokens(model)
-    own = {variant: piton_perplexity(model, variant) for variant in VARIANTS}
-    theirs = {weights: llama_cpp_perplexity(model, weights) for weights in GGUF_TYPES.values()}
-    if not math.isclose(own["bf16"], theirs["bf16"], rel_tol=0.01):
-        raise RuntimeError(f"The engines disagree in bf16. Piton: {own}, llama.cpp: {theirs}.")
-    return {PITON: own, LLAMA_CPP: theirs}
+    piton = {variant: piton_perplexity(model, variant) for variant in VARIANTS}
+    llama_cpp = {
+        gguf_type: llama_cpp_perplexity(model, gguf_type) for gguf_type in GGUF_TYPES.values()
+    }
+    if not math.isclose(piton["bf16"], llama_cpp["bf16"], rel_tol=0.01):
+        raise RuntimeError(f"The engines disagree in bf16. Piton: {piton}, llama.cpp: {llama_cpp}.")
+    return {PITON: piton, LLAMA_CPP: llama_cpp}
 
 
 def main() -> None:
+    """Run one Piton engine for `piton_perplexity`, and write its result to a file."""
     from vllm import LLM
 
-    model, variant, chunks, answer = sys.argv[1:]
+    model, variant, chunks, result = sys.argv[1:]
     llm = LLM(model, dtype="bfloat16", max_model_len=2 * CONTEXT, **VARIANTS[variant])
-    Path(answer).write_text(json.dumps(perplexity(llm, int(chunks))))
+    Path(result).write_text(json.dumps(perplexity(llm, int(chunks))))
 
 
 if __name__ == "__main__":

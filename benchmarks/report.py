@@ -1,4 +1,4 @@
-"""Rewrites each marked table of docs/reference/performance.md whose parts have results."""
+"""Rewrite the generated tables of docs/reference/performance.md from the benchmark results."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,51 +9,52 @@ from benchmarks import chart, tables
 from benchmarks.engines import MODELS, SMOL
 
 DOCS = Path(__file__).parents[1] / "docs/reference"
-MARKED = re.compile(r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
+GENERATED_BLOCK = re.compile(r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 
-# By marker: what writes the table, and the parts that it needs.
+# For each marker in the page: the function that writes its table, and the benchmarks that it needs.
 TABLES = {
-    "peers": (tables.peers, list(SMOL)),
+    "peers": (tables.baselines, list(SMOL)),
     "granite": (tables.granite, ["granite"]),
     "int8": (partial(tables.quantized, "int8", list(MODELS)), [f"int8-{size}" for size in MODELS]),
     "int4": (partial(tables.quantized, "int4", ["1.7B"]), ["int4-1.7B"]),
-    "quality": (tables.quality, ["quality"]),
+    "quality": (tables.perplexity, ["quality"]),
     "speculation": (tables.speculation, ["speculation"]),
-    "latent": (tables.latent, ["latent"]),
-    "sparse": (tables.sparse, ["sparse"]),
+    "latent": (tables.mla, ["latent"]),
+    "sparse": (tables.dsa, ["sparse"]),
     "embedding": (tables.embedding, ["embedding"]),
-    "adapter": (tables.adapter, ["adapter"]),
-    "cells": (tables.cells, ["cells"]),
-    "ranks": (tables.ranks, ["ranks"]),
-    "context": (tables.context, ["context"]),
-    "split": (tables.split, ["split"]),
-    "options": (tables.options, ["options"]),
-    "growth": (tables.growth, ["growth"]),
+    "adapter": (tables.lora, ["adapter"]),
+    "cells": (tables.mindspore_cells, ["cells"]),
+    "ranks": (tables.tensor_parallel, ["ranks"]),
+    "context": (tables.context_parallel, ["context"]),
+    "split": (tables.disaggregation, ["split"]),
+    "options": (tables.option_costs, ["options"]),
+    "growth": (tables.scaling, ["growth"]),
     "serving": (tables.serving, ["serving"]),
 }
 
 
-def measured_on(parts: Sequence[str], machines: Mapping[str, str]) -> str:
+def measured_on(benchmarks: Sequence[str], machines: Mapping[str, str]) -> str:
+    """Return the sentence that says on which machine each of the benchmarks ran."""
     groups: dict[str, list[str]] = {}
-    for part in parts:
-        groups.setdefault(machines[part], []).append(part)
+    for name in benchmarks:
+        groups.setdefault(machines[name], []).append(name)
     if len(groups) == 1:
-        return f"Measured on {machines[parts[0]]}."
-    return " ".join(f"Measured on {name}: {', '.join(own)}." for name, own in groups.items())
+        return f"Measured on {machines[benchmarks[0]]}."
+    return " ".join(f"Measured on {cpu}: {', '.join(names)}." for cpu, names in groups.items())
 
 
 def write(results: dict, docs: Path = DOCS) -> str:
-    """Returns the tables, also those for which the page has no marker."""
+    """Rewrite each table whose benchmarks all have results, and return the text of those tables."""
     machines = results["machines"]
     texts = {
-        marker: f"{measured_on(parts, machines)}\n\n{table(results)}\n"
-        for marker, (table, parts) in TABLES.items()
-        if machines.keys() >= set(parts)
+        marker: f"{measured_on(benchmarks, machines)}\n\n{table(results)}\n"
+        for marker, (table, benchmarks) in TABLES.items()
+        if machines.keys() >= set(benchmarks)
     }
     page = docs / "performance.md"
     page.write_text(
-        MARKED.sub(
-            lambda found: found[1] + texts.get(found[2], found[3]) + found[4], page.read_text()
+        GENERATED_BLOCK.sub(
+            lambda match: match[1] + texts.get(match[2], match[3]) + match[4], page.read_text()
         )
     )
     if "peers" in texts:

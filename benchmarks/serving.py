@@ -1,4 +1,4 @@
-"""One run of `vllm bench serve` against `vllm serve`."""
+"""Measure online serving with one run of `vllm bench serve` against `vllm serve`."""
 
 import json
 import signal
@@ -29,6 +29,7 @@ def _wait_until_up(server: subprocess.Popen[bytes], url: str) -> None:
 
 
 def measure(name: str, model: str) -> dict[str, float]:
+    """Serve `model` on the engine `name`, and return its median latencies and its throughput."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     folder, url, result = (
@@ -36,24 +37,24 @@ def measure(name: str, model: str) -> dict[str, float]:
         f"http://127.0.0.1:{port}",
         BUILD_DIR / "bench/serve.json",
     )
-    (commands, environment), (own_commands, own_environment) = map(installation, (name, PITON))
+    (server_bin, server_env), (client_bin, client_env) = map(installation, (name, PITON))
     serve = [
-        commands / "vllm",
+        server_bin / "vllm",
         "serve",
         folder,
         "--dtype=bfloat16",
         "--host=127.0.0.1",
         f"--port={port}",
     ]
-    bench = [own_commands / "vllm", "bench", "serve", f"--model={folder}", f"--base-url={url}"]
+    bench = [client_bin / "vllm", "bench", "serve", f"--model={folder}", f"--base-url={url}"]
     bench += [f"--{flag}={value}" for flag, value in LOAD.items()]
     bench += ["--ignore-eos", "--temperature=0", "--save-result", f"--result-filename={result}"]
 
     with (BUILD_DIR / "bench/serving.log").open("w") as log:
-        server = subprocess.Popen(serve, stdout=log, stderr=log, env=environment)
+        server = subprocess.Popen(serve, stdout=log, stderr=log, env=server_env)
         try:
             _wait_until_up(server, url)
-            subprocess.run(bench, stdout=log, stderr=log, env=own_environment, check=True)
+            subprocess.run(bench, stdout=log, stderr=log, env=client_env, check=True)
         finally:
             server.send_signal(signal.SIGTERM)
             server.wait()

@@ -1,4 +1,7 @@
-"""Tokens a second. Engines take turns: each stays loaded, and is idle outside its turn."""
+"""Measure decode, prefill and batch throughput in tokens per second.
+
+The engines of a comparison all stay loaded and take turns, so each is idle outside its turn.
+"""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -33,15 +36,18 @@ SAMPLING = {
 
 
 def new_samples() -> dict[str, dict[str, list[float]]]:
+    """Return an empty table of measurements, to be filled as `[workload][engine].append(x)`."""
     return defaultdict(lambda: defaultdict(list))
 
 
 def warm_up(engine: VllmEngine) -> None:
+    """Run two short workloads, so that first-use costs stay out of the measurements."""
     engine.rate(Workload(2, 128, 4))
     engine.rate(Workload(1, 64, 4))
 
 
-def against_peers(size: str, rounds: int, machine: Machine) -> dict:
+def against_baselines(size: str, rounds: int, machine: Machine) -> dict:
+    """Measure one model in bfloat16 on Piton, vLLM's CPU back end and llama.cpp."""
     rates, model = new_samples(), MODELS[size]
     with ExitStack() as stack:
         engines = {
@@ -53,11 +59,11 @@ def against_peers(size: str, rounds: int, machine: Machine) -> dict:
         engines[LLAMA_CPP] = LlamaCpp(model)
 
         for _ in range(rounds):
-            for kind, work in WORKLOADS.items():
+            for kind, workload in WORKLOADS.items():
                 rates["limits"]["multiply"].append(machine.multiply_rate())
                 rates["limits"]["read"].append(machine.read_rate())
                 for name, engine in engines.items():
-                    rates[kind][name].append(engine.rate(work))
+                    rates[kind][name].append(engine.rate(workload))
             for name, engine in engines.items() if size == "360M" else ():
                 for kind, rate in zip(
                     ("long prefill", "long decode"), engine.long_rates(LONG_CONTEXT), strict=True
@@ -66,42 +72,43 @@ def against_peers(size: str, rounds: int, machine: Machine) -> dict:
     return rates
 
 
-def quantized(weights: str, size: str, rounds: int) -> dict:
-    """Piton with these weights, llama.cpp with its counterpart, and Piton in bfloat16."""
+def quantized(quantization: str, size: str, rounds: int) -> dict:
+    """Measure Piton with `quantization`, llama.cpp with its counterpart, and Piton in bfloat16."""
     rates, model = new_samples(), MODELS[size]
-    peer = LlamaCpp(model, GGUF_TYPES[weights])
-    with vllm_engine(PITON, model, weights) as own, vllm_engine(PITON, model) as plain:
-        warm_up(own)
-        warm_up(plain)
+    llama_cpp = LlamaCpp(model, GGUF_TYPES[quantization])
+    with vllm_engine(PITON, model, quantization) as piton, vllm_engine(PITON, model) as default:
+        warm_up(piton)
+        warm_up(default)
         for _ in range(rounds):
             for kind in ("decode", "prefill"):
-                # Piton runs next to each engine that it is compared with.
-                for name, engine in {LLAMA_CPP: peer, PITON: own, "bf16": plain}.items():
+                # The quantized engine runs in the middle, next to both that it is compared with.
+                for name, engine in {LLAMA_CPP: llama_cpp, PITON: piton, "bf16": default}.items():
                     rates[kind][name].append(engine.rate(WORKLOADS[kind]))
     return rates
 
 
 def option_costs(rounds: int) -> dict:
-    """On the smallest model, where they weigh the most."""
+    """Measure sampling and batch invariance on the smallest model, where they cost the most."""
     rates, model = new_samples(), MODELS["135M"]
     with (
-        vllm_engine(PITON, model) as plain,
+        vllm_engine(PITON, model) as default,
         vllm_engine(PITON, model, VLLM_BATCH_INVARIANT="1") as invariant,
     ):
-        for kind, work in WORKLOADS.items():
+        for kind, workload in WORKLOADS.items():
             for _ in range(3 * rounds):
-                rates[kind]["sampled"].append(plain.rate(replace(work, sampling=SAMPLING)))
-                rates[kind]["greedy"].append(plain.rate(work))
-                rates[kind]["invariant"].append(invariant.rate(work))
+                rates[kind]["sampled"].append(default.rate(replace(workload, sampling=SAMPLING)))
+                rates[kind]["greedy"].append(default.rate(workload))
+                rates[kind]["invariant"].append(invariant.rate(workload))
     return rates
 
 
-def growth(rounds: int) -> dict:
+def scaling(rounds: int) -> dict:
+    """Measure prefill at several prompt lengths, and decode at several batch sizes."""
     rates = new_samples()
     with vllm_engine(PITON, MODELS["360M"]) as engine:
         for _ in range(rounds):
-            for prompt in (512, 2048, 7000):
-                rates["context"][prompt].append(engine.rate(Workload(1, prompt, 0)))
-            for requests in (1, 4, 16, 64):
-                rates["batch"][requests].append(engine.rate(Workload(requests, 0, 32)))
+            for prompt_len in (512, 2048, 7000):
+                rates["context"][prompt_len].append(engine.rate(Workload(1, prompt_len, 0)))
+            for num_requests in (1, 4, 16, 64):
+                rates["batch"][num_requests].append(engine.rate(Workload(num_requests, 0, 32)))
     return rates

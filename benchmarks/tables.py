@@ -1,4 +1,7 @@
-"""The tables of docs/reference/performance.md. Each takes the results of compare.py, by part."""
+"""Format the results of compare.py as the Markdown tables of docs/reference/performance.md.
+
+Each table's function takes all results, keyed by the name of the benchmark.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,233 +13,261 @@ from benchmarks.engines import GGUF_TYPES, LLAMA_CPP, MODELS, PITON, SMOL, VLLM_
 ENGINES = PITON, VLLM_CPU, LLAMA_CPP
 TITLES = {"decode": "Decode, one request", "prefill": "Prefill", "batch": "Batch of 16"}
 LONG_TITLES = {"long prefill": "Prefill of 7,000", "long decode": "Decode after 7,000"}
+_OVER_BASELINE = "Speed-up over the faster baseline"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return a Markdown table."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def spread(values: Sequence[float], scale: float = 1) -> str:
+def median_and_range(values: Sequence[float], scale: float = 1) -> str:
+    """Format `values`, times `scale`, as "median (min-max)"."""
     digits = 1 if median(values) * scale < 100 else 0
-    low, middle, high = (f"{each(values) * scale:,.{digits}f}" for each in (min, median, max))
+    low, middle, high = (f"{stat(values) * scale:,.{digits}f}" for stat in (min, median, max))
     return f"{middle} ({low}-{high})"
 
 
-def ratio(own: Sequence[float], other: Sequence[float]) -> float:
-    """The median over the rounds, so that a slow spell of the machine hits both sides."""
-    return median(mine / theirs for mine, theirs in zip(own, other, strict=True))
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
+    """Return the median of the ratios by round, so that a slow spell affects both sides alike."""
+    return median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
-def lead(rates: Mapping[str, Sequence[float]]) -> float:
-    return min(ratio(rates[PITON], rates[peer]) for peer in (VLLM_CPU, LLAMA_CPP))
+def _speedup(rates: Mapping[str, Sequence[float]]) -> float:
+    """Piton's rate over that of the faster baseline."""
+    return min(ratio(rates[PITON], rates[baseline]) for baseline in (VLLM_CPU, LLAMA_CPP))
 
 
-def against_peers(rates: Mapping[str, Sequence[float]]) -> list[str]:
-    return [*(spread(rates[name]) for name in ENGINES), f"{lead(rates):.2f}x"]
+def _engine_cells(rates: Mapping[str, Sequence[float]]) -> list[str]:
+    return [*(median_and_range(rates[name]) for name in ENGINES), f"{_speedup(rates):.2f}x"]
 
 
-def limits(results: dict, sizes: Iterable[str]) -> str:
+def _hardware_limits(results: dict, sizes: Iterable[str]) -> str:
     read, multiply = (
-        spread([rate for size in sizes for rate in results[size]["limits"][name]], 1e-9)
+        median_and_range([rate for size in sizes for rate in results[size]["limits"][name]], 1e-9)
         for name in ("read", "multiply")
     )
-    return f"The machine's limits between the turns: {read} GB/s read, {multiply} GFLOP/s."
+    return f"Hardware limits, measured between the runs: {read} GB/s read, {multiply} GFLOP/s."
 
 
-def peers(results: dict) -> str:
+def baselines(results: dict) -> str:
+    """Tabulate SmolLM2 on Piton, vLLM's CPU back end and llama.cpp."""
     rows = []
     for kind, title in TITLES.items():
-        rows += [[title, size, *against_peers(results[size][kind])] for size in SMOL]
-        mean = geometric_mean(lead(results[size][kind]) for size in SMOL)
+        rows += [[title, size, *_engine_cells(results[size][kind])] for size in SMOL]
+        mean = geometric_mean(_speedup(results[size][kind]) for size in SMOL)
         rows.append([title, "geometric mean", "", "", "", f"**{mean:.2f}x**"])
     for kind, title in LONG_TITLES.items():
-        rows.append([title, "360M", *against_peers(results["360M"][kind])])
+        rows.append([title, "360M", *_engine_cells(results["360M"][kind])])
     capture = ", ".join(f"{results[size]['capture'][PITON][0]:.1f} s on {size}" for size in SMOL)
     return (
-        table(["Work", "SmolLM2", *ENGINES, "Piton over the better peer"], rows)
-        + f"\n\nCapture adds {capture} to the start-up.\n{limits(results, SMOL)}"
+        table(["Workload", "SmolLM2", *ENGINES, _OVER_BASELINE], rows)
+        + f"\n\nGraph capture adds {capture} to the start-up.\n{_hardware_limits(results, SMOL)}"
     )
 
 
 def granite(results: dict) -> str:
-    rows = [[title, *against_peers(results["granite"][kind])] for kind, title in TITLES.items()]
+    """Tabulate the granite MoE model on Piton and the two baselines."""
+    rows = [[title, *_engine_cells(results["granite"][kind])] for kind, title in TITLES.items()]
     return (
-        table(["Work", *ENGINES, "Piton over the better peer"], rows)
-        + f"\n\n{limits(results, ['granite'])}"
+        table(["Workload", *ENGINES, _OVER_BASELINE], rows)
+        + f"\n\n{_hardware_limits(results, ['granite'])}"
     )
 
 
-def quantized(weights: str, sizes: Sequence[str], results: dict) -> str:
-    theirs, others, rows = GGUF_TYPES[weights], (LLAMA_CPP, "bf16"), []
+def quantized(quantization: str, sizes: Sequence[str], results: dict) -> str:
+    """Tabulate int8 or int4 against llama.cpp's counterpart and Piton's bfloat16."""
+    gguf_type, others, rows = GGUF_TYPES[quantization], (LLAMA_CPP, "bf16"), []
     for kind in ("decode", "prefill"):
-        leads = []
+        speedups = []
         for size in sizes:
-            rates = results[f"{weights}-{size}"][kind]
-            leads.append([ratio(rates[PITON], rates[other]) for other in others])
-            speeds = (spread(rates[name]) for name in (PITON, *others))
-            rows.append([TITLES[kind], size, *speeds, *(f"{each:.2f}x" for each in leads[-1])])
+            rates = results[f"{quantization}-{size}"][kind]
+            speedups.append([ratio(rates[PITON], rates[other]) for other in others])
+            speeds = (median_and_range(rates[name]) for name in (PITON, *others))
+            rows.append([TITLES[kind], size, *speeds, *(f"{x:.2f}x" for x in speedups[-1])])
         if len(sizes) > 1:
-            means = (f"**{geometric_mean(each):.2f}x**" for each in zip(*leads, strict=True))
+            means = (f"**{geometric_mean(x):.2f}x**" for x in zip(*speedups, strict=True))
             rows.append([TITLES[kind], "geometric mean", "", "", "", *means])
-    engines = f"Piton {weights}", f"llama.cpp {theirs}", "Piton bf16"
-    return table(["Work", "Model", *engines, f"Over {theirs}", "Over bf16"], rows)
+    engines = f"Piton {quantization}", f"llama.cpp {gguf_type}", "Piton bf16"
+    header = "Workload", "Model", *engines, f"Speed-up over {gguf_type}", "Speed-up over bf16"
+    return table(header, rows)
 
 
-def quality(results: dict) -> str:
+def perplexity(results: dict) -> str:
+    """Tabulate each engine's perplexity in each weight format."""
     rows = [
-        [engine, name, f"{value:.3f}", "" if name == "bf16" else f"{value / own['bf16'] - 1:+.2%}"]
-        for engine, own in results["quality"].items()
-        for name, value in own.items()
+        [engine, name, f"{x:.3f}", "" if name == "bf16" else f"{x / by_format['bf16'] - 1:+.2%}"]
+        for engine, by_format in results["quality"].items()
+        for name, x in by_format.items()
     ]
-    return table(["Engine", "Type", "Perplexity", "Rise over its own bf16"], rows)
+    return table(["Engine", "Format", "Perplexity", "Change from the engine's bf16"], rows)
 
 
 def speculation(results: dict) -> str:
+    """Tabulate speculative decoding against decoding without drafts."""
     rows = [
         [
             TITLES.get(kind, kind.capitalize()),
             f"`{method}`",
-            spread(own["plain"]["decode"]),
-            spread(own[method]["decode"]),
-            f"**{ratio(own[method]['decode'], own['plain']['decode']):.2f}x**",
-            f"{ratio(own[method]['whole'], own['plain']['whole']):.2f}x",
-            " / ".join(f"{100 * median(own[method][n]):.0f}" for n in ("accepted", "drafted")),
+            median_and_range(runs["plain"]["decode"]),
+            median_and_range(runs[method]["decode"]),
+            f"**{ratio(runs[method]['decode'], runs['plain']['decode']):.2f}x**",
+            f"{ratio(runs[method]['whole'], runs['plain']['whole']):.2f}x",
+            " / ".join(f"{100 * median(runs[method][n]):.0f}" for n in ("accepted", "drafted")),
         ]
-        for kind, own in results["speculation"].items()
+        for kind, runs in results["speculation"].items()
         for method in ("ngram", "draft_model")
     ]
-    header = "Work", "Method", "Plain", "Speculating", "Decode", "With the prompt"
-    return table([*header, "Accepted / drafted, in 100 tokens"], rows)
+    header = "Workload", "Method", "Without drafts", "With drafts", "Decode speed-up"
+    return table([*header, "End-to-end speed-up", "Accepted / drafted per 100 tokens"], rows)
 
 
-def latent(results: dict) -> str:
+def mla(results: dict) -> str:
+    """Tabulate the MLA decode kernel against the CPU's peak FLOP rate."""
     import benchmarks.mla
 
     return benchmarks.mla.table(results["latent"])
 
 
-def sparse(results: dict) -> str:
+def dsa(results: dict) -> str:
+    """Tabulate the milliseconds of a DSA decode step against dense MLA."""
     rows = [
         [
-            requests,
-            spread(own["dense"], 1e3),
-            spread(own["sparse"], 1e3),
-            f"**{ratio(own['dense'], own['sparse']):.2f}x**",
+            num_requests,
+            median_and_range(seconds["dense"], 1e3),
+            median_and_range(seconds["sparse"], 1e3),
+            f"**{ratio(seconds['dense'], seconds['sparse']):.2f}x**",
         ]
-        for requests, own in results["sparse"].items()
+        for num_requests, seconds in results["sparse"].items()
     ]
-    return table(["Requests", "Dense", "Indexer and sparse attention", "Speed"], rows)
+    return table(["Requests", "Dense MLA", "DSA", "Speed-up"], rows)
 
 
 def embedding(results: dict) -> str:
+    """Tabulate texts per second against sentence-transformers at its best batch size."""
     rows = []
-    for kind, own in results["embedding"].items():
-        size = max(own.keys() - {PITON}, key=lambda each: median(own[each]))
-        lead = f"**{ratio(own[PITON], own[size]):.2f}x**"
-        rows.append([kind, spread(own[PITON]), spread(own[size]), size, lead])
-    return table(["Texts", PITON, "sentence-transformers", "Its best batch size", "Speed"], rows)
+    for kind, rates in results["embedding"].items():
+        best = max(rates.keys() - {PITON}, key=lambda batch_size: median(rates[batch_size]))
+        speedup = f"**{ratio(rates[PITON], rates[best]):.2f}x**"
+        rows.append([kind, *(median_and_range(rates[x]) for x in (PITON, best)), best, speedup])
+    return table(["Texts", PITON, "sentence-transformers", "Its best batch size", "Speed-up"], rows)
 
 
-def adapter(results: dict) -> str:
+def lora(results: dict) -> str:
+    """Tabulate the decode rate with a LoRA adapter, and with LoRA enabled but unused."""
     rows = [
         [
             size,
-            spread(own["plain"]),
+            median_and_range(rates["plain"]),
             *(
-                f"{spread(own[x])}, **{ratio(own[x], own['plain']) - 1:+.1%}**"
+                f"{median_and_range(rates[x])}, **{ratio(rates[x], rates['plain']) - 1:+.1%}**"
                 for x in ("adapter", "unused")
             ),
         ]
-        for size, own in results["adapter"].items()
+        for size, rates in results["adapter"].items()
     ]
-    return table(["SmolLM2", "Plain", "With the adapter", "`--enable-lora` alone"], rows)
+    return table(["SmolLM2", "Without LoRA", "With the adapter", "`--enable-lora` alone"], rows)
 
 
-def cells(results: dict) -> str:
+def mindspore_cells(results: dict) -> str:
+    """Tabulate a MindSpore Cell against the torch model."""
     rows = []
     for kind, title in TITLES.items():
-        own = results["cells"][kind]
-        rows.append(
-            [title, *map(spread, own.values()), f"{ratio(own['mindspore'], own['float32']):.2f}x"]
-        )
-    header = [
-        "Work",
-        "MindSpore, float32",
-        "Ordinary, float32",
-        "Ordinary, bfloat16",
-        "Over float32",
-    ]
-    return table(header, rows)
+        rates = results["cells"][kind]
+        relative = f"{ratio(rates['mindspore'], rates['float32']):.2f}x"
+        rows.append([title, *map(median_and_range, rates.values()), relative])
+    engines = "MindSpore, float32", "torch, float32", "torch, bfloat16"
+    return table(["Workload", *engines, "MindSpore / torch in float32"], rows)
 
 
-def context(results: dict) -> str:
-    one, *_ = results["context"].values()
+def context_parallel(results: dict) -> str:
+    """Tabulate a long prompt's prefill and decode under PCP and DCP, relative to one rank."""
+    one_rank, *_ = results["context"].values()
     rows = [
-        [name, *(f"{spread(own[kind])}, **{ratio(own[kind], one[kind]):.2f}x**" for kind in own)]
-        for name, own in results["context"].items()
+        [
+            layout,
+            *(
+                f"{median_and_range(rates[kind])}, **{ratio(rates[kind], one_rank[kind]):.2f}x**"
+                for kind in rates
+            ),
+        ]
+        for layout, rates in results["context"].items()
     ]
-    return table(["Layout", "Prefill", "Decode after it"], rows)
+    return table(["Layout", "Prefill", "Decode after the prompt"], rows)
 
 
-def split(results: dict) -> str:
-    own, first = results["split"], results["split"]["first token"]
-    ways = {
+def disaggregation(results: dict) -> str:
+    """Tabulate time to first token and inter-token latency, with and without P/D disaggregation."""
+    figures, ttft = results["split"], results["split"]["first token"]
+    setups = {
         "single": "One server",
-        "by layer": "Split",
-        "whole": "Split, whole cache after prefill",
+        "by layer": "Disaggregated",
+        "whole": "Disaggregated, transfer after the prefill",
     }
-    firsts = [
-        [title, spread(first[way], 1e3), f"**{ratio(first[way], first['single']):.2f}x**"]
-        for way, title in ways.items()
-    ]
-    gaps = [
+    ttft_rows = [
         [
             title,
-            *(spread(own[way][kind], 1e3) for kind in ("idle", "worst idle", "worst")),
-            f"**{ratio(own[way]['worst'], own[way]['idle']):.1f}x**",
+            median_and_range(ttft[setup], 1e3),
+            f"**{ratio(ttft[setup], ttft['single']):.2f}x**",
         ]
-        for way, title in (("single", "One server"), ("split", "Split"))
+        for setup, title in setups.items()
     ]
-    heads = ["Gap, ms", "Alone, median", "Alone, worst", "Beside prompts, worst", "Over the median"]
+    latency_rows = [
+        [
+            title,
+            *(median_and_range(figures[setup][x], 1e3) for x in ("idle", "worst idle", "worst")),
+            f"**{ratio(figures[setup]['worst'], figures[setup]['idle']):.1f}x**",
+        ]
+        for setup, title in (("single", "One server"), ("split", "Disaggregated"))
+    ]
+    latency_header = [
+        "Inter-token latency, ms",
+        "Alone, median",
+        "Alone, worst",
+        "During prefills, worst",
+        "Relative to the median alone",
+    ]
     return (
-        f"{table(['First token', 'ms', 'Over one server'], firsts)}\n\n"
-        f"The prompts have {own['prompt']['tokens'][0]:,} tokens. The transfer alone takes "
-        f"{ratio(first['transfer'], first['single']):.0%} of one server's time.\n\n"
-        f"{table(heads, gaps)}"
+        f"{table(['Setup', 'Time to first token, ms', 'Relative to one server'], ttft_rows)}\n\n"
+        f"The prompts have {figures['prompt']['tokens'][0]:,} tokens. The transfer alone takes "
+        f"{ratio(ttft['transfer'], ttft['single']):.0%} of one server's time.\n\n"
+        f"{table(latency_header, latency_rows)}"
     )
 
 
-def ranks(results: dict) -> str:
-    own, (whole,) = results["ranks"], results["ranks"]["weights"]["one"]
+def tensor_parallel(results: dict) -> str:
+    """Tabulate two TP ranks against one, and the shared-memory all-reduce against gloo."""
+    figures = results["ranks"]
     rows = [
         [
             title,
-            spread(own[kind]["one"]),
-            spread(own[kind]["two"]),
-            f"**{ratio(own[kind]['two'], own[kind]['one']):.0%}**",
+            median_and_range(figures[kind]["one"]),
+            median_and_range(figures[kind]["two"]),
+            f"**{ratio(figures[kind]['two'], figures[kind]['one']):.0%}**",
         ]
         for kind, title in TITLES.items()
-        if kind in own
+        if kind in figures
     ]
-    part = max(own["weights"]["two"])
+    (whole,), shard = figures["weights"]["one"], max(figures["weights"]["two"])
     rows.append(
         [
-            "GiB of weights in a rank",
+            "GiB of weights per rank",
             f"{whole / 2**30:.2f}",
-            f"{part / 2**30:.2f}",
-            f"**{part / whole:.0%}**",
+            f"{shard / 2**30:.2f}",
+            f"**{shard / whole:.0%}**",
         ]
     )
-    shared, gloo = own["all-reduce"]["shared memory"], own["all-reduce"]["gloo"]
+    shared, gloo = figures["all-reduce"]["shared memory"], figures["all-reduce"]["gloo"]
     return (
-        f"{table(['Work', 'One rank', 'Two ranks', 'Two over one'], rows)}\n\n"
-        f"An all-reduce of one token takes {spread(shared, 1e6)} µs in shared memory and "
-        f"{spread(gloo, 1e6)} µs on gloo: **{ratio(gloo, shared):.0f}x**."
+        f"{table(['Workload', 'TP 1', 'TP 2', 'TP 2 / TP 1'], rows)}\n\n"
+        f"An all-reduce of one token takes {median_and_range(shared, 1e6)} µs in shared memory and "
+        f"{median_and_range(gloo, 1e6)} µs on gloo: **{ratio(gloo, shared):.0f}x**."
     )
 
 
-def options(results: dict) -> str:
+def option_costs(results: dict) -> str:
+    """Tabulate the extra time that sampling and batch invariance take over greedy decoding."""
     rates = results["options"]
     rows = [
         [
@@ -248,45 +279,50 @@ def options(results: dict) -> str:
         ]
         for kind, title in TITLES.items()
     ]
-    return table(
-        ["Time over greedy", "Temperature, top-p and penalties", "`VLLM_BATCH_INVARIANT=1`"], rows
-    )
+    options = "Temperature, top-p and penalties", "`VLLM_BATCH_INVARIANT=1`"
+    return table(["Extra time over greedy", *options], rows)
 
 
-def growth(results: dict) -> str:
+def scaling(results: dict) -> str:
+    """Tabulate how the time grows with prompt length and batch size, beside the growth in FLOPs."""
     rates, model = results["growth"], MODELS["360M"]
     config = json.loads(Path(download(model), "config.json").read_text())
-    width, layers = config["hidden_size"], config["num_hidden_layers"]
-    cached = width * config["num_key_value_heads"] // config["num_attention_heads"]
-    weights = layers * width * (2 * width + 2 * cached + 3 * config["intermediate_size"])
+    hidden, num_layers = config["hidden_size"], config["num_hidden_layers"]
+    kv_size = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
+    num_weights = num_layers * hidden * (2 * hidden + 2 * kv_size + 3 * config["intermediate_size"])
 
-    def rows(title: str, measured: dict, operations) -> list[list[str]]:
-        seconds = {int(count): int(count) / median(each) for count, each in measured.items()}
-        least = min(seconds)
+    def rows(title: str, rates_by_size: dict, flops) -> list[list[str]]:
+        seconds = {int(size): int(size) / median(x) for size, x in rates_by_size.items()}
+        smallest = min(seconds)
         return [
             [
-                title.format(n),
-                f"{operations(n) / operations(least):.1f}x",
-                f"{seconds[n] / seconds[least]:.1f}x",
+                title.format(size),
+                f"{flops(size) / flops(smallest):.1f}x",
+                f"{seconds[size] / seconds[smallest]:.1f}x",
             ]
-            for n in seconds
+            for size in seconds
         ]
 
+    def prefill_flops(num_tokens: int) -> int:
+        return num_tokens * (num_weights + num_layers * hidden * num_tokens)
+
     return table(
-        ["Work", "Arithmetic", "Time"],
-        rows("Prefill of {:,}", rates["context"], lambda n: n * (weights + layers * width * n))
-        + rows("Decode step of {}", rates["batch"], lambda n: n),
+        ["Workload", "FLOPs", "Time"],
+        rows("Prefill of {:,}", rates["context"], prefill_flops)
+        + rows("Decode step of {}", rates["batch"], lambda num_requests: num_requests),
     )
 
 
 def serving(results: dict) -> str:
+    """Tabulate `vllm bench serve` for Piton and vLLM's CPU back end."""
     rows = [
         [
             name,
-            f"{own['median_ttft_ms']:,.0f} ms",
-            f"{own['median_tpot_ms']:.1f} ms",
-            f"{own['output_throughput']:.1f}",
+            f"{figures['median_ttft_ms']:,.0f} ms",
+            f"{figures['median_tpot_ms']:.1f} ms",
+            f"{figures['output_throughput']:.1f}",
         ]
-        for name, own in results["serving"].items()
+        for name, figures in results["serving"].items()
     ]
-    return table(["Server", "Time to first token", "Time per token", "Generated tokens/s"], rows)
+    header = "Server", "Time to first token", "Time per output token", "Output tokens/s"
+    return table(header, rows)

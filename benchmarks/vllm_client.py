@@ -1,6 +1,7 @@
-"""Holds one `vllm.LLM` with default settings, and times the work that arrives on standard input.
+"""Hold one `vllm.LLM` with default settings, and time the requests that arrive on standard input.
 
-It runs in Piton's environment and in the peer's, so it imports nothing of this project.
+This runs in Piton's environment and in that of vLLM's CPU back end, so it imports nothing from
+this project. `engines.VllmEngine` is the other end of the pipe.
 """
 
 import json
@@ -10,57 +11,60 @@ import sys
 import time
 
 
-def drafts(llm) -> list[int]:
-    counts = {each.name: getattr(each, "value", 0) for each in llm.get_metrics()}
-    return [counts.get(f"vllm:spec_decode_num_{each}_tokens", 0) for each in ("draft", "accepted")]
+def draft_counts(llm) -> list[int]:
+    """Return how many draft tokens the engine has verified so far, and how many it accepted."""
+    counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+    return [counts.get(f"vllm:spec_decode_num_{kind}_tokens", 0) for kind in ("draft", "accepted")]
 
 
 def chat(llm, messages: list[str], params) -> list:
-    """The fields of an `Answer`."""
+    """Answer the messages as one batch, and return the fields of an `engines.ChatResult`."""
     llm.reset_prefix_cache()
-    before, start = drafts(llm), time.perf_counter()
+    before, start = draft_counts(llm), time.perf_counter()
     outputs = llm.chat([[{"role": "user", "content": x}] for x in messages], params, use_tqdm=False)
-    seconds, times = time.perf_counter() - start, [each.metrics for each in outputs]
-    decode = max(each.last_token_ts for each in times) - max(each.first_token_ts for each in times)
-    counts = (now - then for now, then in zip(drafts(llm), before, strict=True))
-    return [[list(each.outputs[0].token_ids) for each in outputs], seconds, decode, *counts]
+    seconds, stats = time.perf_counter() - start, [output.metrics for output in outputs]
+    decode = max(x.last_token_ts for x in stats) - max(x.first_token_ts for x in stats)
+    counts = (now - then for now, then in zip(draft_counts(llm), before, strict=True))
+    return [[list(output.outputs[0].token_ids) for output in outputs], seconds, decode, *counts]
 
 
 def main() -> None:
-    # vLLM logs to standard output, so the answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    """Load the model `argv[1]` with the JSON options `argv[2]`, and serve until the input ends."""
+    # vLLM logs to standard output, so the replies get a file descriptor of their own.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 
-    # SmolLM2's own length. granite's would not fit the peer's cache.
+    # 8,192 is SmolLM2's context length. granite's would not fit the baseline's KV cache.
     llm = LLM(sys.argv[1], **{"dtype": "bfloat16", "max_model_len": 8192} | json.loads(sys.argv[2]))
-    chance, prompts = random.Random(0), []
-    print("ready", file=answers)
+    rng, prompts = random.Random(0), []
+    print("ready", file=replies)
     for line in sys.stdin:
-        work = json.loads(line)
-        if "texts" in work:
+        request = json.loads(line)
+        if "texts" in request:
             start = time.perf_counter()
-            llm.embed(work["texts"], use_tqdm=False)
-            print(time.perf_counter() - start, file=answers)
+            llm.embed(request["texts"], use_tqdm=False)
+            print(time.perf_counter() - start, file=replies)
             continue
-        if "messages" in work:
-            params = SamplingParams(**{"temperature": 0} | work["sampling"])
-            print(json.dumps(chat(llm, work["messages"], params)), file=answers)
+        if "messages" in request:
+            params = SamplingParams(**{"temperature": 0} | request["sampling"])
+            print(json.dumps(chat(llm, request["messages"], params)), file=replies)
             continue
         # New prompts miss the prefix cache.
-        if not work["same_prompts"]:
+        if not request["same_prompts"]:
             prompts = [
-                {"prompt_token_ids": chance.choices(range(100, 49000), k=work["prompt"])}
-                for _ in range(work["requests"])
+                {"prompt_token_ids": rng.choices(range(100, 49000), k=request["prompt_len"])}
+                for _ in range(request["num_requests"])
             ]
-        params = SamplingParams(max_tokens=work["generated"], ignore_eos=True, **work["sampling"])
-        adapter = work["adapter"] and LoRARequest("adapter", 1, work["adapter"])
+        output_len = request["output_len"]
+        params = SamplingParams(max_tokens=output_len, ignore_eos=True, **request["sampling"])
+        adapter = request["adapter"] and LoRARequest("adapter", 1, request["adapter"])
         start = time.perf_counter()
         outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=adapter)
         seconds = time.perf_counter() - start
-        assert all(len(each.outputs[0].token_ids) == work["generated"] for each in outputs)
-        print(seconds, file=answers)
+        assert all(len(output.outputs[0].token_ids) == output_len for output in outputs)
+        print(seconds, file=replies)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Streams a model's answer to one question, then prints the speed."""
+"""Stream a model's answer to one question, and then print the speed."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 
 def main() -> None:
+    """Load the model, and step its engine by hand to print each token as it arrives."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("question", nargs="?", default="Why is the sky blue?")

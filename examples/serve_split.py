@@ -1,4 +1,7 @@
-"""Starts a prefill server, a decode server and the proxy on this host. Ctrl-C stops them."""
+"""Start P/D disaggregation on this host: a prefill server, a decode server and the proxy.
+
+Ctrl-C stops all three.
+"""
 
 import argparse
 import json
@@ -14,24 +17,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-COMMANDS, HOST = Path(sys.executable).parent, "127.0.0.1"
-_given_ports: set[int] = set()
+BIN_DIR, HOST = Path(sys.executable).parent, "127.0.0.1"
+_used_ports: set[int] = set()
 
 
 def free_port() -> int:
-    """Never the same twice, though the system offers a port again until a server has bound it."""
+    """Return a free port, never the same one twice: the system reuses a port until it is bound."""
     while True:
         with socket.create_server((HOST, 0)) as probe:
             port = probe.getsockname()[1]
-        if port not in _given_ports:
-            _given_ports.add(port)
+        if port not in _used_ports:
+            _used_ports.add(port)
             return port
 
 
 @contextmanager
-def store() -> Iterator[str]:
-    """An openYuanrong worker, by its address."""
-    address, dscli = f"{HOST}:{free_port()}", COMMANDS / "dscli"
+def store_worker() -> Iterator[str]:
+    """Run an openYuanrong store worker, and yield its address."""
+    address, dscli = f"{HOST}:{free_port()}", BIN_DIR / "dscli"
     start = [dscli, "start", "-w", "--worker_address", address, "--shared_memory_size_mb", "2048"]
     start += ["--start_metastore_service", "true", "--metastore_address", f"{HOST}:{free_port()}"]
     with tempfile.TemporaryDirectory() as folder:
@@ -45,6 +48,8 @@ def store() -> Iterator[str]:
 
 @contextmanager
 def started(command: list, cores: list[int]) -> Iterator[subprocess.Popen]:
+    """Run a command on the given cores, and end its whole process group on exit."""
+
     def prepare() -> None:
         os.sched_setaffinity(0, cores)
 
@@ -60,6 +65,7 @@ def started(command: list, cores: list[int]) -> Iterator[subprocess.Popen]:
 
 
 def wait_until_up(url: str, process: subprocess.Popen) -> None:
+    """Wait until the server's /health answers. Exit if its process ends first."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     while process.poll() is None:
         with suppress(OSError), direct.open(f"{url}/health", timeout=5):
@@ -69,31 +75,32 @@ def wait_until_up(url: str, process: subprocess.Popen) -> None:
 
 
 def serve(model: str, transport: str, port: int, flags: list[str], stack: ExitStack) -> None:
+    """Start the two servers on half of the cores each, then the proxy, and wait for it to end."""
     extra = {"transport": transport}
     if transport == "datasystem":
-        extra["store"] = stack.enter_context(store())
+        extra["store"] = stack.enter_context(store_worker())
     cores, servers = sorted(os.sched_getaffinity(0)), {}
     halves = cores[: len(cores) // 2] or cores, cores[len(cores) // 2 :]
     for role, half in zip(("kv_producer", "kv_consumer"), halves, strict=True):
         transfer = {"kv_connector": "PitonConnector", "kv_role": role, "kv_port": 0}
         transfer |= {"kv_load_failure_policy": "recompute", "kv_connector_extra_config": extra}
         command = [
-            COMMANDS / "vllm",
+            BIN_DIR / "vllm",
             "serve",
             model,
             "--host",
             HOST,
             "--port",
-            str(own := free_port()),
+            str(server_port := free_port()),
         ]
         command += ["--kv-transfer-config", json.dumps(transfer), *flags]
-        servers[f"http://{HOST}:{own}"] = stack.enter_context(started(command, half))
+        servers[f"http://{HOST}:{server_port}"] = stack.enter_context(started(command, half))
     for url, process in servers.items():
         wait_until_up(url, process)
 
     prefill, decode = servers
     command = [
-        COMMANDS / "piton",
+        BIN_DIR / "piton",
         "proxy",
         "--prefill",
         prefill,
@@ -109,26 +116,27 @@ def serve(model: str, transport: str, port: int, flags: list[str], stack: ExitSt
 
 
 def main() -> None:
+    """Parse the arguments, and serve until a signal arrives."""
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to both servers.", allow_abbrev=False
     )
     parser.add_argument("model")
     parser.add_argument("--transport", choices=["tcp", "mooncake", "datasystem"], default="tcp")
     parser.add_argument("--port", type=int, default=8000)
-    given, flags = parser.parse_known_args()
+    arguments, flags = parser.parse_known_args()
 
-    stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    stop_signals = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
     def stop(*_: object) -> None:
-        # A second Ctrl-C would leave the rest running.
-        for each in stops:
-            signal.signal(each, signal.SIG_IGN)
+        # A second Ctrl-C would interrupt the clean-up, and leave servers running.
+        for number in stop_signals:
+            signal.signal(number, signal.SIG_IGN)
         sys.exit(0)
 
-    for each in stops:
-        signal.signal(each, stop)
+    for number in stop_signals:
+        signal.signal(number, stop)
     with ExitStack() as stack:
-        serve(given.model, given.transport, given.port, flags, stack)
+        serve(arguments.model, arguments.transport, arguments.port, flags, stack)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""GPT-2 as a Cell that Piton serves. Attributes have the names of the checkpoint's tensors."""
+"""GPT-2 as a MindSpore Cell that Piton serves. Attributes are named as in the checkpoint."""
 
 from typing import Any
 
@@ -9,19 +9,24 @@ from vllm_piton.mindspore import Rank
 
 
 def parameter(rank: Rank, *shape: int) -> Parameter:
+    """Create a parameter in the model's dtype, for Piton to load the checkpoint into."""
     return Parameter(initializer("zeros", shape, rank.dtype))
 
 
-class Table(nn.Cell):
-    def __init__(self, rank: Rank, rows: int, width: int) -> None:
+class Embedding(nn.Cell):
+    """An embedding table, replicated on every rank."""
+
+    def __init__(self, rank: Rank, num_embeddings: int, hidden_size: int) -> None:
         super().__init__()
-        self.weight = parameter(rank, rows, width)
+        self.weight = parameter(rank, num_embeddings, hidden_size)
 
     def construct(self, indices: Tensor) -> Tensor:
         return ops.gather(self.weight, indices, 0)
 
 
 class Norm(nn.Cell):
+    """Layer normalization."""
+
     def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()
         self.weight, self.bias = parameter(rank, config.n_embd), parameter(rank, config.n_embd)
@@ -31,12 +36,12 @@ class Norm(nn.Cell):
         return self.normalize(x, self.weight, self.bias)[0]
 
 
-class Widen(nn.Cell):
-    """Each rank computes its share of each of the outputs."""
+class ColumnParallelLinear(nn.Cell):
+    """A linear layer in which each TP rank computes its shard of each of the `outputs`."""
 
     def __init__(self, rank: Rank, inputs: int, *outputs: int) -> None:
         super().__init__()
-        sizes = [rank.share(each) for each in outputs]
+        sizes = [rank.share(size) for size in outputs]
         self.weight = rank.cut(parameter(rank, inputs, sum(sizes)), 1, sections=sizes)
         self.bias = rank.cut(parameter(rank, sum(sizes)), 0, sections=sizes)
 
@@ -44,8 +49,8 @@ class Widen(nn.Cell):
         return ops.matmul(x, self.weight) + self.bias
 
 
-class Narrow(nn.Cell):
-    """Each rank has its share of the inputs, and all get the whole result."""
+class RowParallelLinear(nn.Cell):
+    """A linear layer in which each TP rank has a shard of the input, and all get the sum."""
 
     def __init__(self, rank: Rank, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -57,29 +62,35 @@ class Narrow(nn.Cell):
 
 
 class Attention(nn.Cell):
+    """Self-attention over Piton's paged KV cache, on this rank's heads."""
+
     def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()
-        heads, width = config.n_head, config.n_embd
-        self.c_attn = Widen(rank, width, width, width, width)
-        self.attend = rank.attention(heads, heads, width // heads)
-        self.c_proj = Narrow(rank, width, width)
+        heads, hidden_size = config.n_head, config.n_embd
+        self.c_attn = ColumnParallelLinear(rank, hidden_size, hidden_size, hidden_size, hidden_size)
+        self.attend = rank.attention(heads, heads, hidden_size // heads)
+        self.c_proj = RowParallelLinear(rank, hidden_size, hidden_size)
 
     def construct(self, x: Tensor) -> Tensor:
-        joined = self.c_attn(x).reshape(x.shape[0], 3, self.attend.heads, -1)
-        return self.c_proj(self.attend(joined[:, 0], joined[:, 1], joined[:, 2]))
+        qkv = self.c_attn(x).reshape(x.shape[0], 3, self.attend.heads, -1)
+        return self.c_proj(self.attend(qkv[:, 0], qkv[:, 1], qkv[:, 2]))
 
 
 class Mlp(nn.Cell):
+    """The feed-forward block."""
+
     def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()
-        self.c_fc = Widen(rank, config.n_embd, 4 * config.n_embd)
-        self.c_proj = Narrow(rank, 4 * config.n_embd, config.n_embd)
+        self.c_fc = ColumnParallelLinear(rank, config.n_embd, 4 * config.n_embd)
+        self.c_proj = RowParallelLinear(rank, 4 * config.n_embd, config.n_embd)
 
     def construct(self, x: Tensor) -> Tensor:
         return self.c_proj(ops.gelu(self.c_fc(x), approximate="tanh"))
 
 
 class Block(nn.Cell):
+    """One transformer layer."""
+
     def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()
         self.ln_1, self.attn = Norm(config, rank), Attention(config, rank)
@@ -91,15 +102,17 @@ class Block(nn.Cell):
 
 
 class Gpt2(nn.Cell):
-    # The checkpoint also has each layer's causal mask.
+    """The model: `construct` maps `[num_tokens]` ids and positions to hidden states."""
+
+    # The checkpoint stores each layer's causal mask, which Piton's attention does not need.
     skipped_weights = (r"h\.\d+\.attn\.bias",)
-    # As transformers saves it.
+    # transformers saves the tensors under this prefix.
     weight_prefix = "transformer."
 
     def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()
-        self.wte = Table(rank, config.vocab_size, config.n_embd)
-        self.wpe = Table(rank, config.n_positions, config.n_embd)
+        self.wte = Embedding(rank, config.vocab_size, config.n_embd)
+        self.wpe = Embedding(rank, config.n_positions, config.n_embd)
         self.h = nn.CellList([Block(config, rank) for _ in range(config.n_layer)])
         self.ln_f = Norm(config, rank)
 
@@ -110,4 +123,5 @@ class Gpt2(nn.Cell):
         return self.ln_f(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Map `[num_logits, hidden_size]` hidden states to `[num_logits, vocab_size]` logits."""
         return ops.MatMul(transpose_b=True)(hidden, self.wte.weight)

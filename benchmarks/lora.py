@@ -1,4 +1,4 @@
-"""Decoding with one LoRA adapter on every linear layer, in turns with an engine without LoRA."""
+"""Measure decode with a LoRA adapter on every linear layer, against an engine without LoRA."""
 
 from dataclasses import replace
 
@@ -8,12 +8,13 @@ import transformers
 from benchmarks.engines import BUILD_DIR, MODELS, PITON, vllm_engine
 from benchmarks.speed import WORKLOADS, new_samples, warm_up
 
-RANK = 16
+LORA_RANK = 16
 
 
-def written(size: str) -> str:
+def write_adapter(size: str) -> str:
+    """Save a random adapter for the SmolLM2 model of this size, and return its folder."""
     base = transformers.AutoModelForCausalLM.from_pretrained(MODELS[size])
-    config = peft.LoraConfig(r=RANK, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(r=LORA_RANK, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(base, config).save_pretrained(
         folder := str(BUILD_DIR / f"bench/adapter-{size}")
     )
@@ -21,9 +22,10 @@ def written(size: str) -> str:
 
 
 def measure(rounds: int) -> dict:
-    rates, work = new_samples(), WORKLOADS["decode"]
+    """Return the decode rates without LoRA, with the adapter, and with LoRA enabled but unused."""
+    rates, workload = new_samples(), WORKLOADS["decode"]
     for size in ("135M", "360M"):
-        adapted = replace(work, adapter=written(size))
+        adapted = replace(workload, adapter=write_adapter(size))
         with (
             vllm_engine(PITON, MODELS[size]) as plain,
             vllm_engine(PITON, MODELS[size], options={"enable_lora": True}) as engine,
@@ -32,6 +34,6 @@ def measure(rounds: int) -> dict:
             engine.rate(adapted)
             for _ in range(2 * rounds - 1):
                 rates[size]["adapter"].append(engine.rate(adapted))
-                rates[size]["plain"].append(plain.rate(work))
-                rates[size]["unused"].append(engine.rate(work))
+                rates[size]["plain"].append(plain.rate(workload))
+                rates[size]["unused"].append(engine.rate(workload))
     return rates

@@ -1,4 +1,4 @@
-"""A long prompt on one core, and split over two."""
+"""Measure a long prompt on one core, and on two with context parallelism (PCP and DCP)."""
 
 from contextlib import ExitStack
 
@@ -7,8 +7,8 @@ from benchmarks.speed import LONG_CONTEXT, new_samples, warm_up
 
 LAYOUTS = {
     "One rank": {},
-    "Two ranks, whole caches": {"prefill_context_parallel_size": 2},
-    "Two ranks, half a cache each": {
+    "PCP 2": {"prefill_context_parallel_size": 2},
+    "PCP 2 and DCP 2": {
         "prefill_context_parallel_size": 2,
         "decode_context_parallel_size": 2,
     },
@@ -16,11 +16,12 @@ LAYOUTS = {
 
 
 def measure(rounds: int) -> dict:
+    """Return the prefill and decode rates of each layout."""
     figures, one_core = new_samples(), {"additional_config": {"cpu_threads": 1}}
     with ExitStack() as stack:
         engines = {
-            name: stack.enter_context(vllm_engine(PITON, MODELS["360M"], options=own | one_core))
-            for name, own in LAYOUTS.items()
+            name: stack.enter_context(vllm_engine(PITON, MODELS["360M"], options=sizes | one_core))
+            for name, sizes in LAYOUTS.items()
         }
         for engine in engines.values():
             warm_up(engine)

@@ -1,6 +1,6 @@
-"""Prefill and decode on separate servers, with one core each, against one server with one core.
+"""Measure P/D disaggregation with one core for each server, against one server with one core.
 
-It runs in a network namespace of its own, where only the transfer's port is slowed.
+The benchmark runs in its own network namespace, where `tc` limits only the KV transfer's port.
 """
 
 import json
@@ -20,19 +20,23 @@ import httpx
 from benchmarks.engines import BUILD_DIR, MODELS, PITON, download, installation
 from benchmarks.speed import new_samples
 
-LINK_BYTES, PROMPT, ARRIVALS = 40_000_000, 1500, 2
-# For the first token. The last is near the model's limit.
+LINK_BYTES_PER_SECOND = 40_000_000
+# The prompts that arrive while a stream's inter-token latency is measured.
+PROMPT_LEN, NUM_ARRIVALS = 1500, 2
+# The prompt lengths to try for the time to first token. The last is near the model's limit.
 LENGTHS = 1500, 3000, 4500, 6000, 7500
+# Ports.
 SINGLE, PREFILL, DECODE, PROXY, TRANSFER = 8001, 8002, 8003, 8004, 14579
-_COMMANDS, _ENVIRONMENT = installation(PITON)
-_chance, _client = random.Random(0), httpx.Client(timeout=600, trust_env=False)
+_BIN_DIR, _ENVIRONMENT = installation(PITON)
+_rng, _client = random.Random(0), httpx.Client(timeout=600, trust_env=False)
 
 
 def _slow_the_link() -> None:
     for command in (
         "ip link set lo up",
         "tc qdisc add dev lo root handle 1: htb",
-        f"tc class add dev lo parent 1: classid 1:1 htb rate {LINK_BYTES}bps quantum 65536",
+        f"tc class add dev lo parent 1: classid 1:1 htb rate {LINK_BYTES_PER_SECOND}bps "
+        "quantum 65536",
         f"tc filter add dev lo parent 1: u32 match ip sport {TRANSFER} 0xffff flowid 1:1",
     ):
         subprocess.run(command.split(), check=True)
@@ -43,7 +47,7 @@ def _started(port: int, core: int, *command: str) -> Iterator[None]:
     with (
         (BUILD_DIR / "bench" / f"split-{port}.log").open("w") as log,
         subprocess.Popen(
-            [_COMMANDS / command[0], *command[1:], "--host=127.0.0.1", f"--port={port}"],
+            [_BIN_DIR / command[0], *command[1:], "--host=127.0.0.1", f"--port={port}"],
             stdout=log,
             stderr=log,
             env=_ENVIRONMENT,
@@ -77,9 +81,9 @@ def _server(port: int, core: int, role: str | None = None) -> AbstractContextMan
     return _started(port, core, "vllm", "serve", download(MODELS["135M"]), *flags)
 
 
-def _body(tokens: int, generated: int = 1) -> dict:
-    prompt = _chance.choices(range(100, 49000), k=tokens)
-    return {"model": "model", "prompt": prompt, "max_tokens": generated, "ignore_eos": True}
+def _body(prompt_len: int, output_len: int = 1) -> dict:
+    prompt = _rng.choices(range(100, 49000), k=prompt_len)
+    return {"model": "model", "prompt": prompt, "max_tokens": output_len, "ignore_eos": True}
 
 
 def _post(port: int, body: dict) -> dict:
@@ -94,42 +98,42 @@ def _seconds(port: int, body: dict) -> float:
     return time.perf_counter() - start
 
 
-def _whole_cache_seconds(tokens: int) -> tuple[float, float]:
-    """Of the prefill, and of the transfer that follows it."""
-    body, start = _body(tokens), time.perf_counter()
-    answer = _post(PREFILL, body | {"kv_transfer_params": {"do_remote_decode": True}})
+def _sequential_seconds(prompt_len: int) -> tuple[float, float]:
+    """Time a prefill, and then a KV transfer that starts only once the prefill has ended."""
+    body, start = _body(prompt_len), time.perf_counter()
+    response = _post(PREFILL, body | {"kv_transfer_params": {"do_remote_decode": True}})
     prefill = time.perf_counter() - start
-    return prefill, _seconds(DECODE, body | {"kv_transfer_params": answer["kv_transfer_params"]})
+    return prefill, _seconds(DECODE, body | {"kv_transfer_params": response["kv_transfer_params"]})
 
 
 def _balanced_length() -> int:
-    """The shortest prompt whose transfer takes about half as long as its prefill, on this CPU."""
-    for tokens in LENGTHS:
-        prefill, transfer = _whole_cache_seconds(tokens)
+    """Return the shortest prompt length whose transfer takes about half as long as its prefill."""
+    for prompt_len in LENGTHS:
+        prefill, transfer = _sequential_seconds(prompt_len)
         if transfer < 0.55 * prefill:
             break
-    return tokens
+    return prompt_len
 
 
-def _gaps(port: int) -> tuple[float, float, float]:
-    """Between a stream's tokens: the median and the worst alone, and the worst beside prompts."""
-    alone, moments, arriving = 100, [], None
+def _inter_token_latencies(port: int) -> tuple[float, float, float]:
+    """Return a stream's median and worst latency alone, and its worst while prompts arrive."""
+    num_alone, token_times, arriving = 100, [], None
     url, body = f"http://127.0.0.1:{port}/v1/completions", _body(32, 4000) | {"stream": True}
     with ThreadPoolExecutor() as pool, _client.stream("POST", url, json=body) as stream:
         for _ in filter(None, stream.iter_lines()):
-            moments.append(time.perf_counter())
-            if len(moments) == alone + 1:
+            token_times.append(time.perf_counter())
+            if len(token_times) == num_alone + 1:
                 arriving = pool.submit(
-                    lambda: [_post(port, _body(PROMPT)) for _ in range(ARRIVALS)]
+                    lambda: [_post(port, _body(PROMPT_LEN)) for _ in range(NUM_ARRIVALS)]
                 )
             if arriving and arriving.done():
                 break
     assert arriving.result()
-    gaps = [later - earlier for earlier, later in pairwise(moments)]
-    return median(gaps[:alone]), max(gaps[:alone]), max(gaps[alone:])
+    gaps = [later - earlier for earlier, later in pairwise(token_times)]
+    return median(gaps[:num_alone]), max(gaps[:num_alone]), max(gaps[num_alone:])
 
 
-def _measure_here(rounds: int) -> dict:
+def _measure_in_namespace(rounds: int) -> dict:
     _slow_the_link()
     figures, (first, second, *_) = new_samples(), sorted(os.sched_getaffinity(0))
     urls = (
@@ -142,22 +146,25 @@ def _measure_here(rounds: int) -> dict:
         stack.enter_context(_server(DECODE, second, "kv_consumer"))
         stack.enter_context(_started(PROXY, second, "piton", "proxy", *urls))
         for port in (SINGLE, PROXY):
-            _post(port, _body(PROMPT, 4))
-        figures["prompt"]["tokens"].append(tokens := _balanced_length())
+            _post(port, _body(PROMPT_LEN, 4))
+        figures["prompt"]["tokens"].append(prompt_len := _balanced_length())
         for _ in range(2 * rounds):
-            figures["first token"]["single"].append(_seconds(SINGLE, _body(tokens)))
-            figures["first token"]["by layer"].append(_seconds(PROXY, _body(tokens)))
-            prefill, transfer = _whole_cache_seconds(tokens)
+            figures["first token"]["single"].append(_seconds(SINGLE, _body(prompt_len)))
+            figures["first token"]["by layer"].append(_seconds(PROXY, _body(prompt_len)))
+            prefill, transfer = _sequential_seconds(prompt_len)
             figures["first token"]["whole"].append(prefill + transfer)
             figures["first token"]["transfer"].append(transfer)
         for _ in range(rounds):
             for name, port in (("single", SINGLE), ("split", PROXY)):
-                for kind, gap in zip(("idle", "worst idle", "worst"), _gaps(port), strict=True):
+                for kind, gap in zip(
+                    ("idle", "worst idle", "worst"), _inter_token_latencies(port), strict=True
+                ):
                     figures[name][kind].append(gap)
     return figures
 
 
 def measure(rounds: int) -> dict:
+    """Run the benchmark in a new network namespace, and return its times in seconds."""
     download(MODELS["135M"])
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-m", __name__, str(rounds)]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -167,4 +174,4 @@ def measure(rounds: int) -> dict:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_measure_here(int(sys.argv[1]))))
+    print(json.dumps(_measure_in_namespace(int(sys.argv[1]))))

@@ -1,4 +1,4 @@
-"""A model written in MindSpore, in turns with the ordinary path."""
+"""Measure SmolLM2 as a MindSpore Cell, against the torch model in float32 and bfloat16."""
 
 from contextlib import ExitStack
 
@@ -13,6 +13,7 @@ OPTIONS = {
 
 
 def measure(rounds: int) -> dict:
+    """Return the tokens per second of each engine, by workload."""
     rates = new_samples()
     with ExitStack() as stack:
         engines = {
@@ -22,7 +23,7 @@ def measure(rounds: int) -> dict:
         for engine in engines.values():
             warm_up(engine)
         for _ in range(rounds):
-            for kind, work in WORKLOADS.items():
+            for kind, workload in WORKLOADS.items():
                 for name, engine in engines.items():
-                    rates[kind][name].append(engine.rate(work))
+                    rates[kind][name].append(engine.rate(workload))
     return rates
