@@ -1,4 +1,4 @@
-"""Context parallelism agrees with transformers, with the shards and calls it promises."""
+"""Context parallelism (PCP and DCP) matches transformers, with the expected collectives."""
 
 import pytest
 import transformers
@@ -13,7 +13,7 @@ from tests.support.served import PROMPTS, served
 
 full = pytest.mark.full
 RING, SEQUENCE = "body for prompts", {"enable_flashcomm1": True}
-BALANCED = {
+EPLB = {
     "enable_eplb": True,
     "eplb_config": {"num_redundant_experts": 4, "step_interval": 4, "window_size": 4},
 }
@@ -26,7 +26,7 @@ def model_of(tiny, tmp_path_factory):
         config = transformers.LlamaConfig.from_dict(CONFIGS["llama"]().to_dict() | sizes)
         return write_checkpoint(config, tmp_path_factory.mktemp("llama"))
 
-    others = {"smol": SMOL, "two key heads": llama(8, 2), "one key head": llama(8, 1)}
+    others = {"smol": SMOL, "two KV heads": llama(8, 2), "one KV head": llama(8, 1)}
     return lambda name: others.get(name) or tiny(name)
 
 
@@ -48,24 +48,24 @@ def case(family, quick=False, **options):
         *(case("deepseek_v3", pcp=ranks, ep=True) for ranks in (2, 3, 4)),
         case("deepseek_v3", tp=2, dcp=2),
         case("deepseek_v3_wide", tp=2, pcp=2, dcp=4),
-        case("two key heads", tp=4, dcp=2),
-        case("one key head", tp=4, dcp=4),
+        case("two KV heads", tp=4, dcp=2),
+        case("one KV head", tp=4, dcp=4),
     ],
 )
-def test_every_situation_agrees(model_of, family, options):
+def test_context_parallelism_matches_transformers_in_every_situation(model_of, family, options):
     model, shards = model_of(family), options.get("dcp", 1)
-    edges = Boundaries(32 * shards, 50)
-    with cluster(model, **options, **edges.options) as ranks:
-        outputs = in_every_situation(ranks, edges, 32)
+    boundaries = Boundaries(32 * shards, 50)
+    with cluster(model, **options, **boundaries.options) as ranks:
+        outputs = in_every_situation(ranks, boundaries, 32)
         facts = ranks.ask("facts")
     assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
     assert not any(each.on_host for each in facts)
 
 
-def test_prompts_are_split_and_their_keys_go_round_the_ring(tiny):
+def test_pcp_splits_prefills_and_uses_ring_attention(tiny):
     facts, steps = served(tiny("llama"), pcp=3)
-    assert all(rows == -(-own // 3) for _, own, rows in steps[1])
-    assert {name for name, own, _ in steps[1] if own > 8} == {RING}
+    assert all(padded == -(-num_tokens // 3) for _, num_tokens, padded in steps[1])
+    assert {name for name, num_tokens, _ in steps[1] if num_tokens > 8} == {RING}
     assert facts[1].collectives == {
         "body": {"all_gather context": 2 + 1},
         RING: {
@@ -86,7 +86,7 @@ def test_a_step_full_of_short_requests(tiny, options):
     assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
 
 
-def test_a_latent_cache_is_sharded_over_the_tensor_parallel_ranks(tiny):
+def test_dcp_shards_the_mla_kv_cache_over_the_tp_ranks(tiny):
     (first, _), _ = served(tiny("deepseek_v3"), tp=2, dcp=2)
     calls = {"all_reduce tensor": 7, "all_gather cache": 3, "all_to_all cache": 2 * 3}
     assert first.collectives["body"] == first.collectives[RING] == calls
@@ -97,7 +97,7 @@ def test_a_latent_cache_is_sharded_over_the_tensor_parallel_ranks(tiny):
     [
         case("deepseek_v3", tp=2, pcp=2, dcp=4, ep=True, settings=SEQUENCE, quick=True),
         case("gpt_oss", pcp=2, ep=True),
-        case("deepseek_v3", dp=2, pcp=2, dcp=2, ep=True, **BALANCED),
+        case("deepseek_v3", dp=2, pcp=2, dcp=2, ep=True, **EPLB),
         case("deepseek_v3", dp=2, tp=2, dcp=2, ep=True),
         case("deepseek_v3", pp=2, pcp=2, dcp=2),
         case("deepseek_v3", pcp=2, dcp=2, enforce_eager=True),
@@ -115,13 +115,13 @@ def test_a_latent_cache_is_sharded_over_the_tensor_parallel_ranks(tiny):
         case("llama", tp=2, pcp=2, dcp=2, settings=SEQUENCE),
         case("llama", tp=2, pcp=2, settings={"enable_flashcomm2_parallel_size": 1}),
         case("llama", dp=2, pcp=2, dcp=2),
-        case("one key head", tp=2, pcp=2, dcp=4),
+        case("one KV head", tp=2, pcp=2, dcp=4),
         case("qwen2_moe", pcp=2, dcp=2),
         case("gemma2", pcp=3),
         case("bloom", pcp=2),
     ],
 )
-def test_it_composes(model_of, family, options):
+def test_context_parallelism_composes_with_other_features(model_of, family, options):
     facts, _ = served(model_of(family), **options)
     if "enforce_eager" not in options:
         assert (RING in facts[0].collectives) == (family not in ("gpt_oss", "gemma2", "bloom"))
@@ -153,8 +153,8 @@ def test_quantized_weights_and_caches(name, options):
 
 @full
 @pytest.mark.parametrize("interleave", [1, 32])
-def test_two_ranks_each_hold_half_of_a_prompt_that_is_too_long_for_one(tiny, capsys, interleave):
-    # A token takes 1 KiB, so a rank has room for 256 and the null block.
+def test_dcp_fits_a_prompt_that_is_too_long_for_one_ranks_kv_cache(tiny, capsys, interleave):
+    # A token takes 1 KiB, so each rank's KV cache holds 256 tokens and the null block.
     model, (prompt,) = tiny("llama"), random_prompts(440)
     options = {"kv_cache_memory_bytes": 288 << 10, "max_model_len": 500, "pcp": 2}
     with cluster(model, dcp=2, cp_kv_cache_interleave_size=interleave, **options) as ranks:

@@ -1,4 +1,4 @@
-"""Experts move to where they even out the load, and the text stays."""
+"""EPLB moves experts to even out the load, without changing the output."""
 
 import shutil
 from pathlib import Path
@@ -17,7 +17,7 @@ INTERVAL = 40
 
 @pytest.fixture(scope="module")
 def skewed(tiny, tmp_path_factory):
-    """Every token takes the first three of its twelve experts, so the others get none."""
+    """Write a model that routes every token to the first three of its twelve experts."""
     folder = shutil.copytree(tiny("deepseek_v3"), tmp_path_factory.mktemp("skewed") / "model")
     tensors = load_file(file := Path(folder, "model.safetensors"))
     for name in tensors:
@@ -27,7 +27,7 @@ def skewed(tiny, tmp_path_factory):
     return str(folder)
 
 
-def balanced(model, redundant, **options):
+def with_eplb(model, redundant, **options):
     schedule = {"num_redundant_experts": redundant, "step_interval": INTERVAL, "window_size": 30}
     options |= {"enable_eplb": True, "eplb_config": schedule, "enable_prefix_caching": False}
     return cluster(model, ep=True, **options)
@@ -35,7 +35,7 @@ def balanced(model, redundant, **options):
 
 @pytest.mark.full
 def test_a_skewed_load_evens_out(skewed):
-    with balanced(skewed, 4, dp=4, enforce_eager=True) as ranks:
+    with with_eplb(skewed, 4, dp=4, enforce_eager=True) as ranks:
         ranks.ask("count_expert_tokens")
         first, before = ranks.generate(PROMPTS), ranks.ask("take_expert_tokens")
         ranks.generate(PROMPTS, max_tokens=INTERVAL)
@@ -54,8 +54,8 @@ def test_a_skewed_load_evens_out(skewed):
         pytest.param(2, {"tp": 2, "pp": 2}, marks=pytest.mark.full),
     ],
 )
-def test_the_text_stays_while_experts_move_under_a_replay(skewed, redundant, options):
-    with balanced(skewed, redundant, **options) as ranks:
+def test_the_output_is_unchanged_while_experts_move_in_graph_mode(skewed, redundant, options):
+    with with_eplb(skewed, redundant, **options) as ranks:
         before = ranks.ask("expert_maps")
         outputs = ranks.generate(PROMPTS, max_tokens=2 * INTERVAL, prompt_logprobs=2)
         outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
@@ -68,7 +68,7 @@ def test_the_text_stays_while_experts_move_under_a_replay(skewed, redundant, opt
 
 
 @pytest.mark.full
-def test_a_model_without_redundant_experts_refuses_them(tiny, capsys):
-    with pytest.raises(RuntimeError), balanced(tiny("gpt_oss"), 2, tp=2):
+def test_redundant_experts_are_refused_for_a_model_that_lacks_them(tiny, capsys):
+    with pytest.raises(RuntimeError), with_eplb(tiny("gpt_oss"), 2, tp=2):
         pass
     assert "needs num_redundant_experts 0, and ranks that divide its 6" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Real servers of several ranks: on two hosts, and with a rank that is killed."""
+"""Real multi-rank servers: multi-node launch on two hosts, Ray, and the loss of a rank."""
 
 import json
 import re
@@ -39,14 +39,14 @@ def completion(model, prompts, **options):
 
 def assert_agrees(server, model):
     prompts, oracle = random_prompts(1, 31, 101, 150), Oracle(model)
-    asked = completion(model, prompts, max_tokens=8, logprobs=0, return_tokens_as_token_ids=True)
-    answer = server.http.post(f"{server.url}/v1/completions", json=asked).raise_for_status().json()
+    body = completion(model, prompts, max_tokens=8, logprobs=0, return_tokens_as_token_ids=True)
+    answer = server.http.post(f"{server.url}/v1/completions", json=body).raise_for_status().json()
     for prompt, choice in zip(prompts, answer["choices"], strict=True):
         tokens = [int(each.partition(":")[2]) for each in choice["logprobs"]["tokens"]]
         best = oracle.logits([*prompt, *tokens])[len(prompt) - 1 : -1].log_softmax(-1).max(-1)
         assert tokens == best.indices.tolist() and len(tokens) == 8
-        scores = torch.tensor(choice["logprobs"]["token_logprobs"])
-        assert (scores - best.values).abs().max() < FLOAT32_BOUND
+        logprobs = torch.tensor(choice["logprobs"]["token_logprobs"])
+        assert (logprobs - best.values).abs().max() < FLOAT32_BOUND
 
 
 def ranks_on(host):
@@ -56,9 +56,9 @@ def ranks_on(host):
 
 
 def assert_a_stream_fails_without(rank, server, model):
-    """Returns when the rank was killed."""
-    asked = completion(model, [5], max_tokens=500, n=8, temperature=1, stream=True)
-    with server.http.stream("POST", f"{server.url}/v1/completions", json=asked) as stream:
+    """Kill `rank` during a streamed completion, expect an error, and return when it died."""
+    body = completion(model, [5], max_tokens=500, n=8, temperature=1, stream=True)
+    with server.http.stream("POST", f"{server.url}/v1/completions", json=body) as stream:
         lines = filter(None, stream.iter_lines())
         next(lines)
         rank.kill()
@@ -68,7 +68,8 @@ def assert_a_stream_fails_without(rank, server, model):
     return start
 
 
-def assert_all_ends_with(rank, server, model, hosts):
+def assert_all_ranks_exit_without(rank, server, model, hosts):
+    """Kill `rank`, and check that all processes exit within 30 s and leave /dev/shm empty."""
     start = assert_a_stream_fails_without(rank, server, model)
     wait_for(lambda: not any(host.processes() for host in hosts), 30)
     assert time.monotonic() - start < 30
@@ -76,7 +77,7 @@ def assert_all_ends_with(rank, server, model, hosts):
 
 
 def launched(stack, hosts, model, flags, folder):
-    """By vLLM's own multi-node launch."""
+    """Start a server on both hosts with vLLM's `--nnodes` launch, and return the leader's."""
     leader, follower = hosts
     flags = *FLAGS, *flags, "--nnodes=2", f"--master-addr={leader.address}"
     command, _ = serve_command(model, *flags, "--node-rank=1", "--headless")
@@ -103,7 +104,7 @@ def test_vllms_launch_serves_on_two_hosts_until_a_rank_is_killed(tiny, hosts, tm
         server = launched(stack, hosts, model := tiny("deepseek_v3"), flags, tmp_path)
         assert_agrees(server, model)
         assert len(ranks_on(hosts[0])) == len(ranks_on(hosts[1])) > 0
-        assert_all_ends_with(ranks_on(hosts[1])[-1], server, model, hosts)
+        assert_all_ranks_exit_without(ranks_on(hosts[1])[-1], server, model, hosts)
 
 
 @full
@@ -127,14 +128,14 @@ def test_ray_serves_on_two_hosts(tiny, hosts, tmp_path, layout):
     head, model = hosts[0], tiny("deepseek_v3")
     address, secret = f"{head.address}:6379", {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with ExitStack() as stack:
-        # Its sockets need short paths.
+        # Ray's Unix sockets need short paths.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray"))
         for host in hosts:
-            own = ("--head", f"--temp-dir={folder}", "--include-dashboard=false")
+            head_flags = ("--head", f"--temp-dir={folder}", "--include-dashboard=false")
             command = [
                 *(COMMANDS / "ray", "start", "--block", "--disable-usage-stats", "--num-cpus=2"),
                 *(f"--node-ip-address={host.address}", "--object-store-memory=100000000"),
-                *(own if host is head else [f"--address={address}"]),
+                *(head_flags if host is head else [f"--address={address}"]),
             ]
             log = tmp_path / f"{host.name}.log"
             stack.enter_context(
@@ -154,7 +155,7 @@ def test_ray_serves_on_two_hosts(tiny, hosts, tmp_path, layout):
 
 
 @full
-def test_shared_memory_is_private_and_goes_with_a_killed_rank(tiny, hosts, tmp_path):
+def test_shared_memory_is_private_and_is_removed_after_a_rank_is_killed(tiny, hosts, tmp_path):
     host, model, log = hosts[0], tiny("llama"), tmp_path / "server.log"
     flags = *FLAGS, "--tensor-parallel-size=2"
     with serve(model, *flags, log=log, within=host.within, **host.environment) as server:
@@ -164,7 +165,7 @@ def test_shared_memory_is_private_and_goes_with_a_killed_rank(tiny, hosts, tmp_p
             stat.S_IMODE(each.stat().st_mode) for each in (*links, *host.shared_memory.iterdir())
         }
         assert len(links) >= 2 and modes == {0o600}
-        assert_all_ends_with(ranks_on(host)[-1], server, model, [host])
+        assert_all_ranks_exit_without(ranks_on(host)[-1], server, model, [host])
 
 
 @full

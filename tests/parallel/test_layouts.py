@@ -1,4 +1,4 @@
-"""Each way of spreading a model agrees with transformers, with the shards and calls it promises."""
+"""TP, PP, DP, EP and SP match transformers, with the expected weight shards and collectives."""
 
 import os
 import re
@@ -20,31 +20,34 @@ ATTENTION, ALL_TO_ALL = "model.layers.1.self_attn", "body by all-to-all"
 
 
 def on_every_rank(model, **options):
-    """For layouts whose ranks are all alike, and replay without Python."""
+    """Serve a model, check that all ranks are alike and replay natively, and return their facts."""
     (first, *others), _ = served(model, **options)
-    for each in others:
-        assert (each.shapes, each.collectives) == (first.shapes, first.collectives)
+    for other in others:
+        assert (other.shapes, other.collectives) == (first.shapes, first.collectives)
     assert not first.on_host
     return first
 
 
 @pytest.fixture(scope="module")
 def eight_heads(tmp_path_factory):
-    """Two of them for keys. Its head is its embedding, and its MLP has biases."""
+    """Write a Llama with 8 query heads, 2 KV heads, a tied lm_head and MLP biases."""
     sizes = {"num_attention_heads": 8, "head_dim": 12}
     config = transformers.LlamaConfig.from_dict(CONFIGS["llama"]().to_dict() | sizes)
     return write_checkpoint(config, tmp_path_factory.mktemp("eight_heads"))
 
 
-def test_tensor_parallelism_with_more_ranks_than_key_heads(eight_heads):
-    own = on_every_rank(eight_heads, tp=4)
-    assert own.shapes[f"{ATTENTION}.qkv_proj"] == ((2 + 1 + 1) * 12, 96)
-    assert own.shapes["model.layers.1.mlp.down_proj"] == (96, 40)
-    assert own.shapes["lm_head"] == (384 // 4, 96)
-    assert own.collectives == {"body": {"all_reduce tensor": 5}, "head": {"all_gather tensor": 1}}
+def test_tp_with_more_ranks_than_kv_heads(eight_heads):
+    rank_facts = on_every_rank(eight_heads, tp=4)
+    assert rank_facts.shapes[f"{ATTENTION}.qkv_proj"] == ((2 + 1 + 1) * 12, 96)
+    assert rank_facts.shapes["model.layers.1.mlp.down_proj"] == (96, 40)
+    assert rank_facts.shapes["lm_head"] == (384 // 4, 96)
+    assert rank_facts.collectives == {
+        "body": {"all_reduce tensor": 5},
+        "head": {"all_gather tensor": 1},
+    }
 
 
-def test_uneven_stages(tiny):
+def test_pp_with_uneven_stages(tiny):
     facts, _ = served(tiny("deepseek_v3"), pp=2)
     layers = [{name.split(".")[2] for name in each.shapes if "layers" in name} for each in facts]
     assert layers == [{"0", "1"}, {"2"}]
@@ -53,38 +56,38 @@ def test_uneven_stages(tiny):
 
 
 @full
-def test_the_engines_of_a_dense_model_share_the_cores_and_nothing_else(tiny):
+def test_dense_dp_replicas_split_the_cores_and_do_not_communicate(tiny):
     (first, second), steps = served(tiny("qwen3"), dp=2)
     cores = os.sched_getaffinity(0)
     assert first.cpus | second.cpus == cores and (
         first.cpus.isdisjoint(second.cpus) or len(cores) < 2
     )
     assert not first.syncs_num_tokens and not first.collectives["body"]
-    assert all(own == rows for _, own, rows in (*steps[0], *steps[1]))
+    assert all(num_tokens == padded for _, num_tokens, padded in (*steps[0], *steps[1]))
 
 
-def test_data_parallel_experts_in_slices(tiny):
-    own = on_every_rank(tiny("deepseek_v3"), dp=2)
-    assert set(own.experts.values()) == {(12, 20)}
-    assert own.collectives["body"] == {"all_gather data": 6, "reduce_scatter data": 2}
+def test_dp_without_ep_slices_every_expert(tiny):
+    rank_facts = on_every_rank(tiny("deepseek_v3"), dp=2)
+    assert set(rank_facts.experts.values()) == {(12, 20)}
+    assert rank_facts.collectives["body"] == {"all_gather data": 6, "reduce_scatter data": 2}
 
 
-def test_whole_experts_in_uneven_shares(tiny):
+def test_ep_with_uneven_expert_counts(tiny):
     facts, _ = served(tiny("mixtral"), tp=2, ep=True)
     assert [set(each.experts.values()) for each in facts] == [{(3, 160)}, {(2, 160)}]
     assert facts[0].collectives["body"] == {"all_reduce tensor": 5}
 
 
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
-def test_every_rank_takes_the_same_exchange_by_the_size_of_a_step(tiny, eager):
+def test_all_ranks_choose_the_same_moe_exchange_by_token_count(tiny, eager):
     facts, steps = served(tiny("deepseek_v3"), tp=2, dp=2, ep=True, enforce_eager=eager)
     assert all(set(each.experts.values()) == {(3, 40)} for each in facts)
-    assert len({tuple((name, rows) for name, _, rows in each) for each in steps}) == 1
-    assert {(name, rows > 30) for name, _, rows in steps[0]} == {
+    assert len({tuple((name, padded) for name, _, padded in each) for each in steps}) == 1
+    assert {(name, padded > 30) for name, _, padded in steps[0]} == {
         ("body", False),
         (ALL_TO_ALL, True),
     }
-    # While one engine computes single tokens, the other has none.
+    # While one DP rank decodes, the other runs a dummy step.
     assert [each[0] for each in steps] == [("body", 0, 1)] * 2 + [("body", 1, 1)] * 2
     assert eager or facts[0].collectives[ALL_TO_ALL] == {
         "all_reduce tensor": 7,
@@ -95,16 +98,16 @@ def test_every_rank_takes_the_same_exchange_by_the_size_of_a_step(tiny, eager):
 
 
 @full
-def test_a_stage_without_experts_does_not_exchange_its_row_counts(tiny):
+def test_a_pp_stage_without_moe_does_not_sync_token_counts(tiny):
     stages = {"VLLM_PP_LAYER_PARTITION": "1,2"}
     facts, steps = served(tiny("deepseek_v3"), pp=2, dp=2, ep=True, environment=stages)
     assert [each.syncs_num_tokens for each in facts] == [False, True] * 2
-    assert all(max(own, 1) == rows for _, own, rows in steps[0])
-    assert any(0 < own < rows for _, own, rows in (*steps[1], *steps[3]))
+    assert all(max(num_tokens, 1) == padded for _, num_tokens, padded in steps[0])
+    assert any(0 < num_tokens < padded for _, num_tokens, padded in (*steps[1], *steps[3]))
 
 
 @full
-def test_steps_of_one_size_do_not_exchange_their_row_counts(tiny):
+def test_dp_ranks_do_not_sync_token_counts_when_only_one_is_possible(tiny):
     sizes = {"max_num_batched_tokens": 2, "max_num_seqs": 2}
     facts, _ = served(
         tiny("deepseek_v3"), tp=2, dp=2, settings={"enable_flashcomm1": True}, **sizes
@@ -124,25 +127,25 @@ def test_steps_of_one_size_do_not_exchange_their_row_counts(tiny):
 )
 def test_sequence_parallelism(tiny, family, options, reductions):
     facts, steps = served(tiny(family), tp=2, **options)
-    for own in facts:
-        calls = own.collectives["body"]
+    for rank_facts in facts:
+        calls = rank_facts.collectives["body"]
         assert calls["reduce_scatter tensor"] == calls["all_gather tensor"] == reductions
-        assert "all_reduce tensor" not in calls and not own.on_host
-        assert own.norm_shares["body"] == [0.5] * (reductions - 1)
+        assert "all_reduce tensor" not in calls and not rank_facts.on_host
+        assert rank_facts.norm_shares["body"] == [0.5] * (reductions - 1)
     assert ("body", 1, 2) in steps[-1]
 
 
-def test_shared_experts_whole_on_their_ranks_rows(tiny):
-    own = on_every_rank(
+def test_shared_expert_dp_replicates_shared_experts_and_splits_tokens(tiny):
+    rank_facts = on_every_rank(
         tiny("deepseek_v3"), tp=2, ep=True, settings={"enable_shared_expert_dp": True}
     )
-    assert own.shapes["model.layers.1.mlp.shared_experts.down_proj"] == (96, 80)
-    # The two mixtures need nothing of the tensor-parallel group.
-    calls = own.collectives[ALL_TO_ALL]
+    assert rank_facts.shapes["model.layers.1.mlp.shared_experts.down_proj"] == (96, 80)
+    # The two MoE layers need no TP collective.
+    calls = rank_facts.collectives[ALL_TO_ALL]
     assert calls["reduce_scatter tensor"] == calls["all_gather tensor"] == 7 - 2
 
 
-OWN_GROUPS = {
+FINEGRAINED_TP = {
     "lmhead": ("lm_head", (192, 96), "head", {"all_gather head": 1, "all_to_all head": 1}),
     "embedding": (
         "model.embed_tokens",
@@ -168,32 +171,36 @@ OWN_GROUPS = {
 @pytest.mark.parametrize(
     ("kinds", "options"),
     [
-        (list(OWN_GROUPS), {"dp": 2}),
-        *(pytest.param([kind], {"dp": 2}, marks=full) for kind in OWN_GROUPS),
-        pytest.param(list(OWN_GROUPS), {"dp": 4, "ep": True}, marks=full),
+        (list(FINEGRAINED_TP), {"dp": 2}),
+        *(pytest.param([kind], {"dp": 2}, marks=full) for kind in FINEGRAINED_TP),
+        pytest.param(list(FINEGRAINED_TP), {"dp": 4, "ep": True}, marks=full),
     ],
 )
-def test_layers_on_groups_of_data_parallel_ranks(tiny, kinds, options):
+def test_finegrained_tp_shards_layers_over_dp_ranks(tiny, kinds, options):
     sizes = {f"{kind}_tensor_parallel_size": 2 for kind in kinds}
-    own = on_every_rank(tiny("deepseek_v3"), settings={"finegrained_tp_config": sizes}, **options)
-    for kind, (layer, shape, graph, calls) in OWN_GROUPS.items():
-        assert (own.shapes.get(layer) == shape) == (kind in kinds)
-        assert (calls.items() <= own.collectives[graph].items()) == (kind in kinds)
+    rank_facts = on_every_rank(
+        tiny("deepseek_v3"), settings={"finegrained_tp_config": sizes}, **options
+    )
+    for kind, (layer, shape, graph, calls) in FINEGRAINED_TP.items():
+        assert (rank_facts.shapes.get(layer) == shape) == (kind in kinds)
+        assert (calls.items() <= rank_facts.collectives[graph].items()) == (kind in kinds)
 
 
 @full
-def test_own_groups_cut_a_tensor_parallel_shard_again(tiny):
-    settings = {"finegrained_tp_config": {f"{kind}_tensor_parallel_size": 2 for kind in OWN_GROUPS}}
-    own = on_every_rank(tiny("deepseek_v3"), tp=2, dp=2, ep=True, settings=settings)
-    shapes = [own.shapes[layer] for layer, *_ in OWN_GROUPS.values()]
+def test_finegrained_tp_splits_a_tp_shard_further(tiny):
+    settings = {
+        "finegrained_tp_config": {f"{kind}_tensor_parallel_size": 2 for kind in FINEGRAINED_TP}
+    }
+    rank_facts = on_every_rank(tiny("deepseek_v3"), tp=2, dp=2, ep=True, settings=settings)
+    shapes = [rank_facts.shapes[layer] for layer, *_ in FINEGRAINED_TP.values()]
     assert shapes == [(96, 96), (96, 96), (96, 36), (96, 40)]
 
 
-def test_an_output_projection_on_fewer_ranks_and_sharded_by_layer(eight_heads):
+def test_flashcomm2_with_layer_sharding_of_o_proj(eight_heads):
     settings = {"enable_flashcomm2_parallel_size": 2, "layer_sharding": ["o_proj"]}
-    own = on_every_rank(eight_heads, tp=4, settings=settings)
-    assert own.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
-    assert own.collectives["body"] == {
+    rank_facts = on_every_rank(eight_heads, tp=4, settings=settings)
+    assert rank_facts.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
+    assert rank_facts.collectives["body"] == {
         "all_reduce tensor": 3,
         "broadcast layer_sharding": 2,
         "all_to_all o_proj_rows": 2,
@@ -207,27 +214,28 @@ def test_a_sharded_layer_lives_on_one_rank_and_is_sent_a_layer_ahead(tiny):
     facts, _ = served(
         tiny("deepseek_v3"), dp=2, settings={"layer_sharding": ["q_b_proj", "o_proj"]}
     )
-    for rank, own in enumerate(facts):
+    for rank, rank_facts in enumerate(facts):
         for name in ("q_b_proj", "o_proj"):
             kept = [
-                f"model.layers.{layer}.self_attn.{name}" not in own.in_slots for layer in range(3)
+                f"model.layers.{layer}.self_attn.{name}" not in rank_facts.in_slots
+                for layer in range(3)
             ]
             assert kept == [layer % 2 == rank for layer in range(3)]
-        assert own.collectives["body"]["broadcast layer_sharding"] == 6
-        # For each projection: the uses of its matrices between each broadcast and its own.
-        assert sorted(own.broadcast_leads) == [0, 0, 1, 1, 1, 1]
+        assert rank_facts.collectives["body"]["broadcast layer_sharding"] == 6
+        # Per broadcast: how many GEMMs of that projection run before the broadcast weight's own.
+        assert sorted(rank_facts.broadcast_leads) == [0, 0, 1, 1, 1, 1]
 
 
-def test_a_multiply_fused_with_its_reduction(tiny):
-    own = on_every_rank(tiny("llama"), tp=2, settings={"enable_matmul_allreduce": True})
-    assert own.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
-    assert own.collectives["body"] == {"all_reduce tensor": 1, "linear_all_reduce tensor": 4}
+def test_matmul_allreduce_fuses_the_gemm_with_its_all_reduce(tiny):
+    rank_facts = on_every_rank(tiny("llama"), tp=2, settings={"enable_matmul_allreduce": True})
+    assert rank_facts.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
+    assert rank_facts.collectives["body"] == {"all_reduce tensor": 1, "linear_all_reduce tensor": 4}
 
 
 SEQUENCE, SHARED = {"enable_flashcomm1": True}, {"enable_shared_expert_dp": True}
 MIXES = [
     ("deepseek_v2", {"tp": 2, "pp": 2, "dp": 2, "ep": True, "settings": SHARED}),
-    # A cut matrix and a whole one take turns in a slot.
+    # A TP-sharded weight and a replicated one alternate in one layer-sharding buffer.
     (
         "deepseek_v3",
         {"tp": 2, "dp": 2, "ep": True, "settings": SHARED | {"layer_sharding": ["gate_up_proj"]}},
@@ -249,24 +257,26 @@ MIXES = [
 
 @full
 @pytest.mark.parametrize(("family", "options"), MIXES)
-def test_other_mixes_and_families(tiny, family, options):
+def test_other_layouts_and_families_match_transformers(tiny, family, options):
     served(tiny(family), **options)
 
 
-@pytest.mark.parametrize("ahead", [True, pytest.param(False, marks=full)])
-def test_ranks_keep_one_text_through_sampling_failures_hits_and_preemption(tiny, ahead):
-    model, drawing = tiny("qwen2"), {"max_tokens": 20, "ignore_eos": True}
+@pytest.mark.parametrize("async_scheduling", [True, pytest.param(False, marks=full)])
+def test_ranks_stay_in_sync_through_sampling_failures_prefix_hits_and_preemption(
+    tiny, async_scheduling
+):
+    model, sampling = tiny("qwen2"), {"max_tokens": 20, "ignore_eos": True}
     params = [
-        SamplingParams(**drawing, seed=3, top_k=40, repetition_penalty=1.3),
-        SamplingParams(**drawing, extra_args={"raise_in": "apply"}),
-        SamplingParams(**drawing, extra_args={"raise_in": "add_request"}),
-        SamplingParams(**drawing, extra_args={"echo": 2}),
-        SamplingParams(**drawing, seed=4, n=1),
+        SamplingParams(**sampling, seed=3, top_k=40, repetition_penalty=1.3),
+        SamplingParams(**sampling, extra_args={"raise_in": "apply"}),
+        SamplingParams(**sampling, extra_args={"raise_in": "add_request"}),
+        SamplingParams(**sampling, extra_args={"echo": 2}),
+        SamplingParams(**sampling, seed=4, n=1),
     ]
     options = {
         "logits_processors": ["tests.support.processors:Echo"],
         "num_gpu_blocks_override": 9,
-        "async_scheduling": ahead,
+        "async_scheduling": async_scheduling,
     }
     with engine(model, **options) as llm:
         expected = tokens_of(generate(llm, PROMPTS, params))
@@ -284,8 +294,8 @@ def test_ranks_keep_one_text_through_sampling_failures_hits_and_preemption(tiny,
 
 @full
 def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
-    own_groups = {"oproj_tensor_parallel_size": 2, "lmhead_tensor_parallel_size": 2}
-    settings = {"finegrained_tp_config": own_groups, "layer_sharding": ["q_b_proj"]}
+    finegrained_tp = {"oproj_tensor_parallel_size": 2, "lmhead_tensor_parallel_size": 2}
+    settings = {"finegrained_tp_config": finegrained_tp, "layer_sharding": ["q_b_proj"]}
     options = {"settings": settings | {"enable_matmul_allreduce": True}, "prepare": without_memfd}
     facts, _ = served(tiny("deepseek_v3"), tp=2, dp=2, ep=True, **options)
     assert "cannot share memory (no memfd here), so they use gloo" in capsys.readouterr().out
@@ -299,7 +309,7 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
 
 @full
 @pytest.mark.parametrize("stages", [1, 2])
-def test_a_grammar_holds_while_its_rank_idles_between_a_step_and_its_draw(tmp_path, stages):
+def test_structured_output_survives_a_dummy_step_between_forward_and_sampling(tmp_path, stages):
     config = EXPERT_CONFIGS["deepseek_v3"]()
     config.vocab_size = transformers.AutoConfig.from_pretrained(SMOL).vocab_size
     model = write_checkpoint(config, tmp_path)

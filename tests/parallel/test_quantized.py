@@ -1,4 +1,4 @@
-"""Quantized checkpoints, cut among ranks."""
+"""Quantized checkpoints under TP, PP, DP, EP and EPLB."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from vllm_piton.quant.matrix import QuantizedMatrix
 
 full = pytest.mark.full
 PROMPTS = random_prompts(1, 2, 31, 101, 150)
-BALANCED = {
+EPLB = {
     "enable_eplb": True,
     "eplb_config": {"num_redundant_experts": 2, "step_interval": 4, "window_size": 4},
 }
@@ -30,14 +30,18 @@ def assert_agrees(outputs, case):
     )
 
 
-def test_a_w8a8_deepseek_on_data_tensor_and_expert_ranks_in_graph_mode():
+def test_a_w8a8_deepseek_with_dp_tp_and_ep_in_graph_mode():
     case = "modelslim-published-deepseek"
     outputs, facts = served(case, dtype="bfloat16", tp=2, dp=2, ep=True)
     assert_agrees(outputs, case)
-    for own in facts:
-        assert not own.on_host and set(own.collectives) == {"body", "body by all-to-all", "head"}
-        assert set(own.experts.values()) == {(2, 128)}
-        assert {name.rpartition(".")[2] for name in own.quantized_layers} >= {
+    for rank_facts in facts:
+        assert not rank_facts.on_host and set(rank_facts.collectives) == {
+            "body",
+            "body by all-to-all",
+            "head",
+        }
+        assert set(rank_facts.experts.values()) == {(2, 128)}
+        assert {name.rpartition(".")[2] for name in rank_facts.quantized_layers} >= {
             "o_proj",
             "down_proj",
             "routed_experts",
@@ -58,8 +62,8 @@ def test_a_w8a8_deepseek_on_data_tensor_and_expert_ranks_in_graph_mode():
                     "modelslim-mixed-qkv-qwen2",
                     {"tp": 2, "settings": {"enable_matmul_allreduce": True}},
                 ),
-                ("modelslim-w4a8-group-qwen3moe", {"dp": 2, "ep": True, **BALANCED}),
-                ("ct-w8a8-static-qwen3moe", {"tp": 2, "ep": True, **BALANCED}),
+                ("modelslim-w4a8-group-qwen3moe", {"dp": 2, "ep": True, **EPLB}),
+                ("ct-w8a8-static-qwen3moe", {"tp": 2, "ep": True, **EPLB}),
                 (
                     "modelslim-published-deepseek",
                     {"dp": 2, "settings": {"layer_sharding": ["o_proj"]}},
@@ -68,10 +72,12 @@ def test_a_w8a8_deepseek_on_data_tensor_and_expert_ranks_in_graph_mode():
         ),
     ],
 )
-def test_formats_that_round_their_inputs(case, options):
+def test_formats_that_quantize_activations(case, options):
     outputs, facts = served(case, dtype="auto", **options)
     assert_agrees(outputs, case)
-    assert all(any(name.endswith("o_proj") for name in own.quantized_layers) for own in facts)
+    assert all(
+        any(name.endswith("o_proj") for name in rank_facts.quantized_layers) for rank_facts in facts
+    )
 
 
 @full
@@ -84,15 +90,17 @@ def test_formats_that_round_their_inputs(case, options):
         ("fp8-block-deepseek-ragged", {"tp": 2, "ep": True}, True),
     ],
 )
-def test_formats_that_do_not(case, options, stays_quantized):
+def test_weight_only_formats(case, options, stays_quantized):
     outputs, facts = served(case, **options)
     assert Oracle(dequantized_model(case)).worst_error(outputs) < FLOAT32_BOUND
-    for own in facts:
-        assert any(name.endswith("o_proj") for name in own.quantized_layers) == stays_quantized
+    for rank_facts in facts:
+        assert (
+            any(name.endswith("o_proj") for name in rank_facts.quantized_layers) == stays_quantized
+        )
 
 
 @pytest.mark.parametrize(
-    ("group", "inputs", "own_group"),
+    ("group", "inputs", "shard_group_size"),
     [
         (384, range(96, 192), 96),
         (128, range(128, 384), 128),
@@ -105,11 +113,11 @@ def test_formats_that_do_not(case, options, stays_quantized):
         (128, range(100, 200), None),
     ],
 )
-def test_a_part_of_the_inputs_keeps_its_weights(group, inputs, own_group):
+def test_slicing_input_channels_preserves_the_dequantized_weights(group, inputs, shard_group_size):
     generator = torch.Generator().manual_seed(0)
-    codes = torch.randint(-8, 8, (5, 384), generator=generator).to(torch.int8)
+    qweight = torch.randint(-8, 8, (5, 384), generator=generator).to(torch.int8)
     scales, zeros = torch.rand(2, 5, 384 // group, generator=generator)
-    matrix = QuantizedMatrix(codes, scales, 4, group, zeros=zeros)
+    matrix = QuantizedMatrix(qweight, scales, 4, group, zeros=zeros)
     part = matrix.slice_inputs(inputs)
-    assert (part and part.group_size) == own_group
+    assert (part and part.group_size) == shard_group_size
     assert not part or torch.equal(part.dequantized(), matrix.dequantized()[:, inputs])

@@ -1,4 +1,4 @@
-"""A layout that cannot work is refused at start-up, with what would."""
+"""An invalid parallel layout is refused at start-up, with the sizes that would work."""
 
 import re
 
@@ -21,7 +21,7 @@ def configure(model, tp=1, pp=1, dp=1, ep=False, cp=(1, 1, 1), **settings):
     EngineArgs(model=model, **sizes, **options).create_engine_config()
 
 
-def own(**sizes):
+def finegrained_tp(**sizes):
     return {"finegrained_tp_config": {f"{k}_tensor_parallel_size": n for k, n in sizes.items()}}
 
 
@@ -33,12 +33,12 @@ def own(**sizes):
             {"tp": 2},
             "9 attention heads do not divide by 2. It can with --tensor-parallel-size 1, 3.",
         ),
-        ("llama", {"tp": 3}, "2 key heads neither divide by 3 nor go into it. It can with"),
-        ("llama", {"tp": 6}, "MLP's width of 160 does not divide by 6"),
+        ("llama", {"tp": 3}, "2 KV heads neither divide by 3 nor go into it. It can with"),
+        ("llama", {"tp": 6}, "intermediate size of 160 does not divide by 6"),
         (
             "gemma3",
             {"pp": 5},
-            "4 layers are fewer than 5 stages. It can with --pipeline-parallel-size 1 to 4.",
+            "4 layers are fewer than 5 PP stages. It can with --pipeline-parallel-size 1 to 4.",
         ),
         (
             "mixtral",
@@ -60,16 +60,20 @@ def own(**sizes):
             {"cp": (3, 3, 1)},
             "can with --prefill-context-parallel-size 1, 2, 4, 5, 8",
         ),
-        ("llama", {"cp": (1, 2, 1)}, "it can be 1. To shard the cache N ways, set both"),
-        ("llama", {"tp": 2, "cp": (1, 2, 1)}, "with 2 key heads, --tensor-parallel-size 2 and"),
+        ("llama", {"cp": (1, 2, 1)}, "it can be 1. To shard the KV cache N ways, set both"),
+        ("llama", {"tp": 2, "cp": (1, 2, 1)}, "with 2 KV heads, --tensor-parallel-size 2 and"),
         ("llama", {"tp": 2, "cp": (2, 4, 1)}, "it can be 1, 2."),
         ("deepseek_v3", {"tp": 2, "cp": (2, 3, 1)}, "it can be 1, 2, 4."),
         ("llama", {"cp": (2, 2, 24)}, "interleave-size is 24, but must divide the block size"),
         ("mistral", {"cp": (2, 2, 1)}, "`--decode-context-parallel-size` with a sliding window"),
         ("gemma3", {"cp": (2, 2, 1)}, "`--decode-context-parallel-size` with a sliding window"),
-        ("deepseek_v3", {"dp": 4, **own(mlp=3)}, "Set it to 1, 2, 4, or leave it out"),
-        ("llama", {"dp": 2, **own(lmhead=2)}, "data-parallel ranks of a mixture of experts"),
-        ("deepseek_v3", {"dp": 2, **own(olora=2)}, "with a model other than DeepSeek V4"),
+        ("deepseek_v3", {"dp": 4, **finegrained_tp(mlp=3)}, "Set it to 1, 2, 4, or leave it out"),
+        ("llama", {"dp": 2, **finegrained_tp(lmhead=2)}, "data-parallel ranks of an MoE model"),
+        (
+            "deepseek_v3",
+            {"dp": 2, **finegrained_tp(olora=2)},
+            "with a model other than DeepSeek V4",
+        ),
         (
             "deepseek_v3",
             {"tp": 2, "enable_flashcomm1": True, "enable_dsa_cp": True},
@@ -84,7 +88,7 @@ def own(**sizes):
         ("llama", {"enable_matmul_allreduce": True}, "No all-reduce is left to fuse"),
         (
             "deepseek_v3",
-            {"tp": 2, "dp": 2, "enable_flashcomm2_parallel_size": 1, **own(oproj=2)},
+            {"tp": 2, "dp": 2, "enable_flashcomm2_parallel_size": 1, **finegrained_tp(oproj=2)},
             "Each gives the output projection a group",
         ),
         (
@@ -94,12 +98,12 @@ def own(**sizes):
         ),
     ],
 )
-def test_an_impossible_layout(tiny, family, options, message):
+def test_an_invalid_layout_is_refused(tiny, family, options, message):
     with pytest.raises(StartupError, match=re.escape(message)):
         configure(family if family == SMOL else tiny(family), **options)
 
 
-def test_shared_indexing_needs_sequence_parallelism():
+def test_dsa_cp_needs_sequence_parallelism():
     model = families.checkpoint("deepseek_v32")
     with pytest.raises(StartupError, match="`enable_dsa_cp` with no sequence parallelism"):
         configure(model, tp=2, enable_dsa_cp=True)
@@ -118,21 +122,21 @@ def test_shared_indexing_needs_sequence_parallelism():
         ({"enable_shared_expert_dp": True}, "each shared expert on a group of its own, but"),
     ],
 )
-def test_a_setting_that_the_model_has_no_use_for(tiny, capsys, settings, message):
+def test_a_setting_that_does_not_apply_to_the_model_is_refused(tiny, capsys, settings, message):
     with pytest.raises(RuntimeError), cluster(tiny("llama"), tp=2, settings=settings):
         pass
     assert message in capsys.readouterr().out
 
 
 @pytest.mark.full
-def test_alibi_on_a_sharded_cache(tiny, capsys):
+def test_dcp_refuses_alibi(tiny, capsys):
     with pytest.raises(RuntimeError), cluster(tiny("bloom"), pcp=2, dcp=2):
         pass
     assert "cannot run `--decode-context-parallel-size` with ALiBi" in capsys.readouterr().out
 
 
-def test_a_cache_is_not_shared_out_between_ranks_of_different_keys():
-    """vLLM lets this pass: the second of three pairs has a rank of each key head."""
+def test_dcp_does_not_span_ranks_with_different_kv_heads():
+    """vLLM accepts this layout, although the second of its three DCP pairs spans both KV heads."""
     sizes = ModelSizes(
         num_layers=2, num_heads=12, num_kv_heads=2, vocab_size=384, o_proj_input_size=96
     )
@@ -140,10 +144,10 @@ def test_a_cache_is_not_shared_out_between_ranks_of_different_keys():
         require_valid_dcp(sizes, ParallelLayout(tp_size=6, dcp_size=2))
 
 
-def test_a_tied_head_is_cut_as_its_embedding_is(tmp_path):
+def test_a_tied_lm_head_must_be_sharded_like_its_embedding(tmp_path):
     config = EXPERT_CONFIGS["mixtral"]()
     config.tie_word_embeddings = True
     model = write_checkpoint(config, tmp_path)
-    configure(model, dp=2, **own(lmhead=2, embedding=2))
-    with pytest.raises(StartupError, match="head is its embedding"):
-        configure(model, dp=2, **own(lmhead=2))
+    configure(model, dp=2, **finegrained_tp(lmhead=2, embedding=2))
+    with pytest.raises(StartupError, match="lm_head is tied to its embedding"):
+        configure(model, dp=2, **finegrained_tp(lmhead=2))

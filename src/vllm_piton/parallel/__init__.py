@@ -1,1 +1,1 @@
-"""Spreading a model over ranks: groups, and what passes between them."""
+"""Distributed execution: TP, PP, DP, EP, SP, context parallelism (PCP and DCP) and EPLB."""

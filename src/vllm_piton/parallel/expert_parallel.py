@@ -1,4 +1,4 @@
-"""Where a layer's experts lie, and the two ways in which rows reach them."""
+"""Expert parallelism (EP): the expert map of an MoE layer, and token dispatch and combine."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,95 +11,133 @@ from torch import Tensor
 from vllm_piton import ops
 from vllm_piton.parallel.group import Group
 
-# A row's position picks one of this many columns of replicas. Up to six share them evenly.
+# A token's position selects one of this many columns of the replica table. 60 divides evenly among
+# up to six replicas.
 _REPLICA_COLUMNS = 60
+# Marks a physical expert that holds no logical expert.
 EMPTY = -1
 
 
 class ExpertGroups(NamedTuple):
+    """The process groups that an MoE layer communicates over."""
+
     tp_group: Group
     dp_group: Group
-    # All the ranks of the stage, if any step goes by all-to-all.
+    # All ranks of the PP stage if any step uses all-to-all, and otherwise a group of one.
     ep_group: Group
 
 
 class ExpertMap:
-    """Each rank has equally many places. A place holds an expert, or is empty."""
+    """The placement of one MoE layer's logical experts on the EP ranks.
 
-    def __init__(self, held: Sequence[Sequence[int]], rank: int, device: torch.device) -> None:
-        """`held` has the experts of each rank that has others."""
-        self.num_local_experts = max(map(len, held))
+    Every rank has `num_local_experts` physical experts, each a replica of a logical expert or
+    `EMPTY`. Two device tables serve routing:
+    - `logical_to_physical` [num_logical_experts, num_columns] lists each expert's replicas.
+    - `physical_to_local` [num_physical_experts, 1] is the index on this rank, or -1.
+    """
+
+    def __init__(
+        self, experts_by_rank: Sequence[Sequence[int]], rank: int, device: torch.device
+    ) -> None:
+        """`experts_by_rank` lists each EP rank's logical experts. Without EP it has one list."""
+        self.num_local_experts = max(map(len, experts_by_rank))
         self.local_range = range(
-            rank * self.num_local_experts, rank * self.num_local_experts + len(held[rank])
+            rank * self.num_local_experts,
+            rank * self.num_local_experts + len(experts_by_rank[rank]),
         )
         self.physical_to_logical = [
-            e for own in held for e in (*own, *[EMPTY] * (self.num_local_experts - len(own)))
+            e
+            for local in experts_by_rank
+            for e in (*local, *[EMPTY] * (self.num_local_experts - len(local)))
         ]
-        count = max(self.physical_to_logical) + 1
-        spare = sum(map(len, held)) - count
-        self._columns = max(_REPLICA_COLUMNS, spare + 1) if spare else 1
+        num_logical = max(self.physical_to_logical) + 1
+        num_redundant = sum(map(len, experts_by_rank)) - num_logical
+        self._columns = max(_REPLICA_COLUMNS, num_redundant + 1) if num_redundant else 1
         self.logical_to_physical = self._replica_table(self.physical_to_logical).to(device)
-        slots = [
+        local_indices = [
             [self.local_range.index(p) if p in self.local_range else -1]
             for p in range(len(self.physical_to_logical))
         ]
-        self.physical_to_local = torch.tensor(slots, dtype=torch.int32).to(device)
-        # The rows that each expert has had, if they are counted.
+        self.physical_to_local = torch.tensor(local_indices, dtype=torch.int32).to(device)
+        # [num_logical_experts]: tokens routed to each expert. Set only when EPLB is on.
         self.load: Tensor | None = None
 
-    def update(self, experts: list[int]) -> None:
-        """In place, since plans read the table."""
-        self.physical_to_logical = experts
-        self.logical_to_physical.copy_(self._replica_table(experts))
+    def update(self, physical_to_logical: list[int]) -> None:
+        """Adopt a new placement. The table changes in place, because captured graphs read it."""
+        self.physical_to_logical = physical_to_logical
+        self.logical_to_physical.copy_(self._replica_table(physical_to_logical))
 
     def _replica_table(self, experts: Sequence[int]) -> Tensor:
         replicas = defaultdict(list)
-        for place, expert in enumerate(experts):
-            replicas[expert].append(place)
+        for physical, expert in enumerate(experts):
+            replicas[expert].append(physical)
         rows = [list(islice(cycle(replicas[e]), self._columns)) for e in range(max(experts) + 1)]
         return torch.tensor(rows, dtype=torch.int32)
 
 
 class ExpertExchange(NamedTuple):
-    """Both ways give a sum in parts, which the tensor-parallel ranks have yet to add up.
+    """Runs an MoE layer's experts across ranks, by all-gather or by all-to-all.
 
-    They take the arguments of `ops.experts`, and first the keys of `ops.assign`.
+    Both methods take `routing_positions` [num_tokens, 1], which select among an expert's replicas,
+    and then the arguments of `ops.moe_experts`. Both return a partial sum [num_tokens, hidden_size]
+    that the caller must still all-reduce over the TP group.
     """
 
     groups: ExpertGroups
     expert_map: ExpertMap
-    # That of `ops.moe_all_to_all`.
+    # The per-rank token limit when ranks may send different counts, or 0 for equal counts.
     max_num_tokens: int = 0
 
     def by_all_gather(
-        self, keys: Tensor, x: Tensor, shares: Tensor, chosen: Tensor, *stacks: Any
+        self,
+        routing_positions: Tensor,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        *expert_args: Any,
     ) -> Tensor:
-        """Every rank sees all the rows. That takes few calls, and small groups."""
-        tensor, data, _ = self.groups
-        places = ops.map_experts(
-            chosen,
+        """All-gather the tokens over DP, run the local experts, and reduce-scatter the result.
+
+        This takes few collectives, on small groups.
+        """
+        tp_group, dp_group, _ = self.groups
+        physical_ids = ops.map_experts(
+            topk_ids,
             self.expert_map.logical_to_physical,
-            keys,
-            None if tensor.rank else self.expert_map.load,
+            routing_positions,
+            None if tp_group.rank else self.expert_map.load,
         )
-        x, shares, places = map(data.all_gather_tokens, (x, shares, places))
-        slots = ops.map_experts(places, self.expert_map.physical_to_local, None, None)
-        return data.reduce_scatter_tokens(ops.moe_experts(x, shares, slots, *stacks))
+        x, topk_weights, physical_ids = map(
+            dp_group.all_gather_tokens, (x, topk_weights, physical_ids)
+        )
+        local_ids = ops.map_experts(physical_ids, self.expert_map.physical_to_local, None, None)
+        return dp_group.reduce_scatter_tokens(
+            ops.moe_experts(x, topk_weights, local_ids, *expert_args)
+        )
 
     def by_all_to_all(
-        self, keys: Tensor, x: Tensor, shares: Tensor, chosen: Tensor, *stacks: Any
+        self,
+        routing_positions: Tensor,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        *expert_args: Any,
     ) -> Tensor:
-        """Each rank sends its share of the rows, and only to their experts."""
-        tensor, _, everyone = self.groups
-        keys, x, shares, chosen = map(tensor.local_tokens, (keys, x, shares, chosen))
-        places = ops.map_experts(
-            chosen, self.expert_map.logical_to_physical, keys, self.expert_map.load
+        """Dispatch this rank's share of the tokens only to their experts' ranks, and combine."""
+        tp_group, _, ep_group = self.groups
+        routing_positions, x, topk_weights, topk_ids = map(
+            tp_group.local_tokens, (routing_positions, x, topk_weights, topk_ids)
         )
-        spread: Any = (
-            *stacks,
+        physical_ids = ops.map_experts(
+            topk_ids, self.expert_map.logical_to_physical, routing_positions, self.expert_map.load
+        )
+        arguments: Any = (
+            *expert_args,
             self.max_num_tokens,
             self.expert_map.physical_to_local,
-            everyone.size,
-            everyone.name,
+            ep_group.size,
+            ep_group.name,
         )
-        return tensor.scatter_into_zeros(ops.moe_all_to_all(x, shares, places, *spread))
+        return tp_group.scatter_into_zeros(
+            ops.moe_all_to_all(x, topk_weights, physical_ids, *arguments)
+        )

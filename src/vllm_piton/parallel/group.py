@@ -1,4 +1,4 @@
-"""The collectives as the layers use them, on tensors of [rows, width]."""
+"""A process group's device collectives (all-reduce, all-gather, reduce-scatter, all-to-all)."""
 
 from dataclasses import dataclass
 
@@ -10,43 +10,53 @@ from vllm_piton import ops
 
 @dataclass(frozen=True)
 class Group:
-    """Rows are dealt out like cards: row i is rank i % size's. A group of one makes no call."""
+    """One rank's handle on a process group, with collectives on [num_tokens, hidden_size].
+
+    Tokens are sharded round-robin: token i belongs to rank i % size. `name` is the group's name in
+    torch.distributed. A group of one rank makes no collective call.
+    """
 
     rank: int = 0
     size: int = 1
     name: str = ""
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum of `x` over all ranks."""
         return x if self.size == 1 else ops.all_reduce(x, self.name)
 
     def all_gather_tokens(self, x: Tensor) -> Tensor:
+        """All-gather [n, hidden_size] into [n * size, hidden_size], with the ranks interleaved."""
         return x if self.size == 1 else ops.all_gather(x, self.size, self.name).flatten(0, 1)
 
     def all_gather_columns(self, x: Tensor) -> Tensor:
+        """All-gather [num_tokens, n] into [num_tokens, size * n], in rank order."""
         return x if self.size == 1 else ops.all_gather(x, self.size, self.name).flatten(1)
 
     def reduce_scatter_tokens(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, of this rank's rows."""
+        """Sum [n * size, hidden_size] over all ranks, and return this rank's n tokens."""
         return x if self.size == 1 else ops.reduce_scatter(self._by_rank(x), self.name)
 
     def to_token_shards(self, x: Tensor) -> Tensor:
-        """From own columns of all rows to all columns of own rows."""
+        """All-to-all from a column shard [n * size, m] to a token shard [n, size * m]."""
         return x if self.size == 1 else ops.all_to_all(self._by_rank(x), self.name).flatten(1)
 
     def to_column_shards(self, x: Tensor) -> Tensor:
-        """From all columns of own rows to own columns of all rows."""
+        """All-to-all from a token shard [n, size * m] to a column shard [n * size, m]."""
         parts = x.unflatten(1, (self.size, -1))
         return x if self.size == 1 else ops.all_to_all(parts, self.name).flatten(0, 1)
 
     def local_tokens(self, x: Tensor) -> Tensor:
-        """Of rows that every rank has."""
+        """Return a view of this rank's tokens of a tensor that is replicated on all ranks."""
         return self._by_rank(x)[:, self.rank]
 
     def scatter_into_zeros(self, x: Tensor) -> Tensor:
-        """Own rows in their places, so that `all_reduce` brings all ranks' together."""
-        width = x.shape[1]
-        sides = self.rank * width, (self.size - 1 - self.rank) * width
-        return x if self.size == 1 else functional.pad(x, sides).view(-1, width)
+        """Place this rank's tokens in [n * size, hidden_size], with zeros for the other tokens.
+
+        An `all_reduce` of the result then yields the tokens of all ranks.
+        """
+        hidden_size = x.shape[1]
+        padding = self.rank * hidden_size, (self.size - 1 - self.rank) * hidden_size
+        return x if self.size == 1 else functional.pad(x, padding).view(-1, hidden_size)
 
     def _by_rank(self, x: Tensor) -> Tensor:
         return x.unflatten(0, (-1, self.size))

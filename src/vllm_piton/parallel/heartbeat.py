@@ -1,6 +1,6 @@
-"""Ends a rank when another is lost, so that no collective waits for ever and the server stops.
+"""A heartbeat that aborts a rank when another is lost, so that no collective hangs the server.
 
-vLLM watches only the workers of its own host, and logs the errors of most workers and goes on.
+vLLM monitors only the workers on its own host, and for most workers it logs an error and continues.
 """
 
 import logging
@@ -14,26 +14,29 @@ from vllm_piton.parallel.ranks import Ranks
 _logger = logging.getLogger("vllm.piton")
 _BEAT_SECONDS = 1
 _TIMEOUT = timedelta(seconds=20)
-# When all ranks are told to stop, the others hear of it this soon after the first.
+# In a normal shutdown, every rank gets the stop signal within this time of the first.
 _GRACE_SECONDS = 3
 
 
 def abort_rank(cause: str) -> NoReturn:
-    """At once: the main thread may be within a collective."""
-    _logger.exception("This rank ends, since %s.", cause)
+    """Log the current exception and exit at once: the main thread may be in a collective."""
+    _logger.exception("This rank is exiting because %s.", cause)
     logging.shutdown()
     os._exit(1)
 
 
 class Heartbeat:
+    """A thread that all-reduces with all ranks every second, and aborts if that fails."""
+
     def __init__(self, ranks: Ranks) -> None:
-        """Call it once the slow parts of the start are over."""
+        """Wait for all ranks and start the thread. Call this after the slow start-up phases."""
         ranks.world_peers.all_reduce_max(0)
         self._peers, self._stopped = ranks.new_peers("all", _TIMEOUT), threading.Event()
         self._thread = threading.Thread(target=self._beat, name="piton-heartbeat", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
+        """Stop the heartbeat, so that the exit of other ranks does not abort this one."""
         self._stopped.set()
 
     def _beat(self) -> None:
@@ -42,4 +45,4 @@ class Heartbeat:
                 self._peers.all_reduce_max(0)
         except RuntimeError:
             if not self._stopped.wait(_GRACE_SECONDS):
-                abort_rank("another one has ended or does not answer")
+                abort_rank("another rank has exited or does not respond")

@@ -1,4 +1,4 @@
-"""Layer sharding: one rank keeps a layer's matrix, and sends it to the others a layer ahead."""
+"""Layer sharding: one rank stores a layer's weight, and broadcasts it one layer ahead of use."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,10 @@ _ALIGNMENT = 512
 
 
 class StreamedLayer(NamedTuple):
+    """One decoder layer's share of a `WeightStream`. `layer` is its index in the model."""
+
     layer: int
-    # The packed parts of its projection. Only the first tensor of each is large.
+    # The projection's packed weights. Only the first tensor of each is large enough to shard.
     weights: list[list[Tensor]]
 
 
@@ -26,36 +28,47 @@ def _aligned_nbytes(tensor: Tensor) -> int:
 
 
 class WeightStream:
-    """For one projection of all layers. Those of other ranks take turns in two slots."""
+    """One projection of all layers, with layer i stored on rank i % size of `group`.
 
-    def __init__(self, holders: Group, device: torch.device) -> None:
-        self._holders, self._device = holders, device
+    The weights that other ranks store alternate between two receive buffers.
+    """
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group, self._device = group, device
         self._layers: list[StreamedLayer] = []
 
     def add(self, layer: int, weights: list[list[Tensor]]) -> None:
-        """Takes the layers in order, each when it is packed. Lets go of other ranks' matrices."""
-        if layer % self._holders.size != self._holders.rank:
+        """Register a layer just after packing, and free its weights if another rank stores them.
+
+        Layers must be added in order. `weights` is modified in place.
+        """
+        if layer % self._group.size != self._group.rank:
             for weight in weights:
                 weight[:] = [weight[0].to("meta"), *(small.clone() for small in weight[1:])]
         self._layers.append(StreamedLayer(layer, weights))
 
     def allocate(self) -> None:
+        """Allocate the two receive buffers, and point the other ranks' layers at them."""
         size = max(
-            sum(_aligned_nbytes(weight[0]) for weight in each.weights) for each in self._layers
+            sum(_aligned_nbytes(weight[0]) for weight in streamed.weights)
+            for streamed in self._layers
         )
-        # Apart, so that a plan sees that filling one does not disturb the other.
-        slots = [torch.zeros(size, dtype=torch.uint8, device=self._device) for _ in range(2)]
-        for nth, (_, weights) in enumerate(self._layers):
-            free = slots[nth % 2]
+        # Separate allocations, so that the graph sees no hazard between the two buffers.
+        buffers = [torch.zeros(size, dtype=torch.uint8, device=self._device) for _ in range(2)]
+        for index, (_, weights) in enumerate(self._layers):
+            free = buffers[index % 2]
             for weight in weights:
-                if (blank := weight[0]).is_meta:
-                    place = free[: blank.nbytes].view(blank.dtype)
-                    weight[0] = place.as_strided(blank.shape, blank.stride())
-                free = free[_aligned_nbytes(blank) :]
+                if (placeholder := weight[0]).is_meta:
+                    storage = free[: placeholder.nbytes].view(placeholder.dtype)
+                    weight[0] = storage.as_strided(placeholder.shape, placeholder.stride())
+                free = free[_aligned_nbytes(placeholder) :]
 
-    def prefetch(self, nth: int) -> None:
-        """Call it before each use of the nth of its layers."""
-        # No layer is ahead of the first, so that one fetches its own too.
-        for layer, weights in self._layers[nth + 1 if nth else 0 : nth + 2]:
+    def prefetch(self, index: int) -> None:
+        """Broadcast the next layer's weights.
+
+        Call this before running the `index`-th added layer.
+        """
+        # No layer precedes the first, so the first also fetches its own weights.
+        for layer, weights in self._layers[index + 1 if index else 0 : index + 2]:
             for weight in weights:
-                ops.broadcast(_bytes_of(weight[0]), layer % self._holders.size, self._holders.name)
+                ops.broadcast(_bytes_of(weight[0]), layer % self._group.size, self._group.name)

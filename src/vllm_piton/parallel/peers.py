@@ -1,4 +1,4 @@
-"""Agreements between ranks. They pass over gloo, so no device waits for them."""
+"""Host-side collectives for control data. They run over gloo, so no device stream waits on them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,14 +12,16 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Peers:
-    # None for a rank that is alone.
+    """A gloo process group for small Python values. False if this rank has no peers."""
+
+    # None for a single rank, where every collective returns its input.
     group: distributed.ProcessGroup | None = None
 
     def __bool__(self) -> bool:
         return self.group is not None
 
     def all_gather_object(self, value: Value) -> list[Value]:
-        """Every rank's, in order."""
+        """Return every rank's picklable `value`, in rank order."""
         if self.group is None:
             return [value]
         values: list[Any] = [None] * self.group.size()
@@ -29,7 +31,10 @@ class Peers:
     def all_or_none(
         self, attempt: Callable[[], Value], undo: Callable[[Value], object] = lambda _: None
     ) -> Value:
-        """Raises on every rank if it fails on any."""
+        """Run `attempt` on every rank, and raise on all ranks if it raises on any.
+
+        A rank where `attempt` succeeded first passes its result to `undo`.
+        """
         try:
             result = attempt()
         except Exception as error:
@@ -41,19 +46,21 @@ class Peers:
         return result
 
     def intersection(self, values: Iterable[int]) -> list[int]:
+        """Return the values that every rank passed, sorted."""
         return sorted(set.intersection(*self.all_gather_object(set(values))))
 
     def broadcast(self, values: list[int]) -> list[int]:
-        """The first rank's. The others give as many, of any value."""
+        """Broadcast from rank 0. Other ranks pass a list of the same length."""
         if self.group is None or not values:
             return values
-        passed = torch.tensor(values)
-        distributed.broadcast(passed, group=self.group, group_src=0)
-        return passed.tolist()
+        buffer = torch.tensor(values)
+        distributed.broadcast(buffer, group=self.group, group_src=0)
+        return buffer.tolist()
 
     def all_reduce_max(self, *counts: int) -> list[int]:
+        """Return the maximum of each count over all ranks. This also acts as a barrier."""
         if self.group is None:
             return list(counts)
-        largest = torch.tensor(counts, dtype=torch.int64)
-        distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.group)
-        return largest.tolist()
+        maxima = torch.tensor(counts, dtype=torch.int64)
+        distributed.all_reduce(maxima, distributed.ReduceOp.MAX, self.group)
+        return maxima.tolist()

@@ -1,4 +1,4 @@
-"""What passes along an engine's ranks in a step: activations forwards, and the tokens back."""
+"""Pipeline parallelism (PP): hidden states go to the next stage, sampled tokens to all ranks."""
 
 from collections import deque
 from collections.abc import Callable, Container, Sequence
@@ -13,36 +13,40 @@ from vllm_piton.batch.step import Step
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
 
-# In the place of a token.
+# Sent in place of a token ID when the request failed during sampling.
 _FAILED = -2
 
 
 class PipelineLink:
-    """Between a rank and those with its place in the stages before and after."""
+    """Point-to-point sends and receives with the matching ranks of the adjacent PP stages."""
 
-    def __init__(self, stages: Group) -> None:
-        self._stages = stages
+    def __init__(self, pp_group: Group) -> None:
+        self._pp_group = pp_group
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def open(self, device: torch.device) -> None:
-        """A connection may take its buffers at its first use, which must precede the cache's."""
+        """Send a probe down the pipeline. Call this before the KV cache is sized.
+
+        A connection may allocate its buffers on first use.
+        """
         probe = torch.zeros(1, device=device)
-        if self._stages.rank:
+        if self._pp_group.rank:
             self.receive(probe)
-        if self._stages.rank < self._stages.size - 1:
+        if self._pp_group.rank < self._pp_group.size - 1:
             self.send(probe)
             self._sending.pop()[0].wait()
 
     def receive(self, into: Tensor) -> None:
-        group = ops.process_group(self._stages.name)
-        distributed.recv(into, group=group, group_src=self._stages.rank - 1)
+        """Receive the previous stage's hidden states into `into`, blocking until they arrive."""
+        group = ops.process_group(self._pp_group.name)
+        distributed.recv(into, group=group, group_src=self._pp_group.rank - 1)
 
-    def send(self, activations: Tensor) -> None:
-        """Without waiting, so that this stage can start on the next step."""
-        group, own = ops.process_group(self._stages.name), activations.clone()
-        work = distributed.isend(own, group=group, group_dst=self._stages.rank + 1)
-        self._sending.append((work, own))
-        if len(self._sending) > self._stages.size:
+    def send(self, hidden_states: Tensor) -> None:
+        """Send a copy to the next stage without blocking, so this stage can start the next step."""
+        group, buffer = ops.process_group(self._pp_group.name), hidden_states.clone()
+        work = distributed.isend(buffer, group=group, group_dst=self._pp_group.rank + 1)
+        self._sending.append((work, buffer))
+        if len(self._sending) > self._pp_group.size:
             self._sending.popleft()[0].wait()
 
 
@@ -53,24 +57,29 @@ class _PendingBroadcast(NamedTuple):
     apply: Callable[[Step, Any], None]
 
 
-def _commit(step: Step, drawn: list[int]) -> None:
-    for draw, token in zip(step.sample_points, drawn, strict=True):
+def _commit(step: Step, token_ids: list[int]) -> None:
+    for sample, token in zip(step.sample_points, token_ids, strict=True):
         if token == _FAILED:
-            draw.request.failure = Failure("The sampling rank has the cause.")
-    step.commit(drawn)
+            sample.request.failure = Failure(
+                "The request failed on the sampling rank, which has the cause."
+            )
+    step.commit(token_ids)
 
 
-def _drafting(step: Step) -> list[DraftState]:
+def _draft_states(step: Step) -> list[DraftState]:
     return [span.request.draft_state for span in step.spans if span.sample_indices]
 
 
-def _adopt_drafts(step: Step, rows: list[list[int]]) -> None:
-    for own, row in zip(_drafting(step), rows, strict=True):
-        own.drafts = [token for token in row if token != ops.NO_TOKEN]
+def _adopt_drafts(step: Step, padded_drafts: list[list[int]]) -> None:
+    for state, drafts in zip(_draft_states(step), padded_drafts, strict=True):
+        state.drafts = [token for token in drafts if token != ops.NO_TOKEN]
 
 
 class TokenRelay:
-    """One rank samples and tells the others, so that no two can go on with different text."""
+    """Broadcasts sampled tokens and drafts from one rank, so an engine's ranks cannot diverge.
+
+    The sampling rank is the first rank of the last PP stage.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         layout, self._peers = ranks.layout, ranks.engine_peers
@@ -79,46 +88,62 @@ class TokenRelay:
         self.is_sampler = self._group is None or self._group.rank() == self._root
         self._pending: deque[_PendingBroadcast] = deque()
 
-    def share_failures(self, arriving: Sequence[Request]) -> None:
-        """Those that only the sampling rank can know of. They change the rows of a step."""
-        if arriving:
-            failures = self._peers.all_gather_object([each.failure for each in arriving])[
-                self._root
-            ]
-            for request, failure in zip(arriving, failures, strict=True):
+    def share_failures(self, new_requests: Sequence[Request]) -> None:
+        """Copy the sampling rank's failures of newly added requests to all ranks.
+
+        Only that rank can detect them, and a failed request changes which tokens a step has.
+        """
+        if new_requests:
+            local_failures = [request.failure for request in new_requests]
+            failures = self._peers.all_gather_object(local_failures)[self._root]
+            for request, failure in zip(new_requests, failures, strict=True):
                 request.failure = failure
 
     def send_tokens(self, step: Step, tokens: Sequence[int]) -> None:
+        """On the sampling rank, start broadcasting the step's sampled `tokens`."""
         if self._group and tokens:
-            drawn = zip(step.sample_points, tokens, strict=True)
-            self._broadcast(torch.tensor([_FAILED if d.request.failure else t for d, t in drawn]))
+            sampled = zip(step.sample_points, tokens, strict=True)
+            self._broadcast(
+                torch.tensor(
+                    [_FAILED if sample.request.failure else token for sample, token in sampled]
+                )
+            )
 
     def expect_tokens(self, step: Step) -> None:
+        """On the other ranks, start receiving the step's sampled tokens, without blocking."""
         if step.sample_points:
             tokens = torch.empty(len(step.sample_points), dtype=torch.int64)
             self._pending.append(_PendingBroadcast(step, tokens, self._broadcast(tokens), _commit))
 
-    def share_drafts(self, step: Step, most: int) -> None:
-        """Those that follow the step. Every rank calls this, after `tell` or `expect`."""
+    def share_drafts(self, step: Step, max_drafts: int) -> None:
+        """Broadcast the draft tokens proposed after `step`, padded to `max_drafts` per request.
+
+        Every rank calls this, after `send_tokens` or `expect_tokens`.
+        """
         if self._group and step.sample_points:
-            padding = [ops.NO_TOKEN] * most
-            drafts = torch.tensor([(own.drafts + padding)[:most] for own in _drafting(step)])
-            arrival = self._broadcast(drafts)
+            padding = [ops.NO_TOKEN] * max_drafts
+            drafts = torch.tensor(
+                [(state.drafts + padding)[:max_drafts] for state in _draft_states(step)]
+            )
+            work = self._broadcast(drafts)
             if not self.is_sampler:
-                self._pending.append(_PendingBroadcast(step, drafts, arrival, _adopt_drafts))
+                self._pending.append(_PendingBroadcast(step, drafts, work, _adopt_drafts))
 
     def commit_received(self, needed: Container[str]) -> None:
-        """Commits the steps that have ended, and waits for those that drew for these requests."""
+        """Commit the steps whose tokens have arrived, in order.
+
+        Blocks until no pending step samples for a request whose ID is in `needed`.
+        """
         while self._pending and (
             self._pending[0].work.is_completed()
             or any(
-                draw.request.id in needed
-                for each in self._pending
-                for draw in each.step.sample_points
+                sample.request.id in needed
+                for pending in self._pending
+                for sample in pending.step.sample_points
             )
         ):
-            step, values, arrival, apply = self._pending.popleft()
-            arrival.wait()
+            step, values, work, apply = self._pending.popleft()
+            work.wait()
             apply(step, values.tolist())
 
     def _broadcast(self, tokens: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Context parallelism on the emulation, through the vendor's log-sum-exp and merge."""
+"""PCP and DCP on emulated NPUs, through FIA's log-sum-exp and `npu_attention_update`."""
 
 import pytest
 
@@ -50,17 +50,19 @@ def assert_agrees(outputs, model, chip):
         ),
     ],
 )
-def test_every_situation_agrees(model_of, family, chip, options):
-    edges = Boundaries(128 * options.get("dcp", 1), 60)
-    with on_npus(model_of(family), chip, **options, **edges.options) as ranks:
-        outputs = in_every_situation(ranks, edges, 128)
-        facts, cards = ranks.ask("facts"), ranks.ask("emulated_npu")
+def test_context_parallelism_matches_transformers_in_every_situation(
+    model_of, family, chip, options
+):
+    boundaries = Boundaries(128 * options.get("dcp", 1), 60)
+    with on_npus(model_of(family), chip, **options, **boundaries.options) as ranks:
+        outputs = in_every_situation(ranks, boundaries, 128)
+        facts, npus = ranks.ask("facts"), ranks.ask("emulated_npu")
     assert_agrees(outputs, model_of(family), chip)
-    for own, card in zip(facts, cards, strict=True):
-        assert not own.on_host and card.calls["npu_attention_update"]
-        assert card.replays >= 10 or "enforce_eager" in options
-        assert card.aside["hccl_all_to_all_v"] == card.calls["hccl_all_to_all_v"]
-        assert bool(card.aside["hccl_all_to_all_v"]) == ("pcp" in options)
+    for rank_facts, npu in zip(facts, npus, strict=True):
+        assert not rank_facts.on_host and npu.calls["npu_attention_update"]
+        assert npu.replays >= 10 or "enforce_eager" in options
+        assert npu.aside["hccl_all_to_all_v"] == npu.calls["hccl_all_to_all_v"]
+        assert bool(npu.aside["hccl_all_to_all_v"]) == ("pcp" in options)
 
 
 @full
@@ -74,10 +76,10 @@ def test_every_situation_agrees(model_of, family, chip, options):
         ("windowed", "A2", {"pcp": 3}),
     ],
 )
-def test_other_caches_and_layouts(model_of, family, chip, options):
+def test_other_kv_cache_types_and_layouts_match_transformers(model_of, family, chip, options):
     with on_npus(model_of(family), chip, **options) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        assert all(card.replays >= 10 for card in ranks.ask("emulated_npu"))
+        assert all(npu.replays >= 10 for npu in ranks.ask("emulated_npu"))
     assert_agrees(outputs, model_of(family), chip)
 
 
@@ -86,14 +88,14 @@ def test_a_w8a8_deepseek_with_tensor_sequence_and_expert_parallelism():
     name, settings = "modelslim-published-deepseek-mc2", {"enable_flashcomm1": True}
     with on_npus(quantized_checkpoint(name), "A3", settings, tp=2, pcp=2, dcp=4, ep=True) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        cards = ranks.ask("emulated_npu")
+        npus = ranks.ask("emulated_npu")
     exact = Oracle(dequantized_model(name, round_activations=False))
     assert_within_twice_its_own_error(outputs, exact, Oracle(dequantized_model(name, DTYPES["A3"])))
-    assert all(card.replays >= 10 and card.calls["npu_moe_distribute_combine_v2"] for card in cards)
+    assert all(npu.replays >= 10 and npu.calls["npu_moe_distribute_combine_v2"] for npu in npus)
 
 
 @full
-def test_a_310p_cannot_shard_its_cache(model_of, capsys):
+def test_a_310p_refuses_dcp(model_of, capsys):
     with pytest.raises(RuntimeError), on_npus(model_of("dense"), "310P", pcp=2, dcp=2):
         pass
     assert "with the Ascend 310P, whose attention gives no log-sum-exp" in capsys.readouterr().out

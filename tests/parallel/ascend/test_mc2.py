@@ -1,4 +1,4 @@
-"""The hierarchical exchange, which no chip has for fewer than sixteen ranks."""
+"""MC2 dispatch and combine on sixteen emulated NPUs, the fewest that hierarchical MC2 takes."""
 
 from functools import partial
 
@@ -25,15 +25,17 @@ full = pytest.mark.full
     ],
 )
 def test_sixteen_ranks_agree_with_one_that_has_all_experts(chip, hierarchical, format, algorithm):
-    most = 0 if hierarchical else 6
-    for error, calls in on_ranks(RANKS, partial(error_on, chip, hierarchical, format, most)):
+    max_num_tokens = 0 if hierarchical else 6
+    for error, calls in on_ranks(
+        RANKS, partial(error_on, chip, hierarchical, format, max_num_tokens)
+    ):
         assert error < 0.04 and f"mc2 {algorithm}" in calls
         is_fused = format == "W8A8" and chip != "A5"
         assert ("npu_grouped_matmul_swiglu_quant_v2" in calls) == is_fused
 
 
 @pytest.mark.parametrize(
-    ("chip", "mixture", "megabytes", "rows"),
+    ("chip", "moe_shape", "megabytes", "max_num_tokens"),
     [
         ("A2", MoEShape(16, 16, 8, 7168), "", 24),
         ("A2", MoEShape(16, 16, 8, 7168), "4096", 256),
@@ -44,15 +46,17 @@ def test_sixteen_ranks_agree_with_one_that_has_all_experts(chip, hierarchical, f
         ("310P", MoEShape(16, 16, 8, 7168), "", 0),
     ],
 )
-def test_mc2_takes_the_rows_that_its_limits_allow(monkeypatch, chip, mixture, megabytes, rows):
+def test_mc2_takes_as_many_tokens_as_its_limits_allow(
+    monkeypatch, chip, moe_shape, megabytes, max_num_tokens
+):
     monkeypatch.setenv("HCCL_BUFFSIZE", megabytes)
-    assert len(npu(chip).collectives.all_to_all_token_range(mixture)) == rows
+    assert len(npu(chip).collectives.all_to_all_token_range(moe_shape)) == max_num_tokens
 
 
 @pytest.mark.parametrize(
     ("ranks", "message"), [(8, "does not have it for 8 ranks"), (16, "HCCL_BUFFSIZE is only 200")]
 )
-def test_a_hierarchy_that_cannot_be_had_is_refused(ranks, message):
+def test_unavailable_hierarchical_mc2_is_refused(ranks, message):
     with pytest.raises(StartupError, match=message):
         npu("A3", enable_mc2_hierarchy_comm=True).collectives.all_to_all_token_range(
             MoEShape(ranks, 16, 8, 7168)

@@ -1,4 +1,4 @@
-"""Several ranks on the emulation agree with transformers, through HCCL and MC2."""
+"""Multi-rank engines on emulated NPUs match transformers, through HCCL and MC2."""
 
 import json
 from pathlib import Path
@@ -33,36 +33,35 @@ def assert_w8a8_agrees(outputs):
 def floats(tmp_path_factory):
     configs = {"dense": checkpoints.dense(), "deepseek": checkpoints.deepseek()}
     return {
-        name: write_checkpoint(own, tmp_path_factory.mktemp(name)) for name, own in configs.items()
+        name: write_checkpoint(config, tmp_path_factory.mktemp(name))
+        for name, config in configs.items()
     }
 
 
-class TestAW8A8DeepSeekOnDataTensorAndExpertRanks:
+class TestW8A8DeepSeekWithDpTpAndEp:
     @pytest.fixture(scope="class")
     def ranks(self):
-        # This buffer has room for 14 rows of a rank, so that larger steps go by all-gather.
+        # This HCCL buffer fits 14 tokens per rank, so larger steps use all-gather instead of MC2.
         small = {"HCCL_BUFFSIZE": "9"}
         with on_npus(
             quantized_checkpoint(W8A8), "A3", environment=small, tp=2, dp=2, ep=True
         ) as ranks:
             yield ranks
 
-    def test_it_agrees_through_both_exchanges(self, ranks):
+    def test_both_all_gather_and_mc2_match_transformers(self, ranks):
         ranks.ask("record")
         outputs = ranks.generate(PROMPTS[:1], engines=[1])
         outputs += ranks.generate(PROMPTS, prompt_logprobs=2)
         assert_w8a8_agrees(outputs)
-        facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_npu"))
-        assert [card.index for card in cards] == [0, 1, 2, 3]
-        for own, taken, card in zip(facts, steps, cards, strict=True):
-            assert not own.on_host and card.replays >= 10
-            ways = {(name, rows <= 28) for name, _, rows in taken}
-            assert ways == {("body", False), ("body by all-to-all", True)}
-            assert {*MC2, "npu_grouped_matmul_swiglu_quant_v2", "hccl_all_gather"} <= set(
-                card.calls
-            )
-            assert card.megabytes == {"tensor": 200, "data": 50, "experts": None}
-            assert card.aside["npu_swiglu"]
+        facts, steps, npus = map(ranks.ask, ("facts", "steps", "emulated_npu"))
+        assert [npu.index for npu in npus] == [0, 1, 2, 3]
+        for rank_facts, rank_steps, npu in zip(facts, steps, npus, strict=True):
+            assert not rank_facts.on_host and npu.replays >= 10
+            modes = {(name, num_tokens <= 28) for name, _, num_tokens in rank_steps}
+            assert modes == {("body", False), ("body by all-to-all", True)}
+            assert {*MC2, "npu_grouped_matmul_swiglu_quant_v2", "hccl_all_gather"} <= set(npu.calls)
+            assert npu.megabytes == {"tensor": 200, "data": 50, "experts": None}
+            assert npu.aside["npu_swiglu"]
 
     @pytest.mark.parametrize(("length", "tokens"), [(100, 1), (2, 30)])
     def test_the_sizing_formulas_hold(self, ranks, length, tokens):
@@ -70,13 +69,18 @@ class TestAW8A8DeepSeekOnDataTensorAndExpertRanks:
         sizing = Sizing(SimpleNamespace(**config | {"vocab_size": 384}), 2, 2)
         ranks.ask("record")
         ranks.generate(random_prompts(*[length] * 4, seed=length), max_tokens=tokens)
-        facts, steps, cards = map(ranks.ask, ("facts", "steps", "emulated_npu"))
-        ways = {"body": sizing.all_gather_bytes, "body by all-to-all": sizing.all_to_all_bytes}
+        facts, steps, npus = map(ranks.ask, ("facts", "steps", "emulated_npu"))
+        bytes_by_mode = {
+            "body": sizing.all_gather_bytes,
+            "body by all-to-all": sizing.all_to_all_bytes,
+        }
         body = sum(
-            rows * (sizing.all_reduce_bytes + ways[way]) for own in steps for way, _, rows in own
+            num_tokens * (sizing.all_reduce_bytes + bytes_by_mode[mode])
+            for rank_steps in steps
+            for mode, _, num_tokens in rank_steps
         )
         expected = body + 4 * 2 * tokens * sizing.logits_bytes
-        assert sum(card.sent for card in cards) == pytest.approx(expected, rel=0.03)
+        assert sum(npu.sent for npu in npus) == pytest.approx(expected, rel=0.03)
         assert facts[0].weight_bytes == pytest.approx(sizing.weight_bytes, rel=0.03)
         assert facts[0].cache_bytes == sizing.kv_cache_bytes * facts[0].cache_tokens
 
@@ -86,35 +90,39 @@ def test_the_sizing_page_has_the_computed_table():
 
 
 SHARED = {"enable_shared_expert_dp": True}
-OWN_GROUPS = {
+FINEGRAINED_TP = {
     "finegrained_tp_config": {
         f"{kind}_tensor_parallel_size": 2 for kind in ("lmhead", "embedding", "oproj", "mlp")
     },
     "layer_sharding": ["q_b_proj"],
     "hccl_buffer_megabytes": {"mlp": 64},
 }
-STREAMED = {
+LAYER_SHARDING = {
     "enable_flashcomm2_parallel_size": 1,
     "layer_sharding": ["o_proj"],
     "enable_flashcomm1": True,
 }
-BALANCED = {
+EPLB = {
     "enable_eplb": True,
     "eplb_config": {"num_redundant_experts": 2, "step_interval": 4, "window_size": 4},
 }
-# Each with calls that every rank must make.
+# Each case: the model family, engine options, and calls that every rank must make.
 FLOAT_CASES = {
     "fused-reduction-in-stages": (
         "dense",
         {"tp": 2, "pp": 2, "settings": {"enable_matmul_allreduce": True}},
         "npu_mm_all_reduce_base hccl_send_recv",
     ),
-    "sequence-flashcomm2-streamed": (
+    "sequence-flashcomm2-layer-sharding": (
         "dense",
-        {"tp": 2, "settings": STREAMED},
+        {"tp": 2, "settings": LAYER_SHARDING},
         "hccl_reduce_scatter hccl_all_to_all hccl_broadcast",
     ),
-    "own-groups": ("deepseek", {"dp": 2, "settings": OWN_GROUPS}, "hccl_all_to_all hccl_broadcast"),
+    "finegrained-tp": (
+        "deepseek",
+        {"dp": 2, "settings": FINEGRAINED_TP},
+        "hccl_all_to_all hccl_broadcast",
+    ),
     "tensor": ("dense", {"tp": 4}, "hccl_all_reduce hccl_all_gather"),
     "pipeline": ("deepseek", {"pp": 2}, "hccl_send_recv"),
     "data": ("deepseek", {"dp": 2}, "hccl_all_gather hccl_reduce_scatter"),
@@ -135,30 +143,30 @@ FLOAT_CASES = {
         for nth, (name, case) in enumerate(FLOAT_CASES.items())
     ],
 )
-def test_a_layout_agrees(floats, family, options, calls):
+def test_a_parallel_layout_matches_transformers(floats, family, options, calls):
     with on_npus(floats[family], **options) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        facts, cards = ranks.ask("facts"), ranks.ask("emulated_npu")
+        facts, npus = ranks.ask("facts"), ranks.ask("emulated_npu")
     dtype = DTYPES[options.get("chip", "A2")]
     assert_within_twice_its_own_error(
         outputs, Oracle(floats[family]), Oracle(floats[family], dtype)
     )
-    for own, card in zip(facts, cards, strict=True):
-        assert set(calls.split()) <= set(card.calls) and not own.on_host
-        assert card.replays >= 10 or "enforce_eager" in options
-        assert bool(card.aside["hccl_broadcast"]) == ("broadcast" in calls)
-        assert (card.megabytes.get("mlp") == 64) == (options.get("settings") is OWN_GROUPS)
+    for rank_facts, npu in zip(facts, npus, strict=True):
+        assert set(calls.split()) <= set(npu.calls) and not rank_facts.on_host
+        assert npu.replays >= 10 or "enforce_eager" in options
+        assert bool(npu.aside["hccl_broadcast"]) == ("broadcast" in calls)
+        assert (npu.megabytes.get("mlp") == 64) == (options.get("settings") is FINEGRAINED_TP)
 
 
 @full
-def test_experts_move_between_cards_under_sequence_parallelism():
-    with on_npus(quantized_checkpoint(W8A8), "A3", SHARED, tp=2, ep=True, **BALANCED) as ranks:
+def test_eplb_moves_experts_between_npus_under_sequence_parallelism():
+    with on_npus(quantized_checkpoint(W8A8), "A3", SHARED, tp=2, ep=True, **EPLB) as ranks:
         before = ranks.ask("expert_maps")[0]
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
-        after, facts, cards = map(ranks.ask, ("expert_maps", "facts", "emulated_npu"))
+        after, facts, npus = map(ranks.ask, ("expert_maps", "facts", "emulated_npu"))
     assert_w8a8_agrees(outputs)
     assert after[0] == after[1] != before
-    for own, card in zip(facts, cards, strict=True):
-        assert {*MC2, "hccl_send_recv"} <= set(card.calls) and card.megabytes["balancing"] == 100
-        # The mixture needs nothing of the tensor-parallel group: four reductions are left of five.
-        assert own.collectives["body by all-to-all"]["reduce_scatter tensor"] == 4
+    for rank_facts, npu in zip(facts, npus, strict=True):
+        assert {*MC2, "hccl_send_recv"} <= set(npu.calls) and npu.megabytes["balancing"] == 100
+        # The MoE layer needs no TP collective, which leaves four of the five reductions.
+        assert rank_facts.collectives["body by all-to-all"]["reduce_scatter tensor"] == 4

@@ -1,1 +1,1 @@
-"""Context parallelism: a step's rows, and a request's cache, spread over ranks."""
+"""Context parallelism: PCP splits a step's tokens over ranks, and DCP shards the KV cache."""

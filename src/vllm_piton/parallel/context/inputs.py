@@ -1,4 +1,4 @@
-"""The tensors that a rank's model reads when steps are split, in buffers that never move."""
+"""The model's inputs and attention metadata under PCP and DCP, in fixed buffers."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -17,7 +17,10 @@ from vllm_piton.parallel.context.rank import ContextParallel
 
 
 class RingStep(NamedTuple):
-    """What a rank does with one rank's keys and values, while the ring has them here."""
+    """The metadata for one step of ring attention, while this rank holds one rank's K and V.
+
+    `slots` is their slot mapping in the KV cache, and `ring_slots` in the ring's scratch cache.
+    """
 
     slots: Tensor
     ring_slots: Tensor
@@ -25,31 +28,39 @@ class RingStep(NamedTuple):
 
 
 class ContextParallelInputs(NamedTuple):
-    """What attention needs in one cache group. A step has either `slots` or `turns`."""
+    """Attention metadata of one KV cache group. A step has either `slots` or `ring_steps`."""
 
     context_parallel: ContextParallel
-    # Of the gathered rows.
+    # The slot mapping of the all-gathered tokens.
     slots: Tensor | None
-    # The rank's own keys come first, and then those of the ranks before it.
+    # This rank's K and V come first, then those of each preceding rank around the ring.
     ring_steps: list[RingStep]
     lookup: PagedLookup
 
 
-def num_ring_blocks(room: BufferLimits, block_size: int) -> int:
-    """For one rank's keys of a step, with each request in blocks of its own, and the null block.
+def num_ring_blocks(limits: BufferLimits, block_size: int) -> int:
+    """Return the number of blocks in the ring's scratch KV cache, including the null block.
 
-    A device may count a block for each read, of which a request has two.
+    It holds one rank's K and V of a step, with separate blocks for each request. A device may count
+    a block for each read, and a request has up to two reads.
     """
-    return 1 + room.max_num_tokens // block_size + min(2 * room.max_num_reqs, room.max_num_tokens)
+    return (
+        1
+        + limits.max_num_tokens // block_size
+        + min(2 * limits.max_num_reqs, limits.max_num_tokens)
+    )
 
 
 class _LookupBuffers:
-    def __init__(self, reads: int, width: int, device: torch.device) -> None:
-        self._max_num_blocks = width
-        self._starts, self._lengths = StagingBuffer("i", reads + 1), StagingBuffer("i", reads)
-        self._table = StagingBuffer("i", reads * width, device)
+    """Fixed buffers for the query starts, sequence lengths and block table of some reads."""
+
+    def __init__(self, max_reads: int, max_num_blocks: int, device: torch.device) -> None:
+        self._max_num_blocks = max_num_blocks
+        self._starts = StagingBuffer("i", max_reads + 1)
+        self._lengths = StagingBuffer("i", max_reads)
+        self._table = StagingBuffer("i", max_reads * max_num_blocks, device)
         self.lookup = PagedLookup(
-            self._starts.tensor, self._lengths.tensor, self._table.tensor.view(-1, width)
+            self._starts.tensor, self._lengths.tensor, self._table.tensor.view(-1, max_num_blocks)
         )
 
     def fill(self, reads: Sequence[KVRead], blocks: BlockIds) -> None:
@@ -60,145 +71,180 @@ class _LookupBuffers:
         self._table.copy_to_device(len(reads) * self._max_num_blocks)
 
 
-def _write_slots(column: StagingBuffer, slots: list[int], rows: int) -> None:
-    column.write(slots + [-1] * (rows - len(slots)))
-    column.copy_to_device(rows)
+def _write_slots(buffer: StagingBuffer, slots: list[int], num_tokens: int) -> None:
+    buffer.write(slots + [-1] * (num_tokens - len(slots)))
+    buffer.copy_to_device(num_tokens)
 
 
 class _GroupBuffers:
+    """The fixed buffers behind one KV cache group's `ContextParallelInputs`."""
+
     def __init__(
-        self, spread: ContextParallel, shape: BlockTableShape, room: BufferLimits, ring: bool
+        self,
+        context_parallel: ContextParallel,
+        shape: BlockTableShape,
+        limits: BufferLimits,
+        ring: bool,
     ) -> None:
-        self._context_parallel, self._block_size, self._limits = spread, shape.block_size, room
-        ranks, device, blocks = (
-            spread.pcp_group.size,
-            room.device,
-            -(-room.max_num_tokens // shape.block_size),
-        )
-        padding = max(room.max_num_decode_tokens, blocks) * spread.num_query_ranks
-        reads = room.max_num_reqs * max(2, spread.max_decode_len) + padding
-        self._cached = _LookupBuffers(reads, shape.max_num_blocks, device)
-        self._slots = None if ring else StagingBuffer("q", room.max_num_tokens * ranks, device)
+        self._context_parallel = context_parallel
+        self._block_size = shape.block_size
+        self._limits = limits
+        pcp_size = context_parallel.pcp_group.size
+        device = limits.device
+        num_blocks = -(-limits.max_num_tokens // shape.block_size)
+        padding = max(limits.max_num_decode_tokens, num_blocks) * context_parallel.num_query_ranks
+        max_reads = limits.max_num_reqs * max(2, context_parallel.max_decode_len) + padding
+        self._cached = _LookupBuffers(max_reads, shape.max_num_blocks, device)
+        self._slots = None if ring else StagingBuffer("q", limits.max_num_tokens * pcp_size, device)
         self._ring_steps = [
             (
-                StagingBuffer("q", room.max_num_tokens, device),
-                StagingBuffer("q", room.max_num_tokens, device),
-                _LookupBuffers(2 * room.max_num_reqs + 1, blocks, device),
+                StagingBuffer("q", limits.max_num_tokens, device),
+                StagingBuffer("q", limits.max_num_tokens, device),
+                _LookupBuffers(2 * limits.max_num_reqs + 1, num_blocks, device),
             )
-            for _ in range(ranks if ring else 0)
+            for _ in range(pcp_size if ring else 0)
         ]
 
-    def fill(self, split: TokenPartition, blocks: BlockIds, rows: int) -> None:
-        spread = self._context_parallel
+    def fill(self, partition: TokenPartition, blocks: BlockIds, num_tokens: int) -> None:
+        cp = self._context_parallel
         if self._slots:
-            slots = self._slots_of(split.gathered, blocks)
-            _write_slots(self._slots, slots, rows * spread.pcp_group.size)
-        for turn in range(len(self._ring_steps)):
-            self._fill_ring_step(turn, split, blocks, rows)
+            slots = self._slots_of(partition.gathered, blocks)
+            _write_slots(self._slots, slots, num_tokens * cp.pcp_group.size)
+        for ring_step in range(len(self._ring_steps)):
+            self._fill_ring_step(ring_step, partition, blocks, num_tokens)
 
-        if spread.dcp_group.size > 1:
-            reads = split.cached_reads(split.gathered, spread.shard, spread.causal)
+        if cp.dcp_group.size > 1:
+            reads = partition.cached_reads(partition.gathered, cp.shard, cp.causal)
         elif self._ring_steps:
-            reads = split.cached_reads(split.tokens_of(spread.pcp_group.rank), spread.shard)
+            reads = partition.cached_reads(partition.tokens_of(cp.pcp_group.rank), cp.shard)
         else:
-            reads = split.unsharded_reads(spread.pcp_group.rank)
-        self._cached.fill([*reads, *self._padding(reads, rows)], [*blocks, []])
+            reads = partition.unsharded_reads(cp.pcp_group.rank)
+        self._cached.fill([*reads, *self._padding(reads, num_tokens)], [*blocks, []])
 
-    def view(self, rows: int) -> ContextParallelInputs:
-        turns = [
-            RingStep(slots.tensor[:rows], ring_slots.tensor[:rows], buffers.lookup)
+    def view(self, num_tokens: int) -> ContextParallelInputs:
+        ring_steps = [
+            RingStep(slots.tensor[:num_tokens], ring_slots.tensor[:num_tokens], buffers.lookup)
             for slots, ring_slots, buffers in self._ring_steps
         ]
         slots = (
-            self._slots.tensor[: rows * self._context_parallel.pcp_group.size]
+            self._slots.tensor[: num_tokens * self._context_parallel.pcp_group.size]
             if self._slots
             else None
         )
-        return ContextParallelInputs(self._context_parallel, slots, turns, self._cached.lookup)
+        return ContextParallelInputs(self._context_parallel, slots, ring_steps, self._cached.lookup)
 
-    def _slots_of(self, rows: Sequence[TokenIndex], blocks: BlockIds) -> list[int]:
-        size, index_of = self._block_size, self._context_parallel.shard.local_index
-        held = ((blocks[request], index_of(position)) for request, position in rows)
-        return [-1 if at is None else own[at // size] * size + at % size for own, at in held]
+    def _slots_of(self, tokens: Sequence[TokenIndex], blocks: BlockIds) -> list[int]:
+        """Return the slot mapping of `tokens`, with -1 for those that another DCP rank caches."""
+        size, local_index = self._block_size, self._context_parallel.shard.local_index
+        located = ((blocks[request], local_index(position)) for request, position in tokens)
+        return [
+            -1 if index is None else block_ids[index // size] * size + index % size
+            for block_ids, index in located
+        ]
 
-    def _padding(self, reads: Sequence[KVRead], rows: int) -> list[KVRead]:
-        """On the null block. In a small step these decode, so that a device's graph holds."""
-        length = 1 if rows <= self._limits.max_num_decode_tokens else self._block_size
-        end = rows * self._context_parallel.num_query_ranks
+    def _padding(self, reads: Sequence[KVRead], num_tokens: int) -> list[KVRead]:
+        """Return dummy reads of the null block for the padding tokens.
+
+        In a small step they look like decodes, so that the device's captured graph stays valid.
+        """
+        length = 1 if num_tokens <= self._limits.max_num_decode_tokens else self._block_size
+        end = num_tokens * self._context_parallel.num_query_ranks
         starts = [*range(sum(read.query_len for read in reads), end, length), end]
         return [KVRead(-1, stop - start, stop - start) for start, stop in pairwise(starts)]
 
     def _fill_ring_step(
-        self, turn: int, split: TokenPartition, blocks: BlockIds, rows: int
+        self, ring_step: int, partition: TokenPartition, blocks: BlockIds, num_tokens: int
     ) -> None:
-        (slots, ring_slots, buffers), ranks = (
-            self._ring_steps[turn],
-            self._context_parallel.pcp_group,
-        )
-        source, size = (ranks.rank - turn) % ranks.size, self._block_size
-        arriving, counts = split.tokens_of(source), split.ring_kv_lens(source)
-        _write_slots(slots, self._slots_of(arriving, blocks), rows)
+        (slots, ring_slots, buffers) = self._ring_steps[ring_step]
+        pcp_group = self._context_parallel.pcp_group
+        source, block_size = (pcp_group.rank - ring_step) % pcp_group.size, self._block_size
+        arriving, kv_lens = partition.tokens_of(source), partition.ring_kv_lens(source)
+        _write_slots(slots, self._slots_of(arriving, blocks), num_tokens)
 
-        firsts = accumulate((-(-count // size) for count in counts), initial=1)
-        held = [range(*ends) for ends in pairwise(firsts)]
-        free = [iter(range(own.start * size, own.stop * size)) for own in held]
-        _write_slots(ring_slots, [next(free[row.request], -1) for row in arriving], rows)
+        first_blocks = accumulate((-(-kv_len // block_size) for kv_len in kv_lens), initial=1)
+        ring_block_ids = [range(*ends) for ends in pairwise(first_blocks)]
+        free = [
+            iter(range(block_ids.start * block_size, block_ids.stop * block_size))
+            for block_ids in ring_block_ids
+        ]
+        _write_slots(ring_slots, [next(free[token.request], -1) for token in arriving], num_tokens)
 
-        reads = split.ring_reads(ranks.rank, source)
-        if padding := rows - sum(read.query_len for read in reads):
+        reads = partition.ring_reads(pcp_group.rank, source)
+        if padding := num_tokens - sum(read.query_len for read in reads):
             reads.append(KVRead(-1, padding, 0))
-        buffers.fill(reads, [*held, []])
+        buffers.fill(reads, [*ring_block_ids, []])
 
 
 class ContextParallelBuffers:
-    """Holds nothing from one step to the next. Its row counts are those of one rank."""
+    """Input buffers under context parallelism. All token counts are per PCP rank.
+
+    No state carries over between steps: each `fill` writes everything that its step reads.
+    """
 
     def __init__(
         self,
-        spread: ContextParallel,
+        context_parallel: ContextParallel,
         groups: Mapping[int, BlockTableShape],
-        room: BufferLimits,
+        limits: BufferLimits,
         ring: bool,
     ) -> None:
-        self._context_parallel = spread
-        self._token_ids = StagingBuffer("q", room.max_num_tokens, room.device)
-        self._positions = StagingBuffer("q", room.max_num_tokens, room.device)
-        self._routing_keys = (
-            StagingBuffer("q", room.max_num_tokens, room.device)
-            if room.has_routing_positions
+        self._context_parallel = context_parallel
+        self._token_ids = StagingBuffer("q", limits.max_num_tokens, limits.device)
+        self._positions = StagingBuffer("q", limits.max_num_tokens, limits.device)
+        self._routing_positions = (
+            StagingBuffer("q", limits.max_num_tokens, limits.device)
+            if limits.has_routing_positions
             else None
         )
         self._shapes = groups
-        self._groups = {n: _GroupBuffers(spread, shape, room, ring) for n, shape in groups.items()}
+        self._groups = {
+            n: _GroupBuffers(context_parallel, shape, limits, ring) for n, shape in groups.items()
+        }
 
-    def fill(self, step: Step, rows: int) -> Sequence[int]:
-        """Returns where each row of the step lies once the ranks' rows are gathered."""
-        spans, ranks = step.spans, self._context_parallel.pcp_group
-        split = TokenPartition(
-            [span.positions for span in spans], ranks.size, self._context_parallel.max_decode_len
+    def fill(self, step: Step, num_tokens: int) -> Sequence[int]:
+        """Write this rank's share of `step`, padded to `num_tokens`.
+
+        Returns the index of each of the step's tokens in the all-gathered hidden states.
+        """
+        spans, pcp_group = step.spans, self._context_parallel.pcp_group
+        partition = TokenPartition(
+            [span.positions for span in spans],
+            pcp_group.size,
+            self._context_parallel.max_decode_len,
         )
-        own = split.tokens_of(ranks.rank)
-        tokens = [spans[request].tokens[at - spans[request].first_position] for request, at in own]
-        positions = [row.position for row in own]
-        columns = (self._token_ids, tokens, 0), (self._positions, positions, 0)
-        for column, values, padding in (*columns, (self._routing_keys, positions, -1)):
-            if column:
-                column.write(values + [padding] * (rows - len(own)))
-                column.copy_to_device(rows)
+        local = partition.tokens_of(pcp_group.rank)
+        tokens = [
+            spans[request].tokens[position - spans[request].first_position]
+            for request, position in local
+        ]
+        positions = [token.position for token in local]
+        buffers = (self._token_ids, tokens, 0), (self._positions, positions, 0)
+        for buffer, values, padding in (*buffers, (self._routing_positions, positions, -1)):
+            if buffer:
+                buffer.write(values + [padding] * (num_tokens - len(local)))
+                buffer.copy_to_device(num_tokens)
         for index, shape in self._shapes.items():
             blocks = [shape.kernel_block_ids(span.request.block_ids[index]) for span in spans]
-            self._groups[index].fill(split, blocks, rows)
-        return split.restore_indices() or [0]
+            self._groups[index].fill(partition, blocks, num_tokens)
+        return partition.restore_indices() or [0]
 
-    def fill_dummy(self, rows: int) -> None:
-        self.fill(Step(()), rows)
+    def fill_dummy(self, num_tokens: int) -> None:
+        """Write `num_tokens` dummy tokens, which read the null block and write no KV."""
+        self.fill(Step(()), num_tokens)
 
-    def view(self, rows: int) -> ModelInputs:
-        keys = self._routing_keys.tensor[:rows, None] if self._routing_keys else None
-        groups = {index: group.view(rows) for index, group in self._groups.items()}
+    def view(self, num_tokens: int) -> ModelInputs:
+        """Return views of the buffers for a step of `num_tokens` tokens."""
+        routing_positions = (
+            self._routing_positions.tensor[:num_tokens, None] if self._routing_positions else None
+        )
+        groups = {index: group.view(num_tokens) for index, group in self._groups.items()}
         return ModelInputs(
-            self._token_ids.tensor[:rows], self._positions.tensor[:rows], groups, keys
+            self._token_ids.tensor[:num_tokens],
+            self._positions.tensor[:num_tokens],
+            groups,
+            routing_positions,
         )
 
     def tensors(self) -> list[Tensor]:
-        return [each for each in leaves(self.view(1)) if isinstance(each, Tensor)]
+        """Return a view of every buffer, so that graph capture can recognize its inputs."""
+        return [leaf for leaf in leaves(self.view(1)) if isinstance(leaf, Tensor)]

@@ -1,4 +1,4 @@
-"""How one rank takes part in context parallelism."""
+"""One rank's context parallelism (PCP and DCP) configuration."""
 
 from typing import NamedTuple
 
@@ -8,34 +8,42 @@ from vllm_piton.parallel.group import Group
 
 
 class ContextParallel(NamedTuple):
-    # The ranks that share out a step's rows.
+    """A rank's PCP and DCP groups and options. The default has both turned off."""
+
+    # The ranks that split a step's tokens.
     pcp_group: Group = Group()
-    # Those that share out a request's cache: all of `rows` if any, each with its neighbours that
-    # have other query heads of the same keys.
+    # The ranks that shard a request's KV cache. With DCP on, these are all PCP ranks, each with the
+    # adjacent TP ranks that have other query heads of the same KV head.
     dcp_group: Group = Group()
+    # How many consecutive tokens one DCP rank caches before the next rank's turn.
     interleave: int = 1
-    # The most rows of a request that decodes.
+    # The longest query that counts as a decode: one token plus its drafts.
     max_decode_len: int = 1
-    # Whether attention can be computed in parts. Otherwise every step gathers its keys first.
+    # Whether partial attention results can be merged, as ring attention needs. If not, every step
+    # all-gathers its keys and values first.
     has_ring: bool = False
-    # Otherwise a short request's rows all see each other, in a sharded cache.
+    # If False, a decode request's tokens all attend to each other in a sharded KV cache.
     causal: bool = True
 
     @property
     def is_on(self) -> bool:
+        """Whether PCP or DCP is in use."""
         return self.pcp_group.size > 1 or self.dcp_group.size > 1
 
     @property
     def shard(self) -> KVShard:
+        """This rank's shard of every request's KV cache."""
         return KVShard(self.dcp_group.rank, self.dcp_group.size, self.interleave)
 
     @property
     def num_query_ranks(self) -> int:
-        """How many ranks' rows read this rank's cache."""
+        """The number of PCP ranks whose queries attend to this rank's KV cache."""
         return min(self.pcp_group.size, self.dcp_group.size)
 
-    def num_local_tokens(self, rows: int) -> int:
-        return -(-rows // self.pcp_group.size)
+    def num_local_tokens(self, num_tokens: int) -> int:
+        """Return one PCP rank's share of `num_tokens`, rounded up."""
+        return -(-num_tokens // self.pcp_group.size)
 
     def uses_ring(self, step: Step) -> bool:
+        """Whether `step` has a prefill and so runs ring attention."""
         return self.has_ring and any(len(span.tokens) > self.max_decode_len for span in step.spans)
