@@ -1,3 +1,5 @@
+"""Device selection from PITON_DEVICE and the host's hardware, and the errors of opening one."""
+
 import pytest
 
 from vllm_piton.devices import choose_device, open_device
@@ -19,7 +21,9 @@ from vllm_piton.settings import Settings
         ("ascend", [], False, "ascend"),
     ],
 )
-def test_the_choice(monkeypatch, tmp_path, variable, files, gpu, expected):
+def test_the_device_follows_the_variable_and_then_the_hardware(
+    monkeypatch, tmp_path, variable, files, gpu, expected
+):
     monkeypatch.setenv("PITON_DEVICE", variable)
     for name in files:
         (tmp_path / name).touch()

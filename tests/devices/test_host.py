@@ -1,3 +1,5 @@
+"""Thread counts and memory limits from cgroups, ulimits and NUMA, on a fake /proc and /sys."""
+
 import os
 
 import pytest
@@ -14,7 +16,7 @@ V2 = "0::/pod/app"
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """A machine of 64 GiB, on which this process may use 8 CPUs."""
+    """Build a fake host with 64 GiB, on which this process may use 8 CPUs."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
 
     def build(groups, files):
@@ -115,7 +117,7 @@ def test_memory_is_within_the_limits_of_the_process(host, tmp_path, line, name, 
     limited = host(V2, {})
     limit_process(tmp_path, line, 12 * GIB)
     assert (limited.memory().available, limited.memory().limit) == (left * GIB, name)
-    # Each rank is a process, and so has all of it.
+    # The limit is per process, so each rank gets all of it.
     assert RankResources(limited, LocalPlacement(0, 2)).memory().available == left * GIB
     limit_process(tmp_path, line, "unlimited")
     assert (limited.memory().available, limited.memory().limit) == (40 * GIB, None)

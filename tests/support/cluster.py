@@ -1,7 +1,7 @@
-"""Real engines of several ranks, under a driver in a process of its own.
+"""Runs real multi-rank engines for tests, under a driver in a separate process.
 
-Drivers are forked from one clean process that has imported vLLM, and fork their ranks in turn. So
-a cluster starts in seconds, and never inherits the groups of an engine in the test's process.
+Drivers are forked from one clean process that has imported vLLM, and they fork their ranks. So a
+cluster starts in seconds, and never inherits the process groups of an engine in the test process.
 """
 
 import asyncio
@@ -38,12 +38,13 @@ _PRELOADED = [
     "tests.support.frozen_heap",
 ]
 _SECONDS = 300
-# Otherwise an import asks the CUDA runtime for devices, after which vLLM will not fork.
+# Without these, an import queries the CUDA runtime, after which vLLM refuses to fork.
 FORKING = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 @contextmanager
 def clean_processes():
+    """Yield a multiprocessing context that forks from a server with vLLM already imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with mock.patch.dict(os.environ, FORKING, VLLM_LOGGING_LEVEL="INFO"):
@@ -51,11 +52,13 @@ def clean_processes():
 
 
 def without_memfd():
-    """For `prepare`: as in a sandbox that forbids it."""
+    """A `prepare` hook that makes `memfd_create` fail, as some sandboxes do."""
     os.memfd_create = mock.Mock(side_effect=OSError("no memfd here"))
 
 
 class _Driver:
+    """Owns the `AsyncLLM` in the driver process, and serves the calls of a `Cluster`."""
+
     def __init__(self, options):
         self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
         self._ids, self._begun = count(), {}
@@ -69,23 +72,25 @@ class _Driver:
 
     async def metric(self, name, labels):
         samples = (sample for family in REGISTRY.collect() for sample in family.samples)
-        own = [s for s in samples if s.name.removesuffix("_total") == f"vllm:{name}"]
-        return sum(s.value for s in own if set(labels) <= s.labels.items()) if own else None
+        matching = [s for s in samples if s.name.removesuffix("_total") == f"vllm:{name}"]
+        return (
+            sum(s.value for s in matching if set(labels) <= s.labels.items()) if matching else None
+        )
 
     async def _generate(self, prompts, params, engines, together, cancel_after):
-        async def one(prompt, own, engine, seconds):
-            own.output_kind = RequestOutputKind.FINAL_ONLY
-            given = dict(prompt) if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
-            adapter, name = given.pop("adapter", None), str(next(self._ids))
-            if isinstance(own, PoolingParams):
-                stream = self._engine.encode(given, own, name, lora_request=adapter)
+        async def one(prompt, request_params, engine, seconds):
+            request_params.output_kind = RequestOutputKind.FINAL_ONLY
+            inputs = dict(prompt) if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
+            adapter, name = inputs.pop("adapter", None), str(next(self._ids))
+            if isinstance(request_params, PoolingParams):
+                stream = self._engine.encode(inputs, request_params, name, lora_request=adapter)
             else:
                 stream = self._engine.generate(
-                    given, own, name, lora_request=adapter, data_parallel_rank=engine
+                    inputs, request_params, name, lora_request=adapter, data_parallel_rank=engine
                 )
             try:
                 async with asyncio.timeout(seconds):
-                    return [each async for each in stream][-1]
+                    return [output async for output in stream][-1]
             except TimeoutError:
                 return "cancelled"
             except Exception as error:
@@ -125,10 +130,10 @@ class _Driver:
         return await getattr(self._engine, method)(*arguments)
 
     async def ask(self, method, arguments):
-        """vLLM hands back only the first engine's answers, so all come as files."""
+        """Collect answers as files, because vLLM returns only the first DP engine's."""
         with tempfile.TemporaryDirectory() as folder:
             await self._engine.collective_rpc("answer", args=(method, folder, arguments))
-            return [pickle.loads(each.read_bytes()) for each in sorted(Path(folder).iterdir())]
+            return [pickle.loads(file.read_bytes()) for file in sorted(Path(folder).iterdir())]
 
     async def serve(self, pipe):
         pipe.send(None)
@@ -140,7 +145,7 @@ class _Driver:
 
 
 def _import_class_of(model):
-    """So that ranks which are forked later need not each import it."""
+    """Import the model's class now, so that the forked ranks need not each import it."""
     load_general_plugins()
     with suppress(OSError, ValueError, KeyError):
         (name,) = json.loads(Path(model, "config.json").read_bytes())["architectures"]
@@ -167,6 +172,8 @@ def _drive(pipe, options, environment, prepare, log):
 
 
 class Cluster:
+    """The test's handle on a driver process and its ranks."""
+
     def __init__(self, pipe, engines, pid):
         self._pipe, self._engines, self._pid = pipe, engines, pid
         self._answer()
@@ -191,10 +198,10 @@ class Cluster:
         wait=True,
         **options,
     ):
-        """Deals the prompts out to `engines`. A request that fails gives its error as text.
+        """Send the prompts round-robin to the DP `engines`. A failed request yields its error text.
 
-        If `together`, no step is scheduled before all have arrived. Without `wait`, it returns a
-        function that gives the outputs, within the seconds that it is given.
+        With `together`, no step is scheduled until all requests have arrived. With `wait=False`,
+        return a function that takes a timeout in seconds and returns the outputs.
         """
         defaults = {"temperature": 0, "max_tokens": 12, "logprobs": 3, "ignore_eos": True}
         params = params or [SamplingParams(**defaults | options)]
@@ -207,30 +214,32 @@ class Cluster:
         return outputs() if wait else outputs
 
     def turns(self, *turns):
-        """One request with streamed input. Returns each turn's tokens, with their logprobs.
+        """Run one request with streaming input, and return each turn's tokens and logprobs.
 
-        A turn is a prompt, its parameters, and whether the next is sent before its answer.
+        A turn is a prompt, its parameters, and whether the next turn is sent before its answer.
         """
         return self._call("turns", turns)
 
     def ask(self, method, *arguments):
-        """What that function of inspection.py gives on each rank."""
+        """Call the function `method` of inspection.py on every rank, and return the results."""
         return self._call("ask", method, arguments)
 
     def engine(self, method, *arguments):
-        """Calls that method of vLLM's `AsyncLLM`."""
+        """Call `method` on vLLM's `AsyncLLM`."""
         return self._call("engine", method, arguments)
 
     def metric(self, name, *labels):
-        """Summed over its engines."""
+        """Return the Prometheus metric `vllm:<name>` summed over engines, or None if absent."""
         return self._call("metric", name, labels)
 
     def signal(self, number):
+        """Send a signal to the driver and all of its ranks."""
         os.killpg(self._pid, number)
 
 
 def engine_options(model, tp=1, pp=1, dp=1, ep=False, pcp=1, dcp=1, settings=(), **options):
-    given = SMALL | {
+    """Return vLLM engine arguments for a small engine with these parallel sizes."""
+    defaults = SMALL | {
         "model": str(model),
         "skip_tokenizer_init": True,
         "tensor_parallel_size": tp,
@@ -242,28 +251,28 @@ def engine_options(model, tp=1, pp=1, dp=1, ep=False, pcp=1, dcp=1, settings=(),
         "additional_config": dict(settings),
         "worker_extension_cls": "tests.support.inspection.Answering",
     }
-    return given | options
+    return defaults | options
 
 
 def _kill(processes):
-    """An idle engine now and then sleeps through SIGTERM."""
-    for each in processes:
+    """Send SIGKILL, because an idle engine occasionally misses SIGTERM."""
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            each.kill()
+            process.kill()
 
 
 @contextmanager
 def cluster(model, tp=1, environment=(), prepare=None, **options):
-    """`prepare` runs in the driver, before it forks the ranks."""
+    """Start an engine and yield its `Cluster`. `prepare` runs in the driver before it forks."""
     log = Path(tempfile.mkstemp(suffix=".log")[1])
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", **dict(environment)}
     with clean_processes() as context:
-        own, theirs = context.Pipe()
-        arguments = theirs, engine_options(model, tp, **options), variables, prepare, log
+        test_end, driver_end = context.Pipe()
+        arguments = driver_end, engine_options(model, tp, **options), variables, prepare, log
         (driver := context.Process(target=_drive, args=arguments)).start()
-    theirs.close()
+    driver_end.close()
     try:
-        yield Cluster(own, options.get("dp", 1), driver.pid)
+        yield Cluster(test_end, options.get("dp", 1), driver.pid)
     finally:
         with suppress(psutil.NoSuchProcess):
             atexit.register(_kill, psutil.Process(driver.pid).children(recursive=True))
@@ -271,6 +280,6 @@ def cluster(model, tp=1, environment=(), prepare=None, **options):
             os.killpg(driver.pid, signal.SIGTERM)
             os.killpg(driver.pid, signal.SIGCONT)
         driver.join()
-        # Where pytest captures it.
+        # Print the ranks' log, so that pytest captures it.
         print(log.read_text())
         log.unlink()

@@ -1,4 +1,4 @@
-"""Hosts on one machine: network namespaces joined by a cable, each with its own /dev/shm."""
+"""Two simulated hosts: network namespaces joined by a veth pair, each with its own /dev/shm."""
 
 import os
 import signal
@@ -18,26 +18,30 @@ def _ip(*words):
 
 
 class Host(NamedTuple):
+    """A simulated host: its namespace's name, its IP address and its /dev/shm folder."""
+
     name: str
     address: str
     shared_memory: Path
 
     @property
     def within(self):
-        """The start of a command that runs there."""
+        """The command prefix that runs a program on this host."""
         script = 'mount --bind "$0" /dev/shm && exec "$@"'
         return ["ip", "netns", "exec", self.name, "sh", "-c", script, self.shared_memory]
 
     @property
     def environment(self):
+        """The environment variables that vLLM needs on this host."""
         network = {"VLLM_HOST_IP": self.address, "GLOO_SOCKET_IFNAME": "cable"}
         return FORKING | network | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
     def processes(self):
-        """Only the test has started any there."""
+        """Return the PIDs in this namespace, all of which the test has started."""
         return list(map(int, _ip("netns", "pids", self.name).split()))
 
     def remove(self):
+        """Kill this host's processes and delete its namespace."""
         for pid in self.processes():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -46,7 +50,7 @@ class Host(NamedTuple):
 
 @contextmanager
 def two_hosts():
-    """Nothing else can be reached from them."""
+    """Yield two hosts that can reach only each other. Skips the test unless run as root."""
     if os.geteuid():
         pytest.skip("network namespaces need root")
     with ExitStack() as stack:

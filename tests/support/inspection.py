@@ -1,4 +1,4 @@
-"""Runs in each rank of a test's cluster, and tells what it holds and does."""
+"""Functions that `Cluster.ask` runs inside each rank, to inspect or instrument its worker."""
 
 import gc
 import os
@@ -27,6 +27,8 @@ from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
 
 class Answering:
+    """The worker extension that runs a function of this module and pickles its result."""
+
     def answer(self, method, folder, arguments):
         name = self.parallel_config.data_parallel_index * 1000 + self.rank
         Path(folder, f"{name:06}").write_bytes(pickle.dumps(globals()[method](self, *arguments)))
@@ -34,8 +36,8 @@ class Answering:
 
 def _methods(worker, kind):
     modules = worker.model.named_modules()
-    methods = ((name, getattr(each, "quant_method", None)) for name, each in modules)
-    return {name: each for name, each in methods if isinstance(each, kind)}
+    methods = ((name, getattr(module, "quant_method", None)) for name, module in modules)
+    return {name: method for name, method in methods if isinstance(method, kind)}
 
 
 def _collectives(worker, graphed):
@@ -47,7 +49,7 @@ def _collectives(worker, graphed):
 
 
 def _broadcast_leads(graphed):
-    """For each broadcast, how many other broadcast matrices of its size are used first."""
+    """Yield, for each broadcast, how many same-sized broadcast weights are used before its own."""
     nodes = graphed.plan.graph.nodes
     sent = {
         node.args[0].buffer: node.args[0].shape
@@ -57,18 +59,19 @@ def _broadcast_leads(graphed):
     for start, node in enumerate(nodes):
         if node.op is ops.broadcast.overload:
             used = (
-                each.args[1][0].buffer for each in nodes[start:] if each.op is ops.linear.overload
+                item.args[1][0].buffer for item in nodes[start:] if item.op is ops.linear.overload
             )
-            alike = [each for each in used if sent.get(each) == node.args[0].shape]
+            alike = [item for item in used if sent.get(item) == node.args[0].shape]
             yield alike.index(node.args[0].buffer)
 
 
 def facts(worker):
+    """Return this rank's weight shapes, KV cache size, collectives per graph and CPU placement."""
     graphs = worker.runner.forward.graphs
     linears, experts = _methods(worker, PackedLinearMethod), _methods(worker, PackedMoEMethod)
     return SimpleNamespace(
         shapes={name: (sum(m._widths), m.in_features) for name, m in linears.items()},
-        # A slot is all of its storage, and other matrices are cut from larger ones.
+        # A layer-sharding buffer is a whole storage. Other weights are views of larger ones.
         in_slots={
             name
             for name, m in linears.items()
@@ -80,10 +83,10 @@ def facts(worker):
             name for name, m in (linears | experts).items() if is_quantized(m.weights[0])
         },
         weight_bytes=weight_bytes(worker.model),
-        cache_bytes=sum(each.nbytes for each in worker.runner.kv_cache.allocations),
+        cache_bytes=sum(item.nbytes for item in worker.runner.kv_cache.allocations),
         cache_tokens=worker.cache_config.num_gpu_blocks * worker.cache_config.block_size,
         collectives={name: _collectives(worker, graphed) for name, graphed in graphs.items()},
-        # For each norm of the body, the share of a step's rows that it computes.
+        # For each norm in the model's body, the fraction of a step's tokens that it computes.
         norm_shares={
             name: [
                 resolve(node.reads[0].shape[0], 1) / graphed.token_multiple
@@ -93,9 +96,9 @@ def facts(worker):
             for name, graphed in graphs.items()
         },
         on_host={
-            f"{stage.name}: {stage.why_on_host}"
+            f"{node.name}: {node.why_on_host}"
             for graphed in graphs.values()
-            for stage in graphed.host_nodes
+            for node in graphed.host_nodes
         }
         | {graphed.why_eager for graphed in graphs.values() if graphed.why_eager},
         syncs_num_tokens=bool(worker.runner.forward._peers),
@@ -105,13 +108,13 @@ def facts(worker):
 
 
 def record(worker):
-    """From now on, each step's way, its own rows and its padded rows."""
+    """Start recording each step's mode, its token count and its padded token count."""
     forward, worker.steps, worker.spans = worker.runner.forward, [], []
 
-    def recording(ring, buffers, step, rows):
-        worker.steps.append((forward.padded(rows, ring)[0].name, step.num_tokens, rows))
+    def recording(ring, buffers, step, num_tokens):
+        worker.steps.append((forward.padded(num_tokens, ring)[0].name, step.num_tokens, num_tokens))
         worker.spans.append([len(span.tokens) for span in step.spans])
-        return type(buffers).fill(buffers, step, rows)
+        return type(buffers).fill(buffers, step, num_tokens)
 
     for ring, buffers in forward.inputs.items():
         buffers.fill = partial(recording, ring, buffers)
@@ -120,48 +123,53 @@ def record(worker):
 
 
 def steps(worker):
+    """Return the (mode name, num_tokens, padded num_tokens) of each step since `record`."""
     return worker.steps
 
 
 def spans(worker):
+    """Return the query lengths of each step since `record`."""
     return worker.spans
 
 
 def cached_tokens(worker):
-    """How many keys the first layer has ever been given, in the CPU's panels."""
+    """Return how many slots of the first layer's K cache were ever written, in the CPU layout."""
     keys = next(iter(worker.runner.kv_cache.layers.values())).keys
     return int(keys[:, 0].any(dim=-2).sum())
 
 
 def break_the_last_rank(worker):
-    """vLLM never asks that one for an output."""
+    """Make the next step fail on a rank that vLLM never asks for an output."""
     if worker.ranks.coords == (1, 0, 0, 1):
         worker.runner.forward.inputs[False].fill = lambda *_: 1 / 0
 
 
 def expert_maps(worker):
-    maps = (each.exchange.expert_map for each in _methods(worker, PackedMoEMethod).values())
-    return [each.physical_to_logical for each in maps]
+    """Return each MoE layer's physical-to-logical expert map."""
+    maps = (x.exchange.expert_map for x in _methods(worker, PackedMoEMethod).values())
+    return [x.physical_to_logical for x in maps]
 
 
 def count_expert_tokens(worker):
-    """From now on, in eager mode, how many rows this rank's experts compute."""
-    worker.expert_rows, kernels = 0, worker.hardware.kernels
+    """Start counting the tokens that this rank's experts compute. Eager mode only."""
+    worker.expert_tokens, kernels = 0, worker.hardware.kernels
     experts = kernels["moe_experts"]
 
-    def counting(x, shares, chosen, *rest):
-        worker.expert_rows += int((chosen >= 0).sum())
-        return experts(x, shares, chosen, *rest)
+    def counting(x, topk_weights, topk_ids, *rest):
+        worker.expert_tokens += int((topk_ids >= 0).sum())
+        return experts(x, topk_weights, topk_ids, *rest)
 
     kernels["moe_experts"] = counting
 
 
 def take_expert_tokens(worker):
-    rows, worker.expert_rows = worker.expert_rows, 0
-    return rows
+    """Return and reset the count that `count_expert_tokens` started."""
+    count, worker.expert_tokens = worker.expert_tokens, 0
+    return count
 
 
 def emulated_npu(worker):
+    """Return the emulated NPU's index and counters, and each group's HCCL buffer size."""
     from tests.support.ascend.state import npu_state
 
     groups = worker.ranks.purposes.items()
@@ -180,16 +188,16 @@ def _resident(field):
 
 
 def measure_loading():
-    """For `prepare`."""
+    """A `prepare` hook that records how much resident memory loading the model takes."""
 
-    def measured(recipe, *rest):
+    def measured(hooks, *rest):
         # The first load also imports and compiles.
-        load(recipe, *rest)
-        recipe.config.compilation_config.static_forward_context.clear()
+        load(hooks, *rest)
+        hooks.config.compilation_config.static_forward_context.clear()
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS")
-        model = load(recipe, *rest)
+        model = load(hooks, *rest)
         model.growth = _resident("VmRSS") - before, _resident("VmHWM") - before
         return model
 
@@ -197,45 +205,50 @@ def measure_loading():
 
 
 def loading_memory(worker):
+    """Return the weights' bytes, and the final and peak growth that `measure_loading` saw."""
     return weight_bytes(worker.model), *worker.model.growth
 
 
 def fetch_engine_token(worker):
+    """Return the engine token that this rank's KV connector advertises."""
     return worker.kv_engine_token()
 
 
 def pause_around_layers(worker, seconds):
-    """From now on, a step stands still before and after it tells of a layer."""
+    """Make each step sleep before and after it notifies the KV connector of a layer."""
     driver = worker.runner.kv_transfer
 
-    def telling(*arguments):
+    def notify(*arguments):
         time.sleep(seconds / 3)
         driver._layer_written(*arguments)
         time.sleep(seconds)
 
-    driver.kernels[ops.layer_written.name] = telling
+    driver.kernels[ops.layer_written.name] = notify
 
 
 def registered(worker):
-    """The ranges that Mooncake's engine has been given, and those of the cache."""
+    """Return the address ranges registered with Mooncake, and those of the KV cache."""
     caches = worker.runner.kv_cache.allocations
     ranges = sys.modules["vllm_piton.kv_transfer.mooncake"].TransferEngine.ranges
-    return ranges, [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in caches]
+    return ranges, [
+        (allocation.data_ptr(), allocation.data_ptr() + allocation.nbytes) for allocation in caches
+    ]
 
 
 def slow_down(worker, seconds):
-    """From now on, each step takes so much longer."""
+    """Add `seconds` to every forward pass of the target model."""
     run = worker.runner.forward.run
     worker.runner.forward.run = lambda step: time.sleep(seconds) or run(step)
 
 
 def slow_down_drafter(worker, seconds):
+    """Add `seconds` to every forward pass of the drafter."""
     forward = worker.runner.spec_decode.drafter.forward
-    forward.run = lambda *given: time.sleep(seconds) or type(forward).run(forward, *given)
+    forward.run = lambda *args: time.sleep(seconds) or type(forward).run(forward, *args)
 
 
 def record_draft_logits(worker):
-    """From now on, a learned drafter's logits, with the tokens and drafts that they follow."""
+    """Start recording a learned drafter's logits, with the tokens and drafts that precede them."""
     speculator, worker.draft_logits = worker.runner.spec_decode.speculator, []
 
     def recording(logits, draws):
@@ -248,68 +261,73 @@ def record_draft_logits(worker):
 
 
 def take_draft_logits(worker):
-    guesses, worker.draft_logits = worker.draft_logits, []
-    return guesses
+    """Return and reset what `record_draft_logits` has collected."""
+    draft_logits, worker.draft_logits = worker.draft_logits, []
+    return draft_logits
 
 
 def host_work(worker):
-    """By graph, what it does not replay natively."""
+    """Return, per graph, why it runs eagerly, or else the nodes that it cannot replay natively."""
     return {
-        name: each.why_eager or [stage.name for stage in each.host_nodes]
-        for name, each in worker.graphs.items()
+        name: graphed.why_eager or [node.name for node in graphed.host_nodes]
+        for name, graphed in worker.graphs.items()
     }
 
 
 def are_quantized(worker):
-    """Whether the layers of the target, and of the drafter, hold codes."""
+    """Return whether the target's attention weights are quantized, and then the drafter's."""
 
-    def holds_codes(model):
-        layers = (each for name, each in model.named_modules() if "self_attn" in name)
-        methods = (getattr(each, "quant_method", None) for each in layers)
-        return any(is_quantized(w) for each in methods for w in getattr(each, "weights", ()))
+    def has_quantized_weights(model):
+        layers = (item for name, item in model.named_modules() if "self_attn" in name)
+        methods = (getattr(item, "quant_method", None) for item in layers)
+        return any(is_quantized(w) for item in methods for w in getattr(item, "weights", ()))
 
-    return [holds_codes(part.model) for part in worker.models.parts]
+    return [has_quantized_weights(part.model) for part in worker.models.parts]
 
 
 def page_bytes(worker):
-    """Of one block of each layer."""
+    """Return the bytes of one block, summed over all layers."""
     layers = worker.runner.kv_cache.layers.values()
     return sum(view[0].nbytes for layer in layers for view in layer.views)
 
 
 def allocated(worker):
+    """Return the bytes allocated on the emulated NPU."""
     return sys.modules["torch_npu"].npu.memory_allocated()
 
 
 def demand(worker):
+    """Return the worker's memory demand, from which it sized the KV cache."""
     return worker.demand
 
 
 def shape_of(worker, parameter):
+    """Return the shape of the model parameter with this name."""
     return tuple(dict(worker.model.named_parameters())[parameter].shape)
 
 
 def class_of_model(worker):
+    """Return the name of the loaded model's class."""
     return type(worker.model).__name__
 
 
 def announces_each_layer(worker):
-    """Whether a step tells the connector of every layer as soon as it is cached."""
-    transfer, told = worker.runner.kv_transfer, []
+    """Whether a step notifies the KV connector of every layer, in order."""
+    transfer, notified = worker.runner.kv_transfer, []
     with torch.inference_mode():
-        noting = {ops.layer_written.name: lambda keys, name: told.append(name)}
+        noting = {ops.layer_written.name: lambda keys, name: notified.append(name)}
         with ops.use_kernels({**ops.with_dummy_collectives(transfer.kernels), **noting}):
             worker.runner.forward.run(Step(()))
-    return told == list(worker.runner.kv_cache.layers)
+    return notified == list(worker.runner.kv_cache.layers)
 
 
 def features_on(worker, names):
-    """Whether the engine has all of these, and has a plan unless it is eager."""
+    """Whether all features in `names` are on, and graphs replay unless eager mode is named."""
     config, settings = worker.vllm_config, parse_settings(worker.vllm_config.additional_config)
-    known = (each for each in vars(features).values() if isinstance(each, features.Feature))
-    on = {each.name for each in known if each.is_on(config, settings)}
-    # vLLM tells each engine of a dense model that it is the only one.
+    known = (item for item in vars(features).values() if isinstance(item, features.Feature))
+    on = {item.name for item in known if item.is_on(config, settings)}
+    # vLLM reports a DP size of 1 to each replica of a dense model.
     if ENGINES_ON_HOST in config.additional_config:
         on.add(features.DP.name)
-    replays = bool(worker.graphs) and not any(each.why_eager for each in worker.graphs.values())
+    replays = bool(worker.graphs) and not any(item.why_eager for item in worker.graphs.values())
     return on >= set(names) and replays != (features.EAGER.name in names)

@@ -1,4 +1,4 @@
-"""Shared by the tests that run on the emulation of Ascend."""
+"""Fixtures and helpers for tests that run on the emulated Ascend NPU."""
 
 import gc
 from contextlib import contextmanager
@@ -23,19 +23,21 @@ DTYPES = dict.fromkeys(SOC_VERSIONS, torch.bfloat16) | {"310P": torch.float16}
 
 @pytest.fixture(autouse=True)
 def fresh_npu():
-    """Import it into a test's module."""
+    """Reset the emulated NPU around each test. Import this into a test module to activate it."""
     npu_state.reset_counters()
     yield
-    for each in fields(NpuState):
-        if each.name in ("soc_version", "count", "memory", "max_graphs"):
-            setattr(npu_state, each.name, each.default)
+    for field in fields(NpuState):
+        if field.name in ("soc_version", "count", "memory", "max_graphs"):
+            setattr(npu_state, field.name, field.default)
 
 
 def use_chip(name):
+    """Make the emulated NPU report the chip `name`."""
     npu_state.soc_version = SOC_VERSIONS[name]
 
 
 def npu(chip="A2", **settings):
+    """Return an initialized Ascend device on the emulated `chip`, with these Piton settings."""
     use_chip(chip)
     device = open_device("ascend", parse_settings({"enable_cpu_binding": False} | settings))
     device.claim()
@@ -43,17 +45,19 @@ def npu(chip="A2", **settings):
 
 
 def vendor_calls():
-    """The names of the vendor's operators that have run, without the prefix."""
+    """Return the names of the vendor operators that have run, without the `npu_` prefix."""
     names = {name.partition("npu_")[2] for name in +npu_state.calls}
     return {name for name in names if name and not name.endswith("workspace")}
 
 
 @contextmanager
 def no_references():
-    """Any operator that runs as its reference fails the test."""
+    """Fail the test if any operator falls back to its reference."""
     patches = [
-        mock.patch.object(each, "reference", side_effect=AssertionError(f"{each.name} fell back"))
-        for each in OPERATORS
+        mock.patch.object(
+            operator, "reference", side_effect=AssertionError(f"{operator.name} fell back")
+        )
+        for operator in OPERATORS
     ]
     for patch in patches:
         patch.start()
@@ -65,12 +69,14 @@ def no_references():
 
 
 def live_graphs():
+    """Return the ACL graphs that survive garbage collection."""
     gc.collect()
     return list(streams.alive)
 
 
 @contextmanager
 def on_npus(model, chip="A2", settings=(), **options):
+    """Yield a `Cluster` whose ranks run on emulated NPUs, with step recording on."""
     defaults = {
         "dtype": DTYPES[chip],
         "block_size": None,

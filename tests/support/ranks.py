@@ -1,4 +1,4 @@
-"""Runs a function as several ranks without vLLM, each in a process of its own."""
+"""Runs a function on several gloo ranks without vLLM, one process per rank."""
 
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -12,17 +12,15 @@ from tests.support.cluster import clean_processes
 
 def _as_rank(function, rank, size, file):
     store = distributed.FileStore(str(file), size)
-    patience = timedelta(seconds=120)
-    distributed.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=patience
-    )
+    timeout = timedelta(seconds=120)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     result = function(rank)
     distributed.barrier()
     return result
 
 
 def on_ranks(size, function):
-    """What it gives for each rank's number."""
+    """Return `function(rank)` for each of `size` ranks."""
     with (
         tempfile.TemporaryDirectory() as folder,
         clean_processes() as context,
@@ -31,4 +29,4 @@ def on_ranks(size, function):
         runs = [
             pool.submit(_as_rank, function, r, size, Path(folder, "store")) for r in range(size)
         ]
-        return [each.result() for each in runs]
+        return [run.result() for run in runs]

@@ -1,4 +1,4 @@
-"""The devices, and the choice between them."""
+"""Device selection: chooses between the CPU and Ascend NPUs, and constructs the `Device`."""
 
 import os
 from collections.abc import Callable
@@ -16,36 +16,44 @@ VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
 
 
 class DeviceIdentity(NamedTuple):
-    """The names that vLLM must know a device by, before any of its code is imported."""
+    """The names that vLLM, torch, Ray and MindSpore use for a device.
+
+    vLLM needs them before any of the device's code is imported. The defaults are the CPU's.
+    """
 
     torch_type: str = "cpu"
     dispatch_key: str = "CPU"
     visible_variable: str | None = None
-    # As Ray names it.
+    # The name of the device's resource in Ray.
     resource: str = "CPU"
     mindspore_target: str = "CPU"
 
 
 def identity_of(name: str) -> DeviceIdentity:
+    """Return the identity of the device called `name`, without importing its code."""
     if name == "ascend":
         return DeviceIdentity("npu", "PrivateUse1", VISIBLE_NPUS, "NPU", "Ascend")
     return DeviceIdentity()
 
 
 def choose_device(has_gpu: Callable[[], bool], device_files: Path = Path("/dev")) -> str:
-    """One of cpu, ascend and off, or whatever PITON_DEVICE says. It touches no NPU."""
+    """Return the value of PITON_DEVICE, or detect "ascend", "off" (a GPU host) or "cpu".
+
+    This does not initialize an NPU, and does not validate PITON_DEVICE.
+    """
     if chosen := os.environ.get("PITON_DEVICE", "").strip().lower():
         return chosen
-    # Any sign of an NPU counts, so that a broken set-up ends in an error and not on the CPU.
+    # Any sign of an NPU counts, so that a broken setup fails instead of falling back to the CPU.
     if any(device_files.glob("davinci[0-9]*")) or os.environ.get(VISIBLE_NPUS):
         return "ascend"
     return "off" if has_gpu() else "cpu"
 
 
 def open_device(name: str, settings: "Settings", batch_invariant: bool = False) -> "Device":
-    """Starts no thread, takes no memory and touches no NPU until the device is used.
+    """Construct the device called `name`, or raise StartupError with the reason.
 
-    With `batch_invariant`, no kernel's result for a row may depend on the other rows.
+    No thread starts, no memory is allocated and no NPU is initialized until the device is used.
+    With `batch_invariant`, no kernel's result for a token may depend on the other tokens.
     """
     if name not in _CHOICES:
         raise StartupError(f"PITON_DEVICE is {name!r}. Set it to one of: {', '.join(_CHOICES)}.")

@@ -1,4 +1,4 @@
-"""The cores, the memory and the cards that Linux shows this process."""
+"""The host's CPU cores, NUMA nodes, memory limits and NPUs, read from /proc, /sys and cgroups."""
 
 import os
 import re
@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from vllm_piton.kv_cache.budget import MemoryInfo
 
-# Each with its line in /proc/self/limits, and the field of /proc/self/status that it bounds.
+# Each limit's name, its line in /proc/self/limits, and the /proc/self/status field it bounds.
 _PROCESS_LIMITS = (
     ("ulimit -v", "Max address space", "VmSize"),
     ("ulimit -d", "Max data size", "VmData"),
 )
-# Above memory.high, Linux throttles a process that has nothing to give back until it stands still.
+# memory.high counts as a limit: above it, Linux throttles a process with nothing to reclaim to a
+# standstill.
 _GROUP_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
 _STRICT_OVERCOMMIT = "2"
 
@@ -28,66 +29,75 @@ def _read(path: Path) -> str:
 
 
 def _fields(path: Path) -> dict[str, int]:
-    """A file with a name and a number on each line."""
+    """Parse a file that has a name and a number on each line."""
     lines = map(str.split, _read(path).splitlines())
     return {line[0].rstrip(":"): int(line[1]) for line in lines}
 
 
 def _tightest(limits: list[MemoryInfo]) -> MemoryInfo:
-    least, total = min(limits, key=lambda x: x.available), min(x.total for x in limits)
-    return MemoryInfo(total, max(0, min(total, least.available)), limit=least.limit)
+    tightest, total = min(limits, key=lambda x: x.available), min(x.total for x in limits)
+    return MemoryInfo(total, max(0, min(total, tightest.available)), limit=tightest.limit)
 
 
 class Core(NamedTuple):
+    """A physical core: its NUMA node and its logical CPUs."""
+
     node: int
     cpus: list[int]
 
 
 @dataclass(frozen=True)
 class Host:
+    """What Linux shows this process of its machine. Tests point `root` at a fake file system."""
+
     root: Path = Path("/")
 
     def identity(self) -> str:
-        """The same in all of a machine's containers."""
+        """Return an ID of the machine that is the same in all of its containers."""
         return _read(self.root / "proc/sys/kernel/random/boot_id") or socket.gethostname()
 
     def mount_namespace(self) -> tuple[str, int]:
-        """The same for processes that see the same files: those of one container."""
+        """Return an ID that is equal for processes that see the same files, as in one container."""
         mounts = self.root / "proc/self/ns/mnt"
         return self.identity(), mounts.stat().st_ino if mounts.exists() else 0
 
     def physical_cores(self) -> list[Core]:
-        """Those in this thread's affinity, by NUMA node. A core's second thread adds nothing."""
+        """Return the cores in this thread's affinity mask, sorted by NUMA node.
+
+        SMT siblings count as one core, because a second thread adds no throughput.
+        """
         cores: dict[str, Core] = {}
         for cpu in sorted(os.sched_getaffinity(0)):
             folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
-            node = next((int(each.name[4:]) for each in folder.glob("node[0-9]*")), 0)
+            node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
             siblings = _read(folder / "topology/thread_siblings_list") or str(cpu)
             cores.setdefault(siblings, Core(node, [])).cpus.append(cpu)
         return sorted(cores.values())
 
     def cores(self) -> int:
+        """Return the number of physical cores that this thread may run on."""
         return len(self.physical_cores())
 
     def node_bytes(self, node: int) -> int | None:
+        """Return the total memory of a NUMA node, or None if sysfs does not report it."""
         text = _read(self.root / f"sys/devices/system/node/node{node}/meminfo")
-        found = re.search(r"MemTotal:\s+(\d+)", text)
-        return int(found[1]) * 1024 if found else None
+        match = re.search(r"MemTotal:\s+(\d+)", text)
+        return int(match[1]) * 1024 if match else None
 
     def anonymous_bytes(self) -> int:
-        """What this process holds that no file backs."""
+        """Return this process's resident memory that is not backed by a file."""
         return self._status_bytes("RssAnon")
 
     def mapped_bytes(self) -> int:
-        """The address space that this process has, used or not."""
+        """Return the size of this process's virtual address space, resident or not."""
         return self._status_bytes("VmSize")
 
     def _status_bytes(self, name: str) -> int:
-        found = re.search(rf"{name}:\s+(\d+)", _read(self.root / "proc/self/status"))
-        return int(found[1]) * 1024 if found else 0
+        match = re.search(rf"{name}:\s+(\d+)", _read(self.root / "proc/self/status"))
+        return int(match[1]) * 1024 if match else 0
 
     def cpu_quota(self) -> float | None:
-        """The cores' worth of time that the container may use, if that is limited."""
+        """Return the cgroup's CPU quota in cores, or None if there is none."""
         quotas = []
         for group in self._control_groups("cpu"):
             quota, _, period = _read(group / "cpu.max").partition(" ")
@@ -97,75 +107,86 @@ class Host:
         return min(quotas, default=None)
 
     def threads(self) -> int:
-        # Rounded down: a process that overdraws its quota is stopped in the middle of a step.
+        """Return the number of compute threads that the cores and the CPU quota allow."""
+        # Rounded down: a process that exceeds its quota is throttled in the middle of a step.
         return max(1, min(self.cores(), int(self.cpu_quota() or self.cores())))
 
     def memory(self) -> MemoryInfo:
-        """What this process can have, under every limit."""
+        """Return the memory available to this process under the tightest of all limits."""
         return _tightest([self.container_memory(), *filter(None, [self.address_space()])])
 
     def container_memory(self) -> MemoryInfo:
-        """What the processes of this container can have between them."""
+        """Return the memory that all processes of this container can use together."""
         machine = _fields(self.root / "proc/meminfo")
         limits = [MemoryInfo(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)]
         for group in self._control_groups("memory"):
-            stated = {x: int(text) for x in _GROUP_LIMITS if (text := _read(group / x)).isdigit()}
-            if not stated:
+            configured = {
+                x: int(text) for x in _GROUP_LIMITS if (text := _read(group / x)).isdigit()
+            }
+            if not configured:
                 continue
             used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
             stat = _fields(group / "memory.stat")
-            # Cached files, such as the checkpoint just read, give way when memory is needed.
+            # The page cache, such as the checkpoint just read, is reclaimed when memory is needed.
             cached = sum(
                 stat.get(f"total_{name}", stat.get(name, 0))
                 for name in ("active_file", "inactive_file")
             )
             limits += (
                 MemoryInfo(size, size - int(used or 0) + cached, limit=f"the container's {name}")
-                for name, size in stated.items()
+                for name, size in configured.items()
             )
         return _tightest(limits)
 
     def address_space(self) -> MemoryInfo | None:
-        """What this process can still map, or None without a limit. Unused pages count too."""
-        stated, left = _read(self.root / "proc/self/limits"), {}
+        """Return how much more this process may map, or None without a ulimit or strict overcommit.
+
+        Mapped pages count against these limits even if they are never touched.
+        """
+        configured, remaining = _read(self.root / "proc/self/limits"), {}
         for name, line, usage in _PROCESS_LIMITS:
-            if found := re.search(rf"{line} +(\d+)", stated):
-                left[name] = int(found[1]) - self._status_bytes(usage)
+            if match := re.search(rf"{line} +(\d+)", configured):
+                remaining[name] = int(match[1]) - self._status_bytes(usage)
         if _read(self.root / "proc/sys/vm/overcommit_memory") == _STRICT_OVERCOMMIT:
             machine = _fields(self.root / "proc/meminfo")
             uncommitted = machine["CommitLimit"] - machine["Committed_AS"]
-            left["vm.overcommit_memory=2"] = uncommitted * 1024
-        if not left:
+            remaining["vm.overcommit_memory=2"] = uncommitted * 1024
+        if not remaining:
             return None
-        held = self.anonymous_bytes()
-        return _tightest([MemoryInfo(max(0, x) + held, x, limit=name) for name, x in left.items()])
+        resident = self.anonymous_bytes()
+        return _tightest(
+            [MemoryInfo(max(0, x) + resident, x, limit=name) for name, x in remaining.items()]
+        )
 
     def has_huge_pages(self) -> bool:
+        """Whether transparent huge pages are enabled, always or on `madvise`."""
         modes = _read(self.root / "sys/kernel/mm/transparent_hugepage/enabled")
         return "[always]" in modes or "[madvise]" in modes
 
     def npu_ids(self) -> list[int]:
-        """The PCI device ids of Huawei's accelerators."""
+        """Return the PCI device ID of each Ascend NPU on the host."""
         return [
-            int(_read(card / "device"), 16)
-            for card in sorted((self.root / "sys/bus/pci/devices").glob("*"))
-            if _read(card / "vendor") == "0x19e5" and _read(card / "class").startswith("0x12")
+            int(_read(pci_device / "device"), 16)
+            for pci_device in sorted((self.root / "sys/bus/pci/devices").glob("*"))
+            if _read(pci_device / "vendor") == "0x19e5"
+            and _read(pci_device / "class").startswith("0x12")
         ]
 
     def cpus_near(self, pci_address: str) -> list[int]:
+        """Return the logical CPUs that are local to the PCI device at `pci_address`."""
         listed = _read(self.root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
         spans = (span.split("-") for span in listed.split(",") if span)
         return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
 
     def _control_groups(self, controller: str) -> Iterator[Path]:
-        """The folders of this process's group and of those above it, in cgroup v1 and v2.
+        """Yield the folders of this process's cgroup and its ancestors, for cgroup v1 and v2.
 
-        A container sees its own group at the mount, so some of these may not exist.
+        A container sees its own cgroup at the mount point, so some of the folders may not exist.
         """
         for line in _read(self.root / "proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and controller not in controllers.split(","):
                 continue
             mount = self.root / "sys/fs/cgroup" / (controller if controllers else "")
-            own = PurePosixPath(path).relative_to("/")
-            yield from (mount / group for group in (own, *own.parents))
+            relative = PurePosixPath(path).relative_to("/")
+            yield from (mount / group for group in (relative, *relative.parents))

@@ -1,4 +1,4 @@
-"""`ops.ring_shift` through torch.distributed, beside what is computed since `ops.start_ring_shift`."""
+"""The transfer of ring attention (PCP) over torch.distributed, overlapped with compute."""
 
 from collections.abc import Callable
 
@@ -6,27 +6,32 @@ from torch import Tensor
 
 from vllm_piton import ops
 
-# Takes the arguments of `ops.send_round`, and returns a function that waits for the arrival.
+# Takes the arguments of `ops.ring_shift_async`, and returns a function that waits for the receive.
 Sender = Callable[[Tensor, Tensor, str], Callable[[], object]]
 
 
-def send_async(arriving: Tensor, x: Tensor, group: str) -> Callable[[], object]:
-    return ops.ring_shift_async(arriving, x, group).wait
+def send_async(received: Tensor, x: Tensor, group: str) -> Callable[[], object]:
+    """Start a ring shift as an asynchronous collective, and return its wait function."""
+    return ops.ring_shift_async(received, x, group).wait
 
 
 class Ring:
+    """Implements `ops.start_ring_shift` and `ops.ring_shift`, with one transfer per group."""
+
     def __init__(self, send: Sender = send_async) -> None:
         self._send = send
-        # By group: what arrives, the wait for it, and what must live until it has left.
+        # Per group: the receive buffer, its wait function, and the send buffer to keep alive.
         self._in_flight: dict[str, tuple[Tensor, Callable[[], object], Tensor]] = {}
 
     def start_ring_shift(self, x: Tensor, group: str) -> None:
-        arriving, leaving = x.new_empty(x.shape), x.contiguous()
-        self._in_flight[group] = arriving, self._send(arriving, leaving, group), leaving
+        """Start sending `x` to the next rank and receiving from the previous one."""
+        received, outgoing = x.new_empty(x.shape), x.contiguous()
+        self._in_flight[group] = received, self._send(received, outgoing, group), outgoing
 
     def ring_shift(self, x: Tensor, group: str) -> Tensor:
+        """Return the previous rank's `x`, starting the transfer if it is not in flight yet."""
         if group not in self._in_flight:
             self.start_ring_shift(x, group)
-        arriving, wait, _leaving = self._in_flight.pop(group)
+        received, wait, _outgoing = self._in_flight.pop(group)
         wait()
-        return arriving
+        return received

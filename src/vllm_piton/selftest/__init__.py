@@ -1,1 +1,1 @@
-"""`piton doctor --selftest`: the device at hand against the references and transformers."""
+"""`piton doctor --selftest`: checks this device against reference operators and transformers."""

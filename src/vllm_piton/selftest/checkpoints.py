@@ -1,4 +1,4 @@
-"""Tiny random checkpoints, written by transformers, in sizes that the fused operators take."""
+"""Tiny random checkpoints, written by transformers, in sizes that Ascend's fused operators take."""
 
 from pathlib import Path
 from typing import Any
@@ -30,31 +30,36 @@ _DEEPSEEK: dict[str, Any] = {
 
 
 def dense() -> Any:
+    """Return the config of a tiny dense GQA model (Qwen3)."""
     return transformers.Qwen3Config(**_SIZES, num_key_value_heads=2, head_dim=128)
 
 
 def windowed() -> Any:
+    """Return the config of a tiny sliding-window model (Mistral)."""
     return transformers.MistralConfig(**_SIZES, num_key_value_heads=2, sliding_window=100)
 
 
 def deepseek() -> Any:
-    """Its latents and heads have the published widths."""
+    """Return the config of a tiny MLA and MoE model (DeepSeek V3), with the real head sizes."""
     return transformers.DeepseekV3Config(**_SIZES, **_DEEPSEEK)
 
 
 @torch.no_grad()
 def randomize_weights(model: torch.nn.Module) -> None:
-    """Weights get large enough for attention to be sharp, and no norm or bias keeps its default."""
+    """Overwrite all weights with seeded noise, so that no norm or bias keeps its default.
+
+    The weights are large enough to make attention sharp.
+    """
     generator = torch.Generator().manual_seed(0)
-    corrections = (each for name, each in model.named_buffers() if "correction" in name)
+    corrections = (buffer for name, buffer in model.named_buffers() if "correction" in name)
     for parameter in (*model.parameters(), *corrections):
         noise = torch.randn(parameter.shape, generator=generator)
-        inputs = parameter.shape[1 if parameter.dim() > 3 else -1 :].numel()
-        start = parameter + 0.2 * noise if parameter.dim() == 1 else noise * 1.3 * inputs**-0.5
-        # Every type then holds the same weights.
+        fan_in = parameter.shape[1 if parameter.dim() > 3 else -1 :].numel()
+        start = parameter + 0.2 * noise if parameter.dim() == 1 else noise * 1.3 * fan_in**-0.5
+        # Rounded to bfloat16, so that every dtype loads the same weights.
         parameter.copy_(start.bfloat16())
-    # These give each token its experts.
-    for table in (each for name, each in model.named_buffers() if "tid2eid" in name):
+    # Hash routing tables, which map each token ID to its experts.
+    for table in (buffer for name, buffer in model.named_buffers() if "tid2eid" in name):
         noise = torch.rand(len(table), 2 * table.shape[1], generator=generator)
         table.copy_(noise.argsort()[:, : table.shape[1]])
 
@@ -62,6 +67,10 @@ def randomize_weights(model: torch.nn.Module) -> None:
 def write_checkpoint(
     config: Any, folder: Path, kind: Any = transformers.AutoModelForCausalLM
 ) -> str:
+    """Save a randomized model of `config` to `folder`, and return the path.
+
+    `kind` is the transformers auto class that builds it.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = kind.from_config(config, dtype=torch.float32)
@@ -71,5 +80,6 @@ def write_checkpoint(
 
 
 def random_prompts(*lengths: int, seed: int = 0) -> list[list[int]]:
+    """Return one list of random token IDs for each length."""
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(3, VOCAB_SIZE, (n,), generator=generator).tolist() for n in lengths]

@@ -1,4 +1,4 @@
-"""Checks of the operators that have weights."""
+"""Self-tests of GEMMs in each weight format, LoRA, embeddings, MoE routing and MoE experts."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix, stack_matrices
 from vllm_piton.selftest.compare import Bench, Outcome, Pair, on_host
 
-# Each with its bits, its group and the rounding of its inputs.
+# Each format's weight bits, quantization group size and activation quantization.
 FORMATS = {
     "float": None,
     "W8A8": (8, None, ActivationQuant.PER_TOKEN),
@@ -18,27 +18,32 @@ FORMATS = {
     "W4A16": (4, 64, ActivationQuant.NONE),
     "FP8": (8, 128, ActivationQuant.NONE),
 }
-# A device may leave such inputs unrounded, and a tie may round to either code.
+# Loose, because a device may skip activation quantization, and a tie may round either way.
 _W8A8_BOUND = 0.04
 
 
-def matrix(bench: Bench, format: str, columns: int, depth: int) -> Matrix:
+def matrix(bench: Bench, format: str, out_features: int, in_features: int) -> Matrix:
+    """Return a random [out_features, in_features] weight in one of the `FORMATS`."""
     if (kind := FORMATS[format]) is None:
-        return bench.normal(columns, depth, scale=depth**-0.5)
-    bits, group, rounding = kind
-    half, groups, generator = 1 << bits - 1, depth // (group or depth), bench.generator
-    codes = torch.randint(-half, half, (columns, depth), generator=generator)
-    scales = (1 + torch.rand(columns, groups, generator=generator)) * depth**-0.5 / half
+        return bench.normal(out_features, in_features, scale=in_features**-0.5)
+    bits, group_size, act_quant = kind
+    half = 1 << bits - 1
+    num_groups = in_features // (group_size or in_features)
+    generator = bench.generator
+    qweight = torch.randint(-half, half, (out_features, in_features), generator=generator)
+    scales = (
+        (1 + torch.rand(out_features, num_groups, generator=generator)) * in_features**-0.5 / half
+    )
     zeros = torch.randint(-2, 3, scales.shape, generator=generator).float() if bits == 4 else None
     return QuantizedMatrix(
-        codes.float().to(torch.float8_e4m3fn if format == "FP8" else torch.int8),
+        qweight.float().to(torch.float8_e4m3fn if format == "FP8" else torch.int8),
         scales,
         bits,
-        group or depth,
-        rounding,
+        group_size or in_features,
+        act_quant,
         zeros,
         input_scale_offset=torch.tensor([0.035, -9])
-        if rounding is ActivationQuant.STATIC
+        if act_quant is ActivationQuant.STATIC
         else None,
     )
 
@@ -48,51 +53,66 @@ def _bound(format: str) -> float:
 
 
 def linear(bench: Bench, format: str) -> Outcome:
+    """Check plain and gated GEMMs with a weight in `format`."""
     weight, bias = bench.weight(matrix(bench, format, 384, 256)), bench.normal(384)
     results = [bench.run(ops.gated_linear, bench.normal(5, 256), weight, None, 384, "silu")]
-    for rows, own_bias, dtype in ((1, None, torch.float32), (37, bias, bench.dtype)):
-        results.append(bench.run(ops.linear, bench.normal(rows, 256), weight, own_bias, 384, dtype))
+    for num_tokens, maybe_bias, dtype in ((1, None, torch.float32), (37, bias, bench.dtype)):
+        results.append(
+            bench.run(ops.linear, bench.normal(num_tokens, 256), weight, maybe_bias, 384, dtype)
+        )
     return bench.compare(results, _bound(format))
 
 
-def linear_by_head(bench: Bench, heads: int = 3, columns: int = 96, depth: int = 128) -> Outcome:
+def linear_by_head(
+    bench: Bench, num_heads: int = 3, out_features: int = 96, in_features: int = 128
+) -> Outcome:
+    """Check the batched GEMM that has one weight per head."""
     stack = bench.weight(
-        bench.normal(heads, columns, depth, scale=depth**-0.5), WeightRole.PER_HEAD
+        bench.normal(num_heads, out_features, in_features, scale=in_features**-0.5),
+        WeightRole.PER_HEAD,
     )
-    given = (bench.normal(rows, heads, depth) for rows in (1, 37))
-    return bench.compare([bench.run(ops.linear_by_head, x, stack, columns) for x in given])
+    inputs = (bench.normal(num_tokens, num_heads, in_features) for num_tokens in (1, 37))
+    return bench.compare([bench.run(ops.linear_by_head, x, stack, out_features) for x in inputs])
 
 
-def lora(bench: Bench, depth: int = 256, widths: tuple[int, ...] = (128, 32, 32)) -> Outcome:
-    most, ranks, results = 2 * ops.LORA_RANK_MULTIPLE, torch.tensor([16, 0, 5]).int(), []
-    used = torch.arange(most)[:, None] < ranks[:, None, None]
-    down = bench.normal(3, len(widths) * most, depth, scale=depth**-0.5)
-    stacks = down * used.repeat(1, len(widths), 1), bench.normal(3, most, sum(widths)) * used
-    bounds = on_host(torch.tensor([0, *widths]).cumsum(0).int())
+def lora(
+    bench: Bench, in_features: int = 256, output_sizes: tuple[int, ...] = (128, 32, 32)
+) -> Outcome:
+    """Check LoRA with adapters of different ranks, and tokens without an adapter."""
+    max_rank, ranks, results = 2 * ops.LORA_RANK_MULTIPLE, torch.tensor([16, 0, 5]).int(), []
+    used = torch.arange(max_rank)[:, None] < ranks[:, None, None]
+    down = bench.normal(3, len(output_sizes) * max_rank, in_features, scale=in_features**-0.5)
+    stacks = (
+        down * used.repeat(1, len(output_sizes), 1),
+        bench.normal(3, max_rank, sum(output_sizes)) * used,
+    )
+    bounds = on_host(torch.tensor([0, *output_sizes]).cumsum(0).int())
     for adapters in ([2], [-1], [0] * 21 + [-1, 1, 2, 0] + [2] * 40):
-        given = (bench.normal(len(adapters), width) for width in (sum(widths), depth))
-        own = torch.tensor(adapters).int()
-        results.append(bench.run(ops.apply_lora, *given, *stacks, ranks, bounds, own))
+        inputs = (bench.normal(len(adapters), size) for size in (sum(output_sizes), in_features))
+        adapter_ids = torch.tensor(adapters).int()
+        results.append(bench.run(ops.apply_lora, *inputs, *stacks, ranks, bounds, adapter_ids))
     return bench.compare(results)
 
 
 def embedding(bench: Bench) -> Outcome:
-    weight, sizes = (
-        bench.weight(matrix(bench, "float", 320, 128), WeightRole.TIED_EMBEDDING),
-        (320, 128),
+    """Check a tied embedding with its lm_head, and a vocabulary-parallel shard."""
+    weight = bench.weight(matrix(bench, "float", 320, 128), WeightRole.TIED_EMBEDDING)
+    sizes = (320, 128)
+    embedded = bench.run(
+        ops.embedding, torch.tensor([0, 319, 7]), weight, *sizes, bench.dtype, None
     )
-    rows = bench.run(ops.embedding, torch.tensor([0, 319, 7]), weight, *sizes, bench.dtype, None)
     ids = torch.tensor([0, 99, 100, 419, 420])
     table = bench.weight(matrix(bench, "float", 320, 128), WeightRole.EMBEDDING)
     part = bench.run(ops.embedding, ids, table, *sizes, bench.dtype, 100)
     logits = bench.run(ops.linear, bench.normal(3, 128), weight, None, 320, torch.float32)
-    return bench.compare([rows, part, logits])
+    return bench.compare([embedded, part, logits])
 
 
 def route(bench: Bench) -> Outcome:
+    """Check MoE routing for each scoring function, with groups, bias and fixed expert IDs."""
     logits = torch.randn(9, 32, generator=bench.generator)
     correction = torch.randn(32, generator=bench.generator) / 10
-    given = torch.rand(9, 32, generator=bench.generator).argsort()[:, :3].int()
+    fixed_ids = torch.rand(9, 32, generator=bench.generator).argsort()[:, :3].int()
     return bench.compare(
         [
             bench.run(ops.moe_route, logits, correction, 4, 4, 2, "sigmoid", True, 2.5, None),
@@ -100,55 +120,75 @@ def route(bench: Bench) -> Outcome:
             bench.run(ops.moe_route, logits, None, 2, 1, 1, "softmax", True, 1.0, None),
             bench.run(ops.moe_route, logits, correction, 3, 16, 3, "sigmoid", False, 1.0, None),
             bench.run(ops.moe_route, logits, correction, 3, 1, 1, "sqrtsoftplus", True, 1.5, None),
-            bench.run(ops.moe_route, logits, None, 3, 1, 1, "sqrtsoftplus", True, 1.5, given),
+            bench.run(ops.moe_route, logits, None, 3, 1, 1, "sqrtsoftplus", True, 1.5, fixed_ids),
         ]
     )
 
 
 def assign(bench: Bench) -> Outcome:
+    """Check the mapping of logical to physical experts, and the load counts for EPLB."""
     table = torch.randint(-1, 40, (16, 3), generator=bench.generator).int()
-    chosen = torch.randint(-1, 16, (9, 4), generator=bench.generator).int()
-    keys, load = torch.arange(-1, 8)[:, None], bench.both(torch.ones(16, dtype=torch.int64))
+    topk_ids = torch.randint(-1, 16, (9, 4), generator=bench.generator).int()
+    positions, load = torch.arange(-1, 8)[:, None], bench.both(torch.ones(16, dtype=torch.int64))
     results = [
-        bench.run(ops.map_experts, chosen, table, *rest) for rest in ((keys, load), (None, None))
+        bench.run(ops.map_experts, topk_ids, table, *rest)
+        for rest in ((positions, load), (None, None))
     ]
     return bench.compare([*results, load])
 
 
-def _stack(bench: Bench, format: str, count: int, columns: int, depth: int) -> Matrix:
-    each = [matrix(bench, format, columns, depth) for _ in range(count)]
-    if quantized := [own for own in each if isinstance(own, QuantizedMatrix)]:
+def _stack(
+    bench: Bench, format: str, num_experts: int, out_features: int, in_features: int
+) -> Matrix:
+    matrices = [matrix(bench, format, out_features, in_features) for _ in range(num_experts)]
+    if quantized := [m for m in matrices if isinstance(m, QuantizedMatrix)]:
         return stack_matrices(quantized)
-    return torch.stack([own for own in each if isinstance(own, torch.Tensor)])
+    return torch.stack([m for m in matrices if isinstance(m, torch.Tensor)])
 
 
 def experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
-    """With `clamped`, as in GPT-OSS, which has biases too."""
-    count, width, inner = 6, 256, 128
+    """Check MoE experts in `format`. `clamped` adds GPT-OSS's clamped activation and biases."""
+    num_experts, hidden_size, intermediate_size = 6, 256, 128
     stacks = [
-        _stack(bench, format, count, *sides) for sides in ((2 * inner, width), (width, inner))
+        _stack(bench, format, num_experts, *sides)
+        for sides in ((2 * intermediate_size, hidden_size), (hidden_size, intermediate_size))
     ]
-    biases = [bench.normal(count, stack.shape[1]) if clamped else None for stack in stacks]
+    biases = [bench.normal(num_experts, stack.shape[1]) if clamped else None for stack in stacks]
     gate = ("quick_gelu", 1.5, 1.0) if clamped else ("silu", 0.0, 0.0)
 
     def outcome(up: Pair, down: Pair) -> Outcome:
         results = []
-        for rows in (1, 19):
-            shares = torch.rand(rows, 3, generator=bench.generator)
-            # Some rows take the expert -1, and none takes the last.
-            chosen = torch.rand(rows, count, generator=bench.generator).argsort()[:, :3].int() - 1
-            inputs = bench.normal(rows, width), shares, chosen, up, biases[0], down, biases[1]
-            results.append(bench.run(ops.moe_experts, *inputs, count, inner, *gate))
+        for num_tokens in (1, 19):
+            topk_weights = torch.rand(num_tokens, 3, generator=bench.generator)
+            # Some tokens get the expert ID -1, and none gets the last expert.
+            topk_ids = (
+                torch.rand(num_tokens, num_experts, generator=bench.generator)
+                .argsort()[:, :3]
+                .int()
+                - 1
+            )
+            inputs = (
+                bench.normal(num_tokens, hidden_size),
+                topk_weights,
+                topk_ids,
+                up,
+                biases[0],
+                down,
+                biases[1],
+            )
+            results.append(
+                bench.run(ops.moe_experts, *inputs, num_experts, intermediate_size, *gate)
+            )
         return bench.compare(results, _bound(format))
 
     weights = [bench.weight(stack, WeightRole.EXPERTS) for stack in stacks]
-    if (rounded := outcome(*weights)).passed or format != "W8A8 static":
-        return rounded
-    # Static rounding also clips, which a chip that holds these experts in float does not.
+    if (quantized := outcome(*weights)).passed or format != "W8A8 static":
+        return quantized
+    # Static quantization also clips, which a chip that converts these experts to float does not.
     plain = (
         replace(m, act_quant=ActivationQuant.NONE) for m in stacks if isinstance(m, QuantizedMatrix)
     )
-    unrounded = (
+    unquantized = (
         w._replace(for_reference=m.as_tensors()) for w, m in zip(weights, plain, strict=True)
     )
-    return outcome(*unrounded)._replace(remark="with unrounded inputs")
+    return outcome(*unquantized)._replace(remark="with unquantized activations")

@@ -1,4 +1,4 @@
-"""Checks of what the tiny models' graphs do not hold."""
+"""Self-tests of graph replay for operators that the tiny models' graphs do not contain."""
 
 import io
 import time
@@ -21,36 +21,39 @@ _PRINT_SECONDS = 5
 
 @torch.no_grad()
 def _replayed(bench: Bench, function: Callable[[Tensor], Tensor], values: Tensor) -> Pair:
-    """The results of a graph and of the function itself, on values that the capture never saw."""
+    """Return the results of a graph replay and an eager call, on values not seen at capture."""
     device = bench.device
     x = bench.normal(MAX_TRACE_TOKENS, _HIDDEN_SIZE).to(device.torch_device)
     with ops.use_kernels(device.kernels):
-        graphed = GraphedPass(lambda rows: function(x[:rows]), [x], MAX_TRACE_TOKENS, device)
+        graphed = GraphedPass(
+            lambda num_tokens: function(x[:num_tokens]), [x], MAX_TRACE_TOKENS, device
+        )
         sizes = device.graph_sizes(_NUM_TOKENS)[-1:]
-        graphed.specialize(sizes, lambda rows: None)
+        graphed.specialize(sizes, lambda num_tokens: None)
         if graphed.why_eager or graphed.buckets != sizes:
-            raise RuntimeError(f"It has no graph: {graphed.why_eager or 'the capture failed'}")
-        rows = graphed.padded_num_tokens(_NUM_TOKENS)
-        x[:rows] = values.to(x.device)
-        return Pair(graphed(rows).cpu(), function(x[:rows]).cpu())
+            raise RuntimeError(f"No graph was captured: {graphed.why_eager or 'capture failed'}")
+        num_tokens = graphed.padded_num_tokens(_NUM_TOKENS)
+        x[:num_tokens] = values.to(x.device)
+        return Pair(graphed(num_tokens).cpu(), function(x[:num_tokens]).cpu())
 
 
 def gemms(bench: Bench) -> Outcome:
+    """Check that GEMMs in every weight format replay correctly from a graph."""
     bias = bench.normal(_HIDDEN_SIZE).to(bench.device.torch_device)
     weights = [
-        bench.weight(matrix(bench, each, _HIDDEN_SIZE, _HIDDEN_SIZE)).on_device for each in FORMATS
+        bench.weight(matrix(bench, name, _HIDDEN_SIZE, _HIDDEN_SIZE)).on_device for name in FORMATS
     ]
 
     def in_each_format(x: Tensor) -> Tensor:
         return torch.cat(
-            [ops.linear(x, each, bias, _HIDDEN_SIZE, x.dtype) for each in weights], dim=1
+            [ops.linear(x, weight, bias, _HIDDEN_SIZE, x.dtype) for weight in weights], dim=1
         )
 
     return bench.compare([_replayed(bench, in_each_format, bench.normal(_HIDDEN_SIZE))])
 
 
 def device_print(bench: Bench) -> Outcome:
-    """The error is the number of lines that are missing, of the replay's and the function's."""
+    """Check that a replay and an eager call each print once. The error counts missing lines."""
 
     def printing(x: Tensor) -> Tensor:
         ops.device_print("probe", x[:1, :1])

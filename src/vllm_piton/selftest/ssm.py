@@ -1,4 +1,4 @@
-"""Checks of the operators of state-space layers."""
+"""Self-tests of the SSM operators: causal conv1d and the scan."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -15,12 +15,13 @@ from vllm_piton.selftest.compare import Bench, Outcome, Pair, on_host
 
 class _Request(NamedTuple):
     query_len: int
+    # The block that holds the initial SSM state, or -1 for zeros.
     source: int
-    # Of its last rows.
+    # The blocks that receive the state after each of the request's last tokens.
     targets: Sequence[int]
 
 
-# A step that decodes and is padded, and one with drafts and prompts.
+# A padded decode step, and a step with drafts and prefills.
 _STEPS = (
     (_Request(1, 3, [3]), _Request(1, -1, [4]), _Request(1, 5, [6]), _Request(1, -1, [])),
     (
@@ -35,57 +36,73 @@ _NUM_BLOCKS, _MAX_DECODE_LEN = 11, 3
 
 
 def _filled(bench: Bench, shape: SSMStateShape, part: int) -> Pair:
-    page = bench.device.kv_cache.page_size_bytes(shape)
+    """Return one part of an SSM state cache, filled alike for the device and the reference."""
+    page_size_bytes = bench.device.kv_cache.page_size_bytes(shape)
     pool = bench.device.kv_cache.allocate(
-        _NUM_BLOCKS * page, _NUM_BLOCKS, {"": LayerRegion(0, page, shape)}
+        _NUM_BLOCKS * page_size_bytes, _NUM_BLOCKS, {"": LayerRegion(0, page_size_bytes, shape)}
     )
-    own = pool.layers[""].views[part]
-    plain = bench.normal(*own.shape).to(own.dtype)
-    plain[:, shape.state_bytes[part] // own.itemsize :] = 0
-    return Pair(own.copy_(plain), plain)
+    state = pool.layers[""].views[part]
+    reference = bench.normal(*state.shape).to(state.dtype)
+    reference[:, shape.state_bytes[part] // state.itemsize :] = 0
+    return Pair(state.copy_(reference), reference)
 
 
 def _blocks(step: Sequence[_Request]) -> list[Tensor]:
-    sources = [each.source for each in step for _ in range(each.query_len)]
-    targets = [at for n, _, own in step for at in (*[-1] * (n - len(own)), *own)]
-    return [torch.tensor(each, dtype=torch.int32) for each in (sources, targets)]
+    """Return each token's source block and target block."""
+    sources = [request.source for request in step for _ in range(request.query_len)]
+    targets = [block for n, _, blocks in step for block in (*[-1] * (n - len(blocks)), *blocks)]
+    return [torch.tensor(block_ids, dtype=torch.int32) for block_ids in (sources, targets)]
 
 
 def _without_null_block(states: Pair) -> Pair:
-    return Pair(*(each[1:].clone() for each in states))
+    return Pair(*(x[1:].clone() for x in states))
 
 
-def causal_conv1d(bench: Bench, channels: int = 96, taps: int = 4, kind: str = "silu") -> Outcome:
-    shape = SSMStateShape(1, 8, bench.dtype, taps - 1, (ConvChannels(channels, 1),), bench.dtype)
-    states, results = _filled(bench, shape, 1), []
+def causal_conv1d(
+    bench: Bench, channels: int = 96, kernel_size: int = 4, kind: str = "silu"
+) -> Outcome:
+    """Check the convolution's outputs and the `conv_state` that it leaves."""
+    shape = SSMStateShape(
+        1, 8, bench.dtype, kernel_size - 1, (ConvChannels(channels, 1),), bench.dtype
+    )
+    conv_state, results = _filled(bench, shape, 1), []
     for step, bias in zip(_STEPS, (None, bench.normal(channels)), strict=True):
-        depths = torch.cat([torch.arange(each.query_len, dtype=torch.int32) for each in step])
-        given = bench.normal(len(depths), channels), bench.normal(taps, channels), bias
-        results.append(bench.run(ops.causal_conv1d, *given, states, depths, *_blocks(step), kind))
-        results.append(_without_null_block(states))
+        depths = torch.cat([torch.arange(request.query_len, dtype=torch.int32) for request in step])
+        inputs = bench.normal(len(depths), channels), bench.normal(kernel_size, channels), bias
+        results.append(
+            bench.run(ops.causal_conv1d, *inputs, conv_state, depths, *_blocks(step), kind)
+        )
+        results.append(_without_null_block(conv_state))
     return bench.compare(results)
 
 
 def ssm_scan(
     bench: Bench,
     corrects: bool,
-    heads: tuple[int, int] = (2, 4),
-    widths: tuple[int, int] = (32, 48),
+    num_heads: tuple[int, int] = (2, 4),
+    head_sizes: tuple[int, int] = (32, 48),
 ) -> Outcome:
-    """Both sizes are of the keys, and then of the values."""
+    """Check the scan's outputs and `ssm_state`. `corrects` selects the delta rule.
+
+    `num_heads` and `head_sizes` are each (keys, values).
+    """
     dtype = bench.device.kv_cache.ssm_state_dtype or bench.dtype
-    shape = SSMStateShape(heads[1], widths[0] * widths[1], dtype, 0, (), bench.dtype)
-    states, results = _filled(bench, shape, 0), []
+    shape = SSMStateShape(num_heads[1], head_sizes[0] * head_sizes[1], dtype, 0, (), bench.dtype)
+    ssm_state, results = _filled(bench, shape, 0), []
     for step in _STEPS:
-        starts = torch.tensor([0, *accumulate(each.query_len for each in step)], dtype=torch.int32)
-        rows = int(starts[-1])
-        query, key = functional.normalize(bench.normal(2, rows, heads[0], widths[0]), dim=-1)
-        decays, strengths = torch.rand(2, rows, heads[1], generator=bench.generator)
-        given = query, key, bench.normal(rows, heads[1], widths[1]), -3 * decays**4
-        where = states, on_host(starts), *_blocks(step)
+        starts = torch.tensor(
+            [0, *accumulate(request.query_len for request in step)], dtype=torch.int32
+        )
+        num_tokens = int(starts[-1])
+        query, key = functional.normalize(
+            bench.normal(2, num_tokens, num_heads[0], head_sizes[0]), dim=-1
+        )
+        decays, strengths = torch.rand(2, num_tokens, num_heads[1], generator=bench.generator)
+        inputs = query, key, bench.normal(num_tokens, num_heads[1], head_sizes[1]), -3 * decays**4
+        where = ssm_state, on_host(starts), *_blocks(step)
         strength = strengths.to(bench.dtype) if corrects else None
         results.append(
-            bench.run(ops.ssm_scan, *given, strength, *where, 0.7, corrects, _MAX_DECODE_LEN)
+            bench.run(ops.ssm_scan, *inputs, strength, *where, 0.7, corrects, _MAX_DECODE_LEN)
         )
-        results.append(_without_null_block(states))
+        results.append(_without_null_block(ssm_state))
     return bench.compare(results)

@@ -1,4 +1,4 @@
-"""The checks, and their report."""
+"""The list of self-test checks, and the report that `piton doctor --selftest` prints."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -13,46 +13,46 @@ from vllm_piton.selftest.compare import Bench, Outcome
 
 OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
     {
-        **{f"linear, {each}": partial(gemm.linear, format=each) for each in gemm.FORMATS},
+        **{f"linear, {name}": partial(gemm.linear, format=name) for name in gemm.FORMATS},
         "linear by head": gemm.linear_by_head,
         "LoRA": gemm.lora,
         "embedding": gemm.embedding,
         "norms": elementwise.norms,
         "activations": elementwise.activations,
-        "rotary": attention.rotary,
-        "rotary and cache write": attention.rope_write_kv_cache,
+        "RoPE": attention.rotary,
+        "RoPE and KV cache write": attention.rope_write_kv_cache,
         "attention": paged_attention,
-        "attention, heads of 64": partial(paged_attention, width=64),
-        "attention, window": partial(paged_attention, window=100),
+        "attention, head size 64": partial(paged_attention, head_size=64),
+        "attention, sliding window": partial(paged_attention, window=100),
         "attention, sinks": partial(paged_attention, sinks=True),
-        "attention, int8 by token": partial(paged_attention, scaled_by="token"),
-        "attention, int8 by channel": partial(paged_attention, scaled_by="channel"),
-        "latent attention": attention.latent_attention,
-        "attention in parts": attention.partial_attention,
-        "latent attention in parts": partial(attention.partial_attention, latent=True),
-        "encoder's attention": attention.dense_attention,
-        "encoder's attention, window": partial(attention.dense_attention, window=20),
-        "indexer": dsa.indexer_topk,
-        "indexer, int8": partial(dsa.indexer_topk, int8=True),
-        "sparse attention": dsa.topk_attention,
-        "sparse attention, int8": partial(dsa.topk_attention, int8=True),
-        "sparse attention in parts": dsa.partial_attention,
-        "compression": dsa.compress,
+        "attention, int8 per token": partial(paged_attention, scaled_by="token"),
+        "attention, int8 per channel": partial(paged_attention, scaled_by="channel"),
+        "MLA": attention.latent_attention,
+        "partial attention": attention.partial_attention,
+        "partial MLA": partial(attention.partial_attention, is_mla=True),
+        "encoder attention": attention.dense_attention,
+        "encoder attention, window": partial(attention.dense_attention, window=20),
+        "DSA indexer": dsa.indexer_topk,
+        "DSA indexer, int8": partial(dsa.indexer_topk, int8=True),
+        "DSA": dsa.topk_attention,
+        "DSA, int8": partial(dsa.topk_attention, int8=True),
+        "partial DSA": dsa.partial_attention,
+        "KV compression": dsa.compress,
         "hyper-connections": elementwise.hyper_connections,
-        "convolution": ssm.causal_conv1d,
-        "delta rule": partial(ssm.ssm_scan, corrects=True),
-        "linear recurrence": partial(ssm.ssm_scan, corrects=False),
-        "route": gemm.route,
-        "assign": gemm.assign,
-        **{f"experts, {each}": partial(gemm.experts, format=each) for each in gemm.FORMATS},
+        "causal conv1d": ssm.causal_conv1d,
+        "SSM scan, delta rule": partial(ssm.ssm_scan, corrects=True),
+        "SSM scan, linear": partial(ssm.ssm_scan, corrects=False),
+        "MoE routing": gemm.route,
+        "expert map": gemm.assign,
+        **{f"experts, {name}": partial(gemm.experts, format=name) for name in gemm.FORMATS},
         "experts, clamped": partial(gemm.experts, format="float", clamped=True),
-        "penalize": elementwise.penalize,
-        "sample": elementwise.sample,
-        "multiplies, replayed": replays.gemms,
+        "penalties": elementwise.penalize,
+        "sampling": elementwise.sample,
+        "GEMMs, replayed": replays.gemms,
         "device_print, replayed": replays.device_print,
     }
 )
-# Each with whether it runs eagerly.
+# Each check's name, its model config, and whether it runs eagerly.
 _MODELS = (
     ("dense model, eager", checkpoints.dense, True),
     ("dense model, replayed", checkpoints.dense, False),
@@ -71,7 +71,10 @@ def _checks(device: Device, settings: object) -> Iterator[tuple[str, Callable[[]
 
 
 def selftest(device: Device, settings: object, say: Callable[[str], None]) -> list[str]:
-    """Returns the names of the checks that failed. One that fails does not stop the others."""
+    """Run every check, pass the report's lines to `say`, and return the names that failed.
+
+    A failure does not stop the other checks. An unsupported feature is reported as "none".
+    """
     failed = []
     title = f"check, in {device.dtypes[0]}".replace("torch.", "")
     say(f"{title:<28}{'result':<8}error / bound")

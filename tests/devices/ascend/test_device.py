@@ -1,4 +1,4 @@
-"""Opening a card, its memory, its cache and the cores near it."""
+"""The Ascend device: initialization, memory, KV cache allocation and CPU binding."""
 
 import os
 import re
@@ -21,21 +21,21 @@ from vllm_piton.settings import Settings
 
 pytestmark = pytest.mark.ascend
 ROOT = Path(__file__).parents[3]
-PAGE = KVBlockShape(128, 2, 128, 128, torch.float16)
-# The last two are on one NUMA node, and the driver's order is not the bus's.
-CARDS = {"0000:C1:00.0": "0-7", "0000:01:00.0": "8-15,40-47", "0000:02:00.0": "8-15,40-47"}
+BLOCK_SHAPE = KVBlockShape(128, 2, 128, 128, torch.float16)
+# The last two NPUs share a NUMA node, and the driver's order differs from the PCI order.
+NPUS = {"0000:C1:00.0": "0-7", "0000:01:00.0": "8-15,40-47", "0000:02:00.0": "8-15,40-47"}
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """The sysfs and the npu-smi of a host with three cards."""
-    for address, cpus in CARDS.items():
+    """Fake the sysfs and `npu-smi` of a host with three NPUs."""
+    for address, cpus in NPUS.items():
         folder = tmp_path / "sys/bus/pci/devices" / address.lower()
         folder.mkdir(parents=True)
         files = {"vendor": "0x19e5", "device": "0xd500", "class": "0x120000", "local_cpulist": cpus}
         for name, text in files.items():
             (folder / name).write_text(f"{text}\n")
-    rows = "".join(f"echo '| 0   | {address}  | 0   0 / 0   3161 / 65536 |'\n" for address in CARDS)
+    rows = "".join(f"echo '| 0   | {address}  | 0   0 / 0   3161 / 65536 |'\n" for address in NPUS)
     (tmp_path / "npu-smi").write_text(f"#!/bin/sh\necho '| Chip | Bus-Id | AICore(%) |'\n{rows}")
     (tmp_path / "npu-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
@@ -44,17 +44,17 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("chip", SOC_VERSIONS)
-def test_the_chip_is_told_by_its_version(chip):
+def test_the_chip_is_identified_by_its_soc_version(chip):
     assert npu(chip).describe()["device"].startswith(f"Ascend {chip}")
 
 
-def test_only_the_table_names_a_chip():
+def test_only_chips_py_names_a_chip():
     for file in (ROOT / "src").rglob("*.py"):
         if file.name != "chips.py":
             assert not re.search(r"\b(310P|A2|A3|A5)\b|chip\.name ==", file.read_text()), file
 
 
-def test_the_docs_have_the_table():
+def test_the_docs_match_the_chip_table():
     page = (ROOT / "docs/guides/ascend.md").read_text()
     for chip in chips.CHIPS:
         types = ", ".join(str(each).removeprefix("torch.") for each in chip.dtypes)
@@ -64,7 +64,7 @@ def test_the_docs_have_the_table():
         assert f"| {' | '.join(cells)} |" in page
 
 
-def test_no_card_is_touched_before_it_is_claimed(monkeypatch, server):
+def test_no_npu_is_initialized_before_it_is_claimed(monkeypatch, server):
     monkeypatch.setattr(npu_state, "opened", None)
     device = open_device("ascend", Settings(enable_cpu_binding=False))
     assert (device.dtypes, device.graph_sizes(4), npu_state.opened) == (
@@ -90,7 +90,7 @@ def test_an_unknown_chip_is_refused():
         open_device("ascend", Settings()).claim()
 
 
-def test_a_driver_that_does_not_match_is_named(monkeypatch):
+def test_a_driver_mismatch_is_reported(monkeypatch):
     def set_device(device):
         raise RuntimeError("NPU function error: aclInit, error code is 507008")
 
@@ -99,7 +99,7 @@ def test_a_driver_that_does_not_match_is_named(monkeypatch):
         npu()
 
 
-def test_a_torch_npu_for_another_torch_is_named(monkeypatch):
+def test_a_torch_npu_version_mismatch_is_reported(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.0+cpu")
     with pytest.raises(StartupError, match=r"torch-npu 2\.14\.0 does not match torch 2\.9\.0"):
         npu()
@@ -122,7 +122,9 @@ def test_batch_invariance_is_refused():
         ("7", 0, range(64), []),
     ],
 )
-def test_cards_split_the_cores_near_them(monkeypatch, server, visible, index, allowed, expected):
+def test_npus_split_the_cpus_of_their_numa_node(
+    monkeypatch, server, visible, index, allowed, expected
+):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
     assert affinity.cpus_for(index, server, set(allowed)) == list(expected)
 
@@ -141,7 +143,7 @@ def test_a_worker_that_cannot_be_bound_says_so():
     assert "not bound to the cores" in npu(enable_cpu_binding=True).advice()[0]
 
 
-def test_a_task_queue_that_rules_out_graphs_is_named(monkeypatch):
+def test_a_task_queue_mode_that_prevents_acl_graphs_is_reported(monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     assert npu().advice() == ["TASK_QUEUE_ENABLE=2 rules out NPU graphs. Unset it."]
 
@@ -152,7 +154,7 @@ def test_another_hccl_is_refused_once_torch_has_loaded_its_own(monkeypatch):
         npu()
 
 
-def test_a_cards_cache_takes_most_of_it(server):
+def test_the_kv_cache_takes_most_of_the_npu_memory(server):
     device = npu("310P")
     memory = device.memory.info()
     assert (memory.total, memory.available) == (
@@ -165,15 +167,15 @@ def test_a_cards_cache_takes_most_of_it(server):
     )
 
 
-def test_a_310p_without_a_pci_card_shares_the_hosts_memory():
-    shared, own = npu("310P").memory.info(), npu("A2").memory.info()
+def test_a_310p_that_is_no_pci_device_shares_host_memory():
+    shared, dedicated = npu("310P").memory.info(), npu("A2").memory.info()
     assert (shared.total, shared.dedicated) == (Host().memory().total, False)
-    assert (own.total, own.dedicated) == (npu_state.memory, True)
+    assert (dedicated.total, dedicated.dedicated) == (npu_state.memory, True)
 
 
 def test_the_largest_step_is_measured_at_its_full_size():
-    def run(rows):
-        return torch.zeros(rows, rows, device="npu").sum()
+    def run(num_tokens):
+        return torch.zeros(num_tokens, num_tokens, device="npu").sum()
 
     assert 4_000_000 <= npu().memory.measure_peak_bytes(run, 1000) < 4_001_000
     with pytest.raises(StartupError, match="Lower --max-num-batched-tokens"):
@@ -182,11 +184,14 @@ def test_the_largest_step_is_measured_at_its_full_size():
 
 
 @pytest.mark.parametrize(("chip", "scaled_by"), [("A2", None), ("A2", "token"), ("310P", None)])
-def test_blocks_are_zeroed_copied_and_located_alone(chip, scaled_by):
+def test_kv_blocks_are_zeroed_and_copied_without_touching_others(chip, scaled_by):
     device, shape = npu(chip), KVBlockShape(128, 2, 32, 32, torch.float16, scaled_by=scaled_by)
-    page = device.kv_cache.page_size_bytes(shape)
-    regions = {name: LayerRegion(3 * page * (name == "c"), page, shape) for name in "abc"}
-    pool = device.kv_cache.allocate(6 * page, 3, regions)
+    page_size_bytes = device.kv_cache.page_size_bytes(shape)
+    regions = {
+        name: LayerRegion(3 * page_size_bytes * (name == "c"), page_size_bytes, shape)
+        for name in "abc"
+    }
+    pool = device.kv_cache.allocate(6 * page_size_bytes, 3, regions)
     for view in pool.layers["c"].views:
         view[1].fill_(7)
     pool.copy_blocks([(1, 2)])
@@ -197,14 +202,19 @@ def test_blocks_are_zeroed_copied_and_located_alone(chip, scaled_by):
     for view in (view for layer in pool.layers.values() for view in layer.views):
         view.fill_(7)
     pool.zero_blocks(range(3))
-    assert sum(each.nbytes for each in pool.allocations) == 6 * page
+    assert sum(each.nbytes for each in pool.allocations) == 6 * page_size_bytes
     assert not any(each.cpu().any() for each in pool.allocations)
 
 
-def test_layers_of_different_pages_cannot_share_bytes():
+def test_layers_with_different_block_layouts_cannot_share_memory():
     device, other = npu(), KVBlockShape(128, 2, 192, 64, torch.float16)
-    page = device.kv_cache.page_size_bytes(PAGE)
+    page_size_bytes = device.kv_cache.page_size_bytes(BLOCK_SHAPE)
     with pytest.raises(StartupError, match="--disable-hybrid-kv-cache-manager"):
         device.kv_cache.allocate(
-            3 * page, 3, {"a": LayerRegion(0, page, PAGE), "b": LayerRegion(0, page, other)}
+            3 * page_size_bytes,
+            3,
+            {
+                "a": LayerRegion(0, page_size_bytes, BLOCK_SHAPE),
+                "b": LayerRegion(0, page_size_bytes, other),
+            },
         )

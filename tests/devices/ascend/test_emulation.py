@@ -1,4 +1,4 @@
-"""The emulation is only worth what it refuses."""
+"""The torch_npu emulation matches the real wheel, and rejects calls that an NPU would."""
 
 import inspect
 import mmap
@@ -37,17 +37,17 @@ def attention(width=128, block=128, dtype=torch.float16, **changes):
     return torch_npu.npu_fused_infer_attention_score_v2(**arguments | changes)
 
 
-def test_it_shares_no_code_with_piton():
+def test_the_emulation_shares_no_code_with_piton():
     assert not [file for file in HERE.rglob("*.py") if "vllm_piton" in file.read_text()]
 
 
-def test_the_wheel_has_the_rotary_modes_that_it_takes():
+def test_the_real_wheel_accepts_the_emulated_rotary_modes():
     with (REAL / "torch_npu/lib/libtorch_npu.so").open("rb") as file:
         library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         assert library.find(b"rotary_mode only support half or interleave\0") >= 0
 
 
-def test_it_has_only_the_names_and_parameters_of_the_real_wheel():
+def test_the_emulation_has_only_the_names_and_parameters_of_the_real_wheel():
     def members():
         for name, member in module.NPU.items():
             yield f"npu.{name}", member
@@ -58,8 +58,8 @@ def test_it_has_only_the_names_and_parameters_of_the_real_wheel():
     for name, member in members():
         real = survey["members"][name]
         if real and inspect.isfunction(member):
-            own = list(inspect.signature(member).parameters)
-            assert own == real[: len(own)], name
+            emulated = list(inspect.signature(member).parameters)
+            assert emulated == real[: len(emulated)], name
     with pytest.raises(AttributeError):
         torch_npu.npu_made_up()
 
@@ -81,7 +81,7 @@ def test_it_has_only_the_names_and_parameters_of_the_real_wheel():
         (lambda: torch.nn.functional.gelu(ones(2)), "approximate"),
     ],
 )
-def test_it_refuses_what_the_pages_rule_out(call, rule):
+def test_the_emulation_rejects_what_the_documentation_rules_out(call, rule):
     npu()
     attention()
     with pytest.raises(RefusedError, match=rule):
@@ -96,13 +96,13 @@ def test_the_wheels_schemas_and_shape_functions_check_each_call():
     assert torch.ops.npu.npu_swiglu(meta).shape == (3, 4)
 
 
-def test_tensors_of_the_host_and_of_the_card_do_not_mix():
+def test_host_and_npu_tensors_do_not_mix():
     npu()
     with pytest.raises(RuntimeError, match="same device"):
         ones(2) + torch.ones(2)
 
 
-def test_a_310p_lacks_what_its_pages_do_not_list():
+def test_a_310p_lacks_bfloat16_and_fia():
     npu("310P")
     with pytest.raises(RefusedError, match="no bfloat16"):
         ones(2, dtype=torch.bfloat16)
@@ -110,7 +110,7 @@ def test_a_310p_lacks_what_its_pages_do_not_list():
         attention()
 
 
-def test_a_graph_freezes_the_hosts_values_and_reads_the_cards():
+def test_an_acl_graph_freezes_host_values_and_rereads_npu_tensors():
     npu()
     x, factor, graph = ones(2), torch.tensor(2.0), torch.npu.NPUGraph()
     with torch.npu.graph(graph):
@@ -125,7 +125,7 @@ def test_a_graph_freezes_the_hosts_values_and_reads_the_cards():
 
 
 @pytest.mark.parametrize("wait", [torch.Tensor.tolist, lambda x: x.copy_(torch.ones(2))])
-def test_a_capture_cannot_wait_for_the_card(wait):
+def test_a_capture_cannot_synchronize_with_the_npu(wait):
     npu()
     x = ones(2)
     with (

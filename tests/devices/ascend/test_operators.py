@@ -1,4 +1,4 @@
-"""Each operator's Ascend form equals its reference, through the vendor's own operators."""
+"""Each operator's Ascend kernel matches its reference, and calls the expected vendor operators."""
 
 from dataclasses import replace
 from functools import partial
@@ -23,14 +23,14 @@ from vllm_piton.selftest.suite import OPERATOR_CHECKS
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
 
-FUSED = "scatter_pa_kv_cache fused_infer_attention_score_v2"
-TILED = "reshape_and_cache paged_attention paged_attention_splitfuse format_cast"
+FIA = "scatter_pa_kv_cache fused_infer_attention_score_v2"
+NZ_ATTENTION = "reshape_and_cache paged_attention paged_attention_splitfuse format_cast"
 GROUPED = "moe_init_routing_v2 grouped_matmul"
 EXPERTS = f"{GROUPED} swiglu moe_token_unpermute"
 WEIGHT_ONLY = "weight_quant_batchmatmul"
 STATIC = "format_cast quantize quant_matmul"
-ROWS = "scatter_nd_update_"
-# For each check, the vendor's operators on an A2 and on a 310P. None if that cannot run it.
+SCATTER = "scatter_nd_update_"
+# For each check, the vendor operators called on an A2 and on a 310P. None means unsupported.
 CALLS = {
     "linear, float": ("swiglu", "format_cast"),
     "linear, W8A8": ("format_cast dynamic_quant quant_matmul swiglu", WEIGHT_ONLY),
@@ -46,31 +46,31 @@ CALLS = {
     "embedding": ("", "format_cast"),
     "norms": ("rms_norm add_rms_norm", "rms_norm add_rms_norm"),
     "activations": ("swiglu gelu", "gelu"),
-    "rotary": ("mrope", ""),
-    "rotary and cache write": (f"mrope {FUSED}", "reshape_and_cache paged_attention"),
-    "attention": (FUSED, TILED),
-    "attention, heads of 64": (FUSED, TILED),
-    "attention, window": (FUSED, "reshape_and_cache paged_attention_splitfuse format_cast"),
-    "attention, sinks": (FUSED, None),
-    "attention, int8 by token": (f"{FUSED} dynamic_quant scatter_nd_update_", None),
-    "attention, int8 by channel": (FUSED, None),
-    "latent attention": (FUSED, None),
-    "attention in parts": (f"{FUSED} attention_update", None),
-    "latent attention in parts": (f"{FUSED} attention_update", None),
-    "encoder's attention": ("fused_infer_attention_score_v2", "prompt_flash_attention"),
-    "encoder's attention, window": ("fused_infer_attention_score_v2", None),
-    "indexer": (f"{ROWS} lightning_indexer", ROWS),
-    "indexer, int8": (f"{ROWS} quant_lightning_indexer", ROWS),
-    "sparse attention": (f"{ROWS} sparse_flash_attention", ROWS),
-    "sparse attention, int8": (f"{ROWS} kv_quant_sparse_flash_attention", ROWS),
-    "sparse attention in parts": (ROWS, ROWS),
-    "compression": (ROWS, ROWS),
+    "RoPE": ("mrope", ""),
+    "RoPE and KV cache write": (f"mrope {FIA}", "reshape_and_cache paged_attention"),
+    "attention": (FIA, NZ_ATTENTION),
+    "attention, head size 64": (FIA, NZ_ATTENTION),
+    "attention, sliding window": (FIA, "reshape_and_cache paged_attention_splitfuse format_cast"),
+    "attention, sinks": (FIA, None),
+    "attention, int8 per token": (f"{FIA} dynamic_quant scatter_nd_update_", None),
+    "attention, int8 per channel": (FIA, None),
+    "MLA": (FIA, None),
+    "partial attention": (f"{FIA} attention_update", None),
+    "partial MLA": (f"{FIA} attention_update", None),
+    "encoder attention": ("fused_infer_attention_score_v2", "prompt_flash_attention"),
+    "encoder attention, window": ("fused_infer_attention_score_v2", None),
+    "DSA indexer": (f"{SCATTER} lightning_indexer", SCATTER),
+    "DSA indexer, int8": (f"{SCATTER} quant_lightning_indexer", SCATTER),
+    "DSA": (f"{SCATTER} sparse_flash_attention", SCATTER),
+    "DSA, int8": (f"{SCATTER} kv_quant_sparse_flash_attention", SCATTER),
+    "partial DSA": (SCATTER, SCATTER),
+    "KV compression": (SCATTER, SCATTER),
     "hyper-connections": ("", ""),
-    "convolution": (ROWS, ROWS),
-    "delta rule": (f"{ROWS} recurrent_gated_delta_rule", ROWS),
-    "linear recurrence": (ROWS, ROWS),
-    "route": ("moe_gating_top_k", ""),
-    "assign": ("", ""),
+    "causal conv1d": (SCATTER, SCATTER),
+    "SSM scan, delta rule": (f"{SCATTER} recurrent_gated_delta_rule", SCATTER),
+    "SSM scan, linear": (SCATTER, SCATTER),
+    "MoE routing": ("moe_gating_top_k", ""),
+    "expert map": ("", ""),
     "experts, float": (EXPERTS, f"{GROUPED} format_cast"),
     "experts, W8A8": (f"{EXPERTS} format_cast dynamic_quant", f"{GROUPED} format_cast"),
     "experts, W8A8 static": (f"{EXPERTS} format_cast", f"{GROUPED} format_cast"),
@@ -78,16 +78,16 @@ CALLS = {
     "experts, W4A16": (f"{EXPERTS} convert_weight_to_int4pack", f"{GROUPED} format_cast"),
     "experts, FP8": (EXPERTS, f"{GROUPED} format_cast"),
     "experts, clamped": (f"{GROUPED} moe_token_unpermute", f"{GROUPED} format_cast"),
-    "penalize": ("", ""),
-    "sample": ("top_k_top_p", ""),
-    "multiplies, replayed": (
+    "penalties": ("", ""),
+    "sampling": ("top_k_top_p", ""),
+    "GEMMs, replayed": (
         f"{STATIC} dynamic_quant {WEIGHT_ONLY} convert_weight_to_int4pack",
         f"{STATIC} trans_quant_param {WEIGHT_ONLY}",
     ),
     "device_print, replayed": ("", ""),
 }
 
-ON_A5 = {"hyper-connections": "mhc_pre mhc_sinkhorn mhc_post", "delta rule": ROWS}
+ON_A5 = {"hyper-connections": "mhc_pre mhc_sinkhorn mhc_post", "SSM scan, delta rule": SCATTER}
 
 
 def bench_on(chip="A2", dtype=None, **settings):
@@ -121,35 +121,35 @@ def test_float16_agrees_with_every_weight_in_nz(name):
 @pytest.mark.parametrize(
     ("check", "fused"),
     [
-        (partial(paged_attention, kv_heads=4, width=64), True),
-        (partial(paged_attention, width=256, window=128), True),
-        (partial(paged_attention, width=80, window=1, sinks=True), True),
-        (partial(paged_attention, width=64, window=130, scaled_by="token"), True),
-        (partial(paged_attention, width=40), False),
+        (partial(paged_attention, num_kv_heads=4, head_size=64), True),
+        (partial(paged_attention, head_size=256, window=128), True),
+        (partial(paged_attention, head_size=80, window=1, sinks=True), True),
+        (partial(paged_attention, head_size=64, window=130, scaled_by="token"), True),
+        (partial(paged_attention, head_size=40), False),
         (partial(paged_attention, soft_cap=2.0, scaled_by="token"), False),
-        (partial(latent_attention, heads=5, plain=192, value=256), True),
-        (partial(latent_attention, latent=128), False),
+        (partial(latent_attention, num_heads=5, qk_nope_head_dim=192, v_head_dim=256), True),
+        (partial(latent_attention, kv_lora_rank=128), False),
     ],
 )
-def test_attention_of_other_sizes_is_fused_where_the_operator_takes_them(check, fused):
+def test_attention_uses_fia_exactly_for_the_sizes_that_it_supports(check, fused):
     assert check(bench_on()).passed
     assert ("fused_infer_attention_score_v2" in vendor_calls()) == fused
 
 
 @pytest.mark.parametrize(("parts", "width"), [(40, 128), (3, 20)])
-def test_merging_takes_more_parts_and_other_widths_than_the_operator(parts, width):
+def test_merge_attention_exceeds_the_operators_part_and_head_size_limits(parts, width):
     bench = bench_on()
-    sums = bench.normal(5, parts, 2).float()
-    sums[:, : min(parts - 1, 17)] = -torch.inf
+    lses = bench.normal(5, parts, 2).float()
+    lses[:, : min(parts - 1, 17)] = -torch.inf
     merged = bench.both(bench.normal(5, 2, width)), bench.both(torch.zeros(5, 2))
-    bench.run(ops.merge_attention, *merged, bench.normal(5, parts, 2, width), sums)
+    bench.run(ops.merge_attention, *merged, bench.normal(5, parts, 2, width), lses)
     assert bench.compare(merged).passed and vendor_calls() == {"attention_update"}
 
 
 def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):
     monkeypatch.setattr(mla, "_EXPANDED_BYTES", 290 * 192 * 2 * 3)
     assert latent_attention(bench_on()).passed
-    monkeypatch.setattr(nz_attention, "_MOST_ROWS", 25)
+    monkeypatch.setattr(nz_attention, "_MAX_QUERY_LEN", 25)
     assert paged_attention(bench_on("310P"), window=50).passed
 
 
@@ -162,18 +162,18 @@ def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):
         ("310P", 0, {"npu_quant_matmul", "mm", "npu_grouped_matmul"}),
     ],
 )
-def test_the_nz_policy(chip, mode, tiled):
-    assert _multiplies_in_nz(bench_on(chip, weight_nz_mode=mode)) == tiled
+def test_weight_nz_mode_selects_the_weights_in_nz(chip, mode, tiled):
+    assert _gemms_in_nz(bench_on(chip, weight_nz_mode=mode)) == tiled
 
 
-def _multiplies_in_nz(bench):
+def _gemms_in_nz(bench):
     for format in ("float", "W8A8 static", "W8A16"):
         gemm.linear(bench, format)
     gemm.experts(bench, "float")
     return set(+npu_state.tiled)
 
 
-def test_a_router_is_multiplied_in_float32_and_never_in_nz():
+def test_the_moe_router_gemm_is_float32_and_never_nz():
     bench = bench_on("310P")
     weight = bench.weight(bench.normal(16, 256), WeightRole.MOE_ROUTER)
     actual, expected = bench.run(ops.linear, bench.normal(3, 256), weight, None, 16, torch.float32)
@@ -208,7 +208,7 @@ def test_a_router_is_multiplied_in_float32_and_never_in_nz():
         ("310P", {}, (3, 64, 64), "does not multiply quantized experts"),
     ],
 )
-def test_a_format_that_the_chip_lacks_is_converted_with_one_line(
+def test_an_unsupported_weight_format_is_converted_with_one_warning(
     monkeypatch, chip, change, shape, line
 ):
     lines = []
@@ -240,13 +240,14 @@ def test_a_format_that_the_chip_lacks_is_converted_with_one_line(
 
 
 def _swapped(name, first, second):
+    """Return the torch_npu operator `name` with two of its arguments swapped."""
     operator = getattr(torch_npu, name)
 
     def swapping(*args, **kwargs):
-        given = dict(enumerate(args)) | kwargs
-        given[first], given[second] = given[second], given[first]
+        arguments = dict(enumerate(args)) | kwargs
+        arguments[first], arguments[second] = arguments[second], arguments[first]
         return operator(
-            *(given[i] for i in range(len(args))), **{key: given[key] for key in kwargs}
+            *(arguments[i] for i in range(len(args))), **{key: arguments[key] for key in kwargs}
         )
 
     return swapping
@@ -260,8 +261,8 @@ def _swapped(name, first, second):
         ("attention", "npu_fused_infer_attention_score_v2", "actual_seq_qlen", "actual_seq_kvlen"),
         ("linear, W4A16", "npu_weight_quant_batchmatmul", 2, 3),
         ("linear, W8A8 static", "npu_quantize", 1, 2),
-        ("route", "npu_moe_gating_top_k", "k_group", "group_count"),
-        ("rotary", "npu_mrope", 1, 2),
+        ("MoE routing", "npu_moe_gating_top_k", "k_group", "group_count"),
+        ("RoPE", "npu_mrope", 1, 2),
     ],
 )
 def test_swapping_two_arguments_fails_a_check(monkeypatch, check, name, first, second):
@@ -275,6 +276,6 @@ def test_swapping_two_arguments_fails_a_check(monkeypatch, check, name, first, s
 
 def test_dropping_the_nz_cast_fails_a_check(monkeypatch):
     monkeypatch.setattr(torch_npu, "npu_format_cast", lambda tensor, format: tensor)
-    assert _multiplies_in_nz(bench_on("310P")) == set()
+    assert _gemms_in_nz(bench_on("310P")) == set()
     with pytest.raises(RefusedError, match="the mask is NZ"):
         paged_attention(bench_on("310P"))

@@ -1,4 +1,4 @@
-"""Where CANN's source or vllm-ascend is stricter than an operator's page, so are Piton's calls."""
+"""Piton's calls follow CANN's source and vllm-ascend where they are stricter than the docs."""
 
 from dataclasses import replace
 
@@ -73,7 +73,7 @@ def mrope(positions_dtype=torch.int64, stride=48):
         (mrope, {"stride": 36}, "32 bytes apart"),
     ],
 )
-def test_the_emulation_refuses_what_only_a_page_allows(call, change, rule):
+def test_the_emulation_rejects_what_only_the_documentation_allows(call, change, rule):
     npu()
     call()
     with pytest.raises(RefusedError, match=rule):
@@ -82,7 +82,7 @@ def test_the_emulation_refuses_what_only_a_page_allows(call, change, rule):
 
 @pytest.mark.parametrize("nz_mode", [0, 2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_logits_are_not_rounded_to_the_models_type(dtype, nz_mode):
+def test_logits_are_not_rounded_to_the_model_dtype(dtype, nz_mode):
     bench = Bench(npu(weight_nz_mode=nz_mode), dtype)
     lm_head, x = bench.normal(320, 128), bench.normal(3, 128)
     logits, _ = bench.run(ops.linear, x, bench.weight(lm_head), None, 320, torch.float32)
@@ -98,7 +98,7 @@ def test_logits_are_not_rounded_to_the_models_type(dtype, nz_mode):
         (torch.float16, 1e-5),
     ],
 )
-def test_a_static_scale_that_16_bits_cannot_hold_does_not_scale_the_product(dtype, scale):
+def test_rounding_a_static_input_scale_to_16_bits_does_not_bias_the_gemm(dtype, scale):
     bench = Bench(npu(), dtype)
     weight = matrix(bench, "W8A8 static", 64, 256)
     weight = replace(
@@ -113,16 +113,16 @@ def test_a_static_scale_that_16_bits_cannot_hold_does_not_scale_the_product(dtyp
 
 @pytest.mark.parametrize(("chip", "format"), [("A2", "W8A8"), ("310P", "float")])
 def test_experts_that_do_not_fill_whole_tiles_stay_out_of_nz(chip, format):
-    """Tensor parallelism leaves such sizes: 1,408 on 16 ranks is 88."""
-    bench, inner, padded, width = Bench(npu(chip), DTYPES[chip]), 88, 96, 64
+    """TP produces such sizes: an intermediate size of 1,408 on 16 ranks is 88."""
+    bench, intermediate_size, padded, hidden_size = Bench(npu(chip), DTYPES[chip]), 88, 96, 64
     stack = torch.stack if format == "float" else stack_matrices
     gate_up, down = (
         bench.weight(stack([matrix(bench, format, *sides) for _ in range(3)]), WeightRole.EXPERTS)
-        for sides in ((2 * padded, width), (width, inner))
+        for sides in ((2 * padded, hidden_size), (hidden_size, intermediate_size))
     )
     routing = torch.ones(4, 1), torch.tensor([[2], [0], [-1], [2]]).int()
-    experts = gate_up, None, down, None, 3, inner, "silu", 0.0, 0.0
-    result = bench.run(ops.moe_experts, bench.normal(4, width), *routing, *experts)
+    experts = gate_up, None, down, None, 3, intermediate_size, "silu", 0.0, 0.0
+    result = bench.run(ops.moe_experts, bench.normal(4, hidden_size), *routing, *experts)
     assert bench.compare([result], 0.04 * (format == "W8A8")).passed
     assert (npu_state.tiled["npu_grouped_matmul"], npu_state.calls["npu_grouped_matmul"]) == (1, 2)
 
@@ -141,14 +141,14 @@ def test_rope_takes_views_that_its_kernel_would_misread():
 
 
 def _attention(bench, query, key, value, step, block_table, scale):
-    """Caches the keys and values from block 1 on. `step` has each request's tokens and length."""
+    """Cache K and V from block 1 on, and attend. `step` has each (query_len, seq_len)."""
     shape, num_blocks = KVBlockShape(BLOCK, 1, HEAD, HEAD, bench.dtype), 1 + -(-len(key) // BLOCK)
     size = bench.device.kv_cache.page_size_bytes(shape)
     pool = bench.device.kv_cache.allocate(
         num_blocks * size, num_blocks, {"": LayerRegion(0, size, shape)}
     )
-    plain = (torch.zeros(num_blocks, BLOCK, 1, HEAD, dtype=bench.dtype) for _ in range(2))
-    cache = *map(Pair, pool.layers[""][:2], plain), None, None
+    reference = (torch.zeros(num_blocks, BLOCK, 1, HEAD, dtype=bench.dtype) for _ in range(2))
+    cache = *map(Pair, pool.layers[""][:2], reference), None, None
     bench.run(ops.write_kv_cache, key, value, *cache, BLOCK + torch.arange(len(key)))
 
     tokens, lengths = torch.tensor(step).int().T.contiguous()
@@ -164,11 +164,11 @@ def test_requests_that_share_blocks_are_split_to_fit_the_kv_cache():
     step = [(1, 300), (3, 100), (1, 129), (2, 200), (1, 384)]
     query, key, value = bench.normal(8, 2, HEAD), *(bench.normal(384, 1, HEAD) for _ in range(2))
     assert _attention(bench, query, key, value, step, [[1, 2, 3]] * 5, 0.1).passed
-    # The cache has four blocks, and the calls name 3 + 1, 2 + 2 and 3.
+    # The KV cache has four blocks, and the three calls reference 3 + 1, 2 + 2 and 3.
     assert npu_state.calls["npu_fused_infer_attention_score_v2"] == 3
 
 
-def test_a_310p_hides_a_later_token_whatever_its_score():
+def test_a_310p_masks_a_future_token_whatever_its_attention_score():
     bench = Bench(npu("310P"), torch.float16)
     query, key = torch.ones(2, 1, HEAD).half(), torch.zeros(2, 1, HEAD).half()
     key[1] = 20_000 / HEAD

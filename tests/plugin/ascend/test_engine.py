@@ -1,4 +1,4 @@
-"""The real engine on the emulation agrees with transformers, through the vendor's operators."""
+"""The real engine on the emulated NPU matches transformers, through the vendor's operators."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from vllm_piton.selftest import checkpoints
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
 
-# Five requests, so that each decode step is padded. One grows into its second block.
+# Five requests, so that every decode step is padded. One grows into its second block.
 LENGTHS = 1, 2, 31, 123, 150
 DENSE, MOE, DEEPSEEK = (
     f"modelslim-{case}-wide"
@@ -46,6 +46,7 @@ CALLS = {
 
 @contextmanager
 def on_npu(model, chip="A2", settings=(), **options):
+    """Yield an in-process engine on the emulated `chip`, with the NPU's counters reset."""
     use_chip(chip)
     defaults = {
         "dtype": DTYPES[chip],
@@ -78,6 +79,7 @@ def body_of(llm):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
+    """Return a function that writes, once, a checkpoint in sizes that the fused operators take."""
     configs = {
         "dense": checkpoints.dense,
         "deepseek": checkpoints.deepseek,
@@ -89,15 +91,15 @@ def wide(tmp_path_factory):
 
 
 def _cases():
-    for case, kin in CALLS:
-        for chip in ("A2", "A3", "A5") if kin == "A2" else [kin]:
+    for case, base_chip in CALLS:
+        for chip in ("A2", "A3", "A5") if base_chip == "A2" else [base_chip]:
             for eager in (False, True):
-                quick = chip == kin and (not eager or case == DEEPSEEK)
+                quick = chip == base_chip and (not eager or case == DEEPSEEK)
                 yield pytest.param(
                     case,
                     chip,
                     eager,
-                    CALLS[case, kin],
+                    CALLS[case, base_chip],
                     marks=() if quick else full,
                     id=f"{case}-{chip}-{'eager' if eager else 'replayed'}",
                 )
@@ -108,7 +110,7 @@ def test_a_w8a8_model_agrees(case, chip, eager, calls):
     with no_references(), on_npu(quantized_checkpoint(case), chip, enforce_eager=eager) as llm:
         outputs = served(llm)
         assert eager or (body_of(llm).why_eager, body_of(llm).host_nodes) == (None, [])
-    # transformers' own model code has these two only as bare operators, which a plan fuses.
+    # transformers' model code spells these two as plain torch operators, which only a graph fuses.
     unfused = {"add_rms_norm", "mrope"} if eager and case == DENSE else set()
     assert vendor_calls() == set(calls.split()) - unfused
     assert npu_state.replays == 0 if eager else npu_state.replays >= 10
@@ -120,7 +122,7 @@ def test_a_w8a8_model_agrees(case, chip, eager, calls):
 
 
 @pytest.mark.parametrize("cache", ["int8_per_token_head", pytest.param("auto", marks=full)])
-def test_windows_and_an_int8_cache_replay(wide, cache):
+def test_sliding_windows_and_an_int8_kv_cache_replay_from_acl_graphs(wide, cache):
     with no_references(), on_npu(wide("windows"), kv_cache_dtype=cache) as llm:
         outputs = served(llm)
         assert not body_of(llm).host_nodes
@@ -128,7 +130,7 @@ def test_windows_and_an_int8_cache_replay(wide, cache):
     assert_floats_agree(outputs, wide("windows"))
 
 
-def test_a_310p_masks_a_window_between_two_graphs(tiny):
+def test_a_310p_runs_sliding_window_attention_between_acl_graphs(tiny):
     with no_references(), on_npu(tiny("mistral"), "310P") as llm:
         outputs = served(llm)
     assert npu_state.replays >= 30
@@ -144,8 +146,10 @@ def test_weights_that_are_quantized_at_load_agree(wide, bits):
     oracles = Oracle(wide("dense")), Oracle(wide("dense"), torch.bfloat16)
     for name, layer in (each for oracle in oracles for each in oracle.model.named_modules()):
         if isinstance(layer, torch.nn.Linear):
-            codes = online.quantize_weight(layer.weight.data, 8 if name == "lm_head" else bits)
-            layer.weight.data.copy_(codes.dequantized())
+            quantized_weight = online.quantize_weight(
+                layer.weight.data, 8 if name == "lm_head" else bits
+            )
+            layer.weight.data.copy_(quantized_weight.dequantized())
     assert_within_twice_its_own_error(outputs, *oracles)
 
 
@@ -168,7 +172,7 @@ def test_weights_that_are_quantized_at_load_agree(wide, bits):
         ),
     ],
 )
-def test_sizes_that_the_vendor_lacks_run_as_references_and_the_plan_says_so(tiny, family):
+def test_unsupported_sizes_run_as_references_and_the_graph_says_so(tiny, family):
     with on_npu(tiny(family)) as llm:
         outputs = served(llm)
         reasons = [stage.why_on_host for stage in body_of(llm).host_nodes]
@@ -221,9 +225,9 @@ def test_prefix_hits_preemption_padding_and_sampling(wide):
         assert repeated.num_cached_tokens == 128 and preemptions(crowded) > 0
         assert_floats_agree([*crowded, repeated], wide("dense"))
 
-        drawing = {"seed": 5, "top_k": 30, "top_p": 0.9, "max_tokens": 6, "logprobs": 2}
+        sampling = {"seed": 5, "top_k": 30, "top_p": 0.9, "max_tokens": 6, "logprobs": 2}
         params = [
-            SamplingParams(**drawing, repetition_penalty=1.2, logit_bias={7: 1.0}, min_tokens=6),
+            SamplingParams(**sampling, repetition_penalty=1.2, logit_bias={7: 1.0}, min_tokens=6),
             SamplingParams(max_tokens=4, allowed_token_ids=[9], bad_words=[]),
             SamplingParams(max_tokens=3, extra_args={"echo": 2}),
         ]
@@ -236,7 +240,7 @@ def test_a_shared_prefix_may_count_for_more_blocks_than_the_kv_cache_has(wide):
     with no_references(), on_npu(wide("dense"), num_gpu_blocks_override=7) as llm:
         generate(llm, [prefix + ends[0]], max_tokens=1)
         npu_state.reset_counters()
-        # Each names two blocks, and together they hold five.
+        # Each request references two blocks, but together they hold only five.
         outputs = generate(llm, [prefix + end for end in ends], max_tokens=4)
         assert [each.num_cached_tokens for each in outputs] == [128] * 4
         assert not preemptions(outputs)
@@ -248,11 +252,11 @@ def test_a_shared_prefix_may_count_for_more_blocks_than_the_kv_cache_has(wide):
 def test_skipping_the_length_update_fails_a_check(wide, monkeypatch):
     with on_npu(wide("dense")) as llm:
         monkeypatch.setattr(
-            attention_tasks._Task, "renew", lambda task, on: task._renewed.record(on)
+            attention_tasks._Task, "update", lambda task, on: task._updated.record(on)
         )
         with pytest.raises(AssertionError):
             assert_floats_agree(served(llm), wide("dense"))
-        monkeypatch.setattr(attention_tasks._Task, "renew", lambda task, on: None)
+        monkeypatch.setattr(attention_tasks._Task, "update", lambda task, on: None)
         with pytest.raises(RefusedError, match="waits for ever"):
             served(llm)
 
@@ -275,7 +279,7 @@ def test_shared_experts_and_prefetches_run_on_side_streams(wide, monkeypatch):
     with on_npu(wide("deepseek"), settings=settings) as llm:
         sizes.clear()
         generate(llm, random_prompts(20), max_tokens=1)
-        # The shared experts' two multiplies, and their activation.
+        # The shared experts' two GEMMs, and their activation.
         assert +npu_state.aside == {"mm": 2, "npu_swiglu": 1, "npu_prefetch": 8}
         assert sizes == {
             (256, 128 + 512 + 64, 0.5): 2,
@@ -301,11 +305,11 @@ def test_side_streams_can_be_turned_off_and_vllms_capture_sizes_count(wide):
 @pytest.mark.parametrize(
     ("family", "chip", "options", "message"),
     [
-        ("deepseek", "310P", {}, "310P cannot run latent attention"),
+        ("deepseek", "310P", {}, "310P cannot run MLA"),
         ("dense", "310P", {"dtype": "bfloat16"}, "a model in bfloat16. Set --dtype to float16"),
         ("dense", "A2", {"dtype": "float32"}, "Set --dtype to bfloat16 or float16"),
         ("dense", "A3", {"block_size": 64}, "Set --block-size to a multiple of 128"),
-        ("deepseek", "A5", {"kv_cache_dtype": "int8_per_token_head"}, "on an int8 cache"),
+        ("deepseek", "A5", {"kv_cache_dtype": "int8_per_token_head"}, "on an int8 KV cache"),
     ],
 )
 def test_a_model_that_the_chip_cannot_run_is_refused_before_it_loads(

@@ -1,4 +1,4 @@
-"""RoPE that depends on the sequence length, on the emulation and in its graphs."""
+"""Dynamic NTK RoPE, which depends on the sequence length, on the emulated NPU with ACL graphs."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from vllm_piton.selftest import checkpoints
 pytestmark = [pytest.mark.ascend, pytest.mark.full]
 
 
-def test_dynamic_ntk_gives_each_request_what_generate_does(tmp_path):
+def test_dynamic_ntk_matches_transformers_generate_for_each_request(tmp_path):
     config = checkpoints.dense()
     config.max_position_embeddings = 64
     config.rope_parameters.update(rope_type="dynamic", factor=4.0)

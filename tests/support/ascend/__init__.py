@@ -1,6 +1,6 @@
-"""An emulation of Ascend's operators on the CPU. It proves how Piton calls them, and nothing more.
+"""A CPU emulation of torch_npu. It checks how Piton calls Ascend's operators, and nothing more.
 
-`import torch_npu` gives `module.py`. Its tensors have the device type npu, over the host's memory.
-Each vendor operator is called through the wheel's own schema and shape function, refuses what its
-page rules out, and computes that page's formula. Nothing here imports Piton.
+`import torch_npu` resolves to `module.py`. Its tensors have the device type npu but live in host
+memory. Each vendor operator goes through the real wheel's schema and shape function, rejects what
+its documentation rules out, and computes the documented formula. Nothing here imports Piton.
 """

@@ -1,4 +1,4 @@
-"""torch's own operators on the emulated card: the CPU's kernels, under an NPU's rules."""
+"""ATen operators on the emulated NPU: torch's CPU kernels, with an NPU's restrictions enforced."""
 
 from functools import partial
 
@@ -51,7 +51,7 @@ def _copy_from(source, target, non_blocking=False):
 
 
 def _rewrapped(value, argument):
-    """A number that torch has passed as a tensor reaches Python as the number."""
+    """Turn a scalar back into a tensor where the schema has one: Python receives it unwrapped."""
     is_number = isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
     return torch.tensor(value) if is_number else value
 
@@ -59,7 +59,8 @@ def _rewrapped(value, argument):
 def _fallback(op, *args, **kwargs):
     name, schema = op.overloadpacket.__name__, op._schema
     require(op.namespace == "aten", f"{op} is not emulated")
-    # Otherwise torch_npu would copy to the host and back. torch reaches some by their `out` form.
+    # A missing operator would fall back to the host in torch_npu. torch reaches some operators
+    # through their `out` overload.
     require(_VENDORS & {op.name(), schema.name, f"{schema.name}.Tensor"}, f"the wheel has no {op}")
     require(name != "gelu" or kwargs.get("approximate") == "tanh", "torch's GELU is approximate")
     tensors = tensors_in((args, kwargs))
@@ -67,8 +68,8 @@ def _fallback(op, *args, **kwargs):
     stray = [x for x in tensors if x.is_cpu and x.dim() and not any(x is i for i in indices)]
     if stray:
         raise RuntimeError(f"Expected all tensors of {op} to be on the same device")
-    tiled = any(not x.is_cpu and allocation_of(x).format == NZ for x in tensors)
-    require(not tiled or name in _READ_NZ, f"{op} would convert an NZ tensor")
+    has_nz = any(not x.is_cpu and allocation_of(x).format == NZ for x in tensors)
+    require(not has_nz or name in _READ_NZ, f"{op} would convert an NZ tensor")
     if name in _WAIT_FOR_VALUES or any(x.is_cpu or x.dtype == torch.bool for x in indices):
         device.stream.synchronize()
 
@@ -76,28 +77,28 @@ def _fallback(op, *args, **kwargs):
         args = tuple(map(_rewrapped, args, schema.arguments))
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
-    named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    named = dict(zip((item.name for item in schema.arguments), args, strict=False)) | kwargs
     outs = {a.name: named[a.name] for a in schema.arguments if a.is_out}
     if any(out.numel() == 0 for out in outs.values()):
         _size_results(op, args, kwargs, outs)
-    written = tensors_in([named.get(each.name) for each in schema.arguments if each.is_write])
+    written = tensors_in([named.get(item.name) for item in schema.arguments if item.is_write])
     if op is aten.mm.dtype:
-        return launch(name, lambda given: _widening_mm(*given), args)
-    return launch(name, lambda given: run_in_float64(op, *given), (args, kwargs), written)
+        return launch(name, lambda host_args: _widening_mm(*host_args), args)
+    return launch(name, lambda host_args: run_in_float64(op, *host_args), (args, kwargs), written)
 
 
 def _widening_mm(x, matrix, out_dtype):
-    """torch has no CPU kernel for it."""
+    """Emulate `mm` with a float32 output, for which torch has no CPU kernel."""
     require(not npu_state.is_310p, "a 310P rounds a product to its inputs' type")
     require(x.dtype == matrix.dtype and out_dtype == torch.float32, "16 bits into float32")
     return (x.double() @ matrix.double()).float()
 
 
 def _size_results(op, args, kwargs, outs):
-    """An operator may be given empty results to resize, which it cannot do through an alias."""
+    """Resize empty `out` tensors up front, because the host alias cannot resize the original."""
     trial = {name: torch.empty(0, dtype=out.dtype) for name, out in outs.items()}
-    given, named = mapped(lambda x: x if x.is_cpu else on_host(x), (args, kwargs))
-    op(*given, **named | trial)
+    host_args, named = mapped(lambda x: x if x.is_cpu else on_host(x), (args, kwargs))
+    op(*host_args, **named | trial)
     for name, out in outs.items():
         if out.shape != trial[name].shape:
             host = trial[name]
@@ -109,7 +110,8 @@ def _metadata(op, *args, **kwargs):
 
 
 def register():
-    own = {
+    """Register the kernels and the fallback under torch's PrivateUse1 dispatch key."""
+    kernels = {
         "empty.memory_format": _empty,
         "empty_strided": _empty_strided,
         "resize_": _resize,
@@ -117,7 +119,7 @@ def register():
     }
     for name in _ONLY_METADATA:
         packet, _, overload = name.partition(".")
-        own[name] = partial(_metadata, getattr(getattr(aten, packet), overload or "default"))
-    for name, kernel in own.items():
+        kernels[name] = partial(_metadata, getattr(getattr(aten, packet), overload or "default"))
+    for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")
     everything.fallback(_fallback, "PrivateUse1")

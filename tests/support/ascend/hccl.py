@@ -1,4 +1,4 @@
-"""HCCL as a back end of torch.distributed: the card's tensors, which gloo carries."""
+"""Emulated HCCL: a torch.distributed back end that carries NPU tensors over gloo."""
 
 import torch
 from torch import distributed
@@ -8,11 +8,13 @@ from tests.support.ascend.memory import allocation_of, on_host
 from tests.support.ascend.state import ND, npu_state, require
 from tests.support.ascend.streams import device
 
-# By the name of their communicator.
+# Process groups by HCCL communicator name.
 groups = {}
 
 
 class Options:
+    """Stands in for `ProcessGroupHCCL.Options`, and records the buffer size."""
+
     def __setattr__(self, name, value):
         if name == "hccl_config":
             require(set(value) == {"hccl_buffer_size"}, "only the buffer's size is emulated")
@@ -25,12 +27,14 @@ class _Done(distributed.Work):
 
 
 class Group(distributed.ProcessGroup):
-    def __init__(self, given, options):
-        super().__init__(given.group_rank, given.group_size)
+    """An emulated HCCL process group, which also counts the bytes that it sends."""
+
+    def __init__(self, backend_options, options):
+        super().__init__(backend_options.group_rank, backend_options.group_size)
         self.gloo = distributed.ProcessGroupGloo(
-            given.store, self.rank(), self.size(), given.timeout
+            backend_options.store, self.rank(), self.size(), backend_options.timeout
         )
-        self._name, self.megabytes = given.group_id, options and options.megabytes
+        self._name, self.megabytes = backend_options.group_id, options and options.megabytes
         self.users = set()
 
     def getBackendName(self):
@@ -52,11 +56,12 @@ class Group(distributed.ProcessGroup):
         return f"hccl_{self._name}"
 
     def use(self, user):
+        """Record that "hccl" or "mc2" uses this group, and reject a group that both use."""
         self.users.add(user)
         require(len(self.users) == 1, "the group of dispatch and combine carries nothing else")
 
     def gathered(self, tensor):
-        """Every rank's tensor on the host. A capture only records, and reaches no other rank."""
+        """All-gather a host tensor. During capture nothing is sent, since capture only records."""
         parts = [torch.zeros_like(tensor).contiguous() for _ in range(self.size())]
         if device.capturing:
             return [tensor] * self.size()
@@ -64,10 +69,10 @@ class Group(distributed.ProcessGroup):
         return parts
 
     def _collective(self, name, target, source, result):
-        def compute(own):
+        def compute(tensors):
             passes = {"hccl_all_reduce": 2, "hccl_all_gather": self.size()}.get(name, 1)
-            npu_state.sent += passes * (1 - 1 / self.size()) * own[1].nbytes
-            return own[0].copy_(result(self.gathered(own[1])))
+            npu_state.sent += passes * (1 - 1 / self.size()) * tensors[1].nbytes
+            return tensors[0].copy_(result(self.gathered(tensors[1])))
 
         self._require_plain(target, source)
         launch(name, compute, (target, source), [target])
@@ -75,9 +80,11 @@ class Group(distributed.ProcessGroup):
 
     def _require_plain(self, *tensors):
         self.use("hccl")
-        for each in tensors:
-            require(not each.is_cpu and each.is_contiguous(), "HCCL takes the card's dense tensors")
-            require(allocation_of(each).format == ND, "HCCL takes ND")
+        for tensor in tensors:
+            require(
+                not tensor.is_cpu and tensor.is_contiguous(), "HCCL takes contiguous NPU tensors"
+            )
+            require(allocation_of(tensor).format == ND, "HCCL takes ND")
 
     def _own(self, whole):
         return whole.chunk(self.size())[self.rank()]
@@ -102,9 +109,9 @@ class Group(distributed.ProcessGroup):
                 "hccl_all_to_all", target, source, lambda x: torch.cat(list(map(self._own, x)))
             )
 
-        def compute(own):
-            self.gloo.alltoall_base(*own, received, sent, options).wait()
-            return own[0]
+        def compute(tensors):
+            self.gloo.alltoall_base(*tensors, received, sent, options).wait()
+            return tensors[0]
 
         require(not device.capturing, "an all-to-all of uneven parts is not known to be captured")
         self._require_plain(target, source)
@@ -117,12 +124,13 @@ class Group(distributed.ProcessGroup):
     def recv(self, tensors, peer, tag):
         return self._between_two(self.gloo.recv, *tensors, peer, tag)
 
-    def _between_two(self, how, tensor, peer, tag):
+    def _between_two(self, transfer, tensor, peer, tag):
         self._require_plain(tensor)
         device.stream.synchronize()
         npu_state.calls["hccl_send_recv"] += 1
-        return how([on_host(tensor)], peer, tag)
+        return transfer([on_host(tensor)], peer, tag)
 
 
 def register():
+    """Register the "hccl" back end with torch.distributed."""
     distributed.Backend.register_backend("hccl", Group, extended_api=True, devices=["npu"])

@@ -1,4 +1,4 @@
-"""Tensors of the device type npu, each over a storage on the host."""
+"""The emulated NPU's memory: tensors of device type npu, each backed by a host storage."""
 
 import weakref
 
@@ -12,6 +12,8 @@ _set = torch.ops.aten.set_.source_Storage_storage_offset
 
 
 class Allocation:
+    """One NPU storage: its format (ND or NZ), and its last read and write for race detection."""
+
     def __init__(self, host, format):
         self.host, self.format = host, format
         self.in_pool, self.stream = bool(device.capturing), device.stream
@@ -24,13 +26,14 @@ class Allocation:
         device.check_freed(self)
 
     def resize(self, size):
-        """The address stays, which a card does not promise. The content does not."""
+        """Free or restore the memory. The content is lost. Unlike on an NPU, the address stays."""
         require(self.format == ND, "only a storage in the base format can be resized")
         require(size in (0, self.host.nbytes()), "only emptying and its reverse are emulated")
         npu_state.allocated, self.size = npu_state.allocated + size - self.size, size
         self.spoil()
 
     def spoil(self):
+        """Fill the memory with 0xFF bytes, which read as NaN."""
         torch.empty(0, dtype=torch.uint8).set_(self.host).fill_(255)
 
 
@@ -39,10 +42,12 @@ def allocation_of(tensor):
 
 
 def point(tensor, storage, offset, shape, strides=()):
+    """Make `tensor` a view of `storage`, in place."""
     return _set._op_dk(_CPU, tensor, storage, offset, shape, strides)
 
 
 def storage_over(host, format=ND):
+    """Return an NPU storage backed by the storage `host`, or raise OutOfMemoryError."""
     require(npu_state.opened is not None, "memory is taken before a device is set")
     size = host.nbytes()
     if npu_state.allocated + size > npu_state.memory:
@@ -60,8 +65,8 @@ def storage_over(host, format=ND):
     return storage
 
 
-def on_card(host, format=ND):
-    """Takes over the host tensor's memory."""
+def to_npu(host, format=ND):
+    """Return an NPU tensor that takes over the memory of the tensor `host`."""
     require(host.dtype != torch.float64, "an NPU has no float64")
     require(host.dtype != torch.bfloat16 or not npu_state.is_310p, "a 310P has no bfloat16")
     blank = torch._C._acc.create_empty_tensor((0,), host.dtype)
@@ -70,7 +75,7 @@ def on_card(host, format=ND):
 
 
 def on_host(tensor):
-    """The same memory."""
+    """Return a host tensor that aliases the NPU tensor's memory."""
     allocation = allocation_of(tensor)
     host = torch.empty(0, dtype=tensor.dtype, device="cpu")
     host.set_(allocation.host, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -79,7 +84,7 @@ def on_host(tensor):
 
 
 def uninitialised(host, format=ND):
-    """Full of NaN, so that reading it shows."""
-    tensor = on_card(host, format)
+    """Return an NPU tensor filled with NaN, so that reading it before writing shows."""
+    tensor = to_npu(host, format)
     allocation_of(tensor).spoil()
     return tensor

@@ -1,4 +1,4 @@
-"""The stand-in for the package torch_npu. It has only names that the real one has."""
+"""The stand-in for the torch_npu package. It defines only names that the real package has."""
 
 import os
 import runpy
@@ -76,7 +76,7 @@ NPU = {
 
 
 def empty_with_format(size, dtype, device, acl_format):
-    """The dispatcher cannot route an operator without a tensor to a back end written in Python."""
+    """Defined here: the dispatcher cannot route a call without tensors to a Python back end."""
     format = acl_format if npu_state.internal_formats else ND
     return uninitialised(torch.empty(size, dtype=dtype), format)
 
@@ -102,13 +102,14 @@ def _load_shape_functions(package):
     )
     _module("torch_npu.utils._error_code", ErrCode=codes, ops_error=lambda code: "")
     _module("torch_npu.npu._backends", get_soc_version=lambda: npu_state.soc_version)
-    # Its registrations last as long as its names do.
+    # Keep the globals: the registrations are dropped when they are garbage collected.
     package.shape_functions = runpy.run_path(
         REAL / "torch_npu/op_plugin/meta/_meta_registrations.py"
     )
 
 
 def install(name):
+    """Populate the module `name` as torch_npu, and register the npu device with torch."""
     package = sys.modules[name]
     vars(package).update(survey["types"], __version__=survey["version"], __getattr__=_operator)
     package.empty_with_format = empty_with_format
@@ -119,10 +120,10 @@ def install(name):
     _setup_privateuseone_for_python_backend("npu", package.npu)
     aten.register()
     hccl.register()
-    # torch asks the allocator in C++, and a back end in Python has none.
+    # These call the C++ allocator, which a Python back end does not have.
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
     for schema in survey["schemas"]:
-        namespace, _, own = schema.partition("::")
-        _libraries[namespace].define(own)
+        namespace, _, signature = schema.partition("::")
+        _libraries[namespace].define(signature)
     _load_shape_functions(package)
     operators.register(_libraries)

@@ -1,4 +1,4 @@
-"""The state of the one emulated card. Tests read its counts, and may change its chip."""
+"""The state of the emulated NPU. Tests read its counters, and may change its chip and limits."""
 
 import json
 import os
@@ -13,32 +13,35 @@ ND, NZ = 2, 29
 
 
 class RefusedError(Exception):
-    """What the vendor rules out. No RuntimeError, which Piton could take for the card's own."""
+    """A call breaks a vendor rule. Not a RuntimeError, which Piton could catch as an NPU error."""
 
 
 def require(condition, rule):
+    """Raise RefusedError naming `rule` unless `condition` holds."""
     if not condition:
         raise RefusedError(rule)
 
 
 @dataclass
 class NpuState:
+    """The emulated NPU's configuration, memory use and launch counters."""
+
     soc_version: int = SOC_VERSIONS[os.environ.get("EMULATED_CHIP", "A2")]
     count: int = 8
     memory: int = 8 << 30
-    # How many graphs can exist at a time.
+    # How many ACL graphs can exist at a time.
     max_graphs: int = 2000
 
     opened: int | None = None
     internal_formats: bool = False
     allocated: int = 0
     peak: int = 0
-    # Launches by operator, and those of them that read an NZ tensor or ran on a side stream.
+    # Launch counts by operator: all, those that read an NZ tensor, and those on a side stream.
     calls: Counter = field(default_factory=Counter)
     tiled: Counter = field(default_factory=Counter)
     aside: Counter = field(default_factory=Counter)
     replays: int = 0
-    # The bytes that it has sent, if each collective took the shortest way.
+    # Bytes sent to other ranks, assuming a bandwidth-optimal algorithm for each collective.
     sent: float = 0
 
     @property
@@ -54,6 +57,7 @@ class NpuState:
         return self.soc_version == 260
 
     def reset_counters(self):
+        """Zero the counts of launches, replays and bytes sent."""
         for counts in (self.calls, self.tiled, self.aside):
             counts.clear()
         self.replays = self.sent = 0

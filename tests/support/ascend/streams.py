@@ -1,9 +1,9 @@
-"""Streams, events and graphs.
+"""Emulated NPU streams, events and ACL graphs.
 
-Work runs at once, so a missing wait could not go wrong here. Instead each stream keeps a vector
-clock, and touching memory that another stream may still be using is refused.
+Work runs synchronously, so a missing wait could not corrupt results here. Instead each stream keeps
+a vector clock, and an access to memory that another stream may still be using is rejected.
 
-A graph keeps its launches with the host's values as they were at capture, as the real one does.
+As on an NPU, a graph freezes host values as they were at capture.
 """
 
 import weakref
@@ -14,10 +14,11 @@ from tests.support.ascend.state import NZ, npu_state, require
 
 class Stream:
     def __init__(self):
-        # For each stream, how many of its launches are known to be over.
+        # Per stream, how many of its launches this stream knows to be complete.
         self.clock = {self: 0}
 
     def knows(self, moment):
+        """Whether the launch `moment`, a (stream, tick) pair or None, is known to be complete."""
         stream, tick = moment or (self, 0)
         return max(self.clock.get(stream, 0), device.finished.get(stream, 0)) >= tick
 
@@ -28,7 +29,7 @@ class Stream:
             graph.streams.add(self)
 
     def synchronize(self):
-        require(not device.capturing, "the host waits for the card during a capture")
+        require(not device.capturing, "the host waits for the NPU during a capture")
         _advance(device.finished, self.clock)
 
 
@@ -58,6 +59,8 @@ def count(name, reads):
 
 
 class Launch:
+    """A captured operator launch, which a replay calls again."""
+
     def __init__(self, name, run, allocations, shapes):
         self.name, self._run, self._allocations, self.shapes = name, run, allocations, shapes
 
@@ -77,7 +80,7 @@ class NPUGraph:
 
     def replay(self):
         npu_state.replays += 1
-        # Other graphs of the pool, and this one's own temporaries, may have lain there.
+        # Other graphs in the pool, or this graph's own temporaries, may have used this memory.
         for allocation in self.allocations:
             allocation.spoil()
         for step in self.steps:
@@ -85,26 +88,31 @@ class NPUGraph:
 
 
 class Device:
+    """The current stream, and the capture or task update in progress."""
+
     def __init__(self):
         self.stream = self.main = Stream()
         self.finished, self.busy = {}, set()
         self.capturing = self.updating = self.fault = None
 
     def admit(self, name, reads, writes):
-        """Puts a launch on the current stream. The arguments are allocations."""
+        """Put a launch on the current stream, and reject races on the allocations that it uses."""
         fault, self.fault, stream = self.fault, None, self.stream
         require(not fault, fault)
         require(not self.capturing or stream in self.capturing.streams, "work leaves the capture")
-        moments = [*(each.written for each in (*reads, *writes)), *(each.read for each in writes)]
+        moments = [
+            *(allocation.written for allocation in (*reads, *writes)),
+            *(allocation.read for allocation in writes),
+        ]
         require(all(map(stream.knows, moments)), f"{name} races with another stream")
         stream.clock[stream] += 1
         self.busy.add(stream)
-        for each in reads:
+        for allocation in reads:
             # A read on a side stream stays on record until the main one has waited for it.
-            if stream is not self.main or stream.knows(each.read):
-                each.read = stream, stream.clock[stream]
-        for each in writes:
-            each.written = stream, stream.clock[stream]
+            if stream is not self.main or stream.knows(allocation.read):
+                allocation.read = stream, stream.clock[stream]
+        for allocation in writes:
+            allocation.written = stream, stream.clock[stream]
         if not self.capturing:
             count(name, reads)
         npu_state.aside[name] += stream is not self.main
@@ -132,19 +140,22 @@ def stream(stream):
 
 @contextmanager
 def graph(npu_graph, pool=None):
+    """Capture into `npu_graph`, like `torch.npu.graph`."""
     if len(alive) >= npu_state.max_graphs:
-        # As the real one, it has switched streams by now, and does not switch back.
+        # Like the real one, it has already switched streams, and does not switch back.
         device.stream = Stream()
         raise RuntimeError("error code is 207008: the stream resources are insufficient")
     alive.add(npu_graph)
     device.synchronize()
-    own, default = Stream(), device.main
-    npu_graph.pool, npu_graph.streams = pool, {own}
-    device.capturing, device.main = npu_graph, own
+    capture_stream, default = Stream(), device.main
+    npu_graph.pool, npu_graph.streams = pool, {capture_stream}
+    device.capturing, device.main = npu_graph, capture_stream
     try:
-        with stream(own):
+        with stream(capture_stream):
             yield
-        joined = all(own.knows((each, each.clock[each])) for each in npu_graph.streams)
+        joined = all(
+            capture_stream.knows((joining, joining.clock[joining])) for joining in npu_graph.streams
+        )
         require(joined, "a capture ends before its side streams have joined it")
     finally:
         device.capturing, device.main = None, default
@@ -173,7 +184,8 @@ def graph_task_update_end(stream):
     device.updating = None
 
 
-def renew(launch):
+def update_task(launch):
+    """Replace the captured task that is being updated with `launch`."""
     steps, index = device.updating
     alike = (steps[index].name, steps[index].shapes) == (launch.name, launch.shapes)
     require(alike, "an update changes the operator or the shapes of its task")

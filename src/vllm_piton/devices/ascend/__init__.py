@@ -1,1 +1,1 @@
-"""Ascend NPUs, on the stock operators of torch_npu."""
+"""The Ascend NPU device, built on the stock operators of torch_npu."""

@@ -1,4 +1,4 @@
-"""Keeps a worker on the cores near its card, which issue every operator that the card runs."""
+"""CPU binding: pins a worker to the cores near its NPU, which launch all of its operators."""
 
 import os
 import re
@@ -9,12 +9,12 @@ from pathlib import Path
 from vllm_piton.devices import VISIBLE_NPUS
 from vllm_piton.devices.host import Host
 
-# A worker has a thread that computes, one that issues, and some of CANN's.
+# A worker has a compute thread, an operator launch thread, and several CANN threads.
 _MIN_CPUS = 4
 
 
 def _pci_addresses() -> list[str]:
-    """Of each chip, in the order of the driver's ids. sysfs does not have that order."""
+    """Return each NPU's PCI address in the driver's ID order, which sysfs does not expose."""
     try:
         table = subprocess.run(["npu-smi", "info"], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
@@ -23,21 +23,23 @@ def _pci_addresses() -> list[str]:
 
 
 def cpus_for(index: int, host: Host, allowed: set[int]) -> list[int]:
-    """The share of the visible card `index`, or none if that cannot be told.
+    """Return the `allowed` CPUs for the `index`-th visible NPU, or [] if they are unknown.
 
-    All the host's cards on a NUMA node split it, so that separate servers keep apart too.
+    All NPUs on a NUMA node split its CPUs, visible or not, so that separate servers do not overlap.
     """
     visible = os.environ.get(VISIBLE_NPUS)
-    card = int(visible.split(",")[index]) if visible else index
-    near = [host.cpus_near(address) for address in _pci_addresses()]
-    if card >= len(near):
+    npu_id = int(visible.split(",")[index]) if visible else index
+    local_cpus = [host.cpus_near(address) for address in _pci_addresses()]
+    if npu_id >= len(local_cpus):
         return []
-    cpus = [cpu for cpu in near[card] if cpu in allowed]
-    share, nth = len(cpus) // near.count(near[card]), near[:card].count(near[card])
-    return cpus[nth * share : (nth + 1) * share] if share >= _MIN_CPUS else cpus
+    cpus = [cpu for cpu in local_cpus[npu_id] if cpu in allowed]
+    share = len(cpus) // local_cpus.count(local_cpus[npu_id])
+    position = local_cpus[:npu_id].count(local_cpus[npu_id])
+    return cpus[position * share : (position + 1) * share] if share >= _MIN_CPUS else cpus
 
 
 def bind_process(cpus: list[int]) -> None:
+    """Set the CPU affinity of every existing thread of this process."""
     for thread in Path("/proc/self/task").iterdir():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cpus)

@@ -1,10 +1,10 @@
-"""Attention over the paged cache, on the vendor's fused operator.
+"""Paged attention (MHA and GQA) on FIA, the vendor's `npu_fused_infer_attention_score_v2`.
 
-It has three forms, since the layout that packs requests of any length takes few head widths, no
-int8 cache and, for a request of one row, no window:
-- packed: every request in one call.
-- by row: requests of one row, in one call.
-- gathered: one longer request, on a copy of its context.
+FIA's TND layout packs requests of any length, but it supports few head sizes, no int8 KV cache, and
+no sliding window for a one-token query. So there are three paths:
+- packed: all requests in one TND call.
+- decode: all one-token requests in one BSH call.
+- gathered: one longer request per call, on a contiguous copy of its context.
 """
 
 from collections.abc import Iterator
@@ -22,8 +22,9 @@ from vllm_piton.devices.ascend.attention_tasks import Arguments, AttentionLaunch
 
 ANY_QUERY_LEN = 2**31
 _MASK_SIDE = 2048
+# Values of FIA's `sparse_mode`.
 _UNMASKED, _CAUSAL, _BAND = 0, 3, 4
-# The quantization modes of keys and values.
+# Values of FIA's `key_quant_mode` and `value_quant_mode`.
 _BY_CHANNEL, _BY_PAGED_TOKEN_AND_HEAD = 0, 5
 
 
@@ -49,41 +50,46 @@ class AttentionCall(NamedTuple):
 
     @property
     def requests(self) -> RequestBatch:
+        """The call's query starts, sequence lengths and block table."""
         return RequestBatch(self.query_starts, self.seq_lens, self.block_table)
 
     @property
     def needs_lse(self) -> bool:
+        """Whether FIA must return the log-sum-exp, for the caller or for attention sinks."""
         return self.log_sum_exp is not None or self.sinks is not None
 
 
 def causal_mask(device: torch.device) -> Tensor:
-    """The one mask that stands for causal attention of any length."""
+    """Return the fixed 2048 x 2048 int8 mask that FIA takes for causal attention of any length."""
     return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8).triu(1).to(device)
 
 
 def why_unfused(call: AttentionCall) -> str | None:
-    heads, width = call.query.shape[1:]
+    """Return why FIA cannot run this call, or None if it can."""
+    num_heads, head_size = call.query.shape[1:]
     multiple = 16 if call.key_cache.is_floating_point() else 32
     reasons = {
         "soft cap": call.soft_cap,
         "ALiBi": call.alibi_slopes is not None,
-        f"heads of width {width}": width % multiple or width > 512,
-        "values of another width than the keys": call.value_cache.shape[-1] != width,
-        "group of so many heads": heads > min(256, 64 * call.key_cache.shape[2]),
+        f"head size {head_size}": head_size % multiple or head_size > 512,
+        "V head size that differs from K's": call.value_cache.shape[-1] != head_size,
+        "support for this many query heads": num_heads > min(256, 64 * call.key_cache.shape[2]),
     }
-    return next((f"the fused attention has no {what}" for what, it in reasons.items() if it), None)
+    return next(
+        (f"the fused attention has no {what}" for what, applies in reasons.items() if applies), None
+    )
 
 
 def max_batched_query_len(call: AttentionCall) -> int:
-    """Requests of up to this many rows share a call, and so can be replayed."""
-    heads, width = call.query.shape[1:]
-    fits = width == 128 or (width == 64 and heads == call.key_cache.shape[2])
+    """Return the longest query that can share an FIA call, and so run in an ACL graph."""
+    num_heads, head_size = call.query.shape[1:]
+    fits = head_size == 128 or (head_size == 64 and num_heads == call.key_cache.shape[2])
     plain = not call.window and call.log_sum_exp is None
     return ANY_QUERY_LEN if fits and plain and call.key_cache.is_floating_point() else 1
 
 
 def block_limit(call: AttentionCall) -> BlockLimit | None:
-    """The limit of the packed form. CANN checks it in no other."""
+    """Return the limit on referenced blocks for the packed path. CANN checks it nowhere else."""
     return BlockLimit(*call.key_cache.shape[:2]) if max_batched_query_len(call) > 1 else None
 
 
@@ -95,9 +101,10 @@ def attend_unpaged(
     scale: float,
     band: tuple[int, int] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp of one request of several rows, all [tokens, heads, width].
+    """Attend one multi-token request to contiguous K and V. Return the output and log-sum-exp.
 
-    With the causal mask it is causal, or sees a `band` of so many keys before and after its own.
+    Inputs and output are [num_tokens, num_heads, head_size]. With `mask` from `causal_mask`,
+    attention is causal, or limited to a `band` of (keys before, keys after) x query token.
     """
     attend = partial(
         torch_npu.npu_fused_infer_attention_score_v2,
@@ -110,38 +117,40 @@ def attend_unpaged(
         if band
         else {"sparse_mode": _UNMASKED if mask is None else _CAUSAL},
     )
-    widths = query.shape[-1], value.shape[-1]
-    # CANN's packed kernel for these widths is built for bfloat16 alone.
-    if widths == (192, 128) and query.dtype == torch.bfloat16:
-        inputs = (each.contiguous() for each in (query, key, value))
-        lengths = {"actual_seq_qlen": [len(query)], "actual_seq_kvlen": [len(key)]}
-        out, sums = attend(*inputs, input_layout="TND", **lengths)
-        return out, sums[..., 0]
-    # The other layouts take one width for all three.
-    width = max(widths) + -max(widths) % 16
-    inputs = (functional.pad(x, (0, width - x.shape[-1]))[None] for x in (query, key, value))
-    out, sums = attend(*(each.contiguous() for each in inputs), input_layout="BSND")
-    return out[0, ..., : widths[1]], sums[0, ..., 0].T
+    head_sizes = query.shape[-1], value.shape[-1]
+    # CANN builds its TND kernel for these head sizes only in bfloat16.
+    if head_sizes == (192, 128) and query.dtype == torch.bfloat16:
+        inputs = (x.contiguous() for x in (query, key, value))
+        length_args = {"actual_seq_qlen": [len(query)], "actual_seq_kvlen": [len(key)]}
+        out, lse = attend(*inputs, input_layout="TND", **length_args)
+        return out, lse[..., 0]
+    # The other layouts need one head size for Q, K and V.
+    head_size = max(head_sizes) + -max(head_sizes) % 16
+    inputs = (functional.pad(x, (0, head_size - x.shape[-1]))[None] for x in (query, key, value))
+    out, lse = attend(*(x.contiguous() for x in inputs), input_layout="BSND")
+    return out[0, ..., : head_sizes[1]], lse[0, ..., 0].T
 
 
 def nonempty_runs(
-    call: Any, most_rows: int, issuer: AttentionLauncher, limit: BlockLimit | None = None
+    call: Any, max_query_len: int, launcher: AttentionLauncher, limit: BlockLimit | None = None
 ) -> Iterator[RequestRun]:
-    """Those of an attention's call that must be computed. It fills in the rows that see nothing.
+    """Yield the runs of an attention call to compute, and fix up tokens that have no keys.
 
-    The vendor's pages do not say what such a row gets, so in a short run it is given one key.
+    The vendor does not document the result for an empty context. So in a short run such a token is
+    given one key, and afterwards its output is set to 0 and its log-sum-exp to minus infinity.
     """
-    for run in call.requests.runs(len(call.query), most_rows, limit):
-        lengths = call.seq_lens[run.requests]
-        if run.is_short or lengths.item():
+    for run in call.requests.runs(len(call.query), max_query_len, limit):
+        seq_lens = call.seq_lens[run.requests]
+        if run.is_short or seq_lens.item():
             yield run
-        if call.log_sum_exp is not None and (run.is_short or not lengths.item()):
-            empty = (issuer.lengths_on_device(lengths, call.out.device) == 0)[:, None]
+        if call.log_sum_exp is not None and (run.is_short or not seq_lens.item()):
+            empty = (launcher.lengths_on_device(seq_lens, call.out.device) == 0)[:, None]
             call.out[run.tokens].masked_fill_(empty[..., None], 0)
             call.log_sum_exp[run.tokens].masked_fill_(empty, -torch.inf)
 
 
 def tnd_arguments(mask: Tensor | None) -> Arguments:
+    """Return FIA's arguments for the TND layout: causal with `mask`, and unmasked without."""
     mode = _UNMASKED if mask is None else _CAUSAL
     return {"input_layout": "TND", "sparse_mode": mode, "atten_mask": mask}
 
@@ -173,77 +182,85 @@ def _dequant_arguments(call: AttentionCall) -> Arguments:
     return {"dequant_scale_key": key, "dequant_scale_value": value} | modes | offsets
 
 
-def gather_blocks(cache: Tensor, blocks: Tensor) -> Tensor:
-    return cache.index_select(0, blocks).flatten(0, 1)
+def gather_blocks(kv_cache: Tensor, block_ids: Tensor) -> Tensor:
+    """Copy the given blocks of a K or V cache into [num_tokens, num_kv_heads, head_size]."""
+    return kv_cache.index_select(0, block_ids).flatten(0, 1)
 
 
-def _gather_context(call: AttentionCall, blocks: Tensor, tokens: slice) -> list[Tensor]:
-    """The keys and the values in these blocks, in the query's type."""
-    both = [gather_blocks(cache, blocks)[tokens] for cache in (call.key_cache, call.value_cache)]
+def _gather_context(call: AttentionCall, block_ids: Tensor, tokens: slice) -> list[Tensor]:
+    """Return K and V for `tokens` within these blocks, dequantized to the query's dtype."""
+    kv = [gather_blocks(cache, block_ids)[tokens] for cache in (call.key_cache, call.value_cache)]
     if call.token_scales is not None:
-        # Picked in the order in which they lie, or the whole table would be copied first.
-        picked = call.token_scales.permute(3, 0, 2, 1).index_select(1, blocks)
-        scales = picked.mT.flatten(1, 2)[:, tokens, :, None]
-        both = [codes * own for codes, own in zip(both, scales, strict=True)]
+        # Index in storage order, or torch_npu would first copy the whole scale table.
+        block_scales = call.token_scales.permute(3, 0, 2, 1).index_select(1, block_ids)
+        scales = block_scales.mT.flatten(1, 2)[:, tokens, :, None]
+        kv = [quantized * scale for quantized, scale in zip(kv, scales, strict=True)]
     elif call.channel_scales is not None:
         halves = call.channel_scales.chunk(2, dim=-1)
-        both = [(codes - zero) * own for codes, (own, zero) in zip(both, halves, strict=True)]
-    return [each.to(call.query.dtype) for each in both]
+        kv = [
+            (quantized - zero) * scale for quantized, (scale, zero) in zip(kv, halves, strict=True)
+        ]
+    return [x.to(call.query.dtype) for x in kv]
 
 
 @dataclass(frozen=True)
 class FusedAttention:
-    issuer: AttentionLauncher
+    """The `ops.paged_attention` kernel for chips that have FIA. `mask` is from `causal_mask`."""
+
+    launcher: AttentionLauncher
     mask: Tensor
 
     def __call__(self, call: AttentionCall) -> None:
-        most_rows = max_batched_query_len(call)
-        for run in nonempty_runs(call, most_rows, self.issuer, block_limit(call)):
-            form = self._packed if most_rows > 1 else self._decode
-            out, sums = (form if run.is_short else self._gathered)(call, run)
+        max_query_len = max_batched_query_len(call)
+        for run in nonempty_runs(call, max_query_len, self.launcher, block_limit(call)):
+            short_path = self._packed if max_query_len > 1 else self._decode
+            out, lse = (short_path if run.is_short else self._gathered)(call, run)
             out = out.reshape(-1, *call.out.shape[1:])
             if call.needs_lse:
-                sums = sums.reshape(out.shape[:2])
+                lse = lse.reshape(out.shape[:2])
             if call.sinks is not None:
-                total = torch.logaddexp(sums, call.sinks.float())
-                out, sums = out * (sums - total).exp()[..., None], total
+                total = torch.logaddexp(lse, call.sinks.float())
+                out, lse = out * (lse - total).exp()[..., None], total
             call.out[run.tokens] = out
             if call.log_sum_exp is not None:
-                call.log_sum_exp[run.tokens] = sums
+                call.log_sum_exp[run.tokens] = lse
 
     def _packed(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
         layout = tnd_arguments(self.mask if call.causal else None)
         fixed = _paged_arguments(call) | layout | {"query": call.query[run.tokens]}
-        return self.issuer.attention(fixed, partial(call.requests.tnd_lengths, run))
+        return self.launcher.attention(fixed, partial(call.requests.tnd_lengths, run))
 
     def _decode(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
-        lengths, table = call.seq_lens[run.requests], call.block_table[run.requests]
-        size, window = call.key_cache.shape[1], call.window
+        seq_lens, table = call.seq_lens[run.requests], call.block_table[run.requests]
+        block_size, window = call.key_cache.shape[1], call.window
         fixed = _paged_arguments(call) | _dequant_arguments(call) | {"input_layout": "BSH"}
         fixed["query"] = call.query[run.tokens].flatten(1)[:, None]
         if window:
-            # Each row gets the blocks from its window's first on, and a mask on that one's start.
-            first = (self.issuer.lengths_on_device(lengths, table.device)[:, None] - window).clamp(
-                min=0
-            )
-            tokens = torch.arange((window // size + 2) * size, device=table.device)
-            columns = first // size + tokens[: window // size + 2]
+            # Start x block table at the window's first block, and mask that block's older
+            # tokens.
+            first = (
+                self.launcher.lengths_on_device(seq_lens, table.device)[:, None] - window
+            ).clamp(min=0)
+            tokens = torch.arange((window // block_size + 2) * block_size, device=table.device)
+            columns = first // block_size + tokens[: window // block_size + 2]
             table = table.gather(1, columns.clamp(max=table.shape[1] - 1))
-            fixed["atten_mask"] = tokens < first % size
+            fixed["atten_mask"] = tokens < first % block_size
 
         def varying() -> Arguments:
-            skipped = (lengths - window).clamp(min=0) // size * size if window else 0
-            return {"actual_seq_kvlen": (lengths - skipped).clamp(min=1).tolist()}
+            skipped = (seq_lens - window).clamp(min=0) // block_size * block_size if window else 0
+            return {"actual_seq_kvlen": (seq_lens - skipped).clamp(min=1).tolist()}
 
-        return self.issuer.attention(fixed | {"block_table": table}, varying)
+        return self.launcher.attention(fixed | {"block_table": table}, varying)
 
     def _gathered(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
-        query, size = call.query[run.tokens], call.key_cache.shape[1]
+        query, block_size = call.query[run.tokens], call.key_cache.shape[1]
         length = int(call.seq_lens[run.requests.start])
         first = max(0, length - len(query) + 1 - call.window) if call.window else 0
-        blocks = call.block_table[run.requests.start, first // size : -(-length // size)]
+        blocks = call.block_table[
+            run.requests.start, first // block_size : -(-length // block_size)
+        ]
         key, value = _gather_context(
-            call, blocks, slice(first % size, first % size + length - first)
+            call, blocks, slice(first % block_size, first % block_size + length - first)
         )
         band = (call.window - 1, 0 if call.causal else len(query)) if call.window else None
         mask = self.mask if call.causal or band else None

@@ -1,16 +1,16 @@
-"""Splits a step's requests into the runs that one attention call serves."""
+"""Splits a step's requests into runs, each of which one attention call can serve."""
 
 from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
-# The fused attention takes no more in one call.
+# The most requests that FIA takes in one call.
 MAX_REQUESTS_PER_CALL = 4096
 
 
 class RequestRun(NamedTuple):
-    """Consecutive short requests, or one long one."""
+    """Consecutive short requests, or one long request, as slices of the step."""
 
     tokens: slice
     requests: slice
@@ -18,21 +18,21 @@ class RequestRun(NamedTuple):
 
 
 class BlockLimit(NamedTuple):
-    """The requests of one call may name at most the KV cache's number of blocks, in sum.
+    """CANN's limit that one FIA call references no more blocks than the KV cache has.
 
-    A block counts once for each request that has it, so a shared prefix can exceed that.
+    A block counts once for each request that uses it, so a shared prefix can exceed the limit.
     """
 
     num_blocks: int
     block_size: int
 
     def counts(self, seq_lens: Tensor) -> list[int]:
-        """The number of blocks that each request names."""
+        """Return the number of blocks that each request references, at least one."""
         return [-(-length // self.block_size) or 1 for length in seq_lens.tolist()]
 
 
 class RequestBatch(NamedTuple):
-    """A step's lengths, on the host, and its blocks, as the attention operators are given them."""
+    """A step's query starts and sequence lengths (on the host), and its block table."""
 
     query_starts: Tensor
     seq_lens: Tensor
@@ -40,35 +40,43 @@ class RequestBatch(NamedTuple):
 
     @classmethod
     def without_cache(cls, query_starts: Tensor) -> "RequestBatch":
+        """Describe requests that have no KV cache, as in encoder attention or an SSM scan."""
         return cls(query_starts, query_starts[:0], query_starts[:0])
 
-    def fits_block_limit(self, rows: int, limit: BlockLimit) -> bool:
-        """Whether one call may name the blocks of all the requests of a step of `rows` tokens."""
-        count = self.query_starts.tolist().index(rows)
-        return sum(limit.counts(self.seq_lens[:count])) <= limit.num_blocks
+    def fits_block_limit(self, num_tokens: int, limit: BlockLimit) -> bool:
+        """Whether one call may reference the blocks of all requests in a step of `num_tokens`."""
+        num_reqs = self.query_starts.tolist().index(num_tokens)
+        return sum(limit.counts(self.seq_lens[:num_reqs])) <= limit.num_blocks
 
-    def runs(self, rows: int, most_rows: int, limit: BlockLimit | None = None) -> list[RequestRun]:
-        """A request is short if it has at most `most_rows` rows. No run exceeds the `limit`."""
+    def runs(
+        self, num_tokens: int, max_query_len: int, limit: BlockLimit | None = None
+    ) -> list[RequestRun]:
+        """Group the requests of the first `num_tokens` tokens into runs that stay within `limit`.
+
+        A request is short if its query has at most `max_query_len` tokens.
+        """
         starts, runs = self.query_starts.tolist(), list[RequestRun]()
-        count = starts.index(rows)
-        blocks = limit.counts(self.seq_lens[:count]) if limit else [0] * count
-        num_blocks, named = limit.num_blocks if limit else 0, 0
-        for index, (start, end) in enumerate(pairwise(starts[: count + 1])):
-            run = RequestRun(slice(start, end), slice(index, index + 1), end - start <= most_rows)
-            named += blocks[index]
-            has_room = index % MAX_REQUESTS_PER_CALL and named <= num_blocks
+        num_reqs = starts.index(num_tokens)
+        blocks = limit.counts(self.seq_lens[:num_reqs]) if limit else [0] * num_reqs
+        num_blocks, referenced = limit.num_blocks if limit else 0, 0
+        for index, (start, end) in enumerate(pairwise(starts[: num_reqs + 1])):
+            run = RequestRun(
+                slice(start, end), slice(index, index + 1), end - start <= max_query_len
+            )
+            referenced += blocks[index]
+            has_room = index % MAX_REQUESTS_PER_CALL and referenced <= num_blocks
             if run.is_short and runs and runs[-1].is_short and has_room:
                 earlier = runs.pop()
                 run = RequestRun(
                     slice(earlier.tokens.start, end), slice(earlier.requests.start, index + 1), True
                 )
             else:
-                named = blocks[index]
+                referenced = blocks[index]
             runs.append(run)
         return runs
 
     def tnd_lengths(self, run: RequestRun) -> dict[str, object]:
-        """The arguments of the TND layout, for whichever requests own the run's rows now."""
+        """Return FIA's TND lengths and block table for the requests that now hold `run.tokens`."""
         starts, first = self.query_starts.tolist(), run.requests.start
         stop = starts.index(run.tokens.stop, first)
         return {

@@ -1,7 +1,6 @@
-"""How attention is issued: at once, or as a task of a graph that each replay renews.
+"""Launches FIA eagerly, or as an ACL graph task whose arguments are updated for each replay.
 
-A graph keeps the values that the host had at capture, and the fused attention takes its lengths
-from the host.
+FIA takes its sequence lengths as host lists, and an ACL graph freezes host values at capture.
 """
 
 from collections.abc import Callable
@@ -15,23 +14,27 @@ Arguments = dict[str, Any]
 
 
 class AttentionLauncher(Protocol):
-    def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
-        """The fused attention's result and its log-sum-exp, both valid until the next call.
+    """Decides how FIA is launched: `EagerLauncher` at once, or `GraphTasks` during capture."""
 
-        `varying` reads from the host what changes from step to step.
+    def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
+        """Launch FIA, and return its output and log-sum-exp, both valid until the next call.
+
+        `varying` returns the arguments that change from step to step, read from host buffers.
         """
 
     def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:
-        """A copy on the device of a run's lengths."""
+        """Return a device copy of a run's sequence lengths."""
 
 
 def _activation_names(fixed: Arguments) -> list[str]:
-    """The arguments that are temporaries. Keys are too, if they have no cache."""
+    """Return the arguments that are temporaries. K and V are too when there is no KV cache."""
     names = ["query", "query_rope", *(() if "block_size" in fixed else ("key", "value"))]
     return [name for name in names if name in fixed]
 
 
 class EagerLauncher:
+    """Launches FIA immediately."""
+
     def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
         queries = {name: fixed[name].contiguous() for name in _activation_names(fixed)}
         return torch_npu.npu_fused_infer_attention_score_v2(**fixed | queries | varying())
@@ -41,51 +44,56 @@ class EagerLauncher:
 
 
 class StagingBuffers:
-    """The memory that all the tasks of all graphs work in, one after another.
+    """Buffers that the FIA tasks of all ACL graphs share, since they run one at a time.
 
-    A task holds on to its tensors. Were they temporaries, no later layer could reuse their memory.
+    A task keeps its tensors alive. If those were graph temporaries, no later layer could reuse
+    their memory.
     """
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
 
     def like(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, on: Tensor) -> Tensor:
+        """Return a view of the buffer `name`, growing it on the device of `on` if needed."""
         size = torch.Size(shape).numel() * dtype.itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers[name] = on.new_empty(size, dtype=torch.uint8)
         return self._buffers[name][:size].view(dtype).view(shape)
 
     def workspace(self, needed: Tensor) -> Tensor:
+        """Return the largest FIA workspace so far, which may be `needed` itself."""
         if "workspace" not in self._buffers or self._buffers["workspace"].nbytes < needed.nbytes:
             self._buffers["workspace"] = needed
         return self._buffers["workspace"]
 
 
 class _Task:
+    """One captured FIA launch. A replay waits at it until `update` has been called."""
+
     def __init__(self, issue: Callable[[], object]) -> None:
-        self._issue, self._renewed = issue, torch_npu.npu.ExternalEvent()
+        self._issue, self._updated = issue, torch_npu.npu.ExternalEvent()
         stream = torch_npu.npu.current_stream()
-        self._renewed.wait(stream)
-        self._renewed.reset(stream)
+        self._updated.wait(stream)
+        self._updated.reset(stream)
         torch_npu.npu.graph_task_group_begin(stream)
         issue()
         self._handle = torch_npu.npu.graph_task_group_end(stream)
 
-    def renew(self, stream: Any) -> None:
+    def update(self, stream: Any) -> None:
         torch_npu.npu.graph_task_update_begin(stream, self._handle)
         self._issue()
         torch_npu.npu.graph_task_update_end(stream)
-        self._renewed.record(stream)
+        self._updated.record(stream)
 
 
 class GraphTasks:
-    """The issuer while the graphs of one row count are captured."""
+    """The launcher during capture of one token count's ACL graphs. It records FIA as tasks."""
 
-    def __init__(self, staging: StagingBuffers, rows: int, device: torch.device) -> None:
+    def __init__(self, staging: StagingBuffers, num_tokens: int, device: torch.device) -> None:
         self._staging = staging
         self._tasks: list[_Task] = []
-        # Made before the capture: in the pool, a graph's earlier temporaries could overwrite it.
-        self._lengths = torch.ones(rows, dtype=torch.int32, device=device)
+        # Allocated before capture: in the graph pool, earlier temporaries could overwrite it.
+        self._lengths = torch.ones(num_tokens, dtype=torch.int32, device=device)
         self._host_lengths: Tensor | None = None
 
     def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
@@ -94,12 +102,12 @@ class GraphTasks:
             name: staging.like(name, fixed[name].shape, query.dtype, query).copy_(fixed[name])
             for name in _activation_names(fixed)
         }
-        heads, packed = fixed["num_query_heads"], fixed["input_layout"] == "TND"
-        sums = (len(query), heads, 1) if packed else (len(query), heads, 1, 1)
+        num_heads, packed = fixed["num_query_heads"], fixed["input_layout"] == "TND"
+        lse_shape = (len(query), num_heads, 1) if packed else (len(query), num_heads, 1, 1)
         results = [
             staging.like("out", query.shape, query.dtype, query),
             staging.like(
-                "sums", sums if fixed["return_softmax_lse"] else (1,), torch.float32, query
+                "lse", lse_shape if fixed["return_softmax_lse"] else (1,), torch.float32, query
             ),
         ]
         workspace = staging.workspace(
@@ -116,12 +124,15 @@ class GraphTasks:
         return self._lengths
 
     def update(self, stream: Any) -> None:
-        """Before each replay, on a stream that the graphs do not run on."""
+        """Refresh all tasks with the current lengths. Call this before each replay.
+
+        `stream` must not be the stream that the graphs replay on.
+        """
         if self._host_lengths is not None:
             self._lengths.copy_(self._host_lengths)
         if self._tasks:
-            # The last replay may still be reading them.
+            # The previous replay may still be reading the tasks' arguments.
             torch_npu.npu.current_stream().synchronize()
         with torch_npu.npu.stream(stream):
             for task in self._tasks:
-                task.renew(stream)
+                task.update(stream)

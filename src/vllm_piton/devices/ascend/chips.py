@@ -1,4 +1,4 @@
-"""The one table of what differs between chips. docs/guides/ascend.md lists the same rows."""
+"""The one table of differences between Ascend chips. docs/guides/ascend.md has the same table."""
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -8,71 +8,76 @@ import torch
 
 from vllm_piton.errors import StartupError, UnsupportedError
 
-# The formats of `npu_format_cast`.
+# Tensor formats of `npu_format_cast`: ND is row-major, and NZ is FRACTAL_NZ.
 ND, NZ = 2, 29
-# NZ tiles the last two dimensions of a 16-bit tensor by this.
+# NZ stores the last two dimensions of a 16-bit tensor in tiles of this side.
 TILE = 16
 
 
 class Mc2(NamedTuple):
-    """One algorithm of the operators that dispatch rows to experts and combine the results."""
+    """The limits of one algorithm of MC2, the fused MoE dispatch and combine operators."""
 
     algorithm: str
     ep_sizes: Container[int]
+    # Per rank.
     max_num_tokens: int
     hidden_sizes: range
     max_num_experts: int = 1024
-    # Of the group's buffer, whatever the rows.
+    # The part of the HCCL buffer that is needed regardless of the token count.
     reserved_megabytes: int = 8
     sends_topk_weights: bool = True
-    # Whether its operators must be told of a TP group, even of one rank.
+    # Whether the operators require TP group arguments, even for a group of one rank.
     needs_tp_group: bool = False
 
 
 @dataclass(frozen=True)
 class Chip:
+    """The capabilities and limits of one Ascend chip family. The defaults are the common case."""
+
     name: str
     soc_versions: range
-    # Tells the chip before any card is opened.
+    # Identifies the chip before any NPU is initialized.
     pci_id: int | None
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
     block_sizes: tuple[int, ...] = (128, 256, 384, 512)
     cache_format: int = ND
     attention: str = "npu_fused_infer_attention_score_v2"
-    # The most elements of one head in a block.
+    # The limit on block_size * head_size in the KV cache.
     max_head_block_elements: int = 512 * 512
-    # The optional operators that the vendor's pages do not list for it.
+    # Optional operators that the vendor's documentation does not list for this chip.
     lacks: frozenset[str] = frozenset()
-    # Whether weights go to NZ whatever `weight_nz_mode` says.
+    # Whether weights are cast to NZ regardless of `weight_nz_mode`.
     always_nz: bool = False
-    # Whether int8 weights are tiled as [N, K], and not as [K, N].
+    # Whether int8 weights are cast to NZ as [N, K] instead of [K, N].
     nz_transposed: bool = False
     # Whether `npu_grouped_matmul` takes integer weights.
     quantized_experts: bool = True
-    # Those that graphs may take. The rest are for collectives and for the runtime itself.
+    # The streams available to ACL graphs. The rest are for HCCL and the runtime.
     graph_streams: int = 1800
-    # Whether a board without a PCI card has one memory for the chip and the host.
+    # Whether the NPU shares the host's memory on a board where it is not a PCI device.
     may_share_memory: bool = False
-    # Whether the groups of `npu_grouped_matmul` may end before its rows do.
+    # Whether the groups of `npu_grouped_matmul` may cover fewer than all input rows.
     partial_groups: bool = True
-    # Whether `npu_moe_init_routing_v2` gives the running total of the experts' token counts.
+    # Whether `npu_moe_init_routing_v2` returns cumulative token counts per expert.
     routes_cumulatively: bool = False
-    # Whether a GEMM of 16-bit floats can give its float32 sums unrounded.
+    # Whether a GEMM of 16-bit floats can output its float32 accumulators unrounded.
     float32_gemm_output: bool = True
-    # Whether Mooncake's engine is told each card's endpoint from a file.
+    # Whether Mooncake's transfer engine takes each NPU's endpoint from a file.
     has_endpoint_files: bool = False
     mc2: Mc2 | None = None
     hierarchical_mc2: Mc2 | None = None
 
     def has(self, operator: str) -> bool:
+        """Whether the chip has the optional torch_npu operator of this name."""
         return operator not in self.lacks
 
     @property
     def has_fused_attention(self) -> bool:
-        """That brings latent attention, the int8 cache and the log-sum-exp."""
+        """Whether the chip has FIA, which MLA, the int8 KV cache and the log-sum-exp need."""
         return self.attention == Chip.attention
 
     def unsupported(self, what: str, way_out: str) -> UnsupportedError:
+        """Return the error that says this chip cannot run `what`, followed by `way_out`."""
         return UnsupportedError(f"The Ascend {self.name} cannot run {what}. {way_out}.")
 
 
@@ -156,6 +161,7 @@ CHIPS = (
 
 
 def chip_of(soc_version: int) -> Chip:
+    """Return the chip for a value of `get_soc_version()`, or raise StartupError."""
     for chip in CHIPS:
         if soc_version in chip.soc_versions:
             return chip
@@ -166,5 +172,5 @@ def chip_of(soc_version: int) -> Chip:
 
 
 def likely_chip(pci_ids: list[int]) -> Chip:
-    """For defaults that are needed before a worker has opened its card."""
+    """Guess the chip from PCI IDs, for defaults that are needed before the NPU is initialized."""
     return next((chip for chip in CHIPS if chip.pci_id in pci_ids), _A2)

@@ -1,12 +1,12 @@
-"""A cache whose entries are picked: how they lie, and how they are written and gathered.
+"""The KV cache layout for DSA on Ascend, with scatter and gather of single entries.
 
-Its pages may lie apart, among those of other layers. torch_npu would copy such a view whole before
-it indexed it, so entries are addressed as rows of all the memory between the first page and the
-last.
+A layer's blocks may be strided, with other layers' blocks between them. torch_npu would copy such a
+view whole before indexing it, so entries are addressed as rows of one matrix that spans all memory
+from the first block to the last.
 
-In int8, the layouts are those of the vendor's operators. Keys alone have float16 scales beside
-them. A latent is followed in its row by its unrounded rotary part, and a float32 scale for each 128
-codes.
+The int8 layouts are those of the vendor's operators. Indexer keys have a separate tensor of float16
+scales. An MLA latent is followed in its row by its unquantized RoPE part, and then by one float32
+scale per 128 elements.
 """
 
 from typing import NamedTuple
@@ -22,90 +22,102 @@ _TILE = 128
 
 
 def entry_layout(shape: KVBlockShape) -> list[tuple[torch.dtype, int]]:
-    """The type and the width of an entry in each view."""
-    key, value = shape.head_size, shape.head_size_v
+    """Return the dtype and the element count of one entry in each view of the KV cache."""
+    key_size, value_size = shape.head_size, shape.head_size_v
     if not shape.scaled_by:
-        return [(shape.dtype, key), (shape.dtype, value)]
-    if not value:
-        return [(torch.int8, key), (torch.int8, 0), (torch.float16, 1)]
-    return [(torch.int8, key + 2 * value + 4 * -(-key // _TILE)), (torch.int8, 0)]
+        return [(shape.dtype, key_size), (shape.dtype, value_size)]
+    if not value_size:
+        return [(torch.int8, key_size), (torch.int8, 0), (torch.float16, 1)]
+    return [(torch.int8, key_size + 2 * value_size + 4 * -(-key_size // _TILE)), (torch.int8, 0)]
 
 
-def _rows_at(view: Tensor, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows of the memory that a view spans, and the numbers of these entries among them."""
-    width = view.shape[-1]
-    apart = view.stride(0) // width
-    rows = view.as_strided(((len(view) - 1) * apart + view.shape[1], width), (width, 1))
-    return rows, blocks.long() * apart + offsets
+def _rows_at(view: Tensor, block_ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the memory that `view` spans as a matrix, and the rows of the given entries."""
+    entry_size = view.shape[-1]
+    block_stride = view.stride(0) // entry_size
+    rows = view.as_strided(
+        ((len(view) - 1) * block_stride + view.shape[1], entry_size), (entry_size, 1)
+    )
+    return rows, block_ids.long() * block_stride + offsets
 
 
-def as_contiguous_blocks(view: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """Contiguous pages, among which are the view's, and the table for those."""
-    if (apart := view.stride(0) // view[0].numel()) == 1:
-        return view, table
-    shape = (len(view) - 1) * apart + 1, *view.shape[1:]
-    return view.as_strided(shape, (view[0].numel(), *view.stride()[1:])), table * apart
+def as_contiguous_blocks(view: Tensor, block_table: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a contiguous tensor that contains the blocks of `view`, and a block table for it."""
+    if (block_stride := view.stride(0) // view[0].numel()) == 1:
+        return view, block_table
+    shape = (len(view) - 1) * block_stride + 1, *view.shape[1:]
+    return view.as_strided(shape, (view[0].numel(), *view.stride()[1:])), block_table * block_stride
 
 
 def quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 codes, and a scale for each row."""
+    """Quantize the last dimension to symmetric int8. Return the result and scales [..., 1]."""
     scales = x.float().abs().amax(-1, keepdim=True) / 127
     return to_int8(x, scales.masked_fill(scales == 0, 1), scales.new_zeros(())), scales
 
 
 class DsaCache(NamedTuple):
+    """One DSA layer's KV cache. Each view is [num_blocks, block_size, 1, entry_size]."""
+
     keys: Tensor
     values: Tensor | None
     scales: Tensor | None
 
     @property
     def is_int8(self) -> bool:
+        """Whether the keys are quantized."""
         return self.keys.dtype == torch.int8
 
     def write(
         self, slots: Tensor, key: Tensor, value: Tensor | None, scales: Tensor | None = None
     ) -> None:
-        """All are [rows, width]. With `scales`, the keys are codes already."""
+        """Scatter entries [num_tokens, size] to `slots`. With `scales`, `key` is already int8."""
         if self.is_int8 and scales is None:
             key, scales = quantize_per_token(key)
         if scales is not None and value is not None:
             tiled = scales.repeat(1, -(-key.shape[1] // _TILE))
             key = torch.cat([x.contiguous().view(torch.int8) for x in (key, value, tiled)], dim=1)
-        # The operator takes no negative slot. Slot 0 is in the null block, which no request owns.
-        slots, size = slots.clamp(min=0), self.keys.shape[1]
-        for view, own in zip(self, (key, value, scales), strict=True):
-            if view is not None and own is not None:
-                rows, places = _rows_at(view, slots // size, slots % size)
+        # The operator rejects negative slots. Slot 0 is in the null block, which no request owns.
+        slots, block_size = slots.clamp(min=0), self.keys.shape[1]
+        for view, update in zip(self, (key, value, scales), strict=True):
+            if view is not None and update is not None:
+                rows, row_indices = _rows_at(view, slots // block_size, slots % block_size)
                 torch_npu.npu_scatter_nd_update_(
-                    rows, places[:, None], own.to(rows.dtype).contiguous()
+                    rows, row_indices[:, None], update.to(rows.dtype).contiguous()
                 )
 
     def read_raw(
-        self, blocks: Tensor, offsets: Tensor, widths: tuple[int, int], dtype: torch.dtype
+        self, block_ids: Tensor, offsets: Tensor, head_sizes: tuple[int, int], dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The keys as they lie, the values, and any scales of the keys."""
+        """Gather entries without dequantizing. Return keys, values, and key scales or None."""
 
-        def picked(view: Tensor) -> Tensor:
-            rows, places = _rows_at(view, blocks, offsets)
-            return rows.index_select(0, places.flatten()).view(*places.shape, -1)
+        def gather(view: Tensor) -> Tensor:
+            rows, row_indices = _rows_at(view, block_ids, offsets)
+            return rows.index_select(0, row_indices.flatten()).view(*row_indices.shape, -1)
 
-        keys, (key, value) = picked(self.keys), widths
-        if self.is_int8 and value:
-            values, scales = keys[..., key : key + 2 * value], keys[..., -4:]
+        keys, (key_size, value_size) = gather(self.keys), head_sizes
+        if self.is_int8 and value_size:
+            values, scales = keys[..., key_size : key_size + 2 * value_size], keys[..., -4:]
             return (
-                keys[..., :key],
+                keys[..., :key_size],
                 values.contiguous().view(dtype),
                 scales.contiguous().view(torch.float32),
             )
-        values = keys[..., :0].to(dtype) if self.values is None else picked(self.values)
-        return keys, values, None if self.scales is None else picked(self.scales).float()
+        values = keys[..., :0].to(dtype) if self.values is None else gather(self.values)
+        return keys, values, None if self.scales is None else gather(self.scales).float()
 
     def read(
-        self, table: Tensor, entries: Tensor, widths: tuple[int, int], dtype: torch.dtype
+        self, block_table: Tensor, entries: Tensor, head_sizes: tuple[int, int], dtype: torch.dtype
     ) -> Tensor:
-        """For each row its `entries`, in float32, with each key followed by its value."""
-        size = self.keys.shape[1]
-        blocks = table.gather(1, (entries // size).clamp(0, table.shape[1] - 1).long())
-        keys, values, scales = self.read_raw(blocks, entries.clamp(min=0) % size, widths, dtype)
+        """Gather and dequantize `entries` [num_tokens, n], using each token's block table.
+
+        Returns float32 [num_tokens, n, sum(head_sizes)], with each key followed by its value.
+        """
+        block_size = self.keys.shape[1]
+        block_ids = block_table.gather(
+            1, (entries // block_size).clamp(0, block_table.shape[1] - 1).long()
+        )
+        keys, values, scales = self.read_raw(
+            block_ids, entries.clamp(min=0) % block_size, head_sizes, dtype
+        )
         keys = keys.float() if scales is None else keys * scales
-        return torch.cat((keys, values.float()), dim=-1) if widths[1] else keys
+        return torch.cat((keys, values.float()), dim=-1) if head_sizes[1] else keys

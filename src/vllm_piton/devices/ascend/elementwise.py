@@ -1,4 +1,4 @@
-"""Norms, activations and rotary embedding."""
+"""RMSNorm, LayerNorm, activations (SwiGLU, GELU) and RoPE on Ascend."""
 
 import torch
 import torch_npu
@@ -7,17 +7,18 @@ from torch.nn import functional
 
 from vllm_piton.devices.ascend.chips import Chip
 
-# `npu_mrope` takes heads, and turned parts of them, in multiples of this.
+# `npu_mrope` needs the head size and the rotary dimension to be multiples of this.
 _ROTARY_MULTIPLE = 32
 
 
 def _common_dtype(x: Tensor, *others: Tensor | None) -> torch.dtype:
-    """The vendor's norms take one type, and a wider weight must not be rounded."""
-    same = all(each is None or each.dtype == x.dtype for each in others)
+    """Return one dtype for a norm's inputs, as the vendor requires, without rounding a weight."""
+    same = all(other is None or other.dtype == x.dtype for other in others)
     return x.dtype if same else torch.float32
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    """Run `ops.rms_norm` on `npu_rms_norm`."""
     wide = x.to(_common_dtype(x, weight))
     gamma = wide.new_ones(x.shape[-1]) if weight is None else weight.to(wide.dtype)
     normed, _ = torch_npu.npu_rms_norm(wide, gamma, epsilon)
@@ -27,6 +28,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
+    """Run `ops.add_rms_norm`. Return the normalized sum, and the sum as the new residual."""
     if weight is None or weight.dtype != x.dtype:
         total = x + residual
         return rms_norm(total, weight, epsilon), total
@@ -35,12 +37,14 @@ def add_rms_norm(
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    """Run `ops.layer_norm` over the last dimension."""
     dtype = _common_dtype(x, weight, bias)
-    weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
+    weight, bias = (None if other is None else other.to(dtype) for other in (weight, bias))
     return functional.layer_norm(x.to(dtype), x.shape[-1:], weight, bias, epsilon).to(x.dtype)
 
 
 def activation(x: Tensor, kind: str) -> Tensor:
+    """Apply the activation named `kind` elementwise."""
     match kind:
         case "silu":
             return functional.silu(x)
@@ -52,11 +56,12 @@ def activation(x: Tensor, kind: str) -> Tensor:
             return functional.softplus(x)
         case "quick_gelu":
             return x * (1.702 * x).sigmoid()
-    # On an NPU, torch's own GELU is the approximate one whatever it is asked for.
+    # On an NPU, torch's GELU is always the tanh approximation, whatever is requested.
     return torch_npu.npu_gelu(x, approximate={"gelu": "none", "gelu_tanh": "tanh"}[kind])
 
 
 def gated_activation(chip: Chip, x: Tensor, kind: str) -> Tensor:
+    """Return activation(gate) * up for `x` [num_tokens, 2 * n], on `npu_swiglu` if possible."""
     if kind == "silu" and chip.has("npu_swiglu"):
         return torch_npu.npu_swiglu(x.contiguous())
     gate, up = x.chunk(2, dim=-1)
@@ -73,7 +78,10 @@ def _composed_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Te
 
 
 def _mrope_input(x: Tensor) -> Tensor:
-    """[tokens, heads * width]. The kernel follows only the tokens' stride, in steps of 32 bytes."""
+    """Flatten to [num_tokens, num_heads * head_size], copying if `npu_mrope` would misread it.
+
+    The kernel honors only the token stride, and only in multiples of 32 bytes.
+    """
     x = x.flatten(1)
     stride, inner_stride = x.stride()
     fits = inner_stride == 1 and stride >= x.shape[1] and stride * x.itemsize % 32 == 0
@@ -83,20 +91,20 @@ def _mrope_input(x: Tensor) -> Tensor:
 def rotary(
     chip: Chip, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    width, turned = query.shape[-1], cos_sin.shape[-1]
-    if not chip.has("npu_mrope") or width % _ROTARY_MULTIPLE or turned % _ROTARY_MULTIPLE:
+    """Apply RoPE to `query` and `key`, each [num_tokens, num_heads, head_size], out of place."""
+    head_size, rotary_dim = query.shape[-1], cos_sin.shape[-1]
+    if not chip.has("npu_mrope") or head_size % _ROTARY_MULTIPLE or rotary_dim % _ROTARY_MULTIPLE:
         cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-        return _composed_rope(query, cos, sin, interleaved), _composed_rope(
-            key, cos, sin, interleaved
-        )
-    turned_query, turned_key = torch_npu.npu_mrope(
-        # The page also allows int32 and strides, but the kernel reads consecutive int64.
+        rope_args = cos, sin, interleaved
+        return _composed_rope(query, *rope_args), _composed_rope(key, *rope_args)
+    rotated_query, rotated_key = torch_npu.npu_mrope(
+        # The documentation allows int32 and strides, but the kernel reads contiguous int64.
         positions.long().contiguous(),
         _mrope_input(query),
         _mrope_input(key),
         cos_sin,
-        width,
-        # The operator's page spells it "interleaved", which the wheel refuses.
+        head_size,
+        # The documentation spells it "interleaved", which torch_npu rejects.
         rotary_mode="interleave" if interleaved else "half",
     )
-    return turned_query.view(query.shape), turned_key.view(key.shape)
+    return rotated_query.view(query.shape), rotated_key.view(key.shape)

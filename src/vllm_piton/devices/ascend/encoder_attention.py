@@ -1,4 +1,4 @@
-"""Attention among each request's own rows, as encoders have it."""
+"""Bidirectional attention without a KV cache on Ascend, for text and vision encoders."""
 
 from typing import NamedTuple
 
@@ -25,62 +25,64 @@ class DenseCall(NamedTuple):
     scale: float
     window: int
 
-    def padded(self, rows: slice, width: int) -> list[Tensor]:
-        given = (x[rows] for x in (self.query, self.key, self.value))
-        return [functional.pad(x, (0, width - x.shape[-1])).contiguous() for x in given]
+    def padded(self, tokens: slice, head_size: int) -> list[Tensor]:
+        """Return contiguous Q, K and V for `tokens`, zero-padded to `head_size`."""
+        qkv = (x[tokens] for x in (self.query, self.key, self.value))
+        return [functional.pad(x, (0, head_size - x.shape[-1])).contiguous() for x in qkv]
 
 
 def padded_head_size(chip: Chip, call: DenseCall) -> int | None:
-    """That to which its heads are padded, if all its requests can share a call."""
-    widest = max(call.query.shape[2], call.value.shape[2])
-    if call.window or widest > 128 or not chip.has_fused_attention:
+    """Return the head size at which all requests fit one FIA call, or None if they cannot."""
+    max_head_size = max(call.query.shape[2], call.value.shape[2])
+    if call.window or max_head_size > 128 or not chip.has_fused_attention:
         return None
-    return 64 if widest <= 64 and call.query.shape[1] == call.key.shape[1] else 128
+    return 64 if max_head_size <= 64 and call.query.shape[1] == call.key.shape[1] else 128
 
 
-def dense_attention(chip: Chip, issuer: AttentionLauncher, mask: Tensor, call: DenseCall) -> None:
-    width = padded_head_size(chip, call)
+def dense_attention(chip: Chip, launcher: AttentionLauncher, mask: Tensor, call: DenseCall) -> None:
+    """Run `ops.dense_attention`, in one FIA call if possible and otherwise per request."""
+    head_size = padded_head_size(chip, call)
     for run in RequestBatch.without_cache(call.query_starts).runs(
-        len(call.query), ANY_QUERY_LEN if width else 0
+        len(call.query), ANY_QUERY_LEN if head_size else 0
     ):
-        if width:
-            out = _packed(issuer, call, run.tokens, width)
+        if head_size:
+            out = _packed(launcher, call, run.tokens, head_size)
         elif chip.has_fused_attention:
             band = (call.window - 1, call.window - 1) if call.window else None
-            given = call.query[run.tokens], call.key[run.tokens], call.value[run.tokens]
-            out, _ = attend_unpaged(mask if band else None, *given, call.scale, band)
+            qkv = call.query[run.tokens], call.key[run.tokens], call.value[run.tokens]
+            out, _ = attend_unpaged(mask if band else None, *qkv, call.scale, band)
         else:
             out = _prompt_flash_attention(chip, call, run.tokens)
         call.out[run.tokens] = out[..., : call.out.shape[2]]
 
 
-def _packed(issuer: AttentionLauncher, call: DenseCall, rows: slice, width: int) -> Tensor:
+def _packed(launcher: AttentionLauncher, call: DenseCall, tokens: slice, head_size: int) -> Tensor:
     def varying() -> Arguments:
         starts = call.query_starts.tolist()
-        own = starts[starts.index(rows.start) + 1 : starts.index(rows.stop) + 1]
-        ends = [end - rows.start for end in own]
+        run_ends = starts[starts.index(tokens.start) + 1 : starts.index(tokens.stop) + 1]
+        ends = [end - tokens.start for end in run_ends]
         return {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
 
-    fixed = dict(zip(("query", "key", "value"), call.padded(rows, width), strict=True)) | {
+    fixed = dict(zip(("query", "key", "value"), call.padded(tokens, head_size), strict=True)) | {
         "num_query_heads": call.query.shape[1],
         "num_key_value_heads": call.key.shape[1],
         "softmax_scale": call.scale,
         "return_softmax_lse": False,
     }
-    return issuer.attention(tnd_arguments(None) | fixed, varying)[0]
+    return launcher.attention(tnd_arguments(None) | fixed, varying)[0]
 
 
-def _prompt_flash_attention(chip: Chip, call: DenseCall, rows: slice) -> Tensor:
+def _prompt_flash_attention(chip: Chip, call: DenseCall, tokens: slice) -> Tensor:
     if call.window:
-        raise chip.unsupported("an encoder with a window", "Choose another model")
-    heads, widest = call.query.shape[1], max(call.query.shape[2], call.value.shape[2])
-    given = (
-        x.repeat_interleave(heads // x.shape[1], dim=1)[None]
-        for x in call.padded(rows, widest + -widest % TILE)
+        raise chip.unsupported("an encoder with a sliding window", "Choose another model")
+    num_heads, max_head_size = call.query.shape[1], max(call.query.shape[2], call.value.shape[2])
+    qkv = (
+        x.repeat_interleave(num_heads // x.shape[1], dim=1)[None]
+        for x in call.padded(tokens, max_head_size + -max_head_size % TILE)
     )
     return torch_npu.npu_prompt_flash_attention(
-        *given,
-        num_heads=heads,
+        *qkv,
+        num_heads=num_heads,
         scale_value=call.scale,
         pre_tokens=_EVERY_TOKEN,
         next_tokens=_EVERY_TOKEN,

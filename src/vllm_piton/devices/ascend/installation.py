@@ -1,4 +1,4 @@
-"""Imports torch_npu, or says which part of the installation is wrong. It touches no NPU."""
+"""Imports torch_npu, or reports which of torch, CANN and the driver is wrong. Opens no NPU."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ def _series(version: str) -> list[str]:
 
 
 def _preload_hccl() -> None:
-    """The loader then gives torch_npu this one, in place of the one on its path."""
+    """Load the library at HCCL_SO_PATH first, so that torch_npu links to it and not the default."""
     if not (path := os.environ.get("HCCL_SO_PATH")):
         return
     is_late = "torch_npu" in sys.modules
@@ -47,6 +47,7 @@ def _cause(error: Exception) -> str:
 
 
 def load_torch_npu() -> None:
+    """Import torch_npu, or raise StartupError with the cause and the fix."""
     try:
         installed = metadata.version("torch-npu")
     except metadata.PackageNotFoundError:
@@ -59,7 +60,7 @@ def load_torch_npu() -> None:
             f"torch-npu {installed} does not match torch {torch.__version__}. Install vllm-piton "
             f"with its extra, [ascend], which brings the release that does. {_CPU_FALLBACK}"
         )
-    # Beside such a build, loading torch-npu aborts the process.
+    # Importing torch-npu into a CUDA or ROCm build of torch aborts the process.
     if torch.version.cuda or torch.version.hip:
         raise StartupError(
             f"torch {torch.__version__} is built for a GPU, and torch-npu needs the CPU build of "
@@ -68,13 +69,14 @@ def load_torch_npu() -> None:
     _preload_hccl()
     try:
         import torch_npu  # noqa: F401
-    except Exception as error:  # It raises Exception itself.
+    # torch_npu raises a bare Exception.
+    except Exception as error:
         raise StartupError(f"{_cause(error)} {_CPU_FALLBACK}") from error
 
 
 def open_error(error: Exception) -> StartupError:
-    """For an error at the first use of a card."""
+    """Return the StartupError for an `error` that CANN raised while initializing the NPU."""
     return StartupError(
         f"The NPU does not open. Most often its driver and firmware do not match CANN {CANN}, or "
-        f"another container holds the card: see `npu-smi info`. {_CPU_FALLBACK} CANN said: {error}"
+        f"another container holds the NPU: see `npu-smi info`. {_CPU_FALLBACK} CANN said: {error}"
     )

@@ -1,6 +1,7 @@
-"""The cache as the vendor's operators take it: a layer's keys in one piece, and its values in one.
+"""The KV cache layout on Ascend: per layer, one contiguous tensor for K and one for V.
 
-In ND that is the layout of the references. In NZ it is [blocks, heads * width / 16, tokens, 16].
+In ND format that is the reference layout, [num_blocks, block_size, num_kv_heads, head_size]. In NZ
+format it is [num_blocks, num_kv_heads * head_size / 16, block_size, 16].
 """
 
 import math
@@ -35,15 +36,17 @@ def _require_supported(chip: Chip, shape: KVBlockShape) -> None:
     if shape.is_dsa:
         return
     if shape.is_mla and not chip.has_fused_attention:
-        raise chip.unsupported("latent attention, which DeepSeek models have", _OTHER_MODEL)
+        raise chip.unsupported("MLA, which DeepSeek models have", _OTHER_MODEL)
     if shape.scaled_by and (shape.is_mla or not chip.has_fused_attention):
-        own = str(shape.dtype).removeprefix("torch.")
-        what = "latent attention" if shape.is_mla else "attention"
-        raise chip.unsupported(f"{what} on an int8 cache", f"Set --kv-cache-dtype to {own}")
-    widths = {shape.head_size, shape.head_size_v}
+        model_dtype = str(shape.dtype).removeprefix("torch.")
+        what = "MLA" if shape.is_mla else "attention"
+        raise chip.unsupported(
+            f"{what} on an int8 KV cache", f"Set --kv-cache-dtype to {model_dtype}"
+        )
+    head_sizes = {shape.head_size, shape.head_size_v}
     sizes = _kernel_block_sizes(chip, shape)
-    if not sizes or (chip.cache_format == NZ and (len(widths) > 1 or shape.head_size % TILE)):
-        raise chip.unsupported(f"heads of width {' and '.join(map(str, widths))}", _OTHER_MODEL)
+    if not sizes or (chip.cache_format == NZ and (len(head_sizes) > 1 or shape.head_size % TILE)):
+        raise chip.unsupported(f"head size {' and '.join(map(str, head_sizes))}", _OTHER_MODEL)
     if all(shape.block_size % size for size in sizes):
         raise chip.unsupported(
             f"this model in blocks of {shape.block_size} tokens",
@@ -52,99 +55,106 @@ def _require_supported(chip: Chip, shape: KVBlockShape) -> None:
 
 
 def _kernel_block_sizes(chip: Chip, shape: KVBlockShape) -> list[int]:
-    widest = max(shape.head_size, shape.head_size_v)
-    return [size for size in chip.block_sizes if size * widest <= chip.max_head_block_elements]
+    max_head_size = max(shape.head_size, shape.head_size_v)
+    return [
+        size for size in chip.block_sizes if size * max_head_size <= chip.max_head_block_elements
+    ]
 
 
 def kernel_block_size(chip: Chip, shape: KVBlockShape) -> int:
+    """Return the kernel block size: the largest supported divisor of the block size."""
     fitting = (size for size in _kernel_block_sizes(chip, shape) if shape.block_size % size == 0)
     return shape.block_size if shape.is_dsa else max(fitting)
 
 
 def _part_bytes(shape: CacheShape) -> list[int]:
-    """The bytes of a block's keys, of its values, and of any scales."""
+    """Return the bytes of one block's K, V and any scales, or of its two SSM states."""
     if isinstance(shape, SSMStateShape):
         return [size + -size % _ALIGNMENT for size in shape.state_bytes]
     if shape.is_dsa:
-        return [shape.block_size * width * dtype.itemsize for dtype, width in entry_layout(shape)]
-    entries, width = (
-        shape.block_size * shape.num_heads,
-        1 if shape.scaled_by else shape.dtype.itemsize,
-    )
+        return [shape.block_size * size * dtype.itemsize for dtype, size in entry_layout(shape)]
+    entries = shape.block_size * shape.num_heads
+    itemsize = 1 if shape.scaled_by else shape.dtype.itemsize
     scales = [2 * entries * 4] if shape.scaled_by == "token" else []
-    return [entries * shape.head_size * width, entries * shape.head_size_v * width, *scales]
+    return [entries * shape.head_size * itemsize, entries * shape.head_size_v * itemsize, *scales]
 
 
-def page_alignment(shape: CacheShape) -> int:
-    """So that entries, and float pages, can be addressed across the pages between."""
+def block_alignment(shape: CacheShape) -> int:
+    """Return what must divide the block stride, so that DSA can index across strided blocks."""
     if isinstance(shape, SSMStateShape) or not shape.is_dsa or shape.head_size_v:
         return 1
     return math.lcm(shape.head_size if shape.scaled_by else _part_bytes(shape)[0], _ALIGNMENT)
 
 
 def page_size_bytes(chip: Chip, shape: CacheShape) -> int:
+    """Return the bytes of one block of one layer, or raise if the chip cannot run that shape."""
     if isinstance(shape, KVBlockShape):
         _require_supported(chip, shape)
-    return (size := sum(_part_bytes(shape))) + -size % page_alignment(shape)
+    return (size := sum(_part_bytes(shape))) + -size % block_alignment(shape)
 
 
-def holds_ssm_state(page: KVBlockShape, state: SSMStateShape) -> bool:
-    """Its two parts lie in those of the keys and of the values."""
-    return all(a <= b for a, b in zip(_part_bytes(state), _part_bytes(page), strict=False))
+def fits_ssm_state(kv_shape: KVBlockShape, state: SSMStateShape) -> bool:
+    """Whether `ssm_state` fits in one block's K, and `conv_state` in its V."""
+    return all(a <= b for a, b in zip(_part_bytes(state), _part_bytes(kv_shape), strict=False))
 
 
-def _slabs(memory: Tensor, blocks: int, sizes: list[int]) -> list[Tensor]:
-    """Each is [blocks, bytes]."""
-    slabs = memory[: blocks * sum(sizes)].split([blocks * size for size in sizes])
-    return [slab.view(blocks, size) for slab, size in zip(slabs, sizes, strict=True)]
+def _slabs(memory: Tensor, num_blocks: int, sizes: list[int]) -> list[Tensor]:
+    """Split `memory` into consecutive tensors of [num_blocks, size] bytes, one per size."""
+    slabs = memory[: num_blocks * sum(sizes)].split([num_blocks * size for size in sizes])
+    return [slab.view(num_blocks, size) for slab, size in zip(slabs, sizes, strict=True)]
 
 
 def _typed(part: Tensor, dtype: torch.dtype) -> Tensor:
     return part.view(dtype) if part.numel() else part.new_empty(part.shape, dtype=dtype)
 
 
-def _nd_views(memory: Tensor, blocks: int, shape: KVBlockShape) -> LayerKVCache:
-    keys, values, *scales = _slabs(memory, blocks, _part_bytes(shape))
+def _nd_views(memory: Tensor, num_blocks: int, shape: KVBlockShape) -> LayerKVCache:
+    keys, values, *scales = _slabs(memory, num_blocks, _part_bytes(shape))
     dtype = torch.int8 if shape.scaled_by else shape.dtype
-    entries = blocks, shape.block_size, shape.num_heads
+    entries = num_blocks, shape.block_size, shape.num_heads
     return LayerKVCache(
         keys.view(dtype).view(*entries, -1),
         values.view(dtype).view(*entries, -1),
-        # Attention takes those of the keys, and those of the values, as [blocks, heads, tokens].
+        # FIA takes the K scales and the V scales each as [num_blocks, num_kv_heads, block_size].
         *(
-            each.view(torch.float32).view(2, blocks, shape.num_heads, -1).permute(1, 3, 2, 0)
-            for each in scales
+            slab.view(torch.float32).view(2, num_blocks, shape.num_heads, -1).permute(1, 3, 2, 0)
+            for slab in scales
         ),
     )
 
 
 def _dsa_views(
-    memory: Tensor, blocks: int, shape: KVBlockShape, stride: int | None
+    memory: Tensor, num_blocks: int, shape: KVBlockShape, stride: int | None
 ) -> LayerKVCache:
-    """With a `stride`, its pages lie so far apart, and each has all its parts."""
+    """Return a DSA layer's views. With `stride`, each block holds all its parts, that far apart."""
     sizes = _part_bytes(shape)
     parts = (
-        memory.as_strided((blocks, sum(sizes)), (stride, 1)).split(sizes, dim=1)
+        memory.as_strided((num_blocks, sum(sizes)), (stride, 1)).split(sizes, dim=1)
         if stride
-        else _slabs(memory, blocks, sizes)
+        else _slabs(memory, num_blocks, sizes)
     )
     return LayerKVCache(
         *(
-            _typed(part, dtype).view(blocks, shape.block_size, 1, width)
-            for part, (dtype, width) in zip(parts, entry_layout(shape), strict=True)
+            _typed(part, dtype).view(num_blocks, shape.block_size, 1, entry_size)
+            for part, (dtype, entry_size) in zip(parts, entry_layout(shape), strict=True)
         )
     )
 
 
-def _ssm_views(memory: Tensor, blocks: int, shape: SSMStateShape, host: CacheShape) -> LayerKVCache:
-    """In the slabs of the layer that shares its memory, so that both have a block in one place."""
-    states, recent, *_ = _slabs(memory, blocks, _part_bytes(host))
-    return LayerKVCache(_typed(states, shape.dtype), _typed(recent, shape.conv_dtype))
+def _ssm_views(
+    memory: Tensor, num_blocks: int, shape: SSMStateShape, shared_shape: CacheShape
+) -> LayerKVCache:
+    """Return SSM state views in the layout of the layer that shares the memory.
+
+    A block ID then refers to the same bytes in both layers.
+    """
+    ssm_state, conv_state, *_ = _slabs(memory, num_blocks, _part_bytes(shared_shape))
+    return LayerKVCache(_typed(ssm_state, shape.dtype), _typed(conv_state, shape.conv_dtype))
 
 
-def _allocate_nz(blocks: int, shape: KVBlockShape, device: torch.device) -> LayerKVCache:
-    """A format belongs to a whole allocation, so these cannot be views of one."""
-    size = blocks, shape.num_heads * shape.head_size // TILE, shape.block_size, TILE
+def _allocate_nz(num_blocks: int, shape: KVBlockShape, device: torch.device) -> LayerKVCache:
+    """Allocate K and V in NZ. A format applies to a whole allocation, so these are not views."""
+    size = num_blocks, shape.num_heads * shape.head_size // TILE, shape.block_size, TILE
     keys, values = (
         torch_npu.empty_with_format(size, dtype=shape.dtype, device=device, acl_format=NZ).zero_()
         for _ in range(2)
@@ -152,46 +162,57 @@ def _allocate_nz(blocks: int, shape: KVBlockShape, device: torch.device) -> Laye
     return LayerKVCache(keys, values)
 
 
-def _require_alike_where_shared(regions: Iterable[LayerRegion], blocks: int) -> None:
-    """Otherwise one group's block would lie across other blocks of the other group."""
+def _require_alike_where_shared(regions: Iterable[LayerRegion], num_blocks: int) -> None:
+    """Raise if layers with different layouts share memory: their blocks would overlap."""
     spans = sorted({(r.offset, r.block_stride, *_part_bytes(r.shape)) for r in regions})
     for (offset, stride, *_), (following, *_) in pairwise(spans):
-        if offset + blocks * stride > following:
+        if offset + num_blocks * stride > following:
             raise StartupError(
-                "On Ascend, layers whose pages differ cannot share the cache. Pass "
+                "On Ascend, layers with different block layouts cannot share the KV cache. Pass "
                 "--disable-hybrid-kv-cache-manager."
             )
 
 
 def allocate_kv_cache(
-    chip: Chip, device: torch.device, size: int, blocks: int, regions: Mapping[str, LayerRegion]
+    chip: Chip, device: torch.device, size: int, num_blocks: int, regions: Mapping[str, LayerRegion]
 ) -> KVCachePool:
+    """Allocate a zeroed KV cache of `size` bytes, with views for each layer in `regions`."""
     paged = {
         r: r.shape
         for r in regions.values()
         if isinstance(r.shape, KVBlockShape) and not r.shape.is_dsa
     }
-    _require_alike_where_shared(paged, blocks)
-    is_tiled = chip.cache_format == NZ
-    hosts = {} if is_tiled else {region.offset: shape for region, shape in paged.items()}
-    needs_memory = not is_tiled or len(paged) < len(set(regions.values()))
+    _require_alike_where_shared(paged, num_blocks)
+    is_nz = chip.cache_format == NZ
+    shape_at_offset = {} if is_nz else {region.offset: shape for region, shape in paged.items()}
+    needs_memory = not is_nz or len(paged) < len(set(regions.values()))
     memory = torch.zeros(size * needs_memory, dtype=torch.uint8, device=device)
 
     def view(region: LayerRegion) -> LayerKVCache:
-        own, shape = memory[region.offset :], region.shape
+        layer_memory, shape = memory[region.offset :], region.shape
         if isinstance(shape, SSMStateShape):
-            return _ssm_views(own, blocks, shape, hosts.get(region.offset, shape))
+            return _ssm_views(
+                layer_memory, num_blocks, shape, shape_at_offset.get(region.offset, shape)
+            )
         if shape.is_dsa:
             is_alone = region.block_stride == page_size_bytes(chip, shape)
-            return _dsa_views(own, blocks, shape, None if is_alone else region.block_stride)
-        page = replace(shape, block_size=kernel_block_size(chip, shape))
-        pages = blocks * shape.block_size // page.block_size
-        return _allocate_nz(pages, page, device) if is_tiled else _nd_views(own, pages, page)
+            return _dsa_views(
+                layer_memory, num_blocks, shape, None if is_alone else region.block_stride
+            )
+        kernel_shape = replace(shape, block_size=kernel_block_size(chip, shape))
+        num_kernel_blocks = num_blocks * shape.block_size // kernel_shape.block_size
+        return (
+            _allocate_nz(num_kernel_blocks, kernel_shape, device)
+            if is_nz
+            else _nd_views(layer_memory, num_kernel_blocks, kernel_shape)
+        )
 
     views = {region: view(region) for region in set(regions.values())}
-    tiles = [each for region in paged for each in views[region].views if is_tiled]
-    allocations = [*[memory] * needs_memory, *tiles]
-    return KVCachePool(allocations, {name: views[each] for name, each in regions.items()}, blocks)
+    nz_tensors = [tensor for region in paged for tensor in views[region].views if is_nz]
+    allocations = [*[memory] * needs_memory, *nz_tensors]
+    return KVCachePool(
+        allocations, {name: views[region] for name, region in regions.items()}, num_blocks
+    )
 
 
 class AscendKVCache:
@@ -209,13 +230,13 @@ class AscendKVCache:
         return page_size_bytes(self._chip, shape)
 
     def block_alignment(self, shape: CacheShape) -> int:
-        return page_alignment(shape)
+        return block_alignment(shape)
 
     def kernel_block_size(self, shape: KVBlockShape) -> int:
         return kernel_block_size(self._chip, shape)
 
     def fits_ssm_state(self, block: KVBlockShape, state: SSMStateShape) -> bool:
-        return holds_ssm_state(block, state)
+        return fits_ssm_state(block, state)
 
     def allocate(
         self, size: int, num_blocks: int, regions: Mapping[str, LayerRegion]

@@ -1,4 +1,7 @@
-"""Single tokens between the card's cache and the host, and what Mooncake's engine needs."""
+"""KV transfer on Ascend: copies tokens between the NPU's KV cache and the host, for connectors.
+
+It also configures the NPU's endpoint for Mooncake's transfer engine.
+"""
 
 import json
 import os
@@ -22,71 +25,80 @@ ENDPOINT_VARIABLE = "ASCEND_LOCAL_COMM_RES"
 def read_tokens(
     chip: Chip, cache: LayerKVCache, shape: KVBlockShape, slots: Tensor
 ) -> list[Tensor]:
+    """Copy K, V and any per-token scales at `slots` to the host, without dequantizing.
+
+    Each result is [num_tokens, num_kv_heads, size].
+    """
     if shape.is_dsa:
         return _read_entries(cache, shape, slots.to(cache.keys.device))
-    size = kernel_block_size(chip, shape)
-    blocks, places = (slots // size).unique(return_inverse=True)
-    rows, blocks = places * size + slots % size, blocks.to(cache.keys.device)
+    block_size = kernel_block_size(chip, shape)
+    block_ids, inverse = (slots // block_size).unique(return_inverse=True)
+    token_indices = inverse * block_size + slots % block_size
+    block_ids = block_ids.to(cache.keys.device)
     if chip.cache_format == NZ:
-        # No operator picks blocks of an NZ tensor.
-        plain = (torch_npu.npu_format_cast(view, ND) for view in cache.views)
-        pages = [view.index_select(0, blocks).cpu().transpose(1, 2) for view in plain]
+        # No operator can index the blocks of an NZ tensor.
+        nd_views = (torch_npu.npu_format_cast(view, ND) for view in cache.views)
+        blocks = [view.index_select(0, block_ids).cpu().transpose(1, 2) for view in nd_views]
     else:
-        pages = [view.index_select(0, blocks).cpu() for view in (cache.keys, cache.values)]
+        blocks = [view.index_select(0, block_ids).cpu() for view in (cache.keys, cache.values)]
     if cache.token_scales is not None:
-        # Picked in the order in which they lie, or the whole table would be copied first.
-        picked = cache.token_scales.permute(3, 0, 2, 1).index_select(1, blocks)
-        pages.append(picked.cpu().permute(1, 3, 2, 0))
-    return [own.reshape(len(blocks) * size, shape.num_heads, -1)[rows] for own in pages]
+        # Index in storage order, or torch_npu would first copy the whole scale table.
+        block_scales = cache.token_scales.permute(3, 0, 2, 1).index_select(1, block_ids)
+        blocks.append(block_scales.cpu().permute(1, 3, 2, 0))
+    return [
+        part.reshape(len(block_ids) * block_size, shape.num_heads, -1)[token_indices]
+        for part in blocks
+    ]
 
 
 def _read_entries(cache: LayerKVCache, shape: KVBlockShape, slots: Tensor) -> list[Tensor]:
     where = (slots // shape.block_size, slots % shape.block_size)
-    widths = (shape.head_size, shape.head_size_v)
-    keys, values, scales = DsaCache(*cache.dsa_args).read_raw(*where, widths, shape.dtype)
+    head_sizes = (shape.head_size, shape.head_size_v)
+    keys, values, scales = DsaCache(*cache.dsa_args).read_raw(*where, head_sizes, shape.dtype)
     parts = [keys.cpu(), values.cpu()]
     if scales is not None:
-        codes, own = (
+        quantized, value_scales = (
             quantize_per_token(parts[1]) if shape.head_size_v else (parts[0][:, :0], scales.cpu())
         )
-        parts = [parts[0], codes, torch.cat((scales.cpu(), own), dim=1)]
-    return [each[:, None] for each in parts]
+        parts = [parts[0], quantized, torch.cat((scales.cpu(), value_scales), dim=1)]
+    return [part[:, None] for part in parts]
 
 
 def _write_entries(
     cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
-    keys, values, *scales = (each[:, 0] for each in parts)
+    keys, values, *scales = (part[:, 0] for part in parts)
     values = (values * scales[0][:, 1:]).to(shape.dtype) if scales else values
-    own = [each[:, :1] for each in scales]
-    DsaCache(*cache.dsa_args).write(slots, keys, values if shape.head_size_v else None, *own)
+    key_scales = [part[:, :1] for part in scales]
+    DsaCache(*cache.dsa_args).write(slots, keys, values if shape.head_size_v else None, *key_scales)
 
 
 def write_tokens(
     chip: Chip, cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
-    slots, keys, values, *scales = (each.to(cache.keys.device) for each in (slots, *parts))
+    """Write `parts`, as `read_tokens` returns them, to the KV cache at `slots`."""
+    slots, keys, values, *scales = (x.to(cache.keys.device) for x in (slots, *parts))
     if shape.is_dsa:
         _write_entries(cache, shape, slots, [keys, values, *scales])
         return
     write_kv_cache(chip, keys, values, cache.keys, cache.values, None, None, slots)
     if cache.token_scales is not None:
-        for table, own in zip(
+        for table, new_scales in zip(
             cache.token_scales.permute(3, 0, 2, 1), scales[0].unbind(-1), strict=True
         ):
-            store_scales(table, slots, own.contiguous())
+            store_scales(table, slots, new_scales.contiguous())
 
 
-def export_endpoint(chip: Chip, folder: str, card: int) -> None:
-    """`card` is the host's own number of it."""
+def export_endpoint(chip: Chip, folder: str, npu_id: int) -> None:
+    """Set ASCEND_LOCAL_COMM_RES from the endpoint file in `folder` for a physical NPU ID."""
     if not chip.has_endpoint_files:
         raise chip.unsupported("with ascend_local_comm_res_path", "Leave it out")
-    file = Path(folder, f"ub_endpoint_npu_{card}.json")
+    file = Path(folder, f"ub_endpoint_npu_{npu_id}.json")
     try:
         os.environ[ENDPOINT_VARIABLE] = json.dumps(json.loads(file.read_bytes()))
     except (OSError, ValueError) as error:
         raise StartupError(
-            f"ascend_local_comm_res_path must have {file.name} for NPU {card}, in JSON: {error}"
+            f"ascend_local_comm_res_path must have {file.name} for NPU {npu_id}, in JSON: {error}"
         ) from None
 
 

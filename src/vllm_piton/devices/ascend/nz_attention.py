@@ -1,4 +1,4 @@
-"""Attention over an NZ cache, for a chip without the fused operator. It needs the NNAL package."""
+"""Paged attention on an NZ KV cache, for chips without FIA. It needs ATB, from the NNAL package."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,22 +12,24 @@ from vllm_piton.devices.ascend.attention_runs import RequestRun
 from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
 
-# Bounds the mask, which has an element for each row and each token.
-_MOST_ROWS = 512
-# Not infinity: a window can mask all of a token's first block, of which that would make NaN.
+# The most query tokens per call. It bounds the mask, which is [query_len, seq_len].
+_MAX_QUERY_LEN = 512
+# Finite, because a sliding window can mask a token's whole first block, which would give NaN.
 _BEFORE_WINDOW = -10000.0
 
 
 def max_batched_query_len(call: AttentionCall) -> int:
-    """The operator for requests of one row takes no mask, and so no window."""
+    """Return 1, or 0 with a sliding window, because the batched decode operator takes no mask."""
     return 0 if call.window else 1
 
 
-def _mask(rows: int, length: int, window: int, device: torch.device) -> Tensor:
-    """For the last rows of a sequence, as [1, tokens / 16, rows, 16] with both sides padded."""
-    own = torch.arange(length - rows, length + -rows % TILE, device=device, dtype=torch.int32)
-    tokens = torch.arange(length + -length % TILE, device=device, dtype=torch.int32)
-    distance = own[:, None] - tokens.view(1, -1, 1, TILE)
+def _mask(query_len: int, seq_len: int, window: int, device: torch.device) -> Tensor:
+    """Return the NZ mask for a sequence's last tokens: [1, seq_len / 16, query_len, 16], padded."""
+    query_positions = torch.arange(
+        seq_len - query_len, seq_len + -query_len % TILE, device=device, dtype=torch.int32
+    )
+    key_positions = torch.arange(seq_len + -seq_len % TILE, device=device, dtype=torch.int32)
+    distance = query_positions[:, None] - key_positions.view(1, -1, 1, TILE)
     mask = torch.zeros_like(distance, dtype=torch.float16).masked_fill_(distance < 0, -torch.inf)
     if window:
         mask.masked_fill_(distance >= window, _BEFORE_WINDOW)
@@ -36,8 +38,10 @@ def _mask(rows: int, length: int, window: int, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class NzAttention:
+    """The `ops.paged_attention` kernel for chips whose KV cache is in NZ format."""
+
     chip: Chip
-    issuer: AttentionLauncher
+    launcher: AttentionLauncher
 
     def __call__(self, call: AttentionCall) -> None:
         if call.soft_cap or call.alibi_slopes is not None or call.needs_lse:
@@ -50,23 +54,25 @@ class NzAttention:
             (self._decode if run.is_short else self._prefill)(call, run)
 
     def _decode(self, call: AttentionCall, run: RequestRun) -> None:
-        lengths = self.issuer.lengths_on_device(call.seq_lens[run.requests], call.query.device)
-        self._issue(torch_npu._npu_paged_attention, call, run, context_lens=lengths)
+        seq_lens = self.launcher.lengths_on_device(call.seq_lens[run.requests], call.query.device)
+        self._issue(torch_npu._npu_paged_attention, call, run, context_lens=seq_lens)
 
     def _prefill(self, call: AttentionCall, run: RequestRun) -> None:
-        for start in range(run.tokens.start, run.tokens.stop, _MOST_ROWS):
-            stop, device = min(start + _MOST_ROWS, run.tokens.stop), call.query.device
-            lengths = call.seq_lens[run.requests] - (run.tokens.stop - stop)
+        for start in range(run.tokens.start, run.tokens.stop, _MAX_QUERY_LEN):
+            stop, device = min(start + _MAX_QUERY_LEN, run.tokens.stop), call.query.device
+            seq_lens = call.seq_lens[run.requests] - (run.tokens.stop - stop)
             self._issue(
                 torch_npu._npu_paged_attention_splitfuse,
                 call,
                 run._replace(tokens=slice(start, stop)),
-                context_lens=lengths.to(device),
-                seq_len=lengths.new_tensor([stop - start]),
-                mask=_mask(stop - start, int(lengths), call.window, device),
+                context_lens=seq_lens.to(device),
+                seq_len=seq_lens.new_tensor([stop - start]),
+                mask=_mask(stop - start, int(seq_lens), call.window, device),
             )
 
-    def _issue(self, operator: Any, call: AttentionCall, run: RequestRun, **own: Tensor) -> None:
+    def _issue(
+        self, operator: Any, call: AttentionCall, run: RequestRun, **extra_args: Tensor
+    ) -> None:
         query = call.query[run.tokens].contiguous()
         out = torch.empty_like(query)
         operator(
@@ -78,6 +84,6 @@ class NzAttention:
             num_heads=query.shape[1],
             scale_value=call.scale,
             out=out,
-            **own,
+            **extra_args,
         )
         call.out[run.tokens] = out

@@ -1,4 +1,7 @@
-"""Sampling without 64-bit arithmetic on the card. A seed gives the draw that it gives on a CPU."""
+"""Sampling on Ascend: penalties, temperature, min-p, top-k and top-p.
+
+It uses no 64-bit arithmetic on the NPU, yet a seed samples the same token as on the CPU.
+"""
 
 import numpy as np
 import torch
@@ -12,14 +15,17 @@ _MAX_FUSED_TOP_K = 1024
 
 
 def penalize(logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor) -> None:
-    """The host counts the tokens, so the card touches only those that were seen."""
+    """Apply repetition, frequency and presence penalties to `logits` in place.
+
+    The host counts the tokens, so the NPU touches only the logits of tokens that have occurred.
+    """
     history, seen, factors = tokens.numpy(), [], []
     for row, ((start, generated, end), (repetition, frequency, presence)) in enumerate(
         zip(spans.tolist(), penalties.tolist(), strict=True)
     ):
-        own, places = np.unique(history[start:end], return_inverse=True)
-        counts = np.bincount(places[generated - start :], minlength=len(own))
-        seen.append(np.stack((np.full_like(own, row), own)))
+        unique_ids, inverse = np.unique(history[start:end], return_inverse=True)
+        counts = np.bincount(inverse[generated - start :], minlength=len(unique_ids))
+        seen.append(np.stack((np.full_like(unique_ids, row), unique_ids)))
         cost = np.where(counts > 0, frequency * counts + presence, 0)
         factors.append(np.stack((np.full_like(cost, repetition), cost)))
     rows, columns = torch.from_numpy(np.hstack(seen)).long().to(logits.device)
@@ -29,7 +35,7 @@ def penalize(logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor) -
 
 
 def _shifted(words: Tensor, bits: int) -> Tensor:
-    """Of int32 words, as if they had no sign."""
+    """Shift int32 `words` right logically, as if they were unsigned."""
     return words >> bits & (1 << 32 - bits) - 1
 
 
@@ -40,6 +46,7 @@ def _mixed(words: Tensor) -> Tensor:
 
 
 def _exponential_noise(seeds: Tensor, positions: Tensor, like: Tensor) -> Tensor:
+    """Return Exp(1) noise in the shape of `like`, hashed from seed, position and token ID."""
     inner, outer = torch.stack(noise_seeds(seeds, positions)).int().to(like.device)
     tokens = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
     bits = _mixed(_mixed(tokens + inner) ^ outer)
@@ -47,11 +54,11 @@ def _exponential_noise(seeds: Tensor, positions: Tensor, like: Tensor) -> Tensor
 
 
 def _top_k_top_p_threshold(chip: Chip, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Each row's lowest logit within both cuts. Those that tie with it stay too."""
-    vocabulary, device = logits.shape[1], logits.device
-    top_k = top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary)
-    most = int(top_k.max())
-    if most <= _MAX_FUSED_TOP_K and chip.has("npu_top_k_top_p"):
+    """Return the lowest logit that top-k and top-p keep, [num_logits, 1]. Ties are kept too."""
+    vocab_size, device = logits.shape[1], logits.device
+    top_k = top_k.where(top_k > 0, vocab_size).clamp(max=vocab_size)
+    max_top_k = int(top_k.max())
+    if max_top_k <= _MAX_FUSED_TOP_K and chip.has("npu_top_k_top_p"):
         kept = torch_npu.npu_top_k_top_p(logits, top_p.to(device), top_k.int().to(device))
         return kept.masked_fill(kept == -torch.inf, 0).amin(-1, keepdim=True)
     kth, top_p = top_k[:, None].to(device) - 1, top_p[:, None].to(device)
@@ -71,16 +78,23 @@ def sample(
     seeds: Tensor,
     positions: Tensor,
 ) -> Tensor:
-    peaks, tokens = logits.amax(-1), logits.argmax(-1)
+    """Sample a token ID from each row of `logits` [num_logits, vocab_size].
+
+    The sampling parameters are host tensors. Temperature 0 is greedy, and a row without a valid
+    logit gives `NO_TOKEN`.
+    """
+    max_logits, tokens = logits.amax(-1), logits.argmax(-1)
     if (random := temperature > 0).any():
-        heat, floor = torch.stack((temperature, min_p.log()))[..., None].to(logits.device)
+        temperatures, log_min_p = torch.stack((temperature, min_p.log()))[..., None].to(
+            logits.device
+        )
         largest = torch.finfo(logits.dtype).max
-        below_peak = logits.clamp(max=largest) - peaks.clamp(max=largest)[:, None]
-        scaled = below_peak / heat.where(heat > 0, 1)
-        scaled = scaled.masked_fill(scaled < floor, -torch.inf)
+        shifted = logits.clamp(max=largest) - max_logits.clamp(max=largest)[:, None]
+        scaled = shifted / temperatures.where(temperatures > 0, 1)
+        scaled = scaled.masked_fill(scaled < log_min_p, -torch.inf)
         if (random & ((top_k > 0) | (top_p < 1))).any():
-            least = _top_k_top_p_threshold(chip, scaled, top_k.where(random, 1), top_p)
-            scaled = scaled.masked_fill(scaled < least, -torch.inf)
-        drawn = (scaled.exp() / _exponential_noise(seeds, positions, logits)).argmax(-1)
-        tokens = drawn.where(heat[:, 0] > 0, tokens)
-    return tokens.where(peaks > -torch.inf, NO_TOKEN)
+            threshold = _top_k_top_p_threshold(chip, scaled, top_k.where(random, 1), top_p)
+            scaled = scaled.masked_fill(scaled < threshold, -torch.inf)
+        sampled = (scaled.exp() / _exponential_noise(seeds, positions, logits)).argmax(-1)
+        tokens = sampled.where(temperatures[:, 0] > 0, tokens)
+    return tokens.where(max_logits > -torch.inf, NO_TOKEN)

@@ -1,4 +1,4 @@
-"""Gives a card's memory back, and keeps the tensors that were in it."""
+"""Sleep mode on Ascend: frees NPU memory while the tensor objects stay valid."""
 
 from collections.abc import Callable, Iterable
 
@@ -12,7 +12,11 @@ def _bytes(storage: torch.UntypedStorage, size: int) -> Tensor:
 
 
 def release(tensors: Iterable[Tensor], keep: bool) -> Callable[[], None]:
-    """Their storages are emptied, so that every view follows. That takes the plain format."""
+    """Free the storage of the NPU `tensors`, and return a function that reallocates it.
+
+    With `keep` the contents are restored from a host copy, and otherwise zeroed. Resizing the
+    storage affects every view of it, and works only in ND format.
+    """
     sizes = {x.untyped_storage(): x.untyped_storage().nbytes() for x in tensors if not x.is_cpu}
     copies = {storage: _bytes(storage, size).cpu() for storage, size in sizes.items() if keep}
     torch_npu.npu.synchronize()
@@ -23,7 +27,7 @@ def release(tensors: Iterable[Tensor], keep: bool) -> Callable[[], None]:
     def restore() -> None:
         for storage, size in sizes.items():
             storage.resize_(size)
-            own = _bytes(storage, size)
-            own.copy_(copies.pop(storage)) if keep else own.zero_()
+            restored = _bytes(storage, size)
+            restored.copy_(copies.pop(storage)) if keep else restored.zero_()
 
     return restore

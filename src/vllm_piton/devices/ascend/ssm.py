@@ -1,7 +1,8 @@
-"""The operators of state-space layers. States are gathered from their blocks, and scattered back.
+"""SSM layers (Mamba, gated delta net) on Ascend: causal conv1d and the scan.
 
-The vendor's convolution takes only three taps, where the published models have four. Its chunked
-delta rule wants decays above -1, which theirs are not. So both are composed here.
+SSM state is gathered from its blocks and scattered back. The vendor's convolution supports only a
+kernel size of 3, and published models have 4. Its chunked delta rule needs log decays above -1,
+which those models exceed. So both are composed from plain operators here.
 """
 
 from collections.abc import Sequence
@@ -19,43 +20,51 @@ from vllm_piton.devices.ascend.elementwise import activation
 _CHUNK = 64
 
 
-def _gather_state(states: Tensor, sources: Tensor, shape: Sequence[int]) -> Tensor:
-    own = states.index_select(0, sources.clamp(min=0))[:, : torch.Size(shape).numel()]
-    return own.masked_fill(sources[:, None] < 0, 0).view(-1, *shape)
+def _gather_state(state_cache: Tensor, sources: Tensor, shape: Sequence[int]) -> Tensor:
+    """Gather the state in each of the blocks `sources`, or zeros where that is negative."""
+    state = state_cache.index_select(0, sources.clamp(min=0))[:, : torch.Size(shape).numel()]
+    return state.masked_fill(sources[:, None] < 0, 0).view(-1, *shape)
 
 
-def _scatter_state(states: Tensor, targets: Tensor, new: Tensor) -> None:
-    """What has no target goes to the null block."""
-    rows = new.flatten(1).to(states.dtype)
-    rows = functional.pad(rows, (0, states.shape[1] - rows.shape[1]))
-    torch_npu.npu_scatter_nd_update_(states, targets.clamp(min=0)[:, None], rows)
+def _scatter_state(state_cache: Tensor, targets: Tensor, new: Tensor) -> None:
+    """Write each new state to its block in `targets`, or to the null block if that is negative."""
+    rows = new.flatten(1).to(state_cache.dtype)
+    rows = functional.pad(rows, (0, state_cache.shape[1] - rows.shape[1]))
+    torch_npu.npu_scatter_nd_update_(state_cache, targets.clamp(min=0)[:, None], rows)
 
 
 def causal_conv1d(
     x: Tensor,
     taps: Tensor,
     bias: Tensor | None,
-    states: Tensor,
+    conv_state: Tensor,
     depths: Tensor,
     sources: Tensor,
     targets: Tensor,
     kind: str,
 ) -> Tensor:
-    """A row meets its request's earlier rows as far as there are some, and then its state."""
-    kept, (rows, channels) = len(taps) - 1, x.shape
-    earlier = _gather_state(states, sources, (kept, channels)).flatten(0, 1).to(x.dtype)
-    row = torch.arange(rows, device=x.device)[:, None]
-    back = torch.arange(kept, -1, -1, device=x.device)
-    short_of = back - depths[:, None]
-    places = torch.where(short_of > 0, rows + (row + 1) * kept - short_of, row - back)
-    window = torch.cat((x, earlier)).index_select(0, places.flatten()).view(rows, -1, channels)
-    _scatter_state(states, targets, window[:, 1:])
+    """Run `ops.causal_conv1d` on `x` [num_tokens, channels], and update `conv_state`.
+
+    A token's window reads its request's earlier tokens in this step, and the rest from the state.
+    """
+    state_len, (num_tokens, channels) = len(taps) - 1, x.shape
+    earlier = _gather_state(conv_state, sources, (state_len, channels)).flatten(0, 1).to(x.dtype)
+    token = torch.arange(num_tokens, device=x.device)[:, None]
+    back = torch.arange(state_len, -1, -1, device=x.device)
+    from_state = back - depths[:, None]
+    indices = torch.where(
+        from_state > 0, num_tokens + (token + 1) * state_len - from_state, token - back
+    )
+    window = (
+        torch.cat((x, earlier)).index_select(0, indices.flatten()).view(num_tokens, -1, channels)
+    )
+    _scatter_state(conv_state, targets, window[:, 1:])
     out = (window * taps.float()).sum(1) + (0 if bias is None else bias)
     return (out if kind == "identity" else activation(out, kind)).to(x.dtype)
 
 
 class ScanInputs(NamedTuple):
-    """Of a recurrence, each [rows, heads, ...]."""
+    """The per-token inputs of `ssm_scan`, each [num_tokens, num_heads, ...]."""
 
     query: Tensor
     key: Tensor
@@ -63,12 +72,13 @@ class ScanInputs(NamedTuple):
     decays: Tensor
     strengths: Tensor
 
-    def part(self, rows: slice) -> "ScanInputs":
-        return ScanInputs(*(each[rows] for each in self))
+    def part(self, tokens: slice) -> "ScanInputs":
+        """Return the inputs of a slice of the tokens."""
+        return ScanInputs(*(x[tokens] for x in self))
 
 
 def _unit_inverse(lower: Tensor) -> Tensor:
-    """Of the identity plus a strictly lower triangle, from ever larger blocks on the diagonal."""
+    """Invert I + `lower`, a strictly lower triangle, by doubling blocks along the diagonal."""
     index = torch.arange(lower.shape[-1], device=lower.device)
     inverse, size = (index[:, None] == index).to(lower.dtype), 1
     while size < len(index):
@@ -78,54 +88,59 @@ def _unit_inverse(lower: Tensor) -> Tensor:
     return inverse
 
 
-def _chunked_scan(state: Tensor, given: ScanInputs, corrects: bool) -> tuple[Tensor, Tensor]:
-    """For equally long requests. What needs no state is done for all chunks at once."""
-    requests, heads = state.shape[:2]
-    length = len(given.value) // requests
-    size = min(_CHUNK, length)
+def _chunked_scan(state: Tensor, inputs: ScanInputs, corrects: bool) -> tuple[Tensor, Tensor]:
+    """Scan requests of equal length in chunks. Return the outputs and the final states.
+
+    Terms that do not depend on the state are computed for all chunks at once.
+    """
+    num_reqs, num_heads = state.shape[:2]
+    length = len(inputs.value) // num_reqs
+    chunk_size = min(_CHUNK, length)
 
     def chunked(x: Tensor) -> Tensor:
-        """[chunks, requests, heads, size, width]"""
+        """Reshape to [num_chunks, num_reqs, num_heads, chunk_size, head_size]."""
         x = (
             x.float()
-            .reshape(requests, length, x.shape[1], -1)
-            .repeat_interleave(heads // x.shape[1], dim=2)
+            .reshape(num_reqs, length, x.shape[1], -1)
+            .repeat_interleave(num_heads // x.shape[1], dim=2)
         )
-        x = functional.pad(x, (0, 0, 0, 0, 0, -length % size))
-        return x.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
+        x = functional.pad(x, (0, 0, 0, 0, 0, -length % chunk_size))
+        return x.unflatten(1, (-1, chunk_size)).permute(1, 0, 3, 2, 4)
 
-    query, key, value, decays, strengths = map(chunked, given)
-    faded, index = decays.cumsum(-2), torch.arange(size, device=state.device)
-    fading = (faded - faded.mT).masked_fill(index[:, None] < index, -torch.inf).exp()
-    updates, recalling = strengths * value, strengths * faded.exp() * key
+    query, key, value, decays, strengths = map(chunked, inputs)
+    cum_decay, index = decays.cumsum(-2), torch.arange(chunk_size, device=state.device)
+    decay_matrix = (cum_decay - cum_decay.mT).masked_fill(index[:, None] < index, -torch.inf).exp()
+    updates, decayed_key = strengths * value, strengths * cum_decay.exp() * key
     if corrects:
-        inverse = _unit_inverse(strengths * (key @ key.mT) * fading)
-        updates, recalling = inverse @ updates, inverse @ recalling
-    reading, within, last = query * faded.exp(), query @ key.mT * fading, faded[..., -1:, :]
-    writing, kept, outs = (key * (last - faded).exp()).mT, last.exp(), []
+        inverse = _unit_inverse(strengths * (key @ key.mT) * decay_matrix)
+        updates, decayed_key = inverse @ updates, inverse @ decayed_key
+    decayed_query = query * cum_decay.exp()
+    intra_scores = query @ key.mT * decay_matrix
+    last = cum_decay[..., -1:, :]
+    state_key, chunk_decay, outs = (key * (last - cum_decay).exp()).mT, last.exp(), []
 
     state = state.float()
-    for nth, update in enumerate(updates):
-        update = update - recalling[nth] @ state if corrects else update
-        outs.append(reading[nth] @ state + within[nth] @ update)
-        state = state * kept[nth] + writing[nth] @ update
+    for chunk, update in enumerate(updates):
+        update = update - decayed_key[chunk] @ state if corrects else update
+        outs.append(decayed_query[chunk] @ state + intra_scores[chunk] @ update)
+        state = state * chunk_decay[chunk] + state_key[chunk] @ update
     return torch.cat(outs, dim=2)[:, :, :length].transpose(1, 2).flatten(0, 1), state
 
 
-def _fused_delta_rule(state: Tensor, given: ScanInputs) -> tuple[Tensor, Tensor]:
-    """For requests of one row."""
-    turned = state.mT.to(torch.bfloat16).contiguous()
+def _fused_delta_rule(state: Tensor, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
+    """Run the vendor's gated delta rule on one-token requests. Return outputs and states."""
+    transposed = state.mT.to(torch.bfloat16).contiguous()
     blocks = torch.arange(len(state), dtype=torch.int32, device=state.device)
     out = torch_npu.npu_recurrent_gated_delta_rule(
-        *(each.contiguous() for each in given[:3]),
-        turned,
-        beta=given.strengths.to(torch.bfloat16).contiguous(),
+        *(x.contiguous() for x in inputs[:3]),
+        transposed,
+        beta=inputs.strengths.to(torch.bfloat16).contiguous(),
         scale=1.0,
         actual_seq_lengths=torch.ones_like(blocks),
         ssm_state_indices=blocks,
-        g=given.decays.float().contiguous(),
+        g=inputs.decays.float().contiguous(),
     )
-    return out, turned.mT
+    return out, transposed.mT
 
 
 def ssm_scan(
@@ -135,34 +150,41 @@ def ssm_scan(
     value: Tensor,
     decays: Tensor,
     strengths: Tensor | None,
-    states: Tensor,
+    ssm_state: Tensor,
     query_starts: Tensor,
     sources: Tensor,
     targets: Tensor,
     scale: float,
     corrects: bool,
-    short: int,
+    max_decode_len: int,
 ) -> Tensor:
-    given = ScanInputs(
+    """Run `ops.ssm_scan`: update `ssm_state`, and return [num_tokens, num_heads, head_size_v]."""
+    inputs = ScanInputs(
         query, key, value, decays, torch.ones_like(decays) if strengths is None else strengths
     )
     shape, outs = (value.shape[1], key.shape[2], value.shape[2]), []
     fits = (
-        value.dtype == states.dtype == torch.bfloat16 and shape[0] <= 256 and max(shape[1:]) <= 512
+        value.dtype == ssm_state.dtype == torch.bfloat16
+        and shape[0] <= 256
+        and max(shape[1:]) <= 512
     )
     is_fused = corrects and fits and chip.has("npu_recurrent_gated_delta_rule")
 
-    for rows, _, singles in RequestBatch.without_cache(query_starts).runs(len(value), 1):
-        state = _gather_state(states, sources[rows] if singles else sources[rows][:1], shape)
-        # The state after each draft is kept.
-        stride = rows.stop - rows.start
-        stride = 1 if stride <= short and not singles else stride
-        for start in range(rows.start, rows.stop, stride):
-            own = given.part(slice(start, stop := start + stride))
-            by_row = is_fused and stride == len(state)
+    for tokens, _, is_decode in RequestBatch.without_cache(query_starts).runs(len(value), 1):
+        state = _gather_state(
+            ssm_state, sources[tokens] if is_decode else sources[tokens][:1], shape
+        )
+        # Scan drafts one token at a time, because the state after each one must be saved.
+        stride = tokens.stop - tokens.start
+        stride = 1 if stride <= max_decode_len and not is_decode else stride
+        for start in range(tokens.start, tokens.stop, stride):
+            part = inputs.part(slice(start, stop := start + stride))
+            use_fused = is_fused and stride == len(state)
             out, state = (
-                _fused_delta_rule(state, own) if by_row else _chunked_scan(state, own, corrects)
+                _fused_delta_rule(state, part)
+                if use_fused
+                else _chunked_scan(state, part, corrects)
             )
-            _scatter_state(states, targets[stop - len(state) : stop], state)
+            _scatter_state(ssm_state, targets[stop - len(state) : stop], state)
             outs.append((out * scale).to(value.dtype))
     return torch.cat(outs)

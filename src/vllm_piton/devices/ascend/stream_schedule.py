@@ -1,4 +1,7 @@
-"""Decides from a graph's structure what runs on the side streams, and when memory is free."""
+"""Multi-stream scheduling on Ascend: shared expert overlap, weight prefetch and buffer frees.
+
+Everything is derived from the graph's structure, so no model code is involved.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,42 +15,45 @@ from vllm_piton.settings import PrefetchRatios
 _LINEAR, _GATED_LINEAR = ops.linear.overload, ops.gated_linear.overload
 _GATED = ops.gated_activation.overload
 _EXPERTS = ops.moe_experts.overload, ops.moe_all_to_all.overload
-# More would push out of the L2 cache what the running operator needs.
+# A larger prefetch would evict the running operator's data from the L2 cache.
 _MAX_PREFETCH_BYTES = 18 << 20
 
 
 class Prefetch(NamedTuple):
+    """A request to load the first `size` bytes of `weight` into the L2 cache."""
+
     weight: View
     size: int
 
 
 @dataclass(eq=False)
 class ScheduledNode:
-    """A node, with what its stream does around it."""
+    """A graph node with its stream, the waits before it, and the buffers to free after it."""
 
     node: Node
-    # On the stream of the shared experts, which the first of them forks from the main one.
+    # Whether the node runs on the shared experts' stream. The first such node forks that stream
+    # from the main one.
     on_side_stream: bool = False
     forks: bool = False
-    # The main stream first waits for that one.
+    # Whether the main stream first waits for the shared experts' stream.
     joins: bool = False
-    # Starts beside the node, for the one that follows.
+    # Runs concurrently with this node, for the next one.
     prefetch: Prefetch | None = None
-    # A broadcast runs on a stream of its own. The main stream first waits for the earlier ones.
+    # Whether the main stream first waits for earlier broadcasts, which run on a side stream.
     awaits_broadcasts: bool = False
     frees: list[Buffer] = field(default_factory=list)
 
 
 def _moe_input(graph: Graph, routed: Node) -> Buffer:
-    """The experts' input as this rank has it, before the data-parallel ranks gather theirs."""
+    """Return the routed experts' input on this rank, before any all-gather over DP ranks."""
     x = routed.args[0].buffer
-    maker = graph.creator.get(x)
-    gathers = maker and maker.op is ops.all_gather.overload and graph.readers[x] == [routed]
-    return maker.args[0].buffer if maker and gathers else x
+    creator = graph.creator.get(x)
+    gathers = creator and creator.op is ops.all_gather.overload and graph.readers[x] == [routed]
+    return creator.args[0].buffer if creator and gathers else x
 
 
 def _shared_experts(graph: Graph, routed: Node, movable: Container[Node]) -> list[Node]:
-    """The multiplies that read the routed experts' input, and all that follows from them alone."""
+    """Return the GEMMs that read the routed experts' input, and what depends on them alone."""
     x = _moe_input(graph, routed)
     for first in graph.readers[x]:
         if first.op not in (_LINEAR, _GATED_LINEAR) or x in graph.mutated:
@@ -59,14 +65,17 @@ def _shared_experts(graph: Graph, routed: Node, movable: Container[Node]) -> lis
             if follows and node in movable and node.op not in _EXPERTS:
                 known.update(view.buffer for view in node.creates)
                 branch.append(node)
-        # The router's branch has no activation of a gate.
+        # A gated activation tells the shared experts' branch from the router's.
         if any(node.op in (_GATED, _GATED_LINEAR) for node in branch):
             return branch
     return []
 
 
 def with_shared_experts_first(graph: Graph, on_host: Container[Node]) -> tuple[Graph, set[Node]]:
-    """Each layer's are moved up to where their input is first read. Also returns their nodes."""
+    """Move each MoE layer's shared experts up to the first read of their input.
+
+    Returns the reordered graph, and the moved nodes, which run on a side stream.
+    """
     movable = {
         node
         for node in graph.nodes
@@ -77,15 +86,15 @@ def with_shared_experts_first(graph: Graph, on_host: Container[Node]) -> tuple[G
         before[graph.readers[_moe_input(graph, routed)][0]] = _shared_experts(
             graph, routed, movable
         )
-    aside = {node for branch in before.values() for node in branch}
+    side_nodes = {node for branch in before.values() for node in branch}
     nodes = []
     for node in graph.nodes:
-        nodes += [*before.get(node, ()), *(() if node in aside else (node,))]
-    return Graph(nodes, graph.output), aside
+        nodes += [*before.get(node, ()), *(() if node in side_nodes else (node,))]
+    return Graph(nodes, graph.output), side_nodes
 
 
 def _ratios(nodes: Sequence[Node], ratios: PrefetchRatios) -> Iterator[tuple[Node, View, float]]:
-    """Each multiply that a ratio is for, told by the nodes around it."""
+    """Yield each GEMM with its weight and prefetch ratio, identified by the nodes around it."""
     landmarks = (*ATTENTION_OPS, _GATED, _GATED_LINEAR, *_EXPERTS)
     last, waiting = None, list[Node]()
     for node in nodes:
@@ -101,13 +110,13 @@ def _ratios(nodes: Sequence[Node], ratios: PrefetchRatios) -> Iterator[tuple[Nod
             yield node, node.args[1][0], ratios.mlp.gate_up
         elif node.op in landmarks:
             ratio = ratios.attn.qkv if node.op in ATTENTION_OPS else ratios.mlp.gate_up
-            yield from ((each, each.args[1][0], ratio) for each in waiting)
+            yield from ((linear, linear.args[1][0], ratio) for linear in waiting)
         if node.op in landmarks:
             last, waiting = node, []
 
 
 def prefetches(nodes: Sequence[Node], ratios: PrefetchRatios) -> dict[Node, Prefetch]:
-    """By the node before the one that needs the weight."""
+    """Return the weight prefetches, keyed by the node before the one that needs the weight."""
     previous = dict(zip(nodes[1:], nodes, strict=False))
     return {
         previous[node]: Prefetch(weight, size)
@@ -123,29 +132,32 @@ def _buffers(node: Node) -> set[Buffer]:
 
 def schedule_nodes(
     nodes: Sequence[Node],
-    aside: Container[Node],
-    ahead: dict[Node, Prefetch],
+    side_nodes: Container[Node],
+    prefetch_at: dict[Node, Prefetch],
     placed: Container[Buffer],
 ) -> list[ScheduledNode]:
-    """For nodes that run without a break. Only the `placed` buffers outlive them."""
+    """Assign streams, waits and frees to consecutive `nodes`.
+
+    Only `placed` buffers outlive them.
+    """
     items, last_use = list[ScheduledNode](), dict[Buffer, ScheduledNode]()
-    # What the side stream has touched since its fork. None of it may be reused before the join.
-    touched, made, arriving = set[Buffer](), set[Buffer](), set[Buffer]()
+    # Buffers that the side stream has used since its fork must not be reused before the join.
+    touched, created, in_flight = set[Buffer](), set[Buffer](), set[Buffer]()
     for node in nodes:
-        item = ScheduledNode(node, node in aside, prefetch=ahead.get(node))
+        item = ScheduledNode(node, node in side_nodes, prefetch=prefetch_at.get(node))
         used, is_broadcast = _buffers(node), node.op is ops.broadcast.overload
-        if arriving and (is_broadcast or arriving & used):
-            item.awaits_broadcasts, arriving = True, set()
+        if in_flight and (is_broadcast or in_flight & used):
+            item.awaits_broadcasts, in_flight = True, set()
         if is_broadcast:
-            arriving |= used
+            in_flight |= used
         if item.on_side_stream:
             item.forks = not items or not items[-1].on_side_stream
             touched |= used
-            made.update(view.buffer for view in node.creates)
+            created.update(view.buffer for view in node.creates)
         elif touched and (
-            made & used or node.mutates or any(v.buffer in placed for v in node.creates)
+            created & used or node.mutates or any(v.buffer in placed for v in node.creates)
         ):
-            item.joins, used, touched, made = True, used | touched, set(), set()
+            item.joins, used, touched, created = True, used | touched, set(), set()
         last_use |= dict.fromkeys(used, item)
         items.append(item)
     for buffer, item in last_use.items():

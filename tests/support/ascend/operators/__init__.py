@@ -1,9 +1,9 @@
-"""The vendor's operators, each from its page in Ascend/op-plugin, `docs/zh/custom_APIs`.
+"""Emulations of the vendor's operators, from `docs/zh/custom_APIs` in Ascend/op-plugin.
 
-Where CANN's source accepts less than a page does, the emulation follows the source. Where the
+Where CANN's source accepts less than the documentation, the emulation follows the source. Where the
 source is not published, it accepts only what vllm-ascend passes.
 
-The pages of most do not list the A5 yet, so it is held to the A3's.
+Most operators' documentation does not list the A5 yet, so the A5 gets the A3's limits.
 """
 
 from tests.support.ascend.operators import (

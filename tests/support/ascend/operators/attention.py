@@ -1,4 +1,4 @@
-"""The fused attention, and the write into its cache."""
+"""Emulated FIA (fused infer attention), KV cache writes, and the merge of partial attention."""
 
 import inspect
 from itertools import pairwise
@@ -13,7 +13,7 @@ _DENSE = ("query", "key", "value", "query_rope", "key_rope", "atten_mask", "bloc
 
 
 def store(cache, slots, rows):
-    """`cache` is [blocks, tokens, ...]. What lands in a slot that is given twice is undefined."""
+    """Scatter to `cache` [num_blocks, block_size, ...]. A duplicated slot gets a junk value."""
     require(0 <= slots.min() <= slots.max() < cache.shape[0] * cache.shape[1], "slots in the cache")
     twice = slots.bincount()[slots] > 1
     rows = torch.where(twice.view(-1, *[1] * (rows.dim() - 1)), 99, rows)
@@ -35,10 +35,10 @@ def scatter_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode):
         store(cache, slot_mapping.long(), rows)
 
 
-def attend(query, key, value, scale, added):
-    """One request, all [tokens, heads, width]. Returns the result and the log-sum-exp."""
+def attend(query, key, value, scale, bias):
+    """Attend one request, all [num_tokens, num_heads, head_size]. Return output and log-sum-exp."""
     by_group = query.double().unflatten(1, (key.shape[1], -1))
-    scores = torch.einsum("sghd,tgd->ghst", by_group, key.double()) * scale + added
+    scores = torch.einsum("sghd,tgd->ghst", by_group, key.double()) * scale + bias
     peak = scores.max(-1, keepdim=True).values
     total = (scores - peak).exp().sum(-1, keepdim=True)
     out = torch.einsum("ghst,tgd->sghd", (scores - peak).exp() / total, value.double())
@@ -46,7 +46,7 @@ def attend(query, key, value, scale, added):
 
 
 def _requests(a):
-    """Each one's rows of the query as [tokens, heads, width], and its length."""
+    """Return each request's query [query_len, num_heads, head_size] and its KV length."""
     layout, heads = a.input_layout, a.num_query_heads
     require(layout in ("TND", "BSH", "BSND"), f"the layout {layout} is not emulated")
     require(a.query.dim() == (4 if layout == "BSND" else 3), "the dimensions of the layout")
@@ -62,38 +62,42 @@ def _requests(a):
     rows = [query[start:end] for start, end in pairwise(ends)]
     lengths = a.actual_seq_kvlen
     if a.block_table is None:
-        require(lengths[-1] == len(a.key), "without pages, the keys' lengths are summed up too")
+        require(lengths[-1] == len(a.key), "without a block table, KV lengths are cumulative")
         lengths = [end - start for start, end in pairwise([0, *lengths])]
     return list(zip(rows, lengths, strict=True))
 
 
-def _check_widths(a, widths, longest):
+def _check_head_sizes(a, head_sizes, max_query_len):
     heads, kv_heads = a.num_query_heads, a.num_key_value_heads
     require((a.query_rope is None) == (a.key_rope is None), "both rotary parts or neither")
     if a.query_rope is not None:
-        require(widths == (512, 512) and a.query_rope.shape[-1] == 64, "latents are 512 + 64")
+        require(head_sizes == (512, 512) and a.query_rope.shape[-1] == 64, "latents are 512 + 64")
         require(kv_heads == 1 and heads in [2**n for n in range(8)], "the heads of a latent")
-        require(longest <= 16, "absorbed attention is for up to 16 rows")
+        require(max_query_len <= 16, "absorbed MLA takes up to 16 query tokens")
         return
     require(heads % kv_heads == 0 and heads <= min(256, 64 * kv_heads), "the groups of heads")
     if a.input_layout == "TND":
         legal = [(128, 128), (192, 128), *([(64, 64)] if heads == kv_heads else [])]
-        require(widths in legal, f"TND has no heads of {widths}")
-        require(widths[0] != 192 or a.query.dtype == torch.bfloat16, "heads of 192 are bfloat16")
+        require(head_sizes in legal, f"TND has no heads of {head_sizes}")
+        require(
+            head_sizes[0] != 192 or a.query.dtype == torch.bfloat16, "heads of 192 are bfloat16"
+        )
     else:
         multiple = 32 if a.key.dtype == torch.int8 else 16
-        require(widths[0] == widths[1] <= 512 and widths[0] % multiple == 0, "the width of heads")
+        require(
+            head_sizes[0] == head_sizes[1] <= 512 and head_sizes[0] % multiple == 0, "the head size"
+        )
 
 
-def _check_pages(a, requests, longest):
+def _check_block_table(a, requests, max_query_len):
     table, size = a.block_table, a.block_size
     require(table.dtype == torch.int32 and table.shape[0] == len(requests), "a table row each")
     require(table.shape[1] * size >= max(length for _, length in requests), "the table's width")
-    # The page asks this of every layout. CANN checks it only in the kernels for prompts.
-    if a.query_rope is None and (a.input_layout == "TND" or longest > 1):
+    # The documentation requires this for every layout. CANN checks it only in the prefill kernels.
+    if a.query_rope is None and (a.input_layout == "TND" or max_query_len > 1):
         named = sum(-(-length // size) for _, length in requests)
         require(named <= len(a.key), "the requests name no more blocks than the cache has")
-    needs_128 = longest > 1 and a.query_rope is None
+    needs_128 = max_query_len > 1 and a.query_rope is None
     require(size % (128 if needs_128 else 32) == 0 and size <= 512, f"no blocks of {size}")
     by_head = a.key.dim() == 4
     require(
@@ -104,12 +108,12 @@ def _check_pages(a, requests, longest):
 
 
 def _tokens(a, cache, request, length):
-    """[tokens, heads, width]"""
+    """Return one request's entries of `cache` as [kv_len, num_kv_heads, head_size]."""
     if a.block_table is not None:
         blocks = a.block_table[request, : -(-length // a.block_size)].long()
         require(blocks.min() >= 0, "blocks exist")
-        pages = cache[blocks].transpose(1, 2) if cache.dim() == 4 else cache[blocks]
-        cache = pages.flatten(0, 1)
+        gathered = cache[blocks].transpose(1, 2) if cache.dim() == 4 else cache[blocks]
+        cache = gathered.flatten(0, 1)
     elif a.input_layout == "TND":
         cache = cache[[0, *a.actual_seq_kvlen][request] :]
     else:
@@ -117,26 +121,26 @@ def _tokens(a, cache, request, length):
     return cache[:length].reshape(length, a.num_key_value_heads, -1)
 
 
-def _dequantized(a, codes, scale, offset, request):
+def _dequantized(a, quantized, scale, offset, request):
     require(a.key_quant_mode == a.value_quant_mode and scale.is_contiguous(), "one mode")
     if a.key_quant_mode == 5:
         shape = (len(a.key), a.num_key_value_heads, a.block_size)
         require((scale.shape, scale.dtype, offset) == (shape, torch.float32, None), "paged scales")
-        return codes * _tokens(a, scale[..., None], request, len(codes))
+        return quantized * _tokens(a, scale[..., None], request, len(quantized))
     require(a.key_quant_mode == 0 and scale.dtype == offset.dtype == a.query.dtype, "by channel")
     require(scale.shape == offset.shape == (1, a.key.shape[2]), "a scale for each channel")
-    return (codes + offset.view(codes.shape[1:]).float()) * scale.view(codes.shape[1:])
+    return (quantized + offset.view(quantized.shape[1:]).float()) * scale.view(quantized.shape[1:])
 
 
-def _hidden(a, request, rows, length, longest):
+def _hidden(a, request, rows, length, max_query_len):
     mask, mode = a.atten_mask, a.sparse_mode
     require(mask is None or mask.dtype in (torch.bool, torch.int8, torch.uint8), "the mask's type")
     if mode == 0 and mask is not None:
         wide = mask.shape[1] >= a.block_table.shape[1] * a.block_size
-        require(a.input_layout != "TND" and longest == 1 and wide, "a mask of [B, KV_S]")
+        require(a.input_layout != "TND" and max_query_len == 1 and wide, "a mask of [B, KV_S]")
         return mask[request, None, :length].bool()
-    # For one row without a rotary part, the page says that the mode has no effect.
-    if mode == 0 or (longest == 1 and a.query_rope is None):
+    # The mode is documented to have no effect on a one-token query without a RoPE part.
+    if mode == 0 or (max_query_len == 1 and a.query_rope is None):
         return torch.zeros(rows, length, dtype=torch.bool)
     require(mode in (3, 4) and mask is not None and mask.shape == (2048, 2048), "the mask")
     require(torch.equal(mask[:64, :64].bool(), ~torch.ones(64, 64).tril().bool()), "a triangle")
@@ -174,31 +178,33 @@ def fused_attention(
 ):
     a = SimpleNamespace(**locals())
     requests = _requests(a)
-    require(all(length > 0 for _, length in requests), "no page defines a request without keys")
-    longest, is_int8 = max(len(rows) for rows, _ in requests), key.dtype == torch.int8
+    require(all(length > 0 for _, length in requests), "a request without keys is undocumented")
+    max_query_len, is_int8 = max(len(rows) for rows, _ in requests), key.dtype == torch.int8
     require(query.dtype in HALVES and key.dtype == value.dtype, "16-bit queries, one cache type")
     require(key.dtype == query.dtype or is_int8, "a cache in the query's type, or int8")
     require(is_int8 == (dequant_scale_key is not None), "int8 comes with scales")
-    require(not is_int8 or (longest == 1 and input_layout != "TND"), "int8 is for one row, no TND")
+    require(
+        not is_int8 or (max_query_len == 1 and input_layout != "TND"), "int8 is for decode, no TND"
+    )
     if block_table is not None:
-        _check_pages(a, requests, longest)
+        _check_block_table(a, requests, max_query_len)
 
     results = []
     for index, (rows, length) in enumerate(requests):
         keys, values = _tokens(a, key, index, length), _tokens(a, value, index, length)
-        _check_widths(a, (keys.shape[-1], values.shape[-1]), longest)
+        _check_head_sizes(a, (keys.shape[-1], values.shape[-1]), max_query_len)
         if is_int8:
             keys = _dequantized(a, keys, dequant_scale_key, dequant_offset_key, index)
             values = _dequantized(a, values, dequant_scale_value, dequant_offset_value, index)
         if key_rope is not None:
             keys = torch.cat((keys, _tokens(a, key_rope, index, length)), -1)
-        added = torch.where(_hidden(a, index, len(rows), length, longest), -torch.inf, 0)
-        results.append(attend(rows, keys, values, softmax_scale, added))
+        bias = torch.where(_hidden(a, index, len(rows), length, max_query_len), -torch.inf, 0)
+        results.append(attend(rows, keys, values, softmax_scale, bias))
 
-    outs, sums = zip(*results, strict=True)
+    outs, lse = zip(*results, strict=True)
     out = torch.cat(outs).to(query.dtype).reshape(*query.shape[:-1], -1).contiguous()
-    sums = torch.cat(sums) if input_layout == "TND" else torch.stack(sums).transpose(1, 2)
-    return out, sums.contiguous() if return_softmax_lse else nothing()
+    lse = torch.cat(lse) if input_layout == "TND" else torch.stack(lse).transpose(1, 2)
+    return out, lse.contiguous() if return_softmax_lse else nothing()
 
 
 @vendor("npu_prompt_flash_attention", on_310p=True, dense=["query", "key", "value"])
@@ -207,20 +213,20 @@ def prompt_attention(
 ):
     require(input_layout == "BSND" and query.dtype == torch.float16, "BSND in float16")
     require(query.shape == key.shape == value.shape and query.shape[2] == num_heads, "equal heads")
-    require(query.shape[3] in range(16, 513, 16), "the width of heads")
+    require(query.shape[3] in range(16, 513, 16), "the head size")
     require(min(pre_tokens, next_tokens) == 2**31 - 1, "a 310P has no band")
-    outs = [attend(*own, scale_value, 0)[0] for own in zip(query, key, value, strict=True)]
+    outs = [attend(*qkv, scale_value, 0)[0] for qkv in zip(query, key, value, strict=True)]
     return torch.stack(outs).to(query.dtype)
 
 
 @vendor("npu_attention_update", dense=["lse", "local_out"])
 def attention_update(lse, local_out, update_type):
     require(1 <= len(lse) == len(local_out) <= 16, "1 to 16 parts")
-    plain = update_type == 0 and {each.dtype for each in local_out} == {torch.float32}
+    plain = update_type == 0 and {part.dtype for part in local_out} == {torch.float32}
     require(plain, "vllm-ascend merges float32 results, and takes no log-sum-exp")
     sums, outs = torch.stack(lse), torch.stack(local_out)
     require(sums.dtype == torch.float32 and sums.shape == outs.shape[:-1], "a float for each row")
-    require(outs.dim() == 3 and outs.shape[2] in range(8, 513, 8), "the width of heads")
+    require(outs.dim() == 3 and outs.shape[2] in range(8, 513, 8), "the head size")
     peak = sums.max(0).values
     total = peak + (sums - peak).exp().sum(0).log()
     out = (outs.double() * (sums - total).exp()[..., None]).sum(0).to(outs.dtype)
@@ -228,16 +234,16 @@ def attention_update(lse, local_out, update_type):
 
 
 def _into_given(workspace, out, **arguments):
-    result, sums = fused_attention(**arguments)
+    result, lse = fused_attention(**arguments)
     require(workspace is not None and workspace.nbytes >= _workspace_bytes(result), "the workspace")
     require((out[0].shape, out[0].dtype) == (result.shape, result.dtype), "the result's shape")
-    require(out[1].shape == (sums.shape if sums.numel() else (1,)), "the log-sum-exp's shape")
+    require(out[1].shape == (lse.shape if lse.numel() else (1,)), "the log-sum-exp's shape")
     out[0].copy_(result)
-    out[1].copy_(sums if sums.numel() else 0)
+    out[1].copy_(lse if lse.numel() else 0)
 
 
 def _workspace_bytes(query):
-    """Not rising with the rows, since the real one does not."""
+    """Return a size that is not monotonic in the token count, like the real workspace's."""
     return 4096 * (1 + len(query) % 3)
 
 

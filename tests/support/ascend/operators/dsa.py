@@ -1,4 +1,4 @@
-"""The indexer and sparse attention, for packed queries and a paged cache."""
+"""Emulated DSA operators: the lightning indexer and sparse attention, on a paged KV cache."""
 
 from itertools import pairwise
 
@@ -11,36 +11,36 @@ from tests.support.ascend.state import npu_state, require
 _PAGED = ["query", "key", "block_table", "actual_seq_lengths_query"]
 
 
-def _each_row(query, key, ends, lengths, table, layouts, sparse_mode):
-    """Its request's places in the cache, as far as it may see."""
+def _visible_slots(query, key, ends, lengths, table, layouts, sparse_mode):
+    """Yield, per query token, the blocks and offsets of the keys that it may attend to."""
     require(layouts == ("TND", "PA_BSND") and sparse_mode in (0, 3), "the layouts and the mode")
     require({x.dtype for x in (ends, lengths, table)} == {torch.int32}, "int32 lengths and tables")
     require(len(ends) == len(lengths) == len(table) and ends[-1] == len(query), "a row for each")
     size = key.shape[1]
-    require(size in range(16, 1025, 16) and key.shape[2] == 1, "pages of one head")
+    require(size in range(16, 1025, 16) and key.shape[2] == 1, "blocks of one KV head")
     for (start, end), length, blocks in zip(
         pairwise([0, *ends.tolist()]), lengths.tolist(), table, strict=True
     ):
-        for row in range(start, end):
-            seen = torch.arange(length - (end - 1 - row) * (sparse_mode == 3))
+        for token in range(start, end):
+            seen = torch.arange(length - (end - 1 - token) * (sparse_mode == 3))
             yield blocks[seen // size].long(), seen % size
 
 
-def _best(query, key, weights, count, *where):
+def _topk(query, key, weights, top_k, *where):
     heads = (8, 16, 24, 32, 64) if npu_state.soc_version == 260 else range(1, 65)
     require(
         query.shape[1] in heads and query.shape[2] == key.shape[3] == 128, "the indexer's heads"
     )
-    require(1 <= count <= 2048, "the count")
-    # The page does not say what follows a row's last index.
-    chosen = torch.full((len(query), 1, count), 10**6, dtype=torch.int32)
-    for row, places in enumerate(_each_row(query, key, *where)):
-        scores = weights[row].double() @ (query[row].double() @ key[places][:, 0].double().T).clamp(
-            min=0
-        )
-        best = scores.argsort(descending=True)[:count]
-        chosen[row, 0, : len(best)] = best
-    return chosen
+    require(1 <= top_k <= 2048, "the count")
+    # The documentation does not say what follows a token's last valid index.
+    topk_indices = torch.full((len(query), 1, top_k), 10**6, dtype=torch.int32)
+    for token, slots in enumerate(_visible_slots(query, key, *where)):
+        scores = weights[token].double() @ (
+            query[token].double() @ key[slots][:, 0].double().T
+        ).clamp(min=0)
+        best = scores.argsort(descending=True)[:top_k]
+        topk_indices[token, 0, : len(best)] = best
+    return topk_indices
 
 
 @vendor("npu_lightning_indexer", dense=[*_PAGED, "weights"])
@@ -64,7 +64,7 @@ def lightning_indexer(
         (layout_query, layout_key),
         sparse_mode,
     )
-    return _best(query, key, weights, sparse_count, *where), nothing(query.dtype)
+    return _topk(query, key, weights, sparse_count, *where), nothing(query.dtype)
 
 
 @vendor(
@@ -110,22 +110,22 @@ def quant_lightning_indexer(
         query * query_dequant_scale[..., None].double(),
         key * key_dequant_scale[..., None].double(),
     )
-    return _best(*scaled, weights, sparse_count, *where)
+    return _topk(*scaled, weights, sparse_count, *where)
 
 
-def _attend_to_chosen(query, key, indices, scale, attention_mode, *where):
+def _attend_to_topk(query, key, indices, scale, attention_mode, *where):
     require(attention_mode == 2 and query.shape[2] == key.shape[3] == 576, "absorbed, 512 + 64")
     require(query.dtype in HALVES and query.shape[1] in [2**n for n in range(8)], "the heads")
     require(indices.dtype == torch.int32 and indices.shape[:2] == (len(query), 1), "the indices")
     outs = []
-    for row, places in enumerate(_each_row(query, key, *where)):
-        own = indices[row, 0][: int((indices[row, 0] >= 0).sum())].long()
+    for token, slots in enumerate(_visible_slots(query, key, *where)):
+        selected = indices[token, 0][: int((indices[token, 0] >= 0).sum())].long()
         require(
-            len(own) and 0 <= own.min() <= own.max() < len(places[0]),
+            len(selected) and 0 <= selected.min() <= selected.max() < len(slots[0]),
             "the valid indices come first",
         )
-        keys = key[places][own]
-        outs.append(attend(query[row, None], keys, keys[..., :512], scale, 0)[0])
+        keys = key[slots][selected]
+        outs.append(attend(query[token, None], keys, keys[..., :512], scale, 0)[0])
     return torch.cat(outs).to(query.dtype)
 
 
@@ -161,7 +161,7 @@ def sparse_flash_attention(
     )
     joined = torch.cat((query, query_rope), -1), torch.cat((key, key_rope), -1)
     return (
-        _attend_to_chosen(*joined, sparse_indices, scale_value, attention_mode, *where),
+        _attend_to_topk(*joined, sparse_indices, scale_value, attention_mode, *where),
         nothing(),
         nothing(),
     )
@@ -186,8 +186,8 @@ def kv_quant_sparse_flash_attention(
 ):
     require(key.dtype == value.dtype == torch.int8 and key.shape[3] == 656, "rows of 656 bytes")
     require(key_quant_mode == value_quant_mode == 2, "scales by tile")
-    codes, rotary, scales = (x.contiguous() for x in key.split([512, 128, 16], -1))
-    latents = codes * scales.view(torch.float32).repeat_interleave(128, -1)
+    quantized, rotary, scales = (x.contiguous() for x in key.split([512, 128, 16], -1))
+    latents = quantized * scales.view(torch.float32).repeat_interleave(128, -1)
     keys = torch.cat((latents, rotary.view(query.dtype)), -1)
     where = (
         actual_seq_lengths_query,
@@ -196,4 +196,4 @@ def kv_quant_sparse_flash_attention(
         (layout_query, layout_kv),
         sparse_mode,
     )
-    return _attend_to_chosen(query, keys, sparse_indices, scale_value, attention_mode, *where)
+    return _attend_to_topk(query, keys, sparse_indices, scale_value, attention_mode, *where)

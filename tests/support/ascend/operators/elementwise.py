@@ -1,3 +1,5 @@
+"""Emulated RMSNorm, activations, RoPE, top-k and top-p, scatter, NZ cast and prefetch."""
+
 import math
 
 import torch
@@ -41,23 +43,27 @@ def gelu(input, approximate):
 
 @vendor("npu_mrope")
 def mrope(positions, query, key, cos_sin_cache, head_size, rotary_mode):
-    turned, multiple = cos_sin_cache.shape[1], 64 // query.itemsize
+    rotary_dim, multiple = cos_sin_cache.shape[1], 64 // query.itemsize
     require(query.dtype == key.dtype == cos_sin_cache.dtype, "one type")
     require(positions.dim() == 1 and query.dim() == key.dim() == 2, "rows of whole heads")
     require(positions.dtype == torch.int64 and positions.is_contiguous(), "consecutive int64")
     for x in (query, key):
         apart = x.stride(0) >= x.shape[1] and x.stride(0) * x.itemsize % 32 == 0
         require(x.stride(1) == 1 and (apart or len(x) == 1), "rows lie multiples of 32 bytes apart")
-    require(head_size % multiple == turned % multiple == 0 and turned <= head_size, "head sizes")
-    require(rotary_mode in ("half", "interleave"), "the wheel's rotary modes, not the page's")
+    require(
+        head_size % multiple == rotary_dim % multiple == 0 and rotary_dim <= head_size, "head sizes"
+    )
+    require(
+        rotary_mode in ("half", "interleave"), "the wheel's rotary modes, not the documented ones"
+    )
     require(0 <= positions.min() <= positions.max() < len(cos_sin_cache), "positions in the table")
-    turn = torch.complex(*cos_sin_cache[positions].double().chunk(2, -1))[:, None]
-    order = torch.arange(turned)
+    rotation = torch.complex(*cos_sin_cache[positions].double().chunk(2, -1))[:, None]
+    order = torch.arange(rotary_dim)
     real, imaginary = order.view(2, -1) if rotary_mode == "half" else order.view(-1, 2).T
 
     def rotated(rows):
         heads = rows.double().reshape(len(rows), -1, head_size).clone()
-        product = torch.complex(heads[..., real], heads[..., imaginary]) * turn
+        product = torch.complex(heads[..., real], heads[..., imaginary]) * rotation
         heads[..., real], heads[..., imaginary] = product.real, product.imag
         return heads.flatten(1).to(rows.dtype)
 
@@ -87,7 +93,7 @@ def scatter_nd_update(input, indices, updates):
 
 @vendor("npu_format_cast", on_310p=True, tiled=["input"])
 def format_cast(input, acl_format):
-    """Only the format is kept. The elements stay in their order."""
+    """Record the format only. The emulation keeps the elements in ND order."""
     require(acl_format in (ND, NZ) and input.dtype != torch.float32, "NZ is not for float32")
     cast = input.clone(memory_format=torch.contiguous_format)
     cast.format = acl_format if npu_state.internal_formats else ND

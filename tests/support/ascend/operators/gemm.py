@@ -1,3 +1,5 @@
+"""Emulated quantization, W8A8 and weight-only GEMMs, and the grouped GEMMs of MoE."""
+
 from itertools import pairwise
 
 import torch
@@ -11,7 +13,7 @@ _NIBBLES = torch.arange(0, 32, 4)
 
 @vendor("npu_quantize", on_310p=True)
 def quantize(input, scales, zero_points, dtype, axis, div_mode):
-    # Division is another kernel, whose source is published only for the A5.
+    # `div_mode` selects another kernel, whose source is published only for the A5.
     require(not div_mode and TYPES[dtype] == torch.qint8, "vllm-ascend multiplies, into qint8")
     require(input.dtype == scales.dtype == zero_points.dtype, "factors in the input's type")
     require(axis == -1 and scales.shape == zero_points.shape == input.shape[-1:], "axis")
@@ -33,20 +35,20 @@ def trans_quant_param(scale, round_mode):
 
 @vendor("npu_quant_matmul", on_310p=True, tiled=["x2"])
 def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
-    dtype, by_row = TYPES[output_dtype], pertoken_scale is not None
+    dtype, per_token = TYPES[output_dtype], pertoken_scale is not None
     require(x1.dtype == x2.dtype == torch.int8 and dtype in HALVES, "int8 into 16-bit floats")
-    require(x1.shape[1] == len(x2) and max(x2.shape) <= _LONGEST, "the sides of the multiply")
-    require(not npu_state.is_310p or not by_row, "a 310P has no scales by row")
+    require(x1.shape[1] == len(x2) and max(x2.shape) <= _LONGEST, "the GEMM's K and N")
+    require(not npu_state.is_310p or not per_token, "a 310P has no scales by row")
     require(
         not npu_state.is_310p or x2.format != NZ or x2.stride(0) == 1, "a 310P tiles x2 transposed"
     )
-    wide = torch.bfloat16 if dtype == torch.bfloat16 else None if by_row else torch.int64
+    wide = torch.bfloat16 if dtype == torch.bfloat16 else None if per_token else torch.int64
     require(scale.dtype in (torch.float32, wide) and scale.shape == x2.shape[1:], "the scale")
     require(bias is None or (bias.dtype, bias.shape) == (torch.int32, scale.shape), "the bias")
     if scale.dtype == torch.int64:
         scale = scale.int().view(torch.float32)
     product = (x1.double() @ x2.double() + (0 if bias is None else bias)) * scale
-    if by_row:
+    if per_token:
         require((pertoken_scale.dtype, len(pertoken_scale)) == (torch.float32, len(x1)), "by row")
         product *= pertoken_scale[:, None]
     return product.to(dtype)
@@ -60,7 +62,7 @@ def int4_pack(weight):
 
 
 def _antiquantized(weight, scale, offset, dtype):
-    """`scale` and `offset` are [groups, N]."""
+    """Dequantize `weight` [K, N] with `scale` and `offset` [num_groups, N]."""
     require(scale.dtype == offset.dtype == dtype and scale.shape == offset.shape, "scale, offset")
     if weight.dtype == torch.int32:
         require(not npu_state.is_310p, "a 310P has no int4")
@@ -72,16 +74,16 @@ def _antiquantized(weight, scale, offset, dtype):
 
 @vendor("npu_weight_quant_batchmatmul", on_310p=True, dense=["x"])
 def weight_quant_matmul(x, weight, antiquant_scale, antiquant_offset, antiquant_group_size):
-    size, depth = antiquant_group_size, x.shape[1]
+    size, k = antiquant_group_size, x.shape[1]
     require(x.dtype in HALVES and weight.dtype in (torch.int8, torch.int32), "floats by integers")
-    require(size == 0 or (size % 32 == 0 and 32 <= size < depth), "the size of a group")
-    require(len(antiquant_scale) == (-(-depth // size) if size else 1), "a scale for each group")
+    require(size == 0 or (size % 32 == 0 and 32 <= size < k), "the size of a group")
+    require(len(antiquant_scale) == (-(-k // size) if size else 1), "a scale for each group")
     matrix = _antiquantized(weight, antiquant_scale, antiquant_offset, x.dtype)
     return (x.double() @ matrix.double()).to(x.dtype)
 
 
 def _bounds(group_list, group_list_type, stack):
-    """The first row of each group, and then the end of the last."""
+    """Return the first row of each group, followed by the end of the last group."""
     require(group_list.dtype == torch.int64 and len(group_list) == len(stack) <= 1024, "groups")
     require(group_list_type in (0, 1), "running totals, or counts")
     require(group_list_type == 0 or not npu_state.is_310p, "a 310P takes running totals")
@@ -110,7 +112,7 @@ def grouped_matmul(
     (rows,), (stack,), dtype = x, weight, TYPES[output_dtype]
     require(split_item in (2, 3) and group_type == 0, "one result, by rows")
     bounds = _bounds(group_list, group_list_type, stack)
-    # The page wants them equal, but dispatch gives rows beyond the groups, for this operator.
+    # The documentation requires equality, but MC2 dispatch feeds this operator extra rows.
     left = len(rows) - bounds[-1]
     require(left == 0 or (left > 0 and not npu_state.is_310p), "the groups cover all the rows")
     require(not npu_state.is_310p or stack.dtype == torch.float16, "a 310P multiplies only float16")
@@ -118,23 +120,23 @@ def grouped_matmul(
     require(not bias or rows.dtype == torch.int8, "only the bias of int8 is emulated")
     results = []
     for index, (start, end) in enumerate(pairwise(bounds)):
-        own, matrix = rows[start:end], stack[index]
+        inputs, matrix = rows[start:end], stack[index]
         if rows.dtype == torch.int8:
-            wanted = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-            require(stack.dtype == torch.int8 and scale[0].dtype == wanted, "the scale's type")
+            scale_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+            require(stack.dtype == torch.int8 and scale[0].dtype == scale_dtype, "the scale's type")
             require(not bias or bias[0].dtype == torch.int32, "int8 takes an int32 bias")
-            sums = own.double() @ matrix.double() + (bias[0][index] if bias else 0)
-            by_row = per_token_scale[0][start:end, None] if per_token_scale else 1
-            own, matrix = sums.float() * by_row, scale[0][index].diag()
+            sums = inputs.double() @ matrix.double() + (bias[0][index] if bias else 0)
+            per_token = per_token_scale[0][start:end, None] if per_token_scale else 1
+            inputs, matrix = sums.float() * per_token, scale[0][index].diag()
         elif antiquant_scale:
-            factors = [each[0][index] for each in (antiquant_scale, antiquant_offset)]
+            factors = [factor[0][index] for factor in (antiquant_scale, antiquant_offset)]
             require(stack.dtype == torch.int32 or factors[0].dim() == 1, "int8 has no groups")
-            factors = [torch.atleast_2d(each) for each in factors]
-            require(len(matrix) % len(factors[0]) == 0, "the groups divide the depth")
+            factors = [torch.atleast_2d(factor) for factor in factors]
+            require(len(matrix) % len(factors[0]) == 0, "the groups divide K")
             matrix = _antiquantized(matrix, *factors, rows.dtype)
         else:
             require(rows.dtype == stack.dtype == dtype, "one type")
-        results.append((own.double() @ matrix.double()).float())
+        results.append((inputs.double() @ matrix.double()).float())
     return [torch.cat([*results, torch.full((left, results[0].shape[1]), torch.nan)]).to(dtype)]
 
 
@@ -145,7 +147,7 @@ def grouped_swiglu_quant(x, weight, weight_scale, x_scale, group_list, group_lis
     require(
         stack.format == NZ and not npu_state.is_a5 and stack.shape[2] <= 10240, "int8 weights in NZ"
     )
-    # The page and the host code also allow 16 bits, which the kernel would read as float32.
+    # The documentation and host code also allow 16 bits, which the kernel would read as float32.
     require(scales.dtype == torch.float32, "the fused SwiGLU reads float32 weight scales")
     require(scales.shape == (len(stack), stack.shape[2]), "a scale for each column")
     both = torch.full((len(x), stack.shape[2]), torch.nan)

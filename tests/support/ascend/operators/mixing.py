@@ -1,4 +1,4 @@
-"""The gated delta rule, and hyper-connections."""
+"""The emulated gated delta rule (SSM decode) and hyper-connection (mHC) operators."""
 
 import torch
 
@@ -16,7 +16,7 @@ _A5 = 260
 def recurrent_gated_delta_rule(
     query, key, value, state, beta, scale, actual_seq_lengths, ssm_state_indices, g
 ):
-    require(npu_state.soc_version != _A5, "its page does not list the A5")
+    require(npu_state.soc_version != _A5, "it is not documented for the A5")
     require({x.dtype for x in (query, key, value, state, beta)} == {torch.bfloat16}, "bfloat16")
     require(
         g.dtype == torch.float32 and g.shape == beta.shape == value.shape[:2],
@@ -26,15 +26,15 @@ def recurrent_gated_delta_rule(
         state.shape[1:] == (*value.shape[1:], key.shape[2]) and len(state) >= len(value),
         "the states",
     )
-    require(actual_seq_lengths.tolist() == [1] * len(value), "only single rows are emulated")
+    require(actual_seq_lengths.tolist() == [1] * len(value), "only one-token requests are emulated")
     group, out = value.shape[1] // key.shape[1], torch.empty_like(value)
-    for row, block in enumerate(ssm_state_indices.tolist()):
-        q, k = (x[row].double().repeat_interleave(group, 0)[..., None] for x in (query, key))
-        faded = state[block].double() * g[row, :, None, None].exp()
+    for token, block in enumerate(ssm_state_indices.tolist()):
+        q, k = (x[token].double().repeat_interleave(group, 0)[..., None] for x in (query, key))
+        decayed = state[block].double() * g[token, :, None, None].exp()
         state[block] = new = (
-            faded + beta[row, :, None, None] * (value[row, ..., None] - faded @ k) @ k.mT
+            decayed + beta[token, :, None, None] * (value[token, ..., None] - decayed @ k) @ k.mT
         )
-        out[row] = (new @ q)[..., 0] * scale
+        out[token] = (new @ q)[..., 0] * scale
     return out
 
 
@@ -48,7 +48,10 @@ def mhc_pre(x, phi, alpha, bias, norm_eps, hc_eps):
     _require_streams(x)
     n, flat = x.shape[1], x.flatten(1).double()
     require(x.dtype in HALVES and x.shape[2] % 16 == 0, "16-bit streams")
-    require({each.dtype for each in (phi, alpha, bias)} == {torch.float32}, "float32 parameters")
+    require(
+        {parameter.dtype for parameter in (phi, alpha, bias)} == {torch.float32},
+        "float32 parameters",
+    )
     mixed = flat / ((flat**2).mean(1, keepdim=True) + norm_eps).sqrt() @ phi.double().T
     h = mixed * alpha.repeat_interleave(torch.tensor([n, n, n * n])) + bias
     inward = torch.einsum("tn,tnd->td", h[:, :n].sigmoid() + hc_eps, x.double())

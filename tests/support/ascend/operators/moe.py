@@ -1,3 +1,5 @@
+"""Emulated MoE operators: top-k gating, sorting tokens by expert, and unpermuting them."""
+
 import numpy as np
 import torch
 
@@ -14,19 +16,21 @@ def gating_top_k(
     require(size * group_count == x.shape[1] and size > 2, "groups of more than two")
     require(-(-size // 32) * 32 * group_count <= 2048, "at most 2,048 experts, with padding")
     require(1 <= k_group <= group_count and 1 <= k <= size * k_group, "k within the groups")
-    shares, experts = [], []
+    topk_weights, topk_ids = [], []
     for powers in np.exp(x.double().numpy()):
         scores = powers / (1 + powers if norm_type else powers.sum())
         biased = scores + (0 if bias is None else bias.double().numpy())
         groups = np.sort(biased.reshape(group_count, size))[:, -1 - group_select_mode :].sum(1)
         open_groups = np.argsort(-groups, kind="stable")[:k_group]
         ranked = np.argsort(-biased, kind="stable")
-        experts.append(ranked[np.isin(ranked // size, open_groups)][:k])
-        own = scores[experts[-1]]
-        shares.append(routed_scaling_factor * (own / (own.sum() + eps) if norm_type else own))
+        topk_ids.append(ranked[np.isin(ranked // size, open_groups)][:k])
+        selected = scores[topk_ids[-1]]
+        topk_weights.append(
+            routed_scaling_factor * (selected / (selected.sum() + eps) if norm_type else selected)
+        )
     return (
-        torch.tensor(np.array(shares)).to(x.dtype),
-        torch.tensor(np.array(experts)).int(),
+        torch.tensor(np.array(topk_weights)).to(x.dtype),
+        torch.tensor(np.array(topk_ids)).int(),
         nothing(),
     )
 
@@ -48,7 +52,7 @@ def init_routing(
     whole = active_num == len(flat) and first == 0 and active <= expert_num
     require(whole and expert_tokens_num_flag, "only the routing of every row is emulated")
     require(active == expert_num or not npu_state.is_310p, "a 310P routes to every expert")
-    # The page also lists running totals. A 310P gives those, whatever it is asked for.
+    # Cumulative counts are documented too. A 310P returns those whatever is requested.
     require(
         expert_tokens_num_type == 1 or npu_state.is_310p, "routing gives a count for each expert"
     )

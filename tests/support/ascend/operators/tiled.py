@@ -1,4 +1,4 @@
-"""The 310P's attention, from the ATB library. It has no pages, so this follows ATB's layouts."""
+"""The 310P's emulated attention on an NZ KV cache. ATB has no docs, so this follows its layouts."""
 
 import torch
 
@@ -10,7 +10,7 @@ _CACHES = ("key_cache", "value_cache")
 
 
 def _by_token(cache):
-    """[blocks, channels / 16, tokens, 16] as [blocks, tokens, channels / 16, 16]."""
+    """View [num_blocks, channels / 16, block_size, 16] with the tokens in the second dimension."""
     require(npu_state.is_310p and cache.format == NZ, "this cache is NZ, and a 310P's")
     require(cache.dtype == torch.float16 and cache.shape[3] == 16, "tiles of 16 float16")
     return cache.transpose(1, 2)
@@ -30,11 +30,14 @@ def reshape_and_cache(key, value, key_cache, value_cache, slot_indices):
 
 
 def _attend(query, caches, blocks, length, kv_heads, scale, added):
-    size, width = caches[0].shape[2], query.shape[2]
+    block_size, head_size = caches[0].shape[2], query.shape[2]
     require(query.dtype == torch.float16 and blocks.dtype == torch.int32, "the types")
-    require(size in (64, 128) and size * width <= 128 * 128, "a head's block is 128 x 128 at most")
-    own = blocks[: -(-length // size)].long()
-    key, value = (_by_token(x)[own].reshape(-1, kv_heads, width)[:length] for x in caches)
+    require(
+        block_size in (64, 128) and block_size * head_size <= 128 * 128,
+        "a head's block is 128 x 128 at most",
+    )
+    block_ids = blocks[: -(-length // block_size)].long()
+    key, value = (_by_token(x)[block_ids].reshape(-1, kv_heads, head_size)[:length] for x in caches)
     return attend(query, key, value, scale, added)[0]
 
 
@@ -54,9 +57,9 @@ def paged_attention(
 ):
     require(len(query) == len(block_table) == len(context_lens), "one row for each request")
     require(query.shape[1] == num_heads and context_lens.dtype == torch.int32, "heads, lengths")
-    for row, length in enumerate(context_lens.tolist()):
-        own = query[row, None], (key_cache, value_cache), block_table[row], length
-        out[row] = _attend(*own, num_kv_heads, scale_value, 0)[0]
+    for token, length in enumerate(context_lens.tolist()):
+        inputs = query[token, None], (key_cache, value_cache), block_table[token], length
+        out[token] = _attend(*inputs, num_kv_heads, scale_value, 0)[0]
 
 
 @vendor(
@@ -85,6 +88,6 @@ def split_fuse(
     require(seq_len.sum() == len(query) and query.shape[1] == num_heads, "the query's sizes")
     added, start = mask[0].transpose(0, 1).flatten(1), 0
     for count, length, blocks in zip(seq_len, context_lens.tolist(), block_table, strict=True):
-        rows, start = slice(start, start + int(count)), start + int(count)
-        own = query[rows], (key_cache, value_cache), blocks, length
-        out[rows] = _attend(*own, num_kv_heads, scale_value, added[rows, :length])
+        tokens, start = slice(start, start + int(count)), start + int(count)
+        inputs = query[tokens], (key_cache, value_cache), blocks, length
+        out[tokens] = _attend(*inputs, num_kv_heads, scale_value, added[tokens, :length])
