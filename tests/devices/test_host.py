@@ -152,9 +152,9 @@ def test_ranks_share_the_cores_and_the_memory_by_numa_node(host, tmp_path, count
         (system / f"node/node{node}").mkdir(parents=True)
         (system / f"node/node{node}/meminfo").write_text(f"Node {node} MemTotal: {size << 20} kB")
     shares = [RankResources(host(V2, {}), LocalPlacement(index, count)) for index in range(count)]
-    assert [each.cpus for each in shares] == cpus
-    assert [each.threads for each in shares] == [len(each) // 2 for each in cpus]
-    assert [each.memory().available / GIB for each in shares] == gibibytes
+    assert [share.cpus for share in shares] == cpus
+    assert [share.threads for share in shares] == [len(cpu_set) // 2 for cpu_set in cpus]
+    assert [share.memory().available / GIB for share in shares] == gibibytes
 
     (tmp_path / "proc/self/status").write_text(f"RssAnon: {1 << 20} kB")
     assert shares[0].memory().available / GIB == gibibytes[0] - 1

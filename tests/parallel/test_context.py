@@ -59,7 +59,7 @@ def test_context_parallelism_matches_transformers_in_every_situation(model_of, f
         outputs = in_every_situation(ranks, boundaries, 32)
         facts = ranks.ask("facts")
     assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
-    assert not any(each.on_host for each in facts)
+    assert not any(rank.on_host for rank in facts)
 
 
 def test_pcp_splits_prefills_and_uses_ring_attention(tiny):

@@ -42,7 +42,7 @@ def assert_agrees(server, model):
     body = completion(model, prompts, max_tokens=8, logprobs=0, return_tokens_as_token_ids=True)
     answer = server.http.post(f"{server.url}/v1/completions", json=body).raise_for_status().json()
     for prompt, choice in zip(prompts, answer["choices"], strict=True):
-        tokens = [int(each.partition(":")[2]) for each in choice["logprobs"]["tokens"]]
+        tokens = [int(token.partition(":")[2]) for token in choice["logprobs"]["tokens"]]
         best = oracle.logits([*prompt, *tokens])[len(prompt) - 1 : -1].log_softmax(-1).max(-1)
         assert tokens == best.indices.tolist() and len(tokens) == 8
         logprobs = torch.tensor(choice["logprobs"]["token_logprobs"])
@@ -52,7 +52,7 @@ def assert_agrees(server, model):
 def ranks_on(host):
     processes = map(psutil.Process, host.processes())
     titles = ("VLLM::Worker", "ray::RayWorkerProc")
-    return [each for each in processes if "".join(each.cmdline()).startswith(titles)]
+    return [process for process in processes if "".join(process.cmdline()).startswith(titles)]
 
 
 def assert_a_stream_fails_without(rank, server, model):
@@ -159,10 +159,10 @@ def test_shared_memory_is_private_and_is_removed_after_a_rank_is_killed(tiny, ho
     host, model, log = hosts[0], tiny("llama"), tmp_path / "server.log"
     flags = *FLAGS, "--tensor-parallel-size=2"
     with serve(model, *flags, log=log, within=host.within, **host.environment) as server:
-        files = (each for rank in ranks_on(host) for each in Path(f"/proc/{rank.pid}/fd").iterdir())
-        links = [each for each in files if "piton-link" in str(each.readlink())]
+        files = (fd for rank in ranks_on(host) for fd in Path(f"/proc/{rank.pid}/fd").iterdir())
+        links = [fd for fd in files if "piton-link" in str(fd.readlink())]
         modes = {
-            stat.S_IMODE(each.stat().st_mode) for each in (*links, *host.shared_memory.iterdir())
+            stat.S_IMODE(path.stat().st_mode) for path in (*links, *host.shared_memory.iterdir())
         }
         assert len(links) >= 2 and modes == {0o600}
         assert_all_ranks_exit_without(ranks_on(host)[-1], server, model, [host])

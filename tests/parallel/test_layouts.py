@@ -49,10 +49,10 @@ def test_tp_with_more_ranks_than_kv_heads(eight_heads):
 
 def test_pp_with_uneven_stages(tiny):
     facts, _ = served(tiny("deepseek_v3"), pp=2)
-    layers = [{name.split(".")[2] for name in each.shapes if "layers" in name} for each in facts]
+    layers = [{name.split(".")[2] for name in rank.shapes if "layers" in name} for rank in facts]
     assert layers == [{"0", "1"}, {"2"}]
-    assert ["lm_head" in each.shapes for each in facts] == [False, True]
-    assert not any(each.on_host for each in facts)
+    assert ["lm_head" in rank.shapes for rank in facts] == [False, True]
+    assert not any(rank.on_host for rank in facts)
 
 
 @full
@@ -74,21 +74,23 @@ def test_dp_without_ep_slices_every_expert(tiny):
 
 def test_ep_with_uneven_expert_counts(tiny):
     facts, _ = served(tiny("mixtral"), tp=2, ep=True)
-    assert [set(each.experts.values()) for each in facts] == [{(3, 160)}, {(2, 160)}]
+    assert [set(rank.experts.values()) for rank in facts] == [{(3, 160)}, {(2, 160)}]
     assert facts[0].collectives["body"] == {"all_reduce tensor": 5}
 
 
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
 def test_all_ranks_choose_the_same_moe_exchange_by_token_count(tiny, eager):
     facts, steps = served(tiny("deepseek_v3"), tp=2, dp=2, ep=True, enforce_eager=eager)
-    assert all(set(each.experts.values()) == {(3, 40)} for each in facts)
-    assert len({tuple((name, padded) for name, _, padded in each) for each in steps}) == 1
+    assert all(set(rank.experts.values()) == {(3, 40)} for rank in facts)
+    assert (
+        len({tuple((name, padded) for name, _, padded in rank_steps) for rank_steps in steps}) == 1
+    )
     assert {(name, padded > 30) for name, _, padded in steps[0]} == {
         ("body", False),
         (ALL_TO_ALL, True),
     }
     # While one DP rank decodes, the other runs a dummy step.
-    assert [each[0] for each in steps] == [("body", 0, 1)] * 2 + [("body", 1, 1)] * 2
+    assert [rank_steps[0] for rank_steps in steps] == [("body", 0, 1)] * 2 + [("body", 1, 1)] * 2
     assert eager or facts[0].collectives[ALL_TO_ALL] == {
         "all_reduce tensor": 7,
         "all_gather experts": 4,
@@ -101,7 +103,7 @@ def test_all_ranks_choose_the_same_moe_exchange_by_token_count(tiny, eager):
 def test_a_pp_stage_without_moe_does_not_sync_token_counts(tiny):
     stages = {"VLLM_PP_LAYER_PARTITION": "1,2"}
     facts, steps = served(tiny("deepseek_v3"), pp=2, dp=2, ep=True, environment=stages)
-    assert [each.syncs_num_tokens for each in facts] == [False, True] * 2
+    assert [rank.syncs_num_tokens for rank in facts] == [False, True] * 2
     assert all(max(num_tokens, 1) == padded for _, num_tokens, padded in steps[0])
     assert any(0 < num_tokens < padded for _, num_tokens, padded in (*steps[1], *steps[3]))
 
@@ -112,7 +114,7 @@ def test_dp_ranks_do_not_sync_token_counts_when_only_one_is_possible(tiny):
     facts, _ = served(
         tiny("deepseek_v3"), tp=2, dp=2, settings={"enable_flashcomm1": True}, **sizes
     )
-    assert not any(each.syncs_num_tokens for each in facts)
+    assert not any(rank.syncs_num_tokens for rank in facts)
 
 
 @pytest.mark.parametrize(
@@ -299,8 +301,8 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(tiny, capsys):
     options = {"settings": settings | {"enable_matmul_allreduce": True}, "prepare": without_memfd}
     facts, _ = served(tiny("deepseek_v3"), tp=2, dp=2, ep=True, **options)
     assert "cannot share memory (no memfd here), so they use gloo" in capsys.readouterr().out
-    on_gloo = {each.removesuffix(": its ranks share no memory") for each in facts[0].on_host}
-    assert on_gloo == {f"piton::{each.name}" for each in ops.COLLECTIVES} - {
+    on_gloo = {reason.removesuffix(": its ranks share no memory") for reason in facts[0].on_host}
+    assert on_gloo == {f"piton::{op.name}" for op in ops.COLLECTIVES} - {
         "piton::moe_all_to_all",
         "piton::ring_shift",
         "piton::start_ring_shift",
@@ -329,5 +331,5 @@ def test_structured_output_survives_a_dummy_step_between_forward_and_sampling(tm
 def test_a_step_that_fails_on_any_rank_ends_in_an_error(tiny, capsys):
     with cluster(tiny("deepseek_v3"), tp=2, dp=2, ep=True) as ranks:
         ranks.ask("break_the_last_rank")
-        assert all("EngineDeadError" in each for each in ranks.generate(PROMPTS[:2], engines=[0]))
+        assert all("EngineDeadError" in error for error in ranks.generate(PROMPTS[:2], engines=[0]))
     assert "ZeroDivisionError" in capsys.readouterr().out

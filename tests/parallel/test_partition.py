@@ -25,7 +25,9 @@ def unsplit(step):
 def by_token(reads):
     """Return, per token: its request, its KV length, and how many tokens follow it in its read."""
     return [
-        (r.request, r.kv_len, r.query_len - 1 - nth) for r in reads for nth in range(r.query_len)
+        (r.request, r.kv_len, r.query_len - 1 - index)
+        for r in reads
+        for index in range(r.query_len)
     ]
 
 

@@ -53,8 +53,8 @@ def test_a_w8a8_deepseek_with_dp_tp_and_ep_in_graph_mode():
     [
         ("modelslim-legacy-smooth-c8-qwen2", {"tp": 2}),
         *(
-            pytest.param(*each, marks=full)
-            for each in (
+            pytest.param(*value, marks=full)
+            for value in (
                 ("modelslim-w8a8-qwen3moe", {"tp": 2}),
                 ("modelslim-w8a8-llama", {"tp": 2, "pp": 2}),
                 ("modelslim-c8-asym-llama", {"tp": 8}),

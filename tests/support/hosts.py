@@ -55,9 +55,9 @@ def two_hosts():
         pytest.skip("network namespaces need root")
     with ExitStack() as stack:
         hosts = []
-        for nth in (1, 2):
+        for index in (1, 2):
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-            hosts.append(Host(f"piton-{os.getpid()}-{nth}", f"10.77.0.{nth}", Path(folder)))
+            hosts.append(Host(f"piton-{os.getpid()}-{index}", f"10.77.0.{index}", Path(folder)))
             _ip("netns", "add", hosts[-1].name)
             stack.callback(hosts[-1].remove)
         first, second = (host.name for host in hosts)

@@ -251,13 +251,15 @@ def record_draft_logits(worker):
     """Start recording a learned drafter's logits, with the tokens and drafts that precede them."""
     speculator, worker.draft_logits = worker.runner.spec_decode.speculator, []
 
-    def recording(logits, draws):
-        for row, draw in zip(logits.to("cpu", copy=True), draws, strict=True):
-            worker.draft_logits.append((list(draw.request.tokens), list(draw.drafts), row.clone()))
-        return guess(logits, draws)
+    def recording(logits, sample_points):
+        for row, point in zip(logits.to("cpu", copy=True), sample_points, strict=True):
+            worker.draft_logits.append(
+                (list(point.request.tokens), list(point.drafts), row.clone())
+            )
+        return sample(logits, sample_points)
 
     if worker.runner.spec_decode.drafter:
-        guess, speculator.proposer.sample = speculator.proposer.sample, recording
+        sample, speculator.proposer.sample = speculator.proposer.sample, recording
 
 
 def take_draft_logits(worker):

@@ -17,7 +17,7 @@ from vllm_piton import ops
 from vllm_piton.devices import open_device
 from vllm_piton.settings import parse_settings
 
-OPERATORS = [each for each in vars(ops).values() if isinstance(each, ops.Operator)]
+OPERATORS = [op for op in vars(ops).values() if isinstance(op, ops.Operator)]
 DTYPES = dict.fromkeys(SOC_VERSIONS, torch.bfloat16) | {"310P": torch.float16}
 
 

@@ -57,7 +57,7 @@ def test_only_chips_py_names_a_chip():
 def test_the_docs_match_the_chip_table():
     page = (ROOT / "docs/guides/ascend.md").read_text()
     for chip in chips.CHIPS:
-        types = ", ".join(str(each).removeprefix("torch.") for each in chip.dtypes)
+        types = ", ".join(str(dtype).removeprefix("torch.") for dtype in chip.dtypes)
         sizes = ", ".join(map(str, chip.block_sizes))
         format = {2: "ND", 29: "NZ"}[chip.cache_format]
         cells = chip.name, types, sizes, format, f"`{chip.attention}`", f"{chip.graph_streams:,}"
@@ -202,8 +202,8 @@ def test_kv_blocks_are_zeroed_and_copied_without_touching_others(chip, scaled_by
     for view in (view for layer in pool.layers.values() for view in layer.views):
         view.fill_(7)
     pool.zero_blocks(range(3))
-    assert sum(each.nbytes for each in pool.allocations) == 6 * page_size_bytes
-    assert not any(each.cpu().any() for each in pool.allocations)
+    assert sum(tensor.nbytes for tensor in pool.allocations) == 6 * page_size_bytes
+    assert not any(tensor.cpu().any() for tensor in pool.allocations)
 
 
 def test_layers_with_different_block_layouts_cannot_share_memory():

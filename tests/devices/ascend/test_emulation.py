@@ -19,11 +19,11 @@ def ones(*shape, dtype=torch.float16):
     return torch.ones(shape, dtype=dtype).to("npu")
 
 
-def attention(width=128, block=128, dtype=torch.float16, **changes):
+def attention(head_size=128, block=128, dtype=torch.float16, **changes):
     arguments = {
-        "query": ones(3, 4, width, dtype=dtype),
-        "key": ones(2, block, 2 * width, dtype=dtype),
-        "value": ones(2, block, 2 * width, dtype=dtype),
+        "query": ones(3, 4, head_size, dtype=dtype),
+        "key": ones(2, block, 2 * head_size, dtype=dtype),
+        "value": ones(2, block, 2 * head_size, dtype=dtype),
         "atten_mask": torch.ones(2048, 2048).triu(1).bool().to("npu"),
         "actual_seq_qlen": [3],
         "actual_seq_kvlen": [5],
@@ -69,7 +69,7 @@ def test_the_emulation_has_only_the_names_and_parameters_of_the_real_wheel():
     [
         (lambda: attention(dtype=torch.float32), "16-bit queries"),
         (lambda: attention(input_layout="BSND"), "dimensions of the layout"),
-        (lambda: attention(width=64), "TND has no heads"),
+        (lambda: attention(head_size=64), "TND has no heads"),
         (lambda: attention(block=64), "no blocks of 64"),
         (lambda: attention(atten_mask=ones(5, 5, dtype=torch.bool)), "the mask"),
         (lambda: attention(block_table=ones(1, 1, dtype=torch.int64)), "a table row each"),

@@ -95,7 +95,7 @@ def bench_on(chip="A2", dtype=None, **settings):
 
 
 def test_every_operator_has_a_kernel():
-    assert set(npu().kernels) == {each.name for each in OPERATORS}
+    assert set(npu().kernels) == {operator.name for operator in OPERATORS}
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ def test_an_unsupported_weight_format_is_converted_with_one_warning(
                 ops.moe_experts, bench.normal(4, 64), *routing, up, None, down, None, *gate
             )
         assert bench.compare([result], 0.02 * (kind.rounding is not ActivationQuant.NONE)).passed
-    assert [line in each for each in lines] == ([True] if line else [])
+    assert [line in logged for logged in lines] == ([True] if line else [])
 
 
 def _swapped(name, first, second):

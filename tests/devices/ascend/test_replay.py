@@ -114,7 +114,7 @@ def test_a_capture_that_runs_out_of_resources_falls_back_to_fewer_sizes(room, bu
     captured.assert_equals_eager(captured.graphed.padded_num_tokens(3))
 
 
-@pytest.mark.parametrize("most", [1, 2, 7, 14, 100])
+@pytest.mark.parametrize("max_count", [1, 2, 7, 14, 100])
 def test_thinning_keeps_the_largest_and_pads_evenly(max_count):
     sizes = default_capture_sizes(5000)
     kept = thin_capture_sizes(sizes, max_count)

@@ -33,8 +33,8 @@ def assert_agrees(outputs, model, chip):
     [
         ("dense", "A3", {"pcp": 2, "dcp": 2}),
         *(
-            pytest.param(*each, marks=full)
-            for each in (
+            pytest.param(*value, marks=full)
+            for value in (
                 ("dense", "A2", {"pcp": 2, "dcp": 2, "cp_kv_cache_interleave_size": 128}),
                 ("deepseek", "A3", {"pcp": 2, "dcp": 2}),
                 ("dense", "A3", {"pcp": 3, "dcp": 3}),

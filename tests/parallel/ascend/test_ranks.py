@@ -139,8 +139,8 @@ FLOAT_CASES = {
 @pytest.mark.parametrize(
     ("family", "options", "calls"),
     [
-        pytest.param(*case, id=name, marks=full if nth > 1 else ())
-        for nth, (name, case) in enumerate(FLOAT_CASES.items())
+        pytest.param(*case, id=name, marks=full if index > 1 else ())
+        for index, (name, case) in enumerate(FLOAT_CASES.items())
     ],
 )
 def test_a_parallel_layout_matches_transformers(floats, family, options, calls):

@@ -144,7 +144,7 @@ def test_weights_that_are_quantized_at_load_agree(wide, bits):
         outputs = served(llm)
     assert "weight_quant_batchmatmul" in vendor_calls()
     oracles = Oracle(wide("dense")), Oracle(wide("dense"), torch.bfloat16)
-    for name, layer in (each for oracle in oracles for each in oracle.model.named_modules()):
+    for name, layer in (item for oracle in oracles for item in oracle.model.named_modules()):
         if isinstance(layer, torch.nn.Linear):
             quantized_weight = online.quantize_weight(
                 layer.weight.data, 8 if name == "lm_head" else bits
@@ -158,8 +158,8 @@ def test_weights_that_are_quantized_at_load_agree(wide, bits):
     [
         "gemma2",
         *(
-            pytest.param(each, marks=full)
-            for each in (
+            pytest.param(value, marks=full)
+            for value in (
                 "llama",
                 "mistral",
                 "gemma3",
@@ -187,8 +187,8 @@ def test_unsupported_sizes_run_as_references_and_the_graph_says_so(tiny, family)
     [
         "modelslim-legacy-smooth-c8-qwen2",
         *(
-            pytest.param(each, marks=full)
-            for each in (
+            pytest.param(value, marks=full)
+            for value in (
                 "modelslim-c8-asym-llama",
                 "modelslim-w4a8-group-qwen3moe",
                 "modelslim-mixed-qkv-qwen2",
@@ -242,7 +242,7 @@ def test_a_shared_prefix_may_count_for_more_blocks_than_the_kv_cache_has(wide):
         npu_state.reset_counters()
         # Each request references two blocks, but together they hold only five.
         outputs = generate(llm, [prefix + end for end in ends], max_tokens=4)
-        assert [each.num_cached_tokens for each in outputs] == [128] * 4
+        assert [output.num_cached_tokens for output in outputs] == [128] * 4
         assert not preemptions(outputs)
         steps, layers = 4, len(worker_of(llm).runner.kv_cache.layers)
         assert npu_state.calls["npu_fused_infer_attention_score_v2"] == 2 * steps * layers

@@ -20,7 +20,7 @@ _libraries = {name: torch.library.Library(name, "DEF") for name in ("npu", "atb"
 def device_count():
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     return (
-        sum(int(each) < npu_state.count for each in visible.split(","))
+        sum(int(index) < npu_state.count for index in visible.split(","))
         if visible
         else npu_state.count
     )

@@ -34,7 +34,7 @@ class Stream:
 
 
 def _advance(clock, other):
-    clock.update({each: max(tick, clock.get(each, 0)) for each, tick in other.items()})
+    clock.update({stream: max(tick, clock.get(stream, 0)) for stream, tick in other.items()})
 
 
 class ExternalEvent:
@@ -55,7 +55,7 @@ class ExternalEvent:
 
 def count(name, reads):
     npu_state.calls[name] += 1
-    npu_state.tiled[name] += any(each.format == NZ for each in reads)
+    npu_state.tiled[name] += any(read.format == NZ for read in reads)
 
 
 class Launch:
@@ -65,7 +65,7 @@ class Launch:
         self.name, self._run, self._allocations, self.shapes = name, run, allocations, shapes
 
     def __call__(self):
-        lost = any(each.freed and not each.in_pool for each in self._allocations)
+        lost = any(a.freed and not a.in_pool for a in self._allocations)
         require(not lost, f"a replay of {self.name} uses memory that has been freed")
         count(self.name, self._allocations)
         self._run()

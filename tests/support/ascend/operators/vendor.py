@@ -32,7 +32,7 @@ def vendor(name, on_310p=False, dense=(), tiled=(), on_host=(), writes=()):
 
 
 def _shapes(value):
-    return [(tuple(each.shape), each.dtype) for each in tensors_in(value)]
+    return [(tuple(x.shape), x.dtype) for x in tensors_in(value)]
 
 
 def _run(op, formula, on_310p, dense, tiled, on_host, writes, *args, **kwargs):
