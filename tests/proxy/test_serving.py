@@ -1,4 +1,4 @@
-"""`make serve-split`'s three processes, with a real model. The stock router works there too."""
+"""`make serve-split` with a real model, through `piton proxy` and through vllm-router."""
 
 import os
 import re
@@ -19,72 +19,75 @@ LOADS = "vllm:piton_transfer_seconds_count"
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    with serve_split(SMOL, *FLAGS, log=tmp_path_factory.mktemp("split") / "log") as own:
-        yield own
+    with serve_split(SMOL, *FLAGS, log=tmp_path_factory.mktemp("split") / "log") as started:
+        yield started
 
 
 def chat(server, question, stream):
     messages = [{"role": "user", "content": question}]
-    answer = server.client.chat.completions.create(
+    response = server.client.chat.completions.create(
         model=SMOL, messages=messages, temperature=0, max_tokens=8, stream=stream
     )
     if stream:
-        return "".join(each.choices[0].delta.content or "" for each in answer)
-    return answer.choices[0].message.content
+        return "".join(x.choices[0].delta.content or "" for x in response)
+    return response.choices[0].message.content
 
 
 def complete(server, prompt, stream=False, **options):
-    asked = {"model": SMOL, "prompt": prompt, "temperature": 0, "max_tokens": 8} | options
-    answer = server.client.completions.create(**asked, stream=stream)
+    body = {"model": SMOL, "prompt": prompt, "temperature": 0, "max_tokens": 8} | options
+    response = server.client.completions.create(**body, stream=stream)
     if stream:
-        return "".join(each.choices[0].text for each in answer)
-    return [each.text for each in answer.choices]
+        return "".join(x.choices[0].text for x in response)
+    return [x.text for x in response.choices]
 
 
-def assert_transfers(servers, front, ask, loads=1):
+def assert_transfers(servers, router, send, loads=1):
+    """Check that `send` gives the prefill server's own text through `router`, by KV transfer."""
     before = servers.decode.metric(LOADS)
-    assert ask(front) == ask(servers.prefill)
+    assert send(router) == send(servers.prefill)
     wait_for(lambda: servers.decode.metric(LOADS) == before + loads, 5)
     wait_for(lambda: servers.prefill.metric("vllm:kv_cache_usage_perc") == 0, 5)
     assert servers.decode.metric("vllm:piton_transfer_failures_total") == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("kind", [chat, complete])
-def test_the_proxy_gives_one_servers_text(servers, kind, stream):
-    assert_transfers(servers, servers.proxy, lambda own: kind(own, f"{stream}: {STORY}", stream))
+@pytest.mark.parametrize("endpoint", [chat, complete])
+def test_the_proxy_gives_a_single_servers_output(servers, endpoint, stream):
+    assert_transfers(
+        servers, servers.proxy, lambda server: endpoint(server, f"{stream}: {STORY}", stream)
+    )
 
 
 def test_several_prompts_with_several_choices(servers):
     options = {"n": 2, "temperature": 1, "seed": 3}
-    prompts = [f"Story {nth}: {STORY}" for nth in range(2)]
-    assert_transfers(servers, servers.proxy, lambda own: complete(own, prompts, **options), 4)
+    prompts = [f"Story {i}: {STORY}" for i in range(2)]
+    assert_transfers(servers, servers.proxy, lambda server: complete(server, prompts, **options), 4)
 
 
-def test_refusals_pass_through(servers):
+def test_client_errors_pass_through(servers):
     url, key = servers.proxy.url, {"Authorization": "Bearer none"}
     assert httpx.get(f"{url}/v1/models").status_code == 401
     assert servers.proxy.client.models.list().data[0].id == SMOL
-    for asked, status in (({"max_tokens": 5000}, 400), ({"model": "other"}, 404)):
-        body = {"model": SMOL, "prompt": "Hi"} | asked
+    for changes, status in (({"max_tokens": 5000}, 400), ({"model": "other"}, 404)):
+        body = {"model": SMOL, "prompt": "Hi"} | changes
         assert httpx.post(f"{url}/v1/completions", json=body, headers=key).status_code == status
 
 
-def test_a_client_that_leaves_frees_both_servers(servers):
-    asked = {"model": SMOL, "prompt": STORY * 9, "max_tokens": 400}
+def test_a_client_disconnect_frees_both_servers_blocks(servers):
+    body = {"model": SMOL, "prompt": STORY * 9, "max_tokens": 400}
     with pytest.raises(httpx.ReadTimeout):
         key = {"Authorization": "Bearer none"}
-        httpx.post(f"{servers.proxy.url}/v1/completions", json=asked, headers=key, timeout=0.3)
+        httpx.post(f"{servers.proxy.url}/v1/completions", json=body, headers=key, timeout=0.3)
     before = servers.decode.metric("vllm:generation_tokens_total")
-    # This one is computed after it.
+    # This request runs after the cancelled one, so that one is over by then.
     complete(servers.proxy, "Hello there")
-    for own in (servers.prefill, servers.decode):
-        wait_for(lambda own=own: own.metric("vllm:kv_cache_usage_perc") == 0, 10)
+    for server in (servers.prefill, servers.decode):
+        wait_for(lambda server=server: server.metric("vllm:kv_cache_usage_perc") == 0, 10)
     assert servers.decode.metric("vllm:generation_tokens_total") == before + 8
 
 
 @pytest.mark.parametrize("mode", ["nixl", "mooncake"])
-def test_the_stock_router(servers, tmp_path, mode):
+def test_vllm_router_works_in_place_of_the_proxy(servers, tmp_path, mode):
     port, prefill = free_port(), servers.prefill.url
     flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1"
     flags += f" --prometheus-port {free_port()}"
@@ -94,7 +97,9 @@ def test_the_stock_router(servers, tmp_path, mode):
         [COMMANDS / "vllm-router", *flags.split()], log := tmp_path / "log", OPENAI_API_KEY="none"
     ) as process:
         wait_for((router := Server(process, port, log)).is_up)
-        assert_transfers(servers, router, lambda own: chat(own, f"{mode}: {STORY}", stream=True))
+        assert_transfers(
+            servers, router, lambda server: chat(server, f"{mode}: {STORY}", stream=True)
+        )
 
 
 def assert_ctrl_c_stops_all(proxy, others=()):
@@ -120,7 +125,7 @@ def test_decode_goes_on_without_prefill_and_ctrl_c_stops_the_rest(servers):
 
 @full
 def test_the_example_starts_and_stops_a_store(tmp_path):
-    with serve_split(SMOL, *FLAGS, "--transport=datasystem", log=tmp_path / "log") as own:
-        assert_transfers(own, own.proxy, lambda server: complete(server, STORY))
-        store = psutil.Process(int(re.search(r"PID: (\d+)", own.proxy.log.read_text())[1]))
-        assert_ctrl_c_stops_all(own.proxy, [store])
+    with serve_split(SMOL, *FLAGS, "--transport=datasystem", log=tmp_path / "log") as servers:
+        assert_transfers(servers, servers.proxy, lambda server: complete(server, STORY))
+        store = psutil.Process(int(re.search(r"PID: (\d+)", servers.proxy.log.read_text())[1]))
+        assert_ctrl_c_stops_all(servers.proxy, [store])

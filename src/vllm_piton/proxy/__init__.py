@@ -1,1 +1,1 @@
-"""`piton proxy`: one address in front of prefill and decode servers."""
+"""`piton proxy`: the HTTP router for P/D disaggregation, in front of prefill and decode servers."""

@@ -1,4 +1,4 @@
-"""The proxy's routes."""
+"""The P/D proxy's HTTP server: its routes and its Prometheus metrics."""
 
 import asyncio
 import logging
@@ -20,38 +20,44 @@ from prometheus_client.registry import Collector
 
 from vllm_piton.errors import StartupError
 from vllm_piton.proxy import bodies
-from vllm_piton.proxy.forwarding import Forwarding, refusal
+from vllm_piton.proxy.forwarding import Forwarder, error_response
 from vllm_piton.proxy.servers import Pool
 
-LARGEST_REQUEST = 64 << 20
-# As nginx logs a client that has gone.
-_CANCELLED = 499
-# Below uvicorn's 5, so that no request meets a connection as it closes.
+MAX_REQUEST_BYTES = 64 << 20
+# The status that nginx logs for a client that has disconnected.
+_CLIENT_CLOSED = 499
+# Below uvicorn's 5 s, so that no request is sent on a connection just as the server closes it.
 _KEEP_ALIVE_SECONDS = 2
 
 
 class Proxy(Collector):
+    """Routes OpenAI API requests to the prefill and decode servers at the given base URLs."""
+
     _session: aiohttp.ClientSession
 
     def __init__(self, prefill: Sequence[str], decode: Sequence[str]) -> None:
         self._pools = Pool("prefill", prefill), Pool("decode", decode)
         self._servers = [server for pool in self._pools for server in pool.servers]
-        self._registry = own = CollectorRegistry()
-        own.register(self)
-        self._answers = Counter(
-            "piton_proxy_requests", "Requests.", ["route", "status"], registry=own
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        self._requests = Counter(
+            "piton_proxy_requests",
+            "Finished requests, by route and HTTP status.",
+            ["route", "status"],
+            registry=registry,
         )
-        self._seconds = Histogram(
+        self._latency = Histogram(
             "piton_proxy_request_seconds",
-            "The time of a request, to its last byte.",
+            "Request latency, to the last byte of the response.",
             ["route"],
             buckets=(0.1, 0.3, 1, 3, 10, 30, 100, 300),
-            registry=own,
+            registry=registry,
         )
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=LARGEST_REQUEST, middlewares=[self._counted])
-        app.cleanup_ctx.append(self._running)
+        """Return the aiohttp application, which checks the servers' health while it runs."""
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[self._record_metrics])
+        app.cleanup_ctx.append(self._lifespan)
         app.add_routes(
             [
                 web.post("/v1/completions", self._generate),
@@ -64,58 +70,60 @@ class Proxy(Collector):
         return app
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Yield the Prometheus gauges of each server's health and load."""
         labels = ["role", "url"]
-        up = GaugeMetricFamily("piton_proxy_server_up", "Whether it is alive.", labels=labels)
+        up = GaugeMetricFamily("piton_proxy_server_up", "1 for a healthy server.", labels=labels)
         meaning = "Open requests on a decode server, and their bytes on a prefill server."
         load = GaugeMetricFamily("piton_proxy_server_load", meaning, labels=labels)
         engines = [engine for pool in self._pools for engine in pool.engines.values()]
-        for each in self._servers:
-            up.add_metric([each.role, each.url], each.is_alive)
-            load.add_metric([each.role, each.url], sum(e.load for e in engines if e.server is each))
+        for s in self._servers:
+            up.add_metric([s.role, s.url], s.is_alive)
+            load.add_metric([s.role, s.url], sum(e.load for e in engines if e.server is s))
         yield from (up, load)
 
-    async def _running(self, _: web.Application) -> AsyncIterator[None]:
+    async def _lifespan(self, _: web.Application) -> AsyncIterator[None]:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
         ) as self._session:
-            await asyncio.gather(*(each.check(self._session) for each in self._servers))
-            watching = [asyncio.create_task(each.watch(self._session)) for each in self._servers]
+            await asyncio.gather(*(server.check_health(self._session) for server in self._servers))
+            tasks = [asyncio.create_task(server.watch(self._session)) for server in self._servers]
             yield
-            for each in watching:
-                each.cancel()
+            for task in tasks:
+                task.cancel()
 
     @web.middleware
-    async def _counted(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _record_metrics(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Count and time a request, and give aiohttp's own errors a JSON body."""
         route = "other" if request.match_info.http_exception else request.path
         began, status = time.monotonic(), 500
         try:
             try:
                 response = await handler(request)
             except web.HTTPException as error:
-                response = refusal(error.status, error.text or error.reason)
+                response = error_response(error.status, error.text or error.reason)
             status = response.status
             return response
         except asyncio.CancelledError:
-            status = _CANCELLED
+            status = _CLIENT_CLOSED
             raise
         finally:
-            self._answers.labels(route, status).inc()
-            self._seconds.labels(route).observe(time.monotonic() - began)
+            self._requests.labels(route, status).inc()
+            self._latency.labels(route).observe(time.monotonic() - began)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:
             body = bodies.parse_request(await request.read())
         except ValueError as error:
-            return refusal(400, str(error))
-        return await Forwarding(self._session, *self._pools, request).run(body)
+            return error_response(400, str(error))
+        return await Forwarder(self._session, *self._pools, request).run(body)
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        return await Forwarding(self._session, *self._pools, request).run(None)
+        return await Forwarder(self._session, *self._pools, request).run(None)
 
     async def _health(self, _: web.Request) -> web.Response:
-        prefill, decode = (sum(each.is_alive for each in pool.servers) for pool in self._pools)
+        prefill, decode = (sum(server.is_alive for server in pool.servers) for pool in self._pools)
         return web.json_response(
             {"prefill": prefill, "decode": decode}, status=200 if decode else 503
         )
@@ -126,6 +134,7 @@ class Proxy(Collector):
 
 
 def serve(prefill: Sequence[str], decode: Sequence[str], host: str, port: int) -> None:
+    """Run the P/D proxy until it is interrupted. Raises StartupError if it cannot listen."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     app = Proxy(prefill, decode).application()
     try:

@@ -1,4 +1,4 @@
-"""The servers behind the proxy: which are alive, and how much each has to do."""
+"""Health checks and load balancing for the prefill and decode servers behind the P/D proxy."""
 
 import asyncio
 import logging
@@ -9,25 +9,27 @@ from itertools import count
 
 import aiohttp
 
-CHECK_SECONDS, ANSWER_SECONDS = 1, 5
+HEALTH_INTERVAL_SECONDS, HEALTH_TIMEOUT_SECONDS = 1, 5
 _logger = logging.getLogger("piton.proxy")
 
 
 class ServerLostError(Exception):
-    pass
+    """A server's connection failed, or it was dropped as unhealthy, during a call."""
 
 
 @dataclass(eq=False)
 class Server:
+    """One vLLM server behind the proxy. `role` is "prefill" or "decode"."""
+
     role: str
     url: str
     is_alive: bool = False
-    # Of a prefill server, by the rank of each engine. One that tells none has a nameless engine.
-    cards: dict[str, str] = field(default_factory=lambda: {"": ""})
+    # By DP rank, from a prefill server's `/query`. Any other server has one engine with no name.
+    engine_tokens: dict[str, str] = field(default_factory=lambda: {"": ""})
     _calls: set[asyncio.Timeout] = field(default_factory=set)
 
     def drop(self, cause: str) -> None:
-        """Also ends the calls that wait for it, which a frozen server never would."""
+        """Mark the server as down, and abort its open calls, which a frozen server never ends."""
         if self.is_alive:
             _logger.warning("The %s server %s is dropped: %s", self.role, self.url, cause)
         self.is_alive = False
@@ -36,8 +38,8 @@ class Server:
                 call.reschedule(0)
 
     @asynccontextmanager
-    async def calling(self) -> AsyncIterator[None]:
-        """Raises ServerLostError if the server is lost within the block."""
+    async def guard(self) -> AsyncIterator[None]:
+        """Raise ServerLostError if the server is dropped, or its connection fails, in the block."""
         try:
             async with asyncio.timeout(None if self.is_alive else 0) as call:
                 self._calls.add(call)
@@ -48,65 +50,76 @@ class Server:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerLostError(f"The {self.role} server was lost.") from error
 
-    async def check(self, session: aiohttp.ClientSession) -> None:
+    async def check_health(self, session: aiohttp.ClientSession) -> None:
+        """Update `is_alive` from `/health`, and a prefill server's engine tokens from `/query`."""
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with asyncio.timeout(HEALTH_TIMEOUT_SECONDS):
                 async with session.get(f"{self.url}/health") as health:
                     health.raise_for_status()
                 if self.role == "prefill":
-                    self.cards = await self._read_cards(session) or {"": ""}
+                    self.engine_tokens = await self._query_engine_tokens(session) or {"": ""}
         except (aiohttp.ClientError, TimeoutError) as error:
-            return self.drop(str(error) or f"no answer in {ANSWER_SECONDS} s")
+            return self.drop(str(error) or f"no response in {HEALTH_TIMEOUT_SECONDS} s")
         if not self.is_alive:
             _logger.info("The %s server %s is up.", self.role, self.url)
         self.is_alive = True
         return None
 
     async def watch(self, session: aiohttp.ClientSession) -> None:
+        """Check the server's health at intervals, until cancelled."""
         while True:
-            await asyncio.sleep(CHECK_SECONDS)
-            await self.check(session)
+            await asyncio.sleep(HEALTH_INTERVAL_SECONDS)
+            await self.check_health(session)
 
-    async def _read_cards(self, session: aiohttp.ClientSession) -> dict[str, str]:
-        async with session.get(f"{self.url}/query") as answer:
+    async def _query_engine_tokens(self, session: aiohttp.ClientSession) -> dict[str, str]:
+        async with session.get(f"{self.url}/query") as response:
             with suppress(ValueError, LookupError, TypeError, AttributeError):
-                engines = await answer.json(content_type=None)
-                return {str(int(rank)): str(own["engine_id"]) for rank, own in engines.items()}
+                engines = await response.json(content_type=None)
+                return {str(int(rank)): str(info["engine_id"]) for rank, info in engines.items()}
         return {}
 
 
 @dataclass(eq=False)
 class Engine:
+    """The unit of load balancing: one DP rank of a prefill server, or a whole decode server."""
+
     server: Server
-    rank: str
+    # Empty if the server chooses the rank itself.
+    dp_rank: str
+    # Open requests on a decode server, and their bytes on a prefill engine.
     load: int = 0
-    last_turn: int = 0
+    # When it was last picked, as a sequence number. It breaks ties in round-robin order.
+    last_picked: int = 0
 
     @property
-    def card(self) -> str:
-        return self.server.cards.get(self.rank, "")
+    def engine_token(self) -> str:
+        """The `remote_engine_id` of this prefill engine, or "" if its server gives none."""
+        return self.server.engine_tokens.get(self.dp_rank, "")
 
 
 class Pool:
+    """All the servers of one role, prefill or decode, with the load of their engines."""
+
     def __init__(self, role: str, urls: Sequence[str]) -> None:
         self.servers = [Server(role, url) for url in dict.fromkeys(urls)]
         self.engines: dict[tuple[Server, str], Engine] = {}
-        self._turns = count(1)
+        self._picks = count(1)
 
-    def least_loaded(self, without: Container[Server] = ()) -> Engine | None:
+    def least_loaded(self, exclude: Container[Server] = ()) -> Engine | None:
+        """Return the least loaded engine on a healthy server that is not excluded, if any."""
         alive = [
             self.engines.setdefault((server, rank), Engine(server, rank))
             for server in self.servers
-            if server.is_alive and server not in without
-            for rank in server.cards
+            if server.is_alive and server not in exclude
+            for rank in server.engine_tokens
         ]
-        return min(alive, key=lambda engine: (engine.load, engine.last_turn), default=None)
+        return min(alive, key=lambda engine: (engine.load, engine.last_picked), default=None)
 
-    def load(self, engine: Engine, amount: int) -> Callable[[], None]:
-        """Returns what takes it off again."""
+    def add_load(self, engine: Engine, amount: int) -> Callable[[], None]:
+        """Add to an engine's load, and return a function that removes the same amount."""
 
-        def unload() -> None:
+        def remove_load() -> None:
             engine.load -= amount
 
-        engine.load, engine.last_turn = engine.load + amount, next(self._turns)
-        return unload
+        engine.load, engine.last_picked = engine.load + amount, next(self._picks)
+        return remove_load
