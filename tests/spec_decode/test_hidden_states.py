@@ -1,4 +1,4 @@
-"""`extract_hidden_states` writes what transformers computes."""
+"""`extract_hidden_states` saves the hidden states that transformers computes."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ full = pytest.mark.full
 LAYERS = [0, 2, 3]
 
 
-def extracting(folder, connector="PitonHiddenStatesConnector", **extra):
+def extraction_options(folder, connector="PitonHiddenStatesConnector", **extra):
     layers = {"hf_config": {"eagle_aux_hidden_state_layer_ids": LAYERS}}
     method = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
     return {
@@ -32,12 +32,12 @@ def extracting(folder, connector="PitonHiddenStatesConnector", **extra):
     }
 
 
-def asking(max_tokens=4, **params):
-    own = {"extra_args": {"kv_transfer_params": params}, "ignore_eos": True}
-    return [SamplingParams(temperature=0, max_tokens=max_tokens, **own)]
+def params_with(max_tokens=4, **params):
+    options = {"extra_args": {"kv_transfer_params": params}, "ignore_eos": True}
+    return [SamplingParams(temperature=0, max_tokens=max_tokens, **options)]
 
 
-def assert_holds_the_states_of(tokens, output):
+def assert_file_has_hidden_states(tokens, output):
     saved = load_file(output.kv_transfer_params["hidden_states_path"])
     states, _ = target_hidden_states(
         Oracle(target_checkpoint("dense")).model, torch.tensor([tokens])
@@ -49,35 +49,39 @@ def assert_holds_the_states_of(tokens, output):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, *(pytest.param(own, marks=full) for own in ({"tp": 2}, {"pcp": 2}))],
+    [{}, *(pytest.param(layout, marks=full) for layout in ({"tp": 2}, {"pcp": 2}))],
     ids=str,
 )
-def test_each_request_leaves_a_file(tmp_path, layout):
-    options = extracting(tmp_path / "new") | layout | {"num_gpu_blocks_override": 12}
+def test_each_request_gets_a_hidden_states_file(tmp_path, layout):
+    options = extraction_options(tmp_path / "new") | layout | {"num_gpu_blocks_override": 12}
     with cluster(target_checkpoint("dense"), **options) as ranks:
         outputs = ranks.generate(PROMPTS, [GREEDY])
         assert tokens_of(outputs) == baseline_tokens(target_checkpoint("dense"))[0]
-        # Its prefix is cached.
+        # This prompt is in the prefix cache, and must be computed all the same.
         outputs += ranks.generate(PROMPTS[-1:], [GREEDY])
         for output in outputs:
-            assert_holds_the_states_of(output.prompt_token_ids, output)
+            assert_file_has_hidden_states(output.prompt_token_ids, output)
 
-        params = asking(70, include_output_tokens=True, hidden_states_path=str(tmp_path / "mine"))
-        crowded = ranks.generate(random_prompts(*[30] * 6), params, together=True)
-    assert preemptions(crowded) > 0
-    for output in crowded:
-        assert_holds_the_states_of(all_tokens(output)[:-1], output)
+        params = params_with(
+            70, include_output_tokens=True, hidden_states_path=str(tmp_path / "mine")
+        )
+        preempted = ranks.generate(random_prompts(*[30] * 6), params, together=True)
+    assert preemptions(preempted) > 0
+    for output in preempted:
+        assert_file_has_hidden_states(all_tokens(output)[:-1], output)
     assert list(tmp_path.iterdir()) == [tmp_path / "new"]
 
 
 @full
-def test_a_path_of_the_clients_that_cannot_be_written_fails_nothing_else(tmp_path):
+def test_an_unwritable_custom_path_affects_only_its_request(tmp_path):
     (tmp_path / "file").touch()
-    options = extracting(tmp_path, "ExampleHiddenStatesConnector", allow_custom_save_path=True)
+    options = extraction_options(
+        tmp_path, "ExampleHiddenStatesConnector", allow_custom_save_path=True
+    )
     with cluster(target_checkpoint("dense"), **options) as ranks:
         paths = tmp_path / "file/below", "no\0name", tmp_path / "own/states"
-        params = [asking(hidden_states_path=str(path))[0] for path in paths]
-        *lost, kept = ranks.generate(PROMPTS[:3], params)
-    assert all(set(each.kv_transfer_params) == {"hidden_states_error"} for each in lost)
-    assert Path(kept.kv_transfer_params["hidden_states_path"]) == paths[-1]
-    assert_holds_the_states_of(PROMPTS[2], kept)
+        params = [params_with(hidden_states_path=str(path))[0] for path in paths]
+        *failed, saved = ranks.generate(PROMPTS[:3], params)
+    assert all(set(output.kv_transfer_params) == {"hidden_states_error"} for output in failed)
+    assert Path(saved.kv_transfer_params["hidden_states_path"]) == paths[-1]
+    assert_file_has_hidden_states(PROMPTS[2], saved)

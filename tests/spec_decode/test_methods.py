@@ -1,4 +1,4 @@
-"""Every method gives the plain text, and every learned drafter computes what it should."""
+"""Every speculative method gives the baseline's output, and every drafter the right logits."""
 
 import pytest
 
@@ -30,52 +30,52 @@ full = pytest.mark.full
         pytest.param("dflash", "dense", marks=full),
         pytest.param("dflash causal", "dense", marks=full),
         pytest.param("dflash window", "dense", marks=full),
-        pytest.param("mixture", "dense", marks=full),
+        pytest.param("moe", "dense", marks=full),
         pytest.param("sliding", "dense", marks=full),
         pytest.param("draft_model", "windows", marks=full),
         pytest.param("draft_model", "deepseek", marks=full),
     ],
 )
-def test_a_learned_drafter_replays_and_drafts_well(kind, family):
-    with spec_decode_cluster(own := trained_drafter(kind, family)) as ranks:
-        assert_drafts_well(ranks, own, family)
+def test_a_drafter_replays_as_a_graph_and_drafts_well(kind, family):
+    with spec_decode_cluster(drafter := trained_drafter(kind, family)) as ranks:
+        assert_drafts_well(ranks, drafter, family)
         (work,) = ranks.ask("host_work")
     assert {"model's body", "model's head", "drafter's body", "drafter's head"} <= set(work)
-    # vLLM's code for it blanks the first position with two of torch's operators.
+    # vLLM's MTP code zeroes the first position with two torch operators.
     assert sum(map(len, work.values())) == (2 if kind == "mtp" else 0)
 
 
 @full
 @pytest.mark.parametrize("kind", ["draft_model", "eagle3", "dspark"])
-def test_without_graphs_or_async_scheduling(kind):
-    own = trained_drafter(kind, "dense")
-    with spec_decode_cluster(own, enforce_eager=True, async_scheduling=False) as ranks:
-        assert_drafts_well(ranks, own, "dense")
+def test_a_drafter_works_without_graphs_or_async_scheduling(kind):
+    drafter = trained_drafter(kind, "dense")
+    with spec_decode_cluster(drafter, enforce_eager=True, async_scheduling=False) as ranks:
+        assert_drafts_well(ranks, drafter, "dense")
 
 
 @full
-def test_a_target_and_a_draft_model_of_the_transformers_back_end():
-    own = trained_drafter("draft_model", "dense")
-    with spec_decode_cluster(own, model_impl="transformers") as ranks:
-        assert_drafts_well(ranks, own, "dense")
+def test_a_draft_model_works_on_the_transformers_backend():
+    drafter = trained_drafter("draft_model", "dense")
+    with spec_decode_cluster(drafter, model_impl="transformers") as ranks:
+        assert_drafts_well(ranks, drafter, "dense")
 
 
-def looking_up(method, **changes):
-    given = {"method": method, "num_speculative_tokens": 4} | changes
+def ngram_cluster(method, **changes):
+    spec_config = {"method": method, "num_speculative_tokens": 4} | changes
     return cluster(
-        target_checkpoint("dense"), speculative_config=given, settings=FIXED_DRAFT_LENGTH
+        target_checkpoint("dense"), speculative_config=spec_config, settings=FIXED_DRAFT_LENGTH
     )
 
 
 @pytest.mark.parametrize("method", ["ngram", "ngram_gpu"])
 @full
-def test_ngram_finds_what_the_prompt_has(method):
-    with looking_up(method, prompt_lookup_min=1, prompt_lookup_max=3) as ranks:
+def test_ngram_drafts_from_the_prompt(method):
+    with ngram_cluster(method, prompt_lookup_min=1, prompt_lookup_max=3) as ranks:
         assert_ngram_drafts_well(ranks)
 
 
-def test_suffix_remembers_earlier_answers():
-    with looking_up("suffix") as ranks:
+def test_suffix_decoding_drafts_from_earlier_outputs():
+    with ngram_cluster("suffix") as ranks:
         assert_matches_baseline(ranks, "dense")
         accepted, texts = [], []
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""A drafter that cannot serve says why."""
+"""A speculative config or a drafter that cannot work is refused at start-up, with the reason."""
 
 import json
 import shutil
@@ -15,7 +15,9 @@ from vllm_piton.errors import StartupError
 
 full = pytest.mark.full
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
-WRITER = KVTransferConfig(kv_connector="PitonHiddenStatesConnector", kv_role="kv_producer")
+HIDDEN_STATES_CONNECTOR = KVTransferConfig(
+    kv_connector="PitonHiddenStatesConnector", kv_role="kv_producer"
+)
 
 
 @pytest.mark.parametrize(
@@ -28,46 +30,55 @@ WRITER = KVTransferConfig(kv_connector="PitonHiddenStatesConnector", kv_role="kv
             },
             "inexact acceptance",
         ),
-        ({"speculative_config": NGRAM, "kv_transfer_config": WRITER}, "need each other"),
+        (
+            {"speculative_config": NGRAM, "kv_transfer_config": HIDDEN_STATES_CONNECTOR},
+            "need each other",
+        ),
     ],
 )
-def test_a_setting(options, message):
+def test_an_unsupported_setting_is_refused(options, message):
     with pytest.raises(StartupError, match=message):
         EngineArgs(model=target_checkpoint("dense"), **options).create_engine_config()
 
 
-def test_a_draft_model_that_vllm_takes_for_its_draft_layer(tiny):
-    given = {"method": "draft_model", "model": tiny("deepseek_v3"), "num_speculative_tokens": 1}
+def test_a_draft_model_that_vllm_builds_as_mtp_is_refused(tiny):
+    spec_config = {
+        "method": "draft_model",
+        "model": tiny("deepseek_v3"),
+        "num_speculative_tokens": 1,
+    }
     with pytest.raises(StartupError, match="builds only the draft layer"):
-        EngineArgs(tiny("llama"), speculative_config=given).create_engine_config()
+        EngineArgs(tiny("llama"), speculative_config=spec_config).create_engine_config()
 
 
 @full
-def test_a_drafter_that_the_ranks_cannot_share(tmp_path):
-    given = changed("eagle3", tmp_path, config={"num_attention_heads": 3, "num_key_value_heads": 1})
-    given["draft_tensor_parallel_size"] = 1
+def test_a_drafter_whose_heads_do_not_divide_by_tp_is_refused(tmp_path):
+    spec_config = modified_drafter(
+        "eagle3", tmp_path, config={"num_attention_heads": 3, "num_key_value_heads": 1}
+    )
+    spec_config["draft_tensor_parallel_size"] = 1
     with pytest.raises(StartupError, match="The drafter runs on the target's ranks"):
         arguments = EngineArgs(
-            target_checkpoint("dense"), tensor_parallel_size=2, speculative_config=given
+            target_checkpoint("dense"), tensor_parallel_size=2, speculative_config=spec_config
         )
         arguments.create_engine_config()
 
 
-def changed(kind, folder, config=(), weights=lambda own: own):
-    given = trained_drafter(kind, "dense", steps=10).config
-    shutil.copytree(given["model"], folder, dirs_exist_ok=True)
-    described, file = Path(folder, "config.json"), Path(folder, "model.safetensors")
-    described.write_text(json.dumps(json.loads(described.read_text()) | dict(config)))
+def modified_drafter(kind, folder, config=(), weights=lambda tensors: tensors):
+    spec_config = trained_drafter(kind, "dense", steps=10).config
+    shutil.copytree(spec_config["model"], folder, dirs_exist_ok=True)
+    config_file, file = Path(folder, "config.json"), Path(folder, "model.safetensors")
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | dict(config)))
     save_file(weights(load_file(file)), file)
-    return given | {"model": str(folder)}
+    return spec_config | {"model": str(folder)}
 
 
 def without(name):
-    return {"weights": lambda own: {key: x for key, x in own.items() if name not in key}}
+    return {"weights": lambda tensors: {key: x for key, x in tensors.items() if name not in key}}
 
 
-def cut(name):
-    return {"weights": lambda own: own | {name: own[name][:, :50].contiguous()}}
+def truncated(name):
+    return {"weights": lambda tensors: tensors | {name: tensors[name][:, :50].contiguous()}}
 
 
 @full
@@ -77,19 +88,19 @@ def cut(name):
         ("eagle3", without("mlp.up_proj"), "up_proj"),
         ("eagle3", without("d2t"), "draft_id_to_target_id"),
         ("eagle3", without("lm_head"), "has no lm_head"),
-        ("eagle3", cut("fc.weight"), "does not fit"),
+        ("eagle3", truncated("fc.weight"), "does not fit"),
         ("eagle3", {"config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}}, "this model has 4"),
-        ("eagle", {"config": {"hidden_size": 192}}, "takes states 192 wide"),
+        ("eagle", {"config": {"hidden_size": 192}}, "hidden_size is 192"),
         ("dflash", without("hidden_norm"), "hidden_norm"),
-        ("dflash", cut("layers.1.mlp.down_proj.weight"), "does not fit"),
+        ("dflash", truncated("layers.1.mlp.down_proj.weight"), "does not fit"),
         ("dflash", {"config": {"dflash_config": {"target_layer_ids": [-1, 0, 2]}}}, "mask_token"),
         ("dspark", without("markov_w2"), "markov_w2"),
     ],
 )
-def test_a_checkpoint(tmp_path, kind, changes, message):
-    given = changed(kind, tmp_path, **changes)
+def test_a_broken_drafter_checkpoint_is_refused(tmp_path, kind, changes, message):
+    spec_config = modified_drafter(kind, tmp_path, **changes)
     with (
         pytest.raises(StartupError, match=message),
-        engine(target_checkpoint("dense"), speculative_config=given),
+        engine(target_checkpoint("dense"), speculative_config=spec_config),
     ):
         pass

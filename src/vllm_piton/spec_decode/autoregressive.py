@@ -1,4 +1,4 @@
-"""Drafters that make one token a pass: `draft_model`, `eagle`, `eagle3` and `mtp`."""
+"""The proposers that draft one token per forward pass: EAGLE, EAGLE-3, MTP and a draft model."""
 
 import time
 from dataclasses import dataclass, field
@@ -14,113 +14,124 @@ from vllm_piton.spec_decode.proposer import DraftCandidate, DraftLengths
 
 @dataclass
 class AutoregressiveProposer:
-    network: Drafter
+    """The base of the proposers that feed each draft token back into their drafter."""
+
+    drafter: Drafter
     sample: DraftSampler
-    crew: Peers
-    most: int
+    # The ranks that run the drafter. The first samples, and broadcasts each draft token.
+    peers: Peers
+    max_num_drafts: int
     costs: CostModel = field(default_factory=CostModel, init=False)
 
-    def round_seconds(self, depth: int, requests: int) -> float:
-        return self.costs(requests)
+    def pass_seconds(self, depth: int, num_reqs: int) -> float:
+        """Estimate the time of one drafter pass with a token for each of `num_reqs` requests."""
+        return self.costs(num_reqs)
 
     def _draft(
-        self, runs: list[TokenRun], given: HiddenStates | None, lengths: DraftLengths
+        self, runs: list[TokenRun], inputs: HiddenStates | None, lengths: DraftLengths
     ) -> None:
-        """The first round also brings the drafter's cache up to date."""
-        for _ in range(
-            self.network.num_passes(max(lengths.values(), default=bool(runs)), self.most)
-        ):
+        """Run the passes. The first computes `runs`, which update the drafter's KV cache."""
+        num_needed = max(lengths.values(), default=bool(runs))
+        for _ in range(self.drafter.num_passes(num_needed, self.max_num_drafts)):
             began, step = time.perf_counter(), Step.from_runs(runs)
-            states = self.network.run(step, given)
+            outputs = self.drafter.run(step, inputs)
             spans = [span for span in step.spans if span.request in lengths]
-            rows = [span.first_index + len(span.tokens) - 1 for span in spans]
-            draws = [
-                SamplePoint(span.request, row, span.request.draft_state.proposals)
-                for span, row in zip(spans, rows, strict=True)
+            indices = [span.first_index + len(span.tokens) - 1 for span in spans]
+            points = [
+                SamplePoint(span.request, index, span.request.draft_state.proposals)
+                for span, index in zip(spans, indices, strict=True)
             ]
-            logits = self.network.logits(rows)
-            tokens = self.crew.broadcast(
-                [0] * len(rows) if logits is None else self.sample(logits, draws)
+            logits = self.drafter.logits(indices)
+            tokens = self.peers.broadcast(
+                [0] * len(indices) if logits is None else self.sample(logits, points)
             )
             if tokens:
                 self.costs.add(step.num_tokens, time.perf_counter() - began)
 
-            runs, continued = [], []
-            for span, row, token in zip(spans, rows, tokens, strict=True):
-                guesses = span.request.draft_state.proposals
-                guesses += [token] * (token >= 0)
-                if token >= 0 and len(guesses) < lengths[span.request]:
+            runs, next_indices = [], []
+            for span, index, token in zip(spans, indices, tokens, strict=True):
+                proposals = span.request.draft_state.proposals
+                proposals += [token] * (token >= 0)
+                if token >= 0 and len(proposals) < lengths[span.request]:
                     runs.append(TokenRun(span.request, span.positions.stop, [token]))
-                    continued.append(row)
-            given = given and states.select(continued)
+                    next_indices.append(index)
+            inputs = inputs and outputs.select(next_indices)
 
 
 class EagleProposer(AutoregressiveProposer):
-    """Its row at a position takes the target's state there, and the token after it.
+    """The `Proposer` for EAGLE, EAGLE-3 and MTP.
 
-    The states are gone after their step, so it reads every step, whether it drafts or not.
+    The drafter's input at a position is the target's hidden state there and the next token. Hidden
+    states do not outlive their step, so the drafter runs after every step, even without drafts.
     """
 
-    def offers(self, step: Step, wanted: DraftLengths) -> list[DraftCandidate]:
-        return [DraftCandidate(request, most) for request, most in wanted.items()]
+    def candidates(self, step: Step, max_lengths: DraftLengths) -> list[DraftCandidate]:
+        """Return every request in `max_lengths`, since each can have a full draft."""
+        return [DraftCandidate(request, length) for request, length in max_lengths.items()]
 
-    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
-        runs, rows = [], list[int]()
-        for request, first_row, first, _, _ in step.spans:
-            if following := request.tokens[first + 1 : request.num_computed_tokens + 1]:
-                runs.append(TokenRun(request, first, following))
-                rows += range(first_row, first_row + len(following))
-        self._draft(runs, states.select(rows), lengths)
+    def propose(self, step: Step, hidden_states: HiddenStates, lengths: DraftLengths) -> None:
+        """Run the drafter on the step's accepted tokens, and then draft `lengths` tokens."""
+        runs, indices = [], list[int]()
+        for request, first_index, start, _, _ in step.spans:
+            if next_tokens := request.tokens[start + 1 : request.num_computed_tokens + 1]:
+                runs.append(TokenRun(request, start, next_tokens))
+                indices += range(first_index, first_index + len(next_tokens))
+        self._draft(runs, hidden_states.select(indices), lengths)
 
 
 @dataclass
 class DraftModelProposer(AutoregressiveProposer):
-    """A language model of its own. With a backlog, it runs only for the requests that draft."""
+    """The `Proposer` for `draft_model`: a separate language model that reads only token ids.
 
-    capacity: int
+    With a backlog, the draft model runs only for the requests that draft. Otherwise, for all.
+    """
+
+    # The limit of one pass of the draft model.
+    max_num_tokens: int
     backlog: DraftBacklog | None
 
-    def offers(self, step: Step, wanted: DraftLengths) -> list[DraftCandidate]:
-        self._note(step)
-        return [
-            DraftCandidate(each, most, self._catching_up(each)) for each, most in wanted.items()
-        ]
+    def candidates(self, step: Step, max_lengths: DraftLengths) -> list[DraftCandidate]:
+        """Return every request in `max_lengths`, with the time to catch up on its KV cache."""
+        self._track_step(step)
+        return [DraftCandidate(r, n, self._catch_up_seconds(r)) for r, n in max_lengths.items()]
 
-    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
-        self._note(step)
-        served = list(lengths) if self.backlog else [span.request for span in step.spans]
-        runs, ready, room = [], {}, self.capacity
+    def propose(self, step: Step, hidden_states: HiddenStates, lengths: DraftLengths) -> None:
+        """Catch up by at most one pass, and draft for the requests that are then up to date."""
+        self._track_step(step)
+        requests = list(lengths) if self.backlog else [span.request for span in step.spans]
+        runs, ready, budget = [], {}, self.max_num_tokens
         for request in sorted(
-            served, key=lambda each: each.num_computed_tokens - each.draft_state.num_computed_tokens
+            requests, key=lambda r: r.num_computed_tokens - r.draft_state.num_computed_tokens
         ):
-            own, end = request.draft_state, request.num_computed_tokens + (request in lengths)
-            start = self.backlog.first_lacking(request) if self.backlog else own.num_computed_tokens
-            if not (tokens := request.tokens[start : min(end, start + room)]):
+            state, end = request.draft_state, request.num_computed_tokens + (request in lengths)
+            start = (
+                self.backlog.first_missing(request) if self.backlog else state.num_computed_tokens
+            )
+            if not (tokens := request.tokens[start : min(end, start + budget)]):
                 continue
             runs.append(TokenRun(request, start, tokens))
-            own.num_computed_tokens, room = start + len(tokens), room - len(tokens)
+            state.num_computed_tokens, budget = start + len(tokens), budget - len(tokens)
             if self.backlog:
-                self.backlog.remove(request, range(start, own.num_computed_tokens))
-            if request in lengths and own.num_computed_tokens == end:
+                self.backlog.remove(request, range(start, state.num_computed_tokens))
+            if request in lengths and state.num_computed_tokens == end:
                 ready[request] = lengths[request]
         self._draft(runs, None, ready)
         for request in ready:
             request.draft_state.num_computed_tokens += len(request.draft_state.proposals[:-1])
 
-    def _note(self, step: Step) -> None:
-        """The keys of rejected drafts count no more, and the step's own are yet to be made."""
+    def _track_step(self, step: Step) -> None:
+        """Roll back the KV cache of rejected drafts, and note the step's tokens as still to do."""
         for span in step.spans:
-            request, own = span.request, span.request.draft_state
-            own.num_computed_tokens = min(own.num_computed_tokens, request.num_computed_tokens)
+            request, state = span.request, span.request.draft_state
+            state.num_computed_tokens = min(state.num_computed_tokens, request.num_computed_tokens)
             if self.backlog:
                 self.backlog.add(span)
-                own.num_computed_tokens = self.backlog.first_lacking(request)
+                state.num_computed_tokens = self.backlog.first_missing(request)
             else:
-                own.num_computed_tokens = max(own.num_computed_tokens, span.first_position)
+                state.num_computed_tokens = max(state.num_computed_tokens, span.first_position)
 
-    def _catching_up(self, request: Request) -> float:
-        """The seconds that it adds to a round."""
-        passes, rest = divmod(
-            len(request.tokens) - request.draft_state.num_computed_tokens, self.capacity
-        )
-        return max(0, passes * self.costs(self.capacity) + self.costs(rest) - self.costs(1))
+    def _catch_up_seconds(self, request: Request) -> float:
+        """Estimate the time, beyond a pass of one token, to compute a request's missing tokens."""
+        num_missing = len(request.tokens) - request.draft_state.num_computed_tokens
+        passes, rest = divmod(num_missing, self.max_num_tokens)
+        return max(0, passes * self.costs(self.max_num_tokens) + self.costs(rest) - self.costs(1))

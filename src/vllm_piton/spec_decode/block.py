@@ -1,6 +1,7 @@
-"""Drafters that fill in a block of masks in one pass: `dflash` and `dspark`.
+"""The proposer for DFlash and DSpark, which draft a whole block of tokens in one forward pass.
 
-They attend to keys that the target's step has already made from its own states.
+Their drafters attend to K and V that the target's step has already computed from its aux hidden
+states (`plugin/spec_decode/aux_hidden_states.py`).
 """
 
 import time
@@ -18,80 +19,90 @@ from vllm_piton.spec_decode.proposer import DraftCandidate, DraftLengths
 
 
 class DraftBlockShape(NamedTuple):
-    """A block is the request's last token, and then masks."""
+    """The drafter's input for one request: the request's last token, followed by mask tokens."""
 
-    rows: int
-    mask: int
-    # The row whose logits give the first draft: 0 or 1.
-    first: int
-    # No block goes beyond this position.
-    limit: int
+    num_tokens: int
+    mask_token_id: int
+    # The index of the token whose logits give the first draft token: 0 or 1.
+    first_draft_index: int
+    # A block is cut off at this position.
+    max_model_len: int
 
 
 class MarkovHead(NamedTuple):
-    """DSpark's correction of a row's logits by the token before it."""
+    """DSpark's Markov head, which biases each draft position's logits by the preceding token."""
 
+    # Maps token ids to a bias, `[num_tokens, vocab_size]`.
     bias: Callable[[Sequence[int]], Tensor]
-    # If it corrects only this many of the likeliest tokens, and rules out the others.
-    top: int | None
+    # If set, all but the `top_k` largest logits are masked out before the bias is added.
+    top_k: int | None
 
-    def corrected(self, logits: Tensor, before: Sequence[int]) -> Tensor:
-        if self.top:
-            logits = logits.masked_fill(logits < logits.topk(self.top).values[:, -1:], -torch.inf)
-        return logits + self.bias(before)
+    def apply(self, logits: Tensor, previous_token_ids: Sequence[int]) -> Tensor:
+        """Return `logits`, `[num_tokens, vocab_size]`, with each one's preceding token's bias."""
+        if self.top_k:
+            threshold = logits.topk(self.top_k).values[:, -1:]
+            logits = logits.masked_fill(logits < threshold, -torch.inf)
+        return logits + self.bias(previous_token_ids)
 
 
 @dataclass
 class BlockProposer:
-    network: Drafter
+    """A `Proposer` that runs its drafter once, and then samples the drafts position by position."""
+
+    drafter: Drafter
     sample: DraftSampler
     shape: DraftBlockShape
-    markov: MarkovHead | None
-    _pass: CostModel = field(default_factory=CostModel, init=False)
-    _draw: CostModel = field(default_factory=CostModel, init=False)
+    markov_head: MarkovHead | None
+    # By number of requests: the forward pass with the first position's sampling, and a later one's.
+    _forward_costs: CostModel = field(default_factory=CostModel, init=False)
+    _sample_costs: CostModel = field(default_factory=CostModel, init=False)
 
-    def offers(self, step: Step, wanted: DraftLengths) -> list[DraftCandidate]:
-        return [DraftCandidate(request, most) for request, most in wanted.items()]
+    def candidates(self, step: Step, max_lengths: DraftLengths) -> list[DraftCandidate]:
+        """Return every request in `max_lengths`, since each can have a full draft."""
+        return [DraftCandidate(request, length) for request, length in max_lengths.items()]
 
-    def round_seconds(self, depth: int, requests: int) -> float:
-        return self._draw(requests) + (0 if depth else self._pass(requests))
+    def pass_seconds(self, depth: int, num_reqs: int) -> float:
+        """Estimate the time of one more draft token each. The first includes the forward pass."""
+        return self._sample_costs(num_reqs) + (0 if depth else self._forward_costs(num_reqs))
 
-    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
-        """It computes whole blocks for any length, since it was trained on those."""
-        if not self.network.num_passes(bool(lengths), 1):
+    def propose(self, step: Step, hidden_states: HiddenStates, lengths: DraftLengths) -> None:
+        """Draft `lengths` tokens. Whole blocks are computed, as the drafter was trained on such."""
+        if not self.drafter.num_passes(bool(lengths), 1):
             return
-        began, (size, mask, first, limit) = time.perf_counter(), self.shape
-        blocks = Step.from_runs(
+        began, (size, mask_id, first_index, max_len) = time.perf_counter(), self.shape
+        draft_step = Step.from_runs(
             TokenRun(
                 r,
                 r.num_computed_tokens,
-                [r.tokens[-1], *[mask] * (size - 1)][: limit - r.num_computed_tokens],
+                [r.tokens[-1], *[mask_id] * (size - 1)][: max_len - r.num_computed_tokens],
             )
-            for r in sorted(lengths, key=lambda each: -lengths[each])
+            for r in sorted(lengths, key=lambda request: -lengths[request])
         )
-        self.network.run(blocks, None)
-        by_depth = [
-            [span for span in blocks.spans if lengths[span.request] > depth]
+        self.drafter.run(draft_step, None)
+        spans_by_depth = [
+            [span for span in draft_step.spans if lengths[span.request] > depth]
             for depth in range(max(lengths.values(), default=0))
         ]
-        rows = [
-            span.first_index + first + at for at, spans in enumerate(by_depth) for span in spans
+        indices = [
+            span.first_index + first_index + depth
+            for depth, spans in enumerate(spans_by_depth)
+            for span in spans
         ]
-        if (logits := self.network.logits(rows)) is None:
+        if (all_logits := self.drafter.logits(indices)) is None:
             return
-        for depth, own in enumerate(logits.split([len(spans) for spans in by_depth])):
-            self._draw_next(own, by_depth[depth], depth)
+        for depth, logits in enumerate(all_logits.split([len(s) for s in spans_by_depth])):
+            self._sample_next(logits, spans_by_depth[depth], depth)
             now = time.perf_counter()
-            (self._draw if depth else self._pass).add(len(own), now - began)
+            (self._sample_costs if depth else self._forward_costs).add(len(logits), now - began)
             began = now
 
-    def _draw_next(self, logits: Tensor, spans: Sequence[Span], depth: int) -> None:
-        draws = [
+    def _sample_next(self, logits: Tensor, spans: Sequence[Span], depth: int) -> None:
+        points = [
             SamplePoint(s.request, s.first_index, s.request.draft_state.proposals) for s in spans
         ]
-        if self.markov:
-            before = [(draw.drafts or draw.request.tokens)[-1] for draw in draws]
-            logits = self.markov.corrected(logits, before)
-        for draw, token in zip(draws, self.sample(logits, draws), strict=True):
-            if token >= 0 and len(draw.drafts) == depth:
-                draw.request.draft_state.proposals.append(token)
+        if self.markov_head:
+            previous_token_ids = [(point.drafts or point.request.tokens)[-1] for point in points]
+            logits = self.markov_head.apply(logits, previous_token_ids)
+        for point, token in zip(points, self.sample(logits, points), strict=True):
+            if token >= 0 and len(point.drafts) == depth:
+                point.request.draft_state.proposals.append(token)

@@ -1,4 +1,4 @@
-"""A learned drafter as the proposers see it."""
+"""The interface through which a proposer runs its drafter: a draft model, EAGLE head and so on."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -7,18 +7,28 @@ from torch import Tensor
 
 from vllm_piton.batch.step import HiddenStates, SamplePoint, Step
 
-# Draws a token from each row of logits, with the noise that the target will have there.
+# Samples a draft token for each sample point from logits `[num_points, vocab_size]`, with the same
+# random noise that the target model will use at that position. A negative id means no token.
 DraftSampler = Callable[[Tensor, Sequence[SamplePoint]], list[int]]
 
 
 class Drafter(Protocol):
-    """A round is one `run` and then one `logits`."""
+    """A neural drafter. One pass is a call of `run`, followed by a call of `logits`."""
 
-    def num_passes(self, own: int, most: int) -> int:
-        """How many to make, so that other engines find this rank in all their collectives."""
+    def num_passes(self, num_needed: int, max_passes: int) -> int:
+        """Return how many passes to run: at least `num_needed`, and at most `max_passes`.
 
-    def run(self, step: Step, given: HiddenStates | None) -> HiddenStates:
-        """The result is valid until the next call has read it."""
+        DP ranks that share the drafter's collectives must all run the same number.
+        """
 
-    def logits(self, rows: Sequence[int]) -> Tensor | None:
-        """Over the target's vocabulary. None without rows, and on a rank that does not sample."""
+    def run(self, step: Step, inputs: HiddenStates | None) -> HiddenStates:
+        """Run the drafter's forward pass on a step's tokens, and on `inputs` for EAGLE and MTP.
+
+        The result lies in a reused buffer, and is valid until the next call has read it.
+        """
+
+    def logits(self, token_indices: Sequence[int]) -> Tensor | None:
+        """Return the last pass's logits, `[len(token_indices), vocab_size]`, in the target's ids.
+
+        Returns None if there are no indices, and on a rank that does not sample.
+        """

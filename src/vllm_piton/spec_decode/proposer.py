@@ -1,4 +1,4 @@
-"""What every way of drafting looks like from outside."""
+"""The interface that every method of speculative decoding implements."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -6,27 +6,30 @@ from typing import NamedTuple, Protocol
 from vllm_piton.batch.request import Request
 from vllm_piton.batch.step import HiddenStates, Step
 
+# A number of draft tokens for each request.
 DraftLengths = Mapping[Request, int]
 
 
 class DraftCandidate(NamedTuple):
+    """A request that a proposer can draft for, and for how many tokens."""
+
     request: Request
     max_num_drafts: int
-    # What it takes, once, before it can draft for this request.
+    # The one-time cost before the first draft, such as catching up on the drafter's KV cache.
     setup_seconds: float = 0.0
 
 
 class Proposer(Protocol):
-    """It is called after each step, once the requests have their new tokens.
+    """Proposes draft tokens after each step, once the requests have their new tokens.
 
-    Its guesses go into each request's `drafting.guesses`, which it finds empty.
+    It writes them to each request's `draft_state.proposals`, which the caller has emptied.
     """
 
-    def offers(self, step: Step, wanted: DraftLengths) -> Sequence[DraftCandidate]:
-        """How many of the wanted drafts it can make. Only the rank that samples asks."""
+    def candidates(self, step: Step, max_lengths: DraftLengths) -> Sequence[DraftCandidate]:
+        """Return the requests that can get drafts, within `max_lengths`. Sampling rank only."""
 
-    def round_seconds(self, depth: int, requests: int) -> float:
-        """What one more draft each takes, for requests that have `depth` already."""
+    def pass_seconds(self, depth: int, num_reqs: int) -> float:
+        """Estimate the time to add a draft token to `num_reqs` requests that have `depth` each."""
 
-    def propose(self, step: Step, states: HiddenStates, lengths: DraftLengths) -> None:
-        """`states` are the target's, for the rows of the step."""
+    def propose(self, step: Step, hidden_states: HiddenStates, lengths: DraftLengths) -> None:
+        """Draft up to `lengths` tokens per request. `hidden_states` are the target's for `step`."""

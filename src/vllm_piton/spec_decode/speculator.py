@@ -1,4 +1,7 @@
-"""What follows each step when an engine speculates."""
+"""The drafting phase of speculative decoding: choose the draft lengths, then run the proposer.
+
+Verification is part of the next step: `Step.commit` accepts or rejects the draft tokens.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,47 +14,52 @@ from vllm_piton.spec_decode.proposer import DraftLengths, Proposer
 
 
 class StepOutcome(NamedTuple):
-    """Of a step. Only the rank that samples knows it."""
+    """The tokens and the duration of a target model's step. Only the sampling rank has them."""
 
+    # By request id.
     new_tokens: Mapping[str, Sequence[int]]
     seconds: float
-    # The drafts that the scheduler will have room for.
-    most: int
+    # How many draft tokens per request the scheduler will allow in the next step.
+    max_num_drafts: int
 
 
 class Speculator(NamedTuple):
-    proposer: Proposer
-    # None if the length is fixed.
-    pacer: DraftLengthPolicy | None
-    # The ranks that run the proposer. The first samples, and decides for all.
-    crew: Peers
+    """Runs a proposer after each step, with draft lengths that all its ranks agree on."""
 
-    def after_step(self, step: Step, states: HiddenStates, outcome: StepOutcome | None) -> None:
-        """Leaves each request that has drawn with the drafts for its next step."""
+    proposer: Proposer
+    # None with `fixed_draft_length`.
+    length_policy: DraftLengthPolicy | None
+    # The ranks that run the proposer. The first samples, and chooses the lengths for all.
+    peers: Peers
+
+    def after_step(
+        self, step: Step, hidden_states: HiddenStates, outcome: StepOutcome | None
+    ) -> None:
+        """Set `draft_state.drafts` of each request that sampled in `step`, for its next step."""
         requests = [span.request for span in step.spans if span.sample_indices]
-        if outcome and self.pacer and requests:
-            self.pacer.costs.add(step.num_tokens, outcome.seconds)
-            made = outcome.new_tokens
-            self.pacer.observe([(each.draft_state, made.get(each.id, ())) for each in requests])
+        if outcome and self.length_policy and requests:
+            self.length_policy.costs.add(step.num_tokens, outcome.seconds)
+            tokens = outcome.new_tokens
+            self.length_policy.observe([(r.draft_state, tokens.get(r.id, ())) for r in requests])
         for request in requests:
             request.draft_state.proposals = []
 
-        chosen = self._choose_lengths(step, requests, outcome.most) if outcome else {}
-        told = self.crew.broadcast([chosen.get(each, 0) for each in requests])
+        chosen = self._choose_lengths(step, requests, outcome.max_num_drafts) if outcome else {}
+        lengths = self.peers.broadcast([chosen.get(request, 0) for request in requests])
         self.proposer.propose(
-            step, states, {r: n for r, n in zip(requests, told, strict=True) if n}
+            step, hidden_states, {r: n for r, n in zip(requests, lengths, strict=True) if n}
         )
-        for request, length in zip(requests, told, strict=True):
+        for request, length in zip(requests, lengths, strict=True):
             request.draft_state.drafts = request.draft_state.proposals[:length]
 
-    def _choose_lengths(self, step: Step, requests: Sequence[Request], most: int) -> DraftLengths:
-        # The step that checks the drafts adds a token of its own.
-        rooms = (
-            (each, min(most, each.num_remaining_tokens - 1))
-            for each in requests
-            if not each.failure
+    def _choose_lengths(
+        self, step: Step, requests: Sequence[Request], max_num_drafts: int
+    ) -> DraftLengths:
+        # One token fewer, because the step that verifies the drafts adds a bonus token.
+        limits = (
+            (r, min(max_num_drafts, r.num_remaining_tokens - 1)) for r in requests if not r.failure
         )
-        offers = self.proposer.offers(step, {each: room for each, room in rooms if room > 0})
-        if self.pacer:
-            return self.pacer.choose_lengths(len(requests), offers, self.proposer.round_seconds)
-        return {offer.request: offer.max_num_drafts for offer in offers}
+        candidates = self.proposer.candidates(step, {r: n for r, n in limits if n > 0})
+        if policy := self.length_policy:
+            return policy.choose_lengths(len(requests), candidates, self.proposer.pass_seconds)
+        return {candidate.request: candidate.max_num_drafts for candidate in candidates}

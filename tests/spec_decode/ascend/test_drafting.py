@@ -1,4 +1,4 @@
-"""Speculation on the emulation of Ascend."""
+"""Speculative decoding on the emulation of Ascend."""
 
 import pytest
 from vllm import EngineArgs
@@ -25,13 +25,13 @@ from vllm_piton.selftest import checkpoints
 
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
-# Of a log-probability in bfloat16. Against the drafter of another position it is above 1.
+# The error bound of a logprob in bfloat16. Against another position's logits, it is above 1.
 BOUND = 0.25
 
 
-def assert_drafts_as_plain_torch(ranks, own):
-    """All but the few rows whose rounding picks another expert."""
-    errors = sorted(drafter_errors(ranks, own))
+def assert_draft_logits_match(ranks, drafter):
+    """Compare with plain torch, except for the few tokens whose rounding picks another expert."""
+    errors = sorted(drafter_errors(ranks, drafter))
     assert errors[len(errors) * 9 // 10] < BOUND
 
 
@@ -48,72 +48,84 @@ def assert_drafts_as_plain_torch(ranks, own):
     ],
     ids=str,
 )
-def test_the_text_is_that_without_speculation(kind, family, options):
-    with spec_decode_cluster(own := trained_drafter(kind, family), on_npus, **options) as ranks:
+def test_output_matches_an_engine_without_spec_decode(kind, family, options):
+    with spec_decode_cluster(drafter := trained_drafter(kind, family), on_npus, **options) as ranks:
         tokens = list(map(tokens_of, greedy_and_seeded(ranks)))
         assert acceptance_rate(ranks) > 0.25
-        assert_drafts_as_plain_torch(ranks, own)
+        assert_draft_logits_match(ranks, drafter)
 
         ranks.generate(PROMPTS[:1], [GREEDY])
         ranks.ask("record")
         ranks.generate(PROMPTS[:1], [GREEDY])
-        steps, card = ranks.ask("steps")[0], ranks.ask("emulated_npu")[0]
-        # The verifier, and at least one pass of the drafter.
-        assert card.replays >= 2 * len(steps) - 2
-        assert not any(work for own in ranks.ask("host_work") for work in own.values())
-    assert tokens == baseline_tokens(own.model, on_npus, **options)
+        steps, npu = ranks.ask("steps")[0], ranks.ask("emulated_npu")[0]
+        # Each step replays the target model, and at least one pass of the drafter.
+        assert npu.replays >= 2 * len(steps) - 2
+        assert not any(work for graphs in ranks.ask("host_work") for work in graphs.values())
+    assert tokens == baseline_tokens(drafter.model, on_npus, **options)
 
 
 @full
-def test_mtp_on_data_and_expert_ranks():
-    """Their sums round by the size of a step, so that the oracle takes the plain text's place."""
+def test_mtp_with_dp_and_ep():
+    """Reductions round differently by step size, so the oracle replaces the baseline's tokens."""
     with spec_decode_cluster(
-        own := trained_drafter("mtp", "npu deepseek"), on_npus, dp=2, ep=True
+        drafter := trained_drafter("mtp", "npu deepseek"), on_npus, dp=2, ep=True
     ) as ranks:
         outputs = ranks.generate(PROMPTS[:1], [GREEDY], engines=[1])
         outputs += ranks.generate(PROMPTS, [GREEDY])
         assert acceptance_rate(ranks) > 0.25
-        assert_drafts_as_plain_torch(ranks, own)
-    assert_within_twice_its_own_error(outputs, Oracle(own.model), Oracle(own.model, DTYPES["A2"]))
+        assert_draft_logits_match(ranks, drafter)
+    assert_within_twice_its_own_error(
+        outputs, Oracle(drafter.model), Oracle(drafter.model, DTYPES["A2"])
+    )
 
 
 @full
-def test_a_block_that_sees_a_window():
+def test_dflash_with_a_sliding_window():
     with spec_decode_cluster(
-        own := trained_drafter("dflash window", "npu dense", steps=10), on_npus
+        drafter := trained_drafter("dflash window", "npu dense", steps=10), on_npus
     ) as ranks:
         ranks.generate(PROMPTS, [GREEDY])
-        assert_drafts_as_plain_torch(ranks, own)
+        assert_draft_logits_match(ranks, drafter)
 
 
 @full
 @pytest.mark.parametrize("recomputes", [True, False])
 def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
-    own = trained_drafter("mtp", "mc2 deepseek", steps=30)
+    drafter = trained_drafter("mtp", "mc2 deepseek", steps=30)
     decode = {
         "dp": 2,
         "ep": True,
         "settings": FIXED_DRAFT_LENGTH | {"recompute_scheduler_enable": recomputes},
     }
-    both = {"speculative_config": own.config, "chip": "A3", "start": on_npus, "policy": "fail"}
-    with transport_setup("tcp") as over, pd_pair(own.model, over, {}, decode, **both) as servers:
+    common = {
+        "speculative_config": drafter.config,
+        "chip": "A3",
+        "start": on_npus,
+        "policy": "fail",
+    }
+    with (
+        transport_setup("tcp") as setup,
+        pd_pair(drafter.model, setup, {}, decode, **common) as servers,
+    ):
         ranks = servers.decode
         ranks.ask("record_draft_logits")
         outputs = servers.generate_concurrently(PROMPTS[1:], max_tokens=12)
-        assert [each.num_cached_tokens for each in outputs] == [len(x) - 1 for x in PROMPTS[1:]]
-        # A prompt that comes without its cache, while the other rank idles.
+        assert [x.num_cached_tokens for x in outputs] == [len(x) - 1 for x in PROMPTS[1:]]
+        # A prompt that comes without its KV cache, while the other DP rank is idle.
         ranks.ask("record")
         outputs += ranks.generate([PROMPTS[-1][::-1]], engines=[1])
-        assert_drafts_as_plain_torch(ranks, own)
+        assert_draft_logits_match(ranks, drafter)
         facts, (idle, busy) = ranks.ask("facts"), ranks.ask("steps")
-    assert_within_twice_its_own_error(outputs, Oracle(own.model), Oracle(own.model, DTYPES["A3"]))
-    assert [each.syncs_num_tokens for each in facts] == [not recomputes] * 2
+    assert_within_twice_its_own_error(
+        outputs, Oracle(drafter.model), Oracle(drafter.model, DTYPES["A3"])
+    )
+    assert [x.syncs_num_tokens for x in facts] == [not recomputes] * 2
     assert {name for name, _, _ in idle + busy} == {"body by all-to-all"}
-    assert (max(rows for *_, rows in idle) < max(rows for *_, rows in busy)) == recomputes
+    assert (max(n for *_, n in idle) < max(n for *_, n in busy)) == recomputes
 
 
 @pytest.mark.parametrize("hierarchical", [True, False])
-def test_hierarchical_mc2_always_exchanges_them(tmp_path, hierarchical):
+def test_hierarchical_mc2_always_exchanges_token_counts(tmp_path, hierarchical):
     settings = {"recompute_scheduler_enable": True, "enable_mc2_hierarchy_comm": hierarchical}
     config = EngineArgs(
         write_checkpoint(checkpoints.deepseek(), tmp_path),

@@ -1,7 +1,8 @@
-"""Each kind of learned drafter in plain torch, without a cache, under its published names.
+"""Reference drafters in plain torch, without a KV cache, under their published parameter names.
 
-`forward(tokens, states, drafts)` scores the token after `tokens`, and the one after each draft.
-`states` are the target's for all but the last of `tokens`: after 0, 1, ... layers, then normed.
+`forward(tokens, states, drafts)` returns the logits of the token after `tokens`, and of the one
+after each draft token. `states` are the target's hidden states for all but the last of `tokens`:
+after 0, 1, ... layers, and last after the final norm.
 """
 
 from copy import deepcopy
@@ -11,11 +12,11 @@ import transformers
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-EPSILON, THETA, MASK = 1e-6, 10000.0, 7
-# After how many layers the target's states are read.
-TAPPED = 0, 1, 3
-# The drafts of a block.
-DRAFTS = 3
+EPSILON, THETA, MASK_TOKEN_ID = 1e-6, 10000.0, 7
+# After how many of the target's layers its aux hidden states are read.
+AUX_LAYERS = 0, 1, 3
+# `num_speculative_tokens`, which is also the block size of DFlash and DSpark.
+NUM_DRAFTS = 3
 
 
 def _linear(inputs, outputs):
@@ -23,17 +24,18 @@ def _linear(inputs, outputs):
 
 
 def _one_layer(config, **changes):
-    own = deepcopy(config)
-    vars(own).update(num_hidden_layers=1, **changes)
-    return own
+    copy = deepcopy(config)
+    vars(copy).update(num_hidden_layers=1, **changes)
+    return copy
 
 
 def llama_config(target, **changes):
+    """Return the config fields of a one-layer Llama with the sizes of the `target` config."""
     names = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads"
     sizes = {name: getattr(target, name) for name in (*names.split(), "head_dim")}
-    own = {"num_hidden_layers": 1, "max_position_embeddings": 512, "rms_norm_eps": EPSILON}
+    fixed = {"num_hidden_layers": 1, "max_position_embeddings": 512, "rms_norm_eps": EPSILON}
     return (
-        sizes | own | {"rope_parameters": {"rope_type": "default", "rope_theta": THETA}} | changes
+        sizes | fixed | {"rope_parameters": {"rope_type": "default", "rope_theta": THETA}} | changes
     )
 
 
@@ -44,78 +46,86 @@ def _body(config):
 
 
 class Drafter(nn.Module):
+    """The base of the reference drafters, which can use the target's embedding and `lm_head`."""
+
     def __init__(self, target):
         super().__init__()
-        # In a tuple, so that they are no part of this checkpoint.
-        self.borrowed = target.get_input_embeddings(), target.lm_head
-        self.width = target.config.hidden_size
+        # The embedding and `lm_head`, in a tuple so that they stay out of this checkpoint.
+        self.target_layers = target.get_input_embeddings(), target.lm_head
+        self.hidden_size = target.config.hidden_size
 
 
 class DraftModel(Drafter):
+    """A separate causal language model."""
+
     def __init__(self, target, config):
         super().__init__(target)
-        self.own = transformers.AutoModelForCausalLM.from_config(
+        self.model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation="eager", experts_implementation="eager"
         )
 
     def forward(self, tokens, states, drafts):
-        return self.own(torch.cat((tokens, drafts), 1), logits_to_keep=1 + drafts.shape[1]).logits
+        return self.model(torch.cat((tokens, drafts), 1), logits_to_keep=1 + drafts.shape[1]).logits
 
 
-class _Chained(Drafter):
-    """A row has a state and the token after it. A draft's row has the drafter's own last state."""
+class _Autoregressive(Drafter):
+    """Takes a hidden state and the next token per position. Drafts use its own last state."""
 
     def forward(self, tokens, states, drafts):
-        following, given, logits = tokens[:, 1:], self.read(states), []
+        next_tokens, inputs, logits = tokens[:, 1:], self.combine(states), []
         for depth in range(1 + drafts.shape[1]):
-            state = self.rows(self.borrowed[0](following), given)[:, -1:]
-            logits.append(self.head(state))
-            following = torch.cat((following, drafts[:, depth : depth + 1]), 1)
-            given = torch.cat((given, state), 1)
+            state = self.decode(self.target_layers[0](next_tokens), inputs)[:, -1:]
+            logits.append(self.compute_logits(state))
+            next_tokens = torch.cat((next_tokens, drafts[:, depth : depth + 1]), 1)
+            inputs = torch.cat((inputs, state), 1)
         return torch.cat(logits, 1)
 
-    def read(self, states):
+    def combine(self, states):
         return states[-1]
 
-    def head(self, state):
-        return self.borrowed[1](state)
+    def compute_logits(self, state):
+        return self.target_layers[1](state)
 
 
-class Eagle(_Chained):
+class Eagle(_Autoregressive):
+    """EAGLE: one Llama layer on the target's last hidden states."""
+
     def __init__(self, target):
         super().__init__(target)
         self.config = transformers.LlamaConfig(
             **llama_config(target.config), architectures=["LlamaForCausalLM"]
         )
-        self.fc, self.body = _linear(2 * self.width, self.width), _body(self.config)
+        self.fc, self.body = _linear(2 * self.hidden_size, self.hidden_size), _body(self.config)
         self.body.layers[0].input_layernorm = self.body.norm = nn.Identity()
-        self.body.embed_tokens = deepcopy(self.borrowed[0])
+        self.body.embed_tokens = deepcopy(self.target_layers[0])
 
-    def rows(self, embedded, states):
+    def decode(self, embedded, states):
         return self.body(inputs_embeds=self.fc(torch.cat((embedded, states), -1)))[0]
 
 
-class Mtp(_Chained):
+class Mtp(_Autoregressive):
+    """DeepSeek's MTP layer."""
+
     def __init__(self, target):
         super().__init__(target)
-        self.enorm, self.hnorm = (nn.RMSNorm(self.width, EPSILON) for _ in range(2))
-        self.eh_proj = _linear(2 * self.width, self.width)
+        self.enorm, self.hnorm = (nn.RMSNorm(self.hidden_size, EPSILON) for _ in range(2))
+        self.eh_proj = _linear(2 * self.hidden_size, self.hidden_size)
         self.body = _body(_one_layer(target.config, first_k_dense_replace=0))
 
-    def rows(self, embedded, states):
-        # vLLM blanks the first row's token.
+    def decode(self, embedded, states):
+        # vLLM zeroes the embedding at position 0.
         embedded = embedded * (torch.arange(embedded.shape[1]) > 0)[:, None]
         joined = torch.cat((self.enorm(embedded), self.hnorm(states)), -1)
         return self.body(inputs_embeds=self.eh_proj(joined))[0]
 
 
-def _rotated(x, first):
+def _rope(x, first):
     half = x.shape[-1] // 2
     angles = torch.arange(first, first + x.shape[2])[:, None] * THETA ** (
         -torch.arange(half) / half
     )
-    turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones(()), angles)
-    return torch.cat((turned.real, turned.imag), -1)
+    rotated = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones(()), angles)
+    return torch.cat((rotated.real, rotated.imag), -1)
 
 
 class _Attention(nn.Module):
@@ -130,110 +140,127 @@ class _Attention(nn.Module):
             nn.RMSNorm(size, EPSILON) if normed else nn.Identity() for _ in range(2)
         )
 
-    def forward(self, x, everything, causal, window=None):
-        """`x` are the last rows of `everything`."""
+    def forward(self, x, context, causal, window=None):
+        """Attend from `x`, which is the last tokens of `context`."""
         query, key, value = (
-            each.unflatten(-1, (-1, self.size)).transpose(1, 2)
-            for each in (self.q_proj(x), self.k_proj(everything), self.v_proj(everything))
+            y.unflatten(-1, (-1, self.size)).transpose(1, 2)
+            for y in (self.q_proj(x), self.k_proj(context), self.v_proj(context))
         )
-        first, places = everything.shape[1] - x.shape[1], torch.arange(everything.shape[1])
-        query, key = _rotated(self.q_norm(query), first), _rotated(self.k_norm(key), 0)
-        behind = places[first:, None] - places
-        seen = ((behind >= 0) | (not causal)) & (behind.abs() < (window or len(places)))
-        mixed = scaled_dot_product_attention(query, key, value, seen, enable_gqa=True)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        first, positions = context.shape[1] - x.shape[1], torch.arange(context.shape[1])
+        query, key = _rope(self.q_norm(query), first), _rope(self.k_norm(key), 0)
+        distance = positions[first:, None] - positions
+        mask = ((distance >= 0) | (not causal)) & (distance.abs() < (window or len(positions)))
+        output = scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+        return self.o_proj(output.transpose(1, 2).flatten(2))
 
 
 class _Layer(nn.Module):
     def __init__(self, config, inputs, normed):
         super().__init__()
-        width, inner = config.hidden_size, config.intermediate_size
+        hidden_size, inner = config.hidden_size, config.intermediate_size
         self.self_attn = _Attention(config, inputs, normed)
-        self.input_layernorm = nn.RMSNorm(width, EPSILON)
-        self.post_attention_layernorm = nn.RMSNorm(width, EPSILON)
-        sides = {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
-        self.mlp = nn.ModuleDict({f"{name}_proj": _linear(*own) for name, own in sides.items()})
+        self.input_layernorm = nn.RMSNorm(hidden_size, EPSILON)
+        self.post_attention_layernorm = nn.RMSNorm(hidden_size, EPSILON)
+        shapes = {
+            "gate": (hidden_size, inner),
+            "up": (hidden_size, inner),
+            "down": (inner, hidden_size),
+        }
+        self.mlp = nn.ModuleDict(
+            {f"{name}_proj": _linear(*shape) for name, shape in shapes.items()}
+        )
 
     def with_mlp(self, x):
         mlp, normed = self.mlp, self.post_attention_layernorm(x)
         return x + mlp.down_proj(silu(mlp.gate_proj(normed)) * mlp.up_proj(normed))
 
 
-class Eagle3(_Chained):
-    """Its head lacks every tenth token."""
+class Eagle3(_Autoregressive):
+    """EAGLE-3, with a draft vocabulary that lacks every tenth token."""
 
     def __init__(self, target):
         super().__init__(target)
-        self.vocabulary = target.config.vocab_size
-        known = torch.tensor([token for token in range(self.vocabulary) if token % 10])
+        self.vocab_size = target.config.vocab_size
+        known = torch.tensor([token for token in range(self.vocab_size) if token % 10])
         self.register_buffer("d2t", known - torch.arange(len(known)))
         self.config = transformers.LlamaConfig(
             **llama_config(target.config),
             architectures=["LlamaForCausalLM"],
             draft_vocab_size=len(known),
-            eagle_aux_hidden_state_layer_ids=list(TAPPED),
+            eagle_aux_hidden_state_layer_ids=list(AUX_LAYERS),
         )
-        self.fc = _linear(len(TAPPED) * self.width, self.width)
-        self.midlayer = _Layer(self.config, 2 * self.width, normed=False)
-        self.midlayer.hidden_norm, self.norm = (nn.RMSNorm(self.width, EPSILON) for _ in range(2))
-        self.lm_head = _linear(self.width, len(known))
+        self.fc = _linear(len(AUX_LAYERS) * self.hidden_size, self.hidden_size)
+        self.midlayer = _Layer(self.config, 2 * self.hidden_size, normed=False)
+        self.midlayer.hidden_norm, self.norm = (
+            nn.RMSNorm(self.hidden_size, EPSILON) for _ in range(2)
+        )
+        self.lm_head = _linear(self.hidden_size, len(known))
 
-    def read(self, states):
-        return self.fc(torch.cat([states[each] for each in TAPPED], -1))
+    def combine(self, states):
+        return self.fc(torch.cat([states[index] for index in AUX_LAYERS], -1))
 
-    def rows(self, embedded, states):
+    def decode(self, embedded, states):
         layer = self.midlayer
         both = torch.cat((layer.input_layernorm(embedded), layer.hidden_norm(states)), -1)
         return layer.with_mlp(states + layer.self_attn(both, both, causal=True))
 
-    def head(self, state):
-        logits = torch.full((*state.shape[:2], self.vocabulary), -torch.inf)
+    def compute_logits(self, state):
+        logits = torch.full((*state.shape[:2], self.vocab_size), -torch.inf)
         logits[..., self.d2t + torch.arange(len(self.d2t))] = self.lm_head(self.norm(state))
         return logits
 
 
 class DFlash(Drafter):
-    """The last token and some masks see each other, and keys made from the target's states."""
+    """DFlash: the last token and mask tokens attend to each other and to aux hidden states."""
 
-    architecture, masks = "DFlashDraftModel", DRAFTS
+    architecture, num_masks = "DFlashDraftModel", NUM_DRAFTS
 
     def __init__(self, target, **settings):
         super().__init__(target)
-        own = {"mask_token_id": MASK, "target_layer_ids": [each - 1 for each in TAPPED]}
+        defaults = {
+            "mask_token_id": MASK_TOKEN_ID,
+            "target_layer_ids": [index - 1 for index in AUX_LAYERS],
+        }
         self.config = transformers.Qwen3Config(
             **llama_config(target.config, num_hidden_layers=2),
             architectures=[self.architecture],
-            dflash_config=own | settings,
+            dflash_config=defaults | settings,
         )
         self.causal, self.window = settings.get("causal", False), settings.get("swa_window_size")
-        self.fc = _linear(len(TAPPED) * self.width, self.width)
-        self.layers = nn.ModuleList(_Layer(self.config, self.width, normed=True) for _ in range(2))
-        self.hidden_norm, self.norm = (nn.RMSNorm(self.width, EPSILON) for _ in range(2))
+        self.fc = _linear(len(AUX_LAYERS) * self.hidden_size, self.hidden_size)
+        self.layers = nn.ModuleList(
+            _Layer(self.config, self.hidden_size, normed=True) for _ in range(2)
+        )
+        self.hidden_norm, self.norm = (nn.RMSNorm(self.hidden_size, EPSILON) for _ in range(2))
 
     def forward(self, tokens, states, drafts):
-        context = self.hidden_norm(self.fc(torch.cat([states[each] for each in TAPPED], -1)))
-        x = self.borrowed[0](nn.functional.pad(tokens[:, -1:], (0, self.masks), value=MASK))
+        context = self.hidden_norm(self.fc(torch.cat([states[index] for index in AUX_LAYERS], -1)))
+        x = self.target_layers[0](
+            nn.functional.pad(tokens[:, -1:], (0, self.num_masks), value=MASK_TOKEN_ID)
+        )
         for layer in self.layers:
             normed = layer.input_layernorm(x)
-            everything = torch.cat((context, normed), 1)
-            x = layer.with_mlp(x + layer.self_attn(normed, everything, self.causal, self.window))
-        return self.borrowed[1](self.norm(x))[:, -DRAFTS:][:, : 1 + drafts.shape[1]]
+            sequence = torch.cat((context, normed), 1)
+            x = layer.with_mlp(x + layer.self_attn(normed, sequence, self.causal, self.window))
+        return self.target_layers[1](self.norm(x))[:, -NUM_DRAFTS:][:, : 1 + drafts.shape[1]]
 
 
 class DSpark(DFlash):
-    """Its first row drafts too, and each row's logits lean on the token before."""
+    """DSpark: DFlash whose first position drafts too, with a Markov head on the logits."""
 
-    architecture, masks = "Qwen3DSparkModel", DRAFTS - 1
+    architecture, num_masks = "Qwen3DSparkModel", NUM_DRAFTS - 1
 
     def __init__(self, target):
         super().__init__(target)
-        vocabulary, rank = target.config.vocab_size, 64
+        vocab_size, rank = target.config.vocab_size, 64
         vars(self.config).update(markov_rank=rank, enable_confidence_head=True)
         self.markov_head = nn.ModuleDict(
-            {"markov_w1": nn.Embedding(vocabulary, rank), "markov_w2": _linear(rank, vocabulary)}
+            {"markov_w1": nn.Embedding(vocab_size, rank), "markov_w2": _linear(rank, vocab_size)}
         )
-        self.confidence_head = nn.ModuleDict({"proj": nn.Linear(self.width, 1)})
+        self.confidence_head = nn.ModuleDict({"proj": nn.Linear(self.hidden_size, 1)})
 
     def forward(self, tokens, states, drafts):
-        before, markov = torch.cat((tokens[:, -1:], drafts), 1), self.markov_head
-        return super().forward(tokens, states, drafts) + markov.markov_w2(markov.markov_w1(before))
+        previous_tokens, markov = torch.cat((tokens[:, -1:], drafts), 1), self.markov_head
+        return super().forward(tokens, states, drafts) + markov.markov_w2(
+            markov.markov_w1(previous_tokens)
+        )

@@ -1,1 +1,1 @@
-"""Joins vLLM's drafters and its `--speculative-config` to the proposers."""
+"""Connects `--speculative-config` and vLLM's drafter models to the proposers in `spec_decode/`."""

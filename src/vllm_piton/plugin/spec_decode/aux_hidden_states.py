@@ -1,4 +1,8 @@
-"""What a drafter takes from the target's inner layers. It runs within the target's plan."""
+"""Aux hidden states: the outputs of the target model's inner layers that a drafter reads.
+
+EAGLE-3, DFlash, DSpark and `extract_hidden_states` use them. They are consumed inside the target
+model's graph.
+"""
 
 from functools import partial
 from typing import Any
@@ -18,53 +22,62 @@ from vllm_piton.plugin.forward.model_call import AuxHiddenStates
 def setup_aux_hidden_states(
     config: VllmConfig, ranks: Ranks, target: Any, drafter: Any
 ) -> AuxHiddenStates:
-    given, kind = config.speculative_config, draft_kind_of(config)
-    if not given or not given.uses_aux_hidden_states:
+    """Make the target model return aux hidden states, and choose what consumes them.
+
+    `drafter` is None on a PP stage that does not run it. Raises StartupError if the target model
+    cannot give the hidden states that the drafter needs.
+    """
+    spec_config, kind = config.speculative_config, draft_kind_of(config)
+    if not spec_config or not spec_config.uses_aux_hidden_states:
         return AuxHiddenStates()
     decoder = get_eagle_decoder(target)
-    count = config.model_config.get_total_num_hidden_layers()
-    gives_states: bool = supports_eagle3(target)
-    in_stages = ranks.layout.pp_size > 1
-    if not (gives_states and decoder) or (
-        in_stages and not decoder.supports_aux_hidden_states_over_pp
+    num_layers = config.model_config.get_total_num_hidden_layers()
+    is_supported: bool = supports_eagle3(target)
+    uses_pp = ranks.layout.pp_size > 1
+    if not (is_supported and decoder) or (
+        uses_pp and not decoder.supports_aux_hidden_states_over_pp
     ):
         raise StartupError(
-            f"vLLM's code for this model does not give {given.method} its inner states"
-            f"{' across stages' * in_stages}. Pass --model-impl transformers."
+            f"vLLM's code for this model does not give {spec_config.method} its aux hidden states"
+            f"{' across PP stages' * uses_pp}. Pass --model-impl transformers."
         )
-    layers = get_eagle3_aux_layers_from_config(given) or (2, count // 2, count - 3)
-    if len(set(layers)) < len(layers) or not 0 <= min(layers) <= max(layers) <= count:
+    layers = get_eagle3_aux_layers_from_config(spec_config) or (2, num_layers // 2, num_layers - 3)
+    if len(set(layers)) < len(layers) or not 0 <= min(layers) <= max(layers) <= num_layers:
         raise StartupError(
-            f"{given.method} reads the states after {list(layers)} layers, but they must differ, "
-            f"and this model has {count}. Check that the drafter was made for it."
+            f"{spec_config.method} reads the aux hidden states after {list(layers)} layers, but "
+            f"those must differ, and this model has {num_layers}. Check that the drafter was made "
+            "for it."
         )
     target.set_aux_hidden_state_layers(tuple(layers))
     names = decoder.aux_hidden_state_slot_keys()
     if kind is DraftKind.EXTRACTION:
-        return AuxHiddenStates(*names, lambda states, _: states)
+        return AuxHiddenStates(*names, lambda aux, _: aux)
     if drafter is None:
         return AuxHiddenStates(*names)
     if drafter.model.fc.input_size != len(layers) * config.model_config.get_hidden_size():
         raise StartupError(
-            f"The drafter takes states {drafter.model.fc.input_size} wide, but this model has "
-            f"{len(layers)} of {config.model_config.get_hidden_size()} for it. Check that the "
-            "drafter was made for this model."
+            f"The drafter takes aux hidden states of size {drafter.model.fc.input_size}, but this "
+            f"model gives {len(layers)} of size {config.model_config.get_hidden_size()}. Check "
+            "that the drafter was made for this model."
         )
     if kind is DraftKind.FROM_HIDDEN_STATES:
-        return AuxHiddenStates(*names, lambda states, _: drafter.combine_hidden_states(states))
-    return AuxHiddenStates(*names, partial(_store_context, drafter))
+        return AuxHiddenStates(*names, lambda aux, _: drafter.combine_hidden_states(aux))
+    return AuxHiddenStates(*names, partial(_write_context_kv, drafter))
 
 
-def _store_context(drafter: Any, states: Tensor, positions: Tensor) -> None:
-    """Each layer of a block drafter makes its keys and values from the same combined states."""
-    context = drafter.model.hidden_norm(drafter.combine_hidden_states(states))
-    inputs: Any = get_forward_context().attn_metadata
-    for own in (layer.self_attn for layer in drafter.model.layers):
-        parts = own.qkv_proj(context)[0].split([own.q_size, own.kv_size, own.kv_size], dim=1)
-        key, value = (each.unflatten(1, (-1, own.head_dim)) for each in parts[1:])
-        key = own.k_norm(key)
-        _, key = own.rotary_emb(positions, key, key)
-        # A step is measured before there is a cache.
-        if own.attn.impl.cache:
-            value = value if own.v_scale is None else value * own.v_scale
-            own.attn.impl.write_kv(inputs[own.attn.layer_name], key, value)
+def _write_context_kv(drafter: Any, aux: Tensor, positions: Tensor) -> None:
+    """Write each layer's KV cache of a DFlash or DSpark drafter, from the same aux hidden states.
+
+    `aux` is `[num_tokens, num_aux_layers * hidden_size]`.
+    """
+    context = drafter.model.hidden_norm(drafter.combine_hidden_states(aux))
+    metadata: Any = get_forward_context().attn_metadata
+    for attn in (layer.self_attn for layer in drafter.model.layers):
+        qkv = attn.qkv_proj(context)[0].split([attn.q_size, attn.kv_size, attn.kv_size], dim=1)
+        key, value = (x.unflatten(1, (-1, attn.head_dim)) for x in qkv[1:])
+        key = attn.k_norm(key)
+        _, key = attn.rotary_emb(positions, key, key)
+        # The memory profiling step runs before the KV cache is allocated.
+        if attn.attn.impl.cache:
+            value = value if attn.v_scale is None else value * attn.v_scale
+            attn.attn.impl.write_kv(metadata[attn.attn.layer_name], key, value)

@@ -1,4 +1,4 @@
-"""Checks `--speculative-config`."""
+"""Validates `--speculative-config` at start-up."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,11 @@ _BLOCK_DRAFTERS = "DFlashQwen3ForCausalLM", "Qwen3DSparkForCausalLM"
 
 
 def configure_spec_decode(config: VllmConfig) -> None:
-    given: Any = config.speculative_config
+    """Check the drafter against the target model, and set up `extract_hidden_states` if chosen.
+
+    Raises StartupError for a drafter that Piton cannot run.
+    """
+    spec_config: Any = config.speculative_config
     kind, transfer = draft_kind_of(config), config.kv_transfer_config
     if kind is DraftKind.EXTRACTION or (
         transfer and transfer.kv_connector in hidden_states.CONNECTOR_NAMES
@@ -24,46 +28,49 @@ def configure_spec_decode(config: VllmConfig) -> None:
         _configure_extraction(config)
     if not kind or not kind.has_draft_model:
         return
-    draft = given.draft_model_config
-    check_quantization(draft, given.draft_load_config or config.load_config)
+    draft = spec_config.draft_model_config
+    check_quantization(draft, spec_config.draft_load_config or config.load_config)
     check_drafter_layout(config, draft)
-    # A drafter shares the target's blocks, and so their sharding.
-    given.draft_decode_context_parallel_size = config.parallel_config.decode_context_parallel_size
+    # A drafter shares the target model's KV cache blocks, and so their DCP sharding.
+    spec_config.draft_decode_context_parallel_size = (
+        config.parallel_config.decode_context_parallel_size
+    )
     if kind is DraftKind.BLOCK and draft._model_info.architecture not in _BLOCK_DRAFTERS:
         raise StartupError(
-            f"Piton does not support the drafter {draft.architecture} yet. For {given.method}, "
-            "choose one that is a DFlashDraftModel or a Qwen3DSparkModel."
+            f"Piton does not support the drafter {draft.architecture} yet. For "
+            f"{spec_config.method}, choose one that is a DFlashDraftModel or a Qwen3DSparkModel."
         )
-    if given.method == "mtp" and not getattr(draft.hf_config, "n_predict", None):
-        raise StartupError(f"{draft.model} has no layer for mtp. Choose another method.")
+    if spec_config.method == "mtp" and not getattr(draft.hf_config, "n_predict", None):
+        raise StartupError(f"{draft.model} has no MTP layer. Choose a method other than mtp.")
     if kind is DraftKind.FROM_TOKENS and draft.hf_config.model_type.endswith("_mtp"):
         raise StartupError(
             f"vLLM builds only the draft layer of {draft.model}, so it cannot be a draft_model. "
             "Choose another drafter, or the method mtp."
         )
-    if kind is DraftKind.FROM_HIDDEN_STATES and not given.uses_aux_hidden_states:
-        widths = draft.get_hidden_size(), config.model_config.get_hidden_size()
-        if widths[0] != widths[1]:
+    if kind is DraftKind.FROM_HIDDEN_STATES and not spec_config.uses_aux_hidden_states:
+        hidden_sizes = draft.get_hidden_size(), config.model_config.get_hidden_size()
+        if hidden_sizes[0] != hidden_sizes[1]:
             raise StartupError(
-                f"The drafter takes states {widths[0]} wide, but this model's are {widths[1]}. "
-                "Check that the drafter was made for this model."
+                f"The drafter's hidden_size is {hidden_sizes[0]}, but this model's is "
+                f"{hidden_sizes[1]}. Check that the drafter was made for this model."
             )
 
 
 def register_hidden_states_connector() -> None:
-    if (ours := hidden_states.CONNECTOR_NAMES[0]) not in KVConnectorFactory._registry:
-        KVConnectorFactory.register_connector(ours, hidden_states.__name__, "HiddenStatesConnector")
+    """Register `PitonHiddenStatesConnector` with vLLM's connector factory, unless it is there."""
+    if (name := hidden_states.CONNECTOR_NAMES[0]) not in KVConnectorFactory._registry:
+        KVConnectorFactory.register_connector(name, hidden_states.__name__, "HiddenStatesConnector")
 
 
 def _configure_extraction(config: VllmConfig) -> None:
-    transfer, ours = config.kv_transfer_config, hidden_states.CONNECTOR_NAMES[0]
+    transfer, name = config.kv_transfer_config, hidden_states.CONNECTOR_NAMES[0]
     has_connector = transfer and transfer.kv_connector in hidden_states.CONNECTOR_NAMES
     if not (transfer and has_connector and draft_kind_of(config) is DraftKind.EXTRACTION):
         raise StartupError(
-            f"The method extract_hidden_states and the connector {ours} need each other. Give "
+            f"The method extract_hidden_states and the connector {name} need each other. Give "
             "both --speculative-config and --kv-transfer-config."
         )
-    if not hidden_states.layers_of(config):
+    if not hidden_states.aux_layer_ids(config):
         raise StartupError(
             "extract_hidden_states needs its layers. In --speculative-config, set "
             "draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids."
@@ -72,6 +79,8 @@ def _configure_extraction(config: VllmConfig) -> None:
     try:
         Path(settings.shared_storage_path).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise StartupError(f"shared_storage_path cannot be a folder: {error}.") from None
+        raise StartupError(
+            f"shared_storage_path cannot be created as a folder ({error}). Choose another."
+        ) from None
     register_hidden_states_connector()
-    transfer.kv_connector, transfer.kv_connector_module_path = ours, None
+    transfer.kv_connector, transfer.kv_connector_module_path = name, None

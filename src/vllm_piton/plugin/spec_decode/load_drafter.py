@@ -1,4 +1,7 @@
-"""Loads a learned drafter, and lends it the target's embedding and head where it has none."""
+"""Loads a drafter: a draft model, or an EAGLE, MTP, DFlash or DSpark head.
+
+A head that has no embedding or `lm_head` of its own shares the target model's.
+"""
 
 from collections.abc import Mapping
 from copy import copy
@@ -28,134 +31,158 @@ from vllm_piton.quant.checkpoint import TensorInfo
 from vllm_piton.settings import parse_settings
 
 
-def _with(config: Any, **changes: Any) -> Any:
-    """Without vLLM's checks, which are for a whole engine."""
+def _replace_fields(config: Any, **changes: Any) -> Any:
+    """Copy a vLLM config with changes, skipping its validation, which is for a whole engine."""
     changed = copy(config)
     vars(changed).update(changes)
     return changed
 
 
 def config_for_drafter(config: VllmConfig) -> VllmConfig | None:
-    """A drafter has the target's ranks and cache, and none of the settings that regroup layers."""
-    kind, given = draft_kind_of(config), config.speculative_config
-    if not (kind and kind.has_draft_model and given):
+    """Return the `VllmConfig` under which the drafter is built, or None if there is no drafter.
+
+    A drafter shares the target model's ranks and KV cache blocks, and has no LoRA, EPLB or
+    fine-grained TP.
+    """
+    kind, spec_config = draft_kind_of(config), config.speculative_config
+    if not (kind and kind.has_draft_model and spec_config):
         return None
-    draft, sizes = given.draft_model_config, config.parallel_config
-    kinds = set(getattr(draft.hf_text_config, "layer_types", None) or ())
-    window = None if kind is DraftKind.BLOCK or len(kinds) > 1 else draft.get_sliding_window()
-    cache_dtype = given.kv_cache_dtype or config.cache_config.cache_dtype
-    rows = config.scheduler_config.max_num_batched_tokens
-    return _with(
+    draft, parallel = spec_config.draft_model_config, config.parallel_config
+    layer_types = set(getattr(draft.hf_text_config, "layer_types", None) or ())
+    window = None if kind is DraftKind.BLOCK or len(layer_types) > 1 else draft.get_sliding_window()
+    cache_dtype = spec_config.kv_cache_dtype or config.cache_config.cache_dtype
+    max_num_tokens = config.scheduler_config.max_num_batched_tokens
+    return _replace_fields(
         config,
         model_config=draft if kind is DraftKind.FROM_TOKENS else config.model_config,
-        # vLLM builds it in float, like the target.
-        speculative_config=_with(given, draft_model_config=_with(draft, quantization=None)),
+        # vLLM builds the drafter unquantized, as it does the target model.
+        speculative_config=_replace_fields(
+            spec_config, draft_model_config=_replace_fields(draft, quantization=None)
+        ),
         lora_config=None,
-        load_config=given.draft_load_config or config.load_config,
-        cache_config=_with(config.cache_config, sliding_window=window, cache_dtype=cache_dtype),
-        scheduler_config=_with(
+        load_config=spec_config.draft_load_config or config.load_config,
+        cache_config=_replace_fields(
+            config.cache_config, sliding_window=window, cache_dtype=cache_dtype
+        ),
+        scheduler_config=_replace_fields(
             config.scheduler_config,
             max_num_batched_tokens=max_num_decode_tokens(config)
             if kind is DraftKind.BLOCK
-            else rows,
+            else max_num_tokens,
         ),
-        parallel_config=_with(
-            sizes, enable_eplb=False, eplb_config=_with(sizes.eplb_config, num_redundant_experts=0)
+        parallel_config=_replace_fields(
+            parallel,
+            enable_eplb=False,
+            eplb_config=_replace_fields(parallel.eplb_config, num_redundant_experts=0),
         ),
         additional_config=parse_settings(config.additional_config).for_drafter(),
     )
 
 
-def _vocabulary_layers(model: nn.Module) -> dict[str, Any]:
+def _vocab_layers(model: nn.Module) -> dict[str, Any]:
     modules = model.named_modules(remove_duplicate=False)
     return {
-        path: each
-        for path, each in modules
-        if isinstance(each, VocabParallelEmbedding) and not each.disable_tp
+        path: module
+        for path, module in modules
+        if isinstance(module, VocabParallelEmbedding) and not module.disable_tp
     }
 
 
-def _set(model: nn.Module, path: str, module: nn.Module | None) -> None:
+def _set_module(model: nn.Module, path: str, module: nn.Module | None) -> None:
     parent, _, name = path.rpartition(".")
     setattr(model.get_submodule(parent), name, module)
 
 
 @dataclass(kw_only=True)
-class _HeadRecipe(LoadHooks):
-    """For a drafter that builds on the target's states, and may lack its own vocabulary."""
+class _DraftHeadHooks(LoadHooks):
+    """Loads a drafter that reads the target's hidden states, and may lack its vocabulary layers."""
 
     target: Any
-    # Whether it lies in the target's checkpoint. Its embedding and head are then copies.
+    # MTP is in the target's checkpoint, where its embedding and `lm_head` are copies.
     is_mtp: bool
     # The tensors that the target's fingerprint covers. MTP reads the same files.
     hashed: Mapping[str, TensorInfo]
-    borrowed: dict[str, nn.Module] = field(default_factory=dict)
+    # The target model's modules that the drafter uses, by their path in the drafter.
+    shared: dict[str, nn.Module] = field(default_factory=dict)
 
     def before_reading(self, model: nn.Module) -> None:
         replace_torch_linears(model)
         if draft_kind_of(self.config) is DraftKind.BLOCK:
-            # It would keep a second copy of its matrices, for kernels of CUDA's.
+            # This method would keep a second copy of the weights, for CUDA kernels.
             vars(model)["process_weights_after_loading"] = lambda: None
-            # Lengths go by measured acceptance.
-            _set(model, "model.confidence_head", None)
+            # Draft lengths follow the measured acceptance rate, not DSpark's confidence head.
+            _set_module(model, "model.confidence_head", None)
 
     def wants_tensor(self, name: str) -> bool:
-        layers = self.config.model_config.get_total_num_hidden_layers()
-        return not self.is_mtp or layer_index_of(name) not in range(layers)
+        num_layers = self.config.model_config.get_total_num_hidden_layers()
+        return not self.is_mtp or layer_index_of(name) not in range(num_layers)
 
     def hashes_tensor(self, name: str, info: TensorInfo) -> bool:
         return self.wants_tensor(name) and self.hashed.get(name) != info
 
     def optional_parameters(self, model: nn.Module, tracker: CopyTracker) -> set[nn.Parameter]:
-        own = [layer.weight for layer in _vocabulary_layers(model).values()]
-        own += (each for name, each in model.named_parameters() if name.endswith("mask_embedding"))
-        return {each for each in own if not tracker.writes.get(each)}
+        params = [layer.weight for layer in _vocab_layers(model).values()]
+        params += (p for name, p in model.named_parameters() if name.endswith("mask_embedding"))
+        return {p for p in params if not tracker.writes.get(p)}
 
     def before_packing(self, model: nn.Module, tracker: CopyTracker) -> None:
-        layers = _vocabulary_layers(model)
-        if not any(isinstance(each, ParallelLMHead) for each in layers.values()):
-            self.borrowed["lm_head"] = self.target.lm_head
+        layers = _vocab_layers(model)
+        if not any(isinstance(layer, ParallelLMHead) for layer in layers.values()):
+            self.shared["lm_head"] = self.target.lm_head
         for path, layer in layers.items():
-            is_filled = tracker.writes.get(layer.weight)
-            if (theirs := self._counterpart(layer)) and (self.is_mtp or not is_filled):
-                self.borrowed[path] = theirs
-                _set(model, path, None)
-            elif not is_filled and self.config.load_config.load_format != "dummy":
+            is_loaded = tracker.writes.get(layer.weight)
+            if (target_layer := self._target_layer_for(layer)) and (self.is_mtp or not is_loaded):
+                self.shared[path] = target_layer
+                _set_module(model, path, None)
+            elif not is_loaded and self.config.load_config.load_format != "dummy":
                 raise StartupError(
                     f"The drafter {self.model_config.model} has no {path}, and the target has none "
-                    f"of {layer.org_vocab_size} by {layer.embedding_dim} on its last stage. Check "
-                    "that the drafter was made for this model."
+                    f"of {layer.org_vocab_size} by {layer.embedding_dim} on its last PP stage. "
+                    "Check that the drafter was made for this model."
                 )
 
-    def _counterpart(self, layer: VocabParallelEmbedding) -> nn.Module | None:
-        theirs = _vocabulary_layers(self.target).values()
-        embeddings = (each for each in theirs if not isinstance(each, ParallelLMHead))
-        found = self.target.lm_head if isinstance(layer, ParallelLMHead) else next(embeddings, None)
+    def _target_layer_for(self, layer: VocabParallelEmbedding) -> nn.Module | None:
+        """Return the target model's embedding or `lm_head`, if it has the shape of `layer`."""
+        layers = _vocab_layers(self.target).values()
+        embeddings = (x for x in layers if not isinstance(x, ParallelLMHead))
+        match = self.target.lm_head if isinstance(layer, ParallelLMHead) else next(embeddings, None)
         sizes = layer.org_vocab_size, layer.embedding_dim
-        return found if found and (found.org_vocab_size, found.embedding_dim) == sizes else None
+        return match if match and (match.org_vocab_size, match.embedding_dim) == sizes else None
 
 
 def load_drafter(
     config: VllmConfig,
-    targets: LoadHooks,
+    target_hooks: LoadHooks,
     target: Any,
     device: Device,
     ranks: Ranks,
     hashes: TensorHashes | None,
 ) -> nn.Module:
-    """`config` is that of `config_for_drafter`."""
-    given = targets.config.speculative_config
-    assert given
-    groups = targets.regroupings._replace(o_proj=None, o_lora=None, mlp=None, shared_experts=None)
-    described = config, given.draft_model_config, groups
+    """Load the drafter's weights onto `device`, and return its model.
+
+    `config` comes from `config_for_drafter`, and `target_hooks` are those that loaded `target`.
+    """
+    spec_config = target_hooks.config.speculative_config
+    assert spec_config
+    finegrained_tp = target_hooks.regroupings._replace(
+        o_proj=None, o_lora=None, mlp=None, shared_experts=None
+    )
+    arguments = config, spec_config.draft_model_config, finegrained_tp
     with single_pp_stage():
         if draft_kind_of(config) is DraftKind.FROM_TOKENS:
-            whole = LoadHooks(*described, prefix="draft_model", hashes=hashes)
-            return load_model.load_model(whole, device, ranks)
-        inner = target.get_language_model() if hasattr(target, "get_language_model") else target
-        is_mtp, hashed = given.method == "mtp", targets.hashes.covered if targets.hashes else {}
-        recipe = _HeadRecipe(*described, hashes=hashes, target=inner, is_mtp=is_mtp, hashed=hashed)
-        drafter = load_model.load_model(recipe, device, ranks)
-    for path, module in recipe.borrowed.items():
-        _set(drafter, path, module)
+            model_hooks = LoadHooks(*arguments, prefix="draft_model", hashes=hashes)
+            return load_model.load_model(model_hooks, device, ranks)
+        language_model = (
+            target.get_language_model() if hasattr(target, "get_language_model") else target
+        )
+        is_mtp, hashed = (
+            spec_config.method == "mtp",
+            target_hooks.hashes.covered if target_hooks.hashes else {},
+        )
+        hooks = _DraftHeadHooks(
+            *arguments, hashes=hashes, target=language_model, is_mtp=is_mtp, hashed=hashed
+        )
+        drafter = load_model.load_model(hooks, device, ranks)
+    for path, module in hooks.shared.items():
+        _set_module(drafter, path, module)
     return drafter
