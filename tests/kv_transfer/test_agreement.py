@@ -1,4 +1,4 @@
-"""Split serving gives a single server's text, and decode does not compute the prompt again."""
+"""P/D disaggregation gives a single server's output, and decode does not recompute the prompt."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,12 +21,12 @@ W8A8 = "modelslim-published-deepseek"
 CASES = {
     "dense": (SMOL, {}, {}),
     "w8a8-deepseek": (W8A8, {}, {}),
-    "windows-2-to-1": ("gemma3", {"tp": 2}, {}),
-    "1-to-2": ("llama", {}, {"tp": 2}),
-    "windows": ("gemma3", {"enforce_eager": True}, {"async_scheduling": False}),
-    "stages-to-context": ("deepseek_v3", {"pp": 2}, {"tp": 2, "dcp": 2}),
-    "context-to-stages": ("llama", {"pcp": 3, "dcp": 3}, {"pp": 2, "block_size": 64}),
-    "context-to-context": (
+    "sliding-window-tp2-to-tp1": ("gemma3", {"tp": 2}, {}),
+    "tp1-to-tp2": ("llama", {}, {"tp": 2}),
+    "sliding-window": ("gemma3", {"enforce_eager": True}, {"async_scheduling": False}),
+    "pp-to-dcp": ("deepseek_v3", {"pp": 2}, {"tp": 2, "dcp": 2}),
+    "cp-to-pp": ("llama", {"pcp": 3, "dcp": 3}, {"pp": 2, "block_size": 64}),
+    "cp-to-cp": (
         "llama",
         {"pcp": 2, "dcp": 2, "cp_kv_cache_interleave_size": 8},
         {"pcp": 3, "dcp": 3},
@@ -36,31 +36,31 @@ CASES = {
         *({"kv_cache_dtype": "int8_per_token_head", "tp": n} for n in (2, 1)),
     ),
     "int8-by-channel": ("modelslim-c8-asym-llama", {}, {}),
-    "data-parallel": ("deepseek_v3", {"dp": 2, "ep": True}, {"dp": 2, "ep": True}),
+    "dp-ep": ("deepseek_v3", {"dp": 2, "ep": True}, {"dp": 2, "ep": True}),
 }
-QUICK = {
-    ("tcp", "stages-to-context"),
+IN_CI = {
+    ("tcp", "pp-to-dcp"),
     ("mooncake", "w8a8-deepseek"),
-    ("datasystem", "windows-2-to-1"),
+    ("datasystem", "sliding-window-tp2-to-tp1"),
 }
 
 
-def texts(outputs):
-    return [[list(each.token_ids) for each in output.outputs] for output in outputs]
+def token_ids_of(outputs):
+    return [[list(x.token_ids) for x in output.outputs] for output in outputs]
 
 
 @pytest.mark.parametrize(
     ("transport", "case"),
     [
-        pytest.param(transport, case, marks=() if (transport, case) in QUICK else full)
+        pytest.param(transport, case, marks=() if (transport, case) in IN_CI else full)
         for transport in ("tcp", "mooncake", "datasystem")
         for case in CASES
     ],
 )
-def test_the_text_is_that_of_one_server(tiny, transport, case):
+def test_output_matches_a_single_server(tiny, transport, case):
     name, prefill, decode = CASES[case]
     is_quantized = name.startswith("modelslim")
-    # By its folder, since Mooncake's network has no way to the hub.
+    # A local folder, since Mooncake's network namespace cannot reach the Hub.
     model = (
         download(SMOL)
         if name == SMOL
@@ -69,31 +69,33 @@ def test_the_text_is_that_of_one_server(tiny, transport, case):
         else tiny(name)
     )
     prompts, later = random_prompts(*LENGTHS), random_prompts(1, 97, seed=1)
-    sampled, several = random_prompts(70, seed=2), {"n": 3, "temperature": 1, "seed": 7}
+    sampled, sampling = random_prompts(70, seed=2), {"n": 3, "temperature": 1, "seed": 7}
     with (
-        transport_setup(transport) as over,
-        pd_pair(model, over, prefill, decode, "fail", max_model_len=300) as own,
+        transport_setup(transport) as setup,
+        pd_pair(model, setup, prefill, decode, "fail", max_model_len=300) as pd,
     ):
-        outputs = own.generate_concurrently(prompts) + own.generate_sequentially(later)
+        outputs = pd.generate_concurrently(prompts) + pd.generate_sequentially(later)
         computed = "prompt_tokens_by_source", ("source", "local_compute")
-        wait_for(lambda: own.decode.metric(*computed) == len(outputs), 5)
-        choices = own.generate_concurrently(sampled, **several)
-        wait_for(lambda: own.decode.metric(*computed) == len(outputs) + 3, 5)
-        own.wait_until_drained()
-        assert own.decode.metric("piton_transfer_received_bytes") > 0
-        assert own.prefill.metric("piton_transfer_sent_bytes") > 0
-        assert own.prefill.metric("piton_transfer_expired_leases") == 0
+        wait_for(lambda: pd.decode.metric(*computed) == len(outputs), 5)
+        choices = pd.generate_concurrently(sampled, **sampling)
+        wait_for(lambda: pd.decode.metric(*computed) == len(outputs) + 3, 5)
+        pd.wait_until_drained()
+        assert pd.decode.metric("piton_transfer_received_bytes") > 0
+        assert pd.prefill.metric("piton_transfer_sent_bytes") > 0
+        assert pd.prefill.metric("piton_transfer_expired_leases") == 0
 
-        assert texts(outputs) == texts(own.prefill.generate(prompts + later, **GREEDY))
-        assert texts(choices) == texts(own.prefill.generate(sampled, **GREEDY | several))
+        assert token_ids_of(outputs) == token_ids_of(pd.prefill.generate(prompts + later, **GREEDY))
+        assert token_ids_of(choices) == token_ids_of(
+            pd.prefill.generate(sampled, **GREEDY | sampling)
+        )
     if not is_quantized and "kv_cache_dtype" not in decode:
         assert Oracle(model).worst_error(outputs) < FLOAT32_BOUND
 
 
 @pytest.fixture(scope="module")
 def llama(tiny):
-    with transport_setup("tcp") as over, pd_pair(tiny("llama"), over, policy="fail") as own:
-        yield own
+    with transport_setup("tcp") as setup, pd_pair(tiny("llama"), setup, policy="fail") as pd:
+        yield pd
 
 
 def test_decode_fetches_only_what_its_prefix_cache_lacks(llama, tiny):
@@ -104,7 +106,7 @@ def test_decode_fetches_only_what_its_prefix_cache_lacks(llama, tiny):
         )
         return llama.decode.metric("piton_transfer_received_bytes") - before
 
-    # Two layers of two key heads, each with a key and a value of 16 floats.
+    # Two layers of two KV heads, each with a key and a value of 16 floats.
     (prompt,), token_bytes = random_prompts(150, seed=3), 2 * 2 * 2 * 16 * 4
     assert bytes_for(prompt[:101]) == 100 * token_bytes
     assert bytes_for(prompt) == (149 - 96) * token_bytes
@@ -113,7 +115,7 @@ def test_decode_fetches_only_what_its_prefix_cache_lacks(llama, tiny):
     assert llama.prefill.metric("piton_transfer_expired_leases") == 0
 
 
-def test_a_layer_arrives_while_the_next_is_computed_and_decode_serves_others_meanwhile(llama, tiny):
+def test_layers_are_sent_during_prefill_while_decode_serves_other_requests(llama, tiny):
     assert llama.prefill.ask("facts")[0].on_host == {
         "piton::layer_written: it hands the layer to the cache transfer"
     }
@@ -132,7 +134,7 @@ def test_a_layer_arrives_while_the_next_is_computed_and_decode_serves_others_mea
     assert Oracle(tiny("llama")).worst_error(other + decoding()) < FLOAT32_BOUND
 
 
-def test_prompt_logprobs_are_computed_where_they_are_asked_for(llama, tiny):
+def test_decode_computes_the_prompt_if_prompt_logprobs_are_requested(llama, tiny):
     outputs = llama.generate_concurrently(random_prompts(70, seed=6), prompt_logprobs=1)
     assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
     llama.wait_until_drained()
@@ -144,12 +146,12 @@ def test_prompt_logprobs_are_computed_where_they_are_asked_for(llama, tiny):
 def test_both_sides_may_preempt(tiny, caching):
     small = {"num_gpu_blocks_override": 14, "enable_prefix_caching": caching}
     with (
-        transport_setup("tcp") as over,
-        pd_pair(tiny("llama"), over, policy="fail", **small) as own,
+        transport_setup("tcp") as setup,
+        pd_pair(tiny("llama"), setup, policy="fail", **small) as pd,
     ):
-        outputs = own.generate_concurrently(random_prompts(*[90] * 8), max_tokens=70)
-        assert own.decode.metric("num_preemptions") > 0
-        own.wait_until_drained()
+        outputs = pd.generate_concurrently(random_prompts(*[90] * 8), max_tokens=70)
+        assert pd.decode.metric("num_preemptions") > 0
+        pd.wait_until_drained()
     assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
 
 
@@ -158,9 +160,9 @@ def test_both_sides_may_preempt(tiny, caching):
 def test_one_server_reuses_a_prefix_that_another_has_stored(tiny, family, segment):
     model, (prompt,), options = tiny(family), random_prompts(400), {"max_model_len": 450}
     with (
-        transport_setup("datasystem") as over,
-        cluster(model, **over.role("kv_both", "fail"), **options) as first,
-        cluster(model, tp=2, **over.role("kv_both", "fail"), **options) as second,
+        transport_setup("datasystem") as setup,
+        cluster(model, **setup.role("kv_both", "fail"), **options) as first,
+        cluster(model, tp=2, **setup.role("kv_both", "fail"), **options) as second,
     ):
         first.generate([prompt, prompt[::-1]])
         wait_for(lambda: first.metric("kv_cache_usage_perc") == 0)
@@ -169,7 +171,7 @@ def test_one_server_reuses_a_prefix_that_another_has_stored(tiny, family, segmen
         assert outputs[0].num_cached_tokens == 299 // segment * segment
         assert outputs[1].num_cached_tokens == 40 // segment * segment
 
-        # It only hoped for this one, so under any policy it computes what turns out corrupt.
+        # A store hit is opportunistic, so a corrupt one is recomputed under any failure policy.
         first.ask("spoil", ["corrupt"])
         first.generate(others := random_prompts(300, seed=1))
         time.sleep(1)
@@ -179,11 +181,11 @@ def test_one_server_reuses_a_prefix_that_another_has_stored(tiny, family, segmen
 
 
 @full
-def test_a_multiconnector_with_the_names_of_other_plugins(tiny):
-    def several(role):
+def test_a_multiconnector_combines_tcp_with_a_store_alias(tiny):
+    def multi_connector_cluster(role):
         stored = {"kv_connector": "DLLMDsConnector", "kv_role": "kv_both"}
         direct = {"kv_connector": "PitonConnector", "kv_role": role, "kv_port": 0}
-        parts = [stored | {"kv_connector_extra_config": {"store": over.store.address}}, direct]
+        parts = [stored | {"kv_connector_extra_config": {"store": setup.store.address}}, direct]
         extra = {"connectors": parts}
         config = KVTransferConfig(
             kv_connector="MultiConnector", kv_role=role, kv_connector_extra_config=extra
@@ -191,9 +193,9 @@ def test_a_multiconnector_with_the_names_of_other_plugins(tiny):
         return cluster(tiny("gemma3"), kv_transfer_config=config)
 
     with (
-        transport_setup("datasystem") as over,
-        several("kv_producer") as first,
-        several("kv_consumer") as second,
+        transport_setup("datasystem") as setup,
+        multi_connector_cluster("kv_producer") as first,
+        multi_connector_cluster("kv_consumer") as second,
     ):
         outputs = PDPair(first, second).generate_concurrently(random_prompts(100))
         first.generate(stored := random_prompts(90, seed=2))
@@ -201,5 +203,5 @@ def test_a_multiconnector_with_the_names_of_other_plugins(tiny):
         outputs += second.generate(stored)
         PDPair(first, second).wait_until_drained()
         assert second.metric("piton_transfer_received_bytes") > 0
-    assert [each.num_cached_tokens for each in outputs] == [99, 89]
+    assert [x.num_cached_tokens for x in outputs] == [99, 89]
     assert Oracle(tiny("gemma3")).worst_error(outputs) < FLOAT32_BOUND

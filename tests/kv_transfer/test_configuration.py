@@ -1,4 +1,4 @@
-"""What `--kv-transfer-config` takes, and what it refuses."""
+"""Which values of `--kv-transfer-config` are accepted, and which are refused."""
 
 import re
 import socket
@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from tests.support.cluster import cluster
 from tests.support.disaggregation import transport_setup
-from tests.support.faults import note_registrations
+from tests.support.faults import record_registrations
 from tests.support.server import free_port
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.settings import TransferSettings
@@ -21,15 +21,15 @@ from vllm_piton.plugin.kv_connector.config import CONNECTOR_TRANSPORTS
 from vllm_piton.plugin.spec_decode import hidden_states
 
 
-def part(name="PitonConnector", role="kv_producer", **extra):
+def connector(name="PitonConnector", role="kv_producer", **extra):
     return {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
 
 
 @pytest.fixture
 def configured(tiny):
-    def configure(given, **options):
+    def configure(config, **options):
         arguments = EngineArgs(
-            tiny("llama"), kv_transfer_config=KVTransferConfig(**given), **options
+            tiny("llama"), kv_transfer_config=KVTransferConfig(**config), **options
         )
         return arguments.create_engine_config().kv_transfer_config
 
@@ -39,78 +39,91 @@ def configured(tiny):
 @pytest.mark.parametrize(
     "name", [name for name in CONNECTOR_TRANSPORTS if CONNECTOR_TRANSPORTS[name]]
 )
-def test_the_names_of_other_plugins_choose_a_transport(configured, name):
+def test_a_connector_alias_selects_its_transport(configured, name):
     transport = "datasystem" if name == "DLLMDsConnector" else "mooncake"
-    alone = configured(part(name) | {"kv_connector_module_path": "vllm_ascend.distributed"})
-    (within,) = configured(part("MultiConnector", connectors=[part(name)])).get_from_extra_config(
-        "connectors", []
-    )
-    for own in (vars(alone), within):
-        assert (own["kv_connector"], own["kv_connector_module_path"]) == ("PitonConnector", None)
-        assert own["kv_connector_extra_config"] == {"transport": transport}
+    alone = configured(connector(name) | {"kv_connector_module_path": "vllm_ascend.distributed"})
+    (nested,) = configured(
+        connector("MultiConnector", connectors=[connector(name)])
+    ).get_from_extra_config("connectors", [])
+    for fields in (vars(alone), nested):
+        assert (fields["kv_connector"], fields["kv_connector_module_path"]) == (
+            "PitonConnector",
+            None,
+        )
+        assert fields["kv_connector_extra_config"] == {"transport": transport}
 
 
 def test_every_other_connector_is_refused_by_name(configured):
-    ours = *CONNECTOR_TRANSPORTS, *hidden_states.CONNECTOR_NAMES
-    others = KVConnectorFactory._registry.keys() - {*ours, "MultiConnector", "HiSparseConnector"}
+    supported = *CONNECTOR_TRANSPORTS, *hidden_states.CONNECTOR_NAMES
+    others = KVConnectorFactory._registry.keys() - {
+        *supported,
+        "MultiConnector",
+        "HiSparseConnector",
+    }
     assert len(others) > 10
     for name in others:
-        for given in (part(name), part("MultiConnector", connectors=[part(), part(name)])):
+        for config in (
+            connector(name),
+            connector("MultiConnector", connectors=[connector(), connector(name)]),
+        ):
             with pytest.raises(StartupError, match=f"does not support the connector '{name}'"):
-                configured(given)
+                configured(config)
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("config", "message"),
     [
-        (part(prefill={"tp_size": 1}), "prefill.tp_size is 1, but this server's is 2"),
+        (connector(prefill={"tp_size": 1}), "prefill.tp_size is 1, but this server's is 2"),
         (
-            part(role="kv_consumer", decode={"dp_size": 4}),
+            connector(role="kv_consumer", decode={"dp_size": 4}),
             "decode.dp_size is 4, but this server's is 1",
         ),
         (
-            part(role="kv_both", prefill={"tp_size": 4}, decode={"tp_size": 8}),
+            connector(role="kv_both", prefill={"tp_size": 4}, decode={"tp_size": 8}),
             "prefill.tp_size is 4",
         ),
-        (part(transprt="tcp"), "has no setting 'transprt'. Did you mean 'transport'?"),
-        (part(transport="rdma"), "sets transport to 'rdma'"),
-        (part(timeout=0), "sets timeout to 0"),
-        (part("DLLMDsConnector", transport="tcp"), "stands for the transport datasystem"),
-        (part("MultiConnector"), "needs a list of objects"),
-        (part("MultiConnector", connectors=[part(), part()]), "only one connector whose"),
-        (part("MultiConnector", connectors=[part(role=None)]), "kv_role is None"),
+        (connector(transprt="tcp"), "has no setting 'transprt'. Did you mean 'transport'?"),
+        (connector(transport="rdma"), "sets transport to 'rdma'"),
+        (connector(timeout=0), "sets timeout to 0"),
+        (connector("DLLMDsConnector", transport="tcp"), "stands for the transport datasystem"),
+        (connector("MultiConnector"), "needs a list of objects"),
+        (
+            connector("MultiConnector", connectors=[connector(), connector()]),
+            "only one connector whose",
+        ),
+        (connector("MultiConnector", connectors=[connector(role=None)]), "kv_role is None"),
     ],
 )
-def test_a_wrong_setting(configured, given, message):
+def test_a_wrong_setting_is_refused_by_name(configured, config, message):
     with pytest.raises(StartupError, match=re.escape(message)):
-        configured(given, tensor_parallel_size=2)
+        configured(config, tensor_parallel_size=2)
 
 
-def test_the_other_sides_sizes_may_be_any(configured):
+def test_the_other_sides_parallel_sizes_are_not_checked(configured):
     sizes = {"prefill": {"tp_size": 2, "dp_size": 1}, "decode": {"tp_size": 16, "dp_size": 4}}
-    assert configured(part(**sizes), tensor_parallel_size=2).kv_connector == "PitonConnector"
+    assert configured(connector(**sizes), tensor_parallel_size=2).kv_connector == "PitonConnector"
 
 
 def test_a_missing_extra_says_what_to_install(configured, monkeypatch):
     monkeypatch.delitem(sys.modules, "vllm_piton.kv_transfer.mooncake", raising=False)
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     with pytest.raises(StartupError, match=re.escape("pip install '.[mooncake]'")):
-        configured(part("MooncakeConnector"))
+        configured(connector("MooncakeConnector"))
 
 
 def test_the_docs_list_every_setting_and_name():
     page = (Path(__file__).parents[2] / "docs/guides/pd-disaggregation.md").read_text()
     assert all(
-        f"`{each}`" in page for each in (*TransferSettings.model_fields, *CONNECTOR_TRANSPORTS)
+        f"`{name}`" in page for name in (*TransferSettings.model_fields, *CONNECTOR_TRANSPORTS)
     )
 
 
 @pytest.mark.full
-def test_a_port_that_is_taken_and_a_store_that_is_down(tiny, capsys):
-    with transport_setup("tcp") as over, socket.create_server(("127.0.0.1", 0)) as taken:
-        listening = over.role("kv_producer")
-        listening["kv_transfer_config"].kv_port = taken.getsockname()[1]
-        storing = over.role("kv_both", transport="datasystem", store=f"127.0.0.1:{free_port()}")
+def test_a_port_in_use_and_a_store_that_is_down_give_advice(tiny, capsys):
+    with transport_setup("tcp") as setup, socket.create_server(("127.0.0.1", 0)) as occupied:
+        listening = setup.role("kv_producer")
+        listening["kv_transfer_config"].kv_port = occupied.getsockname()[1]
+        storing = setup.role("kv_both", transport="datasystem", store=f"127.0.0.1:{free_port()}")
         for options, advice in ((listening, "from kv_port on"), (storing, "Start it with dscli")):
             with pytest.raises(RuntimeError), cluster(tiny("llama"), **options):
                 pass
@@ -118,10 +131,10 @@ def test_a_port_that_is_taken_and_a_store_that_is_down(tiny, capsys):
 
 
 @pytest.mark.full
-def test_mooncake_gets_one_range_aligned_to_2_mb_and_never_the_cache(tiny):
-    with transport_setup("mooncake") as over:
-        options = over.role("kv_both")
-        options["prepare"] = partial(note_registrations, options["prepare"])
+def test_mooncake_registers_one_2_mb_aligned_buffer_and_never_the_kv_cache(tiny):
+    with transport_setup("mooncake") as setup:
+        options = setup.role("kv_both")
+        options["prepare"] = partial(record_registrations, options["prepare"])
         with cluster(tiny("llama"), **options) as ranks:
             ((((address, size),), caches),) = ranks.ask("registered")
     assert address % (2 << 20) == size % (2 << 20) == 0

@@ -1,4 +1,4 @@
-"""KV data is readable only with the servers' token, and version 1 is never misread."""
+"""KV data is readable only with the transfer token, and wire version 1 is never misread."""
 
 import socket
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cluster import clean_processes
 from tests.support.disaggregation import transport_setup
-from tests.support.transports import IDENTITY, move_cache
+from tests.support.transports import FINGERPRINT, transfer_kv_cache
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, Secret
@@ -21,12 +21,12 @@ from vllm_piton.kv_transfer.store_lookup import StoreLookup
 full = pytest.mark.full
 SECRET, DIRECTORY = (
     Secret(bytes(range(32))),
-    Directory(IDENTITY, [RankInfo(UNSHARDED, {0: (0, 0)})]),
+    Directory(FINGERPRINT, [RankInfo(UNSHARDED, {0: (0, 0)})]),
 )
 
 # What wire version 1 writes with this token. The entry is layer 0 of the tokens 1, 2.
 V1_TOKEN = "the token of version 1"
-V1_CARD = (
+V1_ENGINE_TOKEN = (
     "UElUTgEALwAAAAAAAAAy1S0bO_1rjkMWsd3ymybwg6R0eXBlpENhcmSpdHJhbnNwb3J0o3RjcKdhZGRyZXNzkqkxMjcuMC4w"
     "LjHNOPM="
 )
@@ -50,20 +50,21 @@ V1_REFUSAL = "has wire version 1, and this one 2: run the same release of Piton 
         pytest.param("datasystem", ["store"], marks=full),
     ],
 )
-def test_the_cache_arrives_whole_and_is_plain_nowhere_on_its_way(transport, places):
-    with transport_setup(transport) as over:
-        if enter_network := over.options.get("prepare"):
+def test_the_kv_cache_arrives_intact_and_is_never_plaintext_in_transit(transport, places):
+    with transport_setup(transport) as setup:
+        if enter_network := setup.options.get("prepare"):
             with (
                 clean_processes() as context,
                 ProcessPoolExecutor(1, context, enter_network) as pool,
             ):
-                seen = pool.submit(move_cache, over.extra).result()
+                record = pool.submit(transfer_kv_cache, setup.extra).result()
         else:
-            seen = move_cache(over.extra)
-    assert seen.received == seen.sent
-    assert all(len(seen.exposed[place]) > sum(map(len, seen.sent)) for place in places)
-    for place, data in seen.exposed.items():
-        readable = sum(row[:16] in data for row in seen.sent)
+            record = transfer_kv_cache(setup.extra)
+    assert record.received == record.sent
+    assert all(len(record.exposed[place]) > sum(map(len, record.sent)) for place in places)
+    for place, data in record.exposed.items():
+        readable = sum(token[:16] in data for token in record.sent)
+        # "Parcel" is the tag of a `KVChunk`.
         assert (place, readable, b"Parcel" in data) == (place, 0, False)
 
 
@@ -71,49 +72,53 @@ def test_the_cache_arrives_whole_and_is_plain_nowhere_on_its_way(transport, plac
 def sockets():
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        socket.create_connection(listener.getsockname()) as near,
-        listener.accept()[0] as far,
+        socket.create_connection(listener.getsockname()) as caller_socket,
+        listener.accept()[0] as listener_socket,
     ):
-        yield near, far
+        yield caller_socket, listener_socket
 
 
 @contextmanager
-def greeted():
-    """A caller and a listener, each with its socket."""
-    with sockets() as (near, far), ThreadPoolExecutor() as pool:
-        caller, listener = Connection(near, SECRET, 10), Connection(far, SECRET, 10)
-        greeting = pool.submit(caller.handshake, IDENTITY)
+def handshaken():
+    """Yield a caller and a listener after their handshake, each followed by its socket."""
+    with sockets() as (caller_socket, listener_socket), ThreadPoolExecutor() as pool:
+        caller, listener = (
+            Connection(caller_socket, SECRET, 10),
+            Connection(listener_socket, SECRET, 10),
+        )
+        handshake = pool.submit(caller.handshake, FINGERPRINT)
         listener.accept_handshake()
         listener.send_message(DIRECTORY)
-        greeting.result()
-        yield caller, near, listener, far
+        handshake.result()
+        yield caller, caller_socket, listener, listener_socket
 
 
-def taken_from(stream):
-    """The next frame's bytes."""
-    head = stream.recv(wire.HEADER.size, socket.MSG_WAITALL | socket.MSG_PEEK)
-    return stream.recv(wire.frame_size(head), socket.MSG_WAITALL)
+def read_raw_frame(stream):
+    """Take the next frame off a socket, without decrypting it."""
+    header = stream.recv(wire.HEADER.size, socket.MSG_WAITALL | socket.MSG_PEEK)
+    return stream.recv(wire.frame_size(header), socket.MSG_WAITALL)
 
 
-@pytest.mark.parametrize(
-    "fault", ["repeated", "out of order", "sent back", "of another connection"]
-)
-def test_a_frame_counts_only_in_its_own_place(fault):
-    with greeted() as (caller, near, listener, far), greeted() as (other, _, _, other_far):
+@pytest.mark.parametrize("fault", ["replayed", "reordered", "reflected", "from another connection"])
+def test_a_frame_is_valid_only_at_its_position_in_its_connection(fault):
+    with (
+        handshaken() as (caller, caller_socket, listener, listener_socket),
+        handshaken() as (other, _, _, other_listener_socket),
+    ):
         frames = []
         for message in (Pending(), End()):
             listener.send_message(message)
-            frames.append(taken_from(near))
+            frames.append(read_raw_frame(caller_socket))
         reader, writer, data = {
-            "repeated": (caller, far, frames[0]),
-            "out of order": (caller, far, frames[1]),
-            "sent back": (listener, near, frames[0]),
-            "of another connection": (other, other_far, frames[0]),
+            "replayed": (caller, listener_socket, frames[0]),
+            "reordered": (caller, listener_socket, frames[1]),
+            "reflected": (listener, caller_socket, frames[0]),
+            "from another connection": (other, other_listener_socket, frames[0]),
         }[fault]
-        if fault == "repeated":
-            far.sendall(frames[0])
+        if fault == "replayed":
+            listener_socket.sendall(frames[0])
             assert caller.receive().message == Pending()
-        elif fault == "sent back":
+        elif fault == "reflected":
             # Both directions are then at their second frame.
             caller.send_message(Pending())
             listener.receive()
@@ -122,29 +127,32 @@ def test_a_frame_counts_only_in_its_own_place(fault):
             reader.receive()
 
 
-def test_a_version_1_server_is_refused_by_name_and_can_name_this_one(monkeypatch):
+def test_a_version_mismatch_is_reported_on_both_sides(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
     secret = Secret.from_settings(TransferSettings())
     with pytest.raises(TransferError, match=V1_REFUSAL):
-        secret.open_engine_token(V1_CARD, "tcp")
-    with sockets() as (near, far):
-        far.sendall(V1_CHALLENGE)
+        secret.open_engine_token(V1_ENGINE_TOKEN, "tcp")
+    with sockets() as (caller_socket, listener_socket):
+        listener_socket.sendall(V1_CHALLENGE)
         with pytest.raises(TransferError, match=V1_REFUSAL):
-            Connection(near, secret, 10).handshake(IDENTITY)
-    with sockets() as (near, far):
-        near.sendall(V1_CHALLENGE)
+            Connection(caller_socket, secret, 10).handshake(FINGERPRINT)
+    with sockets() as (caller_socket, listener_socket):
+        caller_socket.sendall(V1_CHALLENGE)
         with pytest.raises(TransferError, match=V1_REFUSAL):
-            Connection(far, secret, 10).accept_handshake()
+            Connection(listener_socket, secret, 10).accept_handshake()
         # Version 1 reads 30 bytes, and refuses by the number that follows the magic.
-        head = near.recv(30, socket.MSG_WAITALL)
-        assert (len(head), head[:6]) == (30, b"PITN\2\0")
+        header = caller_socket.recv(30, socket.MSG_WAITALL)
+        assert (len(header), header[:6]) == (30, b"PITN\2\0")
 
 
 def test_a_version_1_entry_has_another_name_and_is_never_read(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
     secret = Secret.from_settings(TransferSettings())
-    (digest,) = secret.prefix_hashes([1, 2], 256, b"")
-    assert EntryNames.for_model(secret, IDENTITY).entry_name(digest, 0, 0, UNSHARDED) != V1_NAME
+    (prefix_hash,) = secret.prefix_hashes([1, 2], 256, b"")
+    assert (
+        EntryNames.for_model(secret, FINGERPRINT).entry_name(prefix_hash, 0, 0, UNSHARDED)
+        != V1_NAME
+    )
     with pytest.raises(TransferError, match=V1_REFUSAL):
         wire.decode(V1_NAME, V1_ENTRY)
 
@@ -152,21 +160,16 @@ def test_a_version_1_entry_has_another_name_and_is_never_read(monkeypatch):
 @full
 def test_a_version_1_entry_in_a_store_is_a_miss(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
-    with transport_setup("datasystem") as over:
-        settings = TransferSettings(**over.extra)
+    with transport_setup("datasystem") as setup:
+        settings = TransferSettings(**setup.extra)
         secret = Secret.from_settings(settings)
-        digests = secret.prefix_hashes([1, 2], 256, b"")
+        hashes = secret.prefix_hashes([1, 2], 256, b"")
         with (
             closing(Store(settings)) as store,
-            closing(StoreLookup(settings, DIRECTORY, [0], 256)) as catalog,
+            closing(StoreLookup(settings, DIRECTORY, [0], 256)) as lookup,
         ):
             store.put({V1_NAME: V1_ENTRY})
-            assert catalog._longest_prefix(digests, 2, UNSHARDED) == 0
-            store.put(
-                {
-                    EntryNames.for_model(secret, IDENTITY).entry_name(
-                        digests[0], 0, 0, UNSHARDED
-                    ): b"any"
-                }
-            )
-            assert catalog._longest_prefix(digests, 2, UNSHARDED) == 2
+            assert lookup._longest_prefix(hashes, 2, UNSHARDED) == 0
+            name = EntryNames.for_model(secret, FINGERPRINT).entry_name(hashes[0], 0, 0, UNSHARDED)
+            store.put({name: b"any"})
+            assert lookup._longest_prefix(hashes, 2, UNSHARDED) == 2

@@ -1,4 +1,4 @@
-"""Tokens leave the CPU's pages and enter them bit for bit."""
+"""The CPU's `read_tokens` and `write_tokens` move KV cache entries bit for bit."""
 
 import torch
 from hypothesis import given
@@ -9,13 +9,13 @@ from tests.support.kv_caches import blank_kv_cache, kv_scale_modes
 from vllm_piton import ops
 from vllm_piton.kv_cache.spec import KVBlockShape
 
-widths = st.sampled_from([7, 32, 40, 96])
+head_sizes = st.sampled_from([7, 32, 40, 96])
 shapes = st.builds(
     KVBlockShape,
     st.sampled_from([32, 96]),
     st.integers(1, 3),
-    widths,
-    widths,
+    head_sizes,
+    head_sizes,
     float_types,
     st.booleans(),
     kv_scale_modes,
@@ -23,22 +23,22 @@ shapes = st.builds(
 
 
 @given(shapes, generators)
-def test_what_is_read_is_what_the_reference_stores_and_goes_back_unchanged(shape, generator):
-    device, slots = cpu(), torch.randperm(3 * shape.block_size, generator=generator)[:50]
-    rows = [
-        normal(generator, 50, shape.heads, n, dtype=shape.dtype)
+def test_read_tokens_matches_the_reference_and_write_tokens_restores_it(shape, generator):
+    device, slot_mapping = cpu(), torch.randperm(3 * shape.block_size, generator=generator)[:50]
+    keys_and_values = [
+        normal(generator, 50, shape.num_heads, n, dtype=shape.dtype)
         for n in (shape.head_size, shape.head_size_v)
     ]
-    first, second, plain = (blank_kv_cache(each, shape, 3) for each in (device, device, None))
-    run_on(device, ops.write_kv_cache, *rows, *first, slots)
-    ops.write_kv_cache.reference(*rows, *plain, slots)
+    source, target, reference = (blank_kv_cache(x, shape, 3) for x in (device, device, None))
+    run_on(device, ops.write_kv_cache, *keys_and_values, *source, slot_mapping)
+    ops.write_kv_cache.reference(*keys_and_values, *reference, slot_mapping)
 
-    parts = device.kv_transfer.read_tokens(first, shape, slots)
-    for own, view in zip(parts, plain.views, strict=True):
-        assert_same_bits(own, view.flatten(0, 1)[slots])
-    device.kv_transfer.write_tokens(second, shape, slots, [each.contiguous() for each in parts])
-    # Fixed scales make zeros of any padding. Other pages must have the very same bytes.
-    again = device.kv_transfer.read_tokens(second, shape, slots)
-    pairs = (parts, again) if shape.scaled_by == "channel" else (first.views, second.views)
+    parts = device.kv_transfer.read_tokens(source, shape, slot_mapping)
+    for part, view in zip(parts, reference.views, strict=True):
+        assert_same_bits(part, view.flatten(0, 1)[slot_mapping])
+    device.kv_transfer.write_tokens(target, shape, slot_mapping, [x.contiguous() for x in parts])
+    # Static scales turn padding into zeros. Any other KV cache must have identical bytes.
+    read_back = device.kv_transfer.read_tokens(target, shape, slot_mapping)
+    pairs = (parts, read_back) if shape.scaled_by == "channel" else (source.views, target.views)
     for pair in zip(*pairs, strict=True):
         assert_same_bits(*pair)

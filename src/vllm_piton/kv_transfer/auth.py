@@ -1,4 +1,4 @@
-"""The secret that a deployment's servers share, and the names and cards that are made with it."""
+"""Authentication for KV transfer: the shared transfer token, and all that is derived from it."""
 
 import base64
 import ipaddress
@@ -15,11 +15,11 @@ from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from vllm_piton.errors import StartupError, TransferError
 from vllm_piton.kv_transfer import wire
-from vllm_piton.kv_transfer.messages import Card
+from vllm_piton.kv_transfer.messages import EngineToken
 from vllm_piton.kv_transfer.settings import TransferSettings
 
 TOKEN_VARIABLE = "PITON_TRANSFER_TOKEN"
-_SHORTEST_TOKEN, _LONGEST_CARD = 16, 1024
+_MIN_TOKEN_CHARS, _MAX_ENGINE_TOKEN_CHARS = 16, 1024
 
 
 def _is_loopback(host: str) -> bool:
@@ -28,8 +28,8 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _own_token_file() -> Path:
-    """The servers of one user on one host find each other's without being told."""
+def _default_token_file() -> Path:
+    """Return the token file that one user's servers on one host share, creating it if needed."""
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "vllm-piton")
     if not (file := folder / "transfer-token").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,78 +39,103 @@ def _own_token_file() -> Path:
     return file
 
 
-def _read(file: Path) -> str:
+def _read_text(file: Path) -> str:
     content = file.read_bytes()
     return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
-def _token(settings: TransferSettings) -> str:
+def _find_token(settings: TransferSettings) -> str:
     if settings.token_file:
-        return _read(Path(settings.token_file))
-    if given := os.environ.get(TOKEN_VARIABLE):
-        return given
+        return _read_text(Path(settings.token_file))
+    if token := os.environ.get(TOKEN_VARIABLE):
+        return token
     hosts = {"host": settings.host}
     if settings.has_store:
         hosts["store"] = settings.store_address[0]
     for setting, host in hosts.items():
         if not _is_loopback(host):
             raise StartupError(
-                f"The transfer's {setting} is {getattr(settings, setting)!r}, which others can "
-                f"reach, so it needs a token. Give all servers the same in {TOKEN_VARIABLE}, or "
-                "in the file that token_file names."
+                f"In kv_connector_extra_config, {setting} is {getattr(settings, setting)!r}, which "
+                "other hosts can reach, so it needs a token. Give all servers the same one in "
+                f"{TOKEN_VARIABLE}, or in the file that token_file names."
             )
-    return _read(_own_token_file())
+    return _read_text(_default_token_file())
 
 
 def require_token(settings: TransferSettings) -> str:
-    """The token that was given, or on loopback the user's own. Raises StartupError without one."""
+    """Return the transfer token, or raise StartupError if there is no usable one.
+
+    The sources are, in order: `token_file`, `PITON_TRANSFER_TOKEN`, and on loopback only, a file
+    in the user's config folder.
+    """
     try:
-        token = _token(settings).strip()
+        token = _find_token(settings).strip()
     except (OSError, UnicodeError) as error:
         raise StartupError(
-            f"The transfer's token cannot be read ({error}). Set {TOKEN_VARIABLE}, or name a "
+            f"The KV transfer token cannot be read ({error}). Set {TOKEN_VARIABLE}, or name a "
             "readable file as token_file."
         ) from None
-    if len(token) < _SHORTEST_TOKEN:
-        raise StartupError(f"The transfer's token needs {_SHORTEST_TOKEN} characters or more.")
+    if len(token) < _MIN_TOKEN_CHARS:
+        raise StartupError(f"The KV transfer token needs {_MIN_TOKEN_CHARS} characters or more.")
     return token
 
 
 class Secret(NamedTuple):
+    """The 32-byte root key that the prefill and decode servers of one deployment share.
+
+    The labels passed to `derive_key`, such as `b"card"`, are part of the wire format.
+    """
+
     key: bytes
 
     @staticmethod
     def from_settings(settings: TransferSettings) -> "Secret":
-        # Anyone can try guesses at a token on a frame or a card, so scrypt makes each costly.
-        stretching = Scrypt(b"vllm-piton transfer token", length=32, n=1 << 15, r=8, p=1)
-        return Secret(stretching.derive(os.fsencode(require_token(settings))))
+        """Derive the root key from the transfer token. Raises StartupError if there is none."""
+        # Anyone who sees a frame or an engine token can test guesses, so scrypt makes each costly.
+        kdf = Scrypt(b"vllm-piton transfer token", length=32, n=1 << 15, r=8, p=1)
+        return Secret(kdf.derive(os.fsencode(require_token(settings))))
 
     def derive_key(self, *parts: wire.Bytes) -> bytes:
+        """Return a 32-byte key for the purpose that `parts` name."""
         return wire.keyed_hash(self.key, *parts)
 
-    def prefix_hashes(self, tokens: Sequence[int], segment: int, salt: bytes) -> list[bytes]:
-        """For each segment, of all the tokens up to its end. The last may be short."""
-        digests = [self.derive_key(b"prompt", salt)]
-        for start in range(0, len(tokens), segment):
-            own = array("q", tokens[start : start + segment]).tobytes()
-            digests.append(wire.keyed_hash(digests[-1], own))
-        return digests[1:]
+    def prefix_hashes(
+        self, token_ids: Sequence[int], segment_size: int, salt: bytes
+    ) -> list[bytes]:
+        """Return a chained hash for each segment of `segment_size` tokens of a prompt.
 
-    def seal_engine_token(self, card: Card) -> str:
-        """The text is the same on every rank, and after a restart at the same address."""
-        frame = wire.encode_repeatably(self.derive_key(b"card"), card)
+        A hash covers `salt` and all tokens up to its segment's end. The last segment may be short.
+        """
+        hashes = [self.derive_key(b"prompt", salt)]
+        for start in range(0, len(token_ids), segment_size):
+            segment = array("q", token_ids[start : start + segment_size]).tobytes()
+            hashes.append(wire.keyed_hash(hashes[-1], segment))
+        return hashes[1:]
+
+    def seal_engine_token(self, engine_token: EngineToken) -> str:
+        """Encrypt an engine token into the string that clients pass as `remote_engine_id`.
+
+        The string is the same on every rank, and after a restart at the same address.
+        """
+        frame = wire.encode_deterministic(self.derive_key(b"card"), engine_token)
         return base64.urlsafe_b64encode(frame).decode()
 
-    def open_engine_token(self, text: str, transport: str) -> Card:
+    def open_engine_token(self, sealed: str, transport: str) -> EngineToken:
+        """Decrypt a `remote_engine_id` into the engine token that it holds.
+
+        Raises TransferError unless it was sealed under this secret and names `transport`.
+        """
         try:
-            frame = base64.urlsafe_b64decode(text[:_LONGEST_CARD])
-            card = wire.decode(self.derive_key(b"card"), frame).expect(Card)
+            frame = base64.urlsafe_b64decode(sealed[:_MAX_ENGINE_TOKEN_CHARS])
+            engine_token = wire.decode(self.derive_key(b"card"), frame).expect(EngineToken)
         except (ValueError, TransferError) as error:
             raise TransferError(
-                f"remote_engine_id is not that of a prefill server with this one's token ({error})"
+                "remote_engine_id is not that of a prefill server with this server's transfer "
+                f"token ({error})"
             ) from None
-        if card.transport != transport:
+        if engine_token.transport != transport:
             raise TransferError(
-                f"the prefill server's transport is {card.transport}, and this one's {transport}"
+                f"the prefill server's transport is {engine_token.transport}, and this one's "
+                f"{transport}"
             )
-        return card
+        return engine_token

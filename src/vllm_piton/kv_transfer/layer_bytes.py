@@ -1,4 +1,8 @@
-"""One layer's cache as plain rows of bytes [heads, entries, bytes], the same on every device."""
+"""Reads and writes one layer's KV cache or SSM state, in a layout that no device changes.
+
+An *entry* is what a layer caches for one token, or for several that it compresses together. On the
+wire a layer is `[num_heads, num_entries, head_bytes]`.
+"""
 
 from dataclasses import dataclass
 
@@ -15,129 +19,134 @@ from vllm_piton.parallel.context.partition import KVShard
 
 @dataclass(frozen=True)
 class Layer:
+    """One rank's share of one layer's cache, as KV transfer sees it."""
+
+    # The index of its KV cache group.
     group: int
+    # This rank's KV heads, numbered across all TP ranks.
     heads: range
-    cache: LayerKVCache
-    # Which tokens this rank has.
+    kv_cache: LayerKVCache
+    # This rank's tokens, under context parallelism.
     shard: KVShard
 
     @property
-    def parts(self) -> list[tuple[torch.dtype, int]]:
-        """The type and the bytes of each part of an entry."""
+    def fields(self) -> list[tuple[torch.dtype, int]]:
+        """The dtype and the bytes per head of each field of an entry, such as K, V and scales."""
         raise NotImplementedError
 
     @property
     def head_bytes(self) -> int:
-        """Of one entry."""
-        return sum(size for _, size in self.parts)
+        """The bytes of one head of one entry."""
+        return sum(size for _, size in self.fields)
 
-    def has_entry(self, positions: np.ndarray, stop: int) -> np.ndarray:
-        """Which of these tokens, of the first `stop`, stand for one."""
+    def has_entry(self, positions: np.ndarray, num_tokens: int) -> np.ndarray:
+        """Return a mask of the `positions` that have an entry, in a prefix of `num_tokens`."""
         raise NotImplementedError
 
-    def read(self, device: Device, blocks: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        """Each part as [entries, heads, width]."""
+    def read(self, device: Device, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
+        """Return the entries at `positions`: for each field, `[num_entries, num_heads, size]`."""
         raise NotImplementedError
 
     def write(
-        self, device: Device, blocks: np.ndarray, positions: np.ndarray, parts: list[Tensor]
+        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, fields: list[Tensor]
     ) -> None:
+        """Write the entries at `positions`. Each field is `[num_entries, num_heads, size]`."""
         raise NotImplementedError
 
-    def own(self, part: KVSlice) -> slice:
+    def local_heads(self, part: KVSlice) -> slice:
+        """Return where a KV slice's heads lie among this rank's, or raise TransferError."""
         if not part.heads or part.first_head not in self.heads or part.last_head not in self.heads:
-            raise TransferError(f"this rank lacks the key heads of {part}")
+            raise TransferError(f"this rank does not hold the KV heads of {part}")
         return slice(part.first_head - self.heads.start, part.last_head + 1 - self.heads.start)
 
 
 @dataclass(frozen=True)
 class AttentionLayer(Layer):
+    """A paged attention layer (GQA, MLA or DSA), with an entry per `compress_ratio` tokens."""
+
     shape: KVBlockShape
-    # The tokens that make one entry.
-    ratio: int = 1
+    compress_ratio: int = 1
 
     @property
-    def parts(self) -> list[tuple[torch.dtype, int]]:
+    def fields(self) -> list[tuple[torch.dtype, int]]:
         shape = self.shape
         dtype = torch.int8 if shape.scaled_by else shape.dtype
-        both = [(dtype, width * dtype.itemsize) for width in (shape.head_size, shape.head_size_v)]
-        return [*both, (torch.float32, 8)] if shape.scaled_by == "token" else both
+        k_and_v = [(dtype, size * dtype.itemsize) for size in (shape.head_size, shape.head_size_v)]
+        return [*k_and_v, (torch.float32, 8)] if shape.scaled_by == "token" else k_and_v
 
-    def has_entry(self, positions: np.ndarray, stop: int) -> np.ndarray:
-        return (positions + 1) % self.ratio == 0
+    def has_entry(self, positions: np.ndarray, num_tokens: int) -> np.ndarray:
+        return (positions + 1) % self.compress_ratio == 0
 
-    def read(self, device: Device, blocks: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        return device.kv_transfer.read_tokens(
-            self.cache, self.shape, self._slots(blocks, positions)
-        )
+    def read(self, device: Device, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
+        slot_mapping = self._slot_mapping(block_ids, positions)
+        return device.kv_transfer.read_tokens(self.kv_cache, self.shape, slot_mapping)
 
     def write(
-        self, device: Device, blocks: np.ndarray, positions: np.ndarray, parts: list[Tensor]
+        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, fields: list[Tensor]
     ) -> None:
-        device.kv_transfer.write_tokens(
-            self.cache, self.shape, self._slots(blocks, positions), parts
-        )
+        slot_mapping = self._slot_mapping(block_ids, positions)
+        device.kv_transfer.write_tokens(self.kv_cache, self.shape, slot_mapping, fields)
 
-    def _slots(self, blocks: np.ndarray, positions: np.ndarray) -> Tensor:
-        _, size, interleave = self.shard
-        entries = self.shape.block_size
-        at = positions // self.ratio
-        index = at // (size * interleave) * interleave + at % interleave
-        own = blocks[index // entries]
-        assert own.all(), "no token lies in the null block"
-        return torch.from_numpy(own * entries + index % entries)
+    def _slot_mapping(self, block_ids: np.ndarray, positions: np.ndarray) -> Tensor:
+        _, num_shards, interleave = self.shard
+        block_size = self.shape.block_size
+        entries = positions // self.compress_ratio
+        local_entries = entries // (num_shards * interleave) * interleave + entries % interleave
+        blocks = block_ids[local_entries // block_size]
+        assert blocks.all(), "no token lies in the null block"
+        return torch.from_numpy(blocks * block_size + local_entries % block_size)
 
 
 @dataclass(frozen=True)
 class SSMLayer(Layer):
-    """Its one entry is the state after the last token. Each head has the channels that it reads."""
+    """A state-space layer, whose only entry is the SSM state after the last token.
+
+    Each head carries the `conv_state` channels that it reads, so the TP sizes may differ.
+    """
 
     shape: SSMStateShape
     block_size: int
 
     @property
-    def parts(self) -> list[tuple[torch.dtype, int]]:
-        shape, recent = self.shape, self._recent_of_heads().shape[1]
-        sizes = (shape.dtype, shape.head_state_size), (shape.conv_dtype, recent)
+    def fields(self) -> list[tuple[torch.dtype, int]]:
+        shape, conv_size = self.shape, self._conv_indices().shape[1]
+        sizes = (shape.dtype, shape.head_state_size), (shape.conv_dtype, conv_size)
         return [(dtype, count * dtype.itemsize) for dtype, count in sizes]
 
-    def has_entry(self, positions: np.ndarray, stop: int) -> np.ndarray:
-        return positions == stop - 1
+    def has_entry(self, positions: np.ndarray, num_tokens: int) -> np.ndarray:
+        return positions == num_tokens - 1
 
-    def read(self, device: Device, blocks: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        state, recent = (view.cpu() for view in self._views(blocks, positions))
+    def read(self, device: Device, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
+        ssm_state, conv_state = (view.cpu() for view in self._views(block_ids, positions))
         return [
-            state.view(1, self.shape.num_heads, self.shape.head_state_size),
-            recent[self._recent_of_heads()][None],
+            ssm_state.view(1, self.shape.num_heads, self.shape.head_state_size),
+            conv_state[self._conv_indices()][None],
         ]
 
     def write(
-        self, device: Device, blocks: np.ndarray, positions: np.ndarray, parts: list[Tensor]
+        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, fields: list[Tensor]
     ) -> None:
-        state, recent = self._views(blocks, positions)
-        state.copy_(parts[0].flatten())
-        places = self._recent_of_heads().flatten()
-        recent.copy_(parts[1].new_empty(len(recent)).index_put_((places,), parts[1].flatten()))
+        ssm_state, conv_state = self._views(block_ids, positions)
+        ssm_state.copy_(fields[0].flatten())
+        indices = self._conv_indices().flatten()
+        conv_state.copy_(
+            fields[1].new_empty(len(conv_state)).index_put_((indices,), fields[1].flatten())
+        )
 
-    def _views(self, blocks: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        block = int(blocks[positions[0] // self.block_size])
-        assert block, "no state lies in the null block"
-        both = zip((self.cache.keys, self.cache.values), self.shape.state_bytes, strict=True)
-        return [view[block, : size // view.itemsize] for view, size in both]
+    def _views(self, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
+        """Return flat views of `ssm_state` and `conv_state`."""
+        block = int(block_ids[positions[0] // self.block_size])
+        assert block, "no SSM state lies in the null block"
+        pairs = zip((self.kv_cache.keys, self.kv_cache.values), self.shape.state_bytes, strict=True)
+        return [view[block, : size // view.itemsize] for view, size in pairs]
 
-    def _recent_of_heads(self) -> Tensor:
-        """For each head, its elements of the convolution's rows."""
-        heads, counts = (
-            self.shape.num_heads,
-            [each.num_channels for each in self.shape.conv_channels],
+    def _conv_indices(self) -> Tensor:
+        """Return each head's indices into the flat `conv_state`, as `[num_heads, conv_size]`."""
+        num_heads, sections = self.shape.num_heads, self.shape.conv_channels
+        counts, state_len = [s.num_channels for s in sections], self.shape.conv_state_len
+        indices = torch.arange(state_len * sum(counts)).view(state_len, sum(counts))
+        by_head = (
+            x.T.reshape(s.num_groups, -1).repeat_interleave(num_heads // s.num_groups, dim=0)
+            for x, s in zip(indices.split(counts, dim=1) if counts else (), sections, strict=True)
         )
-        every = torch.arange(self.shape.conv_state_len * sum(counts)).view(
-            self.shape.conv_state_len, sum(counts)
-        )
-        own = (
-            part.T.reshape(each.num_groups, -1).repeat_interleave(heads // each.num_groups, dim=0)
-            for part, each in zip(
-                every.split(counts, dim=1) if counts else (), self.shape.conv_channels, strict=True
-            )
-        )
-        return torch.cat([every.new_empty(heads, 0), *own], dim=1)
+        return torch.cat([indices.new_empty(num_heads, 0), *by_head], dim=1)

@@ -1,4 +1,4 @@
-"""Which rank of the prefill engine sends what, however the two sides are spread."""
+"""Decides which producer rank sends which KV slice, for any TP, PP and CP sizes on either side."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,35 +9,40 @@ from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.messages import KVSlice, RankInfo
 
 
-def _holders(ranks: Sequence[RankInfo], layer: int, head: int) -> list[list[int]]:
-    """For each shard of that head, the ranks that have a copy."""
-    by_shard, is_whole = defaultdict(list), any(layer in each.whole for each in ranks)
-    for rank, holding in enumerate(ranks):
-        if (own := holding.heads.get(layer)) and own[0] <= head <= own[1]:
-            by_shard[0 if is_whole else holding.shard[0]].append(rank)
-    if len(by_shard) != (1 if is_whole else ranks[0].shard[1]):
-        raise TransferError(f"the prefill server lacks key head {head} of layer {layer}")
+def _replicas_by_shard(ranks: Sequence[RankInfo], layer: int, head: int) -> list[list[int]]:
+    """Return, for each context-parallel shard of a KV head, the ranks that hold a copy."""
+    by_shard = defaultdict(list)
+    is_unsharded = any(layer in info.unsharded_layers for info in ranks)
+    for rank, info in enumerate(ranks):
+        if (heads := info.heads.get(layer)) and heads[0] <= head <= heads[1]:
+            by_shard[0 if is_unsharded else info.shard[0]].append(rank)
+    if len(by_shard) != (1 if is_unsharded else ranks[0].shard[1]):
+        raise TransferError(f"the prefill server does not hold KV head {head} of layer {layer}")
     return list(by_shard.values())
 
 
 def route_slices(
-    wanted: Iterable[KVSlice], ranks: Sequence[RankInfo], turn: int
+    slices: Iterable[KVSlice], ranks: Sequence[RankInfo], replica_index: int
 ) -> dict[int, list[KVSlice]]:
-    """By rank. Of several that have a copy, `turn` picks one."""
-    sent: dict[int, list[KVSlice]] = defaultdict(list)
-    for part in wanted:
+    """Split KV slices among the producer's `ranks`, and return what each rank must send.
+
+    Where several ranks hold the same KV head, `replica_index`, modulo their number, picks one.
+    """
+    by_rank: dict[int, list[KVSlice]] = defaultdict(list)
+    for part in slices:
         for head in part.heads:
-            for copies in _holders(ranks, part.layer, head):
-                own = sent[copies[turn % len(copies)]]
-                if own and (own[-1].layer, own[-1].last_head) == (part.layer, head - 1):
-                    own[-1] = replace(own[-1], last_head=head)
+            for replicas in _replicas_by_shard(ranks, part.layer, head):
+                routed = by_rank[replicas[replica_index % len(replicas)]]
+                if routed and (routed[-1].layer, routed[-1].last_head) == (part.layer, head - 1):
+                    routed[-1] = replace(routed[-1], last_head=head)
                 else:
-                    own.append(replace(part, first_head=head, last_head=head))
-    return dict(sent)
+                    routed.append(replace(part, first_head=head, last_head=head))
+    return dict(by_rank)
 
 
-def full_model_slices(ranks: Sequence[RankInfo], tokens: int) -> list[KVSlice]:
+def full_model_slices(ranks: Sequence[RankInfo], num_tokens: int) -> list[KVSlice]:
+    """Return a KV slice per layer of the model, with all KV heads and the first `num_tokens`."""
     last_heads: dict[int, int] = defaultdict(int)
-    for layer, (_, last) in (each for holding in ranks for each in holding.heads.items()):
+    for layer, (_, last) in (item for info in ranks for item in info.heads.items()):
         last_heads[layer] = max(last, last_heads[layer])
-    return [KVSlice(layer, 0, last, 0, tokens) for layer, last in sorted(last_heads.items())]
+    return [KVSlice(layer, 0, last, 0, num_tokens) for layer, last in sorted(last_heads.items())]

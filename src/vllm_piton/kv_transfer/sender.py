@@ -1,6 +1,7 @@
-"""The prefill side of one rank: the prompts that it offers, and who is reading them.
+"""The KV connector's send path: serves prompts' KV cache from one rank of a producer.
 
-The thread that runs the steps copies parcels out of the cache. Other threads only send those.
+A prompt is *published* when its request arrives, and can be read layer by layer during prefill.
+The step thread copies KV chunks out of the KV cache. Transport threads only encrypt and send them.
 """
 
 import time
@@ -17,18 +18,21 @@ from vllm_piton.batch.request import BlockIds
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.chunks import RankKVCache
 from vllm_piton.kv_transfer.layer_bytes import SSMLayer
-from vllm_piton.kv_transfer.messages import End, KVSlice, Refusal, Sharding, Standing
-from vllm_piton.kv_transfer.wire import LARGEST_PAYLOAD, Frame
+from vllm_piton.kv_transfer.messages import End, KVSlice, ProducerStatus, Refusal, Sharding
+from vllm_piton.kv_transfer.wire import MAX_PAYLOAD_BYTES, Frame
 from vllm_piton.parallel.context.partition import KVShard
 
-# How many parcels may wait to be sent to one reader, and to all.
-_AHEAD_OF_ONE, _AHEAD_OF_ALL = 16, 128
-# A request that arrives during a step is known to the ranks within this many more.
+# How many KV chunks may wait to be sent.
+_MAX_QUEUED_PER_STREAM, _MAX_QUEUED_TOTAL = 16, 128
+# A request that arrives during a step reaches the workers within this many more steps.
 _STEPS_TO_ARRIVE = 3
 
 
 class PromptInfo(NamedTuple):
-    """All but the last token of a prompt, which the decode server computes for its logits."""
+    """Identifies the tokens whose KV cache is transferred.
+
+    They are all of a prompt's but the last, which the consumer computes to get its logits.
+    """
 
     prompt_id: bytes
     num_tokens: int
@@ -36,201 +40,240 @@ class PromptInfo(NamedTuple):
 
 
 class PrefillProgress(NamedTuple):
-    """Where an offer lies, and how far this step takes it. A preempted one has no blocks."""
+    """A published prompt's blocks, and how many of its tokens are computed after this step.
 
-    blocks: BlockIds = ()
-    tokens: int = 0
-    # For each group, its first token that is cached during this step, and the first that stays.
-    firsts: tuple[int, ...] = ()
-    kept: tuple[int, ...] = ()
+    A preempted prompt has no blocks.
+    """
+
+    block_ids: BlockIds = ()
+    num_tokens: int = 0
+    # For each KV cache group, the first position that is cached during this step, and the first
+    # that stays cached after it. Both are 0 without a sliding window.
+    first_cached: tuple[int, ...] = ()
+    first_kept: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)
 class SendStream:
-    """What one reader still wants of an offer."""
+    """The KV slices that one reader still needs of a prompt, and the frames queued for it.
 
-    key: bytes
-    left: list[KVSlice]
+    The step thread fills `frames`. A transport thread drains it, and sets `is_closed` when done.
+    """
+
+    prompt_id: bytes
+    remaining: list[KVSlice]
     shard: Sharding = KVShard()  # noqa: RUF009  # It is a tuple.
-    # A store takes whole segments of so many tokens, and does without those that a window has lost.
-    segment: int | None = None
+    # Set for a store, which takes whole segments, and does without what a sliding window has lost.
+    segment_size: int | None = None
     frames: SimpleQueue[Frame] = field(default_factory=SimpleQueue)
     is_closed: bool = False
 
 
 @dataclass
-class _Held:
-    offer: PromptInfo
-    # If the transport is itself the reader.
-    demand: SendStream | None
+class _Published:
+    prompt: PromptInfo
+    # The stream of a transport that sends without being asked.
+    push_stream: SendStream | None
     progress: PrefillProgress = PrefillProgress()  # noqa: RUF009  # It is a tuple.
-    written: dict[int, int] = field(default_factory=dict)
+    # By layer, how many tokens are in the KV cache.
+    num_written: dict[int, int] = field(default_factory=dict)
     is_done: bool = False
 
 
-class Patience:
-    """A reader waits for as long as the prefill engine has its prompt, and gets on with its work.
+class StallDetector:
+    """Decides when a reader stops waiting for a prompt's KV cache.
 
-    One that has no room may be waiting for the very blocks that the reader's server holds.
+    A reader waits for as long as the producer has the prompt and keeps computing. A producer that
+    is out of blocks may be waiting for this very consumer, so waiting for ever could deadlock.
     """
 
-    def __init__(self, key: bytes, seconds: float) -> None:
-        self._key, self._seconds = key, seconds
-        self._since: tuple[float, Standing] | None = None
+    def __init__(self, prompt_id: bytes, timeout: float) -> None:
+        self._prompt_id, self._timeout = prompt_id, timeout
+        self._last_progress: tuple[float, ProducerStatus] | None = None
 
-    def renew(self) -> None:
-        self._since = None
+    def reset(self) -> None:
+        """Restart the timeout, because KV data has moved."""
+        self._last_progress = None
 
-    def require_hope(self, standing: Standing) -> None:
-        is_known = self._key in standing.keys
-        if not self._since or (is_known and standing.working_steps > self._since[1].working_steps):
-            self._since = time.monotonic(), standing
-        moment, then = self._since
-        is_in_a_long_step = standing.is_busy and standing.steps - then.steps < _STEPS_TO_ARRIVE
-        if time.monotonic() - moment > self._seconds and not is_in_a_long_step:
-            fault = "had no room for the prompt" if is_known else "not been given the prompt"
-            raise TransferError(f"the prefill server has {fault} for {self._seconds:g} s")
+    def check(self, status: ProducerStatus) -> None:
+        """Raise TransferError if the producer has made no progress for the whole timeout."""
+        has_prompt = self._prompt_id in status.prompt_ids
+        if not self._last_progress or (
+            has_prompt and status.num_working_steps > self._last_progress[1].num_working_steps
+        ):
+            self._last_progress = time.monotonic(), status
+        since, earlier = self._last_progress
+        is_long_step = status.is_busy and status.num_steps - earlier.num_steps < _STEPS_TO_ARRIVE
+        if time.monotonic() - since > self._timeout and not is_long_step:
+            cause = "had no free blocks for the prompt" if has_prompt else "not received the prompt"
+            raise TransferError(f"the prefill server has {cause} for {self._timeout:g} s")
 
 
 class KVSender:
-    def __init__(self, cache: RankKVCache, lease: float, counts_releases: bool) -> None:
-        """Readers tell only one rank of an engine when they are done."""
-        self._cache, self._lease, self._counts_releases = cache, lease, counts_releases
-        self._held: dict[str, _Held] = {}
-        self._steps = self._working_steps = self._sent_bytes = 0
+    """Holds one producer rank's published prompts, and queues their KV chunks for readers.
+
+    Transport threads may call `status`, `add_stream`, `release` and `renew`. The other methods are
+    for the step thread.
+    """
+
+    def __init__(self, kv_cache: RankKVCache, lease: float, counts_releases: bool) -> None:
+        """`counts_releases` is for the one rank of an engine to which consumers send `Release`."""
+        self._kv_cache, self._lease, self._counts_releases = kv_cache, lease, counts_releases
+        self._published: dict[str, _Published] = {}
+        self._num_steps = self._num_working_steps = self._sent_bytes = 0
         self._is_busy = False
-        # The lock is for these three. A release may come before its offer, and so has its time.
-        self._wanted: set[bytes] = set()
-        self._demands: list[SendStream] = []
+        # The lock guards these three. A release may come before its prompt, so it has a timestamp.
+        self._active_ids: set[bytes] = set()
+        self._streams: list[SendStream] = []
         self._releases: deque[tuple[float, bytes]] = deque(maxlen=1 << 16)
         self._lock = Lock()
 
-    def standing(self) -> Standing:
-        keys = frozenset(each.offer.prompt_id for each in list(self._held.values()))
-        return Standing(self._steps, self._working_steps, self._is_busy, keys)
+    def status(self) -> ProducerStatus:
+        """Return this rank's step counts and the ids of its published prompts."""
+        prompt_ids = frozenset(entry.prompt.prompt_id for entry in list(self._published.values()))
+        return ProducerStatus(self._num_steps, self._num_working_steps, self._is_busy, prompt_ids)
 
-    def add(self, demand: SendStream) -> None:
+    def add_stream(self, stream: SendStream) -> None:
+        """Register a reader's stream, which the following steps fill with KV chunks."""
         with self._lock:
-            self._demands.append(demand)
+            self._streams.append(stream)
 
-    def release(self, key: bytes, may_be_early: bool) -> None:
-        """One that is too late must not be kept for the next offer of the same prompt."""
+    def release(self, prompt_id: bytes, may_be_early: bool) -> None:
+        """Record that one consumer request is done with a prompt.
+
+        A release that comes too late is dropped, or it would end the same prompt's next lease.
+        """
         with self._lock:
-            held = (each for each in list(self._held.values()) if not each.is_done)
-            offers = sum(each.offer.prompt_id == key for each in held)
-            if may_be_early or offers > sum(own == key for _, own in self._releases):
-                self._releases.append((time.monotonic(), key))
+            entries = (entry for entry in list(self._published.values()) if not entry.is_done)
+            num_published = sum(entry.prompt.prompt_id == prompt_id for entry in entries)
+            if may_be_early or num_published > sum(id_ == prompt_id for _, id_ in self._releases):
+                self._releases.append((time.monotonic(), prompt_id))
 
-    def renew(self, keys: Iterable[bytes]) -> None:
+    def renew(self, prompt_ids: Iterable[bytes]) -> None:
+        """Record that a consumer still needs these prompts, so that their leases are renewed."""
         with self._lock:
-            self._wanted |= self.standing().keys.intersection(keys)
+            self._active_ids |= self.status().prompt_ids.intersection(prompt_ids)
 
-    def publish(self, name: str, offer: PromptInfo, demand: SendStream | None) -> None:
-        self._held[name] = _Held(offer, demand)
-        if demand:
-            self.add(demand)
+    def publish(self, request_id: str, prompt: PromptInfo, push_stream: SendStream | None) -> None:
+        """Make a request's prompt readable. `push_stream` is what `Transport.push` returned."""
+        self._published[request_id] = _Published(prompt, push_stream)
+        if push_stream:
+            self.add_stream(push_stream)
 
-    def withdraw(self, name: str) -> None:
-        if (held := self._held.pop(name, None)) and held.demand and held.demand.left:
-            self._end(held.demand, Frame(End()))
+    def withdraw(self, request_id: str) -> None:
+        """Stop serving a request's prompt, whose blocks the scheduler has freed."""
+        entry = self._published.pop(request_id, None)
+        if entry and entry.push_stream and entry.push_stream.remaining:
+            self._end_stream(entry.push_stream, Frame(End()))
 
     def begin_step(self, progress: dict[str, PrefillProgress], has_tokens: bool) -> None:
-        self._steps, self._is_busy = self._steps + 1, True
-        self._working_steps += has_tokens
-        for name, own in progress.items():
-            self._held[name].progress = own
-            if not own.blocks:
-                self._held[name].written.clear()
+        """Note, by request id, how far the coming step takes each published prompt."""
+        self._num_steps, self._is_busy = self._num_steps + 1, True
+        self._num_working_steps += has_tokens
+        for request_id, update in progress.items():
+            self._published[request_id].progress = update
+            if not update.block_ids:
+                self._published[request_id].num_written.clear()
 
     def layer_written(self, layer: int) -> None:
-        for held in self._held.values():
-            held.written[layer] = held.progress.tokens
-        self._serve_all()
+        """Queue KV chunks in mid-step, now that this layer's KV cache is written."""
+        for entry in self._published.values():
+            entry.num_written[layer] = entry.progress.num_tokens
+        self._fill_streams()
 
     def end_step(self) -> None:
-        for held in self._held.values():
-            held.written = dict.fromkeys(self._cache.layers, held.progress.tokens)
-        self._serve_all()
-        for held in self._held.values():
-            held.progress = held.progress._replace(firsts=held.progress.kept)
+        """Queue KV chunks after the forward pass, when every layer's KV cache is written."""
+        for entry in self._published.values():
+            entry.num_written = dict.fromkeys(self._kv_cache.layers, entry.progress.num_tokens)
+        self._fill_streams()
+        for entry in self._published.values():
+            entry.progress = entry.progress._replace(first_cached=entry.progress.first_kept)
         self._is_busy = False
 
     def take_done(self) -> list[str]:
-        """Each offer once, when this rank sees no more need for it."""
+        """Return the ids of the requests whose blocks this rank no longer needs, each only once."""
         with self._lock:
             while self._releases and time.monotonic() - self._releases[0][0] > self._lease:
                 self._releases.popleft()
-            released = defaultdict(list)
-            for each in self._releases:
-                released[each[1]].append(each)
+            releases_by_id = defaultdict(list)
+            for release in self._releases:
+                releases_by_id[release[1]].append(release)
             done = []
-            for name, held in ((n, h) for n, h in self._held.items() if not h.is_done):
-                if held.demand:
-                    held.is_done = held.demand.is_closed or not held.demand.left
-                elif own := released[held.offer.prompt_id]:
-                    self._releases.remove(own.pop())
-                    held.is_done = True
+            for request_id, entry in ((r, e) for r, e in self._published.items() if not e.is_done):
+                if entry.push_stream:
+                    entry.is_done = entry.push_stream.is_closed or not entry.push_stream.remaining
+                elif releases := releases_by_id[entry.prompt.prompt_id]:
+                    self._releases.remove(releases.pop())
+                    entry.is_done = True
                 else:
-                    held.is_done = not self._counts_releases
-                done += [name] * held.is_done
+                    entry.is_done = not self._counts_releases
+                done += [request_id] * entry.is_done
         return done
 
     def take_traffic(self) -> tuple[set[bytes], int]:
-        """The offers that were read or renewed since the last call, and how many bytes."""
+        """Return the ids of the prompts read or renewed since the last call, and the bytes sent."""
         with self._lock:
-            traffic, self._wanted, self._sent_bytes = (self._wanted, self._sent_bytes), set(), 0
+            traffic = self._active_ids, self._sent_bytes
+            self._active_ids, self._sent_bytes = set(), 0
         return traffic
 
-    def _serve_all(self) -> None:
+    def _fill_streams(self) -> None:
         with self._lock:
-            demands = self._demands = [each for each in self._demands if not each.is_closed]
-        room = _AHEAD_OF_ALL - sum(each.frames.qsize() for each in demands)
-        # The same prompt may be offered by several requests.
-        furthest = sorted(self._held.values(), key=lambda each: sum(each.written.values()))
-        by_key = {each.offer.prompt_id: each for each in furthest}
-        for demand in [each for each in demands if each.left and each.key in by_key]:
-            # Even without room it gets a parcel at a time, so that no reader starves another.
-            waiting = demand.frames.qsize()
-            allowed = max(min(room, _AHEAD_OF_ONE - waiting), not waiting)
+            streams = self._streams = [s for s in self._streams if not s.is_closed]
+        budget = _MAX_QUEUED_TOTAL - sum(s.frames.qsize() for s in streams)
+        # Several requests may publish the same prompt. The one that is furthest along serves it.
+        by_progress = sorted(self._published.values(), key=lambda e: sum(e.num_written.values()))
+        by_id = {entry.prompt.prompt_id: entry for entry in by_progress}
+        for stream in [s for s in streams if s.remaining and s.prompt_id in by_id]:
+            # An empty queue gets one chunk even over budget, so that no reader starves another.
+            num_queued = stream.frames.qsize()
+            max_chunks = max(min(budget, _MAX_QUEUED_PER_STREAM - num_queued), not num_queued)
             try:
-                room -= self._serve(demand, by_key[demand.key], allowed)
+                budget -= self._fill_stream(stream, by_id[stream.prompt_id], max_chunks)
             except TransferError as error:
-                self._end(demand, Frame(Refusal(str(error))))
+                self._end_stream(stream, Frame(Refusal(str(error))))
 
-    def _serve(self, demand: SendStream, held: _Held, allowed: int) -> int:
-        """Returns how many parcels it has made."""
-        made, left = 0, []
-        for part in demand.left:
-            while made < allowed and (piece := self._next_piece(demand, held, part)):
+    def _fill_stream(self, stream: SendStream, entry: _Published, max_chunks: int) -> int:
+        """Queue up to `max_chunks` KV chunks that are ready, and return their number."""
+        num_chunks, remaining = 0, []
+        for part in stream.remaining:
+            while num_chunks < max_chunks and (piece := self._next_slice(stream, entry, part)):
                 if piece.start < piece.stop:
-                    frame = self._cache.read(piece, held.progress.blocks, demand.shard)
-                    demand.frames.put(frame)
-                    made, self._sent_bytes = made + 1, self._sent_bytes + len(frame.payload)
-                    self._wanted.add(demand.key)
+                    frame = self._kv_cache.read(piece, entry.progress.block_ids, stream.shard)
+                    stream.frames.put(frame)
+                    num_chunks += 1
+                    self._sent_bytes += len(frame.payload)
+                    self._active_ids.add(stream.prompt_id)
                 part = replace(part, start=piece.stop)
-            left += [part] * (part.start < part.stop)
-        demand.left = left
-        if not left:
-            self._end(demand, Frame(End()))
-        return made
+            remaining += [part] * (part.start < part.stop)
+        stream.remaining = remaining
+        if not remaining:
+            self._end_stream(stream, Frame(End()))
+        return num_chunks
 
-    def _next_piece(self, demand: SendStream, held: _Held, part: KVSlice) -> KVSlice | None:
-        layer, unit = self._cache.layer_of(part), demand.segment or 1
-        ready = min(part.stop, held.written.get(part.layer, 0))
+    def _next_slice(self, stream: SendStream, entry: _Published, part: KVSlice) -> KVSlice | None:
+        """Return the start of `part` that is written and fits one frame, or None if none is ready.
+
+        An empty slice means that the tokens before its `stop` are skipped.
+        """
+        layer, unit = self._kv_cache.layer_of(part), stream.segment_size or 1
+        ready = min(part.stop, entry.num_written.get(part.layer, 0))
         if part.start >= (ready := ready if ready == part.stop else ready - ready % unit):
             return None
         if isinstance(layer, SSMLayer):
-            if part.stop != held.offer.num_tokens:
-                raise TransferError(f"layer {part.layer} has only the state after the whole prompt")
+            if part.stop != entry.prompt.num_tokens:
+                raise TransferError(
+                    f"layer {part.layer} has only the SSM state after the whole prompt"
+                )
             return replace(part, start=(ready - 1) // unit * unit) if ready == part.stop else None
-        if part.start < (first := held.progress.firsts[layer.group]):
-            if not demand.segment:
+        if part.start < (first := entry.progress.first_cached[layer.group]):
+            if not stream.segment_size:
                 raise TransferError(f"layer {part.layer} is cached only from token {first} on")
             return replace(part, start=first, stop=first)
-        tokens = LARGEST_PAYLOAD // (max(1, len(part.heads)) * layer.head_bytes)
-        return replace(part, stop=min(ready, part.start + max(unit, tokens - tokens % unit)))
+        max_len = MAX_PAYLOAD_BYTES // (max(1, len(part.heads)) * layer.head_bytes)
+        return replace(part, stop=min(ready, part.start + max(unit, max_len - max_len % unit)))
 
     @staticmethod
-    def _end(demand: SendStream, last: Frame) -> None:
-        demand.left = []
-        demand.frames.put(last)
+    def _end_stream(stream: SendStream, last_frame: Frame) -> None:
+        stream.remaining = []
+        stream.frames.put(last_frame)

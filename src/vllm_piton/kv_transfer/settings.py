@@ -1,4 +1,4 @@
-"""The settings that users pass as `kv_connector_extra_config`."""
+"""The KV connector's settings, which users pass as `kv_connector_extra_config`."""
 
 from typing import Annotated, Literal
 
@@ -8,17 +8,22 @@ from vllm_piton.settings import SettingsModel, parse_model
 
 Seconds = Annotated[float, Field(ge=1, le=3600)]
 Size = Annotated[int, Field(ge=1)]
-# No setting, but a note to a connector in a MultiConnector: another answers `kv_transfer_params`.
+# Not a user's setting. In a MultiConnector it marks the connectors that must ignore a request's
+# `kv_transfer_params`, because the first one acts on them.
 SECONDARY = "_secondary"
 
 
-class Sizes(SettingsModel):
+class ParallelSizes(SettingsModel):
+    """The parallel sizes stated for one side. A server only checks those of its own side."""
+
     tp_size: Size | None = None
     dp_size: Size | None = None
     pp_size: Size | None = None
 
 
 class TransferSettings(SettingsModel):
+    """The keys of `PitonConnector`'s config. docs/guides/pd-disaggregation.md explains each."""
+
     transport: Literal["tcp", "mooncake", "datasystem"] = "tcp"
     host: str = "127.0.0.1"
     token_file: str | None = None
@@ -29,19 +34,22 @@ class TransferSettings(SettingsModel):
     lifetime: int = Field(default=600, ge=1, le=10**7)
     ascend_local_comm_res_path: str | None = None
 
-    prefill: Sizes = Sizes()
-    decode: Sizes = Sizes()
+    prefill: ParallelSizes = ParallelSizes()
+    decode: ParallelSizes = ParallelSizes()
 
     @property
     def has_store(self) -> bool:
+        """True if the KV cache passes through a shared store, not from server to server."""
         return self.transport == "datasystem"
 
     @property
     def store_address(self) -> tuple[str, int]:
+        """The host and port in `store`, without the brackets of an IPv6 address."""
         host, _, port = self.store.rpartition(":")
         return host.strip("[]"), int(port)
 
 
-def parse_transfer_settings(given: dict[str, object]) -> TransferSettings:
-    own = {key: value for key, value in given.items() if key != SECONDARY}
-    return parse_model(TransferSettings, own, "kv_connector_extra_config")
+def parse_transfer_settings(extra_config: dict[str, object]) -> TransferSettings:
+    """Parse `kv_connector_extra_config`. Raises StartupError for an unknown key or a bad value."""
+    values = {key: value for key, value in extra_config.items() if key != SECONDARY}
+    return parse_model(TransferSettings, values, "kv_connector_extra_config")

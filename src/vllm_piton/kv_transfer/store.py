@@ -1,4 +1,4 @@
-"""An openYuanrong worker, and the names under which the cache lies there."""
+"""The client of an openYuanrong KV store, and the names of the KV cache entries in it."""
 
 import subprocess
 import sys
@@ -17,95 +17,112 @@ from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.messages import UNSHARDED, Fingerprint, Sharding
 from vllm_piton.kv_transfer.settings import TransferSettings
 
-_NAMES_IN_A_CALL = 1000
+_MAX_BATCH_SIZE = 1000
 _CALL_SECONDS, _START_SECONDS = 3, 60
-# After a failure, calls fail at once for so long. Otherwise each would wait for all before it.
-_RESPITE_SECONDS = 1
+# After a failure, calls fail at once for this long. Otherwise each would wait for all before it.
+_BACKOFF_SECONDS = 1
 
 
 class EntryNames(NamedTuple):
-    """Models that differ share no name. A name is secret: its value is encrypted under it."""
+    """Derives the names of one model's store entries. Different models share no name.
 
-    space: bytes
+    A name is a secret, since it is also the key that encrypts its entry.
+    """
+
+    namespace: bytes
 
     @staticmethod
-    def for_model(secret: Secret, identity: Fingerprint) -> "EntryNames":
-        return EntryNames(secret.derive_key(b"store", msgpack.encode((wire.VERSION, identity))))
+    def for_model(secret: Secret, fingerprint: Fingerprint) -> "EntryNames":
+        """Return the names for this transfer token, model fingerprint and wire version."""
+        return EntryNames(secret.derive_key(b"store", msgpack.encode((wire.VERSION, fingerprint))))
 
-    def entry_name(self, digest: bytes, layer: int, head: int, shard: Sharding) -> bytes:
-        return wire.keyed_hash(self.space, digest, msgpack.encode((layer, head, plain(shard))))
+    def entry_name(self, prefix_hash: bytes, layer: int, head: int, shard: Sharding) -> bytes:
+        """Return the name of one KV head's entry, for the segment that `prefix_hash` ends with."""
+        location = msgpack.encode((layer, head, canonical_shard(shard)))
+        return wire.keyed_hash(self.namespace, prefix_hash, location)
 
 
-def plain(shard: Sharding) -> Sharding:
+def canonical_shard(shard: Sharding) -> Sharding:
+    """Return `shard`, or `UNSHARDED` if it is the only one and so its interleave has no effect."""
     return shard if shard[1] > 1 else UNSHARDED
 
 
-def shards_like(shard: Sharding) -> list[Sharding]:
-    return [plain((rank, *shard[1:])) for rank in range(shard[1])]
+def all_shards(shard: Sharding) -> list[Sharding]:
+    """Return the shard of every rank in the context-parallel group that `shard` belongs to."""
+    return [canonical_shard((rank, *shard[1:])) for rank in range(shard[1])]
 
 
 def _batches(items: Sequence[Any]) -> Iterable[Sequence[Any]]:
-    return (items[at : at + _NAMES_IN_A_CALL] for at in range(0, len(items), _NAMES_IN_A_CALL))
+    return (items[at : at + _MAX_BATCH_SIZE] for at in range(0, len(items), _MAX_BATCH_SIZE))
 
 
-def _listed(names: Sequence[bytes]) -> list[str]:
-    """Not the names themselves, or whoever can list the store could decrypt its values."""
+def _public_names(names: Sequence[bytes]) -> list[str]:
+    """Hash the entry names, or anyone who can list the store could decrypt its entries."""
     return [f"piton-{wire.keyed_hash(name).hex()[:40]}" for name in names]
 
 
 class Store:
-    """Any thread may call it. A call that fails raises TransferError."""
+    """A thread-safe client of an openYuanrong worker, through a subprocess (`store_process.py`).
+
+    A call that fails raises TransferError.
+    """
 
     def __init__(self, settings: TransferSettings) -> None:
         self._settings, self._lock = settings, Lock()
-        self._helper: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._process: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._failure, self._fails_until = "", 0.0
 
-    def put(self, values: dict[bytes, bytes]) -> None:
-        for names in _batches(list(values)):
-            self._call("put", _listed(names), [values[n] for n in names], self._settings.lifetime)
+    def put(self, entries: dict[bytes, bytes]) -> None:
+        """Store entries by name, for the `lifetime` of the settings."""
+        for batch in _batches(list(entries)):
+            values = [entries[name] for name in batch]
+            self._call("put", _public_names(batch), values, self._settings.lifetime)
 
     def get(self, names: Sequence[bytes]) -> list[bytes | None]:
-        return [value for own in _batches(names) for value in self._call("get", _listed(own))]
+        """Return each named entry, or None where it is missing."""
+        return [x for batch in _batches(names) for x in self._call("get", _public_names(batch))]
 
     def exist(self, names: Sequence[bytes]) -> list[bool]:
-        return [found for own in _batches(names) for found in self._call("exist", _listed(own))]
+        """Return whether each named entry is in the store."""
+        return [x for batch in _batches(names) for x in self._call("exist", _public_names(batch))]
 
     def close(self) -> None:
+        """End the subprocess. All later calls fail."""
         self._failure, self._fails_until = "it is closed", float("inf")
-        self._end_helper()
+        self._stop_process()
 
     def _call(self, *call: object) -> Any:
         with self._lock:
             if time.monotonic() >= self._fails_until:
-                failure, answer = self._ask_helper(msgpack.encode(call))
+                failure, result = self._call_process(msgpack.encode(call))
                 if not failure:
-                    return answer
+                    return result
                 self._failure = failure
-                self._fails_until = max(self._fails_until, time.monotonic() + _RESPITE_SECONDS)
+                self._fails_until = max(self._fails_until, time.monotonic() + _BACKOFF_SECONDS)
             raise TransferError(f"the store at {self._settings.store} fails: {self._failure}")
 
-    def _ask_helper(self, call: bytes) -> tuple[str | None, Any]:
-        patience = 4 * _CALL_SECONDS if self._helper else _START_SECONDS
+    def _call_process(self, call: bytes) -> tuple[str | None, Any]:
+        """Return the failure or None, and the result. Starts the subprocess if there is none."""
+        timeout = 4 * _CALL_SECONDS if self._process else _START_SECONDS
         try:
-            _, pipe = self._helper = self._helper or self._start_helper()
+            _, pipe = self._process = self._process or self._start_process()
             pipe.send_bytes(call)
-            if not pipe.poll(patience):
+            if not pipe.poll(timeout):
                 raise TimeoutError("its client hangs")
             return msgpack.decode(pipe.recv_bytes())
         except (OSError, EOFError) as error:
-            self._end_helper()
+            self._stop_process()
             return str(error) or "its client has ended", None
 
-    def _start_helper(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        own, theirs = Pipe()
-        arguments = theirs.fileno(), *self._settings.store_address, 1000 * _CALL_SECONDS
+    def _start_process(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        parent_end, child_end = Pipe()
+        arguments = child_end.fileno(), *self._settings.store_address, 1000 * _CALL_SECONDS
         command = [sys.executable, "-P", "-m", f"{__package__}.store_process", *map(str, arguments)]
-        with theirs:
-            return subprocess.Popen(command, pass_fds=[theirs.fileno()]), own
+        with child_end:
+            return subprocess.Popen(command, pass_fds=[child_end.fileno()]), parent_end
 
-    def _end_helper(self) -> None:
-        helper, self._helper = self._helper, None
-        if helper:
-            helper[0].kill()
-            helper[0].wait()
+    def _stop_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process[0].kill()
+            process[0].wait()

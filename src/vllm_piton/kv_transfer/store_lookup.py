@@ -1,4 +1,4 @@
-"""How much of a prompt a store has already, whoever computed it."""
+"""Prefix cache lookup in a shared KV store: how many tokens of a prompt any server has stored."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,82 +8,93 @@ from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, Sharding
 from vllm_piton.kv_transfer.routing import full_model_slices
 from vllm_piton.kv_transfer.settings import TransferSettings
-from vllm_piton.kv_transfer.store import EntryNames, Store, plain, shards_like
+from vllm_piton.kv_transfer.store import EntryNames, Store, all_shards, canonical_shard
 
-# A request waits no longer for the answer, and is then computed here.
-_PATIENCE = 2
-_NOTHING = 0, UNSHARDED
+# After this long, a request stops waiting for the store, and its prompt is computed locally.
+_TIMEOUT_SECONDS = 2
+_MISS = 0, UNSHARDED
 
 
 class StoreLookup:
+    """Finds a prompt's longest stored prefix, on a thread, so that the scheduler never blocks."""
+
     def __init__(
-        self, settings: TransferSettings, directory: Directory, reaches: Sequence[int], segment: int
+        self,
+        settings: TransferSettings,
+        directory: Directory,
+        window_reaches: Sequence[int],
+        segment_size: int,
     ) -> None:
-        """`reaches` tell how far back each layer's window goes, if it has one."""
+        """`window_reaches` has, by layer, how many earlier tokens are attended to, or 0 for all."""
         self._store = Store(settings)
-        self._names = EntryNames.for_model(Secret.from_settings(settings), directory.identity)
-        self._layers, self._reaches = full_model_slices(directory.ranks, 0), reaches
-        self._whole = {layer for each in directory.ranks for layer in each.whole}
-        self._shardings = {UNSHARDED, plain(directory.ranks[0].shard)}
-        self._segment, self._asking = segment, ThreadPoolExecutor(1, "piton-catalog")
+        self._names = EntryNames.for_model(Secret.from_settings(settings), directory.fingerprint)
+        self._layers, self._window_reaches = full_model_slices(directory.ranks, 0), window_reaches
+        self._unsharded = {layer for rank in directory.ranks for layer in rank.unsharded_layers}
+        self._shardings = {UNSHARDED, canonical_shard(directory.ranks[0].shard)}
+        self._segment_size, self._executor = segment_size, ThreadPoolExecutor(1, "piton-lookup")
         self._store.exist([bytes(32)])
 
-    def inquire(
-        self, digests: Sequence[bytes], tokens: int
+    def start(
+        self, prefix_hashes: Sequence[bytes], num_tokens: int
     ) -> Callable[[], tuple[int, Sharding] | None]:
-        """What it returns gives the tokens and their sharding, or None while it does not know."""
-        deadline = time.monotonic() + _PATIENCE
-        asked = self._asking.submit(
+        """Start a lookup, and return a function that polls it.
+
+        That function returns the stored prefix's length and sharding, or None while the lookup
+        runs. A failure or a timeout counts as a length of 0.
+        """
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        future = self._executor.submit(
             lambda: max(
-                (self._longest_prefix(digests, tokens, own), own) for own in self._shardings
+                (self._longest_prefix(prefix_hashes, num_tokens, shard), shard)
+                for shard in self._shardings
             )
         )
 
-        def answer() -> tuple[int, Sharding] | None:
-            if asked.done():
-                return _NOTHING if asked.cancelled() or asked.exception() else asked.result()
+        def poll() -> tuple[int, Sharding] | None:
+            if future.done():
+                return _MISS if future.cancelled() or future.exception() else future.result()
             if time.monotonic() < deadline:
                 return None
-            asked.cancel()
-            return _NOTHING
+            future.cancel()
+            return _MISS
 
-        return answer
+        return poll
 
     def close(self) -> None:
-        self._asking.shutdown(wait=False, cancel_futures=True)
+        """Cancel the queued lookups and disconnect from the store."""
+        self._executor.shutdown(wait=False, cancel_futures=True)
         self._store.close()
 
     def _shards(self, layer: int, shard: Sharding) -> Sequence[Sharding]:
-        return shards_like(UNSHARDED if layer in self._whole else shard)
+        return all_shards(UNSHARDED if layer in self._unsharded else shard)
 
-    def _longest_prefix(self, digests: Sequence[bytes], tokens: int, shard: Sharding) -> int:
-        # One piece of each segment bounds the search. The last layer's are stored last.
+    def _longest_prefix(self, hashes: Sequence[bytes], num_tokens: int, shard: Sharding) -> int:
+        # One entry per segment bounds the search. The last layer's entries are stored last.
         last = self._layers[-1].layer
         probed = self._store.exist(
-            [
-                self._names.entry_name(each, last, 0, self._shards(last, shard)[0])
-                for each in digests
-            ]
+            [self._names.entry_name(h, last, 0, self._shards(last, shard)[0]) for h in hashes]
         )
-        bound = max((nth + 1 for nth, found in enumerate(probed) if found), default=0)
-        pieces = [
-            (part.layer, nth, self._names.entry_name(digests[nth], part.layer, head, own))
+        max_segments = max((index + 1 for index, exists in enumerate(probed) if exists), default=0)
+        entries = [
+            (part.layer, index, self._names.entry_name(hashes[index], part.layer, head, kv_shard))
             for part in self._layers
-            for nth in range(bound)
+            for index in range(max_segments)
             for head in part.heads
-            for own in self._shards(part.layer, shard)
+            for kv_shard in self._shards(part.layer, shard)
         ]
-        found = self._store.exist([name for *_, name in pieces])
+        is_stored = self._store.exist([name for *_, name in entries])
         gaps = {
-            (self._reaches[layer], nth)
-            for (layer, nth, _), has in zip(pieces, found, strict=True)
-            if not has
+            (self._window_reaches[layer], index)
+            for (layer, index, _), exists in zip(entries, is_stored, strict=True)
+            if not exists
         }
-        for segments in range(bound, 0, -1):
-            length = min(tokens, segments * self._segment)
+        for num_segments in range(max_segments, 0, -1):
+            length = min(num_tokens, num_segments * self._segment_size)
+            # A gap does no harm if it lies before its layer's sliding window.
             if not any(
-                nth < segments and (not reach or nth >= (length - reach) // self._segment)
-                for reach, nth in gaps
+                index < num_segments
+                and (not reach or index >= (length - reach) // self._segment_size)
+                for reach, index in gaps
             ):
                 return length
         return 0

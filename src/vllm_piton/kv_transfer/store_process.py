@@ -1,6 +1,6 @@
-"""Calls an openYuanrong worker for the process that started this one, and ends with it.
+"""The subprocess that runs openYuanrong's client for a `Store`, and ends with its parent.
 
-The client holds the GIL through every call. In a rank, a store that hangs would stop all steps.
+The client holds the GIL through every call. Inside a worker, a hung store would stop all steps.
 """
 
 import sys
@@ -11,11 +11,12 @@ from typing import Any
 from msgspec import msgpack
 from yr.datasystem import KVClient, WriteMode
 
-_LARGEST_IN_A_BATCH = 500_000
+# Values of this size or more are stored one by one, not with `mset`.
+_MSET_LIMIT_BYTES = 500_000
 
 
 def _put(client: KVClient, names: list[str], values: list[bytes], lifetime: int) -> None:
-    if max(map(len, values)) >= _LARGEST_IN_A_BATCH:
+    if max(map(len, values)) >= _MSET_LIMIT_BYTES:
         for name, value in zip(names, values, strict=True):
             client.set(name, value, WriteMode.NONE_L2_CACHE_EVICT, lifetime)
     elif failed := client.mset(names, values, WriteMode.NONE_L2_CACHE_EVICT, lifetime):
@@ -31,20 +32,21 @@ def _get(client: KVClient, names: list[str]) -> list[bytes | None]:
         return [None] * len(names)
 
 
-def main(caller: Connection, host: str, port: int, milliseconds: int) -> None:
-    client, calls = None, dict[str, Any](put=_put, get=_get, exist=KVClient.exist)
-    answer: tuple[str | None, Any]
+def main(parent: Connection, host: str, port: int, timeout_ms: int) -> None:
+    """Answer each call from the parent with `(failure or None, result)`, until the pipe closes."""
+    client, methods = None, dict[str, Any](put=_put, get=_get, exist=KVClient.exist)
+    reply: tuple[str | None, Any]
     while True:
-        call, *arguments = msgpack.decode(caller.recv_bytes())
+        method, *arguments = msgpack.decode(parent.recv_bytes())
         try:
             if client is None:
-                client = KVClient(host, port, milliseconds, req_timeout_ms=milliseconds)
+                client = KVClient(host, port, timeout_ms, req_timeout_ms=timeout_ms)
                 client.init()
-            answer = None, calls[call](client, *arguments)
+            reply = None, methods[method](client, *arguments)
         except RuntimeError as error:
-            # A worker that has restarted does not know this client.
-            client, answer = None, (str(error).partition("\n")[0][:200], None)
-        caller.send_bytes(msgpack.encode(answer))
+            # Reconnect at the next call: a store that has restarted does not know this client.
+            client, reply = None, (str(error).partition("\n")[0][:200], None)
+        parent.send_bytes(msgpack.encode(reply))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Each rank of a decode server reads straight from the ranks of a prefill server.
+"""The `tcp` KV transport: each consumer rank reads straight from the producer's ranks.
 
-A request has a connection of its own to each. So closing it cancels, a slow reader holds up only
-itself, and a server that dies is missed at once.
+A request has its own connection to each rank that it reads. So closing the connection cancels the
+transfer, a slow reader delays only itself, and a dead server is noticed at once.
 """
 
 import logging
@@ -13,170 +13,183 @@ from queue import Empty
 from threading import BoundedSemaphore, Thread
 
 from vllm_piton.errors import StartupError, TransferError
-from vllm_piton.kv_transfer.connection import Connection, connected
+from vllm_piton.kv_transfer.connection import Connection, connect
 from vllm_piton.kv_transfer.messages import (
     Address,
     Directory,
     End,
+    KVChunk,
     KVSlice,
-    Parcel,
+    LeaseRenewal,
     Pending,
+    ReadRequest,
     Refusal,
     Release,
-    Renewal,
-    Want,
 )
 from vllm_piton.kv_transfer.receiver import RecvStream
 from vllm_piton.kv_transfer.routing import route_slices
-from vllm_piton.kv_transfer.sender import KVSender, Patience, PromptInfo, SendStream
+from vllm_piton.kv_transfer.sender import KVSender, PromptInfo, SendStream, StallDetector
 from vllm_piton.kv_transfer.transport import Endpoint
 from vllm_piton.kv_transfer.wire import Frame
 
-MOST_CONNECTIONS = 2048
-_BEAT_SECONDS = 0.25
+MAX_CONNECTIONS = 2048
+_KEEP_ALIVE_SECONDS = 0.25
 _logger = logging.getLogger("vllm.piton")
 
 
 class TcpTransport:
-    _outbox: KVSender
+    """A `Transport` on plain sockets, with a thread for each connection."""
+
+    _sender: KVSender
     _directory: Directory
 
-    def __init__(self, station: Endpoint) -> None:
-        self._station, self._settings = station, station.settings
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._settings = endpoint, endpoint.settings
         self._listener: socket.socket | None = None
-        self._places = BoundedSemaphore(MOST_CONNECTIONS)
+        self._connection_limit = BoundedSemaphore(MAX_CONNECTIONS)
 
-    def listen(self, outbox: KVSender) -> Address:
-        host, (name, port) = self._settings.host, self._station.address
+    def listen(self, sender: KVSender) -> Address:
+        """Bind this producer rank's port, and return the address for consumers to connect to."""
+        host, (public_host, port) = self._settings.host, self._endpoint.address
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._listener = socket.create_server((host, port), family=family, backlog=4096)
         except (OSError, OverflowError) as error:
             raise StartupError(
-                f"The transfer cannot listen on {host!r}, port {port} ({error}). Each rank takes "
-                "one port from kv_port on: change that, or set it to 0 for any."
+                f"The KV connector cannot listen on {host!r}, port {port} ({error}). Each rank "
+                "takes one port from kv_port on: change kv_port, or set it to 0 for any free port."
             ) from None
-        self._outbox = outbox
-        return name, self._listener.getsockname()[1]
+        self._sender = sender
+        return public_host, self._listener.getsockname()[1]
 
     def serve(self, directory: Directory) -> None:
+        """Start accepting consumers' connections, on a thread."""
         self._directory = directory
         Thread(target=self._accept, args=[self._listener], name="piton-listen", daemon=True).start()
 
-    def demand_for(self, offer: PromptInfo) -> None:
-        """It sends only what is asked for."""
+    def push(self, prompt: PromptInfo) -> None:
+        """Return None: this transport sends only what a consumer asks for."""
 
-    def fetch(self, delivery: RecvStream) -> None:
-        with self._greeted(self._first_rank(delivery.source.card or "")) as (_, directory):
+    def receive(self, stream: RecvStream) -> None:
+        """Read a stream's slices from the producer ranks that hold them, all in parallel."""
+        with self._connect(self._first_rank(stream.source.engine_token or "")) as (_, directory):
             ranks = directory.ranks
         readers = [
-            Thread(target=self._read, args=[ranks[rank].address, own, delivery], daemon=True)
-            for rank, own in route_slices(delivery.slices, ranks, self._station.rank).items()
+            Thread(target=self._read_from, args=[ranks[rank].address, slices, stream], daemon=True)
+            for rank, slices in route_slices(stream.slices, ranks, self._endpoint.rank).items()
         ]
         for reader in readers:
             reader.start()
         for reader in readers:
             reader.join()
 
-    def tell(self, card: str, news: Release | Renewal) -> None:
-        def say() -> None:
-            # If this fails, the lease runs out.
-            with suppress(TransferError), self._greeted(self._first_rank(card)) as (own, _):
-                own.send_message(news)
+    def notify(self, engine_token: str, message: Release | LeaseRenewal) -> None:
+        """Send a message to a producer's first rank, on a thread, ignoring any failure."""
 
-        Thread(target=say, name="piton-tell", daemon=True).start()
+        def send() -> None:
+            # If this fails, the lease expires.
+            with (
+                suppress(TransferError),
+                self._connect(self._first_rank(engine_token)) as (connection, _),
+            ):
+                connection.send_message(message)
+
+        Thread(target=send, name="piton-notify", daemon=True).start()
 
     def close(self) -> None:
+        """Stop listening, which also ends the threads that send."""
         if listener := self._listener:
             self._listener = None
             with suppress(OSError), listener:
                 listener.shutdown(socket.SHUT_RDWR)
 
-    def _send_parcel(self, connection: Connection, frame: Frame) -> None:
+    def _send_chunk(self, connection: Connection, frame: Frame) -> None:
         connection.send(frame)
 
-    def _receive(self, connection: Connection) -> Frame:
+    def _receive_frame(self, connection: Connection) -> Frame:
         return connection.receive()
 
-    def _first_rank(self, card: str) -> Address:
-        return self._station.secret.open_engine_token(card, self._settings.transport).address
+    def _first_rank(self, sealed_token: str) -> Address:
+        secret = self._endpoint.secret
+        return secret.open_engine_token(sealed_token, self._settings.transport).address
 
     @contextmanager
-    def _greeted(self, address: Address) -> Iterator[tuple[Connection, Directory]]:
-        with connected(address, self._station.secret, self._settings.timeout) as connection:
-            yield connection, connection.handshake(self._station.identity)
+    def _connect(self, address: Address) -> Iterator[tuple[Connection, Directory]]:
+        with connect(address, self._endpoint.secret, self._settings.timeout) as connection:
+            yield connection, connection.handshake(self._endpoint.fingerprint)
 
-    def _read(self, address: Address, slices: list[KVSlice], delivery: RecvStream) -> None:
-        source = delivery.source
+    def _read_from(self, address: Address, slices: list[KVSlice], stream: RecvStream) -> None:
+        source, shard = stream.source, self._endpoint.kv_cache.shard
         try:
-            with self._greeted(address) as (connection, _):
-                connection.send_message(
-                    Want(source.key, slices, self._station.kv_cache.shard, source.may_wait)
-                )
-                while not isinstance((frame := self._receive(connection)).message, End):
-                    delivery.heard()
+            with self._connect(address) as (connection, _):
+                request = ReadRequest(source.prompt_id, slices, shard, source.may_wait)
+                connection.send_message(request)
+                while not isinstance((frame := self._receive_frame(connection)).message, End):
+                    stream.mark_alive()
                     if not isinstance(frame.message, Pending):
-                        delivery.put(frame.expect(Parcel), frame.payload)
+                        stream.put(frame.expect(KVChunk), frame.payload)
         except Exception as error:
-            delivery.fail(error)
+            stream.fail(error)
 
     def _accept(self, listener: socket.socket) -> None:
         while self._listener:
-            self._places.acquire()
+            self._connection_limit.acquire()
             try:
-                stream, _ = listener.accept()
-                Thread(target=self._answer, args=[stream], name="piton-send", daemon=True).start()
+                sock, _ = listener.accept()
+                Thread(target=self._handle, args=[sock], name="piton-send", daemon=True).start()
             except (OSError, RuntimeError):
-                self._places.release()
-                time.sleep(_BEAT_SECONDS)
+                self._connection_limit.release()
+                time.sleep(_KEEP_ALIVE_SECONDS)
 
-    def _answer(self, stream: socket.socket) -> None:
+    def _handle(self, sock: socket.socket) -> None:
         try:
-            with stream, suppress(OSError, TransferError):
-                self._converse(Connection(stream, self._station.secret, self._settings.timeout))
+            with sock, suppress(OSError, TransferError):
+                self._dispatch(Connection(sock, self._endpoint.secret, self._settings.timeout))
         finally:
-            self._places.release()
+            self._connection_limit.release()
 
-    def _converse(self, connection: Connection) -> None:
-        theirs = connection.accept_handshake()
+    def _dispatch(self, connection: Connection) -> None:
+        """Shake hands with a consumer, and act on the one message that it then sends."""
+        remote_fingerprint = connection.accept_handshake()
         connection.send_message(self._directory)
         try:
-            self._station.identity.require_same(theirs)
+            self._endpoint.fingerprint.require_same(remote_fingerprint)
         except TransferError as error:
             _logger.warning("Piton refuses a decode server: %s.", str(error))
             return
         match (frame := connection.receive()).message:
-            case Release(key, may_be_early):
-                self._outbox.release(key, may_be_early)
-            case Renewal(keys):
-                self._outbox.renew(keys)
+            case Release(prompt_id, may_be_early):
+                self._sender.release(prompt_id, may_be_early)
+            case LeaseRenewal(prompt_ids):
+                self._sender.renew(prompt_ids)
             case _:
-                self._meet(connection, frame.expect(Want))
+                self._serve_read(connection, frame.expect(ReadRequest))
 
-    def _meet(self, connection: Connection, want: Want) -> None:
-        # The reader takes no parcels during a long step of its own.
+    def _serve_read(self, connection: Connection, request: ReadRequest) -> None:
+        # The consumer takes no chunks while it runs a long step, so it gets the longer timeout.
         connection.timeout = self._settings.lease
-        self._outbox.add(demand := SendStream(want.key, list(want.slices), want.shard))
+        stream = SendStream(request.prompt_id, list(request.slices), request.shard)
+        self._sender.add_stream(stream)
         try:
-            self._send_all(connection, demand, want.may_wait)
+            self._send_stream(connection, stream, request.may_wait)
         except TransferError as error:
             connection.send_message(Refusal(str(error)))
         finally:
-            demand.is_closed = True
+            stream.is_closed = True
 
-    def _send_all(self, connection: Connection, demand: SendStream, may_wait: bool) -> None:
-        patience = Patience(demand.key, self._settings.timeout)
-        if not may_wait and demand.key not in self._outbox.standing().keys:
+    def _send_stream(self, connection: Connection, stream: SendStream, may_wait: bool) -> None:
+        stall_detector = StallDetector(stream.prompt_id, self._settings.timeout)
+        if not may_wait and stream.prompt_id not in self._sender.status().prompt_ids:
             raise TransferError("it does not hold this prompt, or its lease has run out")
         while self._listener:
             try:
-                frame = demand.frames.get(timeout=_BEAT_SECONDS)
+                frame = stream.frames.get(timeout=_KEEP_ALIVE_SECONDS)
             except Empty:
-                patience.require_hope(self._outbox.standing())
+                stall_detector.check(self._sender.status())
                 frame = Frame(Pending())
-            if isinstance(frame.message, Parcel):
-                self._send_parcel(connection, frame)
-                patience.renew()
+            if isinstance(frame.message, KVChunk):
+                self._send_chunk(connection, frame)
+                stall_detector.reset()
                 continue
             connection.send_message(frame.message)
             if not isinstance(frame.message, Pending):

@@ -1,4 +1,4 @@
-"""The one interface of the transports."""
+"""The interface that the KV transports implement: `tcp`, `mooncake` and `datasystem`."""
 
 import importlib
 from collections.abc import Iterator
@@ -8,47 +8,54 @@ from typing import NamedTuple, Protocol
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.chunks import RankKVCache
-from vllm_piton.kv_transfer.messages import Address, Directory, Fingerprint, Release, Renewal
+from vllm_piton.kv_transfer.messages import Address, Directory, Fingerprint, LeaseRenewal, Release
 from vllm_piton.kv_transfer.receiver import RecvStream
 from vllm_piton.kv_transfer.sender import KVSender, PromptInfo, SendStream
 from vllm_piton.kv_transfer.settings import TransferSettings
 
 
 class Endpoint(NamedTuple):
-    """One rank's end of all transfers."""
+    """All that a KV transport needs to know about the rank that it runs on."""
 
     settings: TransferSettings
     secret: Secret
-    identity: Fingerprint
+    fingerprint: Fingerprint
     kv_cache: RankKVCache
+    # Within its engine.
     rank: int
-    # Where it can be reached, if it listens. Port 0 is any.
+    # Where consumers reach this rank, if it listens. Port 0 means any free port.
     address: Address
-    # The tokens that one of a prompt's digests adds.
+    # The number of tokens per prefix hash, and so per store entry.
     segment_size: int
 
 
 class Transport(Protocol):
-    def listen(self, outbox: KVSender) -> Address:
-        """Returns what stands for this rank in the engine's directory and on its card."""
+    """Moves KV chunks from a producer's `KVSender` to a consumer's `KVReceiver`.
+
+    Each rank has one, built from its `Endpoint`.
+    """
+
+    def listen(self, sender: KVSender) -> Address:
+        """On a producer, attach the sender, and return this rank's address for the `Directory`."""
 
     def serve(self, directory: Directory) -> None:
-        """From now on, others can read the outbox."""
+        """On a producer, start serving consumers, once every rank's address is known."""
 
-    def demand_for(self, offer: PromptInfo) -> SendStream | None:
-        """What it takes of an offer unasked."""
+    def push(self, prompt: PromptInfo) -> SendStream | None:
+        """Return a stream for a newly published prompt, if this transport sends it unasked."""
 
-    def fetch(self, delivery: RecvStream) -> None:
-        """Puts all its parcels, or raises. It has a thread of its own."""
+    def receive(self, stream: RecvStream) -> None:
+        """On a consumer, put all of a stream's KV chunks into it, or raise. The call may block."""
 
-    def tell(self, card: str, news: Release | Renewal) -> None:
-        """The prefill engine of this card. It does not wait."""
+    def notify(self, engine_token: str, message: Release | LeaseRenewal) -> None:
+        """Send a message to the producer that a sealed engine token names, without waiting."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release this transport's sockets and subprocesses."""
 
 
 @contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
+def _explain_missing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
@@ -59,6 +66,7 @@ def needing_extra(extra: str) -> Iterator[None]:
 
 
 def transport_class(name: str) -> type:
-    with needing_extra(name):
+    """Import and return the named transport. Raises StartupError if its extra is not installed."""
+    with _explain_missing_extra(name):
         module = importlib.import_module(f"{__package__}.{name}")
     return getattr(module, f"{name.capitalize()}Transport")

@@ -1,9 +1,9 @@
-"""Frames: a fixed head, then a message in MessagePack and a payload, each encrypted.
+"""The wire format of KV transfer: a frame is a header, a MessagePack message and a payload.
 
-The cipher is AES-256-GCM, and also authenticates the head. A frame has a key of its own, derived
-from the caller's key and a 128-bit salt in its head, so servers need not agree on nonces. Callers
-bind a frame to its place through their key: that of one name in a store, or of one position in a
-connection.
+The message and the payload are encrypted with AES-256-GCM, which also authenticates the header.
+Each frame has its own key, derived from the caller's key and a 128-bit salt in the header, so
+servers need not coordinate nonces. Callers bind a frame to its place through the key that they
+pass: that of one entry in a store, or of one position in a connection.
 """
 
 import secrets
@@ -19,79 +19,89 @@ from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.messages import Message, Refusal
 
 VERSION = 2
-# The magic, the version, the sizes of the encrypted message and payload, and the salt. Every
-# version's head has this size and begins alike, so that two releases refuse each other by name.
+# The magic, the version, the sizes of the encrypted message and payload, and the salt. In every
+# version the header has this size and begins alike, so that a mismatch can be reported as one.
 HEADER = struct.Struct("<4sHII16s")
-LARGEST_FRAME = 4 << 20
-# Leaves room for the rest of a frame.
-LARGEST_PAYLOAD = (2 << 20) - 4096
+MAX_FRAME_BYTES = 4 << 20
+# With its header and message, a frame still fits one 2 MiB page of Mooncake's buffer.
+MAX_PAYLOAD_BYTES = (2 << 20) - 4096
 _MAGIC, _SALT_BYTES, _TAG_BYTES = b"PITN", 16, 16
-# Of the message and of the payload. A frame's key encrypts nothing else.
+# For the message and the payload. Fixed nonces are safe: a frame's key encrypts nothing else.
 _NONCES = bytes(12), bytes(11) + b"\1"
 
 Bytes = bytes | bytearray | memoryview
-Expected = TypeVar("Expected")
+MessageT = TypeVar("MessageT")
 
 
 class Frame(NamedTuple):
+    """A decrypted frame. Only a `KVChunk` has a payload."""
+
     message: Message
     payload: Bytes = b""
 
-    def expect(self, kind: type[Expected]) -> Expected:
-        if isinstance(self.message, kind):
+    def expect(self, cls: type[MessageT]) -> MessageT:
+        """Return the message if it is a `cls`, or raise TransferError, with a refusal's reason."""
+        if isinstance(self.message, cls):
             return self.message
         if isinstance(self.message, Refusal):
             raise TransferError(f"the prefill server refuses: {self.message.reason}")
-        raise TransferError(f"a {type(self.message).__name__} came in place of a {kind.__name__}")
+        raise TransferError(f"received {type(self.message).__name__} in place of {cls.__name__}")
 
 
 def keyed_hash(key: bytes, *parts: Bytes) -> bytes:
-    """Of 32 bytes, as `key` is. No other parts give the same."""
-    hashed = blake3(key=key)
+    """Return the 32-byte BLAKE3 hash of `parts` under a 32-byte key.
+
+    Each part is prefixed with its length, so the same bytes split otherwise give another hash.
+    """
+    hasher = blake3(key=key)
     for part in parts:
-        hashed.update(len(part).to_bytes(8, "little")).update(part)
-    return hashed.digest()
+        hasher.update(len(part).to_bytes(8, "little")).update(part)
+    return hasher.digest()
 
 
 def encode(key: bytes, frame: Frame) -> bytes:
-    """Encrypts a frame. The result is different each time."""
+    """Serialize and encrypt a frame. The salt is random, so the result differs each time."""
     parts = msgspec.msgpack.encode(frame.message), frame.payload
-    return _encrypted(key, secrets.token_bytes(_SALT_BYTES), parts)
+    return _encrypt(key, secrets.token_bytes(_SALT_BYTES), parts)
 
 
-def encode_repeatably(key: bytes, message: Message) -> bytes:
-    """Encrypts a message so that equal ones give equal bytes: the salt is its keyed hash."""
+def encode_deterministic(key: bytes, message: Message) -> bytes:
+    """Encrypt a message so that equal messages give equal bytes: the salt is its keyed hash."""
     body = msgspec.msgpack.encode(message)
-    return _encrypted(key, keyed_hash(key, b"salt", body)[:_SALT_BYTES], (body, b""))
+    return _encrypt(key, keyed_hash(key, b"salt", body)[:_SALT_BYTES], (body, b""))
 
 
-def frame_size(head: Bytes, limit: int = LARGEST_FRAME) -> int:
-    """Of the whole frame that begins so."""
-    if len(head) < HEADER.size or bytes(head[:4]) != _MAGIC:
-        raise TransferError("what came is no frame of Piton's")
-    _, version, message, payload, _ = HEADER.unpack_from(head)
+def frame_size(header: Bytes, max_bytes: int = MAX_FRAME_BYTES) -> int:
+    """Return the total bytes of the frame that starts with `header`.
+
+    Raises TransferError for a wrong magic, another version, or a size over `max_bytes`.
+    """
+    if len(header) < HEADER.size or bytes(header[:4]) != _MAGIC:
+        raise TransferError("the data received is not a frame of Piton's KV transfer")
+    _, version, message_bytes, payload_bytes, _ = HEADER.unpack_from(header)
     if version != VERSION:
         raise TransferError(
             f"the other server has wire version {version}, and this one {VERSION}: run the same "
             "release of Piton on both"
         )
-    if (size := HEADER.size + message + payload) > limit:
-        raise TransferError(f"a frame of {size} bytes is over the limit of {limit}")
+    if (size := HEADER.size + message_bytes + payload_bytes) > max_bytes:
+        raise TransferError(f"a frame of {size} bytes is over the limit of {max_bytes}")
     return size
 
 
 def decode(key: bytes, data: Bytes) -> Frame:
-    """Decrypts a frame. Nothing in it is parsed before all of it is authenticated."""
+    """Decrypt and parse a frame, or raise TransferError. It is authenticated before any parsing."""
     if frame_size(data) != len(data):
         raise TransferError("a frame has the wrong length")
     _, _, size, _, salt = HEADER.unpack_from(data)
-    head, body = memoryview(data)[: HEADER.size], memoryview(data)[HEADER.size :]
+    header, body = memoryview(data)[: HEADER.size], memoryview(data)[HEADER.size :]
     cipher, parts = _cipher(key, salt), zip(_NONCES, (body[:size], body[size:]), strict=True)
     try:
-        message, payload = (cipher.decrypt(nonce, part, head) for nonce, part in parts)
+        message, payload = (cipher.decrypt(nonce, part, header) for nonce, part in parts)
     except InvalidTag:
         raise TransferError(
-            "a frame cannot be decrypted: the data is corrupt, or the servers' tokens differ"
+            "a frame cannot be decrypted: the data is corrupt, or the servers' transfer tokens "
+            "differ"
         ) from None
     try:
         return Frame(msgspec.msgpack.decode(message, type=Message), payload)
@@ -103,8 +113,8 @@ def _cipher(key: bytes, salt: bytes) -> AESGCM:
     return AESGCM(keyed_hash(key, b"frame", salt))
 
 
-def _encrypted(key: bytes, salt: bytes, parts: tuple[Bytes, Bytes]) -> bytes:
-    head = HEADER.pack(_MAGIC, VERSION, *(len(part) + _TAG_BYTES for part in parts), salt)
+def _encrypt(key: bytes, salt: bytes, parts: tuple[Bytes, Bytes]) -> bytes:
+    header = HEADER.pack(_MAGIC, VERSION, *(len(part) + _TAG_BYTES for part in parts), salt)
     cipher = _cipher(key, salt)
-    body = (cipher.encrypt(nonce, part, head) for nonce, part in zip(_NONCES, parts, strict=True))
-    return b"".join((head, *body))
+    body = (cipher.encrypt(nonce, part, header) for nonce, part in zip(_NONCES, parts, strict=True))
+    return b"".join((header, *body))

@@ -1,4 +1,4 @@
-"""The transfer on the emulation of Ascend."""
+"""P/D disaggregation on the emulation of Ascend."""
 
 import json
 import os
@@ -26,21 +26,21 @@ full = pytest.mark.full
         pytest.param("dense", "310P", {}, marks=full),
     ],
 )
-def test_two_cards_prefill_for_one(tmp_path, family, chip, options):
+def test_a_tp2_prefill_server_feeds_a_tp1_decode_server(tmp_path, family, chip, options):
     model = write_checkpoint(getattr(checkpoints, family)(), tmp_path)
-    prompts, both = random_prompts(1, 2, 128, 129, 130, 150), {"chip": chip, "start": on_npus}
+    prompts, common = random_prompts(1, 2, 128, 129, 130, 150), {"chip": chip, "start": on_npus}
     with (
-        transport_setup("tcp") as over,
-        pd_pair(model, over, {"tp": 2}, policy="fail", **both | options) as own,
+        transport_setup("tcp") as setup,
+        pd_pair(model, setup, {"tp": 2}, policy="fail", **common | options) as pd,
     ):
-        outputs = own.generate_concurrently(prompts, max_tokens=12)
-        own.wait_until_drained()
-        assert own.decode.ask("emulated_npu")[0].replays >= 10
-    assert [each.num_cached_tokens for each in outputs] == [len(each) - 1 for each in prompts]
+        outputs = pd.generate_concurrently(prompts, max_tokens=12)
+        pd.wait_until_drained()
+        assert pd.decode.ask("emulated_npu")[0].replays >= 10
+    assert [x.num_cached_tokens for x in outputs] == [len(x) - 1 for x in prompts]
     assert_within_twice_its_own_error(outputs, Oracle(model), Oracle(model, DTYPES[chip]))
 
 
-def test_an_a5_names_its_endpoint_to_mooncake_by_the_hosts_number_of_its_card(tmp_path):
+def test_an_a5_picks_its_mooncake_endpoint_file_by_physical_npu_id(tmp_path):
     (tmp_path / "ub_endpoint_npu_5.json").write_text('{"version": "1.3"}\r\n', "utf-8-sig")
     device = npu("A5")
     with mock.patch.dict(os.environ, ASCEND_RT_VISIBLE_DEVICES="5,6"):

@@ -1,4 +1,4 @@
-"""Describes a rank's cache and its place to the transfer."""
+"""Describes one rank's KV cache to the KV connector: its layers, KV heads and shard of tokens."""
 
 import math
 from typing import Any, NamedTuple
@@ -20,99 +20,116 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.custom_caches import CustomCache, DSACache
 from vllm_piton.plugin.forward.rank_model import RankModel
-from vllm_piton.plugin.kv_connector.fingerprint import identity_of
+from vllm_piton.plugin.kv_connector.fingerprint import make_fingerprint
 
-_SEGMENT = 256
+# Tokens per prefix hash and store entry, for a model without a sliding window.
+_DEFAULT_SEGMENT_SIZE = 256
 
 
-class Site(NamedTuple):
-    """What all the connectors of a rank have in common."""
+class CacheLayout(NamedTuple):
+    """One rank's KV cache and its place in the engine, shared by all that rank's KV connectors."""
 
-    cache: RankKVCache
-    numbers: dict[str, int]
-    # For every layer of the model.
-    reaches: list[int]
-    segment: int
-    identity: Fingerprint
+    kv_cache: RankKVCache
+    # For each of this rank's layers, by name, its index in the whole model.
+    layer_indices: dict[str, int]
+    # For every layer of the model, how many earlier tokens it attends to, or 0 for all.
+    window_reaches: list[int]
+    segment_size: int
+    fingerprint: Fingerprint
+    # The ranks of this engine, and this one's index among them.
     peers: Peers
     rank: int
-    # Among the ranks of all the server's engines.
+    # This rank's index among the ranks of all DP engines, which is added to `kv_port`.
     port_offset: int
 
-    def station(self, config: KVTransferConfig) -> Endpoint:
+    def endpoint(self, config: KVTransferConfig) -> Endpoint:
+        """Return the endpoint on which to build the transport of the connector with `config`."""
         settings = parse_transfer_settings(config.kv_connector_extra_config)
         host = get_ip() if settings.host in ("0.0.0.0", "::") else settings.host
         address = host, config.kv_port and config.kv_port + self.port_offset
-        own = self.identity, self.cache, self.rank, address, self.segment
-        return Endpoint(settings, Secret.from_settings(settings), *own)
+        fields = self.fingerprint, self.kv_cache, self.rank, address, self.segment_size
+        return Endpoint(settings, Secret.from_settings(settings), *fields)
 
 
-def _kind(layer: Layer, reach: int) -> str:
+def _describe_layer(layer: Layer, window_reach: int) -> str:
+    """Describe a layer's cache format. The text enters the fingerprint, so it must not change."""
     if isinstance(layer, SSMLayer):
-        return "states of " + " + ".join(f"{size} bytes of {dtype}" for dtype, size in layer.parts)
+        sizes = (f"{size} bytes of {dtype}" for dtype, size in layer.fields)
+        return "states of " + " + ".join(sizes)
     assert isinstance(layer, AttentionLayer)
     shape = layer.shape
-    kind = f"{'latent ' * shape.is_mla}{shape.head_size} + {shape.head_size_v}"
-    if layer.ratio > 1:
-        kind += f" for {layer.ratio} tokens"
+    text = f"{'latent ' * shape.is_mla}{shape.head_size} + {shape.head_size_v}"
+    if layer.compress_ratio > 1:
+        text += f" for {layer.compress_ratio} tokens"
     if shape.scaled_by:
-        kind += f" in int8 by {shape.scaled_by}"
-    # A window is kept in whole blocks, so both sides must cut it alike.
-    return f"{kind} in a window of {reach + 1}, in blocks of {shape.block_size}" if reach else kind
+        text += f" in int8 by {shape.scaled_by}"
+    # A sliding window is kept in whole blocks, so both servers need the same block size.
+    return (
+        f"{text} in a window of {window_reach + 1}, in blocks of {shape.block_size}"
+        if window_reach
+        else text
+    )
 
 
-def _is_whole(layer: object) -> bool:
+def _is_unsharded(layer: object) -> bool:
     return isinstance(layer, CustomCache) and layer.is_replicated
 
 
-def site_of(
-    config: VllmConfig, device: Device, plan: KVCacheConfig, target: RankModel, model_name: str
-) -> Site:
-    partition = target.parallel
-    ranks, modules = partition.ranks, kv_cache.kv_cache_layers(config)
-    groups, tensor = kv_cache.layer_group_ids(config, plan), ranks.tp_group
+def cache_layout_of(
+    config: VllmConfig,
+    device: Device,
+    kv_cache_config: KVCacheConfig,
+    target: RankModel,
+    model_fingerprint: str,
+) -> CacheLayout:
+    """Describe this rank's allocated KV cache. All the engine's ranks must call it together."""
+    parallel = target.parallel
+    ranks, modules = parallel.ranks, kv_cache.kv_cache_layers(config)
+    group_ids, tp = kv_cache.layer_group_ids(config, kv_cache_config), ranks.tp_group
+    groups = kv_cache_config.kv_cache_groups
 
-    def layer_of(name: str, module: Any) -> Layer:
-        spec = plan.kv_cache_groups[groups[name]].kv_cache_specs[name]
+    def make_layer(name: str, module: Any) -> Layer:
+        spec = groups[group_ids[name]].kv_cache_specs[name]
         shape = kv_cache.block_shape(config, module, spec)
-        replicas = max(1, tensor.size // module.impl.spec.total_num_kv_heads)
-        first = tensor.rank * shape.num_heads // replicas
-        shard = KVShard() if _is_whole(module) else partition.context_parallel.shard
-        place = groups[name], range(first, first + shape.num_heads), module.impl.cache, shard
+        # With fewer KV heads than TP ranks, several ranks hold the same head.
+        num_replicas = max(1, tp.size // module.impl.spec.total_num_kv_heads)
+        first = tp.rank * shape.num_heads // num_replicas
+        shard = KVShard() if _is_unsharded(module) else parallel.context_parallel.shard
+        common = group_ids[name], range(first, first + shape.num_heads), module.impl.cache, shard
         if isinstance(shape, SSMStateShape):
-            return SSMLayer(*place, shape, spec.block_size)
-        return AttentionLayer(
-            *place, shape, module.spec.compress_ratio if isinstance(module, DSACache) else 1
+            return SSMLayer(*common, shape, spec.block_size)
+        compress_ratio = module.spec.compress_ratio if isinstance(module, DSACache) else 1
+        return AttentionLayer(*common, shape, compress_ratio)
+
+    layers = {n: make_layer(n, m) for n, m in modules.items() if not m.kv_sharing_target_layer_name}
+    reaches = [group.sliding_window_reach for group in groups]
+    local = {
+        n: (
+            1 if isinstance(layer, SSMLayer) else reaches[layer.group],
+            _describe_layer(layer, reaches[layer.group]),
         )
-
-    own = {n: layer_of(n, m) for n, m in modules.items() if not m.kv_sharing_target_layer_name}
-    windows = [group.sliding_window_reach for group in plan.kv_cache_groups]
-    told = {
-        name: (1 if isinstance(x, SSMLayer) else windows[x.group], _kind(x, windows[x.group]))
-        for name, x in own.items()
+        for n, layer in layers.items()
     }
-    windowed = (group.block_size for group in plan.kv_cache_groups if group.sliding_window_reach)
-    # The stages come in order, and so do their layers.
-    whole = {
-        name: x for each in ranks.engine_peers.all_gather_object(told) for name, x in each.items()
-    }
-    numbers = {name: number for number, name in enumerate(whole) if name in own}
-    reaches = [reach for reach, _ in whole.values()]
+    window_block_sizes = (group.block_size for group in groups if group.sliding_window_reach)
+    # PP stages are gathered in order, so their layers are too.
+    all_layers = {n: x for d in ranks.engine_peers.all_gather_object(local) for n, x in d.items()}
+    indices = {name: index for index, name in enumerate(all_layers) if name in layers}
+    window_reaches = [reach for reach, _ in all_layers.values()]
 
-    sizes = config.parallel_config
+    parallel_config = config.parallel_config
     rank = ranks.engine_peers.group.rank() if ranks.engine_peers.group else 0
-    return Site(
+    return CacheLayout(
         RankKVCache(
             device,
-            {numbers[name]: own[name] for name in own},
-            partition.context_parallel.shard,
-            frozenset(numbers[name] for name in own if _is_whole(modules[name])),
+            {indices[name]: layers[name] for name in layers},
+            parallel.context_parallel.shard,
+            frozenset(indices[name] for name in layers if _is_unsharded(modules[name])),
         ),
-        numbers,
-        reaches,
-        math.gcd(*windowed) or _SEGMENT,
-        identity_of(config, model_name, [kind for _, kind in whole.values()]),
+        indices,
+        window_reaches,
+        math.gcd(*window_block_sizes) or _DEFAULT_SEGMENT_SIZE,
+        make_fingerprint(config, model_fingerprint, [text for _, text in all_layers.values()]),
         ranks.engine_peers,
         rank,
-        sizes.data_parallel_index * sizes.world_size + rank,
+        parallel_config.data_parallel_index * parallel_config.world_size + rank,
     )

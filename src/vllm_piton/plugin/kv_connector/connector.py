@@ -1,4 +1,4 @@
-"""`PitonConnector`: vLLM's calls, passed on to the side that they are for."""
+"""`PitonConnector`, the KV connector for P/D disaggregation that vLLM calls."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -15,19 +15,24 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from vllm_piton.plugin.kv_connector.cache_layout import Site
-from vllm_piton.plugin.kv_connector.metadata import Engine, Instructions, Report
+from vllm_piton.plugin.kv_connector.cache_layout import CacheLayout
+from vllm_piton.plugin.kv_connector.metadata import HandshakeMetadata, StepMetadata, WorkerReport
 from vllm_piton.plugin.kv_connector.metrics import TransferMetrics, TransferStats
-from vllm_piton.plugin.kv_connector.prompt_id import without_last_token
+from vllm_piton.plugin.kv_connector.prompt_id import drop_last_prompt_token
 from vllm_piton.plugin.kv_connector.scheduler_side import SchedulerSide
-from vllm_piton.plugin.kv_connector.worker_side import RankSide
+from vllm_piton.plugin.kv_connector.worker_side import WorkerSide
 from vllm_piton.plugin.lora.digests import has_adapter_digest
 
 
 class PitonConnector(KVConnectorBase_V1, SupportsHMA):
+    """Delegates vLLM's KV connector calls to a `SchedulerSide` or a `WorkerSide`.
+
+    The scheduler and each worker have their own instance, which has only the one side.
+    """
+
     _cache_hit_source = CacheHitSource.P2P
     _scheduler: SchedulerSide
-    _rank: RankSide
+    _worker: WorkerSide
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,94 +50,101 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
         return self._stats.take()
 
     def shutdown(self) -> None:
-        for side in (vars(self).pop(name, None) for name in ("_rank", "_scheduler")):
+        for side in (vars(self).pop(name, None) for name in ("_worker", "_scheduler")):
             if side:
                 side.close()
 
-    # In the scheduler.
+    # Scheduler side.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
-        (engine,), manager = metadata.values(), self._kv_cache_manager
+        """Build the scheduler side from the handshake metadata of the engine's first worker."""
+        (handshake,), manager = metadata.values(), self._kv_cache_manager
         assert manager
-        shorten = None
+        truncate_prompt = None
         if manager.kv_cache_config.has_mamba_layers:
             sizes = manager.block_pool.hash_block_size, self._vllm_config.num_hash_lookahead_tokens
-            shorten = partial(without_last_token, *sizes)
-        own = self._kv_transfer_config, manager, engine, self._stats
-        self._scheduler = SchedulerSide(*own, shorten)
+            truncate_prompt = partial(drop_last_prompt_token, *sizes)
+        arguments = self._kv_transfer_config, manager, handshake, self._stats
+        self._scheduler = SchedulerSide(*arguments, truncate_prompt)
 
     def on_new_request(self, request: Request) -> None:
-        """`PitonScheduler` calls it again for a request whose adapter is named later."""
+        """Register a request for sending or receiving its prompt's KV cache.
+
+        A LoRA request is skipped until its adapter has a digest. `PitonScheduler` then calls again.
+        """
         if has_adapter_digest(request):
-            self._scheduler.add(request)
+            self._scheduler.add_request(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return request.request_id in self._scheduler.ordering
+        return request.request_id in self._scheduler.consumer
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.ordering.lacking(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        num_tokens = self._scheduler.consumer.num_external_tokens(request, num_computed_tokens)
+        return num_tokens, bool(num_tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.ordering.allocated(request.request_id, blocks, num_external_tokens)
+        self._scheduler.consumer.start_load(request.request_id, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Instructions:
-        return self._scheduler.instructions(scheduler_output)
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
+        return self._scheduler.build_metadata(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.hear(connector_output)
+        self._scheduler.update_from_output(connector_output)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request)
+        """Return the response's `kv_transfer_params`. Leases hold blocks, so vLLM need not."""
+        return False, self._scheduler.finish_request(request)
 
     def on_preemption(self, request: Request) -> None:
-        """`PitonScheduler` calls it, since it wants the blocks within the same step."""
-        self._scheduler.offering.preempt(request.request_id)
+        """Free a preempted request's leased blocks, for `PitonScheduler` to reuse in this step."""
+        self._scheduler.producer.preempt(request.request_id)
 
     def withdraw(self, request: Request) -> None:
-        """Takes back the offer of a prompt whose adapter has changed."""
-        self._scheduler.offering.withdraw(request.request_id)
+        """Stop sending a request's prompt, because its LoRA adapter has changed."""
+        self._scheduler.producer.withdraw(request.request_id)
 
     def detach_prompt(self, request: Request) -> None:
-        """Lets a prompt's offer keep its blocks while the request computes others."""
-        self._scheduler.offering.finish(request.request_id)
+        """Let a published prompt keep its current blocks, while its request goes on in others."""
+        self._scheduler.producer.finish(request.request_id)
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.offering.frees_blocks_soon
+        return self._scheduler.producer.has_pending_frees
 
-    # In a rank.
+    # Worker side.
 
-    def attach(self, site: Site) -> None:
-        """In the place of `register_kv_caches`, whose tensors would not tell their layout."""
-        self._rank = RankSide(self._kv_transfer_config, site, self._stats)
+    def attach(self, layout: CacheLayout) -> None:
+        """Build the worker side. This replaces `register_kv_caches`, which gives no layout."""
+        self._worker = WorkerSide(self._kv_transfer_config, layout, self._stats)
 
-    def get_handshake_metadata(self) -> Engine:
-        return self._rank.engine
+    def get_handshake_metadata(self) -> HandshakeMetadata:
+        return self._worker.handshake_metadata
 
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
-        assert isinstance(self._connector_metadata, Instructions)
-        self._rank.begin_step(self._connector_metadata)
+        assert isinstance(self._connector_metadata, StepMetadata)
+        self._worker.begin_step(self._connector_metadata)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all its layers are here."""
+        """Return at once: a request is scheduled only when all its layers have been received."""
 
     def save_kv_layer(self, layer_name: str, *_: Any, **__: Any) -> None:
-        self._rank.layer_written(layer_name)
+        """Start sending one layer's KV cache, while the later layers are still being computed."""
+        self._worker.layer_written(layer_name)
 
     def wait_for_save(self) -> None:
-        self._rank.end_step()
+        """Queue KV chunks to send and write the received ones, without waiting for the network."""
+        self._worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._rank.results()
+        return self._worker.take_results()
 
-    def build_connector_worker_meta(self) -> Report | None:
-        return self._rank.report()
+    def build_connector_worker_meta(self) -> WorkerReport | None:
+        return self._worker.take_report()

@@ -1,4 +1,4 @@
-"""The scheduler's side of a decode server: which requests wait for how much of their cache."""
+"""The KV consumer's scheduler logic: which requests load how many tokens, into which blocks."""
 
 import time
 from collections import defaultdict
@@ -8,98 +8,120 @@ from dataclasses import dataclass
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.request import Request
 
-from vllm_piton.kv_transfer.messages import Release, Renewal, Sharding
+from vllm_piton.kv_transfer.messages import LeaseRenewal, Release, Sharding
 from vllm_piton.kv_transfer.receiver import KVSource, RecvRequest
-from vllm_piton.plugin.kv_connector.metadata import Instructions
+from vllm_piton.plugin.kv_connector.metadata import StepMetadata
 
-# From one prefill engine at a time. Each takes a connection from every rank, also while it waits.
-_MOST_LOADS = 32
-# Gives how many tokens can be had and how they are sharded, or None while that is not known.
-Inquiry = Callable[[], tuple[int, Sharding] | None]
+# Concurrent loads from one producer engine. Each holds a connection per rank, even while it waits.
+_MAX_LOADS_PER_PRODUCER = 32
+# Returns the number of tokens that can be loaded and their sharding, or None while that is unknown.
+PollAvailable = Callable[[], tuple[int, Sharding] | None]
 
 
 @dataclass
-class _Wish:
+class _Waiting:
     source: KVSource
-    inquiry: Inquiry
-    cached: int = 0
+    poll: PollAvailable
+    # The hit in the local prefix cache.
+    num_cached: int = 0
 
 
-class Ordering:
-    """A request has one try. After a failure or a preemption, this server computes it."""
+class Consumer:
+    """Tracks the requests that load their KV cache from a producer or a store.
 
-    def __init__(self, manager: KVCacheManager, instructions: Instructions, lease: float) -> None:
-        self._manager, self._instructions = manager, instructions
-        self._lease, self._renewed = lease, time.monotonic()
-        self._wishes: dict[str, _Wish] = {}
+    A request gets one attempt. After a failure or a preemption, it is computed locally.
+    """
+
+    def __init__(self, manager: KVCacheManager, metadata: StepMetadata, lease: float) -> None:
+        """Instructions for the workers are collected in `metadata`. `lease` is in seconds."""
+        self._manager, self._metadata = manager, metadata
+        self._lease, self._last_renewal = lease, time.monotonic()
+        self._waiting: dict[str, _Waiting] = {}
+        # By request id, the source and the start time.
         self._loading: dict[str, tuple[KVSource, float]] = {}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._wishes
+    def __contains__(self, request_id: str) -> bool:
+        """Return whether a request is registered, and its load has not started yet."""
+        return request_id in self._waiting
 
-    def add(self, request: Request, source: KVSource, inquiry: Inquiry) -> None:
-        self._wishes[request.request_id] = _Wish(source, inquiry)
+    def add(self, request: Request, source: KVSource, poll: PollAvailable) -> None:
+        """Register a request whose KV cache may be loaded from `source`."""
+        self._waiting[request.request_id] = _Waiting(source, poll)
 
-    def lacking(self, request: Request, cached: int) -> int | None:
-        """How many tokens it can get beyond the `cached` ones. None for "ask again"."""
-        if not (wish := self._wishes.get(request.request_id)) or request.skip_reading_external_kv:
+    def num_external_tokens(self, request: Request, num_cached: int) -> int | None:
+        """Return how many tokens can be loaded beyond `num_cached`, or None for "ask again"."""
+        entry = self._waiting.get(request.request_id)
+        if not entry or request.skip_reading_external_kv:
             return 0
-        # With `n` above 1, the others find in the prefix cache what the first has fetched.
-        beside = [each.key for each, _ in self._loading.values() if each.card == wish.source.card]
-        if wish.source.key in beside or len(beside) >= _MOST_LOADS:
+        in_flight = [
+            source.prompt_id
+            for source, _ in self._loading.values()
+            if source.engine_token == entry.source.engine_token
+        ]
+        # With `n` above 1, the other samples wait, and then find the prompt in the prefix cache.
+        if entry.source.prompt_id in in_flight or len(in_flight) >= _MAX_LOADS_PER_PRODUCER:
             return None
-        if (answer := wish.inquiry()) is None:
+        if (available := entry.poll()) is None:
             return None
-        wish.cached, wish.source = cached, wish.source._replace(shard=answer[1])
-        return max(0, answer[0] - cached)
+        entry.num_cached, entry.source = num_cached, entry.source._replace(shard=available[1])
+        return max(0, available[0] - num_cached)
 
-    def allocated(self, name: str, blocks: KVCacheBlocks, tokens: int) -> None:
-        if not tokens:
-            return self._give_up(name)
-        wish, tables = self._wishes.pop(name), blocks.get_block_ids()
+    def start_load(self, request_id: str, blocks: KVCacheBlocks, num_tokens: int) -> None:
+        """Have the workers load `num_tokens` into a request's new blocks. 0 gives up the load."""
+        if not num_tokens:
+            return self._give_up(request_id)
+        entry, block_ids = self._waiting.pop(request_id), blocks.get_block_ids()
+        # A group with a sliding window begins with null blocks, which are not loaded.
         starts = [
             max(
-                wish.cached,
-                own.block_size
-                * next((at for at, block in enumerate(table) if block), len(table) + 1),
+                entry.num_cached,
+                group.block_size * next((i for i, block in enumerate(ids) if block), len(ids) + 1),
             )
-            for own, table in zip(
-                self._manager.coordinator.single_type_managers, tables, strict=True
+            for group, ids in zip(
+                self._manager.coordinator.single_type_managers, block_ids, strict=True
             )
         ]
-        self._loading[name] = wish.source, time.monotonic()
-        self._instructions.orders[name] = RecvRequest(
-            wish.source, tables, starts, wish.cached + tokens
+        self._loading[request_id] = entry.source, time.monotonic()
+        self._metadata.to_recv[request_id] = RecvRequest(
+            entry.source, block_ids, starts, entry.num_cached + num_tokens
         )
         return None
 
-    def arrived(self, name: str) -> float | None:
-        """Returns how long it took, if it is a load of this connector's that is still wanted."""
-        if name not in self._loading:
+    def end_load(self, request_id: str) -> float | None:
+        """Release the producer's blocks, and return the load's seconds. None without a load."""
+        if request_id not in self._loading:
             return None
-        source, began = self._loading.pop(name)
+        source, began = self._loading.pop(request_id)
         self._release(source)
         return time.monotonic() - began
 
-    def finish(self, name: str) -> None:
-        """vLLM keeps the blocks of a load until every rank has said that it is over."""
-        self._give_up(name)
-        if self.arrived(name) is not None:
-            self._instructions.cancelled.append(name)
+    def finish(self, request_id: str) -> None:
+        """Forget a finished or aborted request, and cancel its load.
+
+        vLLM keeps the blocks of a load until every worker has reported that it is over.
+        """
+        self._give_up(request_id)
+        if self.end_load(request_id) is not None:
+            self._metadata.to_cancel.append(request_id)
 
     def renew_leases(self) -> None:
-        """Of the requests that are still in the queue."""
-        if time.monotonic() - self._renewed < self._lease / 4:
+        """Four times per lease, ask the producers to keep the prompts of the waiting requests."""
+        if time.monotonic() - self._last_renewal < self._lease / 4:
             return
-        self._renewed, keys = time.monotonic(), defaultdict(list)
-        for source in (wish.source for wish in self._wishes.values()):
-            keys[source.card].append(source.key)
-        self._instructions.news += ((card, Renewal(own)) for card, own in keys.items() if card)
+        self._last_renewal, by_producer = time.monotonic(), defaultdict(list)
+        for source in (entry.source for entry in self._waiting.values()):
+            by_producer[source.engine_token].append(source.prompt_id)
+        self._metadata.notifications += (
+            (engine_token, LeaseRenewal(prompt_ids))
+            for engine_token, prompt_ids in by_producer.items()
+            if engine_token
+        )
 
-    def _give_up(self, name: str) -> None:
-        if wish := self._wishes.pop(name, None):
-            self._release(wish.source)
+    def _give_up(self, request_id: str) -> None:
+        if entry := self._waiting.pop(request_id, None):
+            self._release(entry.source)
 
     def _release(self, source: KVSource) -> None:
-        if source.card:
-            self._instructions.news.append((source.card, Release(source.key, source.may_wait)))
+        if source.engine_token:
+            release = Release(source.prompt_id, source.may_wait)
+            self._metadata.notifications.append((source.engine_token, release))

@@ -1,6 +1,6 @@
-"""Takes a rank's connector through each step.
+"""Creates a worker's KV connector, and makes its calls before, during and after each step.
 
-vLLM would keep it in a global, which two engines of one process cannot share.
+vLLM would keep the connector in a global, which two engines in one process cannot share.
 """
 
 from typing import Any
@@ -17,45 +17,50 @@ from vllm_piton import ops
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.plugin.forward.rank_model import RankModel
 from vllm_piton.plugin.forward.request_table import RequestTable
-from vllm_piton.plugin.kv_connector.cache_layout import site_of
-from vllm_piton.plugin.kv_connector.metadata import instructions_in, piton_connectors
+from vllm_piton.plugin.kv_connector.cache_layout import cache_layout_of
+from vllm_piton.plugin.kv_connector.metadata import piton_connectors, step_metadata_in
 
 
 class KVConnectorDriver:
+    """The model runner's handle on its KV connector, a `PitonConnector` or a `MultiConnector`."""
+
     def __init__(
         self,
         config: VllmConfig,
         device: Device,
-        plan: KVCacheConfig,
+        kv_cache_config: KVCacheConfig,
         target: RankModel,
-        model_name: str,
+        model_fingerprint: str,
     ) -> None:
         assert config.kv_transfer_config
-        site = site_of(config, device, plan, target, model_name)
+        layout = cache_layout_of(config, device, kv_cache_config, target, model_fingerprint)
         self.connector: Any = KVConnectorFactory.create_connector(
-            config, KVConnectorRole.WORKER, plan
+            config, KVConnectorRole.WORKER, kv_cache_config
         )
-        parts = piton_connectors(self.connector)
-        for part in parts:
-            part.attach(site)
-        # A MultiConnector's first is the one that answers requests.
-        self.engine_token: str | None = parts[0].get_handshake_metadata().card
+        connectors = piton_connectors(self.connector)
+        for connector in connectors:
+            connector.attach(layout)
+        # In a MultiConnector, the first connector is the one that acts on `kv_transfer_params`.
+        self.engine_token: str | None = connectors[0].get_handshake_metadata().engine_token
+        # The kernels for a step: the device's, and one that reports each layer to the connector.
         self.kernels = {**device.kernels, ops.layer_written.name: self._layer_written}
-        self.is_first_rank = site.rank == 0
+        self.is_first_rank = layout.rank == 0
 
-    def begin_step(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
-        # None of the blocks of a void request may be sent.
-        for request_id in scheduled.num_scheduled_tokens:
+    def begin_step(self, scheduler_output: SchedulerOutput, requests: RequestTable) -> None:
+        """Pass the scheduler's metadata to the connector, which starts new sends and receives."""
+        # Invalid blocks must never be sent.
+        for request_id in scheduler_output.num_scheduled_tokens:
             if requests[request_id].has_invalid_blocks:
-                for instructions in instructions_in(scheduled.kv_connector_metadata):
-                    instructions.progress.pop(request_id, None)
-        self.connector.bind_connector_metadata(scheduled.kv_connector_metadata)
+                for metadata in step_metadata_in(scheduler_output.kv_connector_metadata):
+                    metadata.progress.pop(request_id, None)
+        self.connector.bind_connector_metadata(scheduler_output.kv_connector_metadata)
         self.connector.start_load_kv(None)
 
-    def end_step(self, scheduled: SchedulerOutput) -> KVConnectorOutput:
+    def end_step(self, scheduler_output: SchedulerOutput) -> KVConnectorOutput:
+        """Move KV chunks in and out of the KV cache, and return the output for the scheduler."""
         connector = self.connector
         connector.wait_for_save()
-        results = connector.get_transfer_results(scheduled.finished_req_ids)
+        results = connector.get_transfer_results(scheduler_output.finished_req_ids)
         output = KVConnectorOutput(
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
@@ -65,5 +70,5 @@ class KVConnectorDriver:
         connector.clear_connector_metadata()
         return output
 
-    def _layer_written(self, keys: Tensor, name: str) -> None:
-        self.connector.save_kv_layer(name, keys, None)
+    def _layer_written(self, key_cache: Tensor, layer_name: str) -> None:
+        self.connector.save_kv_layer(layer_name, key_cache, None)

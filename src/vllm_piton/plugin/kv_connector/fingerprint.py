@@ -1,4 +1,8 @@
-"""Names a model by its weights and by the settings that its KV cache depends on, never by paths."""
+"""The model fingerprint that prefill and decode servers compare before any KV transfer.
+
+It covers the weights and every setting that the KV cache depends on, but never a path. The strings
+built here also name store entries, so a change to their wording splits old servers from new ones.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +19,7 @@ from vllm_piton.kv_transfer.messages import Fingerprint
 from vllm_piton.plugin.config.mindspore_registry import custom_cell_name, is_mindspore
 from vllm_piton.plugin.config.quantization import online_quant_bits, quant_format_of
 
-# Keys that tell where a config came from or how it was saved. `Identity.type` has the dtype in use.
+# Config keys that say where it came from or how it was saved. `Fingerprint.dtype` has the dtype.
 _INCIDENTAL = frozenset(
     {
         "_name_or_path",
@@ -28,7 +32,7 @@ _INCIDENTAL = frozenset(
         "device",
     }
 )
-# vLLM derives these of a drafter from --max-model-len and num_speculative_tokens.
+# In a drafter's config, vLLM derives these from --max-model-len and num_speculative_tokens.
 _SET_FOR_DRAFTER = frozenset({"max_position_embeddings", "num_lookahead_tokens"})
 _MULTIMODAL_OPTIONS = (
     "mm_processor_kwargs",
@@ -46,7 +50,7 @@ def _canonical(value: Any, ignored: frozenset[str]) -> Any:
     if isinstance(value, Mapping):
         return {str(k): _canonical(v, ignored) for k, v in value.items() if k not in ignored}
     if isinstance(value, list | tuple):
-        return [_canonical(each, ignored) for each in value]
+        return [_canonical(item, ignored) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
     if isinstance(value, float) and value.is_integer():
@@ -63,17 +67,17 @@ def _canonical(value: Any, ignored: frozenset[str]) -> Any:
 
 
 def _multimodal_settings(model: ModelConfig) -> list[Any]:
-    """What turns an image into embeddings. A request names an image only by its content."""
+    """Return the settings that turn an image into embeddings, which its hash does not cover."""
     if not (multimodal := model.multimodal_config):
         return []
     options = {name: getattr(multimodal, name, None) for name in _MULTIMODAL_OPTIONS}
     files = [get_hf_file_to_dict(name, model.model, model.revision) for name in _PROCESSOR_FILES]
-    given = {name: x for name, x in _canonical(options, _INCIDENTAL).items() if x}
-    return [given, model.hf_image_processor_config, files]
+    set_options = {name: x for name, x in _canonical(options, _INCIDENTAL).items() if x}
+    return [set_options, model.hf_image_processor_config, files]
 
 
 def _implementation(model: ModelConfig) -> str | None:
-    """The code that computes the model, unless that is vLLM's default for it."""
+    """Name the code that runs the model, or return None if that is vLLM's default for it."""
     if is_mindspore(model):
         return (cell := custom_cell_name(model)) and f"the Cell {cell}"
     if overrides := getattr(model, "model_class_overrides", None):
@@ -84,9 +88,9 @@ def _implementation(model: ModelConfig) -> str | None:
 
 
 def describe_config(model: ModelConfig) -> str:
-    """Name all but the weights: the config after every override, the format and the code.
+    """Return the fingerprint of all but the weights: overridden config, quantization and code.
 
-    Call it before the model is built. Model code edits its config, in some cases by rank.
+    Call it before the model is built, since model code edits its config, in some cases by rank.
     """
     ignored = _INCIDENTAL | _SET_FOR_DRAFTER if model.runner_type == "draft" else _INCIDENTAL
     configs = model.hf_config, model.hf_text_config
@@ -100,8 +104,11 @@ def describe_config(model: ModelConfig) -> str:
     return name
 
 
-def identity_of(config: VllmConfig, model: str, kinds: Sequence[str]) -> Fingerprint:
-    """`model` is `Models.name`, and `kinds` describe the KV cache blocks of each layer."""
-    counts = ((kind, len(list(own))) for kind, own in groupby(sorted(kinds)))
-    layout = "; ".join(f"{count} layers of {kind}" for kind, count in counts)
+def make_fingerprint(config: VllmConfig, model: str, layer_formats: Sequence[str]) -> Fingerprint:
+    """Return an engine's fingerprint.
+
+    `model` is `LoadedModels.fingerprint`, and `layer_formats` describe each layer's KV cache.
+    """
+    counts = ((text, len(list(group))) for text, group in groupby(sorted(layer_formats)))
+    layout = "; ".join(f"{count} layers of {text}" for text, count in counts)
     return Fingerprint(model, str(config.model_config.dtype).removeprefix("torch."), layout)

@@ -1,4 +1,4 @@
-"""The transfer's figures, in vLLM's log and metrics."""
+"""The KV connector's statistics, for vLLM's log and the `vllm:piton_transfer_*` metrics."""
 
 from types import MappingProxyType
 from typing import Any
@@ -10,24 +10,29 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 _COUNTERS = MappingProxyType(
     {
-        "sent_bytes": "Bytes of cache that this server has sent.",
-        "received_bytes": "Bytes of cache that this server has received.",
-        "failures": "Requests whose cache did not arrive.",
-        "expired_leases": "Prompts that were let go before a decode server was done with them.",
+        "sent_bytes": "Bytes of KV cache that this server has sent.",
+        "received_bytes": "Bytes of KV cache that this server has received.",
+        "failures": "Requests whose KV cache could not be loaded.",
+        "expired_leases": "Prompts whose blocks were freed before a decode server released them.",
     }
 )
 _BUCKETS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
 
 
 class TransferStats(KVConnectorStats):
+    """The KV transfer counts and load latencies that have not been reported yet."""
+
     def count(self, name: str, amount: int = 1) -> None:
+        """Add `amount` to the named counter, such as "sent_bytes"."""
         if amount:
             self.data[name] = self.data.get(name, 0) + amount
 
-    def time(self, *seconds: float) -> None:
+    def record_latency(self, *seconds: float) -> None:
+        """Record the latency of successful KV loads."""
         self.data.setdefault("seconds", []).extend(seconds)
 
     def take(self) -> "TransferStats | None":
+        """Return the statistics since the last call, or None if there are none."""
         data, self.data = self.data, {}
         return TransferStats(data) if data else None
 
@@ -53,6 +58,8 @@ class TransferStats(KVConnectorStats):
 
 
 class TransferMetrics(KVConnectorPromMetrics):
+    """Exports `TransferStats` as Prometheus metrics, labelled by engine."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         prefix, labels = "vllm:piton_transfer_", self._labelnames
@@ -63,7 +70,7 @@ class TransferMetrics(KVConnectorPromMetrics):
         histogram: Any = self._histogram_cls
         metrics["seconds"] = histogram(
             name=f"{prefix}seconds",
-            documentation="From asking for a request's cache to having it, prefill included.",
+            documentation="Latency of loading a request's KV cache, with any wait for prefill.",
             labelnames=labels,
             buckets=_BUCKETS,
         )
@@ -73,8 +80,8 @@ class TransferMetrics(KVConnectorPromMetrics):
         }
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        own = self._by_engine[engine_idx]
+        metrics = self._by_engine[engine_idx]
         for name in _COUNTERS:
-            own[name].inc(transfer_stats_data.get(name, 0))
+            metrics[name].inc(transfer_stats_data.get(name, 0))
         for seconds in transfer_stats_data.get("seconds", ()):
-            own["seconds"].observe(seconds)
+            metrics["seconds"].observe(seconds)

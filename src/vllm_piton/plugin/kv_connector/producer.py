@@ -1,6 +1,7 @@
-"""The scheduler's side of a prefill server: which prompts are offered, and for how long.
+"""The KV producer's scheduler logic: which prompts are published for sending, and for how long.
 
-An offer holds its own references to its blocks. So they outlast the request, and a sliding window.
+Each published prompt has a *lease* with its own references to the prompt's KV cache blocks. So the
+blocks outlive their request, and are not freed when a sliding window moves past them.
 """
 
 import time
@@ -13,105 +14,115 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from vllm_piton.kv_transfer.sender import PrefillProgress, PromptInfo
-from vllm_piton.plugin.kv_connector.metadata import Instructions, Report
+from vllm_piton.plugin.kv_connector.metadata import StepMetadata, WorkerReport
 
 
 @dataclass
 class _Lease:
-    offer: PromptInfo
-    # None once it has finished, and the lease runs.
+    prompt: PromptInfo
+    # None once the request has finished. Only then can the lease expire.
     request: Request | None
-    renewed: float = 0
-    tokens: int = 0
-    ranks_done: int = 0
-    # By group, and by their place in the request.
-    held: dict[int, dict[int, KVCacheBlock]] = field(default_factory=lambda: defaultdict(dict))
+    last_renewal: float = 0
+    # How many of the prompt's tokens have been scheduled.
+    num_tokens: int = 0
+    num_ranks_done: int = 0
+    # By KV cache group, and then by index in the block table.
+    blocks: dict[int, dict[int, KVCacheBlock]] = field(default_factory=lambda: defaultdict(dict))
 
 
-class Offering:
+class Producer:
+    """Holds the blocks of published prompts, until consumers release them or their leases end."""
+
     def __init__(
-        self, manager: KVCacheManager, instructions: Instructions, ranks: int, seconds: float
+        self, manager: KVCacheManager, metadata: StepMetadata, num_ranks: int, lease: float
     ) -> None:
-        self._manager, self._instructions = manager, instructions
-        self._ranks, self._seconds = ranks, seconds
+        """Instructions for the workers are collected in `metadata`. `lease` is in seconds."""
+        self._manager, self._metadata = manager, metadata
+        self._num_ranks, self._lease_seconds = num_ranks, lease
         self._leases: dict[str, _Lease] = {}
 
     def __bool__(self) -> bool:
         return bool(self._leases)
 
     @property
-    def frees_blocks_soon(self) -> bool:
+    def has_pending_frees(self) -> bool:
+        """True if a finished request's blocks are still leased, and so will soon be freed."""
         return any(not lease.request for lease in self._leases.values())
 
-    def add(self, request: Request, offer: PromptInfo) -> None:
+    def publish(self, request: Request, prompt: PromptInfo) -> None:
+        """Make a request's prompt available to consumers, from its first computed chunk on."""
         self.withdraw(request.request_id)
-        self._leases[request.request_id] = _Lease(offer, request)
-        self._instructions.offers[request.request_id] = offer
+        self._leases[request.request_id] = _Lease(prompt, request)
+        self._metadata.to_publish[request.request_id] = prompt
 
-    def finish(self, name: str) -> None:
-        if not (lease := self._leases.get(name)):
+    def finish(self, request_id: str) -> None:
+        """Start the lease timer of a finished request, or withdraw an incomplete prompt."""
+        if not (lease := self._leases.get(request_id)):
             return
-        lease.request, lease.renewed = None, time.monotonic()
-        if lease.tokens < lease.offer.num_tokens:
-            self.withdraw(name)
+        lease.request, lease.last_renewal = None, time.monotonic()
+        if lease.num_tokens < lease.prompt.num_tokens:
+            self.withdraw(request_id)
 
-    def preempt(self, name: str) -> None:
-        if (lease := self._leases.get(name)) and lease.request:
-            self._let_go(lease)
-            self._instructions.progress[name] = PrefillProgress()
+    def preempt(self, request_id: str) -> None:
+        """Free a preempted request's leased blocks. Its prompt stays published for the retry."""
+        if (lease := self._leases.get(request_id)) and lease.request:
+            self._free_blocks(lease)
+            self._metadata.progress[request_id] = PrefillProgress()
 
-    def withdraw(self, name: str) -> None:
-        """The ranks hear of it before any step in which the blocks have another owner."""
-        if lease := self._leases.pop(name, None):
-            self._let_go(lease)
-            self._instructions.progress.pop(name, None)
-            if not self._instructions.offers.pop(name, None):
-                self._instructions.withdrawn.append(name)
+    def withdraw(self, request_id: str) -> None:
+        """End a lease and free its blocks. The workers are told before any step reuses them."""
+        if lease := self._leases.pop(request_id, None):
+            self._free_blocks(lease)
+            self._metadata.progress.pop(request_id, None)
+            if not self._metadata.to_publish.pop(request_id, None):
+                self._metadata.to_withdraw.append(request_id)
 
-    def plan(self, scheduled: SchedulerOutput) -> int:
-        """Returns how many leases have run out."""
+    def update_leases(self, scheduler_output: SchedulerOutput) -> int:
+        """Lease the prompt blocks that a step computes, end expired leases, and count the ended."""
         now, expired = time.monotonic(), []
-        for name, lease in self._leases.items():
+        for request_id, lease in self._leases.items():
             if not lease.request:
-                expired += [name] * (now - lease.renewed > self._seconds)
+                expired += [request_id] * (now - lease.last_renewal > self._lease_seconds)
                 continue
-            if (
-                rows := scheduled.num_scheduled_tokens.get(name)
-            ) and lease.tokens < lease.offer.num_tokens:
-                lease.tokens = min(lease.offer.num_tokens, lease.request.num_computed_tokens + rows)
-                self._instructions.progress[name] = self._hold(name, lease)
-        for name in expired:
-            self.withdraw(name)
+            num_scheduled = scheduler_output.num_scheduled_tokens.get(request_id)
+            if num_scheduled and lease.num_tokens < lease.prompt.num_tokens:
+                lease.num_tokens = min(
+                    lease.prompt.num_tokens, lease.request.num_computed_tokens + num_scheduled
+                )
+                self._metadata.progress[request_id] = self._hold_blocks(request_id, lease)
+        for request_id in expired:
+            self.withdraw(request_id)
         return len(expired)
 
-    def hear(self, report: Report) -> None:
-        for name, lease in list(self._leases.items()):
-            if lease.offer.prompt_id in report.wanted:
-                lease.renewed = time.monotonic()
-            lease.ranks_done += report.done[name]
-            if lease.ranks_done >= self._ranks:
-                self.withdraw(name)
+    def update_from_report(self, report: WorkerReport) -> None:
+        """Renew the leases that consumers still use, and end those that all ranks are done with."""
+        for request_id, lease in list(self._leases.items()):
+            if lease.prompt.prompt_id in report.active_prompt_ids:
+                lease.last_renewal = time.monotonic()
+            lease.num_ranks_done += report.num_ranks_done[request_id]
+            if lease.num_ranks_done >= self._num_ranks:
+                self.withdraw(request_id)
 
-    def _hold(self, name: str, lease: _Lease) -> PrefillProgress:
-        """Of a window's blocks, only those that decoding will still see."""
-        tables, firsts, kept = [], [], []
+    def _hold_blocks(self, request_id: str, lease: _Lease) -> PrefillProgress:
+        """Reference the prompt's new blocks: of a sliding window, only those that decode needs."""
+        block_ids, first_cached, first_kept = [], [], []
         managers = self._manager.coordinator.single_type_managers
-        for group, blocks in enumerate(self._manager.get_blocks(name).blocks):
-            span, held = managers[group].block_size, lease.held[group]
-            needed = managers[group].get_num_skipped_tokens(lease.offer.num_tokens) // span
-            places = range(needed, -(-lease.tokens // span))
-            new = {at: blocks[at] for at in places if at not in held and not blocks[at].is_null}
+        for group, blocks in enumerate(self._manager.get_blocks(request_id).blocks):
+            block_size, held = managers[group].block_size, lease.blocks[group]
+            needed = managers[group].get_num_skipped_tokens(lease.prompt.num_tokens) // block_size
+            indices = range(needed, -(-lease.num_tokens // block_size))
+            new = {i: blocks[i] for i in indices if i not in held and not blocks[i].is_null}
             self._manager.block_pool.touch(list(new.values()))
             held |= new
-            tables.append([held.get(at, block).block_id for at, block in enumerate(blocks)])
-            first = next(at for at, block in enumerate(tables[-1]) if block)
-            firsts.append(first * span)
-            kept.append(max(first, needed) * span)
-        return PrefillProgress(tables, lease.tokens, tuple(firsts), tuple(kept))
+            block_ids.append([held.get(i, block).block_id for i, block in enumerate(blocks)])
+            first = next(i for i, block_id in enumerate(block_ids[-1]) if block_id)
+            first_cached.append(first * block_size)
+            first_kept.append(max(first, needed) * block_size)
+        return PrefillProgress(block_ids, lease.num_tokens, tuple(first_cached), tuple(first_kept))
 
-    def _let_go(self, lease: _Lease) -> None:
-        """From the end, so that the start of a prompt stays longest in the prefix cache."""
-        for held in lease.held.values():
+    def _free_blocks(self, lease: _Lease) -> None:
+        # In reverse, so that the start of a prompt stays longest in the prefix cache.
+        for held in lease.blocks.values():
             self._manager.block_pool.free_blocks(list(reversed(held.values())))
-        lease.held.clear()
-        lease.tokens = 0
+        lease.blocks.clear()
+        lease.num_tokens = 0

@@ -1,6 +1,7 @@
-"""Names a request's prompt, in the same way on every server.
+"""Reads a request's `kv_transfer_params`, and derives the id under which its KV cache is sent.
 
-A name follows from the tokens, so a client can ask only for a cache that it could have computed.
+The prompt id is the same on every server. It is a keyed hash of the tokens, so a client can ask
+only for a KV cache that it could have computed itself.
 """
 
 from typing import Any
@@ -12,24 +13,28 @@ from vllm_piton.kv_transfer.sender import PromptInfo
 
 
 def transfer_params(request: Request) -> dict[str, Any]:
-    """They come from a client, and may be anything."""
+    """Return a request's `kv_transfer_params`, or {}. The values are a client's, and unchecked."""
     return request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
 
 
 def transfer_param_str(request: Request, name: str) -> str:
+    """Return one value of a request's `kv_transfer_params`, or "" if it is not a string."""
     return value if isinstance(value := transfer_params(request).get(name), str) else ""
 
 
-def _context_of(request: Request) -> bytes:
-    """What its cache depends on besides its tokens."""
-    asked = request.lora_request
-    adapter = asked and (asked.lora_name, asked.lora_path)
-    images = [(each.identifier, each.mm_position.offset) for each in request.mm_features or ()]
-    return ascii((request.cache_salt, adapter, images)).encode()
+def _hash_salt(request: Request) -> bytes:
+    """Encode all that a request's KV cache depends on besides its token ids."""
+    lora = request.lora_request
+    adapter = lora and (lora.lora_name, lora.lora_path)
+    mm_inputs = [(mm.identifier, mm.mm_position.offset) for mm in request.mm_features or ()]
+    return ascii((request.cache_salt, adapter, mm_inputs)).encode()
 
 
-def without_last_token(hash_block_size: int, lookahead: int, request: Request) -> None:
-    """A state cannot go back a token, so the prefill server stops where decode begins."""
+def drop_last_prompt_token(hash_block_size: int, lookahead: int, request: Request) -> None:
+    """Shorten a producer's request in place, so that its prefill stops where decode begins.
+
+    The consumer computes the last prompt token itself, and an SSM state cannot go back a token.
+    """
     assert request.prompt_token_ids
     request.prompt_token_ids = request.prompt_token_ids[:-1]
     del request._all_token_ids[-1]
@@ -38,9 +43,10 @@ def without_last_token(hash_block_size: int, lookahead: int, request: Request) -
     request.truncate_block_hashes(hash_block_size, lookahead)
 
 
-def prompt_of(request: Request, secret: Secret, segment: int) -> PromptInfo | None:
-    if not (tokens := (request.prompt_token_ids or [])[:-1]):
+def prompt_info_of(request: Request, secret: Secret, segment_size: int) -> PromptInfo | None:
+    """Hash a request's prompt, less its last token. Returns None if that leaves no token ids."""
+    if not (token_ids := (request.prompt_token_ids or [])[:-1]):
         return None
-    digests = secret.prefix_hashes(tokens, segment, _context_of(request))
-    key = secret.derive_key(digests[-1], ascii(transfer_param_str(request, "transfer_id")).encode())
-    return PromptInfo(key, len(tokens), digests)
+    hashes = secret.prefix_hashes(token_ids, segment_size, _hash_salt(request))
+    transfer_id = ascii(transfer_param_str(request, "transfer_id")).encode()
+    return PromptInfo(secret.derive_key(hashes[-1], transfer_id), len(token_ids), hashes)

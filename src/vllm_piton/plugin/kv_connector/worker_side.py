@@ -1,4 +1,4 @@
-"""The connector as a rank sees it."""
+"""The KV connector's worker side: runs one rank's `KVSender`, `KVReceiver` and transport."""
 
 import time
 from collections import Counter
@@ -7,75 +7,88 @@ from msgspec.structs import replace
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from vllm_piton.kv_transfer.messages import Card, Directory
+from vllm_piton.kv_transfer.messages import Directory, EngineToken
 from vllm_piton.kv_transfer.receiver import KVReceiver
 from vllm_piton.kv_transfer.sender import KVSender
 from vllm_piton.kv_transfer.transport import Transport, transport_class
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.kv_connector.cache_layout import Site
-from vllm_piton.plugin.kv_connector.metadata import Engine, Instructions, Report
+from vllm_piton.plugin.kv_connector.cache_layout import CacheLayout
+from vllm_piton.plugin.kv_connector.metadata import HandshakeMetadata, StepMetadata, WorkerReport
 from vllm_piton.plugin.kv_connector.metrics import TransferStats
 
-# For writing what has come: this share of a step's time, so that running streams hardly slow down.
-_SHARE_OF_A_STEP, _LEAST_SECONDS = 0.5, 0.003
+# Writing received KV chunks may take this share of a step's time, so that decodes hardly slow down.
+_WRITE_SHARE, _MIN_WRITE_SECONDS = 0.5, 0.003
 
 
-class RankSide:
-    def __init__(self, config: KVTransferConfig, site: Site, stats: TransferStats) -> None:
-        self._site, self._stats, station = site, stats, site.station(config)
-        settings, holding = station.settings, site.cache.rank_info
-        self._transport: Transport = transport_class(settings.transport)(station)
-        self._outbox = KVSender(site.cache, settings.lease, counts_releases=site.rank == 0)
-        self._inbox = KVReceiver(site.cache, self._transport, settings.timeout)
+class WorkerSide:
+    """Carries out the scheduler's `StepMetadata` on one rank. All ranks build theirs together."""
+
+    def __init__(self, config: KVTransferConfig, layout: CacheLayout, stats: TransferStats) -> None:
+        self._layout, self._stats, endpoint = layout, stats, layout.endpoint(config)
+        settings, rank_info = endpoint.settings, layout.kv_cache.rank_info
+        self._transport: Transport = transport_class(settings.transport)(endpoint)
+        self._sender = KVSender(layout.kv_cache, settings.lease, counts_releases=layout.rank == 0)
+        self._receiver = KVReceiver(layout.kv_cache, self._transport, settings.timeout)
         if config.is_kv_producer:
-            holding = replace(holding, address=self._transport.listen(self._outbox))
-        directory, card = Directory(site.identity, site.peers.all_gather_object(holding)), None
+            rank_info = replace(rank_info, address=self._transport.listen(self._sender))
+        directory = Directory(layout.fingerprint, layout.peers.all_gather_object(rank_info))
+        engine_token = None
         if config.is_kv_producer:
             self._transport.serve(directory)
-            card = station.secret.seal_engine_token(
-                Card(settings.transport, directory.ranks[0].address)
+            engine_token = endpoint.secret.seal_engine_token(
+                EngineToken(settings.transport, directory.ranks[0].address)
             )
-        self.engine = Engine(directory, site.reaches, site.segment, card)
-        self._began = 0.0
+        self.handshake_metadata = HandshakeMetadata(
+            directory, layout.window_reaches, layout.segment_size, engine_token
+        )
+        self._step_began = 0.0
         self._causes: dict[str, str] = {}
 
-    def begin_step(self, given: Instructions) -> None:
-        for name in given.withdrawn:
-            self._outbox.withdraw(name)
-        for name, offer in given.offers.items():
-            self._outbox.publish(name, offer, self._transport.demand_for(offer))
-        self._outbox.begin_step(given.progress, given.has_tokens)
-        for name, order in given.orders.items():
-            self._inbox.start(name, order)
-        for name in given.cancelled:
-            self._inbox.cancel(name)
-        for card, news in given.news if self._site.rank == 0 else ():
-            self._transport.tell(card, news)
-        self._began = time.monotonic()
+    def begin_step(self, metadata: StepMetadata) -> None:
+        """Publish and withdraw prompts, start and cancel loads, and notify producers."""
+        for request_id in metadata.to_withdraw:
+            self._sender.withdraw(request_id)
+        for request_id, prompt in metadata.to_publish.items():
+            self._sender.publish(request_id, prompt, self._transport.push(prompt))
+        self._sender.begin_step(metadata.progress, metadata.has_tokens)
+        for request_id, request in metadata.to_recv.items():
+            self._receiver.start(request_id, request)
+        for request_id in metadata.to_cancel:
+            self._receiver.cancel(request_id)
+        for engine_token, message in metadata.notifications if self._layout.rank == 0 else ():
+            self._transport.notify(engine_token, message)
+        self._step_began = time.monotonic()
 
-    def layer_written(self, name: str) -> None:
-        self._outbox.layer_written(self._site.numbers[name])
+    def layer_written(self, layer_name: str) -> None:
+        """Tell the sender that this layer's KV cache is written, so that it can be sent."""
+        self._sender.layer_written(self._layout.layer_indices[layer_name])
 
     def end_step(self) -> None:
-        share = _SHARE_OF_A_STEP * (time.monotonic() - self._began)
-        self._outbox.end_step()
-        self._inbox.write_chunks(max(share, _LEAST_SECONDS))
+        """Queue the step's remaining KV chunks, and write received ones for a limited time."""
+        seconds = _WRITE_SHARE * (time.monotonic() - self._step_began)
+        self._sender.end_step()
+        self._receiver.write_chunks(max(seconds, _MIN_WRITE_SECONDS))
 
-    def results(self) -> KVConnectorTransferResults:
-        outcomes = self._inbox.take_finished()
-        self._causes = {name: cause for name, cause in outcomes.items() if cause}
-        for name, cause in self._causes.items():
-            logger.warning("The cache of request %r did not arrive: %s.", name, cause)
-        return KVConnectorTransferResults(set(), set(outcomes), set(self._causes))
+    def take_results(self) -> KVConnectorTransferResults:
+        """Return the loads that have finished or failed since the last call, and log failures."""
+        finished = self._receiver.take_finished()
+        self._causes = {request_id: cause for request_id, cause in finished.items() if cause}
+        for request_id, cause in self._causes.items():
+            logger.warning("The KV cache of request %r did not arrive: %s.", request_id, cause)
+        return KVConnectorTransferResults(set(), set(finished), set(self._causes))
 
-    def report(self) -> Report | None:
-        done, (wanted, sent) = self._outbox.take_done(), self._outbox.take_traffic()
-        self._stats.count("sent_bytes", sent)
-        self._stats.count("received_bytes", self._inbox.take_bytes())
+    def take_report(self) -> WorkerReport | None:
+        """Return this step's report for the scheduler, or None. Call it after `take_results`."""
+        done, (active_ids, sent_bytes) = self._sender.take_done(), self._sender.take_traffic()
+        self._stats.count("sent_bytes", sent_bytes)
+        self._stats.count("received_bytes", self._receiver.take_received_bytes())
         return (
-            Report(Counter(done), wanted, self._causes) if done or wanted or self._causes else None
+            WorkerReport(Counter(done), active_ids, self._causes)
+            if done or active_ids or self._causes
+            else None
         )
 
     def close(self) -> None:
-        self._inbox.close()
+        """Cancel all loads, and close the transport."""
+        self._receiver.close()
         self._transport.close()
