@@ -46,12 +46,27 @@ def test_the_caps_hold(monkeypatch):
 
 KEY, PART, WHOLE = bytes(32), m.KVSlice(3, 0, 1, 32, 34), (0, 1, 1)
 DIRECTORY = m.Directory(m.Fingerprint("a", "b", "c"), [m.RankInfo(WHOLE, {0: (0, 1)})])
-STANDING = m.Standing(1, 1, True, frozenset([KEY]))
+STANDING = m.ProducerStatus(1, 1, True, frozenset([KEY]))
 MESSAGES = [
-    *(m.Card("tcp", ("127.0.0.1", 1)), m.Challenge(KEY), m.Hello(KEY, DIRECTORY.identity)),
-    *(DIRECTORY, m.Want(KEY, [PART], WHOLE, True), m.Release(KEY, False), m.Renewal([KEY])),
-    *(m.Parcel(PART, [WHOLE]), m.Parked("a", 1, 2, KEY), m.Taken(), m.Pending(), m.End()),
-    *(m.Refusal("a"), STANDING, m.Beat(1, DIRECTORY, STANDING)),
+    *(
+        m.EngineToken("tcp", ("127.0.0.1", 1)),
+        m.Challenge(KEY),
+        m.Hello(KEY, DIRECTORY.fingerprint),
+    ),
+    *(
+        DIRECTORY,
+        m.ReadRequest(KEY, [PART], WHOLE, True),
+        m.Release(KEY, False),
+        m.LeaseRenewal([KEY]),
+    ),
+    *(
+        m.KVChunk(PART, [WHOLE]),
+        m.BufferedChunk("a", 1, 2, KEY),
+        m.ChunkAck(),
+        m.Pending(),
+        m.End(),
+    ),
+    *(m.Refusal("a"), STANDING, m.Heartbeat(1, DIRECTORY, STANDING)),
 ]
 BODIES = [msgspec.msgpack.encode(each) for each in MESSAGES]
 
