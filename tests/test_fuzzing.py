@@ -1,4 +1,4 @@
-"""Whatever a parser of Piton's is given, it reads or refuses by name, within its caps."""
+"""Fuzzes Piton's parsers: each accepts its input or raises its own error, within limits."""
 
 import json
 import re
@@ -36,7 +36,7 @@ from vllm_piton.quant.modelslim import DESCRIPTION_FILE, ModelSlim
 from vllm_piton.settings import Settings, parse_settings
 
 
-def test_the_caps_hold(monkeypatch):
+def test_the_memory_and_time_limits_work(monkeypatch):
     with pytest.raises(MemoryError), capped():
         bytes(2 * fuzzing.BYTES)
     monkeypatch.setattr(fuzzing, "SECONDS", 0.05)
@@ -68,7 +68,7 @@ MESSAGES = [
     ),
     *(m.Refusal("a"), STANDING, m.Heartbeat(1, DIRECTORY, STANDING)),
 ]
-BODIES = [msgspec.msgpack.encode(each) for each in MESSAGES]
+BODIES = [msgspec.msgpack.encode(message) for message in MESSAGES]
 
 
 def test_every_kind_of_message_is_fuzzed():
@@ -80,27 +80,27 @@ def test_every_kind_of_message_is_fuzzed():
 @example(b"\xdd\xff\xff\xff\xff")
 @example(b"\x82\xa4type\xa7Renewal\xa4keys\xdd\x7f\xff\xff\xff")
 @example(b"\x82\xa4type\xa3End\xa1x" + b"\x91" * 1_000_000)
-def test_a_message_under_the_right_key(body):
+def test_corrupt_kv_transfer_messages_under_a_valid_key(body):
     data = encrypt_frame(KEY, body)
     with capped(TransferError):
         frame = wire.decode(KEY, data)
         assert wire.decode(KEY, wire.encode(KEY, frame)) == frame
 
 
-FRAME, CARD = (
+FRAME, ENGINE_TOKEN = (
     wire.encode(KEY, wire.Frame(MESSAGES[7], b"payload")),
     Secret(KEY).seal_engine_token(MESSAGES[0]),
 )
 
 
 @many
-@given(spoiled_bytes(FRAME), spoiled_bytes(CARD.encode()))
-def test_a_frame_and_a_card(frame, card):
+@given(spoiled_bytes(FRAME), spoiled_bytes(ENGINE_TOKEN.encode()))
+def test_corrupt_frames_and_engine_tokens(frame, engine_token):
     with capped(TransferError):
         wire.decode(KEY, frame)
         assert frame == FRAME
     with capped(TransferError):
-        assert Secret(KEY).open_engine_token(card.decode("latin-1"), "tcp") == MESSAGES[0]
+        assert Secret(KEY).open_engine_token(engine_token.decode("latin-1"), "tcp") == MESSAGES[0]
 
 
 SETTINGS = Settings(layer_sharding=["o_proj"], hccl_buffer_megabytes={"tensor": 1}).model_dump()
@@ -108,21 +108,21 @@ SETTINGS = Settings(layer_sharding=["o_proj"], hccl_buffer_megabytes={"tensor": 
 
 @many
 @given(spoiled(SETTINGS) | values, spoiled(TransferSettings().model_dump()))
-def test_settings(own, of_transfer):
+def test_corrupt_settings(options, transfer_options):
     with capped(StartupError):
-        parse_settings(own)
+        parse_settings(options)
     with capped(StartupError):
-        parse_transfer_settings(of_transfer)
+        parse_transfer_settings(transfer_options)
 
 
 @many
 @given(spoiled(ExtractionSettings().model_dump()))
-def test_the_settings_of_extraction(extra):
+def test_corrupt_hidden_states_connector_settings(extra):
     with capped(StartupError):
         parse_extraction_settings(extra)
 
 
-def test_the_parts_of_a_multi_connector(tiny):
+def test_corrupt_multi_connector_settings(tiny):
     config = EngineArgs(tiny("llama")).create_engine_config()
     part = {"kv_connector": "PitonConnector", "kv_role": "kv_both"}
     extra = {"transport": "tcp", "prefill": {"tp_size": 1}}
@@ -130,9 +130,9 @@ def test_the_parts_of_a_multi_connector(tiny):
     @many
     @given(spoiled({"connectors": [part | {"kv_connector_extra_config": extra}]}))
     @example({"connectors": [part | {"kv_connector_extra_config": 5}]})
-    def check(own):
+    def check(options):
         config.kv_transfer_config = KVTransferConfig("MultiConnector", kv_role="kv_both")
-        config.kv_transfer_config.kv_connector_extra_config = deepcopy(own)
+        config.kv_transfer_config.kv_connector_extra_config = deepcopy(options)
         with capped(StartupError):
             configure_kv_transfer(config)
 
@@ -141,7 +141,7 @@ def test_the_parts_of_a_multi_connector(tiny):
 
 @given(st.text(st.characters(codec="utf-8", min_codepoint=1)))
 @example("9" * 5000)
-def test_a_variable(value):
+def test_arbitrary_environment_variable_values(value):
     with pytest.MonkeyPatch.context() as patch, capped(StartupError):
         patch.setenv("VLLM_ASCEND_ENABLE_NZ", value)
         parse_settings({})
@@ -151,7 +151,7 @@ def test_a_variable(value):
 @given(spoiled_bytes(b'{"prompt": ["a", 1e3], "echo": true, "kv_transfer_params": {"a": null}}'))
 @example(b"[" * 1_000_000)
 @example(b'{"a": ' + b"9" * 100_000 + b"}")
-def test_json(content):
+def test_corrupt_json(content):
     with capped(StartupError):
         parse_json(content, "file")
     with capped(ValueError):
@@ -170,13 +170,13 @@ def test_json(content):
         "gptq-w4-asym-actorder-qwen2",
     ],
 )
-def test_the_description_of_a_quantized_checkpoint(case):
+def test_corrupt_quantization_configs(case):
     folder = Path(quantized_checkpoint(case))
     name = "model.layers.0.mlp.down_proj"
     module = Checkpoint(folder.glob("*.safetensors")).modules[name]
     if case.startswith("modelslim"):
         whole, read = json.loads((folder / DESCRIPTION_FILE).read_text()), ModelSlim
-        valid = {x: own for x, own in whole.items() if x.startswith(name) or "." not in x}
+        valid = {key: x for key, x in whole.items() if key.startswith(name) or "." not in key}
     else:
         valid = json.loads((folder / "config.json").read_text())["quantization_config"]
         valid, read = valid | {"dynamic": {"+:.*mlp": {"bits": 4}}}, format_from_config
@@ -207,9 +207,9 @@ def _with_header(header):
 @given(spoiled(json.loads(_FILE[8:_END])).map(_with_header) | spoiled_bytes(_FILE))
 @example(_with_header({"a.b": {"dtype": "I8", "shape": ["a", 10**9], "data_offsets": [0, 1]}}))
 @example(_with_header({"a.b": {"dtype": "I8", "shape": [999], "data_offsets": [-999, 0]}}))
-def test_the_header_of_a_checkpoint(tmp_path, content):
+def test_corrupt_safetensors_headers(tmp_path, content):
     (file := tmp_path / "model.safetensors").write_bytes(content)
     with capped(StartupError):
         for module in Checkpoint([file]).modules.values():
-            for part, entry in module.parts.items():
-                module.read_floats(part, entry.shape)
+            for part, info in module.parts.items():
+                module.read_floats(part, info.shape)

@@ -1,3 +1,5 @@
+"""The error of the online int8 and int4 weight quantizers."""
+
 from functools import partial
 
 import pytest
@@ -29,7 +31,7 @@ def test_int4_is_closer_than_rounding_each_groups_peak_to_minus_eight():
         (partial(online.quantize_weight, bits=4), 1e-2),
     ],
 )
-def test_rows_of_zeros_and_any_depth_survive(quantize, bound):
+def test_zero_rows_and_an_odd_k_are_quantized_accurately(quantize, bound):
     weight = torch.randn(40, 77, generator=torch.Generator())
     weight[3] = 0
     restored = quantize(weight).dequantized()
@@ -37,7 +39,7 @@ def test_rows_of_zeros_and_any_depth_survive(quantize, bound):
     assert squared_error(weight, restored) < bound
 
 
-def test_an_lm_head_survives_a_huge_activation_whose_weights_hardly_differ():
+def test_the_lm_head_tolerates_a_massive_activation_on_near_constant_weights():
     generator = torch.Generator()
     weight, x = torch.randn(500, 200, generator=generator), torch.randn(9, 200, generator=generator)
     weight[:, 7], x[:, 7] = weight[:, 7] / 200 - 2, 500
@@ -48,13 +50,13 @@ def test_an_lm_head_survives_a_huge_activation_whose_weights_hardly_differ():
 def test_an_lm_head_is_the_same_whether_its_padding_comes_with_it_or_after_it():
     weight = torch.randn(700, 200, generator=torch.Generator()) + 1
     weight[690:] = 0
-    pieces = list(map(online.LmHeadQuantizer(), weight.split(690)))
-    assert pieces[0].can_concat_with(pieces[1])
+    shards = list(map(online.LmHeadQuantizer(), weight.split(690)))
+    assert shards[0].can_concat_with(shards[1])
     whole = online.LmHeadQuantizer()(weight)
-    assert torch.equal(concat_matrices(pieces).dequantized(), whole.dequantized())
+    assert torch.equal(concat_matrices(shards).dequantized(), whole.dequantized())
 
 
 @pytest.mark.parametrize("value", [0.0, 0.3])
-def test_an_lm_head_of_equal_rows_survives(value):
+def test_an_lm_head_of_equal_rows_is_restored(value):
     weight = torch.full((5, 40), value)
     torch.testing.assert_close(online.LmHeadQuantizer()(weight).dequantized(), weight)

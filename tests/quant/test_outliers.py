@@ -1,4 +1,4 @@
-"""Rounding inputs to int8 beside massive activations, with `--quantization int8` and `int4`."""
+"""Activation quantization next to massive activations, with `--quantization int8` and `int4`."""
 
 from functools import cache
 
@@ -13,7 +13,7 @@ from vllm_piton.devices.cpu._native import PANEL
 from vllm_piton.devices.cpu.quantized import is_quantized
 
 full = pytest.mark.full
-# llama.cpp's on the same texts, as `python -m benchmarks.outliers` measures them.
+# llama.cpp's errors on the same texts, as `python -m benchmarks.outliers` measures them.
 Q8_0 = {
     "GPT-2": outliers.Errors(0.0370, 0.0380, 0.686, 2.37),
     "SmolLM2-135M": outliers.Errors(0.0117, 0.00307, 0.162, 0.721),
@@ -36,7 +36,7 @@ def errors_in_int8(name, dtype):
     [("GPT-2", "auto"), *(pytest.param(name, "float32", marks=full) for name in Q8_0)],
 )
 def test_int8_is_no_worse_than_q8_0_at_the_worst_position(name, dtype):
-    """llama.cpp's activations are float32. bfloat16 alone exceeds its worst on SmolLM2-135M."""
+    """llama.cpp's activations are float32. On SmolLM2-135M, bfloat16 alone exceeds its worst KL."""
     errors = errors_in_int8(name, dtype)
     assert errors.perplexity_rise <= 0.02, errors
     assert errors.mean_kl <= Q8_0[name].mean_kl, errors
@@ -67,7 +67,7 @@ def test_int8_raises_perplexity_little_in_the_default_dtype(name):
 
 
 def quantized_matrices(llm):
-    """Each as (name, packed, depth). A stack of experts is read as one tall matrix."""
+    """Yield (name, packed weight, K). A stack of experts is read as one tall matrix."""
     for name, layer in worker_of(llm).model.named_modules():
         method = getattr(layer, "quant_method", None)
         for weight in filter(is_quantized, getattr(method, "weights", ())):
@@ -86,19 +86,19 @@ def as_q8_0(x):
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_no_layer_loses_the_values_beside_a_massive_activation(tiny, quantization):
-    """A product with the massive value alone is taken off, which leaves the rounding of inputs."""
+    """Subtracting the GEMM of the massive value alone leaves the activation quantization error."""
     kinds = set()
     with engine(tiny("qwen3_moe"), quantization=quantization) as llm:
-        for name, weight, depth in quantized_matrices(llm):
-            # Each row has its massive value at another input.
-            massive, small = 500 * torch.eye(depth), normal(torch.Generator(), depth, depth)
-            rows = torch.cat([massive + small, massive, small])
-            columns = len(weight[0]) * PANEL
-            out = run_on(cpu(), ops.linear, rows, weight, None, columns, torch.float32)
+        for name, weight, k in quantized_matrices(llm):
+            # Each token has its massive activation in a different channel.
+            massive, small = 500 * torch.eye(k), normal(torch.Generator(), k, k)
+            x = torch.cat([massive + small, massive, small])
+            n = len(weight[0]) * PANEL
+            out = run_on(cpu(), ops.linear, x, weight, None, n, torch.float32)
             together, of_massive, of_small = out.chunk(3)
             lost = (together - of_massive - of_small).norm() / of_small.norm()
             lost_by_q8_0 = (as_q8_0(massive + small) - massive - small).norm() / small.norm()
-            # int4 layers round as Q8_0 does, so only the draw of the weights sets them apart.
+            # int4 layers round as Q8_0 does, so only the random weights set them apart.
             is_int4 = quantization == "int4" and name != "lm_head"
             assert lost < lost_by_q8_0 * (1.1 if is_int4 else 0.5), name
             kinds.add(name.rpartition(".")[2])

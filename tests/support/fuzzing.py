@@ -1,4 +1,4 @@
-"""Spoils valid inputs, and caps what a parser may spend on one."""
+"""Hypothesis strategies that corrupt valid inputs, and resource limits for fuzzing parsers."""
 
 import resource
 import signal
@@ -10,11 +10,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 BYTES, SECONDS = 256 << 20, 2
-# An example is cheap here.
+# Examples are cheap for parsers, so run more of them.
 many = settings(max_examples=8 * settings().max_examples)
 
 
 class OutOfTimeError(BaseException):
+    """Raised in code that exceeds the CPU time limit of `capped`."""
+
     pass
 
 
@@ -24,7 +26,7 @@ def _interrupt(*_):
 
 @contextmanager
 def capped(*refusals):
-    """Any other exception than these is a fault. The time is the processor's, not the clock's."""
+    """Limit the body's memory and CPU time, and suppress the expected exceptions `refusals`."""
     limits = resource.getrlimit(resource.RLIMIT_AS)
     handler = signal.signal(signal.SIGVTALRM, _interrupt)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + BYTES, limits[1]))
@@ -38,15 +40,15 @@ def capped(*refusals):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
-_EDGES = -1, 0, 1, 7, 32, 2**31 - 1, 2**31, 10**9, 2**63, 10**30, -(2**63)
+_EDGE_INTEGERS = -1, 0, 1, 7, 32, 2**31 - 1, 2**31, 10**9, 2**63, 10**30, -(2**63)
 _PATTERNS = "(", "(.|.)*!", "(.*)*!", "((a{999}){999}){999}", "(" * 5000, "\\N{", "(?i", "[z-a]"
 values = st.recursive(
     st.none()
     | st.booleans()
-    | st.sampled_from(_EDGES)
+    | st.sampled_from(_EDGE_INTEGERS)
     | st.floats()
     | st.text(max_size=8)
-    | st.sampled_from([kind + each for kind in ("re:", "+:") for each in _PATTERNS]),
+    | st.sampled_from([kind + pattern for kind in ("re:", "+:") for pattern in _PATTERNS]),
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=8), inner, max_size=2)
     ),
@@ -54,36 +56,37 @@ values = st.recursive(
 )
 
 
-def _places(tree):
+def _positions(tree):
     keys = tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
     for key in keys:
         yield tree, key
-        yield from _places(tree[key])
+        yield from _positions(tree[key])
 
 
 @st.composite
 def spoiled(draw, tree, others=values):
-    """A copy of nested lists and dictionaries, with a few parts replaced, renamed or gone."""
+    """Draw a copy of nested lists and dicts with a few items replaced, renamed or deleted."""
     tree = deepcopy(tree)
     for _ in range(draw(st.integers(1, 3))):
-        if not (places := list(_places(tree))):
+        if not (positions := list(_positions(tree))):
             break
-        holder, key = places[draw(st.integers(0, len(places) - 1))]
-        old = holder[key]
+        container, key = positions[draw(st.integers(0, len(positions) - 1))]
+        old = container[key]
         if type(old) is int and draw(st.booleans()):
-            holder[key] = draw(st.sampled_from(_EDGES))
+            container[key] = draw(st.sampled_from(_EDGE_INTEGERS))
         elif draw(st.integers(0, 3)):
-            holder[key] = draw(others)
+            container[key] = draw(others)
         else:
-            del holder[key]
-            if isinstance(holder, dict) and isinstance(name := draw(others), str):
-                holder[name] = old
+            del container[key]
+            if isinstance(container, dict) and isinstance(name := draw(others), str):
+                container[name] = old
     return tree
 
 
 @st.composite
 def spoiled_bytes(draw, data):
+    """Draw a copy of `data` with a few short runs of bytes inserted, replaced or deleted."""
     for _ in range(draw(st.integers(1, 3))):
-        at, gone = draw(st.integers(0, len(data))), draw(st.integers(0, 4))
-        data = data[:at] + draw(st.binary(max_size=6)) + data[at + gone :]
+        offset, num_deleted = draw(st.integers(0, len(data))), draw(st.integers(0, 4))
+        data = data[:offset] + draw(st.binary(max_size=6)) + data[offset + num_deleted :]
     return data

@@ -1,1 +1,5 @@
-"""Checkpoint formats, each decoded to one device-neutral weight type."""
+"""Checkpoint files and quantization formats: AWQ, GPTQ, FP8, compressed-tensors and ModelSlim.
+
+Every format is decoded to the device-neutral `QuantizedMatrix`. Shapes use GEMM terms: a weight is
+[N, K], with N output channels and K input channels.
+"""

@@ -1,4 +1,8 @@
-"""AWQ, in its GEMM layout: the matrix is transposed, with eight columns in a word."""
+"""Loads AWQ checkpoints in AutoAWQ's GEMM layout: 4-bit weights with group scales and zero points.
+
+`qweight` is int32 [K, N / 8] and `qzeros` is int32 [num_groups, N / 8], with eight output channels
+in each word. `scales` is [num_groups, N].
+"""
 
 from typing import Annotated, Literal
 
@@ -16,36 +20,39 @@ from vllm_piton.quant.format import (
 )
 from vllm_piton.quant.matrix import QuantizedMatrix
 
-# The field of a word that holds each of its columns.
-_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)
+# The nibble that holds each of a word's eight output channels.
+_NIBBLE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 class Config(BaseModel):
+    """The supported values of an AWQ `quantization_config`."""
+
     bits: Literal[4] = Field(default=4, validation_alias=AliasChoices("bits", "w_bit"))
     group_size: int = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
     version: Annotated[Literal["gemm"], BeforeValidator(lambda name: str(name).lower())] = "gemm"
 
 
 class Awq(CheckpointFormat):
+    """Decodes AWQ weights (`quant_method: awq`)."""
+
     marker_tensors = ("qweight", "qzeros")
 
     def __init__(self, config: Config) -> None:
-        self._group = config.group_size
+        self._group_size = config.group_size
 
     def shape(self, module: StoredModule) -> tuple[int, int]:
-        depth, words = module.matrix_shape("qweight")
-        return 8 * words, depth
+        k, num_words = module.matrix_shape("qweight")
+        return 8 * num_words, k
 
     def decode(self, module: StoredModule) -> QuantizedMatrix:
-        columns, depth = self.shape(module)
-        group = checked_group_size(module, "scales", self._group, depth)
-        groups = -(-depth // group)
+        n, k = self.shape(module)
+        group_size = checked_group_size(module, "scales", self._group_size, k)
+        num_groups = -(-k // group_size)
 
-        def fields(part: str, rows: int) -> Tensor:
-            words = module.read(part, (torch.int32,), (rows, columns // 8))
-            return to_signed(unpack_bits(words, 4, _FIELDS), 4).T
+        def read_int4(part: str, num_rows: int) -> Tensor:
+            words = module.read(part, (torch.int32,), (num_rows, n // 8))
+            return to_signed(unpack_bits(words, 4, _NIBBLE_ORDER), 4).T
 
-        scales, zeros = module.read_floats("scales", (groups, columns)).T, fields("qzeros", groups)
-        return QuantizedMatrix(
-            fields("qweight", depth), scales, 4, group, zeros=nonzero_or_none(zeros)
-        )
+        scales = module.read_floats("scales", (num_groups, n)).T
+        zeros = nonzero_or_none(read_int4("qzeros", num_groups))
+        return QuantizedMatrix(read_int4("qweight", k), scales, 4, group_size, zeros=zeros)

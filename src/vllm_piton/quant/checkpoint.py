@@ -1,51 +1,32 @@
-"""A checkpoint's files, read so that each fault names its file and its tensor."""
+"""A checkpoint's tensors across its shards, grouped by module, with checked reads.
+
+Every error names the file and the tensor.
+"""
 
 import json
-import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
 from vllm_piton.errors import StartupError
-
-_DTYPES = MappingProxyType(
-    {
-        "F64": torch.float64,
-        "F32": torch.float32,
-        "F16": torch.float16,
-        "BF16": torch.bfloat16,
-        "F8_E4M3": torch.float8_e4m3fn,
-        "F8_E5M2": torch.float8_e5m2,
-        "F8_E8M0": torch.float8_e8m0fnu,
-        "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-        "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-        "C64": torch.complex64,
-        "I64": torch.int64,
-        "I32": torch.int32,
-        "I16": torch.int16,
-        "I8": torch.int8,
-        "U64": torch.uint64,
-        "U32": torch.uint32,
-        "U16": torch.uint16,
-        "U8": torch.uint8,
-        "BOOL": torch.bool,
-    }
+from vllm_piton.quant.safetensors_reader import (
+    DOWNLOAD_AGAIN,
+    DTYPES,
+    SafetensorsReader,
+    TensorInfo,
 )
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_REAL = frozenset(dtype for dtype in _DTYPES.values() if not dtype.is_complex)
-# As safetensors has it.
-_LONGEST_HEADER = 100_000_000
-_AGAIN = "Download the checkpoint again, or check that its config.json belongs to it."
+_REAL_DTYPES = frozenset(dtype for dtype in DTYPES.values() if not dtype.is_complex)
 
 
 def parse_json(content: bytes, file: object) -> dict[str, Any]:
-    """In any encoding that an editor saves, with or without a byte-order mark."""
+    """Parse a JSON object in UTF-8, -16 or -32, with or without a BOM. Errors name `file`."""
     try:
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -55,64 +36,8 @@ def parse_json(content: bytes, file: object) -> dict[str, Any]:
     return parsed
 
 
-class TensorInfo(NamedTuple):
-    file: Path
-    dtype: torch.dtype | None  # None for one that no format here uses.
-    shape: tuple[int, ...]
-    start: int
-    end: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.end - self.start
-
-    @staticmethod
-    def from_header(
-        file: Path, dtype: str, shape: Sequence[int], start: int, end: int
-    ) -> "TensorInfo":
-        """`dtype` is a name that safetensors uses."""
-        return TensorInfo(file, _DTYPES.get(dtype), tuple(shape), start, end)
-
-
-_Size = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class _Stated(msgspec.Struct):
-    dtype: str
-    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
-    data_offsets: tuple[_Size, _Size]
-
-
-def _entries(file: Path) -> Iterator[tuple[str, TensorInfo]]:
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        start = 8 + int.from_bytes(stream.read(8), "little")
-        if start > min(size, _LONGEST_HEADER):
-            raise StartupError(
-                f"{file} is cut short within its header, or is no safetensors file (it has "
-                f"{size} bytes). Download it again."
-            )
-        header = parse_json(stream.read(start - 8), f"The header of {file}")
-    header.pop("__metadata__", None)
-    try:
-        stated = msgspec.convert(header, dict[str, _Stated])
-        for name, own in sorted(stated.items(), key=lambda item: item[1].data_offsets):
-            begin, end = (start + offset for offset in own.data_offsets)
-            entry = TensorInfo.from_header(file, own.dtype, own.shape, begin, end)
-            if end > size:
-                raise StartupError(
-                    f"{file} is cut short: it has {size} bytes, but the tensor {name} ends at "
-                    f"byte {end}. Download it again."
-                )
-            if entry.dtype and math.prod(entry.shape) * entry.dtype.itemsize != end - begin:
-                raise ValueError(f"the bytes of {name} do not match its shape")
-            yield name, entry
-    except (msgspec.ValidationError, ValueError) as error:
-        raise StartupError(f"The header of {file} is damaged: {error}. {_AGAIN}") from None
-
-
 def read_index(index: Path | None) -> dict[str, Path]:
-    """Return the file of each tensor, or nothing if there is no such index."""
+    """Return each tensor's shard from a `*.index.json` file, or {} if there is no such file."""
     if not (index and index.is_file()):
         return {}
     weight_map = parse_json(index.read_bytes(), index).get("weight_map")
@@ -123,6 +48,7 @@ def read_index(index: Path | None) -> dict[str, Path]:
 
 
 def files_in_index(index: Mapping[str, Path]) -> list[Path]:
+    """Return the shards in a result of `read_index`, sorted. Raise if one is missing."""
     files = {file: tensor for tensor, file in index.items()}
     for file, tensor in files.items():
         if not file.is_file():
@@ -136,94 +62,111 @@ def files_in_index(index: Mapping[str, Path]) -> list[Path]:
 def resolve_duplicates(
     contents: Mapping[Path, Iterable[str]], index: Mapping[str, Path]
 ) -> dict[str, Path]:
-    """Return the file to read each tensor from. Where several have it, the index must name one."""
-    holders: dict[str, list[Path]] = defaultdict(list)
+    """Return the file to read each tensor from, given the tensor names in each file.
+
+    If several files have a tensor, `index` must name one of them.
+    """
+    candidates: dict[str, list[Path]] = defaultdict(list)
     for file, names in contents.items():
         for name in names:
-            holders[name].append(file)
-    for name, files in holders.items():
+            candidates[name].append(file)
+    for name, files in candidates.items():
         if len(files) > 1 and index.get(name) not in files:
             raise StartupError(
                 f"Both {files[0]} and {files[1]} have the tensor {name}, and no index says which "
                 "to read. Remove the file that does not belong to this checkpoint."
             )
-    return {name: index[name] if len(files) > 1 else files[0] for name, files in holders.items()}
+    return {name: index[name] if len(files) > 1 else files[0] for name, files in candidates.items()}
 
 
 class Checkpoint:
+    """The tensors of a set of safetensors files: by name in `tensors`, and grouped in `modules`."""
+
     def __init__(
-        self, files: Iterable[Path], index: Mapping[str, Path] = MappingProxyType({})
+        self,
+        files: Iterable[Path],
+        index: Mapping[str, Path] = MappingProxyType({}),
+        reader: SafetensorsReader | None = None,
     ) -> None:
-        """Read the headers of safetensors files. `index` is the result of `read_index`."""
-        headers = {file: dict(_entries(file)) for file in files}
+        """Read the files' headers. `index` is a result of `read_index`."""
+        self.reader = reader or SafetensorsReader()
+        headers = {file: self.reader.add(file) for file in files}
         chosen = resolve_duplicates(headers, index)
         self.tensors = {name: headers[file][name] for name, file in chosen.items()}
-        self.modules = group_by_module(self.tensors)
+        self.modules = group_by_module(self.tensors, self.reader)
 
     def module(self, name: str) -> "StoredModule":
+        """Return the tensors of the module `name`. Raise if the checkpoint has none."""
         if name not in self.modules:
             folder = next(iter(self.tensors.values())).file.parent
-            raise StartupError(f"In {folder}, the tensors of {name} are missing. {_AGAIN}")
+            raise StartupError(f"In {folder}, the tensors of {name} are missing. {DOWNLOAD_AGAIN}")
         return self.modules[name]
 
 
-def group_by_module(entries: Mapping[str, TensorInfo]) -> dict[str, "StoredModule"]:
+def group_by_module(
+    tensors: Mapping[str, TensorInfo], reader: SafetensorsReader | None = None
+) -> dict[str, "StoredModule"]:
+    """Group tensors by module name. Without a `reader`, only dtypes and shapes are available."""
     by_module: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
-    for name, entry in entries.items():
+    for name, info in tensors.items():
         module, _, part = name.rpartition(".")
-        by_module[module][part] = entry
-    return {name: StoredModule(name, parts) for name, parts in by_module.items()}
+        by_module[module][part] = info
+    return {name: StoredModule(name, parts, reader) for name, parts in by_module.items()}
 
 
 class StoredModule:
-    """The tensors whose names differ only in their last part."""
+    """The checkpoint tensors of one module, such as `model.layers.0.mlp.down_proj`.
 
-    def __init__(self, name: str, parts: dict[str, TensorInfo]) -> None:
-        self.name, self.parts = name, parts
+    A "part" is the last component of a tensor's name, such as `weight`, `qweight` or `scales`.
+    """
+
+    def __init__(
+        self, name: str, parts: dict[str, TensorInfo], reader: SafetensorsReader | None
+    ) -> None:
+        self.name, self.parts, self._reader = name, parts, reader
 
     def __contains__(self, part: str) -> bool:
         return part in self.parts
 
-    def error(self, part: str, problem: str, way_out: str = _AGAIN) -> StartupError:
+    def error(self, part: str, problem: str, way_out: str = DOWNLOAD_AGAIN) -> StartupError:
+        """Return the error "In <file>, the tensor <name> <problem>. <way_out>"."""
         file = self.parts.get(part, next(iter(self.parts.values()))).file
         return StartupError(f"In {file}, the tensor {self.name}.{part} {problem}. {way_out}")
 
     def info(self, part: str) -> TensorInfo:
+        """Return a tensor's header entry. Raise if the tensor is missing."""
         if part not in self.parts:
             raise self.error(part, "is missing")
         return self.parts[part]
 
     def matrix_shape(self, part: str) -> tuple[int, int]:
+        """Return a tensor's stored shape. Raise unless the tensor is 2-D and not empty."""
         shape = self.info(part).shape
         if len(shape) != 2 or 0 in shape:
-            raise self.error(part, f"has the shape {list(shape)}, which is no matrix")
+            raise self.error(part, f"has the shape {list(shape)}, which is not a matrix")
         return shape[0], shape[1]
 
     def read(self, part: str, dtypes: Container[torch.dtype], *shapes: Sequence[int]) -> Tensor:
-        """Refuses another type, or a shape that differs from each of `shapes` by more than ones.
+        """Read a tensor into new memory. Raise unless it has one of `dtypes` and one of `shapes`.
 
-        The result has the first of `shapes` that fits.
+        Dimensions of size 1 are ignored, and the result has the first of `shapes` that matches.
         """
-        entry = self.info(part)
-        if entry.dtype is None or entry.dtype not in dtypes:
-            raise self.error(part, f"has the unexpected type {entry.dtype}")
-        fitting = [shape for shape in shapes if _squeezed(shape) == _squeezed(entry.shape)]
-        if not fitting:
-            wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
-            raise self.error(part, f"has the shape {list(entry.shape)}, not {wanted}")
-        content = torch.empty(entry.nbytes, dtype=torch.uint8)
-        with entry.file.open("rb") as stream:
-            stream.seek(entry.start)
-            if stream.readinto(content.numpy().data) != len(content):
-                raise self.error(part, "is cut short")
-        return content.view(entry.dtype).view(tuple(fitting[0]))
+        info = self.info(part)
+        if info.dtype is None or info.dtype not in dtypes:
+            raise self.error(part, f"has the unexpected type {info.dtype}")
+        matching = [shape for shape in shapes if _squeezed(shape) == _squeezed(info.shape)]
+        if not matching:
+            expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+            raise self.error(part, f"has the shape {list(info.shape)}, not {expected}")
+        assert self._reader
+        return self._reader.copy(info).view(tuple(matching[0]))
 
     def read_floats(self, part: str, *shapes: Sequence[int]) -> Tensor:
-        """Scales or offsets, in float32."""
-        numbers = self.read(part, _REAL, *shapes).float()
-        if not numbers.isfinite().all():
+        """Read scales, zero points or a bias as float32, like `read`. Raise on NaN or infinity."""
+        values = self.read(part, _REAL_DTYPES, *shapes).float()
+        if not values.isfinite().all():
             raise self.error(part, "holds NaN or infinity")
-        return numbers
+        return values
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""compressed-tensors, as llm-compressor writes it."""
+"""Loads compressed-tensors checkpoints from llm-compressor: W8A8, W4A16, W8A16 and FP8."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -23,7 +23,7 @@ from vllm_piton.quant.format import (
 from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
 
 
-class _Arguments(BaseModel):
+class _QuantArgs(BaseModel):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
@@ -34,13 +34,11 @@ class _Arguments(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: object) -> object:
-        return (
-            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-        )
+    def _drop_nulls(cls, raw: object) -> object:
+        return {k: v for k, v in raw.items() if v is not None} if isinstance(raw, dict) else raw
 
     @model_validator(mode="after")
-    def _refuse_float4(self) -> "_Arguments":
+    def _refuse_float4(self) -> "_QuantArgs":
         if self.type == "float" and (self.num_bits != 8 or not self.symmetric):
             raise ValueError("floats must be symmetric and have 8 bits")
         return self
@@ -48,8 +46,8 @@ class _Arguments(BaseModel):
 
 class _Scheme(BaseModel):
     targets: list[str]
-    weights: _Arguments | None = None
-    input_activations: _Arguments | None = None
+    weights: _QuantArgs | None = None
+    input_activations: _QuantArgs | None = None
 
 
 class _Sparsity(BaseModel):
@@ -57,13 +55,17 @@ class _Sparsity(BaseModel):
 
 
 class Config(BaseModel):
+    """The supported values of a compressed-tensors `quantization_config`."""
+
     config_groups: Mapping[str, _Scheme] = {}
     sparsity_config: _Sparsity | None = None
-    # Rotations of the activations, without which the weights mean something else.
+    # Must be empty: Piton does not apply these rotations, and the weights are wrong without them.
     transform_config: dict[str, object] | None = Field(default=None, max_length=0)
 
 
 class CompressedTensors(CheckpointFormat):
+    """Decodes compressed-tensors weights (`quant_method: compressed-tensors`)."""
+
     marker_tensors = ("weight_packed", "weight_scale")
 
     def __init__(self, config: Config) -> None:
@@ -77,59 +79,53 @@ class CompressedTensors(CheckpointFormat):
         )
 
     def hides_tensor(self, module: StoredModule, part: str) -> bool:
-        # A layer can be calibrated and yet be saved as floats.
-        calibration = part.startswith(("weight_", "input_", "output_"))
-        return (calibration and "weight" in module) or super().hides_tensor(module, part)
+        # A layer can be calibrated and still be saved in float.
+        is_calibration = part.startswith(("weight_", "input_", "output_"))
+        return (is_calibration and "weight" in module) or super().hides_tensor(module, part)
 
     def shape(self, module: StoredModule) -> tuple[int, int]:
         if "weight_shape" not in module and "weight_packed" not in module:
             return module.matrix_shape("weight")
-        columns, depth = module.read("weight_shape", (torch.int32, torch.int64), (2,)).tolist()
-        if (columns, _words(depth, self._scheme(module)[0])) != module.matrix_shape(
-            "weight_packed"
-        ):
+        n, k = module.read("weight_shape", (torch.int32, torch.int64), (2,)).tolist()
+        if (n, _num_words(k, self._scheme(module)[0])) != module.matrix_shape("weight_packed"):
             stored = list(module.info("weight_packed").shape)
             raise module.error(
-                "weight_packed", f"has the shape {stored}, which does not hold {[columns, depth]}"
+                "weight_packed", f"has the shape {stored}, which does not hold {[n, k]}"
             )
-        return columns, depth
+        return n, k
 
     def qweight_bytes(self, module: StoredModule) -> int:
         stored = super().qweight_bytes(module)
-        return (
-            stored * self._scheme(module)[0].num_bits // 8
-            if has_quantized_weight(module)
-            else stored
-        )
+        is_unpacked = has_quantized_weight(module)
+        return stored * self._scheme(module)[0].num_bits // 8 if is_unpacked else stored
 
     def decode(self, module: StoredModule) -> QuantizedMatrix:
-        (weights, inputs), (columns, depth) = self._scheme(module), self.shape(module)
+        (weights, inputs), (n, k) = self._scheme(module), self.shape(module)
         bits = weights.num_bits
         if "weight_packed" in module:
-            words = module.read("weight_packed", (torch.int32,), (columns, _words(depth, weights)))
-            codes = to_signed(unpack_bits(words, bits)[:, :depth], bits)
+            words = module.read("weight_packed", (torch.int32,), (n, _num_words(k, weights)))
+            qweight = to_signed(unpack_bits(words, bits)[:, :k], bits)
         else:
             dtype = torch.int8 if weights.type == "int" else torch.float8_e4m3fn
-            codes = module.read("weight", (dtype,), (columns, depth))
-            if bits == 4 and not -8 <= codes.min() <= codes.max() <= 7:
+            qweight = module.read("weight", (dtype,), (n, k))
+            if bits == 4 and not -8 <= qweight.min() <= qweight.max() <= 7:
                 raise module.error("weight", "holds more than 4 bits")
 
-        scales, group = _scales(module, weights, columns, depth)
-        order = read_act_order(module, "weight_g_idx", depth, group)
-        rounding = _rounding(inputs, order) if weights.type == "int" else ActivationQuant.NONE
-        input_scale_offset = None
-        if inputs and rounding is ActivationQuant.STATIC:
-            input_scale_offset = read_static_input_range(
-                module, "" if inputs.symmetric else "input_zero_point"
-            )
-        zeros = None if weights.symmetric else nonzero_or_none(_zeros(module, weights, scales))
-        codes = codes if order is None else codes[:, order]
+        scales, group_size = _read_scales(module, weights, n, k)
+        perm = read_act_order(module, "weight_g_idx", k, group_size)
+        act_quant = _act_quant(inputs, perm) if weights.type == "int" else ActivationQuant.NONE
+        scale_offset = None
+        if inputs and act_quant is ActivationQuant.STATIC:
+            offset_part = "" if inputs.symmetric else "input_zero_point"
+            scale_offset = read_static_input_range(module, offset_part)
+        zeros = None if weights.symmetric else nonzero_or_none(_read_zeros(module, weights, scales))
+        qweight = qweight if perm is None else qweight[:, perm]
         return QuantizedMatrix(
-            codes, scales, bits, group, rounding, zeros, order, input_scale_offset
+            qweight, scales, bits, group_size, act_quant, zeros, perm, scale_offset
         )
 
-    def _scheme(self, module: StoredModule) -> tuple[_Arguments, _Arguments | None]:
-        """A name goes before a pattern, and that before a class."""
+    def _scheme(self, module: StoredModule) -> tuple[_QuantArgs, _QuantArgs | None]:
+        """Return the weight and activation settings. A name beats a regex, which beats a class."""
         for matches in (
             lambda target: target == module.name,
             lambda target: target.startswith("re:") and matches_pattern(target[3:], module),
@@ -142,36 +138,35 @@ class CompressedTensors(CheckpointFormat):
         raise module.error(part, "is quantized, but config.json gives it no scheme")
 
 
-def _words(count: int, weights: _Arguments) -> int:
-    return -(-count * weights.num_bits // 32)
+def _num_words(num_values: int, weights: _QuantArgs) -> int:
+    return -(-num_values * weights.num_bits // 32)
 
 
-def _scales(
-    module: StoredModule, weights: _Arguments, columns: int, depth: int
-) -> tuple[Tensor, int]:
+def _read_scales(module: StoredModule, weights: _QuantArgs, n: int, k: int) -> tuple[Tensor, int]:
+    """Return the group scales [N, num_groups] and the group size."""
     if weights.strategy == "block":
-        return read_block_scales(module, "weight_scale", (columns, depth), weights.block_structure)
+        return read_block_scales(module, "weight_scale", (n, k), weights.block_structure)
     if weights.strategy == "tensor":
-        return module.read_floats("weight_scale", (1, 1)).expand(columns, 1), depth
-    size = weights.group_size if weights.strategy == "group" else None
-    group = checked_group_size(module, "weight_scale", size or depth, depth)
-    return module.read_floats("weight_scale", (columns, -(-depth // group))), group
+        return module.read_floats("weight_scale", (1, 1)).expand(n, 1), k
+    configured = weights.group_size if weights.strategy == "group" else None
+    group_size = checked_group_size(module, "weight_scale", configured or k, k)
+    return module.read_floats("weight_scale", (n, -(-k // group_size))), group_size
 
 
-def _zeros(module: StoredModule, weights: _Arguments, scales: Tensor) -> Tensor:
-    columns, groups = scales.shape
+def _read_zeros(module: StoredModule, weights: _QuantArgs, scales: Tensor) -> Tensor:
+    n, num_groups = scales.shape
     if weights.strategy == "tensor":
-        return module.read_floats("weight_zero_point", (1, 1)).expand(columns, 1)
+        return module.read_floats("weight_zero_point", (1, 1)).expand(n, 1)
     if module.info("weight_zero_point").dtype != torch.int32:
-        return module.read_floats("weight_zero_point", (columns, groups))
-    words = module.read("weight_zero_point", (torch.int32,), (_words(columns, weights), groups))
-    return to_signed(unpack_bits(words.T, weights.num_bits), weights.num_bits).T[:columns]
+        return module.read_floats("weight_zero_point", (n, num_groups))
+    words = module.read("weight_zero_point", (torch.int32,), (_num_words(n, weights), num_groups))
+    return to_signed(unpack_bits(words.T, weights.num_bits), weights.num_bits).T[:n]
 
 
-def _rounding(inputs: _Arguments | None, order: Tensor | None) -> ActivationQuant:
-    """Where the checkpoint asks for a rounding that Piton lacks, the inputs are not rounded.
+def _act_quant(inputs: _QuantArgs | None, perm: Tensor | None) -> ActivationQuant:
+    """Return the checkpoint's activation quantization, or NONE if Piton does not implement it.
 
-    Another rounding to int8 could lose values beside an outlier that the checkpoint's would keep.
+    A different int8 scheme could lose values next to an outlier that the checkpoint's would keep.
     """
     if not inputs or inputs.type != "int":
         return ActivationQuant.NONE
@@ -181,6 +176,6 @@ def _rounding(inputs: _Arguments | None, order: Tensor | None) -> ActivationQuan
         return ActivationQuant.NONE
     if inputs.strategy == "token":
         return ActivationQuant.PER_TOKEN
-    # Each span then lies within one of the checkpoint's groups.
-    is_by_span = inputs.strategy == "group" and inputs.group_size == 128 and order is None
-    return ActivationQuant.PER_GROUP if is_by_span else ActivationQuant.NONE
+    # Each of Piton's activation groups then lies within one of the checkpoint's.
+    groups_align = inputs.strategy == "group" and inputs.group_size == 128 and perm is None
+    return ActivationQuant.PER_GROUP if groups_align else ActivationQuant.NONE

@@ -1,4 +1,7 @@
-"""What a checkpoint format is, and the steps of decoding that several share."""
+"""The base class of quantized checkpoint formats, and the decoding steps that they share.
+
+To add a format, subclass `CheckpointFormat` and list it in `methods.QUANT_METHODS`.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,7 +15,7 @@ from vllm_piton.quant.checkpoint import FLOAT_DTYPES, StoredModule
 from vllm_piton.quant.matrix import GROUP_MULTIPLE, QuantizedMatrix
 
 OTHER_CHECKPOINT = "Choose a checkpoint in one of the formats that Piton's documentation lists."
-# Calibration for attention in fewer bits, which a float cache has no use for.
+# Calibration for quantized attention, which a float KV cache does not use.
 _ATTENTION_SCALES = (
     "q_scale",
     "k_scale",
@@ -21,60 +24,69 @@ _ATTENTION_SCALES = (
     "k_zero_point",
     "v_zero_point",
 )
-
-
-_MATCH_SECONDS, _MOST_REPEATS = 0.2, 10_000
+_MATCH_TIMEOUT_SECONDS, _MAX_PATTERN_REPEATS = 0.2, 10_000
 
 
 class CheckpointFormat(ABC):
-    # A module with one of these tensors is quantized.
+    """Decodes the tensors of one quantized module. A format knows nothing of models or devices."""
+
+    # A module that has one of these tensors is quantized.
     marker_tensors: Sequence[str]
 
     def is_quantized(self, module: StoredModule) -> bool:
-        return any(mark in module for mark in self.marker_tensors)
+        """Return whether `module` is stored in this format, and so must be read with `decode`."""
+        return any(part in module for part in self.marker_tensors)
 
     def hides_tensor(self, module: StoredModule, part: str) -> bool:
-        """Whether to keep a tensor outside the claimed modules from the model's own code."""
+        """Return whether to keep a tensor of an unquantized module from `model.load_weights`."""
         return part in _ATTENTION_SCALES
 
     def shape(self, module: StoredModule) -> tuple[int, int]:
+        """Return the shape [N, K] of a quantized module's weight, without reading the weight."""
         return module.matrix_shape("weight")
 
     def qweight_bytes(self, module: StoredModule) -> int:
-        """The memory that a claimed module's codes take once they are packed."""
+        """Return the size of a module's quantized weights once packed, without their scales."""
         return module.info(part).nbytes if (part := qweight_part(module)) else 0
 
     @abstractmethod
-    def decode(self, module: StoredModule) -> QuantizedMatrix: ...
+    def decode(self, module: StoredModule) -> QuantizedMatrix:
+        """Read a quantized module's weight [N, K]. Raise `StartupError` for a bad tensor."""
 
     def bias(self, module: StoredModule, size: int) -> Tensor | None:
+        """Read a module's bias as float32 [size], or return None if it has none."""
         return module.read_floats("bias", (size,)) if "bias" in module else None
 
 
 def has_quantized_weight(module: StoredModule) -> bool:
+    """Return whether a module's `weight` tensor has an integer or FP8 dtype."""
     return "weight" in module and module.info("weight").dtype not in FLOAT_DTYPES
 
 
 def qweight_part(module: StoredModule) -> str | None:
-    """In any of the formats."""
+    """Return which of a module's tensors holds quantized weights, in any format, or None."""
     packed = (part for part in ("qweight", "weight_packed") if part in module)
     return "weight" if has_quantized_weight(module) else next(packed, None)
 
 
 def matches_pattern(pattern: str, module: StoredModule) -> bool:
-    """The pattern comes with the checkpoint, so it gets limits."""
+    """Match a module's name against a regex from a checkpoint, within time and size limits."""
     try:
-        # Compiling unrolls them.
-        if math.prod(int(x) or 1 for x in regex.findall(r"\{\s*(\d+)", pattern)) > _MOST_REPEATS:
-            raise ValueError(f"it has over {_MOST_REPEATS} repeats")
-        return bool(regex.match(pattern, module.name, timeout=_MATCH_SECONDS))
+        # Compiling a pattern unrolls its repeats.
+        repeats = math.prod(int(x) or 1 for x in regex.findall(r"\{\s*(\d+)", pattern))
+        if repeats > _MAX_PATTERN_REPEATS:
+            raise ValueError(f"it has over {_MAX_PATTERN_REPEATS} repeats")
+        return bool(regex.match(pattern, module.name, timeout=_MATCH_TIMEOUT_SECONDS))
     except (regex.error, ValueError, TimeoutError, RecursionError) as error:
-        problem = f"cannot be held against the pattern {pattern!r} of its scheme ({error})"
+        problem = f"cannot be matched against the pattern {pattern!r} of its scheme ({error})"
         raise module.error(qweight_part(module) or "weight", problem) from None
 
 
 def unpack_bits(words: Tensor, bits: int, order: Sequence[int] | None = None) -> Tensor:
-    """The unsigned fields of int32 words, lowest first, along the last dimension."""
+    """Unpack the 4- or 8-bit fields of integer words into uint8, along the last dimension.
+
+    The lowest field of a word comes first, unless `order` lists the fields in another order.
+    """
     fields = words.contiguous().view(torch.uint8)
     if bits == 4:
         fields = torch.stack((fields & 15, fields >> 4), dim=-1).flatten(-2)
@@ -84,44 +96,56 @@ def unpack_bits(words: Tensor, bits: int, order: Sequence[int] | None = None) ->
 
 
 def to_signed(fields: Tensor, bits: int) -> Tensor:
+    """Shift uint8 values from [0, 2**bits) to int8 values centered on zero."""
     return (fields - (1 << bits - 1)).view(torch.int8)
 
 
 def nonzero_or_none(zeros: Tensor) -> Tensor | None:
+    """Return zero points as float32, or None if all are 0 and the weight is symmetric."""
     return zeros.float() if zeros.any() else None
 
 
-def checked_group_size(module: StoredModule, part: str, group: int, depth: int) -> int:
-    """A size of 0 or less stands for the whole depth."""
-    if 0 < group < depth and group % GROUP_MULTIPLE:
-        problem = f"is for groups of {group}, which is no multiple of {GROUP_MULTIPLE}"
+def checked_group_size(module: StoredModule, part: str, group_size: int, k: int) -> int:
+    """Return the quantization group size for K inputs, or raise if the kernels cannot use it.
+
+    A size of 0 or less means per-channel scales, which is one group of K.
+    """
+    if 0 < group_size < k and group_size % GROUP_MULTIPLE:
+        problem = f"is for groups of {group_size}, which is not a multiple of {GROUP_MULTIPLE}"
         raise module.error(part, problem, OTHER_CHECKPOINT)
-    return group if 0 < group < depth else depth
+    return group_size if 0 < group_size < k else k
 
 
-def read_act_order(module: StoredModule, part: str, depth: int, group: int) -> Tensor | None:
-    """Sorts the inputs by the group that activation order has given each."""
+def read_act_order(module: StoredModule, part: str, k: int, group_size: int) -> Tensor | None:
+    """Read an act-order `g_idx`, and return the permutation [K] that sorts inputs by group.
+
+    Return None if the module has no such tensor, or if the inputs are already sorted.
+    """
     if part not in module:
         return None
-    groups = module.read(part, (torch.int32, torch.int64), (depth,)).long()
-    natural = torch.arange(depth)
-    order = groups.argsort(stable=True)
-    if not torch.equal(groups[order], natural // group):
-        raise module.error(part, f"does not put {group} inputs in each group")
-    return None if torch.equal(order, natural) else order
+    g_idx = module.read(part, (torch.int32, torch.int64), (k,)).long()
+    identity = torch.arange(k)
+    perm = g_idx.argsort(stable=True)
+    if not torch.equal(g_idx[perm], identity // group_size):
+        raise module.error(part, f"does not put {group_size} inputs in each group")
+    return None if torch.equal(perm, identity) else perm
 
 
 def read_block_scales(
     module: StoredModule, part: str, shape: tuple[int, int], block: Sequence[int]
 ) -> tuple[Tensor, int]:
-    """Each row's scales, and the size of its groups."""
-    (columns, depth), (height, width) = shape, block
-    scales = module.read_floats(part, (-(-columns // height), -(-depth // width)))
-    rows = scales.repeat_interleave(min(height, columns), dim=0)[:columns]
-    return rows, checked_group_size(module, part, width, depth)
+    """Read one scale per 2-D block of a weight, as group scales [N, num_groups] and group size."""
+    (n, k), (block_n, block_k) = shape, block
+    scales = module.read_floats(part, (-(-n // block_n), -(-k // block_k)))
+    group_scales = scales.repeat_interleave(min(block_n, n), dim=0)[:n]
+    return group_scales, checked_group_size(module, part, block_k, k)
 
 
 def read_static_input_range(module: StoredModule, offset: str) -> Tensor:
+    """Read [scale, offset] for static activation quantization.
+
+    `offset` names the tensor that holds the zero point, or is empty for a symmetric scheme.
+    """
     scale = module.read_floats("input_scale", (1,))
     if scale <= 0:
         raise module.error("input_scale", "is not positive")

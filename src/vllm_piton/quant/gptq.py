@@ -1,4 +1,8 @@
-"""GPTQ: the matrix is transposed, with consecutive inputs in a word."""
+"""Loads GPTQ checkpoints: 4- or 8-bit weights with group scales, with or without act-order.
+
+`qweight` is int32 [K * bits / 32, N], with consecutive input channels in each word. `qzeros` is
+int32 [num_groups, N * bits / 32], and `scales` is [num_groups, N].
+"""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -25,51 +29,55 @@ class _Override(BaseModel):
 
 
 class Config(BaseModel):
+    """The supported values of a GPTQ `quantization_config`."""
+
     bits: Literal[4, 8]
     group_size: int = -1
     desc_act: bool = False
     checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq"
-    # By a pattern of module names.
+    # Per-module overrides, keyed by a regex on the module's name.
     dynamic: Mapping[str, _Override] | None = None
 
 
 class Gptq(CheckpointFormat):
+    """Decodes GPTQ weights (`quant_method: gptq`)."""
+
     marker_tensors = ("qweight", "qzeros", "g_idx")
 
     def __init__(self, config: Config) -> None:
         self._config = config
 
     def shape(self, module: StoredModule) -> tuple[int, int]:
-        words, columns = module.matrix_shape("qweight")
-        return columns, words * 32 // self._sizes(module)[0]
+        num_words, n = module.matrix_shape("qweight")
+        return n, num_words * 32 // self._bits_and_group_size(module)[0]
 
     def decode(self, module: StoredModule) -> QuantizedMatrix:
-        (columns, depth), (bits, group) = self.shape(module), self._sizes(module)
-        group = checked_group_size(module, "scales", group, depth)
-        groups = -(-depth // group)
+        (n, k), (bits, group_size) = self.shape(module), self._bits_and_group_size(module)
+        group_size = checked_group_size(module, "scales", group_size, k)
+        num_groups = -(-k // group_size)
         words = module.read("qweight", (torch.int32,), module.matrix_shape("qweight"))
-        codes = to_signed(unpack_bits(words.T, bits), bits)
+        qweight = to_signed(unpack_bits(words.T, bits), bits)
 
-        words = module.read("qzeros", (torch.int32,), (groups, -(-columns * bits // 32)))
-        zeros = unpack_bits(words, bits)[:, :columns]
+        words = module.read("qzeros", (torch.int32,), (num_groups, -(-n * bits // 32)))
+        zeros = unpack_bits(words, bits)[:, :n]
         if self._config.checkpoint_format == "gptq":
-            # The first version stores each zero less one.
+            # Version 1 of the format stores each zero point minus one.
             zeros = (zeros + 1) & (1 << bits) - 1
         if self._config.desc_act:
-            module.info("g_idx")
-        order = read_act_order(module, "g_idx", depth, group)
+            module.info("g_idx")  # Raises if it is missing.
+        perm = read_act_order(module, "g_idx", k, group_size)
         return QuantizedMatrix(
-            codes if order is None else codes[:, order],
-            module.read_floats("scales", (groups, columns)).T,
+            qweight if perm is None else qweight[:, perm],
+            module.read_floats("scales", (num_groups, n)).T,
             bits,
-            group,
+            group_size,
             zeros=nonzero_or_none(to_signed(zeros, bits).T),
-            perm=order,
+            perm=perm,
         )
 
-    def _sizes(self, module: StoredModule) -> tuple[int, int]:
+    def _bits_and_group_size(self, module: StoredModule) -> tuple[int, int]:
         config = self._config
-        for pattern, own in (config.dynamic or {}).items():
+        for pattern, override in (config.dynamic or {}).items():
             if not pattern.startswith("-:") and matches_pattern(pattern.removeprefix("+:"), module):
-                return own.bits or config.bits, own.group_size or config.group_size
+                return override.bits or config.bits, override.group_size or config.group_size
         return config.bits, config.group_size

@@ -1,4 +1,4 @@
-"""The formats that a `quantization_config` can name."""
+"""Maps the `quant_method` in a checkpoint's `quantization_config` to its `CheckpointFormat`."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -10,6 +10,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.quant import awq, compressed_tensors, fp8, gptq
 from vllm_piton.quant.format import OTHER_CHECKPOINT, CheckpointFormat
 
+# Each method's format class, and the pydantic model that validates its `quantization_config`.
 QUANT_METHODS: Mapping[str, tuple[Any, Any]] = MappingProxyType(
     {
         "compressed-tensors": (compressed_tensors.CompressedTensors, compressed_tensors.Config),
@@ -18,11 +19,12 @@ QUANT_METHODS: Mapping[str, tuple[Any, Any]] = MappingProxyType(
         "gptq": (gptq.Gptq, gptq.Config),
     }
 )
-# What vLLM writes into the configuration of DeepSeek V4.
+# vLLM replaces "fp8" with this name in DeepSeek V4's config.
 DEEPSEEK_V4_FP8 = "deepseek_v4_fp8"
 
 
 def format_from_config(config: Mapping[str, Any], file: object) -> CheckpointFormat:
+    """Return the format for a `quantization_config`, or raise an error that names `file`."""
     method = str(config.get("quant_method")).lower()
     method = "fp8" if method == DEEPSEEK_V4_FP8 else method
     if method not in QUANT_METHODS:
@@ -34,10 +36,10 @@ def format_from_config(config: Mapping[str, Any], file: object) -> CheckpointFor
     try:
         return format_class(config_class.model_validate(config))
     except ValidationError as invalid:
-        fault = invalid.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
-        given = "" if isinstance(fault["input"], dict) else f" to {fault['input']!r}"
+        error = invalid.errors()[0]
+        key = ".".join(map(str, error["loc"]))
+        to_value = "" if isinstance(error["input"], dict) else f" to {error['input']!r}"
         raise StartupError(
-            f"{file} has a {method} scheme that Piton does not read. It sets {key}{given}: "
-            f"{fault['msg']}. {OTHER_CHECKPOINT}"
+            f"{file} has a {method} scheme that Piton does not read. It sets {key}{to_value}: "
+            f"{error['msg']}. {OTHER_CHECKPOINT}"
         ) from None

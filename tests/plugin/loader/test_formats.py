@@ -1,4 +1,4 @@
-"""Checkpoints that the real tools wrote agree with transformers on their dequantized weights."""
+"""Quantized checkpoints from the real tools match transformers on their dequantized weights."""
 
 import re
 
@@ -36,18 +36,21 @@ QUICK = {
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=() if case in QUICK else full) for case in CASES]
 )
-def test_a_format_agrees_stays_quantized_and_replays_with_no_host_node(case):
+def test_a_format_matches_transformers_stays_quantized_and_replays_without_host_nodes(case):
     with engine(str(quantized_checkpoint(case))) as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
-        body, held = worker_of(llm).runner.forward.graphs["body"], quantized_weights_of(llm)
+        body, num_quantized = (
+            worker_of(llm).runner.forward.graphs["body"],
+            quantized_weights_of(llm),
+        )
     assert (body.why_eager, body.host_nodes) == (None, [])
-    # Latent attention multiplies with kv_b_proj from both sides, so it holds that in float.
-    assert held >= sum(
+    # MLA absorbs kv_b_proj into both the query and the output, so that weight stays in float.
+    assert num_quantized >= sum(
         w.numel() for name, w in dequantized_weights(case).items() if "kv_b" not in name
     )
     assert_rounds_as(
         outputs,
-        *(Oracle(dequantized_model(case, round_activations=each)) for each in (True, False)),
+        *(Oracle(dequantized_model(case, round_activations=rounds)) for rounds in (True, False)),
     )
 
 
@@ -93,10 +96,10 @@ def test_a_w8a8_deepseek_serves_in_graph_mode(tmp_path):
 
 
 @full
-def test_a_flag_overrides_the_checkpoints_int8_cache():
+def test_kv_cache_dtype_overrides_the_checkpoints_int8_kv_cache():
     case = "modelslim-c8-asym-llama"
     for flag, stored in (("auto", torch.int8), ("float16", torch.float16)):
         with engine(str(quantized_checkpoint(case)), dtype="float16", kv_cache_dtype=flag) as llm:
-            assert {each.keys.dtype for each in worker_of(llm).runner.kv_cache.layers.values()} == {
-                stored
-            }
+            assert {
+                layer.keys.dtype for layer in worker_of(llm).runner.kv_cache.layers.values()
+            } == {stored}

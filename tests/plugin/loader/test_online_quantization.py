@@ -1,4 +1,4 @@
-"""Weights that are quantized while they load, and the int8 cache."""
+"""Online quantization (`--quantization int8` and `int4`), and the int8 KV cache."""
 
 from functools import cache, partial
 
@@ -16,7 +16,7 @@ from tests.support.oracle import ROUNDED_LENGTHS, Oracle, assert_rounds_as, repo
 from vllm_piton.quant import online
 
 full = pytest.mark.full
-# llama.cpp's Q4_0 over its own bf16, on the same text. `make bench` measures it.
+# llama.cpp's perplexity in Q4_0 relative to bf16, on the same text. `make bench` measures it.
 Q4_0_RISE = 1.155
 
 
@@ -26,16 +26,16 @@ def rounded_linear(matrix, bias, x):
 
 
 def quantize(model, bits, round_inputs):
-    """Returns how many weights that was."""
+    """Fake-quantize a transformers model in place, and return the number of weights changed."""
     count = 0
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not name.endswith((".gate", "kv_b_proj")):
-            of_layers = (
+            quantize_layer = (
                 online.quantize_rotated_int8
                 if bits == 8
                 else partial(online.quantize_weight, bits=4)
             )
-            matrix = (online.LmHeadQuantizer() if name == "lm_head" else of_layers)(
+            matrix = (online.LmHeadQuantizer() if name == "lm_head" else quantize_layer)(
                 module.weight.data
             )
             module.weight.data = matrix.dequantized()
@@ -57,45 +57,49 @@ def quantize(model, bits, round_inputs):
 def test_a_float_checkpoint_is_quantized_as_it_loads(case, bits):
     with engine(str(case_folder(case) / "source"), quantization=f"int{bits}") as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
-        body, held = worker_of(llm).runner.forward.graphs["body"], quantized_weights_of(llm)
+        body, num_quantized = (
+            worker_of(llm).runner.forward.graphs["body"],
+            quantized_weights_of(llm),
+        )
     assert (body.why_eager, body.host_nodes) == (None, [])
     rounding, unrounded = source_model(case), source_model(case)
-    assert held >= quantize(rounding, bits, True) == quantize(unrounded, bits, False)
+    assert num_quantized >= quantize(rounding, bits, True) == quantize(unrounded, bits, False)
     assert_rounds_as(outputs, Oracle(rounding), Oracle(unrounded))
 
 
-def by_own_peak(x, width=None):
+def round_per_head(x, width=None):
+    """Round to int8 and back, with an absmax scale for each `width` elements."""
     heads = x.unflatten(-1, (-1, width or x.shape[-1]))
     scale = heads.abs().amax(-1, keepdim=True) / 127
     return ((heads / scale).round() * scale).flatten(-2)
 
 
 @pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen2", marks=full)])
-def test_the_int8_cache_rounds_each_key_and_value_by_its_own_peak(tiny, family):
+def test_the_int8_kv_cache_quantizes_per_token_and_head(tiny, family):
     prompts = random_prompts(*ROUNDED_LENGTHS)
     with engine(tiny(family), kv_cache_dtype="int8_per_token_head") as llm:
         outputs = generate(llm, prompts, prompt_logprobs=2)
         generate(llm, prompts[-1:])
         outputs += generate(llm, prompts[-1:])
-        assert {each.keys.dtype for each in worker_of(llm).runner.kv_cache.layers.values()} == {
+        assert {layer.keys.dtype for layer in worker_of(llm).runner.kv_cache.layers.values()} == {
             torch.int8
         }
     assert outputs[-1].num_cached_tokens == 128
     rounding = Oracle(tiny(family))
     for layer in rounding.model.model.layers:
-        round_cached(layer.self_attn, [partial(by_own_peak, width=layer.self_attn.head_dim)] * 2)
+        round_cached(layer.self_attn, [partial(round_per_head, width=layer.self_attn.head_dim)] * 2)
     assert_rounds_as(outputs, rounding, Oracle(tiny(family)))
 
 
-def test_a_latent_cache_can_be_int8_too(tiny):
+def test_the_mla_kv_cache_can_be_int8(tiny):
     with engine(tiny("deepseek_v3"), kv_cache_dtype="int8_per_token_head") as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
     exact, rounding = Oracle(tiny("deepseek_v3")), Oracle(tiny("deepseek_v3"))
     for layer in rounding.model.model.layers:
-        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda *each: by_own_peak(each[-1]))
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda *args: round_per_head(args[-1]))
 
     def error(values):
-        return torch.cat([values(each) - exact.expected(each) for each in outputs]).abs().mean()
+        return torch.cat([values(x) - exact.expected(x) for x in outputs]).abs().mean()
 
     assert error(rounding.expected) / 2 < error(reported) < 2 * error(rounding.expected)
 

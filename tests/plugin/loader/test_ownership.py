@@ -1,4 +1,4 @@
-"""Loading only reads what it is given, and the loaded model does not depend on it."""
+"""Loading never modifies the tensors or files that it reads, and the model keeps none of them."""
 
 import shutil
 
@@ -20,7 +20,7 @@ NORM, UP = "model.norm.weight", "model.layers.0.mlp.up_proj.weight"
 
 
 def trained(folder):
-    """Its parameters are private pages of the checkpoint's file."""
+    """Return a model after two SGD steps. Its parameters are private pages of the mapped file."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     optimizer, tokens = torch.optim.SGD(model.parameters(), lr=0.1), torch.tensor(PROMPTS)
     for _ in range(2):
@@ -30,17 +30,20 @@ def trained(folder):
 
 
 def changed(tensors, before):
-    return [name for name, each in tensors.items() if not torch.equal(each, before[name])]
+    """Return the names of the tensors that differ from `before`."""
+    return [name for name, x in tensors.items() if not torch.equal(x, before[name])]
 
 
 @pytest.mark.parametrize(
     ("collect", "quantization"),
     [(iter, None), pytest.param(list, None, marks=pytest.mark.full), (list, "int8")],
 )
-def test_a_trainers_model_keeps_its_weights_and_trains_on(tiny, tmp_path, collect, quantization):
+def test_reload_weights_neither_changes_nor_keeps_a_trainers_tensors(
+    tiny, tmp_path, collect, quantization
+):
     model = trained(tiny("llama"))
     model.save_pretrained(tmp_path)
-    before = {name: each.clone() for name, each in model.named_parameters()}
+    before = {name: x.clone() for name, x in model.named_parameters()}
     with engine(tiny("llama"), quantization=quantization) as llm:
         weights = collect(model.named_parameters())
         llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
@@ -55,7 +58,7 @@ def test_a_trainers_model_keeps_its_weights_and_trains_on(tiny, tmp_path, collec
 
 
 class Careless(Qwen3ForCausalLM):
-    """Doubles one tensor in place, spoils it after its copy, and keeps another without a copy."""
+    """Doubles one tensor in place, zeroes tensors after their copy, and keeps one uncopied."""
 
     def load_weights(self, weights):
         def edited():
@@ -72,7 +75,7 @@ class Careless(Qwen3ForCausalLM):
 
 @pytest.fixture
 def careless(tiny, tmp_path):
-    """An engine on a copy of a checkpoint, that copy's file, and the oracle."""
+    """An engine on a copy of a checkpoint, the copy's weights file, and the oracle."""
     ModelRegistry.register_model("Careless", Careless)
     folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
     oracle = Oracle(tiny("qwen3"))
@@ -83,17 +86,17 @@ def careless(tiny, tmp_path):
 
 def test_model_code_that_edits_or_keeps_a_tensor_gets_a_copy(careless):
     llm, file, oracle = careless
-    before = {name: each.clone() for name, each in load_file(file).items()}
+    before = {name: x.clone() for name, x in load_file(file).items()}
     with file.open("r+b") as stream:
         stream.write(bytes(file.stat().st_size))
     assert oracle.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
 
-    given = {name: each.clone() for name, each in before.items()}
-    llm.collective_rpc("reload_weights", args=(given.items(),))
-    assert changed(given, before) == []
+    tensors = {name: x.clone() for name, x in before.items()}
+    llm.collective_rpc("reload_weights", args=(tensors.items(),))
+    assert changed(tensors, before) == []
     # FSDP frees a gathered parameter in this way.
-    for each in given.values():
-        each.zero_().untyped_storage().resize_(0)
+    for x in tensors.values():
+        x.zero_().untyped_storage().resize_(0)
     llm.reset_prefix_cache()
     assert oracle.worst_error(generate(llm, PROMPTS)) < FLOAT32_BOUND
 

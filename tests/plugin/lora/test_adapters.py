@@ -1,4 +1,4 @@
-"""LoRA agrees with peft."""
+"""LoRA matches PEFT, and a bad adapter fails only its own requests."""
 
 import json
 import shutil
@@ -20,20 +20,23 @@ from tests.support.server import serve
 full = pytest.mark.full
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
 PROMPTS = random_prompts(1, 31, 101, 70)
-ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+MLA_MODULES = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 
 
-def assert_each_gets_its_own(ranks, base, adapters):
-    """There are more adapters than slots, and all have the same prompts."""
-    users = [(own, x) for x in PROMPTS for own in (*adapters, LoraCase(None, base))]
-    outputs = ranks.generate([own.asking(prompt) for own, prompt in users], together=True)
-    for (own, _), output in zip(users, outputs, strict=True):
-        assert own.oracle.worst_error([output]) < FLOAT32_BOUND
-        assert (base.worst_error([output]) > 0.05) == bool(own.request)
+def assert_requests_use_their_adapters(ranks, base, adapters):
+    """Send the same prompts with each adapter and with none. There are more adapters than slots."""
+    requests = [(adapter, x) for x in PROMPTS for adapter in (*adapters, LoraCase(None, base))]
+    outputs = ranks.generate(
+        [adapter.asking(prompt) for adapter, prompt in requests], together=True
+    )
+    for (adapter, _), output in zip(requests, outputs, strict=True):
+        assert adapter.oracle.worst_error([output]) < FLOAT32_BOUND
+        assert (base.worst_error([output]) > 0.05) == bool(adapter.request)
     assert not any(work for rank in ranks.ask("host_work") for work in rank.values())
 
 
-def three(base, everywhere="all-linear", somewhere=("q_proj", "v_proj")):
+def three_adapters(base, everywhere="all-linear", somewhere=("q_proj", "v_proj")):
+    """Return a plain adapter, an rsLoRA one, and one with per-module ranks and alphas."""
     patterns = {"rank_pattern": {somewhere[0]: 16}, "alpha_pattern": {somewhere[1]: 9}}
     return [
         make_lora(base, target_modules=everywhere),
@@ -68,26 +71,28 @@ def three(base, everywhere="all-linear", somewhere=("q_proj", "v_proj")):
 def test_several_adapters_share_a_batch(tiny, family, options):
     base = Oracle(tiny(family))
     with cluster(tiny(family), **LORA | options) as ranks:
-        assert_each_gets_its_own(ranks, base, three(base))
+        assert_requests_use_their_adapters(ranks, base, three_adapters(base))
 
 
 @full
-def test_on_latent_attention_and_on_a_hybrid(tiny):
+def test_lora_on_mla_and_on_an_ssm_hybrid(tiny):
     hybrid = ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "q_proj", "up_proj"]
     for model, base, targets in (
-        (tiny("deepseek_v3"), Oracle(tiny("deepseek_v3")), ATTENTION),
+        (tiny("deepseek_v3"), Oracle(tiny("deepseek_v3")), MLA_MODULES),
         (checkpoint("qwen3_5"), oracle("qwen3_5"), hybrid),
     ):
         with cluster(model, **LORA) as ranks:
-            assert_each_gets_its_own(ranks, base, three(base, targets, targets[:2]))
+            assert_requests_use_their_adapters(
+                ranks, base, three_adapters(base, targets, targets[:2])
+            )
 
 
 @full
 @pytest.mark.parametrize("case", ["awq-w4-llama", "fp8-block-llama"])
-def test_over_a_quantized_base(case):
+def test_lora_on_a_quantized_base_model(case):
     base = Oracle(dequantized_model(case))
     with cluster(quantized_checkpoint(case), **LORA) as ranks:
-        assert_each_gets_its_own(ranks, base, three(base))
+        assert_requests_use_their_adapters(ranks, base, three_adapters(base))
 
 
 @pytest.mark.parametrize(
@@ -95,8 +100,8 @@ def test_over_a_quantized_base(case):
 )
 def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path, layout):
     base = Oracle(tiny("llama"))
-    good, cut = make_lora(base), make_lora(base)
-    file = Path(cut.request.lora_path, "adapter_model.safetensors")
+    good, truncated = make_lora(base), make_lora(base)
+    file = Path(truncated.request.lora_path, "adapter_model.safetensors")
     file.write_bytes(file.read_bytes()[:-100])
     # As an editor on Windows would save it.
     file = Path(good.request.lora_path, "adapter_config.json")
@@ -106,15 +111,15 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path,
         "max_lora_rank": make_lora(base, r=32),
         "linear layers": make_lora(base, target_modules=["embed_tokens"]),
         "DoRA": make_lora(base, use_dora=True),
-        "deserializing": cut,
+        "deserializing": truncated,
         "No adapter found": LoraCase(LoRARequest("absent", 999, str(tmp_path / "absent")), base),
     }
     with cluster(tiny("llama"), **LORA | layout) as ranks:
         *failed, served = ranks.generate(
-            [own.asking(PROMPTS[2]) for own in (*causes.values(), good)]
+            [adapter.asking(PROMPTS[2]) for adapter in (*causes.values(), good)]
         )
         with pytest.raises(Exception, match="cannot be used"):
-            ranks.engine("add_lora", cut.request)
+            ranks.engine("add_lora", truncated.request)
         assert ranks.engine("add_lora", good.request)
         (later,) = ranks.generate([good.asking(PROMPTS[1])])
 
@@ -126,16 +131,16 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path,
 @full
 def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
     base = Oracle(SMOL)
-    own, newer = make_lora(base, lora_alpha=8), make_lora(base, lora_alpha=8)
+    tuned, newer = make_lora(base, lora_alpha=8), make_lora(base, lora_alpha=8)
     other = make_lora(Oracle(tiny("llama")))
 
     def post(route, **body):
         return server.http.post(f"{server.url}/v1/{route}_lora_adapter", json=body)
 
-    def score(model):
-        asked = {"prompt": PROMPTS[2], "max_tokens": 1, "logprobs": 0, "temperature": 0}
+    def top_logprob(model):
+        body = {"prompt": PROMPTS[2], "max_tokens": 1, "logprobs": 0, "temperature": 0}
         return (
-            server.client.completions.create(model=model, **asked)
+            server.client.completions.create(model=model, **body)
             .choices[0]
             .logprobs.token_logprobs[0]
         )
@@ -149,25 +154,25 @@ def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
     with serve(SMOL, *flags, log=tmp_path / "log", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
         refused = post("load", lora_name="other", lora_path=other.request.lora_path)
         absent = post("load", lora_name="absent", lora_path=str(tmp_path))
-        folder = shutil.copytree(own.request.lora_path, tmp_path / "own")
-        asked = {"lora_name": "own", "lora_path": str(folder)}
-        assert post("load", **asked).is_success
-        scores = [score("own"), score(SMOL)]
+        folder = shutil.copytree(tuned.request.lora_path, tmp_path / "tuned")
+        body = {"lora_name": "tuned", "lora_path": str(folder)}
+        assert post("load", **body).is_success
+        logprobs = [top_logprob("tuned"), top_logprob(SMOL)]
 
         shutil.copytree(newer.request.lora_path, folder, dirs_exist_ok=True)
-        assert post("load", **asked, load_inplace=True).is_success
-        scores.append(score("own"))
+        assert post("load", **body, load_inplace=True).is_success
+        logprobs.append(top_logprob("tuned"))
 
-        assert post("unload", lora_name="own").is_success
+        assert post("unload", lora_name="tuned").is_success
         with pytest.raises(openai.NotFoundError):
-            score("own")
-        shutil.copytree(own.request.lora_path, folder, dirs_exist_ok=True)
-        assert post("load", **asked).is_success
-        scores.append(score("own"))
+            top_logprob("tuned")
+        shutil.copytree(tuned.request.lora_path, folder, dirs_exist_ok=True)
+        assert post("load", **body).is_success
+        logprobs.append(top_logprob("tuned"))
 
     assert refused.status_code == 400 and "but this model's is" in refused.text
     assert absent.status_code == 404
-    oracles = own.oracle, base, newer.oracle, own.oracle
+    oracles = tuned.oracle, base, newer.oracle, tuned.oracle
     expected = [float(x.logits(PROMPTS[2])[-1].log_softmax(0).max()) for x in oracles]
-    assert scores == pytest.approx(expected, abs=FLOAT32_BOUND)
-    assert min(abs(scores[0] - scores[1]), abs(scores[0] - scores[2])) > 0.02
+    assert logprobs == pytest.approx(expected, abs=FLOAT32_BOUND)
+    assert min(abs(logprobs[0] - logprobs[1]), abs(logprobs[0] - logprobs[2])) > 0.02

@@ -1,4 +1,4 @@
-"""Tiny quantized checkpoints from the real tools, and transformers as the oracle for each."""
+"""Tiny checkpoints from the real quantization tools, with a transformers oracle for each."""
 
 from tests.support.formats.cases import CASES
 from tests.support.formats.model import dequantized_model, dequantized_weights, source_model

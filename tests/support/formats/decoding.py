@@ -1,4 +1,4 @@
-"""What a checkpoint's tensors mean, in plain float32."""
+"""Reference decoders for quantized checkpoints, in plain float32 and independent of Piton's."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 
 @dataclass(frozen=True)
 class StaticRounding:
+    """Rounds to int8 and back, with a fixed scale and zero point."""
+
     scale: torch.Tensor
     offset: torch.Tensor | float
 
@@ -18,27 +20,29 @@ class StaticRounding:
 
 
 def round_per_token(x):
+    """Round to int8 and back, with an absmax scale for each token."""
     scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return ((x.float() / scale).round() * scale).to(x.dtype)
 
 
 @dataclass
 class Decoded:
-    """All keys are the checkpoint's names."""
+    """A checkpoint in float32. Every dict is keyed by names from the checkpoint."""
 
     tensors: dict  # As stored, but for biases that a format folds into something else.
     weights: dict = field(default_factory=dict)  # Module -> [out, in].
-    inputs: dict = field(default_factory=dict)  # Module -> the rounding of its input.
-    caches: dict = field(default_factory=dict)  # k_proj or v_proj -> the rounding of its cache.
+    inputs: dict = field(default_factory=dict)  # Module -> its activation fake-quantizer.
+    caches: dict = field(default_factory=dict)  # k_proj or v_proj -> its KV cache fake-quantizer.
 
 
 def read_tensors(folder):
+    """Return the tensors of all safetensors files in `folder`."""
     files = sorted(folder.glob("*.safetensors"))
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def decode_unpacked(folder):
-    """For the formats whose own tool has unpacked the weights."""
+    """Decode a case whose tool has written dequantized.safetensors itself."""
     tensors = read_tensors(folder / "checkpoint")
     decoded = Decoded(tensors, load_file(folder / "dequantized.safetensors"))
     config = json.loads((folder / "checkpoint" / "config.json").read_text())
@@ -58,6 +62,7 @@ def decode_unpacked(folder):
 
 
 def decode_modelslim(folder):
+    """Decode a ModelSlim case from its description file and tensors."""
     (file,) = (folder / "checkpoint").glob("quant_model_description*.json")
     description = json.loads(file.read_text())
     decoded = Decoded(read_tensors(folder / "checkpoint"))
@@ -87,7 +92,7 @@ def decode_modelslim(folder):
 
 
 def _static(parts):
-    """(levels · weightᵀ + quant_bias) · deq_scale, as a float layer behind a rounding."""
+    """Express (int8_x @ weight.T + quant_bias) * deq_scale as a float layer on rounded inputs."""
     product = parts["deq_scale"]
     if product.dtype == torch.int64:
         product = product.int().view(torch.float32)

@@ -1,4 +1,4 @@
-"""transformers on the dequantized weights, with the format's rounding of activations."""
+"""The oracle for quantized cases: transformers on dequantized weights, with rounded activations."""
 
 import torch
 from torch import nn
@@ -10,17 +10,20 @@ from tests.support.formats.store import case_folder, quantized_checkpoint
 
 
 def dequantized_weights(case):
-    """The float32 [out, in] matrix of each quantized module, by its name in the checkpoint."""
+    """Return each quantized module's float32 weight [N, K], by its name in the checkpoint."""
     return _decode(case).weights
 
 
 def dequantized_model(case, dtype=torch.float32, round_activations=True, round_cache=None):
-    """An int8 cache is rounded when activations are, unless `round_cache` says otherwise."""
+    """Return the transformers model of a case, with dequantized weights.
+
+    An int8 KV cache is rounded if activations are, unless `round_cache` says otherwise.
+    """
     decoded = _decode(case)
     model = _load(quantized_checkpoint(case), decoded, dtype)
     if round_activations:
         for name, module in _published_modules(model):
-            # Absorbed latent attention never forms the input of kv_b_proj.
+            # Absorbed MLA never forms the input of kv_b_proj.
             if name in decoded.inputs and not name.endswith("kv_b_proj"):
                 rounding = decoded.inputs[name]
                 module.register_forward_pre_hook(lambda _, inputs, f=rounding: f(inputs[0]))
@@ -33,7 +36,7 @@ def dequantized_model(case, dtype=torch.float32, round_activations=True, round_c
 
 
 def source_model(case, dtype=torch.float32):
-    """The float model that the tool was given."""
+    """Return the float transformers model that a case was quantized from."""
     folder = case_folder(case) / "source"
     return _load(folder, Decoded(read_tensors(folder)), dtype)
 
@@ -44,13 +47,13 @@ def _decode(case):
 
 
 def _published_modules(model):
-    kind = model.config.model_type
-    return [(published_name(name, kind), module) for name, module in model.named_modules()]
+    model_type = model.config.model_type
+    return [(published_name(name, model_type), module) for name, module in model.named_modules()]
 
 
 def _load(folder, decoded, dtype):
     model = plain_model(folder, dtype)
-    tensors = decoded.tensors | {f"{name}.weight": each for name, each in decoded.weights.items()}
+    tensors = decoded.tensors | {f"{name}.weight": x for name, x in decoded.weights.items()}
     if model.config.tie_word_embeddings:
         tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
     for name, module in _published_modules(model):
@@ -59,28 +62,32 @@ def _load(folder, decoded, dtype):
             module.bias = nn.Parameter(tensors[f"{name}.bias"].to(dtype), requires_grad=False)
             if not isinstance(module, nn.Linear):
                 module.register_forward_hook(lambda norm, _, output: output + norm.bias)
-    kind = model.config.model_type
-    model.load_state_dict({key: tensors[published_name(key, kind)] for key in model.state_dict()})
+    model_type = model.config.model_type
+    model.load_state_dict(
+        {key: tensors[published_name(key, model_type)] for key in model.state_dict()}
+    )
     return model
 
 
 class _RoundingCache:
-    """Attention hands its cache the keys after rotary, and attends to what it gets back."""
+    """Wraps a transformers KV cache, and rounds K (after RoPE) and V before they are stored."""
 
     def __init__(self, cache, roundings):
         self.cache, self.roundings = cache, roundings
 
     def update(self, keys, values, *args, **kwargs):
-        # States are [batch, heads, tokens, size], and scales [heads * size].
-        states = [
-            rounding(each.transpose(1, 2).flatten(2)).unflatten(2, (each.shape[1], -1))
-            for rounding, each in zip(self.roundings, (keys, values), strict=True)
+        # K and V are [batch, num_heads, num_tokens, head_size], scales [num_heads * head_size].
+        kv = [
+            rounding(x.transpose(1, 2).flatten(2)).unflatten(2, (x.shape[1], -1))
+            for rounding, x in zip(self.roundings, (keys, values), strict=True)
         ]
-        states = [each.transpose(1, 2) for each in states]
-        return states if self.cache is None else self.cache.update(*states, *args, **kwargs)
+        kv = [x.transpose(1, 2) for x in kv]
+        return kv if self.cache is None else self.cache.update(*kv, *args, **kwargs)
 
 
 def round_cached(attention, roundings):
+    """Make a transformers attention module apply `roundings`, a pair of functions, to K and V."""
+
     def swap(_, args, kwargs):
         # The older vLLM pins a transformers that has the second name.
         name = "cache" if "cache" in kwargs else "past_key_values"

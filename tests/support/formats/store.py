@@ -1,4 +1,4 @@
-"""Runs each tool once, and keeps what it wrote under build/formats/."""
+"""Runs each quantization tool once, and caches its checkpoints under build/formats/."""
 
 import fcntl
 import hashlib
@@ -14,17 +14,17 @@ from tests.support.formats.sources import write_source
 _HERE = Path(__file__).resolve().parent
 _ROOT = _HERE.parents[2]
 _CACHE = _ROOT / "build" / "formats"
-# Also in a lane, whose packages the tools may not fit.
+# Used in a test lane too, since the tools may not work with the lane's packages.
 _PYTHON = _ROOT / ".venv/bin/python"
 
 
 def quantized_checkpoint(case):
-    """The checkpoint's folder. It is shared, so copy it before changing it."""
+    """Return the folder of a case's checkpoint. It is shared, so copy it before changing it."""
     return case_folder(case) / "checkpoint"
 
 
 def case_folder(case):
-    """Holds source/, checkpoint/ and, if the tool can unpack, dequantized.safetensors."""
+    """Return the folder with a case's source/, checkpoint/ and any dequantized.safetensors."""
     return _written(CASES[case].tool) / case
 
 
@@ -43,6 +43,7 @@ def _written(tool):
 
 
 def _fingerprint(tool):
+    """Hash every file that affects a tool's output, so that any edit rewrites its checkpoints."""
     modules = ["cases", "plain", "sources", "writers/__main__", "writers/files"]
     modules += [f"writers/{writer}" for writer in TOOLS[tool]]
     files = [_HERE / f"{module}.py" for module in modules]

@@ -26,7 +26,6 @@ from vllm_piton.plugin.forward.rank_model import RankModel
 from vllm_piton.plugin.kv_connector.config import uses_kv_transfer
 from vllm_piton.plugin.kv_connector.fingerprint import describe_config
 from vllm_piton.plugin.loader import load_model
-from vllm_piton.plugin.loader.file_versions import FileVersions
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.weight_hash import TensorHashes, fingerprint
 from vllm_piton.plugin.lora.slots import LoRASlots
@@ -40,6 +39,7 @@ from vllm_piton.plugin.multimodal.setup import (
 from vllm_piton.plugin.spec_decode.aux_hidden_states import setup_aux_hidden_states
 from vllm_piton.plugin.spec_decode.draft_call import DraftCall, drafter_context_parallel
 from vllm_piton.plugin.spec_decode.load_drafter import config_for_drafter, load_drafter
+from vllm_piton.quant.file_versions import FileVersions
 from vllm_piton.settings import parse_settings
 
 
@@ -89,7 +89,8 @@ def load_models(
         recipe.hashes = TensorHashes(ranks.stage_peers)
         name = describe_config(config.model_config)
         drafters_name = drafting and describe_config(drafting.draft_model_config)
-    model = failing_together.all_or_none(lambda: load_model.load_model(recipe, device, ranks))
+    loaded = failing_together.all_or_none(lambda: load_model.load_model(recipe, device, ranks))
+    model = loaded.model
     drafter = drafters_hashes = None
     if drafters_config and ranks.is_last_stage:
         drafters_hashes = TensorHashes(ranks.stage_peers) if name else None
@@ -108,14 +109,14 @@ def load_models(
         setup_aux_hidden_states(config, ranks, model, drafter),
     )
     own = TargetCall(config, model, partition, room, tap)
-    further = _further_inputs(own, recipe, model, ranks, room)
+    further = _further_inputs(own, config, loaded, ranks, room)
     probe_model(config, model, own, partition.modes[0], device)
     target, files = (
         RankModel(config, model, partition, own),
-        recipe.files if tensors is None else None,
+        loaded.files if tensors is None else None,
     )
     if not (drafters_config and drafter):
-        return LoadedModels(target, None, recipe.sites, *further, name, files)
+        return LoadedModels(target, None, loaded.lora_targets, *further, name, files)
     if any(isinstance(x, SSMCache) and x.spec.is_draft for x in kv_cache_layers(config).values()):
         raise StartupError(
             "Piton cannot draft with a state-space model yet. Choose another drafter."
@@ -126,16 +127,20 @@ def load_models(
     stage = DraftCall(drafters_config, drafter, spread.pcp_group, room)
     probe_model(drafters_config, drafter, stage, partition.modes[0], device)
     drafters_part = RankModel(drafters_config, drafter, partition, stage)
-    return LoadedModels(target, drafters_part, recipe.sites, *further, name, files)
+    return LoadedModels(target, drafters_part, loaded.lora_targets, *further, name, files)
 
 
 def _further_inputs(
-    stage: TargetCall, recipe: LoadHooks, model: nn.Module, ranks: Ranks, room: BufferLimits
+    stage: TargetCall,
+    config: VllmConfig,
+    loaded: load_model.LoadedModel,
+    ranks: Ranks,
+    room: BufferLimits,
 ) -> tuple[LoRASlots | None, MultimodalEncoder | None]:
-    config, slots, encoder = recipe.config, None, None
-    if recipe.sites and (limits := config.lora_config):
+    model, slots, encoder = loaded.model, None, None
+    if loaded.lora_targets and (limits := config.lora_config):
         stage.add_input(
-            slots := LoRASlots(recipe.sites, limits.max_loras, limits.max_lora_rank, room)
+            slots := LoRASlots(loaded.lora_targets, limits.max_loras, limits.max_lora_rank, room)
         )
     if config.model_config.uses_mrope:
         add_mrope_positions(stage, config, room)

@@ -1,1 +1,1 @@
-"""Loads a checkpoint into a model, and packs its weights for the device."""
+"""Model loading: reads a checkpoint into a model, and packs its weights. See `load_model.py`."""

@@ -1,4 +1,8 @@
-"""vLLM's default checkpoint loader, with Piton's formats and with errors that name their cause."""
+"""vLLM's default model loader, extended with Piton's quantized formats and with precise errors.
+
+vLLM finds, downloads and orders the files. Their tensors go to `model.load_weights` through a
+`CopyTracker`.
+"""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,7 +20,6 @@ from vllm.model_executor.model_loader.weight_utils import download_safetensors_i
 
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
-from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.config.weight_files import (
     TORCH_INDEX,
     iter_torch_weights,
@@ -26,160 +29,125 @@ from vllm_piton.plugin.config.weight_files import (
 from vllm_piton.plugin.loader.copy_on_write import borrow
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker, SourceTensor
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
-from vllm_piton.plugin.loader.mapped_files import MappedFiles
 from vllm_piton.plugin.loader.out_of_memory import is_out_of_memory
-from vllm_piton.plugin.loader.quant_biases import place_biases
-from vllm_piton.plugin.loader.validate import require_complete, require_used_whole
-from vllm_piton.quant.checkpoint import (
-    Checkpoint,
-    StoredModule,
-    TensorInfo,
-    files_in_index,
-    read_index,
-)
+from vllm_piton.plugin.loader.quant_biases import load_biases
+from vllm_piton.plugin.loader.validate import LoadReport
+from vllm_piton.quant.checkpoint import Checkpoint, StoredModule, files_in_index, read_index
+from vllm_piton.quant.file_versions import FileVersions
 from vllm_piton.quant.format import CheckpointFormat, qweight_part
 from vllm_piton.quant.modelslim import WEIGHT_FILE_PATTERN, ModelSlim
+from vllm_piton.quant.safetensors_reader import SafetensorsReader, TensorInfo
 from vllm_piton.quant.sizes import packed_bytes
 
-# What models' own loading code raises on a tensor that it has no place for.
-_MISFITS = AssertionError, AttributeError, KeyError, IndexError, RuntimeError, ValueError
+# What a model's `load_weights` raises for a tensor that matches none of its parameters.
+_MISMATCH_ERRORS = AssertionError, AttributeError, KeyError, IndexError, RuntimeError, ValueError
 
 
-class _StoredTensors:
-    """The tensors of safetensors files, each read from the file that its index names."""
+class CheckpointLoader(DefaultModelLoader):
+    """Runs `model.load_weights` once, on safetensors or .bin files or on `LoadHooks.tensors`."""
 
-    def __init__(self, recipe: LoadHooks) -> None:
-        self._recipe, self._hashes = recipe, recipe.hashes
-        self.files = MappedFiles()
-        self.entries: dict[str, TensorInfo] = {}
-
-    def add(self, checkpoint: Checkpoint, prefix: str) -> None:
-        added = {prefix + name: entry for name, entry in checkpoint.tensors.items()}
-        self.entries |= added
-        if self._hashes:
-            hashed = {name: x for name, x in added.items() if self._recipe.hashes_tensor(name, x)}
-            self._hashes.add_files(self.files, hashed)
-
-    @contextmanager
-    def reading(self, names: Sequence[str]) -> Iterator[None]:
-        """Hash these tensors, if that is wanted, while the body reads them. Then release them."""
-        with self._hashes.while_reading(names) if self._hashes else nullcontext():
-            yield
-        for name in names:
-            self.files.release(self.entries[name])
-
-
-class Loader(DefaultModelLoader):
     def __init__(
         self,
-        recipe: LoadHooks,
+        hooks: LoadHooks,
         format: CheckpointFormat | None,
-        placement: CopyTracker,
-        stage: Peers,
-        require_room_for_floats: Callable[[], None],
+        tracker: CopyTracker,
+        require_memory_for_floats: Callable[[], None],
     ) -> None:
-        """`require_room_for_floats` is called before tensors that are copied as they come."""
-        super().__init__(recipe.config.load_config)
-        self._recipe = recipe
+        """`require_memory_for_floats` is called before tensors whose copies cannot be deferred."""
+        super().__init__(hooks.config.load_config)
         self.enable_weights_track = True
-        self._format, self._placement, self._stage = format, placement, stage
-        self._require_room_for_floats = require_room_for_floats
-        self.checkpoint = Checkpoint([])
-        self._stored = _StoredTensors(recipe)
-        # For each offered tensor, the stored ones that it stands for.
-        self._parts: dict[str, list[str]] = {}
-        # Of the checkpoint that is being read, if it is not in safetensors files.
-        self._torch_tensors: Iterator[tuple[str, Tensor]] | None = None
+        self._hooks, self._format, self._tracker = hooks, format, tracker
+        self._require_memory_for_floats = require_memory_for_floats
+        # The library maps a file twice, once writable. That counts against any limit on the address
+        # space, and Linux refuses a writable mapping that is larger than the memory.
+        host = Host()
+        self._reader = SafetensorsReader(0 if host.address_space() else host.memory().available)
+        self._files = FileVersions()
+        # The checkpoint being read, which has safetensors or else .bin files. Models may have more.
+        self._checkpoint = Checkpoint([], reader=self._reader)
+        self._torch_weights: Iterator[tuple[str, Tensor]] | None = None
         self._folder = "weights_iterator"
-        # The parameters that the model says it has loaded.
-        self._listed: set[str] = set()
-        # The tensor that the model's code is busy with.
-        self._current: str | None = None
-        self._all_given = False
-        self._with_own_bias: list[StoredModule] = []
+        # The safetensors tensors of all the checkpoints, under the names that the model sees.
+        self._stored: dict[str, TensorInfo] = {}
+        # For each tensor that the model was offered, the stored tensors behind it.
+        self._stored_names: dict[str, list[str]] = {}
+        self._reported_as_loaded: set[str] = set()
+        # The tensor that the model's code is working on.
+        self._current_name: str | None = None
+        self._is_exhausted = False
+        self._modules_with_hidden_bias: list[StoredModule] = []
 
-    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+    def read_into(self, model: nn.Module) -> tuple[Checkpoint, FileVersions, LoadReport]:
+        """Load `model` under the tracker. Return the checkpoint, its files and what to validate.
+
+        The checkpoint's reader stays open for the deferred copies, and the caller must close it.
+        """
         parameters = list(model.named_parameters(remove_duplicate=False))
-        try:
-            super().load_weights(model, model_config)
-        except _MISFITS as error:
-            if is_out_of_memory(error):
-                raise
-            cause = f"{type(error).__name__} {error}".strip()[:300]
-            # Some models collect all tensors before they place any.
-            if self._all_given:
-                problem = f"In {self._where}, a tensor does not fit the model ({cause})."
-                raise StartupError(f"{problem} Download it again.") from error
-            if (name := self._current) is None:
-                raise
-            shape = list(self._placement.sources[name].shape)
-            raise self._fault(name, f"of shape {shape} does not fit the model ({cause})") from error
-        self._placement.keep_adopted()
+        with self._explaining_mismatches():
+            self.load_weights(model, self._hooks.model_config)
+        self._tracker.materialize_retained()
+        sources = self._tracker.sources
         if self._format:
-            place_biases(model, self._format, self._with_own_bias, self._placement.sources)
-        spared = self._recipe.optional_parameters(model, self._placement)
-        parameters = [(name, each) for name, each in parameters if each not in spared]
-        require_complete(parameters, self._placement, self._listed, self._where)
-        require_used_whole(self._placement, self._stage, self._fault)
-        if hashes := self._recipe.hashes:
-            loaded = (
-                name for name, x in self._placement.sources.items() if x.copied or x.transformed
-            )
-            hashes.assign(part for name in loaded for part in self._parts.get(name, ()))
-
-    def close(self) -> None:
-        """Unmap the files, once the matrices are packed."""
-        self._stored.files.close()
+            load_biases(model, self._format, self._modules_with_hidden_bias, sources)
+        used = (name for name, x in sources.items() if x.num_copied or x.is_transformed)
+        used_stored = [stored for name in used for stored in self._stored_names.get(name, ())]
+        report = LoadReport(
+            parameters, self._reported_as_loaded, used_stored, self._location, self._tensor_error
+        )
+        return self._checkpoint, self._files, report
 
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False
     ) -> None:
-        """vLLM's own check takes every linear layer and every expert for loaded."""
-        self._listed = loaded_weights or set()
+        """Record what the model says it loaded. vLLM's check passes every linear and MoE layer."""
+        self._reported_as_loaded = loaded_weights or set()
 
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Generator[tuple[str, Tensor], None, None]:
-        offers: Iterable[tuple[str, Tensor]]
-        if (given := self._recipe.tensors) is None:
-            offers = super().get_all_weights(model_config, model)
+        """Yield the tensors for `model.load_weights`, noting which one an error would be about."""
+        weights: Iterable[tuple[str, Tensor]]
+        if (tensors := self._hooks.tensors) is None:
+            weights = super().get_all_weights(model_config, model)
         else:
             # An iterator may free or reuse a tensor as soon as it is asked for the next.
-            offers = self._streamed(given, lasting=isinstance(given, Collection))
-        for offer in offers:
-            self._current = offer[0]
-            yield offer
-            self._current = None
-        self._all_given = True
+            weights = self._offer_in_memory(tensors, outlive_load=isinstance(tensors, Collection))
+        for weight in weights:
+            self._current_name = weight[0]
+            yield weight
+            self._current_name = None
+        self._is_exhausted = True
 
     def _get_weights_iterator(
         self, source: DefaultModelLoader.Source
     ) -> Generator[tuple[str, Tensor], None, None]:
-        """vLLM's iterator finds, filters, orders and prefetches. Piton maps the files itself."""
-        # To skip the files that the model does not use, vLLM would map them all here.
-        ordered = super()._get_weights_iterator(replace(source, is_unused_weight=None))
+        """Yield one checkpoint's tensors. vLLM's iterator only filters, orders and prefetches."""
+        # With `is_unused_weight`, vLLM would map every file here to find those that it can skip.
+        vllm_weights = super()._get_weights_iterator(replace(source, is_unused_weight=None))
         prefix, is_unused = source.prefix, source.is_unused_weight or (lambda _: False)
-        if self._torch_tensors:
-            yield from self._streamed((prefix + name, x) for name, x in self._torch_tensors)
+        if self._torch_weights:
+            yield from self._offer_in_memory((prefix + name, x) for name, x in self._torch_weights)
             return
-        self._stored.add(self.checkpoint, prefix)
-        entries, host = self.checkpoint.tensors, Host()
-        largest_file = max((entry.end for entry in entries.values()), default=0)
-        # vLLM's maps each file twice, and Linux refuses its mapping of one larger than the memory.
-        if host.address_space() or largest_file > host.memory().available:
-            names = [prefix + x for x in sorted(entries, key=lambda x: (entries[x].file, x))]
+        stored = {prefix + name: info for name, info in self._checkpoint.tensors.items()}
+        self._stored |= stored
+        if hashes := self._hooks.hashes:
+            hashed = {name: x for name, x in stored.items() if self._hooks.hashes_tensor(name, x)}
+            hashes.cover(self._reader, hashed)
+        if self._reader.can_map(info.file for info in stored.values()):
+            names = list(dict.fromkeys(name for name, _ in vllm_weights))
         else:
-            names = list(dict.fromkeys(name for name, _ in ordered))
+            # vLLM's iterator always maps the files.
+            names = sorted(stored, key=lambda name: (stored[name].file, name))
         for name in names:
-            if self._recipe.wants_tensor(name) and not is_unused(name.removeprefix(prefix)):
-                yield from self._offers(name)
+            if self._hooks.wants_tensor(name) and not is_unused(name.removeprefix(prefix)):
+                yield from self._offer_stored(name)
 
-    def _streamed(
-        self, tensors: Iterable[tuple[str, Tensor]], lasting: bool = False
+    def _offer_in_memory(
+        self, tensors: Iterable[tuple[str, Tensor]], outlive_load: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
-        """Offer tensors that are in no safetensors file. `lasting` ones outlive the load."""
-        if not lasting:
-            self._require_room_for_floats()
+        """Offer tensors from outside safetensors files. Copies are deferred if they stay valid."""
+        if not outlive_load:
+            self._require_memory_for_floats()
         for name, tensor in tensors:
             if not isinstance(tensor, Tensor):
                 raise TypeError(
@@ -187,98 +155,127 @@ class Loader(DefaultModelLoader):
                     "an engine in another process: give weights_path, or set "
                     "VLLM_ENABLE_V1_MULTIPROCESSING=0."
                 )
-            if self._recipe.wants_tensor(name):
-                offered = self._placement.offer(
-                    name, tensor, partial(borrow, tensor) if lasting else None
-                )
-                if self._recipe.hashes:
-                    self._recipe.hashes.add_streamed(name, offered)
+            if self._hooks.wants_tensor(name):
+                reread = partial(borrow, tensor) if outlive_load else None
+                offered = self._tracker.offer(name, tensor, reread)
+                if self._hooks.hashes:
+                    self._hooks.hashes.hash_in_turn(name, offered)
                 yield name, offered
 
-    def _offers(self, name: str) -> Iterator[tuple[str, Tensor]]:
-        """What the model gets to see of a stored tensor."""
-        owner, _, part = name.rpartition(".")
-        module, format = self.checkpoint.modules.get(owner), self._format
+    def _offer_stored(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """Yield what the model sees of a safetensors tensor: itself, a placeholder, or nothing."""
+        module_name, _, part = name.rpartition(".")
+        module, format = self._checkpoint.modules.get(module_name), self._format
         if module and format and format.is_quantized(module):
-            yield from self._quantized(module, format)
-        elif module and (codes := qweight_part(module)):
+            yield from self._offer_quantized(module, format)
+        elif module and (qweight := qweight_part(module)):
             problem = "is quantized, but neither config.json nor a description file says how"
-            raise module.error(codes, problem)
+            raise module.error(qweight, problem)
         elif not (module and format and format.hides_tensor(module, part)):
-            read = partial(self._stored.files.tensor, self._stored.entries[name])
-            self._parts[name] = [name]
-            reading = partial(self._stored.reading, [name])
-            yield name, self._placement.offer(name, read(), read, reading)
+            read = partial(self._reader.view, self._stored[name])
+            self._stored_names[name] = [name]
+            yield name, self._tracker.offer(name, read(), read, partial(self._reading, [name]))
         elif part == "bias":
-            self._with_own_bias.append(module)
+            self._modules_with_hidden_bias.append(module)
 
-    def _quantized(
+    def _offer_quantized(
         self, module: StoredModule, format: CheckpointFormat
     ) -> Iterator[tuple[str, Tensor]]:
-        """One blank stands for all of the module's tensors."""
+        """Yield one float placeholder for all the tensors of a quantized module."""
         weight_name, bias_name = f"{module.name}.weight", f"{module.name}.bias"
-        if weight_name in self._placement.sources:
+        if weight_name in self._tracker.sources:
             return
-        parts = self._parts[weight_name] = [f"{module.name}.{part}" for part in module.parts]
+        names = self._stored_names[weight_name] = [f"{module.name}.{x}" for x in module.parts]
         source = SourceTensor(
             weight_name,
             torch.Size(format.shape(module)),
-            self._recipe.model_config.dtype,  # type: ignore[arg-type]
-            partial(self._stored.reading, parts),
+            self._hooks.model_config.dtype,  # type: ignore[arg-type]
+            partial(self._reading, names),
             partial(format.decode, module),
             packed_bytes(format, module),
         )
-        yield weight_name, self._placement.offer_blank(source)
-        if not source.transformed:
-            self._with_own_bias.append(module)
-        # Where the model rearranges a weight, only it knows where the bias goes.
+        yield weight_name, self._tracker.offer_placeholder(source)
+        if not source.is_transformed:
+            self._modules_with_hidden_bias.append(module)
+        # If the model rearranges a weight, only the model knows where the bias goes.
         elif (bias := format.bias(module, source.shape[0])) is not None:
-            yield bias_name, self._placement.offer(bias_name, bias)
+            yield bias_name, self._tracker.offer(bias_name, bias)
+
+    @contextmanager
+    def _reading(self, names: Sequence[str]) -> Iterator[None]:
+        """Hash the named tensors while the body reads them, if needed, and then release them."""
+        hashes = self._hooks.hashes
+        with hashes.while_reading(names) if hashes else nullcontext():
+            yield
+        for name in names:
+            self._reader.release(self._stored[name])
 
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:
+        """Let vLLM find or download a checkpoint's files, and then read its index and headers."""
         if is_modelslim := isinstance(self._format, ModelSlim):
             args = *args[:4], [f"{WEIGHT_FILE_PATTERN}.safetensors", "*.safetensors"]
         try:
-            self._folder, found, are_safetensors, name = super()._prepare_weights(*args, **kwargs)
+            self._folder, paths, is_safetensors, index_name = super()._prepare_weights(
+                *args, **kwargs
+            )
         except FileNotFoundError as error:
             raise StartupError(f"{error}. Finish the checkpoint's download.") from None
-        folder, files = Path(self._folder), without_variants(list(map(Path, found)))
-        if self._format and not are_safetensors:
+        folder, files = Path(self._folder), without_variants(list(map(Path, paths)))
+        if self._format and not is_safetensors:
             raise StartupError(
-                f"{files[0]} is quantized, but no safetensors file. Convert it to one."
+                f"{files[0]} is quantized, but is not a safetensors file. Convert it to one."
             )
-        if are_safetensors:
-            own_index = modelslim_index(folder) if is_modelslim else None
-            index = read_index(own_index or folder / name)
-            files = files_in_index(index) if own_index else files
-            self._stored.files.add(files)
-            self.checkpoint, self._torch_tensors = Checkpoint(files, index), None
+        if is_safetensors:
+            modelslim_index_file = modelslim_index(folder) if is_modelslim else None
+            index = read_index(modelslim_index_file or folder / index_name)
+            files = files_in_index(index) if modelslim_index_file else files
+            self._checkpoint, self._torch_weights = Checkpoint(files, index, self._reader), None
         else:
-            index = self._torch_index(folder, *args[:3]) if len(files) > 1 else {}
-            # A model that names its own files may have some that the index is not about.
+            index = self._read_torch_index(folder, *args[:3]) if len(files) > 1 else {}
+            # A model with `allow_patterns_overrides` may have files that are not in the index.
             files = files_in_index(index) if index and not args[4] else files
-            self.checkpoint, self._torch_tensors = Checkpoint([]), iter_torch_weights(files, index)
-        self._recipe.files.add(files)
-        return self._folder, list(map(str, files)), are_safetensors, name
+            self._checkpoint = Checkpoint([], reader=self._reader)
+            self._torch_weights = iter_torch_weights(files, index)
+        self._files.add(files)
+        return self._folder, list(map(str, files)), is_safetensors, index_name
 
-    def _torch_index(
+    def _read_torch_index(
         self, folder: Path, model: str, subfolder: str | None, revision: str | None
     ) -> dict[str, Path]:
         """Read the index of .bin files, which vLLM neither downloads nor follows."""
         if not (
             (folder / TORCH_INDEX).exists() or Path(model).is_dir() or envs.VLLM_USE_MODELSCOPE
         ):
-            where = self.load_config.download_dir, subfolder, revision
-            download_safetensors_index_file_from_hf(model, TORCH_INDEX, *where)
+            location = self.load_config.download_dir, subfolder, revision
+            download_safetensors_index_file_from_hf(model, TORCH_INDEX, *location)
         return read_index(folder / TORCH_INDEX)
 
+    @contextmanager
+    def _explaining_mismatches(self) -> Iterator[None]:
+        """Turn an error from the model's `load_weights` into one that names the file and tensor."""
+        try:
+            yield
+        except _MISMATCH_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
+            cause = f"{type(error).__name__} {error}".strip()[:300]
+            # Some models collect all tensors before they load any.
+            if self._is_exhausted:
+                problem = f"In {self._location}, a tensor does not fit the model ({cause})."
+                raise StartupError(f"{problem} Download it again.") from error
+            if (name := self._current_name) is None:
+                raise
+            shape = list(self._tracker.sources[name].shape)
+            problem = f"of shape {shape} does not fit the model ({cause})"
+            raise self._tensor_error(name, problem) from error
+
     @property
-    def _where(self) -> str:
-        files = {entry.file for entry in self.checkpoint.tensors.values()}
+    def _location(self) -> str:
+        files = {info.file for info in self._checkpoint.tensors.values()}
         return str(files.pop()) if len(files) == 1 else self._folder
 
-    def _fault(self, name: str, problem: str) -> StartupError:
-        owner, _, part = name.rpartition(".")
-        if module := self.checkpoint.modules.get(owner):
+    def _tensor_error(self, name: str, problem: str) -> StartupError:
+        module_name, _, part = name.rpartition(".")
+        if module := self._checkpoint.modules.get(module_name):
             return module.error(part if part in module else qweight_part(module) or part, problem)
         return StartupError(f"In {self._folder}, the tensor {name} {problem}. Download it again.")

@@ -1,4 +1,4 @@
-"""Copy-on-write tensors, for memory that belongs to a caller or to a checkpoint's file."""
+"""Copy-on-write tensors, for memory that belongs to a caller or to a mapped checkpoint file."""
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -6,10 +6,10 @@ from torch.utils import dlpack
 
 
 def borrow(tensor: Tensor) -> Tensor:
-    """Return a contiguous host tensor with the same values and a storage object of its own.
+    """Return a contiguous CPU tensor with the same values and a separate storage object.
 
-    It shares the tensor's memory where it can. `make_private` on its storage ends the sharing,
-    and leaves the lender's storage as it is.
+    The result shares the memory of `tensor` where possible. Calling `make_private` on its storage
+    ends the sharing, and leaves the storage of `tensor` unchanged.
     """
     dense = tensor.detach().cpu().contiguous()
     if not dense.numel():
@@ -25,5 +25,5 @@ def bytes_of(dense: Tensor) -> Tensor:
 
 
 def make_private(storage: UntypedStorage) -> None:
-    """Move a borrowed storage, and so every view of it, to a copy of its bytes."""
+    """Point a borrowed storage, and so every view of it, at a private copy of its bytes."""
     storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]

@@ -1,11 +1,12 @@
-"""Watches where a model's own loading code puts the checkpoint's tensors.
+"""Tracks where a model's `load_weights` copies each checkpoint tensor.
 
-Each model knows how its checkpoint's names, shards and experts map to its parameters, and says so
-by copying. A copy into a matrix is noted and put off. So the matrix can come from any format, is
-read only when it is packed, and never exists in float if it is quantized.
+Only the model knows how checkpoint names, TP shards and experts map to its parameters, and it
+expresses that mapping by copying. The tracker intercepts each copy into a weight matrix, records
+it, and defers it. So a matrix can come from any format, is read only when it is packed, and never
+exists in float if it is quantized.
 
 The model's code sees each tensor as copy-on-write, so neither a caller's tensors nor a file's pages
-are ever changed, or become part of the model.
+are ever modified or become part of the model.
 """
 
 import gc
@@ -28,111 +29,124 @@ from vllm_piton.plugin.lora.targets import Submatrix
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
 
 aten = torch.ops.aten
-# Entered around each read of a tensor's values.
-Reading = Callable[[], AbstractContextManager[object]]
+# Makes the context that is entered around each read of a tensor's values.
+ReadContext = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(eq=False)
 class SourceTensor:
-    """One tensor of the checkpoint. That of a quantized matrix is blank, and only stands for it."""
+    """A tensor that was offered to `model.load_weights`, and what the model did with it.
+
+    For a quantized weight, the offered tensor is an uninitialized float placeholder.
+    """
 
     name: str
     shape: torch.Size
     dtype: torch.dtype
-    reading: Reading
-    # Of a quantized matrix: how to read it, and the memory that it takes once it is packed.
+    reading: ReadContext
+    # For a placeholder: reads the quantized weight, which takes `packed_bytes` once it is packed.
     decode: Callable[[], QuantizedMatrix] | None = None
     packed_bytes: int = 0
-    # Gives a float tensor's values again, if that costs no memory until then.
+    # Returns a float tensor's values again. Set only if that holds no memory in the meantime.
     reread: Callable[[], Tensor] | None = None
     is_borrowed: bool = False
-    # Each parameter that took a block of it, with its own rows and that block.
-    places: list[tuple[nn.Parameter, range, "Submatrix"]] = field(default_factory=list)
-    copied: int = 0
-    transformed: bool = False
+    # For each copy: the parameter, its rows, and the part of this tensor that filled those rows.
+    destinations: list[tuple[nn.Parameter, range, Submatrix]] = field(default_factory=list)
+    # The number of elements that were copied into parameters.
+    num_copied: int = 0
+    # Whether the model computed with the values or kept the tensor, instead of only copying.
+    is_transformed: bool = False
 
 
 class Write(NamedTuple):
-    extent: range  # Of the parameter's elements.
-    elements: int
+    """One in-place write to a parameter."""
+
+    extent: range  # From the first to the last element written, in the flattened parameter.
+    num_elements: int  # Fewer than `len(extent)` for a strided write.
     source: SourceTensor | None
 
 
-class _Piece(NamedTuple):
+class _DeferredCopy(NamedTuple):
     rows: range
     source: SourceTensor
     load: Callable[[], Matrix]
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """A stack's matrices end to end, or a vector's elements as rows."""
+    """View a tensor as 2-D: [..., N, K] as [-1, K], and a vector [N] as [N, 1]."""
     return tensor.view(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
 
 
-def _extent(view: Tensor, start: int) -> range:
-    """The elements that `view` spans, counted from the address `start`."""
-    first = (view.data_ptr() - start) // view.itemsize
+def overlap(first: range, second: range) -> bool:
+    """Return whether two ranges of step 1 have an element in common."""
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _extent(view: Tensor, base_address: int) -> range:
+    """Return the range of elements that `view` spans, counted from `base_address`."""
+    first = (view.data_ptr() - base_address) // view.itemsize
     reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     return range(first, first + reach + 1 if view.numel() else first)
 
 
-def _rows(view: Tensor, start: int, shape: torch.Size) -> range | None:
-    """Which rows `view` is of the tensor at `start`, if it is whole, consecutive ones."""
-    extent, width = _extent(view, start), shape[-1] if len(shape) > 1 else 1
-    whole = width == 1 or (view.shape[-1:] == (width,) and extent.start % width == 0)
-    fits = whole and view.is_contiguous() and extent
-    return range(extent.start // width, extent.stop // width) if fits else None
+def _whole_rows(view: Tensor, base_address: int, base_shape: torch.Size) -> range | None:
+    """Return the rows of its base that `view` covers, if they are whole and consecutive."""
+    extent, row_size = _extent(view, base_address), base_shape[-1] if len(base_shape) > 1 else 1
+    is_whole = row_size == 1 or (view.shape[-1:] == (row_size,) and extent.start % row_size == 0)
+    is_run = is_whole and view.is_contiguous() and extent
+    return range(extent.start // row_size, extent.stop // row_size) if is_run else None
 
 
-def _block(view: Tensor, source: SourceTensor) -> Submatrix | None:
-    """Which part of the source `view` is. A row-parallel layer takes only some columns."""
-    width = source.shape[-1] if len(source.shape) > 1 else 1
-    start = view.untyped_storage().data_ptr()
-    if rows := _rows(view, start, source.shape):
-        return Submatrix(rows, range(width))
-    if view.dim() != 2 or view.stride() != (width, 1) or not view.numel():
+def _submatrix(view: Tensor, source: SourceTensor) -> Submatrix | None:
+    """Return the part of `source` that `view` covers. A row-parallel layer takes some columns."""
+    row_size = source.shape[-1] if len(source.shape) > 1 else 1
+    base_address = view.untyped_storage().data_ptr()
+    if rows := _whole_rows(view, base_address, source.shape):
+        return Submatrix(rows, range(row_size))
+    if view.dim() != 2 or view.stride() != (row_size, 1) or not view.numel():
         return None
-    row, column = divmod(_extent(view, start).start, width)
+    row, column = divmod(_extent(view, base_address).start, row_size)
     return Submatrix(range(row, row + view.shape[0]), range(column, column + view.shape[1]))
 
 
-def _decoded(decode: Callable[[], QuantizedMatrix], block: Submatrix) -> Matrix:
-    rows = decode().slice_outputs(block.rows)
-    if part := rows.slice_inputs(block.columns):
-        return part
+def _decode_submatrix(decode: Callable[[], QuantizedMatrix], submatrix: Submatrix) -> Matrix:
+    rows = decode().slice_outputs(submatrix.rows)
+    if shard := rows.slice_inputs(submatrix.columns):
+        return shard
     logger.warning_once(
-        "Piton holds some weights in float: the ranks' parts cut their groups of inputs unevenly."
+        "Piton holds some weights in float: the TP shards split their quantization groups unevenly."
     )
-    return rows.dequantized()[:, block.columns.start : block.columns.stop]
+    return rows.dequantized()[:, submatrix.columns.start : submatrix.columns.stop]
 
 
-def _viewed(reread: Callable[[], Tensor], view: Tensor, rows: int) -> Callable[[], Tensor]:
-    """Return a function that gives the values of `view` as rows, without keeping `view` alive."""
+def _view_loader(reread: Callable[[], Tensor], view: Tensor, num_rows: int) -> Callable[[], Tensor]:
+    """Return a function that reads `view` again as [num_rows, -1], without keeping it alive."""
     dtype, geometry = view.dtype, (view.shape, view.stride(), view.storage_offset())
-    return lambda: reread().view(dtype).as_strided(*geometry).reshape(rows, -1)
+    return lambda: reread().view(dtype).as_strided(*geometry).reshape(num_rows, -1)
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
-    """The tensors that an operator changes in place."""
+def _mutated_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
     arguments = func._schema.arguments
-    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    values = dict(zip((x.name for x in arguments), args, strict=False)) | kwargs
     return tensors_in(
-        [given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
+        [values.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
     )
-
-
-def overlap(first: range, second: range) -> bool:
-    return max(first.start, second.start) < min(first.stop, second.stop)
 
 
 class CopyTracker(TorchDispatchMode):
+    """A dispatch mode that records all writes to a model's parameters, and defers matrix copies.
+
+    `sources` has the offered tensors by name, and `writes` has each parameter's writes.
+    """
+
     def __init__(self, model: nn.Module, matrices: Iterable[nn.Parameter]) -> None:
+        """Copies into `matrices` are deferred until `take_shards`."""
         super().__init__()
         self._parameters = WeakKeyDictionary(
-            (each.untyped_storage(), each) for each in model.parameters() if each.is_contiguous()
+            (x.untyped_storage(), x) for x in model.parameters() if x.is_contiguous()
         )
-        self._pieces: dict[nn.Parameter, list[_Piece]] = {matrix: [] for matrix in matrices}
-        self._stored: WeakKeyDictionary[UntypedStorage, SourceTensor] = WeakKeyDictionary()
+        self._deferred: dict[nn.Parameter, list[_DeferredCopy]] = {x: [] for x in matrices}
+        self._offered: WeakKeyDictionary[UntypedStorage, SourceTensor] = WeakKeyDictionary()
         self.sources: dict[str, SourceTensor] = {}
         self.writes: dict[nn.Parameter, set[Write]] = defaultdict(set)
 
@@ -141,57 +155,57 @@ class CopyTracker(TorchDispatchMode):
         name: str,
         tensor: Tensor,
         reread: Callable[[], Tensor] | None = None,
-        reading: Reading = nullcontext,
+        reading: ReadContext = nullcontext,
     ) -> Tensor:
-        """Return a copy-on-write alias of `tensor`, for the model's code to load.
+        """Return a tracked, copy-on-write alias of `tensor`, to pass to `model.load_weights`.
 
-        `reread` gives the same values later, contiguous and at the start of their storage. With
-        it, copies into matrices wait until those are packed.
+        `reread` returns the same values later, contiguous and at the start of their storage.
+        Without it, copies from `tensor` cannot be deferred.
         """
         source = SourceTensor(
             name, tensor.shape, tensor.dtype, reading, reread=reread, is_borrowed=True
         )
-        return self._noted(source, borrow(tensor))
+        return self._register(source, borrow(tensor))
 
-    def offer_blank(self, source: SourceTensor) -> Tensor:
-        """Return the blank tensor that stands for a quantized matrix."""
-        return self._noted(source, torch.empty(source.shape, dtype=source.dtype, device="cpu"))
-
-    def _noted(self, source: SourceTensor, tensor: Tensor) -> Tensor:
-        self.sources[source.name] = self._stored[tensor.untyped_storage()] = source
-        return tensor
+    def offer_placeholder(self, source: SourceTensor) -> Tensor:
+        """Return a tracked, uninitialized float tensor that stands for a quantized weight."""
+        return self._register(source, torch.empty(source.shape, dtype=source.dtype, device="cpu"))
 
     def was_replaced(self, parameter: nn.Parameter) -> bool:
-        """Whether the model's code has given it other memory, in place of a copy."""
+        """Return whether the model gave `parameter` new storage instead of copying into it."""
         return self._parameter_of(parameter) is not parameter
 
-    def keep_adopted(self) -> None:
-        """Give memory and values of their own to the offered tensors that the model still holds."""
-        if self._stored:
+    def materialize_retained(self) -> None:
+        """Give private memory and real values to the offered tensors that the model has kept."""
+        if self._offered:
             gc.collect()
-        for storage, source in list(self._stored.items()):
-            self._fill(storage)
+        for storage, source in list(self._offered.items()):
+            self._materialize(storage)
             self._make_private(storage, source)
 
     def packed_bytes(self, matrix: nn.Parameter) -> int:
-        """The least memory that a matrix takes once it is packed, by what was copied into it."""
+        """Return a lower bound on a matrix's packed size, given the formats of its shards."""
         size = matrix.nbytes
-        for rows, source, _ in (each for each in self._pieces[matrix] if each.source.decode):
+        for rows, source, _ in (x for x in self._deferred[matrix] if x.source.decode):
             count = len(rows) * matrix.shape[-1]
             size += count * source.packed_bytes // source.shape.numel() - count * matrix.itemsize
         return size
 
-    def take(self, matrix: nn.Parameter) -> Iterator[Matrix]:
-        """Its rows in order, in runs as they were copied. A float run is valid until the next."""
-        rows, done = as_rows(matrix.data), 0
-        for piece in sorted(self._pieces.pop(matrix, ()), key=lambda each: each.rows.start):
-            if done < piece.rows.start:
-                yield rows[done : piece.rows.start]
-            done = piece.rows.stop
-            with piece.source.reading():
-                yield piece.load()
-        if done < len(rows):
-            yield rows[done:]
+    def take_shards(self, matrix: nn.Parameter) -> Iterator[Matrix]:
+        """Read the shards [num_rows, K] of a matrix in row order, one per deferred copy.
+
+        Rows without a deferred copy come from the parameter. A float shard is read-only, and valid
+        only until the next is requested.
+        """
+        rows, next_row = as_rows(matrix.data), 0
+        for copy in sorted(self._deferred.pop(matrix, ()), key=lambda x: x.rows.start):
+            if next_row < copy.rows.start:
+                yield rows[next_row : copy.rows.start]
+            next_row = copy.rows.stop
+            with copy.source.reading():
+                yield copy.load()
+        if next_row < len(rows):
+            yield rows[next_row:]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -203,31 +217,35 @@ class CopyTracker(TorchDispatchMode):
             return args[0]
         target = self._parameter_of(args[0]) if args and func._schema.is_mutable else None
         if target is not None:
-            copies = func is aten.copy_.default and args[0].numel() == args[1].numel()
-            if func is aten.copy_.default and not copies and target in self._pieces:
+            is_plain_copy = func is aten.copy_.default and args[0].numel() == args[1].numel()
+            if func is aten.copy_.default and not is_plain_copy and target in self._deferred:
                 raise ValueError(
                     f"{list(args[1].shape)} would be repeated as {list(args[0].shape)}"
                 )
-            source = self._source_of(args[1]) if copies else None
+            source = self._source_of(args[1]) if is_plain_copy else None
             self.writes[target].add(
                 Write(_extent(args[0], target.data_ptr()), args[0].numel(), source)
             )
             if source:
                 self._copy(target, args[0], source, args[1])
                 return args[0]
-        for tensor in _written(func, args, kwargs) if func._schema.is_mutable else ():
+        for tensor in _mutated_tensors(func, args, kwargs) if func._schema.is_mutable else ():
             if source := self._source_of(tensor):
                 self._make_private(tensor.untyped_storage(), source)
         for tensor in tensors_in((args, kwargs)):
-            self._settle(tensor)
-            self._fill(tensor.untyped_storage())
+            self._flush(tensor)
+            self._materialize(tensor.untyped_storage())
         return func(*args, **kwargs)
+
+    def _register(self, source: SourceTensor, tensor: Tensor) -> Tensor:
+        self.sources[source.name] = self._offered[tensor.untyped_storage()] = source
+        return tensor
 
     def _parameter_of(self, view: object) -> nn.Parameter | None:
         return self._parameters.get(view.untyped_storage()) if isinstance(view, Tensor) else None
 
     def _source_of(self, view: Tensor) -> SourceTensor | None:
-        return self._stored.get(view.untyped_storage())
+        return self._offered.get(view.untyped_storage())
 
     def _make_private(self, storage: UntypedStorage, source: SourceTensor) -> None:
         if source.is_borrowed:
@@ -235,52 +253,54 @@ class CopyTracker(TorchDispatchMode):
             with source.reading():
                 make_private(storage)
 
-    def _copy(self, target: nn.Parameter, into: Tensor, source: SourceTensor, view: Tensor) -> None:
-        """Later if it fills whole rows of a matrix, from something that costs nothing to keep."""
-        source.copied += view.numel()
-        rows = _rows(into, target.data_ptr(), target.shape)
-        block = _block(view, source)
-        if rows and block:
-            source.places.append((target, rows, block))
-        self._settle(into)
+    def _copy(self, target: nn.Parameter, dst: Tensor, source: SourceTensor, src: Tensor) -> None:
+        """Copy `src` to `dst`, or defer that if it fills whole matrix rows and can be reread."""
+        source.num_copied += src.numel()
+        rows = _whole_rows(dst, target.data_ptr(), target.shape)
+        submatrix = _submatrix(src, source)
+        if rows and submatrix:
+            source.destinations.append((target, rows, submatrix))
+        self._flush(dst)
 
-        decode, pieces = source.decode, self._pieces.get(target)
-        if rows and pieces is not None and into.shape[-1] == view.shape[-1]:
-            if decode and block:
-                return pieces.append(_Piece(rows, source, partial(_decoded, decode, block)))
+        decode, deferred = source.decode, self._deferred.get(target)
+        if rows and deferred is not None and dst.shape[-1] == src.shape[-1]:
+            if decode and submatrix:
+                load = partial(_decode_submatrix, decode, submatrix)
+                return deferred.append(_DeferredCopy(rows, source, load))
             if source.reread:
-                return pieces.append(_Piece(rows, source, _viewed(source.reread, view, len(rows))))
+                load_view = _view_loader(source.reread, src, len(rows))
+                return deferred.append(_DeferredCopy(rows, source, load_view))
         if decode:
-            self._fill(view.untyped_storage())
+            self._materialize(src.untyped_storage())
         with source.reading():
-            into.copy_(view)
+            dst.copy_(src)
         return None
 
-    def _settle(self, view: Tensor) -> None:
-        """Makes the copies that were put off, where the model's code is about to see them."""
+    def _flush(self, view: Tensor) -> None:
+        """Perform the deferred copies that overlap `view`, which the model is about to access."""
         matrix = self._parameter_of(view)
-        if matrix is None or not self._pieces.get(matrix):
+        if matrix is None or not self._deferred.get(matrix):
             return
-        extent, width = _extent(view, matrix.data_ptr()), matrix.shape[-1]
-        touched = range(extent.start // width, -(-extent.stop // width))
-        for piece in [each for each in self._pieces[matrix] if overlap(each.rows, touched)]:
-            self._pieces[matrix].remove(piece)
-            with piece.source.reading():
-                content = piece.load()
-                if isinstance(content, QuantizedMatrix):
+        extent, row_size = _extent(view, matrix.data_ptr()), matrix.shape[-1]
+        touched = range(extent.start // row_size, -(-extent.stop // row_size))
+        for copy in [x for x in self._deferred[matrix] if overlap(x.rows, touched)]:
+            self._deferred[matrix].remove(copy)
+            with copy.source.reading():
+                shard = copy.load()
+                if isinstance(shard, QuantizedMatrix):
                     logger.warning_once("Piton holds in float some weights that the model edits.")
-                    content = content.dequantized()
-                as_rows(matrix.data)[piece.rows.start : piece.rows.stop] = content
+                    shard = shard.dequantized()
+                as_rows(matrix.data)[copy.rows.start : copy.rows.stop] = shard
 
-    def _fill(self, storage: UntypedStorage) -> None:
-        """Gives a blank its values, since the model's code computes with them."""
-        if not (source := self._stored.get(storage)):
+    def _materialize(self, storage: UntypedStorage) -> None:
+        """Note that the model uses an offered tensor's values, and dequantize a placeholder."""
+        if not (source := self._offered.get(storage)):
             return
-        source.transformed = True
+        source.is_transformed = True
         if decode := source.decode:
             logger.warning(
                 "Piton holds %s in float, as the model's own code needs it.", source.name
             )
             source.decode = None
-            blank = torch.empty(0, dtype=source.dtype, device="cpu").set_(storage)
-            blank.view(source.shape).copy_(decode().dequantized())
+            placeholder = torch.empty(0, dtype=source.dtype, device="cpu").set_(storage)
+            placeholder.view(source.shape).copy_(decode().dequantized())

@@ -1,10 +1,15 @@
-"""Loads a model: builds it, reads the checkpoint into it, and packs its matrices."""
+"""Loads one model, in phases: build, read the checkpoint, validate, pack, move to the device.
+
+The model is built on the host, as if it were in float, with parameters that take no memory until
+they are written. Reading only records where each matrix goes (see `copy_tracker.py`). Packing then
+reads, merges and packs one matrix at a time, so loading never holds the model twice.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +24,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import require_memory_for_weights
+from vllm_piton.kv_cache.budget import MemoryInfo, require_memory_for_weights
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.complete_specs import complete_layer_specs
 from vllm_piton.plugin.attention.custom_caches import CustomCache
@@ -34,32 +39,174 @@ from vllm_piton.plugin.layers.basic import replace_torch_norms_and_gelus
 from vllm_piton.plugin.layers.finegrained_tp import apply_finegrained_tp
 from vllm_piton.plugin.layers.layer_sharding import LayerSharding
 from vllm_piton.plugin.loader import pack_weights
-from vllm_piton.plugin.loader.checkpoint_loader import Loader
+from vllm_piton.plugin.loader.checkpoint_loader import CheckpointLoader
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.other_loaders import load_with
 from vllm_piton.plugin.loader.out_of_memory import explaining_out_of_memory
+from vllm_piton.plugin.loader.validate import (
+    LoadReport,
+    require_parameters_written,
+    require_tensors_fully_used,
+)
+from vllm_piton.plugin.lora.targets import LoadedTensor, LoRATargets, find_lora_targets
 from vllm_piton.quant.checkpoint import Checkpoint
+from vllm_piton.quant.file_versions import FileVersions
+from vllm_piton.quant.format import CheckpointFormat
 
 _HOST = torch.device("cpu")
 
 
+class LoadedModel(NamedTuple):
+    """The result of `load_model`."""
+
+    model: nn.Module
+    # The checkpoint's files, as they were when they were read.
+    files: FileVersions
+    # None without `--enable-lora`.
+    lora_targets: LoRATargets | None
+
+
+class _EmptyModel(NamedTuple):
+    """A model that has been built and has no weights yet."""
+
+    model: nn.Module
+    vllm_loader: BaseModelLoader
+    # The parameters that will be packed.
+    matrices: list[nn.Parameter]
+    layer_sharding: LayerSharding
+    # The checkpoint's quantization format, and the weight bits of online quantization.
+    format: CheckpointFormat | None
+    online_bits: int | None
+    # What was available before the build, since even unwritten parameters take address space.
+    memory: MemoryInfo
+    host_memory: MemoryInfo
+
+
+class _ReadResult(NamedTuple):
+    """Where the checkpoint's tensors go in the model. No matrix has been read yet."""
+
+    tracker: CopyTracker
+    checkpoint: Checkpoint
+    files: FileVersions
+    # None for a `--load-format` with a loader class of its own, whose load is not validated.
+    report: LoadReport | None
+
+
 @torch.no_grad()
-def load_model(recipe: LoadHooks, device: Device, ranks: Ranks) -> nn.Module:
-    """On the host, from where each matrix goes to the device as soon as it is packed."""
-    config, earlier = recipe.config, set(kv_cache_layers(recipe.config))
-    if has_ssm_layers(recipe.model_config):
-        # Only here, since vLLM's own take seconds to import.
+def load_model(hooks: LoadHooks, device: Device, ranks: Ranks) -> LoadedModel:
+    """Load this rank's shard of a model onto `device`. All ranks of a PP stage call it together."""
+    config, earlier_layers = hooks.config, set(kv_cache_layers(hooks.config))
+    if has_ssm_layers(hooks.model_config):
+        # Imported only if needed, since vLLM's SSM layers take seconds to import.
         import_module("vllm_piton.plugin.attention.ssm")
     with explaining_out_of_memory(device):
         with _building_on_host(config), set_current_vllm_config(config):
-            model, checkpoint = _load(recipe, device, ranks)
-        layers = {name: x for name, x in kv_cache_layers(config).items() if name not in earlier}
-        paged = {name: x for name, x in layers.items() if not isinstance(x, CustomCache)}
-        complete_layer_specs(model, layers, config, recipe.model_config, checkpoint, device, ranks)
-        _require_stated_windows(recipe.model_config, paged)
-        _move_the_rest(model, device.torch_device)
-    return model.eval().requires_grad_(False)
+            with set_default_torch_dtype(dtype_of(config)):
+                empty = _build(hooks, device, ranks)
+                read = _read_checkpoint(empty, hooks, ranks)
+                _validate(empty, read, hooks, ranks)
+                if hooks.hashes and read.report:
+                    hooks.hashes.assign(read.report.used_tensors)
+                lora_targets = _lora_targets(empty.model, read.tracker, config)
+                _post_process(empty.model, read.tracker, hooks, device, ranks)
+            _merge_and_pack(empty, read.tracker, hooks, device)
+        _set_kv_cache_specs(empty, read.checkpoint, earlier_layers, hooks, device, ranks)
+        read.checkpoint.reader.close()
+        _move_to_device(empty.model, device.torch_device)
+    return LoadedModel(empty.model.eval().requires_grad_(False), read.files, lora_targets)
+
+
+def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _EmptyModel:
+    """Build the model without weights, and refuse one that cannot fit in any format."""
+    config, model_config = hooks.config, hooks.model_config
+    loader = get_model_loader(config.load_config)
+    format, bits = quant_format_of(model_config), online_quant_bits(model_config)
+    memory = device.memory.info()
+    host_memory = Host().memory() if memory.dedicated else memory
+    model = _create(loader, hooks, device, ranks)
+    _require_known_caches(config)
+    fix_model_layers(model, model_config)
+    separate_indexer_projections(model)
+    hooks.before_reading(model)
+    apply_finegrained_tp(model, hooks.regroupings, ranks.engine_peers)
+    layer_sharding = LayerSharding(model, hooks.layer_sharding, ranks, device.torch_device)
+    matrices = pack_weights.matrices_of(model)
+    # No format has fewer than 4 bits.
+    require_memory_for_weights(_least_peak(model, matrices, 4 if format else bits), memory)
+    return _EmptyModel(model, loader, matrices, layer_sharding, format, bits, memory, host_memory)
+
+
+def _read_checkpoint(empty: _EmptyModel, hooks: LoadHooks, ranks: Ranks) -> _ReadResult:
+    """Run the model's `load_weights` under a `CopyTracker`."""
+    model = empty.model
+    float_bytes = _least_peak(model, empty.matrices, None)
+    require_memory_for_floats = partial(require_memory_for_weights, float_bytes, empty.host_memory)
+    tracker = CopyTracker(model, empty.matrices)
+    with tracker:
+        if type(empty.vllm_loader) is DefaultModelLoader or hooks.tensors is not None:
+            loader = CheckpointLoader(hooks, empty.format, tracker, require_memory_for_floats)
+            return _ReadResult(tracker, *loader.read_into(model))
+        require_memory_for_floats()
+        files = load_with(empty.vllm_loader, model, hooks, tracker, ranks)
+        return _ReadResult(tracker, Checkpoint([]), files, None)
+
+
+def _validate(empty: _EmptyModel, read: _ReadResult, hooks: LoadHooks, ranks: Ranks) -> None:
+    """Refuse a checkpoint that does not match the model, or that will not fit once it is packed."""
+    if report := read.report:
+        optional = hooks.optional_parameters(empty.model, read.tracker)
+        require_parameters_written(report, read.tracker, optional)
+        require_tensors_fully_used(report, read.tracker, ranks.stage_peers)
+    if empty.format:
+        peak = _quantized_peak(empty.model, empty.matrices, read.tracker)
+        require_memory_for_weights(peak, empty.memory)
+
+
+def _lora_targets(model: nn.Module, tracker: CopyTracker, config: VllmConfig) -> LoRATargets | None:
+    loaded = (
+        LoadedTensor(x.name, tuple(x.shape), x.destinations) for x in tracker.sources.values()
+    )
+    return find_lora_targets(model, loaded, config) if config.lora_config else None
+
+
+def _post_process(
+    model: nn.Module, tracker: CopyTracker, hooks: LoadHooks, device: Device, ranks: Ranks
+) -> None:
+    """Put Piton's MLA, DSA and norm layers in place, and run vLLM's post-load processing."""
+    hooks.before_packing(model, tracker)
+    pack_weights.pack_by_head(model, tracker, hooks.config, device, ranks)
+    replace_indexers(model, hooks.config, ranks)
+    with tracker:
+        process_weights_after_loading(model, hooks.model_config, _HOST)
+    replace_torch_norms_and_gelus(model)
+
+
+def _merge_and_pack(
+    empty: _EmptyModel, tracker: CopyTracker, hooks: LoadHooks, device: Device
+) -> None:
+    """Read each matrix, merge its shards and pack it onto the device, one matrix at a time."""
+    pack_weights.pack_matrices(
+        empty.model, tracker, device, empty.online_bits, empty.layer_sharding
+    )
+    if hooks.hashes:
+        hooks.hashes.finish()
+
+
+def _set_kv_cache_specs(
+    empty: _EmptyModel,
+    checkpoint: Checkpoint,
+    earlier_layers: set[str],
+    hooks: LoadHooks,
+    device: Device,
+    ranks: Ranks,
+) -> None:
+    """Complete the KV cache specs of the layers that this load has added."""
+    layers = {k: x for k, x in kv_cache_layers(hooks.config).items() if k not in earlier_layers}
+    model_config, quantized = hooks.model_config, checkpoint if empty.format else None
+    complete_layer_specs(empty.model, layers, hooks.config, model_config, quantized, device, ranks)
+    paged = {name: x for name, x in layers.items() if not isinstance(x, CustomCache)}
+    _require_stated_windows(model_config, paged)
 
 
 @contextmanager
@@ -98,7 +245,7 @@ def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
             )
 
 
-def _move_the_rest(model: nn.Module, device: torch.device) -> None:
+def _move_to_device(model: nn.Module, device: torch.device) -> None:
     """Layers also keep tensors as plain attributes, of their own or of what computes for them."""
 
     @cache
@@ -119,55 +266,6 @@ def _move_the_rest(model: nn.Module, device: torch.device) -> None:
                     table[name] = moved(value)
                 elif type(value) is list and all(isinstance(x, Tensor) and x.is_cpu for x in value):
                     value[:] = map(moved, value)
-
-
-def _load(recipe: LoadHooks, device: Device, ranks: Ranks) -> tuple[nn.Module, Checkpoint | None]:
-    """Also returns the checkpoint, if it is quantized."""
-    config, model_config = recipe.config, recipe.model_config
-    loader = get_model_loader(config.load_config)
-    format, bits = quant_format_of(model_config), online_quant_bits(model_config)
-    # Before the parameters are made, since they count against a limit on the address space.
-    memory = device.memory.info()
-    host_memory = Host().memory() if memory.dedicated else memory
-    with set_default_torch_dtype(dtype_of(config)):
-        model = _create(loader, recipe, device, ranks)
-        _require_known_caches(config)
-        fix_model_layers(model, model_config)
-        separate_indexer_projections(model)
-        recipe.before_reading(model)
-        apply_finegrained_tp(model, recipe.regroupings, ranks.engine_peers)
-        streamed = LayerSharding(model, recipe.layer_sharding, ranks, device.torch_device)
-        matrices = pack_weights.matrices_of(model)
-        # The parameters take no memory until they are written. No format has under 4 bits.
-        require_memory_for_weights(_least_peak(model, matrices, 4 if format else bits), memory)
-        require_room_for_floats = partial(
-            require_memory_for_weights, _least_peak(model, matrices, None), host_memory
-        )
-
-        placement, own_loader = CopyTracker(model, matrices), None
-        with placement:
-            if type(loader) is DefaultModelLoader or recipe.tensors is not None:
-                stage = ranks.stage_peers
-                own_loader = Loader(recipe, format, placement, stage, require_room_for_floats)
-                own_loader.load_weights(model, model_config)
-            else:
-                require_room_for_floats()
-                load_with(loader, model, recipe, placement, ranks)
-        if format:
-            # No matrix has been read yet, but now the format of each is known.
-            require_memory_for_weights(_quantized_peak(model, matrices, placement), memory)
-        recipe.before_packing(model, placement)
-        pack_weights.pack_by_head(model, placement, config, device, ranks)
-        replace_indexers(model, config, ranks)
-        with placement:
-            process_weights_after_loading(model, model_config, _HOST)
-        replace_torch_norms_and_gelus(model)
-    pack_weights.pack_matrices(model, placement, device, bits, streamed)
-    if recipe.hashes:
-        recipe.hashes.finish()
-    if own_loader:
-        own_loader.close()
-    return model, own_loader.checkpoint if own_loader and format else None
 
 
 def model_weights(model: nn.Module) -> list[Tensor]:

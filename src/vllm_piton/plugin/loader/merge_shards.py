@@ -1,4 +1,4 @@
-"""Reads the pieces of one parameter, and joins them into as few matrices as their formats allow."""
+"""Reads and merges the shards of a fused weight, such as `qkv_proj` or a stack of MoE experts."""
 
 from typing import NamedTuple
 
@@ -10,82 +10,84 @@ from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, concat_matrices, st
 from vllm_piton.quant.online import Quantizer
 
 
-class _Run(NamedTuple):
+class _Shard(NamedTuple):
     rows: range
-    # None for floats, which lie in the parameter.
+    # None for a float shard, whose values are in the parameter itself.
     matrix: QuantizedMatrix | None
 
-    def continues(self, earlier: "_Run") -> bool:
+    def can_follow(self, earlier: "_Shard") -> bool:
         if self.matrix is None or earlier.matrix is None:
             return self.matrix is earlier.matrix
         return self.matrix.can_concat_with(earlier.matrix)
 
 
 class MergedShards:
+    """The loaded contents of one weight, whose shards may have different formats."""
+
     def __init__(
-        self, placement: CopyTracker, parameter: nn.Parameter, quantize: Quantizer | None = None
+        self, tracker: CopyTracker, parameter: nn.Parameter, quantize: Quantizer | None = None
     ) -> None:
-        """With `quantize`, it quantizes the pieces that are in float."""
+        """Read the deferred copies into `parameter`. `quantize` is applied to float shards."""
         self._data, self._rows = parameter.data, as_rows(parameter.data)
-        self._runs: list[_Run] = []
+        self._shards: list[_Shard] = []
         start = 0
-        for piece in placement.take(parameter):
-            rows = range(start, start + piece.shape[0])
-            if not isinstance(piece, Tensor):
-                self._runs.append(_Run(rows, piece))
+        for shard in tracker.take_shards(parameter):
+            rows = range(start, start + shard.shape[0])
+            if not isinstance(shard, Tensor):
+                self._shards.append(_Shard(rows, shard))
             elif quantize:
-                self._runs.append(_Run(rows, quantize(piece)))
+                self._shards.append(_Shard(rows, quantize(shard)))
             else:
-                self._floats(rows).copy_(piece)
-                self._runs.append(_Run(rows, None))
+                self._float_rows(rows).copy_(shard)
+                self._shards.append(_Shard(rows, None))
             start = rows.stop
 
-    def parts(self, within: range | None = None) -> list[Matrix]:
-        """The rows, cut wherever their format changes."""
-        groups: list[list[_Run]] = []
-        for run in self._runs_within(within or range(len(self._rows))):
-            if groups and run.continues(groups[-1][0]):
-                groups[-1].append(run)
+    def as_matrices(self, within: range | None = None) -> list[Matrix]:
+        """Return all rows, or those `within` a range, split only where their format changes."""
+        groups: list[list[_Shard]] = []
+        for shard in self._shards_within(within or range(len(self._rows))):
+            if groups and shard.can_follow(groups[-1][0]):
+                groups[-1].append(shard)
             else:
-                groups.append([run])
+                groups.append([shard])
         return [
-            concat_matrices([run.matrix for run in group if run.matrix])
+            concat_matrices([shard.matrix for shard in group if shard.matrix])
             if group[0].matrix
-            else self._floats(range(group[0].rows.start, group[-1].rows.stop))
+            else self._float_rows(range(group[0].rows.start, group[-1].rows.stop))
             for group in groups
         ]
 
-    def stack(self, name: str) -> Matrix:
-        if not any(run.matrix for run in self._runs):
+    def as_expert_stack(self, layer_name: str) -> Matrix:
+        """Return MoE weights [num_experts, N, K], in float unless all have the same format."""
+        if not any(shard.matrix for shard in self._shards):
             return self._data
-        height = self._data.shape[1]
-        each = [
-            self.parts(range(start, start + height)) for start in range(0, len(self._rows), height)
-        ]
-        whole = [
-            parts[0] for parts in each if len(parts) == 1 and isinstance(parts[0], QuantizedMatrix)
-        ]
-        if len(whole) == len(each) and all(matrix.can_stack_with(whole[0]) for matrix in whole):
-            return stack_matrices(whole)
+        n = self._data.shape[1]
+        experts = [self.as_matrices(range(row, row + n)) for row in range(0, len(self._rows), n)]
+        quantized = [x[0] for x in experts if len(x) == 1 and isinstance(x[0], QuantizedMatrix)]
+        if len(quantized) == len(experts) and all(
+            matrix.can_stack_with(quantized[0]) for matrix in quantized
+        ):
+            return stack_matrices(quantized)
         logger.warning(
             "Piton holds a projection of %s in float: its experts are not all quantized alike.",
-            name,
+            layer_name,
         )
-        return self.in_float()
+        return self.as_float()
 
-    def in_float(self) -> Tensor:
-        for rows, matrix in self._runs:
+    def as_float(self) -> Tensor:
+        """Dequantize all shards into the parameter, and return the parameter's data."""
+        for rows, matrix in self._shards:
             if matrix:
-                self._floats(rows).copy_(matrix.dequantized())
+                self._float_rows(rows).copy_(matrix.dequantized())
         return self._data
 
-    def _floats(self, rows: range) -> Tensor:
+    def _float_rows(self, rows: range) -> Tensor:
         return self._rows[rows.start : rows.stop]
 
-    def _runs_within(self, wanted: range) -> list[_Run]:
-        runs = []
-        for rows, matrix in (run for run in self._runs if overlap(run.rows, wanted)):
-            start, stop = max(rows.start, wanted.start), min(rows.stop, wanted.stop)
-            own = range(start - rows.start, stop - rows.start)
-            runs.append(_Run(range(start, stop), matrix and matrix.slice_outputs(own)))
-        return runs
+    def _shards_within(self, bounds: range) -> list[_Shard]:
+        shards = []
+        for rows, matrix in (shard for shard in self._shards if overlap(shard.rows, bounds)):
+            start, stop = max(rows.start, bounds.start), min(rows.stop, bounds.stop)
+            local_rows = range(start - rows.start, stop - rows.start)
+            shards.append(_Shard(range(start, stop), matrix and matrix.slice_outputs(local_rows)))
+        return shards

@@ -57,7 +57,7 @@ def pack_by_head(
             weight: Any = (
                 layer.kv_b_proj.weight if isinstance(layer, MLAAttention) else layer.weight
             )
-            matrix = MergedShards(placement, weight).in_float()
+            matrix = MergedShards(placement, weight).as_float()
             if isinstance(layer, LinearByHead):
                 layer.pack(matrix, device)
             elif layer.attn_backend.is_sparse():
@@ -80,7 +80,7 @@ def pack_matrices(
             usage = WeightUsage(weight.dtype, _role_of(model, layers), layers[0] in streamed)
             parts = MergedShards(
                 placement, weight, _quantizer(device, bits, usage.role, layers)
-            ).parts()
+            ).as_matrices()
             method = PackedLinearMethod(parts, usage, device)
             for layer in layers:
                 layer.quant_method = method
@@ -91,7 +91,7 @@ def pack_matrices(
     for layer in _experts(model):
         quantize = _quantizer(device, bits, WeightRole.EXPERTS, [layer])
         gate_up, down = (
-            MergedShards(placement, each, quantize).stack(layer.layer_name)
+            MergedShards(placement, each, quantize).as_expert_stack(layer.layer_name)
             for each in _stacks(layer)
         )
         # vLLM's own is a module, which torch would replace only with another.

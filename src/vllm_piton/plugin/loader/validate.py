@@ -1,7 +1,8 @@
-"""Refuses a load that left part of a weight unwritten, or part of a tensor unread."""
+"""Validates a load: every parameter was fully written, and every tensor used was fully read."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple
 
 from torch import nn
 
@@ -9,65 +10,80 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker, Write, overlap
 
-Fault = Callable[[str, str], StartupError]
+
+class LoadReport(NamedTuple):
+    """What a `CheckpointLoader` observed while the model read its weights."""
+
+    # The model's parameters before the load. A tied parameter appears under each of its names.
+    parameters: list[tuple[str, nn.Parameter]]
+    # The names that `model.load_weights` returned.
+    reported_as_loaded: Container[str]
+    # The names of the safetensors tensors that this rank used.
+    used_tensors: list[str]
+    # The checkpoint's file or folder, for messages.
+    location: str
+    # Makes an error from a tensor's name and a problem with that tensor.
+    tensor_error: Callable[[str, str], StartupError]
 
 
-def require_complete(
-    parameters: Iterable[tuple[str, nn.Parameter]],
-    placement: CopyTracker,
-    listed: Container[str],
-    where: str,
+def require_parameters_written(
+    report: LoadReport, tracker: CopyTracker, optional: Container[nn.Parameter]
 ) -> None:
-    """The model says that it loaded the `listed` parameters, perhaps without a copy."""
-    names: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for name, parameter in parameters:
-        names[parameter].append(name)
-    for parameter, own in names.items():
-        writes = placement.writes.get(parameter, set())
-        if not writes and (
-            any(name in listed for name in own) or placement.was_replaced(parameter)
-        ):
+    """Raise if an element of a parameter was never written, unless the parameter is `optional`.
+
+    A parameter without any write passes if the model replaced it or reported it as loaded.
+    """
+    aliases: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in report.parameters:
+        if parameter not in optional:
+            aliases[parameter].append(name)
+    for parameter, names in aliases.items():
+        writes = tracker.writes.get(parameter, set())
+        is_reported = any(name in report.reported_as_loaded for name in names)
+        if not writes and (is_reported or tracker.was_replaced(parameter)):
             continue
         if (hole := _first_hole(writes, parameter.numel())) is not None:
-            raise _incomplete(own[0], parameter, hole, writes, where)
+            raise _incomplete_error(names[0], parameter, hole, writes, report.location)
 
 
-def require_used_whole(placement: CopyTracker, stage: Peers, fault: Fault) -> None:
-    """By the ranks of the stage between them."""
-    sizes = {name: source.shape.numel() for name, source in placement.sources.items()}
-    # What the model's code has computed with counts as used.
-    parts = {
-        name: sizes[name] if source.transformed else source.copied
-        for name, source in placement.sources.items()
-        if source.transformed or 0 < source.copied < sizes[name]
+def require_tensors_fully_used(report: LoadReport, tracker: CopyTracker, stage: Peers) -> None:
+    """Raise if the ranks of a PP stage together copied only part of a tensor. A collective call."""
+    sizes = {name: source.shape.numel() for name, source in tracker.sources.items()}
+    # A tensor that the model's code has computed with counts as fully used.
+    used_here = {
+        name: sizes[name] if source.is_transformed else source.num_copied
+        for name, source in tracker.sources.items()
+        if source.is_transformed or 0 < source.num_copied < sizes[name]
     }
-    used: Counter[str] = sum(map(Counter, stage.all_gather_object(parts)), Counter())
-    for name in (each for each in parts if used[each] < sizes[each]):
-        shape = list(placement.sources[name].shape)
-        raise fault(name, f"has the shape {shape}, more than the model takes")
+    used: Counter[str] = sum(map(Counter, stage.all_gather_object(used_here)), Counter())
+    for name in used_here:
+        if used[name] < sizes[name]:
+            shape = list(tracker.sources[name].shape)
+            raise report.tensor_error(name, f"has the shape {shape}, more than the model takes")
 
 
 def _first_hole(writes: Iterable[Write], size: int) -> int | None:
-    distinct = {(write.extent, write.elements) for write in writes}
-    done = 0
-    for extent, _ in sorted(distinct, key=lambda each: each[0].start):
-        if extent.start > done:
-            return done
-        done = max(done, extent.stop)
-    if done < size:
-        return done
-    strided = (extent.start for extent, elements in distinct if elements < len(extent))
-    return min(strided) if sum(elements for _, elements in distinct) < size else None
+    """Return the index of an unwritten element, or of a strided write that leaves gaps, or None."""
+    distinct = {(write.extent, write.num_elements) for write in writes}
+    covered = 0
+    for extent, _ in sorted(distinct, key=lambda write: write[0].start):
+        if extent.start > covered:
+            return covered
+        covered = max(covered, extent.stop)
+    if covered < size:
+        return covered
+    strided = (extent.start for extent, count in distinct if count < len(extent))
+    return min(strided) if sum(count for _, count in distinct) < size else None
 
 
-def _incomplete(
-    name: str, parameter: nn.Parameter, hole: int, writes: Iterable[Write], where: str
+def _incomplete_error(
+    name: str, parameter: nn.Parameter, hole: int, writes: Iterable[Write], location: str
 ) -> StartupError:
-    shape, wanted = parameter.shape, name
+    shape, subject = parameter.shape, name
     if parameter.dim() == 3:
-        shape, wanted = shape[1:], f"expert {hole // shape[1:].numel()} of {name}"
+        shape, subject = shape[1:], f"expert {hole // shape[1:].numel()} of {name}"
     start = hole // shape.numel() * shape.numel()
-    near = sorted(
+    nearby = sorted(
         (
             write
             for write in writes
@@ -75,10 +91,10 @@ def _incomplete(
         ),
         key=lambda write: write.extent.start,
     )
-    found = {write.source.name: list(write.source.shape) for write in near if write.source}
-    others = "".join(f", but only {each} {sizes}" for each, sizes in list(found.items())[:1])
-    others += "".join(f" and {each} {sizes}" for each, sizes in list(found.items())[1:])
+    present = {write.source.name: list(write.source.shape) for write in nearby if write.source}
+    listing = " and ".join(f"{source} {sizes}" for source, sizes in present.items())
+    but_only = listing and f", but only {listing}"
     return StartupError(
-        f"{where} does not have all of {wanted} {list(shape)}{others}. A tensor is missing or too "
-        "small. Download the checkpoint again, or check that its config.json belongs to it."
+        f"{location} does not have all of {subject} {list(shape)}{but_only}. A tensor is missing "
+        "or too small. Download the checkpoint again, or check that its config.json belongs to it."
     )

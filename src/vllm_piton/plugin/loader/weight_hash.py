@@ -1,7 +1,7 @@
-"""Hashes every byte of a model's tensors while they load, so that P/D servers can compare models.
+"""Hashes every byte of a model's weights while they load, so that P/D servers can compare models.
 
-Each tensor is hashed as it is stored, with its type and shape. So the result depends neither on
-the folder, nor on how the tensors are spread over files, nor on the parallel layout. The hash
+Each tensor is hashed as it is stored, with its dtype and shape. So the fingerprint depends neither
+on the folder, nor on how the tensors are spread over files, nor on the parallel layout. The hash
 detects mistakes, not attacks: servers that compare it already share a secret.
 """
 
@@ -17,83 +17,91 @@ from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.loader.copy_on_write import bytes_of
-from vllm_piton.plugin.loader.mapped_files import MappedFiles
-from vllm_piton.quant.checkpoint import TensorInfo
+from vllm_piton.quant.safetensors_reader import SafetensorsReader, TensorInfo
 
-# Below this, waking a thread takes longer than the hash.
-_THREADED_BYTES = 1 << 20
-# Hashed between two releases of pages, where nothing else reads the tensor.
+# Below this size, waking a thread takes longer than the hash.
+_MIN_THREADED_BYTES = 1 << 20
+# How much is hashed between two releases of pages, for a tensor that nothing else is reading.
 _CHUNK_BYTES = 16 << 20
 
 
-def _hasher(dtype: object, shape: Iterable[int]) -> xxh3_128:
-    return xxh3_128(f"{dtype} {list(shape)}".encode())
+def _new_hasher(tensor: Tensor | TensorInfo) -> xxh3_128:
+    return xxh3_128(f"{tensor.dtype} {list(tensor.shape)}".encode())
+
+
+def _buffer(tensor: Tensor) -> memoryview:
+    return bytes_of(tensor).numpy().data
 
 
 class TensorHashes:
     """One rank's share of the hashes of a model's tensors.
 
-    Each host or container may have its own copy of the files, so its ranks hash what they load
-    between them. `stage` is the ranks of a PP stage, which call `__init__` and `assign`
-    together.
+    Each host or container may have its own copy of the files, so the ranks on each one split the
+    tensors that they load among themselves. `covered` has the safetensors tensors to hash.
     """
 
     def __init__(self, stage: Peers) -> None:
-        self._stage, self._host = stage, Host().mount_namespace()
+        """`stage` is the ranks of a PP stage, which must all make this call together."""
+        self._stage, namespace = stage, Host().mount_namespace()
         self._rank = stage.group.rank() if stage.group else 0
-        hosts = stage.all_gather_object(self._host)
-        self._neighbours = [rank for rank, host in enumerate(hosts) if host == self._host]
-        self._files = MappedFiles()
+        namespaces = stage.all_gather_object(namespace)
+        self._local_ranks = [rank for rank, x in enumerate(namespaces) if x == namespace]
+        self._reader = SafetensorsReader()
         self._thread = ThreadPoolExecutor(1, "piton-hash")
         self._digests: dict[str, bytes] = {}
         self._assigned: set[str] = set()
-        self._streamed = 0
-        # The tensors in safetensors files that the fingerprint covers.
+        self._turn = 0
         self.covered: dict[str, TensorInfo] = {}
 
-    def add_files(self, files: MappedFiles, entries: Mapping[str, TensorInfo]) -> None:
-        self._files = files
-        self.covered |= entries
+    @property
+    def digests(self) -> Mapping[str, bytes]:
+        """The hashes that this rank has computed so far, by tensor name."""
+        return self._digests
 
-    def add_streamed(self, name: str, tensor: Tensor) -> None:
-        """Hash a borrowed tensor that every rank of the stage gets, if it is this rank's turn."""
-        if self._neighbours[self._streamed % len(self._neighbours)] == self._rank:
-            self.add_own(name, tensor)
-        self._streamed += 1
+    def cover(self, reader: SafetensorsReader, tensors: Mapping[str, TensorInfo]) -> None:
+        """Include safetensors tensors in the fingerprint. They are read later, with `reader`."""
+        self._reader = reader
+        self.covered |= tensors
 
-    def add_own(self, name: str, tensor: Tensor) -> None:
-        """Hash a borrowed tensor now."""
-        hasher = _hasher(tensor.dtype, tensor.shape)
-        hasher.update(bytes_of(tensor).numpy().data)
+    def hash_in_turn(self, name: str, tensor: Tensor) -> None:
+        """Hash a tensor that all ranks of the stage get in the same order, on one rank per host."""
+        if self._local_ranks[self._turn % len(self._local_ranks)] == self._rank:
+            self.hash_now(name, tensor)
+        self._turn += 1
+
+    def hash_now(self, name: str, tensor: Tensor) -> None:
+        """Hash a result of `borrow` on this rank."""
+        hasher = _new_hasher(tensor)
+        hasher.update(_buffer(tensor))
         self._digests[name] = hasher.digest()
 
     def assign(self, loaded: Iterable[str]) -> None:
-        """Give each tensor to one of this host's ranks that load it, evenly by size."""
+        """Assign each tensor to a local rank that loads it, balancing bytes. A collective call."""
         by_rank = self._stage.all_gather_object([name for name in loaded if name in self.covered])
         readers: dict[str, list[int]] = defaultdict(list)
-        for rank in self._neighbours:
+        for rank in self._local_ranks:
             for name in by_rank[rank]:
                 readers[name].append(rank)
-        work: Counter[int] = Counter()
+        assigned_bytes: Counter[int] = Counter()
         for name, ranks in readers.items():
-            rank = min(ranks, key=work.__getitem__)
-            work[rank] += self.covered[name].nbytes
+            rank = min(ranks, key=assigned_bytes.__getitem__)
+            assigned_bytes[rank] += self.covered[name].nbytes
             if rank == self._rank:
                 self._assigned.add(name)
 
     @contextmanager
     def while_reading(self, names: Iterable[str]) -> Iterator[None]:
-        """Hash those of these tensors that are assigned to this rank, while the body reads them."""
+        """Hash the named tensors that are assigned to this rank, while the body reads them."""
         due = self._assigned.intersection(names)
         self._assigned -= due
-        if sum(self.covered[name].nbytes for name in due) < _THREADED_BYTES:
-            self._hash(due)
+        if sum(self.covered[name].nbytes for name in due) < _MIN_THREADED_BYTES:
+            self._hash_stored(due)
             yield
             return
-        # Mapped here, so that only one thread uses `MappedFiles`.
-        hashers = {name: self._hasher_of(name) for name in due}
+        hashers = {name: _new_hasher(self.covered[name]) for name in due}
+        # The views are made here, because the reader is not thread-safe.
         updates = [
-            self._thread.submit(hasher.update, self._files.bytes_of(self.covered[name]))
+            self._thread.submit(hasher.update, _buffer(self._reader.view(self.covered[name])))
             for name, hasher in hashers.items()
         ]
         yield
@@ -104,49 +112,42 @@ class TensorHashes:
     def finish(self) -> None:
         """Hash the assigned tensors that were not read under `while_reading`."""
         self._thread.shutdown()
-        self._hash(self._assigned)
+        self._hash_stored(self._assigned)
         self._assigned = set()
 
-    def _hasher_of(self, name: str) -> xxh3_128:
-        return _hasher(self.covered[name].dtype, self.covered[name].shape)
+    def hash_unloaded(self, hashed: Iterable[str], share: int, num_shares: int) -> None:
+        """Hash one of `num_shares` shares of the covered tensors that are not in `hashed`."""
+        self._hash_stored(sorted(self.covered.keys() - set(hashed))[share::num_shares])
+        self._reader.close()
 
-    def _hash(self, names: Iterable[str]) -> None:
+    def _hash_stored(self, names: Iterable[str]) -> None:
         for name in sorted(names, key=lambda x: (self.covered[x].file, self.covered[x].start)):
-            entry, hasher = self.covered[name], self._hasher_of(name)
-            for start in range(entry.start, entry.end, _CHUNK_BYTES):
-                chunk = entry._replace(start=start, end=min(start + _CHUNK_BYTES, entry.end))
-                hasher.update(self._files.bytes_of(chunk))
-                if entry.nbytes >= _THREADED_BYTES:
-                    self._files.release(chunk)
+            info = self.covered[name]
+            hasher = _new_hasher(info)
+            for start in range(0, info.nbytes, _CHUNK_BYTES):
+                end = min(start + _CHUNK_BYTES, info.nbytes)
+                hasher.update(_buffer(self._reader.view(info))[start:end])
+                self._reader.release(info._replace(start=info.start + start, end=info.start + end))
             self._digests[name] = hasher.digest()
 
-    def hash_the_rest(self, done: Iterable[str], nth: int, count: int) -> None:
-        """Hash the `nth` of `count` shares of the tensors that are not `done`."""
-        self._hash(sorted(self.covered.keys() - set(done))[nth::count])
-        self._files.close()
 
-    @property
-    def digests(self) -> Mapping[str, bytes]:
-        return self._digests
+def fingerprint(hashes: TensorHashes | None, world: Peers) -> str:
+    """Combine all ranks' hashes into one. A collective call: ranks without the model pass None.
 
-
-def fingerprint(hashes: TensorHashes | None, everyone: Peers) -> str:
-    """Join all ranks' hashes. All ranks call this together, with None if they lack the model.
-
-    It also covers the checkpoint's tensors that no rank has loaded, since which those are can
-    depend on the parallel layout.
+    The result also covers the checkpoint's tensors that no rank has loaded, since which those are
+    can depend on the parallel layout.
     """
-    shares = everyone.all_gather_object(hashes and list(hashes.digests))
-    holders = [rank for rank, names in enumerate(shares) if names is not None]
+    hashed = world.all_gather_object(hashes and list(hashes.digests))
+    model_ranks = [rank for rank, names in enumerate(hashed) if names is not None]
     if hashes:
-        nth = holders.index(everyone.group.rank() if everyone.group else 0)
-        hashes.hash_the_rest((x for names in shares for x in names or ()), nth, len(holders))
-    joined: dict[str, bytes] = {}
-    for digests in everyone.all_gather_object(hashes.digests if hashes else {}):
+        share = model_ranks.index(world.group.rank() if world.group else 0)
+        hashes.hash_unloaded((x for names in hashed for x in names or ()), share, len(model_ranks))
+    merged: dict[str, bytes] = {}
+    for digests in world.all_gather_object(hashes.digests if hashes else {}):
         for name, digest in digests.items():
-            if joined.setdefault(name, digest) != digest:
+            if merged.setdefault(name, digest) != digest:
                 raise StartupError(
                     f"This server's ranks have read different values for the tensor {name}. Give "
                     "every host the same copy of the checkpoint."
                 )
-    return xxh3_128(repr(sorted(joined.items())).encode()).hexdigest()
+    return xxh3_128(repr(sorted(merged.items())).encode()).hexdigest()

@@ -1,1 +1,1 @@
-"""LoRA adapters: their files, their places in a model, and their slots on the device."""
+"""LoRA: reading adapters, matching them to the model's layers, and holding them in device slots."""

@@ -1,4 +1,4 @@
-"""Answers 400 where the route that loads an adapter would blame the server for a refused one."""
+"""Answers HTTP 400 instead of 500 when `/v1/load_lora_adapter` is given an unusable adapter."""
 
 import json
 from http import HTTPStatus
@@ -7,14 +7,17 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
-from vllm_piton.plugin.lora.manager import refusal_in
+from vllm_piton.plugin.lora.manager import find_adapter_error
 
 # vLLM's route, and SageMaker's.
 _ROUTES = "/v1/load_lora_adapter", "/adapters"
 
 
 class BlameBadAdapters:
-    """A middleware. It can go once vLLM tells a worker's `ValueError` from its other errors."""
+    """ASGI middleware that turns the 500 response for a refused LoRA adapter into a 400.
+
+    It can be removed once vLLM tells a worker's `ValueError` from its other errors.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -24,16 +27,17 @@ class BlameBadAdapters:
             return await self._app(scope, receive, send)
         messages: list[Message] = []
 
-        async def hold(message: Message) -> None:
+        async def buffer_server_errors(message: Message) -> None:
             if messages or message.get("status") == HTTPStatus.INTERNAL_SERVER_ERROR:
                 messages.append(message)
             else:
                 await send(message)
 
-        await self._app(scope, receive, hold)
+        await self._app(scope, receive, buffer_server_errors)
         body = b"".join(message.get("body", b"") for message in messages)
-        if refusal_in(body.decode(errors="replace")):
-            error = create_error_response(refusal_in(json.loads(body)["error"]["message"]) or "")
+        if find_adapter_error(body.decode(errors="replace")):
+            reason = find_adapter_error(json.loads(body)["error"]["message"])
+            error = create_error_response(reason or "")
             response = JSONResponse(error.model_dump(), HTTPStatus.BAD_REQUEST)
             return await response(scope, receive, send)
         for message in messages:

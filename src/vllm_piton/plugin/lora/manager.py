@@ -1,4 +1,4 @@
-"""The adapters that are loaded on the host. One that is unloaded stays with its requests."""
+"""The worker's LRU cache of LoRA adapters in host memory."""
 
 import re
 from collections.abc import Mapping
@@ -11,86 +11,99 @@ from vllm.lora.request import LoRARequest
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.lora.adapter import Adapter, read_adapter
-from vllm_piton.plugin.lora.digests import NamedAdapter
+from vllm_piton.plugin.lora.digests import DigestLoRARequest
 from vllm_piton.plugin.lora.targets import BaseMatrix
 
 
-def refusal_in(message: str) -> str | None:
-    """The refusal of an adapter within an error that vLLM has wrapped, if there is one."""
-    found = re.search(r"The adapter .* cannot be used: .*\.", message, re.DOTALL)
-    return found[0] if found else None
+def find_adapter_error(message: str) -> str | None:
+    """Extract Piton's refusal of an adapter from an error that vLLM has wrapped, or return None."""
+    match = re.search(r"The adapter .* cannot be used: .*\.", message, re.DOTALL)
+    return match[0] if match else None
 
 
 class LoRAManager:
+    """Loads, pins and evicts adapters. Running requests keep an adapter that has been evicted."""
+
     def __init__(
-        self, limits: LoRAConfig, matrices: Mapping[str, BaseMatrix], engine: Peers
+        self, lora_config: LoRAConfig, matrices: Mapping[str, BaseMatrix], engine: Peers
     ) -> None:
-        """`matrices` are those of this rank's stage."""
-        self._limits, self._engine = limits, engine
-        self._matrices = {
-            name: x for own in engine.all_gather_object(matrices) for name, x in own.items()
-        }
-        # The least recently used first.
+        """`matrices` are those of this rank's PP stage. A collective call over `engine`."""
+        self._lora_config, self._engine = lora_config, engine
+        by_rank = engine.all_gather_object(matrices)
+        self._matrices = {name: x for of_rank in by_rank for name, x in of_rank.items()}
+        # By `lora_int_id`, the least recently used first.
         self._loaded: dict[int, Adapter] = {}
         self._pinned: set[int] = set()
 
     @property
     def ids(self) -> set[int]:
+        """The `lora_int_id` of every loaded adapter."""
         return set(self._loaded)
 
-    def digests(self, questions: Mapping[str, LoRARequest]) -> dict[str, str | Failure]:
-        """By request, the digest of its adapter, or why that is refused. Each is read once."""
+    def digests(self, queries: Mapping[str, LoRARequest]) -> dict[str, str | Failure]:
+        """Answer the scheduler's queries: by request id, the adapter's digest or why it is refused.
+
+        An adapter that several requests share is read only once.
+        """
         answers: dict[tuple[object, ...], str | Failure] = {}
         by_request = {}
-        for request_id, asked in questions.items():
-            key = asked.lora_name, asked.lora_int_id, asked.lora_path, asked.load_inplace
+        for request_id, lora in queries.items():
+            key = lora.lora_name, lora.lora_int_id, lora.lora_path, lora.load_inplace
             if key not in answers:
                 try:
-                    answers[key] = self.add(asked).digest
+                    answers[key] = self.add(lora).digest
                 except ValueError as error:
                     answers[key] = Failure(str(error), is_client_error=True)
             by_request[request_id] = answers[key]
         return by_request
 
     def admit(self, request: Request) -> None:
-        """Replaces the request's `NamedAdapter` by the adapter, or skips it if that has changed."""
-        named, request.lora_request = request.lora_request, None
-        if named is None:
+        """Replace a new request's `DigestLoRARequest` with the loaded `Adapter`.
+
+        If the adapter no longer has that digest, the request is marked as skipped.
+        """
+        scheduled, request.lora_request = request.lora_request, None
+        if scheduled is None:
             return
-        assert isinstance(named, NamedAdapter)
-        with suppress(ValueError):  # Asking for its digest again gives the cause.
-            if (adapter := self.add(named.unnamed())).digest == named.digest:
+        assert isinstance(scheduled, DigestLoRARequest)
+        with suppress(ValueError):  # The scheduler's next digest query reports the cause.
+            if (adapter := self.add(scheduled.original())).digest == scheduled.digest:
                 request.lora_request = adapter
         request.is_skipped = request.lora_request is None
 
-    def add(self, asked: LoRARequest) -> Adapter:
-        adapter = self._loaded.get(asked.lora_int_id)
-        if not adapter or asked.load_inplace or adapter.path != asked.lora_path:
-            adapter = self._read(asked)
-        self._loaded.pop(asked.lora_int_id, None)
-        spare = (each for each in self._loaded if each not in self._pinned)
-        if len(self._loaded) >= (self._limits.max_cpu_loras or 1) and (oldest := next(spare, None)):
+    def add(self, lora_request: LoRARequest) -> Adapter:
+        """Return an adapter, reading it if needed. Raise `ValueError` if it cannot be used."""
+        lora_id = lora_request.lora_int_id
+        adapter = self._loaded.get(lora_id)
+        if not adapter or lora_request.load_inplace or adapter.path != lora_request.lora_path:
+            adapter = self._read(lora_request)
+        self._loaded.pop(lora_id, None)
+        evictable = (loaded_id for loaded_id in self._loaded if loaded_id not in self._pinned)
+        is_full = len(self._loaded) >= (self._lora_config.max_cpu_loras or 1)
+        if is_full and (oldest := next(evictable, None)):
             del self._loaded[oldest]
-        self._loaded[asked.lora_int_id] = adapter
+        self._loaded[lora_id] = adapter
         return adapter
 
-    def remove(self, number: int) -> bool:
-        self._pinned.discard(number)
-        return self._loaded.pop(number, None) is not None
+    def remove(self, lora_id: int) -> bool:
+        """Unload an adapter, and return whether it was loaded."""
+        self._pinned.discard(lora_id)
+        return self._loaded.pop(lora_id, None) is not None
 
-    def pin(self, number: int) -> bool:
-        self._pinned |= {number} & self.ids
-        return number in self._pinned
+    def pin(self, lora_id: int) -> bool:
+        """Protect an adapter from eviction, and return whether it is loaded."""
+        self._pinned |= {lora_id} & self.ids
+        return lora_id in self._pinned
 
-    def _read(self, asked: LoRARequest) -> Adapter:
-        """The ranks succeed or fail together, though they may see other files."""
+    def _read(self, lora_request: LoRARequest) -> Adapter:
+        """Read an adapter. All ranks succeed or fail together, even if they see different files."""
         try:
             adapter = self._engine.all_or_none(
-                partial(read_adapter, asked, self._limits, self._matrices)
+                partial(read_adapter, lora_request, self._lora_config, self._matrices)
             )
             if len(set(self._engine.all_gather_object(adapter.digest))) > 1:
                 raise ValueError("the ranks have read different weights from its folder")
         except Exception as error:
-            cause = str(error).rstrip(".") or type(error).__name__
-            raise ValueError(f"The adapter {asked.lora_name!r} cannot be used: {cause}.") from None
+            name, cause = lora_request.lora_name, str(error).rstrip(".") or type(error).__name__
+            raise ValueError(f"The adapter {name!r} cannot be used: {cause}.") from None
         return adapter

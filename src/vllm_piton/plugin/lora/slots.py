@@ -1,4 +1,4 @@
-"""The adapters that a step can use, in stacks that a plan reads."""
+"""The `--max-loras` adapter slots on the device: fixed buffers that a captured graph reads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,141 +18,149 @@ from vllm_piton.plugin.layers.finegrained_tp import finegrained_tp_of
 from vllm_piton.plugin.lora.adapter import Adapter
 from vllm_piton.plugin.lora.targets import LoRATarget, LoRATargets, Submatrix
 
-_NONE = -1
+_NO_ADAPTER = -1
 
 
-def _moved(extent: range, by: int) -> range:
-    return range(extent.start + by, extent.stop + by)
+def _shifted(extent: range, offset: int) -> range:
+    return range(extent.start + offset, extent.stop + offset)
 
 
-def _of_all_engines(sites: Sequence[LoRATarget], engines: Group, width: int) -> list[LoRATarget]:
-    """Those of a layer that is cut by its outputs, for each engine's `width` columns in turn."""
+def _unshard_outputs(targets: Sequence[LoRATarget], dp: Group, n: int) -> list[LoRATarget]:
+    """Return a column-parallel layer's targets for the `n` outputs of each DP rank in turn."""
     return [
         LoRATarget(
-            name, Submatrix(_moved(rows, step * len(rows)), depth), _moved(columns, peer * width)
+            name, Submatrix(_shifted(rows, step * len(rows)), columns), _shifted(outputs, peer * n)
         )
-        for peer, step in enumerate(range(-engines.rank, engines.size - engines.rank))
-        for name, (rows, depth), columns in sites
+        for peer, step in enumerate(range(-dp.rank, dp.size - dp.rank))
+        for name, (rows, columns), outputs in targets
     ]
 
 
-def _over_all_engines(site: LoRATarget, engines: Group) -> LoRATarget:
-    """That of a layer that is cut by its inputs."""
-    rows, depth = site.block
-    first = depth.start - engines.rank * len(depth)
-    return site._replace(block=Submatrix(rows, range(first, first + engines.size * len(depth))))
+def _unshard_inputs(target: LoRATarget, dp: Group) -> LoRATarget:
+    """Return a row-parallel layer's target, widened to the inputs of all DP ranks."""
+    rows, columns = target.submatrix
+    first = columns.start - dp.rank * len(columns)
+    return target._replace(submatrix=Submatrix(rows, range(first, first + dp.size * len(columns))))
 
 
-class _Stacks:
-    """Of one layer.
+class _LayerLoRA:
+    """One linear layer's LoRA weights for all slots. A call adds their product to the layer's.
 
-    An engine has only the adapters of its own requests. So where engines share a layer, each
-    computes the whole low-rank product of its own rows.
+    A DP rank has only the adapters of its own requests. So if fine-grained TP shards the layer
+    across DP ranks, each rank computes the whole low-rank product for its own tokens.
     """
 
     def __init__(
         self,
         layer: Any,
-        sites: Sequence[LoRATarget],
+        targets: Sequence[LoRATarget],
         sizes: tuple[int, int],
-        room: BufferLimits,
-        rows: PerTokenBuilder,
+        limits: BufferLimits,
+        token_slots: PerTokenBuilder,
     ) -> None:
-        method, (slots, most), regrouping = layer.quant_method, sizes, finegrained_tp_of(layer)
-        depth, columns = method.in_features, method.out_features
-        self._engines, self._sharers = engines, _ = regrouping.dp_group, regrouping.token_group
-        self._cuts_inputs = isinstance(layer, RowParallelLinear)
-        if self._cuts_inputs:
-            sites = [_over_all_engines(each, engines) for each in sites]
-            depth = depth * engines.size
+        method, (num_slots, max_rank), tp = layer.quant_method, sizes, finegrained_tp_of(layer)
+        k, n = method.in_features, method.out_features
+        self._dp, self._token_group = dp, _ = tp.dp_group, tp.token_group
+        self._is_row_parallel = isinstance(layer, RowParallelLinear)
+        if self._is_row_parallel:
+            targets = [_unshard_inputs(target, dp) for target in targets]
+            k = k * dp.size
         else:
-            sites, columns = _of_all_engines(sites, engines, columns), columns * engines.size
-        self._sites, self._rows = sites, rows
-        self._down = torch.zeros(
-            slots, len(sites) * most, depth, dtype=method.dtype, device=room.device
+            targets, n = _unshard_outputs(targets, dp, n), n * dp.size
+        self._targets, self._token_slots = targets, token_slots
+        self._lora_a = torch.zeros(
+            num_slots, len(targets) * max_rank, k, dtype=method.dtype, device=limits.device
         )
-        self._up = self._down.new_zeros(slots, most, columns)
-        self._ranks = self._down.new_zeros(slots, dtype=torch.int32)
+        self._lora_b = self._lora_a.new_zeros(num_slots, max_rank, n)
+        self._ranks = self._lora_a.new_zeros(num_slots, dtype=torch.int32)
         self._bounds = torch.tensor(
-            [0, *(x.columns.start for x in sites[1:]), columns], dtype=torch.int32
+            [0, *(x.outputs.start for x in targets[1:]), n], dtype=torch.int32
         )
         method.apply_lora = self
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self._down, self._up, self._ranks]
+        return [self._lora_a, self._lora_b, self._ranks]
 
     def __call__(self, base: Tensor, x: Tensor) -> Tensor:
-        engines = self._engines
-        if engines.size == 1:
-            return self._added(base, x)
-        if self._cuts_inputs:
-            own = engines.to_token_shards(x)
-            # The sum over the engines follows.
-            return base + engines.scatter_into_zeros(
-                self._added(engines.local_tokens(base) * 0, own)
-            )
-        whole = self._added(engines.to_token_shards(base), engines.local_tokens(x))
-        return engines.to_column_shards(whole)
+        dp = self._dp
+        if dp.size == 1:
+            return self._apply(base, x)
+        if self._is_row_parallel:
+            local_x = dp.to_token_shards(x)
+            # The layer's reduction over the DP ranks follows.
+            return base + dp.scatter_into_zeros(self._apply(dp.local_tokens(base) * 0, local_x))
+        unsharded = self._apply(dp.to_token_shards(base), dp.local_tokens(x))
+        return dp.to_column_shards(unsharded)
 
-    def _added(self, base: Tensor, x: Tensor) -> Tensor:
-        slots = self._sharers.local_tokens(self._rows.view(x.shape[0] * self._sharers.size))
-        stacks = self._down, self._up, self._ranks, self._bounds
-        return ops.apply_lora(base, x, *stacks, slots.contiguous())
+    def _apply(self, base: Tensor, x: Tensor) -> Tensor:
+        group = self._token_group
+        slots = group.local_tokens(self._token_slots.view(x.shape[0] * group.size))
+        weights = self._lora_a, self._lora_b, self._ranks, self._bounds
+        return ops.apply_lora(base, x, *weights, slots.contiguous())
 
     def load(self, slot: int, adapter: Adapter) -> None:
-        down, up = (torch.zeros(x.shape[1:], dtype=x.dtype) for x in (self._down, self._up))
-        highest = 0
-        for part, (name, (rows, depth), columns) in zip(
-            down.split(len(up)), self._sites, strict=True
+        lora_a, lora_b = (
+            torch.zeros(x.shape[1:], dtype=x.dtype) for x in (self._lora_a, self._lora_b)
+        )
+        max_rank = 0
+        for target_a, (name, (rows, columns), outputs) in zip(
+            lora_a.split(len(lora_b)), self._targets, strict=True
         ):
-            if change := adapter.changes.get(name):
-                rank = len(change.down)
-                part[:rank] = change.down[:, depth.start : depth.stop]
-                up[:rank, columns.start : columns.stop] = change.up[rows.start : rows.stop].T
-                highest = max(highest, rank)
-        self._down[slot], self._up[slot], self._ranks[slot] = down, up, highest
+            if pair := adapter.weights.get(name):
+                rank = len(pair.lora_a)
+                target_a[:rank] = pair.lora_a[:, columns.start : columns.stop]
+                lora_b[:rank, outputs.start : outputs.stop] = pair.lora_b[rows.start : rows.stop].T
+                max_rank = max(max_rank, rank)
+        self._lora_a[slot], self._lora_b[slot], self._ranks[slot] = lora_a, lora_b, max_rank
 
 
 class LoRASlots(PerTokenBuilder):
-    """Feeds each row's slot. The scheduler never puts more adapters in a step than there are."""
+    """Loads a step's adapters into slots, and builds each token's slot index [num_tokens].
 
-    def __init__(self, sites: LoRATargets, count: int, most_rank: int, room: BufferLimits) -> None:
-        super().__init__("i", room, self._of, _NONE)
-        sizes = count, most_rank + -most_rank % ops.LORA_RANK_MULTIPLE
-        self._stacks = [
-            _Stacks(layer, own, sizes, room, self)
-            for layer, own in sites.by_layer.items()
+    The scheduler never puts more adapters in a step than there are slots.
+    """
+
+    def __init__(
+        self, targets: LoRATargets, num_slots: int, max_rank: int, limits: BufferLimits
+    ) -> None:
+        super().__init__("i", limits, self._slots_of, _NO_ADAPTER)
+        sizes = num_slots, max_rank + -max_rank % ops.LORA_RANK_MULTIPLE
+        self._layers = [
+            _LayerLoRA(layer, layer_targets, sizes, limits, self)
+            for layer, layer_targets in targets.by_layer.items()
             if isinstance(layer.quant_method, PackedLinearMethod)
         ]
-        self._count = count
-        # The slots by their adapter's digest, the least recently used first.
-        self._held: dict[str, int] = {}
+        self._num_slots = num_slots
+        # The least recently used first.
+        self._slot_by_digest: dict[str, int] = {}
 
     @property
     def weights(self) -> list[Tensor]:
-        return [tensor for stacks in self._stacks for tensor in stacks.tensors]
+        """The device tensors that hold the adapters of all slots."""
+        return [tensor for layer in self._layers for tensor in layer.tensors]
 
     def tensors(self) -> list[Tensor]:
         return [*super().tensors(), *self.weights]
 
-    def fill(self, deal: TokenLayout) -> None:
-        asked = filter(None, (span.request.lora_request for span in deal.step.spans))
-        wanted = {adapter.digest: adapter for adapter in asked}
-        # Those that are here go first, so that none of them makes way for another.
-        for digest in sorted(wanted, key=lambda each: each not in self._held):
-            slot = self._held.pop(digest, None)
-            self._held[digest] = self._load(wanted[digest]) if slot is None else slot
-        super().fill(deal)
+    def fill(self, layout: TokenLayout) -> None:
+        adapters = filter(None, (span.request.lora_request for span in layout.step.spans))
+        needed = {adapter.digest: adapter for adapter in adapters}
+        # Resident adapters go first, so that none of them is evicted for another of this step.
+        for digest in sorted(needed, key=lambda digest: digest not in self._slot_by_digest):
+            slot = self._slot_by_digest.pop(digest, None)
+            self._slot_by_digest[digest] = self._load(needed[digest]) if slot is None else slot
+        super().fill(layout)
 
     def _load(self, adapter: Adapter) -> int:
-        """Returns its slot: a free one, or else that of the least recently used adapter."""
-        is_full = len(self._held) == self._count
-        slot = self._held.pop(next(iter(self._held))) if is_full else len(self._held)
-        for stacks in self._stacks:
-            stacks.load(slot, adapter)
+        """Copy an adapter into a free or else the least recently used slot, and return the slot."""
+        resident = self._slot_by_digest
+        is_full = len(resident) == self._num_slots
+        slot = resident.pop(next(iter(resident))) if is_full else len(resident)
+        for layer in self._layers:
+            layer.load(slot, adapter)
         return slot
 
-    def _of(self, span: Span) -> list[int]:
+    def _slots_of(self, span: Span) -> list[int]:
         adapter = span.request.lora_request
-        return [self._held[adapter.digest] if adapter else _NONE] * len(span.tokens)
+        return [self._slot_by_digest[adapter.digest] if adapter else _NO_ADAPTER] * len(span.tokens)

@@ -1,4 +1,7 @@
-"""Where an adapter's matrices belong. That is where the base's own went, as they were loaded."""
+"""Maps the modules that a LoRA adapter names to slices of the model's fused, sharded layers.
+
+The mapping comes from the load: an update belongs wherever its base weight was copied to.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -14,7 +17,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_piton.plugin.attention.mla import LinearByHead
 
-# transformers and checkpoints differ in which of these stand before a layer's name.
+# transformers and checkpoints differ in which of these prefix a layer's name.
 _WRAPPERS = frozenset(
     {
         "base_model",
@@ -29,93 +32,101 @@ _WRAPPERS = frozenset(
 )
 
 
-def plain_name(module: str) -> str:
+def canonical_name(module: str) -> str:
+    """Return a module's name without wrapper components such as `model` or `language_model`."""
     return ".".join(part for part in module.split(".") if part not in _WRAPPERS)
 
 
 class Submatrix(NamedTuple):
+    """A rectangle of a weight [N, K]: `rows` are output channels, `columns` are input channels."""
+
     rows: range
     columns: range
 
 
 class LoadedTensor(NamedTuple):
-    """A checkpoint tensor, and the parameter rows that each block of it was copied to."""
+    """A checkpoint tensor, and the parameter rows that each part of it was copied to."""
 
     name: str
     shape: tuple[int, ...]
-    places: list[tuple[nn.Parameter, range, Submatrix]]
+    destinations: list[tuple[nn.Parameter, range, Submatrix]]
 
 
 class LoRATarget(NamedTuple):
-    """A block of the checkpoint's matrix `name` is these columns of a layer's result."""
+    """One slice of a layer: `submatrix` of the base matrix `name` computes its `outputs`."""
 
     name: str
-    block: Submatrix
-    columns: range
+    submatrix: Submatrix
+    outputs: range
 
 
 class BaseMatrix(NamedTuple):
+    """A checkpoint weight that an adapter can update: its canonical name and unsharded shape."""
+
     name: str
     shape: tuple[int, ...]
 
 
 class LoRATargets(NamedTuple):
-    # On this rank, each layer's in order.
+    """Where LoRA applies on this rank."""
+
+    # The slices of each linear layer, in output order.
     by_layer: dict[LinearBase, list[LoRATarget]]
-    # The matrices that an adapter can change, by each name that it may have for them.
+    # The base matrices, under every name that an adapter may use for them.
     matrices: dict[str, BaseMatrix]
 
 
-def _adaptable(model: Any, config: VllmConfig) -> dict[nn.Parameter, LinearBase]:
-    """The linear layers that multiply a step's rows."""
+def _adaptable_layers(model: Any, config: VllmConfig) -> dict[nn.Parameter, LinearBase]:
+    """Return the language model's linear layers that run on every token of a step, by weight."""
     assert config.lora_config
     inner = model.get_language_model() if config.model_config.is_multimodal_model else model
-    absorbed = (each.kv_b_proj for each in inner.modules() if isinstance(each, MLAAttention))
+    absorbed = (x.kv_b_proj for x in inner.modules() if isinstance(x, MLAAttention))
     heads = (
         getattr(inner, "classifier", None),
         getattr(inner, "score", None),
         getattr(inner, "pooler", None),
     )
-    others = {*absorbed, *(layer for head in heads if head for layer in head.modules())}
+    excluded = {*absorbed, *(layer for head in heads if head for layer in head.modules())}
     layers = (
         x for x in inner.modules() if isinstance(x, LinearBase) and not isinstance(x, LinearByHead)
     )
-    return {x.weight: x for x in layers if x not in others and x.weight.dim() == 2}  # type: ignore[misc, operator]
+    return {x.weight: x for x in layers if x not in excluded and x.weight.dim() == 2}  # type: ignore[misc, operator]
 
 
-def _renaming_for(model_type: str) -> Callable[[str], str]:
-    """From a tensor's name in a checkpoint to that in transformers, which peft goes by."""
+def _transformers_renamer(model_type: str) -> Callable[[str], str]:
+    """Return the map from a tensor's checkpoint name to its transformers name, which PEFT uses."""
     conversions = get_checkpoint_conversion_mapping(model_type) or ()
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    return lambda tensor: reduce(lambda x, own: own.rename_source_key(x)[0], renamings, tensor)
+    rules = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
+    return lambda tensor: reduce(lambda name, rule: rule.rename_source_key(name)[0], rules, tensor)
 
 
 def find_lora_targets(
     model: nn.Module, loaded: Iterable[LoadedTensor], config: VllmConfig
 ) -> LoRATargets:
+    """Find the layers that adapters can update, within `--lora-target-modules` if that is set."""
     assert config.lora_config
-    layers, wanted = _adaptable(model, config), config.lora_config.target_modules
-    renamed = _renaming_for(config.model_config.hf_text_config.model_type)
-    found: dict[LinearBase, list[LoRATarget]] = defaultdict(list)
+    layers, target_modules = _adaptable_layers(model, config), config.lora_config.target_modules
+    rename = _transformers_renamer(config.model_config.hf_text_config.model_type)
+    by_layer: dict[LinearBase, list[LoRATarget]] = defaultdict(list)
     matrices: dict[str, BaseMatrix] = {}
     for source in loaded:
         name, alias = (
-            plain_name(x.removesuffix(".weight")) for x in (source.name, renamed(source.name))
+            canonical_name(x.removesuffix(".weight")) for x in (source.name, rename(source.name))
         )
-        for parameter, columns, block in source.places:
+        for parameter, outputs, submatrix in source.destinations:
             if parameter in layers:
-                found[layers[parameter]].append(LoRATarget(name, block, columns))
+                by_layer[layers[parameter]].append(LoRATarget(name, submatrix, outputs))
                 matrices[name] = matrices[alias] = BaseMatrix(name, source.shape)
 
-    def is_wanted(layer: LinearBase, sites: list[LoRATarget]) -> bool:
-        stored = {site.name for site in sites}
-        names = (layer.prefix, *(name for name, own in matrices.items() if own.name in stored))
-        return not wanted or any(name.rpartition(".")[2] in wanted for name in names)
+    def is_selected(layer: LinearBase, targets: list[LoRATarget]) -> bool:
+        stored = {target.name for target in targets}
+        names = (layer.prefix, *(name for name, x in matrices.items() if x.name in stored))
+        return not target_modules or any(x.rpartition(".")[2] in target_modules for x in names)
 
-    kept = {
-        x: sorted(own, key=lambda site: site.columns.start)
-        for x, own in found.items()
-        if is_wanted(x, own)
+    selected = {
+        layer: sorted(targets, key=lambda target: target.outputs.start)
+        for layer, targets in by_layer.items()
+        if is_selected(layer, targets)
     }
-    names = {site.name for own in kept.values() for site in own}
-    return LoRATargets(kept, {name: own for name, own in matrices.items() if own.name in names})
+    names = {target.name for targets in selected.values() for target in targets}
+    return LoRATargets(selected, {name: x for name, x in matrices.items() if x.name in names})

@@ -1,4 +1,4 @@
-"""Tells whether a checkpoint's files are still those that were read."""
+"""Detects whether a checkpoint's files have changed since they were read."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ def _version(file: Path) -> tuple[int, int] | None:
 
 
 class FileVersions:
-    """The size and the time of last change of some files, as they were when they were added."""
+    """A snapshot of the sizes and modification times of some files."""
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
         self._versions: dict[Path, tuple[int, int] | None] = {}
@@ -21,10 +21,13 @@ class FileVersions:
 
     @property
     def files(self) -> list[Path]:
+        """The recorded files, in the order in which they were added."""
         return list(self._versions)
 
     def add(self, files: Iterable[Path]) -> None:
+        """Record the current size and modification time of each file."""
         self._versions |= {file: _version(file) for file in files}
 
     def has_changed(self, file: Path) -> bool:
+        """Return whether a recorded file has been modified or deleted since `add`."""
         return _version(file) != self._versions[file]
