@@ -197,9 +197,9 @@ def measure_loading():
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS")
-        model = load(hooks, *rest)
-        model.growth = _resident("VmRSS") - before, _resident("VmHWM") - before
-        return model
+        loaded = load(hooks, *rest)
+        loaded.model.growth = _resident("VmRSS") - before, _resident("VmHWM") - before
+        return loaded
 
     load, load_model.load_model = load_model.load_model, measured
 

@@ -14,13 +14,13 @@ from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
+from vllm_piton.plugin.compat.block_hashes import recompute_block_hashes
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.kv_connector.metadata import failure_causes, piton_connectors
 from vllm_piton.plugin.kv_connector.prompt_id import transfer_params
 from vllm_piton.plugin.lora.digests import (
     AdapterDigests,
     has_adapter_digest,
-    recompute_block_hashes,
 )
 from vllm_piton.plugin.scheduling.dynamic_rope import RopeScheduler
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput

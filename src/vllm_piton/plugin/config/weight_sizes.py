@@ -22,11 +22,11 @@ from vllm_piton.plugin.config.weight_files import (
 )
 from vllm_piton.quant.checkpoint import (
     Checkpoint,
-    TensorInfo,
     files_in_index,
     group_by_module,
     read_index,
 )
+from vllm_piton.quant.safetensors_reader import TensorInfo, tensors_from_metadata
 from vllm_piton.quant.sizes import packed_bytes
 
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
@@ -84,11 +84,7 @@ def _in_folder(folder: Path) -> dict[str, TensorInfo]:
 
 def _on_hub(model: ModelConfig) -> dict[str, TensorInfo]:
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
-    return {
-        name: TensorInfo.from_header(Path(model.model), x["dtype"], x["shape"], *x["data_offsets"])
-        for name, x in tensors.items()
-        if "shape" in x
-    }
+    return tensors_from_metadata(Path(model.model), tensors)
 
 
 def _certainly_loaded(model: ModelConfig, stored: dict[str, TensorInfo]) -> dict[str, TensorInfo]:

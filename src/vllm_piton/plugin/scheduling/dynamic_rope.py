@@ -9,9 +9,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_piton.attention_metadata.rope import LONGROPE
+from vllm_piton.plugin.compat.block_hashes import recompute_block_hashes
 from vllm_piton.plugin.config.rope import rope_scalings_of
 from vllm_piton.plugin.kv_connector.metadata import piton_connectors
-from vllm_piton.plugin.lora.digests import recompute_block_hashes
 
 _SALT_PREFIX = "piton rope v1 "
 

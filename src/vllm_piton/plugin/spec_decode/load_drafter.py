@@ -27,7 +27,7 @@ from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
-from vllm_piton.quant.checkpoint import TensorInfo
+from vllm_piton.quant.safetensors_reader import TensorInfo
 from vllm_piton.settings import parse_settings
 
 
@@ -171,7 +171,7 @@ def load_drafter(
     with single_pp_stage():
         if draft_kind_of(config) is DraftKind.FROM_TOKENS:
             model_hooks = LoadHooks(*arguments, prefix="draft_model", hashes=hashes)
-            return load_model.load_model(model_hooks, device, ranks)
+            return load_model.load_model(model_hooks, device, ranks).model
         language_model = (
             target.get_language_model() if hasattr(target, "get_language_model") else target
         )
@@ -182,7 +182,7 @@ def load_drafter(
         hooks = _DraftHeadHooks(
             *arguments, hashes=hashes, target=language_model, is_mtp=is_mtp, hashed=hashed
         )
-        drafter = load_model.load_model(hooks, device, ranks)
+        drafter = load_model.load_model(hooks, device, ranks).model
     for path, module in hooks.shared.items():
         _set_module(drafter, path, module)
     return drafter
