@@ -79,11 +79,8 @@ def _relay(listener, address, record):
 def transfer_kv_cache(extra):
     """Transfer a random KV cache, with `extra` as `kv_connector_extra_config`."""
     settings = TransferSettings(**extra)
-    producer, consumer, transport_cls = (
-        _endpoint(settings),
-        _endpoint(settings),
-        transport_class(extra["transport"]),
-    )
+    producer, consumer = _endpoint(settings), _endpoint(settings)
+    transport_cls = transport_class(extra["transport"])
     keys_and_values = list(torch.randn(2, _NUM_TOKENS, 1, 32))
     cpu().kv_transfer.write_tokens(
         producer.kv_cache.layers[0].kv_cache, _SHAPE, _SLOT_MAPPING, keys_and_values

@@ -175,10 +175,8 @@ def load_drafter(
         language_model = (
             target.get_language_model() if hasattr(target, "get_language_model") else target
         )
-        is_mtp, hashed = (
-            spec_config.method == "mtp",
-            target_hooks.hashes.covered if target_hooks.hashes else {},
-        )
+        is_mtp = spec_config.method == "mtp"
+        hashed = target_hooks.hashes.covered if target_hooks.hashes else {}
         hooks = _DraftHeadHooks(
             *arguments, hashes=hashes, target=language_model, is_mtp=is_mtp, hashed=hashed
         )
