@@ -1,4 +1,4 @@
-"""Piton's settings, and those that come from vllm-ascend."""
+"""Parsing of `--additional-config`, and of the settings and variables from vllm-ascend."""
 
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +15,7 @@ from vllm_piton.settings import Settings, parse_settings
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def test_a_variable_counts_unless_its_setting_is_given(monkeypatch):
+def test_a_setting_overrides_its_environment_variable(monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
     assert parse_settings({}).weight_nz_mode == 2
     assert parse_settings({"weight_nz_mode": 0}).weight_nz_mode == 0
@@ -28,7 +28,7 @@ def test_a_variable_counts_unless_its_setting_is_given(monkeypatch):
         ("VLLM_ASCEND_ENABLE_NZ", "yes", "is 'yes'. Set it to a number"),
     ],
 )
-def test_a_fault_in_a_variable_names_it(monkeypatch, name, value, message):
+def test_a_bad_environment_variable_is_named_in_the_error(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(StartupError, match=message):
         parse_settings({})
@@ -41,34 +41,34 @@ def test_a_fault_in_a_variable_names_it(monkeypatch, name, value, message):
         ({"moe": {"gate_up": 2}}, "sets weight_prefetch_config.prefetch_ratio.moe.gate_up to 2"),
     ],
 )
-def test_a_fault_in_a_section_names_its_path(ratios, message):
+def test_a_bad_nested_setting_is_named_by_its_path(ratios, message):
     with pytest.raises(StartupError, match=message):
         parse_settings({"weight_prefetch_config": {"prefetch_ratio": ratios}})
 
 
-def test_settings_without_a_meaning_here_get_a_note(capsys):
-    given = '{"refresh": true, "xlite_graph_config": {"enabled": true}, "weight_nz_mode": 2}'
-    assert main(["doctor", "--additional-config", given]) == 0
+def test_ignored_settings_get_a_note(capsys):
+    settings = '{"refresh": true, "xlite_graph_config": {"enabled": true}, "weight_nz_mode": 2}'
+    assert main(["doctor", "--additional-config", settings]) == 0
     report = capsys.readouterr().out
     for key in ("refresh", "xlite_graph_config", "weight_nz_mode"):
         assert f"Note: {key} has no effect" in report
 
 
-def test_enable_graph_mode_keeps_its_meaning_and_notes_reach_the_log(tiny, monkeypatch):
-    lines = []
+def test_enable_graph_mode_false_is_eager_and_a_note_is_logged_once(tiny, monkeypatch):
+    log_lines = []
     monkeypatch.setattr(
-        "vllm_piton.plugin.compat.logger.logger.warning", lambda *a: lines.append(a[-1])
+        "vllm_piton.plugin.compat.logger.logger.warning", lambda *a: log_lines.append(a[-1])
     )
     with engine(tiny("qwen3"), additional_config={"enable_graph_mode": False, "refresh": 1}) as llm:
         assert not worker_of(llm).runner.forward.graphs
-    assert sum("refresh has no effect" in line for line in lines) == 1
+    assert sum("refresh has no effect" in line for line in log_lines) == 1
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"enable_graph_mode": True}, "contradicts --enforce-eager"),
-        ({"weight_prefetch_config": {"enabled": True}}, "Only a plan tells"),
+        ({"weight_prefetch_config": {"enabled": True}}, "Only a captured graph tells"),
     ],
 )
 def test_settings_that_need_graphs_are_refused_without_them(tiny, settings, message):
@@ -78,14 +78,14 @@ def test_settings_that_need_graphs_are_refused_without_them(tiny, settings, mess
 
 
 def test_the_docs_have_every_setting_and_variable():
-    moved = (*migration.IGNORED_SETTINGS, *migration.SETTING_BY_ENV_VAR, "HCCL_SO_PATH")
-    pages = {"guides/migration.md": moved, "reference/settings.md": Settings.model_fields}
+    migrated = (*migration.IGNORED_SETTINGS, *migration.SETTING_BY_ENV_VAR, "HCCL_SO_PATH")
+    pages = {"guides/migration.md": migrated, "reference/settings.md": Settings.model_fields}
     for page, names in pages.items():
         text = (DOCS / page).read_text()
         assert [name for name in names if f"`{name}`" not in text] == []
 
 
-def test_beside_vllm_ascend_it_says_how_to_choose(tmp_path, monkeypatch, capsys):
+def test_beside_vllm_ascend_piton_says_how_to_choose_a_plugin(tmp_path, monkeypatch, capsys):
     (info := tmp_path / "vllm_ascend-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: vllm-ascend\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
@@ -93,11 +93,11 @@ def test_beside_vllm_ascend_it_says_how_to_choose(tmp_path, monkeypatch, capsys)
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert metadata.version("vllm-ascend")
-    lines = []
-    monkeypatch.setattr("vllm_piton.plugin.compat.logger.logger.error", lines.append)
+    log_lines = []
+    monkeypatch.setattr("vllm_piton.plugin.compat.logger.logger.error", log_lines.append)
 
-    assert entry.platform_class() and "Set VLLM_PLUGINS=piton" in lines.pop()
+    assert entry.platform_class() and "Set VLLM_PLUGINS=piton" in log_lines.pop()
     assert main(["doctor"]) == 1
     assert "or PITON_DEVICE=off to serve with vllm-ascend" in capsys.readouterr().out
     monkeypatch.setenv("VLLM_PLUGINS", "piton")
-    assert entry.platform_class() and not lines
+    assert entry.platform_class() and not log_lines

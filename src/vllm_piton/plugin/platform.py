@@ -1,6 +1,7 @@
-"""The platform class.
+"""`PitonPlatform`: the vLLM `Platform` through which vLLM finds all else in Piton.
 
-vLLM loads it in every process, of any release, so it imports the rest only once that is checked.
+vLLM loads this module in every process, whatever its release. So the hooks import the rest of the
+plugin lazily, after the release has been checked.
 """
 
 import os
@@ -28,15 +29,21 @@ if TYPE_CHECKING:
 
 _IDENTITY = identity_of(chosen_device())
 _IR_OPERATORS = "rms_norm", "fused_add_rms_norm", "rotary_embedding"
+# The ASGI middlewares that `vllm serve` gets by default.
+MIDDLEWARES = (
+    "vllm_piton.plugin.compat.server_shutdown.EndOpenRequests",
+    "vllm_piton.plugin.kv_connector.query_route.QueryMiddleware",
+    "vllm_piton.plugin.lora.http_status.BlameBadAdapters",
+)
 
 
-def _device() -> "Device":
+def _open_device() -> "Device":
     return open_device(chosen_device(), Settings())
 
 
 @contextmanager
-def _one_message() -> Iterator[None]:
-    """Ends the `vllm` command with the message alone. A program gets the exception."""
+def _exit_without_traceback() -> Iterator[None]:
+    """End the `vllm` command with the message and no traceback. A program gets the exception."""
     try:
         yield
     except StartupError as error:
@@ -45,8 +52,8 @@ def _one_message() -> Iterator[None]:
         raise
 
 
-def _checked_model(name: str) -> str:
-    with _one_message():
+def _checked_model_name(name: str) -> str:
+    with _exit_without_traceback():
         require_supported_vllm()
         from vllm_piton.plugin.config.preflight import require_model
 
@@ -54,58 +61,64 @@ def _checked_model(name: str) -> str:
     return name
 
 
+def _extend_parser(parser: Any) -> None:
+    """vLLM is only building its command line, perhaps for `--help`, so nothing is checked yet."""
+    for action in parser._actions:
+        # No later hook sees the model's name before vLLM has failed on a wrong one.
+        if action.dest == "model_tag":
+            action.type = _checked_model_name
+        # `--middleware` appends to the default. `vllm snapshot` refuses any middleware.
+        elif action.dest == "middleware" and "snapshot" not in parser.prog:
+            action.default = list(MIDDLEWARES)
+
+
 class PitonPlatform(Platform):
+    """vLLM's out-of-tree platform for the CPU or an Ascend NPU, as `chosen_device` says."""
+
     _enum = PlatformEnum.OOT
     device_name = device_type = _IDENTITY.torch_type
     dispatch_key = _IDENTITY.dispatch_key
     dist_backend = "gloo"
     device_control_env_var = _IDENTITY.visible_variable or Platform.device_control_env_var
-    # Each of vLLM's workers on Ray looks up its ids of this resource, and Ray has none for cores.
+    # Each Ray worker looks up its ids of this resource, and Ray gives no ids for CPUs.
     ray_device_key = "NPU" if os.environ.get(ON_RAY_WORKER) else _IDENTITY.resource
     ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}"]  # noqa: RUF012
     simple_compile_backend = "eager"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        # vLLM fails on a list with no type for the model. The worker's refusal names the chip.
-        return list(dict.fromkeys([*_device().dtypes, torch.float32]))
+        # vLLM fails obscurely if no listed dtype suits the model. The worker's error is clearer.
+        return list(dict.fromkeys([*_open_device().dtypes, torch.float32]))
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        if parser is None:
-            with _one_message():
-                require_supported_vllm()
-                # Before vLLM names the device to torch, which may not know it yet.
-                _device()
-                from vllm_piton.plugin.engine.configure import prepare_arguments
+        """Extend vLLM's command line or, with no `parser`, prepare the engine's arguments.
 
-                # The one hook before vLLM reads config.json is not given the engine's arguments.
-                prepare_arguments(sys._getframe(1).f_locals.get("self"))
+        vLLM makes the second call at the top of `EngineArgs.create_engine_config`.
+        """
+        if parser is not None:
+            _extend_parser(parser)
             return
-        # vLLM is only building its command line, perhaps for `--help`. No later hook sees the name
-        # of the model before vLLM has tripped over a wrong one.
-        for argument in parser._actions:
-            if argument.dest == "model_tag":
-                argument.type = _checked_model
-            # `--middleware` appends to this. `vllm snapshot` refuses any.
-            elif argument.dest == "middleware" and "snapshot" not in parser.prog:
-                argument.default = [
-                    "vllm_piton.plugin.compat.server_shutdown.EndOpenRequests",
-                    "vllm_piton.plugin.kv_connector.query_route.QueryMiddleware",
-                    "vllm_piton.plugin.lora.http_status.BlameBadAdapters",
-                ]
+        with _exit_without_traceback():
+            require_supported_vllm()
+            # Before vLLM names the device to torch, which may not know its type yet.
+            _open_device()
+            from vllm_piton.plugin.engine.configure import before_engine_config
+
+            before_engine_config()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        """Run Piton's start-up checks, and select its worker, scheduler and executor."""
         from vllm_piton.plugin.engine.configure import configure
 
-        with _one_message():
+        with _exit_without_traceback():
             configure(vllm_config)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
-        """vLLM would call the variables unknown that Piton reads."""
-        ours = {
+        """Hide the `VLLM_*` variables that only Piton reads, which vLLM would call unknown."""
+        hidden = {
             name: os.environ.pop(name)
             for name in (*SETTING_BY_ENV_VAR, VERSION_ENV_VAR)
             if name in os.environ
@@ -113,10 +126,11 @@ class PitonPlatform(Platform):
         try:
             super().validate_environ(hard_fail)
         finally:
-            os.environ.update(ours)
+            os.environ.update(hidden)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        """Refuse, in the front end, parameters that cannot be sent to the engine core."""
         from vllm.pooling_params import PoolingParams
 
         from vllm_piton.plugin.compat.offline_errors import report_pooling_errors
@@ -152,18 +166,19 @@ class PitonPlatform(Platform):
 
     @classmethod
     def import_ir_kernels(cls) -> None:
+        """Register Piton's implementations of vLLM's IR operators."""
         import vllm_piton.plugin.layers.basic  # noqa: F401
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
         from vllm.config.kernel import IrOpPriorityConfig
 
-        ours = {name: ["piton", "native"] for name in _IR_OPERATORS}
-        return IrOpPriorityConfig.with_default(["native"], **ours)
+        priorities = {name: ["piton", "native"] for name in _IR_OPERATORS}
+        return IrOpPriorityConfig.with_default(["native"], **priorities)
 
     @classmethod
     def import_kernels(cls) -> None:
-        """vLLM's own are for CUDA."""
+        """Import nothing: vLLM's compiled kernels are for CUDA."""
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -175,7 +190,7 @@ class PitonPlatform(Platform):
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """torch.manual_seed has seeded every device."""
+        """Do nothing: `torch.manual_seed` has already seeded every device."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -186,13 +201,13 @@ class PitonPlatform(Platform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """The worker sizes a hybrid's blocks, since only its device knows the size of a page."""
+        """Leave a hybrid model's block size to the worker, whose device knows the page size."""
         if not vllm_config.model_config.is_hybrid:
             super().update_block_size_for_backend(vllm_config)
 
     @classmethod
     def current_device(cls) -> torch.device:
-        """Some layers make their parameters there, and all are loaded on the host."""
+        """Return the CPU: some layers create parameters here, and all weights load on the host."""
         return torch.device("cpu")
 
     @classmethod

@@ -23,7 +23,7 @@ def as_if_installed(monkeypatch):
     monkeypatch.setattr(mindspore, "find_spec", lambda name: ModuleSpec(name, None))
 
 
-def test_without_the_extra_it_says_what_to_install(tiny, monkeypatch):
+def test_the_error_says_how_to_install_mindspore(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "mindspore", None)
     with pytest.raises(StartupError, match=re.escape("pip install '.[mindspore]'")):
         configure(tiny("llama"))
@@ -39,13 +39,13 @@ vllm_piton.mindspore.register("Novel", "novel:Cell")
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_cell_is_a_class_or_its_name():
+def test_register_rejects_a_string_without_a_colon():
     with pytest.raises(TypeError, match="'module:Class'"):
         register("Novel", "novel.Cell")
 
 
 @pytest.mark.parametrize(
-    ("options", "named"),
+    ("options", "feature"),
     [
         ({"dtype": "bfloat16"}, "bfloat16"),
         ({"additional_config": {"enable_graph_mode": True}}, "enable_graph_mode"),
@@ -54,23 +54,23 @@ def test_a_cell_is_a_class_or_its_name():
         ({"enable_lora": True}, "LoRA"),
         ({"pipeline_parallel_size": 2}, "pipeline"),
         ({"enable_expert_parallel": True}, "expert-parallel"),
-        ({"additional_config": {"layer_sharding": ["o_proj"]}}, "moves or fuses linear layers"),
+        ({"additional_config": {"layer_sharding": ["o_proj"]}}, "shards or fuses linear layers"),
         ({"additional_config": {"weight_prefetch_config": {"enabled": True}}}, "prefetch"),
         ({"runner": "pooling"}, "pooling"),
         ({"enable_sleep_mode": True}, "sleep"),
     ],
     ids=str,
 )
-def test_what_cannot_apply_is_refused_by_name(tiny, as_if_installed, options, named):
-    with pytest.raises(StartupError, match=f"cannot run a MindSpore model with .*{named}"):
+def test_a_conflicting_feature_is_refused_by_name(tiny, as_if_installed, options, feature):
+    with pytest.raises(StartupError, match=f"cannot run a MindSpore model with .*{feature}"):
         configure(tiny("deepseek_v3"), **options)
 
 
-def test_other_models_are_refused(tiny, as_if_installed):
+def test_unregistered_quantized_and_draft_models_are_refused(tiny, as_if_installed):
     with pytest.raises(StartupError, match="No MindSpore Cell is registered for Qwen3ForCausalLM"):
         configure(tiny("qwen3"))
     with pytest.raises(StartupError, match="quantized weights"):
         configure(str(quantized_checkpoint("modelslim-c8-asym-llama")))
     drafter = {"method": "draft_model", "model": tiny("llama"), "num_speculative_tokens": 2}
-    with pytest.raises(StartupError, match="speculation other than"):
+    with pytest.raises(StartupError, match="speculative decoding other than"):
         configure(tiny("llama"), speculative_config=drafter)

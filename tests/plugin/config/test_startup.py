@@ -1,4 +1,4 @@
-"""What cannot start says why, and what to do."""
+"""An engine that cannot start says why, and what to do."""
 
 import json
 import math
@@ -23,7 +23,7 @@ full = pytest.mark.full
 
 
 def refusal(model, *flags, **environment):
-    """The message that `vllm serve` ends in."""
+    """Run `vllm serve`, check that it fails without a traceback, and return its last line."""
     command, _ = serve_command(model, *flags)
     result = subprocess.run(
         command, capture_output=True, text=True, env=command_environment(**environment), timeout=300
@@ -36,7 +36,7 @@ def refusal(model, *flags, **environment):
 
 
 @pytest.fixture
-def huge(tiny, tmp_path):
+def huge_checkpoint(tiny, tmp_path):
     """A checkpoint of a trillion weights, in a sparse file."""
     shutil.copy(Path(tiny("llama"), "config.json"), tmp_path)
     shape = [2**20, 2**20]
@@ -51,19 +51,21 @@ def huge(tiny, tmp_path):
 
 
 @full
-def test_a_model_too_large_for_memory(huge):
-    assert re.search(r"weights take 2048.00 GiB, but only .* Choose a smaller model", refusal(huge))
+def test_a_model_too_large_for_memory_is_refused(huge_checkpoint):
+    assert re.search(
+        r"weights take 2048.00 GiB, but only .* Choose a smaller model", refusal(huge_checkpoint)
+    )
 
 
-@pytest.mark.parametrize("width", [2**17, 2**32])
-def test_a_model_too_large_is_caught_without_a_checkpoint_too(tiny, monkeypatch, width):
+@pytest.mark.parametrize("intermediate_size", [2**17, 2**32])
+def test_a_model_too_large_is_refused_with_dummy_weights_too(tiny, monkeypatch, intermediate_size):
     monkeypatch.setattr(Host, "memory", lambda _: MemoryInfo(total=2**28, available=2**28))
     with (
         pytest.raises(StartupError, match="Choose a smaller model"),
         engine(
             tiny("qwen2"),
             load_format="dummy",
-            hf_overrides={"intermediate_size": width},
+            hf_overrides={"intermediate_size": intermediate_size},
             kv_cache_memory_bytes=2**20,
         ),
     ):
@@ -71,21 +73,21 @@ def test_a_model_too_large_is_caught_without_a_checkpoint_too(tiny, monkeypatch,
 
 
 @full
-def test_a_missing_model(tmp_path):
+def test_a_missing_model_folder_is_refused(tmp_path):
     message = refusal(str(tmp_path / "absent"))
     assert f"no model at '{tmp_path}/absent'" in message
     assert "Name a folder" in message
 
 
 @full
-def test_a_model_that_the_hub_does_not_have():
+def test_a_model_that_the_hub_lacks_is_refused():
     assert "no model at 'HuggingFaceTB/absent'" in refusal(
         "HuggingFaceTB/absent", HF_HUB_OFFLINE="1"
     )
 
 
 @full
-def test_an_unsupported_vllm(tmp_path):
+def test_an_old_vllm_is_refused(tmp_path):
     (tmp_path / "vllm-0.20.0.dist-info").mkdir()
     (tmp_path / "vllm-0.20.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.20.0\n")
     message = refusal(SMOL, PYTHONPATH=str(tmp_path))
@@ -93,31 +95,31 @@ def test_an_unsupported_vllm(tmp_path):
 
 
 @full
-def test_an_unknown_setting():
+def test_an_unknown_setting_gets_a_suggestion():
     message = refusal(SMOL, '--additional-config={"cpu_thread": 2}')
     assert "no setting 'cpu_thread'. Did you mean 'cpu_threads'?" in message
 
 
-def test_a_feature_that_is_not_built():
+def test_an_unsupported_option_is_refused_with_its_flag():
     message = refusal(SMOL, "--enable-prompt-embeds")
-    assert "does not support prompt embeddings yet. Leave out" in message
+    assert "does not support prompt embeddings (`--enable-prompt-embeds`). Leave" in message
 
 
 @full
-def test_asking_for_ascend():
+def test_ascend_without_torch_npu_is_refused():
     assert "torch-npu is not installed" in refusal(SMOL, PITON_DEVICE="ascend")
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_dbo": True}, "micro-batches"),
+        ({"enable_dbo": True}, "dual-batch overlap"),
         ({"quantization": "fp8"}, "cannot quantize a checkpoint to fp8"),
-        ({"kv_cache_dtype": "fp8"}, "other cache types"),
+        ({"kv_cache_dtype": "fp8"}, "other KV cache dtypes"),
         ({"additional_config": {"recompute_scheduler_enable": True}}, "It is for a decode server"),
-        ({"kv_offloading_size": 1}, "cache offloading"),
+        ({"kv_offloading_size": 1}, "KV cache offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
-        ({"attention_config": {"indexer_kv_dtype": "fp8"}}, "indexer's cache"),
+        ({"attention_config": {"indexer_kv_dtype": "fp8"}}, "indexer's KV cache"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"attention_backend": "FLASH_ATTN"}, "other attention back ends"),
         ({"kv_cache_memory_bytes": 2**50}, "--kv-cache-memory-bytes asks for"),
@@ -135,35 +137,39 @@ def test_a_program_gets_the_refusal_as_an_exception(tiny, options, message):
 
 
 @pytest.mark.parametrize(
-    "stated",
+    "hf_overrides",
     [
         {"rope_interleave": False},
         {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
     ],
 )
-def test_positions_that_vllms_deepseek_would_misread(tiny, stated):
-    with pytest.raises(StartupError, match="`rope_interleave` off, or with a scaling other"):
-        EngineArgs(model=tiny("deepseek_v3"), hf_overrides=stated).create_engine_config()
+def test_rope_settings_that_vllms_mla_ignores_are_refused(tiny, hf_overrides):
+    with pytest.raises(StartupError, match="`rope_interleave` off, or with a RoPE scaling other"):
+        EngineArgs(model=tiny("deepseek_v3"), hf_overrides=hf_overrides).create_engine_config()
 
 
 @full
-def test_a_family_that_is_not_built(tmp_path):
+def test_an_unsupported_attention_layer_is_refused(tmp_path):
     model = write_checkpoint(tiny_config("HrmTextForCausalLM"), tmp_path)
-    with pytest.raises(StartupError, match="the layer PrefillPrefixLMAttention yet"), engine(model):
+    with pytest.raises(StartupError, match="PrefillPrefixLMAttention"), engine(model):
         pass
 
 
-def test_a_folder_without_weights(tiny, tmp_path):
+def test_a_folder_without_weights_is_refused(tiny, tmp_path):
     shutil.copy(Path(tiny("llama"), "config.json"), tmp_path)
     with pytest.raises(StartupError, match="has no weights"):
         EngineArgs(model=str(tmp_path)).create_engine_config()
 
 
 @pytest.mark.parametrize(
-    ("chosen", "gpu", "active"),
+    ("piton_device", "has_gpu", "is_active"),
     [("", False, True), ("", True, False), ("cpu", True, True), ("off", False, False)],
 )
-def test_piton_steps_aside_for_a_gpu_unless_told_otherwise(monkeypatch, chosen, gpu, active):
-    monkeypatch.setenv("PITON_DEVICE", chosen)
-    monkeypatch.setattr(platforms, "cuda_platform_plugin", lambda: "CudaPlatform" if gpu else None)
-    assert bool(platform_class()) == active
+def test_piton_steps_aside_for_a_gpu_unless_told_otherwise(
+    monkeypatch, piton_device, has_gpu, is_active
+):
+    monkeypatch.setenv("PITON_DEVICE", piton_device)
+    monkeypatch.setattr(
+        platforms, "cuda_platform_plugin", lambda: "CudaPlatform" if has_gpu else None
+    )
+    assert bool(platform_class()) == is_active

@@ -1,1 +1,4 @@
-"""All that depends on vLLM's release, or works around its behaviour."""
+"""Code that depends on the vLLM release, or that works around vLLM's behaviour.
+
+docs/internals/vllm-internals.md says which upstream change would end each workaround.
+"""

@@ -1,55 +1,47 @@
-"""Serves a folder whose JSON files begin with a byte-order mark, as some editors save them.
+"""Serves a model folder whose JSON files begin with a byte-order mark (BOM).
 
-transformers and vLLM cannot parse those, so they get a folder of links, with clean copies of the
-marked files. This can go once they read `utf-8-sig`.
+Some editors save JSON that way, and neither transformers nor vLLM can parse it.
 """
 
 import codecs
 import hashlib
 import json
-import shutil
-import tempfile
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from vllm import envs
-from vllm.engine.arg_utils import EngineArgs
 
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_LAYOUT_VERSION = 1
+_BOMS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
-def read_marked_files_as_clean(arguments: EngineArgs) -> None:
-    if (model := _unmarked(arguments.model)) != arguments.model:
-        arguments.served_model_name = arguments.served_model_name or arguments.model
-        arguments.model = model
-    arguments.tokenizer = arguments.tokenizer and _unmarked(arguments.tokenizer)
-
-
-def _is_marked(file: Path) -> bool:
+def _is_json_with_bom(file: Path) -> bool:
     if file.suffix != ".json" or not file.is_file():
         return False
     with file.open("rb") as stream:
-        return stream.read(3).startswith(_MARKS)
+        return stream.read(3).startswith(_BOMS)
 
 
-def _unmarked(name: str) -> str:
-    files = sorted(Path(name).absolute().iterdir()) if name and Path(name).is_dir() else []
-    marked = {file: file.read_bytes() for file in files if _is_marked(file)}
+def without_bom(model: str) -> str:
+    """Return `model`, or a stand-in under `VLLM_CACHE_ROOT` if it is a folder with a BOM in it.
+
+    The stand-in has a UTF-8 copy of each JSON file that has a BOM, and links to all other files.
+    """
+    files = sorted(Path(model).absolute().iterdir()) if model and Path(model).is_dir() else []
+    marked = {file: file.read_bytes() for file in files if _is_json_with_bom(file)}
     if not marked:
-        return name
-    # Named by all that it holds, so that it is never stale, and servers can share it.
+        return model
+    # Named by its contents, so that it is never stale, and several servers can share it.
     digest = hashlib.sha256(repr((files, marked)).encode()).hexdigest()[:16]
-    folder = Path(envs.VLLM_CACHE_ROOT, "piton", f"unmarked-v{_LAYOUT_VERSION}-{digest}")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(tempfile.mkdtemp(dir=folder.parent))
-    for file in files:
-        if content := marked.get(file):
-            text = content.decode(json.detect_encoding(content), errors="replace")
-            (partial / file.name).write_text(text, encoding="utf-8")
-        else:
-            (partial / file.name).symlink_to(file)
-    try:
-        partial.rename(folder)
-    except OSError:  # It is there already.
-        shutil.rmtree(partial)
-    return str(folder)
+    stand_in = Path(envs.VLLM_CACHE_ROOT, "piton", f"unmarked-v1-{digest}")
+    stand_in.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=stand_in.parent) as staging:
+        for file in files:
+            if content := marked.get(file):
+                text = content.decode(json.detect_encoding(content), errors="replace")
+                Path(staging, file.name).write_text(text, encoding="utf-8")
+            else:
+                Path(staging, file.name).symlink_to(file)
+        with suppress(OSError):  # An earlier start has made it.
+            Path(staging).rename(stand_in)
+    return str(stand_in)

@@ -1,4 +1,4 @@
-"""Tells which release of vLLM is installed."""
+"""Detects the installed vLLM release. See docs/internals/upgrading.md."""
 
 import os
 from importlib import import_module, metadata
@@ -9,21 +9,22 @@ from vllm_piton.errors import StartupError
 
 OLDER, NEWER = TESTED = Version("0.35.0"), Version("0.36.0")
 VERSION_ENV_VAR = "VLLM_VERSION"
-# Newest first, each with a name that it was the first to have.
+# Newest first: a release, and a module and name that no earlier release has.
 _RELEASE_MARKERS = (
     (NEWER, "vllm.config", "ModelShareConfig"),
     (OLDER, "vllm.v1.kv_cache_interface", "KVCacheLayerConfig"),
 )
 
 
-def _stated() -> tuple[Version, bool]:
-    """Also whether the number can be trusted. A development build's comes from any earlier tag."""
-    if given := os.environ.get(VERSION_ENV_VAR, "").strip():
+def _reported_version() -> tuple[Version, bool]:
+    """Return vLLM's version, and whether to trust it: a dev build's comes from any earlier tag."""
+    if override := os.environ.get(VERSION_ENV_VAR, "").strip():
         try:
-            return Version(given), True
+            return Version(override), True
         except InvalidVersion:
             raise StartupError(
-                f"{VERSION_ENV_VAR} is {given!r}. Set it to a release such as {NEWER}, or unset it."
+                f"{VERSION_ENV_VAR} is {override!r}. Set it to a release such as {NEWER}, or "
+                "unset it."
             ) from None
     try:
         installed = Version(metadata.version("vllm"))
@@ -32,7 +33,7 @@ def _stated() -> tuple[Version, bool]:
     return installed, not installed.is_prerelease
 
 
-def _has(module: str, name: str) -> bool:
+def _module_has(module: str, name: str) -> bool:
     try:
         return hasattr(import_module(module), name)
     except ImportError:
@@ -40,25 +41,30 @@ def _has(module: str, name: str) -> bool:
 
 
 def vllm_release() -> Version:
-    """The tested release that the installed one is taken for."""
-    stated, is_trusted = _stated()
+    """Return the tested release that Piton treats the installed vLLM as.
+
+    Raises `StartupError` if the installed vLLM is older than every tested release.
+    """
+    version, is_trusted = _reported_version()
     if is_trusted:
-        fitting = [each for each in reversed(TESTED) if each.release[:2] <= stated.release[:2]]
+        matches = [x for x in reversed(TESTED) if x.release[:2] <= version.release[:2]]
     else:
-        fitting = [each for each, module, name in _RELEASE_MARKERS if _has(module, name)]
-    if not fitting:
+        matches = [x for x, module, name in _RELEASE_MARKERS if _module_has(module, name)]
+    if not matches:
         raise StartupError(
-            f"Piton needs vLLM {OLDER} or {NEWER}, but this is {stated}. Run "
+            f"Piton needs vLLM {OLDER} or {NEWER}, but this is {version}. Run "
             f"`pip install vllm=={NEWER}`, or set PITON_DEVICE=off to do without Piton."
         )
-    return fitting[0]
+    return matches[0]
 
 
 def require_supported_vllm() -> None:
+    """Raise `StartupError` if the installed vLLM is too old for Piton."""
     vllm_release()
 
 
 def has_supported_vllm() -> bool:
+    """Return whether the installed vLLM is new enough for Piton."""
     try:
         vllm_release()
     except StartupError:
@@ -67,10 +73,16 @@ def has_supported_vllm() -> bool:
 
 
 def warning_if_untested() -> str | None:
-    stated, is_trusted = _stated()
-    if is_trusted and Version(stated.base_version) in TESTED:
+    """Return a warning for the log if the installed vLLM is not a tested release, else None."""
+    version, is_trusted = _reported_version()
+    if is_trusted and Version(version.base_version) in TESTED:
         return None
     return (
-        f"Piton has not been tested with vLLM {stated}, and tries it as {vllm_release()}. If that "
-        f"fails, run `pip install vllm=={NEWER}`. {VERSION_ENV_VAR} overrides the choice."
+        f"Piton has not been tested with vLLM {version}, and treats it as {vllm_release()}. If "
+        f"that fails, run `pip install vllm=={NEWER}`. {VERSION_ENV_VAR} overrides the choice."
     )
+
+
+def vllm_rejects_lora_with_eplb() -> bool:
+    """Return whether the installed vLLM refuses an engine that has both LoRA and EPLB."""
+    return vllm_release() >= Version("0.36.0")

@@ -1,1 +1,1 @@
-"""Reads and checks vLLM's configuration before anything is loaded."""
+"""Reads and checks the `VllmConfig` at start-up, before any weight is loaded."""

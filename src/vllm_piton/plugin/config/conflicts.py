@@ -1,7 +1,7 @@
-"""The one table of features that cannot meet.
+"""The table of feature pairs that cannot work together, which Piton refuses at start-up.
 
-It refuses them at start-up, gives docs/reference/features.md its tables, and tells the pairwise
-test what must work: everything else.
+The tables of docs/reference/features.md are generated from `CONFLICTS`, and `tests/pairwise`
+expects every pair outside it to work.
 """
 
 from enum import Enum
@@ -10,161 +10,179 @@ from typing import NamedTuple
 from vllm.config import VllmConfig
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.compat.versions import vllm_rejects_lora_with_eplb
 from vllm_piton.plugin.config import features as f
 from vllm_piton.plugin.config.features import Feature, any_of
 from vllm_piton.settings import Settings
 
 
 class ConflictKind(Enum):
-    VLLM = "vLLM rejects it"
-    MEANINGLESS = "It has no meaning"
-    DESIGN = "A limit of that feature"
+    """Why a pair of features is refused."""
+
+    VLLM = "Rejected by vLLM"
+    MEANINGLESS = "Has no meaning"
+    DESIGN = "Limit of the feature"
 
 
 class Conflict(NamedTuple):
+    """Two features that one engine cannot have, and the sentence that tells the user why."""
+
     feature: Feature
     other: Feature
     kind: ConflictKind
     reason: str
 
 
-def _with(feature: Feature, ground: ConflictKind, *others: tuple[Feature, str]) -> list[Conflict]:
-    return [Conflict(feature, other, ground, reason) for other, reason in others]
+def _with(feature: Feature, kind: ConflictKind, *others: tuple[Feature, str]) -> list[Conflict]:
+    return [Conflict(feature, other, kind, reason) for other, reason in others]
 
 
 _VLLM, _MEANINGLESS, _DESIGN = ConflictKind.VLLM, ConflictKind.MEANINGLESS, ConflictKind.DESIGN
-_DENSE = f.MOE.negated("a model without experts")
-_ONE_RANK = f.TP.negated("`--tensor-parallel-size 1`")
-_CONTEXT = any_of("context parallelism", f.PCP, f.DCP)
-_OWN_LAYERS = f.LORA, f.LAYER_SHARDING, f.MATMUL_ALLREDUCE, f.FLASHCOMM2, f.FINEGRAINED_TP
+_DENSE = f.MOE.negated("a dense model")
+_NO_TP = f.TP.negated("`--tensor-parallel-size 1`")
+_CP = any_of("context parallelism (PCP or DCP)", f.PCP, f.DCP)
+_LINEAR_FEATURES = f.LORA, f.LAYER_SHARDING, f.MATMUL_ALLREDUCE, f.FLASHCOMM2, f.FINEGRAINED_TP
+_LORA_SINCE_0_36 = Feature(
+    "LoRA on vLLM 0.36", lambda c, s: vllm_rejects_lora_with_eplb() and c.lora_config, (f.LORA,)
+)
 
 CONFLICTS = (
     *_with(
         f.MINDSPORE,
         _DESIGN,
-        (f.BFLOAT16_ON_CPU, "MindSpore has no such matrix multiply there"),
+        (f.BFLOAT16_ON_CPU, "MindSpore has no bfloat16 GEMM on a CPU"),
         (
             any_of(
                 "`enable_graph_mode`, sequence parallelism or `weight_prefetch_config`",
                 *(f.GRAPH_MODE, f.SP, f.WEIGHT_PREFETCH),
             ),
-            "They need a plan, which cannot hold MindSpore's operators",
+            "These need graph mode, which cannot capture MindSpore's operators",
         ),
-        (f.QUANTIZED, "A Cell multiplies with float parameters"),
+        (f.QUANTIZED, "A MindSpore Cell computes with float parameters"),
         (
-            any_of("LoRA, or a setting that moves or fuses linear layers", *_OWN_LAYERS),
-            "Those change Piton's linear layers, and a Cell has its own",
+            any_of("LoRA, or a setting that shards or fuses linear layers", *_LINEAR_FEATURES),
+            "These change Piton's linear layers, which a MindSpore Cell does not use",
         ),
-        (f.PP, "A Cell holds all its layers"),
-        (f.EP, "A Cell holds all its experts"),
-        (f.MODEL_DRAFTS, "A drafter and the hidden states that it reads are torch's"),
+        (f.PP, "A MindSpore Cell builds all its layers on every rank"),
+        (f.EP, "A MindSpore Cell builds all its experts on every rank"),
+        (f.MODEL_DRAFTS, "A draft model and the hidden states that it reads are torch's"),
         (
-            any_of("pooling, images or state-space layers", f.POOLING, f.MULTIMODAL, f.SSM),
-            "A Cell goes from tokens to logits, over paged attention",
+            any_of("pooling, multimodal inputs or SSM layers", f.POOLING, f.MULTIMODAL, f.SSM),
+            "A MindSpore Cell maps token ids to logits, using only paged attention",
         ),
-        (f.SLEEP_MODE, "MindSpore holds the addresses of the weights"),
-        (f.BATCH_INVARIANT, "The order of MindSpore's sums depends on the step"),
+        (f.SLEEP_MODE, "MindSpore keeps the addresses of the weights"),
+        (f.BATCH_INVARIANT, "MindSpore's reduction order depends on the batch"),
     ),
-    Conflict(
-        f.SP,
-        _ONE_RANK,
-        _MEANINGLESS,
-        "It shares out rows among the tensor-parallel ranks",
-    ),
+    Conflict(f.SP, _NO_TP, _MEANINGLESS, "It splits a step's tokens among the TP ranks"),
     *_with(
         f.MATMUL_ALLREDUCE,
         _MEANINGLESS,
-        (_ONE_RANK, "No all-reduce is left to fuse"),
+        (_NO_TP, "No all-reduce is left to fuse"),
         (f.SP, "No all-reduce is left to fuse"),
     ),
     *_with(
         f.FLASHCOMM2,
         _MEANINGLESS,
-        (f.O_PROJ_TP, "Each gives the output projection a group"),
-        (_ONE_RANK, "It puts the output projection on fewer of the tensor-parallel ranks"),
+        (f.O_PROJ_TP, "Each gives the output projection a group of ranks, so set only one"),
+        (_NO_TP, "It shards `o_proj` over a subset of the TP ranks"),
     ),
-    Conflict(f.EP, _DENSE, _VLLM, "There is no expert to place"),
+    Conflict(f.EP, _DENSE, _VLLM, "There are no experts to shard"),
     Conflict(
         f.EPLB,
-        f.EP.negated("experts in slices"),
+        f.EP.negated("TP-sharded experts"),
         _VLLM,
-        "Only whole experts move, so it takes `--enable-expert-parallel`",
+        "EPLB moves whole experts, so it takes `--enable-expert-parallel`",
     ),
+    Conflict(f.EPLB, _LORA_SINCE_0_36, _VLLM, "vLLM 0.35 is the last release that allows the pair"),
     *_with(
         f.FINEGRAINED_TP,
         _MEANINGLESS,
-        (_DENSE, "It cuts layers among the data-parallel ranks of a mixture of experts"),
-        (f.DP.negated("`--data-parallel-size 1`"), "It cuts layers among those ranks"),
+        (_DENSE, "It shards layers over the data-parallel ranks of an MoE model"),
+        (f.DP.negated("`--data-parallel-size 1`"), "It shards layers over the DP ranks"),
     ),
     Conflict(f.SHARED_EXPERT_DP, _DENSE, _MEANINGLESS, "There is no shared expert"),
     Conflict(
         f.OLORA_TP,
         f.DEEPSEEK_V4.negated("a model other than DeepSeek V4"),
         _MEANINGLESS,
-        "It cuts the groups of that model's output projection",
+        "It shards DeepSeek V4's grouped output projection",
     ),
     Conflict(
         f.DEEPSEEK_V4,
-        any_of("a group for `o_proj` or for dense MLPs", f.O_PROJ_TP, f.FLASHCOMM2, f.MLP_TP),
+        any_of(
+            "a separate TP size for `o_proj` or dense MLPs", f.O_PROJ_TP, f.FLASHCOMM2, f.MLP_TP
+        ),
         _MEANINGLESS,
-        "It has neither. `olora_tensor_parallel_size` cuts its output projection",
+        "The model has neither layer. `olora_tensor_parallel_size` shards its output projection",
     ),
     *_with(
         f.DSA_CP,
         _MEANINGLESS,
-        (f.DSA.negated("a model without an indexer"), "It shares out the indexer's rows"),
-        (f.SP.negated("no sequence parallelism"), "It keeps to each rank's own rows"),
+        (
+            f.DSA.negated("a model without an indexer"),
+            "It splits the tokens of the DSA indexer among the TP ranks",
+        ),
+        (
+            f.SP.negated("no sequence parallelism"),
+            "Each rank indexes the tokens that sequence parallelism gives it",
+        ),
     ),
     Conflict(
         f.HIERARCHICAL_MC2,
-        f.ALL_TO_ALL.negated("a layout whose rows never go by all-to-all"),
+        f.ALL_TO_ALL.negated("a layout without all-to-all MoE dispatch"),
         _MEANINGLESS,
-        "That takes `--enable-expert-parallel`, and data, prefill context or sequence parallelism",
+        "All-to-all takes `--enable-expert-parallel`, and DP, PCP or sequence parallelism",
     ),
     Conflict(
         f.DCP,
         f.SLIDING_WINDOW,
         _VLLM,
-        "vLLM cannot free the blocks of a sharded cache as the window moves on",
+        "vLLM cannot free the blocks of a sharded KV cache as the window advances",
     ),
     *_with(
         f.ENCODER_ONLY,
         _MEANINGLESS,
-        (f.DCP, "It has no cache to share out"),
-        (f.PREFIX_CACHING, "Each token's state depends on the later ones"),
+        (f.DCP, "An encoder has no KV cache to shard"),
+        (f.PREFIX_CACHING, "Each token's hidden state depends on the tokens after it"),
     ),
     *_with(
         f.POOLING,
         _MEANINGLESS,
-        (f.SPEC_DECODE, "It generates nothing"),
-        (f.PD_DISAGGREGATION, "It has no decode phase"),
+        (f.SPEC_DECODE, "A pooling model generates no tokens"),
+        (f.PD_DISAGGREGATION, "A pooling model has no decode phase"),
     ),
     *_with(
         f.BATCH_INVARIANT,
         _DESIGN,
-        (f.MULTI_RANK_MOE, "The order of its sums depends on the step"),
-        (_CONTEXT, "How a row's keys are split depends on the step"),
+        (f.MULTI_RANK_MOE, "The reduction order across ranks depends on the batch"),
+        (_CP, "How a token's context is split among the ranks depends on the batch"),
     ),
     Conflict(
         f.RECOMPUTE_SCHEDULER,
-        f.KV_CONSUMER.negated("a server that is not only a `kv_consumer`"),
+        f.KV_CONSUMER.negated("a `kv_role` other than `kv_consumer`"),
         _MEANINGLESS,
-        "It is for a decode server, whose prompts are computed elsewhere",
+        "It is for a decode server, whose prefills run on another server",
     ),
     Conflict(
         f.SLEEP_MODE,
         f.PD_DISAGGREGATION,
         _DESIGN,
-        "Other servers count on its cache, and on its weights",
+        "Other servers rely on this server's KV cache and weights",
     ),
-    Conflict(f.WEIGHT_PREFETCH, f.EAGER, _MEANINGLESS, "Only a plan tells which weight comes next"),
     Conflict(
-        f.WEIGHT_PREFETCH, f.LAYER_SHARDING, _DESIGN, "A weight cannot be fetched while it arrives"
+        f.WEIGHT_PREFETCH, f.EAGER, _MEANINGLESS, "Only a captured graph tells the next weight"
+    ),
+    Conflict(
+        f.WEIGHT_PREFETCH,
+        f.LAYER_SHARDING,
+        _DESIGN,
+        "A weight cannot be prefetched while it is being broadcast",
     ),
 )
 
 
 def refuse_conflicts(config: VllmConfig, settings: Settings) -> None:
+    """Raise `StartupError` for the first pair in `CONFLICTS` that the engine has both of."""
     for feature, other, _, reason in CONFLICTS:
         if feature.is_on(config, settings) and other.is_on(config, settings):
             raise StartupError(f"Piton cannot run {feature.name} with {other.name}. {reason}.")

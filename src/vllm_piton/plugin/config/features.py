@@ -1,4 +1,7 @@
-"""The features that an engine can have, each with how to tell it from the configuration."""
+"""The features of an engine (TP, EP, LoRA, ...), each with its test on the `VllmConfig`.
+
+`conflicts.py` refuses pairs of these features, and `tests/pairwise` serves the other pairs.
+"""
 
 from collections.abc import Callable, Container
 from typing import NamedTuple
@@ -15,68 +18,73 @@ from vllm_piton.settings import Settings
 
 
 class Feature(NamedTuple):
+    """A property of an engine that its configuration turns on or off."""
+
+    # As it appears in an error message and in docs/reference/features.md.
     name: str
     is_on: Callable[[VllmConfig, Settings], object]
-    # Those that it stands for, if any: it is on where one of them is, or where none is.
+    # A derived feature is on when any of its parts is on, or, if negated, when none is.
     parts: tuple["Feature", ...] = ()
     is_negated: bool = False
 
     def negated(self, name: str) -> "Feature":
+        """Return a feature called `name` that is on exactly when this feature is off."""
         return Feature(name, lambda c, s: not self.is_on(c, s), (self,), is_negated=True)
 
     def is_implied_by(self, features: Container["Feature"]) -> bool:
-        """Whether it is on in an engine that has just these."""
-        return (
-            self in features or any(x.is_implied_by(features) for x in self.parts)
-        ) != self.is_negated
+        """Return whether this feature is on in an engine that has exactly `features`."""
+        is_present = self in features or any(part.is_implied_by(features) for part in self.parts)
+        return is_present != self.is_negated
 
 
 def any_of(name: str, *features: Feature) -> Feature:
-    return Feature(name, lambda c, s: any(each.is_on(c, s) for each in features), features)
+    """Return a feature called `name` that is on when at least one of `features` is on."""
+    return Feature(name, lambda c, s: any(part.is_on(c, s) for part in features), features)
 
 
 def has_ssm_layers(model: ModelConfig) -> bool:
+    """Return whether the model keeps an SSM state, as Mamba and linear-attention layers do."""
     return model.is_hybrid or model.is_attention_free
 
 
-def _stating(name: str, key: str) -> Feature:
+def _hf_config_has(name: str, key: str) -> Feature:
     return Feature(name, lambda c, s: hasattr(c.model_config.hf_text_config, key))
 
 
-def _flag(dimension: str) -> Feature:
-    size = f"{dimension}_parallel_size"
-    return Feature(
-        f"`--{size.replace('_', '-')}`", lambda c, s: getattr(c.parallel_config, size) > 1
-    )
+def _parallelism(dimension: str) -> Feature:
+    key = f"{dimension}_parallel_size"
+    return Feature(f"`--{key.replace('_', '-')}`", lambda c, s: getattr(c.parallel_config, key) > 1)
 
 
 def _setting(key: str) -> Feature:
     return Feature(f"`{key}`", lambda c, s: getattr(s, key))
 
 
-def _own_group(layer: str) -> Feature:
+def _finegrained_tp(layer: str) -> Feature:
     key = f"{layer}_tensor_parallel_size"
     return Feature(f"`{key}`", lambda c, s: getattr(s.finegrained_tp_config, key) > 1)
 
 
-# Of the model.
-MOE = Feature("a mixture of experts", lambda c, s: c.model_config.is_moe)
+# The model.
+MOE = Feature("an MoE model", lambda c, s: c.model_config.is_moe)
 SLIDING_WINDOW = Feature("a sliding window", lambda c, s: c.model_config.get_sliding_window())
-SSM = Feature("state-space layers", lambda c, s: has_ssm_layers(c.model_config))
-DSA = _stating("an indexer", "index_topk")
-DEEPSEEK_V4 = _stating("DeepSeek V4", "o_groups")
-MULTIMODAL = Feature("images", lambda c, s: c.model_config.supports_multimodal_inputs)
+SSM = Feature("SSM layers", lambda c, s: has_ssm_layers(c.model_config))
+DSA = _hf_config_has("sparse attention (DSA)", "index_topk")
+DEEPSEEK_V4 = _hf_config_has("DeepSeek V4", "o_groups")
+MULTIMODAL = Feature("multimodal inputs", lambda c, s: c.model_config.supports_multimodal_inputs)
 POOLING = Feature("pooling", lambda c, s: c.model_config.runner_type == "pooling")
 ENCODER_ONLY = Feature(
     "encoder-only attention", lambda c, s: c.model_config.attn_type == "encoder_only"
 )
 MINDSPORE = Feature("a MindSpore model", lambda c, s: is_mindspore(c.model_config))
 
-# Of how it computes.
+# Numerics and execution.
 QUANTIZED = Feature(
     "quantized weights", lambda c, s: c.model_config.quantization or quant_format_of(c.model_config)
 )
-INT8_KV_CACHE = Feature("an int8 cache", lambda c, s: c.cache_config.cache_dtype.startswith("int8"))
+INT8_KV_CACHE = Feature(
+    "an int8 KV cache", lambda c, s: c.cache_config.cache_dtype.startswith("int8")
+)
 EAGER = Feature("`--enforce-eager`", lambda c, s: c.model_config.enforce_eager)
 GRAPH_MODE = _setting("enable_graph_mode")
 WEIGHT_PREFETCH = Feature("`weight_prefetch_config`", lambda c, s: s.weight_prefetch_config.enabled)
@@ -85,14 +93,14 @@ BFLOAT16_ON_CPU = Feature(
     "`--dtype bfloat16` on a CPU", lambda c, s: lacks_gemm_for(c.model_config.dtype)
 )
 
-# Of its ranks.
-TP, PP, DP = map(_flag, ("tensor", "pipeline", "data"))
-PCP, DCP = map(_flag, ("prefill_context", "decode_context"))
+# Parallelism.
+TP, PP, DP = map(_parallelism, ("tensor", "pipeline", "data"))
+PCP, DCP = map(_parallelism, ("prefill_context", "decode_context"))
 EP = Feature("`--enable-expert-parallel`", lambda c, s: c.parallel_config.enable_expert_parallel)
 EPLB = Feature("`--enable-eplb`", lambda c, s: c.parallel_config.enable_eplb)
 SP = Feature("sequence parallelism", lambda c, s: s.sequence_parallel)
 LM_HEAD_TP, EMBEDDING_TP, O_PROJ_TP, MLP_TP, OLORA_TP = map(
-    _own_group, ("lmhead", "embedding", "oproj", "mlp", "olora")
+    _finegrained_tp, ("lmhead", "embedding", "oproj", "mlp", "olora")
 )
 FINEGRAINED_TP = any_of(
     "`finegrained_tp_config`", LM_HEAD_TP, EMBEDDING_TP, O_PROJ_TP, MLP_TP, OLORA_TP
@@ -104,21 +112,21 @@ MATMUL_ALLREDUCE = _setting("enable_matmul_allreduce")
 DSA_CP = _setting("enable_dsa_cp")
 HIERARCHICAL_MC2 = _setting("enable_mc2_hierarchy_comm")
 MULTI_RANK_MOE = Feature(
-    "a mixture of experts on several ranks of a stage",
+    "an MoE model on several ranks of a PP stage",
     lambda c, s: c.model_config.is_moe and layout_of(c).stage_size > 1,
 )
-ALL_TO_ALL = Feature("rows that go by all-to-all", lambda c, s: layout_of(c).may_use_all_to_all(s))
+ALL_TO_ALL = Feature("all-to-all MoE dispatch", lambda c, s: layout_of(c).may_use_all_to_all(s))
 
-# Of how it serves.
-SPEC_DECODE = Feature("speculation", lambda c, s: c.speculative_config)
+# Serving.
+SPEC_DECODE = Feature("speculative decoding", lambda c, s: c.speculative_config)
 MODEL_DRAFTS = Feature(
-    "speculation other than `ngram` and `suffix`",
+    "speculative decoding other than `ngram` and `suffix`",
     lambda c, s: c.speculative_config and draft_kind_of(c) is not DraftKind.LOOKUP,
 )
 LORA = Feature("LoRA", lambda c, s: c.lora_config)
 PREFIX_CACHING = Feature("prefix caching", lambda c, s: c.cache_config.enable_prefix_caching)
 ASYNC_SCHEDULING = Feature("async scheduling", lambda c, s: c.scheduler_config.async_scheduling)
-PD_DISAGGREGATION = Feature("split serving", lambda c, s: c.kv_transfer_config)
+PD_DISAGGREGATION = Feature("P/D disaggregation", lambda c, s: c.kv_transfer_config)
 KV_CONSUMER = Feature(
     "a `kv_consumer`", lambda c, s: getattr(c.kv_transfer_config, "kv_role", None) == "kv_consumer"
 )

@@ -1,10 +1,9 @@
-"""Prepares an engine's configuration for `--model-impl mindspore`, without importing MindSpore."""
+"""Start-up checks for `--model-impl mindspore`. This module does not import MindSpore."""
 
 from importlib.util import find_spec
 
 import torch
 from vllm.config import ModelConfig
-from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton.devices import identity_of
 from vllm_piton.errors import StartupError
@@ -18,23 +17,18 @@ from vllm_piton.plugin.config.mindspore_registry import (
 
 
 def lacks_gemm_for(dtype: object) -> bool:
+    """Return whether MindSpore has no GEMM for `dtype` on this process's device."""
     return dtype == torch.bfloat16 and identity_of(chosen_device()).mindspore_target == "CPU"
 
 
-def check_mindspore_arguments(arguments: EngineArgs) -> None:
-    if arguments.model_impl != MODEL_IMPL:
-        return
-    if not find_spec("mindspore"):
-        raise StartupError(
-            "--model-impl mindspore needs MindSpore. In Piton's folder, run "
-            "`pip install '.[mindspore]'`."
-        )
-    if arguments.dtype == "auto" and lacks_gemm_for(torch.bfloat16):
-        arguments.dtype = "float32"
-
-
-def check_cell(model: ModelConfig) -> None:
+def check_mindspore_model(model: ModelConfig) -> None:
+    """Raise `StartupError` unless `--model-impl` fits the model and the installed packages."""
     if is_mindspore(model):
+        if not find_spec("mindspore"):
+            raise StartupError(
+                "--model-impl mindspore needs MindSpore. In Piton's folder, run "
+                "`pip install '.[mindspore]'`."
+            )
         cell_for(model)
     elif is_mindspore_only(model):
         raise StartupError(

@@ -1,4 +1,4 @@
-"""Checks on a model's files, made before anything is loaded."""
+"""Checks that a model exists and can fit in memory, before its weights are downloaded or loaded."""
 
 import re
 from collections.abc import Sequence
@@ -25,12 +25,17 @@ from vllm_piton.plugin.config.quantization import quant_format_of
 from vllm_piton.plugin.config.weight_sizes import min_weight_sizes
 
 # Flags that change where vLLM looks for a model.
-_REDIRECTS = ("--hf", "--config", "--revision", "--download")
+_REDIRECTING_FLAGS = ("--hf", "--config", "--revision", "--download")
 
 
 def require_model(name: str, flags: Sequence[str]) -> None:
-    """Refuses a name that certainly leads to no model. In any doubt, vLLM gets its try."""
-    elsewhere = envs.VLLM_USE_MODELSCOPE or any(flag.startswith(_REDIRECTS) for flag in flags)
+    """Raise `StartupError` if `name` is certainly no model. If in doubt, let vLLM try.
+
+    `flags` is the command line, which may redirect vLLM's search.
+    """
+    elsewhere = envs.VLLM_USE_MODELSCOPE or any(
+        flag.startswith(_REDIRECTING_FLAGS) for flag in flags
+    )
     if Path(name).exists() or ":" in name or elsewhere:
         return
     try:
@@ -53,62 +58,72 @@ def require_model(name: str, flags: Sequence[str]) -> None:
 
 
 def dtype_of(config: VllmConfig) -> torch.dtype:
+    """Return the model's dtype, as vLLM has resolved it from `--dtype`."""
     dtype = config.model_config.dtype
     assert isinstance(dtype, torch.dtype), "vLLM resolves the name"
     return dtype
 
 
 def layer_index_of(tensor: str) -> int | None:
-    found = re.match(r"model\.layers\.(\d+)\.", tensor)
-    return int(found[1]) if found else None
+    """Return N for a checkpoint tensor named `model.layers.N.*`, or None for any other."""
+    match = re.match(r"model\.layers\.(\d+)\.", tensor)
+    return int(match[1]) if match else None
 
 
 def is_mtp_weight(model: ModelConfig, tensor: str) -> bool:
-    """DeepSeek V3 and its kin keep layers for predicting further tokens after their last."""
+    """Return whether a checkpoint tensor belongs to an MTP layer.
+
+    DeepSeek V3 and similar models store their MTP layers after the last decoder layer.
+    """
     config, layer = model.hf_text_config, layer_index_of(tensor)
-    has_some = getattr(config, "num_nextn_predict_layers", 0)
-    return bool(has_some and layer and layer >= config.num_hidden_layers)
+    has_mtp = getattr(config, "num_nextn_predict_layers", 0)
+    return bool(has_mtp and layer and layer >= config.num_hidden_layers)
 
 
 def check_model_fits(config: VllmConfig, device: Device) -> None:
-    """Refuses before any download what cannot fit at best. The worker checks the exact figures."""
+    """Raise `StartupError` if the weights and one full-length request's KV cache cannot fit.
+
+    This uses lower bounds, so that it needs no download. The worker checks the exact sizes later.
+    """
     memory, model = device.memory.info(), config.model_config
-    is_plain = not (
+    has_paged_kv_cache = not (
         model.is_attention_free
         or model.attn_type == "encoder_only"
         or hasattr(model.hf_text_config, "index_topk")
     )
-    if is_plain:
-        device.kv_cache.page_size_bytes(_typical_page(config))
-    sizes, ranks = min_weight_sizes(config, dtype_of(config)), layout_of(config).world_size
-    weights = sizes.packed // ranks
-    require_address_space(sizes.in_float // ranks, sizes.largest_file, Host().address_space())
-    require_memory_for_weights(weights, memory)
-    cache, may_shorten = config.cache_config, model.original_max_model_len == -1
-    heads = model.get_num_kv_heads(config.parallel_config)
-    elements = model.get_head_size() * (1 if model.use_mla else 2 * heads)
-    # A quantized checkpoint may bring scales for an int8 cache.
+    if has_paged_kv_cache:
+        device.kv_cache.page_size_bytes(_typical_block_shape(config))
+    sizes, world_size = min_weight_sizes(config, dtype_of(config)), layout_of(config).world_size
+    weight_bytes = sizes.packed // world_size
+    require_address_space(sizes.in_float // world_size, sizes.largest_file, Host().address_space())
+    require_memory_for_weights(weight_bytes, memory)
+    cache, auto_max_model_len = config.cache_config, model.original_max_model_len == -1
+    num_kv_heads = model.get_num_kv_heads(config.parallel_config)
+    elements_per_token = model.get_head_size() * (1 if model.use_mla else 2 * num_kv_heads)
+    # A quantized checkpoint may have the scales that turn on an int8 KV cache.
     maybe_int8 = cache.cache_dtype.startswith("int8") or quant_format_of(model)
-    width = elements * (1 if maybe_int8 else dtype_of(config).itemsize)
-    one_sequence = 0
-    if is_plain and not (model.get_sliding_window() or model.is_hybrid):
-        layers = model.get_num_layers_by_block_type(config.parallel_config)
-        one_sequence = layers * width * model.max_model_len
-    one_sequence //= layout_of(config).dcp_size
+    bytes_per_token = elements_per_token * (1 if maybe_int8 else dtype_of(config).itemsize)
+    min_kv_cache = 0
+    if has_paged_kv_cache and not (model.get_sliding_window() or model.is_hybrid):
+        num_layers = model.get_num_layers_by_block_type(config.parallel_config)
+        min_kv_cache = num_layers * bytes_per_token * model.max_model_len
+    min_kv_cache //= layout_of(config).dcp_size
     kv_cache_bytes(
-        replace(memory, available=memory.available - weights),
-        MemoryDemand(weights, device.scratch_bytes, one_sequence),
+        replace(memory, available=memory.available - weight_bytes),
+        MemoryDemand(weight_bytes, device.scratch_bytes, min_kv_cache),
         cache.kv_cache_memory_bytes,
         cache.gpu_memory_utilization,
-        may_shorten,
+        auto_max_model_len,
     )
 
 
-def _typical_page(config: VllmConfig) -> KVBlockShape:
+def _typical_block_shape(config: VllmConfig) -> KVBlockShape:
     model, cache = config.model_config, config.cache_config
-    widths = model.get_head_size(), model.get_head_size()
+    head_sizes = model.get_head_size(), model.get_head_size()
     if model.use_mla:
-        widths = model.hf_text_config.kv_lora_rank, model.hf_text_config.qk_rope_head_dim
-    heads = model.get_num_kv_heads(config.parallel_config)
-    page = KVBlockShape(cache.block_size, heads, *widths, dtype_of(config), model.use_mla)
-    return replace(page, scaled_by="token") if cache.cache_dtype.startswith("int8") else page
+        head_sizes = model.hf_text_config.kv_lora_rank, model.hf_text_config.qk_rope_head_dim
+    num_kv_heads = model.get_num_kv_heads(config.parallel_config)
+    shape = KVBlockShape(
+        cache.block_size, num_kv_heads, *head_sizes, dtype_of(config), model.use_mla
+    )
+    return replace(shape, scaled_by="token") if cache.cache_dtype.startswith("int8") else shape

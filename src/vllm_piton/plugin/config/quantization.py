@@ -1,6 +1,7 @@
-"""Finds a checkpoint's format, and keeps vLLM's own quantization out of the way.
+"""Detects a checkpoint's quantization format (AWQ, GPTQ, FP8, ...), and checks `--quantization`.
 
-vLLM builds every model as if it were in float. The loader then puts quantized matrices in.
+vLLM's own quantization methods are replaced by placeholders, so that vLLM builds every model as if
+it were unquantized. Piton's loader then puts the quantized weights in.
 """
 
 from pathlib import Path
@@ -18,16 +19,16 @@ from vllm_piton.quant.format import CheckpointFormat
 from vllm_piton.quant.methods import DEEPSEEK_V4_FP8, QUANT_METHODS, format_from_config
 from vllm_piton.quant.modelslim import DESCRIPTION_FILE, ModelSlim
 
-_MODELSLIM, _UNREAD = "ascend", "unread"
-_NAMES = (_MODELSLIM, *QUANT_METHODS, *online.BITS_BY_METHOD)
-# What vLLM renames those to.
+_MODELSLIM, _UNKNOWN = "ascend", "unread"
+_METHOD_NAMES = (_MODELSLIM, *QUANT_METHODS, *online.BITS_BY_METHOD)
+# The names to which vLLM changes some of those methods.
 _ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin", DEEPSEEK_V4_FP8)
-# Where the tools kept their settings before config.json had a place for them.
+# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _SIDE_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
 
 
 class _Placeholder(QuantizationConfig):
-    """Gets a name through vLLM's checks. `configure` drops it before any layer is built."""
+    """Gets a method's name through vLLM's checks. `configure` drops it before layers are built."""
 
     def get_name(self) -> Any:
         return "piton"
@@ -51,8 +52,8 @@ class _Placeholder(QuantizationConfig):
         return None
 
 
-class _Unread(_Placeholder):
-    """Takes the methods that Piton does not read past vLLM, whose refusal lists its own."""
+class _UnknownMethod(_Placeholder):
+    """Claims each method that Piton cannot read, so that the error lists Piton's, not vLLM's."""
 
     @classmethod
     def override_quantization_method(
@@ -62,17 +63,18 @@ class _Unread(_Placeholder):
         if user_quant == _MODELSLIM:
             return _MODELSLIM
         return (
-            None if hf_quant_cfg["quant_method"] in (*QUANT_METHODS, DEEPSEEK_V4_FP8) else _UNREAD
+            None if hf_quant_cfg["quant_method"] in (*QUANT_METHODS, DEEPSEEK_V4_FP8) else _UNKNOWN
         )
 
 
 def register_quant_methods() -> None:
-    register_quantization_config(_UNREAD)(_Unread)
-    for name in (*_NAMES, *_ALIASES):
+    """Register a placeholder with vLLM for each quantization method that Piton knows."""
+    register_quantization_config(_UNKNOWN)(_UnknownMethod)
+    for name in (*_METHOD_NAMES, *_ALIASES):
         register_quantization_config(name)(_Placeholder)
 
 
-def _side_file(model: ModelConfig, *names: str) -> tuple[dict[str, Any], Path] | None:
+def _read_side_file(model: ModelConfig, *names: str) -> tuple[dict[str, Any], Path] | None:
     for name in names:
         if (content := get_hf_file_bytes(name, model.model, model.revision)) is not None:
             return parse_json(content, Path(model.model, name)), Path(model.model, name)
@@ -80,43 +82,49 @@ def _side_file(model: ModelConfig, *names: str) -> tuple[dict[str, Any], Path] |
 
 
 def quant_format_of(model: ModelConfig) -> CheckpointFormat | None:
-    # Early versions put the scheme in the file's name.
+    """Return the quantization format of the model's checkpoint, or None if it is unquantized."""
+    # Early ModelSlim versions put the scheme in the file's name.
     variants = sorted(Path(model.model).glob(DESCRIPTION_FILE.replace(".", "_*.")))
-    if found := _side_file(model, DESCRIPTION_FILE, *(each.name for each in variants)):
-        return ModelSlim(*found)
-    if (stated := model.model_arch_config.quantization_config) is not None:
-        return format_from_config(stated, Path(model.model, "config.json"))
+    if side_file := _read_side_file(model, DESCRIPTION_FILE, *(file.name for file in variants)):
+        return ModelSlim(*side_file)
+    if (hf_quant_config := model.model_arch_config.quantization_config) is not None:
+        return format_from_config(hf_quant_config, Path(model.model, "config.json"))
     for name, method in _SIDE_FILES if Path(model.model).is_dir() else ():
-        if found := _side_file(model, name):
-            return format_from_config({"quant_method": method} | found[0], found[1])
+        if side_file := _read_side_file(model, name):
+            return format_from_config({"quant_method": method} | side_file[0], side_file[1])
     return None
 
 
 def online_quant_bits(model: ModelConfig) -> int | None:
+    """Return the bits per weight if `--quantization` asks to quantize while loading, else None."""
     return online.BITS_BY_METHOD.get(model.quantization or "")
 
 
 def check_quantization(model: ModelConfig, load: LoadConfig) -> None:
-    found, asked = quant_format_of(model), model.quantization
-    if asked == _MODELSLIM and not isinstance(found, ModelSlim):
+    """Raise `StartupError` if `--quantization` or `--load-format` does not fit the checkpoint."""
+    quant_format, method = quant_format_of(model), model.quantization
+    is_modelslim, is_online = isinstance(quant_format, ModelSlim), online_quant_bits(model)
+    if method == _MODELSLIM and not is_modelslim:
         raise StartupError(
-            f"--quantization is {asked}, but {model.model} has no {DESCRIPTION_FILE}. Finish its "
+            f"--quantization is {method}, but {model.model} has no {DESCRIPTION_FILE}. Finish its "
             "download, or leave the flag out."
         )
-    # vLLM has compared the flag with a method that config.json states.
-    unchecked = model.model_arch_config.quantization_config is None
-    misnamed = unchecked and isinstance(found, ModelSlim) and asked not in (None, _MODELSLIM)
-    if misnamed or (found and online_quant_bits(model)):
+    # vLLM has compared the flag with the method in config.json, if that has one.
+    is_unchecked = model.model_arch_config.quantization_config is None
+    is_misnamed = is_unchecked and is_modelslim and method not in (None, _MODELSLIM)
+    if is_misnamed or (quant_format and is_online):
         raise StartupError(
-            f"--quantization is {asked}, but {model.model} is quantized already, in another way. "
+            f"--quantization is {method}, but {model.model} is quantized already, in another way. "
             "Leave the flag out."
         )
-    if model.quantization_config or (asked and not found and not online_quant_bits(model)):
+    if model.quantization_config or (method and not quant_format and not is_online):
+        # vLLM may name the method "online" when only --quantization-config is set.
+        target = "a --quantization-config" if method in (None, "online") else method
         raise StartupError(
-            f"Piton cannot quantize a checkpoint to {asked or 'a --quantization-config'} while "
-            f"loading it. Set --quantization to {' or '.join(online.BITS_BY_METHOD)}, or leave it out."
+            f"Piton cannot quantize a checkpoint to {target} while loading it. Set "
+            f"--quantization to {' or '.join(online.BITS_BY_METHOD)}, or leave it out."
         )
-    if found and load.load_format not in ("auto", "hf", "safetensors"):
+    if quant_format and load.load_format not in ("auto", "hf", "safetensors"):
         raise StartupError(
             f"--load-format is {load.load_format}, but Piton reads a quantized "
             "checkpoint from its safetensors files itself. Leave the flag out."

@@ -1,4 +1,7 @@
-"""Reads from a model's configuration how its RoPE depends on the sequence length."""
+"""Reads from a model's config whether its RoPE depends on the sequence length.
+
+Two types do: dynamic NTK and LongRoPE.
+"""
 
 from typing import Any
 
@@ -9,19 +12,19 @@ from vllm_piton.attention_metadata.rope import DYNAMIC, LONGROPE, RopeScaling
 
 
 def rope_scaling_of(rope_parameters: dict[str, Any], hf_config: Any) -> RopeScaling | None:
-    """None if the frequencies of these parameters are the same at every length."""
-    kind = rope_parameters.get("rope_type")
-    if kind == LONGROPE:
+    """Return how `rope_parameters` scale with the length, or None if they never change."""
+    rope_type = rope_parameters.get("rope_type")
+    if rope_type == LONGROPE:
         return RopeScaling(LONGROPE, rope_parameters["original_max_position_embeddings"])
-    # HunYuan calls a fixed `alpha` dynamic too.
-    if kind == DYNAMIC and not rope_parameters.get("alpha"):
-        stated = rope_parameters.get("max_trained_positions")
-        return RopeScaling(DYNAMIC, stated or hf_config.max_position_embeddings)
+    # HunYuan also names its RoPE "dynamic", but a fixed `alpha` makes it static.
+    if rope_type == DYNAMIC and not rope_parameters.get("alpha"):
+        trained_len = rope_parameters.get("max_trained_positions")
+        return RopeScaling(DYNAMIC, trained_len or hf_config.max_position_embeddings)
     return None
 
 
 def rope_scalings_of(model: ModelConfig) -> list[RopeScaling]:
-    """The distinct scalings of the model's layer types that a request is long enough to reach."""
-    text = model.hf_text_config
-    found = {rope_scaling_of(parameters, text) for parameters in iter_rope_parameters(text)}
-    return sorted(x for x in found if x and x.trained_len < model.max_model_len)
+    """Return the model's distinct RoPE scalings that take effect within `max_model_len`."""
+    hf_config = model.hf_text_config
+    scalings = {rope_scaling_of(x, hf_config) for x in iter_rope_parameters(hf_config)}
+    return sorted(x for x in scalings if x and x.trained_len < model.max_model_len)

@@ -1,4 +1,4 @@
-"""The methods of `--speculative-config`, by how they draft."""
+"""The speculative decoding methods that Piton supports, grouped by how they draft."""
 
 from enum import Enum, auto
 from types import MappingProxyType
@@ -7,14 +7,22 @@ from vllm.config import VllmConfig
 
 
 class DraftKind(Enum):
+    """Where a speculative decoding method gets its draft tokens."""
+
+    # From n-gram matches in earlier tokens, with no model.
     LOOKUP = auto()
+    # From a small model that reads token ids.
     FROM_TOKENS = auto()
+    # From EAGLE or MTP layers that read the target's hidden states.
     FROM_HIDDEN_STATES = auto()
+    # From a model that drafts several tokens in one forward pass.
     BLOCK = auto()
+    # No drafts: the method saves the target's hidden states, to train a drafter on.
     EXTRACTION = auto()
 
     @property
     def has_draft_model(self) -> bool:
+        """Whether the method loads weights of its own."""
         return self in (DraftKind.FROM_TOKENS, DraftKind.FROM_HIDDEN_STATES, DraftKind.BLOCK)
 
 
@@ -35,5 +43,7 @@ SPEC_METHODS = MappingProxyType(
 
 
 def draft_kind_of(config: VllmConfig) -> DraftKind | None:
-    given = config.speculative_config
-    return SPEC_METHODS.get(given.custom_method or given.method or "") if given else None
+    """Return the kind of the engine's speculative method, or None if it has no supported one."""
+    if not (speculative := config.speculative_config):
+        return None
+    return SPEC_METHODS.get(speculative.custom_method or speculative.method or "")

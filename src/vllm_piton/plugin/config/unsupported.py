@@ -1,4 +1,8 @@
-"""vLLM's options that Piton refuses at start-up. docs/reference/features.md lists the same."""
+"""The vLLM options and model kinds that Piton does not support, and refuses at start-up.
+
+An option belongs here if ignoring it would change the answer or break a promise to the user. One
+that only tunes speed belongs in `ignored.py`. docs/reference/features.md repeats this table.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,131 +18,170 @@ from vllm_piton.plugin.config.spec_methods import SPEC_METHODS, draft_kind_of
 
 
 class Refusal(NamedTuple):
+    """An unsupported feature, the advice for its user, and its test on the `VllmConfig`."""
+
     feature: str
     way_out: str
     applies: Callable[[VllmConfig], object]
 
 
-_PLAIN = "Choose another model"
-_STATING_INTERLEAVE = "axk1", "deepseek_v3", "glm4_moe_lite"
+_LEAVE_OUT = "Leave the option out"
+_OTHER_MODEL = "Choose another model"
+_TRAINED_LENGTH = "Pass the model's trained length as `--max-model-len`"
+_HAVE_ROPE_INTERLEAVE = "axk1", "deepseek_v3", "glm4_moe_lite"
 
 
-def _turns_otherwise_than_vllm(model: ModelConfig) -> bool:
-    """vLLM's DeepSeek reads neither key, but a Cell does."""
-    text = model.hf_text_config
+def _has_mla_rope_that_vllm_misreads(model: ModelConfig) -> bool:
+    """vLLM's MLA models ignore `rope_interleave` and these RoPE types. MindSpore's do not."""
+    hf_config = model.hf_text_config
     if is_mindspore(model) or not model.use_mla:
         return False
-    kind = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
-    in_halves = text.model_type in _STATING_INTERLEAVE and not getattr(text, "rope_interleave", 1)
-    return in_halves or kind in ("linear", "llama3", "dynamic", "longrope")
+    rope_type = (getattr(hf_config, "rope_parameters", None) or {}).get("rope_type")
+    is_interleaved = getattr(hf_config, "rope_interleave", True)
+    is_neox_style = hf_config.model_type in _HAVE_ROPE_INTERLEAVE and not is_interleaved
+    return is_neox_style or rope_type in ("linear", "llama3", "dynamic", "longrope")
 
 
+def _unsupported_kv_cache_dtypes(config: VllmConfig) -> set[str | None]:
+    draft_dtype = getattr(config.speculative_config, "kv_cache_dtype", None)
+    model_dtype = str(config.model_config.dtype).removeprefix("torch.")
+    supported = {None, "auto", "int8_per_token_head", model_dtype}
+    return {config.cache_config.cache_dtype, draft_dtype} - supported
+
+
+# `getattr` covers both a section that is None and an option that the older vLLM lacks.
 UNSUPPORTED = (
     Refusal(
-        "a replicated query projection",
-        "Leave out `--dcp-q-replicate` and `VLLM_DCP_Q_REPLICATE`",
+        "a replicated query projection in DCP (`--dcp-q-replicate`, `VLLM_DCP_Q_REPLICATE`)",
+        _LEAVE_OUT,
         lambda c: (
             c.parallel_config.decode_context_parallel_size > 1
             and (c.parallel_config.dcp_q_replicate or envs.VLLM_DCP_Q_REPLICATE)
         ),
     ),
     Refusal(
-        "ranks that come and go",
-        "Leave out `--enable-elastic-ep` and `--enable-fault-tolerance`",
-        lambda c: c.parallel_config.enable_elastic_ep or c.parallel_config.enable_fault_tolerance,
+        "elastic expert parallelism (`--enable-elastic-ep`)",
+        _LEAVE_OUT,
+        lambda c: c.parallel_config.enable_elastic_ep,
     ),
     Refusal(
-        "micro-batches",
-        "Leave out `--enable-dbo` and `--ubatch-size`",
+        "fault tolerance (`--enable-fault-tolerance`)",
+        _LEAVE_OUT,
+        lambda c: c.parallel_config.enable_fault_tolerance,
+    ),
+    Refusal(
+        "dual-batch overlap and micro-batching (`--enable-dbo`, `--ubatch-size`)",
+        _LEAVE_OUT,
         lambda c: c.parallel_config.use_ubatching,
     ),
     Refusal(
-        "sampling on several ranks",
-        "Leave out `--enable-batch-sharded-sampling`, and use `mp` or `ray` as the executor",
+        "batch-sharded sampling (`--enable-batch-sharded-sampling`)",
+        _LEAVE_OUT,
+        lambda c: c.parallel_config.enable_batch_sharded_sampling,
+    ),
+    Refusal(
+        "the `external_launcher` executor on several ranks",
+        "Set `--distributed-executor-backend` to `mp` or `ray`",
         lambda c: (
-            c.parallel_config.enable_batch_sharded_sampling
-            or (
-                c.parallel_config.distributed_executor_backend == "external_launcher"
-                and c.parallel_config.world_size > 1
-            )
+            c.parallel_config.distributed_executor_backend == "external_launcher"
+            and c.parallel_config.world_size > 1
         ),
     ),
     Refusal(
-        "other cache types",
-        "Set `--kv-cache-dtype` to `int8_per_token_head` or to the model's own type",
-        lambda c: (
-            {c.cache_config.cache_dtype, getattr(c.speculative_config, "kv_cache_dtype", None)}
-            - {None, "auto", "int8_per_token_head", str(c.model_config.dtype)[6:]}
-        ),
+        "other KV cache dtypes, such as FP8 (`--kv-cache-dtype`)",
+        "Set it to `auto` or `int8_per_token_head`",
+        _unsupported_kv_cache_dtypes,
     ),
     Refusal(
-        "other methods of speculation",
-        "Choose one of " + ", ".join(f"`{each}`" for each in SPEC_METHODS),
+        "an 8-bit SSM state (`--mamba-ssm-cache-dtype`)",
+        "Set it to `auto`, `float32`, `bfloat16` or `float16`",
+        lambda c: c.cache_config.mamba_ssm_cache_dtype in ("int8", "fp8"),
+    ),
+    Refusal(
+        "other speculative decoding methods (`method` in `--speculative-config`)",
+        "Choose one of " + ", ".join(f"`{method}`" for method in SPEC_METHODS),
         lambda c: c.speculative_config and not draft_kind_of(c),
     ),
     Refusal(
-        "inexact acceptance of drafts",
-        "Leave out `rejection_sample_method`",
+        "inexact acceptance of draft tokens (`rejection_sample_method` `synthetic` or `fly`)",
+        _LEAVE_OUT,
         lambda c: (
             getattr(c.speculative_config, "rejection_sample_method", "") in ("synthetic", "fly")
         ),
     ),
     Refusal(
-        "a quantized copy of the head for the drafter",
-        "Leave out `draft_lm_head_quantization`",
+        "a quantized `lm_head` for the drafter (`draft_lm_head_quantization`)",
+        _LEAVE_OUT,
         lambda c: c.speculative_config and c.speculative_config.draft_lm_head_quantization,
     ),
     Refusal(
-        "cache offloading and encoder transfer",
-        "Leave out `--kv-offloading-size` and `--ec-transfer-config`",
-        lambda c: c.ec_transfer_config or c.cache_config.kv_offloading_size,
+        "KV cache offloading (`--kv-offloading-size`)",
+        _LEAVE_OUT,
+        lambda c: c.cache_config.kv_offloading_size,
     ),
     Refusal(
-        "weight offloading",
-        "Leave out `--cpu-offload-gb` and `--offload-group-size`",
+        "KV cache checksums (`enable_kv_checksum` in `--kv-transfer-config`)",
+        _LEAVE_OUT,
+        lambda c: getattr(c.kv_transfer_config, "enable_kv_checksum", False),
+    ),
+    Refusal(
+        "encoder cache transfer (`--ec-transfer-config`)",
+        _LEAVE_OUT,
+        lambda c: c.ec_transfer_config,
+    ),
+    Refusal(
+        "weight offloading (`--cpu-offload-gb`, `--offload-group-size`)",
+        _LEAVE_OUT,
         lambda c: (
             c.offload_config.uva.cpu_offload_gb or c.offload_config.prefetch.offload_group_size
         ),
     ),
     Refusal(
-        "engines for weight transfer",
-        "Leave out `--weight-transfer-config`, and call `reload_weights`",
+        "weight transfer engines (`--weight-transfer-config`)",
+        "Leave the option out, and call `reload_weights`",
         lambda c: c.weight_transfer_config,
     ),
     Refusal(
-        "prompt embeddings",
-        "Leave out `--enable-prompt-embeds`",
+        "copying weights between engines (`--model-share-config`, `--load-format model_share`)",
+        "Leave the option out, and load from the checkpoint",
+        lambda c: (
+            getattr(c, "model_share_config", None) or c.load_config.load_format == "model_share"
+        ),
+    ),
+    Refusal(
+        "prompt embeddings (`--enable-prompt-embeds`)",
+        _LEAVE_OUT,
         lambda c: c.model_config.enable_prompt_embeds,
     ),
     Refusal(
-        "returning the routed experts",
-        "Leave out `--enable-return-routed-experts`",
-        lambda c: c.aux_output_config.enable_return_routed_experts,
+        "returning the routed experts (`--enable-return-routed-experts`, `--aux-output-config`)",
+        _LEAVE_OUT,
+        lambda c: c.aux_output_config.enabled,
     ),
-    Refusal("watermarking", "Leave out `--watermark-config`", lambda c: c.watermark_config),
+    Refusal("watermarking (`--watermark-config`)", _LEAVE_OUT, lambda c: c.watermark_config),
     Refusal(
-        "sampling masks",
-        "Leave out `--return-sampling-mask`",
+        "returning sampling masks (`--return-sampling-mask`)",
+        _LEAVE_OUT,
         lambda c: c.model_config.return_sampling_mask,
     ),
     Refusal(
-        "fast prefill over a shared cache",
-        "Leave out `--kv-sharing-fast-prefill`",
+        "fast prefill for layers that share a KV cache (`--kv-sharing-fast-prefill`)",
+        _LEAVE_OUT,
         lambda c: c.cache_config.kv_sharing_fast_prefill,
     ),
     Refusal(
-        "other attention back ends",
-        "Leave out `--attention-backend`",
+        "other attention back ends (`--attention-backend`)",
+        _LEAVE_OUT,
         lambda c: c.attention_config.backend or c.attention_config.backend_per_kind,
     ),
     Refusal(
-        "other types for the indexer's cache",
-        "Set `indexer_kv_dtype` to `int8` or `bf16`, or leave it out",
+        "other dtypes for the DSA indexer's KV cache (`indexer_kv_dtype`)",
+        "Set it to `int8` or `bf16`, or leave it out",
         lambda c: c.attention_config.indexer_kv_dtype not in ("auto", "bf16", "int8"),
     ),
     Refusal(
-        "other ways to keep states",
-        "Leave out `--use-replayssm` and `--prefix-match-unit`",
+        "ReplaySSM and sub-block prefix hits for SSMs (`--use-replayssm`, `--prefix-match-unit`)",
+        _LEAVE_OUT,
         lambda c: (
             has_ssm_layers(c.model_config)
             and (c.cache_config.use_replayssm or c.cache_config.prefix_match_unit)
@@ -146,12 +189,12 @@ UNSUPPORTED = (
     ),
     Refusal(
         "encoder-decoder and diffusion models",
-        _PLAIN,
+        _OTHER_MODEL,
         lambda c: c.model_config.is_encoder_decoder or c.model_config.is_diffusion,
     ),
     Refusal(
-        "chunked, reference-window and non-causal attention",
-        _PLAIN,
+        "chunked local attention, reference sliding windows (R-SWA) and non-causal decoders",
+        _OTHER_MODEL,
         lambda c: (
             c.model_config.attention_chunk_size
             or c.model_config.rswa_window
@@ -159,14 +202,14 @@ UNSUPPORTED = (
         ),
     ),
     Refusal(
-        "latent attention with `rope_interleave` off, or with a scaling other than YaRN",
-        _PLAIN,
-        lambda c: _turns_otherwise_than_vllm(c.model_config),
+        "MLA with `rope_interleave` off, or with a RoPE scaling other than YaRN",
+        _OTHER_MODEL,
+        lambda c: _has_mla_rope_that_vllm_misreads(c.model_config),
     ),
     # Such a prefill server leaves out the prompt's last token, and would scale for another length.
     Refusal(
-        "dynamic NTK and LongRoPE with state-space layers in P/D disaggregation",
-        "Pass the model's trained length as `--max-model-len`",
+        "dynamic NTK and LongRoPE with SSM layers in P/D disaggregation",
+        _TRAINED_LENGTH,
         lambda c: (
             c.kv_transfer_config
             and has_ssm_layers(c.model_config)
@@ -175,41 +218,42 @@ UNSUPPORTED = (
     ),
     Refusal(
         "dynamic NTK and LongRoPE in DeepSeek V4",
-        "Pass the model's trained length as `--max-model-len`",
+        _TRAINED_LENGTH,
         lambda c: (
             c.model_config.hf_text_config.model_type == "deepseek_v4"
             and rope_scalings_of(c.model_config)
         ),
     ),
     Refusal(
-        "Gemma 3n's embeddings by layer",
-        _PLAIN,
+        "Gemma 3n's per-layer embeddings",
+        _OTHER_MODEL,
         lambda c: c.model_config.hf_text_config.model_type == "gemma3n_text",
     ),
     Refusal(
-        "Kimi's delta attention",
-        _PLAIN,
+        "Kimi Delta Attention (KDA)",
+        _OTHER_MODEL,
         lambda c: c.model_config.hf_text_config.model_type == "kimi_linear",
     ),
     Refusal(
-        "images whose tokens all see each other",
+        "bidirectional attention among image tokens (multimodal prefix LM)",
         "Pass `--language-model-only` to serve text",
         lambda c: c.model_config.supports_multimodal_inputs and c.model_config.is_mm_prefix_lm,
     ),
     Refusal(
-        "pruning of videos",
-        "Leave out `--video-pruning-rate`",
+        "video token pruning (`--video-pruning-rate`)",
+        _LEAVE_OUT,
         lambda c: getattr(c.model_config.multimodal_config, "video_pruning_rate", None),
     ),
     Refusal(
-        "adapters for an encoder of images",
-        "Leave out `--enable-tower-connector-lora`",
+        "LoRA on the vision tower and connector (`--enable-tower-connector-lora`)",
+        _LEAVE_OUT,
         lambda c: c.lora_config and c.lora_config.enable_tower_connector_lora,
     ),
 )
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
+    """Raise `StartupError` for the first entry of `UNSUPPORTED` that the engine asks for."""
     for feature, way_out, applies in UNSUPPORTED:
         if applies(config):
-            raise StartupError(f"Piton does not support {feature} yet. {way_out}.")
+            raise StartupError(f"Piton does not support {feature}. {way_out}.")

@@ -1,6 +1,6 @@
-"""Lower bounds on the memory that a model's weights take, from its checkpoint's headers.
+"""Lower bounds on the memory that a model's weights take, from its safetensors headers.
 
-They count only tensors that are certain to be loaded, so they never refuse a model that fits.
+Only tensors that are certain to be loaded count, so the bounds never refuse a model that fits.
 """
 
 import math
@@ -31,42 +31,47 @@ from vllm_piton.quant.sizes import packed_bytes
 
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
 # A numbered list of modules, such as model.layers or visual.blocks, and the number.
-_STACK = re.compile(r"(.*?)\.(\d+)\.")
-# Draft layers, and what some multimodal models generate images with.
+_LAYER_STACK = re.compile(r"(.*?)\.(\d+)\.")
+# MTP layers, and the image-generation weights of some multimodal models.
 _NEVER_LOADED = re.compile(r"(^|\.)mtp[._]|_moe_gen\.")
 _VISION_TOWER = re.compile(r"(^|\.)(visual|vision_tower|vision_model)\.")
-_VOCABULARY = re.compile(r"((.*\.)?language_model\.)?(model\.)?(embed_tokens|lm_head)\.\w+")
+_EMBEDDING_OR_LM_HEAD = re.compile(
+    r"((.*\.)?language_model\.)?(model\.)?(embed_tokens|lm_head)\.\w+"
+)
 
 
 class WeightSizes(NamedTuple):
-    """In bytes, for all ranks together. They are 0 where the headers cannot tell."""
+    """Sizes in bytes, summed over all ranks. A size is 0 if the headers cannot tell it."""
 
+    # As the device holds the weights.
     packed: int = 0
+    # As if unquantized, which is the address space that building the model takes.
     in_float: int = 0
     largest_file: int = 0
 
 
 def min_weight_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
+    """Return lower bounds on the size of the weights, for a model that computes in `dtype`."""
     model = config.model_config
     if config.load_config.load_format not in ("auto", "hf", "safetensors") or model.model_weights:
         return WeightSizes()
     folder = Path(model.model)
-    stored = _in_folder(folder) if folder.is_dir() else _on_hub(model)
-    format, float_bits = quant_format_of(model), 8 * dtype.itemsize
+    stored = _tensors_in_folder(folder) if folder.is_dir() else _tensors_on_hub(model)
+    quant_format, float_bits = quant_format_of(model), 8 * dtype.itemsize
     packed = elements = 0
     for module in group_by_module(_certainly_loaded(model, stored)).values():
-        if format and format.is_quantized(module):
-            packed += packed_bytes(format, module)
-            elements += format.qweight_bytes(module)
+        if quant_format and quant_format.is_quantized(module):
+            packed += packed_bytes(quant_format, module)
+            elements += quant_format.qweight_bytes(module)
         else:
-            count = sum(math.prod(entry.shape) for entry in module.parts.values())
+            count = sum(math.prod(info.shape) for info in module.parts.values())
             packed += count * (online_quant_bits(model) or float_bits) // 8
             elements += count
-    largest_file = max((entry.end for entry in stored.values()), default=0)
+    largest_file = max((info.end for info in stored.values()), default=0)
     return WeightSizes(packed, elements * dtype.itemsize, largest_file)
 
 
-def _in_folder(folder: Path) -> dict[str, TensorInfo]:
+def _tensors_in_folder(folder: Path) -> dict[str, TensorInfo]:
     if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_PATTERNS):
         raise StartupError(
             f"The folder {str(folder)!r} has no weights ({', '.join(_WEIGHT_PATTERNS)}). Finish "
@@ -82,34 +87,34 @@ def _in_folder(folder: Path) -> dict[str, TensorInfo]:
     return Checkpoint(files).tensors
 
 
-def _on_hub(model: ModelConfig) -> dict[str, TensorInfo]:
+def _tensors_on_hub(model: ModelConfig) -> dict[str, TensorInfo]:
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     return tensors_from_metadata(Path(model.model), tensors)
 
 
 def _certainly_loaded(model: ModelConfig, stored: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
-    stacks = {name: _STACK.match(name) for name in stored}
+    stacks = {name: _LAYER_STACK.match(name) for name in stored}
     sizes: Counter[str] = Counter()
     for name, stack in stacks.items():
         if not _NEVER_LOADED.search(name) and not _VISION_TOWER.search(name):
             sizes[stack[1] if stack else name] += stored[name].nbytes
     decoder = max(sizes, key=sizes.__getitem__, default=None)
-    layers, multimodal = model.get_total_num_hidden_layers(), model.multimodal_config
+    num_layers, multimodal = model.get_total_num_hidden_layers(), model.multimodal_config
     is_tied = getattr(model.hf_text_config, "tie_word_embeddings", False)
-    has_head = model.runner_type == "generate" and not is_tied
+    loads_lm_head = model.runner_type == "generate" and not is_tied
 
     def is_loaded(name: str) -> bool:
         stack = stacks[name]
-        if _NEVER_LOADED.search(name) or ("lm_head." in name and not has_head):
+        if _NEVER_LOADED.search(name) or ("lm_head." in name and not loads_lm_head):
             return False
         if _VISION_TOWER.search(name):
             return bool(multimodal and multimodal.get_limit_per_prompt("image"))
         if multimodal and multimodal.mm_encoder_only:
             return False
         if (stack[1] if stack else name) == decoder:
-            # Draft layers follow the last, and --hf-overrides can ask for fewer.
-            return not (stack and layers and int(stack[2]) >= layers)
+            # MTP layers follow the last decoder layer, and --hf-overrides can ask for fewer.
+            return not (stack and num_layers and int(stack[2]) >= num_layers)
         # A multimodal checkpoint may have further towers that vLLM does not build.
-        return not multimodal or bool(_VOCABULARY.fullmatch(name))
+        return not multimodal or bool(_EMBEDDING_OR_LM_HEAD.fullmatch(name))
 
-    return {name: entry for name, entry in stored.items() if is_loaded(name)}
+    return {name: info for name, info in stored.items() if is_loaded(name)}
