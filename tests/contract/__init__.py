@@ -1,1 +1,1 @@
-"""Every name of vLLM's that Piton relies on, with its form. See docs/internals/upgrading.md."""
+"""What Piton relies on in vLLM and torch. See docs/internals/upgrading.md."""

@@ -1,4 +1,7 @@
-"""The recorded forms. An older release's file has only those that differ from the newest's."""
+"""Reads and writes the recorded signatures of each tested vLLM release.
+
+The older release's file has only the signatures that differ from the newer's.
+"""
 
 import inspect
 import re
@@ -6,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.contract import source
-from tests.contract.forms import ABSENT, VALUE, form_of, lookup, members_of
+from tests.contract.signatures import ABSENT, VALUE, lookup, members_of, signature_of
 from vllm_piton.plugin.compat.versions import _RELEASE_MARKERS, NEWER
 
 FOLDER = Path(__file__).parent
-# The plugin is handed instances of these or stands in for them, and never names their classes.
+# Classes that the plugin never imports, but receives instances of or stands in for.
 _UNNAMED = (FOLDER / "unnamed.txt").read_text().split()
 
 
@@ -19,65 +22,67 @@ def _file(release):
 
 
 def _read(release):
-    """A line has a path and its form. The plain values within it follow a semicolon."""
-    forms = {}
+    """A line has a path and its signature. The path's plain attributes follow a semicolon."""
+    signatures = {}
     for line in _file(release).read_text().splitlines():
-        own, _, values = line.partition(";")
-        path, *form = own.split()
-        forms |= {path: form} | {f"{path}.{name}": VALUE for name in values.split()}
-    return forms
+        head, _, values = line.partition(";")
+        path, *signature = head.split()
+        signatures |= {path: signature} | {f"{path}.{name}": VALUE for name in values.split()}
+    return signatures
 
 
 def recorded(release):
+    """Return the recorded signature of each dotted path in `release`."""
     return _read(NEWER) | _read(release)
 
 
 def _class_at(path):
     with suppress(AttributeError):
-        thing = lookup(path)
-        return thing if inspect.isclass(thing) and thing.__module__.startswith("vllm.") else None
+        obj = lookup(path)
+        return obj if inspect.isclass(obj) and obj.__module__.startswith("vllm.") else None
     return None
 
 
-def _held_by(kind, name):
-    """The paths of the classes that a member is declared with."""
-    for own in kind.__mro__:
-        declared = str(vars(own).get("__annotations__", {}).get(name, ""))
+def _annotated_classes(cls, name):
+    """Yield the paths of the vLLM classes in the annotation of a member."""
+    for base in cls.__mro__:
+        declared = str(vars(base).get("__annotations__", {}).get(name, ""))
         yield from re.findall(r"vllm\.[\w.]+", declared)
 
 
 def relied_on():
-    """What the plugin imports, and of each class within its reach the members that it names."""
+    """Return the paths that the plugin imports, and the members of their classes that it names."""
     paths, seen = source.paths() | {*_UNNAMED, *(".".join(x[1:]) for x in _RELEASE_MARKERS)}, set()
-    waiting = sorted(paths)
-    for path in waiting:
-        if (kind := _class_at(path)) and kind not in seen:
-            seen.add(kind)
-            for name in sorted(members_of(kind) & source.words()):
+    pending = sorted(paths)
+    for path in pending:
+        if (cls := _class_at(path)) and cls not in seen:
+            seen.add(cls)
+            for name in sorted(members_of(cls) & source.words()):
                 paths |= {path, f"{path}.{name}"}
-                waiting += _held_by(kind, name)
+                pending += _annotated_classes(cls, name)
     return paths
 
 
 def write(release):
+    """Record the installed vLLM's signatures as those of `release`."""
     base, lines = {} if release == NEWER else _read(NEWER), {}
     for path in sorted(relied_on() | base.keys()):
-        if (form := form_of(path)) == base.get(path, ABSENT):
+        if (signature := signature_of(path)) == base.get(path, ABSENT):
             continue
         owner, _, name = path.rpartition(".")
-        if form == VALUE and owner in lines:
+        if signature == VALUE and owner in lines:
             lines[owner] += f"{';' * (';' not in lines[owner])} {name}"
         else:
-            lines[path] = " ".join([path, *form])
+            lines[path] = " ".join([path, *signature])
     _file(release).write_text("".join(f"{line}\n" for line in lines.values()))
 
 
 def changes(record):
-    """A line for each name that the installed vLLM has in another form."""
+    """Return a line for each path whose signature in the installed vLLM differs from `record`."""
     lines = []
     for path, old in record.items():
-        if old != ABSENT and (new := form_of(path)) != old:
-            gone, come = ([x for x in a if x not in b] for a, b in ((old, new), (new, old)))
-            words = [*(f"-{x}" for x in gone), *(f"+{x}" for x in come)] or ["another order"]
+        if old != ABSENT and (new := signature_of(path)) != old:
+            gone, added = ([x for x in a if x not in b] for a, b in ((old, new), (new, old)))
+            words = [*(f"-{x}" for x in gone), *(f"+{x}" for x in added)] or ["another order"]
             lines.append(f"{path}: {'gone' if new == ABSENT else ' '.join(words)}")
     return lines

@@ -1,4 +1,4 @@
-"""What the plugin's source says. It is read and not imported, since a new vLLM may break that."""
+"""The vLLM names in the plugin's source. It is parsed, since a new vLLM may break importing it."""
 
 import ast
 from functools import cache
@@ -30,21 +30,21 @@ def _path_of(node, imported):
 
 
 def paths():
-    """The dotted names that lead into vLLM from an import."""
-    found = set()
+    """Return the dotted paths into vLLM that the plugin imports, or reaches from an import."""
+    names = set()
     for tree in _trees():
-        imports = (each for each in ast.walk(tree) if isinstance(each, ast.ImportFrom))
+        imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
         imported = {
-            x.asname or x.name: f"{own.module}.{x.name}" for own in imports for x in own.names
+            x.asname or x.name: f"{line.module}.{x.name}" for line in imports for x in line.names
         }
-        found |= {*imported.values(), *(_path_of(node, imported) for node in ast.walk(tree))}
-    return {path for path in found if path and path.startswith("vllm.")}
+        names |= {*imported.values(), *(_path_of(node, imported) for node in ast.walk(tree))}
+    return {path for path in names if path and path.startswith("vllm.")}
 
 
 @cache
 def words():
-    """All that may be the name of a member: what it reads, defines, passes or spells out."""
-    found = set()
+    """Return each attribute, method, keyword and string in the plugin: any may name a member."""
+    names = set()
     for node in (node for tree in _trees() for node in ast.walk(tree)):
         match node:
             case (
@@ -53,8 +53,8 @@ def words():
                 | ast.keyword(arg=word)
                 | ast.Constant(value=str(word))
             ):
-                found.add(word)
+                names.add(word)
             case ast.ClassDef(body=body):
                 assigned = (x for line in body for x in getattr(line, "targets", ()))
-                found |= {each.id for each in assigned if isinstance(each, ast.Name)}
-    return found
+                names |= {x.id for x in assigned if isinstance(x, ast.Name)}
+    return names

@@ -1,9 +1,11 @@
+"""The installed vLLM has each name that Piton relies on, with the recorded signature."""
+
 import pytest
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
 from tests.contract import record
-from tests.contract.forms import ABSENT, form_of
+from tests.contract.signatures import ABSENT, signature_of
 from vllm_piton.plugin.compat.versions import vllm_release
 
 
@@ -14,7 +16,9 @@ def test_vllm_has_all_that_piton_relies_on():
 
 def test_the_record_has_all_that_the_source_names():
     unrecorded = record.relied_on() - record.recorded(vllm_release()).keys()
-    assert [x for x in unrecorded if form_of(x) != ABSENT] == [], "run `python -m tests.contract`"
+    assert [x for x in unrecorded if signature_of(x) != ABSENT] == [], (
+        "run `python -m tests.contract`"
+    )
 
 
 def test_all_changes_are_listed_at_once(monkeypatch):
