@@ -1,3 +1,5 @@
+"""`piton doctor` on the CPU."""
+
 import re
 import subprocess
 from importlib import metadata
@@ -9,7 +11,7 @@ from tests.support.server import COMMANDS
 from vllm_piton.cli.main import main
 
 
-def test_the_command_reports_the_machine():
+def test_doctor_reports_the_versions_and_the_device():
     result = subprocess.run(
         [COMMANDS / "piton", "doctor"], capture_output=True, text=True, check=True
     )
@@ -36,7 +38,7 @@ def test_the_command_reports_the_machine():
         ({}, '{"cpu_threads": 1024}', 0, "Leave the setting out"),
     ],
 )
-def test_it_says_how_to_fix_what_is_wrong(monkeypatch, capsys, variables, settings, status, fix):
+def test_doctor_says_how_to_fix_a_problem(monkeypatch, capsys, variables, settings, status, fix):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert main(["doctor", "--additional-config", settings]) == status

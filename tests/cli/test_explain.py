@@ -1,3 +1,5 @@
+"""`piton explain` on the CPU."""
+
 import re
 
 import pytest
@@ -17,7 +19,7 @@ def explain(tiny, capsys, monkeypatch):
     return explain
 
 
-def test_it_prints_kernels_fusions_the_arena_and_times(explain):
+def test_explain_prints_kernels_fusions_arena_size_and_times(explain):
     report = explain("llama")
     assert re.search(r"body: \d+ nodes, 0 on the host, arena [\d.]+ MiB", report)
     assert "fused 2 x rotary + cache write" in report
@@ -25,12 +27,12 @@ def test_it_prints_kernels_fusions_the_arena_and_times(explain):
     assert re.search(r"piton::paged_attention +2 +[\d.]+ ms +[\d.]+ ms", report)
 
 
-def test_it_names_host_nodes_and_why(explain):
+def test_explain_says_why_a_node_runs_on_the_host(explain):
     assert re.search(
         r"on the host \d+ x aten::mean\S*: Piton has no kernel for it", explain("cohere")
     )
 
 
-def test_it_says_why_it_cannot_start(tmp_path, capsys):
+def test_explain_refuses_a_missing_model(tmp_path, capsys):
     assert main(["explain", str(tmp_path / "absent")]) == 1
     assert "There is no model at" in capsys.readouterr().err

@@ -1,1 +1,1 @@
-"""`make conformance`: every architecture that vLLM and transformers share, on a tiny checkpoint."""
+"""`make conformance`: serves, tiny, each architecture that vLLM and transformers share."""

@@ -16,22 +16,24 @@ from tests.support.cluster import clean_processes
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/reference/models.md"
-SECONDS, FEWEST_AGREEING, FEWEST_AGREEING_WITH_DYNAMIC_ROPE = 600, 70, 50
+TIMEOUT_SECONDS, MIN_AGREEING, MIN_AGREEING_WITH_DYNAMIC_ROPE = 600, 70, 50
 
 
 def result_of(context, name):
+    """Return the saved result for the architecture `name`, running its trial if there is none."""
     file = RESULTS / f"{name}.json"
     if not file.exists():
         (process := context.Process(target=try_and_save, args=(name, file))).start()
-        process.join(SECONDS)
+        process.join(TIMEOUT_SECONDS)
         process.kill()
-    ended = Result(WRONG, "Its process ended or hung")
-    result = Result(*json.loads(file.read_text())) if file.exists() else ended
+    crashed = Result(WRONG, "Its process ended or hung")
+    result = Result(*json.loads(file.read_text())) if file.exists() else crashed
     print(f"{name}: {result.verdict}. {result.remark}", flush=True)
     return result
 
 
 def table(results):
+    """Return the Markdown for docs/reference/models.md."""
     counts = Counter(result.verdict for result in results.values())
     agreeing = (f"`{name}`" for name, result in results.items() if result.verdict == AGREES)
     lines = [
@@ -41,7 +43,7 @@ def table(results):
         "|---|---|---|",
     ]
     for name, (verdict, remark) in sorted(
-        results.items(), key=lambda each: each[1].verdict, reverse=True
+        results.items(), key=lambda item: item[1].verdict, reverse=True
     ):
         if verdict != AGREES:
             lines.append(f"| `{name}` | {verdict} | {remark.replace('|', '/')} |")
@@ -49,6 +51,7 @@ def table(results):
 
 
 def main():
+    """Run the missing trials, rewrite the page, and return whether the run has failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("again", nargs="*", help="architectures whose results to drop, or 'all'")
     again, names = parser.parse_args().again, list(architectures())
@@ -70,7 +73,7 @@ def main():
     print(dict(counts := Counter(result.verdict for result in results.values())))
     dynamic = sum(f"With dynamic RoPE: {AGREES}" in result.remark for result in results.values())
     print(f"With dynamic RoPE, {dynamic} agree.")
-    too_few = counts[AGREES] < FEWEST_AGREEING or dynamic < FEWEST_AGREEING_WITH_DYNAMIC_ROPE
+    too_few = counts[AGREES] < MIN_AGREEING or dynamic < MIN_AGREEING_WITH_DYNAMIC_ROPE
     return bool(counts[WRONG]) or too_few
 
 

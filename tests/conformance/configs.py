@@ -1,4 +1,4 @@
-"""Each architecture's default configuration, with its sizes cut down."""
+"""A tiny transformers config for each architecture: its default config, with small sizes."""
 
 from dataclasses import fields
 
@@ -8,9 +8,9 @@ from vllm.model_executor.models import ModelRegistry
 
 from tests.support.checkpoints import VOCAB_SIZE
 
-# Of `dynamic_rope_config`. A trial's long request exceeds it.
+# The trained length in `dynamic_rope_config`. A trial's long request exceeds it.
 TRAINED_LEN = 64
-# Each size under all its names.
+# Each size, under all the config keys that models use for it.
 _SIZES = {
     "vocab_size vocab_size_per_layer_input": VOCAB_SIZE,
     "hidden_size n_embd d_model word_embed_proj_dim": 128,
@@ -40,10 +40,10 @@ _SIZES = {
     "pad_token_id": 0,
 }
 _BY_NAME = {name: size for names, size in _SIZES.items() for name in names.split()}
-# By model type: what its published checkpoints state, or what follows from the sizes above.
+# By model type: the values of its published checkpoints, or what follows from the sizes above.
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2, "conv_L_cache": 3}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
-_OWN = {
+_OVERRIDES = {
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "falcon": {"ffn_hidden_size": 512},
     "falcon_h1": {"mamba_d_ssm": 256},
@@ -79,7 +79,7 @@ _OWN = {
         "layers_block_type": ["mamba", "attention", "mlp", "mamba"],
         "sliding_window": None,
     },
-    # transformers blanks that row of its tied head whenever it loads it.
+    # transformers zeroes the padding token's row of the tied lm_head at each load.
     "youtu": {"pad_token_id": None},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "num_key_value_heads": 4},
     "zaya": {"num_experts_per_tok": 1},
@@ -87,43 +87,44 @@ _OWN = {
 
 
 def _is_for_text(model_type):
-    names = {each.name for each in fields(CONFIG_MAPPING[model_type])}
+    names = {field.name for field in fields(CONFIG_MAPPING[model_type])}
     return not names & {"text_config", "vision_config", "audio_config"}
 
 
 def architectures():
-    """Each with its model type."""
+    """Return the model type of each text architecture that both vLLM and transformers know."""
     known = set(ModelRegistry.get_supported_archs())
     named = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
-    pairs = ((name, kind) for kind, name in named if name in known and _is_for_text(kind))
-    return dict(sorted(pairs, key=lambda pair: (pair[0], _is_own(*pair))))
+    pairs = ((name, x) for x, name in named if name in known and _is_for_text(x))
+    return dict(sorted(pairs, key=lambda pair: (pair[0], _is_primary_model_type(*pair))))
 
 
-def _is_own(architecture, model_type):
-    """Other model types may borrow an architecture."""
+def _is_primary_model_type(architecture, model_type):
+    """Other model types may reuse an architecture's class."""
     return CONFIG_MAPPING[model_type].__name__.startswith(architecture.removesuffix("ForCausalLM"))
 
 
-def _cut_down(kind, model_type):
-    names = {each.name for each in fields(kind)}
-    given = {name: size for name, size in _BY_NAME.items() if name in names}
-    if "kv_lora_rank" in given:
-        given["num_key_value_heads"] = given["num_attention_heads"]
-        given.pop("head_dim", None)
-    return given | _OWN.get(model_type, {})
+def _tiny_sizes(config_cls, model_type):
+    names = {field.name for field in fields(config_cls)}
+    sizes = {name: size for name, size in _BY_NAME.items() if name in names}
+    if "kv_lora_rank" in sizes:
+        sizes["num_key_value_heads"] = sizes["num_attention_heads"]
+        sizes.pop("head_dim", None)
+    return sizes | _OVERRIDES.get(model_type, {})
 
 
 def tiny_config(architecture):
-    kind = CONFIG_MAPPING[model_type := architectures()[architecture]]
-    return kind(**_cut_down(kind, model_type))
+    """Return the architecture's default config, with small sizes."""
+    config_cls = CONFIG_MAPPING[model_type := architectures()[architecture]]
+    return config_cls(**_tiny_sizes(config_cls, model_type))
 
 
 def dynamic_rope_config(architecture):
-    """The tiny configuration with dynamic NTK in the place of plain RoPE. None if it has none."""
+    """Return the tiny config with dynamic NTK for its default RoPE, or None if it has no such."""
     config = tiny_config(architecture)
-    stated = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [each for each in stated.values() if isinstance(each, dict)]
-    plain = [each for each in by_layer_type or [stated] if each.get("rope_type") == "default"]
+    rope_parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [x for x in rope_parameters.values() if isinstance(x, dict)]
+    plain = [x for x in by_layer_type or [rope_parameters] if x.get("rope_type") == "default"]
     for parameters in plain:
         parameters.update(rope_type="dynamic", factor=4.0)
     config.max_position_embeddings = TRAINED_LEN

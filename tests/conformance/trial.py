@@ -1,4 +1,4 @@
-"""Serves one architecture, and compares it with transformers and with itself in other batches."""
+"""Serves one architecture, and compares its logprobs with transformers' and across batches."""
 
 import json
 import os
@@ -23,6 +23,8 @@ TINY, SHORT, LONG = random_prompts(2, 31, 101)
 
 
 class Result(NamedTuple):
+    """The verdict on one architecture, and a sentence that explains it."""
+
     verdict: str
     remark: str
 
@@ -34,7 +36,7 @@ def _cause(error, folder):
 
 
 def _serve(llm):
-    """The short request alone, then beside the long one, and then alone again."""
+    """Serve the short request alone, then in a batch with the long one, and then alone again."""
     alone = generate(llm, [SHORT], prompt_logprobs=1, max_tokens=6)
     # The long prompt goes first, so that its last chunk shares a step with the short one.
     beside = generate(llm, [LONG, SHORT, TINY], prompt_logprobs=1, max_tokens=6)
@@ -60,7 +62,7 @@ def _trial(config, folder, oracle_type):
     for when, output in (("beside", beside[1]), ("after", afterwards)):
         if not max_logprob_diff(alone, output) < FLOAT32_BOUND:
             return Result(WRONG, f"A short request gets other logprobs {when} a long one")
-    # The older vLLM has wrapped transformers' own class, and now asks each instance this.
+    # vLLM may have wrapped transformers' class for torch.compile, and then reads this flag.
     oracle.model.base_model.do_not_compile = True
     worst = oracle.worst_error([alone, *beside])
     return Result(AGREES if worst < FLOAT32_BOUND else WRONG, f"Its worst error is {worst:.1e}")
@@ -72,7 +74,7 @@ class _PromptOracle(Oracle):
     def worst_error(self, outputs):
         errors = []
         # transformers keeps the frequencies of its longest sequence, so that one comes last.
-        for output in sorted(outputs, key=lambda each: len(each.prompt_token_ids)):
+        for output in sorted(outputs, key=lambda x: len(x.prompt_token_ids)):
             if len(prompt := output.prompt_token_ids) > TRAINED_LEN:
                 del output.outputs[0].logprobs[1:]
             expected = self.expected(output, prompt if len(prompt) > TRAINED_LEN else None)
@@ -81,7 +83,7 @@ class _PromptOracle(Oracle):
 
 
 def trial(name, folder):
-    """Tries its default configuration and then, if that agrees, the one with dynamic NTK RoPE."""
+    """Try the default config and then, if that agrees, the config with dynamic NTK RoPE."""
     result = _trial(partial(tiny_config, name), f"{folder}/default", Oracle)
     if result.verdict != AGREES or not dynamic_rope_config(name):
         return result
@@ -92,7 +94,7 @@ def trial(name, folder):
 
 
 def try_and_save(name, file):
-    """In a process of its own. Its log goes beside the result."""
+    """Run a trial in this process, and write its result to `file` and its log beside that."""
     with file.with_suffix(".log").open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)

@@ -1,1 +1,1 @@
-"""The `piton` command."""
+"""The `piton` command: `doctor`, `explain` and `proxy`."""

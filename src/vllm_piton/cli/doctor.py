@@ -1,4 +1,4 @@
-"""`piton doctor`: what Piton would run on here, and how to fix what is wrong."""
+"""`piton doctor`: reports the device and the installation, and how to fix what is wrong."""
 
 import os
 import platform
@@ -19,7 +19,7 @@ from vllm_piton.selftest.gemm import linear
 from vllm_piton.settings import parse_settings
 
 
-def _version(distribution: str) -> str:
+def _installed_version(distribution: str) -> str:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -31,25 +31,26 @@ def _reasons_vllm_skips_piton() -> Iterator[str]:
         yield "VLLM_TARGET_DEVICE=cpu makes vLLM skip every platform plugin. Unset it."
     if "piton" not in os.environ.get("VLLM_PLUGINS", "piton").split(","):
         yield "VLLM_PLUGINS leaves Piton out. Add 'piton' to it, or unset it."
-    if chosen_device() != "off" and (choice := vllm_ascend_conflict()):
-        yield choice
+    if chosen_device() != "off" and (conflict := vllm_ascend_conflict()):
+        yield conflict
 
 
-def _check_kernels(device: Device) -> None:
+def _check_gemm(device: Device) -> None:
     if not linear(Bench(device, device.dtypes[0]), "float").passed:
-        raise StartupError("The multiply gives wrong results. Install vllm-piton again.")
+        raise StartupError("The GEMM kernel gives wrong results. Install vllm-piton again.")
 
 
-def _opened(additional_config: Any, advice: list[str]) -> Device | None:
-    advice += filter(None, [warning_if_untested()])
+def _claim_device(additional_config: Any, notes: list[str]) -> Device | None:
+    """Return the device that Piton would serve on, if any, and append its advice to `notes`."""
+    notes += filter(None, [warning_if_untested()])
     if (name := chosen_device()) == "off":
-        advice.append(
+        notes.append(
             "Piton steps aside for a GPU or PITON_DEVICE=off. To use it, set PITON_DEVICE=cpu."
         )
         return None
     device = open_device(name, parse_settings(additional_config))
     device.claim()
-    advice += [*migration.no_effect_notes(additional_config), *device.advice()]
+    notes += [*migration.no_effect_notes(additional_config), *device.advice()]
     return device
 
 
@@ -59,12 +60,13 @@ def _print_facts(facts: dict[str, str]) -> None:
 
 
 def doctor(additional_config: object, with_selftest: bool = False) -> int:
-    """Prints the report. Returns 1 if Piton could not serve."""
-    facts = {name: _version(name) for name in ("vllm-piton", "vllm", "torch", "transformers")}
-    _print_facts(facts | {"python": f"{platform.python_version()} on {platform.machine()}"})
-    problems, advice = list(_reasons_vllm_skips_piton()), list[str]()
+    """Print the report, and return the exit status: 1 if Piton could not serve, else 0."""
+    packages = "vllm-piton", "vllm", "torch", "transformers"
+    versions = {name: _installed_version(name) for name in packages}
+    _print_facts(versions | {"python": f"{platform.python_version()} on {platform.machine()}"})
+    problems, notes = list(_reasons_vllm_skips_piton()), list[str]()
     try:
-        device = _opened(additional_config, advice)
+        device = _claim_device(additional_config, notes)
         _print_facts(device.describe() if device else {"device": "none"})
         if device and (limit := device.memory.info().limit):
             _print_facts({"memory limit": limit})
@@ -75,13 +77,15 @@ def doctor(additional_config: object, with_selftest: bool = False) -> int:
             if failed := selftest(device, additional_config, partial(print, flush=True)):
                 problems.append(f"These checks failed: {'; '.join(failed)}. Please report it.")
         elif device:
-            _check_kernels(device)
+            _check_gemm(device)
     except StartupError as error:
         problems.append(str(error))
 
     print()
-    for line in (*(f"Problem: {each}" for each in problems), *(f"Note: {each}" for each in advice)):
-        print(line)
+    for problem in problems:
+        print(f"Problem: {problem}")
+    for note in notes:
+        print(f"Note: {note}")
     if not problems:
         print("No problems found.")
     return 1 if problems else 0

@@ -1,3 +1,5 @@
+"""Parses the command line of `piton`, and runs its subcommand."""
+
 import argparse
 import json
 import os
@@ -39,6 +41,7 @@ def _port(text: str) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of `piton` and its subcommands."""
     parser = argparse.ArgumentParser(prog="piton", description="Tools for vLLM's Piton plugin.")
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser("doctor", help="check this machine and this installation")
@@ -52,43 +55,51 @@ def make_parser() -> argparse.ArgumentParser:
     )
     explain = commands.add_parser(
         "explain",
-        help="print a model's plan, with the time of each kernel",
+        help="print a model's captured graphs, with the time of each kernel",
         epilog="Other flags go to vLLM's engine.",
         allow_abbrev=False,
     )
     explain.add_argument("model")
-    explain.add_argument("--context", type=_positive, default=512, help="tokens to time a step at")
-    proxy = commands.add_parser("proxy", help="serve in front of prefill and decode servers")
-    servers: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _url, "metavar": "URL"}
-    proxy.add_argument("--prefill", default=[], help="servers that compute prompts", **servers)
-    proxy.add_argument("--decode", required=True, help="servers that generate", **servers)
+    explain.add_argument(
+        "--context",
+        type=_positive,
+        default=512,
+        help="context length, in tokens, to time a step at",
+    )
+    proxy = commands.add_parser(
+        "proxy", help="route requests to prefill and decode servers (P/D disaggregation)"
+    )
+    url_list: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _url, "metavar": "URL"}
+    proxy.add_argument("--prefill", default=[], help="the prefill servers", **url_list)
+    proxy.add_argument("--decode", required=True, help="the decode servers", **url_list)
     proxy.add_argument("--host", default="127.0.0.1")
     proxy.add_argument("--port", type=_port, default=8000)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `piton` with `arguments`, or with `sys.argv`, and return its exit status."""
     parser = make_parser()
-    given, flags = parser.parse_known_args(arguments)
+    args, vllm_flags = parser.parse_known_args(arguments)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     # Without CANN, torch_npu's hook would end `import torch` before Piton could say why.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     # Imported late, so that `--help` does not wait for torch.
-    if given.command == "doctor":
+    if args.command == "doctor":
         from vllm_piton.cli.doctor import doctor
 
-        return doctor(parser.parse_args(arguments).additional_config, given.selftest)
+        return doctor(parser.parse_args(arguments).additional_config, args.selftest)
 
     try:
-        if given.command == "proxy":
+        if args.command == "proxy":
             from vllm_piton.proxy.app import serve
 
-            given = parser.parse_args(arguments)
-            serve(given.prefill, given.decode, given.host, given.port)
+            args = parser.parse_args(arguments)
+            serve(args.prefill, args.decode, args.host, args.port)
         else:
             from vllm_piton.plugin.tools.explain import explain
 
-            print(explain(given.model, flags, given.context))
+            print(explain(args.model, vllm_flags, args.context))
     except StartupError as error:
         print(f"Piton cannot start: {error}", file=sys.stderr)
         return 1

@@ -1,7 +1,7 @@
-"""vLLM's entry points into Piton.
+"""Piton's entry points in the groups `vllm.platform_plugins` and `vllm.general_plugins`.
 
-vLLM asks for the platform twice while it is still importing itself, and ignores what that raises.
-So it only chooses, and the platform reports whatever is wrong with the choice.
+vLLM calls the platform entry point twice while it is still importing itself, and ignores any
+exception. So `platform_class` only chooses, and `PitonPlatform` reports what is wrong later.
 """
 
 import logging
@@ -11,14 +11,15 @@ from importlib import metadata
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import has_supported_vllm
 
-_OWN_MODELS = (
+# An architecture, and the class in `models/deepseek_v4/model.py` that replaces vLLM's for it.
+_DEEPSEEK_V4_CLASSES = (
     ("DeepseekV4ForCausalLM", "DeepseekV4ForCausalLM"),
     ("DeepSeekV4MTPModel", "DeepseekV4Draft"),
 )
 
 
 def vllm_ascend_conflict() -> str | None:
-    """How to choose, if vLLM would load vllm-ascend too."""
+    """Return advice on choosing a plugin if vLLM would load both Piton and vllm-ascend."""
     installed = metadata.entry_points(group="vllm.platform_plugins").names
     allowed = os.environ.get("VLLM_PLUGINS", "piton,ascend").split(",")
     if "ascend" not in installed or not {"piton", "ascend"} <= set(allowed):
@@ -30,6 +31,7 @@ def vllm_ascend_conflict() -> str | None:
 
 
 def platform_class() -> str | None:
+    """Return the import path of `PitonPlatform`, or None to leave vLLM to another platform."""
     if chosen_device() == "off":
         return None
     # vLLM's own error follows, and does not say what to do.
@@ -39,7 +41,10 @@ def platform_class() -> str | None:
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, on any platform."""
+    """Register Piton's quantization methods, models and KV connectors, if Piton is the platform.
+
+    vLLM calls this function in each of its processes, on any platform.
+    """
     from vllm.platforms import current_platform
 
     if type(current_platform).__module__ == "vllm_piton.plugin.platform" and has_supported_vllm():
@@ -50,9 +55,9 @@ def register() -> None:
         from vllm_piton.plugin.spec_decode.config import register_hidden_states_connector
 
         register_quant_methods()
-        for architecture, own in _OWN_MODELS:
+        for architecture, class_name in _DEEPSEEK_V4_CLASSES:
             ModelRegistry.register_model(
-                architecture, f"vllm_piton.plugin.models.deepseek_v4.model:{own}"
+                architecture, f"vllm_piton.plugin.models.deepseek_v4.model:{class_name}"
             )
         register_connector()
         register_hidden_states_connector()

@@ -1,4 +1,4 @@
-"""Real commands, each in a process of its own."""
+"""The `piton` and `vllm serve` commands on the emulated NPU, each in its own process."""
 
 import os
 import re
@@ -44,7 +44,7 @@ def test_the_selftest_passes_and_downloads_nothing(tmp_path, chip):
             r"CANN is missing or not set up \(libhccl.so.*source its set_env.sh",
         ),
         ([wheel.STAND_IN], {"HCCL_SO_PATH": "/nowhere/libhccl.so"}, "HCCL_SO_PATH does not load"),
-        # The next library is the one that is missing, so the given one has been taken.
+        # The error names the next library, which shows that HCCL_SO_PATH was loaded.
         (
             [wheel.STAND_IN],
             {"HCCL_SO_PATH": wheel.CANN / "libhccl.so"},
@@ -77,7 +77,7 @@ def test_vllm_serve_starts_on_its_defaults(dense, tmp_path):
 
 
 @full
-def test_explain_times_the_plan_and_names_references(tiny):
+def test_explain_names_the_operators_that_run_as_references(tiny):
     flags = "--skip-tokenizer-init", "--max-num-seqs=2", "--kv-cache-memory-bytes=16M"
     result = piton("explain", tiny("gemma2"), "--context=40", *flags)
     assert result.returncode == 0, result.stderr

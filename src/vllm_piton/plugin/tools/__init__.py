@@ -1,1 +1,1 @@
-"""Engines that the `piton` command starts: `explain` and the self-test."""
+"""In-process vLLM engines that the `piton` command starts, for `explain` and the self-test."""
