@@ -1,4 +1,4 @@
-"""Starts an engine, and describes its plans."""
+"""`piton explain`: starts an engine, and reports its captured graphs with each kernel's time."""
 
 import os
 import random
@@ -20,11 +20,14 @@ from vllm_piton.plugin.compat.versions import require_supported_vllm
 if TYPE_CHECKING:
     from vllm_piton.plugin.engine.worker import PitonWorker
 
-_ROUNDS = 5
+_NUM_ROUNDS = 5
 
 
 def explain(model: str, flags: list[str], context: int) -> str:
-    """`flags` are vLLM's. Kernels are timed on a prompt of `context` tokens and on its last one."""
+    """Return the report for `model`, on an engine that is started with vLLM's `flags`.
+
+    Kernels are timed on a prefill of `context` tokens, and on a decode step at that length.
+    """
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     require_supported_vllm()
     if chosen_device() == "off":
@@ -38,7 +41,7 @@ def explain(model: str, flags: list[str], context: int) -> str:
     parser: Any = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="piton explain MODEL"))
     arguments = EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
     engine: Any = LLMEngine.from_engine_args(arguments)
-    # Every rank times its plan, since they make its collectives together.
+    # Every rank runs the timing, because the graphs hold collectives.
     lines, *_ = engine.collective_rpc(lambda wrapper: list(_describe(wrapper.worker, context)))
     return "\n".join(lines)
 
@@ -48,37 +51,48 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
     forward, config = worker.runner.forward, worker.vllm_config
     yield from (f"{name}: {fact}" for name, fact in worker.hardware.describe().items())
     if not forward.graphs:
-        yield "\nThere is no plan: --enforce-eager turns graph mode off."
+        yield "\nThere is no graph: --enforce-eager turns graph mode off."
 
     context = min(
         context, config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens
     )
-    prompt = random.Random(0).choices(range(config.model_config.get_vocab_size()), k=context)
-    # Any blocks will do, since the engine serves nothing.
-    usable = (config.cache_config.num_gpu_blocks or 0) - 1
-    sizes = (group.block_size for group in worker.runner.kv_cache_config.kv_cache_groups)
-    blocks = [[1 + nth % usable for nth in range(-(-context // size))] for size in sizes]
-    for name, graphed in forward.graphs.items():
-        yield f"\n{name}: {report.summary(graphed)}"
-        if not graphed.replayable.any():
-            continue
-        timings = {}
-        steps = (
-            {"one row": 1} if name == "head" else {"decode": 1, f"prefill of {context}": context}
-        )
-        for title, rows in steps.items():
-            tokens, spread = array("i", prompt), worker.parallel.context_parallel
-            request = Request("", tokens, context, context - rows, blocks, SamplingOptions())
-            step, own = Step([(request, rows, ())]), spread.num_local_tokens(rows)
-            mode = forward.padded(own, spread.uses_ring(step))[0]
-            padded = own + -own % graphed.token_multiple
-            if name in ("head", mode.name) and graphed.covers(padded):
-                forward.fill(mode, step, padded)
-                stages, units = graphed.replay.replay_nodes, padded // graphed.token_multiple
-                with ops.use_kernels(worker.hardware.kernels), forward.context(mode, padded):
-                    timings[title] = report.seconds_by_name(stages, units, _ROUNDS)
-        yield from report.details(graphed, timings)
-    for name, graphed in worker.graphs.items():
-        if graphed not in forward.graphs.values():
-            yield f"\n{name}: {report.summary(graphed)}"
-            yield from report.details(graphed, {}) if graphed.replayable.any() else ()
+    for name, graph in forward.graphs.items():
+        yield f"\n{name}: {report.summary(graph)}"
+        if graph.replayable.any():
+            yield from report.details(graph, dict(_time_steps(worker, name, context)))
+    for name, graph in worker.graphs.items():
+        if graph not in forward.graphs.values():
+            yield f"\n{name}: {report.summary(graph)}"
+            yield from report.details(graph, {}) if graph.replayable.any() else ()
+
+
+def _time_steps(worker: "PitonWorker", name: str, context: int) -> Iterator[tuple[str, Any]]:
+    """Yield a title and the seconds per kernel for each kind of step that graph `name` replays."""
+    forward, context_parallel = worker.runner.forward, worker.parallel.context_parallel
+    graph, is_lm_head = forward.graphs[name], name == "head"
+    sizes = {"one token": 1} if is_lm_head else {"decode": 1, f"prefill of {context}": context}
+    for title, num_tokens in sizes.items():
+        step = _synthetic_step(worker, context, num_tokens)
+        num_local_tokens = context_parallel.num_local_tokens(num_tokens)
+        mode, _ = forward.padded(num_local_tokens, context_parallel.uses_ring(step))
+        num_padded = num_local_tokens + -num_local_tokens % graph.token_multiple
+        if (is_lm_head or name == mode.name) and graph.covers(num_padded):
+            forward.fill(mode, step, num_padded)
+            nodes, num_units = graph.replay.replay_nodes, num_padded // graph.token_multiple
+            with ops.use_kernels(worker.hardware.kernels), forward.context(mode, num_padded):
+                seconds = report.seconds_by_name(nodes, num_units, _NUM_ROUNDS)
+            yield title, seconds
+
+
+def _synthetic_step(worker: "PitonWorker", context: int, num_tokens: int) -> Step:
+    """Return a step that computes the last `num_tokens` of a random prompt of `context` tokens."""
+    vocab_size = worker.vllm_config.model_config.get_vocab_size()
+    prompt = array("i", random.Random(0).choices(range(vocab_size), k=context))
+    # Any blocks but the null block will do, since the engine serves nothing.
+    num_blocks = (worker.vllm_config.cache_config.num_gpu_blocks or 0) - 1
+    block_ids = [
+        [1 + index % num_blocks for index in range(-(-context // group.block_size))]
+        for group in worker.runner.kv_cache_config.kv_cache_groups
+    ]
+    request = Request("", prompt, context, context - num_tokens, block_ids, SamplingOptions())
+    return Step([(request, num_tokens, ())])
