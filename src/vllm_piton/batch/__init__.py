@@ -1,1 +1,1 @@
-"""Per-request records, and the tensors of one step derived from them."""
+"""Per-request state, and the batch of one step that is derived from that state."""

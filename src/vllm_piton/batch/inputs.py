@@ -1,4 +1,7 @@
-"""The tensors that the model reads, in buffers that never move."""
+"""Builds a step's model inputs: token ids, positions, slot mappings and block tables.
+
+The buffers keep their addresses, so that a captured graph can read them.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -11,145 +14,176 @@ from vllm_piton.batch.step import Step
 
 
 class BlockTableShape(NamedTuple):
+    """The geometry of one KV cache group's block table, counted in kernel blocks."""
+
     block_size: int
-    max_num_blocks: int  # Of one request.
-    # How many of these make one of the scheduler's blocks.
+    max_num_blocks: int  # Per request.
+    # A device may split each of the scheduler's blocks into several kernel blocks.
     kernel_blocks_per_block: int = 1
 
-    def kernel_block_ids(self, given: Sequence[int]) -> Sequence[int]:
+    def kernel_block_ids(self, block_ids: Sequence[int]) -> Sequence[int]:
+        """Return the ids of the kernel blocks that make up the scheduler's `block_ids`."""
         if self.kernel_blocks_per_block == 1:
-            return given
+            return block_ids
         return [
-            block * self.kernel_blocks_per_block + page
-            for block in given
-            for page in range(self.kernel_blocks_per_block)
+            block_id * self.kernel_blocks_per_block + part
+            for block_id in block_ids
+            for part in range(self.kernel_blocks_per_block)
         ]
 
 
 class BufferLimits(NamedTuple):
-    """What a rank's buffers are made for."""
+    """The largest step that a rank's input buffers must hold, and the device that they are on."""
 
     max_num_tokens: int
     max_num_reqs: int
     device: torch.device
-    # Up to so many rows, padding looks like decoding, so that a device's graph holds.
+    # In a step of at most this many tokens, each padding token is a request of its own. The step
+    # then still looks like pure decode, which a device's captured graph may require.
     max_num_decode_tokens: int = 0
+    # Whether to build `ModelInputs.routing_positions`.
     has_routing_positions: bool = False
 
 
 class PagedLookup(NamedTuple):
-    """How the attention operators find each row's keys."""
+    """What paged attention needs to find each request's queries and cached keys.
 
-    query_starts: torch.Tensor
-    seq_lens: torch.Tensor
-    block_table: torch.Tensor
+    The tensors are whole buffers, and only the entries of the step's requests are valid.
+    """
+
+    query_starts: torch.Tensor  # [num_reqs + 1], on the host.
+    seq_lens: torch.Tensor  # [num_reqs], on the host.
+    block_table: torch.Tensor  # [num_reqs, max_num_blocks]
 
 
 class PagedAttentionInputs(NamedTuple):
-    """What attention needs to find a step's rows in one cache group."""
+    """The attention metadata of one KV cache group: where a step writes and reads KV."""
 
-    slot_mapping: torch.Tensor
+    slot_mapping: torch.Tensor  # [num_tokens], with -1 for padding.
     lookup: PagedLookup
 
 
 class ModelInputs(NamedTuple):
-    token_ids: torch.Tensor
-    positions: torch.Tensor
-    # For the attention layers of each cache group.
+    """Views of the input buffers for one forward pass."""
+
+    token_ids: torch.Tensor  # [num_tokens]
+    positions: torch.Tensor  # [num_tokens]
+    # The attention metadata of each KV cache group.
     groups: Mapping[int, object]
-    # [rows, 1]: each row's position, or -1 for padding.
+    # [num_tokens, 1]: each token's position, or -1 for padding. MoE layers read it under EP.
     routing_positions: torch.Tensor | None
 
 
 class InputBuffers:
-    """Holds nothing from one step to the next: each `fill` writes all that its step reads."""
+    """Owns the model's input tensors. Each `fill` writes everything that its step reads."""
 
     def __init__(self, groups: Mapping[int, BlockTableShape], limits: BufferLimits) -> None:
-        max_rows, max_requests, device, decoding_rows, keyed = limits
-        self._groups, self._decoding_rows = groups, decoding_rows
-        self._block_size = min((group.block_size for group in groups.values()), default=max_rows)
-        max_requests += max(decoding_rows, -(-max_rows // self._block_size))
-        self._keys = StagingBuffer("q", max_rows, device) if keyed else None
-        self._token_ids = StagingBuffer("q", max_rows, device)
-        self._positions = StagingBuffer("q", max_rows, device)
+        """Allocate the buffers. `groups` has the block table shape of each KV cache group."""
+        max_num_tokens, max_num_reqs, device, max_num_decode_tokens, has_routing_positions = limits
+        self._groups, self._max_num_decode_tokens = groups, max_num_decode_tokens
+        self._block_size = min(
+            (shape.block_size for shape in groups.values()), default=max_num_tokens
+        )
+        # Padding adds dummy requests.
+        max_num_reqs += max(max_num_decode_tokens, -(-max_num_tokens // self._block_size))
+        self._routing_positions = (
+            StagingBuffer("q", max_num_tokens, device) if has_routing_positions else None
+        )
+        self._token_ids = StagingBuffer("q", max_num_tokens, device)
+        self._positions = StagingBuffer("q", max_num_tokens, device)
         # Attention takes these two on the host.
-        self._query_starts = StagingBuffer("i", max_requests + 1)
-        self._seq_lens = StagingBuffer("i", max_requests)
-        self._slots = {group: StagingBuffer("q", max_rows, device) for group in groups}
-        self._tables = {
-            group: StagingBuffer("i", max_requests * shape.max_num_blocks, device)
+        self._query_starts = StagingBuffer("i", max_num_reqs + 1)
+        self._seq_lens = StagingBuffer("i", max_num_reqs)
+        self._slot_mappings = {
+            group: StagingBuffer("q", max_num_tokens, device) for group in groups
+        }
+        self._block_tables = {
+            group: StagingBuffer("i", max_num_reqs * shape.max_num_blocks, device)
             for group, shape in groups.items()
         }
-        self._by_row = [
+        self._per_token = [
             self._token_ids,
             self._positions,
-            *self._slots.values(),
-            *filter(None, [self._keys]),
+            *self._slot_mappings.values(),
+            *filter(None, [self._routing_positions]),
         ]
 
     def fill(self, step: Step, num_tokens: int) -> Sequence[int]:
-        """Returns where each row of the step lies in the model's result.
+        """Write the step's inputs, padded to `num_tokens`. Return each token's index in the output.
 
-        The rows beyond the step's are requests that read the null block and write to none.
+        Padding tokens form dummy requests, which read the null block and write no KV.
         """
-        spans, padding = step.spans, num_tokens - step.num_tokens
-        length = 1 if num_tokens <= self._decoding_rows else self._block_size
-        idle = range(step.num_tokens, num_tokens, length)
-        positions = [span.positions for span in spans]
-        self._token_ids.write(chain(*(span.tokens for span in spans), [0] * padding))
-        self._positions.write(chain(*positions, [0] * padding))
-        self._query_starts.write([*(s.first_index for s in spans), *idle, num_tokens])
+        spans, num_padding = step.spans, num_tokens - step.num_tokens
+        dummy_len = 1 if num_tokens <= self._max_num_decode_tokens else self._block_size
+        dummy_starts = range(step.num_tokens, num_tokens, dummy_len)
+        ranges = [span.positions for span in spans]
+        self._token_ids.write(chain(*(span.tokens for span in spans), [0] * num_padding))
+        self._positions.write(chain(*ranges, [0] * num_padding))
+        self._query_starts.write([*(span.first_index for span in spans), *dummy_starts, num_tokens])
         self._seq_lens.write(
-            [own.stop for own in positions] + [min(length, num_tokens - i) for i in idle]
+            [positions.stop for positions in ranges]
+            + [min(dummy_len, num_tokens - start) for start in dummy_starts]
         )
-        if self._keys:
-            self._keys.write(chain(*positions, [-1] * padding))
+        if self._routing_positions:
+            self._routing_positions.write(chain(*ranges, [-1] * num_padding))
         for group, shape in self._groups.items():
-            size, max_blocks, _ = shape
+            block_size, max_num_blocks, _ = shape
             slots: list[int] = []
-            for index, (span, own) in enumerate(zip(spans, positions, strict=True)):
-                blocks = shape.kernel_block_ids(span.request.block_ids[group])
-                self._tables[group].write(blocks, offset=index * max_blocks)
-                slots += (blocks[position // size] * size + position % size for position in own)
-            for index in range(len(spans), len(spans) + len(idle)):
-                self._tables[group].write([0], offset=index * max_blocks)
-            self._slots[group].write(slots + [-1] * padding)
-        self._send(num_tokens, len(spans) + len(idle))
+            for index, (span, positions) in enumerate(zip(spans, ranges, strict=True)):
+                block_ids = shape.kernel_block_ids(span.request.block_ids[group])
+                self._block_tables[group].write(block_ids, offset=index * max_num_blocks)
+                slots += (
+                    block_ids[position // block_size] * block_size + position % block_size
+                    for position in positions
+                )
+            for index in range(len(spans), len(spans) + len(dummy_starts)):
+                self._block_tables[group].write([0], offset=index * max_num_blocks)
+            self._slot_mappings[group].write(slots + [-1] * num_padding)
+        self._copy_to_device(num_tokens, len(spans) + len(dummy_starts))
         return range(num_tokens)
 
     def fill_dummy(self, num_tokens: int) -> None:
-        """One request of a few rows, which reads the null block and writes to none."""
+        """Write one dummy request of `num_tokens`, which reads the null block and writes no KV."""
         self._token_ids.write([0] * num_tokens)
         self._positions.write([0] * num_tokens)
         self._query_starts.write([0, num_tokens])
         self._seq_lens.write([num_tokens])
-        if self._keys:
-            self._keys.write([-1] * num_tokens)
+        if self._routing_positions:
+            self._routing_positions.write([-1] * num_tokens)
         for group, shape in self._groups.items():
-            self._slots[group].write([-1] * num_tokens)
-            self._tables[group].write([0] * shape.max_num_blocks)
-        self._send(num_tokens, 1)
+            self._slot_mappings[group].write([-1] * num_tokens)
+            self._block_tables[group].write([0] * shape.max_num_blocks)
+        self._copy_to_device(num_tokens, 1)
 
-    def _send(self, rows: int, requests: int) -> None:
-        for column in self._by_row:
-            column.copy_to_device(rows)
+    def _copy_to_device(self, num_tokens: int, num_reqs: int) -> None:
+        for buffer in self._per_token:
+            buffer.copy_to_device(num_tokens)
         for group, shape in self._groups.items():
-            self._tables[group].copy_to_device(requests * shape.max_num_blocks)
+            self._block_tables[group].copy_to_device(num_reqs * shape.max_num_blocks)
 
     def view(self, num_tokens: int) -> ModelInputs:
+        """Return views of the buffers for a forward pass on `num_tokens`. Nothing is copied."""
         shared = self._query_starts.tensor, self._seq_lens.tensor
         groups = {
             group: PagedAttentionInputs(
-                self._slots[group].tensor[:num_tokens],
-                PagedLookup(*shared, self._tables[group].tensor.view(-1, shape.max_num_blocks)),
+                self._slot_mappings[group].tensor[:num_tokens],
+                PagedLookup(
+                    *shared, self._block_tables[group].tensor.view(-1, shape.max_num_blocks)
+                ),
             )
             for group, shape in self._groups.items()
         }
-        keys = self._keys.tensor[:num_tokens, None] if self._keys else None
+        routing_positions = (
+            self._routing_positions.tensor[:num_tokens, None] if self._routing_positions else None
+        )
         return ModelInputs(
-            self._token_ids.tensor[:num_tokens], self._positions.tensor[:num_tokens], groups, keys
+            self._token_ids.tensor[:num_tokens],
+            self._positions.tensor[:num_tokens],
+            groups,
+            routing_positions,
         )
 
     def tensors(self) -> list[torch.Tensor]:
-        columns = *self._by_row, self._query_starts, self._seq_lens, *self._tables.values()
-        return [column.tensor for column in columns]
+        """Return every buffer, for graph capture to treat as an input."""
+        buffers = *self._per_token, self._query_starts, self._seq_lens, *self._block_tables.values()
+        return [buffer.tensor for buffer in buffers]

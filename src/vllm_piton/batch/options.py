@@ -1,4 +1,4 @@
-"""What a request asks of the sampler."""
+"""A request's sampling parameters (temperature, top-k, top-p, penalties, logprobs), parsed."""
 
 from array import array
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ import torch
 
 
 class Penalties(NamedTuple):
+    """A request's repetition, frequency and presence penalties. The defaults change no logit."""
+
     repetition: float = 1.0
     frequency: float = 0.0
     presence: float = 0.0
@@ -16,19 +18,21 @@ class Penalties(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptLogprobsOptions:
-    """Row i of a prompt's scores is the distribution of its token i + 1."""
+    """The prompt logprobs that a request asks for. The logits at position i predict token i + 1."""
 
+    # The first position whose logits are used.
     start: int = 0
+    # How many of the likeliest tokens to report beside each prompt token. None for no report.
     num_logprobs: int | None = None
-    # The tokens to score in each row from the first on, padded with -1.
+    # [num_positions, n]: further tokens to report at each position from `start`, padded with -1.
     token_ids: torch.Tensor | None = None
 
 
 class TokenValues(NamedTuple):
     """A float32 value for some of the vocabulary's tokens, on the host.
 
-    A few tokens are listed in `ids`, each once. With many, `ids` is None, and `values` has an entry
-    for every token.
+    Sparse: `ids` [n] lists distinct tokens, and `values` is [n]. Dense: `ids` is None, and `values`
+    is [vocab_size].
     """
 
     ids: torch.Tensor | None
@@ -37,9 +41,10 @@ class TokenValues(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
-    """A request's lists of tokens, in forms that cost a step no more than a pass over the logits.
+    """A request's `logit_bias`, `allowed_token_ids`, `bad_words` and stop tokens, compiled.
 
-    Requests with equal lists share one, so nothing writes to it.
+    Applying a list costs at most one pass over the logits. Requests with equal lists share one
+    object, so it is read-only.
     """
 
     bias: TokenValues | None = None
@@ -48,26 +53,25 @@ class Constraints:
     banned: TokenValues | None = None
     # Banned until the request has `min_tokens`.
     stops: TokenValues | None = None
-    # The last tokens of the bad words that have several, by the bytes of their other tokens as
-    # int32, and first by the number of those.
+    # For bad words of several tokens: prefix length -> the prefix as int32 bytes -> last tokens.
     bad_word_ends: Mapping[int, Mapping[bytes, "array[int]"]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class ThinkingBudget:
-    """How many tokens a request may reason for, and where its reasoning markers were last seen."""
+    """A request's `thinking_token_budget`, and where its reasoning markers were last seen."""
 
     max_tokens: int
     # How many of the request's tokens have been searched for the markers.
     num_searched_tokens: int = 0
-    # The positions after the last start marker and the last end marker among those, or 0.
+    # The positions after the last start marker and the last end marker that were found, or 0.
     start: int = 0
     end: int = 0
 
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """Every token id here is within the vocabulary."""
+    """Piton's counterpart of vLLM's `SamplingParams`. Every token id is within the vocabulary."""
 
     seed: int = 0
     temperature: float = 0.0
@@ -75,20 +79,22 @@ class SamplingOptions:
     top_p: float = 1.0
     min_p: float = 0.0
     penalties: Penalties | None = None
-    # Each token of the prompt once, if there is a repetition penalty.
+    # The distinct tokens of the prompt, if there is a repetition penalty.
     prompt_token_set: "array[int]" = field(default_factory=lambda: array("i"))
 
     constraints: Constraints | None = None
     min_tokens: int = 0
     thinking_budget: ThinkingBudget | None = None
-    # Given out in the place of the first draws.
+    # Returned in place of the first sampled tokens: vLLM's `trace_decode_token_ids`.
     forced_tokens: tuple[int, ...] = ()
 
-    # Beside each sampled token, score these tokens, or else this many of the likeliest.
+    # Beside each sampled token, report the logprobs of `logprob_token_ids`, or else of the
+    # `num_logprobs` likeliest tokens. With `num_logprobs` None, report nothing.
     logprob_token_ids: torch.Tensor | None = None
     num_logprobs: int | None = None
     prompt_logprobs: PromptLogprobsOptions | None = None
 
     @property
     def edits_logits(self) -> bool:
+        """Whether the sampler changes this request's logits in place before it samples."""
         return bool(self.constraints or self.penalties or self.thinking_budget)

@@ -1,4 +1,8 @@
-"""One step as plain data: which rows it computes, and after which of them it draws a token."""
+"""The batch of one step as plain data: the tokens to compute, and the tokens to sample after.
+
+Prefill chunks, decode tokens and draft tokens share one flat batch. Drafts are accepted or rejected
+in `Step.commit`.
+"""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -11,43 +15,45 @@ from vllm_piton.ops import NO_TOKEN
 
 
 class Span(NamedTuple):
-    """The consecutive rows of one request: tokens of its own, then any drafts."""
+    """One request's consecutive tokens in a step: uncomputed tokens, then any draft tokens."""
 
     request: Request
-    first_index: int
-    first_position: int
+    first_index: int  # In the step's flat batch of tokens.
+    first_position: int  # In the request's sequence.
     tokens: Sequence[int]
-    sample_indices: range  # Into the step's draws. Empty until the prompt's last chunk.
+    sample_indices: range  # Into `Step.sample_points`. Empty before the prompt's last chunk.
 
     @property
     def positions(self) -> range:
+        """The positions of the span's tokens in their request's sequence."""
         return range(self.first_position, self.first_position + len(self.tokens))
 
 
 class SamplePoint(NamedTuple):
-    """A row whose logits choose a token, supposing that `drafts` are accepted before it."""
+    """A token of a step whose logits are sampled, supposing that `drafts` are accepted first."""
 
     request: Request
-    token_index: int
+    token_index: int  # In the step's flat batch of tokens.
     drafts: Sequence[int]
 
     @property
     def position(self) -> int:
-        """Of the token to be chosen."""
+        """The position that the sampled token will have in its request's sequence."""
         return len(self.request.tokens) + len(self.drafts)
 
     @property
     def num_output_tokens(self) -> int:
+        """How many output tokens, drafts included, come before the sampled token."""
         return self.position - self.request.num_prompt_tokens
 
     def history(self, start: int) -> "array[int]":
-        """A copy of the tokens from position `start` on, with the drafts."""
+        """Return a copy of the request's tokens and the drafts, from position `start` on."""
         tokens = self.request.tokens
         return tokens[start:] + array("i", self.drafts[max(0, start - len(tokens)) :])
 
 
 class TokenRun(NamedTuple):
-    """Tokens to compute in a request's blocks, whether they are its own or not."""
+    """Consecutive tokens to compute in a request's blocks. They need not be the request's own."""
 
     request: Request
     first_position: int
@@ -55,27 +61,34 @@ class TokenRun(NamedTuple):
 
 
 class HiddenStates(NamedTuple):
-    """What a model has made of some rows, and where each of them lies in it."""
+    """The hidden states of some tokens: token i has `tensor[token_indices[i]]`.
+
+    `tensor` is a forward pass's whole output, [num_padded_tokens, hidden_size], and may have
+    auxiliary hidden states as further columns. Context parallelism reorders its tokens.
+    """
 
     tensor: Tensor
     token_indices: Sequence[int]
 
-    def select(self, rows: Iterable[int]) -> "HiddenStates":
-        return HiddenStates(self.tensor, [self.token_indices[row] for row in rows])
+    def select(self, indices: Iterable[int]) -> "HiddenStates":
+        """Return the hidden states of the tokens at `indices`, without copying the tensor."""
+        return HiddenStates(self.tensor, [self.token_indices[index] for index in indices])
 
 
 class Step:
+    """The batch of one forward pass: a `Span` per request, and a `SamplePoint` per logits row."""
+
     def __init__(self, scheduled: Iterable[tuple[Request, int, Sequence[int]]]) -> None:
-        """Takes each request with the number of its own tokens to compute, and its drafts."""
+        """Build the batch from (request, number of non-draft tokens to compute, draft tokens)."""
         self.spans: list[Span] = []
         self.sample_points: list[SamplePoint] = []
         self.num_tokens = 0
-        for request, count, drafts in scheduled:
-            self._add(request, count, drafts)
+        for request, num_tokens, drafts in scheduled:
+            self._add(request, num_tokens, drafts)
 
     @classmethod
     def from_runs(cls, runs: Iterable[TokenRun]) -> "Step":
-        """One that draws nothing."""
+        """Return a step that computes `runs` and has no sample points."""
         step = cls(())
         for request, first_position, tokens in runs:
             step.spans.append(Span(request, step.num_tokens, first_position, tokens, range(0)))
@@ -83,57 +96,70 @@ class Step:
         return step
 
     def split_by_token(self) -> "Step":
-        """The same rows, each as if it were a request of its own."""
+        """Return a step of the same tokens in which each token is a span, as in pure decode."""
         return Step.from_runs(
             TokenRun(span.request, position, [token])
             for span in self.spans
             for position, token in zip(span.positions, span.tokens, strict=True)
         )
 
-    def _add(self, request: Request, count: int, drafts: Sequence[int]) -> None:
-        start, end = request.num_computed_tokens, request.num_computed_tokens + count
-        own = request.tokens[start:end]
-        # A failed request draws no more tokens. Its prompt is computed all the same, because the
-        # scheduler offers those blocks to other requests as soon as it has scheduled them.
-        if request.failure and not own:
+    def _add(self, request: Request, num_tokens: int, drafts: Sequence[int]) -> None:
+        start, end = request.num_computed_tokens, request.num_computed_tokens + num_tokens
+        tokens = request.tokens[start:end]
+        # A failed request samples no more tokens. Its prompt is still computed, because the
+        # scheduler puts blocks into the prefix cache as soon as it has scheduled them.
+        if request.failure and not tokens:
             return
-        assert len(own) == end - start > 0
+        assert len(tokens) == end - start > 0
 
-        first_draw = len(self.sample_points)
+        first_sample = len(self.sample_points)
         if end == len(request.tokens) and not request.failure and not request.pooling:
-            last_row = self.num_tokens + len(own) - 1
+            last_index = self.num_tokens + len(tokens) - 1
             self.sample_points += (
-                SamplePoint(request, last_row + i, drafts[:i]) for i in range(len(drafts) + 1)
+                SamplePoint(request, last_index + i, drafts[:i]) for i in range(len(drafts) + 1)
             )
-            own.extend(drafts)
+            tokens.extend(drafts)
         self.spans.append(
-            Span(request, self.num_tokens, start, own, range(first_draw, len(self.sample_points)))
+            Span(
+                request,
+                self.num_tokens,
+                start,
+                tokens,
+                range(first_sample, len(self.sample_points)),
+            )
         )
-        self.num_tokens += len(own)
+        self.num_tokens += len(tokens)
 
     def advance_prefills(self) -> None:
-        """Moves on the requests that draw nothing. Their next chunk need not wait for `commit`."""
+        """Mark the tokens of the requests that sample nothing in this step as computed.
+
+        The next chunk of such a prompt then need not wait for `commit`.
+        """
         for span in self.spans:
             if not span.sample_indices:
                 span.request.num_computed_tokens += len(span.tokens)
 
-    def commit(self, drawn: Sequence[int]) -> dict[str, list[int]]:
-        """Moves the other requests on, given a token for each draw. Returns each one's new tokens.
+    def commit(self, sampled: Sequence[int]) -> dict[str, list[int]]:
+        """Append the accepted tokens to their requests, and return them by request id.
 
-        A draft is accepted when it equals the token drawn in its place. A later draw without a
-        token ends the run too, and fails nothing: the request may stop before it gets there.
+        `sampled` has one token per sample point. A draft is accepted if it equals the token sampled
+        at its position. NO_TOKEN after a draft also ends the accepted run, without failing the
+        request, which may stop before it gets that far.
         """
         new_tokens = {}
-        for span in (each for each in self.spans if each.sample_indices):
+        for span in (span for span in self.spans if span.sample_indices):
             request = span.request
             if request.failure:
                 request.num_computed_tokens += len(span.tokens)
                 continue
-            own = new_tokens[request.id] = [drawn[span.sample_indices[0]]]
-            for draw in span.sample_indices[1:]:
-                if self.sample_points[draw].drafts[-1] != own[-1] or drawn[draw] == NO_TOKEN:
+            accepted = new_tokens[request.id] = [sampled[span.sample_indices[0]]]
+            for index in span.sample_indices[1:]:
+                if (
+                    self.sample_points[index].drafts[-1] != accepted[-1]
+                    or sampled[index] == NO_TOKEN
+                ):
                     break
-                own.append(drawn[draw])
-            request.tokens.extend(own)
+                accepted.append(sampled[index])
+            request.tokens.extend(accepted)
             request.num_computed_tokens = len(request.tokens) - 1
         return new_tokens

@@ -1,1 +1,1 @@
-"""From logits to tokens and their scores."""
+"""Turns logits into sampled tokens and logprobs. Start at `Sampler.sample` in `sampler.py`."""

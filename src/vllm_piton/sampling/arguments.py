@@ -1,4 +1,4 @@
-"""The sampling operators' tensors, derived from a step's draws."""
+"""Packs the requests' sampling parameters into the tensors that the sampling operators take."""
 
 from array import array
 from collections.abc import Sequence
@@ -12,46 +12,59 @@ from vllm_piton.batch.step import SamplePoint
 
 
 class SamplingTensors:
-    """What a method returns is valid until its next call."""
+    """Host buffers for `ops.sample` and `ops.penalize`. A method's next call overwrites them."""
 
     def __init__(self, max_num_logits: int) -> None:
-        self._columns = [StagingBuffer(typecode, max_num_logits) for typecode in "fqffqq"]
-        self._spans, self._penalties = (
-            StagingBuffer("i", 3 * max_num_logits),
-            StagingBuffer("f", 3 * max_num_logits),
-        )
+        self._buffers = [StagingBuffer(typecode, max_num_logits) for typecode in "fqffqq"]
+        self._offsets = StagingBuffer("i", 3 * max_num_logits)
+        self._penalties = StagingBuffer("f", 3 * max_num_logits)
         self._views: dict[int, list[torch.Tensor]] = {}
 
-    def for_sample(self, draws: Sequence[SamplePoint]) -> list[torch.Tensor]:
-        rows = []
-        for draw in draws:
-            own = draw.request.options
-            rows.append((own.temperature, own.top_k, own.top_p, own.min_p, own.seed, draw.position))
-        for column, values in zip(self._columns, zip(*rows, strict=True), strict=True):
-            column.write(values)
-        return self._first(len(draws))[:-2]
+    def for_sample(self, points: Sequence[SamplePoint]) -> list[torch.Tensor]:
+        """Return temperature, top_k, top_p, min_p, seeds and positions, each [len(points)]."""
+        records = []
+        for point in points:
+            options = point.request.options
+            records.append(
+                (
+                    options.temperature,
+                    options.top_k,
+                    options.top_p,
+                    options.min_p,
+                    options.seed,
+                    point.position,
+                )
+            )
+        for buffer, values in zip(self._buffers, zip(*records, strict=True), strict=True):
+            buffer.write(values)
+        return self._first(len(points))[:-2]
 
-    def for_penalize(self, draws: Sequence[SamplePoint]) -> list[torch.Tensor]:
-        tokens, spans = array("i"), array("i")
-        for draw in draws:
-            start, options = len(tokens), draw.request.options
+    def for_penalize(self, points: Sequence[SamplePoint]) -> list[torch.Tensor]:
+        """Return the flat token histories, offsets [len(points), 3] and penalties [len(points), 3].
+
+        The offsets are where a point's history starts, where its output starts, and where it ends.
+        """
+        tokens, offsets = array("i"), array("i")
+        for point in points:
+            start, options = len(tokens), point.request.options
             if options.penalties:
                 tokens.extend(options.prompt_token_set)
-                tokens.extend(draw.history(draw.request.num_prompt_tokens))
-            spans.extend((start, start + len(options.prompt_token_set), len(tokens)))
-        self._spans.write(spans)
+                tokens.extend(point.history(point.request.num_prompt_tokens))
+            offsets.extend((start, start + len(options.prompt_token_set), len(tokens)))
+        self._offsets.write(offsets)
         self._penalties.write(
-            chain(*(draw.request.options.penalties or Penalties() for draw in draws))
+            chain(*(point.request.options.penalties or Penalties() for point in points))
         )
-        # torch takes no empty buffer. No span covers this token.
+        # `frombuffer` refuses an empty buffer. No history covers this token.
         tokens.append(0)
-        history = torch.frombuffer(tokens, dtype=torch.int32)
-        return [history, *self._first(len(draws))[-2:]]
+        histories = torch.frombuffer(tokens, dtype=torch.int32)
+        return [histories, *self._first(len(points))[-2:]]
 
     def _first(self, count: int) -> list[torch.Tensor]:
+        """Return cached views of the first `count` entries of every buffer."""
         if count not in self._views:
-            tables = (each.tensor.view(-1, 3) for each in (self._spans, self._penalties))
+            tables = (buffer.tensor.view(-1, 3) for buffer in (self._offsets, self._penalties))
             self._views[count] = [
-                each[:count] for each in (*(c.tensor for c in self._columns), *tables)
+                tensor[:count] for tensor in (*(buffer.tensor for buffer in self._buffers), *tables)
             ]
         return self._views[count]

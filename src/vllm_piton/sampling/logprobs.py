@@ -1,4 +1,7 @@
-"""Log-probabilities, or logits if the engine reports those, of sampled and prompt tokens."""
+"""Gathers the logprobs of sampled tokens and of prompt tokens.
+
+Where `--logprobs-mode` asks for logits, the "logprobs" here are logits.
+"""
 
 from collections.abc import Sequence
 
@@ -7,50 +10,59 @@ import torch
 from vllm_piton.batch.request import Logprobs
 from vllm_piton.batch.step import Span
 
-# A prompt is scored this many rows at a time, which bounds the logits held.
+# Prompt logprobs are computed for this many tokens at a time, which bounds the memory for logits.
 PROMPT_LOGPROBS_CHUNK = 128
 
 
 def gather_logprobs(
-    values: torch.Tensor, tokens: Sequence[int], top: int, listed: torch.Tensor | None = None
+    logprobs: torch.Tensor,
+    tokens: Sequence[int],
+    num_logprobs: int,
+    token_ids: torch.Tensor | None = None,
 ) -> Logprobs:
-    """Scores each row's token, then the `listed` tokens or else the `top` likeliest."""
-    own = torch.tensor(tokens, device=values.device)[:, None]
-    if listed is None:
-        others = values.topk(top).indices
+    """Gather the entries to report from `logprobs` [len(tokens), vocab_size], onto the host.
+
+    Row i reports `tokens[i]`, and then `token_ids` if given, or else the `num_logprobs` likeliest.
+    """
+    actual = torch.tensor(tokens, device=logprobs.device)[:, None]
+    if token_ids is None:
+        others = logprobs.topk(num_logprobs).indices
     else:
-        others = listed.to(values.device).expand(len(own), -1)
-    columns = torch.cat((own, others), dim=1)
-    chosen = values.gather(1, columns)
+        others = token_ids.to(logprobs.device).expand(len(actual), -1)
+    columns = torch.cat((actual, others), dim=1)
+    values = logprobs.gather(1, columns)
     # Row by row, because counting widens every flag to 64 bits first.
-    ranks = torch.stack([row.count_nonzero() for row in values >= chosen[:, :1]])
-    return Logprobs(columns.int().cpu(), chosen.cpu(), ranks.cpu())
+    ranks = torch.stack([row.count_nonzero() for row in logprobs >= values[:, :1]])
+    return Logprobs(columns.int().cpu(), values.cpu(), ranks.cpu())
 
 
 def prompt_logprobs_chunks(span: Span) -> list[range]:
-    """The rows of the step whose logits score the span's prompt, a few at a time."""
-    request, scoring = span.request, span.request.options.prompt_logprobs
-    # A request that resumes after its first token has had its scores.
-    if scoring is None or request.failure or len(request.tokens) > request.num_prompt_tokens:
+    """Return the step's token indices whose logits give the span's prompt logprobs, in chunks."""
+    request, options = span.request, span.request.options.prompt_logprobs
+    # A request that resumes after its first output token has already had its prompt logprobs.
+    if options is None or request.failure or len(request.tokens) > request.num_prompt_tokens:
         return []
     end = min(span.first_position + len(span.tokens), request.num_prompt_tokens - 1)
-    to_row = span.first_index - span.first_position
-    rows = range(max(span.first_position, scoring.start) + to_row, end + to_row)
+    to_index = span.first_index - span.first_position
+    indices = range(max(span.first_position, options.start) + to_index, end + to_index)
     return [
-        rows[start : start + PROMPT_LOGPROBS_CHUNK]
-        for start in range(0, len(rows), PROMPT_LOGPROBS_CHUNK)
+        indices[start : start + PROMPT_LOGPROBS_CHUNK]
+        for start in range(0, len(indices), PROMPT_LOGPROBS_CHUNK)
     ]
 
 
-def record_prompt_logprobs(span: Span, rows: range, values: torch.Tensor) -> None:
-    """Adds one of `scored_rows` to its request's prompt scores."""
-    request, scoring = span.request, span.request.options.prompt_logprobs
-    assert scoring is not None
-    start = rows.start - span.first_index + span.first_position
-    if scoring.num_logprobs is not None:
-        following = request.tokens[start + 1 : start + 1 + len(rows)]
-        request.prompt_logprobs.append(gather_logprobs(values, following, scoring.num_logprobs))
-    if scoring.token_ids is not None:
-        wanted = scoring.token_ids[start - scoring.start :][: len(rows)]
-        found = values.gather(1, wanted.clamp(min=0).to(values.device)).cpu()
-        request.prompt_token_id_logprobs.append(found.masked_fill(wanted < 0, -torch.inf))
+def record_prompt_logprobs(span: Span, chunk: range, logprobs: torch.Tensor) -> None:
+    """Add one chunk's prompt logprobs to the span's request.
+
+    `chunk` is from `prompt_logprobs_chunks`, and `logprobs` is [len(chunk), vocab_size].
+    """
+    request, options = span.request, span.request.options.prompt_logprobs
+    assert options is not None
+    start = chunk.start - span.first_index + span.first_position
+    if options.num_logprobs is not None:
+        next_tokens = request.tokens[start + 1 : start + 1 + len(chunk)]
+        request.prompt_logprobs.append(gather_logprobs(logprobs, next_tokens, options.num_logprobs))
+    if options.token_ids is not None:
+        token_ids = options.token_ids[start - options.start :][: len(chunk)]
+        values = logprobs.gather(1, token_ids.clamp(min=0).to(logprobs.device)).cpu()
+        request.prompt_token_id_logprobs.append(values.masked_fill(token_ids < 0, -torch.inf))

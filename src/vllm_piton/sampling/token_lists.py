@@ -1,4 +1,7 @@
-"""Compiles the lists of tokens in a request's sampling parameters, once, as it is admitted."""
+"""Compiles a request's `logit_bias`, `allowed_token_ids`, `bad_words` and stop tokens.
+
+That happens once, when the request is admitted. `constraints.py` applies the result at each step.
+"""
 
 from array import array
 from collections.abc import Collection, Mapping, Sequence
@@ -10,13 +13,14 @@ import torch
 
 from vllm_piton.batch.options import Constraints, TokenValues
 
-# From one token in this many on, a vectorized pass over all logits is faster than indexing. So a
-# list never takes more than 4 bytes for each token of the vocabulary, nor 128 for each of its own.
-_DENSE_FROM = 32
+# A list with at least 1/32 of the vocabulary is stored dense: a vectorized pass over all logits is
+# then faster than indexing. So a list takes at most 4 bytes per token of the vocabulary, and at
+# most 128 bytes per listed token.
+_DENSE_RATIO = 32
 
 
 class TokenLists(NamedTuple):
-    """As a request gives them: of any length, and with duplicates."""
+    """The token lists as a request gives them: of any length, and with duplicates."""
 
     bias: Mapping[int, float]
     allowed: Sequence[int]
@@ -25,14 +29,17 @@ class TokenLists(NamedTuple):
 
 
 class ConstraintCompiler:
-    """Ids outside the vocabulary are left out, since no such token can be sampled."""
+    """Turns `TokenLists` into `Constraints`, dropping the ids that are outside the vocabulary."""
 
     def __init__(self, vocab_size: int) -> None:
-        self._vocabulary = vocab_size
+        self._vocab_size = vocab_size
         self._last: tuple[TokenLists, Constraints] | None = None
 
     def compile(self, lists: TokenLists) -> Constraints | None:
-        """Equal lists in a row get the same object. So do the `n` children of one request."""
+        """Return the compiled `lists`, or None if all are empty.
+
+        Consecutive calls with equal lists, as for a request's `n` children, return the same object.
+        """
         if not any(lists):
             return None
         if not self._last or self._last[0] != lists:
@@ -41,34 +48,35 @@ class ConstraintCompiler:
         return self._last[1]
 
     def _compile(self, lists: TokenLists) -> Constraints:
-        words = [word for word in lists.bad_words if word and self._known(word)[1].all()]
-        word_ends: dict[int, dict[bytes, array[int]]] = {}
-        for *first, last in {tuple(word) for word in words if len(word) > 1}:
-            by_prefix = word_ends.setdefault(len(first), {})
-            by_prefix.setdefault(array("i", first).tobytes(), array("q")).append(last)
+        words = [word for word in lists.bad_words if word and self._in_vocab(word)[1].all()]
+        bad_word_ends: dict[int, dict[bytes, array[int]]] = {}
+        for *prefix, last in {tuple(word) for word in words if len(word) > 1}:
+            by_prefix = bad_word_ends.setdefault(len(prefix), {})
+            by_prefix.setdefault(array("i", prefix).tobytes(), array("q")).append(last)
         return Constraints(
             bias=self._table(lists.bias, np.fromiter(lists.bias.values(), np.float64), 0),
             allowed=self._table(lists.allowed, np.inf, -np.inf),
             banned=self._table([word[0] for word in words if len(word) == 1], -np.inf, np.inf),
             stops=self._table(lists.stops, -np.inf, np.inf),
-            bad_word_ends=word_ends,
+            bad_word_ends=bad_word_ends,
         )
 
-    def _known(self, tokens: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and whether each is in the vocabulary."""
+    def _in_vocab(self, tokens: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return `tokens` as an array, and whether each is in the vocabulary."""
         ids = np.fromiter(tokens, np.int64, len(tokens))
-        return ids, (ids >= 0) & (ids < self._vocabulary)
+        return ids, (ids >= 0) & (ids < self._vocab_size)
 
     def _table(
-        self, tokens: Collection[int], values: np.ndarray | float, otherwise: float
+        self, tokens: Collection[int], values: np.ndarray | float, default: float
     ) -> TokenValues | None:
+        """Return `values` for `tokens`, and `default` for all other tokens."""
         if not tokens:
             return None
-        ids, is_known = self._known(tokens)
-        row = np.full(self._vocabulary, otherwise, np.float32)
+        ids, in_vocab = self._in_vocab(tokens)
+        dense = np.full(self._vocab_size, default, np.float32)
         with np.errstate(over="ignore"):
-            row[ids[is_known]] = np.broadcast_to(values, ids.shape)[is_known]
-        listed = np.flatnonzero(row != otherwise)
-        if len(listed) * _DENSE_FROM >= self._vocabulary:
-            return TokenValues(None, torch.from_numpy(row))
-        return TokenValues(torch.from_numpy(listed), torch.from_numpy(row[listed]))
+            dense[ids[in_vocab]] = np.broadcast_to(values, ids.shape)[in_vocab]
+        listed = np.flatnonzero(dense != default)
+        if len(listed) * _DENSE_RATIO >= self._vocab_size:
+            return TokenValues(None, torch.from_numpy(dense))
+        return TokenValues(torch.from_numpy(listed), torch.from_numpy(dense[listed]))
