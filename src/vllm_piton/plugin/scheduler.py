@@ -1,6 +1,9 @@
-"""vLLM's schedulers, for a runner that fails single requests, drafts and takes new weights."""
+"""Piton's subclasses of vLLM's scheduler.
 
-import time
+They add per-request failures, draft tokens in the step's output, weight reloads, LoRA adapters
+keyed by content, and errors for failed KV loads.
+"""
+
 from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -27,61 +30,68 @@ from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesConnector
 
 
-def _drops_output(request: Request) -> bool:
-    """True if the request has been restarted, or its turn has ended, since the step was planned."""
+def _is_output_stale(request: Request) -> bool:
+    """Whether the request has been restarted, or its turn has ended, since the step was sent."""
     return request.drop_stale_output and request.num_stale_output_tokens > 0
 
 
-def _salt_images(request: Request, salt: str) -> None:
-    """Keeps the encoder cache, which vLLM shares among all requests, within a `cache_salt`."""
+def _salt_mm_features(request: Request, salt: str) -> None:
+    """Isolate the encoder cache, which vLLM shares among all requests, by `cache_salt`."""
     request.mm_features = [
-        replace(each, identifier=blake3(ascii((salt, each.identifier)).encode()).hexdigest())
-        for each in request.mm_features
+        replace(feature, identifier=blake3(ascii((salt, feature.identifier)).encode()).hexdigest())
+        for feature in request.mm_features
     ]
     recompute_block_hashes(request)
 
 
-def _state_causes(outputs: Mapping[int, EngineCoreOutputs]) -> None:
-    """`LLM.generate` drops an output's error, but hands its `stop_reason` to the caller."""
-    for output in (each for own in outputs.values() for each in own.outputs if each.error):
+def _report_errors(outputs: Mapping[int, EngineCoreOutputs]) -> None:
+    """Log each error, and copy it to `stop_reason`, since `LLM.generate` drops `error`."""
+    for output in (x for client in outputs.values() for x in client.outputs if x.error):
         assert output.error
         output.stop_reason = output.error.message
         logger.warning("Request %r has failed: %r", output.request_id, output.error.message)
 
 
-class _OfRealDrafts(RequestSpecDecodeMetrics):
+class _NonEmptyDraftMetrics(RequestSpecDecodeMetrics):
     def observe(self, num_draft_tokens: int, *args: Any, **kwargs: Any) -> None:
         if num_draft_tokens:
             super().observe(num_draft_tokens, *args, **kwargs)
 
 
 class PitonScheduler(RopeScheduler):
+    """vLLM's scheduler, extended to send `StepNotes` to Piton's runner and read its `StepOutput`.
+
+    A `--scheduler-cls` must derive from this class, or from `PitonAsyncScheduler`.
+    """
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # vLLM's other policy gives no cause, and would also end a request that only hoped for a
-        # prefix in a store.
-        self._fails_without_cache = not self.recompute_kv_load_failures
+        # vLLM's `fail` policy for KV loads gives no cause, and would also end a request that only
+        # missed a prefix in a store. So vLLM always recomputes, and `_end_failed_loads` fails.
+        self._fails_on_kv_load_error = not self.recompute_kv_load_failures
         self.recompute_kv_load_failures = True
         self._load_causes: dict[str, str] = {}
         self._weights_version = 0
-        self._adapter_names = AdapterDigests(always_query=bool(piton_connectors(self.connector)))
+        self._adapter_digests = AdapterDigests(always_query=bool(piton_connectors(self.connector)))
 
     def add_request(self, request: Request) -> None:
+        """Queue a request, with its images keyed by its salt and its LoRA adapter by content."""
         session = self.requests.get(request.request_id)
         if (salt := (session or request).cache_salt) and request.mm_features:
-            _salt_images(request, salt)
+            _salt_mm_features(request, salt)
         if not session:
-            self._adapter_names.add(request)
+            self._adapter_digests.add(request)
         super().add_request(request)
         if request.spec_decode_metrics:
-            request.spec_decode_metrics = _OfRealDrafts.new(self.num_spec_tokens)
+            request.spec_decode_metrics = _NonEmptyDraftMetrics.new(self.num_spec_tokens)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        """Schedule a step as vLLM does, and attach `StepNotes` to it."""
         scheduled = super().schedule(*args, **kwargs)
         admitted = [self.requests[new.req_id] for new in scheduled.scheduled_new_reqs]
-        salts = {each.request_id: each.cache_salt for each in admitted if each.cache_salt}
-        questions = self._adapter_names.take_queries()
-        StepNotes(self._weights_version, questions, salts).attach_to(scheduled)
+        salts = {new.request_id: new.cache_salt for new in admitted if new.cache_salt}
+        queries = self._adapter_digests.take_queries()
+        StepNotes(self._weights_version, queries, salts).attach_to(scheduled)
         return scheduled
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
@@ -90,7 +100,7 @@ class PitonScheduler(RopeScheduler):
     def make_spec_decoding_stats(
         self, spec_decoding_stats: Any, num_draft_tokens: int, *args: Any, **counts: Any
     ) -> Any:
-        """Room for drafts that the runner has left empty is no draft."""
+        """Update the acceptance statistics, unless the runner left all draft slots empty."""
         if not num_draft_tokens:
             return spec_decoding_stats
         return super().make_spec_decoding_stats(
@@ -100,117 +110,112 @@ class PitonScheduler(RopeScheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
-        drafts, void_blocks = {}, set()
+        """Apply a step's output as vLLM does, and act on the further fields of `StepOutput`."""
+        drafts, invalid_blocks = {}, set()
         if isinstance(model_runner_output, StepOutput):
-            void_blocks = self._void_blocks(model_runner_output)
+            invalid_blocks = self._blocks_to_evict(model_runner_output)
             self._follow_weights(model_runner_output)
             self._end_failed(model_runner_output.errors)
             drafts = model_runner_output.drafts
-            if (checked := model_runner_output.num_verified_drafts) is not None:
-                counts = [checked.get(name, 0) for name in model_runner_output.req_ids]
+            if (verified := model_runner_output.num_verified_drafts) is not None:
+                counts = [verified.get(request_id, 0) for request_id in model_runner_output.req_ids]
                 model_runner_output.num_drafted_tokens_per_req = counts
                 model_runner_output.num_verified_tokens_per_req = counts
             if isinstance(self.connector, HiddenStatesConnector):
                 self.connector.collect(model_runner_output.hidden_states)
         transfers = model_runner_output.kv_connector_output
-        if transfers and self._fails_without_cache:
+        if transfers and self._fails_on_kv_load_error:
             self._end_failed_loads(transfers)
         has_errors = bool(self.grammar_compile_error_reqs)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if has_errors:
-            _state_causes(outputs)
-        if void_blocks:
-            self.kv_cache_manager.evict_blocks(void_blocks)
-        for name in list(self.failed_recving_kv_req_ids):
-            self._queue_again(self.requests[name])
-        # Async scheduling makes room for the most. Otherwise vLLM would ask the runner, and with
-        # several stages before it has the token that the drafts follow.
+            _report_errors(outputs)
+        if invalid_blocks:
+            self.kv_cache_manager.evict_blocks(invalid_blocks)
+        for request_id in list(self.failed_recving_kv_req_ids):
+            self._requeue_after_failed_load(self.requests[request_id])
+        # Async scheduling reserves the maximum number of draft slots. Without it, vLLM would ask
+        # the runner for drafts, and under PP before the runner has the token that they follow.
         if drafts and not self.scheduler_config.async_scheduling:
-            running = [each for each in self.running if each.request_id in drafts]
-            names = [each.request_id for each in running]
-            self.update_draft_token_ids(DraftTokenIds(names, [drafts[name] for name in names]))
+            running = [request for request in self.running if request.request_id in drafts]
+            request_ids = [request.request_id for request in running]
+            self.update_draft_token_ids(
+                DraftTokenIds(request_ids, [drafts[request_id] for request_id in request_ids])
+            )
         return outputs
 
     def _end_failed(self, errors: Mapping[str, RequestError]) -> None:
         for request in filter(None, map(self.requests.get, errors)):
-            if not (_drops_output(request) and has_adapter_digest(request)):
+            if not (_is_output_stale(request) and has_adapter_digest(request)):
                 # Despite its name, this ends any request, and sends its client the error.
                 self.grammar_compile_error_reqs[request.request_id] = errors[request.request_id]
 
-    def _void_blocks(self, output: StepOutput) -> set[int]:
-        """The blocks to evict from the prefix cache, with those of steps that are in flight."""
-        blocks = set[int]().union(*output.invalid_blocks.values())
+    def _blocks_to_evict(self, output: StepOutput) -> set[int]:
+        """Return the invalid blocks, and those that steps in flight have added to the requests."""
+        block_ids = set[int]().union(*output.invalid_blocks.values())
         for request_id in output.invalid_blocks.keys() & self.requests.keys():
-            blocks.update(*self.kv_cache_manager.get_block_ids(request_id))
-        return blocks
+            block_ids.update(*self.kv_cache_manager.get_block_ids(request_id))
+        return block_ids
 
     def _follow_weights(self, output: StepOutput) -> None:
-        """Acts on what the runner has said of its weights and its adapters."""
+        """Act on the runner's weights version, skipped requests and LoRA adapter digests."""
         if output.weights_version != self._weights_version:
             self._weights_version = output.weights_version
-            self._forget_all()
+            self._restart_all()
         elif output.skipped:
             self._restart_skipped(output.skipped)
         for request in filter(None, map(self.requests.get, output.adapter_digests)):
             if not (has_adapter_digest(request) or request.is_finished()):
-                self._adapter_names.set_digest(request, output.adapter_digests[request.request_id])
-                # One that has been restarted is computed here, as any preempted request is.
-                for connector in (
-                    () if request.num_preemptions else piton_connectors(self.connector)
-                ):
-                    connector.on_new_request(request)
+                digest = output.adapter_digests[request.request_id]
+                self._adapter_digests.set_digest(request, digest)
+                # A restarted request is computed locally, as any preempted request is.
+                if not request.num_preemptions:
+                    for connector in piton_connectors(self.connector):
+                        connector.on_new_request(request)
 
-    def _forget_all(self) -> None:
-        """Drops every KV cache block and encoder result. Unfinished requests compute them anew."""
-        self._restart(list(self.running))
+    def _restart_all(self) -> None:
+        """Drop every KV cache block and encoder output. Unfinished requests compute them again."""
+        # In reverse, since each preempted request goes to the front of the waiting queue.
+        for request in self.running[::-1]:
+            self._restart(request, drop_stale_output=True)
         for request in self.kv_holding_waiting:
-            self._release(request)
-            request.num_computed_tokens = 0
+            self._restart(request, drop_stale_output=True)
         # `reset_prefix_cache` would give up if a step in flight still held a block.
         self.kv_cache_manager.evict_blocks(set(range(self.kv_cache_config.num_blocks)))
         self.reset_encoder_cache()
 
     def _restart_skipped(self, skipped: Container[str]) -> None:
-        affected = [x for x in self.running if x.request_id in skipped and not _drops_output(x)]
-        self._restart(affected)
-        for request in (each for each in affected if each.lora_request):
-            self._adapter_names.invalidate(request)
+        affected = [x for x in self.running if x.request_id in skipped and not _is_output_stale(x)]
+        for request in reversed(affected):
+            self._restart(request, drop_stale_output=True)
+        for request in (request for request in affected if request.lora_request):
+            self._adapter_digests.invalidate(request)
             for connector in piton_connectors(self.connector):
                 connector.withdraw(request)
 
-    def _restart(self, requests: list[Request]) -> None:
-        """Preempts running requests, and drops the outputs of their steps in flight."""
-        for request in reversed(requests):
-            self.running.remove(request)
-            self._preempt_request(request, time.monotonic(), drop_stale_output=True)
-
-    def _release(self, session: Request) -> None:
-        self._free_request_blocks(session)
-        self.encoder_cache_manager.free(session)
-
     @staticmethod
     def _holds_kv_blocks(request: Request) -> bool:
-        """A pause counts on finding every idle session among those, also one that is released."""
+        """Also true for an idle session without blocks: a pause expects to find every one here."""
         is_idle = request.status == RequestStatus.WAITING_FOR_STREAMING_REQ
         return is_idle or RopeScheduler._holds_kv_blocks(request)
 
     def _handle_stopped_request(self, request: Request) -> bool:
-        """Ends a request, or a turn of one whose input is streamed.
+        """End a request, or one turn of a streaming session.
 
-        A later turn overwrites the keys of the tokens that this one discards, but an SSM state
-        cannot go back. It is ahead if a step in flight has taken in the stop token, and in another
-        block after drafts. The next turn then starts from the prefix cache.
+        The next turn overwrites the KV of the tokens that this turn discards, but an SSM state
+        cannot be rolled back. The state is ahead if a step in flight has consumed the stop token,
+        and in another block after drafts. The next turn then starts from the prefix cache.
         """
         is_ahead = request.num_in_flight_tokens or self.num_spec_tokens
         if not (request.resumable and self.has_mamba_layers and is_ahead):
             return super()._handle_stopped_request(request)
-        self._release(request)
+        self._free_caches(request)
         is_finished = super()._handle_stopped_request(request)
         request.num_computed_tokens = 0
         return is_finished
 
     def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> Any:
-        """A turn scores only its own prompt, also where the earlier turns are computed again."""
+        """Limit prompt logprobs to the new turn, even if the earlier turns are computed again."""
         params = update.sampling_params
         if (
             params
@@ -222,11 +227,11 @@ class PitonScheduler(RopeScheduler):
             )
         return super()._update_request_as_session(session, update)
 
-    def _queue_again(self, request: Request) -> None:
-        """One whose load has failed.
+    def _requeue_after_failed_load(self, request: Request) -> None:
+        """Move a request whose KV load has failed back to the ordinary waiting queue.
 
         vLLM would leave it ahead of the other loads. With a sliding window it needs more blocks
-        than it had, and would wait for theirs, while they wait for it.
+        than it had, so it would wait for their blocks while they wait for it.
         """
         self.kv_holding_waiting.remove_requests([request])
         self._handle_blocked_waiting_request(request)
@@ -239,18 +244,20 @@ class PitonScheduler(RopeScheduler):
             connector.on_preemption(request)
 
     def _end_failed_loads(self, transfers: KVConnectorOutput) -> None:
-        """One rank may give the cause some steps before the last is done."""
+        """Fail the P/D requests whose KV load has ended in an error."""
+        # One rank may report the cause some steps before the last rank has finished.
         self._load_causes = failure_causes(transfers.kv_connector_worker_meta) | self._load_causes
-        for name in transfers.finished_recving or ():
-            cause, request = self._load_causes.pop(name, None), self.requests[name]
+        for request_id in transfers.finished_recving or ():
+            cause, request = self._load_causes.pop(request_id, None), self.requests[request_id]
             if (
                 cause
                 and not request.is_finished()
                 and transfer_params(request).get("do_remote_prefill")
             ):
                 message = f"The prompt's cache did not arrive: {cause}."
-                self.grammar_compile_error_reqs[name] = RequestError("generation_error", message)
+                error = RequestError("generation_error", message)
+                self.grammar_compile_error_reqs[request_id] = error
 
 
 class PitonAsyncScheduler(PitonScheduler, AsyncScheduler):
-    pass
+    """`PitonScheduler` with vLLM's async scheduling, which schedules a step while another runs."""

@@ -53,7 +53,7 @@ def churn(llm, before_step=lambda: None):
     """A seeded run of arrivals, finishes, aborts and preemptions. Returns all that came out."""
     chance, engine, runner = random.Random(0), llm.llm_engine, worker_of(llm).runner
     results, row_counts, live, preempted = {}, set(), [], 0
-    compute = runner.forward.run
+    compute = runner.forward.prepare_inputs
 
     def counting(step):
         row_counts.add(step.rows)
@@ -78,7 +78,7 @@ def churn(llm, before_step=lambda: None):
                 live.remove(output.request_id)
                 preempted += output.metrics.num_preemptions
 
-    runner.forward.run = counting
+    runner.forward.prepare_inputs = counting
     for length in range(1, ROWS + 1):
         add(length, 1)
         while live:

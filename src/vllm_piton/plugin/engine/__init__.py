@@ -1,1 +1,1 @@
-"""The worker and the model runner: vLLM's calls from start-up to shutdown."""
+"""The worker and the model runner, which serve vLLM's calls from start-up to shutdown."""

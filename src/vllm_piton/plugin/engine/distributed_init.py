@@ -1,4 +1,4 @@
-"""Join a worker to the others: vLLM's and Piton's process groups, and its place on the host."""
+"""Distributed start-up: vLLM's process groups, Piton's, and a rank's placement on its host."""
 
 import os
 from copy import copy
@@ -24,9 +24,9 @@ from vllm_piton.settings import ENGINES_ON_HOST
 
 
 class PitonCommunicator(DeviceCommunicatorBase):
-    """Takes the calls that models make on vLLM's tensor-parallel group to Piton's.
+    """Forwards the collectives that model code calls on vLLM's TP group to Piton's `Group`.
 
-    The base class's exchange between experts does nothing, and Piton's experts do their own.
+    The base class's MoE dispatch and combine do nothing. Piton's MoE layers run their own.
     """
 
     group: Group
@@ -40,13 +40,14 @@ class PitonCommunicator(DeviceCommunicatorBase):
         return gathered.view(*x.shape[:-1], -1).movedim(-1, dim)
 
     def gather(self, input_: Tensor, dst: int = 0, dim: int = -1) -> Tensor:
+        """All-gather along `dim`, so every rank gets the result, and not only `dst`."""
         return self.all_gather(input_, dim)
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
         return self.all_reduce(input_.contiguous()).chunk(self.group.size, dim)[self.group.rank]
 
 
-def _has_expert_group() -> bool:
+def _has_ep_group() -> bool:
     try:
         get_ep_group()
     except AssertionError:
@@ -55,39 +56,40 @@ def _has_expert_group() -> bool:
 
 
 def init_vllm_groups(config: VllmConfig, rank: int, local_rank: int, address: str) -> None:
-    """On gloo for any device, since no tensor of a step passes through them."""
-    sizes = config.parallel_config
-    # vLLM makes a group for experts only if the model that is served has some.
+    """Create vLLM's process groups, on gloo for any device: no step's tensors use them."""
+    parallel = config.parallel_config
+    # vLLM creates an EP group only if the config's model is an MoE, but the drafter may be one.
     draft = getattr(config.speculative_config, "draft_model_config", None)
     if draft and draft.is_moe:
         config = copy(config)
         config.model_config = draft
     with set_current_vllm_config(config):
-        init_distributed_environment(sizes.world_size, rank, address, local_rank, "gloo")
-        # The groups of a dense model's engine in this process have none for experts.
-        if config.model_config.is_moe and not _has_expert_group():
+        init_distributed_environment(parallel.world_size, rank, address, local_rank, "gloo")
+        # Groups that a dense model's engine has created in this process lack the EP group.
+        if config.model_config.is_moe and not _has_ep_group():
             destroy_model_parallel()
-        # Without one for a sharded cache, for which its layers would prepare kernels of CUDA's.
+        # No DCP group: with one, vLLM's layers would prepare CUDA kernels.
         ensure_model_parallel_initialized(
-            sizes.tensor_parallel_size,
-            sizes.pipeline_parallel_size,
-            sizes.prefill_context_parallel_size,
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.prefill_context_parallel_size,
         )
 
 
 def local_placement_of(config: VllmConfig, local_rank: int) -> LocalPlacement:
-    """Among the ranks that would compete for the same cores."""
-    sizes, own = config.parallel_config, (Host().identity(), os.sched_getaffinity(0))
-    hosts = world_peers(layout_of(config)).all_gather_object(own)
-    index, count = hosts[: distributed.get_rank()].count(own), hosts.count(own)
-    notes: Any = config.additional_config
-    if (engines := notes.get(ENGINES_ON_HOST, 1)) > 1:
-        index, count = index + count * (sizes.data_parallel_rank_local or 0), count * engines
-    cards = sizes.assigned_physical_gpu_ids
-    return LocalPlacement(index, count, local_rank, cards[local_rank] if cards else None)
+    """Return this rank's index among the ranks that share its CPU cores, and any assigned NPU."""
+    parallel, cpu_set = config.parallel_config, (Host().identity(), os.sched_getaffinity(0))
+    cpu_sets = world_peers(layout_of(config)).all_gather_object(cpu_set)
+    index, count = cpu_sets[: distributed.get_rank()].count(cpu_set), cpu_sets.count(cpu_set)
+    additional: Any = config.additional_config
+    if (num_engines := additional.get(ENGINES_ON_HOST, 1)) > 1:
+        index, count = index + count * (parallel.data_parallel_rank_local or 0), count * num_engines
+    npu_ids = parallel.assigned_physical_gpu_ids
+    return LocalPlacement(index, count, local_rank, npu_ids[local_rank] if npu_ids else None)
 
 
 def init_piton_groups(config: VllmConfig, device: Device) -> Ranks:
+    """Create Piton's process groups, and route vLLM's TP collectives to them."""
     ranks = Ranks(layout_of(config), device)
     if isinstance(communicator := get_tp_group().device_communicator, PitonCommunicator):
         communicator.group = ranks.tp_group

@@ -1,4 +1,4 @@
-"""The worker that is one of several ranks."""
+"""The worker of an engine that has several ranks: TP, PP, DP or context parallelism."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -9,22 +9,23 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_piton.parallel.heartbeat import Heartbeat, abort_rank
-from vllm_piton.plugin.engine.model_runner import Computed
+from vllm_piton.plugin.engine.model_runner import SampleFn
 from vllm_piton.plugin.engine.worker import Output, PitonWorker
 
 
 @contextmanager
-def _or_end() -> Iterator[None]:
+def _abort_on_error() -> Iterator[None]:
     try:
         yield
     except Exception:
         abort_rank("its step has failed, and the others would wait for it")
 
 
-def _failing_last(method: Callable[..., Any]) -> Any:
-    """For calls that fail on all ranks or on none.
+def _raise_on_last_rank_only(method: Callable[..., Any]) -> Any:
+    """Wrap a worker method that fails on all ranks or on none.
 
-    vLLM stops reading at the first failure, and would take the others for the next call's answers.
+    vLLM stops reading replies at the first failure, and would take the remaining ranks' replies for
+    those of the next call.
     """
 
     @wraps(method)
@@ -37,41 +38,50 @@ def _failing_last(method: Callable[..., Any]) -> Any:
 
 
 class PitonDistributedWorker(PitonWorker):
-    """Computes each step as it arrives: vLLM asks only one rank for the output."""
+    """A worker that is one of several ranks.
 
-    _computed: Computed
+    It starts `ModelRunner.step` as soon as the step arrives. `PitonWorker` waits until the output
+    is read, but vLLM reads the output of only one rank.
+    """
+
+    _sample: SampleFn
     _heartbeat: Heartbeat | None = None
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        """Capture the graphs, and then start watching the other ranks' heartbeats."""
         times = super().compile_or_warm_up_model()
         self._heartbeat = Heartbeat(self.ranks)
         return times
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
+        """Run the step up to its logits. Return None if vLLM will call `sample_tokens` next."""
         self._scheduled = scheduler_output
-        with _or_end():
+        with _abort_on_error():
             self._begin_step(bool(scheduler_output.total_num_scheduled_tokens))
-            self._computed = self.runner.compute(scheduler_output)
-        return self._unless_asked_later()
+            self._sample = self.runner.step(scheduler_output)
+        return self._output_unless_sampled_later()
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
-        with _or_end():
-            return self.runner.sample(self._computed, grammar_output)
+        """Finish the step that `execute_model` has started, and return its output."""
+        with _abort_on_error():
+            return self._sample(grammar_output)
 
     def execute_dummy_batch(self) -> None:
-        with _or_end():
+        """Take part in the collectives of other DP ranks' step, with no requests on this rank."""
+        with _abort_on_error():
             self._begin_step(True)
             self.runner.dummy_step()
 
-    add_lora = _failing_last(PitonWorker.add_lora)
-    remove_lora = _failing_last(PitonWorker.remove_lora)
-    pin_lora = _failing_last(PitonWorker.pin_lora)
-    sleep = _failing_last(PitonWorker.sleep)
-    discard = _failing_last(PitonWorker.discard)
-    reload_weights = _failing_last(PitonWorker.reload_weights)
+    add_lora = _raise_on_last_rank_only(PitonWorker.add_lora)
+    remove_lora = _raise_on_last_rank_only(PitonWorker.remove_lora)
+    pin_lora = _raise_on_last_rank_only(PitonWorker.pin_lora)
+    sleep = _raise_on_last_rank_only(PitonWorker.sleep)
+    discard = _raise_on_last_rank_only(PitonWorker.discard)
+    reload_weights = _raise_on_last_rank_only(PitonWorker.reload_weights)
 
     def shutdown(self) -> None:
+        """Stop the heartbeat, and release the last step and everything else that holds memory."""
         if self._heartbeat:
             self._heartbeat.stop()
-        vars(self).pop("_computed", None)
+        vars(self).pop("_sample", None)
         super().shutdown()

@@ -1,7 +1,7 @@
 """Keeps requests from reading KV cache blocks that another request has left wrong or unwritten.
 
-The scheduler offers a request's blocks as a cached prefix as soon as it has scheduled them. It
-hears that the request is void only from that step's output, when it may have planned the next.
+The scheduler puts a request's blocks into the prefix cache as soon as it has scheduled them. It
+learns that they are invalid only from that step's output, when it may have sent the next step.
 """
 
 from collections.abc import Sequence
@@ -13,31 +13,33 @@ from vllm_piton.plugin.forward.request_table import RequestTable
 
 
 class InvalidBlocks:
+    """Tracks the blocks of failed and skipped requests until the scheduler has evicted them."""
+
     def __init__(self, block_sizes: Sequence[int]) -> None:
-        """`block_sizes` has one for each KV cache group."""
+        """`block_sizes` has the block size of each KV cache group."""
         self._block_sizes = block_sizes
-        # Of each void request that the scheduler has not yet preempted or finished.
-        self._blocks: dict[str, set[int]] = {}
+        # By request id, until the scheduler has preempted or finished the request.
+        self._block_ids: dict[str, set[int]] = {}
 
     def skip_readers(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
-        """Skips the step's new requests whose cached prefix has a void block."""
+        """Set `is_skipped` on the step's new requests whose cached prefix has an invalid block."""
         admitted = {new.req_id for new in scheduled.scheduled_new_reqs}
         # In the order of scheduling, so that a block's writer comes before its readers.
         for request in map(requests.__getitem__, scheduled.num_scheduled_tokens):
-            if self._blocks and request.id in admitted:
+            if self._block_ids and request.id in admitted:
                 groups = zip(request.block_ids, self._block_sizes, strict=True)
                 prefix = {
-                    x
-                    for blocks, size in groups
-                    for x in blocks[: request.num_computed_tokens // size]
+                    block_id
+                    for block_ids, block_size in groups
+                    for block_id in block_ids[: request.num_computed_tokens // block_size]
                 }
-                request.is_skipped |= any(prefix & void for void in self._blocks.values())
+                request.is_skipped |= any(prefix & invalid for invalid in self._block_ids.values())
             if request.has_invalid_blocks:
-                # Block 0 stands for any that a request does not have.
-                self._blocks[request.id] = set(chain(*request.block_ids)) - {0}
-            elif self._blocks:
-                self._blocks.pop(request.id, None)
-        # Only now, since a request may have been aborted before the scheduler has heard of it.
+                # Block 0 is the null block, which stands for any that a request does not have.
+                self._block_ids[request.id] = set(chain(*request.block_ids)) - {0}
+            elif self._block_ids:
+                self._block_ids.pop(request.id, None)
+        # Last, since a request may have been aborted before the scheduler learned of its blocks.
         for request_id in chain(scheduled.finished_req_ids, scheduled.preempted_req_ids or ()):
             if request_id not in admitted:
-                self._blocks.pop(request_id, None)
+                self._block_ids.pop(request_id, None)

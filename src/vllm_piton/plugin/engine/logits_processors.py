@@ -1,4 +1,7 @@
-"""Runs users' logits processors, which know a request by its slot in some tables."""
+"""Runs users' custom logits processors (`--logits-processors`) on vLLM's batch interface.
+
+A processor knows a request by its slot in a set of per-request tables, which this module keeps.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,8 +20,8 @@ from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.forward.request_table import RequestTable
 
 
-class _Table:
-    """One array under each of the names that vLLM's own tables answer to."""
+class _StateTensor:
+    """One int32 table, under the three names that vLLM's tables have: `np`, `cpu` and `gpu`."""
 
     def __init__(self, device: torch.device, *shape: int) -> None:
         self.np = np.zeros(shape, np.int32)
@@ -41,42 +44,52 @@ def _fail(request: Request, error: Exception) -> None:
 
 
 class CustomLogitsProcessors:
+    """The engine's custom logits processors. An exception in one fails only its request.
+
+    The object is false if there are no processors.
+    """
+
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
-        slots, model = config.scheduler_config.max_num_seqs, config.model_config
+        num_slots, model = config.scheduler_config.max_num_seqs, config.model_config
         self._state = SimpleNamespace(
             device=device,
-            max_num_reqs=slots,
+            max_num_reqs=num_slots,
             vocab_size=model.get_vocab_size(),
-            all_token_ids=_Table(device, slots, model.max_model_len),
-            prompt_len=_Table(device, slots),
-            prefill_len=_Table(device, slots),
-            total_len=_Table(device, slots),
+            all_token_ids=_StateTensor(device, num_slots, model.max_model_len),
+            prompt_len=_StateTensor(device, num_slots),
+            prefill_len=_StateTensor(device, num_slots),
+            total_len=_StateTensor(device, num_slots),
         )
         self._processors = build_custom_logits_processors(
             config, cast(Any, self._state), False, model.logits_processors or ()
         )
-        self._free = list(range(slots))
+        self._free_slots = list(range(num_slots))
         self._slots: dict[str, int] = {}
-        self._wanted = np.zeros(slots, bool)
+        # By slot: whether any processor applies to the request.
+        self._is_active = np.zeros(num_slots, bool)
 
     def __bool__(self) -> bool:
         return bool(self._processors)
 
     def update(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
+        """Free the slots of finished and preempted requests, and add the step's new requests."""
         arriving = {new.req_id for new in scheduled.scheduled_new_reqs}
         leaving = scheduled.finished_req_ids.union(scheduled.preempted_req_ids or (), arriving)
-        self._free += (self._slots.pop(each) for each in leaving if each in self._slots)
+        self._free_slots += (self._slots.pop(req_id) for req_id in leaving if req_id in self._slots)
         for new in scheduled.scheduled_new_reqs:
             request = requests[new.req_id]
             assert new.sampling_params is not None
-            slot = self._slots[request.id] = self._free.pop()
+            slot = self._slots[request.id] = self._free_slots.pop()
             self._state.prompt_len[slot] = request.num_prompt_tokens
             self._state.prefill_len[slot] = len(request.tokens)
             self._state.total_len[slot] = 0
             self._record_tokens(request)
             try:
-                answers = [each.add_request(slot, new.sampling_params) for each in self._processors]
-                self._wanted[slot] = any(answers)
+                applies = [
+                    processor.add_request(slot, new.sampling_params)
+                    for processor in self._processors
+                ]
+                self._is_active[slot] = any(applies)
             except Exception as error:
                 _fail(request, error)
         try:
@@ -87,56 +100,55 @@ class CustomLogitsProcessors:
                 _fail(requests[request_id], error)
 
     def __call__(self, logits: torch.Tensor, step: Step) -> None:
+        """Apply the processors to `logits` [num_sample_points, vocab_size], in place."""
         spans = [span for span in step.spans if span.sample_indices]
-        if not any(self._wanted[self._slots[span.request.id]] for span in spans):
+        if not any(self._is_active[self._slots[span.request.id]] for span in spans):
             return
         for span in spans:
             self._record_tokens(span.request)
         try:
             self._apply(logits, spans)
         except Exception:
-            # Only the requests that fail by themselves are to blame.
+            # Fail only the requests that also raise when they are processed alone.
             for span in spans:
-                self._apply_alone(
-                    logits[span.sample_indices.start : span.sample_indices.stop], span
-                )
+                self._apply_one(logits[span.sample_indices.start : span.sample_indices.stop], span)
 
-    def _apply_alone(self, logits: torch.Tensor, span: Span) -> None:
-        """Without its drafts, which may never become its text."""
+    def _apply_one(self, logits: torch.Tensor, span: Span) -> None:
+        """Process one request without its drafts, which may never become part of its output."""
         logits[1:] = -torch.inf
-        own = span.tokens[: len(span.tokens) + 1 - len(span.sample_indices)]
+        tokens = span.tokens[: len(span.tokens) + 1 - len(span.sample_indices)]
         try:
             self._apply(
-                logits[:1], [span._replace(tokens=own, sample_indices=span.sample_indices[:1])]
+                logits[:1], [span._replace(tokens=tokens, sample_indices=span.sample_indices[:1])]
             )
         except Exception as error:
             _fail(span.request, error)
 
     def _record_tokens(self, request: Request) -> None:
         slot = self._slots[request.id]
-        known, total = self._state.total_len.np[slot], len(request.tokens)
-        self._state.all_token_ids[slot, known:total] = request.tokens[known:]
+        num_recorded, total = self._state.total_len.np[slot], len(request.tokens)
+        self._state.all_token_ids[slot, num_recorded:total] = request.tokens[num_recorded:]
         self._state.total_len[slot] = total
 
     def _apply(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
-        """Leaves the logits as they were if a processor raises."""
+        """Run all processors. If one raises, `logits` stays unchanged."""
         slots = np.array([self._slots[span.request.id] for span in spans], np.int32)
         counts = [len(span.sample_indices) for span in spans]
-        ends = [span.first_position + len(span.tokens) for span in spans]
-        rows = [
-            (nth, span.tokens[nth - count], end + nth - count)
-            for span, count, end in zip(spans, counts, ends, strict=True)
-            for nth in range(count)
+        seq_lens = [span.first_position + len(span.tokens) for span in spans]
+        records = [
+            (i, span.tokens[i - count], seq_len + i - count)
+            for span, count, seq_len in zip(spans, counts, seq_lens, strict=True)
+            for i in range(count)
         ]
-        nths, tokens, positions = logits.new_tensor(rows, dtype=torch.int64).T
+        local_positions, tokens, positions = logits.new_tensor(records, dtype=torch.int64).T
         context = LogitsContext(
             expanded_idx_mapping=logits.new_tensor(slots.repeat(counts), dtype=torch.int32),
             idx_mapping=logits.new_tensor(slots, dtype=torch.int32),
             idx_mapping_np=slots,
-            expanded_local_pos=nths.int(),
+            expanded_local_pos=local_positions.int(),
             input_ids=tokens.int(),
             pos=positions.contiguous(),
-            seq_lens_upper_bound_np=np.array(ends, np.int32),
+            seq_lens_upper_bound_np=np.array(seq_lens, np.int32),
         )
         processed = logits.clone()
         for processor in self._processors:

@@ -1,8 +1,9 @@
-"""From the scheduler's output to sampled tokens."""
+"""The model runner. `ModelRunner.step` takes the scheduler's output to sampled tokens."""
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from vllm_piton.plugin.engine.load_models import LoadedModels
 from vllm_piton.plugin.engine.logits_processors import CustomLogitsProcessors
 from vllm_piton.plugin.engine.outputs import add_adapter_digests, add_spec_decode, step_output
 from vllm_piton.plugin.forward.forward import Forward, buffer_limits_of
-from vllm_piton.plugin.forward.model_call import max_num_logits
+from vllm_piton.plugin.forward.model_call import is_pooling, max_num_logits
 from vllm_piton.plugin.forward.pooling import PoolingRunner
 from vllm_piton.plugin.forward.request_table import RequestTable
 from vllm_piton.plugin.kv_connector.config import is_kv_producer, uses_kv_transfer
@@ -40,44 +41,35 @@ from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.logprobs import prompt_logprobs_chunks, record_prompt_logprobs
 from vllm_piton.sampling.sampler import Sampler, SamplerOutput
 
-
-class Computed(NamedTuple):
-    """A step that has its logits, and waits for its grammars."""
-
-    scheduled: SchedulerOutput
-    step: Step
-    # None if the scheduler has sent no tokens.
-    states: HiddenStates | None
-    logits: torch.Tensor | None
-    seconds: float
-    adapter_digests: dict[str, str | Failure]
+# The end of a step: takes the structured-output bitmasks, samples, and returns the step's output.
+SampleFn = Callable[[GrammarOutput | None], StepOutput]
 
 
 class ModelRunner:
+    """Runs the steps of one rank. Owns the KV cache, the request table and the captured graphs."""
+
     def __init__(
         self,
         config: VllmConfig,
         device: Device,
         models: LoadedModels,
-        plan: KVCacheConfig,
-        adapters: LoRAManager | None,
+        kv_cache_config: KVCacheConfig,
+        lora_manager: LoRAManager | None,
     ) -> None:
-        partition, engine = models.target.parallel, models.target.parallel.ranks.engine_peers
-        self._config, self.device, self.kv_cache_config, self._adapters = (
-            config,
-            device,
-            plan,
-            adapters,
-        )
-        self.kv_cache = kv_cache.allocate(config, plan, device)
-        limits = buffer_limits_of(config, device, partition)
-        self._ring_caches = allocate_ring_caches(config, device, partition.context_parallel, limits)
-        self.requests = RequestTable(config.model_config, _spare_bytes(engine))
+        parallel, ranks = models.target.parallel, models.target.parallel.ranks
+        self._config, self.device, self._lora_manager = config, device, lora_manager
+        self.kv_cache_config = kv_cache_config
+        self.kv_cache = kv_cache.allocate(config, kv_cache_config, device)
+        limits = buffer_limits_of(config, device, parallel)
+        self._ring_caches = allocate_ring_caches(config, device, parallel.context_parallel, limits)
+        self.requests = RequestTable(config.model_config, _free_host_bytes(ranks.engine_peers))
         self.logits_processors = CustomLogitsProcessors(config, device.torch_device)
-        self.sampler = _sampler(config, self.logits_processors)
-        self._relay = TokenRelay(partition.ranks)
-        self._void_blocks = InvalidBlocks([group.block_size for group in plan.kv_cache_groups])
-        # How many reloads there have been.
+        self.sampler = _make_sampler(config, self.logits_processors)
+        self._relay = TokenRelay(ranks)
+        self._invalid_blocks = InvalidBlocks(
+            [group.block_size for group in kv_cache_config.kv_cache_groups]
+        )
+        # How many times the weights have been reloaded.
         self.weights_version = 0
         # While there are no weights, every request fails with this.
         self.refusal: Failure | None = None
@@ -86,102 +78,112 @@ class ModelRunner:
         if uses_kv_transfer(config):
             assert models.fingerprint, "a KV connector has the models hashed"
             self.kv_transfer = KVConnectorDriver(
-                config, device, plan, models.target, models.fingerprint
+                config, device, kv_cache_config, models.target, models.fingerprint
             )
 
     def bind_models(self, models: LoadedModels) -> None:
-        """Starts on these models, without plans. The cache and the requests stay."""
-        config, device, plan, target = (
-            self._config,
-            self.device,
-            self.kv_cache_config,
-            models.target,
-        )
+        """Switch to `models`, with no graphs captured. The KV cache and the requests stay."""
+        config, device, target = self._config, self.device, models.target
         kv_cache.bind(config, self.kv_cache, self._ring_caches, is_kv_producer(config))
-        self.forward = Forward(config, device, target.call, plan, target.parallel)
+        self.forward = Forward(config, device, target.call, self.kv_cache_config, target.parallel)
         self.eplb = target.parallel.eplb
         self.encoder = models.encoder
-        ranks = target.parallel.ranks
-        self.pooling = (
-            None
-            if target.call.max_num_logits or not ranks.is_last_stage
-            else PoolingRunner(target.model)
-        )
+        self.pooling = None
+        if is_pooling(config) and target.parallel.ranks.is_last_stage:
+            self.pooling = PoolingRunner(target.model)
         self.spec_decode = None
         if config.speculative_config:
             self.spec_decode = SpecDecodeDriver(
-                config, device, target, models.drafter, plan, self.sampler, self._relay
+                config,
+                device,
+                target,
+                models.drafter,
+                self.kv_cache_config,
+                self.sampler,
+                self._relay,
             )
 
-    def step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> StepOutput:
-        return self.sample(self.compute(scheduled), grammar)
-
     @torch.inference_mode()
-    def compute(self, scheduled: SchedulerOutput) -> Computed:
-        self._relay.commit_received(scheduled.num_scheduled_tokens)
-        if (states_feed := self.forward.layer_metadata.ssm) and states_feed.pending_request_ids:
-            self._relay.commit_received(states_feed.pending_request_ids)
-            self.kv_cache.copy_blocks(states_feed.take_block_copies())
-        notes = StepNotes.of(scheduled)
-        digests = self._adapters.digests(notes.adapters_to_name) if self._adapters else {}
-        self._update(scheduled, notes)
-        if self.kv_transfer:
-            self.kv_transfer.begin_step(scheduled, self.requests)
-        began, step = time.perf_counter(), self.requests.make_step(scheduled)
-        runs = scheduled.total_num_scheduled_tokens and not self.refusal
-        states, logits = self._run(step) if runs else (None, None)
+    def step(self, scheduled: SchedulerOutput) -> SampleFn:
+        """Run one step: update requests, prepare inputs, forward, compute logits, sample.
+
+        Every rank of every engine runs this. vLLM sends the grammar bitmasks in a later call, so
+        sampling is returned as a function. Call that function once, before the next step.
+        """
+        adapter_digests = self._update_requests(scheduled)
+        started, step = time.perf_counter(), self.requests.make_step(scheduled)
+        hidden_states = logits = None
+        if scheduled.total_num_scheduled_tokens and not self.refusal:
+            with self._forward_kernels():
+                if self.eplb:
+                    self.eplb.step()
+                inputs = self.forward.prepare_inputs(step)
+                hidden_states = self.forward.run(inputs)
+                logits = self._compute_logits(step, hidden_states)
         step.advance_prefills()
         if not self._relay.is_sampler:
             self._relay.expect_tokens(step)
-        return Computed(scheduled, step, states, logits, time.perf_counter() - began, digests)
+        forward_seconds = time.perf_counter() - started
 
-    @torch.inference_mode()
-    def sample(self, computed: Computed, grammar: GrammarOutput | None) -> StepOutput:
-        (scheduled, step, states, logits, seconds, digests), began = computed, time.perf_counter()
-        requests, drawn, new_tokens = [], SamplerOutput([], {}), {}
-        with ops.use_kernels(self.device.kernels):
-            if self._relay.is_sampler:
-                if logits is not None:
-                    drawn = self.sampler.sample(logits, step, _masks(grammar))
-                self._relay.send_tokens(step, drawn.tokens)
-                requests = [self.requests[each] for each in scheduled.num_scheduled_tokens]
-                new_tokens = step.commit(drawn.tokens)
-            pooled = self.pooling.pool(step, states) if self.pooling and states else {}
-            output = step_output(requests, new_tokens, drawn.logprobs, pooled)
-            output.weights_version = self.weights_version
-            add_adapter_digests(output, digests)
-            if self.spec_decode and states:
-                seconds += time.perf_counter() - began
-                self.spec_decode.propose(scheduled, step, states, new_tokens, seconds)
-                add_spec_decode(output, step)
-        if self.kv_transfer:
-            output.kv_connector_output = self.kv_transfer.end_step(scheduled)
-        return output
+        def sample(grammar: GrammarOutput | None) -> StepOutput:
+            resumed = time.perf_counter()
+            with torch.inference_mode():
+                with ops.use_kernels(self.device.kernels):
+                    sampled, new_tokens = self._sample(step, logits, grammar)
+                    output = self._make_output(scheduled, step, hidden_states, sampled, new_tokens)
+                    add_adapter_digests(output, adapter_digests)
+                    if self.spec_decode and hidden_states:
+                        elapsed = forward_seconds + time.perf_counter() - resumed
+                        self.spec_decode.propose(
+                            scheduled, step, hidden_states, new_tokens, elapsed
+                        )
+                        add_spec_decode(output, step)
+                if self.kv_transfer:
+                    output.kv_connector_output = self.kv_transfer.end_step(scheduled)
+            return output
+
+        return sample
 
     @torch.inference_mode()
     def dummy_step(self) -> None:
-        """Makes the collectives of a step, for the data-parallel ranks that have one."""
+        """Run a step without requests, so that busy DP ranks find this one in their collectives."""
         if self.refusal:
             return
-        states, _ = self._run(Step(()))
+        step = Step(())
+        with self._forward_kernels():
+            if self.eplb:
+                self.eplb.step()
+            hidden_states = self.forward.run(self.forward.prepare_inputs(step))
+            self._compute_logits(step, hidden_states)
         if self.spec_decode:
             with ops.use_kernels(self.device.kernels):
-                self.spec_decode.dummy_step(states)
+                self.spec_decode.dummy_step(hidden_states)
 
     @torch.inference_mode()
     def probe(self) -> None:
-        """Computes one row that leaves no trace."""
+        """Compute one dummy token and its logits, with no KV write: the warm-up or health check."""
         with ops.use_kernels(self.device.kernels):
-            self.forward.run(Step(()))
-            if head := self.forward.lm_head:
-                head.last_logits([0])
+            hidden_states = self.forward.run(self.forward.prepare_inputs(Step(())))
+            if lm_head := self.forward.lm_head:
+                lm_head.final_logits(hidden_states.select([0]))
 
-    def _update(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:
+    def _update_requests(self, scheduled: SchedulerOutput) -> dict[str, str | Failure]:
+        """Bring the requests and the KV cache up to date with the scheduler.
+
+        Returns the LoRA adapter digests that the scheduler has asked for, by request id.
+        """
+        self._relay.commit_received(scheduled.num_scheduled_tokens)
+        if (ssm := self.forward.layer_metadata.ssm) and ssm.pending_request_ids:
+            self._relay.commit_received(ssm.pending_request_ids)
+            self.kv_cache.copy_blocks(ssm.take_block_copies())
+        notes = StepNotes.of(scheduled)
+        digests = self._lora_manager.digests(notes.adapters_to_name) if self._lora_manager else {}
+
         finished = self.requests.update(scheduled)
         if self.spec_decode:
-            self.spec_decode.remember(finished)
-        self._admit(scheduled, notes)
-        # The scheduler then starts afresh, with all its requests and caches.
+            self.spec_decode.add_finished(finished)
+        self._admit_new_requests(scheduled, notes)
+        # The output tells the scheduler, which then restarts its requests and drops its caches.
         if is_outdated := notes.weights_version != self.weights_version or bool(self.refusal):
             for request in map(self.requests.__getitem__, scheduled.num_scheduled_tokens):
                 request.is_skipped, request.failure = True, self.refusal
@@ -194,59 +196,101 @@ class ModelRunner:
             if self._relay.is_sampler:
                 self.logits_processors.update(scheduled, self.requests)
             self._relay.share_failures(
-                [self.requests[r.req_id] for r in scheduled.scheduled_new_reqs]
+                [self.requests[new.req_id] for new in scheduled.scheduled_new_reqs]
             )
-        self._void_blocks.skip_readers(scheduled, self.requests)
+
+        self._invalid_blocks.skip_readers(scheduled, self.requests)
         self.kv_cache.zero_blocks(scheduled.new_block_ids_to_zero or ())
         self.kv_cache.copy_blocks(scheduled.kv_cache_block_copies or ())
+        if self.kv_transfer:
+            self.kv_transfer.begin_step(scheduled, self.requests)
+        return digests
 
-    def _admit(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:
+    def _admit_new_requests(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:
         for request in (self.requests[new.req_id] for new in scheduled.scheduled_new_reqs):
             digest = request.lora_request and request.lora_request.digest
-            request.draft_scope = _scope(
-                notes.cache_salts.get(request.id), digest, self.weights_version
-            )
-            for part in filter(None, (self._adapters, self.encoder, self.pooling)):
-                part.admit(request)  # type: ignore[attr-defined]
+            salt = notes.cache_salts.get(request.id)
+            request.draft_scope = _hash64(salt, digest, self.weights_version)
+            for feature in filter(None, (self._lora_manager, self.encoder, self.pooling)):
+                feature.admit(request)  # type: ignore[attr-defined]
 
-    def _run(self, step: Step) -> tuple[HiddenStates, torch.Tensor | None]:
-        """Also returns the logits of its draws."""
-        with ops.use_kernels(self.kv_transfer.kernels if self.kv_transfer else self.device.kernels):
-            if self.eplb:
-                self.eplb.step()
-            states = self.forward.run(step)
-            if not (head := self.forward.lm_head):
-                return states, None
-            for span in step.spans:
-                for rows in prompt_logprobs_chunks(span):
-                    logits = head.logits(rows)
-                    if self._relay.is_sampler:
-                        record_prompt_logprobs(span, rows, self.sampler.to_logprobs(logits))
-            return states, head.last_logits([draw.token_index for draw in step.sample_points])
+    def _forward_kernels(self) -> AbstractContextManager[Any]:
+        """Use the device's kernels, and let any KV connector hear of each layer's KV write."""
+        kernels = self.kv_transfer.kernels if self.kv_transfer else self.device.kernels
+        return ops.use_kernels(kernels)
+
+    def _compute_logits(self, step: Step, hidden_states: HiddenStates) -> torch.Tensor | None:
+        """Record prompt logprobs, and return the logits [num_sample_points, vocab_size].
+
+        Returns None if the step samples nothing, or if this rank has no `lm_head`.
+        """
+        if not (lm_head := self.forward.lm_head):
+            return None
+        for span in step.spans:
+            for chunk in prompt_logprobs_chunks(span):
+                logits = lm_head.logits(hidden_states.select(chunk))
+                if self._relay.is_sampler:
+                    record_prompt_logprobs(span, chunk, self.sampler.to_logprobs(logits))
+        indices = [point.token_index for point in step.sample_points]
+        return lm_head.final_logits(hidden_states.select(indices))
+
+    def _sample(
+        self, step: Step, logits: torch.Tensor | None, grammar: GrammarOutput | None
+    ) -> tuple[SamplerOutput, dict[str, list[int]]]:
+        """Sample, broadcast the tokens, and commit them. Also returns each request's new tokens.
+
+        Only one rank samples. The others return nothing here, and commit in a later step.
+        """
+        sampled = SamplerOutput([], {})
+        if not self._relay.is_sampler:
+            return sampled, {}
+        if logits is not None:
+            sampled = self.sampler.sample(logits, step, _bitmasks_by_request(grammar))
+        self._relay.send_tokens(step, sampled.tokens)
+        return sampled, step.commit(sampled.tokens)
+
+    def _make_output(
+        self,
+        scheduled: SchedulerOutput,
+        step: Step,
+        hidden_states: HiddenStates | None,
+        sampled: SamplerOutput,
+        new_tokens: dict[str, list[int]],
+    ) -> StepOutput:
+        """Run the pooler, if the model has one, and collect the results for the scheduler."""
+        request_ids = scheduled.num_scheduled_tokens if self._relay.is_sampler else ()
+        requests = [self.requests[request_id] for request_id in request_ids]
+        pooled = self.pooling.pool(step, hidden_states) if self.pooling and hidden_states else {}
+        output = step_output(requests, new_tokens, sampled.logprobs, pooled)
+        output.weights_version = self.weights_version
+        return output
 
 
-def _spare_bytes(engine: Peers) -> Callable[[], int]:
-    """Of the host's memory. Ranks must refuse the same requests, so they keep one figure."""
-    if not engine:
+def _free_host_bytes(engine_peers: Peers) -> Callable[[], int]:
+    """Return a function that gives the host's available memory.
+
+    All ranks must refuse the same requests, so several ranks agree on one figure at start-up.
+    """
+    if not engine_peers:
         return lambda: Host().memory().available
-    least = min(engine.all_gather_object(Host().memory().available))
-    return lambda: least
+    min_available = min(engine_peers.all_gather_object(Host().memory().available))
+    return lambda: min_available
 
 
-def _scope(*parts: object) -> int:
-    """A 64-bit hash, for which a client cannot find another salt."""
+def _hash64(*parts: object) -> int:
+    """Return a cryptographic 64-bit hash, so that a client cannot find a colliding salt."""
     return int.from_bytes(blake3(ascii(parts).encode()).digest(8), signed=True)
 
 
-def _masks(grammar: GrammarOutput | None) -> dict[str, np.ndarray]:
-    """vLLM gives every request the same number of rows."""
+def _bitmasks_by_request(grammar: GrammarOutput | None) -> dict[str, np.ndarray]:
     if grammar is None:
         return {}
-    ids = grammar.structured_output_request_ids
-    return dict(zip(ids, np.split(grammar.grammar_bitmask, len(ids)), strict=True))
+    request_ids = grammar.structured_output_request_ids
+    # vLLM gives every request the same number of rows.
+    return dict(zip(request_ids, np.split(grammar.grammar_bitmask, len(request_ids)), strict=True))
 
 
-def _sampler(config: VllmConfig, processors: CustomLogitsProcessors) -> Sampler:
+def _make_sampler(config: VllmConfig, processors: CustomLogitsProcessors) -> Sampler:
     thinking = None
     if (reasoning := config.reasoning_config) and reasoning.enabled:
         thinking = ThinkingMarkers(
@@ -255,7 +299,7 @@ def _sampler(config: VllmConfig, processors: CustomLogitsProcessors) -> Sampler:
             reasoning.reasoning_end_token_ids or (),
         )
     return Sampler(
-        SamplingTensors(max(1, max_num_logits(config))),
+        SamplingTensors(max_num_logits(config)),
         returns_processed=config.model_config.logprobs_mode.startswith("processed"),
         returns_logits=config.model_config.logprobs_mode.endswith("logits"),
         masked_tokens=config.model_config.masked_token_ids or [],

@@ -1,4 +1,4 @@
-"""vLLM's torch profiler, around a worker's steps."""
+"""Runs vLLM's torch profiler (`--profiler-config`) around a worker's steps."""
 
 from typing import Any
 
@@ -8,23 +8,29 @@ from vllm.profiler.wrapper import WorkerProfiler, create_worker_profiler
 
 
 class StepProfiler:
+    """One rank's torch profiler, which is created when profiling first starts."""
+
     def __init__(self, config: VllmConfig, rank: int, local_rank: int) -> None:
         self._config, self._rank, self._local_rank = config.profiler_config, rank, local_rank
         self._profiler: WorkerProfiler | None = None
 
     def switch(
         self,
-        on: bool,
+        start: bool,
         prefix: str | None,
         profiler_kwargs: dict[str, Any] | None = None,
         **schedule: int,
     ) -> None:
+        """Start or stop profiling. `prefix` begins the trace's file name.
+
+        `schedule` has vLLM's `delay_iterations` and `max_iterations`.
+        """
         if self._config.profiler != "torch":
             raise RuntimeError(
                 "Profiling is off. Start the engine with --profiler-config.profiler=torch and "
                 "--profiler-config.torch_profiler_dir=FOLDER."
             )
-        if on:
+        if start:
             validate_profile_prefix(prefix)
             name = "_".join(filter(None, (prefix, f"rank{self._rank}")))
             self._profiler = self._profiler or create_worker_profiler(
@@ -37,9 +43,11 @@ class StepProfiler:
             self._profiler.stop()
 
     def step(self) -> None:
+        """Tell the profiler, if there is one, that a step begins."""
         if self._profiler:
             self._profiler.step()
 
     def shutdown(self) -> None:
+        """Shut the profiler down, if there is one."""
         if self._profiler:
             self._profiler.shutdown()

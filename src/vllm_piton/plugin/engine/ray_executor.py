@@ -1,4 +1,4 @@
-"""vLLM's executor on Ray, also for ranks that take cores and no accelerator."""
+"""vLLM's Ray executor, adapted for ranks that need CPUs and no accelerator."""
 
 import os
 from typing import Any
@@ -12,10 +12,13 @@ from vllm_piton.plugin.compat.device_choice import ON_RAY_WORKER
 
 
 class RayExecutor(RayExecutorV2):
-    def shutdown(self) -> None:
-        """The server notices an engine on Ray that dies, but not one that raises.
+    """vLLM's Ray executor, with a failed DP engine made visible to the API server."""
 
-        This can go once vLLM's `monitor_engine_liveness` catches both.
+    def shutdown(self) -> None:
+        """Shut down, or exit the process if a DP engine on Ray has failed.
+
+        The API server notices such an engine when it dies, but not when it raises. This override
+        can go once vLLM's `monitor_engine_liveness` catches both.
         """
         if vars(self).get("is_failed") and self.parallel_config.data_parallel_backend == "ray":
             os._exit(1)
@@ -23,25 +26,25 @@ class RayExecutor(RayExecutorV2):
 
 
 class CpuRayExecutor(RayExecutor):
-    """Spreads the ranks over the cluster's hosts. Those of a host then share all its cores."""
+    """Spreads CPU ranks over a Ray cluster's hosts. The ranks of one host share all its cores."""
 
     def _init_executor(self) -> None:
-        sizes = self.parallel_config
+        parallel = self.parallel_config
         if not ray.is_initialized():
-            init_ray(runtime_env=sizes.ray_runtime_env)
-        if not (sizes.placement_group or ray.util.get_current_placement_group()):
-            if (cores := ray.cluster_resources().get("CPU", 0)) < sizes.world_size:
+            init_ray(runtime_env=parallel.ray_runtime_env)
+        if not (parallel.placement_group or ray.util.get_current_placement_group()):
+            if (num_cpus := ray.cluster_resources().get("CPU", 0)) < parallel.world_size:
                 raise StartupError(
-                    f"{sizes.world_size} ranks need as many of Ray's CPUs, but its cluster has "
-                    f"{cores:g}. Start more nodes first."
+                    f"{parallel.world_size} ranks need one Ray CPU each, but the cluster has "
+                    f"{num_cpus:g}. Start more nodes first."
                 )
-            sizes.placement_group = ray.util.placement_group(
-                [{"CPU": 1}] * sizes.world_size, strategy="SPREAD"
+            parallel.placement_group = ray.util.placement_group(
+                [{"CPU": 1}] * parallel.world_size, strategy="SPREAD"
             )
-            ray.get(sizes.placement_group.ready())
-        elif sizes.data_parallel_backend == "ray":
-            # Its last bundle is the engine's own core, which vLLM would take for one more rank.
-            os.environ["VLLM_RAY_BUNDLE_INDICES"] = ",".join(map(str, range(sizes.world_size)))
+            ray.get(parallel.placement_group.ready())
+        elif parallel.data_parallel_backend == "ray":
+            # The last bundle is the engine process's CPU, which vLLM would give to one more rank.
+            os.environ["VLLM_RAY_BUNDLE_INDICES"] = ",".join(map(str, range(parallel.world_size)))
         super()._init_executor()
 
     @staticmethod

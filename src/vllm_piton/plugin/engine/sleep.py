@@ -1,4 +1,4 @@
-"""Gives an engine's memory back between two uses, as trainers want it."""
+"""Sleep mode and weight reloading, for RL trainers that share an engine's memory."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -19,48 +19,60 @@ WEIGHTS, KV_CACHE = "weights", "kv_cache"
 
 
 class SleepState:
-    def __init__(self, device: Device, engine: Peers) -> None:
-        self._device, self._engine = device, engine
+    """Frees and restores the memory of one rank's weights and KV cache."""
+
+    def __init__(self, device: Device, peers: Peers) -> None:
+        self._device, self._peers = device, peers
         self._restorers: dict[str, Callable[[], None]] = {}
-        # After level 2, until new ones are loaded.
+        # True from a level 2 sleep until new weights are loaded.
         self.lacks_weights = False
 
     @property
     def tags(self) -> set[str]:
-        """Of the parts that are away."""
+        """The parts that are asleep: "weights", "kv_cache", both or neither."""
         return set(self._restorers)
 
-    def begin(self, level: int, weights: Iterable[Tensor], cache: Iterable[Tensor]) -> None:
-        """The weights come first, since keeping them may fail."""
+    def begin(self, level: int, weights: Iterable[Tensor], kv_cache: Iterable[Tensor]) -> None:
+        """Free the weights and the KV cache. Level 1 saves the weights, and level 2 drops them.
+
+        If any rank fails to save its weights, all ranks stay awake and raise.
+        """
+        # The weights come first, since saving a copy of them may fail.
         if WEIGHTS not in self.tags and not self.lacks_weights:
             folder = None if level > 1 else Path(envs.VLLM_CACHE_ROOT, "piton")
             release = partial(self._device.memory.release, weights, folder)
-            restore = self._engine.all_or_none(release, undo=lambda restore: restore())
+            restore = self._peers.all_or_none(release, undo=lambda restore: restore())
             self.lacks_weights = not folder
             self._restorers[WEIGHTS] = (lambda: None) if self.lacks_weights else restore
-        self.drop_kv_cache(cache)
+        self.drop_kv_cache(kv_cache)
 
-    def drop_kv_cache(self, cache: Iterable[Tensor]) -> None:
+    def drop_kv_cache(self, kv_cache: Iterable[Tensor]) -> None:
+        """Free the memory of the `kv_cache` tensors, and lose their content."""
         if KV_CACHE not in self.tags:
-            self._restorers[KV_CACHE] = self._device.memory.release(cache, None)
+            self._restorers[KV_CACHE] = self._device.memory.release(kv_cache, None)
 
     def end(self, tags: Iterable[str] | None) -> None:
+        """Allocate the sleeping parts that `tags` names, or all of them if `tags` is None."""
         for tag in self.tags.intersection(self.tags if tags is None else tags):
             self._restorers.pop(tag)()
 
     def note_new_weights(self) -> None:
+        """Record that new weights have been loaded, so that the old ones are not restored."""
         self._restorers.pop(WEIGHTS, None)
         self.lacks_weights = False
 
 
 def unchanged_checkpoint(models: LoadedModels, model: ModelConfig) -> str | None:
-    """The `weights_path` that gives these models' weights again. Raises ValueError if none does."""
+    """Return the `weights_path` that loads the same weights again, or None for the model's own.
+
+    Raises ValueError if the weights were given as tensors, or if their files have changed.
+    """
     if models.checkpoint_files is None:
         raise ValueError("they were given as tensors")
     files = models.checkpoint_files.files
     if changed := next(filter(models.checkpoint_files.has_changed, files), None):
         raise ValueError(f"{changed} has changed")
-    # A name on a hub may have a newer revision by now.
+    # A model name on the Hub may have a newer revision by now.
     return str(files[0].parent) if files and not Path(model.model).is_dir() else None
 
 
@@ -72,25 +84,28 @@ def reload_models(
     path: str | None,
     is_checkpoint_format: bool,
 ) -> LoadedModels:
-    """If that fails, the models that there were go on."""
+    """Load the models again, from `tensors` or `path`. On failure the old models stay usable."""
     model = config.model_config
     if not is_checkpoint_format or (tensors is not None and quant_format_of(model)):
         raise ValueError(
-            "Piton takes weights in float, named as in their checkpoint. For a quantized one, give "
-            "weights_path."
+            "reload_weights takes float tensors with their checkpoint's names "
+            "(is_checkpoint_format=True). For a quantized checkpoint, pass weights_path."
         )
     if uses_kv_transfer(config):
-        raise ValueError("Other servers would keep caches of the old weights. Restart this one.")
+        raise ValueError(
+            "reload_weights cannot be used with --kv-transfer-config: other servers would keep KV "
+            "cache of the old weights. Restart this server with the new weights."
+        )
     if path and Path(path).is_absolute() and not Path(path).is_dir():
         raise ValueError(f"weights_path is {path!r}, but there is no such folder.")
     layers = config.compilation_config.static_forward_context
-    earlier, folder = dict(layers), model.model
+    old_layers, old_path = dict(layers), model.model
     layers.clear()
-    model.model = path or folder
+    model.model = path or old_path
     try:
         return load_models(config, device, ranks, tensors, ranks.engine_peers)
     except Exception:
-        model.model = folder
+        model.model = old_path
         layers.clear()
-        layers.update(earlier)
+        layers.update(old_layers)
         raise

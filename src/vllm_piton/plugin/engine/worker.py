@@ -1,4 +1,4 @@
-"""The worker: vLLM's calls from start-up to shutdown."""
+"""The worker: serves vLLM's calls, from device start-up and model loading to shutdown."""
 
 import gc
 import time
@@ -38,38 +38,48 @@ from vllm_piton.plugin.engine.load_models import LoadedModels, load_models
 from vllm_piton.plugin.engine.model_runner import ModelRunner
 from vllm_piton.plugin.engine.profiler import StepProfiler
 from vllm_piton.plugin.engine.sleep import KV_CACHE, SleepState, reload_models, unchanged_checkpoint
+from vllm_piton.plugin.forward.model_call import is_pooling
 from vllm_piton.plugin.forward.pooling import supported_pooling_tasks
 from vllm_piton.plugin.lora.manager import LoRAManager
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
-_HOLDING_MEMORY = "runner", "graphs", "models", "partition", "model", "ranks", "hardware", "_sleep"
+# The worker's attributes that keep weights, graphs or the KV cache alive.
+_MEMORY_HOLDERS = "runner", "graphs", "models", "parallel", "model", "ranks", "hardware", "_sleep"
 
 
 class DeferredStep(AsyncModelRunnerOutput):
-    """A step that is computed when the engine asks for its output, which it does in order.
+    """A step that runs when the engine reads its output. The engine reads outputs in order.
 
-    With async scheduling, the engine hands over the next step before it reads this one's tokens.
-    Computing a step on arrival would hold each token back for the whole of the following step.
+    With async scheduling, the engine submits the next step before it reads this step's tokens.
+    Running a step on arrival would delay each token by the whole of the following step.
     """
 
     def __init__(self, compute: Callable[[], ModelRunnerOutput]) -> None:
         self._compute = compute
 
     def get_output(self) -> ModelRunnerOutput:
+        """Run the step, and return its output."""
         return self._compute()
 
     def get_kv_connector_output(self) -> None:
-        return None
+        """Return None: the KV connector's output is part of `get_output`'s result."""
+        return
 
 
 class PitonWorker(WorkerBase):
+    """vLLM's worker for an engine of one rank, and the base of `PitonDistributedWorker`.
+
+    `hardware` is Piton's `Device`, since vLLM's base class uses `device` for the `torch.device`.
+    """
+
     model: nn.Module
     runner: ModelRunner
     _scheduled: SchedulerOutput
-    _profiling: StepProfiler
-    _adapters: LoRAManager | None = None
+    _profiler: StepProfiler
+    _lora_manager: LoRAManager | None = None
 
     def init_device(self) -> None:
+        """Create the process groups, and claim this rank's CPU cores or NPU."""
         config = self.vllm_config
         init_vllm_groups(config, self.rank, self.local_rank, self.distributed_init_method)
         self.hardware = device_of(config)
@@ -82,19 +92,20 @@ class PitonWorker(WorkerBase):
             logger.warning("%s", advice)
         self.ranks = init_piton_groups(config, self.hardware)
         self._sleep = SleepState(self.hardware, self.ranks.engine_peers)
-        self._profiling = StepProfiler(config, self.rank, self.local_rank)
+        self._profiler = StepProfiler(config, self.rank, self.local_rank)
         if self.model_config.enable_sleep_mode and (cause := self.hardware.memory.why_no_sleep()):
             raise StartupError(f"Piton cannot sleep, since {cause}. Leave out --enable-sleep-mode.")
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        config, engine = self.vllm_config, self.ranks.engine_peers
-        self._take(load_models(config, self.hardware, self.ranks))
-        kv_cache.fit_block_size_to_ssm_state(config, self.hardware, engine)
-        if config.lora_config and (sites := self.models.lora_targets):
-            self._adapters = LoRAManager(config.lora_config, sites.matrices, engine)
+        """Load and pack the weights of the target model and of any drafter."""
+        config, peers = self.vllm_config, self.ranks.engine_peers
+        self._set_models(load_models(config, self.hardware, self.ranks))
+        kv_cache.fit_block_size_to_ssm_state(config, self.hardware, peers)
+        if config.lora_config and (targets := self.models.lora_targets):
+            self._lora_manager = LoRAManager(config.lora_config, targets.matrices, peers)
 
-    def _take(self, models: LoadedModels) -> None:
+    def _set_models(self, models: LoadedModels) -> None:
         self.models = models
         _, self.model, self.parallel, _ = models.target
 
@@ -102,25 +113,26 @@ class PitonWorker(WorkerBase):
         return self.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return (
-            supported_pooling_tasks(self.model)
-            if self.model_config.runner_type == "pooling"
-            else ("generate",)
-        )
+        """Return "generate", or the tasks of a pooling model's pooler."""
+        if is_pooling(self.vllm_config):
+            return supported_pooling_tasks(self.model)
+        return ("generate",)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        """With pages of many sizes, a block's lie side by side. Otherwise a layer's do."""
+        """Return a block-major layout if the layers' page sizes differ, and else layer-major."""
         return ["BLHNC" if getattr(self.model, "has_mixed_page_sizes", False) else "LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        """Return what each layer needs of the KV cache, by layer name."""
         return kv_cache.layer_configs(self.vllm_config, self.hardware)
 
     def determine_available_memory(self) -> int:
+        """Return the KV cache's size in bytes, after the weights and the largest step's memory."""
         config = self.vllm_config
         worst_step = self.models.worst_step_bytes(self.hardware)
-        one_sequence = kv_cache.min_kv_cache_bytes(config, self.hardware)
-        weights = sum(each.nbytes for each in self.models.weights())
-        self.demand = MemoryDemand(weights, worst_step, one_sequence)
+        min_kv_cache = kv_cache.min_kv_cache_bytes(config, self.hardware)
+        weights = sum(weight.nbytes for weight in self.models.weights())
+        self.demand = MemoryDemand(weights, worst_step, min_kv_cache)
         size = kv_cache_bytes(
             self.hardware.memory.info(),
             self.demand,
@@ -130,21 +142,24 @@ class PitonWorker(WorkerBase):
         )
         size = kv_cache.clamp_to_device_limit(config, self.hardware, size)
         logger.info(
-            "Piton memory: weights %s; largest step %s; cache %s",
+            "Piton memory: weights %s; largest step %s; KV cache %s",
             *map(format_bytes, (self.demand.weights, worst_step, size)),
         )
         return size
 
     def update_max_model_len(self, max_model_len: int) -> None:
+        """Adopt the `max_model_len` that vLLM has fitted to the KV cache."""
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        """Create the model runner, which allocates the KV cache."""
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.runner = ModelRunner(
-            self.vllm_config, self.hardware, self.models, kv_cache_config, self._adapters
+            self.vllm_config, self.hardware, self.models, kv_cache_config, self._lora_manager
         )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        """Capture the graphs, unless `--enforce-eager` is set, and run one dummy token."""
         start = time.perf_counter()
         self.graphs = self._capture()
         seconds = time.perf_counter() - start
@@ -152,61 +167,72 @@ class PitonWorker(WorkerBase):
             log = logger.warning if graphed.why_eager else logger.info
             log("Piton graph of the %s: %s", name, report.summary(graphed))
             if envs.VLLM_BATCH_INVARIANT and (graphed.why_eager or graphed.host_nodes):
-                logger.warning("Batch invariance does not extend to what torch computes in it.")
+                logger.warning(
+                    "VLLM_BATCH_INVARIANT=1 does not cover what torch computes in the %s.",
+                    name,
+                )
         self.runner.probe()
         return CompilationTimes(language_model=seconds, encoder=0.0)
 
     def _capture(self) -> dict[str, GraphedPass]:
-        graphs, speculation, given = {}, self.runner.spec_decode, self.speculative_config
+        graphs, spec_decode, spec_config = {}, self.runner.spec_decode, self.speculative_config
+        drafter = spec_decode.drafter if spec_decode else None
         eager = self.model_config.enforce_eager
         with ops.use_kernels(self.hardware.kernels):
             if not eager:
                 self.runner.forward.capture()
                 graphs = {f"model's {name}": x for name, x in self.runner.forward.graphs.items()}
-            if given and speculation and speculation.drafter and not (eager or given.enforce_eager):
-                graphs |= {f"drafter's {n}": x for n, x in speculation.drafter.capture().items()}
+            if spec_config and drafter and not (eager or spec_config.enforce_eager):
+                graphs |= {f"drafter's {name}": x for name, x in drafter.capture().items()}
         return graphs
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
+        """Accept a step, without running it yet. Return None if `sample_tokens` comes next."""
         self._scheduled = scheduler_output
-        return self._unless_asked_later()
+        return self._output_unless_sampled_later()
 
-    def _unless_asked_later(self) -> Output | None:
-        """vLLM does not ask for the tokens of a step that has none, or of a model that pools."""
-        draws = (
-            self._scheduled.total_num_scheduled_tokens and self.models.target.call.max_num_logits
-        )
-        return None if draws else self.sample_tokens(None)
+    def _output_unless_sampled_later(self) -> Output | None:
+        """vLLM calls `sample_tokens` neither for an empty step nor for a pooling model."""
+        if self._scheduled.total_num_scheduled_tokens and not is_pooling(self.vllm_config):
+            return None
+        return self.sample_tokens(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
-        # The scheduler writes the next step's masks into the same buffer.
+        """Return the accepted step as a `DeferredStep`, which runs when its output is read."""
+        # The scheduler writes the next step's grammar bitmasks into the same buffer.
         grammar = grammar_output and deepcopy(grammar_output)
         return DeferredStep(partial(self._step, self._scheduled, grammar))
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        """For the grammars of the step that waits to be sampled. Its output has the next drafts."""
+        """Return the drafts of the step that awaits sampling, for vLLM's grammar bitmasks.
+
+        The drafts for the following step are in the step's output. Without async scheduling the
+        scheduler has both from there, and this returns None.
+        """
         if not self.scheduler_config.async_scheduling:
             return None
-        names = list(self._scheduled.scheduled_spec_decode_tokens)
-        return DraftTokenIds(names, [list(self.runner.requests.drafts_of(each)) for each in names])
+        request_ids = list(self._scheduled.scheduled_spec_decode_tokens)
+        drafts = [list(self.runner.requests.drafts_of(request_id)) for request_id in request_ids]
+        return DraftTokenIds(request_ids, drafts)
 
     def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
-        self._rejoin()
+        self._ensure_vllm_groups()
         self._begin_step(bool(scheduled.total_num_scheduled_tokens))
-        return self.runner.step(scheduled, grammar)
+        sample = self.runner.step(scheduled)
+        return sample(grammar)
 
-    def _rejoin(self) -> None:
-        """vLLM's groups belong to the process, and any engine in it that shuts down ends them."""
+    def _ensure_vllm_groups(self) -> None:
+        """vLLM's groups belong to the process, so another engine's shutdown destroys them."""
         if not model_parallel_is_initialized():
             init_vllm_groups(self.vllm_config, 0, self.local_rank, get_file_store_init_method())
 
-    def _begin_step(self, has_rows: bool) -> None:
-        if has_rows and self._sleep.lacks_weights:
+    def _begin_step(self, has_tokens: bool) -> None:
+        if has_tokens and self._sleep.lacks_weights:
             self._restore_weights()
-        self._profiling.step()
+        self._profiler.step()
 
     def _restore_weights(self) -> None:
-        """After a sleep of level 2, reads the weights last served again, or refuses requests."""
+        """After a level 2 sleep, reload the last checkpoint, or else fail all requests."""
         try:
             path = self.ranks.engine_peers.all_or_none(
                 partial(unchanged_checkpoint, self.models, self.model_config)
@@ -222,28 +248,31 @@ class PitonWorker(WorkerBase):
     def profile(
         self, is_start: bool = True, profile_prefix: str | None = None, **options: Any
     ) -> None:
-        self._profiling.switch(is_start, profile_prefix, **options)
+        """Start or stop the torch profiler."""
+        self._profiler.switch(is_start, profile_prefix, **options)
 
     def sleep(self, level: int = 1) -> None:
+        """Free the KV cache and the weights. Level 1 keeps a copy of the weights for waking."""
         self._require_sleep_mode()
         self._sleep.begin(level, self.models.weights(), self.runner.kv_cache.allocations)
         self.reset_encoder_cache()
-        self._start_afresh()
+        self._rebuild_graphs()
 
     def discard(self, tags: tuple[str, ...]) -> None:
-        """vLLM asks this only of the cache."""
+        """Free the KV cache's memory until `wake_up`. vLLM passes no other tag."""
         assert tags == (KV_CACHE,)
         self._require_sleep_mode()
         self._sleep.drop_kv_cache(self.runner.kv_cache.allocations)
-        self._start_afresh()
+        self._rebuild_graphs()
 
     def _require_sleep_mode(self) -> None:
         if not self.model_config.enable_sleep_mode:
-            raise RuntimeError("Sleep is off. Start the engine with --enable-sleep-mode.")
+            raise RuntimeError("Sleep mode is off. Start the engine with --enable-sleep-mode.")
 
     def wake_up(self, tags: list[str] | None = None) -> None:
+        """Allocate again what `sleep` has freed: "weights", "kv_cache", or by default both."""
         self._sleep.end(tags)
-        self._start_afresh()
+        self._rebuild_graphs()
 
     def reload_weights(
         self,
@@ -251,24 +280,28 @@ class PitonWorker(WorkerBase):
         weights_path: str | None = None,
         is_checkpoint_format: bool = True,
     ) -> None:
-        """Builds the models anew, since packed weights cannot be written in place."""
-        self._rejoin()
-        given = weights_iterator, weights_path, is_checkpoint_format
-        self._take(reload_models(self.vllm_config, self.hardware, self.ranks, *given))
+        """Load new weights from (name, tensor) pairs, from a path, or from the last checkpoint.
+
+        The models are built again, since packed weights cannot be written in place.
+        """
+        self._ensure_vllm_groups()
+        source = weights_iterator, weights_path, is_checkpoint_format
+        self._set_models(reload_models(self.vllm_config, self.hardware, self.ranks, *source))
         self._sleep.note_new_weights()
         self.runner.weights_version, self.runner.refusal = self.runner.weights_version + 1, None
-        self._start_afresh()
+        self._rebuild_graphs()
 
-    def _start_afresh(self) -> None:
-        """Drops the plans with their memory, and makes new ones if all that they read is there."""
+    def _rebuild_graphs(self) -> None:
+        """Free the graphs, and capture new ones if the weights and the KV cache are in memory."""
         self.graphs = {}
         self.runner.bind_models(self.models)
         gc.collect()
         if not (self._sleep.tags or self._sleep.lacks_weights):
-            self._rejoin()
+            self._ensure_vllm_groups()
             self.graphs = self._capture()
 
     def probe_forward(self) -> str | None:
+        """Run one dummy token for vLLM's health check. Return the error, or None if healthy."""
         if self._sleep.tags or self._sleep.lacks_weights:
             return None
         try:
@@ -279,49 +312,55 @@ class PitonWorker(WorkerBase):
         return None
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
+        """Return the KV connector's handshake metadata on the first rank, and else None."""
         transfer = self.runner.kv_transfer
         if not transfer or not transfer.is_first_rank:
             return None
         return {(0, 0): transfer.connector.get_handshake_metadata()}
 
     def kv_engine_token(self) -> str | None:
+        """Return the token by which a KV consumer finds this engine. None without a connector."""
         return self.runner.kv_transfer.engine_token if self.runner.kv_transfer else None
 
     def synchronize_device(self) -> None:
-        """vLLM's own would ask for whichever accelerator torch was built for."""
+        """Wait for Piton's device. vLLM's default would use the one that torch was built for."""
         torch.get_device_module(self.hardware.torch_device).synchronize()
 
     def reset_encoder_cache(self) -> None:
+        """Drop the cached outputs of the multimodal encoder."""
         if self.models.encoder:
             self.models.encoder.clear()
 
     def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        """Drop the cached token embeddings of the given late-interaction queries."""
         if self.runner.pooling:
             self.runner.pooling.late_interaction.release_queries(query_keys)
 
     @property
-    def adapters(self) -> LoRAManager:
-        if not self._adapters:
+    def lora_manager(self) -> LoRAManager:
+        """The manager of the LoRA adapters. Raises RuntimeError without `--enable-lora`."""
+        if not self._lora_manager:
             raise RuntimeError("LoRA is off. Start the engine with --enable-lora.")
-        return self._adapters
+        return self._lora_manager
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        return bool(self.adapters.add(lora_request))
+        return bool(self.lora_manager.add(lora_request))
 
     def remove_lora(self, lora_id: int) -> bool:
-        return self.adapters.remove(lora_id)
+        return self.lora_manager.remove(lora_id)
 
     def pin_lora(self, lora_id: int) -> bool:
-        return self.adapters.pin(lora_id)
+        return self.lora_manager.pin(lora_id)
 
     def list_loras(self) -> set[int]:
-        return self._adapters.ids if self._adapters else set()
+        return self._lora_manager.ids if self._lora_manager else set()
 
     def shutdown(self) -> None:
-        if profiling := vars(self).get("_profiling"):
-            profiling.shutdown()
+        """Stop the profiler and the KV connector, and release everything that holds memory."""
+        if profiler := vars(self).get("_profiler"):
+            profiler.shutdown()
         if (runner := vars(self).get("runner")) and runner.kv_transfer:
             runner.kv_transfer.connector.shutdown()
-        for held in _HOLDING_MEMORY:
-            vars(self).pop(held, None)
+        for attribute in _MEMORY_HOLDERS:
+            vars(self).pop(attribute, None)
         self.compilation_config.static_forward_context.clear()

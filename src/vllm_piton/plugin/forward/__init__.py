@@ -1,1 +1,1 @@
-"""The forward pass of one rank: the model call, `lm_head` and pooling."""
+"""One rank's forward pass: the request table, the model call, `lm_head` and pooling."""

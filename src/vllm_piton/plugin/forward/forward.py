@@ -1,10 +1,10 @@
-"""Runs vLLM's model code on a step, or replays it."""
+"""The forward pass from tokens to hidden states: input preparation, graph replay or eager mode."""
 
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,241 +27,285 @@ from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.context_parallel import ring_attention_bytes
 from vllm_piton.plugin.attention.metadata import LayerMetadataBuilders
 from vllm_piton.plugin.forward.lm_head import LmHead
-from vllm_piton.plugin.forward.model_call import ModelCall
+from vllm_piton.plugin.forward.model_call import ModelCall, is_pooling
 from vllm_piton.plugin.forward.parallel_setup import ParallelSetup, max_num_decode_tokens
 from vllm_piton.plugin.layers.moe import EPMetadata
 from vllm_piton.plugin.layers.step_context import step_context
 
 
-def buffer_limits_of(config: VllmConfig, device: Device, partition: ParallelSetup) -> BufferLimits:
-    unit = max(mode.token_multiple for mode in partition.modes)
-    rows = max(partition.modes[-1].max_num_tokens, MAX_TRACE_TOKENS * unit)
-    requests = config.scheduler_config.max_num_seqs
+def buffer_limits_of(config: VllmConfig, device: Device, parallel: ParallelSetup) -> BufferLimits:
+    """Return input buffer sizes that hold this rank's largest step, and graph capture's passes."""
+    token_multiple = max(mode.token_multiple for mode in parallel.modes)
+    max_num_tokens = max(parallel.modes[-1].max_num_tokens, MAX_TRACE_TOKENS * token_multiple)
+    max_num_reqs = config.scheduler_config.max_num_seqs
     return BufferLimits(
-        rows, requests, device.torch_device, has_routing_positions=partition.has_expert_exchange
+        max_num_tokens,
+        max_num_reqs,
+        device.torch_device,
+        has_routing_positions=parallel.has_expert_exchange,
     )
 
 
 @torch.no_grad()
 def worst_step_bytes(
-    config: VllmConfig, device: Device, stage: ModelCall, partition: ParallelSetup
+    config: VllmConfig, device: Device, call: ModelCall, parallel: ParallelSetup
 ) -> int:
-    capacity = partition.modes[-1].max_num_tokens
-    zeros = torch.zeros(capacity, dtype=torch.int64, device=device.torch_device)
+    """Profile the model, and return the memory that its largest step needs.
+
+    The weights and the KV cache are not included. No other rank takes part.
+    """
+    max_num_tokens = parallel.modes[-1].max_num_tokens
+    zeros = torch.zeros(max_num_tokens, dtype=torch.int64, device=device.torch_device)
     padding = zeros - 1
 
-    def run(mode: StepMode, units: int) -> None:
-        rows = units * mode.token_multiple
-        with step_context(config, None, EPMetadata(padding[:rows, None], mode.all_to_all)):
-            stage(zeros[:rows], zeros[:rows])
+    def run(mode: StepMode, num_units: int) -> None:
+        num_tokens = num_units * mode.token_multiple
+        with step_context(config, None, EPMetadata(padding[:num_tokens, None], mode.all_to_all)):
+            call(zeros[:num_tokens], zeros[:num_tokens])
 
     with ops.use_kernels(ops.with_dummy_collectives(device.kernels)):
-        temporaries = sum(
+        activation_bytes = sum(
             device.memory.measure_peak_bytes(
                 partial(run, mode), mode.max_num_tokens // mode.token_multiple
             )
-            for mode in partition.modes
+            for mode in parallel.modes
         )
-    logits = stage.max_num_logits * config.model_config.get_vocab_size() * 4
-    # Cosines and sines for every position, apart and joined. A latent head's width covers those,
-    # and one head's expanded keys and values too.
     model_config = config.model_config
-    widths = model_config.get_head_size() * (1 if model_config.use_mla else 4)
-    tables = model_config.max_model_len * widths * 4 * len(partition.modes)
-    # What the stage receives, and what is on its way to the next.
-    passed = (
-        2 * capacity * model_config.get_hidden_size() * 4 * (partition.ranks.layout.pp_size - 1)
+    logits_bytes = (
+        0 if is_pooling(config) else call.max_num_logits * model_config.get_vocab_size() * 4
     )
-    if partition.context_parallel.has_ring:
-        passed += ring_attention_bytes(
-            config, device, partition.context_parallel, buffer_limits_of(config, device, partition)
+    # RoPE's cosines and sines for every position, apart and joined. MLA's head size covers those,
+    # and one head's expanded keys and values too.
+    table_width = model_config.get_head_size() * (1 if model_config.use_mla else 4)
+    table_bytes = model_config.max_model_len * table_width * 4 * len(parallel.modes)
+    # The hidden states that this PP stage receives, and those on their way to the next stage.
+    num_links = parallel.ranks.layout.pp_size - 1
+    communication_bytes = 2 * max_num_tokens * model_config.get_hidden_size() * 4 * num_links
+    if parallel.context_parallel.has_ring:
+        limits = buffer_limits_of(config, device, parallel)
+        communication_bytes += ring_attention_bytes(
+            config, device, parallel.context_parallel, limits
         )
-    # The temporaries count twice, for an arena and for a step that has to run outside it. The head,
-    # the sampler and users' processors hold up to five copies of the logits between them.
-    return 2 * temporaries + 5 * logits + tables + passed
+    # Activations count twice: for a graph's arena, and for a step that has to run eagerly. The
+    # lm_head, the sampler and custom logits processors hold up to five copies of the logits.
+    return 2 * activation_bytes + 5 * logits_bytes + table_bytes + communication_bytes
+
+
+class PreparedInputs(NamedTuple):
+    """A step whose tensors are in the input buffers, until the next `Forward.prepare_inputs`."""
+
+    mode: StepMode
+    # This rank's share of the step's tokens, without and with padding.
+    num_tokens: int
+    num_padded_tokens: int
+    # Where each token of the step will be in the output.
+    token_indices: Sequence[int]
 
 
 class Forward:
-    """The model's body, from tokens to hidden states, on this rank's stage."""
+    """Runs this rank's layers of one model, the target or a drafter, on a step.
+
+    Owns the input buffers and the captured graphs. `lm_head` is None on a rank that computes no
+    logits, and for a pooling model.
+    """
 
     def __init__(
         self,
         config: VllmConfig,
         device: Device,
-        stage: ModelCall,
-        plan: KVCacheConfig,
-        partition: ParallelSetup,
+        call: ModelCall,
+        kv_cache_config: KVCacheConfig,
+        parallel: ParallelSetup,
     ) -> None:
-        self._config, self._device, self._partition = config, device, partition
-        groups = kv_cache.layer_group_ids(config, plan)
-        self._groups = {name: groups[name] for name in kv_cache.paged_attention_layers(config)}
-        ranks, spread = partition.ranks, partition.context_parallel
-        usual = (
-            max_num_decode_tokens(config)
-            if stage.max_num_logits
-            else partition.modes[-1].max_num_tokens
-        )
-        sizes = device.graph_sizes(spread.num_local_tokens(usual))
-        # Attention may count a block for each row of padding, and want no more than there are.
-        most = plan.num_blocks // spread.num_query_ranks if self._groups else math.inf
-        self._graph_sizes = ranks.stage_peers.intersection(n for n in sizes if n <= most)
-        largest, unit = (
-            max(self._graph_sizes, default=0),
-            max(m.token_multiple for m in partition.modes),
-        )
-        room = buffer_limits_of(config, device, partition)._replace(
-            max_num_decode_tokens=largest + -largest % unit
-        )
-        shapes = kv_cache.group_shapes(config, plan, device)
-        # By whether a mode has the ring.
-        self.inputs: dict[bool, InputBuffers | ContextParallelBuffers] = {
-            ring: ContextParallelBuffers(spread, shapes, room, ring)
-            if spread.is_on
-            else InputBuffers(shapes, room)
-            for ring in {mode.ring for mode in partition.modes}
+        self._config, self._device, self._call, self._parallel = config, device, call, parallel
+        group_ids = kv_cache.layer_group_ids(config, kv_cache_config)
+        self._group_ids = {
+            name: group_ids[name] for name in kv_cache.paged_attention_layers(config)
         }
-        self._stage, self.layer_metadata = (
-            stage,
-            LayerMetadataBuilders(config, plan, spread, room, stage.is_drafter),
+        ranks, context_parallel, modes = parallel.ranks, parallel.context_parallel, parallel.modes
+        usual_max = (
+            modes[-1].max_num_tokens if is_pooling(config) else max_num_decode_tokens(config)
         )
-        self._feeds = [*stage.metadata_builders, *self.layer_metadata.builders]
-        self._pipe = PipelineLink(ranks.pp_group)
-        self._peers = Peers() if partition.num_tokens_may_differ else partition.forward_peers
+        sizes = device.graph_sizes(context_parallel.num_local_tokens(usual_max))
+        # An attention kernel may count a block for each padding token, and refuse more than exist.
+        max_size = (
+            kv_cache_config.num_blocks // context_parallel.num_query_ranks
+            if self._group_ids
+            else math.inf
+        )
+        self._graph_sizes = ranks.stage_peers.intersection(n for n in sizes if n <= max_size)
+        largest = max(self._graph_sizes, default=0)
+        token_multiple = max(mode.token_multiple for mode in modes)
+        limits = buffer_limits_of(config, device, parallel)._replace(
+            max_num_decode_tokens=largest + -largest % token_multiple
+        )
+        shapes = kv_cache.group_shapes(config, kv_cache_config, device)
+        # Keyed by whether the mode uses ring attention.
+        self.inputs: dict[bool, InputBuffers | ContextParallelBuffers] = {
+            ring: ContextParallelBuffers(context_parallel, shapes, limits, ring)
+            if context_parallel.is_on
+            else InputBuffers(shapes, limits)
+            for ring in {mode.ring for mode in modes}
+        }
+        self.layer_metadata = LayerMetadataBuilders(
+            config, kv_cache_config, context_parallel, limits, call.is_drafter
+        )
+        self._builders = [*call.metadata_builders, *self.layer_metadata.builders]
+        self._pipeline = PipelineLink(ranks.pp_group)
+        self._peers = Peers() if parallel.num_tokens_may_differ else parallel.forward_peers
         self.lm_head = None
-        if ranks.is_last_stage and ranks.pcp_group.rank == 0 and stage.max_num_logits:
+        if ranks.is_last_stage and ranks.pcp_group.rank == 0 and not is_pooling(config):
             self.lm_head = LmHead(
-                stage.compute_logits, device, stage.max_num_logits, partition.lm_head_peers
+                call.compute_logits, device, call.max_num_logits, parallel.lm_head_peers
             )
         self.graphs: dict[str, GraphedPass] = {}
 
     @torch.no_grad()
     def capture(self) -> None:
-        modes, fewest = self._partition.modes, 1
+        """Capture a graph for each step mode, and one for the `lm_head`, into `graphs`."""
+        modes, min_size = self._parallel.modes, 1
         for mode in modes:
-            sizes = [n for n in self._graph_sizes if fewest <= n <= mode.max_num_tokens]
-            self._capture(mode, [] if mode.ring else sizes)
-            fewest = mode.max_num_tokens + 1
-        # The head reads the hidden states where the replay of the largest steps leaves them.
-        largest, most_rows = self.graphs[modes[-1].name], modes[-1].max_num_tokens
-        if self.lm_head and largest.covers(most_rows):
+            sizes = [n for n in self._graph_sizes if min_size <= n <= mode.max_num_tokens]
+            self._capture_mode(mode, [] if mode.ring else sizes)
+            min_size = mode.max_num_tokens + 1
+        # The lm_head reads the output buffer of the last mode's graph, which saves a copy.
+        last_graph, max_num_tokens = self.graphs[modes[-1].name], modes[-1].max_num_tokens
+        if self.lm_head and last_graph.covers(max_num_tokens):
             with ops.use_kernels(ops.with_dummy_collectives(self._device.kernels)):
-                self.graphs["head"] = self.lm_head.capture(largest.result(most_rows))
-        # If all steps are padded to one size, there is nothing to agree on.
-        if self.padded(1) == self.padded(most_rows, modes[-1].ring):
+                self.graphs["head"] = self.lm_head.capture(last_graph.result(max_num_tokens))
+        # If all steps are padded to one size, DP ranks need not exchange their token counts.
+        if self.padded(1) == self.padded(max_num_tokens, modes[-1].ring):
             self._peers = Peers()
 
-    def run(self, step: Step, given: HiddenStates | None = None) -> HiddenStates:
-        """A step without rows computes one that leaves no trace, and no other stage hears of it.
+    def prepare_inputs(
+        self, step: Step, hidden_states: HiddenStates | None = None
+    ) -> PreparedInputs:
+        """Choose the step's mode and padding, with any DP peers, and fill the input buffers.
 
-        A drafter is `given` a state for each row. The result is valid until the next call.
+        A later PP stage receives its hidden states here. An EAGLE or MTP drafter takes
+        `hidden_states`, one for each token of the step. An empty step becomes one dummy token, with
+        no KV write and no PP receive or send.
         """
-        spread = self._partition.context_parallel
-        own_rows = spread.num_local_tokens(step.num_tokens)
-        mode, rows = self.padded(*self._peers.all_reduce_max(own_rows or 1, spread.uses_ring(step)))
-        body = self.graphs.get(mode.name)
-        if body and rows in body.buckets and self._replays_only_by_row(body, step):
+        context_parallel = self._parallel.context_parallel
+        num_tokens = context_parallel.num_local_tokens(step.num_tokens)
+        mode, num_padded_tokens = self.padded(
+            *self._peers.all_reduce_max(num_tokens or 1, context_parallel.uses_ring(step))
+        )
+        graph = self.graphs.get(mode.name)
+        if graph and num_padded_tokens in graph.buckets and self._must_split_by_token(graph, step):
             step = step.split_by_token()
-        places = self.fill(mode, step, rows)
-        if own_rows and (received := self._stage.input_hidden_states) is not None:
-            if given:
-                self._feed(received, given, places)
+        token_indices = self.fill(mode, step, num_padded_tokens)
+        if num_tokens and (buffer := self._call.input_hidden_states) is not None:
+            if hidden_states:
+                self._copy_hidden_states(buffer, hidden_states, token_indices)
             else:
-                self._pipe.receive(received[:own_rows])
-        if replays := body and body.covers(rows):
-            # One of vLLM's own operators may look for its layer there.
-            with self.context(mode, rows) if body.host_nodes else nullcontext():
-                hidden = body(rows)
+                self._pipeline.receive(buffer[:num_tokens])
+        return PreparedInputs(mode, num_tokens, num_padded_tokens, token_indices)
+
+    def run(self, inputs: PreparedInputs) -> HiddenStates:
+        """Run the model, by graph replay if possible, and return the step's hidden states.
+
+        The result is valid until the next call. A PP stage other than the last also sends it on.
+        """
+        mode, num_tokens, num_padded_tokens, token_indices = inputs
+        graph = self.graphs.get(mode.name)
+        if graph and graph.covers(num_padded_tokens):
+            # A host node may be one of vLLM's operators, which reads the forward context.
+            with self.context(mode, num_padded_tokens) if graph.host_nodes else nullcontext():
+                output = graph(num_padded_tokens)
         else:
-            hidden = self._eager(mode, rows)
+            output = self._run_eager(mode, num_padded_tokens)
+        if num_tokens and not self._parallel.ranks.is_last_stage:
+            self._pipeline.send(output[:num_tokens])
+        return HiddenStates(output, token_indices)
 
-        if self.lm_head:
-            self.lm_head.places = places
-            if not self.lm_head.graph:
-                self.lm_head.hidden = hidden
-            elif not replays or mode is not self._partition.modes[-1]:
-                self.lm_head.hidden[: len(hidden)] = hidden
-        elif own_rows and not self._partition.ranks.is_last_stage:
-            self._pipe.send(hidden[:own_rows])
-        return HiddenStates(hidden, places)
-
-    def fill(self, mode: StepMode, step: Step, rows: int) -> Sequence[int]:
-        """Returns where each row of the step lies in the result."""
-        places = self.inputs[mode.ring].fill(step, rows)
-        for feed in self._feeds:
-            feed.fill(TokenLayout(step, rows, places, self._partition.context_parallel.pcp_group))
-        return places
+    def fill(self, mode: StepMode, step: Step, num_padded_tokens: int) -> Sequence[int]:
+        """Write the step into all input buffers. Return each token's index in the output."""
+        token_indices = self.inputs[mode.ring].fill(step, num_padded_tokens)
+        pcp_group = self._parallel.context_parallel.pcp_group
+        for builder in self._builders:
+            builder.fill(TokenLayout(step, num_padded_tokens, token_indices, pcp_group))
+        return token_indices
 
     @property
     def syncs_num_tokens(self) -> bool:
+        """Whether DP ranks all-reduce their token counts before each forward pass."""
         return bool(self._peers)
 
-    def padded(self, rows: int, ring: int = False) -> tuple[StepMode, int]:
-        """How a step runs, and on how many rows."""
-        mode = next(m for m in self._partition.modes if rows <= m.max_num_tokens and m.ring >= ring)
-        body = self.graphs.get(mode.name)
-        return mode, body.padded_num_tokens(rows) if body else rows + -rows % mode.token_multiple
+    def padded(self, num_tokens: int, ring: int = False) -> tuple[StepMode, int]:
+        """Return the mode and the padded token count for `num_tokens`, with or without the ring."""
+        mode = next(
+            mode
+            for mode in self._parallel.modes
+            if num_tokens <= mode.max_num_tokens and mode.ring >= ring
+        )
+        if graph := self.graphs.get(mode.name):
+            return mode, graph.padded_num_tokens(num_tokens)
+        return mode, num_tokens + -num_tokens % mode.token_multiple
 
-    def context(self, mode: StepMode, rows: int) -> AbstractContextManager[Any]:
-        inputs = self.inputs[mode.ring].view(rows)
-        layers = {name: inputs.groups[group] for name, group in self._groups.items()}
+    def context(self, mode: StepMode, num_padded_tokens: int) -> AbstractContextManager[Any]:
+        """Return vLLM's forward context, with each layer's metadata from the input buffers."""
+        inputs = self.inputs[mode.ring].view(num_padded_tokens)
+        metadata = {name: inputs.groups[group_id] for name, group_id in self._group_ids.items()}
         return step_context(
             self._config,
-            layers | self.layer_metadata.view(rows),
+            metadata | self.layer_metadata.view(num_padded_tokens),
             EPMetadata(inputs.routing_positions, mode.all_to_all),
         )
 
-    def _replays_only_by_row(self, body: GraphedPass, step: Step) -> bool:
-        """A device's graph may hold for drafts only if each looks like a request that decodes."""
-        spread = self._partition.context_parallel
-        longest = max((len(s.tokens) for s in step.spans), default=0)
+    def _must_split_by_token(self, graph: GraphedPass, step: Step) -> bool:
+        """Whether the device's graph can verify drafts only if each looks like a decode request."""
+        context_parallel = self._parallel.context_parallel
+        max_query_len = max((len(span.tokens) for span in step.spans), default=0)
         return (
-            spread.causal
+            context_parallel.causal
             and not self.layer_metadata.builders
-            and body.replay.max_query_len < longest <= spread.max_decode_len
+            and graph.replay.max_query_len < max_query_len <= context_parallel.max_decode_len
         )
 
-    def _feed(self, received: Tensor, given: HiddenStates, places: Sequence[int]) -> None:
-        """With the last columns of the states of this rank's rows."""
-        ranks, pairs = (
-            self._partition.context_parallel.pcp_group,
-            sorted(zip(places, given.token_indices, strict=False)),
-        )
-        if own := [source for place, source in pairs if place % ranks.size == ranks.rank]:
-            rows = torch.embedding(given.tensor, torch.tensor(own, device=received.device))
-            received[: len(own)] = rows[:, -received.shape[1] :]
+    def _copy_hidden_states(
+        self, buffer: Tensor, hidden_states: HiddenStates, token_indices: Sequence[int]
+    ) -> None:
+        """Copy the last columns of `hidden_states` into `buffer`, for this PCP rank's tokens."""
+        group = self._parallel.context_parallel.pcp_group
+        pairs = sorted(zip(token_indices, hidden_states.token_indices, strict=False))
+        if sources := [source for index, source in pairs if index % group.size == group.rank]:
+            local = torch.embedding(
+                hidden_states.tensor, torch.tensor(sources, device=buffer.device)
+            )
+            buffer[: len(sources)] = local[:, -buffer.shape[1] :]
 
-    def _capture(self, mode: StepMode, sizes: list[int]) -> None:
-        buffers, peers = self.inputs[mode.ring], self._partition.ranks.stage_peers
-        fed = (tensor for feed in self._feeds for tensor in feed.tensors())
-        inputs = [
-            x for x in (*buffers.tensors(), *fed, self._stage.input_hidden_states) if x is not None
-        ]
+    def _capture_mode(self, mode: StepMode, sizes: list[int]) -> None:
+        buffers, peers = self.inputs[mode.ring], self._parallel.ranks.stage_peers
+        metadata = (tensor for builder in self._builders for tensor in builder.tensors())
+        tensors = *buffers.tensors(), *metadata, self._call.input_hidden_states
+        inputs = [tensor for tensor in tensors if tensor is not None]
 
-        def idle(rows: int) -> None:
-            self.fill(mode, Step(()), rows)
-            buffers.fill_dummy(rows)
+        def fill_dummy(num_tokens: int) -> None:
+            self.fill(mode, Step(()), num_tokens)
+            buffers.fill_dummy(num_tokens)
 
         positions = Positions(buffers.view(1).positions, kv_cache.max_seq_len(self._config))
         with ops.use_kernels(ops.with_dummy_collectives(self._device.kernels)):
-            body = self.graphs[mode.name] = GraphedPass(
-                partial(self._eager, mode),
+            graph = self.graphs[mode.name] = GraphedPass(
+                partial(self._run_eager, mode),
                 inputs,
                 mode.max_num_tokens,
                 self._device,
                 positions,
-                idle,
+                fill_dummy,
                 mode.token_multiple,
-                self._partition.rewrite_graph,
+                self._parallel.rewrite_graph,
             )
-        if len(set(peers.all_gather_object((body.replayable.tobytes(), body.collectives)))) > 1:
+        if len(set(peers.all_gather_object((graph.replayable.tobytes(), graph.collectives)))) > 1:
             raise StartupError(
-                "The ranks' plans of this model differ in their collectives or in the steps that "
-                "they hold for. Pass --enforce-eager."
+                "The ranks' captured graphs of this model differ in their collectives, or in the "
+                "token counts that they can replay. Pass --enforce-eager."
             )
-        body.specialize(sizes, partial(self.fill, mode, Step(())))
-        body.buckets = peers.intersection(body.buckets)
+        graph.specialize(sizes, partial(self.fill, mode, Step(())))
+        graph.buckets = peers.intersection(graph.buckets)
 
-    def _eager(self, mode: StepMode, rows: int) -> Tensor:
-        inputs = self.inputs[mode.ring].view(rows)
-        with self.context(mode, rows):
-            return self._stage(inputs.token_ids, inputs.positions)
+    def _run_eager(self, mode: StepMode, num_padded_tokens: int) -> Tensor:
+        inputs = self.inputs[mode.ring].view(num_padded_tokens)
+        with self.context(mode, num_padded_tokens):
+            return self._call(inputs.token_ids, inputs.positions)

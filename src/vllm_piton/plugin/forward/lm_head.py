@@ -1,11 +1,13 @@
-"""The pass from some of a step's hidden states to their logits."""
+"""The `lm_head` pass: from the hidden states of selected tokens to their logits."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.step import HiddenStates
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.graph.capture import MAX_TRACE_TOKENS
 from vllm_piton.graph.replay import GraphedPass
@@ -13,49 +15,75 @@ from vllm_piton.parallel.peers import Peers
 
 
 class LmHead:
-    hidden: Tensor
-    # Where each of the step's rows lies in it.
-    places: Sequence[int] = range(1)
+    """Gathers the hidden states of selected tokens and computes their logits, in one graph."""
 
     def __init__(
-        self, compute: Callable[[Tensor], Tensor], device: Device, capacity: int, peers: Peers
+        self,
+        compute_logits: Callable[[Tensor], Tensor],
+        device: Device,
+        max_num_logits: int,
+        peers: Peers,
     ) -> None:
-        """`peers` hold the rest of its matrix, and have steps of their own."""
-        self._compute, self._device, self._capacity, self._peers = compute, device, capacity, peers
-        self._chosen = StagingBuffer("q", max(capacity, MAX_TRACE_TOKENS), device.torch_device)
-        self.graph: GraphedPass | None = None
+        """`peers` are the DP ranks that hold the other shards of the `lm_head`, if any do."""
+        self._compute_logits, self._device, self._peers = compute_logits, device, peers
+        self._max_num_logits = max_num_logits
+        self._indices = StagingBuffer(
+            "q", max(max_num_logits, MAX_TRACE_TOKENS), device.torch_device
+        )
+        # The graph, and the buffer from which it reads hidden states.
+        self._captured: tuple[GraphedPass, Tensor] | None = None
 
-    def capture(self, hidden: Tensor) -> GraphedPass:
-        """From here on, it reads the hidden states in this place."""
-        self.hidden, inputs = hidden, [hidden, self._chosen.tensor]
-        self.graph = GraphedPass(self._eager, inputs, self._capacity, self._device)
-        return self.graph
+    def capture(self, buffer: Tensor) -> GraphedPass:
+        """Capture a graph that reads hidden states from `buffer` [max_num_tokens, hidden_size].
 
-    def logits(self, rows: Sequence[int]) -> Tensor:
-        """Valid until the next call."""
+        Hidden states that start at the same address need no copy. Any others overwrite `buffer`.
+        """
+        inputs = [buffer, self._indices.tensor]
+        graph = GraphedPass(
+            partial(self._run_eager, buffer), inputs, self._max_num_logits, self._device
+        )
+        self._captured = graph, buffer
+        return graph
+
+    def logits(self, hidden_states: HiddenStates) -> Tensor:
+        """Return float32 logits [num_selected_tokens, vocab_size], valid until the next call.
+
+        Within a step, `final_logits` must be the last call.
+        """
+        tensor, indices = hidden_states
         if not self._peers:
-            return self._of(rows)
-        count, _ = self._peers.all_reduce_max(len(rows), True)
-        return self._of([*rows, *[0] * (count - len(rows))])[: len(rows)]
+            return self._run(tensor, indices)
+        count, _ = self._peers.all_reduce_max(len(indices), True)
+        return self._run(tensor, [*indices, *[0] * (count - len(indices))])[: len(indices)]
 
-    def last_logits(self, rows: Sequence[int]) -> Tensor | None:
-        """Ends a step: stays until its peers need this rank's part of the matrix no more."""
+    def final_logits(self, hidden_states: HiddenStates) -> Tensor | None:
+        """Return the step's last logits, as `logits` does, or None if no token is selected.
+
+        If DP ranks shard the `lm_head`, keep joining their passes until all have finished.
+        """
+        tensor, indices = hidden_states
         if not self._peers:
-            return self._of(rows) if rows else None
-        own, others_go_on = None, 1
-        while others_go_on:
-            count, others_go_on = self._peers.all_reduce_max(len(rows), False)
+            return self._run(tensor, indices) if indices else None
+        result, peers_continue = None, 1
+        while peers_continue:
+            count, peers_continue = self._peers.all_reduce_max(len(indices), False)
             if count:
-                logits = self._of([*rows, *[0] * (count - len(rows))])
-                # A copy, which outlasts the calls for the peers.
-                own, rows = logits[: len(rows)].clone() if rows else own, ()
-        return own
+                logits = self._run(tensor, [*indices, *[0] * (count - len(indices))])
+                # A copy, which outlasts the further passes for the peers.
+                result, indices = logits[: len(indices)].clone() if indices else result, ()
+        return result
 
-    def _of(self, rows: Sequence[int]) -> Tensor:
-        self._chosen.write([self.places[row] for row in rows])
-        self._chosen.copy_to_device(count := len(rows))
-        return self.graph(count) if self.graph and self.graph.covers(count) else self._eager(count)
+    def _run(self, tensor: Tensor, indices: Sequence[int]) -> Tensor:
+        self._indices.write(indices)
+        self._indices.copy_to_device(count := len(indices))
+        if self._captured:
+            graph, buffer = self._captured
+            if graph.covers(count):
+                if tensor.data_ptr() != buffer.data_ptr():
+                    buffer[: len(tensor)] = tensor
+                return graph(count)
+        return self._run_eager(tensor, count)
 
-    def _eager(self, rows: int) -> Tensor:
-        chosen = self._chosen.tensor[:rows]
-        return self._compute(torch.embedding(self.hidden, chosen)).float()
+    def _run_eager(self, tensor: Tensor, count: int) -> Tensor:
+        indices = self._indices.tensor[:count]
+        return self._compute_logits(torch.embedding(tensor, indices)).float()

@@ -1,4 +1,8 @@
-"""Joins a loaded model's layers to the other ranks', and tells the runner what its steps need."""
+"""Connects a loaded model's layers to the other ranks.
+
+It sets up expert parallelism (EP), EPLB, sequence parallelism and the fused GEMM and all-reduce,
+and finds which data-parallel (DP) ranks must run their steps together.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -33,184 +37,207 @@ from vllm_piton.settings import Settings, parse_settings
 
 
 class ParallelSetup(NamedTuple):
+    """How one rank's model works with the other ranks, as each step needs to know it."""
+
     ranks: Ranks
     context_parallel: ContextParallel
+    # A step runs in the first mode that holds it.
     modes: list[StepMode]
-    # The data-parallel ranks that must run the body, and the head, on equally many rows.
+    # The DP ranks that must run the forward pass, and the lm_head, on equally many tokens.
     forward_peers: Peers
     lm_head_peers: Peers
-    # Whether the body's peers need only run it as often, on any rows.
+    # Whether `forward_peers` need only run equally many passes, each on any number of tokens.
     num_tokens_may_differ: bool
+    # Whether MoE layers send tokens to the experts of other ranks.
     has_expert_exchange: bool
+    # The last graph pass: sequence parallelism, or the identity.
     rewrite_graph: Callable[[Graph], Graph]
     eplb: EplbBalancer | None
 
 
 def max_num_decode_tokens(config: VllmConfig) -> int:
-    """The most that a step without prompts has."""
+    """Return the most tokens that a step without prefill can have, draft tokens included."""
     scheduling = config.scheduler_config
-    rows = scheduling.max_num_seqs * (1 + config.num_speculative_tokens)
-    return min(rows, scheduling.max_num_batched_tokens)
+    num_tokens = scheduling.max_num_seqs * (1 + config.num_speculative_tokens)
+    return min(num_tokens, scheduling.max_num_batched_tokens)
 
 
 def may_skip_dp_token_sync(config: VllmConfig, device: Device) -> bool:
-    """Whether data-parallel ranks whose steps all go by all-to-all tell each other nothing."""
+    """Return whether DP ranks may skip syncing token counts, if all steps use MoE all-to-all."""
     layout, settings = layout_of(config), parse_settings(config.additional_config)
-    spreads = layout.dp_size > 1 and layout.use_ep and device.collectives.supports_uneven_tokens
-    return settings.recompute_scheduler_enable and spreads
+    supports_uneven = (
+        layout.dp_size > 1 and layout.use_ep and device.collectives.supports_uneven_tokens
+    )
+    return settings.recompute_scheduler_enable and supports_uneven
 
 
 def set_up_parallelism(
-    config: VllmConfig, device: Device, ranks: Ranks, model: nn.Module, spread: ContextParallel
+    config: VllmConfig,
+    device: Device,
+    ranks: Ranks,
+    model: nn.Module,
+    context_parallel: ContextParallel,
 ) -> ParallelSetup:
+    """Connect `model`'s layers to the other ranks, in place. All ranks call this together."""
     settings = parse_settings(config.additional_config)
-    mixtures = [each for each in model.modules() if isinstance(each, MoERunner)]
-    all_to_all = _connect_experts(mixtures, device, ranks, settings)
-    # An adapter's share is added between the multiply and the reduction.
+    moe_layers = [module for module in model.modules() if isinstance(module, MoERunner)]
+    all_to_all = _connect_experts(moe_layers, device, ranks, settings)
+    # LoRA adds its product between the GEMM and the all-reduce, so those cannot be fused.
     if settings.enable_matmul_allreduce and not config.lora_config:
-        _fuse_reductions(model, device, ranks)
+        _fuse_gemm_all_reduce(model, device, ranks)
 
-    own = settings.finegrained_tp_config
-    cut = (
-        own.embedding_tensor_parallel_size,
-        own.oproj_tensor_parallel_size,
-        own.mlp_tensor_parallel_size,
-        own.olora_tensor_parallel_size,
+    finegrained = settings.finegrained_tp_config
+    finegrained_sizes = (
+        finegrained.embedding_tensor_parallel_size,
+        finegrained.oproj_tensor_parallel_size,
+        finegrained.mlp_tensor_parallel_size,
+        finegrained.olora_tensor_parallel_size,
     )
-    shares_matrices = settings.layer_sharding or max(cut) > 1
-    head_is_shared = ranks.is_last_stage and own.lmhead_tensor_parallel_size > 1
-    splits_rows = settings.sequence_parallel or settings.enable_flashcomm2_parallel_size > 0
+    shards_over_dp = settings.layer_sharding or max(finegrained_sizes) > 1
+    shards_lm_head = ranks.is_last_stage and finegrained.lmhead_tensor_parallel_size > 1
+    shards_tokens = settings.sequence_parallel or settings.enable_flashcomm2_parallel_size > 0
     if settings.sequence_parallel and config.model_config.enforce_eager:
-        logger.info_once("Piton's sequence parallelism shares out the norms only in graph mode.")
-    most_rows = spread.num_local_tokens(config.scheduler_config.max_num_batched_tokens)
-    modes = step_modes(most_rows, ranks.tp_group.size, splits_rows, all_to_all)
-    rows_may_differ = (
+        logger.info_once(
+            "Piton's sequence_parallel shards the norms only in graph mode, and "
+            "--enforce-eager is set."
+        )
+    max_num_tokens = context_parallel.num_local_tokens(
+        config.scheduler_config.max_num_batched_tokens
+    )
+    modes = step_modes(max_num_tokens, ranks.tp_group.size, shards_tokens, all_to_all)
+    num_tokens_may_differ = (
         may_skip_dp_token_sync(config, device)
-        and bool(mixtures)
-        and not shares_matrices
+        and bool(moe_layers)
+        and not shards_over_dp
         and all(mode.all_to_all for mode in modes)
     )
-    if rows_may_differ:
-        _allow_any_rows(mixtures, modes[-1].max_num_tokens // ranks.tp_group.size)
+    if num_tokens_may_differ:
+        _allow_uneven_tokens(moe_layers, modes[-1].max_num_tokens // ranks.tp_group.size)
     return ParallelSetup(
         ranks,
-        spread,
-        with_ring_modes(modes, spread.num_local_tokens(max_num_decode_tokens(config)))
-        if spread.has_ring
+        context_parallel,
+        with_ring_modes(modes, context_parallel.num_local_tokens(max_num_decode_tokens(config)))
+        if context_parallel.has_ring
         else modes,
-        ranks.dp_peers if mixtures or shares_matrices else Peers(),
-        ranks.dp_peers if head_is_shared else Peers(),
-        rows_may_differ,
-        any(_experts_of(each).exchange for each in mixtures),
-        _sequence_pass(model, ranks.tp_group)
+        ranks.dp_peers if moe_layers or shards_over_dp else Peers(),
+        ranks.dp_peers if shards_lm_head else Peers(),
+        num_tokens_may_differ,
+        any(_moe_method(moe).exchange for moe in moe_layers),
+        _sequence_parallel_pass(model, ranks.tp_group)
         if settings.sequence_parallel
         else lambda graph: graph,
-        _balancer(config, mixtures, device, ranks) if config.parallel_config.enable_eplb else None,
+        _make_eplb(config, moe_layers, device, ranks)
+        if config.parallel_config.enable_eplb
+        else None,
     )
 
 
-def _experts_of(mixture: MoERunner) -> PackedMoEMethod:
-    method = mixture.routed_experts.quant_method
+def _moe_method(moe: MoERunner) -> PackedMoEMethod:
+    method = moe.routed_experts.quant_method
     assert isinstance(method, PackedMoEMethod)
     return method
 
 
 def _connect_experts(
-    mixtures: list[MoERunner], device: Device, ranks: Ranks, settings: Settings
+    moe_layers: list[MoERunner], device: Device, ranks: Ranks, settings: Settings
 ) -> range:
-    """Returns the row counts of a rank that go by all-to-all."""
+    """Set up each MoE layer's exchange. Return the token counts for which to use all-to-all."""
     layout = ranks.layout
     if layout.stage_size == 1 or not (layout.use_ep or ranks.dp_group.size > 1):
         return range(0)
-    rows_are_apart = layout.may_use_all_to_all(settings)
-    everyone = ranks.ep_group if rows_are_apart else Group()
-    groups, sizes = ExpertGroups(ranks.tp_group, ranks.dp_group, everyone), set()
-    for mixture in mixtures:
-        layer, count = mixture.routed_experts, mixture.moe_config.num_logical_experts
-        held, rank = [list(range(count))], 0
+    may_use_all_to_all = layout.may_use_all_to_all(settings)
+    ep_group = ranks.ep_group if may_use_all_to_all else Group()
+    groups, shapes = ExpertGroups(ranks.tp_group, ranks.dp_group, ep_group), set()
+    for moe in moe_layers:
+        layer, num_experts = moe.routed_experts, moe.moe_config.num_logical_experts
+        experts_by_rank, rank = [list(range(num_experts))], 0
         if (slots := layer.expert_map) is not None:
-            own = [place % count for place, slot in enumerate(slots.tolist()) if slot >= 0]
-            held = ranks.stage_peers.all_gather_object(own)
+            local = [
+                physical % num_experts for physical, slot in enumerate(slots.tolist()) if slot >= 0
+            ]
+            experts_by_rank = ranks.stage_peers.all_gather_object(local)
             rank = ranks.dp_group.rank * layout.tp_size + ranks.tp_group.rank
-        places = ExpertMap(held, rank, device.torch_device)
-        _experts_of(mixture).exchange = ExpertExchange(groups, places)
-        # vLLM's own mapping to replicas silently does nothing here.
-        mixture.router.eplb_state = None
-        sizes.add(MoEShape(everyone.size, places.num_local_experts, layer.top_k, layer.hidden_size))
-    stacks = (stack for each in mixtures for stack in _experts_of(each).weights)
-    if not rows_are_apart or not _are_alike(stacks, device, ranks):
+        expert_map = ExpertMap(experts_by_rank, rank, device.torch_device)
+        _moe_method(moe).exchange = ExpertExchange(groups, expert_map)
+        # vLLM's mapping from logical experts to replicas would silently do nothing here.
+        moe.router.eplb_state = None
+        shapes.add(
+            MoEShape(ep_group.size, expert_map.num_local_experts, layer.top_k, layer.hidden_size)
+        )
+    stacks = (stack for moe in moe_layers for stack in _moe_method(moe).weights)
+    if not may_use_all_to_all or not _same_format_on_all_ranks(stacks, device, ranks):
         return range(0)
-    return min(map(device.collectives.all_to_all_token_range, sizes), key=len, default=range(0))
+    return min(map(device.collectives.all_to_all_token_range, shapes), key=len, default=range(0))
 
 
-def _allow_any_rows(mixtures: list[MoERunner], most: int) -> None:
+def _allow_uneven_tokens(moe_layers: list[MoERunner], max_num_tokens: int) -> None:
     logger.info("Piton's data-parallel ranks do not exchange their token counts.")
-    for experts in map(_experts_of, mixtures):
+    for experts in map(_moe_method, moe_layers):
         assert experts.exchange
-        experts.exchange = experts.exchange._replace(max_num_tokens=most)
+        experts.exchange = experts.exchange._replace(max_num_tokens=max_num_tokens)
 
 
 def _packed_linears(model: nn.Module) -> list[tuple[LinearBase, PackedLinearMethod]]:
-    linears = (each for each in model.modules() if isinstance(each, LinearBase))
-    methods = ((each, getattr(each, "quant_method", None)) for each in linears)
+    linears = (module for module in model.modules() if isinstance(module, LinearBase))
+    methods = ((module, getattr(module, "quant_method", None)) for module in linears)
     return [(layer, method) for layer, method in methods if isinstance(method, PackedLinearMethod)]
 
 
-def _are_alike(weights: Iterable[list[Tensor]], device: Device, ranks: Ranks) -> bool:
-    return (
-        len(
-            set(ranks.stage_peers.all_gather_object(tuple(map(device.weights.format_key, weights))))
-        )
-        == 1
-    )
+def _same_format_on_all_ranks(
+    weights: Iterable[list[Tensor]], device: Device, ranks: Ranks
+) -> bool:
+    formats = tuple(map(device.weights.format_key, weights))
+    return len(set(ranks.stage_peers.all_gather_object(formats))) == 1
 
 
-def _fuse_reductions(model: nn.Module, device: Device, ranks: Ranks) -> None:
+def _fuse_gemm_all_reduce(model: nn.Module, device: Device, ranks: Ranks) -> None:
     for layer, method in _packed_linears(model):
         if not isinstance(layer, RowParallelLinear) or not layer.reduce_results:
             continue
-        if layer.tp_size > 1 and _are_alike(method.weights, device, ranks):
+        if layer.tp_size > 1 and _same_format_on_all_ranks(method.weights, device, ranks):
             layer.reduce_results, method.all_reduce_group = False, ranks.tp_group
 
 
-def _sequence_pass(model: nn.Module, tensor: Group) -> Callable[[Graph], Graph]:
-    whole, cut = set[int](), set[int]()
+def _sequence_parallel_pass(model: nn.Module, tp_group: Group) -> Callable[[Graph], Graph]:
+    replicated, sharded = set[int](), set[int]()
     for layer, method in _packed_linears(model):
-        (whole if tp_shard_of(layer)[1] == 1 else cut).update(
+        (replicated if tp_shard_of(layer)[1] == 1 else sharded).update(
             w[0].data_ptr() for w in method.weights
         )
-    # With layer sharding, matrices of both kinds take turns at one address.
-    return partial(sequence_parallel, group=tensor, replicated=whole - cut)
+    # With layer sharding, replicated and sharded weights may use one address in turn.
+    return partial(sequence_parallel, group=tp_group, replicated=replicated - sharded)
 
 
-def _balancer(
-    config: VllmConfig, mixtures: list[MoERunner], device: Device, ranks: Ranks
+def _make_eplb(
+    config: VllmConfig, moe_layers: list[MoERunner], device: Device, ranks: Ranks
 ) -> EplbBalancer:
-    options, group = (
-        config.parallel_config.eplb_config,
-        ranks.new_group("balancing", ranks.coords.pp_rank),
-    )
-    for sizes in (each.moe_config for each in mixtures):
-        spare = sizes.num_experts - sizes.num_logical_experts
-        if spare != (options.num_redundant_experts or 0) or sizes.num_experts % group.size:
+    options = config.parallel_config.eplb_config
+    group = ranks.new_group("balancing", ranks.coords.pp_rank)
+    for moe_config in (moe.moe_config for moe in moe_layers):
+        num_redundant = moe_config.num_experts - moe_config.num_logical_experts
+        if (
+            num_redundant != (options.num_redundant_experts or 0)
+            or moe_config.num_experts % group.size
+        ):
             raise StartupError(
                 "vLLM's code for this model has no redundant experts, so --enable-eplb needs "
-                f"num_redundant_experts 0, and ranks that divide its {sizes.num_experts} experts."
+                "num_redundant_experts 0, and ranks that divide its "
+                f"{moe_config.num_experts} experts."
             )
-    hosts = len(set(ranks.stage_peers.all_gather_object(Host().identity())))
-    groups = (mixtures[0].routed_experts.num_expert_group if mixtures else None) or 1
+    num_hosts = len(set(ranks.stage_peers.all_gather_object(Host().identity())))
+    num_groups = (moe_layers[0].routed_experts.num_expert_group if moe_layers else None) or 1
     policy = EPLB_POLICIES[options.policy or "default"]()
 
-    def plan(load: Tensor, now: Tensor) -> Tensor:
-        nodes = 1 if group.size % hosts else hosts
+    def rebalance(load: Tensor, placement: Tensor) -> Tensor:
+        num_nodes = 1 if group.size % num_hosts else num_hosts
         return policy.rebalance_experts(
-            EplbStats(load, now.shape[1], groups, nodes, group.size), now
+            EplbStats(load, placement.shape[1], num_groups, num_nodes, group.size), placement
         )
 
     layers = [
         EplbLayer(experts.exchange.expert_map, experts.expert_tensors(device))
-        for experts in map(_experts_of, mixtures)
+        for experts in map(_moe_method, moe_layers)
         if experts.exchange
     ]
     schedule = EplbSchedule(options.step_interval, options.window_size)
-    return EplbBalancer(layers, group, ranks.stage_peers, schedule, plan)
+    return EplbBalancer(layers, group, ranks.stage_peers, schedule, rebalance)

@@ -1,4 +1,4 @@
-"""Embeddings, classes and scores: a model's own pooler, on the hidden states of a step."""
+"""Pooling models (embed, classify, score): runs the model's pooler on a step's hidden states."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,74 +17,86 @@ _TASKS = frozenset({"embed", "classify", "token_embed", "token_classify", "embed
 
 
 class PoolingRequest(NamedTuple):
-    """A request's record."""
+    """A pooling request's parameters, and what its pooler keeps between prefill chunks."""
 
     params: PoolingParams
     states: PoolingStates
 
 
 def supported_pooling_tasks(model: Any) -> tuple[str, ...]:
+    """Return the pooling tasks that both Piton and the model's pooler support."""
     return tuple(sorted(_TASKS & model.pooler.get_supported_tasks()))
 
 
 class PoolingRunner:
+    """Runs a model's pooler after each step. A request that the pooler rejects fails alone."""
+
     def __init__(self, model: Any) -> None:
         self._pooler = model.pooler
-        # Scores documents against a query's tokens, which it keeps.
+        # Caches a query's token embeddings, and scores documents against them.
         self.late_interaction = LateInteractionRunner(enable_flash=False)
 
     def admit(self, request: Request) -> None:
+        """Let the pooler complete a new request's `PoolingParams`, and register the request."""
         params = request.pooling.params
         self._pooler.get_pooling_updates(params.task).apply(params)
         self.late_interaction.register_request(request.id, params)
 
-    def pool(self, step: Step, states: HiddenStates) -> dict[str, Tensor]:
-        """For the requests whose last rows these are."""
+    def pool(self, step: Step, hidden_states: HiddenStates) -> dict[str, Tensor]:
+        """Return the pooler's output on the host, by id, for the requests that end in `step`."""
         spans = [span for span in step.spans if not span.request.failure]
-        kept = [list(span.request.pooling.states.hidden_states_cache) for span in spans]
+        snapshots = [list(span.request.pooling.states.hidden_states_cache) for span in spans]
         try:
-            return self._pool(spans, states) if spans else {}
+            return self._pool(spans, hidden_states) if spans else {}
         except Exception:
-            results: dict[str, Tensor] = {}
-            for span, earlier in zip(spans, kept, strict=True):
-                span.request.pooling.states.hidden_states_cache = earlier
-                results |= self._alone(span, states)
-            return results
+            outputs: dict[str, Tensor] = {}
+            for span, snapshot in zip(spans, snapshots, strict=True):
+                span.request.pooling.states.hidden_states_cache = snapshot
+                outputs |= self._pool_one(span, hidden_states)
+            return outputs
 
-    def _alone(self, span: Span, states: HiddenStates) -> dict[str, Tensor]:
+    def _pool_one(self, span: Span, hidden_states: HiddenStates) -> dict[str, Tensor]:
         try:
-            return self._pool([span], states)
+            return self._pool([span], hidden_states)
         except Exception as error:
             span.request.failure = Failure(f"The model cannot pool this request: {error}", True)
             return {}
 
-    def _pool(self, spans: Sequence[Span], states: HiddenStates) -> dict[str, Tensor]:
-        rows = [
-            states.token_indices[s.first_index + at] for s in spans for at in range(len(s.tokens))
+    def _pool(self, spans: Sequence[Span], hidden_states: HiddenStates) -> dict[str, Tensor]:
+        indices = [
+            hidden_states.token_indices[span.first_index + offset]
+            for span in spans
+            for offset in range(len(span.tokens))
         ]
-        hidden = torch.embedding(states.tensor, torch.tensor(rows, device=states.tensor.device))
-        metadata, names = _metadata(spans, hidden.device), [span.request.id for span in spans]
-        finished = metadata.get_pooling_cursor().get_finished_mask()
-        results = self.late_interaction.postprocess_pooler_output(
-            self._pooler(hidden, metadata), metadata.pooling_params, names, finished
+        ordered = torch.embedding(
+            hidden_states.tensor, torch.tensor(indices, device=hidden_states.tensor.device)
         )
-        if isinstance(results, Tensor):
-            results = results.cpu()
-        done = zip(names, results, finished, strict=True)
-        # Copies, since the whole of a view's storage would be sent.
+        metadata, request_ids = _metadata(spans, ordered.device), [s.request.id for s in spans]
+        finished = metadata.get_pooling_cursor().get_finished_mask()
+        outputs = self.late_interaction.postprocess_pooler_output(
+            self._pooler(ordered, metadata), metadata.pooling_params, request_ids, finished
+        )
+        if isinstance(outputs, Tensor):
+            outputs = outputs.cpu()
+        by_request = zip(request_ids, outputs, finished, strict=True)
+        # Copies, since serializing a view would send its whole storage.
         return {
-            name: own.to("cpu", copy=True) for name, own, ends in done if ends and own is not None
+            request_id: output.to("cpu", copy=True)
+            for request_id, output, is_finished in by_request
+            if is_finished and output is not None
         }
 
 
 def _metadata(spans: Sequence[Span], device: torch.device) -> PoolingMetadata:
     requests = [span.request for span in spans]
-    params, tokens = [request.pooling.params for request in requests], None
-    if any(each.requires_token_ids for each in params):
+    all_params, token_ids = [request.pooling.params for request in requests], None
+    if any(params.requires_token_ids for params in all_params):
         prompts = [torch.tensor(request.tokens) for request in requests]
-        tokens = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True)
-    lengths = torch.tensor([request.num_prompt_tokens for request in requests])
-    metadata = PoolingMetadata(lengths, None, tokens, params, [r.pooling.states for r in requests])
-    ends = torch.tensor([span.positions.stop for span in spans])
-    metadata.build_pooling_cursor(np.array([len(span.tokens) for span in spans]), ends, device)
+        token_ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True)
+    prompt_lens = torch.tensor([request.num_prompt_tokens for request in requests])
+    metadata = PoolingMetadata(
+        prompt_lens, None, token_ids, all_params, [request.pooling.states for request in requests]
+    )
+    seq_lens = torch.tensor([span.positions.stop for span in spans])
+    metadata.build_pooling_cursor(np.array([len(span.tokens) for span in spans]), seq_lens, device)
     return metadata

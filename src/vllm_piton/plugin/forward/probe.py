@@ -1,7 +1,7 @@
-"""Runs a model on a few tokens at start-up, and refuses it if a request could harm another.
+"""A start-up check that refuses a model in which one request could harm another.
 
-That is so if the last position lies outside one of the model's tables, or if one request's tokens
-change what is computed for another's. The passes use no KV cache and no other rank.
+That is the case if the last position is outside one of the model's position tables, or if one
+request's tokens change another request's result. The check uses no KV cache and no other rank.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,8 +26,8 @@ from vllm_piton.plugin.layers.moe import EPMetadata
 from vllm_piton.plugin.layers.step_context import step_context
 
 aten = torch.ops.aten
-# Far enough for RoPE to turn by it, and within any trained length.
-_OWN_POSITION = 16
+# The probed token's position: large enough for RoPE to matter, and within any trained length.
+_PROBED_POSITION = 16
 
 
 class _OutsideTableError(Exception):
@@ -44,7 +44,7 @@ def _require_within(indices: Tensor, size: int) -> None:
 
 
 def _lookups(op: Any, args: Sequence[Any]) -> Iterator[tuple[Tensor, int]]:
-    """The index tensors of a call, each with the size of the dimension that it indexes."""
+    """Yield an operator's index tensors, each with the size of the dimension that it indexes."""
     if op is aten.embedding.default:
         yield args[1], len(args[0])
     elif op in (aten.index_select.default, aten.gather.default):
@@ -56,7 +56,7 @@ def _lookups(op: Any, args: Sequence[Any]) -> Iterator[tuple[Tensor, int]]:
 
 
 class _CheckedIndices(TorchDispatchMode):
-    """Checks indices before their operator runs: a device may fault on one, or read on silently."""
+    """Checks indices before their operator runs: a device may fault or silently read too far."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -67,33 +67,37 @@ class _CheckedIndices(TorchDispatchMode):
 
 
 def _check_embedding(layer: Any, args: Sequence[Tensor]) -> None:
-    """vLLM pads its embeddings, and gives zeros for an index in the padding."""
+    """vLLM pads its embeddings, and returns zeros for an index in the padding."""
     if args:
         _require_within(args[0], layer.org_vocab_size)
 
 
 @torch.no_grad()
 def probe_model(
-    config: VllmConfig, model: nn.Module, stage: ModelCall, mode: StepMode, device: Device
+    config: VllmConfig, model: nn.Module, call: ModelCall, mode: StepMode, device: Device
 ) -> None:
-    """Raises StartupError. Call it before the model has a KV cache."""
+    """Run three tokens twice, changing only another request's token and position.
+
+    Raises StartupError if the model fails at its last position, or if the probed token's result
+    changes. Call this before the model has a KV cache.
+    """
     max_len = config.model_config.max_model_len
 
     def run(neighbor_token: int, neighbor_position: int) -> list[Tensor]:
-        """What each attention layer gets for the last token of a request, and then its result."""
-        batch = [[neighbor_token, 3, 4], [neighbor_position, 0, min(_OWN_POSITION, max_len - 1)]]
+        """Return each attention layer's input for the probed token, and then its output."""
+        batch = [[neighbor_token, 3, 4], [neighbor_position, 0, min(_PROBED_POSITION, max_len - 1)]]
         token_ids, positions = (
             torch.tensor(x).repeat_interleave(mode.token_multiple).to(device.torch_device)
             for x in batch
         )
         padding = torch.full((len(positions), 1), -1).to(device.torch_device)
-        seen: list[Tensor] = []
+        attention_inputs: list[Tensor] = []
         with step_context(config, None, EPMetadata(padding, mode.all_to_all)):
-            get_forward_context().additional_kwargs[ATTENTION_INPUTS] = seen
-            result = stage(token_ids, positions)
-        return [each[-1].cpu() for each in (*seen, result)]
+            get_forward_context().additional_kwargs[ATTENTION_INPUTS] = attention_inputs
+            result = call(token_ids, positions)
+        return [tensor[-1].cpu() for tensor in (*attention_inputs, result)]
 
-    # With zeros for the sum over ranks, nothing would get past the embedding.
+    # A dummy all-reduce gives zeros, with which nothing would get past the embedding.
     kernels = {
         **ops.with_dummy_collectives(device.kernels),
         ops.all_reduce.name: lambda x, _: x.clone(),
@@ -102,7 +106,7 @@ def probe_model(
         for layer in model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 hooks.enter_context(layer.register_forward_pre_hook(_check_embedding))
-        _compare(run, max_len, "The drafter" if stage.is_drafter else "This model")
+        _compare(run, max_len, "The drafter" if call.is_drafter else "This model")
 
 
 def _compare(run: Callable[[int, int], list[Tensor]], max_len: int, subject: str) -> None:
@@ -112,14 +116,14 @@ def _compare(run: Callable[[int, int], list[Tensor]], max_len: int, subject: str
             near = run(1, 0)
             far = run(2, max_len - 1)
     except _OutsideTableError as error:
-        usable = max_len if near else min(_OWN_POSITION + 1, max_len)
+        usable = max_len if near else min(_PROBED_POSITION + 1, max_len)
         raise StartupError(
             f"{subject} has position embeddings for {usable - error.missing} tokens, but "
             f"max_model_len is {max_len}. Pass --max-model-len {usable - error.missing}."
         ) from None
     except Exception as error:
         if near is None:
-            # The fault is not one of positions. If it is real, the warm-up step raises it.
+            # The error has nothing to do with positions. If it is real, the warm-up raises it.
             logger.debug("The model cannot run without a KV cache.", exc_info=error)
             return
         raise StartupError(
@@ -134,7 +138,7 @@ def _compare(run: Callable[[int, int], list[Tensor]], max_len: int, subject: str
 
 
 def _differ(near: Sequence[Tensor], far: Sequence[Tensor]) -> bool:
-    """Goes by the first pair that is not equal: later ones may follow from a mere rounding."""
+    """Judge by the first unequal pair only: later pairs may just amplify its rounding error."""
     for one, other in zip(near, far, strict=False):
         if not torch.equal(one, other):
             rounding = max(1e-3, 4 * torch.finfo(one.dtype).eps) * one.float().norm()

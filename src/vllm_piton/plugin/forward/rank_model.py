@@ -1,4 +1,4 @@
-"""A rank's part of one model: the target or the drafter."""
+"""One rank's shard of a loaded model: the target or the drafter."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from vllm_piton.plugin.forward.parallel_setup import ParallelSetup
 
 
 class RankModel(NamedTuple):
+    """One rank's shard of a loaded model, with everything that `Forward` needs to run it."""
+
     config: VllmConfig
     model: nn.Module
     parallel: ParallelSetup

@@ -1,4 +1,7 @@
-"""Keeps a record of each request, from what the scheduler says about it."""
+"""The request table: the model runner's state of each request, kept up with the scheduler.
+
+This is also where vLLM's `SamplingParams` are validated and turned into `SamplingOptions`.
+"""
 
 import random
 from array import array
@@ -26,7 +29,8 @@ from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.plugin.forward.pooling import PoolingRequest
 from vllm_piton.sampling.token_lists import ConstraintCompiler, TokenLists
 
-_FEW_SCORES_BYTES = 16 << 20
+# Prompt logprobs up to this size are served without a look at the free memory.
+_SMALL_LOGPROBS_BYTES = 16 << 20
 _FLOAT32 = torch.finfo(torch.float32)
 _INTEGERS = (
     "seed",
@@ -46,7 +50,7 @@ _TOKEN_LISTS = (
 
 
 def validate_sampling_params(params: Any) -> None:
-    """Refuses values that vLLM accepts, but that its engine cannot be sent or cannot use."""
+    """Raise VLLMValidationError for values that vLLM accepts, but cannot serialize or use."""
     for name in _INTEGERS:
         if (value := getattr(params, name, None)) is None:
             continue
@@ -58,10 +62,10 @@ def validate_sampling_params(params: Any) -> None:
     for name in _TOKEN_LISTS:
         if isinstance(ids := getattr(params, name, None), np.ndarray | torch.Tensor):
             raise VLLMValidationError(f"{name} must be a list: use .tolist().", parameter=name)
-        for kind in set(map(type, ids or ())):
-            if kind is bool or not issubclass(kind, Integral):
+        for id_type in set(map(type, ids or ())):
+            if id_type is bool or not issubclass(id_type, Integral):
                 raise VLLMValidationError(
-                    f"The token ids in {name} must be integers, not {kind.__name__}.",
+                    f"The token ids in {name} must be integers, not {id_type.__name__}.",
                     parameter=name,
                 )
     biases = (getattr(params, "logit_bias", None) or {}).values()
@@ -74,51 +78,60 @@ def validate_sampling_params(params: Any) -> None:
 
 
 class RequestTable:
-    def __init__(self, model: ModelConfig, spare_bytes: Callable[[], int]) -> None:
-        self._vocabulary, self._longest = model.get_vocab_size(), model.max_model_len
-        self._seeds, self._spare_bytes = random.Random(model.seed), spare_bytes
-        self._unsampled = SamplingParams(seed=0)
-        self._compiler = ConstraintCompiler(self._vocabulary)
-        self._records: dict[str, Request] = {}
+    """The runner's `Request` for each request id that the scheduler has admitted."""
+
+    def __init__(self, model: ModelConfig, free_host_bytes: Callable[[], int]) -> None:
+        """`free_host_bytes` gives the host's free memory, which limits prompt logprobs."""
+        self._vocab_size, self._max_model_len = model.get_vocab_size(), model.max_model_len
+        self._seeds, self._free_host_bytes = random.Random(model.seed), free_host_bytes
+        self._pooling_defaults = SamplingParams(seed=0)
+        self._compiler = ConstraintCompiler(self._vocab_size)
+        self._requests: dict[str, Request] = {}
 
     def __getitem__(self, request_id: str) -> Request:
-        return self._records[request_id]
+        return self._requests[request_id]
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self._requests)
 
     def drafts_of(self, request_id: str) -> list[int]:
-        return own.draft_state.drafts if (own := self._records.get(request_id)) else []
+        """Return the draft tokens for the request's next step, or none for an unknown id."""
+        return request.draft_state.drafts if (request := self._requests.get(request_id)) else []
 
     def update(self, scheduled: SchedulerOutput) -> list[Request]:
-        """Returns those that have finished."""
-        ended = [self._records.pop(r) for r in scheduled.finished_req_ids if r in self._records]
-        # A preempted request comes back as a new one, which replaces its record.
+        """Add the new requests and new block ids. Remove and return the finished requests."""
+        finished = [
+            self._requests.pop(r) for r in scheduled.finished_req_ids if r in self._requests
+        ]
+        # A preempted request comes back as a new one, which replaces its entry.
         for new in scheduled.scheduled_new_reqs:
-            self._records[new.req_id] = self._record(new)
+            self._requests[new.req_id] = self._make_request(new)
         running = scheduled.scheduled_cached_reqs
         for request_id, new_blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if new_blocks:
                 for blocks, added in zip(self[request_id].block_ids, new_blocks, strict=True):
                     blocks += added
-        return ended
+        return finished
 
     def make_step(self, scheduled: SchedulerOutput) -> Step:
-        """The scheduler only makes room for drafts. What a request does not fill is left out."""
-        rooms, parts = scheduled.scheduled_spec_decode_tokens, []
+        """Return the batch for the scheduled tokens, without the skipped requests.
+
+        The scheduler only reserves slots for drafts. An empty slot costs no token.
+        """
+        draft_slots, parts = scheduled.scheduled_spec_decode_tokens, []
         for request_id, count in scheduled.num_scheduled_tokens.items():
-            request, room = self[request_id], len(rooms.get(request_id, ()))
+            request, num_slots = self[request_id], len(draft_slots.get(request_id, ()))
             if not request.is_skipped:
-                parts.append((request, count - room, request.draft_state.drafts[:room]))
+                parts.append((request, count - num_slots, request.draft_state.drafts[:num_slots]))
         return Step(parts)
 
-    def _record(self, new: NewRequestData) -> Request:
-        params = new.sampling_params or self._unsampled
+    def _make_request(self, new: NewRequestData) -> Request:
+        params = new.sampling_params or self._pooling_defaults
         if (seed := params.seed) is None:
-            earlier = self._records.get(new.req_id)
-            seed = earlier.options.seed if earlier else self._seeds.getrandbits(64)
-        given = np.array(new.prefill_token_ids, np.int64)
-        tokens = (given % self._vocabulary).astype(np.int32)
+            preempted = self._requests.get(new.req_id)
+            seed = preempted.options.seed if preempted else self._seeds.getrandbits(64)
+        raw_tokens = np.array(new.prefill_token_ids, np.int64)
+        tokens = (raw_tokens % self._vocab_size).astype(np.int32)
         request = Request(
             id=new.req_id,
             tokens=array("i", tokens.tobytes()),
@@ -126,27 +139,30 @@ class RequestTable:
             num_computed_tokens=new.num_computed_tokens,
             block_ids=[list(blocks) for blocks in new.block_ids],
             options=self._options(params, seed, tokens[: new.prompt_len]),
-            max_seq_len=min(new.prompt_len + (params.max_tokens or self._longest), self._longest),
+            max_seq_len=min(
+                new.prompt_len + (params.max_tokens or self._max_model_len), self._max_model_len
+            ),
         )
-        request.lora_request, request.mm_features = new.lora_request, list(new.mm_features or ())
+        request.lora_request = new.lora_request
+        request.mm_features = list(new.mm_features or ())
         if pooling := new.pooling_params:
             request.pooling = PoolingRequest(pooling, PoolingStates())
             if second := (pooling.extra_kwargs or {}).get("compressed_token_type_ids"):
                 request.second_segment = range(*second)
-        # vLLM checks some ids only against the tokenizer, which may know more than the model.
-        if (tokens != given).any():
-            message = f"The prompt has a token id beyond the model's {self._vocabulary} tokens."
+        # vLLM checks some ids only against the tokenizer, which may have more than the model.
+        if (tokens != raw_tokens).any():
+            message = f"The prompt has a token id beyond the model's {self._vocab_size} tokens."
             request.failure = Failure(message, is_client_error=True)
-        self._limit_prompt_scores(request)
+        self._limit_prompt_logprobs(request)
         return request
 
-    def _limit_prompt_scores(self, request: Request) -> None:
-        scoring = request.options.prompt_logprobs
-        if not scoring or not scoring.num_logprobs:
+    def _limit_prompt_logprobs(self, request: Request) -> None:
+        options = request.options.prompt_logprobs
+        if not options or not options.num_logprobs:
             return
-        # An id and a value each, in the chunks, joined, and on their way out.
-        size = 3 * 8 * (request.num_prompt_tokens - scoring.start) * scoring.num_logprobs
-        if size > _FEW_SCORES_BYTES and size > self._spare_bytes() // 2:
+        # An id and a value per entry, held three times: in chunks, concatenated and serialized.
+        size = 3 * 8 * (request.num_prompt_tokens - options.start) * options.num_logprobs
+        if size > _SMALL_LOGPROBS_BYTES and size > self._free_host_bytes() // 2:
             request.failure = Failure(
                 f"These prompt logprobs would take {format_bytes(size)} of memory, more than the "
                 "server can spare. Ask for fewer.",
@@ -154,14 +170,14 @@ class RequestTable:
             )
 
     def _token_set(self, tokens: np.ndarray) -> "array[int]":
-        is_present = np.zeros(self._vocabulary, bool)
+        is_present = np.zeros(self._vocab_size, bool)
         is_present[tokens] = True
         return array("i", np.flatnonzero(is_present).astype(np.int32).tobytes())
 
-    def _count(self, asked: int | None) -> int | None:
-        if asked is None:
+    def _num_logprobs(self, count: int | None) -> int | None:
+        if count is None:
             return None
-        return self._vocabulary if asked == -1 else min(asked, self._vocabulary)
+        return self._vocab_size if count == -1 else min(count, self._vocab_size)
 
     def _options(self, params: SamplingParams, seed: int, prompt: np.ndarray) -> SamplingOptions:
         penalties = Penalties(
@@ -175,11 +191,11 @@ class RequestTable:
             bad_words=params.bad_words_token_ids or [],
             stops=params.all_stop_token_ids if params.min_tokens else set(),
         )
-        budget, listed = params.thinking_token_budget, params.logprob_token_ids
+        budget, token_ids = params.thinking_token_budget, params.logprob_token_ids
         return SamplingOptions(
             seed=(int(seed) + 2**63) % 2**64 - 2**63,
             temperature=params.temperature,
-            top_k=min(params.top_k, self._vocabulary),
+            top_k=min(params.top_k, self._vocab_size),
             top_p=params.top_p,
             min_p=params.min_p,
             penalties=None if penalties == Penalties() else penalties,
@@ -188,17 +204,17 @@ class RequestTable:
             min_tokens=params.min_tokens,
             thinking_budget=None if budget is None else ThinkingBudget(budget),
             forced_tokens=tuple(params.trace_decode_token_ids or ()),
-            logprob_token_ids=torch.tensor(listed, dtype=torch.int64) if listed else None,
-            num_logprobs=self._count(params.num_logprobs),
-            prompt_logprobs=self._prompt_scoring(params),
+            logprob_token_ids=torch.tensor(token_ids, dtype=torch.int64) if token_ids else None,
+            num_logprobs=self._num_logprobs(params.num_logprobs),
+            prompt_logprobs=self._prompt_logprobs_options(params),
         )
 
-    def _prompt_scoring(self, params: SamplingParams) -> PromptLogprobsOptions | None:
-        candidates = params.prompt_logprob_token_ids
-        if params.prompt_logprobs is None and candidates is None:
+    def _prompt_logprobs_options(self, params: SamplingParams) -> PromptLogprobsOptions | None:
+        token_ids = params.prompt_logprob_token_ids
+        if params.prompt_logprobs is None and token_ids is None:
             return None
         return PromptLogprobsOptions(
             start=params.prompt_logprob_start or 0,
-            num_logprobs=self._count(params.prompt_logprobs),
-            token_ids=None if candidates is None else torch.tensor(candidates, dtype=torch.int64),
+            num_logprobs=self._num_logprobs(params.prompt_logprobs),
+            token_ids=None if token_ids is None else torch.tensor(token_ids, dtype=torch.int64),
         )

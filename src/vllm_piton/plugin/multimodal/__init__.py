@@ -1,1 +1,1 @@
-"""Models that take images beside their text."""
+"""Multimodal models: the vision encoder, its output cache, merged embeddings and M-RoPE."""

@@ -1,4 +1,4 @@
-"""Runs a model's encoder on a step's images, and keeps the results for as long as vLLM says."""
+"""Runs a multimodal model's vision encoder on a step's images, and keeps the encoder cache."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,99 +18,118 @@ from vllm_piton.plugin.layers.rope_tables import max_mrope_positions
 
 
 def _failure(error: Exception) -> Failure:
-    logger.debug("An image has failed.", exc_info=error)
+    logger.debug("The encoder has failed on an image.", exc_info=error)
     return Failure(
         f"The model cannot read this request's image: {error}"[:500], is_client_error=True
     )
 
 
-def _needed(request: Request, scheduled: SchedulerOutput) -> Iterator[MultiModalFeatureSpec]:
-    """The scheduler takes an image for encoded even if that has failed, or the model is new."""
+def _needed_features(
+    request: Request, scheduled: SchedulerOutput
+) -> Iterator[MultiModalFeatureSpec]:
+    """Yield the images that the scheduler wants encoded, and those that overlap the step.
+
+    The scheduler counts an image as cached even if encoding failed, or the weights were reloaded.
+    """
     end = request.num_computed_tokens + scheduled.num_scheduled_tokens[request.id]
-    asked = scheduled.scheduled_encoder_inputs.get(request.id, ())
-    for index, image in enumerate(request.mm_features):
-        place = image.mm_position
+    scheduled_indices = scheduled.scheduled_encoder_inputs.get(request.id, ())
+    for index, feature in enumerate(request.mm_features):
+        placeholder = feature.mm_position
         is_in_step = (
-            place.offset < end and request.num_computed_tokens < place.offset + place.length
+            placeholder.offset < end
+            and request.num_computed_tokens < placeholder.offset + placeholder.length
         )
-        if index in asked or (is_in_step and not request.failure):
-            yield image
+        if index in scheduled_indices or (is_in_step and not request.failure):
+            yield feature
 
 
 class MultimodalEncoder:
-    def __init__(self, model: Any, device: torch.device, engine: Peers, encodes: bool) -> None:
-        """Only the first stage `encodes`, but every rank must know which requests have failed."""
-        self._model, self._device, self._engine, self._encodes = model, device, engine, encodes
-        self._mrope_limit = max_mrope_positions(model)
+    """Encodes images before a step. An image that cannot be encoded fails only its own requests."""
+
+    def __init__(self, model: Any, device: torch.device, peers: Peers, encodes: bool) -> None:
+        """Only the first PP stage `encodes`, but all `peers` learn which requests have failed."""
+        self._model, self._device, self._peers, self._encodes = model, device, peers, encodes
+        self._max_mrope_positions = max_mrope_positions(model)
+        # Each image's embeddings [num_embeds, hidden_size] by identifier, until vLLM frees them.
         self.cache: dict[str, Tensor] = {}
-        # Those that the first stage has.
+        # The identifiers in the first stage's cache. Every rank knows them.
         self._encoded: set[str] = set()
 
     def admit(self, request: Request) -> None:
+        """Compute a new request's M-RoPE positions, if it has images and the model uses M-RoPE."""
         if not request.mm_features or not hasattr(self._model, "get_mrope_input_positions"):
             return
         try:
             prompt = request.tokens[: request.num_prompt_tokens].tolist()
-            positions, shift = self._model.get_mrope_input_positions(prompt, request.mm_features)
-            self._place(request, positions, int(shift))
+            positions, delta = self._model.get_mrope_input_positions(prompt, request.mm_features)
+            self._set_mrope_positions(request, positions, int(delta))
         except Exception as error:
             request.failure = _failure(error)
 
-    def _place(self, request: Request, positions: Tensor, shift: int) -> None:
-        """A client sets a video's frame rate, and with it how far the M-RoPE positions go."""
-        limit = self._mrope_limit
+    def _set_mrope_positions(self, request: Request, positions: Tensor, delta: int) -> None:
+        """Raises if they exceed the RoPE table, which a client can cause by a video's fps."""
+        limit = self._max_mrope_positions
         # Even a failed request's prompt is computed, and other requests may share its first blocks.
-        within = positions.clamp(0, limit - 1) if limit else positions
-        request.mrope_positions = MropePositions(within.tolist(), shift)
-        if limit and (not torch.equal(within, positions) or request.max_seq_len + shift > limit):
+        clamped = positions.clamp(0, limit - 1) if limit else positions
+        request.mrope_positions = MropePositions(clamped.tolist(), delta)
+        if limit and (not torch.equal(clamped, positions) or request.max_seq_len + delta > limit):
             raise ValueError(f"its M-RoPE positions go beyond the model's {limit}")
 
     def update(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
-        for name in scheduled.free_encoder_mm_hashes:
-            self.cache.pop(name, None)
-            self._encoded.discard(name)
-        for name, updates in scheduled.encoder_input_updates.items():
-            images = requests[name].mm_features
+        """Free the cache entries that the scheduler names, and encode the step's missing images.
+
+        All ranks of the engine must call this together.
+        """
+        for identifier in scheduled.free_encoder_mm_hashes:
+            self.cache.pop(identifier, None)
+            self._encoded.discard(identifier)
+        for request_id, updates in scheduled.encoder_input_updates.items():
+            features = requests[request_id].mm_features
             for index, data in updates.items():
-                images[index] = replace(images[index], data=data)
+                features[index] = replace(features[index], data=data)
 
         missing = [
-            (requests[name], image)
-            for name in scheduled.num_scheduled_tokens
-            for image in _needed(requests[name], scheduled)
-            if image.identifier not in self._encoded
+            (requests[request_id], feature)
+            for request_id in scheduled.num_scheduled_tokens
+            for feature in _needed_features(requests[request_id], scheduled)
+            if feature.identifier not in self._encoded
         ]
         if not missing:
             return
-        gathered = self._engine.all_gather_object(self._encode_all([image for _, image in missing]))
-        failures = {name: failure for own in gathered for name, failure in own.items()}
-        self._encoded |= {image.identifier for _, image in missing} - failures.keys()
-        for request, image in missing:
-            request.failure = failures.get(image.identifier, request.failure)
+        by_rank = self._peers.all_gather_object(
+            self._encode_all([feature for _, feature in missing])
+        )
+        failures = {key: failure for of_rank in by_rank for key, failure in of_rank.items()}
+        self._encoded |= {feature.identifier for _, feature in missing} - failures.keys()
+        for request, feature in missing:
+            request.failure = failures.get(feature.identifier, request.failure)
 
     def clear(self) -> None:
+        """Empty the encoder cache."""
         self.cache.clear()
         self._encoded.clear()
 
-    def _encode_all(self, images: list[MultiModalFeatureSpec]) -> dict[str, Failure]:
-        """One by one, so that an image neither fails nor changes another."""
+    def _encode_all(self, features: list[MultiModalFeatureSpec]) -> dict[str, Failure]:
+        """Encode one image at a time, so that none fails or changes another. Return failures."""
         failures: dict[str, Failure] = {}
-        for image in images if self._encodes else ():
+        for feature in features if self._encodes else ():
             try:
-                if image.identifier not in self.cache:
-                    self.cache[image.identifier] = self._encode(image)
-                    failures.pop(image.identifier, None)
+                if feature.identifier not in self.cache:
+                    self.cache[feature.identifier] = self._encode(feature)
+                    failures.pop(feature.identifier, None)
             except Exception as error:
-                failures[image.identifier] = _failure(error)
+                failures[feature.identifier] = _failure(error)
         return failures
 
-    def _encode(self, image: MultiModalFeatureSpec) -> Tensor:
-        if image.data is None:
+    def _encode(self, feature: MultiModalFeatureSpec) -> Tensor:
+        if feature.data is None:
             raise ValueError("its content is no longer cached")
-        ((_, _, given),) = group_and_batch_mm_kwargs(
-            [(image.modality, image.data)], device=self._device
+        ((_, _, kwargs),) = group_and_batch_mm_kwargs(
+            [(feature.modality, feature.data)], device=self._device
         )
-        (result,) = self._model.embed_multimodal(**given)
-        if len(result) != (places := image.mm_position.get_num_embeds()):
-            raise ValueError(f"it makes {len(result)} tokens, but the prompt has room for {places}")
-        return result
+        (embeddings,) = self._model.embed_multimodal(**kwargs)
+        if len(embeddings) != (num_embeds := feature.mm_position.get_num_embeds()):
+            raise ValueError(
+                f"it has {len(embeddings)} embeddings, but the prompt has {num_embeds} placeholders"
+            )
+        return embeddings

@@ -1,7 +1,8 @@
-"""Puts images among a step's rows.
+"""Merges image embeddings into a step's `inputs_embeds`.
 
-The plan looks up the text's embeddings itself. For a step with images, the model merges all the
-rows beforehand, and those take their place. So a step without any pays for two sums.
+The graph looks up the text embeddings itself, and computes `text * text_mask + image_embeddings`.
+Both buffers are filled before a step that has images. A step without any pays only for that
+multiply and add.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,91 +20,105 @@ from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.batch.step import Span
 from vllm_piton.plugin.config.preflight import dtype_of
 
+# The part of an image within a step: its modality, its token indices and its embeddings.
+_ImageChunk = tuple[str, list[int], Tensor]
+
 
 class EmbeddingMerger:
+    """The `MetadataBuilder` that puts image embeddings in the place of placeholder tokens."""
+
     def __init__(
-        self, config: VllmConfig, model: Any, room: BufferLimits, encoded: Mapping[str, Tensor]
+        self,
+        config: VllmConfig,
+        model: Any,
+        limits: BufferLimits,
+        encoder_cache: Mapping[str, Tensor],
     ) -> None:
-        self._model, self._encoded = model, encoded
-        width, dtype = config.model_config.get_inputs_embeds_size(), dtype_of(config)
-        self._merged = torch.zeros(room.max_num_tokens, width, dtype=dtype, device=room.device)
-        self._share_of_text = self._merged.new_ones(room.max_num_tokens, 1)
-        self._rows_in_use = 0
-        # Qwen3-VL keeps further rows for its first layers, where the plan must find them.
+        self._model, self._encoder_cache = model, encoder_cache
+        hidden_size, dtype = config.model_config.get_inputs_embeds_size(), dtype_of(config)
+        self._image_embeds = torch.zeros(
+            limits.max_num_tokens, hidden_size, dtype=dtype, device=limits.device
+        )
+        self._text_mask = self._image_embeds.new_ones(limits.max_num_tokens, 1)
+        self._num_dirty_tokens = 0
+        # Qwen3-VL keeps DeepStack embeddings for its first layers, in buffers that must not move.
         if hasattr(model, "deepstack_input_embeds"):
-            model._resize_deepstack_input_embeds(room.max_num_tokens)
+            model._resize_deepstack_input_embeds(limits.max_num_tokens)
 
     def model_kwargs(self, token_ids: Tensor) -> dict[str, Any]:
-        rows, text = token_ids.shape[0], self._model.embed_input_ids(token_ids)
+        """Return `inputs_embeds` [num_tokens, hidden_size] and `input_ids` for the model's call."""
+        num_tokens, text = token_ids.shape[0], self._model.embed_input_ids(token_ids)
         return {
-            "inputs_embeds": text * self._share_of_text[:rows] + self._merged[:rows],
+            "inputs_embeds": text * self._text_mask[:num_tokens] + self._image_embeds[:num_tokens],
             "input_ids": token_ids if requires_raw_input_tokens(self._model) else None,
         }
 
     def tensors(self) -> list[Tensor]:
-        return [self._merged, self._share_of_text]
+        """Return the buffers, for graph capture to treat as inputs."""
+        return [self._image_embeds, self._text_mask]
 
-    def fill(self, deal: TokenLayout) -> None:
-        if rows := self._rows_in_use:
-            self._merged[:rows], self._share_of_text[:rows], self._rows_in_use = 0, 1, 0
+    def fill(self, layout: TokenLayout) -> None:
+        """Clear the last step's image embeddings from the buffers, and write this step's."""
+        if count := self._num_dirty_tokens:
+            self._image_embeds[:count], self._text_mask[:count], self._num_dirty_tokens = 0, 1, 0
             if hasattr(self._model, "deepstack_input_embeds"):
-                self._model._clear_deepstack_input_embeds(rows)
-        pieces = [
-            piece
-            for span in deal.step.spans
+                self._model._clear_deepstack_input_embeds(count)
+        chunks = [
+            chunk
+            for span in layout.step.spans
             if span.request.mm_features
-            for piece in self._pieces(span)
+            for chunk in self._image_chunks(span)
         ]
-        if pieces:
-            self._merge(deal, pieces)
+        if chunks:
+            self._merge(layout, chunks)
 
-    def _pieces(self, span: Span) -> Iterator[tuple[str, list[int], Tensor]]:
-        """Of each image within the span: its kind, its rows of the step, and its embeddings."""
-        for image in span.request.mm_features:
-            place, whole = image.mm_position, self._encoded.get(image.identifier)
-            start = max(span.first_position - place.offset, 0)
-            stop = min(span.positions.stop - place.offset, place.length)
+    def _image_chunks(self, span: Span) -> Iterator[_ImageChunk]:
+        for feature in span.request.mm_features:
+            placeholder, embeds = feature.mm_position, self._encoder_cache.get(feature.identifier)
+            start = max(span.first_position - placeholder.offset, 0)
+            stop = min(span.positions.stop - placeholder.offset, placeholder.length)
             if start >= stop or span.request.failure:
                 continue
-            first, last = place.get_embeds_indices_in_range(start, stop)
+            first, last = placeholder.get_embeds_indices_in_range(start, stop)
             if first < last:
-                assert whole is not None, "the scheduler has had it encoded"
-                marks = (
+                assert embeds is not None, "the scheduler has had it encoded"
+                flags = (
                     [True] * (stop - start)
-                    if place.is_embed is None
-                    else place.is_embed[start:stop].tolist()
+                    if placeholder.is_embed is None
+                    else placeholder.is_embed[start:stop].tolist()
                 )
-                row = span.first_index + place.offset + start - span.first_position
+                first_index = span.first_index + placeholder.offset + start - span.first_position
                 yield (
-                    image.modality,
-                    [row + at for at, is_own in enumerate(marks) if is_own],
-                    whole[first:last],
+                    feature.modality,
+                    [first_index + offset for offset, is_embed in enumerate(flags) if is_embed],
+                    embeds[first:last],
                 )
 
-    def _merge(self, deal: TokenLayout, pieces: list[tuple[str, list[int], Tensor]]) -> None:
-        device = self._merged.device
-        tokens = [token for span in deal.step.spans for token in span.tokens]
-        local = {row: at for at, row in enumerate(deal.to_local(range(len(tokens)), -1))}
-        is_image, parts = torch.zeros(deal.num_padded_tokens, dtype=torch.bool), []
-        for modality, rows, embeddings in pieces:
-            if own := sorted((local[row], at) for at, row in enumerate(rows) if row in local):
-                places, picks = map(list, zip(*own, strict=True))
-                is_image[places] = True
-                part = torch.embedding(embeddings, torch.tensor(picks, device=device))
-                extent = places[0], places[-1] + 1
+    def _merge(self, layout: TokenLayout, chunks: list[_ImageChunk]) -> None:
+        device = self._image_embeds.device
+        tokens = [token for span in layout.step.spans for token in span.tokens]
+        # Under context parallelism, this rank has only some of the step's tokens.
+        local = {index: i for i, index in enumerate(layout.to_local(range(len(tokens)), -1))}
+        is_image, parts = torch.zeros(layout.num_padded_tokens, dtype=torch.bool), []
+        for modality, indices, embeds in chunks:
+            if pairs := sorted((local[x], i) for i, x in enumerate(indices) if x in local):
+                targets, sources = map(list, zip(*pairs, strict=True))
+                is_image[targets] = True
+                part = torch.embedding(embeds, torch.tensor(sources, device=device))
+                extent = targets[0], targets[-1] + 1
                 set_mm_embedding_modality(
                     part, modality, (*extent, is_image[slice(*extent)].clone())
                 )
-                parts.append((places[0], part))
-        # Only its rows of images are kept. Those of text may need ranks that have no image.
+                parts.append((targets[0], part))
+        # Only the result's image tokens are kept, so collectives are skipped: the text embedding's
+        # could wait for a rank that has no image.
         with ops.use_kernels(ops.with_dummy_collectives(ops.current_kernels())):
             merged = self._model.embed_input_ids(
-                torch.tensor(deal.to_local(tokens, 0), device=device),
-                multimodal_embeddings=[part for _, part in sorted(parts, key=lambda each: each[0])],
+                torch.tensor(layout.to_local(tokens, 0), device=device),
+                multimodal_embeddings=[part for _, part in sorted(parts, key=lambda pair: pair[0])],
                 is_multimodal=is_image.to(device),
             )
-        self._share_of_text[: deal.num_padded_tokens].copy_((~is_image[:, None]).to(merged.dtype))
-        self._merged[: deal.num_padded_tokens] = merged * (
-            1 - self._share_of_text[: deal.num_padded_tokens]
-        )
-        self._rows_in_use = deal.num_padded_tokens
+        count = layout.num_padded_tokens
+        self._text_mask[:count].copy_((~is_image[:, None]).to(merged.dtype))
+        self._image_embeds[:count] = merged * (1 - self._text_mask[:count])
+        self._num_dirty_tokens = count

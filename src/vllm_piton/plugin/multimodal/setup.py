@@ -1,4 +1,4 @@
-"""Prepares a stage for images and for positions on several axes."""
+"""Adds image embeddings and M-RoPE positions to a model's inputs, and sizes the encoder."""
 
 from typing import Any
 
@@ -17,41 +17,48 @@ from vllm_piton.plugin.layers.vision import TOKEN_INDICES
 from vllm_piton.plugin.multimodal.encoder import MultimodalEncoder
 from vllm_piton.plugin.multimodal.merge_embeddings import EmbeddingMerger
 
-# The most that any of the checked encoders merges into one token.
+# The most patches that any of the checked vision encoders merges into one token.
 _PATCHES_PER_TOKEN = 16
 
 
-def add_mrope_positions(stage: TargetCall, config: VllmConfig, room: BufferLimits) -> None:
-    feed = MRopePositionsBuilder(config.model_config.mrope_num_dims, room)
-    numbers = torch.arange(room.max_num_tokens, device=room.device)
+def add_mrope_positions(call: TargetCall, config: VllmConfig, limits: BufferLimits) -> None:
+    """Make `call` give the model M-RoPE positions [num_axes, num_tokens] in place of plain ones."""
+    builder = MRopePositionsBuilder(config.model_config.mrope_num_dims, limits)
+    token_indices = torch.arange(limits.max_num_tokens, device=limits.device)
 
-    def arguments(token_ids: Tensor) -> dict[str, Any]:
-        forward_pass_scratch()[TOKEN_INDICES] = numbers[: token_ids.shape[0]]
-        return {"positions": feed.view(token_ids.shape[0])}
+    def model_kwargs(token_ids: Tensor) -> dict[str, Any]:
+        forward_pass_scratch()[TOKEN_INDICES] = token_indices[: token_ids.shape[0]]
+        return {"positions": builder.view(token_ids.shape[0])}
 
-    stage.add_input(feed, arguments)
+    call.add_input(builder, model_kwargs)
 
 
 def add_multimodal_inputs(
-    stage: TargetCall, config: VllmConfig, model: Any, ranks: Ranks, room: BufferLimits
+    call: TargetCall, config: VllmConfig, model: Any, ranks: Ranks, limits: BufferLimits
 ) -> MultimodalEncoder:
-    encoder = MultimodalEncoder(model, room.device, ranks.engine_peers, ranks.is_first_stage)
+    """Make `call` merge image embeddings on the first PP stage, and return their encoder."""
+    encoder = MultimodalEncoder(model, limits.device, ranks.engine_peers, ranks.is_first_stage)
     if ranks.is_first_stage:
-        overlay = EmbeddingMerger(config, model, room, encoder.cache)
-        stage.add_input(overlay, overlay.model_kwargs)
+        merger = EmbeddingMerger(config, model, limits, encoder.cache)
+        call.add_input(merger, merger.model_kwargs)
     return encoder
 
 
 def encoder_bytes(config: VllmConfig, model: Any) -> int:
-    """For its results, and an estimate of its temporaries: to run it may take minutes on a CPU."""
-    scheduling, inner = config.scheduler_config, set(model.get_language_model().modules())
-    layers = (
-        each for each in model.modules() if isinstance(each, LinearBase) and each not in inner
+    """Estimate the memory for the encoder cache and the vision encoder's activations.
+
+    The encoder is not profiled, since that may take minutes on a CPU.
+    """
+    scheduling, text_modules = config.scheduler_config, set(model.get_language_model().modules())
+    linears = (
+        module
+        for module in model.modules()
+        if isinstance(module, LinearBase) and module not in text_modules
     )
-    widest = max((each.output_size for each in layers), default=0)
-    # Qwen3-VL's results are four times as wide as a row.
-    results = (
+    max_output_size = max((linear.output_size for linear in linears), default=0)
+    # With DeepStack, Qwen3-VL's encoder outputs are four times the hidden size.
+    cache_size = (
         4 * (scheduling.encoder_cache_size or 0) * config.model_config.get_inputs_embeds_size()
     )
-    patches = _PATCHES_PER_TOKEN * scheduling.max_num_encoder_input_tokens
-    return (results + 3 * patches * widest) * dtype_of(config).itemsize
+    num_patches = _PATCHES_PER_TOKEN * scheduling.max_num_encoder_input_tokens
+    return (cache_size + 3 * num_patches * max_output_size) * dtype_of(config).itemsize

@@ -1,1 +1,1 @@
-"""Parts of Piton's scheduler, and what it exchanges with the model runner."""
+"""Parts of Piton's scheduler, and the messages that it exchanges with the model runner."""

@@ -1,4 +1,4 @@
-"""What Piton's scheduler and its runner tell each other with a step, beyond vLLM's own fields."""
+"""Piton's additions to vLLM's `SchedulerOutput` and `ModelRunnerOutput`."""
 
 from dataclasses import dataclass, field
 
@@ -13,39 +13,42 @@ _NOTES = "piton_notes"
 
 @dataclass
 class StepNotes:
-    """From the scheduler. The mappings are by request id."""
+    """What the scheduler sends the model runner with a step. The mappings are by request id."""
 
-    # How many reloads of the weights the scheduler knows of. After another, no token is computed.
+    # How many weight reloads the scheduler knows of. The runner skips the step if it has had more.
     weights_version: int = 0
-    # The adapters whose digests waiting requests need before they can look for cached prefixes.
+    # The LoRA adapters whose digests waiting requests need before a prefix cache lookup.
     adapters_to_name: dict[str, LoRARequest] = field(default_factory=dict)
     # The `cache_salt` of each request that the step admits, if it has one.
     cache_salts: dict[str, str] = field(default_factory=dict)
 
     def attach_to(self, scheduled: SchedulerOutput) -> None:
+        """Store these notes as an attribute of `scheduled`, which carries them to the workers."""
         vars(scheduled)[_NOTES] = self
 
     @staticmethod
     def of(scheduled: SchedulerOutput) -> "StepNotes":
+        """Return the notes that are attached to `scheduled`, or empty notes."""
         return vars(scheduled).get(_NOTES) or StepNotes()
 
 
 @dataclass
 class StepOutput(ModelRunnerOutput):
-    """From the runner. The mappings are by request id."""
+    """What the model runner returns to the scheduler for a step. The mappings are by request id."""
 
+    # The requests that have failed, and must be finished with an error.
     errors: dict[str, RequestError] = field(default_factory=dict)
-    # How many reloads of the weights there have been.
+    # How many times the weights have been reloaded.
     weights_version: int = 0
     # The answers to `StepNotes.adapters_to_name`. An adapter that is refused is in `errors`.
     adapter_digests: dict[str, str] = field(default_factory=dict)
-    # Requests that were left out of the step, and must be started again. See `Request.is_skipped`.
+    # Requests that were left out of the step, and must be restarted. See `Request.is_skipped`.
     skipped: set[str] = field(default_factory=set)
-    # The KV cache blocks that must leave the prefix cache. See `Request.is_void`.
+    # The block ids to evict from the prefix cache. See `Request.has_invalid_blocks`.
     invalid_blocks: dict[str, set[int]] = field(default_factory=dict)
-    # How many drafts of each request the step has checked, if it could have had any.
+    # How many draft tokens the step has verified. None without speculative decoding.
     num_verified_drafts: dict[str, int] | None = None
-    # For each request's next step.
+    # The draft tokens for each request's next step.
     drafts: dict[str, list[int]] = field(default_factory=dict)
-    # As `Request.states`.
+    # See `Request.extracted_hidden_states`.
     hidden_states: dict[str, tuple[int, Tensor]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Calls a learned drafter, with one tensor in and one out."""
+"""Adapts vLLM's draft models (EAGLE, MTP, DFlash, DSpark, `draft_model`) to a `ModelCall`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,72 +20,89 @@ from vllm_piton.plugin.layers.rope_tables import extend_rope_tables
 
 
 def drafter_context_parallel(
-    config: VllmConfig, drafter: Any, targets: ContextParallel
+    config: VllmConfig, drafter: Any, target: ContextParallel
 ) -> ContextParallel:
-    """A block has too few rows to share out, unless the cache that they read is sharded."""
+    """Return the drafter's context parallelism, given the `target` model's.
+
+    A block drafter (DFlash, DSpark) has too few tokens to split among ranks, so it uses context
+    parallelism only if the KV cache is sharded.
+    """
     if draft_kind_of(config) is not DraftKind.BLOCK:
-        return targets
-    own = (
-        targets
-        if targets.dcp_group.size > 1
-        else ContextParallel(max_decode_len=targets.max_decode_len)
+        return target
+    base = (
+        target
+        if target.dcp_group.size > 1
+        else ContextParallel(max_decode_len=target.max_decode_len)
     )
-    return own._replace(has_ring=False, causal=all(drafter.get_draft_attn_causal()))
+    return base._replace(has_ring=False, causal=all(drafter.get_draft_attn_causal()))
 
 
-def _last_token_id(drafter: Any, vocab_size: int) -> int | None:
-    """The last id in the drafter's embedding, if the target has more. It stands for those."""
-    tables = (x for name, x in drafter.named_modules() if name.endswith("embed_tokens"))
-    size = min((getattr(x, "org_vocab_size", vocab_size) for x in tables), default=vocab_size)
+def _max_token_id(drafter: Any, vocab_size: int) -> int | None:
+    """Return the last id in the drafter's embedding, or None if it covers all of `vocab_size`."""
+    embeddings = (
+        module for name, module in drafter.named_modules() if name.endswith("embed_tokens")
+    )
+    size = min(
+        (getattr(module, "org_vocab_size", vocab_size) for module in embeddings), default=vocab_size
+    )
     return size - 1 if size < vocab_size else None
 
 
 class DraftCall:
-    """The first columns of its result are for the head, and the last for its own next pass."""
+    """The `ModelCall` of a draft model.
+
+    The first columns of its output go to the `lm_head`, and the last ones to its own next pass.
+    """
 
     is_drafter = True
 
-    def __init__(self, config: VllmConfig, model: Any, ranks: Group, room: BufferLimits) -> None:
+    def __init__(
+        self, config: VllmConfig, model: Any, pcp_group: Group, limits: BufferLimits
+    ) -> None:
         assert config.speculative_config
-        self._model, self._ranks, self._kind = model, ranks, draft_kind_of(config)
-        draft = config.speculative_config.draft_model_config
+        self._model, self._pcp_group, self._kind = model, pcp_group, draft_kind_of(config)
+        draft_config = config.speculative_config.draft_model_config
         max_len, dtype = config.model_config.max_model_len, dtype_of(config)
         self.metadata_builders: Sequence[MetadataBuilder] = ()
-        # A block drafter's RoPE also runs in the target's pass, where no feed of its own is filled.
+        # A block drafter's RoPE also runs in the target's pass, which fills no drafter's builders.
         if self._kind is not DraftKind.BLOCK:
-            self.metadata_builders = install_dynamic_rope(model, draft, max_len, dtype, room)
+            self.metadata_builders = install_dynamic_rope(
+                model, draft_config, max_len, dtype, limits
+            )
         extend_rope_tables(model, max_len)
-        self._last_token_id = _last_token_id(model, config.model_config.get_vocab_size())
-        requests = config.scheduler_config.max_num_seqs
+        self._max_token_id = _max_token_id(model, config.model_config.get_vocab_size())
+        max_num_reqs = config.scheduler_config.max_num_seqs
         self.max_num_logits = (
-            max_num_decode_tokens(config) if self._kind is DraftKind.BLOCK else requests
+            max_num_decode_tokens(config) if self._kind is DraftKind.BLOCK else max_num_reqs
         )
-        self._width: int | None = None
+        self._hidden_size: int | None = None
         self.input_hidden_states: Tensor | None = None
         if self._kind is DraftKind.FROM_HIDDEN_STATES:
-            width = getattr(model, "target_hidden_size", draft.get_hidden_size())
+            width = getattr(model, "target_hidden_size", draft_config.get_hidden_size())
             self.input_hidden_states = torch.zeros(
-                room.max_num_tokens, width, dtype=dtype, device=room.device
+                limits.max_num_tokens, width, dtype=dtype, device=limits.device
             )
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        if self._last_token_id is not None:
-            token_ids = token_ids.clamp(max=self._last_token_id)
-        given: dict[str, Any] = {"input_ids": token_ids, "positions": positions}
+        """Return the drafter's output [num_tokens, width]."""
+        # The drafter's last id stands for every id that only the target has.
+        if self._max_token_id is not None:
+            token_ids = token_ids.clamp(max=self._max_token_id)
+        kwargs: dict[str, Any] = {"input_ids": token_ids, "positions": positions}
         if self.input_hidden_states is not None:
-            given["hidden_states"] = self.input_hidden_states[: token_ids.shape[0]].clone()
+            kwargs["hidden_states"] = self.input_hidden_states[: token_ids.shape[0]].clone()
         elif self._kind is DraftKind.FROM_TOKENS:
-            given |= {"intermediate_tensors": None, "inputs_embeds": None}
+            kwargs |= {"intermediate_tensors": None, "inputs_embeds": None}
         with single_pp_stage():
-            result = self._model(**given)
+            result = self._model(**kwargs)
         if isinstance(result, tuple):
-            self._width = result[0].shape[1]
+            self._hidden_size = result[0].shape[1]
             result = result[0] if result[0] is result[1] else torch.cat(result, dim=1)
-        return self._ranks.all_gather_tokens(result)
+        return self._pcp_group.all_gather_tokens(result)
 
-    def compute_logits(self, rows: Tensor) -> Tensor:
-        """Over the drafter's own vocabulary."""
-        model, own = self._model, rows[:, : self._width]
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Return logits over the drafter's own vocabulary, which may not be the target's."""
+        model, lm_head_input = self._model, hidden_states[:, : self._hidden_size]
         if hasattr(model, "draft_id_to_target_id"):
-            return model.logits_processor(model.lm_head, own)
-        return model.compute_logits(own)
+            return model.logits_processor(model.lm_head, lm_head_input)
+        return model.compute_logits(lm_head_input)

@@ -1,4 +1,4 @@
-"""A learned drafter's passes, replayed like the target's."""
+"""The forward pass and logits of a draft model, captured and replayed like the target's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,51 +18,76 @@ from vllm_piton.plugin.forward.rank_model import RankModel
 
 
 class DraftForward:
+    """Runs a draft model for the proposers. It implements their `Drafter` protocol."""
+
     def __init__(
-        self, part: RankModel, device: Device, plan: KVCacheConfig, vocabulary: int, samples: bool
+        self,
+        drafter: RankModel,
+        device: Device,
+        kv_cache_config: KVCacheConfig,
+        vocab_size: int,
+        is_sampler: bool,
     ) -> None:
-        config, partition = part.config, part.parallel
-        model: Any = part.model
-        self._device, self._vocabulary, self._samples = device, vocabulary, samples
-        self.forward = Forward(config, device, part.call, plan, partition)
-        self.peers = partition.forward_peers or partition.lm_head_peers
-        # The target's token for each of the drafter's, if it has fewer.
-        self._tokens = None
+        """`vocab_size` is the target model's. `is_sampler` is true on the rank that samples."""
+        config, parallel = drafter.config, drafter.parallel
+        model: Any = drafter.model
+        self._device, self._vocab_size, self._is_sampler = device, vocab_size, is_sampler
+        self.forward = Forward(config, device, drafter.call, kv_cache_config, parallel)
+        # The DP ranks whose draft passes share collectives with this rank's.
+        self.peers = parallel.forward_peers or parallel.lm_head_peers
+        # The target's id for each of the drafter's token ids, if the drafter has fewer.
+        self._target_ids = None
         if (offsets := getattr(model, "draft_id_to_target_id", None)) is not None:
-            self._tokens = offsets + torch.arange(len(offsets), device=offsets.device)
-        self._markov = None
-        if hasattr(model, "markov_bias") and samples:
-            self._markov = LmHead(model.markov_bias, device, part.call.max_num_logits, Peers())
-            self._markov.hidden = model.model.markov_head.markov_w1.weight.data
-            self._markov.places = range(len(self._markov.hidden))
+            self._target_ids = offsets + torch.arange(len(offsets), device=offsets.device)
+        # DSpark's Markov head is an lm_head whose "hidden states" are an embedding table.
+        self._markov: tuple[LmHead, Tensor] | None = None
+        if hasattr(model, "markov_bias") and is_sampler:
+            head = LmHead(model.markov_bias, device, drafter.call.max_num_logits, Peers())
+            self._markov = head, model.model.markov_head.markov_w1.weight.data
 
     @torch.no_grad()
     def capture(self) -> dict[str, GraphedPass]:
+        """Capture the drafter's graphs, and return them by name."""
         self.forward.capture()
         if not self._markov:
             return self.forward.graphs
+        head, embeddings = self._markov
         with ops.use_kernels(ops.with_dummy_collectives(self._device.kernels)):
-            return self.forward.graphs | {"Markov head": self._markov.capture(self._markov.hidden)}
+            return self.forward.graphs | {"Markov head": head.capture(embeddings)}
 
-    def num_passes(self, own: int, most: int) -> int:
+    def num_passes(self, num_needed: int, max_passes: int) -> int:
+        """Return how many passes to run, from `num_needed` to `max_passes`, to match DP peers."""
         if self.peers and not self.forward.syncs_num_tokens:
-            return most
-        return self.peers.all_reduce_max(own)[0]
+            return max_passes
+        return self.peers.all_reduce_max(num_needed)[0]
 
-    def run(self, step: Step, given: HiddenStates | None) -> HiddenStates:
-        return self.forward.run(step, given)
+    def run(self, step: Step, inputs: HiddenStates | None) -> HiddenStates:
+        """Run the drafter on `step`. EAGLE and MTP take `inputs`, a hidden state per token.
 
-    def logits(self, rows: Sequence[int]) -> Tensor | None:
-        logits = self.forward.lm_head.last_logits(rows) if self.forward.lm_head else None
-        return self._widened(logits, -torch.inf) if logits is not None and self._samples else None
+        The result is valid until the next call has read it.
+        """
+        return self.forward.run(self.forward.prepare_inputs(step, inputs))
+
+    def logits(self, hidden_states: HiddenStates) -> Tensor | None:
+        """Return logits [num_selected_tokens, target's vocab_size] for a selection from `run`.
+
+        Returns None if no token is selected, and on a rank that does not sample.
+        """
+        lm_head = self.forward.lm_head
+        logits = lm_head.final_logits(hidden_states) if lm_head else None
+        if logits is None or not self._is_sampler:
+            return None
+        return self._to_target_vocab(logits, -torch.inf)
 
     def markov_bias(self, tokens: Sequence[int]) -> Tensor:
+        """Return DSpark's bias [len(tokens), vocab_size] on the logits that follow `tokens`."""
         assert self._markov
-        return self._widened(self._markov.logits(tokens), 0)
+        head, embeddings = self._markov
+        return self._to_target_vocab(head.logits(HiddenStates(embeddings, tokens)), 0)
 
-    def _widened(self, logits: Tensor, missing: float) -> Tensor:
-        if self._tokens is None and logits.shape[1] >= self._vocabulary:
-            return logits[:, : self._vocabulary]
-        wide = logits.new_full((len(logits), self._vocabulary), missing)
-        wide[:, slice(logits.shape[1]) if self._tokens is None else self._tokens] = logits
-        return wide
+    def _to_target_vocab(self, logits: Tensor, fill_value: float) -> Tensor:
+        if self._target_ids is None and logits.shape[1] >= self._vocab_size:
+            return logits[:, : self._vocab_size]
+        full = logits.new_full((len(logits), self._vocab_size), fill_value)
+        full[:, slice(logits.shape[1]) if self._target_ids is None else self._target_ids] = logits
+        return full

@@ -1,4 +1,4 @@
-"""Builds an engine's proposer, and takes a rank through its part in drafting."""
+"""Speculative decoding in the model runner: builds the proposer, and runs it after each step."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,103 +31,142 @@ from vllm_piton.spec_decode.suffix_corpus import SuffixCorpus
 
 
 class SpecDecodeDriver:
+    """One rank's part in speculative decoding.
+
+    `drafter` is None on a rank without a draft model, and `speculator` on a rank that proposes
+    nothing and only receives the drafts.
+    """
+
     def __init__(
         self,
         config: VllmConfig,
         device: Device,
         target: RankModel,
         drafter: RankModel | None,
-        plan: KVCacheConfig,
+        kv_cache_config: KVCacheConfig,
         sampler: Sampler,
         relay: TokenRelay,
     ) -> None:
         kind, ranks = draft_kind_of(config), target.parallel.ranks
         assert kind
-        self._relay, self._most = relay, config.num_speculative_tokens
-        crew = ranks.new_peers(ranks.coords[:2]) if kind.has_draft_model else Peers()
-        pacer = (
-            None
-            if parse_settings(config.additional_config).fixed_draft_length
-            else DraftLengthPolicy()
-        )
+        self._relay, self._max_num_drafts = relay, config.num_speculative_tokens
+        peers = ranks.new_peers(ranks.coords[:2]) if kind.has_draft_model else Peers()
+        is_fixed = parse_settings(config.additional_config).fixed_draft_length
+        length_policy = None if is_fixed else DraftLengthPolicy()
         self.drafter: DraftForward | None = None
-        self._lookup: NgramProposer | None = None
+        self._ngram: NgramProposer | None = None
         proposer: Proposer | None = None
         if drafter:
-            vocabulary = config.model_config.get_vocab_size()
-            self.drafter = network = DraftForward(
-                drafter, device, plan, vocabulary, relay.is_sampler
+            vocab_size = config.model_config.get_vocab_size()
+            self.drafter = forward = DraftForward(
+                drafter, device, kv_cache_config, vocab_size, relay.is_sampler
             )
             if kind is DraftKind.BLOCK:
-                proposer = _block(config, drafter.model, network, sampler)
+                proposer = _block_proposer(config, drafter.model, forward, sampler)
             elif kind is DraftKind.FROM_HIDDEN_STATES:
-                proposer = EagleProposer(network, sampler.sample_drafts, crew, self._most)
+                proposer = EagleProposer(
+                    forward, sampler.sample_drafts, peers, self._max_num_drafts
+                )
             else:
-                rows = config.scheduler_config.max_num_batched_tokens
-                backlog = _backlog(config, drafter, plan) if pacer and not network.peers else None
+                max_num_tokens = config.scheduler_config.max_num_batched_tokens
+                backlog = (
+                    _backlog(config, drafter, kv_cache_config)
+                    if length_policy and not forward.peers
+                    else None
+                )
                 proposer = DraftModelProposer(
-                    network, sampler.sample_drafts, crew, self._most, rows, backlog
+                    forward,
+                    sampler.sample_drafts,
+                    peers,
+                    self._max_num_drafts,
+                    max_num_tokens,
+                    backlog,
                 )
         elif relay.is_sampler and kind is DraftKind.LOOKUP:
-            proposer = self._lookup = _lookup(config.speculative_config)
+            proposer = self._ngram = _ngram_proposer(config.speculative_config)
         elif relay.is_sampler:
             proposer = HiddenStatesRecorder(config)
-        self.speculator = None if proposer is None else Speculator(proposer, pacer, crew)
+        self.speculator = None if proposer is None else Speculator(proposer, length_policy, peers)
 
     def propose(
         self,
         scheduled: SchedulerOutput,
         step: Step,
-        states: HiddenStates,
+        hidden_states: HiddenStates,
         new_tokens: Mapping[str, Sequence[int]],
         seconds: float,
     ) -> None:
+        """Propose the drafts for the next step, and share them with all ranks.
+
+        `hidden_states`, `new_tokens` (by request id) and `seconds` are those of the target model's
+        `step`. The drafts end up in each request's `draft_state`.
+        """
         if self.speculator:
             self._relay.commit_received(scheduled.num_scheduled_tokens)
             outcome = StepOutcome(new_tokens, seconds, scheduled.num_spec_tokens_to_schedule)
-            self.speculator.after_step(step, states, outcome if self._relay.is_sampler else None)
-        self._relay.share_drafts(step, self._most)
+            self.speculator.after_step(
+                step, hidden_states, outcome if self._relay.is_sampler else None
+            )
+        self._relay.share_drafts(step, self._max_num_drafts)
 
-    def dummy_step(self, states: HiddenStates) -> None:
+    def dummy_step(self, hidden_states: HiddenStates) -> None:
+        """Join the drafter's collectives for other DP ranks, with no requests on this rank."""
         if self.speculator:
-            self.speculator.after_step(Step(()), states, None)
+            self.speculator.after_step(Step(()), hidden_states, None)
 
-    def remember(self, finished: Sequence[Request]) -> None:
-        if self._lookup:
+    def add_finished(self, finished: Sequence[Request]) -> None:
+        """Add finished requests' outputs to the corpus of suffix decoding, if that is in use."""
+        if self._ngram:
             for request in finished:
-                self._lookup.add_finished(request)
+                self._ngram.add_finished(request)
 
 
-def _lookup(given: Any) -> NgramProposer:
-    if given.method != "suffix":
-        return NgramProposer(range(given.prompt_lookup_min, given.prompt_lookup_max + 1))
-    sizes = given.suffix_decoding_corpus_tokens, given.suffix_decoding_max_cached_requests
-    lengths = range(1, given.suffix_decoding_max_tree_depth + 1)
+def _ngram_proposer(spec_config: Any) -> NgramProposer:
+    if spec_config.method != "suffix":
+        return NgramProposer(
+            range(spec_config.prompt_lookup_min, spec_config.prompt_lookup_max + 1)
+        )
+    sizes = (
+        spec_config.suffix_decoding_corpus_tokens,
+        spec_config.suffix_decoding_max_cached_requests,
+    )
+    lengths = range(1, spec_config.suffix_decoding_max_tree_depth + 1)
     return NgramProposer(lengths, SuffixCorpus(*sizes) if all(sizes) else None)
 
 
-def _backlog(config: VllmConfig, drafter: RankModel, plan: KVCacheConfig) -> DraftBacklog | None:
-    """None where it must keep up: its blocks would be gone, or on their way to another server."""
-    groups, layers = kv_cache.layer_group_ids(config, plan), kv_cache.kv_cache_layers(config)
-    own = {groups[name] for name, layer in layers.items() if layer.impl.spec.is_draft}
-    sends = config.kv_transfer_config and config.kv_transfer_config.is_kv_producer
-    if sends or any(plan.kv_cache_groups[each].sliding_window_reach for each in own):
+def _backlog(
+    config: VllmConfig, drafter: RankModel, kv_cache_config: KVCacheConfig
+) -> DraftBacklog | None:
+    """Return what lets the draft model's KV cache lag behind, or None if it must keep up.
+
+    It must keep up if a sliding window frees its blocks, or if they are sent to another server.
+    """
+    groups, layers = (
+        kv_cache.layer_group_ids(config, kv_cache_config),
+        kv_cache.kv_cache_layers(config),
+    )
+    draft_groups = {groups[name] for name, layer in layers.items() if layer.impl.spec.is_draft}
+    is_producer = config.kv_transfer_config and config.kv_transfer_config.is_kv_producer
+    if is_producer or any(
+        kv_cache_config.kv_cache_groups[i].sliding_window_reach for i in draft_groups
+    ):
         return None
     size = (
-        plan.kv_cache_groups[min(own)].block_size * drafter.parallel.context_parallel.dcp_group.size
+        kv_cache_config.kv_cache_groups[min(draft_groups)].block_size
+        * drafter.parallel.context_parallel.dcp_group.size
     )
-    return DraftBacklog(min(own), size)
+    return DraftBacklog(min(draft_groups), size)
 
 
-def _block(
-    config: VllmConfig, model: Any, network: DraftForward, sampler: Sampler
+def _block_proposer(
+    config: VllmConfig, model: Any, forward: DraftForward, sampler: Sampler
 ) -> BlockProposer:
-    given: Any = config.speculative_config
-    if (mask := model.model.mask_token_id) is None:
-        raise StartupError(f"The config.json of {given.model} has no mask_token_id. Add it.")
-    first = int(not given.speculator_config.sample_from_anchor)
-    rows = first + given.num_speculative_tokens
-    shape = DraftBlockShape(rows, mask, first, config.model_config.max_model_len)
-    top = getattr(given.draft_model_config.hf_config, "dspark_draft_topk", None)
-    markov = MarkovHead(network.markov_bias, top) if given.method == "dspark" else None
-    return BlockProposer(network, sampler.sample_drafts, shape, markov)
+    spec_config: Any = config.speculative_config
+    if (mask_token_id := model.model.mask_token_id) is None:
+        raise StartupError(f"The config.json of {spec_config.model} has no mask_token_id. Add it.")
+    first = int(not spec_config.speculator_config.sample_from_anchor)
+    num_tokens = first + spec_config.num_speculative_tokens
+    shape = DraftBlockShape(num_tokens, mask_token_id, first, config.model_config.max_model_len)
+    top_k = getattr(spec_config.draft_model_config.hf_config, "dspark_draft_topk", None)
+    markov = MarkovHead(forward.markov_bias, top_k) if spec_config.method == "dspark" else None
+    return BlockProposer(forward, sampler.sample_drafts, shape, markov)
