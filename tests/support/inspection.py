@@ -319,7 +319,7 @@ def announces_each_layer(worker):
     with torch.inference_mode():
         noting = {ops.layer_written.name: lambda keys, name: notified.append(name)}
         with ops.use_kernels({**ops.with_dummy_collectives(transfer.kernels), **noting}):
-            worker.runner.forward.run(Step(()))
+            worker.runner.forward.run(worker.runner.forward.prepare_inputs(Step(())))
     return notified == list(worker.runner.kv_cache.layers)
 
 

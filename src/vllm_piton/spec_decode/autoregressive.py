@@ -41,7 +41,7 @@ class AutoregressiveProposer:
                 SamplePoint(span.request, index, span.request.draft_state.proposals)
                 for span, index in zip(spans, indices, strict=True)
             ]
-            logits = self.drafter.logits(indices)
+            logits = self.drafter.logits(outputs.select(indices))
             tokens = self.peers.broadcast(
                 [0] * len(indices) if logits is None else self.sample(logits, points)
             )

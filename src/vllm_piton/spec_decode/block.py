@@ -78,7 +78,7 @@ class BlockProposer:
             )
             for r in sorted(lengths, key=lambda request: -lengths[request])
         )
-        self.drafter.run(draft_step, None)
+        outputs = self.drafter.run(draft_step, None)
         spans_by_depth = [
             [span for span in draft_step.spans if lengths[span.request] > depth]
             for depth in range(max(lengths.values(), default=0))
@@ -88,7 +88,7 @@ class BlockProposer:
             for depth, spans in enumerate(spans_by_depth)
             for span in spans
         ]
-        if (all_logits := self.drafter.logits(indices)) is None:
+        if (all_logits := self.drafter.logits(outputs.select(indices))) is None:
             return
         for depth, logits in enumerate(all_logits.split([len(s) for s in spans_by_depth])):
             self._sample_next(logits, spans_by_depth[depth], depth)

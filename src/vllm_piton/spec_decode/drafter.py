@@ -27,8 +27,8 @@ class Drafter(Protocol):
         The result lies in a reused buffer, and is valid until the next call has read it.
         """
 
-    def logits(self, token_indices: Sequence[int]) -> Tensor | None:
-        """Return the last pass's logits, `[len(token_indices), vocab_size]`, in the target's ids.
+    def logits(self, hidden_states: HiddenStates) -> Tensor | None:
+        """Return logits `[num_tokens, vocab_size]`, in the target's ids, for tokens of `run`.
 
-        Returns None if there are no indices, and on a rank that does not sample.
+        Returns None if no token is selected, and on a rank that does not sample.
         """

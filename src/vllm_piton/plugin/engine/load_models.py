@@ -19,7 +19,7 @@ from vllm_piton.plugin.attention.context_parallel import context_parallel_of
 from vllm_piton.plugin.attention.custom_caches import SSMCache
 from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
 from vllm_piton.plugin.forward.forward import buffer_limits_of, worst_step_bytes
-from vllm_piton.plugin.forward.model_call import TargetCall
+from vllm_piton.plugin.forward.model_call import TargetCall, is_pooling
 from vllm_piton.plugin.forward.parallel_setup import set_up_parallelism
 from vllm_piton.plugin.forward.probe import probe_model
 from vllm_piton.plugin.forward.rank_model import RankModel
@@ -146,7 +146,7 @@ def _further_inputs(
         add_mrope_positions(stage, config, room)
     if config.model_config.supports_multimodal_inputs:
         encoder = add_multimodal_inputs(stage, config, model, ranks, room)
-    if "token_type_ids" in signature(model.forward).parameters and not stage.max_num_logits:
+    if "token_type_ids" in signature(model.forward).parameters and is_pooling(config):
         types = token_type_builder(
             getattr(config.model_config.hf_config, "type_vocab_size", 2), room
         )
