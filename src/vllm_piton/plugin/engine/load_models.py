@@ -1,4 +1,4 @@
-"""Loads what a rank runs: its part of the served model, and of any drafter."""
+"""Loads the models that a rank runs: its shard of the target, and of any speculative drafter."""
 
 from collections.abc import Iterable
 from inspect import signature
@@ -11,6 +11,7 @@ from vllm_piton.attention_metadata.per_token import token_type_builder
 from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.parallel.context.rank import ContextParallel
 from vllm_piton.parallel.finegrained_tp import build_finegrained_tp
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import PipelineLink
@@ -44,30 +45,35 @@ from vllm_piton.settings import parse_settings
 
 
 class LoadedModels(NamedTuple):
+    """This rank's share of the target model and of any drafter, ready for the model runner."""
+
     target: RankModel
-    # Only the last stage has one.
+    # Only the last PP stage has a drafter.
     drafter: RankModel | None
     lora_targets: LoRATargets | None
     lora_slots: LoRASlots | None
     encoder: MultimodalEncoder | None
-    # What P/D servers compare: the configs and the weights' fingerprints. None without a connector.
+    # What P/D servers compare: the configs and the weight hashes. None without a KV connector.
     fingerprint: str | None
-    # The files of the target's checkpoint. None if a caller has given its tensors.
+    # The files of the target's checkpoint. None if a caller supplied the tensors.
     checkpoint_files: FileVersions | None
 
     @property
     def parts(self) -> list[RankModel]:
+        """The target, followed by the drafter if this rank has one."""
         return [part for part in (self.target, self.drafter) if part]
 
     def weights(self) -> list[Tensor]:
-        own = load_model.model_weights(nn.ModuleList(part.model for part in self.parts))
-        return [*own, *(self.lora_slots.weights if self.lora_slots else ())]
+        """Return every weight tensor on this rank once, the LoRA slots included."""
+        base = load_model.model_weights(nn.ModuleList(part.model for part in self.parts))
+        return [*base, *(self.lora_slots.weights if self.lora_slots else ())]
 
     def worst_step_bytes(self, device: Device) -> int:
+        """Return the activation and scratch memory to reserve for the largest step."""
         steps = (worst_step_bytes(p.config, device, p.call, p.parallel) for p in self.parts)
-        images = encoder_bytes(self.target.config, self.target.model) if self.encoder else 0
-        unseen = getattr(self.target.model, "untracked_step_bytes", 0)
-        return sum(steps) + images + unseen + device.scratch_bytes
+        encoder = encoder_bytes(self.target.config, self.target.model) if self.encoder else 0
+        untracked = getattr(self.target.model, "untracked_step_bytes", 0)
+        return sum(steps) + encoder + untracked + device.scratch_bytes
 
 
 def load_models(
@@ -77,78 +83,106 @@ def load_models(
     tensors: Iterable[tuple[str, Tensor]] | None = None,
     failing_together: Peers = Peers(),  # noqa: B008  # It is frozen.
 ) -> LoadedModels:
-    """`tensors` stand for the target's checkpoint."""
-    settings = parse_settings(config.additional_config)
-    regroupings = build_finegrained_tp(ranks, settings)
-    recipe = LoadHooks(config, config.model_config, regroupings, settings.layer_sharding or ())
-    recipe.tensors = tensors
-    drafters_config = config_for_drafter(config)
-    drafting = config.speculative_config if drafters_config else None
-    name = drafters_name = None
-    if uses_kv_transfer(config):
-        recipe.hashes = TensorHashes(ranks.stage_peers)
-        name = describe_config(config.model_config)
-        drafters_name = drafting and describe_config(drafting.draft_model_config)
-    loaded = failing_together.all_or_none(lambda: load_model.load_model(recipe, device, ranks))
-    model = loaded.model
-    drafter = drafters_hashes = None
-    if drafters_config and ranks.is_last_stage:
-        drafters_hashes = TensorHashes(ranks.stage_peers) if name else None
-        drafter = load_drafter(drafters_config, recipe, model, device, ranks, drafters_hashes)
-    if name:
-        name += f", weights {fingerprint(recipe.hashes, ranks.world_peers)}"
-        if drafting:
-            name += f", with the {drafting.method} drafter {drafters_name}"
-            name += f", weights {fingerprint(drafters_hashes, ranks.world_peers)}"
+    """Load the target and any drafter, and set up their parallelism and inputs. A collective call.
+
+    `tensors` replace the target's checkpoint files. If the target fails to load on one rank of
+    `failing_together`, all of those ranks raise.
+    """
+    draft_config = config_for_drafter(config)
+    loaded, draft_model, model_fingerprint = _load_weights(
+        config, draft_config, device, ranks, tensors, failing_together
+    )
     PipelineLink(ranks.pp_group).open(device.torch_device)
 
-    spread = context_parallel_of(config, device, ranks)
-    partition = set_up_parallelism(config, device, ranks, model, spread)
-    room, tap = (
-        buffer_limits_of(config, device, partition),
-        setup_aux_hidden_states(config, ranks, model, drafter),
+    model, context_parallel = loaded.model, context_parallel_of(config, device, ranks)
+    parallel = set_up_parallelism(config, device, ranks, model, context_parallel)
+    limits = buffer_limits_of(config, device, parallel)
+    aux_hidden_states = setup_aux_hidden_states(config, ranks, model, draft_model)
+    call = TargetCall(config, model, parallel, limits, aux_hidden_states)
+    lora_slots, encoder = _add_extra_inputs(call, config, loaded, ranks, limits)
+    probe_model(config, model, call, parallel.modes[0], device)
+    target, drafter = RankModel(config, model, parallel, call), None
+    if draft_config and draft_model:
+        drafter = _set_up_drafter(
+            config, draft_config, draft_model, context_parallel, device, ranks
+        )
+    files = loaded.files if tensors is None else None
+    return LoadedModels(
+        target, drafter, loaded.lora_targets, lora_slots, encoder, model_fingerprint, files
     )
-    own = TargetCall(config, model, partition, room, tap)
-    further = _further_inputs(own, config, loaded, ranks, room)
-    probe_model(config, model, own, partition.modes[0], device)
-    target, files = (
-        RankModel(config, model, partition, own),
-        loaded.files if tensors is None else None,
+
+
+def _load_weights(
+    config: VllmConfig,
+    draft_config: VllmConfig | None,
+    device: Device,
+    ranks: Ranks,
+    tensors: Iterable[tuple[str, Tensor]] | None,
+    failing_together: Peers,
+) -> tuple[load_model.LoadedModel, nn.Module | None, str | None]:
+    """Return the target, this rank's draft model if any, and their fingerprint if P/D needs it."""
+    settings = parse_settings(config.additional_config)
+    finegrained_tp, layer_sharding = build_finegrained_tp(ranks, settings), settings.layer_sharding
+    hooks = LoadHooks(
+        config, config.model_config, finegrained_tp, layer_sharding or (), tensors=tensors
     )
-    if not (drafters_config and drafter):
-        return LoadedModels(target, None, loaded.lora_targets, *further, name, files)
+    spec_config = config.speculative_config if draft_config else None
+    description = draft_description = None
+    if uses_kv_transfer(config):
+        hooks.hashes = TensorHashes(ranks.stage_peers)
+        description = describe_config(config.model_config)
+        draft_description = spec_config and describe_config(spec_config.draft_model_config)
+    loaded = failing_together.all_or_none(lambda: load_model.load_model(hooks, device, ranks))
+    draft_model = draft_hashes = None
+    if draft_config and ranks.is_last_stage:
+        draft_hashes = TensorHashes(ranks.stage_peers) if description else None
+        draft_model = load_drafter(draft_config, hooks, loaded.model, device, ranks, draft_hashes)
+    if description:
+        description += f", weights {fingerprint(hooks.hashes, ranks.world_peers)}"
+        if spec_config:
+            description += f", with the {spec_config.method} drafter {draft_description}"
+            description += f", weights {fingerprint(draft_hashes, ranks.world_peers)}"
+    return loaded, draft_model, description
+
+
+def _set_up_drafter(
+    config: VllmConfig,
+    draft_config: VllmConfig,
+    model: nn.Module,
+    target_context_parallel: ContextParallel,
+    device: Device,
+    ranks: Ranks,
+) -> RankModel:
     if any(isinstance(x, SSMCache) and x.spec.is_draft for x in kv_cache_layers(config).values()):
         raise StartupError(
             "Piton cannot draft with a state-space model yet. Choose another drafter."
         )
-    spread = drafter_context_parallel(config, drafter, spread)
-    partition = set_up_parallelism(drafters_config, device, ranks, drafter, spread)
-    room = buffer_limits_of(drafters_config, device, partition)
-    stage = DraftCall(drafters_config, drafter, spread.pcp_group, room)
-    probe_model(drafters_config, drafter, stage, partition.modes[0], device)
-    drafters_part = RankModel(drafters_config, drafter, partition, stage)
-    return LoadedModels(target, drafters_part, loaded.lora_targets, *further, name, files)
+    context_parallel = drafter_context_parallel(config, model, target_context_parallel)
+    parallel = set_up_parallelism(draft_config, device, ranks, model, context_parallel)
+    limits = buffer_limits_of(draft_config, device, parallel)
+    call = DraftCall(draft_config, model, context_parallel.pcp_group, limits)
+    probe_model(draft_config, model, call, parallel.modes[0], device)
+    return RankModel(draft_config, model, parallel, call)
 
 
-def _further_inputs(
-    stage: TargetCall,
+def _add_extra_inputs(
+    call: TargetCall,
     config: VllmConfig,
     loaded: load_model.LoadedModel,
     ranks: Ranks,
-    room: BufferLimits,
+    limits: BufferLimits,
 ) -> tuple[LoRASlots | None, MultimodalEncoder | None]:
+    """Add the inputs that only some models take: LoRA slots, M-RoPE, images and token types."""
     model, slots, encoder = loaded.model, None, None
-    if loaded.lora_targets and (limits := config.lora_config):
-        stage.add_input(
-            slots := LoRASlots(loaded.lora_targets, limits.max_loras, limits.max_lora_rank, room)
-        )
+    if loaded.lora_targets and (lora := config.lora_config):
+        slots = LoRASlots(loaded.lora_targets, lora.max_loras, lora.max_lora_rank, limits)
+        call.add_input(slots)
     if config.model_config.uses_mrope:
-        add_mrope_positions(stage, config, room)
+        add_mrope_positions(call, config, limits)
     if config.model_config.supports_multimodal_inputs:
-        encoder = add_multimodal_inputs(stage, config, model, ranks, room)
+        encoder = add_multimodal_inputs(call, config, model, ranks, limits)
     if "token_type_ids" in signature(model.forward).parameters and is_pooling(config):
-        types = token_type_builder(
-            getattr(config.model_config.hf_config, "type_vocab_size", 2), room
-        )
-        stage.add_input(types, lambda token_ids: {"token_type_ids": types.view(token_ids.shape[0])})
+        num_types = getattr(config.model_config.hf_config, "type_vocab_size", 2)
+        types = token_type_builder(num_types, limits)
+        call.add_input(types, lambda token_ids: {"token_type_ids": types.view(token_ids.shape[0])})
     return slots, encoder

@@ -67,8 +67,8 @@ class LoadedModel(NamedTuple):
     lora_targets: LoRATargets | None
 
 
-class _EmptyModel(NamedTuple):
-    """A model that has been built and has no weights yet."""
+class _BuiltModel(NamedTuple):
+    """A model as it was built, before any weight is read, and the settings for loading it."""
 
     model: nn.Module
     vllm_loader: BaseModelLoader
@@ -96,36 +96,36 @@ class _ReadResult(NamedTuple):
 @torch.no_grad()
 def load_model(hooks: LoadHooks, device: Device, ranks: Ranks) -> LoadedModel:
     """Load this rank's shard of a model onto `device`. All ranks of a PP stage call it together."""
-    config, earlier_layers = hooks.config, set(kv_cache_layers(hooks.config))
+    config, earlier = hooks.config, set(kv_cache_layers(hooks.config))
     if has_ssm_layers(hooks.model_config):
         # Imported only if needed, since vLLM's SSM layers take seconds to import.
         import_module("vllm_piton.plugin.attention.ssm")
     with explaining_out_of_memory(device):
         with _building_on_host(config), set_current_vllm_config(config):
             with set_default_torch_dtype(dtype_of(config)):
-                empty = _build(hooks, device, ranks)
-                read = _read_checkpoint(empty, hooks, ranks)
-                _validate(empty, read, hooks, ranks)
+                built = _build(hooks, device, ranks)
+                read = _read_checkpoint(built, hooks, ranks)
+                _validate(built, read, hooks, ranks)
                 if hooks.hashes and read.report:
                     hooks.hashes.assign(read.report.used_tensors)
-                lora_targets = _lora_targets(empty.model, read.tracker, config)
-                _post_process(empty.model, read.tracker, hooks, device, ranks)
-            _merge_and_pack(empty, read.tracker, hooks, device)
-        _set_kv_cache_specs(empty, read.checkpoint, earlier_layers, hooks, device, ranks)
+                lora_targets = _lora_targets(built.model, read.tracker, config)
+                _post_process(built.model, read.tracker, hooks, device, ranks)
+            _merge_and_pack(built, read.tracker, hooks, device)
+        _set_kv_cache_specs(built, read.checkpoint, earlier, hooks, device, ranks)
         read.checkpoint.reader.close()
-        _move_to_device(empty.model, device.torch_device)
-    return LoadedModel(empty.model.eval().requires_grad_(False), read.files, lora_targets)
+        _move_to_device(built.model, device.torch_device)
+    return LoadedModel(built.model.eval().requires_grad_(False), read.files, lora_targets)
 
 
-def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _EmptyModel:
+def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _BuiltModel:
     """Build the model without weights, and refuse one that cannot fit in any format."""
     config, model_config = hooks.config, hooks.model_config
     loader = get_model_loader(config.load_config)
     format, bits = quant_format_of(model_config), online_quant_bits(model_config)
     memory = device.memory.info()
     host_memory = Host().memory() if memory.dedicated else memory
-    model = _create(loader, hooks, device, ranks)
-    _require_known_caches(config)
+    model = _create_model(loader, hooks, device, ranks)
+    _refuse_unsupported_layers(config)
     fix_model_layers(model, model_config)
     separate_indexer_projections(model)
     hooks.before_reading(model)
@@ -133,34 +133,34 @@ def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _EmptyModel:
     layer_sharding = LayerSharding(model, hooks.layer_sharding, ranks, device.torch_device)
     matrices = pack_weights.matrices_of(model)
     # No format has fewer than 4 bits.
-    require_memory_for_weights(_least_peak(model, matrices, 4 if format else bits), memory)
-    return _EmptyModel(model, loader, matrices, layer_sharding, format, bits, memory, host_memory)
+    require_memory_for_weights(_min_peak_bytes(model, matrices, 4 if format else bits), memory)
+    return _BuiltModel(model, loader, matrices, layer_sharding, format, bits, memory, host_memory)
 
 
-def _read_checkpoint(empty: _EmptyModel, hooks: LoadHooks, ranks: Ranks) -> _ReadResult:
+def _read_checkpoint(built: _BuiltModel, hooks: LoadHooks, ranks: Ranks) -> _ReadResult:
     """Run the model's `load_weights` under a `CopyTracker`."""
-    model = empty.model
-    float_bytes = _least_peak(model, empty.matrices, None)
-    require_memory_for_floats = partial(require_memory_for_weights, float_bytes, empty.host_memory)
-    tracker = CopyTracker(model, empty.matrices)
+    model = built.model
+    float_bytes = _min_peak_bytes(model, built.matrices, None)
+    require_memory_for_floats = partial(require_memory_for_weights, float_bytes, built.host_memory)
+    tracker = CopyTracker(model, built.matrices)
     with tracker:
-        if type(empty.vllm_loader) is DefaultModelLoader or hooks.tensors is not None:
-            loader = CheckpointLoader(hooks, empty.format, tracker, require_memory_for_floats)
+        if type(built.vllm_loader) is DefaultModelLoader or hooks.tensors is not None:
+            loader = CheckpointLoader(hooks, built.format, tracker, require_memory_for_floats)
             return _ReadResult(tracker, *loader.read_into(model))
         require_memory_for_floats()
-        files = load_with(empty.vllm_loader, model, hooks, tracker, ranks)
+        files = load_with(built.vllm_loader, model, hooks, tracker, ranks)
         return _ReadResult(tracker, Checkpoint([]), files, None)
 
 
-def _validate(empty: _EmptyModel, read: _ReadResult, hooks: LoadHooks, ranks: Ranks) -> None:
+def _validate(built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, ranks: Ranks) -> None:
     """Refuse a checkpoint that does not match the model, or that will not fit once it is packed."""
     if report := read.report:
-        optional = hooks.optional_parameters(empty.model, read.tracker)
+        optional = hooks.optional_parameters(built.model, read.tracker)
         require_parameters_written(report, read.tracker, optional)
         require_tensors_fully_used(report, read.tracker, ranks.stage_peers)
-    if empty.format:
-        peak = _quantized_peak(empty.model, empty.matrices, read.tracker)
-        require_memory_for_weights(peak, empty.memory)
+    if built.format:
+        peak = _quantized_peak_bytes(built.model, built.matrices, read.tracker)
+        require_memory_for_weights(peak, built.memory)
 
 
 def _lora_targets(model: nn.Module, tracker: CopyTracker, config: VllmConfig) -> LoRATargets | None:
@@ -183,35 +183,35 @@ def _post_process(
 
 
 def _merge_and_pack(
-    empty: _EmptyModel, tracker: CopyTracker, hooks: LoadHooks, device: Device
+    built: _BuiltModel, tracker: CopyTracker, hooks: LoadHooks, device: Device
 ) -> None:
     """Read each matrix, merge its shards and pack it onto the device, one matrix at a time."""
     pack_weights.pack_matrices(
-        empty.model, tracker, device, empty.online_bits, empty.layer_sharding
+        built.model, tracker, device, built.online_bits, built.layer_sharding
     )
     if hooks.hashes:
         hooks.hashes.finish()
 
 
 def _set_kv_cache_specs(
-    empty: _EmptyModel,
+    built: _BuiltModel,
     checkpoint: Checkpoint,
-    earlier_layers: set[str],
+    earlier: set[str],
     hooks: LoadHooks,
     device: Device,
     ranks: Ranks,
 ) -> None:
-    """Complete the KV cache specs of the layers that this load has added."""
-    layers = {k: x for k, x in kv_cache_layers(hooks.config).items() if k not in earlier_layers}
-    model_config, quantized = hooks.model_config, checkpoint if empty.format else None
-    complete_layer_specs(empty.model, layers, hooks.config, model_config, quantized, device, ranks)
+    """Complete the KV cache specs of this model's layers. `earlier` names those of other models."""
+    layers = {name: x for name, x in kv_cache_layers(hooks.config).items() if name not in earlier}
+    model_config, quantized = hooks.model_config, checkpoint if built.format else None
+    complete_layer_specs(built.model, layers, hooks.config, model_config, quantized, device, ranks)
     paged = {name: x for name, x in layers.items() if not isinstance(x, CustomCache)}
-    _require_stated_windows(model_config, paged)
+    _check_sliding_windows(model_config, paged)
 
 
 @contextmanager
 def _building_on_host(config: VllmConfig) -> Iterator[None]:
-    """Some models make their parameters on the device that the configuration names."""
+    """Make the config name the CPU, since some models create parameters on the device it names."""
     device, config.device_config.device = config.device_config.device, _HOST
     try:
         yield
@@ -219,7 +219,7 @@ def _building_on_host(config: VllmConfig) -> Iterator[None]:
         config.device_config.device = device
 
 
-def _require_known_caches(config: VllmConfig) -> None:
+def _refuse_unsupported_layers(config: VllmConfig) -> None:
     for layer in config.compilation_config.static_forward_context.values():
         if isinstance(layer, MambaBase | PrefillPrefixLMAttention):
             name = type(layer).__name__
@@ -228,17 +228,16 @@ def _require_known_caches(config: VllmConfig) -> None:
             )
 
 
-def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
-    """Some of vLLM's models give all their layers one window, whatever `layer_types` says."""
-    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
-    mixed = set(kinds) == {"sliding_attention", "full_attention"}
-    is_vllms = model.runner_type != "draft" and not is_mindspore(model)
-    if not (mixed and is_vllms and model.get_sliding_window()):
+def _check_sliding_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
+    """Refuse a vLLM model that gives every layer one sliding window, against its `layer_types`."""
+    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
+    is_mixed = set(layer_types) == {"sliding_attention", "full_attention"}
+    is_vllm_target = model.runner_type != "draft" and not is_mindspore(model)
+    if not (is_mixed and is_vllm_target and model.get_sliding_window()):
         return
     for name, layer in layers.items():
-        if bool(layer.impl.spec.sliding_window) != (
-            kinds[extract_layer_index(name)] == "sliding_attention"
-        ):
+        is_sliding = layer_types[extract_layer_index(name)] == "sliding_attention"
+        if bool(layer.impl.spec.sliding_window) != is_sliding:
             raise StartupError(
                 f"vLLM's code for this model does not follow its layer_types at {name}, and would "
                 "give wrong text. Pass --model-impl transformers."
@@ -246,7 +245,7 @@ def _require_stated_windows(model: ModelConfig, layers: dict[str, Any]) -> None:
 
 
 def _move_to_device(model: nn.Module, device: torch.device) -> None:
-    """Layers also keep tensors as plain attributes, of their own or of what computes for them."""
+    """Move all unpacked tensors, including plain attributes of layers and of their helpers."""
 
     @cache
     def moved(tensor: Tensor) -> Tensor:
@@ -258,7 +257,7 @@ def _move_to_device(model: nn.Module, device: torch.device) -> None:
             module,
             *(getattr(module, name, None) for name in ("impl", "quant_method", "router")),
         ]
-        attributes = (getattr(each, "__dict__", {}) for each in holders)
+        attributes = (getattr(holder, "__dict__", {}) for holder in holders)
         tables: list[dict[str, Any]] = [module._parameters, module._buffers, *attributes]
         for table in tables:
             for name, value in table.items():
@@ -279,29 +278,34 @@ def model_weights(model: nn.Module) -> list[Tensor]:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum(each.nbytes for each in model_weights(model))
+    """Return the total size of `model_weights(model)`."""
+    return sum(x.nbytes for x in model_weights(model))
 
 
-def _least_peak(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
-    """The memory that loading takes, if the matrices are packed into `bits`."""
+def _min_peak_bytes(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
+    """Return a lower bound on the peak memory of a load that packs the matrices into `bits`."""
     if not bits:
-        # Those of a Cell are on the card already, and would have failed there.
-        return sum(each.nbytes for each in model_weights(model) if each.is_cpu)
-    saved = sum(each.nbytes - each.numel() * bits // 8 for each in matrices)
-    # On its way, a matrix or stack has a byte for each code: as pieces, joined, and stacked.
-    return weight_bytes(model) - saved + 3 * max(each.numel() for each in matrices)
+        # A MindSpore Cell's weights are on the NPU already, and would have failed there.
+        return sum(x.nbytes for x in model_weights(model) if x.is_cpu)
+    saved = sum(x.nbytes - x.numel() * bits // 8 for x in matrices)
+    # The largest matrix exists three times at one byte per weight: sharded, merged and stacked.
+    return weight_bytes(model) - saved + 3 * max(x.numel() for x in matrices)
 
 
-def _quantized_peak(model: nn.Module, matrices: list[nn.Parameter], placement: CopyTracker) -> int:
-    """The memory that loading a quantized checkpoint takes, once `placement` has seen all of it."""
-    saved = {each: each.nbytes - placement.packed_bytes(each) for each in matrices}
-    largest = max((each.numel() for each in matrices if saved[each]), default=0)
+def _quantized_peak_bytes(
+    model: nn.Module, matrices: list[nn.Parameter], tracker: CopyTracker
+) -> int:
+    """Return the peak memory of loading a quantized checkpoint whose copies `tracker` has seen."""
+    saved = {x: x.nbytes - tracker.packed_bytes(x) for x in matrices}
+    largest = max((x.numel() for x in matrices if saved[x]), default=0)
     return weight_bytes(model) - sum(saved.values()) + 3 * largest
 
 
-def _create(loader: BaseModelLoader, recipe: LoadHooks, device: Device, ranks: Ranks) -> nn.Module:
-    if is_mindspore(recipe.model_config):
+def _create_model(
+    loader: BaseModelLoader, hooks: LoadHooks, device: Device, ranks: Ranks
+) -> nn.Module:
+    if is_mindspore(hooks.model_config):
         from vllm_piton.plugin.models.mindspore.model import MindSporeModel
 
-        return MindSporeModel(recipe.config, device, ranks.tp_group)
-    return loader.create_model(recipe.config, recipe.model_config, recipe.prefix)
+        return MindSporeModel(hooks.config, device, ranks.tp_group)
+    return loader.create_model(hooks.config, hooks.model_config, hooks.prefix)

@@ -1,6 +1,7 @@
-"""Puts a loaded model's matrices on the device's operators.
+"""Packs a loaded model's weights into the device's layouts, and installs their quant methods.
 
-It goes by instance, since vLLM replaces layers by exact class name and misses subclasses.
+Layers are converted by instance, since vLLM replaces layers by exact class name and so misses
+subclasses.
 """
 
 from collections import defaultdict
@@ -32,24 +33,27 @@ from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.merge_shards import MergedShards
 from vllm_piton.quant.online import Quantizer
 
-# Each holds its `weights` as the device packed them.
+# The objects whose `weights` attribute holds packed weights.
 Packed = PackedLinearMethod | PackedMoEMethod | PitonMLAAttention | PitonDSAAttention | LinearByHead
-# Small, and a rounding in them changes which experts run.
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+# MoE routers stay in float: they are small, and quantizing them changes which experts run.
+_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
 def matrices_of(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters that will be packed."""
+    """Return the parameters that will be packed: linear, `lm_head` and MoE expert weights."""
     return [
         *_linear_weights(model),
-        *(stack for layer in _experts(model) for stack in _stacks(layer)),
+        *(stack for layer in _moe_layers(model) for stack in _expert_weights(layer)),
     ]
 
 
 def pack_by_head(
-    model: nn.Module, placement: CopyTracker, config: VllmConfig, device: Device, ranks: Ranks
+    model: nn.Module, tracker: CopyTracker, config: VllmConfig, device: Device, ranks: Ranks
 ) -> None:
-    """Before vLLM processes the weights, which would keep another copy of latent attention's."""
+    """Pack the per-head weights, and replace vLLM's MLA layers with Piton's MLA or DSA layers.
+
+    This must precede vLLM's post-load processing, which would keep a second copy of `kv_b_proj`.
+    """
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
             if not isinstance(layer, MLAAttention | LinearByHead):
@@ -57,7 +61,7 @@ def pack_by_head(
             weight: Any = (
                 layer.kv_b_proj.weight if isinstance(layer, MLAAttention) else layer.weight
             )
-            matrix = MergedShards(placement, weight).as_float()
+            matrix = MergedShards(tracker, weight).as_float()
             if isinstance(layer, LinearByHead):
                 layer.pack(matrix, device)
             elif layer.attn_backend.is_sparse():
@@ -69,47 +73,49 @@ def pack_by_head(
 
 def pack_matrices(
     model: nn.Module,
-    placement: CopyTracker,
+    tracker: CopyTracker,
     device: Device,
     bits: int | None,
-    streamed: LayerSharding,
+    layer_sharding: LayerSharding,
 ) -> None:
-    """With `bits`, it also quantizes those that are in float."""
+    """Pack every linear and MoE weight onto the device, and free its float parameter.
+
+    With `bits`, float weights are first quantized online.
+    """
     for weight, layers in _linear_weights(model).items():
         if weight.numel():
-            usage = WeightUsage(weight.dtype, _role_of(model, layers), layers[0] in streamed)
-            parts = MergedShards(
-                placement, weight, _quantizer(device, bits, usage.role, layers)
-            ).as_matrices()
-            method = PackedLinearMethod(parts, usage, device)
+            usage = WeightUsage(weight.dtype, _role_of(model, layers), layers[0] in layer_sharding)
+            quantize = _quantizer(device, bits, usage.role, layers)
+            matrices = MergedShards(tracker, weight, quantize).as_matrices()
+            method = PackedLinearMethod(matrices, usage, device)
             for layer in layers:
                 layer.quant_method = method
             if usage.movable:
-                streamed.add_weights(layers[0], method.weights)
+                layer_sharding.add_weights(layers[0], method.weights)
             _release(weight)
-    streamed.allocate()
-    for layer in _experts(model):
+    layer_sharding.allocate()
+    for layer in _moe_layers(model):
         quantize = _quantizer(device, bits, WeightRole.EXPERTS, [layer])
         gate_up, down = (
-            MergedShards(placement, each, quantize).as_expert_stack(layer.layer_name)
-            for each in _stacks(layer)
+            MergedShards(tracker, x, quantize).as_expert_stack(layer.layer_name)
+            for x in _expert_weights(layer)
         )
-        # vLLM's own is a module, which torch would replace only with another.
+        # vLLM's method is an `nn.Module`, which torch lets only another module replace.
         del layer.quant_method
         layer.quant_method = PackedMoEMethod(layer, gate_up, down, device)
-        for stack in _stacks(layer):
+        for stack in _expert_weights(layer):
             _release(stack)
     for runner in model.modules():
         router = (
             getattr(runner.gate, "quant_method", None) if isinstance(runner, MoERunner) else None
         )
         if isinstance(router, PackedLinearMethod):
-            # In 16 bits, near logits would tie.
+            # In 16 bits, close router logits would tie.
             router.out_dtype = torch.float32
 
 
 def _release(parameter: nn.Parameter) -> None:
-    """Model code that still reads the matrix gets a shape error, not wrong numbers."""
+    """Empty a parameter, so that code that still reads it gets a shape error, not wrong values."""
     parameter.data = parameter.new_empty(0)
 
 
@@ -122,9 +128,12 @@ def _quantizer(
     return device.weights.quantizer(8 if is_lm_head else bits, role, is_lm_head)
 
 
-def _is_multiplied(model: nn.Module, layers: list[Any]) -> bool:
-    """A model without a head multiplies with its embedding, here or on its last stage."""
-    if any(isinstance(each, LinearBase | ParallelLMHead) for each in layers):
+def _is_gemm_weight(model: nn.Module, layers: list[Any]) -> bool:
+    """Return whether a GEMM reads the weight that `layers` share, on this or the last PP stage.
+
+    A model without an `lm_head` computes its logits with its embedding.
+    """
+    if any(isinstance(x, LinearBase | ParallelLMHead) for x in layers):
         return True
     if getattr(model, "is_pooling_model", False):
         return False
@@ -132,26 +141,26 @@ def _is_multiplied(model: nn.Module, layers: list[Any]) -> bool:
         is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
     else:
         is_tied = not any(isinstance(module, ParallelLMHead) for module in model.modules())
-    return is_tied and any(isinstance(each, VocabParallelEmbedding) for each in layers)
+    return is_tied and any(isinstance(x, VocabParallelEmbedding) for x in layers)
 
 
 def _role_of(model: nn.Module, layers: list[Any]) -> WeightRole:
     if any(not isinstance(layer, LinearBase | ParallelLMHead) for layer in layers):
-        return WeightRole.TIED_EMBEDDING if _is_multiplied(model, layers) else WeightRole.EMBEDDING
-    is_router = getattr(layers[0], "prefix", "").rpartition(".")[2] in _ROUTERS
+        return WeightRole.TIED_EMBEDDING if _is_gemm_weight(model, layers) else WeightRole.EMBEDDING
+    is_router = getattr(layers[0], "prefix", "").rpartition(".")[2] in _ROUTER_NAMES
     return WeightRole.MOE_ROUTER if is_router else WeightRole.LINEAR
 
 
-def _experts(model: nn.Module) -> list[RoutedExperts]:
+def _moe_layers(model: nn.Module) -> list[RoutedExperts]:
     return [module for module in model.modules() if isinstance(module, RoutedExperts)]
 
 
-def _stacks(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
+def _expert_weights(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
     return layer.w13_weight, layer.w2_weight
 
 
 def _linear_weights(model: nn.Module) -> dict[nn.Parameter, list[Any]]:
-    """Each with the layers that share it."""
+    """Return the linear and embedding weights to pack, each with the layers that share it."""
     users: dict[nn.Parameter, list[Any]] = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -160,15 +169,18 @@ def _linear_weights(model: nn.Module) -> dict[nn.Parameter, list[Any]]:
     packed = {
         parameter: modules
         for parameter, modules in users.items()
-        if all(_reads_through_method(each, parameter) for each in modules)
-        and (is_sharded_vocab_layer(modules[0]) or _is_multiplied(model, modules))
+        if all(_uses_quant_method(x, parameter) for x in modules)
+        and (is_sharded_vocab_layer(modules[0]) or _is_gemm_weight(model, modules))
     }
-    if any(is_sharded_vocab_layer(each) and each.weight not in packed for each in model.modules()):
-        raise StartupError("Piton cannot cut this model's embedding among ranks. Use only stages.")
+    if any(is_sharded_vocab_layer(x) and x.weight not in packed for x in model.modules()):
+        raise StartupError(
+            "Piton cannot shard this model's embedding across TP ranks. Set "
+            "--tensor-parallel-size 1, and use --pipeline-parallel-size instead."
+        )
     return packed
 
 
-def _reads_through_method(module: nn.Module, parameter: nn.Parameter) -> bool:
+def _uses_quant_method(module: nn.Module, parameter: nn.Parameter) -> bool:
     return (
         isinstance(module, LinearBase | VocabParallelEmbedding)
         and type(module.quant_method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
