@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.21...4.1)
 project(piton LANGUAGES CXX)
 
 option(PITON_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-set(PITON_INSTRUCTION_SETS "" CACHE STRING "Build only these, with spaces between. Empty for all")
+set(PITON_INSTRUCTION_SETS "" CACHE STRING
+    "Instruction sets to build, with spaces between. native is the best of this CPU. Empty is all")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -30,9 +31,35 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${common})
 target_link_libraries(_native PRIVATE piton_options Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION vllm_piton/devices/cpu)
 
+# stubgen imports the module, which a cross or sanitizer build cannot simply do. The stub is
+# committed, so that mypy needs no build. An editable install updates it, and a test checks it.
+if(NOT CMAKE_CROSSCOMPILING AND NOT PITON_SANITIZE)
+  nanobind_add_stub(piton_stub MODULE _native OUTPUT _native.pyi DEPENDS _native
+                    PYTHON_PATH $<TARGET_FILE_DIR:_native>
+                    PATTERN_FILE ${CMAKE_SOURCE_DIR}/csrc/bindings/stub_patterns.txt)
+  if(SKBUILD_STATE STREQUAL "editable")
+    add_custom_command(TARGET piton_stub POST_BUILD COMMAND ${CMAKE_COMMAND} -E copy_if_different
+                       _native.pyi ${CMAKE_SOURCE_DIR}/src/vllm_piton/devices/cpu/_native.pyi)
+  endif()
+endif()
+
+separate_arguments(requested_sets UNIX_COMMAND "${PITON_INSTRUCTION_SETS}")
+if("native" IN_LIST requested_sets)
+  if(CMAKE_CROSSCOMPILING)
+    message(FATAL_ERROR "PITON_INSTRUCTION_SETS=native cannot be cross-compiled. Name the sets.")
+  endif()
+  try_run(probe_status probe_built ${CMAKE_BINARY_DIR}/probe
+          ${CMAKE_SOURCE_DIR}/csrc/best_instruction_set.cpp
+          COMPILE_OUTPUT_VARIABLE probe_log RUN_OUTPUT_VARIABLE best_set)
+  if(NOT probe_built OR NOT probe_status EQUAL 0)
+    message(FATAL_ERROR "PITON_INSTRUCTION_SETS=native cannot detect this CPU: ${probe_log}")
+  endif()
+  message(STATUS "The best instruction set of this CPU is ${best_set}")
+  list(TRANSFORM requested_sets REPLACE "^native$" ${best_set})
+endif()
+
 function(add_instruction_set name)
-  separate_arguments(wanted UNIX_COMMAND "${PITON_INSTRUCTION_SETS}")
-  if(wanted AND NOT name IN_LIST wanted)
+  if(requested_sets AND NOT name IN_LIST requested_sets)
     return()
   endif()
   add_library(${name} OBJECT ${kernels})
@@ -59,3 +86,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon_dot -DPITON_NEON -march=armv8.2-a+dotprod)
   add_instruction_set(neon_bf16 -DPITON_NEON -march=armv8.2-a+dotprod+bf16)
 endif()
+
+foreach(name IN LISTS requested_sets)
+  if(NOT TARGET ${name})
+    message(FATAL_ERROR "PITON_INSTRUCTION_SETS has ${name}, which is no instruction set of "
+                        "${CMAKE_SYSTEM_PROCESSOR}. Use native, or leave it empty for all.")
+  endif()
+endforeach()

@@ -59,7 +59,7 @@ class Workload:
             sparse.dsa_attention(
                 out, None, query, rotary, *cache.dsa_args, *looks, chosen, 0, 0, 1, 1, scale, None
             )
-            dense.latent_attention(
+            dense.mla_attention(
                 narrow_out,
                 None,
                 narrow,

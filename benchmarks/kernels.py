@@ -37,7 +37,7 @@ class Workload:
         ]
         for layer in self.layers:
             for (out, x), weight in zip(self._tensors, layer, strict=True):
-                self._program.linear(out, x, weight, None, "identity")
+                self._program.linear(out, x, weight, None, out.shape[1], out.dtype)
 
     def seconds_per_layer(self, rows: int, layers: int) -> float:
         return seconds(lambda: self._program.run(rows, 0, layers * len(SHAPES))) / layers

@@ -43,7 +43,7 @@ class Workload:
                 device.weights.pack(each.clone()) for each in (keys.transpose(1, 2), keys, values)
             ]
             arguments = *queries, *cache, *batch, *weights, LATENT, (PLAIN + ROTARY) ** -0.5, 0
-            self._program.latent_attention(arguments[0], None, *arguments[1:], True)
+            self._program.mla_attention(arguments[0], None, *arguments[1:], True)
             self._held.append(arguments)
 
     def rate(self) -> float:

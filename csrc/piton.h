@@ -1,10 +1,12 @@
 // The C interface of the CPU kernels.
 //
-// An entry takes its arguments in one struct and its row count beside it, so that a recorded call
-// can be repeated for any number of rows. The caller vouches for pointers, shapes and strides. An
-// entry checks the indices that it reads from memory, and returns null or what is wrong with them.
+// An entry point takes its arguments in one struct and `num_tokens` beside it, so that a recorded
+// call can be replayed for any number of tokens. The caller vouches for pointers, shapes and
+// strides. The entry point checks the indices that it reads from memory, and returns null or an
+// error message.
 //
-// A row's result depends on that row alone: not on the other rows, nor on the number of threads.
+// The kernels are batch invariant: a token's result depends neither on the other tokens nor on the
+// number of threads. PitonMlaAttention has the one exception.
 #pragma once
 
 #include <stdbool.h>
@@ -17,7 +19,7 @@ extern "C" {
 typedef struct PitonRuntime PitonRuntime;
 typedef struct PitonLink PitonLink;
 
-typedef enum { PITON_FLOAT32, PITON_FLOAT16, PITON_BFLOAT16 } PitonType;
+typedef enum { PITON_FLOAT32, PITON_FLOAT16, PITON_BFLOAT16 } PitonDtype;
 
 typedef enum {
   PITON_IDENTITY,
@@ -30,7 +32,8 @@ typedef enum {
   PITON_SOFTPLUS,
 } PitonActivation;
 
-// activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift). No limit if it is 0.
+// A gated activation: activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift). A limit of
+// 0 means no limit.
 typedef struct {
   PitonActivation activation;
   float limit, shift;
@@ -46,418 +49,464 @@ typedef enum {
   PITON_MAXIMUM,
 } PitonOperation;
 
-typedef enum { PITON_PLUS, PITON_AND, PITON_OR, PITON_LEFT, PITON_RIGHT } PitonIntegerOperation;
+typedef enum {
+  PITON_INT_ADD,
+  PITON_INT_AND,
+  PITON_INT_OR,
+  PITON_INT_SHIFT_LEFT,
+  PITON_INT_SHIFT_RIGHT,
+} PitonIntegerOperation;
 
-typedef enum { PITON_BY_SOFTMAX, PITON_BY_SIGMOID, PITON_BY_ROOT_OF_SOFTPLUS } PitonScoring;
+// How the MoE router turns its logits into scores.
+typedef enum { PITON_SCORE_SOFTMAX, PITON_SCORE_SIGMOID, PITON_SCORE_SQRT_SOFTPLUS } PitonScoring;
 
-// [rows, heads, width], contiguous along the width. Strides count elements. An optional tensor that
-// is absent has null data.
+// [rows, num_heads, width], contiguous in the last dimension. A row is a token unless a field says
+// otherwise, and a matrix has one head. Strides count elements. An absent tensor has null data.
 typedef struct {
   void* data;
-  PitonType type;
-  int64_t heads, width;
+  PitonDtype dtype;
+  int64_t num_heads, width;
   int64_t row_stride, head_stride;
 } PitonTensor;
 
-typedef enum { PITON_PLAIN, PITON_COMPRESSED, PITON_INT8, PITON_INT4, PITON_FLOAT8 } PitonStorage;
+// The one table of weight formats. Its columns are:
+//   the enumerator;
+//   the `format` tag of the PackedWeight that Python passes;
+//   the tensors that the PackedWeight holds, which bindings/weights.cpp checks;
+//   the bits per weight of a quantized format;
+//   the GEMM kernel: a template on the activations' type, which gives a `Format`
+//   (kernels/format.h).
+#define PITON_WEIGHT_FORMATS(X)                                     \
+  X(PITON_WEIGHT_FLOAT, "float", plain, 0, PlainGemm)               \
+  X(PITON_WEIGHT_BF16_12, "bf16_12", compressed, 0, CompressedGemm) \
+  X(PITON_WEIGHT_INT8, "int8", quantized, 8, Int8Gemm)              \
+  X(PITON_WEIGHT_INT4, "int4", quantized, 4, Int4Gemm)              \
+  X(PITON_WEIGHT_FP8, "fp8", quantized, 8, Fp8Gemm)
 
-// How the rows that meet an integer weight are rounded to 8 bits.
+#define PITON_ENUMERATOR(enumerator, tag, tensors, bits, Kernel) enumerator,
+typedef enum { PITON_WEIGHT_FORMATS(PITON_ENUMERATOR) } PitonWeightFormat;
+#undef PITON_ENUMERATOR
+
+// How activations are quantized to int8 for an integer weight. The values are those of
+// `ActivationQuant` in quant/matrix.py.
 typedef enum {
-  PITON_UNROUNDED,
-  PITON_BY_SPAN,
-  PITON_BY_ROW,
-  PITON_STATIC,
-  PITON_ROTATED,  // By span, after the transform of kernels/hadamard.h, which the codes have had.
-} PitonRounding;
+  PITON_ACT_NONE,
+  PITON_ACT_PER_GROUP,
+  PITON_ACT_PER_TOKEN,
+  PITON_ACT_STATIC,
+  PITON_ACT_HADAMARD,  // Per group, after the rotation of kernels/hadamard.h, as the weights were.
+} PitonActQuant;
 
-// The rest of a weight whose panels hold codes. See weights/quantized.h.
+// What a quantized weight holds beside its panels. See weights/quantized.h.
 typedef struct {
-  const void *scales, *zeros;  // [panels, groups, 32]. Null zeros are all 0.
-  int64_t group;               // The depth that shares a scale.
-  const float* bias;           // [panels, 32], or null.
-  const int32_t* order;  // [matrices, depth]: the element of x that each depth meets, or null.
-  PitonRounding rounding;
-  const float (*inputs)[2];  // Each matrix's scale and offset, if the rounding is static.
-  // [matrices, 2, padded depth], or null: the mean and then the standard deviation of the weights
-  // at each depth, if they were standardized before they were rotated.
+  const void *scales, *zeros;  // [num_panels, num_groups, 32]. Null zeros are all 0.
+  int64_t group_size;          // How much of K shares a scale.
+  const float* bias;           // [num_panels, 32], or null.
+  const int32_t* perm;         // [num_matrices, K], or null: the input channel at each k.
+  PitonActQuant act_quant;
+  const float (*input_scale_offset)[2];  // [num_matrices], for PITON_ACT_STATIC.
+  // [num_matrices, 2, padded K], or null: the mean and then the standard deviation of the weights
+  // at each k, if they were standardized before the Hadamard rotation.
   const float* moments;
 } PitonQuantization;
 
-// A stack of matrices [columns, depth] in the layout of weights/panel.h. Each starts a new panel.
+// A packed weight: a stack of matrices [N, K] in the layout of weights/panel.h. Each matrix starts
+// a new panel.
 typedef struct {
   const void* panels;
-  PitonStorage storage;
-  PitonType type;  // Of the weights, or of their scales and zeros.
-  int64_t matrices, columns, depth;
-  const void *headers, *escapes;  // If compressed.
+  PitonWeightFormat format;
+  PitonDtype dtype;  // Of the weights, or of the scales and zeros if they are quantized.
+  int64_t num_matrices, n, k;
+  const void *headers, *escapes;  // For PITON_WEIGHT_BF16_12. See weights/compressed.h.
   PitonQuantization quantization;
 } PitonWeight;
 
 typedef enum {
-  // [blocks, heads, block_size / 32, padded width, 32]. The last two dimensions hold 32 tokens as
-  // panels: one of keys, whose columns are tokens, or one for each 32 elements of the values, whose
-  // depth is tokens.
-  PITON_PANELS,
-  // [blocks, heads, block_size, padded width].
-  PITON_ROWS,
-  // The same in int8, with scales of one kind.
-  PITON_INT8_ROWS,
-} PitonLayout;
+  // [num_blocks, num_heads, block_size / 32, padded head size, 32]. The last two dimensions hold 32
+  // tokens as GEMM panels. Keys are one panel, in which N is tokens. Values are one panel for each
+  // 32 channels, in which K is tokens.
+  PITON_KV_PANELS,
+  // [num_blocks, num_heads, block_size, padded head size].
+  PITON_KV_ROWS,
+  // As PITON_KV_ROWS in int8, with either per-token or per-channel scales.
+  PITON_KV_INT8_ROWS,
+} PitonKVLayout;
 
-// One layer's keys and values. A latent cache has its latents and their rotary parts there.
+// One layer's KV cache. For MLA, `keys` holds the latents and `values` the RoPE part of the keys.
 typedef struct {
   void *keys, *values;
-  PitonLayout layout;
-  PitonType type;  // Of what is written to it.
-  int64_t blocks, block_size, heads;
-  int64_t key_width, value_width;
+  PitonKVLayout layout;
+  PitonDtype dtype;  // Of the keys and values before any quantization.
+  int64_t num_blocks, block_size, num_heads;
+  int64_t key_head_size, value_head_size;
   int64_t key_block_stride, value_block_stride;
-  float* token_scales;  // [blocks, heads, block_size, 2]: a key's, then a value's.
+  float* token_scales;  // [num_blocks, num_heads, block_size, 2]: the key's, then the value's.
   int64_t scale_block_stride;
-  const float* channel_scales;  // [2, heads, key_width + value_width]: scales, then offsets.
-} PitonCache;
+  // [2, num_heads, key_head_size + value_head_size]: scales, then offsets.
+  const float* channel_scales;
+} PitonKVCache;
 
-// Request r owns rows query_starts[r] to query_starts[r + 1]. They see all its seq_lens[r] tokens,
-// or if `causal` are the last of those. Requests after the one that ends at the row count are not
-// read.
+// The requests of a step. Request r owns the tokens from query_start_loc[r] to
+// query_start_loc[r + 1]. They attend to all of its seq_lens[r] tokens, or if `causal` are the last
+// of them. Requests after the one that ends at `num_tokens` are not read.
 typedef struct {
-  const int32_t *query_starts, *seq_lens, *block_table;
-  int64_t requests, table_width;
+  const int32_t *query_start_loc, *seq_lens, *block_table;
+  int64_t num_reqs, block_table_stride;
   bool causal;
 } PitonBatch;
 
-// [rows, heads], or null. With it, a request may have no tokens: it gets zeros, and -infinity here.
+// [num_tokens, num_heads], or null. If it is given, a request may have a sequence length of 0: its
+// output is then zeros, and its log-sum-exp is -infinity.
 typedef struct {
   float* data;
   int64_t row_stride;
 } PitonLogSumExp;
 
-// Row i turns by the angles in cos_sin[positions[i]]: cosines first, then as many sines.
+// RoPE angles. Token i takes row positions[i] of `cos_sin`: cosines, then as many sines.
 typedef struct {
   const int64_t* positions;
   PitonTensor cos_sin;
   int64_t max_positions;
   bool interleaved;
-} PitonRotation;
+} PitonRope;
 
-// With a gate, the weight holds the gate's columns and then as many that it scales.
+// GEMM: out [M, N] = x [M, K] W^T + bias, where M is `num_tokens`. With a gate, W holds the gate
+// projection and then the up projection, and `out` is [M, N / 2].
 typedef struct {
   PitonTensor out, x, bias;
   PitonWeight weight;
   PitonActivation gate;
 } PitonLinear;
 
-// Chooses `top_k` experts for each row, from the best `top_groups` of `groups` equal groups.
+// MoE routing: picks each token's `top_k` experts from the best `topk_groups` of `num_groups` equal
+// groups of experts.
 typedef struct {
-  float* shares;     // [rows, top_k]
-  int32_t* experts;  // [rows, top_k]
-  PitonTensor logits, correction;
-  int64_t top_k, groups, top_groups;
+  float* topk_weights;  // [num_tokens, top_k]
+  int32_t* topk_ids;    // [num_tokens, top_k]
+  PitonTensor logits, correction_bias;
+  int64_t top_k, num_groups, topk_groups;
   PitonScoring scoring;
   bool renormalize;
   float scale;
-  const int32_t* given;  // [rows, top_k]: the experts, if they are not to be chosen.
-} PitonRoute;
+  const int32_t* fixed_ids;  // [num_tokens, top_k], or null: experts that are already chosen.
+} PitonMoeRoute;
 
-// Sums each row's experts, weighted by their shares. The expert -1 adds nothing. `gate_up` is laid
-// out as for PitonLinear, each half padded to whole panels. The biases have a row for each expert.
+// MoE: the weighted sum of each token's experts. The expert -1 adds nothing. `gate_up` is laid out
+// as in PitonLinear, with each half padded to whole panels. The biases have a row for each expert.
 typedef struct {
   PitonTensor out, x;
-  const float* shares;
-  const int32_t* experts;
+  const float* topk_weights;
+  const int32_t* topk_ids;
   int64_t top_k;
   PitonWeight gate_up, down;
   PitonTensor gate_up_bias, down_bias;
   PitonGate gate;
-} PitonExperts;
+} PitonMoeExperts;
 
-// `out` takes a row for each depth of a bfloat16 weight, from a panel's first column on.
+// Unpacks part of a bfloat16 weight into `out` [K, columns]. `first_column` starts a panel, and K
+// is passed as `num_tokens`.
 typedef struct {
   PitonTensor out;
   PitonWeight weight;
   int64_t first_column;
 } PitonUnpack;
 
-// Rows of `table` if it is given, or else columns of `weight`.
+// Embedding lookup: in `table` [vocab_size, hidden_size] if it is given, or else in `weight`.
 typedef struct {
   PitonTensor out, table;
   PitonWeight weight;
   const int64_t* ids;
-  int64_t vocabulary;
-  // A part of a table starts at the id `first`, and gives zeros for the ids outside it.
-  bool is_part;
-  int64_t first;
+  int64_t vocab_size;
+  // A TP shard of the vocabulary starts at `vocab_start`, and gives zeros for the ids outside it.
+  bool is_shard;
+  int64_t vocab_start;
 } PitonEmbedding;
 
-// With a residual, x + residual is written to `sum` and normalised in the place of x.
+// RMSNorm, or LayerNorm if `centered`. With a residual, x + residual is written to `sum` and
+// normalized in place of x.
 typedef struct {
   PitonTensor out, sum, x, residual, weight, bias;
   float epsilon;
   bool centered;
 } PitonNorm;
 
-// With `up`, the activation of x scales it.
+// out = activation(x), times `up` if that is given.
 typedef struct {
   PitonTensor out, x, up;
   PitonActivation activation;
 } PitonActivate;
 
-// `scalar` stands in for an absent `right`, and one of width 1 is repeated. `out` may be `left`.
+// out = left (operation) right. `scalar` replaces an absent `right`, and a `right` of width 1 is
+// broadcast. `out` may be `left`.
 typedef struct {
   PitonTensor out, left, right;
   float scalar;
   PitonOperation operation;
 } PitonElementwise;
 
-// The same on one number for each row.
+// As PitonElementwise, on one int64 for each token.
 typedef struct {
   int64_t* out;
   const int64_t *left, *right;
   int64_t scalar;
   PitonIntegerOperation operation;
-} PitonIntegers;
+} PitonIntegerElementwise;
 
-// Each head of x by its own matrix.
+// Batched GEMM: out [M, num_heads, N] from x [M, num_heads, K], with one matrix for each head.
 typedef struct {
   PitonTensor out, x;
   PitonWeight weight;
 } PitonLinearByHead;
 
-// out = base + x down^T up, with each row's adapter. Those below 0 add nothing. Part p of the
-// columns goes from bounds[p] to bounds[p + 1], and has a `down` of its own.
+// LoRA: out [M, N] = base + x A^T B, with each token's adapter. Slice s of N goes from
+// slice_bounds[s] to slice_bounds[s + 1], and has an A of its own.
 typedef struct {
   PitonTensor out, base, x;
-  PitonTensor down;         // [adapters, parts * most, depth]
-  PitonTensor up;           // [adapters, most, columns]
-  const int32_t* adapters;  // [rows]
-  const int32_t* ranks;     // [adapters]: how many of the `most` are not zeros.
-  const int32_t* bounds;
-  int64_t count, parts;
-} PitonLowRank;
+  PitonTensor lora_a;           // [num_adapters, num_slices * max_rank, K]
+  PitonTensor lora_b;           // [num_adapters, max_rank, N]
+  const int32_t* lora_indices;  // [num_tokens]. -1 is no adapter.
+  const int32_t* lora_ranks;    // [num_adapters]. Beyond its rank, an adapter holds zeros.
+  const int32_t* slice_bounds;  // [num_slices + 1]
+  int64_t num_adapters, num_slices;
+} PitonLora;
 
+// Applies RoPE to each head of x.
 typedef struct {
   PitonTensor out, x;
-  PitonRotation rotation;
+  PitonRope rope;
 } PitonRotary;
 
-// A row whose slot is negative is not written. Keys turn on the way if the rotation has positions.
+// Writes each token's key and value to its slot of the KV cache, unless the slot is -1. If `rope`
+// has positions, it is applied to the keys on the way.
 typedef struct {
-  PitonCache cache;
+  PitonKVCache cache;
   PitonTensor key, value;
-  PitonRotation rotation;
-  const int64_t* slots;
-} PitonWriteCache;
+  PitonRope rope;
+  const int64_t* slot_mapping;
+} PitonWriteKVCache;
 
+// Paged attention (MHA and GQA), for prefill and decode.
 typedef struct {
   PitonTensor out, query;
   PitonLogSumExp log_sum_exp;
-  PitonCache cache;
+  PitonKVCache cache;
   PitonBatch batch;
-  float scale, soft_cap;  // No cap if 0.
-  int64_t window;         // No window if 0.
+  float scale, soft_cap;  // A soft cap of 0 is none.
+  int64_t window;         // The sliding window. 0 is none.
   PitonTensor sinks, alibi_slopes;
-  bool two_sided;  // Whether the window also bounds the later keys, where those are seen.
+  bool two_sided;  // Whether the window also bounds the later keys, in bidirectional attention.
 } PitonAttention;
 
-// Each request's rows see one another, without a cache. Its batch has only `query_starts`.
+// Bidirectional attention within each request, without a KV cache, as in encoders.
 typedef struct {
   PitonTensor out, query, key, value;
-  PitonBatch batch;
+  PitonBatch batch;  // Only `query_start_loc` is read.
   float scale;
-  int64_t window;  // They see those that are nearer than this, or all if it is 0.
+  int64_t window;  // A token attends to the tokens nearer than this, or to all if it is 0.
 } PitonDenseAttention;
 
-// A cache of rows, in which each row of a step looks by itself. Row i has the first lengths[i]
-// entries of the blocks in row owners[i] of the table.
+// Each token's context in a KV cache of rows, for DSA. Token i has the first context_lens[i]
+// entries of the blocks in row req_indices[i] of the block table.
 typedef struct {
-  const int32_t *owners, *lengths, *block_table;
-  int64_t requests, table_width;
-} PitonEntries;
+  const int32_t *req_indices, *context_lens, *block_table;
+  int64_t num_reqs, block_table_stride;
+} PitonTokenContexts;
 
-// Of each row's entries, the `top_k` with the highest sum of weight * relu(query . key) over the
-// heads. They are in order, and followed by -1. The earlier wins a tie.
+// DSA's indexer: picks the `top_k` entries of each token's context with the highest sum of
+// weight * relu(query . key) over the heads. The earlier entry wins a tie.
 typedef struct {
-  int32_t* chosen;
+  int32_t* topk_indices;  // [num_tokens, top_k]: ascending, then padded with -1.
   int64_t top_k;
   PitonTensor query, weights;
-  PitonCache cache;
-  PitonEntries entries;
-} PitonChooseKeys;
+  PitonKVCache cache;
+  PitonTokenContexts contexts;
+} PitonIndexerTopk;
 
-// Attention of all heads to one latent cache. A row sees its chosen entries, or else its last
-// `window`, or else all. The cache has only those whose index / interleave % size is `rank`.
+// DSA: all heads attend to one MLA cache. A token attends to its `topk_indices`, or else to its
+// last `window` entries, or else to all. Under context parallelism the cache holds only the entries
+// for which index / cp_interleave % cp_size is `cp_rank`.
 typedef struct {
-  PitonTensor out, query, rotary_query, sinks;
+  PitonTensor out, query, query_rope, sinks;
   PitonLogSumExp log_sum_exp;
-  PitonCache cache;
-  PitonEntries entries;
-  const int32_t* chosen;
+  PitonKVCache cache;
+  PitonTokenContexts contexts;
+  const int32_t* topk_indices;
   int64_t top_k, window;
-  int64_t rank, size, interleave;
+  int64_t cp_rank, cp_size, cp_interleave;
   float scale;
-} PitonSparseAttention;
+} PitonDsaAttention;
 
-// A row whose entries are a multiple of `ratio` gets the last of them, pooled. Others get zeros. An
-// entry is values, then as many scores. With twice the width of `out` in each, the first halves
-// are pooled a turn later.
+// DeepSeek V4's KV compression. A token whose context length is a multiple of `ratio` gets its last
+// `ratio` entries pooled into one, and other tokens get zeros. An entry holds values, then as many
+// scores. If each is twice as wide as `out`, its first half is pooled with the next `ratio`
+// entries.
 typedef struct {
-  PitonTensor out, bias;  // The second is [ratio, values].
-  PitonCache cache;
-  PitonEntries entries;
+  PitonTensor out, bias;  // `bias` is [ratio, values].
+  PitonKVCache cache;
+  PitonTokenContexts contexts;
   int64_t ratio;
-} PitonCompress;
+} PitonCompressKV;
 
-// A layer's states, one in each row of `blocks`. A request starts from the state in its first row's
-// source, or from zeros if that is negative. That after a row is kept in its target, unless
-// negative.
+// One layer's SSM or convolution states, one in each row of `blocks`. A request starts from the
+// state in its first token's `src_blocks`, or from zeros if that is -1. The state after a token is
+// stored in its `dst_blocks`, unless that is -1.
 typedef struct {
   PitonTensor blocks;
-  int64_t count;
-  const int32_t *sources, *targets;
-} PitonStates;
+  int64_t num_blocks;
+  const int32_t *src_blocks, *dst_blocks;
+} PitonStateCache;
 
-// Each channel by its own taps [taps, channels], the last of which meets the row itself. A state
-// is the taps - 1 latest rows. A row of depth 0 begins a request.
+// Depthwise causal convolution with `weight` [kernel_size, channels], whose last row multiplies the
+// current token. A state is the latest kernel_size - 1 inputs.
 typedef struct {
-  PitonTensor out, x, taps, bias;
-  PitonStates states;
-  const int32_t* depths;
+  PitonTensor out, x, weight, bias;
+  PitonStateCache state_cache;
+  const int32_t* query_offsets;  // Each token's index among its request's tokens in this step.
   PitonActivation activation;
-} PitonConvolve;
+} PitonCausalConv1d;
 
-// For each head's state S [key width, value width]: S *= exp(decay); S += key (x) update; out =
-// scale * query S. The update is strength * value, and if it `corrects`, value less key S.
+// The SSM scan. For each head's state S [key head size, value head size] and each token:
+//   S *= exp(log_decay); S += key (x) update; out = scale * query S.
+// The update is beta * value, or under the `delta_rule` beta * (value - key S).
 typedef struct {
-  PitonTensor out, query, key, value, decays, strengths;
-  PitonStates states;
-  PitonBatch batch;  // It has only `query_starts`.
+  PitonTensor out, query, key, value, log_decay, beta;
+  PitonStateCache state_cache;
+  PitonBatch batch;  // Only `query_start_loc` is read.
   float scale;
-  bool corrects;
-} PitonRecur;
+  bool delta_rule;
+} PitonSsmScan;
 
-// Hyper-connections. The heads of `streams` are mixed into a layer's input. `mixing` gets each
-// stream's share of the layer's result, and then the matrix [from, to] that mixes the streams.
+// Hyper-connections, before a layer: mixes the residual `streams` [num_tokens, num_streams,
+// hidden_size] into the layer's input. `mixing` gets each stream's weight for the layer's output,
+// and then the matrix [from, to] that mixes the streams.
 typedef struct {
   PitonTensor out, mixing, streams, weight;
   const float *scales, *offsets;
   float norm_epsilon, epsilon;
   int64_t iterations;
-} PitonEnterStreams;
+} PitonHyperConnectionPre;
 
+// Hyper-connections, after a layer: mixes the streams, and adds the layer's output x to each.
 typedef struct {
   PitonTensor out, streams, x, mixing;
-} PitonLeaveStreams;
+} PitonHyperConnectionPost;
 
-// Each weight has a matrix for each head: `key_up` and `value_up` expand a latent, and `absorb` is
-// the transpose of `key_up`. A request of `expand_from` rows or more is expanded, unless that is 0.
-// This is the one entry in which a row's bits depend on how many others its request has.
+// MLA, for prefill and decode. Each weight has a matrix for each head: `key_up` and `value_up`
+// expand a latent, and `absorb` is the transpose of `key_up`. A request with `expand_threshold`
+// query tokens or more takes the expanded form, unless that is 0. So a token's bits depend on its
+// request's query length, which holds for no other kernel.
 typedef struct {
-  PitonTensor out, query, rotary_query;
+  PitonTensor out, query, query_rope;
   PitonLogSumExp log_sum_exp;
-  PitonCache cache;
+  PitonKVCache cache;
   PitonBatch batch;
   PitonWeight absorb, key_up, value_up;
   float scale;
-  int64_t expand_from;
-} PitonLatentAttention;
+  int64_t expand_threshold;
+} PitonMlaAttention;
 
+// Merges attention over disjoint sets of keys by their log-sum-exps.
 typedef struct {
-  PitonTensor out, results;  // The second has the heads of one part after those of another.
+  PitonTensor out, partial_out;  // `partial_out` is [num_tokens, num_parts * num_heads, head size].
   PitonLogSumExp log_sum_exp;
-  const float* sums;  // [rows, parts, heads]: each part's log-sum-exp.
-  int64_t parts;
-} PitonMerge;
+  const float* partial_lse;  // [num_tokens, num_parts, num_heads]
+  int64_t num_parts;
+} PitonMergeAttention;
 
-// Row i's history is tokens[spans[i][0] : spans[i][2]], of which it generated those from
-// spans[i][1] on. Its penalties are {repetition, frequency, presence}.
+// Applies sampling penalties to `logits` in place. Each row of logits has three `history_offsets`
+// into `token_ids`: where its prompt starts, where its output starts, and where that ends. Its
+// `penalties` are {repetition, frequency, presence}.
 typedef struct {
   PitonTensor logits;
-  const int32_t* tokens;
-  int64_t token_count;
-  const int32_t (*spans)[3];
+  const int32_t* token_ids;
+  int64_t num_token_ids;
+  const int32_t (*history_offsets)[3];
   const float (*penalties)[3];
 } PitonPenalize;
 
-// Writes -1 for a row that holds a NaN or allows no token.
+// Samples a token from each row of logits, with temperature, min-p, top-k and top-p. Writes -1 for
+// a row that holds a NaN or allows no token.
 typedef struct {
-  int64_t* tokens;
+  int64_t* token_ids;
   PitonTensor logits;
   const float *temperature, *top_p, *min_p;
   const int64_t *top_k, *seeds, *positions;
 } PitonSample;
 
-// out = table[chosen, key % replicas] for each row's key. It is -1 where either is negative. `load`
-// counts the others. Null keys are all 0.
+// Maps expert ids for EP and EPLB: out = table[topk_ids, replica_key % num_replicas], or -1 where
+// the id or the token's key is negative. `load` counts the other ids. Null keys are all 0.
 typedef struct {
   int32_t* out;
-  const int32_t *chosen, *table;
-  const int64_t* keys;
+  const int32_t *topk_ids, *table;
+  const int64_t* replica_keys;
   int64_t* load;
-  int64_t top_k, experts, replicas, chosen_stride, key_stride;
-} PitonAssign;
+  int64_t top_k, num_experts, num_replicas, ids_stride, key_stride;
+} PitonMapExperts;
 
-// [rows, ranks, width] of any type. Strides count bytes.
+// [num_tokens, world_size, width] of any dtype. Strides count bytes. A piece is one token's row for
+// one rank.
 typedef struct {
   void* data;
   int64_t row_stride, rank_stride;
 } PitonPieces;
 
-// Of each row, a rank sends one piece to all ranks, or with `scatters` another one to each. It
-// lines up the pieces that it gets, or with `sums` adds them, or in a `ring` takes only that of the
-// rank before it.
+// All-reduce, all-gather, reduce-scatter, all-to-all or a ring shift, in shared memory. For each
+// token a rank sends one piece to all ranks, or if it `scatters` a different piece to each. It
+// gathers the pieces that it receives, or `sums` them, or in a `ring` takes the previous rank's.
 typedef struct {
   PitonLink* link;
   PitonPieces in, out;
   int64_t bytes;  // Of a piece.
   bool scatters, sums, ring;
-  PitonType type;  // Of what is added.
-  // [rows, ranks, top_k], or null. With it, a rank's row passes only between that rank and the
-  // ranks that own its experts.
-  const int32_t* experts;
+  PitonDtype dtype;  // Of what is summed.
+  // [num_tokens, world_size, top_k], or null. For MoE dispatch and combine: a token then passes
+  // only between its own rank and the ranks that hold its experts.
+  const int32_t* topk_ids;
   int64_t top_k, experts_per_rank;
-  PitonLinear product;  // If it has an x, this makes the rows in the place of `in`.
+  PitonLinear gemm;  // If it has an x, its output takes the place of `in`.
 } PitonExchange;
 
-// It takes no rows.
+// Broadcasts bytes from the rank `root`. It does not depend on `num_tokens`.
 typedef struct {
   PitonLink* link;
   uint8_t* data;
   int64_t bytes, root;
 } PitonBroadcast;
 
-#define PITON_KERNELS(X)                      \
-  X(linear, PitonLinear)                      \
-  X(route, PitonRoute)                        \
-  X(experts, PitonExperts)                    \
-  X(assign, PitonAssign)                      \
-  X(exchange, PitonExchange)                  \
-  X(broadcast, PitonBroadcast)                \
-  X(unpack, PitonUnpack)                      \
-  X(embedding, PitonEmbedding)                \
-  X(norm, PitonNorm)                          \
-  X(activate, PitonActivate)                  \
-  X(elementwise, PitonElementwise)            \
-  X(integers, PitonIntegers)                  \
-  X(linear_by_head, PitonLinearByHead)        \
-  X(low_rank, PitonLowRank)                   \
-  X(rotary, PitonRotary)                      \
-  X(write_kv_cache, PitonWriteCache)          \
-  X(attention, PitonAttention)                \
-  X(latent_attention, PitonLatentAttention)   \
-  X(dense_attention, PitonDenseAttention)     \
-  X(indexer_topk, PitonChooseKeys)            \
-  X(dsa_attention, PitonSparseAttention)      \
-  X(compress, PitonCompress)                  \
-  X(causal_conv1d, PitonConvolve)             \
-  X(ssm_scan, PitonRecur)                     \
-  X(hyper_connection_pre, PitonEnterStreams)  \
-  X(hyper_connection_post, PitonLeaveStreams) \
-  X(merge_attention, PitonMerge)              \
-  X(penalize, PitonPenalize)                  \
+// The table of kernels: X(name, Args) declares piton_<name>, and the kernel <name> in kernels/.
+#define PITON_KERNELS(X)                             \
+  X(linear, PitonLinear)                             \
+  X(moe_route, PitonMoeRoute)                        \
+  X(moe_experts, PitonMoeExperts)                    \
+  X(map_experts, PitonMapExperts)                    \
+  X(exchange, PitonExchange)                         \
+  X(broadcast, PitonBroadcast)                       \
+  X(unpack, PitonUnpack)                             \
+  X(embedding, PitonEmbedding)                       \
+  X(norm, PitonNorm)                                 \
+  X(activate, PitonActivate)                         \
+  X(elementwise, PitonElementwise)                   \
+  X(integer_elementwise, PitonIntegerElementwise)    \
+  X(linear_by_head, PitonLinearByHead)               \
+  X(apply_lora, PitonLora)                           \
+  X(rotary, PitonRotary)                             \
+  X(write_kv_cache, PitonWriteKVCache)               \
+  X(paged_attention, PitonAttention)                 \
+  X(mla_attention, PitonMlaAttention)                \
+  X(dense_attention, PitonDenseAttention)            \
+  X(indexer_topk, PitonIndexerTopk)                  \
+  X(dsa_attention, PitonDsaAttention)                \
+  X(compress_kv, PitonCompressKV)                    \
+  X(causal_conv1d, PitonCausalConv1d)                \
+  X(ssm_scan, PitonSsmScan)                          \
+  X(hyper_connection_pre, PitonHyperConnectionPre)   \
+  X(hyper_connection_post, PitonHyperConnectionPost) \
+  X(merge_attention, PitonMergeAttention)            \
+  X(penalize, PitonPenalize)                         \
   X(sample, PitonSample)
 
 #define PITON_DECLARE(name, Args) \
-  const char* piton_##name(PitonRuntime* runtime, const Args* args, int64_t rows);
+  const char* piton_##name(PitonRuntime* runtime, const Args* args, int64_t num_tokens);
 PITON_KERNELS(PITON_DECLARE)
 #undef PITON_DECLARE
 

@@ -23,10 +23,12 @@ void require(bool holds, const char* name, const std::string& requirement) {
 Shape shape_of(const Array& array) { return {array.shape_ptr(), array.shape_ptr() + array.ndim()}; }
 
 void require_shape(const Array& array, const char* name, const Shape& shape) {
-  const Shape given = shape_of(array);
-  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
-  if (std::ranges::equal(shape, given, fits)) return;
-  require(false, name, "have shape " + describe(shape) + ", not " + describe(given));
+  const Shape actual = shape_of(array);
+  const auto fits = [](int64_t expected, int64_t size) {
+    return expected == kAny || expected == size;
+  };
+  if (std::ranges::equal(shape, actual, fits)) return;
+  require(false, name, "have shape " + describe(shape) + ", not " + describe(actual));
 }
 
 void require_contiguous(const Array& array, const char* name, size_t from_dimension) {
@@ -40,21 +42,21 @@ void require_contiguous(const Array& array, const char* name, size_t from_dimens
   }
 }
 
-PitonType float_type(const Array& array, const char* name) {
+PitonDtype float_dtype(const Array& array, const char* name) {
   using Code = nanobind::dlpack::dtype_code;
   const auto is = [&](Code code, uint8_t bits) {
     return array.dtype() == nanobind::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
   };
   if (is(Code::Bfloat, 16)) return PITON_BFLOAT16;
   if (is(Code::Float, 16)) return PITON_FLOAT16;
-  require(is(Code::Float, 32), name, "have type float32, float16 or bfloat16");
+  require(is(Code::Float, 32), name, "have dtype float32, float16 or bfloat16");
   return PITON_FLOAT32;
 }
 
-void require_type(const Array& array, const char* name, PitonType type) {
+void require_dtype(const Array& array, const char* name, PitonDtype dtype) {
   constexpr const char* kNames[] = {"float32", "float16", "bfloat16"};
-  if (float_type(array, name) == type) return;
-  require(false, name, std::string("have type ") + kNames[type]);
+  if (float_dtype(array, name) == dtype) return;
+  require(false, name, std::string("have dtype ") + kNames[dtype]);
 }
 
 PitonTensor input(const Array& array, const char* name) {
@@ -62,12 +64,12 @@ PitonTensor input(const Array& array, const char* name) {
   require(rank == 2 || rank == 3, name, "have 2 or 3 dimensions");
   require_contiguous(array, name, rank - 1);
   const PitonTensor tensor{.data = array.data(),
-                           .type = float_type(array, name),
-                           .heads = rank == 3 ? array.shape_ptr()[1] : 1,
+                           .dtype = float_dtype(array, name),
+                           .num_heads = rank == 3 ? array.shape_ptr()[1] : 1,
                            .width = array.shape_ptr()[rank - 1],
                            .row_stride = array.stride(0),
                            .head_stride = rank == 3 ? array.stride(1) : 0};
-  require(tensor.heads > 0 && tensor.width > 0, name, "have rows that are not empty");
+  require(tensor.num_heads > 0 && tensor.width > 0, name, "have rows that are not empty");
   return tensor;
 }
 
@@ -90,7 +92,7 @@ PitonTensor vector(const MaybeArray& array, const char* name, int64_t width) {
   if (!array) return {};
   require_shape(*array, name, {width});
   require_contiguous(*array, name);
-  return {array->data(), float_type(*array, name), 1, width, 0, 0};
+  return {array->data(), float_dtype(*array, name), 1, width, 0, 0};
 }
 
 }  // namespace piton

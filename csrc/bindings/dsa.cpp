@@ -1,100 +1,99 @@
-// The methods for the entries that pick from a cache of rows.
-#include <nanobind/stl/optional.h>
-
-#include "bindings/kernels.h"
+// The methods for DSA (DeepSeek sparse attention): its KV cache, indexer, attention and compressor.
 #include "bindings/kv_cache.h"
+#include "bindings/methods.h"
 
 namespace piton {
 namespace {
 
-PitonCache picked(const Array& keys, const MaybeArray& values, const MaybeArray& token_scales,
-                  PitonType type, int64_t key_width, int64_t value_width) {
-  require(values.has_value() == (value_width > 0), "value_cache", "come with a rotary part");
-  return cache({keys, values.value_or(keys), token_scales, std::nullopt}, type, key_width,
-               value_width, true);
+PitonKVCache describe_dsa_cache(const Array& keys, const MaybeArray& values,
+                                const MaybeArray& token_scales, PitonDtype dtype,
+                                int64_t key_head_size, int64_t value_head_size) {
+  require(values.has_value() == (value_head_size > 0), "value_cache", "come with a RoPE part");
+  return describe_kv_cache({keys, values.value_or(keys), token_scales, std::nullopt}, dtype,
+                           key_head_size, value_head_size, true);
 }
 
-PitonEntries entries(const Array& owners, const Array& lengths, const Array& table, int64_t rows) {
-  return {dense<int32_t>(owners, "owners", {rows}), dense<int32_t>(lengths, "lengths", {rows}),
-          dense<int32_t>(table, "block_table", {kAny, kAny}), shape_of(table)[0],
-          shape_of(table)[1]};
-}
-
-void write_dsa_cache(Launcher& launcher, Array key, MaybeArray value, Array key_cache,
-                     MaybeArray value_cache, MaybeArray token_scales, Array slots) {
-  PitonWriteCache args{.key = input(key, "key", {kAny, 1, kAny})};
-  const int64_t rows = key.shape(0);
-  args.value = input(value, "value", {rows, 1, kAny});
-  args.cache =
-      picked(key_cache, value_cache, token_scales, args.key.type, args.key.width, args.value.width);
-  args.slots = dense<int64_t>(slots, "slots", {rows});
-  launcher.launch(piton_write_kv_cache, args, rows);
-}
-
-void indexer_topk(Launcher& launcher, Array chosen, Array query, Array weights, Array key_cache,
-                  MaybeArray token_scales, Array owners, Array lengths, Array block_table,
-                  int64_t top_k) {
-  require(top_k > 0, "top_k", "be positive");
-  const PitonTensor given = input(query, "query", {kAny, kAny, kAny});
-  const int64_t rows = query.shape(0);
-  launcher.launch(piton_indexer_topk,
-                  {dense<int32_t>(chosen, "chosen", {rows, top_k}), top_k, given,
-                   input(weights, "weights", {rows, given.heads}),
-                   picked(key_cache, std::nullopt, token_scales, given.type, given.width, 0),
-                   entries(owners, lengths, block_table, rows)},
-                  rows);
-}
-
-void dsa_attention(Launcher& launcher, Array out, MaybeArray log_sum_exp, Array query,
-                   MaybeArray rotary_query, Array key_cache, MaybeArray value_cache,
-                   MaybeArray token_scales, Array owners, Array lengths, Array block_table,
-                   MaybeArray chosen, int64_t window, int64_t rank, int64_t size,
-                   int64_t interleave, float scale, MaybeArray sinks) {
-  require(scale > 0, "scale", "be positive");
-  require(window >= 0, "window", "not be negative");
-  PitonSparseAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
-                            .window = window,
-                            .rank = rank,
-                            .size = size,
-                            .interleave = interleave,
-                            .scale = scale};
-  const int64_t rows = query.shape(0), heads = args.query.heads;
-  args.out = output(out, "out", shape_of(query));
-  args.rotary_query = input(rotary_query, "rotary_query", {rows, heads, kAny});
-  args.sinks = vector(sinks, "sinks", heads);
-  args.log_sum_exp = sums_of(log_sum_exp, rows, heads);
-  args.cache = picked(key_cache, value_cache, token_scales, args.query.type, args.query.width,
-                      args.rotary_query.width);
-  require(0 <= rank && rank < size && interleave > 0 && args.cache.block_size % interleave == 0,
-          "rank", "be within size, with an interleave that divides a block");
-  args.entries = entries(owners, lengths, block_table, rows);
-  if (chosen) {
-    args.chosen = dense<int32_t>(*chosen, "chosen", {rows, kAny});
-    args.top_k = chosen->shape(1);
-  }
-  launcher.launch(piton_dsa_attention, args, rows);
-}
-
-void compress(Launcher& launcher, Array out, Array key_cache, Array owners, Array lengths,
-              Array block_table, Array bias) {
-  PitonCompress args{.out = output(out, "out", {kAny, kAny}),
-                     .bias = input(bias, "bias", {kAny, kAny}),
-                     .ratio = shape_of(bias)[0]};
-  require(args.ratio > 0 &&
-              (args.bias.width == args.out.width || args.bias.width == 2 * args.out.width),
-          "bias", "have rows, of once or twice the width of out");
-  args.cache = picked(key_cache, std::nullopt, std::nullopt, args.out.type, 2 * args.bias.width, 0);
-  args.entries = entries(owners, lengths, block_table, out.shape(0));
-  launcher.launch(piton_compress, args, out.shape(0));
+PitonTokenContexts describe_contexts(const Array& req_indices, const Array& context_lens,
+                                     const Array& block_table, int64_t num_tokens) {
+  return {dense<int32_t>(req_indices, "req_indices", {num_tokens}),
+          dense<int32_t>(context_lens, "context_lens", {num_tokens}),
+          dense<int32_t>(block_table, "block_table", {kAny, kAny}), shape_of(block_table)[0],
+          shape_of(block_table)[1]};
 }
 
 }  // namespace
 
-void bind_sparse(nanobind::class_<Launcher>& launcher) {
-  launcher.def("write_dsa_cache", write_dsa_cache)
-      .def("indexer_topk", indexer_topk)
-      .def("dsa_attention", dsa_attention)
-      .def("compress", compress);
+void bind_dsa(LauncherClass& methods) {
+  PITON_METHOD(write_dsa_cache, Array key, MaybeArray value, Array key_cache,
+               MaybeArray value_cache, MaybeArray token_scales, Array slot_mapping) {
+    PitonWriteKVCache args{.key = input(key, "key", {kAny, 1, kAny})};
+    const int64_t num_tokens = key.shape(0);
+    args.value = input(value, "value", {num_tokens, 1, kAny});
+    args.cache = describe_dsa_cache(key_cache, value_cache, token_scales, args.key.dtype,
+                                    args.key.width, args.value.width);
+    args.slot_mapping = dense<int64_t>(slot_mapping, "slot_mapping", {num_tokens});
+    launcher.launch(piton_write_kv_cache, args, num_tokens);
+  };
+
+  PITON_METHOD(indexer_topk, Array topk_indices, Array query, Array weights, Array key_cache,
+               MaybeArray token_scales, Array req_indices, Array context_lens, Array block_table,
+               int64_t top_k) {
+    require(top_k > 0, "top_k", "be positive");
+    const PitonTensor queries = input(query, "query", {kAny, kAny, kAny});
+    const int64_t num_tokens = query.shape(0);
+    launcher.launch(
+        piton_indexer_topk,
+        {dense<int32_t>(topk_indices, "topk_indices", {num_tokens, top_k}), top_k, queries,
+         input(weights, "weights", {num_tokens, queries.num_heads}),
+         describe_dsa_cache(key_cache, std::nullopt, token_scales, queries.dtype, queries.width, 0),
+         describe_contexts(req_indices, context_lens, block_table, num_tokens)},
+        num_tokens);
+  };
+
+  PITON_METHOD(dsa_attention, Array out, MaybeArray log_sum_exp, Array query, MaybeArray query_rope,
+               Array key_cache, MaybeArray value_cache, MaybeArray token_scales, Array req_indices,
+               Array context_lens, Array block_table, MaybeArray topk_indices, int64_t window,
+               int64_t cp_rank, int64_t cp_size, int64_t cp_interleave, float scale,
+               MaybeArray sinks) {
+    require(scale > 0, "scale", "be positive");
+    require(window >= 0, "window", "not be negative");
+    PitonDsaAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
+                           .window = window,
+                           .cp_rank = cp_rank,
+                           .cp_size = cp_size,
+                           .cp_interleave = cp_interleave,
+                           .scale = scale};
+    const int64_t num_tokens = query.shape(0), num_heads = args.query.num_heads;
+    args.out = output(out, "out", shape_of(query));
+    args.query_rope = input(query_rope, "query_rope", {num_tokens, num_heads, kAny});
+    args.sinks = vector(sinks, "sinks", num_heads);
+    args.log_sum_exp = describe_log_sum_exp(log_sum_exp, num_tokens, num_heads);
+    args.cache = describe_dsa_cache(key_cache, value_cache, token_scales, args.query.dtype,
+                                    args.query.width, args.query_rope.width);
+    require(0 <= cp_rank && cp_rank < cp_size, "cp_rank", "be within cp_size");
+    require(cp_interleave > 0 && args.cache.block_size % cp_interleave == 0, "cp_interleave",
+            "divide the block size");
+    args.contexts = describe_contexts(req_indices, context_lens, block_table, num_tokens);
+    if (topk_indices) {
+      args.topk_indices = dense<int32_t>(*topk_indices, "topk_indices", {num_tokens, kAny});
+      args.top_k = topk_indices->shape(1);
+    }
+    launcher.launch(piton_dsa_attention, args, num_tokens);
+  };
+
+  PITON_METHOD(compress_kv, Array out, Array key_cache, Array req_indices, Array context_lens,
+               Array block_table, Array bias) {
+    PitonCompressKV args{.out = output(out, "out", {kAny, kAny}),
+                         .bias = input(bias, "bias", {kAny, kAny}),
+                         .ratio = shape_of(bias)[0]};
+    require(args.ratio > 0 &&
+                (args.bias.width == args.out.width || args.bias.width == 2 * args.out.width),
+            "bias", "have rows, of once or twice the width of out");
+    args.cache = describe_dsa_cache(key_cache, std::nullopt, std::nullopt, args.out.dtype,
+                                    2 * args.bias.width, 0);
+    args.contexts = describe_contexts(req_indices, context_lens, block_table, out.shape(0));
+    launcher.launch(piton_compress_kv, args, out.shape(0));
+  };
 }
 
 }  // namespace piton

@@ -1,10 +1,5 @@
-// One method for each C entry: it checks the arrays against each other, and launches.
-#include "bindings/kernels.h"
-
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
+// The methods for GEMM, embedding, LoRA, MoE, norms, elementwise operators and sampling.
+#include "bindings/methods.h"
 #include "bindings/names.h"
 #include "bindings/weights.h"
 #include "weights/quantized.h"
@@ -12,250 +7,329 @@
 namespace piton {
 namespace {
 
-PitonTensor logits_of(const Array& logits) {
-  require_type(logits, "logits", PITON_FLOAT32);
+void launch_linear(Launcher& launcher, const Array& out, const Array& x, const PackedWeight& weight,
+                   const MaybeArray& bias, int64_t n, PitonActivation gate) {
+  PitonLinear args{.x = input(x, "x", {kAny, kAny}), .gate = gate};
+  const int64_t num_tokens = x.shape(0);
+  args.weight = describe_weight(weight, n, args.x.width);
+  args.out = output(out, "out", {num_tokens, gate == PITON_IDENTITY ? n : n / 2});
+  args.bias = vector(bias, "bias", n);
+  require_operand(x, "x", args.weight);
+  launcher.launch(piton_linear, args, num_tokens);
+}
+
+PitonActivation gate_named(std::string_view act_fn) {
+  const PitonActivation gate = activation_named(act_fn);
+  require(gate != PITON_IDENTITY, "act_fn", "not be identity");
+  return gate;
+}
+
+void bind_gemm(LauncherClass& methods) {
+  PITON_METHOD(linear, Array out, Array x, PackedWeight weight, MaybeArray bias,
+               int64_t out_features, TorchDtype dtype) {
+    launch_linear(launcher, out, x, weight, bias, out_features, PITON_IDENTITY);
+  };
+
+  PITON_METHOD(gated_linear, Array out, Array x, PackedWeight weight, MaybeArray bias,
+               int64_t out_features, std::string_view act_fn) {
+    require(out_features % (2 * kPanel) == 0, "out_features", "be two halves of whole panels");
+    launch_linear(launcher, out, x, weight, bias, out_features, gate_named(act_fn));
+  };
+
+  PITON_METHOD(linear_by_head, Array out, Array x, PackedWeight weight, int64_t out_features) {
+    PitonLinearByHead args{.x = input(x, "x", {kAny, kAny, kAny})};
+    const int64_t num_tokens = x.shape(0);
+    args.weight = describe_weight(weight, out_features, args.x.width, args.x.num_heads);
+    args.out = output(out, "out", {num_tokens, args.x.num_heads, out_features});
+    require_operand(x, "x", args.weight);
+    launcher.launch(piton_linear_by_head, args, num_tokens);
+  };
+
+  PITON_METHOD(apply_lora, Array out, Array base, Array x, Array lora_a, Array lora_b,
+               Array lora_ranks, Array slice_bounds, Array lora_indices) {
+    PitonLora args{.x = input(x, "x", {kAny, kAny}),
+                   .lora_b = input(lora_b, "lora_b", {kAny, kAny, kAny})};
+    const int64_t num_tokens = x.shape(0), max_rank = args.lora_b.num_heads, n = args.lora_b.width;
+    require(max_rank % 8 == 0, "lora_b", "have a multiple of 8 rows for each adapter");
+    args.num_adapters = lora_b.shape(0);
+    args.slice_bounds = dense<int32_t>(slice_bounds, "slice_bounds", {kAny});
+    args.num_slices = slice_bounds.shape(0) - 1;
+    args.out = output(out, "out", {num_tokens, n});
+    args.base = input(base, "base", {num_tokens, n});
+    args.lora_a =
+        input(lora_a, "lora_a", {args.num_adapters, args.num_slices * max_rank, args.x.width});
+    require_dtype(lora_a, "lora_a", args.x.dtype);
+    require_dtype(lora_b, "lora_b", args.x.dtype);
+    args.lora_ranks = dense<int32_t>(lora_ranks, "lora_ranks", {args.num_adapters});
+    args.lora_indices = dense<int32_t>(lora_indices, "lora_indices", {num_tokens});
+    launcher.launch(piton_apply_lora, args, num_tokens);
+  };
+
+  PITON_METHOD(embedding, Array out, Array ids, PackedWeight weight, int64_t vocab_size,
+               int64_t hidden_size, TorchDtype dtype, std::optional<int64_t> vocab_start) {
+    PitonEmbedding args{.weight = describe_weight(weight, vocab_size, hidden_size),
+                        .ids = dense<int64_t>(ids, "ids", {kAny}),
+                        .vocab_size = vocab_size,
+                        .is_shard = vocab_start.has_value(),
+                        .vocab_start = vocab_start.value_or(0)};
+    const int64_t num_tokens = ids.shape(0);
+    args.out = output(out, "out", {num_tokens, hidden_size});
+    require_operand(out, "out", args.weight);
+    const PitonWeightFormat format = args.weight.format;
+    const PitonQuantization& quant = args.weight.quantization;
+    require(format == PITON_WEIGHT_FLOAT || format == PITON_WEIGHT_BF16_12 ||
+                (format == PITON_WEIGHT_INT8 && !quant.zeros && !quant.perm),
+            "weight", "hold floats, or int8 without zeros or a perm");
+    launcher.launch(piton_embedding, args, num_tokens);
+  };
+
+  // For aten's embedding in a graph.
+  PITON_METHOD(gather, Array out, Array ids, Array table) {
+    PitonEmbedding args{.table = input(table, "table", {kAny, kAny}),
+                        .ids = dense<int64_t>(ids, "ids", {kAny}),
+                        .vocab_size = shape_of(table)[0]};
+    const int64_t num_tokens = ids.shape(0);
+    args.out = output(out, "out", {num_tokens, args.table.width});
+    require_dtype(out, "out", args.table.dtype);
+    launcher.launch(piton_embedding, args, num_tokens);
+  };
+
+  // For oneDNN's GEMM.
+  PITON_METHOD(unpack, Array out, PackedWeight weight, int64_t out_features, int64_t first_column) {
+    const PitonTensor unpacked = output(out, "out", {kAny, kAny});
+    require(first_column >= 0 && first_column % kPanel == 0 &&
+                unpacked.width <= out_features - first_column,
+            "first_column", "start a panel, and keep `out` within the weight");
+    const PitonWeight packed = describe_weight(weight, out_features, out.shape(0));
+    require(!is_quantized(packed) && packed.dtype == PITON_BFLOAT16, "weight",
+            "have dtype bfloat16");
+    launcher.launch(piton_unpack, {unpacked, packed, first_column}, packed.k);
+  };
+}
+
+// A matrix of integers whose rows may be strided.
+template <class Element>
+const Element* strided_integers(const Array& array, const char* name, const Shape& shape) {
+  require_shape(array, name, shape);
+  require_contiguous(array, name, 1);
+  require(array.dtype() == nanobind::dtype<Element>(), name,
+          "have dtype int" + std::to_string(8 * sizeof(Element)));
+  return static_cast<const Element*>(array.data());
+}
+
+void bind_moe(LauncherClass& methods) {
+  PITON_METHOD(moe_route, Array topk_weights, Array topk_ids, Array logits,
+               MaybeArray correction_bias, int64_t top_k, int64_t num_groups, int64_t topk_groups,
+               std::string_view scoring, bool renormalize, float scale, MaybeArray fixed_ids) {
+    const PitonTensor router_logits = input(logits, "logits", {kAny, kAny});
+    const int64_t num_tokens = logits.shape(0), num_experts = router_logits.width;
+    require(0 < topk_groups && topk_groups <= num_groups && num_experts % num_groups == 0,
+            "num_groups", "divide the experts, and be at least topk_groups");
+    require(0 < top_k && top_k <= num_experts / num_groups * topk_groups, "top_k",
+            "be within the experts of the best groups");
+    const Shape shape{num_tokens, top_k};
+    launcher.launch(
+        piton_moe_route,
+        {dense<float>(topk_weights, "topk_weights", shape),
+         dense<int32_t>(topk_ids, "topk_ids", shape), router_logits,
+         vector(correction_bias, "correction_bias", num_experts), top_k, num_groups, topk_groups,
+         named<PitonScoring>(scoring, "scoring", {"softmax", "sigmoid", "sqrtsoftplus"}),
+         renormalize, scale, fixed_ids ? dense<int32_t>(*fixed_ids, "fixed_ids", shape) : nullptr},
+        num_tokens);
+  };
+
+  PITON_METHOD(moe_experts, Array out, Array x, Array topk_weights, Array topk_ids,
+               PackedWeight gate_up, MaybeArray gate_up_bias, PackedWeight down,
+               MaybeArray down_bias, int64_t num_experts, int64_t intermediate_size,
+               std::string_view act_fn, float limit, float shift) {
+    PitonMoeExperts args{.x = input(x, "x", {kAny, kAny}),
+                         .gate = {gate_named(act_fn), limit, shift}};
+    const int64_t num_tokens = x.shape(0), hidden_size = args.x.width;
+    const int64_t gate_up_size = 2 * padded(intermediate_size);
+    args.out = output(out, "out", {num_tokens, hidden_size});
+    args.topk_weights = dense<float>(topk_weights, "topk_weights", {num_tokens, kAny});
+    args.top_k = topk_weights.shape(1);
+    args.topk_ids = dense<int32_t>(topk_ids, "topk_ids", {num_tokens, args.top_k});
+    args.gate_up = describe_weight(gate_up, gate_up_size, hidden_size, num_experts);
+    args.down = describe_weight(down, hidden_size, intermediate_size, num_experts);
+    require_operand(x, "x", args.gate_up);
+    require_operand(x, "x", args.down);
+    args.gate_up_bias = input(gate_up_bias, "gate_up_bias", {num_experts, gate_up_size});
+    args.down_bias = input(down_bias, "down_bias", {num_experts, hidden_size});
+    launcher.launch(piton_moe_experts, args, num_tokens);
+  };
+
+  PITON_METHOD(map_experts, Array out, Array topk_ids, Array table, MaybeArray replica_keys,
+               MaybeArray load) {
+    PitonMapExperts args{.topk_ids = strided_integers<int32_t>(topk_ids, "topk_ids", {kAny, kAny}),
+                         .table = dense<int32_t>(table, "table", {kAny, kAny})};
+    const int64_t num_tokens = topk_ids.shape(0);
+    args.top_k = topk_ids.shape(1);
+    args.num_experts = table.shape(0);
+    args.num_replicas = table.shape(1);
+    require(args.num_replicas > 0, "table", "have a column");
+    args.out = dense<int32_t>(out, "out", {num_tokens, args.top_k});
+    args.ids_stride = topk_ids.stride(0);
+    if (replica_keys) {
+      args.replica_keys = strided_integers<int64_t>(*replica_keys, "replica_keys", {num_tokens, 1});
+      args.key_stride = replica_keys->stride(0);
+    }
+    if (load) args.load = dense<int64_t>(*load, "load", {args.num_experts});
+    launcher.launch(piton_map_experts, args, num_tokens);
+  };
+}
+
+// Checks what all norms share. The caller adds the residual or the bias.
+PitonNorm describe_norm(const Array& out, const Array& x, const MaybeArray& weight, float epsilon) {
+  PitonNorm args{.x = input(x, "x"), .epsilon = epsilon};
+  require_dtype(out, "out", args.x.dtype);
+  args.out = output(out, "out", shape_of(x));
+  args.weight = vector(weight, "weight", args.x.width);
+  return args;
+}
+
+void bind_norms(LauncherClass& methods) {
+  PITON_METHOD(rms_norm, Array out, Array x, MaybeArray weight, float epsilon) {
+    const PitonNorm args = describe_norm(out, x, weight, epsilon);
+    launcher.launch(piton_norm, args, x.shape(0));
+  };
+
+  PITON_METHOD(add_rms_norm, Array out, Array sum, Array x, Array residual, MaybeArray weight,
+               float epsilon) {
+    PitonNorm args = describe_norm(out, x, weight, epsilon);
+    require_dtype(residual, "residual", args.x.dtype);
+    require_dtype(sum, "sum", args.x.dtype);
+    args.sum = output(sum, "sum", shape_of(x));
+    args.residual = input(residual, "residual", shape_of(x));
+    launcher.launch(piton_norm, args, x.shape(0));
+  };
+
+  PITON_METHOD(layer_norm, Array out, Array x, MaybeArray weight, MaybeArray bias, float epsilon) {
+    PitonNorm args = describe_norm(out, x, weight, epsilon);
+    args.bias = vector(bias, "bias", args.x.width);
+    args.centered = true;
+    launcher.launch(piton_norm, args, x.shape(0));
+  };
+}
+
+void bind_elementwise(LauncherClass& methods) {
+  PITON_METHOD(activation, Array out, Array x, std::string_view act_fn) {
+    PitonActivate args{.x = input(x, "x"), .activation = activation_named(act_fn)};
+    args.out = output(out, "out", shape_of(x));
+    launcher.launch(piton_activate, args, x.shape(0));
+  };
+
+  PITON_METHOD(gated_activation, Array out, Array x, std::string_view act_fn) {
+    PitonActivate args{.x = input(x, "x", {kAny, kAny}), .activation = activation_named(act_fn)};
+    require(args.x.width % 2 == 0, "x", "have an even width");
+    args.x.width /= 2;
+    args.up = args.x;
+    args.up.data = static_cast<std::byte*>(args.x.data) + args.x.width * size_of(args.x.dtype);
+    const int64_t num_tokens = x.shape(0);
+    args.out = output(out, "out", {num_tokens, args.x.width});
+    launcher.launch(piton_activate, args, num_tokens);
+  };
+
+  // This and the next are for aten's arithmetic in a graph.
+  PITON_METHOD(elementwise, Array out, Array left, MaybeArray right, float scalar,
+               std::string_view operation) {
+    const PitonTensor first = input(left, "left");
+    const Shape shape = shape_of(left);
+    Shape right_shape = shape;
+    if (right && right->ndim() && shape_of(*right).back() == 1) right_shape.back() = 1;
+    launcher.launch(piton_elementwise,
+                    {output(out, "out", shape), first, input(right, "right", right_shape), scalar,
+                     named<PitonOperation>(
+                         operation, "operation",
+                         {"copy", "add", "subtract", "multiply", "divide", "minimum", "maximum"})},
+                    shape[0]);
+  };
+
+  PITON_METHOD(integer_elementwise, Array out, Array left, MaybeArray right, int64_t scalar,
+               std::string_view operation) {
+    const int64_t* first = dense<int64_t>(left, "left", {kAny});
+    const Shape shape = shape_of(left);
+    launcher.launch(piton_integer_elementwise,
+                    {dense<int64_t>(out, "out", shape), first,
+                     right ? dense<int64_t>(*right, "right", shape) : nullptr, scalar,
+                     named<PitonIntegerOperation>(operation, "operation",
+                                                  {"add", "and", "or", "left", "right"})},
+                    shape[0]);
+  };
+}
+
+void bind_hyper_connections(LauncherClass& methods) {
+  PITON_METHOD(hyper_connection_pre, Array out, Array mixing, Array streams, Array weight,
+               Array scales, Array offsets, float norm_epsilon, float epsilon, int64_t iterations) {
+    const PitonTensor residual = input(streams, "streams", {kAny, kAny, kAny});
+    const int64_t num_tokens = streams.shape(0), num_streams = residual.num_heads;
+    const int64_t num_logits = (2 + num_streams) * num_streams;
+    launcher.launch(
+        piton_hyper_connection_pre,
+        {output(out, "out", {num_tokens, residual.width}),
+         output(mixing, "mixing", {num_tokens, num_logits - num_streams}), residual,
+         input(weight, "weight", {num_logits, num_streams * residual.width}),
+         dense<float>(scales, "scales", {3}), dense<float>(offsets, "offsets", {num_logits}),
+         norm_epsilon, epsilon, iterations},
+        num_tokens);
+  };
+
+  PITON_METHOD(hyper_connection_post, Array out, Array streams, Array x, Array mixing) {
+    const PitonTensor residual = input(streams, "streams", {kAny, kAny, kAny});
+    const int64_t num_tokens = streams.shape(0), num_streams = residual.num_heads;
+    require_dtype(mixing, "mixing", PITON_FLOAT32);
+    launcher.launch(piton_hyper_connection_post,
+                    {output(out, "out", shape_of(streams)), residual,
+                     input(x, "x", {num_tokens, residual.width}),
+                     input(mixing, "mixing", {num_tokens, (1 + num_streams) * num_streams})},
+                    num_tokens);
+  };
+}
+
+PitonTensor describe_logits(const Array& logits) {
+  require_dtype(logits, "logits", PITON_FLOAT32);
   return output(logits, "logits", {kAny, kAny});
 }
 
-void linear(Launcher& launcher, Array out, Array x, Parts parts, MaybeArray bias,
-            std::string_view gate) {
-  PitonLinear args{.x = input(x, "x", {kAny, kAny}), .gate = activation_named(gate)};
-  const int64_t rows = x.shape(0);
-  args.out = output(out, "out", {rows, kAny});
-  const bool gated = args.gate != PITON_IDENTITY;
-  require(!gated || args.out.width % kPanel == 0, "out",
-          "have a width of whole panels to be gated");
-  const int64_t columns = args.out.width * (gated ? 2 : 1);
-  args.weight = weight(parts, columns, args.x.width);
-  args.bias = vector(bias, "bias", columns);
-  require_operand(x, "x", args.weight);
-  launcher.launch(piton_linear, args, rows);
-}
+void bind_sampling(LauncherClass& methods) {
+  PITON_METHOD(penalize, Array logits, Array token_ids, Array history_offsets, Array penalties) {
+    const PitonTensor described = describe_logits(logits);
+    const Shape shape{shape_of(logits)[0], 3};
+    launcher.launch(
+        piton_penalize,
+        {described, dense<int32_t>(token_ids, "token_ids", {kAny}), shape_of(token_ids)[0],
+         reinterpret_cast<int32_t (*)[3]>(
+             dense<int32_t>(history_offsets, "history_offsets", shape)),
+         reinterpret_cast<float (*)[3]>(dense<float>(penalties, "penalties", shape))},
+        shape[0]);
+  };
 
-void route(Launcher& launcher, Array shares, Array experts, Array logits, MaybeArray correction,
-           int64_t top_k, int64_t groups, int64_t top_groups, std::string_view scoring,
-           bool renormalize, float scale, MaybeArray fixed) {
-  const PitonTensor given = input(logits, "logits", {kAny, kAny});
-  const int64_t rows = logits.shape(0);
-  require(0 < top_groups && top_groups <= groups && given.width % groups == 0, "groups",
-          "divide the experts, and be no fewer than top_groups");
-  require(0 < top_k && top_k <= given.width / groups * top_groups, "top_k",
-          "be within the experts of the best groups");
-  launcher.launch(
-      piton_route,
-      {dense<float>(shares, "shares", {rows, top_k}),
-       dense<int32_t>(experts, "experts", {rows, top_k}), given,
-       vector(correction, "correction", given.width), top_k, groups, top_groups,
-       named<PitonScoring>(scoring, "scoring", {"softmax", "sigmoid", "sqrtsoftplus"}), renormalize,
-       scale, fixed ? dense<int32_t>(*fixed, "given", {rows, top_k}) : nullptr},
-      rows);
-}
-
-void experts(Launcher& launcher, Array out, Array x, Array shares, Array experts, Parts gate_up,
-             MaybeArray gate_up_bias, Parts down, MaybeArray down_bias, int64_t count,
-             int64_t inner, std::string_view activation, float limit, float shift) {
-  PitonExperts args{.x = input(x, "x", {kAny, kAny}),
-                    .gate = {activation_named(activation), limit, shift}};
-  require(args.gate.activation != PITON_IDENTITY, "activation", "not be identity");
-  const int64_t rows = x.shape(0), width = args.x.width;
-  args.out = output(out, "out", {rows, width});
-  args.shares = dense<float>(shares, "shares", {rows, kAny});
-  args.top_k = shares.shape(1);
-  args.experts = dense<int32_t>(experts, "experts", {rows, args.top_k});
-  args.gate_up = weight(gate_up, 2 * padded(inner), width, count);
-  args.down = weight(down, width, inner, count);
-  require_operand(x, "x", args.gate_up);
-  require_operand(x, "x", args.down);
-  args.gate_up_bias = input(gate_up_bias, "gate_up_bias", {count, 2 * padded(inner)});
-  args.down_bias = input(down_bias, "down_bias", {count, width});
-  launcher.launch(piton_experts, args, rows);
-}
-
-void unpack(Launcher& launcher, Array out, Parts parts, int64_t columns, int64_t first_column) {
-  const PitonTensor unpacked = output(out, "out", {kAny, kAny});
-  require(
-      first_column >= 0 && first_column % kPanel == 0 && unpacked.width <= columns - first_column,
-      "first_column", "start a panel, and leave out within the weight");
-  const PitonWeight packed = weight(parts, columns, out.shape(0));
-  require(!is_quantized(packed) && packed.type == PITON_BFLOAT16, "weight", "have type bfloat16");
-  launcher.launch(piton_unpack, {unpacked, packed, first_column}, packed.depth);
-}
-
-void gather(Launcher& launcher, Array out, Array ids, Array table) {
-  PitonEmbedding args{.table = input(table, "table", {kAny, kAny}),
-                      .ids = dense<int64_t>(ids, "ids", {kAny}),
-                      .vocabulary = shape_of(table)[0]};
-  const int64_t rows = ids.shape(0);
-  args.out = output(out, "out", {rows, args.table.width});
-  require_type(out, "out", args.table.type);
-  launcher.launch(piton_embedding, args, rows);
-}
-
-void embedding(Launcher& launcher, Array out, Array ids, Parts parts, int64_t vocabulary,
-               std::optional<int64_t> first) {
-  require(vocabulary > 0, "vocabulary", "be positive");
-  PitonEmbedding args{.ids = dense<int64_t>(ids, "ids", {kAny}),
-                      .vocabulary = vocabulary,
-                      .is_part = first.has_value(),
-                      .first = first.value_or(0)};
-  const int64_t rows = ids.shape(0);
-  args.out = output(out, "out", {rows, kAny});
-  args.weight = weight(parts, vocabulary, args.out.width);
-  require_operand(out, "out", args.weight);
-  const PitonQuantization& how = args.weight.quantization;
-  require(args.weight.storage <= PITON_INT8 && !how.zeros && !how.order, "weight",
-          "hold floats, or int8 without zeros or an order");
-  launcher.launch(piton_embedding, args, rows);
-}
-
-void norm(Launcher& launcher, Array out, MaybeArray sum, Array x, MaybeArray residual,
-          MaybeArray weight, MaybeArray bias, float epsilon, bool centered) {
-  require(sum.has_value() == residual.has_value(), "sum", "come with residual");
-  const PitonTensor given = input(x, "x");
-  const Shape shape = shape_of(x);
-  require_type(out, "out", given.type);
-  if (residual) {
-    require_type(*residual, "residual", given.type);
-    require_type(*sum, "sum", given.type);
-  }
-  launcher.launch(piton_norm,
-                  {output(out, "out", shape), output(sum, "sum", shape), given,
-                   input(residual, "residual", shape), vector(weight, "weight", given.width),
-                   vector(bias, "bias", given.width), epsilon, centered},
-                  shape[0]);
-}
-
-void activate(Launcher& launcher, Array out, Array x, MaybeArray up, std::string_view activation) {
-  const PitonTensor given = input(x, "x");
-  const Shape shape = shape_of(x);
-  launcher.launch(
-      piton_activate,
-      {output(out, "out", shape), given, input(up, "up", shape), activation_named(activation)},
-      shape[0]);
-}
-
-void elementwise(Launcher& launcher, Array out, Array left, MaybeArray right, float scalar,
-                 std::string_view operation) {
-  const PitonTensor given = input(left, "left");
-  const Shape shape = shape_of(left);
-  Shape others = shape;
-  if (right && right->ndim() && shape_of(*right).back() == 1) others.back() = 1;
-  launcher.launch(piton_elementwise,
-                  {output(out, "out", shape), given, input(right, "right", others), scalar,
-                   named<PitonOperation>(
-                       operation, "operation",
-                       {"copy", "add", "subtract", "multiply", "divide", "minimum", "maximum"})},
-                  shape[0]);
-}
-
-void integers(Launcher& launcher, Array out, Array left, MaybeArray right, int64_t scalar,
-              std::string_view operation) {
-  const int64_t* given = dense<int64_t>(left, "left", {kAny});
-  const Shape rows = shape_of(left);
-  launcher.launch(
-      piton_integers,
-      {dense<int64_t>(out, "out", rows), given,
-       right ? dense<int64_t>(*right, "right", rows) : nullptr, scalar,
-       named<PitonIntegerOperation>(operation, "operation", {"add", "and", "or", "left", "right"})},
-      rows[0]);
-}
-
-void linear_by_head(Launcher& launcher, Array out, Array x, Parts parts) {
-  PitonLinearByHead args{.x = input(x, "x", {kAny, kAny, kAny})};
-  const int64_t rows = x.shape(0);
-  args.out = output(out, "out", {rows, args.x.heads, kAny});
-  args.weight = weight(parts, args.out.width, args.x.width, args.x.heads);
-  require_operand(x, "x", args.weight);
-  launcher.launch(piton_linear_by_head, args, rows);
-}
-
-void low_rank(Launcher& launcher, Array out, Array base, Array x, Array down, Array up, Array ranks,
-              Array bounds, Array adapters) {
-  PitonLowRank args{.x = input(x, "x", {kAny, kAny}), .up = input(up, "up", {kAny, kAny, kAny})};
-  const int64_t rows = x.shape(0);
-  require(args.up.heads % 8 == 0, "up", "have a multiple of 8 rows for each adapter");
-  args.count = up.shape(0);
-  args.bounds = dense<int32_t>(bounds, "bounds", {kAny});
-  args.parts = bounds.shape(0) - 1;
-  args.out = output(out, "out", {rows, args.up.width});
-  args.base = input(base, "base", {rows, args.up.width});
-  args.down = input(down, "down", {args.count, args.parts * args.up.heads, args.x.width});
-  require_type(down, "down", args.x.type);
-  require_type(up, "up", args.x.type);
-  args.ranks = dense<int32_t>(ranks, "ranks", {args.count});
-  args.adapters = dense<int32_t>(adapters, "adapters", {rows});
-  launcher.launch(piton_low_rank, args, rows);
-}
-
-void hyper_connection_pre(Launcher& launcher, Array out, Array mixing, Array streams, Array weight,
-                          Array scales, Array offsets, float norm_epsilon, float epsilon,
-                          int64_t iterations) {
-  const PitonTensor given = input(streams, "streams", {kAny, kAny, kAny});
-  const int64_t rows = streams.shape(0), count = given.heads, logits = (2 + count) * count;
-  launcher.launch(
-      piton_hyper_connection_pre,
-      {output(out, "out", {rows, given.width}), output(mixing, "mixing", {rows, logits - count}),
-       given, input(weight, "weight", {logits, count * given.width}),
-       dense<float>(scales, "scales", {3}), dense<float>(offsets, "offsets", {logits}),
-       norm_epsilon, epsilon, iterations},
-      rows);
-}
-
-void hyper_connection_post(Launcher& launcher, Array out, Array streams, Array x, Array mixing) {
-  const PitonTensor given = input(streams, "streams", {kAny, kAny, kAny});
-  const int64_t rows = streams.shape(0);
-  require_type(mixing, "mixing", PITON_FLOAT32);
-  launcher.launch(piton_hyper_connection_post,
-                  {output(out, "out", shape_of(streams)), given, input(x, "x", {rows, given.width}),
-                   input(mixing, "mixing", {rows, (1 + given.heads) * given.heads})},
-                  rows);
-}
-
-void penalize(Launcher& launcher, Array logits, Array tokens, Array spans, Array penalties) {
-  const PitonTensor given = logits_of(logits);
-  const int64_t rows = logits.shape(0);
-  launcher.launch(piton_penalize,
-                  {given, dense<int32_t>(tokens, "tokens", {kAny}), shape_of(tokens)[0],
-                   reinterpret_cast<int32_t (*)[3]>(dense<int32_t>(spans, "spans", {rows, 3})),
-                   reinterpret_cast<float (*)[3]>(dense<float>(penalties, "penalties", {rows, 3}))},
-                  rows);
-}
-
-void sample(Launcher& launcher, Array tokens, Array logits, Array temperature, Array top_k,
-            Array top_p, Array min_p, Array seeds, Array positions) {
-  const PitonTensor given = logits_of(logits);
-  const Shape rows{shape_of(logits)[0]};
-  launcher.launch(piton_sample,
-                  {.tokens = dense<int64_t>(tokens, "tokens", rows),
-                   .logits = given,
-                   .temperature = dense<float>(temperature, "temperature", rows),
-                   .top_p = dense<float>(top_p, "top_p", rows),
-                   .min_p = dense<float>(min_p, "min_p", rows),
-                   .top_k = dense<int64_t>(top_k, "top_k", rows),
-                   .seeds = dense<int64_t>(seeds, "seeds", rows),
-                   .positions = dense<int64_t>(positions, "positions", rows)},
-                  rows[0]);
+  PITON_METHOD(sample, Array token_ids, Array logits, Array temperature, Array top_k, Array top_p,
+               Array min_p, Array seeds, Array positions) {
+    const PitonTensor described = describe_logits(logits);
+    const Shape shape{shape_of(logits)[0]};
+    launcher.launch(piton_sample,
+                    {.token_ids = dense<int64_t>(token_ids, "token_ids", shape),
+                     .logits = described,
+                     .temperature = dense<float>(temperature, "temperature", shape),
+                     .top_p = dense<float>(top_p, "top_p", shape),
+                     .min_p = dense<float>(min_p, "min_p", shape),
+                     .top_k = dense<int64_t>(top_k, "top_k", shape),
+                     .seeds = dense<int64_t>(seeds, "seeds", shape),
+                     .positions = dense<int64_t>(positions, "positions", shape)},
+                    shape[0]);
+  };
 }
 
 }  // namespace
 
-void bind_kernels(nanobind::class_<Launcher>& launcher) {
-  launcher.def("linear", linear)
-      .def("route", route)
-      .def("experts", experts)
-      .def("unpack", unpack)
-      .def("gather", gather)
-      .def("embedding", embedding)
-      .def("norm", norm)
-      .def("activate", activate)
-      .def("elementwise", elementwise)
-      .def("integers", integers)
-      .def("linear_by_head", linear_by_head)
-      .def("low_rank", low_rank)
-      .def("hyper_connection_pre", hyper_connection_pre)
-      .def("hyper_connection_post", hyper_connection_post)
-      .def("penalize", penalize)
-      .def("sample", sample);
+void bind_kernels(LauncherClass& methods) {
+  bind_gemm(methods);
+  bind_moe(methods);
+  bind_norms(methods);
+  bind_elementwise(methods);
+  bind_hyper_connections(methods);
+  bind_sampling(methods);
 }
 
 }  // namespace piton

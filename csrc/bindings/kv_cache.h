@@ -1,25 +1,26 @@
-// Describes a layer's cache, and a step's requests, to the kernels.
+// Checks a layer's KV cache and a step's requests, and describes them to the kernels.
 #pragma once
 
 #include "bindings/arrays.h"
 
 namespace piton {
 
-struct CacheArrays {
+struct KVCacheArrays {
   const Array &keys, &values;
   const MaybeArray &token_scales, &channel_scales;
 };
 
-// For keys and values of `type`. The layout follows from the rank and the type of the arrays. A
-// cache whose entries are `picked` has blocks of any size, and perhaps no values.
-PitonCache cache(const CacheArrays& arrays, PitonType type, int64_t key_width, int64_t value_width,
-                 bool picked = false);
+// For keys and values of `dtype`. The layout follows from the rank and the dtype of the arrays. A
+// DSA cache has blocks of any size, and may have no values.
+PitonKVCache describe_kv_cache(const KVCacheArrays& arrays, PitonDtype dtype, int64_t key_head_size,
+                               int64_t value_head_size, bool is_dsa = false);
 
-PitonBatch batch(const Array& query_starts, const Array& seq_lens, const Array& block_table,
-                 bool causal);
-PitonBatch batch(const Array& query_starts);
+PitonBatch describe_batch(const Array& query_start_loc, const Array& seq_lens,
+                          const Array& block_table, bool causal);
+// For kernels without a KV cache.
+PitonBatch describe_batch(const Array& query_start_loc);
 
-// Its rows may lie apart.
-PitonLogSumExp sums_of(const MaybeArray& array, int64_t rows, int64_t heads);
+// [num_tokens, num_heads], whose rows may be strided.
+PitonLogSumExp describe_log_sum_exp(const MaybeArray& array, int64_t num_tokens, int64_t num_heads);
 
 }  // namespace piton

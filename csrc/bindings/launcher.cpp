@@ -9,8 +9,8 @@
 namespace piton {
 namespace {
 
-void raise_if(const char* fault) {
-  if (fault) throw std::invalid_argument(fault);
+void raise_if(const char* error) {
+  if (error) throw std::invalid_argument(error);
 }
 
 }  // namespace
@@ -21,25 +21,27 @@ void Runtime::exclusively(const std::function<void(PitonRuntime&)>& body) {
   body(runtime_);
 }
 
-void Runtime::take(Call call, int64_t rows) {
-  exclusively([&](PitonRuntime& runtime) { raise_if(call(&runtime, rows)); });
+void Runtime::submit(Call call, int64_t num_tokens) {
+  exclusively([&](PitonRuntime& runtime) { raise_if(call(&runtime, num_tokens)); });
 }
 
 Program::Program(Runtime& runtime, int64_t capacity) : runtime_(runtime), capacity_(capacity) {
   require(capacity > 0, "capacity", "be positive");
 }
 
-void Program::take(Call call, int64_t rows) {
-  require(rows % capacity_ == 0, "a recorded call", "have a multiple of the program's rows");
-  calls_.push_back({std::move(call), rows / capacity_});
+void Program::submit(Call call, int64_t num_tokens) {
+  require(num_tokens % capacity_ == 0, "a recorded call",
+          "have a multiple of the program's capacity in tokens");
+  calls_.push_back({std::move(call), num_tokens / capacity_});
 }
 
-void Program::run(int64_t rows, size_t begin, size_t end) {
-  require(0 <= rows && rows <= capacity_, "rows", "be within the program's capacity");
+void Program::run(int64_t num_tokens, size_t begin, size_t end) {
+  require(0 <= num_tokens && num_tokens <= capacity_, "num_tokens",
+          "be within the program's capacity");
   require(begin <= end && end <= size(), "the calls to run", "be within the program");
   runtime_.exclusively([&](PitonRuntime& runtime) {
     for (size_t i = begin; i < end; ++i)
-      raise_if(calls_[i].call(&runtime, rows * calls_[i].multiple));
+      raise_if(calls_[i].call(&runtime, num_tokens * calls_[i].multiple));
   });
 }
 

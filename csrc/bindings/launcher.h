@@ -1,4 +1,5 @@
-// Where a checked call goes: straight to its entry, or into a program for later.
+// Launchers take a checked kernel call. A Runtime runs it at once, and a Program records it for
+// graph replay.
 #pragma once
 
 #include <functional>
@@ -9,7 +10,7 @@
 
 namespace piton {
 
-using Call = std::function<const char*(PitonRuntime*, int64_t rows)>;
+using Call = std::function<const char*(PitonRuntime*, int64_t num_tokens)>;
 
 class Launcher {
  public:
@@ -17,39 +18,42 @@ class Launcher {
 
   template <class Args>
   void launch(const char* (*entry)(PitonRuntime*, const Args*, int64_t), const Args& args,
-              int64_t rows) {
-    take([=](PitonRuntime* runtime, int64_t count) { return entry(runtime, &args, count); }, rows);
+              int64_t num_tokens) {
+    submit([=](PitonRuntime* runtime,
+               int64_t replayed_tokens) { return entry(runtime, &args, replayed_tokens); },
+           num_tokens);
   }
 
  private:
-  virtual void take(Call call, int64_t rows) = 0;
+  virtual void submit(Call call, int64_t num_tokens) = 0;
 };
 
 class Runtime : public Launcher {
  public:
   Runtime(const std::string& instruction_set, int threads) : runtime_(instruction_set, threads) {}
 
-  // Gives `body` the runtime to itself, while Python's other threads go on.
+  // Runs `body` with the runtime locked and the GIL released.
   void exclusively(const std::function<void(PitonRuntime&)>& body);
 
  private:
-  void take(Call call, int64_t rows) override;
+  void submit(Call call, int64_t num_tokens) override;
 
   PitonRuntime runtime_;
   std::mutex mutex_;
 };
 
-// Calls recorded on arrays of `capacity` rows, or of a multiple of it, to be run on fewer. Whoever
-// records them keeps the arrays alive.
+// Kernel calls that were recorded on arrays of `capacity` tokens, or of a multiple of that, and can
+// be replayed on fewer. The caller keeps the arrays alive.
 class Program : public Launcher {
  public:
   Program(Runtime& runtime, int64_t capacity);
 
   size_t size() const { return calls_.size(); }
-  void run(int64_t rows, size_t begin, size_t end);
+  // Replays the calls from `begin` to `end`.
+  void run(int64_t num_tokens, size_t begin, size_t end);
 
  private:
-  void take(Call call, int64_t rows) override;
+  void submit(Call call, int64_t num_tokens) override;
 
   struct Recorded {
     Call call;

@@ -1,4 +1,4 @@
-// The enumerations of piton.h, by the names that Python gives.
+// Looks up the enumerations of piton.h by the names that Python passes.
 #pragma once
 
 #include <algorithm>
@@ -13,16 +13,16 @@ namespace piton {
 template <class Enum>
 Enum named(std::string_view name, const char* argument,
            std::initializer_list<std::string_view> names) {
-  const auto found = std::ranges::find(names, name);
-  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  const auto match = std::ranges::find(names, name);
+  if (match != names.end()) return static_cast<Enum>(match - names.begin());
   std::string valid;
-  for (std::string_view each : names) valid.append(" ").append(each);
+  for (std::string_view known : names) valid.append(" ").append(known);
   throw std::invalid_argument(argument + (" must be one of" + valid));
 }
 
 inline PitonActivation activation_named(std::string_view name) {
   return named<PitonActivation>(
-      name, "activation",
+      name, "act_fn",
       {"identity", "silu", "gelu", "gelu_tanh", "tanh", "quick_gelu", "sigmoid", "softplus"});
 }
 

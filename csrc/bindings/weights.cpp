@@ -1,5 +1,8 @@
 #include "bindings/weights.h"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
 #include <algorithm>
 
 #include "weights/compressed.h"
@@ -9,95 +12,138 @@ namespace piton {
 namespace {
 
 template <class T>
-const T* unless_empty(const Array& array, const char* name, const Shape& shape) {
-  return array.size() == 0 ? nullptr : dense<T>(array, name, shape);
+T field(const PackedWeight& packed, const char* name) {
+  T value{};
+  const nanobind::object attribute = nanobind::getattr(packed, name, nanobind::none());
+  if (!nanobind::try_cast(attribute, value)) {
+    require(false, "weight", std::string("have the `") + name + "` that its format needs");
+  }
+  return value;
 }
 
-void describe_plain(const Parts& parts, int64_t panels, PitonWeight& weight) {
-  require_shape(parts[0], "weight", {panels, padded(weight.depth), kPanel});
-  require_contiguous(parts[0], "weight");
-  weight.storage = PITON_PLAIN;
-  weight.type = float_type(parts[0], "weight");
+template <class T>
+const T* dense_or_null(const MaybeArray& array, const char* name, const Shape& shape) {
+  return array ? dense<T>(*array, name, shape) : nullptr;
 }
 
-void describe_compressed(const Parts& parts, int64_t panels, PitonWeight& weight) {
-  dense<uint8_t>(parts[0], "weight", {panels, padded(weight.depth) / 2, sizeof(CompressedStep)});
+// A weight whose format and sizes are known, and whose tensors are yet to be checked.
+struct Description {
+  const PackedWeight& packed;
+  const Array& data;
+  int64_t num_panels, bits;
+};
+
+void describe_plain(const Description& from, PitonWeight& weight) {
+  weight.dtype = require_plain_panels(from.data, from.num_panels, weight.k);
+}
+
+void describe_compressed(const Description& from, PitonWeight& weight) {
+  dense<uint8_t>(from.data, "weight",
+                 {from.num_panels, padded(weight.k) / 2, sizeof(CompressedStep)});
+  const Array headers = field<Array>(from.packed, "headers");
+  const Array escape_words = field<Array>(from.packed, "escapes");
   const auto* escapes = reinterpret_cast<const Escape*>(
-      dense<int32_t>(parts[2], "weight escapes", {kAny, sizeof(Escape) / 4}));
-  const int64_t count = parts[2].shape(0);
+      dense<int32_t>(escape_words, "weight escapes", {kAny, sizeof(Escape) / 4}));
+  const int64_t count = escape_words.shape(0);
   require(count > 0 && escapes[count - 1].step == -1, "weight escapes", "end with the step -1");
-  require_headers(parts[1], panels, count);
-  weight.storage = PITON_COMPRESSED;
-  weight.type = PITON_BFLOAT16;
-  weight.headers = parts[1].data();
+  require_headers(headers, from.num_panels, count);
+  weight.dtype = PITON_BFLOAT16;
+  weight.headers = headers.data();
   weight.escapes = escapes;
 }
 
-void describe_quantized(const Parts& parts, int64_t panels, PitonWeight& weight) {
-  const int32_t* kind = dense<int32_t>(parts[6], "weight kind", {3});
-  const int32_t storage = kind[0], group = kind[1], rounding = kind[2];
-  require(PITON_INT8 <= storage && storage <= PITON_FLOAT8 && 0 <= rounding &&
-              rounding <= PITON_ROTATED,
-          "weight kind", "name a quantized storage and a rounding");
-  require(group > 0 && group % kPanel == 0, "weight group", "be a multiple of 32");
-  weight.storage = PitonStorage(storage);
-  PitonQuantization& how = weight.quantization;
-  how.group = group;
-  how.rounding = PitonRounding(rounding);
-  dense<uint8_t>(parts[0], "weight",
-                 {panels, padded(weight.depth) / (storage == PITON_INT4 ? 2 : 1), kPanel});
+void describe_quantized(const Description& from, PitonWeight& weight) {
+  const auto optional = [&](const char* name) { return field<MaybeArray>(from.packed, name); };
+  PitonQuantization& quant = weight.quantization;
+  const int act_quant = field<int>(from.packed, "act_quant");
+  require(0 <= act_quant && act_quant <= PITON_ACT_HADAMARD, "weight act_quant",
+          "be an ActivationQuant");
+  quant.act_quant = PitonActQuant(act_quant);
+  quant.group_size = field<int32_t>(from.packed, "group_size");
+  require(quant.group_size > 0 && quant.group_size % kPanel == 0, "weight group_size",
+          "be a multiple of 32");
+  dense<uint8_t>(from.data, "weight", {from.num_panels, padded(weight.k) * from.bits / 8, kPanel});
 
-  weight.type = float_type(parts[1], "weight scales");
-  const auto table = [&](const Array& array, const char* name) {
-    require_shape(array, name, {panels, groups_of(weight), kPanel});
+  const Array scales = field<Array>(from.packed, "scales");
+  weight.dtype = float_dtype(scales, "weight scales");
+  const auto per_group = [&](const Array& array, const char* name) {
+    require_shape(array, name, {from.num_panels, num_groups_of(weight), kPanel});
     require_contiguous(array, name);
-    require_type(array, name, weight.type);
+    require_dtype(array, name, weight.dtype);
     return array.data();
   };
-  how.scales = table(parts[1], "weight scales");
-  how.zeros = parts[2].size() ? table(parts[2], "weight zeros") : nullptr;
-  how.bias = unless_empty<float>(parts[3], "weight bias", {panels, kPanel});
-  how.order = unless_empty<int32_t>(parts[4], "weight order", {weight.matrices, weight.depth});
-  require(std::all_of(how.order, how.order + parts[4].size(),
-                      [&](int32_t at) { return 0 <= at && at < weight.depth; }),
-          "weight order", "stay within the depth");
-  if (rounding == PITON_STATIC) {
-    how.inputs = reinterpret_cast<float (*)[2]>(
-        dense<float>(parts[5], "weight inputs", {weight.matrices, 2}));
-  } else if (rounding == PITON_ROTATED) {
-    how.moments =
-        unless_empty<float>(parts[5], "weight moments", {weight.matrices, 2, padded(weight.depth)});
+  quant.scales = per_group(scales, "weight scales");
+  if (const MaybeArray zeros = optional("zeros")) quant.zeros = per_group(*zeros, "weight zeros");
+  quant.bias = dense_or_null<float>(optional("bias"), "weight bias", {from.num_panels, kPanel});
+  quant.perm =
+      dense_or_null<int32_t>(optional("perm"), "weight perm", {weight.num_matrices, weight.k});
+  require(!quant.perm || std::all_of(quant.perm, quant.perm + weight.num_matrices * weight.k,
+                                     [&](int32_t at) { return 0 <= at && at < weight.k; }),
+          "weight perm", "stay within K");
+  if (act_quant == PITON_ACT_STATIC) {
+    quant.input_scale_offset = reinterpret_cast<float (*)[2]>(
+        dense<float>(field<Array>(from.packed, "input_scale_offset"), "weight input_scale_offset",
+                     {weight.num_matrices, 2}));
+  } else if (act_quant == PITON_ACT_HADAMARD) {
+    quant.moments = dense_or_null<float>(optional("moments"), "weight moments",
+                                         {weight.num_matrices, 2, padded(weight.k)});
   }
-  require(storage != PITON_FLOAT8 || (!how.zeros && !how.order && rounding == PITON_UNROUNDED),
-          "a float8 weight", "have no zeros, order or rounding");
+  require(weight.format != PITON_WEIGHT_FP8 ||
+              (!quant.zeros && !quant.perm && act_quant == PITON_ACT_NONE),
+          "an fp8 weight", "have no zeros, perm or act_quant");
+}
+
+struct KnownFormat {
+  PitonWeightFormat format;
+  std::string_view tag;
+  void (*describe)(const Description&, PitonWeight&);
+  int64_t bits;
+};
+
+#define PITON_KNOWN(enumerator, tag, tensors, bits, Kernel) \
+  {enumerator, tag, describe_##tensors, bits},
+constexpr KnownFormat kFormats[] = {PITON_WEIGHT_FORMATS(PITON_KNOWN)};
+#undef PITON_KNOWN
+
+const KnownFormat& format_of(const PackedWeight& packed) {
+  const auto tag = field<nanobind::str>(packed, "format");
+  const auto known = std::ranges::find(kFormats, std::string_view(tag.c_str()), &KnownFormat::tag);
+  if (known == std::end(kFormats)) {
+    require(false, "weight", std::string("have a format of the CPU, not ") + tag.c_str());
+  }
+  return *known;
 }
 
 }  // namespace
 
-PitonWeight weight(const Parts& parts, int64_t columns, int64_t depth, int64_t matrices) {
-  require(parts.size() == 1 || parts.size() == 3 || parts.size() == 7, "weight",
-          "have 1, 3 or 7 parts");
-  require(matrices > 0 && columns > 0 && depth > 0, "weight", "have sizes above 0");
+PitonWeight describe_weight(const PackedWeight& packed, int64_t n, int64_t k,
+                            int64_t num_matrices) {
+  const KnownFormat& known = format_of(packed);
+  require(num_matrices > 0 && n > 0 && k > 0, "weight", "have sizes above 0");
+  const Array data = field<Array>(packed, "data");
   PitonWeight weight{
-      .panels = parts[0].data(), .matrices = matrices, .columns = columns, .depth = depth};
-  const auto describe = parts.size() == 1   ? describe_plain
-                        : parts.size() == 3 ? describe_compressed
-                                            : describe_quantized;
-  describe(parts, matrices * ceil_div(columns, kPanel), weight);
+      .panels = data.data(), .format = known.format, .num_matrices = num_matrices, .n = n, .k = k};
+  known.describe({packed, data, num_matrices * ceil_div(n, kPanel), known.bits}, weight);
   return weight;
 }
 
-void require_operand(const Array& x, const char* name, const PitonWeight& weight) {
-  if (!is_quantized(weight)) require_type(x, name, weight.type);
+PitonDtype require_plain_panels(const Array& panels, int64_t num_panels, int64_t k) {
+  require_shape(panels, "weight", {num_panels, padded(k), kPanel});
+  require_contiguous(panels, "weight");
+  return float_dtype(panels, "weight");
 }
 
-void require_headers(const Array& array, int64_t panels, int64_t escapes) {
+void require_operand(const Array& x, const char* name, const PitonWeight& weight) {
+  if (!is_quantized(weight)) require_dtype(x, name, weight.dtype);
+}
+
+void require_headers(const Array& array, int64_t num_panels, int64_t num_escapes) {
   const auto* headers = reinterpret_cast<const PanelHeader*>(
-      dense<int32_t>(array, "weight headers", {panels, sizeof(PanelHeader) / 4}));
+      dense<int32_t>(array, "weight headers", {num_panels, sizeof(PanelHeader) / 4}));
   const auto within = [=](const PanelHeader& header) {
-    return 0 <= header.first_escape && header.first_escape < escapes;
+    return 0 <= header.first_escape && header.first_escape < num_escapes;
   };
-  require(std::all_of(headers, headers + panels, within), "weight headers",
+  require(std::all_of(headers, headers + num_panels, within), "weight headers",
           "point into the escapes");
 }
 

@@ -1,4 +1,5 @@
-// The short causal convolution of state-space layers. A task takes some channels down all rows.
+// The depthwise causal convolution of SSM layers, on x [num_tokens, channels]. A task takes a strip
+// of channels through all tokens.
 #include "kernels/functions.h"
 #include "kernels/kernels.h"
 #include "kernels/row.h"
@@ -8,53 +9,54 @@ namespace {
 
 constexpr int64_t kTaskChannels = 256;
 
-// `window` has room for the strip of each tap.
-void convolve_strip(const PitonConvolve& args, int64_t rows, int64_t first, float* window) {
-  const int64_t taps = args.taps.heads, channels = args.x.width;
+// `window` has room for a strip for each tap, and one for the sums.
+void convolve_strip(const PitonCausalConv1d& args, int64_t num_tokens, int64_t first,
+                    float* window) {
+  const int64_t kernel_size = args.weight.num_heads, channels = args.x.width;
   const int64_t width = std::min(kTaskChannels, channels - first);
   const auto strip = [&](Row whole, int64_t nth = 0) {
     return whole.part(nth * channels + first, width);
   };
-  for (int64_t row = 0; row < rows; ++row) {
-    // The window is a ring, in which this row takes the place of the oldest.
-    const auto met_by = [&](int64_t tap) {
-      return Row(window + (row + tap) % taps * kTaskChannels, PITON_FLOAT32, width);
+  for (int64_t token = 0; token < num_tokens; ++token) {
+    // The window is a ring buffer, in which this token replaces the oldest.
+    const auto input_of = [&](int64_t tap) {
+      return Row(window + (token + tap) % kernel_size * kTaskChannels, PITON_FLOAT32, width);
     };
-    if (args.depths[row] == 0 || row == 0) {
-      const int64_t source = args.states.sources[row];
-      for (int64_t tap = 0; tap + 1 < taps; ++tap) {
-        copy(source < 0 ? kZeros : strip(Row(args.states.blocks, source), tap), met_by(tap));
+    if (args.query_offsets[token] == 0 || token == 0) {
+      const int64_t source = args.state_cache.src_blocks[token];
+      for (int64_t tap = 0; tap + 1 < kernel_size; ++tap) {
+        copy(source < 0 ? kZeros : strip(Row(args.state_cache.blocks, source), tap), input_of(tap));
       }
     }
-    copy(strip(Row(args.x, row)), met_by(taps - 1));
+    copy(strip(Row(args.x, token)), input_of(kernel_size - 1));
 
-    const Row sums(window + taps * kTaskChannels, PITON_FLOAT32, width);
+    const Row sums(window + kernel_size * kTaskChannels, PITON_FLOAT32, width);
     copy(args.bias.data ? strip(Row(args.bias)) : kZeros, sums);
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const Row x = met_by(tap), weights = strip(Row(args.taps, 0, tap));
+    for (int64_t tap = 0; tap < kernel_size; ++tap) {
+      const Row x = input_of(tap), weights = strip(Row(args.weight, 0, tap));
       for (int64_t at = 0; at < width; at += kLanes) {
         sums.store(at, fma(x.load(at), weights.load(at), sums.load(at)));
       }
     }
-    const Row out = strip(Row(args.out, row));
+    const Row out = strip(Row(args.out, token));
     for (int64_t at = 0; at < width; at += kLanes) {
-      out.store(at, activated(args.activation, sums.load(at)));
+      out.store(at, apply_activation(args.activation, sums.load(at)));
     }
 
-    const int64_t target = args.states.targets[row];
-    for (int64_t tap = 1; target >= 0 && tap < taps; ++tap) {
-      copy(met_by(tap), strip(Row(args.states.blocks, target), tap - 1));
+    const int64_t target = args.state_cache.dst_blocks[token];
+    for (int64_t tap = 1; target >= 0 && tap < kernel_size; ++tap) {
+      copy(input_of(tap), strip(Row(args.state_cache.blocks, target), tap - 1));
     }
   }
 }
 
 }  // namespace
 
-void causal_conv1d(PitonRuntime& runtime, const PitonConvolve& args, int64_t rows) {
-  const int64_t floats = (args.taps.heads + 1) * kTaskChannels;
+void causal_conv1d(PitonRuntime& runtime, const PitonCausalConv1d& args, int64_t num_tokens) {
+  const int64_t floats = (args.weight.num_heads + 1) * kTaskChannels;
   float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * floats);
   runtime.pool.run(ceil_div(args.x.width, kTaskChannels), [&](int64_t task, int thread) {
-    convolve_strip(args, rows, task * kTaskChannels, scratch + thread * floats);
+    convolve_strip(args, num_tokens, task * kTaskChannels, scratch + thread * floats);
   });
 }
 

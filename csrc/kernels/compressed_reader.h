@@ -1,3 +1,4 @@
+// Decodes the 12-bit panels of weights/compressed.h.
 #pragma once
 
 #include "kernels/tile.h"
@@ -5,7 +6,7 @@
 
 namespace piton::PITON_ISA {
 
-// Restores the steps of a compressed panel in registers.
+// Reads the steps of a compressed panel, and restores their bfloat16 bits in registers.
 class CompressedReader {
  public:
   static constexpr int64_t kStepBytes = sizeof(CompressedStep);
@@ -15,7 +16,7 @@ class CompressedReader {
       : steps_(static_cast<const CompressedStep*>(weight.panels)),
         header_(static_cast<const PanelHeader*>(weight.headers) + panel),
         escape_(static_cast<const Escape*>(weight.escapes) + header_->first_escape),
-        step_(panel * padded(weight.depth) / 2) {}
+        step_(panel * padded(weight.k) / 2) {}
 
   PITON_INLINE void next(Step& step) {
     const CompressedStep& stored = steps_[step_];

@@ -1,4 +1,5 @@
-// Activations, and arithmetic that gives torch's bits: computed in float32 and rounded once.
+// Activations and elementwise arithmetic. The arithmetic gives torch's bits: it is computed in
+// float32 and rounded once.
 #include "kernels/functions.h"
 #include "kernels/kernels.h"
 #include "kernels/row.h"
@@ -6,7 +7,7 @@
 namespace piton::PITON_ISA {
 namespace {
 
-PITON_INLINE Floats combined(PitonOperation operation, Floats left, Floats right) {
+PITON_INLINE Floats apply_operation(PitonOperation operation, Floats left, Floats right) {
   switch (operation) {
     case PITON_ADD:
       return left + right;
@@ -25,15 +26,15 @@ PITON_INLINE Floats combined(PitonOperation operation, Floats left, Floats right
   }
 }
 
-int64_t combined(PitonIntegerOperation operation, uint64_t left, uint64_t right) {
+int64_t apply_operation(PitonIntegerOperation operation, uint64_t left, uint64_t right) {
   switch (operation) {
-    case PITON_PLUS:
+    case PITON_INT_ADD:
       return left + right;
-    case PITON_AND:
+    case PITON_INT_AND:
       return left & right;
-    case PITON_OR:
+    case PITON_INT_OR:
       return left | right;
-    case PITON_LEFT:
+    case PITON_INT_SHIFT_LEFT:
       return left << right % 64;
     default:
       return int64_t(left) >> right % 64;
@@ -42,31 +43,32 @@ int64_t combined(PitonIntegerOperation operation, uint64_t left, uint64_t right)
 
 }  // namespace
 
-void activate(PitonRuntime& runtime, const PitonActivate& args, int64_t rows) {
-  for_each_head(runtime, args.out, rows, [&](int64_t row, int64_t head) {
-    const Row out(args.out, row, head), x(args.x, row, head), up(args.up, row, head);
+void activate(PitonRuntime& runtime, const PitonActivate& args, int64_t num_tokens) {
+  for_each_head(runtime, args.out, num_tokens, [&](int64_t token, int64_t head) {
+    const Row out(args.out, token, head), x(args.x, token, head), up(args.up, token, head);
     for (int64_t at = 0; at < out.width; at += kLanes) {
-      const Floats value = activated(args.activation, x.load(at));
+      const Floats value = apply_activation(args.activation, x.load(at));
       out.store(at, up ? value * up.load(at) : value);
     }
   });
 }
 
-void elementwise(PitonRuntime& runtime, const PitonElementwise& args, int64_t rows) {
-  for_each_head(runtime, args.out, rows, [&](int64_t row, int64_t head) {
-    const Row out(args.out, row, head), left(args.left, row, head), right(args.right, row, head);
+void elementwise(PitonRuntime& runtime, const PitonElementwise& args, int64_t num_tokens) {
+  for_each_head(runtime, args.out, num_tokens, [&](int64_t token, int64_t head) {
+    const Row out(args.out, token, head), left(args.left, token, head),
+        right(args.right, token, head);
     const Floats repeated = splat(right.width == 1 ? right.element(0) : args.scalar);
     for (int64_t at = 0; at < out.width; at += kLanes) {
       const Floats other = right.width > 1 ? right.load(at) : repeated;
-      out.store(at, combined(args.operation, left.load(at), other));
+      out.store(at, apply_operation(args.operation, left.load(at), other));
     }
   });
 }
 
-void integers(PitonRuntime&, const PitonIntegers& args, int64_t rows) {
-  for (int64_t row = 0; row < rows; ++row) {
-    const int64_t other = args.right ? args.right[row] : args.scalar;
-    args.out[row] = combined(args.operation, args.left[row], other);
+void integer_elementwise(PitonRuntime&, const PitonIntegerElementwise& args, int64_t num_tokens) {
+  for (int64_t token = 0; token < num_tokens; ++token) {
+    const int64_t other = args.right ? args.right[token] : args.scalar;
+    args.out[token] = apply_operation(args.operation, args.left[token], other);
   }
 }
 

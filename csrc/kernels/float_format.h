@@ -1,4 +1,5 @@
-// Weights that the float tile multiplies: plain, compressed and float8.
+// The GEMM kernels for weights [N, K] that the float tile multiplies: plain floats, 12-bit bfloat16
+// and FP8. A reader decodes each step of a panel in registers.
 #pragma once
 
 #include "kernels/compressed_reader.h"
@@ -6,20 +7,20 @@
 
 namespace piton::PITON_ISA {
 
-// Gives the steps of a float8 panel in bfloat16, exactly, but 256 times too small.
-struct Float8Reader {
+// Reads the steps of an FP8 panel as bfloat16, exactly but 256 times too small.
+struct Fp8Reader {
   static constexpr int64_t kStepBytes = 2 * kPanel;
-  static constexpr float kShortfall = 256;
+  static constexpr float kScaleCorrection = 256;
 
-  Float8Reader() = default;
-  Float8Reader(const PitonWeight& weight, int64_t panel)
-      : at(static_cast<const uint8_t*>(weight.panels) + panel * kPanel * padded(weight.depth)) {}
+  Fp8Reader() = default;
+  Fp8Reader(const PitonWeight& weight, int64_t panel)
+      : at(static_cast<const uint8_t*>(weight.panels) + panel * kPanel * padded(weight.k)) {}
 
   PITON_INLINE void next(Step& step) {
-    // With one more exponent bit, a code in the high byte is a float16, subnormals included.
-    const auto decode = [](Halves codes) {
-      using Signed [[gnu::vector_size(sizeof codes)]] = int16_t;
-      return Words(from_float16(Halves(Signed(codes) >> 1) & 0xbf80));
+    // With one more exponent bit, an FP8 value in the high byte is a float16, subnormals included.
+    const auto decode = [](Halves bits) {
+      using Signed [[gnu::vector_size(sizeof bits)]] = int16_t;
+      return Words(from_float16(Halves(Signed(bits) >> 1) & 0xbf80));
     };
     PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Halves pairs = read<Halves>(at + 2 * v * kLanes);
@@ -31,7 +32,7 @@ struct Float8Reader {
   const uint8_t* at;
 };
 
-// Keeps what it reads as a plain panel, so that only a slab's first tile pays for restoring it.
+// Saves what it reads as a plain panel, so that only a slab's first tile pays for decoding.
 template <class Source, class Pass>
 struct SavingReader {
   PITON_INLINE void next(Step& step) {
@@ -47,21 +48,21 @@ struct SavingReader {
 template <class T, class Reader, class X = Operand<T>>
 class FloatFormat {
   static constexpr bool kPlain = std::is_same_v<Reader, PanelReader<T>>;
-  static constexpr bool kScaled = std::is_same_v<Reader, Float8Reader>;
+  static constexpr bool kScaled = std::is_same_v<Reader, Fp8Reader>;
 
  public:
   using Element = X;
   struct Cursor {
     Reader reader;
-    const T* plain;  // The current piece, for the tiles after the first.
+    const T* plain;  // The decoded slice of the panel, for the tiles after the first.
     Scales scales;
   };
   static constexpr int64_t kStepBytes = Reader::kStepBytes;
-  static constexpr int64_t kChunkBytes = kStepBytes * kPanel / kStepDepth<T>;
-  static constexpr int64_t planes = 1, note_floats = 0;
+  static constexpr int64_t kChunkBytes = kStepBytes * kPanel / kStepK<T>;
+  static constexpr int64_t planes = 1, act_scale_floats = 0;
 
-  FloatFormat(const PitonWeight& weight, PitonType)
-      : unit(kScaled ? span_of(weight) / kPanel : 1), weight_(weight) {}
+  FloatFormat(const PitonWeight& weight, PitonDtype)
+      : subgroup_chunks(kScaled ? subgroup_size_of(weight) / kPanel : 1), weight_(weight) {}
 
   Cursor open(int64_t panel) const {
     return {Reader(weight_, panel), nullptr, kScaled ? Scales(weight_, panel) : Scales{}};
@@ -69,61 +70,61 @@ class FloatFormat {
 
   Row prepare(Row x, int64_t, float*) const { return x; }
 
-  void gather(Row x, const Piece<X>& piece, int64_t row) const {
-    gather_row(x, piece.chunks.begin * kPanel, piece.chunks.size() * kPanel, piece.x, piece.rows,
+  void gather(Row x, const TileSlice<X>& slice, int64_t row) const {
+    gather_row(x, slice.chunks.begin * kPanel, slice.chunks.size() * kPanel, slice.x, slice.rows,
                row);
   }
 
-  void multiply(const Piece<X>& piece, Cursor& cursor, Prefetcher& ahead) const {
-    if (piece.turn != Turn::kLater) {
-      cursor.plain = static_cast<const T*>(piece.saved);
+  void multiply(const TileSlice<X>& slice, Cursor& cursor, Prefetcher& ahead) const {
+    if (slice.visit != Visit::kLater) {
+      cursor.plain = static_cast<const T*>(slice.saved);
       if constexpr (kPlain) cursor.plain = cursor.reader.at;
     }
-    for_each_pass(piece.rows, [&]<class Pass>() {
-      if (piece.turn == Turn::kLater) {
-        run<Pass>(piece, PanelReader<T>(cursor.plain), cursor.scales, ahead);
+    for_each_pass(slice.rows, [&]<class Pass>() {
+      if (slice.visit == Visit::kLater) {
+        run<Pass>(slice, PanelReader<T>(cursor.plain), cursor.scales, ahead);
         return;
       }
       if constexpr (!kPlain) {
-        if (piece.turn == Turn::kFirst) {
-          const SavingReader<Reader, Pass> saving{cursor.reader, static_cast<T*>(piece.saved)};
-          const Reader end = run<Pass>(piece, saving, cursor.scales, ahead).source;
+        if (slice.visit == Visit::kFirst) {
+          const SavingReader<Reader, Pass> saving{cursor.reader, static_cast<T*>(slice.saved)};
+          const Reader end = run<Pass>(slice, saving, cursor.scales, ahead).source;
           if (Pass::kIsLast) cursor.reader = end;
           return;
         }
       }
-      const Reader end = run<Pass>(piece, cursor.reader, cursor.scales, ahead);
+      const Reader end = run<Pass>(slice, cursor.reader, cursor.scales, ahead);
       if (Pass::kIsLast) cursor.reader = end;
     });
   }
 
-  const int64_t unit;
+  const int64_t subgroup_chunks;
 
  private:
-  // Returns the reader at the piece's end. It works on copies, which can stay in registers.
+  // Returns the reader at the slice's end. It works on copies, which can stay in registers.
   template <class Pass, class Source>
-  [[gnu::noinline, gnu::flatten]] Source run(const Piece<X>& piece, const Source& start,
+  [[gnu::noinline, gnu::flatten]] Source run(const TileSlice<X>& slice, const Source& start,
                                              const Scales& panel_scales,
                                              Prefetcher& prefetcher) const {
     Source reader = start;
     Prefetcher ahead = prefetcher;
     Tile<T, Pass> tile;
-    piece.chunks.begin > 0 ? tile.load_from(piece.sums) : tile.clear();
+    slice.chunks.begin > 0 ? tile.load_from(slice.sums) : tile.clear();
     if constexpr (kScaled) {
-      tile.store_to(piece.sums);
-      Scales scales = panel_scales.from(piece.chunks.begin);
-      for (int64_t chunk = piece.chunks.begin; chunk < piece.chunks.end;
-           chunk += unit, scales.skip(unit)) {
+      tile.store_to(slice.sums);
+      Scales scales = panel_scales.from(slice.chunks.begin);
+      for (int64_t chunk = slice.chunks.begin; chunk < slice.chunks.end;
+           chunk += subgroup_chunks, scales.skip(subgroup_chunks)) {
         tile.clear();
-        tile.multiply(piece.x + (chunk - piece.chunks.begin) * Pass::kRows * kPanel,
-                      std::min(unit, piece.chunks.end - chunk), reader, ahead);
-        alignas(64) float span_sums[Pass::kRows * kPanel];
-        tile.store_to(span_sums);
-        add_scaled<Pass>(span_sums, scales, piece.sums);
+        tile.multiply(slice.x + (chunk - slice.chunks.begin) * Pass::kRows * kPanel,
+                      std::min(subgroup_chunks, slice.chunks.end - chunk), reader, ahead);
+        alignas(64) float subgroup_sums[Pass::kRows * kPanel];
+        tile.store_to(subgroup_sums);
+        add_scaled<Pass>(subgroup_sums, scales, slice.sums);
       }
     } else {
-      tile.multiply(piece.x, piece.chunks.size(), reader, ahead);
-      tile.store_to(piece.sums);
+      tile.multiply(slice.x, slice.chunks.size(), reader, ahead);
+      tile.store_to(slice.sums);
     }
     prefetcher = ahead;
     return Source(reader);
@@ -135,11 +136,19 @@ class FloatFormat {
     table.read_scales(scales);
     Pass::each([&](int row, int v) {
       const int at = row * kPanel + v * kLanes;
-      store(to + at, fma(load(from + at), scales[v] * Reader::kShortfall, load(to + at)));
+      store(to + at, fma(load(from + at), scales[v] * Reader::kScaleCorrection, load(to + at)));
     });
   }
 
   const PitonWeight& weight_;
 };
+
+// The kernels of PITON_WEIGHT_FORMATS, for activations of type X.
+template <class X>
+using PlainGemm = FloatFormat<X, PanelReader<X>>;
+template <class X>
+using CompressedGemm = FloatFormat<BFloat16, CompressedReader>;
+template <class X>
+using Fp8Gemm = FloatFormat<BFloat16, Fp8Reader, Operand<X>>;
 
 }  // namespace piton::PITON_ISA

@@ -1,49 +1,66 @@
-// What the multiply asks of a weight format, and what the formats share.
-//
-// A format is made from the weight and the type of x. It has:
-//   Element      the type in which a tile holds its rows
-//   Cursor       a place in a panel, from open(panel)
-//   kChunkBytes  of 32 depths of a panel, which it reads in steps of kStepBytes
-//   planes       how many rows of a tile stand for one row of x
-//   unit         the chunks that a slice of the depth must not split
-//   note_floats  how much it keeps about each row of a tile, beside its elements
-//   prepare(x, matrix, buffer), then gather(prepared, piece, row) for each slice of a row of x
-//   multiply(piece, cursor, prefetcher)
+// The `Format` concept, which is what the GEMM asks of a weight format's kernel, and the parts that
+// the formats share. PITON_WEIGHT_FORMATS in piton.h lists the formats.
 #pragma once
+
+#include <concepts>
 
 #include "kernels/tile.h"
 #include "weights/quantized.h"
 
 namespace piton::PITON_ISA {
 
-// Whether other tiles take the same piece of a panel, and whether one has already.
-enum class Turn { kOnly, kFirst, kLater };
+// Whether a tile is the only, the first or a later one to read this slice of a panel.
+enum class Visit { kOnly, kFirst, kLater };
 
-// One tile's rows over one slice of the depth.
+// One tile's rows of x over one slice of K, and the accumulators that they go to.
 template <class Element>
-struct Piece {
-  Element* x;  // [chunk][row][32]
-  float* notes;
-  int64_t rows;  // Of x, whatever the planes.
-  Share chunks;
-  float* sums;  // [row][32], to be added to unless the chunks are the first.
-  Turn turn;
-  void* saved;  // Room for the piece of the panel in bfloat16.
+struct TileSlice {
+  Element* x;         // [chunk][row][32]
+  float* act_scales;  // What a format keeps about each row's quantization.
+  int64_t rows;       // Rows of x, not counting planes.
+  Range chunks;
+  float* sums;  // [row][32]: added to, unless `chunks` starts at k = 0.
+  Visit visit;
+  void* saved;  // Room for this slice of the panel in bfloat16.
 };
 
-// Goes down the scales and zeros of one panel.
+// A GEMM kernel for one weight format. It is constructed from the weight and the dtype of x.
+template <class F>
+concept Format =
+    std::constructible_from<F, const PitonWeight&, PitonDtype> &&
+    // `Element` is the type in which x is packed. A `Cursor` is a position in a panel.
+    requires(const F format, const TileSlice<typename F::Element>& slice, typename F::Cursor cursor,
+             Row x, int64_t matrix, int64_t panel, int64_t row, float* buffer, Prefetcher& ahead) {
+      // The bytes of 32 k of a panel, and of each step in which they are read.
+      { F::kChunkBytes } -> std::convertible_to<int64_t>;
+      { F::kStepBytes } -> std::convertible_to<int64_t>;
+      // How many rows of a tile stand for one row of x.
+      { format.planes } -> std::convertible_to<int64_t>;
+      // How many chunks a slice of K must keep together.
+      { format.subgroup_chunks } -> std::convertible_to<int64_t>;
+      // The floats of `act_scales` that each row of a tile needs.
+      { format.act_scale_floats } -> std::convertible_to<int64_t>;
+      // Returns the start of a panel.
+      { format.open(panel) } -> std::same_as<typename F::Cursor>;
+      // Packs x: `prepare` once for each row, then `gather` for each slice of that row.
+      format.gather(format.prepare(x, matrix, buffer), slice, row);
+      // Adds the product of the slice with the panel to `slice.sums`.
+      format.multiply(slice, cursor, ahead);
+    };
+
+// A cursor over one panel's group scales and zeros, along K.
 class Scales {
  public:
   Scales() = default;
   Scales(const PitonWeight& weight, int64_t panel)
       : scales_(weight.quantization.scales),
         zeros_(weight.quantization.zeros),
-        type_(weight.type),
-        group_chunks_(weight.quantization.group / kPanel),
-        index_(panel * groups_of(weight) * kPanel),
+        dtype_(weight.dtype),
+        group_chunks_(weight.quantization.group_size / kPanel),
+        index_(panel * num_groups_of(weight) * kPanel),
         chunks_left_(group_chunks_) {}
 
-  // At this chunk, from the panel's start.
+  // Returns the cursor at this chunk. This cursor must be at the panel's start.
   PITON_INLINE Scales from(int64_t chunk) const {
     Scales later = *this;
     later.index_ += chunk / group_chunks_ * kPanel;
@@ -51,7 +68,7 @@ class Scales {
     return later;
   }
 
-  // At most to the end of the group.
+  // Advances by `chunks`, which must not pass the end of the quantization group.
   PITON_INLINE void skip(int64_t chunks) {
     if ((chunks_left_ -= chunks) > 0) return;
     chunks_left_ = group_chunks_;
@@ -64,7 +81,7 @@ class Scales {
 
  private:
   PITON_INLINE void read(const void* table, Floats (&to)[kVectors]) const {
-    with_type(type_, [&]<class T>() {
+    with_dtype(dtype_, [&]<class T>() {
       const T* from = static_cast<const T*>(table) + index_;
       __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + 1024));
       PITON_UNROLL for (int v = 0; v < kVectors; ++v) to[v] = load(from + v * kLanes);
@@ -72,7 +89,7 @@ class Scales {
   }
 
   const void *scales_, *zeros_;
-  PitonType type_;
+  PitonDtype dtype_;
   int64_t group_chunks_, index_, chunks_left_;
 };
 

@@ -1,4 +1,4 @@
-// Elementary functions on vectors, good to a few units in the last place of a float.
+// Elementary functions and activations on vectors, accurate to a few ULP of a float.
 #pragma once
 
 #include "kernels/simd.h"
@@ -68,7 +68,7 @@ PITON_INLINE Floats normal_cdf(Floats x) {
   return x < 0 ? tail : 1 - tail;
 }
 
-PITON_INLINE Floats activated(PitonActivation activation, Floats x) {
+PITON_INLINE Floats apply_activation(PitonActivation activation, Floats x) {
   switch (activation) {
     case PITON_SILU:
       return x * sigmoid(x);

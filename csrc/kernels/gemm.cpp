@@ -1,3 +1,4 @@
+// Runs GEMM problems on the thread pool, with the kernel of the weight's format.
 #include "kernels/gemm.h"
 
 #include <vector>
@@ -9,6 +10,7 @@
 namespace piton::PITON_ISA {
 namespace {
 
+// Enough tasks for work stealing to even out threads that run at different speeds.
 constexpr int64_t kTasksPerThread = 16;
 
 // Runs body(slab, index, thread) for each index below count(slab), as one job for all the slabs.
@@ -22,68 +24,59 @@ void run_all(ThreadPool& pool, const Slabs& slabs, Count count, const Body& body
   });
 }
 
-template <class Format>
-void multiply_as(PitonRuntime& runtime, const PitonWeight& weight,
-                 std::span<const Product> products, PitonGate gate) {
-  const Format format(weight, products[0].x.type);
+template <Format F>
+void gemm_as(PitonRuntime& runtime, const PitonWeight& weight,
+             std::span<const GemmProblem> problems, PitonGate gate) {
+  const F format(weight, problems[0].x.dtype);
   const int64_t threads = runtime.pool.threads();
-  std::vector<Slab<Format>> slabs;
-  slabs.reserve(products.size());
+  std::vector<Slab<F>> slabs;
+  slabs.reserve(problems.size());
   int64_t floats = 0, thread_floats = 0;
-  for (const Product& product : products) {
-    slabs.emplace_back(format, weight, product, gate, threads,
-                       ceil_div(kTasksPerThread, products.size()));
+  for (const GemmProblem& problem : problems) {
+    slabs.emplace_back(format, weight, problem, gate, threads,
+                       ceil_div(kTasksPerThread, problems.size()));
     floats += slabs.back().floats();
     thread_floats = std::max(thread_floats, slabs.back().thread_floats());
   }
   float* scratch = runtime.scratch.take<float>(floats + threads * thread_floats);
   for (auto& slab : slabs) slab.place(std::exchange(scratch, scratch + slab.floats()));
 
-  run_all(runtime.pool, slabs, &Slab<Format>::tiles, [&](auto& slab, int64_t tile, int thread) {
+  run_all(runtime.pool, slabs, &Slab<F>::tiles, [&](auto& slab, int64_t tile, int thread) {
     slab.gather(tile, scratch + thread * thread_floats);
   });
-  run_all(runtime.pool, slabs, &Slab<Format>::tasks, [&](auto& slab, int64_t task, int thread) {
+  run_all(runtime.pool, slabs, &Slab<F>::tasks, [&](auto& slab, int64_t task, int thread) {
     slab.multiply(task, scratch + thread * thread_floats);
   });
 }
 
 }  // namespace
 
-void multiply(PitonRuntime& runtime, const PitonWeight& weight, std::span<const Product> products,
-              PitonGate gate) {
-  const auto as = [&]<class Format>(std::type_identity<Format>) {
-    multiply_as<Format>(runtime, weight, products, gate);
-  };
-  using std::type_identity;
-  switch (weight.storage) {
-    case PITON_PLAIN:
-      return with_type(weight.type,
-                       [&]<class T>() { as(type_identity<FloatFormat<T, PanelReader<T>>>()); });
-    case PITON_COMPRESSED:
-      return as(type_identity<FloatFormat<BFloat16, CompressedReader>>());
-    case PITON_INT8:
-      return as(type_identity<IntegerFormat<8>>());
-    case PITON_INT4:
-      return as(type_identity<IntegerFormat<4>>());
-    case PITON_FLOAT8:
-      return with_type(products[0].x.type, [&]<class T>() {
-        as(type_identity<FloatFormat<BFloat16, Float8Reader, Operand<T>>>());
-      });
-  }
+void gemm(PitonRuntime& runtime, const PitonWeight& weight, std::span<const GemmProblem> problems,
+          PitonGate gate) {
+  with_dtype(problems[0].x.dtype, [&]<class X>() {
+    switch (weight.format) {
+#define PITON_CASE(enumerator, tag, tensors, bits, Kernel) \
+  case enumerator:                                         \
+    static_assert(Format<Kernel<X>>);                      \
+    return gemm_as<Kernel<X>>(runtime, weight, problems, gate);
+      PITON_WEIGHT_FORMATS(PITON_CASE)
+#undef PITON_CASE
+    }
+  });
 }
 
-void multiply_heads(PitonRuntime& runtime, const PitonWeight& weight, int64_t first_head,
-                    PitonTensor out, PitonTensor x, int64_t rows) {
-  out.width = weight.columns;
-  x.width = weight.depth;
-  std::vector<Product> products;
-  for (int64_t head = 0; head < out.heads; ++head) {
-    products.push_back(
+void gemm_by_head(PitonRuntime& runtime, const PitonWeight& weight, int64_t first_head,
+                  PitonTensor out, PitonTensor x, int64_t rows) {
+  out.width = weight.n;
+  x.width = weight.k;
+  std::vector<GemmProblem> problems;
+  for (int64_t head = 0; head < out.num_heads; ++head) {
+    problems.push_back(
         {first_head + head, rows, starting_at(out, 0, head), starting_at(x, 0, head)});
-    // A bound on the rows that the multiply copies at a time.
-    if (head + 1 < out.heads && int64_t(products.size()) * rows < 4 * kSlabRows) continue;
-    multiply(runtime, weight, products);
-    products.clear();
+    // Bounds the rows that the GEMM packs at a time.
+    if (head + 1 < out.num_heads && int64_t(problems.size()) * rows < 4 * kSlabRows) continue;
+    gemm(runtime, weight, problems);
+    problems.clear();
   }
 }
 

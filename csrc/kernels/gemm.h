@@ -1,4 +1,8 @@
-// The matrix multiply that linear layers, experts and latent attention share.
+// The GEMM that linear layers, MoE and MLA share: out [M, N] = x [M, K] W^T + bias, for a packed
+// weight W [N, K] in any format.
+//
+// Its blocking, from the outside in: slabs of M (here), tasks of N and slices of K (slab.h), and
+// tiles in registers (tile.h). weights/panel.h has the layout of W.
 #pragma once
 
 #include <span>
@@ -7,23 +11,25 @@
 
 namespace piton::PITON_ISA {
 
-// A product has at most this many rows, so that a slice of them stays in the L2 cache.
+// The largest M of one problem, sized so that a slice of x stays in the L2 cache. It is a multiple
+// of every instruction set's kTileRows.
 constexpr int64_t kSlabRows = 264;
 
-// out = x W^T + bias, for one matrix W of a stack.
-struct Product {
+// One GEMM with M = `rows`, by one matrix of a stack.
+struct GemmProblem {
   int64_t matrix, rows;
   PitonTensor out, x, bias;
-  const int32_t* picks;  // The row of x for each row of out, or null for the same row.
+  const int32_t* row_indices;  // The row of x for each row of out, or null for the same row.
 };
 
-// Computes the products side by side, optionally through a gate. It takes the runtime's scratch.
-void multiply(PitonRuntime& runtime, const PitonWeight& weight, std::span<const Product> products,
-              PitonGate gate = {});
+// Computes the problems as one parallel job, optionally through a gated activation. It uses the
+// runtime's scratch.
+void gemm(PitonRuntime& runtime, const PitonWeight& weight, std::span<const GemmProblem> problems,
+          PitonGate gate = {});
 
-// Multiplies each head of x with its own matrix of a stack, beginning with that of `first_head`.
-// It takes up to kSlabRows rows.
-void multiply_heads(PitonRuntime& runtime, const PitonWeight& weight, int64_t first_head,
-                    PitonTensor out, PitonTensor x, int64_t rows);
+// Multiplies each head of x [M, num_heads, K] with its own matrix of a stack, starting with matrix
+// `first_head`. M is at most kSlabRows.
+void gemm_by_head(PitonRuntime& runtime, const PitonWeight& weight, int64_t first_head,
+                  PitonTensor out, PitonTensor x, int64_t rows);
 
 }  // namespace piton::PITON_ISA

@@ -1,7 +1,9 @@
-// The orthogonal transform of PITON_ROTATED rows, as quant/hadamard.py defines it, bit for bit.
+// The blockwise Hadamard rotation of PITON_ACT_HADAMARD, bit for bit as quant/hadamard.py defines
+// it.
 //
-// It spreads an outlier over a block of the row, so that the outlier no longer sets the int8 scale
-// of its neighbours. The weight's rows have had the same transform, which keeps every product.
+// It spreads an activation outlier over a block of K, so that the outlier no longer sets the int8
+// scale of its neighbors. The weights have had the same orthogonal transform, so the GEMM's result
+// is unchanged.
 #pragma once
 
 #include <array>
@@ -15,13 +17,13 @@ template <int kSize>
 class HadamardBlocks {
  public:
   // The last block ends with the row, and so may overlap the one before it.
-  static void rotate(float* x, int64_t depth) {
-    for (int64_t at = 0; at < depth; at += kSize) block<false>(x + std::min(at, depth - kSize));
+  static void rotate(float* x, int64_t length) {
+    for (int64_t at = 0; at < length; at += kSize) block<false>(x + std::min(at, length - kSize));
   }
 
-  static void unrotate(float* x, int64_t depth) {
-    for (int64_t at = (depth - 1) / kSize * kSize; at >= 0; at -= kSize) {
-      block<true>(x + std::min(at, depth - kSize));
+  static void unrotate(float* x, int64_t length) {
+    for (int64_t at = (length - 1) / kSize * kSize; at >= 0; at -= kSize) {
+      block<true>(x + std::min(at, length - kSize));
     }
   }
 
@@ -68,17 +70,17 @@ class HadamardBlocks {
   }
 };
 
-// Both work in place, and leave a row of fewer than 32 elements as it is.
-inline void hadamard_rotate(float* x, int64_t depth) {
-  if (depth >= 128) return HadamardBlocks<128>::rotate(x, depth);
-  if (depth >= 64) return HadamardBlocks<64>::rotate(x, depth);
-  if (depth >= 32) return HadamardBlocks<32>::rotate(x, depth);
+// Both functions work in place, and leave a row of fewer than 32 elements unchanged.
+inline void hadamard_rotate(float* x, int64_t length) {
+  if (length >= 128) return HadamardBlocks<128>::rotate(x, length);
+  if (length >= 64) return HadamardBlocks<64>::rotate(x, length);
+  if (length >= 32) return HadamardBlocks<32>::rotate(x, length);
 }
 
-inline void hadamard_unrotate(float* x, int64_t depth) {
-  if (depth >= 128) return HadamardBlocks<128>::unrotate(x, depth);
-  if (depth >= 64) return HadamardBlocks<64>::unrotate(x, depth);
-  if (depth >= 32) return HadamardBlocks<32>::unrotate(x, depth);
+inline void hadamard_unrotate(float* x, int64_t length) {
+  if (length >= 128) return HadamardBlocks<128>::unrotate(x, length);
+  if (length >= 64) return HadamardBlocks<64>::unrotate(x, length);
+  if (length >= 32) return HadamardBlocks<32>::unrotate(x, length);
 }
 
 }  // namespace piton::PITON_ISA

@@ -1,4 +1,7 @@
-// The indexer of sparse attention: scores each row's entries, and keeps the best.
+// DSA's indexer: scores each entry of a token's context, and keeps the top k.
+//
+// The scores are a GEMM with M = the indexer's heads, N = entries and K = its head size, followed
+// by a ReLU and a weighted sum over M.
 #include <numeric>
 
 #include "kernels/functions.h"
@@ -9,114 +12,118 @@ namespace piton::PITON_ISA {
 namespace {
 
 constexpr int64_t kSegment = 512;
-constexpr int64_t kMostScores = 1 << 20;
+constexpr int64_t kMaxScores = 1 << 20;
 
 template <class T>
 class Scorer {
  public:
-  Scorer(const PitonChooseKeys& args, float* memory)
+  Scorer(const PitonIndexerTopk& args, float* memory)
       : args_(args),
         staging_{args.cache, false},
-        heads_(args.query.heads),
-        tiles_(ceil_div(heads_, kTileRows)),
-        depth_(staging_.key_depth()),
+        num_heads_(args.query.num_heads),
+        tiles_(ceil_div(num_heads_, kTileRows)),
+        padded_head_size_(staging_.padded_key_size()),
         weights_(memory),
-        queries_(reinterpret_cast<Operand<T>*>(memory + padded(heads_))),
-        keys_(reinterpret_cast<T*>(memory + padded(heads_) + heads_ * depth_)) {}
+        queries_(reinterpret_cast<Operand<T>*>(memory + padded(num_heads_))),
+        keys_(reinterpret_cast<T*>(memory + padded(num_heads_) + num_heads_ * padded_head_size_)) {}
 
-  static int64_t floats(const PitonChooseKeys& args) {
-    const int64_t heads = args.query.heads;
-    return padded(heads) + (heads + kPanel + kLanes) * padded(args.cache.key_width);
+  static int64_t floats(const PitonIndexerTopk& args) {
+    const int64_t num_heads = args.query.num_heads;
+    return padded(num_heads) + (num_heads + kPanel + kLanes) * padded(args.cache.key_head_size);
   }
 
-  // Of the row's entries from `begin` to `end`, and up to a whole panel beyond.
-  void score(int64_t row, int64_t begin, int64_t end, float* scores) const {
-    gather(row);
+  // Scores the token's entries from `begin` to `end`. It may write up to a panel beyond `end`.
+  void score(int64_t token, int64_t begin, int64_t end, float* scores) const {
+    gather(token);
     for (int64_t first = begin; first < end; first += kPanel) {
       const auto token_at = [&](int64_t nth) {
-        const auto [block, offset] = place_of(args_.cache, args_.entries, row, first + nth);
-        return CachedToken(args_.cache, block, 0, offset);
+        const auto [block, offset] = locate_entry(args_.cache, args_.contexts, token, first + nth);
+        return KVCacheEntry(args_.cache, block, 0, offset);
       };
-      staging_.stage(token_at, end - first, keys_, nullptr, keys_ + kPanel * depth_);
+      staging_.stage(token_at, end - first, keys_, nullptr, keys_ + kPanel * padded_head_size_);
       std::fill_n(scores + first, kPanel, 0.f);
-      const Place next =
-          place_of(args_.cache, args_.entries, row, std::min(first + kPanel, end - 1));
-      Prefetcher ahead(CachedToken(args_.cache, next.block, 0, next.offset).address(kKeys),
+      const CacheLocation next =
+          locate_entry(args_.cache, args_.contexts, token, std::min(first + kPanel, end - 1));
+      Prefetcher ahead(KVCacheEntry(args_.cache, next.block, 0, next.offset).address(kKeys),
                        ceil_div(PanelReader<T>::kStepBytes, tiles_ * passes_for(kTileRows)));
       for (int64_t tile = 0; tile < tiles_; ++tile) {
-        const Share heads(heads_, tiles_, tile);
+        const Range heads(num_heads_, tiles_, tile);
         for_each_pass(heads.size(), [&]<class Pass>() { add<Pass>(heads, scores + first, ahead); });
       }
     }
   }
 
  private:
-  void gather(int64_t row) const {
-    copy(Row(args_.weights, row), {weights_, PITON_FLOAT32, heads_});
+  void gather(int64_t token) const {
+    copy(Row(args_.weights, token), {weights_, PITON_FLOAT32, num_heads_});
     for (int64_t tile = 0; tile < tiles_; ++tile) {
-      const Share heads(heads_, tiles_, tile);
+      const Range heads(num_heads_, tiles_, tile);
       for (int64_t head = heads.begin; head < heads.end; ++head) {
-        gather_row(Row(args_.query, row, head), 0, depth_, queries_ + heads.begin * depth_,
-                   heads.size(), head - heads.begin);
+        gather_row(Row(args_.query, token, head), 0, padded_head_size_,
+                   queries_ + heads.begin * padded_head_size_, heads.size(), head - heads.begin);
       }
     }
   }
 
   template <class Pass>
-  [[gnu::noinline, gnu::flatten]] void add(Share heads, float* scores, Prefetcher& ahead) const {
+  [[gnu::noinline, gnu::flatten]] void add(Range heads, float* scores, Prefetcher& ahead) const {
     PanelReader<T> keys(keys_);
-    Prefetcher own = ahead;
+    Prefetcher prefetcher = ahead;
     Tile<T, Pass> tile;
     tile.clear();
-    tile.multiply(queries_ + heads.begin * depth_, depth_ / kPanel, keys, own);
+    tile.multiply(queries_ + heads.begin * padded_head_size_, padded_head_size_ / kPanel, keys,
+                  prefetcher);
     Pass::each([&](int head, int v) {
       const Floats weight = splat(weights_[heads.begin + head]);
       float* total = scores + v * kLanes;
       store(total, fma(max(tile.sums[head][v], Floats{}), weight, load(total)));
     });
-    ahead = own;
+    ahead = prefetcher;
   }
 
-  const PitonChooseKeys& args_;
+  const PitonIndexerTopk& args_;
   const Staging<T> staging_;
-  const int64_t heads_, tiles_, depth_;
+  const int64_t num_heads_, tiles_, padded_head_size_;
   float* const weights_;
   Operand<T>* const queries_;
   T* const keys_;
 };
 
-// `ranked` has room for a copy of the scores.
-void keep_best(float* scores, int64_t count, float* ranked, int64_t top_k, int32_t* chosen) {
+// Writes the indices of the `top_k` highest scores. `ranked` has room for a copy of the scores.
+void keep_topk(float* scores, int64_t count, float* ranked, int64_t top_k, int32_t* topk_indices) {
   if (count <= top_k) {
-    std::iota(chosen, chosen + count, 0);
-    std::fill(chosen + count, chosen + top_k, -1);
+    std::iota(topk_indices, topk_indices + count, 0);
+    std::fill(topk_indices + count, topk_indices + top_k, -1);
     return;
   }
   for (int64_t at = 0; at < count; at += kLanes) {
-    const Floats score = max(load(scores + at), splat(-kInfinity));  // Not NaN, which has no order.
+    const Floats score = max(load(scores + at), splat(-kInfinity));  // NaN has no order.
     store(scores + at, score);
     store(ranked + at, score);
   }
   std::nth_element(ranked, ranked + top_k - 1, ranked + count, std::greater());
-  const float least = ranked[top_k - 1];
-  int64_t ties = std::count(ranked, ranked + top_k, least);
+  const float threshold = ranked[top_k - 1];
+  int64_t ties = std::count(ranked, ranked + top_k, threshold);
   for (int64_t at = 0; at < count; ++at) {
-    if (scores[at] > least || (scores[at] == least && ties-- > 0)) *chosen++ = at;
+    if (scores[at] > threshold || (scores[at] == threshold && ties-- > 0)) *topk_indices++ = at;
   }
 }
 
 template <class T>
-void choose(PitonRuntime& runtime, const PitonChooseKeys& args, int64_t rows) {
-  const int32_t* lengths = args.entries.lengths;
-  const int64_t stride = padded(std::max(1, *std::max_element(lengths, lengths + rows)));
-  const int64_t wave = std::clamp<int64_t>(kMostScores / stride, 1, rows);
+void select_topk(PitonRuntime& runtime, const PitonIndexerTopk& args, int64_t num_tokens) {
+  const int32_t* lengths = args.contexts.context_lens;
+  const int64_t stride = padded(std::max(1, *std::max_element(lengths, lengths + num_tokens)));
+  const int64_t wave = std::clamp<int64_t>(kMaxScores / stride, 1, num_tokens);
   const int64_t segments = ceil_div(stride, kSegment);
-  const int64_t own_floats = std::max(Scorer<T>::floats(args), stride);
-  float* scores = runtime.scratch.take<float>(wave * stride + runtime.pool.threads() * own_floats);
-  const auto memory_of = [&](int thread) { return scores + wave * stride + thread * own_floats; };
+  const int64_t thread_floats = std::max(Scorer<T>::floats(args), stride);
+  float* scores =
+      runtime.scratch.take<float>(wave * stride + runtime.pool.threads() * thread_floats);
+  const auto memory_of = [&](int thread) {
+    return scores + wave * stride + thread * thread_floats;
+  };
 
-  for (int64_t first = 0; first < rows; first += wave) {
-    const int64_t count = std::min(wave, rows - first);
+  for (int64_t first = 0; first < num_tokens; first += wave) {
+    const int64_t count = std::min(wave, num_tokens - first);
     runtime.pool.run(count * segments, [&](int64_t task, int thread) {
       const int64_t nth = task / segments, begin = task % segments * kSegment;
       const int64_t length = lengths[first + nth], end = std::min(length, begin + kSegment);
@@ -124,18 +131,19 @@ void choose(PitonRuntime& runtime, const PitonChooseKeys& args, int64_t rows) {
       Scorer<T>(args, memory_of(thread)).score(first + nth, begin, end, scores + nth * stride);
     });
     runtime.pool.run(count, [&](int64_t nth, int thread) {
-      keep_best(scores + nth * stride, lengths[first + nth], memory_of(thread), args.top_k,
-                args.chosen + (first + nth) * args.top_k);
+      keep_topk(scores + nth * stride, lengths[first + nth], memory_of(thread), args.top_k,
+                args.topk_indices + (first + nth) * args.top_k);
     });
   }
 }
 
 }  // namespace
 
-void indexer_topk(PitonRuntime& runtime, const PitonChooseKeys& args, int64_t rows) {
-  with_type(args.cache.type, [&]<class T>() {
-    if (args.cache.layout == PITON_ROWS) return choose<Staged<T>>(runtime, args, rows);
-    choose<Operand<T>>(runtime, args, rows);
+void indexer_topk(PitonRuntime& runtime, const PitonIndexerTopk& args, int64_t num_tokens) {
+  with_dtype(args.cache.dtype, [&]<class T>() {
+    if (args.cache.layout == PITON_KV_ROWS)
+      return select_topk<Staged<T>>(runtime, args, num_tokens);
+    select_topk<Operand<T>>(runtime, args, num_tokens);
   });
 }
 

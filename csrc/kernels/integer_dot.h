@@ -1,4 +1,5 @@
-// The products of a word of unsigned codes with int8 elements, by the best means that a CPU has.
+// Dot products of unsigned int8 or int4 weights with int8 activations, by the best instructions
+// that each instruction set has.
 #pragma once
 
 #include "kernels/simd.h"
@@ -22,7 +23,7 @@ PITON_INLINE Words dot_halves(Words a, Words b) {
 #endif
 }
 
-// In assembly, for the reason that accumulated() is.
+// In assembly, for the same reason as accumulated() in simd.h.
 #if defined(__AVX2__)
 #define PITON_ACCUMULATE(multiply, add, sum, a, b)          \
   Words product;                                            \
@@ -40,18 +41,18 @@ PITON_INLINE Words add_dot_halves(Words sum, Words a, Words b) {
   return sum;
 }
 
-// Adds to each half the two products of 4-bit codes with signed bytes.
-PITON_INLINE Words add_dot_bytes(Words sum, Words codes, Words x) {
+// Adds two products of int4 weights with signed bytes to each 16-bit half.
+PITON_INLINE Words add_dot_bytes(Words sum, Words qweight, Words x) {
 #if defined(__AVX2__)
-  PITON_ACCUMULATE("vpmaddubsw", "vpaddw", sum, codes, x);
+  PITON_ACCUMULATE("vpmaddubsw", "vpaddw", sum, qweight, x);
 #elif defined(PITON_NEON)
-  const int8x16_t a = int8x16_t(codes), b = int8x16_t(x);
+  const int8x16_t a = int8x16_t(qweight), b = int8x16_t(x);
   const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
   sum = Words(Shorts(sum) + Shorts(pairs));
 #else
   using Signed [[gnu::vector_size(4 * kLanes)]] = int16_t;
-  sum = Words(Shorts(sum) + (Shorts(codes) & 0xff) * Shorts(Signed(Shorts(x) << 8) >> 8) +
-              (Shorts(codes) >> 8) * Shorts(Signed(x) >> 8));
+  sum = Words(Shorts(sum) + (Shorts(qweight) & 0xff) * Shorts(Signed(Shorts(x) << 8) >> 8) +
+              (Shorts(qweight) >> 8) * Shorts(Signed(x) >> 8));
 #endif
   return sum;
 }
@@ -68,21 +69,23 @@ PITON_INLINE Words masked(Words x) {
 #endif
 }
 
-// Whether one instruction adds four products of bytes to a word. Arm's takes only signed codes.
+// kHasByteDot: whether one instruction adds four products of bytes to a word. Arm's instruction
+// takes only signed weights.
 #if defined(__AVX512VNNI__)
-constexpr bool kHasByteDot = true, kSignedCodes = false;
+constexpr bool kHasByteDot = true, kSignedWeights = false;
 #elif defined(__ARM_FEATURE_DOTPROD)
-constexpr bool kHasByteDot = true, kSignedCodes = true;
+constexpr bool kHasByteDot = true, kSignedWeights = true;
 #else
-constexpr bool kHasByteDot = false, kSignedCodes = false;
+constexpr bool kHasByteDot = false, kSignedWeights = false;
 #endif
 
 // 0, 2, 1, 3, 4, 6, ...
 constexpr int evens_first(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2; }
 
-// A step's word of codes falls into parts, each of which meets one word of a row. Without that,
-// 8-bit codes meet 16-bit elements, since AVX2's byte multiply would saturate, and 4-bit products
-// are summed in halves. Those wrap on the way, but end within their range.
+// A step's word of weights is split into parts, each of which multiplies one word of activations.
+// Without a byte dot product, int8 weights take 16-bit activations, since AVX2's byte multiply
+// would saturate, and int4 products are summed in 16-bit halves. The halves may wrap on the way,
+// but end within their range.
 template <int kBits>
 struct IntegerDot {
   static constexpr bool kWidened = kBits == 8 && !kHasByteDot,
@@ -91,21 +94,21 @@ struct IntegerDot {
   static constexpr uint32_t kMiddle = 1 << (kBits - 1);
   using Element = std::conditional_t<kWidened, int16_t, int8_t>;
 
-  PITON_INLINE static Words part(Words codes, int index) {
-    if (kBits == 4) return masked<0x0f0f0f0f>(Words(Shorts(codes) >> 4 * index));
-    if (kWidened) return index == 0 ? masked<0x00ff00ff>(codes) : Words(Shorts(codes) >> 8);
-    return kSignedCodes ? codes ^ 0x80808080 : codes;
+  PITON_INLINE static Words part(Words qweight, int index) {
+    if (kBits == 4) return masked<0x0f0f0f0f>(Words(Shorts(qweight) >> 4 * index));
+    if (kWidened) return index == 0 ? masked<0x00ff00ff>(qweight) : Words(Shorts(qweight) >> 8);
+    return kSignedWeights ? qweight ^ 0x80808080 : qweight;
   }
 
-  // Stores elements of a row in the order in which the parts meet them.
+  // Stores activations in the order in which the parts multiply them.
   PITON_INLINE static void arrange(Element* to, Ints x) {
     store(to, kWidened ? permute<evens_first>(x) : x);
   }
 
-  // What a sum starts from, to cancel the middle that was added to the codes. `totals` has the sums
-  // of the elements, lane by lane.
+  // Returns an accumulator's initial value, which cancels the offset that packing added to the
+  // weights. `totals` holds the sums of the activations, lane by lane.
   PITON_INLINE static uint32_t start(Ints totals) {
-    if (kBits == 8 && kSignedCodes) return 0;
+    if (kBits == 8 && kSignedWeights) return 0;
     const uint32_t all = -kMiddle * sum_of(totals);
     if (!kInHalves) return all;
     const uint32_t high = -kMiddle * sum_of((lanes() & 2) ? totals : 0);

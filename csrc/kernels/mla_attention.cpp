@@ -1,43 +1,49 @@
-// Multi-head latent attention, in whichever of its two forms is cheaper for a request.
+// MLA (multi-head latent attention): the decode and prefill kernel. Each request takes the cheaper
+// of two forms.
 //
-// Absorbed: each head's query is projected into the latent space, all heads attend to the cache as
-// it is, and each result is projected to a value. Expanded: the request's latents are projected to
-// keys and values, a few heads at a time, for plain attention.
+// Absorbed, for decode and short queries: a GEMM for each head takes the query into the latent
+// space (M = tokens, N = kv_lora_rank, K = qk_nope_head_dim), all heads attend to the KV cache as
+// it is, and a second GEMM takes each result to a value (N = v_head_dim, K = kv_lora_rank).
+//
+// Expanded, for long prefills: GEMMs take the request's latents to keys and values (M = sequence
+// length, K = kv_lora_rank), a few heads at a time, for ordinary paged attention.
 #include <numeric>
 #include <vector>
 
-#include "kernels/attention.h"
 #include "kernels/gemm.h"
 #include "kernels/kernels.h"
 #include "kernels/kv_cache_rows.h"
+#include "kernels/paged_attention.h"
 
 namespace piton::PITON_ISA {
 namespace {
 
-// What either form stages at a time, unless one row or one head alone is more.
+// The most that either form stages at a time, unless one token or one head alone is more.
 constexpr int64_t kStagedBytes = 24 << 20;
 
 template <class T>
-class LatentAttention {
+class MlaAttention {
  public:
-  LatentAttention(PitonRuntime& runtime, const PitonLatentAttention& args)
+  MlaAttention(PitonRuntime& runtime, const PitonMlaAttention& args)
       : runtime_(runtime),
         args_(args),
         batch_(args.batch),
-        heads_(args.query.heads),
-        latent_(padded(args.cache.key_width)),
-        rotary_(args.cache.value_width) {}
+        num_heads_(args.query.num_heads),
+        padded_latent_size_(padded(args.cache.key_head_size)),
+        rope_size_(args.cache.value_head_size) {}
 
-  void run(int64_t rows) const {
+  void run(int64_t num_tokens) const {
     int64_t first = 0, request = 0;
-    for (; batch_.query_starts[request] < rows; ++request) {
-      const int64_t count = batch_.query_starts[request + 1] - batch_.query_starts[request];
-      // Single rows stay together, whatever they see: each projection reads all the weights.
-      const bool empty = batch_.seq_lens[request] == 0 && count > 1;
-      if (!empty && (args_.expand_from == 0 || count < args_.expand_from)) continue;
+    for (; batch_.query_start_loc[request] < num_tokens; ++request) {
+      const int64_t query_len =
+          batch_.query_start_loc[request + 1] - batch_.query_start_loc[request];
+      // Decode tokens stay together even with empty sequences, since each GEMM reads all the
+      // weights.
+      const bool empty = batch_.seq_lens[request] == 0 && query_len > 1;
+      if (!empty && (args_.expand_threshold == 0 || query_len < args_.expand_threshold)) continue;
       absorb(first, request);
       if (batch_.seq_lens[request] == 0) {
-        see_nothing(batch_, request, args_.out, args_.log_sum_exp);
+        write_empty_result(batch_, request, args_.out, args_.log_sum_exp);
       } else {
         expand(request);
       }
@@ -47,148 +53,161 @@ class LatentAttention {
   }
 
  private:
-  static constexpr PitonType kType = kTypeOf<T>;
+  static constexpr PitonDtype kDtype = kDtypeOf<T>;
 
   void absorb(int64_t first_request, int64_t end_request) const {
-    const int64_t begin = batch_.query_starts[first_request],
-                  end = batch_.query_starts[end_request];
-    const int64_t row_bytes = heads_ * (2 * latent_ + rotary_) * sizeof(T);
-    const int64_t most = std::clamp<int64_t>(kStagedBytes / row_bytes, 1, kSlabRows);
-    for (int64_t row = begin, request = first_request; row < end; row += most) {
-      while (batch_.query_starts[request + 1] <= row) ++request;
-      absorb_rows(request, row, std::min(most, end - row));
+    const int64_t begin = batch_.query_start_loc[first_request],
+                  end = batch_.query_start_loc[end_request];
+    const int64_t token_bytes = num_heads_ * (2 * padded_latent_size_ + rope_size_) * sizeof(T);
+    const int64_t max_tokens = std::clamp<int64_t>(kStagedBytes / token_bytes, 1, kSlabRows);
+    for (int64_t token = begin, request = first_request; token < end; token += max_tokens) {
+      while (batch_.query_start_loc[request + 1] <= token) ++request;
+      absorb_tokens(request, token, std::min(max_tokens, end - token));
     }
   }
 
-  // The rows begin within `first_request`, and may end within a later one.
-  void absorb_rows(int64_t first_request, int64_t first_row, int64_t rows) const {
+  // The tokens begin within `first_request`, and may end within a later request.
+  void absorb_tokens(int64_t first_request, int64_t first_token, int64_t num_tokens) const {
     std::vector<int32_t> starts{0}, lengths;
-    for (int64_t request = first_request; starts.back() < rows; ++request) {
-      const int64_t end = batch_.query_starts[request + 1] - first_row;
-      starts.push_back(std::min(end, rows));
+    for (int64_t request = first_request; starts.back() < num_tokens; ++request) {
+      const int64_t end = batch_.query_start_loc[request + 1] - first_token;
+      starts.push_back(std::min(end, num_tokens));
       lengths.push_back(batch_.seq_lens[request] - (batch_.causal ? end - starts.back() : 0));
     }
-    T* memory = runtime_.staging.take<T>(rows * heads_ * (2 * latent_ + rotary_));
-    PitonTensor mixed = rows_at(memory, kType, heads_, latent_);
-    const PitonTensor query =
-        rows_at(memory + rows * heads_ * latent_, kType, heads_, latent_ + rotary_);
-    mixed.width = args_.cache.key_width;
+    T* memory =
+        runtime_.staging.take<T>(num_tokens * num_heads_ * (2 * padded_latent_size_ + rope_size_));
+    PitonTensor latent_out = rows_at(memory, kDtype, num_heads_, padded_latent_size_);
+    const PitonTensor query = rows_at(memory + num_tokens * num_heads_ * padded_latent_size_,
+                                      kDtype, num_heads_, padded_latent_size_ + rope_size_);
+    latent_out.width = args_.cache.key_head_size;
 
-    multiply_heads(runtime_, args_.absorb, 0, query, starting_at(args_.query, first_row), rows);
-    for_each_head(runtime_, query, rows, [&](int64_t row, int64_t head) {
-      T* own = static_cast<T*>(Row(query, row, head).data);
-      std::fill(own + mixed.width, own + latent_, T{});
-      std::memcpy(own + latent_, Row(args_.rotary_query, first_row + row, head).data,
-                  rotary_ * sizeof(T));
+    gemm_by_head(runtime_, args_.absorb, 0, query, starting_at(args_.query, first_token),
+                 num_tokens);
+    for_each_head(runtime_, query, num_tokens, [&](int64_t token, int64_t head) {
+      T* staged = static_cast<T*>(Row(query, token, head).data);
+      std::fill(staged + latent_out.width, staged + padded_latent_size_, T{});
+      std::memcpy(staged + padded_latent_size_,
+                  Row(args_.query_rope, first_token + token, head).data, rope_size_ * sizeof(T));
     });
     const PitonBatch batch{starts.data(),
                            lengths.data(),
-                           batch_.block_table + first_request * batch_.table_width,
+                           batch_.block_table + first_request * batch_.block_table_stride,
                            int64_t(lengths.size()),
-                           batch_.table_width,
+                           batch_.block_table_stride,
                            batch_.causal};
-    attend_to_latents(runtime_,
-                      {.out = mixed,
-                       .query = query,
-                       .log_sum_exp = starting_at(args_.log_sum_exp, first_row),
-                       .cache = args_.cache,
-                       .batch = batch,
-                       .scale = args_.scale},
-                      rows);
-    multiply_heads(runtime_, args_.value_up, 0, starting_at(args_.out, first_row), mixed, rows);
+    latent_paged_attention(runtime_,
+                           {.out = latent_out,
+                            .query = query,
+                            .log_sum_exp = starting_at(args_.log_sum_exp, first_token),
+                            .cache = args_.cache,
+                            .batch = batch,
+                            .scale = args_.scale},
+                           num_tokens);
+    gemm_by_head(runtime_, args_.value_up, 0, starting_at(args_.out, first_token), latent_out,
+                 num_tokens);
   }
 
   void expand(int64_t request) const {
-    const int64_t rows = batch_.query_starts[request + 1] - batch_.query_starts[request];
-    const int64_t tokens = padded(batch_.seq_lens[request]);
-    const int64_t key = padded(args_.query.width + rotary_), value = padded(args_.out.width);
-    const int64_t per_head = (tokens + kSlabRows) * (key + value) + rows * key;
-    const int64_t most = std::clamp<int64_t>(kStagedBytes / (per_head * sizeof(T)), 1, heads_);
-    const int64_t parts = ceil_div(heads_, most);
-    T* memory = runtime_.staging.take<T>(most * per_head + kSlabRows * (latent_ + padded(rotary_)));
+    const int64_t num_tokens =
+        batch_.query_start_loc[request + 1] - batch_.query_start_loc[request];
+    const int64_t padded_seq_len = padded(batch_.seq_lens[request]);
+    const int64_t key_size = padded(args_.query.width + rope_size_),
+                  value_size = padded(args_.out.width);
+    const int64_t per_head =
+        (padded_seq_len + kSlabRows) * (key_size + value_size) + num_tokens * key_size;
+    const int64_t max_heads =
+        std::clamp<int64_t>(kStagedBytes / (per_head * sizeof(T)), 1, num_heads_);
+    const int64_t parts = ceil_div(num_heads_, max_heads);
+    T* memory = runtime_.staging.take<T>(max_heads * per_head +
+                                         kSlabRows * (padded_latent_size_ + padded(rope_size_)));
     for (int64_t part = 0; part < parts; ++part)
-      expand_heads(request, {heads_, parts, part}, memory);
+      expand_heads(request, {num_heads_, parts, part}, memory);
   }
 
-  void expand_heads(int64_t request, Share heads, T* memory) const {
-    const int64_t first_row = batch_.query_starts[request];
-    const int32_t rows = batch_.query_starts[request + 1] - first_row;
-    const int32_t length = batch_.seq_lens[request];
-    const int64_t plain = args_.query.width, key = plain + rotary_, value = args_.out.width;
+  void expand_heads(int64_t request, Range heads, T* memory) const {
+    const int64_t first_token = batch_.query_start_loc[request];
+    const int32_t num_tokens = batch_.query_start_loc[request + 1] - first_token;
+    const int32_t seq_len = batch_.seq_lens[request];
+    const int64_t nope_size = args_.query.width, key_size = nope_size + rope_size_,
+                  value_size = args_.out.width;
     const auto take = [&](int64_t count) { return std::exchange(memory, memory + count); };
 
-    const int64_t slots = heads.size() * padded(length);
-    const PitonCache expanded{.keys = take(slots * padded(key)),
-                              .values = take(slots * padded(value)),
-                              .type = kType,
-                              .blocks = 1,
-                              .block_size = padded(length),
-                              .heads = heads.size(),
-                              .key_width = key,
-                              .value_width = value};
-    const PitonTensor query = rows_at(take(rows * heads.size() * key), kType, heads.size(), key);
-    for (int64_t token = 0; token < length; token += kSlabRows) {
-      expand_tokens(request, token, std::min(kSlabRows, length - token), heads, expanded, memory);
+    const int64_t slots = heads.size() * padded(seq_len);
+    const PitonKVCache expanded{.keys = take(slots * padded(key_size)),
+                                .values = take(slots * padded(value_size)),
+                                .dtype = kDtype,
+                                .num_blocks = 1,
+                                .block_size = padded(seq_len),
+                                .num_heads = heads.size(),
+                                .key_head_size = key_size,
+                                .value_head_size = value_size};
+    const PitonTensor query =
+        rows_at(take(num_tokens * heads.size() * key_size), kDtype, heads.size(), key_size);
+    for (int64_t position = 0; position < seq_len; position += kSlabRows) {
+      expand_tokens(request, position, std::min(kSlabRows, seq_len - position), heads, expanded,
+                    memory);
     }
-    for_each_head(runtime_, query, rows, [&](int64_t row, int64_t head) {
-      const Row own(query, row, head);
-      copy(Row(args_.query, first_row + row, heads.begin + head), own.part(0, plain));
-      copy(Row(args_.rotary_query, first_row + row, heads.begin + head), own.part(plain, rotary_));
+    for_each_head(runtime_, query, num_tokens, [&](int64_t token, int64_t head) {
+      const Row full_query(query, token, head);
+      copy(Row(args_.query, first_token + token, heads.begin + head),
+           full_query.part(0, nope_size));
+      copy(Row(args_.query_rope, first_token + token, heads.begin + head),
+           full_query.part(nope_size, rope_size_));
     });
-    const int32_t starts[] = {0, rows}, block = 0;
-    attention(runtime_,
-              {.out = starting_at(args_.out, first_row, heads.begin),
-               .query = query,
-               .log_sum_exp = starting_at(args_.log_sum_exp, first_row, heads.begin),
-               .cache = expanded,
-               .batch = {starts, &length, &block, 1, 1, batch_.causal},
-               .scale = args_.scale},
-              rows);
+    const int32_t starts[] = {0, num_tokens}, block = 0;
+    paged_attention(runtime_,
+                    {.out = starting_at(args_.out, first_token, heads.begin),
+                     .query = query,
+                     .log_sum_exp = starting_at(args_.log_sum_exp, first_token, heads.begin),
+                     .cache = expanded,
+                     .batch = {starts, &seq_len, &block, 1, 1, batch_.causal},
+                     .scale = args_.scale},
+                    num_tokens);
   }
 
-  void expand_tokens(int64_t request, int64_t first, int64_t count, Share heads,
-                     const PitonCache& expanded, T* memory) const {
-    const auto take = [&](int64_t own_heads, int64_t width) {
-      return rows_at(std::exchange(memory, memory + count * own_heads * width), kType, own_heads,
+  void expand_tokens(int64_t request, int64_t first, int64_t count, Range heads,
+                     const PitonKVCache& expanded, T* memory) const {
+    const auto take = [&](int64_t num_heads, int64_t width) {
+      return rows_at(std::exchange(memory, memory + count * num_heads * width), kDtype, num_heads,
                      width);
     };
-    PitonTensor cached = take(1, latent_ + padded(rotary_));
-    const PitonTensor keys = take(heads.size(), expanded.key_width);
-    const PitonTensor values = take(heads.size(), expanded.value_width);
+    PitonTensor cached = take(1, padded_latent_size_ + padded(rope_size_));
+    const PitonTensor keys = take(heads.size(), expanded.key_head_size);
+    const PitonTensor values = take(heads.size(), expanded.value_head_size);
 
-    const int32_t* blocks = batch_.block_table + request * batch_.table_width;
+    const int32_t* blocks = batch_.block_table + request * batch_.block_table_stride;
     const int64_t block_size = args_.cache.block_size;
-    for_each_head(runtime_, cached, count, [&](int64_t row, int64_t) {
-      const CachedToken token(args_.cache, blocks[(first + row) / block_size], 0,
-                              (first + row) % block_size);
-      T* own = static_cast<T*>(Row(cached, row).data);
-      token.read(kKeys, own);
-      token.read(kValues, own + latent_);
-      for (int64_t head = 0; head < keys.heads; ++head) {
-        std::memcpy(Row(keys, row, head).address(args_.query.width), own + latent_,
-                    rotary_ * sizeof(T));
+    for_each_head(runtime_, cached, count, [&](int64_t token, int64_t) {
+      const KVCacheEntry entry(args_.cache, blocks[(first + token) / block_size], 0,
+                               (first + token) % block_size);
+      T* staged = static_cast<T*>(Row(cached, token).data);
+      entry.read(kKeys, staged);
+      entry.read(kValues, staged + padded_latent_size_);
+      for (int64_t head = 0; head < keys.num_heads; ++head) {
+        std::memcpy(Row(keys, token, head).address(args_.query.width), staged + padded_latent_size_,
+                    rope_size_ * sizeof(T));
       }
     });
     cached.head_stride = 0;
-    multiply_heads(runtime_, args_.key_up, heads.begin, keys, cached, count);
-    multiply_heads(runtime_, args_.value_up, heads.begin, values, cached, count);
+    gemm_by_head(runtime_, args_.key_up, heads.begin, keys, cached, count);
+    gemm_by_head(runtime_, args_.value_up, heads.begin, values, cached, count);
 
     int64_t slots[kSlabRows];
     std::iota(slots, slots + count, first);
-    write_kv_cache(runtime_, {.cache = expanded, .key = keys, .value = values, .slots = slots},
-                   count);
+    write_kv_cache(runtime_,
+                   {.cache = expanded, .key = keys, .value = values, .slot_mapping = slots}, count);
   }
 
   PitonRuntime& runtime_;
-  const PitonLatentAttention& args_;
+  const PitonMlaAttention& args_;
   const PitonBatch& batch_;
-  const int64_t heads_, latent_, rotary_;
+  const int64_t num_heads_, padded_latent_size_, rope_size_;
 };
 
 }  // namespace
 
-void latent_attention(PitonRuntime& runtime, const PitonLatentAttention& args, int64_t rows) {
-  with_type(args.query.type, [&]<class T>() { LatentAttention<T>(runtime, args).run(rows); });
+void mla_attention(PitonRuntime& runtime, const PitonMlaAttention& args, int64_t num_tokens) {
+  with_dtype(args.query.dtype, [&]<class T>() { MlaAttention<T>(runtime, args).run(num_tokens); });
 }
 
 }  // namespace piton::PITON_ISA

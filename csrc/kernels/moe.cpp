@@ -1,8 +1,9 @@
-// A layer of routed experts.
+// The routed experts of an MoE layer, on x [num_tokens, hidden_size].
 //
-// The choices are sorted by expert, and go through both projections in waves that are small enough
-// to stay in cache between them. A row's experts are so added in the order of their numbers,
-// whatever else is in the batch.
+// The (token, expert) pairs are sorted by expert. An expert's M pairs go through two GEMMs: gate_up
+// with N = 2 * intermediate_size and K = hidden_size, then down with N = hidden_size and K =
+// intermediate_size. They go in waves that stay in the CPU cache between the two. A token's experts
+// are added in the order of their ids, whatever else is in the batch.
 #include <numeric>
 #include <vector>
 
@@ -13,111 +14,123 @@
 namespace piton::PITON_ISA {
 namespace {
 
-constexpr int64_t kWaveChoices = 2 * kSlabRows;
-constexpr int64_t kMostSums = 8 << 20;
+constexpr int64_t kWavePairs = 2 * kSlabRows;
+// Bounds the float32 sums [num_tokens, hidden_size]. A larger step runs in several parts.
+constexpr int64_t kMaxAccumulatedFloats = 8 << 20;
 constexpr int64_t kTaskColumns = 256;
 
 class Experts {
  public:
-  Experts(PitonRuntime& runtime, const PitonExperts& args, Share rows)
-      : runtime_(runtime), args_(args), rows_(rows), width_(padded(args.out.width)) {
-    sort_choices();
-    const int64_t wave = std::min<int64_t>(kWaveChoices, picks_.size());
-    float* memory =
-        runtime.staging.take<float>((rows.size() + wave) * width_ + wave * args.down.depth);
+  Experts(PitonRuntime& runtime, const PitonMoeExperts& args, Range tokens)
+      : runtime_(runtime),
+        args_(args),
+        tokens_(tokens),
+        padded_hidden_size_(padded(args.out.width)) {
+    sort_by_expert();
+    const int64_t wave = std::min<int64_t>(kWavePairs, sorted_tokens_.size());
+    float* memory = runtime.staging.take<float>((tokens.size() + wave) * padded_hidden_size_ +
+                                                wave * args.down.k);
     sums_ = memory;
-    results_ = rows_at(memory + rows.size() * width_, PITON_FLOAT32, 1, width_);
-    hidden_ = rows_at(memory + (rows.size() + wave) * width_, args.x.type, 1, args.down.depth);
+    results_ = rows_at(memory + tokens.size() * padded_hidden_size_, PITON_FLOAT32, 1,
+                       padded_hidden_size_);
+    intermediate_ = rows_at(memory + (tokens.size() + wave) * padded_hidden_size_, args.x.dtype, 1,
+                            args.down.k);
   }
 
   void run() {
-    for_each_part([&](int64_t row, int64_t at) { store(sum_of_row(row) + at, Floats{}); });
-    for (int64_t expert = 0; expert < args_.down.matrices; ++expert) {
+    for_each_vector([&](int64_t token, int64_t at) { store(sum_of_token(token) + at, Floats{}); });
+    for (int64_t expert = 0; expert < args_.down.num_matrices; ++expert) {
       const int64_t count = starts_[expert + 1] - starts_[expert];
       const int64_t slabs = ceil_div(count, kSlabRows);
-      for (int64_t slab = 0; slab < slabs; ++slab) enlist(expert, Share(count, slabs, slab).size());
+      for (int64_t slab = 0; slab < slabs; ++slab)
+        add_to_wave(expert, Range(count, slabs, slab).size());
     }
-    if (enlisted_ > 0) run_wave();
-    for_each_part([&](int64_t row, int64_t at) {
-      Row(args_.out, row).store(at, load(sum_of_row(row) + at));
+    if (wave_size_ > 0) run_wave();
+    for_each_vector([&](int64_t token, int64_t at) {
+      Row(args_.out, token).store(at, load(sum_of_token(token) + at));
     });
   }
 
  private:
-  void sort_choices() {
-    const int64_t first = rows_.begin * args_.top_k, end = rows_.end * args_.top_k;
-    starts_.assign(args_.down.matrices + 1, 0);
-    for (int64_t i = first; i < end; ++i) starts_[args_.experts[i] + 1] += args_.experts[i] >= 0;
+  void sort_by_expert() {
+    const int64_t first = tokens_.begin * args_.top_k, end = tokens_.end * args_.top_k;
+    starts_.assign(args_.down.num_matrices + 1, 0);
+    for (int64_t i = first; i < end; ++i) starts_[args_.topk_ids[i] + 1] += args_.topk_ids[i] >= 0;
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    picks_.resize(starts_.back());
-    shares_.resize(starts_.back());
+    sorted_tokens_.resize(starts_.back());
+    sorted_weights_.resize(starts_.back());
     std::vector<int32_t> next = starts_;
     for (int64_t i = first; i < end; ++i) {
-      if (args_.experts[i] < 0) continue;
-      const int32_t place = next[args_.experts[i]]++;
-      picks_[place] = i / args_.top_k;
-      shares_[place] = args_.shares[i];
+      if (args_.topk_ids[i] < 0) continue;
+      const int32_t position = next[args_.topk_ids[i]]++;
+      sorted_tokens_[position] = i / args_.top_k;
+      sorted_weights_[position] = args_.topk_weights[i];
     }
   }
 
-  // Adds the next `count` choices, all of one expert, to the wave.
-  void enlist(int64_t expert, int64_t count) {
-    if (enlisted_ + count > kWaveChoices) run_wave();
-    const PitonTensor hidden = starting_at(hidden_, enlisted_);
-    ups_.push_back({expert, count, hidden, args_.x, starting_at(args_.gate_up_bias, expert),
-                    picks_.data() + done_ + enlisted_});
-    downs_.push_back({expert, count, starting_at(results_, enlisted_), hidden,
-                      starting_at(args_.down_bias, expert)});
-    enlisted_ += count;
+  // Adds the next `count` pairs, all of one expert, to the wave.
+  void add_to_wave(int64_t expert, int64_t count) {
+    if (wave_size_ + count > kWavePairs) run_wave();
+    const PitonTensor intermediate = starting_at(intermediate_, wave_size_);
+    gate_up_problems_.push_back({expert, count, intermediate, args_.x,
+                                 starting_at(args_.gate_up_bias, expert),
+                                 sorted_tokens_.data() + done_ + wave_size_});
+    down_problems_.push_back({expert, count, starting_at(results_, wave_size_), intermediate,
+                              starting_at(args_.down_bias, expert)});
+    wave_size_ += count;
   }
 
   void run_wave() {
-    multiply(runtime_, args_.gate_up, ups_, args_.gate);
-    multiply(runtime_, args_.down, downs_);
-    const int64_t tasks = enlisted_ < 16 ? 1 : ceil_div(width_, kTaskColumns);
+    gemm(runtime_, args_.gate_up, gate_up_problems_, args_.gate);
+    gemm(runtime_, args_.down, down_problems_);
+    const int64_t tasks = wave_size_ < 16 ? 1 : ceil_div(padded_hidden_size_, kTaskColumns);
     runtime_.pool.run(tasks, [&](int64_t task, int) {
-      const Share panels(width_ / kPanel, tasks, task);
-      for (int64_t i = 0; i < enlisted_; ++i) {
-        const float* result = static_cast<float*>(results_.data) + i * width_;
-        float* sum = sum_of_row(picks_[done_ + i]);
-        const Floats share = splat(shares_[done_ + i]);
+      const Range panels(padded_hidden_size_ / kPanel, tasks, task);
+      for (int64_t i = 0; i < wave_size_; ++i) {
+        const float* result = static_cast<float*>(results_.data) + i * padded_hidden_size_;
+        float* sum = sum_of_token(sorted_tokens_[done_ + i]);
+        const Floats weight = splat(sorted_weights_[done_ + i]);
         for (int64_t at = panels.begin * kPanel; at < panels.end * kPanel; at += kLanes) {
-          store(sum + at, fma(load(result + at), share, load(sum + at)));
+          store(sum + at, fma(load(result + at), weight, load(sum + at)));
         }
       }
     });
-    done_ += std::exchange(enlisted_, 0);
-    ups_.clear();
-    downs_.clear();
+    done_ += std::exchange(wave_size_, 0);
+    gate_up_problems_.clear();
+    down_problems_.clear();
   }
 
-  float* sum_of_row(int64_t row) const { return sums_ + (row - rows_.begin) * width_; }
+  float* sum_of_token(int64_t token) const {
+    return sums_ + (token - tokens_.begin) * padded_hidden_size_;
+  }
 
-  // Calls body(row, column) for each vector of the sums.
-  void for_each_part(const auto& body) const {
-    for_each_head(runtime_, args_.out, rows_.size(), [&](int64_t row, int64_t) {
-      for (int64_t at = 0; at < width_; at += kLanes) body(rows_.begin + row, at);
+  // Calls body(token, column) for each vector of the sums.
+  void for_each_vector(const auto& body) const {
+    for_each_head(runtime_, args_.out, tokens_.size(), [&](int64_t token, int64_t) {
+      for (int64_t at = 0; at < padded_hidden_size_; at += kLanes) body(tokens_.begin + token, at);
     });
   }
 
   PitonRuntime& runtime_;
-  const PitonExperts& args_;
-  const Share rows_;
-  const int64_t width_;
-  std::vector<int32_t> starts_, picks_;
-  std::vector<float> shares_;
+  const PitonMoeExperts& args_;
+  const Range tokens_;
+  const int64_t padded_hidden_size_;
+  std::vector<int32_t> starts_, sorted_tokens_;
+  std::vector<float> sorted_weights_;
 
   float* sums_;
-  PitonTensor hidden_, results_;
-  std::vector<Product> ups_, downs_;
-  int64_t done_ = 0, enlisted_ = 0;
+  PitonTensor intermediate_, results_;
+  std::vector<GemmProblem> gate_up_problems_, down_problems_;
+  int64_t done_ = 0, wave_size_ = 0;
 };
 
 }  // namespace
 
-void experts(PitonRuntime& runtime, const PitonExperts& args, int64_t rows) {
-  const int64_t parts = std::min(rows, ceil_div(rows * args.out.width, kMostSums));
-  for (int64_t part = 0; part < parts; ++part) Experts(runtime, args, {rows, parts, part}).run();
+void moe_experts(PitonRuntime& runtime, const PitonMoeExperts& args, int64_t num_tokens) {
+  const int64_t parts =
+      std::min(num_tokens, ceil_div(num_tokens * args.out.width, kMaxAccumulatedFloats));
+  for (int64_t part = 0; part < parts; ++part)
+    Experts(runtime, args, {num_tokens, parts, part}).run();
 }
 
 }  // namespace piton::PITON_ISA

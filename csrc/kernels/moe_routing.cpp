@@ -1,4 +1,5 @@
-// Chooses each row's experts from the router's logits.
+// MoE routing: from the router's logits [num_tokens, num_experts] to topk_weights and topk_ids
+// [num_tokens, top_k], with grouped top-k and a correction bias as in DeepSeek V3.
 #include <cmath>
 #include <span>
 
@@ -9,18 +10,19 @@
 namespace piton::PITON_ISA {
 namespace {
 
-// Below any score that can be chosen, so that even a row of NaN gets distinct experts.
-constexpr float kOut = -kInfinity, kLeast = std::numeric_limits<float>::lowest();
+// kExcluded is below any priority, so that even a token with NaN logits gets distinct experts.
+constexpr float kExcluded = -kInfinity, kLowest = std::numeric_limits<float>::lowest();
 
-PITON_INLINE Floats unnormalised(PitonScoring scoring, Floats logits, Floats peak) {
-  if (scoring == PITON_BY_SOFTMAX) return exp(logits - peak);
-  if (scoring == PITON_BY_SIGMOID) return sigmoid(logits);
+PITON_INLINE Floats unnormalized(PitonScoring scoring, Floats logits, Floats peak) {
+  if (scoring == PITON_SCORE_SOFTMAX) return exp(logits - peak);
+  if (scoring == PITON_SCORE_SIGMOID) return sigmoid(logits);
   Floats roots = softplus(logits);
   for (int lane = 0; lane < kLanes; ++lane) roots[lane] = std::sqrt(roots[lane]);
   return roots;
 }
 
-void score(const PitonRoute& args, Row logits, float* scores, float* ranks) {
+// Writes each expert's score, and its priority: the score plus the correction bias.
+void score(const PitonMoeRoute& args, Row logits, float* scores, float* priorities) {
   const auto logit = [&](int64_t at) {
     return lanes() < int32_t(logits.width - at) ? logits.load(at) : -kInfinity;
   };
@@ -28,70 +30,77 @@ void score(const PitonRoute& args, Row logits, float* scores, float* ranks) {
   for (int64_t at = 0; at < logits.width; at += kLanes) peak = max(logit(at), peak);
   peak = splat(max_of(peak));
   for (int64_t at = 0; at < logits.width; at += kLanes) {
-    store(scores + at, unnormalised(args.scoring, logit(at), peak));
+    store(scores + at, unnormalized(args.scoring, logit(at), peak));
     total += load(scores + at);
   }
-  const float divisor = args.scoring == PITON_BY_SOFTMAX ? sum_of(total) : 1;
-  const Row correction(args.correction);
+  const float divisor = args.scoring == PITON_SCORE_SOFTMAX ? sum_of(total) : 1;
+  const Row correction_bias(args.correction_bias);
   for (int64_t at = 0; at < logits.width; at += kLanes) {
     const Floats score = load(scores + at) / divisor;
     store(scores + at, score);
-    store(ranks + at, max(correction ? score + correction.load(at) : score, splat(kLeast)));
+    store(priorities + at,
+          max(correction_bias ? score + correction_bias.load(at) : score, splat(kLowest)));
   }
 }
 
-// The first of the highest, which it takes out.
-int64_t take_best(float* ranks, int64_t count) {
-  float* best = std::max_element(ranks, ranks + count);
-  *best = kOut;
-  return best - ranks;
+// Returns the index of the first highest priority, and excludes it from later calls.
+int64_t take_best(float* priorities, int64_t num_experts) {
+  float* best = std::max_element(priorities, priorities + num_experts);
+  *best = kExcluded;
+  return best - priorities;
 }
 
-// A group ranks as its best expert, or with a correction as the sum of its best two.
-void keep_best_groups(const PitonRoute& args, float* ranks, float* group_ranks) {
-  const int64_t size = args.logits.width / args.groups;
-  for (int64_t group = 0; group < args.groups; ++group) {
-    float best = kOut, second = kOut;
-    for (const float rank : std::span(ranks + group * size, size)) {
-      second = std::max(second, std::min(rank, best));
-      best = std::max(best, rank);
+// Excludes the experts outside the best `topk_groups`. A group's priority is that of its best
+// expert, or with a correction bias the sum of its best two.
+void keep_best_groups(const PitonMoeRoute& args, float* priorities, float* group_priorities) {
+  const int64_t size = args.logits.width / args.num_groups;
+  for (int64_t group = 0; group < args.num_groups; ++group) {
+    float best = kExcluded, second = kExcluded;
+    for (const float priority : std::span(priorities + group * size, size)) {
+      second = std::max(second, std::min(priority, best));
+      best = std::max(best, priority);
     }
-    group_ranks[group] = std::max(args.correction.data && size > 1 ? best + second : best, kLeast);
+    group_priorities[group] =
+        std::max(args.correction_bias.data && size > 1 ? best + second : best, kLowest);
   }
-  for (int64_t kept = 0; kept < args.top_groups; ++kept) take_best(group_ranks, args.groups);
-  for (int64_t group = 0; group < args.groups; ++group) {
-    if (group_ranks[group] != kOut) std::fill_n(ranks + group * size, size, kOut);
+  for (int64_t kept = 0; kept < args.topk_groups; ++kept)
+    take_best(group_priorities, args.num_groups);
+  for (int64_t group = 0; group < args.num_groups; ++group) {
+    if (group_priorities[group] != kExcluded)
+      std::fill_n(priorities + group * size, size, kExcluded);
   }
 }
 
-void route_row(const PitonRoute& args, int64_t row, float* scratch) {
-  const int64_t count = args.logits.width;
-  float *scores = scratch, *ranks = scores + padded(count);
-  score(args, Row(args.logits, row), scores, ranks);
-  if (args.top_groups < args.groups) keep_best_groups(args, ranks, ranks + padded(count));
+void route_token(const PitonMoeRoute& args, int64_t token, float* scratch) {
+  const int64_t num_experts = args.logits.width;
+  float *scores = scratch, *priorities = scores + padded(num_experts);
+  score(args, Row(args.logits, token), scores, priorities);
+  if (args.topk_groups < args.num_groups)
+    keep_best_groups(args, priorities, priorities + padded(num_experts));
 
-  int32_t* experts = args.experts + row * args.top_k;
+  int32_t* topk_ids = args.topk_ids + token * args.top_k;
   float total = 0;
   for (int64_t nth = 0; nth < args.top_k; ++nth) {
-    experts[nth] = args.given ? args.given[row * args.top_k + nth] : take_best(ranks, count);
-    total += scores[experts[nth]];
+    topk_ids[nth] = args.fixed_ids ? args.fixed_ids[token * args.top_k + nth]
+                                   : take_best(priorities, num_experts);
+    total += scores[topk_ids[nth]];
   }
   const float scale = args.renormalize ? args.scale / (total + 1e-20f) : args.scale;
   for (int64_t nth = 0; nth < args.top_k; ++nth) {
-    args.shares[row * args.top_k + nth] = scores[experts[nth]] * scale;
+    args.topk_weights[token * args.top_k + nth] = scores[topk_ids[nth]] * scale;
   }
 }
 
 }  // namespace
 
-void route(PitonRuntime& runtime, const PitonRoute& args, int64_t rows) {
-  constexpr int64_t kTaskRows = 16;
-  const int64_t tasks = ceil_div(rows, kTaskRows), floats = 3 * padded(args.logits.width);
+void moe_route(PitonRuntime& runtime, const PitonMoeRoute& args, int64_t num_tokens) {
+  constexpr int64_t kTaskTokens = 16;
+  const int64_t tasks = ceil_div(num_tokens, kTaskTokens), floats = 3 * padded(args.logits.width);
   float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * floats);
   runtime.pool.run(tasks, [&](int64_t task, int thread) {
-    const Share share(rows, tasks, task);
-    for (int64_t row = share.begin; row < share.end; ++row) {
-      route_row(args, row, scratch + thread * floats);
+    const Range tokens(num_tokens, tasks, task);
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      route_token(args, token, scratch + thread * floats);
     }
   });
 }

@@ -1,4 +1,5 @@
-// RMS and layer normalisation of each head of each row.
+// RMSNorm and LayerNorm over the last dimension of x [num_tokens, num_heads, width], optionally
+// after a residual add.
 #include <cmath>
 
 #include "kernels/kernels.h"
@@ -23,17 +24,17 @@ float mean_square_around(float mean, Row x) {
 }
 
 template <class T>
-[[gnu::flatten]] void normalise(const PitonNorm& args, int64_t row, int64_t head) {
-  Row x = Row(args.x, row, head).of<T>();
-  if (const Row residual = Row(args.residual, row, head).of<T>()) {
-    const Row sum = Row(args.sum, row, head).of<T>();
+[[gnu::flatten]] void normalize(const PitonNorm& args, int64_t token, int64_t head) {
+  Row x = Row(args.x, token, head).of<T>();
+  if (const Row residual = Row(args.residual, token, head).of<T>()) {
+    const Row sum = Row(args.sum, token, head).of<T>();
     for (int64_t at = 0; at < x.width; at += kLanes) sum.store(at, x.load(at) + residual.load(at));
     x.data = sum.data;
   }
   const float mean = args.centered ? mean_of(x) : 0;
   const float scale = 1 / std::sqrt(mean_square_around(mean, x) + args.epsilon);
 
-  const Row out = Row(args.out, row, head).of<T>(), weight(args.weight), bias(args.bias);
+  const Row out = Row(args.out, token, head).of<T>(), weight(args.weight), bias(args.bias);
   for (int64_t at = 0; at < x.width; at += kLanes) {
     Floats value = (x.load(at) - mean) * scale;
     if (weight) value *= weight.load(at);
@@ -44,10 +45,10 @@ template <class T>
 
 }  // namespace
 
-void norm(PitonRuntime& runtime, const PitonNorm& args, int64_t rows) {
-  with_type(args.x.type, [&]<class T>() {
-    for_each_head(runtime, args.x, rows,
-                  [&](int64_t row, int64_t head) { normalise<T>(args, row, head); });
+void norm(PitonRuntime& runtime, const PitonNorm& args, int64_t num_tokens) {
+  with_dtype(args.x.dtype, [&]<class T>() {
+    for_each_head(runtime, args.x, num_tokens,
+                  [&](int64_t token, int64_t head) { normalize<T>(args, token, head); });
   });
 }
 

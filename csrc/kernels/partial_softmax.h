@@ -1,3 +1,4 @@
+// The online softmax of attention: partial results over a segment of keys, and how they merge.
 #pragma once
 
 #include <cmath>
@@ -7,8 +8,8 @@
 
 namespace piton::PITON_ISA {
 
-// The attention of one tile of queries over some of their keys, not yet normalised. It is a view
-// of floats(width) floats.
+// The unnormalized attention of one tile of queries over some of their keys. It is a view of
+// floats(width) floats, in which a row is a query and `width` is the value head size.
 struct PartialSoftmax {
   // The peak of a row that has seen no key. It is finite, so that two of them subtract to 0.
   static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
@@ -32,24 +33,25 @@ struct PartialSoftmax {
     store(peaks(), splat(kNoPeak));
   }
 
-  // A row that `other` has not seen keeps its bits.
+  // Merges `other` into this. A row that has seen no key in `other` keeps its bits.
   void merge(const PartialSoftmax& other) const {
-    const Floats own_peaks = load(peaks()), other_peaks = load(other.peaks());
-    const Floats peak = max(own_peaks, other_peaks);
-    float own_scale[kLanes], other_scale[kLanes];
-    store(own_scale, exp(own_peaks - peak));
+    const Floats this_peaks = load(peaks()), other_peaks = load(other.peaks());
+    const Floats peak = max(this_peaks, other_peaks);
+    float this_scale[kLanes], other_scale[kLanes];
+    store(this_scale, exp(this_peaks - peak));
     store(other_scale, exp(other_peaks - peak));
     store(peaks(), peak);
 
-    const auto blend = [&](int64_t row, float* own, const float* added) {
-      store(own, fma(load(added), splat(other_scale[row]), load(own) * own_scale[row]));
+    const auto blend = [&](int64_t row, float* target, const float* added) {
+      store(target, fma(load(added), splat(other_scale[row]), load(target) * this_scale[row]));
     };
     for (int64_t row = 0; row < rows; ++row) blend(row, total(row), other.total(row));
     for (int64_t start = 0; start < width; start += kPanel) {
-      float* own = sums(0, start);
+      float* target = sums(0, start);
       const float* added = other.sums(0, start);
-      for (int64_t row = 0; row < rows; ++row, own += kPanel, added += kPanel) {
-        PITON_UNROLL for (int at = 0; at < kPanel; at += kLanes) blend(row, own + at, added + at);
+      for (int64_t row = 0; row < rows; ++row, target += kPanel, added += kPanel) {
+        PITON_UNROLL for (int at = 0; at < kPanel; at += kLanes)
+            blend(row, target + at, added + at);
       }
     }
   }

@@ -1,3 +1,4 @@
+// Rotary position embedding (RoPE) of one head, in the NeoX or the interleaved style.
 #pragma once
 
 #include "kernels/row.h"
@@ -6,20 +7,20 @@ namespace piton::PITON_ISA {
 
 constexpr int halved(int lane) { return lane / 2; }
 
-// Turns the leading pairs of one head of row `row`, and copies the rest. Each product is rounded to
-// the tensor's type, as in transformers, so that this may replace its separate operators.
+// Rotates the leading pairs of one head of `token`, and copies the rest. Each product is rounded to
+// the tensor's dtype, as in transformers, so that this can replace its separate operators.
 template <class T>
-[[gnu::flatten]] void rotate(const PitonRotation& rotation, int64_t row, Row from, Row to) {
+[[gnu::flatten]] void apply_rope(const PitonRope& rope, int64_t token, Row from, Row to) {
   const Row x = from.of<T>(), out = to.of<T>();
-  const Row angles = Row(rotation.cos_sin, rotation.positions[row]).of<T>();
+  const Row angles = Row(rope.cos_sin, rope.positions[token]).of<T>();
   const int64_t pairs = angles.width / 2;
   const Row cos = angles.part(0, pairs), sin = angles.part(pairs, pairs);
 
-  if (rotation.interleaved) {
+  if (rope.interleaved) {
     for (int64_t at = 0; at < 2 * pairs; at += kLanes) {
-      const Floats own = x.load(at), other = permute<partner<1>>(own);
+      const Floats value = x.load(at), other = permute<partner<1>>(value);
       const Floats c = permute<halved>(cos.load(at / 2)), s = permute<halved>(sin.load(at / 2));
-      out.store(at, x.round(own * c) + x.round(other * ((lanes() & 1) ? s : -s)));
+      out.store(at, x.round(value * c) + x.round(other * ((lanes() & 1) ? s : -s)));
     }
   } else {
     const Row first_out = out.part(0, pairs);

@@ -1,7 +1,9 @@
-// Draws one token for each row of float32 logits, without sorting them.
+// Samples a token from each row of float32 logits [num_logits, vocab_size], with temperature,
+// min-p, top-k and top-p, and without sorting.
 //
-// Top-k and top-p become a floor under the tokens' weights, found by bisection. The tokens at or
-// above it then race, as ops/sampling.py defines.
+// Top-k and top-p each become a threshold on the unnormalized probabilities, found by bisection. Of
+// the tokens at or above it, the one with the highest probability over exponential noise wins, as
+// ops/sampling.py defines.
 #include <bit>
 
 #include "kernels/functions.h"
@@ -14,26 +16,26 @@ namespace {
 constexpr float kHighest = std::numeric_limits<float>::max();
 
 template <class Word>
-PITON_INLINE Word mixed(Word x) {
+PITON_INLINE Word hash(Word x) {
   x = (x ^ x >> 16) * 0x7feb352du;
   x = (x ^ x >> 15) * 0x846ca68bu;
   return x ^ x >> 16;
 }
 
-// Each token's exponentially distributed time, at one position of one seed.
-class Times {
+// Exponentially distributed noise for each token id, as a hash of the seed and the position.
+class ExponentialNoise {
  public:
-  Times(uint64_t seed, uint32_t position) {
-    const uint32_t low = mixed(uint32_t(seed) + 0x9e3779b9u);
-    const uint32_t high = mixed(uint32_t(seed >> 32) ^ low);
-    inner_ = mixed(low ^ mixed(position + high));
-    outer_ = mixed(high + inner_);
+  ExponentialNoise(uint64_t seed, uint32_t position) {
+    const uint32_t low = hash(uint32_t(seed) + 0x9e3779b9u);
+    const uint32_t high = hash(uint32_t(seed >> 32) ^ low);
+    inner_ = hash(low ^ hash(position + high));
+    outer_ = hash(high + inner_);
   }
 
   PITON_INLINE Floats of(Ints tokens) const {
-    const Words bits = mixed(mixed(Words(tokens) + inner_) ^ outer_);
+    const Words bits = hash(hash(Words(tokens) + inner_) ^ outer_);
     const Floats uniform = min((to_floats(Ints(bits >> 1)) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
-    // -log(1 - u). Short times decide the race, and 1 - u would round them away.
+    // -log(1 - u). Small values decide the winner, and 1 - u would round them away.
     return uniform < 0.25f ? log_ratio(uniform / (2 - uniform)) : -log(1 - uniform);
   }
 
@@ -41,42 +43,44 @@ class Times {
   uint32_t inner_, outer_;
 };
 
-// Positive weights and their tokens in rising order, padded with zero weights to whole vectors.
+// Unnormalized probabilities and their token ids, by ascending id, padded with zeros to whole
+// vectors.
 struct Candidates {
   struct Tally {
     int64_t count;
     float mass;
   };
 
-  Tally tally(float floor) const {
+  Tally tally(float threshold) const {
     Ints count{};
     Floats mass{};
     for (int64_t at = 0; at < size; at += kLanes) {
       const Floats weight = load(weights + at);
-      count -= weight >= floor;
-      mass += weight >= floor ? weight : 0;
+      count -= weight >= threshold;
+      mass += weight >= threshold ? weight : 0;
     }
     return {sum_of(count), sum_of(mass)};
   }
 
-  void drop_below(float floor) {
+  void drop_below(float threshold) {
     int64_t kept = 0;
     for (int64_t start = 0; start < size; start += kLanes) {
-      if (!any(load(weights + start) >= floor)) continue;
+      if (!any(load(weights + start) >= threshold)) continue;
       for (int64_t at = start; at < start + kLanes; ++at) {
         weights[kept] = weights[at];
         tokens[kept] = tokens[at];
-        kept += weights[at] >= floor;
+        kept += weights[at] >= threshold;
       }
     }
     for (size = kept; size % kLanes != 0; ++size) weights[size] = 0;
   }
 
-  // Keeps the fewest heaviest candidates that are enough, and all that tie with the last of them.
+  // Keeps the smallest set of most probable candidates that is `enough` for top-k or top-p, and all
+  // that tie with its last.
   template <class Enough>
   void keep_until(const Enough& enough) {
     // Positive floats are ordered as their bits. `low` is enough, and `high` is not.
-    uint32_t low = std::bit_cast<uint32_t>(kLightest), high = std::bit_cast<uint32_t>(1.f) + 1;
+    uint32_t low = std::bit_cast<uint32_t>(kMinWeight), high = std::bit_cast<uint32_t>(1.f) + 1;
     for (int64_t above_low = size, above_high = 0; high - low > 1 && above_low - above_high > 1;) {
       const uint32_t middle = low + (high - low) / 2;
       const Tally above = tally(std::bit_cast<float>(middle));
@@ -92,22 +96,22 @@ struct Candidates {
     drop_below(std::bit_cast<float>(low));
   }
 
-  int64_t winner(const Times& times) const {
+  int64_t winner(const ExponentialNoise& noise) const {
     Floats best{};
     Ints best_tokens{};
     for (int64_t at = 0; at < size; at += kLanes) {
       const Ints token = read<Ints>(tokens + at);
-      const Floats speed = load(weights + at) / times.of(token);
-      best_tokens = speed > best ? token : best_tokens;
-      best = max(speed, best);
+      const Floats score = load(weights + at) / noise.of(token);
+      best_tokens = score > best ? token : best_tokens;
+      best = max(score, best);
     }
-    const float fastest = max_of(best);
+    const float best_score = max_of(best);
     int lane = 0;
-    while (best[lane] != fastest) ++lane;
+    while (best[lane] != best_score) ++lane;
     return best_tokens[lane];
   }
 
-  static constexpr float kLightest = std::numeric_limits<float>::min();
+  static constexpr float kMinWeight = std::numeric_limits<float>::min();
 
   float* weights;
   int32_t* tokens;
@@ -150,21 +154,21 @@ int64_t sample_row(const PitonSample& args, int64_t row, Candidates candidates) 
     candidates.keep_until([&](Candidates::Tally kept) { return kept.count >= top_k; });
   }
   if (const float top_p = args.top_p[row]; top_p < 1) {
-    const float wanted = top_p * candidates.tally(Candidates::kLightest).mass;
-    candidates.keep_until([&](Candidates::Tally kept) { return kept.mass >= wanted; });
+    const float target_mass = top_p * candidates.tally(Candidates::kMinWeight).mass;
+    candidates.keep_until([&](Candidates::Tally kept) { return kept.mass >= target_mass; });
   }
-  return candidates.winner(Times(args.seeds[row], args.positions[row]));
+  return candidates.winner(ExponentialNoise(args.seeds[row], args.positions[row]));
 }
 
 }  // namespace
 
-void sample(PitonRuntime& runtime, const PitonSample& args, int64_t rows) {
+void sample(PitonRuntime& runtime, const PitonSample& args, int64_t num_logits) {
   const int64_t size = ceil_div(args.logits.width, kLanes) * kLanes;
   float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * 2 * size);
-  runtime.pool.run(rows, [&](int64_t row, int thread) {
+  runtime.pool.run(num_logits, [&](int64_t row, int thread) {
     float* weights = scratch + thread * 2 * size;
     int32_t* tokens = reinterpret_cast<int32_t*>(weights + size);
-    args.tokens[row] = sample_row(args, row, {weights, tokens, size});
+    args.token_ids[row] = sample_row(args, row, {weights, tokens, size});
   });
 }
 

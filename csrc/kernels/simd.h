@@ -1,5 +1,5 @@
-// The vector type that the kernels are written over. Each source in this folder is compiled once
-// for each instruction set, into the namespace PITON_ISA.
+// The SIMD vector types that the kernels are written over. Each source in this folder is compiled
+// once for each instruction set, into the namespace PITON_ISA.
 //
 // The build forbids the compiler to contract arithmetic, so every fused multiply-add is an explicit
 // fma() and all instantiations of a kernel round alike.
@@ -38,7 +38,8 @@ using Quarters [[gnu::vector_size(kLanes)]] = int8_t;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Not memcpy, which GCC takes for a move of integers. It then keeps a tile's sums in both types.
+// Used instead of memcpy, which GCC treats as a move of integers. GCC would then keep a tile's
+// accumulators in both types.
 template <class Value>
 struct [[gnu::packed, gnu::may_alias]] Unaligned {
   Value value;
@@ -89,7 +90,7 @@ PITON_INLINE Floats accumulated(Floats sum, Floats a, Floats b) {
 #endif
 }
 
-// Both give b if either is NaN.
+// max() and min() return b if either operand is NaN.
 PITON_INLINE Floats max(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);
@@ -189,7 +190,7 @@ PITON_INLINE Floats load(const int8_t* from) {
 #endif
 }
 
-// Both keep the low bits.
+// These two truncate each lane to its low bits.
 PITON_INLINE void store(int16_t* to, Ints x) { write(to, __builtin_convertvector(x, Halves)); }
 PITON_INLINE void store(int8_t* to, Ints x) {
   write(to, __builtin_convertvector(__builtin_convertvector(x, Halves), Quarters));
@@ -250,7 +251,7 @@ PITON_INLINE void store(Float16* to, Floats x) {
 #endif
 }
 
-// x as it reads back from a T.
+// Rounds x to the precision of T.
 template <class T>
 PITON_INLINE Floats round_to(Floats x) {
   T stored[kLanes];

@@ -1,8 +1,9 @@
-// One product of the multiply, as tasks for the threads.
+// The GEMM's blocking: one slab, out [M <= kSlabRows, N] = x [M, K] W^T, as tasks for the threads.
 //
-// Its rows are first copied into tiles. A task then multiplies them with a few panels and writes
-// their columns of `out`. It goes down the depth in slices, so that a slice of the rows stays in
-// the L2 cache while each piece of a panel is read from memory once.
+// First the rows of x are packed into tiles of up to kTileRows. Then each task multiplies all tiles
+// with up to kTaskPanels panels, and writes their columns of `out`. A task goes along K in slices,
+// so that a slice of x stays in the L2 cache while each weight is read from memory once. Its loops,
+// from the outside in, are: slices of K, panels of N, tiles of M.
 #pragma once
 
 #include "kernels/format.h"
@@ -11,69 +12,71 @@
 
 namespace piton::PITON_ISA {
 
-template <class Format>
+template <Format F>
 class Slab {
  public:
-  // Tries for `tasks_per_thread`, which leaves the threads something to steal.
-  Slab(const Format& format, const PitonWeight& weight, const Product& product, PitonGate gate,
+  // Aims for `tasks_per_thread` tasks, which leaves the threads something to steal.
+  Slab(const F& format, const PitonWeight& weight, const GemmProblem& problem, PitonGate gate,
        int64_t threads, int64_t tasks_per_thread)
       : format_(format),
         weight_(weight),
-        product_(product),
+        problem_(problem),
         gate_(gate),
-        rows_(product.rows),
-        chunks_(ceil_div(weight.depth, kPanel)),
-        units_(ceil_div(chunks_, format.unit)),
+        rows_(problem.rows),
+        chunks_(ceil_div(weight.k, kPanel)),
+        subgroups_(ceil_div(chunks_, format.subgroup_chunks)),
         tiles_(ceil_div(rows_, kTileRows / format.planes)),
         visits_(tiles_ * passes_for(ceil_div(rows_, tiles_) * format.planes)),
-        // A single visit uses nothing twice, so it streams each panel whole.
-        slices_(visits_ == 1 ? 1 : ceil_div(units_, units_per_slice())),
+        // A visit is one pass of one tile. With a single visit, as in decode, nothing is read
+        // twice, so each panel is streamed whole.
+        slices_(visits_ == 1 ? 1 : ceil_div(subgroups_, subgroups_per_slice())),
         parts_(gate.activation == PITON_IDENTITY ? 1 : 2),
-        out_panels_(ceil_div(product.out.width, kPanel)),
-        first_panel_(product.matrix * ceil_div(weight.columns, kPanel)),
+        out_panels_(ceil_div(problem.out.width, kPanel)),
+        first_panel_(problem.matrix * ceil_div(weight.n, kPanel)),
         tasks_(count_tasks(threads, tasks_per_thread)) {}
 
   int64_t tiles() const { return tiles_; }
   int64_t tasks() const { return tasks_; }
 
   int64_t floats() const {
-    return x_floats() + padded(rows_ * format_.planes * format_.note_floats);
+    return x_floats() + padded(rows_ * format_.planes * format_.act_scale_floats);
   }
   int64_t thread_floats() const {
     return std::max(kTaskPanels * rows_ * kPanel + kSavedFloats, 2 * chunks_ * kPanel);
   }
   void place(float* memory) { memory_ = memory; }
 
+  // Packs one tile's rows of x. All tiles must be packed before any task multiplies.
   void gather(int64_t tile, float* scratch) const {
-    const Share rows(rows_, tiles_, tile);
+    const Range rows(rows_, tiles_, tile);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Row x(product_.x, product_.picks ? product_.picks[row] : row);
-      const auto prepared = format_.prepare(x, product_.matrix, scratch);
+      const Row x(problem_.x, problem_.row_indices ? problem_.row_indices[row] : row);
+      const auto prepared = format_.prepare(x, problem_.matrix, scratch);
       for (int64_t slice = 0; slice < slices_; ++slice) {
-        format_.gather(prepared, piece_of(chunks_of(slice), rows), row - rows.begin);
+        format_.gather(prepared, tile_slice_of(chunks_of(slice), rows), row - rows.begin);
       }
     }
   }
 
   void multiply(int64_t task, float* scratch) const {
-    const Share columns(out_panels_, tasks_, task);
+    const Range columns(out_panels_, tasks_, task);
     const int64_t panels = columns.size() * parts_;
-    typename Format::Cursor cursors[kTaskPanels];
+    typename F::Cursor cursors[kTaskPanels];
     for (int64_t i = 0; i < panels; ++i) cursors[i] = format_.open(panel_of(columns, i));
 
     for (int64_t slice = 0; slice < slices_; ++slice) {
-      const Share chunks = chunks_of(slice);
+      const Range chunks = chunks_of(slice);
       const bool last_slice = slice + 1 == slices_;
       for (int64_t i = 0; i < panels; ++i) {
         float* sums = scratch + i * rows_ * kPanel;
         Prefetcher ahead = prefetcher_for(columns, i, chunks);
         for (int64_t tile = 0; tile < tiles_; ++tile) {
-          const Share rows(rows_, tiles_, tile);
-          Piece<Element> piece = piece_of(chunks, rows);
-          piece.sums = sums + rows.begin * kPanel;
-          piece.turn = tiles_ == 1 ? Turn::kOnly : tile == 0 ? Turn::kFirst : Turn::kLater;
-          piece.saved = scratch + kTaskPanels * rows_ * kPanel;
-          format_.multiply(piece, cursors[i], ahead);
+          const Range rows(rows_, tiles_, tile);
+          TileSlice<Element> tile_slice = tile_slice_of(chunks, rows);
+          tile_slice.sums = sums + rows.begin * kPanel;
+          tile_slice.visit = tiles_ == 1 ? Visit::kOnly : tile == 0 ? Visit::kFirst : Visit::kLater;
+          tile_slice.saved = scratch + kTaskPanels * rows_ * kPanel;
+          format_.multiply(tile_slice, cursors[i], ahead);
           // Tile by tile, so that the stores to `out` drain while the next tile computes.
           if (last_slice && (i + 1) % parts_ == 0) finish(rows, columns.begin + i / parts_, sums);
         }
@@ -82,15 +85,18 @@ class Slab {
   }
 
  private:
-  using Element = Format::Element;
+  using Element = F::Element;
 
-  static constexpr int64_t kSliceBytes = 2048;  // Of one row.
+  // Of one packed row of x. A full slab's slice is then 528 KB, sized for the L2 cache.
+  static constexpr int64_t kSliceBytes = 2048;
   static constexpr int64_t kSavedFloats = kSliceBytes / 4 * kPanel;
   static constexpr int64_t kTaskPanels = 8;
+  // How far ahead decode prefetches the weights, which come from DRAM.
   static constexpr int64_t kStreamAheadBytes = 3072;
 
-  int64_t units_per_slice() const {
-    return kSliceBytes / (format_.planes * format_.unit * kPanel * int64_t{sizeof(Element)});
+  int64_t subgroups_per_slice() const {
+    return kSliceBytes /
+           (format_.planes * format_.subgroup_chunks * kPanel * int64_t{sizeof(Element)});
   }
 
   int64_t count_tasks(int64_t threads, int64_t tasks_per_thread) const {
@@ -103,36 +109,38 @@ class Slab {
     return padded(rows_ * format_.planes * chunks_ * kPanel * sizeof(Element) / sizeof(float));
   }
 
-  Share chunks_of(int64_t slice) const {
-    Share chunks(units_, slices_, slice);
-    chunks.begin *= format_.unit;
-    chunks.end = std::min(chunks.end * format_.unit, chunks_);
+  Range chunks_of(int64_t slice) const {
+    Range chunks(subgroups_, slices_, slice);
+    chunks.begin *= format_.subgroup_chunks;
+    chunks.end = std::min(chunks.end * format_.subgroup_chunks, chunks_);
     return chunks;
   }
 
-  // The elements lie as [slice][tile][chunk][row][32].
-  Piece<Element> piece_of(Share chunks, Share rows) const {
+  // The packed x is laid out as [slice][tile][chunk][row][32].
+  TileSlice<Element> tile_slice_of(Range chunks, Range rows) const {
     const int64_t before = (chunks.begin * rows_ + rows.begin * chunks.size()) * format_.planes;
-    return {.x = reinterpret_cast<Element*>(memory_) + before * kPanel,
-            .notes = memory_ + x_floats() + rows.begin * format_.planes * format_.note_floats,
-            .rows = rows.size(),
-            .chunks = chunks};
+    return {
+        .x = reinterpret_cast<Element*>(memory_) + before * kPanel,
+        .act_scales = memory_ + x_floats() + rows.begin * format_.planes * format_.act_scale_floats,
+        .rows = rows.size(),
+        .chunks = chunks};
   }
 
-  // A task's i-th panel. That of a gate comes just before the one that it scales.
-  int64_t panel_of(Share columns, int64_t i) const {
+  // Returns a task's i-th panel. A gate's panel comes just before the matching up panel.
+  int64_t panel_of(Range columns, int64_t i) const {
     return first_panel_ + columns.begin + i / parts_ + i % parts_ * out_panels_;
   }
 
   const std::byte* address_of(int64_t panel, int64_t chunk) const {
     return static_cast<const std::byte*>(weight_.panels) +
-           (panel * chunks_ + chunk) * Format::kChunkBytes;
+           (panel * chunks_ + chunk) * F::kChunkBytes;
   }
 
-  // A stream looks a little ahead. Several visits bring in the next piece between them.
-  Prefetcher prefetcher_for(Share columns, int64_t i, Share chunks) const {
+  // A single visit prefetches a fixed distance ahead. Several visits share the prefetching of the
+  // weights that come next.
+  Prefetcher prefetcher_for(Range columns, int64_t i, Range chunks) const {
     if (visits_ == 1) {
-      Prefetcher ahead(address_of(panel_of(columns, i), 0), Format::kStepBytes);
+      Prefetcher ahead(address_of(panel_of(columns, i), 0), F::kStepBytes);
       ahead.at += kStreamAheadBytes;
       return ahead;
     }
@@ -140,21 +148,22 @@ class Slab {
     const std::byte* next = i + 1 < panels ? address_of(panel_of(columns, i + 1), chunks.begin)
                             : chunks.end == chunks_ ? address_of(panel_of(columns, panels), 0)
                                                     : address_of(panel_of(columns, 0), chunks.end);
-    return {next, ceil_div(Format::kStepBytes, visits_)};
+    return {next, ceil_div(F::kStepBytes, visits_)};
   }
 
-  // Writes one panel of `out` from its sums [row][32], just before which lie those of any gate.
-  void finish(Share rows, int64_t panel, const float* sums) const {
+  // The epilogue: writes one panel of `out` from its sums [row][32], with the bias and any gated
+  // activation. A gate's sums lie just before `sums`.
+  void finish(Range rows, int64_t panel, const float* sums) const {
     const PitonGate gate = gate_;
-    const Row bias(product_.bias);
-    const float* own_bias = weight_.quantization.bias;
+    const Row bias(problem_.bias);
+    const float* weight_bias = weight_.quantization.bias;
     const auto biased = [&](const float* from, int64_t column) {
       Floats sum = load(from);
-      if (own_bias) sum += load(own_bias + first_panel_ * kPanel + column);
+      if (weight_bias) sum += load(weight_bias + first_panel_ * kPanel + column);
       return bias ? sum + bias.load(column) : sum;
     };
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Row out(product_.out, row);
+      const Row out(problem_.out, row);
       PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
         const float* from = sums + row * kPanel + lane;
         const int64_t at = panel * kPanel + lane;
@@ -162,24 +171,24 @@ class Slab {
           out.store(at, biased(from, at));
           continue;
         }
-        // Both are rounded, as a separate activation would find them.
-        Floats opening = out.round(biased(from - rows_ * kPanel, at));
+        // Both are rounded to the output's dtype, to give the bits of an unfused activation.
+        Floats gate_value = out.round(biased(from - rows_ * kPanel, at));
         Floats up = out.round(biased(from, out_panels_ * kPanel + at));
         if (gate.limit != 0) {
-          opening = min(splat(gate.limit), opening);
+          gate_value = min(splat(gate.limit), gate_value);
           up = min(splat(gate.limit), max(splat(-gate.limit), up));
         }
         if (gate.shift != 0) up += gate.shift;
-        out.store(at, activated(gate.activation, opening) * up);
+        out.store(at, apply_activation(gate.activation, gate_value) * up);
       }
     }
   }
 
-  const Format& format_;
+  const F& format_;
   const PitonWeight& weight_;
-  const Product& product_;
+  const GemmProblem& problem_;
   const PitonGate gate_;
-  const int64_t rows_, chunks_, units_, tiles_, visits_, slices_;
+  const int64_t rows_, chunks_, subgroups_, tiles_, visits_, slices_;
   const int64_t parts_, out_panels_, first_panel_, tasks_;
   float* memory_ = nullptr;
 };

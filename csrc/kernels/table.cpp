@@ -1,3 +1,4 @@
+// The kernel table of one instruction set, from which the runtime chooses.
 #include "kernels/kernels.h"
 #include "runtime/runtime.h"
 

@@ -1,7 +1,8 @@
-// The product of a few rows with one panel, in registers: the core of linear layers and attention.
+// The GEMM microkernel, which linear layers and attention share: a tile [M <= kTileRows, 32] of
+// float32 accumulators, held in registers, gets x [M, K] times one weight panel [K, 32].
 //
-// Each sum is one chain down the depth, whatever the number of rows in its tile. That is what makes
-// a row's result independent of its batch.
+// The tile's rows of x are packed in chunks of 32 k, as [K / 32][M][32]. Each accumulator is one
+// chain of additions along K, whatever the M of its tile. That makes the GEMM batch invariant.
 #pragma once
 
 #include "kernels/row.h"
@@ -10,19 +11,21 @@ namespace piton::PITON_ISA {
 
 constexpr int kVectors = kPanel / kLanes;
 
-// kSums is the most that leave registers for a whole step of the panel.
+// Tuned to each register file: 32 vectors on AVX-512 and Arm, and 16 on AVX2. kMaxAccumulators is
+// the most that still leave registers for a whole step of the panel.
 #if defined(__AVX512F__)
-constexpr int kTileRows = 12, kSums = 24;
+constexpr int kTileRows = 12, kMaxAccumulators = 24;
 #elif defined(__AVX2__)
-constexpr int kTileRows = 6, kSums = 8;
+constexpr int kTileRows = 6, kMaxAccumulators = 8;
 #elif defined(__aarch64__)
-constexpr int kTileRows = 4, kSums = 24;
+constexpr int kTileRows = 4, kMaxAccumulators = 24;
 #else
-constexpr int kTileRows = 3, kSums = 8;
+constexpr int kTileRows = 3, kMaxAccumulators = 8;
 #endif
 
-// A tile with too many sums goes down the panel twice, taking every other vector of columns.
-constexpr int passes_for(int64_t rows) { return rows * kVectors > kSums ? 2 : 1; }
+// A tile with too many accumulators makes two passes along K, each over every other vector of
+// columns.
+constexpr int passes_for(int64_t rows) { return rows * kVectors > kMaxAccumulators ? 2 : 1; }
 
 template <int kRowCount, int kIndex>
 struct Pass {
@@ -51,7 +54,7 @@ PITON_INLINE void for_each_pass(int64_t rows, const Body& body) {
   if constexpr (passes_for(kRows) == 2) body.template operator()<Pass<kRows, 1>>();
 }
 
-// The type in which rows meet a panel of T.
+// The element type in which x is packed for a panel of T.
 #if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 template <class T>
 using Operand = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>;
@@ -60,18 +63,18 @@ template <class T>
 using Operand = float;
 #endif
 
-// A tile's rows and sums are stored in chunks [rows][32], so that each is at a fixed offset.
+// The offset of element `at` of a row, in chunks [rows][32]. Each row is so at a fixed offset.
 constexpr int64_t chunk_index(int64_t rows, int64_t row, int64_t at) {
   return at / kPanel * rows * kPanel + row * kPanel + at % kPanel;
 }
 
-// Copies `depth` elements of a row, beginning at `start`, into one row of a tile.
+// Copies `count` elements of a row, from `start` on, into one row of a tile's packed x.
 template <class X>
-void gather_row(Row given, int64_t start, int64_t depth, X* tile, int64_t rows, int64_t row) {
-  with_type(given.type, [=]<class T>() {
-    const Row from = given.of<T>();
+void gather_row(Row source, int64_t start, int64_t count, X* tile, int64_t rows, int64_t row) {
+  with_dtype(source.dtype, [=]<class T>() {
+    const Row from = source.of<T>();
     X* to = tile + row * kPanel;
-    for (int64_t at = start; at < start + depth; at += kPanel, to += rows * kPanel) {
+    for (int64_t at = start; at < start + count; at += kPanel, to += rows * kPanel) {
       if (std::is_same_v<T, X> && at + kPanel <= from.width) {
         std::memcpy(to, from.address(at), kPanel * sizeof(T));
         continue;
@@ -86,31 +89,32 @@ void gather_row(Row given, int64_t start, int64_t depth, X* tile, int64_t rows, 
 // One step of a panel: floats, or pairs of bfloat16.
 using Step = Words[kVectors];
 
+// Reads the steps of a plain panel.
 template <class T>
 struct PanelReader {
-  static constexpr int64_t kStepBytes = kPanel * kStepDepth<T> * sizeof(T);
+  static constexpr int64_t kStepBytes = kPanel * kStepK<T> * sizeof(T);
 
   PanelReader() = default;
   explicit PanelReader(const T* at) : at(at) {}
   PanelReader(const PitonWeight& weight, int64_t panel)
-      : at(static_cast<const T*>(weight.panels) + panel * kPanel * padded(weight.depth)) {}
+      : at(static_cast<const T*>(weight.panels) + panel * kPanel * padded(weight.k)) {}
 
   PITON_INLINE void next(Step& step) {
     PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
-      if constexpr (kStepDepth<T> == 2) {
+      if constexpr (kStepK<T> == 2) {
         step[v] = read<Words>(at + 2 * v * kLanes);
       } else {
         step[v] = Words(load(at + v * kLanes));
       }
     }
-    at += kPanel * kStepDepth<T>;
+    at += kPanel * kStepK<T>;
   }
 
   const T* at;
 };
 
-// Asks for `pace` more bytes at each step, at most two cache lines between the passes, so that the
-// memory works while the tile computes. The address may lie outside any allocation.
+// Prefetches `pace` more bytes at each step, so that memory works while the tile computes. The
+// passes share at most two cache lines a step. The address may lie outside any allocation.
 struct Prefetcher {
   Prefetcher(const void* from, int64_t pace) : at(reinterpret_cast<uintptr_t>(from)), pace(pace) {}
 
@@ -140,20 +144,20 @@ struct Tile {
     Pass::each([&](int row, int v) { store(chunk + row * kPanel + v * kLanes, sums[row][v]); });
   }
 
-  // Adds the product of `chunks` chunks of the rows with as much of the panel.
+  // Accumulates the product of `chunks` chunks of x with the panel's next steps.
   template <class X, class Reader>
   PITON_INLINE void multiply(const X* x, int64_t chunks, Reader& panel, Prefetcher& prefetcher) {
-    // A tall tile is one of many, whose rows come from a further cache.
+    // A tall tile is one of many, so its x is no longer in the L1 cache.
     uintptr_t later_rows = reinterpret_cast<uintptr_t>(x) + 4096;
     for (; chunks > 0; --chunks, x += (kRows - 1) * kPanel) {
       _Pragma("GCC unroll 1") for (const auto* end = x + kPanel; x != end;) {
-        PITON_UNROLL for (int turn = 0; turn < kUnrolled; ++turn, x += kStepDepth<T>) {
+        PITON_UNROLL for (int repeat = 0; repeat < kUnrolled; ++repeat, x += kStepK<T>) {
           Step step;
           panel.next(step);
           prefetcher.next<Pass>();
           if constexpr (kRows > 8) {
             __builtin_prefetch(reinterpret_cast<const void*>(later_rows));
-            later_rows += kRows * kStepDepth<T> * sizeof *x;
+            later_rows += kRows * kStepK<T> * sizeof *x;
           }
           add(x, step);
         }
@@ -165,14 +169,14 @@ struct Tile {
 
  private:
   // Half a step is so little work that the loop's own instructions count.
-  static constexpr int kUnrolled = Pass::kStride == 1 ? 1 : 4 / kStepDepth<T>;
+  static constexpr int kUnrolled = Pass::kStride == 1 ? 1 : 4 / kStepK<T>;
 
   PITON_INLINE void add(const float* x, const Step& step) {
-    PITON_UNROLL for (int depth = 0; depth < kStepDepth<T>; ++depth) {
+    PITON_UNROLL for (int k = 0; k < kStepK<T>; ++k) {
       Pass::each([&](int row, int v) {
         Words weights = step[v];
-        if (kStepDepth<T> == 2) weights = depth == 0 ? weights << 16 : weights & 0xffff0000;
-        sums[row][v] = accumulated(sums[row][v], splat(x[row * kPanel + depth]), Floats(weights));
+        if (kStepK<T> == 2) weights = k == 0 ? weights << 16 : weights & 0xffff0000;
+        sums[row][v] = accumulated(sums[row][v], splat(x[row * kPanel + k]), Floats(weights));
       });
     }
   }

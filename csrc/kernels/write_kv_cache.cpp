@@ -1,4 +1,5 @@
-// Scatters keys and values into their slots. It writes no byte that belongs to another slot.
+// Writes keys and values [num_tokens, num_kv_heads, head_size] into the KV cache by the slot
+// mapping, optionally with RoPE on the keys. It writes no byte that belongs to another slot.
 #include "kernels/kernels.h"
 #include "kernels/kv_cache.h"
 #include "kernels/kv_cache_rows.h"
@@ -8,52 +9,55 @@ namespace piton::PITON_ISA {
 namespace {
 
 template <class T>
-void write_head(const PitonWriteCache& args, int64_t row, int64_t head, T* key) {
-  const PitonCache& cache = args.cache;
-  const int64_t block = args.slots[row] / cache.block_size;
-  const int64_t offset = args.slots[row] % cache.block_size, token = offset % kPanel;
-  const CachePanels<T> panels{cache};
+void write_head(const PitonWriteKVCache& args, int64_t token, int64_t head, T* key) {
+  const PitonKVCache& cache = args.cache;
+  const int64_t block = args.slot_mapping[token] / cache.block_size;
+  const int64_t offset = args.slot_mapping[token] % cache.block_size,
+                token_in_panel = offset % kPanel;
+  const KVCachePanels<T> panels{cache};
 
-  const Row given(args.key, row, head);
-  if (args.rotation.positions) {
-    rotate<T>(args.rotation, row, given, Row(key, cache.type, given.width));
+  const Row source(args.key, token, head);
+  if (args.rope.positions) {
+    apply_rope<T>(args.rope, token, source, Row(key, cache.dtype, source.width));
   } else {
-    std::memcpy(key, given.data, given.width * sizeof(T));
+    std::memcpy(key, source.data, source.width * sizeof(T));
   }
-  if (cache.layout != PITON_PANELS) {
-    const CachedToken cached(cache, block, head, offset);
-    cached.write(kKeys, Row(key, kTypeOf<T>, given.width));
-    cached.write(kValues, Row(args.value, row, head));
+  if (cache.layout != PITON_KV_PANELS) {
+    const KVCacheEntry cached(cache, block, head, offset);
+    cached.write(kKeys, Row(key, kDtypeOf<T>, source.width));
+    cached.write(kValues, Row(args.value, token, head));
     return;
   }
   // The padding is multiplied too, so it must not keep what the block held before.
-  const int64_t depth = padded(given.width);
-  std::fill(key + given.width, key + depth, T{});
-  T* keys = panels.keys(block, head, offset) + panel_index<T>(token, 0);
-  for (int64_t at = 0; at < depth; at += kStepDepth<T>) {
-    std::memcpy(keys + at * kPanel, key + at, kStepDepth<T> * sizeof(T));
+  const int64_t padded_size = padded(source.width);
+  std::fill(key + source.width, key + padded_size, T{});
+  T* keys = panels.keys(block, head, offset) + panel_index<T>(token_in_panel, 0);
+  for (int64_t at = 0; at < padded_size; at += kStepK<T>) {
+    std::memcpy(keys + at * kPanel, key + at, kStepK<T> * sizeof(T));
   }
 
-  const T* value = static_cast<const T*>(Row(args.value, row, head).data);
-  for (int64_t start = 0; start < cache.value_width; start += kPanel) {
-    T* values = panels.values(block, head, offset) + panels.value_index(token, start);
-    const int64_t count = std::min(kPanel, cache.value_width - start);
-    for (int64_t at = 0; at < count; ++at) values[at * kStepDepth<T>] = value[start + at];
+  const T* value = static_cast<const T*>(Row(args.value, token, head).data);
+  for (int64_t start = 0; start < cache.value_head_size; start += kPanel) {
+    T* values = panels.values(block, head, offset) + panels.value_index(token_in_panel, start);
+    const int64_t count = std::min(kPanel, cache.value_head_size - start);
+    for (int64_t at = 0; at < count; ++at) values[at * kStepK<T>] = value[start + at];
   }
 }
 
 }  // namespace
 
-void write_kv_cache(PitonRuntime& runtime, const PitonWriteCache& args, int64_t rows) {
-  with_type(args.cache.type, [&]<class T>() {
-    // Neighbouring tokens share cache lines, so a task takes a run of rows of one head.
-    constexpr int64_t kTaskRows = 64;
-    const int64_t runs = ceil_div(rows, kTaskRows), depth = padded(args.cache.key_width);
-    T* keys = runtime.scratch.take<T>(runtime.pool.threads() * depth);
-    runtime.pool.run(args.cache.heads * runs, [&](int64_t task, int thread) {
-      const Share run(rows, runs, task % runs);
-      for (int64_t row = run.begin; row < run.end; ++row) {
-        if (args.slots[row] >= 0) write_head(args, row, task / runs, keys + thread * depth);
+void write_kv_cache(PitonRuntime& runtime, const PitonWriteKVCache& args, int64_t num_tokens) {
+  with_dtype(args.cache.dtype, [&]<class T>() {
+    // Neighboring tokens share CPU cache lines, so a task takes a run of tokens of one head.
+    constexpr int64_t kTaskTokens = 64;
+    const int64_t runs = ceil_div(num_tokens, kTaskTokens),
+                  padded_size = padded(args.cache.key_head_size);
+    T* keys = runtime.scratch.take<T>(runtime.pool.threads() * padded_size);
+    runtime.pool.run(args.cache.num_heads * runs, [&](int64_t task, int thread) {
+      const Range run(num_tokens, runs, task % runs);
+      for (int64_t token = run.begin; token < run.end; ++token) {
+        if (args.slot_mapping[token] >= 0)
+          write_head(args, token, task / runs, keys + thread * padded_size);
       }
     });
   });

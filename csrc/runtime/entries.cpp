@@ -1,4 +1,5 @@
-// The C entries: each checks the indices in its arguments, then runs the chosen kernel.
+// The entry points of piton.h. Each checks the indices in its arguments, then runs the kernel of
+// the runtime's instruction set.
 #include <algorithm>
 #include <new>
 
@@ -8,167 +9,186 @@
 
 namespace {
 
+constexpr const char* kBlockOutside = "a block is outside the KV cache";
+constexpr const char* kSequenceTooLong = "a sequence is longer than its block table";
+
 template <class Index>
 bool all_within(const Index* indices, int64_t count, int64_t low, int64_t high) {
   return std::all_of(indices, indices + count, [=](Index i) { return low <= i && i < high; });
 }
 
+// Each overload returns null, or what is wrong. This one is for kernels that read no indices.
 template <class Args>
 const char* check(const Args&, int64_t) {
   return nullptr;
 }
 
-const char* check(const PitonEmbedding& args, int64_t rows) {
-  return args.is_part || all_within(args.ids, rows, 0, args.vocabulary)
+const char* check(const PitonEmbedding& args, int64_t num_tokens) {
+  return args.is_shard || all_within(args.ids, num_tokens, 0, args.vocab_size)
              ? nullptr
              : "an id is outside the table";
 }
 
-const char* check(const PitonAssign& args, int64_t rows) {
-  for (int64_t row = 0; row < rows; ++row) {
-    if (!all_within(args.chosen + row * args.chosen_stride, args.top_k, -1, args.experts)) {
+const char* check(const PitonMapExperts& args, int64_t num_tokens) {
+  for (int64_t token = 0; token < num_tokens; ++token) {
+    if (!all_within(args.topk_ids + token * args.ids_stride, args.top_k, -1, args.num_experts)) {
       return "an expert is outside the table";
     }
   }
   return nullptr;
 }
 
-const char* check(const PitonRotation& rotation, int64_t rows) {
-  return !rotation.positions || all_within(rotation.positions, rows, 0, rotation.max_positions)
+const char* check(const PitonRope& rope, int64_t num_tokens) {
+  return !rope.positions || all_within(rope.positions, num_tokens, 0, rope.max_positions)
              ? nullptr
-             : "a position is outside the rotary table";
+             : "a position is outside the RoPE table";
 }
 
-const char* check(const PitonRotary& args, int64_t rows) { return check(args.rotation, rows); }
-
-const char* check(const PitonWriteCache& args, int64_t rows) {
-  const int64_t slots = args.cache.blocks * args.cache.block_size;
-  if (!all_within(args.slots, rows, -1, slots)) return "a slot is outside the cache";
-  return check(args.rotation, rows);
+const char* check(const PitonRotary& args, int64_t num_tokens) {
+  return check(args.rope, num_tokens);
 }
 
-const char* check(const PitonBatch& batch, int64_t rows) {
-  if (batch.query_starts[0] != 0) return "query_starts must begin at 0";
-  for (int64_t request = 0; batch.query_starts[request] < rows; ++request) {
-    if (request == batch.requests) return "query_starts must end at the row count";
-    const int64_t start = batch.query_starts[request], end = batch.query_starts[request + 1];
-    if (end < start || end > rows) return "query_starts must rise to the row count";
+const char* check(const PitonWriteKVCache& args, int64_t num_tokens) {
+  const int64_t num_slots = args.cache.num_blocks * args.cache.block_size;
+  if (!all_within(args.slot_mapping, num_tokens, -1, num_slots)) {
+    return "a slot is outside the KV cache";
+  }
+  return check(args.rope, num_tokens);
+}
+
+const char* check(const PitonBatch& batch, int64_t num_tokens) {
+  const int32_t* starts = batch.query_start_loc;
+  if (starts[0] != 0) return "query_start_loc must begin at 0";
+  for (int64_t request = 0; starts[request] < num_tokens; ++request) {
+    if (request == batch.num_reqs) return "query_start_loc must end at num_tokens";
+    const int64_t start = starts[request], end = starts[request + 1];
+    if (end < start || end > num_tokens) return "query_start_loc must rise to num_tokens";
   }
   return nullptr;
 }
 
-const char* check(const PitonBatch& batch, const PitonCache& cache, bool may_be_empty,
-                  int64_t rows) {
-  if (const char* fault = check(batch, rows)) return fault;
-  for (int64_t request = 0; batch.query_starts[request] < rows; ++request) {
-    const int64_t start = batch.query_starts[request], end = batch.query_starts[request + 1];
-    const int64_t length = batch.seq_lens[request];
-    if (length == 0 && may_be_empty) continue;
-    if (length < (batch.causal ? end - start : 1)) return "a sequence is shorter than its queries";
-    const int64_t blocks = (length + cache.block_size - 1) / cache.block_size;
-    if (blocks > batch.table_width) return "a sequence is longer than its block table";
-    if (!all_within(batch.block_table + request * batch.table_width, blocks, 0, cache.blocks)) {
-      return "a block is outside the cache";
+const char* check(const PitonBatch& batch, const PitonKVCache& cache, bool may_be_empty,
+                  int64_t num_tokens) {
+  if (const char* error = check(batch, num_tokens)) return error;
+  for (int64_t request = 0; batch.query_start_loc[request] < num_tokens; ++request) {
+    const int64_t query_len = batch.query_start_loc[request + 1] - batch.query_start_loc[request];
+    const int64_t seq_len = batch.seq_lens[request];
+    if (seq_len == 0 && may_be_empty) continue;
+    if (seq_len < (batch.causal ? query_len : 1)) return "a sequence is shorter than its queries";
+    const int64_t num_blocks = (seq_len + cache.block_size - 1) / cache.block_size;
+    if (num_blocks > batch.block_table_stride) return kSequenceTooLong;
+    const int32_t* blocks = batch.block_table + request * batch.block_table_stride;
+    if (!all_within(blocks, num_blocks, 0, cache.num_blocks)) return kBlockOutside;
+  }
+  return nullptr;
+}
+
+const char* check(const PitonAttention& args, int64_t num_tokens) {
+  return check(args.batch, args.cache, args.log_sum_exp.data, num_tokens);
+}
+
+const char* check(const PitonMlaAttention& args, int64_t num_tokens) {
+  return check(args.batch, args.cache, args.log_sum_exp.data, num_tokens);
+}
+
+const char* check(const PitonDenseAttention& args, int64_t num_tokens) {
+  return check(args.batch, num_tokens);
+}
+
+// A token reads its last `window` entries, or all if that is 0. The KV cache holds one in `cp_size`
+// of them.
+const char* check(const PitonTokenContexts& contexts, const PitonKVCache& cache, int64_t num_tokens,
+                  int64_t window = 0, int64_t cp_size = 1) {
+  if (!all_within(contexts.req_indices, num_tokens, 0, contexts.num_reqs)) {
+    return "a request is outside the block table";
+  }
+  const int64_t size = cache.block_size * cp_size, stride = contexts.block_table_stride;
+  if (!all_within(contexts.context_lens, num_tokens, 0, stride * size + 1)) return kSequenceTooLong;
+  for (int64_t token = 0; token < num_tokens; ++token) {
+    const int64_t length = contexts.context_lens[token];
+    const int64_t first = window ? std::max<int64_t>(0, length - window) / size : 0;
+    const int32_t* blocks = contexts.block_table + contexts.req_indices[token] * stride;
+    if (!all_within(blocks + first, (length + size - 1) / size - first, 0, cache.num_blocks)) {
+      return kBlockOutside;
     }
   }
   return nullptr;
 }
 
-const char* check(const PitonAttention& args, int64_t rows) {
-  return check(args.batch, args.cache, args.log_sum_exp.data, rows);
+const char* check(const PitonIndexerTopk& args, int64_t num_tokens) {
+  return check(args.contexts, args.cache, num_tokens);
 }
 
-const char* check(const PitonLatentAttention& args, int64_t rows) {
-  return check(args.batch, args.cache, args.log_sum_exp.data, rows);
+const char* check(const PitonDsaAttention& args, int64_t num_tokens) {
+  const int64_t window = args.topk_indices ? 0 : args.window;
+  return check(args.contexts, args.cache, num_tokens, window, args.cp_size);
 }
 
-const char* check(const PitonDenseAttention& args, int64_t rows) { return check(args.batch, rows); }
-
-// A row reads its last `reach` entries, or all if that is 0. The cache has one in `ranks` of them.
-const char* check(const PitonEntries& entries, const PitonCache& cache, int64_t rows,
-                  int64_t reach = 0, int64_t ranks = 1) {
-  if (!all_within(entries.owners, rows, 0, entries.requests))
-    return "an owner is outside the table";
-  const int64_t size = cache.block_size * ranks;
-  if (!all_within(entries.lengths, rows, 0, entries.table_width * size + 1)) {
-    return "a sequence is longer than its block table";
-  }
-  for (int64_t row = 0; row < rows; ++row) {
-    const int64_t length = entries.lengths[row];
-    const int64_t first = reach ? std::max<int64_t>(0, length - reach) / size : 0;
-    const int32_t* blocks = entries.block_table + entries.owners[row] * entries.table_width;
-    if (!all_within(blocks + first, (length + size - 1) / size - first, 0, cache.blocks)) {
-      return "a block is outside the cache";
-    }
-  }
-  return nullptr;
+const char* check(const PitonCompressKV& args, int64_t num_tokens) {
+  return check(args.contexts, args.cache, num_tokens, 2 * args.ratio);
 }
 
-const char* check(const PitonChooseKeys& args, int64_t rows) {
-  return check(args.entries, args.cache, rows);
-}
-
-const char* check(const PitonSparseAttention& args, int64_t rows) {
-  return check(args.entries, args.cache, rows, args.chosen ? 0 : args.window, args.size);
-}
-
-const char* check(const PitonCompress& args, int64_t rows) {
-  return check(args.entries, args.cache, rows, 2 * args.ratio);
-}
-
-const char* check(const PitonStates& states, int64_t rows) {
-  return all_within(states.sources, rows, -1, states.count) &&
-                 all_within(states.targets, rows, -1, states.count)
+const char* check(const PitonStateCache& cache, int64_t num_tokens) {
+  return all_within(cache.src_blocks, num_tokens, -1, cache.num_blocks) &&
+                 all_within(cache.dst_blocks, num_tokens, -1, cache.num_blocks)
              ? nullptr
-             : "a state is outside the cache";
+             : "a block is outside the SSM state cache";
 }
 
-const char* check(const PitonConvolve& args, int64_t rows) { return check(args.states, rows); }
-
-const char* check(const PitonRecur& args, int64_t rows) {
-  const char* fault = check(args.batch, rows);
-  return fault ? fault : check(args.states, rows);
+const char* check(const PitonCausalConv1d& args, int64_t num_tokens) {
+  return check(args.state_cache, num_tokens);
 }
 
-const char* check(const PitonLowRank& args, int64_t rows) {
-  if (!all_within(args.adapters, rows, -1, args.count)) return "an adapter is outside the stack";
-  if (!all_within(args.ranks, args.count, 0, args.up.heads + 1)) return "a rank is beyond the most";
-  const int32_t *bounds = args.bounds, *end = bounds + args.parts;
+const char* check(const PitonSsmScan& args, int64_t num_tokens) {
+  const char* error = check(args.batch, num_tokens);
+  return error ? error : check(args.state_cache, num_tokens);
+}
+
+const char* check(const PitonLora& args, int64_t num_tokens) {
+  if (!all_within(args.lora_indices, num_tokens, -1, args.num_adapters)) {
+    return "a LoRA adapter is outside the stack";
+  }
+  if (!all_within(args.lora_ranks, args.num_adapters, 0, args.lora_b.num_heads + 1)) {
+    return "a LoRA rank is above the maximum";
+  }
+  const int32_t *bounds = args.slice_bounds, *end = bounds + args.num_slices;
   return *bounds == 0 && *end == args.out.width && std::is_sorted(bounds, end + 1)
              ? nullptr
-             : "bounds must rise from 0 to the width";
+             : "slice_bounds must rise from 0 to the output size";
 }
 
-const char* check(const PitonRoute& args, int64_t rows) {
-  return !args.given || all_within(args.given, rows * args.top_k, 0, args.logits.width)
+const char* check(const PitonMoeRoute& args, int64_t num_tokens) {
+  return !args.fixed_ids ||
+                 all_within(args.fixed_ids, num_tokens * args.top_k, 0, args.logits.width)
              ? nullptr
              : "an expert is outside the logits";
 }
 
-const char* check(const PitonExperts& args, int64_t rows) {
-  return all_within(args.experts, rows * args.top_k, -1, args.down.matrices)
+const char* check(const PitonMoeExperts& args, int64_t num_tokens) {
+  return all_within(args.topk_ids, num_tokens * args.top_k, -1, args.down.num_matrices)
              ? nullptr
              : "an expert is outside the stack";
 }
 
-const char* check(const PitonPenalize& args, int64_t rows) {
-  for (int64_t row = 0; row < rows; ++row) {
-    const auto [start, generated, end] = args.spans[row];
-    if (start < 0 || generated < start || end < generated || end > args.token_count) {
-      return "a span is outside the tokens";
+const char* check(const PitonPenalize& args, int64_t num_logits) {
+  for (int64_t row = 0; row < num_logits; ++row) {
+    const auto [start, generated, end] = args.history_offsets[row];
+    if (start < 0 || generated < start || end < generated || end > args.num_token_ids) {
+      return "a history is outside token_ids";
     }
   }
-  return all_within(args.tokens, args.token_count, 0, args.logits.width)
+  return all_within(args.token_ids, args.num_token_ids, 0, args.logits.width)
              ? nullptr
              : "a token is outside the vocabulary";
 }
 
 template <class Args, class Kernel>
-const char* enter(Kernel kernel, PitonRuntime& runtime, const Args& args, int64_t rows) {
-  if (rows == 0) return nullptr;
-  if (const char* fault = check(args, rows)) return fault;
+const char* check_and_run(Kernel kernel, PitonRuntime& runtime, const Args& args,
+                          int64_t num_tokens) {
+  if (num_tokens == 0) return nullptr;
+  if (const char* error = check(args, num_tokens)) return error;
   try {
-    kernel(runtime, args, rows);
+    kernel(runtime, args, num_tokens);
   } catch (const std::bad_alloc&) {
     return "out of memory for scratch space";
   } catch (const piton::PeerLost&) {
@@ -179,8 +199,8 @@ const char* enter(Kernel kernel, PitonRuntime& runtime, const Args& args, int64_
 
 }  // namespace
 
-#define PITON_DEFINE(name, Args)                                                    \
-  const char* piton_##name(PitonRuntime* runtime, const Args* args, int64_t rows) { \
-    return enter(runtime->kernels.name, *runtime, *args, rows);                     \
+#define PITON_DEFINE(name, Args)                                                          \
+  const char* piton_##name(PitonRuntime* runtime, const Args* args, int64_t num_tokens) { \
+    return check_and_run(runtime->kernels.name, *runtime, *args, num_tokens);             \
   }
 PITON_KERNELS(PITON_DEFINE)

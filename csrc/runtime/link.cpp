@@ -10,7 +10,7 @@
 
 namespace {
 
-// Each rank holds a lock on the byte of its number, which the kernel lifts however the rank ends.
+// Each rank locks the byte at its rank number. Linux releases the lock however the process ends.
 flock byte_lock(int64_t rank) {
   flock lock{};
   lock.l_type = F_WRLCK;
@@ -41,15 +41,15 @@ PitonLink::~PitonLink() {
   close(file_);
 }
 
-void PitonLink::meet() {
+void PitonLink::barrier() {
   mailboxes_[rank].round.store(++round_, std::memory_order_release);
   for (int64_t peer = 0; peer < size; ++peer) {
-    const auto has_come = [&] {
+    const auto has_arrived = [&] {
       return mailboxes_[peer].round.load(std::memory_order_acquire) >= round_;
     };
-    if (piton::spin_until(has_come)) continue;
-    for (; !has_come(); usleep(50)) {
-      if (!is_alive(peer) && !has_come()) throw piton::PeerLost();
+    if (piton::spin_until(has_arrived)) continue;
+    for (; !has_arrived(); usleep(50)) {
+      if (!is_alive(peer) && !has_arrived()) throw piton::PeerLost();
     }
   }
 }

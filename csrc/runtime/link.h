@@ -1,3 +1,4 @@
+// The shared memory through which the ranks of one host run collectives.
 #pragma once
 
 #include <atomic>
@@ -7,26 +8,29 @@
 
 namespace piton {
 
+// Thrown by a barrier when another rank's process has ended.
 struct PeerLost : std::exception {};
 
 }  // namespace piton
 
-// The ranks of one group on one host, meeting in a file that they all map.
+// One rank's view of a file that all ranks of a group map.
 //
-// In each round a rank fills its slot, meets the others, and reads theirs. Rounds alternate between
-// two slots. That is enough: a rank cannot pass a meeting before all have read the round before.
+// In each round a rank fills its slot, waits at the barrier, and reads the other ranks' slots.
+// Rounds alternate between two slots. Two are enough, since no rank passes a barrier before all
+// have read the previous round.
 struct PitonLink {
   static constexpr int64_t kSlotBytes = 1 << 20;
   static int64_t file_bytes(int64_t size) { return size * sizeof(Mailbox); }
 
-  // `file` is this rank's own opening of the file, which must start out as zeros. It is duplicated.
+  // `file` is a descriptor that this rank opened itself, of a file that starts as zeros. The link
+  // duplicates it.
   PitonLink(int file, int64_t rank, int64_t size);
   PitonLink(const PitonLink&) = delete;
   ~PitonLink();
 
   std::byte* next_slot() { return mailboxes_[rank].slots[(round_ + 1) % 2]; }
-  // Throws PeerLost if a rank that has not come has ended.
-  void meet();
+  // Waits for all ranks, and starts the next round. Throws PeerLost if one has ended.
+  void barrier();
   std::byte* slot_of(int64_t peer) { return mailboxes_[peer].slots[round_ % 2]; }
 
   const int64_t rank, size;

@@ -1,10 +1,12 @@
 #include "runtime/runtime.h"
 
-#include <sys/auxv.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <new>
 #include <stdexcept>
+
+#include "runtime/instruction_sets.h"
 
 namespace piton {
 
@@ -15,41 +17,32 @@ namespace piton {
 namespace {
 
 struct InstructionSet {
-  std::string name;
-  const Kernels* kernels;
+  const char* name;
+  const Kernels* kernels;  // Null if the set was not built.
 };
 
-std::vector<InstructionSet> supported() {
-  std::vector<InstructionSet> sets;
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("f16c");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (vnni && __builtin_cpu_supports("avx512bf16")) {
-    sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
-  }
-  if (vnni) sets.push_back({"avx512_vnni", &avx512_vnni_kernels});
-  if (avx512) sets.push_back({"avx512", &avx512_kernels});
-  if (avx2) sets.push_back({"avx2", &avx2_kernels});
-#elif defined(__aarch64__)
-  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-  if (dot && getauxval(AT_HWCAP2) & HWCAP2_BF16) sets.push_back({"neon_bf16", &neon_bf16_kernels});
-  if (dot) sets.push_back({"neon_dot", &neon_dot_kernels});
-  sets.push_back({"neon", &neon_kernels});
-#endif
-  sets.push_back({"portable", &portable_kernels});
-  std::erase_if(sets, [](const InstructionSet& set) { return !set.kernels; });
-  return sets;
-}
+const InstructionSet kInstructionSets[] = {
+    {"avx512_bf16", &avx512_bf16_kernels},
+    {"avx512_vnni", &avx512_vnni_kernels},
+    {"avx512", &avx512_kernels},
+    {"avx2", &avx2_kernels},
+    {"neon_bf16", &neon_bf16_kernels},
+    {"neon_dot", &neon_dot_kernels},
+    {"neon", &neon_kernels},
+    {"portable", &portable_kernels},
+};
+
+bool cpu_has(const std::string& name) { return std::ranges::count(cpu_instruction_sets(), name); }
 
 const Kernels& kernels_for(const std::string& name) {
-  for (const InstructionSet& set : supported()) {
-    if (set.name == name) return *set.kernels;
+  if (!cpu_has(name)) {
+    throw std::invalid_argument("this CPU does not have the instruction set " + name);
   }
-  throw std::invalid_argument("this CPU does not have the instruction set " + name);
+  for (const InstructionSet& set : kInstructionSets) {
+    if (set.name == name && set.kernels) return *set.kernels;
+  }
+  throw std::invalid_argument("this build does not have the instruction set " + name +
+                              ": rebuild with it in PITON_INSTRUCTION_SETS");
 }
 
 int positive(int threads) {
@@ -59,9 +52,17 @@ int positive(int threads) {
 
 }  // namespace
 
-std::vector<std::string> instruction_sets() {
+std::vector<std::string> built_instruction_sets() {
   std::vector<std::string> names;
-  for (const InstructionSet& set : supported()) names.push_back(set.name);
+  for (const InstructionSet& set : kInstructionSets) {
+    if (set.kernels) names.push_back(set.name);
+  }
+  return names;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names = built_instruction_sets();
+  std::erase_if(names, [](const std::string& name) { return !cpu_has(name); });
   return names;
 }
 

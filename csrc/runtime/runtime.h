@@ -1,3 +1,5 @@
+// The state that an engine's kernels share: the instruction set's kernel table, the thread pool and
+// scratch memory.
 #pragma once
 
 #include <cstddef>
@@ -13,15 +15,15 @@ namespace piton {
 
 // The kernels as compiled for one instruction set.
 struct Kernels {
-#define PITON_MEMBER(name, Args) void (*name)(PitonRuntime&, const Args&, int64_t rows);
+#define PITON_MEMBER(name, Args) void (*name)(PitonRuntime&, const Args&, int64_t num_tokens);
   PITON_KERNELS(PITON_MEMBER)
 #undef PITON_MEMBER
 };
 
-// Aligned memory of any content, which grows to the most that was asked of it.
+// Aligned, uninitialized memory that grows to the largest size requested.
 class Scratch {
  public:
-  // Valid until the next call.
+  // Returns room for `count` elements, which is valid until the next call.
   template <class T>
   T* take(int64_t count) {
     return static_cast<T*>(reserve(count * sizeof(T)));
@@ -34,18 +36,21 @@ class Scratch {
   size_t bytes_ = 0;
 };
 
-// Those that this machine can run, fastest first.
+// The instruction sets that this binary holds, fastest first.
+std::vector<std::string> built_instruction_sets();
+// The built instruction sets that this CPU can run, fastest first. It is empty if a `native` build
+// was moved to an older CPU.
 std::vector<std::string> instruction_sets();
 
 }  // namespace piton
 
-// All the state of the kernels. It runs one entry at a time.
+// All the state of the kernels. A runtime runs one entry point at a time.
 struct PitonRuntime {
   PitonRuntime(const std::string& instruction_set, int threads);
 
   const piton::Kernels& kernels;
   piton::ThreadPool pool;
   piton::Scratch scratch;
-  // For what a kernel keeps while it calls others, which take the scratch.
+  // For data that a kernel keeps while it calls other kernels, which reuse `scratch`.
   piton::Scratch staging;
 };

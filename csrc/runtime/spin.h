@@ -1,3 +1,4 @@
+// Busy-waiting for the thread pool and the shared-memory collectives.
 #pragma once
 
 #include <chrono>
@@ -6,7 +7,7 @@
 namespace piton {
 
 // Longer than the engine's work between two steps, so that threads sleep only when it is idle.
-constexpr auto kPatience = std::chrono::milliseconds(2);
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
 inline void relax() {
 #if defined(__x86_64__)
@@ -16,10 +17,11 @@ inline void relax() {
 #endif
 }
 
-// Yields between bursts, because the API server may be waiting for this core.
+// Spins for up to kSpinTime, and returns whether the condition came true. It yields between bursts,
+// because the API server may be waiting for this core.
 template <class Condition>
 bool spin_until(const Condition& holds) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int spin = 0; spin < 256; ++spin) {
       if (holds()) return true;

@@ -60,12 +60,13 @@ void ThreadPool::serve(int thread) {
 void ThreadPool::take_tasks(int thread) {
   for (int distance = 0; distance < threads(); ++distance) {
     std::atomic<Range>& share = shares_[(thread + distance) % threads()].range;
-    const bool own = distance == 0;
+    const bool is_own_share = distance == 0;
     int64_t finished = 0;
     for (Range left = share.load(); left.begin < left.end;) {
-      const Range rest = own ? Range{left.begin + 1, left.end} : Range{left.begin, left.end - 1};
+      const Range rest =
+          is_own_share ? Range{left.begin + 1, left.end} : Range{left.begin, left.end - 1};
       if (!share.compare_exchange_weak(left, rest)) continue;
-      call_(body_, own ? left.begin : rest.end, thread);
+      call_(body_, is_own_share ? left.begin : rest.end, thread);
       ++finished;
       left = rest;
     }

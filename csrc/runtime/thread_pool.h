@@ -1,3 +1,4 @@
+// The work-stealing thread pool that runs the kernels.
 #pragma once
 
 #include <atomic>

@@ -1,9 +1,9 @@
-// Exact 12-bit storage of bfloat16 panels.
+// Lossless 12-bit storage of bfloat16 weight panels.
 //
 // Nearly all weights of a panel share a few high bytes (the sign and seven exponent bits). A step
-// keeps each weight's low byte, and four bits that pick its high byte from the panel's palette. A
-// step with a high byte outside the palette has an escape, which spells out all 64 of them. The
-// multiply so sees the very bits that it would see in a plain panel.
+// keeps each weight's low byte, and four bits that select its high byte from the panel's palette. A
+// step with a high byte outside the palette has an escape, which lists all 64 of its high bytes. So
+// the GEMM sees exactly the bits that it would see in a plain panel.
 #pragma once
 
 #include "weights/panel.h"

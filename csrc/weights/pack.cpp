@@ -15,18 +15,18 @@ namespace {
 
 template <class T>
 void pack_panel(const Matrix& matrix, int64_t panel, T* out) {
-  const int64_t columns = std::min(kPanel, matrix.columns - panel * kPanel), depth = matrix.depth;
-  const T* source = static_cast<const T*>(matrix.data) + panel * kPanel * depth;
-  if (columns < kPanel || depth < padded(depth)) std::fill_n(out, kPanel * padded(depth), T{});
-  // A chunk at a time, so that both sides of the transposition stay in the nearest cache.
-  for (int64_t start = 0; start < depth; start += kPanel) {
-    const int64_t end = std::min(depth, start + kPanel);
+  const int64_t columns = std::min(kPanel, matrix.n - panel * kPanel), k = matrix.k;
+  const T* source = static_cast<const T*>(matrix.data) + panel * kPanel * k;
+  if (columns < kPanel || k < padded(k)) std::fill_n(out, kPanel * padded(k), T{});
+  // 32 k at a time, so that both sides of the transposition stay in the L1 cache.
+  for (int64_t start = 0; start < k; start += kPanel) {
+    const int64_t end = std::min(k, start + kPanel);
     for (int64_t column = 0; column < columns; ++column) {
-      const T* from = source + column * depth;
-      T* to = out + column * kStepDepth<T>;
+      const T* from = source + column * k;
+      T* to = out + column * kStepK<T>;
       int64_t at = start;
-      for (; at + kStepDepth<T> <= end; at += kStepDepth<T>) {
-        std::memcpy(to + at * kPanel, from + at, kStepDepth<T> * sizeof(T));
+      for (; at + kStepK<T> <= end; at += kStepK<T>) {
+        std::memcpy(to + at * kPanel, from + at, kStepK<T> * sizeof(T));
       }
       if (at < end) to[at * kPanel] = from[at];
     }
@@ -34,11 +34,11 @@ void pack_panel(const Matrix& matrix, int64_t panel, T* out) {
 }
 
 void release_panel(const Matrix& matrix, int64_t panel) {
-  const uintptr_t page = sysconf(_SC_PAGESIZE), column_bytes = matrix.depth * size_of(matrix.type);
+  const uintptr_t page = sysconf(_SC_PAGESIZE), column_bytes = matrix.k * size_of(matrix.dtype);
   const uintptr_t base = reinterpret_cast<uintptr_t>(matrix.data);
   const uintptr_t begin = (base + panel * kPanel * column_bytes + page - 1) / page * page;
   const uintptr_t end =
-      (base + std::min(matrix.columns, (panel + 1) * kPanel) * column_bytes) / page * page;
+      (base + std::min(matrix.n, (panel + 1) * kPanel) * column_bytes) / page * page;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
 }
 
@@ -47,7 +47,7 @@ uint8_t high_byte(BFloat16 weight) { return static_cast<uint16_t>(weight) >> 8; 
 // Calls body(panel, its plain form, its number of steps) for each panel.
 template <class Body>
 void for_each_plain_panel(ThreadPool& pool, const Matrix& matrix, const Body& body) {
-  const int64_t size = kPanel * padded(matrix.depth);
+  const int64_t size = kPanel * padded(matrix.k);
   std::vector<BFloat16> scratch(pool.threads() * size);
   pool.run(matrix.panels(), [&](int64_t panel, int thread) {
     BFloat16* plain = scratch.data() + thread * size;
@@ -105,9 +105,9 @@ void compress_step(const BFloat16* weights, const Palette& palette, CompressedSt
 }  // namespace
 
 void pack(ThreadPool& pool, const Matrix& matrix, void* panels, bool release) {
-  with_type(matrix.type, [&]<class T>() {
+  with_dtype(matrix.dtype, [&]<class T>() {
     pool.run(matrix.panels(), [&](int64_t panel, int) {
-      pack_panel(matrix, panel, static_cast<T*>(panels) + panel * kPanel * padded(matrix.depth));
+      pack_panel(matrix, panel, static_cast<T*>(panels) + panel * kPanel * padded(matrix.k));
       if (release) release_panel(matrix, panel);
     });
   });

@@ -1,10 +1,11 @@
-// Panels of 8-bit and 4-bit codes. A weight is (code - zero) * scale.
+// The panels of int8, int4 and FP8 weights [N, K]. A weight is (qweight - zero) * scale, with a
+// scale and a zero for each column and quantization group of K.
 //
-// Integer codes are stored with half their range added, since the dot-product instructions take one
-// side unsigned. A step holds a word for each column: four consecutive depths in its bytes, or
-// eight in their low and then their high halves.
+// Integers are stored with half their range added, since the dot-product instructions take one
+// operand unsigned. A step holds a 32-bit word for each of the panel's 32 columns: four consecutive
+// k in its bytes, or eight in their low and then their high nibbles.
 //
-// Float8 codes (E4M3) lie like bfloat16 weights, two depths to a column.
+// FP8 (E4M3) weights are laid out like bfloat16 ones, with two k for each column in a step.
 #pragma once
 
 #include <numeric>
@@ -13,21 +14,24 @@
 
 namespace piton {
 
-constexpr bool is_quantized(const PitonWeight& weight) { return weight.storage >= PITON_INT8; }
+constexpr bool is_quantized(const PitonWeight& weight) { return weight.quantization.scales; }
 
-constexpr int64_t groups_of(const PitonWeight& weight) {
-  return ceil_div(weight.depth, weight.quantization.group);
+constexpr int64_t num_groups_of(const PitonWeight& weight) {
+  return ceil_div(weight.k, weight.quantization.group_size);
 }
 
-// The depth over which codes are summed before their scales apply. It divides a group.
-constexpr int64_t span_of(const PitonWeight& weight) {
-  const PitonQuantization& how = weight.quantization;
-  const bool one_scale = how.rounding == PITON_BY_ROW || how.rounding == PITON_STATIC;
-  // Without VNNI, 4-bit products are summed in 16 bits. Only static rounding gives -128.
-  const int64_t longest = weight.storage != PITON_INT4   ? (one_scale ? 512 : 128)
-                          : how.rounding == PITON_STATIC ? 32
-                                                         : 64;
-  return groups_of(weight) == 1 ? longest : std::gcd(longest, how.group);
+// The size of a subgroup: the stretch of K over which products are summed before the scales apply.
+// It divides a quantization group. With per-group activation quantization, each subgroup of a row
+// of x has its own scale.
+constexpr int64_t subgroup_size_of(const PitonWeight& weight) {
+  const PitonQuantization& quant = weight.quantization;
+  const bool one_scale =
+      quant.act_quant == PITON_ACT_PER_TOKEN || quant.act_quant == PITON_ACT_STATIC;
+  // Without VNNI, int4 products are summed in 16 bits. Only static quantization gives -128.
+  const int64_t longest = weight.format != PITON_WEIGHT_INT4    ? (one_scale ? 512 : 128)
+                          : quant.act_quant == PITON_ACT_STATIC ? 32
+                                                                : 64;
+  return num_groups_of(weight) == 1 ? longest : std::gcd(longest, quant.group_size);
 }
 
 }  // namespace piton

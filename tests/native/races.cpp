@@ -22,7 +22,7 @@ namespace piton {
 // The kernels are called by name here, so no table is needed.
 extern const Kernels portable_kernels{}, avx2_kernels{}, avx512_kernels{}, avx512_vnni_kernels{},
     avx512_bf16_kernels{}, neon_kernels{}, neon_dot_kernels{}, neon_bf16_kernels{};
-// Only the fused reduction calls it. Its threads write a slot as those of the others do.
+// Only linear_all_reduce calls it, whose threads write a slot as other collectives' do.
 void portable::linear(PitonRuntime&, const PitonLinear&, int64_t) { std::abort(); }
 }  // namespace piton
 
@@ -37,15 +37,15 @@ void require(bool holds, const char* what) {
   std::abort();
 }
 
-// Longer than a thread spins, so that it is woken too.
-void outwait() { std::this_thread::sleep_for(2 * piton::kPatience); }
+// Sleeps for longer than a thread spins, so that waking is tested too.
+void sleep_past_spinning() { std::this_thread::sleep_for(2 * piton::kSpinTime); }
 
 void share_jobs(int threads) {
   piton::ThreadPool pool(threads);
   std::vector<int64_t> counts(64), expected(64), by_thread(threads);
   for (int64_t job = 0; job < 3000; ++job) {
     const int64_t tasks = job * 7 % 64;
-    if (job % 500 == 0) outwait();
+    if (job % 500 == 0) sleep_past_spinning();
     pool.run(tasks, [&](int64_t task, int thread) {
       counts[task] += job;
       ++by_thread[thread];
@@ -61,9 +61,9 @@ class Rank {
   explicit Rank(PitonLink& link) : link_(link), runtime_("portable", 1 + link.rank) {}
 
   // All-gather, all-to-all, all-reduce or reduce-scatter.
-  void exchange(int64_t rows, int64_t width, bool scatters, bool sums) {
+  void exchange(int64_t num_tokens, int64_t width, bool scatters, bool sums) {
     const int64_t bytes = width * sizeof(float);
-    std::vector<float> in(rows * kRanks * width, value_of(link_.rank)), out(in.size());
+    std::vector<float> in(num_tokens * kRanks * width, value_of(link_.rank)), out(in.size());
     PitonExchange args{};
     args.link = &link_;
     args.in = {in.data(), kRanks * bytes, bytes};
@@ -71,10 +71,10 @@ class Rank {
     args.bytes = bytes;
     args.scatters = scatters;
     args.sums = sums;
-    piton::portable::exchange(runtime_, args, rows);
+    piton::portable::exchange(runtime_, args, num_tokens);
 
     const float all = value_of(0) + value_of(1) + value_of(2);
-    for (int64_t piece = 0; piece < rows * kRanks; piece += sums ? kRanks : 1) {
+    for (int64_t piece = 0; piece < num_tokens * kRanks; piece += sums ? kRanks : 1) {
       const float expected = sums ? all : value_of(piece % kRanks);
       require(std::count(&out[piece * width], &out[piece * width] + width, expected) == width,
               "an exchange");
@@ -105,18 +105,18 @@ class Rank {
 
 void make_collectives(PitonLink& link) {
   Rank rank(link);
-  for (int64_t turn = 0; turn < 200; ++turn) {
-    if (turn % 50 == link.rank) outwait();
-    // The first turns take several rounds: by rows, and then within a row.
-    const int64_t rows = turn < 4 ? 70 : turn < 8 ? 1 : 1 + turn % 5;
-    const int64_t width = turn < 4 ? 4100 : turn < 8 ? 300'001 : 97;
-    rank.exchange(rows, width, turn & 1, turn & 2);
-    if (turn % 3 == 0) rank.broadcast(width);
+  for (int64_t iteration = 0; iteration < 200; ++iteration) {
+    if (iteration % 50 == link.rank) sleep_past_spinning();
+    // The first iterations need several rounds: split by tokens, and then within a token.
+    const int64_t num_tokens = iteration < 4 ? 70 : iteration < 8 ? 1 : 1 + iteration % 5;
+    const int64_t width = iteration < 4 ? 4100 : iteration < 8 ? 300'001 : 97;
+    rank.exchange(num_tokens, width, iteration & 1, iteration & 2);
+    if (iteration % 3 == 0) rank.broadcast(width);
   }
 }
 
-void write_without_meeting(PitonLink& link) {
-  link.meet();
+void write_without_barrier(PitonLink& link) {
+  link.barrier();
   *link.slot_of(0) = std::byte(link.rank);
 }
 
@@ -125,8 +125,8 @@ void on_ranks(void (*body)(PitonLink&)) {
   require(ftruncate(file, PitonLink::file_bytes(kRanks)) == 0, "the file");
   std::vector<std::unique_ptr<PitonLink>> links;
   for (int64_t rank = 0; rank < kRanks; ++rank) {
-    const int own = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDWR);
-    links.push_back(std::make_unique<PitonLink>(own, rank, kRanks));
+    const int fd = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDWR);
+    links.push_back(std::make_unique<PitonLink>(fd, rank, kRanks));
   }
   std::vector<std::jthread> threads;
   for (const auto& link : links) threads.emplace_back(body, std::ref(*link));
@@ -148,7 +148,7 @@ int __wrap_munmap(void*, size_t) { return 0; }
 int main(int count, char** arguments) {
   // Shows that a race between ranks would be seen.
   if (count > 1 && std::string_view(arguments[1]) == "--race") {
-    on_ranks(write_without_meeting);
+    on_ranks(write_without_barrier);
     return 0;
   }
   for (int threads : {1, 2, 5}) share_jobs(threads);

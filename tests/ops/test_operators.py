@@ -7,25 +7,26 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.kernels import cpu
+from tests.support.matrices import QuantSpec, packed
 from vllm_piton import ops
+from vllm_piton.quant.matrix import ActivationQuant
 
-OPERATORS = [each for each in vars(ops).values() if isinstance(each, ops.Operator)]
 # The collectives need other ranks, and have tests of their own.
 OPERATORS = [
     each
-    for each in OPERATORS
+    for each in ops.OPERATORS
     if each not in (ops.device_print, ops.layer_written, *ops.COLLECTIVES)
 ]
 
 
 def arguments(operator):
     x = torch.rand(3, 8)
-    weight = [torch.rand(6, 8)]
+    weight = ops.unpacked_weight(torch.rand(6, 8))
     heads = torch.rand(3, 2, 8)
     rows = torch.arange(3)
     rotation = rows, torch.rand(5, 8), False
     cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8), None, None
-    per_head = [[torch.rand(2, 8, 8)]] * 3
+    per_head = [ops.unpacked_weight(torch.rand(2, 8, 8))] * 3
     layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 3], [4], [[0]])]
     ones, zeros = torch.ones(3), torch.zeros(3, dtype=torch.int32)
     entries, looks = torch.rand(1, 4, 1, 8), (zeros, zeros + 4, layout[2])
@@ -121,9 +122,9 @@ def arguments(operator):
             x,
             ones[:, None],
             rows.int()[:, None],
-            [torch.rand(3, 64, 8)],
+            ops.unpacked_weight(torch.rand(3, 64, 8)),
             None,
-            [torch.rand(3, 8, 5)],
+            ops.unpacked_weight(torch.rand(3, 8, 5)),
             None,
             3,
             5,
@@ -139,9 +140,10 @@ def arguments(operator):
 @pytest.mark.parametrize("operator", OPERATORS, ids=lambda each: each.name)
 def test_the_schema_and_the_shape_function_describe_the_reference(operator):
     given = arguments(operator)
-    torch.library.opcheck(operator.overload, given, test_utils="test_schema")
+    flat = ops.flatten_args(operator.overload, given)
+    torch.library.opcheck(operator.overload, flat, test_utils="test_schema")
     with FakeTensorMode() as mode:
-        fake = operator(*tree_map_only(torch.Tensor, mode.from_tensor, given))
+        fake = operator.overload(*tree_map_only(torch.Tensor, mode.from_tensor, flat))
 
     def describe(results):
         return [(each.shape, each.dtype) for each in tree_leaves(results) if each is not None]
@@ -161,6 +163,26 @@ def test_an_operator_without_a_kernel_runs_as_its_reference():
         assert torch.equal(ops.activation(x, "silu"), -x)
         assert torch.equal(ops.rms_norm(x, None, 1.0), ops.rms_norm.reference(x, None, 1.0))
     assert torch.equal(ops.activation(x, "silu"), functional.silu(x))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_kernel_receives_the_weight_record_that_was_passed(is_packed, is_quantized):
+    spec = QuantSpec("int4", 32, ActivationQuant.STATIC, True, False, torch.float16)
+    matrix = spec.matrix(torch.Generator(), 40, 64) if is_quantized else torch.rand(40, 64)
+    weight = packed(cpu(), matrix) if is_packed else ops.unpacked_weight(matrix)
+    received = []
+    with ops.use_kernels({"linear_by_head": lambda x, weight, _: received.append(weight) or -x}):
+        ops.linear_by_head(torch.ones(1), weight=weight, out_features=40)
+    assert type(received[0]) is type(weight)
+    for name, value in vars(weight).items():
+        field = getattr(received[0], name)
+        assert field is value if torch.is_tensor(value) else field == value
+
+
+def test_a_reference_refuses_a_weight_that_a_device_packed():
+    with pytest.raises(TypeError, match="packed as float"):
+        ops.linear(torch.ones(1, 32), packed(cpu(), torch.ones(32, 32)), None, 32, torch.float32)
 
 
 def test_a_sink_is_one_more_key_with_a_value_of_zero():

@@ -64,10 +64,5 @@ def quantized_kinds(codes):
 CODES = ("int8", "int4", "float8")
 
 
-def unpacked(matrix):
-    """As the references take it."""
-    return [matrix] if torch.is_tensor(matrix) else matrix.as_tensors()
-
-
 def packed(device, matrix):
     return device.weights.pack(matrix.clone() if torch.is_tensor(matrix) else matrix)

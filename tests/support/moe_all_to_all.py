@@ -42,6 +42,6 @@ def error_on(chip, hierarchical, format, most, rank):
         rows = (each.to("npu") for each in (x, shares, chosen))
         stacks = own[0], None, own[1], None, 1, *gate
         result = ops.moe_all_to_all(*rows, *stacks, most, slots.to("npu"), RANKS, name).cpu()
-    up, down = (stack_matrices(each).as_tensors() for each in whole)
+    up, down = (ops.unpacked_weight(stack_matrices(each)) for each in whole)
     expected = ops.moe_experts.reference(x, shares, chosen, up, None, down, None, RANKS, *gate)
     return float((result - expected)[:-1].abs().max() / expected.abs().max()), set(+npu_state.calls)

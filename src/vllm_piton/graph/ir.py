@@ -110,6 +110,8 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
         return tuple(map_leaves(change, each) for each in value)
     if isinstance(value, dict):
         return {key: map_leaves(change, each) for key, each in value.items()}
+    if isinstance(value, ops.PackedWeight):
+        return value.map_tensors(change)
     return change(value)
 
 
@@ -117,6 +119,8 @@ def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple | dict):
         for each in value.values() if isinstance(value, dict) else value:
             yield from leaves(each)
+    elif isinstance(value, ops.PackedWeight):
+        yield from value.tensors()
     else:
         yield value
 
@@ -128,7 +132,7 @@ def views_in(value: Any) -> list[View]:
 @dataclass(eq=False)
 class Node:
     op: Any  # A torch operator overload.
-    args: tuple[Any, ...]
+    args: tuple[Any, ...]  # With a View for each tensor, also within a PackedWeight.
     result: Any = None
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -161,7 +165,8 @@ class Node:
         def bind(leaf: Any) -> Any:
             return tensor_of(leaf) if isinstance(leaf, View) else resolve(leaf, rows)
 
-        result = self.op(*map_leaves(bind, self.args), **map_leaves(bind, self.kwargs))
+        args = ops.flatten_args(self.op, map_leaves(bind, self.args))
+        result = self.op(*args, **map_leaves(bind, self.kwargs))
         results = zip(leaves(self.result), leaves(result), strict=True)
         return [(view, tensor) for view, tensor in results if view in self.creates]
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vllm_piton import ops
 from vllm_piton.graph.ir import (
     Buffer,
     Node,
@@ -61,14 +62,14 @@ class CallMode(TorchDispatchMode):
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if func.namespace == "profiler" or _only_views(func):
             return func(*args, **kwargs)
-        return self.call(func, args, kwargs)
+        return self.call(func, ops.rebuild_args(func, args), kwargs)
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
 def run_idle(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return None if _only_signals(op) else op(*args, **kwargs)
+    return None if _only_signals(op) else op(*ops.flatten_args(op, args), **kwargs)
 
 
 def _place(tensor: torch.Tensor) -> Hashable:

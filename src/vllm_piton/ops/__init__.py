@@ -45,15 +45,18 @@ from vllm_piton.ops.operator import Kernels, Operator, current_kernels, use_kern
 from vllm_piton.ops.rotary import rotary
 from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, unnormalized_probs
 from vllm_piton.ops.ssm import causal_conv1d, ssm_scan
+from vllm_piton.ops.weight import PackedWeight, flatten_args, rebuild_args, unpacked_weight
 
 __all__ = [
     "COLLECTIVES",
     "GATE_MULTIPLE",
     "LORA_RANK_MULTIPLE",
     "NO_TOKEN",
+    "OPERATORS",
     "SCORINGS",
     "Kernels",
     "Operator",
+    "PackedWeight",
     "activation",
     "add_rms_norm",
     "all_gather",
@@ -70,6 +73,7 @@ __all__ = [
     "dispatch",
     "dsa_attention",
     "embedding",
+    "flatten_args",
     "gated_activation",
     "gated_linear",
     "hyper_connection_post",
@@ -90,6 +94,7 @@ __all__ = [
     "paged_attention",
     "penalize",
     "process_group",
+    "rebuild_args",
     "reduce_scatter",
     "ring_shift",
     "ring_shift_async",
@@ -100,12 +105,16 @@ __all__ = [
     "ssm_scan",
     "start_ring_shift",
     "unnormalized_probs",
+    "unpacked_weight",
     "use_kernels",
     "with_dummy_collectives",
     "write_dsa_cache",
     "write_kv_cache",
 ]
 
+OPERATORS: tuple[Operator[..., Any], ...] = tuple(
+    value for value in globals().values() if isinstance(value, Operator)
+)
 COLLECTIVES: tuple[Operator[..., Any], ...] = (
     *(all_gather, all_reduce, all_to_all, broadcast, combine, dispatch, reduce_scatter),
     *(ring_shift, start_ring_shift, linear_all_reduce, moe_all_to_all),
@@ -117,6 +126,6 @@ def _zeros(operator: Operator[..., Any], *args: Any) -> Any:
 
 
 def with_dummy_collectives(kernels: Kernels) -> Kernels:
-    """With collectives that give zeros, for measuring and tracing without the other ranks."""
-    own = (each for each in COLLECTIVES if each.name in kernels or not each.composed)
-    return {**kernels, **{each.name: partial(_zeros, each) for each in own}}
+    """Return `kernels` with collectives that give zeros, to profile and trace one rank alone."""
+    collectives = (op for op in COLLECTIVES if op.name in kernels or not op.composed)
+    return {**kernels, **{op.name: partial(_zeros, op) for op in collectives}}

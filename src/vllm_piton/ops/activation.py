@@ -1,4 +1,4 @@
-"""Activations of x [rows, width], computed in float32 and rounded once."""
+"""Activation functions on x [num_tokens, hidden_size], computed in float32 and rounded once."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -24,12 +24,13 @@ ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
 
 
 @operator(like_first)
-def activation(x: Tensor, kind: str) -> Tensor:
-    return ACTIVATIONS[kind](x.float()).to(x.dtype)
+def activation(x: Tensor, act_fn: str) -> Tensor:
+    """Apply the activation function named `act_fn`, a key of ACTIVATIONS, to each element of x."""
+    return ACTIVATIONS[act_fn](x.float()).to(x.dtype)
 
 
-@operator(lambda x, kind: x.new_empty((x.shape[0], x.shape[1] // 2)))
-def gated_activation(x: Tensor, kind: str) -> Tensor:
-    """The activation of each row's first half, times its second half."""
+@operator(lambda x, act_fn: x.new_empty((x.shape[0], x.shape[1] // 2)))
+def gated_activation(x: Tensor, act_fn: str) -> Tensor:
+    """Return act_fn(gate) * up, as in SwiGLU. x [num_tokens, 2 * size] is gate, then up."""
     gate, up = x.float().chunk(2, dim=-1)
-    return (ACTIVATIONS[kind](gate) * up).to(x.dtype)
+    return (ACTIVATIONS[act_fn](gate) * up).to(x.dtype)

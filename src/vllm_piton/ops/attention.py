@@ -1,10 +1,11 @@
-"""Operators on one layer's cache, as `Device.kv_cache.allocate` laid it out.
+"""Attention operators on one layer's paged KV cache: writes, MHA and GQA, and merging.
 
-The references read keys and values as [blocks, block_size, heads, width].
+A kernel reads the KV cache in its device's layout. The references read keys and values as
+[num_blocks, block_size, num_kv_heads, head_size].
 
-An int8 cache has one of two kinds of scales. `token_scales` [blocks, block_size, heads, 2] take the
-largest magnitude of each key and value to 127. `channel_scales` [2, heads, key width + value width]
-are fixed scales, then offsets.
+An int8 KV cache has one of two kinds of scales. `token_scales` [num_blocks, block_size,
+num_kv_heads, 2] map the largest magnitude of each key and each value to 127. `channel_scales` [2,
+num_kv_heads, key head size + value head size] are static scales, then offsets.
 """
 
 from collections.abc import Iterator
@@ -19,17 +20,18 @@ from vllm_piton.ops.rotary import rotary
 _CACHE = ("key_cache", "value_cache", "token_scales")
 
 
-def query_slices(rows: int, query_starts: Tensor) -> list[slice]:
-    starts = query_starts.tolist()
-    return [slice(*ends) for ends in pairwise(starts[: starts.index(rows) + 1])]
+def query_slices(num_tokens: int, query_start_loc: Tensor) -> list[slice]:
+    """Return each request's slice of the step's tokens, up to the one that ends at `num_tokens`."""
+    starts = query_start_loc.tolist()
+    return [slice(*ends) for ends in pairwise(starts[: starts.index(num_tokens) + 1])]
 
 
 def iter_requests(
-    rows: int, query_starts: Tensor, seq_lens: Tensor, block_table: Tensor
+    num_tokens: int, query_start_loc: Tensor, seq_lens: Tensor, block_table: Tensor
 ) -> Iterator[tuple[slice, int, Tensor]]:
-    """Its rows, its length and its blocks."""
-    for request, own in enumerate(query_slices(rows, query_starts)):
-        yield own, int(seq_lens[request]), block_table[request]
+    """Yield each request's slice of the step's tokens, sequence length and block table row."""
+    for request, tokens in enumerate(query_slices(num_tokens, query_start_loc)):
+        yield tokens, int(seq_lens[request]), block_table[request]
 
 
 def read_kv_cache(
@@ -40,7 +42,7 @@ def read_kv_cache(
     blocks: Tensor,
     positions: Tensor,
 ) -> tuple[Tensor, ...]:
-    """Keys and values in float32."""
+    """Return the keys and values at `positions` of the request with `blocks`, in float32."""
     where = blocks[positions // key_cache.shape[1]], positions % key_cache.shape[1]
     keys, values = key_cache[where].float(), value_cache[where].float()
     if token_scales is not None:
@@ -59,15 +61,18 @@ def write_kv_cache(
     value_cache: Tensor,
     token_scales: Tensor | None,
     channel_scales: Tensor | None,
-    slots: Tensor,
+    slot_mapping: Tensor,
 ) -> None:
-    """Stores each row at its slot, which is block * block_size + offset. Slot -1 stores nothing."""
-    written = slots >= 0
+    """Store key and value [num_tokens, num_kv_heads, head_size] in the KV cache.
+
+    A token's slot is block * block_size + offset. The slot -1 stores nothing.
+    """
+    written = slot_mapping >= 0
     block_size = key_cache.shape[1]
-    where = slots[written] // block_size, slots[written] % block_size
+    where = slot_mapping[written] // block_size, slot_mapping[written] % block_size
     first_channel = 0
-    for index, (cache, given) in enumerate(((key_cache, key), (value_cache, value))):
-        x = given[written].float()
+    for index, (cache, source) in enumerate(((key_cache, key), (value_cache, value))):
+        x = source[written].float()
         if token_scales is not None:
             scales = x.abs().amax(-1, keepdim=True) / 127
             token_scales[..., index : index + 1][where] = scales
@@ -93,12 +98,12 @@ def rope_write_kv_cache(
     value_cache: Tensor,
     token_scales: Tensor | None,
     channel_scales: Tensor | None,
-    slots: Tensor,
+    slot_mapping: Tensor,
 ) -> Tensor:
-    """`rotary`, then `write_kv_cache`. Returns the turned query."""
+    """Fuse `rotary` (RoPE) with `write_kv_cache`, and return the rotated query."""
     query, key = rotary.reference(query, key, positions, cos_sin, interleaved)
     write_kv_cache.reference(
-        key, value, key_cache, value_cache, token_scales, channel_scales, slots
+        key, value, key_cache, value_cache, token_scales, channel_scales, slot_mapping
     )
     return query
 
@@ -112,7 +117,7 @@ def paged_attention(
     value_cache: Tensor,
     token_scales: Tensor | None,
     channel_scales: Tensor | None,
-    query_starts: Tensor,
+    query_start_loc: Tensor,
     seq_lens: Tensor,
     block_table: Tensor,
     scale: float,
@@ -122,40 +127,44 @@ def paged_attention(
     alibi_slopes: Tensor | None,
     causal: bool,
 ) -> None:
-    """Attention of query [rows, heads, width] to the cache.
+    """Write the attention of query [num_tokens, num_heads, head_size] over the KV cache to `out`.
 
-    Request r owns the rows from query_starts[r] to query_starts[r + 1]. They see all its
-    seq_lens[r] tokens, or if `causal` are the last of those. Both are on the host, and may go on
-    past the request that owns the last row. With `log_sum_exp`, a request may have no tokens: it
-    gets zeros, and minus infinity there.
+    Request r owns the tokens from query_start_loc[r] to query_start_loc[r + 1]. They attend to all
+    of its seq_lens[r] tokens, or if `causal` are the last of them. Both tensors are on the host,
+    and may go on past the request that owns the last token. If `log_sum_exp` [num_tokens,
+    num_heads] is given, a sequence length may be 0: the output is then zeros, and the log-sum-exp
+    is minus infinity.
 
-    Under a `window` the rows are the last tokens too, and each sees so many keys up to its own. A
-    window or soft cap of 0 is none. A head's sink is the score of one more key, with a zero value.
+    Under a sliding `window` the queries are the last tokens too, and each attends to that many keys
+    up to its own. A window or a soft cap of 0 is none. A head's sink is the score of one more key,
+    whose value is zero.
     """
     group = query.shape[1] // key_cache.shape[2]
     cache = key_cache, value_cache, token_scales, channel_scales
-    for rows, length, blocks in iter_requests(len(query), query_starts, seq_lens, block_table):
-        first_query = length - len(query[rows])
-        seen = torch.arange(max(0, first_query + 1 - window) if window else 0, length)
+    for tokens, seq_len, blocks in iter_requests(
+        len(query), query_start_loc, seq_lens, block_table
+    ):
+        first_query = seq_len - len(query[tokens])
+        key_positions = torch.arange(max(0, first_query + 1 - window) if window else 0, seq_len)
         keys, values = (
-            x.repeat_interleave(group, dim=1) for x in read_kv_cache(*cache, blocks, seen)
+            x.repeat_interleave(group, dim=1) for x in read_kv_cache(*cache, blocks, key_positions)
         )
-        distance = (torch.arange(first_query, length)[:, None] - seen).to(query.device)
+        distance = (torch.arange(first_query, seq_len)[:, None] - key_positions).to(query.device)
 
-        scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys) * scale
+        scores = torch.einsum("qhd,khd->hqk", query[tokens].float(), keys) * scale
         if soft_cap:
             scores = soft_cap * torch.tanh(scores / soft_cap)
         if alibi_slopes is not None:
             scores = scores - alibi_slopes.float()[:, None, None] * distance
-        hidden = ((distance < 0) & causal) | (distance >= (window or length))
-        scores = scores.masked_fill(hidden, -torch.inf)
+        masked = ((distance < 0) & causal) | (distance >= (window or seq_len))
+        scores = scores.masked_fill(masked, -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.float()[:, None, None])
 
-        out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), values)
+        out[tokens] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), values)
         if log_sum_exp is not None:
-            log_sum_exp[rows] = total[..., 0].T
+            log_sum_exp[tokens] = total[..., 0].T
 
 
 @operator(mutates=("out",))
@@ -164,35 +173,42 @@ def dense_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_starts: Tensor,
+    query_start_loc: Tensor,
     scale: float,
     window: int,
 ) -> None:
-    """Each request's rows see one another, or those nearer than `window`. It has no cache."""
+    """Write bidirectional attention within each request to `out`, without a KV cache.
+
+    Query, key and value are [num_tokens, heads, head_size]. A token attends to the tokens of its
+    request that are nearer than `window`, or to all of them if that is 0.
+    """
     group = query.shape[1] // key.shape[1]
-    for rows in query_slices(len(query), query_starts):
-        keys, values = (x[rows].float().repeat_interleave(group, dim=1) for x in (key, value))
-        scores = torch.einsum("qhd,khd->hqk", query[rows].float(), keys) * scale
-        places = torch.arange(len(keys), device=query.device)
-        far = (places[:, None] - places).abs() >= (window or len(keys))
-        out[rows] = torch.einsum(
+    for tokens in query_slices(len(query), query_start_loc):
+        keys, values = (x[tokens].float().repeat_interleave(group, dim=1) for x in (key, value))
+        scores = torch.einsum("qhd,khd->hqk", query[tokens].float(), keys) * scale
+        positions = torch.arange(len(keys), device=query.device)
+        far = (positions[:, None] - positions).abs() >= (window or len(keys))
+        out[tokens] = torch.einsum(
             "hqk,khd->qhd", scores.masked_fill(far, -torch.inf).softmax(-1), values
         )
 
 
 @operator(mutates=("out", "log_sum_exp"))
-def merge_attention(out: Tensor, log_sum_exp: Tensor | None, results: Tensor, sums: Tensor) -> None:
-    """Attention over all keys, from `results` [rows, parts, heads, width] over a part of them each.
+def merge_attention(
+    out: Tensor, log_sum_exp: Tensor | None, partial_out: Tensor, partial_lse: Tensor
+) -> None:
+    """Merge attention over disjoint sets of keys into `out` [num_tokens, num_heads, head_size].
 
-    `sums` [rows, parts, heads] are their log-sum-exps.
+    `partial_out` is [num_tokens, num_parts, num_heads, head_size], and `partial_lse` [num_tokens,
+    num_parts, num_heads] holds the parts' log-sum-exps.
     """
-    total = sums.logsumexp(1)
-    weights = (sums - total.clamp(min=torch.finfo(total.dtype).min)[:, None]).exp()
-    out.copy_((results * weights[..., None]).sum(1))
+    total = partial_lse.logsumexp(1)
+    weights = (partial_lse - total.clamp(min=torch.finfo(total.dtype).min)[:, None]).exp()
+    out.copy_((partial_out * weights[..., None]).sum(1))
     if log_sum_exp is not None:
         log_sum_exp.copy_(total)
 
 
 @operator()
 def layer_written(key_cache: Tensor, layer: str) -> None:
-    """Marks from when a layer's cache has this step's keys, which a prefill server then sends."""
+    """Mark that this layer's KV cache is written, so that a KV connector may send it."""

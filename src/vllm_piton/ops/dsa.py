@@ -1,7 +1,7 @@
-"""Operators that pick entries from a cache of one head. Each row of a step looks by itself.
+"""DSA (DeepSeek sparse attention): operators that select entries of a KV cache with one head.
 
-Row i has the first lengths[i] entries of the blocks in block_table[owners[i]]. The cache is as for
-`ops.write_kv_cache`, but may have no values.
+Each token has a context of its own: the first context_lens[i] entries of the blocks in
+block_table[req_indices[i]]. The KV cache is as in `ops.write_kv_cache`, but may have no values.
 """
 
 import torch
@@ -11,15 +11,15 @@ from vllm_piton.ops.attention import read_kv_cache, write_kv_cache
 from vllm_piton.ops.operator import operator
 
 
-def _or_none_wide(values: Tensor | None, keys: Tensor) -> Tensor:
+def _values_or_empty(values: Tensor | None, keys: Tensor) -> Tensor:
     return keys[..., :0] if values is None else values
 
 
 def _read(
     keys: Tensor, values: Tensor | None, scales: Tensor | None, blocks: Tensor, entries: Tensor
 ) -> Tensor:
-    """Each entry's key and then its value, in float32."""
-    both = read_kv_cache(keys, _or_none_wide(values, keys), scales, None, blocks, entries)
+    """Return each entry's key and then its value, in float32."""
+    both = read_kv_cache(keys, _values_or_empty(values, keys), scales, None, blocks, entries)
     return torch.cat(both, dim=-1)[:, 0]
 
 
@@ -30,11 +30,12 @@ def write_dsa_cache(
     key_cache: Tensor,
     value_cache: Tensor | None,
     token_scales: Tensor | None,
-    slots: Tensor,
+    slot_mapping: Tensor,
 ) -> None:
+    """Store key [num_tokens, 1, head_size], and the value if there is one, in a DSA KV cache."""
     if value is None or value_cache is None:
         value, value_cache = key[..., :1], torch.empty_like(key_cache[..., :1])
-    write_kv_cache.reference(key, value, key_cache, value_cache, token_scales, None, slots)
+    write_kv_cache.reference(key, value, key_cache, value_cache, token_scales, None, slot_mapping)
 
 
 @operator(lambda query, *rest: query.new_empty((query.shape[0], rest[-1]), dtype=torch.int32))
@@ -43,22 +44,25 @@ def indexer_topk(
     weights: Tensor,
     key_cache: Tensor,
     token_scales: Tensor | None,
-    owners: Tensor,
-    lengths: Tensor,
+    req_indices: Tensor,
+    context_lens: Tensor,
     block_table: Tensor,
     top_k: int,
 ) -> Tensor:
-    """Each row's entries with the highest sum of weight * relu(query . key) over its heads.
+    """Return the indices [num_tokens, top_k] of each token's best entries, as DSA's indexer does.
 
-    They come in any order, and are followed by -1 if there are fewer than `top_k`.
+    An entry's score is the sum of weight * relu(query . key) over the heads. The indices come in
+    any order, and are padded with -1 if the context is shorter than `top_k`.
     """
-    chosen = torch.full((len(query), top_k), -1, dtype=torch.int32, device=query.device)
-    for row, length in enumerate(lengths.tolist()):
-        keys = _read(key_cache, None, token_scales, block_table[owners[row]], torch.arange(length))
-        scores = weights[row].float() @ (query[row].float() @ keys.T).relu()
+    topk_indices = torch.full((len(query), top_k), -1, dtype=torch.int32, device=query.device)
+    for token, length in enumerate(context_lens.tolist()):
+        keys = _read(
+            key_cache, None, token_scales, block_table[req_indices[token]], torch.arange(length)
+        )
+        scores = weights[token].float() @ (query[token].float() @ keys.T).relu()
         best = scores.argsort(descending=True, stable=True)[:top_k]
-        chosen[row, : len(best)] = best.sort().values
-    return chosen
+        topk_indices[token, : len(best)] = best.sort().values
+    return topk_indices
 
 
 @operator(mutates=("out", "log_sum_exp"))
@@ -66,68 +70,78 @@ def dsa_attention(
     out: Tensor,
     log_sum_exp: Tensor | None,
     query: Tensor,
-    rotary_query: Tensor | None,
+    query_rope: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor | None,
     token_scales: Tensor | None,
-    owners: Tensor,
-    lengths: Tensor,
+    req_indices: Tensor,
+    context_lens: Tensor,
     block_table: Tensor,
-    chosen: Tensor | None,
+    topk_indices: Tensor | None,
     window: int,
-    rank: int,
-    size: int,
-    interleave: int,
+    cp_rank: int,
+    cp_size: int,
+    cp_interleave: int,
     scale: float,
     sinks: Tensor | None,
 ) -> None:
-    """All heads attend to latents, whose keys go on with any rotary parts in `value_cache`.
+    """Write the sparse attention of query [num_tokens, num_heads, kv_lora_rank] to `out`.
 
-    A row sees its `chosen` entries, or else its last `window`, or else all. Of `size` ranks, each
-    has runs of `interleave` entries in turn, and sees only those. A row that sees none gets zeros,
-    and minus infinity for its log-sum-exp. Sinks are as for `paged_attention`.
+    All heads attend to the latents in `key_cache`. A key goes on with its RoPE part in
+    `value_cache`, if there is one. A token attends to its `topk_indices`, or else to its last
+    `window` entries, or else to all.
+
+    Under context parallelism the `cp_size` ranks hold runs of `cp_interleave` entries in turn, and
+    each attends only to its own. A token without any entry gets zeros, and a log-sum-exp of minus
+    infinity. Sinks are as in `paged_attention`.
     """
-    queries = query if rotary_query is None else torch.cat((query, rotary_query), dim=-1)
-    for row, length in enumerate(lengths.tolist()):
-        seen = torch.arange(max(0, length - window) if window else 0, length)
-        if chosen is not None:
-            seen = chosen[row][chosen[row] >= 0].cpu()
-        seen = seen[seen // interleave % size == rank]
-        held = seen // (interleave * size) * interleave + seen % interleave
-        keys = _read(key_cache, value_cache, token_scales, block_table[owners[row]], held)
-        scores = queries[row].float() @ keys.T * scale
+    queries = query if query_rope is None else torch.cat((query, query_rope), dim=-1)
+    for token, length in enumerate(context_lens.tolist()):
+        entries = torch.arange(max(0, length - window) if window else 0, length)
+        if topk_indices is not None:
+            entries = topk_indices[token][topk_indices[token] >= 0].cpu()
+        entries = entries[entries // cp_interleave % cp_size == cp_rank]
+        local_entries = (
+            entries // (cp_interleave * cp_size) * cp_interleave + entries % cp_interleave
+        )
+        keys = _read(
+            key_cache, value_cache, token_scales, block_table[req_indices[token]], local_entries
+        )
+        scores = queries[token].float() @ keys.T * scale
         total = scores.logsumexp(-1)
         total = total if sinks is None else torch.logaddexp(total, sinks.float())
-        out[row] = (scores - total[:, None]).exp() @ keys[:, : query.shape[-1]]
+        out[token] = (scores - total[:, None]).exp() @ keys[:, : query.shape[-1]]
         if log_sum_exp is not None:
-            log_sum_exp[row] = total
+            log_sum_exp[token] = total
 
 
 @operator(mutates=("out",))
 def compress_kv(
     out: Tensor,
     key_cache: Tensor,
-    owners: Tensor,
-    lengths: Tensor,
+    req_indices: Tensor,
+    context_lens: Tensor,
     block_table: Tensor,
     bias: Tensor,
 ) -> None:
-    """Pools a run of as many entries as `bias` has rows, for each row that ends one. Others get 0.
+    """Pool runs of KV cache entries into `out` [num_tokens, head_size], as DeepSeek V4 does.
 
-    An entry is values, and then as many scores, to which the bias of its place in the run is added.
-    Each channel has a softmax of its own. If the values are twice as wide as `out`, their first
+    A run has len(bias) entries. A token that ends a run gets it pooled, and other tokens get zeros.
+    An entry holds values and then as many scores, to which the bias of its position in the run is
+    added. Each channel has its own softmax. If the values are twice as wide as `out`, their first
     halves are pooled with the next run.
     """
     ratio, width = len(bias), out.shape[1]
-    turns = bias.shape[1] // width
+    num_runs = bias.shape[1] // width
     out.zero_()
-    for row, length in enumerate(lengths.tolist()):
+    for token, length in enumerate(context_lens.tolist()):
         if length and length % ratio == 0:
-            entries = torch.arange(max(0, length - turns * ratio), length)
-            both = _read(key_cache, None, None, block_table[owners[row]], entries)
+            entries = torch.arange(max(0, length - num_runs * ratio), length)
+            both = _read(key_cache, None, None, block_table[req_indices[token]], entries)
             values, scores = both.chunk(2, dim=1)
-            own = torch.arange(len(entries)), (entries - length) // ratio
+            halves = torch.arange(len(entries)), (entries - length) // ratio
             values, scores = (
-                x.view(-1, turns, width)[own] for x in (values, scores + bias[entries % ratio])
+                x.view(-1, num_runs, width)[halves]
+                for x in (values, scores + bias[entries % ratio])
             )
-            out[row] = (values * scores.softmax(0)).sum(0)
+            out[token] = (values * scores.softmax(0)).sum(0)

@@ -1,4 +1,4 @@
-"""Computation joined with the collectives around it, which a device may do in one kernel."""
+"""Operators that fuse a GEMM or MoE with its collectives, which a device may run as one kernel."""
 
 import torch
 from torch import Tensor
@@ -8,55 +8,70 @@ from vllm_piton.ops.collectives import all_gather, all_reduce, combine, dispatch
 from vllm_piton.ops.linear import linear
 from vllm_piton.ops.moe import map_experts, moe_experts
 from vllm_piton.ops.operator import like_first, operator
+from vllm_piton.ops.weight import PackedWeight
 
 
 @operator(lambda *args: linear.shape(*args[:-1]), composed=True)
 def linear_all_reduce(
     x: Tensor,
-    weight: list[Tensor],
+    weight: PackedWeight,
     bias: Tensor | None,
     out_features: int,
     dtype: torch.dtype,
     group: str,
 ) -> Tensor:
+    """Run `linear`, and sum its result over the TP group."""
     return all_reduce(linear(x, weight, bias, out_features, dtype), group)
 
 
 @operator(like_first, composed=True)
 def moe_all_to_all(
     x: Tensor,
-    shares: Tensor,
-    chosen: Tensor,
-    gate_up: list[Tensor],
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gate_up: PackedWeight,
     gate_up_bias: Tensor | None,
-    down: list[Tensor],
+    down: PackedWeight,
     down_bias: Tensor | None,
-    count: int,
-    inner: int,
-    kind: str,
+    num_experts: int,
+    intermediate_size: int,
+    act_fn: str,
     limit: float,
     shift: float,
-    most_rows: int,
-    slots: Tensor,
-    size: int,
+    max_num_tokens: int,
+    physical_to_local: Tensor,
+    world_size: int,
     group: str,
 ) -> Tensor:
-    """`experts` over the stacks of `size` ranks, each of which brings rows of its own.
+    """Run `moe_experts` under EP: dispatch each rank's tokens to their experts, and combine.
 
-    `chosen` numbers the places of all ranks, which have equally many. `slots` [places, 1] gives the
-    index of each in this rank's stacks, or -1. The ranks bring equally many rows, or, if
-    `most_rows` is not 0, any number up to it.
+    `topk_ids` are physical expert ids over all `world_size` ranks, which hold equally many.
+    `physical_to_local` [num_physical_experts, 1] gives the index of each in this rank's weights, or
+    -1. All ranks pass the same number of tokens, or, if `max_num_tokens` is not 0, any number up to
+    that.
     """
-    if most_rows:
-        brought, padding = len(x), (0, 0, 0, most_rows - len(x))
-        x, shares, chosen = pad(x, padding), pad(shares, padding), pad(chosen, padding, value=-1)
-    per_rank = len(slots) // size
-    all_shares, all_chosen = (all_gather(each, size, group) for each in (shares, chosen))
-    rows = dispatch(x, all_chosen, per_rank, group)
-    own = map_experts(all_chosen.flatten(0, 1), slots, None, None)
-    stacks = gate_up, gate_up_bias, down, down_bias, count, inner
-    results = moe_experts(
-        rows.flatten(0, 1), all_shares.flatten(0, 1), own, *stacks, kind, limit, shift
+    if max_num_tokens:
+        num_tokens, padding = len(x), (0, 0, 0, max_num_tokens - len(x))
+        x, topk_weights, topk_ids = (
+            pad(x, padding),
+            pad(topk_weights, padding),
+            pad(topk_ids, padding, value=-1),
+        )
+    experts_per_rank = len(physical_to_local) // world_size
+    all_weights, all_ids = (
+        all_gather(each, world_size, group) for each in (topk_weights, topk_ids)
     )
-    combined = combine(results.view(rows.shape), all_chosen, per_rank, group)
-    return combined[:brought] if most_rows else combined
+    dispatched = dispatch(x, all_ids, experts_per_rank, group)
+    local_ids = map_experts(all_ids.flatten(0, 1), physical_to_local, None, None)
+    stacks = gate_up, gate_up_bias, down, down_bias, num_experts, intermediate_size
+    results = moe_experts(
+        dispatched.flatten(0, 1),
+        all_weights.flatten(0, 1),
+        local_ids,
+        *stacks,
+        act_fn,
+        limit,
+        shift,
+    )
+    combined = combine(results.view(dispatched.shape), all_ids, experts_per_rank, group)
+    return combined[:num_tokens] if max_num_tokens else combined

@@ -1,6 +1,7 @@
-"""Operators on a weight [out_features, in_features], as `Device.weights.pack` returned it.
+"""GEMM operators: linear layers, LoRA, and embedding lookup in a packed weight.
 
-The references read it unpacked, as a list of that one matrix or as `QuantizedMatrix.as_tensors`.
+A weight [out_features, in_features] is a `PackedWeight` from `Device.weights.pack`. The references
+read one from `unpacked_weight`.
 """
 
 import torch
@@ -8,18 +9,18 @@ from torch import Tensor
 
 from vllm_piton.ops.activation import gated_activation
 from vllm_piton.ops.operator import like_first, operator
-from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.ops.weight import PackedWeight, matrix_of
 
-# A gate and what it scales are multiplied in tiles of this many columns.
+# In a fused gated GEMM, the gate and up projections each have a multiple of this many outputs.
 GATE_MULTIPLE = 32
 LORA_RANK_MULTIPLE = 8
 
 
 def reference_gemm(
-    x: Tensor, weight: list[Tensor], bias: Tensor | None, index: int | None = None
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, index: int | None = None
 ) -> Tensor:
-    """In float32, with the weight's one matrix, or with one of a stack."""
-    matrix = weight[0] if len(weight) == 1 else QuantizedMatrix.from_tensors(weight)
+    """Return x @ weight.T + bias in float32, with the weight's matrix or `index` of its stack."""
+    matrix = matrix_of(weight)
     if index is not None:
         matrix, bias = matrix[index], None if bias is None else bias[index]
     x = x.float()
@@ -28,82 +29,92 @@ def reference_gemm(
 
 
 def _linear_shape(
-    x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, dtype: torch.dtype
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, out_features: int, dtype: torch.dtype
 ) -> Tensor:
     return x.new_empty((x.shape[0], out_features), dtype=dtype)
 
 
 @operator(_linear_shape)
 def linear(
-    x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, dtype: torch.dtype
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, out_features: int, dtype: torch.dtype
 ) -> Tensor:
-    """Multiplies x [rows, in_features] in float32, and rounds once to `dtype`."""
+    """Return x [num_tokens, in_features] @ weight.T + bias, summed in float32 and rounded once."""
     return reference_gemm(x, weight, bias).to(dtype)
 
 
 def _gated_linear_shape(
-    x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, out_features: int, act_fn: str
 ) -> Tensor:
     return x.new_empty((x.shape[0], out_features // 2))
 
 
 @operator(_gated_linear_shape)
 def gated_linear(
-    x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, out_features: int, act_fn: str
 ) -> Tensor:
-    """`linear`, then `gated_activation`."""
-    return gated_activation.reference(reference_gemm(x, weight, bias).to(x.dtype), kind)
+    """Fuse `linear` with `gated_activation`, and return [num_tokens, out_features // 2]."""
+    return gated_activation.reference(reference_gemm(x, weight, bias).to(x.dtype), act_fn)
 
 
 @operator(lambda x, weight, out_features: x.new_empty((*x.shape[:2], out_features)))
-def linear_by_head(x: Tensor, weight: list[Tensor], out_features: int) -> Tensor:
-    """Each head of x [rows, heads, in_features] by its own matrix of a float stack."""
-    return torch.einsum("rhk,hnk->rhn", x.float(), weight[0].float()).to(x.dtype)
+def linear_by_head(x: Tensor, weight: PackedWeight, out_features: int) -> Tensor:
+    """Multiply each head of x [num_tokens, num_heads, in_features] by its own float matrix."""
+    return torch.einsum("rhk,hnk->rhn", x.float(), weight.data.float()).to(x.dtype)
 
 
 @operator(like_first)
 def apply_lora(
     base: Tensor,
     x: Tensor,
-    down: Tensor,
-    up: Tensor,
-    ranks: Tensor,
-    bounds: Tensor,
-    adapters: Tensor,
+    lora_a: Tensor,
+    lora_b: Tensor,
+    lora_ranks: Tensor,
+    slice_bounds: Tensor,
+    lora_indices: Tensor,
 ) -> Tensor:
-    """LoRA: base + x down^T up, with each row's adapter. The adapter -1 adds nothing.
+    """Return base + x A^T B, with the LoRA adapter that `lora_indices` gives each token.
 
-    `up` is [adapters, most, columns], with `most` a multiple of RANK_MULTIPLE. Its columns come in
-    parts, between the `bounds` on the host, and each has its own `most` rows of `down` [adapters,
-    parts * most, in_features]. Beyond an adapter's rank, both hold zeros.
+    The index -1 adds nothing. `lora_b` is [num_adapters, max_rank, out_features], where max_rank is
+    a multiple of LORA_RANK_MULTIPLE. Its columns are cut into slices at `slice_bounds`, which is on
+    the host. Each slice has its own max_rank rows of `lora_a` [num_adapters, num_slices * max_rank,
+    in_features]. Beyond an adapter's rank, both hold zeros.
     """
     total = base.to(torch.float32, copy=True)
-    for adapter in range(len(up)):
-        rows = adapters == adapter
-        narrow = (x[rows].float() @ down[adapter].float().T).split(up.shape[1], dim=1)
-        parts = up[adapter].float().split(bounds.diff().tolist(), dim=1)
-        total[rows] += torch.cat([a @ b for a, b in zip(narrow, parts, strict=True)], dim=1)
+    for adapter in range(len(lora_b)):
+        tokens = lora_indices == adapter
+        shrunk = (x[tokens].float() @ lora_a[adapter].float().T).split(lora_b.shape[1], dim=1)
+        slices = lora_b[adapter].float().split(slice_bounds.diff().tolist(), dim=1)
+        total[tokens] += torch.cat([a @ b for a, b in zip(shrunk, slices, strict=True)], dim=1)
     return total.to(base.dtype)
 
 
 def _embedding_shape(
-    ids: Tensor, weight: list[Tensor], count: int, in_features: int, dtype: torch.dtype, *_: object
+    ids: Tensor,
+    weight: PackedWeight,
+    vocab_size: int,
+    hidden_size: int,
+    dtype: torch.dtype,
+    *_: object,
 ) -> Tensor:
-    return ids.new_empty((ids.shape[0], in_features), dtype=dtype)
+    return ids.new_empty((ids.shape[0], hidden_size), dtype=dtype)
 
 
 @operator(_embedding_shape)
 def embedding(
     ids: Tensor,
-    weight: list[Tensor],
-    out_features: int,
-    in_features: int,
+    weight: PackedWeight,
+    vocab_size: int,
+    hidden_size: int,
     dtype: torch.dtype,
-    first: int | None,
+    vocab_start: int | None,
 ) -> Tensor:
-    """The weight's rows `ids`. A part of a table starts at `first`, and has zeros for other ids."""
-    matrix = weight[0] if len(weight) == 1 else QuantizedMatrix.from_tensors(weight).dequantized()
-    if first is None:
-        return matrix[ids].to(dtype)
-    own = (ids - first).clamp(0, out_features - 1)
-    return matrix[own].where((own == ids - first)[:, None], 0).to(dtype)
+    """Look up `ids` in the weight [vocab_size, hidden_size].
+
+    A TP shard of the vocabulary starts at the id `vocab_start`, and gives zeros for ids outside it.
+    """
+    matrix = matrix_of(weight)
+    table = matrix if isinstance(matrix, Tensor) else matrix.dequantized()
+    if vocab_start is None:
+        return table[ids].to(dtype)
+    local_ids = (ids - vocab_start).clamp(0, vocab_size - 1)
+    return table[local_ids].where((local_ids == ids - vocab_start)[:, None], 0).to(dtype)

@@ -1,4 +1,7 @@
-"""A mixture of experts. Which experts a row takes is data, so the whole layer replays."""
+"""MoE operators: routing, expert id mapping for EP and EPLB, and the routed experts.
+
+Which experts a token takes is data, so the whole MoE layer replays in a graph.
+"""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -10,6 +13,7 @@ from torch.nn import functional
 from vllm_piton.ops.activation import ACTIVATIONS
 from vllm_piton.ops.linear import reference_gemm
 from vllm_piton.ops.operator import like_first, operator
+from vllm_piton.ops.weight import PackedWeight
 
 SCORINGS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
     {
@@ -21,7 +25,7 @@ SCORINGS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
 
 
 def _route_shape(
-    logits: Tensor, correction: Tensor | None, top_k: int, *_: object
+    logits: Tensor, correction_bias: Tensor | None, top_k: int, *_: object
 ) -> tuple[Tensor, Tensor]:
     shape = logits.shape[0], top_k
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
@@ -30,76 +34,85 @@ def _route_shape(
 @operator(_route_shape)
 def moe_route(
     logits: Tensor,
-    correction: Tensor | None,
+    correction_bias: Tensor | None,
     top_k: int,
-    groups: int,
-    top_groups: int,
+    num_groups: int,
+    topk_groups: int,
     scoring: str,
     renormalize: bool,
     scale: float,
-    given: Tensor | None,
+    fixed_ids: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's shares and experts [rows, top_k], best first.
+    """MoE routing: return topk_weights and topk_ids [num_tokens, top_k], best first.
 
-    The correction counts for the choice, but not for the shares. Only experts in the best
-    `top_groups` of `groups` equal groups are chosen. A group ranks as its best expert, or with a
-    correction as the sum of its best two. Experts that are `given` only get their shares.
+    `correction_bias` counts for the choice, but not for the weights. Only experts in the best
+    `topk_groups` of `num_groups` equal groups are chosen. A group ranks as its best expert, or with
+    a correction bias as the sum of its best two. With `fixed_ids`, those experts are taken, and
+    only their weights are computed.
     """
     scores = SCORINGS[scoring](logits.float())
-    ranks = (scores if correction is None else scores + correction).unflatten(-1, (groups, -1))
-    best = ranks.sort(descending=True).values[..., : 1 if correction is None else 2].sum(-1)
-    left_out = best.argsort(descending=True, stable=True).argsort() >= top_groups
-    ranks = ranks.masked_fill(left_out[..., None], -torch.inf).flatten(-2)
-    chosen = ranks.argsort(descending=True, stable=True)[:, :top_k]
-    chosen = chosen if given is None else given.long()
-    shares = scores.gather(-1, chosen)
+    priorities = (scores if correction_bias is None else scores + correction_bias).unflatten(
+        -1, (num_groups, -1)
+    )
+    best = (
+        priorities.sort(descending=True).values[..., : 1 if correction_bias is None else 2].sum(-1)
+    )
+    left_out = best.argsort(descending=True, stable=True).argsort() >= topk_groups
+    priorities = priorities.masked_fill(left_out[..., None], -torch.inf).flatten(-2)
+    topk_ids = priorities.argsort(descending=True, stable=True)[:, :top_k]
+    topk_ids = topk_ids if fixed_ids is None else fixed_ids.long()
+    topk_weights = scores.gather(-1, topk_ids)
     if renormalize:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return shares * scale, chosen.int()
+        topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+    return topk_weights * scale, topk_ids.int()
 
 
 @operator(like_first, mutates=["load"])
-def map_experts(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | None) -> Tensor:
-    """table[chosen, key % columns], with each row's key from `keys` [rows, 1], or else 0.
+def map_experts(
+    topk_ids: Tensor, table: Tensor, replica_keys: Tensor | None, load: Tensor | None
+) -> Tensor:
+    """Map expert ids [num_tokens, top_k] to table[topk_ids, replica_keys % num_replicas].
 
-    It is -1 where the expert or the key is. `load` [experts] counts the others.
+    `replica_keys` is [num_tokens, 1], or None for all 0. The result is -1 where the id or the key
+    is negative. `load` [num_experts] counts the other ids, for EPLB.
     """
-    keys = chosen.new_zeros(1, 1) if keys is None else keys
-    known, experts = (chosen >= 0) & (keys >= 0), chosen.clamp(min=0).long()
+    replica_keys = topk_ids.new_zeros(1, 1) if replica_keys is None else replica_keys
+    known, experts = (topk_ids >= 0) & (replica_keys >= 0), topk_ids.clamp(min=0).long()
     if load is not None:
         load.index_add_(0, experts.flatten(), known.flatten().to(load.dtype))
-    return table[experts, keys % table.shape[1]].where(known, -1)
+    return table[experts, replica_keys % table.shape[1]].where(known, -1)
 
 
 @operator(like_first)
 def moe_experts(
     x: Tensor,
-    shares: Tensor,
-    chosen: Tensor,
-    gate_up: list[Tensor],
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gate_up: PackedWeight,
     gate_up_bias: Tensor | None,
-    down: list[Tensor],
+    down: PackedWeight,
     down_bias: Tensor | None,
-    count: int,
-    inner: int,
-    kind: str,
+    num_experts: int,
+    intermediate_size: int,
+    act_fn: str,
     limit: float,
     shift: float,
 ) -> Tensor:
-    """Sums each row's chosen experts by their shares. The expert -1 adds nothing.
+    """Return each token's sum of its experts' outputs, weighted by `topk_weights`.
 
-    Both weights are stacks of `count` matrices. `gate_up` has the gate's `inner` columns and then
-    those that it scales, each half padded to a multiple of GATE_MULTIPLE. Between the two stands
-    activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift), with no limit if that is 0.
+    The expert -1 adds nothing. Both weights are stacks of `num_experts` matrices. `gate_up` has the
+    gate projection's `intermediate_size` outputs and then the up projection's, each padded to a
+    multiple of GATE_MULTIPLE. The input of `down` is act_fn(min(gate, limit)) * (clamp(up, -limit,
+    limit) + shift). A limit of 0 is none.
     """
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    for expert in range(count):
-        rows, places = (chosen == expert).nonzero(as_tuple=True)
-        both = reference_gemm(x[rows], gate_up, gate_up_bias, expert).to(x.dtype).float()
-        gate, up = (half[:, :inner] for half in both.chunk(2, dim=-1))
+    for expert in range(num_experts):
+        tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+        both = reference_gemm(x[tokens], gate_up, gate_up_bias, expert).to(x.dtype).float()
+        gate, up = (half[:, :intermediate_size] for half in both.chunk(2, dim=-1))
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        hidden = (ACTIVATIONS[kind](gate) * (up + shift)).to(x.dtype)
-        result = reference_gemm(hidden, down, down_bias, expert)
-        total.index_add_(0, rows, result * shares[rows, places, None])
+        intermediate = (ACTIVATIONS[act_fn](gate) * (up + shift)).to(x.dtype)
+        result = reference_gemm(intermediate, down, down_bias, expert)
+        total.index_add_(0, tokens, result * topk_weights[tokens, choices, None])
     return total.to(x.dtype)

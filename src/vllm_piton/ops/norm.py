@@ -1,6 +1,6 @@
-"""Norms over the last dimension of x [rows, width] or [rows, heads, width].
+"""RMSNorm and LayerNorm over the last dimension of x [num_tokens, (num_heads,) width].
 
-They are computed in float32 and rounded once. Weights and biases may have any float type.
+They are computed in float32 and rounded once. Weights and biases may have any float dtype.
 """
 
 import torch
@@ -11,6 +11,7 @@ from vllm_piton.ops.operator import like_first, operator
 
 @operator(like_first)
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    """Return the RMSNorm of x, times `weight` if there is one."""
     wide = x.float()
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
     return (normed if weight is None else normed * weight).to(x.dtype)
@@ -20,13 +21,14 @@ def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns the norm of x + residual, and that sum."""
+    """Return the RMSNorm of x + residual, and that sum."""
     total = x + residual
     return rms_norm.reference(total, weight, epsilon), total
 
 
 @operator(like_first)
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    """Return the LayerNorm of x, with `weight` and `bias` if there are any."""
     wide = x.float()
     normed = rms_norm.reference(wide - wide.mean(-1, keepdim=True), weight, epsilon)
     return (normed if bias is None else normed + bias).to(x.dtype)

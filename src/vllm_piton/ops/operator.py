@@ -1,5 +1,6 @@
-"""What an operator is, and how a call finds its kernel."""
+"""Defines Piton's torch.library operators, and routes each call to the engine's kernel."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,10 +8,12 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from vllm_piton.ops.weight import flat_schema, flatten_args, rebuild_args
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# By operator name.
+# A device's kernels, by operator name.
 Kernels = Mapping[str, Callable[..., Any]]
 
 # torch keeps one implementation of an operator for the whole process, but each engine has kernels
@@ -21,7 +24,7 @@ _library = torch.library.Library("piton", "DEF")
 
 @contextmanager
 def use_kernels(kernels: Kernels) -> Iterator[None]:
-    """Within the block, operators run these kernels. One that has none runs as its reference."""
+    """Run operators on `kernels` within the block. An operator without one runs its reference."""
     token = _kernels.set(kernels)
     try:
         yield
@@ -30,15 +33,16 @@ def use_kernels(kernels: Kernels) -> Iterator[None]:
 
 
 def current_kernels() -> Kernels:
+    """Return the kernels of the innermost `use_kernels` block, or none outside any."""
     return _kernels.get() or {}
 
 
 class Operator(Generic[Arguments, Result]):
-    """`torch.ops.piton.<name>`, with the signature and the meaning of its reference.
+    """The operator `torch.ops.piton.<name>`, with the signature and the meaning of its reference.
 
-    `shape` takes the same arguments, and returns the results without their values. The reference
-    of a `composed` one only calls other operators, and a plan holds those unless the device has a
-    kernel for the whole.
+    `shape` takes the same arguments, and returns uninitialized results. The reference of a
+    `composed` operator only calls other operators, and a graph holds those calls unless the device
+    has a kernel for the whole.
     """
 
     def __init__(
@@ -52,18 +56,22 @@ class Operator(Generic[Arguments, Result]):
         self.reference = reference
         self.shape = shape
         self.composed = composed
-        _library.define(self.name + torch.library.infer_schema(reference, mutates_args=mutates))
+        _library.define(self.name + flat_schema(reference, mutates))
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"piton::{self.name}", shape, lib=_library)
+        torch.library.register_fake(f"piton::{self.name}", self._run_fake, lib=_library)
         self.overload = getattr(torch.ops.piton, self.name).default
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if self.composed and self.name not in (_kernels.get() or {}):
+        if self.composed and self.name not in current_kernels():
             return self.reference(*args, **kwargs)
-        return self.overload(*args, **kwargs)
+        ordered = inspect.signature(self.reference).bind(*args, **kwargs).args if kwargs else args
+        return self.overload(*flatten_args(self.overload, ordered))
 
-    def _run(self, *args: Any) -> Any:
-        return (_kernels.get() or {}).get(self.name, self.reference)(*args)
+    def _run(self, *flat: Any) -> Any:
+        return current_kernels().get(self.name, self.reference)(*rebuild_args(self.overload, flat))
+
+    def _run_fake(self, *flat: Any) -> Any:
+        return self.shape(*rebuild_args(self.overload, flat))
 
 
 def _no_result(*_: object) -> None:
@@ -71,6 +79,7 @@ def _no_result(*_: object) -> None:
 
 
 def like_first(x: torch.Tensor, *_: object) -> torch.Tensor:
+    """Return a contiguous, uninitialized tensor like `x`. Most operators have this shape."""
     return x.new_empty(x.shape)
 
 
@@ -79,4 +88,5 @@ def operator(
     mutates: Sequence[str] = (),
     composed: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Operator[Arguments, Result]]:
+    """Make an `Operator` of a reference. `mutates` names the arguments that it writes to."""
     return lambda reference: Operator(reference, shape, mutates, composed)

@@ -1,4 +1,7 @@
-"""Operators on float32 logits [rows, vocabulary]. The other tensors are on the host."""
+"""Sampling operators: penalties, temperature, min-p, top-k and top-p.
+
+Logits are float32 [num_logits, vocab_size]. The other tensors are on the host.
+"""
 
 import torch
 from torch import Tensor
@@ -11,32 +14,32 @@ HASH_MULTIPLIERS = 0x7FEB352D, 0x846CA68B
 
 
 @operator(mutates=("logits",))
-def penalize(logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor) -> None:
-    """Applies each row's (repetition, frequency, presence) penalties.
+def penalize(logits: Tensor, token_ids: Tensor, history_offsets: Tensor, penalties: Tensor) -> None:
+    """Apply each row's (repetition, frequency, presence) `penalties` to its logits, in place.
 
-    A span is three offsets into `tokens`: where a row's history starts, where its generated part
-    starts, and where it ends. Only the repetition penalty counts the prompt.
+    A row has three `history_offsets` into `token_ids`: where its prompt starts, where its output
+    starts, and where that ends. Only the repetition penalty counts the prompt.
     """
     for row, (start, generated, end), (repetition, frequency, presence) in zip(
-        logits, spans.tolist(), penalties, strict=True
+        logits, history_offsets.tolist(), penalties, strict=True
     ):
-        seen = tokens[start:end].unique()
+        seen = token_ids[start:end].unique()
         row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
-        made, counts = tokens[generated:end].unique(return_counts=True)
-        row[made] -= frequency * counts + presence
+        output_ids, counts = token_ids[generated:end].unique(return_counts=True)
+        row[output_ids] -= frequency * counts + presence
 
 
 def unnormalized_probs(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> Tensor:
-    """Unnormalised probabilities after min-p, top-k and top-p. Ties at a cut are all kept."""
+    """Return unnormalized probabilities after min-p, top-k and top-p. Ties at a cut are kept."""
     logits = logits.clamp(max=torch.finfo(logits.dtype).max)
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperature[:, None]).exp()
     weights = weights * (weights >= min_p[:, None])
 
     ranked = weights.sort(descending=True).values.double()
-    vocabulary = logits.shape[1]
-    kth = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary)[:, None] - 1
+    vocab_size = logits.shape[1]
+    kth = torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size)[:, None] - 1
     ranked = ranked * (ranked >= ranked.gather(1, kth))
 
     mass = ranked.cumsum(-1)
@@ -45,7 +48,7 @@ def unnormalized_probs(
     return weights * (weights >= ranked.gather(1, last))
 
 
-def _mixed(word: Tensor) -> Tensor:
+def _hash(word: Tensor) -> Tensor:
     """A bijection of 32-bit words: Chris Wellons's lowbias32."""
     word = word & _WORD
     word = (word ^ word >> 16) * HASH_MULTIPLIERS[0] & _WORD
@@ -54,16 +57,16 @@ def _mixed(word: Tensor) -> Tensor:
 
 
 def noise_seeds(seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Two 32-bit words [rows, 1], which each token's hash starts from."""
-    low = _mixed(seeds + 0x9E3779B9)
-    high = _mixed(seeds >> 32 ^ low)
-    inner = _mixed(low ^ _mixed(positions + high))[:, None]
-    return inner, _mixed(high[:, None] + inner)
+    """Return two 32-bit words [num_logits, 1], which seed each token id's sampling noise."""
+    low = _hash(seeds + 0x9E3779B9)
+    high = _hash(seeds >> 32 ^ low)
+    inner = _hash(low ^ _hash(positions + high))[:, None]
+    return inner, _hash(high[:, None] + inner)
 
 
-def _exponential_times(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+def _exponential_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     inner, outer = noise_seeds(seeds, positions)
-    bits = _mixed(_mixed(torch.arange(vocabulary) + inner) ^ outer)
+    bits = _hash(_hash(torch.arange(vocab_size) + inner) ^ outer)
     return -torch.log1p(-((bits >> 1).double() + 0.5) / 2**31)
 
 
@@ -77,13 +80,13 @@ def sample(
     seeds: Tensor,
     positions: Tensor,
 ) -> Tensor:
-    """Draws one token a row, or NO_TOKEN where a row holds a NaN or allows none.
+    """Sample one token id from each row, or NO_TOKEN if the row holds a NaN or allows no token.
 
-    Each token has an exponentially distributed time that is a hash of the seed, the position and
-    the token, and the highest weight over time wins. So a draw needs no state, and two similar
-    distributions mostly draw the same token. At temperature 0 the first highest logit wins.
+    Each token id has exponentially distributed noise, which is a hash of the seed, the position and
+    the id. The highest probability over noise wins. So sampling needs no generator state, and two
+    similar distributions mostly give the same token. At temperature 0 the first highest logit wins.
     """
     weights = unnormalized_probs(logits, temperature, top_k, top_p, min_p)
-    drawn = (weights / _exponential_times(seeds, positions, logits.shape[1])).argmax(-1)
-    tokens = torch.where(temperature > 0, drawn, logits.argmax(-1))
-    return torch.where(logits.amax(-1) > -torch.inf, tokens, NO_TOKEN)
+    sampled = (weights / _exponential_noise(seeds, positions, logits.shape[1])).argmax(-1)
+    token_ids = torch.where(temperature > 0, sampled, logits.argmax(-1))
+    return torch.where(logits.amax(-1) > -torch.inf, token_ids, NO_TOKEN)

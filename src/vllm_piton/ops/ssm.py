@@ -1,7 +1,9 @@
-"""The operators of state-space layers. Each row of `states` is a block, and begins with a state.
+"""SSM operators, for Mamba, gated delta nets and linear attention: the convolution and the scan.
 
-A request starts from the state in the block that `sources` gives for its first row, or from zeros
-if that is -1. The state after a row is kept in its block of `targets`, unless that is -1.
+Each row of `conv_state` or `ssm_state` is a block of the state cache, and begins with one state. A
+request starts from the state in the block that `src_blocks` gives for its first token, or from
+zeros if that is -1. The state after a token is stored in its block of `dst_blocks`, unless that is
+-1.
 """
 
 import torch
@@ -12,75 +14,84 @@ from vllm_piton.ops.attention import query_slices
 from vllm_piton.ops.operator import like_first, operator
 
 
-def _first_state(states: Tensor, source: Tensor, *shape: int) -> Tensor:
-    state = states[source, : torch.Size(shape).numel()].view(shape).to(torch.float32, copy=True)
-    return state if source >= 0 else state.zero_()
+def _load_state(state_cache: Tensor, src_block: Tensor, *shape: int) -> Tensor:
+    state = (
+        state_cache[src_block, : torch.Size(shape).numel()].view(shape).to(torch.float32, copy=True)
+    )
+    return state if src_block >= 0 else state.zero_()
 
 
-def _keep(states: Tensor, target: Tensor, state: Tensor) -> None:
-    if target >= 0:
-        states[target, : state.numel()] = state.flatten()
+def _store_state(state_cache: Tensor, dst_block: Tensor, state: Tensor) -> None:
+    if dst_block >= 0:
+        state_cache[dst_block, : state.numel()] = state.flatten()
 
 
-@operator(like_first, mutates=["states"])
+@operator(like_first, mutates=["conv_state"])
 def causal_conv1d(
     x: Tensor,
-    taps: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
-    states: Tensor,
-    depths: Tensor,
-    sources: Tensor,
-    targets: Tensor,
-    kind: str,
+    conv_state: Tensor,
+    query_offsets: Tensor,
+    src_blocks: Tensor,
+    dst_blocks: Tensor,
+    act_fn: str,
 ) -> Tensor:
-    """Each channel of x [rows, channels] by its own `taps`, of which the last meets the row itself.
+    """Return the depthwise causal convolution of x [num_tokens, channels].
 
-    A state is the latest rows, one fewer than the taps. `depths` count each request's rows from 0.
-    `kind` is an activation, or "identity".
+    The last row of `weight` [kernel_size, channels] multiplies the current token. A state is the
+    latest kernel_size - 1 inputs. `query_offsets` counts each request's tokens in this step from 0.
+    `act_fn` names an activation, or is "identity".
     """
     out = torch.empty(x.shape, device=x.device)
-    for row, own in enumerate(x.float()):
-        if depths[row] == 0:
-            latest = _first_state(states, sources[row], len(taps) - 1, len(own))
-        window = torch.cat((latest, own[None]))
-        out[row], latest = (window * taps).sum(0) + (0 if bias is None else bias), window[1:]
-        _keep(states, targets[row], latest)
-    return (out if kind == "identity" else ACTIVATIONS[kind](out)).to(x.dtype)
+    for token, current in enumerate(x.float()):
+        if query_offsets[token] == 0:
+            latest = _load_state(conv_state, src_blocks[token], len(weight) - 1, len(current))
+        window = torch.cat((latest, current[None]))
+        out[token], latest = (window * weight).sum(0) + (0 if bias is None else bias), window[1:]
+        _store_state(conv_state, dst_blocks[token], latest)
+    return (out if act_fn == "identity" else ACTIVATIONS[act_fn](out)).to(x.dtype)
 
 
-@operator(lambda query, key, value, *_: like_first(value), mutates=["states"])
+@operator(lambda query, key, value, *_: like_first(value), mutates=["ssm_state"])
 def ssm_scan(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    decays: Tensor,
-    strengths: Tensor | None,
-    states: Tensor,
-    query_starts: Tensor,
-    sources: Tensor,
-    targets: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None,
+    ssm_state: Tensor,
+    query_start_loc: Tensor,
+    src_blocks: Tensor,
+    dst_blocks: Tensor,
     scale: float,
-    corrects: bool,
-    short: int,
+    delta_rule: bool,
+    max_decode_len: int,
 ) -> Tensor:
-    """Gated delta nets, Mamba 2 and linear attention, on a state [heads, key width, value width].
+    """Scan the tokens through an SSM state S [num_heads, key head size, value head size].
 
-    At each row it fades by exp(decay), and takes the key times strength * value. If it `corrects`,
-    what it holds for that key is first taken off the value. The result is what it then holds for
-    scale * query. Heads of values may share a query and a key.
+    At each token, S decays by exp(log_decay) and gains the outer product of the key with beta *
+    value. Under the `delta_rule`, key @ S is first subtracted from the value. The output is scale *
+    query @ S. Several value heads may share a query and a key.
 
-    A request of more than `short` rows has a target only for its last.
+    A request with more than `max_decode_len` tokens has a `dst_blocks` entry only for its last.
     """
-    heads, out = value.shape[1], torch.empty(value.shape, device=value.device)
-    queries, keys = (x.float().repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key))
-    for rows in query_slices(len(value), query_starts):
-        state = _first_state(states, sources[rows.start], heads, key.shape[2], value.shape[2])
-        for row in range(rows.start, rows.stop):
-            state = state * decays[row, :, None, None].float().exp()
-            update = value[row].float() - corrects * torch.einsum("hk,hkv->hv", keys[row], state)
-            if strengths is not None:
-                update = update * strengths[row, :, None]
-            state = state + keys[row, :, :, None] * update[:, None]
-            out[row] = torch.einsum("hk,hkv->hv", queries[row], state) * scale
-            _keep(states, targets[row], state)
+    num_heads, out = value.shape[1], torch.empty(value.shape, device=value.device)
+    queries, keys = (
+        x.float().repeat_interleave(num_heads // x.shape[1], dim=1) for x in (query, key)
+    )
+    for tokens in query_slices(len(value), query_start_loc):
+        state = _load_state(
+            ssm_state, src_blocks[tokens.start], num_heads, key.shape[2], value.shape[2]
+        )
+        for token in range(tokens.start, tokens.stop):
+            state = state * log_decay[token, :, None, None].float().exp()
+            update = value[token].float() - delta_rule * torch.einsum(
+                "hk,hkv->hv", keys[token], state
+            )
+            if beta is not None:
+                update = update * beta[token, :, None]
+            state = state + keys[token, :, :, None] * update[:, None]
+            out[token] = torch.einsum("hk,hkv->hv", queries[token], state) * scale
+            _store_state(ssm_state, dst_blocks[token], state)
     return out.to(value.dtype)

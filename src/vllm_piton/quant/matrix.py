@@ -19,7 +19,7 @@ class ActivationQuant(IntEnum):
     """How the input is rounded to int8 before it meets integer codes."""
 
     NONE = 0
-    PER_GROUP = 1  # A scale for each `QuantizedMatrix.span` elements, from their largest magnitude.
+    PER_GROUP = 1  # A scale for each `act_group_size` elements, from their largest magnitude.
     PER_TOKEN = 2  # A scale for each row, likewise.
     STATIC = 3  # The scale and the offset that calibration chose.
     HADAMARD = 4  # As SPANS, after `hadamard.rotate`. The codes are those of the rotated weight.
@@ -140,19 +140,6 @@ class QuantizedMatrix:
         return self.can_stack_with(other) and all(
             a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs
         )
-
-    def as_tensors(self) -> list[Tensor]:
-        """For the operators' references, which can take nothing else."""
-        tensors = (getattr(self, name) for name in _TENSORS)
-        kind = torch.tensor([self.bits, self.group_size, self.act_quant])
-        return [*(torch.empty(0) if each is None else each for each in tensors), kind]
-
-    @staticmethod
-    def from_tensors(tensors: Sequence[Tensor]) -> "QuantizedMatrix":
-        codes, scales, *optional, kind = tensors
-        bits, group, rounding = kind.tolist()
-        present = (each if each.numel() else None for each in optional)
-        return QuantizedMatrix(codes, scales, bits, group, ActivationQuant(rounding), *present)
 
 
 Matrix = Tensor | QuantizedMatrix

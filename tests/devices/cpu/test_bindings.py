@@ -8,6 +8,7 @@ import torch
 from tests.support.kernels import cpu
 from tests.support.kv_caches import blank_kv_cache
 from tests.support.matrices import QuantSpec
+from vllm_piton import ops
 from vllm_piton.devices.cpu import _native
 from vllm_piton.kv_cache.spec import KVBlockShape
 from vllm_piton.quant.matrix import ActivationQuant
@@ -30,69 +31,87 @@ def cache_of(shape):
     return dict(zip(names, blank_kv_cache(cpu(), shape, 3), strict=True))
 
 
-def quantized(part=None, change=None):
-    kind = QuantSpec("int4", 32, ActivationQuant.STATIC, True, True, torch.float16)
-    parts = cpu().weights.pack(kind.matrix(torch.Generator(), 40, 8))
-    return [change(each) if index == part else each for index, each in enumerate(parts)]
+def quantized(**changes):
+    """Return a packed int4 weight, with a function applied to each named field."""
+    spec = QuantSpec("int4", 32, ActivationQuant.STATIC, True, True, torch.float16)
+    weight = cpu().weights.pack(spec.matrix(torch.Generator(), 40, 8))
+    return replace(
+        weight, **{name: change(getattr(weight, name)) for name, change in changes.items()}
+    )
 
 
 def valid_calls():
     shape = KVBlockShape(32, 2, 8, 8, torch.float32)
     weight, cache = cpu().weights.pack(f32(40, 8)), cache_of(shape)
     batch = {
-        "query_starts": i32(0, 1, 2),
+        "query_start_loc": i32(0, 1, 2),
         "seq_lens": i32(33, 1),
         "block_table": i32([1, 2], [0, 0]),
     }
     rotation = {"positions": i64(0, 4), "cos_sin": f32(5, 8), "interleaved": False}
+    write = {"key": f32(2, 2, 8), "value": f32(2, 2, 8), "slot_mapping": i64(-1, 95)}
+    write |= cache_of(replace(shape, scaled_by="channel"))
     per_row = {"top_k": i64(0, 0), "top_p": f32(2), "min_p": f32(2), "seeds": i64(0, 0)}
     return {
-        "linear": {
-            "out": f32(2, 40),
-            "x": f32(2, 8),
-            "weight": weight,
-            "bias": f32(40),
-            "gate": "identity",
-        },
+        "linear": {"out": f32(2, 40), "x": f32(2, 8), "weight": weight, "bias": f32(40)}
+        | {"out_features": 40, "dtype": torch.float32},
+        "gated_linear": {"out": f32(2, 32), "x": f32(2, 8), "bias": f32(64)}
+        | {"weight": cpu().weights.pack(f32(64, 8)), "out_features": 64, "act_fn": "silu"},
         "gather": {"out": f32(2, 8), "ids": i64(0, 4), "table": f32(5, 8)},
         "embedding": {"out": f32(2, 8), "ids": i64(0, 39), "weight": weight}
-        | {"vocabulary": 40, "first": None},
-        "norm": {name: f32(2, 8) for name in ("out", "sum", "x", "residual")}
-        | {"weight": f32(8), "bias": f32(8), "epsilon": 1e-5, "centered": True},
-        "activate": {"out": f32(2, 8), "x": f32(2, 8), "up": f32(2, 8), "activation": "silu"},
+        | {"vocab_size": 40, "hidden_size": 8, "dtype": torch.float32, "vocab_start": None},
+        "add_rms_norm": {name: f32(2, 8) for name in ("out", "sum", "x", "residual")}
+        | {"weight": f32(8), "epsilon": 1e-5},
+        "layer_norm": {"out": f32(2, 8), "x": f32(2, 8)}
+        | {"weight": f32(8), "bias": f32(8), "epsilon": 1e-5},
+        "activation": {"out": f32(2, 8), "x": f32(2, 8), "act_fn": "silu"},
+        "gated_activation": {"out": f32(2, 4), "x": f32(2, 8), "act_fn": "silu"},
         "elementwise": {name: f32(2, 8) for name in ("out", "left", "right")}
         | {"scalar": 0.0, "operation": "add"},
-        "rotary": {"out": f32(2, 2, 8), "x": f32(2, 2, 8), **rotation},
-        "write_kv_cache": {**rotation, "key": f32(2, 2, 8), "value": f32(2, 2, 8)}
-        | cache_of(replace(shape, scaled_by="channel"))
-        | {"slots": i64(-1, 95)},
-        "route": {"shares": f32(2, 2), "experts": i32([0, 0], [0, 0]), "logits": f32(2, 6)}
-        | {"correction": f32(6), "top_k": 2, "groups": 3, "top_groups": 1}
-        | {"scoring": "sigmoid", "renormalize": True, "scale": 1.0, "given": None},
-        "experts": {
+        "rotary": {name: f32(2, 2, 8) for name in ("query_out", "key_out", "query", "key")}
+        | rotation,
+        "write_kv_cache": write,
+        "rope_write_kv_cache": {"out": f32(2, 2, 8), "query": f32(2, 2, 8)} | rotation | write,
+        "moe_route": {
+            "topk_weights": f32(2, 2),
+            "topk_ids": i32([0, 0], [0, 0]),
+            "logits": f32(2, 6),
+        }
+        | {"correction_bias": f32(6), "top_k": 2, "num_groups": 3, "topk_groups": 1}
+        | {"scoring": "sigmoid", "renormalize": True, "scale": 1.0, "fixed_ids": None},
+        "moe_experts": {
             "out": f32(2, 8),
             "x": f32(2, 8),
-            "shares": f32(2, 2),
-            "experts": i32([0, 2], [-1, 1]),
+            "topk_weights": f32(2, 2),
+            "topk_ids": i32([0, 2], [-1, 1]),
         }
         | {"gate_up": cpu().weights.pack(f32(3, 64, 8)), "gate_up_bias": f32(3, 64)}
         | {"down": cpu().weights.pack(f32(3, 8, 5)), "down_bias": f32(3, 8)}
-        | {"count": 3, "inner": 5, "activation": "silu", "limit": 0.0, "shift": 0.0},
-        "latent_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
-        | {name: f32(2, 4, 8) for name in ("query", "rotary_query")}
+        | {"num_experts": 3, "intermediate_size": 5, "act_fn": "silu", "limit": 0.0, "shift": 0.0},
+        "mla_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
+        | {name: f32(2, 4, 8) for name in ("query", "query_rope")}
         | cache_of(replace(shape, num_heads=1, is_mla=True, scaled_by="token"))
         | batch
         | {name: cpu().weights.pack(f32(4, 8, 8)) for name in ("absorb", "key_up", "value_up")}
-        | {"latent": 8, "scale": 1.0, "expand_from": 0, "causal": True},
+        | {"kv_lora_rank": 8, "scale": 1.0, "expand_threshold": 0, "causal": True},
         "merge_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
-        | {"results": f32(2, 12, 8), "sums": f32(2, 3, 4)},
-        "attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4), "query": f32(2, 4, 8), **cache}
+        | {"partial_out": f32(2, 3, 4, 8), "partial_lse": f32(2, 3, 4)},
+        "paged_attention": {
+            "out": f32(2, 4, 8),
+            "log_sum_exp": f32(2, 4),
+            "query": f32(2, 4, 8),
+            **cache,
+        }
         | batch
         | {"scale": 1.0, "window": 0, "soft_cap": 0.0, "sinks": f32(4), "alibi_slopes": f32(4)}
         | {"causal": True},
-        "penalize": {"logits": f32(2, 8), "tokens": i32(0, 7), "spans": i32([0, 1, 2], [0, 0, 0])}
+        "penalize": {
+            "logits": f32(2, 8),
+            "token_ids": i32(0, 7),
+            "history_offsets": i32([0, 1, 2], [0, 0, 0]),
+        }
         | {"penalties": f32(2, 3)},
-        "sample": {"tokens": i64(0, 0), "logits": f32(2, 8), "temperature": f32(2), **per_row}
+        "sample": {"token_ids": i64(0, 0), "logits": f32(2, 8), "temperature": f32(2), **per_row}
         | {"positions": i64(0, 0)},
     }
 
@@ -101,42 +120,57 @@ def calls_of_families():
     shape = KVBlockShape(32, 1, 8, 8, torch.float32, True, "token", True)
     latents, keys = cache_of(shape), cache_of(replace(shape, head_size_v=0))
     del latents["channel_scales"], keys["channel_scales"], keys["value_cache"]
-    looks = {"owners": i32(0, 1), "lengths": i32(33, 1), "block_table": i32([1, 2], [0, 0])}
-    blocks = {"sources": i32(-1, 2), "targets": i32(1, 2)}
+    looks = {
+        "req_indices": i32(0, 1),
+        "context_lens": i32(33, 1),
+        "block_table": i32([1, 2], [0, 0]),
+    }
+    blocks = {"src_blocks": i32(-1, 2), "dst_blocks": i32(1, 2)}
 
     def each(names, *sizes):
         return {name: f32(*sizes) for name in names.split()}
 
     return {
-        "write_dsa_cache": each("key value", 2, 1, 8) | latents | {"slots": i64(-1, 95)},
-        "indexer_topk": {"chosen": i32([0, 0], [0, 0]), "query": f32(2, 3, 8), "weights": f32(2, 3)}
+        "write_dsa_cache": each("key value", 2, 1, 8) | latents | {"slot_mapping": i64(-1, 95)},
+        "indexer_topk": {
+            "topk_indices": i32([0, 0], [0, 0]),
+            "query": f32(2, 3, 8),
+            "weights": f32(2, 3),
+        }
         | keys
         | looks
         | {"top_k": 2},
         "dsa_attention": {"out": f32(2, 3, 8), "log_sum_exp": f32(2, 3)}
-        | each("query rotary_query", 2, 3, 8)
+        | each("query query_rope", 2, 3, 8)
         | latents
         | looks
-        | {"chosen": i32([0, 9], [0, -1]), "window": 0, "rank": 0, "size": 1, "interleave": 1}
-        | {"scale": 1.0, "sinks": f32(3)},
-        "causal_conv1d": each("out x taps", 2, 8)
-        | {"bias": f32(8), "states": f32(3, 8), "depths": i32(0, 0)}
-        | blocks
-        | {"activation": "silu"},
-        "ssm_scan": each("out query key value", 2, 2, 4)
-        | each("decays strengths", 2, 2)
         | {
-            "states": f32(3, 32),
-            "query_starts": i32(0, 1, 2),
+            "topk_indices": i32([0, 9], [0, -1]),
+            "window": 0,
+            "cp_rank": 0,
+            "cp_size": 1,
+            "cp_interleave": 1,
+        }
+        | {"scale": 1.0, "sinks": f32(3)},
+        "causal_conv1d": each("out x weight", 2, 8)
+        | {"bias": f32(8), "conv_state": f32(3, 8), "query_offsets": i32(0, 0)}
+        | blocks
+        | {"act_fn": "silu"},
+        "ssm_scan": each("out query key value", 2, 2, 4)
+        | each("log_decay beta", 2, 2)
+        | {
+            "ssm_state": f32(3, 32),
+            "query_start_loc": i32(0, 1, 2),
             **blocks,
             "scale": 1.0,
-            "corrects": True,
+            "delta_rule": True,
+            "max_decode_len": 1,
         },
         "dense_attention": each("out query key value", 2, 2, 8)
-        | {"query_starts": i32(0, 1, 2), "scale": 1.0, "window": 0},
-        "low_rank": each("out base x", 2, 8)
-        | {"down": f32(2, 16, 8), "up": f32(2, 8, 8)}
-        | {"ranks": i32(8, 3), "bounds": i32(0, 4, 8), "adapters": i32(-1, 1)},
+        | {"query_start_loc": i32(0, 1, 2), "scale": 1.0, "window": 0},
+        "apply_lora": each("out base x", 2, 8)
+        | {"lora_a": f32(2, 16, 8), "lora_b": f32(2, 8, 8)}
+        | {"lora_ranks": i32(8, 3), "slice_bounds": i32(0, 4, 8), "lora_indices": i32(-1, 1)},
         "hyper_connection_post": each("out streams", 2, 2, 8)
         | {"x": f32(2, 8), "mixing": f32(2, 6)},
     }
@@ -153,7 +187,7 @@ ARRAYS = [
 
 def call(kernel, **changes):
     assert changes.keys() <= CALLS[kernel].keys()
-    getattr(cpu().runtime, kernel)(*(CALLS[kernel] | changes).values())
+    getattr(cpu().runtime, kernel)(**CALLS[kernel] | changes)
 
 
 @pytest.mark.parametrize(("kernel", "name"), ARRAYS)
@@ -176,60 +210,73 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
     ("kernel", "changes", "message"),
     [
         ("linear", {"x": f32(2, 33)}, r"weight must have shape \[2, 64, 32\], not \[2, 32, 32\]"),
-        ("linear", {"x": f32(2, 8).bfloat16()}, "x must have type float32"),
+        ("linear", {"x": f32(2, 8).bfloat16()}, "x must have dtype float32"),
         ("linear", {"out": f32(1, 40).expand(2, 40)}, "keep its rows apart"),
-        ("linear", {"weight": []}, "1, 3 or 7 parts"),
+        ("linear", {"weight": ops.unpacked_weight(f32(40, 8))}, "format of the CPU, not unpacked"),
+        (
+            "linear",
+            {"weight": ops.PackedWeight("bf16_12", torch.zeros(2, 16, 96).byte())},
+            "`headers`",
+        ),
+        ("linear", {"weight": quantized(scales=lambda _: None)}, "`scales`"),
+        ("linear", {"weight": quantized(format=lambda _: "int8")}, "weight must have shape"),
         *(
             (
                 "linear",
-                {"weight": quantized(part, lambda x: torch.cat((x, x), dim=1))},
+                {"weight": quantized(**{name: lambda x: torch.cat((x, x), dim=1)})},
                 "must have shape",
             )
-            for part in range(6)
+            for name in ("data", "scales", "zeros", "bias", "perm", "input_scale_offset")
         ),
-        ("linear", {"weight": quantized(4, lambda order: order + 1)}, "stay within the depth"),
-        ("linear", {"weight": quantized(6, lambda kind: kind + 5)}, "name a quantized storage"),
+        ("linear", {"weight": quantized(perm=lambda perm: perm + 1)}, "stay within K"),
+        ("linear", {"weight": quantized(act_quant=lambda _: 5)}, "be an ActivationQuant"),
+        ("linear", {"weight": quantized(group_size=lambda _: 37)}, "multiple of 32"),
         ("embedding", {"weight": quantized()}, "int8 without zeros"),
-        ("indexer_topk", {"owners": i32(0, 2)}, "outside"),
-        ("dsa_attention", {"lengths": i32(65, 1)}, "longer than its block table"),
-        ("causal_conv1d", {"sources": i32(0, 3)}, "outside"),
-        ("ssm_scan", {"targets": i32(1, 3)}, "outside"),
-        ("low_rank", {"adapters": i32(0, 2)}, "outside"),
-        ("low_rank", {"ranks": i32(8, 9)}, "beyond the most"),
-        ("route", {"groups": 4}, "divide the experts"),
-        ("route", {"top_k": 3}, "within the experts of the best groups"),
-        ("experts", {"experts": i32([0, 3], [0, 0])}, "outside the stack"),
-        ("experts", {"experts": i32([0, -2], [0, 0])}, "outside the stack"),
-        ("experts", {"count": 4}, "weight must have shape"),
+        ("indexer_topk", {"req_indices": i32(0, 2)}, "outside"),
+        ("dsa_attention", {"context_lens": i32(65, 1)}, "longer than its block table"),
+        ("causal_conv1d", {"src_blocks": i32(0, 3)}, "outside"),
+        ("ssm_scan", {"dst_blocks": i32(1, 3)}, "outside"),
+        ("apply_lora", {"lora_indices": i32(0, 2)}, "outside"),
+        ("apply_lora", {"lora_ranks": i32(8, 9)}, "above the maximum"),
+        ("moe_route", {"num_groups": 4}, "divide the experts"),
+        ("moe_route", {"top_k": 3}, "within the experts of the best groups"),
+        ("moe_experts", {"topk_ids": i32([0, 3], [0, 0])}, "outside the stack"),
+        ("moe_experts", {"topk_ids": i32([0, -2], [0, 0])}, "outside the stack"),
+        ("moe_experts", {"num_experts": 4}, "weight must have shape"),
         ("write_kv_cache", {"channel_scales": None}, "either token_scales or channel_scales"),
-        ("latent_attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the cache"),
-        ("latent_attention", {"latent": 33}, "key_cache must have shape"),
-        ("linear", {"gate": "silu"}, "whole panels"),
-        ("activate", {"activation": "relu"}, "one of identity silu"),
+        ("mla_attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the KV cache"),
+        ("mla_attention", {"kv_lora_rank": 33}, "key_cache must have shape"),
+        ("gated_linear", {"out_features": 40}, "whole panels"),
+        ("activation", {"act_fn": "relu"}, "one of identity silu"),
         ("gather", {"ids": i64(0, 5)}, "outside the table"),
         ("embedding", {"ids": i64(-1, 0)}, "outside the table"),
         ("embedding", {"ids": i64(0, 40)}, "outside the table"),
-        ("norm", {"sum": None}, "come with residual"),
-        ("rotary", {"positions": i64(0, 5)}, "outside the rotary table"),
+        ("gated_activation", {"x": f32(2, 9)}, "even width"),
+        ("merge_attention", {"partial_out": f32(2, 3, 5, 8)[:, :, :4]}, "follow one another"),
+        ("rotary", {"positions": i64(0, 5)}, "outside the RoPE table"),
         ("rotary", {"cos_sin": f32(5, 10)}, "at most the head size"),
-        ("write_kv_cache", {"slots": i64(0, 96)}, "slot is outside the cache"),
-        ("write_kv_cache", {"slots": i64(-2, 0)}, "slot is outside the cache"),
-        ("write_kv_cache", {"positions": i64(-1, 0)}, "outside the rotary table"),
-        ("write_kv_cache", {"value": f32(2, 2, 8).half()}, "value must have type float32"),
+        ("write_kv_cache", {"slot_mapping": i64(0, 96)}, "slot is outside the KV cache"),
+        ("write_kv_cache", {"slot_mapping": i64(-2, 0)}, "slot is outside the KV cache"),
+        ("rope_write_kv_cache", {"positions": i64(-1, 0)}, "outside the RoPE table"),
+        ("write_kv_cache", {"value": f32(2, 2, 8).half()}, "value must have dtype float32"),
         ("write_kv_cache", {"key": f32(2, 3, 8), "value": f32(2, 3, 8)}, "as many heads"),
-        ("attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the cache"),
-        ("attention", {"block_table": i32([1, 2], [-1, 0])}, "block is outside the cache"),
-        ("attention", {"seq_lens": i32(65, 1)}, "longer than its block table"),
-        ("attention", {"seq_lens": i32(0, 1), "log_sum_exp": None}, "shorter than its queries"),
-        ("attention", {"seq_lens": i32(-1, 1)}, "shorter than its queries"),
-        ("attention", {"causal": False}, "be set for ALiBi"),
-        ("attention", {"query_starts": i32(1, 1, 2)}, "begin at 0"),
-        ("attention", {"query_starts": i32(0, 1, 3)}, "rise to the row count"),
-        ("attention", {"query_starts": i32(0, 1, 0)}, "rise to the row count"),
-        ("attention", {"query_starts": i32(0, 1, 1)}, "end at the row count"),
-        ("attention", {"scale": -1.0}, "scale must be positive"),
-        ("penalize", {"tokens": i32(0, 8)}, "outside the vocabulary"),
-        ("penalize", {"spans": i32([0, 1, 3], [0, 0, 0])}, "outside the tokens"),
+        ("paged_attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the KV cache"),
+        ("paged_attention", {"block_table": i32([1, 2], [-1, 0])}, "block is outside the KV cache"),
+        ("paged_attention", {"seq_lens": i32(65, 1)}, "longer than its block table"),
+        (
+            "paged_attention",
+            {"seq_lens": i32(0, 1), "log_sum_exp": None},
+            "shorter than its queries",
+        ),
+        ("paged_attention", {"seq_lens": i32(-1, 1)}, "shorter than its queries"),
+        ("paged_attention", {"causal": False}, "be set for ALiBi"),
+        ("paged_attention", {"query_start_loc": i32(1, 1, 2)}, "begin at 0"),
+        ("paged_attention", {"query_start_loc": i32(0, 1, 3)}, "rise to num_tokens"),
+        ("paged_attention", {"query_start_loc": i32(0, 1, 0)}, "rise to num_tokens"),
+        ("paged_attention", {"query_start_loc": i32(0, 1, 1)}, "end at num_tokens"),
+        ("paged_attention", {"scale": -1.0}, "scale must be positive"),
+        ("penalize", {"token_ids": i32(0, 8)}, "outside the vocabulary"),
+        ("penalize", {"history_offsets": i32([0, 1, 3], [0, 0, 0])}, "outside token_ids"),
     ],
 )
 def test_a_wrong_value_is_named(kernel, changes, message):
@@ -238,13 +285,13 @@ def test_a_wrong_value_is_named(kernel, changes, message):
 
 
 def test_a_damaged_compressed_weight_is_refused():
-    steps, headers, escapes = cpu(compress=True).weights.pack(f32(40, 8).bfloat16())
+    weight = cpu(compress=True).weights.pack(f32(40, 8).bfloat16())
     x = f32(2, 8).bfloat16()
-    call("linear", x=x, weight=[steps, headers, escapes])
+    call("linear", x=x, weight=weight)
     with pytest.raises(ValueError, match="point into the escapes"):
-        call("linear", x=x, weight=[steps, headers + 1, escapes])
+        call("linear", x=x, weight=replace(weight, headers=weight.headers + 1))
     with pytest.raises(ValueError, match="end with the step -1"):
-        call("linear", x=x, weight=[steps, headers, escapes + 1])
+        call("linear", x=x, weight=replace(weight, escapes=weight.escapes + 1))
 
 
 def test_a_recorded_call_takes_its_row_count_when_it_runs():

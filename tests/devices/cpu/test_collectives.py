@@ -116,7 +116,7 @@ def test_a_rank_that_has_ended_is_an_error_and_no_hang(device):
     link, other = links(2)
     del other
     with pytest.raises(ValueError, match="another rank of the group has ended"):
-        device.runtime.exchange(link, torch.ones(1, 4), torch.ones(1, 4), None, 0)
+        device.runtime.all_reduce(link, torch.ones(1, 4), torch.ones(1, 4), "g")
 
 
 @given(generators, st.integers(1, 30), st.integers(1, 5))
@@ -139,4 +139,4 @@ def test_a_part_of_an_embedding_has_zeros_for_other_ids(device):
     ids = torch.tensor([0, 99, 100, 139, 140])
     rows = run_on(device, ops.embedding, ids, device.weights.pack(table.clone()), *arguments)
     assert torch.equal(rows[2:4], table[[0, 39]]) and not rows[[0, 1, 4]].any()
-    assert torch.equal(rows, ops.embedding.reference(ids, [table], *arguments))
+    assert torch.equal(rows, ops.embedding.reference(ids, ops.unpacked_weight(table), *arguments))

@@ -43,7 +43,7 @@ def test_linear_equals_its_reference(device, generator, rows, columns, depth, dt
     bias, out_type = bias if biased else None, torch.float32 if wide else dtype
     assert_rounds_alike(
         multiply(device, x, weight, bias, out_type),
-        ops.linear.reference(x, [weight], bias, columns, out_type),
+        ops.linear.reference(x, ops.unpacked_weight(weight), bias, columns, out_type),
     )
 
 
@@ -75,7 +75,7 @@ def test_gated_linear_equals_its_reference(device):
     x, weight, bias = problem(torch.Generator(), 17, 192, 77, torch.float32)
     assert_rounds_alike(
         run_on(device, ops.gated_linear, x, device.weights.pack(weight.clone()), bias, 192, "silu"),
-        ops.gated_linear.reference(x, [weight], bias, 192, "silu"),
+        ops.gated_linear.reference(x, ops.unpacked_weight(weight), bias, 192, "silu"),
     )
 
 
@@ -87,7 +87,7 @@ def test_embedding_reads_the_packed_weight(device, generator, columns, depth, dt
     arguments = columns, depth, dtype, None
     assert_same_bits(
         run_on(device, ops.embedding, ids, device.weights.pack(weight.clone()), *arguments),
-        ops.embedding.reference(ids, [weight], *arguments),
+        ops.embedding.reference(ids, ops.unpacked_weight(weight), *arguments),
     )
 
 
@@ -96,7 +96,7 @@ def test_a_compressed_weight_gives_the_bits_of_a_plain_one(device, generator, ro
     x, weight, bias = problem(generator, rows, columns, depth, torch.bfloat16)
     weight[torch.rand(weight.shape, generator=generator) < 5e-4] *= 2.0**-40
     compressing = cpu(device.instruction_set, compress=True)
-    assert len(compressing.weights.pack(weight.clone())) == 3
+    assert compressing.weights.pack(weight.clone()).format == "bf16_12"
     assert_same_bits(multiply(compressing, x, weight, bias), multiply(device, x, weight, bias))
 
 
@@ -106,7 +106,7 @@ def test_every_bit_pattern_survives_compression(device):
     weight[:, :2048] = every.view(32, 2048)
     compressing = cpu(device.instruction_set, compress=True)
     packed = compressing.weights.pack(weight.clone())
-    assert len(packed) == 3
+    assert packed.format == "bf16_12"
     restored = run_on(
         compressing, ops.embedding, torch.arange(32), packed, *weight.shape, weight.dtype, None
     )
@@ -126,12 +126,15 @@ def test_nan_and_infinity_reach_the_product_from_a_compressed_weight(device, row
 
 def test_compression_saves_nearly_a_quarter():
     weight = normal(torch.Generator(), 256, 1024, dtype=torch.bfloat16, scale=0.02)
-    assert sum(part.nbytes for part in cpu(compress=True).weights.pack(weight)) < 0.77 * 2**19
+    assert (
+        sum(part.nbytes for part in cpu(compress=True).weights.pack(weight).tensors())
+        < 0.77 * 2**19
+    )
 
 
 def test_a_weight_with_many_exceptions_stays_plain():
     bits = torch.randint(-(2**15), 2**15, (64, 64), generator=torch.Generator(), dtype=torch.int16)
-    assert len(cpu(compress=True).weights.pack(bits.view(torch.bfloat16))) == 1
+    assert cpu(compress=True).weights.pack(bits.view(torch.bfloat16)).format == "float"
 
 
 def test_packing_leaves_the_memory_around_a_matrix_alone():

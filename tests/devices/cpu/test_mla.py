@@ -54,7 +54,10 @@ class Case:
                 torch.tensor([0, *accumulate(counts)], dtype=torch.int32),
                 torch.tensor(lengths, dtype=torch.int32),
                 self.table[list(indices)],
-                *(packed(device, each) if device else [each] for each in self.weights),
+                *(
+                    packed(device, each) if device else ops.unpacked_weight(each)
+                    for each in self.weights
+                ),
                 self.shape.head_size,
                 query.shape[-1] ** -0.5,
                 expand_from,

@@ -15,7 +15,7 @@ from tests.support.kernels import (
     run_on,
     strided,
 )
-from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
+from tests.support.matrices import CODES, packed, quantized_kinds
 from vllm_piton import ops
 from vllm_piton.ops.moe import SCORINGS
 from vllm_piton.quant.matrix import ActivationQuant
@@ -60,7 +60,7 @@ class Layer:
     def run(self, device, rows=slice(None)):
         """On the reference if there is no device."""
         gate_up, down = (
-            packed(device, each) if device else unpacked(each) for each in self.weights
+            packed(device, each) if device else ops.unpacked_weight(each) for each in self.weights
         )
         inputs = self.x[rows], self.shares[rows], self.chosen[rows]
         with ops.use_kernels(device.kernels if device else {}):
@@ -96,7 +96,7 @@ def test_experts_equal_their_reference(device, codes, data):
     layer = data.draw(layers(codes))
     out, expected = layer.run(device).float(), layer.run(None).float()
     # A hidden element at a tie may round the other way, to its type and then to int8.
-    rounded = codes and layer.weights[1].rounding is not ActivationQuant.NONE
+    rounded = codes and layer.weights[1].act_quant is not ActivationQuant.NONE
     step = max(torch.finfo(layer.x.dtype).eps, 1 / 127 if rounded else 1e-3 if codes else 1e-5)
     # The weights give sums of about unit variance, however small these few happen to be.
     error, peak = (out - expected).abs(), expected.abs().max().clamp(min=4)
@@ -117,4 +117,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_storage(device, codes, data, t
 
 def test_a_stack_of_bfloat16_experts_takes_12_bits_a_weight():
     stack = normal(torch.Generator(), 4, 64, 512, dtype=torch.bfloat16)
-    assert sum(part.nbytes for part in packed(cpu(compress=True), stack)) < 0.78 * stack.nbytes
+    assert (
+        sum(part.nbytes for part in packed(cpu(compress=True), stack).tensors())
+        < 0.78 * stack.nbytes
+    )

@@ -70,7 +70,7 @@ def test_its_multiply_equals_the_reference(device, generator, columns, depth, bi
     linear = onednn.OneDnn(device.runtime, device.threads, {}).kernels(9)["linear"]
     assert_rounds_alike(
         linear(x, device.weights.pack(weight.clone()), bias, columns, BF16),
-        ops.linear.reference(x, [weight], bias, columns, BF16),
+        ops.linear.reference(x, ops.unpacked_weight(weight), bias, columns, BF16),
     )
 
 

@@ -15,7 +15,7 @@ from tests.support.kernels import (
     run_on,
     strided,
 )
-from tests.support.matrices import CODES, packed, quantized_kinds, unpacked
+from tests.support.matrices import CODES, packed, quantized_kinds
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
@@ -36,7 +36,9 @@ def test_linear_equals_its_reference(
     rest = normal(generator, columns) if biased else None, columns, torch.float32
     out = run_on(device, ops.linear, x, packed(device, matrix), *rest)
     # An unrounded row of 16 bits is kept to 2^-16 of its largest element.
-    assert_rounds_alike(out, ops.linear.reference(x, unpacked(matrix), *rest), absolute=3e-4)
+    assert_rounds_alike(
+        out, ops.linear.reference(x, ops.unpacked_weight(matrix), *rest), absolute=3e-4
+    )
 
 
 @pytest.mark.parametrize("codes", CODES)
@@ -62,7 +64,7 @@ def test_rotated_rows_get_the_codes_of_the_reference(device, depth):
     matrix = QuantizedMatrix(identity, torch.ones(depth, 1), 8, depth, ActivationQuant.HADAMARD)
     x, rest = normal(torch.Generator(), 100, depth), (None, depth, torch.float32)
     out = run_on(device, ops.linear, x, packed(device, matrix), *rest)
-    assert torch.equal(out, ops.linear.reference(x, unpacked(matrix), *rest))
+    assert torch.equal(out, ops.linear.reference(x, ops.unpacked_weight(matrix), *rest))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -77,7 +79,7 @@ def test_the_largest_codes_do_not_overflow(device, bits, rounding, sign):
     )
     rest = torch.full((1, depth), float(sign)), None, 2, torch.float32
     out = run_on(device, ops.linear, rest[0], packed(device, matrix), *rest[1:])
-    assert_rounds_alike(out, ops.linear.reference(rest[0], unpacked(matrix), *rest[1:]))
+    assert_rounds_alike(out, ops.linear.reference(rest[0], ops.unpacked_weight(matrix), *rest[1:]))
 
 
 @pytest.mark.parametrize("rounding", sorted(set(ActivationQuant) - {ActivationQuant.STATIC}))
@@ -100,7 +102,7 @@ def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, 
     ids = torch.randint(columns, (5,), generator=generator)
     out = run_on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype, None)
     assert_same_bits(
-        out, ops.embedding.reference(ids, unpacked(matrix), columns, depth, dtype, None)
+        out, ops.embedding.reference(ids, ops.unpacked_weight(matrix), columns, depth, dtype, None)
     )
 
 
@@ -108,4 +110,4 @@ def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, 
 def test_packing_adds_only_the_scales(bits, stored):
     quantize = cpu().weights.quantizer(bits, WeightRole.LINEAR, is_lm_head=False)
     weight = packed(cpu(), quantize(normal(torch.Generator(), 256, 1024)))
-    assert 8 * sum(part.nbytes for part in weight) < stored * 256 * 1024
+    assert 8 * sum(part.nbytes for part in weight.tensors()) < stored * 256 * 1024

@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.devices.ascend.weights import AscendWeight
+from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
+from vllm_piton.ops import PackedWeight
 
 # What a list of groups holds, as the MoE operators number it.
 CUMULATIVE_COUNTS, COUNTS = 0, 1
 
 
 def _with_int8_inputs(x: Tensor, weight: AscendWeight) -> Tensor:
-    if weight.input_multiplier is None:
+    if weight.format == AscendFormat.W8A8_DYNAMIC:
         codes, row_scales = torch_npu.npu_dynamic_quant(x)
     else:
         codes = torch_npu.npu_quantize(
@@ -25,7 +26,7 @@ def _with_int8_inputs(x: Tensor, weight: AscendWeight) -> Tensor:
         row_scales = None
     return torch_npu.npu_quant_matmul(
         codes,
-        weight.matrix,
+        weight.data,
         weight.scales,
         pertoken_scale=row_scales,
         bias=weight.correction,
@@ -33,10 +34,12 @@ def _with_int8_inputs(x: Tensor, weight: AscendWeight) -> Tensor:
     )
 
 
-def _with_float_inputs(x: Tensor, weight: AscendWeight, groups: int) -> Tensor:
+def _with_float_inputs(x: Tensor, weight: AscendWeight) -> Tensor:
+    assert weight.group_scales is not None
+    groups = len(weight.group_scales)
     return torch_npu.npu_weight_quant_batchmatmul(
         x.contiguous() if weight.order is None else x.index_select(1, weight.order),
-        weight.matrix,
+        weight.data,
         weight.group_scales,
         weight.group_offsets,
         antiquant_group_size=x.shape[1] // groups if groups > 1 else 0,
@@ -46,33 +49,32 @@ def _with_float_inputs(x: Tensor, weight: AscendWeight, groups: int) -> Tensor:
 def linear(
     chip: Chip,
     x: Tensor,
-    tensors: list[Tensor],
+    weight: AscendWeight,
     bias: Tensor | None,
     out_features: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = AscendWeight.from_tensors(tensors)
-    if weight.scales is not None:
+    if weight.format in (AscendFormat.W8A8_DYNAMIC, AscendFormat.W8A8_STATIC):
         product = _with_int8_inputs(x, weight)
-    elif weight.group_scales is not None:
-        product = _with_float_inputs(x, weight, len(weight.group_scales))
-    elif chip.float32_gemm_output and dtype == torch.float32 != weight.matrix.dtype:
-        product = torch.mm(x.to(weight.matrix.dtype), weight.matrix, out_dtype=dtype)
+    elif weight.format == AscendFormat.WEIGHT_ONLY:
+        product = _with_float_inputs(x, weight)
+    elif chip.float32_gemm_output and dtype == torch.float32 != weight.data.dtype:
+        product = torch.mm(x.to(weight.data.dtype), weight.data, out_dtype=dtype)
     else:
         # Without the bias: not every chip can capture `addmm` on NZ.
-        product = functional.linear(x.to(weight.matrix.dtype), weight.matrix.mT)
+        product = functional.linear(x.to(weight.data.dtype), weight.data.mT)
     return (product if bias is None else product + bias).to(dtype)
 
 
 def embedding(
     ids: Tensor,
-    tensors: list[Tensor],
+    weight: AscendWeight,
     count: int,
     width: int,
     dtype: torch.dtype,
     first: int | None,
 ) -> Tensor:
-    table = AscendWeight.from_tensors(tensors).table
+    table = weight.table
     assert table is not None, "packed as a table"
     if first is None:
         return table.index_select(0, ids).to(dtype)
@@ -81,9 +83,9 @@ def embedding(
     return table.index_select(0, own).masked_fill((own != wanted)[:, None], 0).to(dtype)
 
 
-def linear_by_head(x: Tensor, tensors: list[Tensor], *_: object) -> Tensor:
+def linear_by_head(x: Tensor, weight: PackedWeight, *_: object) -> Tensor:
     """x [rows, heads, K] by a stack [heads, K, N]."""
-    return torch.bmm(x.transpose(0, 1), tensors[0]).transpose(0, 1)
+    return torch.bmm(x.transpose(0, 1), weight.data).transpose(0, 1)
 
 
 def apply_lora(
@@ -127,25 +129,27 @@ class SortedTokens(NamedTuple):
 
 def grouped_gemm(given: SortedTokens, weight: AscendWeight) -> Tensor:
     x, row_scales, scaling = given.rows, given.scales, dict[str, Any]()
-    if weight.input_multiplier is not None and weight.input_offset is not None:
+    if weight.format == AscendFormat.W8A8_STATIC:
+        assert weight.input_multiplier is not None and weight.input_offset is not None
         multipliers, offsets = (
             each.index_select(0, given.owners())
             for each in (weight.input_multiplier, weight.input_offset)
         )
         x = _saturated(x * multipliers + offsets)
         scaling = {"scale": [weight.scales], "bias": [weight.correction]}
-    elif weight.scales is not None:
+    elif weight.format == AscendFormat.W8A8_DYNAMIC:
         if row_scales is None:
             x, row_scales = torch_npu.npu_dynamic_quant(x)
         scaling = {"scale": [weight.scales], "per_token_scale": [row_scales]}
-    elif weight.group_scales is not None and weight.group_offsets is not None:
+    elif weight.format == AscendFormat.WEIGHT_ONLY:
+        assert weight.group_scales is not None and weight.group_offsets is not None
         scaling = {
             "antiquant_scale": [weight.group_scales.squeeze(1)],
             "antiquant_offset": [weight.group_offsets.squeeze(1)],
         }
     (product,) = torch_npu.npu_grouped_matmul(
         [x.contiguous()],
-        [weight.matrix],
+        [weight.data],
         group_list=given.groups,
         split_item=2,  # One result for all the groups.
         group_type=0,  # They split the rows.

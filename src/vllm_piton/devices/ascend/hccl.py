@@ -133,16 +133,16 @@ def moe_all_to_all(
 def linear_all_reduce(
     chip: Chip,
     x: Tensor,
-    tensors: list[Tensor],
+    weight: AscendWeight,
     bias: Tensor | None,
     width: int,
     dtype: torch.dtype,
     name: str,
 ) -> Tensor:
-    matrix, group = AscendWeight.from_tensors(tensors).matrix, ops.process_group(name)
+    matrix, group = weight.data, ops.process_group(name)
     fits = x.dtype == matrix.dtype == dtype and group.size() in _FUSED_REDUCTION_RANKS
     if not fits or not chip.has("npu_mm_all_reduce_base"):
-        return ops.all_reduce(ops.linear(x, tensors, bias, width, dtype), name)
+        return ops.all_reduce(ops.linear(x, weight, bias, width, dtype), name)
     own = None if bias is None else bias.to(dtype)
     return torch_npu.npu_mm_all_reduce_base(
         x.contiguous(), matrix, communicator_of(group), bias=own

@@ -28,6 +28,7 @@ from vllm_piton.devices.ascend.attention_runs import BlockLimit, RequestBatch
 from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher
 from vllm_piton.devices.ascend.chips import Chip, Mc2
 from vllm_piton.devices.ascend.mla import MLACall
+from vllm_piton.devices.ascend.weights import AscendWeight
 from vllm_piton.devices.ring import Ring
 
 ATTENTION_OPS = ops.paged_attention.overload, ops.mla_attention.overload
@@ -97,13 +98,15 @@ def make_kernels(
     def latent_attention(*args: Any) -> None:
         call = MLACall(*args)
         if mla.why_unfused(call):
-            key_up, value_up = [call.key_up[0].mT], [call.value_up[0].mT]
+            key_up, value_up = (
+                ops.unpacked_weight(w.data.mT) for w in (call.key_up, call.value_up)
+            )
             ops.mla_attention.reference(*call._replace(key_up=key_up, value_up=value_up))
         else:
             mla.MLAAttention(issuer, mask)(call)
 
     def gated_linear(
-        x: Tensor, weight: list[Tensor], bias: Tensor | None, out_features: int, kind: str
+        x: Tensor, weight: AscendWeight, bias: Tensor | None, out_features: int, kind: str
     ) -> Tensor:
         both = gemm.linear(chip, x, weight, bias, out_features, x.dtype)
         return elementwise.gated_activation(chip, both, kind)

@@ -17,6 +17,7 @@ from vllm_piton.devices.ascend.attention import (
 from vllm_piton.devices.ascend.attention_runs import RequestBatch, RequestRun
 from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher
 from vllm_piton.devices.ascend.gemm import linear_by_head
+from vllm_piton.ops import PackedWeight
 
 # The absorbed form is the vendor's for decoding, with up to this many rows a request.
 _ABSORBED_ROWS = 16
@@ -40,9 +41,9 @@ class MLACall(NamedTuple):
     query_starts: Tensor
     seq_lens: Tensor
     block_table: Tensor
-    absorb: list[Tensor]
-    key_up: list[Tensor]
-    value_up: list[Tensor]
+    absorb: PackedWeight
+    key_up: PackedWeight
+    value_up: PackedWeight
     latent: int
     scale: float
     expand_from: int
@@ -107,7 +108,7 @@ class MLAAttention:
             heads = slice(first, first + count)
             keys, values = (
                 functional.linear(latents, stack.mT.flatten(0, 1)).view(length, len(stack), -1)
-                for stack in (call.key_up[0][heads], call.value_up[0][heads])
+                for stack in (call.key_up.data[heads], call.value_up.data[heads])
             )
             keys = torch.cat((keys, rotary.expand(-1, keys.shape[1], -1)), dim=-1)
             mask = self.mask if call.causal else None

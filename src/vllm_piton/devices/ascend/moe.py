@@ -11,7 +11,7 @@ from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import NZ, Chip
 from vllm_piton.devices.ascend.elementwise import activation, gated_activation
 from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedTokens, grouped_gemm
-from vllm_piton.devices.ascend.weights import AscendWeight
+from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
 
 _WIDEST_FUSED_GATE = 10240
 
@@ -103,9 +103,9 @@ def assign(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | No
 class ExpertWeights(NamedTuple):
     """The arguments of `ops.experts` that say what its experts are."""
 
-    gate_up: list[Tensor]
+    gate_up: AscendWeight
     gate_up_bias: Tensor | None
-    down: list[Tensor]
+    down: AscendWeight
     down_bias: Tensor | None
     experts: int
     inner: int
@@ -115,17 +115,15 @@ class ExpertWeights(NamedTuple):
 
     @property
     def rounds_by_row(self) -> bool:
-        weights = map(AscendWeight.from_tensors, (self.gate_up, self.down))
-        return all(each.scales is not None and each.input_multiplier is None for each in weights)
+        return self.gate_up.format == self.down.format == AscendFormat.W8A8_DYNAMIC
 
     def results(self, chip: Chip, given: SortedTokens) -> Tensor:
         """Of each row's one expert."""
         if given.scales is not None and self._has_fused_gate(chip):
-            weight = AscendWeight.from_tensors(self.gate_up)
             hidden, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
                 given.rows,
-                [weight.matrix],
-                [weight.swiglu_scales],
+                [self.gate_up.data],
+                [self.gate_up.swiglu_scales],
                 given.scales,
                 given.groups,
                 group_list_type=given.groups_type,
@@ -140,13 +138,13 @@ class ExpertWeights(NamedTuple):
         return (
             chip.has("npu_grouped_matmul_swiglu_quant_v2")
             and (self.kind, self.limit, self.shift, self.gate_up_bias) == ("silu", 0, 0, None)
-            and self.gate_up[0].shape[-1] <= _WIDEST_FUSED_GATE
-            and torch_npu.get_npu_format(self.gate_up[0]) == NZ
+            and self.gate_up.data.shape[-1] <= _WIDEST_FUSED_GATE
+            and torch_npu.get_npu_format(self.gate_up.data) == NZ
         )
 
 
-def _projected(given: SortedTokens, weight: list[Tensor], bias: Tensor | None) -> Tensor:
-    product = grouped_gemm(given, AscendWeight.from_tensors(weight))
+def _projected(given: SortedTokens, weight: AscendWeight, bias: Tensor | None) -> Tensor:
+    product = grouped_gemm(given, weight)
     if bias is None:
         return product
     return (product + bias.index_select(0, given.owners())).to(given.dtype)

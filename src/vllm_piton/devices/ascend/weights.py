@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
+from enum import StrEnum, auto
 
 import torch
 import torch_npu
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
+from vllm_piton.ops import PackedWeight
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix
 
@@ -19,10 +21,19 @@ _LONGEST_SIDE = 65535
 _CODES_IN_INT32 = 8
 
 
-class AscendWeight(NamedTuple):
-    """One matrix as [K, N], or a stack as [count, K, N]. The fields that it has tell its form."""
+class AscendFormat(StrEnum):
+    """The tag of an `AscendWeight`, which selects the vendor's GEMM."""
 
-    matrix: Tensor
+    FLOAT = auto()
+    W8A8_DYNAMIC = auto()
+    W8A8_STATIC = auto()
+    WEIGHT_ONLY = auto()  # int8 or int4 weights, and float activations.
+
+
+@dataclass(frozen=True, eq=False)
+class AscendWeight(PackedWeight):
+    """A weight on the NPU, whose `data` is one matrix [K, N] or a stack [count, K, N]."""
+
     # For a matrix that multiplies int8 inputs: [N].
     scales: Tensor | None = None
     # The same in float32, for the kernel that fuses a stack's GEMM with SwiGLU.
@@ -38,15 +49,6 @@ class AscendWeight(NamedTuple):
     order: Tensor | None = None
     # The rows [N, K] of a tied embedding.
     table: Tensor | None = None
-
-    def as_tensors(self) -> list[Tensor]:
-        """An operator's list cannot hold None."""
-        absent = torch.empty(0, device=self.matrix.device)
-        return [absent if each is None else each for each in self]
-
-    @staticmethod
-    def from_tensors(tensors: list[Tensor]) -> "AscendWeight":
-        return AscendWeight(tensors[0], *(each if each.numel() else None for each in tensors[1:]))
 
 
 def _why_float(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> str | None:
@@ -115,9 +117,11 @@ class WeightPacker:
         )
         tiles = self._nz_mode == 2 and not stays_plain
         if usage.role is WeightRole.EXPERTS:
-            return AscendWeight(self._formatted(rows.mT, tiles and _fills_whole_tiles(rows.mT)))
+            return AscendWeight(
+                AscendFormat.FLOAT, self._formatted(rows.mT, tiles and _fills_whole_tiles(rows.mT))
+            )
         table = rows if usage.role in (WeightRole.TIED_EMBEDDING, WeightRole.EMBEDDING) else None
-        return AscendWeight(self._formatted(rows, tiles).mT, table=table)
+        return AscendWeight(AscendFormat.FLOAT, self._formatted(rows, tiles).mT, table=table)
 
     def _for_int8_inputs(self, matrix: QuantizedMatrix, usage: WeightUsage) -> AscendWeight:
         codes, scales = matrix.qweight.to(self._device), matrix.scales[..., 0]
@@ -133,7 +137,9 @@ class WeightPacker:
         if matrix.input_scale_offset is None:
             # The fused kernel reads float32, though its page and its host code allow bfloat16.
             for_swiglu = self._sent(scales, torch.float32) if experts and tiles else None
-            return AscendWeight(codes, self._sent(scales, dtype), for_swiglu)
+            return AscendWeight(
+                AscendFormat.W8A8_DYNAMIC, codes, self._sent(scales, dtype), for_swiglu
+            )
 
         # `npu_quantize` takes both in the inputs' type. The product's scales and its correction
         # follow from the rounded values, so that the rounding cancels.
@@ -149,6 +155,7 @@ class WeightPacker:
                 # The multiply would do this at every call, and truncate.
                 scales = torch_npu.npu_trans_quant_param(scales, None, 1)
         return AscendWeight(
+            AscendFormat.W8A8_STATIC,
             codes,
             scales,
             input_multiplier=self._sent(multiplier, input_dtype),
@@ -163,6 +170,7 @@ class WeightPacker:
             codes = self._packed_in_int32(codes)
         zeros = torch.zeros_like(matrix.scales) if matrix.zeros is None else matrix.zeros
         return AscendWeight(
+            AscendFormat.WEIGHT_ONLY,
             codes,
             group_scales=self._sent(matrix.scales.mT, usage.dtype),
             group_offsets=self._sent(-zeros.mT, usage.dtype),
@@ -206,11 +214,11 @@ class AscendWeights:
             else lambda weight: online.quantize_weight(weight, bits)
         )
 
-    def pack(self, matrix: Matrix, usage: WeightUsage) -> list[Tensor]:
-        return self._packer.pack(matrix, usage).as_tensors()
+    def pack(self, matrix: Matrix, usage: WeightUsage) -> PackedWeight:
+        return self._packer.pack(matrix, usage)
 
-    def format_key(self, weight: list[Tensor]) -> Hashable:
-        return tuple(bool(part.numel()) for part in weight)
+    def format_key(self, weight: PackedWeight) -> Hashable:
+        return tuple(name for name, value in vars(weight).items() if value is not None)
 
-    def split_by_expert(self, weight: list[Tensor], num_experts: int) -> list[Tensor]:
-        return [part.view(num_experts, -1) for part in weight if part.numel()]
+    def split_by_expert(self, weight: PackedWeight, num_experts: int) -> list[Tensor]:
+        return [part.view(num_experts, -1) for part in weight.tensors()]

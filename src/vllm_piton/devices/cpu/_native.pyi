@@ -1,310 +1,152 @@
-from torch import Tensor
+"""
+The CPU kernels. The build generates this module's stub from csrc/bindings/.
+"""
 
-PANEL: int
-COMPRESSED_STEP_BYTES: int
-HEADER_WORDS: int
-ESCAPE_WORDS: int
+from typing import Annotated
 
-def instruction_sets() -> list[str]: ...
+import torch
+from vllm_piton.ops import PackedWeight
+
+
+
+PANEL: int = 32
+
+COMPRESSED_STEP_BYTES: int = 96
+
+HEADER_WORDS: int = 5
+
+ESCAPE_WORDS: int = 17
+
+def instruction_sets() -> list[str]:
+    """
+    Return the instruction sets that were built and that this CPU has, fastest first.
+    """
+
+def built_instruction_sets() -> list[str]:
+    """
+    Return the instruction sets that were built, whether or not this CPU has them.
+    """
+
+def cpu_instruction_sets() -> list[str]:
+    """
+    Return the instruction sets that this CPU has, whether or not they were built.
+    """
 
 class Link:
-    def __init__(self, file: int, rank: int, size: int, /) -> None: ...
+    """One rank's end of a group's shared memory."""
+
+    def __init__(self, fd: int, rank: int, world_size: int) -> None: ...
+
     @staticmethod
-    def file_bytes(size: int, /) -> int: ...
+    def file_bytes(world_size: int) -> int: ...
 
 class Launcher:
-    def exchange(
-        self, link: Link, out: Tensor, x: Tensor, experts: Tensor | None, per_rank: int, /
-    ) -> None: ...
-    def linear_all_reduce(
-        self, link: Link, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, /
-    ) -> None: ...
-    def ring_shift(self, link: Link, out: Tensor, x: Tensor, /) -> None: ...
-    def broadcast(self, link: Link, x: Tensor, root: int, /) -> None: ...
-    def assign(
-        self,
-        out: Tensor,
-        chosen: Tensor,
-        table: Tensor,
-        keys: Tensor | None,
-        load: Tensor | None,
-        /,
-    ) -> None: ...
-    def linear(
-        self, out: Tensor, x: Tensor, weight: list[Tensor], bias: Tensor | None, gate: str, /
-    ) -> None: ...
-    def route(
-        self,
-        shares: Tensor,
-        experts: Tensor,
-        logits: Tensor,
-        correction: Tensor | None,
-        top_k: int,
-        groups: int,
-        top_groups: int,
-        scoring: str,
-        renormalize: bool,
-        scale: float,
-        given: Tensor | None,
-        /,
-    ) -> None: ...
-    def experts(
-        self,
-        out: Tensor,
-        x: Tensor,
-        shares: Tensor,
-        experts: Tensor,
-        gate_up: list[Tensor],
-        gate_up_bias: Tensor | None,
-        down: list[Tensor],
-        down_bias: Tensor | None,
-        count: int,
-        inner: int,
-        activation: str,
-        limit: float,
-        shift: float,
-        /,
-    ) -> None: ...
-    def linear_by_head(self, out: Tensor, x: Tensor, weight: list[Tensor], /) -> None: ...
-    def low_rank(
-        self,
-        out: Tensor,
-        base: Tensor,
-        x: Tensor,
-        down: Tensor,
-        up: Tensor,
-        ranks: Tensor,
-        bounds: Tensor,
-        adapters: Tensor,
-        /,
-    ) -> None: ...
-    def integers(
-        self, out: Tensor, left: Tensor, right: Tensor | None, scalar: int, operation: str, /
-    ) -> None: ...
-    def hyper_connection_pre(
-        self,
-        out: Tensor,
-        mixing: Tensor,
-        streams: Tensor,
-        weight: Tensor,
-        scales: Tensor,
-        offsets: Tensor,
-        norm_epsilon: float,
-        epsilon: float,
-        iterations: int,
-        /,
-    ) -> None: ...
-    def hyper_connection_post(
-        self, out: Tensor, streams: Tensor, x: Tensor, mixing: Tensor, /
-    ) -> None: ...
-    def dense_attention(
-        self,
-        out: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        query_starts: Tensor,
-        scale: float,
-        window: int,
-        /,
-    ) -> None: ...
-    def write_dsa_cache(
-        self,
-        key: Tensor,
-        value: Tensor | None,
-        key_cache: Tensor,
-        value_cache: Tensor | None,
-        token_scales: Tensor | None,
-        slots: Tensor,
-        /,
-    ) -> None: ...
-    def indexer_topk(
-        self,
-        chosen: Tensor,
-        query: Tensor,
-        weights: Tensor,
-        key_cache: Tensor,
-        token_scales: Tensor | None,
-        owners: Tensor,
-        lengths: Tensor,
-        block_table: Tensor,
-        top_k: int,
-        /,
-    ) -> None: ...
-    def dsa_attention(
-        self,
-        out: Tensor,
-        log_sum_exp: Tensor | None,
-        query: Tensor,
-        rotary_query: Tensor | None,
-        key_cache: Tensor,
-        value_cache: Tensor | None,
-        token_scales: Tensor | None,
-        owners: Tensor,
-        lengths: Tensor,
-        block_table: Tensor,
-        chosen: Tensor | None,
-        window: int,
-        rank: int,
-        size: int,
-        interleave: int,
-        scale: float,
-        sinks: Tensor | None,
-        /,
-    ) -> None: ...
-    def compress(
-        self,
-        out: Tensor,
-        key_cache: Tensor,
-        owners: Tensor,
-        lengths: Tensor,
-        block_table: Tensor,
-        bias: Tensor,
-        /,
-    ) -> None: ...
-    def causal_conv1d(
-        self,
-        out: Tensor,
-        x: Tensor,
-        taps: Tensor,
-        bias: Tensor | None,
-        states: Tensor,
-        depths: Tensor,
-        sources: Tensor,
-        targets: Tensor,
-        activation: str,
-        /,
-    ) -> None: ...
-    def ssm_scan(
-        self,
-        out: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        decays: Tensor,
-        strengths: Tensor | None,
-        states: Tensor,
-        query_starts: Tensor,
-        sources: Tensor,
-        targets: Tensor,
-        scale: float,
-        corrects: bool,
-        /,
-    ) -> None: ...
-    def unpack(self, out: Tensor, weight: list[Tensor], columns: int, first: int, /) -> None: ...
-    def gather(self, out: Tensor, ids: Tensor, table: Tensor, /) -> None: ...
-    def embedding(
-        self,
-        out: Tensor,
-        ids: Tensor,
-        weight: list[Tensor],
-        vocabulary: int,
-        first: int | None,
-        /,
-    ) -> None: ...
-    def norm(
-        self,
-        out: Tensor,
-        sum: Tensor | None,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        epsilon: float,
-        centered: bool,
-        /,
-    ) -> None: ...
-    def activate(self, out: Tensor, x: Tensor, up: Tensor | None, activation: str, /) -> None: ...
-    def elementwise(
-        self, out: Tensor, left: Tensor, right: Tensor | None, scalar: float, operation: str, /
-    ) -> None: ...
-    def rotary(
-        self, out: Tensor, x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool, /
-    ) -> None: ...
-    def write_kv_cache(
-        self,
-        positions: Tensor | None,
-        cos_sin: Tensor | None,
-        interleaved: bool,
-        key: Tensor,
-        value: Tensor,
-        key_cache: Tensor,
-        value_cache: Tensor,
-        token_scales: Tensor | None,
-        channel_scales: Tensor | None,
-        slots: Tensor,
-        /,
-    ) -> None: ...
-    def attention(
-        self,
-        out: Tensor,
-        log_sum_exp: Tensor | None,
-        query: Tensor,
-        key_cache: Tensor,
-        value_cache: Tensor,
-        token_scales: Tensor | None,
-        channel_scales: Tensor | None,
-        query_starts: Tensor,
-        seq_lens: Tensor,
-        block_table: Tensor,
-        scale: float,
-        window: int,
-        soft_cap: float,
-        sinks: Tensor | None,
-        alibi_slopes: Tensor | None,
-        causal: bool,
-        /,
-    ) -> None: ...
-    def merge_attention(
-        self, out: Tensor, log_sum_exp: Tensor | None, results: Tensor, sums: Tensor, /
-    ) -> None: ...
-    def latent_attention(
-        self,
-        out: Tensor,
-        log_sum_exp: Tensor | None,
-        query: Tensor,
-        rotary_query: Tensor,
-        key_cache: Tensor,
-        value_cache: Tensor,
-        token_scales: Tensor | None,
-        channel_scales: Tensor | None,
-        query_starts: Tensor,
-        seq_lens: Tensor,
-        block_table: Tensor,
-        absorb: list[Tensor],
-        key_up: list[Tensor],
-        value_up: list[Tensor],
-        latent: int,
-        scale: float,
-        expand_from: int,
-        causal: bool,
-        /,
-    ) -> None: ...
-    def penalize(
-        self, logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor, /
-    ) -> None: ...
-    def sample(
-        self,
-        tokens: Tensor,
-        logits: Tensor,
-        temperature: Tensor,
-        top_k: Tensor,
-        top_p: Tensor,
-        min_p: Tensor,
-        seeds: Tensor,
-        positions: Tensor,
-        /,
-    ) -> None: ...
+    """Checks and launches kernels. A method takes results, then arguments."""
+
+    def linear(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: PackedWeight, bias: Annotated[torch.Tensor, dict(device='cpu')] | None, out_features: int, dtype: torch.dtype) -> None: ...
+
+    def gated_linear(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: PackedWeight, bias: Annotated[torch.Tensor, dict(device='cpu')] | None, out_features: int, act_fn: str) -> None: ...
+
+    def linear_by_head(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: PackedWeight, out_features: int) -> None: ...
+
+    def apply_lora(self, out: Annotated[torch.Tensor, dict(device='cpu')], base: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], lora_a: Annotated[torch.Tensor, dict(device='cpu')], lora_b: Annotated[torch.Tensor, dict(device='cpu')], lora_ranks: Annotated[torch.Tensor, dict(device='cpu')], slice_bounds: Annotated[torch.Tensor, dict(device='cpu')], lora_indices: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def embedding(self, out: Annotated[torch.Tensor, dict(device='cpu')], ids: Annotated[torch.Tensor, dict(device='cpu')], weight: PackedWeight, vocab_size: int, hidden_size: int, dtype: torch.dtype, vocab_start: int | None) -> None: ...
+
+    def gather(self, out: Annotated[torch.Tensor, dict(device='cpu')], ids: Annotated[torch.Tensor, dict(device='cpu')], table: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def unpack(self, out: Annotated[torch.Tensor, dict(device='cpu')], weight: PackedWeight, out_features: int, first_column: int) -> None: ...
+
+    def moe_route(self, topk_weights: Annotated[torch.Tensor, dict(device='cpu')], topk_ids: Annotated[torch.Tensor, dict(device='cpu')], logits: Annotated[torch.Tensor, dict(device='cpu')], correction_bias: Annotated[torch.Tensor, dict(device='cpu')] | None, top_k: int, num_groups: int, topk_groups: int, scoring: str, renormalize: bool, scale: float, fixed_ids: Annotated[torch.Tensor, dict(device='cpu')] | None) -> None: ...
+
+    def moe_experts(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], topk_weights: Annotated[torch.Tensor, dict(device='cpu')], topk_ids: Annotated[torch.Tensor, dict(device='cpu')], gate_up: PackedWeight, gate_up_bias: Annotated[torch.Tensor, dict(device='cpu')] | None, down: PackedWeight, down_bias: Annotated[torch.Tensor, dict(device='cpu')] | None, num_experts: int, intermediate_size: int, act_fn: str, limit: float, shift: float) -> None: ...
+
+    def map_experts(self, out: Annotated[torch.Tensor, dict(device='cpu')], topk_ids: Annotated[torch.Tensor, dict(device='cpu')], table: Annotated[torch.Tensor, dict(device='cpu')], replica_keys: Annotated[torch.Tensor, dict(device='cpu')] | None, load: Annotated[torch.Tensor, dict(device='cpu')] | None) -> None: ...
+
+    def rms_norm(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: Annotated[torch.Tensor, dict(device='cpu')] | None, epsilon: float) -> None: ...
+
+    def add_rms_norm(self, out: Annotated[torch.Tensor, dict(device='cpu')], sum: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], residual: Annotated[torch.Tensor, dict(device='cpu')], weight: Annotated[torch.Tensor, dict(device='cpu')] | None, epsilon: float) -> None: ...
+
+    def layer_norm(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: Annotated[torch.Tensor, dict(device='cpu')] | None, bias: Annotated[torch.Tensor, dict(device='cpu')] | None, epsilon: float) -> None: ...
+
+    def activation(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], act_fn: str) -> None: ...
+
+    def gated_activation(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], act_fn: str) -> None: ...
+
+    def elementwise(self, out: Annotated[torch.Tensor, dict(device='cpu')], left: Annotated[torch.Tensor, dict(device='cpu')], right: Annotated[torch.Tensor, dict(device='cpu')] | None, scalar: float, operation: str) -> None: ...
+
+    def integer_elementwise(self, out: Annotated[torch.Tensor, dict(device='cpu')], left: Annotated[torch.Tensor, dict(device='cpu')], right: Annotated[torch.Tensor, dict(device='cpu')] | None, scalar: int, operation: str) -> None: ...
+
+    def hyper_connection_pre(self, out: Annotated[torch.Tensor, dict(device='cpu')], mixing: Annotated[torch.Tensor, dict(device='cpu')], streams: Annotated[torch.Tensor, dict(device='cpu')], weight: Annotated[torch.Tensor, dict(device='cpu')], scales: Annotated[torch.Tensor, dict(device='cpu')], offsets: Annotated[torch.Tensor, dict(device='cpu')], norm_epsilon: float, epsilon: float, iterations: int) -> None: ...
+
+    def hyper_connection_post(self, out: Annotated[torch.Tensor, dict(device='cpu')], streams: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], mixing: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def penalize(self, logits: Annotated[torch.Tensor, dict(device='cpu')], token_ids: Annotated[torch.Tensor, dict(device='cpu')], history_offsets: Annotated[torch.Tensor, dict(device='cpu')], penalties: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def sample(self, token_ids: Annotated[torch.Tensor, dict(device='cpu')], logits: Annotated[torch.Tensor, dict(device='cpu')], temperature: Annotated[torch.Tensor, dict(device='cpu')], top_k: Annotated[torch.Tensor, dict(device='cpu')], top_p: Annotated[torch.Tensor, dict(device='cpu')], min_p: Annotated[torch.Tensor, dict(device='cpu')], seeds: Annotated[torch.Tensor, dict(device='cpu')], positions: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def rotary(self, query_out: Annotated[torch.Tensor, dict(device='cpu')], key_out: Annotated[torch.Tensor, dict(device='cpu')], query: Annotated[torch.Tensor, dict(device='cpu')], key: Annotated[torch.Tensor, dict(device='cpu')], positions: Annotated[torch.Tensor, dict(device='cpu')], cos_sin: Annotated[torch.Tensor, dict(device='cpu')], interleaved: bool) -> None: ...
+
+    def write_kv_cache(self, key: Annotated[torch.Tensor, dict(device='cpu')], value: Annotated[torch.Tensor, dict(device='cpu')], key_cache: Annotated[torch.Tensor, dict(device='cpu')], value_cache: Annotated[torch.Tensor, dict(device='cpu')], token_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, channel_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, slot_mapping: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def rope_write_kv_cache(self, out: Annotated[torch.Tensor, dict(device='cpu')], query: Annotated[torch.Tensor, dict(device='cpu')], key: Annotated[torch.Tensor, dict(device='cpu')], positions: Annotated[torch.Tensor, dict(device='cpu')], cos_sin: Annotated[torch.Tensor, dict(device='cpu')], interleaved: bool, value: Annotated[torch.Tensor, dict(device='cpu')], key_cache: Annotated[torch.Tensor, dict(device='cpu')], value_cache: Annotated[torch.Tensor, dict(device='cpu')], token_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, channel_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, slot_mapping: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def paged_attention(self, out: Annotated[torch.Tensor, dict(device='cpu')], log_sum_exp: Annotated[torch.Tensor, dict(device='cpu')] | None, query: Annotated[torch.Tensor, dict(device='cpu')], key_cache: Annotated[torch.Tensor, dict(device='cpu')], value_cache: Annotated[torch.Tensor, dict(device='cpu')], token_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, channel_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, query_start_loc: Annotated[torch.Tensor, dict(device='cpu')], seq_lens: Annotated[torch.Tensor, dict(device='cpu')], block_table: Annotated[torch.Tensor, dict(device='cpu')], scale: float, window: int, soft_cap: float, sinks: Annotated[torch.Tensor, dict(device='cpu')] | None, alibi_slopes: Annotated[torch.Tensor, dict(device='cpu')] | None, causal: bool) -> None: ...
+
+    def mla_attention(self, out: Annotated[torch.Tensor, dict(device='cpu')], log_sum_exp: Annotated[torch.Tensor, dict(device='cpu')] | None, query: Annotated[torch.Tensor, dict(device='cpu')], query_rope: Annotated[torch.Tensor, dict(device='cpu')], key_cache: Annotated[torch.Tensor, dict(device='cpu')], value_cache: Annotated[torch.Tensor, dict(device='cpu')], token_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, channel_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, query_start_loc: Annotated[torch.Tensor, dict(device='cpu')], seq_lens: Annotated[torch.Tensor, dict(device='cpu')], block_table: Annotated[torch.Tensor, dict(device='cpu')], absorb: PackedWeight, key_up: PackedWeight, value_up: PackedWeight, kv_lora_rank: int, scale: float, expand_threshold: int, causal: bool) -> None: ...
+
+    def dense_attention(self, out: Annotated[torch.Tensor, dict(device='cpu')], query: Annotated[torch.Tensor, dict(device='cpu')], key: Annotated[torch.Tensor, dict(device='cpu')], value: Annotated[torch.Tensor, dict(device='cpu')], query_start_loc: Annotated[torch.Tensor, dict(device='cpu')], scale: float, window: int) -> None: ...
+
+    def merge_attention(self, out: Annotated[torch.Tensor, dict(device='cpu')], log_sum_exp: Annotated[torch.Tensor, dict(device='cpu')] | None, partial_out: Annotated[torch.Tensor, dict(device='cpu')], partial_lse: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def write_dsa_cache(self, key: Annotated[torch.Tensor, dict(device='cpu')], value: Annotated[torch.Tensor, dict(device='cpu')] | None, key_cache: Annotated[torch.Tensor, dict(device='cpu')], value_cache: Annotated[torch.Tensor, dict(device='cpu')] | None, token_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, slot_mapping: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def indexer_topk(self, topk_indices: Annotated[torch.Tensor, dict(device='cpu')], query: Annotated[torch.Tensor, dict(device='cpu')], weights: Annotated[torch.Tensor, dict(device='cpu')], key_cache: Annotated[torch.Tensor, dict(device='cpu')], token_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, req_indices: Annotated[torch.Tensor, dict(device='cpu')], context_lens: Annotated[torch.Tensor, dict(device='cpu')], block_table: Annotated[torch.Tensor, dict(device='cpu')], top_k: int) -> None: ...
+
+    def dsa_attention(self, out: Annotated[torch.Tensor, dict(device='cpu')], log_sum_exp: Annotated[torch.Tensor, dict(device='cpu')] | None, query: Annotated[torch.Tensor, dict(device='cpu')], query_rope: Annotated[torch.Tensor, dict(device='cpu')] | None, key_cache: Annotated[torch.Tensor, dict(device='cpu')], value_cache: Annotated[torch.Tensor, dict(device='cpu')] | None, token_scales: Annotated[torch.Tensor, dict(device='cpu')] | None, req_indices: Annotated[torch.Tensor, dict(device='cpu')], context_lens: Annotated[torch.Tensor, dict(device='cpu')], block_table: Annotated[torch.Tensor, dict(device='cpu')], topk_indices: Annotated[torch.Tensor, dict(device='cpu')] | None, window: int, cp_rank: int, cp_size: int, cp_interleave: int, scale: float, sinks: Annotated[torch.Tensor, dict(device='cpu')] | None) -> None: ...
+
+    def compress_kv(self, out: Annotated[torch.Tensor, dict(device='cpu')], key_cache: Annotated[torch.Tensor, dict(device='cpu')], req_indices: Annotated[torch.Tensor, dict(device='cpu')], context_lens: Annotated[torch.Tensor, dict(device='cpu')], block_table: Annotated[torch.Tensor, dict(device='cpu')], bias: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+    def causal_conv1d(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: Annotated[torch.Tensor, dict(device='cpu')], bias: Annotated[torch.Tensor, dict(device='cpu')] | None, conv_state: Annotated[torch.Tensor, dict(device='cpu')], query_offsets: Annotated[torch.Tensor, dict(device='cpu')], src_blocks: Annotated[torch.Tensor, dict(device='cpu')], dst_blocks: Annotated[torch.Tensor, dict(device='cpu')], act_fn: str) -> None: ...
+
+    def ssm_scan(self, out: Annotated[torch.Tensor, dict(device='cpu')], query: Annotated[torch.Tensor, dict(device='cpu')], key: Annotated[torch.Tensor, dict(device='cpu')], value: Annotated[torch.Tensor, dict(device='cpu')], log_decay: Annotated[torch.Tensor, dict(device='cpu')], beta: Annotated[torch.Tensor, dict(device='cpu')] | None, ssm_state: Annotated[torch.Tensor, dict(device='cpu')], query_start_loc: Annotated[torch.Tensor, dict(device='cpu')], src_blocks: Annotated[torch.Tensor, dict(device='cpu')], dst_blocks: Annotated[torch.Tensor, dict(device='cpu')], scale: float, delta_rule: bool, max_decode_len: int) -> None: ...
+
+    def all_reduce(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], group: str) -> None: ...
+
+    def all_gather(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], world_size: int, group: str) -> None: ...
+
+    def reduce_scatter(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], group: str) -> None: ...
+
+    def all_to_all(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], group: str) -> None: ...
+
+    def dispatch(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], topk_ids: Annotated[torch.Tensor, dict(device='cpu')], experts_per_rank: int, group: str) -> None: ...
+
+    def combine(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], topk_ids: Annotated[torch.Tensor, dict(device='cpu')], experts_per_rank: int, group: str) -> None: ...
+
+    def ring_shift(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], group: str) -> None: ...
+
+    def start_ring_shift(self, link: Link, x: Annotated[torch.Tensor, dict(device='cpu')], group: str) -> None: ...
+
+    def linear_all_reduce(self, link: Link, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: PackedWeight, bias: Annotated[torch.Tensor, dict(device='cpu')] | None, out_features: int, dtype: torch.dtype, group: str) -> None: ...
+
+    def broadcast(self, link: Link, x: Annotated[torch.Tensor, dict(device='cpu')], root: int, group: str) -> None: ...
 
 class Runtime(Launcher):
-    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
-    def pack(self, panels: Tensor, matrix: Tensor, release: bool, /) -> None: ...
-    def plan_compression(self, headers: Tensor, matrix: Tensor, /) -> int: ...
-    def pack_compressed(
-        self, steps: Tensor, headers: Tensor, escapes: Tensor, matrix: Tensor, release: bool, /
-    ) -> None: ...
+    """Runs each call at once."""
+
+    def __init__(self, instruction_set: str, num_threads: int) -> None: ...
+
+    def pack(self, panels: Annotated[torch.Tensor, dict(device='cpu')], matrix: Annotated[torch.Tensor, dict(device='cpu')], release: bool) -> None: ...
+
+    def plan_compression(self, headers: Annotated[torch.Tensor, dict(device='cpu')], matrix: Annotated[torch.Tensor, dict(device='cpu')]) -> int: ...
+
+    def pack_compressed(self, steps: Annotated[torch.Tensor, dict(device='cpu')], headers: Annotated[torch.Tensor, dict(device='cpu')], escapes: Annotated[torch.Tensor, dict(device='cpu')], matrix: Annotated[torch.Tensor, dict(device='cpu')], release: bool) -> None: ...
 
 class Program(Launcher):
-    def __init__(self, runtime: Runtime, capacity: int, /) -> None: ...
+    """Records calls, to replay them with `run`."""
+
+    def __init__(self, runtime: Runtime, capacity: int) -> None: ...
+
     def __len__(self) -> int: ...
-    def run(self, rows: int, begin: int, end: int, /) -> None: ...
+
+    def run(self, num_tokens: int, begin: int, end: int) -> None: ...

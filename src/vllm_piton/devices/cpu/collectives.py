@@ -1,19 +1,14 @@
-"""The collectives as calls to the native entries, for a group that has a link.
+"""The CPU's collectives: in shared memory for a group on one host, and on gloo for any other."""
 
-A function takes a launcher and the link, then the operator's results, then its arguments.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vllm_piton import ops
 from vllm_piton.devices.cpu._native import Launcher, Link
-from vllm_piton.devices.cpu.kernels import run
+from vllm_piton.devices.cpu.kernels import COLLECTIVE_LAUNCHES, run
 from vllm_piton.devices.cpu.shm_links import link_of
 from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.ring import Ring
@@ -22,48 +17,8 @@ from vllm_piton.devices.ring import Ring
 Links = Mapping[str, Link]
 
 
-def _exchange(launch: Launcher, link: Link, out: Tensor, x: Tensor, *_: object) -> None:
-    """The shapes tell which one it is."""
-    launch.exchange(link, out, x, None, 0)
-
-
-def _by_experts(launch: Launcher, link: Link, *args: Any) -> None:
-    launch.exchange(link, *args[:4])
-
-
-def _linear_all_reduce(launch: Launcher, link: Link, *args: Any) -> None:
-    launch.linear_all_reduce(link, *args[:4])
-
-
-def _broadcast(launch: Launcher, link: Link, x: Tensor, root: int, group: str) -> None:
-    launch.broadcast(link, x, root)
-
-
-def _pass_on(launch: Launcher, link: Link, out: Tensor, x: Tensor, group: str) -> None:
-    launch.ring_shift(link, out, x)
-
-
-def _start_passing(*_: object) -> None:
-    """The cores that would compute meanwhile are those that copy."""
-
-
-LAUNCHES: Mapping[ops.Operator[..., Any], Callable[..., None]] = MappingProxyType(
-    {
-        ops.all_reduce: _exchange,
-        ops.all_gather: _exchange,
-        ops.reduce_scatter: _exchange,
-        ops.all_to_all: _exchange,
-        ops.dispatch: _by_experts,
-        ops.combine: _by_experts,
-        ops.broadcast: _broadcast,
-        ops.ring_shift: _pass_on,
-        ops.start_ring_shift: _start_passing,
-        ops.linear_all_reduce: _linear_all_reduce,
-    }
-)
-
-
 def collective_kernels(launcher: Launcher, links: Links) -> ops.Kernels:
+    """Return the collectives' kernels. They look a group up in `links` at each call."""
     ring = Ring()
     on_gloo: dict[Any, Any] = {
         ops.ring_shift: ring.ring_shift,
@@ -73,9 +28,9 @@ def collective_kernels(launcher: Launcher, links: Links) -> ops.Kernels:
     def kernel(operator: ops.Operator[..., Any], *args: Any) -> Any:
         if (link := links.get(args[-1])) is None:
             return on_gloo.get(operator, operator.reference)(*args)
-        return run(partial(LAUNCHES[operator], launcher, link), operator, *args)
+        return run(partial(COLLECTIVE_LAUNCHES[operator], launcher, link), operator, *args)
 
-    return {operator.name: partial(kernel, operator) for operator in LAUNCHES}
+    return {operator.name: partial(kernel, operator) for operator in COLLECTIVE_LAUNCHES}
 
 
 class CpuCollectives:

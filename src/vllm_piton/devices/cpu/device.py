@@ -22,17 +22,33 @@ from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.ops import Kernels
 from vllm_piton.settings import NPU_SETTINGS, Settings
 
+_REBUILD = (
+    "To build every instruction set, run `make setup` in Piton's source folder, or "
+    "`pip install --force-reinstall --no-deps .` there with PITON_INSTRUCTION_SETS unset."
+)
 
-def _instruction_set(wanted: str) -> str:
-    supported = _native.instruction_sets()
-    if wanted == "auto":
-        return supported[0]
-    if wanted not in supported:
+
+def _instruction_set(requested: str) -> str:
+    """Resolve the setting `cpu_instruction_set` against this CPU and this build."""
+    usable, on_cpu = _native.instruction_sets(), _native.cpu_instruction_sets()
+    if not usable:
         raise StartupError(
-            f"cpu_instruction_set is {wanted!r}, which this CPU does not have. Leave it out, or "
-            f"set it to one of: {', '.join(supported)}."
+            f"Piton's kernels were built only for {', '.join(_native.built_instruction_sets())}, "
+            f"and this CPU has {', '.join(on_cpu)}. {_REBUILD}"
         )
-    return wanted
+    if requested == "auto":
+        return usable[0]
+    if requested in usable:
+        return requested
+    choices = f"Leave it out, or set it to one of: {', '.join(usable)}."
+    if requested not in on_cpu:
+        raise StartupError(
+            f"cpu_instruction_set is {requested!r}, which this CPU does not have. {choices}"
+        )
+    raise StartupError(
+        f"cpu_instruction_set is {requested!r}, which Piton's kernels were not built for. "
+        f"{choices} {_REBUILD}"
+    )
 
 
 class CpuDevice:

@@ -36,7 +36,7 @@ def write_tokens(
     launch: Launcher, cache: LayerKVCache, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
     if cache.keys.dim() == 5:
-        launch.write_kv_cache(None, None, False, parts[0], parts[1], *cache, slots)
+        launch.write_kv_cache(parts[0], parts[1], *cache, slots)
         return
     blocks, offsets = slots // cache.keys.shape[2], slots % cache.keys.shape[2]
     for view, part in zip(cache.views, parts, strict=True):

@@ -10,14 +10,14 @@ import torch
 from vllm_piton import ops
 from vllm_piton.devices.cpu import collectives, pointwise
 from vllm_piton.devices.cpu._native import Program
-from vllm_piton.devices.cpu.kernels import LAUNCHES
+from vllm_piton.devices.cpu.kernels import COLLECTIVE_LAUNCHES, LAUNCHES
 from vllm_piton.graph.ir import Node, NumTokens, View, leaves, map_leaves, resolve
 from vllm_piton.graph.plan import Plan
 
 aten = torch.ops.aten
 
 _OPERATORS = MappingProxyType({operator.overload: launch for operator, launch in LAUNCHES.items()})
-_COLLECTIVES = MappingProxyType({op.overload: each for op, each in collectives.LAUNCHES.items()})
+_COLLECTIVES = MappingProxyType({op.overload: each for op, each in COLLECTIVE_LAUNCHES.items()})
 # What padding is copied from, in any type. Programs point to it, so it must outlive them.
 _ZEROS = torch.zeros(4 << 20, dtype=torch.uint8, device="cpu")
 
@@ -71,11 +71,11 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
         elementwise(node.result, "copy", [_zeros(node.result, resolve(shape[1], 1))], 0)
     elif name := pointwise.ACTIVATIONS.get(node.op.overloadpacket):
         out, x = by_rows(*pointwise.as_rows(node.result, node.args[0]))
-        program.activate(out, x, None, name)
+        program.activation(out, x, name)
     elif _is_on_integers(node):
         out, left, *right = by_rows(*map(_without_ones, (node.result, *node.reads)))
         name, scalar = pointwise.ON_INTEGERS[node.op.overloadpacket], 0 if right else node.args[1]
-        program.integers(out, left, right[0] if right else None, scalar, name)
+        program.integer_elementwise(out, left, right[0] if right else None, scalar, name)
     else:
         for form in pointwise.forms_of(node, plan.graph):
             elementwise(node.result, *form)

@@ -16,6 +16,7 @@ from vllm_piton import ops
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.quantized import is_quantized
 from vllm_piton.devices.cpu.weights import padded
+from vllm_piton.ops import PackedWeight
 
 _BAND = 1024
 _TRIAL_ROWS = (1024, 256, 64)
@@ -43,7 +44,7 @@ class OneDnn:
     def __init__(self, runtime: _native.Runtime, threads: int, own: ops.Kernels) -> None:
         self._runtime, self._threads, self._own = runtime, threads, own
 
-    def crossover(self, pack: Callable[[Tensor], list[Tensor]]) -> int | None:
+    def crossover(self, pack: Callable[[Tensor], PackedWeight]) -> int | None:
         """The fewest rows from which on it is faster than Piton's multiply."""
         weight = pack(torch.randn(_TRIAL_SIZE, _TRIAL_SIZE, dtype=torch.bfloat16))
         fewest = None
@@ -59,19 +60,19 @@ class OneDnn:
     def kernels(self, fewest_rows: int) -> ops.Kernels:
         """Piton's own, with oneDNN in the place of large bfloat16 multiplies."""
 
-        def suits(x: Tensor, weight: list[Tensor], dtype: torch.dtype) -> bool:
+        def suits(x: Tensor, weight: PackedWeight, dtype: torch.dtype) -> bool:
             in_bfloat16 = x.dtype == dtype == torch.bfloat16 and not is_quantized(weight)
             return len(x) >= fewest_rows and in_bfloat16
 
         def linear(
-            x: Tensor, weight: list[Tensor], bias: Tensor | None, width: int, dtype: torch.dtype
+            x: Tensor, weight: PackedWeight, bias: Tensor | None, width: int, dtype: torch.dtype
         ) -> Tensor:
             if suits(x, weight, dtype):
                 return self._multiply(x, weight, bias, width)
             return self._own["linear"](x, weight, bias, width, dtype)
 
         def gated_linear(
-            x: Tensor, weight: list[Tensor], bias: Tensor | None, width: int, kind: str
+            x: Tensor, weight: PackedWeight, bias: Tensor | None, width: int, kind: str
         ) -> Tensor:
             if suits(x, weight, x.dtype):
                 return self._own["gated_activation"](self._multiply(x, weight, bias, width), kind)
@@ -79,7 +80,7 @@ class OneDnn:
 
         return {**self._own, "linear": linear, "gated_linear": gated_linear}
 
-    def _multiply(self, x: Tensor, weight: list[Tensor], bias: Tensor | None, width: int) -> Tensor:
+    def _multiply(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, width: int) -> Tensor:
         out, band = x.new_empty(len(x), width), x.new_empty(x.shape[1], min(_BAND, padded(width)))
         with self._on_all_threads():
             for start in range(0, width, _BAND):

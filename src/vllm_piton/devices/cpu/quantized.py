@@ -1,24 +1,40 @@
 """Packing quantized weights into the layout of csrc/weights/quantized.h."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.cpu._native import PANEL
 from vllm_piton.devices.cpu.memory import WeightMemory
+from vllm_piton.ops import PackedWeight
 from vllm_piton.quant.matrix import QuantizedMatrix
 
-# As PitonStorage numbers them.
-INT8, INT4, FLOAT8 = 2, 3, 4
 # Packed at a time, which keeps the temporaries small.
 _BAND_PANELS = 16
 
 
-def is_quantized(packed: list[Tensor]) -> bool:
-    return len(packed) == 7
+@dataclass(frozen=True, eq=False)
+class QuantizedPanels(PackedWeight):
+    """An "int8", "int4" or "fp8" weight. PitonQuantization in csrc/piton.h has the shapes."""
+
+    scales: Tensor
+    zeros: Tensor | None
+    bias: Tensor | None
+    perm: Tensor | None
+    input_scale_offset: Tensor | None
+    moments: Tensor | None
+    group_size: int
+    act_quant: int
 
 
-def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> list[Tensor]:
+def is_quantized(weight: PackedWeight) -> bool:
+    """Return whether the CPU packed this weight in a quantized format."""
+    return isinstance(weight, QuantizedPanels)
+
+
+def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> QuantizedPanels:
     count, columns, depth = stack.shape
     panels, padded_depth = -(-columns // PANEL), depth + -depth % PANEL
     codes = memory.empty((count, panels, padded_depth * stack.bits // 8, PANEL), torch.uint8)
@@ -35,23 +51,19 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
         memory.empty((count * panels, table.shape[-1], PANEL), dtype).copy_(_by_panel(table))
         for table in tables
     )
-    absent = torch.empty(0)
-    inputs = stack.input_scale_offset
-    if stack.moments is not None:
-        inputs = functional.pad(stack.moments, (0, -depth % PANEL))
-    storage = FLOAT8 if stack.qweight.is_floating_point() else INT8 if stack.bits == 8 else INT4
-    return [
-        codes.flatten(0, 1),
-        scales,
-        zeros[0] if zeros else absent,
-        absent if stack.input_scale_offset is None else _offset_correction(stack),
-        absent if stack.perm is None else stack.perm.int(),
-        absent if inputs is None else inputs,
-        torch.tensor(
-            [storage, stack.group_size + -stack.group_size % PANEL, stack.act_quant],
-            dtype=torch.int32,
-        ),
-    ]
+    padding = 0, -depth % PANEL
+    return QuantizedPanels(
+        format=f"{'fp' if stack.qweight.is_floating_point() else 'int'}{stack.bits}",
+        data=codes.flatten(0, 1),
+        scales=scales,
+        zeros=zeros[0] if zeros else None,
+        bias=None if stack.input_scale_offset is None else _offset_correction(stack),
+        perm=None if stack.perm is None else stack.perm.int(),
+        input_scale_offset=stack.input_scale_offset,
+        moments=None if stack.moments is None else functional.pad(stack.moments, padding),
+        group_size=stack.group_size + -stack.group_size % PANEL,
+        act_quant=int(stack.act_quant),
+    )
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:

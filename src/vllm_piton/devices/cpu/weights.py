@@ -1,6 +1,7 @@
 """Packing weights into the layouts of csrc/weights."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -8,14 +9,28 @@ from torch.nn import functional
 
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.memory import WeightMemory, return_free_pages
-from vllm_piton.devices.cpu.quantized import is_quantized, pack_quantized
+from vllm_piton.devices.cpu.quantized import pack_quantized
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
+from vllm_piton.ops import PackedWeight
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, stack_matrices
 
 # The share of steps with an escape beyond which their mispredicted branches cost more than the
 # bytes saved.
 _MOST_ESCAPES = 0.15
+
+
+@dataclass(frozen=True, eq=False)
+class FloatPanels(PackedWeight):
+    """A "float" weight, whose `data` is [num_panels, padded K, 32]. See csrc/weights/panel.h."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompressedPanels(PackedWeight):
+    """A "bf16_12" weight: bfloat16, stored exactly in 12 bits. See csrc/weights/compressed.h."""
+
+    headers: torch.Tensor
+    escapes: torch.Tensor
 
 
 def padded(size: int) -> int:
@@ -30,7 +45,7 @@ class WeightPacker:
         self._runtime, self._compress, self._narrow = runtime, compress, narrow
         self._memory = WeightMemory()
 
-    def pack(self, matrix: Matrix) -> list[torch.Tensor]:
+    def pack(self, matrix: Matrix) -> PackedWeight:
         is_stack = len(matrix.shape) == 3
         if isinstance(matrix, QuantizedMatrix):
             stack = matrix if is_stack else stack_matrices([matrix])
@@ -39,7 +54,7 @@ class WeightPacker:
             matrix = functional.pad(matrix, (0, 0, 0, missing))
         return self._pack_floats(matrix.contiguous().flatten(0, -2))
 
-    def _pack_floats(self, matrix: torch.Tensor) -> list[torch.Tensor]:
+    def _pack_floats(self, matrix: torch.Tensor) -> PackedWeight:
         panels, depth = padded(matrix.shape[0]) // _native.PANEL, padded(matrix.shape[1])
 
         if self._compress and matrix.dtype == torch.bfloat16:
@@ -50,11 +65,11 @@ class WeightPacker:
                 steps = self._memory.empty(shape, torch.uint8)
                 escapes = self._memory.empty((count, _native.ESCAPE_WORDS), torch.int32)
                 self._runtime.pack_compressed(steps, headers, escapes, matrix, True)
-                return [steps, headers, escapes]
+                return CompressedPanels("bf16_12", steps, headers, escapes)
 
         plain = self._memory.empty((panels, depth, _native.PANEL), matrix.dtype)
         self._runtime.pack(plain, matrix, True)
-        return [plain]
+        return FloatPanels("float", plain)
 
 
 class CpuWeights:
@@ -69,7 +84,7 @@ class CpuWeights:
             return partial(online.quantize_weight, bits=4)
         return online.LmHeadQuantizer() if is_lm_head else online.quantize_rotated_int8
 
-    def pack(self, matrix: Matrix, usage: WeightUsage | None = None) -> list[torch.Tensor]:
+    def pack(self, matrix: Matrix, usage: WeightUsage | None = None) -> PackedWeight:
         if not isinstance(matrix, torch.Tensor):
             # Decoding or quantizing the matrix has left free pages on the heap.
             return_free_pages()
@@ -78,9 +93,8 @@ class CpuWeights:
             return WeightPacker(self._runtime, compress=False, narrow=False).pack(matrix)
         return self._packer.pack(matrix)
 
-    def format_key(self, weight: list[torch.Tensor]) -> Hashable:
+    def format_key(self, weight: PackedWeight) -> Hashable:
         return None
 
-    def split_by_expert(self, weight: list[torch.Tensor], num_experts: int) -> list[torch.Tensor]:
-        parts = weight[:-1] if is_quantized(weight) else weight
-        return [part.view(num_experts, -1) for part in parts if part.numel()]
+    def split_by_expert(self, weight: PackedWeight, num_experts: int) -> list[torch.Tensor]:
+        return [tensor.view(num_experts, -1) for tensor in weight.tensors()]

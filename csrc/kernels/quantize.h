@@ -1,4 +1,4 @@
-// Rounding floats to int8.
+// Symmetric quantization of floats to int8, for activations and the KV cache.
 #pragma once
 
 #include <bit>
@@ -8,7 +8,7 @@
 
 namespace piton::PITON_ISA {
 
-// The scale that takes the largest magnitude of a row to 127. It is NaN if an element is.
+// Returns the scale that maps a row's largest magnitude to 127, or NaN if the row holds a NaN.
 PITON_INLINE float int8_scale(Row x) {
   // As integers, magnitudes keep their order and NaN is above them all.
   const auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
