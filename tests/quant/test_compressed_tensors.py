@@ -20,7 +20,7 @@ def quantized_activations(x, scheme, folder):
         config_groups={"all": group | {"input_activations": scheme | {"dynamic": True}}}
     )
     matrix = CompressedTensors(config).decode(Checkpoint([folder / "m.safetensors"]).module("proj"))
-    return ops.linear.reference(x, matrix.as_tensors(), None, K, torch.float32)
+    return ops.linear.reference(x, ops.unpacked_weight(matrix), None, K, torch.float32)
 
 
 def rows_with_an_outlier():

@@ -93,7 +93,7 @@ def test_no_layer_loses_the_values_beside_a_massive_activation(tiny, quantizatio
             # Each token has its massive activation in a different channel.
             massive, small = 500 * torch.eye(k), normal(torch.Generator(), k, k)
             x = torch.cat([massive + small, massive, small])
-            n = len(weight[0]) * PANEL
+            n = len(weight.data) * PANEL
             out = run_on(cpu(), ops.linear, x, weight, None, n, torch.float32)
             together, of_massive, of_small = out.chunk(3)
             lost = (together - of_massive - of_small).norm() / of_small.norm()

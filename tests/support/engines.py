@@ -7,7 +7,7 @@ from unittest import mock
 
 from vllm import LLM, SamplingParams
 
-from vllm_piton.devices.cpu.quantized import INT4, is_quantized
+from vllm_piton.devices.cpu.quantized import is_quantized
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,8 +55,7 @@ def quantized_weights_of(llm):
         getattr(module, "quant_method", None) for module in worker_of(llm).model.modules()
     }:
         for weight in filter(is_quantized, getattr(method, "weights", ())):
-            codes, *_, (storage, _, _) = weight
-            count += codes.numel() * (2 if storage == INT4 else 1)
+            count += weight.data.numel() * (2 if weight.format == "int4" else 1)
     return count
 
 

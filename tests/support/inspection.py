@@ -59,7 +59,7 @@ def _broadcast_leads(graphed):
     for start, node in enumerate(nodes):
         if node.op is ops.broadcast.overload:
             used = (
-                item.args[1][0].buffer for item in nodes[start:] if item.op is ops.linear.overload
+                item.args[1].data.buffer for item in nodes[start:] if item.op is ops.linear.overload
             )
             alike = [item for item in used if sent.get(item) == node.args[0].shape]
             yield alike.index(node.args[0].buffer)
@@ -75,7 +75,7 @@ def facts(worker):
         in_slots={
             name
             for name, m in linears.items()
-            if m.weights[0][0].untyped_storage().nbytes() < m.weights[0][0].nbytes + 512
+            if m.weights[0].data.untyped_storage().nbytes() < m.weights[0].data.nbytes + 512
         },
         broadcast_leads=[lead for graphed in graphs.values() for lead in _broadcast_leads(graphed)],
         experts={name: (m._count, m._inner) for name, m in experts.items()},

@@ -156,7 +156,7 @@ class _Pass:
         """Whether the node treats each token independently, and identically on every rank."""
         size = self._group.size
         if node.op is ops.linear.overload:
-            tokenwise = constant_value(node.args[1][0]).data_ptr() in self._replicated
+            tokenwise = constant_value(node.args[1].data).data_ptr() in self._replicated
         else:
             tokenwise = node.op in _TOKENWISE_OPS or torch.Tag.pointwise in node.op.tags
         return (

@@ -55,7 +55,7 @@ class Bench:
 
     def weight(self, matrix: Matrix, role: WeightRole = WeightRole.LINEAR) -> Pair:
         """Pack `matrix` for the device and for the reference."""
-        reference = [matrix.clone()] if isinstance(matrix, Tensor) else matrix.as_tensors()
+        reference = ops.unpacked_weight(matrix.clone() if isinstance(matrix, Tensor) else matrix)
         return Pair(self.device.weights.pack(matrix, WeightUsage(self.dtype, role)), reference)
 
     @torch.no_grad()

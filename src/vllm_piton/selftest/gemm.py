@@ -189,6 +189,7 @@ def experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
         replace(m, act_quant=ActivationQuant.NONE) for m in stacks if isinstance(m, QuantizedMatrix)
     )
     unquantized = (
-        w._replace(for_reference=m.as_tensors()) for w, m in zip(weights, plain, strict=True)
+        w._replace(for_reference=ops.unpacked_weight(m))
+        for w, m in zip(weights, plain, strict=True)
     )
     return outcome(*unquantized)._replace(remark="with unquantized activations")

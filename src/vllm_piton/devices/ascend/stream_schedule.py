@@ -100,17 +100,17 @@ def _ratios(nodes: Sequence[Node], ratios: PrefetchRatios) -> Iterator[tuple[Nod
     for node in nodes:
         if node.op is _LINEAR and last is not None and last.op not in _EXPERTS:
             ratio = ratios.attn.o if last.op in ATTENTION_OPS else ratios.mlp.down
-            yield node, node.args[1][0], ratio
+            yield node, node.args[1].data, ratio
             last = None
         elif node.op is _LINEAR:
             waiting.append(node)
         elif node.op in _EXPERTS:
-            yield node, node.args[3][0], ratios.moe.gate_up
+            yield node, node.args[3].data, ratios.moe.gate_up
         elif node.op is _GATED_LINEAR:
-            yield node, node.args[1][0], ratios.mlp.gate_up
+            yield node, node.args[1].data, ratios.mlp.gate_up
         elif node.op in landmarks:
             ratio = ratios.attn.qkv if node.op in ATTENTION_OPS else ratios.mlp.gate_up
-            yield from ((linear, linear.args[1][0], ratio) for linear in waiting)
+            yield from ((linear, linear.args[1].data, ratio) for linear in waiting)
         if node.op in landmarks:
             last, waiting = node, []
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from vllm_piton.ops import PackedWeight
 from vllm_piton.quant.matrix import Matrix
 from vllm_piton.quant.online import Quantizer
 
@@ -37,11 +38,11 @@ class DeviceWeights(Protocol):
     def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
         """Return what quantizes a float weight for `--quantization`, or None to keep it float."""
 
-    def pack(self, matrix: Matrix, usage: WeightUsage) -> list[torch.Tensor]:
+    def pack(self, matrix: Matrix, usage: WeightUsage) -> PackedWeight:
         """Pack a host weight [N, K] or [count, N, K] for the kernels. This may destroy `matrix`."""
 
-    def format_key(self, weight: list[torch.Tensor]) -> Hashable:
+    def format_key(self, weight: PackedWeight) -> Hashable:
         """Return a value that must be equal on all ranks for them to fuse GEMM and all-reduce."""
 
-    def split_by_expert(self, weight: list[torch.Tensor], num_experts: int) -> list[torch.Tensor]:
+    def split_by_expert(self, weight: PackedWeight, num_experts: int) -> list[torch.Tensor]:
         """Return views [num_experts, -1] that cover all of a movable MoE weight, for EPLB."""

@@ -74,14 +74,14 @@ class NoMLAPrefillBackend:
         return "Piton's"
 
 
-def packed_by_head(stack: Tensor, device: Device) -> list[Tensor]:
+def packed_by_head(stack: Tensor, device: Device) -> ops.PackedWeight:
     own = stack.clone(memory_format=torch.contiguous_format)
     return device.weights.pack(own, WeightUsage(stack.dtype, WeightRole.PER_HEAD))
 
 
 def _packed(
     heads: Tensor, plain: int, device: Device
-) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+) -> tuple[ops.PackedWeight, ops.PackedWeight, ops.PackedWeight]:
     keys, values = heads[:, :plain], heads[:, plain:]
     absorb, key_up, value_up = (packed_by_head(x, device) for x in (keys.mT, keys, values))
     return absorb, key_up, value_up
@@ -152,7 +152,7 @@ class LinearByHead(ColumnParallelLinear):
     def __init__(self, in_features: int, groups: int, out_features: int, prefix: str) -> None:
         super().__init__(in_features, groups * out_features, bias=False, prefix=prefix)
         self._width = out_features
-        self.weights: list[list[Tensor]] = []
+        self.weights: list[ops.PackedWeight] = []
 
     def pack(self, matrix: Tensor, device: Device) -> None:
         self.weights = [packed_by_head(matrix.unflatten(0, (-1, self._width)), device)]

@@ -20,6 +20,7 @@ from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
+from vllm_piton.ops import PackedWeight
 from vllm_piton.parallel.context.rank import ContextParallel
 from vllm_piton.parallel.eplb import EplbBalancer, EplbLayer, EplbSchedule
 from vllm_piton.parallel.expert_parallel import ExpertExchange, ExpertGroups, ExpertMap
@@ -184,7 +185,7 @@ def _packed_linears(model: nn.Module) -> list[tuple[LinearBase, PackedLinearMeth
 
 
 def _same_format_on_all_ranks(
-    weights: Iterable[list[Tensor]], device: Device, ranks: Ranks
+    weights: Iterable[PackedWeight], device: Device, ranks: Ranks
 ) -> bool:
     formats = tuple(map(device.weights.format_key, weights))
     return len(set(ranks.stage_peers.all_gather_object(formats))) == 1
@@ -202,7 +203,7 @@ def _sequence_parallel_pass(model: nn.Module, tp_group: Group) -> Callable[[Grap
     replicated, sharded = set[int](), set[int]()
     for layer, method in _packed_linears(model):
         (replicated if tp_shard_of(layer)[1] == 1 else sharded).update(
-            w[0].data_ptr() for w in method.weights
+            w.data.data_ptr() for w in method.weights
         )
     # With layer sharding, replicated and sharded weights may use one address in turn.
     return partial(sequence_parallel, group=tp_group, replicated=replicated - sharded)

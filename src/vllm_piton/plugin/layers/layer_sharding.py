@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_piton.errors import StartupError
+from vllm_piton.ops import PackedWeight
 from vllm_piton.parallel.layer_sharding import WeightStream
 from vllm_piton.parallel.ranks import Ranks
 
@@ -73,7 +74,7 @@ class LayerSharding:
     def __contains__(self, layer: nn.Module) -> bool:
         return layer in self._streams
 
-    def add_weights(self, layer: nn.Module, weights: list[list[Tensor]]) -> None:
+    def add_weights(self, layer: nn.Module, weights: list[PackedWeight]) -> None:
         """Hand a streamed layer's packed weights to its stream, which frees other ranks' layers."""
         stream, layer_index = self._streams[layer]
         stream.add(layer_index, weights)

@@ -80,8 +80,8 @@ class TopKRouter(BaseRouter):
         self._route = partial(
             ops.moe_route,
             top_k=self.top_k,
-            groups=groups or 1,
-            top_groups=top_groups or 1,
+            num_groups=groups or 1,
+            topk_groups=top_groups or 1,
             scoring=layer.scoring_func,
             renormalize=bool(layer.renormalize),
             scale=float(layer.routed_scaling_factor),
@@ -101,7 +101,7 @@ class TopKRouter(BaseRouter):
     ) -> tuple[Tensor, Tensor]:
         table = vars(self)["by_token"]
         given = None if table is None or input_ids is None else torch.embedding(table, input_ids)
-        return self._route(router_logits, vars(self)["correction"], given=given)
+        return self._route(router_logits, vars(self)["correction"], fixed_ids=given)
 
 
 @moe_runner.MoERunner.register_oot

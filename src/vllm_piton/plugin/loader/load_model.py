@@ -273,7 +273,7 @@ def model_weights(model: nn.Module) -> list[Tensor]:
         x for module in model.modules() for x in (module, getattr(module, "quant_method", None))
     }
     weights = (each.weights for each in holders if isinstance(each, pack_weights.Packed))
-    packed = (part for own in weights for weight in own for part in weight)
+    packed = (part for own in weights for weight in own for part in weight.tensors())
     return list({x.data_ptr(): x for x in (*model.parameters(), *packed) if x.numel()}.values())
 
 
