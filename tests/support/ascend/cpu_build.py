@@ -1,6 +1,6 @@
-"""Makes torch say that it is the CPU build, which Piton asks for and PyPI does not have.
+"""Makes torch report itself as the CPU build, which Piton requires and PyPI does not offer.
 
-It becomes the sitecustomize of the processes that tests start, so it must not import torch.
+This file becomes `sitecustomize` in the processes that tests start, so it must not import torch.
 """
 
 import sys

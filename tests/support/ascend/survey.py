@@ -1,4 +1,4 @@
-"""Imports the real torch_npu, on link-only stand-ins for CANN, and writes down its interface."""
+"""Imports the real torch_npu against stub CANN libraries, and dumps its interface as JSON."""
 
 import inspect
 import json
@@ -11,6 +11,7 @@ import torch_npu
 
 
 def parameters(function):
+    """Return a callable's parameter names, or None if it has no signature."""
     try:
         return list(inspect.signature(function).parameters)
     except (TypeError, ValueError):
@@ -18,6 +19,7 @@ def parameters(function):
 
 
 def members(owner, prefix):
+    """Yield the name and parameters of each member of `owner`, and of its classes' methods."""
     for name in dir(owner):
         member = getattr(owner, name, None)
         yield f"{prefix}{name}", parameters(member)
@@ -29,7 +31,7 @@ def members(owner, prefix):
 schemas = map(str, torch._C._jit_get_all_schemas())
 survey = {
     "version": torch_npu.__version__,
-    "schemas": [each for each in schemas if each.startswith(("npu::", "atb::"))],
+    "schemas": [schema for schema in schemas if schema.startswith(("npu::", "atb::"))],
     "members": dict(
         [
             *members(torch_npu, ""),
@@ -50,5 +52,5 @@ survey = {
     ],
 }
 Path(sys.argv[1]).write_text(json.dumps(survey))
-# Its exit handlers would call into CANN.
+# Skip torch_npu's exit handlers, which would call into CANN.
 os._exit(0)

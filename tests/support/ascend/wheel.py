@@ -1,4 +1,4 @@
-"""Fetches the real torch-npu wheel once, and makes the emulation importable under its name."""
+"""Downloads the real torch-npu wheel once, and makes the emulation importable as `torch_npu`."""
 
 import fcntl
 import hashlib
@@ -18,11 +18,12 @@ _SOURCES = b"".join(
 FOLDER = (
     ROOT / "build" / f"torch-npu-{hashlib.sha256(REQUIREMENT.encode() + _SOURCES).hexdigest()[:8]}"
 )
-# In a folder of its own: without CANN, the wheel's autoload hook breaks `import torch`.
+# The wheel stays off `sys.path`: without CANN, its autoload hook breaks `import torch`.
 REAL, STAND_IN, SURVEY = FOLDER / "real", FOLDER / "stand-in", FOLDER / "survey.json"
 CANN = FOLDER / "cann"
 
-# A CUDA build of torch has registered the allocator's keys that the wheel wants, and would abort.
+# A CUDA build of torch has already registered the allocator config keys that the wheel registers,
+# and would abort. This C++ override hands out an empty key set instead.
 _FRESH_KEYS = """
 #include <string>
 #include <unordered_set>
@@ -35,6 +36,7 @@ Keys& AcceleratorAllocatorConfig::getMutableKeys() { return *new Keys; }
 
 
 def prepare():
+    """Install the wheel and survey its interface into `FOLDER`, unless that is already done."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -45,7 +47,7 @@ def prepare():
 
 
 def activate():
-    """For this process, and for those that it starts."""
+    """Select the emulated Ascend device, in this process and in those that it starts."""
     prepare()
     import torch
 
@@ -72,7 +74,7 @@ def _write_stand_in():
 
 
 def _link_stand_ins(folder):
-    """Libraries with the names and the symbols of CANN's, so that the real wheel loads."""
+    """Build stub libraries with CANN's names and symbols, so that the real wheel loads."""
     site = Path(next(path for path in sys.path if (Path(path) / "torch/lib").is_dir()))
     binaries = [*REAL.glob("torch_npu/_C.*.so"), *REAL.glob("torch_npu/lib/*.so")]
     environment = os.environ | {"LD_LIBRARY_PATH": str(site / "torch/lib")}
