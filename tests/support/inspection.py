@@ -70,7 +70,7 @@ def facts(worker):
     graphs = worker.runner.forward.graphs
     linears, experts = _methods(worker, PackedLinearMethod), _methods(worker, PackedMoEMethod)
     return SimpleNamespace(
-        shapes={name: (sum(m._widths), m.in_features) for name, m in linears.items()},
+        shapes={name: (m.out_features, m.in_features) for name, m in linears.items()},
         # A layer-sharding buffer is a whole storage. Other weights are views of larger ones.
         in_slots={
             name
@@ -101,7 +101,7 @@ def facts(worker):
             for node in graphed.host_nodes
         }
         | {graphed.why_eager for graphed in graphs.values() if graphed.why_eager},
-        syncs_num_tokens=bool(worker.runner.forward._peers),
+        syncs_num_tokens=worker.runner.forward.syncs_num_tokens,
         cpus=os.sched_getaffinity(0),
         threads=getattr(worker.hardware, "threads", None),
     )
@@ -238,7 +238,7 @@ def registered(worker):
 def slow_down(worker, seconds):
     """Add `seconds` to every forward pass of the target model."""
     run = worker.runner.forward.run
-    worker.runner.forward.run = lambda step: time.sleep(seconds) or run(step)
+    worker.runner.forward.run = lambda inputs: time.sleep(seconds) or run(inputs)
 
 
 def slow_down_drafter(worker, seconds):
