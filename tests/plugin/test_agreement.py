@@ -1,4 +1,4 @@
-"""Log-probabilities agree with transformers."""
+"""The logprobs of dense models agree with transformers."""
 
 import pytest
 import torch
@@ -64,10 +64,10 @@ def test_half_precision_is_within_twice_the_oracles_own_error(tiny, family, dtyp
     with engine(tiny(family), dtype=dtype) as llm:
         outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
     exact, rounded = Oracle(tiny(family)), Oracle(tiny(family), getattr(torch, dtype))
-    bound = 2 * max((rounded.expected(each) - exact.expected(each)).abs().max() for each in outputs)
+    bound = 2 * max((rounded.expected(x) - exact.expected(x)).abs().max() for x in outputs)
     assert exact.worst_error(outputs) < bound
 
-    assert all(each.max() > bound for each in errors_of_faults(exact, outputs[-1]))
+    assert all(errors.max() > bound for errors in errors_of_faults(exact, outputs[-1]))
 
 
 @full
@@ -86,7 +86,7 @@ def test_a_real_model_stays_close_in_bfloat16():
 
 @pytest.mark.parametrize(
     "instruction_set",
-    [pytest.param(each, marks=full) for each in INSTRUCTION_SETS[:-1]] + ["portable"],
+    [pytest.param(name, marks=full) for name in INSTRUCTION_SETS[:-1]] + ["portable"],
 )
 def test_a_forced_instruction_set_agrees(tiny, instruction_set):
     settings = {"cpu_instruction_set": instruction_set, "cpu_threads": 3}
@@ -109,10 +109,10 @@ def test_two_engines_in_one_process_do_not_disturb_each_other(tiny):
         assert tokens_of(generate(first, prompts)) == alone
 
 
-def test_a_model_whose_code_ignores_its_layer_types_is_refused_with_a_way_that_agrees(tmp_path):
-    kinds = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
+def test_a_model_that_ignores_its_layer_types_is_refused_and_the_suggested_flag_works(tmp_path):
+    overrides = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
     config = CONFIGS["qwen3"]()
-    mixed = type(config).from_dict(config.to_dict() | kinds | {"sliding_window": WINDOW})
+    mixed = type(config).from_dict(config.to_dict() | overrides | {"sliding_window": WINDOW})
     folder = write_checkpoint(mixed, tmp_path)
     with pytest.raises(StartupError, match="Pass --model-impl transformers"), engine(folder):
         pass

@@ -15,14 +15,18 @@ from tests.support.checkpoints import random_prompts
 from tests.support.engines import SMOL
 from tests.support.server import serve, wait_for
 
-CACHE = "--kv-cache-memory-bytes=200M"
+KV_CACHE_FLAG = "--kv-cache-memory-bytes=200M"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     with serve(
-        SMOL, CACHE, "--max-model-len=4096", '--additional-config={"cpu_threads": 2}', log=log
+        SMOL,
+        KV_CACHE_FLAG,
+        "--max-model-len=4096",
+        '--additional-config={"cpu_threads": 2}',
+        log=log,
     ) as server:
         yield server
 
@@ -80,16 +84,18 @@ def test_json_schema(server):
         "required": ["city", "large"],
         "additionalProperties": False,
     }
-    shape = {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}
+    response_format = {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}
     answer = json.loads(
-        chat(server, "Describe Paris in JSON.", response_format=shape).choices[0].message.content
+        chat(server, "Describe Paris in JSON.", response_format=response_format)
+        .choices[0]
+        .message.content
     )
     assert answer.keys() == {"city", "large"}
     assert answer["city"] in ("Paris", "Rome")
     assert isinstance(answer["large"], bool)
 
 
-def test_concurrent_seeded_requests_equal_lone_ones(server):
+def test_seeded_requests_give_the_same_text_together_and_alone(server):
     def story(seed):
         prompt = "Once upon a time, " * (1 + 9 * seed)
         return (
@@ -154,7 +160,9 @@ def test_the_deep_health_check_passes(server):
 
 @pytest.mark.full
 def test_the_multiprocess_executor_serves_and_reports_errors(tmp_path):
-    with serve(SMOL, CACHE, "--distributed-executor-backend=mp", log=tmp_path / "log") as server:
+    with serve(
+        SMOL, KV_CACHE_FLAG, "--distributed-executor-backend=mp", log=tmp_path / "log"
+    ) as server:
         with pytest.raises(openai.BadRequestError, match="constraints rule out every one"):
             complete(server, extra_body={"allowed_token_ids": [2], "min_tokens": 3})
         assert complete(server).choices[0].text.startswith(" Paris")
@@ -175,14 +183,14 @@ def interrupt_a_stream(server):
     server.engine().suspend()
     server.interrupt()
     _, alive = psutil.wait_procs(processes, timeout=60)
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     with pytest.raises(openai.APIError, match="The server had an error"):
         list(stream)
 
 
 @pytest.mark.full
 def test_the_worst_step_stays_within_its_budget_and_ctrl_c_leaves_no_process(tmp_path):
-    flags = CACHE, "--max-model-len=2048", "--max-num-seqs=64"
+    flags = KV_CACHE_FLAG, "--max-model-len=2048", "--max-num-seqs=64"
     with serve(SMOL, *flags, log=tmp_path / "log") as server, ThreadPoolExecutor() as pool:
         budget = float(re.search(r"largest step ([\d.]+) MiB", server.log.read_text())[1]) * 2**20
         engine = server.engine()
@@ -208,6 +216,6 @@ def test_the_worst_step_stays_within_its_budget_and_ctrl_c_leaves_no_process(tmp
 
 @pytest.mark.full
 def test_ctrl_c_leaves_no_process_of_a_quiet_server(tmp_path):
-    """A line of the log, written at the right moment, lets vLLM end the stream by itself."""
-    with serve(SMOL, CACHE, log=tmp_path / "log", VLLM_LOGGING_LEVEL="WARNING") as server:
+    """With more logging, a well-timed log line can let vLLM end the stream without Piton."""
+    with serve(SMOL, KV_CACHE_FLAG, log=tmp_path / "log", VLLM_LOGGING_LEVEL="WARNING") as server:
         interrupt_a_stream(server)

@@ -1,4 +1,4 @@
-"""What a request's lists do to its logits, and how much work that is, at a published vocabulary."""
+"""Constraints from vLLM's `SamplingParams`: their effect on logits, and their cost."""
 
 import sys
 import tracemalloc
@@ -23,7 +23,7 @@ from vllm_piton.sampling.arguments import SamplingTensors
 from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Sampler
 
-SMALL = 100
+SMALL_VOCAB_SIZE = 100
 MARKERS = ThinkingMarkers(start=[1, 2], natural_end=[3], forced_end=[4, 3, 5])
 
 
@@ -41,53 +41,61 @@ def sample(logits, step, grammars=(), as_drafter=False):
         return sampler.sample(logits, step, dict(grammars)).tokens
 
 
-def expected_row(row, params, prompt, made, grammar):
-    """One token at a time, from the parameters' definitions."""
-    row, everything = row.tolist(), prompt + made
+def expected_row(row, params, prompt, output, grammar):
+    """Return the edited logits, computed token by token from the parameters' definitions."""
+    row, sequence = row.tolist(), prompt + output
     for token in range(len(row)):
         row[token] += (params.logit_bias or {}).get(token, 0)
-        ends = [*made, token]
+        ends = [*output, token]
         if (
             (params.allowed_token_ids and token not in params.allowed_token_ids)
             or any(ends[-len(word) :] == word for word in params.bad_words_token_ids)
             or (grammar is not None and token not in grammar)
         ):
             row[token] = -np.inf
-    if len(made) < params.min_tokens:
-        held = [-np.inf if t in params.all_stop_token_ids else x for t, x in enumerate(row)]
-        row = held if grammar is None or max(held) > -np.inf else row
-    for token in set(everything):
+    if len(output) < params.min_tokens:
+        without_stops = [
+            -np.inf if t in params.all_stop_token_ids else x for t, x in enumerate(row)
+        ]
+        row = without_stops if grammar is None or max(without_stops) > -np.inf else row
+    for token in set(sequence):
         row[token] *= params.repetition_penalty ** (-1 if row[token] > 0 else 1)
-    for token in set(made):
-        row[token] -= params.frequency_penalty * made.count(token) + params.presence_penalty
+    for token in set(output):
+        row[token] -= params.frequency_penalty * output.count(token) + params.presence_penalty
 
     def after_last(marker):
-        places = range(len(marker), len(everything) + 1)
-        return max((at for at in places if everything[at - len(marker) : at] == marker), default=0)
+        stops = range(len(marker), len(sequence) + 1)
+        return max(
+            (stop for stop in stops if sequence[stop - len(marker) : stop] == marker), default=0
+        )
 
     start, budget = after_last(MARKERS.start), params.thinking_token_budget
-    if budget is not None and after_last(MARKERS.natural_end) < start <= len(everything) - budget:
-        forced = 3 if everything[-1] == 4 else 4
+    if budget is not None and after_last(MARKERS.natural_end) < start <= len(sequence) - budget:
+        forced = 3 if sequence[-1] == 4 else 4
         row = [0 if token == forced else -np.inf for token in range(len(row))]
     return row
 
 
-few = st.integers(0, 5)
-# Short lists are applied by index, and long ones as a whole row.
-ids = st.lists(few, max_size=3) | st.lists(st.integers(0, SMALL - 1), min_size=8, max_size=30)
-# A tokenizer may know more tokens than the model.
-beyond = few | st.just(SMALL + 3)
+small_ints = st.integers(0, 5)
+# Short lists are stored sparse, and long ones dense.
+ids = st.lists(small_ints, max_size=3) | st.lists(
+    st.integers(0, SMALL_VOCAB_SIZE - 1), min_size=8, max_size=30
+)
+# A tokenizer may have more tokens than the model.
+maybe_unknown_ids = small_ints | st.just(SMALL_VOCAB_SIZE + 3)
 any_params = st.builds(
     params_with,
     allowed_token_ids=ids.map(lambda tokens: tokens or None),
     logit_bias=ids.map(lambda tokens: {token: token % 9 - 4.5 for token in tokens}),
-    bad_words=st.lists(st.lists(beyond, min_size=1, max_size=3), max_size=12),
-    stops=st.tuples(ids, st.lists(beyond, max_size=1)).map(lambda both: both[0] + both[1]),
-    min_tokens=few,
+    bad_words=st.lists(st.lists(maybe_unknown_ids, min_size=1, max_size=3), max_size=12),
+    stops=st.tuples(ids, st.lists(maybe_unknown_ids, max_size=1)).map(
+        lambda both: both[0] + both[1]
+    ),
+    min_tokens=small_ints,
     repetition_penalty=st.sampled_from([1.0, 1.5]),
     frequency_penalty=st.sampled_from([0.0, 0.25]),
     presence_penalty=st.sampled_from([0.0, -0.5]),
-    thinking_token_budget=st.none() | few,
+    thinking_token_budget=st.none() | small_ints,
 )
 texts = st.lists(st.sampled_from([[0], [1], [2], [1, 2], [3], [4], [5]]), max_size=3).map(
     lambda pieces: [token for piece in pieces for token in piece]
@@ -100,25 +108,25 @@ texts = st.lists(st.sampled_from([[0], [1], [2], [1, 2], [3], [4], [5]]), max_si
     texts,
     st.lists(st.tuples(texts, texts), min_size=2, max_size=4),
 )
-def test_every_row_follows_the_definitions(as_drafter, batch, prompt, turns):
-    prompt, made = [0, *prompt], []
-    asked = [(params, None if as_drafter else g) for params, n, g in batch for _ in range(n)]
-    requests = admit([params for params, _ in asked], prompt, SMALL)
+def test_the_edited_logits_match_a_token_by_token_reference(as_drafter, batch, prompt, turns):
+    prompt, output = [0, *prompt], []
+    cases = [(params, None if as_drafter else g) for params, n, g in batch for _ in range(n)]
+    requests = admit([params for params, _ in cases], prompt, SMALL_VOCAB_SIZE)
     for accepted, drafts in turns:
         generate(requests, accepted)
-        made += accepted
+        output += accepted
         step, grammars = Step((request, 1, drafts) for request in requests), {}
-        for request, (_, grammar) in zip(requests, asked, strict=True):
+        for request, (_, grammar) in zip(requests, cases, strict=True):
             if grammar is not None:
                 mask = np.packbits(np.isin(np.arange(128), grammar), bitorder="little")
                 grammars[request.id] = np.tile(mask.view(np.int32), (len(drafts) + 1, 1))
         logits = torch.randn(
-            len(step.sample_points), SMALL, generator=torch.Generator().manual_seed(0)
+            len(step.sample_points), SMALL_VOCAB_SIZE, generator=torch.Generator().manual_seed(0)
         )
         rows = iter(logits.clone())
         expected = [
-            expected_row(next(rows), params, prompt, made + drafts[:count], grammar)
-            for params, grammar in asked
+            expected_row(next(rows), params, prompt, output + drafts[:count], grammar)
+            for params, grammar in cases
             for count in range(len(drafts) + 1)
         ]
         sample(logits, step, grammars, as_drafter)
@@ -132,33 +140,35 @@ def test_every_row_follows_the_definitions(as_drafter, batch, prompt, turns):
     [{}, {"logit_bias": {7: 9.0}}, {"repetition_penalty": 2.0}, {"thinking_token_budget": 0}],
     ids=str,
 )
-def test_logprobs_are_from_before_any_edit(options):
-    (request,) = admit([params_with(logprob_token_ids=[7, 1, 7], **options)], [1, 2], SMALL)
-    logits = torch.randn(1, SMALL)
+def test_raw_logprobs_are_from_before_any_edit(options):
+    (request,) = admit(
+        [params_with(logprob_token_ids=[7, 1, 7], **options)], [1, 2], SMALL_VOCAB_SIZE
+    )
+    logits = torch.randn(1, SMALL_VOCAB_SIZE)
     expected = logits.log_softmax(-1)[:, [7, 1, 7]]
     sampler = Sampler(SamplingTensors(1), thinking=MARKERS)
-    scores = sampler.sample(logits, Step([(request, 1, [])]), {}).logprobs[request.id]
-    assert torch.equal(scores.values[:, 1:], expected)
+    logprobs = sampler.sample(logits, Step([(request, 1, [])]), {}).logprobs[request.id]
+    assert torch.equal(logprobs.values[:, 1:], expected)
 
 
 def test_lists_that_the_caller_has_changed_are_read_again():
-    model = SimpleNamespace(get_vocab_size=lambda: SMALL, max_model_len=99, seed=0)
+    model = SimpleNamespace(get_vocab_size=lambda: SMALL_VOCAB_SIZE, max_model_len=99, seed=0)
     requests, params = RequestTable(model, lambda: 0), params_with(allowed_token_ids=[7])
     for token in (7, 8):
         params.allowed_token_ids[0] = token
         (request,) = admit([params], [0], requests=requests)
-        assert sample(torch.zeros(1, SMALL), Step([(request, 1, [])])) == [token]
+        assert sample(torch.zeros(1, SMALL_VOCAB_SIZE), Step([(request, 1, [])])) == [token]
 
 
 class Work(TorchDispatchMode):
-    """Counts torch's operator calls, the integers that they are given, and lines of Python."""
+    """Counts torch's operator calls, the elements of their integer tensors, and Python lines."""
 
     calls = integers = lines = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         self.calls += 1
-        self.integers += sum(each.numel() for each in tensors if not each.is_floating_point())
+        self.integers += sum(x.numel() for x in tensors if not x.is_floating_point())
         return op(*args, **kwargs or {})
 
     def _trace(self, frame, event, argument):
@@ -167,10 +177,8 @@ class Work(TorchDispatchMode):
 
     @classmethod
     def of(cls, requests, as_drafter=False):
-        logits, step = (
-            torch.zeros(len(requests), LARGE_VOCAB_SIZE),
-            Step((r, 1, []) for r in requests),
-        )
+        logits = torch.zeros(len(requests), LARGE_VOCAB_SIZE)
+        step = Step((request, 1, []) for request in requests)
         before = sys.gettrace()
         with cls() as work:
             sys.settrace(work._trace)
@@ -183,7 +191,7 @@ class Work(TorchDispatchMode):
 
 @contextmanager
 def traced():
-    """Gives the bytes that Python and numpy hold, and their peak."""
+    """Yield a function that returns the current and peak bytes of Python's and numpy's memory."""
     tracemalloc.start()
     try:
         yield tracemalloc.get_traced_memory
@@ -209,22 +217,22 @@ def test_long_lists_add_a_few_operator_calls_to_a_step_for_all_children(kind, as
         generate(requests, [9, 8])
         return Work.of(requests, as_drafter)
 
-    plain, own = work(), work(**LONG_LISTS[kind]())
-    assert own.calls <= plain.calls + 8
-    assert own.integers <= plain.integers + 64
-    assert own.lines <= plain.lines + 64 * 25
+    plain, constrained = work(), work(**LONG_LISTS[kind]())
+    assert constrained.calls <= plain.calls + 8
+    assert constrained.integers <= plain.integers + 64
+    assert constrained.lines <= plain.lines + 64 * 25
 
 
 @pytest.mark.parametrize("kind", ["allowed", "duplicates", "stops"])
 def test_children_share_one_compiled_copy_of_their_lists(kind):
-    # An engine in another process decodes a copy for each.
+    # An engine in another process deserializes a copy for every child.
     params = params_with(**LONG_LISTS[kind]())
     children = [params, deepcopy(params)] * 32
     with traced() as memory:
         requests = admit(children, [0])
-        held, peak = memory()
+        retained, peak = memory()
     assert len(requests) == 64
-    assert held < 6 << 20 and peak < 10 << 20
+    assert retained < 6 << 20 and peak < 10 << 20
 
 
 @pytest.mark.parametrize(
@@ -233,8 +241,8 @@ def test_children_share_one_compiled_copy_of_their_lists(kind):
     ids=str,
 )
 def test_a_step_does_not_read_a_long_prompt_again(options):
-    (request,) = admit([params_with(**options)], [1, 2, 9, 8] * 25_000, SMALL)
-    sample(logits := torch.zeros(1, SMALL), Step([(request, 1, [])]))
+    (request,) = admit([params_with(**options)], [1, 2, 9, 8] * 25_000, SMALL_VOCAB_SIZE)
+    sample(logits := torch.zeros(1, SMALL_VOCAB_SIZE), Step([(request, 1, [])]))
     generate([request], [7])
     step = Step([(request, 1, [])])
     with traced() as memory:

@@ -1,11 +1,14 @@
-"""A logits processor as a user would write one."""
+"""A custom logits processor, written as a user would write one."""
 
 import torch
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 
 class Echo(LogitsProcessor):
-    """With {"echo": n}, repeats the token n places back. With {"raise_in": method}, raises."""
+    """Forces the token from n positions back, if the request's `extra_args` has {"echo": n}.
+
+    With {"raise_in": "add_request"} or {"raise_in": "apply"}, that method raises.
+    """
 
     def __init__(self, vllm_config, req_states):
         self.states = req_states

@@ -1,4 +1,4 @@
-"""A KV cache that one request has left wrong serves no other, on any server."""
+"""KV cache blocks that one request has left invalid serve no other request, on any server."""
 
 import time
 from copy import deepcopy
@@ -7,7 +7,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.v1.core.sched.interface import PauseState
 
-from tests.plugin.forward.test_independence import scaled
+from tests.plugin.forward.test_independence import scaled_rope_model
 from tests.support.checkpoints import random_prompts
 from tests.support.disaggregation import TransportSetup, with_transfer_params
 from tests.support.engines import core_of, engine, generate, tokens_of, worker_of
@@ -23,8 +23,8 @@ def image_and_text():
     return images.image_prompt("qwen3_vl", "Look: {}" + " it?" * 20, images.random_image(300, 200))
 
 
-def fail_once(llm):
-    """As an encoder does that runs out of memory."""
+def fail_encoder_once(llm):
+    """Make the vision encoder's next call raise, as if it had run out of memory."""
 
     def embed(**_):
         del model.embed_multimodal
@@ -34,8 +34,8 @@ def fail_once(llm):
     model.embed_multimodal = embed
 
 
-def decoded(prefill, decode):
-    """Steps both engines until the decode engine's one request ends."""
+def run_until_decoded(prefill, decode):
+    """Step both engines until the decode engine's one request ends, and return its outputs."""
     end = time.monotonic() + 120
     while time.monotonic() < end:
         prefill.llm_engine.step()
@@ -51,7 +51,7 @@ def test_a_request_that_shares_blocks_with_a_failed_image_computes_its_own(steps
         expected = tokens_of(generate(llm, [image_and_text()], params))
         llm.reset_prefix_cache()
         llm.llm_engine.reset_encoder_cache()
-        fail_once(llm)
+        fail_encoder_once(llm)
         llm.enqueue(image_and_text(), deepcopy(params))
         for _ in range(steps_apart):
             assert not llm.llm_engine.step()
@@ -70,7 +70,7 @@ def test_a_prefill_server_sends_nothing_of_a_prompt_whose_image_has_failed():
         options = images.TEXT_TOKENS_ONLY | {"max_tokens": 8}
         expected = tokens_of(generate(decode, [image_and_text()], **options))
         decode.reset_prefix_cache()
-        fail_once(prefill)
+        fail_encoder_once(prefill)
         remote = {
             "do_remote_prefill": True,
             "remote_engine_id": worker_of(prefill).kv_engine_token(),
@@ -80,13 +80,15 @@ def test_a_prefill_server_sends_nothing_of_a_prompt_whose_image_has_failed():
         )
         for _ in range(5):
             decode.llm_engine.step()
-        offered = with_transfer_params({"do_remote_decode": True, "transfer_id": "t"}, max_tokens=1)
-        prefill.enqueue(image_and_text(), offered)
-        assert tokens_of(decoded(prefill, decode)) == expected
+        prefill_params = with_transfer_params(
+            {"do_remote_decode": True, "transfer_id": "t"}, max_tokens=1
+        )
+        prefill.enqueue(image_and_text(), prefill_params)
+        assert tokens_of(run_until_decoded(prefill, decode)) == expected
 
 
 def test_a_prompt_keeps_longropes_short_factors_when_prefill_decodes_past_them():
-    (model, oracle), (prompt,) = scaled("qwen3", "longrope"), random_prompts(120)
+    (model, oracle), (prompt,) = scaled_rope_model("qwen3", "longrope"), random_prompts(120)
     with (
         engine(model, **TCP.role("kv_producer")) as prefill,
         engine(model, **TCP.role("kv_consumer", "fail")) as decode,
@@ -98,7 +100,7 @@ def test_a_prompt_keeps_longropes_short_factors_when_prefill_decodes_past_them()
             {"prompt_token_ids": prompt},
             with_transfer_params(answer.kv_transfer_params, max_tokens=4),
         )
-        assert oracle.worst_error(decoded(prefill, decode)) < FLOAT32_BOUND
+        assert oracle.worst_error(run_until_decoded(prefill, decode)) < FLOAT32_BOUND
 
 
 def test_an_idle_session_without_blocks_does_not_hide_a_running_request_from_a_pause():
@@ -110,8 +112,8 @@ def test_an_idle_session_without_blocks_does_not_hide_a_running_request_from_a_p
             ("session", SamplingParams(temperature=0, stop_token_ids=stop)),
             ("running", SamplingParams(max_tokens=150, ignore_eos=True)),
         ):
-            given = name, {"type": "token", "prompt_token_ids": prompt}, params, ("generate",)
-            core.add_request(inputs.process_inputs(*given, resumable=name == "session"))
+            arguments = name, {"type": "token", "prompt_token_ids": prompt}, params, ("generate",)
+            core.add_request(inputs.process_inputs(*arguments, resumable=name == "session"))
         for _ in range(14):
             core.get_output()
         scheduler = core_of(llm).scheduler

@@ -1,4 +1,4 @@
-"""The runner on hand-made scheduler outputs, for cases that are hard to bring about."""
+"""The model runner on hand-made scheduler outputs, for cases that are hard to provoke."""
 
 import numpy as np
 import pytest
@@ -29,6 +29,7 @@ def plain(llm):
 
 
 def run(llm, new=None, drafts=None, grammar=None, **fields):
+    """Run one step of the request "r": its prefill if `new`, or a decode with `drafts`."""
     scheduled = SchedulerOutput.make_empty()
     if new:
         scheduled.scheduled_new_reqs = [new]
@@ -43,56 +44,56 @@ def run(llm, new=None, drafts=None, grammar=None, **fields):
     return worker_of(llm).runner.step(scheduled)(grammar)
 
 
-def arrival(prompt=PROMPT, blocks=(3, 1), computed=0):
+def new_request(prompt=PROMPT, blocks=(3, 1), computed=0):
     return NewRequestData("r", prompt, [], PARAMS, None, ([*blocks],), computed, None, prompt)
 
 
-def test_drafts_give_the_tokens_and_scores_of_plain_decoding(llm, plain):
+def test_drafts_give_the_tokens_and_logprobs_of_plain_decoding(llm, plain):
     tokens = list(plain.token_ids)
     wrong = (tokens[6] + 1) % VOCAB_SIZE
     steps = [
-        run(llm, arrival()),
+        run(llm, new_request()),
         run(llm, drafts=tokens[1:4]),
         run(llm, drafts=[tokens[5], wrong, tokens[7]]),
         run(llm, drafts=[tokens[7]]),
         run(llm, drafts=[]),
     ]
-    made = [step.sampled_token_ids[0] for step in steps]
-    assert made == [tokens[:1], tokens[1:5], tokens[5:7], tokens[7:9], tokens[9:10]]
-    scores = [
-        step.logprobs.slice_request(0, len(own)).logprobs[:, 0]
-        for step, own in zip(steps, made, strict=True)
+    sampled = [step.sampled_token_ids[0] for step in steps]
+    assert sampled == [tokens[:1], tokens[1:5], tokens[5:7], tokens[7:9], tokens[9:10]]
+    logprobs = [
+        step.logprobs.slice_request(0, len(accepted)).logprobs[:, 0]
+        for step, accepted in zip(steps, sampled, strict=True)
     ]
     expected = [row[token].logprob for token, row in zip(tokens[:10], plain.logprobs, strict=False)]
-    assert np.concatenate(scores).tolist() == expected
+    assert np.concatenate(logprobs).tolist() == expected
 
 
-def test_each_position_takes_its_own_row_of_the_grammar(llm):
-    run(llm, arrival())
-    masks = np.zeros((3, -(-VOCAB_SIZE // 32)), np.int32)
-    masks[0, 0], masks[1, 1], masks[2, 2] = 1 << 5, 1, -(2**31)
-    step = run(llm, drafts=[5, 32], grammar=GrammarOutput(["r"], masks))
+def test_each_draft_position_uses_its_own_grammar_bitmask(llm):
+    run(llm, new_request())
+    bitmasks = np.zeros((3, -(-VOCAB_SIZE // 32)), np.int32)
+    bitmasks[0, 0], bitmasks[1, 1], bitmasks[2, 2] = 1 << 5, 1, -(2**31)
+    step = run(llm, drafts=[5, 32], grammar=GrammarOutput(["r"], bitmasks))
     assert step.sampled_token_ids == [[5, 32, 95]]
 
 
 def test_blocks_are_copied_and_zeroed_before_the_step(llm):
-    def first_score(*arguments, **fields):
+    def first_logprob(*arguments, **fields):
         return run(llm, *arguments, **fields).logprobs.logprobs[0, 0]
 
-    expected = first_score(arrival(blocks=[3]))
-    resumed = arrival(blocks=[7], computed=20)
-    assert first_score(resumed, kv_cache_block_copies=[(3, 7)]) == expected
-    assert first_score(resumed, new_block_ids_to_zero=[7]) != expected
+    expected = first_logprob(new_request(blocks=[3]))
+    resumed = new_request(blocks=[7], computed=20)
+    assert first_logprob(resumed, kv_cache_block_copies=[(3, 7)]) == expected
+    assert first_logprob(resumed, new_block_ids_to_zero=[7]) != expected
 
 
 def test_a_token_that_only_the_tokenizer_knows_fails_its_request(llm):
-    step = run(llm, arrival([5, VOCAB_SIZE]))
+    step = run(llm, new_request([5, VOCAB_SIZE]))
     assert step.sampled_token_ids == [[]]
     assert step.errors["r"].code == "validation_error"
 
 
-def test_a_finished_request_leaves_no_record(llm):
-    run(llm, arrival())
+def test_a_finished_request_leaves_the_request_table(llm):
+    run(llm, new_request())
     generate(llm, [PROMPT])
     run(llm, finished_req_ids={"r", *core_of(llm).scheduler.finished_req_ids})
     assert len(worker_of(llm).runner.requests) == 0

@@ -1,4 +1,4 @@
-"""Nothing that was cached under old weights, or for another tenant, is used."""
+"""Nothing that was cached under old weights, or under another `cache_salt`, is reused."""
 
 import shutil
 from copy import deepcopy
@@ -23,8 +23,8 @@ PROMPT, OTHER = random_prompts(200, 70)
 GREEDY = {"temperature": 0, "logprobs": 3, "ignore_eos": True}
 
 
-def trained(model, factor=1.25):
-    """A copy of the checkpoint with other weights."""
+def retrained(model, factor=1.25):
+    """Return the folder of a copy of the checkpoint, with its weights multiplied by `factor`."""
     folder = shutil.copytree(model, new_folder("trained"), dirs_exist_ok=True)
     tensors = load_file(file := folder / "model.safetensors")
     save_file({name: factor * x for name, x in tensors.items()}, file, {"format": "pt"})
@@ -32,7 +32,7 @@ def trained(model, factor=1.25):
 
 
 def saved_over(first, second):
-    """The adapter `second`, in the folder and under the name of `first`."""
+    """Write the adapter `second` over the files of `first`, and return it under that name."""
     shutil.copytree(second.request.lora_path, first.request.lora_path, dirs_exist_ok=True)
     return LoraCase(first.request, second.oracle)
 
@@ -65,7 +65,7 @@ class TestOneEngine:
         prompt = {"prompt_token_ids": PROMPT}
         return llm.generate(prompt, params, lora_request=adapter, use_tqdm=False)[0]
 
-    def test_an_adapter_that_is_saved_anew_gets_no_old_blocks(self, llm, base):
+    def test_an_adapter_with_new_weights_reuses_no_cached_block(self, llm, base):
         first = make_lora(base)
         original = make_lora(base)
         version = saved_over(first, original)
@@ -85,17 +85,17 @@ class TestOneEngine:
             assert version.oracle.worst_error(outputs) < FLOAT32_BOUND
             assert outputs[-1].num_cached_tokens == 192
 
-        # A request that was planned for it, and then skipped, has left no block under its name.
+        # A request that was scheduled for an adapter and then skipped caches nothing for it.
         version = saved_over(first, newest := make_lora(base))
         self.answer(llm, in_place(first))
         saved_over(first, original)
         llm.llm_engine.add_lora(in_place(first))
         params = SamplingParams(**GREEDY, max_tokens=4)
-        asked = {"prompt_token_ids": OTHER}
-        outputs = llm.generate(asked, params, lora_request=first.request, use_tqdm=False)
+        prompt = {"prompt_token_ids": OTHER}
+        outputs = llm.generate(prompt, params, lora_request=first.request, use_tqdm=False)
         assert original.oracle.worst_error(outputs) < FLOAT32_BOUND
         saved_over(first, newest)
-        outputs = llm.generate(asked, params, lora_request=in_place(first), use_tqdm=False)
+        outputs = llm.generate(prompt, params, lora_request=in_place(first), use_tqdm=False)
         assert newest.oracle.worst_error(outputs) < FLOAT32_BOUND
 
     def test_a_running_request_keeps_the_adapter_that_it_began_with(self, llm, base):
@@ -110,13 +110,13 @@ class TestOneEngine:
         assert first.oracle.worst_error([old]) < FLOAT32_BOUND
         assert second.oracle.worst_error([new]) < FLOAT32_BOUND
 
-    def test_a_reload_leaves_no_block_also_to_a_running_request(self, llm, tiny):
+    def test_a_reload_drops_the_prefix_cache_and_a_running_requests_kv_cache(self, llm, tiny):
         generate(llm, [PROMPT])
         llm.enqueue({"prompt_token_ids": OTHER}, SamplingParams(**GREEDY, max_tokens=40))
         for _ in range(6):
             llm.llm_engine.step()
         llm.collective_rpc(
-            "reload_weights", kwargs={"weights_path": (new := trained(tiny("llama")))}
+            "reload_weights", kwargs={"weights_path": (new := retrained(tiny("llama")))}
         )
         running, repeated = generate(llm, [PROMPT])
 
@@ -125,11 +125,11 @@ class TestOneEngine:
         assert errors[:3].max() > 0.05 and errors[-60:].max() < FLOAT32_BOUND
         assert generate(llm, [PROMPT])[0].num_cached_tokens == 192
 
-    def test_suffix_drafts_stay_within_a_salt_and_the_weights(self, llm):
+    def test_suffix_drafts_are_isolated_by_cache_salt_and_by_reloads(self, llm):
         def accepted(salt):
             def total():
                 name = "vllm:spec_decode_num_accepted_tokens"
-                return sum(each.value for each in llm.get_metrics() if each.name == name)
+                return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
 
             before = total()
             generate(llm, [{"prompt_token_ids": OTHER, "cache_salt": salt}], max_tokens=40)
@@ -156,8 +156,8 @@ class TestOneEngine:
     [("qwen3_5", {"pp": 2}), ("qwen3_next", {"dp": 2, "ep": True}), ("qwen3_5", {})],
     ids=str,
 )
-def test_on_several_ranks_and_with_states(family, layout):
-    model, new = checkpoint(family), trained(checkpoint(family), 1.1)
+def test_reloads_on_several_ranks_and_with_ssm_layers(family, layout):
+    model, new = checkpoint(family), retrained(checkpoint(family), 1.1)
     first, second = (make_lora(Oracle(model), target_modules=["q_proj", "o_proj"]) for _ in "12")
     with cluster(model, enable_prefix_caching=True, **LORA | layout) as ranks:
         ranks.generate([first.asking(PROMPT), first.asking(PROMPT), PROMPT, PROMPT])
@@ -172,47 +172,47 @@ def test_on_several_ranks_and_with_states(family, layout):
 
 @full
 @pytest.mark.parametrize("transport", ["tcp", "datasystem"])
-def test_servers_know_an_adapter_by_its_content(tiny, base, transport):
+def test_pd_servers_identify_an_adapter_by_its_content(tiny, base, transport):
     first = make_lora(base)
     with (
-        transport_setup(transport) as over,
-        pd_pair(tiny("llama"), over, policy="fail", **LORA) as own,
+        transport_setup(transport) as setup,
+        pd_pair(tiny("llama"), setup, policy="fail", **LORA) as servers,
     ):
         assert (
-            first.oracle.worst_error(own.generate_concurrently([first.asking(PROMPT)]))
+            first.oracle.worst_error(servers.generate_concurrently([first.asking(PROMPT)]))
             < FLOAT32_BOUND
         )
 
         second = saved_over(first, make_lora(base))
-        for side in (own.prefill, own.decode):
+        for side in (servers.prefill, servers.decode):
             side.engine("add_lora", in_place(first))
-        received = own.decode.metric("piton_transfer_received_bytes")
+        received = servers.decode.metric("piton_transfer_received_bytes")
         assert (
-            second.oracle.worst_error(own.generate_concurrently([second.asking(PROMPT)]))
+            second.oracle.worst_error(servers.generate_concurrently([second.asking(PROMPT)]))
             < FLOAT32_BOUND
         )
-        assert own.decode.metric("piton_transfer_received_bytes") > received
+        assert servers.decode.metric("piton_transfer_received_bytes") > received
 
         # Only the decode server loads this one.
         third = saved_over(first, make_lora(base))
-        own.decode.engine("add_lora", in_place(first))
-        (refused,) = own.generate_concurrently([third.asking(PROMPT)])
+        servers.decode.engine("add_lora", in_place(first))
+        (refused,) = servers.generate_concurrently([third.asking(PROMPT)])
         assert "did not arrive" in refused
 
 
 @full
-def test_an_images_encoding_stays_within_a_salt_and_the_weights():
-    model, (asked, *_) = images.checkpoint("qwen3_vl"), images.prompts("qwen3_vl")
-    new = trained(model)
+def test_the_encoder_cache_is_isolated_by_cache_salt_and_by_reloads():
+    model, (prompt, *_) = images.checkpoint("qwen3_vl"), images.prompts("qwen3_vl")
+    new = retrained(model)
     with engine(model, **images.OPTIONS) as llm:
-        names = []
+        identifiers = []
         for salt in "aab":
-            generate(llm, [deepcopy(asked) | {"cache_salt": salt}], **images.TEXT_TOKENS_ONLY)
-            names.append(list(worker_of(llm).runner.encoder.cache)[-1])
-        assert names[0] == names[1] != names[2]
+            generate(llm, [deepcopy(prompt) | {"cache_salt": salt}], **images.TEXT_TOKENS_ONLY)
+            identifiers.append(list(worker_of(llm).runner.encoder.cache)[-1])
+        assert identifiers[0] == identifiers[1] != identifiers[2]
 
         llm.collective_rpc("reload_weights", kwargs={"weights_path": new})
-        outputs = generate(llm, [asked | {"cache_salt": "b"}], **images.TEXT_TOKENS_ONLY)
+        outputs = generate(llm, [prompt | {"cache_salt": "b"}], **images.TEXT_TOKENS_ONLY)
     with engine(new, **images.OPTIONS) as llm:
-        fresh = generate(llm, [asked], **images.TEXT_TOKENS_ONLY)
+        fresh = generate(llm, [prompt], **images.TEXT_TOKENS_ONLY)
     assert tokens_of(outputs) == tokens_of(fresh) and reported(*outputs).equal(reported(*fresh))

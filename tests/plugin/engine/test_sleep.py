@@ -1,4 +1,4 @@
-"""Sleep returns the memory, and the text after waking is the same."""
+"""Sleep mode frees the weights and the KV cache, and the output after waking is the same."""
 
 import shutil
 
@@ -18,31 +18,31 @@ full = pytest.mark.full
 PROMPTS = random_prompts(1, 31, 101)
 
 
-def resident():
+def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def temporary_cache_root(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
 
-def test_both_levels_return_the_memory_and_keep_the_bits():
+def test_both_levels_free_the_memory_and_keep_logprobs_bit_identical():
     options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 400 << 20}
     with engine(SMOL, enable_sleep_mode=True, **options) as llm:
         before, weights = generate(llm, PROMPTS), worker_of(llm).demand.weights
         for level in (1, 2):
-            awake = resident()
+            awake = resident_bytes()
             llm.sleep(level)
-            asleep = resident()
+            asleep = resident_bytes()
             assert awake - asleep > 0.95 * (weights + (400 << 20))
 
             llm.wake_up(["weights"])
             if level == 2:
                 llm.collective_rpc("reload_weights")
-            assert awake - resident() > 0.8 * (400 << 20)
+            assert awake - resident_bytes() > 0.8 * (400 << 20)
             llm.wake_up(["kv_cache"])
-            assert resident() < awake + (100 << 20)
+            assert resident_bytes() < awake + (100 << 20)
 
             after = generate(llm, PROMPTS)
             assert all(reported(a).equal(reported(b)) for a, b in zip(before, after, strict=True))
@@ -50,12 +50,12 @@ def test_both_levels_return_the_memory_and_keep_the_bits():
 
 
 def assert_asks_for_weights(llm, cause):
-    for (output,) in (each.outputs for each in generate(llm, PROMPTS)):
+    for (output,) in (result.outputs for result in generate(llm, PROMPTS)):
         assert output.finish_reason == "error" and not output.token_ids
         assert cause in output.stop_reason and "reload_weights" in output.stop_reason
 
 
-def test_a_trainer_hands_over_new_weights(tiny, tmp_path):
+def test_weights_reload_from_tensors_or_a_path_and_after_a_level_2_sleep(tiny, tmp_path):
     trained = Oracle(tiny("qwen3_moe"))
     for parameter in trained.model.parameters():
         parameter.data.mul_(1.25)
@@ -114,7 +114,7 @@ def test_a_trainer_hands_over_new_weights(tiny, tmp_path):
     ],
     ids=str,
 )
-def test_with_other_features(family, options):
+def test_sleep_keeps_the_tokens_with_other_features(family, options):
     model, prompts = checkpoint(family), PROMPTS
     if "enable_lora" in options:
         prompts = list(map(make_lora(Oracle(model), target_modules=["up_proj"]).asking, PROMPTS))
@@ -128,7 +128,7 @@ def test_with_other_features(family, options):
 
 
 @full
-def test_stages_keep_their_weights_if_one_of_them_cannot_reload(tiny, tmp_path):
+def test_all_pp_stages_keep_their_weights_if_one_cannot_reload(tiny, tmp_path):
     other = shutil.copytree(tiny("qwen3"), tmp_path / "other")
     tensors = load_file(file := other / "model.safetensors")
     save_file({name: 2 * x for name, x in tensors.items() if "layers.0.mlp.up" not in name}, file)
@@ -142,13 +142,13 @@ def test_stages_keep_their_weights_if_one_of_them_cannot_reload(tiny, tmp_path):
 
 @full
 def test_an_image_that_was_seen_before_a_reload_or_a_release_is_encoded_again():
-    asked = images.prompts("qwen3_vl")[:1]
+    prompts = images.prompts("qwen3_vl")[:1]
     with cluster(images.checkpoint("qwen3_vl"), enable_sleep_mode=True, **images.OPTIONS) as ranks:
-        first = tokens_of(ranks.generate(asked, **images.TEXT_TOKENS_ONLY))
+        first = tokens_of(ranks.generate(prompts, **images.TEXT_TOKENS_ONLY))
         ranks.engine("collective_rpc", "reload_weights")
-        assert tokens_of(ranks.generate(asked, **images.TEXT_TOKENS_ONLY)) == first
+        assert tokens_of(ranks.generate(prompts, **images.TEXT_TOKENS_ONLY)) == first
 
         ranks.engine("sleep", 0)
         ranks.engine("release_kv_cache_memory")
         ranks.engine("wake_up")
-        assert tokens_of(ranks.generate(asked, **images.TEXT_TOKENS_ONLY)) == first
+        assert tokens_of(ranks.generate(prompts, **images.TEXT_TOKENS_ONLY)) == first

@@ -15,7 +15,8 @@ from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 from vllm_piton.devices.cpu import onednn
 
 full = pytest.mark.full
-ROWS = 50
+# The test engines' max_num_batched_tokens.
+MAX_NUM_TOKENS = 50
 
 
 def graphs_of(llm):
@@ -30,13 +31,13 @@ def graphs_of(llm):
         *(pytest.param(x, marks=full) for x in ("qwen2", "qwen3", "mistral", "gemma2")),
     ],
 )
-def test_a_plan_has_its_fusions_and_no_host_node(tiny, family):
+def test_a_captured_graph_has_its_fusions_and_no_host_node(tiny, family):
     with engine(tiny(family), dtype="bfloat16") as llm:
         graphs, layers = graphs_of(llm), llm.model_config.hf_config.num_hidden_layers
     for graphed in graphs.values():
         assert graphed.replayable.all()
         assert graphed.host_nodes == []
-    names = [stage.name for stage in graphs["body"].replay.replay_nodes]
+    names = [node.name for node in graphs["body"].replay.replay_nodes]
     assert names.count("piton::gated_linear") == names.count("piton::rope_write_kv_cache") == layers
     assert names.count("piton::add_rms_norm") == 2 * layers
 
@@ -50,19 +51,19 @@ def test_a_model_with_operators_that_piton_lacks_replays_and_agrees(tiny):
 
 
 def churn(llm, before_step=lambda: None):
-    """A seeded run of arrivals, finishes, aborts and preemptions. Returns all that came out."""
-    chance, engine, runner = random.Random(0), llm.llm_engine, worker_of(llm).runner
-    results, row_counts, live, preempted = {}, set(), [], 0
-    compute = runner.forward.prepare_inputs
+    """Run a seeded mix of arrivals, finishes, aborts and preemptions, and return all logprobs."""
+    rng, engine, runner = random.Random(0), llm.llm_engine, worker_of(llm).runner
+    results, token_counts, live, preempted = {}, set(), [], 0
+    prepare_inputs = runner.forward.prepare_inputs
 
     def counting(step):
-        row_counts.add(step.rows)
+        token_counts.add(step.num_tokens)
         before_step()
-        return compute(step)
+        return prepare_inputs(step)
 
-    def add(length, most):
-        params = SamplingParams(seed=length, max_tokens=most, logprobs=2, ignore_eos=True)
-        prompt = {"prompt_token_ids": [chance.randrange(VOCAB_SIZE) for _ in range(length)]}
+    def add(length, max_tokens):
+        params = SamplingParams(seed=length, max_tokens=max_tokens, logprobs=2, ignore_eos=True)
+        prompt = {"prompt_token_ids": [rng.randrange(VOCAB_SIZE) for _ in range(length)]}
         live.append(name := f"{len(results)}")
         results[name] = None
         engine.add_request(name, prompt, params)
@@ -71,7 +72,7 @@ def churn(llm, before_step=lambda: None):
         nonlocal preempted
         for output in engine.step():
             results[output.request_id] = [
-                {token: score.logprob for token, score in row.items()}
+                {token: entry.logprob for token, entry in row.items()}
                 for row in output.outputs[0].logprobs
             ]
             if output.finished:
@@ -79,20 +80,20 @@ def churn(llm, before_step=lambda: None):
                 preempted += output.metrics.num_preemptions
 
     runner.forward.prepare_inputs = counting
-    for length in range(1, ROWS + 1):
+    for length in range(1, MAX_NUM_TOKENS + 1):
         add(length, 1)
         while live:
             step()
     aborted = 0
     for _ in range(400):
-        if chance.random() < 0.1:
-            add(chance.randint(1, 100), chance.randint(1, 90))
-        if live and chance.random() < 0.02:
-            engine.abort_request([live.pop(chance.randrange(len(live)))])
+        if rng.random() < 0.1:
+            add(rng.randint(1, 100), rng.randint(1, 90))
+        if live and rng.random() < 0.02:
+            engine.abort_request([live.pop(rng.randrange(len(live)))])
             aborted += 1
         if live:
             step()
-    assert row_counts == set(range(1, ROWS + 1))
+    assert token_counts == set(range(1, MAX_NUM_TOKENS + 1))
     assert preempted
     assert aborted
     return results
@@ -109,7 +110,7 @@ def churn(llm, before_step=lambda: None):
         pytest.param("cohere", "bfloat16", marks=full),
     ],
 )
-def test_replay_has_the_bits_of_eager_mode_even_on_a_poisoned_arena(tiny, family, dtype):
+def test_replay_is_bit_identical_to_eager_mode_even_on_a_poisoned_arena(tiny, family, dtype):
     options = {"dtype": dtype, "num_gpu_blocks_override": 18 if "gemma" in family else 10}
     with engine(tiny(family), enforce_eager=True, **options) as llm:
         assert not graphs_of(llm)
@@ -120,62 +121,66 @@ def test_replay_has_the_bits_of_eager_mode_even_on_a_poisoned_arena(tiny, family
         assert churn(llm, lambda: [graphed.plan.arena.fill_(255) for graphed in graphs]) == expected
 
 
-class BranchesOnRows(Qwen3ForCausalLM):
-    def forward(self, input_ids, positions, **others):
-        hidden = super().forward(input_ids, positions, **others)
-        return hidden * 2 if positions.shape[0] == 20 else hidden
+class BranchesOnNumTokens(Qwen3ForCausalLM):
+    def forward(self, input_ids, positions, **kwargs):
+        hidden_states = super().forward(input_ids, positions, **kwargs)
+        return hidden_states * 2 if positions.shape[0] == 20 else hidden_states
 
 
 class BranchesOnValues(Qwen3ForCausalLM):
-    def forward(self, input_ids, positions, **others):
-        hidden = super().forward(input_ids, positions, **others)
-        return hidden * 2 if positions.min() >= 0 else hidden
+    def forward(self, input_ids, positions, **kwargs):
+        hidden_states = super().forward(input_ids, positions, **kwargs)
+        return hidden_states * 2 if positions.min() >= 0 else hidden_states
 
 
-@pytest.mark.parametrize(("model", "replayed"), [(BranchesOnRows, ROWS - 1), (BranchesOnValues, 0)])
+@pytest.mark.parametrize(
+    ("model", "replayed"), [(BranchesOnNumTokens, MAX_NUM_TOKENS - 1), (BranchesOnValues, 0)]
+)
 def test_a_model_that_branches_gives_what_it_gives_in_eager_mode(tiny, model, replayed):
     ModelRegistry.register_model(model.__name__, model)
-    scores = []
+    logprobs = []
     for eager in (True, False):
         overrides = {"architectures": [model.__name__]}
         with engine(tiny("qwen3"), hf_overrides=overrides, enforce_eager=eager) as llm:
-            scores.append(reported(generate(llm, random_prompts(20))[0]).tolist())
+            logprobs.append(reported(generate(llm, random_prompts(20))[0]).tolist())
             assert eager or graphs_of(llm)["body"].replayable.sum() == replayed
-    assert scores[0] == scores[1]
+    assert logprobs[0] == logprobs[1]
 
 
 @pytest.mark.parametrize(
     "family",
     ["gemma3", pytest.param("llama", marks=full), pytest.param(None, marks=full, id="smol")],
 )
-def test_batch_invariant_logprobs_have_the_same_bits_in_every_situation(tiny, monkeypatch, family):
+def test_batch_invariant_logprobs_are_bit_identical_across_batches_chunks_and_threads(
+    tiny, monkeypatch, family
+):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     model, (prompt, *others) = tiny(family) if family else SMOL, random_prompts(300, 7, 61, 130)
     options = {"dtype": "bfloat16", "max_model_len": 400}
 
-    def scores(llm, before=(), **sampling):
+    def run(llm, before=(), **sampling):
         (output,) = generate(llm, [*before, prompt], **sampling)[len(before) :]
         return output.num_cached_tokens, reported(output).tolist()
 
     with engine(model, max_num_batched_tokens=512, **options) as llm:
-        _, alone = scores(llm, prompt_logprobs=1)
-        assert scores(llm, others, prompt_logprobs=1) == (0, alone)
-        cached, on_a_hit = scores(llm)
+        _, alone = run(llm, prompt_logprobs=1)
+        assert run(llm, others, prompt_logprobs=1) == (0, alone)
+        cached, on_a_hit = run(llm)
         assert cached > 0
         assert on_a_hit == alone[-len(on_a_hit) :]
     settings = {"cpu_threads": 3, "compress_weights": False}
     with engine(model, max_num_batched_tokens=37, additional_config=settings, **options) as llm:
-        assert scores(llm, others, prompt_logprobs=1) == (0, alone)
+        assert run(llm, others, prompt_logprobs=1) == (0, alone)
 
 
 @full
-@pytest.mark.parametrize(("invariant", "rows"), [("0", 64), ("1", None)])
-def test_batch_invariance_keeps_onednn_out(tiny, monkeypatch, invariant, rows):
+@pytest.mark.parametrize(("invariant", "min_tokens"), [("0", 64), ("1", None)])
+def test_batch_invariance_keeps_onednn_out(tiny, monkeypatch, invariant, min_tokens):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     monkeypatch.setattr(onednn, "has_amx", lambda: True)
     monkeypatch.setattr(onednn.OneDnn, "crossover", lambda *_: 64)
     with engine(tiny("llama"), dtype="bfloat16", max_num_batched_tokens=128) as llm:
-        assert worker_of(llm).hardware.onednn_min_tokens == rows
+        assert worker_of(llm).hardware.onednn_min_tokens == min_tokens
         outputs = generate(llm, random_prompts(150), prompt_logprobs=1)
     exact, rounded = Oracle(tiny("llama")), Oracle(tiny("llama"), torch.bfloat16)
     assert (
@@ -184,7 +189,7 @@ def test_batch_invariance_keeps_onednn_out(tiny, monkeypatch, invariant, rows):
     )
 
 
-def test_vllms_profiler_switches_give_a_trace_with_our_kernels(tiny, tmp_path):
+def test_vllms_profiler_gives_a_trace_with_pitons_kernels(tiny, tmp_path):
     profiling = {
         "profiler": "torch",
         "torch_profiler_dir": str(tmp_path),

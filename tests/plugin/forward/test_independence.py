@@ -1,4 +1,4 @@
-"""A request gets what it gets alone, also where RoPE depends on the sequence length."""
+"""A request's output does not depend on its batch, even with dynamic NTK RoPE or LongRoPE."""
 
 from functools import cache
 
@@ -18,25 +18,28 @@ from tests.support.rope import DynamicOracle, LongRopeOracle, max_logprob_diff
 from vllm_piton.errors import StartupError
 
 full = pytest.mark.full
-TRAINED = 128
+TRAINED_LEN = 128
 LONG = {"max_model_len": 512}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
 FIXED = {"fixed_draft_length": True}
 
 
 @cache
-def scaled(family, kind):
-    """A checkpoint and its oracle. Llama runs on transformers' RoPE layers, and Qwen3 on vLLM's."""
+def scaled_rope_model(family, kind):
+    """Return a checkpoint with RoPE scaling of type `kind`, and its oracle.
+
+    Llama runs on transformers' RoPE layers, and Qwen3 on vLLM's.
+    """
     config = CONFIGS[family]()
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     rope.update(rope_type=kind, factor=4.0)
     if kind == "dynamic":
-        config.max_position_embeddings = TRAINED
+        config.max_position_embeddings = TRAINED_LEN
     else:
         pairs = range(config.head_dim // 2)
         rope["short_factor"] = [1 + pair / 20 for pair in pairs]
         rope["long_factor"] = [1.0 + pair for pair in pairs]
-        rope |= {"original_max_position_embeddings": TRAINED, "factor": 3.0}
+        rope |= {"original_max_position_embeddings": TRAINED_LEN, "factor": 3.0}
     model = write_checkpoint(config, new_folder(f"{family}-{kind}"))
     return model, (DynamicOracle if kind == "dynamic" else LongRopeOracle)(model)
 
@@ -59,9 +62,14 @@ def scaled(family, kind):
     ],
     ids=str,
 )
-def test_scaled_rope_gives_each_request_what_generate_does(monkeypatch, family, kind, options):
+def test_scaled_rope_matches_transformers_generate_for_each_request(
+    monkeypatch, family, kind, options
+):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    (model, oracle), (short, long, crossing) = scaled(family, kind), random_prompts(60, 300, 120)
+    (model, oracle), (short, long, crossing) = (
+        scaled_rope_model(family, kind),
+        random_prompts(60, 300, 120),
+    )
     blocks = 30 if family == "gemma3" else 18
     with engine(model, num_gpu_blocks_override=blocks, **LONG | options) as llm:
         (alone,) = generate(llm, [short], prompt_logprobs=1)
@@ -69,7 +77,7 @@ def test_scaled_rope_gives_each_request_what_generate_does(monkeypatch, family, 
         assert max_logprob_diff(alone, beside[1]) < FLOAT32_BOUND
         assert oracle.worst_error([alone, *beside]) < FLOAT32_BOUND
 
-        # The same first blocks, rotated for three lengths.
+        # The same first blocks, with the RoPE of three sequence lengths.
         prefixes = [generate(llm, [long[:n]])[0] for n in (300, 300, 200, 100, 100)]
         assert oracle.worst_error(prefixes) < FLOAT32_BOUND
         shared = 192 if kind == "longrope" else 0
@@ -96,7 +104,11 @@ def test_minimax_scales_from_the_length_in_its_config(tmp_path):
 @full
 def test_phimoe_has_its_short_scale_beside_a_long_request(tmp_path):
     rope = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_type": "longrope"}
-    rope |= {"short_mscale": 1.1, "long_mscale": 1.4, "original_max_position_embeddings": TRAINED}
+    rope |= {
+        "short_mscale": 1.1,
+        "long_mscale": 1.4,
+        "original_max_position_embeddings": TRAINED_LEN,
+    }
     config = transformers.PhimoeConfig(
         vocab_size=VOCAB_SIZE,
         hidden_size=64,
@@ -118,7 +130,7 @@ def test_phimoe_has_its_short_scale_beside_a_long_request(tmp_path):
 
 @full
 def test_a_clients_salt_cannot_reach_blocks_of_another_length():
-    (model, oracle), (long,) = scaled("llama", "dynamic"), random_prompts(300)
+    (model, oracle), (long,) = scaled_rope_model("llama", "dynamic"), random_prompts(300)
     with engine(model, **LONG) as llm:
         scheduler, salts = core_of(llm).scheduler, []
         add_request = scheduler.add_request
@@ -130,8 +142,8 @@ def test_a_clients_salt_cannot_reach_blocks_of_another_length():
 
 @full
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
-def test_a_streaming_sessions_next_turn_is_rotated_for_its_new_length(kind):
-    (model, oracle), text = scaled("qwen3", kind), []
+def test_a_streaming_sessions_next_turn_uses_the_rope_of_its_new_length(kind):
+    (model, oracle), text = scaled_rope_model("qwen3", kind), []
     params = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
     with engine(model, **LONG) as llm:
         inputs, core = llm.llm_engine.input_processor, llm.llm_engine.engine_core
@@ -155,7 +167,7 @@ def test_a_streaming_sessions_next_turn_is_rotated_for_its_new_length(kind):
     ],
 )
 def test_drafts_cross_the_trained_length(kind, drafter, asynchronous):
-    model, oracle = scaled("qwen3", kind)
+    model, oracle = scaled_rope_model("qwen3", kind)
     itself = {"method": "draft_model", "model": model, "num_speculative_tokens": 4}
     options = {
         "speculative_config": itself if drafter == "itself" else NGRAM,
@@ -164,7 +176,7 @@ def test_drafts_cross_the_trained_length(kind, drafter, asynchronous):
     }
     with engine(model, **LONG | options) as llm:
         outputs = generate(llm, random_prompts(110, 116, 122, 128, 200), max_tokens=30)
-        counts = {each.name: getattr(each, "value", 0) for each in llm.get_metrics()}
+        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     assert oracle.worst_error(outputs) < FLOAT32_BOUND
     drafted, accepted = (counts[f"vllm:spec_decode_num_{x}_tokens"] for x in ("draft", "accepted"))
     assert accepted > 0.9 * drafted if drafter == "itself" else drafted
@@ -177,7 +189,7 @@ def test_drafts_cross_the_trained_length(kind, drafter, asynchronous):
     ids=str,
 )
 def test_scaled_rope_on_several_ranks(kind, layout):
-    model, oracle = scaled("qwen3", kind)
+    model, oracle = scaled_rope_model("qwen3", kind)
     with cluster(model, **LONG | layout) as ranks:
         outputs = ranks.generate(random_prompts(300, 60, 122))
     assert oracle.worst_error(outputs) < FLOAT32_BOUND
@@ -186,23 +198,26 @@ def test_scaled_rope_on_several_ranks(kind, layout):
 @full
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
 def test_scaled_rope_in_pd_disaggregation(kind):
-    model, oracle = scaled("qwen3", kind)
-    with transport_setup("tcp") as over, pd_pair(model, over, policy="fail", **LONG) as servers:
+    model, oracle = scaled_rope_model("qwen3", kind)
+    with transport_setup("tcp") as setup, pd_pair(model, setup, policy="fail", **LONG) as servers:
         outputs = servers.generate_concurrently(random_prompts(300, 60, 122, 128, 129))
     assert oracle.worst_error(outputs) < FLOAT32_BOUND
 
 
 class ScalesByLongest(Qwen3ForCausalLM):
-    """As older remote code does. Only the attention scores would show it."""
+    """Scales RoPE by the batch's last position, as older remote code does.
 
-    def forward(self, input_ids, positions, **others):
-        return super().forward(input_ids, positions // (1 + positions.max() // 128), **others)
+    That shows only in the attention scores.
+    """
+
+    def forward(self, input_ids, positions, **kwargs):
+        return super().forward(input_ids, positions // (1 + positions.max() // 128), **kwargs)
 
 
 class ScalesByBatch(Qwen3ForCausalLM):
-    def forward(self, input_ids, positions, **others):
-        hidden = super().forward(input_ids, positions, **others)
-        return hidden - hidden.mean(0)
+    def forward(self, input_ids, positions, **kwargs):
+        hidden_states = super().forward(input_ids, positions, **kwargs)
+        return hidden_states - hidden_states.mean(0)
 
 
 @pytest.mark.parametrize(

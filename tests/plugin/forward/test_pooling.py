@@ -1,4 +1,4 @@
-"""Embeddings, classes and scores agree with sentence-transformers and transformers."""
+"""Pooling models (embed, classify, score) agree with sentence-transformers and transformers."""
 
 import pytest
 import torch
@@ -37,10 +37,10 @@ def test_the_real_embedder_matches_sentence_transformers():
         outputs = llm.embed(TEXTS * 3, use_tqdm=False)
 
     expected = SentenceTransformer(EMBEDDER, device="cpu").encode(TEXTS * 3, convert_to_tensor=True)
-    assert_close([each.outputs.embedding for each in outputs], expected)
+    assert_close([output.outputs.embedding for output in outputs], expected)
 
 
-def reranked(query):
+def reference_scores(query):
     from sentence_transformers import CrossEncoder
 
     pairs = [(query, text) for text in TEXTS]
@@ -52,7 +52,9 @@ def test_the_real_reranker_matches_sentence_transformers():
         assert not any(host_work(worker_of(llm)).values())
         outputs = llm.score("How many live in Berlin?", TEXTS, use_tqdm=False)
 
-    assert_close([each.outputs.score for each in outputs], reranked("How many live in Berlin?"))
+    assert_close(
+        [output.outputs.score for output in outputs], reference_scores("How many live in Berlin?")
+    )
 
 
 @full
@@ -60,9 +62,9 @@ def test_a_server_reranks_with_no_flag_and_refuses_a_text_that_is_too_long(tmp_p
     with serve(RERANKER, log=tmp_path / "log") as server:
         long, usual = (
             server.http.post(
-                f"{server.url}/rerank", json={"query": "What is a piton?", "documents": own}
+                f"{server.url}/rerank", json={"query": "What is a piton?", "documents": documents}
             )
-            for own in (["word " * 600], TEXTS)
+            for documents in (["word " * 600], TEXTS)
         )
 
     assert long.status_code == 400
@@ -73,7 +75,7 @@ def test_a_server_reranks_with_no_flag_and_refuses_a_text_that_is_too_long(tmp_p
 @pytest.mark.parametrize(
     ("family", "layout"), [*((x, {}) for x in ENCODERS), ("bert", {"tp": 2})], ids=str
 )
-def test_an_encoder_gives_each_tokens_state(family, layout):
+def test_an_encoder_returns_each_tokens_hidden_state(family, layout):
     prompts, model = random_prompts(1, 31, 101, 150), checkpoint(family)
     with cluster(model, pooler_config={"task": "token_embed"}, **POOLING | layout) as ranks:
         outputs = ranks.generate(prompts, [PoolingParams(task="token_embed", use_activation=False)])
@@ -84,27 +86,27 @@ def test_an_encoder_gives_each_tokens_state(family, layout):
 
 @pytest.mark.parametrize("layout", [{}, pytest.param({"pp": 2}, marks=full)], ids=str)
 def test_a_decoder_classifies_in_chunks_and_after_a_prefix(tmp_path, layout):
-    config, kind = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
+    config, auto_class = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
     config.num_labels = 3
-    model, prompts = write_checkpoint(config, tmp_path, kind), random_prompts(1, 31, 150)
+    model, prompts = write_checkpoint(config, tmp_path, auto_class), random_prompts(1, 31, 150)
     with cluster(model, runner="pooling", **layout) as ranks:
         for _ in range(2):
             outputs = ranks.generate(prompts, [PoolingParams(task="classify")])
 
     assert outputs[-1].num_cached_tokens == 128
-    oracle = kind.from_pretrained(model).requires_grad_(False)
+    oracle = auto_class.from_pretrained(model).requires_grad_(False)
     for prompt, output in zip(prompts, outputs, strict=True):
         assert_close(output.outputs.data, oracle(torch.tensor([prompt])).logits[0].softmax(0))
 
 
 def test_a_failed_request_gives_its_cause_offline(tiny, tmp_path):
-    config, kind = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
-    model, (prompt,) = write_checkpoint(config, tmp_path, kind), random_prompts(31)
+    config, auto_class = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
+    model, (prompt,) = write_checkpoint(config, tmp_path, auto_class), random_prompts(31)
     adapters = [make_lora(Oracle(tiny("llama"))).request, None]
     with engine(model, runner="pooling", enable_lora=True) as llm:
-        asked = [{"prompt_token_ids": prompt}] * 2
-        failed, served = llm.classify(asked, lora_request=adapters, use_tqdm=False)
+        prompts = [{"prompt_token_ids": prompt}] * 2
+        failed, served = llm.classify(prompts, lora_request=adapters, use_tqdm=False)
 
     assert "cannot be used" in failed.error.message and not failed.outputs.probs
-    expected = kind.from_pretrained(model)(torch.tensor([prompt])).logits[0].softmax(0)
+    expected = auto_class.from_pretrained(model)(torch.tensor([prompt])).logits[0].softmax(0)
     assert served.outputs.probs == pytest.approx(expected.tolist(), abs=1e-4)

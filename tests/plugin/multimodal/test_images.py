@@ -1,4 +1,4 @@
-"""Models that take images agree with transformers."""
+"""Multimodal models that take images agree with transformers."""
 
 import base64
 import io
@@ -26,69 +26,69 @@ full = pytest.mark.full
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def assert_agrees(family, asked, outputs):
-    assert ImageOracle.of(family, asked, outputs).worst_error(outputs) < FLOAT32_BOUND
+def assert_agrees(family, prompts, outputs):
+    assert ImageOracle.of(family, prompts, outputs).worst_error(outputs) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize(
     "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in images.FAMILIES]
 )
 def test_images_span_chunks_and_the_language_model_replays(family):
-    asked = images.prompts(family)
+    prompts = images.prompts(family)
     with engine(images.checkpoint(family), **OPTIONS) as llm:
         assert not any(host_work(worker_of(llm)).values())
-        outputs = generate(llm, asked, **TEXT_TOKENS_ONLY)
-        (again,) = generate(llm, asked[:1], **TEXT_TOKENS_ONLY)
+        outputs = generate(llm, prompts, **TEXT_TOKENS_ONLY)
+        (again,) = generate(llm, prompts[:1], **TEXT_TOKENS_ONLY)
 
     assert again.num_cached_tokens >= 64
-    assert_agrees(family, [*asked, asked[0]], [*outputs, again])
+    assert_agrees(family, [*prompts, prompts[0]], [*outputs, again])
 
 
-def test_an_image_is_encoded_once_and_one_that_fails_takes_only_its_request():
+def test_an_image_is_encoded_once_and_a_bad_image_fails_only_its_request():
     family, encoded = "qwen2_5_vl", []
-    asked = [image_prompt(family, f"{n} {{}}", random_image(170, 170)) for n in range(3)]
+    prompts = [image_prompt(family, f"{n} {{}}", random_image(170, 170)) for n in range(3)]
     with engine(
         images.checkpoint(family), num_gpu_blocks_override=8, **OPTIONS | {"max_model_len": 200}
     ) as llm:
         model = worker_of(llm).model
 
-        def encoding(**given):
-            encoded.append(patches := len(given["pixel_values"]))
+        def encoding(**kwargs):
+            encoded.append(patches := len(kwargs["pixel_values"]))
             assert patches != 16, "it is too small"
-            return type(model).embed_multimodal(model, **given)
+            return type(model).embed_multimodal(model, **kwargs)
 
         model.embed_multimodal = encoding
-        spoilt = image_prompt(family, "{}", random_image(56, 56))
-        failed, *outputs = generate(llm, [spoilt, *asked], max_tokens=60, **TEXT_TOKENS_ONLY)
+        too_small = image_prompt(family, "{}", random_image(56, 56))
+        failed, *outputs = generate(llm, [too_small, *prompts], max_tokens=60, **TEXT_TOKENS_ONLY)
 
     assert encoded == [16, 144] and preemptions(outputs) > 0
     assert failed.outputs[0].finish_reason == "error"
-    assert_agrees(family, asked, outputs)
+    assert_agrees(family, prompts, outputs)
 
 
 @full
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}, {"pcp": 2}], ids=str)
-def test_on_several_ranks(layout):
+def test_images_on_several_ranks(layout):
     family = "qwen2_5_vl" if "pp" in layout else "qwen3_vl"
-    asked = images.prompts(family)
+    prompts = images.prompts(family)
     with cluster(images.checkpoint(family), **OPTIONS | layout) as ranks:
-        assert_agrees(family, asked, ranks.generate(asked, **TEXT_TOKENS_ONLY))
+        assert_agrees(family, prompts, ranks.generate(prompts, **TEXT_TOKENS_ONLY))
 
 
 @full
-def test_with_split_serving_and_drafts():
-    family, drafting = "qwen3_vl", {"method": "suffix", "num_speculative_tokens": 3}
-    asked, decode = images.prompts(family), {"speculative_config": drafting}
+def test_images_with_pd_disaggregation_and_speculative_decoding():
+    family, spec_config = "qwen3_vl", {"method": "suffix", "num_speculative_tokens": 3}
+    prompts, decode = images.prompts(family), {"speculative_config": spec_config}
     with (
-        transport_setup("tcp") as over,
-        pd_pair(images.checkpoint(family), over, (), decode, "fail", **OPTIONS) as own,
+        transport_setup("tcp") as setup,
+        pd_pair(images.checkpoint(family), setup, (), decode, "fail", **OPTIONS) as servers,
     ):
         outputs = [
-            *own.generate_concurrently(asked, **TEXT_TOKENS_ONLY),
-            *own.generate_concurrently(asked, **TEXT_TOKENS_ONLY),
+            *servers.generate_concurrently(prompts, **TEXT_TOKENS_ONLY),
+            *servers.generate_concurrently(prompts, **TEXT_TOKENS_ONLY),
         ]
-        assert own.decode.metric("spec_decode_num_accepted_tokens") > 0
-    assert_agrees(family, asked * 2, outputs)
+        assert servers.decode.metric("spec_decode_num_accepted_tokens") > 0
+    assert_agrees(family, prompts * 2, outputs)
 
 
 @full

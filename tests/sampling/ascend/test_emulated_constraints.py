@@ -1,4 +1,4 @@
-"""Each form of a constraint edits logits on the emulated card as it does on the host."""
+"""Sparse and dense constraints edit the logits on the emulated NPU as they do on the host."""
 
 import numpy as np
 import pytest
@@ -13,10 +13,10 @@ from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.ascend
-VOCABULARY = 320
+VOCAB_SIZE = 320
 
 
-def lists_of(count):
+def params_with_lists(count):
     return params_with(
         allowed_token_ids=list(range(4 * count)),
         logit_bias=dict.fromkeys(range(3 * count), 1.5),
@@ -27,22 +27,22 @@ def lists_of(count):
     )
 
 
-def test_listed_and_whole_row_constraints():
-    every = [
-        *(lists_of(count) for count in (2, 2, 50, 50)),
+def test_sparse_and_dense_constraints_match_the_host():
+    all_params = [
+        *(params_with_lists(count) for count in (2, 2, 50, 50)),
         params_with(logit_bias={3: 0.0}, presence_penalty=1.0),
         params_with(thinking_token_budget=1),
     ]
-    step = Step((request, 1, [5]) for request in admit(every, [1], VOCABULARY))
-    masks = np.full((2, VOCABULARY // 32), 0x7FFF7FFF, np.int32)
+    step = Step((request, 1, [5]) for request in admit(all_params, [1], VOCAB_SIZE))
+    masks = np.full((2, VOCAB_SIZE // 32), 0x7FFF7FFF, np.int32)
     sampler = Sampler(
         SamplingTensors(len(step.sample_points)), thinking=ThinkingMarkers([1], [2], [2])
     )
-    expected, device = torch.randn(len(step.sample_points), VOCABULARY), npu()
+    expected, device = torch.randn(len(step.sample_points), VOCAB_SIZE), npu()
     logits, grammars = expected.to(device.torch_device), {"1": masks, "3": masks}
     on_host = sampler.sample(expected, step, grammars)
     with ops.use_kernels(device.kernels):
-        drawn = sampler.sample(logits, step, grammars)
+        on_npu = sampler.sample(logits, step, grammars)
     assert torch.equal(logits.cpu(), expected)
-    assert drawn.tokens == on_host.tokens
-    torch.testing.assert_close(drawn.logprobs, on_host.logprobs)
+    assert on_npu.tokens == on_host.tokens
+    torch.testing.assert_close(on_npu.logprobs, on_host.logprobs)
