@@ -155,7 +155,7 @@ def test_corrupt_json(content):
     with capped(StartupError):
         parse_json(content, "file")
     with capped(ValueError):
-        bodies.split_request(bodies.parse_request(content), "card")
+        bodies.split_request(bodies.parse_request(content), "token")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.support.engines import engine, generate, worker_of
 from tests.support.formats import quantized_checkpoint
 from tests.support.oracle import reported
 from vllm_piton.errors import StartupError
-from vllm_piton.plugin.loader.load_model import model_weights
+from vllm_piton.plugin.loader.weight_memory import model_weights
 
 full = pytest.mark.full
 MODELSLIM, CT_W4A16 = "modelslim-published-deepseek", "ct-w4a16-llama"

@@ -11,7 +11,7 @@ from tests.support.engines import SMOL, engine, generate, worker_of
 from tests.support.inspection import measure_loading
 from vllm_piton.devices.host import Host
 from vllm_piton.kv_cache.budget import MemoryInfo
-from vllm_piton.plugin.loader.load_model import weight_bytes
+from vllm_piton.plugin.loader.weight_memory import weight_bytes
 
 MIB = 2**20
 

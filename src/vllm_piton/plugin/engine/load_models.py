@@ -29,6 +29,7 @@ from vllm_piton.plugin.kv_connector.fingerprint import describe_config
 from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.weight_hash import TensorHashes, fingerprint
+from vllm_piton.plugin.loader.weight_memory import model_weights
 from vllm_piton.plugin.lora.slots import LoRASlots
 from vllm_piton.plugin.lora.targets import LoRATargets
 from vllm_piton.plugin.multimodal.encoder import MultimodalEncoder
@@ -65,7 +66,7 @@ class LoadedModels(NamedTuple):
 
     def weights(self) -> list[Tensor]:
         """Return every weight tensor on this rank once, the LoRA slots included."""
-        base = load_model.model_weights(nn.ModuleList(part.model for part in self.parts))
+        base = model_weights(nn.ModuleList(part.model for part in self.parts))
         return [*base, *(self.lora_slots.weights if self.lora_slots else ())]
 
     def worst_step_bytes(self, device: Device) -> int:

@@ -49,6 +49,7 @@ from vllm_piton.plugin.loader.validate import (
     require_parameters_written,
     require_tensors_fully_used,
 )
+from vllm_piton.plugin.loader.weight_memory import min_peak_bytes, quantized_peak_bytes
 from vllm_piton.plugin.lora.targets import LoadedTensor, LoRATargets, find_lora_targets
 from vllm_piton.quant.checkpoint import Checkpoint
 from vllm_piton.quant.file_versions import FileVersions
@@ -133,14 +134,14 @@ def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _BuiltModel:
     layer_sharding = LayerSharding(model, hooks.layer_sharding, ranks, device.torch_device)
     matrices = pack_weights.matrices_of(model)
     # No format has fewer than 4 bits.
-    require_memory_for_weights(_min_peak_bytes(model, matrices, 4 if format else bits), memory)
+    require_memory_for_weights(min_peak_bytes(model, matrices, 4 if format else bits), memory)
     return _BuiltModel(model, loader, matrices, layer_sharding, format, bits, memory, host_memory)
 
 
 def _read_checkpoint(built: _BuiltModel, hooks: LoadHooks, ranks: Ranks) -> _ReadResult:
     """Run the model's `load_weights` under a `CopyTracker`."""
     model = built.model
-    float_bytes = _min_peak_bytes(model, built.matrices, None)
+    float_bytes = min_peak_bytes(model, built.matrices, None)
     require_memory_for_floats = partial(require_memory_for_weights, float_bytes, built.host_memory)
     tracker = CopyTracker(model, built.matrices)
     with tracker:
@@ -159,7 +160,7 @@ def _validate(built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, ranks: Ra
         require_parameters_written(report, read.tracker, optional)
         require_tensors_fully_used(report, read.tracker, ranks.stage_peers)
     if built.format:
-        peak = _quantized_peak_bytes(built.model, built.matrices, read.tracker)
+        peak = quantized_peak_bytes(built.model, built.matrices, read.tracker)
         require_memory_for_weights(peak, built.memory)
 
 
@@ -265,40 +266,6 @@ def _move_to_device(model: nn.Module, device: torch.device) -> None:
                     table[name] = moved(value)
                 elif type(value) is list and all(isinstance(x, Tensor) and x.is_cpu for x in value):
                     value[:] = map(moved, value)
-
-
-def model_weights(model: nn.Module) -> list[Tensor]:
-    """Each once."""
-    holders = {
-        x for module in model.modules() for x in (module, getattr(module, "quant_method", None))
-    }
-    weights = (each.weights for each in holders if isinstance(each, pack_weights.Packed))
-    packed = (part for own in weights for weight in own for part in weight.tensors())
-    return list({x.data_ptr(): x for x in (*model.parameters(), *packed) if x.numel()}.values())
-
-
-def weight_bytes(model: nn.Module) -> int:
-    """Return the total size of `model_weights(model)`."""
-    return sum(x.nbytes for x in model_weights(model))
-
-
-def _min_peak_bytes(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
-    """Return a lower bound on the peak memory of a load that packs the matrices into `bits`."""
-    if not bits:
-        # A MindSpore Cell's weights are on the NPU already, and would have failed there.
-        return sum(x.nbytes for x in model_weights(model) if x.is_cpu)
-    saved = sum(x.nbytes - x.numel() * bits // 8 for x in matrices)
-    # The largest matrix exists three times at one byte per weight: sharded, merged and stacked.
-    return weight_bytes(model) - saved + 3 * max(x.numel() for x in matrices)
-
-
-def _quantized_peak_bytes(
-    model: nn.Module, matrices: list[nn.Parameter], tracker: CopyTracker
-) -> int:
-    """Return the peak memory of loading a quantized checkpoint whose copies `tracker` has seen."""
-    saved = {x: x.nbytes - tracker.packed_bytes(x) for x in matrices}
-    largest = max((x.numel() for x in matrices if saved[x]), default=0)
-    return weight_bytes(model) - sum(saved.values()) + 3 * largest
 
 
 def _create_model(
