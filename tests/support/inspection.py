@@ -22,7 +22,7 @@ from vllm_piton.plugin.config import features
 from vllm_piton.plugin.layers.basic import PackedLinearMethod
 from vllm_piton.plugin.layers.moe import PackedMoEMethod
 from vllm_piton.plugin.loader import load_model
-from vllm_piton.plugin.loader.load_model import weight_bytes
+from vllm_piton.plugin.loader.weight_memory import weight_bytes
 from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
 
