@@ -1,4 +1,9 @@
-"""Routing and experts for vLLM's mixtures. Importing this module registers the runner."""
+"""MoE routing (top-k expert selection) and the routed experts, for vLLM's MoE layers.
+
+`TopKRouter` does the routing with `ops.moe_route`, and `PackedMoEMethod` runs the experts with
+`ops.moe_experts`. Both operators are defined in `ops/moe.py`, and the CPU's routing kernel is in
+`csrc/kernels/moe_routing.cpp`. Importing this module registers `MoERunner`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,60 +28,71 @@ from vllm_piton.quant.matrix import Matrix, map_output_channels
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
 
-class _Gate(NamedTuple):
+class _Activation(NamedTuple):
+    """An expert's gated activation, as `ops.moe_experts` takes it."""
+
     kind: str
+    # The gate and the up projection are clamped to this, unless it is 0.
     limit: float = 0.0
+    # Added to the up projection.
     shift: float = 0.0
+    # Whether the checkpoint alternates the rows of the gate and the up projection.
     interleaved: bool = False
 
 
-_GATES = MappingProxyType(
+_ACTIVATIONS = MappingProxyType(
     {
-        "silu": _Gate("silu"),
-        "gelu": _Gate("gelu"),
-        "gelu_tanh": _Gate("gelu_tanh"),
-        "swigluoai": _Gate("quick_gelu", limit=7.0, shift=1.0, interleaved=True),
+        "silu": _Activation("silu"),
+        "gelu": _Activation("gelu"),
+        "gelu_tanh": _Activation("gelu_tanh"),
+        "swigluoai": _Activation("quick_gelu", limit=7.0, shift=1.0, interleaved=True),
     }
 )
 
 
-def _refusal(what: str) -> StartupError:
+def _unsupported(what: str) -> StartupError:
     return StartupError(f"Piton does not support experts with {what} yet. Choose another model.")
 
 
-def _gate_of(layer: RoutedExperts) -> _Gate:
-    gate = _GATES.get(layer.activation.value)
+def _activation_of(layer: RoutedExperts) -> _Activation:
+    activation = _ACTIVATIONS.get(layer.activation.value)
     if (
-        not gate
+        not activation
         or layer.swiglu_alpha not in (None, 1.702)
-        or layer.swiglu_beta not in (None, gate.shift)
+        or layer.swiglu_beta not in (None, activation.shift)
     ):
-        raise _refusal(f"the activation {layer.activation.value}")
+        raise _unsupported(f"the activation {layer.activation.value}")
     if layer.apply_router_weight_on_input:
-        raise _refusal("shares that scale their input")
-    return gate._replace(limit=float(layer.swiglu_limit or gate.limit))
+        raise _unsupported("routing weights applied to their input")
+    return activation._replace(limit=float(layer.swiglu_limit or activation.limit))
 
 
 def _check_hash_table(layer: RoutedExperts) -> None:
-    """A wrong entry of DeepSeek V4's `tid2eid` would fail the step in which its token comes."""
-    table, count = layer.hash_indices_table, layer.moe_config.num_logical_experts
-    if table is not None and not 0 <= table.min() <= table.max() < count:
+    """Refuse a bad entry in DeepSeek V4's `tid2eid`, which would fail a step with that token."""
+    table, num_experts = layer.hash_indices_table, layer.moe_config.num_logical_experts
+    if table is not None and not 0 <= table.min() <= table.max() < num_experts:
         raise StartupError(
-            f"The checkpoint's tid2eid sends a token to an expert outside the model's {count}. "
-            "Download it again."
+            f"The checkpoint's tid2eid sends a token to an expert outside the model's "
+            f"{num_experts}. Download it again."
         )
 
 
 class TopKRouter(BaseRouter):
+    """MoE routing: selects each token's top-k experts, and gives their routing weights.
+
+    It replaces vLLM's plain, biased and grouped top-k routers, with the settings of `stock` and
+    `layer`. It also does DeepSeek V4's hash routing by token id.
+    """
+
     def __init__(self, stock: Any, layer: RoutedExperts) -> None:
         super().__init__(stock.top_k, stock.global_num_experts, stock.eplb_state)
         self._method_type = stock.routing_method_type
         groups, top_groups = (
             (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
         )
-        # Not assigned, or the correction would become this module's and get a second name.
+        # A plain assignment would register these parameters here too, under a second name.
         vars(self)["correction"] = getattr(stock, "e_score_correction_bias", None)
-        vars(self)["by_token"] = layer.hash_indices_table
+        vars(self)["hash_table"] = layer.hash_indices_table
         self._route = partial(
             ops.moe_route,
             top_k=self.top_k,
@@ -99,32 +115,38 @@ class TopKRouter(BaseRouter):
         input_ids: Tensor | None = None,
         **__: Any,
     ) -> tuple[Tensor, Tensor]:
-        table = vars(self)["by_token"]
-        given = None if table is None or input_ids is None else torch.embedding(table, input_ids)
-        return self._route(router_logits, vars(self)["correction"], fixed_ids=given)
+        """Return each token's routing weights and expert ids, both [num_tokens, top_k]."""
+        table = vars(self)["hash_table"]
+        hashed_ids = (
+            None if table is None or input_ids is None else torch.embedding(table, input_ids)
+        )
+        return self._route(router_logits, vars(self)["correction"], fixed_ids=hashed_ids)
 
 
 @moe_runner.MoERunner.register_oot
 class MoERunner(moe_runner.MoERunner):
+    """vLLM's MoE runner with `TopKRouter`, and without vLLM's own EP dispatch and combine."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         layer, router = self.routed_experts, type(self.router).__name__
-        _gate_of(layer)
-        # A model's own routing function runs as it is.
+        # This refuses an unsupported activation before any weight is read.
+        _activation_of(layer)
+        # A model's custom routing function runs unchanged.
         if router == "CustomRoutingRouter":
             return
         if router not in _TOP_K_ROUTERS:
-            raise _refusal(f"the router {router}")
+            raise _unsupported(f"the router {router}")
         if layer.scoring_func not in ops.SCORINGS:
-            raise _refusal(f"{layer.scoring_func} scores")
+            raise _unsupported(f"{layer.scoring_func} routing scores")
         self.router = TopKRouter(self.router, layer)
 
     def _select_forward(self) -> Callable[..., Any]:
-        """Not through vLLM's own operator, which would hide the layer from capture."""
+        """Bypass vLLM's custom operator, which would hide the layer from graph capture."""
         return lambda x, logits, shared, ids, *_: self._forward_impl(x, logits, shared, ids)
 
     def _maybe_dispatch(self, hidden_states: Tensor, router_logits: Tensor) -> Any:
-        """`PackedExperts` does the exchange between ranks, and the way back too."""
+        """Dispatch nothing: `PackedMoEMethod` sends tokens to other ranks, and combines them."""
         return hidden_states, router_logits, None
 
     def _maybe_combine(self, shared_output: Tensor | None, hidden_states: Any) -> Any:
@@ -132,9 +154,11 @@ class MoERunner(moe_runner.MoERunner):
 
 
 class EPMetadata(NamedTuple):
-    """What a step tells the experts that lie on several ranks."""
+    """One step's inputs for MoE layers whose experts lie on several ranks."""
 
+    # [num_tokens, 1]: each token's position, which selects an expert's replica, or -1 for padding.
     token_positions: Tensor | None
+    # Whether this step dispatches tokens by all-to-all, and not by all-gather.
     all_to_all: bool
 
 
@@ -142,36 +166,45 @@ NO_EP = EPMetadata(None, False)
 
 
 class PackedMoEMethod(FusedMoEMethodBase):
+    """The `quant_method` of an MoE layer's routed experts, which owns their packed weights.
+
+    `gate_up` is [num_experts, 2 * intermediate_size, hidden_size], and `down` is
+    [num_experts, hidden_size, intermediate_size], both for this rank's experts.
+    """
+
+    # Set after loading, if tokens must travel to the experts of other ranks (EP or DP).
     exchange: ExpertExchange | None = None
 
     def __init__(self, layer: RoutedExperts, gate_up: Matrix, down: Matrix, device: Device) -> None:
         super().__init__(layer.moe_config)
-        self._gate = _gate_of(layer)
+        self._activation = _activation_of(layer)
         _check_hash_table(layer)
-        self._count, _, self._inner = down.shape
+        self._num_experts, _, self._intermediate_size = down.shape
         usage = WeightUsage(
             layer.params_dtype, WeightRole.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb
         )
         self.weights = [
-            device.weights.pack(each, usage)
-            for each in (map_output_channels(gate_up, self._in_halves), down)
+            device.weights.pack(stack, usage)
+            for stack in (map_output_channels(gate_up, self._gate_then_up), down)
         ]
         bias = getattr(layer, "w13_bias", None)
-        self._gate_up_bias = None if bias is None else self._in_halves(bias.data[..., None])[..., 0]
-        # Of the ranks whose outputs are summed, only the first has this bias.
+        self._gate_up_bias = (
+            None if bias is None else self._gate_then_up(bias.data[..., None])[..., 0]
+        )
+        # Among the TP ranks whose outputs are summed, only the first has this bias.
         self._down_bias = getattr(layer, "w2_bias", None)
 
-    def _in_halves(self, stack: Tensor) -> Tensor:
-        """With its rows as `ops.experts` takes them."""
-        if self._gate.interleaved:
+    def _gate_then_up(self, stack: Tensor) -> Tensor:
+        """Order each expert's rows as the gate and then the up projection, each half padded."""
+        if self._activation.interleaved:
             halves = stack.unflatten(1, (-1, 2)).transpose(1, 2)
         else:
             halves = stack.unflatten(1, (2, -1))
-        if missing := -self._inner % ops.GATE_MULTIPLE:
+        if missing := -self._intermediate_size % ops.GATE_MULTIPLE:
             halves = functional.pad(halves, (0, 0, 0, missing))
         return halves.flatten(1, 2)
 
-    def apply(  # type: ignore[override]  # vLLM's base class breaks its own.
+    def apply(  # type: ignore[override]  # vLLM's own base classes disagree.
         self,
         layer: RoutedExperts,
         x: Tensor,
@@ -180,7 +213,10 @@ class PackedMoEMethod(FusedMoEMethodBase):
         shared_experts: Any = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        """The runner adds the shared experts."""
+        """Return the weighted sum [num_tokens, hidden_size] of each token's routed experts.
+
+        `topk_weights` and `topk_ids` are [num_tokens, top_k]. The runner adds the shared experts.
+        """
         gate_up, down = self.weights
         arguments: Any = (
             x,
@@ -190,28 +226,29 @@ class PackedMoEMethod(FusedMoEMethodBase):
             self._gate_up_bias,
             down,
             self._down_bias,
-            self._count,
-            self._inner,
-            self._gate.kind,
-            self._gate.limit,
-            self._gate.shift,
+            self._num_experts,
+            self._intermediate_size,
+            self._activation.kind,
+            self._activation.limit,
+            self._activation.shift,
         )
         if not self.exchange:
             return ops.moe_experts(*arguments)
-        keys, all_to_all = get_forward_context().additional_kwargs["experts"]
+        positions, all_to_all = get_forward_context().additional_kwargs["experts"]
         exchange = self.exchange.by_all_to_all if all_to_all else self.exchange.by_all_gather
-        return exchange(keys, *arguments)
+        return exchange(positions, *arguments)
 
     def expert_tensors(self, device: Device) -> list[Tensor]:
+        """Return views [num_local_experts, ...] of all weights and biases, for EPLB to move."""
         stacks = (
             part
-            for each in self.weights
-            for part in device.weights.split_by_expert(each, self._count)
+            for weight in self.weights
+            for part in device.weights.split_by_expert(weight, self._num_experts)
         )
         return [*stacks, *(b.data for b in (self._gate_up_bias, self._down_bias) if b is not None)]
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
-        """It takes over a layer that has them."""
+        """Do nothing: this method is given to a layer that has already loaded its weights."""
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
-        """That is for vLLM's own kernels."""
+        """Return None: only vLLM's own kernels read this config."""
