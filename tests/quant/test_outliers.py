@@ -75,7 +75,11 @@ def quantized_matrices(llm):
                 yield name, weight, method.in_features
             else:
                 is_down = weight is method.weights[1]
-                yield name, weight, method._inner if is_down else layer.moe_config.hidden_dim
+                yield (
+                    name,
+                    weight,
+                    method._intermediate_size if is_down else layer.moe_config.hidden_dim,
+                )
 
 
 def as_q8_0(x):
