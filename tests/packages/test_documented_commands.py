@@ -1,4 +1,14 @@
-"""The commands in the README and the docs work as they are written."""
+"""The shell commands and Python programs in the README and the docs work as they are written.
+
+A *recipe* is one of these:
+
+- A `sh` block, or each part of one between empty lines.
+- A `python` block that starts with `from vllm import`, which is run as a program.
+
+A `curl` command, or a `python` block that starts with `from openai import`, is a client. It joins
+the recipe before it, and runs once that recipe's server is up. Other `python` blocks are
+fragments, which only have to compile.
+"""
 
 import json
 import re
@@ -6,8 +16,10 @@ import shlex
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+from huggingface_hub import snapshot_download
 from huggingface_hub.constants import HF_HUB_CACHE
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -23,37 +35,57 @@ from vllm_piton.cli.main import make_parser
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 NEEDS_NPU = "# Needs an NPU\n"
-# An empty line parts alternatives.
-RECIPES = {
-    f"{page.stem}-{nth}": recipe
-    for page in PAGES
-    for nth, recipe in enumerate(
-        x
-        for own in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)
-        for x in own.split("\n\n")
-    )
-}
+_BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.S | re.M)
 _COMMAND = re.compile(r"(?:'[^']*'|\\\n|[^'\n#])+|#.*")
 _SERVER = re.compile(r"vllm serve|make serve|piton proxy")
-# Tests cannot run themselves.
-_DRY = "make test", "make lane"
-_ASK = """
+_MODEL = re.compile(r"(?:HuggingFaceTB|ibm-granite|openai-community|sentence-transformers)/[\w.-]+")
+# The tests cannot run themselves, so these targets get `--dry-run`.
+_DRY_RUN = "make test", "make lane"
+_COMPLETION_CLIENT = """
 import json, sys, urllib.request as http
 url = "http://127.0.0.1:8000/v1/"
 model = json.load(http.urlopen(url + "models"))["data"][-1]["id"]
 body = {"model": model, "prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
 headers = {"Content-Type": "application/json"}
-asked = http.Request(url + "completions", json.dumps(body).encode(), headers)
-print(http.urlopen(asked).read().decode())
+request = http.Request(url + "completions", json.dumps(body).encode(), headers)
+print(http.urlopen(request).read().decode())
 """
 
 
+class Recipe(NamedTuple):
+    """Code from the docs, and the clients to run against its server as (language, code)."""
+
+    language: str
+    code: str
+    clients: list[tuple[str, str]]
+
+
+def recipes_in(page):
+    """Return the recipes of a Markdown file, in order."""
+    recipes = []
+    for language, block in _BLOCK.findall(page.read_text()):
+        if block.startswith(("curl ", "from openai import")):
+            recipes[-1].clients.append((language, block))
+        elif language == "sh":
+            recipes += [Recipe(language, part, []) for part in block.split("\n\n")]
+        elif block.startswith("from vllm import"):
+            recipes.append(Recipe(language, block, []))
+    return recipes
+
+
+RECIPES = {f"{page.stem}-{nth}": x for page in PAGES for nth, x in enumerate(recipes_in(page))}
+
+
 def commands_in(recipe):
-    return [x.strip() for x in _COMMAND.findall(recipe) if x.strip() and not x.startswith("#")]
+    """Split a recipe into shell commands, without comments. A program becomes one command."""
+    if recipe.language == "python":
+        return ["python example.py"]
+    commands = _COMMAND.findall(recipe.code)
+    return [x.strip() for x in commands if x.strip() and not x.startswith("#")]
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_the_arguments_parse(name):
+@pytest.mark.parametrize("name", [x for x in RECIPES if RECIPES[x].language == "sh"])
+def test_the_arguments_of_each_command_parse(name):
     vllm = FlexibleArgumentParser()
     ServeSubcommand().subparser_init(vllm.add_subparsers())
     parsers = {"vllm": vllm, "piton": make_parser()}
@@ -65,6 +97,24 @@ def test_the_arguments_parse(name):
             parsers[program].parse_args(arguments)
 
 
+def test_every_python_block_compiles():
+    for page in PAGES:
+        for language, block in _BLOCK.findall(page.read_text()):
+            if language == "python":
+                compile(block, page, "exec")
+
+
+def test_each_client_asks_for_a_model_that_its_server_has():
+    for recipe in RECIPES.values():
+        for language, code in recipe.clients:
+            if language == "sh":
+                words = shlex.split(code.replace("\\\n", " "))
+                model = json.loads(words[words.index("-d") + 1])["model"]
+            else:
+                model = re.search(r'model="(.*?)"', code)[1]
+            assert _SERVER.search(recipe.code) and model in recipe.code
+
+
 def test_every_make_target_that_is_named_exists():
     named = {
         x for page in PAGES for x in re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.M)
@@ -72,52 +122,65 @@ def test_every_make_target_that_is_named_exists():
     assert named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
 
 
-def _variables_for(recipe, first, folder):
-    """The hosts have no network, so the models are fetched beforehand."""
-    models = re.findall(r"(?:HuggingFaceTB|ibm-granite|openai-community)/[\w.-]+", recipe)
-    for model in (*models, *["HuggingFaceTB/SmolLM2-360M-Instruct"] * ("make run" in recipe)):
+def _prepare(code, first_host, folder):
+    """Download the recipe's models, since the hosts have no network, and return its environment."""
+    for model in _MODEL.findall(code):
         download(model)
-    own = {"FIRST": first.address, "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-    if "$ADAPTER" in recipe:
-        own["ADAPTER"] = make_lora(Oracle(SMOL), target_modules=["q_proj"])[0].lora_path
-    if "ray get-auth-token" in recipe:
-        own |= {"HOME": str(folder), "HF_HUB_CACHE": HF_HUB_CACHE}
-    return own | {"PATH": f"{COMMANDS}:{command_environment()['PATH']}"}
+        # A newer checkpoint may keep its chat template in a file of its own.
+        snapshot_download(model, allow_patterns=["*.jinja"])
+    if "make run" in code:
+        download("HuggingFaceTB/SmolLM2-360M-Instruct")
+    variables = {"FIRST": first_host.address, "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+    if "$ADAPTER" in code:
+        variables["ADAPTER"] = make_lora(Oracle(SMOL), target_modules=["q_proj"])[0].lora_path
+    if "ray get-auth-token" in code:
+        variables |= {"HOME": str(folder), "HF_HUB_CACHE": HF_HUB_CACHE}
+    return variables | {"PATH": f"{COMMANDS}:{command_environment()['PATH']}"}
 
 
-def _answer(host, servers):
+def _run_client(host, language, code):
+    interpreter = COMMANDS / "python" if language == "python" else "bash"
+    return subprocess.run([*host.within, interpreter, "-c", code], capture_output=True, text=True)
+
+
+def _completion(host, servers):
+    """Return the JSON of a short completion from port 8000, or "" while nothing answers there."""
     for process, log in servers:
         assert process.poll() is None, log.read_text()[-4000:]
-    return subprocess.run(
-        [*host.within, COMMANDS / "python", "-c", _ASK], capture_output=True
-    ).stdout
+    return _run_client(host, "python", _COMPLETION_CLIENT).stdout
 
 
-# tests/mindspore runs that page's, with the extra.
+# tests/mindspore runs the commands of mindspore.md, because they need that extra.
 @pytest.mark.full
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    "name", [x for x in RECIPES if NEEDS_NPU not in RECIPES[x] and not x.startswith("mindspore")]
+    "name",
+    [x for x in RECIPES if NEEDS_NPU not in RECIPES[x].code and not x.startswith("mindspore")],
 )
-def test_they_work(name, tmp_path):
+def test_each_recipe_runs(name, tmp_path):
+    recipe = RECIPES[name]
+    if recipe.language == "python":
+        (tmp_path / "example.py").write_text(recipe.code)
     with ExitStack() as stack:
         hosts, servers = stack.enter_context(two_hosts()), []
-        variables = _variables_for(RECIPES[name], hosts[0], tmp_path)
-        for command in commands_in(RECIPES[name]):
+        variables = _prepare(recipe.code, hosts[0], tmp_path)
+        for command in commands_in(recipe):
             host = hosts["--node-rank 1" in command]
             folder = ROOT if command.startswith("make") else tmp_path
-            flags = " --dry-run" * command.startswith(_DRY)
-            script = [
-                *host.within,
-                "bash",
-                "-c",
-                f"cd {shlex.quote(str(folder))}; {command}{flags}",
-            ]
+            flags = " --dry-run" * command.startswith(_DRY_RUN)
+            script = f"cd {shlex.quote(str(folder))}; {command}{flags}"
             log = tmp_path / f"{len(servers)}.log"
-            process = stack.enter_context(running(script, log, **variables, **host.environment))
+            process = stack.enter_context(
+                running([*host.within, "bash", "-c", script], log, **variables, **host.environment)
+            )
             if _SERVER.search(command):
                 servers.append((process, log))
             else:
                 assert process.wait() == 0, log.read_text()[-4000:]
         if servers:
-            wait_for(lambda: _answer(hosts[0], servers), 900)
-            assert json.loads(_answer(hosts[0], servers))["usage"]["completion_tokens"] == 3
+            wait_for(lambda: _completion(hosts[0], servers), 900)
+            assert json.loads(_completion(hosts[0], servers))["usage"]["completion_tokens"] == 3
+        for language, code in recipe.clients:
+            client = _run_client(hosts[0], language, code)
+            assert client.returncode == 0 and client.stdout.strip(), client.stderr
+            assert language == "python" or json.loads(client.stdout)["choices"]
