@@ -177,7 +177,7 @@ class ModelRunner:
             self._relay.commit_received(ssm.pending_request_ids)
             self.kv_cache.copy_blocks(ssm.take_block_copies())
         notes = StepNotes.of(scheduled)
-        digests = self._lora_manager.digests(notes.adapters_to_name) if self._lora_manager else {}
+        digests = self._lora_manager.digests(notes.adapter_queries) if self._lora_manager else {}
 
         finished = self.requests.update(scheduled)
         if self.spec_decode:

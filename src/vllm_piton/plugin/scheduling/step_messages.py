@@ -18,7 +18,7 @@ class StepNotes:
     # How many weight reloads the scheduler knows of. The runner skips the step if it has had more.
     weights_version: int = 0
     # The LoRA adapters whose digests waiting requests need before a prefix cache lookup.
-    adapters_to_name: dict[str, LoRARequest] = field(default_factory=dict)
+    adapter_queries: dict[str, LoRARequest] = field(default_factory=dict)
     # The `cache_salt` of each request that the step admits, if it has one.
     cache_salts: dict[str, str] = field(default_factory=dict)
 
@@ -40,7 +40,7 @@ class StepOutput(ModelRunnerOutput):
     errors: dict[str, RequestError] = field(default_factory=dict)
     # How many times the weights have been reloaded.
     weights_version: int = 0
-    # The answers to `StepNotes.adapters_to_name`. An adapter that is refused is in `errors`.
+    # The answers to `StepNotes.adapter_queries`. An adapter that is refused is in `errors`.
     adapter_digests: dict[str, str] = field(default_factory=dict)
     # Requests that were left out of the step, and must be restarted. See `Request.is_skipped`.
     skipped: set[str] = field(default_factory=set)
