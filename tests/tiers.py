@@ -13,9 +13,13 @@ UNIT_TESTS = (
     "kv_transfer/test_read_write_tokens.py",
     "kv_transfer/test_wire.py",
     "parallel/test_partition.py",
+    "plugin/forward/test_lm_head.py",
     "quant/test_compressed_tensors.py",
     "quant/test_hadamard.py",
     "quant/test_online.py",
+    "sampling/test_logprobs.py",
+    "sampling/test_sampler.py",
+    "sampling/test_token_lists.py",
     "spec_decode/test_ngram.py",
 )
 
