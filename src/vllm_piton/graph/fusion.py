@@ -1,7 +1,7 @@
-"""Replaces runs of nodes with single operators that give the same bits.
+"""Operator fusion: replaces patterns of nodes with single operators that give the same bits.
 
-A fusion looks at one node. It returns what to put in the place of which nodes, or None unless all
-of its pattern is there.
+A fusion is called with one node. It returns a map from nodes to their replacements (None deletes
+the node), or None unless its whole pattern matches.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ def _residual_and_norm(match: Matcher, norm: Node) -> Changes | None:
         return None
     if not all(same_elements(term, total) and term.shape == add.result.shape for term in terms):
         return None
-    # In the place of the addition, so that neither term is read later than before.
+    # The fused node takes the addition's place, so that neither term is read later than before.
     terms = [View(t.buffer, t.dtype, t.offset, total.shape, total.strides) for t in terms]
     return {add: Node(ops.add_rms_norm.overload, (*terms, *rest), (norm.result, total)), norm: None}
 
@@ -39,18 +39,18 @@ def _residual_and_norm(match: Matcher, norm: Node) -> Changes | None:
 def _gate_into_linear(match: Matcher, gate: Node) -> Changes | None:
     if gate.op is not ops.gated_activation.overload:
         return None
-    product, kind = gate.args
+    product, act_fn = gate.args
     linear = match.creator(product, ops.linear.overload, only_for=gate)
     if not linear or linear.result != product:
         return None
     x, weight, bias, out_features, dtype = linear.args
     if dtype != x.dtype or out_features % (2 * ops.GATE_MULTIPLE):
         return None
-    fused = Node(ops.gated_linear.overload, (x, weight, bias, out_features, kind), gate.result)
+    fused = Node(ops.gated_linear.overload, (x, weight, bias, out_features, act_fn), gate.result)
     return {linear: fused, gate: None}
 
 
-def _rotary_and_cache_write(match: Matcher, write: Node) -> Changes | None:
+def _rope_and_kv_cache_write(match: Matcher, write: Node) -> Changes | None:
     if write.op is not ops.write_kv_cache.overload:
         return None
     key, *rest = write.args
@@ -68,21 +68,21 @@ def _rotary_and_cache_write(match: Matcher, write: Node) -> Changes | None:
 
 _FUSIONS: tuple[tuple[str, Callable[[Matcher, Node], Changes | None]], ...] = (
     ("residual + norm", _residual_and_norm),
-    ("gated activation + multiply", _gate_into_linear),
-    ("rotary from its parts", rotary_from_parts),
-    ("rotary + cache write", _rotary_and_cache_write),
+    ("GEMM + gated activation", _gate_into_linear),
+    ("RoPE from aten operators", rotary_from_parts),
+    ("RoPE + KV cache write", _rope_and_kv_cache_write),
 )
 
 
 def fuse(graph: Graph) -> tuple[Graph, Counter[str]]:
-    """Also returns how often each fusion applied."""
+    """Apply all fusions. Return the new graph, and how often each fusion applied."""
     counts: Counter[str] = Counter()
     for name, fusion in _FUSIONS:
         match = Matcher(graph)
         changes: dict[Node, Node | None] = {}
         for node in graph.nodes:
-            if (found := fusion(match, node)) and changes.keys().isdisjoint(found):
-                changes |= found
+            if (replacements := fusion(match, node)) and changes.keys().isdisjoint(replacements):
+                changes |= replacements
                 counts[name] += 1
         graph = drop_unused(graph.replaced(changes))
     return graph, counts

@@ -1,4 +1,4 @@
-"""A forward pass that replays a plan wherever that is sure to equal running it."""
+"""Graph replay: `GraphedPass` captures and optimizes a forward pass, and replays it on a device."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -16,7 +16,7 @@ from vllm_piton.graph.plan import Plan
 
 
 class ReplayNode(NamedTuple):
-    """One node of a plan, as a device runs it."""
+    """One graph node as a device runs it. `why_on_host` says why it falls back to torch, if so."""
 
     name: str
     run: Callable[[int], None]
@@ -24,42 +24,51 @@ class ReplayNode(NamedTuple):
 
 
 class Replay(Protocol):
+    """A device's executor for one graph."""
+
     plan: Plan
-    # What `specialize` prepares holds for steps in which no request has more rows.
+    # The graphs that `specialize` prepares are valid only if no request has more query tokens.
     max_query_len: int
 
     @property
-    def replay_nodes(self) -> Sequence[ReplayNode]: ...
+    def replay_nodes(self) -> Sequence[ReplayNode]:
+        """The nodes in order, each callable on its own for profiling and `piton explain`."""
 
-    def run(self, rows: int) -> None:
-        """All the stages, as fast as the device can."""
+    def run(self, num_tokens: int) -> None:
+        """Run the whole graph, as fast as the device can."""
 
     def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> list[int]:
-        """Prepares for some of these row counts, and returns those. `pad` fills the inputs."""
+        """Prepare fixed-shape graphs for some of the token counts `counts`, and return which.
+
+        `pad(num_tokens)` fills the inputs with dummy tokens.
+        """
 
 
 class Backend(Protocol):
-    def build_replay(self, graph: Graph, capacity: int) -> Replay: ...
+    """The part of `Device` that graph mode needs."""
+
+    def build_replay(self, graph: Graph, capacity: int) -> Replay:
+        """Allocate the graph's buffers for `capacity` tokens, and return its executor."""
 
 
 class Positions(NamedTuple):
-    """The input that holds each row's position, which is below `limit`."""
+    """The input buffer that holds each token's position, which is below `limit`."""
 
     tensor: torch.Tensor
     limit: int
 
 
-def _tabulated(graph: Graph, positions: Positions, unit: int) -> Graph:
+def _tabulated(graph: Graph, positions: Positions, token_multiple: int) -> Graph:
     storage = positions.tensor.untyped_storage()
     for buffer in graph.readers:
         if buffer.storage is storage:
-            view = View(buffer, positions.tensor.dtype, 0, (NumTokens(unit),), (1,))
+            view = View(buffer, positions.tensor.dtype, 0, (NumTokens(token_multiple),), (1,))
             return tabulate_positions(graph, view, positions.limit)
     return graph
 
 
 class GraphedPass:
-    """The captured form of a pass, if it has one."""
+    """A forward pass with its captured graph. `covers` says which steps can be replayed."""
 
     def __init__(
         self,
@@ -68,16 +77,18 @@ class GraphedPass:
         capacity: int,
         backend: Backend,
         positions: Positions | None = None,
-        idle: Callable[[int], None] = lambda rows: None,
+        idle: Callable[[int], None] = lambda num_tokens: None,
         token_multiple: int = 1,
         rewrite: Callable[[Graph], Graph] = lambda graph: graph,
     ) -> None:
-        """The first three and `idle` are as for `capture`. `rewrite` is the last pass.
+        """Capture `forward`. If that fails, `why_eager` says why and no step is covered.
 
-        All row counts are multiples of `unit`. The graph and its replay count in units.
+        `forward`, `inputs`, `capacity` and `idle` are as for `capture`. `rewrite` is the last graph
+        pass. All token counts are multiples of `token_multiple`, and the graph and its `Replay`
+        count in units of that many tokens.
         """
         self.token_multiple = token_multiple
-        # The row counts that are worth padding a step to, in order.
+        # The token counts that a step is padded up to, in ascending order.
         self.buckets: list[int] = []
         self.replayable = np.zeros(capacity // token_multiple, bool)
         self.why_eager: str | None = None
@@ -96,11 +107,11 @@ class GraphedPass:
             self.why_eager = str(error)
             return
         except Exception as error:
-            # If the fault is the model's own, it comes up again when the pass runs eagerly.
+            # An error in the model itself is raised again when the pass runs eagerly.
             self.why_eager = f"cannot be traced ({error!r})"
             return
         if not self.replayable.all():
-            self.why_eager = "branches on the row count"
+            self.why_eager = "branches on the token count"
         graph, self.fusions = fuse(
             drop_unused(_tabulated(graph, positions, token_multiple) if positions else graph)
         )
@@ -109,39 +120,48 @@ class GraphedPass:
         )
         self.plan = self.replay.plan
         self.collectives = tuple(node.name for node in self.plan.graph.nodes if node.is_collective)
-        self.host_nodes = [stage for stage in self.replay.replay_nodes if stage.why_on_host]
+        self.host_nodes = [node for node in self.replay.replay_nodes if node.why_on_host]
 
-    def covers(self, rows: int) -> bool:
-        units, rest = divmod(rows, self.token_multiple)
+    def covers(self, num_tokens: int) -> bool:
+        """Return whether a step of `num_tokens` can be replayed."""
+        units, rest = divmod(num_tokens, self.token_multiple)
         return not rest and units <= len(self.replayable) and self.replayable[units - 1]
 
     def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> None:
-        whole = {count + -count % self.token_multiple for count in counts}
-        if covered := [rows // self.token_multiple for rows in sorted(whole) if self.covers(rows)]:
+        """Have the device prepare fixed-shape graphs for the token counts, and set `buckets`."""
+        rounded_up = {count + -count % self.token_multiple for count in counts}
+        if covered := [
+            num_tokens // self.token_multiple
+            for num_tokens in sorted(rounded_up)
+            if self.covers(num_tokens)
+        ]:
             kept = self.replay.specialize(covered, lambda units: pad(units * self.token_multiple))
             self.buckets = [units * self.token_multiple for units in kept]
 
-    def padded_num_tokens(self, rows: int) -> int:
-        index = bisect_left(self.buckets, rows)
+    def padded_num_tokens(self, num_tokens: int) -> int:
+        """Round `num_tokens` up to the next bucket, or else to a multiple of `token_multiple`."""
+        index = bisect_left(self.buckets, num_tokens)
         return (
-            self.buckets[index] if index < len(self.buckets) else rows + -rows % self.token_multiple
+            self.buckets[index]
+            if index < len(self.buckets)
+            else num_tokens + -num_tokens % self.token_multiple
         )
 
-    def __call__(self, rows: int) -> torch.Tensor:
-        """The result lies in the arena, until the next call."""
-        assert self.covers(rows)
+    def __call__(self, num_tokens: int) -> torch.Tensor:
+        """Replay the graph. The result is a view of the arena, valid until the next call."""
+        assert self.covers(num_tokens)
         if torch.autograd.profiler._is_profiler_enabled:
-            for stage in self.replay.replay_nodes:
-                with torch.profiler.record_function(stage.name):
-                    stage.run(rows // self.token_multiple)
+            for node in self.replay.replay_nodes:
+                with torch.profiler.record_function(node.name):
+                    node.run(num_tokens // self.token_multiple)
         else:
-            self.replay.run(rows // self.token_multiple)
-        return self.result(rows)
+            self.replay.run(num_tokens // self.token_multiple)
+        return self.result(num_tokens)
 
-    def result(self, rows: int) -> torch.Tensor:
-        """Where a replay of that many rows leaves its result."""
-        if rows not in self._results:
-            self._results[rows] = self.plan.tensor(
-                self.plan.graph.output, rows // self.token_multiple
+    def result(self, num_tokens: int) -> torch.Tensor:
+        """Return the view of the arena in which a replay of `num_tokens` leaves its result."""
+        if num_tokens not in self._results:
+            self._results[num_tokens] = self.plan.tensor(
+                self.plan.graph.output, num_tokens // self.token_multiple
             )
-        return self._results[rows]
+        return self._results[num_tokens]

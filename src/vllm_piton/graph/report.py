@@ -1,4 +1,4 @@
-"""Describes a captured pass for people."""
+"""Describes a captured graph, for the start-up log and `piton explain`."""
 
 import statistics
 import time
@@ -12,38 +12,42 @@ from vllm_piton.kv_cache.budget import format_bytes
 
 
 def summary(graphed: GraphedPass) -> str:
+    """Return one line on the graph's nodes, its arena, and the steps that it cannot replay."""
     if not graphed.replayable.any():
         return f"not replayed, because it {graphed.why_eager}"
-    rows = graphed.plan.capacity * graphed.token_multiple
+    num_tokens = graphed.plan.capacity * graphed.token_multiple
     text = (
         f"{len(graphed.replay.replay_nodes)} nodes, {len(graphed.host_nodes)} on the host, "
-        f"arena {format_bytes(graphed.plan.arena.nbytes)} for {rows} rows"
+        f"arena {format_bytes(graphed.plan.arena.nbytes)} for {num_tokens} tokens"
     )
     if graphed.buckets:
-        text += f", device graphs for {', '.join(map(str, graphed.buckets))} rows"
+        text += f", device graphs for {', '.join(map(str, graphed.buckets))} tokens"
     if graphed.why_eager:
-        left_out = np.count_nonzero(~graphed.replayable)
-        text += f"; {left_out} row counts are not replayed, because it {graphed.why_eager}"
+        num_eager = np.count_nonzero(~graphed.replayable)
+        text += f"; {num_eager} token counts are not replayed, because it {graphed.why_eager}"
     return text
 
 
-def seconds_by_name(stages: Sequence[ReplayNode], rows: int, rounds: int) -> dict[str, float]:
-    """The median time of a replay that goes to the stages of each name."""
+def seconds_by_name(nodes: Sequence[ReplayNode], num_tokens: int, rounds: int) -> dict[str, float]:
+    """Return the seconds that a replay spends in the nodes of each name: the median of `rounds`."""
     samples: dict[str, list[float]] = defaultdict(lambda: [0.0] * rounds)
     for index in range(rounds):
-        for stage in stages:
+        for node in nodes:
             start = time.perf_counter()
-            stage.run(rows)
-            samples[stage.name][index] += time.perf_counter() - start
+            node.run(num_tokens)
+            samples[node.name][index] += time.perf_counter() - start
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def details(graphed: GraphedPass, timings: dict[str, dict[str, float]]) -> Iterator[str]:
-    """`timings` has a column's title and its result of `seconds_by_name`."""
+    """Yield report lines: the fusions, the nodes on the host, and a table of kernel times.
+
+    `timings` maps each column's title to a result of `seconds_by_name`.
+    """
     for name, count in graphed.fusions.items():
         yield f"  fused {count} x {name}"
     for (name, reason), count in Counter(
-        (s.name, s.why_on_host) for s in graphed.host_nodes
+        (node.name, node.why_on_host) for node in graphed.host_nodes
     ).items():
         yield f"  on the host {count} x {name}: {reason}"
 
@@ -52,7 +56,7 @@ def details(graphed: GraphedPass, timings: dict[str, dict[str, float]]) -> Itera
 
     yield ""
     yield line("kernel", "nodes", iter(timings))
-    for name, count in Counter(stage.name for stage in graphed.replay.replay_nodes).items():
-        yield line(name, count, (f"{each[name] * 1e3:.3f} ms" for each in timings.values()))
-    totals = (f"{sum(each.values()) * 1e3:.3f} ms" for each in timings.values())
+    for name, count in Counter(node.name for node in graphed.replay.replay_nodes).items():
+        yield line(name, count, (f"{seconds[name] * 1e3:.3f} ms" for seconds in timings.values()))
+    totals = (f"{sum(seconds.values()) * 1e3:.3f} ms" for seconds in timings.values())
     yield line("all", len(graphed.replay.replay_nodes), totals)

@@ -1,4 +1,4 @@
-"""Records a forward pass at torch's dispatcher."""
+"""Tracing: records a forward pass's operator calls at torch's dispatcher."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -32,22 +32,27 @@ def _only_views(op: Any) -> bool:
 
 
 def _only_signals(op: Any) -> bool:
-    """Whether it has no result and changes no tensor. Such a call is for real steps only."""
+    """Return whether `op` has no result and mutates nothing. Only real steps make such a call."""
     return not op._schema.returns and not op._schema.is_mutable
 
 
-def _values_shape_result(op: Any, args: Sequence[Any]) -> bool:
+def _has_data_dependent_shape(op: Any, args: Sequence[Any]) -> bool:
+    """Return whether the shape of the call's result depends on its arguments' values."""
     if op is aten.index.Tensor:
-        return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in args[1])
+        return any(
+            index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
+        )
     return torch.Tag.dynamic_output_shape in op.tags
 
 
 class CallMode(TorchDispatchMode):
-    def __init__(self, rows: int) -> None:
+    """A dispatch mode that hands each operator call, except pure views, to `call`."""
+
+    def __init__(self, num_tokens: int) -> None:
         super().__init__()
-        self.rows = rows
+        self.num_tokens = num_tokens
         self.temporaries: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
-        # Those made from Python's numbers.
+        # The storages of tensors that were built from Python numbers.
         self.literals: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def __torch_dispatch__(
@@ -56,7 +61,8 @@ class CallMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is aten.lift_fresh.default:
             self.literals.add(args[0].untyped_storage())
-        # In inference mode these arrive whole, and whether one copies is not in its schema.
+        # In inference mode composite operators arrive undecomposed, and their schemas do not say
+        # whether they copy.
         if func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
@@ -65,34 +71,38 @@ class CallMode(TorchDispatchMode):
         return self.call(func, ops.rebuild_args(func, args), kwargs)
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Handle one operator call, and return its result. Packed weights arrive as records."""
         raise NotImplementedError
 
 
 def run_idle(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator in a dummy step, which skips signals such as `ops.layer_written`."""
     return None if _only_signals(op) else op(*ops.flatten_args(op, args), **kwargs)
 
 
-def _place(tensor: torch.Tensor) -> Hashable:
+def _layout(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 class Survey(CallMode):
-    """Learns from a pass over one row which sizes are fixed."""
+    """Learns from a pass over one token which sizes are fixed."""
 
     def __init__(self) -> None:
-        super().__init__(rows=1)
+        super().__init__(num_tokens=1)
         self.sizes: set[int] = set()
-        # Of the weights, caches and inputs that it used.
-        self.held_places: set[Hashable] = set()
+        # The address, shape and strides of each weight, KV cache and input that the pass used.
+        self.persistent_layouts: set[Hashable] = set()
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = run_idle(op, args, kwargs)
-        given = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
+        argument_storages = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
         for leaf in leaves((args, kwargs, result)):
             if not isinstance(leaf, torch.Tensor):
                 self.sizes.update([leaf] if type(leaf) is int else ())
-            elif (storage := leaf.untyped_storage()) in given and storage not in self.temporaries:
-                self.held_places.add(_place(leaf))
+            elif (
+                storage := leaf.untyped_storage()
+            ) in argument_storages and storage not in self.temporaries:
+                self.persistent_layouts.add(_layout(leaf))
             else:
                 self.temporaries[storage] = Buffer(storage.nbytes())
                 self.sizes.update(leaf.shape, leaf.stride(), [int(leaf.storage_offset())])
@@ -100,27 +110,29 @@ class Survey(CallMode):
 
 
 class Recorder(CallMode):
-    """For a pass over `rows` rows, a prime that divides none of the survey's sizes."""
+    """Records a pass over `num_tokens`, a prime that divides none of the survey's sizes."""
 
-    def __init__(self, rows: int, inputs: Sequence[torch.Tensor], survey: Survey) -> None:
-        super().__init__(rows)
-        self._same_at_one_row = survey.held_places
+    def __init__(self, num_tokens: int, inputs: Sequence[torch.Tensor], survey: Survey) -> None:
+        super().__init__(num_tokens)
+        self._fixed_layouts = survey.persistent_layouts
         self.nodes: list[Node] = []
         # The tensors whose values reached Python, or decided a shape.
         self.inspected: list[View] = []
         storages = (tensor.untyped_storage() for tensor in inputs)
-        self._held = {each: Buffer(each.nbytes(), each, is_input=True) for each in storages}
+        self._persistent = {
+            storage: Buffer(storage.nbytes(), storage, is_input=True) for storage in storages
+        }
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given, named = map_leaves(self._symbolic, (args, kwargs))
+        symbolic_args, symbolic_kwargs = map_leaves(self._symbolic, (args, kwargs))
         result = run_idle(op, args, kwargs)
         for leaf in leaves(result):
             if isinstance(leaf, torch.Tensor):
                 storage = leaf.untyped_storage()
-                if storage not in self._held and storage not in self.temporaries:
+                if storage not in self._persistent and storage not in self.temporaries:
                     self.temporaries[storage] = Buffer(self._size(storage.nbytes()))
-        node = Node(op, given, map_leaves(self._symbolic, result), named)
-        if _values_shape_result(op, args) or any(
+        node = Node(op, symbolic_args, map_leaves(self._symbolic, result), symbolic_kwargs)
+        if _has_data_dependent_shape(op, args) or any(
             isinstance(leaf, bool | int | float | NumTokens) for leaf in leaves(node.result)
         ):
             self.inspected += node.reads
@@ -128,26 +140,31 @@ class Recorder(CallMode):
         return result
 
     def inspect(self, tensor: torch.Tensor) -> None:
+        """Note that Python has read the tensor's values."""
         self.inspected.append(self.view(tensor))
 
-    def may_count_rows(self, tensor: torch.Tensor) -> bool:
-        """False for a whole weight, whose sizes the prime may divide by chance."""
+    def may_depend_on_num_tokens(self, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor's sizes may scale with the token count.
+
+        That is False for a whole weight, whose sizes the prime may divide by chance.
+        """
         return tensor._base is not None or tensor.untyped_storage() in self.temporaries
 
     def view(self, tensor: torch.Tensor) -> View:
+        """Return the `View` that stands for `tensor`, with symbolic sizes."""
         if tensor.is_conj() or tensor.is_neg():
             raise NotReplayableError("uses a lazily conjugated tensor")
         storage = tensor.untyped_storage()
-        buffer = self.temporaries.get(storage) or self._held.setdefault(
+        buffer = self.temporaries.get(storage) or self._persistent.setdefault(
             storage, Buffer(storage.nbytes(), storage)
         )
         if buffer.storage is not None:
             view = View.of(tensor, buffer, int)
-            same = _place(tensor) in self._same_at_one_row
-            return view if same else replace(view, shape=tuple(map(self._size, tensor.shape)))
+            is_fixed = _layout(tensor) in self._fixed_layouts
+            return view if is_fixed else replace(view, shape=tuple(map(self._size, tensor.shape)))
         view = View.of(tensor, buffer, self._size)
         if isinstance(buffer.nbytes, NumTokens) and not view.has_token_dim:
-            raise NotReplayableError("picks out rows by their number")
+            raise NotReplayableError("selects tokens by a fixed index")
         return view
 
     def _symbolic(self, leaf: Any) -> Any:
@@ -156,12 +173,13 @@ class Recorder(CallMode):
         return self._size(leaf) if type(leaf) is int else leaf
 
     def _size(self, size: int) -> Size:
-        if size == 0 or size % self.rows:
+        if size == 0 or size % self.num_tokens:
             return size
-        if size % self.rows**2 == 0:
-            raise NotReplayableError("makes a tensor that grows with the square of the row count")
-        return NumTokens(size // self.rows)
+        if size % self.num_tokens**2 == 0:
+            raise NotReplayableError("makes a tensor that grows with the square of the token count")
+        return NumTokens(size // self.num_tokens)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the tensors among the leaves of `value`."""
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]

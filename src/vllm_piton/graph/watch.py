@@ -1,4 +1,4 @@
-"""Sees what a forward pass learns in Python, which no trace of its operators would show."""
+"""Tracks the sizes and values that a forward pass reads in Python, which a trace cannot see."""
 
 import math
 import operator
@@ -26,19 +26,21 @@ _EXPORTS = (
 
 
 def _exported(func: Any, args: Any, kwargs: dict[str, Any] | None) -> list[torch.Tensor]:
+    """Return the tensors whose values this call reads without passing the dispatcher."""
     if func in _EXPORTS:
         return args[:1]
     if func in (torch.tensor_split, _Tensor.tensor_split):
         return tensors_in((args[1:], kwargs))
     if func in (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor):
-        return tensors_in([each for each in args if isinstance(each, list | tuple)])
+        return tensors_in([arg for arg in args if isinstance(arg, list | tuple)])
     return []
 
 
 class WatchedShape(tuple[int, ...]):
-    """Stands in for torch.Size, whose `numel` would lose sight of the sizes."""
+    """Stands in for torch.Size, whose `numel` would turn `WatchedSize`s into plain integers."""
 
     def numel(self) -> int:
+        """Return the product of the sizes, which is still watched."""
         return math.prod(self)
 
     def __getitem__(self, index: Any) -> Any:
@@ -50,10 +52,10 @@ class WatchedShape(tuple[int, ...]):
 
 
 class WatchedSize(int):
-    """A size that knows what it would be at every row count.
+    """An integer size that also holds, in `values`, what it would be at every token count.
 
-    Each use that Python acts on clears, in `same_path`, the row counts for which it would have
-    come out differently.
+    Whenever Python acts on the size, as in a comparison, the token counts at which the outcome
+    would differ are cleared in `same_path`.
     """
 
     now: int
@@ -66,16 +68,17 @@ class WatchedSize(int):
         return size
 
     def escape(self) -> int:
-        """The plain number, for a use that cannot be followed."""
+        """Return the plain integer, for a use that cannot be tracked, and rule out other values."""
         self.same_path &= self.values == self.now
         return self.now
 
-    def combine(self, how: Callable[[Any, Any], Any], other: Any) -> Any:
+    def combine(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
+        """Apply the binary operator `function` to this size and `other`, at every token count."""
         if not isinstance(other, Real):
             return NotImplemented
-        result = how(self.now, getattr(other, "now", other))
+        result = function(self.now, getattr(other, "now", other))
         with np.errstate(all="ignore"):
-            values = how(self.values, getattr(other, "values", other))
+            values = function(self.values, getattr(other, "values", other))
         if type(result) is int:
             return WatchedSize(result, values, self.same_path)
         self.same_path &= values == result
@@ -104,8 +107,9 @@ class WatchedSize(int):
 
 
 def _follow(name: str, reflected: bool) -> None:
-    how = getattr(operator, f"__{name}__")
-    step = (lambda left, right: how(right, left)) if reflected else how
+    """Define the operator method `name` of `WatchedSize`."""
+    function = getattr(operator, f"__{name}__")
+    step = (lambda left, right: function(right, left)) if reflected else function
     method = f"__r{name}__" if reflected else f"__{name}__"
     setattr(WatchedSize, method, lambda size, other: size.combine(step, other))
 
@@ -131,13 +135,16 @@ for _name in (
 
 
 class Watcher(TorchFunctionMode):
-    """For a pass over `rows` rows, where that is a prime which divides no other size."""
+    """Finds the token counts that take the same Python path as a pass over `num_tokens`.
 
-    def __init__(self, rows: int, capacity: int, recorder: Recorder) -> None:
+    `num_tokens` is a prime that divides no fixed size.
+    """
+
+    def __init__(self, num_tokens: int, capacity: int, recorder: Recorder) -> None:
         super().__init__()
-        self._rows, self._recorder = rows, recorder
-        self._counts = np.arange(1, capacity + 1)
-        # Entry i is for i + 1 rows.
+        self._num_tokens, self._recorder = num_tokens, recorder
+        self._token_counts = np.arange(1, capacity + 1)
+        # Entry i is for i + 1 tokens.
         self.same_path = np.ones(capacity, bool)
 
     def __torch_function__(
@@ -146,14 +153,15 @@ class Watcher(TorchFunctionMode):
         for leaf in leaves((args, kwargs)):
             for size in (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,):
                 if isinstance(size, WatchedSize):
-                    # The plan will take it for a constant, or for a multiple of the row count.
-                    planned = getattr(self._watched(size.now), "values", size.now)
-                    self.same_path &= size.values == planned
+                    # The graph will record this size as a constant, or as a multiple of the token
+                    # count.
+                    recorded = getattr(self._watched(size.now), "values", size.now)
+                    self.same_path &= size.values == recorded
         for tensor in _exported(func, args, kwargs):
             self._recorder.inspect(tensor)
 
         result = func(*args, **(kwargs or {}))
-        if func not in _SIZES or not self._recorder.may_count_rows(args[0]):
+        if func not in _SIZES or not self._recorder.may_depend_on_num_tokens(args[0]):
             return result
         if func is _Tensor.__len__:
             # `len` makes a plain int of whatever it is given.
@@ -165,6 +173,6 @@ class Watcher(TorchFunctionMode):
         )
 
     def _watched(self, size: int) -> int:
-        if size == 0 or size % self._rows:
+        if size == 0 or size % self._num_tokens:
             return size
-        return WatchedSize(size, self._counts * (size // self._rows), self.same_path)
+        return WatchedSize(size, self._token_counts * (size // self._num_tokens), self.same_path)

@@ -78,12 +78,12 @@ def ring_shift_async(arriving: Tensor, x: Tensor, group: str) -> Any:
 
     One call covers both directions, so no rank's send can hold up its receive.
     """
-    ranks = process_group(group)
-    coming, leaving = (
-        [len(x) * (peer == (ranks.rank() + step) % ranks.size()) for peer in range(ranks.size())]
+    ring = process_group(group)
+    recv_counts, send_counts = (
+        [len(x) * (peer == (ring.rank() + step) % ring.size()) for peer in range(ring.size())]
         for step in (-1, 1)
     )
-    return distributed.all_to_all_single(arriving, x, coming, leaving, ranks, async_op=True)
+    return distributed.all_to_all_single(arriving, x, recv_counts, send_counts, ring, async_op=True)
 
 
 @operator(like_first)
@@ -122,14 +122,18 @@ def dispatch(x: Tensor, topk_ids: Tensor, experts_per_rank: int, group: str) -> 
     On other ranks its row is undefined. `topk_ids` [num_tokens, world_size, top_k] covers all
     ranks' tokens. Expert e is on rank e // experts_per_rank.
     """
-    ranks = process_group(group)
-    leaving, coming = _routes(topk_ids, experts_per_rank, ranks.rank())
-    return _masked_all_to_all(x[:, None].expand(-1, ranks.size(), -1), leaving, coming, ranks)
+    ep_group = process_group(group)
+    sent, received = _routes(topk_ids, experts_per_rank, ep_group.rank())
+    return _masked_all_to_all(x[:, None].expand(-1, ep_group.size(), -1), sent, received, ep_group)
 
 
 @operator(_reduced_shape)
 def combine(x: Tensor, topk_ids: Tensor, experts_per_rank: int, group: str) -> Tensor:
     """MoE combine: `reduce_scatter` of the tokens that `dispatch` brought, back to their ranks."""
-    ranks = process_group(group)
-    left, came = _routes(topk_ids, experts_per_rank, ranks.rank())
-    return _masked_all_to_all(x, came, left, ranks).sum(1, dtype=torch.float32).to(x.dtype)
+    ep_group = process_group(group)
+    dispatched, received = _routes(topk_ids, experts_per_rank, ep_group.rank())
+    return (
+        _masked_all_to_all(x, received, dispatched, ep_group)
+        .sum(1, dtype=torch.float32)
+        .to(x.dtype)
+    )

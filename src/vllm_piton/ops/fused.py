@@ -59,7 +59,7 @@ def moe_all_to_all(
         )
     experts_per_rank = len(physical_to_local) // world_size
     all_weights, all_ids = (
-        all_gather(each, world_size, group) for each in (topk_weights, topk_ids)
+        all_gather(routing, world_size, group) for routing in (topk_weights, topk_ids)
     )
     dispatched = dispatch(x, all_ids, experts_per_rank, group)
     local_ids = map_experts(all_ids.flatten(0, 1), physical_to_local, None, None)

@@ -46,8 +46,8 @@ def mla_attention(
     of the latent.
 
     `absorb` is the transpose of `key_up`, with which a kernel takes the query into the latent space
-    instead. It does so for each request with fewer than `expand_threshold` query tokens, and for
-    all requests if that is 0.
+    instead. That is MLA's decode path. It serves each request with fewer than `expand_threshold`
+    query tokens, and all requests if that is 0. `out` is [num_tokens, num_heads, v_head_dim].
     """
     cache = key_cache, value_cache, token_scales, channel_scales
     for tokens, seq_len, blocks in iter_requests(

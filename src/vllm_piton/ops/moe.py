@@ -108,8 +108,8 @@ def moe_experts(
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert in range(num_experts):
         tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
-        both = reference_gemm(x[tokens], gate_up, gate_up_bias, expert).to(x.dtype).float()
-        gate, up = (half[:, :intermediate_size] for half in both.chunk(2, dim=-1))
+        gate_and_up = reference_gemm(x[tokens], gate_up, gate_up_bias, expert).to(x.dtype).float()
+        gate, up = (half[:, :intermediate_size] for half in gate_and_up.chunk(2, dim=-1))
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         intermediate = (ACTIVATIONS[act_fn](gate) * (up + shift)).to(x.dtype)

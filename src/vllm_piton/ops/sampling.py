@@ -49,7 +49,7 @@ def unnormalized_probs(
 
 
 def _hash(word: Tensor) -> Tensor:
-    """A bijection of 32-bit words: Chris Wellons's lowbias32."""
+    """Apply a bijection of 32-bit words: Chris Wellons's lowbias32."""
     word = word & _WORD
     word = (word ^ word >> 16) * HASH_MULTIPLIERS[0] & _WORD
     word = (word ^ word >> 15) * HASH_MULTIPLIERS[1] & _WORD

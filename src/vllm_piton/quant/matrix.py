@@ -1,4 +1,4 @@
-"""The quantized weight that every format is decoded to, and that every device packs."""
+"""The device-neutral quantized weight: each checkpoint format decodes to it, for packing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,18 +11,18 @@ from torch import Tensor
 
 from vllm_piton.quant import hadamard
 
-# A group's size is a multiple of this, unless it is the whole depth.
+# A quantization group's size is a multiple of this, unless the group is all of K.
 GROUP_MULTIPLE = 32
 
 
 class ActivationQuant(IntEnum):
-    """How the input is rounded to int8 before it meets integer codes."""
+    """How a GEMM's activations are quantized to int8 before they meet integer weights."""
 
     NONE = 0
-    PER_GROUP = 1  # A scale for each `act_group_size` elements, from their largest magnitude.
-    PER_TOKEN = 2  # A scale for each row, likewise.
+    PER_GROUP = 1  # A dynamic scale for each `act_group_size` inputs, from their largest magnitude.
+    PER_TOKEN = 2  # A dynamic scale for each token.
     STATIC = 3  # The scale and the offset that calibration chose.
-    HADAMARD = 4  # As SPANS, after `hadamard.rotate`. The codes are those of the rotated weight.
+    HADAMARD = 4  # PER_GROUP after `hadamard.rotate`. `qweight` is of the rotated weight.
 
 
 _TENSORS = ("qweight", "scales", "zeros", "perm", "input_scale_offset", "moments")
@@ -30,68 +30,75 @@ _TENSORS = ("qweight", "scales", "zeros", "perm", "input_scale_offset", "moments
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix:
-    """weight[n, order[k]] = (codes[n, k] - zeros[n, k // group]) * scales[n, k // group]
+    """A quantized weight [N, K], or a stack of them with one more dimension in each tensor.
 
-    With `Rounding.ROTATED`, each row of that is the `hadamard.rotate` of the weight's row. With
-    `moments` too, it is that of (row - mean) / deviation.
+    weight[n, perm[k]] = (qweight[n, k] - zeros[n, g]) * scales[n, g], where g = k // group_size.
 
-    In a stack of matrices, each tensor has one more dimension in front.
+    With `ActivationQuant.HADAMARD`, each row of that formula is the `hadamard.rotate` of the
+    weight's row. With `moments` too, it is the rotation of (row - mean) / deviation.
     """
 
-    qweight: Tensor  # [columns, depth], float8_e4m3fn or int8 within the range of `bits`.
-    scales: Tensor  # [columns, groups], float32, and so are the zeros.
+    qweight: Tensor  # [N, K], float8_e4m3fn, or int8 within the range of `bits`.
+    scales: Tensor  # [N, num_groups], float32. `zeros` has the same shape and dtype.
     bits: int
     group_size: int
     act_quant: ActivationQuant = ActivationQuant.NONE
     zeros: Tensor | None = None
     perm: Tensor | None = None
-    input_scale_offset: Tensor | None = None  # The scale and the offset of static rounding.
-    moments: Tensor | None = None  # [2, depth]: each input's mean weight and standard deviation.
+    input_scale_offset: Tensor | None = None  # [2], for `ActivationQuant.STATIC`.
+    moments: Tensor | None = None  # [2, K]: each input's mean weight and standard deviation.
 
     @property
     def shape(self) -> torch.Size:
+        """The weight's shape: [N, K], or [count, N, K] for a stack."""
         return self.qweight.shape
 
     @property
     def act_group_size(self) -> int:
+        """The number of inputs that share one scale under per-group activation quantization."""
         longest = 128 if self.bits == 8 else 64
         return longest if self.scales.shape[-1] == 1 else gcd(longest, self.group_size)
 
     def slice_outputs(self, rows: range) -> "QuantizedMatrix":
+        """Return a view of the output channels `rows`, as for a column-parallel TP shard."""
         part = slice(rows.start, rows.stop)
         zeros = None if self.zeros is None else self.zeros[part]
         return replace(self, qweight=self.qweight[part], scales=self.scales[part], zeros=zeros)
 
     def slice_inputs(self, inputs: range) -> "QuantizedMatrix | None":
-        """The part that multiplies these inputs, unless it would cut groups into odd pieces."""
+        """Return the part that multiplies the input channels `inputs`, for a row-parallel shard.
+
+        Return None if the weight is permuted or rotated, or if the cut would leave quantization
+        groups of an unsupported size.
+        """
         if len(inputs) == self.shape[-1]:
             return self
         if self.perm is not None or self.act_quant is ActivationQuant.HADAMARD:
             return None
         within_one = inputs.start // self.group_size == (inputs.stop - 1) // self.group_size
-        # The first is the same for all equal parts, and leaves no short group.
+        # Prefer the first size: it is the same for all equal shards, and leaves no short group.
         sizes = gcd(self.group_size, inputs.start, len(inputs)), gcd(self.group_size, inputs.start)
         legal = [size for size in sizes if not size % GROUP_MULTIPLE]
         is_one_group = within_one and not (legal and self.group_size % len(inputs))
         if not is_one_group and not legal:
             return None
-        group = len(inputs) if is_one_group else legal[0]
-        groups = torch.arange(inputs.start, inputs.stop, group) // self.group_size
+        group_size = len(inputs) if is_one_group else legal[0]
+        groups = torch.arange(inputs.start, inputs.stop, group_size) // self.group_size
         zeros = None if self.zeros is None else self.zeros[:, groups]
-        codes = self.qweight[:, inputs.start : inputs.stop].clone()
+        qweight = self.qweight[:, inputs.start : inputs.stop].clone()
         return replace(
-            self, qweight=codes, scales=self.scales[:, groups], zeros=zeros, group_size=group
+            self, qweight=qweight, scales=self.scales[:, groups], zeros=zeros, group_size=group_size
         )
 
     def __getitem__(self, index: int) -> "QuantizedMatrix":
-        """One matrix of a stack."""
+        """Return one matrix of a stack."""
         tensors = {name: getattr(self, name) for name in _TENSORS}
-        own: dict[str, Any] = {name: x[index] for name, x in tensors.items() if x is not None}
-        return replace(self, **own)
+        selected: dict[str, Any] = {name: x[index] for name, x in tensors.items() if x is not None}
+        return replace(self, **selected)
 
     def dequantized(self) -> Tensor:
-        """The weight [columns, depth] in float32."""
-        weight = self._scaled_codes()
+        """Return the weight [N, K] in float32."""
+        weight = self._scaled_qweight()
         if self.act_quant is ActivationQuant.HADAMARD:
             weight = hadamard.unrotate(weight)
         if self.moments is not None:
@@ -99,21 +106,24 @@ class QuantizedMatrix:
         return weight if self.perm is None else weight[:, self.perm.argsort()]
 
     def reference_gemm(self, x: Tensor) -> Tensor:
-        """x @ weight.T for float32 x [rows, depth], which is rounded as `rounding` says."""
+        """Return x @ weight.T for float32 x [M, K], which is quantized as `act_quant` says."""
         x = x if self.perm is None else x[:, self.perm]
         if self.moments is None:
-            return self._rounded(x) @ self._scaled_codes().T
+            return self._fake_quantize(x) @ self._scaled_qweight().T
         mean, deviation = self.moments
-        return self._rounded(x * deviation) @ self._scaled_codes().T + x @ mean[:, None]
+        return self._fake_quantize(x * deviation) @ self._scaled_qweight().T + x @ mean[:, None]
 
-    def _scaled_codes(self) -> Tensor:
-        def spread(table: Tensor) -> Tensor:
+    def _scaled_qweight(self) -> Tensor:
+        def per_input(table: Tensor) -> Tensor:
             return table.repeat_interleave(self.group_size, dim=-1)[..., : self.shape[-1]]
 
-        codes = self.qweight.float() if self.zeros is None else self.qweight - spread(self.zeros)
-        return codes * spread(self.scales)
+        qweight = (
+            self.qweight.float() if self.zeros is None else self.qweight - per_input(self.zeros)
+        )
+        return qweight * per_input(self.scales)
 
-    def _rounded(self, x: Tensor) -> Tensor:
+    def _fake_quantize(self, x: Tensor) -> Tensor:
+        """Quantize the activations to int8 as `act_quant` says, and dequantize them again."""
         if self.act_quant is ActivationQuant.NONE:
             return x
         if self.input_scale_offset is not None:
@@ -121,20 +131,25 @@ class QuantizedMatrix:
             return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
         if self.act_quant is ActivationQuant.HADAMARD:
             x = hadamard.rotate(x)
-        span = x.shape[-1] if self.act_quant is ActivationQuant.PER_TOKEN else self.act_group_size
-        return torch.cat([_by_own_peak(part) for part in x.split(span, dim=-1)], dim=-1)
+        group_size = (
+            x.shape[-1] if self.act_quant is ActivationQuant.PER_TOKEN else self.act_group_size
+        )
+        return torch.cat(
+            [_fake_quantize_dynamic(part) for part in x.split(group_size, dim=-1)], dim=-1
+        )
 
     def can_stack_with(self, other: "QuantizedMatrix") -> bool:
+        """Return whether both matrices have the same quantization format and the same K."""
         return all(
-            same(self) == same(other)
-            for same in (
+            key(self) == key(other)
+            for key in (
                 lambda m: (m.qweight.dtype, m.bits, m.act_quant, m.moments is None),
                 lambda m: (m.shape[-1], min(m.group_size, m.shape[-1])),
             )
         )
 
     def can_concat_with(self, other: "QuantizedMatrix") -> bool:
-        """Whether the rows of both can be one matrix, which takes its input in one way."""
+        """Return whether the matrices can be concatenated along N: they treat their input alike."""
         names = "perm", "input_scale_offset", "moments"
         pairs = ((getattr(self, name), getattr(other, name)) for name in names)
         return self.can_stack_with(other) and all(
@@ -145,45 +160,51 @@ class QuantizedMatrix:
 Matrix = Tensor | QuantizedMatrix
 
 
-def _by_own_peak(x: Tensor) -> Tensor:
+def _fake_quantize_dynamic(x: Tensor) -> Tensor:
     scale = x.abs().amax(-1, keepdim=True) / 127
     return (x / scale.where(scale != 0, 1)).round() * scale
 
 
-def _gathered(
-    matrices: Sequence[QuantizedMatrix], gather: Callable[[list[Tensor]], Tensor]
+def _join(
+    matrices: Sequence[QuantizedMatrix], join: Callable[[list[Tensor]], Tensor]
 ) -> QuantizedMatrix:
     zeros = None
-    if any(each.zeros is not None for each in matrices):
-        zeros = gather([m.scales * 0 if m.zeros is None else m.zeros for m in matrices])
-    codes, scales = gather([m.qweight for m in matrices]), gather([m.scales for m in matrices])
-    return replace(matrices[0], qweight=codes, scales=scales, zeros=zeros)
+    if any(matrix.zeros is not None for matrix in matrices):
+        zeros = join([m.scales * 0 if m.zeros is None else m.zeros for m in matrices])
+    qweight, scales = join([m.qweight for m in matrices]), join([m.scales for m in matrices])
+    return replace(matrices[0], qweight=qweight, scales=scales, zeros=zeros)
 
 
 def concat_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
-    return matrices[0] if len(matrices) == 1 else _gathered(matrices, torch.cat)
+    """Concatenate matrices along N. Each pair must satisfy `can_concat_with`."""
+    return matrices[0] if len(matrices) == 1 else _join(matrices, torch.cat)
 
 
 def stack_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
-    order = None
-    if any(each.perm is not None for each in matrices):
-        natural = torch.arange(matrices[0].shape[-1])
-        order = torch.stack([natural if each.perm is None else each.perm for each in matrices])
-    ranges = [each.input_scale_offset for each in matrices if each.input_scale_offset is not None]
-    moments = [each.moments for each in matrices if each.moments is not None]
-    stack = _gathered(matrices, torch.stack if len(matrices) > 1 else lambda own: own[0][None])
+    """Stack matrices [N, K] into [count, N, K]. Each pair must satisfy `can_stack_with`."""
+    perm = None
+    if any(matrix.perm is not None for matrix in matrices):
+        identity = torch.arange(matrices[0].shape[-1])
+        perm = torch.stack(
+            [identity if matrix.perm is None else matrix.perm for matrix in matrices]
+        )
+    static_scales = [
+        matrix.input_scale_offset for matrix in matrices if matrix.input_scale_offset is not None
+    ]
+    moments = [matrix.moments for matrix in matrices if matrix.moments is not None]
+    stack = _join(matrices, torch.stack if len(matrices) > 1 else lambda tensors: tensors[0][None])
     return replace(
         stack,
-        perm=order,
-        input_scale_offset=torch.stack(ranges) if ranges else None,
+        perm=perm,
+        input_scale_offset=torch.stack(static_scales) if static_scales else None,
         moments=torch.stack(moments) if moments else None,
     )
 
 
 def map_output_channels(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
-    """Applies `change`, which picks or pads rows, to each tensor that has them."""
+    """Apply `change`, which selects or pads output channels, to each tensor that has them."""
     if isinstance(matrix, Tensor):
         return change(matrix)
-    codes = change(matrix.qweight.view(torch.int8)).view(matrix.qweight.dtype)
+    qweight = change(matrix.qweight.view(torch.int8)).view(matrix.qweight.dtype)
     zeros = None if matrix.zeros is None else change(matrix.zeros)
-    return replace(matrix, qweight=codes, scales=change(matrix.scales), zeros=zeros)
+    return replace(matrix, qweight=qweight, scales=change(matrix.scales), zeros=zeros)

@@ -1,3 +1,5 @@
+"""The Ascend NPU's `Device`, on torch_npu's stock operators."""
+
 import os
 from functools import cached_property, partial
 
@@ -31,13 +33,13 @@ from vllm_piton.ops import Kernels
 from vllm_piton.settings import CPU_SETTINGS, Settings
 
 
-def _visible_cards() -> list[str]:
-    return [each.strip() for each in os.environ.get(VISIBLE_NPUS, "").split(",") if each]
+def _visible_npus() -> list[str]:
+    return [npu_id.strip() for npu_id in os.environ.get(VISIBLE_NPUS, "").split(",") if npu_id]
 
 
-def _index_of(placement: LocalPlacement) -> int:
-    """Among the cards that this process sees."""
-    visible = _visible_cards()
+def _device_index(placement: LocalPlacement) -> int:
+    """Return the worker's device index among the NPUs that this process sees."""
+    visible = _visible_npus()
     if placement.npu_id is None or not visible:
         return placement.local_rank if placement.npu_id is None else placement.npu_id
     if str(placement.npu_id) not in visible:
@@ -48,12 +50,16 @@ def _index_of(placement: LocalPlacement) -> int:
 
 
 class AscendDevice:
-    """Until `claim` it touches no NPU: a process that has cannot fork, or change its cards."""
+    """The `Device` for one Ascend NPU.
+
+    It opens no NPU until `claim`, because a process that has opened one can neither fork nor change
+    which NPUs it sees.
+    """
 
     threads = 1
     usable_before_claim = False
     default_block_size: int | None = 128
-    # The operators' workspaces, a prompt's gathered context, and the graphs' pool.
+    # For the operators' workspaces, a prefill's gathered context, and the NPU graphs' memory pool.
     scratch_bytes = 2 << 30
     torch_device: torch.device
     chip: Chip
@@ -82,34 +88,34 @@ class AscendDevice:
     def kernels(self) -> Kernels:
         return self._kernels_for(EagerLauncher())
 
-    def _kernels_for(self, issuer: AttentionLauncher) -> Kernels:
+    def _kernels_for(self, launcher: AttentionLauncher) -> Kernels:
         mc2 = hccl.algorithm_of(self.chip, self._settings)
-        return make_kernels(self.chip, mc2, self._mask, self._ring, issuer)
+        return make_kernels(self.chip, mc2, self._mask, self._ring, launcher)
 
     def describe(self) -> dict[str, str]:
         memory = self.memory.info()
-        kind = "" if memory.dedicated else ", shared with the host"
+        sharing = "" if memory.dedicated else ", shared with the host"
         return {
             "device": f"Ascend {self.chip.name} ({torch_npu.npu.get_device_name()})",
-            "card": f"{self.torch_device.index} of {torch_npu.npu.device_count()} visible",
+            "NPU": f"{self.torch_device.index} of {torch_npu.npu.device_count()} visible",
             "torch-npu": torch_npu.__version__,
             "CANN": torch_npu.utils.get_cann_version() or "unknown",
             "cores": f"{len(self._cpus)} from {self._cpus[0]} on" if self._cpus else "not bound",
             "memory": f"{format_bytes(memory.available)} available of {format_bytes(memory.total)}"
-            + kind,
+            + sharing,
         }
 
     def advice(self) -> list[str]:
         advice = self._settings.no_effect_notes(CPU_SETTINGS, "an NPU")
         if self._settings.enable_cpu_binding and not self._cpus:
             advice.append(
-                "This worker is not bound to the cores near its card, which `npu-smi info` and "
-                "sysfs do not tell. Put npu-smi on the PATH, or set enable_cpu_binding to false."
+                "This worker is not bound to the cores near its NPU, which `npu-smi info` and "
+                "sysfs do not show. Put npu-smi on the PATH, or set enable_cpu_binding to false."
             )
         if self._settings.weight_prefetch_config.enabled and not self.chip.has("npu_prefetch"):
             advice.append(f"weight_prefetch_config has no effect on the {self.chip.name}.")
         if self._settings.enable_matmul_allreduce and not self.chip.has("npu_mm_all_reduce_base"):
-            advice.append(f"The {self.chip.name} multiplies and reduces in two operators.")
+            advice.append(f"The {self.chip.name} has no fused GEMM and all-reduce.")
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             advice.append("TASK_QUEUE_ENABLE=2 rules out NPU graphs. Unset it.")
         if self.chip.always_nz:
@@ -117,20 +123,21 @@ class AscendDevice:
         return advice
 
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
-        index = _index_of(placement)
+        index = _device_index(placement)
         self.torch_device = torch.device("npu", index)
         try:
             if index >= (count := torch_npu.npu.device_count()):
                 raise StartupError(
                     f"This worker needs NPU {index}, but {count} are visible, with {VISIBLE_NPUS} "
                     f"{os.environ.get(VISIBLE_NPUS, 'unset')}. Check that variable, and that "
-                    "`npu-smi info` lists the cards for this user."
+                    "`npu-smi info` lists the NPUs for this user."
                 )
             torch_npu.npu.set_device(self.torch_device)
             self.chip = chip_of(torch_npu.npu.get_soc_version())
         except RuntimeError as error:
             raise installation.open_error(error) from error
-        # Without the first, a cast to NZ does nothing. The second keeps to prebuilt kernels.
+        # Without internal formats, a cast to NZ does nothing. Without JIT, only prebuilt kernels
+        # run.
         torch_npu.npu.config.allow_internal_format = True
         torch_npu.npu.set_compile_mode(jit_compile=False)
         if self._settings.enable_cpu_binding:
@@ -146,7 +153,7 @@ class AscendDevice:
             self.chip, self.torch_device, self._settings, self._host, placement.num_workers
         )
         self.kv_cache = AscendKVCache(self.chip, self.torch_device)
-        visible = _visible_cards()
+        visible = _visible_npus()
         self.kv_transfer = AscendKVTransfer(self.chip, visible[index] if visible else str(index))
 
     def why_no_attention_lse(self) -> str | None:
@@ -155,8 +162,8 @@ class AscendDevice:
         return f"the Ascend {self.chip.name}, whose attention gives no log-sum-exp"
 
     def graph_sizes(self, max_num_tokens: int) -> list[int]:
-        given = self._settings.npu_graph_sizes
-        return buckets.default_capture_sizes(max_num_tokens) if given is None else given
+        sizes = self._settings.npu_graph_sizes
+        return buckets.default_capture_sizes(max_num_tokens) if sizes is None else sizes
 
     def build_replay(self, graph: Graph, capacity: int) -> AscendReplay:
         allocate = partial(torch.zeros, dtype=torch.uint8, device=self.torch_device)

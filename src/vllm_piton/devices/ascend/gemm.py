@@ -1,4 +1,4 @@
-"""The multiplies, for each form of `Weight`."""
+"""GEMMs on Ascend for each `AscendFormat`: linear layers, LoRA, embeddings and grouped GEMM."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,37 +12,37 @@ from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
 from vllm_piton.ops import PackedWeight
 
-# What a list of groups holds, as the MoE operators number it.
+# What a `group_list` holds, as the vendor's MoE operators number the choices.
 CUMULATIVE_COUNTS, COUNTS = 0, 1
 
 
-def _with_int8_inputs(x: Tensor, weight: AscendWeight) -> Tensor:
+def _w8a8_gemm(x: Tensor, weight: AscendWeight) -> Tensor:
     if weight.format == AscendFormat.W8A8_DYNAMIC:
-        codes, row_scales = torch_npu.npu_dynamic_quant(x)
+        x_int8, token_scales = torch_npu.npu_dynamic_quant(x)
     else:
-        codes = torch_npu.npu_quantize(
+        x_int8 = torch_npu.npu_quantize(
             x, weight.input_multiplier, weight.input_offset, torch.qint8, axis=-1, div_mode=False
         )
-        row_scales = None
+        token_scales = None
     return torch_npu.npu_quant_matmul(
-        codes,
+        x_int8,
         weight.data,
         weight.scales,
-        pertoken_scale=row_scales,
+        pertoken_scale=token_scales,
         bias=weight.correction,
         output_dtype=x.dtype,
     )
 
 
-def _with_float_inputs(x: Tensor, weight: AscendWeight) -> Tensor:
+def _weight_only_gemm(x: Tensor, weight: AscendWeight) -> Tensor:
     assert weight.group_scales is not None
-    groups = len(weight.group_scales)
+    num_groups = len(weight.group_scales)
     return torch_npu.npu_weight_quant_batchmatmul(
-        x.contiguous() if weight.order is None else x.index_select(1, weight.order),
+        x.contiguous() if weight.perm is None else x.index_select(1, weight.perm),
         weight.data,
         weight.group_scales,
         weight.group_offsets,
-        antiquant_group_size=x.shape[1] // groups if groups > 1 else 0,
+        antiquant_group_size=x.shape[1] // num_groups if num_groups > 1 else 0,
     )
 
 
@@ -54,14 +54,15 @@ def linear(
     out_features: int,
     dtype: torch.dtype,
 ) -> Tensor:
+    """Run `ops.linear` with the vendor's GEMM for the weight's format."""
     if weight.format in (AscendFormat.W8A8_DYNAMIC, AscendFormat.W8A8_STATIC):
-        product = _with_int8_inputs(x, weight)
+        product = _w8a8_gemm(x, weight)
     elif weight.format == AscendFormat.WEIGHT_ONLY:
-        product = _with_float_inputs(x, weight)
+        product = _weight_only_gemm(x, weight)
     elif chip.float32_gemm_output and dtype == torch.float32 != weight.data.dtype:
         product = torch.mm(x.to(weight.data.dtype), weight.data, out_dtype=dtype)
     else:
-        # Without the bias: not every chip can capture `addmm` on NZ.
+        # Add the bias afterwards: not every chip can capture `addmm` on an NZ weight.
         product = functional.linear(x.to(weight.data.dtype), weight.data.mT)
     return (product if bias is None else product + bias).to(dtype)
 
@@ -69,40 +70,50 @@ def linear(
 def embedding(
     ids: Tensor,
     weight: AscendWeight,
-    count: int,
-    width: int,
+    vocab_size: int,
+    hidden_size: int,
     dtype: torch.dtype,
-    first: int | None,
+    vocab_start: int | None,
 ) -> Tensor:
+    """Run `ops.embedding`, and return [num_tokens, hidden_size]."""
     table = weight.table
-    assert table is not None, "packed as a table"
-    if first is None:
+    assert table is not None, "the weight was not packed as an embedding"
+    if vocab_start is None:
         return table.index_select(0, ids).to(dtype)
-    wanted = ids - first
-    own = wanted.clamp(0, count - 1)
-    return table.index_select(0, own).masked_fill((own != wanted)[:, None], 0).to(dtype)
+    shifted_ids = ids - vocab_start
+    local_ids = shifted_ids.clamp(0, vocab_size - 1)
+    return (
+        table.index_select(0, local_ids)
+        .masked_fill((local_ids != shifted_ids)[:, None], 0)
+        .to(dtype)
+    )
 
 
 def linear_by_head(x: Tensor, weight: PackedWeight, *_: object) -> Tensor:
-    """x [rows, heads, K] by a stack [heads, K, N]."""
+    """Multiply x [num_tokens, num_heads, K] by a stack [num_heads, K, N], head by head."""
     return torch.bmm(x.transpose(0, 1), weight.data).transpose(0, 1)
 
 
 def apply_lora(
     base: Tensor,
     x: Tensor,
-    down: Tensor,
-    up: Tensor,
-    ranks: Tensor,
-    bounds: Tensor,
-    adapters: Tensor,
+    lora_a: Tensor,
+    lora_b: Tensor,
+    lora_ranks: Tensor,
+    slice_bounds: Tensor,
+    lora_indices: Tensor,
 ) -> Tensor:
-    """Each row goes down by all adapters and keeps its own, so no shape depends on the step."""
-    narrow = functional.linear(x, down.flatten(0, 1)).view(len(x), len(up), -1, up.shape[1])
-    others = adapters[:, None] != torch.arange(len(up), device=x.device)
-    parts = narrow.masked_fill(others[..., None, None], 0).unbind(2)
-    ups = up.flatten(0, 1).split(bounds.diff().tolist(), dim=1)
-    return base + torch.cat([a.flatten(1) @ b for a, b in zip(parts, ups, strict=True)], dim=1)
+    """Run `ops.apply_lora` with shapes that do not depend on the step.
+
+    Each token is multiplied by every adapter's A, and the other adapters' results are masked out.
+    """
+    shrunk = functional.linear(x, lora_a.flatten(0, 1)).view(
+        len(x), len(lora_b), -1, lora_b.shape[1]
+    )
+    other_adapters = lora_indices[:, None] != torch.arange(len(lora_b), device=x.device)
+    parts = shrunk.masked_fill(other_adapters[..., None, None], 0).unbind(2)
+    b_slices = lora_b.flatten(0, 1).split(slice_bounds.diff().tolist(), dim=1)
+    return base + torch.cat([a.flatten(1) @ b for a, b in zip(parts, b_slices, strict=True)], dim=1)
 
 
 def _saturated(x: Tensor) -> Tensor:
@@ -110,37 +121,38 @@ def _saturated(x: Tensor) -> Tensor:
 
 
 def to_int8(x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-    """For scales that `npu_quantize` does not take: by row, or with fractional offsets."""
+    """Quantize x to int8 where `npu_quantize` cannot: per token, or with fractional offsets."""
     return _saturated(x / scales + offsets)
 
 
 class SortedTokens(NamedTuple):
-    """Tokens sorted by expert, and how many of them each matrix of a stack takes."""
+    """The input of a grouped GEMM: tokens sorted by expert, and how many each expert takes."""
 
-    rows: Tensor
-    groups: Tensor
-    groups_type: int  # COUNTS or CUMULATIVE_COUNTS.
-    # Gives each row's matrix.
-    owners: Callable[[], Tensor]
+    x: Tensor  # [num_rows, K], with one row for each pair of a token and an expert.
+    group_list: Tensor
+    group_list_type: int  # COUNTS or CUMULATIVE_COUNTS.
+    # Returns each row's local expert id.
+    expert_ids: Callable[[], Tensor]
     dtype: torch.dtype  # Of the results.
-    # If the rows have been rounded to int8.
+    # Per-token scales, if `x` is already quantized to int8.
     scales: Tensor | None = None
 
 
-def grouped_gemm(given: SortedTokens, weight: AscendWeight) -> Tensor:
-    x, row_scales, scaling = given.rows, given.scales, dict[str, Any]()
+def grouped_gemm(tokens: SortedTokens, weight: AscendWeight) -> Tensor:
+    """Multiply each row by its expert's matrix in the stack, and return [num_rows, N]."""
+    x, token_scales, scaling = tokens.x, tokens.scales, dict[str, Any]()
     if weight.format == AscendFormat.W8A8_STATIC:
         assert weight.input_multiplier is not None and weight.input_offset is not None
         multipliers, offsets = (
-            each.index_select(0, given.owners())
-            for each in (weight.input_multiplier, weight.input_offset)
+            per_expert.index_select(0, tokens.expert_ids())
+            for per_expert in (weight.input_multiplier, weight.input_offset)
         )
         x = _saturated(x * multipliers + offsets)
         scaling = {"scale": [weight.scales], "bias": [weight.correction]}
     elif weight.format == AscendFormat.W8A8_DYNAMIC:
-        if row_scales is None:
-            x, row_scales = torch_npu.npu_dynamic_quant(x)
-        scaling = {"scale": [weight.scales], "per_token_scale": [row_scales]}
+        if token_scales is None:
+            x, token_scales = torch_npu.npu_dynamic_quant(x)
+        scaling = {"scale": [weight.scales], "per_token_scale": [token_scales]}
     elif weight.format == AscendFormat.WEIGHT_ONLY:
         assert weight.group_scales is not None and weight.group_offsets is not None
         scaling = {
@@ -150,11 +162,11 @@ def grouped_gemm(given: SortedTokens, weight: AscendWeight) -> Tensor:
     (product,) = torch_npu.npu_grouped_matmul(
         [x.contiguous()],
         [weight.data],
-        group_list=given.groups,
+        group_list=tokens.group_list,
         split_item=2,  # One result for all the groups.
-        group_type=0,  # They split the rows.
-        group_list_type=given.groups_type,
-        output_dtype=given.dtype,
+        group_type=0,  # The groups split M.
+        group_list_type=tokens.group_list_type,
+        output_dtype=tokens.dtype,
         **scaling,
     )
     return product

@@ -1,4 +1,4 @@
-"""HCCL's groups, and the vendor's operators that compute and communicate at once (MC2)."""
+"""HCCL groups, and MC2: the vendor's fused MoE dispatch and combine, and GEMM + all-reduce."""
 
 import os
 from collections.abc import Callable
@@ -21,31 +21,32 @@ from vllm_piton.errors import StartupError
 from vllm_piton.settings import Settings
 
 BUFFER_VARIABLE = "HCCL_BUFFSIZE"
-_USUAL_MEGABYTES = 200
+_DEFAULT_MEGABYTES = 200
 _MEGABYTES = MappingProxyType({"data": 50, "balancing": 100})
-_MOST_CHOSEN = 16
+_MAX_TOP_K = 16
 _FUSED_REDUCTION_RANKS = 2, 4, 8
-_DYNAMIC_ROUNDING = 2
+_DYNAMIC_QUANT_MODE = 2
 
 
 def options_for(purpose: str, settings: Settings) -> Any:
-    # MC2 goes by the variable alone.
+    """Return the HCCL options, with the buffer size, for a process group such as "tensor"."""
+    # MC2 takes its buffer size only from HCCL_BUFFSIZE.
     if purpose == "experts":
         return None
     sizes: dict[Any, int] = {**_MEGABYTES, **settings.hccl_buffer_megabytes}
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-    options.hccl_config = {"hccl_buffer_size": sizes.get(purpose, _USUAL_MEGABYTES)}
+    options.hccl_config = {"hccl_buffer_size": sizes.get(purpose, _DEFAULT_MEGABYTES)}
     return options
 
 
 def communicator_of(group: ProcessGroup) -> str:
-    """The first call creates it, with its buffers."""
+    """Return the name of the group's HCCL communicator. The first call allocates its buffers."""
     backend: Any = group._get_backend(torch.device("npu"))
     return backend.get_hccl_comm_name(group.rank())
 
 
 class SideSender:
-    """Sends round a ring on a stream of its own."""
+    """Runs a ring shift on a side stream. A call returns a function that joins that stream."""
 
     @cached_property
     def _stream(self) -> Any:
@@ -54,78 +55,89 @@ class SideSender:
     def __call__(self, arriving: Tensor, x: Tensor, group: str) -> Callable[[], object]:
         self._stream.wait_stream(torch_npu.npu.current_stream())
         with torch_npu.npu.stream(self._stream):
-            # This holds up the stream, and not the host.
+            # The wait blocks the side stream, not the host.
             ops.ring_shift_async(arriving, x, group).wait()
         return lambda: torch_npu.npu.current_stream().wait_stream(self._stream)
 
 
 def algorithm_of(chip: Chip, settings: Settings) -> Mc2 | None:
+    """Return the MC2 algorithm that the settings select, or None if the chip lacks it."""
     return chip.hierarchical_mc2 if settings.enable_mc2_hierarchy_comm else chip.mc2
 
 
-def mc2_max_tokens(chip: Chip, mc2: Mc2 | None, mixture: MoEShape) -> int | str:
-    """The most rows of a rank that it takes, or why it takes none."""
-    places = mixture.ep_size * mixture.num_local_experts
-    if mc2 is None or mixture.ep_size not in mc2.ep_sizes:
-        return f"the {chip.name} does not have it for {mixture.ep_size} ranks"
-    if mixture.hidden_size not in mc2.hidden_sizes:
-        return f"the {chip.name} does not have it for rows of {mixture.hidden_size}"
-    if places > mc2.max_num_experts or mixture.top_k > _MOST_CHOSEN:
-        return f"it takes {mc2.max_num_experts} experts at most, and {_MOST_CHOSEN} for a row"
-    given = os.environ.get(BUFFER_VARIABLE, "").strip() or str(_USUAL_MEGABYTES)
-    if not given.isdecimal():
-        raise StartupError(f"{BUFFER_VARIABLE} is {given!r}. Set it to a number of megabytes.")
-    # This bounds the formulas of all the algorithms.
-    row_bytes = 2 * (places + mixture.top_k + 1) * (2 * mixture.hidden_size + 1024)
-    rows = ((int(given) - mc2.reserved_megabytes) << 20) // row_bytes
-    return min(rows, mc2.max_num_tokens) if rows > 0 else f"{BUFFER_VARIABLE} is only {given}"
+def mc2_max_tokens(chip: Chip, mc2: Mc2 | None, moe: MoEShape) -> int | str:
+    """Return the most tokens per rank that MC2 takes for this MoE, or why it takes none."""
+    num_experts = moe.ep_size * moe.num_local_experts
+    if mc2 is None or moe.ep_size not in mc2.ep_sizes:
+        return f"the {chip.name} does not have it for {moe.ep_size} ranks"
+    if moe.hidden_size not in mc2.hidden_sizes:
+        return f"the {chip.name} does not have it for a hidden size of {moe.hidden_size}"
+    if num_experts > mc2.max_num_experts or moe.top_k > _MAX_TOP_K:
+        return f"it takes {mc2.max_num_experts} experts at most, and {_MAX_TOP_K} for a token"
+    megabytes = os.environ.get(BUFFER_VARIABLE, "").strip() or str(_DEFAULT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise StartupError(f"{BUFFER_VARIABLE} is {megabytes!r}. Set it to a number of megabytes.")
+    # An upper bound on the buffer formulas of all MC2 algorithms.
+    token_bytes = 2 * (num_experts + moe.top_k + 1) * (2 * moe.hidden_size + 1024)
+    max_tokens = ((int(megabytes) - mc2.reserved_megabytes) << 20) // token_bytes
+    return (
+        min(max_tokens, mc2.max_num_tokens)
+        if max_tokens > 0
+        else f"{BUFFER_VARIABLE} is only {megabytes}"
+    )
 
 
 def moe_all_to_all(
-    chip: Chip, mc2: Mc2 | None, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any
+    chip: Chip, mc2: Mc2 | None, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any
 ) -> Tensor:
-    assert mc2, "the device offers no rows without it"
-    stacks, (most_rows, slots, size, name) = ExpertWeights(*rest[:-4]), rest[-4:]
-    group, shares = ops.process_group(name), shares.contiguous()
+    """Run `ops.moe_all_to_all` with MC2's dispatch and combine around this rank's experts."""
+    assert mc2, "without MC2, `all_to_all_token_range` is empty"
+    experts, (max_num_tokens, physical_to_local, ep_size, group_name) = (
+        ExpertWeights(*rest[:-4]),
+        rest[-4:],
+    )
+    group, topk_weights = ops.process_group(group_name), topk_weights.contiguous()
     common = {
         "group_ep": communicator_of(group),
-        "ep_world_size": size,
+        "ep_world_size": ep_size,
         "ep_rank_id": group.rank(),
-        "moe_expert_num": len(slots),
-        "global_bs": most_rows * size,
+        "moe_expert_num": len(physical_to_local),
+        "global_bs": max_num_tokens * ep_size,
         "comm_alg": mc2.algorithm,
     }
     if mc2.needs_tp_group:
         common |= {"group_tp": common["group_ep"], "tp_world_size": 1, "tp_rank_id": 0}
-    # Padding must name experts too, and different ones. Its results go nowhere.
-    anywhere = torch.arange(chosen.numel(), dtype=chosen.dtype, device=x.device) % len(slots)
-    chosen = chosen.where(chosen >= 0, anywhere.view(chosen.shape))
+    # A padding token must name distinct experts too. Its results are discarded.
+    filler_ids = torch.arange(topk_ids.numel(), dtype=topk_ids.dtype, device=x.device) % len(
+        physical_to_local
+    )
+    topk_ids = topk_ids.where(topk_ids >= 0, filler_ids.view(topk_ids.shape))
     dispatched = torch_npu.npu_moe_distribute_dispatch_v2(
         x.contiguous(),
-        chosen,
-        expert_scales=shares if mc2.sends_topk_weights else None,
-        quant_mode=_DYNAMIC_ROUNDING * stacks.rounds_by_row,
+        topk_ids,
+        expert_scales=topk_weights if mc2.sends_topk_weights else None,
+        quant_mode=_DYNAMIC_QUANT_MODE * experts.quantizes_per_token,
         expert_token_nums_type=CUMULATIVE_COUNTS,
         **common,
     )
-    rows, scales, origins, ends, counts, tp_counts, sent_shares = dispatched
-    ends = ends[: stacks.experts]
+    sorted_x, scales, origins, ends, counts, tp_counts, sent_weights = dispatched
+    ends = ends[: experts.num_experts]
 
     @cache
-    def owners() -> Tensor:
-        nths = torch.arange(len(rows), device=x.device)
-        return torch.searchsorted(ends, nths, right=True).clamp(max=stacks.experts - 1)
+    def expert_ids() -> Tensor:
+        row_indices = torch.arange(len(sorted_x), device=x.device)
+        return torch.searchsorted(ends, row_indices, right=True).clamp(max=experts.num_experts - 1)
 
-    row_scales = scales if stacks.rounds_by_row else None
-    given = SortedTokens(rows, ends, CUMULATIVE_COUNTS, owners, x.dtype, row_scales)
+    token_scales = scales if experts.quantizes_per_token else None
+    tokens = SortedTokens(sorted_x, ends, CUMULATIVE_COUNTS, expert_ids, x.dtype, token_scales)
     return torch_npu.npu_moe_distribute_combine_v2(
-        stacks.results(chip, given),
-        chosen,
+        experts.forward(chip, tokens),
+        topk_ids,
         origins,
         counts,
-        shares,
+        topk_weights,
         tp_send_counts=tp_counts if mc2.needs_tp_group else None,
-        expand_scales=sent_shares if mc2.sends_topk_weights else None,
+        expand_scales=sent_weights if mc2.sends_topk_weights else None,
         **common,
     )
 
@@ -135,15 +147,16 @@ def linear_all_reduce(
     x: Tensor,
     weight: AscendWeight,
     bias: Tensor | None,
-    width: int,
+    out_features: int,
     dtype: torch.dtype,
-    name: str,
+    group_name: str,
 ) -> Tensor:
-    matrix, group = weight.data, ops.process_group(name)
+    """Run `ops.linear_all_reduce`, as one MC2 operator where the chip and the dtypes allow."""
+    matrix, group = weight.data, ops.process_group(group_name)
     fits = x.dtype == matrix.dtype == dtype and group.size() in _FUSED_REDUCTION_RANKS
     if not fits or not chip.has("npu_mm_all_reduce_base"):
-        return ops.all_reduce(ops.linear(x, weight, bias, width, dtype), name)
-    own = None if bias is None else bias.to(dtype)
+        return ops.all_reduce(ops.linear(x, weight, bias, out_features, dtype), group_name)
+    cast_bias = None if bias is None else bias.to(dtype)
     return torch_npu.npu_mm_all_reduce_base(
-        x.contiguous(), matrix, communicator_of(group), bias=own
+        x.contiguous(), matrix, communicator_of(group), bias=cast_bias
     )

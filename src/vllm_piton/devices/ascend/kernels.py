@@ -1,4 +1,4 @@
-"""Each operator's Ascend form, and which steps of an attention operator a graph can hold."""
+"""The table of Ascend kernels by operator, and the limits on capturing attention in NPU graphs."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,14 +32,15 @@ from vllm_piton.devices.ascend.weights import AscendWeight
 from vllm_piton.devices.ring import Ring
 
 ATTENTION_OPS = ops.paged_attention.overload, ops.mla_attention.overload
-# Those whose calls depend on how a step falls into requests.
+# The operators whose vendor calls depend on how a step's tokens divide into requests.
 PER_REQUEST_OPS = *ATTENTION_OPS, ops.dense_attention.overload, ops.ssm_scan.overload
 
 
 class CaptureLimits(NamedTuple):
-    """A graph holds for the steps whose requests all have at most `short_rows` rows.
+    """Which steps an NPU graph of one operator call is valid for.
 
-    With a `block_limit`, they must also stay within it together.
+    No request may have more than `max_query_len` query tokens. With a `block_limit`, the requests
+    together must also stay within that limit.
     """
 
     requests: RequestBatch
@@ -49,21 +50,21 @@ class CaptureLimits(NamedTuple):
 
 
 def capture_limits(chip: Chip, op: Any, args: Any) -> CaptureLimits:
-    """`op` is one of BY_REQUEST."""
+    """Return the limits on capturing a call of `op`, which is one of PER_REQUEST_OPS."""
     if op is ops.ssm_scan.overload:
         return CaptureLimits(RequestBatch.without_cache(args[6]), 1, None)
     if op is ops.dense_attention.overload:
-        shared = encoder_attention.padded_head_size(
-            chip, whole := encoder_attention.DenseCall(*args)
+        padded_size = encoder_attention.padded_head_size(
+            chip, dense_call := encoder_attention.DenseCall(*args)
         )
-        why = None if shared else "each request is a call of its own"
+        why = None if padded_size else "each request is a call of its own"
         return CaptureLimits(
-            RequestBatch.without_cache(whole.query_starts), attention.ANY_QUERY_LEN, why
+            RequestBatch.without_cache(dense_call.query_starts), attention.ANY_QUERY_LEN, why
         )
     if op is ops.mla_attention.overload:
-        own = MLACall(*args)
-        # A task's workspace is sized at capture, for requests of one row.
-        return CaptureLimits(own.requests, 1, _as_reference(mla.why_unfused(own)))
+        mla_call = MLACall(*args)
+        # An attention task's workspace is sized at capture, for one query token per request.
+        return CaptureLimits(mla_call.requests, 1, _as_reference(mla.why_unfused(mla_call)))
     call = AttentionCall(*args)
     if chip.has_fused_attention:
         reason = _as_reference(attention.why_unfused(call))
@@ -73,9 +74,11 @@ def capture_limits(chip: Chip, op: Any, args: Any) -> CaptureLimits:
             reason,
             attention.block_limit(call),
         )
-    rows = nz_attention.max_batched_query_len(call)
+    max_query_len = nz_attention.max_batched_query_len(call)
     return CaptureLimits(
-        call.requests, rows, None if rows else "a window needs a new mask at each step"
+        call.requests,
+        max_query_len,
+        None if max_query_len else "a window needs a new mask at each step",
     )
 
 
@@ -84,18 +87,20 @@ def _as_reference(reason: str | None) -> str | None:
 
 
 def make_kernels(
-    chip: Chip, mc2: Mc2 | None, mask: Tensor, ring: Ring, issuer: AttentionLauncher
+    chip: Chip, mc2: Mc2 | None, mask: Tensor, ring: Ring, launcher: AttentionLauncher
 ) -> ops.Kernels:
+    """Return the chip's kernels by operator name. `launcher` issues the attention calls."""
+
     def paged_attention(*args: Any) -> None:
         call = AttentionCall(*args)
         if not chip.has_fused_attention:
-            nz_attention.NzAttention(chip, issuer)(call)
+            nz_attention.NzAttention(chip, launcher)(call)
         elif attention.why_unfused(call):
             ops.paged_attention.reference(*call)
         else:
-            attention.FusedAttention(issuer, mask)(call)
+            attention.FusedAttention(launcher, mask)(call)
 
-    def latent_attention(*args: Any) -> None:
+    def mla_attention(*args: Any) -> None:
         call = MLACall(*args)
         if mla.why_unfused(call):
             key_up, value_up = (
@@ -103,13 +108,13 @@ def make_kernels(
             )
             ops.mla_attention.reference(*call._replace(key_up=key_up, value_up=value_up))
         else:
-            mla.MLAAttention(issuer, mask)(call)
+            mla.MLAAttention(launcher, mask)(call)
 
     def gated_linear(
-        x: Tensor, weight: AscendWeight, bias: Tensor | None, out_features: int, kind: str
+        x: Tensor, weight: AscendWeight, bias: Tensor | None, out_features: int, act_fn: str
     ) -> Tensor:
-        both = gemm.linear(chip, x, weight, bias, out_features, x.dtype)
-        return elementwise.gated_activation(chip, both, kind)
+        gate_up = gemm.linear(chip, x, weight, bias, out_features, x.dtype)
+        return elementwise.gated_activation(chip, gate_up, act_fn)
 
     def rope_write_kv_cache(*args: Any) -> Tensor:
         query, key = elementwise.rotary(chip, *args[:5])
@@ -120,18 +125,18 @@ def make_kernels(
         torch_npu.print_npugraph_tensor(x, tensor_name=label)
 
     kernels: dict[ops.Operator[..., Any], Any] = {
-        # The references of the plain ones are calls to torch.distributed, and so to HCCL.
-        **{each: each.reference for each in ops.COLLECTIVES},
+        # The unfused collectives' references call torch.distributed, and so HCCL.
+        **{op: op.reference for op in ops.COLLECTIVES},
         ops.start_ring_shift: ring.start_ring_shift,
         ops.ring_shift: ring.ring_shift,
         ops.linear_all_reduce: partial(hccl.linear_all_reduce, chip),
         ops.moe_all_to_all: partial(hccl.moe_all_to_all, chip, mc2),
-        ops.map_experts: moe.assign,
+        ops.map_experts: moe.map_experts,
         ops.linear: partial(gemm.linear, chip),
         ops.gated_linear: gated_linear,
         ops.embedding: gemm.embedding,
-        ops.moe_route: partial(moe.route, chip),
-        ops.moe_experts: partial(moe.experts, chip),
+        ops.moe_route: partial(moe.moe_route, chip),
+        ops.moe_experts: partial(moe.moe_experts, chip),
         ops.rms_norm: elementwise.rms_norm,
         ops.add_rms_norm: elementwise.add_rms_norm,
         ops.layer_norm: elementwise.layer_norm,
@@ -141,9 +146,9 @@ def make_kernels(
         ops.write_kv_cache: partial(write_kv_cache.write_kv_cache, chip),
         ops.rope_write_kv_cache: rope_write_kv_cache,
         ops.paged_attention: paged_attention,
-        ops.mla_attention: latent_attention,
+        ops.mla_attention: mla_attention,
         ops.dense_attention: lambda *x: encoder_attention.dense_attention(
-            chip, issuer, mask, encoder_attention.DenseCall(*x)
+            chip, launcher, mask, encoder_attention.DenseCall(*x)
         ),
         ops.write_dsa_cache: dsa.write_dsa_cache,
         ops.indexer_topk: partial(dsa.indexer_topk, chip),

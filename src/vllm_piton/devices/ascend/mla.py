@@ -1,4 +1,4 @@
-"""Multi-head latent attention: absorbed for requests of a few rows, and expanded for the others."""
+"""MLA on Ascend: absorbed for decode and other short queries, and expanded for prefill."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -19,21 +19,21 @@ from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher
 from vllm_piton.devices.ascend.gemm import linear_by_head
 from vllm_piton.ops import PackedWeight
 
-# The absorbed form is the vendor's for decoding, with up to this many rows a request.
-_ABSORBED_ROWS = 16
-_WIDTHS = 512, 64
-_MOST_HEADS = 128
-# A long context is expanded for as many heads at a time as fit in this.
+# The vendor's MLA decode kernel takes up to this many query tokens for each request.
+_MAX_ABSORBED_QUERY_LEN = 16
+_FUSED_HEAD_SIZES = 512, 64  # kv_lora_rank and qk_rope_head_dim.
+_MAX_HEADS = 128
+# A long context is expanded for as many heads at a time as fit in this many bytes.
 _EXPANDED_BYTES = 256 << 20
 
 
 class MLACall(NamedTuple):
-    """The arguments of `ops.latent_attention`."""
+    """The arguments of `ops.mla_attention`."""
 
     out: Tensor
     log_sum_exp: Tensor | None
     query: Tensor
-    rotary_query: Tensor
+    query_rope: Tensor
     key_cache: Tensor
     value_cache: Tensor
     token_scales: Tensor | None
@@ -44,75 +44,87 @@ class MLACall(NamedTuple):
     absorb: PackedWeight
     key_up: PackedWeight
     value_up: PackedWeight
-    latent: int
+    kv_lora_rank: int
     scale: float
-    expand_from: int
+    expand_threshold: int
     causal: bool
 
     @property
     def requests(self) -> RequestBatch:
+        """The step's requests: query offsets, sequence lengths and block table."""
         return RequestBatch(self.query_starts, self.seq_lens, self.block_table)
 
 
 def why_unfused(call: MLACall) -> str | None:
-    if (call.latent, call.rotary_query.shape[-1]) == _WIDTHS and call.query.shape[1] <= _MOST_HEADS:
+    """Return why the vendor's fused attention cannot run this MLA call, or None if it can."""
+    if (call.kv_lora_rank, call.query_rope.shape[-1]) == _FUSED_HEAD_SIZES and call.query.shape[
+        1
+    ] <= _MAX_HEADS:
         return None
-    return f"the fused attention takes only latents of 512 + 64 and up to {_MOST_HEADS} heads"
+    return f"the fused attention takes only latents of 512 + 64 and up to {_MAX_HEADS} heads"
 
 
 @dataclass(frozen=True)
 class MLAAttention:
-    issuer: AttentionLauncher
+    """Runs `ops.mla_attention` on the vendor's fused attention. `mask` is the causal mask."""
+
+    launcher: AttentionLauncher
     mask: Tensor
 
     def __call__(self, call: MLACall) -> None:
-        most_rows = _ABSORBED_ROWS if call.causal and call.log_sum_exp is None else 1
-        for run in nonempty_runs(call, most_rows, self.issuer):
+        max_query_len = _MAX_ABSORBED_QUERY_LEN if call.causal and call.log_sum_exp is None else 1
+        for run in nonempty_runs(call, max_query_len, self.launcher):
             (self._absorbed if run.is_short else self._expanded)(call, run)
 
     def _absorbed(self, call: MLACall, run: RequestRun) -> None:
-        heads = call.query.shape[1]
-        # The operator takes a power of two.
-        padding = (1 << (heads - 1).bit_length()) - heads
-        queries = linear_by_head(call.query[run.tokens], call.absorb), call.rotary_query[run.tokens]
-        query, rotary = (functional.pad(x, (0, 0, 0, padding)) if padding else x for x in queries)
-        latents, rotary_keys = (
+        """MLA's decode path: take the queries into the latent space, and attend to the blocks."""
+        num_heads = call.query.shape[1]
+        # The operator needs the number of heads to be a power of two.
+        padding = (1 << (num_heads - 1).bit_length()) - num_heads
+        queries = linear_by_head(call.query[run.tokens], call.absorb), call.query_rope[run.tokens]
+        query, query_rope = (
+            functional.pad(x, (0, 0, 0, padding)) if padding else x for x in queries
+        )
+        latents, key_rope = (
             cache.view(len(cache), 1, -1, cache.shape[-1])
             for cache in (call.key_cache, call.value_cache)
         )
-        fixed = tnd_arguments(self.mask) | {
+        static_args = tnd_arguments(self.mask) | {
             "query": query,
-            "query_rope": rotary,
+            "query_rope": query_rope,
             "key": latents,
-            "key_rope": rotary_keys,
+            "key_rope": key_rope,
             "value": latents,
             "block_size": latents.shape[2],
-            "num_query_heads": heads + padding,
+            "num_query_heads": num_heads + padding,
             "num_key_value_heads": 1,
             "softmax_scale": call.scale,
             "return_softmax_lse": call.log_sum_exp is not None,
         }
-        mixed, sums = self.issuer.attention(fixed, partial(call.requests.tnd_lengths, run))
-        call.out[run.tokens] = linear_by_head(mixed[:, :heads], call.value_up)
+        latent_out, lse = self.launcher.attention(
+            static_args, partial(call.requests.tnd_lengths, run)
+        )
+        call.out[run.tokens] = linear_by_head(latent_out[:, :num_heads], call.value_up)
         if call.log_sum_exp is not None:
-            call.log_sum_exp[run.tokens] = sums[:, :heads, 0]
+            call.log_sum_exp[run.tokens] = lse[:, :num_heads, 0]
 
     def _expanded(self, call: MLACall, run: RequestRun) -> None:
-        length = int(call.seq_lens[run.requests.start])
-        blocks = call.block_table[run.requests.start, : -(-length // call.key_cache.shape[1])]
-        latents = gather_blocks(call.key_cache, blocks)[:length, 0]
-        rotary = gather_blocks(call.value_cache, blocks)[:length]
-        query = torch.cat((call.query[run.tokens], call.rotary_query[run.tokens]), dim=-1)
-        count = max(1, _EXPANDED_BYTES // (length * query.shape[-1] * query.itemsize))
-        for first in range(0, query.shape[1], count):
-            heads = slice(first, first + count)
+        """MLA's prefill path: project one request's latents to keys and values, and attend."""
+        seq_len = int(call.seq_lens[run.requests.start])
+        blocks = call.block_table[run.requests.start, : -(-seq_len // call.key_cache.shape[1])]
+        latents = gather_blocks(call.key_cache, blocks)[:seq_len, 0]
+        key_rope = gather_blocks(call.value_cache, blocks)[:seq_len]
+        query = torch.cat((call.query[run.tokens], call.query_rope[run.tokens]), dim=-1)
+        heads_per_chunk = max(1, _EXPANDED_BYTES // (seq_len * query.shape[-1] * query.itemsize))
+        for first in range(0, query.shape[1], heads_per_chunk):
+            heads = slice(first, first + heads_per_chunk)
             keys, values = (
-                functional.linear(latents, stack.mT.flatten(0, 1)).view(length, len(stack), -1)
+                functional.linear(latents, stack.mT.flatten(0, 1)).view(seq_len, len(stack), -1)
                 for stack in (call.key_up.data[heads], call.value_up.data[heads])
             )
-            keys = torch.cat((keys, rotary.expand(-1, keys.shape[1], -1)), dim=-1)
+            keys = torch.cat((keys, key_rope.expand(-1, keys.shape[1], -1)), dim=-1)
             mask = self.mask if call.causal else None
-            out, sums = attend_unpaged(mask, query[:, heads], keys, values, call.scale)
+            out, lse = attend_unpaged(mask, query[:, heads], keys, values, call.scale)
             call.out[run.tokens, heads] = out
             if call.log_sum_exp is not None:
-                call.log_sum_exp[run.tokens, heads] = sums
+                call.log_sum_exp[run.tokens, heads] = lse

@@ -1,4 +1,4 @@
-"""Routing, and the experts: rows are sorted by expert, multiplied in groups, and summed back."""
+"""MoE on Ascend: routing, and experts that sort the tokens, run grouped GEMMs and unpermute."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,175 +13,201 @@ from vllm_piton.devices.ascend.elementwise import activation, gated_activation
 from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedTokens, grouped_gemm
 from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
 
-_WIDEST_FUSED_GATE = 10240
+_MAX_FUSED_GATE_UP_SIZE = 10240
 
 
-def _has_fused_gating(chip: Chip, count: int, groups: int) -> bool:
-    size = count // groups
-    return chip.has("npu_moe_gating_top_k") and size > 2 and (size + -size % 32) * groups <= 2048
+def _has_fused_gating(chip: Chip, num_experts: int, num_groups: int) -> bool:
+    group_size = num_experts // num_groups
+    return (
+        chip.has("npu_moe_gating_top_k")
+        and group_size > 2
+        and (group_size + -group_size % 32) * num_groups <= 2048
+    )
 
 
-def _best(ranks: Tensor, top_k: int, groups: int, top_groups: int, per_group: int) -> Tensor:
-    if groups > top_groups:
-        ranks = ranks.unflatten(1, (groups, -1))
-        strength = ranks.topk(min(per_group, ranks.shape[-1])).values.sum(-1)
-        shut = torch.full_like(strength, -torch.inf).scatter(
-            1, strength.topk(top_groups).indices, 0
+def _grouped_topk(
+    scores: Tensor, top_k: int, num_groups: int, topk_groups: int, per_group: int
+) -> Tensor:
+    """Return the ids [num_tokens, top_k] of the best experts within the best groups."""
+    if num_groups > topk_groups:
+        scores = scores.unflatten(1, (num_groups, -1))
+        group_scores = scores.topk(min(per_group, scores.shape[-1])).values.sum(-1)
+        group_mask = torch.full_like(group_scores, -torch.inf).scatter(
+            1, group_scores.topk(topk_groups).indices, 0
         )
-        ranks = (ranks + shut[..., None]).flatten(1)
-    return ranks.topk(top_k).indices
+        scores = (scores + group_mask[..., None]).flatten(1)
+    return scores.topk(top_k).indices
 
 
-def route(
+def moe_route(
     chip: Chip,
     logits: Tensor,
-    correction: Tensor | None,
+    correction_bias: Tensor | None,
     top_k: int,
-    groups: int,
-    top_groups: int,
+    num_groups: int,
+    topk_groups: int,
     scoring: str,
     renormalize: bool,
     scale: float,
-    given: Tensor | None,
+    fixed_ids: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    logits, bias = logits.float(), None if correction is None else correction.float()
-    chosen, sigmoid = given, scoring == "sigmoid"
+    """MoE routing, as `ops.moe_route`: return topk_weights and topk_ids [num_tokens, top_k]."""
+    logits, bias = logits.float(), None if correction_bias is None else correction_bias.float()
+    topk_ids, sigmoid = fixed_ids, scoring == "sigmoid"
     if (
-        chosen is None
+        topk_ids is None
         and scoring != "sqrtsoftplus"
-        and _has_fused_gating(chip, logits.shape[1], groups)
+        and _has_fused_gating(chip, logits.shape[1], num_groups)
     ):
-        shares, chosen, _ = torch_npu.npu_moe_gating_top_k(
+        topk_weights, topk_ids, _ = torch_npu.npu_moe_gating_top_k(
             logits,
             top_k,
             bias=bias,
-            k_group=top_groups,
-            group_count=groups,
+            k_group=topk_groups,
+            group_count=num_groups,
             group_select_mode=int(bias is not None),
             norm_type=int(sigmoid),
             routed_scaling_factor=scale,
         )
-        # It renormalises sigmoids, and nothing else.
+        # The vendor's operator renormalizes sigmoid scores, and no others.
         if sigmoid == renormalize:
-            return shares, chosen
+            return topk_weights, topk_ids
     scores = ops.SCORINGS[scoring](logits)
-    if chosen is None:
-        ranks, per_group = (scores, 1) if bias is None else (scores + bias, 2)
-        chosen = _best(ranks, top_k, groups, top_groups, per_group)
-    shares = scores.gather(1, chosen.long())
+    if topk_ids is None:
+        priorities, per_group = (scores, 1) if bias is None else (scores + bias, 2)
+        topk_ids = _grouped_topk(priorities, top_k, num_groups, topk_groups, per_group)
+    topk_weights = scores.gather(1, topk_ids.long())
     if renormalize:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return shares * scale, chosen.to(torch.int32, copy=True)
+        topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+    return topk_weights * scale, topk_ids.to(torch.int32, copy=True)
 
 
-def _gated(chip: Chip, both: Tensor, kind: str, limit: float, shift: float) -> Tensor:
+def _gated(chip: Chip, gate_up: Tensor, act_fn: str, limit: float, shift: float) -> Tensor:
     if not limit and not shift:
-        return gated_activation(chip, both, kind)
-    gate, up = both.chunk(2, dim=-1)
+        return gated_activation(chip, gate_up, act_fn)
+    gate, up = gate_up.chunk(2, dim=-1)
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return activation(gate, kind) * (up + shift)
+    return activation(gate, act_fn) * (up + shift)
 
 
-def assign(chosen: Tensor, table: Tensor, keys: Tensor | None, load: Tensor | None) -> Tensor:
-    unknown = chosen < 0 if keys is None else (chosen < 0) | (keys < 0)
-    experts = chosen.clamp(min=0)
+def map_experts(
+    topk_ids: Tensor, table: Tensor, replica_keys: Tensor | None, load: Tensor | None
+) -> Tensor:
+    """Run `ops.map_experts`: map expert ids through `table`, and count the `load` for EPLB."""
+    unknown = topk_ids < 0 if replica_keys is None else (topk_ids < 0) | (replica_keys < 0)
+    experts = topk_ids.clamp(min=0)
     if load is not None:
         load.index_add_(0, experts.flatten(), (~unknown).flatten().to(load.dtype))
-    if keys is not None and table.shape[1] > 1:
-        experts = experts * table.shape[1] + keys.int() % table.shape[1]
+    if replica_keys is not None and table.shape[1] > 1:
+        experts = experts * table.shape[1] + replica_keys.int() % table.shape[1]
     else:
         table = table[:, 0]
     return (
         table.flatten()
         .index_select(0, experts.flatten())
-        .view(chosen.shape)
+        .view(topk_ids.shape)
         .masked_fill(unknown, -1)
     )
 
 
 class ExpertWeights(NamedTuple):
-    """The arguments of `ops.experts` that say what its experts are."""
+    """The arguments of `ops.moe_experts` that describe the experts."""
 
     gate_up: AscendWeight
     gate_up_bias: Tensor | None
     down: AscendWeight
     down_bias: Tensor | None
-    experts: int
-    inner: int
-    kind: str
+    num_experts: int
+    intermediate_size: int
+    act_fn: str
     limit: float
     shift: float
 
     @property
-    def rounds_by_row(self) -> bool:
+    def quantizes_per_token(self) -> bool:
+        """True if both GEMMs quantize their inputs to int8 with a dynamic scale for each token."""
         return self.gate_up.format == self.down.format == AscendFormat.W8A8_DYNAMIC
 
-    def results(self, chip: Chip, given: SortedTokens) -> Tensor:
-        """Of each row's one expert."""
-        if given.scales is not None and self._has_fused_gate(chip):
+    def forward(self, chip: Chip, tokens: SortedTokens) -> Tensor:
+        """Run each sorted row through its expert's MLP, and return [num_rows, hidden_size]."""
+        if tokens.scales is not None and self._has_fused_gate(chip):
             hidden, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
-                given.rows,
+                tokens.x,
                 [self.gate_up.data],
                 [self.gate_up.swiglu_scales],
-                given.scales,
-                given.groups,
-                group_list_type=given.groups_type,
+                tokens.scales,
+                tokens.group_list,
+                group_list_type=tokens.group_list_type,
             )
         else:
-            both = _projected(given, self.gate_up, self.gate_up_bias)
-            hidden, scales = _gated(chip, both, self.kind, self.limit, self.shift), None
-        inner = given._replace(rows=hidden[:, : self.inner], scales=scales)
-        return _projected(inner, self.down, self.down_bias)
+            gate_up = _projected(tokens, self.gate_up, self.gate_up_bias)
+            hidden, scales = _gated(chip, gate_up, self.act_fn, self.limit, self.shift), None
+        down_input = tokens._replace(x=hidden[:, : self.intermediate_size], scales=scales)
+        return _projected(down_input, self.down, self.down_bias)
 
     def _has_fused_gate(self, chip: Chip) -> bool:
         return (
             chip.has("npu_grouped_matmul_swiglu_quant_v2")
-            and (self.kind, self.limit, self.shift, self.gate_up_bias) == ("silu", 0, 0, None)
-            and self.gate_up.data.shape[-1] <= _WIDEST_FUSED_GATE
+            and (self.act_fn, self.limit, self.shift, self.gate_up_bias) == ("silu", 0, 0, None)
+            and self.gate_up.data.shape[-1] <= _MAX_FUSED_GATE_UP_SIZE
             and torch_npu.get_npu_format(self.gate_up.data) == NZ
         )
 
 
-def _projected(given: SortedTokens, weight: AscendWeight, bias: Tensor | None) -> Tensor:
-    product = grouped_gemm(given, weight)
+def _projected(tokens: SortedTokens, weight: AscendWeight, bias: Tensor | None) -> Tensor:
+    product = grouped_gemm(tokens, weight)
     if bias is None:
         return product
-    return (product + bias.index_select(0, given.owners())).to(given.dtype)
+    return (product + bias.index_select(0, tokens.expert_ids())).to(tokens.dtype)
 
 
-def _summed(chip: Chip, results: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+def _unpermute_and_sum(
+    chip: Chip, results: Tensor, row_indices: Tensor, topk_weights: Tensor
+) -> Tensor:
+    """Unpermute the experts' results, and return each token's sum weighted by `topk_weights`."""
     if chip.has("npu_moe_token_unpermute"):
-        return torch_npu.npu_moe_token_unpermute(results, places, shares.to(results.dtype))
-    by_row = results.index_select(0, places).view(*shares.shape, -1)
-    return (by_row * shares[..., None]).sum(1).to(results.dtype)
+        return torch_npu.npu_moe_token_unpermute(
+            results, row_indices, topk_weights.to(results.dtype)
+        )
+    by_token = results.index_select(0, row_indices).view(*topk_weights.shape, -1)
+    return (by_token * topk_weights[..., None]).sum(1).to(results.dtype)
 
 
-def experts(chip: Chip, x: Tensor, shares: Tensor, chosen: Tensor, *rest: Any) -> Tensor:
-    stacks, absent = ExpertWeights(*rest), chosen < 0
-    # The expert -1 is one beyond the groups. Where they must cover every row, it is their last.
-    count = stacks.experts + chip.partial_groups
-    shares, chosen = shares.masked_fill(absent, 0), chosen.masked_fill(absent, count - 1)
-    # The page lists cumulative counts for every chip, but most chips' kernels refuse them.
-    groups_type = CUMULATIVE_COUNTS if chip.routes_cumulatively else COUNTS
-    rows, places, groups, _ = torch_npu.npu_moe_init_routing_v2(
+def moe_experts(
+    chip: Chip, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any
+) -> Tensor:
+    """Run `ops.moe_experts` on x [num_tokens, hidden_size]. `rest` is an `ExpertWeights`."""
+    experts, absent = ExpertWeights(*rest), topk_ids < 0
+    # The id -1 becomes an extra expert beyond the groups. On a chip whose groups must cover every
+    # row, it becomes the last expert.
+    num_groups = experts.num_experts + chip.partial_groups
+    topk_weights, topk_ids = (
+        topk_weights.masked_fill(absent, 0),
+        topk_ids.masked_fill(absent, num_groups - 1),
+    )
+    # The documentation lists cumulative counts for every chip, but most chips' kernels refuse them.
+    group_list_type = CUMULATIVE_COUNTS if chip.routes_cumulatively else COUNTS
+    sorted_x, row_indices, group_list, _ = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
-        chosen,
-        active_num=chosen.numel(),
-        expert_num=count,
-        expert_tokens_num_type=groups_type,
+        topk_ids,
+        active_num=topk_ids.numel(),
+        expert_num=num_groups,
+        expert_tokens_num_type=group_list_type,
         expert_tokens_num_flag=True,
-        active_expert_range=[0, stacks.experts],
+        active_expert_range=[0, experts.num_experts],
     )
 
     @cache
-    def owners() -> Tensor:
-        # As floats, which the vector cores sort. Integers would go to the chip's slow CPU.
-        return chosen.flatten().float().sort().values.clamp(max=stacks.experts - 1).int()
+    def expert_ids() -> Tensor:
+        # Sort as floats, on the vector cores. Integers would go to the chip's slow CPU.
+        return topk_ids.flatten().float().sort().values.clamp(max=experts.num_experts - 1).int()
 
-    results = stacks.results(chip, SortedTokens(rows, groups.long(), groups_type, owners, x.dtype))
+    results = experts.forward(
+        chip, SortedTokens(sorted_x, group_list.long(), group_list_type, expert_ids, x.dtype)
+    )
     if chip.partial_groups:
-        # The rows beyond the groups hold anything, and no share of 0 undoes a NaN.
+        # Rows beyond the groups are uninitialized, and a weight of 0 would not cancel a NaN.
         results[-1].masked_fill_(absent.any(), 0)
-        places = places.masked_fill(absent.flatten(), len(results) - 1)
-    return _summed(chip, results, places, shares)
+        row_indices = row_indices.masked_fill(absent.flatten(), len(results) - 1)
+    return _unpermute_and_sum(chip, results, row_indices, topk_weights)

@@ -1,4 +1,4 @@
-"""Measures the memory that a step's temporaries take."""
+"""Measures the peak memory of a step's activations on the CPU."""
 
 import weakref
 from collections.abc import Callable
@@ -14,7 +14,7 @@ def _storages(values: object) -> dict[int, torch.UntypedStorage]:
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
 
 
-class _Ledger(TorchDispatchMode):
+class _PeakTracker(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
@@ -23,20 +23,20 @@ class _Ledger(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
+        argument_storages = _storages((args, kwargs))
         for key, storage in _storages(result).items():
-            if key not in given:
-                self._enter(storage.nbytes())
-                weakref.finalize(storage, self._enter, -storage.nbytes())
+            if key not in argument_storages:
+                self._add_bytes(storage.nbytes())
+                weakref.finalize(storage, self._add_bytes, -storage.nbytes())
         return result
 
-    def _enter(self, size: int) -> None:
+    def _add_bytes(self, size: int) -> None:
         self.live += size
         self.peak = max(self.peak, self.live)
 
 
 def peak_bytes(run: Callable[[], object]) -> int:
-    """The most memory that the tensors made by `run` hold at one time."""
-    with _Ledger() as ledger:
+    """Return the most memory that the tensors created by `run` hold at one time."""
+    with _PeakTracker() as tracker:
         run()
-    return ledger.peak
+    return tracker.peak

@@ -13,7 +13,7 @@ from vllm_piton.devices.cpu.shm_links import link_of
 from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.ring import Ring
 
-# By the name of the group, which is every collective's last argument.
+# Shared-memory links by the name of the process group, which is every collective's last argument.
 Links = Mapping[str, Link]
 
 

@@ -1,3 +1,5 @@
+"""The CPU's `Device`: picks the instruction set, binds cores, and owns the native runtime."""
+
 import os
 from functools import cached_property
 
@@ -52,6 +54,8 @@ def _instruction_set(requested: str) -> str:
 
 
 class CpuDevice:
+    """The `Device` that runs Piton's native kernels on the host's cores."""
+
     torch_device = torch.device("cpu")
     usable_before_claim = True
     default_block_size: int | None = None
@@ -60,18 +64,20 @@ class CpuDevice:
         self._host, self._settings = Host(), settings
         self.instruction_set = _instruction_set(settings.cpu_instruction_set)
         self.threads = settings.cpu_threads or self._host.threads()
-        # The portable kernels have no byte shuffle to restore weights with.
-        faster = self.instruction_set != "portable"
-        self._compress = faster if settings.compress_weights is None else settings.compress_weights
-        self._share: RankResources | None = None
+        # The portable kernels have no byte shuffle with which to decompress 12-bit weights.
+        compression_helps = self.instruction_set != "portable"
+        self._compress = (
+            compression_helps if settings.compress_weights is None else settings.compress_weights
+        )
+        self._rank_resources: RankResources | None = None
         self.collectives = CpuCollectives()
         self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
-        # From how many rows on oneDNN multiplies, if `claim` finds it faster.
+        # The token count from which GEMMs run on oneDNN, if `claim` measures it to be faster.
         self.onednn_min_tokens: int | None = None
 
     @property
     def scratch_bytes(self) -> int:
-        """A slab of rows 65,536 wide, what experts stage, and each thread's sums or candidates."""
+        """The workspaces: GEMM inputs up to K = 65,536, MoE, and per-thread sums or candidates."""
         return (72 + 64 + 4 * self.threads) << 20
 
     @property
@@ -80,6 +86,7 @@ class CpuDevice:
 
     @cached_property
     def runtime(self) -> _native.Runtime:
+        """The native thread pool and kernels, started on first use."""
         return _native.Runtime(self.instruction_set, self.threads)
 
     @cached_property
@@ -92,12 +99,14 @@ class CpuDevice:
     def describe(self) -> dict[str, str]:
         memory, quota = self.memory.info(), self._host.cpu_quota()
         limits = f"cores: {self._host.cores()}, quota: {f'{quota:g}' if quota else 'none'}"
-        if self._share:
-            limits += f", NUMA nodes: {', '.join(map(str, self._share.nodes))}"
-        large = f", oneDNN from {self.onednn_min_tokens} rows" if self.onednn_min_tokens else ""
+        if self._rank_resources:
+            limits += f", NUMA nodes: {', '.join(map(str, self._rank_resources.nodes))}"
+        onednn_note = (
+            f", oneDNN from {self.onednn_min_tokens} tokens" if self.onednn_min_tokens else ""
+        )
         return {
             "device": "cpu",
-            "instruction set": self.instruction_set + large,
+            "instruction set": self.instruction_set + onednn_note,
             "threads": f"{self.threads} ({limits})",
             "memory": f"{format_bytes(memory.available)} available of {format_bytes(memory.total)}",
         }
@@ -125,20 +134,20 @@ class CpuDevice:
 
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
         if placement.num_workers > 1:
-            self._share = RankResources(self._host, placement)
-            self.threads = self._settings.cpu_threads or self._share.threads
-            # The threads that start from here on inherit it.
-            os.sched_setaffinity(0, self._share.cpus)
+            self._rank_resources = RankResources(self._host, placement)
+            self.threads = self._settings.cpu_threads or self._rank_resources.threads
+            # Threads that start from here on inherit the affinity.
+            os.sched_setaffinity(0, self._rank_resources.cpus)
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
         return_large_blocks()
         if self._tries_onednn and onednn.has_amx():
-            rival = onednn.OneDnn(self.runtime, self.threads, self.kernels)
-            self.onednn_min_tokens = rival.crossover(
+            onednn_gemm = onednn.OneDnn(self.runtime, self.threads, self.kernels)
+            self.onednn_min_tokens = onednn_gemm.crossover(
                 WeightPacker(self.runtime, self._compress).pack
             )
             if self.onednn_min_tokens:
-                self.kernels = rival.kernels(self.onednn_min_tokens)
+                self.kernels = onednn_gemm.kernels(self.onednn_min_tokens)
 
     def why_no_attention_lse(self) -> str | None:
         return None
@@ -158,7 +167,7 @@ class CpuDevice:
 
     @property
     def memory(self) -> CpuMemory:
-        return CpuMemory((self._share or self._host).memory, self.threads)
+        return CpuMemory((self._rank_resources or self._host).memory, self.threads)
 
     @cached_property
     def weights(self) -> CpuWeights:

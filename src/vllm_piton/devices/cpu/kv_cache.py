@@ -1,4 +1,4 @@
-"""The layouts of a page, as PitonLayout in csrc/piton.h describes them."""
+"""The CPU's KV cache layouts, as PitonLayout in csrc/piton.h describes them."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -21,35 +21,41 @@ _CACHE_LINE = 64
 
 
 def _parts(shape: CacheShape) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+    """Return the dtype and the shape of each tensor in one block."""
     if isinstance(shape, SSMStateShape):
-        kinds = zip((shape.dtype, shape.conv_dtype), shape.state_bytes, strict=True)
-        return [(dtype, (size // dtype.itemsize,)) for dtype, size in kinds]
-    heads, tokens = shape.num_heads, shape.block_size
-    widths = padded(shape.head_size), padded(shape.head_size_v)
+        states = zip((shape.dtype, shape.conv_dtype), shape.state_bytes, strict=True)
+        return [(dtype, (size // dtype.itemsize,)) for dtype, size in states]
+    num_heads, block_size = shape.num_heads, shape.block_size
+    head_sizes = padded(shape.head_size), padded(shape.head_size_v)
     if not (shape.is_mla or shape.scaled_by or shape.is_dsa):
-        return [(shape.dtype, (heads, tokens // PANEL, width, PANEL)) for width in widths]
+        return [
+            (shape.dtype, (num_heads, block_size // PANEL, head_size, PANEL))
+            for head_size in head_sizes
+        ]
     dtype = torch.int8 if shape.scaled_by else shape.dtype
-    scales = [(torch.float32, (heads, tokens, 2))] if shape.scaled_by == "token" else []
-    return [*((dtype, (heads, tokens, width)) for width in widths), *scales]
+    scales = [(torch.float32, (num_heads, block_size, 2))] if shape.scaled_by == "token" else []
+    return [*((dtype, (num_heads, block_size, head_size)) for head_size in head_sizes), *scales]
 
 
-def _sizes(shape: CacheShape) -> list[int]:
-    """In whole cache lines, so that all parts are aligned."""
+def _part_bytes(shape: CacheShape) -> list[int]:
+    """Return each part's bytes, rounded up to CPU cache lines so that all parts are aligned."""
     sizes = (math.prod(sizes) * dtype.itemsize for dtype, sizes in _parts(shape))
     return [size + -size % _CACHE_LINE for size in sizes]
 
 
 def page_bytes(shape: CacheShape) -> int:
+    """Return the bytes of one block of one layer. Raise StartupError for a bad block size."""
     if not isinstance(shape, SSMStateShape) and not shape.is_dsa and shape.block_size % PANEL:
         raise StartupError(
             f"--block-size is {shape.block_size}, but this device needs a multiple of {PANEL}. "
             "Change it, or leave it out."
         )
-    return sum(_sizes(shape))
+    return sum(_part_bytes(shape))
 
 
 def view_blocks(memory: torch.Tensor, shape: CacheShape) -> LayerKVCache:
-    parts = memory[:, : page_bytes(shape)].split(_sizes(shape), dim=1)
+    """View uint8 `memory` [num_blocks, at least `page_bytes`] as one layer's KV cache."""
+    parts = memory[:, : page_bytes(shape)].split(_part_bytes(shape), dim=1)
     return LayerKVCache(
         *(
             part.view(dtype)[:, : math.prod(sizes)].view(len(part), *sizes)

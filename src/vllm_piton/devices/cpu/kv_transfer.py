@@ -1,4 +1,4 @@
-"""Single tokens out of the pages and into them, without rounding them again."""
+"""Copies tokens out of the CPU's KV cache and into it, for P/D disaggregation."""
 
 from collections.abc import Sequence
 
@@ -11,35 +11,44 @@ from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 
 
-def _from_panels(cache: LayerKVCache, block_size: int, slots: Tensor) -> list[Tensor]:
-    numbers, places = (slots // PANEL).unique(return_inverse=True)
-    where = numbers * PANEL // block_size, slice(None), numbers % (block_size // PANEL)
-    keys, values = cache.keys[where], cache.values[where]
-    # In bfloat16, two neighbouring depths lie side by side: elements of a key, or tokens of values.
-    pair, (count, heads, *_) = 2 if keys.dtype == torch.bfloat16 else 1, keys.shape
-    keys = keys.view(count, heads, -1, PANEL, pair).permute(0, 3, 1, 2, 4)
-    values = values.view(count, heads, -1, PANEL // pair, PANEL, pair).permute(0, 3, 5, 1, 2, 4)
-    rows = places * PANEL + slots % PANEL
-    return [x.reshape(count * PANEL, heads, -1).index_select(0, rows) for x in (keys, values)]
+def _from_panels(kv_cache: LayerKVCache, block_size: int, slots: Tensor) -> list[Tensor]:
+    """Gather the keys and values in `slots` from a KV cache in the panel layout."""
+    panel_ids, panel_indices = (slots // PANEL).unique(return_inverse=True)
+    where = panel_ids * PANEL // block_size, slice(None), panel_ids % (block_size // PANEL)
+    keys, values = kv_cache.keys[where], kv_cache.values[where]
+    # In bfloat16, pairs along the GEMM's K are interleaved: two channels of a key, or two tokens of
+    # a value.
+    pair, (num_panels, num_heads, *_) = 2 if keys.dtype == torch.bfloat16 else 1, keys.shape
+    keys = keys.view(num_panels, num_heads, -1, PANEL, pair).permute(0, 3, 1, 2, 4)
+    values = values.view(num_panels, num_heads, -1, PANEL // pair, PANEL, pair).permute(
+        0, 3, 5, 1, 2, 4
+    )
+    token_indices = panel_indices * PANEL + slots % PANEL
+    return [
+        x.reshape(num_panels * PANEL, num_heads, -1).index_select(0, token_indices)
+        for x in (keys, values)
+    ]
 
 
-def read_tokens(cache: LayerKVCache, shape: KVBlockShape, slots: Tensor) -> list[Tensor]:
-    if cache.keys.dim() == 5:
-        keys, values, *scales = _from_panels(cache, shape.block_size, slots)
+def read_tokens(kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor) -> list[Tensor]:
+    """Return the keys, values and any scales in `slots`, each [num_tokens, num_kv_heads, size]."""
+    if kv_cache.keys.dim() == 5:
+        keys, values, *scales = _from_panels(kv_cache, shape.block_size, slots)
     else:
         blocks, offsets = slots // shape.block_size, slots % shape.block_size
-        keys, values, *scales = (view[blocks, :, offsets] for view in cache.views)
+        keys, values, *scales = (view[blocks, :, offsets] for view in kv_cache.views)
     return [keys[..., : shape.head_size], values[..., : shape.head_size_v], *scales]
 
 
 def write_tokens(
-    launch: Launcher, cache: LayerKVCache, slots: Tensor, parts: Sequence[Tensor]
+    launcher: Launcher, kv_cache: LayerKVCache, slots: Tensor, parts: Sequence[Tensor]
 ) -> None:
-    if cache.keys.dim() == 5:
-        launch.write_kv_cache(parts[0], parts[1], *cache, slots)
+    """Store `parts`, as `read_tokens` returns them, in `slots` without quantizing again."""
+    if kv_cache.keys.dim() == 5:
+        launcher.write_kv_cache(parts[0], parts[1], *kv_cache, slots)
         return
-    blocks, offsets = slots // cache.keys.shape[2], slots % cache.keys.shape[2]
-    for view, part in zip(cache.views, parts, strict=True):
+    blocks, offsets = slots // kv_cache.keys.shape[2], slots % kv_cache.keys.shape[2]
+    for view, part in zip(kv_cache.views, parts, strict=True):
         view[blocks, :, offsets] = functional.pad(part, (0, view.shape[-1] - part.shape[-1]))
 
 

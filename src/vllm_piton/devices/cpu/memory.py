@@ -1,4 +1,4 @@
-"""Memory on huge pages, without which a step that streams its weights waits on the TLB."""
+"""Host memory on huge pages. Without them, a step that streams its weights waits on the TLB."""
 
 import ctypes
 import errno
@@ -16,7 +16,7 @@ _CACHE_LINE = 64
 
 
 def map_bytes(size: int) -> torch.Tensor:
-    """Zeroed bytes, which take no memory until they are written."""
+    """Return `size` zeroed bytes, which take no physical memory until they are written."""
     try:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
@@ -24,16 +24,16 @@ def map_bytes(size: int) -> torch.Tensor:
             raise
         need = f"The engine needs another {format_bytes(size + _HUGE_PAGE)}"
         raise out_of_memory_error(need, Host().memory()) from error
-    with suppress(OSError):  # A kernel without huge pages.
+    with suppress(OSError):  # Linux may be built without huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     return torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=max(size, 1))[:size]
 
 
 def return_large_blocks() -> None:
-    """Makes glibc give large freed blocks back, so that a step holds only what it still uses.
+    """Make glibc return large freed allocations to the OS, so a step holds only what it uses.
 
-    Left to itself it keeps blocks of up to 32 MiB on a heap, which small tensors then fragment
+    By default glibc keeps allocations of up to 32 MiB on a heap, which small tensors then fragment
     without bound.
     """
     trim_threshold, mmap_threshold = -1, -3
@@ -43,13 +43,13 @@ def return_large_blocks() -> None:
 
 
 def return_free_pages() -> None:
-    """Also those amid glibc's heap, where small tensors that stay keep them from being reused."""
+    """Return glibc's free pages to the OS, also those between small tensors that stay alive."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 class WeightMemory:
-    """Places tensors end to end, so that small ones share huge pages."""
+    """A bump allocator for packed weights, so that small tensors share huge pages."""
 
     _SLAB, _SMALL_SLAB = 256 << 20, 8 << 20
 
@@ -57,9 +57,10 @@ class WeightMemory:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return a new tensor that starts on a CPU cache line."""
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            # A slab's unused end is free, unless the address space has a limit.
+            # A slab's unused end costs nothing, unless the address space has a limit.
             slab = self._SMALL_SLAB if Host().address_space() else self._SLAB
             self._free = map_bytes(max(size, slab))
         taken = self._free[:size]

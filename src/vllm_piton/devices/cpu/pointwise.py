@@ -1,4 +1,4 @@
-"""torch's own operators on single elements, in the terms of the native entries."""
+"""Maps torch's elementwise operators to calls of the native `elementwise` kernel."""
 
 from dataclasses import replace
 from types import MappingProxyType
@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 def _by_packet(**packets: tuple[Any, ...]) -> MappingProxyType[Any, str]:
-    return MappingProxyType({each: name for name, own in packets.items() for each in own})
+    return MappingProxyType({packet: name for name, group in packets.items() for packet in group})
 
 
 _ARITHMETIC = _by_packet(
@@ -27,73 +27,81 @@ ON_INTEGERS = _by_packet(
     right=(aten.__rshift__,),
     **{"and": (aten.bitwise_and, aten.bitwise_and_), "or": (aten.bitwise_or, aten.bitwise_or_)},
 )
-# These differ from torch's in the last places of a float32.
+# The native activations differ from torch's in the last bits of a float32.
 ACTIVATIONS = _by_packet(sigmoid=(aten.sigmoid,), silu=(aten.silu,), tanh=(aten.tanh,))
 
 
-class Form(NamedTuple):
+class ElementwiseCall(NamedTuple):
+    """One call of the native `elementwise` kernel."""
+
     operation: str
     operands: list[View]
-    # Stands in for a second operand.
+    # The second operand, if `operands` has only one.
     scalar: float = 0
 
 
-def forms_of(node: Node, graph: Graph) -> list[Form]:
-    """The calls that make its result. Raises ValueError, with the reason, if there are none."""
+def elementwise_calls(node: Node, graph: Graph) -> list[ElementwiseCall]:
+    """Return the calls that compute the node's result, or raise ValueError with why none do."""
     out, (first, *rest) = node.result, node.args or (None,)
     if node.op in (aten._to_copy.default, aten.clone.default):
-        return [Form("copy", [first])]
+        return [ElementwiseCall("copy", [first])]
     if node.op is aten.copy_.default and rest[0].buffer is not out.buffer:
-        return [Form("copy", rest[:1])]
+        return [ElementwiseCall("copy", rest[:1])]
     if node.op is aten.neg.default:
-        return [Form("multiply", [first], -1)]
+        return [ElementwiseCall("multiply", [first], -1)]
     if node.op is aten.relu.default:
-        return [Form("maximum", [first], 0)]
+        return [ElementwiseCall("maximum", [first], 0)]
     if node.op is aten.pow.Tensor_Scalar and rest == [2]:
-        return [Form("multiply", [first, first])]
+        return [ElementwiseCall("multiply", [first, first])]
     if node.op is aten.clamp.default:
         bounds = [
-            each for each in zip(("maximum", "minimum"), rest, strict=False) if each[1] is not None
+            bound
+            for bound in zip(("maximum", "minimum"), rest, strict=False)
+            if bound[1] is not None
         ]
-        return [Form(name, [out if nth else first], x) for nth, (name, x) in enumerate(bounds)]
+        return [
+            ElementwiseCall(name, [out if index else first], x)
+            for index, (name, x) in enumerate(bounds)
+        ]
     operation = _ARITHMETIC.get(node.op.overloadpacket)
     if not operation or node.kwargs or len(rest) != 1 or not isinstance(first, View):
         raise ValueError("Piton has no kernel for it")
     return [_arithmetic(operation, out, first, rest[0], graph)]
 
 
-def _arithmetic(operation: str, out: View, left: View, right: Any, graph: Graph) -> Form:
+def _arithmetic(operation: str, out: View, left: View, right: Any, graph: Graph) -> ElementwiseCall:
     if isinstance(right, View) and not right.shape and graph.is_constant(right):
         right = constant_value(right).item()
-    operands = [each for each in (left, right) if isinstance(each, View)]
-    if not all(each.dtype.is_floating_point for each in (out, *operands)):
-        raise ValueError("it is not on floats")
+    operands = [view for view in (left, right) if isinstance(view, View)]
+    if not all(view.dtype.is_floating_point for view in (out, *operands)):
+        raise ValueError("its operands are not floats")
     if not isinstance(right, View):
-        # torch scales by a number in float32, but rounds one that it adds to the tensor's type.
+        # torch multiplies by a Python number in float32, but rounds one that it adds to the
+        # tensor's dtype.
         exact = operation in ("multiply", "divide")
-        return Form(
+        return ElementwiseCall(
             operation, [left], right if exact else torch.tensor(right, dtype=out.dtype).item()
         )
     if not (left.shape and right.shape):
-        raise ValueError("torch rounds a tensor of one number in a way of its own")
+        raise ValueError("torch rounds a zero-dimensional operand differently")
     if right.buffer is out.buffer and right != out:
-        raise ValueError("it overlaps itself")
-    # Only the second can be repeated along a row.
+        raise ValueError("its result overlaps an operand")
+    # The kernel can broadcast only its second operand along the last dimension.
     swaps = operation in ("add", "multiply") and left.shape[-1:] == (1,)
-    return Form(operation, operands[::-1] if swaps else operands)
+    return ElementwiseCall(operation, operands[::-1] if swaps else operands)
 
 
-def as_rows(out: View, *operands: View) -> list[View]:
-    """The views broadcast to `out`, with their dimensions in the order of its memory."""
-    rank = len(out.shape)
+def broadcast_in_memory_order(out: View, *operands: View) -> list[View]:
+    """Return `out` and the operands broadcast to it, with dimensions in `out`'s memory order."""
+    ndim = len(out.shape)
     order = sorted(
-        (each for each in range(rank) if out.shape[each] != 1),
-        key=lambda each: -resolve(out.strides[each], 1),
+        (dim for dim in range(ndim) if out.shape[dim] != 1),
+        key=lambda dim: -resolve(out.strides[dim], 1),
     )
     padding = [None] * (2 - len(order))
     views = [
         replace(
-            view, shape=out.shape, strides=(0,) * (rank - len(view.shape)) + view.strides
+            view, shape=out.shape, strides=(0,) * (ndim - len(view.shape)) + view.strides
         ).permuted(*order, *padding)
         for view in (out, *operands)
     ]

@@ -1,4 +1,4 @@
-"""Packing quantized weights into the layout of csrc/weights/quantized.h."""
+"""Packs int8, int4 and FP8 weights into the layout of csrc/weights/quantized.h."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from vllm_piton.devices.cpu.memory import WeightMemory
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant.matrix import QuantizedMatrix
 
-# Packed at a time, which keeps the temporaries small.
+# This many panels are packed at a time, which keeps the temporaries small.
 _BAND_PANELS = 16
 
 
@@ -35,26 +35,29 @@ def is_quantized(weight: PackedWeight) -> bool:
 
 
 def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> QuantizedPanels:
-    count, columns, depth = stack.shape
-    panels, padded_depth = -(-columns // PANEL), depth + -depth % PANEL
-    codes = memory.empty((count, panels, padded_depth * stack.bits // 8, PANEL), torch.uint8)
-    for own, packed in zip(stack.qweight, codes, strict=True):
-        for band, into in zip(
-            own.split(_BAND_PANELS * PANEL), packed.split(_BAND_PANELS), strict=True
+    """Pack a stack [count, N, K] into `memory`. With `narrow`, scales take 16 bits if exact."""
+    count, out_features, in_features = stack.shape
+    num_panels, padded_in_features = -(-out_features // PANEL), in_features + -in_features % PANEL
+    qweight = memory.empty(
+        (count, num_panels, padded_in_features * stack.bits // 8, PANEL), torch.uint8
+    )
+    for matrix, packed in zip(stack.qweight, qweight, strict=True):
+        for band, packed_band in zip(
+            matrix.split(_BAND_PANELS * PANEL), packed.split(_BAND_PANELS), strict=True
         ):
             words = _words(band, stack.bits).unflatten(0, (-1, PANEL)).transpose(1, 2)
-            into.flatten(1).view(words.dtype).view(words.shape).copy_(words)
+            packed_band.flatten(1).view(words.dtype).view(words.shape).copy_(words)
 
     tables = [stack.scales] if stack.zeros is None else [stack.scales, stack.zeros]
     dtype = _narrowest(tables) if narrow else torch.float32
     scales, *zeros = (
-        memory.empty((count * panels, table.shape[-1], PANEL), dtype).copy_(_by_panel(table))
+        memory.empty((count * num_panels, table.shape[-1], PANEL), dtype).copy_(_by_panel(table))
         for table in tables
     )
-    padding = 0, -depth % PANEL
+    padding = 0, -in_features % PANEL
     return QuantizedPanels(
         format=f"{'fp' if stack.qweight.is_floating_point() else 'int'}{stack.bits}",
-        data=codes.flatten(0, 1),
+        data=qweight.flatten(0, 1),
         scales=scales,
         zeros=zeros[0] if zeros else None,
         bias=None if stack.input_scale_offset is None else _offset_correction(stack),
@@ -66,31 +69,34 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
     )
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
-    """What each column has in each step, with zero weights for padding."""
-    columns, depth = codes.shape
-    fields = functional.pad(codes.view(torch.uint8), (0, -depth % PANEL, 0, -columns % PANEL))
+def _words(qweight: Tensor, bits: int) -> Tensor:
+    """Return `qweight` [N, K] as the words that the GEMM reads for each channel, zero-padded."""
+    out_features, in_features = qweight.shape
+    fields = functional.pad(
+        qweight.view(torch.uint8), (0, -in_features % PANEL, 0, -out_features % PANEL)
+    )
     fields = fields.contiguous()
-    if codes.is_floating_point():
+    if qweight.is_floating_point():
         return fields.view(torch.int16)
     words = (fields + (1 << bits - 1)).view(torch.int32)
     return words if bits == 8 else words[:, ::2] | words[:, 1::2] << 4
 
 
 def _by_panel(table: Tensor) -> Tensor:
-    """From [matrices, columns, groups] to [panels, groups, 32]."""
+    """Rearrange scales or zeros from [count, N, num_groups] to [num_panels, num_groups, 32]."""
     padded = functional.pad(table, (0, 0, 0, -table.shape[1] % PANEL))
     return padded.reshape(-1, PANEL, table.shape[-1]).transpose(1, 2)
 
 
 def _narrowest(tables: list[Tensor]) -> torch.dtype:
+    """Return a 16-bit dtype that holds all the tables exactly, or else float32."""
     halves = (torch.bfloat16, torch.float16)
-    exact = (each for each in halves if all(torch.equal(x.to(each).float(), x) for x in tables))
+    exact = (dtype for dtype in halves if all(torch.equal(x.to(dtype).float(), x) for x in tables))
     return next(exact, torch.float32)
 
 
 def _offset_correction(stack: QuantizedMatrix) -> Tensor:
-    """Takes back what the offset of static rounding adds to each sum."""
+    """Return the bias that cancels the offset of static activation quantization in each sum."""
     assert stack.input_scale_offset is not None
     sums = torch.stack([stack[i].dequantized().sum(-1) for i in range(len(stack.qweight))])
     added = sums * stack.input_scale_offset.prod(-1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Replays a plan as one native call, or as one for each run of nodes between host nodes."""
+"""Graph replay on the CPU: one native call for each run of nodes between those left to torch."""
 
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -15,45 +15,60 @@ Run = Callable[[int], None]
 
 
 class CpuReplay:
+    """The CPU's `Replay`: a native `Program` that serves every token count."""
+
     def __init__(
         self,
         plan: Plan,
         runtime: _native.Runtime,
         links: Links,
-        large_rows: int | None,
-        large_ops: Container[object],
+        onednn_min_tokens: int | None,
+        onednn_ops: Container[object],
     ) -> None:
-        """From `large_rows` rows on, the operators in `large_ops` go back through torch."""
+        """Record the graph. From `onednn_min_tokens` on, `onednn_ops` run through torch."""
         self.plan, self._links, self.max_query_len = plan, links, plan.capacity
         self._program = _native.Program(runtime, plan.capacity)
         self._calls: dict[Node, range] = {}
-        self._large_rows, self._large_ops = large_rows or plan.capacity + 1, large_ops
-        self.replay_nodes = [self._stage(node) for node in plan.graph.nodes]
-        self._small = self._runs(lambda node: node in self._calls)
-        self._large = self._runs(lambda node: node in self._calls and node.op not in large_ops)
+        self._onednn_min_tokens, self._onednn_ops = (
+            onednn_min_tokens or plan.capacity + 1,
+            onednn_ops,
+        )
+        self.replay_nodes = [self._record_node(node) for node in plan.graph.nodes]
+        self._small_step_runs = self._runs(lambda node: node in self._calls)
+        self._large_step_runs = self._runs(
+            lambda node: node in self._calls and node.op not in onednn_ops
+        )
 
-    def run(self, rows: int) -> None:
-        for run in self._small if rows < self._large_rows else self._large:
-            run(rows)
+    def run(self, num_tokens: int) -> None:
+        for run in (
+            self._small_step_runs if num_tokens < self._onednn_min_tokens else self._large_step_runs
+        ):
+            run(num_tokens)
 
     def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> list[int]:
-        """One program serves every row count."""
+        """Prepare nothing, since one program serves every token count."""
         return []
 
-    def _stage(self, node: Node) -> ReplayNode:
+    def _record_node(self, node: Node) -> ReplayNode:
         first = len(self._program)
         try:
             record(node, self.plan, self._program, self._links)
         except ValueError as reason:
             return ReplayNode(node.name, self._on_host(node), str(reason))
         self._calls[node] = range(first, len(self._program))
-        small = self._natively(self._calls[node])
-        large, large_rows = self._on_host(node), self._large_rows
-        if node.op not in self._large_ops:
-            return ReplayNode(node.name, small)
-        return ReplayNode(node.name, lambda rows: small(rows) if rows < large_rows else large(rows))
+        native_run = self._natively(self._calls[node])
+        torch_run, onednn_min_tokens = self._on_host(node), self._onednn_min_tokens
+        if node.op not in self._onednn_ops:
+            return ReplayNode(node.name, native_run)
+        return ReplayNode(
+            node.name,
+            lambda num_tokens: (
+                native_run(num_tokens) if num_tokens < onednn_min_tokens else torch_run(num_tokens)
+            ),
+        )
 
     def _runs(self, is_native: Callable[[Node], bool]) -> list[Run]:
+        """Return the graph as callables, with consecutive native nodes merged into one."""
         runs: list[Run] = []
         for native, group in groupby(self.plan.graph.nodes, is_native):
             nodes = list(group)
@@ -66,8 +81,8 @@ class CpuReplay:
 
     def _natively(self, calls: range) -> Run:
         program = self._program
-        return lambda rows: program.run(rows, calls.start, calls.stop)
+        return lambda num_tokens: program.run(num_tokens, calls.start, calls.stop)
 
     def _on_host(self, node: Node) -> Run:
         plan = self.plan
-        return lambda rows: node.run(rows, partial(plan.tensor, rows=rows))
+        return lambda num_tokens: node.run(num_tokens, partial(plan.tensor, num_tokens=num_tokens))

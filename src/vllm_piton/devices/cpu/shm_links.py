@@ -1,7 +1,7 @@
-"""Shared memory between the ranks of a group, where they are all on one host.
+"""Shared memory for the collectives of a process group whose ranks are all on one host.
 
-It is an unnamed file, which the others open through /proc. So it needs no room in /dev/shm, only
-its owner can read it, and it is gone with the last rank, however that ends.
+Rank 0 creates a memfd, which the other ranks open through /proc. So the memory needs no room in
+/dev/shm, only the same user can read it, and it is freed with the last rank, however that exits.
 """
 
 import logging
@@ -19,46 +19,51 @@ from vllm_piton.devices.host import Host
 _logger = logging.getLogger("vllm.piton")
 
 
-def _gathered(value: Any, group: ProcessGroup) -> list[Any]:
+def _all_gather_object(value: Any, group: ProcessGroup) -> list[Any]:
     values = [None] * group.size()
     distributed.all_gather_object(values, value, group)
     return values
 
 
-def _neighbourhood() -> tuple[str, ...]:
-    """Processes in different namespaces are on different hosts, for all that they can tell."""
-    spaces = (str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net"))
-    return Host().identity(), *spaces
+def _host_id() -> tuple[str, ...]:
+    """Identify this host. Processes in other PID or network namespaces count as remote."""
+    namespaces = (str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net"))
+    return Host().identity(), *namespaces
 
 
-def _new_file(size: int, closing: ExitStack) -> str:
+def _new_file(world_size: int, closing: ExitStack) -> str:
     file = os.memfd_create("piton-link")
     closing.callback(os.close, file)
     os.fchmod(file, 0o600)
-    # Now, or a lack of memory would end a rank at its first write.
-    os.posix_fallocate(file, 0, Link.file_bytes(size))
+    # Allocate now, or a lack of memory would kill a rank at its first write.
+    os.posix_fallocate(file, 0, Link.file_bytes(world_size))
     return f"/proc/{os.getpid()}/fd/{file}"
 
 
 def link_of(group: ProcessGroup) -> Link | None:
-    """All its ranks call this together, and all get a link or none does."""
+    """Return this rank's shared-memory link, or None if the group must use gloo.
+
+    All ranks of the group call this together, and either all get a link or none does.
+    """
     with ExitStack() as closing:
-        link = path = home = cause = None
+        link = path = host_id = cause = None
         try:
-            home = _neighbourhood()
+            host_id = _host_id()
             path = None if group.rank() else _new_file(group.size(), closing)
         except OSError as error:
             cause = str(error)
-        homes, paths, causes = zip(*_gathered((home, path, cause), group), strict=True)
+        host_ids, paths, causes = zip(
+            *_all_gather_object((host_id, path, cause), group), strict=True
+        )
         if not any(causes):
-            if len(set(homes)) > 1:
+            if len(set(host_ids)) > 1:
                 return None
             try:
-                own = closing.enter_context(Path(paths[0]).open("r+b"))
-                link = Link(own.fileno(), group.rank(), group.size())
+                file = closing.enter_context(Path(paths[0]).open("r+b"))
+                link = Link(file.fileno(), group.rank(), group.size())
             except (OSError, RuntimeError) as error:
                 cause = str(error)
-            causes = tuple(_gathered(cause, group))
+            causes = tuple(_all_gather_object(cause, group))
     if cause := next(filter(None, causes), None):
         _logger.warning("Ranks cannot share memory (%s), so they use gloo, which is slower.", cause)
         return None

@@ -1,6 +1,6 @@
-"""Gives memory back to the system, and keeps its addresses.
+"""Sleep mode on the CPU: returns tensors' memory to the OS, and keeps their addresses.
 
-The host's memory is the device's here, so content that is to be kept goes to a file.
+Host memory is the device's memory here, so content that must survive goes to a file.
 """
 
 import ctypes
@@ -16,9 +16,11 @@ from vllm_piton.devices.cpu.memory import return_free_pages
 
 
 def _whole_pages(tensors: Iterable[torch.Tensor]) -> list[range]:
-    """The addresses of the pages that lie wholly within these dense tensors."""
+    """Return the address ranges of the OS pages that lie wholly within the contiguous tensors."""
     spans = {
-        (each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors if each.is_contiguous()
+        (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+        for tensor in tensors
+        if tensor.is_contiguous()
     }
     pages: list[range] = []
     for start, stop in sorted(spans):
@@ -32,14 +34,17 @@ def _bytes_at(span: range) -> memoryview:
 
 
 def release(tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[], None]:
-    """The content is kept in a file without a name, in `folder`."""
-    held = list(tensors)
-    spans, file = _whole_pages(held), None
+    """Free the tensors' pages, and return a function that brings them back.
+
+    With a `folder`, the content waits there in an unnamed file. Otherwise it comes back as zeros.
+    """
+    released = list(tensors)
+    spans, file = _whole_pages(released), None
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  # It lives until `restore`.
         file.writelines(map(_bytes_at, spans))
-        # Only pages that are on the disk can leave the memory.
+        # The page cache can drop only pages that have reached the disk.
         file.flush()
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -50,12 +55,12 @@ def release(tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[]
 
     def restore() -> None:
         if not file:
-            for tensor in held:
+            for tensor in released:
                 tensor.zero_()
             return
         with file:
             file.seek(0)
-            for span in _whole_pages(held):
+            for span in _whole_pages(released):
                 file.readinto(_bytes_at(span))
 
     return restore

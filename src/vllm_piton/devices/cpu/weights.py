@@ -1,4 +1,4 @@
-"""Packing weights into the layouts of csrc/weights."""
+"""Packs weights into the CPU GEMM's panel layouts, which csrc/weights/ defines."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from vllm_piton.ops import PackedWeight
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, stack_matrices
 
-# The share of steps with an escape beyond which their mispredicted branches cost more than the
-# bytes saved.
-_MOST_ESCAPES = 0.15
+# If a larger share of a 12-bit weight's steps needs an escape, the mispredicted branches cost more
+# than the saved bytes gain.
+_MAX_ESCAPE_SHARE = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +34,20 @@ class CompressedPanels(PackedWeight):
 
 
 def padded(size: int) -> int:
+    """Round `size` up to a whole number of panels."""
     return size + -size % _native.PANEL
 
 
 class WeightPacker:
-    """Gives each matrix's memory back while packing it, so that no weight is ever held twice."""
+    """Packs weights, and frees each source as it goes, so that no weight is held twice."""
 
     def __init__(self, runtime: _native.Runtime, compress: bool, narrow: bool = True) -> None:
-        """With `narrow`, scales take the narrowest type that holds them."""
+        """With `compress`, bfloat16 takes 12 bits. With `narrow`, scales take 16 if exact."""
         self._runtime, self._compress, self._narrow = runtime, compress, narrow
         self._memory = WeightMemory()
 
     def pack(self, matrix: Matrix) -> PackedWeight:
+        """Pack a weight [N, K] or a stack [count, N, K]. This may destroy `matrix`."""
         is_stack = len(matrix.shape) == 3
         if isinstance(matrix, QuantizedMatrix):
             stack = matrix if is_stack else stack_matrices([matrix])
@@ -55,19 +57,19 @@ class WeightPacker:
         return self._pack_floats(matrix.contiguous().flatten(0, -2))
 
     def _pack_floats(self, matrix: torch.Tensor) -> PackedWeight:
-        panels, depth = padded(matrix.shape[0]) // _native.PANEL, padded(matrix.shape[1])
+        num_panels, padded_k = padded(matrix.shape[0]) // _native.PANEL, padded(matrix.shape[1])
 
         if self._compress and matrix.dtype == torch.bfloat16:
-            headers = torch.empty((panels, _native.HEADER_WORDS), dtype=torch.int32)
-            count = self._runtime.plan_compression(headers, matrix)
-            if count - 1 <= _MOST_ESCAPES * panels * depth // 2:
-                shape = (panels, depth // 2, _native.COMPRESSED_STEP_BYTES)
+            headers = torch.empty((num_panels, _native.HEADER_WORDS), dtype=torch.int32)
+            num_escapes = self._runtime.plan_compression(headers, matrix)
+            if num_escapes - 1 <= _MAX_ESCAPE_SHARE * num_panels * padded_k // 2:
+                shape = (num_panels, padded_k // 2, _native.COMPRESSED_STEP_BYTES)
                 steps = self._memory.empty(shape, torch.uint8)
-                escapes = self._memory.empty((count, _native.ESCAPE_WORDS), torch.int32)
+                escapes = self._memory.empty((num_escapes, _native.ESCAPE_WORDS), torch.int32)
                 self._runtime.pack_compressed(steps, headers, escapes, matrix, True)
                 return CompressedPanels("bf16_12", steps, headers, escapes)
 
-        plain = self._memory.empty((panels, depth, _native.PANEL), matrix.dtype)
+        plain = self._memory.empty((num_panels, padded_k, _native.PANEL), matrix.dtype)
         self._runtime.pack(plain, matrix, True)
         return FloatPanels("float", plain)
 
@@ -80,7 +82,8 @@ class CpuWeights:
 
     def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> online.Quantizer:
         if bits == 4:
-            # int4's inputs have a scale for each 32, and rotating its weights raises perplexity.
+            # With int4, each 32 activations have a scale, and a Hadamard rotation raises
+            # perplexity.
             return partial(online.quantize_weight, bits=4)
         return online.LmHeadQuantizer() if is_lm_head else online.quantize_rotated_int8
 
@@ -89,7 +92,7 @@ class CpuWeights:
             # Decoding or quantizing the matrix has left free pages on the heap.
             return_free_pages()
         if usage and usage.movable:
-            # A packer of its own gives the weight memory that is freed with it.
+            # A separate packer gives the weight memory that is freed together with it.
             return WeightPacker(self._runtime, compress=False, narrow=False).pack(matrix)
         return self._packer.pack(matrix)
 
