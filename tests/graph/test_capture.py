@@ -1,4 +1,4 @@
-"""A pass that one plan cannot stand for is found out."""
+"""Graph capture replays a forward pass only for the token counts at which that is valid."""
 
 import itertools
 import math
@@ -8,13 +8,14 @@ import torch
 
 from tests.support.graphs import CAPACITY, WIDTH, Pass
 
-EVERY = list(range(1, CAPACITY + 1))
+ALL_COUNTS = list(range(1, CAPACITY + 1))
 SCALE = torch.tensor([3.0])
 ODD = torch.rand(7 * 11 * 13)
 TABLE = torch.rand(CAPACITY, WIDTH)
 
 
 def branch(condition):
+    """Return a forward pass that takes one of two paths, depending on `condition`."""
     return lambda x, positions: x * 2 if condition(x, positions) else x + 1
 
 
@@ -48,20 +49,20 @@ def test_a_branch_on_a_tensor_that_the_pass_changes_is_never_replayed():
 @pytest.mark.parametrize(
     ("condition", "covered"),
     [
-        (lambda x, _: x.shape[0] == 1, EVERY[1:]),
-        (lambda x, _: x.shape[0] == 40, EVERY[:39] + EVERY[40:]),
-        (lambda x, _: x.size(0) > 64, EVERY[:64]),
-        (lambda x, _: 50 < x.size()[0] < 60, EVERY[:50]),
-        (lambda x, _: x.shape[0] % 2, EVERY[::2]),
-        (lambda x, _: x.numel() // WIDTH + 3 >= 90, EVERY[:86]),
-        (lambda x, _: 80 - x.shape[0] < 0, EVERY[:80]),
-        (lambda x, _: x.shape == (30, WIDTH), EVERY[:29] + EVERY[30:]),
-        (lambda x, _: x.shape[0] in (2, 3), [1, *EVERY[3:]]),
-        (lambda x, p: x.shape[0] == p.shape[0] and x.shape[1] == WIDTH, EVERY),
-        (lambda x, _: x.shape[:-1].numel() == 40, EVERY[:39] + EVERY[40:]),
-        (lambda x, _: x.squeeze().dim() == 1, EVERY[1:]),
-        (lambda x, _: x[:, :32].is_contiguous(), EVERY[1:]),
-        (lambda x, _: ODD.shape[0] == 7 * 11 * 13, EVERY),
+        (lambda x, _: x.shape[0] == 1, ALL_COUNTS[1:]),
+        (lambda x, _: x.shape[0] == 40, ALL_COUNTS[:39] + ALL_COUNTS[40:]),
+        (lambda x, _: x.size(0) > 64, ALL_COUNTS[:64]),
+        (lambda x, _: 50 < x.size()[0] < 60, ALL_COUNTS[:50]),
+        (lambda x, _: x.shape[0] % 2, ALL_COUNTS[::2]),
+        (lambda x, _: x.numel() // WIDTH + 3 >= 90, ALL_COUNTS[:86]),
+        (lambda x, _: 80 - x.shape[0] < 0, ALL_COUNTS[:80]),
+        (lambda x, _: x.shape == (30, WIDTH), ALL_COUNTS[:29] + ALL_COUNTS[30:]),
+        (lambda x, _: x.shape[0] in (2, 3), [1, *ALL_COUNTS[3:]]),
+        (lambda x, p: x.shape[0] == p.shape[0] and x.shape[1] == WIDTH, ALL_COUNTS),
+        (lambda x, _: x.shape[:-1].numel() == 40, ALL_COUNTS[:39] + ALL_COUNTS[40:]),
+        (lambda x, _: x.squeeze().dim() == 1, ALL_COUNTS[1:]),
+        (lambda x, _: x[:, :32].is_contiguous(), ALL_COUNTS[1:]),
+        (lambda x, _: ODD.shape[0] == 7 * 11 * 13, ALL_COUNTS),
         (lambda x, _: x.shape[0].bit_length() == 6, []),
         (lambda x, _: len(x) == 40, []),
         (lambda x, _: x.shape[0] in {40, 41}, []),
@@ -69,7 +70,9 @@ def test_a_branch_on_a_tensor_that_the_pass_changes_is_never_replayed():
         (lambda x, _: 0.5 * x.shape[0] > 40, []),
     ],
 )
-def test_a_branch_on_the_row_count_is_replayed_only_where_it_goes_the_same_way(condition, covered):
+def test_a_branch_on_the_token_count_is_replayed_only_where_it_goes_the_same_way(
+    condition, covered
+):
     graphed = Pass(branch(condition))
     assert graphed.covered == covered
     graphed.assert_replay_equals_eager()
@@ -94,7 +97,7 @@ def test_a_branch_on_the_row_count_is_replayed_only_where_it_goes_the_same_way(c
         lambda x, _: torch.view_as_real(x.view(torch.cfloat) * x.view(torch.cfloat).conj()),
     ],
 )
-def test_other_uses_of_the_row_count_are_never_replayed_wrongly(function):
+def test_other_uses_of_the_token_count_are_never_replayed_wrongly(function):
     graphed = Pass(function)
     assert graphed.graphed.why_eager
     graphed.assert_replay_equals_eager()
@@ -128,7 +131,7 @@ def test_state_in_python_is_never_replayed():
         lambda x, positions: TABLE[positions % CAPACITY] + x,
     ],
 )
-def test_a_pass_without_branches_is_replayed_at_every_row_count(function):
+def test_a_pass_without_branches_is_replayed_at_every_token_count(function):
     graphed = Pass(function)
-    assert graphed.covered == EVERY
+    assert graphed.covered == ALL_COUNTS
     graphed.assert_replay_equals_eager()

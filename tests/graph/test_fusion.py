@@ -16,6 +16,7 @@ FREQUENCIES = torch.rand(8)
 
 
 def fusions_of(function, dtype=BF16):
+    """Return the names of the fusions applied, after checking that the replay equals eager."""
     graphed = Pass(function, dtype)
     assert len(graphed.covered) == CAPACITY
     graphed.assert_replay_equals_eager()
@@ -26,7 +27,7 @@ def norm(x):
     return ops.rms_norm(x.view(-1, WIDTH), WEIGHT, 1e-5)
 
 
-def test_residual_and_norm():
+def test_a_residual_add_and_a_norm_are_fused():
     def layer(x, _):
         total = x[None] + (x * 3)[None]
         return norm(total) * total[0]
@@ -46,24 +47,24 @@ def test_residual_and_norm():
         lambda x, _: ops.rms_norm(x + x, x.sum(0), 1e-5),
     ],
 )
-def test_what_only_resembles_residual_and_norm(function):
+def test_near_misses_of_residual_and_norm_are_not_fused(function):
     assert fusions_of(function) == []
 
 
-def multiply(columns):
-    weight = cpu().weights.pack(normal(torch.Generator(), columns, WIDTH, dtype=BF16))
-    return lambda x, dtype=BF16: ops.linear(x, weight, None, columns, dtype)
+def random_linear(out_features):
+    weight = cpu().weights.pack(normal(torch.Generator(), out_features, WIDTH, dtype=BF16))
+    return lambda x, dtype=BF16: ops.linear(x, weight, None, out_features, dtype)
 
 
-def test_gated_activation_into_its_multiply():
-    linear = multiply(128)
+def test_a_gemm_and_its_gated_activation_are_fused():
+    linear = random_linear(128)
     assert fusions_of(lambda x, _: ops.gated_activation(linear(x), "silu")) == [
-        "gated activation + multiply"
+        "GEMM + gated activation"
     ]
 
 
-def test_what_only_resembles_a_gated_multiply():
-    linear, ragged = multiply(128), multiply(80)
+def test_near_misses_of_a_gated_gemm_are_not_fused():
+    linear, ragged = random_linear(128), random_linear(80)
 
     def product_used_again(x, _):
         product = linear(x)
@@ -76,17 +77,17 @@ def test_what_only_resembles_a_gated_multiply():
 
 
 def rotary(swap=rotate_half, second_half=1, between=lambda query: None):
-    """Three query heads and one key head, as transformers writes it."""
+    """Return RoPE as transformers writes it, on three query heads and one key head."""
 
     def function(x, positions):
         angles = positions[None, :, None].float() * FREQUENCIES
         angles = torch.cat((angles, angles * second_half), dim=-1)
-        cos, sin = (each.to(x.dtype).unsqueeze(1) for each in (angles.cos(), angles.sin()))
+        cos, sin = (table.to(x.dtype).unsqueeze(1) for table in (angles.cos(), angles.sin()))
         query, key = (x * 2).view(1, -1, 4, 16).transpose(1, 2).split([3, 1], dim=1)
-        turned_query = query * cos + swap(query) * sin
+        rotated_query = query * cos + swap(query) * sin
         between(query)
-        turned_key = key * cos + swap(key) * sin
-        return turned_query[0].transpose(0, 1), turned_key[0].transpose(0, 1)
+        rotated_key = key * cos + swap(key) * sin
+        return rotated_query[0].transpose(0, 1), rotated_key[0].transpose(0, 1)
 
     return function
 
@@ -95,23 +96,23 @@ def joined(function):
     return lambda *inputs: torch.cat(function(*inputs), dim=1)
 
 
-def test_a_key_that_is_also_the_value_keeps_its_own_rotary():
+def test_rope_is_not_fused_with_the_write_if_the_key_is_also_the_value():
     shape = KVBlockShape(32, 1, 16, 16, BF16)
-    cache = view_blocks(
+    kv_cache = view_blocks(
         torch.zeros(4, cpu().kv_cache.page_size_bytes(shape), dtype=torch.uint8), shape
     )
 
     def layer(x, positions):
         query, key = rotary()(x, positions)
-        ops.write_kv_cache(key, key, *cache, positions // 2)
+        ops.write_kv_cache(key, key, *kv_cache, positions // 2)
         return query * 2
 
-    assert fusions_of(layer) == ["rotary from its parts"]
+    assert fusions_of(layer) == ["RoPE from aten operators"]
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
-def test_rotary_from_transformers_bare_operators(dtype):
-    assert fusions_of(joined(rotary()), dtype) == ["rotary from its parts"]
+def test_transformers_rope_is_fused(dtype):
+    assert fusions_of(joined(rotary()), dtype) == ["RoPE from aten operators"]
 
 
 @pytest.mark.parametrize(
@@ -125,28 +126,30 @@ def test_rotary_from_transformers_bare_operators(dtype):
         {"between": lambda query: query.mul_(2)},
     ],
 )
-def test_what_only_resembles_rotary(changed):
+def test_near_misses_of_rope_are_not_fused(changed):
     assert fusions_of(joined(rotary(**changed))) == []
 
 
 @pytest.mark.parametrize(
     ("read_early", "read_key", "fused"), [(0, 0, True), (1, 0, False), (0, 1, False)]
 )
-def test_rotary_and_cache_write(read_early, read_key, fused):
+def test_rope_and_the_kv_cache_write_are_fused_only_without_other_readers(
+    read_early, read_key, fused
+):
     shape = KVBlockShape(32, 1, 16, 16, BF16)
-    pages = torch.zeros(7, cpu().kv_cache.page_size_bytes(shape), dtype=torch.uint8)
-    cache, slots = view_blocks(pages, shape), torch.arange(CAPACITY)
+    blocks = torch.zeros(7, cpu().kv_cache.page_size_bytes(shape), dtype=torch.uint8)
+    kv_cache, slots = view_blocks(blocks, shape), torch.arange(CAPACITY)
 
     def layer(x, positions):
         query, key = rotary()(x, positions)
         query = query * 2 if read_early else query
-        ops.write_kv_cache(key, x[:, None, :16], *cache, slots[: x.shape[0]])
+        ops.write_kv_cache(key, x[:, None, :16], *kv_cache, slots[: x.shape[0]])
         return query + key if read_key else query * 2
 
     graphed = Pass(layer, BF16)
-    assert ("rotary + cache write" in graphed.graphed.fusions) == fused
+    assert ("RoPE + KV cache write" in graphed.graphed.fusions) == fused
     graphed.assert_replay_equals_eager()
-    written = pages.clone()
-    pages.zero_()
+    written = blocks.clone()
+    blocks.zero_()
     graphed.graphed(CAPACITY)
-    assert_same_bits(pages, written)
+    assert_same_bits(blocks, written)

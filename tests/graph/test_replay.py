@@ -1,3 +1,5 @@
+"""Graph replay on the CPU: native nodes, host fallbacks, constant folding and the memory plan."""
+
 import gc
 from itertools import combinations
 
@@ -31,7 +33,7 @@ def test_arithmetic_runs_natively_with_torchs_bits(dtype):
 
 def test_an_operator_without_a_kernel_stays_on_the_host():
     graphed = Pass(lambda x, _: ops.rms_norm(unknown(x * 2).erf(), None, 1e-5) + 1)
-    assert [(stage.name, stage.why_on_host) for stage in graphed.graphed.host_nodes] == [
+    assert [(node.name, node.why_on_host) for node in graphed.graphed.host_nodes] == [
         ("piton_tests::unknown", "Piton has no kernel for it"),
         ("aten::erf", "Piton has no kernel for it"),
     ]
@@ -58,17 +60,17 @@ def test_a_function_of_several_positions_is_no_table():
     graphed.assert_replay_equals_eager()
 
 
-def test_random_numbers_are_drawn_at_every_replay():
+def test_random_numbers_differ_at_every_replay():
     graphed = Pass(lambda x, _: x * torch.rand(WIDTH)).graphed
     assert not torch.equal(graphed(1).clone(), graphed(1))
 
 
 def test_a_replay_reads_only_storage_that_its_plan_keeps_alive():
-    held = {"weight": cpu().weights.pack(torch.rand(WIDTH, WIDTH)), "bias": torch.rand(WIDTH)}
-    graphed = Pass(lambda x, _: ops.linear(x, held["weight"], held["bias"], WIDTH, x.dtype))
+    params = {"weight": cpu().weights.pack(torch.rand(WIDTH, WIDTH)), "bias": torch.rand(WIDTH)}
+    graphed = Pass(lambda x, _: ops.linear(x, params["weight"], params["bias"], WIDTH, x.dtype))
     expected = graphed.graphed(5).clone()
-    held["bias"].data = torch.zeros(WIDTH)
-    held.clear()
+    params["bias"].data = torch.zeros(WIDTH)
+    params.clear()
     gc.collect()
     litter = [torch.full((WIDTH,), torch.nan) for _ in range(1000)]
     assert_same_bits(graphed.graphed(5), expected)

@@ -1,4 +1,4 @@
-"""The operators as torch sees them, and the one reference that is not a plain formula."""
+"""The operators' torch schemas and dispatch, and the attention references' sinks and merging."""
 
 import pytest
 import torch
@@ -13,41 +13,45 @@ from vllm_piton.quant.matrix import ActivationQuant
 
 # The collectives need other ranks, and have tests of their own.
 OPERATORS = [
-    each
-    for each in ops.OPERATORS
-    if each not in (ops.device_print, ops.layer_written, *ops.COLLECTIVES)
+    op for op in ops.OPERATORS if op not in (ops.device_print, ops.layer_written, *ops.COLLECTIVES)
 ]
 
 
 def arguments(operator):
+    """Return small valid arguments for `operator`."""
     x = torch.rand(3, 8)
     weight = ops.unpacked_weight(torch.rand(6, 8))
     heads = torch.rand(3, 2, 8)
-    rows = torch.arange(3)
-    rotation = rows, torch.rand(5, 8), False
-    cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8), None, None
+    indices = torch.arange(3)
+    rotation = indices, torch.rand(5, 8), False
+    kv_cache = torch.rand(1, 4, 2, 8), torch.rand(1, 4, 2, 8), None, None
     per_head = [ops.unpacked_weight(torch.rand(2, 8, 8))] * 3
-    layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 3], [4], [[0]])]
+    layout = [torch.tensor(ints, dtype=torch.int32) for ints in ([0, 3], [4], [[0]])]
     ones, zeros = torch.ones(3), torch.zeros(3, dtype=torch.int32)
-    entries, looks = torch.rand(1, 4, 1, 8), (zeros, zeros + 4, layout[2])
+    entries, contexts = torch.rand(1, 4, 1, 8), (zeros, zeros + 4, layout[2])
     return {
         ops.linear: (x, weight, None, 6, torch.float16),
         ops.gated_linear: (x, weight, None, 6, "silu"),
-        ops.embedding: (rows, weight, 6, 8, torch.float32, 1),
-        ops.map_experts: (rows.int()[:, None], rows.int()[:, None], rows[:, None], rows.clone()),
+        ops.embedding: (indices, weight, 6, 8, torch.float32, 1),
+        ops.map_experts: (
+            indices.int()[:, None],
+            indices.int()[:, None],
+            indices[:, None],
+            indices.clone(),
+        ),
         ops.activation: (x, "gelu"),
         ops.gated_activation: (x, "silu"),
         ops.rms_norm: (x, None, 1e-5),
         ops.add_rms_norm: (x, x + 1, None, 1e-5),
         ops.layer_norm: (x, None, None, 1e-5),
         ops.rotary: (heads, heads[:, :1] + 1, *rotation),
-        ops.write_kv_cache: (heads, heads, *cache, rows),
-        ops.rope_write_kv_cache: (heads, heads, *rotation, heads, *cache, rows),
+        ops.write_kv_cache: (heads, heads, *kv_cache, indices),
+        ops.rope_write_kv_cache: (heads, heads, *rotation, heads, *kv_cache, indices),
         ops.paged_attention: (
             heads + 1,
             None,
             heads,
-            *cache,
+            *kv_cache,
             *layout,
             1.0,
             0,
@@ -61,7 +65,7 @@ def arguments(operator):
             None,
             heads,
             heads,
-            *cache,
+            *kv_cache,
             *layout,
             *per_head,
             8,
@@ -81,8 +85,8 @@ def arguments(operator):
             zeros,
         ),
         ops.dense_attention: (heads + 1, heads, heads, heads, layout[0], 1.0, 0),
-        ops.write_dsa_cache: (heads[:, :1], None, entries, None, None, rows),
-        ops.indexer_topk: (heads, torch.rand(3, 2), entries, None, *looks, 2),
+        ops.write_dsa_cache: (heads[:, :1], None, entries, None, None, indices),
+        ops.indexer_topk: (heads, torch.rand(3, 2), entries, None, *contexts, 2),
         ops.dsa_attention: (
             heads + 1,
             None,
@@ -91,7 +95,7 @@ def arguments(operator):
             entries,
             None,
             None,
-            *looks,
+            *contexts,
             None,
             0,
             0,
@@ -100,8 +104,8 @@ def arguments(operator):
             1.0,
             None,
         ),
-        ops.compress_kv: (torch.rand(3, 4), entries, *looks, torch.rand(2, 4)),
-        ops.causal_conv1d: (x, x, None, torch.rand(1, 16), rows, zeros, zeros, "silu"),
+        ops.compress_kv: (torch.rand(3, 4), entries, *contexts, torch.rand(2, 4)),
+        ops.causal_conv1d: (x, x, None, torch.rand(1, 16), indices, zeros, zeros, "silu"),
         ops.ssm_scan: (
             heads,
             heads,
@@ -121,7 +125,7 @@ def arguments(operator):
         ops.moe_experts: (
             x,
             ones[:, None],
-            rows.int()[:, None],
+            indices.int()[:, None],
             ops.unpacked_weight(torch.rand(3, 64, 8)),
             None,
             ops.unpacked_weight(torch.rand(3, 8, 5)),
@@ -132,34 +136,36 @@ def arguments(operator):
             0.0,
             0.0,
         ),
-        ops.penalize: (x, rows.int(), rows.int().repeat(3, 1), torch.rand(3, 3)),
-        ops.sample: (x, ones, rows, ones, ones, rows, rows),
+        ops.penalize: (x, indices.int(), indices.int().repeat(3, 1), torch.rand(3, 3)),
+        ops.sample: (x, ones, indices, ones, ones, indices, indices),
     }[operator]
 
 
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda each: each.name)
+@pytest.mark.parametrize("operator", OPERATORS, ids=lambda op: op.name)
 def test_the_schema_and_the_shape_function_describe_the_reference(operator):
-    given = arguments(operator)
-    flat = ops.flatten_args(operator.overload, given)
+    args = arguments(operator)
+    flat = ops.flatten_args(operator.overload, args)
     torch.library.opcheck(operator.overload, flat, test_utils="test_schema")
     with FakeTensorMode() as mode:
         fake = operator.overload(*tree_map_only(torch.Tensor, mode.from_tensor, flat))
 
     def describe(results):
-        return [(each.shape, each.dtype) for each in tree_leaves(results) if each is not None]
+        return [
+            (result.shape, result.dtype) for result in tree_leaves(results) if result is not None
+        ]
 
-    assert describe(fake) == describe(operator(*given))
+    assert describe(fake) == describe(operator(*args))
 
 
 def test_the_cpu_has_a_kernel_for_every_operator():
-    # The plan holds the parts of that one, which have kernels.
+    # On the CPU, `moe_all_to_all` runs as the operators that it is composed of.
     expected = {*OPERATORS, *ops.COLLECTIVES} - {ops.moe_all_to_all}
-    assert set(cpu().kernels) == {each.name for each in expected}
+    assert set(cpu().kernels) == {op.name for op in expected}
 
 
 def test_an_operator_without_a_kernel_runs_as_its_reference():
     x = torch.rand(2, 3)
-    with ops.use_kernels({"activation": lambda x, kind: -x}):
+    with ops.use_kernels({"activation": lambda x, act_fn: -x}):
         assert torch.equal(ops.activation(x, "silu"), -x)
         assert torch.equal(ops.rms_norm(x, None, 1.0), ops.rms_norm.reference(x, None, 1.0))
     assert torch.equal(ops.activation(x, "silu"), functional.silu(x))
@@ -188,7 +194,7 @@ def test_a_reference_refuses_a_weight_that_a_device_packed():
 def test_a_sink_is_one_more_key_with_a_value_of_zero():
     query, keys, values, sinks = torch.randn(1, 2, 8), *torch.randn(2, 1, 4, 2, 8), torch.randn(2)
     out, log_sum_exp = torch.empty(1, 2, 8), torch.empty(1, 2)
-    layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 1], [4], [[0]])]
+    layout = [torch.tensor(ints, dtype=torch.int32) for ints in ([0, 1], [4], [[0]])]
     ops.paged_attention(
         out, log_sum_exp, query, keys, values, None, None, *layout, 0.5, 0, 0.0, sinks, None, True
     )
@@ -200,12 +206,12 @@ def test_a_sink_is_one_more_key_with_a_value_of_zero():
 
 def test_merged_parts_are_attention_over_all_their_keys():
     query, keys, values = torch.randn(3, 2, 8), *torch.randn(2, 3, 4, 2, 8)
-    results, sums = torch.empty(3, 3, 2, 8), torch.empty(3, 3, 2)
+    results, partial_lse = torch.empty(3, 3, 2, 8), torch.empty(3, 3, 2)
     for part, length in enumerate((4, 0, 2)):
-        layout = [torch.tensor(each, dtype=torch.int32) for each in ([0, 3], [length], [[part]])]
+        layout = [torch.tensor(ints, dtype=torch.int32) for ints in ([0, 3], [length], [[part]])]
         arguments = query, keys, values, None, None, *layout, 0.5, 0, 0.0, None, None, False
-        ops.paged_attention(results[:, part], sums[:, part], *arguments)
-    ops.merge_attention(out := torch.empty(3, 2, 8), None, results, sums)
+        ops.paged_attention(results[:, part], partial_lse[:, part], *arguments)
+    ops.merge_attention(out := torch.empty(3, 2, 8), None, results, partial_lse)
     seen = (torch.cat((x[0], x[2, :2])).transpose(0, 1) for x in (keys, values))
     expected = functional.scaled_dot_product_attention(query.transpose(0, 1), *seen, scale=0.5)
     torch.testing.assert_close(out, expected.transpose(0, 1))

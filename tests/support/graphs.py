@@ -12,7 +12,7 @@ POSITIONS = 200
 
 
 class Pass:
-    """`function(x, positions)` on fixed inputs, with its captured form."""
+    """Captures `function(x, positions)` on fixed input buffers, as `graphed`."""
 
     def __init__(self, function, dtype=torch.float32, device=None):
         self.function, self.device = function, device or cpu()
@@ -22,23 +22,28 @@ class Pass:
         with ops.use_kernels(self.device.kernels):
             self.graphed = GraphedPass(self.eager, inputs, CAPACITY, self.device, positions)
 
-    def eager(self, rows):
-        return self.function(self.x[:rows], self.positions[:rows])
+    def eager(self, num_tokens):
+        """Run the function on the first `num_tokens` of the inputs, without the graph."""
+        return self.function(self.x[:num_tokens], self.positions[:num_tokens])
 
     @property
     def names(self):
-        return [stage.name for stage in self.graphed.replay.replay_nodes]
+        """The operator name of each node in the graph."""
+        return [node.name for node in self.graphed.replay.replay_nodes]
 
     @property
     def covered(self):
-        return [rows for rows in range(1, CAPACITY + 2) if self.graphed.covers(rows)]
+        """The token counts that can be replayed."""
+        return [
+            num_tokens for num_tokens in range(1, CAPACITY + 2) if self.graphed.covers(num_tokens)
+        ]
 
     def assert_replay_equals_eager(self):
-        """At every row count that it replays, on new inputs and a poisoned arena."""
+        """Compare the bits at every covered token count, on new inputs and a poisoned arena."""
         generator = torch.Generator()
         with ops.use_kernels(self.device.kernels):
-            for rows in self.covered:
+            for num_tokens in self.covered:
                 self.x.copy_(normal(generator, CAPACITY, WIDTH))
                 self.positions.random_(POSITIONS, generator=generator)
                 self.graphed.plan.arena.fill_(255)
-                assert_same_bits(self.graphed(rows), self.eager(rows))
+                assert_same_bits(self.graphed(num_tokens), self.eager(num_tokens))

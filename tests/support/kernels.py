@@ -1,4 +1,4 @@
-"""Shared by the tests of the CPU kernels."""
+"""Devices, random tensors and comparisons for the tests of the CPU kernels."""
 
 from functools import cache
 
@@ -19,6 +19,7 @@ generators = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_see
 
 @cache
 def cpu(instruction_set="auto", threads=2, compress=False):
+    """Return a CPU device with these settings, shared by all tests of the process."""
     return CpuDevice(
         Settings(
             cpu_instruction_set=instruction_set, cpu_threads=threads, compress_weights=compress
@@ -27,28 +28,31 @@ def cpu(instruction_set="auto", threads=2, compress=False):
 
 
 def run_on(device, operator, *args):
+    """Run `operator` on the device's kernel, which must exist."""
     assert operator.name in device.kernels
     with ops.use_kernels(device.kernels):
         return operator(*args)
 
 
 def normal(generator, *shape, dtype=torch.float32, scale=1.0):
+    """Return a tensor of normally distributed values with the standard deviation `scale`."""
     return (torch.randn(shape, generator=generator) * scale).to(dtype)
 
 
 def strided(x):
-    """The same values as a slice of a wider tensor, with NaN all around."""
+    """Return x's values as a slice of a wider tensor, with NaN on both sides."""
     wide = x.new_full((*x.shape[:-1], x.shape[-1] + 3), torch.nan)
     return wide[..., 1:-2].copy_(x)
 
 
 def assert_rounds_alike(actual, expected, absolute=2e-5):
-    """Equal but for float32's summation order and one rounding to the result's type."""
+    """Assert equality up to float32's summation order and one rounding to the result's dtype."""
     relative = max(torch.finfo(expected.dtype).eps, 2e-6)
     torch.testing.assert_close(actual, expected, rtol=relative, atol=absolute)
 
 
 def assert_same_bits(actual, expected):
+    """Assert that two tensors have the same dtype and the same bytes."""
     assert actual.dtype == expected.dtype
     assert torch.equal(
         *(x.new_empty(x.shape).copy_(x).view(torch.uint8) for x in (actual, expected))

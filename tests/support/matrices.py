@@ -1,4 +1,4 @@
-"""Random weights of every kind that a device packs."""
+"""Random quantized weights in every format that a device packs."""
 
 from dataclasses import dataclass
 
@@ -11,58 +11,63 @@ from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix, stack_matr
 
 @dataclass
 class QuantSpec:
-    codes: str
-    group: int
-    rounding: ActivationQuant
+    """A quantization scheme, from which random weights are generated."""
+
+    format: str  # One of QUANT_FORMATS.
+    group_size: int
+    act_quant: ActivationQuant
     has_zeros: bool
-    has_order: bool
-    scale_type: torch.dtype
+    has_perm: bool
+    scale_dtype: torch.dtype
     has_moments: bool = False
 
-    def matrix(self, generator, columns, depth):
-        """Its products with rows of unit variance have about unit variance too."""
-        bits, group = 4 if self.codes == "int4" else 8, min(self.group, depth)
-        half, groups = 1 << bits - 1, -(-depth // group)
-        codes = torch.randint(-half, half, (columns, depth), generator=generator).to(torch.int8)
-        if self.codes == "float8":
-            # Every code but NaN.
-            codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
-        scales = normal(generator, columns, groups, dtype=self.scale_type, scale=depth**-0.5 / half)
+    def matrix(self, generator, n, k):
+        """Return a random weight [n, k], scaled to keep unit-variance inputs near unit variance."""
+        bits, group_size = 4 if self.format == "int4" else 8, min(self.group_size, k)
+        half, num_groups = 1 << bits - 1, -(-k // group_size)
+        qweight = torch.randint(-half, half, (n, k), generator=generator).to(torch.int8)
+        if self.format == "float8":
+            # Every bit pattern but NaN.
+            qweight = qweight.masked_fill(qweight & 127 == 127, 0).view(torch.float8_e4m3fn)
+        scales = normal(generator, n, num_groups, dtype=self.scale_dtype, scale=k**-0.5 / half)
         zeros = torch.randint(-half, half, scales.shape, generator=generator).float()
         input_scale_offset = torch.rand(2, generator=generator) * torch.tensor(
             [0.02, 60]
         ) + torch.tensor([0.015, -30])
         moments = None
-        if self.rounding is ActivationQuant.HADAMARD and self.has_moments:
-            means = normal(generator, depth, scale=depth**-0.5 / 2)
-            moments = torch.stack([means, 0.5 + torch.rand(depth, generator=generator) / 2])
+        if self.act_quant is ActivationQuant.HADAMARD and self.has_moments:
+            means = normal(generator, k, scale=k**-0.5 / 2)
+            moments = torch.stack([means, 0.5 + torch.rand(k, generator=generator) / 2])
         return QuantizedMatrix(
-            codes,
+            qweight,
             scales.float(),
             bits,
-            group,
-            self.rounding,
+            group_size,
+            self.act_quant,
             zeros if self.has_zeros else None,
-            torch.randperm(depth, generator=generator) if self.has_order else None,
-            input_scale_offset if self.rounding is ActivationQuant.STATIC else None,
+            torch.randperm(k, generator=generator) if self.has_perm else None,
+            input_scale_offset if self.act_quant is ActivationQuant.STATIC else None,
             moments,
         )
 
-    def stack(self, generator, count, columns, depth):
-        return stack_matrices([self.matrix(generator, columns, depth) for _ in range(count)])
+    def stack(self, generator, count, n, k):
+        """Return a stack [count, n, k] of random weights."""
+        return stack_matrices([self.matrix(generator, n, k) for _ in range(count)])
 
 
-def quantized_kinds(codes):
-    integers = st.booleans() if codes != "float8" else st.just(False)
-    roundings = st.sampled_from(ActivationQuant if codes != "float8" else [ActivationQuant.NONE])
-    groups = st.sampled_from([32, 64, 96, 128, 256, 2**20])
+def quant_specs(format):
+    """Return a Hypothesis strategy for the valid `QuantSpec`s of one format."""
+    flags = st.booleans() if format != "float8" else st.just(False)
+    act_quants = st.sampled_from(ActivationQuant if format != "float8" else [ActivationQuant.NONE])
+    group_sizes = st.sampled_from([32, 64, 96, 128, 256, 2**20])
     return st.builds(
-        QuantSpec, st.just(codes), groups, roundings, integers, integers, float_types, integers
+        QuantSpec, st.just(format), group_sizes, act_quants, flags, flags, float_types, flags
     )
 
 
-CODES = ("int8", "int4", "float8")
+QUANT_FORMATS = ("int8", "int4", "float8")
 
 
 def packed(device, matrix):
+    """Pack a matrix for the device. A float matrix is copied first, since packing destroys it."""
     return device.weights.pack(matrix.clone() if torch.is_tensor(matrix) else matrix)

@@ -1,4 +1,4 @@
-"""One rank of sixteen on the emulation, with one expert."""
+"""Runs MC2's MoE dispatch and combine as one of 16 emulated NPU ranks, each with one expert."""
 
 import os
 
@@ -13,35 +13,45 @@ from vllm_piton.quant.matrix import stack_matrices
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import matrix
 
-RANKS, WIDTH, INNER = 16, 1024, 32
+RANKS, HIDDEN_SIZE, INTERMEDIATE_SIZE = 16, 1024, 32
 
 
-def error_on(chip, hierarchical, format, most, rank):
-    """Against one device that has all the experts. Also returns the operators called.
+def error_on(chip, hierarchical, format, max_num_tokens, rank):
+    """Return this rank's error against the reference with all experts, and the vendor's calls.
 
-    With `most`, the ranks have different numbers of rows.
+    With `max_num_tokens`, the ranks have different numbers of tokens.
     """
     os.environ["HCCL_BUFFSIZE"] = "512"
     device = npu(chip, enable_mc2_hierarchy_comm=hierarchical)
     bench, group = Bench(device, torch.bfloat16), distributed.new_group(backend="hccl")
-    name = group.group_name
-    shapes = (2 * INNER, WIDTH), (WIDTH, INNER)
-    whole = [[matrix(bench, format, *sides) for _ in range(RANKS)] for sides in shapes]
+    group_name = group.group_name
+    shapes = (2 * INTERMEDIATE_SIZE, HIDDEN_SIZE), (HIDDEN_SIZE, INTERMEDIATE_SIZE)
+    all_experts = [[matrix(bench, format, *shape) for _ in range(RANKS)] for shape in shapes]
     usage = WeightUsage(torch.bfloat16, WeightRole.EXPERTS)
-    own = [device.weights.pack(stack_matrices(each[rank : rank + 1]), usage) for each in whole]
+    local_weights = [
+        device.weights.pack(stack_matrices(matrices[rank : rank + 1]), usage)
+        for matrices in all_experts
+    ]
 
     bench.generator.manual_seed(rank)
-    count = 2 + rank % (most - 1) if most else 5
-    x, shares = bench.normal(count, WIDTH), torch.rand(count, 3, generator=bench.generator)
-    # No row takes the last expert, and the last row is padding.
-    chosen = torch.rand(count, RANKS - 1, generator=bench.generator).argsort()[:, :3].int()
-    chosen[-1] = -1
-    slots = torch.arange(RANKS).int()[:, None].eq(rank).int() - 1
-    gate = INNER, "silu", 0.0, 0.0
+    num_tokens = 2 + rank % (max_num_tokens - 1) if max_num_tokens else 5
+    x, topk_weights = (
+        bench.normal(num_tokens, HIDDEN_SIZE),
+        torch.rand(num_tokens, 3, generator=bench.generator),
+    )
+    # No token takes the last expert, and the last token is padding.
+    topk_ids = torch.rand(num_tokens, RANKS - 1, generator=bench.generator).argsort()[:, :3].int()
+    topk_ids[-1] = -1
+    physical_to_local = torch.arange(RANKS).int()[:, None].eq(rank).int() - 1
+    gate = INTERMEDIATE_SIZE, "silu", 0.0, 0.0
     with ops.use_kernels(device.kernels):
-        rows = (each.to("npu") for each in (x, shares, chosen))
-        stacks = own[0], None, own[1], None, 1, *gate
-        result = ops.moe_all_to_all(*rows, *stacks, most, slots.to("npu"), RANKS, name).cpu()
-    up, down = (ops.unpacked_weight(stack_matrices(each)) for each in whole)
-    expected = ops.moe_experts.reference(x, shares, chosen, up, None, down, None, RANKS, *gate)
+        inputs = (tensor.to("npu") for tensor in (x, topk_weights, topk_ids))
+        stacks = local_weights[0], None, local_weights[1], None, 1, *gate
+        result = ops.moe_all_to_all(
+            *inputs, *stacks, max_num_tokens, physical_to_local.to("npu"), RANKS, group_name
+        ).cpu()
+    up, down = (ops.unpacked_weight(stack_matrices(matrices)) for matrices in all_experts)
+    expected = ops.moe_experts.reference(
+        x, topk_weights, topk_ids, up, None, down, None, RANKS, *gate
+    )
     return float((result - expected)[:-1].abs().max() / expected.abs().max()), set(+npu_state.calls)

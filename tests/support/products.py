@@ -1,7 +1,7 @@
-"""Products of 16-bit matrices, summed in float64 and rounded once.
+"""Runs torch's 16-bit matmuls and convolutions in float64, and rounds the result once.
 
-Without AVX-512, torch's own take a hundred times as long. A sum in float32 would now and then
-round another way beside another number of rows.
+Without AVX-512, torch's 16-bit kernels take a hundred times as long. With float32 sums, a token's
+result would sometimes round differently in a batch of another size.
 """
 
 import torch
@@ -11,8 +11,8 @@ _PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "convolution"
 
 
 def run_in_float64(op, args, kwargs):
-    """Any other operator runs as it is."""
-    tensors = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+    """Call a torch operator: a 16-bit matmul or convolution in float64, and others unchanged."""
+    tensors = [arg for arg in (*args, *kwargs.values()) if torch.is_tensor(arg)]
     is_product = op.overloadpacket.__name__ in _PRODUCTS and "dtype" not in op._overloadname
     if not is_product or {x.dtype for x in tensors} not in ({torch.float16}, {torch.bfloat16}):
         return op(*args, **kwargs)
@@ -22,5 +22,7 @@ def run_in_float64(op, args, kwargs):
 
 
 class Float64Matmuls(TorchDispatchMode):
+    """A dispatch mode that sends every operator through `run_in_float64`."""
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         return run_in_float64(op, args, kwargs or {})

@@ -1,3 +1,5 @@
+"""Runs each test that takes `device` on every instruction set of this CPU."""
+
 import pytest
 
 from tests.support.kernels import INSTRUCTION_SETS, cpu

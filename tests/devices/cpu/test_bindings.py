@@ -1,4 +1,4 @@
-"""What does not fit a kernel raises, and never reaches it."""
+"""The native bindings refuse invalid arguments with ValueError, before any kernel runs."""
 
 from dataclasses import replace
 
@@ -41,6 +41,7 @@ def quantized(**changes):
 
 
 def valid_calls():
+    """Return valid keyword arguments for each kernel that most models use."""
     shape = KVBlockShape(32, 2, 8, 8, torch.float32)
     weight, cache = cpu().weights.pack(f32(40, 8)), cache_of(shape)
     batch = {
@@ -116,34 +117,37 @@ def valid_calls():
     }
 
 
-def calls_of_families():
+def valid_model_specific_calls():
+    """Return valid keyword arguments for DSA, SSM, encoder, LoRA and hyper-connection kernels."""
     shape = KVBlockShape(32, 1, 8, 8, torch.float32, True, "token", True)
     latents, keys = cache_of(shape), cache_of(replace(shape, head_size_v=0))
     del latents["channel_scales"], keys["channel_scales"], keys["value_cache"]
-    looks = {
+    contexts = {
         "req_indices": i32(0, 1),
         "context_lens": i32(33, 1),
         "block_table": i32([1, 2], [0, 0]),
     }
     blocks = {"src_blocks": i32(-1, 2), "dst_blocks": i32(1, 2)}
 
-    def each(names, *sizes):
+    def zeros_named(names, *sizes):
         return {name: f32(*sizes) for name in names.split()}
 
     return {
-        "write_dsa_cache": each("key value", 2, 1, 8) | latents | {"slot_mapping": i64(-1, 95)},
+        "write_dsa_cache": zeros_named("key value", 2, 1, 8)
+        | latents
+        | {"slot_mapping": i64(-1, 95)},
         "indexer_topk": {
             "topk_indices": i32([0, 0], [0, 0]),
             "query": f32(2, 3, 8),
             "weights": f32(2, 3),
         }
         | keys
-        | looks
+        | contexts
         | {"top_k": 2},
         "dsa_attention": {"out": f32(2, 3, 8), "log_sum_exp": f32(2, 3)}
-        | each("query query_rope", 2, 3, 8)
+        | zeros_named("query query_rope", 2, 3, 8)
         | latents
-        | looks
+        | contexts
         | {
             "topk_indices": i32([0, 9], [0, -1]),
             "window": 0,
@@ -152,12 +156,12 @@ def calls_of_families():
             "cp_interleave": 1,
         }
         | {"scale": 1.0, "sinks": f32(3)},
-        "causal_conv1d": each("out x weight", 2, 8)
+        "causal_conv1d": zeros_named("out x weight", 2, 8)
         | {"bias": f32(8), "conv_state": f32(3, 8), "query_offsets": i32(0, 0)}
         | blocks
         | {"act_fn": "silu"},
-        "ssm_scan": each("out query key value", 2, 2, 4)
-        | each("log_decay beta", 2, 2)
+        "ssm_scan": zeros_named("out query key value", 2, 2, 4)
+        | zeros_named("log_decay beta", 2, 2)
         | {
             "ssm_state": f32(3, 32),
             "query_start_loc": i32(0, 1, 2),
@@ -166,17 +170,17 @@ def calls_of_families():
             "delta_rule": True,
             "max_decode_len": 1,
         },
-        "dense_attention": each("out query key value", 2, 2, 8)
+        "dense_attention": zeros_named("out query key value", 2, 2, 8)
         | {"query_start_loc": i32(0, 1, 2), "scale": 1.0, "window": 0},
-        "apply_lora": each("out base x", 2, 8)
+        "apply_lora": zeros_named("out base x", 2, 8)
         | {"lora_a": f32(2, 16, 8), "lora_b": f32(2, 8, 8)}
         | {"lora_ranks": i32(8, 3), "slice_bounds": i32(0, 4, 8), "lora_indices": i32(-1, 1)},
-        "hyper_connection_post": each("out streams", 2, 2, 8)
+        "hyper_connection_post": zeros_named("out streams", 2, 2, 8)
         | {"x": f32(2, 8), "mixing": f32(2, 6)},
     }
 
 
-CALLS = valid_calls() | calls_of_families()
+CALLS = valid_calls() | valid_model_specific_calls()
 ARRAYS = [
     (kernel, name)
     for kernel in CALLS
@@ -186,16 +190,17 @@ ARRAYS = [
 
 
 def call(kernel, **changes):
+    """Call a kernel with its valid arguments, except for `changes`."""
     assert changes.keys() <= CALLS[kernel].keys()
     getattr(cpu().runtime, kernel)(**CALLS[kernel] | changes)
 
 
 @pytest.mark.parametrize(("kernel", "name"), ARRAYS)
-def test_each_array_is_checked_for_type_rank_and_stride(kernel, name):
+def test_each_array_is_checked_for_dtype_rank_and_stride(kernel, name):
     call(kernel)
     array = CALLS[kernel][name]
-    spread = array.repeat_interleave(2, dim=-1)[..., ::2]
-    for wrong in (array.double(), array.to(torch.int16), array[None, None], array.sum(), spread):
+    strided = array.repeat_interleave(2, dim=-1)[..., ::2]
+    for wrong in (array.double(), array.to(torch.int16), array[None, None], array.sum(), strided):
         with pytest.raises(ValueError, match=name):
             call(kernel, **{name: wrong})
 
@@ -294,7 +299,7 @@ def test_a_damaged_compressed_weight_is_refused():
         call("linear", x=x, weight=replace(weight, escapes=weight.escapes + 1))
 
 
-def test_a_recorded_call_takes_its_row_count_when_it_runs():
+def test_a_recorded_call_takes_its_token_count_when_it_runs():
     program, out, left = _native.Program(cpu().runtime, 4), f32(8, 3), f32(8, 3)
     program.elementwise(out, left, None, 1.0, "add")
     assert not out.any()

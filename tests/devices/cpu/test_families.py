@@ -1,4 +1,7 @@
-"""The kernels that only some families need equal their references, at sizes that fit no vector."""
+"""The CPU's SSM, DSA, LoRA and other model-specific kernels equal their references.
+
+The sizes include some that fill no whole SIMD vector.
+"""
 
 import pytest
 from hypothesis import given
@@ -19,13 +22,13 @@ CHECKS = {
     ),
     "ssm_scan": (ssm.ssm_scan, flags, groups, st.tuples(widths, widths)),
     "indexer_topk": (dsa.indexer_topk, flags, heads, widths, st.sampled_from([1, 32, 200])),
-    "chosen": (dsa.topk_attention, flags, heads, st.tuples(widths, widths)),
-    "in_parts": (dsa.partial_attention, flags, heads, widths),
-    "compress": (dsa.compress, widths),
-    "streams": (elementwise.hyper_connections, st.integers(2, 6), widths),
-    "by_head": (gemm.linear_by_head, heads, widths, widths),
-    "low_rank": (gemm.lora, widths, st.lists(widths, min_size=1, max_size=3)),
-    "dense": (
+    "dsa_topk_attention": (dsa.topk_attention, flags, heads, st.tuples(widths, widths)),
+    "dsa_partial_attention": (dsa.partial_attention, flags, heads, widths),
+    "compress_kv": (dsa.compress, widths),
+    "hyper_connections": (elementwise.hyper_connections, st.integers(2, 6), widths),
+    "linear_by_head": (gemm.linear_by_head, heads, widths, widths),
+    "lora": (gemm.lora, widths, st.lists(widths, min_size=1, max_size=3)),
+    "dense_attention": (
         lambda bench, heads, *rest: attention.dense_attention(bench, *heads[::-1], *rest),
         groups,
         widths,

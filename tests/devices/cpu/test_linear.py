@@ -1,3 +1,5 @@
+"""The CPU's GEMM and embedding on float weights, both plain and compressed to 12 bits."""
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -15,59 +17,60 @@ from tests.support.kernels import (
 )
 from vllm_piton import ops
 
-# Around one tile, several tiles and more than a slab.
-rows = st.one_of(st.integers(1, 40), st.sampled_from([265, 300]))
-columns = st.one_of(st.integers(1, 70), st.just(611))
-depths = st.one_of(st.integers(1, 100), st.sampled_from([1025, 2111]))
-gates = st.sampled_from(["silu", "gelu", "gelu_tanh"])
+# M covers about one tile, several tiles, and more than a slab.
+m_sizes = st.one_of(st.integers(1, 40), st.sampled_from([265, 300]))
+n_sizes = st.one_of(st.integers(1, 70), st.just(611))
+k_sizes = st.one_of(st.integers(1, 100), st.sampled_from([1025, 2111]))
+act_fns = st.sampled_from(["silu", "gelu", "gelu_tanh"])
 
 
-def problem(generator, rows, columns, depth, dtype):
+def problem(generator, m, n, k, dtype):
+    """Return random x [m, k], weight [n, k] and bias [n]."""
     return (
-        strided(normal(generator, rows, depth, dtype=dtype)),
-        normal(generator, columns, depth, dtype=dtype, scale=depth**-0.5),
-        normal(generator, columns, dtype=dtype),
+        strided(normal(generator, m, k, dtype=dtype)),
+        normal(generator, n, k, dtype=dtype, scale=k**-0.5),
+        normal(generator, n, dtype=dtype),
     )
 
 
-def multiply(device, x, weight, bias=None, dtype=torch.float32):
+def run_linear(device, x, weight, bias=None, dtype=torch.float32):
     return run_on(
         device, ops.linear, x, device.weights.pack(weight.clone()), bias, len(weight), dtype
     )
 
 
-@given(generators, rows, columns, depths, float_types, st.booleans(), st.booleans())
+@given(generators, m_sizes, n_sizes, k_sizes, float_types, st.booleans(), st.booleans())
 @example(torch.Generator(), 300, 611, 2111, torch.bfloat16, True, False)
-def test_linear_equals_its_reference(device, generator, rows, columns, depth, dtype, biased, wide):
-    x, weight, bias = problem(generator, rows, columns, depth, dtype)
-    bias, out_type = bias if biased else None, torch.float32 if wide else dtype
+def test_linear_equals_its_reference(device, generator, m, n, k, dtype, biased, wide):
+    x, weight, bias = problem(generator, m, n, k, dtype)
+    bias, out_dtype = bias if biased else None, torch.float32 if wide else dtype
     assert_rounds_alike(
-        multiply(device, x, weight, bias, out_type),
-        ops.linear.reference(x, ops.unpacked_weight(weight), bias, columns, out_type),
+        run_linear(device, x, weight, bias, out_dtype),
+        ops.linear.reference(x, ops.unpacked_weight(weight), bias, n, out_dtype),
     )
 
 
-@given(generators, rows, columns, depths, float_types, st.sampled_from([1, 3, 7]))
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(
-    device, generator, rows, columns, depth, dtype, threads
+@given(generators, m_sizes, n_sizes, k_sizes, float_types, st.sampled_from([1, 3, 7]))
+def test_a_token_has_the_same_bits_in_any_batch_on_any_threads(
+    device, generator, m, n, k, dtype, threads
 ):
-    x, weight, bias = problem(generator, rows, columns, depth, dtype)
-    together = multiply(device, x, weight, bias)
+    x, weight, bias = problem(generator, m, n, k, dtype)
+    together = run_linear(device, x, weight, bias)
     other = cpu(device.instruction_set, threads)
-    for part in (slice(0, 1), slice(rows // 2, None), slice(None)):
-        assert_same_bits(multiply(other, x[part], weight, bias), together[part])
+    for part in (slice(0, 1), slice(m // 2, None), slice(None)):
+        assert_same_bits(run_linear(other, x[part], weight, bias), together[part])
 
 
-@given(generators, rows, st.integers(1, 11), depths, float_types, gates, st.booleans())
+@given(generators, m_sizes, st.integers(1, 11), k_sizes, float_types, act_fns, st.booleans())
 def test_gated_linear_has_the_bits_of_its_two_parts(
-    device, generator, rows, panels, depth, dtype, kind, compress
+    device, generator, m, panels, k, dtype, act_fn, compress
 ):
     device = cpu(device.instruction_set, compress=compress)
-    x, weight, bias = problem(generator, rows, 64 * panels, depth, dtype)
+    x, weight, bias = problem(generator, m, 64 * panels, k, dtype)
     packed = device.weights.pack(weight.clone())
     assert_same_bits(
-        run_on(device, ops.gated_linear, x, packed, bias, len(weight), kind),
-        run_on(device, ops.gated_activation, multiply(device, x, weight, bias, dtype), kind),
+        run_on(device, ops.gated_linear, x, packed, bias, len(weight), act_fn),
+        run_on(device, ops.gated_activation, run_linear(device, x, weight, bias, dtype), act_fn),
     )
 
 
@@ -79,31 +82,31 @@ def test_gated_linear_equals_its_reference(device):
     )
 
 
-@given(generators, columns, depths, float_types, st.booleans())
-def test_embedding_reads_the_packed_weight(device, generator, columns, depth, dtype, compress):
+@given(generators, n_sizes, k_sizes, float_types, st.booleans())
+def test_embedding_reads_the_packed_weight(device, generator, n, k, dtype, compress):
     device = cpu(device.instruction_set, compress=compress)
-    weight = normal(generator, columns, depth, dtype=dtype)
-    ids = torch.randint(columns, (9,), generator=generator)
-    arguments = columns, depth, dtype, None
+    weight = normal(generator, n, k, dtype=dtype)
+    ids = torch.randint(n, (9,), generator=generator)
+    arguments = n, k, dtype, None
     assert_same_bits(
         run_on(device, ops.embedding, ids, device.weights.pack(weight.clone()), *arguments),
         ops.embedding.reference(ids, ops.unpacked_weight(weight), *arguments),
     )
 
 
-@given(generators, rows, st.integers(32, 200), st.sampled_from([64, 95, 1056, 2111]))
-def test_a_compressed_weight_gives_the_bits_of_a_plain_one(device, generator, rows, columns, depth):
-    x, weight, bias = problem(generator, rows, columns, depth, torch.bfloat16)
+@given(generators, m_sizes, st.integers(32, 200), st.sampled_from([64, 95, 1056, 2111]))
+def test_a_compressed_weight_gives_the_bits_of_a_plain_one(device, generator, m, n, k):
+    x, weight, bias = problem(generator, m, n, k, torch.bfloat16)
     weight[torch.rand(weight.shape, generator=generator) < 5e-4] *= 2.0**-40
     compressing = cpu(device.instruction_set, compress=True)
     assert compressing.weights.pack(weight.clone()).format == "bf16_12"
-    assert_same_bits(multiply(compressing, x, weight, bias), multiply(device, x, weight, bias))
+    assert_same_bits(run_linear(compressing, x, weight, bias), run_linear(device, x, weight, bias))
 
 
 def test_every_bit_pattern_survives_compression(device):
-    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    all_values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
     weight = normal(torch.Generator(), 32, 2**15, dtype=torch.bfloat16)
-    weight[:, :2048] = every.view(32, 2048)
+    weight[:, :2048] = all_values.view(32, 2048)
     compressing = cpu(device.instruction_set, compress=True)
     packed = compressing.weights.pack(weight.clone())
     assert packed.format == "bf16_12"
@@ -113,12 +116,12 @@ def test_every_bit_pattern_survives_compression(device):
     assert_same_bits(restored, weight)
 
 
-@pytest.mark.parametrize("rows", [1, 30])
-def test_nan_and_infinity_reach_the_product_from_a_compressed_weight(device, rows):
+@pytest.mark.parametrize("m", [1, 30])
+def test_nan_and_infinity_reach_the_product_from_a_compressed_weight(device, m):
     weight = normal(torch.Generator(), 32, 512, dtype=torch.bfloat16)
     weight[3, 100], weight[4, 200], weight[5, 511] = torch.nan, torch.inf, -torch.inf
-    x = torch.ones(rows, 512, dtype=torch.bfloat16)
-    product = multiply(cpu(device.instruction_set, compress=True), x, weight)
+    x = torch.ones(m, 512, dtype=torch.bfloat16)
+    product = run_linear(cpu(device.instruction_set, compress=True), x, weight)
     assert product[:, 3].isnan().all()
     assert (product[:, 4:6] == torch.tensor([torch.inf, -torch.inf])).all()
     assert product[:, 6:].isfinite().all()
@@ -132,7 +135,7 @@ def test_compression_saves_nearly_a_quarter():
     )
 
 
-def test_a_weight_with_many_exceptions_stays_plain():
+def test_a_weight_with_many_escapes_stays_uncompressed():
     bits = torch.randint(-(2**15), 2**15, (64, 64), generator=torch.Generator(), dtype=torch.int16)
     assert cpu(compress=True).weights.pack(bits.view(torch.bfloat16)).format == "float"
 

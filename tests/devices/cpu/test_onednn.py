@@ -1,4 +1,4 @@
-"""The choice of oneDNN, and its path. Without AMX, oneDNN runs other kernels of its own."""
+"""When the CPU chooses oneDNN, and that GEMM's results. Without AMX, oneDNN runs other kernels."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ BF16 = torch.bfloat16
 
 @pytest.fixture
 def claim(monkeypatch):
-    """A device that has measured these times for oneDNN against 1 for Piton, largest step first."""
+    """Claim a device with faked timings: oneDNN's `times` against Piton's 1, largest step first."""
 
     def claim(times, amx=True, batch_invariant=False):
         readings = iter([reading for time in times for reading in (1, time)])
@@ -31,18 +31,19 @@ def claim(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("times", "rows"), [([1.2], None), ([0.95], None), ([0.3, 1.1], 1024), ([0.3, 0.5, 0.8], 64)]
+    ("times", "num_tokens"),
+    [([1.2], None), ([0.95], None), ([0.3, 1.1], 1024), ([0.3, 0.5, 0.8], 64)],
 )
-def test_onednn_takes_the_steps_on_which_it_was_faster(claim, times, rows):
-    assert claim(times).onednn_min_tokens == rows
+def test_onednn_takes_the_steps_on_which_it_was_faster(claim, times, num_tokens):
+    assert claim(times).onednn_min_tokens == num_tokens
 
 
-def test_it_is_not_tried_without_amx_or_in_batch_invariant_mode(claim):
+def test_onednn_is_not_tried_without_amx_or_in_batch_invariant_mode(claim):
     assert claim([], amx=False).onednn_min_tokens is None
     assert claim([], batch_invariant=True).onednn_min_tokens is None
 
 
-def test_the_measurement_runs_both_multiplies(monkeypatch):
+def test_the_measurement_runs_both_gemms(monkeypatch):
     def seconds(run):
         products.append(run())
         return 0.5 ** len(products)
@@ -62,19 +63,21 @@ def test_the_measurement_runs_both_multiplies(monkeypatch):
     st.booleans(),
     st.booleans(),
 )
-def test_its_multiply_equals_the_reference(device, generator, columns, depth, biased, compress):
+def test_onednn_equals_the_reference(
+    device, generator, out_features, in_features, biased, compress
+):
     device = cpu(device.instruction_set, compress=compress)
-    x = normal(generator, 9, depth, dtype=BF16)
-    weight = normal(generator, columns, depth, dtype=BF16)
-    bias = normal(generator, columns, dtype=BF16) if biased else None
+    x = normal(generator, 9, in_features, dtype=BF16)
+    weight = normal(generator, out_features, in_features, dtype=BF16)
+    bias = normal(generator, out_features, dtype=BF16) if biased else None
     linear = onednn.OneDnn(device.runtime, device.threads, {}).kernels(9)["linear"]
     assert_rounds_alike(
-        linear(x, device.weights.pack(weight.clone()), bias, columns, BF16),
-        ops.linear.reference(x, ops.unpacked_weight(weight), bias, columns, BF16),
+        linear(x, device.weights.pack(weight.clone()), bias, out_features, BF16),
+        ops.linear.reference(x, ops.unpacked_weight(weight), bias, out_features, BF16),
     )
 
 
-def test_a_replay_hands_only_large_steps_to_it(claim):
+def test_a_replay_uses_onednn_only_for_large_steps(claim):
     device = claim([0.1, 0.1, 0.1])
     up, down = (device.weights.pack(torch.randn(n, WIDTH, dtype=BF16)) for n in (2 * WIDTH, WIDTH))
 
@@ -84,8 +87,8 @@ def test_a_replay_hands_only_large_steps_to_it(claim):
 
     graphed = Pass(layer, BF16, device)
     graphed.assert_replay_equals_eager()
-    for rows, multiplies in ((63, 0), (64, 2)):
+    for num_tokens, num_gemms in ((63, 0), (64, 2)):
         with ops.use_kernels(device.kernels), torch.profiler.profile() as profile:
-            graphed.graphed.replay.run(rows)
-            graphed.graphed(rows)  # Stage by stage, for the profiler.
-        assert [event.name for event in profile.events()].count("aten::mm") == 2 * multiplies
+            graphed.graphed.replay.run(num_tokens)
+            graphed.graphed(num_tokens)  # Under the profiler, this runs node by node.
+        assert [event.name for event in profile.events()].count("aten::mm") == 2 * num_gemms

@@ -1,3 +1,5 @@
+"""The CPU's int8, int4 and FP8 GEMMs, against their references."""
+
 from dataclasses import replace
 
 import pytest
@@ -15,39 +17,37 @@ from tests.support.kernels import (
     run_on,
     strided,
 )
-from tests.support.matrices import CODES, packed, quantized_kinds
+from tests.support.matrices import QUANT_FORMATS, packed, quant_specs
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
 
-row_counts = st.one_of(st.integers(1, 14), st.sampled_from([25, 265]))
-column_counts = st.sampled_from([1, 31, 64, 97, 300])
-depths = st.sampled_from([1, 30, 32, 160, 577, 2200])
+m_sizes = st.one_of(st.integers(1, 14), st.sampled_from([25, 265]))
+n_sizes = st.sampled_from([1, 31, 64, 97, 300])
+k_sizes = st.sampled_from([1, 30, 32, 160, 577, 2200])
 
 
-@pytest.mark.parametrize("codes", CODES)
-@given(st.data(), generators, float_types, row_counts, column_counts, depths, st.booleans())
-def test_linear_equals_its_reference(
-    device, codes, data, generator, dtype, rows, columns, depth, biased
-):
-    matrix = data.draw(quantized_kinds(codes)).matrix(generator, columns, depth)
-    x = strided(normal(generator, rows, depth, dtype=dtype))
-    rest = normal(generator, columns) if biased else None, columns, torch.float32
+@pytest.mark.parametrize("format", QUANT_FORMATS)
+@given(st.data(), generators, float_types, m_sizes, n_sizes, k_sizes, st.booleans())
+def test_linear_equals_its_reference(device, format, data, generator, dtype, m, n, k, biased):
+    matrix = data.draw(quant_specs(format)).matrix(generator, n, k)
+    x = strided(normal(generator, m, k, dtype=dtype))
+    rest = normal(generator, n) if biased else None, n, torch.float32
     out = run_on(device, ops.linear, x, packed(device, matrix), *rest)
-    # An unrounded row of 16 bits is kept to 2^-16 of its largest element.
+    # An unquantized 16-bit input is kept to 2^-16 of its token's largest element.
     assert_rounds_alike(
         out, ops.linear.reference(x, ops.unpacked_weight(matrix), *rest), absolute=3e-4
     )
 
 
-@pytest.mark.parametrize("codes", CODES)
-@given(st.data(), generators, float_types, row_counts, depths, st.sampled_from([1, 3]))
-def test_a_row_has_the_same_bits_in_any_batch_and_through_a_gate(
-    device, codes, data, generator, dtype, rows, depth, threads
+@pytest.mark.parametrize("format", QUANT_FORMATS)
+@given(st.data(), generators, float_types, m_sizes, k_sizes, st.sampled_from([1, 3]))
+def test_a_token_has_the_same_bits_in_any_batch_and_in_a_gated_gemm(
+    device, format, data, generator, dtype, m, k, threads
 ):
-    weight = packed(device, data.draw(quantized_kinds(codes)).matrix(generator, 128, depth))
-    x, row = normal(generator, rows, depth, dtype=dtype), data.draw(st.integers(0, rows - 1))
+    weight = packed(device, data.draw(quant_specs(format)).matrix(generator, 128, k))
+    x, row = normal(generator, m, k, dtype=dtype), data.draw(st.integers(0, m - 1))
     together = run_on(device, ops.linear, x, weight, None, 128, dtype)
     alone = run_on(
         cpu(device.instruction_set, threads), ops.linear, x[row : row + 1], weight, None, 128, dtype
@@ -57,35 +57,35 @@ def test_a_row_has_the_same_bits_in_any_batch_and_through_a_gate(
     assert_same_bits(gated, run_on(device, ops.gated_activation, together, "silu"))
 
 
-@pytest.mark.parametrize("depth", [20, 32, 50, 64, 96, 128, 200, 960])
-def test_rotated_rows_get_the_codes_of_the_reference(device, depth):
-    """Through an identity, where one code that rounds the other way would show."""
-    identity = torch.eye(depth, dtype=torch.int8)
-    matrix = QuantizedMatrix(identity, torch.ones(depth, 1), 8, depth, ActivationQuant.HADAMARD)
-    x, rest = normal(torch.Generator(), 100, depth), (None, depth, torch.float32)
+@pytest.mark.parametrize("k", [20, 32, 50, 64, 96, 128, 200, 960])
+def test_hadamard_activations_are_quantized_as_in_the_reference(device, k):
+    """The weight is an identity, so even one activation that rounds differently would show."""
+    identity = torch.eye(k, dtype=torch.int8)
+    matrix = QuantizedMatrix(identity, torch.ones(k, 1), 8, k, ActivationQuant.HADAMARD)
+    x, rest = normal(torch.Generator(), 100, k), (None, k, torch.float32)
     out = run_on(device, ops.linear, x, packed(device, matrix), *rest)
     assert torch.equal(out, ops.linear.reference(x, ops.unpacked_weight(matrix), *rest))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("rounding", ActivationQuant)
+@pytest.mark.parametrize("act_quant", ActivationQuant)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_codes_do_not_overflow(device, bits, rounding, sign):
-    half, depth = 1 << bits - 1, 1024
-    codes = torch.tensor([[-half], [half - 1]], dtype=torch.int8).repeat(1, depth)
-    input_scale_offset = torch.tensor([1 / 128, 0]) if rounding is ActivationQuant.STATIC else None
+def test_the_largest_quantized_values_do_not_overflow(device, bits, act_quant, sign):
+    half, k = 1 << bits - 1, 1024
+    qweight = torch.tensor([[-half], [half - 1]], dtype=torch.int8).repeat(1, k)
+    input_scale_offset = torch.tensor([1 / 128, 0]) if act_quant is ActivationQuant.STATIC else None
     matrix = QuantizedMatrix(
-        codes, torch.ones(2, 1), bits, depth, rounding, input_scale_offset=input_scale_offset
+        qweight, torch.ones(2, 1), bits, k, act_quant, input_scale_offset=input_scale_offset
     )
-    rest = torch.full((1, depth), float(sign)), None, 2, torch.float32
+    rest = torch.full((1, k), float(sign)), None, 2, torch.float32
     out = run_on(device, ops.linear, rest[0], packed(device, matrix), *rest[1:])
     assert_rounds_alike(out, ops.linear.reference(rest[0], ops.unpacked_weight(matrix), *rest[1:]))
 
 
-@pytest.mark.parametrize("rounding", sorted(set(ActivationQuant) - {ActivationQuant.STATIC}))
-def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
+@pytest.mark.parametrize("act_quant", sorted(set(ActivationQuant) - {ActivationQuant.STATIC}))
+def test_a_nan_spoils_only_its_own_token_and_zeros_stay_zeros(device, act_quant):
     matrix = replace(
-        online.quantize_weight(normal(torch.Generator(), 40, 200), 8), act_quant=rounding
+        online.quantize_weight(normal(torch.Generator(), 40, 200), 8), act_quant=act_quant
     )
     x = normal(torch.Generator(), 3, 200)
     x[0, 150], x[1] = torch.nan, 0
@@ -95,14 +95,14 @@ def test_a_nan_spoils_its_own_row_alone_and_zeros_stay_zeros(device, rounding):
     assert out[2].isfinite().all()
 
 
-@given(generators, float_types, column_counts, depths, st.booleans())
-def test_a_tied_embedding_reads_an_int8_head(device, generator, dtype, columns, depth, rotated):
-    weight = normal(generator, columns, depth)
+@given(generators, float_types, n_sizes, k_sizes, st.booleans())
+def test_a_tied_embedding_reads_an_int8_lm_head(device, generator, dtype, n, k, rotated):
+    weight = normal(generator, n, k)
     matrix = online.LmHeadQuantizer()(weight) if rotated else online.quantize_weight(weight, 8)
-    ids = torch.randint(columns, (5,), generator=generator)
-    out = run_on(device, ops.embedding, ids, packed(device, matrix), columns, depth, dtype, None)
+    ids = torch.randint(n, (5,), generator=generator)
+    out = run_on(device, ops.embedding, ids, packed(device, matrix), n, k, dtype, None)
     assert_same_bits(
-        out, ops.embedding.reference(ids, ops.unpacked_weight(matrix), columns, depth, dtype, None)
+        out, ops.embedding.reference(ids, ops.unpacked_weight(matrix), n, k, dtype, None)
     )
 
 
