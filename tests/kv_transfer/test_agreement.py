@@ -117,7 +117,7 @@ def test_decode_fetches_only_what_its_prefix_cache_lacks(llama, tiny):
 
 def test_layers_are_sent_during_prefill_while_decode_serves_other_requests(llama, tiny):
     assert llama.prefill.ask("facts")[0].on_host == {
-        "piton::layer_written: it hands the layer to the cache transfer"
+        "piton::layer_written: it notifies the KV connector"
     }
     assert not llama.decode.ask("facts")[0].on_host
     before = llama.decode.metric("piton_transfer_received_bytes")

@@ -72,7 +72,7 @@ def test_vllm_serve_starts_on_its_defaults(dense, tmp_path):
         )
         log = server.log.read_text()
     assert answer.usage.completion_tokens == 5
-    assert "device: Ascend A2" in log and "device graphs for 1, 2, 4, 8, 16 rows" in log
+    assert "device: Ascend A2" in log and "device graphs for 1, 2, 4, 8, 16 tokens" in log
     assert "Unknown vLLM environment variable" not in log
 
 

@@ -184,28 +184,28 @@ def test_the_moe_router_gemm_is_float32_and_never_nz():
 @pytest.mark.parametrize(
     ("chip", "change", "shape", "line"),
     [
-        ("A2", {"has_order": True, "codes": "int4", "group": 32}, (64, 96), None),
-        ("A2", {"has_zeros": True, "group": 64}, (64, 128), None),
-        ("A2", {"codes": "float8"}, (64, 128), "FP8 weights, so Piton converts those to bfloat16"),
-        ("A2", {"group": 64}, (64, 96), "a short last group"),
+        ("A2", {"has_perm": True, "format": "int4", "group_size": 32}, (64, 96), None),
+        ("A2", {"has_zeros": True, "group_size": 64}, (64, 128), None),
+        ("A2", {"format": "float8"}, (64, 128), "FP8 weights, so Piton converts those to bfloat16"),
+        ("A2", {"group_size": 64}, (64, 96), "a short last group"),
         ("A2", {}, (65536, 32), "a side over 65535"),
-        ("A2", {"codes": "int4"}, (60, 96), "int4 weights, so Piton converts those to int8"),
-        ("310P", {"codes": "int4"}, (64, 96), "int4 weights, so Piton converts those to int8"),
+        ("A2", {"format": "int4"}, (60, 96), "int4 weights, so Piton converts those to int8"),
+        ("310P", {"format": "int4"}, (64, 96), "int4 weights, so Piton converts those to int8"),
         (
             "310P",
-            {"rounding": ActivationQuant.PER_TOKEN},
+            {"act_quant": ActivationQuant.PER_TOKEN},
             (64, 96),
             "leaves their inputs in float16",
         ),
         (
             "A2",
-            {"rounding": ActivationQuant.PER_GROUP},
+            {"act_quant": ActivationQuant.PER_GROUP},
             (64, 96),
             "leaves their inputs in bfloat16",
         ),
-        ("A2", {"group": 32}, (3, 64, 32 * 2), "int8 experts in groups"),
-        ("A2", {"has_order": True}, (3, 64, 64), "experts in activation order"),
-        ("310P", {}, (3, 64, 64), "does not multiply quantized experts"),
+        ("A2", {"group_size": 32}, (3, 64, 32 * 2), "int8 experts in groups"),
+        ("A2", {"has_perm": True}, (3, 64, 64), "experts in activation order"),
+        ("310P", {}, (3, 64, 64), "has no GEMM for quantized experts"),
     ],
 )
 def test_an_unsupported_weight_format_is_converted_with_one_warning(
@@ -235,7 +235,7 @@ def test_an_unsupported_weight_format_is_converted_with_one_warning(
             result = bench.run(
                 ops.moe_experts, bench.normal(4, 64), *routing, up, None, down, None, *gate
             )
-        assert bench.compare([result], 0.02 * (kind.rounding is not ActivationQuant.NONE)).passed
+        assert bench.compare([result], 0.02 * (kind.act_quant is not ActivationQuant.NONE)).passed
     assert [line in logged for logged in lines] == ([True] if line else [])
 
 
