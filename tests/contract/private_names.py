@@ -14,8 +14,9 @@ SOURCE = Path(__file__).parents[2] / "src/vllm_piton"
 _THIRD_PARTY = "vllm", "torch", "transformers"
 # Documented, despite the underscore, or Piton's own.
 _NOT_PRIVATE = {*dir(namedtuple("Any", ())), "_exit", "_native"}
-# Their modules import packages that need not be installed.
-_OPTIONAL = re.compile(r"mindspore|ascend|mooncake|datasystem")
+# These modules import packages that need not be installed. They are parsed and not imported, also
+# because openYuanrong's glog library crashes a process that loads Mooncake's afterwards.
+_OPTIONAL = re.compile(r"mindspore|ascend|mooncake|datasystem|store_process")
 
 
 def _is_private(name):

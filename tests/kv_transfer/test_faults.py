@@ -166,7 +166,7 @@ def test_under_the_fail_policy_the_error_names_the_cause(model, assert_correct, 
 
         _, decoded = start_slow_transfer(pd)
         pd.prefill.signal(signal.SIGKILL)
-        assert "The prompt's cache did not arrive: " in decoded(TIMEOUT + 5)[0]
+        assert "The prompt's KV cache did not arrive: " in decoded(TIMEOUT + 5)[0]
         assert_correct(pd.decode.generate(new_prompts(70)))
         wait_for(lambda: pd.decode.metric("kv_cache_usage_perc") == 0, 5)
 

@@ -54,6 +54,7 @@ class Operator(Generic[Arguments, Result]):
     ) -> None:
         self.name = reference.__name__
         self.reference = reference
+        self._signature = inspect.signature(reference)
         self.shape = shape
         self.composed = composed
         _library.define(self.name + flat_schema(reference, mutates))
@@ -64,7 +65,7 @@ class Operator(Generic[Arguments, Result]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if self.composed and self.name not in current_kernels():
             return self.reference(*args, **kwargs)
-        ordered = inspect.signature(self.reference).bind(*args, **kwargs).args if kwargs else args
+        ordered = self._signature.bind(*args, **kwargs).args if kwargs else args
         return self.overload(*flatten_args(self.overload, ordered))
 
     def _run(self, *flat: Any) -> Any:

@@ -254,7 +254,7 @@ class PitonScheduler(RopeScheduler):
                 and not request.is_finished()
                 and transfer_params(request).get("do_remote_prefill")
             ):
-                message = f"The prompt's cache did not arrive: {cause}."
+                message = f"The prompt's KV cache did not arrive: {cause}."
                 error = RequestError("generation_error", message)
                 self.grammar_compile_error_reqs[request_id] = error
 

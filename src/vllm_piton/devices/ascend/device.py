@@ -66,7 +66,6 @@ class AscendDevice:
     memory: AscendMemory
     weights: AscendWeights
     kv_cache: AscendKVCache
-    kv_transfer: AscendKVTransfer
 
     def __init__(self, settings: Settings, batch_invariant: bool = False) -> None:
         if batch_invariant:
@@ -153,8 +152,6 @@ class AscendDevice:
             self.chip, self.torch_device, self._settings, self._host, placement.num_workers
         )
         self.kv_cache = AscendKVCache(self.chip, self.torch_device)
-        visible = _visible_npus()
-        self.kv_transfer = AscendKVTransfer(self.chip, visible[index] if visible else str(index))
 
     def why_no_attention_lse(self) -> str | None:
         if self.chip.has_fused_attention:
@@ -168,6 +165,14 @@ class AscendDevice:
     def build_replay(self, graph: Graph, capacity: int) -> AscendReplay:
         allocate = partial(torch.zeros, dtype=torch.uint8, device=self.torch_device)
         return AscendReplay(graph, capacity, self.chip, self._settings, allocate, self._kernels_for)
+
+    @cached_property
+    def kv_transfer(self) -> AscendKVTransfer:
+        return AscendKVTransfer(self.chip, self._physical_npu_id)
+
+    def _physical_npu_id(self) -> int:
+        index, visible = self.torch_device.index, _visible_npus()
+        return int(visible[index]) if visible else index
 
     @property
     def collectives(self) -> AscendCollectives:

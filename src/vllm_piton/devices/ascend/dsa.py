@@ -130,13 +130,13 @@ def _composed_topk(
     return torch.cat(topk_indices).int()
 
 
-class SparseCall(NamedTuple):
+class DSACall(NamedTuple):
     """The arguments of `ops.dsa_attention`."""
 
     out: Tensor
     log_sum_exp: Tensor | None
     query: Tensor
-    rotary_query: Tensor | None
+    query_rope: Tensor | None
     key_cache: Tensor
     value_cache: Tensor | None
     token_scales: Tensor | None
@@ -154,10 +154,10 @@ class SparseCall(NamedTuple):
     @property
     def head_sizes(self) -> tuple[int, int]:
         """The query's latent size and its RoPE size, which is 0 without a RoPE part."""
-        return self.query.shape[2], 0 if self.rotary_query is None else self.rotary_query.shape[2]
+        return self.query.shape[2], 0 if self.query_rope is None else self.query_rope.shape[2]
 
 
-def dsa_attention(chip: Chip, call: SparseCall) -> None:
+def dsa_attention(chip: Chip, call: DSACall) -> None:
     """Run `ops.dsa_attention`, on the fused sparse attention where possible.
 
     The fused operator returns no log-sum-exp for a paged KV cache, so sinks and DCP cannot use it.
@@ -178,13 +178,11 @@ def dsa_attention(chip: Chip, call: SparseCall) -> None:
     attend(call, token_table)
 
 
-def _fused(call: SparseCall, token_table: Tensor) -> None:
-    assert call.rotary_query is not None and call.topk_indices is not None
+def _fused(call: DSACall, token_table: Tensor) -> None:
+    assert call.query_rope is not None and call.topk_indices is not None
     keys, num_heads = call.key_cache, call.query.shape[1]
     padding = 0, 0, 0, (1 << (num_heads - 1).bit_length()) - num_heads
-    query, rotary = (
-        functional.pad(x, padding).contiguous() for x in (call.query, call.rotary_query)
-    )
+    query, rotary = (functional.pad(x, padding).contiguous() for x in (call.query, call.query_rope))
     inputs = keys, keys, call.topk_indices[:, None].contiguous(), call.scale
     options = {
         "block_table": token_table,
@@ -205,7 +203,7 @@ def _fused(call: SparseCall, token_table: Tensor) -> None:
     call.out.copy_(out[:, :num_heads, : call.out.shape[2]])
 
 
-def _composed(call: SparseCall, token_table: Tensor) -> None:
+def _composed(call: DSACall, token_table: Tensor) -> None:
     cache = DsaCache(call.key_cache, call.value_cache, call.token_scales)
     seq_lens = call.seq_lens[:, None]
     max_seq_len = call.window or token_table.shape[1] * call.key_cache.shape[1] * call.dcp_size
@@ -220,9 +218,7 @@ def _composed(call: SparseCall, token_table: Tensor) -> None:
         + positions % call.interleave
     )
     query = (
-        call.query
-        if call.rotary_query is None
-        else torch.cat((call.query, call.rotary_query), dim=-1)
+        call.query if call.query_rope is None else torch.cat((call.query, call.query_rope), dim=-1)
     )
 
     for tokens in _token_chunks(len(query), positions.shape[1] * query.shape[2]):

@@ -5,7 +5,7 @@ It also configures the NPU's endpoint for Mooncake's transfer engine.
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -103,9 +103,9 @@ def export_endpoint(chip: Chip, folder: str, npu_id: int) -> None:
 
 
 class AscendKVTransfer:
-    """The NPU's `DeviceKVTransfer`. `npu_id` is the host's own number of this worker's NPU."""
+    """The NPU's `DeviceKVTransfer`. `npu_id` returns the host's number of this worker's NPU."""
 
-    def __init__(self, chip: Chip, npu_id: str) -> None:
+    def __init__(self, chip: Chip, npu_id: Callable[[], int]) -> None:
         self._chip, self._npu_id = chip, npu_id
 
     def read_tokens(
@@ -123,5 +123,5 @@ class AscendKVTransfer:
 
     def prepare_mooncake(self, endpoints_folder: str | None) -> str:
         if endpoints_folder:
-            export_endpoint(self._chip, endpoints_folder, int(self._npu_id))
+            export_endpoint(self._chip, endpoints_folder, self._npu_id())
         return "ascend"

@@ -99,7 +99,7 @@ def set_up_parallelism(
     shards_tokens = settings.sequence_parallel or settings.enable_flashcomm2_parallel_size > 0
     if settings.sequence_parallel and config.model_config.enforce_eager:
         logger.info_once(
-            "Piton's sequence_parallel shards the norms only in graph mode, and "
+            "Piton's sequence parallelism shards the norms only in graph mode, and "
             "--enforce-eager is set."
         )
     max_num_tokens = context_parallel.num_local_tokens(

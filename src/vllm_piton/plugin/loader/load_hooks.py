@@ -22,7 +22,7 @@ class LoadHooks:
     config: VllmConfig
     # The config of the checkpoint. For a drafter it can differ from `config.model_config`.
     model_config: ModelConfig
-    regroupings: FinegrainedTP
+    finegrained_tp: FinegrainedTP
     layer_sharding: Sequence[str] = ()
     prefix: str = ""
     # Weights to load instead of the checkpoint's files, under their checkpoint names.

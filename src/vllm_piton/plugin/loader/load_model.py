@@ -130,7 +130,7 @@ def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _BuiltModel:
     fix_model_layers(model, model_config)
     separate_indexer_projections(model)
     hooks.before_reading(model)
-    apply_finegrained_tp(model, hooks.regroupings, ranks.engine_peers)
+    apply_finegrained_tp(model, hooks.finegrained_tp, ranks.engine_peers)
     layer_sharding = LayerSharding(model, hooks.layer_sharding, ranks, device.torch_device)
     matrices = pack_weights.matrices_of(model)
     # No format has fewer than 4 bits.

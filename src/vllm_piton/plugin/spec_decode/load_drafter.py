@@ -164,7 +164,7 @@ def load_drafter(
     """
     spec_config = target_hooks.config.speculative_config
     assert spec_config
-    finegrained_tp = target_hooks.regroupings._replace(
+    finegrained_tp = target_hooks.finegrained_tp._replace(
         o_proj=None, o_lora=None, mlp=None, shared_experts=None
     )
     arguments = config, spec_config.draft_model_config, finegrained_tp
