@@ -81,7 +81,7 @@ class _LookupBuffers:
 
 
 class DSAMetadataBuilder:
-    """Builds the `DSAMetadata` of all layers that have one `DSAAddressing`."""
+    """Builds the one `DSAMetadata` that all layers with the same `DSAAddressing` share."""
 
     def __init__(self, addressing: DSAAddressing, limits: BufferLimits, pcp_group: Group) -> None:
         self._addressing, self._pcp_group = addressing, pcp_group

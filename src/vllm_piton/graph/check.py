@@ -55,7 +55,7 @@ class Checker(CallMode):
         return result
 
     def finish(self, output: View, tensor: torch.Tensor) -> None:
-        """Raise unless the pass made every recorded call, and its result `tensor` is `output`."""
+        """Raise unless the model made all the graph's calls, and returned `tensor` as `output`."""
         if node := next(self._nodes, None):
             raise self._differs(node.name)
         self._expect(output, tensor, "its result")
@@ -110,7 +110,10 @@ class Checker(CallMode):
 
 
 class OneTokenChecker(Checker):
-    """Checks one token, by shapes only: torch skips some copies that it makes for more tokens."""
+    """Checks that a graph also holds for a step of one token, comparing shapes only.
+
+    torch skips some copies for one token that it makes for more.
+    """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         super().__init__(1, [node for node in nodes if node.op is not aten.clone.default], True)

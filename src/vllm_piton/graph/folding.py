@@ -37,9 +37,10 @@ def _evaluate(
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """Evaluate the nodes with constant inputs now, and drop them and all bare allocations.
+    """Evaluate the nodes with constant inputs now, and return the graph without them.
 
-    A folded node's `Buffer` gets its storage in place, so the argument's buffers change too.
+    Nodes that only allocate, such as `torch.empty`, are dropped too. The results are stored in the
+    nodes' `Buffer`s, which the new graph shares with `graph`.
     """
     dropped: dict[Node, None] = {}
     for node in graph.nodes:

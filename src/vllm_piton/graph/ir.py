@@ -232,7 +232,7 @@ class Graph:
         )
 
     def replaced(self, changes: Mapping[Node, Node | None]) -> "Graph":
-        """Return a graph in which each key of `changes` is replaced, or deleted if given None."""
+        """Return a graph in which each node in `changes` is replaced, or deleted if given None."""
         nodes = (changes.get(node, node) for node in self.nodes)
         return Graph([node for node in nodes if node], self.output)
 

@@ -85,7 +85,7 @@ def _layout(tensor: torch.Tensor) -> Hashable:
 
 
 class Survey(CallMode):
-    """Learns from a pass over one token which sizes are fixed."""
+    """Runs the forward pass on one token, to learn which sizes do not depend on the token count."""
 
     def __init__(self) -> None:
         super().__init__(num_tokens=1)
@@ -110,7 +110,11 @@ class Survey(CallMode):
 
 
 class Recorder(CallMode):
-    """Records a pass over `num_tokens`, a prime that divides none of the survey's sizes."""
+    """Traces a forward pass on `num_tokens` into graph nodes.
+
+    That count is a prime that divides none of the `Survey`'s fixed sizes, so a size that it divides
+    depends on the token count.
+    """
 
     def __init__(self, num_tokens: int, inputs: Sequence[torch.Tensor], survey: Survey) -> None:
         super().__init__(num_tokens)

@@ -40,7 +40,7 @@ class WatchedShape(tuple[int, ...]):
     """Stands in for torch.Size, whose `numel` would turn `WatchedSize`s into plain integers."""
 
     def numel(self) -> int:
-        """Return the product of the sizes, which is still watched."""
+        """Return the product of the sizes: a `WatchedSize`, like a SymInt, if any of them is."""
         return math.prod(self)
 
     def __getitem__(self, index: Any) -> Any:
@@ -68,7 +68,7 @@ class WatchedSize(int):
         return size
 
     def escape(self) -> int:
-        """Return the plain integer, for a use that cannot be tracked, and rule out other values."""
+        """Return the plain integer, and limit the graph to token counts with the same value."""
         self.same_path &= self.values == self.now
         return self.now
 

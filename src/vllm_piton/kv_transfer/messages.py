@@ -85,7 +85,7 @@ class Challenge(_Message):
 
 
 class Hello(_Message, rename={"fingerprint": "identity"}):
-    """The consumer's answer to a `Challenge`."""
+    """The second message of a KV transfer's handshake: the consumer's answer to a `Challenge`."""
 
     nonce: bytes
     fingerprint: Fingerprint
@@ -151,7 +151,7 @@ class Pending(_Message):
 
 
 class End(_Message):
-    """Follows the last KV chunk of a stream."""
+    """The message that follows the last KV chunk of a stream."""
 
 
 class Refusal(_Message):

@@ -191,7 +191,7 @@ class KVSender:
         self._is_busy = False
 
     def take_done(self) -> list[str]:
-        """Return the ids of the requests whose blocks this rank no longer needs, each only once."""
+        """Return, once each, the ids of the requests whose KV blocks this rank no longer needs."""
         with self._lock:
             while self._releases and time.monotonic() - self._releases[0][0] > self._lease:
                 self._releases.popleft()

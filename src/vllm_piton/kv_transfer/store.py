@@ -57,7 +57,7 @@ def _batches(items: Sequence[Any]) -> Iterable[Sequence[Any]]:
 
 
 def _public_names(names: Sequence[bytes]) -> list[str]:
-    """Hash the entry names, or anyone who can list the store could decrypt its entries."""
+    """Hash the entry names: with the plain ones, whoever lists the store could decrypt it."""
     return [f"piton-{wire.keyed_hash(name).hex()[:40]}" for name in names]
 
 

@@ -42,7 +42,11 @@ def read_kv_cache(
     blocks: Tensor,
     positions: Tensor,
 ) -> tuple[Tensor, ...]:
-    """Return the keys and values at `positions` of the request with `blocks`, in float32."""
+    """Return one request's keys and values at `positions`, dequantized to float32.
+
+    `blocks` is the request's row of the block table. Each result is [len(positions), num_kv_heads,
+    head_size].
+    """
     where = blocks[positions // key_cache.shape[1]], positions % key_cache.shape[1]
     keys, values = key_cache[where].float(), value_cache[where].float()
     if token_scales is not None:
@@ -100,7 +104,10 @@ def rope_write_kv_cache(
     channel_scales: Tensor | None,
     slot_mapping: Tensor,
 ) -> Tensor:
-    """Fuse `rotary` (RoPE) with `write_kv_cache`, and return the rotated query."""
+    """Fuse `rotary` (RoPE) with `write_kv_cache`, and return the rotated query.
+
+    Query, key and value are [num_tokens, heads, head_size].
+    """
     query, key = rotary.reference(query, key, positions, cos_sin, interleaved)
     write_kv_cache.reference(
         key, value, key_cache, value_cache, token_scales, channel_scales, slot_mapping

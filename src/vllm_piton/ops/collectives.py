@@ -99,7 +99,11 @@ def start_ring_shift(x: Tensor, group: str) -> None:
 
 
 def _routes(topk_ids: Tensor, experts_per_rank: int, rank: int) -> tuple[Tensor, Tensor]:
-    """Return masks [world_size, num_tokens] of the tokens sent to and received from each rank."""
+    """Return the bool masks `sent` and `received`, each [world_size, num_tokens], of an EP rank.
+
+    sent[r, t] says that this rank's token t has an expert on rank r, and received[r, t] that rank
+    r's token t has one on this rank. `topk_ids` is [num_tokens, world_size, top_k].
+    """
     owners = topk_ids.where(topk_ids >= 0, -experts_per_rank) // experts_per_rank
     ranks = torch.arange(topk_ids.shape[1], device=topk_ids.device)[:, None, None]
     return (owners[:, rank] == ranks).any(-1), (owners == rank).any(-1).T
@@ -119,7 +123,8 @@ def _masked_all_to_all(x: Tensor, sent: Tensor, received: Tensor, group: Process
 def dispatch(x: Tensor, topk_ids: Tensor, experts_per_rank: int, group: str) -> Tensor:
     """MoE dispatch: `all_gather`, but a token goes only to the ranks that hold its experts.
 
-    On other ranks its row is undefined. `topk_ids` [num_tokens, world_size, top_k] covers all
+    x is [num_tokens, hidden_size], and the result [num_tokens, world_size, hidden_size]. On the
+    other ranks a token's row is undefined. `topk_ids` [num_tokens, world_size, top_k] covers all
     ranks' tokens. Expert e is on rank e // experts_per_rank.
     """
     ep_group = process_group(group)
@@ -129,7 +134,11 @@ def dispatch(x: Tensor, topk_ids: Tensor, experts_per_rank: int, group: str) -> 
 
 @operator(_reduced_shape)
 def combine(x: Tensor, topk_ids: Tensor, experts_per_rank: int, group: str) -> Tensor:
-    """MoE combine: `reduce_scatter` of the tokens that `dispatch` brought, back to their ranks."""
+    """MoE combine: `reduce_scatter` of the tokens that `dispatch` brought, back to their ranks.
+
+    x is [num_tokens, world_size, hidden_size], and the result [num_tokens, hidden_size]. The other
+    arguments are those of the `dispatch`.
+    """
     ep_group = process_group(group)
     dispatched, received = _routes(topk_ids, experts_per_rank, ep_group.rank())
     return (

@@ -51,6 +51,8 @@ def indexer_topk(
 ) -> Tensor:
     """Return the indices [num_tokens, top_k] of each token's best entries, as DSA's indexer does.
 
+    `query` is [num_tokens, num_heads, head_size], and `weights` [num_tokens, num_heads].
+
     An entry's score is the sum of weight * relu(query . key) over the heads. The indices come in
     any order, and are padded with -1 if the context is shorter than `top_k`.
     """

@@ -20,7 +20,7 @@ def linear_all_reduce(
     dtype: torch.dtype,
     group: str,
 ) -> Tensor:
-    """Run `linear`, and sum its result over the TP group."""
+    """Run `linear`, and sum its result [num_tokens, out_features] over the TP group."""
     return all_reduce(linear(x, weight, bias, out_features, dtype), group)
 
 

@@ -50,6 +50,9 @@ def hyper_connection_pre(
     scale: the streams' weights in the layer's input, their weights for its output, and a matrix
     [from, to] that mixes the streams. Sinkhorn iterations bring that matrix's rows and columns to
     sum to 1.
+
+    With S streams, `weight` is [(2 + S) * S, S * hidden_size], `scales` [3], `offsets` [(2 + S) *
+    S], and the mixing is float32 [num_tokens, (1 + S) * S].
     """
     return mix_layer_input(streams, weight, scales, offsets, norm_epsilon, epsilon, iterations)
 

@@ -19,7 +19,7 @@ LORA_RANK_MULTIPLE = 8
 def reference_gemm(
     x: Tensor, weight: PackedWeight, bias: Tensor | None, index: int | None = None
 ) -> Tensor:
-    """Return x @ weight.T + bias in float32, with the weight's matrix or `index` of its stack."""
+    """Return x [M, K] @ weight.T + bias as float32 [M, N]. `index` picks a matrix of a stack."""
     matrix = matrix_of(weight)
     if index is not None:
         matrix, bias = matrix[index], None if bias is None else bias[index]
@@ -74,6 +74,9 @@ def apply_lora(
 ) -> Tensor:
     """Return base + x A^T B, with the LoRA adapter that `lora_indices` gives each token.
 
+    `base` is [num_tokens, out_features], x [num_tokens, in_features], and `lora_indices`
+    [num_tokens].
+
     The index -1 adds nothing. `lora_b` is [num_adapters, max_rank, out_features], where max_rank is
     a multiple of LORA_RANK_MULTIPLE. Its columns are cut into slices at `slice_bounds`, which is on
     the host. Each slice has its own max_rank rows of `lora_a` [num_adapters, num_slices * max_rank,
@@ -108,7 +111,7 @@ def embedding(
     dtype: torch.dtype,
     vocab_start: int | None,
 ) -> Tensor:
-    """Look up `ids` in the weight [vocab_size, hidden_size].
+    """Look up `ids` [num_tokens] in the weight [vocab_size, hidden_size].
 
     A TP shard of the vocabulary starts at the id `vocab_start`, and gives zeros for ids outside it.
     """

@@ -45,6 +45,8 @@ def moe_route(
 ) -> tuple[Tensor, Tensor]:
     """MoE routing: return topk_weights and topk_ids [num_tokens, top_k], best first.
 
+    `logits` are the router's, [num_tokens, num_experts], and `scoring` is a key of SCORINGS.
+
     `correction_bias` counts for the choice, but not for the weights. Only experts in the best
     `topk_groups` of `num_groups` equal groups are chosen. A group ranks as its best expert, or with
     a correction bias as the sum of its best two. With `fixed_ids`, those experts are taken, and
@@ -99,6 +101,9 @@ def moe_experts(
     shift: float,
 ) -> Tensor:
     """Return each token's sum of its experts' outputs, weighted by `topk_weights`.
+
+    x and the result are [num_tokens, hidden_size]. `topk_weights` and `topk_ids` are [num_tokens,
+    top_k].
 
     The expert -1 adds nothing. Both weights are stacks of `num_experts` matrices. `gate_up` has the
     gate projection's `intermediate_size` outputs and then the up projection's, each padded to a

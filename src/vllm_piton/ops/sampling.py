@@ -15,10 +15,11 @@ HASH_MULTIPLIERS = 0x7FEB352D, 0x846CA68B
 
 @operator(mutates=("logits",))
 def penalize(logits: Tensor, token_ids: Tensor, history_offsets: Tensor, penalties: Tensor) -> None:
-    """Apply each row's (repetition, frequency, presence) `penalties` to its logits, in place.
+    """Apply repetition, frequency and presence `penalties` [num_logits, 3] to logits, in place.
 
-    A row has three `history_offsets` into `token_ids`: where its prompt starts, where its output
-    starts, and where that ends. Only the repetition penalty counts the prompt.
+    `token_ids` is a flat vector of the requests' tokens. Each row of `history_offsets` [num_logits,
+    3] says where in it a prompt starts, where its output starts, and where that ends. Only the
+    repetition penalty counts the prompt.
     """
     for row, (start, generated, end), (repetition, frequency, presence) in zip(
         logits, history_offsets.tolist(), penalties, strict=True
@@ -32,7 +33,10 @@ def penalize(logits: Tensor, token_ids: Tensor, history_offsets: Tensor, penalti
 def unnormalized_probs(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> Tensor:
-    """Return unnormalized probabilities after min-p, top-k and top-p. Ties at a cut are kept."""
+    """Return unnormalized probabilities [num_logits, vocab_size] after min-p, top-k and top-p.
+
+    Each sampling parameter is [num_logits]. Ties at a cut are kept.
+    """
     logits = logits.clamp(max=torch.finfo(logits.dtype).max)
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperature[:, None]).exp()
     weights = weights * (weights >= min_p[:, None])
@@ -81,6 +85,8 @@ def sample(
     positions: Tensor,
 ) -> Tensor:
     """Sample one token id from each row, or NO_TOKEN if the row holds a NaN or allows no token.
+
+    `logits` is [num_logits, vocab_size]. The other arguments and the result are [num_logits].
 
     Each token id has exponentially distributed noise, which is a hash of the seed, the position and
     the id. The highest probability over noise wins. So sampling needs no generator state, and two

@@ -70,6 +70,9 @@ def ssm_scan(
 ) -> Tensor:
     """Scan the tokens through an SSM state S [num_heads, key head size, value head size].
 
+    Query, key, value and the result are [num_tokens, heads, head size]. `log_decay` and `beta` are
+    [num_tokens, num_heads].
+
     At each token, S decays by exp(log_decay) and gains the outer product of the key with beta *
     value. Under the `delta_rule`, key @ S is first subtracted from the value. The output is scale *
     query @ S. Several value heads may share a query and a key.

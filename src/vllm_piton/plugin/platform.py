@@ -62,7 +62,7 @@ def _checked_model_name(name: str) -> str:
 
 
 def _extend_parser(parser: Any) -> None:
-    """vLLM is only building its command line, perhaps for `--help`, so nothing is checked yet."""
+    """Extend vLLM's argument parser. Nothing is checked yet, as this may be for `--help`."""
     for action in parser._actions:
         # No later hook sees the model's name before vLLM has failed on a wrong one.
         if action.dest == "model_tag":

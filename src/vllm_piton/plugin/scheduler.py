@@ -195,7 +195,7 @@ class PitonScheduler(RopeScheduler):
 
     @staticmethod
     def _holds_kv_blocks(request: Request) -> bool:
-        """Also true for an idle session without blocks: a pause expects to find every one here."""
+        """Whether a request holds KV blocks, or is an idle session, which a pause must find."""
         is_idle = request.status == RequestStatus.WAITING_FOR_STREAMING_REQ
         return is_idle or RopeScheduler._holds_kv_blocks(request)
 

@@ -169,7 +169,7 @@ def _stacks(
     return [bench.weight(stack.clone(), WeightRole.PER_HEAD) for stack in stacks]
 
 
-def latent_attention(
+def mla_attention(
     bench: Bench,
     num_heads: int = 4,
     kv_lora_rank: int = 512,

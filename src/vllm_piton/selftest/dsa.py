@@ -107,7 +107,7 @@ def partial_attention(
     return bench.compare(results, _INT8_BOUND * int8)
 
 
-def compress(bench: Bench, head_size: int = 64) -> Outcome:
+def compress_kv(bench: Bench, head_size: int = 64) -> Outcome:
     """Check KV compression, with and without overlapping windows."""
     results = []
     for ratio, overlap in ((4, 2), (32, 1)):

@@ -108,7 +108,7 @@ def embedding(bench: Bench) -> Outcome:
     return bench.compare([embedded, part, logits])
 
 
-def route(bench: Bench) -> Outcome:
+def moe_route(bench: Bench) -> Outcome:
     """Check MoE routing for each scoring function, with groups, bias and fixed expert IDs."""
     logits = torch.randn(9, 32, generator=bench.generator)
     correction = torch.randn(32, generator=bench.generator) / 10
@@ -125,7 +125,7 @@ def route(bench: Bench) -> Outcome:
     )
 
 
-def assign(bench: Bench) -> Outcome:
+def map_experts(bench: Bench) -> Outcome:
     """Check the mapping of logical to physical experts, and the load counts for EPLB."""
     table = torch.randint(-1, 40, (16, 3), generator=bench.generator).int()
     topk_ids = torch.randint(-1, 16, (9, 4), generator=bench.generator).int()
@@ -146,7 +146,7 @@ def _stack(
     return torch.stack([m for m in matrices if isinstance(m, torch.Tensor)])
 
 
-def experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
+def moe_experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
     """Check MoE experts in `format`. `clamped` adds GPT-OSS's clamped activation and biases."""
     num_experts, hidden_size, intermediate_size = 6, 256, 128
     stacks = [

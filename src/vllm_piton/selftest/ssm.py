@@ -78,11 +78,11 @@ def causal_conv1d(
 
 def ssm_scan(
     bench: Bench,
-    corrects: bool,
+    delta_rule: bool,
     num_heads: tuple[int, int] = (2, 4),
     head_sizes: tuple[int, int] = (32, 48),
 ) -> Outcome:
-    """Check the scan's outputs and `ssm_state`. `corrects` selects the delta rule.
+    """Check the outputs and the `ssm_state` of the scan, with or without the delta rule.
 
     `num_heads` and `head_sizes` are each (keys, values).
     """
@@ -97,12 +97,12 @@ def ssm_scan(
         query, key = functional.normalize(
             bench.normal(2, num_tokens, num_heads[0], head_sizes[0]), dim=-1
         )
-        decays, strengths = torch.rand(2, num_tokens, num_heads[1], generator=bench.generator)
+        decays, betas = torch.rand(2, num_tokens, num_heads[1], generator=bench.generator)
         inputs = query, key, bench.normal(num_tokens, num_heads[1], head_sizes[1]), -3 * decays**4
         where = ssm_state, on_host(starts), *_blocks(step)
-        strength = strengths.to(bench.dtype) if corrects else None
+        beta = betas.to(bench.dtype) if delta_rule else None
         results.append(
-            bench.run(ops.ssm_scan, *inputs, strength, *where, 0.7, corrects, _MAX_DECODE_LEN)
+            bench.run(ops.ssm_scan, *inputs, beta, *where, 0.7, delta_rule, _MAX_DECODE_LEN)
         )
         results.append(_without_null_block(ssm_state))
     return bench.compare(results)

@@ -16,7 +16,7 @@ from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.errors import UnsupportedError
 from vllm_piton.quant.matrix import ActivationQuant
 from vllm_piton.selftest import gemm
-from vllm_piton.selftest.attention import latent_attention, paged_attention
+from vllm_piton.selftest.attention import mla_attention, paged_attention
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.suite import OPERATOR_CHECKS
 
@@ -127,8 +127,8 @@ def test_float16_agrees_with_every_weight_in_nz(name):
         (partial(paged_attention, head_size=64, window=130, scaled_by="token"), True),
         (partial(paged_attention, head_size=40), False),
         (partial(paged_attention, soft_cap=2.0, scaled_by="token"), False),
-        (partial(latent_attention, num_heads=5, qk_nope_head_dim=192, v_head_dim=256), True),
-        (partial(latent_attention, kv_lora_rank=128), False),
+        (partial(mla_attention, num_heads=5, qk_nope_head_dim=192, v_head_dim=256), True),
+        (partial(mla_attention, kv_lora_rank=128), False),
     ],
 )
 def test_attention_uses_fia_exactly_for_the_sizes_that_it_supports(check, fused):
@@ -148,7 +148,7 @@ def test_merge_attention_exceeds_the_operators_part_and_head_size_limits(parts, 
 
 def test_a_long_context_is_split_to_bound_its_memory(monkeypatch):
     monkeypatch.setattr(mla, "_EXPANDED_BYTES", 290 * 192 * 2 * 3)
-    assert latent_attention(bench_on()).passed
+    assert mla_attention(bench_on()).passed
     monkeypatch.setattr(nz_attention, "_MAX_QUERY_LEN", 25)
     assert paged_attention(bench_on("310P"), window=50).passed
 
@@ -169,7 +169,7 @@ def test_weight_nz_mode_selects_the_weights_in_nz(chip, mode, tiled):
 def _gemms_in_nz(bench):
     for format in ("float", "W8A8 static", "W8A16"):
         gemm.linear(bench, format)
-    gemm.experts(bench, "float")
+    gemm.moe_experts(bench, "float")
     return set(+npu_state.tiled)
 
 

@@ -24,7 +24,7 @@ CHECKS = {
     "indexer_topk": (dsa.indexer_topk, flags, heads, widths, st.sampled_from([1, 32, 200])),
     "dsa_topk_attention": (dsa.topk_attention, flags, heads, st.tuples(widths, widths)),
     "dsa_partial_attention": (dsa.partial_attention, flags, heads, widths),
-    "compress_kv": (dsa.compress, widths),
+    "compress_kv": (dsa.compress_kv, widths),
     "hyper_connections": (elementwise.hyper_connections, st.integers(2, 6), widths),
     "linear_by_head": (gemm.linear_by_head, heads, widths, widths),
     "lora": (gemm.lora, widths, st.lists(widths, min_size=1, max_size=3)),

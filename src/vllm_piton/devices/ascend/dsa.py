@@ -237,7 +237,7 @@ def _composed(call: DSACall, token_table: Tensor) -> None:
             call.log_sum_exp[tokens] = lse
 
 
-def compress(
+def compress_kv(
     out: Tensor,
     key_cache: Tensor,
     request_indices: Tensor,

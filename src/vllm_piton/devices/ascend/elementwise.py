@@ -43,9 +43,9 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: f
     return functional.layer_norm(x.to(dtype), x.shape[-1:], weight, bias, epsilon).to(x.dtype)
 
 
-def activation(x: Tensor, kind: str) -> Tensor:
-    """Apply the activation named `kind` elementwise."""
-    match kind:
+def activation(x: Tensor, act_fn: str) -> Tensor:
+    """Apply the activation named `act_fn` elementwise."""
+    match act_fn:
         case "silu":
             return functional.silu(x)
         case "tanh":
@@ -57,15 +57,15 @@ def activation(x: Tensor, kind: str) -> Tensor:
         case "quick_gelu":
             return x * (1.702 * x).sigmoid()
     # On an NPU, torch's GELU is always the tanh approximation, whatever is requested.
-    return torch_npu.npu_gelu(x, approximate={"gelu": "none", "gelu_tanh": "tanh"}[kind])
+    return torch_npu.npu_gelu(x, approximate={"gelu": "none", "gelu_tanh": "tanh"}[act_fn])
 
 
-def gated_activation(chip: Chip, x: Tensor, kind: str) -> Tensor:
+def gated_activation(chip: Chip, x: Tensor, act_fn: str) -> Tensor:
     """Return activation(gate) * up for `x` [num_tokens, 2 * n], on `npu_swiglu` if possible."""
-    if kind == "silu" and chip.has("npu_swiglu"):
+    if act_fn == "silu" and chip.has("npu_swiglu"):
         return torch_npu.npu_swiglu(x.contiguous())
     gate, up = x.chunk(2, dim=-1)
-    return activation(gate, kind) * up
+    return activation(gate, act_fn) * up
 
 
 def _composed_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

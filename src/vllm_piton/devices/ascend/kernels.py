@@ -153,7 +153,7 @@ def make_kernels(
         ops.write_dsa_cache: dsa.write_dsa_cache,
         ops.indexer_topk: partial(dsa.indexer_topk, chip),
         ops.dsa_attention: lambda *x: dsa.dsa_attention(chip, dsa.DSACall(*x)),
-        ops.compress_kv: dsa.compress,
+        ops.compress_kv: dsa.compress_kv,
         ops.causal_conv1d: ssm.causal_conv1d,
         ops.ssm_scan: partial(ssm.ssm_scan, chip),
         ops.hyper_connection_pre: partial(hyper_connections.hyper_connection_pre, chip),

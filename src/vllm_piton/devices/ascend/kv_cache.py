@@ -62,7 +62,10 @@ def _kernel_block_sizes(chip: Chip, shape: KVBlockShape) -> list[int]:
 
 
 def kernel_block_size(chip: Chip, shape: KVBlockShape) -> int:
-    """Return the kernel block size: the largest supported divisor of the block size."""
+    """Return the largest divisor of vLLM's block size that the chip's attention kernels take.
+
+    A DSA KV cache keeps vLLM's block size.
+    """
     fitting = (size for size in _kernel_block_sizes(chip, shape) if shape.block_size % size == 0)
     return shape.block_size if shape.is_dsa else max(fitting)
 

@@ -20,47 +20,47 @@ from vllm_piton.devices.ascend.elementwise import activation
 _CHUNK = 64
 
 
-def _gather_state(state_cache: Tensor, sources: Tensor, shape: Sequence[int]) -> Tensor:
-    """Gather the state in each of the blocks `sources`, or zeros where that is negative."""
-    state = state_cache.index_select(0, sources.clamp(min=0))[:, : torch.Size(shape).numel()]
-    return state.masked_fill(sources[:, None] < 0, 0).view(-1, *shape)
+def _gather_state(state_cache: Tensor, src_blocks: Tensor, shape: Sequence[int]) -> Tensor:
+    """Gather the state in each of the blocks `src_blocks`, or zeros where that is negative."""
+    state = state_cache.index_select(0, src_blocks.clamp(min=0))[:, : torch.Size(shape).numel()]
+    return state.masked_fill(src_blocks[:, None] < 0, 0).view(-1, *shape)
 
 
-def _scatter_state(state_cache: Tensor, targets: Tensor, new: Tensor) -> None:
-    """Write each new state to its block in `targets`, or to the null block if that is negative."""
+def _scatter_state(state_cache: Tensor, dst_blocks: Tensor, new: Tensor) -> None:
+    """Write each new state to its block in `dst_blocks`, or to the null block for a -1."""
     rows = new.flatten(1).to(state_cache.dtype)
     rows = functional.pad(rows, (0, state_cache.shape[1] - rows.shape[1]))
-    torch_npu.npu_scatter_nd_update_(state_cache, targets.clamp(min=0)[:, None], rows)
+    torch_npu.npu_scatter_nd_update_(state_cache, dst_blocks.clamp(min=0)[:, None], rows)
 
 
 def causal_conv1d(
     x: Tensor,
-    taps: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
     conv_state: Tensor,
-    depths: Tensor,
-    sources: Tensor,
-    targets: Tensor,
-    kind: str,
+    query_offsets: Tensor,
+    src_blocks: Tensor,
+    dst_blocks: Tensor,
+    act_fn: str,
 ) -> Tensor:
     """Run `ops.causal_conv1d` on `x` [num_tokens, channels], and update `conv_state`.
 
     A token's window reads its request's earlier tokens in this step, and the rest from the state.
     """
-    state_len, (num_tokens, channels) = len(taps) - 1, x.shape
-    earlier = _gather_state(conv_state, sources, (state_len, channels)).flatten(0, 1).to(x.dtype)
+    state_len, (num_tokens, channels) = len(weight) - 1, x.shape
+    earlier = _gather_state(conv_state, src_blocks, (state_len, channels)).flatten(0, 1).to(x.dtype)
     token = torch.arange(num_tokens, device=x.device)[:, None]
     back = torch.arange(state_len, -1, -1, device=x.device)
-    from_state = back - depths[:, None]
+    from_state = back - query_offsets[:, None]
     indices = torch.where(
         from_state > 0, num_tokens + (token + 1) * state_len - from_state, token - back
     )
     window = (
         torch.cat((x, earlier)).index_select(0, indices.flatten()).view(num_tokens, -1, channels)
     )
-    _scatter_state(conv_state, targets, window[:, 1:])
-    out = (window * taps.float()).sum(1) + (0 if bias is None else bias)
-    return (out if kind == "identity" else activation(out, kind)).to(x.dtype)
+    _scatter_state(conv_state, dst_blocks, window[:, 1:])
+    out = (window * weight.float()).sum(1) + (0 if bias is None else bias)
+    return (out if act_fn == "identity" else activation(out, act_fn)).to(x.dtype)
 
 
 class ScanInputs(NamedTuple):
@@ -69,8 +69,8 @@ class ScanInputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    decays: Tensor
-    strengths: Tensor
+    log_decay: Tensor
+    beta: Tensor
 
     def part(self, tokens: slice) -> "ScanInputs":
         """Return the inputs of a slice of the tokens."""
@@ -88,7 +88,7 @@ def _unit_inverse(lower: Tensor) -> Tensor:
     return inverse
 
 
-def _chunked_scan(state: Tensor, inputs: ScanInputs, corrects: bool) -> tuple[Tensor, Tensor]:
+def _chunked_scan(state: Tensor, inputs: ScanInputs, delta_rule: bool) -> tuple[Tensor, Tensor]:
     """Scan requests of equal length in chunks. Return the outputs and the final states.
 
     Terms that do not depend on the state are computed for all chunks at once.
@@ -107,12 +107,12 @@ def _chunked_scan(state: Tensor, inputs: ScanInputs, corrects: bool) -> tuple[Te
         x = functional.pad(x, (0, 0, 0, 0, 0, -length % chunk_size))
         return x.unflatten(1, (-1, chunk_size)).permute(1, 0, 3, 2, 4)
 
-    query, key, value, decays, strengths = map(chunked, inputs)
-    cum_decay, index = decays.cumsum(-2), torch.arange(chunk_size, device=state.device)
+    query, key, value, log_decay, beta = map(chunked, inputs)
+    cum_decay, index = log_decay.cumsum(-2), torch.arange(chunk_size, device=state.device)
     decay_matrix = (cum_decay - cum_decay.mT).masked_fill(index[:, None] < index, -torch.inf).exp()
-    updates, decayed_key = strengths * value, strengths * cum_decay.exp() * key
-    if corrects:
-        inverse = _unit_inverse(strengths * (key @ key.mT) * decay_matrix)
+    updates, decayed_key = beta * value, beta * cum_decay.exp() * key
+    if delta_rule:
+        inverse = _unit_inverse(beta * (key @ key.mT) * decay_matrix)
         updates, decayed_key = inverse @ updates, inverse @ decayed_key
     decayed_query = query * cum_decay.exp()
     intra_scores = query @ key.mT * decay_matrix
@@ -121,7 +121,7 @@ def _chunked_scan(state: Tensor, inputs: ScanInputs, corrects: bool) -> tuple[Te
 
     state = state.float()
     for chunk, update in enumerate(updates):
-        update = update - decayed_key[chunk] @ state if corrects else update
+        update = update - decayed_key[chunk] @ state if delta_rule else update
         outs.append(decayed_query[chunk] @ state + intra_scores[chunk] @ update)
         state = state * chunk_decay[chunk] + state_key[chunk] @ update
     return torch.cat(outs, dim=2)[:, :, :length].transpose(1, 2).flatten(0, 1), state
@@ -134,11 +134,11 @@ def _fused_delta_rule(state: Tensor, inputs: ScanInputs) -> tuple[Tensor, Tensor
     out = torch_npu.npu_recurrent_gated_delta_rule(
         *(x.contiguous() for x in inputs[:3]),
         transposed,
-        beta=inputs.strengths.to(torch.bfloat16).contiguous(),
+        beta=inputs.beta.to(torch.bfloat16).contiguous(),
         scale=1.0,
         actual_seq_lengths=torch.ones_like(blocks),
         ssm_state_indices=blocks,
-        g=inputs.decays.float().contiguous(),
+        g=inputs.log_decay.float().contiguous(),
     )
     return out, transposed.mT
 
@@ -148,19 +148,19 @@ def ssm_scan(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    decays: Tensor,
-    strengths: Tensor | None,
+    log_decay: Tensor,
+    beta: Tensor | None,
     ssm_state: Tensor,
-    query_starts: Tensor,
-    sources: Tensor,
-    targets: Tensor,
+    query_start_loc: Tensor,
+    src_blocks: Tensor,
+    dst_blocks: Tensor,
     scale: float,
-    corrects: bool,
+    delta_rule: bool,
     max_decode_len: int,
 ) -> Tensor:
     """Run `ops.ssm_scan`: update `ssm_state`, and return [num_tokens, num_heads, head_size_v]."""
     inputs = ScanInputs(
-        query, key, value, decays, torch.ones_like(decays) if strengths is None else strengths
+        query, key, value, log_decay, torch.ones_like(log_decay) if beta is None else beta
     )
     shape, outs = (value.shape[1], key.shape[2], value.shape[2]), []
     fits = (
@@ -168,11 +168,11 @@ def ssm_scan(
         and shape[0] <= 256
         and max(shape[1:]) <= 512
     )
-    is_fused = corrects and fits and chip.has("npu_recurrent_gated_delta_rule")
+    is_fused = delta_rule and fits and chip.has("npu_recurrent_gated_delta_rule")
 
-    for tokens, _, is_decode in RequestBatch.without_cache(query_starts).runs(len(value), 1):
+    for tokens, _, is_decode in RequestBatch.without_cache(query_start_loc).runs(len(value), 1):
         state = _gather_state(
-            ssm_state, sources[tokens] if is_decode else sources[tokens][:1], shape
+            ssm_state, src_blocks[tokens] if is_decode else src_blocks[tokens][:1], shape
         )
         # Scan drafts one token at a time, because the state after each one must be saved.
         stride = tokens.stop - tokens.start
@@ -183,8 +183,8 @@ def ssm_scan(
             out, state = (
                 _fused_delta_rule(state, part)
                 if use_fused
-                else _chunked_scan(state, part, corrects)
+                else _chunked_scan(state, part, delta_rule)
             )
-            _scatter_state(ssm_state, targets[stop - len(state) : stop], state)
+            _scatter_state(ssm_state, dst_blocks[stop - len(state) : stop], state)
             outs.append((out * scale).to(value.dtype))
     return torch.cat(outs)

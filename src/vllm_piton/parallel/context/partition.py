@@ -122,9 +122,11 @@ class TokenPartition:
     def cached_reads(
         self, tokens: Sequence[TokenIndex], shard: KVShard, causal: bool = True
     ) -> list[KVRead]:
-        """Return the unmasked reads of one KV shard: the keys that `tokens` do not get by ring.
+        """Return, for the queries `tokens`, which keys of one KV shard they attend to with no mask.
 
-        A prefill reads only the keys of earlier steps. Each decode token gets a read of its own.
+        A prefill reads the keys of earlier steps here, and gets this step's through ring attention.
+        Each decode token has a read of its own, which ends at that token if `causal`, and otherwise
+        at the end of its request.
         """
         reads = []
         for request, request_tokens in groupby(tokens, lambda token: token.request):

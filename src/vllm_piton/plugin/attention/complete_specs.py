@@ -63,7 +63,7 @@ def complete_layer_specs(
 
 
 def _non_causal_layers(drafter: Any, config: VllmConfig) -> set[str]:
-    """A block drafter keeps `causal` on the module around each attention layer."""
+    """Find the non-causal attention layers: a block drafter sets `causal` on their parents."""
     if draft_kind_of(config) is not DraftKind.BLOCK:
         return set()
     modules = (layer.self_attn for layer in drafter.model.layers)

@@ -41,7 +41,7 @@ def _add_implied_keys(hf_config: Any, model_type: str) -> None:
 
 
 def _limit_roberta_length(model: ModelConfig) -> None:
-    """RoBERTa's positions start after its padding id. vLLM's default length ignores that."""
+    """Shorten RoBERTa's default `max_model_len`, as its positions start after the padding id."""
     hf_config = model.hf_text_config
     is_learned = getattr(hf_config, "position_embedding_type", "absolute") == "absolute"
     is_default_length = model.original_max_model_len in (None, -1)

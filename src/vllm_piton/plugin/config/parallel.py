@@ -122,7 +122,7 @@ def check_drafter_layout(config: VllmConfig, drafter: ModelConfig) -> None:
 
 
 def _require_shm_for_message_queues() -> None:
-    """vLLM would find out in a worker, and end in a traceback."""
+    """Refuse a /dev/shm too small for vLLM's message queues, before a worker crashes on it."""
     if _SHM_DIR.is_dir() and (free := shutil.disk_usage(_SHM_DIR).free) < _MESSAGE_QUEUE_BYTES:
         raise StartupError(
             f"vLLM's queues to its workers need {format_bytes(_MESSAGE_QUEUE_BYTES)} in "

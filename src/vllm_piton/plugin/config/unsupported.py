@@ -32,7 +32,10 @@ _HAVE_ROPE_INTERLEAVE = "axk1", "deepseek_v3", "glm4_moe_lite"
 
 
 def _has_mla_rope_that_vllm_misreads(model: ModelConfig) -> bool:
-    """vLLM's MLA models ignore `rope_interleave` and these RoPE types. MindSpore's do not."""
+    """Whether vLLM's MLA model would ignore the config's `rope_interleave` or RoPE type.
+
+    The MindSpore models read both.
+    """
     hf_config = model.hf_text_config
     if is_mindspore(model) or not model.use_mla:
         return False

@@ -151,7 +151,7 @@ def _resolve_graph_mode(model: ModelConfig, settings: Settings) -> None:
 
 
 def _apply_static_expert_placement(config: VllmConfig) -> None:
-    """EPLB's `rebalance: false`, which the older vLLM lacks, is an interval that never ends."""
+    """Express EPLB's `rebalance: false`, which vLLM 0.35 lacks, as an interval that never ends."""
     eplb = config.parallel_config.eplb_config
     if not getattr(eplb, "rebalance", True):
         eplb.step_interval = sys.maxsize

@@ -52,7 +52,7 @@ class SleepState:
             self._restorers[KV_CACHE] = self._device.memory.release(kv_cache, None)
 
     def end(self, tags: Iterable[str] | None) -> None:
-        """Allocate the sleeping parts that `tags` names, or all of them if `tags` is None."""
+        """Wake up: allocate again the parts that `tags` names, or all of them if `tags` is None."""
         for tag in self.tags.intersection(self.tags if tags is None else tags):
             self._restorers.pop(tag)()
 

@@ -187,18 +187,24 @@ class PitonWorker(WorkerBase):
         return graphs
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
-        """Accept a step, without running it yet. Return None if `sample_tokens` comes next."""
+        """Store the scheduled batch, without running the model yet.
+
+        Return None if vLLM calls `sample_tokens` next, and otherwise that method's result.
+        """
         self._scheduled = scheduler_output
         return self._output_unless_sampled_later()
 
     def _output_unless_sampled_later(self) -> Output | None:
-        """vLLM calls `sample_tokens` neither for an empty step nor for a pooling model."""
+        """Return the output of an empty or a pooling step, where vLLM skips `sample_tokens`."""
         if self._scheduled.total_num_scheduled_tokens and not is_pooling(self.vllm_config):
             return None
         return self.sample_tokens(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
-        """Return the accepted step as a `DeferredStep`, which runs when its output is read."""
+        """Return a `DeferredStep` for the batch that `execute_model` stored.
+
+        The forward pass and sampling both run when vLLM reads that step's output.
+        """
         # The scheduler writes the next step's grammar bitmasks into the same buffer.
         grammar = grammar_output and deepcopy(grammar_output)
         return DeferredStep(partial(self._step, self._scheduled, grammar))
@@ -222,7 +228,7 @@ class PitonWorker(WorkerBase):
         return sample(grammar)
 
     def _ensure_vllm_groups(self) -> None:
-        """vLLM's groups belong to the process, so another engine's shutdown destroys them."""
+        """Create vLLM's process-wide groups again if another engine's shutdown destroyed them."""
         if not model_parallel_is_initialized():
             init_vllm_groups(self.vllm_config, 0, self.local_rank, get_file_store_init_method())
 

@@ -34,7 +34,7 @@ from vllm_piton.plugin.layers.step_context import step_context
 
 
 def buffer_limits_of(config: VllmConfig, device: Device, parallel: ParallelSetup) -> BufferLimits:
-    """Return input buffer sizes that hold this rank's largest step, and graph capture's passes."""
+    """Return input buffer sizes for this rank's largest step and for graph capture's dummy runs."""
     token_multiple = max(mode.token_multiple for mode in parallel.modes)
     max_num_tokens = max(parallel.modes[-1].max_num_tokens, MAX_TRACE_TOKENS * token_multiple)
     max_num_reqs = config.scheduler_config.max_num_seqs

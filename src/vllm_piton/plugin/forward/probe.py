@@ -67,7 +67,7 @@ class _CheckedIndices(TorchDispatchMode):
 
 
 def _check_embedding(layer: Any, args: Sequence[Tensor]) -> None:
-    """vLLM pads its embeddings, and returns zeros for an index in the padding."""
+    """Raise for an index beyond an embedding's real size, where vLLM's padding gives zeros."""
     if args:
         _require_within(args[0], layer.org_vocab_size)
 
@@ -138,7 +138,7 @@ def _compare(run: Callable[[int, int], list[Tensor]], max_len: int, subject: str
 
 
 def _differ(near: Sequence[Tensor], far: Sequence[Tensor]) -> bool:
-    """Judge by the first unequal pair only: later pairs may just amplify its rounding error."""
+    """Compare two runs by their first unequal tensors: later ones may amplify rounding errors."""
     for one, other in zip(near, far, strict=False):
         if not torch.equal(one, other):
             rounding = max(1e-3, 4 * torch.finfo(one.dtype).eps) * one.float().norm()

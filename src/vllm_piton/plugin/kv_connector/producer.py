@@ -50,7 +50,10 @@ class Producer:
         return any(not lease.request for lease in self._leases.values())
 
     def publish(self, request: Request, prompt: PromptInfo) -> None:
-        """Make a request's prompt available to consumers, from its first computed chunk on."""
+        """Offer the KV cache of a request's prompt to consumers, chunk by chunk as it is computed.
+
+        This opens a lease on the request's blocks, which replaces any earlier one.
+        """
         self.withdraw(request.request_id)
         self._leases[request.request_id] = _Lease(prompt, request)
         self._metadata.to_publish[request.request_id] = prompt
@@ -78,7 +81,7 @@ class Producer:
                 self._metadata.to_withdraw.append(request_id)
 
     def update_leases(self, scheduler_output: SchedulerOutput) -> int:
-        """Lease the prompt blocks that a step computes, end expired leases, and count the ended."""
+        """Lease the prompt blocks that a step computes, end expired leases, and return how many."""
         now, expired = time.monotonic(), []
         for request_id, lease in self._leases.items():
             if not lease.request:

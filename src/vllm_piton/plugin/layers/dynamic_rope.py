@@ -188,7 +188,11 @@ class _TransformersRope:
         return [torch.cat([x.chunk(2, 1)[0] for x in rows], 1)] if self._in_halves else rows
 
     def look_up(self, builder: RopeBuilder, num_tokens: int) -> Any:
-        """Return what the transformers layer would for the step's tokens, from `builder.tables`."""
+        """Return the step's RoPE angles from `builder.tables`, as the transformers layer would.
+
+        That is (cos, sin), each [1, num_tokens, rotary_dim], or one tensor for a layer that returns
+        one.
+        """
         rows = [torch.embedding(table, builder.indices(num_tokens)) for table in builder.tables]
         if self._in_halves:
             rows = [torch.cat((half, half), 1) for half in rows[0].chunk(2, 1)]

@@ -103,7 +103,10 @@ def _reshard_linear(layer: LinearBase, layer_tp: LayerTP) -> None:
 
 
 def _reshard_vocab_layers(model: nn.Module, setup: FinegrainedTP) -> None:
-    """This applies to plain TP too, where vLLM would mask the ids with a dozen small operators."""
+    """Shard the embeddings and the `lm_head` over the vocabulary.
+
+    This applies to plain TP too, where vLLM would mask the ids with a dozen small operators.
+    """
     for layer in (x for x in model.modules() if isinstance(x, VocabParallelEmbedding)):
         is_lm_head = isinstance(layer, ParallelLMHead)
         if layer.disable_tp or not (layer_tp := setup.lm_head if is_lm_head else setup.embedding):

@@ -29,7 +29,7 @@ def max_mrope_positions(model: nn.Module) -> int | None:
 
 
 def _extend(layer: Any, needed: int) -> None:
-    """Only append rows, since vLLM shares a RoPE layer between all models of a process."""
+    """Append positions to a RoPE table. Its rows stay, since all models of a process share it."""
     table, longer = layer.cos_sin_cache, copy(layer)
     # YaRN's frequencies depend on `max_position_embeddings`, so they come from the original.
     vars(longer)["_compute_inv_freq"] = layer._compute_inv_freq

@@ -67,7 +67,7 @@ class MultimodalEncoder:
             request.failure = _failure(error)
 
     def _set_mrope_positions(self, request: Request, positions: Tensor, delta: int) -> None:
-        """Raises if they exceed the RoPE table, which a client can cause by a video's fps."""
+        """Set a request's M-RoPE positions. Raise if they exceed the table, as a video's may."""
         limit = self._max_mrope_positions
         # Even a failed request's prompt is computed, and other requests may share its first blocks.
         clamped = positions.clamp(0, limit - 1) if limit else positions
