@@ -51,14 +51,16 @@ def table(results):
 
 
 def main():
-    """Run the missing trials, rewrite the page, and return whether the run has failed."""
+    """Run the trials, rewrite the page if they cover all, and return whether the run has failed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("again", nargs="*", help="architectures whose results to drop, or 'all'")
+    parser.add_argument("again", nargs="*", help="architectures to try alone, or 'all' afresh")
     again, names = parser.parse_args().again, list(architectures())
     if unknown := set(again) - {"all", *names}:
         parser.error(f"vLLM and transformers do not both know {', '.join(unknown)}")
     RESULTS.mkdir(parents=True, exist_ok=True)
-    for name in names if "all" in again else again:
+    is_subset = bool(again) and "all" not in again
+    names = again if is_subset else names
+    for name in names if again else ():
         (RESULTS / f"{name}.json").unlink(missing_ok=True)
 
     with (
@@ -68,6 +70,8 @@ def main():
         results = dict(
             zip(names, pool.map(lambda name: result_of(context, name), names), strict=True)
         )
+    if is_subset:
+        return any(result.verdict == WRONG for result in results.values())
     marked = re.compile(r"(?<=<!-- conformance -->\n).*(?=<!-- end -->)", re.DOTALL)
     PAGE.write_text(marked.sub(lambda _: f"{table(results)}\n", PAGE.read_text()))
     print(dict(counts := Counter(result.verdict for result in results.values())))
