@@ -18,7 +18,7 @@ def builder_of(group_ids=(0,), pcp_group=None):
 def reads_and_writes(builder, step, group_id=0):
     builder.fill(step)
     metadata = builder.view(group_id, step.num_padded_tokens)
-    return metadata.read_blocks.tolist(), metadata.write_blocks.tolist()
+    return metadata.src_blocks.tolist(), metadata.dst_blocks.tolist()
 
 
 def verify(step, num_accepted):
@@ -31,8 +31,8 @@ def test_a_prefill_starts_from_zeros_and_keeps_only_its_last_state():
     step = layout(7, (request(5, block_ids=[[10]]), 3), (request(2, block_ids=[[20]]), 2))
     assert reads_and_writes(builder, step) == ([-1] * 7, [-1, -1, 10, -1, 20, -1, -1])
     metadata = builder.view(0, 7)
-    assert metadata.token_offsets.tolist() == [0, 1, 2, 0, 1, 0, 0]
-    assert metadata.order.query_starts[:5].tolist() == [0, 3, 5, 6, 7]
+    assert metadata.query_offsets.tolist() == [0, 1, 2, 0, 1, 0, 0]
+    assert metadata.order.query_start_loc[:5].tolist() == [0, 3, 5, 6, 7]
     assert metadata.max_decode_len == 3
 
 
@@ -53,7 +53,7 @@ def test_each_kv_cache_group_has_its_own_blocks():
     builder = builder_of(group_ids=(1, 2))
     builder.fill(layout(1, (request(9, computed=8, block_ids=[[1, 2], [10, 11], [20, 21]]), 1)))
     views = builder.view(1, 1), builder.view(2, 1)
-    assert [(int(x.read_blocks), int(x.write_blocks)) for x in views] == [(10, 11), (20, 21)]
+    assert [(int(x.src_blocks), int(x.dst_blocks)) for x in views] == [(10, 11), (20, 21)]
 
 
 def test_a_null_block_that_the_scheduler_skipped_is_never_written():
@@ -97,5 +97,5 @@ def test_all_views_lie_in_the_tensors_that_a_graph_takes_as_inputs():
     builder = builder_of(group_ids=(0, 1))
     inputs = {x.data_ptr() for x in builder.tensors()}
     for x in (builder.view(0, 2), builder.view(1, 2)):
-        views = x.order.query_starts, x.token_offsets, x.read_blocks, x.write_blocks
+        views = x.order.query_start_loc, x.query_offsets, x.src_blocks, x.dst_blocks
         assert {view.data_ptr() for view in views} <= inputs

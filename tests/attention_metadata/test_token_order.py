@@ -25,7 +25,7 @@ def five_tokens(num_padded_tokens):
 def test_each_padding_token_is_a_request_of_its_own():
     builder = TokenOrderBuilder(LIMITS, Group())
     builder.fill(five_tokens(7))
-    assert builder.view(7).query_starts[:5].tolist() == [0, 4, 5, 6, 7]
+    assert builder.view(7).query_start_loc[:5].tolist() == [0, 4, 5, 6, 7]
 
 
 def test_without_pcp_tensors_pass_through_uncopied():
@@ -43,7 +43,7 @@ def test_with_pcp_gather_restores_step_order_and_select_local_undoes_it(rank, lo
     order = builder.view(3)
 
     gathered = order.gather(torch.empty(3, 1, 1))
-    assert order.query_starts[:4].tolist() == [0, 4, 5, 6]
+    assert order.query_start_loc[:4].tolist() == [0, 4, 5, 6]
     assert gathered.shape == (6, 1, 1)
     assert gathered.flatten().tolist() == [10, 11, 12, 13, 14, 10]
     assert order.select_local(gathered).flatten().tolist() == local
@@ -52,5 +52,5 @@ def test_with_pcp_gather_restores_step_order_and_select_local_undoes_it(rank, lo
 def test_all_views_lie_in_the_tensors_that_a_graph_takes_as_inputs():
     builder = TokenOrderBuilder(LIMITS, Group(0, 2))
     order = builder.view(3)
-    views = order.query_starts, order.gathered_indices, order.local_indices
+    views = order.query_start_loc, order.gathered_indices, order.local_indices
     assert {x.data_ptr() for x in views} == {x.data_ptr() for x in builder.tensors()}

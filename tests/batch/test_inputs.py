@@ -25,11 +25,11 @@ def filled(step, num_tokens, groups=GROUPS, limits=LIMITS):
 
 def test_each_token_gets_its_id_position_and_slot():
     inputs = filled(two_requests(), 5)
-    slot_mapping, (query_starts, seq_lens, block_table) = inputs.groups[0]
+    slot_mapping, (query_start_loc, seq_lens, block_table) = inputs.groups[0]
     assert inputs.token_ids.tolist() == [12, 13, 14, 15, 99]
     assert inputs.positions.tolist() == [2, 3, 4, 5, 8]
     assert slot_mapping.tolist() == [30, 31, 12, 13, 36]
-    assert query_starts[:3].tolist() == [0, 4, 5]
+    assert query_start_loc[:3].tolist() == [0, 4, 5]
     assert seq_lens[:2].tolist() == [6, 9]
     assert (block_table[0, :2].tolist(), block_table[1].tolist()) == ([7, 3], [5, 1, 9])
     assert inputs.routing_positions is None
@@ -37,17 +37,17 @@ def test_each_token_gets_its_id_position_and_slot():
 
 def test_padding_forms_dummy_requests_of_one_block_that_write_no_kv():
     inputs = filled(two_requests(), 11, limits=LIMITS._replace(has_routing_positions=True))
-    slot_mapping, (query_starts, seq_lens, _) = inputs.groups[0]
+    slot_mapping, (query_start_loc, seq_lens, _) = inputs.groups[0]
     assert slot_mapping.tolist() == [30, 31, 12, 13, 36] + [-1] * 6
-    assert query_starts[:5].tolist() == [0, 4, 5, 9, 11]
+    assert query_start_loc[:5].tolist() == [0, 4, 5, 9, 11]
     assert seq_lens[:4].tolist() == [6, 9, 4, 2]
     assert inputs.routing_positions.tolist() == [[2], [3], [4], [5], [8]] + [[-1]] * 6
 
 
 def test_in_a_decode_sized_step_each_padding_token_is_a_request():
     inputs = filled(two_requests(), 8, limits=LIMITS._replace(max_num_decode_tokens=8))
-    query_starts, seq_lens, _ = inputs.groups[0].lookup
-    assert query_starts[:6].tolist() == [0, 4, 5, 6, 7, 8]
+    query_start_loc, seq_lens, _ = inputs.groups[0].lookup
+    assert query_start_loc[:6].tolist() == [0, 4, 5, 6, 7, 8]
     assert seq_lens[:5].tolist() == [6, 9, 1, 1, 1]
 
 
@@ -76,9 +76,9 @@ def test_a_dummy_request_reads_only_the_null_block_and_writes_no_kv():
     buffers = InputBuffers(GROUPS, LIMITS)
     buffers.fill(two_requests(), 5)
     buffers.fill_dummy(3)
-    slot_mapping, (query_starts, seq_lens, block_table) = buffers.view(3).groups[0]
+    slot_mapping, (query_start_loc, seq_lens, block_table) = buffers.view(3).groups[0]
     assert slot_mapping.tolist() == [-1] * 3
-    assert (query_starts[:2].tolist(), seq_lens[0].item()) == ([0, 3], 3)
+    assert (query_start_loc[:2].tolist(), seq_lens[0].item()) == ([0, 3], 3)
     assert block_table[0].tolist() == [0, 0, 0]
 
 

@@ -21,7 +21,7 @@ def explain(tiny, capsys, monkeypatch):
 
 def test_explain_prints_kernels_fusions_arena_size_and_times(explain):
     report = explain("llama")
-    assert re.search(r"body: \d+ nodes, 0 on the host, arena [\d.]+ MiB", report)
+    assert re.search(r"backbone: \d+ nodes, 0 on the host, arena [\d.]+ MiB", report)
     assert "fused 2 x RoPE + KV cache write" in report
     assert re.search(r"decode +prefill of 100", report)
     assert re.search(r"piton::paged_attention +2 +[\d.]+ ms +[\d.]+ ms", report)

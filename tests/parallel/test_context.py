@@ -12,7 +12,7 @@ from tests.support.oracle import FLOAT32_BOUND, Oracle, assert_within_twice_its_
 from tests.support.served import PROMPTS, served
 
 full = pytest.mark.full
-RING, SEQUENCE = "body for prompts", {"enable_flashcomm1": True}
+RING, SEQUENCE = "backbone for prompts", {"enable_flashcomm1": True}
 EPLB = {
     "enable_eplb": True,
     "eplb_config": {"num_redundant_experts": 4, "step_interval": 4, "window_size": 4},
@@ -67,14 +67,14 @@ def test_pcp_splits_prefills_and_uses_ring_attention(tiny):
     assert all(padded == -(-num_tokens // 3) for _, num_tokens, padded in steps[1])
     assert {name for name, num_tokens, _ in steps[1] if num_tokens > 8} == {RING}
     assert facts[1].collectives == {
-        "body": {"all_gather context": 2 + 1},
+        "backbone": {"all_gather context": 2 + 1},
         RING: {
             "start_ring_shift context": 2 * 2,
             "ring_shift context": 2 * 2,
             "all_gather context": 1,
         },
     }
-    assert "head" in facts[0].collectives and not facts[0].on_host
+    assert "lm_head" in facts[0].collectives and not facts[0].on_host
 
 
 @full
@@ -89,7 +89,7 @@ def test_a_step_full_of_short_requests(tiny, options):
 def test_dcp_shards_the_mla_kv_cache_over_the_tp_ranks(tiny):
     (first, _), _ = served(tiny("deepseek_v3"), tp=2, dcp=2)
     calls = {"all_reduce tensor": 7, "all_gather cache": 3, "all_to_all cache": 2 * 3}
-    assert first.collectives["body"] == first.collectives[RING] == calls
+    assert first.collectives["backbone"] == first.collectives[RING] == calls
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.served import PROMPTS, served
 from vllm_piton import ops
 
 full = pytest.mark.full
-ATTENTION, ALL_TO_ALL = "model.layers.1.self_attn", "body by all-to-all"
+ATTENTION, ALL_TO_ALL = "model.layers.1.self_attn", "backbone by all-to-all"
 
 
 def on_every_rank(model, **options):
@@ -42,8 +42,8 @@ def test_tp_with_more_ranks_than_kv_heads(eight_heads):
     assert rank_facts.shapes["model.layers.1.mlp.down_proj"] == (96, 40)
     assert rank_facts.shapes["lm_head"] == (384 // 4, 96)
     assert rank_facts.collectives == {
-        "body": {"all_reduce tensor": 5},
-        "head": {"all_gather tensor": 1},
+        "backbone": {"all_reduce tensor": 5},
+        "lm_head": {"all_gather tensor": 1},
     }
 
 
@@ -62,20 +62,20 @@ def test_dense_dp_replicas_split_the_cores_and_do_not_communicate(tiny):
     assert first.cpus | second.cpus == cores and (
         first.cpus.isdisjoint(second.cpus) or len(cores) < 2
     )
-    assert not first.syncs_num_tokens and not first.collectives["body"]
+    assert not first.syncs_num_tokens and not first.collectives["backbone"]
     assert all(num_tokens == padded for _, num_tokens, padded in (*steps[0], *steps[1]))
 
 
 def test_dp_without_ep_slices_every_expert(tiny):
     rank_facts = on_every_rank(tiny("deepseek_v3"), dp=2)
     assert set(rank_facts.experts.values()) == {(12, 20)}
-    assert rank_facts.collectives["body"] == {"all_gather data": 6, "reduce_scatter data": 2}
+    assert rank_facts.collectives["backbone"] == {"all_gather data": 6, "reduce_scatter data": 2}
 
 
 def test_ep_with_uneven_expert_counts(tiny):
     facts, _ = served(tiny("mixtral"), tp=2, ep=True)
     assert [set(rank.experts.values()) for rank in facts] == [{(3, 160)}, {(2, 160)}]
-    assert facts[0].collectives["body"] == {"all_reduce tensor": 5}
+    assert facts[0].collectives["backbone"] == {"all_reduce tensor": 5}
 
 
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=full)])
@@ -86,11 +86,13 @@ def test_all_ranks_choose_the_same_moe_exchange_by_token_count(tiny, eager):
         len({tuple((name, padded) for name, _, padded in rank_steps) for rank_steps in steps}) == 1
     )
     assert {(name, padded > 30) for name, _, padded in steps[0]} == {
-        ("body", False),
+        ("backbone", False),
         (ALL_TO_ALL, True),
     }
     # While one DP rank decodes, the other runs a dummy step.
-    assert [rank_steps[0] for rank_steps in steps] == [("body", 0, 1)] * 2 + [("body", 1, 1)] * 2
+    assert [rank_steps[0] for rank_steps in steps] == [("backbone", 0, 1)] * 2 + [
+        ("backbone", 1, 1)
+    ] * 2
     assert eager or facts[0].collectives[ALL_TO_ALL] == {
         "all_reduce tensor": 7,
         "all_gather experts": 4,
@@ -130,11 +132,11 @@ def test_dp_ranks_do_not_sync_token_counts_when_only_one_is_possible(tiny):
 def test_sequence_parallelism(tiny, family, options, reductions):
     facts, steps = served(tiny(family), tp=2, **options)
     for rank_facts in facts:
-        calls = rank_facts.collectives["body"]
+        calls = rank_facts.collectives["backbone"]
         assert calls["reduce_scatter tensor"] == calls["all_gather tensor"] == reductions
         assert "all_reduce tensor" not in calls and not rank_facts.on_host
-        assert rank_facts.norm_shares["body"] == [0.5] * (reductions - 1)
-    assert ("body", 1, 2) in steps[-1]
+        assert rank_facts.norm_shares["backbone"] == [0.5] * (reductions - 1)
+    assert ("backbone", 1, 2) in steps[-1]
 
 
 def test_shared_expert_dp_replicates_shared_experts_and_splits_tokens(tiny):
@@ -148,23 +150,23 @@ def test_shared_expert_dp_replicates_shared_experts_and_splits_tokens(tiny):
 
 
 FINEGRAINED_TP = {
-    "lmhead": ("lm_head", (192, 96), "head", {"all_gather head": 1, "all_to_all head": 1}),
+    "lmhead": ("lm_head", (192, 96), "lm_head", {"all_gather head": 1, "all_to_all head": 1}),
     "embedding": (
         "model.embed_tokens",
         (192, 96),
-        "body",
+        "backbone",
         {"all_gather embedding": 1, "reduce_scatter embedding": 1},
     ),
     "oproj": (
         f"{ATTENTION}.o_proj",
         (96, 72),
-        "body",
+        "backbone",
         {"all_to_all o_proj": 3, "reduce_scatter o_proj": 3},
     ),
     "mlp": (
         "model.layers.0.mlp.down_proj",
         (96, 80),
-        "body",
+        "backbone",
         {"all_gather mlp": 1, "reduce_scatter mlp": 1},
     ),
 }
@@ -202,7 +204,7 @@ def test_flashcomm2_with_layer_sharding_of_o_proj(eight_heads):
     settings = {"enable_flashcomm2_parallel_size": 2, "layer_sharding": ["o_proj"]}
     rank_facts = on_every_rank(eight_heads, tp=4, settings=settings)
     assert rank_facts.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
-    assert rank_facts.collectives["body"] == {
+    assert rank_facts.collectives["backbone"] == {
         "all_reduce tensor": 3,
         "broadcast layer_sharding": 2,
         "all_to_all o_proj_rows": 2,
@@ -223,7 +225,7 @@ def test_a_sharded_layer_lives_on_one_rank_and_is_sent_a_layer_ahead(tiny):
                 for layer in range(3)
             ]
             assert kept == [layer % 2 == rank for layer in range(3)]
-        assert rank_facts.collectives["body"]["broadcast layer_sharding"] == 6
+        assert rank_facts.collectives["backbone"]["broadcast layer_sharding"] == 6
         # Per broadcast: how many GEMMs of that projection run before the broadcast weight's own.
         assert sorted(rank_facts.broadcast_leads) == [0, 0, 1, 1, 1, 1]
 
@@ -231,7 +233,10 @@ def test_a_sharded_layer_lives_on_one_rank_and_is_sent_a_layer_ahead(tiny):
 def test_matmul_allreduce_fuses_the_gemm_with_its_all_reduce(tiny):
     rank_facts = on_every_rank(tiny("llama"), tp=2, settings={"enable_matmul_allreduce": True})
     assert rank_facts.shapes[f"{ATTENTION}.o_proj"] == (96, 48)
-    assert rank_facts.collectives["body"] == {"all_reduce tensor": 1, "linear_all_reduce tensor": 4}
+    assert rank_facts.collectives["backbone"] == {
+        "all_reduce tensor": 1,
+        "linear_all_reduce tensor": 4,
+    }
 
 
 SEQUENCE, SHARED = {"enable_flashcomm1": True}, {"enable_shared_expert_dp": True}

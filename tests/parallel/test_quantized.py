@@ -36,9 +36,9 @@ def test_a_w8a8_deepseek_with_dp_tp_and_ep_in_graph_mode():
     assert_agrees(outputs, case)
     for rank_facts in facts:
         assert not rank_facts.on_host and set(rank_facts.collectives) == {
-            "body",
-            "body by all-to-all",
-            "head",
+            "backbone",
+            "backbone by all-to-all",
+            "lm_head",
         }
         assert set(rank_facts.experts.values()) == {(2, 128)}
         assert {name.rpartition(".")[2] for name in rank_facts.quantized_layers} >= {

@@ -40,7 +40,12 @@ def test_a_drafter_replays_as_a_graph_and_drafts_well(kind, family):
     with spec_decode_cluster(drafter := trained_drafter(kind, family)) as ranks:
         assert_drafts_well(ranks, drafter, family)
         (work,) = ranks.ask("host_work")
-    assert {"model's body", "model's head", "drafter's body", "drafter's head"} <= set(work)
+    assert {
+        "model's backbone",
+        "model's lm_head",
+        "drafter's backbone",
+        "drafter's lm_head",
+    } <= set(work)
     # vLLM's MTP code zeroes the first position with two torch operators.
     assert sum(map(len, work.values())) == (2 if kind == "mtp" else 0)
 

@@ -86,7 +86,7 @@ def facts(worker):
         cache_bytes=sum(item.nbytes for item in worker.runner.kv_cache.allocations),
         cache_tokens=worker.cache_config.num_gpu_blocks * worker.cache_config.block_size,
         collectives={name: _collectives(worker, graphed) for name, graphed in graphs.items()},
-        # For each norm in the model's body, the fraction of a step's tokens that it computes.
+        # For each norm in the model's backbone, the fraction of a step's tokens that it computes.
         norm_shares={
             name: [
                 resolve(node.reads[0].shape[0], 1) / graphed.token_multiple

@@ -25,11 +25,11 @@ class SSMMetadata(NamedTuple):
 
     order: TokenOrder
     # Each token's index among its request's tokens of this step.
-    token_offsets: Tensor
+    query_offsets: Tensor
     # The block with the request's initial state, or -1 to start from zeros.
-    read_blocks: Tensor
+    src_blocks: Tensor
     # The block that takes the state after the token, or -1 if that state is not kept.
-    write_blocks: Tensor
+    dst_blocks: Tensor
     # A request with more tokens than this keeps only the state after its last token.
     max_decode_len: int
 
@@ -52,7 +52,7 @@ class SSMMetadataBuilder:
         self._max_decode_len = max_decode_len
         size, device = limits.max_num_tokens * pcp_group.size, limits.device
         self._order = TokenOrderBuilder(limits, pcp_group)
-        self._token_offsets = StagingBuffer("i", size, device)
+        self._query_offsets = StagingBuffer("i", size, device)
         # By KV cache group: the blocks to read, and the blocks to write.
         self._blocks = {
             group_id: (StagingBuffer("i", size, device), StagingBuffer("i", size, device))
@@ -86,7 +86,7 @@ class SSMMetadataBuilder:
         num_padding = layout.num_padded_tokens * layout.pcp_group.size - layout.step.num_tokens
         self._order.fill(layout)
         upload(
-            self._token_offsets,
+            self._query_offsets,
             [offset for span in spans for offset in range(len(span.tokens))] + [0] * num_padding,
         )
         moves = list(map(self._advance, spans))
@@ -117,7 +117,7 @@ class SSMMetadataBuilder:
         """Return one group's views, for a step of `num_tokens` padded tokens on each PCP rank."""
         size = num_tokens * self._pcp_group.size
         offsets, reads, writes = (
-            buffer.tensor[:size] for buffer in (self._token_offsets, *self._blocks[group_id])
+            buffer.tensor[:size] for buffer in (self._query_offsets, *self._blocks[group_id])
         )
         order = self._order.view(num_tokens)
         return SSMMetadata(order, offsets, reads, writes, self._max_decode_len)
@@ -125,4 +125,4 @@ class SSMMetadataBuilder:
     def tensors(self) -> list[Tensor]:
         """Return the buffers that `fill` writes."""
         blocks = (buffer for pair in self._blocks.values() for buffer in pair)
-        return [*self._order.tensors(), *(x.tensor for x in (self._token_offsets, *blocks))]
+        return [*self._order.tensors(), *(x.tensor for x in (self._query_offsets, *blocks))]

@@ -19,7 +19,7 @@ class TokenOrder(NamedTuple):
     """Converts between this PCP rank's tokens and all tokens of a step, request by request."""
 
     # The index of each request's first token, on the host. Each padding token counts as a request.
-    query_starts: Tensor
+    query_start_loc: Tensor
     pcp_group: Group
     # For each token in step order, its index in the all-gather's result.
     gathered_indices: Tensor
@@ -45,7 +45,7 @@ class TokenOrderBuilder:
 
     def __init__(self, limits: BufferLimits, pcp_group: Group) -> None:
         self._pcp_group, max_gathered = pcp_group, limits.max_num_tokens * pcp_group.size
-        self._query_starts = StagingBuffer("i", max_gathered + 1)
+        self._query_start_loc = StagingBuffer("i", max_gathered + 1)
         self._gathered_indices = StagingBuffer("q", max_gathered, limits.device)
         self._local_indices = StagingBuffer("q", limits.max_num_tokens, limits.device)
 
@@ -54,7 +54,7 @@ class TokenOrderBuilder:
         num_actual = layout.step.num_tokens
         num_padded = layout.num_padded_tokens * layout.pcp_group.size
         starts = (span.first_index for span in layout.step.spans)
-        self._query_starts.write([*starts, *range(num_actual, num_padded + 1)])
+        self._query_start_loc.write([*starts, *range(num_actual, num_padded + 1)])
         if layout.pcp_group.size > 1:
             padding = [0] * (num_padded - num_actual)
             upload(self._gathered_indices, [*layout.gathered_indices[:num_actual], *padding])
@@ -63,7 +63,7 @@ class TokenOrderBuilder:
     def view(self, num_tokens: int) -> TokenOrder:
         """Return views of the buffers, for a step of `num_tokens` padded tokens on this rank."""
         return TokenOrder(
-            self._query_starts.tensor,
+            self._query_start_loc.tensor,
             self._pcp_group,
             self._gathered_indices.tensor[: num_tokens * self._pcp_group.size],
             self._local_indices.tensor[:num_tokens],
@@ -71,5 +71,5 @@ class TokenOrderBuilder:
 
     def tensors(self) -> list[Tensor]:
         """Return the buffers that `fill` writes."""
-        buffers = self._query_starts, self._gathered_indices, self._local_indices
+        buffers = self._query_start_loc, self._gathered_indices, self._local_indices
         return [buffer.tensor for buffer in buffers]

@@ -51,7 +51,7 @@ class PagedLookup(NamedTuple):
     The tensors are whole buffers, and only the entries of the step's requests are valid.
     """
 
-    query_starts: torch.Tensor  # [num_reqs + 1], on the host.
+    query_start_loc: torch.Tensor  # [num_reqs + 1], on the host.
     seq_lens: torch.Tensor  # [num_reqs], on the host.
     block_table: torch.Tensor  # [num_reqs, max_num_blocks]
 
@@ -92,7 +92,7 @@ class InputBuffers:
         self._token_ids = StagingBuffer("q", max_num_tokens, device)
         self._positions = StagingBuffer("q", max_num_tokens, device)
         # Attention takes these two on the host.
-        self._query_starts = StagingBuffer("i", max_num_reqs + 1)
+        self._query_start_loc = StagingBuffer("i", max_num_reqs + 1)
         self._seq_lens = StagingBuffer("i", max_num_reqs)
         self._slot_mappings = {
             group: StagingBuffer("q", max_num_tokens, device) for group in groups
@@ -119,7 +119,9 @@ class InputBuffers:
         ranges = [span.positions for span in spans]
         self._token_ids.write(chain(*(span.tokens for span in spans), [0] * num_padding))
         self._positions.write(chain(*ranges, [0] * num_padding))
-        self._query_starts.write([*(span.first_index for span in spans), *dummy_starts, num_tokens])
+        self._query_start_loc.write(
+            [*(span.first_index for span in spans), *dummy_starts, num_tokens]
+        )
         self._seq_lens.write(
             [positions.stop for positions in ranges]
             + [min(dummy_len, num_tokens - start) for start in dummy_starts]
@@ -146,7 +148,7 @@ class InputBuffers:
         """Write one dummy request of `num_tokens`, which reads the null block and writes no KV."""
         self._token_ids.write([0] * num_tokens)
         self._positions.write([0] * num_tokens)
-        self._query_starts.write([0, num_tokens])
+        self._query_start_loc.write([0, num_tokens])
         self._seq_lens.write([num_tokens])
         if self._routing_positions:
             self._routing_positions.write([-1] * num_tokens)
@@ -163,7 +165,7 @@ class InputBuffers:
 
     def view(self, num_tokens: int) -> ModelInputs:
         """Return views of the buffers for a forward pass on `num_tokens`. Nothing is copied."""
-        shared = self._query_starts.tensor, self._seq_lens.tensor
+        shared = self._query_start_loc.tensor, self._seq_lens.tensor
         groups = {
             group: PagedAttentionInputs(
                 self._slot_mappings[group].tensor[:num_tokens],
@@ -185,5 +187,10 @@ class InputBuffers:
 
     def tensors(self) -> list[torch.Tensor]:
         """Return every buffer, for graph capture to treat as an input."""
-        buffers = *self._per_token, self._query_starts, self._seq_lens, *self._block_tables.values()
+        buffers = (
+            *self._per_token,
+            self._query_start_loc,
+            self._seq_lens,
+            *self._block_tables.values(),
+        )
         return [buffer.tensor for buffer in buffers]

@@ -73,7 +73,7 @@ class LayerKVCache(NamedTuple):
     """One layer's views of the KV cache, in the order that the operators take them.
 
     The first dimension of each view is the (kernel) block. Only the device's kernels know the rest.
-    An SSM layer has its `ssm_state` in `keys`, and its `conv_state` in `values`.
+    An SSM layer has two views as well, and reads them as `ssm_state` and `conv_state`.
     """
 
     keys: torch.Tensor
@@ -82,6 +82,16 @@ class LayerKVCache(NamedTuple):
     token_scales: torch.Tensor | None = None
     # Of an int8 KV cache with static scales. They come from the checkpoint, and are not a view.
     channel_scales: torch.Tensor | None = None
+
+    @property
+    def ssm_state(self) -> torch.Tensor:
+        """An SSM layer's recurrent state [num_blocks, size], in the place of the keys."""
+        return self.keys
+
+    @property
+    def conv_state(self) -> torch.Tensor:
+        """An SSM layer's convolution state [num_blocks, size], in the place of the values."""
+        return self.values
 
     @property
     def dsa_args(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:

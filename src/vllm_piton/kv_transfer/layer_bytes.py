@@ -137,7 +137,8 @@ class SSMLayer(Layer):
         """Return flat views of `ssm_state` and `conv_state`."""
         block = int(block_ids[positions[0] // self.block_size])
         assert block, "no SSM state lies in the null block"
-        pairs = zip((self.kv_cache.keys, self.kv_cache.values), self.shape.state_bytes, strict=True)
+        states = self.kv_cache.ssm_state, self.kv_cache.conv_state
+        pairs = zip(states, self.shape.state_bytes, strict=True)
         return [view[block, : size // view.itemsize] for view, size in pairs]
 
     def _conv_indices(self) -> Tensor:

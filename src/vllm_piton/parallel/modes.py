@@ -17,7 +17,7 @@ class StepMode(NamedTuple):
     @property
     def name(self) -> str:
         """The name of this mode's graph, as logs and `piton explain` show it."""
-        return "body" + " by all-to-all" * self.all_to_all + " for prompts" * self.ring
+        return "backbone" + " by all-to-all" * self.all_to_all + " for prompts" * self.ring
 
 
 def step_modes(

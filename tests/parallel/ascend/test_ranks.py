@@ -58,7 +58,7 @@ class TestW8A8DeepSeekWithDpTpAndEp:
         for rank_facts, rank_steps, npu in zip(facts, steps, npus, strict=True):
             assert not rank_facts.on_host and npu.replays >= 10
             modes = {(name, num_tokens <= 28) for name, _, num_tokens in rank_steps}
-            assert modes == {("body", False), ("body by all-to-all", True)}
+            assert modes == {("backbone", False), ("backbone by all-to-all", True)}
             assert {*MC2, "npu_grouped_matmul_swiglu_quant_v2", "hccl_all_gather"} <= set(npu.calls)
             assert npu.megabytes == {"tensor": 200, "data": 50, "experts": None}
             assert npu.aside["npu_swiglu"]
@@ -71,8 +71,8 @@ class TestW8A8DeepSeekWithDpTpAndEp:
         ranks.generate(random_prompts(*[length] * 4, seed=length), max_tokens=tokens)
         facts, steps, npus = map(ranks.ask, ("facts", "steps", "emulated_npu"))
         bytes_by_mode = {
-            "body": sizing.all_gather_bytes,
-            "body by all-to-all": sizing.all_to_all_bytes,
+            "backbone": sizing.all_gather_bytes,
+            "backbone by all-to-all": sizing.all_to_all_bytes,
         }
         body = sum(
             num_tokens * (sizing.all_reduce_bytes + bytes_by_mode[mode])
@@ -169,4 +169,4 @@ def test_eplb_moves_experts_between_npus_under_sequence_parallelism():
     for rank_facts, npu in zip(facts, npus, strict=True):
         assert {*MC2, "hccl_send_recv"} <= set(npu.calls) and npu.megabytes["balancing"] == 100
         # The MoE layer needs no TP collective, which leaves four of the five reductions.
-        assert rank_facts.collectives["body by all-to-all"]["reduce_scatter tensor"] == 4
+        assert rank_facts.collectives["backbone by all-to-all"]["reduce_scatter tensor"] == 4

@@ -74,7 +74,7 @@ def assert_floats_agree(outputs, folder, dtype=torch.bfloat16):
 
 
 def body_of(llm):
-    return worker_of(llm).runner.forward.graphs["body"]
+    return worker_of(llm).runner.forward.graphs["backbone"]
 
 
 @pytest.fixture(scope="module")

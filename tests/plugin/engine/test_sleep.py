@@ -46,7 +46,7 @@ def test_both_levels_free_the_memory_and_keep_logprobs_bit_identical():
 
             after = generate(llm, PROMPTS)
             assert all(reported(a).equal(reported(b)) for a, b in zip(before, after, strict=True))
-            assert host_work(worker_of(llm)) == {"model's body": [], "model's head": []}
+            assert host_work(worker_of(llm)) == {"model's backbone": [], "model's lm_head": []}
 
 
 def assert_asks_for_weights(llm, cause):

@@ -37,15 +37,15 @@ def test_a_captured_graph_has_its_fusions_and_no_host_node(tiny, family):
     for graphed in graphs.values():
         assert graphed.replayable.all()
         assert graphed.host_nodes == []
-    names = [node.name for node in graphs["body"].replay.replay_nodes]
+    names = [node.name for node in graphs["backbone"].replay.replay_nodes]
     assert names.count("piton::gated_linear") == names.count("piton::rope_write_kv_cache") == layers
     assert names.count("piton::add_rms_norm") == 2 * layers
 
 
 def test_a_model_with_operators_that_piton_lacks_replays_and_agrees(tiny):
     with engine(tiny("cohere")) as llm:
-        assert graphs_of(llm)["body"].replayable.all()
-        assert graphs_of(llm)["body"].host_nodes
+        assert graphs_of(llm)["backbone"].replayable.all()
+        assert graphs_of(llm)["backbone"].host_nodes
         outputs = generate(llm, random_prompts(1, 70))
     assert Oracle(tiny("cohere")).worst_error(outputs) < FLOAT32_BOUND
 
@@ -143,7 +143,7 @@ def test_a_model_that_branches_gives_what_it_gives_in_eager_mode(tiny, model, re
         overrides = {"architectures": [model.__name__]}
         with engine(tiny("qwen3"), hf_overrides=overrides, enforce_eager=eager) as llm:
             logprobs.append(reported(generate(llm, random_prompts(20))[0]).tolist())
-            assert eager or graphs_of(llm)["body"].replayable.sum() == replayed
+            assert eager or graphs_of(llm)["backbone"].replayable.sum() == replayed
     assert logprobs[0] == logprobs[1]
 
 

@@ -88,9 +88,9 @@ def test_scaled_rope_matches_transformers_generate_for_each_request(
         assert oracle.worst_error(crowd) < FLOAT32_BOUND
 
         if not options.get("enforce_eager"):
-            body = worker_of(llm).runner.forward.graphs["body"]
-            assert body.replayable.all()
-            assert not body.host_nodes or family == "gemma3"
+            backbone = worker_of(llm).runner.forward.graphs["backbone"]
+            assert backbone.replayable.all()
+            assert not backbone.host_nodes or family == "gemma3"
 
 
 @full

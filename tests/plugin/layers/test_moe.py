@@ -25,7 +25,7 @@ def replayed_op_names(llm):
 
     Fails unless every step is replayed.
     """
-    graph = worker_of(llm).runner.forward.graphs["body"]
+    graph = worker_of(llm).runner.forward.graphs["backbone"]
     assert graph.why_eager is None
     return {node.name for node in graph.replay.replay_nodes}, {
         node.name for node in graph.host_nodes

@@ -40,7 +40,7 @@ def test_a_format_matches_transformers_stays_quantized_and_replays_without_host_
     with engine(str(quantized_checkpoint(case))) as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
         body, num_quantized = (
-            worker_of(llm).runner.forward.graphs["body"],
+            worker_of(llm).runner.forward.graphs["backbone"],
             quantized_weights_of(llm),
         )
     assert (body.why_eager, body.host_nodes) == (None, [])
@@ -89,7 +89,7 @@ def test_a_w8a8_deepseek_serves_in_graph_mode(tmp_path):
             max_tokens=1,
             extra_body={"return_token_ids": True},
         )
-    assert re.search(r"model's body: \d+ nodes, 0 on the host", server.log.read_text())
+    assert re.search(r"model's backbone: \d+ nodes, 0 on the host", server.log.read_text())
     assert answer.choices[0].token_ids == [
         Oracle(dequantized_model(case)).logits(prompt)[-1].argmax()
     ]

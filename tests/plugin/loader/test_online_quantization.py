@@ -58,7 +58,7 @@ def test_a_float_checkpoint_is_quantized_as_it_loads(case, bits):
     with engine(str(case_folder(case) / "source"), quantization=f"int{bits}") as llm:
         outputs = generate(llm, random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
         body, num_quantized = (
-            worker_of(llm).runner.forward.graphs["body"],
+            worker_of(llm).runner.forward.graphs["backbone"],
             quantized_weights_of(llm),
         )
     assert (body.why_eager, body.host_nodes) == (None, [])

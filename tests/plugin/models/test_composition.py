@@ -117,7 +117,7 @@ def test_a_family_agrees_on_several_ranks(family, layout):
     if layout is OLORA:
         assert facts.shapes["layers.0.attn.grouped_output.wo_b"] == (128, 32)
     if layout is DSA_CP and family == "glm_dsa":
-        assert facts.collectives["body"]["all_to_all tensor"]
+        assert facts.collectives["backbone"]["all_to_all tensor"]
 
 
 @pytest.mark.parametrize(

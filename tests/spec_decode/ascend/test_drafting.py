@@ -120,7 +120,7 @@ def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
         outputs, Oracle(drafter.model), Oracle(drafter.model, DTYPES["A3"])
     )
     assert [x.syncs_num_tokens for x in facts] == [not recomputes] * 2
-    assert {name for name, _, _ in idle + busy} == {"body by all-to-all"}
+    assert {name for name, _, _ in idle + busy} == {"backbone by all-to-all"}
     assert (max(n for *_, n in idle) < max(n for *_, n in busy)) == recomputes
 
 

@@ -38,7 +38,7 @@ class AttentionCall(NamedTuple):
     value_cache: Tensor
     token_scales: Tensor | None
     channel_scales: Tensor | None
-    query_starts: Tensor
+    query_start_loc: Tensor
     seq_lens: Tensor
     block_table: Tensor
     scale: float
@@ -51,7 +51,7 @@ class AttentionCall(NamedTuple):
     @property
     def requests(self) -> RequestBatch:
         """The call's query starts, sequence lengths and block table."""
-        return RequestBatch(self.query_starts, self.seq_lens, self.block_table)
+        return RequestBatch(self.query_start_loc, self.seq_lens, self.block_table)
 
     @property
     def needs_lse(self) -> bool:
@@ -236,7 +236,7 @@ class FusedAttention:
         fixed = _paged_arguments(call) | _dequant_arguments(call) | {"input_layout": "BSH"}
         fixed["query"] = call.query[run.tokens].flatten(1)[:, None]
         if window:
-            # Start x block table at the window's first block, and mask that block's older
+            # Start each block table at the window's first block, and mask that block's older
             # tokens.
             first = (
                 self.launcher.lengths_on_device(seq_lens, table.device)[:, None] - window

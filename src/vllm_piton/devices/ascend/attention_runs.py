@@ -34,18 +34,18 @@ class BlockLimit(NamedTuple):
 class RequestBatch(NamedTuple):
     """A step's query starts and sequence lengths (on the host), and its block table."""
 
-    query_starts: Tensor
+    query_start_loc: Tensor
     seq_lens: Tensor
     block_table: Tensor
 
     @classmethod
-    def without_cache(cls, query_starts: Tensor) -> "RequestBatch":
+    def without_cache(cls, query_start_loc: Tensor) -> "RequestBatch":
         """Describe requests that have no KV cache, as in encoder attention or an SSM scan."""
-        return cls(query_starts, query_starts[:0], query_starts[:0])
+        return cls(query_start_loc, query_start_loc[:0], query_start_loc[:0])
 
     def fits_block_limit(self, num_tokens: int, limit: BlockLimit) -> bool:
         """Whether one call may reference the blocks of all requests in a step of `num_tokens`."""
-        num_reqs = self.query_starts.tolist().index(num_tokens)
+        num_reqs = self.query_start_loc.tolist().index(num_tokens)
         return sum(limit.counts(self.seq_lens[:num_reqs])) <= limit.num_blocks
 
     def runs(
@@ -55,7 +55,7 @@ class RequestBatch(NamedTuple):
 
         A request is short if its query has at most `max_query_len` tokens.
         """
-        starts, runs = self.query_starts.tolist(), list[RequestRun]()
+        starts, runs = self.query_start_loc.tolist(), list[RequestRun]()
         num_reqs = starts.index(num_tokens)
         blocks = limit.counts(self.seq_lens[:num_reqs]) if limit else [0] * num_reqs
         num_blocks, referenced = limit.num_blocks if limit else 0, 0
@@ -77,7 +77,7 @@ class RequestBatch(NamedTuple):
 
     def tnd_lengths(self, run: RequestRun) -> dict[str, object]:
         """Return FIA's TND lengths and block table for the requests that now hold `run.tokens`."""
-        starts, first = self.query_starts.tolist(), run.requests.start
+        starts, first = self.query_start_loc.tolist(), run.requests.start
         stop = starts.index(run.tokens.stop, first)
         return {
             "actual_seq_qlen": [end - run.tokens.start for end in starts[first + 1 : stop + 1]],

@@ -47,7 +47,7 @@ def indexer_topk(
     weights: Tensor,
     key_cache: Tensor,
     token_scales: Tensor | None,
-    request_indices: Tensor,
+    req_indices: Tensor,
     seq_lens: Tensor,
     block_table: Tensor,
     top_k: int,
@@ -57,7 +57,7 @@ def indexer_topk(
     Returns int32 [num_tokens, top_k], padded with -1.
     """
     cache = DsaCache(key_cache, None, token_scales)
-    token_table = block_table.index_select(0, request_indices)
+    token_table = block_table.index_select(0, req_indices)
     fits = (
         query.shape[2] == _INDEX_HEAD_SIZE
         and query.shape[1] <= _INDEX_HEADS[-1]
@@ -140,7 +140,7 @@ class DSACall(NamedTuple):
     key_cache: Tensor
     value_cache: Tensor | None
     token_scales: Tensor | None
-    request_indices: Tensor
+    req_indices: Tensor
     seq_lens: Tensor
     block_table: Tensor
     topk_indices: Tensor | None
@@ -162,7 +162,7 @@ def dsa_attention(chip: Chip, call: DSACall) -> None:
 
     The fused operator returns no log-sum-exp for a paged KV cache, so sinks and DCP cannot use it.
     """
-    token_table = call.block_table.index_select(0, call.request_indices)
+    token_table = call.block_table.index_select(0, call.req_indices)
     plain = (
         call.log_sum_exp is None
         and call.sinks is None
@@ -240,7 +240,7 @@ def _composed(call: DSACall, token_table: Tensor) -> None:
 def compress_kv(
     out: Tensor,
     key_cache: Tensor,
-    request_indices: Tensor,
+    req_indices: Tensor,
     seq_lens: Tensor,
     block_table: Tensor,
     bias: Tensor,
@@ -267,7 +267,7 @@ def compress_kv(
     for part in _token_chunks(len(ending), 2 * entry_size * len(offsets)):
         tokens = ending[part]
         entries = seq_lens[tokens][:, None] + offsets
-        token_table = block_table[request_indices[tokens].long()]
+        token_table = block_table[req_indices[tokens].long()]
         values, scores = (
             DsaCache(key_cache, None, None)
             .read(token_table, entries, (2 * entry_size, 0), out.dtype)

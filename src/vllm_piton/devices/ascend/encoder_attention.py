@@ -21,7 +21,7 @@ class DenseCall(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    query_starts: Tensor
+    query_start_loc: Tensor
     scale: float
     window: int
 
@@ -42,7 +42,7 @@ def padded_head_size(chip: Chip, call: DenseCall) -> int | None:
 def dense_attention(chip: Chip, launcher: AttentionLauncher, mask: Tensor, call: DenseCall) -> None:
     """Run `ops.dense_attention`, in one FIA call if possible and otherwise per request."""
     head_size = padded_head_size(chip, call)
-    for run in RequestBatch.without_cache(call.query_starts).runs(
+    for run in RequestBatch.without_cache(call.query_start_loc).runs(
         len(call.query), ANY_QUERY_LEN if head_size else 0
     ):
         if head_size:
@@ -58,7 +58,7 @@ def dense_attention(chip: Chip, launcher: AttentionLauncher, mask: Tensor, call:
 
 def _packed(launcher: AttentionLauncher, call: DenseCall, tokens: slice, head_size: int) -> Tensor:
     def varying() -> Arguments:
-        starts = call.query_starts.tolist()
+        starts = call.query_start_loc.tolist()
         run_ends = starts[starts.index(tokens.start) + 1 : starts.index(tokens.stop) + 1]
         ends = [end - tokens.start for end in run_ends]
         return {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}

@@ -59,7 +59,7 @@ def capture_limits(chip: Chip, op: Any, args: Any) -> CaptureLimits:
         )
         why = None if padded_size else "each request is a call of its own"
         return CaptureLimits(
-            RequestBatch.without_cache(dense_call.query_starts), attention.ANY_QUERY_LEN, why
+            RequestBatch.without_cache(dense_call.query_start_loc), attention.ANY_QUERY_LEN, why
         )
     if op is ops.mla_attention.overload:
         mla_call = MLACall(*args)

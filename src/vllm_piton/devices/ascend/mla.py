@@ -38,7 +38,7 @@ class MLACall(NamedTuple):
     value_cache: Tensor
     token_scales: Tensor | None
     channel_scales: Tensor | None
-    query_starts: Tensor
+    query_start_loc: Tensor
     seq_lens: Tensor
     block_table: Tensor
     absorb: PackedWeight
@@ -52,7 +52,7 @@ class MLACall(NamedTuple):
     @property
     def requests(self) -> RequestBatch:
         """The step's requests: query offsets, sequence lengths and block table."""
-        return RequestBatch(self.query_starts, self.seq_lens, self.block_table)
+        return RequestBatch(self.query_start_loc, self.seq_lens, self.block_table)
 
 
 def why_unfused(call: MLACall) -> str | None:

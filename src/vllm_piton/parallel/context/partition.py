@@ -83,10 +83,10 @@ class TokenPartition:
         before it attends, and it does not use the ring.
         """
         self._requests, self._pcp_size, self._max_decode_len = requests, pcp_size, max_decode_len
-        self._query_starts = list(accumulate(map(len, requests), initial=0))
+        self._query_start_loc = list(accumulate(map(len, requests), initial=0))
         self._chunks = [
             _chunks_of(positions, query_start, pcp_size)
-            for positions, query_start in zip(requests, self._query_starts, strict=False)
+            for positions, query_start in zip(requests, self._query_start_loc, strict=False)
         ]
 
     def tokens_of(self, rank: int) -> list[TokenIndex]:
@@ -103,7 +103,7 @@ class TokenPartition:
         by_rank = [self.tokens_of(rank) for rank in range(self._pcp_size)]
         return [
             by_rank[index % self._pcp_size][index // self._pcp_size]
-            for index in range(self._query_starts[-1])
+            for index in range(self._query_start_loc[-1])
         ]
 
     def restore_indices(self) -> list[int]:

@@ -128,7 +128,7 @@ class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
         query, key, value = map(order.gather, qkv)
         has_pcp, window = order.pcp_group.size > 1, self.spec.sliding_window
         out = output.new_empty(query.shape[0], *output.shape[1:]) if has_pcp else output
-        ops.dense_attention(out, query, key, value, order.query_starts, self.scale, window)
+        ops.dense_attention(out, query, key, value, order.query_start_loc, self.scale, window)
         return output.copy_(order.select_local(out)) if has_pcp else output
 
     def _paged_attention(

@@ -39,8 +39,8 @@ def _causal_conv1d(state: SSMCache, x: Tensor, conv: Any, activation: str) -> Te
     """Convolve `x` [num_tokens, num_channels], and update the `conv_state`."""
     assert state.cache
     metadata: SSMMetadata = state.metadata
-    weight, conv_state = conv.weight[:, 0].T.contiguous(), state.cache.values
-    indices = metadata.token_offsets, metadata.read_blocks, metadata.write_blocks
+    weight, conv_state = conv.weight[:, 0].T.contiguous(), state.cache.conv_state
+    indices = metadata.query_offsets, metadata.src_blocks, metadata.dst_blocks
     activation = "silu" if activation == "swish" else activation
     return ops.causal_conv1d(x, weight, conv.bias, conv_state, *indices, activation)
 
@@ -56,8 +56,8 @@ def _ssm_scan(
     """Run the recurrence, and update the `ssm_state`. The gates are [num_tokens, num_heads]."""
     assert state.cache
     metadata: SSMMetadata = state.metadata
-    ssm_state, max_decode_len = state.cache.keys, metadata.max_decode_len
-    indices = metadata.order.query_starts, metadata.read_blocks, metadata.write_blocks
+    ssm_state, max_decode_len = state.cache.ssm_state, metadata.max_decode_len
+    indices = metadata.order.query_start_loc, metadata.src_blocks, metadata.dst_blocks
     out = ops.ssm_scan(
         *qkv, log_decay, beta, ssm_state, *indices, scale, delta_rule, max_decode_len
     )

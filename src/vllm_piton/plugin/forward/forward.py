@@ -172,7 +172,7 @@ class Forward:
         last_graph, max_num_tokens = self.graphs[modes[-1].name], modes[-1].max_num_tokens
         if self.lm_head and last_graph.covers(max_num_tokens):
             with ops.use_kernels(ops.with_dummy_collectives(self._device.kernels)):
-                self.graphs["head"] = self.lm_head.capture(last_graph.result(max_num_tokens))
+                self.graphs["lm_head"] = self.lm_head.capture(last_graph.result(max_num_tokens))
         # If all steps are padded to one size, DP ranks need not exchange their token counts.
         if self.padded(1) == self.padded(max_num_tokens, modes[-1].ring):
             self._peers = Peers()

@@ -43,7 +43,7 @@ def _as_heads(x: Tensor) -> Tensor:
 
 def is_sharded_vocab_layer(layer: nn.Module) -> bool:
     """Return whether `apply_finegrained_tp` has sharded this embedding or `lm_head` over ranks."""
-    return "as_head" in vars(layer)
+    return "lm_head_tp" in vars(layer)
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
@@ -303,7 +303,7 @@ class Logits(LogitsProcessor):
         method = lm_head.quant_method
         if self.logits_as_input or not isinstance(method, PackedLinearMethod):
             return super().forward(lm_head, hidden_states, embedding_bias, skip_gather)
-        layer_tp = vars(lm_head).get("as_head") or UNSHARDED
+        layer_tp = vars(lm_head).get("lm_head_tp") or UNSHARDED
         if layer_tp.tp_size * lm_head.num_embeddings_per_partition != lm_head.num_embeddings_padded:
             raise StartupError(TIED_LM_HEAD_MISMATCH)
         flat = apply_reshards(layer_tp.before, _as_2d(hidden_states))

@@ -28,7 +28,7 @@ from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.peers import Peers
 
 # The attribute in which a linear layer keeps its `LayerTP`.
-_NOTE = "regrouping"
+_NOTE = "finegrained_tp"
 
 
 def finegrained_tp_of(layer: nn.Module) -> LayerTP:
@@ -120,7 +120,7 @@ def _reshard_vocab_layers(model: nn.Module, setup: FinegrainedTP) -> None:
             _resize(parameter, 0, layer.num_embeddings_per_partition)
         # With a `tp_size` of 1, vLLM leaves the masking and the collectives to Piton. An embedding
         # keeps the `lm_head`'s setup too, for models that tie the two.
-        layer.tp_size, vars(layer)["as_head"] = 1, setup.lm_head
+        layer.tp_size, vars(layer)["lm_head_tp"] = 1, setup.lm_head
         if not is_lm_head:
             layer.register_forward_pre_hook(partial(_reshard_ids, layer_tp.before))
             layer.register_forward_hook(partial(_reshard_output, layer_tp.after))

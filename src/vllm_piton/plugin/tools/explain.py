@@ -69,7 +69,7 @@ def _describe(worker: "PitonWorker", context: int) -> Iterator[str]:
 def _time_steps(worker: "PitonWorker", name: str, context: int) -> Iterator[tuple[str, Any]]:
     """Yield a title and the seconds per kernel for each kind of step that graph `name` replays."""
     forward, context_parallel = worker.runner.forward, worker.parallel.context_parallel
-    graph, is_lm_head = forward.graphs[name], name == "head"
+    graph, is_lm_head = forward.graphs[name], name == "lm_head"
     sizes = {"one token": 1} if is_lm_head else {"decode": 1, f"prefill of {context}": context}
     for title, num_tokens in sizes.items():
         step = _synthetic_step(worker, context, num_tokens)

@@ -19,10 +19,12 @@ class ServeResult(NamedTuple):
 
 
 def _graph_summary(wrapper: Any) -> str:
-    body = wrapper.worker.runner.forward.graphs.get("body")
-    if body and (body.why_eager or body.buckets != wrapper.worker.hardware.graph_sizes(8)):
-        raise RuntimeError(f"The model is not replayed as it should be: {report.summary(body)}")
-    return report.summary(body) if body else ""
+    backbone = wrapper.worker.runner.forward.graphs.get("backbone")
+    if backbone and (
+        backbone.why_eager or backbone.buckets != wrapper.worker.hardware.graph_sizes(8)
+    ):
+        raise RuntimeError(f"The model is not replayed as it should be: {report.summary(backbone)}")
+    return report.summary(backbone) if backbone else ""
 
 
 def serve_once(
