@@ -53,7 +53,10 @@ class SamplePoint(NamedTuple):
 
 
 class TokenRun(NamedTuple):
-    """Consecutive tokens to compute in a request's blocks. They need not be the request's own."""
+    """Consecutive tokens to compute from `first_position`, in `request`'s KV cache blocks.
+
+    They may differ from the request's tokens: a drafter passes drafts, or tokens shifted by one.
+    """
 
     request: Request
     first_position: int

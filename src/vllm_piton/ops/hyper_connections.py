@@ -51,8 +51,9 @@ def hyper_connection_pre(
     [from, to] that mixes the streams. Sinkhorn iterations bring that matrix's rows and columns to
     sum to 1.
 
-    With S streams, `weight` is [(2 + S) * S, S * hidden_size], `scales` [3], `offsets` [(2 + S) *
-    S], and the mixing is float32 [num_tokens, (1 + S) * S].
+    `streams` is [num_tokens, S, hidden_size], `weight` [(2 + S) * S, S * hidden_size], `scales` [3]
+    and `offsets` [(2 + S) * S]. The mixing is float32 [num_tokens, (1 + S) * S]. `norm_epsilon` is
+    the RMSNorm's. `epsilon` is added to the input weights, the matrix and Sinkhorn's divisors.
     """
     return mix_layer_input(streams, weight, scales, offsets, norm_epsilon, epsilon, iterations)
 

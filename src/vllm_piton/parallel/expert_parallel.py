@@ -98,7 +98,8 @@ class ExpertExchange(NamedTuple):
     ) -> Tensor:
         """All-gather the tokens over DP, run the local experts, and reduce-scatter the result.
 
-        This takes few collectives, on small groups.
+        `routing_positions` [num_tokens, 1] selects among an expert's replicas. The caller must
+        still all-reduce the result over TP.
         """
         tp_group, dp_group, _ = self.groups
         physical_ids = ops.map_experts(

@@ -35,7 +35,10 @@ class AscendMemory:
         return MemoryInfo(total, free, dedicated=True)
 
     def measure_peak_bytes(self, run: Callable[[int], object], num_tokens: int) -> int:
-        """Ask the allocator, which also counts the workspaces of the vendor's operators."""
+        """Return the peak bytes that `run(num_tokens)` adds, with the vendor's workspaces.
+
+        Raise `StartupError` if it runs out of memory.
+        """
         torch_npu.npu.empty_cache()
         torch_npu.npu.reset_peak_memory_stats()
         before = torch_npu.npu.memory_allocated()

@@ -29,8 +29,10 @@ _DYNAMIC_QUANT_MODE = 2
 
 
 def options_for(purpose: str, settings: Settings) -> Any:
-    """Return the HCCL options, with the buffer size, for a process group such as "tensor"."""
-    # MC2 takes its buffer size only from HCCL_BUFFSIZE.
+    """Return the HCCL options that set the buffer size of a process group such as "tensor".
+
+    Return None for "experts": MC2 takes its buffer size only from HCCL_BUFFSIZE.
+    """
     if purpose == "experts":
         return None
     sizes: dict[Any, int] = {**_MEGABYTES, **settings.hccl_buffer_megabytes}

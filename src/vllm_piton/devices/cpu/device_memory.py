@@ -29,7 +29,10 @@ class CpuMemory:
         return memory
 
     def measure_peak_bytes(self, run: Callable[[int], object], num_tokens: int) -> int:
-        """Measure up to 32 tokens and scale the result, since the largest step may take minutes."""
+        """Estimate the peak bytes of `run(num_tokens)`, scaled up from a run of at most 32 tokens.
+
+        The largest step itself may take minutes.
+        """
         num_measured = min(num_tokens, 32)
         return activation_memory.peak_bytes(lambda: run(num_measured)) * num_tokens // num_measured
 

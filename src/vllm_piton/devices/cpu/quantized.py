@@ -70,7 +70,11 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
 
 
 def _words(qweight: Tensor, bits: int) -> Tensor:
-    """Return `qweight` [N, K] as the words that the GEMM reads for each channel, zero-padded."""
+    """Pack each row of `qweight` [N, K] into words, after zero-padding N and K to whole panels.
+
+    An int16 holds 2 FP8 weights. An int32 holds 4 int8 or 8 int4 weights, each plus 2 ** (bits -
+    1). For int4, byte i has weight i in its low nibble and i + 4 in its high one.
+    """
     out_features, in_features = qweight.shape
     fields = functional.pad(
         qweight.view(torch.uint8), (0, -in_features % PANEL, 0, -out_features % PANEL)

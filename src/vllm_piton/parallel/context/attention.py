@@ -58,7 +58,7 @@ def _empty_partials(out: Tensor, *leading: int) -> tuple[Tensor, Tensor]:
 
 
 class ContextParallelAttention(NamedTuple):
-    """One attention layer's step under PCP or DCP."""
+    """A callable that writes one layer's KV and runs its attention for a step, under PCP or DCP."""
 
     attend: AttentionFn
     cache: LayerKVCache

@@ -1,5 +1,7 @@
 """The KV producer's scheduler logic: which prompts are published for sending, and for how long.
 
+The KV cache itself is sent by the workers, in `kv_transfer/sender.py`.
+
 Each published prompt has a *lease* with its own references to the prompt's KV cache blocks. So the
 blocks outlive their request, and are not freed when a sliding window moves past them.
 """
