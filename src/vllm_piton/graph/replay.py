@@ -91,6 +91,8 @@ class GraphedPass:
         # The token counts that a step is padded up to, in ascending order.
         self.buckets: list[int] = []
         self.replayable = np.zeros(capacity // token_multiple, bool)
+        # `replayable` as bytes, since a call of numpy costs a decode step microseconds.
+        self._covered = b""
         self.why_eager: str | None = None
         self.fusions: Counter[str] = Counter()
         self.host_nodes: list[ReplayNode] = []
@@ -110,6 +112,7 @@ class GraphedPass:
             # An error in the model itself is raised again when the pass runs eagerly.
             self.why_eager = f"cannot be traced ({error!r})"
             return
+        self._covered = self.replayable.tobytes()
         if not self.replayable.all():
             self.why_eager = "branches on the token count"
         graph, self.fusions = fuse(
@@ -125,7 +128,7 @@ class GraphedPass:
     def covers(self, num_tokens: int) -> bool:
         """Return whether a step of `num_tokens` can be replayed."""
         units, rest = divmod(num_tokens, self.token_multiple)
-        return not rest and units <= len(self.replayable) and self.replayable[units - 1]
+        return not rest and 0 < units <= len(self._covered) and self._covered[units - 1] == 1
 
     def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> None:
         """Have the device prepare fixed-shape graphs for the token counts, and set `buckets`."""

@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from vllm_piton.ops.weight import flat_schema, flatten_args, rebuild_args
+from vllm_piton.ops.weight import PackedWeight, flat_schema, flatten_args, rebuild_args
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -55,6 +55,8 @@ class Operator(Generic[Arguments, Result]):
         self.name = reference.__name__
         self.reference = reference
         self._signature = inspect.signature(reference)
+        parameters = self._signature.parameters.values()
+        self._has_weights = any(x.annotation is PackedWeight for x in parameters)
         self.shape = shape
         self.composed = composed
         _library.define(self.name + flat_schema(reference, mutates))
@@ -66,10 +68,12 @@ class Operator(Generic[Arguments, Result]):
         if self.composed and self.name not in current_kernels():
             return self.reference(*args, **kwargs)
         ordered = self._signature.bind(*args, **kwargs).args if kwargs else args
-        return self.overload(*flatten_args(self.overload, ordered))
+        flat = flatten_args(self.overload, ordered) if self._has_weights else ordered
+        return self.overload(*flat)
 
     def _run(self, *flat: Any) -> Any:
-        return current_kernels().get(self.name, self.reference)(*rebuild_args(self.overload, flat))
+        args = rebuild_args(self.overload, flat) if self._has_weights else flat
+        return current_kernels().get(self.name, self.reference)(*args)
 
     def _run_fake(self, *flat: Any) -> Any:
         return self.shape(*rebuild_args(self.overload, flat))
