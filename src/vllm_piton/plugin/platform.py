@@ -90,6 +90,18 @@ class PitonPlatform(Platform):
         # vLLM fails obscurely if no listed dtype suits the model. The worker's error is clearer.
         return list(dict.fromkeys([*_open_device().dtypes, torch.float32]))
 
+    def uses_host_device_handling(self) -> bool:
+        """Have vLLM leave `DeviceConfig.device` unset while torch does not know the device type.
+
+        vLLM builds a default `DeviceConfig` for its command line, before any hook in which Piton
+        could load torch-npu or say that it is missing.
+        """
+        try:
+            torch.device(self.device_type)
+        except RuntimeError:
+            return True
+        return False
+
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         """Extend vLLM's command line or, with no `parser`, prepare the engine's arguments.

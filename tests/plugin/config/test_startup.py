@@ -105,7 +105,6 @@ def test_an_unsupported_option_is_refused_with_its_flag():
     assert "does not support prompt embeddings (`--enable-prompt-embeds`). Leave" in message
 
 
-@full
 def test_ascend_without_torch_npu_is_refused():
     assert "torch-npu is not installed" in refusal(SMOL, PITON_DEVICE="ascend")
 

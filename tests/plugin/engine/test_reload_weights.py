@@ -5,6 +5,7 @@ from copy import deepcopy
 
 import pytest
 from msgspec.structs import replace
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 
@@ -15,6 +16,7 @@ from tests.support.engines import engine, generate, tokens_of, worker_of
 from tests.support.families import checkpoint, images, new_folder
 from tests.support.families.adapters import LoraCase, make_lora
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
+from vllm_piton.plugin.compat.versions import vllm_release
 
 full = pytest.mark.full
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
@@ -162,9 +164,15 @@ def test_reloads_on_several_ranks_and_with_ssm_layers(family, layout):
     with cluster(model, enable_prefix_caching=True, **LORA | layout) as ranks:
         ranks.generate([first.asking(PROMPT), first.asking(PROMPT), PROMPT, PROMPT])
         second = saved_over(first, second)
-        ranks.engine("add_lora", in_place(first))
-        outputs = ranks.generate([second.asking(PROMPT)] * 2)
-        assert second.oracle.worst_error(outputs) < FLOAT32_BOUND
+        if "dp" in layout and vllm_release() >= Version("0.36.0"):
+            with pytest.raises(RuntimeError, match="does not support load_inplace"):
+                ranks.engine("add_lora", in_place(first))
+            served = first
+        else:
+            ranks.engine("add_lora", in_place(first))
+            served = second
+        outputs = ranks.generate([served.asking(PROMPT)] * 2)
+        assert served.oracle.worst_error(outputs) < FLOAT32_BOUND
 
         ranks.engine("collective_rpc", "reload_weights", None, (None, new))
         assert Oracle(new).worst_error(ranks.generate([PROMPT] * 2)) < FLOAT32_BOUND

@@ -151,11 +151,13 @@ def test_a_streaming_sessions_next_turn_uses_the_rope_of_its_new_length(kind):
             prompt = {"type": "token", "prompt_token_ids": turn}
             request = inputs.process_inputs("0", prompt, params, ("generate",), resumable=True)
             core.add_request(request)
-            while not (outputs := core.get_output().outputs):
+            while not (step := core.get_output()).outputs:
                 pass
+            # vLLM 0.36 packs a step's logprobs, and 0.35 gives each output its own.
+            sampled = getattr(step, "packed_logprobs", None) or step.outputs[0].new_logprobs
             text += turn
             expected = oracle.logits(text, text)[-1].log_softmax(0).max()
-            assert abs(outputs[0].new_logprobs.logprobs[0, 0] - expected) < FLOAT32_BOUND
+            assert abs(sampled.logprobs[0, 0] - expected) < FLOAT32_BOUND
 
 
 @pytest.mark.parametrize(
