@@ -41,7 +41,7 @@ class Connection:
     _recv_keys: Iterator[bytes]
 
     def __init__(self, stream: socket.socket, secret: Secret, timeout: float) -> None:
-        """`timeout` is in seconds, and is for a whole frame, however slowly its bytes arrive."""
+        """Wrap a socket. `timeout` is the seconds for a whole frame, however slowly it arrives."""
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._stream, self._secret, self.timeout = stream, secret, timeout
 

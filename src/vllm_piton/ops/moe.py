@@ -73,10 +73,11 @@ def moe_route(
 def map_experts(
     topk_ids: Tensor, table: Tensor, replica_keys: Tensor | None, load: Tensor | None
 ) -> Tensor:
-    """Map expert ids [num_tokens, top_k] to table[topk_ids, replica_keys % num_replicas].
+    """Look up each routed expert id in `table` [num_experts, num_replicas], for EP and EPLB.
 
-    `replica_keys` is [num_tokens, 1], or None for all 0. The result is -1 where the id or the key
-    is negative. `load` [num_experts] counts the other ids, for EPLB.
+    `topk_ids` and the result are [num_tokens, top_k]. A token takes the replica key % num_replicas,
+    with its key from `replica_keys` [num_tokens, 1], or 0 if that is None. A negative id or key
+    gives -1. Every other id adds 1 to its entry of `load` [num_experts], if that is given.
     """
     replica_keys = topk_ids.new_zeros(1, 1) if replica_keys is None else replica_keys
     known, experts = (topk_ids >= 0) & (replica_keys >= 0), topk_ids.clamp(min=0).long()

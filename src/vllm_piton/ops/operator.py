@@ -93,5 +93,11 @@ def operator(
     mutates: Sequence[str] = (),
     composed: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Operator[Arguments, Result]]:
-    """Make an `Operator` of a reference. `mutates` names the arguments that it writes to."""
+    """Return a decorator that registers a plain torch function as `torch.ops.piton.<name>`.
+
+    That function is the operator's reference. `shape` is its fake implementation: it takes the same
+    arguments, and returns uninitialized results. `mutates` names the arguments that are written in
+    place. A `composed` function only calls other operators, and is inlined unless the device has a
+    kernel for it.
+    """
     return lambda reference: Operator(reference, shape, mutates, composed)

@@ -48,7 +48,10 @@ def _scaled_signs(blocks: Tensor) -> Tensor:
 
 
 def _walsh_hadamard(blocks: Tensor) -> Tensor:
-    """Transform by butterflies: a GEMM's order of additions would depend on the number of rows."""
+    """Return the unnormalized Walsh-Hadamard transform of the last dimension, a power of two.
+
+    It uses butterflies and no GEMM, so that a row's rounding does not depend on the number of rows.
+    """
     size = blocks.shape[-1]
     # With the blocks last, each butterfly runs over contiguous memory.
     source = blocks.reshape(-1, size).T.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,7 @@
-"""Splits a step's requests into runs, each of which one attention call can serve."""
+"""Splits a step's requests into runs, each of which one attention call can serve.
+
+FIA is fused infer attention, the vendor's attention operator.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple

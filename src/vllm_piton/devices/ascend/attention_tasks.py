@@ -17,9 +17,11 @@ class AttentionLauncher(Protocol):
     """Decides how FIA is launched: `EagerLauncher` at once, or `GraphTasks` during capture."""
 
     def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
-        """Launch FIA, and return its output and log-sum-exp, both valid until the next call.
+        """Launch torch_npu's fused infer attention (FIA). Return its output and log-sum-exp.
 
-        `varying` returns the arguments that change from step to step, read from host buffers.
+        Both are valid until the next call. `fixed` holds the keyword arguments that a graph
+        captures. `varying` returns those that change each step, such as the sequence lengths on the
+        host.
         """
 
     def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:

@@ -1,4 +1,7 @@
-"""The one table of differences between Ascend chips. docs/guides/ascend.md has the same table."""
+"""The one table of differences between Ascend chips. docs/guides/ascend.md has the same table.
+
+FIA is fused infer attention, the vendor's attention operator.
+"""
 
 from collections.abc import Container
 from dataclasses import dataclass, replace

@@ -36,7 +36,10 @@ def _query_ends(seq_lens: Tensor) -> Tensor:
 
 
 def write_dsa_cache(key: Tensor, value: Tensor | None, *target: Any) -> None:
-    """Run `ops.write_dsa_cache`: scatter each token's key, and value if any, to its slot."""
+    """Run `ops.write_dsa_cache`: scatter each token's key, and value if any, to its slot.
+
+    `target` is (key_cache, value_cache, token_scales, slot_mapping).
+    """
     *cache, slot_mapping = target
     DsaCache(*cache).write(slot_mapping, key[:, 0], None if value is None else value[:, 0])
 

@@ -1,4 +1,7 @@
-"""Bidirectional attention without a KV cache on Ascend, for text and vision encoders."""
+"""Bidirectional attention without a KV cache on Ascend, for text and vision encoders.
+
+FIA is fused infer attention, the vendor's attention operator.
+"""
 
 from typing import NamedTuple
 

@@ -2,6 +2,8 @@
 
 In ND format that is the reference layout, [num_blocks, block_size, num_kv_heads, head_size]. In NZ
 format it is [num_blocks, num_kv_heads * head_size / 16, block_size, 16].
+
+FIA is fused infer attention, the vendor's attention operator.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Paged attention on an NZ KV cache, for chips without FIA. It needs ATB, from the NNAL package."""
+"""Paged attention on an NZ KV cache, for chips without FIA. It needs ATB, from the NNAL package.
+
+FIA is fused infer attention, the vendor's attention operator.
+"""
 
 from dataclasses import dataclass
 from typing import Any

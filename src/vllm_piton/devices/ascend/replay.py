@@ -2,6 +2,8 @@
 
 Each capture size has one ACL graph for each run of nodes between host nodes. A step that no
 captured graph is valid for runs the same nodes one by one.
+
+FIA is fused infer attention, the vendor's attention operator.
 """
 
 import gc

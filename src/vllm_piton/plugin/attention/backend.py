@@ -99,6 +99,9 @@ class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
         """Cache `key` and `value`, and attend into `output` [num_tokens, num_heads, head_size_v].
 
         vLLM's `kv_cache` argument is unused: the layer has its KV cache from `bind`.
+
+        Nothing is cached by an encoder layer, or by one that reads another layer's KV cache. Before
+        the KV cache is allocated, a decoder layer's output is zeros.
         """
         if self.spec.is_encoder and attn_metadata is not None:
             return self._encoder_attention(attn_metadata, output, query, key, value)

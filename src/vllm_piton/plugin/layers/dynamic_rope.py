@@ -75,7 +75,7 @@ class _Installer:
         return builder
 
     def _replacement(self, layer: Any) -> nn.Module:
-        """Return a changed copy, since vLLM shares a RoPE layer between all models of a process."""
+        """Return a changed copy of a RoPE layer, which vLLM shares among a process's models."""
         if isinstance(layer, DynamicNTKScalingRotaryEmbedding):
             # MiniMax M2 gives its layers the engine's length, and not the one in its config.
             configured = (x for x in rope_scalings_of(self._config) if x.kind == DYNAMIC)

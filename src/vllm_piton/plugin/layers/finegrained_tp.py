@@ -127,7 +127,7 @@ def _reshard_vocab_layers(model: nn.Module, setup: FinegrainedTP) -> None:
 
 
 def _resharded(reshards: tuple[Reshard, ...], x: Tensor) -> Tensor:
-    """Keep the leading batch dimension of 1 that transformers' models have before the tokens."""
+    """Reshard a tensor, keeping the batch dimension of 1 that transformers' models put first."""
     return apply_reshards(reshards, x.flatten(0, -2))[(None,) * (x.dim() - 2)]
 
 

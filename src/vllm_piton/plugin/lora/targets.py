@@ -53,7 +53,11 @@ class LoadedTensor(NamedTuple):
 
 
 class LoRATarget(NamedTuple):
-    """One slice of a layer: `submatrix` of the base matrix `name` computes its `outputs`."""
+    """One checkpoint weight's part of a linear layer on this rank, such as q_proj in qkv_proj.
+
+    `name` is the weight's canonical name, and `submatrix` the rows and columns loaded from it.
+    `outputs` is the range of the layer's output channels that they fill.
+    """
 
     name: str
     submatrix: Submatrix
