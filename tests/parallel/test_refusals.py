@@ -112,18 +112,25 @@ def test_dsa_cp_needs_sequence_parallelism():
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("family", "settings", "message"),
     [
         (
+            "llama",
             {"layer_sharding": ["o_prj"]},
             "projections are: down_proj, gate_up_proj, o_proj, qkv_proj",
         ),
-        ({"layer_sharding": ["o_proj"]}, "no two ranks hold the same part of it"),
-        ({"enable_shared_expert_dp": True}, "each shared expert on a group of its own, but"),
+        ("llama", {"layer_sharding": ["o_proj"]}, "no two ranks hold the same part of it"),
+        (
+            "mixtral",
+            {"enable_shared_expert_dp": True},
+            "each shared expert on a group of its own, but",
+        ),
     ],
 )
-def test_a_setting_that_does_not_apply_to_the_model_is_refused(tiny, capsys, settings, message):
-    with pytest.raises(RuntimeError), cluster(tiny("llama"), tp=2, settings=settings):
+def test_a_setting_that_does_not_apply_to_the_model_is_refused(
+    tiny, capsys, family, settings, message
+):
+    with pytest.raises(RuntimeError), cluster(tiny(family), tp=2, settings=settings):
         pass
     assert message in capsys.readouterr().out
 
