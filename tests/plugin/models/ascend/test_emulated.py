@@ -164,12 +164,7 @@ def test_lora_adapters_agree_and_outlast_a_sleep():
     ]
     prompts = [lora.asking(prompt) for lora in loras for prompt in PROMPTS[2:]]
     with on_npus(model, enable_lora=True, max_loras=2, enable_sleep_mode=True) as ranks:
-
-        def one_by_one():
-            """Serve one prompt per adapter alone, so that batching cannot change the rounding."""
-            return [tokens_of(ranks.generate([prompt])) for prompt in prompts[2::3]]
-
-        before = one_by_one()
+        outputs = ranks.generate(prompts, together=True)
         replayed_calls(ranks)
         for level in (1, 2):
             (awake,) = ranks.ask("allocated")
@@ -178,8 +173,7 @@ def test_lora_adapters_agree_and_outlast_a_sleep():
                 ranks.ask("allocated")[0] < awake - (8 << 20) - ranks.ask("demand")[0].weights / 2
             )
             ranks.engine("wake_up")
-            assert one_by_one() == before
-        outputs = ranks.generate(prompts, together=True)
+            assert tokens_of(ranks.generate(prompts, together=True)) == tokens_of(outputs)
 
     for lora, served in zip(loras, (outputs[:3], outputs[3:]), strict=True):
         assert_within_twice_its_own_error(
