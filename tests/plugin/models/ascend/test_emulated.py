@@ -164,6 +164,9 @@ def test_lora_adapters_agree_and_outlast_a_sleep():
     ]
     prompts = [lora.asking(prompt) for lora in loras for prompt in PROMPTS[2:]]
     with on_npus(model, enable_lora=True, max_loras=2, enable_sleep_mode=True) as ranks:
+        # The adapters' first use rounds differently from later ones, with or without a sleep.
+        ranks.generate(prompts, together=True, max_tokens=1)
+        ranks.engine("reset_prefix_cache")
         outputs = ranks.generate(prompts, together=True)
         replayed_calls(ranks)
         for level in (1, 2):
