@@ -424,6 +424,22 @@ typedef struct {
   const float (*penalties)[3];
 } PitonPenalize;
 
+// Edits `logits` in place, with a part for whole rows and then a part for single logits. Row r
+// takes row `table_rows[r]` of the table, unless that is -1. An index is row * vocab_size + token.
+// With `biases` as the table, both parts add. With `bitmasks`, a clear bit sets its token's logit
+// to minus infinity, and `values` replace the logits at `indices`.
+typedef struct {
+  PitonTensor logits;
+  const int32_t* table_rows;
+  const float* biases;      // [table_size, vocab_size], or null.
+  const int32_t* bitmasks;  // [table_size, vocab_size / 32 rounded up], or null.
+  int64_t table_size;
+  const int64_t* indices;
+  const float* values;
+  int64_t num_indices;
+  bool adds;
+} PitonEditLogits;
+
 // Samples a token from each row of logits, with temperature, min-p, top-k and top-p. Writes -1 for
 // a row that holds a NaN or allows no token.
 typedef struct {
@@ -502,6 +518,7 @@ typedef struct {
   X(hyper_connection_pre, PitonHyperConnectionPre)   \
   X(hyper_connection_post, PitonHyperConnectionPost) \
   X(merge_attention, PitonMergeAttention)            \
+  X(edit_logits, PitonEditLogits)                    \
   X(penalize, PitonPenalize)                         \
   X(sample, PitonSample)
 

@@ -21,7 +21,7 @@ os.environ.update(
     PITON_TRANSFER_TOKEN=os.environ.get("PITON_TRANSFER_TOKEN") or secrets.token_hex(16),
 )
 
-LANES = "ascend", "mindspore"
+LANES = "ascend", "null_cann", "mindspore"
 
 pytest.register_assert_rewrite(
     "tests.pairwise.trial", "tests.support.contexts", "tests.support.oracle"
@@ -62,6 +62,10 @@ def pytest_configure(config):
         from tests.support.ascend import wheel
 
         wheel.activate()
+    if _lane(config) == "null_cann":
+        from tests.support.null_cann import build
+
+        build.activate()
 
 
 def pytest_ignore_collect(collection_path, config):

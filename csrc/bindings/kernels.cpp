@@ -291,7 +291,36 @@ PitonTensor describe_logits(const Array& logits) {
   return output(logits, "logits", {kAny, kAny});
 }
 
+// Describes all of an edit but its table, which has `table_size` rows.
+PitonEditLogits describe_edit(const Array& logits, const Array& table_rows, int64_t table_size,
+                              const Array& indices, const Array& values) {
+  return {.logits = describe_logits(logits),
+          .table_rows = dense<int32_t>(table_rows, "table_rows", {shape_of(logits)[0]}),
+          .table_size = table_size,
+          .indices = dense<int64_t>(indices, "indices", {kAny}),
+          .values = dense<float>(values, "values", shape_of(indices)),
+          .num_indices = shape_of(indices)[0]};
+}
+
 void bind_sampling(LauncherClass& methods) {
+  PITON_METHOD(bias_logits, Array logits, Array table_rows, Array biases, Array indices,
+               Array values) {
+    const float* table = dense<float>(biases, "biases", {kAny, describe_logits(logits).width});
+    PitonEditLogits edit = describe_edit(logits, table_rows, shape_of(biases)[0], indices, values);
+    edit.biases = table, edit.adds = true;
+    launcher.launch(piton_edit_logits, edit, shape_of(logits)[0]);
+  };
+
+  PITON_METHOD(restrict_logits, Array logits, Array table_rows, Array bitmasks, Array indices,
+               Array values) {
+    const int64_t num_words = (describe_logits(logits).width + 31) / 32;
+    const int32_t* table = dense<int32_t>(bitmasks, "bitmasks", {kAny, num_words});
+    PitonEditLogits edit =
+        describe_edit(logits, table_rows, shape_of(bitmasks)[0], indices, values);
+    edit.bitmasks = table;
+    launcher.launch(piton_edit_logits, edit, shape_of(logits)[0]);
+  };
+
   PITON_METHOD(penalize, Array logits, Array token_ids, Array history_offsets, Array penalties) {
     const PitonTensor described = describe_logits(logits);
     const Shape shape{shape_of(logits)[0], 3};

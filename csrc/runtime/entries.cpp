@@ -67,13 +67,12 @@ const char* check(const PitonBatch& batch, int64_t num_tokens) {
   return nullptr;
 }
 
-const char* check(const PitonBatch& batch, const PitonKVCache& cache, bool may_be_empty,
-                  int64_t num_tokens) {
+const char* check(const PitonBatch& batch, const PitonKVCache& cache, int64_t num_tokens) {
   if (const char* error = check(batch, num_tokens)) return error;
   for (int64_t request = 0; batch.query_start_loc[request] < num_tokens; ++request) {
     const int64_t query_len = batch.query_start_loc[request + 1] - batch.query_start_loc[request];
     const int64_t seq_len = batch.seq_lens[request];
-    if (seq_len == 0 && may_be_empty) continue;
+    if (seq_len == 0) continue;
     if (seq_len < (batch.causal ? query_len : 1)) return "a sequence is shorter than its queries";
     const int64_t num_blocks = (seq_len + cache.block_size - 1) / cache.block_size;
     if (num_blocks > batch.block_table_stride) return kSequenceTooLong;
@@ -84,11 +83,11 @@ const char* check(const PitonBatch& batch, const PitonKVCache& cache, bool may_b
 }
 
 const char* check(const PitonAttention& args, int64_t num_tokens) {
-  return check(args.batch, args.cache, args.log_sum_exp.data, num_tokens);
+  return check(args.batch, args.cache, num_tokens);
 }
 
 const char* check(const PitonMlaAttention& args, int64_t num_tokens) {
-  return check(args.batch, args.cache, args.log_sum_exp.data, num_tokens);
+  return check(args.batch, args.cache, num_tokens);
 }
 
 const char* check(const PitonDenseAttention& args, int64_t num_tokens) {
@@ -168,6 +167,15 @@ const char* check(const PitonMoeExperts& args, int64_t num_tokens) {
   return all_within(args.topk_ids, num_tokens * args.top_k, -1, args.down.num_matrices)
              ? nullptr
              : "an expert is outside the stack";
+}
+
+const char* check(const PitonEditLogits& args, int64_t num_logits) {
+  if (!all_within(args.table_rows, num_logits, -1, args.table_size)) {
+    return "a row is outside the table";
+  }
+  return all_within(args.indices, args.num_indices, 0, num_logits * args.logits.width)
+             ? nullptr
+             : "an index is outside the logits";
 }
 
 const char* check(const PitonPenalize& args, int64_t num_logits) {

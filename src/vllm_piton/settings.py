@@ -105,6 +105,7 @@ class Settings(SettingsModel):
     multistream_overlap_shared_expert: bool = True
     enable_cpu_binding: bool = True
     npu_graph_sizes: list[Annotated[int, Field(ge=1, le=4096)]] | None = None
+    npu_graph_prefills: bool = False
     enable_mc2_hierarchy_comm: bool = False
     hccl_buffer_megabytes: dict[Purpose, Annotated[int, Field(ge=1)]] = {}
 
@@ -141,6 +142,7 @@ NPU_SETTINGS = (
     "multistream_overlap_shared_expert",
     "enable_cpu_binding",
     "npu_graph_sizes",
+    "npu_graph_prefills",
     "enable_mc2_hierarchy_comm",
     "hccl_buffer_megabytes",
 )

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.support.faults import spoil  # noqa: F401
+from tests.support.null_cann import log
 from vllm_piton import ops
 from vllm_piton.batch.step import Step
 from vllm_piton.devices.cpu.quantized import is_quantized
@@ -291,6 +292,48 @@ def page_bytes(worker):
     """Return the bytes of one block, summed over all layers."""
     layers = worker.runner.kv_cache.layers.values()
     return sum(view[0].nbytes for layer in layers for view in layer.views)
+
+
+def mark_steps(worker):
+    """Start marking the null CANN's log at each step, and before its sampling. Return the log."""
+    runner = worker.runner
+
+    def marking(name, method, *arguments):
+        log.mark(name)
+        return method(*arguments)
+
+    runner.step = partial(marking, "step", runner.step)
+    runner.dummy_step = partial(marking, "step", runner.dummy_step)
+    runner.sampler.sample = partial(marking, "sample", runner.sampler.sample)
+    log.mark("start")
+    return log.own_file()
+
+
+def graph_nodes(worker):
+    out = []
+
+    def v(x):
+        from vllm_piton.graph.ir import NumTokens, View
+
+        if isinstance(x, View):
+            f = lambda t: ",".join(
+                f"{n.multiple}T" if isinstance(n, NumTokens) else str(n) for n in t
+            )
+            return f"b{ids.setdefault(x.buffer, len(ids))}+{f([x.offset])}[{f(x.shape)}|{f(x.strides)}]"
+        if isinstance(x, ops.PackedWeight):
+            return "W"
+        if isinstance(x, (list, tuple)):
+            return "(" + " ".join(map(v, x)) + ")"
+        return str(x).replace("torch.", "")
+
+    for name, g in worker.graphs.items():
+        ids = {}
+        out.append((name, [f"{n.name} {v(n.args)} -> {v(n.result)}" for n in g.plan.graph.nodes]))
+    return out
+
+
+def chip(worker):
+    return worker.hardware.chip.name
 
 
 def allocated(worker):

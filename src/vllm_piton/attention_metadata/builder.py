@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from torch import Tensor
-
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StepInput
 from vllm_piton.batch.step import Step
 from vllm_piton.parallel.group import Group
 
@@ -56,11 +54,5 @@ class MetadataBuilder(Protocol):
     def fill(self, layout: TokenLayout, /) -> None:
         """Write every element that the step's forward pass reads, padding included."""
 
-    def tensors(self) -> list[Tensor]:
-        """Return the tensors that `fill` writes, which graph capture must treat as inputs."""
-
-
-def upload(buffer: StagingBuffer, values: Sequence[float]) -> None:
-    """Write `values` to the start of a staging buffer, and copy them to the device."""
-    buffer.write(values)
-    buffer.copy_to_device(len(values))
+    def inputs(self) -> list[StepInput]:
+        """Return what `fill` writes. The caller uploads it, and graph capture treats it as input."""

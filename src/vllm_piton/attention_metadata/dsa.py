@@ -9,9 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.builder import TokenLayout, upload
+from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Span
 from vllm_piton.kv_cache.spec import LayerKVCache
 from vllm_piton.parallel.context.partition import KVShard
@@ -71,8 +71,8 @@ class _LookupBuffers:
         )
 
     def fill(self, lookups: list[tuple[int, int]]) -> None:
-        upload(self.table_rows, [row for row, _ in lookups])
-        upload(self.num_entries, [count for _, count in lookups])
+        self.table_rows.write([row for row, _ in lookups])
+        self.num_entries.write([count for _, count in lookups])
 
     def view(self, num_tokens: int, block_table: Tensor) -> DSALookup:
         return DSALookup(
@@ -101,9 +101,8 @@ class DSAMetadataBuilder:
         spans, (group_id, width, _, ratio, _, dsa_cp) = layout.step.spans, self._addressing
         for row, span in enumerate(spans, 1):
             self._block_table.write(span.request.block_ids[group_id], offset=row * width)
-        self._block_table.copy_to_device((1 + len(spans)) * width)
         slots = [slot for span in spans for slot in self._slots_of(span)]
-        upload(self._slot_mapping, layout.to_gathered(slots, -1))
+        self._slot_mapping.write(layout.to_gathered(slots, -1))
 
         tokens = zip(layout.per_token(range(1, len(spans) + 1)), layout.positions(), strict=True)
         lookups, padding = [(row, (position + 1) // ratio) for row, position in tokens], (0, 1)
@@ -113,7 +112,7 @@ class DSAMetadataBuilder:
         if dsa_cp.size > 1:
             self._dsa_cp.fill(local[dsa_cp.rank :: dsa_cp.size])
             positions = layout.to_local(layout.positions(), 0)
-            upload(self._positions, positions[dsa_cp.rank :: dsa_cp.size])
+            self._positions.write(positions[dsa_cp.rank :: dsa_cp.size])
 
     def _slots_of(self, span: Span) -> list[int]:
         group_id, _, size, ratio, shard, _ = self._addressing
@@ -138,7 +137,7 @@ class DSAMetadataBuilder:
             self._positions.tensor[:num_dsa_cp],
         )
 
-    def tensors(self) -> list[Tensor]:
+    def inputs(self) -> list[StepInput]:
         """Return the buffers that `fill` writes."""
         lookups = (
             buffer
@@ -146,4 +145,4 @@ class DSAMetadataBuilder:
             for buffer in (lookup.table_rows, lookup.num_entries)
         )
         buffers = self._slot_mapping, self._positions, self._block_table, *lookups
-        return [buffer.tensor for buffer in buffers]
+        return list(buffers)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from vllm_piton.attention_metadata.builder import TokenLayout, upload
+from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.batch.request import Failure
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Span
 
 
@@ -30,15 +30,15 @@ class PerTokenBuilder:
     def fill(self, layout: TokenLayout) -> None:
         """Write the values of this rank's tokens."""
         values = [value for span in layout.step.spans for value in self._values_of(span)]
-        upload(self._buffer, layout.to_local(values, self._padding))
+        self._buffer.write(layout.to_local(values, self._padding))
 
     def view(self, num_tokens: int) -> Tensor:
         """Return a view [num_tokens] of the buffer."""
         return self._buffer.tensor[:num_tokens]
 
-    def tensors(self) -> list[Tensor]:
+    def inputs(self) -> list[StepInput]:
         """Return the buffer that `fill` writes."""
-        return [self._buffer.tensor]
+        return [self._buffer]
 
 
 def _token_types(span: Span) -> list[int]:
@@ -73,15 +73,14 @@ class MRopePositionsBuilder:
         for axis in range(self._num_axes):
             values = [value for span in layout.step.spans for value in _positions_on(axis, span)]
             self._buffer.write(layout.to_local(values, 0), offset=axis * self._stride)
-        self._buffer.copy_to_device((self._num_axes - 1) * self._stride + layout.num_padded_tokens)
 
     def view(self, num_tokens: int) -> Tensor:
         """Return a strided view [num_axes, num_tokens] of the buffer."""
         return self._buffer.tensor.view(self._num_axes, -1)[:, :num_tokens]
 
-    def tensors(self) -> list[Tensor]:
+    def inputs(self) -> list[StepInput]:
         """Return the buffer that `fill` writes."""
-        return [self._buffer.tensor]
+        return [self._buffer]
 
 
 def _positions_on(axis: int, span: Span) -> Sequence[int]:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_piton.attention_metadata.builder import TokenLayout, upload
+from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Span
 
 DYNAMIC, LONGROPE = "dynamic", "longrope"
@@ -66,8 +66,7 @@ class RopeBuilder:
             [token for span in layout.step.spans for token in self._lengths(span)], (0, 0)
         )
         if self._scaling.kind == LONGROPE:
-            upload(
-                self._indices,
+            self._indices.write(
                 [position + trained_len * (length > trained_len) for position, length in tokens],
             )
             return
@@ -82,7 +81,7 @@ class RopeBuilder:
             computed = self._cos_sin(torch.tensor(positions), length)
             for table, rows in zip(self.tables, computed, strict=True):
                 table[first : first + len(positions)].copy_(rows)
-        upload(self._indices, indices)
+        self._indices.write(indices)
 
     def _lengths(self, span: Span) -> list[tuple[int, int]]:
         """Return each token's position, and the sequence length that sets its frequencies."""
@@ -94,6 +93,6 @@ class RopeBuilder:
         """Return a view [num_tokens] of each token's row index into `tables`."""
         return self._indices.tensor[:num_tokens]
 
-    def tensors(self) -> list[Tensor]:
+    def inputs(self) -> list[StepInput]:
         """Return the tensors that `fill` writes. LongRoPE's tables are constant."""
-        return [self._indices.tensor, *(self.tables if self._scaling.kind == DYNAMIC else ())]
+        return [self._indices, *(self.tables if self._scaling.kind == DYNAMIC else ())]

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_piton.attention_metadata.builder import TokenLayout, upload
+from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.attention_metadata.token_order import TokenOrder, TokenOrderBuilder
 from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.batch.request import Request, SsmStateLocation
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Span
 from vllm_piton.parallel.group import Group
 
@@ -85,8 +85,7 @@ class SSMMetadataBuilder:
         spans = layout.step.spans
         num_padding = layout.num_padded_tokens * layout.pcp_group.size - layout.step.num_tokens
         self._order.fill(layout)
-        upload(
-            self._query_offsets,
+        self._query_offsets.write(
             [offset for span in spans for offset in range(len(span.tokens))] + [0] * num_padding,
         )
         moves = list(map(self._advance, spans))
@@ -96,8 +95,8 @@ class SSMMetadataBuilder:
                 block_ids, num_tokens = span.request.block_ids[group_id], len(span.tokens)
                 reads += [block_ids[source] if span.first_position else -1] * num_tokens
                 writes += [-1] * (num_tokens - len(targets)) + [block_ids[i] for i in targets]
-            upload(read_buffer, reads + [-1] * num_padding)
-            upload(write_buffer, writes + [-1] * num_padding)
+            read_buffer.write(reads + [-1] * num_padding)
+            write_buffer.write(writes + [-1] * num_padding)
 
     def _advance(self, span: Span) -> tuple[int, Sequence[int]]:
         """Return the block table index that a span reads, and those that its last tokens write."""
@@ -122,7 +121,7 @@ class SSMMetadataBuilder:
         order = self._order.view(num_tokens)
         return SSMMetadata(order, offsets, reads, writes, self._max_decode_len)
 
-    def tensors(self) -> list[Tensor]:
+    def inputs(self) -> list[StepInput]:
         """Return the buffers that `fill` writes."""
         blocks = (buffer for pair in self._blocks.values() for buffer in pair)
-        return [*self._order.tensors(), *(x.tensor for x in (self._query_offsets, *blocks))]
+        return [*self._order.inputs(), self._query_offsets, *blocks]

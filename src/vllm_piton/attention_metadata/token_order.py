@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_piton.attention_metadata.builder import TokenLayout, upload
+from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.parallel.group import Group
 
 
@@ -57,8 +57,8 @@ class TokenOrderBuilder:
         self._query_start_loc.write([*starts, *range(num_actual, num_padded + 1)])
         if layout.pcp_group.size > 1:
             padding = [0] * (num_padded - num_actual)
-            upload(self._gathered_indices, [*layout.gathered_indices[:num_actual], *padding])
-            upload(self._local_indices, layout.to_local(range(num_actual), 0))
+            self._gathered_indices.write([*layout.gathered_indices[:num_actual], *padding])
+            self._local_indices.write(layout.to_local(range(num_actual), 0))
 
     def view(self, num_tokens: int) -> TokenOrder:
         """Return views of the buffers, for a step of `num_tokens` padded tokens on this rank."""
@@ -69,7 +69,7 @@ class TokenOrderBuilder:
             self._local_indices.tensor[:num_tokens],
         )
 
-    def tensors(self) -> list[Tensor]:
+    def inputs(self) -> list[StepInput]:
         """Return the buffers that `fill` writes."""
         buffers = self._query_start_loc, self._gathered_indices, self._local_indices
-        return [buffer.tensor for buffer in buffers]
+        return list(buffers)

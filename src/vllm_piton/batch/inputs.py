@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Step
 
 
@@ -81,11 +81,8 @@ class InputBuffers:
         """Allocate the buffers. `groups` has the block table shape of each KV cache group."""
         max_num_tokens, max_num_reqs, device, max_num_decode_tokens, has_routing_positions = limits
         self._groups, self._max_num_decode_tokens = groups, max_num_decode_tokens
-        self._block_size = min(
-            (shape.block_size for shape in groups.values()), default=max_num_tokens
-        )
         # Padding adds dummy requests.
-        max_num_reqs += max(max_num_decode_tokens, -(-max_num_tokens // self._block_size))
+        max_num_reqs += max(max_num_decode_tokens, 1)
         self._routing_positions = (
             StagingBuffer("q", max_num_tokens, device) if has_routing_positions else None
         )
@@ -111,11 +108,12 @@ class InputBuffers:
     def fill(self, step: Step, num_tokens: int) -> Sequence[int]:
         """Write the step's inputs, padded to `num_tokens`. Return each token's index in the output.
 
-        Padding tokens form dummy requests, which read the null block and write no KV.
+        Padding tokens write no KV. In a step of decode size each is a request that reads the null
+        block. In a larger step they form one request without keys, which attention skips.
         """
         spans, num_padding = step.spans, num_tokens - step.num_tokens
-        dummy_len = 1 if num_tokens <= self._max_num_decode_tokens else self._block_size
-        dummy_starts = range(step.num_tokens, num_tokens, dummy_len)
+        is_decode_size = num_tokens <= self._max_num_decode_tokens or num_padding == 1
+        dummy_starts = range(step.num_tokens, num_tokens, 1 if is_decode_size else num_tokens)
         ranges = [span.positions for span in spans]
         self._token_ids.write(chain(*(span.tokens for span in spans), [0] * num_padding))
         self._positions.write(chain(*ranges, [0] * num_padding))
@@ -123,8 +121,7 @@ class InputBuffers:
             [*(span.first_index for span in spans), *dummy_starts, num_tokens]
         )
         self._seq_lens.write(
-            [positions.stop for positions in ranges]
-            + [min(dummy_len, num_tokens - start) for start in dummy_starts]
+            [positions.stop for positions in ranges] + [int(is_decode_size)] * len(dummy_starts)
         )
         if self._routing_positions:
             self._routing_positions.write(chain(*ranges, [-1] * num_padding))
@@ -141,7 +138,6 @@ class InputBuffers:
             for index in range(len(spans), len(spans) + len(dummy_starts)):
                 self._block_tables[group].write([0], offset=index * max_num_blocks)
             self._slot_mappings[group].write(slots + [-1] * num_padding)
-        self._copy_to_device(num_tokens, len(spans) + len(dummy_starts))
         return range(num_tokens)
 
     def fill_dummy(self, num_tokens: int) -> None:
@@ -155,13 +151,6 @@ class InputBuffers:
         for group, shape in self._groups.items():
             self._slot_mappings[group].write([-1] * num_tokens)
             self._block_tables[group].write([0] * shape.max_num_blocks)
-        self._copy_to_device(num_tokens, 1)
-
-    def _copy_to_device(self, num_tokens: int, num_reqs: int) -> None:
-        for buffer in self._per_token:
-            buffer.copy_to_device(num_tokens)
-        for group, shape in self._groups.items():
-            self._block_tables[group].copy_to_device(num_reqs * shape.max_num_blocks)
 
     def view(self, num_tokens: int) -> ModelInputs:
         """Return views of the buffers for a forward pass on `num_tokens`. Nothing is copied."""
@@ -185,12 +174,12 @@ class InputBuffers:
             routing_positions,
         )
 
-    def tensors(self) -> list[torch.Tensor]:
-        """Return every buffer, for graph capture to treat as an input."""
-        buffers = (
-            *self._per_token,
-            self._query_start_loc,
-            self._seq_lens,
-            *self._block_tables.values(),
-        )
-        return [buffer.tensor for buffer in buffers]
+    @property
+    def token_ids(self) -> torch.Tensor:
+        """The whole buffer of token ids."""
+        return self._token_ids.tensor
+
+    def inputs(self) -> list[StepInput]:
+        """Return every buffer, to be uploaded, and for graph capture to treat as an input."""
+        lengths = self._query_start_loc, self._seq_lens
+        return [*self._per_token, *lengths, *self._block_tables.values()]

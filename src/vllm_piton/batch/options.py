@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 
@@ -28,15 +29,25 @@ class PromptLogprobsOptions:
     token_ids: torch.Tensor | None = None
 
 
-class TokenValues(NamedTuple):
-    """A float32 value for some of the vocabulary's tokens, on the host.
+class Biases(NamedTuple):
+    """A float32 bias for some of the vocabulary's tokens.
 
     Sparse: `ids` [n] lists distinct tokens, and `values` is [n]. Dense: `ids` is None, and `values`
     is [vocab_size].
     """
 
-    ids: torch.Tensor | None
-    values: torch.Tensor
+    ids: np.ndarray | None
+    values: np.ndarray
+
+
+class Ban(NamedTuple):
+    """Tokens that may not be sampled: a few as int64 `ids`, or many as a `bitmask`.
+
+    The bitmask is int32 [vocab_size / 32 rounded up], with bit i set if token i is allowed.
+    """
+
+    ids: np.ndarray | None = None
+    bitmask: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +58,11 @@ class Constraints:
     object, so it is read-only.
     """
 
-    bias: TokenValues | None = None
-    # These three hold an upper bound on each logit: inf for an allowed token, and else -inf.
-    allowed: TokenValues | None = None
-    banned: TokenValues | None = None
+    biases: Biases | None = None
+    # What is not among the allowed tokens, or is a bad word by itself.
+    ban: Ban | None = None
     # Banned until the request has `min_tokens`.
-    stops: TokenValues | None = None
+    stops: Ban | None = None
     # For bad words of several tokens: prefix length -> the prefix as int32 bytes -> last tokens.
     bad_word_ends: Mapping[int, Mapping[bytes, "array[int]"]] = field(default_factory=dict)
 
@@ -90,7 +100,7 @@ class SamplingOptions:
 
     # Beside each sampled token, report the logprobs of `logprob_token_ids`, or else of the
     # `num_logprobs` likeliest tokens. With `num_logprobs` None, report nothing.
-    logprob_token_ids: torch.Tensor | None = None
+    logprob_token_ids: tuple[int, ...] = ()
     num_logprobs: int | None = None
     prompt_logprobs: PromptLogprobsOptions | None = None
 

@@ -37,6 +37,9 @@ class Replay(Protocol):
     def run(self, num_tokens: int) -> None:
         """Run the whole graph, as fast as the device can."""
 
+    def run_unspecialized(self, num_tokens: int) -> None:
+        """Run the whole graph, but not by a fixed-shape graph of `specialize`."""
+
     def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> list[int]:
         """Prepare fixed-shape graphs for some of the token counts `counts`, and return which.
 
@@ -150,15 +153,20 @@ class GraphedPass:
             else num_tokens + -num_tokens % self.token_multiple
         )
 
-    def __call__(self, num_tokens: int) -> torch.Tensor:
-        """Replay the graph. The result is a view of the arena, valid until the next call."""
+    def __call__(self, num_tokens: int, specialized: bool = True) -> torch.Tensor:
+        """Replay the graph. The result is a view of the arena, valid until the next call.
+
+        Unless `specialized`, no fixed-shape graph is used, even if `num_tokens` is a bucket.
+        """
         assert self.covers(num_tokens)
         if torch.autograd.profiler._is_profiler_enabled:
             for node in self.replay.replay_nodes:
                 with torch.profiler.record_function(node.name):
                     node.run(num_tokens // self.token_multiple)
-        else:
+        elif specialized:
             self.replay.run(num_tokens // self.token_multiple)
+        else:
+            self.replay.run_unspecialized(num_tokens // self.token_multiple)
         return self.result(num_tokens)
 
     def result(self, num_tokens: int) -> torch.Tensor:

@@ -3,7 +3,9 @@
 The start-up errors for a model that does not fit in memory are here too.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm_piton.errors import StartupError
 
@@ -35,6 +37,23 @@ class MemoryDemand:
     worst_step: int
     # The KV cache for one request of `max_model_len` tokens.
     min_kv_cache: int
+
+
+class StepMemory(NamedTuple):
+    """The bytes that one model's steps need, beside its weights and its KV cache."""
+
+    # Its own buffers and tables.
+    kept: int
+    # In the pool that the fixed-shape graphs of all models share.
+    pooled: int
+    # What a pass allocates and frees again.
+    transient: int
+
+
+def total_step_bytes(models: Iterable[StepMemory]) -> int:
+    """Return what a target and its drafter need together. They run one after the other."""
+    kept, pooled, transient = zip(*models, strict=True)
+    return sum(kept) + max(pooled) + max(transient)
 
 
 def out_of_memory_error(need: str, memory: MemoryInfo) -> StartupError:

@@ -27,7 +27,7 @@ from vllm_piton.ops.collectives import (
 )
 from vllm_piton.ops.debug import device_print
 from vllm_piton.ops.dsa import compress_kv, dsa_attention, indexer_topk, write_dsa_cache
-from vllm_piton.ops.fused import linear_all_reduce, moe_all_to_all
+from vllm_piton.ops.fused import linear_all_reduce, moe_all_gather, moe_all_to_all
 from vllm_piton.ops.hyper_connections import hyper_connection_post, hyper_connection_pre
 from vllm_piton.ops.linear import (
     GATE_MULTIPLE,
@@ -43,7 +43,15 @@ from vllm_piton.ops.moe import SCORINGS, map_experts, moe_experts, moe_route
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
 from vllm_piton.ops.operator import Kernels, Operator, current_kernels, use_kernels
 from vllm_piton.ops.rotary import rotary
-from vllm_piton.ops.sampling import NO_TOKEN, penalize, sample, unnormalized_probs
+from vllm_piton.ops.sampling import (
+    NO_TOKEN,
+    bias_logits,
+    penalize,
+    processed_logits,
+    restrict_logits,
+    sample,
+    unnormalized_probs,
+)
 from vllm_piton.ops.ssm import causal_conv1d, ssm_scan
 from vllm_piton.ops.weight import PackedWeight, flatten_args, rebuild_args, unpacked_weight
 
@@ -63,6 +71,7 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "apply_lora",
+    "bias_logits",
     "broadcast",
     "causal_conv1d",
     "combine",
@@ -88,14 +97,17 @@ __all__ = [
     "merge_attention",
     "mla_attention",
     "mla_expand_threshold",
+    "moe_all_gather",
     "moe_all_to_all",
     "moe_experts",
     "moe_route",
     "paged_attention",
     "penalize",
     "process_group",
+    "processed_logits",
     "rebuild_args",
     "reduce_scatter",
+    "restrict_logits",
     "ring_shift",
     "ring_shift_async",
     "rms_norm",
@@ -117,7 +129,7 @@ OPERATORS: tuple[Operator[..., Any], ...] = tuple(
 )
 COLLECTIVES: tuple[Operator[..., Any], ...] = (
     *(all_gather, all_reduce, all_to_all, broadcast, combine, dispatch, reduce_scatter),
-    *(ring_shift, start_ring_shift, linear_all_reduce, moe_all_to_all),
+    *(ring_shift, start_ring_shift, linear_all_reduce, moe_all_gather, moe_all_to_all),
 )
 
 
@@ -128,4 +140,6 @@ def _zeros(operator: Operator[..., Any], *args: Any) -> Any:
 def with_dummy_collectives(kernels: Kernels) -> Kernels:
     """Return `kernels` with collectives that give zeros, to profile and trace one rank alone."""
     collectives = (op for op in COLLECTIVES if op.name in kernels or not op.composed)
-    return {**kernels, **{op.name: partial(_zeros, op) for op in collectives}}
+    # A kernel of `moe_all_gather` communicates through the others, and its memory must be measured.
+    dummies = {op.name: partial(_zeros, op) for op in collectives if op is not moe_all_gather}
+    return {**kernels, **dummies}

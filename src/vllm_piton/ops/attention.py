@@ -138,9 +138,8 @@ def paged_attention(
 
     Request r owns the tokens from query_start_loc[r] to query_start_loc[r + 1]. They attend to all
     of its seq_lens[r] tokens, or if `causal` are the last of them. Both tensors are on the host,
-    and may go on past the request that owns the last token. If `log_sum_exp` [num_tokens,
-    num_heads] is given, a sequence length may be 0: the output is then zeros, and the log-sum-exp
-    is minus infinity.
+    and may go on past the request that owns the last token. A sequence length may be 0: the output
+    is then zeros, and `log_sum_exp` [num_tokens, num_heads], if given, is minus infinity.
 
     Under a sliding `window` the queries are the last tokens too, and each attends to that many keys
     up to its own. A window or a soft cap of 0 is none. A head's sink is the score of one more key,

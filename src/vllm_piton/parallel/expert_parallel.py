@@ -62,6 +62,12 @@ class ExpertMap:
         # [num_logical_experts]: tokens routed to each expert. Set only when EPLB is on.
         self.load: Tensor | None = None
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether each logical expert is, and will stay, the physical expert of the same id."""
+        experts = self.physical_to_logical
+        return self.load is None and experts == list(range(len(experts)))
+
     def update(self, physical_to_logical: list[int]) -> None:
         """Adopt a new placement. The table changes in place, because captured graphs read it."""
         self.physical_to_logical = physical_to_logical
@@ -79,7 +85,7 @@ class ExpertExchange(NamedTuple):
     """Runs an MoE layer's experts across ranks, by all-gather or by all-to-all.
 
     Both methods take `routing_positions` [num_tokens, 1], which select among an expert's replicas,
-    and then the arguments of `ops.moe_experts`. Both return a partial sum [num_tokens, hidden_size]
+    and `dp_num_tokens`, as `ops.moe_all_to_all` does. Then follow the arguments of `ops.moe_experts`. Both return a partial sum [num_tokens, hidden_size]
     that the caller must still all-reduce over the TP group.
     """
 
@@ -89,36 +95,19 @@ class ExpertExchange(NamedTuple):
     max_num_tokens: int = 0
 
     def by_all_gather(
-        self,
-        routing_positions: Tensor,
-        x: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        *expert_args: Any,
+        self, routing_positions: Tensor, dp_num_tokens: Tensor | None, *moe_args: Any
     ) -> Tensor:
-        """All-gather the tokens over DP, run the local experts, and reduce-scatter the result.
-
-        `routing_positions` [num_tokens, 1] selects among an expert's replicas. The caller must
-        still all-reduce the result over TP.
-        """
+        """All-gather the tokens over DP, run the local experts, and reduce-scatter the result."""
         tp_group, dp_group, _ = self.groups
-        physical_ids = ops.map_experts(
-            topk_ids,
-            self.expert_map.logical_to_physical,
-            routing_positions,
-            None if tp_group.rank else self.expert_map.load,
-        )
-        x, topk_weights, physical_ids = map(
-            dp_group.all_gather_tokens, (x, topk_weights, physical_ids)
-        )
-        local_ids = ops.map_experts(physical_ids, self.expert_map.physical_to_local, None, None)
-        return dp_group.reduce_scatter_tokens(
-            ops.moe_experts(x, topk_weights, local_ids, *expert_args)
-        )
+        load = None if tp_group.rank else self.expert_map.load
+        placement = self._placement(routing_positions, load)
+        arguments: Any = (*moe_args, *placement, dp_num_tokens, dp_group.size, dp_group.name)
+        return ops.moe_all_gather(*arguments)
 
     def by_all_to_all(
         self,
         routing_positions: Tensor,
+        dp_num_tokens: Tensor | None,
         x: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
@@ -129,16 +118,15 @@ class ExpertExchange(NamedTuple):
         routing_positions, x, topk_weights, topk_ids = map(
             tp_group.local_tokens, (routing_positions, x, topk_weights, topk_ids)
         )
-        physical_ids = ops.map_experts(
-            topk_ids, self.expert_map.logical_to_physical, routing_positions, self.expert_map.load
-        )
-        arguments: Any = (
-            *expert_args,
-            self.max_num_tokens,
-            self.expert_map.physical_to_local,
-            ep_group.size,
-            ep_group.name,
-        )
+        placement = self._placement(routing_positions, self.expert_map.load)
+        counts = dp_num_tokens, self.max_num_tokens
+        arguments: Any = *expert_args, *placement, *counts, ep_group.size, ep_group.name
         return tp_group.scatter_into_zeros(
-            ops.moe_all_to_all(x, topk_weights, physical_ids, *arguments)
+            ops.moe_all_to_all(x, topk_weights, topk_ids, *arguments)
         )
+
+    def _placement(self, routing_positions: Tensor, load: Tensor | None) -> tuple[Any, ...]:
+        """Return the operators' arguments that say where each token's experts are."""
+        experts = self.expert_map
+        tables = experts.logical_to_physical, experts.physical_to_local
+        return routing_positions, *tables, experts.is_identity, load

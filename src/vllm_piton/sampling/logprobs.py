@@ -9,31 +9,47 @@ import torch
 
 from vllm_piton.batch.request import Logprobs
 from vllm_piton.batch.step import Span
+from vllm_piton.devices.interface.copies import DeviceCopies
 
 # Prompt logprobs are computed for this many tokens at a time, which bounds the memory for logits.
 PROMPT_LOGPROBS_CHUNK = 128
 
 
 def gather_logprobs(
-    logprobs: torch.Tensor,
-    tokens: Sequence[int],
-    num_logprobs: int,
-    token_ids: torch.Tensor | None = None,
-) -> Logprobs:
-    """Gather the entries to report from `logprobs` [len(tokens), vocab_size], onto the host.
+    logprobs: torch.Tensor, token_ids: torch.Tensor, num_likeliest: int
+) -> list[torch.Tensor]:
+    """Gather the entries to report from `logprobs` [n, vocab_size], without leaving the device.
 
-    Row i reports `tokens[i]`, and then `token_ids` if given, or else the `num_logprobs` likeliest.
+    `token_ids` [n, 1 + m] has each row's actual token, and then any others to report. The result is
+    what `to_table` takes, once it is on the host.
     """
-    actual = torch.tensor(tokens, device=logprobs.device)[:, None]
-    if token_ids is None:
-        others = logprobs.topk(num_logprobs).indices
-    else:
-        others = token_ids.to(logprobs.device).expand(len(actual), -1)
-    columns = torch.cat((actual, others), dim=1)
-    values = logprobs.gather(1, columns)
-    # Row by row, because counting widens every flag to 64 bits first.
-    ranks = torch.stack([row.count_nonzero() for row in logprobs >= values[:, :1]])
-    return Logprobs(columns.int().cpu(), values.cpu(), ranks.cpu())
+    values = logprobs.gather(1, token_ids)
+    ranks = (logprobs >= values[:, :1]).sum(-1, dtype=torch.int32)
+    return [token_ids, values, ranks, *(logprobs.topk(num_likeliest) if num_likeliest else ())]
+
+
+def to_table(gathered: Sequence[torch.Tensor], has_own_ids: Sequence[bool] = ()) -> Logprobs:
+    """Lay out the result of `gather_logprobs`: the actual token, and then the likeliest.
+
+    A row that `has_own_ids` reports the rest of its `token_ids` instead of the likeliest.
+    """
+    token_ids, values, ranks, *likeliest = gathered
+    width = max(token_ids.shape[1], 1 + likeliest[0].shape[1] if likeliest else 1)
+    table = Logprobs(
+        torch.zeros(len(ranks), width, dtype=torch.int32),
+        torch.zeros(len(ranks), width),
+        ranks.long(),
+    )
+    rows = [row for row, has_own in enumerate(has_own_ids) if has_own]
+    for columns, own, top in zip(
+        (table.values, table.token_ids), (values, token_ids), likeliest or (None, None), strict=True
+    ):
+        columns[:, 0] = own[:, 0]
+        if top is not None:
+            columns[:, 1 : 1 + top.shape[1]] = top
+        if rows:
+            columns[rows, : own.shape[1]] = own[rows].to(columns.dtype)
+    return table
 
 
 def prompt_logprobs_chunks(span: Span) -> list[range]:
@@ -51,7 +67,9 @@ def prompt_logprobs_chunks(span: Span) -> list[range]:
     ]
 
 
-def record_prompt_logprobs(span: Span, chunk: range, logprobs: torch.Tensor) -> None:
+def record_prompt_logprobs(
+    span: Span, chunk: range, logprobs: torch.Tensor, copies: DeviceCopies
+) -> None:
     """Add one chunk's prompt logprobs to the span's request.
 
     `chunk` is from `prompt_logprobs_chunks`, and `logprobs` is [len(chunk), vocab_size].
@@ -61,8 +79,10 @@ def record_prompt_logprobs(span: Span, chunk: range, logprobs: torch.Tensor) -> 
     start = chunk.start - span.first_index + span.first_position
     if options.num_logprobs is not None:
         next_tokens = request.tokens[start + 1 : start + 1 + len(chunk)]
-        request.prompt_logprobs.append(gather_logprobs(logprobs, next_tokens, options.num_logprobs))
+        (actual,) = copies.upload(torch.tensor(next_tokens)[:, None])
+        gathered = copies.download(*gather_logprobs(logprobs, actual, options.num_logprobs))
+        request.prompt_logprobs.append(to_table(gathered()))
     if options.token_ids is not None:
         token_ids = options.token_ids[start - options.start :][: len(chunk)]
-        values = logprobs.gather(1, token_ids.clamp(min=0).to(logprobs.device)).cpu()
+        (values,) = copies.download(logprobs.gather(1, *copies.upload(token_ids.clamp(min=0))))()
         request.prompt_token_id_logprobs.append(values.masked_fill(token_ids < 0, -torch.inf))

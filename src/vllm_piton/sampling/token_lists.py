@@ -9,14 +9,19 @@ from copy import copy
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from vllm_piton.batch.options import Constraints, TokenValues
+from vllm_piton.batch.options import Ban, Biases, Constraints
 
 # A list with at least 1/32 of the vocabulary is stored dense: a vectorized pass over all logits is
 # then faster than indexing. So a list takes at most 4 bytes per token of the vocabulary, and at
 # most 128 bytes per listed token.
 _DENSE_RATIO = 32
+
+
+def to_bitmask(is_allowed: np.ndarray) -> np.ndarray:
+    """Pack a flag for each token into the int32 words that `ops.restrict_logits` takes."""
+    padded = np.pad(is_allowed, (0, -len(is_allowed) % 32))
+    return np.packbits(padded, bitorder="little").view(np.int32)
 
 
 class TokenLists(NamedTuple):
@@ -53,12 +58,12 @@ class ConstraintCompiler:
         for *prefix, last in {tuple(word) for word in words if len(word) > 1}:
             by_prefix = bad_word_ends.setdefault(len(prefix), {})
             by_prefix.setdefault(array("i", prefix).tobytes(), array("q")).append(last)
+        biases = self._table(lists.bias, np.fromiter(lists.bias.values(), np.float64), np.float32)
+        is_banned = self._table([word[0] for word in words if len(word) == 1]) | (biases == -np.inf)
+        if lists.allowed:
+            is_banned |= ~self._table(lists.allowed)
         return Constraints(
-            bias=self._table(lists.bias, np.fromiter(lists.bias.values(), np.float64), 0),
-            allowed=self._table(lists.allowed, np.inf, -np.inf),
-            banned=self._table([word[0] for word in words if len(word) == 1], -np.inf, np.inf),
-            stops=self._table(lists.stops, -np.inf, np.inf),
-            bad_word_ends=bad_word_ends,
+            _biases(biases), _ban(is_banned), _ban(self._table(lists.stops)), bad_word_ends
         )
 
     def _in_vocab(self, tokens: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -67,16 +72,29 @@ class ConstraintCompiler:
         return ids, (ids >= 0) & (ids < self._vocab_size)
 
     def _table(
-        self, tokens: Collection[int], values: np.ndarray | float, default: float
-    ) -> TokenValues | None:
-        """Return `values` for `tokens`, and `default` for all other tokens."""
-        if not tokens:
-            return None
+        self, tokens: Collection[int], values: np.ndarray | bool = True, dtype: type = bool
+    ) -> np.ndarray:
+        """Return [vocab_size], with `values` for `tokens` and zeros for all other tokens."""
         ids, in_vocab = self._in_vocab(tokens)
-        dense = np.full(self._vocab_size, default, np.float32)
+        table: np.ndarray = np.zeros(self._vocab_size, dtype)
         with np.errstate(over="ignore"):
-            dense[ids[in_vocab]] = np.broadcast_to(values, ids.shape)[in_vocab]
-        listed = np.flatnonzero(dense != default)
-        if len(listed) * _DENSE_RATIO >= self._vocab_size:
-            return TokenValues(None, torch.from_numpy(dense))
-        return TokenValues(torch.from_numpy(listed), torch.from_numpy(dense[listed]))
+            table[ids[in_vocab]] = np.broadcast_to(values, ids.shape)[in_vocab]
+        return table
+
+
+def _sparse_ids(table: np.ndarray) -> np.ndarray | None:
+    """Return the ids of the entries that are not zero, or None if there are too many."""
+    ids = np.flatnonzero(table)
+    return ids if len(ids) * _DENSE_RATIO < len(table) else None
+
+
+def _biases(table: np.ndarray) -> Biases | None:
+    if (ids := _sparse_ids(table)) is None:
+        return Biases(None, table)
+    return Biases(ids, table[ids]) if len(ids) else None
+
+
+def _ban(is_banned: np.ndarray) -> Ban | None:
+    if (ids := _sparse_ids(is_banned)) is None:
+        return Ban(bitmask=to_bitmask(~is_banned))
+    return Ban(ids) if len(ids) else None

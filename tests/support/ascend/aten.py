@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from tests.support.ascend.copies import copy
 from tests.support.ascend.launching import launch, mapped, tensors_in
 from tests.support.ascend.memory import allocation_of, on_host, point, storage_over, uninitialised
 from tests.support.ascend.state import NZ, npu_state, require, survey
@@ -41,13 +42,8 @@ def _resize(tensor, size, *, memory_format=None):
     return point(tensor, _empty(size, dtype=tensor.dtype).untyped_storage(), 0, size)
 
 
-def _copy_from(source, target, non_blocking=False):
-    if source.is_cpu or target.is_cpu:
-        device.stream.synchronize()
-    if target.is_cpu:
-        device.admit("copy_", [allocation_of(source)], [])
-        return target.copy_(on_host(source))
-    return launch("copy_", lambda both: both[0].copy_(both[1]), (target, source), [target])
+def _record_stream(tensor, stream):
+    allocation_of(tensor).outlives_streams = True
 
 
 def _rewrapped(value, argument):
@@ -115,11 +111,13 @@ def register():
         "empty.memory_format": _empty,
         "empty_strided": _empty_strided,
         "resize_": _resize,
-        "_copy_from": _copy_from,
+        "_copy_from": copy,
     }
     for name in _ONLY_METADATA:
         packet, _, overload = name.partition(".")
         kernels[name] = partial(_metadata, getattr(getattr(aten, packet), overload or "default"))
     for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")
+    # Through the dispatcher, it would need a stream of torch's own.
+    torch.Tensor.record_stream = _record_stream
     everything.fallback(_fallback, "PrivateUse1")

@@ -18,6 +18,8 @@ class Allocation:
         self.host, self.format = host, format
         self.in_pool, self.stream = bool(device.capturing), device.stream
         self.written = self.read = None
+        # Set by `record_stream`: the allocator then waits for other streams before it reuses this.
+        self.outlives_streams = False
         self.freed, self.size = False, host.nbytes()
 
     def free(self):
@@ -81,6 +83,37 @@ def on_host(tensor):
     host.set_(allocation.host, tensor.storage_offset(), tensor.shape, tensor.stride())
     host.format = allocation.format
     return host
+
+
+def alias(tensor, whole):
+    """Return a tensor on the same memory with a storage of its own, which does not own it.
+
+    That storage is the `whole` of the tensor's, or only the tensor's contiguous bytes.
+    """
+    allocation, offset = allocation_of(tensor), tensor.storage_offset()
+    if not whole:
+        start = offset * tensor.itemsize
+        allocation, offset = _Part(allocation, allocation.host[start : start + tensor.nbytes]), 0
+    storage = torch._C._construct_storage_from_data_pointer(
+        allocation.host.data_ptr(), torch.device("npu", 0), allocation.host.nbytes()
+    )
+    storage.allocation = allocation
+    storage.owner = None if whole else tensor
+    blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    return point(blank, storage, offset, tensor.shape, tensor.stride())
+
+
+class _Part:
+    """Some bytes of an allocation. It shares all else with that."""
+
+    def __init__(self, whole, host):
+        vars(self).update(whole=whole, host=host)
+
+    def __getattr__(self, name):
+        return getattr(self.whole, name)
+
+    def __setattr__(self, name, value):
+        setattr(self.whole, name, value)
 
 
 def uninitialised(host, format=ND):

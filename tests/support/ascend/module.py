@@ -3,13 +3,14 @@
 import os
 import runpy
 import sys
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.support.ascend import aten, hccl, operators, streams
-from tests.support.ascend.memory import allocation_of, uninitialised
+from tests.support.ascend import aten, copies, hccl, operators, streams
+from tests.support.ascend.memory import alias, allocation_of, uninitialised
 from tests.support.ascend.state import ND, npu_state, survey
 from tests.support.ascend.streams import device
 from tests.support.ascend.wheel import REAL
@@ -69,7 +70,7 @@ NPU = {
 } | {
     name: getattr(streams, name)
     for name in (
-        *("ExternalEvent", "NPUGraph", "Stream", "graph", "stream"),
+        *("Event", "ExternalEvent", "NPUGraph", "Stream", "graph", "stream"),
         *(f"graph_task_{kind}_{edge}" for kind in ("group", "update") for edge in ("begin", "end")),
     )
 }
@@ -79,6 +80,11 @@ def empty_with_format(size, dtype, device, acl_format):
     """Defined here: the dispatcher cannot route a call without tensors to a Python back end."""
     format = acl_format if npu_state.internal_formats else ND
     return uninitialised(torch.empty(size, dtype=dtype), format)
+
+
+def _from_dlpack(stock, source):
+    is_on_npu = isinstance(source, torch.Tensor) and not source.is_cpu
+    return alias(source, whole=False) if is_on_npu else stock(source)
 
 
 def _operator(name):
@@ -115,13 +121,17 @@ def install(name):
     package.empty_with_format = empty_with_format
     package.get_npu_format = lambda tensor: allocation_of(tensor).format
     c10d = SimpleNamespace(ProcessGroupHCCL=SimpleNamespace(Options=hccl.Options))
-    package._C = SimpleNamespace(_distributed_c10d=c10d)
+    package._C = SimpleNamespace(
+        _distributed_c10d=c10d, _weak_ref_tensor=partial(alias, whole=True)
+    )
     package.npu = _module("torch_npu.npu", **NPU)
     _setup_privateuseone_for_python_backend("npu", package.npu)
     aten.register()
     hccl.register()
     # These call the C++ allocator, which a Python back end does not have.
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+    torch.empty, torch.zeros = map(copies.with_pinning, (torch.empty, torch.zeros))
+    torch.from_dlpack = partial(_from_dlpack, torch.from_dlpack)
     for schema in survey["schemas"]:
         namespace, _, signature = schema.partition("::")
         _libraries[namespace].define(signature)

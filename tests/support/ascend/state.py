@@ -41,6 +41,8 @@ class NpuState:
     tiled: Counter = field(default_factory=Counter)
     aside: Counter = field(default_factory=Counter)
     replays: int = 0
+    # How often the host has waited for the NPU.
+    syncs: int = 0
     # Bytes sent to other ranks, assuming a bandwidth-optimal algorithm for each collective.
     sent: float = 0
 
@@ -57,10 +59,10 @@ class NpuState:
         return self.soc_version == 260
 
     def reset_counters(self):
-        """Zero the counts of launches, replays and bytes sent."""
+        """Zero the counts of launches, replays, syncs and bytes sent."""
         for counts in (self.calls, self.tiled, self.aside):
             counts.clear()
-        self.replays = self.sent = 0
+        self.replays = self.syncs = self.sent = 0
 
 
 npu_state = NpuState()

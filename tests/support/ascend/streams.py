@@ -3,9 +3,11 @@
 Work runs synchronously, so a missing wait could not corrupt results here. Instead each stream keeps
 a vector clock, and an access to memory that another stream may still be using is rejected.
 
-As on an NPU, a graph freezes host values as they were at capture.
+As on an NPU, a graph freezes host values as they were at capture, and a replay stops at an event
+until that is recorded. The host learns that work has finished only by waiting for it.
 """
 
+import threading
 import weakref
 from contextlib import contextmanager
 
@@ -16,6 +18,18 @@ class Stream:
     def __init__(self):
         # Per stream, how many of its launches this stream knows to be complete.
         self.clock = {self: 0}
+        # The replay that waits on this stream for an event.
+        self.stalled = None
+
+    def tick(self):
+        """Count one launch, and return its moment."""
+        require(not self.stalled, "work waits behind a replay whose event is not recorded")
+        self.clock[self] += 1
+        device.busy.add(self)
+        return self, self.clock[self]
+
+    def wait_event(self, event):
+        _advance(self.clock, event.clock)
 
     def knows(self, moment):
         """Whether the launch `moment`, a (stream, tick) pair or None, is known to be complete."""
@@ -29,28 +43,47 @@ class Stream:
             graph.streams.add(self)
 
     def synchronize(self):
-        require(not device.capturing, "the host waits for the NPU during a capture")
-        _advance(device.finished, self.clock)
+        require(not self.stalled, "the host waits for a replay whose event is not recorded")
+        device.wait_for(self.clock)
 
 
 def _advance(clock, other):
     clock.update({stream: max(tick, clock.get(stream, 0)) for stream, tick in other.items()})
 
 
-class ExternalEvent:
+class Event:
     def __init__(self):
-        self._recorded = False
+        self.clock = {}
 
     def record(self, stream=None):
-        self._recorded = True
+        stream = stream or device.stream
+        require(not stream.stalled, "an event waits behind a replay whose event is not recorded")
+        self.clock = dict(stream.clock)
 
     def wait(self, stream=None):
-        device.capturing.steps.append(
-            lambda: require(self._recorded, "a replay waits for ever: its event is not recorded")
-        )
+        (stream or device.stream).wait_event(self)
+
+    def query(self):
+        return all(map(device.has_finished, self.clock.items()))
+
+    def synchronize(self):
+        device.wait_for(self.clock)
+
+
+class ExternalEvent:
+    def __init__(self):
+        self.is_recorded, self.waiting = False, None
+
+    def record(self, stream=None):
+        self.is_recorded, waiting, self.waiting = True, self.waiting, None
+        if waiting:
+            waiting.resume()
+
+    def wait(self, stream=None):
+        device.capturing.steps.append(self)
 
     def reset(self, stream=None):
-        device.capturing.steps.append(lambda: setattr(self, "_recorded", False))
+        device.capturing.steps.append(lambda: setattr(self, "is_recorded", False))
 
 
 def count(name, reads):
@@ -77,14 +110,33 @@ alive = weakref.WeakSet()
 class NPUGraph:
     def __init__(self):
         self.steps, self.allocations, self.streams, self.pool = [], [], set(), None
+        # The moments of the last two replays, and how far the last has come.
+        self._earlier = self._moment = None
+        self._next_step = 0
+
+    def last_reader_of(self, index):
+        """Return the moment of the last replay that has reached this step, or None."""
+        return self._moment if index < self._next_step else self._earlier
 
     def replay(self):
         npu_state.replays += 1
+        self._earlier, self._moment, self._next_step = self._moment, device.stream.tick(), 0
         # Other graphs in the pool, or this graph's own temporaries, may have used this memory.
         for allocation in self.allocations:
             allocation.spoil()
-        for step in self.steps:
-            step()
+        self.resume()
+
+    def resume(self):
+        """Run the replay to its end, or to an event that is not recorded."""
+        stream, _ = self._moment
+        stream.stalled = None
+        for step in self.steps[self._next_step :]:
+            if not isinstance(step, ExternalEvent):
+                step()
+            elif not step.is_recorded:
+                stream.stalled = step.waiting = self
+                return
+            self._next_step += 1
 
 
 class Device:
@@ -94,6 +146,22 @@ class Device:
         self.stream = self.main = Stream()
         self.finished, self.busy = {}, set()
         self.capturing = self.updating = self.fault = None
+        # Each asynchronous copy's moment, and what to do once the host knows that it has run.
+        self.copies, self._lock = [], threading.Lock()
+
+    def has_finished(self, moment):
+        """Whether the host has waited for the launch `moment`, a (stream, tick) pair or None."""
+        return not moment or self.finished.get(moment[0], 0) >= moment[1]
+
+    def wait_for(self, clock):
+        """Have the host wait for the launches in `clock`. Any thread may do so."""
+        require(not self.capturing, "the host waits for the NPU during a capture")
+        with self._lock:
+            npu_state.syncs += 1
+            _advance(self.finished, clock)
+            for copy in [copy for copy in list(self.copies) if self.has_finished(copy[0])]:
+                self.copies.remove(copy)
+                copy[1]()
 
     def admit(self, name, reads, writes):
         """Put a launch on the current stream, and reject races on the allocations that it uses."""
@@ -105,8 +173,7 @@ class Device:
             *(allocation.read for allocation in writes),
         ]
         require(all(map(stream.knows, moments)), f"{name} races with another stream")
-        stream.clock[stream] += 1
-        self.busy.add(stream)
+        stream.tick()
         for allocation in reads:
             # A read on a side stream stays on record until the main one has waited for it.
             if stream is not self.main or stream.knows(allocation.read):
@@ -118,7 +185,11 @@ class Device:
         npu_state.aside[name] += stream is not self.main
 
     def check_freed(self, allocation):
-        if allocation.stream is self.main and not self.main.knows(allocation.read):
+        if (
+            allocation.stream is self.main
+            and not allocation.outlives_streams
+            and not self.main.knows(allocation.read)
+        ):
             self.fault = "memory was freed while a side stream was reading it"
 
     def synchronize(self):
@@ -171,7 +242,7 @@ def graph_task_group_begin(stream):
 def graph_task_group_end(stream):
     captured = device.capturing
     require(len(captured.steps) == captured.group_start + 1, "a task group holds one operator")
-    return captured.steps, captured.group_start
+    return captured, captured.group_start
 
 
 def graph_task_update_begin(stream, handle):
@@ -186,7 +257,9 @@ def graph_task_update_end(stream):
 
 def update_task(launch):
     """Replace the captured task that is being updated with `launch`."""
-    steps, index = device.updating
+    captured, index = device.updating
+    steps, is_read = captured.steps, not device.has_finished(captured.last_reader_of(index))
+    require(not is_read, "a task is updated while its graph may still read it")
     alike = (steps[index].name, steps[index].shapes) == (launch.name, launch.shapes)
     require(alike, "an update changes the operator or the shapes of its task")
     steps[index] = launch

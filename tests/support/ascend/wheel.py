@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -21,15 +22,23 @@ FOLDER = (
 # The wheel stays off `sys.path`: without CANN, its autoload hook breaks `import torch`.
 REAL, STAND_IN, SURVEY = FOLDER / "real", FOLDER / "stand-in", FOLDER / "survey.json"
 CANN = FOLDER / "cann"
+TORCH = Path(find_spec("torch").origin).parent
 
 # A CUDA build of torch has already registered the allocator config keys that the wheel registers,
-# and would abort. This C++ override hands out an empty key set instead.
-_FRESH_KEYS = """
+# and would abort. This C++ override lets it register them in an empty set instead.
+FRESH_KEYS = """
 #include <string>
 #include <unordered_set>
 using Keys = std::unordered_set<std::string>;
 namespace c10::CachingAllocator {
-struct AcceleratorAllocatorConfig { static Keys& getMutableKeys(); };
+struct AcceleratorAllocatorConfig {
+  static Keys& getMutableKeys();
+  static const Keys& getKeys();
+};
+const Keys& AcceleratorAllocatorConfig::getKeys() {
+  static const auto* generic = new Keys{"expandable_segments", "max_split_size_mb"};
+  return *generic;
+}
 Keys& AcceleratorAllocatorConfig::getMutableKeys() { return *new Keys; }
 }
 """
@@ -73,23 +82,32 @@ def _write_stand_in():
     )
 
 
-def _link_stand_ins(folder):
-    """Build stub libraries with CANN's names and symbols, so that the real wheel loads."""
-    site = Path(next(path for path in sys.path if (Path(path) / "torch/lib").is_dir()))
-    binaries = [*REAL.glob("torch_npu/_C.*.so"), *REAL.glob("torch_npu/lib/*.so")]
-    environment = os.environ | {"LD_LIBRARY_PATH": str(site / "torch/lib")}
+def binaries():
+    """Return the real wheel's shared libraries."""
+    return [*REAL.glob("torch_npu/_C.*.so"), *REAL.glob("torch_npu/lib/*.so")]
+
+
+def missing_from_cann():
+    """Return the symbols and the libraries that the real wheel links, and only CANN has."""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(TORCH / "lib"), "LD_PRELOAD": ""}
     report = subprocess.run(
-        ["ldd", "-r", *binaries], env=environment, capture_output=True, text=True
+        ["ldd", "-r", *binaries()], env=environment, capture_output=True, text=True
     )
     text = report.stdout + report.stderr
-    symbols = set(re.findall(r"undefined symbol: ((?!_?Py)\w+)", text))
+    symbols = re.findall(r"undefined symbol: ((?!_?Py)\w+)", text)
+    return set(symbols), set(re.findall(r"(\S+) => not found", text))
+
+
+def _link_stand_ins(folder):
+    """Build stub libraries with CANN's names and symbols, so that the real wheel loads."""
+    symbols, libraries = missing_from_cann()
     folder.mkdir(exist_ok=True)
     source = folder / "symbols.cpp"
     stubs = (f'extern "C" long {name}() {{ return 0; }}\n' for name in sorted(symbols))
-    source.write_text(_FRESH_KEYS + "".join(stubs))
+    source.write_text(FRESH_KEYS + "".join(stubs))
     compiler = [os.environ.get("CXX", "g++"), "-shared", "-fPIC"]
     subprocess.run([*compiler, "-c", source, "-o", folder / "symbols.o"], check=True)
-    for library in set(re.findall(r"(\S+) => not found", text)):
+    for library in libraries:
         link = [folder / "symbols.o", f"-Wl,-soname,{library}", "-o", folder / library]
         subprocess.run([*compiler, *link], check=True)
 

@@ -4,7 +4,7 @@ FIA's TND layout packs requests of any length, but it supports few head sizes, n
 no sliding window for a one-token query. So there are three paths:
 - packed: all requests in one TND call.
 - decode: all one-token requests in one BSH call.
-- gathered: one longer request per call, on a contiguous copy of its context.
+- gathered: the longer requests in one call, on a contiguous copy of their context.
 """
 
 from collections.abc import Iterator
@@ -13,17 +13,23 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch_npu
 from torch import Tensor
-from torch.nn import functional
 
 from vllm_piton.devices.ascend.attention_runs import BlockLimit, RequestBatch, RequestRun
 from vllm_piton.devices.ascend.attention_tasks import Arguments, AttentionLauncher
+from vllm_piton.devices.ascend.per_step import PerStep
+from vllm_piton.devices.ascend.prompt_attention import (
+    CAUSAL,
+    MAX_SHARED_CONTEXT,
+    UNMASKED,
+    attend_prompts,
+    gather_slots,
+    locate_prompts,
+)
+from vllm_piton.devices.ascend.write_kv_cache import scale_indices
 
 ANY_QUERY_LEN = 2**31
 _MASK_SIDE = 2048
-# Values of FIA's `sparse_mode`.
-_UNMASKED, _CAUSAL, _BAND = 0, 3, 4
 # Values of FIA's `key_quant_mode` and `value_quant_mode`.
 _BY_CHANNEL, _BY_PAGED_TOKEN_AND_HEAD = 0, 5
 
@@ -93,42 +99,8 @@ def block_limit(call: AttentionCall) -> BlockLimit | None:
     return BlockLimit(*call.key_cache.shape[:2]) if max_batched_query_len(call) > 1 else None
 
 
-def attend_unpaged(
-    mask: Tensor | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    band: tuple[int, int] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Attend one multi-token request to contiguous K and V. Return the output and log-sum-exp.
-
-    Inputs and output are [num_tokens, num_heads, head_size]. With `mask` from `causal_mask`,
-    attention is causal, or limited to a `band` of (keys before, keys after) x query token.
-    """
-    attend = partial(
-        torch_npu.npu_fused_infer_attention_score_v2,
-        atten_mask=mask,
-        num_query_heads=query.shape[1],
-        num_key_value_heads=key.shape[1],
-        softmax_scale=scale,
-        return_softmax_lse=True,
-        **{"sparse_mode": _BAND, "pre_tokens": band[0], "next_tokens": band[1]}
-        if band
-        else {"sparse_mode": _UNMASKED if mask is None else _CAUSAL},
-    )
-    head_sizes = query.shape[-1], value.shape[-1]
-    # CANN builds its TND kernel for these head sizes only in bfloat16.
-    if head_sizes == (192, 128) and query.dtype == torch.bfloat16:
-        inputs = (x.contiguous() for x in (query, key, value))
-        length_args = {"actual_seq_qlen": [len(query)], "actual_seq_kvlen": [len(key)]}
-        out, lse = attend(*inputs, input_layout="TND", **length_args)
-        return out, lse[..., 0]
-    # The other layouts need one head size for Q, K and V.
-    head_size = max(head_sizes) + -max(head_sizes) % 16
-    inputs = (functional.pad(x, (0, head_size - x.shape[-1]))[None] for x in (query, key, value))
-    out, lse = attend(*(x.contiguous() for x in inputs), input_layout="BSND")
-    return out[0, ..., : head_sizes[1]], lse[0, ..., 0].T
+def _is_empty(launcher: AttentionLauncher, requests: RequestBatch, run: RequestRun) -> Tensor:
+    return (launcher.lengths_on_device(requests.seq_lens[run.requests]) == 0)[:, None]
 
 
 def nonempty_runs(
@@ -136,22 +108,27 @@ def nonempty_runs(
 ) -> Iterator[RequestRun]:
     """Yield the runs of an attention call to compute, and fix up tokens that have no keys.
 
-    The vendor does not document the result for an empty context. So in a short run such a token is
-    given one key, and afterwards its output is set to 0 and its log-sum-exp to minus infinity.
+    Their output is 0, and their log-sum-exp minus infinity. The vendor does not document the result
+    for an empty context, so in a short run such a token is given one key, and is fixed afterwards.
     """
-    for run in call.requests.runs(len(call.query), max_query_len, limit):
-        seq_lens = call.seq_lens[run.requests]
-        if run.is_short or seq_lens.item():
-            yield run
-        if call.log_sum_exp is not None and (run.is_short or not seq_lens.item()):
-            empty = (launcher.lengths_on_device(seq_lens, call.out.device) == 0)[:, None]
-            call.out[run.tokens].masked_fill_(empty[..., None], 0)
-            call.log_sum_exp[run.tokens].masked_fill_(empty, -torch.inf)
+    per_step, requests = launcher.copies.per_step, call.requests
+    bounds = max_query_len, limit, MAX_SHARED_CONTEXT
+    for run in per_step(RequestBatch.runs, requests, len(call.query), *bounds):
+        if run.is_empty:
+            call.out[run.tokens].zero_()
+            if call.log_sum_exp is not None:
+                call.log_sum_exp[run.tokens].fill_(-torch.inf)
+            continue
+        yield run
+        if call.log_sum_exp is not None and run.is_short:
+            is_empty = per_step(_is_empty, launcher, requests, run)
+            call.out[run.tokens].masked_fill_(is_empty[..., None], 0)
+            call.log_sum_exp[run.tokens].masked_fill_(is_empty, -torch.inf)
 
 
 def tnd_arguments(mask: Tensor | None) -> Arguments:
     """Return FIA's arguments for the TND layout: causal with `mask`, and unmasked without."""
-    mode = _UNMASKED if mask is None else _CAUSAL
+    mode = UNMASKED if mask is None else CAUSAL
     return {"input_layout": "TND", "sparse_mode": mode, "atten_mask": mask}
 
 
@@ -182,18 +159,14 @@ def _dequant_arguments(call: AttentionCall) -> Arguments:
     return {"dequant_scale_key": key, "dequant_scale_value": value} | modes | offsets
 
 
-def gather_blocks(kv_cache: Tensor, block_ids: Tensor) -> Tensor:
-    """Copy the given blocks of a K or V cache into [num_tokens, num_kv_heads, head_size]."""
-    return kv_cache.index_select(0, block_ids).flatten(0, 1)
-
-
-def _gather_context(call: AttentionCall, block_ids: Tensor, tokens: slice) -> list[Tensor]:
-    """Return K and V for `tokens` within these blocks, dequantized to the query's dtype."""
-    kv = [gather_blocks(cache, block_ids)[tokens] for cache in (call.key_cache, call.value_cache)]
+def _gather_context(call: AttentionCall, slots: Tensor, per_step: PerStep) -> list[Tensor]:
+    """Return K and V at `slots`, dequantized to the query's dtype."""
+    kv = [gather_slots(cache, slots) for cache in (call.key_cache, call.value_cache)]
     if call.token_scales is not None:
         # Index in storage order, or torch_npu would first copy the whole scale table.
-        block_scales = call.token_scales.permute(3, 0, 2, 1).index_select(1, block_ids)
-        scales = block_scales.mT.flatten(1, 2)[:, tokens, :, None]
+        tables = call.token_scales.permute(3, 0, 2, 1)
+        indices = per_step(scale_indices, slots, *tables.shape[2:])
+        scales = tables.flatten(1).index_select(1, indices).view(2, len(slots), -1, 1)
         kv = [quantized * scale for quantized, scale in zip(kv, scales, strict=True)]
     elif call.channel_scales is not None:
         halves = call.channel_scales.chunk(2, dim=-1)
@@ -201,6 +174,24 @@ def _gather_context(call: AttentionCall, block_ids: Tensor, tokens: slice) -> li
             (quantized - zero) * scale for quantized, (scale, zero) in zip(kv, halves, strict=True)
         ]
     return [x.to(call.query.dtype) for x in kv]
+
+
+def _windowed(
+    launcher: AttentionLauncher, requests: RequestBatch, run: RequestRun, window: int, size: int
+) -> Arguments:
+    """Start each block table at the window's first block of `size`, and mask its older tokens."""
+    table, num_blocks = requests.block_table[run.requests], window // size + 2
+    seq_lens = launcher.lengths_on_device(requests.seq_lens[run.requests])
+    first = (seq_lens[:, None] - window).clamp(min=0)
+    tokens = torch.arange(num_blocks * size, dtype=torch.int32, device=table.device)
+    columns = (first // size + tokens[:num_blocks]).clamp(max=table.shape[1] - 1)
+    return {"block_table": table.gather(1, columns.long()), "atten_mask": tokens < first % size}
+
+
+def _decode_lengths(requests: RequestBatch, run: RequestRun, window: int, size: int) -> Arguments:
+    seq_lens = requests.seq_lens.numpy()[run.requests]
+    skipped = (seq_lens - window).clip(min=0) // size * size if window else 0
+    return {"actual_seq_kvlen": (seq_lens - skipped).clip(min=1).tolist()}
 
 
 @dataclass(frozen=True)
@@ -214,54 +205,48 @@ class FusedAttention:
         max_query_len = max_batched_query_len(call)
         for run in nonempty_runs(call, max_query_len, self.launcher, block_limit(call)):
             short_path = self._packed if max_query_len > 1 else self._decode
-            out, lse = (short_path if run.is_short else self._gathered)(call, run)
-            out = out.reshape(-1, *call.out.shape[1:])
+            out = call.out[run.tokens]
+            lse = (short_path if run.is_short else self._gathered)(call, run, out)
             if call.needs_lse:
                 lse = lse.reshape(out.shape[:2])
             if call.sinks is not None:
                 total = torch.logaddexp(lse, call.sinks.float())
-                out, lse = out * (lse - total).exp()[..., None], total
-            call.out[run.tokens] = out
+                out.mul_((lse - total).exp()[..., None])
+                lse = total
             if call.log_sum_exp is not None:
                 call.log_sum_exp[run.tokens] = lse
 
-    def _packed(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
+    # Each path writes a run's output to `out`, and returns its log-sum-exp.
+
+    def _packed(self, call: AttentionCall, run: RequestRun, out: Tensor) -> Tensor:
         layout = tnd_arguments(self.mask if call.causal else None)
         fixed = _paged_arguments(call) | layout | {"query": call.query[run.tokens]}
-        return self.launcher.attention(fixed, partial(call.requests.tnd_lengths, run))
+        per_step = self.launcher.copies.per_step
+        varying = partial(per_step, RequestBatch.tnd_lengths, call.requests, run)
+        return self.launcher.attention(fixed, varying, out)[1]
 
-    def _decode(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
-        seq_lens, table = call.seq_lens[run.requests], call.block_table[run.requests]
-        block_size, window = call.key_cache.shape[1], call.window
+    def _decode(self, call: AttentionCall, run: RequestRun, out: Tensor) -> Tensor:
+        per_step = self.launcher.copies.per_step
+        where = call.requests, run, call.window, call.key_cache.shape[1]
         fixed = _paged_arguments(call) | _dequant_arguments(call) | {"input_layout": "BSH"}
         fixed["query"] = call.query[run.tokens].flatten(1)[:, None]
-        if window:
-            # Start each block table at the window's first block, and mask that block's older
-            # tokens.
-            first = (
-                self.launcher.lengths_on_device(seq_lens, table.device)[:, None] - window
-            ).clamp(min=0)
-            tokens = torch.arange((window // block_size + 2) * block_size, device=table.device)
-            columns = first // block_size + tokens[: window // block_size + 2]
-            table = table.gather(1, columns.clamp(max=table.shape[1] - 1))
-            fixed["atten_mask"] = tokens < first % block_size
+        fixed["block_table"] = call.block_table[run.requests]
+        if call.window:
+            fixed |= per_step(_windowed, self.launcher, *where)
+        return self.launcher.attention(fixed, partial(per_step, _decode_lengths, *where), out)[1]
 
-        def varying() -> Arguments:
-            skipped = (seq_lens - window).clamp(min=0) // block_size * block_size if window else 0
-            return {"actual_seq_kvlen": (seq_lens - skipped).clamp(min=1).tolist()}
-
-        return self.launcher.attention(fixed | {"block_table": table}, varying)
-
-    def _gathered(self, call: AttentionCall, run: RequestRun) -> tuple[Tensor, ...]:
-        query, block_size = call.query[run.tokens], call.key_cache.shape[1]
-        length = int(call.seq_lens[run.requests.start])
-        first = max(0, length - len(query) + 1 - call.window) if call.window else 0
-        blocks = call.block_table[
-            run.requests.start, first // block_size : -(-length // block_size)
-        ]
-        key, value = _gather_context(
-            call, blocks, slice(first % block_size, first % block_size + length - first)
+    def _gathered(self, call: AttentionCall, run: RequestRun, out: Tensor) -> Tensor:
+        copies, block_size = self.launcher.copies, call.key_cache.shape[1]
+        prompts = copies.per_step(
+            locate_prompts, copies, call.requests, run, block_size, call.window, True
         )
-        band = (call.window - 1, 0 if call.causal else len(query)) if call.window else None
+        assert prompts.slots is not None
+        key, value = _gather_context(call, prompts.slots, copies.per_step)
+        ahead = 0 if call.causal else max(prompts.query_lens)
+        band = (call.window - 1, ahead) if call.window else None
         mask = self.mask if call.causal or band else None
-        return attend_unpaged(mask, query, key, value, call.scale, band)
+        result, lse = attend_prompts(
+            prompts, mask, call.query[run.tokens], key, value, call.scale, band
+        )
+        out.copy_(result)
+        return lse

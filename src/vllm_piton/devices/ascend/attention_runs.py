@@ -6,6 +6,7 @@ FIA is fused infer attention, the vendor's attention operator.
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 # The most requests that FIA takes in one call.
@@ -13,11 +14,13 @@ MAX_REQUESTS_PER_CALL = 4096
 
 
 class RequestRun(NamedTuple):
-    """Consecutive short requests, or one long request, as slices of the step."""
+    """Consecutive requests that are all short or all long, as slices of the step."""
 
     tokens: slice
     requests: slice
     is_short: bool
+    # True for a long request without keys, such as padding. It is a run of its own.
+    is_empty: bool = False
 
 
 class BlockLimit(NamedTuple):
@@ -29,9 +32,9 @@ class BlockLimit(NamedTuple):
     num_blocks: int
     block_size: int
 
-    def counts(self, seq_lens: Tensor) -> list[int]:
+    def counts(self, seq_lens: np.ndarray) -> np.ndarray:
         """Return the number of blocks that each request references, at least one."""
-        return [-(-length // self.block_size) or 1 for length in seq_lens.tolist()]
+        return np.maximum(-(-seq_lens // self.block_size), 1)
 
 
 class RequestBatch(NamedTuple):
@@ -46,37 +49,58 @@ class RequestBatch(NamedTuple):
         """Describe requests that have no KV cache, as in encoder attention or an SSM scan."""
         return cls(query_start_loc, query_start_loc[:0], query_start_loc[:0])
 
-    def fits_block_limit(self, num_tokens: int, limit: BlockLimit) -> bool:
-        """Whether one call may reference the blocks of all requests in a step of `num_tokens`."""
-        num_reqs = self.query_start_loc.tolist().index(num_tokens)
-        return sum(limit.counts(self.seq_lens[:num_reqs])) <= limit.num_blocks
+    def is_one_call(self, num_tokens: int, max_query_len: int, limit: BlockLimit | None) -> bool:
+        """Whether `runs` would give a single run of short requests. It is much faster."""
+        starts = self.query_start_loc.numpy()
+        num_reqs = int((starts == num_tokens).argmax())
+        query_lens, seq_lens = np.diff(starts[: num_reqs + 1]), self.seq_lens.numpy()[:num_reqs]
+        return (
+            num_reqs <= MAX_REQUESTS_PER_CALL
+            and query_lens.max() <= max_query_len
+            and not (len(seq_lens) and ((seq_lens == 0) & (query_lens > 1)).any())
+            and not (limit and limit.counts(seq_lens).sum() > limit.num_blocks)
+        )
 
     def runs(
-        self, num_tokens: int, max_query_len: int, limit: BlockLimit | None = None
+        self,
+        num_tokens: int,
+        max_query_len: int,
+        limit: BlockLimit | None = None,
+        max_context: int = 0,
     ) -> list[RequestRun]:
-        """Group the requests of the first `num_tokens` tokens into runs that stay within `limit`.
+        """Group the requests of the first `num_tokens` tokens into runs.
 
-        A request is short if its query has at most `max_query_len` tokens.
+        A request is short if its query has at most `max_query_len` tokens. A short run stays within
+        `limit`. A long run is one request, or has at most `max_context` keys if each request is
+        padded to the longest.
         """
         starts, runs = self.query_start_loc.tolist(), list[RequestRun]()
         num_reqs = starts.index(num_tokens)
-        blocks = limit.counts(self.seq_lens[:num_reqs]) if limit else [0] * num_reqs
-        num_blocks, referenced = limit.num_blocks if limit else 0, 0
+        seq_lens = self.seq_lens.numpy()[:num_reqs]
+        blocks = limit.counts(seq_lens).tolist() if limit else [0] * num_reqs
+        num_blocks, referenced, longest = limit.num_blocks if limit else 0, 0, 0
         for index, (start, end) in enumerate(pairwise(starts[: num_reqs + 1])):
-            run = RequestRun(
-                slice(start, end), slice(index, index + 1), end - start <= max_query_len
-            )
-            referenced += blocks[index]
-            has_room = index % MAX_REQUESTS_PER_CALL and referenced <= num_blocks
-            if run.is_short and runs and runs[-1].is_short and has_room:
-                earlier = runs.pop()
-                run = RequestRun(
-                    slice(earlier.tokens.start, end), slice(earlier.requests.start, index + 1), True
-                )
-            else:
-                referenced = blocks[index]
+            seq_len = int(seq_lens[index]) if len(seq_lens) else end - start
+            is_short = end - start <= (max_query_len if seq_len else min(max_query_len, 1))
+            is_empty = not (is_short or seq_len)
+            run = RequestRun(slice(start, end), slice(index, index + 1), is_short, is_empty)
+            referenced, longest = referenced + blocks[index], max(longest, seq_len)
+            last = runs[-1] if runs and index % MAX_REQUESTS_PER_CALL else None
+            if last and last.is_short == is_short and not (is_empty or last.is_empty):
+                count = index + 1 - last.requests.start
+                if referenced <= num_blocks if is_short else count * longest <= max_context:
+                    tokens, requests = last.tokens.start, last.requests.start
+                    runs[-1] = RequestRun(slice(tokens, end), slice(requests, index + 1), is_short)
+                    continue
+            referenced, longest = blocks[index], seq_len
             runs.append(run)
         return runs
+
+    def lengths(self, run: RequestRun) -> tuple[np.ndarray, np.ndarray]:
+        """Return the query length and the sequence length of each of the run's requests."""
+        starts = self.query_start_loc.numpy()[run.requests.start : run.requests.stop + 1]
+        query_lens = np.diff(starts)
+        return query_lens, self.seq_lens.numpy()[run.requests] if len(self.seq_lens) else query_lens
 
     def tnd_lengths(self, run: RequestRun) -> dict[str, object]:
         """Return FIA's TND lengths and block table for the requests that now hold `run.tokens`."""

@@ -3,12 +3,14 @@
 FIA takes its sequence lengths as host lists, and an ACL graph freezes host values at capture.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 import torch_npu
 from torch import Tensor
+
+from vllm_piton.devices.ascend.copies import AscendCopies, pinned_like
 
 Arguments = dict[str, Any]
 
@@ -16,60 +18,73 @@ Arguments = dict[str, Any]
 class AttentionLauncher(Protocol):
     """Decides how FIA is launched: `EagerLauncher` at once, or `GraphTasks` during capture."""
 
-    def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
+    copies: AscendCopies
+
+    def attention(
+        self,
+        fixed: Arguments,
+        varying: Callable[[], Arguments],
+        out: Tensor | None = None,
+        extremes: Callable[[], Sequence[Arguments]] = tuple,
+    ) -> tuple[Tensor, ...]:
         """Launch torch_npu's fused infer attention (FIA). Return its output and log-sum-exp.
 
-        Both are valid until the next call. `fixed` holds the keyword arguments that a graph
-        captures. `varying` returns those that change each step, such as the sequence lengths on the
-        host.
+        `fixed` holds the keyword arguments that a graph captures. `varying` returns those that
+        change each step, such as the sequence lengths on the host, and must hold no temporary.
+        `extremes` returns further values for them, which the workspace must be large enough for.
+        If the caller has a place for the output, it passes that as `out`.
         """
 
-    def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:
+    def lengths_on_device(self, lengths: Tensor) -> Tensor:
         """Return a device copy of a run's sequence lengths."""
 
 
-def _activation_names(fixed: Arguments) -> list[str]:
-    """Return the arguments that are temporaries. K and V are too when there is no KV cache."""
-    names = ["query", "query_rope", *(() if "block_size" in fixed else ("key", "value"))]
-    return [name for name in names if name in fixed]
+def _with_contiguous_activations(fixed: Arguments) -> Arguments:
+    """K and V count as activations too when there is no KV cache."""
+    names = "query", "query_rope", *(() if "block_size" in fixed else ("key", "value"))
+    return fixed | {name: fixed[name].contiguous() for name in names if name in fixed}
 
 
 class EagerLauncher:
     """Launches FIA immediately."""
 
-    def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
-        queries = {name: fixed[name].contiguous() for name in _activation_names(fixed)}
-        return torch_npu.npu_fused_infer_attention_score_v2(**fixed | queries | varying())
+    def __init__(self, copies: AscendCopies) -> None:
+        self.copies = copies
 
-    def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:
-        return lengths.to(device)
+    def attention(
+        self,
+        fixed: Arguments,
+        varying: Callable[[], Arguments],
+        out: Tensor | None = None,
+        extremes: Callable[[], Sequence[Arguments]] = tuple,
+    ) -> tuple[Tensor, ...]:
+        arguments = _with_contiguous_activations(fixed) | varying()
+        result, lse = torch_npu.npu_fused_infer_attention_score_v2(**arguments)
+        return result if out is None else out.copy_(result.view(out.shape)), lse
+
+    def lengths_on_device(self, lengths: Tensor) -> Tensor:
+        return self.copies.upload(lengths)[0]
 
 
-class StagingBuffers:
-    """Buffers that the FIA tasks of all ACL graphs share, since they run one at a time.
-
-    A task keeps its tensors alive. If those were graph temporaries, no later layer could reuse
-    their memory.
-    """
+class Workspace:
+    """The workspace that the FIA tasks of all ACL graphs share, since they run one at a time."""
 
     def __init__(self) -> None:
-        self._buffers: dict[str, Tensor] = {}
+        self._largest: Tensor | None = None
 
-    def like(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, on: Tensor) -> Tensor:
-        """Return a view of the buffer `name`, growing it on the device of `on` if needed."""
-        size = torch.Size(shape).numel() * dtype.itemsize
-        if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = on.new_empty(size, dtype=torch.uint8)
-        return self._buffers[name][:size].view(dtype).view(shape)
-
-    def workspace(self, needed: Tensor) -> Tensor:
-        """Return the largest FIA workspace so far, which may be `needed` itself."""
-        if "workspace" not in self._buffers or self._buffers["workspace"].nbytes < needed.nbytes:
-            self._buffers["workspace"] = needed
-        return self._buffers["workspace"]
+    def at_least(self, needed: Tensor) -> Tensor:
+        """Return the largest workspace so far, which may be `needed` itself."""
+        if self._largest is None or self._largest.nbytes < needed.nbytes:
+            self._largest = needed
+        return self._largest
 
 
-class _Task:
+def _unowned(value: Any) -> Any:
+    """Return a tensor's alias that does not keep its memory, so later layers can reuse that."""
+    return torch_npu._C._weak_ref_tensor(value) if isinstance(value, Tensor) else value
+
+
+class Task:
     """One captured FIA launch. A replay waits at it until `update` has been called."""
 
     def __init__(self, issue: Callable[[], object]) -> None:
@@ -82,6 +97,10 @@ class _Task:
         self._handle = torch_npu.npu.graph_task_group_end(stream)
 
     def update(self, stream: Any) -> None:
+        """Give the task this step's arguments. No earlier replay may still be running.
+
+        `stream` is the current stream, and not the one that the graph replays on.
+        """
         torch_npu.npu.graph_task_update_begin(stream, self._handle)
         self._issue()
         torch_npu.npu.graph_task_update_end(stream)
@@ -89,52 +108,45 @@ class _Task:
 
 
 class GraphTasks:
-    """The launcher during capture of one token count's ACL graphs. It records FIA as tasks."""
+    """The launcher during the capture of one ACL graph. It records FIA as `tasks`."""
 
-    def __init__(self, staging: StagingBuffers, num_tokens: int, device: torch.device) -> None:
-        self._staging = staging
-        self._tasks: list[_Task] = []
-        # Allocated before capture: in the graph pool, earlier temporaries could overwrite it.
-        self._lengths = torch.ones(num_tokens, dtype=torch.int32, device=device)
+    def __init__(self, copies: AscendCopies, workspace: Workspace, lengths: Tensor) -> None:
+        """`lengths` has an int32 for each token. It must lie outside the graphs' memory pool."""
+        self.copies, self._workspace, self._lengths = copies, workspace, lengths
         self._host_lengths: Tensor | None = None
+        self.tasks: list[Task] = []
 
-    def attention(self, fixed: Arguments, varying: Callable[[], Arguments]) -> tuple[Tensor, ...]:
-        query, staging = fixed["query"], self._staging
-        fixed = fixed | {
-            name: staging.like(name, fixed[name].shape, query.dtype, query).copy_(fixed[name])
-            for name in _activation_names(fixed)
-        }
-        num_heads, packed = fixed["num_query_heads"], fixed["input_layout"] == "TND"
-        lse_shape = (len(query), num_heads, 1) if packed else (len(query), num_heads, 1, 1)
-        results = [
-            staging.like("out", query.shape, query.dtype, query),
-            staging.like(
-                "lse", lse_shape if fixed["return_softmax_lse"] else (1,), torch.float32, query
-            ),
-        ]
-        workspace = staging.workspace(
-            torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(**fixed | varying())
-        )
+    def attention(
+        self,
+        fixed: Arguments,
+        varying: Callable[[], Arguments],
+        out: Tensor | None = None,
+        extremes: Callable[[], Sequence[Arguments]] = tuple,
+    ) -> tuple[Tensor, ...]:
+        fixed = _with_contiguous_activations(fixed)
+        query, layout = fixed["query"], fixed["input_layout"]
+        shape = query.transpose(0, 1).shape if layout == "TND_NTD" else query.shape
+        lse_shape = (len(query), fixed["num_query_heads"], *[1] * (1 if "TND" in layout else 2))
+        is_direct = out is not None and out.is_contiguous()
+        result = out.view(shape) if out is not None and is_direct else query.new_empty(shape)
+        lse = query.new_empty(lse_shape if fixed["return_softmax_lse"] else 1, dtype=torch.float32)
+        for lengths in (varying(), *extremes()):
+            workspace = self._workspace.at_least(
+                torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(**fixed | lengths)
+            )
+        kept = {name: _unowned(value) for name, value in fixed.items()}
+        kept |= {"workspace": workspace, "out": [_unowned(result), _unowned(lse)]}
         issue = torch_npu.npu_fused_infer_attention_score_v2.out
-        self._tasks.append(
-            _Task(lambda: issue(**fixed | varying(), workspace=workspace, out=results))
-        )
-        return tuple(results)
+        self.tasks.append(Task(lambda: issue(**kept, **varying())))
+        if out is not None and not is_direct:
+            out.copy_(result.view(out.shape))
+        return result if out is None else out, lse
 
-    def lengths_on_device(self, lengths: Tensor, device: torch.device) -> Tensor:
+    def lengths_on_device(self, lengths: Tensor) -> Tensor:
         self._host_lengths = lengths
         return self._lengths
 
-    def update(self, stream: Any) -> None:
-        """Refresh all tasks with the current lengths. Call this before each replay.
-
-        `stream` must not be the stream that the graphs replay on.
-        """
-        if self._host_lengths is not None:
-            self._lengths.copy_(self._host_lengths)
-        if self._tasks:
-            # The previous replay may still be reading the tasks' arguments.
-            torch_npu.npu.current_stream().synchronize()
-        with torch_npu.npu.stream(stream):
-            for task in self._tasks:
-                task.update(stream)
+    def upload_lengths(self) -> None:
+        """Refresh what `lengths_on_device` has returned. Call this before each replay."""
+        if (lengths := self._host_lengths) is not None:
+            self._lengths.copy_(pinned_like(lengths).copy_(lengths), non_blocking=True)

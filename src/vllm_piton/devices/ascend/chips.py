@@ -32,6 +32,11 @@ class Mc2(NamedTuple):
     # Whether the operators require TP group arguments, even for a group of one rank.
     needs_tp_group: bool = False
 
+    @property
+    def takes_active_mask(self) -> bool:
+        """Whether the operators can leave out padding tokens."""
+        return self.algorithm != "hierarchy"
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -55,8 +60,8 @@ class Chip:
     nz_transposed: bool = False
     # Whether `npu_grouped_matmul` takes integer weights.
     quantized_experts: bool = True
-    # The streams available to ACL graphs. The rest are for HCCL and the runtime.
-    graph_streams: int = 1800
+    # Whether it takes int4 weights with int8 activations.
+    w4a8_experts: bool = True
     # Whether the NPU shares the host's memory on a board where it is not a PCI device.
     may_share_memory: bool = False
     # Whether the groups of `npu_grouped_matmul` may cover fewer than all input rows.
@@ -115,9 +120,11 @@ CHIPS = (
         soc_versions=range(260, 261),
         pci_id=None,
         has_endpoint_files=True,
+        w4a8_experts=False,
         mc2=_A3_MC2._replace(sends_topk_weights=True),
         lacks=frozenset(
             {
+                "npu_dequant_swiglu_quant",
                 "npu_grouped_matmul_swiglu_quant_v2",
                 "npu_mm_all_reduce_base",
                 "npu_recurrent_gated_delta_rule",
@@ -135,7 +142,9 @@ CHIPS = (
         max_head_block_elements=128 * 128,
         lacks=frozenset(
             {
+                "npu_add_rms_norm_quant",
                 "npu_convert_weight_to_int4pack",
+                "npu_dequant_swiglu_quant",
                 "npu_dynamic_quant",
                 "npu_grouped_matmul_swiglu_quant_v2",
                 "npu_lightning_indexer",
@@ -145,6 +154,7 @@ CHIPS = (
                 "npu_moe_token_unpermute",
                 "npu_mrope",
                 "npu_prefetch",
+                "npu_qkv_rms_norm_rope_cache",
                 "npu_recurrent_gated_delta_rule",
                 "npu_sparse_flash_attention",
                 "npu_swiglu",
@@ -154,7 +164,7 @@ CHIPS = (
         always_nz=True,
         nz_transposed=True,
         quantized_experts=False,
-        graph_streams=800,
+        w4a8_experts=False,
         may_share_memory=True,
         partial_groups=False,
         routes_cumulatively=True,

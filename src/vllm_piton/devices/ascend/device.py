@@ -1,7 +1,7 @@
 """The Ascend NPU's `Device`, on torch_npu's stock operators."""
 
 import os
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 import torch_npu
@@ -17,11 +17,12 @@ from vllm_piton.devices.ascend.attention import causal_mask
 from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher, EagerLauncher
 from vllm_piton.devices.ascend.chips import Chip, chip_of, likely_chip
 from vllm_piton.devices.ascend.collectives import AscendCollectives
-from vllm_piton.devices.ascend.device_memory import AscendMemory
+from vllm_piton.devices.ascend.copies import AscendCopies
+from vllm_piton.devices.ascend.device_memory import AscendMemory, use_expandable_segments
 from vllm_piton.devices.ascend.kernels import make_kernels
 from vllm_piton.devices.ascend.kv_cache import AscendKVCache
 from vllm_piton.devices.ascend.kv_transfer import AscendKVTransfer
-from vllm_piton.devices.ascend.replay import AscendReplay
+from vllm_piton.devices.ascend.replay import AscendReplay, ReplayContext
 from vllm_piton.devices.ascend.weights import AscendWeights, WeightPacker
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import SINGLE_WORKER, LocalPlacement
@@ -31,6 +32,9 @@ from vllm_piton.graph.ir import Graph
 from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.ops import Kernels
 from vllm_piton.settings import CPU_SETTINGS, Settings
+
+# For the operators' workspaces and a prefill's gathered context, which the profile run lacks.
+_SCRATCH_BYTES = 2 << 30
 
 
 def _visible_npus() -> list[str]:
@@ -59,11 +63,11 @@ class AscendDevice:
     threads = 1
     usable_before_claim = False
     default_block_size: int | None = 128
-    # For the operators' workspaces, a prefill's gathered context, and the NPU graphs' memory pool.
-    scratch_bytes = 2 << 30
+    scratch_bytes = _SCRATCH_BYTES
     torch_device: torch.device
     chip: Chip
     memory: AscendMemory
+    copies: AscendCopies
     weights: AscendWeights
     kv_cache: AscendKVCache
 
@@ -85,7 +89,7 @@ class AscendDevice:
 
     @cached_property
     def kernels(self) -> Kernels:
-        return self._kernels_for(EagerLauncher())
+        return self._kernels_for(EagerLauncher(self.copies))
 
     def _kernels_for(self, launcher: AttentionLauncher) -> Kernels:
         mc2 = hccl.algorithm_of(self.chip, self._settings)
@@ -124,6 +128,7 @@ class AscendDevice:
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
         index = _device_index(placement)
         self.torch_device = torch.device("npu", index)
+        use_expandable_segments()
         try:
             if index >= (count := torch_npu.npu.device_count()):
                 raise StartupError(
@@ -143,6 +148,10 @@ class AscendDevice:
             self._cpus = affinity.cpus_for(index, self._host, os.sched_getaffinity(0))
         if self._cpus:
             affinity.bind_process(self._cpus)
+        self.copies = AscendCopies(self.torch_device)
+        self._replay_context = ReplayContext(
+            self.chip, self._settings, self.torch_device, self.copies, self._kernels_for
+        )
         self._mask = causal_mask(self.torch_device)
         self._ring = Ring(hccl.SideSender())
         self.weights = AscendWeights(
@@ -163,12 +172,11 @@ class AscendDevice:
         return buckets.default_capture_sizes(max_num_tokens) if sizes is None else sizes
 
     def build_replay(self, graph: Graph, capacity: int) -> AscendReplay:
-        allocate = partial(torch.zeros, dtype=torch.uint8, device=self.torch_device)
-        return AscendReplay(graph, capacity, self.chip, self._settings, allocate, self._kernels_for)
+        return AscendReplay(graph, capacity, self._replay_context)
 
     @cached_property
     def kv_transfer(self) -> AscendKVTransfer:
-        return AscendKVTransfer(self.chip, self._physical_npu_id)
+        return AscendKVTransfer(self.chip, self.copies, self._physical_npu_id)
 
     def _physical_npu_id(self) -> int:
         index, visible = self.torch_device.index, _visible_npus()
@@ -179,4 +187,5 @@ class AscendDevice:
         return AscendCollectives(self._likely_chip, self._settings, self._reserve_scratch)
 
     def _reserve_scratch(self, size: int) -> None:
-        self.scratch_bytes += size
+        # The target and a drafter take turns.
+        self.scratch_bytes = max(self.scratch_bytes, _SCRATCH_BYTES + size)

@@ -1,5 +1,6 @@
 """The NPU's `DeviceMemory`, on torch_npu's caching allocator."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,22 @@ from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.settings import Settings
 
+_ALLOCATOR_VARIABLE = "PYTORCH_NPU_ALLOC_CONF"
+# The first is the user's own choice, and the allocator refuses the others beside it.
+_SEGMENT_OPTIONS = "expandable_segments", "max_split_size_mb", "garbage_collection_threshold"
+
+
+def use_expandable_segments() -> None:
+    """Have the allocator grow its segments, so that steps of varying size do not fragment it.
+
+    It reads the variable once, before its first allocation.
+    """
+    options = os.environ.get(_ALLOCATOR_VARIABLE, "")
+    if not any(name in options for name in _SEGMENT_OPTIONS):
+        os.environ[_ALLOCATOR_VARIABLE] = ",".join(
+            filter(None, (options, "expandable_segments:True"))
+        )
+
 
 @dataclass(frozen=True)
 class AscendMemory:
@@ -24,6 +41,7 @@ class AscendMemory:
     settings: Settings
     host: Host
     num_local_workers: int
+    plans_activations = False
 
     def info(self) -> MemoryInfo:
         torch_npu.npu.empty_cache()

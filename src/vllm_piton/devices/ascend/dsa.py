@@ -4,6 +4,7 @@ Each token is treated as a request of its own, so one ACL graph is valid for any
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.dsa_cache import DsaCache, as_contiguous_blocks, quantize_per_token
+from vllm_piton.devices.ascend.per_step import PerStep
 
 # The paths composed from plain operators take tokens in chunks that gather this many elements.
 _MAX_GATHERED_ELEMENTS = 32 << 20
@@ -27,25 +29,42 @@ def _token_chunks(num_tokens: int, elements_per_token: int) -> Iterator[slice]:
     return (slice(first, first + chunk_size) for first in range(0, num_tokens, chunk_size))
 
 
+def _padded_heads(x: Tensor, count: int) -> Tensor:
+    """Return x [num_tokens, num_heads, ...] contiguous, with `count` more heads of zeros."""
+    padding = (0, 0) * (x.dim() - 2) + (0, count)
+    return (functional.pad(x, padding) if count else x).contiguous()
+
+
 def _has_fused_block_size(keys: Tensor) -> bool:
     return keys.shape[1] % 16 == 0 and keys.shape[1] <= 1024
+
+
+def _token_table(block_table: Tensor, req_indices: Tensor) -> Tensor:
+    return block_table.index_select(0, req_indices)
+
+
+def _is_beyond(seq_lens: Tensor, top_k: int) -> Tensor:
+    return torch.arange(top_k, dtype=torch.int32, device=seq_lens.device) >= seq_lens[:, None]
 
 
 def _query_ends(seq_lens: Tensor) -> Tensor:
     return torch.arange(1, len(seq_lens) + 1, dtype=torch.int32, device=seq_lens.device)
 
 
-def write_dsa_cache(key: Tensor, value: Tensor | None, *target: Any) -> None:
+def write_dsa_cache(per_step: PerStep, key: Tensor, value: Tensor | None, *target: Any) -> None:
     """Run `ops.write_dsa_cache`: scatter each token's key, and value if any, to its slot.
 
     `target` is (key_cache, value_cache, token_scales, slot_mapping).
     """
     *cache, slot_mapping = target
-    DsaCache(*cache).write(slot_mapping, key[:, 0], None if value is None else value[:, 0])
+    DsaCache(*cache).write(
+        slot_mapping, key[:, 0], None if value is None else value[:, 0], per_step=per_step
+    )
 
 
 def indexer_topk(
     chip: Chip,
+    per_step: PerStep,
     query: Tensor,
     weights: Tensor,
     key_cache: Tensor,
@@ -60,7 +79,7 @@ def indexer_topk(
     Returns int32 [num_tokens, top_k], padded with -1.
     """
     cache = DsaCache(key_cache, None, token_scales)
-    token_table = block_table.index_select(0, req_indices)
+    token_table = per_step(_token_table, block_table, req_indices)
     fits = (
         query.shape[2] == _INDEX_HEAD_SIZE
         and query.shape[1] <= _INDEX_HEADS[-1]
@@ -72,14 +91,14 @@ def indexer_topk(
         and _has_fused_block_size(key_cache)
         and (token_scales is None or key_cache.is_contiguous())
     )
-    select = _fused_topk if fits and chip.has("npu_lightning_indexer") else _composed_topk
+    is_fused = fits and chip.has("npu_lightning_indexer")
+    select = partial(_fused_topk, per_step) if is_fused else _composed_topk
     topk_indices = select(query, weights, cache, seq_lens, token_table, top_k)
-    return topk_indices.masked_fill(
-        torch.arange(top_k, device=query.device) >= seq_lens[:, None], -1
-    )
+    return topk_indices.masked_fill_(per_step(_is_beyond, seq_lens, top_k), -1)
 
 
 def _fused_topk(
+    per_step: PerStep,
     query: Tensor,
     weights: Tensor,
     cache: DsaCache,
@@ -88,11 +107,10 @@ def _fused_topk(
     top_k: int,
 ) -> Tensor:
     padding = min(n for n in _INDEX_HEADS if n >= query.shape[1]) - query.shape[1]
-    query = functional.pad(query, (0, 0, 0, padding)).contiguous()
-    weights = functional.pad(weights.to(query.dtype), (0, padding)).contiguous()
+    query, weights = _padded_heads(query, padding), _padded_heads(weights.to(query.dtype), padding)
     keys, token_table = as_contiguous_blocks(cache.keys, token_table)
     options = {
-        "actual_seq_lengths_query": _query_ends(seq_lens),
+        "actual_seq_lengths_query": per_step(_query_ends, seq_lens),
         "actual_seq_lengths_key": seq_lens,
         "block_table": token_table,
         "layout_query": "TND",
@@ -160,12 +178,12 @@ class DSACall(NamedTuple):
         return self.query.shape[2], 0 if self.query_rope is None else self.query_rope.shape[2]
 
 
-def dsa_attention(chip: Chip, call: DSACall) -> None:
+def dsa_attention(chip: Chip, per_step: PerStep, call: DSACall) -> None:
     """Run `ops.dsa_attention`, on the fused sparse attention where possible.
 
     The fused operator returns no log-sum-exp for a paged KV cache, so sinks and DCP cannot use it.
     """
-    token_table = call.block_table.index_select(0, call.req_indices)
+    token_table = per_step(_token_table, call.block_table, call.req_indices)
     plain = (
         call.log_sum_exp is None
         and call.sinks is None
@@ -177,19 +195,21 @@ def dsa_attention(chip: Chip, call: DSACall) -> None:
         and call.query.shape[1] <= _MAX_HEADS
         and _has_fused_block_size(call.key_cache)
     )
-    attend = _fused if plain and fits and chip.has("npu_sparse_flash_attention") else _composed
-    attend(call, token_table)
+    if plain and fits and chip.has("npu_sparse_flash_attention"):
+        _fused(call, token_table, per_step(_query_ends, call.seq_lens))
+    else:
+        _composed(call, token_table)
 
 
-def _fused(call: DSACall, token_table: Tensor) -> None:
+def _fused(call: DSACall, token_table: Tensor, query_ends: Tensor) -> None:
     assert call.query_rope is not None and call.topk_indices is not None
     keys, num_heads = call.key_cache, call.query.shape[1]
-    padding = 0, 0, 0, (1 << (num_heads - 1).bit_length()) - num_heads
-    query, rotary = (functional.pad(x, padding).contiguous() for x in (call.query, call.query_rope))
+    padding = (1 << (num_heads - 1).bit_length()) - num_heads
+    query, rotary = (_padded_heads(x, padding) for x in (call.query, call.query_rope))
     inputs = keys, keys, call.topk_indices[:, None].contiguous(), call.scale
     options = {
         "block_table": token_table,
-        "actual_seq_lengths_query": _query_ends(call.seq_lens),
+        "actual_seq_lengths_query": query_ends,
         "actual_seq_lengths_kv": call.seq_lens,
         "layout_query": "TND",
         "layout_kv": "PA_BSND",

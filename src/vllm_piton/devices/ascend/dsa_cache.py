@@ -16,6 +16,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.gemm import to_int8
+from vllm_piton.devices.ascend.per_step import PerStep
 from vllm_piton.kv_cache.spec import KVBlockShape
 
 _TILE = 128
@@ -31,14 +32,20 @@ def entry_layout(shape: KVBlockShape) -> list[tuple[torch.dtype, int]]:
     return [(torch.int8, key_size + 2 * value_size + 4 * -(-key_size // _TILE)), (torch.int8, 0)]
 
 
-def _rows_at(view: Tensor, block_ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the memory that `view` spans as a matrix, and the rows of the given entries."""
+def _as_rows(view: Tensor) -> tuple[Tensor, int]:
+    """Return the memory that `view` spans as a matrix of entries, and the rows of a block."""
     entry_size = view.shape[-1]
     block_stride = view.stride(0) // entry_size
-    rows = view.as_strided(
-        ((len(view) - 1) * block_stride + view.shape[1], entry_size), (entry_size, 1)
-    )
-    return rows, block_ids.long() * block_stride + offsets
+    shape = (len(view) - 1) * block_stride + view.shape[1], entry_size
+    return view.as_strided(shape, (entry_size, 1)), block_stride
+
+
+def _rows_of_slots(slots: Tensor, block_size: int, block_stride: int) -> Tensor:
+    # The operator rejects negative slots. Slot 0 is in the null block, which no request owns.
+    slots = slots.int().clamp(min=0)[:, None]
+    if block_stride == block_size:
+        return slots
+    return (slots // block_size).long() * block_stride + slots % block_size
 
 
 def as_contiguous_blocks(view: Tensor, block_table: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +75,13 @@ class DsaCache(NamedTuple):
         return self.keys.dtype == torch.int8
 
     def write(
-        self, slots: Tensor, key: Tensor, value: Tensor | None, scales: Tensor | None = None
+        self,
+        slots: Tensor,
+        key: Tensor,
+        value: Tensor | None,
+        scales: Tensor | None = None,
+        *,
+        per_step: PerStep,
     ) -> None:
         """Scatter entries [num_tokens, size] to `slots`. With `scales`, `key` is already int8."""
         if self.is_int8 and scales is None:
@@ -76,13 +89,12 @@ class DsaCache(NamedTuple):
         if scales is not None and value is not None:
             tiled = scales.repeat(1, -(-key.shape[1] // _TILE))
             key = torch.cat([x.contiguous().view(torch.int8) for x in (key, value, tiled)], dim=1)
-        # The operator rejects negative slots. Slot 0 is in the null block, which no request owns.
-        slots, block_size = slots.clamp(min=0), self.keys.shape[1]
         for view, update in zip(self, (key, value, scales), strict=True):
             if view is not None and update is not None:
-                rows, row_indices = _rows_at(view, slots // block_size, slots % block_size)
+                rows, block_stride = _as_rows(view)
+                row_indices = per_step(_rows_of_slots, slots, view.shape[1], block_stride)
                 torch_npu.npu_scatter_nd_update_(
-                    rows, row_indices[:, None], update.to(rows.dtype).contiguous()
+                    rows, row_indices, update.to(rows.dtype).contiguous()
                 )
 
     def read_raw(
@@ -91,7 +103,8 @@ class DsaCache(NamedTuple):
         """Gather entries without dequantizing. Return keys, values, and key scales or None."""
 
         def gather(view: Tensor) -> Tensor:
-            rows, row_indices = _rows_at(view, block_ids, offsets)
+            rows, block_stride = _as_rows(view)
+            row_indices = block_ids.long() * block_stride + offsets
             return rows.index_select(0, row_indices.flatten()).view(*row_indices.shape, -1)
 
         keys, (key_size, value_size) = gather(self.keys), head_sizes

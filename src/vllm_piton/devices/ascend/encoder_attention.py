@@ -9,10 +9,15 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.ascend.attention import ANY_QUERY_LEN, attend_unpaged, tnd_arguments
+from vllm_piton.devices.ascend.attention import ANY_QUERY_LEN, tnd_arguments
 from vllm_piton.devices.ascend.attention_runs import RequestBatch
 from vllm_piton.devices.ascend.attention_tasks import Arguments, AttentionLauncher
 from vllm_piton.devices.ascend.chips import TILE, Chip
+from vllm_piton.devices.ascend.prompt_attention import (
+    MAX_SHARED_CONTEXT,
+    attend_prompts,
+    locate_prompts,
+)
 
 _EVERY_TOKEN = 2**31 - 1
 
@@ -43,17 +48,20 @@ def padded_head_size(chip: Chip, call: DenseCall) -> int | None:
 
 
 def dense_attention(chip: Chip, launcher: AttentionLauncher, mask: Tensor, call: DenseCall) -> None:
-    """Run `ops.dense_attention`, in one FIA call if possible and otherwise per request."""
-    head_size = padded_head_size(chip, call)
-    for run in RequestBatch.without_cache(call.query_start_loc).runs(
-        len(call.query), ANY_QUERY_LEN if head_size else 0
-    ):
+    """Run `ops.dense_attention`. Only a chip without FIA makes a call for each request."""
+    head_size, requests = (
+        padded_head_size(chip, call),
+        RequestBatch.without_cache(call.query_start_loc),
+    )
+    max_context = MAX_SHARED_CONTEXT * chip.has_fused_attention
+    for run in requests.runs(len(call.query), ANY_QUERY_LEN if head_size else 0, None, max_context):
         if head_size:
             out = _packed(launcher, call, run.tokens, head_size)
         elif chip.has_fused_attention:
             band = (call.window - 1, call.window - 1) if call.window else None
             qkv = call.query[run.tokens], call.key[run.tokens], call.value[run.tokens]
-            out, _ = attend_unpaged(mask if band else None, *qkv, call.scale, band)
+            prompts = locate_prompts(launcher.copies, requests, run, 0, 0, True)
+            out, _ = attend_prompts(prompts, mask if band else None, *qkv, call.scale, band)
         else:
             out = _prompt_flash_attention(chip, call, run.tokens)
         call.out[run.tokens] = out[..., : call.out.shape[2]]

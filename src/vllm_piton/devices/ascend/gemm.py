@@ -16,21 +16,28 @@ from vllm_piton.ops import PackedWeight
 CUMULATIVE_COUNTS, COUNTS = 0, 1
 
 
-def _w8a8_gemm(x: Tensor, weight: AscendWeight) -> Tensor:
+W8A8_FORMATS = AscendFormat.W8A8_DYNAMIC, AscendFormat.W8A8_STATIC
+
+
+def quantize_input(x: Tensor, weight: AscendWeight) -> tuple[Tensor, Tensor | None]:
+    """Return the int8 input of a W8A8 weight's GEMM, and its per-token scales if it has any."""
     if weight.format == AscendFormat.W8A8_DYNAMIC:
-        x_int8, token_scales = torch_npu.npu_dynamic_quant(x)
-    else:
-        x_int8 = torch_npu.npu_quantize(
-            x, weight.input_multiplier, weight.input_offset, torch.qint8, axis=-1, div_mode=False
-        )
-        token_scales = None
+        return torch_npu.npu_dynamic_quant(x)
+    factors = weight.input_multiplier, weight.input_offset
+    return torch_npu.npu_quantize(x, *factors, torch.qint8, axis=-1, div_mode=False), None
+
+
+def int8_gemm(
+    x: Tensor, token_scales: Tensor | None, weight: AscendWeight, dtype: torch.dtype
+) -> Tensor:
+    """Multiply the result of `quantize_input` by its weight."""
     return torch_npu.npu_quant_matmul(
-        x_int8,
+        x,
         weight.data,
         weight.scales,
         pertoken_scale=token_scales,
         bias=weight.correction,
-        output_dtype=x.dtype,
+        output_dtype=dtype,
     )
 
 
@@ -55,8 +62,8 @@ def linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """Run `ops.linear` with the vendor's GEMM for the weight's format."""
-    if weight.format in (AscendFormat.W8A8_DYNAMIC, AscendFormat.W8A8_STATIC):
-        product = _w8a8_gemm(x, weight)
+    if weight.format in W8A8_FORMATS:
+        product = int8_gemm(*quantize_input(x, weight), weight, x.dtype)
     elif weight.format == AscendFormat.WEIGHT_ONLY:
         product = _weight_only_gemm(x, weight)
     elif chip.float32_gemm_output and dtype == torch.float32 != weight.data.dtype:
@@ -84,7 +91,7 @@ def embedding(
     local_ids = shifted_ids.clamp(0, vocab_size - 1)
     return (
         table.index_select(0, local_ids)
-        .masked_fill((local_ids != shifted_ids)[:, None], 0)
+        .masked_fill_((local_ids != shifted_ids)[:, None], 0)
         .to(dtype)
     )
 
@@ -149,10 +156,12 @@ def grouped_gemm(tokens: SortedTokens, weight: AscendWeight) -> Tensor:
         )
         x = _saturated(x * multipliers + offsets)
         scaling = {"scale": [weight.scales], "bias": [weight.correction]}
-    elif weight.format == AscendFormat.W8A8_DYNAMIC:
+    elif weight.format in (AscendFormat.W8A8_DYNAMIC, AscendFormat.W4A8):
         if token_scales is None:
             x, token_scales = torch_npu.npu_dynamic_quant(x)
         scaling = {"scale": [weight.scales], "per_token_scale": [token_scales]}
+        if weight.format == AscendFormat.W4A8:
+            scaling["bias"] = [weight.correction]
     elif weight.format == AscendFormat.WEIGHT_ONLY:
         assert weight.group_scales is not None and weight.group_offsets is not None
         scaling = {

@@ -1,8 +1,8 @@
-"""HCCL groups, and MC2: the vendor's fused MoE dispatch and combine, and GEMM + all-reduce."""
+"""HCCL groups, the limits of MC2 (the vendor's MoE dispatch and combine), and GEMM + all-reduce."""
 
 import os
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -13,8 +13,6 @@ from torch.distributed import ProcessGroup
 
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import Chip, Mc2
-from vllm_piton.devices.ascend.gemm import CUMULATIVE_COUNTS, SortedTokens
-from vllm_piton.devices.ascend.moe import ExpertWeights
 from vllm_piton.devices.ascend.weights import AscendWeight
 from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.errors import StartupError
@@ -25,7 +23,6 @@ _DEFAULT_MEGABYTES = 200
 _MEGABYTES = MappingProxyType({"data": 50, "balancing": 100})
 _MAX_TOP_K = 16
 _FUSED_REDUCTION_RANKS = 2, 4, 8
-_DYNAMIC_QUANT_MODE = 2
 
 
 def options_for(purpose: str, settings: Settings) -> Any:
@@ -86,61 +83,6 @@ def mc2_max_tokens(chip: Chip, mc2: Mc2 | None, moe: MoEShape) -> int | str:
         min(max_tokens, mc2.max_num_tokens)
         if max_tokens > 0
         else f"{BUFFER_VARIABLE} is only {megabytes}"
-    )
-
-
-def moe_all_to_all(
-    chip: Chip, mc2: Mc2 | None, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any
-) -> Tensor:
-    """Run `ops.moe_all_to_all` with MC2's dispatch and combine around this rank's experts."""
-    assert mc2, "without MC2, `all_to_all_token_range` is empty"
-    experts, (max_num_tokens, physical_to_local, ep_size, group_name) = (
-        ExpertWeights(*rest[:-4]),
-        rest[-4:],
-    )
-    group, topk_weights = ops.process_group(group_name), topk_weights.contiguous()
-    common = {
-        "group_ep": communicator_of(group),
-        "ep_world_size": ep_size,
-        "ep_rank_id": group.rank(),
-        "moe_expert_num": len(physical_to_local),
-        "global_bs": max_num_tokens * ep_size,
-        "comm_alg": mc2.algorithm,
-    }
-    if mc2.needs_tp_group:
-        common |= {"group_tp": common["group_ep"], "tp_world_size": 1, "tp_rank_id": 0}
-    # A padding token must name distinct experts too. Its results are discarded.
-    filler_ids = torch.arange(topk_ids.numel(), dtype=topk_ids.dtype, device=x.device) % len(
-        physical_to_local
-    )
-    topk_ids = topk_ids.where(topk_ids >= 0, filler_ids.view(topk_ids.shape))
-    dispatched = torch_npu.npu_moe_distribute_dispatch_v2(
-        x.contiguous(),
-        topk_ids,
-        expert_scales=topk_weights if mc2.sends_topk_weights else None,
-        quant_mode=_DYNAMIC_QUANT_MODE * experts.quantizes_per_token,
-        expert_token_nums_type=CUMULATIVE_COUNTS,
-        **common,
-    )
-    sorted_x, scales, origins, ends, counts, tp_counts, sent_weights = dispatched
-    ends = ends[: experts.num_experts]
-
-    @cache
-    def expert_ids() -> Tensor:
-        row_indices = torch.arange(len(sorted_x), device=x.device)
-        return torch.searchsorted(ends, row_indices, right=True).clamp(max=experts.num_experts - 1)
-
-    token_scales = scales if experts.quantizes_per_token else None
-    tokens = SortedTokens(sorted_x, ends, CUMULATIVE_COUNTS, expert_ids, x.dtype, token_scales)
-    return torch_npu.npu_moe_distribute_combine_v2(
-        experts.forward(chip, tokens),
-        topk_ids,
-        origins,
-        counts,
-        topk_weights,
-        tp_send_counts=tp_counts if mc2.needs_tp_group else None,
-        expand_scales=sent_weights if mc2.sends_topk_weights else None,
-        **common,
     )
 
 

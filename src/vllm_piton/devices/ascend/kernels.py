@@ -12,6 +12,8 @@ from vllm_piton.devices.ascend import (
     dsa,
     elementwise,
     encoder_attention,
+    expert_parallel,
+    fused_ops,
     gemm,
     hccl,
     hyper_connections,
@@ -63,8 +65,8 @@ def capture_limits(chip: Chip, op: Any, args: Any) -> CaptureLimits:
         )
     if op is ops.mla_attention.overload:
         mla_call = MLACall(*args)
-        # An attention task's workspace is sized at capture, for one query token per request.
-        return CaptureLimits(mla_call.requests, 1, _as_reference(mla.why_unfused(mla_call)))
+        reason = _as_reference(mla.why_unfused(mla_call))
+        return CaptureLimits(mla_call.requests, mla.max_absorbed_query_len(mla_call), reason)
     call = AttentionCall(*args)
     if chip.has_fused_attention:
         reason = _as_reference(attention.why_unfused(call))
@@ -90,6 +92,7 @@ def make_kernels(
     chip: Chip, mc2: Mc2 | None, mask: Tensor, ring: Ring, launcher: AttentionLauncher
 ) -> ops.Kernels:
     """Return the chip's kernels by operator name. `launcher` issues the attention calls."""
+    per_step, sampler = launcher.copies.per_step, sampling.AscendSampling(chip, launcher.copies)
 
     def paged_attention(*args: Any) -> None:
         call = AttentionCall(*args)
@@ -102,13 +105,18 @@ def make_kernels(
 
     def mla_attention(*args: Any) -> None:
         call = MLACall(*args)
+        if write_kv_cache.has_split_rope(call.key_cache, call.value_cache):
+            call = call._replace(query_rope=write_kv_cache.split_pairs(call.query_rope))
         if mla.why_unfused(call):
             key_up, value_up = (
                 ops.unpacked_weight(w.data.mT) for w in (call.key_up, call.value_up)
             )
             ops.mla_attention.reference(*call._replace(key_up=key_up, value_up=value_up))
-        else:
-            mla.MLAAttention(launcher, mask)(call)
+        elif (out := mla.MLAAttention(launcher, mask)(call)) is not call.out:
+            call.out.copy_(out)
+
+    def mla_after_prologue(*args: Any) -> Tensor:
+        return mla.MLAAttention(launcher, mask)(MLACall.after_prologue(*args))
 
     def gated_linear(
         x: Tensor, weight: AscendWeight, bias: Tensor | None, out_features: int, act_fn: str
@@ -118,7 +126,7 @@ def make_kernels(
 
     def rope_write_kv_cache(*args: Any) -> Tensor:
         query, key = elementwise.rotary(chip, *args[:5])
-        write_kv_cache.write_kv_cache(chip, key, *args[5:])
+        write_kv_cache.write_kv_cache(chip, per_step, key, *args[5:])
         return query
 
     def device_print(label: str, x: Tensor) -> None:
@@ -130,7 +138,8 @@ def make_kernels(
         ops.start_ring_shift: ring.start_ring_shift,
         ops.ring_shift: ring.ring_shift,
         ops.linear_all_reduce: partial(hccl.linear_all_reduce, chip),
-        ops.moe_all_to_all: partial(hccl.moe_all_to_all, chip, mc2),
+        ops.moe_all_to_all: partial(expert_parallel.moe_all_to_all, chip, mc2, per_step),
+        ops.moe_all_gather: partial(expert_parallel.moe_all_gather, chip, per_step),
         ops.map_experts: moe.map_experts,
         ops.linear: partial(gemm.linear, chip),
         ops.gated_linear: gated_linear,
@@ -143,26 +152,30 @@ def make_kernels(
         ops.activation: elementwise.activation,
         ops.gated_activation: partial(elementwise.gated_activation, chip),
         ops.rotary: partial(elementwise.rotary, chip),
-        ops.write_kv_cache: partial(write_kv_cache.write_kv_cache, chip),
+        ops.write_kv_cache: partial(write_kv_cache.write_kv_cache, chip, per_step),
         ops.rope_write_kv_cache: rope_write_kv_cache,
         ops.paged_attention: paged_attention,
         ops.mla_attention: mla_attention,
+        fused_ops.mla_after_prologue: mla_after_prologue,
         ops.dense_attention: lambda *x: encoder_attention.dense_attention(
             chip, launcher, mask, encoder_attention.DenseCall(*x)
         ),
-        ops.write_dsa_cache: dsa.write_dsa_cache,
-        ops.indexer_topk: partial(dsa.indexer_topk, chip),
-        ops.dsa_attention: lambda *x: dsa.dsa_attention(chip, dsa.DSACall(*x)),
+        ops.write_dsa_cache: partial(dsa.write_dsa_cache, per_step),
+        ops.indexer_topk: partial(dsa.indexer_topk, chip, per_step),
+        ops.dsa_attention: lambda *x: dsa.dsa_attention(chip, per_step, dsa.DSACall(*x)),
         ops.compress_kv: dsa.compress_kv,
-        ops.causal_conv1d: ssm.causal_conv1d,
-        ops.ssm_scan: partial(ssm.ssm_scan, chip),
+        ops.causal_conv1d: partial(ssm.causal_conv1d, per_step),
+        ops.ssm_scan: partial(ssm.ssm_scan, chip, per_step),
         ops.hyper_connection_pre: partial(hyper_connections.hyper_connection_pre, chip),
         ops.hyper_connection_post: partial(hyper_connections.hyper_connection_post, chip),
         ops.linear_by_head: gemm.linear_by_head,
         ops.apply_lora: gemm.apply_lora,
         ops.merge_attention: merge_attention.merge_attention,
-        ops.penalize: sampling.penalize,
-        ops.sample: partial(sampling.sample, chip),
+        ops.bias_logits: sampler.bias_logits,
+        ops.restrict_logits: sampler.restrict_logits,
+        ops.penalize: sampler.penalize,
+        ops.sample: sampler.sample,
+        ops.processed_logits: sampler.processed_logits,
         ops.layer_written: ops.layer_written.reference,
         ops.device_print: device_print,
     }

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
 from vllm_piton.devices.ascend.dsa_cache import entry_layout
+from vllm_piton.devices.ascend.write_kv_cache import MLA_HEAD_SIZES
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.raw_blocks import KVCachePool
 from vllm_piton.kv_cache.spec import (
@@ -46,6 +47,9 @@ def _require_supported(chip: Chip, shape: KVBlockShape) -> None:
             f"{what} on an int8 KV cache", f"Set --kv-cache-dtype to {model_dtype}"
         )
     head_sizes = {shape.head_size, shape.head_size_v}
+    # The kernels know an MLA KV cache by these sizes.
+    if not shape.is_mla and (shape.head_size, shape.head_size_v) == MLA_HEAD_SIZES:
+        raise chip.unsupported("attention with the head sizes of MLA", _OTHER_MODEL)
     sizes = _kernel_block_sizes(chip, shape)
     if not sizes or (chip.cache_format == NZ and (len(head_sizes) > 1 or shape.head_size % TILE)):
         raise chip.unsupported(f"head size {' and '.join(map(str, head_sizes))}", _OTHER_MODEL)
@@ -178,10 +182,25 @@ def _require_alike_where_shared(regions: Iterable[LayerRegion], num_blocks: int)
             )
 
 
+def _spans(regions: Iterable[LayerRegion], num_blocks: int, size: int) -> list[range]:
+    """Return the byte ranges that the regions cover. Regions that overlap have one together."""
+    spans: list[range] = []
+    for offset, stride, _ in sorted(regions, key=lambda region: region.offset):
+        stop = min(offset + num_blocks * stride, size)
+        if spans and offset < spans[-1].stop:
+            spans[-1] = range(spans[-1].start, max(stop, spans[-1].stop))
+        else:
+            spans.append(range(offset, stop))
+    return spans
+
+
 def allocate_kv_cache(
     chip: Chip, device: torch.device, size: int, num_blocks: int, regions: Mapping[str, LayerRegion]
 ) -> KVCachePool:
-    """Allocate a zeroed KV cache of `size` bytes, with views for each layer in `regions`."""
+    """Allocate a zeroed KV cache of `size` bytes, with views for each layer in `regions`.
+
+    Each layer has an allocation of its own, as in vllm-ascend, unless its blocks lie among another's.
+    """
     paged = {
         r: r.shape
         for r in regions.values()
@@ -190,31 +209,45 @@ def allocate_kv_cache(
     _require_alike_where_shared(paged, num_blocks)
     is_nz = chip.cache_format == NZ
     shape_at_offset = {} if is_nz else {region.offset: shape for region, shape in paged.items()}
-    needs_memory = not is_nz or len(paged) < len(set(regions.values()))
-    memory = torch.zeros(size * needs_memory, dtype=torch.uint8, device=device)
+    in_bytes = [region for region in regions.values() if not (is_nz and region in paged)]
+    memories = {
+        span: torch.zeros(len(span), dtype=torch.uint8, device=device)
+        for span in _spans(in_bytes, num_blocks, size)
+    }
+
+    def memory_from(offset: int) -> Tensor:
+        return next(
+            memory[offset - span.start :] for span, memory in memories.items() if offset in span
+        )
 
     def view(region: LayerRegion) -> LayerKVCache:
-        layer_memory, shape = memory[region.offset :], region.shape
+        shape = region.shape
         if isinstance(shape, SSMStateShape):
             return _ssm_views(
-                layer_memory, num_blocks, shape, shape_at_offset.get(region.offset, shape)
+                memory_from(region.offset),
+                num_blocks,
+                shape,
+                shape_at_offset.get(region.offset, shape),
             )
         if shape.is_dsa:
             is_alone = region.block_stride == page_size_bytes(chip, shape)
             return _dsa_views(
-                layer_memory, num_blocks, shape, None if is_alone else region.block_stride
+                memory_from(region.offset),
+                num_blocks,
+                shape,
+                None if is_alone else region.block_stride,
             )
         kernel_shape = replace(shape, block_size=kernel_block_size(chip, shape))
         num_kernel_blocks = num_blocks * shape.block_size // kernel_shape.block_size
         return (
             _allocate_nz(num_kernel_blocks, kernel_shape, device)
             if is_nz
-            else _nd_views(layer_memory, num_kernel_blocks, kernel_shape)
+            else _nd_views(memory_from(region.offset), num_kernel_blocks, kernel_shape)
         )
 
     views = {region: view(region) for region in set(regions.values())}
     nz_tensors = [tensor for region in paged for tensor in views[region].views if is_nz]
-    allocations = [*[memory] * needs_memory, *nz_tensors]
+    allocations = [*memories.values(), *nz_tensors]
     return KVCachePool(
         allocations, {name: views[region] for name, region in regions.items()}, num_blocks
     )

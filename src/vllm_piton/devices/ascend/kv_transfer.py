@@ -13,9 +13,17 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import ND, NZ, Chip
+from vllm_piton.devices.ascend.copies import AscendCopies
 from vllm_piton.devices.ascend.dsa_cache import DsaCache, quantize_per_token
 from vllm_piton.devices.ascend.kv_cache import kernel_block_size
-from vllm_piton.devices.ascend.write_kv_cache import store_scales, write_kv_cache
+from vllm_piton.devices.ascend.per_step import PerStep
+from vllm_piton.devices.ascend.write_kv_cache import (
+    has_split_rope,
+    join_pairs,
+    scale_indices,
+    store_scales,
+    write_kv_cache,
+)
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 
@@ -41,6 +49,8 @@ def read_tokens(
         blocks = [view.index_select(0, block_ids).cpu().transpose(1, 2) for view in nd_views]
     else:
         blocks = [view.index_select(0, block_ids).cpu() for view in (cache.keys, cache.values)]
+    if has_split_rope(cache.keys, cache.values):
+        blocks[1] = join_pairs(blocks[1])
     if cache.token_scales is not None:
         # Index in storage order, or torch_npu would first copy the whole scale table.
         block_scales = cache.token_scales.permute(3, 0, 2, 1).index_select(1, block_ids)
@@ -70,7 +80,9 @@ def _write_entries(
     keys, values, *scales = (part[:, 0] for part in parts)
     values = (values * scales[0][:, 1:]).to(shape.dtype) if scales else values
     key_scales = [part[:, :1] for part in scales]
-    DsaCache(*cache.dsa_args).write(slots, keys, values if shape.head_size_v else None, *key_scales)
+    DsaCache(*cache.dsa_args).write(
+        slots, keys, values if shape.head_size_v else None, *key_scales, per_step=PerStep()
+    )
 
 
 def write_tokens(
@@ -81,12 +93,12 @@ def write_tokens(
     if shape.is_dsa:
         _write_entries(cache, shape, slots, [keys, values, *scales])
         return
-    write_kv_cache(chip, keys, values, cache.keys, cache.values, None, None, slots)
+    write_kv_cache(chip, PerStep(), keys, values, cache.keys, cache.values, None, None, slots)
     if cache.token_scales is not None:
         for table, new_scales in zip(
             cache.token_scales.permute(3, 0, 2, 1), scales[0].unbind(-1), strict=True
         ):
-            store_scales(table, slots, new_scales.contiguous())
+            store_scales(table, scale_indices(slots, *table.shape[1:]), new_scales.contiguous())
 
 
 def export_endpoint(chip: Chip, folder: str, npu_id: int) -> None:
@@ -105,8 +117,8 @@ def export_endpoint(chip: Chip, folder: str, npu_id: int) -> None:
 class AscendKVTransfer:
     """The NPU's `DeviceKVTransfer`. `npu_id` returns the host's number of this worker's NPU."""
 
-    def __init__(self, chip: Chip, npu_id: Callable[[], int]) -> None:
-        self._chip, self._npu_id = chip, npu_id
+    def __init__(self, chip: Chip, copies: AscendCopies, npu_id: Callable[[], int]) -> None:
+        self._chip, self._copies, self._npu_id = chip, copies, npu_id
 
     def read_tokens(
         self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor

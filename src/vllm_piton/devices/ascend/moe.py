@@ -14,6 +14,11 @@ from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedToke
 from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
 
 _MAX_FUSED_GATE_UP_SIZE = 10240
+# A step's tokens go through the experts in chunks whose sorted rows have this many elements. That
+# is 1 GiB of results, and 9,362 tokens of DeepSeek V3: enough to pay for reading the weights again.
+_MAX_SORTED_ELEMENTS = 512 << 20
+# Values of `npu_moe_init_routing_v2`'s `quant_mode`.
+_UNQUANTIZED, _PER_TOKEN = -1, 1
 
 
 def _has_fused_gating(chip: Chip, num_experts: int, num_groups: int) -> bool:
@@ -107,7 +112,7 @@ def map_experts(
         table.flatten()
         .index_select(0, experts.flatten())
         .view(topk_ids.shape)
-        .masked_fill(unknown, -1)
+        .masked_fill_(unknown, -1)
     )
 
 
@@ -127,7 +132,10 @@ class ExpertWeights(NamedTuple):
     @property
     def quantizes_per_token(self) -> bool:
         """True if both GEMMs quantize their inputs to int8 with a dynamic scale for each token."""
-        return self.gate_up.format == self.down.format == AscendFormat.W8A8_DYNAMIC
+        return {self.gate_up.format, self.down.format} <= {
+            AscendFormat.W8A8_DYNAMIC,
+            AscendFormat.W4A8,
+        }
 
     def forward(self, chip: Chip, tokens: SortedTokens) -> Tensor:
         """Run each sorted row through its expert's MLP, and return [num_rows, hidden_size]."""
@@ -149,6 +157,7 @@ class ExpertWeights(NamedTuple):
     def _has_fused_gate(self, chip: Chip) -> bool:
         return (
             chip.has("npu_grouped_matmul_swiglu_quant_v2")
+            and self.gate_up.format == AscendFormat.W8A8_DYNAMIC
             and (self.act_fn, self.limit, self.shift, self.gate_up_bias) == ("silu", 0, 0, None)
             and self.gate_up.data.shape[-1] <= _MAX_FUSED_GATE_UP_SIZE
             and torch_npu.get_npu_format(self.gate_up.data) == NZ
@@ -178,7 +187,24 @@ def moe_experts(
     chip: Chip, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any
 ) -> Tensor:
     """Run `ops.moe_experts` on x [num_tokens, hidden_size]. `rest` is an `ExpertWeights`."""
-    experts, absent = ExpertWeights(*rest), topk_ids < 0
+    experts = ExpertWeights(*rest)
+    chunk_size = max(1, _MAX_SORTED_ELEMENTS // (topk_ids.shape[1] * x.shape[1]))
+    if len(x) <= chunk_size:
+        return _run_experts(chip, experts, x, topk_weights, topk_ids)
+    out, num_chunks = (
+        torch.empty_like(x, memory_format=torch.contiguous_format),
+        -(-len(x) // chunk_size),
+    )
+    chunks = (tensor.chunk(num_chunks) for tensor in (out, x, topk_weights, topk_ids))
+    for out_chunk, *inputs in zip(*chunks, strict=True):
+        out_chunk.copy_(_run_experts(chip, experts, *inputs))
+    return out
+
+
+def _run_experts(
+    chip: Chip, experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
+) -> Tensor:
+    absent = topk_ids < 0
     # The id -1 becomes an extra expert beyond the groups. On a chip whose groups must cover every
     # row, it becomes the last expert.
     num_groups = experts.num_experts + chip.partial_groups
@@ -188,7 +214,8 @@ def moe_experts(
     )
     # The documentation lists cumulative counts for every chip, but most chips' kernels refuse them.
     group_list_type = CUMULATIVE_COUNTS if chip.routes_cumulatively else COUNTS
-    sorted_x, row_indices, group_list, _ = torch_npu.npu_moe_init_routing_v2(
+    # Each token is quantized once, before it is copied to its experts.
+    sorted_x, row_indices, group_list, scales = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
         topk_ids,
         active_num=topk_ids.numel(),
@@ -196,6 +223,7 @@ def moe_experts(
         expert_tokens_num_type=group_list_type,
         expert_tokens_num_flag=True,
         active_expert_range=[0, experts.num_experts],
+        quant_mode=_PER_TOKEN if experts.quantizes_per_token else _UNQUANTIZED,
     )
 
     @cache
@@ -203,11 +231,11 @@ def moe_experts(
         # Sort as floats, on the vector cores. Integers would go to the chip's slow CPU.
         return topk_ids.flatten().float().sort().values.clamp(max=experts.num_experts - 1).int()
 
-    results = experts.forward(
-        chip, SortedTokens(sorted_x, group_list.long(), group_list_type, expert_ids, x.dtype)
-    )
+    scales = scales if experts.quantizes_per_token else None
+    tokens = SortedTokens(sorted_x, group_list.long(), group_list_type, expert_ids, x.dtype, scales)
+    results = experts.forward(chip, tokens)
     if chip.partial_groups:
         # Rows beyond the groups are uninitialized, and a weight of 0 would not cancel a NaN.
         results[-1].masked_fill_(absent.any(), 0)
-        row_indices = row_indices.masked_fill(absent.flatten(), len(results) - 1)
+        row_indices.masked_fill_(absent.flatten(), len(results) - 1)
     return _unpermute_and_sum(chip, results, row_indices, topk_weights)

@@ -8,19 +8,22 @@ FIA is fused infer attention, the vendor's attention operator.
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import torch_npu
 
 from vllm_piton import ops
-from vllm_piton.devices.ascend import stream_schedule
-from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher, GraphTasks, StagingBuffers
-from vllm_piton.devices.ascend.buckets import thin_capture_sizes
+from vllm_piton.devices.ascend import fusion, stream_schedule
+from vllm_piton.devices.ascend.attention import ANY_QUERY_LEN
+from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher, GraphTasks, Workspace
 from vllm_piton.devices.ascend.chips import Chip
+from vllm_piton.devices.ascend.copies import AscendCopies
 from vllm_piton.devices.ascend.interpreter import Interpreter
 from vllm_piton.devices.ascend.kernels import (
     ATTENTION_OPS,
@@ -44,12 +47,38 @@ class _Piece(NamedTuple):
     on_host: bool
 
 
-class _Bucket(NamedTuple):
-    """The ACL graphs of one capture size, and their FIA tasks."""
+@dataclass
+class _Bucket:
+    """The ACL graphs of one capture size."""
 
-    tasks: GraphTasks
-    # One per piece, or None for a piece that runs on the host.
-    graphs: list[Any]
+    # For each piece its graph and the launcher with its FIA tasks, or None if it runs on the host.
+    graphs: list[tuple[Any, GraphTasks] | None]
+    # How many fences the timeline had when the last replay was launched. None before the first.
+    last_replay: int | None = None
+
+
+class _GraphMemory:
+    """The memory pool and the FIA workspace of all ACL graphs, which run one at a time."""
+
+    def __init__(self) -> None:
+        self.pool, self.workspace = torch_npu.npu.graph_pool_handle(), Workspace()
+
+
+@dataclass(frozen=True)
+class ReplayContext:
+    """What the replays of one NPU share."""
+
+    chip: Chip
+    settings: Settings
+    device: torch.device
+    copies: AscendCopies
+    # Builds the kernel table for a launcher, so that capture can record FIA as updatable tasks.
+    kernels_for: Callable[[AttentionLauncher], ops.Kernels]
+    _memory: WeakValueDictionary[None, _GraphMemory] = field(default_factory=WeakValueDictionary)
+
+    def graph_memory(self) -> _GraphMemory:
+        """Return the memory of the graphs that are alive. A pool ends with its last graph."""
+        return self._memory.setdefault(None, _GraphMemory())
 
 
 def _limits_of(chip: Chip, node: Node) -> CaptureLimits:
@@ -70,8 +99,12 @@ def _tokens_per_unit(node: Node) -> int:
 def _why_on_host(node: Node) -> str | None:
     if node.op.namespace not in ("aten", "piton"):
         return "it is not a torch or Piton operator"
-    if node.op is ops.apply_lora.overload:
-        # Its only host tensor, the output bounds, never changes.
+    if node.op in (
+        ops.apply_lora.overload,
+        ops.moe_all_gather.overload,
+        ops.moe_all_to_all.overload,
+    ):
+        # Their host tensors are the same in all steps that replay a graph.
         return None
     storages = (view.buffer.storage for view in node.reads if view.shape)
     devices = (
@@ -88,23 +121,24 @@ def _outliving(graph: Graph, pieces: Sequence[Sequence[Node]]) -> set[Buffer]:
     return {buffer for buffer, (first, last) in lifetimes if piece_of[first] != piece_of[last]}
 
 
+def _distinct_limits(node_limits: Mapping[Node, CaptureLimits]) -> list[tuple[CaptureLimits, int]]:
+    """Return the limits that a replayed step must meet, each with its tokens for each unit."""
+    distinct = {}
+    for node, limits in node_limits.items():
+        if not limits.why_not_capturable:
+            lengths = (tensor.data_ptr() for tensor in limits.requests[:2])
+            distinct[*lengths, *limits[1:]] = limits, _tokens_per_unit(node)
+    return list(distinct.values())
+
+
 class AscendReplay:
     """Runs a captured graph on the NPU, from ACL graphs where they are valid for the step.
 
-    `capacity` is the largest token count. `kernels_for` builds the kernel table for an attention
-    launcher, so that capture can record FIA as updatable tasks.
+    `capacity` is the largest token count.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        capacity: int,
-        chip: Chip,
-        settings: Settings,
-        allocate: Callable[[int], torch.Tensor],
-        kernels_for: Callable[[AttentionLauncher], ops.Kernels],
-    ) -> None:
-        self._chip, self._kernels_for = chip, kernels_for
+    def __init__(self, graph: Graph, capacity: int, context: ReplayContext) -> None:
+        self._context, chip, settings = context, context.chip, context.settings
         node_limits = {
             node: _limits_of(chip, node) for node in graph.nodes if node.op in PER_REQUEST_OPS
         }
@@ -113,140 +147,136 @@ class AscendReplay:
             for n in graph.nodes
         }
         on_host = {node for node, reason in reasons.items() if reason}
-        replayed = [node for node, limits in node_limits.items() if not limits.why_not_capturable]
-        self._task_count = sum(node.op is not ops.ssm_scan.overload for node in replayed)
+        self._limits = _distinct_limits(node_limits)
+        self.max_query_len = min((x.max_query_len for x, _ in self._limits), default=ANY_QUERY_LEN)
         self._unit = next(
             (_tokens_per_unit(node) for node in node_limits if node.op in ATTENTION_OPS), 1
         )
-        narrowest = min(replayed, key=lambda node: node_limits[node].max_query_len, default=None)
-        self._narrowest = node_limits[narrowest] if narrowest else None
-        self._narrowest_unit = _tokens_per_unit(narrowest) if narrowest else 1
         # A replay cannot notify the KV connector after each layer, so only decodes use graphs.
-        if self._narrowest and any(node.op is ops.layer_written.overload for node in graph.nodes):
-            self._narrowest = self._narrowest._replace(max_query_len=1)
-        # Layers with the same lengths and the same limit are checked once.
-        self._block_limits = {
-            (requests.seq_lens.data_ptr(), limit): (requests, _tokens_per_unit(node), limit)
-            for node, (requests, _, why_not_capturable, limit) in node_limits.items()
-            if limit and not why_not_capturable
-        }.values()
-        self.max_query_len = self._narrowest.max_query_len if self._narrowest else 2**31
+        if self._limits and any(node.op is ops.layer_written.overload for node in graph.nodes):
+            self.max_query_len = 1
 
         side_nodes: set[Node] = set()
         if settings.multistream_overlap_shared_expert:
             graph, side_nodes = stream_schedule.with_shared_experts_first(graph, on_host)
+        main_nodes = [node for node in graph.nodes if node not in side_nodes]
+        graph, origins = fusion.fuse(graph, chip, on_host)
+        side_nodes = {node for node in graph.nodes if origins[node] in side_nodes}
         prefetching, prefetches = settings.weight_prefetch_config, {}
         if prefetching.enabled and chip.has("npu_prefetch"):
-            main = [node for node in graph.nodes if node not in side_nodes]
-            prefetches = stream_schedule.prefetches(main, prefetching.prefetch_ratio)
+            fused = {node: origins[node] for node in graph.nodes if node not in side_nodes}
+            prefetches = stream_schedule.prefetches(main_nodes, fused, prefetching.prefetch_ratio)
 
-        runs = [list(nodes) for _, nodes in groupby(graph.nodes, on_host.__contains__)]
+        runs = [list(nodes) for _, nodes in groupby(graph.nodes, lambda x: origins[x] in on_host)]
         placed = _outliving(graph, runs)
+        allocate = partial(torch.zeros, dtype=torch.uint8, device=context.device)
         self.plan = Plan(graph, capacity, allocate, only=placed)
         self._pieces = [
             _Piece(
                 stream_schedule.schedule_nodes(nodes, side_nodes, prefetches, placed),
-                nodes[0] in on_host,
+                origins[nodes[0]] in on_host,
             )
             for nodes in runs
         ]
         self._interpreter = Interpreter(self.plan)
         self._buckets: dict[int, _Bucket] = {}
+        self._memory: _GraphMemory | None = None
         self._update_stream = torch_npu.npu.Stream()
         self.replay_nodes = [
-            ReplayNode(item.node.name, partial(self._run_alone, item), reasons[item.node])
+            ReplayNode(item.node.name, partial(self._run_alone, item), reasons[origins[item.node]])
             for piece in self._pieces
             for item in piece.items
         ]
 
     def run(self, num_tokens: int) -> None:
-        """Run one step: replay the ACL graphs of this size if valid, or else launch each node."""
-        graphs = [None] * len(self._pieces)
-        if (
-            num_tokens in self._buckets
-            and self._has_only_short_requests(num_tokens)
-            and self._is_within_block_limits(num_tokens)
-        ):
-            tasks, graphs = self._buckets[num_tokens]
-            tasks.update(self._update_stream)
-        for piece, graph in zip(self._pieces, graphs, strict=True):
-            if graph is None:
+        """Run one step: replay the ACL graphs of this size if valid, or else launch each node.
+
+        A graph is launched first, and its FIA tasks are updated while it runs. It waits at each task
+        for the update, so the NPU starts without waiting for the host to get through all layers.
+        """
+        if not ((bucket := self._buckets.get(num_tokens)) and self._is_replayable(num_tokens)):
+            return self.run_unspecialized(num_tokens)
+        timeline, earlier = self._context.copies.timeline, None
+        if bucket.last_replay is not None and any(x and x[1].tasks for x in bucket.graphs):
+            earlier = timeline.fence_after(bucket.last_replay)
+        for piece, captured in zip(self._pieces, bucket.graphs, strict=True):
+            if captured is None:
                 self._interpreter.run(piece.items, num_tokens)
-            else:
-                graph.replay()
+                continue
+            graph, launcher = captured
+            launcher.upload_lengths()
+            graph.replay()
+            if launcher.tasks:
+                # The last replay may still be reading the tasks' arguments.
+                if earlier:
+                    earlier.wait()
+                with torch_npu.npu.stream(self._update_stream):
+                    for task in launcher.tasks:
+                        task.update(self._update_stream)
+        bucket.last_replay = timeline.num_fences
+        return None
+
+    def run_unspecialized(self, num_tokens: int) -> None:
+        """Launch each node."""
+        for piece in self._pieces:
+            self._interpreter.run(piece.items, num_tokens)
 
     def specialize(self, sizes: Sequence[int], pad: Callable[[int], object]) -> list[int]:
-        """Capture ACL graphs for as many of `sizes` as the streams allow, and return those sizes.
+        """Capture ACL graphs for as many of `sizes` as the NPU can hold, and return those sizes.
 
         `pad(n)` fills the input buffers with a dummy step of n tokens.
         """
-        max_count = self._chip.graph_streams // max(1, self._streams_of_a_bucket())
         # Warm up first: an operator's first run at a size may allocate and synchronize, which
         # capture forbids. Warm-up runs collectives, so it precedes anything that can fail on one
         # rank only.
-        for num_tokens in reversed(sizes := thin_capture_sizes(sizes, max_count)):
+        for num_tokens in (sizes := sorted(sizes, reverse=True)):
             pad(num_tokens)
             for piece in self._pieces:
                 if not piece.on_host:
                     self._interpreter.run(piece.items, num_tokens)
-        while sizes := thin_capture_sizes(sizes, max_count):
+        while sizes:
             try:
                 self._capture_all(sizes, pad)
                 break
             except RuntimeError as error:
-                self._buckets.clear()
-                max_count = len(sizes) // 2
+                sizes = sizes[::2] if len(sizes) > 1 else []
                 _logger.warning(
-                    "Piton falls back to %d ACL graph capture sizes: %s", max_count, str(error)
+                    "Piton falls back to %d ACL graph capture sizes: %s", len(sizes), str(error)
                 )
+            finally:
+                self._context.copies.per_step.clear()
             # An ACL graph releases its streams only when it is garbage collected.
+            self._buckets, self._memory = {}, None
             gc.collect()
         return sorted(self._buckets)
 
-    def _streams_of_a_bucket(self) -> int:
-        """Return an upper bound: each graph and each FIA task may take a new set of streams."""
-        items = [item for piece in self._pieces if not piece.on_host for item in piece.items]
-        prints = any(item.node.op is ops.device_print.overload for item in items)
-        fetches = any(i.prefetch or i.node.op is ops.broadcast.overload for i in items)
-        groups = {item.node.args[-1] for item in items if item.node.is_collective}
-        streams = 1 + any(item.on_side_stream for item in items) + fetches + prints + len(groups)
-        return streams * (sum(not piece.on_host for piece in self._pieces) + self._task_count)
-
     def _capture_all(self, sizes: Sequence[int], pad: Callable[[int], object]) -> None:
-        """Capture the largest size first, so that smaller ones reuse its memory in the pool."""
-        pool, staging = torch_npu.npu.graph_pool_handle(), StagingBuffers()
-        for num_tokens in sorted(sizes, reverse=True):
+        """Capture `sizes`, largest first, so that smaller ones reuse its memory in the pool."""
+        for num_tokens in sizes:
             pad(num_tokens)
             # A graph has one FIA call per layer, and this size would need several.
-            if not self._is_within_block_limits(num_tokens):
-                continue
-            tasks = GraphTasks(staging, num_tokens * self._unit, self.plan.arena.device)
-            with ops.use_kernels(self._kernels_for(tasks)):
-                graphs = [self._capture(piece, num_tokens, pool) for piece in self._pieces]
-            self._buckets[num_tokens] = _Bucket(tasks, graphs)
+            if self._is_replayable(num_tokens):
+                graphs = [self._capture(piece, num_tokens) for piece in self._pieces]
+                self._buckets[num_tokens] = _Bucket(graphs)
 
-    def _capture(self, piece: _Piece, num_tokens: int, pool: Any) -> Any:
+    def _capture(self, piece: _Piece, num_tokens: int) -> tuple[Any, GraphTasks] | None:
         if piece.on_host:
             return None
-        graph = torch_npu.npu.NPUGraph()
+        context, graph = self._context, torch_npu.npu.NPUGraph()
+        memory = self._memory = context.graph_memory()
+        lengths = torch.ones(num_tokens * self._unit, dtype=torch.int32, device=context.device)
+        launcher = GraphTasks(context.copies, memory.workspace, lengths)
         # A capture that fails to begin or to end leaves its own stream current.
         restoring = torch_npu.npu.stream(torch_npu.npu.current_stream())
-        with restoring, torch_npu.npu.graph(graph, pool=pool):
+        kernels = ops.use_kernels(context.kernels_for(launcher))
+        with kernels, restoring, torch_npu.npu.graph(graph, pool=memory.pool):
             self._interpreter.run(piece.items, num_tokens)
-        return graph
+        return graph, launcher
 
-    def _has_only_short_requests(self, num_tokens: int) -> bool:
-        if self._narrowest is None:
-            return True
-        first, *others = self._narrowest.requests.runs(
-            num_tokens * self._narrowest_unit, self._narrowest.max_query_len
-        )
-        return first.is_short and not others
-
-    def _is_within_block_limits(self, num_tokens: int) -> bool:
+    def _is_replayable(self, num_tokens: int) -> bool:
         return all(
-            requests.fits_block_limit(num_tokens * unit, limit)
-            for requests, unit, limit in self._block_limits
+            limits.requests.is_one_call(num_tokens * unit, self.max_query_len, limits.block_limit)
+            for limits, unit in self._limits
         )
 
     def _run_alone(self, item: ScheduledNode, num_tokens: int) -> None:

@@ -1,7 +1,10 @@
-"""Sampling on Ascend: penalties, temperature, min-p, top-k and top-p.
+"""Sampling on Ascend: biases, bans, penalties, temperature, min-p, top-k and top-p.
 
-It uses no 64-bit arithmetic on the NPU, yet a seed samples the same token as on the CPU.
+Each kernel launches a fixed number of operators, whatever the batch. It brings its host arguments
+to the NPU in one copy, and never waits for it. None shifts bits, which would run on the AICPU.
 """
+
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -9,92 +12,168 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.ops.sampling import HASH_MULTIPLIERS, NO_TOKEN, noise_seeds
+from vllm_piton.devices.ascend.copies import AscendCopies
+from vllm_piton.ops.sampling import NO_TOKEN, hash32, noise_seeds
 
-_MAX_FUSED_TOP_K = 1024
-
-
-def penalize(logits: Tensor, tokens: Tensor, spans: Tensor, penalties: Tensor) -> None:
-    """Apply repetition, frequency and presence penalties to `logits` in place.
-
-    The host counts the tokens, so the NPU touches only the logits of tokens that have occurred.
-    """
-    history, seen, factors = tokens.numpy(), [], []
-    for row, ((start, generated, end), (repetition, frequency, presence)) in enumerate(
-        zip(spans.tolist(), penalties.tolist(), strict=True)
-    ):
-        unique_ids, inverse = np.unique(history[start:end], return_inverse=True)
-        counts = np.bincount(inverse[generated - start :], minlength=len(unique_ids))
-        seen.append(np.stack((np.full_like(unique_ids, row), unique_ids)))
-        cost = np.where(counts > 0, frequency * counts + presence, 0)
-        factors.append(np.stack((np.full_like(cost, repetition), cost)))
-    rows, columns = torch.from_numpy(np.hstack(seen)).long().to(logits.device)
-    repetition, cost = torch.from_numpy(np.hstack(factors)).float().to(logits.device)
-    old = logits[rows, columns]
-    logits[rows, columns] = torch.where(old > 0, old / repetition, old * repetition) - cost
+_LARGEST = torch.finfo(torch.float32).max
+# Within these bounds, a model's logits divided by the temperature neither overflow nor give NaN.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
+# A greedy row among random ones takes this, which sets any two logits clearly apart.
+_GREEDY_TEMPERATURE = 2.0**-20
+# Takes an int32 to just within -0.5 and 0.5.
+_TO_HALF = (1 - 2.0**-23) * 2.0**-32
 
 
-def _shifted(words: Tensor, bits: int) -> Tensor:
-    """Shift int32 `words` right logically, as if they were unsigned."""
-    return words >> bits & (1 << 32 - bits) - 1
+def _flat(logits: Tensor) -> Tensor:
+    """View logits as one column, with any gaps between rows. Indexing a strided view copies it."""
+    num_logits, vocab_size = logits.shape
+    return logits.as_strided(((num_logits - 1) * logits.stride(0) + vocab_size, 1), (1, 1))
 
 
-def _mixed(words: Tensor) -> Tensor:
-    for bits, multiplier in zip((16, 15), HASH_MULTIPLIERS, strict=True):
-        words = (words ^ _shifted(words, bits)) * int(np.uint32(multiplier).astype(np.int32))
-    return words ^ _shifted(words, 16)
+def _flat_indices(logits: Tensor, indices: Tensor) -> Tensor:
+    """Convert indices of the form row * vocab_size + token id to those of `_flat`."""
+    return (indices + indices // logits.shape[1] * (logits.stride(0) - logits.shape[1])).int()
 
 
-def _exponential_noise(seeds: Tensor, positions: Tensor, like: Tensor) -> Tensor:
-    """Return Exp(1) noise in the shape of `like`, hashed from seed, position and token ID."""
-    inner, outer = torch.stack(noise_seeds(seeds, positions)).int().to(like.device)
-    tokens = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
-    bits = _mixed(_mixed(tokens + inner) ^ outer)
-    return -torch.log1p((_shifted(bits, 1).float() + 0.5) * -(2.0**-31))
+def _scatter(logits: Tensor, flat_indices: Tensor, values: Tensor) -> None:
+    torch_npu.npu_scatter_nd_update_(_flat(logits), flat_indices[:, None], values.view(-1, 1))
 
 
-def _top_k_top_p_threshold(chip: Chip, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Return the lowest logit that top-k and top-p keep, [num_logits, 1]. Ties are kept too."""
-    vocab_size, device = logits.shape[1], logits.device
-    top_k = top_k.where(top_k > 0, vocab_size).clamp(max=vocab_size)
-    max_top_k = int(top_k.max())
-    if max_top_k <= _MAX_FUSED_TOP_K and chip.has("npu_top_k_top_p"):
-        kept = torch_npu.npu_top_k_top_p(logits, top_p.to(device), top_k.int().to(device))
-        return kept.masked_fill(kept == -torch.inf, 0).amin(-1, keepdim=True)
-    kth, top_p = top_k[:, None].to(device) - 1, top_p[:, None].to(device)
-    ranked = logits.sort(descending=True).values
-    mass = (ranked.exp() * (ranked >= ranked.gather(1, kth))).cumsum(-1)
-    last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
-    return ranked.gather(1, last.where(top_p < 1, kth))
+def _sorted_cut(scaled: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
+    """Do what `npu_top_k_top_p` does, on a chip without it."""
+    rising = scaled.sort().values
+    if top_k is not None:
+        kth = rising.gather(1, (scaled.shape[1] - top_k)[:, None])
+        rising.masked_fill_(rising < kth, -torch.inf)
+        scaled.masked_fill_(scaled < kth, -torch.inf)
+    if top_p is not None:
+        is_cut = rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p[:, None]
+        lowest = rising.gather(1, is_cut.sum(-1, keepdim=True, dtype=torch.int32))
+        scaled.masked_fill_(scaled < lowest, -torch.inf)
+    return scaled
 
 
-def sample(
-    chip: Chip,
-    logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    min_p: Tensor,
-    seeds: Tensor,
-    positions: Tensor,
-) -> Tensor:
-    """Sample a token ID from each row of `logits` [num_logits, vocab_size].
+class AscendSampling:
+    """The kernels of `ops/sampling.py`, each under its operator's name."""
 
-    The sampling parameters are host tensors. Temperature 0 is greedy, and a row without a valid
-    logit gives `NO_TOKEN`.
-    """
-    max_logits, tokens = logits.amax(-1), logits.argmax(-1)
-    if (random := temperature > 0).any():
-        temperatures, log_min_p = torch.stack((temperature, min_p.log()))[..., None].to(
-            logits.device
+    def __init__(self, chip: Chip, copies: AscendCopies) -> None:
+        self._chip, self._upload = chip, copies.upload
+        self._token_hashes = cache(lambda size: copies.upload(hash32(torch.arange(size)).int())[0])
+
+    @cached_property
+    def _bit_values(self) -> Tensor:
+        return self._upload((1 << torch.arange(32)).int())[0]
+
+    def bias_logits(
+        self, logits: Tensor, table_rows: Tensor, biases: Tensor, indices: Tensor, values: Tensor
+    ) -> None:
+        """Run `ops.bias_logits`."""
+        if len(biases):
+            rows, table = self._upload(
+                table_rows + 1, torch.cat((torch.zeros_like(biases[:1]), biases))
+            )
+            logits += table.index_select(0, rows)
+        if len(indices):
+            indices, values = self._upload(_flat_indices(logits, indices), values)
+            _scatter(logits, indices, _flat(logits).index_select(0, indices)[:, 0] + values)
+
+    def restrict_logits(
+        self, logits: Tensor, table_rows: Tensor, bitmasks: Tensor, indices: Tensor, values: Tensor
+    ) -> None:
+        """Run `ops.restrict_logits`."""
+        if len(bitmasks):
+            allow_all = torch.full_like(bitmasks[:1], -1)
+            rows, table = self._upload(table_rows + 1, torch.cat((allow_all, bitmasks)))
+            bits = table.index_select(0, rows)[..., None] & self._bit_values
+            logits.masked_fill_((bits == 0).flatten(1)[:, : logits.shape[1]], -torch.inf)
+        if len(indices):
+            _scatter(logits, *self._upload(_flat_indices(logits, indices), values))
+
+    def penalize(
+        self, logits: Tensor, token_ids: Tensor, history_offsets: Tensor, penalties: Tensor
+    ) -> None:
+        """Run `ops.penalize`. The host counts, so the NPU touches only tokens that have occurred."""
+        starts, generated, ends = history_offsets.numpy().T
+        rows = np.repeat(np.arange(len(logits)), ends - starts)
+        places = np.arange(len(rows)) + (ends - np.cumsum(ends - starts))[rows]
+        indices, inverse = np.unique(
+            rows * logits.stride(0) + token_ids.numpy()[places], return_inverse=True
         )
-        largest = torch.finfo(logits.dtype).max
-        shifted = logits.clamp(max=largest) - max_logits.clamp(max=largest)[:, None]
-        scaled = shifted / temperatures.where(temperatures > 0, 1)
-        scaled = scaled.masked_fill(scaled < log_min_p, -torch.inf)
-        if (random & ((top_k > 0) | (top_p < 1))).any():
-            threshold = _top_k_top_p_threshold(chip, scaled, top_k.where(random, 1), top_p)
-            scaled = scaled.masked_fill(scaled < threshold, -torch.inf)
-        sampled = (scaled.exp() / _exponential_noise(seeds, positions, logits)).argmax(-1)
-        tokens = sampled.where(temperatures[:, 0] > 0, tokens)
-    return tokens.where(max_logits > -torch.inf, NO_TOKEN)
+        if not len(indices):
+            return
+        counts = np.bincount(inverse[places >= generated[rows]], minlength=len(indices))
+        repetition, frequency, presence = penalties.numpy()[indices // logits.stride(0)].T
+        costs = np.where(counts > 0, frequency * counts + presence, 0).astype(np.float32)
+        flat, factor, cost = self._upload(
+            *map(torch.from_numpy, (indices.astype(np.int32), repetition, costs))
+        )
+        old = _flat(logits).index_select(0, flat)[:, 0]
+        _scatter(logits, flat, torch.where(old > 0, old / factor, old * factor) - cost)
+
+    def sample(
+        self,
+        logits: Tensor,
+        temperature: Tensor,
+        top_k: Tensor,
+        top_p: Tensor,
+        min_p: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+    ) -> Tensor:
+        """Run `ops.sample`, with a hash of two operators in place of the reference's twenty.
+
+        Each token id has a fixed hash. That is combined with two words from the seed and the
+        position by an xor and an odd multiplier. A greedy row's multiplier is 0, so it has no noise.
+        """
+        is_random = temperature > 0
+        if not is_random.any():
+            highest, token_ids = logits.max(-1)
+            return token_ids.masked_fill_((highest > -torch.inf).logical_not_(), NO_TOKEN)
+        inner, outer = noise_seeds(seeds, positions)
+        words = inner.int(), ((outer | 1) * is_random[:, None]).int(), torch.tensor([0.5])
+        temperature = temperature.where(is_random, _GREEDY_TEMPERATURE)
+        scaled, (inner, outer, half) = self._cut(
+            logits, is_random, temperature, top_k, top_p, min_p, *words
+        )
+        bits = (self._token_hashes(logits.shape[1]) ^ inner).mul_(outer)
+        negative_noise = torch.add(half, bits, alpha=_TO_HALF).log_()
+        del bits
+        lowest, token_ids = scaled.softmax(-1).div_(negative_noise).min(-1)
+        return token_ids.masked_fill_(lowest.isnan(), NO_TOKEN)
+
+    def processed_logits(
+        self, logits: Tensor, token_ids: Tensor, temperature: Tensor, *cutoffs: Tensor
+    ) -> Tensor:
+        """Run `ops.processed_logits`. `cutoffs` are top_k, top_p and min_p."""
+        is_random = temperature > 0
+        temperature = temperature.where(is_random, 1)
+        scaled, (divisor,) = self._cut(logits, is_random, temperature, *cutoffs, temperature)
+        is_sampled = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device).eq(
+            token_ids.int()[:, None]
+        )
+        return torch.where(is_sampled, logits / divisor[:, None], scaled)
+
+    def _cut(
+        self, logits: Tensor, is_random: Tensor, temperature: Tensor, *rest: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the scaled logits after the random rows' cuts.
+
+        `rest` is top_k, top_p and min_p, and then host tensors to upload in the same copy. Those are
+        returned too.
+        """
+        (top_k, top_p, min_p, *others), vocab_size = rest, logits.shape[1]
+        top_k = top_k.where(is_random & (top_k > 0), vocab_size).clamp(max=vocab_size).int()
+        top_p, min_p = top_p.where(is_random, 1), min_p * is_random
+        divisor = temperature.clamp(_MIN_TEMPERATURE, _MAX_TEMPERATURE)[:, None]
+        divisor, k, p, log_min_p, *others = self._upload(
+            divisor, top_k, top_p, min_p.log()[:, None], *others
+        )
+        scaled = (logits / divisor).clamp_(max=_LARGEST)
+        if min_p.any():
+            scaled.masked_fill_(scaled < scaled.amax(-1, keepdim=True) + log_min_p, -torch.inf)
+        used_k, used_p = k if (top_k < vocab_size).any() else None, p if (top_p < 1).any() else None
+        if used_k is None and used_p is None:
+            return scaled, others
+        if self._chip.has("npu_top_k_top_p"):
+            return torch_npu.npu_top_k_top_p(scaled, used_p, used_k), others
+        return _sorted_cut(scaled, used_k, used_p), others

@@ -16,24 +16,46 @@ from torch.nn import functional
 from vllm_piton.devices.ascend.attention_runs import RequestBatch
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.elementwise import activation
+from vllm_piton.devices.ascend.per_step import PerStep
 
 _CHUNK = 64
 
 
-def _gather_state(state_cache: Tensor, src_blocks: Tensor, shape: Sequence[int]) -> Tensor:
+def _valid_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `blocks` with the null block for a -1, and where [n, 1] there was one."""
+    return blocks.clamp(min=0), blocks[:, None] < 0
+
+
+def _gather_state(
+    per_step: PerStep, state_cache: Tensor, src_blocks: Tensor, shape: Sequence[int]
+) -> Tensor:
     """Gather the state in each of the blocks `src_blocks`, or zeros where that is negative."""
-    state = state_cache.index_select(0, src_blocks.clamp(min=0))[:, : torch.Size(shape).numel()]
-    return state.masked_fill(src_blocks[:, None] < 0, 0).view(-1, *shape)
+    blocks, is_new = per_step(_valid_blocks, src_blocks)
+    state = state_cache.index_select(0, blocks)[:, : torch.Size(shape).numel()]
+    return state.masked_fill(is_new, 0).view(-1, *shape)
 
 
-def _scatter_state(state_cache: Tensor, dst_blocks: Tensor, new: Tensor) -> None:
+def _scatter_state(per_step: PerStep, state_cache: Tensor, dst_blocks: Tensor, new: Tensor) -> None:
     """Write each new state to its block in `dst_blocks`, or to the null block for a -1."""
     rows = new.flatten(1).to(state_cache.dtype)
-    rows = functional.pad(rows, (0, state_cache.shape[1] - rows.shape[1]))
-    torch_npu.npu_scatter_nd_update_(state_cache, dst_blocks.clamp(min=0)[:, None], rows)
+    if padding := state_cache.shape[1] - rows.shape[1]:
+        rows = functional.pad(rows, (0, padding))
+    blocks, _ = per_step(_valid_blocks, dst_blocks)
+    torch_npu.npu_scatter_nd_update_(state_cache, blocks[:, None], rows)
+
+
+def _window_indices(query_offsets: Tensor, state_len: int) -> Tensor:
+    """Return where each token's window lies, among the step's tokens and then their states."""
+    num_tokens, device = len(query_offsets), query_offsets.device
+    token = torch.arange(num_tokens, dtype=torch.int32, device=device)[:, None]
+    back = torch.arange(state_len, -1, -1, dtype=torch.int32, device=device)
+    from_state = back - query_offsets[:, None]
+    in_state = num_tokens + (token + 1) * state_len - from_state
+    return torch.where(from_state > 0, in_state, token - back).flatten()
 
 
 def causal_conv1d(
+    per_step: PerStep,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -48,17 +70,13 @@ def causal_conv1d(
     A token's window reads its request's earlier tokens in this step, and the rest from the state.
     """
     state_len, (num_tokens, channels) = len(weight) - 1, x.shape
-    earlier = _gather_state(conv_state, src_blocks, (state_len, channels)).flatten(0, 1).to(x.dtype)
-    token = torch.arange(num_tokens, device=x.device)[:, None]
-    back = torch.arange(state_len, -1, -1, device=x.device)
-    from_state = back - query_offsets[:, None]
-    indices = torch.where(
-        from_state > 0, num_tokens + (token + 1) * state_len - from_state, token - back
-    )
+    earlier = _gather_state(per_step, conv_state, src_blocks, (state_len, channels))
     window = (
-        torch.cat((x, earlier)).index_select(0, indices.flatten()).view(num_tokens, -1, channels)
+        torch.cat((x, earlier.flatten(0, 1).to(x.dtype)))
+        .index_select(0, per_step(_window_indices, query_offsets, state_len))
+        .view(num_tokens, -1, channels)
     )
-    _scatter_state(conv_state, dst_blocks, window[:, 1:])
+    _scatter_state(per_step, conv_state, dst_blocks, window[:, 1:])
     out = (window * weight.float()).sum(1) + (0 if bias is None else bias)
     return (out if act_fn == "identity" else activation(out, act_fn)).to(x.dtype)
 
@@ -145,6 +163,7 @@ def _fused_delta_rule(state: Tensor, inputs: ScanInputs) -> tuple[Tensor, Tensor
 
 def ssm_scan(
     chip: Chip,
+    per_step: PerStep,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -170,9 +189,9 @@ def ssm_scan(
     )
     is_fused = delta_rule and fits and chip.has("npu_recurrent_gated_delta_rule")
 
-    for tokens, _, is_decode in RequestBatch.without_cache(query_start_loc).runs(len(value), 1):
+    for tokens, _, is_decode, _ in RequestBatch.without_cache(query_start_loc).runs(len(value), 1):
         state = _gather_state(
-            ssm_state, src_blocks[tokens] if is_decode else src_blocks[tokens][:1], shape
+            per_step, ssm_state, src_blocks[tokens] if is_decode else src_blocks[tokens][:1], shape
         )
         # Scan drafts one token at a time, because the state after each one must be saved.
         stride = tokens.stop - tokens.start
@@ -185,6 +204,6 @@ def ssm_scan(
                 if use_fused
                 else _chunked_scan(state, part, delta_rule)
             )
-            _scatter_state(ssm_state, dst_blocks[stop - len(state) : stop], state)
+            _scatter_state(per_step, ssm_state, dst_blocks[stop - len(state) : stop], state)
             outs.append((out * scale).to(value.dtype))
     return torch.cat(outs)

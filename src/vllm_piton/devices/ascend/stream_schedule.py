@@ -3,8 +3,9 @@
 Everything is derived from the graph's structure, so no model code is involved.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from vllm_piton import ops
@@ -14,7 +15,7 @@ from vllm_piton.settings import PrefetchRatios
 
 _LINEAR, _GATED_LINEAR = ops.linear.overload, ops.gated_linear.overload
 _GATED = ops.gated_activation.overload
-_EXPERTS = ops.moe_experts.overload, ops.moe_all_to_all.overload
+_EXPERTS = ops.moe_experts.overload, ops.moe_all_gather.overload, ops.moe_all_to_all.overload
 # A larger prefetch would evict the running operator's data from the L2 cache.
 _MAX_PREFETCH_BYTES = 18 << 20
 
@@ -44,17 +45,9 @@ class ScheduledNode:
     frees: list[Buffer] = field(default_factory=list)
 
 
-def _moe_input(graph: Graph, routed: Node) -> Buffer:
-    """Return the routed experts' input on this rank, before any all-gather over DP ranks."""
-    x = routed.args[0].buffer
-    creator = graph.creator.get(x)
-    gathers = creator and creator.op is ops.all_gather.overload and graph.readers[x] == [routed]
-    return creator.args[0].buffer if creator and gathers else x
-
-
 def _shared_experts(graph: Graph, routed: Node, movable: Container[Node]) -> list[Node]:
     """Return the GEMMs that read the routed experts' input, and what depends on them alone."""
-    x = _moe_input(graph, routed)
+    x = routed.args[0].buffer
     for first in graph.readers[x]:
         if first.op not in (_LINEAR, _GATED_LINEAR) or x in graph.mutated:
             continue
@@ -83,9 +76,7 @@ def with_shared_experts_first(graph: Graph, on_host: Container[Node]) -> tuple[G
     }
     before: dict[Node, list[Node]] = {}
     for routed in (node for node in graph.nodes if node.op in _EXPERTS):
-        before[graph.readers[_moe_input(graph, routed)][0]] = _shared_experts(
-            graph, routed, movable
-        )
+        before[graph.readers[routed.args[0].buffer][0]] = _shared_experts(graph, routed, movable)
     side_nodes = {node for branch in before.values() for node in branch}
     nodes = []
     for node in graph.nodes:
@@ -115,9 +106,15 @@ def _ratios(nodes: Sequence[Node], ratios: PrefetchRatios) -> Iterator[tuple[Nod
             last, waiting = node, []
 
 
-def prefetches(nodes: Sequence[Node], ratios: PrefetchRatios) -> dict[Node, Prefetch]:
-    """Return the weight prefetches, keyed by the node before the one that needs the weight."""
-    previous = dict(zip(nodes[1:], nodes, strict=False))
+def prefetches(
+    nodes: Sequence[Node], fused: Mapping[Node, Node], ratios: PrefetchRatios
+) -> dict[Node, Prefetch]:
+    """Return the weight prefetches, keyed by the node before the one that needs the weight.
+
+    `nodes` are the main stream's before fusion. `fused` has those after it, in order, each with the
+    node whose place it has.
+    """
+    previous = {fused[node]: before for before, node in reversed(list(pairwise(fused)))}
     return {
         previous[node]: Prefetch(weight, size)
         for node, weight, ratio in _ratios(nodes, ratios)

@@ -27,6 +27,7 @@ class AscendFormat(StrEnum):
     FLOAT = auto()
     W8A8_DYNAMIC = auto()
     W8A8_STATIC = auto()
+    W4A8 = auto()  # Experts only, with a dynamic scale for each token.
     WEIGHT_ONLY = auto()  # int8 or int4 weights, and float activations.
 
 
@@ -34,14 +35,17 @@ class AscendFormat(StrEnum):
 class AscendWeight(PackedWeight):
     """A weight on the NPU, whose `data` is one matrix [K, N] or a stack [count, K, N]."""
 
-    # For W8A8: the per-channel scales [N].
+    # For W8A8: the per-channel scales [N]. For W4A8: their float32 bits in int64 [count, 1, N].
     scales: Tensor | None = None
     # The same in float32, for the kernel that fuses a stack's GEMM with SwiGLU.
     swiglu_scales: Tensor | None = None
     # For static activation quantization: x_int8 = x * multiplier + offset. Both are [K], or [count,
-    # 1] for a stack. `correction` [N] takes the offset out of the product.
+    # 1] for a stack. `correction` [N] takes the offset out of the product. W4A8's kernel has an
+    # offset of its own, and so a `correction` too.
     input_multiplier: Tensor | None = None
     input_offset: Tensor | None = None
+    # 1 / multiplier in the input's dtype, for the kernel that fuses a norm with the quantization.
+    input_divisor: Tensor | None = None
     correction: Tensor | None = None
     # For weight-only quantization: weight = (qweight + offset) * scale, both [num_groups, N].
     group_scales: Tensor | None = None
@@ -68,13 +72,33 @@ def _why_float(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> str | N
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
+def _has_zeros(matrix: QuantizedMatrix) -> bool:
+    return matrix.zeros is not None and bool(matrix.zeros.any())
+
+
 def _supports_w8a8(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> bool:
-    has_zeros = matrix.zeros is not None and bool(matrix.zeros.any())
-    if matrix.bits != 8 or matrix.scales.shape[-1] > 1 or has_zeros or matrix.perm is not None:
+    if (
+        matrix.bits != 8
+        or matrix.scales.shape[-1] > 1
+        or _has_zeros(matrix)
+        or matrix.perm is not None
+    ):
         return False
     if matrix.input_scale_offset is not None:
         return bool((matrix.input_scale_offset[..., 1].frac() == 0).all())
     return matrix.act_quant is ActivationQuant.PER_TOKEN and chip.has("npu_dynamic_quant")
+
+
+def _supports_w4a8(chip: Chip, matrix: QuantizedMatrix, usage: WeightUsage) -> bool:
+    """Return whether this is the W4A8 that vllm-ascend ships: experts, symmetric, per channel."""
+    return (
+        chip.w4a8_experts
+        and (usage.role, usage.dtype) == (WeightRole.EXPERTS, torch.bfloat16)
+        and (matrix.bits, matrix.act_quant) == (4, ActivationQuant.PER_TOKEN)
+        and matrix.scales.shape[-1] == 1
+        and matrix.shape[-2] % _INT4_PER_INT32 == 0
+        and not _has_zeros(matrix)
+    )
 
 
 def _fills_whole_tiles(stack: Tensor) -> bool:
@@ -107,9 +131,11 @@ class WeightPacker:
             )
         if _supports_w8a8(self._chip, matrix, usage.role):
             return self._pack_w8a8(matrix, usage)
+        if _supports_w4a8(self._chip, matrix, usage):
+            return self._pack_w4a8(matrix, usage)
         if matrix.act_quant is not ActivationQuant.NONE:
             self._log(
-                f"has no W8A8 GEMM for some int{matrix.bits} weights, so Piton leaves their "
+                f"has no GEMM with int8 inputs for some int{matrix.bits} weights, so Piton leaves their "
                 f"inputs in {usage.dtype}"
             )
         return self._pack_weight_only(matrix, usage)
@@ -124,7 +150,7 @@ class WeightPacker:
             WeightRole.EMBEDDING,
         )
         use_nz = self._nz_mode == 2 and not stays_nd
-        if usage.role is WeightRole.EXPERTS:
+        if usage.role in (WeightRole.EXPERTS, WeightRole.PER_HEAD):
             return AscendWeight(
                 AscendFormat.FLOAT,
                 self._to_layout(weight.mT, use_nz and _fills_whole_tiles(weight.mT)),
@@ -171,7 +197,21 @@ class WeightPacker:
             scales,
             input_multiplier=self._to_device(multiplier, input_dtype),
             input_offset=self._to_device(offset, input_dtype),
+            input_divisor=None if is_moe else self._to_device(1 / multiplier.float(), input_dtype),
             correction=self._to_device(correction, torch.int32),
+        )
+
+    def _pack_w4a8(self, matrix: QuantizedMatrix, usage: WeightUsage) -> AscendWeight:
+        qweight, scales = matrix.qweight, matrix.scales.float().mT.contiguous()
+        pairs = (qweight[:, 1::2] << 4 | qweight[:, ::2] & 15).to(self._device).mT
+        use_nz = self._nz_mode > 0 and not usage.movable and _fills_whole_tiles(pairs)
+        # The kernel multiplies by x - 8, which it can split into two int4.
+        correction = 8 * qweight.sum(-1, dtype=torch.int32) * scales[:, 0]
+        return AscendWeight(
+            AscendFormat.W4A8,
+            self._to_layout(pairs, use_nz).view(torch.int32),
+            self._to_device(scales.view(torch.int32).long() & 0xFFFFFFFF, torch.int64),
+            correction=self._to_device(correction, torch.float32),
         )
 
     def _pack_weight_only(self, matrix: QuantizedMatrix, usage: WeightUsage) -> AscendWeight:

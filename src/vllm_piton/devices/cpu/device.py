@@ -7,6 +7,7 @@ import torch
 
 from vllm_piton.devices.cpu import _native, onednn
 from vllm_piton.devices.cpu.collectives import CpuCollectives, collective_kernels
+from vllm_piton.devices.cpu.copies import CpuCopies
 from vllm_piton.devices.cpu.device_memory import CpuMemory
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.kv_cache import CpuKVCache
@@ -70,7 +71,7 @@ class CpuDevice:
             compression_helps if settings.compress_weights is None else settings.compress_weights
         )
         self._rank_resources: RankResources | None = None
-        self.collectives = CpuCollectives()
+        self.collectives, self.copies = CpuCollectives(), CpuCopies()
         self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
         # The token count from which GEMMs run on oneDNN, if `claim` measures it to be faster.
         self.onednn_min_tokens: int | None = None

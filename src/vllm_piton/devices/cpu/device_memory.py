@@ -17,6 +17,10 @@ class CpuMemory:
     def __init__(self, read_info: Callable[[], MemoryInfo], num_threads: int) -> None:
         self._read_info, self._num_threads = read_info, num_threads
 
+    @property
+    def plans_activations(self) -> bool:
+        return True
+
     def info(self) -> MemoryInfo:
         return self._read_info()
 

@@ -18,7 +18,7 @@ from vllm_piton.devices.cpu._native import Launcher
 
 def _native_method(operator: ops.Operator[..., Any]) -> Callable[..., None]:
     method = getattr(Launcher, operator.name)
-    if operator not in (ops.penalize, ops.sample):
+    if operator not in (ops.bias_logits, ops.restrict_logits, ops.penalize, ops.sample):
         return method
     # These run eagerly at every step, and a tensor's own `__dlpack__` takes seven times as long.
     return lambda launcher, *tensors: method(launcher, *map(to_dlpack, tensors))

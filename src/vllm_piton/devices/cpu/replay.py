@@ -45,6 +45,10 @@ class CpuReplay:
         ):
             run(num_tokens)
 
+    def run_unspecialized(self, num_tokens: int) -> None:
+        """Do what `run` does: the CPU has no fixed-shape graphs."""
+        self.run(num_tokens)
+
     def specialize(self, counts: Sequence[int], pad: Callable[[int], object]) -> list[int]:
         """Prepare nothing, since one program serves every token count."""
         return []

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 
 from vllm_piton.devices.interface.collectives import DeviceCollectives
+from vllm_piton.devices.interface.copies import DeviceCopies
 from vllm_piton.devices.interface.kv_cache import DeviceKVCache
 from vllm_piton.devices.interface.kv_transfer import DeviceKVTransfer
 from vllm_piton.devices.interface.memory import DeviceMemory
@@ -72,6 +73,9 @@ class Device(Protocol):
 
     @property
     def memory(self) -> DeviceMemory: ...
+
+    @property
+    def copies(self) -> DeviceCopies: ...
 
     @property
     def weights(self) -> DeviceWeights: ...

@@ -12,6 +12,11 @@ from vllm_piton.kv_cache.budget import MemoryInfo
 class DeviceMemory(Protocol):
     """The memory of one device: `Device.memory`."""
 
+    # True if each graph keeps memory for its activations. Otherwise they come from an allocator that
+    # all passes share, and only fixed-shape graphs keep any, in one pool.
+    @property
+    def plans_activations(self) -> bool: ...
+
     def info(self) -> MemoryInfo:
         """Return the total and the currently available bytes of this worker."""
 

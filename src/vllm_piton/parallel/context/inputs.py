@@ -9,9 +9,8 @@ from torch import Tensor
 
 from vllm_piton.batch.inputs import BlockTableShape, BufferLimits, ModelInputs, PagedLookup
 from vllm_piton.batch.request import BlockIds
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Step
-from vllm_piton.graph.ir import leaves
 from vllm_piton.parallel.context.partition import KVRead, TokenIndex, TokenPartition
 from vllm_piton.parallel.context.rank import ContextParallel
 
@@ -59,21 +58,22 @@ class _LookupBuffers:
         self._starts = StagingBuffer("i", max_reads + 1)
         self._lengths = StagingBuffer("i", max_reads)
         self._table = StagingBuffer("i", max_reads * max_num_blocks, device)
-        self.lookup = PagedLookup(
-            self._starts.tensor, self._lengths.tensor, self._table.tensor.view(-1, max_num_blocks)
-        )
+        self.inputs = self._starts, self._lengths, self._table
+
+    @property
+    def lookup(self) -> PagedLookup:
+        table = self._table.tensor.view(-1, self._max_num_blocks)
+        return PagedLookup(self._starts.tensor, self._lengths.tensor, table)
 
     def fill(self, reads: Sequence[KVRead], blocks: BlockIds) -> None:
         self._starts.write(accumulate((read.query_len for read in reads), initial=0))
         self._lengths.write(read.kv_len for read in reads)
         for index, read in enumerate(reads):
             self._table.write(blocks[read.request] or [0], offset=index * self._max_num_blocks)
-        self._table.copy_to_device(len(reads) * self._max_num_blocks)
 
 
 def _write_slots(buffer: StagingBuffer, slots: list[int], num_tokens: int) -> None:
     buffer.write(slots + [-1] * (num_tokens - len(slots)))
-    buffer.copy_to_device(num_tokens)
 
 
 class _GroupBuffers:
@@ -132,6 +132,10 @@ class _GroupBuffers:
             else None
         )
         return ContextParallelInputs(self._context_parallel, slots, ring_steps, self._cached.lookup)
+
+    def inputs(self) -> list[StepInput]:
+        ring = (x for *slots, reads in self._ring_steps for x in (*slots, *reads.inputs))
+        return [*self._cached.inputs, *filter(None, [self._slots]), *ring]  # type: ignore[list-item]
 
     def _slots_of(self, tokens: Sequence[TokenIndex], blocks: BlockIds) -> list[int]:
         """Return the slot mapping of `tokens`, with -1 for those that another DCP rank caches."""
@@ -222,7 +226,6 @@ class ContextParallelBuffers:
         for buffer, values, padding in (*buffers, (self._routing_positions, positions, -1)):
             if buffer:
                 buffer.write(values + [padding] * (num_tokens - len(local)))
-                buffer.copy_to_device(num_tokens)
         for index, shape in self._shapes.items():
             blocks = [shape.kernel_block_ids(span.request.block_ids[index]) for span in spans]
             self._groups[index].fill(partition, blocks, num_tokens)
@@ -245,6 +248,12 @@ class ContextParallelBuffers:
             routing_positions,
         )
 
-    def tensors(self) -> list[Tensor]:
-        """Return a view of every buffer, so that graph capture can recognize its inputs."""
-        return [leaf for leaf in leaves(self.view(1)) if isinstance(leaf, Tensor)]
+    @property
+    def token_ids(self) -> Tensor:
+        """The whole buffer of token ids."""
+        return self._token_ids.tensor
+
+    def inputs(self) -> list[StepInput]:
+        """Return every buffer, to be uploaded, and for graph capture to treat as an input."""
+        per_token = filter(None, (self._token_ids, self._positions, self._routing_positions))
+        return [*per_token, *(x for group in self._groups.values() for x in group.inputs())]

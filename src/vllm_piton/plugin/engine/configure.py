@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import CompilationMode, ModelConfig, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton import migration
@@ -118,7 +118,7 @@ def configure(config: VllmConfig) -> None:
     if device.default_block_size and not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True
     check_cp_interleave_size(config)
-    _keep_capture_sizes(config, device)
+    _keep_graph_options(config, device)
     _choose_scheduler(config)
     if may_skip_dp_token_sync(config, device):
         _limit_steps_to_decode_size(config)
@@ -157,8 +157,10 @@ def _apply_static_expert_placement(config: VllmConfig) -> None:
         eplb.step_interval = sys.maxsize
 
 
-def _keep_capture_sizes(config: VllmConfig, device: Device) -> None:
-    """Keep the capture sizes, which vLLM is about to clear on a platform without CUDA graphs."""
+def _keep_graph_options(config: VllmConfig, device: Device) -> None:
+    """Keep the graph mode and sizes, which vLLM clears on a platform without CUDA graphs."""
+    if config.compilation_config.cudagraph_mode is CUDAGraphMode.FULL and device.graph_sizes(1):
+        config.additional_config = {"npu_graph_prefills": True} | _additional_config(config)
     sizes = config.compilation_config.cudagraph_capture_sizes
     max_size = config.compilation_config.max_cudagraph_capture_size
     if (sizes or max_size) and (default_sizes := device.graph_sizes(max_size or 1)):

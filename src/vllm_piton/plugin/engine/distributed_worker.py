@@ -9,8 +9,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_piton.parallel.heartbeat import Heartbeat, abort_rank
-from vllm_piton.plugin.engine.model_runner import SampleFn
-from vllm_piton.plugin.engine.worker import Output, PitonWorker
+from vllm_piton.plugin.engine.worker import DeferredStep, Output, PitonWorker
 
 
 @contextmanager
@@ -40,11 +39,10 @@ def _raise_on_last_rank_only(method: Callable[..., Any]) -> Any:
 class PitonDistributedWorker(PitonWorker):
     """A worker that is one of several ranks.
 
-    It starts `ModelRunner.step` as soon as the step arrives. `PitonWorker` waits until the output
+    It starts `ModelRunner.step` as soon as the step arrives. `PitonWorker` may wait until the output
     is read, but vLLM reads the output of only one rank.
     """
 
-    _sample: SampleFn
     _heartbeat: Heartbeat | None = None
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -57,14 +55,14 @@ class PitonDistributedWorker(PitonWorker):
         """Run the step up to its logits. Return None if vLLM will call `sample_tokens` next."""
         self._scheduled = scheduler_output
         with _abort_on_error():
-            self._begin_step(bool(scheduler_output.total_num_scheduled_tokens))
-            self._sample = self.runner.step(scheduler_output)
+            self._sample = self._start_step(scheduler_output)
         return self._output_unless_sampled_later()
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
         """Finish the step that `execute_model` has started, and return its output."""
         with _abort_on_error():
-            return self._sample(grammar_output)
+            output = self._sample(grammar_output)
+            return DeferredStep(output) if self.runner.in_flight else output()
 
     def execute_dummy_batch(self) -> None:
         """Take part in the collectives of other DP ranks' step, with no requests on this rank."""
@@ -80,8 +78,7 @@ class PitonDistributedWorker(PitonWorker):
     reload_weights = _raise_on_last_rank_only(PitonWorker.reload_weights)
 
     def shutdown(self) -> None:
-        """Stop the heartbeat, and release the last step and everything else that holds memory."""
+        """Stop the heartbeat, and release everything that holds memory."""
         if self._heartbeat:
             self._heartbeat.stop()
-        vars(self).pop("_sample", None)
         super().shutdown()

@@ -11,6 +11,7 @@ from vllm_piton.attention_metadata.per_token import token_type_builder
 from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import total_step_bytes
 from vllm_piton.parallel.context.rank import ContextParallel
 from vllm_piton.parallel.finegrained_tp import build_finegrained_tp
 from vllm_piton.parallel.peers import Peers
@@ -19,11 +20,12 @@ from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.context_parallel import context_parallel_of
 from vllm_piton.plugin.attention.custom_caches import SSMCache
 from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
-from vllm_piton.plugin.forward.forward import buffer_limits_of, worst_step_bytes
+from vllm_piton.plugin.forward.forward import buffer_limits_of
 from vllm_piton.plugin.forward.model_call import TargetCall, is_pooling
 from vllm_piton.plugin.forward.parallel_setup import set_up_parallelism
 from vllm_piton.plugin.forward.probe import probe_model
 from vllm_piton.plugin.forward.rank_model import RankModel
+from vllm_piton.plugin.forward.step_memory import step_memory
 from vllm_piton.plugin.kv_connector.config import uses_kv_transfer
 from vllm_piton.plugin.kv_connector.fingerprint import describe_config
 from vllm_piton.plugin.loader import load_model
@@ -71,10 +73,10 @@ class LoadedModels(NamedTuple):
 
     def worst_step_bytes(self, device: Device) -> int:
         """Return the activation and scratch memory to reserve for the largest step."""
-        steps = (worst_step_bytes(p.config, device, p.call, p.parallel) for p in self.parts)
+        steps = total_step_bytes(step_memory(part, device) for part in self.parts)
         encoder = encoder_bytes(self.target.config, self.target.model) if self.encoder else 0
         untracked = getattr(self.target.model, "untracked_step_bytes", 0)
-        return sum(steps) + encoder + untracked + device.scratch_bytes
+        return steps + encoder + untracked + device.scratch_bytes
 
 
 def load_models(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,16 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.context_parallel import allocate_ring_caches
+from vllm_piton.plugin.engine.in_flight import InFlightTokens
 from vllm_piton.plugin.engine.invalid_blocks import InvalidBlocks
 from vllm_piton.plugin.engine.load_models import LoadedModels
 from vllm_piton.plugin.engine.logits_processors import CustomLogitsProcessors
-from vllm_piton.plugin.engine.outputs import add_adapter_digests, add_spec_decode, step_output
+from vllm_piton.plugin.engine.outputs import (
+    add_adapter_digests,
+    add_sampled,
+    add_spec_decode,
+    step_output,
+)
 from vllm_piton.plugin.forward.forward import Forward, buffer_limits_of
 from vllm_piton.plugin.forward.model_call import is_pooling, max_num_logits
 from vllm_piton.plugin.forward.pooling import PoolingRunner
@@ -37,12 +44,14 @@ from vllm_piton.plugin.lora.manager import LoRAManager
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.driver import SpecDecodeDriver
 from vllm_piton.sampling.arguments import SamplingTensors
-from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.logprobs import prompt_logprobs_chunks, record_prompt_logprobs
-from vllm_piton.sampling.sampler import Sampler, SamplerOutput
+from vllm_piton.sampling.sampler import PendingSample, Sampler, SamplerOutput
+from vllm_piton.sampling.thinking import ThinkingMarkers
 
-# The end of a step: takes the structured-output bitmasks, samples, and returns the step's output.
-SampleFn = Callable[[GrammarOutput | None], StepOutput]
+# Returns a step's output. With a step in flight it first waits for the device, on any thread.
+OutputFn = Callable[[], StepOutput]
+# The end of a step: takes the structured-output bitmasks, and samples.
+SampleFn = Callable[[GrammarOutput | None], OutputFn]
 
 
 class ModelRunner:
@@ -64,8 +73,16 @@ class ModelRunner:
         self._ring_caches = allocate_ring_caches(config, device, parallel.context_parallel, limits)
         self.requests = RequestTable(config.model_config, _free_host_bytes(ranks.engine_peers))
         self.logits_processors = CustomLogitsProcessors(config, device.torch_device)
-        self.sampler = _make_sampler(config, self.logits_processors)
+        self.sampler = _make_sampler(config, device, self.logits_processors)
         self._relay = TokenRelay(ranks)
+        # Each of these needs a step's tokens on the host before the next step can be prepared.
+        needs_tokens = (
+            config.speculative_config or self.logits_processors or ranks.pp_group.size > 1
+        )
+        self.in_flight = None
+        if device.copies.is_asynchronous and not (needs_tokens or is_pooling(config)):
+            sizes = config.model_config.get_vocab_size(), max_num_logits(config)
+            self.in_flight = InFlightTokens(device, ranks, *sizes)
         self._invalid_blocks = InvalidBlocks(
             [group.block_size for group in kv_cache_config.kv_cache_groups]
         )
@@ -118,20 +135,28 @@ class ModelRunner:
                 if self.eplb:
                     self.eplb.step()
                 inputs = self.forward.prepare_inputs(step)
+                if self.in_flight:
+                    self.in_flight.feed(self.forward.token_ids(inputs))
                 hidden_states = self.forward.run(inputs)
                 logits = self._compute_logits(step, hidden_states)
         step.advance_prefills()
-        if not self._relay.is_sampler:
+        if not (self._relay.is_sampler or self.in_flight):
             self._relay.expect_tokens(step)
         forward_seconds = time.perf_counter() - started
 
-        def sample(grammar: GrammarOutput | None) -> StepOutput:
+        def sample(grammar: GrammarOutput | None) -> OutputFn:
             resumed = time.perf_counter()
-            with torch.inference_mode():
-                with ops.use_kernels(self.device.kernels):
-                    sampled, new_tokens = self._sample(step, logits, grammar)
-                    output = self._make_output(scheduled, step, hidden_states, sampled, new_tokens)
-                    add_adapter_digests(output, adapter_digests)
+            with torch.inference_mode(), ops.use_kernels(self.device.kernels):
+                if self.in_flight:
+                    self.in_flight.commit()
+                pending = self._sample(step, logits, grammar)
+                output = self._make_output(scheduled, step, hidden_states)
+                add_adapter_digests(output, adapter_digests)
+                result = None
+                if self.in_flight and step.sample_points:
+                    result = self.in_flight.launch(step, pending)
+                else:
+                    new_tokens = self._commit(step, pending, output)
                     if self.spec_decode and hidden_states:
                         elapsed = forward_seconds + time.perf_counter() - resumed
                         self.spec_decode.propose(
@@ -140,7 +165,7 @@ class ModelRunner:
                         add_spec_decode(output, step)
                 if self.kv_transfer:
                     output.kv_connector_output = self.kv_transfer.end_step(scheduled)
-            return output
+            return partial(_with_tokens_in_flight, output, step, result)
 
         return sample
 
@@ -230,40 +255,57 @@ class ModelRunner:
             for chunk in prompt_logprobs_chunks(span):
                 logits = lm_head.logits(hidden_states.select(chunk))
                 if self._relay.is_sampler:
-                    record_prompt_logprobs(span, chunk, self.sampler.to_logprobs(logits))
+                    logprobs = self.sampler.to_logprobs(logits)
+                    record_prompt_logprobs(span, chunk, logprobs, self.device.copies)
         indices = [point.token_index for point in step.sample_points]
         return lm_head.final_logits(hidden_states.select(indices))
 
     def _sample(
         self, step: Step, logits: torch.Tensor | None, grammar: GrammarOutput | None
-    ) -> tuple[SamplerOutput, dict[str, list[int]]]:
-        """Sample, broadcast the tokens, and commit them. Also returns each request's new tokens.
+    ) -> PendingSample | None:
+        """Launch the sampler, if the step samples anything. Only one rank of the engine does."""
+        if logits is None or not self._relay.is_sampler:
+            return None
+        return self.sampler.sample(logits, step, _bitmasks_by_request(grammar))
 
-        Only one rank samples. The others return nothing here, and commit in a later step.
+    def _commit(
+        self, step: Step, pending: PendingSample | None, output: StepOutput
+    ) -> dict[str, list[int]]:
+        """Wait for the sampled tokens, and give them to the requests, the other ranks and `output`.
+
+        Returns each request's new tokens. The other ranks return none, and commit in a later step.
         """
-        sampled = SamplerOutput([], {})
-        if not self._relay.is_sampler:
-            return sampled, {}
-        if logits is not None:
-            sampled = self.sampler.sample(logits, step, _bitmasks_by_request(grammar))
-        self._relay.send_tokens(step, sampled.tokens)
-        return sampled, step.commit(sampled.tokens)
+        sampled, new_tokens = SamplerOutput([], None, {}), {}
+        if pending:
+            sampled = pending.result()
+            for request_id, failure in sampled.failures.items():
+                self.requests[request_id].failure = self.requests[request_id].failure or failure
+            self._relay.send_tokens(step, sampled.tokens)
+            new_tokens = step.commit(sampled.tokens)
+        add_sampled(output, step, sampled, new_tokens)
+        return new_tokens
 
     def _make_output(
-        self,
-        scheduled: SchedulerOutput,
-        step: Step,
-        hidden_states: HiddenStates | None,
-        sampled: SamplerOutput,
-        new_tokens: dict[str, list[int]],
+        self, scheduled: SchedulerOutput, step: Step, hidden_states: HiddenStates | None
     ) -> StepOutput:
         """Run the pooler, if the model has one, and collect the results for the scheduler."""
         request_ids = scheduled.num_scheduled_tokens if self._relay.is_sampler else ()
         requests = [self.requests[request_id] for request_id in request_ids]
         pooled = self.pooling.pool(step, hidden_states) if self.pooling and hidden_states else {}
-        output = step_output(requests, new_tokens, sampled.logprobs, pooled)
+        output = step_output(requests, step, pooled)
         output.weights_version = self.weights_version
         return output
+
+
+def _with_tokens_in_flight(
+    output: StepOutput, step: Step, result: Callable[[], SamplerOutput] | None
+) -> StepOutput:
+    """Complete `output` with the sampler's `result`, if the step has left one in flight."""
+    if result:
+        sampled = result()
+        points = zip(step.sample_points, sampled.tokens, strict=True)
+        add_sampled(output, step, sampled, {point.request.id: [token] for point, token in points})
+    return output
 
 
 def _free_host_bytes(engine_peers: Peers) -> Callable[[], int]:
@@ -290,7 +332,9 @@ def _bitmasks_by_request(grammar: GrammarOutput | None) -> dict[str, np.ndarray]
     return dict(zip(request_ids, np.split(grammar.grammar_bitmask, len(request_ids)), strict=True))
 
 
-def _make_sampler(config: VllmConfig, processors: CustomLogitsProcessors) -> Sampler:
+def _make_sampler(
+    config: VllmConfig, device: Device, processors: CustomLogitsProcessors
+) -> Sampler:
     thinking = None
     if (reasoning := config.reasoning_config) and reasoning.enabled:
         thinking = ThinkingMarkers(
@@ -300,6 +344,7 @@ def _make_sampler(config: VllmConfig, processors: CustomLogitsProcessors) -> Sam
         )
     return Sampler(
         SamplingTensors(max_num_logits(config)),
+        device.copies,
         returns_processed=config.model_config.logprobs_mode.startswith("processed"),
         returns_logits=config.model_config.logprobs_mode.endswith("logits"),
         masked_tokens=config.model_config.masked_token_ids or [],

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
 
-import numpy as np
 import torch
 from vllm.outputs import RequestError
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
@@ -11,22 +10,20 @@ from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 from vllm_piton.batch.request import Failure, Logprobs, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.plugin.scheduling.step_messages import StepOutput
+from vllm_piton.sampling.sampler import SamplerOutput
 
 
 def step_output(
-    requests: Sequence[Request],
-    new_tokens: Mapping[str, list[int]],
-    logprobs: Mapping[str, Logprobs],
-    pooled: Mapping[str, torch.Tensor],
+    requests: Sequence[Request], step: Step, pooled: Mapping[str, torch.Tensor]
 ) -> StepOutput:
-    """Return the output for a step's `requests`. The three mappings are by request id.
+    """Return the output for a step's `requests`, still without what is sampled.
 
-    A request's prompt logprobs move into the output together with its first new token.
+    `pooled` is by request id. A request's prompt logprobs move into the output of the step that
+    samples its first token.
     """
     output = StepOutput(
         req_ids=[request.id for request in requests],
-        sampled_token_ids=[new_tokens.get(request.id, []) for request in requests],
-        logprobs=_concat([logprobs.get(request.id) for request in requests]) if logprobs else None,
+        sampled_token_ids=[],
         pooler_output=[pooled.get(request.id) for request in requests] if pooled else None,
     )
     for request in requests:
@@ -34,11 +31,32 @@ def step_output(
             output.errors[request.id] = _request_error(request.failure)
         elif request.is_skipped:
             output.skipped.add(request.id)
-        elif request.id in new_tokens:
-            _move_prompt_logprobs(request, output)
         if request.has_invalid_blocks:
             output.invalid_blocks[request.id] = set(chain(*request.block_ids))
+    for span in step.spans if requests else ():
+        if span.sample_indices and span.request.options.prompt_logprobs:
+            _move_prompt_logprobs(span.request, output)
     return output
+
+
+def add_sampled(
+    output: StepOutput, step: Step, sampled: SamplerOutput, new_tokens: Mapping[str, list[int]]
+) -> None:
+    """Add each request's `new_tokens`, and the logprobs and failures of the step's sampler.
+
+    This reads nothing that a later step changes.
+    """
+    for request_id, failure in sampled.failures.items():
+        output.errors.setdefault(request_id, _request_error(failure))
+    for request_id in output.errors:
+        output.prompt_logprobs_dict.pop(request_id, None)
+        output.prompt_token_id_logprobs_dict.pop(request_id, None)
+    output.sampled_token_ids = [
+        [] if request_id in output.errors else new_tokens.get(request_id, [])
+        for request_id in output.req_ids
+    ]
+    if sampled.logprobs:
+        output.logprobs = _in_order_of(output.req_ids, step, sampled.logprobs)
 
 
 def add_adapter_digests(output: StepOutput, digests: Mapping[str, str | Failure]) -> None:
@@ -68,22 +86,17 @@ def add_spec_decode(output: StepOutput, step: Step) -> None:
             request.extracted_hidden_states = None
 
 
-def _concat(by_request: Sequence[Logprobs | None]) -> LogprobsLists:
-    """Return one padded table for the step. vLLM slices out each request's rows and columns."""
-    present = [logprobs for logprobs in by_request if logprobs]
-    num_columns = max(logprobs.token_ids.shape[1] for logprobs in present)
-
-    def table(parts: Sequence[torch.Tensor]) -> np.ndarray:
-        return np.concatenate(
-            [np.pad(part, ((0, 0), (0, num_columns - part.shape[1]))) for part in parts]
-        )
-
-    return LogprobsLists(
-        table([logprobs.token_ids for logprobs in present]),
-        table([logprobs.values for logprobs in present]),
-        np.concatenate([logprobs.ranks for logprobs in present]),
-        [0, *accumulate(len(logprobs.ranks) if logprobs else 0 for logprobs in by_request)],
-    )
+def _in_order_of(request_ids: Sequence[str], step: Step, logprobs: Logprobs) -> LogprobsLists:
+    """Reorder the sampler's table by request. vLLM slices out each request's rows and columns."""
+    rows_of, stop = {}, 0
+    for span in step.spans:
+        if span.request.options.num_logprobs is not None:
+            start, stop = stop, stop + len(span.sample_indices)
+            rows_of[span.request.id] = range(start, stop)
+    by_request = [rows_of.get(request_id, ()) for request_id in request_ids]
+    rows = list(chain(*by_request))
+    token_ids, values, ranks = (part.numpy()[rows] for part in logprobs)
+    return LogprobsLists(token_ids, values, ranks, [0, *accumulate(map(len, by_request))])
 
 
 def _move_prompt_logprobs(request: Request, output: StepOutput) -> None:

@@ -35,7 +35,7 @@ from vllm_piton.plugin.engine.distributed_init import (
     local_placement_of,
 )
 from vllm_piton.plugin.engine.load_models import LoadedModels, load_models
-from vllm_piton.plugin.engine.model_runner import ModelRunner
+from vllm_piton.plugin.engine.model_runner import ModelRunner, SampleFn
 from vllm_piton.plugin.engine.profiler import StepProfiler
 from vllm_piton.plugin.engine.sleep import KV_CACHE, SleepState, reload_models, unchanged_checkpoint
 from vllm_piton.plugin.forward.model_call import is_pooling
@@ -44,21 +44,27 @@ from vllm_piton.plugin.lora.manager import LoRAManager
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
 # The worker's attributes that keep weights, graphs or the KV cache alive.
-_MEMORY_HOLDERS = "runner", "graphs", "models", "parallel", "model", "ranks", "hardware", "_sleep"
+_MEMORY_HOLDERS = (
+    "runner",
+    "graphs",
+    "models",
+    "parallel",
+    "model",
+    "ranks",
+    "hardware",
+    "_sleep",
+    "_sample",
+)
 
 
 class DeferredStep(AsyncModelRunnerOutput):
-    """A step that runs when the engine reads its output. The engine reads outputs in order.
-
-    With async scheduling, the engine submits the next step before it reads this step's tokens.
-    Running a step on arrival would delay each token by the whole of the following step.
-    """
+    """The rest of a step, which runs when the engine reads its output. It reads outputs in order."""
 
     def __init__(self, compute: Callable[[], ModelRunnerOutput]) -> None:
         self._compute = compute
 
     def get_output(self) -> ModelRunnerOutput:
-        """Run the step, and return its output."""
+        """Finish the step, and return its output."""
         return self._compute()
 
     def get_kv_connector_output(self) -> None:
@@ -75,6 +81,8 @@ class PitonWorker(WorkerBase):
     model: nn.Module
     runner: ModelRunner
     _scheduled: SchedulerOutput
+    # The rest of the step that `execute_model` has started.
+    _sample: SampleFn
     _profiler: StepProfiler
     _lora_manager: LoRAManager | None = None
 
@@ -187,11 +195,13 @@ class PitonWorker(WorkerBase):
         return graphs
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:
-        """Store the scheduled batch, without running the model yet.
+        """Take the scheduled batch, and launch its forward pass if the device runs it meanwhile.
 
         Return None if vLLM calls `sample_tokens` next, and otherwise that method's result.
         """
         self._scheduled = scheduler_output
+        if self.runner.in_flight:
+            self._sample = self._start_step(scheduler_output)
         return self._output_unless_sampled_later()
 
     def _output_unless_sampled_later(self) -> Output | None:
@@ -201,13 +211,17 @@ class PitonWorker(WorkerBase):
         return self.sample_tokens(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Output:
-        """Return a `DeferredStep` for the batch that `execute_model` stored.
+        """Return a `DeferredStep` for the batch of `execute_model`.
 
-        The forward pass and sampling both run when vLLM reads that step's output.
+        With async scheduling, the engine submits the next step before it reads this step's tokens.
+        So a step that would block runs only when its output is read. On arrival, it would delay
+        each token by the whole of the following step.
         """
+        if self.runner.in_flight:
+            return DeferredStep(self._sample(grammar_output))
         # The scheduler writes the next step's grammar bitmasks into the same buffer.
-        grammar = grammar_output and deepcopy(grammar_output)
-        return DeferredStep(partial(self._step, self._scheduled, grammar))
+        scheduled, grammar = self._scheduled, grammar_output and deepcopy(grammar_output)
+        return DeferredStep(lambda: self._start_step(scheduled)(grammar)())
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         """Return the drafts of the step that awaits sampling, for vLLM's grammar bitmasks.
@@ -221,11 +235,10 @@ class PitonWorker(WorkerBase):
         drafts = [list(self.runner.requests.drafts_of(request_id)) for request_id in request_ids]
         return DraftTokenIds(request_ids, drafts)
 
-    def _step(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+    def _start_step(self, scheduled: SchedulerOutput) -> SampleFn:
         self._ensure_vllm_groups()
         self._begin_step(bool(scheduled.total_num_scheduled_tokens))
-        sample = self.runner.step(scheduled)
-        return sample(grammar)
+        return self.runner.step(scheduled)
 
     def _ensure_vllm_groups(self) -> None:
         """Create vLLM's process-wide groups again if another engine's shutdown destroyed them."""
@@ -300,6 +313,7 @@ class PitonWorker(WorkerBase):
     def _rebuild_graphs(self) -> None:
         """Free the graphs, and capture new ones if the weights and the KV cache are in memory."""
         self.graphs = {}
+        vars(self).pop("_sample", None)
         self.runner.bind_models(self.models)
         gc.collect()
         if not (self._sleep.tags or self._sleep.lacks_weights):

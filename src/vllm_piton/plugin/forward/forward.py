@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits, InputBuffers
+from vllm_piton.batch.staging_buffer import StagingBuffer, StagingGroup
 from vllm_piton.batch.step import HiddenStates, Step
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
@@ -24,13 +25,13 @@ from vllm_piton.parallel.modes import StepMode
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import PipelineLink
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.attention.context_parallel import ring_attention_bytes
 from vllm_piton.plugin.attention.metadata import LayerMetadataBuilders
 from vllm_piton.plugin.forward.lm_head import LmHead
 from vllm_piton.plugin.forward.model_call import ModelCall, is_pooling
 from vllm_piton.plugin.forward.parallel_setup import ParallelSetup, max_num_decode_tokens
 from vllm_piton.plugin.layers.moe import EPMetadata
 from vllm_piton.plugin.layers.step_context import step_context
+from vllm_piton.settings import parse_settings
 
 
 def buffer_limits_of(config: VllmConfig, device: Device, parallel: ParallelSetup) -> BufferLimits:
@@ -46,49 +47,16 @@ def buffer_limits_of(config: VllmConfig, device: Device, parallel: ParallelSetup
     )
 
 
-@torch.no_grad()
-def worst_step_bytes(
-    config: VllmConfig, device: Device, call: ModelCall, parallel: ParallelSetup
-) -> int:
-    """Profile the model, and return the memory that its largest step needs.
-
-    The weights and the KV cache are not included. No other rank takes part.
-    """
-    max_num_tokens = parallel.modes[-1].max_num_tokens
-    zeros = torch.zeros(max_num_tokens, dtype=torch.int64, device=device.torch_device)
-    padding = zeros - 1
-
-    def run(mode: StepMode, num_units: int) -> None:
-        num_tokens = num_units * mode.token_multiple
-        with step_context(config, None, EPMetadata(padding[:num_tokens, None], mode.all_to_all)):
-            call(zeros[:num_tokens], zeros[:num_tokens])
-
-    with ops.use_kernels(ops.with_dummy_collectives(device.kernels)):
-        activation_bytes = sum(
-            device.memory.measure_peak_bytes(
-                partial(run, mode), mode.max_num_tokens // mode.token_multiple
-            )
-            for mode in parallel.modes
-        )
-    model_config = config.model_config
-    logits_bytes = (
-        0 if is_pooling(config) else call.max_num_logits * model_config.get_vocab_size() * 4
+def graph_sizes(config: VllmConfig, device: Device, parallel: ParallelSetup) -> list[int]:
+    """Return the token counts for which the device would prepare fixed-shape graphs."""
+    largest = (
+        parallel.modes[-1].max_num_tokens if is_pooling(config) else max_num_decode_tokens(config)
     )
-    # RoPE's cosines and sines for every position, apart and joined. MLA's head size covers those,
-    # and one head's expanded keys and values too.
-    table_width = model_config.get_head_size() * (1 if model_config.use_mla else 4)
-    table_bytes = model_config.max_model_len * table_width * 4 * len(parallel.modes)
-    # The hidden states that this PP stage receives, and those on their way to the next stage.
-    num_links = parallel.ranks.layout.pp_size - 1
-    communication_bytes = 2 * max_num_tokens * model_config.get_hidden_size() * 4 * num_links
-    if parallel.context_parallel.has_ring:
-        limits = buffer_limits_of(config, device, parallel)
-        communication_bytes += ring_attention_bytes(
-            config, device, parallel.context_parallel, limits
-        )
-    # Activations count twice: for a graph's arena, and for a step that has to run eagerly. The
-    # lm_head, the sampler and custom logits processors hold up to five copies of the logits.
-    return 2 * activation_bytes + 5 * logits_bytes + table_bytes + communication_bytes
+    return device.graph_sizes(parallel.context_parallel.num_local_tokens(largest))
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
 class PreparedInputs(NamedTuple):
@@ -100,6 +68,8 @@ class PreparedInputs(NamedTuple):
     num_padded_tokens: int
     # Where each token of the step will be in the output.
     token_indices: Sequence[int]
+    # Whether the step is padded for a device's fixed-shape graph, and may replay it.
+    is_bucket: bool
 
 
 class Forward:
@@ -123,10 +93,7 @@ class Forward:
             name: group_ids[name] for name in kv_cache.paged_attention_layers(config)
         }
         ranks, context_parallel, modes = parallel.ranks, parallel.context_parallel, parallel.modes
-        usual_max = (
-            modes[-1].max_num_tokens if is_pooling(config) else max_num_decode_tokens(config)
-        )
-        sizes = device.graph_sizes(context_parallel.num_local_tokens(usual_max))
+        sizes = graph_sizes(config, device, parallel)
         # An attention kernel may count a block for each padding token, and refuse more than exist.
         max_size = (
             kv_cache_config.num_blocks // context_parallel.num_query_ranks
@@ -137,7 +104,7 @@ class Forward:
         largest = max(self._graph_sizes, default=0)
         token_multiple = max(mode.token_multiple for mode in modes)
         limits = buffer_limits_of(config, device, parallel)._replace(
-            max_num_decode_tokens=largest + -largest % token_multiple
+            max_num_decode_tokens=_rounded_up(largest, token_multiple)
         )
         shapes = kv_cache.group_shapes(config, kv_cache_config, device)
         # Keyed by whether the mode uses ring attention.
@@ -151,6 +118,13 @@ class Forward:
             config, kv_cache_config, context_parallel, limits, call.is_drafter
         )
         self._builders = [*call.metadata_builders, *self.layer_metadata.builders]
+        # The most tokens that a rank brings to an MoE layer, or 0 if all bring equally many.
+        self._dp_num_tokens = StagingBuffer("i", 1)
+        owners = *self.inputs.values(), *self._builders
+        self._step_inputs = [x for owner in owners for x in owner.inputs()]
+        self._staging = StagingGroup(self._step_inputs, device.copies)
+        # A step is padded to a bucket only if no request has more tokens in it.
+        self._max_bucket_query_len, self._pads_all_steps = 0, False
         self._pipeline = PipelineLink(ranks.pp_group)
         self._peers = Peers() if parallel.num_tokens_may_differ else parallel.forward_peers
         self.lm_head = None
@@ -173,9 +147,10 @@ class Forward:
         if self.lm_head and last_graph.covers(max_num_tokens):
             with ops.use_kernels(ops.with_dummy_collectives(self._device.kernels)):
                 self.graphs["lm_head"] = self.lm_head.capture(last_graph.result(max_num_tokens))
+        self._max_bucket_query_len = self._longest_replayed_query()
         # If all steps are padded to one size, DP ranks need not exchange their token counts.
-        if self.padded(1) == self.padded(max_num_tokens, modes[-1].ring):
-            self._peers = Peers()
+        if self._peers and self.padded(1) == self.padded(max_num_tokens, modes[-1].ring):
+            self._peers, self._pads_all_steps = Peers(), True
 
     def prepare_inputs(
         self, step: Step, hidden_states: HiddenStates | None = None
@@ -188,43 +163,62 @@ class Forward:
         """
         context_parallel = self._parallel.context_parallel
         num_tokens = context_parallel.num_local_tokens(step.num_tokens)
-        mode, num_padded_tokens = self.padded(
-            *self._peers.all_reduce_max(num_tokens or 1, context_parallel.uses_ring(step))
+        limit = self._max_bucket_query_len
+        has_long_query = bool(limit) and any(len(span.tokens) > limit for span in step.spans)
+        max_num_tokens, ring, has_long_query = self._peers.all_reduce_max(  # type: ignore[assignment]
+            num_tokens or 1, context_parallel.uses_ring(step), has_long_query
         )
-        graph = self.graphs.get(mode.name)
-        if graph and num_padded_tokens in graph.buckets and self._must_split_by_token(graph, step):
-            step = step.split_by_token()
-        token_indices = self.fill(mode, step, num_padded_tokens)
+        to_bucket = self._pads_all_steps or not has_long_query
+        mode, num_padded_tokens = self.padded(max_num_tokens, ring, to_bucket)
+        graph, dp_num_tokens = self.graphs.get(mode.name), 0
+        is_bucket = False
+        if graph and to_bucket and num_padded_tokens in graph.buckets:
+            is_bucket = True
+            step = step.split_by_token() if self._must_split_by_token(graph, step) else step
+        elif mode in self._parallel.uneven_modes:
+            # Each TP rank sends only its share of the tokens by all-to-all.
+            dp_num_tokens = num_padded_tokens // (mode.token_multiple if mode.all_to_all else 1)
+            num_padded_tokens = _rounded_up(num_tokens or 1, mode.token_multiple)
+        token_indices = self.fill(mode, step, num_padded_tokens, dp_num_tokens)
         if num_tokens and (buffer := self._call.input_hidden_states) is not None:
             if hidden_states:
                 self._copy_hidden_states(buffer, hidden_states, token_indices)
             else:
                 self._pipeline.receive(buffer[:num_tokens])
-        return PreparedInputs(mode, num_tokens, num_padded_tokens, token_indices)
+        return PreparedInputs(mode, num_tokens, num_padded_tokens, token_indices, is_bucket)
+
+    def token_ids(self, inputs: PreparedInputs) -> Tensor:
+        """Return the buffer with this rank's token ids of a prepared step, on the device."""
+        return self.inputs[inputs.mode.ring].token_ids[: inputs.num_padded_tokens]
 
     def run(self, inputs: PreparedInputs) -> HiddenStates:
         """Run the model, by graph replay if possible, and return the step's hidden states.
 
         The result is valid until the next call. A PP stage other than the last also sends it on.
         """
-        mode, num_tokens, num_padded_tokens, token_indices = inputs
+        mode, num_tokens, num_padded_tokens, token_indices, is_bucket = inputs
         graph = self.graphs.get(mode.name)
         if graph and graph.covers(num_padded_tokens):
             # A host node may be one of vLLM's operators, which reads the forward context.
             with self.context(mode, num_padded_tokens) if graph.host_nodes else nullcontext():
-                output = graph(num_padded_tokens)
+                output = graph(num_padded_tokens, is_bucket or not graph.buckets)
         else:
             output = self._run_eager(mode, num_padded_tokens)
         if num_tokens and not self._parallel.ranks.is_last_stage:
             self._pipeline.send(output[:num_tokens])
         return HiddenStates(output, token_indices)
 
-    def fill(self, mode: StepMode, step: Step, num_padded_tokens: int) -> Sequence[int]:
-        """Write the step into all input buffers. Return each token's index in the output."""
+    def fill(
+        self, mode: StepMode, step: Step, num_padded_tokens: int, dp_num_tokens: int = 0
+    ) -> Sequence[int]:
+        """Write the step into all input buffers and upload them. Return each token's output index."""
+        if self._parallel.uneven_modes:
+            self._dp_num_tokens.write([dp_num_tokens])
         token_indices = self.inputs[mode.ring].fill(step, num_padded_tokens)
         pcp_group = self._parallel.context_parallel.pcp_group
         for builder in self._builders:
             builder.fill(TokenLayout(step, num_padded_tokens, token_indices, pcp_group))
+        self._staging.upload()
         return token_indices
 
     @property
@@ -232,16 +226,18 @@ class Forward:
         """Whether DP ranks all-reduce their token counts before each forward pass."""
         return bool(self._peers)
 
-    def padded(self, num_tokens: int, ring: int = False) -> tuple[StepMode, int]:
+    def padded(
+        self, num_tokens: int, ring: int = False, to_bucket: bool = True
+    ) -> tuple[StepMode, int]:
         """Return the mode and the padded token count for `num_tokens`, with or without the ring."""
         mode = next(
             mode
             for mode in self._parallel.modes
             if num_tokens <= mode.max_num_tokens and mode.ring >= ring
         )
-        if graph := self.graphs.get(mode.name):
+        if to_bucket and (graph := self.graphs.get(mode.name)):
             return mode, graph.padded_num_tokens(num_tokens)
-        return mode, num_tokens + -num_tokens % mode.token_multiple
+        return mode, _rounded_up(num_tokens, mode.token_multiple)
 
     def context(self, mode: StepMode, num_padded_tokens: int) -> AbstractContextManager[Any]:
         """Return vLLM's forward context, with each layer's metadata from the input buffers."""
@@ -250,18 +246,35 @@ class Forward:
         return step_context(
             self._config,
             metadata | self.layer_metadata.view(num_padded_tokens),
-            EPMetadata(inputs.routing_positions, mode.all_to_all),
+            EPMetadata(inputs.routing_positions, mode.all_to_all, self._dp_num_tokens.tensor),
         )
+
+    def _longest_replayed_query(self) -> int:
+        """Return the most tokens of one request in a step that a bucket serves, or 0 without any.
+
+        By default that is a decode with its drafts. A prefill keeps the device busy without a
+        fixed-shape graph, and would only pay for the padding.
+        """
+        limits = [graph.replay.max_query_len for graph in self.graphs.values() if graph.buckets]
+        if not limits:
+            return 0
+        max_decode_len = self._parallel.context_parallel.max_decode_len
+        longest = max(min(limits), max_decode_len if self._can_split_by_token else 1)
+        settings = parse_settings(self._config.additional_config)
+        replays_prefills = is_pooling(self._config) or settings.npu_graph_prefills
+        return longest if replays_prefills else min(longest, max_decode_len)
+
+    @property
+    def _can_split_by_token(self) -> bool:
+        return self._parallel.context_parallel.causal and not self.layer_metadata.builders
 
     def _must_split_by_token(self, graph: GraphedPass, step: Step) -> bool:
         """Whether the device's graph can verify drafts only if each looks like a decode request."""
-        context_parallel = self._parallel.context_parallel
+        max_decode_len = self._parallel.context_parallel.max_decode_len
+        if graph.replay.max_query_len >= max_decode_len or not self._can_split_by_token:
+            return False
         max_query_len = max((len(span.tokens) for span in step.spans), default=0)
-        return (
-            context_parallel.causal
-            and not self.layer_metadata.builders
-            and graph.replay.max_query_len < max_query_len <= context_parallel.max_decode_len
-        )
+        return graph.replay.max_query_len < max_query_len <= max_decode_len
 
     def _copy_hidden_states(
         self, buffer: Tensor, hidden_states: HiddenStates, token_indices: Sequence[int]
@@ -270,20 +283,19 @@ class Forward:
         group = self._parallel.context_parallel.pcp_group
         pairs = sorted(zip(token_indices, hidden_states.token_indices, strict=False))
         if sources := [source for index, source in pairs if index % group.size == group.rank]:
-            local = torch.embedding(
-                hidden_states.tensor, torch.tensor(sources, device=buffer.device)
-            )
+            (indices,) = self._device.copies.upload(torch.tensor(sources))
+            local = torch.embedding(hidden_states.tensor, indices)
             buffer[: len(sources)] = local[:, -buffer.shape[1] :]
 
     def _capture_mode(self, mode: StepMode, sizes: list[int]) -> None:
         buffers, peers = self.inputs[mode.ring], self._parallel.ranks.stage_peers
-        metadata = (tensor for builder in self._builders for tensor in builder.tensors())
-        tensors = *buffers.tensors(), *metadata, self._call.input_hidden_states
-        inputs = [tensor for tensor in tensors if tensor is not None]
+        changing = *self._step_inputs, self._dp_num_tokens, self._call.input_hidden_states
+        inputs = [x if isinstance(x, Tensor) else x.tensor for x in changing if x is not None]
 
         def fill_dummy(num_tokens: int) -> None:
             self.fill(mode, Step(()), num_tokens)
             buffers.fill_dummy(num_tokens)
+            self._staging.upload()
 
         positions = Positions(buffers.view(1).positions, kv_cache.max_seq_len(self._config))
         with ops.use_kernels(ops.with_dummy_collectives(self._device.kernels)):

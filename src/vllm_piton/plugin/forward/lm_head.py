@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.batch.staging_buffer import StagingBuffer, StagingGroup
 from vllm_piton.batch.step import HiddenStates
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.graph.capture import MAX_TRACE_TOKENS
@@ -30,6 +30,8 @@ class LmHead:
         self._indices = StagingBuffer(
             "q", max(max_num_logits, MAX_TRACE_TOKENS), device.torch_device
         )
+        self._staging = StagingGroup([self._indices], device.copies)
+        self._last_indices: Sequence[int] = ()
         # The graph, and the buffer from which it reads hidden states.
         self._captured: tuple[GraphedPass, Tensor] | None = None
 
@@ -74,8 +76,12 @@ class LmHead:
         return result
 
     def _run(self, tensor: Tensor, indices: Sequence[int]) -> Tensor:
-        self._indices.write(indices)
-        self._indices.copy_to_device(count := len(indices))
+        count = len(indices)
+        # Decode steps mostly repeat them.
+        if indices != self._last_indices:
+            self._indices.write(indices)
+            self._staging.upload()
+            self._last_indices = list(indices)
         if self._captured:
             graph, buffer = self._captured
             if graph.covers(count):

@@ -15,6 +15,7 @@ from vllm.distributed.eplb.policy.abstract import EplbStats
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
+from vllm_piton import ops
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.interface.device import Device
@@ -49,6 +50,9 @@ class ParallelSetup(NamedTuple):
     lm_head_peers: Peers
     # Whether `forward_peers` need only run equally many passes, each on any number of tokens.
     num_tokens_may_differ: bool
+    # The modes whose MoE layers can be told of the largest token count of a step. A rank then pads
+    # nothing for its `forward_peers`, unless they all replay fixed-shape graphs.
+    uneven_modes: list[StepMode]
     # Whether MoE layers send tokens to the experts of other ranks.
     has_expert_exchange: bool
     # The last graph pass: sequence parallelism, or the identity.
@@ -114,6 +118,13 @@ def set_up_parallelism(
     )
     if num_tokens_may_differ:
         _allow_uneven_tokens(moe_layers, modes[-1].max_num_tokens // ranks.tp_group.size)
+    uneven_modes = []
+    if ranks.dp_group.size > 1 and not (shards_over_dp or context_parallel.is_on):
+        is_uneven = {
+            False: ops.moe_all_gather.name in device.kernels,
+            True: device.collectives.supports_uneven_tokens,
+        }
+        uneven_modes = [mode for mode in modes if is_uneven[mode.all_to_all]]
     return ParallelSetup(
         ranks,
         context_parallel,
@@ -123,6 +134,7 @@ def set_up_parallelism(
         ranks.dp_peers if moe_layers or shards_over_dp else Peers(),
         ranks.dp_peers if shards_lm_head else Peers(),
         num_tokens_may_differ,
+        uneven_modes,
         any(_moe_method(moe).exchange for moe in moe_layers),
         _sequence_parallel_pass(model, ranks.tp_group)
         if settings.sequence_parallel

@@ -123,6 +123,9 @@ class RequestTable:
             request, num_slots = self[request_id], len(draft_slots.get(request_id, ()))
             if not request.is_skipped:
                 parts.append((request, count - num_slots, request.draft_state.drafts[:num_slots]))
+        # Requests of similar length then stand together, and can share a device's attention calls.
+        if scheduled.total_num_scheduled_tokens > len(parts):
+            parts.sort(key=lambda part: part[1])
         return Step(parts)
 
     def _make_request(self, new: NewRequestData) -> Request:
@@ -204,7 +207,7 @@ class RequestTable:
             min_tokens=params.min_tokens,
             thinking_budget=None if budget is None else ThinkingBudget(budget),
             forced_tokens=tuple(params.trace_decode_token_ids or ()),
-            logprob_token_ids=torch.tensor(token_ids, dtype=torch.int64) if token_ids else None,
+            logprob_token_ids=tuple(token_ids or ()),
             num_logprobs=self._num_logprobs(params.num_logprobs),
             prompt_logprobs=self._prompt_logprobs_options(params),
         )

@@ -160,6 +160,8 @@ class EPMetadata(NamedTuple):
     token_positions: Tensor | None
     # Whether this step dispatches tokens by all-to-all, and not by all-gather.
     all_to_all: bool
+    # See `ops.moe_all_to_all`. None if all DP ranks have equally many tokens.
+    dp_num_tokens: Tensor | None = None
 
 
 NO_EP = EPMetadata(None, False)
@@ -234,9 +236,9 @@ class PackedMoEMethod(FusedMoEMethodBase):
         )
         if not self.exchange:
             return ops.moe_experts(*arguments)
-        positions, all_to_all = get_forward_context().additional_kwargs["experts"]
+        positions, all_to_all, dp_num_tokens = get_forward_context().additional_kwargs["experts"]
         exchange = self.exchange.by_all_to_all if all_to_all else self.exchange.by_all_gather
-        return exchange(positions, *arguments)
+        return exchange(positions, dp_num_tokens, *arguments)
 
     def expert_tensors(self, device: Device) -> list[Tensor]:
         """Return views [num_local_experts, ...] of all weights and biases, for EPLB to move."""

@@ -11,6 +11,7 @@ from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.attention_metadata.per_token import PerTokenBuilder
 from vllm_piton.batch.inputs import BufferLimits
+from vllm_piton.batch.staging_buffer import StepInput
 from vllm_piton.batch.step import Span
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.layers.basic import PackedLinearMethod
@@ -140,8 +141,8 @@ class LoRASlots(PerTokenBuilder):
         """The device tensors that hold the adapters of all slots."""
         return [tensor for layer in self._layers for tensor in layer.tensors]
 
-    def tensors(self) -> list[Tensor]:
-        return [*super().tensors(), *self.weights]
+    def inputs(self) -> list[StepInput]:
+        return [*super().inputs(), *self.weights]
 
     def fill(self, layout: TokenLayout) -> None:
         adapters = filter(None, (span.request.lora_request for span in layout.step.spans))

@@ -17,6 +17,7 @@ from vllm.multimodal.utils import set_mm_embedding_modality
 from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits
+from vllm_piton.batch.staging_buffer import StepInput
 from vllm_piton.batch.step import Span
 from vllm_piton.plugin.config.preflight import dtype_of
 
@@ -40,7 +41,7 @@ class EmbeddingMerger:
             limits.max_num_tokens, hidden_size, dtype=dtype, device=limits.device
         )
         self._text_mask = self._image_embeds.new_ones(limits.max_num_tokens, 1)
-        self._num_dirty_tokens = 0
+        self._num_dirty_tokens, self._vocab_size = 0, config.model_config.get_vocab_size()
         # Qwen3-VL keeps DeepStack embeddings for its first layers, in buffers that must not move.
         if hasattr(model, "deepstack_input_embeds"):
             model._resize_deepstack_input_embeds(limits.max_num_tokens)
@@ -53,7 +54,7 @@ class EmbeddingMerger:
             "input_ids": token_ids if requires_raw_input_tokens(self._model) else None,
         }
 
-    def tensors(self) -> list[Tensor]:
+    def inputs(self) -> list[StepInput]:
         """Return the buffers, for graph capture to treat as inputs."""
         return [self._image_embeds, self._text_mask]
 
@@ -96,7 +97,8 @@ class EmbeddingMerger:
 
     def _merge(self, layout: TokenLayout, chunks: list[_ImageChunk]) -> None:
         device = self._image_embeds.device
-        tokens = [token for span in layout.step.spans for token in span.tokens]
+        # An id beyond the vocabulary stands for a token that is still being sampled.
+        tokens = [token % self._vocab_size for span in layout.step.spans for token in span.tokens]
         # Under context parallelism, this rank has only some of the step's tokens.
         local = {index: i for i, index in enumerate(layout.to_local(range(len(tokens)), -1))}
         is_image, parts = torch.zeros(layout.num_padded_tokens, dtype=torch.bool), []

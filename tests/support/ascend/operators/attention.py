@@ -54,6 +54,9 @@ def _requests(a):
         queries = a.query.reshape(*a.query.shape[:2], heads, -1)
         lengths = a.actual_seq_kvlen or [a.key.shape[1]] * len(queries)
         require(a.block_table is None or a.actual_seq_kvlen, "a paged cache needs lengths")
+        if a.actual_seq_qlen:
+            require(max(a.actual_seq_qlen) <= a.query.shape[1], "a query is within its padding")
+            queries = [rows[:n] for rows, n in zip(queries, a.actual_seq_qlen, strict=True)]
         return list(zip(queries, lengths, strict=True))
     ends = [0, *a.actual_seq_qlen]
     require(ends == sorted(ends) and ends[-1] == len(a.query) and len(ends) <= 4097, "query ends")
@@ -177,6 +180,9 @@ def fused_attention(
     return_softmax_lse,
 ):
     a = SimpleNamespace(**locals())
+    if heads_first := input_layout == "TND_NTD":
+        require(query_rope is not None, "only absorbed MLA puts the heads first")
+        input_layout = a.input_layout = "TND"
     requests = _requests(a)
     require(all(length > 0 for _, length in requests), "a request without keys is undocumented")
     max_query_len, is_int8 = max(len(rows) for rows, _ in requests), key.dtype == torch.int8
@@ -201,9 +207,17 @@ def fused_attention(
         bias = torch.where(_hidden(a, index, len(rows), length, max_query_len), -torch.inf, 0)
         results.append(attend(rows, keys, values, softmax_scale, bias))
 
+    if input_layout != "TND":
+        # What a padded place holds is not documented.
+        size = query.shape[1]
+        results = [
+            [torch.cat((x, x.new_full((size - len(x), *x.shape[1:]), torch.nan))) for x in result]
+            for result in results
+        ]
     outs, lse = zip(*results, strict=True)
     out = torch.cat(outs).to(query.dtype).reshape(*query.shape[:-1], -1).contiguous()
     lse = torch.cat(lse) if input_layout == "TND" else torch.stack(lse).transpose(1, 2)
+    out = out.transpose(0, 1).contiguous() if heads_first else out
     return out, lse.contiguous() if return_softmax_lse else nothing()
 
 
@@ -235,16 +249,22 @@ def attention_update(lse, local_out, update_type):
 
 def _into_given(workspace, out, **arguments):
     result, lse = fused_attention(**arguments)
-    require(workspace is not None and workspace.nbytes >= _workspace_bytes(result), "the workspace")
+    require(
+        workspace is not None and workspace.nbytes >= _workspace_bytes(**arguments), "the workspace"
+    )
     require((out[0].shape, out[0].dtype) == (result.shape, result.dtype), "the result's shape")
     require(out[1].shape == (lse.shape if lse.numel() else (1,)), "the log-sum-exp's shape")
     out[0].copy_(result)
     out[1].copy_(lse if lse.numel() else 0)
 
 
-def _workspace_bytes(query):
-    """Return a size that is not monotonic in the token count, like the real workspace's."""
-    return 4096 * (1 + len(query) % 3)
+def _workspace_bytes(query, actual_seq_qlen, query_rope, **_):
+    """Return a size that is not monotonic in the token count, like the real workspace's.
+
+    MLA needs more if a request has several query tokens.
+    """
+    has_drafts = query_rope is not None and len(actual_seq_qlen) < len(query)
+    return 4096 * (1 + len(query) % 3 + 3 * has_drafts)
 
 
 _named = inspect.signature(fused_attention).parameters
@@ -257,5 +277,5 @@ vendor("npu_fused_infer_attention_score_v2.out", dense=(*_DENSE, "out"), writes=
 
 
 @vendor("_npu_fused_infer_attention_score_v2_get_max_workspace")
-def max_workspace(query, **_):
-    return torch.empty(_workspace_bytes(query), dtype=torch.uint8)
+def max_workspace(query, actual_seq_qlen, query_rope, **_):
+    return torch.empty(_workspace_bytes(query, actual_seq_qlen, query_rope), dtype=torch.uint8)

@@ -72,8 +72,12 @@ def mrope(positions, query, key, cos_sin_cache, head_size, rotary_mode):
 
 @vendor("npu_top_k_top_p")
 def top_k_top_p(logits, p, k):
+    # The documentation ends k at 1,024. vllm-ascend passes up to the vocabulary's size, or None.
+    require(p is not None or k is not None, "at least one cut")
+    p = logits.new_ones(len(logits)) if p is None else p
+    k = torch.full((len(logits),), logits.shape[1], dtype=torch.int32) if k is None else k
     require(p.dtype == logits.dtype and k.dtype == torch.int32, "the types of the cuts")
-    require(1 <= k.min() <= k.max() <= min(1024, logits.shape[1]), "k is within 1 and 1,024")
+    require(1 <= k.min() <= k.max() <= logits.shape[1], "k is within the vocabulary")
     rising, order = logits.sort(stable=True)
     kth = rising.gather(1, logits.shape[1] - k.long()[:, None])
     rising = rising.masked_fill(rising < kth, -math.inf)

@@ -36,8 +36,12 @@ def trans_quant_param(scale, round_mode):
 @vendor("npu_quant_matmul", on_310p=True, tiled=["x2"])
 def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
     dtype, per_token = TYPES[output_dtype], pertoken_scale is not None
-    require(x1.dtype == x2.dtype == torch.int8 and dtype in HALVES, "int8 into 16-bit floats")
+    require(x1.dtype == x2.dtype == torch.int8, "int8 inputs")
     require(x1.shape[1] == len(x2) and max(x2.shape) <= _LONGEST, "the GEMM's K and N")
+    if dtype == torch.int32:
+        require(not per_token and bias is None and scale.dtype == torch.float32, "the plain sums")
+        return (x1.double() @ x2.double()).int()
+    require(dtype in HALVES, "a result in 16-bit floats")
     require(not npu_state.is_310p or not per_token, "a 310P has no scales by row")
     require(
         not npu_state.is_310p or x2.format != NZ or x2.stride(0) == 1, "a 310P tiles x2 transposed"
@@ -54,6 +58,21 @@ def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
     return product.to(dtype)
 
 
+@vendor("npu_transpose_batchmatmul", dense=["weight"])
+def transpose_batchmatmul(input, weight, perm_x1, perm_y):
+    perm_x1, (batch, k, n) = list(perm_x1 or (0, 1, 2)), weight.shape
+    require(input.dtype == weight.dtype and input.dtype in HALVES, "one 16-bit type")
+    require(perm_x1 in ([0, 1, 2], [1, 0, 2]) and list(perm_y) == [1, 0, 2], "the permutations")
+    require(k % 16 == n % 16 == 0, "K and N in sixteens")
+    require(k * (batch if perm_x1[0] else 1) <= _LONGEST, "a row of the input is too long")
+    product = input.permute(perm_x1).double() @ weight.double()
+    return product.transpose(0, 1).to(input.dtype).contiguous()
+
+
+def _unpacked(weight):
+    return (((weight.long()[..., None] >> _NIBBLES) & 15 ^ 8) - 8).flatten(1)
+
+
 @vendor("npu_convert_weight_to_int4pack", dense=["weight"])
 def int4_pack(weight):
     require(weight.dtype == torch.int32 and weight.dim() == 2, "a matrix of int32")
@@ -66,7 +85,7 @@ def _antiquantized(weight, scale, offset, dtype):
     require(scale.dtype == offset.dtype == dtype and scale.shape == offset.shape, "scale, offset")
     if weight.dtype == torch.int32:
         require(not npu_state.is_310p, "a 310P has no int4")
-        weight = (((weight.long()[..., None] >> _NIBBLES) & 15 ^ 8) - 8).flatten(1)
+        weight = _unpacked(weight)
     require(weight.shape[1] == scale.shape[1] and max(weight.shape) <= _LONGEST, "the sides")
     group = torch.arange(len(weight)) // -(-len(weight) // len(scale))
     return ((weight + offset[group].float()) * scale[group]).to(dtype)
@@ -121,7 +140,19 @@ def grouped_matmul(
     results = []
     for index, (start, end) in enumerate(pairwise(bounds)):
         inputs, matrix = rows[start:end], stack[index]
-        if rows.dtype == torch.int8:
+        if (rows.dtype, stack.dtype) == (torch.int8, torch.int32):
+            require(
+                not npu_state.is_a5 and group_list_type == 1, "W4A8 takes counts, before the A5"
+            )
+            require(dtype == torch.bfloat16 and bias[0].dtype == torch.float32, "W4A8's types")
+            require(
+                scale[0].dtype == torch.int64 and scale[0].shape[1] == 1, "[count, 1, N] in int64"
+            )
+            # The kernel splits x - 8 into two int4, and the bias makes up for the 8.
+            sums = (inputs.double() - 8) @ _unpacked(matrix).double()
+            inputs = sums * scale[0][index].int().view(torch.float32) + bias[0][index]
+            inputs, matrix = inputs * per_token_scale[0][start:end, None], torch.eye(sums.shape[1])
+        elif rows.dtype == torch.int8:
             scale_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
             require(stack.dtype == torch.int8 and scale[0].dtype == scale_dtype, "the scale's type")
             require(not bias or bias[0].dtype == torch.int32, "int8 takes an int32 bias")

@@ -77,6 +77,15 @@ def _takes_topk_weights(algorithm):
     return npu_state.is_a2 or npu_state.is_a5 or algorithm == "hierarchy"
 
 
+def _num_active(mask, num_tokens, global_bs, algorithm):
+    if mask is None:
+        return num_tokens
+    require(algorithm != "hierarchy" and not global_bs, "vllm-ascend masks only equal token counts")
+    require((mask.dtype, mask.shape) == (torch.bool, (num_tokens,)), "a flag for each token")
+    require(mask[: mask.sum()].all(), "the active tokens come first")
+    return int(mask.sum())
+
+
 def _max_tokens(group, num_tokens, global_bs, algorithm):
     max_tokens = global_bs // group.size() or num_tokens
     require(
@@ -109,12 +118,14 @@ def dispatch(
     expert_token_nums_type,
     global_bs,
     comm_alg,
+    x_active_mask,
 ):
     group, top_k = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape[1]
     max_tokens = _max_tokens(group, len(x), global_bs, comm_alg)
+    expert_ids = expert_ids[: _num_active(x_active_mask, len(x), global_bs, comm_alg)]
     _require_limits(max_tokens, x.shape[1], top_k, ep_world_size, moe_expert_num, comm_alg)
     require(x.dtype in HALVES and expert_ids.dtype == torch.int32, "the types of dispatch")
-    require(0 <= expert_ids.min() <= expert_ids.max() < moe_expert_num, "each expert exists")
+    require(((expert_ids >= 0) & (expert_ids < moe_expert_num)).all(), "each expert exists")
     require(
         all(len(set(local_ids)) == top_k for local_ids in expert_ids.tolist()),
         "a token's experts differ",
@@ -179,6 +190,7 @@ def combine(
     tp_rank_id,
     global_bs,
     comm_alg,
+    x_active_mask,
 ):
     group, top_k = _group(group_ep, ep_world_size, ep_rank_id), expert_ids.shape[1]
     max_tokens = _max_tokens(group, len(expert_ids), global_bs, comm_alg)
@@ -198,6 +210,7 @@ def combine(
     local_results = sum(group.gathered(results)).view(ep_world_size, max_tokens, top_k, -1)[
         ep_rank_id
     ]
-    return torch.einsum("tk,tkh->th", expert_scales, local_results[: len(expert_ids)]).to(
-        expand_x.dtype
-    )
+    out = torch.einsum("tk,tkh->th", expert_scales, local_results[: len(expert_ids)])
+    # What a token outside the mask gets is not documented.
+    out[_num_active(x_active_mask, len(out), global_bs, comm_alg) :] = torch.nan
+    return out.to(expand_x.dtype)

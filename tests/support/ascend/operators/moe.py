@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from tests.support.ascend.operators.gemm import dynamic_quant
 from tests.support.ascend.operators.vendor import FLOATS, HALVES, nothing, vendor
 from tests.support.ascend.state import npu_state, require
 
@@ -44,6 +45,7 @@ def init_routing(
     expert_tokens_num_type,
     expert_tokens_num_flag,
     active_expert_range,
+    quant_mode,
 ):
     flat = expert_idx.flatten()
     require(x.dtype in FLOATS and expert_idx.dtype == torch.int32, "the types of routing")
@@ -60,8 +62,10 @@ def init_routing(
     counts = flat.bincount(minlength=expert_num)[:active]
     rows = x[order // expert_idx.shape[1]]
     rows[counts.sum() :] = torch.nan
+    require(quant_mode == -1 or (quant_mode == 1 and not npu_state.is_310p), "the quantization")
+    rows, scales = dynamic_quant(rows) if quant_mode == 1 else (rows, nothing())
     groups = counts.cumsum(0) if npu_state.is_310p else counts
-    return rows, order.argsort().int().where(flat < active, -1), groups, nothing()
+    return rows, order.argsort().int().where(flat < active, -1), groups, scales
 
 
 @vendor("npu_moe_token_unpermute")

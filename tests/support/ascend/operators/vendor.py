@@ -12,7 +12,7 @@ from tests.support.ascend.state import NZ, npu_state, require
 HALVES = torch.float16, torch.bfloat16
 FLOATS = *HALVES, torch.float32
 # The schemas pass dtypes as integers.
-TYPES = {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
+TYPES = {1: torch.int8, 3: torch.int32, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
 _formulas = []
 
 
