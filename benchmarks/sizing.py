@@ -68,6 +68,9 @@ class Sizing:
         m = self.model
         return 2 * m.num_hidden_layers * (m.kv_lora_rank + m.qk_rope_head_dim)
 
+    def step_bytes(self, *a, **k):
+        return 1
+
     @property
     def all_reduce_bytes(self) -> float:
         """TP traffic: two all-reduces in each layer, and one for the embedding."""

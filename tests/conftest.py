@@ -24,7 +24,10 @@ os.environ.update(
 LANES = "ascend", "null_cann", "mindspore"
 
 pytest.register_assert_rewrite(
-    "tests.pairwise.trial", "tests.support.contexts", "tests.support.oracle"
+    "tests.pairwise.trial",
+    "tests.support.contexts",
+    "tests.support.in_flight",
+    "tests.support.oracle",
 )
 
 settings.register_profile(

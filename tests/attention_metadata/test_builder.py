@@ -6,8 +6,6 @@ import sys
 import pytest
 
 from tests.support.layouts import layout, on_pcp_rank, request
-from vllm_piton.attention_metadata.builder import upload
-from vllm_piton.batch.staging_buffer import StagingBuffer
 
 
 def five_tokens(num_padded_tokens):
@@ -34,13 +32,6 @@ def test_with_pcp_each_rank_takes_every_second_gathered_value(rank, local):
 
 def test_an_empty_step_is_all_padding():
     assert on_pcp_rank(layout(2), 1, [0]).to_gathered([], -1) == [-1] * 4
-
-
-def test_upload_overwrites_only_the_start_of_a_buffer():
-    buffer = StagingBuffer("i", 4)
-    upload(buffer, [1, 2, 3])
-    upload(buffer, [9])
-    assert buffer.tensor.tolist() == [9, 2, 3, 0]
 
 
 def test_the_builders_do_not_import_vllm():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.batches import input_tensors
 from tests.support.layouts import LIMITS, layout, on_pcp_rank, request
 from vllm_piton.attention_metadata.dsa import DSAAddressing, DSAMetadataBuilder
 from vllm_piton.parallel.context.partition import KVShard
@@ -88,4 +89,4 @@ def test_all_views_lie_in_the_tensors_that_a_graph_takes_as_inputs():
     builder = DSAMetadataBuilder(PLAIN._replace(dsa_cp_group=Group(0, 2)), LIMITS, Group(0, 2))
     x = builder.view(4)
     views = x.slot_mapping, x.dsa_cp_positions, *x.lookup, *x.gathered_lookup, *x.dsa_cp_lookup
-    assert {view.data_ptr() for view in views} == {t.data_ptr() for t in builder.tensors()}
+    assert {view.data_ptr() for view in views} == {t.data_ptr() for t in input_tensors(builder)}

@@ -1,5 +1,6 @@
 """The builders of per-token values: plain integers, token type ids and M-RoPE positions."""
 
+from tests.support.batches import input_tensors
 from tests.support.layouts import LIMITS, layout, on_pcp_rank, request
 from vllm_piton.attention_metadata.per_token import (
     MRopePositionsBuilder,
@@ -23,7 +24,7 @@ def test_padding_overwrites_the_last_steps_values_in_the_same_tensor():
     assert view.tolist() == [0, 10, 20, 50]
     builder.fill(layout(4, (request(8, computed=7), 1)))
     assert view.tolist() == [70, -1, -1, -1]
-    assert [x.data_ptr() for x in builder.tensors()] == [view.data_ptr()]
+    assert [x.data_ptr() for x in input_tensors(builder)] == [view.data_ptr()]
 
 
 def test_a_pcp_rank_gets_only_its_own_tokens():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.batches import input_tensors
 from tests.support.layouts import LIMITS, layout, on_pcp_rank, request
 from vllm_piton.attention_metadata.rope import DYNAMIC, LONGROPE, RopeBuilder, RopeScaling
 
@@ -67,4 +68,4 @@ def test_a_pcp_rank_gets_only_its_own_tokens():
 @pytest.mark.parametrize(("kind", "is_input"), [(DYNAMIC, True), (LONGROPE, False)])
 def test_a_table_is_a_graph_input_only_if_steps_write_it(kind, is_input):
     builder = builder_of(kind)
-    assert any(x is builder.tables[0] for x in builder.tensors()) == is_input
+    assert any(x is builder.tables[0] for x in input_tensors(builder)) == is_input

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.batches import input_tensors
 from tests.support.layouts import LIMITS, layout, on_pcp_rank, request
 from vllm_piton.attention_metadata.ssm import SSMMetadataBuilder
 from vllm_piton.parallel.group import Group
@@ -95,7 +96,7 @@ def test_each_pcp_rank_has_the_metadata_of_all_tokens_in_step_order():
 
 def test_all_views_lie_in_the_tensors_that_a_graph_takes_as_inputs():
     builder = builder_of(group_ids=(0, 1))
-    inputs = {x.data_ptr() for x in builder.tensors()}
+    inputs = {x.data_ptr() for x in input_tensors(builder)}
     for x in (builder.view(0, 2), builder.view(1, 2)):
         views = x.order.query_start_loc, x.query_offsets, x.src_blocks, x.dst_blocks
         assert {view.data_ptr() for view in views} <= inputs

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from tests.support.batches import input_tensors
 from tests.support.layouts import LIMITS, layout, on_pcp_rank, request
 from vllm_piton.attention_metadata.token_order import TokenOrderBuilder
 from vllm_piton.parallel.group import Group
@@ -53,4 +54,4 @@ def test_all_views_lie_in_the_tensors_that_a_graph_takes_as_inputs():
     builder = TokenOrderBuilder(LIMITS, Group(0, 2))
     order = builder.view(3)
     views = order.query_start_loc, order.gathered_indices, order.local_indices
-    assert {x.data_ptr() for x in views} == {x.data_ptr() for x in builder.tensors()}
+    assert {x.data_ptr() for x in views} == {x.data_ptr() for x in input_tensors(builder)}

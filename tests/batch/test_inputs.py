@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.batches import make_request
+from tests.support.batches import input_tensors, make_request
 from vllm_piton.batch.inputs import BlockTableShape, BufferLimits, InputBuffers
 from vllm_piton.batch.step import Step
 
@@ -35,12 +35,12 @@ def test_each_token_gets_its_id_position_and_slot():
     assert inputs.routing_positions is None
 
 
-def test_padding_forms_dummy_requests_of_one_block_that_write_no_kv():
+def test_padding_forms_one_request_without_keys_that_writes_no_kv():
     inputs = filled(two_requests(), 11, limits=LIMITS._replace(has_routing_positions=True))
     slot_mapping, (query_start_loc, seq_lens, _) = inputs.groups[0]
     assert slot_mapping.tolist() == [30, 31, 12, 13, 36] + [-1] * 6
-    assert query_start_loc[:5].tolist() == [0, 4, 5, 9, 11]
-    assert seq_lens[:4].tolist() == [6, 9, 4, 2]
+    assert query_start_loc[:4].tolist() == [0, 4, 5, 11]
+    assert seq_lens[:3].tolist() == [6, 9, 0]
     assert inputs.routing_positions.tolist() == [[2], [3], [4], [5], [8]] + [[-1]] * 6
 
 
@@ -86,4 +86,4 @@ def test_graph_capture_is_told_of_every_buffer_that_a_view_reads():
     buffers = InputBuffers(GROUPS, LIMITS._replace(has_routing_positions=True))
     token_ids, positions, groups, routing_positions = buffers.view(4)
     views = token_ids, positions, routing_positions, groups[0].slot_mapping, *groups[0].lookup
-    assert {x.data_ptr() for x in views} == {x.data_ptr() for x in buffers.tensors()}
+    assert {x.data_ptr() for x in views} == {x.data_ptr() for x in input_tensors(buffers)}

@@ -14,8 +14,14 @@ def test_a_write_at_an_offset_shows_in_the_same_tensor(typecode, dtype, value):
     buffer = StagingBuffer(typecode, 4)
     tensor = buffer.tensor
     buffer.write([value, 1], offset=1)
-    buffer.copy_to_device(4)
     assert (tensor.dtype, tensor.tolist()) == (dtype, [0, value, 1, 0])
+
+
+def test_a_write_overwrites_only_the_start_of_a_buffer():
+    buffer = StagingBuffer("i", 4)
+    buffer.write([1, 2, 3])
+    buffer.write([9])
+    assert buffer.tensor.tolist() == [9, 2, 3, 0]
 
 
 def test_a_write_beyond_the_end_raises():

@@ -136,6 +136,9 @@ def arguments(operator):
             0.0,
             0.0,
         ),
+        ops.bias_logits: (x, indices.int() * 0, x, indices[:1], torch.ones(1)),
+        ops.restrict_logits: (x, indices.int() * 0, torch.ones(1, 8).int(), indices, torch.ones(3)),
+        ops.processed_logits: (x, indices, torch.ones(3), indices, torch.ones(3), torch.zeros(3)),
         ops.penalize: (x, indices.int(), indices.int().repeat(3, 1), torch.rand(3, 3)),
         ops.sample: (x, ones, indices, ones, ones, indices, indices),
     }[operator]
@@ -158,8 +161,9 @@ def test_the_schema_and_the_shape_function_describe_the_reference(operator):
 
 
 def test_the_cpu_has_a_kernel_for_every_operator():
-    # On the CPU, `moe_all_to_all` runs as the operators that it is composed of.
-    expected = {*OPERATORS, *ops.COLLECTIVES} - {ops.moe_all_to_all}
+    # The MoE exchanges run as the operators that they are composed of, and the last as its reference.
+    composed = {ops.moe_all_gather, ops.moe_all_to_all, ops.processed_logits}
+    expected = {*OPERATORS, *ops.COLLECTIVES} - composed
     assert set(cpu().kernels) == {op.name for op in expected}
 
 

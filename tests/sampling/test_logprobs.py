@@ -9,10 +9,12 @@ from tests.support.batches import make_request
 from vllm_piton.batch.options import PromptLogprobsOptions
 from vllm_piton.batch.request import Failure
 from vllm_piton.batch.step import Step
+from vllm_piton.devices.cpu.copies import CpuCopies
 from vllm_piton.sampling.logprobs import (
     gather_logprobs,
     prompt_logprobs_chunks,
     record_prompt_logprobs,
+    to_table,
 )
 
 LOGPROBS = torch.tensor([[-4.0, -1.0, -3.0, -2.0], [-5.0, -8.0, -6.0, -7.0]])
@@ -25,15 +27,16 @@ def span_of(request, num_tokens):
 
 
 def test_the_actual_token_comes_first_and_then_the_likeliest():
-    token_ids, values, ranks = gather_logprobs(LOGPROBS, [2, 0], 2)
+    token_ids, values, ranks = to_table(gather_logprobs(LOGPROBS, torch.tensor([[2], [0]]), 2))
     assert token_ids.tolist() == [[2, 1, 3], [0, 0, 2]]
     assert values.tolist() == [[-3, -1, -2], [-5, -5, -6]]
     assert ranks.tolist() == [3, 1]
 
 
 def test_listed_token_ids_replace_the_likeliest():
-    token_ids, values, _ = gather_logprobs(LOGPROBS, [2, 0], 2, torch.tensor([3]))
-    assert (token_ids.tolist(), values.tolist()) == ([[2, 3], [0, 3]], [[-3, -2], [-5, -7]])
+    gathered = gather_logprobs(LOGPROBS, torch.tensor([[2, 3], [0, 3]]), 1)
+    token_ids, values, _ = to_table(gathered, has_own_ids=[True, False])
+    assert (token_ids.tolist(), values.tolist()) == ([[2, 3], [0, 0]], [[-3, -2], [-5, -5]])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def test_each_position_reports_the_next_prompt_token_and_its_own_token_ids():
     # The rows of `token_ids` are for positions 1, 2 and 3. This step has positions 2 and 3.
     options = PromptLogprobsOptions(1, 0, token_ids=torch.tensor([[0, 0], [1, -1], [2, 3]]))
     request = make_request([0, 0, 0, 3, 1], computed=2, prompt_logprobs=options)
-    record_prompt_logprobs(span_of(request, 3), range(10, 12), LOGPROBS)
+    record_prompt_logprobs(span_of(request, 3), range(10, 12), LOGPROBS, CpuCopies())
     ((token_ids, values, ranks),) = request.prompt_logprobs
     assert (token_ids.tolist(), values.tolist()) == ([[3], [1]], [[-2], [-8]])
     assert ranks.tolist() == [2, 4]

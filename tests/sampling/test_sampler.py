@@ -14,10 +14,11 @@ import torch
 from tests.support.batches import make_request
 from vllm_piton.batch.options import Penalties, ThinkingBudget
 from vllm_piton.batch.step import Step
+from vllm_piton.devices.cpu.copies import CpuCopies
 from vllm_piton.ops import NO_TOKEN
 from vllm_piton.sampling.arguments import SamplingTensors
-from vllm_piton.sampling.constraints import ThinkingMarkers
 from vllm_piton.sampling.sampler import Sampler
+from vllm_piton.sampling.thinking import ThinkingMarkers
 
 PROBS = [0.1, 0.4, 0.2, 0.3]
 LOGPROBS = [math.log(p) for p in PROBS]
@@ -27,8 +28,8 @@ def sample(requests, logits=LOGPROBS, drafts=(), bitmasks=(), **settings):
     """Sample from the same `logits` at every sample point. Also returns the edited logits."""
     step = Step((request, 1, list(drafts)) for request in requests)
     edited = torch.tensor([logits] * len(step.sample_points), dtype=torch.float32)
-    sampler = Sampler(SamplingTensors(len(edited)), **settings)
-    return sampler.sample(edited, step, dict(bitmasks)), edited
+    sampler = Sampler(SamplingTensors(len(edited)), CpuCopies(), **settings)
+    return sampler.sample(edited, step, dict(bitmasks)).result(), edited
 
 
 def seeded(count, **options):
@@ -63,9 +64,9 @@ def test_samples_follow_temperature_top_k_top_p_and_min_p(options, probs):
 
 @pytest.mark.parametrize(("options", "probs"), DISTRIBUTIONS, ids=str)
 def test_processed_logprobs_are_those_of_the_sampled_distribution(options, probs):
-    options = {"temperature": 1, "num_logprobs": 0, "logprob_token_ids": torch.arange(4)} | options
+    options = {"temperature": 1, "num_logprobs": 0, "logprob_token_ids": (0, 1, 2, 3)} | options
     output, _ = sample(seeded(1, **options), returns_processed=True)
-    assert output.logprobs["0"].values[0, 1:].exp().tolist() == pytest.approx(probs, abs=1e-6)
+    assert output.logprobs.values[0, 1:].exp().tolist() == pytest.approx(probs, abs=1e-6)
 
 
 def test_a_seeded_token_does_not_depend_on_the_batch():
@@ -77,9 +78,9 @@ def test_a_seeded_token_does_not_depend_on_the_batch():
 
 def test_a_drafter_with_the_targets_logits_samples_the_targets_tokens():
     step = Step((request, 1, [1, 1]) for request in seeded(10, temperature=1))
-    sampler, logits = Sampler(SamplingTensors(30)), torch.tensor([LOGPROBS] * 30)
+    sampler, logits = Sampler(SamplingTensors(30), CpuCopies()), torch.tensor([LOGPROBS] * 30)
     drafts = sampler.sample_drafts(logits.clone(), step.sample_points)
-    assert drafts == sampler.sample(logits, step, {}).tokens
+    assert drafts == sampler.sample(logits, step, {}).result().tokens
     # The noise differs between the positions of one request.
     assert drafts[0::3] != drafts[1::3]
 
@@ -122,12 +123,13 @@ def test_a_request_whose_grammar_allows_nothing_fails_alone_as_a_client_error():
     stuck, other = make_request([0]), make_request([0], request_id="b")
     output, _ = sample([stuck, other], bitmasks={"a": np.zeros((1, 1), np.int32)})
     assert output.tokens == [NO_TOKEN, 1]
-    assert stuck.failure.is_client_error and other.failure is None
+    assert output.failures.keys() == {"a"} and output.failures["a"].is_client_error
 
 
 def test_nan_logits_fail_the_request_as_a_server_error():
-    sample([request := make_request([0])], [0, math.nan, 0, 0])
-    assert "NaN" in request.failure.message and not request.failure.is_client_error
+    for bitmasks in ({}, {"a": np.full((1, 1), 0b1111, np.int32)}):
+        output, _ = sample([make_request([0])], [0, math.nan, 0, 0], bitmasks=bitmasks)
+        assert "NaN" in output.failures["a"].message and not output.failures["a"].is_client_error
 
 
 def test_raw_logprobs_are_from_before_a_custom_processor():
@@ -136,12 +138,21 @@ def test_raw_logprobs_are_from_before_a_custom_processor():
 
     requests = [make_request([0], request_id="b"), make_request([0], num_logprobs=2)]
     output, _ = sample(requests, custom_processors=ban_the_best)
-    assert output.tokens == [3, 3] and output.logprobs.keys() == {"a"}
-    token_ids, values, ranks = output.logprobs["a"]
+    assert output.tokens == [3, 3]
+    token_ids, values, ranks = output.logprobs
     assert (token_ids.tolist(), ranks.tolist()) == ([[3, 1, 3]], [2])
     assert values[0].exp().tolist() == pytest.approx([0.3, 0.4, 0.3])
 
 
 def test_logits_mode_reports_the_logits_unnormalized():
     output, _ = sample([make_request([0], num_logprobs=2)], [1, 5, 3, 2], returns_logits=True)
-    assert output.logprobs["a"].values.tolist() == [[5, 5, 3]]
+    assert output.logprobs.values.tolist() == [[5, 5, 3]]
+
+
+def test_requests_with_different_logprobs_share_one_table():
+    options = {"num_logprobs": 1}, {}, {"num_logprobs": 0, "logprob_token_ids": (0, 2, 0)}
+    requests = [make_request([0], request_id=str(i), **x) for i, x in enumerate(options)]
+    token_ids, values, ranks = sample(requests, [1, 5, 3, 2], returns_logits=True)[0].logprobs
+    assert (token_ids[0, :2].tolist(), values[0, :2].tolist()) == ([1, 1], [5, 5])
+    assert (token_ids[1].tolist(), values[1].tolist()) == ([1, 0, 2, 0], [5, 1, 3, 1])
+    assert ranks.tolist() == [1, 1]

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.batches import make_request
 from vllm_piton.batch.step import SamplePoint
-from vllm_piton.sampling.constraints import apply_constraints, apply_grammar_bitmask
+from vllm_piton.sampling.constraints import apply_constraints, apply_grammars
 from vllm_piton.sampling.token_lists import ConstraintCompiler, TokenLists
 
 # Lists of four or more tokens are stored dense.
@@ -23,7 +23,11 @@ def edited(constraints, prompt=(0,), output=(), drafts=(), has_grammar=False, **
     """Return logits that were all 1, after the constraints of one request."""
     request = make_request(prompt, output, constraints=constraints, **options)
     logits = torch.ones(1, VOCAB_SIZE)
-    apply_constraints(logits, [SamplePoint(request, 0, drafts)], {"a"} if has_grammar else ())
+    apply_constraints(
+        logits,
+        [SamplePoint(request, 0, drafts)],
+        {"a": np.full((1, 4), -1, np.int32)} if has_grammar else {},
+    )
     return logits[0].tolist()
 
 
@@ -32,8 +36,8 @@ def banned(logits):
 
 
 def test_a_list_is_stored_dense_from_one_32nd_of_the_vocabulary():
-    assert compiled(allowed=[9, 1, 5, 5, 5]).allowed.ids.tolist() == [1, 5, 9]
-    assert compiled(allowed=[9, 1, 5, 6]).allowed.ids is None
+    assert compiled(stops=[9, 1, 5, 5, 5]).stops.ids.tolist() == [1, 5, 9]
+    assert compiled(stops=[9, 1, 5, 6]).stops.ids is None
 
 
 def test_empty_lists_compile_to_nothing_and_equal_lists_to_one_object():
@@ -95,11 +99,11 @@ def test_each_row_gets_the_constraints_of_its_own_request():
     first, second = compiled(bad_words=[[1]]), compiled(bad_words=[[2]])
     requests = [make_request([0], constraints=x) for x in (first, first, None, second, first)]
     logits = torch.ones(5, VOCAB_SIZE)
-    apply_constraints(logits, [SamplePoint(request, 0, ()) for request in requests], ())
+    apply_constraints(logits, [SamplePoint(request, 0, ()) for request in requests], {})
     assert list(map(banned, logits.tolist())) == [[1], [1], [], [2], [1]]
 
 
 def test_bit_i_of_a_grammar_bitmask_allows_token_i():
-    logits = torch.arange(40.0)
-    apply_grammar_bitmask(logits, np.array([-(2**31) + 0b10, 0b100], np.int32))
+    logits, bitmask = torch.arange(40.0)[None], np.array([[-(2**31) + 0b10, 0b100]], np.int32)
+    apply_grammars(logits, [SamplePoint(make_request([0]), 0, ())], {"a": bitmask}, [])
     assert logits[logits > -torch.inf].tolist() == [1, 31, 34]

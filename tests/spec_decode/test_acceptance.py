@@ -173,12 +173,12 @@ class TestWithATinyDrafter:
         sample, generator = Sampler.sample, torch.Generator().manual_seed(0)
 
         def lenient(self, logits, step, grammars):
-            sampled = sample(self, logits, step, grammars)
+            pending = sample(self, logits, step, grammars)
             again = (logits / 2).softmax(-1).multinomial(1, generator=generator)
             for index, point in enumerate(step.sample_points):
                 if point.drafts and again[index - 1] == point.drafts[-1]:
-                    sampled.tokens[index - 1] = point.drafts[-1]
-            return sampled
+                    pending.token_ids[index - 1] = point.drafts[-1]
+            return pending
 
         monkeypatch.setattr(Sampler, "sample", lenient)
         assert self.sampling_p_value(llm) < 1e-6

@@ -20,3 +20,8 @@ def make_request(prompt, output=(), *, request_id="a", computed=None, blocks=(()
         block_ids=[list(group) for group in blocks],
         options=SamplingOptions(**options),
     )
+
+
+def input_tensors(owner):
+    """Return the tensors of what a metadata builder or `InputBuffers` names as its inputs."""
+    return [getattr(x, "tensor", x) for x in owner.inputs()]

@@ -309,29 +309,6 @@ def mark_steps(worker):
     return log.own_file()
 
 
-def graph_nodes(worker):
-    out = []
-
-    def v(x):
-        from vllm_piton.graph.ir import NumTokens, View
-
-        if isinstance(x, View):
-            f = lambda t: ",".join(
-                f"{n.multiple}T" if isinstance(n, NumTokens) else str(n) for n in t
-            )
-            return f"b{ids.setdefault(x.buffer, len(ids))}+{f([x.offset])}[{f(x.shape)}|{f(x.strides)}]"
-        if isinstance(x, ops.PackedWeight):
-            return "W"
-        if isinstance(x, (list, tuple)):
-            return "(" + " ".join(map(v, x)) + ")"
-        return str(x).replace("torch.", "")
-
-    for name, g in worker.graphs.items():
-        ids = {}
-        out.append((name, [f"{n.name} {v(n.args)} -> {v(n.result)}" for n in g.plan.graph.nodes]))
-    return out
-
-
 def chip(worker):
     return worker.hardware.chip.name
 

@@ -41,14 +41,16 @@ def error_on(chip, hierarchical, format, max_num_tokens, rank):
     )
     # No token takes the last expert, and the last token is padding.
     topk_ids = torch.rand(num_tokens, RANKS - 1, generator=bench.generator).argsort()[:, :3].int()
-    topk_ids[-1] = -1
+    positions = torch.tensor([*range(num_tokens - 1), -1])[:, None]
+    identity = torch.arange(RANKS).int()[:, None]
     physical_to_local = torch.arange(RANKS).int()[:, None].eq(rank).int() - 1
     gate = INTERMEDIATE_SIZE, "silu", 0.0, 0.0
     with ops.use_kernels(device.kernels):
         inputs = (tensor.to("npu") for tensor in (x, topk_weights, topk_ids))
         stacks = local_weights[0], None, local_weights[1], None, 1, *gate
+        tables = (tensor.to("npu") for tensor in (positions, identity, physical_to_local))
         result = ops.moe_all_to_all(
-            *inputs, *stacks, max_num_tokens, physical_to_local.to("npu"), RANKS, group_name
+            *inputs, *stacks, *tables, True, None, None, max_num_tokens, RANKS, group_name
         ).cpu()
     up, down = (ops.unpacked_weight(stack_matrices(matrices)) for matrices in all_experts)
     expected = ops.moe_experts.reference(

@@ -26,6 +26,9 @@ def fresh_npu():
     """Reset the emulated NPU around each test. Import this into a test module to activate it."""
     npu_state.reset_counters()
     yield
+    # A test of a race may have left these behind.
+    streams.device.copies.clear()
+    streams.device.main.stalled = streams.device.updating = None
     for field in fields(NpuState):
         if field.name in ("soc_version", "count", "memory", "max_graphs"):
             setattr(npu_state, field.name, field.default)

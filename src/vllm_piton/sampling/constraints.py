@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vllm_piton import ops
-from vllm_piton.batch.options import Ban, Constraints
+from vllm_piton.batch.options import Ban, Biases, Constraints
 from vllm_piton.batch.step import SamplePoint
 from vllm_piton.sampling.token_lists import to_bitmask
 
@@ -37,11 +37,21 @@ class _Edits:
         self._indices.append(token_ids + row * self._logits.shape[1])
         self._values.append(np.full(len(token_ids), values, np.float32))
 
+    def add(self, row: int, biases: Biases) -> None:
+        if biases.ids is None:
+            self.edit_row(row, biases.values)
+        else:
+            self.edit_tokens(row, biases.ids, biases.values)
+
     def ban(self, row: int, bans: Sequence[Ban]) -> None:
-        if bitmasks := [ban.bitmask for ban in bans if ban.bitmask is not None]:
-            self.edit_row(row, reduce(np.bitwise_and, bitmasks))
-        for ids in (ban.ids for ban in bans if ban.ids is not None):
-            self.edit_tokens(row, ids, -np.inf)
+        combined = None
+        for ids, bitmask in bans:
+            if ids is not None:
+                self.edit_tokens(row, ids, -np.inf)
+            else:
+                combined = bitmask if combined is None else combined & bitmask
+        if combined is not None:
+            self.edit_row(row, combined)
 
     def bias(self) -> None:
         self._apply(ops.bias_logits, self._logits.shape[1], np.float32)
@@ -90,20 +100,20 @@ def apply_constraints(
     """Apply each sample point's `Constraints` to its row of `logits` [len(points), vocab_size]."""
     biases, bans = _Edits(logits), _Edits(logits)
     for row, point in enumerate(points):
-        options = point.request.options
-        if not (constraints := options.constraints):
+        if not (constraints := point.request.options.constraints):
             continue
-        if constraints.biases and constraints.biases.ids is None:
-            biases.edit_row(row, constraints.biases.values)
-        elif constraints.biases:
-            biases.edit_tokens(row, *constraints.biases)  # type: ignore[arg-type]
-        row_bans = [*filter(None, [constraints.ban]), *_bad_word_ends(point, constraints)]
-        if constraints.stops and point.num_output_tokens < options.min_tokens:
+        if constraints.biases:
+            biases.add(row, constraints.biases)
+        row_bans = [constraints.ban] if constraints.ban else []
+        if constraints.bad_word_ends:
+            row_bans += _bad_word_ends(point, constraints)
+        if constraints.stops and point.num_output_tokens < point.request.options.min_tokens:
             # A grammar that has ended allows only a stop token, and wins over `min_tokens`.
             grammar = _grammar_at(point, grammars, logits)
             if not grammar or _leaves_a_token([grammar, *row_bans, constraints.stops], logits):
                 row_bans.append(constraints.stops)
-        bans.ban(row, row_bans)
+        if row_bans:
+            bans.ban(row, row_bans)
     biases.bias()
     bans.restrict()
 
@@ -127,8 +137,6 @@ def _leaves_a_token(bans: Sequence[Ban], logits: torch.Tensor) -> bool:
 
 def _bad_word_ends(point: SamplePoint, constraints: Constraints) -> Iterator[Ban]:
     """Yield the tokens that would complete a bad word within the output."""
-    if not constraints.bad_word_ends:
-        return
     max_prefix_len = min(max(constraints.bad_word_ends), point.num_output_tokens)
     tail = point.history(point.position - max_prefix_len)
     for prefix_len, by_prefix in constraints.bad_word_ends.items():

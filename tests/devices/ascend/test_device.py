@@ -60,7 +60,7 @@ def test_the_docs_match_the_chip_table():
         types = ", ".join(str(dtype).removeprefix("torch.") for dtype in chip.dtypes)
         sizes = ", ".join(map(str, chip.block_sizes))
         format = {2: "ND", 29: "NZ"}[chip.cache_format]
-        cells = chip.name, types, sizes, format, f"`{chip.attention}`", f"{chip.graph_streams:,}"
+        cells = chip.name, types, sizes, format, f"`{chip.attention}`"
         assert f"| {' | '.join(cells)} |" in page
 
 

@@ -146,3 +146,13 @@ def test_streams_must_wait_for_each_other():
     with pytest.raises(RefusedError, match="races"):
         y + 1
     torch.npu.synchronize()
+
+
+def test_an_asynchronous_copy_arrives_only_once_the_host_has_waited():
+    npu()
+    source, target = ones(4), torch.zeros(4, dtype=torch.float16, pin_memory=True)
+    target.copy_(source, non_blocking=True)
+    (event := torch_npu.npu.Event()).record()
+    assert target.isnan().all() and not event.query()
+    event.synchronize()
+    assert target.tolist() == [1] * 4 and event.query()

@@ -7,7 +7,7 @@ from tests.support.ascend import streams
 from tests.support.ascend.state import npu_state
 from tests.support.npu import fresh_npu, live_graphs, npu  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.devices.ascend.buckets import default_capture_sizes, thin_capture_sizes
+from vllm_piton.devices.ascend.buckets import default_capture_sizes
 from vllm_piton.graph.replay import GraphedPass
 
 pytestmark = pytest.mark.ascend
@@ -95,17 +95,7 @@ def test_device_print_prints_at_each_replay_of_one_graph(capsys, chip):
     assert npu_state.replays == 2
 
 
-def test_capture_sizes_stay_within_the_chips_stream_limit():
-    def many_pieces(x):
-        for _ in range(199):
-            note(x := x + 1)
-        return x + 1
-
-    captured = Pass(many_pieces, range(1, 9), npu("310P"))
-    assert captured.graphed.buckets == [1, 3, 5, 8]
-
-
-@pytest.mark.parametrize(("room", "buckets"), [(5, [1, 3, 5, 8]), (0, [])])
+@pytest.mark.parametrize(("room", "buckets"), [(5, [2, 4, 6, 8]), (0, [])])
 def test_a_capture_that_runs_out_of_resources_falls_back_to_fewer_sizes(room, buckets):
     npu_state.max_graphs = len(live_graphs()) + room
     captured = Pass(normed, range(1, 9))
@@ -114,10 +104,17 @@ def test_a_capture_that_runs_out_of_resources_falls_back_to_fewer_sizes(room, bu
     captured.assert_equals_eager(captured.graphed.padded_num_tokens(3))
 
 
-@pytest.mark.parametrize("max_count", [1, 2, 7, 14, 100])
-def test_thinning_keeps_the_largest_and_pads_evenly(max_count):
-    sizes = default_capture_sizes(5000)
-    kept = thin_capture_sizes(sizes, max_count)
-    assert len(kept) <= max_count and kept[-1] == 512
-    worst = max(size / (below + 1) for below, size in zip([0, *kept], kept, strict=False))
-    assert worst <= 2 * 512 ** (1 / max_count)
+def test_from_16_tokens_on_a_step_grows_by_at_most_a_quarter():
+    for largest in (17, 100, 512, 5000):
+        sizes = default_capture_sizes(largest)
+        assert sizes[-1] == min(largest, 512)
+        for count in range(16, sizes[-1] + 1):
+            assert min(size for size in sizes if size >= count) <= 1.25 * count
+
+
+def test_two_passes_of_one_npu_share_one_pool():
+    earlier, device = set(live_graphs()), npu()
+    passes = [Pass(normed, device=device) for _ in range(2)]
+    assert len({graph.pool for graph in set(live_graphs()) - earlier}) == 1
+    for captured in passes:
+        captured.assert_equals_eager(4)

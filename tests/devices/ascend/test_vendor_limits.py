@@ -124,7 +124,10 @@ def test_experts_that_do_not_fill_whole_tiles_stay_out_of_nz(chip, format):
     experts = gate_up, None, down, None, 3, intermediate_size, "silu", 0.0, 0.0
     result = bench.run(ops.moe_experts, bench.normal(4, hidden_size), *routing, *experts)
     assert bench.compare([result], 0.04 * (format == "W8A8")).passed
-    assert (npu_state.tiled["npu_grouped_matmul"], npu_state.calls["npu_grouped_matmul"]) == (1, 2)
+    gemms = "npu_grouped_matmul", "npu_grouped_matmul_swiglu_quant_v2"
+    assert [
+        sum(map(counts.__getitem__, gemms)) for counts in (npu_state.tiled, npu_state.calls)
+    ] == [1, 2]
 
 
 def _view(bench, tensor, pick):

@@ -106,6 +106,14 @@ def valid_calls():
         | batch
         | {"scale": 1.0, "window": 0, "soft_cap": 0.0, "sinks": f32(4), "alibi_slopes": f32(4)}
         | {"causal": True},
+        "bias_logits": {"logits": f32(2, 8), "table_rows": i32(0, -1), "biases": f32(1, 8)}
+        | {"indices": i64(0, 15), "values": f32(2)},
+        "restrict_logits": {
+            "logits": f32(2, 8),
+            "table_rows": i32(1, -1),
+            "bitmasks": i32([5], [6]),
+        }
+        | {"indices": i64(0, 15), "values": f32(2)},
         "penalize": {
             "logits": f32(2, 8),
             "token_ids": i32(0, 7),
@@ -268,11 +276,6 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("paged_attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the KV cache"),
         ("paged_attention", {"block_table": i32([1, 2], [-1, 0])}, "block is outside the KV cache"),
         ("paged_attention", {"seq_lens": i32(65, 1)}, "longer than its block table"),
-        (
-            "paged_attention",
-            {"seq_lens": i32(0, 1), "log_sum_exp": None},
-            "shorter than its queries",
-        ),
         ("paged_attention", {"seq_lens": i32(-1, 1)}, "shorter than its queries"),
         ("paged_attention", {"causal": False}, "be set for ALiBi"),
         ("paged_attention", {"query_start_loc": i32(1, 1, 2)}, "begin at 0"),
@@ -280,6 +283,8 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("paged_attention", {"query_start_loc": i32(0, 1, 0)}, "rise to num_tokens"),
         ("paged_attention", {"query_start_loc": i32(0, 1, 1)}, "end at num_tokens"),
         ("paged_attention", {"scale": -1.0}, "scale must be positive"),
+        ("bias_logits", {"table_rows": i32(0, 1)}, "outside the table"),
+        ("restrict_logits", {"indices": i64(0, 16)}, "outside the logits"),
         ("penalize", {"token_ids": i32(0, 8)}, "outside the vocabulary"),
         ("penalize", {"history_offsets": i32([0, 1, 3], [0, 0, 0])}, "outside token_ids"),
     ],
@@ -287,6 +292,13 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
 def test_a_wrong_value_is_named(kernel, changes, message):
     with pytest.raises(ValueError, match=message):
         call(kernel, **changes)
+
+
+@pytest.mark.parametrize("kernel", ["paged_attention", "mla_attention"])
+def test_a_request_without_keys_gives_zeros_without_a_log_sum_exp(kernel):
+    out = torch.ones_like(CALLS[kernel]["out"])
+    call(kernel, out=out, seq_lens=i32(0, 1), log_sum_exp=None)
+    assert not out[0].any()
 
 
 def test_a_damaged_compressed_weight_is_refused():

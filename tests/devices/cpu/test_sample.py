@@ -94,3 +94,16 @@ def test_penalize_equals_its_reference(device, generator, vocab_size, num_logits
     ops.penalize.reference(expected, tokens, history_offsets, penalties)
     run_on(device, ops.penalize, logits, tokens, history_offsets, penalties)
     assert_rounds_alike(logits, expected)
+
+
+@given(generators, vocab_sizes, st.integers(1, 5), st.integers(0, 2))
+def test_biases_and_bans_equal_their_references(device, generator, vocab_size, num_logits, size):
+    table_rows = torch.randint(-1, size, (num_logits,), generator=generator, dtype=torch.int32)
+    indices = torch.randperm(num_logits * vocab_size, generator=generator)[: 7 * size]
+    words = torch.randint(2**32, (size, -(-vocab_size // 32)), generator=generator).int()
+    biases, values = normal(generator, size, vocab_size), normal(generator, len(indices))
+    for operator, table in ((ops.bias_logits, biases), (ops.restrict_logits, words)):
+        logits = strided(normal(generator, num_logits, vocab_size))
+        operator.reference(expected := logits.clone(), table_rows, table, indices, values)
+        run_on(device, operator, logits, table_rows, table, indices, values)
+        assert torch.equal(logits, expected)

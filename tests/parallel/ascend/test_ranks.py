@@ -61,7 +61,7 @@ class TestW8A8DeepSeekWithDpTpAndEp:
             assert modes == {("backbone", False), ("backbone by all-to-all", True)}
             assert {*MC2, "npu_grouped_matmul_swiglu_quant_v2", "hccl_all_gather"} <= set(npu.calls)
             assert npu.megabytes == {"tensor": 200, "data": 50, "experts": None}
-            assert npu.aside["npu_swiglu"]
+            assert npu.aside["npu_dequant_swiglu_quant"]
 
     @pytest.mark.parametrize(("length", "tokens"), [(100, 1), (2, 30)])
     def test_the_sizing_formulas_hold(self, ranks, length, tokens):

@@ -16,7 +16,8 @@ from tests.support.formats import dequantized_model, quantized_checkpoint
 from tests.support.npu import DTYPES, fresh_npu, no_references, use_chip, vendor_calls  # noqa: F401
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error
 from tests.support.processors import Echo
-from vllm_piton.devices.ascend import attention_tasks
+from vllm_piton.devices.ascend import attention_tasks, copies, moe
+from vllm_piton.devices.ascend.timeline import Timeline
 from vllm_piton.errors import StartupError
 from vllm_piton.quant import online
 from vllm_piton.selftest import checkpoints
@@ -34,14 +35,33 @@ BODY = "rms_norm add_rms_norm mrope swiglu scatter_pa_kv_cache fused_infer_atten
 BODY_310P = (
     "rms_norm add_rms_norm reshape_and_cache paged_attention paged_attention_splitfuse format_cast"
 )
-EXPERTS = "moe_gating_top_k moe_init_routing_v2 grouped_matmul moe_token_unpermute dynamic_quant"
+EXPERTS = (
+    "moe_gating_top_k moe_init_routing_v2 grouped_matmul_swiglu_quant_v2 grouped_matmul "
+    "moe_token_unpermute dynamic_quant"
+)
+NORMS, FIA = "rms_norm add_rms_norm", "fused_infer_attention_score_v2"
 CALLS = {
-    (DENSE, "A2"): f"{BODY} quantize quant_matmul",
-    (MOE, "A2"): f"{BODY} {EXPERTS} quant_matmul",
-    (DEEPSEEK, "A2"): f"{BODY} {EXPERTS} quantize quant_matmul",
+    (DENSE, "A2"): f"{BODY} quantize quant_matmul add_rms_norm_quant",
+    (MOE, "A2"): f"{NORMS} {FIA} {EXPERTS} quant_matmul add_rms_norm_dynamic_quant "
+    "qkv_rms_norm_rope_cache scatter_pa_kv_cache",
+    (DEEPSEEK, "A2"): f"{NORMS} {FIA} {EXPERTS} quantize quant_matmul transpose_batchmatmul "
+    "add_rms_norm_quant add_rms_norm_dynamic_quant dequant_swiglu_quant kv_rmsnorm_rope_cache "
+    "interleave_rope",
     (DENSE, "310P"): f"{BODY_310P} quantize quant_matmul",
     (MOE, "310P"): f"{BODY_310P} weight_quant_batchmatmul moe_init_routing_v2 grouped_matmul",
 }
+
+
+# For each fused operator, what runs in its place: without a graph, and then on an A5.
+UNFUSED = {
+    "add_rms_norm_quant": "",
+    "add_rms_norm_dynamic_quant": "",
+    "dequant_swiglu_quant": "swiglu",
+    "qkv_rms_norm_rope_cache": "mrope",
+    "kv_rmsnorm_rope_cache": "scatter_pa_kv_cache",
+    "interleave_rope": "mrope",
+}
+UNFUSED_ON_A5 = dict.fromkeys(("dequant_swiglu_quant", "grouped_matmul_swiglu_quant_v2"), "swiglu")
 
 
 @contextmanager
@@ -112,7 +132,8 @@ def test_a_w8a8_model_agrees(case, chip, eager, calls):
         assert eager or (body_of(llm).why_eager, body_of(llm).host_nodes) == (None, [])
     # transformers' model code spells these two as plain torch operators, which only a graph fuses.
     unfused = {"add_rms_norm", "mrope"} if eager and case == DENSE else set()
-    assert vendor_calls() == set(calls.split()) - unfused
+    instead = (UNFUSED if eager else {}) | (UNFUSED_ON_A5 if chip == "A5" else {})
+    assert vendor_calls() == {instead.get(name, name) for name in calls.split()} - {"", *unfused}
     assert npu_state.replays == 0 if eager else npu_state.replays >= 10
     assert (
         "quant_matmul" not in calls
@@ -252,13 +273,77 @@ def test_a_shared_prefix_may_count_for_more_blocks_than_the_kv_cache_has(wide):
 def test_skipping_the_length_update_fails_a_check(wide, monkeypatch):
     with on_npu(wide("dense")) as llm:
         monkeypatch.setattr(
-            attention_tasks._Task, "update", lambda task, on: task._updated.record(on)
+            attention_tasks.Task, "update", lambda task, on: task._updated.record(on)
         )
         with pytest.raises(AssertionError):
             assert_floats_agree(served(llm), wide("dense"))
-        monkeypatch.setattr(attention_tasks._Task, "update", lambda task, on: None)
-        with pytest.raises(RefusedError, match="waits for ever"):
+        monkeypatch.setattr(attention_tasks.Task, "update", lambda task, on: None)
+        with pytest.raises(RefusedError, match="event is not recorded"):
             served(llm)
+
+
+def test_updating_tasks_without_waiting_for_the_last_replay_fails_a_check(wide, monkeypatch):
+    with on_npu(wide("dense")) as llm:
+        monkeypatch.setattr(Timeline, "fence_after", lambda *_: None)
+        with pytest.raises(RefusedError, match="while its graph may still read it"):
+            served(llm)
+
+
+def test_uploading_from_one_pinned_buffer_fails_a_check(wide, monkeypatch):
+    one_buffer = torch.empty(1 << 20, dtype=torch.uint8, pin_memory=True)
+    pinned_like = copies.pinned_like
+
+    def reusing(tensor):
+        return one_buffer[: len(tensor)] if tensor.dtype == torch.uint8 else pinned_like(tensor)
+
+    with on_npu(wide("dense")) as llm:
+        monkeypatch.setattr(copies, "pinned_like", reusing)
+        with pytest.raises(RefusedError, match="reused under an asynchronous copy"):
+            served(llm)
+
+
+def test_only_decodes_replay_unless_the_graph_mode_is_full(wide):
+    for mode, replays in (("FULL_DECODE_ONLY", 0), ("FULL", 1)):
+        with on_npu(wide("dense"), compilation_config={"cudagraph_mode": mode}) as llm:
+            outputs = generate(llm, random_prompts(3, 4), max_tokens=1, prompt_logprobs=2)
+            assert npu_state.replays == replays
+            outputs += served(llm)
+        assert_floats_agree(outputs, wide("dense"))
+
+
+def test_prompts_share_attention_calls(wide):
+    """Gemma's heads and MLA take the paths that copy a prompt's keys."""
+    for name in ("windows", "deepseek"):
+        with no_references(), on_npu(wide(name)) as llm:
+            prompts = random_prompts(20, 2, 45, 1, 18)
+            outputs = generate(llm, prompts, max_tokens=1, prompt_logprobs=2)
+            num_layers = len(worker_of(llm).runner.kv_cache.layers)
+            # One call for the short requests, and one for the long.
+            assert npu_state.calls["npu_fused_infer_attention_score_v2"] == 2 * num_layers
+            outputs += generate(llm, random_prompts(150))
+        assert_floats_agree(outputs, wide(name))
+
+
+def test_w4a8_experts_run_as_w4a8():
+    case = "modelslim-w4a8-experts-deepseek"
+    with on_npu(quantized_checkpoint(case)) as llm:
+        outputs = served(llm)
+        modules = worker_of(llm).model.modules()
+        methods = [x.quant_method for x in modules if type(x).__name__ == "RoutedExperts"]
+    assert {weight.format for method in methods for weight in method.weights} == {"w4a8"}
+    assert_agrees(outputs, case, torch.bfloat16)
+
+
+def test_experts_take_a_large_step_in_chunks(monkeypatch):
+    with on_npu(quantized_checkpoint(MOE), enforce_eager=True) as llm:
+        whole = served(llm)
+        calls = npu_state.calls["npu_moe_init_routing_v2"]
+        npu_state.reset_counters()
+        monkeypatch.setattr(moe, "_MAX_SORTED_ELEMENTS", 16 << 10)
+        llm.reset_prefix_cache()
+        chunked = served(llm)
+    assert npu_state.calls["npu_moe_init_routing_v2"] > calls
+    assert [x.prompt_logprobs for x in chunked] == [x.prompt_logprobs for x in whole]
 
 
 def test_shared_experts_and_prefetches_run_on_side_streams(wide, monkeypatch):

@@ -41,7 +41,7 @@ def run(llm, new=None, drafts=None, grammar=None, **fields):
         worker_of(llm).runner.requests["r"].draft_state.drafts = drafts
     scheduled.total_num_scheduled_tokens = sum(scheduled.num_scheduled_tokens.values())
     vars(scheduled).update(fields)
-    return worker_of(llm).runner.step(scheduled)(grammar)
+    return worker_of(llm).runner.step(scheduled)(grammar)()
 
 
 def new_request(prompt=PROMPT, blocks=(3, 1), computed=0):

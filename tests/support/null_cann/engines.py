@@ -29,6 +29,21 @@ class StepLog(NamedTuple):
         return log.of_kind(self.calls, "kernel", "direct") + log.of_kind(self.replayed, "kernel")
 
     @property
+    def is_busy(self):
+        """Whether the lm_head has looked up any hidden states."""
+        return any(x.name == "aclnnEmbedding" for x in log.of_kind(self.calls, "kernel", "direct"))
+
+    def named(self, part):
+        """The kernels whose names have `part` in them."""
+        return [kernel for kernel in self.kernels if part in kernel.name]
+
+    def kernels_of_a_layer(self, landmark):
+        """The kernels from one layer's `landmark` kernel to the next's, in the last two layers."""
+        kernels = log.of_kind(self.replayed or self.calls, "kernel")
+        *_, first, last = (i for i, kernel in enumerate(kernels) if landmark in kernel.name)
+        return kernels[first:last]
+
+    @property
     def sampler_kernels(self):
         return log.of_kind(log.split_at(self.calls, "sample")[0], "kernel")
 
@@ -36,8 +51,8 @@ class StepLog(NamedTuple):
 class Engine:
     """A running engine, with the log of each of its ranks."""
 
-    def __init__(self, ranks):
-        self.ranks, self._files = ranks, ranks.ask("mark_steps")
+    def __init__(self, ranks, chip):
+        self.ranks, self.chip, self._files = ranks, chip, ranks.ask("mark_steps")
         self._num_read = [0] * len(self._files)
 
     def calls(self, rank=0):
@@ -66,10 +81,13 @@ class Engine:
         )
         return self.steps()
 
-    def decode(self, batch=BATCH, **options):
-        """Return each rank's steps from the middle of a run in which `batch` requests decode."""
-        by_rank = self.run([2] * batch, max_tokens=10, **options)
-        return [[s for s in steps if s.replayed and s.kernels][3:7] for steps in by_rank]
+    def decode(self, batch=BATCH, max_tokens=9, **options):
+        """Return three of each rank's steps, from the middle of a run in which `batch` decode."""
+        by_rank = self.run([2] * batch, max_tokens=max_tokens, **options)
+        # An idle DP rank replays too, but computes no logits.
+        middles = [[x for x in steps if x.replayed and x.is_busy][2:5] for steps in by_rank]
+        assert {len(steps) for steps in middles} == {3}
+        return middles
 
 
 def _step_log(calls, graphs):
@@ -96,4 +114,4 @@ def on_null_cann(model, chip, environment=(), settings=(), **options):
         variables["PITON_DEVICE"] = "ascend"
         with cluster(model, environment=variables, **defaults | options) as ranks:
             assert ranks.ask("chip")[0] == chip
-            yield Engine(ranks)
+            yield Engine(ranks, chip)

@@ -1,0 +1,38 @@
+"""The budgets of a decode step hold for each kind of model, and on each chip."""
+
+import pytest
+
+from tests.support import families
+from tests.support.formats import quantized_checkpoint
+from tests.support.null_cann import budgets
+from tests.support.null_cann.engines import on_null_cann
+
+pytestmark = pytest.mark.null_cann
+MOE = "modelslim-w8a8-dynamic-qwen3moe-wide"
+QUICK = {("qwen3_next", "A5"), ("deepseek_v32", "A3"), (MOE, "310P")}
+CASES = [
+    *(
+        (name, chip)
+        for name in ("qwen3_next", "deepseek_v32", MOE)
+        for chip in ("A2", "A3", "A5", "310P")
+    ),
+    *((name, "A2") for name in ("nemotron_h", "deepseek_v4", "modelslim-w4a8-experts-deepseek")),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [pytest.param(*x, marks=() if x in QUICK else pytest.mark.full) for x in CASES],
+)
+def test_a_family_keeps_the_budgets(name, chip):
+    model = (
+        quantized_checkpoint(name) if name.startswith("modelslim") else families.checkpoint(name)
+    )
+    sizes = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    dtype = "float16" if chip == "310P" else "bfloat16"
+    with on_null_cann(model, chip, dtype=dtype, kv_cache_memory_bytes=64 << 20, **sizes) as engine:
+        for options in (budgets.OPTIONS["greedy"], budgets.EVERY_FEATURE):
+            budgets.assert_decode_budgets(engine, engine.decode(7, **options))
+        prefills = engine.run([100, 30, 7], max_tokens=1)
+    assert not any(step.count("blocking copy") for step in prefills[0])
+    budgets.assert_all_on_ai_cores(engine, prefills)
