@@ -1,4 +1,4 @@
-"""The CPU's `read_tokens` and `write_tokens` move KV cache entries bit for bit."""
+"""The CPU's `read_tokens` and `stage_tokens` move KV cache entries bit for bit."""
 
 import torch
 from hypothesis import given
@@ -23,7 +23,7 @@ shapes = st.builds(
 
 
 @given(shapes, generators)
-def test_read_tokens_matches_the_reference_and_write_tokens_restores_it(shape, generator):
+def test_read_tokens_matches_the_reference_and_stage_tokens_restores_it(shape, generator):
     device, slot_mapping = cpu(), torch.randperm(3 * shape.block_size, generator=generator)[:50]
     keys_and_values = [
         normal(generator, 50, shape.num_heads, n, dtype=shape.dtype)
@@ -33,12 +33,13 @@ def test_read_tokens_matches_the_reference_and_write_tokens_restores_it(shape, g
     run_on(device, ops.write_kv_cache, *keys_and_values, *source, slot_mapping)
     ops.write_kv_cache.reference(*keys_and_values, *reference, slot_mapping)
 
-    parts = device.kv_transfer.read_tokens(source, shape, slot_mapping)
+    where = shape, slot_mapping, slice(0, shape.num_heads)
+    parts = device.kv_transfer.read_tokens(source, *where)()
     for part, view in zip(parts, reference.views, strict=True):
         assert_same_bits(part, view.flatten(0, 1)[slot_mapping])
-    device.kv_transfer.write_tokens(target, shape, slot_mapping, [x.contiguous() for x in parts])
+    device.kv_transfer.stage_tokens(target, *where, [x.contiguous() for x in parts])()
     # Static scales turn padding into zeros. Any other KV cache must have identical bytes.
-    read_back = device.kv_transfer.read_tokens(target, shape, slot_mapping)
+    read_back = device.kv_transfer.read_tokens(target, *where)()
     pairs = (parts, read_back) if shape.scaled_by == "channel" else (source.views, target.views)
     for pair in zip(*pairs, strict=True):
         assert_same_bits(*pair)

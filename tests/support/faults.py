@@ -7,7 +7,7 @@ from unittest import mock
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from vllm_piton.kv_transfer import wire
-from vllm_piton.kv_transfer.chunks import RankKVCache
+from vllm_piton.kv_transfer.chunks import PendingFrame, RankKVCache
 from vllm_piton.kv_transfer.messages import KVChunk, Pending
 
 
@@ -38,7 +38,7 @@ def spoil(worker, kinds=(), probability=1.0, seconds=0.0):
         return bytes(data)
 
     def faulty_read(*arguments):
-        return wire.Frame(Pending()) if occurs("drop") else read(*arguments)
+        return PendingFrame(Pending()) if occurs("drop") else read(*arguments)
 
     mock.patch.object(wire, "encode", faulty_encode).start()
     mock.patch.object(RankKVCache, "read", faulty_read).start()

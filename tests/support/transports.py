@@ -49,8 +49,8 @@ def _endpoint(settings):
 
 def _kv_bytes(endpoint):
     parts = cpu().kv_transfer.read_tokens(
-        endpoint.kv_cache.layers[0].kv_cache, _SHAPE, _SLOT_MAPPING
-    )
+        endpoint.kv_cache.layers[0].kv_cache, _SHAPE, _SLOT_MAPPING, slice(0, 1)
+    )()
     return [token.contiguous().numpy().tobytes() for part in parts for token in part]
 
 
@@ -82,9 +82,9 @@ def transfer_kv_cache(extra):
     producer, consumer = _endpoint(settings), _endpoint(settings)
     transport_cls = transport_class(extra["transport"])
     keys_and_values = list(torch.randn(2, _NUM_TOKENS, 1, 32))
-    cpu().kv_transfer.write_tokens(
-        producer.kv_cache.layers[0].kv_cache, _SHAPE, _SLOT_MAPPING, keys_and_values
-    )
+    cpu().kv_transfer.stage_tokens(
+        producer.kv_cache.layers[0].kv_cache, _SHAPE, _SLOT_MAPPING, slice(0, 1), keys_and_values
+    )()
     hashes = producer.secret.prefix_hashes(range(_NUM_TOKENS), producer.segment_size, b"")
     prompt, on_the_wire = PromptInfo(b"key", _NUM_TOKENS, hashes), bytearray()
     with (

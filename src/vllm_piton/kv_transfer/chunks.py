@@ -1,6 +1,6 @@
 """Copies between a rank's paged KV cache and KV chunks, whose format is the same on any device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +8,11 @@ import torch
 
 from vllm_piton.batch.request import BlockIds
 from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.kv_transfer import StagedWrite
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.layer_bytes import Layer
-from vllm_piton.kv_transfer.messages import KVChunk, KVSlice, RankInfo, Sharding
-from vllm_piton.kv_transfer.wire import Bytes, Frame
+from vllm_piton.kv_transfer.messages import KVChunk, KVSlice, Message, RankInfo, Sharding
+from vllm_piton.kv_transfer.wire import Bytes
 from vllm_piton.parallel.context.partition import KVShard
 
 
@@ -29,10 +30,19 @@ def chunk_positions(chunk: KVChunk) -> np.ndarray:
     return positions
 
 
+class PendingFrame(NamedTuple):
+    """A frame whose payload may still be on its way from the device."""
+
+    message: Message
+    num_bytes: int = 0
+    # Waits for the payload, and packs it.
+    payload: Callable[[], Bytes] = bytes
+
+
 class RankKVCache(NamedTuple):
     """One rank's KV cache, read and written as KV chunks.
 
-    Only the step thread may read or write it, since only that thread knows who owns a block.
+    Only the step thread may launch a read or a write, since only it knows who owns a block.
     """
 
     device: Device
@@ -59,8 +69,8 @@ class RankKVCache(NamedTuple):
         positions = chunk_positions(chunk)
         return positions[self.layer_of(chunk.part).has_entry(positions, chunk.part.stop)]
 
-    def read(self, part: KVSlice, block_ids: BlockIds, receiver_shard: Sharding) -> Frame:
-        """Copy a KV slice out of the cache: the tokens that both this rank and the receiver hold.
+    def read(self, part: KVSlice, block_ids: BlockIds, receiver_shard: Sharding) -> PendingFrame:
+        """Start reading a KV slice: the tokens that both this rank and the receiver hold.
 
         The frame has a `KVChunk` and its payload, `[num_heads, num_entries, head_bytes]`.
         """
@@ -70,34 +80,39 @@ class RankKVCache(NamedTuple):
             [layer.shard, KVShard() if part.layer in self.unsharded_layers else receiver_shard],
         )
         if not len(positions := self.entry_positions(chunk)):
-            return Frame(chunk)
-        data = self._read_bytes(layer, np.asarray(block_ids[layer.group]), positions)
-        return Frame(chunk, data[layer.local_heads(part)].flatten().numpy().data)
+            return PendingFrame(chunk)
+        heads = layer.local_heads(part)
+        fields = layer.read(self.device, np.asarray(block_ids[layer.group]), positions, heads)
 
-    def write(self, chunk: KVChunk, payload: Bytes, block_ids: BlockIds, mask: np.ndarray) -> None:
-        """Copy into the cache the entries of a KV chunk that `mask`, `[num_entries]`, selects."""
+        def payload() -> Bytes:
+            by_head = [_as_bytes(field).transpose(0, 1) for field in fields()]
+            return torch.cat(by_head, dim=-1).flatten().numpy().data
+
+        return PendingFrame(chunk, len(part.heads) * len(positions) * layer.head_bytes, payload)
+
+    def stage(
+        self, chunk: KVChunk, payload: Bytes, block_ids: BlockIds, mask: np.ndarray
+    ) -> StagedWrite | None:
+        """Unpack the entries of a KV chunk that `mask`, `[num_entries]`, selects, if there are any.
+
+        The KV cache is untouched until the result is called.
+        """
         layer, positions = self.layer_of(chunk.part), self.entry_positions(chunk)
         shape = len(chunk.part.heads), len(positions), layer.head_bytes
         if len(payload) != np.prod(shape):
             raise TransferError(f"a KV chunk of {len(payload)} bytes cannot have the shape {shape}")
         if not mask.any():
-            return
+            return None
         data = torch.from_numpy(np.frombuffer(payload, np.uint8).reshape(shape)[:, mask])
-        location = np.asarray(block_ids[layer.group]), positions[mask]
-        # A layer is written with all its heads, so those that the chunk lacks are read back first.
-        if len(data) < len(layer.heads):
-            received, data = data, self._read_bytes(layer, *location)
-            data[layer.local_heads(chunk.part)] = received
         pieces = data.transpose(0, 1).split([size for _, size in layer.fields], dim=-1)
         fields = [_bitcast(dtype, x) for x, (dtype, _) in zip(pieces, layer.fields, strict=True)]
-        layer.write(self.device, *location, fields)
+        location = np.asarray(block_ids[layer.group]), positions[mask]
+        return layer.stage(self.device, *location, layer.local_heads(chunk.part), fields)
 
-    def _read_bytes(
-        self, layer: Layer, block_ids: np.ndarray, positions: np.ndarray
-    ) -> torch.Tensor:
-        """Return uint8 `[num_heads, num_entries, head_bytes]`, with all of this rank's heads."""
-        fields = layer.read(self.device, block_ids, positions)
-        return torch.cat([_bitcast(torch.uint8, x).transpose(0, 1) for x in fields], dim=-1)
+
+def _as_bytes(x: torch.Tensor) -> torch.Tensor:
+    """Return `x` as uint8, without a copy where its last dimension is dense."""
+    return x.view(torch.uint8) if x.numel() and x.stride(-1) == 1 else _bitcast(torch.uint8, x)
 
 
 def _bitcast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:

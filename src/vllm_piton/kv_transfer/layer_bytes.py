@@ -4,13 +4,16 @@ An *entry* is what a layer caches for one token, or for several that it compress
 wire a layer is `[num_heads, num_entries, head_bytes]`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.kv_transfer import PendingRead, StagedWrite, StateUpdate
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache, SSMStateShape
 from vllm_piton.kv_transfer.messages import KVSlice
@@ -43,14 +46,21 @@ class Layer:
         """Return a mask of the `positions` that have an entry, in a prefix of `num_tokens`."""
         raise NotImplementedError
 
-    def read(self, device: Device, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        """Return the entries at `positions`: for each field, `[num_entries, num_heads, size]`."""
+    def read(
+        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, heads: slice
+    ) -> PendingRead:
+        """Start reading `heads` at `positions`. A field is `[num_entries, num_heads, size]`."""
         raise NotImplementedError
 
-    def write(
-        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, fields: list[Tensor]
-    ) -> None:
-        """Write the entries at `positions`. Each field is `[num_entries, num_heads, size]`."""
+    def stage(
+        self,
+        device: Device,
+        block_ids: np.ndarray,
+        positions: np.ndarray,
+        heads: slice,
+        fields: list[Tensor],
+    ) -> StagedWrite:
+        """Prepare to write `fields`, as `read` gives them, to `heads` at `positions`."""
         raise NotImplementedError
 
     def local_heads(self, part: KVSlice) -> slice:
@@ -77,15 +87,22 @@ class AttentionLayer(Layer):
     def has_entry(self, positions: np.ndarray, num_tokens: int) -> np.ndarray:
         return (positions + 1) % self.compress_ratio == 0
 
-    def read(self, device: Device, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
+    def read(
+        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, heads: slice
+    ) -> PendingRead:
         slot_mapping = self._slot_mapping(block_ids, positions)
-        return device.kv_transfer.read_tokens(self.kv_cache, self.shape, slot_mapping)
+        return device.kv_transfer.read_tokens(self.kv_cache, self.shape, slot_mapping, heads)
 
-    def write(
-        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, fields: list[Tensor]
-    ) -> None:
-        slot_mapping = self._slot_mapping(block_ids, positions)
-        device.kv_transfer.write_tokens(self.kv_cache, self.shape, slot_mapping, fields)
+    def stage(
+        self,
+        device: Device,
+        block_ids: np.ndarray,
+        positions: np.ndarray,
+        heads: slice,
+        fields: list[Tensor],
+    ) -> StagedWrite:
+        slots = self._slot_mapping(block_ids, positions)
+        return device.kv_transfer.stage_tokens(self.kv_cache, self.shape, slots, heads, fields)
 
     def _slot_mapping(self, block_ids: np.ndarray, positions: np.ndarray) -> Tensor:
         _, num_shards, interleave = self.shard
@@ -109,40 +126,62 @@ class SSMLayer(Layer):
 
     @property
     def fields(self) -> list[tuple[torch.dtype, int]]:
-        shape, conv_size = self.shape, self._conv_indices().shape[1]
+        shape, conv_size = self.shape, self._conv_indices.shape[1]
         sizes = (shape.dtype, shape.head_state_size), (shape.conv_dtype, conv_size)
         return [(dtype, count * dtype.itemsize) for dtype, count in sizes]
 
     def has_entry(self, positions: np.ndarray, num_tokens: int) -> np.ndarray:
         return positions == num_tokens - 1
 
-    def read(self, device: Device, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        ssm_state, conv_state = (view.cpu() for view in self._views(block_ids, positions))
-        return [
-            ssm_state.view(1, self.shape.num_heads, self.shape.head_state_size),
-            conv_state[self._conv_indices()][None],
-        ]
+    def read(
+        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, heads: slice
+    ) -> PendingRead:
+        pending = device.kv_transfer.read_states(self._views(block_ids, positions, heads))
 
-    def write(
-        self, device: Device, block_ids: np.ndarray, positions: np.ndarray, fields: list[Tensor]
-    ) -> None:
-        ssm_state, conv_state = self._views(block_ids, positions)
-        ssm_state.copy_(fields[0].flatten())
-        indices = self._conv_indices().flatten()
-        conv_state.copy_(
-            fields[1].new_empty(len(conv_state)).index_put_((indices,), fields[1].flatten())
+        def result() -> Sequence[Tensor]:
+            ssm_state, conv_state = pending()
+            indices = self._conv_indices[heads]
+            return [
+                ssm_state.view(1, len(indices), self.shape.head_state_size),
+                conv_state[indices][None],
+            ]
+
+        return result
+
+    def stage(
+        self,
+        device: Device,
+        block_ids: np.ndarray,
+        positions: np.ndarray,
+        heads: slice,
+        fields: list[Tensor],
+    ) -> StagedWrite:
+        ssm_state, conv_state = self._views(block_ids, positions, heads)
+        indices, mask = self._conv_indices[heads].flatten(), None
+        conv_values = fields[1].new_zeros(len(conv_state))
+        conv_values.index_put_((indices,), fields[1].flatten())
+        if fields[1].shape[1] < self.shape.num_heads:
+            mask = torch.zeros(len(conv_state), dtype=torch.bool).index_fill_(0, indices, True)
+        return device.kv_transfer.stage_states(
+            [
+                StateUpdate(ssm_state, fields[0].flatten()),
+                StateUpdate(conv_state, conv_values, mask),
+            ]
         )
 
-    def _views(self, block_ids: np.ndarray, positions: np.ndarray) -> list[Tensor]:
-        """Return flat views of `ssm_state` and `conv_state`."""
+    def _views(self, block_ids: np.ndarray, positions: np.ndarray, heads: slice) -> list[Tensor]:
+        """Return flat views of the `ssm_state` of `heads`, and of the whole `conv_state`."""
         block = int(block_ids[positions[0] // self.block_size])
         assert block, "no SSM state lies in the null block"
-        states = self.kv_cache.ssm_state, self.kv_cache.conv_state
-        pairs = zip(states, self.shape.state_bytes, strict=True)
-        return [view[block, : size // view.itemsize] for view, size in pairs]
+        head_size, conv_state = self.shape.head_state_size, self.kv_cache.conv_state
+        return [
+            self.kv_cache.ssm_state[block, heads.start * head_size : heads.stop * head_size],
+            conv_state[block, : self.shape.state_bytes[1] // conv_state.itemsize],
+        ]
 
+    @cached_property
     def _conv_indices(self) -> Tensor:
-        """Return each head's indices into the flat `conv_state`, as `[num_heads, conv_size]`."""
+        """Each head's indices into the flat `conv_state`, as `[num_heads, conv_size]`."""
         num_heads, sections = self.shape.num_heads, self.shape.conv_channels
         counts, state_len = [s.num_channels for s in sections], self.shape.conv_state_len
         indices = torch.arange(state_len * sum(counts)).view(state_len, sum(counts))

@@ -1,26 +1,32 @@
 """The KV connector's receive path: loads prompts' KV cache on one rank of a consumer.
 
-Transport threads receive and decrypt KV chunks. Only the step thread writes them to the KV cache,
-so a late chunk can never land in a block that has been given to another request.
+Transport threads receive and decrypt KV chunks, and stage them for an asynchronous device. Only the
+step thread launches a write to the KV cache, so a late chunk can never land in a block that has
+been given to another request, and every later step sees a finished load.
 """
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from queue import Full, Queue
-from threading import Thread
+from functools import partial
+from queue import Empty, Full, Queue
+from threading import Lock, Thread
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from msgspec.structs import replace
 
 from vllm_piton.batch.request import BlockIds
+from vllm_piton.devices.interface.kv_transfer import PendingWrite, StagedWrite, no_wait
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.chunks import RankKVCache, shard_mask
 from vllm_piton.kv_transfer.layer_bytes import SSMLayer
 from vllm_piton.kv_transfer.messages import UNSHARDED, KVChunk, KVSlice, Sharding
+from vllm_piton.kv_transfer.staging import StagingLimit
 from vllm_piton.kv_transfer.wire import Bytes
 
-_MAX_QUEUED_CHUNKS = 16
+# For one request, and in pinned memory for all requests together.
+_MAX_QUEUED_CHUNKS, _MAX_STAGED_CHUNKS = 16, 128
 
 
 class KVSource(NamedTuple):
@@ -46,12 +52,33 @@ class RecvRequest(NamedTuple):
     stop: int
 
 
+class _StagedChunk(NamedTuple):
+    layer: int
+    # How many of the layer's missing pairs of a head and an entry it has.
+    num_new: int
+    write: StagedWrite | None
+
+
+class _QueuedChunk(NamedTuple):
+    num_bytes: int
+    # Returns the staged chunk, on the step thread. A synchronous device stages it only then.
+    staged: Callable[[], _StagedChunk]
+
+
 class RecvStream:
     """The queue of one request's KV chunks, from transport threads to the step thread."""
 
-    def __init__(self, source: KVSource, slices: list[KVSlice]) -> None:
+    def __init__(
+        self,
+        source: KVSource,
+        slices: list[KVSlice],
+        stager: "_Stager",
+        limit: StagingLimit | None,
+    ) -> None:
+        """With a `limit`, the transport threads stage the chunks."""
         self.source, self.slices = source, slices
-        self.chunks: Queue[tuple[KVChunk, Bytes]] = Queue(_MAX_QUEUED_CHUNKS)
+        self._stager, self._limit = stager, limit
+        self.chunks: Queue[_QueuedChunk] = Queue(_MAX_QUEUED_CHUNKS)
         self.last_activity = time.monotonic()
         self.failure: str | None = None
         self.is_transport_done = self.is_closed = False
@@ -68,14 +95,42 @@ class RecvStream:
 
     def put(self, chunk: KVChunk, payload: Bytes) -> None:
         """Queue a KV chunk, waiting for space. Raises TransferError if the load is over."""
-        while True:
-            self.mark_alive()
-            with suppress(Full):
-                return self.chunks.put((chunk, payload), timeout=0.2)
+        if not self._limit:
+            self._enqueue(_QueuedChunk(len(payload), partial(self._stager.stage, chunk, payload)))
+            return
+        self._stager.attach_thread()
+        self._limit.acquire(self.mark_alive)
+        try:
+            staged = self._stager.stage(chunk, payload)
+            self._enqueue(_QueuedChunk(len(payload), lambda: staged))
+        except BaseException:
+            self.release()
+            raise
+        # The step thread may have closed the stream just before the chunk was queued.
+        if self.is_closed:
+            self.close()
+
+    def release(self, pending: PendingWrite = no_wait) -> None:
+        """Record that a chunk is out of the queue, and needs no memory after `pending`."""
+        if self._limit:
+            self._limit.release(pending)
+
+    def close(self) -> None:
+        """End the load, and drop the chunks that are not written."""
+        self.is_closed = True
+        with suppress(Empty):
+            while self.chunks.get_nowait():
+                self.release()
 
     def fail(self, error: Exception) -> None:
         """Mark the load as failed. The first cause is the one that is reported."""
         self.failure = self.failure or str(error) or type(error).__name__
+
+    def _enqueue(self, chunk: _QueuedChunk) -> None:
+        while True:
+            self.mark_alive()
+            with suppress(Full):
+                return self.chunks.put(chunk, timeout=0.2)
 
 
 class RecvTransport(Protocol):
@@ -85,11 +140,44 @@ class RecvTransport(Protocol):
         """Put all of a stream's KV chunks into it, or raise."""
 
 
-class _Load:
-    """Tracks which heads and tokens of one request are still missing from this rank's KV cache."""
+class _Stager:
+    """Stages the heads and tokens of one request that no earlier KV chunk had, on any thread."""
 
-    def __init__(self, request: RecvRequest, kv_cache: RankKVCache) -> None:
-        self._request, self._kv_cache = request, kv_cache
+    def __init__(self, request: RecvRequest, kv_cache: RankKVCache, slices: list[KVSlice]) -> None:
+        self._request, self._kv_cache, self._lock = request, kv_cache, Lock()
+        # For each layer that has entries to load, a mask `[num_heads, num_tokens]`.
+        self.wanted: dict[int, np.ndarray] = {}
+        positions = np.arange(request.stop)
+        for part, layer in zip(slices, map(kv_cache.layer_of, slices), strict=True):
+            mask = shard_mask(layer.shard, positions) & layer.has_entry(positions, request.stop)
+            if (mask := mask & (positions >= part.start)).any():
+                self.wanted[part.layer] = np.tile(mask, (len(part.heads), 1))
+        self.attach_thread = kv_cache.device.kv_transfer.attach_thread
+
+    def stage(self, chunk: KVChunk, payload: Bytes) -> _StagedChunk:
+        """Unpack the entries of a KV chunk that are still wanted, and tick them off."""
+        part = chunk.part
+        if part.stop > self._request.stop:
+            raise TransferError(f"{part} was not requested")
+        if (wanted := self.wanted.get(part.layer)) is None:
+            return _StagedChunk(part.layer, 0, None)
+        heads = self._kv_cache.layer_of(part).local_heads(part)
+        positions = self._kv_cache.entry_positions(chunk)
+        with self._lock:
+            is_new = wanted[heads, positions]
+            wanted[heads, positions] = False
+        # The mask keeps writes out of prefix cache blocks, which other requests read.
+        mask = np.asarray(is_new.any(0))
+        write = self._kv_cache.stage(chunk, payload, self._request.block_ids, mask)
+        return _StagedChunk(part.layer, int(np.count_nonzero(is_new)), write)
+
+
+class _Load:
+    """Tracks how much of one request is still missing from this rank's KV cache."""
+
+    def __init__(
+        self, request: RecvRequest, kv_cache: RankKVCache, limit: StagingLimit | None
+    ) -> None:
         slices = [
             KVSlice(index, layer.heads[0], layer.heads[-1], start, request.stop)
             for index, layer in kv_cache.layers.items()
@@ -99,30 +187,19 @@ class _Load:
             replace(x, start=x.stop - 1) if isinstance(kv_cache.layer_of(x), SSMLayer) else x
             for x in slices
         ]
-        self.stream = RecvStream(request.source, slices)
-        # For each incomplete layer, a mask `[num_heads, num_tokens]`.
-        self.missing: dict[int, np.ndarray] = {}
-        positions = np.arange(request.stop)
-        for part, layer in zip(slices, map(kv_cache.layer_of, slices), strict=True):
-            mask = shard_mask(layer.shard, positions) & layer.has_entry(positions, request.stop)
-            if (mask := mask & (positions >= part.start)).any():
-                self.missing[part.layer] = np.tile(mask, (len(part.heads), 1))
+        stager = _Stager(request, kv_cache, slices)
+        self.stream = RecvStream(request.source, slices, stager, limit)
+        # For each incomplete layer, the number of pairs of a head and an entry to be written.
+        self.missing = {layer: np.count_nonzero(mask) for layer, mask in stager.wanted.items()}
 
-    def write(self, chunk: KVChunk, payload: Bytes) -> None:
-        """Write the entries of a KV chunk that are still missing, and tick them off."""
-        part = chunk.part
-        if part.stop > self._request.stop:
-            raise TransferError(f"{part} was not requested")
-        if (missing := self.missing.get(part.layer)) is None:
-            return
-        heads = self._kv_cache.layer_of(part).local_heads(part)
-        positions = self._kv_cache.entry_positions(chunk)
-        # The mask keeps writes out of prefix cache blocks, which other requests read.
-        mask = np.asarray(missing[heads, positions].any(0))
-        self._kv_cache.write(chunk, payload, self._request.block_ids, mask)
-        missing[heads, positions] = False
-        if not missing.any():
-            del self.missing[part.layer]
+    def write(self, chunk: _QueuedChunk) -> None:
+        """Launch the write of a KV chunk from the stream's queue, and count its entries off."""
+        layer, num_new, write = chunk.staged()
+        self.stream.release(write() if write else no_wait)
+        if num_new:
+            self.missing[layer] -= num_new
+            if not self.missing[layer]:
+                del self.missing[layer]
 
     def failure_cause(self, timeout: float) -> str | None:
         """Return why this incomplete load cannot finish, or None if it still may."""
@@ -145,10 +222,12 @@ class KVReceiver:
         self._loads: dict[str, _Load] = {}
         self._finished: dict[str, str | None] = {}
         self._received_bytes = 0
+        is_asynchronous = kv_cache.device.copies.is_asynchronous
+        self._limit = StagingLimit(_MAX_STAGED_CHUNKS) if is_asynchronous else None
 
     def start(self, request_id: str, request: RecvRequest) -> None:
         """Start receiving a request's KV cache, on a new thread."""
-        load = self._loads[request_id] = _Load(request, self._kv_cache)
+        load = self._loads[request_id] = _Load(request, self._kv_cache, self._limit)
         Thread(target=self._receive, args=[load.stream], name="piton-recv", daemon=True).start()
 
     def cancel(self, request_id: str) -> None:
@@ -170,10 +249,10 @@ class KVReceiver:
         for request_id, load in list(self._loads.items()):
             stream = load.stream
             while has_time and not stream.failure and not stream.chunks.empty():
-                chunk, payload = stream.chunks.get()
-                self._received_bytes += len(payload)
+                chunk = stream.chunks.get()
+                self._received_bytes += chunk.num_bytes
                 try:
-                    load.write(chunk, payload)
+                    load.write(chunk)
                 except TransferError as error:
                     stream.fail(error)
                 stream.last_activity = time.monotonic()
@@ -194,7 +273,7 @@ class KVReceiver:
         return count
 
     def _finish(self, request_id: str, cause: str | None) -> None:
-        self._loads.pop(request_id).stream.is_closed = True
+        self._loads.pop(request_id).stream.close()
         self._finished[request_id] = cause
 
     def _receive(self, stream: RecvStream) -> None:

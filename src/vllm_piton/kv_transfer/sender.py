@@ -1,13 +1,16 @@
 """The KV connector's send path: serves prompts' KV cache from one rank of a producer.
 
 A prompt is *published* when its request arrives, and can be read layer by layer during prefill.
-The step thread copies KV chunks out of the KV cache. Transport threads only encrypt and send them.
+The step thread launches the reads of the KV cache. On an asynchronous device, a `Packer` waits for
+them. Transport threads only encrypt and send KV chunks.
 """
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from threading import Lock
 from typing import NamedTuple
@@ -16,13 +19,14 @@ from msgspec.structs import replace
 
 from vllm_piton.batch.request import BlockIds
 from vllm_piton.errors import TransferError
-from vllm_piton.kv_transfer.chunks import RankKVCache
+from vllm_piton.kv_transfer.chunks import PendingFrame, RankKVCache
 from vllm_piton.kv_transfer.layer_bytes import SSMLayer
 from vllm_piton.kv_transfer.messages import End, KVSlice, ProducerStatus, Refusal, Sharding
+from vllm_piton.kv_transfer.packer import Packer
 from vllm_piton.kv_transfer.wire import MAX_PAYLOAD_BYTES, Frame
 from vllm_piton.parallel.context.partition import KVShard
 
-# How many KV chunks may wait to be sent.
+# How many KV chunks may wait to be packed or sent. That bounds their pinned memory too.
 _MAX_QUEUED_PER_STREAM, _MAX_QUEUED_TOTAL = 16, 128
 # A request that arrives during a step reaches the workers within this many more steps.
 _STEPS_TO_ARRIVE = 3
@@ -57,7 +61,7 @@ class PrefillProgress(NamedTuple):
 class SendStream:
     """The KV slices that one reader still needs of a prompt, and the frames queued for it.
 
-    The step thread fills `frames`. A transport thread drains it, and sets `is_closed` when done.
+    The sender fills `frames`. A transport thread drains it, and sets `is_closed` when done.
     """
 
     prompt_id: bytes
@@ -67,6 +71,26 @@ class SendStream:
     segment_size: int | None = None
     frames: SimpleQueue[Frame] = field(default_factory=SimpleQueue)
     is_closed: bool = False
+    # The step thread alone counts the one, and the thread that packs the other.
+    num_started: int = 0
+    num_packed: int = 0
+
+    @property
+    def num_queued(self) -> int:
+        """How many frames wait to be packed, or to be sent."""
+        return self.num_started - self.num_packed + (0 if self.is_closed else self.frames.qsize())
+
+    def pack(self, frame: PendingFrame) -> None:
+        """Wait for a frame's payload, and queue the frame."""
+        self.frames.put(Frame(frame.message, frame.payload()))
+        self.num_packed += 1
+
+    def pack_or_refuse(self, frame: PendingFrame) -> None:
+        """Like `pack`, but tell the reader of an error, for a thread that has no caller."""
+        try:
+            self.pack(frame)
+        except Exception as error:
+            self.pack(PendingFrame(Refusal(f"its KV cache cannot be read ({error})")))
 
 
 @dataclass
@@ -109,6 +133,12 @@ class StallDetector:
             raise TransferError(f"the prefill server has {cause} for {self._timeout:g} s")
 
 
+def _wait_quietly(wait: Callable[[], object]) -> None:
+    # The step's own output reports an error of the device.
+    with suppress(Exception):
+        wait()
+
+
 class KVSender:
     """Holds one producer rank's published prompts, and queues their KV chunks for readers.
 
@@ -121,17 +151,29 @@ class KVSender:
         self._kv_cache, self._lease, self._counts_releases = kv_cache, lease, counts_releases
         self._published: dict[str, _Published] = {}
         self._num_steps = self._num_working_steps = self._sent_bytes = 0
-        self._is_busy = False
+        self._is_busy = self._has_tokens = False
+        self._packer: Packer | None = None
         # The lock guards these three. A release may come before its prompt, so it has a timestamp.
         self._active_ids: set[bytes] = set()
         self._streams: list[SendStream] = []
         self._releases: deque[tuple[float, bytes]] = deque(maxlen=1 << 16)
         self._lock = Lock()
 
+    def start(self) -> None:
+        """On a producer, start the thread that waits for the device, if that is asynchronous."""
+        if (device := self._kv_cache.device).copies.is_asynchronous:
+            self._packer = Packer(device.kv_transfer)
+
+    def close(self) -> None:
+        """End the thread that `start` has started."""
+        if self._packer:
+            self._packer.close()
+
     def status(self) -> ProducerStatus:
         """Return this rank's step counts and the ids of its published prompts."""
         prompt_ids = frozenset(entry.prompt.prompt_id for entry in list(self._published.values()))
-        return ProducerStatus(self._num_steps, self._num_working_steps, self._is_busy, prompt_ids)
+        is_busy = self._is_busy or bool(self._packer and self._packer.is_busy)
+        return ProducerStatus(self._num_steps, self._num_working_steps, is_busy, prompt_ids)
 
     def add_stream(self, stream: SendStream) -> None:
         """Register a reader's stream, which the following steps fill with KV chunks."""
@@ -164,12 +206,13 @@ class KVSender:
         """Stop serving a request's prompt, whose blocks the scheduler has freed."""
         entry = self._published.pop(request_id, None)
         if entry and entry.push_stream and entry.push_stream.remaining:
-            self._end_stream(entry.push_stream, Frame(End()))
+            self._end_stream(entry.push_stream, End())
 
     def begin_step(self, progress: dict[str, PrefillProgress], has_tokens: bool) -> None:
         """Note, by request id, how far the coming step takes each published prompt."""
         self._num_steps, self._is_busy = self._num_steps + 1, True
         self._num_working_steps += has_tokens
+        self._has_tokens = has_tokens
         for request_id, update in progress.items():
             self._published[request_id].progress = update
             if not update.block_ids:
@@ -183,6 +226,9 @@ class KVSender:
 
     def end_step(self) -> None:
         """Queue KV chunks after the forward pass, when every layer's KV cache is written."""
+        if self._packer and self._has_tokens:
+            # The step is only launched. Readers must see it as busy until the device has run it.
+            self._packer.submit(partial(_wait_quietly, self._kv_cache.device.copies.download()))
         for entry in self._published.values():
             entry.num_written = dict.fromkeys(self._kv_cache.layers, entry.progress.num_tokens)
         self._fill_streams()
@@ -219,19 +265,21 @@ class KVSender:
 
     def _fill_streams(self) -> None:
         with self._lock:
-            streams = self._streams = [s for s in self._streams if not s.is_closed]
-        budget = _MAX_QUEUED_TOTAL - sum(s.frames.qsize() for s in streams)
+            streams = self._streams = [s for s in self._streams if not s.is_closed or s.num_queued]
+        budget = _MAX_QUEUED_TOTAL - sum(s.num_queued for s in streams)
         # Several requests may publish the same prompt. The one that is furthest along serves it.
         by_progress = sorted(self._published.values(), key=lambda e: sum(e.num_written.values()))
         by_id = {entry.prompt.prompt_id: entry for entry in by_progress}
-        for stream in [s for s in streams if s.remaining and s.prompt_id in by_id]:
+        for stream in [
+            s for s in streams if s.remaining and s.prompt_id in by_id and not s.is_closed
+        ]:
             # An empty queue gets one chunk even over budget, so that no reader starves another.
-            num_queued = stream.frames.qsize()
+            num_queued = stream.num_queued
             max_chunks = max(min(budget, _MAX_QUEUED_PER_STREAM - num_queued), not num_queued)
             try:
                 budget -= self._fill_stream(stream, by_id[stream.prompt_id], max_chunks)
             except TransferError as error:
-                self._end_stream(stream, Frame(Refusal(str(error))))
+                self._end_stream(stream, Refusal(str(error)))
 
     def _fill_stream(self, stream: SendStream, entry: _Published, max_chunks: int) -> int:
         """Queue up to `max_chunks` KV chunks that are ready, and return their number."""
@@ -240,15 +288,15 @@ class KVSender:
             while num_chunks < max_chunks and (piece := self._next_slice(stream, entry, part)):
                 if piece.start < piece.stop:
                     frame = self._kv_cache.read(piece, entry.progress.block_ids, stream.shard)
-                    stream.frames.put(frame)
+                    self._queue(stream, frame)
                     num_chunks += 1
-                    self._sent_bytes += len(frame.payload)
+                    self._sent_bytes += frame.num_bytes
                     self._active_ids.add(stream.prompt_id)
                 part = replace(part, start=piece.stop)
             remaining += [part] * (part.start < part.stop)
         stream.remaining = remaining
         if not remaining:
-            self._end_stream(stream, Frame(End()))
+            self._end_stream(stream, End())
         return num_chunks
 
     def _next_slice(self, stream: SendStream, entry: _Published, part: KVSlice) -> KVSlice | None:
@@ -273,7 +321,13 @@ class KVSender:
         max_len = MAX_PAYLOAD_BYTES // (max(1, len(part.heads)) * layer.head_bytes)
         return replace(part, stop=min(ready, part.start + max(unit, max_len - max_len % unit)))
 
-    @staticmethod
-    def _end_stream(stream: SendStream, last_frame: Frame) -> None:
+    def _end_stream(self, stream: SendStream, last_message: End | Refusal) -> None:
         stream.remaining = []
-        stream.frames.put(last_frame)
+        self._queue(stream, PendingFrame(last_message))
+
+    def _queue(self, stream: SendStream, frame: PendingFrame) -> None:
+        stream.num_started += 1
+        if self._packer:
+            self._packer.submit(partial(stream.pack_or_refuse, frame))
+        else:
+            stream.pack(frame)

@@ -18,19 +18,20 @@ full = pytest.mark.full
 
 
 @pytest.mark.parametrize(
-    ("family", "chip", "options"),
+    ("family", "chip", "transport", "options"),
     [
-        ("deepseek", "A3", {}),
-        pytest.param("dense", "A2", {"kv_cache_dtype": "int8_per_token_head"}, marks=full),
-        pytest.param("windowed", "A2", {}, marks=full),
-        pytest.param("dense", "310P", {}, marks=full),
+        ("deepseek", "A3", "tcp", {}),
+        pytest.param("dense", "A2", "tcp", {"kv_cache_dtype": "int8_per_token_head"}, marks=full),
+        pytest.param("windowed", "A2", "tcp", {}, marks=full),
+        pytest.param("dense", "310P", "tcp", {}, marks=full),
+        pytest.param("dense", "A2", "datasystem", {}, marks=full),
     ],
 )
-def test_a_tp2_prefill_server_feeds_a_tp1_decode_server(tmp_path, family, chip, options):
+def test_a_tp2_prefill_server_feeds_a_tp1_decode_server(tmp_path, family, chip, transport, options):
     model = write_checkpoint(getattr(checkpoints, family)(), tmp_path)
     prompts, common = random_prompts(1, 2, 128, 129, 130, 150), {"chip": chip, "start": on_npus}
     with (
-        transport_setup("tcp") as setup,
+        transport_setup(transport) as setup,
         pd_pair(model, setup, {"tp": 2}, policy="fail", **common | options) as pd,
     ):
         outputs = pd.generate_concurrently(prompts, max_tokens=12)

@@ -7,6 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.cpu._native import PANEL, Launcher
+from vllm_piton.devices.interface.kv_transfer import (
+    PendingRead,
+    PendingWrite,
+    StagedWrite,
+    StateUpdate,
+    no_wait,
+)
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 
@@ -59,14 +66,44 @@ class CpuKVTransfer:
         self._launcher = launcher
 
     def read_tokens(
-        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor
-    ) -> list[Tensor]:
-        return read_tokens(kv_cache, shape, slots)
+        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, heads: slice
+    ) -> PendingRead:
+        parts = [part[:, heads] for part in read_tokens(kv_cache, shape, slots)]
+        return lambda: parts
 
-    def write_tokens(
-        self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, parts: Sequence[Tensor]
-    ) -> None:
-        write_tokens(self._launcher, kv_cache, slots, parts)
+    def stage_tokens(
+        self,
+        kv_cache: LayerKVCache,
+        shape: KVBlockShape,
+        slots: Tensor,
+        heads: slice,
+        parts: Sequence[Tensor],
+    ) -> StagedWrite:
+        def write() -> PendingWrite:
+            all_heads = parts
+            # The kernel writes all KV heads, so the others are read first.
+            if parts[0].shape[1] < shape.num_heads:
+                all_heads = [x.contiguous() for x in read_tokens(kv_cache, shape, slots)]
+                for whole, part in zip(all_heads, parts, strict=True):
+                    whole[:, heads] = part
+            write_tokens(self._launcher, kv_cache, slots, all_heads)
+            return no_wait
+
+        return write
+
+    def read_states(self, views: Sequence[Tensor]) -> PendingRead:
+        return lambda: views
+
+    def stage_states(self, updates: Sequence[StateUpdate]) -> StagedWrite:
+        def write() -> PendingWrite:
+            for view, values, mask in updates:
+                view.copy_(values if mask is None else torch.where(mask, values, view))
+            return no_wait
+
+        return write
+
+    def attach_thread(self) -> None:
+        pass
 
     def allocate_buffer(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8)

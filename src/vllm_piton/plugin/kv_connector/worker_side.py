@@ -30,6 +30,7 @@ class WorkerSide:
         self._sender = KVSender(layout.kv_cache, settings.lease, counts_releases=layout.rank == 0)
         self._receiver = KVReceiver(layout.kv_cache, self._transport, settings.timeout)
         if config.is_kv_producer:
+            self._sender.start()
             rank_info = replace(rank_info, address=self._transport.listen(self._sender))
         directory = Directory(layout.fingerprint, layout.peers.all_gather_object(rank_info))
         engine_token = None
@@ -41,7 +42,7 @@ class WorkerSide:
         self.handshake_metadata = HandshakeMetadata(
             directory, layout.window_reaches, layout.segment_size, engine_token
         )
-        self._step_began = 0.0
+        self._step_began = self._step_ended = time.monotonic()
         self._causes: dict[str, str] = {}
 
     def begin_step(self, metadata: StepMetadata) -> None:
@@ -65,9 +66,14 @@ class WorkerSide:
 
     def end_step(self) -> None:
         """Queue the step's remaining KV chunks, and write received ones for a limited time."""
-        seconds = _WRITE_SHARE * (time.monotonic() - self._step_began)
+        # An asynchronous device has yet to run this step. It sets the pace of the steps, though.
+        is_asynchronous = self._layout.kv_cache.device.copies.is_asynchronous
+        step_seconds = time.monotonic() - (
+            self._step_ended if is_asynchronous else self._step_began
+        )
         self._sender.end_step()
-        self._receiver.write_chunks(max(seconds, _MIN_WRITE_SECONDS))
+        self._receiver.write_chunks(max(_WRITE_SHARE * step_seconds, _MIN_WRITE_SECONDS))
+        self._step_ended = time.monotonic()
 
     def take_results(self) -> KVConnectorTransferResults:
         """Return the loads that have finished or failed since the last call, and log failures."""
@@ -92,3 +98,4 @@ class WorkerSide:
         """Cancel all loads, and close the transport."""
         self._receiver.close()
         self._transport.close()
+        self._sender.close()
