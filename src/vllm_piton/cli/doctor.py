@@ -5,10 +5,8 @@ import platform
 from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
-from typing import Any
 
 from vllm_piton import migration
-from vllm_piton.devices import open_device
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
@@ -16,7 +14,7 @@ from vllm_piton.plugin.compat.versions import warning_if_untested
 from vllm_piton.plugin.entry import vllm_ascend_conflict
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import linear
-from vllm_piton.settings import parse_settings
+from vllm_piton.selftest.target import Target
 
 
 def _installed_version(distribution: str) -> str:
@@ -40,17 +38,16 @@ def _check_gemm(device: Device) -> None:
         raise StartupError("The GEMM kernel gives wrong results. Install vllm-piton again.")
 
 
-def _claim_device(additional_config: Any, notes: list[str]) -> Device | None:
+def _claim_device(target: Target, notes: list[str]) -> Device | None:
     """Return the device that Piton would serve on, if any, and append its advice to `notes`."""
     notes += filter(None, [warning_if_untested()])
-    if (name := chosen_device()) == "off":
+    if target.device_name == "off":
         notes.append(
             "Piton steps aside for a GPU or PITON_DEVICE=off. To use it, set PITON_DEVICE=cpu."
         )
         return None
-    device = open_device(name, parse_settings(additional_config))
-    device.claim()
-    notes += [*migration.no_effect_notes(additional_config), *device.advice()]
+    device = target.claim()
+    notes += [*migration.no_effect_notes(target.additional_config), *device.advice()]
     return device
 
 
@@ -59,22 +56,24 @@ def _print_facts(facts: dict[str, str]) -> None:
         print(f"{name:<16} {fact}")
 
 
-def doctor(additional_config: object, with_selftest: bool = False) -> int:
+def doctor(additional_config: object, with_selftest: bool = False, num_ranks: int = 1) -> int:
     """Print the report, and return the exit status: 1 if Piton could not serve, else 0."""
     packages = "vllm-piton", "vllm", "torch", "transformers"
     versions = {name: _installed_version(name) for name in packages}
     _print_facts(versions | {"python": f"{platform.python_version()} on {platform.machine()}"})
     problems, notes = list(_reasons_vllm_skips_piton()), list[str]()
     try:
-        device = _claim_device(additional_config, notes)
+        target = Target(chosen_device(), additional_config, frozenset(os.sched_getaffinity(0)))
+        device = _claim_device(target, notes)
         _print_facts(device.describe() if device else {"device": "none"})
         if device and (limit := device.memory.info().limit):
             _print_facts({"memory limit": limit})
         if device and with_selftest:
+            target.require_ranks(num_ranks)
             from vllm_piton.selftest.suite import selftest
 
             print()
-            if failed := selftest(device, additional_config, partial(print, flush=True)):
+            if failed := selftest(target, device, num_ranks, partial(print, flush=True)):
                 problems.append(f"These checks failed: {'; '.join(failed)}. Please report it.")
         elif device:
             _check_gemm(device)

@@ -51,7 +51,15 @@ def make_parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--selftest",
         action="store_true",
-        help="also check each operator, and two tiny models, on the device",
+        help="also check each operator, graphs and tiny models on the device, and time a step",
+    )
+    doctor.add_argument(
+        "--tensor-parallel-size",
+        "-tp",
+        type=_positive,
+        default=1,
+        metavar="N",
+        help="with --selftest, also check the collectives between N ranks",
     )
     explain = commands.add_parser(
         "explain",
@@ -86,9 +94,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     # Imported late, so that `--help` does not wait for torch.
     if args.command == "doctor":
+        args = parser.parse_args(arguments)
+        if args.tensor_parallel_size > 1 and not args.selftest:
+            parser.error("--tensor-parallel-size needs --selftest")
         from vllm_piton.cli.doctor import doctor
 
-        return doctor(parser.parse_args(arguments).additional_config, args.selftest)
+        return doctor(args.additional_config, args.selftest, args.tensor_parallel_size)
 
     try:
         if args.command == "proxy":

@@ -1,5 +1,6 @@
 """Self-tests of RoPE, KV cache writes, paged attention, MLA and encoder attention."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -16,10 +17,13 @@ STEPS = (
     ((1, 1), (1, 128), (1, 129), (1, 300)),
     ((1, 200), (1, 7), (70, 290), (3, 130), (40, 40), (1, 256)),
 )
-_BLOCK_SIZE, _BLOCKS_PER_REQUEST = 128, 3
+# Consecutive prompts, which a device may put into one call. Some continue a cached prefix.
+PROMPTS = (((70, 290), (40, 40), (130, 130), (17, 300), (280, 280)),)
+Steps = Sequence[Sequence[tuple[int, int]]]
+BLOCK_SIZE, _BLOCKS_PER_REQUEST = 128, 3
 
 
-class _Context:
+class KVContext:
     """A device KV cache and a reference one, with the same shuffled block table."""
 
     def __init__(self, bench: Bench, shape: KVBlockShape, step: Any) -> None:
@@ -35,7 +39,7 @@ class _Context:
         pool = bench.device.kv_cache.allocate(
             num_blocks * page_size_bytes, num_blocks, {"": LayerRegion(0, page_size_bytes, shape)}
         )
-        entries = (num_blocks, _BLOCK_SIZE, shape.num_heads)
+        entries = (num_blocks, BLOCK_SIZE, shape.num_heads)
         head_sizes = (shape.head_size, shape.head_size_v)
         reference: list[Any] = [
             torch.zeros(*entries, head_size, dtype=torch.int8 if shape.scaled_by else shape.dtype)
@@ -47,7 +51,7 @@ class _Context:
             noise = torch.rand(2, shape.num_heads, sum(head_sizes), generator=bench.generator)
             self.cache[-1] = torch.stack((0.03 + noise[0] / 100, (noise[1] * 16 - 8).round()))
 
-        slots = (table[:, :, None] * _BLOCK_SIZE + torch.arange(_BLOCK_SIZE)).flatten(1)
+        slots = (table[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
         # The last token is padding.
         self.slots = torch.cat(
             [
@@ -69,14 +73,15 @@ def paged_attention(
     scaled_by: Literal["token", "channel"] | None = None,
     sinks: bool = False,
     soft_cap: float = 0.0,
+    steps: Steps = STEPS,
 ) -> Outcome:
-    """Write a random context to the KV cache, and check attention to it for both `STEPS`."""
+    """Write a random context to the KV cache, and check attention to it in each step."""
     results = []
-    for step in STEPS:
+    for step in steps:
         shape = KVBlockShape(
-            _BLOCK_SIZE, num_kv_heads, head_size, head_size, bench.dtype, scaled_by=scaled_by
+            BLOCK_SIZE, num_kv_heads, head_size, head_size, bench.dtype, scaled_by=scaled_by
         )
-        context = _Context(bench, shape, step)
+        context = KVContext(bench, shape, step)
         bench.run(ops.write_kv_cache, context.keys, context.values, *context.cache, context.slots)
         query = bench.normal(context.num_tokens, num_heads, head_size)
         out = bench.both(torch.zeros_like(query))
@@ -116,7 +121,8 @@ def dense_attention(
     return bench.compare([out])
 
 
-def _cos_sin_cache(bench: Bench, rotary_dim: int) -> Tensor:
+def cos_sin_cache(bench: Bench, rotary_dim: int) -> Tensor:
+    """Return a RoPE table of random angles for 50 positions."""
     angles = torch.rand(50, rotary_dim // 2, generator=bench.generator) * 6
     return torch.cat((angles.cos(), angles.sin()), dim=-1).to(bench.dtype)
 
@@ -128,7 +134,7 @@ def rotary(bench: Bench) -> Outcome:
         query, key = bench.normal(5, 4, head_size), bench.normal(5, 2, head_size)
         results.append(
             bench.run(
-                ops.rotary, query, key, positions, _cos_sin_cache(bench, rotary_dim), interleaved
+                ops.rotary, query, key, positions, cos_sin_cache(bench, rotary_dim), interleaved
             )
         )
     return bench.compare(results)
@@ -136,9 +142,9 @@ def rotary(bench: Bench) -> Outcome:
 
 def rope_write_kv_cache(bench: Bench) -> Outcome:
     """Check the fused RoPE and KV cache write, by attending to what it wrote."""
-    context = _Context(bench, KVBlockShape(_BLOCK_SIZE, 2, 128, 128, bench.dtype), STEPS[0])
+    context = KVContext(bench, KVBlockShape(BLOCK_SIZE, 2, 128, 128, bench.dtype), STEPS[0])
     num_tokens = len(context.slots)
-    rope_args = torch.arange(num_tokens) % 50, _cos_sin_cache(bench, 128), False
+    rope_args = torch.arange(num_tokens) % 50, cos_sin_cache(bench, 128), False
     write_args = context.values, *context.cache, context.slots
     rotated = bench.run(
         ops.rope_write_kv_cache,
@@ -153,11 +159,12 @@ def rope_write_kv_cache(bench: Bench) -> Outcome:
     return bench.compare([rotated, out])
 
 
-def _mla_shape(bench: Bench, kv_lora_rank: int) -> KVBlockShape:
-    return KVBlockShape(_BLOCK_SIZE, 1, kv_lora_rank, 64, bench.dtype, is_mla=True)
+def mla_shape(bench: Bench, kv_lora_rank: int) -> KVBlockShape:
+    """Return the block shape of an MLA KV cache."""
+    return KVBlockShape(BLOCK_SIZE, 1, kv_lora_rank, 64, bench.dtype, is_mla=True)
 
 
-def _stacks(
+def mla_weights(
     bench: Bench, num_heads: int, kv_lora_rank: int, qk_nope_head_dim: int, v_head_dim: int
 ) -> list[Pair]:
     """Return MLA's packed per-head weights: the absorbed query projection, K up and V up."""
@@ -175,11 +182,12 @@ def mla_attention(
     kv_lora_rank: int = 512,
     qk_nope_head_dim: int = 128,
     v_head_dim: int = 128,
+    steps: Steps = STEPS,
 ) -> Outcome:
-    """Check MLA for both `STEPS`, which covers the absorbed and the expanded path."""
-    weights, results = _stacks(bench, num_heads, kv_lora_rank, qk_nope_head_dim, v_head_dim), []
-    for step in STEPS:
-        context = _Context(bench, _mla_shape(bench, kv_lora_rank), step)
+    """Check MLA in each step. `STEPS` cover the absorbed and the expanded path."""
+    weights, results = mla_weights(bench, num_heads, kv_lora_rank, qk_nope_head_dim, v_head_dim), []
+    for step in steps:
+        context = KVContext(bench, mla_shape(bench, kv_lora_rank), step)
         bench.run(ops.write_kv_cache, context.keys, context.values, *context.cache, context.slots)
         queries = (
             bench.normal(context.num_tokens, num_heads, head_size)
@@ -197,8 +205,8 @@ def partial_attention(bench: Bench, is_mla: bool = False) -> Outcome:
 
     The three parts attend to all keys, to none, and to a few.
     """
-    shape = KVBlockShape(_BLOCK_SIZE, 2, 128, 128, bench.dtype)
-    context = _Context(bench, _mla_shape(bench, 512) if is_mla else shape, STEPS[1])
+    shape = KVBlockShape(BLOCK_SIZE, 2, 128, 128, bench.dtype)
+    context = KVContext(bench, mla_shape(bench, 512) if is_mla else shape, STEPS[1])
     bench.run(ops.write_kv_cache, context.keys, context.values, *context.cache, context.slots)
     starts, (lengths, _), table = context.requests
     queries = [
@@ -206,7 +214,9 @@ def partial_attention(bench: Bench, is_mla: bool = False) -> Outcome:
     ]
     operator: ops.Operator[..., None] = ops.mla_attention if is_mla else ops.paged_attention
     options = (
-        (*_stacks(bench, 4, 512, 128, 128), 512, 0.1, 32) if is_mla else (0.1, 0, 0.0, None, None)
+        (*mla_weights(bench, 4, 512, 128, 128), 512, 0.1, 32)
+        if is_mla
+        else (0.1, 0, 0.0, None, None)
     )
 
     results = bench.both(torch.zeros(context.num_tokens, 3, 4, 128, dtype=bench.dtype))

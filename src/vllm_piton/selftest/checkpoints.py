@@ -44,6 +44,23 @@ def deepseek() -> Any:
     return transformers.DeepseekV3Config(**_SIZES, **_DEEPSEEK)
 
 
+def dense_of_size(num_bytes: int) -> Any:
+    """Return the config of a dense GQA model (Qwen3) with about this many bytes in 16 bits."""
+    # A layer has about 12 * hidden_size**2 weights. Take the widest of which four fit.
+    hidden_size = next((n for n in (4096, 2048, 1024) if 4 * 24 * n**2 <= num_bytes), 512)
+    return transformers.Qwen3Config(
+        architectures=["Qwen3ForCausalLM"],
+        vocab_size=2 * hidden_size,
+        hidden_size=hidden_size,
+        intermediate_size=3 * hidden_size,
+        num_hidden_layers=max(1, num_bytes // (24 * hidden_size**2)),
+        num_attention_heads=hidden_size // 128,
+        num_key_value_heads=hidden_size // 512,
+        head_dim=128,
+        max_position_embeddings=512,
+    )
+
+
 @torch.no_grad()
 def randomize_weights(model: torch.nn.Module) -> None:
     """Overwrite all weights with seeded noise, so that no norm or bias keeps its default.

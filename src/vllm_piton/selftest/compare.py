@@ -1,6 +1,7 @@
 """The self-test harness: runs an operator on a device and as its reference, and compares them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.graph.ir import leaves
 from vllm_piton.quant.matrix import Matrix
+from vllm_piton.selftest.calls import Call, Recording, signature
 
 
 class Outcome(NamedTuple):
@@ -19,6 +21,8 @@ class Outcome(NamedTuple):
     error: float
     bound: float
     remark: str = ""
+    # The calls whose results are beyond the bound, where the check can tell.
+    wrong_calls: tuple[Call, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -44,6 +48,7 @@ class Bench:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.generator = torch.Generator().manual_seed(0)
+        self.calls: list[Call] = []
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
         """Return a host tensor of normal noise with standard deviation `scale`."""
@@ -56,7 +61,24 @@ class Bench:
     def weight(self, matrix: Matrix, role: WeightRole = WeightRole.LINEAR) -> Pair:
         """Pack `matrix` for the device and for the reference."""
         reference = ops.unpacked_weight(matrix.clone() if isinstance(matrix, Tensor) else matrix)
-        return Pair(self.device.weights.pack(matrix, WeightUsage(self.dtype, role)), reference)
+        with self.calling("packing a weight"):
+            return Pair(self.device.weights.pack(matrix, WeightUsage(self.dtype, role)), reference)
+
+    @contextmanager
+    def calling(self, title: str) -> Iterator[Call]:
+        """Run the block on the device's kernels, and add it to `calls`.
+
+        It waits for the device afterwards, which would otherwise report an error in a later call.
+        """
+        self.calls.append(call := Call(title))
+        with ops.use_kernels(self.device.kernels), Recording(call.vendor_operators):
+            yield call
+        self.synchronize()
+        call.is_done = True
+
+    def synchronize(self) -> None:
+        """Wait until the device has run all that was launched."""
+        torch.get_device_module(self.device.torch_device).synchronize()
 
     @torch.no_grad()
     def run(self, operator: ops.Operator[..., Any], *args: Any) -> Pair:
@@ -72,24 +94,36 @@ class Bench:
             else Pair(arg, arg)
             for arg in args
         ]
-        with ops.use_kernels(self.device.kernels):
-            result = operator(*(arg.on_device for arg in pairs))
-        return Pair(result, operator.reference(*(arg.for_reference for arg in pairs)))
+        on_device, for_reference = zip(*pairs, strict=True)
+        with self.calling(signature(operator.name, on_device)) as call:
+            result = operator(*on_device)
+        expected = operator.reference(*for_reference)
+        call.references = for_reference, expected
+        return Pair(result, expected)
 
-    def compare(self, results: Sequence[Pair], bound: float = 0.0) -> Outcome:
-        """Return the worst error, relative to each result's largest element.
+    def compare(
+        self, results: Sequence[Pair], bound: float = 0.0, dtype: torch.dtype | None = None
+    ) -> Outcome:
+        """Return the worst error, relative to each result's largest finite element.
 
-        For integer results the error is absolute. The bound is at least three times the dtype's
-        epsilon.
+        For integer results the error is absolute. The bound is at least three times the epsilon of
+        `dtype`, or else of the bench's dtype.
         """
-        errors = [torch.zeros(())]
+        bound = max(bound, 3 * max(torch.finfo(dtype or self.dtype).eps, 1e-5))
+        errors, wrong_calls = [torch.zeros(())], list[Call]()
         for actual, expected in results:
             for got, want in zip(leaves(actual), leaves(expected), strict=True):
-                assert (got.shape, got.dtype) == (
-                    want.shape,
-                    want.dtype,
-                )
-                error = (got.cpu().float() - want.float()).abs().max()
-                errors.append(error / want.abs().max() if want.is_floating_point() else error)
-        rounding = max(torch.finfo(self.dtype).eps, 1e-5)
-        return Outcome(float(torch.stack(errors).max()), max(bound, 3 * rounding))
+                errors.append(_error(got.cpu(), want))
+                if not errors[-1] <= bound:
+                    wrong_calls += [call for call in self.calls if call.has(want)][-1:]
+        return Outcome(float(torch.stack(errors).max()), bound, wrong_calls=tuple(wrong_calls))
+
+
+def _error(got: Tensor, want: Tensor) -> Tensor:
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        raise ValueError(f"A result is {got.dtype} {got.shape}, not {want.dtype} {want.shape}.")
+    # Equal infinities are no error.
+    error = (got.float() - want.float()).masked_fill(got == want, 0).abs().max()
+    if not want.is_floating_point():
+        return error
+    return error / want.nan_to_num(0, 0, 0).abs().max()

@@ -1,5 +1,6 @@
 """Self-tests of GEMMs in each weight format, LoRA, embeddings, MoE routing and MoE experts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,7 @@ FORMATS = {
     "W8A8 static": (8, None, ActivationQuant.STATIC),
     "W8A16": (8, None, ActivationQuant.NONE),
     "W4A16": (4, 64, ActivationQuant.NONE),
+    "W4A8": (4, None, ActivationQuant.PER_TOKEN),
     "FP8": (8, 128, ActivationQuant.NONE),
 }
 # Loose, because a device may skip activation quantization, and a tie may round either way.
@@ -34,7 +36,10 @@ def matrix(bench: Bench, format: str, out_features: int, in_features: int) -> Ma
     scales = (
         (1 + torch.rand(out_features, num_groups, generator=generator)) * in_features**-0.5 / half
     )
-    zeros = torch.randint(-2, 3, scales.shape, generator=generator).float() if bits == 4 else None
+    is_asymmetric = bits == 4 and act_quant is ActivationQuant.NONE
+    zeros = (
+        torch.randint(-2, 3, scales.shape, generator=generator).float() if is_asymmetric else None
+    )
     return QuantizedMatrix(
         qweight.float().to(torch.float8_e4m3fn if format == "FP8" else torch.int8),
         scales,
@@ -48,7 +53,8 @@ def matrix(bench: Bench, format: str, out_features: int, in_features: int) -> Ma
     )
 
 
-def _bound(format: str) -> float:
+def bound_of(format: str) -> float:
+    """Return the error that a GEMM in `format` may have, if rounding alone is not the bound."""
     return _W8A8_BOUND if "A8" in format else 0
 
 
@@ -60,7 +66,7 @@ def linear(bench: Bench, format: str) -> Outcome:
         results.append(
             bench.run(ops.linear, bench.normal(num_tokens, 256), weight, maybe_bias, 384, dtype)
         )
-    return bench.compare(results, _bound(format))
+    return bench.compare(results, bound_of(format))
 
 
 def linear_by_head(
@@ -137,10 +143,8 @@ def map_experts(bench: Bench) -> Outcome:
     return bench.compare([*results, load])
 
 
-def _stack(
-    bench: Bench, format: str, num_experts: int, out_features: int, in_features: int
-) -> Matrix:
-    matrices = [matrix(bench, format, out_features, in_features) for _ in range(num_experts)]
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    """Return a copy of the experts' matrices as one stack."""
     if quantized := [m for m in matrices if isinstance(m, QuantizedMatrix)]:
         return stack_matrices(quantized)
     return torch.stack([m for m in matrices if isinstance(m, torch.Tensor)])
@@ -150,7 +154,7 @@ def moe_experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
     """Check MoE experts in `format`. `clamped` adds GPT-OSS's clamped activation and biases."""
     num_experts, hidden_size, intermediate_size = 6, 256, 128
     stacks = [
-        _stack(bench, format, num_experts, *sides)
+        stacked([matrix(bench, format, *sides) for _ in range(num_experts)])
         for sides in ((2 * intermediate_size, hidden_size), (hidden_size, intermediate_size))
     ]
     biases = [bench.normal(num_experts, stack.shape[1]) if clamped else None for stack in stacks]
@@ -179,7 +183,7 @@ def moe_experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
             results.append(
                 bench.run(ops.moe_experts, *inputs, num_experts, intermediate_size, *gate)
             )
-        return bench.compare(results, _bound(format))
+        return bench.compare(results, bound_of(format))
 
     weights = [bench.weight(stack, WeightRole.EXPERTS) for stack in stacks]
     if (quantized := outcome(*weights)).passed or format != "W8A8 static":

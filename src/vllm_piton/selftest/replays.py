@@ -1,45 +1,28 @@
-"""Self-tests of graph replay for operators that the tiny models' graphs do not contain."""
+"""Self-tests of graphs without attention: GEMMs, their fusions, and `device_print`."""
 
 import io
 import time
-from collections.abc import Callable
 from contextlib import redirect_stdout
 
 import torch
 from torch import Tensor
 
 from vllm_piton import ops
-from vllm_piton.graph.capture import MAX_TRACE_TOKENS
-from vllm_piton.graph.replay import GraphedPass
-from vllm_piton.selftest.compare import Bench, Outcome, Pair
-from vllm_piton.selftest.gemm import FORMATS, matrix
+from vllm_piton.batch.staging_buffer import StagingBuffer
+from vllm_piton.ops import PackedWeight
+from vllm_piton.selftest.compare import Bench, Outcome
+from vllm_piton.selftest.gemm import FORMATS, bound_of, matrix
+from vllm_piton.selftest.graphs import GraphTrial, Inputs
 
-_NUM_TOKENS, _HIDDEN_SIZE = 4, 256
+_HIDDEN_SIZE, _INTERMEDIATE_SIZE = 256, 192
 # A device may print from a thread of its own.
 _PRINT_SECONDS = 5
 
 
-@torch.no_grad()
-def _replayed(bench: Bench, function: Callable[[Tensor], Tensor], values: Tensor) -> Pair:
-    """Return the results of a graph replay and an eager call, on values not seen at capture."""
-    device = bench.device
-    x = bench.normal(MAX_TRACE_TOKENS, _HIDDEN_SIZE).to(device.torch_device)
-    with ops.use_kernels(device.kernels):
-        graphed = GraphedPass(
-            lambda num_tokens: function(x[:num_tokens]), [x], MAX_TRACE_TOKENS, device
-        )
-        sizes = device.graph_sizes(_NUM_TOKENS)[-1:]
-        graphed.specialize(sizes, lambda num_tokens: None)
-        if graphed.why_eager or graphed.buckets != sizes:
-            raise RuntimeError(f"No graph was captured: {graphed.why_eager or 'capture failed'}")
-        num_tokens = graphed.padded_num_tokens(_NUM_TOKENS)
-        x[:num_tokens] = values.to(x.device)
-        return Pair(graphed(num_tokens).cpu(), function(x[:num_tokens]).cpu())
-
-
 def gemms(bench: Bench) -> Outcome:
-    """Check that GEMMs in every weight format replay correctly from a graph."""
-    bias = bench.normal(_HIDDEN_SIZE).to(bench.device.torch_device)
+    """Check that GEMMs in every weight format give the same from a graph as from eager calls."""
+    device = bench.device
+    bias = bench.normal(_HIDDEN_SIZE).to(device.torch_device)
     weights = [
         bench.weight(matrix(bench, name, _HIDDEN_SIZE, _HIDDEN_SIZE)).on_device for name in FORMATS
     ]
@@ -49,18 +32,55 @@ def gemms(bench: Bench) -> Outcome:
             [ops.linear(x, weight, bias, _HIDDEN_SIZE, x.dtype) for weight in weights], dim=1
         )
 
-    return bench.compare([_replayed(bench, in_each_format, bench.normal(_HIDDEN_SIZE))])
+    def eagerly(x: Tensor) -> Tensor:
+        with ops.use_kernels(device.kernels):
+            return in_each_format(x.to(device.torch_device)).cpu()
+
+    trial = GraphTrial(bench, in_each_format, Inputs(bench, _HIDDEN_SIZE), reference=eagerly)
+    trial.run()
+    return trial.outcome()
+
+
+def norm_and_gemm(bench: Bench, format: str) -> Outcome:
+    """Check an add and RMSNorm before a W8A8 GEMM, whose quantization a device may fuse with it."""
+
+    def forward(x: Tensor, gamma: Tensor, weight: PackedWeight) -> Tensor:
+        normed, total = ops.add_rms_norm(x.sin(), x, gamma, 1e-5)
+        return torch.cat((ops.linear(normed, weight, None, _HIDDEN_SIZE, x.dtype), total / 2), 1)
+
+    gamma = bench.both(1 + bench.normal(_HIDDEN_SIZE, scale=0.3))
+    weight = bench.weight(matrix(bench, format, _HIDDEN_SIZE, _HIDDEN_SIZE))
+    trial = GraphTrial(bench, forward, Inputs(bench, _HIDDEN_SIZE), (gamma, weight))
+    trial.run()
+    return trial.outcome(bound_of(format))
+
+
+def mlp(bench: Bench, format: str) -> Outcome:
+    """Check a SwiGLU MLP. In W8A8, a device may fuse SwiGLU with the next quantization."""
+
+    def forward(x: Tensor, gate_up: PackedWeight, down: PackedWeight) -> Tensor:
+        hidden = ops.gated_linear(x, gate_up, None, 2 * _INTERMEDIATE_SIZE, "silu")
+        return ops.linear(hidden, down, None, _HIDDEN_SIZE, x.dtype)
+
+    shapes = (2 * _INTERMEDIATE_SIZE, _HIDDEN_SIZE), (_HIDDEN_SIZE, _INTERMEDIATE_SIZE)
+    weights = [bench.weight(matrix(bench, format, *shape)) for shape in shapes]
+    trial = GraphTrial(bench, forward, Inputs(bench, _HIDDEN_SIZE), weights)
+    trial.run()
+    return trial.outcome(bound_of(format))
 
 
 def device_print(bench: Bench) -> Outcome:
-    """Check that a replay and an eager call each print once. The error counts missing lines."""
+    """Check that a node-by-node run and a replay each print once. The error counts wrong lines."""
 
-    def printing(x: Tensor) -> Tensor:
-        ops.device_print("probe", x[:1, :1])
+    def printing(x: Tensor, probe: Tensor) -> Tensor:
+        ops.device_print("probe", probe[:1].float())
         return x + 1
 
+    inputs = Inputs(bench, _HIDDEN_SIZE, StagingBuffer("i", 1, bench.device.torch_device))
     with redirect_stdout(io.StringIO()) as printed:
-        _replayed(bench, printing, torch.full((_HIDDEN_SIZE,), 77.0))
+        # Dummy steps may print too, but another value.
+        trial = GraphTrial(bench, printing, inputs, inputs.vectors, lambda _: [[0]], lambda x, _: x)
+        trial.run([[[77]]] * 2)
         deadline = time.monotonic() + _PRINT_SECONDS
         while (missing := 2 - printed.getvalue().count("[77.]")) and time.monotonic() < deadline:
             time.sleep(0.01)

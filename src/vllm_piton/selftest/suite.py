@@ -1,19 +1,55 @@
 """The list of self-test checks, and the report that `piton doctor --selftest` prints."""
 
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
+from typing import Any
+
+import torch
 
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import UnsupportedError
-from vllm_piton.selftest import attention, checkpoints, dsa, elementwise, gemm, models, replays, ssm
-from vllm_piton.selftest.attention import paged_attention
+from vllm_piton.selftest import (
+    attention,
+    attention_replays,
+    checkpoints,
+    collectives,
+    copies,
+    decode_time,
+    dsa,
+    elementwise,
+    expert_parallel,
+    gemm,
+    models,
+    replays,
+    sampling,
+    ssm,
+)
+from vllm_piton.selftest.attention import PROMPTS, paged_attention
+from vllm_piton.selftest.attention_replays import DRAFTS
 from vllm_piton.selftest.compare import Bench, Outcome
+from vllm_piton.selftest.ranks import RankChecks, run_on_ranks
+from vllm_piton.selftest.target import Target
+from vllm_piton.selftest.verdicts import NAME_WIDTH, Verdict, stack_on_stall, verdict_of
 
-OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
+Check = Callable[[Bench], Outcome]
+_STALL_SECONDS = 300
+
+
+def _in_float16(check: Check) -> Check:
+    """Return `check` in float16, for which a device may call other operators."""
+
+    def run(bench: Bench) -> Outcome:
+        bench.dtype = torch.float16
+        return check(bench)
+
+    return run
+
+
+OPERATOR_CHECKS: Mapping[str, Check] = MappingProxyType(
     {
         **{f"linear, {name}": partial(gemm.linear, format=name) for name in gemm.FORMATS},
+        "linear, W8A8 static, float16": _in_float16(partial(gemm.linear, format="W8A8 static")),
         "linear by head": gemm.linear_by_head,
         "LoRA": gemm.lora,
         "embedding": gemm.embedding,
@@ -27,7 +63,11 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
         "attention, sinks": partial(paged_attention, sinks=True),
         "attention, int8 per token": partial(paged_attention, scaled_by="token"),
         "attention, int8 per channel": partial(paged_attention, scaled_by="channel"),
+        "attention, prompts": partial(paged_attention, head_size=64, steps=PROMPTS),
+        "attention, prompts in a window": partial(paged_attention, window=100, steps=PROMPTS),
         "MLA": attention.mla_attention,
+        "MLA, prompts": partial(attention.mla_attention, steps=PROMPTS),
+        "MLA, prompts, float16": _in_float16(partial(attention.mla_attention, steps=PROMPTS)),
         "partial attention": attention.partial_attention,
         "partial MLA": partial(attention.partial_attention, is_mla=True),
         "encoder attention": attention.dense_attention,
@@ -46,14 +86,68 @@ OPERATOR_CHECKS: Mapping[str, Callable[[Bench], Outcome]] = MappingProxyType(
         "expert map": gemm.map_experts,
         **{f"experts, {name}": partial(gemm.moe_experts, format=name) for name in gemm.FORMATS},
         "experts, clamped": partial(gemm.moe_experts, format="float", clamped=True),
-        "penalties": elementwise.penalize,
-        "sampling": elementwise.sample,
+        "logit biases": sampling.bias_logits,
+        "logit masks": sampling.restrict_logits,
+        "penalties": sampling.penalize,
+        "processed logits": sampling.processed_logits,
+        "sampling, greedy": sampling.greedy,
+        "sampling, extremes": sampling.extremes,
+        "sampling, support": sampling.support,
+        "sampling, frequencies": sampling.frequencies,
+        "sampling, alone and batched": sampling.batch_invariance,
+        "copies": copies.round_trips,
+        "step inputs": copies.step_inputs,
         "GEMMs, replayed": replays.gemms,
+        "norm and W8A8, replayed": partial(replays.norm_and_gemm, format="W8A8"),
+        "norm and W8A8 static, replayed": partial(replays.norm_and_gemm, format="W8A8 static"),
+        "SwiGLU and W8A8, replayed": partial(replays.mlp, format="W8A8"),
+        "attention, replayed": attention_replays.gqa,
+        "attention, drafts, replayed": partial(attention_replays.gqa, steps=DRAFTS),
+        "attention, window, replayed": partial(attention_replays.gqa, window=100),
+        "QK norm and RoPE, replayed": partial(attention_replays.gqa, qk_norm=True),
+        "MLA, replayed": attention_replays.mla,
+        "MLA, drafts, replayed": partial(attention_replays.mla, steps=DRAFTS),
         "device_print, replayed": replays.device_print,
     }
 )
+# Checks of what only a setting turns on: each one's name, the setting, its value, and the check.
+SETTING_CHECKS = (
+    ("linear, NZ", "weight_nz_mode", 2, partial(gemm.linear, format="float")),
+    ("experts, NZ", "weight_nz_mode", 2, partial(gemm.moe_experts, format="float")),
+    (
+        "weight prefetch, replayed",
+        "weight_prefetch_config",
+        {"enabled": True},
+        partial(replays.mlp, format="float"),
+    ),
+)
+_by_all_gather = partial(expert_parallel.experts, exchange="all-gather")
+_by_all_to_all = partial(expert_parallel.experts, exchange="all-to-all")
+RANK_CHECKS: RankChecks = MappingProxyType(
+    {
+        "all-reduce": collectives.all_reduce,
+        "all-gather": collectives.all_gather,
+        "reduce-scatter": collectives.reduce_scatter,
+        "all-to-all": collectives.all_to_all,
+        "broadcast": collectives.broadcast,
+        "ring shift": collectives.ring_shift,
+        "GEMM and all-reduce": collectives.linear_all_reduce,
+        "EP all-gather": _by_all_gather,
+        "EP all-gather, uneven": partial(_by_all_gather, uneven=True),
+        "all-reduce, replayed": collectives.replayed,
+        "GEMM and all-reduce, replayed": partial(collectives.replayed, fused=True),
+        "other collectives, replayed": collectives.replayed_exchanges,
+        "EP all-gather, replayed": partial(expert_parallel.replayed, exchange="all-gather"),
+        # MC2 comes last: it is the likeliest to hang, which ends the checks.
+        "EP all-to-all": _by_all_to_all,
+        "EP all-to-all, W8A8": partial(_by_all_to_all, format="W8A8"),
+        "EP all-to-all, W4A8": partial(_by_all_to_all, format="W4A8"),
+        "EP all-to-all, uneven": partial(_by_all_to_all, uneven=True),
+        "EP all-to-all, replayed": partial(expert_parallel.replayed, exchange="all-to-all"),
+    }
+)
 # Each check's name, its model config, and whether it runs eagerly.
-_MODELS = (
+MODELS = (
     ("dense model, eager", checkpoints.dense, True),
     ("dense model, replayed", checkpoints.dense, False),
     ("windowed model, replayed", checkpoints.windowed, False),
@@ -62,32 +156,50 @@ _MODELS = (
 )
 
 
-def _checks(device: Device, settings: object) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    dtype = device.dtypes[0]
-    for name, check in OPERATOR_CHECKS.items():
-        yield name, partial(check, Bench(device, dtype))
-    for name, config, eager in _MODELS:
-        yield name, partial(models.model, config(), dtype, eager, settings)
+def _with_setting(target: Target, key: str, value: object, check: Check, bench: Bench) -> Outcome:
+    bench.device = target.with_settings(**{key: value}).claim()
+    for note in bench.device.advice():
+        if note.startswith(f"{key} has no effect"):
+            raise UnsupportedError(note)
+    return check(bench)
 
 
-def selftest(device: Device, settings: object, say: Callable[[str], None]) -> list[str]:
+def _model(target: Target, config: Callable[[], Any], eager: bool, bench: Bench) -> Outcome:
+    target.unbind()
+    return models.model(config(), bench.dtype, eager, target.additional_config)
+
+
+def _checks(target: Target) -> Iterator[tuple[str, Callable[[Bench], Outcome | str]]]:
+    yield from OPERATOR_CHECKS.items()
+    for name, key, value, check in SETTING_CHECKS:
+        yield name, partial(_with_setting, target, key, value, check)
+    for name, config, eager in MODELS:
+        yield name, partial(_model, target, config, eager)
+    yield "decode step", partial(decode_time.decode_step, target=target)
+
+
+def _verdicts(target: Target, device: Device, num_ranks: int) -> Iterator[tuple[str, Verdict]]:
+    for name, check in _checks(target):
+        bench = Bench(device, device.dtypes[0])
+        with stack_on_stall(_STALL_SECONDS):
+            verdict = verdict_of(partial(check, bench), bench.calls)
+        yield name, verdict
+    if num_ranks > 1:
+        target.unbind()
+        yield from run_on_ranks(target, num_ranks, RANK_CHECKS)
+
+
+def selftest(
+    target: Target, device: Device, num_ranks: int, say: Callable[[str], None]
+) -> list[str]:
     """Run every check, pass the report's lines to `say`, and return the names that failed.
 
-    A failure does not stop the other checks. An unsupported feature is reported as "none".
+    `device` is the claimed `target`. A failure does not stop the other checks.
     """
     failed = []
     title = f"check, in {device.dtypes[0]}".replace("torch.", "")
-    say(f"{title:<28}{'result':<8}error / bound")
-    for name, check in _checks(device, settings):
-        try:
-            outcome = check()
-            passed, detail = outcome.passed, f"{outcome.error:.1e} / {outcome.bound:.1e}"
-            say(f"{name:<28}{'ok' if passed else 'FAILED':<8}{detail}  {outcome.remark}".rstrip())
-        except UnsupportedError as error:
-            passed = True
-            say(f"{name:<28}{'none':<8}{str(error).partition('. ')[0]}.")
-        except Exception as error:
-            passed = False
-            say(f"{name:<28}FAILED\n{''.join(traceback.format_exception(error, limit=-4))}")
-        failed += [] if passed else [name]
+    say(f"{title:<{NAME_WIDTH}}{'result':<8}error / bound")
+    for name, verdict in _verdicts(target, device, num_ranks):
+        say(verdict.text(name))
+        failed += [name] * (verdict.result == "FAILED")
     return failed

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
+from tests.selftest.report import CHECK_NAMES, DECODE_STEP, results_in
 from tests.support.ascend import wheel
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.server import COMMANDS, serve
 from vllm_piton.selftest import checkpoints
-from vllm_piton.selftest.suite import OPERATOR_CHECKS
 
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
@@ -21,17 +21,34 @@ def piton(*arguments, **variables):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("chip", ["A3", pytest.param("310P", marks=full)])
-def test_the_selftest_passes_and_downloads_nothing(tmp_path, chip):
-    result = piton("doctor", "--selftest", EMULATED_CHIP=chip, HF_HOME=tmp_path, HF_HUB_OFFLINE="1")
+@pytest.mark.parametrize(
+    ("chip", "num_ranks"),
+    [("A3", 2), pytest.param("A2", 4, marks=full), pytest.param("310P", 2, marks=full)],
+)
+def test_the_selftest_passes_and_downloads_nothing(tmp_path, chip, num_ranks):
+    flags = "--selftest", f"--tensor-parallel-size={num_ranks}"
+    offline = {"HF_HOME": tmp_path, "HF_HUB_OFFLINE": "1"}
+    result = piton("doctor", *flags, EMULATED_CHIP=chip, OMP_NUM_THREADS="1", **offline)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(f"^device +Ascend {chip} ", result.stdout, re.MULTILINE)
-    verdicts = dict(re.findall(r"^(.{27}) (ok|none) ", result.stdout, re.MULTILINE))
-    assert len(verdicts) == len(OPERATOR_CHECKS) + 5
-    assert ("none" in verdicts.values()) == (chip == "310P")
-    assert re.search(
-        "^dense model, replayed +ok .* device graphs for 1, 2, 4, 8", result.stdout, re.M
-    )
+    verdicts = results_in(result.stdout)
+    assert list(verdicts) == CHECK_NAMES
+    lacking = {name for name in verdicts if verdicts[name] == "none"}
+    if chip != "310P":
+        # An A2 has MC2 only from 16 ranks on.
+        assert lacking == {name for name in verdicts if chip == "A2" and "EP all-to-all" in name}
+    for line in (
+        r"dense model, replayed +ok .* device graphs for 1, 2, 4, 8 tokens",
+        r"all-reduce, replayed +ok .* as all_reduce_in_place",
+        DECODE_STEP,
+    ):
+        assert re.search(f"^{line}$", result.stdout, re.MULTILINE)
+
+
+def test_more_ranks_than_visible_npus_are_refused_before_any_check():
+    result = piton("doctor", "--selftest", "-tp", "3", ASCEND_RT_VISIBLE_DEVICES="4,5")
+    assert result.returncode == 1 and not results_in(result.stdout)
+    assert "is 3, but 2 NPUs are visible, with ASCEND_RT_VISIBLE_DEVICES 4,5" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,16 @@ from tests.support.ascend.state import RefusedError, npu_state
 from tests.support.matrices import QuantSpec
 from tests.support.npu import DTYPES, OPERATORS, fresh_npu, npu, vendor_calls  # noqa: F401
 from vllm_piton import ops
-from vllm_piton.devices.ascend import mla, nz_attention
+from vllm_piton.devices.ascend import attention_tasks, fused_ops, mla, nz_attention, sampling
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.errors import UnsupportedError
 from vllm_piton.quant.matrix import ActivationQuant
 from vllm_piton.selftest import gemm
 from vllm_piton.selftest.attention import mla_attention, paged_attention
+from vllm_piton.selftest.attention_replays import DRAFTS
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.suite import OPERATOR_CHECKS
+from vllm_piton.selftest.verdicts import verdict_of
 
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
@@ -30,6 +32,11 @@ EXPERTS = f"{GROUPED} swiglu moe_token_unpermute"
 WEIGHT_ONLY = "weight_quant_batchmatmul"
 STATIC = "format_cast quantize quant_matmul"
 SCATTER = "scatter_nd_update_"
+ABSORBED = f"{FIA} transpose_batchmatmul"
+MLA_PROLOGUE = f"{ABSORBED} kv_rmsnorm_rope_cache interleave_rope"
+NZ_DECODE = "reshape_and_cache paged_attention"
+NZ_PREFILL = "reshape_and_cache paged_attention_splitfuse format_cast"
+W8A8 = "format_cast quant_matmul"
 # For each check, the vendor operators called on an A2 and on a 310P. None means unsupported.
 CALLS = {
     "linear, float": ("swiglu", "format_cast"),
@@ -40,6 +47,11 @@ CALLS = {
     ),
     "linear, W8A16": (f"{WEIGHT_ONLY} swiglu", WEIGHT_ONLY),
     "linear, W4A16": (f"convert_weight_to_int4pack {WEIGHT_ONLY} swiglu", WEIGHT_ONLY),
+    "linear, W4A8": (f"convert_weight_to_int4pack {WEIGHT_ONLY} swiglu", WEIGHT_ONLY),
+    "linear, W8A8 static, float16": (
+        f"{STATIC} trans_quant_param swiglu",
+        f"{STATIC} trans_quant_param",
+    ),
     "linear, FP8": ("swiglu", "format_cast"),
     "linear by head": ("", ""),
     "LoRA": ("", ""),
@@ -47,16 +59,20 @@ CALLS = {
     "norms": ("rms_norm add_rms_norm", "rms_norm add_rms_norm"),
     "activations": ("swiglu gelu", "gelu"),
     "RoPE": ("mrope", ""),
-    "RoPE and KV cache write": (f"mrope {FIA}", "reshape_and_cache paged_attention"),
+    "RoPE and KV cache write": (f"mrope {FIA}", NZ_DECODE),
     "attention": (FIA, NZ_ATTENTION),
     "attention, head size 64": (FIA, NZ_ATTENTION),
-    "attention, sliding window": (FIA, "reshape_and_cache paged_attention_splitfuse format_cast"),
+    "attention, sliding window": (FIA, NZ_PREFILL),
     "attention, sinks": (FIA, None),
     "attention, int8 per token": (f"{FIA} dynamic_quant scatter_nd_update_", None),
     "attention, int8 per channel": (FIA, None),
-    "MLA": (FIA, None),
+    "attention, prompts": (FIA, NZ_PREFILL),
+    "attention, prompts in a window": (FIA, NZ_PREFILL),
+    "MLA": (ABSORBED, None),
+    "MLA, prompts": (FIA, None),
+    "MLA, prompts, float16": (FIA, None),
     "partial attention": (f"{FIA} attention_update", None),
-    "partial MLA": (f"{FIA} attention_update", None),
+    "partial MLA": (f"{ABSORBED} attention_update", None),
     "encoder attention": ("fused_infer_attention_score_v2", "prompt_flash_attention"),
     "encoder attention, window": ("fused_infer_attention_score_v2", None),
     "DSA indexer": (f"{SCATTER} lightning_indexer", SCATTER),
@@ -72,22 +88,68 @@ CALLS = {
     "MoE routing": ("moe_gating_top_k", ""),
     "expert map": ("", ""),
     "experts, float": (EXPERTS, f"{GROUPED} format_cast"),
-    "experts, W8A8": (f"{EXPERTS} format_cast dynamic_quant", f"{GROUPED} format_cast"),
+    "experts, W8A8": (
+        f"{GROUPED} grouped_matmul_swiglu_quant_v2 moe_token_unpermute format_cast",
+        f"{GROUPED} format_cast",
+    ),
     "experts, W8A8 static": (f"{EXPERTS} format_cast", f"{GROUPED} format_cast"),
     "experts, W8A16": (EXPERTS, f"{GROUPED} format_cast"),
     "experts, W4A16": (f"{EXPERTS} convert_weight_to_int4pack", f"{GROUPED} format_cast"),
+    "experts, W4A8": (f"{EXPERTS} format_cast dynamic_quant", f"{GROUPED} format_cast"),
     "experts, FP8": (EXPERTS, f"{GROUPED} format_cast"),
     "experts, clamped": (f"{GROUPED} moe_token_unpermute", f"{GROUPED} format_cast"),
-    "penalties": ("", ""),
-    "sampling": ("top_k_top_p", ""),
+    "logit biases": (SCATTER, SCATTER),
+    "logit masks": (SCATTER, SCATTER),
+    "penalties": (SCATTER, SCATTER),
+    "processed logits": ("top_k_top_p", ""),
+    "sampling, greedy": ("top_k_top_p", ""),
+    "sampling, extremes": ("top_k_top_p", ""),
+    "sampling, support": ("top_k_top_p", ""),
+    "sampling, frequencies": ("top_k_top_p", ""),
+    "sampling, alone and batched": ("top_k_top_p", ""),
+    "copies": ("", ""),
+    "step inputs": ("", ""),
     "GEMMs, replayed": (
         f"{STATIC} dynamic_quant {WEIGHT_ONLY} convert_weight_to_int4pack",
         f"{STATIC} trans_quant_param {WEIGHT_ONLY}",
     ),
+    "norm and W8A8, replayed": (
+        f"{W8A8} add_rms_norm_dynamic_quant",
+        f"add_rms_norm {WEIGHT_ONLY}",
+    ),
+    "norm and W8A8 static, replayed": (
+        f"{W8A8} add_rms_norm_quant",
+        f"{STATIC} add_rms_norm trans_quant_param",
+    ),
+    "SwiGLU and W8A8, replayed": (f"{W8A8} dynamic_quant dequant_swiglu_quant", WEIGHT_ONLY),
+    "attention, replayed": (f"mrope {FIA}", f"{NZ_DECODE} format_cast"),
+    "attention, drafts, replayed": (f"mrope {FIA}", NZ_ATTENTION),
+    "attention, window, replayed": (f"mrope {FIA}", NZ_PREFILL),
+    "QK norm and RoPE, replayed": (
+        f"qkv_rms_norm_rope_cache {FIA}",
+        f"rms_norm {NZ_DECODE} format_cast",
+    ),
+    "MLA, replayed": (MLA_PROLOGUE, None),
+    "MLA, drafts, replayed": (MLA_PROLOGUE, None),
     "device_print, replayed": ("", ""),
 }
 
-ON_A5 = {"hyper-connections": "mhc_pre mhc_sinkhorn mhc_post", "SSM scan, delta rule": SCATTER}
+ON_A5 = {
+    "hyper-connections": "mhc_pre mhc_sinkhorn mhc_post",
+    "SSM scan, delta rule": SCATTER,
+    "experts, W8A8": f"{EXPERTS} format_cast dynamic_quant",
+    "experts, W4A8": f"{EXPERTS} convert_weight_to_int4pack",
+    "SwiGLU and W8A8, replayed": f"{W8A8} dynamic_quant swiglu",
+}
+# The operator that each of these checks must find in its graph, on an A2.
+FUSIONS = {
+    "norm and W8A8, replayed": "add_rms_norm_quantize",
+    "norm and W8A8 static, replayed": "add_rms_norm_quantize",
+    "SwiGLU and W8A8, replayed": "int8_swiglu_quantize",
+    "QK norm and RoPE, replayed": "qkv_norm_rope",
+    "MLA, replayed": "mla_prologue",
+    "MLA, drafts, replayed": "mla_prologue",
+}
 
 
 def bench_on(chip="A2", dtype=None, **settings):
@@ -95,7 +157,7 @@ def bench_on(chip="A2", dtype=None, **settings):
 
 
 def test_every_operator_has_a_kernel():
-    assert set(npu().kernels) == {operator.name for operator in OPERATORS}
+    assert set(npu().kernels) == {op.name for op in (*OPERATORS, fused_ops.mla_after_prologue)}
 
 
 @pytest.mark.parametrize(
@@ -107,10 +169,17 @@ def test_an_operator_agrees_through_the_expected_calls(name, chip):
         with pytest.raises(UnsupportedError, match="The Ascend 310P cannot run"):
             OPERATOR_CHECKS[name](bench_on(chip))
         return
-    outcome = OPERATOR_CHECKS[name](bench_on(chip))
+    outcome = OPERATOR_CHECKS[name](bench := bench_on(chip))
     assert outcome.error <= outcome.bound
-    assert bool(outcome.remark) == ((name, chip) == ("experts, W8A8 static", "310P"))
-    assert vendor_calls() == set((ON_A5.get(name, expected) if chip == "A5" else expected).split())
+    assert ("unquantized" in outcome.remark) == ((name, chip) == ("experts, W8A8 static", "310P"))
+    names = set((ON_A5.get(name, expected) if chip == "A5" else expected).split())
+    recorded = {x.partition("npu_")[2] for call in bench.calls for x in call.vendor_operators}
+    assert recorded - {""} == names
+    # A graph's capture also runs the operators that a fusion then replaces.
+    assert vendor_calls() >= names if name.endswith("replayed") else vendor_calls() == names
+    if chip == "A2" and name.endswith("replayed"):
+        assert FUSIONS.get(name, "") in outcome.remark
+        assert npu_state.replays >= (len(DRAFTS) - 1 if "drafts" in name else 1)
 
 
 @pytest.mark.parametrize("name", OPERATOR_CHECKS)
@@ -263,15 +332,60 @@ def _swapped(name, first, second):
         ("linear, W8A8 static", "npu_quantize", 1, 2),
         ("MoE routing", "npu_moe_gating_top_k", "k_group", "group_count"),
         ("RoPE", "npu_mrope", 1, 2),
+        ("QK norm and RoPE, replayed", "npu_qkv_rms_norm_rope_cache", 1, 2),
+        ("QK norm and RoPE, replayed", "npu_qkv_rms_norm_rope_cache", 3, 4),
+        ("MLA, replayed", "npu_kv_rmsnorm_rope_cache", 2, 3),
+        ("MLA, replayed", "npu_interleave_rope", 1, 2),
+        ("norm and W8A8 static, replayed", "npu_add_rms_norm_quant", 3, 4),
     ],
 )
-def test_swapping_two_arguments_fails_a_check(monkeypatch, check, name, first, second):
+def test_swapping_two_arguments_fails_a_check_that_names_the_call(
+    monkeypatch, check, name, first, second
+):
     monkeypatch.setattr(torch_npu, name, _swapped(name, first, second))
-    try:
-        passed = OPERATOR_CHECKS[check](bench_on()).passed
-    except (RefusedError, RuntimeError):
-        passed = False
-    assert not passed
+    verdict = _verdict(check)
+    assert verdict.result == "FAILED"
+    # A wrong KV cache write shows only in the attention that reads it.
+    is_write = name == "npu_scatter_pa_kv_cache"
+    labels = ("also called: ",) if is_write else ("wrong: ", "in: ")
+    assert any(line.startswith(labels) and name in line for line in verdict.details), verdict
+
+
+def _verdict(check):
+    bench = bench_on()
+    return verdict_of(partial(OPERATOR_CHECKS[check], bench), bench.calls)
+
+
+@pytest.mark.parametrize("check", ["attention, replayed", "MLA, drafts, replayed"])
+def test_a_lost_task_update_is_blamed_on_the_replay_alone(monkeypatch, check):
+    monkeypatch.setattr(attention_tasks.Task, "update", lambda task, x: task._updated.record(x))
+    wrong = [line for line in _verdict(check).details if line.startswith("wrong")]
+    assert wrong == ["wrong: the graph, replayed"]
+
+
+def _seeds_without_positions(seeds, positions):
+    return ops.sampling.noise_seeds(seeds, 0 * positions)
+
+
+def _seeds_by_row(seeds, positions):
+    return ops.sampling.noise_seeds(seeds + torch.arange(len(seeds)), positions)
+
+
+@pytest.mark.parametrize(
+    ("check", "module", "name", "fault"),
+    [
+        ("sampling, support", torch_npu, "npu_top_k_top_p", lambda logits, p, k: logits),
+        ("sampling, frequencies", sampling, "noise_seeds", _seeds_without_positions),
+        ("sampling, frequencies", sampling, "_TO_HALF", 2.0**-33),
+        ("sampling, alone and batched", sampling, "noise_seeds", _seeds_by_row),
+        ("sampling, extremes", sampling, "_MIN_TEMPERATURE", 0.0),
+        ("sampling, extremes", sampling, "NO_TOKEN", 0),
+        ("logit masks", sampling, "_flat_indices", lambda logits, indices: indices.int()),
+    ],
+)
+def test_a_faulty_sampler_fails_a_check(monkeypatch, check, module, name, fault):
+    monkeypatch.setattr(module, name, fault)
+    assert not OPERATOR_CHECKS[check](bench_on()).passed
 
 
 def test_dropping_the_nz_cast_fails_a_check(monkeypatch):
