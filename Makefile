@@ -18,8 +18,8 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve serve-split test-unit test test-pairs test-full test-mindspore test-arm lane soak \
-	conformance lint sanitize format dist bench bench-kernels setup setup-native quantizers
+.PHONY: run serve serve-split test-unit test test-pairs test-full test-null-cann test-mindspore test-arm \
+	lane soak conformance lint sanitize format dist bench bench-kernels setup setup-native quantizers
 
 run: setup-native
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
@@ -43,8 +43,11 @@ test-pairs: setup
 test-full: lint quantizers
 	$(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
-	$(MAKE) test-mindspore ARGS="--full $(ARGS)"
+	$(MAKE) test-null-cann test-mindspore ARGS="--full $(ARGS)"
 	$(MAKE) sanitize test-arm soak lane SETS="$(INSTRUCTION_SETS)" ARGS=
+
+test-null-cann: setup quantizers
+	$(BIN)/pytest -m null_cann $(ARGS)
 
 test-mindspore: setup .venv/mindspore-installed
 	$(BIN)/pytest -m mindspore $(ARGS)

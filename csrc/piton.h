@@ -155,8 +155,8 @@ typedef struct {
   bool causal;
 } PitonBatch;
 
-// [num_tokens, num_heads], or null. If it is given, a request may have a sequence length of 0: its
-// output is then zeros, and its log-sum-exp is -infinity.
+// [num_tokens, num_heads], or null. A request may have a sequence length of 0: its output is then
+// zeros, and its log-sum-exp is -infinity.
 typedef struct {
   float* data;
   int64_t row_stride;

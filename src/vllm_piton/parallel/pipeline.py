@@ -43,11 +43,11 @@ class PipelineLink:
 
     def send(self, hidden_states: Tensor) -> None:
         """Send a copy to the next stage without blocking, so this stage can start the next step."""
+        if len(self._sending) == self._pp_group.size:
+            self._sending.popleft()[0].wait()
         group, buffer = ops.process_group(self._pp_group.name), hidden_states.clone()
         work = distributed.isend(buffer, group=group, group_dst=self._pp_group.rank + 1)
         self._sending.append((work, buffer))
-        if len(self._sending) > self._pp_group.size:
-            self._sending.popleft()[0].wait()
 
 
 class _PendingBroadcast(NamedTuple):

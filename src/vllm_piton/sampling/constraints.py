@@ -61,7 +61,7 @@ class _Edits:
 
     def _apply(self, operator: Callable[..., None], width: int, dtype: type) -> None:
         if self._table or self._indices:
-            arrays = (
+            arrays: tuple[np.ndarray, ...] = (
                 self._table_rows,
                 np.array([dense for _, dense in self._table.values()], dtype).reshape(-1, width),
                 np.concatenate([np.empty(0, np.int64), *self._indices]),

@@ -97,7 +97,7 @@ class Sampler:
         # Only where tokens are banned can there be another cause of NO_TOKEN than NaN.
         peaks = logits.amax(-1) if is_edited or grammars else None
         gathered = self._logprobs(logits, reported, token_ids, points, rows) if rows else []
-        download = self.copies.download(token_ids, *[peaks] * (peaks is not None), *gathered)
+        download = self.copies.download(token_ids, *([] if peaks is None else [peaks]), *gathered)
 
         def result() -> SamplerOutput:
             host_ids, *rest = download()
@@ -150,7 +150,8 @@ class Sampler:
         if not traced:
             return token_ids
         host_ids = torch.tensor([traced.get(row, ops.NO_TOKEN) for row in range(len(points))])
-        return torch.where(*self.copies.upload(host_ids >= 0, host_ids), token_ids)
+        is_traced, traced_ids = self.copies.upload(host_ids >= 0, host_ids)
+        return torch.where(is_traced, traced_ids, token_ids)
 
     def _logprobs(
         self,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.sizing import V3, Sizing
+from benchmarks.sizing import V3, V3_2, Sizing
 from tests.support.null_cann import budgets
 from tests.support.null_cann.engines import BATCH, on_null_cann
 from tests.support.null_cann.models import DEEPSEEK_V3_2, write_deepseek
@@ -87,24 +87,33 @@ class TestDp4WithMtpOnAnA2:
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("config", "tp", "dp", "num_tokens", "max_num_seqs"),
-    [({}, 4, 1, 16384, 8), ({}, 2, 2, 16384, 8), ({"config": DEEPSEEK_V3_2}, 2, 2, 32560, 64)],
-    ids=str,
+    ("config", "tp", "dp", "pp", "num_tokens", "max_num_seqs", "num_drafts"),
+    [
+        pytest.param(V3, 2, 2, 1, 16384, 8, 1, id="V3.1 prefill"),
+        pytest.param(V3, 2, 1, 2, 32768, 32, 0, id="V3.1 prefill with PP"),
+        pytest.param(V3, 1, 4, 1, 256, 28, 1, id="V3.1 decode"),
+        pytest.param(V3_2, 2, 2, 1, 32560, 64, 1, id="V3.2 prefill"),
+    ],
 )
-def test_the_sizing_formula_bounds_a_prefill_servers_step(
-    tmp_path, config, tp, dp, num_tokens, max_num_seqs
+def test_the_sizing_formula_bounds_a_servers_step(
+    tmp_path, config, tp, dp, pp, num_tokens, max_num_seqs, num_drafts
 ):
-    model = write_deepseek(tmp_path, **config, num_hidden_layers=2, first_k_dense_replace=1)
-    options = {
-        "max_num_batched_tokens": num_tokens,
-        "max_num_seqs": max_num_seqs,
+    sparse = {"config": DEEPSEEK_V3_2} if config is V3_2 else {}
+    model = write_deepseek(tmp_path, **sparse, num_hidden_layers=2 * pp, first_k_dense_replace=1)
+    mtp = {"method": "mtp", "num_speculative_tokens": num_drafts} if num_drafts else None
+    options = {"max_num_batched_tokens": num_tokens, "max_num_seqs": max_num_seqs}
+    options |= {
         "max_model_len": 65536,
+        "speculative_config": mtp,
+        "enforce_eager": num_tokens > 256,
     }
     with on_null_cann(
-        model, "A2", tp=tp, dp=dp, ep=True, enforce_eager=True, **options, **MTP
+        model, "A3", {"HCCL_BUFFSIZE": "1100"}, tp=tp, dp=dp, pp=pp, ep=True, **options
     ) as engine:
-        demand, *_ = engine.ranks.ask("demand")
-    computed = Sizing(V3, tp, dp).step_bytes(
-        num_tokens, max_num_seqs, 65536, NUM_DRAFTS, mc2_tokens=0
+        measured = engine.ranks.ask("demand")[-1].worst_step
+    sizing = Sizing(config, tp, dp, pp_size=pp)
+    computed = sizing.step_bytes(
+        num_tokens, max_num_seqs, 65536, num_drafts, sizing.mc2_tokens(1100), num_tokens <= 256
     )
-    assert 0.8 * computed < demand.worst_step <= computed
+    print("RES", measured / 2**30, computed / 2**30)
+    assert 0.8 * computed < measured <= computed

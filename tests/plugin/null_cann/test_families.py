@@ -36,3 +36,14 @@ def test_a_family_keeps_the_budgets(name, chip):
         prefills = engine.run([100, 30, 7], max_tokens=1)
     assert not any(step.count("blocking copy") for step in prefills[0])
     budgets.assert_all_on_ai_cores(engine, prefills)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("chip", ["A3", "310P"])
+def test_eplb_counts_the_load_on_the_ai_cores(chip):
+    options = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    options |= {"dtype": "float16", "kv_cache_memory_bytes": 64 << 20, "enable_eplb": True}
+    options["eplb_config"] = {"window_size": 1000, "step_interval": 1000}
+    with on_null_cann(quantized_checkpoint(MOE), chip, tp=2, ep=True, **options) as engine:
+        budgets.assert_decode_budgets(engine, by_rank := engine.decode(7, temperature=0))
+    assert by_rank[0][1].named("IndexAdd")

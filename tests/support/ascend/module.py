@@ -112,6 +112,8 @@ def _load_shape_functions(package):
     package.shape_functions = runpy.run_path(
         REAL / "torch_npu/op_plugin/meta/_meta_registrations.py"
     )
+    # The operator's schema makes p and k optional, but its shape function has no defaults.
+    package.shape_functions["npu_top_k_top_p_meta"].__defaults__ = None, None
 
 
 def install(name):

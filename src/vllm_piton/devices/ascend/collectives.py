@@ -1,7 +1,6 @@
 """The NPU's `DeviceCollectives`: HCCL groups, and the choice of MC2 for expert parallelism."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import ProcessGroup
@@ -16,12 +15,10 @@ _logger = logging.getLogger("vllm.piton")
 
 
 class AscendCollectives:
-    """HCCL on one chip. `reserve_scratch` sets aside the bytes that MC2's receive buffers take."""
+    """HCCL on one chip."""
 
-    def __init__(
-        self, chip: Chip, settings: Settings, reserve_scratch: Callable[[int], None]
-    ) -> None:
-        self._chip, self._settings, self._reserve_scratch = chip, settings, reserve_scratch
+    def __init__(self, chip: Chip, settings: Settings) -> None:
+        self._chip, self._settings = chip, settings
         self.supports_uneven_tokens = bool(chip.mc2) and not settings.enable_mc2_hierarchy_comm
 
     def backend(self, purpose: str) -> tuple[str, Any]:
@@ -37,11 +34,14 @@ class AscendCollectives:
             _logger.info(
                 "Piton uses MC2 for up to %d tokens a rank, by %s.", limit, hccl.BUFFER_VARIABLE
             )
-            # A rank profiles its memory alone, and so without the four tensors that it receives.
-            num_received = limit * moe.ep_size * min(moe.num_local_experts, moe.top_k)
-            self._reserve_scratch(4 * num_received * moe.hidden_size * 2)
             return range(1, limit + 1)
         if self._settings.enable_mc2_hierarchy_comm:
             raise StartupError(f"enable_mc2_hierarchy_comm asks for hierarchical MC2, but {limit}.")
         _logger.info("Piton does not use MC2, since %s.", limit)
         return range(0)
+
+    def all_to_all_bytes(self, moe: MoEShape, num_tokens: int) -> int:
+        # MC2 sizes its output for the case that every rank picks this rank's experts. The experts
+        # hold up to four 16-bit tensors of that many rows.
+        num_received = num_tokens * moe.ep_size * min(moe.num_local_experts, moe.top_k)
+        return 4 * num_received * moe.hidden_size * 2

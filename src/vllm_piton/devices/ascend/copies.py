@@ -23,6 +23,20 @@ def pinned_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
 
 
+def pack_pinned(tensors: Sequence[Tensor]) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+    """Copy host tensors into one pinned buffer. Return it, and what finds them in a copy of it."""
+    *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in tensors), initial=0)
+    layout = [(at, x.nbytes, x.dtype, x.shape) for at, x in zip(starts, tensors, strict=True)]
+
+    def views(memory: Tensor) -> list[Tensor]:
+        return [memory[at : at + n].view(dtype).view(shape) for at, n, dtype, shape in layout]
+
+    pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    for view, tensor in zip(views(pinned), tensors, strict=True):
+        view.copy_(tensor)
+    return pinned, views
+
+
 class AscendCopies:
     """Copies on the current stream of one NPU."""
 
@@ -33,7 +47,9 @@ class AscendCopies:
         self.timeline, self.per_step = Timeline(), PerStep()
 
     def allocate_inputs(self, ranges: Sequence[range]) -> InputMemory:
-        memory = torch.zeros(ranges[-1].stop, dtype=torch.uint8, device=self._device)
+        memory = torch.zeros(
+            ranges[-1].stop if ranges else 0, dtype=torch.uint8, device=self._device
+        )
         parts = [torch.from_dlpack(memory[part.start : part.stop]) for part in ranges]
         self.per_step.add_inputs(parts)
 
@@ -44,17 +60,7 @@ class AscendCopies:
         return InputMemory(parts, upload)
 
     def upload(self, *tensors: Tensor) -> Sequence[Tensor]:
-        *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in tensors), initial=0)
-
-        def views(memory: Tensor) -> list[Tensor]:
-            return [
-                memory[start : start + x.nbytes].view(x.dtype).view(x.shape)
-                for start, x in zip(starts, tensors, strict=True)
-            ]
-
-        pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        for view, tensor in zip(views(pinned), tensors, strict=True):
-            view.copy_(tensor)
+        pinned, views = pack_pinned(tensors)
         return views(pinned.to(self._device, non_blocking=True))
 
     def download(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:

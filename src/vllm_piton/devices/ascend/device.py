@@ -184,8 +184,4 @@ class AscendDevice:
 
     @property
     def collectives(self) -> AscendCollectives:
-        return AscendCollectives(self._likely_chip, self._settings, self._reserve_scratch)
-
-    def _reserve_scratch(self, size: int) -> None:
-        # The target and a drafter take turns.
-        self.scratch_bytes = max(self.scratch_bytes, _SCRATCH_BYTES + size)
+        return AscendCollectives(self._likely_chip, self._settings)

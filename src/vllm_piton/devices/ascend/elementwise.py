@@ -69,12 +69,13 @@ def gated_activation(chip: Chip, x: Tensor, act_fn: str) -> Tensor:
 
 
 def _composed_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    half, out = cos.shape[-1], x.clone(memory_format=torch.contiguous_format)
-    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
-    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
-    out[..., first] = x[..., first] * cos - x[..., second] * sin
-    out[..., second] = x[..., second] * cos + x[..., first] * sin
-    return out
+    """Rotate with torch's operators. A strided write in place of the join would use the AICPU."""
+    rotary_dim = 2 * cos.shape[-1]
+    axis, shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    first, second = x[..., :rotary_dim].unflatten(-1, shape).unbind(axis)
+    pairs = torch.stack((first * cos - second * sin, second * cos + first * sin), axis)
+    rotated = pairs.flatten(-2).to(x.dtype)
+    return rotated if rotary_dim == x.shape[-1] else torch.cat((rotated, x[..., rotary_dim:]), -1)
 
 
 def _mrope_input(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import Chip, Mc2
 from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedTokens
 from vllm_piton.devices.ascend.hccl import communicator_of
-from vllm_piton.devices.ascend.moe import ExpertWeights, map_experts, moe_experts
+from vllm_piton.devices.ascend.moe import ExpertWeights, count_load, map_experts, moe_experts
 from vllm_piton.devices.ascend.per_step import PerStep
 from vllm_piton.devices.ascend.weights import AscendFormat
 
@@ -39,8 +39,8 @@ class _Placement(NamedTuple):
         if self.is_identity:
             return topk_ids
         if self.load is not None:
-            counts = per_step(_counts, self.routing_positions, topk_ids.shape[1], self.load.dtype)
-            self.load.index_add_(0, topk_ids.flatten(), counts)
+            counts = per_step(_counts, self.routing_positions, topk_ids.shape[1])
+            count_load(self.load, topk_ids, counts)
         table = self.logical_to_physical
         if (num_replicas := table.shape[1]) > 1:
             replicas = per_step(_replicas, self.routing_positions, num_replicas)
@@ -56,8 +56,8 @@ def _is_padding(positions: Tensor) -> Tensor:
     return positions < 0
 
 
-def _counts(positions: Tensor, top_k: int, dtype: torch.dtype) -> Tensor:
-    return (positions >= 0).expand(-1, top_k).to(dtype).flatten()
+def _counts(positions: Tensor, top_k: int) -> Tensor:
+    return (positions >= 0).expand(-1, top_k).float().flatten()
 
 
 def _replicas(positions: Tensor, num_replicas: int) -> Tensor:

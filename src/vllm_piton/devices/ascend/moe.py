@@ -96,6 +96,11 @@ def _gated(chip: Chip, gate_up: Tensor, act_fn: str, limit: float, shift: float)
     return activation(gate, act_fn) * (up + shift)
 
 
+def count_load(load: Tensor, topk_ids: Tensor, counts: Tensor) -> None:
+    """Add the float32 `counts` to the `load` of `topk_ids`. Integers would go to the AICPU."""
+    load += counts.new_zeros(len(load)).index_add_(0, topk_ids.flatten(), counts.flatten()).int()
+
+
 def map_experts(
     topk_ids: Tensor, table: Tensor, replica_keys: Tensor | None, load: Tensor | None
 ) -> Tensor:
@@ -103,7 +108,7 @@ def map_experts(
     unknown = topk_ids < 0 if replica_keys is None else (topk_ids < 0) | (replica_keys < 0)
     experts = topk_ids.clamp(min=0)
     if load is not None:
-        load.index_add_(0, experts.flatten(), (~unknown).flatten().to(load.dtype))
+        count_load(load, experts, (~unknown).float())
     if replica_keys is not None and table.shape[1] > 1:
         experts = experts * table.shape[1] + replica_keys.int() % table.shape[1]
     else:

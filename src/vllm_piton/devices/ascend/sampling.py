@@ -48,7 +48,7 @@ def _sorted_cut(scaled: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> T
         scaled.masked_fill_(scaled < kth, -torch.inf)
     if top_p is not None:
         is_cut = rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p[:, None]
-        lowest = rising.gather(1, is_cut.sum(-1, keepdim=True, dtype=torch.int32))
+        lowest = rising.gather(1, is_cut.sum(-1, keepdim=True, dtype=torch.float32).int())
         scaled.masked_fill_(scaled < lowest, -torch.inf)
     return scaled
 
@@ -63,6 +63,11 @@ class AscendSampling:
     @cached_property
     def _bit_values(self) -> Tensor:
         return self._upload((1 << torch.arange(32)).int())[0]
+
+    @cached_property
+    def _no_token_and_minus_inf(self) -> list[Tensor]:
+        """As tensors: CANN fills int64, and compares with an infinite scalar, on the AICPU."""
+        return list(self._upload(torch.tensor([NO_TOKEN]), torch.tensor([-torch.inf])))
 
     def bias_logits(
         self, logits: Tensor, table_rows: Tensor, biases: Tensor, indices: Tensor, values: Tensor
@@ -125,10 +130,10 @@ class AscendSampling:
         Each token id has a fixed hash. That is combined with two words from the seed and the
         position by an xor and an odd multiplier. A greedy row's multiplier is 0, so it has no noise.
         """
-        is_random = temperature > 0
+        is_random, (no_token, minus_inf) = temperature > 0, self._no_token_and_minus_inf
         if not is_random.any():
             highest, token_ids = logits.max(-1)
-            return token_ids.masked_fill_((highest > -torch.inf).logical_not_(), NO_TOKEN)
+            return torch.where(highest > minus_inf, token_ids, no_token)
         inner, outer = noise_seeds(seeds, positions)
         words = inner.int(), ((outer | 1) * is_random[:, None]).int(), torch.tensor([0.5])
         temperature = temperature.where(is_random, _GREEDY_TEMPERATURE)
@@ -139,7 +144,7 @@ class AscendSampling:
         negative_noise = torch.add(half, bits, alpha=_TO_HALF).log_()
         del bits
         lowest, token_ids = scaled.softmax(-1).div_(negative_noise).min(-1)
-        return token_ids.masked_fill_(lowest.isnan(), NO_TOKEN)
+        return torch.where(lowest.isnan(), no_token, token_ids)
 
     def processed_logits(
         self, logits: Tensor, token_ids: Tensor, temperature: Tensor, *cutoffs: Tensor

@@ -6,17 +6,13 @@ transfer against the steps, and a block may be reused as soon as its gather is l
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_piton.devices.ascend.copies import pinned_like
+from vllm_piton.devices.ascend.copies import pack_pinned, pinned_like
 from vllm_piton.devices.interface.kv_transfer import PendingRead, PendingWrite, StagedWrite
-
-# The vendor's kernels read memory in blocks of this many bytes.
-_ALIGNMENT = 32
 
 
 class TransferCopies:
@@ -55,15 +51,7 @@ class TransferCopies:
 
         The result uploads them in one copy, and calls `write` with them on the main stream.
         """
-        *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in tensors), initial=0)
-        layout = [(at, x.nbytes, x.dtype, x.shape) for at, x in zip(starts, tensors, strict=True)]
-
-        def views(memory: Tensor) -> list[Tensor]:
-            return [memory[at : at + n].view(dtype).view(shape) for at, n, dtype, shape in layout]
-
-        pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        for view, tensor in zip(views(pinned), tensors, strict=True):
-            view.copy_(tensor)
+        pinned, views = pack_pinned(tensors)
 
         def launch() -> PendingWrite:
             main, copied = torch_npu.npu.current_stream(), torch_npu.npu.Event()

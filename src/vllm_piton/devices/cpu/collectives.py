@@ -52,3 +52,6 @@ class CpuCollectives:
     def all_to_all_token_range(self, moe: MoEShape) -> range:
         # With fewer tokens, the extra calls cost more than the bytes that all-to-all saves.
         return range(16, 2**31)
+
+    def all_to_all_bytes(self, moe: MoEShape, num_tokens: int) -> int:
+        return 0

@@ -28,3 +28,6 @@ class DeviceCollectives(Protocol):
 
     def all_to_all_token_range(self, moe: MoEShape) -> range:
         """Return the token counts of one rank for which all-to-all beats all-gather in an MoE."""
+
+    def all_to_all_bytes(self, moe: MoEShape, num_tokens: int) -> int:
+        """Return what an all-to-all of `num_tokens` per rank takes beyond a lone rank's profile."""

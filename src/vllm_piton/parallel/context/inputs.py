@@ -135,7 +135,7 @@ class _GroupBuffers:
 
     def inputs(self) -> list[StepInput]:
         ring = (x for *slots, reads in self._ring_steps for x in (*slots, *reads.inputs))
-        return [*self._cached.inputs, *filter(None, [self._slots]), *ring]  # type: ignore[list-item]
+        return [*self._cached.inputs, *filter(None, [self._slots]), *ring]
 
     def _slots_of(self, tokens: Sequence[TokenIndex], blocks: BlockIds) -> list[int]:
         """Return the slot mapping of `tokens`, with -1 for those that another DCP rank caches."""

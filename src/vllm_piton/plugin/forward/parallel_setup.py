@@ -53,6 +53,8 @@ class ParallelSetup(NamedTuple):
     # The modes whose MoE layers can be told of the largest token count of a step. A rank then pads
     # nothing for its `forward_peers`, unless they all replay fixed-shape graphs.
     uneven_modes: list[StepMode]
+    # The MoE layers that may use all-to-all.
+    moe_shapes: set[MoEShape]
     # Whether MoE layers send tokens to the experts of other ranks.
     has_expert_exchange: bool
     # The last graph pass: sequence parallelism, or the identity.
@@ -86,7 +88,9 @@ def set_up_parallelism(
     """Connect `model`'s layers to the other ranks, in place. All ranks call this together."""
     settings = parse_settings(config.additional_config)
     moe_layers = [module for module in model.modules() if isinstance(module, MoERunner)]
-    all_to_all = _connect_experts(moe_layers, device, ranks, settings)
+    moe_shapes = _connect_experts(moe_layers, device, ranks, settings)
+    token_ranges = map(device.collectives.all_to_all_token_range, moe_shapes)
+    all_to_all = min(token_ranges, key=len, default=range(0))
     # LoRA adds its product between the GEMM and the all-reduce, so those cannot be fused.
     if settings.enable_matmul_allreduce and not config.lora_config:
         _fuse_gemm_all_reduce(model, device, ranks)
@@ -135,6 +139,7 @@ def set_up_parallelism(
         ranks.dp_peers if shards_lm_head else Peers(),
         num_tokens_may_differ,
         uneven_modes,
+        moe_shapes,
         any(_moe_method(moe).exchange for moe in moe_layers),
         _sequence_parallel_pass(model, ranks.tp_group)
         if settings.sequence_parallel
@@ -153,11 +158,11 @@ def _moe_method(moe: MoERunner) -> PackedMoEMethod:
 
 def _connect_experts(
     moe_layers: list[MoERunner], device: Device, ranks: Ranks, settings: Settings
-) -> range:
-    """Set up each MoE layer's exchange. Return the token counts for which to use all-to-all."""
+) -> set[MoEShape]:
+    """Set up each MoE layer's exchange. Return the layers' shapes, if they may use all-to-all."""
     layout = ranks.layout
     if layout.stage_size == 1 or not (layout.use_ep or ranks.dp_group.size > 1):
-        return range(0)
+        return set()
     may_use_all_to_all = layout.may_use_all_to_all(settings)
     ep_group = ranks.ep_group if may_use_all_to_all else Group()
     groups, shapes = ExpertGroups(ranks.tp_group, ranks.dp_group, ep_group), set()
@@ -179,8 +184,8 @@ def _connect_experts(
         )
     stacks = (stack for moe in moe_layers for stack in _moe_method(moe).weights)
     if not may_use_all_to_all or not _same_format_on_all_ranks(stacks, device, ranks):
-        return range(0)
-    return min(map(device.collectives.all_to_all_token_range, shapes), key=len, default=range(0))
+        return set()
+    return shapes
 
 
 def _allow_uneven_tokens(moe_layers: list[MoERunner], max_num_tokens: int) -> None:

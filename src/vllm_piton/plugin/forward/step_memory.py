@@ -36,7 +36,13 @@ def step_memory(model: RankModel, device: Device) -> StepMemory:
     def peak(mode: StepMode, num_tokens: int) -> int:
         num_units = -(-min(num_tokens, mode.max_num_tokens) // mode.token_multiple)
         with ops.use_kernels(ops.with_dummy_collectives(device.kernels)):
-            return device.memory.measure_peak_bytes(partial(run, mode), num_units)
+            profiled = device.memory.measure_peak_bytes(partial(run, mode), num_units)
+        if not mode.all_to_all:
+            return profiled
+        if parallel.num_tokens_may_differ:
+            num_units = mode.max_num_tokens // mode.token_multiple
+        received = partial(device.collectives.all_to_all_bytes, num_tokens=num_units)
+        return profiled + max(map(received, parallel.moe_shapes))
 
     peaks = [peak(mode, max_num_tokens) for mode in parallel.modes]
     sizes = [] if config.model_config.enforce_eager else graph_sizes(config, device, parallel)
@@ -44,6 +50,9 @@ def step_memory(model: RankModel, device: Device) -> StepMemory:
     vocab_size = 0 if is_pooling(config) else config.model_config.get_vocab_size()
     logits = call.max_num_logits * vocab_size * 4
     kept = logits + _buffer_bytes(model, device)
+    if not parallel.ranks.is_last_stage:
+        # The outputs that are on their way to the next PP stage.
+        kept += parallel.ranks.layout.pp_size * max(output_bytes.values())
     if device.memory.plans_activations:
         # The C library does not reuse what an eager pass has freed as surely as a device's allocator.
         return StepMemory(kept + sum(peaks), pooled, max(peaks) + _LOGITS_COPIES * logits)
@@ -59,9 +68,8 @@ def _buffer_bytes(model: RankModel, device: Device) -> int:
     # and one head's expanded keys and values too.
     table_width = model_config.get_head_size() * (1 if model_config.use_mla else 4)
     total = model_config.max_model_len * table_width * 4 * len(parallel.modes)
-    # The hidden states that this PP stage receives, and those on their way to the next stage.
-    num_links = parallel.ranks.layout.pp_size - 1
-    total += 2 * parallel.modes[-1].max_num_tokens * model_config.get_hidden_size() * 4 * num_links
+    if (received := model.call.input_hidden_states) is not None:
+        total += received.nbytes
     if parallel.context_parallel.has_ring:
         limits = buffer_limits_of(config, device, parallel)
         total += ring_attention_bytes(config, device, parallel.context_parallel, limits)
