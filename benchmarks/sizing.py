@@ -31,7 +31,7 @@ NPU_BYTES = 61 * GIB
 # These two follow devices/ascend/: the scratch space, and the sorted rows of an MoE chunk.
 _SCRATCH_BYTES, _MAX_SORTED_ELEMENTS = 2 * GIB, 512 << 20
 _MAX_GRAPH_TOKENS = 512
-# How many tensors of hidden states are alive beside a layer's own: the residual, its input and so on.
+# How many tensors of hidden states are alive beside a layer's own, such as the residual.
 _LIVE_STATES = 5
 
 
@@ -115,7 +115,7 @@ class Sizing:
         )
         return min(256, ((hccl_megabytes - 8) << 20) // per_token)
 
-    def _activation_bytes(self, num_tokens: int) -> float:
+    def _activation_bytes(self, num_tokens: int, has_mtp: bool) -> float:
         """Return the peak of a pass: in an MoE layer, in attention or in a dense MLP."""
         m, hidden, gathered = self.model, self.model.hidden_size, num_tokens * self.dp_size
         num_chunks = -(-gathered * m.num_experts_per_tok * hidden // _MAX_SORTED_ELEMENTS) or 1
@@ -124,8 +124,9 @@ class Sizing:
         moe += gathered * 2 * hidden * ((self.dp_size > 1) + (num_chunks > 1))
         per_head = 4 * (m.qk_nope_head_dim + m.qk_rope_head_dim) + 3 * m.v_head_dim
         widest = max(per_head * m.num_attention_heads, 7 * m.intermediate_size) / self.tp_size
-        # A later PP stage also has copies of the hidden states and the residual that it has received.
-        num_states = _LIVE_STATES + 2 * (self.pp_size > 1)
+        # A later PP stage also has copies of the received hidden states and residual. The MTP
+        # layer also has the embeddings, and the target's hidden states before and after their norm.
+        num_states = _LIVE_STATES + max(2 * (self.pp_size > 1), 3 * has_mtp)
         return max(moe, num_tokens * widest) + num_tokens * 2 * hidden * num_states
 
     def _mc2_bytes(self, num_tokens: int) -> int:
@@ -144,19 +145,20 @@ class Sizing:
         has_graphs: bool = True,
     ) -> float:
         """Return a bound on the memory that Piton sets aside for the largest step."""
-        m, num_models = self.model, 1 + bool(num_drafts)
+        m, has_mtp = self.model, bool(num_drafts)
         num_decode_tokens = min(max_num_seqs * (1 + num_drafts), max_num_tokens)
         logits = 4 * m.vocab_size * max(num_decode_tokens, min(128, max_num_tokens))
-        draft_logits = 4 * m.vocab_size * max_num_seqs * bool(num_drafts)
-        num_modes = num_models * (1 + bool(mc2_tokens))
+        draft_logits = 4 * m.vocab_size * max_num_seqs * has_mtp
+        num_modes = (1 + has_mtp) * (1 + bool(mc2_tokens))
         tables = num_modes * 4 * max_model_len * (m.kv_lora_rank + m.qk_rope_head_dim)
         states = 2 * m.hidden_size * (max_num_tokens + mc2_tokens * self.tp_size)
-        states *= 2 * num_models - 1 + 2 * (self.pp_size > 1)
+        states *= 1 + 3 * has_mtp + 2 * (self.pp_size > 1)
 
         def peak(num_tokens: int) -> float:
             per_npu = min(mc2_tokens, -(-num_tokens // self.tp_size))
-            with_mc2 = self._activation_bytes(per_npu * self.tp_size) + self._mc2_bytes(per_npu)
-            return max(self._activation_bytes(num_tokens), with_mc2)
+            with_mc2 = self._activation_bytes(per_npu * self.tp_size, has_mtp)
+            with_mc2 += self._mc2_bytes(per_npu)
+            return max(self._activation_bytes(num_tokens, has_mtp), with_mc2)
 
         pooled = peak(min(num_decode_tokens, _MAX_GRAPH_TOKENS)) * has_graphs
         kept = logits + draft_logits + tables + states

@@ -161,7 +161,7 @@ def test_the_schema_and_the_shape_function_describe_the_reference(operator):
 
 
 def test_the_cpu_has_a_kernel_for_every_operator():
-    # The MoE exchanges run as the operators that they are composed of, and the last as its reference.
+    # The MoE exchanges run as the operators that compose them, and the last as its reference.
     composed = {ops.moe_all_gather, ops.moe_all_to_all, ops.processed_logits}
     expected = {*OPERATORS, *ops.COLLECTIVES} - composed
     assert set(cpu().kernels) == {op.name for op in expected}

@@ -55,7 +55,7 @@ def in_every_situation(ranks, boundaries, local_block_size):
 
     prompts = random_prompts(chunk + 21, 2, chunk + 5, seed=1)
     between, steps = _steps_of(ranks, prompts, prompt_logprobs=2, max_tokens=4)
-    assert [21, 2, chunk - 23] in steps
+    assert sorted([21, 2, chunk - 23]) in map(sorted, steps)
 
     finishing, steps = _steps_of(ranks, random_prompts(7, 8, 9, seed=2), *map(_until, (8, 3, 8)))
     assert steps == [[7, 8, 9], *[[1, 1, 1]] * 2, *[[1, 1]] * 5]

@@ -55,4 +55,4 @@ class MetadataBuilder(Protocol):
         """Write every element that the step's forward pass reads, padding included."""
 
     def inputs(self) -> list[StepInput]:
-        """Return what `fill` writes. The caller uploads it, and graph capture treats it as input."""
+        """Return what `fill` writes. The caller uploads it, and a graph takes it as input."""

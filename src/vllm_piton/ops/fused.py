@@ -93,8 +93,8 @@ def moe_all_to_all(
     """Run `moe_experts` under EP: dispatch each rank's tokens to their experts, and combine.
 
     `map_experts` takes `topk_ids` to physical experts, with `logical_to_physical`, `load`, and the
-    keys `routing_positions`, which are -1 for the padding at the step's end. `is_identity` says that
-    this changes no id. All `world_size` ranks hold equally many physical experts, and
+    keys `routing_positions`, which are -1 for the padding at the step's end. `is_identity` says
+    that this changes no id. All `world_size` ranks hold equally many physical experts, and
     `physical_to_local` [num_physical_experts, 1] gives the index of each in this rank's weights, or
     -1. All ranks pass the same number of tokens, or, if `max_num_tokens` is not 0, any number up to
     that. A device that `supports_uneven_tokens` also takes such a bound for one step, in

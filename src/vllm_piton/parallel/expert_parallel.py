@@ -85,8 +85,9 @@ class ExpertExchange(NamedTuple):
     """Runs an MoE layer's experts across ranks, by all-gather or by all-to-all.
 
     Both methods take `routing_positions` [num_tokens, 1], which select among an expert's replicas,
-    and `dp_num_tokens`, as `ops.moe_all_to_all` does. Then follow the arguments of `ops.moe_experts`. Both return a partial sum [num_tokens, hidden_size]
-    that the caller must still all-reduce over the TP group.
+    and `dp_num_tokens`, as `ops.moe_all_to_all` does. Then follow the arguments of
+    `ops.moe_experts`. Both return a partial sum [num_tokens, hidden_size] that the caller must
+    still all-reduce over the TP group.
     """
 
     groups: ExpertGroups

@@ -161,7 +161,7 @@ class Sampler:
         points: Sequence[SamplePoint],
         rows: Sequence[int],
     ) -> list[torch.Tensor]:
-        """Gather what the sample points at `rows` report: `raw_logprobs`, or else processed ones."""
+        """Gather what the sample points at `rows` report: `raw_logprobs`, or processed ones."""
         points, logprobs = [points[row] for row in rows], raw_logprobs
         sampled = self._rows_of(token_ids, rows).clamp(min=0)
         if logprobs is None:

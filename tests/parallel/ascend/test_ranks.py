@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.sizing import Sizing, table
+from benchmarks.sizing import SERVERS, Sizing, servers_table, table
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.formats import dequantized_model, quantized_checkpoint
 from tests.support.npu import DTYPES, on_npus
@@ -70,14 +70,13 @@ class TestW8A8DeepSeekWithDpTpAndEp:
         ranks.ask("record")
         ranks.generate(random_prompts(*[length] * 4, seed=length), max_tokens=tokens)
         facts, steps, npus = map(ranks.ask, ("facts", "steps", "emulated_npu"))
-        bytes_by_mode = {
-            "backbone": sizing.all_gather_bytes,
-            "backbone by all-to-all": sizing.all_to_all_bytes,
-        }
+        # MC2 does not send padding tokens.
         body = sum(
-            num_tokens * (sizing.all_reduce_bytes + bytes_by_mode[mode])
+            padded * sizing.all_reduce_bytes
+            + (padded * sizing.all_gather_bytes if mode == "backbone" else 0)
+            + (real * sizing.all_to_all_bytes if mode == "backbone by all-to-all" else 0)
             for rank_steps in steps
-            for mode, _, num_tokens in rank_steps
+            for mode, real, padded in rank_steps
         )
         expected = body + 4 * 2 * tokens * sizing.logits_bytes
         assert sum(npu.sent for npu in npus) == pytest.approx(expected, rel=0.03)
@@ -85,8 +84,13 @@ class TestW8A8DeepSeekWithDpTpAndEp:
         assert facts[0].cache_bytes == sizing.kv_cache_bytes * facts[0].cache_tokens
 
 
-def test_the_sizing_page_has_the_computed_table():
-    assert table() in (Path(__file__).parents[3] / "docs/guides/sizing.md").read_text()
+def test_the_sizing_page_has_the_computed_tables():
+    page = (Path(__file__).parents[3] / "docs/guides/sizing.md").read_text()
+    assert table() in page and servers_table() in page
+
+
+def test_each_servers_kv_cache_holds_its_longest_request():
+    assert [x for x in SERVERS if x.kv_cache_tokens < x.max_model_len] == []
 
 
 SHARED = {"enable_shared_expert_dp": True}

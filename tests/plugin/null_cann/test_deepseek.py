@@ -115,5 +115,4 @@ def test_the_sizing_formula_bounds_a_servers_step(
     computed = sizing.step_bytes(
         num_tokens, max_num_seqs, 65536, num_drafts, sizing.mc2_tokens(1100), num_tokens <= 256
     )
-    print("RES", measured / 2**30, computed / 2**30)
     assert 0.8 * computed < measured <= computed

@@ -16,7 +16,7 @@ CASES = [
         for name in ("qwen3_next", "deepseek_v32", MOE)
         for chip in ("A2", "A3", "A5", "310P")
     ),
-    *((name, "A2") for name in ("nemotron_h", "deepseek_v4", "modelslim-w4a8-experts-deepseek")),
+    *((name, "A2") for name in ("nemotron_h", "mamba2", "deepseek_v4")),
 ]
 
 
@@ -31,11 +31,13 @@ def test_a_family_keeps_the_budgets(name, chip):
     sizes = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
     dtype = "float16" if chip == "310P" else "bfloat16"
     with on_null_cann(model, chip, dtype=dtype, kv_cache_memory_bytes=64 << 20, **sizes) as engine:
-        for options in (budgets.OPTIONS["greedy"], budgets.EVERY_FEATURE):
-            budgets.assert_decode_budgets(engine, engine.decode(7, **options))
-        prefills = engine.run([100, 30, 7], max_tokens=1)
-    assert not any(step.count("blocking copy") for step in prefills[0])
-    budgets.assert_all_on_ai_cores(engine, prefills)
+        cases = budgets.OPTIONS["greedy"], budgets.EVERY_FEATURE
+        decodes = [engine.decode(7, **options) for options in cases]
+        (prefills,) = engine.run([100, 30, 7], max_tokens=1)
+    budgets.assert_all_on_ai_cores(engine, [prefills, *(steps for (steps,) in decodes)])
+    assert not any(step.count("blocking copy") for step in prefills)
+    for by_rank in decodes:
+        budgets.assert_decode_budgets(engine, by_rank)
 
 
 @pytest.mark.full

@@ -43,14 +43,15 @@ PROMOTING = {
     "FloorDivides": ("math/floor_div", FLOATS, NUMBERS, NUMBERS),
     "RemainderTensorScalar RemainderTensorTensor": ("math/floor_mod", FLOATS | I32 | I64),
     "EqScalar EqTensor": ("math/equal", ALL),
-    "NeTensor": ("math/not_equal", ALL),
+    "NeScalar NeTensor": ("math/not_equal", ALL),
     "GtScalar": ("math/greater", ALL),
     "GtTensor": ("math/greater", NUMBERS, NUMBERS, ALL),
     "GeScalar": ("math/greater_equal", ALL),
     "GeTensor": ("math/greater_equal", NUMBERS, NUMBERS, ALL),
     "LtScalar LtTensor": ("math/less", ALL),
     "LeTensor": ("math/less_equal", ALL),
-    "BitwiseAndTensor": ("math/bitwise_and", BOOL | I32, BOOL | I32 | I64, BOOL | I32 | I64),
+    "BitwiseAndScalar BitwiseAndTensor": ("math/bitwise_and", BOOL | I32, *[BOOL | I32 | I64] * 2),
+    "BitwiseOrTensor": ("math/bitwise_or", BOOL | I32, BOOL | I32 | I64, BOOL | INTS),
     "BitwiseXorTensor": ("math/bitwise_xor", BOOL | I32, BOOL | I32 | I64, BOOL | INTS),
     "BitwiseNot": ("math/bitwise_not and math/invert", BOOL, BOOL, BOOL | INTS),
     "RightShift": ("math/right_shift", NONE, NONE, INTS),
@@ -60,6 +61,14 @@ PROMOTING = {
     "Cat": ("conversion/concat_d", ALL, ALL, ALL | FP8),
     "Stack": ("conversion/pack", ALL),
     "Exp": ("math/exp", FLOATS),
+    "Neg": ("math/neg", FLOATS | I8 | I32, NUMBERS - U8, NUMBERS - U8),
+    "Abs": ("math/abs", FLOATS | I32, FLOATS | I32 | I64, NUMBERS - U8),
+    "Maximum Minimum": ("math/maximum and math/minimum", NUMBERS - U8, NUMBERS - U8, NUMBERS),
+    "PowTensorScalar": ("math/pow and math/square", FLOATS | I32),
+    "Sqrt": ("math/sqrt", FLOATS),
+    "Rsqrt": ("math/rsqrt", FLOATS),
+    "Mean": ("math/reduce_mean", FLOATS),
+    "Repeat": ("math/tile", ALL),
     "Sigmoid": ("activation/sigmoid", FLOATS),
     "Softmax": ("activation/softmax_v2", FLOATS),
     "LogSoftmax": ("activation/log_softmax_v2", FLOATS),
@@ -128,8 +137,10 @@ NEVER = {
         "Matmul MatmulWeightNz Mm BatchMatMul TransposeBatchMatMul QuantMatmulWeightNz",
         "WeightQuantBatchMatmulV2 GroupedMatmulV5 GroupedMatmulWeightNz",
         # norm/, quant/ and activation/ in ops-nn.
-        "RmsNorm AddRmsNorm AddRmsNormQuantV2 LayerNorm AscendQuantV3 DynamicQuantV2",
-        "Silu Softplus SwiGlu",
+        "RmsNorm AddRmsNorm AddRmsNormQuantV2 AddRmsNormDynamicQuantV2 LayerNorm",
+        "AscendQuantV3 DynamicQuantV2 Relu Gelu GeluV2 Silu Softplus SwiGlu",
+        # math/tanh.
+        "Tanh",
         # attention/, moe/ and posembedding/ in ops-transformer.
         "FusedInferAttentionScoreV4 InterleaveRope",
         "MoeGatingTopK MoeInitRoutingV2 MoeInitRoutingV3 MoeTokenUnpermute",
@@ -138,7 +149,7 @@ NEVER = {
         "GroupedMatmulSwigluQuantWeightNzV2",
         # Assumed: fused operators that the source does not have.
         "KvRmsNormRopeCache QkvRmsNormRopeCache ScatterPaKvCache",
-        "LightningIndexer SparseFlashAttention",
+        "LightningIndexer SparseFlashAttention AttentionUpdate RecurrentGatedDeltaRule",
         # Assumed from V3 (mc2/). On the A2 the AICPU serves their communication, as HCCL's
         # server, but the operator itself is an AI Core kernel.
         "MoeDistributeDispatchV4 MoeDistributeCombineV4",
@@ -258,8 +269,8 @@ def _reason(chip, call):
     """Return why this call is not known to stay on the AI Cores, or None if it is."""
     if call.name in NEVER:
         return None
-    if call.name == "aclopIdentity":
-        # The wheel's `npu_format_cast`, for which CANN inserts conversion/trans_data.
+    if call.name in ("aclopIdentity", "aclopZerosLike"):
+        # The wheel's calls for NZ tensors, which become conversion/trans_data and math/zero_op.
         return None
     if call.name.startswith("aclop"):
         return "compiled at run time, so the source does not say where it runs"

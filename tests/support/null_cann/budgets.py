@@ -24,7 +24,8 @@ EVERY_FEATURE = SAMPLED | {
 
 def assert_all_on_ai_cores(engine, by_rank):
     kernels = {kernel for steps in by_rank for step in steps for kernel in step.kernels}
-    assert kernels and not on_aicpu(engine.chip, kernels)
+    found = on_aicpu(engine.chip, kernels)
+    assert kernels and not found, "\n".join(found)
 
 
 def assert_decode_budgets(engine, by_rank, max_syncs=1):

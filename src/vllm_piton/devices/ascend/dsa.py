@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.dsa_cache import DsaCache, as_contiguous_blocks, quantize_per_token
+from vllm_piton.devices.ascend.elementwise import floor_divide
 from vllm_piton.devices.ascend.per_step import PerStep
 
 # The paths composed from plain operators take tokens in chunks that gather this many elements.
@@ -235,11 +236,12 @@ def _composed(call: DSACall, token_table: Tensor) -> None:
         if call.topk_indices is None
         else call.topk_indices
     )
-    masked = (positions < 0) | (positions // call.interleave % call.dcp_size != call.dcp_rank)
-    local_indices = (
-        positions // (call.interleave * call.dcp_size) * call.interleave
-        + positions % call.interleave
-    )
+    masked, local_indices = positions < 0, positions
+    if call.dcp_size > 1:
+        turn = floor_divide(positions, call.interleave)
+        masked |= turn % call.dcp_size != call.dcp_rank
+        local_turn = floor_divide(turn, call.dcp_size)
+        local_indices = local_turn * call.interleave + positions % call.interleave
     query = (
         call.query if call.query_rope is None else torch.cat((call.query, call.query_rope), dim=-1)
     )
@@ -275,7 +277,7 @@ def compress_kv(
     (ratio, entry_size), head_size, ends = bias.shape, out.shape[1], seq_lens % len(bias) == 0
     ending = ends.float().topk(min(len(out), len(out) // ratio + len(block_table))).indices
     offsets = torch.arange(-entry_size // head_size * ratio, 0, device=out.device)
-    pooled = torch.zeros_like(out)
+    pooled = out.new_zeros(out.shape)
 
     def halves(x: Tensor) -> Tensor:
         """Select from each window the half of the channels that it contributes to this entry."""
@@ -298,7 +300,6 @@ def compress_kv(
         )
         absent = (entries < 0)[..., None]
         scores = (scores + bias.repeat(entry_size // head_size, 1)).masked_fill(absent, -torch.inf)
-        pooled[tokens] = (
-            (halves(values.masked_fill(absent, 0)) * halves(scores).softmax(1)).sum(1).to(out.dtype)
-        )
+        sums = (halves(values.masked_fill(absent, 0)) * halves(scores).softmax(1)).sum(1)
+        torch_npu.npu_scatter_nd_update_(pooled, tokens[:, None], sums.to(out.dtype))
     out.copy_(pooled.masked_fill(~ends[:, None], 0))

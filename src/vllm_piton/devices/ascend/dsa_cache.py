@@ -15,6 +15,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_piton.devices.ascend.elementwise import floor_divide
 from vllm_piton.devices.ascend.gemm import to_int8
 from vllm_piton.devices.ascend.per_step import PerStep
 from vllm_piton.kv_cache.spec import KVBlockShape
@@ -45,7 +46,7 @@ def _rows_of_slots(slots: Tensor, block_size: int, block_stride: int) -> Tensor:
     slots = slots.int().clamp(min=0)[:, None]
     if block_stride == block_size:
         return slots
-    return (slots // block_size).long() * block_stride + slots % block_size
+    return floor_divide(slots, block_size).long() * block_stride + slots % block_size
 
 
 def as_contiguous_blocks(view: Tensor, block_table: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,7 +128,7 @@ class DsaCache(NamedTuple):
         """
         block_size = self.keys.shape[1]
         block_ids = block_table.gather(
-            1, (entries // block_size).clamp(0, block_table.shape[1] - 1).long()
+            1, floor_divide(entries, block_size).clamp(0, block_table.shape[1] - 1).long()
         )
         keys, values, scales = self.read_raw(
             block_ids, entries.clamp(min=0) % block_size, head_sizes, dtype

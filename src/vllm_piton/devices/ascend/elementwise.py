@@ -68,6 +68,11 @@ def gated_activation(chip: Chip, x: Tensor, act_fn: str) -> Tensor:
     return activation(gate, act_fn) * up
 
 
+def floor_divide(x: Tensor, divisor: int) -> Tensor:
+    """Return `x // divisor` in int32. With int64 or a Python divisor, a 310P uses its AICPU."""
+    return x.int() // x.new_full((1,), divisor, dtype=torch.int32)
+
+
 def _composed_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Rotate with torch's operators. A strided write in place of the join would use the AICPU."""
     rotary_dim = 2 * cos.shape[-1]

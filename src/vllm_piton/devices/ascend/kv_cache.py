@@ -199,7 +199,7 @@ def allocate_kv_cache(
 ) -> KVCachePool:
     """Allocate a zeroed KV cache of `size` bytes, with views for each layer in `regions`.
 
-    Each layer has an allocation of its own, as in vllm-ascend, unless its blocks lie among another's.
+    Each layer has its own allocation, as in vllm-ascend, unless its blocks lie among another's.
     """
     paged = {
         r: r.shape

@@ -191,8 +191,8 @@ class AscendReplay:
     def run(self, num_tokens: int) -> None:
         """Run one step: replay the ACL graphs of this size if valid, or else launch each node.
 
-        A graph is launched first, and its FIA tasks are updated while it runs. It waits at each task
-        for the update, so the NPU starts without waiting for the host to get through all layers.
+        A graph is launched first, and its FIA tasks are updated while it runs. It waits at each
+        task for the update, so the NPU starts before the host has gone through all layers.
         """
         if not ((bucket := self._buckets.get(num_tokens)) and self._is_replayable(num_tokens)):
             return self.run_unspecialized(num_tokens)

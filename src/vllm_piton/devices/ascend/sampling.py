@@ -97,7 +97,7 @@ class AscendSampling:
     def penalize(
         self, logits: Tensor, token_ids: Tensor, history_offsets: Tensor, penalties: Tensor
     ) -> None:
-        """Run `ops.penalize`. The host counts, so the NPU touches only tokens that have occurred."""
+        """Run `ops.penalize`. The host counts, so the NPU touches only the tokens that occur."""
         starts, generated, ends = history_offsets.numpy().T
         rows = np.repeat(np.arange(len(logits)), ends - starts)
         places = np.arange(len(rows)) + (ends - np.cumsum(ends - starts))[rows]
@@ -113,7 +113,7 @@ class AscendSampling:
             *map(torch.from_numpy, (indices.astype(np.int32), repetition, costs))
         )
         old = _flat(logits).index_select(0, flat)[:, 0]
-        _scatter(logits, flat, torch.where(old > 0, old / factor, old * factor) - cost)
+        _scatter(logits, flat, torch.where(old < 0, old * factor, old / factor) - cost)
 
     def sample(
         self,
@@ -128,7 +128,7 @@ class AscendSampling:
         """Run `ops.sample`, with a hash of two operators in place of the reference's twenty.
 
         Each token id has a fixed hash. That is combined with two words from the seed and the
-        position by an xor and an odd multiplier. A greedy row's multiplier is 0, so it has no noise.
+        position by an xor and an odd multiplier. A greedy row's multiplier is 0, for no noise.
         """
         is_random, (no_token, minus_inf) = temperature > 0, self._no_token_and_minus_inf
         if not is_random.any():
@@ -163,8 +163,8 @@ class AscendSampling:
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the scaled logits after the random rows' cuts.
 
-        `rest` is top_k, top_p and min_p, and then host tensors to upload in the same copy. Those are
-        returned too.
+        `rest` is top_k, top_p and min_p, and then host tensors to upload in the same copy. Those
+        are returned too.
         """
         (top_k, top_p, min_p, *others), vocab_size = rest, logits.shape[1]
         top_k = top_k.where(is_random & (top_k > 0), vocab_size).clamp(max=vocab_size).int()

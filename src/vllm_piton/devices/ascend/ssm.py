@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from vllm_piton.devices.ascend.attention_runs import RequestBatch
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.devices.ascend.elementwise import activation
+from vllm_piton.devices.ascend.elementwise import activation, floor_divide
 from vllm_piton.devices.ascend.per_step import PerStep
 
 _CHUNK = 64
@@ -100,7 +100,7 @@ def _unit_inverse(lower: Tensor) -> Tensor:
     index = torch.arange(lower.shape[-1], device=lower.device)
     inverse, size = (index[:, None] == index).to(lower.dtype), 1
     while size < len(index):
-        block = index // size
+        block = floor_divide(index, size)
         joining = (block[:, None] % 2 == 1) & (block[:, None] - 1 == block)
         inverse, size = inverse - inverse @ lower.masked_fill(~joining, 0) @ inverse, 2 * size
     return inverse

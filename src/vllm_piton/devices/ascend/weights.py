@@ -135,8 +135,8 @@ class WeightPacker:
             return self._pack_w4a8(matrix, usage)
         if matrix.act_quant is not ActivationQuant.NONE:
             self._log(
-                f"has no GEMM with int8 inputs for some int{matrix.bits} weights, so Piton leaves their "
-                f"inputs in {usage.dtype}"
+                f"has no GEMM with int8 inputs for some int{matrix.bits} weights, so Piton leaves "
+                f"their inputs in {usage.dtype}"
             )
         return self._pack_weight_only(matrix, usage)
 

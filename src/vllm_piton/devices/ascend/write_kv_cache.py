@@ -13,7 +13,7 @@ MLA_HEAD_SIZES = 512, 64
 
 
 def scale_indices(slots: Tensor, num_kv_heads: int, block_size: int) -> Tensor:
-    """Return where the scales of `slots` lie in a flat table [num_blocks, num_kv_heads, block_size].
+    """Locate the scales of `slots` in a flat table [num_blocks, num_kv_heads, block_size].
 
     The result has an index for each head of the first slot, then for each of the second, and so on.
     """

@@ -12,8 +12,8 @@ from vllm_piton.kv_cache.budget import MemoryInfo
 class DeviceMemory(Protocol):
     """The memory of one device: `Device.memory`."""
 
-    # True if each graph keeps memory for its activations. Otherwise they come from an allocator that
-    # all passes share, and only fixed-shape graphs keep any, in one pool.
+    # True if each graph keeps memory for its activations. Otherwise they come from an allocator
+    # that all passes share, and only fixed-shape graphs keep any, in one pool.
     @property
     def plans_activations(self) -> bool: ...
 

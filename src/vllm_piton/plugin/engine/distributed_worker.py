@@ -39,8 +39,8 @@ def _raise_on_last_rank_only(method: Callable[..., Any]) -> Any:
 class PitonDistributedWorker(PitonWorker):
     """A worker that is one of several ranks.
 
-    It starts `ModelRunner.step` as soon as the step arrives. `PitonWorker` may wait until the output
-    is read, but vLLM reads the output of only one rank.
+    It starts `ModelRunner.step` as soon as the step arrives. `PitonWorker` may wait until the
+    output is read, but vLLM reads the output of only one rank.
     """
 
     _heartbeat: Heartbeat | None = None

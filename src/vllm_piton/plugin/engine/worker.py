@@ -58,7 +58,7 @@ _MEMORY_HOLDERS = (
 
 
 class DeferredStep(AsyncModelRunnerOutput):
-    """The rest of a step, which runs when the engine reads its output. It reads outputs in order."""
+    """The rest of a step, which runs when the engine reads its output, in the steps' order."""
 
     def __init__(self, compute: Callable[[], ModelRunnerOutput]) -> None:
         self._compute = compute

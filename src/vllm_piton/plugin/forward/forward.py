@@ -211,7 +211,7 @@ class Forward:
     def fill(
         self, mode: StepMode, step: Step, num_padded_tokens: int, dp_num_tokens: int = 0
     ) -> Sequence[int]:
-        """Write the step into all input buffers and upload them. Return each token's output index."""
+        """Write and upload all of the step's inputs. Return each token's output index."""
         if self._parallel.uneven_modes:
             self._dp_num_tokens.write([dp_num_tokens])
         token_indices = self.inputs[mode.ring].fill(step, num_padded_tokens)

@@ -21,7 +21,7 @@ _LOGITS_COPIES = 4
 
 @torch.no_grad()
 def step_memory(model: RankModel, device: Device) -> StepMemory:
-    """Run the model's largest step in each mode, and return its memory. No other rank takes part."""
+    """Run the model's largest step in each mode, and return its memory. It runs alone."""
     config, _, parallel, call = model
     max_num_tokens = parallel.modes[-1].max_num_tokens
     zeros = torch.zeros(max_num_tokens, dtype=torch.int64, device=device.torch_device)
@@ -54,7 +54,7 @@ def step_memory(model: RankModel, device: Device) -> StepMemory:
         # The outputs that are on their way to the next PP stage.
         kept += parallel.ranks.layout.pp_size * max(output_bytes.values())
     if device.memory.plans_activations:
-        # The C library does not reuse what an eager pass has freed as surely as a device's allocator.
+        # The C library may not reuse what an eager pass has freed, as a device's allocator does.
         return StepMemory(kept + sum(peaks), pooled, max(peaks) + _LOGITS_COPIES * logits)
     return StepMemory(
         kept + sum(output_bytes.values()), pooled, max(*peaks, _LOGITS_COPIES * logits)
