@@ -69,7 +69,7 @@ def gated_activation(chip: Chip, x: Tensor, act_fn: str) -> Tensor:
 
 
 def floor_divide(x: Tensor, divisor: int) -> Tensor:
-    """Return `x // divisor` in int32. With int64 or a Python divisor, a 310P uses its AICPU."""
+    """Return `x // divisor` in int32. Some chips take int64 or a Python divisor to the AICPU."""
     return x.int() // x.new_full((1,), divisor, dtype=torch.int32)
 
 
