@@ -114,30 +114,30 @@ class InputBuffers:
         spans, num_padding = step.spans, num_tokens - step.num_tokens
         is_decode_size = num_tokens <= self._max_num_decode_tokens or num_padding == 1
         dummy_starts = range(step.num_tokens, num_tokens, 1 if is_decode_size else num_tokens)
-        ranges = [span.positions for span in spans]
-        self._token_ids.write(chain(*(span.tokens for span in spans), [0] * num_padding))
-        self._positions.write(chain(*ranges, [0] * num_padding))
-        self._query_start_loc.write(
-            [*(span.first_index for span in spans), *dummy_starts, num_tokens]
-        )
-        self._seq_lens.write(
-            [positions.stop for positions in ranges] + [int(is_decode_size)] * len(dummy_starts)
-        )
+        requests, first_indices, starts, tokens, _ = zip(*spans, strict=True) if spans else [()] * 5
+        if step.max_query_len == 1:
+            positions, owners, seq_lens = starts, requests, [start + 1 for start in starts]
+        else:
+            positions = tuple(chain(*(span.positions for span in spans)))
+            owners = tuple(span.request for span in spans for _ in span.tokens)
+            seq_lens = [span.positions.stop for span in spans]
+        self._token_ids.write([*chain.from_iterable(tokens), *[0] * num_padding])
+        self._positions.write(positions + (0,) * num_padding)
+        self._query_start_loc.write([*first_indices, *dummy_starts, num_tokens])
+        self._seq_lens.write(seq_lens + [int(is_decode_size)] * len(dummy_starts))
         if self._routing_positions:
-            self._routing_positions.write(chain(*ranges, [-1] * num_padding))
+            self._routing_positions.write(positions + (-1,) * num_padding)
         for group, shape in self._groups.items():
-            block_size, max_num_blocks, _ = shape
-            slots: list[int] = []
-            for index, (span, positions) in enumerate(zip(spans, ranges, strict=True)):
-                block_ids = shape.kernel_block_ids(span.request.block_ids[group])
-                self._block_tables[group].write(block_ids, offset=index * max_num_blocks)
-                slots += (
-                    block_ids[position // block_size] * block_size + position % block_size
-                    for position in positions
-                )
-            for index in range(len(spans), len(spans) + len(dummy_starts)):
-                self._block_tables[group].write([0], offset=index * max_num_blocks)
+            # A kernel block is a part of the scheduler's block, so both give a token the same slot.
+            size = shape.block_size * shape.kernel_blocks_per_block
+            slots = [
+                request.block_ids[group][position // size] * size + position % size
+                for request, position in zip(owners, positions, strict=True)
+            ]
             self._slot_mappings[group].write(slots + [-1] * num_padding)
+            rows = [shape.kernel_block_ids(request.block_ids[group]) for request in requests]
+            rows += [[0]] * len(dummy_starts)
+            self._block_tables[group].write_rows(rows, shape.max_num_blocks)
         return range(num_tokens)
 
     def fill_dummy(self, num_tokens: int) -> None:

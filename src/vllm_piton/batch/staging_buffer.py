@@ -1,7 +1,7 @@
 """Fixed-address input tensors with a host copy that plain Python can write, and their upload."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from types import MappingProxyType
 from typing import Any
@@ -36,6 +36,15 @@ class StagingBuffer:
         packed: Any = array(self._typecode, values)
         self.end = end = offset + len(packed)
         self._memory[offset:end] = packed
+
+    def write_rows(self, rows: Iterable[Sequence[Any]], stride: int) -> None:
+        """Write each row `stride` elements after the last. What lies between them stays."""
+        memory, typecode, start, end = self._memory, self._typecode, 0, self.end
+        for row in rows:
+            end = start + len(row)
+            memory[start:end] = array(typecode, row)
+            start += stride
+        self.end = end
 
     def move_to(self, host: memoryview, device: torch.Tensor) -> None:
         """Use these bytes for the host copy and for `tensor`. Earlier views of it are stale."""

@@ -85,9 +85,35 @@ class Step:
         """Build the batch from (request, number of non-draft tokens to compute, draft tokens)."""
         self.spans: list[Span] = []
         self.sample_points: list[SamplePoint] = []
-        self.num_tokens = 0
+        spans, points, index = self.spans, self.sample_points, 0
+        # A device waits for this loop, so a decode makes no call here but to build its two records.
         for request, num_tokens, drafts in scheduled:
-            self._add(request, num_tokens, drafts)
+            start = request.num_computed_tokens
+            tokens = request.tokens[start : start + num_tokens]
+            # A failed request samples no more tokens. Its prompt is still computed, because the
+            # scheduler puts blocks into the prefix cache as soon as it has scheduled them.
+            if request.failure and not tokens:
+                continue
+            assert len(tokens) == num_tokens > 0
+            first_sample, last_index = len(points), index + num_tokens - 1
+            if start + num_tokens == len(request.tokens) and not (
+                request.failure or request.pooling
+            ):
+                points.append(SamplePoint(request, last_index, []))
+                if drafts:
+                    for count in range(1, len(drafts) + 1):
+                        points.append(SamplePoint(request, last_index + count, drafts[:count]))
+                    tokens.extend(drafts)
+            spans.append(Span(request, index, start, tokens, range(first_sample, len(points))))
+            index += len(tokens)
+        self.num_tokens = index
+
+    @property
+    def max_query_len(self) -> int:
+        """The most tokens that one request has in this step."""
+        if self.num_tokens == len(self.spans):
+            return min(self.num_tokens, 1)
+        return max(len(span.tokens) for span in self.spans)
 
     @classmethod
     def from_runs(cls, runs: Iterable[TokenRun]) -> "Step":
@@ -105,33 +131,6 @@ class Step:
             for span in self.spans
             for position, token in zip(span.positions, span.tokens, strict=True)
         )
-
-    def _add(self, request: Request, num_tokens: int, drafts: Sequence[int]) -> None:
-        start, end = request.num_computed_tokens, request.num_computed_tokens + num_tokens
-        tokens = request.tokens[start:end]
-        # A failed request samples no more tokens. Its prompt is still computed, because the
-        # scheduler puts blocks into the prefix cache as soon as it has scheduled them.
-        if request.failure and not tokens:
-            return
-        assert len(tokens) == end - start > 0
-
-        first_sample = len(self.sample_points)
-        if end == len(request.tokens) and not request.failure and not request.pooling:
-            last_index = self.num_tokens + len(tokens) - 1
-            self.sample_points += (
-                SamplePoint(request, last_index + i, drafts[:i]) for i in range(len(drafts) + 1)
-            )
-            tokens.extend(drafts)
-        self.spans.append(
-            Span(
-                request,
-                self.num_tokens,
-                start,
-                tokens,
-                range(first_sample, len(self.sample_points)),
-            )
-        )
-        self.num_tokens += len(tokens)
 
     def advance_prefills(self) -> None:
         """Mark the tokens of the requests that sample nothing in this step as computed.

@@ -164,7 +164,7 @@ class Forward:
         context_parallel = self._parallel.context_parallel
         num_tokens = context_parallel.num_local_tokens(step.num_tokens)
         limit = self._max_bucket_query_len
-        has_long_query = bool(limit) and any(len(span.tokens) > limit for span in step.spans)
+        has_long_query = bool(limit) and step.max_query_len > limit
         max_num_tokens, ring, has_long_query = self._peers.all_reduce_max(  # type: ignore[assignment]
             num_tokens or 1, context_parallel.uses_ring(step), has_long_query
         )

@@ -5,7 +5,7 @@ This is also where vLLM's `SamplingParams` are validated and turned into `Sampli
 
 import random
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -118,11 +118,16 @@ class RequestTable:
 
         The scheduler only reserves slots for drafts. An empty slot costs no token.
         """
-        draft_slots, parts = scheduled.scheduled_spec_decode_tokens, []
-        for request_id, count in scheduled.num_scheduled_tokens.items():
-            request, num_slots = self[request_id], len(draft_slots.get(request_id, ()))
-            if not request.is_skipped:
+        counts, draft_slots = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
+        parts: list[tuple[Request, int, Sequence[int]]] = []
+        for request_id, count in counts.items():
+            if (request := self._requests[request_id]).is_skipped:
+                continue
+            if request_id in draft_slots:
+                num_slots = len(draft_slots[request_id])
                 parts.append((request, count - num_slots, request.draft_state.drafts[:num_slots]))
+            else:
+                parts.append((request, count, ()))
         # Requests of similar length then stand together, and can share a device's attention calls.
         if scheduled.total_num_scheduled_tokens > len(parts):
             parts.sort(key=lambda part: part[1])
