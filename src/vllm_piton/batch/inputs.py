@@ -4,7 +4,6 @@ The buffers keep their addresses, so that a captured graph can read them.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -114,19 +113,23 @@ class InputBuffers:
         spans, num_padding = step.spans, num_tokens - step.num_tokens
         is_decode_size = num_tokens <= self._max_num_decode_tokens or num_padding == 1
         dummy_starts = range(step.num_tokens, num_tokens, 1 if is_decode_size else num_tokens)
-        requests, first_indices, starts, tokens, _ = zip(*spans, strict=True) if spans else [()] * 5
+        requests = [span.request for span in spans]
         if step.max_query_len == 1:
-            positions, owners, seq_lens = starts, requests, [start + 1 for start in starts]
+            owners, positions = requests, [span.first_position for span in spans]
+            token_ids, seq_lens = [span.tokens[0] for span in spans], [n + 1 for n in positions]
         else:
-            positions = tuple(chain(*(span.positions for span in spans)))
-            owners = tuple(span.request for span in spans for _ in span.tokens)
+            owners = [span.request for span in spans for _ in span.tokens]
+            positions = [position for span in spans for position in span.positions]
+            token_ids = [token for span in spans for token in span.tokens]
             seq_lens = [span.positions.stop for span in spans]
-        self._token_ids.write([*chain.from_iterable(tokens), *[0] * num_padding])
-        self._positions.write(positions + (0,) * num_padding)
-        self._query_start_loc.write([*first_indices, *dummy_starts, num_tokens])
+        self._token_ids.write(token_ids + [0] * num_padding)
+        self._positions.write(positions + [0] * num_padding)
+        self._query_start_loc.write(
+            [span.first_index for span in spans] + [*dummy_starts, num_tokens]
+        )
         self._seq_lens.write(seq_lens + [int(is_decode_size)] * len(dummy_starts))
         if self._routing_positions:
-            self._routing_positions.write(positions + (-1,) * num_padding)
+            self._routing_positions.write(positions + [-1] * num_padding)
         for group, shape in self._groups.items():
             # A kernel block is a part of the scheduler's block, so both give a token the same slot.
             size = shape.block_size * shape.kernel_blocks_per_block
@@ -135,7 +138,9 @@ class InputBuffers:
                 for request, position in zip(owners, positions, strict=True)
             ]
             self._slot_mappings[group].write(slots + [-1] * num_padding)
-            rows = [shape.kernel_block_ids(request.block_ids[group]) for request in requests]
+            rows: list[Sequence[int]] = [request.block_ids[group] for request in requests]
+            if shape.kernel_blocks_per_block > 1:
+                rows = [shape.kernel_block_ids(block_ids) for block_ids in rows]
             rows += [[0]] * len(dummy_starts)
             self._block_tables[group].write_rows(rows, shape.max_num_blocks)
         return range(num_tokens)

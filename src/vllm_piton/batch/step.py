@@ -6,6 +6,7 @@ in `Step.commit`.
 
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -84,29 +85,36 @@ class Step:
     def __init__(self, scheduled: Iterable[tuple[Request, int, Sequence[int]]]) -> None:
         """Build the batch from (request, number of non-draft tokens to compute, draft tokens)."""
         self.spans: list[Span] = []
-        self.sample_points: list[SamplePoint] = []
-        spans, points, index = self.spans, self.sample_points, 0
-        # A device waits for this loop, so a decode makes no call here but to build its two records.
+        spans, index, num_samples = self.spans, 0, 0
         for request, num_tokens, drafts in scheduled:
-            start = request.num_computed_tokens
+            start, first_sample = request.num_computed_tokens, num_samples
             tokens = request.tokens[start : start + num_tokens]
             # A failed request samples no more tokens. Its prompt is still computed, because the
             # scheduler puts blocks into the prefix cache as soon as it has scheduled them.
             if request.failure and not tokens:
                 continue
             assert len(tokens) == num_tokens > 0
-            first_sample, last_index = len(points), index + num_tokens - 1
-            if start + num_tokens == len(request.tokens) and not (
-                request.failure or request.pooling
-            ):
-                points.append(SamplePoint(request, last_index, []))
+            is_last_chunk = start + num_tokens == len(request.tokens)
+            if is_last_chunk and not request.failure and not request.pooling:
+                num_samples += 1 + len(drafts)
                 if drafts:
-                    for count in range(1, len(drafts) + 1):
-                        points.append(SamplePoint(request, last_index + count, drafts[:count]))
                     tokens.extend(drafts)
-            spans.append(Span(request, index, start, tokens, range(first_sample, len(points))))
+            # `Span(...)` would take twice as long, and the device waits for this loop.
+            fields = request, index, start, tokens, range(first_sample, num_samples)
+            spans.append(tuple.__new__(Span, fields))
             index += len(tokens)
         self.num_tokens = index
+
+    @cached_property
+    def sample_points(self) -> list[SamplePoint]:
+        """Each span's last token before its drafts, and each draft. Built after the launch."""
+        points = []
+        for request, first_index, _, tokens, sample_indices in self.spans:
+            first_draft = len(tokens) - len(sample_indices) + 1
+            for end in range(first_draft, len(tokens) + 1):
+                drafts = list(tokens[first_draft:end])
+                points.append(SamplePoint(request, first_index + end - 1, drafts))
+        return points
 
     @property
     def max_query_len(self) -> int:

@@ -53,11 +53,12 @@ class RequestBatch(NamedTuple):
         """Whether `runs` would give a single run of short requests. It is much faster."""
         starts = self.query_start_loc.numpy()
         num_reqs = int((starts == num_tokens).argmax())
-        query_lens, seq_lens = np.diff(starts[: num_reqs + 1]), self.seq_lens.numpy()[:num_reqs]
+        query_lens = starts[1 : num_reqs + 1] - starts[:num_reqs]
+        seq_lens, longest = self.seq_lens.numpy()[:num_reqs], query_lens.max()
         return (
             num_reqs <= MAX_REQUESTS_PER_CALL
-            and query_lens.max() <= max_query_len
-            and not (len(seq_lens) and ((seq_lens == 0) & (query_lens > 1)).any())
+            and longest <= max_query_len
+            and not (longest > 1 and len(seq_lens) and ((seq_lens == 0) & (query_lens > 1)).any())
             and not (limit and limit.counts(seq_lens).sum() > limit.num_blocks)
         )
 

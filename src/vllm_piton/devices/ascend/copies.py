@@ -4,6 +4,7 @@ Each copy takes new pinned memory. torch's caching allocator hands that out agai
 has finished with it, so the host never overwrites what a copy has yet to read.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -55,7 +56,10 @@ class AscendCopies:
 
         def upload(host: Tensor) -> None:
             self.per_step.clear()
-            memory[: len(host)].copy_(pinned_like(host).copy_(host), non_blocking=True)
+            # torch would wake its thread pool for this small copy.
+            pinned = pinned_like(host)
+            ctypes.memmove(pinned.data_ptr(), host.data_ptr(), host.nbytes)
+            memory[: host.nbytes].copy_(pinned, non_blocking=True)
 
         return InputMemory(parts, upload)
 

@@ -60,7 +60,8 @@ class InFlightTokens:
         if self._launched:
             sampled = self._launched.sample.token_ids
             # A request without a token still takes part in this step, and its result is dropped.
-            torch.clamp(sampled, min=0, out=self._token_of[self._vocab_size :][: len(sampled)])
+            end = self._vocab_size + sampled.shape[0]
+            torch.clamp(sampled, min=0, out=self._token_of[self._vocab_size : end])
             token_ids.copy_(self._token_of.index_select(0, token_ids))
 
     def commit(self) -> None:
