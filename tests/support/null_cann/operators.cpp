@@ -56,7 +56,9 @@ Tensor* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, const in
   if (!is_logging()) return tensor;
   std::string sizes;
   for (int64_t size : tensor->shape) sizes += (sizes.empty() ? "" : "x") + std::to_string(size);
-  const char* layout = format == kNz ? "nz" : is_contiguous(tensor->shape, strides) ? "" : "strided";
+  const char* layout = format == kNz                           ? "nz"
+                       : is_contiguous(tensor->shape, strides) ? ""
+                                                               : "strided";
   // The wheel describes a call's last tensor first.
   operands().insert(0, name_of(dtype) + ":" + sizes + ":" + layout + " ");
   return tensor;
