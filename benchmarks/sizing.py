@@ -223,7 +223,7 @@ class Server(NamedTuple):
 
 # One host with W4A8, and the distinct layouts of vllm-ascend's tutorials for NPUs of 64 GB.
 SERVERS = (
-    Server("V3.1, one host, W4A8", Sizing(V3, 8, 1, expert_bits=4), 32768, 8192, 96, 3, 0.9, 512),
+    Server("V3.1, one host, W4A8", Sizing(V3, 8, 1, expert_bits=4), 32768, 8192, 96, 3, 0.9),
     Server("V3.1", Sizing(V3, 4, 4), 16384, 4096, 16, 3, 0.92),
     Server("V3.1 prefill", Sizing(V3, 8, 2), 65536, 16384, 8, 1, 0.9, 256, False),
     Server("V3.1 prefill, PP 2", Sizing(V3, 8, 1, pp_size=2), 131072, 32768, 32, 0, 0.9, 2048),
@@ -236,6 +236,21 @@ SERVERS = (
 )
 
 
+_SERVER_COLUMNS = (
+    *("Server", "NPUs", "TP", "DP", "`--max-num-batched-tokens`", "MTP drafts"),
+    *("`--gpu-memory-utilization`", "Weights per NPU", "Set aside for a step"),
+    *("KV cache, in tokens", "`--max-model-len`"),
+)
+_TRAFFIC_COLUMNS = (
+    *("NPUs", "TP", "DP", "Experts", "Weights per NPU, without MTP", "TP traffic"),
+    *("EP traffic with MC2", "EP traffic with all-gather"),
+)
+
+
+def _header(columns: tuple[str, ...]) -> str:
+    return f"{_row(*columns)}\n|{'---|' * len(columns)}\n"
+
+
 def _row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -245,7 +260,7 @@ def _gib(size: float) -> str:
 
 
 def table() -> str:
-    """Return the Markdown rows of the table of weights and traffic, one for each of `LAYOUTS`."""
+    """Return the Markdown table of weights and traffic, with a row for each of `LAYOUTS`."""
     lines = []
     for tp_size, dp_size, bits in LAYOUTS:
         sizing = Sizing(V3, tp_size, dp_size, bits)
@@ -260,14 +275,15 @@ def table() -> str:
                 *(f"{size / 2**20:.1f} MiB" for size in traffic),
             )
         )
-    return "\n".join(lines)
+    return _header(_TRAFFIC_COLUMNS) + "\n".join(lines)
 
 
 def servers_table() -> str:
-    """Return the Markdown rows of the table of memory, one for each of `SERVERS`."""
-    return "\n".join(
+    """Return the Markdown table of memory, with a row for each of `SERVERS`."""
+    return _header(_SERVER_COLUMNS) + "\n".join(
         _row(
-            *(x.role, x.sizing.tp_size, x.sizing.dp_size, f"{x.max_num_tokens:,}", x.num_drafts),
+            *(x.role, x.sizing.num_npus * x.sizing.pp_size, x.sizing.tp_size, x.sizing.dp_size),
+            *(f"{x.max_num_tokens:,}", x.num_drafts),
             *(x.utilization, _gib(x.weight_bytes), _gib(x.step_bytes)),
             *(f"{x.kv_cache_tokens // 1000 * 1000:,}", f"{x.max_model_len:,}"),
         )

@@ -71,16 +71,20 @@ class RopeBuilder:
             )
             return
         indices: list[int] = []
+        runs: list[Sequence[Tensor]] = []
+        row = trained_len
         for length, run in groupby(tokens, key=lambda token: token[1]):
             positions = [position for position, _ in run]
             if length <= trained_len:
                 indices += positions
                 continue
-            first = trained_len + len(indices)
-            indices += range(first, first + len(positions))
-            computed = self._cos_sin(torch.tensor(positions), length)
-            for table, rows in zip(self.tables, computed, strict=True):
-                table[first : first + len(positions)].copy_(rows)
+            indices += range(row, row + len(positions))
+            row += len(positions)
+            runs.append(self._cos_sin(torch.tensor(positions), length))
+        for table, parts in zip(self.tables, zip(*runs, strict=True), strict=False):
+            scaled = table[trained_len:row]
+            staged = torch.empty(scaled.shape, dtype=table.dtype, pin_memory=not table.is_cpu)
+            scaled.copy_(staged.copy_(torch.cat(parts)), non_blocking=True)
         self._indices.write(indices)
 
     def _lengths(self, span: Span) -> list[tuple[int, int]]:

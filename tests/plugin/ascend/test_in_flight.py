@@ -35,21 +35,33 @@ def test_a_step_is_launched_before_the_host_waits_for_the_last(llm, monkeypatch)
     assert (npu_state.syncs, npu_state.calls["blocking copy"]) == (5, 0)
 
 
-def test_streamed_input_on_two_ranks_continues_from_the_tokens_that_were_sent(tmp_path):
-    model = checkpoints.write_checkpoint(dense(), tmp_path)
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    model = checkpoints.write_checkpoint(dense(), tmp_path_factory.mktemp("two ranks"))
+    with on_npus(model, tp=2) as ranks:
+        yield ranks
+
+
+def test_a_request_without_a_token_fails_alone_on_two_ranks(ranks):
+    prompts = checkpoints.random_prompts(9, 4)
+    plain = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    cornered = SamplingParams(allowed_token_ids=[50], _bad_words_token_ids=[[50, 50, 50]])
+    failed, other = ranks.generate(prompts, [cornered, plain], together=True)
+    assert (failed.outputs[0].finish_reason, *tokens_of([failed])) == ("error", [50, 50])
+    assert tokens_of([other]) == tokens_of(ranks.generate(prompts[1:], [plain]))
+
+
+def test_streamed_input_on_two_ranks_continues_from_the_tokens_that_were_sent(ranks):
     first, second = checkpoints.random_prompts(9, 4)
 
     def greedy(**options):
         return SamplingParams(temperature=0, logprobs=0, ignore_eos=True, **options)
 
-    with on_npus(model, tp=2) as ranks:
-        (whole,) = tokens_of(ranks.generate([first], max_tokens=4))
-        stopping = greedy(max_tokens=20, stop_token_ids=whole[-1:])
-        kept = whole[: whole.index(whole[-1]) + 1]
-        # The next turn leaves out a turn's last token.
-        (expected,) = tokens_of(ranks.generate([first + kept[:-1] + second], max_tokens=5))
-        for is_early in (False, True):
-            answers = ranks.turns(
-                (first, stopping, is_early), (second, greedy(max_tokens=5), False)
-            )
-            assert [[token for token, _ in answer] for answer in answers] == [kept, expected]
+    (whole,) = tokens_of(ranks.generate([first], max_tokens=4))
+    stopping = greedy(max_tokens=20, stop_token_ids=whole[-1:])
+    kept = whole[: whole.index(whole[-1]) + 1]
+    # The next turn leaves out a turn's last token.
+    (expected,) = tokens_of(ranks.generate([first + kept[:-1] + second], max_tokens=5))
+    for is_early in (False, True):
+        answers = ranks.turns((first, stopping, is_early), (second, greedy(max_tokens=5), False))
+        assert [[token for token, _ in answer] for answer in answers] == [kept, expected]

@@ -85,14 +85,13 @@ class TestDp4WithMtpOnAnA2:
         budgets.assert_decode_budgets(engine, by_rank, max_syncs=1 + NUM_DRAFTS)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("config", "tp", "dp", "pp", "num_tokens", "max_num_seqs", "num_drafts"),
     [
         pytest.param(V3, 2, 2, 1, 16384, 8, 1, id="V3.1 prefill"),
-        pytest.param(V3, 2, 1, 2, 32768, 32, 0, id="V3.1 prefill with PP"),
-        pytest.param(V3, 1, 4, 1, 256, 28, 1, id="V3.1 decode"),
-        pytest.param(V3_2, 2, 2, 1, 32560, 64, 1, id="V3.2 prefill"),
+        pytest.param(V3, 2, 1, 2, 32768, 32, 0, id="V3.1 prefill with PP", marks=pytest.mark.full),
+        pytest.param(V3, 1, 4, 1, 256, 28, 1, id="V3.1 decode", marks=pytest.mark.full),
+        pytest.param(V3_2, 2, 2, 1, 32560, 64, 1, id="V3.2 prefill", marks=pytest.mark.full),
     ],
 )
 def test_the_sizing_formula_bounds_a_servers_step(

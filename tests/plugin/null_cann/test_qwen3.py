@@ -57,6 +57,7 @@ def test_a_prefill_is_not_padded_and_does_not_wait(engine):
     by_rank = engine.run([100, 30, 7], max_tokens=1)
     prefill = next(step for step in by_rank[0] if step.named(FIA))
     assert not prefill.replayed and not prefill.count("blocking copy")
+    assert prefill.count("sync") <= 1
     assert [call.operands[0].shape[0] for call in prefill.named(FIA)] == [137] * NUM_LAYERS
     budgets.assert_all_on_ai_cores(engine, by_rank)
 
@@ -74,3 +75,12 @@ def test_w8a8_adds_two_kernels_to_a_layer(tmp_path, scheme, budget):
     with on_null_cann(write_qwen3(tmp_path, scheme, num_hidden_layers=2), "A3") as engine:
         budgets.assert_decode_budgets(engine, steps := engine.decode(**budgets.SAMPLED))
     assert len(steps[0][1].kernels_of_a_layer(FIA)) <= budget
+
+
+@pytest.mark.full
+def test_dynamic_rope_and_the_other_kinds_of_logprobs_keep_the_budgets(tmp_path):
+    rope = {"max_position_embeddings": 4, "rope_scaling": {"rope_type": "dynamic", "factor": 1024}}
+    model = write_qwen3(tmp_path, num_hidden_layers=1, **rope)
+    with on_null_cann(model, "A2", logprobs_mode="processed_logprobs") as engine:
+        budgets.assert_decode_budgets(engine, engine.decode(7, **budgets.EVERY_FEATURE))
+        budgets.assert_all_on_ai_cores(engine, engine.run([200], max_tokens=1, prompt_logprobs=2))

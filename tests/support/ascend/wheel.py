@@ -23,6 +23,8 @@ FOLDER = (
 REAL, STAND_IN, SURVEY = FOLDER / "real", FOLDER / "stand-in", FOLDER / "survey.json"
 CANN = FOLDER / "cann"
 TORCH = Path(find_spec("torch").origin).parent
+# PyPI has only the CUDA build of torch, which is made to pass for the CPU build.
+IS_CUDA_BUILD = (TORCH / "lib/libtorch_cuda.so").exists()
 
 # A CUDA build of torch has already registered the allocator config keys that the wheel registers,
 # and would abort. This C++ override lets it register them in an empty set instead.
@@ -89,7 +91,9 @@ def binaries():
 
 def missing_from_cann():
     """Return the symbols and the libraries that the real wheel links, and only CANN has."""
-    environment = os.environ | {"LD_LIBRARY_PATH": str(TORCH / "lib"), "LD_PRELOAD": ""}
+    # conda's torch has links there, to the folder that also holds the libraries that it needs.
+    libraries = (TORCH / "lib/libtorch_cpu.so").resolve().parent
+    environment = os.environ | {"LD_LIBRARY_PATH": str(libraries), "LD_PRELOAD": ""}
     report = subprocess.run(
         ["ldd", "-r", *binaries()], env=environment, capture_output=True, text=True
     )
@@ -104,7 +108,7 @@ def _link_stand_ins(folder):
     folder.mkdir(exist_ok=True)
     source = folder / "symbols.cpp"
     stubs = (f'extern "C" long {name}() {{ return 0; }}\n' for name in sorted(symbols))
-    source.write_text(FRESH_KEYS + "".join(stubs))
+    source.write_text(FRESH_KEYS * IS_CUDA_BUILD + "".join(stubs))
     compiler = [os.environ.get("CXX", "g++"), "-shared", "-fPIC"]
     subprocess.run([*compiler, "-c", source, "-o", folder / "symbols.o"], check=True)
     for library in libraries:

@@ -17,6 +17,7 @@ EVERY_FEATURE = SAMPLED | {
     "stop_token_ids": [3],
     "logit_bias": {4: 1.0},
     "allowed_token_ids": list(range(200)),
+    "_bad_words_token_ids": [[9], [0, 8]],
     "presence_penalty": 0.5,
     "repetition_penalty": 1.1,
 }

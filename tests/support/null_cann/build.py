@@ -24,8 +24,6 @@ SOC_NAMES = {
 _SOURCES = sorted(HERE.glob("*.cpp"))
 _INPUTS = b"".join(file.read_bytes() for file in (*_SOURCES, HERE / "trace.h", HERE / "build.py"))
 FOLDER = wheel.FOLDER / f"null-cann-{hashlib.sha256(_INPUTS + bytes(wheel.TORCH)).hexdigest()[:8]}"
-# PyPI has only the CUDA build of torch, which is made to pass for the CPU build.
-_IS_CUDA_BUILD = (wheel.TORCH / "lib/libtorch_cuda.so").exists()
 _LIBRARY = FOLDER / "libnull_cann.so"
 # The wheel opens these by name at run time, beside those that it links.
 _OPENED = "libopapi.so", "libnnopbase.so", "libhcomm.so", "libatb.so", "libmsprofiler.so"
@@ -83,7 +81,7 @@ def _generated_source(linked):
         "long null_cann_launch(const char*);",
         "long null_cann_record(const char*, const char*);",
     ]
-    keys = wheel.FRESH_KEYS if _IS_CUDA_BUILD else ""
+    keys = wheel.FRESH_KEYS if wheel.IS_CUDA_BUILD else ""
     return "\n".join([keys, 'extern "C" {', *declarations, *map(_entry_point, sorted(names)), "}"])
 
 
@@ -97,7 +95,7 @@ def _build():
     for name in {*libraries, *_OPENED}:
         link = ["-Wl,--no-as-needed", _LIBRARY, f"-Wl,-soname,{name}", "-o", FOLDER / name]
         subprocess.run([*compiler, *link], check=True)
-    if _IS_CUDA_BUILD:
+    if wheel.IS_CUDA_BUILD:
         shutil.copy(wheel.HERE / "cpu_build.py", FOLDER / "sitecustomize.py")
     (FOLDER / "built").touch()
 

@@ -11,6 +11,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.copies import AscendCopies, pinned_like
+from vllm_piton.devices.ascend.timeline import Fence
 
 Arguments = dict[str, Any]
 
@@ -104,6 +105,10 @@ class Task:
         torch_npu.npu.graph_task_update_begin(stream, self._handle)
         self._issue()
         torch_npu.npu.graph_task_update_end(stream)
+        self.release(stream)
+
+    def release(self, stream: Any) -> None:
+        """Let the replay run the task, with the arguments that it has."""
         self._updated.record(stream)
 
 
@@ -141,6 +146,21 @@ class GraphTasks:
         if out is not None and not is_direct:
             out.copy_(result.view(out.shape))
         return result if out is None else out, lse
+
+    def update_tasks(self, stream: Any, last_replay: Fence | None) -> None:
+        """Update each task on `stream` for the replay just launched, once the last has ended."""
+        num_updated = 0
+        with torch_npu.npu.stream(stream):
+            try:
+                if last_replay:
+                    last_replay.wait()
+                for task in self.tasks:
+                    task.update(stream)
+                    num_updated += 1
+            finally:
+                # After an error or a signal, the NPU would wait here forever, and so would exit.
+                for task in self.tasks[num_updated:]:
+                    task.release(stream)
 
     def lengths_on_device(self, lengths: Tensor) -> Tensor:
         self._host_lengths = lengths

@@ -207,12 +207,7 @@ class AscendReplay:
             launcher.upload_lengths()
             graph.replay()
             if launcher.tasks:
-                # The last replay may still be reading the tasks' arguments.
-                if earlier:
-                    earlier.wait()
-                with torch_npu.npu.stream(self._update_stream):
-                    for task in launcher.tasks:
-                        task.update(self._update_stream)
+                launcher.update_tasks(self._update_stream, earlier)
         bucket.last_replay = timeline.num_fences
         return None
 

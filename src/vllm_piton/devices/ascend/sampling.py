@@ -20,8 +20,8 @@ _LARGEST = torch.finfo(torch.float32).max
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
 # A greedy row among random ones takes this, which sets any two logits clearly apart.
 _GREEDY_TEMPERATURE = 2.0**-20
-# Takes an int32 to just within -0.5 and 0.5.
-_TO_HALF = (1 - 2.0**-23) * 2.0**-32
+# Takes an int32 to within -0.5 and 0.5, by a margin that an inexact logarithm cannot round to 0.
+_TO_HALF = (1 - 2.0**-20) * 2.0**-32
 
 
 def _flat(logits: Tensor) -> Tensor:
@@ -101,12 +101,13 @@ class AscendSampling:
         starts, generated, ends = history_offsets.numpy().T
         rows = np.repeat(np.arange(len(logits)), ends - starts)
         places = np.arange(len(rows)) + (ends - np.cumsum(ends - starts))[rows]
-        indices, inverse = np.unique(
-            rows * logits.stride(0) + token_ids.numpy()[places], return_inverse=True
-        )
-        if not len(indices):
+        if not len(rows):
             return
-        counts = np.bincount(inverse[places >= generated[rows]], minlength=len(indices))
+        # The lowest bit marks a generated token. A plain sort is much faster than numpy's inverse.
+        keys = 2 * (rows * logits.stride(0) + token_ids.numpy()[places])
+        keys = np.sort(keys + (places >= generated[rows]))
+        firsts = np.flatnonzero(np.diff(keys >> 1, prepend=-1))
+        indices, counts = keys[firsts] >> 1, np.add.reduceat(keys & 1, firsts)
         repetition, frequency, presence = penalties.numpy()[indices // logits.stride(0)].T
         costs = np.where(counts > 0, frequency * counts + presence, 0).astype(np.float32)
         flat, factor, cost = self._upload(
