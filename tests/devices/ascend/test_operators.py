@@ -363,6 +363,17 @@ def test_a_lost_task_update_is_blamed_on_the_replay_alone(monkeypatch, check):
     assert wrong == ["wrong: the graph, replayed"]
 
 
+def test_an_interrupted_replay_leaves_the_npu_free(monkeypatch):
+    def interrupted(task, stream):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(attention_tasks.Task, "update", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        OPERATOR_CHECKS["attention, replayed"](bench_on())
+    # The emulation refuses this while a replay waits for a task's update.
+    torch.npu.synchronize()
+
+
 def _seeds_without_positions(seeds, positions):
     return ops.sampling.noise_seeds(seeds, 0 * positions)
 

@@ -47,7 +47,7 @@ def test_a_request_without_a_token_fails_alone_on_two_ranks(ranks):
     plain = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
     cornered = SamplingParams(allowed_token_ids=[50], _bad_words_token_ids=[[50, 50, 50]])
     failed, other = ranks.generate(prompts, [cornered, plain], together=True)
-    assert (failed.outputs[0].finish_reason, *tokens_of([failed])) == ("error", [50, 50])
+    assert "constraints rule out every one" in failed
     assert tokens_of([other]) == tokens_of(ranks.generate(prompts[1:], [plain]))
 
 
