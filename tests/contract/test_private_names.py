@@ -37,7 +37,7 @@ def test_the_files_that_the_page_names_exist():
 
 
 def test_the_tests_that_the_page_names_exist():
-    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
+    tests = "".join(file.read_text() for file in Path(__file__).parent.rglob("test_*.py"))
     names = (span for span in CODE_SPANS if re.fullmatch(r"test_\w+", span))
     assert [name for name in names if f"def {name}(" not in tests] == []
 

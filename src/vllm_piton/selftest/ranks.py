@@ -62,12 +62,14 @@ def _serve(
         ranks = Ranks(ParallelLayout(tp_size=size), device)
         return f"{size} ranks, on {device.collectives.backend('tensor')[0]}"
 
-    with stack_on_stall(_STALL_FRACTION * timeouts.start):
+    # The ranks print in turn, since stacks that are written at once would mix on stderr.
+    fraction = _STALL_FRACTION * (1 - placement.index / (2 * placement.num_workers))
+    with stack_on_stall(fraction * timeouts.start):
         pipe.send(verdict_of(start))
     with suppress(EOFError):
         while True:
             check, bench = checks[pipe.recv()], Bench(device, device.dtypes[0])
-            with stack_on_stall(_STALL_FRACTION * timeouts.check):
+            with stack_on_stall(fraction * timeouts.check):
                 pipe.send(verdict_of(partial(check, bench, ranks), bench.calls))
 
 

@@ -21,7 +21,7 @@ def test_dynamic_ntk_matches_transformers_generate_for_each_request(tmp_path):
     model = write_checkpoint(config, tmp_path)
     with on_npu(model) as llm:
         outputs = generate(llm, random_prompts(150, 20, 60), prompt_logprobs=1)
-        assert "mrope" in vendor_calls()
+        assert "qkv_rms_norm_rope_cache" in vendor_calls()
     exact, rounded = DynamicOracle(model), DynamicOracle(model, torch.bfloat16)
     for output in outputs:
         bound = 2 * mean_error(rounded.expected, exact, [output])
