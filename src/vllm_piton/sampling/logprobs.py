@@ -24,7 +24,7 @@ def gather_logprobs(
     what `to_table` takes, once it is on the host.
     """
     values = logprobs.gather(1, token_ids)
-    # A 310P would sum integers on its AICPU.
+    # Some NPUs would sum integers on their AICPU.
     ranks = (logprobs >= values[:, :1]).sum(-1, dtype=torch.float32).int()
     return [token_ids, values, ranks, *(logprobs.topk(num_likeliest) if num_likeliest else ())]
 

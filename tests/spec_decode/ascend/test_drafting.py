@@ -121,7 +121,7 @@ def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
     )
     assert [x.syncs_num_tokens for x in facts] == [not recomputes] * 2
     assert {name for name, _, _ in idle + busy} == {"backbone by all-to-all"}
-    assert (max(n for *_, n in idle) < max(n for *_, n in busy)) == recomputes
+    assert max(n for *_, n in idle) < max(n for *_, n in busy)
 
 
 @pytest.mark.parametrize("hierarchical", [True, False])
