@@ -18,6 +18,7 @@ from torch import Tensor
 from vllm_piton.devices.ascend.elementwise import floor_divide
 from vllm_piton.devices.ascend.gemm import to_int8
 from vllm_piton.devices.ascend.per_step import PerStep
+from vllm_piton.devices.ascend.write_kv_cache import valid_slots
 from vllm_piton.kv_cache.spec import KVBlockShape
 
 _TILE = 128
@@ -42,8 +43,8 @@ def _as_rows(view: Tensor) -> tuple[Tensor, int]:
 
 
 def _rows_of_slots(slots: Tensor, block_size: int, block_stride: int) -> Tensor:
-    # The operator rejects negative slots. Slot 0 is in the null block, which no request owns.
-    slots = slots.int().clamp(min=0)[:, None]
+    # The operator rejects negative slots.
+    slots = valid_slots(slots)[:, None]
     if block_stride == block_size:
         return slots
     return floor_divide(slots, block_size).long() * block_stride + slots % block_size

@@ -14,6 +14,7 @@ from vllm_piton.devices.ascend.chips import ND, NZ, TILE, Chip
 from vllm_piton.devices.ascend.copies import AscendCopies
 from vllm_piton.devices.ascend.dsa_cache import DsaCache, quantize_per_token
 from vllm_piton.devices.ascend.per_step import PerStep
+from vllm_piton.devices.ascend.prompt_attention import gather_slots
 from vllm_piton.devices.ascend.write_kv_cache import (
     has_split_rope,
     join_pairs,
@@ -58,7 +59,7 @@ def gather(chip: Chip, cache: LayerKVCache, shape: KVBlockShape, slots: ChunkSlo
         rows = slots.indices(scale_indices, *cache.keys.shape[1:3])
         tiles = (torch_npu.npu_format_cast(view, ND).view(-1, TILE) for view in cache.views)
         return [x.index_select(0, rows).view(*tokens, -1) for x in tiles]
-    parts = [x.flatten(0, 1).index_select(0, slots.indices()) for x in (cache.keys, cache.values)]
+    parts = [gather_slots(x, slots.indices()) for x in (cache.keys, cache.values)]
     if cache.token_scales is not None:
         # Index in storage order, or torch_npu would first copy the whole scale table.
         tables = cache.token_scales.permute(3, 0, 2, 1)

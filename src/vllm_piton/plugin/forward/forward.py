@@ -273,8 +273,7 @@ class Forward:
         max_decode_len = self._parallel.context_parallel.max_decode_len
         if graph.replay.max_query_len >= max_decode_len or not self._can_split_by_token:
             return False
-        max_query_len = max((len(span.tokens) for span in step.spans), default=0)
-        return graph.replay.max_query_len < max_query_len <= max_decode_len
+        return graph.replay.max_query_len < step.max_query_len <= max_decode_len
 
     def _copy_hidden_states(
         self, buffer: Tensor, hidden_states: HiddenStates, token_indices: Sequence[int]
