@@ -13,6 +13,9 @@ INSTRUCTION_SETS = $(shell $(BIN)/python -c \
 	'from vllm_piton.devices.cpu import _native; print(*_native.instruction_sets())')
 SETS ?= $(firstword $(INSTRUCTION_SETS))
 
+# A file's tests share engines, so each file stays in one process.
+TWO_WORKERS := --numprocesses 2 --dist loadfile
+
 export PATH := $(BIN):$(PATH)
 export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
@@ -34,8 +37,8 @@ test-unit: setup
 	$(BIN)/pytest --unit $(ARGS)
 
 test: lint quantizers
-	$(BIN)/pytest $(ARGS)
-	$(BIN)/pytest -m ascend $(ARGS)
+	$(BIN)/pytest $(TWO_WORKERS) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_WORKERS) -m ascend $(ARGS)
 
 test-pairs: setup
 	$(BIN)/pytest --full -m rotating tests/pairwise $(ARGS)
