@@ -7,30 +7,52 @@ are replayed, as in a served step. Piton and the machine's limit are measured al
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from benchmarks.machine import Machine, processor, seconds
 from vllm_piton.devices.cpu._native import Program
 from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.devices.interface.weights import WeightUsage
+from vllm_piton.quant.matrix import QuantizedMatrix
 from vllm_piton.settings import Settings
 
 # (out_features, in_features) of one layer's projections.
 SHAPES = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
 LAYERS = 12
 PREFILL_TOKENS = 512
+# The bits of a weight, and the inputs that share a scale.
+MINIFLOATS = {"FP8": (8, 128), "MXFP8": (8, 32), "MXFP4": (4, 32), "NVFP4": (4, 16)}
+
+
+def random_minifloats(shape: tuple[int, int], bits: int, group_size: int) -> QuantizedMatrix:
+    codes = torch.randint(16, shape, dtype=torch.uint8)
+    qweight = codes if bits == 4 else (torch.randn(shape) * 64).to(torch.float8_e4m3fn)
+    scales = torch.randint(-12, -8, (shape[0], shape[1] // group_size)).float().exp2()
+    has_byte_scales = group_size <= 32
+    channel_scales = torch.ones(shape[0], 1) if has_byte_scales else None
+    return QuantizedMatrix(qweight, scales, bits, group_size, channel_scales=channel_scales)
 
 
 class Workload:
     """The linear layers of LAYERS decoder layers, recorded as one native program."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, minifloat: tuple[int, int] | None = None) -> None:
+        """`minifloat` is a value of MINIFLOATS. Without it, the weights are in bfloat16."""
         self.device = CpuDevice(settings)
-        matrices = [(torch.randn(shape) * 0.05).bfloat16() for shape in SHAPES]
-        self.layers = [
-            [self.device.weights.pack(matrix.clone()) for matrix in matrices] for _ in range(LAYERS)
-        ]
+        pack = partial(self.device.weights.pack, usage=WeightUsage(torch.bfloat16))
         self.weight_count = sum(n * k for n, k in SHAPES)
+        if minifloat:
+            quantized = [random_minifloats(shape, *minifloat) for shape in SHAPES]
+            # As many bytes in all as in bfloat16.
+            count = LAYERS * 16 // minifloat[0]
+            self.layers = [[pack(matrix) for matrix in quantized] for _ in range(count)]
+            self.layer_bytes = sum(x.nbytes for weight in self.layers[0] for x in weight.tensors())
+        else:
+            matrices = [(torch.randn(shape) * 0.05).bfloat16() for shape in SHAPES]
+            self.layers = [[pack(matrix.clone()) for matrix in matrices] for _ in range(LAYERS)]
+            self.layer_bytes = 2 * self.weight_count
 
         self._program = Program(self.device.runtime, PREFILL_TOKENS)
         self._tensors = [
@@ -55,8 +77,8 @@ class Workload:
         )
 
     def read_rate(self) -> float:
-        """Return the bytes/s of a one-token decode, at two bytes a weight however it is stored."""
-        return 2 * self.weight_count / self.seconds_per_layer(1, LAYERS)
+        """Return the bytes/s of a one-token decode, with bfloat16 counted as two bytes."""
+        return self.layer_bytes / self.seconds_per_layer(1, len(self.layers))
 
 
 def compare(
@@ -74,18 +96,17 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
-    rounds = parser.parse_args().rounds
+    formats = ["16-bit", "12-bit", *MINIFLOATS]
+    parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
+    rounds = (args := parser.parse_args()).rounds
 
     torch.manual_seed(0)
-    plain, compressed = (
-        Workload(Settings(compress_weights=compress)) for compress in (False, True)
-    )
-    plain.device.claim()
-    machine = Machine(plain.device.threads)
-    print(f"{processor()}, {plain.device.threads} threads, {plain.device.instruction_set}")
-    print(f"{2 * LAYERS * plain.weight_count / 1e9:.2f} GB of weights, {rounds} rounds\n")
+    (device := CpuDevice(Settings())).claim()
+    machine = Machine(device.threads)
+    print(f"{processor()}, {device.threads} threads, {device.instruction_set}, {rounds} rounds\n")
     print("| Work | Piton | Limit | Share of the limit (quartiles) |\n|---|---|---|---|")
-    for storage, work in (("16-bit", plain), ("12-bit", compressed)):
+    for storage in args.formats:
+        work = Workload(Settings(compress_weights=storage == "12-bit"), MINIFLOATS.get(storage))
         compare(
             f"512 rows, {storage}", "GFLOP/s", work.multiply_rate, machine.multiply_rate, rounds
         )

@@ -30,13 +30,23 @@ typedef enum {
   PITON_QUICK_GELU,
   PITON_SIGMOID,
   PITON_SOFTPLUS,
+  PITON_RELU,
+  PITON_RELU2,
 } PitonActivation;
 
-// A gated activation: activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift). A limit of
-// 0 means no limit.
+// How a gated activation bounds its two halves, and what it then computes.
+typedef enum {
+  PITON_GATE_CLAMP_INPUT,   // activation(min(gate, limit)) * (clamp(up, up_limit) + shift)
+  PITON_GATE_CLAMP_OUTPUT,  // min(activation(gate), limit) * (clamp(up, up_limit) + shift)
+  PITON_GATE_SOFT_CAP,      // soft_cap(gate, limit) * activation(gate) * soft_cap(up, up_limit)
+  PITON_GATE_NONE,          // activation(up). There is no gate projection.
+} PitonGateForm;
+
+// The activation between an MLP's two GEMMs. A limit of 0 means no limit.
 typedef struct {
   PitonActivation activation;
-  float limit, shift;
+  PitonGateForm form;
+  float limit, up_limit, shift;
 } PitonGate;
 
 typedef enum {
@@ -81,7 +91,8 @@ typedef struct {
   X(PITON_WEIGHT_BF16_12, "bf16_12", compressed, 0, CompressedGemm) \
   X(PITON_WEIGHT_INT8, "int8", quantized, 8, Int8Gemm)              \
   X(PITON_WEIGHT_INT4, "int4", quantized, 4, Int4Gemm)              \
-  X(PITON_WEIGHT_FP8, "fp8", quantized, 8, Fp8Gemm)
+  X(PITON_WEIGHT_FP8, "fp8", quantized, 8, Fp8Gemm)                 \
+  X(PITON_WEIGHT_FP4, "fp4", quantized, 4, Fp4Gemm)
 
 #define PITON_ENUMERATOR(enumerator, tag, tensors, bits, Kernel) enumerator,
 typedef enum { PITON_WEIGHT_FORMATS(PITON_ENUMERATOR) } PitonWeightFormat;
@@ -100,9 +111,12 @@ typedef enum {
 // What a quantized weight holds beside its panels. See weights/quantized.h.
 typedef struct {
   const void *scales, *zeros;  // [num_panels, num_groups, 32]. Null zeros are all 0.
-  int64_t group_size;          // How much of K shares a scale.
-  const float* bias;           // [num_panels, 32], or null.
-  const int32_t* perm;         // [num_matrices, K], or null: the input channel at each k.
+  // Whether a scale is one byte: a float16 without its sign and the last 7 bits of its mantissa.
+  bool byte_scales;
+  const float* channel_scales;  // [num_panels, 32], or null: one more factor for each column.
+  int64_t group_size;           // How much of K shares a scale.
+  const float* bias;            // [num_panels, 32], or null.
+  const int32_t* perm;          // [num_matrices, K], or null: the input channel at each k.
   PitonActQuant act_quant;
   const float (*input_scale_offset)[2];  // [num_matrices], for PITON_ACT_STATIC.
   // [num_matrices, 2, padded K], or null: the mean and then the standard deviation of the weights
@@ -130,6 +144,8 @@ typedef enum {
   PITON_KV_ROWS,
   // As PITON_KV_ROWS in int8, with either per-token or per-channel scales.
   PITON_KV_INT8_ROWS,
+  // As PITON_KV_ROWS in FP8 (E4M3), with per-token scales that are powers of two.
+  PITON_KV_FP8_ROWS,
 } PitonKVLayout;
 
 // One layer's KV cache. For MLA, `keys` holds the latents and `values` the RoPE part of the keys.
@@ -191,6 +207,26 @@ typedef struct {
   const int32_t* fixed_ids;  // [num_tokens, top_k], or null: experts that are already chosen.
 } PitonMoeRoute;
 
+// LoRA: out [M, N] = base + x A^T B, with each token's adapter. Slice s of N goes from
+// slice_bounds[s] to slice_bounds[s + 1], and has an A of its own. `out` may be `base`.
+typedef struct {
+  PitonTensor out, base, x;
+  PitonTensor lora_a;           // [num_adapters, num_slices * max_rank, K]
+  PitonTensor lora_b;           // [num_adapters, max_rank, N]
+  const int32_t* lora_indices;  // [num_tokens]. -1 is no adapter.
+  const int32_t* lora_ranks;    // [num_adapters]. Beyond its rank, an adapter holds zeros.
+  const int32_t* slice_bounds;  // [num_slices + 1]
+  int64_t num_adapters, num_slices;
+} PitonLora;
+
+// The LoRA adapters of an MoE layer. Each tensor is as in PitonLora, with the matrices of adapter a
+// for expert e at a * num_experts + e. The gate and the up projection are one slice each.
+typedef struct {
+  PitonTensor gate_up_a, gate_up_b, down_a, down_b;
+  const int32_t *lora_indices, *lora_ranks;
+  int64_t num_adapters;
+} PitonExpertLora;
+
 // MoE: the weighted sum of each token's experts. The expert -1 adds nothing. `gate_up` is laid out
 // as in PitonLinear, with each half padded to whole panels. The biases have a row for each expert.
 typedef struct {
@@ -201,6 +237,7 @@ typedef struct {
   PitonWeight gate_up, down;
   PitonTensor gate_up_bias, down_bias;
   PitonGate gate;
+  PitonExpertLora lora;  // Optional.
 } PitonMoeExperts;
 
 // Unpacks part of a bfloat16 weight into `out` [K, columns]. `first_column` starts a panel, and K
@@ -257,18 +294,6 @@ typedef struct {
   PitonTensor out, x;
   PitonWeight weight;
 } PitonLinearByHead;
-
-// LoRA: out [M, N] = base + x A^T B, with each token's adapter. Slice s of N goes from
-// slice_bounds[s] to slice_bounds[s + 1], and has an A of its own.
-typedef struct {
-  PitonTensor out, base, x;
-  PitonTensor lora_a;           // [num_adapters, num_slices * max_rank, K]
-  PitonTensor lora_b;           // [num_adapters, max_rank, N]
-  const int32_t* lora_indices;  // [num_tokens]. -1 is no adapter.
-  const int32_t* lora_ranks;    // [num_adapters]. Beyond its rank, an adapter holds zeros.
-  const int32_t* slice_bounds;  // [num_slices + 1]
-  int64_t num_adapters, num_slices;
-} PitonLora;
 
 // Applies RoPE to each head of x.
 typedef struct {
@@ -367,7 +392,8 @@ typedef struct {
 
 // The SSM scan. For each head's state S [key head size, value head size] and each token:
 //   S *= exp(log_decay); S += key (x) update; out = scale * query S.
-// The update is beta * value, or under the `delta_rule` beta * (value - key S).
+// The update is beta * value, or under the `delta_rule` beta * (value - key S). `log_decay` has a
+// value for each head, or for each row of S.
 typedef struct {
   PitonTensor out, query, key, value, log_decay, beta;
   PitonStateCache state_cache;

@@ -1,4 +1,4 @@
-// The methods for GEMM, embedding, LoRA, MoE, norms, elementwise operators and sampling.
+// The methods for GEMM, embedding, LoRA, norms, elementwise operators and sampling.
 #include "bindings/methods.h"
 #include "bindings/names.h"
 #include "bindings/weights.h"
@@ -75,11 +75,6 @@ void bind_gemm(LauncherClass& methods) {
     const int64_t num_tokens = ids.shape(0);
     args.out = output(out, "out", {num_tokens, hidden_size});
     require_operand(out, "out", args.weight);
-    const PitonWeightFormat format = args.weight.format;
-    const PitonQuantization& quant = args.weight.quantization;
-    require(format == PITON_WEIGHT_FLOAT || format == PITON_WEIGHT_BF16_12 ||
-                (format == PITON_WEIGHT_INT8 && !quant.zeros && !quant.perm),
-            "weight", "hold floats, or int8 without zeros or a perm");
     launcher.launch(piton_embedding, args, num_tokens);
   };
 
@@ -107,79 +102,6 @@ void bind_gemm(LauncherClass& methods) {
   };
 }
 
-// A matrix of integers whose rows may be strided.
-template <class Element>
-const Element* strided_integers(const Array& array, const char* name, const Shape& shape) {
-  require_shape(array, name, shape);
-  require_contiguous(array, name, 1);
-  require(array.dtype() == nanobind::dtype<Element>(), name,
-          "have dtype int" + std::to_string(8 * sizeof(Element)));
-  return static_cast<const Element*>(array.data());
-}
-
-void bind_moe(LauncherClass& methods) {
-  PITON_METHOD(moe_route, Array topk_weights, Array topk_ids, Array logits,
-               MaybeArray correction_bias, int64_t top_k, int64_t num_groups, int64_t topk_groups,
-               std::string_view scoring, bool renormalize, float scale, MaybeArray fixed_ids) {
-    const PitonTensor router_logits = input(logits, "logits", {kAny, kAny});
-    const int64_t num_tokens = logits.shape(0), num_experts = router_logits.width;
-    require(0 < topk_groups && topk_groups <= num_groups && num_experts % num_groups == 0,
-            "num_groups", "divide the experts, and be at least topk_groups");
-    require(0 < top_k && top_k <= num_experts / num_groups * topk_groups, "top_k",
-            "be within the experts of the best groups");
-    const Shape shape{num_tokens, top_k};
-    launcher.launch(
-        piton_moe_route,
-        {dense<float>(topk_weights, "topk_weights", shape),
-         dense<int32_t>(topk_ids, "topk_ids", shape), router_logits,
-         vector(correction_bias, "correction_bias", num_experts), top_k, num_groups, topk_groups,
-         named<PitonScoring>(scoring, "scoring", {"softmax", "sigmoid", "sqrtsoftplus"}),
-         renormalize, scale, fixed_ids ? dense<int32_t>(*fixed_ids, "fixed_ids", shape) : nullptr},
-        num_tokens);
-  };
-
-  PITON_METHOD(moe_experts, Array out, Array x, Array topk_weights, Array topk_ids,
-               PackedWeight gate_up, MaybeArray gate_up_bias, PackedWeight down,
-               MaybeArray down_bias, int64_t num_experts, int64_t intermediate_size,
-               std::string_view act_fn, float limit, float shift) {
-    PitonMoeExperts args{.x = input(x, "x", {kAny, kAny}),
-                         .gate = {gate_named(act_fn), limit, shift}};
-    const int64_t num_tokens = x.shape(0), hidden_size = args.x.width;
-    const int64_t gate_up_size = 2 * padded(intermediate_size);
-    args.out = output(out, "out", {num_tokens, hidden_size});
-    args.topk_weights = dense<float>(topk_weights, "topk_weights", {num_tokens, kAny});
-    args.top_k = topk_weights.shape(1);
-    args.topk_ids = dense<int32_t>(topk_ids, "topk_ids", {num_tokens, args.top_k});
-    args.gate_up = describe_weight(gate_up, gate_up_size, hidden_size, num_experts);
-    args.down = describe_weight(down, hidden_size, intermediate_size, num_experts);
-    require_operand(x, "x", args.gate_up);
-    require_operand(x, "x", args.down);
-    args.gate_up_bias = input(gate_up_bias, "gate_up_bias", {num_experts, gate_up_size});
-    args.down_bias = input(down_bias, "down_bias", {num_experts, hidden_size});
-    launcher.launch(piton_moe_experts, args, num_tokens);
-  };
-
-  PITON_METHOD(map_experts, Array out, Array topk_ids, Array table, MaybeArray replica_keys,
-               MaybeArray load) {
-    PitonMapExperts args{.topk_ids = strided_integers<int32_t>(topk_ids, "topk_ids", {kAny, kAny}),
-                         .table = dense<int32_t>(table, "table", {kAny, kAny})};
-    const int64_t num_tokens = topk_ids.shape(0);
-    args.top_k = topk_ids.shape(1);
-    args.num_experts = table.shape(0);
-    args.num_replicas = table.shape(1);
-    require(args.num_replicas > 0, "table", "have a column");
-    args.out = dense<int32_t>(out, "out", {num_tokens, args.top_k});
-    args.ids_stride = topk_ids.stride(0);
-    if (replica_keys) {
-      args.replica_keys = strided_integers<int64_t>(*replica_keys, "replica_keys", {num_tokens, 1});
-      args.key_stride = replica_keys->stride(0);
-    }
-    if (load) args.load = dense<int64_t>(*load, "load", {args.num_experts});
-    launcher.launch(piton_map_experts, args, num_tokens);
-  };
-}
-
-// Checks what all norms share. The caller adds the residual or the bias.
 PitonNorm describe_norm(const Array& out, const Array& x, const MaybeArray& weight, float epsilon) {
   PitonNorm args{.x = input(x, "x"), .epsilon = epsilon};
   require_dtype(out, "out", args.x.dtype);
@@ -354,7 +276,6 @@ void bind_sampling(LauncherClass& methods) {
 
 void bind_kernels(LauncherClass& methods) {
   bind_gemm(methods);
-  bind_moe(methods);
   bind_norms(methods);
   bind_elementwise(methods);
   bind_hyper_connections(methods);

@@ -6,10 +6,12 @@ namespace piton {
 namespace {
 
 void describe_scales(const KVCacheArrays& arrays, PitonKVCache& cache) {
+  const bool is_fp8 = cache.layout == PITON_KV_FP8_ROWS;
   require(arrays.token_scales.has_value() + arrays.channel_scales.has_value() ==
-              (cache.layout == PITON_KV_INT8_ROWS),
+              (is_fp8 || cache.layout == PITON_KV_INT8_ROWS),
           "key_cache",
-          "have either token_scales or channel_scales if it is int8, and else neither");
+          "have either token_scales or channel_scales if it has 8 bits, and else neither");
+  require(!is_fp8 || arrays.token_scales, "key_cache", "have token_scales if it is FP8");
   if (const MaybeArray& scales = arrays.token_scales) {
     require_dtype(*scales, "token_scales", PITON_FLOAT32);
     require_shape(*scales, "token_scales",
@@ -30,7 +32,9 @@ void describe_scales(const KVCacheArrays& arrays, PitonKVCache& cache) {
 PitonKVCache describe_kv_cache(const KVCacheArrays& arrays, PitonDtype dtype, int64_t key_head_size,
                                int64_t value_head_size, bool is_dsa) {
   const auto& [keys, values, token_scales, channel_scales] = arrays;
-  const bool int8 = keys.dtype() == nanobind::dtype<int8_t>(), is_rows = int8 || keys.ndim() == 4;
+  const bool int8 = keys.dtype() == nanobind::dtype<int8_t>();
+  const bool fp8 = keys.dtype() == nanobind::dtype<uint8_t>();
+  const bool is_rows = int8 || fp8 || keys.ndim() == 4;
   const auto shape_for = [&](int64_t num_blocks, int64_t num_heads, int64_t length,
                              int64_t head_size) {
     Shape shape{num_blocks, num_heads, length, padded(head_size)};
@@ -48,11 +52,12 @@ PitonKVCache describe_kv_cache(const KVCacheArrays& arrays, PitonDtype dtype, in
   }
   require_contiguous(keys, "key_cache", 1);
   require_contiguous(values, "value_cache", 1);
-  if (!int8) require_dtype(keys, "key_cache", dtype);
+  if (!int8 && !fp8) require_dtype(keys, "key_cache", dtype);
   require(values.dtype() == keys.dtype(), "value_cache", "have the dtype of key_cache");
   PitonKVCache cache{.keys = keys.data(),
                      .values = values.data(),
                      .layout = int8      ? PITON_KV_INT8_ROWS
+                               : fp8     ? PITON_KV_FP8_ROWS
                                : is_rows ? PITON_KV_ROWS
                                          : PITON_KV_PANELS,
                      .dtype = dtype,

@@ -46,6 +46,7 @@ struct MethodDefinition {
   MethodDefinition{methods, #name, #__VA_ARGS__} = +[](Launcher& launcher, __VA_ARGS__)->void
 
 void bind_kernels(LauncherClass& methods);
+void bind_moe(LauncherClass& methods);
 void bind_attention(LauncherClass& methods);
 void bind_dsa(LauncherClass& methods);
 void bind_ssm(LauncherClass& methods);

@@ -44,6 +44,7 @@ NB_MODULE(_native, module) {
   LauncherClass launcher(module, "Launcher",
                          "Checks and launches kernels. A method takes results, then arguments.");
   bind_kernels(launcher);
+  bind_moe(launcher);
   bind_attention(launcher);
   bind_dsa(launcher);
   bind_ssm(launcher);

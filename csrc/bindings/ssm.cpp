@@ -42,11 +42,14 @@ void bind_ssm(LauncherClass& methods) {
     const PitonTensor values = input(value, "value", {num_tokens, kAny, kAny});
     const int64_t num_heads = values.num_heads;
     require(num_heads % keys.num_heads == 0, "value", "have a multiple of the key's heads");
+    const bool by_row = log_decay.ndim() == 3;
+    PitonTensor decay = by_row ? input(log_decay, "log_decay", {num_tokens, num_heads, keys.width})
+                               : input(log_decay, "log_decay", {num_tokens, num_heads});
+    if (!by_row) decay = {decay.data, decay.dtype, num_heads, 1, decay.row_stride, 1};
     launcher.launch(
         piton_ssm_scan,
         {output(out, "out", shape_of(value)), input(query, "query", shape_of(key)), keys, values,
-         input(log_decay, "log_decay", {num_tokens, num_heads}),
-         input(beta, "beta", {num_tokens, num_heads}),
+         decay, input(beta, "beta", {num_tokens, num_heads}),
          describe_state_cache(ssm_state, "ssm_state", num_heads * keys.width * values.width,
                               src_blocks, dst_blocks, num_tokens),
          describe_batch(query_start_loc), scale, delta_rule},

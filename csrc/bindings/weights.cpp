@@ -60,20 +60,23 @@ void describe_quantized(const Description& from, PitonWeight& weight) {
           "be an ActivationQuant");
   quant.act_quant = PitonActQuant(act_quant);
   quant.group_size = field<int32_t>(from.packed, "group_size");
-  require(quant.group_size > 0 && quant.group_size % kPanel == 0, "weight group_size",
-          "be a multiple of 32");
+  require(quant.group_size > 0 && quant.group_size % (is_minifloat(weight) ? kRunK : kPanel) == 0,
+          "weight group_size", "be a multiple of 32, or of 8 for fp8 and fp4");
   dense<uint8_t>(from.data, "weight", {from.num_panels, padded(weight.k) * from.bits / 8, kPanel});
 
   const Array scales = field<Array>(from.packed, "scales");
-  weight.dtype = float_dtype(scales, "weight scales");
+  quant.byte_scales = is_minifloat(weight) && scales.dtype() == nanobind::dtype<uint8_t>();
+  if (!quant.byte_scales) weight.dtype = float_dtype(scales, "weight scales");
   const auto per_group = [&](const Array& array, const char* name) {
     require_shape(array, name, {from.num_panels, num_groups_of(weight), kPanel});
     require_contiguous(array, name);
-    require_dtype(array, name, weight.dtype);
+    if (!quant.byte_scales) require_dtype(array, name, weight.dtype);
     return array.data();
   };
   quant.scales = per_group(scales, "weight scales");
   if (const MaybeArray zeros = optional("zeros")) quant.zeros = per_group(*zeros, "weight zeros");
+  quant.channel_scales = dense_or_null<float>(optional("channel_scales"), "weight channel_scales",
+                                              {from.num_panels, kPanel});
   quant.bias = dense_or_null<float>(optional("bias"), "weight bias", {from.num_panels, kPanel});
   quant.perm =
       dense_or_null<int32_t>(optional("perm"), "weight perm", {weight.num_matrices, weight.k});
@@ -88,9 +91,8 @@ void describe_quantized(const Description& from, PitonWeight& weight) {
     quant.moments = dense_or_null<float>(optional("moments"), "weight moments",
                                          {weight.num_matrices, 2, padded(weight.k)});
   }
-  require(weight.format != PITON_WEIGHT_FP8 ||
-              (!quant.zeros && !quant.perm && act_quant == PITON_ACT_NONE),
-          "an fp8 weight", "have no zeros, perm or act_quant");
+  require(!is_minifloat(weight) || (!quant.zeros && !quant.perm && act_quant == PITON_ACT_NONE),
+          "an fp8 or fp4 weight", "have no zeros, perm or act_quant");
 }
 
 struct KnownFormat {

@@ -1,11 +1,12 @@
-// Embedding lookup, out [num_tokens, hidden_size], in a plain table or in the packed lm_head [N =
-// vocab_size, K = hidden_size] that the embedding is tied to.
+// Embedding lookup, out [num_tokens, hidden_size], in a plain table or in a packed weight [N =
+// vocab_size, K = hidden_size] of any format.
 #include <vector>
 
 #include "kernels/compressed_reader.h"
 #include "kernels/format.h"
 #include "kernels/hadamard.h"
 #include "kernels/kernels.h"
+#include "kernels/minifloat_readers.h"
 
 namespace piton::PITON_ISA {
 namespace {
@@ -30,29 +31,64 @@ void restore_column(const PitonWeight& weight, int64_t column, BFloat16* out) {
   }
 }
 
-// For int8 weights without zero points.
+// Writes a column's padded K values, before their zero points and scales.
+template <class Reader>
+void decode_minifloats(const PitonWeight& weight, int64_t column, float* values) {
+  const int64_t runs = padded(weight.k) / kRunK, lane = column % kPanel;
+  Reader reader{static_cast<const uint8_t*>(weight.panels) +
+                column / kPanel * runs * Reader::kRunBytes};
+  for (int64_t run = 0; run < runs; ++run, reader.at += Reader::kRunBytes) {
+    for (int step = 0; step < kRunSteps; ++step) {
+      const uint32_t pair = reader.vector(step, lane / kLanes)[lane % kLanes];
+      *values++ = std::bit_cast<float>(pair << 16) * Reader::kScaleCorrection;
+      *values++ = std::bit_cast<float>(pair & 0xffff0000) * Reader::kScaleCorrection;
+    }
+  }
+}
+
+template <int kBits>
+void decode_integers(const PitonWeight& weight, int64_t column, float* values) {
+  constexpr int kPerWord = 32 / kBits, kMiddle = 1 << (kBits - 1);
+  const int64_t num_words = padded(weight.k) / kPerWord;
+  const auto* words = static_cast<const uint32_t*>(weight.panels) +
+                      column / kPanel * kPanel * num_words + column % kPanel;
+  for (int64_t word = 0; word < num_words; ++word) {
+    for (int i = 0; i < kPerWord; ++i)
+      *values++ =
+          int(words[word * kPanel] >> (i % 4 * 8 + i / 4 * 4) & (2 * kMiddle - 1)) - kMiddle;
+  }
+}
+
 void dequantize_column(const PitonWeight& weight, int64_t column, Row out) {
-  const int64_t panel = column / kPanel, lane = column % kPanel;
-  const auto* words =
-      static_cast<const uint32_t*>(weight.panels) + panel * kPanel * padded(weight.k) / 4 + lane;
-  const Scales scales(weight, panel);
-  const int64_t padded_k = padded(weight.k);
+  const PitonQuantization& quant = weight.quantization;
+  const int64_t padded_k = padded(weight.k), lane = column % kPanel;
   std::vector<float> values(padded_k);
-  for (int64_t at = 0; at < weight.k; at += kLanes) {
-    int8_t qweight[kLanes];
-    for (int i = 0; i < kLanes; i += 4)
-      write(qweight + i, words[(at + i) / 4 * kPanel] ^ 0x80808080);
-    Floats column_scales[kVectors];
-    scales.from(at / kPanel).read_scales(column_scales);
-    store(&values[at], load(qweight) * column_scales[lane / kLanes][lane % kLanes]);
+  const auto decode = weight.format == PITON_WEIGHT_FP8    ? decode_minifloats<Fp8Reader>
+                      : weight.format == PITON_WEIGHT_FP4  ? decode_minifloats<Fp4Reader>
+                      : weight.format == PITON_WEIGHT_INT4 ? decode_integers<4>
+                                                           : decode_integers<8>;
+  decode(weight, column, values.data());
+
+  Scales table(weight, column / kPanel);
+  const float factor = quant.channel_scales ? quant.channel_scales[column] : 1;
+  for (int64_t start = 0; start < weight.k; start += quant.group_size) {
+    Floats scales[kVectors], zeros[kVectors]{};
+    table.read_scales(scales);
+    if (table.has_zeros()) table.read_zeros(zeros);
+    table.skip(quant.group_size);
+    const float zero = zeros[lane / kLanes][lane % kLanes];
+    const float scale = scales[lane / kLanes][lane % kLanes];
+    for (int64_t at = start; at < std::min(weight.k, start + quant.group_size); ++at)
+      values[at] = (values[at] - zero) * scale * factor;
   }
-  if (weight.quantization.act_quant == PITON_ACT_HADAMARD)
-    hadamard_unrotate(values.data(), weight.k);
-  const float* moments = weight.quantization.moments;
-  for (int64_t at = 0; at < weight.k; at += kLanes) {
-    const Floats value = load(&values[at]);
-    out.store(at, moments ? value * load(moments + padded_k + at) + load(moments + at) : value);
+  if (quant.act_quant == PITON_ACT_HADAMARD) hadamard_unrotate(values.data(), weight.k);
+  for (int64_t at = 0; quant.moments && at < weight.k; ++at)
+    values[at] = values[at] * quant.moments[padded_k + at] + quant.moments[at];
+  if (quant.perm) {
+    const std::vector<float> permuted = values;
+    for (int64_t at = 0; at < weight.k; ++at) values[quant.perm[at]] = permuted[at];
   }
+  copy({values.data(), PITON_FLOAT32, weight.k}, out);
 }
 
 }  // namespace
@@ -65,7 +101,7 @@ void embedding(PitonRuntime& runtime, const PitonEmbedding& args, int64_t num_to
       std::memset(out.data, 0, out.width * size_of(out.dtype));
     } else if (args.table.data) {
       std::memcpy(out.data, Row(args.table, id).data, out.width * size_of(out.dtype));
-    } else if (args.weight.format == PITON_WEIGHT_INT8) {
+    } else if (is_quantized(args.weight)) {
       dequantize_column(args.weight, id, out);
     } else if (args.weight.format == PITON_WEIGHT_BF16_12) {
       restore_column(args.weight, id, static_cast<BFloat16*>(out.data));

@@ -56,41 +56,50 @@ class Scales {
       : scales_(weight.quantization.scales),
         zeros_(weight.quantization.zeros),
         dtype_(weight.dtype),
-        group_chunks_(weight.quantization.group_size / kPanel),
+        byte_scales_(weight.quantization.byte_scales),
+        group_size_(weight.quantization.group_size),
         index_(panel * num_groups_of(weight) * kPanel),
-        chunks_left_(group_chunks_) {}
+        left_(group_size_) {}
 
-  // Returns the cursor at this chunk. This cursor must be at the panel's start.
-  PITON_INLINE Scales from(int64_t chunk) const {
+  // Returns the cursor at `k`. This cursor must be at the panel's start.
+  PITON_INLINE Scales from(int64_t k) const {
     Scales later = *this;
-    later.index_ += chunk / group_chunks_ * kPanel;
-    later.chunks_left_ -= chunk % group_chunks_;
+    later.index_ += k / group_size_ * kPanel;
+    later.left_ -= k % group_size_;
     return later;
   }
 
-  // Advances by `chunks`, which must not pass the end of the quantization group.
-  PITON_INLINE void skip(int64_t chunks) {
-    if ((chunks_left_ -= chunks) > 0) return;
-    chunks_left_ = group_chunks_;
+  // Advances by `count` k, which must not pass the end of the quantization group.
+  PITON_INLINE void skip(int64_t count) {
+    if ((left_ -= count) > 0) return;
+    left_ = group_size_;
     index_ += kPanel;
   }
 
   PITON_INLINE bool has_zeros() const { return zeros_; }
-  PITON_INLINE void read_scales(Floats (&to)[kVectors]) const { read(scales_, to); }
+  PITON_INLINE void read_scales(Floats (&to)[kVectors]) const {
+    if (!byte_scales_) return read(scales_, to);
+    const uint8_t* from = static_cast<const uint8_t*>(scales_) + index_;
+    prefetch_at(from, 1024);
+    PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
+      to[v] = from_float16(load_bytes(from + v * kLanes) << 7);
+    }
+  }
   PITON_INLINE void read_zeros(Floats (&to)[kVectors]) const { read(zeros_, to); }
 
  private:
   PITON_INLINE void read(const void* table, Floats (&to)[kVectors]) const {
     with_dtype(dtype_, [&]<class T>() {
       const T* from = static_cast<const T*>(table) + index_;
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + 1024));
+      prefetch_at(from, 1024);
       PITON_UNROLL for (int v = 0; v < kVectors; ++v) to[v] = load(from + v * kLanes);
     });
   }
 
   const void *scales_, *zeros_;
   PitonDtype dtype_;
-  int64_t group_chunks_, index_, chunks_left_;
+  bool byte_scales_;
+  int64_t group_size_, index_, left_;
 };
 
 }  // namespace piton::PITON_ISA

@@ -84,9 +84,29 @@ PITON_INLINE Floats apply_activation(PitonActivation activation, Floats x) {
       return sigmoid(x);
     case PITON_SOFTPLUS:
       return softplus(x);
+    case PITON_RELU:
+      return max(Floats{}, x);
+    case PITON_RELU2:
+      return max(Floats{}, x) * max(Floats{}, x);
     default:
       return x;
   }
+}
+
+constexpr bool has_gate_projection(const PitonGate& gate) {
+  return gate.activation != PITON_IDENTITY && gate.form != PITON_GATE_NONE;
+}
+
+PITON_INLINE Floats apply_gate(const PitonGate& gate, Floats x, Floats up) {
+  if (gate.form == PITON_GATE_SOFT_CAP) {
+    if (gate.up_limit != 0) up = gate.up_limit * tanh(up / gate.up_limit);
+    return gate.limit * tanh(x / gate.limit) * apply_activation(gate.activation, x) * up;
+  }
+  if (gate.limit != 0 && gate.form == PITON_GATE_CLAMP_INPUT) x = min(splat(gate.limit), x);
+  x = apply_activation(gate.activation, x);
+  if (gate.form == PITON_GATE_CLAMP_OUTPUT) x = min(splat(gate.limit), x);
+  if (gate.up_limit != 0) up = min(splat(gate.up_limit), max(splat(-gate.up_limit), up));
+  return x * (gate.shift != 0 ? up + gate.shift : up);
 }
 
 }  // namespace piton::PITON_ISA

@@ -5,6 +5,7 @@
 
 #include "kernels/float_format.h"
 #include "kernels/integer_format.h"
+#include "kernels/minifloat_format.h"
 #include "kernels/slab.h"
 
 namespace piton::PITON_ISA {

@@ -18,7 +18,7 @@ constexpr int64_t kSlabRows = 264;
 // One GEMM with M = `rows`, by one matrix of a stack.
 struct GemmProblem {
   int64_t matrix, rows;
-  PitonTensor out, x, bias;
+  PitonTensor out, x, bias;    // With a `row_stride` of 0, all rows have the same bias.
   const int32_t* row_indices;  // The row of x for each row of out, or null for the same row.
 };
 

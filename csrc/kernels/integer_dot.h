@@ -6,8 +6,6 @@
 
 namespace piton::PITON_ISA {
 
-using Shorts [[gnu::vector_size(4 * kLanes)]] = uint16_t;
-
 // In each word, the two products of signed 16-bit halves, summed.
 PITON_INLINE Words dot_halves(Words a, Words b) {
 #if defined(__AVX512F__)

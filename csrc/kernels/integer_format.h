@@ -49,7 +49,7 @@ class IntegerFormat {
     PITON_INLINE void take(const Words (&sums)[Pass::kRows][kVectors], const ActScale* act_scales) {
       Floats scales[kVectors];
       table.read_scales(scales);
-      table.skip(subgroup_chunks);
+      table.skip(subgroup_chunks * kPanel);
       Pass::each([&](int row, int v) {
         float* total = out + row * kPanel + v * kLanes;
         store(total, fma(Dot::total(sums[row][v]), scales[v] * act_scales[row].scale, load(total)));
@@ -152,7 +152,7 @@ class IntegerFormat {
     Block block{.qweight = cursor.qweight + slice.chunks.begin * kChunkBytes,
                 .x = slice.x,
                 .act_scales = act_scales_of(slice)};
-    Scales scales = cursor.scales.from(slice.chunks.begin);
+    Scales scales = cursor.scales.from(slice.chunks.begin * kPanel);
     if constexpr (kScalesInTile) {
       if (planes == 1 && !scales.has_zeros()) {
         block.chunks = slice.chunks.size();
@@ -262,7 +262,7 @@ class IntegerFormat {
     Floats scales[kBlockSubgroups][kVectors], zeros[kBlockSubgroups][kVectors];
     int64_t num_subgroups = 0;
     for (; num_subgroups * subgroup_chunks < block.chunks;
-         ++num_subgroups, table.skip(subgroup_chunks)) {
+         ++num_subgroups, table.skip(subgroup_chunks * kPanel)) {
       table.read_scales(scales[num_subgroups]);
       if (kHasZeros) table.read_zeros(zeros[num_subgroups]);
     }

@@ -1,5 +1,5 @@
-// Reading and writing a KV cache that keeps each key and value as a row, of floats or of int8
-// (PITON_KV_ROWS and PITON_KV_INT8_ROWS).
+// Reading and writing a KV cache that keeps each key and value as a row, of floats, int8 or
+// FP8 (all layouts but PITON_KV_PANELS).
 #pragma once
 
 #include "kernels/quantize.h"
@@ -20,25 +20,32 @@ class KVCacheEntry {
 
   void* address(KVPart part) const {
     const int64_t stride = part == kKeys ? cache_.key_block_stride : cache_.value_block_stride;
-    const int64_t size = cache_.layout == PITON_KV_INT8_ROWS ? 1 : size_of(cache_.dtype);
+    const int64_t size = cache_.layout == PITON_KV_ROWS ? size_of(cache_.dtype) : 1;
     return static_cast<std::byte*>(part == kKeys ? cache_.keys : cache_.values) +
            (block_ * stride + index_ * padded(width(part))) * size;
   }
 
   void prefetch() const {
-    const int64_t size = cache_.layout == PITON_KV_INT8_ROWS ? 1 : size_of(cache_.dtype);
+    const int64_t size = cache_.layout == PITON_KV_ROWS ? size_of(cache_.dtype) : 1;
     for (const KVPart part : {kKeys, kValues}) {
       const auto* start = static_cast<const std::byte*>(address(part));
       for (int64_t at = 0; at < width(part) * size; at += 64) __builtin_prefetch(start + at, 0, 2);
     }
   }
 
-  // Stores `from`, quantized if the KV cache is int8. The padding gets zeros.
+  // Stores `from`, quantized if the KV cache has 8 bits. The padding gets zeros.
   void write(KVPart part, Row from) const {
     const int64_t padded_size = padded(width(part));
     if (cache_.layout == PITON_KV_ROWS)
       return copy(from, {address(part), cache_.dtype, padded_size});
     int8_t* quantized = static_cast<int8_t*>(address(part));
+    if (cache_.layout == PITON_KV_FP8_ROWS) {
+      const float scale = token_scale(part) = fp8_scale(from);
+      for (int64_t at = 0; at < padded_size; at += kLanes) {
+        store(quantized + at, to_fp8(unscaled(from.load(at), scale)));
+      }
+      return;
+    }
     if (cache_.token_scales) {
       const float scale = token_scale(part) = int8_scale(from);
       for (int64_t at = 0; at < padded_size; at += kLanes) {
@@ -62,6 +69,13 @@ class KVCacheEntry {
         if (std::is_same_v<T, Stored>) return void(std::memcpy(to, from, padded_size * sizeof(T)));
         for (int64_t at = 0; at < padded_size; at += kLanes) store(to + at, load(from + at));
       });
+    }
+    if (cache_.layout == PITON_KV_FP8_ROWS) {
+      const auto* codes = static_cast<const uint8_t*>(address(part));
+      const float scale = token_scale(part) * 256;
+      for (int64_t at = 0; at < padded_size; at += kLanes)
+        store(to + at, from_fp8(load_bytes(codes + at) << 8) * scale);
+      return;
     }
     const int8_t* quantized = static_cast<const int8_t*>(address(part));
     if (cache_.token_scales) {

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/functions.h"
 #include "kernels/gemm.h"
 #include "kernels/kernels.h"
 #include "kernels/row.h"
@@ -28,8 +29,14 @@ class Experts {
         padded_hidden_size_(padded(args.out.width)) {
     sort_by_expert();
     const int64_t wave = std::min<int64_t>(kWavePairs, sorted_tokens_.size());
-    float* memory = runtime.staging.take<float>((tokens.size() + wave) * padded_hidden_size_ +
-                                                wave * args.down.k);
+    const int64_t floats = (tokens.size() + wave) * padded_hidden_size_ + wave * args.down.k;
+    const int64_t lora_floats = has_lora() ? wave * (args.gate_up.n + args.x.width) : 0;
+    float* memory = runtime.staging.take<float>(floats + lora_floats);
+    if (has_lora()) {
+      lora_biases_ = rows_at(memory + floats, PITON_FLOAT32, 1, args.gate_up.n);
+      lora_inputs_ =
+          rows_at(memory + floats + wave * args.gate_up.n, args.x.dtype, 1, args.x.width);
+    }
     sums_ = memory;
     results_ = rows_at(memory + tokens.size() * padded_hidden_size_, PITON_FLOAT32, 1,
                        padded_hidden_size_);
@@ -52,6 +59,15 @@ class Experts {
   }
 
  private:
+  bool has_lora() const { return args_.lora.lora_indices; }
+
+  // Returns an expert's row of a bias, for all rows of a GEMM.
+  static PitonTensor bias_of(const PitonTensor& biases, int64_t expert) {
+    PitonTensor bias = starting_at(biases, expert);
+    bias.row_stride = 0;
+    return bias;
+  }
+
   void sort_by_expert() {
     const int64_t first = tokens_.begin * args_.top_k, end = tokens_.end * args_.top_k;
     starts_.assign(args_.down.num_matrices + 1, 0);
@@ -73,16 +89,61 @@ class Experts {
     if (wave_size_ + count > kWavePairs) run_wave();
     const PitonTensor intermediate = starting_at(intermediate_, wave_size_);
     gate_up_problems_.push_back({expert, count, intermediate, args_.x,
-                                 starting_at(args_.gate_up_bias, expert),
+                                 bias_of(args_.gate_up_bias, expert),
                                  sorted_tokens_.data() + done_ + wave_size_});
     down_problems_.push_back({expert, count, starting_at(results_, wave_size_), intermediate,
-                              starting_at(args_.down_bias, expert)});
+                              bias_of(args_.down_bias, expert)});
     wave_size_ += count;
   }
 
+  // Returns the index of the LoRA matrices for each pair of the wave, or nothing if none has any.
+  std::vector<int32_t> wave_adapters() const {
+    if (!has_lora()) return {};
+    std::vector<int32_t> indices;
+    bool is_adapted = false;
+    for (const GemmProblem& problem : gate_up_problems_) {
+      for (int64_t row = 0; row < problem.rows; ++row) {
+        const int64_t adapter = args_.lora.lora_indices[problem.row_indices[row]];
+        const int64_t index = adapter * args_.down.num_matrices + problem.matrix;
+        indices.push_back(adapter >= 0 && args_.lora.lora_ranks[index] > 0 ? index : -1);
+        is_adapted |= indices.back() >= 0;
+      }
+    }
+    return is_adapted ? indices : std::vector<int32_t>();
+  }
+
+  void add_lora(PitonTensor out, const PitonTensor& x, const PitonTensor& a, const PitonTensor& b,
+                int32_t num_slices, const std::vector<int32_t>& adapters) const {
+    const int32_t n = out.width = b.width, bounds[] = {0, n / num_slices, n};
+    const int64_t count = args_.lora.num_adapters * args_.down.num_matrices;
+    apply_lora(
+        runtime_,
+        {out, out, x, a, b, adapters.data(), args_.lora.lora_ranks, bounds, count, num_slices},
+        wave_size_);
+  }
+
+  // The update must precede the activation, so it enters the GEMM as a bias for each pair.
+  void add_gate_up_lora(const std::vector<int32_t>& adapters) {
+    int64_t pair = 0;
+    for (GemmProblem& problem : gate_up_problems_) {
+      const Row bias = problem.bias.data ? Row(problem.bias) : kZeros;
+      problem.bias = starting_at(lora_biases_, pair);
+      for (int64_t row = 0; row < problem.rows; ++row, ++pair) {
+        copy(bias, Row(lora_biases_, pair));
+        copy(Row(args_.x, problem.row_indices[row]), Row(lora_inputs_, pair));
+      }
+    }
+    add_lora(lora_biases_, lora_inputs_, args_.lora.gate_up_a, args_.lora.gate_up_b,
+             1 + has_gate_projection(args_.gate), adapters);
+  }
+
   void run_wave() {
+    const std::vector<int32_t> adapters = wave_adapters();
+    if (!adapters.empty()) add_gate_up_lora(adapters);
     gemm(runtime_, args_.gate_up, gate_up_problems_, args_.gate);
     gemm(runtime_, args_.down, down_problems_);
+    if (!adapters.empty())
+      add_lora(results_, intermediate_, args_.lora.down_a, args_.lora.down_b, 1, adapters);
     const int64_t tasks = wave_size_ < 16 ? 1 : ceil_div(padded_hidden_size_, kTaskColumns);
     runtime_.pool.run(tasks, [&](int64_t task, int) {
       const Range panels(padded_hidden_size_ / kPanel, tasks, task);
@@ -119,7 +180,7 @@ class Experts {
   std::vector<float> sorted_weights_;
 
   float* sums_;
-  PitonTensor intermediate_, results_;
+  PitonTensor intermediate_, results_, lora_biases_, lora_inputs_;
   std::vector<GemmProblem> gate_up_problems_, down_problems_;
   int64_t done_ = 0, wave_size_ = 0;
 };

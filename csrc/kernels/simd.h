@@ -11,6 +11,7 @@
 #include <arm_neon.h>
 #endif
 
+#include <bit>
 #include <cstring>
 #include <limits>
 #include <utility>
@@ -34,6 +35,7 @@ using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+using Shorts [[gnu::vector_size(4 * kLanes)]] = uint16_t;
 using Quarters [[gnu::vector_size(kLanes)]] = int8_t;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -53,6 +55,11 @@ PITON_INLINE Value read(const void* from) {
 template <class Value>
 PITON_INLINE void write(void* to, Value value) {
   static_cast<Unaligned<Value>*>(to)->value = value;
+}
+
+// The address may lie outside any allocation.
+PITON_INLINE void prefetch_at(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
 // Subtracting zero keeps every value, -0 too, and so compiles to the broadcast alone.
@@ -227,6 +234,24 @@ PITON_INLINE Floats from_float16(Halves bits) {
   const Words magnitude = (half & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
   return Floats(magnitude | (half & 0x8000) << 16);
 #endif
+}
+
+// Loads a byte into the low half of each lane.
+PITON_INLINE Halves load_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return Halves(_mm256_cvtepu8_epi16(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Halves(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  return __builtin_convertvector(read<Quarters>(from), Halves) & 0xff;
+#endif
+}
+
+// The FP8 (E4M3) value in each lane's high byte, divided by 256. With one more exponent bit it is a
+// float16, subnormals included.
+PITON_INLINE Floats from_fp8(Halves bits) {
+  using Signed [[gnu::vector_size(sizeof bits)]] = int16_t;
+  return from_float16(Halves(Signed(bits) >> 1) & 0xbf80);
 }
 
 PITON_INLINE Floats load(const Float16* from) { return from_float16(read<Halves>(from)); }

@@ -30,7 +30,7 @@ class Slab {
         // A visit is one pass of one tile. With a single visit, as in decode, nothing is read
         // twice, so each panel is streamed whole.
         slices_(visits_ == 1 ? 1 : ceil_div(subgroups_, subgroups_per_slice())),
-        parts_(gate.activation == PITON_IDENTITY ? 1 : 2),
+        parts_(has_gate_projection(gate) ? 2 : 1),
         out_panels_(ceil_div(problem.out.width, kPanel)),
         first_panel_(problem.matrix * ceil_div(weight.n, kPanel)),
         tasks_(count_tasks(threads, tasks_per_thread)) {}
@@ -151,19 +151,20 @@ class Slab {
     return {next, ceil_div(F::kStepBytes, visits_)};
   }
 
-  // The epilogue: writes one panel of `out` from its sums [row][32], with the bias and any gated
+  // The epilogue: writes one panel of `out` from its sums [row][32], with the bias and any
   // activation. A gate's sums lie just before `sums`.
   void finish(Range rows, int64_t panel, const float* sums) const {
     const PitonGate gate = gate_;
-    const Row bias(problem_.bias);
+    const float* channel_scales = weight_.quantization.channel_scales;
     const float* weight_bias = weight_.quantization.bias;
-    const auto biased = [&](const float* from, int64_t column) {
-      Floats sum = load(from);
-      if (weight_bias) sum += load(weight_bias + first_panel_ * kPanel + column);
-      return bias ? sum + bias.load(column) : sum;
-    };
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Row out(problem_.out, row);
+      const Row out(problem_.out, row), bias(problem_.bias, row);
+      const auto biased = [&](const float* from, int64_t column) {
+        Floats sum = load(from);
+        if (channel_scales) sum *= load(channel_scales + first_panel_ * kPanel + column);
+        if (weight_bias) sum += load(weight_bias + first_panel_ * kPanel + column);
+        return bias ? sum + bias.load(column) : sum;
+      };
       PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
         const float* from = sums + row * kPanel + lane;
         const int64_t at = panel * kPanel + lane;
@@ -171,15 +172,11 @@ class Slab {
           out.store(at, biased(from, at));
           continue;
         }
-        // Both are rounded to the output's dtype, to give the bits of an unfused activation.
-        Floats gate_value = out.round(biased(from - rows_ * kPanel, at));
-        Floats up = out.round(biased(from, out_panels_ * kPanel + at));
-        if (gate.limit != 0) {
-          gate_value = min(splat(gate.limit), gate_value);
-          up = min(splat(gate.limit), max(splat(-gate.limit), up));
-        }
-        if (gate.shift != 0) up += gate.shift;
-        out.store(at, apply_activation(gate.activation, gate_value) * up);
+        // Each is rounded to the output's dtype, to give the bits of an unfused activation.
+        const Floats up = out.round(biased(from, (parts_ - 1) * out_panels_ * kPanel + at));
+        out.store(at, parts_ == 1
+                          ? apply_activation(gate.activation, up)
+                          : apply_gate(gate, out.round(biased(from - rows_ * kPanel, at)), up));
       }
     }
   }

@@ -6,6 +6,7 @@
 // however a sequence is chunked, provided that the state cache is float32 too.
 #include <cmath>
 
+#include "kernels/functions.h"
 #include "kernels/kernels.h"
 #include "kernels/row.h"
 
@@ -29,9 +30,10 @@ class Recurrence {
         key_size_(args.key.width),
         key_(memory),
         query_(key_ + padded(key_size_)),
-        state_(reinterpret_cast<Strip*>(query_ + padded(key_size_))) {}
+        decays_(query_ + padded(key_size_)),
+        state_(reinterpret_cast<Strip*>(decays_ + padded(key_size_))) {}
 
-  static int64_t floats(int64_t key_size) { return (2 + kStrip) * padded(key_size); }
+  static int64_t floats(int64_t key_size) { return (3 + kStrip) * padded(key_size); }
 
   void run(int64_t begin, int64_t end) const {
     const int64_t source = args_.state_cache.src_blocks[begin];
@@ -55,11 +57,20 @@ class Recurrence {
     return Row(args_.state_cache.blocks, block).part((head_ * key_size_ + i) * width, width);
   }
 
+  // Returns the factor by which the whole state is yet to decay. If each row of the state has a
+  // decay of its own, applies those at once.
+  float start_decay(Row log_decay) const {
+    if (log_decay.width == 1) return std::exp(log_decay.element(0));
+    for (int64_t i = 0; i < key_size_; i += kLanes) store(decays_ + i, exp(log_decay.load(i)));
+    for (int64_t i = 0; i < key_size_; ++i) each_vector([&](int v) { state_[i][v] *= decays_[i]; });
+    return 1;
+  }
+
   void advance(int64_t token) const {
     const int64_t key_head = head_ / (args_.value.num_heads / args_.key.num_heads);
     copy(Row(args_.key, token, key_head), {key_, PITON_FLOAT32, padded(key_size_)});
     copy(Row(args_.query, token, key_head), {query_, PITON_FLOAT32, padded(key_size_)});
-    const Floats decay = splat(std::exp(Row(args_.log_decay, token).element(head_)));
+    const Floats decay = splat(start_decay(Row(args_.log_decay, token, head_)));
     const float beta = args_.beta.data ? Row(args_.beta, token).element(head_) : 1;
     const float *const key = key_, *const query = query_;
     Strip* const state = state_;
@@ -83,7 +94,7 @@ class Recurrence {
 
   const PitonSsmScan& args_;
   const int64_t head_, first_, key_size_;
-  float *const key_, *const query_;
+  float *const key_, *const query_, *const decays_;
   Strip* const state_;
 };
 

@@ -167,10 +167,7 @@ struct Tile {
 
   Floats sums[kRows][kVectors];
 
- private:
-  // Half a step is so little work that the loop's own instructions count.
-  static constexpr int kUnrolled = Pass::kStride == 1 ? 1 : 4 / kStepK<T>;
-
+  // Accumulates the product of one step with the k at `x`.
   PITON_INLINE void add(const float* x, const Step& step) {
     PITON_UNROLL for (int k = 0; k < kStepK<T>; ++k) {
       Pass::each([&](int row, int v) {
@@ -199,6 +196,10 @@ struct Tile {
     });
   }
 #endif
+
+ private:
+  // Half a step is so little work that the loop's own instructions count.
+  static constexpr int kUnrolled = Pass::kStride == 1 ? 1 : 4 / kStepK<T>;
 };
 
 }  // namespace piton::PITON_ISA

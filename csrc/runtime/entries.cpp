@@ -164,6 +164,15 @@ const char* check(const PitonMoeRoute& args, int64_t num_tokens) {
 }
 
 const char* check(const PitonMoeExperts& args, int64_t num_tokens) {
+  if (const PitonExpertLora& lora = args.lora; lora.lora_indices) {
+    if (!all_within(lora.lora_indices, num_tokens, -1, lora.num_adapters)) {
+      return "a LoRA adapter is outside the stack";
+    }
+    const int64_t count = lora.num_adapters * args.down.num_matrices;
+    if (!all_within(lora.lora_ranks, count, 0, lora.down_b.num_heads + 1)) {
+      return "a LoRA rank is above the maximum";
+    }
+  }
   return all_within(args.topk_ids, num_tokens * args.top_k, -1, args.down.num_matrices)
              ? nullptr
              : "an expert is outside the stack";

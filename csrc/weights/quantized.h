@@ -1,11 +1,13 @@
-// The panels of int8, int4 and FP8 weights [N, K]. A weight is (qweight - zero) * scale, with a
-// scale and a zero for each column and quantization group of K.
+// The panels of int8, int4, FP8 and FP4 weights [N, K]. A weight is (qweight - zero) * scale, with
+// a scale and a zero for each column and quantization group of K.
 //
 // Integers are stored with half their range added, since the dot-product instructions take one
 // operand unsigned. A step holds a 32-bit word for each of the panel's 32 columns: four consecutive
 // k in its bytes, or eight in their low and then their high nibbles.
 //
-// FP8 (E4M3) weights are laid out like bfloat16 ones, with two k for each column in a step.
+// FP8 (E4M3) weights are laid out like bfloat16 ones, with two k for each column in a step. FP4
+// (E2M1) weights have a 32-bit word for each column and run of eight k: the even k in the nibbles
+// of its low half, and the odd k in those of its high half.
 #pragma once
 
 #include <numeric>
@@ -14,10 +16,17 @@
 
 namespace piton {
 
+// The groups of FP8 and FP4 weights are multiples of this.
+constexpr int64_t kRunK = 8;
+
+constexpr bool is_minifloat(const PitonWeight& weight) {
+  return weight.format == PITON_WEIGHT_FP8 || weight.format == PITON_WEIGHT_FP4;
+}
+
 constexpr bool is_quantized(const PitonWeight& weight) { return weight.quantization.scales; }
 
 constexpr int64_t num_groups_of(const PitonWeight& weight) {
-  return ceil_div(weight.k, weight.quantization.group_size);
+  return ceil_div(padded(weight.k), weight.quantization.group_size);
 }
 
 // The size of a subgroup: the stretch of K over which products are summed before the scales apply.

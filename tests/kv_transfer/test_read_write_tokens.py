@@ -5,20 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, run_on
-from tests.support.kv_caches import blank_kv_cache, kv_scale_modes
+from tests.support.kv_caches import blank_kv_cache, kv_quantizations
 from vllm_piton import ops
 from vllm_piton.kv_cache.spec import KVBlockShape
 
 head_sizes = st.sampled_from([7, 32, 40, 96])
 shapes = st.builds(
-    KVBlockShape,
+    lambda *fields: KVBlockShape(*fields[:-1], **fields[-1]),
     st.sampled_from([32, 96]),
     st.integers(1, 3),
     head_sizes,
     head_sizes,
     float_types,
     st.booleans(),
-    kv_scale_modes,
+    kv_quantizations,
 )
 
 

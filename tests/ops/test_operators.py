@@ -29,6 +29,9 @@ def arguments(operator):
     layout = [torch.tensor(ints, dtype=torch.int32) for ints in ([0, 3], [4], [[0]])]
     ones, zeros = torch.ones(3), torch.zeros(3, dtype=torch.int32)
     entries, contexts = torch.rand(1, 4, 1, 8), (zeros, zeros + 4, layout[2])
+    gate_up, down = (ops.unpacked_weight(torch.rand(3, *sides)) for sides in ((64, 8), (8, 5)))
+    routing = ones[:, None], indices.int()[:, None]
+    experts = x, *routing, gate_up, None, down, None, 3, 5, "silu", 0.0, 0.0
     return {
         ops.linear: (x, weight, None, 6, torch.float16),
         ops.gated_linear: (x, weight, None, 6, "silu"),
@@ -122,19 +125,12 @@ def arguments(operator):
         ),
         ops.hyper_connection_pre: (heads, torch.rand(8, 16), ones, x[0], 1e-6, 1e-6, 2),
         ops.hyper_connection_post: (heads, x, torch.rand(3, 6)),
-        ops.moe_experts: (
-            x,
-            ones[:, None],
-            indices.int()[:, None],
-            ops.unpacked_weight(torch.rand(3, 64, 8)),
-            None,
-            ops.unpacked_weight(torch.rand(3, 8, 5)),
-            None,
-            3,
-            5,
-            "silu",
-            0.0,
-            0.0,
+        ops.moe_experts: experts,
+        ops.moe_experts_with_lora: (
+            *experts,
+            *(torch.rand(3, *sides) for sides in ((16, 8), (8, 64), (8, 5), (8, 8))),
+            zeros + 8,
+            zeros,
         ),
         ops.bias_logits: (x, indices.int() * 0, x, indices[:1], torch.ones(1)),
         ops.restrict_logits: (x, indices.int() * 0, torch.ones(1, 8).int(), indices, torch.ones(3)),

@@ -78,7 +78,7 @@ def quantized_matrices(llm):
                 yield (
                     name,
                     weight,
-                    method._intermediate_size if is_down else layer.moe_config.hidden_dim,
+                    method.intermediate_size if is_down else layer.moe_config.hidden_dim,
                 )
 
 

@@ -79,7 +79,7 @@ def facts(worker):
             if m.weights[0].data.untyped_storage().nbytes() < m.weights[0].data.nbytes + 512
         },
         broadcast_leads=[lead for graphed in graphs.values() for lead in _broadcast_leads(graphed)],
-        experts={name: (m._num_experts, m._intermediate_size) for name, m in experts.items()},
+        experts={name: (m.num_experts, m.intermediate_size) for name, m in experts.items()},
         quantized_layers={
             name for name, m in (linears | experts).items() if is_quantized(m.weights[0])
         },

@@ -6,7 +6,16 @@ from hypothesis import strategies as st
 from vllm_piton.devices.cpu.kv_cache import view_blocks
 from vllm_piton.kv_cache.spec import LayerKVCache
 
-kv_scale_modes = st.sampled_from([None, None, "token", "channel"])
+# The fields of a `KVBlockShape` that say how it is quantized.
+kv_quantizations = st.sampled_from(
+    [
+        {},
+        {},
+        {"scaled_by": "token"},
+        {"scaled_by": "channel"},
+        {"scaled_by": "token", "is_fp8": True},
+    ]
+)
 
 
 def blank_kv_cache(device, shape, num_blocks):
@@ -18,7 +27,7 @@ def blank_kv_cache(device, shape, num_blocks):
         kv_cache = view_blocks(memory, shape)
     else:
         tokens = num_blocks, shape.block_size, shape.num_heads
-        dtype, blank = (torch.int8, -1) if shape.scaled_by else (shape.dtype, torch.nan)
+        dtype, blank = shape.stored_dtype, 127 if shape.scaled_by else torch.nan
         kv_cache = LayerKVCache(
             torch.full((*tokens, shape.head_size), blank, dtype=dtype),
             torch.full((*tokens, shape.head_size_v), blank, dtype=dtype),

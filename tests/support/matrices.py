@@ -20,16 +20,25 @@ class QuantSpec:
     has_perm: bool
     scale_dtype: torch.dtype
     has_moments: bool = False
+    is_microscaled: bool = False
 
     def matrix(self, generator, n, k):
         """Return a random weight [n, k], scaled to keep unit-variance inputs near unit variance."""
-        bits, group_size = 4 if self.format == "int4" else 8, min(self.group_size, k)
+        bits, group_size = int(self.format[-1]), min(self.group_size, k)
         half, num_groups = 1 << bits - 1, -(-k // group_size)
         qweight = torch.randint(-half, half, (n, k), generator=generator).to(torch.int8)
         if self.format == "float8":
             # Every bit pattern but NaN.
             qweight = qweight.masked_fill(qweight & 127 == 127, 0).view(torch.float8_e4m3fn)
         scales = normal(generator, n, num_groups, dtype=self.scale_dtype, scale=k**-0.5 / half)
+        if self.format == "float4":
+            qweight = (qweight + half).to(torch.uint8)
+        channel_scales = None
+        if self.is_microscaled:
+            # Any E4M3 value, with subnormals and 0.
+            codes = torch.randint(0, 127, scales.shape, generator=generator, dtype=torch.uint8)
+            scales = codes.view(torch.float8_e4m3fn)
+            channel_scales = (1 + torch.rand(n, 1, generator=generator)) * k**-0.5 / half / 200
         zeros = torch.randint(-half, half, scales.shape, generator=generator).float()
         input_scale_offset = torch.rand(2, generator=generator) * torch.tensor(
             [0.02, 60]
@@ -48,6 +57,7 @@ class QuantSpec:
             torch.randperm(k, generator=generator) if self.has_perm else None,
             input_scale_offset if self.act_quant is ActivationQuant.STATIC else None,
             moments,
+            channel_scales,
         )
 
     def stack(self, generator, count, n, k):
@@ -57,15 +67,15 @@ class QuantSpec:
 
 def quant_specs(format):
     """Return a Hypothesis strategy for the valid `QuantSpec`s of one format."""
-    flags = st.booleans() if format != "float8" else st.just(False)
-    act_quants = st.sampled_from(ActivationQuant if format != "float8" else [ActivationQuant.NONE])
-    group_sizes = st.sampled_from([32, 64, 96, 128, 256, 2**20])
-    return st.builds(
-        QuantSpec, st.just(format), group_sizes, act_quants, flags, flags, float_types, flags
-    )
+    sizes, no = [32, 64, 96, 128, 256, 2**20], st.just(False)
+    if format.startswith("float"):
+        scheme = st.sampled_from([8, 16, 24, *sizes]), st.just(ActivationQuant.NONE), no, no
+        return st.builds(QuantSpec, st.just(format), *scheme, float_types, no, st.booleans())
+    scheme = st.sampled_from(sizes), st.sampled_from(ActivationQuant), st.booleans(), st.booleans()
+    return st.builds(QuantSpec, st.just(format), *scheme, float_types, st.booleans())
 
 
-QUANT_FORMATS = ("int8", "int4", "float8")
+QUANT_FORMATS = ("int8", "int4", "float8", "float4")
 
 
 def packed(device, matrix):

@@ -9,6 +9,7 @@ from vllm_piton.errors import StartupError
 
 if TYPE_CHECKING:
     from vllm_piton.devices.interface.device import Device
+    from vllm_piton.devices.interface.profile import DeviceProfile
     from vllm_piton.settings import Settings
 
 _CHOICES = ("cpu", "ascend", "off")
@@ -73,3 +74,14 @@ def open_device(name: str, settings: "Settings", batch_invariant: bool = False) 
             "compiler present."
         ) from error
     return CpuDevice(settings, batch_invariant)
+
+
+def profile_of(name: str, chip: str | None, settings: "Settings") -> "DeviceProfile":
+    """Describe the device called `name` without opening it, or else the Ascend `chip`."""
+    if chip or name == "ascend":
+        from vllm_piton.devices.ascend.profile import AscendProfile
+
+        return AscendProfile(chip)
+    from vllm_piton.devices.cpu.profile import CpuProfile
+
+    return CpuProfile(settings)

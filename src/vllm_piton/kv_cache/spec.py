@@ -18,10 +18,17 @@ class KVBlockShape:
     dtype: torch.dtype
     # An MLA block holds the compressed KV (`kv_c`) as its keys, and `k_pe` as its values.
     is_mla: bool = False
-    # For an int8 KV cache, what has its own scale. None for a KV cache in `dtype`.
+    # For an 8-bit KV cache, what has its own scale. None for a KV cache in `dtype`.
     scaled_by: Literal["token", "channel"] | None = None
     # True for the operators of `ops/dsa.py`. There is then one head, and `head_size_v` may be 0.
     is_dsa: bool = False
+    # Whether an 8-bit KV cache holds FP8 (E4M3) and not int8. It is then scaled by token.
+    is_fp8: bool = False
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """The dtype of the keys' and values' tensors. FP8 is held as its bits, in uint8."""
+        return torch.uint8 if self.is_fp8 else torch.int8 if self.scaled_by else self.dtype
 
 
 class ConvChannels(NamedTuple):
@@ -78,7 +85,7 @@ class LayerKVCache(NamedTuple):
 
     keys: torch.Tensor
     values: torch.Tensor
-    # Of an int8 KV cache with a scale for each token and head.
+    # Of an 8-bit KV cache with a scale for each token and head.
     token_scales: torch.Tensor | None = None
     # Of an int8 KV cache with static scales. They come from the checkpoint, and are not a view.
     channel_scales: torch.Tensor | None = None

@@ -80,7 +80,7 @@ class AttentionLayer(Layer):
     @property
     def fields(self) -> list[tuple[torch.dtype, int]]:
         shape = self.shape
-        dtype = torch.int8 if shape.scaled_by else shape.dtype
+        dtype = shape.stored_dtype
         k_and_v = [(dtype, size * dtype.itemsize) for size in (shape.head_size, shape.head_size_v)]
         return [*k_and_v, (torch.float32, 8)] if shape.scaled_by == "token" else k_and_v
 

@@ -39,7 +39,15 @@ from vllm_piton.ops.linear import (
     linear_by_head,
 )
 from vllm_piton.ops.mla import mla_attention, mla_expand_threshold
-from vllm_piton.ops.moe import SCORINGS, map_experts, moe_experts, moe_route
+from vllm_piton.ops.moe import (
+    SCORINGS,
+    UNGATED,
+    expert_activation,
+    map_experts,
+    moe_experts,
+    moe_experts_with_lora,
+    moe_route,
+)
 from vllm_piton.ops.norm import add_rms_norm, layer_norm, rms_norm
 from vllm_piton.ops.operator import Kernels, Operator, current_kernels, use_kernels
 from vllm_piton.ops.rotary import rotary
@@ -62,6 +70,7 @@ __all__ = [
     "NO_TOKEN",
     "OPERATORS",
     "SCORINGS",
+    "UNGATED",
     "Kernels",
     "Operator",
     "PackedWeight",
@@ -82,6 +91,7 @@ __all__ = [
     "dispatch",
     "dsa_attention",
     "embedding",
+    "expert_activation",
     "flatten_args",
     "gated_activation",
     "gated_linear",
@@ -100,6 +110,7 @@ __all__ = [
     "moe_all_gather",
     "moe_all_to_all",
     "moe_experts",
+    "moe_experts_with_lora",
     "moe_route",
     "paged_attention",
     "penalize",

@@ -19,6 +19,8 @@ ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
         "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
         "sigmoid": torch.sigmoid,
         "softplus": functional.softplus,
+        "relu": torch.relu,
+        "relu2": lambda x: x.relu().square(),
     }
 )
 

@@ -6,6 +6,9 @@ A kernel reads the KV cache in its device's layout. The references read keys and
 An int8 KV cache has one of two kinds of scales. `token_scales` [num_blocks, block_size,
 num_kv_heads, 2] map the largest magnitude of each key and each value to 127. `channel_scales` [2,
 num_kv_heads, key head size + value head size] are static scales, then offsets.
+
+A uint8 KV cache holds the bits of FP8 (E4M3) values. Its `token_scales` are the powers of two that
+map the largest magnitude to [128, 256).
 """
 
 from collections.abc import Iterator
@@ -18,6 +21,7 @@ from vllm_piton.ops.operator import like_first, operator
 from vllm_piton.ops.rotary import rotary
 
 _CACHE = ("key_cache", "value_cache", "token_scales")
+_EXPONENT_BITS = 0x7F800000
 
 
 def query_slices(num_tokens: int, query_start_loc: Tensor) -> list[slice]:
@@ -48,7 +52,10 @@ def read_kv_cache(
     head_size].
     """
     where = blocks[positions // key_cache.shape[1]], positions % key_cache.shape[1]
-    keys, values = key_cache[where].float(), value_cache[where].float()
+    keys, values = (
+        (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x).float()
+        for x in (key_cache[where], value_cache[where])
+    )
     if token_scales is not None:
         return keys * token_scales[where][..., :1], values * token_scales[where][..., 1:]
     if channel_scales is None:
@@ -78,13 +85,18 @@ def write_kv_cache(
     for index, (cache, source) in enumerate(((key_cache, key), (value_cache, value))):
         x = source[written].float()
         if token_scales is not None:
-            scales = x.abs().amax(-1, keepdim=True) / 127
+            peaks = x.abs().amax(-1, keepdim=True)
+            scales = peaks / 127
+            if cache.dtype == torch.uint8:
+                scales = (peaks.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) / 128
             token_scales[..., index : index + 1][where] = scales
             x = x / scales.where(scales != 0, 1)
         elif channel_scales is not None:
             scales, offsets = channel_scales.narrow(-1, first_channel, x.shape[-1])
             x = x / scales + offsets
-        cache[where] = (x if cache.is_floating_point() else x.round().clamp(-128, 127)).to(
+        if cache.dtype == torch.uint8:
+            x = x.to(torch.float8_e4m3fn).view(torch.uint8)
+        cache[where] = (x.round().clamp(-128, 127) if cache.dtype == torch.int8 else x).to(
             cache.dtype
         )
         first_channel += x.shape[-1]

@@ -37,7 +37,7 @@ def moe_all_gather(
     intermediate_size: int,
     act_fn: str,
     limit: float,
-    shift: float,
+    up_constant: float,
     routing_positions: Tensor,
     logical_to_physical: Tensor,
     physical_to_local: Tensor,
@@ -60,7 +60,7 @@ def moe_all_gather(
         )
     local_ids = map_experts(physical_ids, physical_to_local, None, None)
     stacks = gate_up, gate_up_bias, down, down_bias, num_experts, intermediate_size
-    results = moe_experts(x, topk_weights, local_ids, *stacks, act_fn, limit, shift)
+    results = moe_experts(x, topk_weights, local_ids, *stacks, act_fn, limit, up_constant)
     if world_size == 1:
         return results
     return reduce_scatter(results.unflatten(0, (-1, world_size)), group)
@@ -79,7 +79,7 @@ def moe_all_to_all(
     intermediate_size: int,
     act_fn: str,
     limit: float,
-    shift: float,
+    up_constant: float,
     routing_positions: Tensor,
     logical_to_physical: Tensor,
     physical_to_local: Tensor,
@@ -122,7 +122,7 @@ def moe_all_to_all(
         *stacks,
         act_fn,
         limit,
-        shift,
+        up_constant,
     )
     combined = combine(results.view(dispatched.shape), all_ids, experts_per_rank, group)
     return combined[:num_tokens] if max_num_tokens else combined

@@ -71,7 +71,7 @@ def ssm_scan(
     """Scan the tokens through an SSM state S [num_heads, key head size, value head size].
 
     Query, key, value and the result are [num_tokens, heads, head size]. `log_decay` and `beta` are
-    [num_tokens, num_heads].
+    [num_tokens, num_heads]. With one more dimension, `log_decay` has a value for each row of S.
 
     At each token, S decays by exp(log_decay) and gains the outer product of the key with beta *
     value. Under the `delta_rule`, key @ S is first subtracted from the value. The output is scale *
@@ -88,7 +88,7 @@ def ssm_scan(
             ssm_state, src_blocks[tokens.start], num_heads, key.shape[2], value.shape[2]
         )
         for token in range(tokens.start, tokens.stop):
-            state = state * log_decay[token, :, None, None].float().exp()
+            state = state * log_decay[token].float().exp().view(num_heads, -1, 1)
             update = value[token].float() - delta_rule * torch.einsum(
                 "hk,hkv->hv", keys[token], state
             )

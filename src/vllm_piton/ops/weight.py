@@ -48,6 +48,7 @@ class UnpackedWeight(PackedWeight):
     perm: Tensor | None = None
     input_scale_offset: Tensor | None = None
     moments: Tensor | None = None
+    channel_scales: Tensor | None = None
     bits: int = 0
     group_size: int = 0
     act_quant: int = 0

@@ -68,6 +68,11 @@ class ExpertMap:
         experts = self.physical_to_logical
         return self.load is None and experts == list(range(len(experts)))
 
+    def local_ids(self, topk_ids: Tensor) -> Tensor:
+        """Map routed expert ids to their first replicas' indices on this rank, or to -1."""
+        physical_ids = ops.map_experts(topk_ids, self.logical_to_physical, None, None)
+        return ops.map_experts(physical_ids, self.physical_to_local, None, None)
+
     def update(self, physical_to_logical: list[int]) -> None:
         """Adopt a new placement. The table changes in place, because captured graphs read it."""
         self.physical_to_logical = physical_to_logical

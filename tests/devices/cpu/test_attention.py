@@ -17,7 +17,7 @@ from tests.support.kernels import (
     run_on,
     strided,
 )
-from tests.support.kv_caches import blank_kv_cache, kv_scale_modes, random_block_table
+from tests.support.kv_caches import blank_kv_cache, kv_quantizations, random_block_table
 from vllm_piton import ops
 from vllm_piton.kv_cache.spec import KVBlockShape
 
@@ -79,7 +79,7 @@ def cases(draw):
         draw(head_sizes),
         draw(head_sizes),
         dtype,
-        scaled_by=draw(kv_scale_modes),
+        **draw(kv_quantizations),
     )
     query_heads = num_kv_heads * draw(st.sampled_from([1, 2, 3, 7, 13]))
 

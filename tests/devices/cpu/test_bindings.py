@@ -88,7 +88,13 @@ def valid_calls():
         }
         | {"gate_up": cpu().weights.pack(f32(3, 64, 8)), "gate_up_bias": f32(3, 64)}
         | {"down": cpu().weights.pack(f32(3, 8, 5)), "down_bias": f32(3, 8)}
-        | {"num_experts": 3, "intermediate_size": 5, "act_fn": "silu", "limit": 0.0, "shift": 0.0},
+        | {
+            "num_experts": 3,
+            "intermediate_size": 5,
+            "act_fn": "silu",
+            "limit": 0.0,
+            "up_constant": 0.0,
+        },
         "mla_attention": {"out": f32(2, 4, 8), "log_sum_exp": f32(2, 4)}
         | {name: f32(2, 4, 8) for name in ("query", "query_rope")}
         | cache_of(replace(shape, num_heads=1, is_mla=True, scaled_by="token"))
@@ -189,6 +195,12 @@ def valid_model_specific_calls():
 
 
 CALLS = valid_calls() | valid_model_specific_calls()
+CALLS["moe_experts_with_lora"] = (
+    CALLS["moe_experts"]
+    | {"gate_up_a": f32(3, 16, 8), "gate_up_b": f32(3, 8, 64)}
+    | {"down_a": f32(3, 8, 5), "down_b": f32(3, 8, 8)}
+    | {"lora_ranks": i32(8, 0, 8), "lora_indices": i32(0, -1)}
+)
 ARRAYS = [
     (kernel, name)
     for kernel in CALLS
@@ -244,7 +256,6 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("linear", {"weight": quantized(perm=lambda perm: perm + 1)}, "stay within K"),
         ("linear", {"weight": quantized(act_quant=lambda _: 5)}, "be an ActivationQuant"),
         ("linear", {"weight": quantized(group_size=lambda _: 37)}, "multiple of 32"),
-        ("embedding", {"weight": quantized()}, "int8 without zeros"),
         ("indexer_topk", {"req_indices": i32(0, 2)}, "outside"),
         ("dsa_attention", {"context_lens": i32(65, 1)}, "longer than its block table"),
         ("causal_conv1d", {"src_blocks": i32(0, 3)}, "outside"),
@@ -255,12 +266,14 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("moe_route", {"top_k": 3}, "within the experts of the best groups"),
         ("moe_experts", {"topk_ids": i32([0, 3], [0, 0])}, "outside the stack"),
         ("moe_experts", {"topk_ids": i32([0, -2], [0, 0])}, "outside the stack"),
+        ("moe_experts_with_lora", {"lora_indices": i32(0, 1)}, "outside"),
+        ("moe_experts_with_lora", {"lora_ranks": i32(8, 9, 0)}, "above the maximum"),
         ("moe_experts", {"num_experts": 4}, "weight must have shape"),
         ("write_kv_cache", {"channel_scales": None}, "either token_scales or channel_scales"),
         ("mla_attention", {"block_table": i32([1, 3], [0, 0])}, "block is outside the KV cache"),
         ("mla_attention", {"kv_lora_rank": 33}, "key_cache must have shape"),
         ("gated_linear", {"out_features": 40}, "whole panels"),
-        ("activation", {"act_fn": "relu"}, "one of identity silu"),
+        ("activation", {"act_fn": "mish"}, "one of identity silu"),
         ("gather", {"ids": i64(0, 5)}, "outside the table"),
         ("embedding", {"ids": i64(-1, 0)}, "outside the table"),
         ("embedding", {"ids": i64(0, 40)}, "outside the table"),

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, strided
-from tests.support.kv_caches import blank_kv_cache, kv_scale_modes, random_block_table
+from tests.support.kv_caches import blank_kv_cache, kv_quantizations, random_block_table
 from tests.support.matrices import packed
 from vllm_piton import ops
 from vllm_piton.kv_cache.spec import KVBlockShape
@@ -95,9 +95,9 @@ class Case:
 def cases(draw):
     widths = st.sampled_from([7, 32, 40, 96])
     block_size = draw(st.sampled_from([32, 96]))
-    scaled_by = draw(kv_scale_modes.filter(lambda by: by != "channel"))
+    quantization = draw(kv_quantizations.filter(lambda x: x.get("scaled_by") != "channel"))
     shape = KVBlockShape(
-        block_size, 1, draw(widths), draw(widths), draw(float_types), True, scaled_by
+        block_size, 1, draw(widths), draw(widths), draw(float_types), True, **quantization
     )
     seq_len = st.one_of(st.integers(1, 70), st.sampled_from([257, 300, 601]))
     seq_lens = draw(st.lists(seq_len, min_size=1, max_size=4))

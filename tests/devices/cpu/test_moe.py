@@ -67,6 +67,16 @@ def test_any_logits_give_distinct_experts(device, routing, value):
     assert len(set(topk_ids) & set(range(num_experts))) == options[1]
 
 
+GATES = (
+    ("silu", 0.0, 0.0),
+    ("quick_gelu", 0.75, 1.0),
+    ("gelu", 1.0, 0.0),
+    ("swiglustep", 0.5, 0.0),
+    ("situ", 1.5, 2.5),
+    ("relu2_no_mul", 0.0, 0.0),
+)
+
+
 @dataclass
 class Layer:
     """The arguments of one `ops.moe_experts` call."""
@@ -77,6 +87,8 @@ class Layer:
     weights: list
     biases: list
     rest: tuple
+    # The further arguments of `ops.moe_experts_with_lora`.
+    lora: tuple = ()
 
     def run(self, device, tokens=slice(None)):
         """Return the layer's output for `tokens`. Without a `device` the reference runs."""
@@ -86,9 +98,10 @@ class Layer:
         )
         inputs = self.x[tokens], self.topk_weights[tokens], self.topk_ids[tokens]
         with ops.use_kernels(device.kernels if device else {}):
-            return ops.moe_experts(
-                *inputs, gate_up, self.biases[0], down, self.biases[1], *self.rest
-            )
+            arguments = *inputs, gate_up, self.biases[0], down, self.biases[1], *self.rest
+            if self.lora:
+                return ops.moe_experts_with_lora(*arguments, *self.lora[:-1], self.lora[-1][tokens])
+            return ops.moe_experts(*arguments)
 
 
 @st.composite
@@ -102,12 +115,11 @@ def layers(draw, format):
         draw(st.sampled_from([8, 64, 300])),
         draw(st.sampled_from([5, 32, 72])),
     )
+    gate = draw(st.sampled_from(GATES))
+    num_slices = 1 if gate[0].endswith(ops.UNGATED) else 2
+    padded_size = intermediate_size + -intermediate_size % ops.GATE_MULTIPLE
     shapes = (
-        (
-            num_experts,
-            2 * (intermediate_size + -intermediate_size % ops.GATE_MULTIPLE),
-            hidden_size,
-        ),
+        (num_experts, num_slices * padded_size, hidden_size),
         (num_experts, hidden_size, intermediate_size),
     )
     if format:
@@ -120,9 +132,6 @@ def layers(draw, format):
     # The ids include -1, which is no expert.
     topk_ids = (
         torch.rand(num_tokens, num_experts + 1, generator=generator).argsort()[:, :3].int() - 1
-    )
-    gate = draw(
-        st.sampled_from([("silu", 0.0, 0.0), ("quick_gelu", 0.75, 1.0), ("gelu", 1.0, 0.0)])
     )
     x = strided(normal(generator, num_tokens, hidden_size, dtype=dtype))
     topk_weights = torch.rand(topk_ids.shape, generator=generator)
@@ -154,6 +163,37 @@ def test_a_token_has_the_same_bits_in_any_batch_and_weight_layout(device, format
     together = layer.run(device)
     assert_same_bits(layer.run(compressing), together)
     assert_same_bits(layer.run(compressing, slice(token, token + 1)), together[token : token + 1])
+
+
+@given(layers(None), generators, st.data())
+def test_experts_with_lora_equal_their_reference_in_any_batch(device, layer, generator, data):
+    (num_experts, n, hidden_size), size = layer.weights[0].shape, layer.rest[1]
+    count, num_slices = 2 * num_experts, 1 if layer.rest[2].endswith(ops.UNGATED) else 2
+    ranks = torch.randint(0, 9, (count,), generator=generator).int()
+    used = (torch.arange(8) < ranks[:, None])[..., None]
+    sizes = (num_slices, hidden_size), (1, n), (1, size), (1, hidden_size)
+    matrices = (
+        normal(
+            generator,
+            count,
+            8 * slices,
+            width,
+            dtype=layer.x.dtype,
+            scale=0.5 * max(width, 8) ** -0.5,
+        )
+        * used.repeat(1, slices, 1)
+        for slices, width in sizes
+    )
+    layer.lora = (
+        *matrices,
+        ranks,
+        torch.randint(-1, 2, layer.x.shape[:1], generator=generator).int(),
+    )
+    out, expected = layer.run(device), layer.run(None).float()
+    step = max(torch.finfo(layer.x.dtype).eps, 1e-5)
+    assert (out.float() - expected).abs().max() <= 2 * step * expected.abs().max().clamp(min=4)
+    token = data.draw(st.integers(0, len(layer.x) - 1))
+    assert_same_bits(layer.run(device, slice(token, token + 1)), out[token : token + 1])
 
 
 def test_a_stack_of_bfloat16_experts_takes_12_bits_a_weight():

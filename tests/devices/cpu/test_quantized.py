@@ -1,4 +1,4 @@
-"""The CPU's int8, int4 and FP8 GEMMs, against their references."""
+"""The CPU's int8, int4, FP8 and FP4 GEMMs, against their references."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from tests.support.kernels import (
     run_on,
     strided,
 )
-from tests.support.matrices import QUANT_FORMATS, packed, quant_specs
+from tests.support.matrices import QUANT_FORMATS, QuantSpec, packed, quant_specs
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
@@ -106,8 +106,39 @@ def test_a_tied_embedding_reads_an_int8_lm_head(device, generator, dtype, n, k, 
     )
 
 
-@pytest.mark.parametrize(("bits", "stored"), [(8, 8.13), (4, 4.51)])
-def test_packing_adds_only_the_scales(bits, stored):
-    quantize = cpu().weights.quantizer(bits, WeightRole.LINEAR, is_lm_head=False)
+@pytest.mark.parametrize("format", QUANT_FORMATS)
+@given(st.data(), generators, n_sizes, k_sizes)
+def test_an_embedding_reads_any_format(device, format, data, generator, n, k):
+    matrix = data.draw(quant_specs(format)).matrix(generator, n, k)
+    ids, rest = torch.randint(n, (5,), generator=generator), (n, k, torch.float32, None)
+    out = run_on(device, ops.embedding, ids, packed(device, matrix), *rest)
+    assert_same_bits(out + 0, ops.embedding.reference(ids, ops.unpacked_weight(matrix), *rest) + 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint8])
+def test_every_fp8_and_fp4_code_has_its_value(device, dtype):
+    codes = torch.arange(16 if dtype == torch.uint8 else 256, dtype=torch.uint8)
+    codes = codes[codes & 127 != 127].view(dtype)[None]
+    values = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    expected = (
+        torch.tensor([values + [-x for x in values]]) if dtype == torch.uint8 else codes.float()
+    )
+    k = codes.shape[1]
+    weight = packed(device, QuantizedMatrix(codes, torch.ones(1, 1), 4 if k == 16 else 8, k))
+    for x in torch.eye(k, dtype=torch.bfloat16).split([1, k - 1]):
+        out = run_on(device, ops.linear, x, weight, None, 1, torch.float32)
+        assert torch.equal(out, x.float() @ expected.T)
+
+
+@pytest.mark.parametrize(("method", "stored"), [("int8", 8.13), ("int4", 4.51), ("fp8", 8.04)])
+def test_packing_adds_only_the_scales(method, stored):
+    quantize = cpu().weights.quantizer(method, WeightRole.LINEAR, is_lm_head=False)
     weight = packed(cpu(), quantize(normal(torch.Generator(), 256, 1024)))
     assert 8 * sum(part.nbytes for part in weight.tensors()) < stored * 256 * 1024
+
+
+@pytest.mark.parametrize(("group_size", "bits_in_a_file"), [(32, 4.25), (16, 4.5)])
+def test_mxfp4_and_nvfp4_keep_the_size_of_their_files(group_size, bits_in_a_file):
+    spec = QuantSpec("float4", group_size, ActivationQuant.NONE, False, False, torch.float32)
+    weight = packed(cpu(), replace(spec, is_microscaled=True).matrix(torch.Generator(), 256, 1024))
+    assert 8 * sum(part.nbytes for part in weight.tensors()) < 1.01 * bits_in_a_file * 256 * 1024

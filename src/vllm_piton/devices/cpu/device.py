@@ -67,7 +67,7 @@ class CpuDevice:
         self.threads = settings.cpu_threads or self._host.threads()
         # The portable kernels have no byte shuffle with which to decompress 12-bit weights.
         compression_helps = self.instruction_set != "portable"
-        self._compress = (
+        self.compresses_weights = (
             compression_helps if settings.compress_weights is None else settings.compress_weights
         )
         self._rank_resources: RankResources | None = None
@@ -145,7 +145,7 @@ class CpuDevice:
         if self._tries_onednn and onednn.has_amx():
             onednn_gemm = onednn.OneDnn(self.runtime, self.threads, self.kernels)
             self.onednn_min_tokens = onednn_gemm.crossover(
-                WeightPacker(self.runtime, self._compress).pack
+                WeightPacker(self.runtime, self.compresses_weights).pack
             )
             if self.onednn_min_tokens:
                 self.kernels = onednn_gemm.kernels(self.onednn_min_tokens)
@@ -172,7 +172,7 @@ class CpuDevice:
 
     @cached_property
     def weights(self) -> CpuWeights:
-        return CpuWeights(self.runtime, self._compress)
+        return CpuWeights(self.runtime, self.compresses_weights)
 
     @property
     def kv_cache(self) -> CpuKVCache:

@@ -32,7 +32,7 @@ def _parts(shape: CacheShape) -> list[tuple[torch.dtype, tuple[int, ...]]]:
             (shape.dtype, (num_heads, block_size // PANEL, head_size, PANEL))
             for head_size in head_sizes
         ]
-    dtype = torch.int8 if shape.scaled_by else shape.dtype
+    dtype = shape.stored_dtype
     scales = [(torch.float32, (num_heads, block_size, 2))] if shape.scaled_by == "token" else []
     return [*((dtype, (num_heads, block_size, head_size)) for head_size in head_sizes), *scales]
 
@@ -70,6 +70,7 @@ class CpuKVCache:
     max_layer_bytes: int | None = None
     ssm_state_dtype: torch.dtype | None = torch.float32
     separate_ssm_memory = False
+    has_fp8 = True
 
     def __init__(self, allocate_bytes: Callable[[int], torch.Tensor]) -> None:
         self._allocate_bytes = allocate_bytes

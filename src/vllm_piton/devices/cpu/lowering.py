@@ -54,10 +54,9 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
         if node.args[-1] not in links:
             raise ValueError("its ranks share no memory")
         launch(program, links[node.args[-1]], *arguments())
-    elif node.op is aten.embedding.default and node.args[0].has_static_layout:
-        table, ids = node.args[:2]
-        out, ids = token_major(_squeezed(node.result), _squeezed(ids))
-        table = tensor(table)
+    elif lookup := _table_and_ids(node):
+        table = tensor(lookup[0])
+        out, ids = token_major(_squeezed(node.result), _squeezed(lookup[1]))
         # The kernel only copies, so other dtypes can be viewed as floats.
         dtype = table.dtype if table.is_floating_point() or table.itemsize < 4 else torch.float32
         program.gather(out.view(dtype), ids, table.view(dtype))
@@ -79,6 +78,19 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
     else:
         for call in pointwise.elementwise_calls(node, plan.graph):
             elementwise(node.result, *call)
+
+
+def _table_and_ids(node: Node) -> tuple[View, View] | None:
+    """Return the operands of a lookup of rows: an embedding, or `weight[ids]`."""
+    if node.op is aten.embedding.default:
+        table, ids = node.args[:2]
+    elif node.op is aten.index.Tensor and len(node.args[1]) == 1 and len(node.args[0].shape) == 2:
+        table, (ids,) = node.args
+        if table.has_token_dim or not table.dtype.is_floating_point:
+            return None
+    else:
+        return None
+    return (table, ids) if table.has_static_layout else None
 
 
 def _is_on_integers(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Packs int8, int4 and FP8 weights into the layout of csrc/weights/quantized.h."""
+"""Packs int8, int4, FP8 and FP4 weights into the layout of csrc/weights/quantized.h."""
 
 from dataclasses import dataclass
 
@@ -17,10 +17,11 @@ _BAND_PANELS = 16
 
 @dataclass(frozen=True, eq=False)
 class QuantizedPanels(PackedWeight):
-    """An "int8", "int4" or "fp8" weight. PitonQuantization in csrc/piton.h has the shapes."""
+    """An "int8", "int4", "fp8" or "fp4" weight. See PitonQuantization in csrc/piton.h."""
 
     scales: Tensor
     zeros: Tensor | None
+    channel_scales: Tensor | None
     bias: Tensor | None
     perm: Tensor | None
     input_scale_offset: Tensor | None
@@ -48,23 +49,31 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
             words = _words(band, stack.bits).unflatten(0, (-1, PANEL)).transpose(1, 2)
             packed_band.flatten(1).view(words.dtype).view(words.shape).copy_(words)
 
+    group_size, channel_scales = stack.group_size, None
+    if stack.scales.shape[-1] == 1:
+        group_size = padded_in_features
     tables = [stack.scales] if stack.zeros is None else [stack.scales, stack.zeros]
-    dtype = _narrowest(tables) if narrow else torch.float32
+    if stack.channel_scales is None:
+        dtype = _narrowest(tables) if narrow else torch.float32
+    else:
+        dtype, (tables[0], row_factors) = torch.uint8, _byte_scales(stack.scales)
+        channel_scales = _by_panel(stack.channel_scales * row_factors)[:, 0].contiguous()
+    shape = count * num_panels, -(-padded_in_features // group_size), PANEL
     scales, *zeros = (
-        memory.empty((count * num_panels, table.shape[-1], PANEL), dtype).copy_(_by_panel(table))
-        for table in tables
+        memory.empty(shape, dtype).copy_(_by_panel(table, shape[1])) for table in tables
     )
     padding = 0, -in_features % PANEL
     return QuantizedPanels(
-        format=f"{'fp' if stack.qweight.is_floating_point() else 'int'}{stack.bits}",
+        format=f"{'fp' if stack.is_minifloat else 'int'}{stack.bits}",
         data=qweight.flatten(0, 1),
         scales=scales,
         zeros=zeros[0] if zeros else None,
+        channel_scales=channel_scales,
         bias=None if stack.input_scale_offset is None else _offset_correction(stack),
         perm=None if stack.perm is None else stack.perm.int(),
         input_scale_offset=stack.input_scale_offset,
         moments=None if stack.moments is None else functional.pad(stack.moments, padding),
-        group_size=stack.group_size + -stack.group_size % PANEL,
+        group_size=group_size,
         act_quant=int(stack.act_quant),
     )
 
@@ -73,7 +82,8 @@ def _words(qweight: Tensor, bits: int) -> Tensor:
     """Pack each row of `qweight` [N, K] into words, after zero-padding N and K to whole panels.
 
     An int16 holds 2 FP8 weights. An int32 holds 4 int8 or 8 int4 weights, each plus 2 ** (bits -
-    1). For int4, byte i has weight i in its low nibble and i + 4 in its high one.
+    1). For int4, byte i has weight i in its low nibble and i + 4 in its high one. For FP4, an
+    int32 holds four weights of even index and then the four between them.
     """
     out_features, in_features = qweight.shape
     fields = functional.pad(
@@ -82,14 +92,31 @@ def _words(qweight: Tensor, bits: int) -> Tensor:
     fields = fields.contiguous()
     if qweight.is_floating_point():
         return fields.view(torch.int16)
+    if qweight.dtype == torch.uint8:
+        # In each half of an int64, bytes 0 and 1 gain the codes of bytes 2 and 3.
+        runs = fields.view(torch.int64)
+        pairs = runs | runs >> 12
+        evens, odds = (x & 0xFF | x >> 24 & 0xFF00 for x in (pairs, pairs >> 8))
+        return (evens | odds << 16).int()
     words = (fields + (1 << bits - 1)).view(torch.int32)
     return words if bits == 8 else words[:, ::2] | words[:, 1::2] << 4
 
 
-def _by_panel(table: Tensor) -> Tensor:
+def _byte_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Split microscaling's scales [..., N, num_groups] into bytes and a factor for each row.
+
+    A byte is a float16 without its sign and its last 7 bits. The factor puts a row's largest scale
+    at the top of that range, so every scale down to 2^-29 of the largest is exact.
+    """
+    exponents = torch.frexp(scales.amax(-1, keepdim=True)).exponent.clamp(min=-110) - 16
+    factors = exponents.float().exp2()
+    return ((scales / factors).half().view(torch.int16) >> 7).to(torch.uint8), factors
+
+
+def _by_panel(table: Tensor, num_groups: int = 1) -> Tensor:
     """Rearrange scales or zeros from [count, N, num_groups] to [num_panels, num_groups, 32]."""
-    padded = functional.pad(table, (0, 0, 0, -table.shape[1] % PANEL))
-    return padded.reshape(-1, PANEL, table.shape[-1]).transpose(1, 2)
+    padded = functional.pad(table, (0, num_groups - table.shape[2], 0, -table.shape[1] % PANEL))
+    return padded.reshape(-1, PANEL, num_groups).transpose(1, 2)
 
 
 def _narrowest(tables: list[Tensor]) -> torch.dtype:

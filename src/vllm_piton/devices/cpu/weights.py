@@ -80,8 +80,10 @@ class CpuWeights:
     def __init__(self, runtime: _native.Runtime, compress: bool) -> None:
         self._runtime, self._packer = runtime, WeightPacker(runtime, compress)
 
-    def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> online.Quantizer:
-        if bits == 4:
+    def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> online.Quantizer:
+        if method == "fp8":
+            return online.quantize_fp8
+        if method == "int4":
             # With int4, each 32 activations have a scale, and a Hadamard rotation raises
             # perplexity.
             return partial(online.quantize_weight, bits=4)

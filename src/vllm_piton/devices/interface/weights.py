@@ -35,8 +35,8 @@ class WeightUsage(NamedTuple):
 class DeviceWeights(Protocol):
     """The weight formats of one device: `Device.weights`."""
 
-    def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
-        """Return what quantizes a float weight for `--quantization`, or None to keep it float."""
+    def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
+        """Return the quantizer for a `method` of `--quantization`, or None to keep the float."""
 
     def pack(self, matrix: Matrix, usage: WeightUsage) -> PackedWeight:
         """Pack a host weight [N, K] or [count, N, K] for the kernels. This may destroy `matrix`."""

@@ -1,0 +1,42 @@
+"""The `DeviceProfile` of this host's CPU."""
+
+import torch
+
+from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.devices.interface.profile import WeightForm
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
+from vllm_piton.kv_cache.spec import CacheShape
+from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.settings import Settings
+
+
+class CpuProfile:
+    """This host's CPU and its free memory."""
+
+    has_fp8 = True
+    default_block_size: int | None = None
+
+    def __init__(self, settings: Settings) -> None:
+        self._device = CpuDevice(settings)
+        self.name, self.dtypes = (
+            f"CPU ({self._device.instruction_set})",
+            tuple(self._device.dtypes),
+        )
+        self.memory, self.scratch_bytes = self._device.memory.info(), self._device.scratch_bytes
+
+    def page_size_bytes(self, shape: CacheShape) -> int:
+        return self._device.kv_cache.page_size_bytes(shape)
+
+    def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
+        if matrix is None:
+            dtype = str(usage.dtype).removeprefix("torch.")
+            if (
+                self._device.compresses_weights
+                and usage.dtype == torch.bfloat16
+                and usage.role is not WeightRole.EMBEDDING
+            ):
+                return WeightForm(f"{dtype} GEMM, on weights held exactly in 12 bits", 12)
+            return WeightForm(f"{dtype} GEMM", 8 * usage.dtype.itemsize)
+        group_bits = 8 if matrix.channel_scales is not None else 16 if matrix.zeros is None else 32
+        kernel = f"{'FP' if matrix.is_minifloat else 'int'}{matrix.bits} GEMM"
+        return WeightForm(kernel, matrix.bits + group_bits / matrix.group_size)

@@ -1,0 +1,39 @@
+"""What `piton check` asks of a device, which need not be present."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from vllm_piton.devices.interface.weights import WeightUsage
+from vllm_piton.kv_cache.budget import MemoryInfo
+from vllm_piton.kv_cache.spec import CacheShape
+from vllm_piton.quant.matrix import QuantizedMatrix
+
+
+class WeightForm(NamedTuple):
+    """The kernel that would multiply by a weight, and the size of each weight for it."""
+
+    kernel: str
+    bits: float
+
+
+class KVCacheSizes(Protocol):
+    """Which KV cache blocks a device can use. A `DeviceKVCache` is one."""
+
+    has_fp8: bool
+
+    def page_size_bytes(self, shape: CacheShape) -> int:
+        """Return the bytes of one block of one layer. Raise StartupError if it is unsupported."""
+
+
+class DeviceProfile(KVCacheSizes, Protocol):
+    """The limits and the weight formats of a kind of device."""
+
+    name: str
+    memory: MemoryInfo
+    scratch_bytes: int
+    dtypes: tuple[torch.dtype, ...]
+    default_block_size: int | None
+
+    def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
+        """Describe a weight whose tensors are on the meta device, or with None a float weight."""
