@@ -48,15 +48,19 @@ def worker_of(llm):
     return core_of(llm).model_executor.driver_worker.worker
 
 
+def _quantized(llm):
+    methods = {getattr(module, "quant_method", None) for module in worker_of(llm).model.modules()}
+    return [x for method in methods for x in getattr(method, "weights", ()) if is_quantized(x)]
+
+
 def quantized_weights_of(llm):
-    """How many it holds as codes, with their padding."""
-    count = 0
-    for method in {
-        getattr(module, "quant_method", None) for module in worker_of(llm).model.modules()
-    }:
-        for weight in filter(is_quantized, getattr(method, "weights", ())):
-            count += weight.data.numel() * (2 if weight.format == "int4" else 1)
-    return count
+    """Return how many weights the model holds quantized, with their padding."""
+    return sum(x.data.numel() * (2 if x.format.endswith("4") else 1) for x in _quantized(llm))
+
+
+def quantized_bytes_of(llm):
+    """Return the memory that the model's quantized weights take, with their scales."""
+    return sum(x.nbytes for weight in _quantized(llm) for x in weight.tensors())
 
 
 def generate(llm, prompts, params=None, **options):

@@ -36,6 +36,7 @@ class Awq(CheckpointFormat):
     """Decodes AWQ weights (`quant_method: awq`)."""
 
     marker_tensors = ("qweight", "qzeros")
+    other_tensors = ("scales",)
 
     def __init__(self, config: Config) -> None:
         self._group_size = config.group_size

@@ -4,6 +4,8 @@ Every error names the file and the tensor.
 """
 
 import json
+import math
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +24,14 @@ from vllm_piton.quant.safetensors_reader import (
 )
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_REAL_DTYPES = frozenset(dtype for dtype in DTYPES.values() if not dtype.is_complex)
+# The way out for an intact file that does not hold what the config and the model call for.
+MISMATCH = (
+    "Check that the folder has all of the checkpoint's files, with its own config.json. If it has, "
+    "Piton does not read this variant of the model."
+)
+# All of a layer's experts in one tensor, and the suffix of one that goes with it.
+_EXPERT_STACK = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)(?:_(?!bias)(\w+))?")
+REAL_DTYPES = frozenset(dtype for dtype in DTYPES.values() if not dtype.is_complex)
 
 
 def parse_json(content: bytes, file: object) -> dict[str, Any]:
@@ -99,8 +108,16 @@ class Checkpoint:
         """Return the tensors of the module `name`. Raise if the checkpoint has none."""
         if name not in self.modules:
             folder = next(iter(self.tensors.values())).file.parent
-            raise StartupError(f"In {folder}, the tensors of {name} are missing. {DOWNLOAD_AGAIN}")
+            raise StartupError(f"In {folder}, the tensors of {name} are missing. {MISMATCH}")
         return self.modules[name]
+
+
+def split_name(tensor: str) -> tuple[str, str]:
+    """Return the name of a tensor's module, and which part of that module the tensor is."""
+    if stack := _EXPERT_STACK.fullmatch(tensor):
+        return stack[1], stack[2] or "weight"
+    module, _, part = tensor.rpartition(".")
+    return module, part
 
 
 def group_by_module(
@@ -109,7 +126,7 @@ def group_by_module(
     """Group tensors by module name. Without a `reader`, only dtypes and shapes are available."""
     by_module: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     for name, info in tensors.items():
-        module, _, part = name.rpartition(".")
+        module, part = split_name(name)
         by_module[module][part] = info
     return {name: StoredModule(name, parts, reader) for name, parts in by_module.items()}
 
@@ -118,6 +135,8 @@ class StoredModule:
     """The checkpoint tensors of one module, such as `model.layers.0.mlp.down_proj`.
 
     A "part" is the last component of a tensor's name, such as `weight`, `qweight` or `scales`.
+    A stack of experts is a module too: `experts.down_proj` is its `weight`, and
+    `experts.down_proj_scale_inv` its `scale_inv`.
     """
 
     def __init__(
@@ -125,13 +144,34 @@ class StoredModule:
     ) -> None:
         self.name, self.parts, self._reader = name, parts, reader
 
+    @property
+    def is_readable(self) -> bool:
+        """Whether the tensors' values are at hand, and not only their headers."""
+        return self._reader is not None
+
     def __contains__(self, part: str) -> bool:
         return part in self.parts
 
-    def error(self, part: str, problem: str, way_out: str = DOWNLOAD_AGAIN) -> StartupError:
+    @property
+    def stack_size(self) -> int | None:
+        """The number of experts, if this module is a stack of them."""
+        weight = self.parts.get("weight") or self.parts.get("blocks")
+        is_stack = weight and len(weight.shape) > 2 and _EXPERT_STACK.fullmatch(self.name)
+        return weight.shape[0] if weight and is_stack else None
+
+    def expert(self, index: int, is_transposed: bool = False) -> "StoredModule":
+        """Return one matrix [N, K] of a stack, which `is_transposed` if it holds them as [K, N]."""
+        return _StoredExpert(self, index, is_transposed)
+
+    def error(self, part: str, problem: str, way_out: str = MISMATCH) -> StartupError:
         """Return the error "In <file>, the tensor <name> <problem>. <way_out>"."""
         file = self.parts.get(part, next(iter(self.parts.values()))).file
-        return StartupError(f"In {file}, the tensor {self.name}.{part} {problem}. {way_out}")
+        name = self.parts[part].name if part in self else f"{self.name}.{part}"
+        return StartupError(f"In {file}, the tensor {name} {problem}. {way_out}")
+
+    def damaged(self, part: str, problem: str) -> StartupError:
+        """Return the error for values that no sound checkpoint has, such as NaN."""
+        return self.error(part, f"is damaged: it {problem}", DOWNLOAD_AGAIN)
 
     def info(self, part: str) -> TensorInfo:
         """Return a tensor's header entry. Raise if the tensor is missing."""
@@ -151,22 +191,60 @@ class StoredModule:
 
         Dimensions of size 1 are ignored, and the result has the first of `shapes` that matches.
         """
+        shape = self.matching_shape(part, dtypes, *shapes)
+        return self._copy(part).reshape(shape)
+
+    def matching_shape(
+        self, part: str, dtypes: Container[torch.dtype], *shapes: Sequence[int]
+    ) -> tuple[int, ...]:
+        """Return the shape that `read` would give a tensor, or raise as it would."""
         info = self.info(part)
         if info.dtype is None or info.dtype not in dtypes:
-            raise self.error(part, f"has the unexpected type {info.dtype}")
+            raise self.error(part, f"has the type {info.dtype}, which Piton does not read here")
         matching = [shape for shape in shapes if _squeezed(shape) == _squeezed(info.shape)]
         if not matching:
             expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
             raise self.error(part, f"has the shape {list(info.shape)}, not {expected}")
-        assert self._reader
-        return self._reader.copy(info).view(tuple(matching[0]))
+        return tuple(matching[0])
 
     def read_floats(self, part: str, *shapes: Sequence[int]) -> Tensor:
         """Read scales, zero points or a bias as float32, like `read`. Raise on NaN or infinity."""
-        values = self.read(part, _REAL_DTYPES, *shapes).float()
+        values = self.read(part, REAL_DTYPES, *shapes).float()
         if not values.isfinite().all():
-            raise self.error(part, "holds NaN or infinity")
+            raise self.damaged(part, "holds NaN or infinity")
         return values
+
+    def _copy(self, part: str) -> Tensor:
+        assert self._reader
+        return self._reader.copy(self.parts[part])
+
+
+class _StoredExpert(StoredModule):
+    """One expert of a stack, as if it had tensors of its own. All experts share a scalar."""
+
+    def __init__(self, stack: StoredModule, index: int, is_transposed: bool) -> None:
+        super().__init__(stack.name, {}, stack._reader)
+        self._stack, self._index = stack, index
+        self._is_transposed = is_transposed and "blocks" not in stack
+        for part, info in stack.parts.items():
+            self.parts[part] = self._entry(part, info) if self._is_stacked(part) else info
+
+    def _is_stacked(self, part: str) -> bool:
+        return self._stack.parts[part].shape[:1] == (self._stack.stack_size,)
+
+    def _entry(self, part: str, info: TensorInfo) -> TensorInfo:
+        count, *shape = info.shape
+        if part == "blocks":
+            shape = [shape[0], math.prod(shape[1:])]
+        shape = shape[::-1] if self._is_transposed else shape
+        return info._replace(shape=tuple(shape), end=info.start + info.nbytes // max(count, 1))
+
+    def _copy(self, part: str) -> Tensor:
+        if not self._is_stacked(part):
+            return super()._copy(part)
+        assert self._reader
+        entry = self._reader.copy_entry(self._stack.parts[part], self._index)
+        return entry.T if self._is_transposed and entry.dim() == 2 else entry
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Loads compressed-tensors checkpoints from llm-compressor: W8A8, W4A16, W8A16 and FP8."""
+"""Loads compressed-tensors checkpoints from llm-compressor: int8, int4, FP8 and FP4."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 from torch import Tensor
 
+from vllm_piton.quant import minifloat
 from vllm_piton.quant.checkpoint import StoredModule
 from vllm_piton.quant.format import (
     CheckpointFormat,
@@ -19,18 +20,19 @@ from vllm_piton.quant.format import (
     read_static_input_range,
     to_signed,
     unpack_bits,
+    with_act_quant,
 )
-from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
+from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix
 
 
 class _QuantArgs(BaseModel):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block", "token"]
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block", "token"]
     group_size: int | None = None
     block_structure: tuple[PositiveInt, PositiveInt] = (128, 128)
-    dynamic: bool = False
+    dynamic: bool | Literal["local"] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -38,9 +40,9 @@ class _QuantArgs(BaseModel):
         return {k: v for k, v in raw.items() if v is not None} if isinstance(raw, dict) else raw
 
     @model_validator(mode="after")
-    def _refuse_float4(self) -> "_QuantArgs":
-        if self.type == "float" and (self.num_bits != 8 or not self.symmetric):
-            raise ValueError("floats must be symmetric and have 8 bits")
+    def _refuse_asymmetric_floats(self) -> "_QuantArgs":
+        if self.type == "float" and not self.symmetric:
+            raise ValueError("floats must be symmetric")
         return self
 
 
@@ -67,6 +69,11 @@ class CompressedTensors(CheckpointFormat):
     """Decodes compressed-tensors weights (`quant_method: compressed-tensors`)."""
 
     marker_tensors = ("weight_packed", "weight_scale")
+    other_tensors = (
+        *minifloat.OTHER_TENSORS,
+        *("weight_shape", "weight_zero_point", "weight_g_idx", "input_zero_point"),
+        *("output_scale", "output_zero_point"),
+    )
 
     def __init__(self, config: Config) -> None:
         self._schemes = list(config.config_groups.values())
@@ -84,8 +91,13 @@ class CompressedTensors(CheckpointFormat):
         return (is_calibration and "weight" in module) or super().hides_tensor(module, part)
 
     def shape(self, module: StoredModule) -> tuple[int, int]:
+        if self._scheme(module)[0].type == "float":
+            return minifloat.shape(module)
         if "weight_shape" not in module and "weight_packed" not in module:
             return module.matrix_shape("weight")
+        if not module.is_readable:
+            n, num_words = module.matrix_shape("weight_packed")
+            return n, num_words * 32 // self._scheme(module)[0].num_bits
         n, k = module.read("weight_shape", (torch.int32, torch.int64), (2,)).tolist()
         if (n, _num_words(k, self._scheme(module)[0])) != module.matrix_shape("weight_packed"):
             stored = list(module.info("weight_packed").shape)
@@ -99,21 +111,29 @@ class CompressedTensors(CheckpointFormat):
         is_unpacked = has_quantized_weight(module)
         return stored * self._scheme(module)[0].num_bits // 8 if is_unpacked else stored
 
-    def decode(self, module: StoredModule) -> QuantizedMatrix:
+    def outline(self, module: StoredModule) -> QuantizedMatrix | None:
+        weights, inputs = self._scheme(module)
+        if weights.type == "float":
+            return minifloat.outline(module, _float_block(weights))
+        outline = super().outline(module)
+        return outline and with_act_quant(outline, _act_quant(inputs, None))
+
+    def decode(self, module: StoredModule) -> Matrix:
         (weights, inputs), (n, k) = self._scheme(module), self.shape(module)
+        if weights.type == "float":
+            return minifloat.decode(module, _float_block(weights))
         bits = weights.num_bits
         if "weight_packed" in module:
             words = module.read("weight_packed", (torch.int32,), (n, _num_words(k, weights)))
             qweight = to_signed(unpack_bits(words, bits)[:, :k], bits)
         else:
-            dtype = torch.int8 if weights.type == "int" else torch.float8_e4m3fn
-            qweight = module.read("weight", (dtype,), (n, k))
+            qweight = module.read("weight", (torch.int8,), (n, k))
             if bits == 4 and not -8 <= qweight.min() <= qweight.max() <= 7:
                 raise module.error("weight", "holds more than 4 bits")
 
         scales, group_size = _read_scales(module, weights, n, k)
         perm = read_act_order(module, "weight_g_idx", k, group_size)
-        act_quant = _act_quant(inputs, perm) if weights.type == "int" else ActivationQuant.NONE
+        act_quant = _act_quant(inputs, perm)
         scale_offset = None
         if inputs and act_quant is ActivationQuant.STATIC:
             offset_part = "" if inputs.symmetric else "input_zero_point"
@@ -136,6 +156,12 @@ class CompressedTensors(CheckpointFormat):
                     return scheme.weights, scheme.input_activations
         part = "weight_packed" if "weight_packed" in module else "weight"
         raise module.error(part, "is quantized, but config.json gives it no scheme")
+
+
+def _float_block(weights: _QuantArgs) -> tuple[int, int] | None:
+    if weights.strategy == "block":
+        return weights.block_structure
+    return (1, weights.group_size) if weights.group_size and weights.group_size > 0 else None
 
 
 def _num_words(num_values: int, weights: _QuantArgs) -> int:

@@ -6,23 +6,20 @@ To add a format, subclass `CheckpointFormat` and list it in `methods.QUANT_METHO
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import regex
 import torch
 from torch import Tensor
 
 from vllm_piton.quant.checkpoint import FLOAT_DTYPES, StoredModule
-from vllm_piton.quant.matrix import GROUP_MULTIPLE, QuantizedMatrix
+from vllm_piton.quant.matrix import INTEGER_GROUP_MULTIPLE, ActivationQuant, Matrix, QuantizedMatrix
 
 OTHER_CHECKPOINT = "Choose a checkpoint in one of the formats that Piton's documentation lists."
-# Calibration for quantized attention, which a float KV cache does not use.
+# Calibration for quantized attention. Piton's 8-bit KV caches choose their own scales.
 _ATTENTION_SCALES = (
-    "q_scale",
-    "k_scale",
-    "v_scale",
-    "q_zero_point",
-    "k_zero_point",
-    "v_zero_point",
+    *(f"{tensor}_{kind}" for tensor in "qkv" for kind in ("scale", "zero_point")),
+    *("kv_scale", "prob_scale", "k_bias", "v_bias", "qscale_act"),
 )
 _MATCH_TIMEOUT_SECONDS, _MAX_PATTERN_REPEATS = 0.2, 10_000
 
@@ -32,6 +29,8 @@ class CheckpointFormat(ABC):
 
     # A module that has one of these tensors is quantized.
     marker_tensors: Sequence[str]
+    # The other tensors that a quantized module may have, whether `decode` needs them or not.
+    other_tensors: Sequence[str] = ()
 
     def is_quantized(self, module: StoredModule) -> bool:
         """Return whether `module` is stored in this format, and so must be read with `decode`."""
@@ -41,6 +40,16 @@ class CheckpointFormat(ABC):
         """Return whether to keep a tensor of an unquantized module from `model.load_weights`."""
         return part in _ATTENTION_SCALES
 
+    def check(self, module: StoredModule) -> None:
+        """Raise `StartupError` if the headers show that a quantized module cannot be decoded.
+
+        A tensor that Piton does not know may change the module's result, so it is not ignored.
+        """
+        known = {"weight", "bias", *self.marker_tensors, *self.other_tensors, *_ATTENTION_SCALES}
+        if part := min(module.parts.keys() - known, default=None):
+            problem = "belongs to a quantization scheme that Piton does not read"
+            raise module.error(part, problem, OTHER_CHECKPOINT)
+
     def shape(self, module: StoredModule) -> tuple[int, int]:
         """Return the shape [N, K] of a quantized module's weight, without reading the weight."""
         return module.matrix_shape("weight")
@@ -49,13 +58,44 @@ class CheckpointFormat(ABC):
         """Return the size of a module's quantized weights once packed, without their scales."""
         return module.info(part).nbytes if (part := qweight_part(module)) else 0
 
+    def outline(self, module: StoredModule) -> QuantizedMatrix | None:
+        """Return what `decode` would, from the headers alone and with tensors on the meta device.
+
+        None stands for a float weight. Zero points that turn out to be 0 count as zero points.
+        """
+        n, k = self.shape(module)
+        bits = round(8 * self.qweight_bytes(module) / (n * k))
+        scales = module.info("scales" if "scales" in module else "weight_scale")
+        has_zeros = any(part in module for part in ("qzeros", "weight_zero_point"))
+        return integer_outline((n, k), bits, max(math.prod(scales.shape) // n, 1), has_zeros)
+
     @abstractmethod
-    def decode(self, module: StoredModule) -> QuantizedMatrix:
-        """Read a quantized module's weight [N, K]. Raise `StartupError` for a bad tensor."""
+    def decode(self, module: StoredModule) -> Matrix:
+        """Read a quantized module's weight [N, K]. Raise `StartupError` for a bad tensor.
+
+        A weight that no `QuantizedMatrix` can express is returned in float.
+        """
 
     def bias(self, module: StoredModule, size: int) -> Tensor | None:
         """Read a module's bias as float32 [size], or return None if it has none."""
         return module.read_floats("bias", (size,)) if "bias" in module else None
+
+
+def integer_outline(
+    shape: tuple[int, int], bits: int, num_groups: int, has_zeros: bool = False
+) -> QuantizedMatrix:
+    """Return an integer weight of this shape, with its tensors on the meta device."""
+    qweight = torch.empty(shape, dtype=torch.int8, device="meta")
+    scales = torch.empty(shape[0], num_groups, device="meta")
+    return QuantizedMatrix(
+        qweight, scales, bits, -(-shape[1] // num_groups), zeros=scales if has_zeros else None
+    )
+
+
+def with_act_quant(outline: QuantizedMatrix, act_quant: ActivationQuant) -> QuantizedMatrix:
+    """Return the outline of a weight whose activations are quantized as `act_quant` says."""
+    static = torch.empty(2, device="meta") if act_quant is ActivationQuant.STATIC else None
+    return replace(outline, act_quant=act_quant, input_scale_offset=static)
 
 
 def has_quantized_weight(module: StoredModule) -> bool:
@@ -65,7 +105,7 @@ def has_quantized_weight(module: StoredModule) -> bool:
 
 def qweight_part(module: StoredModule) -> str | None:
     """Return which of a module's tensors holds quantized weights, in any format, or None."""
-    packed = (part for part in ("qweight", "weight_packed") if part in module)
+    packed = (part for part in ("qweight", "weight_packed", "blocks") if part in module)
     return "weight" if has_quantized_weight(module) else next(packed, None)
 
 
@@ -105,15 +145,22 @@ def nonzero_or_none(zeros: Tensor) -> Tensor | None:
     return zeros.float() if zeros.any() else None
 
 
-def checked_group_size(module: StoredModule, part: str, group_size: int, k: int) -> int:
+def checked_group_size(
+    module: StoredModule, part: str, group_size: int, k: int, multiple: int = INTEGER_GROUP_MULTIPLE
+) -> int:
     """Return the quantization group size for K inputs, or raise if the kernels cannot use it.
 
     A size of 0 or less means per-channel scales, which is one group of K.
     """
-    if 0 < group_size < k and group_size % GROUP_MULTIPLE:
-        problem = f"is for groups of {group_size}, which is not a multiple of {GROUP_MULTIPLE}"
+    if 0 < group_size < k and group_size % multiple:
+        problem = f"is for groups of {group_size}, which is not a multiple of {multiple}"
         raise module.error(part, problem, OTHER_CHECKPOINT)
     return group_size if 0 < group_size < k else k
+
+
+def spread_blocks(scales: Tensor, n: int, block_n: int) -> Tensor:
+    """Repeat the scales of blocks of `block_n` output channels, for each of the `n` channels."""
+    return scales.repeat_interleave(min(block_n, n), dim=0)[:n]
 
 
 def read_act_order(module: StoredModule, part: str, k: int, group_size: int) -> Tensor | None:
@@ -137,8 +184,7 @@ def read_block_scales(
     """Read one scale per 2-D block of a weight, as group scales [N, num_groups] and group size."""
     (n, k), (block_n, block_k) = shape, block
     scales = module.read_floats(part, (-(-n // block_n), -(-k // block_k)))
-    group_scales = scales.repeat_interleave(min(block_n, n), dim=0)[:n]
-    return group_scales, checked_group_size(module, part, block_k, k)
+    return spread_blocks(scales, n, block_n), checked_group_size(module, part, block_k, k)
 
 
 def read_static_input_range(module: StoredModule, offset: str) -> Tensor:
@@ -148,5 +194,5 @@ def read_static_input_range(module: StoredModule, offset: str) -> Tensor:
     """
     scale = module.read_floats("input_scale", (1,))
     if scale <= 0:
-        raise module.error("input_scale", "is not positive")
+        raise module.damaged("input_scale", "is not positive")
     return torch.cat((scale, module.read_floats(offset, (1,)) if offset else torch.zeros(1)))

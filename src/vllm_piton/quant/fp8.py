@@ -1,73 +1,86 @@
-"""Loads FP8 (E4M3) checkpoints, with DeepSeek's block scales or per-tensor or per-channel scales.
+"""Loads checkpoints that hold only FP8 and FP4 weights: `fp8`, `mxfp8`, `mxfp4` and ModelOpt's.
 
-DeepSeek V4 stores its experts in FP4. They are widened to FP8, which holds every FP4 value exactly.
+Each module's tensors tell its scheme, so one checkpoint may mix them, as DeepSeek V4's does.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
-import torch
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveInt, model_validator
 
+from vllm_piton.quant import minifloat
 from vllm_piton.quant.checkpoint import StoredModule
-from vllm_piton.quant.format import (
-    OTHER_CHECKPOINT,
-    CheckpointFormat,
-    has_quantized_weight,
-    read_block_scales,
-    unpack_bits,
-)
-from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.quant.format import CheckpointFormat, qweight_part
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
 
-_FP4_MAGNITUDES, _FP4_GROUP_SIZE = (0, 0.5, 1, 1.5, 2, 3, 4, 6), 32
+_MODELOPT_BLOCK = 128, 128
+_ModelOptAlgorithm = Literal[
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+    "W8A16_FP8",
+    "MXFP8",
+    "NVFP4",
+    "W4A16_NVFP4",
+    "W4A8_NVFP4_FP8",
+    "MXFP4",
+    "W4A16_MXFP4",
+    "W4A8_MXFP4_FP8",
+]
 
 
 class Config(BaseModel):
-    """The supported values of an FP8 `quantization_config`."""
+    """The supported values of an `fp8`, `mxfp8` or `mxfp4` `quantization_config`."""
 
-    fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
 
-def _is_fp4(module: StoredModule) -> bool:
-    return "scale" in module and module.info("weight").dtype in (torch.int8, torch.uint8)
+class _ModelOptLayer(BaseModel):
+    quant_algo: _ModelOptAlgorithm
 
 
-def _read_fp4_as_fp8(module: StoredModule) -> torch.Tensor:
-    pairs = module.read("weight", (torch.int8, torch.uint8), module.matrix_shape("weight"))
-    values = torch.tensor([sign * magnitude for sign in (1, -1) for magnitude in _FP4_MAGNITUDES])
-    return values.to(torch.float8_e4m3fn)[unpack_bits(pairs, 4).int()]
+class ModelOptConfig(Config):
+    """The supported values of ModelOpt's `quantization_config` or hf_quant_config.json."""
+
+    # None if only the KV cache is quantized.
+    quant_algo: _ModelOptAlgorithm | Literal["MIXED_PRECISION"] | None = None
+    quantized_layers: dict[str, _ModelOptLayer] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrap(cls, raw: Any) -> Any:
+        return raw.get("quantization", raw)
 
 
-class Float8(CheckpointFormat):
-    """Decodes FP8 weights (`quant_method: fp8`), and the FP4 experts of DeepSeek V4."""
+class Minifloats(CheckpointFormat):
+    """Decodes FP8, MXFP8, MXFP4 and NVFP4 weights."""
 
-    marker_tensors = ("weight_scale_inv", "weight_scale")
+    marker_tensors = "weight_scale_inv", "weight_scale", "qscale_weight", "blocks"
+    other_tensors = *minifloat.SCALE_TENSORS, *minifloat.OTHER_TENSORS, "weight_packed"
 
     def __init__(self, config: Config) -> None:
         self._block_size = config.weight_block_size
 
     def is_quantized(self, module: StoredModule) -> bool:
-        return has_quantized_weight(module) or super().is_quantized(module)
+        return bool(qweight_part(module)) or super().is_quantized(module)
+
+    def hides_tensor(self, module: StoredModule, part: str) -> bool:
+        return part in minifloat.OTHER_TENSORS or super().hides_tensor(module, part)
 
     def shape(self, module: StoredModule) -> tuple[int, int]:
-        n, stored_k = super().shape(module)
-        return n, stored_k * (2 if _is_fp4(module) else 1)
+        return minifloat.shape(module)
 
-    def qweight_bytes(self, module: StoredModule) -> int:
-        return super().qweight_bytes(module) * (2 if _is_fp4(module) else 1)
+    def outline(self, module: StoredModule) -> QuantizedMatrix | None:
+        return minifloat.outline(module, self._block_of(module))
 
-    def decode(self, module: StoredModule) -> QuantizedMatrix:
-        n, k = shape = self.shape(module)
-        if "scale" in module and module.info("scale").dtype is torch.uint8:
-            raise module.error("scale", "holds plain bytes, not floats", OTHER_CHECKPOINT)
-        if _is_fp4(module):
-            scales, group_size = read_block_scales(module, "scale", shape, (1, _FP4_GROUP_SIZE))
-            return QuantizedMatrix(_read_fp4_as_fp8(module), scales, 8, group_size)
-        qweight = module.read("weight", (torch.float8_e4m3fn,), shape)
-        if self._block_size:
-            # Despite its name, `weight_scale_inv` multiplies the quantized weights.
-            part = "scale" if "scale" in module else "weight_scale_inv"
-            scales, group_size = read_block_scales(module, part, shape, self._block_size)
-            return QuantizedMatrix(qweight, scales, 8, group_size)
-        scales = module.read_floats("weight_scale", (1, 1), (n, 1))
-        return QuantizedMatrix(qweight, scales.expand(n, 1), 8, k)
+    def decode(self, module: StoredModule) -> Matrix:
+        return minifloat.decode(module, self._block_of(module))
+
+    def _block_of(self, module: StoredModule) -> tuple[int, int] | None:
+        return self._block_size
+
+
+class ModelOpt(Minifloats):
+    """Decodes ModelOpt's weights. Only the scales of 2-D blocks have four dimensions."""
+
+    def _block_of(self, module: StoredModule) -> tuple[int, int] | None:
+        return _MODELOPT_BLOCK if len(module.info("weight_scale").shape) == 4 else None

@@ -43,6 +43,7 @@ class Gptq(CheckpointFormat):
     """Decodes GPTQ weights (`quant_method: gptq`)."""
 
     marker_tensors = ("qweight", "qzeros", "g_idx")
+    other_tensors = ("scales",)
 
     def __init__(self, config: Config) -> None:
         self._config = config

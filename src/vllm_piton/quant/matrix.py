@@ -12,7 +12,9 @@ from torch import Tensor
 from vllm_piton.quant import hadamard
 
 # A quantization group's size is a multiple of this, unless the group is all of K.
-GROUP_MULTIPLE = 32
+INTEGER_GROUP_MULTIPLE, MINIFLOAT_GROUP_MULTIPLE = 32, 8
+# The values of the FP4 (E2M1) codes 0 to 7. Adding 8 to a code negates its value.
+FP4_MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 
 class ActivationQuant(IntEnum):
@@ -25,7 +27,9 @@ class ActivationQuant(IntEnum):
     HADAMARD = 4  # PER_GROUP after `hadamard.rotate`. `qweight` is of the rotated weight.
 
 
-_TENSORS = ("qweight", "scales", "zeros", "perm", "input_scale_offset", "moments")
+# The tensors that have a row for each output channel, and all tensors.
+_BY_OUTPUT = "qweight", "scales", "zeros", "channel_scales"
+_TENSORS = *_BY_OUTPUT, "perm", "input_scale_offset", "moments"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +37,15 @@ class QuantizedMatrix:
     """A quantized weight [N, K], or a stack of them with one more dimension in each tensor.
 
     weight[n, perm[k]] = (qweight[n, k] - zeros[n, g]) * scales[n, g], where g = k // group_size.
+    Any `channel_scales` multiply that.
 
     With `ActivationQuant.HADAMARD`, each row of that formula is the `hadamard.rotate` of the
     weight's row. With `moments` too, it is the rotation of (row - mean) / deviation.
     """
 
-    qweight: Tensor  # [N, K], float8_e4m3fn, or int8 within the range of `bits`.
+    qweight: (
+        Tensor  # [N, K]: int8 within the range of `bits`, float8_e4m3fn, or FP4 codes in uint8.
+    )
     scales: Tensor  # [N, num_groups], float32. `zeros` has the same shape and dtype.
     bits: int
     group_size: int
@@ -47,6 +54,14 @@ class QuantizedMatrix:
     perm: Tensor | None = None
     input_scale_offset: Tensor | None = None  # [2], for `ActivationQuant.STATIC`.
     moments: Tensor | None = None  # [2, K]: each input's mean weight and standard deviation.
+    # [N, 1], for MXFP4, MXFP8 and NVFP4. Their `scales` fit a byte: none is negative, and none has
+    # more than four significant bits.
+    channel_scales: Tensor | None = None
+
+    @property
+    def is_minifloat(self) -> bool:
+        """Whether the weights are FP8 or FP4, and not integers."""
+        return self.qweight.dtype != torch.int8
 
     @property
     def shape(self) -> torch.Size:
@@ -61,9 +76,15 @@ class QuantizedMatrix:
 
     def slice_outputs(self, rows: range) -> "QuantizedMatrix":
         """Return a view of the output channels `rows`, as for a column-parallel TP shard."""
-        part = slice(rows.start, rows.stop)
-        zeros = None if self.zeros is None else self.zeros[part]
-        return replace(self, qweight=self.qweight[part], scales=self.scales[part], zeros=zeros)
+        return self.map_outputs(lambda tensor: tensor[rows.start : rows.stop])
+
+    def map_outputs(self, change: Callable[[Tensor], Tensor]) -> "QuantizedMatrix":
+        """Apply `change`, which selects or pads output channels, to each tensor that has them."""
+        tensors = {name: getattr(self, name) for name in _BY_OUTPUT}
+        # torch has few operators for FP8.
+        tensors["qweight"] = self.qweight.view(torch.int8)
+        changed: dict[str, Any] = {name: change(x) for name, x in tensors.items() if x is not None}
+        return replace(self, **changed | {"qweight": changed["qweight"].view(self.qweight.dtype)})
 
     def slice_inputs(self, inputs: range) -> "QuantizedMatrix | None":
         """Return the part that multiplies the input channels `inputs`, for a row-parallel shard.
@@ -78,7 +99,8 @@ class QuantizedMatrix:
         within_one = inputs.start // self.group_size == (inputs.stop - 1) // self.group_size
         # Prefer the first size: it is the same for all equal shards, and leaves no short group.
         sizes = gcd(self.group_size, inputs.start, len(inputs)), gcd(self.group_size, inputs.start)
-        legal = [size for size in sizes if not size % GROUP_MULTIPLE]
+        multiple = MINIFLOAT_GROUP_MULTIPLE if self.is_minifloat else INTEGER_GROUP_MULTIPLE
+        legal = [size for size in sizes if not size % multiple]
         is_one_group = within_one and not (legal and self.group_size % len(inputs))
         if not is_one_group and not legal:
             return None
@@ -117,10 +139,14 @@ class QuantizedMatrix:
         def per_input(table: Tensor) -> Tensor:
             return table.repeat_interleave(self.group_size, dim=-1)[..., : self.shape[-1]]
 
-        qweight = (
-            self.qweight.float() if self.zeros is None else self.qweight - per_input(self.zeros)
-        )
-        return qweight * per_input(self.scales)
+        values = self.qweight.float()
+        if self.qweight.dtype == torch.uint8:
+            magnitudes = values.new_tensor(FP4_MAGNITUDES)
+            values = torch.cat((magnitudes, -magnitudes))[self.qweight.int()]
+        if self.zeros is not None:
+            values -= per_input(self.zeros)
+        values *= per_input(self.scales)
+        return values if self.channel_scales is None else values.mul_(self.channel_scales)
 
     def _fake_quantize(self, x: Tensor) -> Tensor:
         """Quantize the activations to int8 as `act_quant` says, and dequantize them again."""
@@ -143,7 +169,8 @@ class QuantizedMatrix:
         return all(
             key(self) == key(other)
             for key in (
-                lambda m: (m.qweight.dtype, m.bits, m.act_quant, m.moments is None),
+                lambda m: (m.qweight.dtype, m.bits, m.act_quant),
+                lambda m: (m.moments is None, m.channel_scales is None),
                 lambda m: (m.shape[-1], min(m.group_size, m.shape[-1])),
             )
         )
@@ -172,7 +199,11 @@ def _join(
     if any(matrix.zeros is not None for matrix in matrices):
         zeros = join([m.scales * 0 if m.zeros is None else m.zeros for m in matrices])
     qweight, scales = join([m.qweight for m in matrices]), join([m.scales for m in matrices])
-    return replace(matrices[0], qweight=qweight, scales=scales, zeros=zeros)
+    factors = [m.channel_scales for m in matrices if m.channel_scales is not None]
+    channel_scales = join(factors) if factors else None
+    return replace(
+        matrices[0], qweight=qweight, scales=scales, zeros=zeros, channel_scales=channel_scales
+    )
 
 
 def concat_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
@@ -203,8 +234,4 @@ def stack_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
 
 def map_output_channels(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
     """Apply `change`, which selects or pads output channels, to each tensor that has them."""
-    if isinstance(matrix, Tensor):
-        return change(matrix)
-    qweight = change(matrix.qweight.view(torch.int8)).view(matrix.qweight.dtype)
-    zeros = None if matrix.zeros is None else change(matrix.zeros)
-    return replace(matrix, qweight=qweight, scales=change(matrix.scales), zeros=zeros)
+    return change(matrix) if isinstance(matrix, Tensor) else matrix.map_outputs(change)

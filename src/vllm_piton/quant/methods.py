@@ -14,19 +14,34 @@ from vllm_piton.quant.format import OTHER_CHECKPOINT, CheckpointFormat
 QUANT_METHODS: Mapping[str, tuple[Any, Any]] = MappingProxyType(
     {
         "compressed-tensors": (compressed_tensors.CompressedTensors, compressed_tensors.Config),
-        "fp8": (fp8.Float8, fp8.Config),
+        "fp8": (fp8.Minifloats, fp8.Config),
+        "mxfp8": (fp8.Minifloats, fp8.Config),
+        "mxfp4": (fp8.Minifloats, fp8.Config),
+        "modelopt": (fp8.ModelOpt, fp8.ModelOptConfig),
         "awq": (awq.Awq, awq.Config),
         "gptq": (gptq.Gptq, gptq.Config),
     }
 )
-# vLLM replaces "fp8" with this name in DeepSeek V4's config.
-DEEPSEEK_V4_FP8 = "deepseek_v4_fp8"
+# Other spellings of those methods, most of which vLLM puts into a config itself.
+ALIASES: Mapping[str, str] = MappingProxyType(
+    dict.fromkeys(("deepseek_v4_fp8", "fbgemm_fp8"), "fp8")
+    | dict.fromkeys(("modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8"), "modelopt")
+    | {"gpt_oss_mxfp4": "mxfp4"}
+)
+
+
+def method_of(config: Mapping[str, Any]) -> str:
+    """Return the name of a `quantization_config`'s method, as `QUANT_METHODS` spells it."""
+    method = str(config.get("quant_method") or "").lower()
+    # ModelOpt has not always written a `quant_method`.
+    if not method and ("quant_algo" in config or "quant_algo" in config.get("quantization", ())):
+        return "modelopt"
+    return ALIASES.get(method, method)
 
 
 def format_from_config(config: Mapping[str, Any], file: object) -> CheckpointFormat:
     """Return the format for a `quantization_config`, or raise an error that names `file`."""
-    method = str(config.get("quant_method")).lower()
-    method = "fp8" if method == DEEPSEEK_V4_FP8 else method
+    method = method_of(config)
     if method not in QUANT_METHODS:
         raise StartupError(
             f"{file} names the quantization method {method!r}, but Piton reads only ModelSlim, "

@@ -1,4 +1,4 @@
-"""Online quantization (`--quantization int8` or `int4`): float weights are quantized as they load.
+"""Online quantization (`--quantization int8`, `int4` or `fp8`): weights are quantized as they load.
 
 No calibration data is needed.
 """
@@ -19,11 +19,12 @@ from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
 # Quantizes one float weight [N, K]. It may be called several times, on consecutive runs of rows.
 Quantizer = Callable[[Tensor], QuantizedMatrix]
 # The weight bits for each value of `--quantization`.
-BITS_BY_METHOD = MappingProxyType({"int8": 8, "int4": 4})
+BITS_BY_METHOD = MappingProxyType({"int8": 8, "int4": 4, "fp8": 8})
 
 # Equal to the activation group size, so that the weight scales add no arithmetic to the GEMM.
 _INT8_GROUP_SIZE = 128
 _INT4_GROUP_SIZE = 32
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 # The int4 values to try for a group's peak, before rounding. More gain under 3% of squared error.
 _PEAK_TARGETS = (-7.6, -8.0, -8.4)
 # Small enough for all passes over a chunk to stay in the CPU cache.
@@ -80,9 +81,20 @@ def _int4_per_group(weight: Tensor) -> QuantizedMatrix:
     )
 
 
+def _fp8_per_channel(weight: Tensor) -> QuantizedMatrix:
+    scales = weight.abs().amax(-1, keepdim=True) / _FP8_MAX
+    qweight = (weight / scales.where(scales != 0, 1)).clamp_(-_FP8_MAX, _FP8_MAX)
+    return QuantizedMatrix(qweight.to(torch.float8_e4m3fn), scales, 8, weight.shape[-1])
+
+
 def quantize_weight(weight: Tensor, bits: int) -> QuantizedMatrix:
     """Quantize a weight [N, K] without rotation: int8 per channel, or int4 in groups of 32."""
     return _in_chunks(weight, _int8_per_channel if bits == 8 else _int4_per_group)
+
+
+def quantize_fp8(weight: Tensor) -> QuantizedMatrix:
+    """Quantize a weight [N, K] to FP8 (E4M3), with a scale for each output channel."""
+    return _in_chunks(weight, _fp8_per_channel)
 
 
 def quantize_rotated_int8(weight: Tensor, moments: Tensor | None = None) -> QuantizedMatrix:

@@ -20,7 +20,8 @@ from torch import Tensor
 from vllm_piton.errors import StartupError
 from vllm_piton.quant.file_versions import FileVersions
 
-DOWNLOAD_AGAIN = "Download the checkpoint again, or check that its config.json belongs to it."
+# The way out for a file that is damaged, and for no other.
+DOWNLOAD_AGAIN = "Download it again."
 # The library reports a dtype by its name in the header, and keeps its own table private.
 DTYPES = MappingProxyType(
     {
@@ -134,6 +135,10 @@ class SafetensorsReader:
         """Read a tensor into new memory, which the caller owns."""
         return self._get_tensor(info, "pread")
 
+    def copy_entry(self, info: TensorInfo, index: int) -> Tensor:
+        """Read `tensor[index]` into new memory, without reading the rest of the tensor."""
+        return self._get_tensor(info, "pread", index)
+
     def view(self, info: TensorInfo) -> Tensor:
         """Return a tensor that must not be written to. Call `release` after reading its values.
 
@@ -165,7 +170,7 @@ class SafetensorsReader:
         for file in self._versions.files:
             self._require_unchanged(file)
 
-    def _get_tensor(self, info: TensorInfo, backend: str) -> Tensor:
+    def _get_tensor(self, info: TensorInfo, backend: str, index: int | None = None) -> Tensor:
         key = info.file, backend
         if key not in self._handles:
             self._require_unchanged(info.file)
@@ -173,7 +178,12 @@ class SafetensorsReader:
                 del self._handles[next(iter(self._handles))]
             self._handles[key] = _open(*key)
         try:
-            return self._handles[key].get_tensor(info.name)
+            handle = self._handles[key]
+            return (
+                handle.get_tensor(info.name)
+                if index is None
+                else handle.get_slice(info.name)[index]
+            )
         # torch raises the last two for a shape that it cannot represent.
         except (SafetensorError, RuntimeError, TypeError) as error:
             self._require_unchanged(info.file)

@@ -6,14 +6,17 @@ import pytest
 import torch
 
 from tests.support.checkpoints import random_prompts
+from tests.support.cluster import cluster
 from tests.support.engines import engine, generate, quantized_weights_of, worker_of
 from tests.support.formats import (
     CASES,
     dequantized_model,
     dequantized_weights,
     quantized_checkpoint,
+    source_model,
 )
 from tests.support.oracle import (
+    FLOAT32_BOUND,
     ROUNDED_LENGTHS,
     Oracle,
     assert_rounds_as,
@@ -22,6 +25,7 @@ from tests.support.oracle import (
 from tests.support.server import serve
 
 full = pytest.mark.full
+TRANSFORMED = "modelslim-quarot-qwen3", "modelslim-flatquant-qwen3"
 QUICK = {
     "modelslim-published-deepseek",
     "modelslim-legacy-smooth-c8-qwen2",
@@ -29,12 +33,14 @@ QUICK = {
     "ct-w4a16-asym-actorder-qwen2",
     "fp8-block-deepseek-ragged",
     "awq-w4-llama",
+    "modelopt-nvfp4-side-file-llama",
     "gptq-w4-actorder-mixtral",
 }
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=() if case in QUICK else full) for case in CASES]
+    "case",
+    [pytest.param(x, marks=() if x in QUICK else full) for x in CASES if x not in TRANSFORMED],
 )
 def test_a_format_matches_transformers_stays_quantized_and_replays_without_host_nodes(case):
     with engine(str(quantized_checkpoint(case))) as llm:
@@ -103,3 +109,35 @@ def test_kv_cache_dtype_overrides_the_checkpoints_int8_kv_cache():
             assert {
                 layer.keys.dtype for layer in worker_of(llm).runner.kv_cache.layers.values()
             } == {stored}
+
+
+@full
+def test_ranks_take_their_rows_of_a_quantized_embedding_and_lm_head():
+    case = "ct-w4a16-vocab-qwen2"
+    with cluster(str(quantized_checkpoint(case)), tp=2) as ranks:
+        outputs = ranks.generate(random_prompts(*ROUNDED_LENGTHS), prompt_logprobs=2)
+    assert Oracle(dequantized_model(case)).worst_error(outputs) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize(
+    ("case", "tp"),
+    [
+        pytest.param(case, tp, marks=() if (case, tp) == (TRANSFORMED[0], 1) else full)
+        for case in TRANSFORMED
+        for tp in (1, 2)
+    ],
+)
+def test_a_checkpoint_that_transforms_its_inputs_stays_near_its_float_source(case, tp):
+    with cluster(str(quantized_checkpoint(case)), tp=tp) as ranks:
+        outputs = ranks.generate(random_prompts(31, 150), prompt_logprobs=1)
+    exact, plain = Oracle(source_model(case)), source_model(case)
+    for layer in (x for x in plain.model.modules() if isinstance(x, torch.nn.Linear)):
+        layer.weight.data = round_rows(layer.weight.data)
+        layer.register_forward_pre_hook(lambda _, inputs: round_rows(inputs[0]))
+    assert_within_twice_its_own_error(outputs, exact, Oracle(plain))
+
+
+def round_rows(x):
+    """Round to int8 and back, as plain W8A8 does."""
+    scales = x.abs().amax(-1, keepdim=True) / 127
+    return (x / scales).round() * scales

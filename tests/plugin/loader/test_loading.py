@@ -287,21 +287,10 @@ def test_a_truncated_shard_is_refused(copy_of, model):
 
 def test_an_unknown_modelslim_scheme_is_refused(copy_of):
     folder = copy_of(MODELSLIM)
-    edit_json(
-        folder / DESCRIPTION, lambda schemes: schemes.update({f"{DOWN}.weight": "W4A4_DYNAMIC"})
+    edit_json(folder / DESCRIPTION, lambda schemes: schemes.update({f"{DOWN}.weight": "W2A16"}))
+    assert f"{DOWN}.weight has the scheme 'W2A16' in {folder / DESCRIPTION}" in startup_error(
+        folder
     )
-    assert (
-        f"{DOWN}.weight has the scheme 'W4A4_DYNAMIC' in {folder / DESCRIPTION}"
-        in startup_error(folder)
-    )
-
-
-def test_a_quarot_checkpoint_is_refused(copy_of):
-    folder = copy_of(MODELSLIM)
-    edit_json(
-        folder / DESCRIPTION, lambda content: content.update(metadata={"quarot": {"layers": []}})
-    )
-    assert f"{folder / DESCRIPTION} needs the activations rotated" in startup_error(folder)
 
 
 def test_a_missing_or_damaged_modelslim_description_is_refused(copy_of):
@@ -319,8 +308,7 @@ def test_a_missing_or_damaged_modelslim_description_is_refused(copy_of):
         ("awq-w4-llama", {"version": "gemv"}, "sets version to 'gemv'"),
         ("gptq-w8-qwen2", {"bits": 3}, "sets bits to 3"),
         ("gptq-w8-qwen2", {"quant_method": "hqq"}, "method 'hqq'"),
-        ("gptq-w8-qwen2", {"quant_method": "mxfp4"}, "method 'mxfp4'"),
-        ("fp8-block-llama", {"fmt": "e5m2"}, "sets fmt to 'e5m2'"),
+        ("gptq-w8-qwen2", {"quant_method": "quark"}, "method 'quark'"),
         (CT_W4A16, {"transform_config": {"config_groups": {}}}, "sets transform_config"),
         (
             CT_W4A16,
@@ -355,3 +343,22 @@ def test_files_with_a_byte_order_mark_and_crlf_read_like_clean_ones(
         file.write_bytes(codecs.BOM_UTF8 + text.encode())
     assert torch.equal(logprobs_of(folder, **options), logprobs_of(quantized_checkpoint(model)))
     assert Path(folder, "config.json").read_bytes().startswith(codecs.BOM_UTF8)
+
+
+@pytest.mark.parametrize("case", [CT_W4A16, pytest.param("llama", marks=full)])
+def test_an_unknown_tensor_is_named_and_not_called_damaged(copy_of, case):
+    folder = copy_of(case)
+    edit_tensors(folder, lambda tensors: tensors.update({f"{DOWN}.novel_scale": torch.ones(3)}))
+    message = startup_error(folder)
+    assert f"{DOWN}.novel_scale" in message and re.search("Piton (does not )?read", message)
+    assert "damaged" not in message.lower() and "again" not in message
+
+
+@full
+def test_fp8_weights_in_e5m2_give_what_the_same_values_in_e4m3_do(copy_of):
+    folder, name, results = copy_of("fp8-block-llama"), f"{DOWN}.weight", []
+    values = load_file(weights_file(folder))[name].float().to(torch.float8_e5m2).float()
+    for dtype in (torch.float8_e5m2, torch.float8_e4m3fn):
+        edit_tensors(folder, lambda tensors, x=dtype: tensors.update({name: values.to(x)}))
+        results.append(logprobs_of(folder))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)

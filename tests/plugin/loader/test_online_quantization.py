@@ -1,4 +1,4 @@
-"""Online quantization (`--quantization int8` and `int4`), and the int8 KV cache."""
+"""Online quantization (`--quantization int8`, `int4` and `fp8`), and the 8-bit KV caches."""
 
 from functools import cache, partial
 
@@ -12,7 +12,13 @@ from tests.support.engines import engine, generate, quantized_weights_of, worker
 from tests.support.formats import source_model
 from tests.support.formats.model import round_cached
 from tests.support.formats.store import case_folder
-from tests.support.oracle import ROUNDED_LENGTHS, Oracle, assert_rounds_as, reported
+from tests.support.oracle import (
+    ROUNDED_LENGTHS,
+    Oracle,
+    assert_rounds_as,
+    assert_within_twice_its_own_error,
+    reported,
+)
 from vllm_piton.quant import online
 
 full = pytest.mark.full
@@ -67,6 +73,31 @@ def test_a_float_checkpoint_is_quantized_as_it_loads(case, bits):
     assert_rounds_as(outputs, Oracle(rounding), Oracle(unrounded))
 
 
+@pytest.mark.parametrize("flag", ["fp8", pytest.param("fp8_per_tensor", marks=full)])
+def test_a_float_checkpoint_is_quantized_to_fp8(tiny, flag):
+    with engine(tiny("qwen2"), quantization=flag, dtype="float16") as llm:
+        outputs, num_quantized = (
+            generate(llm, random_prompts(1, 31, 101)),
+            quantized_weights_of(llm),
+        )
+    oracle = Oracle(tiny("qwen2"), torch.float16).rounded(torch.float32)
+    from_float = oracle.worst_error(outputs)
+    weights = [x.weight.data for x in oracle.model.model.modules() if isinstance(x, nn.Linear)]
+    for weight in weights:
+        scales = weight.abs().amax(1, keepdim=True) / 448
+        weight.copy_((weight / scales).to(torch.float8_e4m3fn).float() * scales)
+    assert num_quantized >= sum(map(torch.numel, weights))
+    assert from_float > 5 * oracle.worst_error(outputs)
+    assert_within_twice_its_own_error(outputs, oracle, oracle.rounded(torch.float16))
+
+
+def round_per_head_to_fp8(x, width):
+    """Round to FP8 and back, with a power of two as the scale of each `width` elements."""
+    heads = x.unflatten(-1, (-1, width))
+    scale = (heads.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+    return ((heads / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
+
+
 def round_per_head(x, width=None):
     """Round to int8 and back, with an absmax scale for each `width` elements."""
     heads = x.unflatten(-1, (-1, width or x.shape[-1]))
@@ -74,20 +105,27 @@ def round_per_head(x, width=None):
     return ((heads / scale).round() * scale).flatten(-2)
 
 
-@pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen2", marks=full)])
-def test_the_int8_kv_cache_quantizes_per_token_and_head(tiny, family):
+@pytest.mark.parametrize(
+    ("family", "name", "dtype", "rounded"),
+    [
+        ("gemma3", "int8_per_token_head", torch.int8, round_per_head),
+        pytest.param("qwen2", "int8_per_token_head", torch.int8, round_per_head, marks=full),
+        ("qwen2", "fp8", torch.uint8, round_per_head_to_fp8),
+    ],
+)
+def test_an_8_bit_kv_cache_quantizes_per_token_and_head(tiny, family, name, dtype, rounded):
     prompts = random_prompts(*ROUNDED_LENGTHS)
-    with engine(tiny(family), kv_cache_dtype="int8_per_token_head") as llm:
+    with engine(tiny(family), kv_cache_dtype=name) as llm:
         outputs = generate(llm, prompts, prompt_logprobs=2)
         generate(llm, prompts[-1:])
         outputs += generate(llm, prompts[-1:])
         assert {layer.keys.dtype for layer in worker_of(llm).runner.kv_cache.layers.values()} == {
-            torch.int8
+            dtype
         }
     assert outputs[-1].num_cached_tokens == 128
     rounding = Oracle(tiny(family))
     for layer in rounding.model.model.layers:
-        round_cached(layer.self_attn, [partial(round_per_head, width=layer.self_attn.head_dim)] * 2)
+        round_cached(layer.self_attn, [partial(rounded, width=layer.self_attn.head_dim)] * 2)
     assert_rounds_as(outputs, rounding, Oracle(tiny(family)))
 
 

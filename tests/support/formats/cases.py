@@ -6,8 +6,9 @@ import torch
 
 # The writers that share a process, by the name of their requirements file in tools/.
 TOOLS = {
-    "modelslim": ("modelslim", "modelslim_calibrator"),
+    "modelslim": ("modelslim", "modelslim_calibrator", "modelslim_transforms"),
     "compressor": ("compressor", "block_fp8"),
+    "modelopt": ("modelopt",),
     "older": ("awq", "gptq", "compressor_g_idx"),
 }
 
@@ -55,8 +56,15 @@ _ALL = [
             "c8-asym": "llama",
             "published": "deepseek deepseek-wide deepseek-mc2",
             "w4a8-experts": "deepseek",
+            "w4a4": "qwen2",
+            "fp8": "llama",
+            "mxfp8": "qwen3moe-wide",
+            "mxfp4": "qwen2",
+            "mxfp4-a8": "qwen3moe-wide",
+            "mxfp4-dual": "llama",
         },
     ),
+    *_cases("modelslim", "modelslim_transforms", {"quarot": "qwen3", "flatquant": "qwen3"}),
     *_cases("modelslim", "modelslim", {"w8a8-fp16": "qwen2"}, torch.float16),
     # On a CPU these two steps of the tool fail with 16-bit models.
     *_cases(
@@ -72,6 +80,8 @@ _ALL = [
             "w8a16-asym": "qwen2",
             "w4a8-group": "qwen2 qwen3moe",
             "w4a8-group-unpacked": "qwen2",
+            "w4a16": "qwen2",
+            "w4a16-group": "qwen2",
             "legacy-smooth-c8": "qwen2",
         },
     ),
@@ -88,6 +98,23 @@ _ALL = [
             "fp8-static": "qwen2",
             "fp8-dynamic": "llama",
             "fp8-block": "qwen2 qwen3moe",
+            "nvfp4": "qwen3moe",
+            "mxfp4": "deepseek",
+            "mxfp8": "llama",
+            "w4a16-vocab": "qwen2",
+        },
+    ),
+    *_cases(
+        "modelopt",
+        "modelopt",
+        {
+            "fp8": "llama",
+            "fp8-channel": "qwen2",
+            "fp8-block": "qwen2",
+            "nvfp4": "qwen3moe",
+            "nvfp4-side-file": "llama",
+            "mxfp4": "qwen2",
+            "mxfp8": "llama",
         },
     ),
     *_cases(

@@ -46,8 +46,8 @@ def decode_unpacked(folder):
     tensors = read_tensors(folder / "checkpoint")
     decoded = Decoded(tensors, load_file(folder / "dequantized.safetensors"))
     config = json.loads((folder / "checkpoint" / "config.json").read_text())
-    for group in config["quantization_config"].get("config_groups", {}).values():
-        inputs = group["input_activations"]
+    for group in config.get("quantization_config", {}).get("config_groups", {}).values():
+        inputs = group.get("input_activations")
         if inputs and inputs["type"] == "int":
             for module in decoded.weights:
                 decoded.inputs[module] = (
@@ -76,17 +76,19 @@ def decode_modelslim(folder):
                 parts["kv_cache_scale"].float().flatten(),
                 parts["kv_cache_offset"].float().flatten(),
             )
-        if "weight" not in parts or parts["weight"].is_floating_point():
+        kind = description.get(f"{module}.weight", "FLOAT")
+        if "weight" not in parts or (parts["weight"].is_floating_point() and "FP" not in kind):
             continue
-        kind = description[f"{module}.weight"]
-        if kind == "W8A8":
+        if "FP" in kind:
+            decoded.weights[module] = _minifloat(parts)
+        elif kind == "W8A8":
             weight, bias, rounding = _static(parts)
             decoded.weights[module], decoded.inputs[module] = weight, rounding
             decoded.tensors[f"{module}.bias"] = bias
         else:
-            decoded.weights[module] = _scaled(parts)
-            if kind != "W8A16":
-                assert kind in ("W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC"), kind
+            decoded.weights[module] = _scaled(parts, kind == "W4A16" and "version" in description)
+            if not kind.endswith("A16"):
+                assert kind in ("W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC", "W4A4_DYNAMIC"), kind
                 decoded.inputs[module] = round_per_token
     return decoded
 
@@ -102,8 +104,24 @@ def _static(parts):
     return weight * (product / scale)[:, None], bias.float(), StaticRounding(scale, offset)
 
 
-def _scaled(parts):
+def _minifloat(parts):
+    weight, scale = parts["weight"], parts["weight_scale"]
+    if weight.dtype == torch.uint8:
+        codes = torch.stack([weight & 15, weight >> 4], 2).flatten(1).long()
+        exponent, mantissa = codes >> 1 & 3, codes & 1
+        magnitude = torch.where(exponent > 0, (2 + mantissa) * 2.0 ** (exponent - 2), mantissa / 2)
+        weight = magnitude * (1 - 2 * (codes >> 3))
+    scale = 2.0 ** (scale.float() - 127) if scale.dtype == torch.uint8 else scale
+    for factor in (scale, parts.get("weight_dual_scale", torch.ones(len(weight)))):
+        factor = factor.reshape(len(weight), -1, 1)
+        weight = (weight.float().unflatten(1, (factor.shape[1], -1)) * factor).flatten(1)
+    return weight
+
+
+def _scaled(parts, is_packed):
     weight = parts["weight"]
+    if is_packed and parts["weight_scale"].numel() == len(weight):
+        weight = torch.stack([weight << 4 >> 4, weight >> 4], 2).flatten(1)
     if len(weight) != len(parts["weight_scale"]):
         # Signed nibbles, the even row in the low one.
         weight = torch.stack([weight << 4 >> 4, weight >> 4], 1).flatten(0, 1)

@@ -77,6 +77,7 @@ _WIDE_DEEPSEEK = _DEEPSEEK | {
 CONFIGS = {
     "llama": _config("Llama", "llama", tie_word_embeddings=True),
     "qwen2": _config("Qwen2", "qwen2"),
+    "qwen3": _config("Qwen3", "qwen3", head_dim=32),
     "qwen3moe": _QWEN3_MOE,
     "mixtral": _config(
         "Mixtral", "mixtral", intermediate_size=128, num_local_experts=4, num_experts_per_tok=2

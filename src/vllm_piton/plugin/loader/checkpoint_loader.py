@@ -20,6 +20,7 @@ from vllm.model_executor.model_loader.weight_utils import download_safetensors_i
 
 from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.compat.saved_layouts import orient_experts, with_vllm_names
 from vllm_piton.plugin.config.weight_files import (
     TORCH_INDEX,
     iter_torch_weights,
@@ -32,7 +33,14 @@ from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.out_of_memory import is_out_of_memory
 from vllm_piton.plugin.loader.quant_biases import load_biases
 from vllm_piton.plugin.loader.validate import LoadReport
-from vllm_piton.quant.checkpoint import Checkpoint, StoredModule, files_in_index, read_index
+from vllm_piton.quant.checkpoint import (
+    MISMATCH,
+    Checkpoint,
+    StoredModule,
+    files_in_index,
+    read_index,
+    split_name,
+)
 from vllm_piton.quant.file_versions import FileVersions
 from vllm_piton.quant.format import CheckpointFormat, qweight_part
 from vllm_piton.quant.modelslim import WEIGHT_FILE_PATTERN, ModelSlim
@@ -75,6 +83,8 @@ class CheckpointLoader(DefaultModelLoader):
         # The tensor that the model's code is working on.
         self._current_name: str | None = None
         self._is_exhausted = False
+        # Whether the model takes stacks of experts as [num_experts, K, N].
+        self._transposes_stacks = False
         self._modules_with_hidden_bias: list[StoredModule] = []
 
     def read_into(self, model: nn.Module) -> tuple[Checkpoint, FileVersions, LoadReport]:
@@ -83,6 +93,7 @@ class CheckpointLoader(DefaultModelLoader):
         The checkpoint's reader stays open for the deferred copies, and the caller must close it.
         """
         parameters = list(model.named_parameters(remove_duplicate=False))
+        self._orient_experts = partial(orient_experts, model)
         with self._explaining_mismatches():
             self.load_weights(model, self._hooks.model_config)
         self._tracker.materialize_retained()
@@ -112,6 +123,10 @@ class CheckpointLoader(DefaultModelLoader):
         else:
             # An iterator may free or reuse a tensor as soon as it is asked for the next.
             weights = self._offer_in_memory(tensors, outlive_load=isinstance(tensors, Collection))
+        model_type = model_config.hf_text_config.model_type
+        yield from with_vllm_names(self._noting_names(weights), model_type)
+
+    def _noting_names(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for weight in weights:
             self._current_name = weight[0]
             yield weight
@@ -130,6 +145,7 @@ class CheckpointLoader(DefaultModelLoader):
             return
         stored = {prefix + name: info for name, info in self._checkpoint.tensors.items()}
         self._stored |= stored
+        self._transposes_stacks = self._orient_experts(stored)
         if hashes := self._hooks.hashes:
             hashed = {name: x for name, x in stored.items() if self._hooks.hashes_tensor(name, x)}
             hashes.cover(self._reader, hashed)
@@ -164,10 +180,12 @@ class CheckpointLoader(DefaultModelLoader):
 
     def _offer_stored(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """Yield what the model sees of a safetensors tensor: itself, a placeholder, or nothing."""
-        module_name, _, part = name.rpartition(".")
+        module_name, part = split_name(name)
         module, format = self._checkpoint.modules.get(module_name), self._format
         if module and format and format.is_quantized(module):
-            yield from self._offer_quantized(module, format)
+            format.check(module)
+            offer = self._offer_quantized if module.stack_size is None else self._offer_stack
+            yield from offer(module, format)
         elif module and (qweight := qweight_part(module)):
             problem = "is quantized, but neither config.json nor a description file says how"
             raise module.error(qweight, problem)
@@ -191,15 +209,34 @@ class CheckpointLoader(DefaultModelLoader):
             torch.Size(format.shape(module)),
             self._hooks.model_config.dtype,  # type: ignore[arg-type]
             partial(self._reading, names),
-            partial(format.decode, module),
+            lambda _: format.decode(module),
             packed_bytes(format, module),
         )
         yield weight_name, self._tracker.offer_placeholder(source)
-        if not source.is_transformed:
+        if not (source.is_transformed or source.is_rearranged):
             self._modules_with_hidden_bias.append(module)
         # If the model rearranges a weight, only the model knows where the bias goes.
         elif (bias := format.bias(module, source.shape[0])) is not None:
             yield bias_name, self._tracker.offer(bias_name, bias)
+
+    def _offer_stack(
+        self, module: StoredModule, format: CheckpointFormat
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield one float placeholder for a quantized stack of experts, as a float file has it."""
+        if module.name in self._tracker.sources:
+            return
+        expert = partial(module.expert, is_transposed=self._transposes_stacks)
+        names = self._stored_names[module.name] = [info.name for info in module.parts.values()]
+        source = SourceTensor(
+            module.name,
+            torch.Size((module.stack_size or 0, *format.shape(expert(0)))),
+            self._hooks.model_config.dtype,  # type: ignore[arg-type]
+            partial(self._reading, names),
+            lambda index: format.decode(expert(index)),
+            packed_bytes(format, module),
+        )
+        placeholder = self._tracker.offer_placeholder(source)
+        yield module.name, placeholder.mT if self._transposes_stacks else placeholder
 
     @contextmanager
     def _reading(self, names: Sequence[str]) -> Iterator[None]:
@@ -262,11 +299,11 @@ class CheckpointLoader(DefaultModelLoader):
             # Some models collect all tensors before they load any.
             if self._is_exhausted:
                 problem = f"In {self._location}, a tensor does not fit the model ({cause})."
-                raise StartupError(f"{problem} Download it again.") from error
+                raise StartupError(f"{problem} {MISMATCH}") from error
             if (name := self._current_name) is None:
                 raise
             shape = list(self._tracker.sources[name].shape)
-            problem = f"of shape {shape} does not fit the model ({cause})"
+            problem = f"of shape {shape} is not one that Piton reads for this model ({cause})"
             raise self._tensor_error(name, problem) from error
 
     @property
@@ -275,7 +312,7 @@ class CheckpointLoader(DefaultModelLoader):
         return str(files.pop()) if len(files) == 1 else self._folder
 
     def _tensor_error(self, name: str, problem: str) -> StartupError:
-        module_name, _, part = name.rpartition(".")
+        module_name, part = split_name(name)
         if module := self._checkpoint.modules.get(module_name):
             return module.error(part if part in module else qweight_part(module) or part, problem)
-        return StartupError(f"In {self._folder}, the tensor {name} {problem}. Download it again.")
+        return StartupError(f"In {self._folder}, the tensor {name} {problem}. {MISMATCH}")

@@ -25,8 +25,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_piton.graph.trace import tensors_in
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.loader.copy_on_write import borrow, make_private
+from vllm_piton.plugin.loader.placeholders import Placeholder, rearranged, rows_and_columns
 from vllm_piton.plugin.lora.targets import Submatrix
-from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, map_output_channels
 
 aten = torch.ops.aten
 # Makes the context that is entered around each read of a tensor's values.
@@ -44,8 +45,9 @@ class SourceTensor:
     shape: torch.Size
     dtype: torch.dtype
     reading: ReadContext
-    # For a placeholder: reads the quantized weight, which takes `packed_bytes` once it is packed.
-    decode: Callable[[], QuantizedMatrix] | None = None
+    # For a placeholder: reads one matrix of a stack, by its index, or with 0 the only matrix. All
+    # of them take `packed_bytes` once they are packed.
+    decode: Callable[[int], Matrix] | None = None
     packed_bytes: int = 0
     # Returns a float tensor's values again. Set only if that holds no memory in the meantime.
     reread: Callable[[], Tensor] | None = None
@@ -56,6 +58,8 @@ class SourceTensor:
     num_copied: int = 0
     # Whether the model computed with the values or kept the tensor, instead of only copying.
     is_transformed: bool = False
+    # Whether the model changed the order of a placeholder's elements.
+    is_rearranged: bool = False
 
 
 class Write(NamedTuple):
@@ -109,14 +113,44 @@ def _submatrix(view: Tensor, source: SourceTensor) -> Submatrix | None:
     return Submatrix(range(row, row + view.shape[0]), range(column, column + view.shape[1]))
 
 
-def _decode_submatrix(decode: Callable[[], QuantizedMatrix], submatrix: Submatrix) -> Matrix:
-    rows = decode().slice_outputs(submatrix.rows)
-    if shard := rows.slice_inputs(submatrix.columns):
+def _dequantized(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantized()
+
+
+def _decode_submatrix(decode: Callable[[], Matrix], rows: slice | Tensor, columns: range) -> Matrix:
+    matrix = map_output_channels(decode(), lambda tensor: tensor[rows])
+    if isinstance(matrix, Tensor):
+        logger.warning_once("Piton holds some weights in float: no kernel reads their scheme.")
+    elif shard := matrix.slice_inputs(columns):
         return shard
-    logger.warning_once(
-        "Piton holds some weights in float: the TP shards split their quantization groups unevenly."
-    )
-    return rows.dequantized()[:, submatrix.columns.start : submatrix.columns.stop]
+    else:
+        logger.warning_once(
+            "Piton holds some weights in float: the TP shards split their quantization groups "
+            "unevenly."
+        )
+    return _dequantized(matrix)[:, columns.start : columns.stop]
+
+
+def _deferred_decodes(
+    source: SourceTensor, placeholder: Placeholder, view: Tensor, first_row: int
+) -> list[_DeferredCopy]:
+    """Return the copies that fill a matrix from `first_row` on with a view of a placeholder.
+
+    There is one for each matrix of a stack, and none if the view is not rows of the weight.
+    """
+    assert source.decode
+    if not (found := rows_and_columns(placeholder, view, source.shape[-1])):
+        return []
+    (rows, columns), n, copies = found, source.shape[-2], []
+    indices, counts = (x.tolist() for x in (rows // n).unique_consecutive(return_counts=True))
+    for index, taken in zip(indices, (rows % n).split(counts), strict=True):
+        first, count = int(taken[0]), len(taken)
+        is_run = torch.equal(taken, torch.arange(first, first + count))
+        selection = slice(first, first + count) if is_run else taken
+        load = partial(_decode_submatrix, partial(source.decode, index), selection, columns)
+        copies.append(_DeferredCopy(range(first_row, first_row + count), source, load))
+        first_row += count
+    return copies
 
 
 def _view_loader(reread: Callable[[], Tensor], view: Tensor, num_rows: int) -> Callable[[], Tensor]:
@@ -147,6 +181,7 @@ class CopyTracker(TorchDispatchMode):
         )
         self._deferred: dict[nn.Parameter, list[_DeferredCopy]] = {x: [] for x in matrices}
         self._offered: WeakKeyDictionary[UntypedStorage, SourceTensor] = WeakKeyDictionary()
+        self._placeholders: WeakKeyDictionary[UntypedStorage, Placeholder] = WeakKeyDictionary()
         self.sources: dict[str, SourceTensor] = {}
         self.writes: dict[nn.Parameter, set[Write]] = defaultdict(set)
 
@@ -169,7 +204,9 @@ class CopyTracker(TorchDispatchMode):
 
     def offer_placeholder(self, source: SourceTensor) -> Tensor:
         """Return a tracked, uninitialized float tensor that stands for a quantized weight."""
-        return self._register(source, torch.empty(source.shape, dtype=source.dtype, device="cpu"))
+        tensor = torch.empty(source.shape, dtype=source.dtype, device="cpu")
+        self._placeholders[tensor.untyped_storage()] = Placeholder(source.dtype)
+        return self._register(source, tensor)
 
     def was_replaced(self, parameter: nn.Parameter) -> bool:
         """Return whether the model gave `parameter` new storage instead of copying into it."""
@@ -211,8 +248,10 @@ class CopyTracker(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.is_view:
+        if func.is_view or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
+        if args and (result := self._rearranged(func, args, kwargs)) is not None:
+            return result
         if func is aten.copy_.default and args[0].is_set_to(args[1]):
             return args[0]
         target = self._parameter_of(args[0]) if args and func._schema.is_mutable else None
@@ -247,6 +286,17 @@ class CopyTracker(TorchDispatchMode):
     def _source_of(self, view: Tensor) -> SourceTensor | None:
         return self._offered.get(view.untyped_storage())
 
+    def _rearranged(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Return a new placeholder, if the operator only moves the elements of one."""
+        storage = args[0].untyped_storage() if isinstance(args[0], Tensor) else None
+        if storage is None or not (parent := self._placeholders.get(storage)):
+            return None
+        if not (result := rearranged(parent, func, args, kwargs)):
+            return None
+        (tensor, placeholder), source = result, self._offered[storage]
+        self._placeholders[tensor.untyped_storage()], source.is_rearranged = placeholder, True
+        return self._register(source, tensor)
+
     def _make_private(self, storage: UntypedStorage, source: SourceTensor) -> None:
         if source.is_borrowed:
             source.is_borrowed, source.reread = False, None
@@ -255,22 +305,26 @@ class CopyTracker(TorchDispatchMode):
 
     def _copy(self, target: nn.Parameter, dst: Tensor, source: SourceTensor, src: Tensor) -> None:
         """Copy `src` to `dst`, or defer that if it fills whole matrix rows and can be reread."""
-        source.num_copied += src.numel()
         rows = _whole_rows(dst, target.data_ptr(), target.shape)
-        submatrix = _submatrix(src, source)
-        if rows and submatrix:
+        if not rows and dst.dim() == 3 and dst.shape == src.shape and target in self._deferred:
+            # One half of every expert's gate and up projection is whole rows of each.
+            for dst_matrix, src_matrix in zip(dst, src, strict=True):
+                self._copy(target, dst_matrix, source, src_matrix)
+            return None
+        source.num_copied += src.numel()
+        placeholder = self._placeholders.get(src.untyped_storage())
+        if rows and not source.is_rearranged and (submatrix := _submatrix(src, source)):
             source.destinations.append((target, rows, submatrix))
         self._flush(dst)
 
-        decode, deferred = source.decode, self._deferred.get(target)
+        deferred = self._deferred.get(target)
         if rows and deferred is not None and dst.shape[-1] == src.shape[-1]:
-            if decode and submatrix:
-                load = partial(_decode_submatrix, decode, submatrix)
-                return deferred.append(_DeferredCopy(rows, source, load))
+            if placeholder and (copies := _deferred_decodes(source, placeholder, src, rows.start)):
+                return deferred.extend(copies)
             if source.reread:
                 load_view = _view_loader(source.reread, src, len(rows))
                 return deferred.append(_DeferredCopy(rows, source, load_view))
-        if decode:
+        if placeholder:
             self._materialize(src.untyped_storage())
         with source.reading():
             dst.copy_(src)
@@ -297,10 +351,16 @@ class CopyTracker(TorchDispatchMode):
         if not (source := self._offered.get(storage)):
             return
         source.is_transformed = True
-        if decode := source.decode:
+        if placeholder := self._placeholders.pop(storage, None):
             logger.warning(
                 "Piton holds %s in float, as the model's own code needs it.", source.name
             )
-            source.decode = None
-            placeholder = torch.empty(0, dtype=source.dtype, device="cpu").set_(storage)
-            placeholder.view(source.shape).copy_(decode().dequantized())
+            assert source.decode
+            indices = range(source.shape[:-2].numel())
+            values = torch.cat([_dequantized(source.decode(i)).flatten() for i in indices])
+            flat = torch.empty(0, dtype=placeholder.dtype, device="cpu").set_(storage)
+            flat.copy_(
+                values[placeholder.locate(torch.arange(len(flat)))]
+                if placeholder.locate
+                else values
+            )

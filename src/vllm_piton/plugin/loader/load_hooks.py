@@ -9,6 +9,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm_piton.parallel.finegrained_tp import FinegrainedTP
 from vllm_piton.plugin.config.preflight import is_mtp_weight
 from vllm_piton.plugin.layers.basic import replace_torch_linears
+from vllm_piton.plugin.layers.whisper import replace_whisper_encoder
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
 from vllm_piton.quant.safetensors_reader import TensorInfo
@@ -34,6 +35,8 @@ class LoadHooks:
         """Modify the model after it is built and before its weights are read."""
         if self.model_config.supports_multimodal_inputs:
             replace_torch_linears(model, exclude=set(model.get_language_model().modules()))  # type: ignore[operator]
+        if self.model_config.is_encoder_decoder:
+            replace_whisper_encoder(model)
 
     def wants_tensor(self, name: str) -> bool:
         """Return whether to pass the checkpoint tensor `name` to `model.load_weights`."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.model_executor.layers.attention import Attention, PrefillPrefixLMAttention
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -30,11 +30,16 @@ from vllm_piton.plugin.attention.complete_specs import complete_layer_specs
 from vllm_piton.plugin.attention.custom_caches import CustomCache
 from vllm_piton.plugin.attention.dsa import replace_indexers, separate_indexer_projections
 from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
+from vllm_piton.plugin.attention.kv_layer import KVCacheLayer
 from vllm_piton.plugin.compat.model_fixes import fix_model_layers
 from vllm_piton.plugin.config.features import has_ssm_layers
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.preflight import dtype_of
-from vllm_piton.plugin.config.quantization import online_quant_bits, quant_format_of
+from vllm_piton.plugin.config.quantization import (
+    online_quant_bits,
+    online_quant_method,
+    quant_format_of,
+)
 from vllm_piton.plugin.layers.basic import replace_torch_norms_and_gelus
 from vllm_piton.plugin.layers.finegrained_tp import apply_finegrained_tp
 from vllm_piton.plugin.layers.layer_sharding import LayerSharding
@@ -44,6 +49,7 @@ from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.other_loaders import load_with
 from vllm_piton.plugin.loader.out_of_memory import explaining_out_of_memory
+from vllm_piton.plugin.loader.token_classifier import load_classifier_from_tokens
 from vllm_piton.plugin.loader.validate import (
     LoadReport,
     require_parameters_written,
@@ -76,9 +82,9 @@ class _BuiltModel(NamedTuple):
     # The parameters that will be packed.
     matrices: list[nn.Parameter]
     layer_sharding: LayerSharding
-    # The checkpoint's quantization format, and the weight bits of online quantization.
+    # The checkpoint's quantization format, and the method of online quantization.
     format: CheckpointFormat | None
-    online_bits: int | None
+    online_method: str | None
     # What was available before the build, since even unwritten parameters take address space.
     memory: MemoryInfo
     host_memory: MemoryInfo
@@ -126,16 +132,19 @@ def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _BuiltModel:
     memory = device.memory.info()
     host_memory = Host().memory() if memory.dedicated else memory
     model = _create_model(loader, hooks, device, ranks)
-    _refuse_unsupported_layers(config)
+    refuse_unsupported_layers(config)
     fix_model_layers(model, model_config)
+    load_classifier_from_tokens(model, model_config)
     separate_indexer_projections(model)
     hooks.before_reading(model)
     apply_finegrained_tp(model, hooks.finegrained_tp, ranks.engine_peers)
     layer_sharding = LayerSharding(model, hooks.layer_sharding, ranks, device.torch_device)
     matrices = pack_weights.matrices_of(model)
     # No format has fewer than 4 bits.
-    require_memory_for_weights(min_peak_bytes(model, matrices, 4 if format else bits), memory)
-    return _BuiltModel(model, loader, matrices, layer_sharding, format, bits, memory, host_memory)
+    quantized = matrices if format else pack_weights.gemm_matrices_of(model)
+    require_memory_for_weights(min_peak_bytes(model, quantized, 4 if format else bits), memory)
+    method = online_quant_method(model_config)
+    return _BuiltModel(model, loader, matrices, layer_sharding, format, method, memory, host_memory)
 
 
 def _read_checkpoint(built: _BuiltModel, hooks: LoadHooks, ranks: Ranks) -> _ReadResult:
@@ -166,7 +175,8 @@ def _validate(built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, ranks: Ra
 
 def _lora_targets(model: nn.Module, tracker: CopyTracker, config: VllmConfig) -> LoRATargets | None:
     loaded = (
-        LoadedTensor(x.name, tuple(x.shape), x.destinations) for x in tracker.sources.values()
+        LoadedTensor(x.name, tuple(x.shape), x.destinations, x.reread)
+        for x in tracker.sources.values()
     )
     return find_lora_targets(model, loaded, config) if config.lora_config else None
 
@@ -188,7 +198,7 @@ def _merge_and_pack(
 ) -> None:
     """Read each matrix, merge its shards and pack it onto the device, one matrix at a time."""
     pack_weights.pack_matrices(
-        built.model, tracker, device, built.online_bits, built.layer_sharding
+        built.model, tracker, device, built.online_method, built.layer_sharding
     )
     if hooks.hashes:
         hooks.hashes.finish()
@@ -220,10 +230,13 @@ def _building_on_host(config: VllmConfig) -> Iterator[None]:
         config.device_config.device = device
 
 
-def _refuse_unsupported_layers(config: VllmConfig) -> None:
+def refuse_unsupported_layers(config: VllmConfig) -> None:
+    """Raise `StartupError` if a built model has a kind of attention layer without a kernel."""
     for layer in config.compilation_config.static_forward_context.values():
-        if isinstance(layer, MambaBase | PrefillPrefixLMAttention):
-            name = type(layer).__name__
+        # A model's code may choose a GPU's backend without asking the platform.
+        is_foreign = isinstance(layer, Attention) and not isinstance(layer.impl, KVCacheLayer)
+        if is_foreign or isinstance(layer, MambaBase | PrefillPrefixLMAttention):
+            name = type(layer.impl if is_foreign else layer).__name__
             raise StartupError(
                 f"Piton does not support the layer {name} yet. Choose another model."
             )

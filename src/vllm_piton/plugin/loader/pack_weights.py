@@ -40,11 +40,19 @@ _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
 def matrices_of(model: nn.Module) -> list[nn.Parameter]:
-    """Return the parameters that will be packed: linear, `lm_head` and MoE expert weights."""
+    """Return the parameters that will be packed: of linear layers, embeddings and experts."""
     return [
         *_linear_weights(model),
         *(stack for layer in _moe_layers(model) for stack in _expert_weights(layer)),
     ]
+
+
+def gemm_matrices_of(model: nn.Module) -> list[nn.Parameter]:
+    """Return `matrices_of(model)` without the embeddings that no GEMM reads."""
+    lookups = {
+        x for x, layers in _linear_weights(model).items() if not _is_gemm_weight(model, layers)
+    }
+    return [x for x in matrices_of(model) if x not in lookups]
 
 
 def pack_by_head(
@@ -75,18 +83,22 @@ def pack_matrices(
     model: nn.Module,
     tracker: CopyTracker,
     device: Device,
-    bits: int | None,
+    online_method: str | None,
     layer_sharding: LayerSharding,
 ) -> None:
     """Pack every linear and MoE weight onto the device, and free its float parameter.
 
-    With `bits`, float weights are first quantized online.
+    With `online_method`, a value of `--quantization`, float weights are first quantized.
     """
     for weight, layers in _linear_weights(model).items():
         if weight.numel():
             usage = WeightUsage(weight.dtype, _role_of(model, layers), layers[0] in layer_sharding)
-            quantize = _quantizer(device, bits, usage.role, layers)
+            quantize = _quantizer(device, online_method, usage.role, layers)
             matrices = MergedShards(tracker, weight, quantize).as_matrices()
+            is_lookup = usage.role is WeightRole.EMBEDDING and not is_sharded_vocab_layer(layers[0])
+            if is_lookup and isinstance(matrices[0], torch.Tensor):
+                # A float embedding stays a plain table, which models may read themselves.
+                continue
             method = PackedLinearMethod(matrices, usage, device)
             for layer in layers:
                 layer.quant_method = method
@@ -95,7 +107,7 @@ def pack_matrices(
             _release(weight)
     layer_sharding.allocate()
     for layer in _moe_layers(model):
-        quantize = _quantizer(device, bits, WeightRole.EXPERTS, [layer])
+        quantize = _quantizer(device, online_method, WeightRole.EXPERTS, [layer])
         gate_up, down = (
             MergedShards(tracker, x, quantize).as_expert_stack(layer.layer_name)
             for x in _expert_weights(layer)
@@ -120,12 +132,14 @@ def _release(parameter: nn.Parameter) -> None:
 
 
 def _quantizer(
-    device: Device, bits: int | None, role: WeightRole, layers: list[Any]
+    device: Device, method: str | None, role: WeightRole, layers: list[Any]
 ) -> Quantizer | None:
-    if bits is None or role in (WeightRole.MOE_ROUTER, WeightRole.EMBEDDING):
+    if method is None or role in (WeightRole.MOE_ROUTER, WeightRole.EMBEDDING):
         return None
     is_lm_head = any(isinstance(layer, VocabParallelEmbedding) for layer in layers)
-    return device.weights.quantizer(8 if is_lm_head else bits, role, is_lm_head)
+    if is_lm_head and method == "fp8":
+        return None
+    return device.weights.quantizer("int8" if is_lm_head else method, role, is_lm_head)
 
 
 def _is_gemm_weight(model: nn.Module, layers: list[Any]) -> bool:
@@ -170,7 +184,6 @@ def _linear_weights(model: nn.Module) -> dict[nn.Parameter, list[Any]]:
         parameter: modules
         for parameter, modules in users.items()
         if all(_uses_quant_method(x, parameter) for x in modules)
-        and (is_sharded_vocab_layer(modules[0]) or _is_gemm_weight(model, modules))
     }
     if any(is_sharded_vocab_layer(x) and x.weight not in packed for x in model.modules()):
         raise StartupError(

@@ -9,6 +9,7 @@ from torch import nn
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker, Write, overlap
+from vllm_piton.quant.checkpoint import MISMATCH
 
 
 class LoadReport(NamedTuple):
@@ -96,5 +97,5 @@ def _incomplete_error(
     but_only = listing and f", but only {listing}"
     return StartupError(
         f"{location} does not have all of {subject} {list(shape)}{but_only}. A tensor is missing "
-        "or too small. Download the checkpoint again, or check that its config.json belongs to it."
+        f"or too small. {MISMATCH}"
     )

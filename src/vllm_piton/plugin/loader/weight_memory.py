@@ -28,7 +28,7 @@ def min_peak_bytes(model: nn.Module, matrices: list[nn.Parameter], bits: int | N
         return sum(x.nbytes for x in model_weights(model) if x.is_cpu)
     saved = sum(x.nbytes - x.numel() * bits // 8 for x in matrices)
     # The largest matrix exists three times at one byte per weight: sharded, merged and stacked.
-    return weight_bytes(model) - saved + 3 * max(x.numel() for x in matrices)
+    return weight_bytes(model) - saved + 3 * max((x.numel() for x in matrices), default=0)
 
 
 def quantized_peak_bytes(

@@ -37,6 +37,10 @@ RECIPES = {
     "fp8-static": _preset("FP8"),
     "fp8-dynamic": _preset("FP8_DYNAMIC"),
     "fp8-block": _preset("FP8_BLOCK"),
+    "nvfp4": _preset("NVFP4"),
+    "mxfp4": _preset("MXFP4A16"),
+    "mxfp8": _preset("MXFP8A16"),
+    "w4a16-vocab": _preset("W4A16") | {"targets": ["Linear", "Embedding"]},
 }
 
 
@@ -45,11 +49,12 @@ def write(recipe, folder):
     with load_quantizable_moe():
         model = load_source(folder)
     modifier = QuantizationModifier(
-        config_groups={"group_0": recipe}, ignore=["lm_head", "re:.*gate$"]
+        config_groups={"group_0": recipe},
+        ignore=["re:.*gate$", *["lm_head"] * ("Embedding" not in recipe["targets"])],
     )
     inputs = recipe["input_activations"]
     calibration = {}
-    if inputs and not inputs.get("dynamic"):
+    if inputs and inputs.get("dynamic") is not True:
         calibration = {"dataset": calibration_loader(), "pipeline": "basic"}
     # The tool wants a tokenizer even for token ids, and this one needs no files.
     oneshot(model=model, recipe=modifier, processor=ByT5Tokenizer(), **calibration)
@@ -63,7 +68,13 @@ def _unpack(checkpoint):
     compressor = BaseCompressor.get_value_from_registry(config["format"])
     tensors = load_file(checkpoint / "model.safetensors")
     modules = [name.rsplit(".", 1)[0] for name in tensors if name.endswith(".weight_scale")]
-    return {
-        module: compressor.decompress(module_tensors(tensors, module), scheme)["weight"]
-        for module in modules
-    }
+    return {module: _dequantize(compressor, tensors, module, scheme) for module in modules}
+
+
+def _dequantize(compressor, tensors, module, scheme):
+    parts = module_tensors(tensors, module)
+    if "mx" in scheme.format:
+        parts["weight_scale"] = tensors[f"{module}.weight_scale"]
+    # The tool rounds FP4 weights to bfloat16, which is exact only without the global scale.
+    global_scale = parts.pop("weight_global_scale", 1)
+    return compressor.decompress(parts, scheme)["weight"].float() / global_scale

@@ -40,10 +40,20 @@ def _linear(scheme, *include, exclude=()):
     }
 
 
+def _alike(act_scope, weight_scope, dtype):
+    return {"act": _numbers(act_scope, dtype), "weight": _numbers(weight_scope, dtype)}
+
+
 def _cache(symmetric):
     return {"type": "dynamic_cache", "qconfig": _numbers("per_channel", symmetric=symmetric)}
 
 
+_W4A4 = {
+    "act": _numbers("per_token", "int4"),
+    "weight": _numbers("per_channel", "int4", method="autoround"),
+}
+_MXFP4 = _alike("per_block", "per_block", "mxfp4")
+_DUAL = _numbers("dual_scale", "mxfp4", method="dualscale", ext={"dual_block_size": 128})
 _LATENT = _linear(_STATIC, "*self_attn*", exclude=["*kv_b_proj"])
 _SMOOTH = {"type": "iter_smooth", "symmetric": False, "enable_subgraph_type": ["norm-linear"]}
 
@@ -55,6 +65,12 @@ RECIPES = {
     "w8a16": [_linear(_W8A16)],
     "w8a16-asym-group": [_linear({"act": _FLOAT, "weight": _GROUPS})],
     "w4a8": [_linear(_W4A8)],
+    "w4a4": [{"type": "autoround_quant", "iters": 2, "strategies": [{"qconfig": _W4A4}]}],
+    "fp8": [_linear(_alike("per_token", "per_channel", "fp8_e4m3"))],
+    "mxfp8": [_linear(_alike("per_block", "per_block", "mxfp8"))],
+    "mxfp4": [_linear(_MXFP4)],
+    "mxfp4-a8": [_linear(_MXFP4 | {"act": _numbers("per_block", "mxfp8")})],
+    "mxfp4-dual": [_linear({"act": _DUAL, "weight": _DUAL})],
     "mixed": [
         _linear(_STATIC, "*.0.self_attn*"),
         _linear(_DYNAMIC, "*mlp*", exclude=["*.0.mlp.down_proj"]),
@@ -76,8 +92,8 @@ RECIPES = {
 }
 
 
-class _Adapter(DefaultModelAdapter, IterSmoothInterface):
-    """Takes token ids, since the sources have no tokenizer."""
+class OnTokenIds:
+    """Makes an adapter take token ids, since the sources have no tokenizer."""
 
     def _load_tokenizer(self, trust_remote_code=False):
         return None
@@ -85,6 +101,8 @@ class _Adapter(DefaultModelAdapter, IterSmoothInterface):
     def handle_dataset(self, dataset, device):
         return [{"input_ids": dataset}]
 
+
+class _Adapter(OnTokenIds, DefaultModelAdapter, IterSmoothInterface):
     def init_model(self, device):
         model = super().init_model(device)
         # The tool saves only parameters, and in DeepSeek's own code this buffer is one.
@@ -112,7 +130,7 @@ class _Adapter(DefaultModelAdapter, IterSmoothInterface):
         ]
 
 
-def write(recipe, folder):
+def write(recipe, folder, adapter=_Adapter):
     """Quantize `folder`/source into `folder`/checkpoint."""
     datasets = SimpleNamespace(get_dataset_by_name=lambda _: calibration_tokens())
     service = ModelslimV1QuantService(ModelslimV1QuantServiceConfig(), datasets, ContextFactory())
@@ -120,7 +138,7 @@ def write(recipe, folder):
     (folder / "checkpoint").mkdir(mode=0o750)
     service.quantize(
         BaseQuantConfig(apiversion="modelslim_v1", spec=spec),
-        _Adapter("default", folder / "source"),
+        adapter("default", folder / "source"),
         folder / "checkpoint",
         DeviceType.CPU,
     )

@@ -26,6 +26,8 @@ _TWO_STAGES = {
 
 RECIPES = {
     "w8a16-asym": Recipe({"a_bit": 16, "w_sym": False}),
+    "w4a16": Recipe({"w_bit": 4, "a_bit": 16}),
+    "w4a16-group": Recipe(_TWO_STAGES | {"a_bit": 16, "is_dynamic": False}),
     "w4a8-group": Recipe(_TWO_STAGES),
     "w4a8-group-unpacked": Recipe(_TWO_STAGES, "safe_tensor"),
     "legacy-smooth-c8": Recipe({"use_kvcache_quant": True}, "safe_tensor", smooth=True),
