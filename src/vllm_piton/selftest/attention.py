@@ -42,8 +42,7 @@ class KVContext:
         entries = (num_blocks, BLOCK_SIZE, shape.num_heads)
         head_sizes = (shape.head_size, shape.head_size_v)
         reference: list[Any] = [
-            torch.zeros(*entries, head_size, dtype=torch.int8 if shape.scaled_by else shape.dtype)
-            for head_size in head_sizes
+            torch.zeros(*entries, head_size, dtype=shape.stored_dtype) for head_size in head_sizes
         ]
         reference.append(torch.zeros(*entries, 2) if shape.scaled_by == "token" else None)
         self.cache: list[Any] = [*map(Pair, pool.layers[""][:3], reference), None]
@@ -74,6 +73,7 @@ def paged_attention(
     sinks: bool = False,
     soft_cap: float = 0.0,
     steps: Steps = STEPS,
+    causal: bool = True,
 ) -> Outcome:
     """Write a random context to the KV cache, and check attention to it in each step."""
     results = []
@@ -101,7 +101,7 @@ def paged_attention(
             *context.requests,
             *options,
             None,
-            True,
+            causal,
         )
         results += [out, lse] if lse else [out]
     return bench.compare(results)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
@@ -19,9 +20,13 @@ FORMATS = {
     "W4A16": (4, 64, ActivationQuant.NONE),
     "W4A8": (4, None, ActivationQuant.PER_TOKEN),
     "FP8": (8, 128, ActivationQuant.NONE),
+    "MXFP8": (8, 32, ActivationQuant.NONE),
+    "MXFP4": (4, 32, ActivationQuant.NONE),
 }
 # Loose, because a device may skip activation quantization, and a tie may round either way.
 _W8A8_BOUND = 0.04
+# A device may quantize the activations to FP8, which has 4 significant bits.
+_MX_BOUND = 0.1
 
 
 def matrix(bench: Bench, format: str, out_features: int, in_features: int) -> Matrix:
@@ -36,6 +41,14 @@ def matrix(bench: Bench, format: str, out_features: int, in_features: int) -> Ma
     scales = (
         (1 + torch.rand(out_features, num_groups, generator=generator)) * in_features**-0.5 / half
     )
+    if format.startswith("MX"):
+        codes = (
+            (qweight + half).to(torch.uint8)
+            if bits == 4
+            else qweight.float().to(torch.float8_e4m3fn)
+        )
+        powers, ones = scales.log2().round().exp2(), torch.ones(out_features, 1)
+        return QuantizedMatrix(codes, powers, bits, 32, channel_scales=ones)
     is_asymmetric = bits == 4 and act_quant is ActivationQuant.NONE
     zeros = (
         torch.randint(-2, 3, scales.shape, generator=generator).float() if is_asymmetric else None
@@ -55,7 +68,7 @@ def matrix(bench: Bench, format: str, out_features: int, in_features: int) -> Ma
 
 def bound_of(format: str) -> float:
     """Return the error that a GEMM in `format` may have, if rounding alone is not the bound."""
-    return _W8A8_BOUND if "A8" in format else 0
+    return _W8A8_BOUND if "A8" in format else _MX_BOUND * format.startswith("MX")
 
 
 def linear(bench: Bench, format: str) -> Outcome:
@@ -150,6 +163,48 @@ def stacked(matrices: Sequence[Matrix]) -> Matrix:
     return torch.stack([m for m in matrices if isinstance(m, torch.Tensor)])
 
 
+def _routed(bench: Bench, num_tokens: int, hidden_size: int, num_experts: int) -> list[Tensor]:
+    """Return tokens and their routing. Some get the expert ID -1, and none gets the last expert."""
+    topk_weights = torch.rand(num_tokens, 3, generator=bench.generator)
+    order = torch.rand(num_tokens, num_experts, generator=bench.generator).argsort()
+    return [bench.normal(num_tokens, hidden_size), topk_weights, order[:, :3].int() - 1]
+
+
+def _float_experts(bench: Bench, num_slices: int) -> tuple[object, ...]:
+    """Return `moe_experts`' arguments up to `act_fn`, for 4 experts that are 128 by 256."""
+    gate_up, down = (
+        bench.weight(bench.normal(4, n, k, scale=k**-0.5), WeightRole.EXPERTS)
+        for n, k in ((num_slices * 128, 256), (256, 128))
+    )
+    return *_routed(bench, 19, 256, 4), gate_up, None, down, None, 4, 128
+
+
+def expert_activations(bench: Bench) -> Outcome:
+    """Check the experts of Nemotron, which have no gate, and the gates of Step and Kimi K3."""
+    cases = (1, "relu2" + ops.UNGATED, 0.0, 0.0), (2, "swiglustep", 1.0, 0.0), (2, "situ", 2.0, 3.0)
+    return bench.compare(
+        [
+            bench.run(ops.moe_experts, *_float_experts(bench, num_slices), *activation)
+            for num_slices, *activation in cases
+        ]
+    )
+
+
+def expert_lora(bench: Bench) -> Outcome:
+    """Check LoRA on experts, with two adapters, experts that one skips, and tokens with neither."""
+    max_rank, ranks = ops.LORA_RANK_MULTIPLE, torch.tensor([8, 0, 5, 8, 3, 8, 0, 8]).int()
+    used = torch.arange(max_rank)[:, None] < ranks[:, None, None]
+    stacks = [
+        bench.normal(8, repeats * max_rank, width, scale=0.1) * used.repeat(1, repeats, 1)
+        for repeats, width in ((2, 256), (1, 256), (1, 128), (1, 256))
+    ]
+    adapter_ids = torch.randint(-1, 2, (19,), generator=bench.generator).int()
+    experts = *_float_experts(bench, 2), "silu", 0.0, 0.0
+    return bench.compare(
+        [bench.run(ops.moe_experts_with_lora, *experts, *stacks, ranks, adapter_ids)]
+    )
+
+
 def moe_experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
     """Check MoE experts in `format`. `clamped` adds GPT-OSS's clamped activation and biases."""
     num_experts, hidden_size, intermediate_size = 6, 256, 128
@@ -163,23 +218,8 @@ def moe_experts(bench: Bench, format: str, clamped: bool = False) -> Outcome:
     def outcome(up: Pair, down: Pair) -> Outcome:
         results = []
         for num_tokens in (1, 19):
-            topk_weights = torch.rand(num_tokens, 3, generator=bench.generator)
-            # Some tokens get the expert ID -1, and none gets the last expert.
-            topk_ids = (
-                torch.rand(num_tokens, num_experts, generator=bench.generator)
-                .argsort()[:, :3]
-                .int()
-                - 1
-            )
-            inputs = (
-                bench.normal(num_tokens, hidden_size),
-                topk_weights,
-                topk_ids,
-                up,
-                biases[0],
-                down,
-                biases[1],
-            )
+            tokens = _routed(bench, num_tokens, hidden_size, num_experts)
+            inputs = *tokens, up, biases[0], down, biases[1]
             results.append(
                 bench.run(ops.moe_experts, *inputs, num_experts, intermediate_size, *gate)
             )

@@ -81,10 +81,11 @@ def ssm_scan(
     delta_rule: bool,
     num_heads: tuple[int, int] = (2, 4),
     head_sizes: tuple[int, int] = (32, 48),
+    decay_by_row: bool = False,
 ) -> Outcome:
     """Check the outputs and the `ssm_state` of the scan, with or without the delta rule.
 
-    `num_heads` and `head_sizes` are each (keys, values).
+    `num_heads` and `head_sizes` are each (keys, values). `decay_by_row` is as in Kimi's KDA.
     """
     dtype = bench.device.kv_cache.ssm_state_dtype or bench.dtype
     shape = SSMStateShape(num_heads[1], head_sizes[0] * head_sizes[1], dtype, 0, (), bench.dtype)
@@ -98,6 +99,8 @@ def ssm_scan(
             bench.normal(2, num_tokens, num_heads[0], head_sizes[0]), dim=-1
         )
         decays, betas = torch.rand(2, num_tokens, num_heads[1], generator=bench.generator)
+        if decay_by_row:
+            decays = torch.rand(*decays.shape, head_sizes[0], generator=bench.generator)
         inputs = query, key, bench.normal(num_tokens, num_heads[1], head_sizes[1]), -3 * decays**4
         where = ssm_state, on_host(starts), *_blocks(step)
         beta = betas.to(bench.dtype) if delta_rule else None

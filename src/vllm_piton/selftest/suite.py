@@ -25,7 +25,7 @@ from vllm_piton.selftest import (
     sampling,
     ssm,
 )
-from vllm_piton.selftest.attention import PROMPTS, paged_attention
+from vllm_piton.selftest.attention import PROMPTS, STEPS, paged_attention
 from vllm_piton.selftest.attention_replays import DRAFTS
 from vllm_piton.selftest.compare import Bench, Outcome
 from vllm_piton.selftest.ranks import RankChecks, run_on_ranks
@@ -65,6 +65,10 @@ OPERATOR_CHECKS: Mapping[str, Check] = MappingProxyType(
         "attention, int8 per channel": partial(paged_attention, scaled_by="channel"),
         "attention, prompts": partial(paged_attention, head_size=64, steps=PROMPTS),
         "attention, prompts in a window": partial(paged_attention, window=100, steps=PROMPTS),
+        "attention, bidirectional": partial(attention.paged_attention, causal=False),
+        "attention, bidirectional window": partial(
+            attention.paged_attention, window=20, steps=STEPS + PROMPTS, causal=False
+        ),
         "MLA": attention.mla_attention,
         "MLA, prompts": partial(attention.mla_attention, steps=PROMPTS),
         "MLA, prompts, float16": _in_float16(partial(attention.mla_attention, steps=PROMPTS)),
@@ -81,11 +85,14 @@ OPERATOR_CHECKS: Mapping[str, Check] = MappingProxyType(
         "hyper-connections": elementwise.hyper_connections,
         "causal conv1d": ssm.causal_conv1d,
         "SSM scan, delta rule": partial(ssm.ssm_scan, delta_rule=True),
+        "SSM scan, KDA": partial(ssm.ssm_scan, delta_rule=True, decay_by_row=True),
         "SSM scan, linear": partial(ssm.ssm_scan, delta_rule=False),
         "MoE routing": gemm.moe_route,
         "expert map": gemm.map_experts,
         **{f"experts, {name}": partial(gemm.moe_experts, format=name) for name in gemm.FORMATS},
         "experts, clamped": partial(gemm.moe_experts, format="float", clamped=True),
+        "experts, other activations": gemm.expert_activations,
+        "experts, LoRA": gemm.expert_lora,
         "logit biases": sampling.bias_logits,
         "logit masks": sampling.restrict_logits,
         "penalties": sampling.penalize,

@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 from functools import partial
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -132,6 +133,9 @@ def install(name):
     hccl.register()
     # These call the C++ allocator, which a Python back end does not have.
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+    torch.accelerator.get_memory_info = lambda device=None: package.npu.mem_get_info(device)
+    # `with torch.device(...)` knows the factory functions by this cached set of the originals.
+    import_module("torch.utils._device")._device_constructors()
     torch.empty, torch.zeros = map(copies.with_pinning, (torch.empty, torch.zeros))
     torch.from_dlpack = partial(_from_dlpack, torch.from_dlpack)
     for schema in survey["schemas"]:

@@ -116,9 +116,13 @@ class GraphTasks:
     """The launcher during the capture of one ACL graph. It records FIA as `tasks`."""
 
     def __init__(self, copies: AscendCopies, workspace: Workspace, lengths: Tensor) -> None:
-        """`lengths` has an int32 for each token. It must lie outside the graphs' memory pool."""
-        self.copies, self._workspace, self._lengths = copies, workspace, lengths
-        self._host_lengths: Tensor | None = None
+        """`lengths` [n, num_tokens] has room for n tensors of sequence lengths, in int32.
+
+        It must lie outside the graphs' memory pool.
+        """
+        self.copies, self._workspace, self._unused_lengths = copies, workspace, list(lengths)
+        # Sequence lengths on the host and their copy on the device, by the address on the host.
+        self._lengths: dict[int, tuple[Tensor, Tensor]] = {}
         self.tasks: list[Task] = []
 
     def attention(
@@ -163,10 +167,11 @@ class GraphTasks:
                     task.release(stream)
 
     def lengths_on_device(self, lengths: Tensor) -> Tensor:
-        self._host_lengths = lengths
-        return self._lengths
+        if (address := lengths.data_ptr()) not in self._lengths:
+            self._lengths[address] = lengths, self._unused_lengths.pop()
+        return self._lengths[address][1]
 
     def upload_lengths(self) -> None:
         """Refresh what `lengths_on_device` has returned. Call this before each replay."""
-        if (lengths := self._host_lengths) is not None:
-            self._lengths.copy_(pinned_like(lengths).copy_(lengths), non_blocking=True)
+        for on_host, on_device in self._lengths.values():
+            on_device.copy_(pinned_like(on_host).copy_(on_host), non_blocking=True)

@@ -15,6 +15,9 @@ from vllm_piton.errors import StartupError, UnsupportedError
 ND, NZ = 2, 29
 # NZ stores the last two dimensions of a 16-bit tensor in tiles of this side.
 TILE = 16
+DEFAULT_BLOCK_SIZE = 128
+# For the operators' workspaces and a prefill's gathered context, which the profile run lacks.
+SCRATCH_BYTES = 2 << 30
 
 
 class Mc2(NamedTuple):
@@ -46,6 +49,8 @@ class Chip:
     soc_versions: range
     # Identifies the chip before any NPU is initialized.
     pci_id: int | None
+    # What the usual card has free for an engine, which `piton check` assumes.
+    memory_gib: int = 61
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
     block_sizes: tuple[int, ...] = (128, 256, 384, 512)
     cache_format: int = ND
@@ -89,12 +94,12 @@ class Chip:
         return UnsupportedError(f"The Ascend {self.name} cannot run {what}. {way_out}.")
 
 
-_HYPER_CONNECTIONS = frozenset({"npu_mhc_pre"})
+_NEWEST_OPERATORS = frozenset({"npu_dynamic_mx_quant", "npu_mhc_pre"})
 _A2 = Chip(
     "A2",
     range(220, 226),
     0xD802,
-    lacks=_HYPER_CONNECTIONS,
+    lacks=_NEWEST_OPERATORS,
     mc2=Mc2("fullmesh", (16, 32, 64, 128, 256), 256, range(32, 7169, 32)),
     hierarchical_mc2=Mc2("hierarchy", (16, 32, 64), 512, range(32, 10241, 32)),
 )
@@ -105,7 +110,7 @@ _A3 = Chip(
     "A3",
     range(250, 256),
     0xD803,
-    lacks=_HYPER_CONNECTIONS | {"npu_mm_all_reduce_base"},
+    lacks=_NEWEST_OPERATORS | {"npu_mm_all_reduce_base"},
     mc2=_A3_MC2,
     hierarchical_mc2=Mc2(
         "hierarchy", range(16, 257, 16), 256, range(1024, 8193), 512, 404, needs_tp_group=True
@@ -119,6 +124,7 @@ CHIPS = (
         name="A5",
         soc_versions=range(260, 261),
         pci_id=None,
+        memory_gib=92,
         has_endpoint_files=True,
         w4a8_experts=False,
         mc2=_A3_MC2._replace(sends_topk_weights=True),
@@ -135,6 +141,7 @@ CHIPS = (
         "310P",
         range(200, 206),
         0xD500,
+        memory_gib=43,
         dtypes=(torch.float16,),
         block_sizes=(128, 64),
         cache_format=NZ,
@@ -145,6 +152,7 @@ CHIPS = (
                 "npu_add_rms_norm_quant",
                 "npu_convert_weight_to_int4pack",
                 "npu_dequant_swiglu_quant",
+                "npu_dynamic_mx_quant",
                 "npu_dynamic_quant",
                 "npu_grouped_matmul_swiglu_quant_v2",
                 "npu_lightning_indexer",

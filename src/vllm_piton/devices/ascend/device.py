@@ -15,7 +15,13 @@ from vllm_piton.devices.ascend import (
 )
 from vllm_piton.devices.ascend.attention import causal_mask
 from vllm_piton.devices.ascend.attention_tasks import AttentionLauncher, EagerLauncher
-from vllm_piton.devices.ascend.chips import Chip, chip_of, likely_chip
+from vllm_piton.devices.ascend.chips import (
+    DEFAULT_BLOCK_SIZE,
+    SCRATCH_BYTES,
+    Chip,
+    chip_of,
+    likely_chip,
+)
 from vllm_piton.devices.ascend.collectives import AscendCollectives
 from vllm_piton.devices.ascend.copies import AscendCopies
 from vllm_piton.devices.ascend.device_memory import AscendMemory, use_expandable_segments
@@ -32,9 +38,6 @@ from vllm_piton.graph.ir import Graph
 from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.ops import Kernels
 from vllm_piton.settings import CPU_SETTINGS, Settings
-
-# For the operators' workspaces and a prefill's gathered context, which the profile run lacks.
-_SCRATCH_BYTES = 2 << 30
 
 
 def _visible_npus() -> list[str]:
@@ -62,8 +65,8 @@ class AscendDevice:
 
     threads = 1
     usable_before_claim = False
-    default_block_size: int | None = 128
-    scratch_bytes = _SCRATCH_BYTES
+    default_block_size: int | None = DEFAULT_BLOCK_SIZE
+    scratch_bytes = SCRATCH_BYTES
     torch_device: torch.device
     chip: Chip
     memory: AscendMemory

@@ -17,21 +17,9 @@ from torch import Tensor
 
 from vllm_piton.devices.ascend.elementwise import floor_divide
 from vllm_piton.devices.ascend.gemm import to_int8
+from vllm_piton.devices.ascend.kv_sizes import SCALE_TILE
 from vllm_piton.devices.ascend.per_step import PerStep
 from vllm_piton.devices.ascend.write_kv_cache import valid_slots
-from vllm_piton.kv_cache.spec import KVBlockShape
-
-_TILE = 128
-
-
-def entry_layout(shape: KVBlockShape) -> list[tuple[torch.dtype, int]]:
-    """Return the dtype and the element count of one entry in each view of the KV cache."""
-    key_size, value_size = shape.head_size, shape.head_size_v
-    if not shape.scaled_by:
-        return [(shape.dtype, key_size), (shape.dtype, value_size)]
-    if not value_size:
-        return [(torch.int8, key_size), (torch.int8, 0), (torch.float16, 1)]
-    return [(torch.int8, key_size + 2 * value_size + 4 * -(-key_size // _TILE)), (torch.int8, 0)]
 
 
 def _as_rows(view: Tensor) -> tuple[Tensor, int]:
@@ -89,7 +77,7 @@ class DsaCache(NamedTuple):
         if self.is_int8 and scales is None:
             key, scales = quantize_per_token(key)
         if scales is not None and value is not None:
-            tiled = scales.repeat(1, -(-key.shape[1] // _TILE))
+            tiled = scales.repeat(1, -(-key.shape[1] // SCALE_TILE))
             key = torch.cat([x.contiguous().view(torch.int8) for x in (key, value, tiled)], dim=1)
         for view, update in zip(self, (key, value, scales), strict=True):
             if view is not None and update is not None:

@@ -54,6 +54,10 @@ def activation(x: Tensor, act_fn: str) -> Tensor:
             return x.sigmoid()
         case "softplus":
             return functional.softplus(x)
+        case "relu":
+            return x.relu()
+        case "relu2":
+            return x.relu() * x
         case "quick_gelu":
             return x * (1.702 * x).sigmoid()
     # On an NPU, torch's GELU is always the tanh approximation, whatever is requested.

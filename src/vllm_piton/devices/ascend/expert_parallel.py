@@ -14,7 +14,7 @@ from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedToke
 from vllm_piton.devices.ascend.hccl import communicator_of
 from vllm_piton.devices.ascend.moe import ExpertWeights, count_load, map_experts, moe_experts
 from vllm_piton.devices.ascend.per_step import PerStep
-from vllm_piton.devices.ascend.weights import AscendFormat
+from vllm_piton.devices.ascend.weight_formats import AscendFormat
 
 _DYNAMIC_QUANT_MODE = 2
 

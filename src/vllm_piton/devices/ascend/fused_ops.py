@@ -11,7 +11,8 @@ from torch import Tensor, distributed
 from vllm_piton import ops
 from vllm_piton.devices.ascend import gemm
 from vllm_piton.devices.ascend.chips import TILE
-from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
+from vllm_piton.devices.ascend.weight_formats import AscendFormat
+from vllm_piton.devices.ascend.weights import AscendWeight
 from vllm_piton.ops import PackedWeight
 from vllm_piton.ops.operator import operator
 

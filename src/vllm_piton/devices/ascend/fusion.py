@@ -15,9 +15,9 @@ from vllm_piton import ops
 from vllm_piton.devices.ascend import fused_ops
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.ascend.gemm import W8A8_FORMATS
+from vllm_piton.devices.ascend.kv_sizes import MLA_HEAD_SIZES
 from vllm_piton.devices.ascend.mla import MLACall
-from vllm_piton.devices.ascend.weights import AscendFormat
-from vllm_piton.devices.ascend.write_kv_cache import MLA_HEAD_SIZES
+from vllm_piton.devices.ascend.weight_formats import AscendFormat
 from vllm_piton.graph.ir import Buffer, Graph, Node, NumTokens, Size, View, map_leaves, resolve
 from vllm_piton.graph.patterns import Matcher
 

@@ -9,14 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.ascend.chips import Chip
-from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
+from vllm_piton.devices.ascend.weight_formats import AscendFormat
+from vllm_piton.devices.ascend.weights import AscendWeight
 from vllm_piton.ops import PackedWeight
+from vllm_piton.quant.minifloat import MX_GROUP_SIZE
 
 # What a `group_list` holds, as the vendor's MoE operators number the choices.
 CUMULATIVE_COUNTS, COUNTS = 0, 1
 
 
 W8A8_FORMATS = AscendFormat.W8A8_DYNAMIC, AscendFormat.W8A8_STATIC
+_MX_FORMATS = AscendFormat.MXFP8, AscendFormat.MXFP4
 
 
 def quantize_input(x: Tensor, weight: AscendWeight) -> tuple[Tensor, Tensor | None]:
@@ -53,6 +56,23 @@ def _weight_only_gemm(x: Tensor, weight: AscendWeight) -> Tensor:
     )
 
 
+def _microscaled_gemm(x: Tensor, weight: AscendWeight) -> Tensor:
+    quantized, scales = torch_npu.npu_dynamic_mx_quant(x.contiguous(), dst_type=torch.float8_e4m3fn)
+    options: dict[str, Any] = {"group_sizes": [1, 1, MX_GROUP_SIZE]}
+    if weight.format == AscendFormat.MXFP4:
+        options = {"group_sizes": [0, 0, MX_GROUP_SIZE], "x2_dtype": torch_npu.float4_e2m1fn_x2}
+    return torch_npu.npu_quant_matmul(
+        quantized,
+        weight.data,
+        weight.scales,
+        scale_dtype=torch_npu.float8_e8m0fnu,
+        pertoken_scale=scales,
+        pertoken_scale_dtype=torch_npu.float8_e8m0fnu,
+        output_dtype=x.dtype,
+        **options,
+    )
+
+
 def linear(
     chip: Chip,
     x: Tensor,
@@ -66,6 +86,8 @@ def linear(
         product = int8_gemm(*quantize_input(x, weight), weight, x.dtype)
     elif weight.format == AscendFormat.WEIGHT_ONLY:
         product = _weight_only_gemm(x, weight)
+    elif weight.format in _MX_FORMATS:
+        product = _microscaled_gemm(x, weight)
     elif chip.float32_gemm_output and dtype == torch.float32 != weight.data.dtype:
         product = torch.mm(x.to(weight.data.dtype), weight.data, out_dtype=dtype)
     else:
@@ -168,6 +190,21 @@ def grouped_gemm(tokens: SortedTokens, weight: AscendWeight) -> Tensor:
             "antiquant_scale": [weight.group_scales.squeeze(1)],
             "antiquant_offset": [weight.group_offsets.squeeze(1)],
         }
+    elif weight.format in _MX_FORMATS:
+        x, token_scales = torch_npu.npu_dynamic_mx_quant(
+            x.contiguous(), dst_type=torch.float8_e4m3fn
+        )
+        scaling = {
+            "per_token_scale": [token_scales],
+            "per_token_scale_dtype": torch_npu.float8_e8m0fnu,
+        }
+        if weight.format == AscendFormat.MXFP4:
+            scaling |= {
+                "antiquant_scale": [weight.scales],
+                "weight_dtype": torch_npu.float4_e2m1fn_x2,
+            }
+        else:
+            scaling |= {"scale": [weight.scales], "scale_dtype": torch_npu.float8_e8m0fnu}
     (product,) = torch_npu.npu_grouped_matmul(
         [x.contiguous()],
         [weight.data],

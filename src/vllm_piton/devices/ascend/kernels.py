@@ -146,6 +146,7 @@ def make_kernels(
         ops.embedding: gemm.embedding,
         ops.moe_route: partial(moe.moe_route, chip),
         ops.moe_experts: partial(moe.moe_experts, chip),
+        ops.moe_experts_with_lora: partial(moe.moe_experts_with_lora, chip),
         ops.rms_norm: elementwise.rms_norm,
         ops.add_rms_norm: elementwise.add_rms_norm,
         ops.layer_norm: elementwise.layer_norm,

@@ -6,7 +6,6 @@ format it is [num_blocks, num_kv_heads * head_size / 16, block_size, 16].
 FIA is fused infer attention, the vendor's attention operator.
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -16,8 +15,14 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
-from vllm_piton.devices.ascend.dsa_cache import entry_layout
-from vllm_piton.devices.ascend.write_kv_cache import MLA_HEAD_SIZES
+from vllm_piton.devices.ascend.kv_sizes import (
+    block_alignment,
+    entry_layout,
+    fits_ssm_state,
+    kernel_block_size,
+    page_size_bytes,
+    part_bytes,
+)
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.raw_blocks import KVCachePool
 from vllm_piton.kv_cache.spec import (
@@ -27,84 +32,6 @@ from vllm_piton.kv_cache.spec import (
     LayerRegion,
     SSMStateShape,
 )
-
-_OTHER_MODEL = "Choose another model"
-_ALIGNMENT = 32
-
-
-def _require_supported(chip: Chip, shape: KVBlockShape) -> None:
-    if shape.dtype not in chip.dtypes:
-        names = [str(dtype).removeprefix("torch.") for dtype in (shape.dtype, *chip.dtypes)]
-        raise chip.unsupported(f"a model in {names[0]}", f"Set --dtype to {' or '.join(names[1:])}")
-    if shape.is_dsa:
-        return
-    if shape.is_mla and not chip.has_fused_attention:
-        raise chip.unsupported("MLA, which DeepSeek models have", _OTHER_MODEL)
-    if shape.scaled_by and (shape.is_mla or not chip.has_fused_attention):
-        model_dtype = str(shape.dtype).removeprefix("torch.")
-        what = "MLA" if shape.is_mla else "attention"
-        raise chip.unsupported(
-            f"{what} on an int8 KV cache", f"Set --kv-cache-dtype to {model_dtype}"
-        )
-    head_sizes = {shape.head_size, shape.head_size_v}
-    # The kernels know an MLA KV cache by these sizes.
-    if not shape.is_mla and (shape.head_size, shape.head_size_v) == MLA_HEAD_SIZES:
-        raise chip.unsupported("attention with the head sizes of MLA", _OTHER_MODEL)
-    sizes = _kernel_block_sizes(chip, shape)
-    if not sizes or (chip.cache_format == NZ and (len(head_sizes) > 1 or shape.head_size % TILE)):
-        raise chip.unsupported(f"head size {' and '.join(map(str, head_sizes))}", _OTHER_MODEL)
-    if all(shape.block_size % size for size in sizes):
-        raise chip.unsupported(
-            f"this model in blocks of {shape.block_size} tokens",
-            f"Set --block-size to a multiple of {min(sizes)}",
-        )
-
-
-def _kernel_block_sizes(chip: Chip, shape: KVBlockShape) -> list[int]:
-    max_head_size = max(shape.head_size, shape.head_size_v)
-    return [
-        size for size in chip.block_sizes if size * max_head_size <= chip.max_head_block_elements
-    ]
-
-
-def kernel_block_size(chip: Chip, shape: KVBlockShape) -> int:
-    """Return the largest divisor of vLLM's block size that the chip's attention kernels take.
-
-    A DSA KV cache keeps vLLM's block size.
-    """
-    fitting = (size for size in _kernel_block_sizes(chip, shape) if shape.block_size % size == 0)
-    return shape.block_size if shape.is_dsa else max(fitting)
-
-
-def _part_bytes(shape: CacheShape) -> list[int]:
-    """Return the bytes of one block's K, V and any scales, or of its two SSM states."""
-    if isinstance(shape, SSMStateShape):
-        return [size + -size % _ALIGNMENT for size in shape.state_bytes]
-    if shape.is_dsa:
-        return [shape.block_size * size * dtype.itemsize for dtype, size in entry_layout(shape)]
-    entries = shape.block_size * shape.num_heads
-    itemsize = 1 if shape.scaled_by else shape.dtype.itemsize
-    scales = [2 * entries * 4] if shape.scaled_by == "token" else []
-    return [entries * shape.head_size * itemsize, entries * shape.head_size_v * itemsize, *scales]
-
-
-def block_alignment(shape: CacheShape) -> int:
-    """Return what must divide the block stride, so that DSA can index across strided blocks."""
-    if isinstance(shape, SSMStateShape) or not shape.is_dsa or shape.head_size_v:
-        return 1
-    return math.lcm(shape.head_size if shape.scaled_by else _part_bytes(shape)[0], _ALIGNMENT)
-
-
-def page_size_bytes(chip: Chip, shape: CacheShape) -> int:
-    """Return the bytes of one block of one layer, or raise if the chip cannot run that shape."""
-    if isinstance(shape, KVBlockShape):
-        _require_supported(chip, shape)
-    return (size := sum(_part_bytes(shape))) + -size % block_alignment(shape)
-
-
-def fits_ssm_state(kv_shape: KVBlockShape, state: SSMStateShape) -> bool:
-    """Whether `ssm_state` fits in one block's K, and `conv_state` in its V."""
-    return all(a <= b for a, b in zip(_part_bytes(state), _part_bytes(kv_shape), strict=False))
 
 
 def _slabs(memory: Tensor, num_blocks: int, sizes: list[int]) -> list[Tensor]:
@@ -118,7 +45,7 @@ def _typed(part: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _nd_views(memory: Tensor, num_blocks: int, shape: KVBlockShape) -> LayerKVCache:
-    keys, values, *scales = _slabs(memory, num_blocks, _part_bytes(shape))
+    keys, values, *scales = _slabs(memory, num_blocks, part_bytes(shape))
     dtype = torch.int8 if shape.scaled_by else shape.dtype
     entries = num_blocks, shape.block_size, shape.num_heads
     return LayerKVCache(
@@ -136,7 +63,7 @@ def _dsa_views(
     memory: Tensor, num_blocks: int, shape: KVBlockShape, stride: int | None
 ) -> LayerKVCache:
     """Return a DSA layer's views. With `stride`, each block holds all its parts, that far apart."""
-    sizes = _part_bytes(shape)
+    sizes = part_bytes(shape)
     parts = (
         memory.as_strided((num_blocks, sum(sizes)), (stride, 1)).split(sizes, dim=1)
         if stride
@@ -157,7 +84,7 @@ def _ssm_views(
 
     A block ID then refers to the same bytes in both layers.
     """
-    ssm_state, conv_state, *_ = _slabs(memory, num_blocks, _part_bytes(shared_shape))
+    ssm_state, conv_state, *_ = _slabs(memory, num_blocks, part_bytes(shared_shape))
     return LayerKVCache(_typed(ssm_state, shape.dtype), _typed(conv_state, shape.conv_dtype))
 
 
@@ -173,7 +100,7 @@ def _allocate_nz(num_blocks: int, shape: KVBlockShape, device: torch.device) -> 
 
 def _require_alike_where_shared(regions: Iterable[LayerRegion], num_blocks: int) -> None:
     """Raise if layers with different layouts share memory: their blocks would overlap."""
-    spans = sorted({(r.offset, r.block_stride, *_part_bytes(r.shape)) for r in regions})
+    spans = sorted({(r.offset, r.block_stride, *part_bytes(r.shape)) for r in regions})
     for (offset, stride, *_), (following, *_) in pairwise(spans):
         if offset + num_blocks * stride > following:
             raise StartupError(
@@ -259,6 +186,7 @@ class AscendKVCache:
     # The attention operators index a layer's KV cache with 32 bits.
     max_layer_bytes: int | None = 2**31 - 1
     ssm_state_dtype: torch.dtype | None = None
+    has_fp8 = False
 
     def __init__(self, chip: Chip, torch_device: torch.device) -> None:
         self._chip, self._torch_device = chip, torch_device

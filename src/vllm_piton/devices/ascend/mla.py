@@ -13,13 +13,13 @@ from vllm_piton.devices.ascend.attention import nonempty_runs, tnd_arguments
 from vllm_piton.devices.ascend.attention_runs import RequestBatch, RequestRun
 from vllm_piton.devices.ascend.attention_tasks import Arguments, AttentionLauncher
 from vllm_piton.devices.ascend.chips import TILE
+from vllm_piton.devices.ascend.kv_sizes import MLA_HEAD_SIZES
 from vllm_piton.devices.ascend.prompt_attention import (
     attend_prompts,
     gather_slots,
     is_packable,
     locate_prompts,
 )
-from vllm_piton.devices.ascend.write_kv_cache import MLA_HEAD_SIZES
 from vllm_piton.ops import PackedWeight
 
 # The vendor's MLA decode kernel takes up to this many query tokens for each request.

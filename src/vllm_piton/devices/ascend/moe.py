@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
 from vllm_piton import ops
-from vllm_piton.devices.ascend.chips import NZ, Chip
+from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
 from vllm_piton.devices.ascend.elementwise import activation, gated_activation
 from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedTokens, grouped_gemm
-from vllm_piton.devices.ascend.weights import AscendFormat, AscendWeight
+from vllm_piton.devices.ascend.weight_formats import AscendFormat
+from vllm_piton.devices.ascend.weights import AscendWeight
 
 _MAX_FUSED_GATE_UP_SIZE = 10240
 # A step's tokens go through the experts in chunks whose sorted rows have this many elements. That
@@ -87,13 +89,10 @@ def moe_route(
     return topk_weights * scale, topk_ids.to(torch.int32, copy=True)
 
 
-def _gated(chip: Chip, gate_up: Tensor, act_fn: str, limit: float, shift: float) -> Tensor:
-    if not limit and not shift:
+def _gated(chip: Chip, gate_up: Tensor, act_fn: str, limit: float, up_constant: float) -> Tensor:
+    if not (limit or up_constant or act_fn.endswith(ops.UNGATED)):
         return gated_activation(chip, gate_up, act_fn)
-    gate, up = gate_up.chunk(2, dim=-1)
-    if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return activation(gate, act_fn) * (up + shift)
+    return ops.expert_activation(gate_up, act_fn, limit, up_constant, activation)
 
 
 def count_load(load: Tensor, topk_ids: Tensor, counts: Tensor) -> None:
@@ -121,6 +120,37 @@ def map_experts(
     )
 
 
+class _ExpertLoRA(NamedTuple):
+    """The LoRA matrices of `ops.moe_experts_with_lora`, and the adapter of each sorted row."""
+
+    gate_up_a: Tensor
+    gate_up_b: Tensor
+    down_a: Tensor
+    down_b: Tensor
+    adapters: Tensor  # [num_rows, 1]
+
+
+def _add_lora(
+    base: Tensor, tokens: SortedTokens, lora_a: Tensor, lora_b: Tensor, adapters: Tensor
+) -> Tensor:
+    """Multiply every row by every adapter's matrices, and keep the products with its own."""
+
+    def gemm(x: Tensor, stack: Tensor) -> Tensor:
+        # One chip's GEMM needs whole tiles of columns.
+        n = stack.shape[2]
+        padded = functional.pad(stack, (0, -n % TILE)) if n % TILE else stack
+        return grouped_gemm(tokens._replace(x=x), AscendWeight(AscendFormat.FLOAT, padded))[:, :n]
+
+    num_experts, rank = len(tokens.group_list), lora_b.shape[1]
+    for adapter, (a, b) in enumerate(
+        zip(lora_a.split(num_experts), lora_b.split(num_experts), strict=True)
+    ):
+        shrunk = gemm(tokens.x, a.mT).masked_fill(adapters != adapter, 0).split(rank, dim=1)
+        slices = zip(shrunk, b.chunk(len(shrunk), dim=2), strict=True)
+        base = base + torch.cat([gemm(x, stack.contiguous()) for x, stack in slices], dim=1)
+    return base
+
+
 class ExpertWeights(NamedTuple):
     """The arguments of `ops.moe_experts` that describe the experts."""
 
@@ -132,7 +162,7 @@ class ExpertWeights(NamedTuple):
     intermediate_size: int
     act_fn: str
     limit: float
-    shift: float
+    up_constant: float
 
     @property
     def quantizes_per_token(self) -> bool:
@@ -142,7 +172,7 @@ class ExpertWeights(NamedTuple):
             AscendFormat.W4A8,
         }
 
-    def forward(self, chip: Chip, tokens: SortedTokens) -> Tensor:
+    def forward(self, chip: Chip, tokens: SortedTokens, lora: _ExpertLoRA | None = None) -> Tensor:
         """Run each sorted row through its expert's MLP, and return [num_rows, hidden_size]."""
         if tokens.scales is not None and self._has_fused_gate(chip):
             hidden, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
@@ -155,15 +185,19 @@ class ExpertWeights(NamedTuple):
             )
         else:
             gate_up = _projected(tokens, self.gate_up, self.gate_up_bias)
-            hidden, scales = _gated(chip, gate_up, self.act_fn, self.limit, self.shift), None
+            if lora:
+                gate_up = _add_lora(gate_up, tokens, lora.gate_up_a, lora.gate_up_b, lora.adapters)
+            hidden, scales = _gated(chip, gate_up, self.act_fn, self.limit, self.up_constant), None
         down_input = tokens._replace(x=hidden[:, : self.intermediate_size], scales=scales)
-        return _projected(down_input, self.down, self.down_bias)
+        out = _projected(down_input, self.down, self.down_bias)
+        return _add_lora(out, down_input, lora.down_a, lora.down_b, lora.adapters) if lora else out
 
     def _has_fused_gate(self, chip: Chip) -> bool:
         return (
             chip.has("npu_grouped_matmul_swiglu_quant_v2")
             and self.gate_up.format == AscendFormat.W8A8_DYNAMIC
-            and (self.act_fn, self.limit, self.shift, self.gate_up_bias) == ("silu", 0, 0, None)
+            and (self.act_fn, self.limit, self.up_constant, self.gate_up_bias)
+            == ("silu", 0, 0, None)
             and self.gate_up.data.shape[-1] <= _MAX_FUSED_GATE_UP_SIZE
             and torch_npu.get_npu_format(self.gate_up.data) == NZ
         )
@@ -206,9 +240,26 @@ def moe_experts(
     return out
 
 
-def _run_experts(
-    chip: Chip, experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
+def moe_experts_with_lora(
+    chip: Chip, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any
 ) -> Tensor:
+    """Run `ops.moe_experts_with_lora`, with shapes that do not depend on the step."""
+    *experts, gate_up_a, gate_up_b, down_a, down_b, _, lora_indices = rest
+    adapters = lora_indices.float()[:, None].expand(topk_ids.shape).reshape(-1, 1)
+    lora = _ExpertLoRA(gate_up_a, gate_up_b, down_a, down_b, adapters)
+    return _run_experts(chip, ExpertWeights(*experts), x, topk_weights, topk_ids, lora)
+
+
+def _run_experts(
+    chip: Chip,
+    experts: ExpertWeights,
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    lora: _ExpertLoRA | None = None,
+) -> Tensor:
+    # LoRA's GEMMs need the tokens unquantized.
+    quantizes = experts.quantizes_per_token and not lora
     absent = topk_ids < 0
     # The id -1 becomes an extra expert beyond the groups. On a chip whose groups must cover every
     # row, it becomes the last expert.
@@ -228,7 +279,7 @@ def _run_experts(
         expert_tokens_num_type=group_list_type,
         expert_tokens_num_flag=True,
         active_expert_range=[0, experts.num_experts],
-        quant_mode=_PER_TOKEN if experts.quantizes_per_token else _UNQUANTIZED,
+        quant_mode=_PER_TOKEN if quantizes else _UNQUANTIZED,
     )
 
     @cache
@@ -236,9 +287,13 @@ def _run_experts(
         # Sort as floats, on the vector cores. Integers would go to the chip's slow CPU.
         return topk_ids.flatten().float().sort().values.clamp(max=experts.num_experts - 1).int()
 
-    scales = scales if experts.quantizes_per_token else None
+    scales = scales if quantizes else None
     tokens = SortedTokens(sorted_x, group_list.long(), group_list_type, expert_ids, x.dtype, scales)
-    results = experts.forward(chip, tokens)
+    if lora:
+        # The pairs that no expert takes sort last, as their rows do.
+        order = row_indices.float().masked_fill(absent.flatten(), len(row_indices)).sort().indices
+        lora = lora._replace(adapters=lora.adapters.index_select(0, order))
+    results = experts.forward(chip, tokens, lora)
     if chip.partial_groups:
         # Rows beyond the groups are uninitialized, and a weight of 0 would not cancel a NaN.
         results[-1].masked_fill_(absent.any(), 0)

@@ -259,7 +259,8 @@ class AscendReplay:
             return None
         context, graph = self._context, torch_npu.npu.NPUGraph()
         memory = self._memory = context.graph_memory()
-        lengths = torch.ones(num_tokens * self._unit, dtype=torch.int32, device=context.device)
+        shape = len(self._limits), num_tokens * self._unit
+        lengths = torch.ones(shape, dtype=torch.int32, device=context.device)
         launcher = GraphTasks(context.copies, memory.workspace, lengths)
         # A capture that fails to begin or to end leaves its own stream current.
         restoring = torch_npu.npu.stream(torch_npu.npu.current_stream())

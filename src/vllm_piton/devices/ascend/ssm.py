@@ -19,6 +19,8 @@ from vllm_piton.devices.ascend.elementwise import activation, floor_divide
 from vllm_piton.devices.ascend.per_step import PerStep
 
 _CHUNK = 64
+# With a decay for each row of the state, the work grows with the chunk size.
+_BY_ROW_CHUNK = 16
 
 
 def _valid_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,7 +115,8 @@ def _chunked_scan(state: Tensor, inputs: ScanInputs, delta_rule: bool) -> tuple[
     """
     num_reqs, num_heads = state.shape[:2]
     length = len(inputs.value) // num_reqs
-    chunk_size = min(_CHUNK, length)
+    by_row = inputs.log_decay.dim() == 3
+    chunk_size = min(_BY_ROW_CHUNK if by_row else _CHUNK, length)
 
     def chunked(x: Tensor) -> Tensor:
         """Reshape to [num_chunks, num_reqs, num_heads, chunk_size, head_size]."""
@@ -127,15 +130,29 @@ def _chunked_scan(state: Tensor, inputs: ScanInputs, delta_rule: bool) -> tuple[
 
     query, key, value, log_decay, beta = map(chunked, inputs)
     cum_decay, index = log_decay.cumsum(-2), torch.arange(chunk_size, device=state.device)
-    decay_matrix = (cum_decay - cum_decay.mT).masked_fill(index[:, None] < index, -torch.inf).exp()
+    later = index[:, None] < index
+
+    def decayed_scores(x: Tensor) -> Tensor:
+        """Return each token's product with the keys up to its own, as they have decayed since."""
+        if not by_row:
+            return x @ key.mT * (cum_decay - cum_decay.mT).masked_fill(later, -torch.inf).exp()
+        # Splitting the difference into two factors would overflow, so go by distance.
+        scores = torch.zeros((*x.shape[:-1], chunk_size), device=x.device)
+        for distance in range(chunk_size):
+            earlier, rest = slice(chunk_size - distance), slice(distance, None)
+            decay = (cum_decay[..., rest, :] - cum_decay[..., earlier, :]).exp()
+            products = (x[..., rest, :] * decay * key[..., earlier, :]).sum(-1, keepdim=True)
+            scores[..., rest, :] += products * (index[rest, None] - distance == index)
+        return scores
+
     updates, decayed_key = beta * value, beta * cum_decay.exp() * key
     if delta_rule:
-        inverse = _unit_inverse(beta * (key @ key.mT) * decay_matrix)
+        inverse = _unit_inverse(beta * decayed_scores(key))
         updates, decayed_key = inverse @ updates, inverse @ decayed_key
     decayed_query = query * cum_decay.exp()
-    intra_scores = query @ key.mT * decay_matrix
+    intra_scores = decayed_scores(query)
     last = cum_decay[..., -1:, :]
-    state_key, chunk_decay, outs = (key * (last - cum_decay).exp()).mT, last.exp(), []
+    state_key, chunk_decay, outs = (key * (last - cum_decay).exp()).mT, last.exp().mT, []
 
     state = state.float()
     for chunk, update in enumerate(updates):
@@ -178,12 +195,12 @@ def ssm_scan(
     max_decode_len: int,
 ) -> Tensor:
     """Run `ops.ssm_scan`: update `ssm_state`, and return [num_tokens, num_heads, head_size_v]."""
-    inputs = ScanInputs(
-        query, key, value, log_decay, torch.ones_like(log_decay) if beta is None else beta
-    )
+    beta = log_decay.new_ones(log_decay.shape[:2]) if beta is None else beta
+    inputs = ScanInputs(query, key, value, log_decay, beta)
     shape, outs = (value.shape[1], key.shape[2], value.shape[2]), []
     fits = (
         value.dtype == ssm_state.dtype == torch.bfloat16
+        and log_decay.dim() == 2
         and shape[0] <= 256
         and max(shape[1:]) <= 512
     )

@@ -3,32 +3,20 @@
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
-from enum import StrEnum, auto
 
 import torch
 import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
+from vllm_piton.devices.ascend.weight_formats import AscendFormat, choose_format
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant import online
-from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix
+from vllm_piton.quant.matrix import FP4_MAGNITUDES, Matrix, QuantizedMatrix
+from vllm_piton.quant.minifloat import MX_GROUP_SIZE
 
 _logger = logging.getLogger("vllm.piton")
-# The limit on N and on K of a quantized GEMM.
-_MAX_QUANTIZED_DIM = 65535
-_INT4_PER_INT32 = 8
-
-
-class AscendFormat(StrEnum):
-    """The tag of an `AscendWeight`, which selects the vendor's GEMM."""
-
-    FLOAT = auto()
-    W8A8_DYNAMIC = auto()
-    W8A8_STATIC = auto()
-    W4A8 = auto()  # Experts only, with a dynamic scale for each token.
-    WEIGHT_ONLY = auto()  # int8 or int4 weights, and float activations.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +24,7 @@ class AscendWeight(PackedWeight):
     """A weight on the NPU, whose `data` is one matrix [K, N] or a stack [count, K, N]."""
 
     # For W8A8: the per-channel scales [N]. For W4A8: their float32 bits in int64 [count, 1, N].
+    # For MXFP8 and MXFP4: the exponents [..., K / 64, N, 2] in uint8.
     scales: Tensor | None = None
     # The same in float32, for the kernel that fuses a stack's GEMM with SwiGLU.
     swiglu_scales: Tensor | None = None
@@ -55,50 +44,13 @@ class AscendWeight(PackedWeight):
     table: Tensor | None = None
 
 
-def _why_float(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> str | None:
-    """Describe the weight if no quantized GEMM takes it, or else return None."""
-    in_features, grouped = matrix.shape[-1], matrix.scales.shape[-1] > 1
-    is_moe, packable = role is WeightRole.EXPERTS, matrix.shape[-2] % _INT4_PER_INT32 == 0
-    reasons = {
-        "FP8 weights": matrix.qweight.dtype != torch.int8,
-        "a quantized tied embedding": role in (WeightRole.TIED_EMBEDDING, WeightRole.EMBEDDING),
-        f"quantized weights with a side over {_MAX_QUANTIZED_DIM}": max(matrix.shape)
-        > _MAX_QUANTIZED_DIM,
-        "weights with a short last group": grouped and in_features % matrix.group_size,
-        "quantized experts": is_moe and not chip.quantized_experts,
-        "experts in activation order": is_moe and matrix.perm is not None,
-        "int8 experts in groups": is_moe and grouped and not (matrix.bits == 4 and packable),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
-
-
-def _has_zeros(matrix: QuantizedMatrix) -> bool:
-    return matrix.zeros is not None and bool(matrix.zeros.any())
-
-
-def _supports_w8a8(chip: Chip, matrix: QuantizedMatrix, role: WeightRole) -> bool:
-    if (
-        matrix.bits != 8
-        or matrix.scales.shape[-1] > 1
-        or _has_zeros(matrix)
-        or matrix.perm is not None
-    ):
-        return False
-    if matrix.input_scale_offset is not None:
-        return bool((matrix.input_scale_offset[..., 1].frac() == 0).all())
-    return matrix.act_quant is ActivationQuant.PER_TOKEN and chip.has("npu_dynamic_quant")
-
-
-def _supports_w4a8(chip: Chip, matrix: QuantizedMatrix, usage: WeightUsage) -> bool:
-    """Return whether this is the W4A8 that vllm-ascend ships: experts, symmetric, per channel."""
-    return (
-        chip.w4a8_experts
-        and (usage.role, usage.dtype) == (WeightRole.EXPERTS, torch.bfloat16)
-        and (matrix.bits, matrix.act_quant) == (4, ActivationQuant.PER_TOKEN)
-        and matrix.scales.shape[-1] == 1
-        and matrix.shape[-2] % _INT4_PER_INT32 == 0
-        and not _has_zeros(matrix)
-    )
+def _as_integers(matrix: QuantizedMatrix) -> QuantizedMatrix:
+    """Return MXFP4 weights as int8, which holds twice their values. Integer weights stay."""
+    if matrix.channel_scales is None:
+        return matrix
+    doubled = (2 * torch.tensor(FP4_MAGNITUDES)).to(torch.int8)
+    qweight = torch.cat((doubled, -doubled))[matrix.qweight.int()]
+    return QuantizedMatrix(qweight, matrix.scales * matrix.channel_scales / 2, 8, matrix.group_size)
 
 
 def _fills_whole_tiles(stack: Tensor) -> bool:
@@ -119,26 +71,42 @@ class WeightPacker:
         """Pack a host weight [N, K] or a stack [count, N, K] for the NPU's GEMMs."""
         if isinstance(matrix, Tensor):
             return self._pack_float(matrix, usage)
-        if description := _why_float(self._chip, matrix, usage.role):
-            self._log(f"has no GEMM for {description}, so Piton converts those to {usage.dtype}")
-            matrices = (
-                [matrix[i] for i in range(matrix.shape[0])] if len(matrix.shape) == 3 else None
-            )
-            if matrices is None:
+        format, bits, change = choose_format(self._chip, matrix, usage)
+        if change:
+            self._log(change)
+        match format:
+            case AscendFormat.FLOAT if len(matrix.shape) == 3:
+                matrices = (matrix[i].dequantized().to(usage.dtype) for i in range(matrix.shape[0]))
+                return self._pack_float(torch.stack(list(matrices)), usage)
+            case AscendFormat.FLOAT:
                 return self._pack_float(matrix.dequantized(), usage)
-            return self._pack_float(
-                torch.stack([m.dequantized().to(usage.dtype) for m in matrices]), usage
-            )
-        if _supports_w8a8(self._chip, matrix, usage.role):
-            return self._pack_w8a8(matrix, usage)
-        if _supports_w4a8(self._chip, matrix, usage):
-            return self._pack_w4a8(matrix, usage)
-        if matrix.act_quant is not ActivationQuant.NONE:
-            self._log(
-                f"has no GEMM with int8 inputs for some int{matrix.bits} weights, so Piton leaves "
-                f"their inputs in {usage.dtype}"
-            )
-        return self._pack_weight_only(matrix, usage)
+            case AscendFormat.MXFP8 | AscendFormat.MXFP4:
+                return self._pack_microscaled(matrix, format)
+            case AscendFormat.W4A8:
+                return self._pack_w4a8(matrix, usage)
+            case AscendFormat.WEIGHT_ONLY:
+                return self._pack_weight_only(_as_integers(matrix), usage, bits)
+        return self._pack_w8a8(matrix, usage)
+
+    def _pack_microscaled(self, matrix: QuantizedMatrix, format: AscendFormat) -> AscendWeight:
+        assert matrix.channel_scales is not None
+        scales = (matrix.scales * matrix.channel_scales).to(torch.float8_e8m0fnu).view(torch.uint8)
+        groups = torch.arange(0, matrix.shape[-1], MX_GROUP_SIZE) // matrix.group_size
+        pairs, qweight = (
+            scales[..., groups].unflatten(-1, (-1, 2)),
+            matrix.qweight.view(torch.uint8),
+        )
+        if format == AscendFormat.MXFP8:
+            # Contiguous, so that EPLB can move an expert's bytes.
+            data = self._to_device(qweight.mT, torch.uint8).view(torch.float8_e4m3fn)
+            return AscendWeight(format, data, self._to_device(pairs.transpose(-3, -2), torch.uint8))
+        data = torch_npu.npu_format_cast(
+            self._to_device(qweight[..., ::2] | qweight[..., 1::2] << 4, torch.uint8),
+            NZ,
+            customize_dtype=torch.float8_e4m3fn,
+            input_dtype=torch_npu.float4_e2m1fn_x2,
+        )
+        return AscendWeight(format, data.mT, self._to_device(pairs, torch.uint8).transpose(-3, -2))
 
     def _pack_float(self, matrix: Tensor, usage: WeightUsage) -> AscendWeight:
         dtype = torch.float32 if usage.role is WeightRole.MOE_ROUTER else usage.dtype
@@ -214,11 +182,14 @@ class WeightPacker:
             correction=self._to_device(correction, torch.float32),
         )
 
-    def _pack_weight_only(self, matrix: QuantizedMatrix, usage: WeightUsage) -> AscendWeight:
+    def _pack_weight_only(
+        self, matrix: QuantizedMatrix, usage: WeightUsage, bits: int
+    ) -> AscendWeight:
         """Pack for weight-only GEMM, in ND: it takes NZ only under the vendor's graph compiler."""
         qweight = matrix.qweight.to(self._device).mT.contiguous()
-        if matrix.bits == 4:
-            qweight = self._packed_in_int32(qweight)
+        if bits == 4:
+            packed = torch_npu.npu_convert_weight_to_int4pack(qweight.flatten(0, -2).int())
+            qweight = packed.view(*qweight.shape[:-1], -1)
         zeros = torch.zeros_like(matrix.scales) if matrix.zeros is None else matrix.zeros
         return AscendWeight(
             AscendFormat.WEIGHT_ONLY,
@@ -227,14 +198,6 @@ class WeightPacker:
             group_offsets=self._to_device(-zeros.mT, usage.dtype),
             perm=None if matrix.perm is None else self._to_device(matrix.perm, torch.int32),
         )
-
-    def _packed_in_int32(self, qweight: Tensor) -> Tensor:
-        out_features = qweight.shape[-1]
-        if not self._chip.has("npu_convert_weight_to_int4pack") or out_features % _INT4_PER_INT32:
-            self._log("has no GEMM for some int4 weights, so Piton converts those to int8")
-            return qweight
-        packed = torch_npu.npu_convert_weight_to_int4pack(qweight.view(-1, out_features).int())
-        return packed.view(*qweight.shape[:-1], -1)
 
     def _to_layout(self, matrix: Tensor, use_nz: bool) -> Tensor:
         nd = matrix.contiguous()
@@ -246,7 +209,7 @@ class WeightPacker:
     def _log(self, change: str) -> None:
         if change not in self._logged:
             self._logged.add(change)
-            _logger.warning("The Ascend %s %s.", self._chip.name, change.replace("torch.", ""))
+            _logger.warning("The Ascend %s %s.", self._chip.name, change)
 
 
 class AscendWeights:
@@ -255,7 +218,9 @@ class AscendWeights:
     def __init__(self, packer: WeightPacker) -> None:
         self._packer = packer
 
-    def quantizer(self, bits: int, role: WeightRole, is_lm_head: bool) -> online.Quantizer | None:
+    def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> online.Quantizer | None:
+        # `fp8` gets int8, which has the same size and a GEMM on every chip.
+        bits = online.BITS_BY_METHOD[method]
         # A tied embedding's GEMM runs in float, so quantizing it would gain nothing.
         return (
             None

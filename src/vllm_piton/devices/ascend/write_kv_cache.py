@@ -6,10 +6,8 @@ from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, Chip
 from vllm_piton.devices.ascend.gemm import to_int8
+from vllm_piton.devices.ascend.kv_sizes import MLA_HEAD_SIZES
 from vllm_piton.devices.ascend.per_step import PerStep
-
-# The sizes that the vendor's MLA operators take: kv_lora_rank and qk_rope_head_dim.
-MLA_HEAD_SIZES = 512, 64
 
 
 def scale_indices(slots: Tensor, num_kv_heads: int, block_size: int) -> Tensor:

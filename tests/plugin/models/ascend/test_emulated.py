@@ -18,6 +18,8 @@ from tests.support.families import (
     checkpoint,
     encoders,
     images,
+    speech,
+    spellings,
 )
 from tests.support.families.adapters import make_lora
 from tests.support.families.images import ImageOracle
@@ -47,7 +49,10 @@ FUSED = {
     ("qwen3_5", "310P"): set(),
     ("mamba2", "A2"): set(),
     ("nemotron_h", "A2"): set(),
+    ("nemotron_3", "A2"): set(),
     ("bailing", "A2"): set(),
+    ("kimi_linear", "A2"): set(),
+    ("kimi_k3", "A3"): set(),
     ("deepseek_v32", "A2"): DSA_OPS,
     ("deepseek_v32", "310P"): set(),
     ("glm_dsa", "A3"): DSA_OPS,
@@ -128,7 +133,7 @@ def test_dsa_agrees_on_two_npus(layout):
 )
 def test_a_model_that_takes_images_agrees(family):
     prompts = images.prompts(family)
-    with on_npus(images.checkpoint(family), **images.OPTIONS) as ranks:
+    with on_npus(images.checkpoint(family), **images.options_for(family)) as ranks:
         outputs = ranks.generate(prompts, **images.TEXT_TOKENS_ONLY)
         replayed_calls(ranks)
 
@@ -139,6 +144,55 @@ def test_a_model_that_takes_images_agrees(family):
     truth = torch.cat(list(map(exact.expected, outputs)))
     ours, theirs = (torch.cat(list(map(x, outputs))) - truth for x in (reported, rounded.expected))
     assert ours.abs().mean() < 2 * theirs.abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [
+        pytest.param(name, chip, marks=() if (name, chip) == ("gpt_oss", "A5") else full)
+        for name in spellings.SPELLINGS
+        for chip in ("A2", "A5")
+    ],
+)
+def test_a_published_fp8_or_fp4_layout_agrees(tmp_path, name, chip):
+    folder, oracle, _ = spellings.write(name, tmp_path)
+    faults = errors_of_a_wrong_state if name in SSM_FAMILIES else None
+    with on_npus(folder, chip, language_model_only=True, **OPTIONS) as ranks:
+        outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
+        replayed_calls(ranks)
+    assert_within_twice_its_own_error(outputs, oracle(), oracle(torch.bfloat16), faults)
+
+
+@full
+def test_whisper_agrees():
+    prompts = [speech.audio_prompt(seconds, seed) for seed, seconds in enumerate((3, 30))]
+    with on_npus(
+        speech.checkpoint(), **speech.OPTIONS | {"kv_cache_memory_bytes": 32 << 20}
+    ) as ranks:
+        outputs = ranks.generate(prompts)
+        replayed_calls(ranks)
+    assert not [x for x in outputs if isinstance(x, str)]
+    exact, rounded = (
+        speech.SpeechOracle(speech.checkpoint(), prompts, outputs, dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    other_audio = speech.SpeechOracle(speech.checkpoint(), prompts[::-1], outputs)
+    assert_within_twice_its_own_error(
+        outputs, exact, rounded, lambda _, x: [(other_audio.expected(x) - reported(x)).abs()]
+    )
+
+
+@full
+def test_lora_on_the_vocabulary_layers_and_the_experts_agrees(tiny):
+    targets = {
+        "target_modules": ["embed_tokens", "lm_head"],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    }
+    lora = make_lora(Oracle(tiny("qwen3_moe")), lora_alpha=4, **targets)
+    with on_npus(tiny("qwen3_moe"), enable_lora=True) as ranks:
+        outputs = ranks.generate([lora.asking(prompt) for prompt in PROMPTS])
+        replayed_calls(ranks)
+    assert_within_twice_its_own_error(outputs, lora.oracle, lora.oracle.rounded())
 
 
 @pytest.mark.parametrize("chip", ["A2", pytest.param("310P", marks=full)])

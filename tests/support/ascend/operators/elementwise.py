@@ -96,7 +96,7 @@ def scatter_nd_update(input, indices, updates):
 
 
 @vendor("npu_format_cast", on_310p=True, tiled=["input"])
-def format_cast(input, acl_format):
+def format_cast(input, acl_format, customize_dtype=None, input_dtype=None):
     """Record the format only. The emulation keeps the elements in ND order."""
     require(acl_format in (ND, NZ) and input.dtype != torch.float32, "NZ is not for float32")
     cast = input.clone(memory_format=torch.contiguous_format)

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import torch
 
+from tests.support.ascend.operators.microscaling import E2M1_PAIRS, E8M0, mx_product
 from tests.support.ascend.operators.vendor import HALVES, TYPES, to_int8, vendor
 from tests.support.ascend.state import NZ, npu_state, require
 
@@ -34,8 +35,24 @@ def trans_quant_param(scale, round_mode):
 
 
 @vendor("npu_quant_matmul", on_310p=True, tiled=["x2"])
-def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
+def quant_matmul(
+    x1,
+    x2,
+    scale,
+    pertoken_scale,
+    bias,
+    output_dtype,
+    x2_dtype,
+    pertoken_scale_dtype,
+    scale_dtype,
+    group_sizes,
+):
     dtype, per_token = TYPES[output_dtype], pertoken_scale is not None
+    if scale_dtype == pertoken_scale_dtype == E8M0:
+        is_fp4 = x2_dtype == E2M1_PAIRS
+        require(list(group_sizes) == [1 - is_fp4] * 2 + [32] and bias is None, "groups of 32")
+        return mx_product(x1, pertoken_scale, x2, scale, is_fp4, x2.format).to(dtype)
+    require({x2_dtype, pertoken_scale_dtype, scale_dtype, group_sizes} == {None}, "plain int8")
     require(x1.dtype == x2.dtype == torch.int8, "int8 inputs")
     require(x1.shape[1] == len(x2) and max(x2.shape) <= _LONGEST, "the GEMM's K and N")
     if dtype == torch.int32:
@@ -127,6 +144,9 @@ def grouped_matmul(
     group_type,
     group_list_type,
     output_dtype,
+    weight_dtype,
+    scale_dtype,
+    per_token_scale_dtype,
 ):
     (rows,), (stack,), dtype = x, weight, TYPES[output_dtype]
     require(split_item in (2, 3) and group_type == 0, "one result, by rows")
@@ -140,7 +160,13 @@ def grouped_matmul(
     results = []
     for index, (start, end) in enumerate(pairwise(bounds)):
         inputs, matrix = rows[start:end], stack[index]
-        if (rows.dtype, stack.dtype) == (torch.int8, torch.int32):
+        if per_token_scale_dtype == E8M0:
+            is_fp4 = weight_dtype == E2M1_PAIRS
+            require(scale_dtype == (None if is_fp4 else E8M0), "the type of the weights' scales")
+            scales = per_token_scale[0][start:end], (antiquant_scale if is_fp4 else scale)[0][index]
+            inputs = mx_product(inputs, scales[0], matrix, scales[1], is_fp4, stack.format)
+            matrix = torch.eye(inputs.shape[1])
+        elif (rows.dtype, stack.dtype) == (torch.int8, torch.int32):
             require(
                 not npu_state.is_a5 and group_list_type == 1, "W4A8 takes counts, before the A5"
             )
@@ -153,8 +179,8 @@ def grouped_matmul(
             inputs = sums * scale[0][index].int().view(torch.float32) + bias[0][index]
             inputs, matrix = inputs * per_token_scale[0][start:end, None], torch.eye(sums.shape[1])
         elif rows.dtype == torch.int8:
-            scale_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-            require(stack.dtype == torch.int8 and scale[0].dtype == scale_dtype, "the scale's type")
+            wide = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+            require(stack.dtype == torch.int8 and scale[0].dtype == wide, "the scale's type")
             require(not bias or bias[0].dtype == torch.int32, "int8 takes an int32 bias")
             sums = inputs.double() @ matrix.double() + (bias[0][index] if bias else 0)
             per_token = per_token_scale[0][start:end, None] if per_token_scale else 1
