@@ -8,8 +8,9 @@ from vllm import PoolingParams
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import engine, worker_of
-from tests.support.families.adapters import make_lora
+from tests.support.families.adapters import LoraCase, make_lora
 from tests.support.families.encoders import ENCODERS, checkpoint, hidden_states_of
+from tests.support.families.images import byte_tokenizer
 from tests.support.inspection import host_work
 from tests.support.oracle import Oracle
 from tests.support.server import serve
@@ -110,3 +111,52 @@ def test_a_failed_request_gives_its_cause_offline(tiny, tmp_path):
     assert "cannot be used" in failed.error.message and not failed.outputs.probs
     expected = auto_class.from_pretrained(model)(torch.tensor([prompt])).logits[0].softmax(0)
     assert served.outputs.probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    [
+        ("from_2_way_softmax", {"tp": 2}),
+        pytest.param("from_2_way_softmax", {"pp": 2}, marks=full),
+        pytest.param("from_2_way_softmax", {}, marks=full),
+        pytest.param("no_post_processing", {"tp": 2}, marks=full),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_tied", [True, pytest.param(False, marks=full)])
+def test_a_reranker_takes_its_classifier_from_the_lm_head(tmp_path, method, layout, is_tied):
+    """As in vLLM's recipes for Qwen3-Reranker. The tokens are in different ranks' shards."""
+    (config := CONFIGS["qwen3"]()).tie_word_embeddings = is_tied
+    model, prompts, ids = write_checkpoint(config, tmp_path), random_prompts(1, 31, 150), [300, 70]
+    (tokenizer := byte_tokenizer()).save_pretrained(model)
+    overrides = {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "classifier_from_token": tokenizer.convert_ids_to_tokens(ids),
+        "method": method,
+    }
+    with cluster(model, runner="pooling", hf_overrides=overrides, **layout) as ranks:
+        outputs = ranks.generate(prompts, [PoolingParams(task="classify")])
+
+    for prompt, output in zip(prompts, outputs, strict=True):
+        expected = Oracle(model).logits(prompt)[-1, ids].softmax(0)
+        assert_close(output.outputs.data, expected[1:] if "2_way" in method else expected)
+
+
+@pytest.mark.parametrize("layout", [{}, pytest.param({"tp": 2}, marks=full)], ids=str)
+def test_an_adapter_brings_its_own_classifier_head(tmp_path, layout):
+    config, auto_class = CONFIGS["qwen3"](), transformers.AutoModelForSequenceClassification
+    model, prompts = write_checkpoint(config, tmp_path, auto_class), random_prompts(1, 31, 150)
+    base = Oracle(auto_class.from_pretrained(model))
+    cases = [
+        make_lora(base, task_type="SEQ_CLS", target_modules=["q_proj"]),
+        make_lora(base, target_modules=["score", "v_proj"]),
+        LoraCase(None, base),
+    ]
+    requests = [(case, prompt) for prompt in prompts for case in cases]
+    with cluster(model, runner="pooling", enable_lora=True, max_loras=2, **layout) as ranks:
+        asked = [case.asking(prompt) for case, prompt in requests]
+        outputs = ranks.generate(asked, [PoolingParams(task="classify")], together=True)
+
+    assert not [x for x in outputs if isinstance(x, str)]
+    for (case, prompt), output in zip(requests, outputs, strict=True):
+        assert_close(output.outputs.data, case.oracle.logits(prompt).softmax(0))

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import openai
 import pytest
+import torch
+from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
 from tests.support.checkpoints import random_prompts
@@ -74,6 +76,61 @@ def test_several_adapters_share_a_batch(tiny, family, options):
         assert_requests_use_their_adapters(ranks, base, three_adapters(base))
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        pytest.param("qwen3_moe", {"tp": 2}, marks=full),
+        pytest.param("qwen3_moe", {"tp": 2, "ep": True}, marks=full),
+        pytest.param("gpt_oss", {"pp": 2}, marks=full),
+        pytest.param("mixtral", {"enforce_eager": True}, marks=full),
+    ],
+    ids=str,
+)
+def test_lora_on_the_embedding_the_lm_head_and_the_routed_experts(tiny, family, options):
+    base, stacks = Oracle(tiny(family)), ["experts.gate_up_proj", "experts.down_proj"]
+    adapters = [
+        make_lora(base, True, target_modules=["embed_tokens", "lm_head", "q_proj"], lora_alpha=1),
+        make_lora(base, target_modules=["o_proj"], target_parameters=stacks, r=4, lora_alpha=16),
+        make_lora(base, target_modules=["lm_head"], target_parameters=stacks[1:], r=16),
+    ]
+    with cluster(tiny(family), **LORA | options) as ranks:
+        assert_requests_use_their_adapters(ranks, base, adapters)
+
+
+@full
+def test_an_adapter_may_name_each_expert(tiny, tmp_path):
+    """peft saves this layout for a model whose experts are modules, as in transformers 4."""
+    adapted, tensors = Oracle(tiny("qwen3_moe")), {}
+    experts, generator = adapted.model.model.layers[1].mlp.experts, torch.Generator().manual_seed(0)
+    for index in range(0, len(experts.down_proj), 2):
+        weights = *experts.gate_up_proj.data[index].chunk(2), experts.down_proj.data[index]
+        for part, weight in zip(("gate", "up", "down"), weights, strict=True):
+            lora_a, lora_b = (torch.randn(4, x, generator=generator) / 5 for x in weight.T.shape)
+            weight += 2 * lora_b.T @ lora_a
+            name = f"base_model.model.model.layers.1.mlp.experts.{index}.{part}_proj"
+            tensors |= {f"{name}.lora_A.weight": lora_a, f"{name}.lora_B.weight": lora_b.T}
+    save_file(
+        {k: x.contiguous() for k, x in tensors.items()}, tmp_path / "adapter_model.safetensors"
+    )
+    config = {"r": 4, "lora_alpha": 8, "target_modules": ["gate_proj", "up_proj", "down_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    adapter = LoraCase(LoRARequest("by expert", 998, str(tmp_path)), adapted)
+    with cluster(tiny("qwen3_moe"), **LORA) as ranks:
+        assert_requests_use_their_adapters(ranks, Oracle(tiny("qwen3_moe")), [adapter])
+
+
+@full
+def test_lora_on_a_tied_embedding_leaves_the_lm_head_alone(tiny):
+    base = Oracle(tiny("llama"))
+    adapters = [
+        make_lora(base, target_modules=[x], lora_alpha=1)
+        for x in ("embed_tokens", "lm_head", "q_proj")
+    ]
+    with cluster(tiny("llama"), **LORA | {"tp": 2}) as ranks:
+        assert_requests_use_their_adapters(ranks, base, adapters)
+
+
 @full
 def test_lora_on_mla_and_on_an_ssm_hybrid(tiny):
     hybrid = ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "q_proj", "up_proj"]
@@ -106,10 +163,14 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_request(tiny, tmp_path,
     # As an editor on Windows would save it.
     file = Path(good.request.lora_path, "adapter_config.json")
     file.write_text(json.dumps(json.loads(file.read_text()), indent=1), "utf-8-sig", newline="\r\n")
+    retrained = Oracle(tiny("llama"))
+    retrained.model.get_input_embeddings().weight.data[7] *= 0.9
     causes = {
         "but this model's is": make_lora(Oracle(tiny("qwen3"))),
         "max_lora_rank": make_lora(base, r=32),
-        "linear layers": make_lora(base, target_modules=["embed_tokens"]),
+        "weights of its own for model.embed_tokens. Merge it": make_lora(
+            retrained, True, target_modules=["embed_tokens"]
+        ),
         "DoRA": make_lora(base, use_dora=True),
         "deserializing": truncated,
         "No adapter found": LoraCase(LoRARequest("absent", 999, str(tmp_path / "absent")), base),

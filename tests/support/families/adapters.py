@@ -24,7 +24,7 @@ class LoraCase(NamedTuple):
         return {"prompt_token_ids": prompt, "adapter": self.request}
 
 
-def make_lora(base, **settings):
+def make_lora(base, save_embedding_layers=False, **settings):
     """Write a random adapter for the oracle `base`. `settings` go to `peft.LoraConfig`."""
     import peft
 
@@ -38,5 +38,5 @@ def make_lora(base, **settings):
             if parameter.requires_grad
             else parameter.data
         )
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return LoraCase(LoRARequest(f"adapter {number}", number, str(folder)), Oracle(model.eval()))

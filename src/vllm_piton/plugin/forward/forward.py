@@ -89,15 +89,12 @@ class Forward:
     ) -> None:
         self._config, self._device, self._call, self._parallel = config, device, call, parallel
         group_ids = kv_cache.layer_group_ids(config, kv_cache_config)
-        self._group_ids = {
-            name: group_ids[name] for name in kv_cache.paged_attention_layers(config)
-        }
         ranks, context_parallel, modes = parallel.ranks, parallel.context_parallel, parallel.modes
         sizes = graph_sizes(config, device, parallel)
         # An attention kernel may count a block for each padding token, and refuse more than exist.
         max_size = (
             kv_cache_config.num_blocks // context_parallel.num_query_ranks
-            if self._group_ids
+            if kv_cache.paged_attention_layers(config)
             else math.inf
         )
         self._graph_sizes = ranks.stage_peers.intersection(n for n in sizes if n <= max_size)
@@ -107,15 +104,18 @@ class Forward:
             max_num_decode_tokens=_rounded_up(largest, token_multiple)
         )
         shapes = kv_cache.group_shapes(config, kv_cache_config, device)
+        # A step writes no KV for cross-attention.
+        cross = {group_ids[name] for name in kv_cache.cross_attention_layers(config)}
+        written = {group_id: shape for group_id, shape in shapes.items() if group_id not in cross}
         # Keyed by whether the mode uses ring attention.
         self.inputs: dict[bool, InputBuffers | ContextParallelBuffers] = {
-            ring: ContextParallelBuffers(context_parallel, shapes, limits, ring)
+            ring: ContextParallelBuffers(context_parallel, written, limits, ring)
             if context_parallel.is_on
-            else InputBuffers(shapes, limits)
+            else InputBuffers(written, limits)
             for ring in {mode.ring for mode in modes}
         }
         self.layer_metadata = LayerMetadataBuilders(
-            config, kv_cache_config, context_parallel, limits, call.is_drafter
+            config, kv_cache_config, shapes, context_parallel, limits, call.is_drafter
         )
         self._builders = [*call.metadata_builders, *self.layer_metadata.builders]
         # The most tokens that a rank brings to an MoE layer, or 0 if all bring equally many.
@@ -130,7 +130,11 @@ class Forward:
         self.lm_head = None
         if ranks.is_last_stage and ranks.pcp_group.rank == 0 and not is_pooling(config):
             self.lm_head = LmHead(
-                call.compute_logits, device, call.max_num_logits, parallel.lm_head_peers
+                call.compute_logits,
+                device,
+                call.max_num_logits,
+                parallel.lm_head_peers,
+                call.logit_input,
             )
         self.graphs: dict[str, GraphedPass] = {}
 
@@ -242,10 +246,9 @@ class Forward:
     def context(self, mode: StepMode, num_padded_tokens: int) -> AbstractContextManager[Any]:
         """Return vLLM's forward context, with each layer's metadata from the input buffers."""
         inputs = self.inputs[mode.ring].view(num_padded_tokens)
-        metadata = {name: inputs.groups[group_id] for name, group_id in self._group_ids.items()}
         return step_context(
             self._config,
-            metadata | self.layer_metadata.view(num_padded_tokens),
+            self.layer_metadata.view(num_padded_tokens, inputs.groups),
             EPMetadata(inputs.routing_positions, mode.all_to_all, self._dp_num_tokens.tensor),
         )
 

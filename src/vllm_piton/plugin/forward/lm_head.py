@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +15,19 @@ from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.parallel.peers import Peers
 
 
+class LogitInput(Protocol):
+    """One more input of the `lm_head`, with a value for each row of logits: LoRA's slot indices."""
+
+    logit_buffer: StagingBuffer
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The other tensors that `compute_logits` reads and that may change between steps."""
+
+    def select_logits(self, token_indices: Sequence[int]) -> None:
+        """Write `logit_buffer` for these tokens of the last step."""
+
+
 class LmHead:
     """Gathers the hidden states of selected tokens and computes their logits, in one graph."""
 
@@ -23,6 +37,7 @@ class LmHead:
         device: Device,
         max_num_logits: int,
         peers: Peers,
+        logit_input: LogitInput | None = None,
     ) -> None:
         """`peers` are the DP ranks that hold the other shards of the `lm_head`, if any do."""
         self._compute_logits, self._device, self._peers = compute_logits, device, peers
@@ -30,7 +45,9 @@ class LmHead:
         self._indices = StagingBuffer(
             "q", max(max_num_logits, MAX_TRACE_TOKENS), device.torch_device
         )
-        self._staging = StagingGroup([self._indices], device.copies)
+        self._logit_input = logit_input
+        self._buffers = [self._indices, *([logit_input.logit_buffer] if logit_input else [])]
+        self._staging = StagingGroup(self._buffers, device.copies)
         self._last_indices: Sequence[int] = ()
         # The graph, and the buffer from which it reads hidden states.
         self._captured: tuple[GraphedPass, Tensor] | None = None
@@ -40,7 +57,8 @@ class LmHead:
 
         Hidden states that start at the same address need no copy. Any others overwrite `buffer`.
         """
-        inputs = [buffer, self._indices.tensor]
+        inputs = [buffer, *(x.tensor for x in self._buffers)]
+        inputs += self._logit_input.weights if self._logit_input else ()
         graph = GraphedPass(
             partial(self._run_eager, buffer), inputs, self._max_num_logits, self._device
         )
@@ -77,8 +95,10 @@ class LmHead:
 
     def _run(self, tensor: Tensor, indices: Sequence[int]) -> Tensor:
         count = len(indices)
+        if self._logit_input:
+            self._logit_input.select_logits(indices)
         # Decode steps mostly repeat them.
-        if indices != self._last_indices:
+        if self._logit_input or indices != self._last_indices:
             self._indices.write(indices)
             self._staging.upload()
             self._last_indices = list(indices)

@@ -15,6 +15,7 @@ from vllm_piton.attention_metadata.builder import MetadataBuilder
 from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.preflight import dtype_of
+from vllm_piton.plugin.forward.lm_head import LogitInput
 from vllm_piton.plugin.forward.parallel_setup import ParallelSetup, max_num_decode_tokens
 from vllm_piton.plugin.layers.dynamic_rope import install_dynamic_rope
 from vllm_piton.plugin.layers.rope_tables import extend_rope_tables
@@ -44,6 +45,7 @@ class ModelCall(Protocol):
     input_hidden_states: Tensor | None
     # They fill the model's further input buffers before each call.
     metadata_builders: Sequence[MetadataBuilder]
+    logit_input: LogitInput | None
     is_drafter: bool
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
@@ -75,6 +77,7 @@ class TargetCall:
     """
 
     is_drafter = False
+    logit_input: LogitInput | None = None
 
     def __init__(
         self,

@@ -1,6 +1,8 @@
 """Pooling models (embed, classify, score): runs the model's pooler on a step's hidden states."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +33,9 @@ def supported_pooling_tasks(model: Any) -> tuple[str, ...]:
 class PoolingRunner:
     """Runs a model's pooler after each step. A request that the pooler rejects fails alone."""
 
-    def __init__(self, model: Any) -> None:
-        self._pooler = model.pooler
+    def __init__(self, model: Any, adapting: Callable[[Any], AbstractContextManager[Any]]) -> None:
+        """`adapting` gives the context in which the pooler computes with a LoRA adapter."""
+        self._pooler, self._adapting = model.pooler, adapting
         # Caches a query's token embeddings, and scores documents against them.
         self.late_interaction = LateInteractionRunner(enable_flash=False)
 
@@ -44,10 +47,21 @@ class PoolingRunner:
 
     def pool(self, step: Step, hidden_states: HiddenStates) -> dict[str, Tensor]:
         """Return the pooler's output on the host, by id, for the requests that end in `step`."""
-        spans = [span for span in step.spans if not span.request.failure]
+        by_adapter: dict[str | None, list[Span]] = defaultdict(list)
+        for span in (span for span in step.spans if not span.request.failure):
+            by_adapter[span.request.lora_request and span.request.lora_request.digest].append(span)
+        outputs: dict[str, Tensor] = {}
+        for digest, spans in by_adapter.items():
+            with self._adapting(spans[0].request.lora_request) if digest else nullcontext():
+                outputs |= self._pool_together(spans, hidden_states)
+        return outputs
+
+    def _pool_together(
+        self, spans: Sequence[Span], hidden_states: HiddenStates
+    ) -> dict[str, Tensor]:
         snapshots = [list(span.request.pooling.states.hidden_states_cache) for span in spans]
         try:
-            return self._pool(spans, hidden_states) if spans else {}
+            return self._pool(spans, hidden_states)
         except Exception:
             outputs: dict[str, Tensor] = {}
             for span, snapshot in zip(spans, snapshots, strict=True):

@@ -1,6 +1,7 @@
 """The `--max-loras` adapter slots on the device: fixed buffers that a captured graph reads."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,13 +12,22 @@ from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.attention_metadata.per_token import PerTokenBuilder
 from vllm_piton.batch.inputs import BufferLimits
-from vllm_piton.batch.staging_buffer import StepInput
+from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Span
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.layers.basic import PackedLinearMethod
 from vllm_piton.plugin.layers.finegrained_tp import finegrained_tp_of
+from vllm_piton.plugin.layers.step_context import forward_pass_scratch
 from vllm_piton.plugin.lora.adapter import Adapter
-from vllm_piton.plugin.lora.targets import LoRATarget, LoRATargets, Submatrix
+from vllm_piton.plugin.lora.other_layers import (
+    TOKEN_SLOTS,
+    EmbeddingLoRA,
+    ExpertsLoRA,
+    LmHeadLoRA,
+    SlotShape,
+    adapting_pooler,
+)
+from vllm_piton.plugin.lora.targets import LM_HEAD, LoRATarget, LoRATargets, MatrixKind, Submatrix
 
 _NO_ADAPTER = -1
 
@@ -123,15 +133,31 @@ class LoRASlots(PerTokenBuilder):
     """
 
     def __init__(
-        self, targets: LoRATargets, num_slots: int, max_rank: int, limits: BufferLimits
+        self, targets: LoRATargets, shape: SlotShape, limits: BufferLimits, max_num_logits: int
     ) -> None:
         super().__init__("i", limits, self._slots_of, _NO_ADAPTER)
-        sizes = num_slots, max_rank + -max_rank % ops.LORA_RANK_MULTIPLE
-        self._layers = [
+        shape = shape._replace(max_rank=shape.max_rank + -shape.max_rank % ops.LORA_RANK_MULTIPLE)
+        sizes = num_slots, _ = shape.num_slots, shape.max_rank
+        # The slot index for each row of the logits, and the step whose tokens those rows are.
+        self.logit_buffer = StagingBuffer(
+            "i", max(max_num_logits, limits.max_num_tokens), limits.device
+        )
+        self._layout: TokenLayout | None = None
+        self._layers: list[Any] = [
             _LayerLoRA(layer, layer_targets, sizes, limits, self)
             for layer, layer_targets in targets.by_layer.items()
             if isinstance(layer.quant_method, PackedLinearMethod)
         ]
+        self._pooler_layers = {}
+        for module, matrix in targets.by_module.items():
+            if matrix.kind is MatrixKind.POOLER:
+                self._pooler_layers[module] = matrix
+            elif matrix.kind is MatrixKind.EMBEDDING:
+                self._layers.append(EmbeddingLoRA(module, matrix, shape))
+            elif matrix.name == LM_HEAD:
+                self._layers.append(LmHeadLoRA(module, matrix, shape, self.logit_buffer))
+            else:
+                self._layers.append(ExpertsLoRA(module, matrix, shape, self.view))
         self._num_slots = num_slots
         # The least recently used first.
         self._slot_by_digest: dict[str, int] = {}
@@ -151,7 +177,24 @@ class LoRASlots(PerTokenBuilder):
         for digest in sorted(needed, key=lambda digest: digest not in self._slot_by_digest):
             slot = self._slot_by_digest.pop(digest, None)
             self._slot_by_digest[digest] = self._load(needed[digest]) if slot is None else slot
+        self._layout = layout
         super().fill(layout)
+
+    def model_kwargs(self, token_ids: Tensor) -> dict[str, Any]:
+        """Leave the tokens' slots for the embedding, which a drafter may share. Return nothing."""
+        forward_pass_scratch()[TOKEN_SLOTS] = self.view(token_ids.shape[0])
+        return {}
+
+    def select_logits(self, token_indices: Sequence[int]) -> None:
+        """Write the slots of the last step's tokens for which the `lm_head` is about to run."""
+        assert self._layout
+        slots = [slot for span in self._layout.step.spans for slot in self._slots_of(span)]
+        gathered = self._layout.to_gathered(slots, _NO_ADAPTER)
+        self.logit_buffer.write([gathered[index] for index in token_indices])
+
+    def adapting_pooler(self, adapter: Adapter) -> AbstractContextManager[None]:
+        """Return the context in which the model's pooler computes with an adapter's layers."""
+        return adapting_pooler(self._pooler_layers, adapter)
 
     def _load(self, adapter: Adapter) -> int:
         """Copy an adapter into a free or else the least recently used slot, and return the slot."""

@@ -1,19 +1,28 @@
-"""Maps the modules that a LoRA adapter names to slices of the model's fused, sharded layers.
+"""Maps the modules that a LoRA adapter names to the model's fused, sharded layers.
 
 The mapping comes from the load: an update belongs wherever its base weight was copied to.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from enum import Enum, auto
 from functools import reduce
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from vllm_piton.plugin.attention.mla import LinearByHead
 
@@ -30,6 +39,26 @@ _WRAPPERS = frozenset(
         "roberta",
     }
 )
+
+
+LM_HEAD = "lm_head"
+_EXPERT_MODULES = "experts", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"
+_LAYER_INDEX = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+def experts_name(module: str) -> str | None:
+    """Return the name for the routed experts of the decoder layer that a module is in."""
+    match = _LAYER_INDEX.search(module)
+    return match and f"the experts of layer {match[1]}"
+
+
+def row_sketch(weight: Tensor) -> Tensor:
+    """Return each row's norm and its product with a fixed random vector, as [num_rows, 2]."""
+    probe = torch.randn(
+        weight.shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.float32
+    )
+    parts = (part.float() for part in weight.split(1024))
+    return torch.cat([torch.stack((part.norm(dim=1), part @ probe), dim=1) for part in parts])
 
 
 def canonical_name(module: str) -> str:
@@ -50,6 +79,8 @@ class LoadedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     destinations: list[tuple[nn.Parameter, range, Submatrix]]
+    # Returns the tensor's values, unless it is quantized or cannot be read again.
+    reread: Callable[[], Tensor] | None = None
 
 
 class LoRATarget(NamedTuple):
@@ -64,11 +95,27 @@ class LoRATarget(NamedTuple):
     outputs: range
 
 
+class MatrixKind(Enum):
+    """What a `BaseMatrix` is, which decides what an adapter may store for it."""
+
+    LINEAR = auto()
+    EMBEDDING = auto()
+    # A linear layer of a pooler, such as a classifier. An adapter may replace it whole.
+    POOLER = auto()
+    # The shape of these three is [num_experts, intermediate_size, hidden_size].
+    EXPERTS = auto()
+    INTERLEAVED_EXPERTS = auto()  # The rows of the gate and the up projection alternate.
+    UNGATED_EXPERTS = auto()
+
+
 class BaseMatrix(NamedTuple):
     """A checkpoint weight that an adapter can update: its canonical name and unsharded shape."""
 
     name: str
     shape: tuple[int, ...]
+    kind: MatrixKind = MatrixKind.LINEAR
+    # The `row_sketch` of an embedding or `lm_head`, to recognize an adapter's copy of it.
+    sketch: Tensor | None = None
 
 
 class LoRATargets(NamedTuple):
@@ -76,25 +123,101 @@ class LoRATargets(NamedTuple):
 
     # The slices of each linear layer, in output order.
     by_layer: dict[LinearBase, list[LoRATarget]]
+    # The embeddings, logits processors, routed experts and pooler layers, and their matrices.
+    by_module: dict[Any, BaseMatrix]
     # The base matrices, under every name that an adapter may use for them.
     matrices: dict[str, BaseMatrix]
 
 
+def _language_model(model: Any, config: VllmConfig) -> Any:
+    return model.get_language_model() if config.model_config.is_multimodal_model else model
+
+
+def _pooler_modules(*models: Any) -> list[nn.Module]:
+    """Return the modules that run after a step, on pooled hidden states."""
+    heads = (getattr(x, name, None) for x in models for name in ("classifier", "score", "pooler"))
+    return [*{layer: None for head in heads if head for layer in head.modules()}]
+
+
 def _adaptable_layers(model: Any, config: VllmConfig) -> dict[nn.Parameter, LinearBase]:
     """Return the language model's linear layers that run on every token of a step, by weight."""
-    assert config.lora_config
-    inner = model.get_language_model() if config.model_config.is_multimodal_model else model
+    inner = _language_model(model, config)
     absorbed = (x.kv_b_proj for x in inner.modules() if isinstance(x, MLAAttention))
-    heads = (
-        getattr(inner, "classifier", None),
-        getattr(inner, "score", None),
-        getattr(inner, "pooler", None),
-    )
-    excluded = {*absorbed, *(layer for head in heads if head for layer in head.modules())}
+    # Cross-attention projects the encoder's output, and not the step's tokens.
+    is_cross = config.model_config.is_encoder_decoder
+    crossing = (x.kv_proj for x in inner.modules() if is_cross and hasattr(x, "kv_proj"))
+    excluded = {*absorbed, *crossing, *_pooler_modules(model, inner)}
     layers = (
         x for x in inner.modules() if isinstance(x, LinearBase) and not isinstance(x, LinearByHead)
     )
     return {x.weight: x for x in layers if x not in excluded and x.weight.dim() == 2}  # type: ignore[misc, operator]
+
+
+def _adaptable_experts(model: Any, config: VllmConfig) -> dict[Any, BaseMatrix]:
+    """Return the routed experts, unless they get other ranks' tokens or move between ranks."""
+    parallel = config.parallel_config
+    if (
+        parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
+        or parallel.enable_eplb
+    ):
+        return {}
+    layers = (x for x in _language_model(model, config).modules() if isinstance(x, RoutedExperts))
+    names = {layer: experts_name(layer.layer_name) for layer in layers}
+    counts, matrices = Counter(names.values()), {}
+    for layer, name in names.items():
+        moe, kind = layer.moe_config, MatrixKind.EXPERTS
+        if not moe.is_act_and_mul:
+            kind = MatrixKind.UNGATED_EXPERTS
+        elif layer.activation.value == "swigluoai":
+            kind = MatrixKind.INTERLEAVED_EXPERTS
+        size = moe.intermediate_size_per_partition * moe.tp_size
+        if name and counts[name] == 1:
+            matrices[layer] = BaseMatrix(
+                name, (moe.num_logical_experts, size, moe.hidden_dim), kind
+            )
+    return matrices
+
+
+def _vocab_matrices(
+    model: Any, config: VllmConfig, sources: Mapping[nn.Parameter, dict[str, LoadedTensor]]
+) -> Iterator[tuple[Any, BaseMatrix, Collection[str]]]:
+    """Yield the token embedding and the logits processor, with their matrices and all names."""
+    inner, vocab_size = _language_model(model, config), config.model_config.get_vocab_size()
+    layers = (x for x in inner.modules() if isinstance(x, VocabParallelEmbedding))
+    by_kind: dict[bool, Any] = {
+        isinstance(x, ParallelLMHead): x
+        for x in [x for x in layers if x.org_vocab_size == vocab_size][::-1]
+    }
+
+    def matrix_of(name: str, layer: Any, kind: MatrixKind) -> BaseMatrix:
+        reread = next((x.reread for x in sources[layer.weight].values()), None)
+        return BaseMatrix(
+            name, (vocab_size, layer.embedding_dim), kind, reread and row_sketch(reread())
+        )
+
+    embedding = by_kind.get(False)
+    if embedding and (names := [name for name in sources[embedding.weight] if name != LM_HEAD]):
+        yield embedding, matrix_of(names[0], embedding, MatrixKind.EMBEDDING), names
+    processors = [x for x in inner.modules() if isinstance(x, LogitsProcessor)]
+    if len(processors) == 1 and (lm_head := by_kind.get(True, embedding)):
+        names = [
+            x
+            for x in sources[lm_head.weight]
+            if not embedding or x not in sources[embedding.weight]
+        ]
+        yield processors[0], matrix_of(LM_HEAD, lm_head, MatrixKind.LINEAR), [LM_HEAD, *names]
+
+
+def _pooler_matrices(
+    model: Any, sources: Mapping[nn.Parameter, dict[str, LoadedTensor]]
+) -> Iterator[tuple[Any, BaseMatrix, Collection[str]]]:
+    """Yield the linear layers that the model's pooler runs, with their matrices and all names."""
+    paths = {module: canonical_name(path) for path, module in model.named_modules()}
+    for layer in _pooler_modules(model):
+        if isinstance(layer, nn.Linear | LinearBase):
+            weight: Any = layer.weight
+            names = [*sources[weight]] or [paths[layer]]
+            yield layer, BaseMatrix(names[0], tuple(weight.shape), MatrixKind.POOLER), names
 
 
 def _transformers_renamer(model_type: str) -> Callable[[str], str]:
@@ -113,24 +236,38 @@ def find_lora_targets(
     rename = _transformers_renamer(config.model_config.hf_text_config.model_type)
     by_layer: dict[LinearBase, list[LoRATarget]] = defaultdict(list)
     matrices: dict[str, BaseMatrix] = {}
+    sources: dict[nn.Parameter, dict[str, LoadedTensor]] = defaultdict(dict)
     for source in loaded:
         name, alias = (
             canonical_name(x.removesuffix(".weight")) for x in (source.name, rename(source.name))
         )
         for parameter, outputs, submatrix in source.destinations:
+            sources[parameter] |= {name: source, alias: source}
             if parameter in layers:
                 by_layer[layers[parameter]].append(LoRATarget(name, submatrix, outputs))
                 matrices[name] = matrices[alias] = BaseMatrix(name, source.shape)
 
-    def is_selected(layer: LinearBase, targets: list[LoRATarget]) -> bool:
-        stored = {target.name for target in targets}
-        names = (layer.prefix, *(name for name, x in matrices.items() if x.name in stored))
+    def is_selected(names: Iterable[str]) -> bool:
         return not target_modules or any(x.rpartition(".")[2] in target_modules for x in names)
+
+    def names_of(layer: LinearBase) -> list[str]:
+        stored = {target.name for target in by_layer[layer]}
+        return [layer.prefix, *(name for name, x in matrices.items() if x.name in stored)]
 
     selected = {
         layer: sorted(targets, key=lambda target: target.outputs.start)
         for layer, targets in by_layer.items()
-        if is_selected(layer, targets)
+        if not target_modules or is_selected(names_of(layer))
     }
-    names = {target.name for targets in selected.values() for target in targets}
-    return LoRATargets(selected, {name: x for name, x in matrices.items() if x.name in names})
+    stored = {target.name for targets in selected.values() for target in targets}
+    matrices = {name: x for name, x in matrices.items() if x.name in stored}
+    by_module = _adaptable_experts(model, config) if is_selected(_EXPERT_MODULES) else {}
+    matrices |= {matrix.name: matrix for matrix in by_module.values()}
+    for module, matrix, names in (
+        *_vocab_matrices(model, config, sources),
+        *_pooler_matrices(model, sources),
+    ):
+        if is_selected(names):
+            by_module[module] = matrix
+            matrices |= dict.fromkeys(names, matrix)
+    return LoRATargets(selected, by_module, matrices)
