@@ -14,6 +14,7 @@ from vllm_piton.parallel.context.rank import ContextParallel
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.forward.lm_head import LogitInput
 from vllm_piton.plugin.forward.parallel_setup import max_num_decode_tokens
 from vllm_piton.plugin.layers.dynamic_rope import install_dynamic_rope
 from vllm_piton.plugin.layers.rope_tables import extend_rope_tables
@@ -55,6 +56,7 @@ class DraftCall:
     """
 
     is_drafter = True
+    logit_input: LogitInput | None = None
 
     def __init__(
         self, config: VllmConfig, model: Any, pcp_group: Group, limits: BufferLimits
@@ -90,7 +92,9 @@ class DraftCall:
             token_ids = token_ids.clamp(max=self._max_token_id)
         kwargs: dict[str, Any] = {"input_ids": token_ids, "positions": positions}
         if self.input_hidden_states is not None:
-            kwargs["hidden_states"] = self.input_hidden_states[: token_ids.shape[0]].clone()
+            # Either gives a copy, which the model may change in place.
+            prepare = getattr(self._model, "input_rotation", torch.clone)
+            kwargs["hidden_states"] = prepare(self.input_hidden_states[: token_ids.shape[0]])
         elif self._kind is DraftKind.FROM_TOKENS:
             kwargs |= {"intermediate_tensors": None, "inputs_embeds": None}
         with single_pp_stage():

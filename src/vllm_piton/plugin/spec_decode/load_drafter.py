@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
@@ -27,8 +28,12 @@ from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
+from vllm_piton.plugin.spec_decode.rotation import add_mtp_rotation, unrotate_inputs
 from vllm_piton.quant.safetensors_reader import TensorInfo
 from vllm_piton.settings import parse_settings
+
+# A fold changes every row, so it is enough to compare some.
+_COMPARED_STRIDE = 61
 
 
 def _replace_fields(config: Any, **changes: Any) -> Any:
@@ -93,12 +98,27 @@ def _set_module(model: nn.Module, path: str, module: nn.Module | None) -> None:
     setattr(model.get_submodule(parent), name, module)
 
 
+def _copies_the_target(layer: Any, tracker: CopyTracker) -> bool:
+    """Return whether an MTP layer's embedding or `lm_head` was loaded with the target's values.
+
+    They differ where a quantizer has folded a norm or a rotation into one of them.
+    """
+    loaded = {write.source for write in tracker.writes[layer.weight] if write.source}
+    kind = "lm_head.weight" if isinstance(layer, ParallelLMHead) else "model.embed_tokens.weight"
+    if not (target := tracker.sources.get(kind)) or loaded <= {target}:
+        return True
+    source = next(iter(loaded - {target}))
+    if not (source.reread and target.reread):
+        return False
+    return torch.equal(source.reread()[::_COMPARED_STRIDE], target.reread()[::_COMPARED_STRIDE])
+
+
 @dataclass(kw_only=True)
 class _DraftHeadHooks(LoadHooks):
     """Loads a drafter that reads the target's hidden states, and may lack its vocabulary layers."""
 
     target: Any
-    # MTP is in the target's checkpoint, where its embedding and `lm_head` are copies.
+    # MTP is in the target's checkpoint, which may hold copies of the vocabulary layers for it.
     is_mtp: bool
     # The tensors that the target's fingerprint covers. MTP reads the same files.
     hashed: Mapping[str, TensorInfo]
@@ -131,7 +151,8 @@ class _DraftHeadHooks(LoadHooks):
             self.shared["lm_head"] = self.target.lm_head
         for path, layer in layers.items():
             is_loaded = tracker.writes.get(layer.weight)
-            if (target_layer := self._target_layer_for(layer)) and (self.is_mtp or not is_loaded):
+            is_copy = self.is_mtp and is_loaded and _copies_the_target(layer, tracker)
+            if (target_layer := self._target_layer_for(layer)) and (is_copy or not is_loaded):
                 self.shared[path] = target_layer
                 _set_module(model, path, None)
             elif not is_loaded and self.config.load_config.load_format != "dummy":
@@ -140,6 +161,11 @@ class _DraftHeadHooks(LoadHooks):
                     f"of {layer.org_vocab_size} by {layer.embedding_dim} on its last PP stage. "
                     "Check that the drafter was made for this model."
                 )
+        with tracker:
+            if self.is_mtp:
+                add_mtp_rotation(model, self.config.model_config)
+            else:
+                unrotate_inputs(model, self.config.model_config, self.shared)
 
     def _target_layer_for(self, layer: VocabParallelEmbedding) -> nn.Module | None:
         """Return the target model's embedding or `lm_head`, if it has the shape of `layer`."""
