@@ -61,6 +61,20 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="with --selftest, also check the collectives between N ranks",
     )
+    check = commands.add_parser(
+        "check",
+        help="tell whether a model will run, on which kernels and in how much memory",
+        epilog="Other flags are those of `vllm serve`. No weights are downloaded or read.",
+        allow_abbrev=False,
+    )
+    check.add_argument("model")
+    check.add_argument("--chip", help="ask about this Ascend chip, which need not be present")
+    check.add_argument(
+        "--memory",
+        type=_positive,
+        metavar="GIB",
+        help="the free memory of each card, or of the host",
+    )
     explain = commands.add_parser(
         "explain",
         help="print a model's captured graphs, with the time of each kernel",
@@ -102,6 +116,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return doctor(args.additional_config, args.selftest, args.tensor_parallel_size)
 
     try:
+        if args.command == "check":
+            from vllm_piton.cli.check import check
+
+            return check(args.model, vllm_flags, args.chip, args.memory)
         if args.command == "proxy":
             from vllm_piton.proxy.app import serve
 

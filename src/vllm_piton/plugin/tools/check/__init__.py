@@ -1,0 +1,1 @@
+"""`piton check`: whether a model will run, on which kernels and in how much memory."""
