@@ -16,7 +16,7 @@ from tests.support.cluster import clean_processes
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "build/conformance", ROOT / "docs/reference/models.md"
-TIMEOUT_SECONDS, MIN_AGREEING, MIN_AGREEING_WITH_DYNAMIC_ROPE = 600, 70, 50
+TIMEOUT_SECONDS, MIN_AGREEING, MIN_AGREEING_WITH_DYNAMIC_ROPE = 600, 90, 50
 
 
 def result_of(context, name):

@@ -44,7 +44,8 @@ _BY_NAME = {name: size for names, size in _SIZES.items() for name in names.split
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2, "conv_L_cache": 3}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _OVERRIDES = {
-    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    # Its learned scales are divided by this range. At 0.02, random ones make the model chaotic.
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "initializer_range": 1.0},
     "falcon": {"ffn_hidden_size": 512},
     "falcon_h1": {"mamba_d_ssm": 256},
     "gemma3n_text": {
@@ -62,9 +63,10 @@ _OVERRIDES = {
         "route_norm": True,
         "qk_norm": True,
     },
-    "kimi_linear": _LINEAR,
+    "kimi_linear": _LINEAR | {"linear_num_heads": 4, "linear_head_dim": 32},
     "lfm2": _CONVOLUTIONS | {"block_dim": 128, "conv_dim": 128, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": _CONVOLUTIONS,
+    "llama4_text": {"num_experts_per_tok": 1},
     "longcat_flash": {
         "head_dim": 16,
         "zero_expert_num": 2,

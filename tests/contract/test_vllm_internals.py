@@ -29,7 +29,7 @@ from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
 
 from tests.support.engines import engine, generate
-from vllm_piton.plugin.layers import moe
+from vllm_piton.plugin.layers import moe, moe_router
 
 
 @pytest.fixture
@@ -155,7 +155,10 @@ def test_kv_connector_metrics_keep_their_classes_and_labels():
 def test_an_moe_layer_passes_through_each_hook_that_piton_overrides(tiny):
     """If vLLM left one out, its own dispatch or routing would run beside Piton's."""
     runner_hooks = "_select_forward", "_forward_impl", "_maybe_dispatch", "_maybe_combine"
-    hooks = [(moe.TopKRouter, "_compute_routing"), *((moe.MoERunner, x) for x in runner_hooks)]
+    hooks = [
+        (moe_router.TopKRouter, "_compute_routing"),
+        *((moe.MoERunner, x) for x in runner_hooks),
+    ]
     with ExitStack() as stack:
         spies = {
             name: stack.enter_context(
@@ -166,3 +169,10 @@ def test_an_moe_layer_passes_through_each_hook_that_piton_overrides(tiny):
         with engine(tiny("mixtral"), enforce_eager=True) as llm:
             generate(llm, [[3, 4]], max_tokens=1)
     assert [name for name, spy in spies.items() if not spy.called] == []
+
+
+def test_the_output_of_identity_experts_is_read_once():
+    router = object.__new__(moe_router.IdentityExpertRouter)
+    router._zero_expert_output = output = torch.ones(1)
+    assert router.zero_expert_output is output
+    assert router.zero_expert_output is None

@@ -38,7 +38,9 @@ NEEDS_NPU = "# Needs an NPU\n"
 _BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.S | re.M)
 _COMMAND = re.compile(r"(?:'[^']*'|\\\n|[^'\n#])+|#.*")
 _SERVER = re.compile(r"vllm serve|make serve|piton proxy")
-_MODEL = re.compile(r"(?:HuggingFaceTB|ibm-granite|openai-community|sentence-transformers)/[\w.-]+")
+_MODEL = re.compile(
+    r"(?:HuggingFaceTB|ibm-granite|openai|openai-community|sentence-transformers)/[\w.-]+"
+)
 # The tests cannot run themselves, so these targets get `--dry-run`.
 _DRY_RUN = "make test", "make lane"
 _COMPLETION_CLIENT = """
@@ -94,7 +96,9 @@ def test_the_arguments_of_each_command_parse(name):
         program, *arguments = words[re.match(r"\w+=", words[0]) is not None :]
         assert program in (*parsers, "make", "pip", "uv", "source", "ray", "dscli")
         if program in parsers:
-            parsers[program].parse_args(arguments)
+            # `piton check` passes on the flags of `vllm serve`.
+            _, others = parsers[program].parse_known_args(arguments)
+            assert not others or (arguments[0] == "check" and vllm.parse_args(["serve", *others]))
 
 
 def test_every_python_block_compiles():
@@ -107,7 +111,9 @@ def test_every_python_block_compiles():
 def test_each_client_asks_for_a_model_that_its_server_has():
     for recipe in RECIPES.values():
         for language, code in recipe.clients:
-            if language == "sh":
+            if form := re.search(r"-F model=(\S+)", code):
+                model = form[1]
+            elif language == "sh":
                 words = shlex.split(code.replace("\\\n", " "))
                 model = json.loads(words[words.index("-d") + 1])["model"]
             else:
@@ -133,6 +139,9 @@ def _prepare(code, first_host, folder):
     variables = {"FIRST": first_host.address, "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     if "$ADAPTER" in code:
         variables["ADAPTER"] = make_lora(Oracle(SMOL), target_modules=["q_proj"])[0].lora_path
+    if "whisper" in code:
+        subprocess.run(["espeak-ng", "-w", folder / "speech.wav", "Good morning"], check=True)
+        variables["AUDIO"] = str(folder / "speech.wav")
     if "ray get-auth-token" in code:
         variables |= {"HOME": str(folder), "HF_HUB_CACHE": HF_HUB_CACHE}
     return variables | {"PATH": f"{COMMANDS}:{command_environment()['PATH']}"}
@@ -177,10 +186,16 @@ def test_each_recipe_runs(name, tmp_path):
                 servers.append((process, log))
             else:
                 assert process.wait() == 0, log.read_text()[-4000:]
-        if servers:
+        if "AUDIO" in variables:
+            wait_for(
+                lambda: _run_client(hosts[0], "sh", "curl -f 127.0.0.1:8000/v1/models").stdout, 900
+            )
+        elif servers:
             wait_for(lambda: _completion(hosts[0], servers), 900)
             assert json.loads(_completion(hosts[0], servers))["usage"]["completion_tokens"] == 3
         for language, code in recipe.clients:
             client = _run_client(hosts[0], language, code)
             assert client.returncode == 0 and client.stdout.strip(), client.stderr
-            assert language == "python" or json.loads(client.stdout)["choices"]
+            assert language == "python" or any(
+                map(json.loads(client.stdout).get, ("choices", "text"))
+            )

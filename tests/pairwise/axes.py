@@ -53,7 +53,7 @@ AXES = {
         "int4": Choice("int4 weights", (f.QUANTIZED,)),
         "w8a8": Choice("W8A8", (f.QUANTIZED,)),
     },
-    "int8 kv": _switch("int8 KV cache", f.INT8_KV_CACHE, kv_cache_dtype="int8_per_token_head"),
+    "int8 kv": _switch("int8 KV cache", f.QUANTIZED_KV_CACHE, kv_cache_dtype="int8_per_token_head"),
     "eager": _switch("Eager", f.EAGER, enforce_eager=True),
     "tp": _switch("TP", f.TP, tp=2),
     "pp": _switch("PP", f.PP, pp=2),

@@ -98,6 +98,16 @@ EXPERT_CONFIGS = {
         moe_intermediate_size=32,
         routed_scaling_factor=2.5,
     ),
+    # Chunked local attention, layers without RoPE, and routing weights on the experts' inputs.
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **_SIZES | {"num_hidden_layers": 4},
+        head_dim=32,
+        intermediate_size_mlp=128,
+        num_local_experts=4,
+        interleave_moe_layer_step=2,
+        attention_chunk_size=64,
+        floor_scale=16,
+    ),
     # Through vLLM's Transformers back end, with a gated shared expert.
     "qwen2_moe": lambda: transformers.Qwen2MoeConfig(
         **_SIZES,

@@ -16,7 +16,12 @@ class Oracle:
     def __init__(self, model, dtype=torch.float32):
         """`model` is a transformers model, or a checkpoint's name or path."""
         if isinstance(model, str):
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            # vLLM registers a config of its own under this model type.
+            is_kimi = transformers.AutoConfig.from_pretrained(model).model_type == "kimi_linear"
+            kind = (
+                transformers.KimiLinearForCausalLM if is_kimi else transformers.AutoModelForCausalLM
+            )
+            model = kind.from_pretrained(
                 model, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
             )
         self.model = model

@@ -73,6 +73,19 @@ class ModelInputs(NamedTuple):
     routing_positions: torch.Tensor | None
 
 
+def dummy_requests(
+    num_tokens: int, num_padded_tokens: int, max_num_decode_tokens: int
+) -> tuple[range, int]:
+    """Return the first token of each request that pads a step, and their sequence length.
+
+    In a step of decode size, each padding token is a request that reads the null block. In a larger
+    step they form one request without keys, which attention skips.
+    """
+    is_decode_size = num_padded_tokens <= max(max_num_decode_tokens, num_tokens + 1)
+    stride = 1 if is_decode_size else num_padded_tokens
+    return range(num_tokens, num_padded_tokens, stride), int(is_decode_size)
+
+
 class InputBuffers:
     """Owns the model's input tensors. Each `fill` writes everything that its step reads."""
 
@@ -107,12 +120,12 @@ class InputBuffers:
     def fill(self, step: Step, num_tokens: int) -> Sequence[int]:
         """Write the step's inputs, padded to `num_tokens`. Return each token's index in the output.
 
-        Padding tokens write no KV. In a step of decode size each is a request that reads the null
-        block. In a larger step they form one request without keys, which attention skips.
+        Padding tokens write no KV.
         """
         spans, num_padding = step.spans, num_tokens - step.num_tokens
-        is_decode_size = num_tokens <= self._max_num_decode_tokens or num_padding == 1
-        dummy_starts = range(step.num_tokens, num_tokens, 1 if is_decode_size else num_tokens)
+        dummy_starts, dummy_len = dummy_requests(
+            step.num_tokens, num_tokens, self._max_num_decode_tokens
+        )
         requests = [span.request for span in spans]
         if step.max_query_len == 1:
             owners, positions = requests, [span.first_position for span in spans]
@@ -127,7 +140,7 @@ class InputBuffers:
         self._query_start_loc.write(
             [span.first_index for span in spans] + [*dummy_starts, num_tokens]
         )
-        self._seq_lens.write(seq_lens + [int(is_decode_size)] * len(dummy_starts))
+        self._seq_lens.write(seq_lens + [dummy_len] * len(dummy_starts))
         if self._routing_positions:
             self._routing_positions.write(positions + [-1] * num_padding)
         for group, shape in self._groups.items():

@@ -11,10 +11,11 @@ from importlib import metadata
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import has_supported_vllm
 
-# An architecture, and the class in `models/deepseek_v4/model.py` that replaces vLLM's for it.
-_DEEPSEEK_V4_CLASSES = (
-    ("DeepseekV4ForCausalLM", "DeepseekV4ForCausalLM"),
-    ("DeepSeekV4MTPModel", "DeepseekV4Draft"),
+# An architecture, and the class under `models/` that replaces vLLM's for it.
+_MODEL_CLASSES = (
+    ("DeepseekV4ForCausalLM", "deepseek_v4.model:DeepseekV4ForCausalLM"),
+    ("DeepSeekV4MTPModel", "deepseek_v4.model:DeepseekV4Draft"),
+    ("KimiLinearForCausalLM", "kimi.model:KimiLinearForCausalLM"),
 )
 
 
@@ -49,15 +50,19 @@ def register() -> None:
 
     if type(current_platform).__module__ == "vllm_piton.plugin.platform" and has_supported_vllm():
         from vllm.model_executor.models import ModelRegistry
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         from vllm_piton.plugin.config.quantization import register_quant_methods
         from vllm_piton.plugin.kv_connector.config import register_connector
         from vllm_piton.plugin.spec_decode.config import register_hidden_states_connector
 
         register_quant_methods()
-        for architecture, class_name in _DEEPSEEK_V4_CLASSES:
-            ModelRegistry.register_model(
-                architecture, f"vllm_piton.plugin.models.deepseek_v4.model:{class_name}"
-            )
+        backend = "vllm_piton.plugin.attention.backend.PitonAttentionBackend"
+        register_backend(AttentionBackendEnum.CUSTOM, backend)
+        for architecture, path in _MODEL_CLASSES:
+            ModelRegistry.register_model(architecture, f"vllm_piton.plugin.models.{path}")
+        # vLLM's own code for Flint needs FlashInfer.
+        generic = "vllm.model_executor.models.transformers:TransformersMoEForCausalLM"
+        ModelRegistry.register_model("FlintForCausalLM", generic)
         register_connector()
         register_hidden_states_connector()

@@ -17,6 +17,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.errors import StartupError
 from vllm_piton.migration import SETTING_BY_ENV_VAR
+from vllm_piton.plugin.compat.caller import is_called_by
 from vllm_piton.plugin.compat.device_choice import ON_RAY_WORKER, chosen_device
 from vllm_piton.plugin.compat.versions import VERSION_ENV_VAR, require_supported_vllm
 from vllm_piton.settings import Settings
@@ -89,6 +90,10 @@ class PitonPlatform(Platform):
     def supported_dtypes(self) -> list[torch.dtype]:
         # vLLM fails obscurely if no listed dtype suits the model. The worker's error is clearer.
         return list(dict.fromkeys([*_open_device().dtypes, torch.float32]))
+
+    def is_cpu(self) -> bool:
+        """Pass for vLLM's CPU platform in the one check that refuses ungated experts elsewhere."""
+        return is_called_by("FusedMoEConfig.__post_init__")
 
     def uses_host_device_handling(self) -> bool:
         """Have vLLM leave `DeviceConfig.device` unset while torch does not know the device type.

@@ -23,7 +23,10 @@ def layer(spec, shares=None):
 def complete(layers, model=None, model_type="llama", runner_type="generate"):
     hf_config = Stub(model_type=model_type, sliding_window=16)
     model_config = Stub(
-        runner_type=runner_type, hf_text_config=hf_config, get_total_num_kv_heads=lambda: 8
+        runner_type=runner_type,
+        hf_text_config=hf_config,
+        supports_multimodal_inputs=False,
+        get_total_num_kv_heads=lambda: 8,
     )
     complete_specs.complete_layer_specs(model, layers, None, model_config, None, None, None)
     return [layer.impl.spec for layer in layers.values()]

@@ -87,7 +87,7 @@ def test_a_multimodal_checkpoint_counts_the_parts_that_are_loaded(tmp_path, set_
     configure(model, language_model_only=True)
 
 
-def test_fp4_weights_count_as_the_fp8_that_they_are_converted_to(
+def test_fp4_weights_count_as_4_bits_and_a_byte_for_each_scale(
     tiny, tmp_path, set_available_memory
 ):
     tensors = {
@@ -96,10 +96,10 @@ def test_fp4_weights_count_as_the_fp8_that_they_are_converted_to(
     }
     scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     model = write_sparse(tmp_path, tiny("llama"), tensors, quantization_config=scheme)
-    set_available_memory(8 * GIB)
-    with pytest.raises(StartupError, match=r"weights take 8\.50 GiB, but only 8\.00 GiB"):
+    set_available_memory(4 * GIB)
+    with pytest.raises(StartupError, match=r"weights take 4\.25 GiB, but only 4\.00 GiB"):
         configure(model)
-    set_available_memory(9 * GIB)
+    set_available_memory(5 * GIB)
     configure(model)
 
 

@@ -31,11 +31,12 @@ def assert_agrees(family, prompts, outputs):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(x, marks=() if x == "qwen3_vl" else full) for x in images.FAMILIES]
+    "family",
+    [pytest.param(x, marks=() if x in ("qwen3_vl", "gemma3") else full) for x in images.FAMILIES],
 )
 def test_images_span_chunks_and_the_language_model_replays(family):
     prompts = images.prompts(family)
-    with engine(images.checkpoint(family), **OPTIONS) as llm:
+    with engine(images.checkpoint(family), **images.options_for(family)) as llm:
         assert not any(host_work(worker_of(llm)).values())
         outputs = generate(llm, prompts, **TEXT_TOKENS_ONLY)
         (again,) = generate(llm, prompts[:1], **TEXT_TOKENS_ONLY)

@@ -7,13 +7,24 @@ from pathlib import Path
 import torch
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.families import bailing
+from tests.support.families import bailing, kimi_k3
 from tests.support.families.configs import CONFIGS
 from tests.support.families.ties import DSAOracle
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error, errors_of_a_wrong_state
 
-SSM_FAMILIES = "qwen3_next", "qwen3_5", "mamba2", "nemotron_h", "bailing"
+SSM_FAMILIES = (
+    "qwen3_next",
+    "qwen3_5",
+    "mamba2",
+    "nemotron_h",
+    "nemotron_3",
+    "bailing",
+    "kimi_linear",
+    "kimi_k3",
+)
 DSA_FAMILIES = "deepseek_v32", "glm_dsa", "deepseek_v4"
+# transformers does not have these.
+_PLAIN_TORCH = {"bailing": bailing, "kimi_k3": kimi_k3}
 
 
 @cache
@@ -30,17 +41,15 @@ def new_folder(name):
 def checkpoint(family):
     """Return the folder of a family's tiny random checkpoint, written once in each process."""
     folder = new_folder(family)
-    return (
-        bailing.write(folder)
-        if family == "bailing"
-        else write_checkpoint(CONFIGS[family](), folder)
-    )
+    if family in _PLAIN_TORCH:
+        return _PLAIN_TORCH[family].write(folder)
+    return write_checkpoint(CONFIGS[family](), folder)
 
 
 def oracle(family, dtype=torch.float32):
     """Return the reference model for `checkpoint(family)`, computing in `dtype`."""
-    if family == "bailing":
-        return Oracle(bailing.model(dtype))
+    if family in _PLAIN_TORCH:
+        return Oracle(_PLAIN_TORCH[family].model(dtype))
     return (DSAOracle if family in DSA_FAMILIES else Oracle)(checkpoint(family), dtype)
 
 

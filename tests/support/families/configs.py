@@ -1,6 +1,7 @@
 """transformers configs of the tiny SSM, DSA and DeepSeek V4 models."""
 
 import math
+from copy import deepcopy
 
 import transformers
 
@@ -53,6 +54,50 @@ V4 = SIZES | {
     "swiglu_limit": 1.5,
 }
 
+NEMOTRON = {name: size for name, size in DENSE.items() if name != "num_hidden_layers"} | {
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+    # An older transformers takes the default of time_step_min for the limit.
+    "time_step_limit": (0.001, math.inf),
+}
+NEMOTRON_3 = NEMOTRON | {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 80,
+    "moe_shared_expert_intermediate_size": 96,
+    "routed_scaling_factor": 2.5,
+}
+# With the keys of the published config.json.
+KIMI = SIZES | {
+    "intermediate_size": 192,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "mla_use_nope": True,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "num_experts": 8,
+    "num_experts_per_token": 2,
+    "num_shared_experts": 1,
+    "num_expert_group": 1,
+    "topk_group": 1,
+    "moe_renormalize": True,
+    "moe_router_activation_func": "sigmoid",
+    "routed_scaling_factor": 2.446,
+    "linear_attn_config": {
+        "kda_layers": [1, 3],
+        "full_attn_layers": [2, 4],
+        "head_dim": 32,
+        "num_heads": 4,
+        "short_conv_kernel_size": 4,
+    },
+}
+
 CONFIGS = {
     "qwen3_next": lambda: transformers.Qwen3NextConfig(
         **GDN_HYBRID,
@@ -73,16 +118,13 @@ CONFIGS = {
         chunk_size=32,
     ),
     "nemotron_h": lambda: transformers.NemotronHConfig(
-        **{name: size for name, size in DENSE.items() if name != "num_hidden_layers"},
-        layers_block_type=["mamba", "attention", "mlp", "mamba"],
-        mamba_num_heads=8,
-        mamba_head_dim=16,
-        ssm_state_size=16,
-        n_groups=2,
-        chunk_size=32,
-        # An older transformers takes the default of time_step_min for the limit.
-        time_step_limit=(0.001, math.inf),
+        **NEMOTRON, layers_block_type=["mamba", "attention", "mlp", "mamba"]
     ),
+    # Experts without a gate, which work in a narrower space.
+    "nemotron_3": lambda: transformers.NemotronHConfig(
+        **NEMOTRON_3, moe_latent_size=64, layers_block_type=["mamba", "moe", "attention", "moe"]
+    ),
+    "kimi_linear": lambda: transformers.KimiLinearConfig(**deepcopy(KIMI)),
     "deepseek_v32": lambda: transformers.DeepseekV32Config(
         **MLA_MOE | _INDEXER | {"num_hidden_layers": 2}
     ),

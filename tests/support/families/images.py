@@ -36,12 +36,15 @@ _VISION = {
 }
 
 
-def _tokenizer():
-    tokens = [*_SPECIAL, *sorted(ByteLevel.alphabet())]
+def byte_tokenizer(*added, **named_tokens):
+    tokens = [*_SPECIAL, *sorted(ByteLevel.alphabet()), *added]
     tokens += (f"unused{n}" for n in range(VOCAB_SIZE - len(tokens)))
     vocabulary = {token: number for number, token in enumerate(tokens)}
-    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], bos_token="<s>")
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab=vocabulary, merges=[], bos_token="<s>", extra_special_tokens=named_tokens
+    )
     tokenizer.add_special_tokens({"additional_special_tokens": list(_SPECIAL)})
+    tokenizer.add_tokens(list(added))
     return tokenizer
 
 
@@ -53,7 +56,7 @@ def _mrope(*section, **others):
 def _qwen_processor(kind, videos, patch):
     sizes = {"patch_size": patch, "size": {"shortest_edge": 56 * 56, "longest_edge": 320 * 320}}
     images = transformers.Qwen2VLImageProcessor(**sizes)
-    return kind(image_processor=images, tokenizer=_tokenizer(), video_processor=videos(**sizes))
+    return kind(image_processor=images, tokenizer=byte_tokenizer(), video_processor=videos(**sizes))
 
 
 def _qwen2_5_vl():
@@ -107,7 +110,79 @@ def _smolvlm():
     )
     sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
     images = transformers.Idefics3ImageProcessor(**sizes)
-    return config, transformers.Idefics3Processor(images, _tokenizer(), image_seq_len=16)
+    return config, transformers.Idefics3Processor(images, byte_tokenizer(), image_seq_len=16)
+
+
+_GEMMA_TOKENS = {"boi_token": _QWEN[0], "eoi_token": _QWEN[1], "image_token": _QWEN[2]}
+_GEMMA_TEXT = _TEXT | {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 40,
+}
+_TOWER = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+
+def _gemma3():
+    ids = {f"{name}_index": _SPECIAL.index(token) for name, token in _GEMMA_TOKENS.items()}
+    config = transformers.Gemma3Config(
+        text_config=_GEMMA_TEXT,
+        vision_config=_TOWER | {"image_size": 128, "patch_size": 8, "vision_use_head": False},
+        mm_tokens_per_image=64,
+        **ids,
+    )
+    images = transformers.Gemma3ImageProcessor(size={"height": 128, "width": 128})
+    return config, transformers.Gemma3Processor(
+        images,
+        byte_tokenizer(*("\n" * n for n in range(1, 5)), **_GEMMA_TOKENS),
+        image_seq_length=64,
+    )
+
+
+def _gemma4():
+    """Only its sliding-window layers see whole images, and the window is shorter than an image."""
+    tokens = _GEMMA_TOKENS | {
+        "audio_token": "<image>",
+        "boa_token": "<global-img>",
+        "eoa_token": "<end_of_utterance>",
+    }
+    experts = {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    }
+    config = transformers.Gemma4Config(
+        text_config=_GEMMA_TEXT
+        | experts
+        | {
+            "global_head_dim": 128,
+            "use_bidirectional_attention": "vision",
+            "hidden_size_per_layer_input": 0,
+        },
+        vision_config=_TOWER
+        | {
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "position_embedding_size": 128,
+            "default_output_length": 70,
+        },
+        vision_soft_tokens_per_image=70,
+        video_token_id=VOCAB_SIZE - 1,
+        **{f"{name}_id": _SPECIAL.index(token) for name, token in _GEMMA_TOKENS.items()},
+    )
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(max_soft_tokens=70),
+        byte_tokenizer(**tokens),
+        transformers.Gemma4VideoProcessor(),
+        image_seq_length=70,
+    )
+    return config, processor
 
 
 _OCR_TEXT = SIZES | {
@@ -143,7 +218,7 @@ def _deepseek_ocr2():
         image_token_id=_SPECIAL.index("<image>"),
     )
     return config, transformers.DeepseekOcr2Processor(
-        transformers.DeepseekOcr2ImageProcessor(), _tokenizer()
+        transformers.DeepseekOcr2ImageProcessor(), byte_tokenizer()
     )
 
 
@@ -174,6 +249,8 @@ _FAMILIES = {
     "qwen3_5": _qwen3_5,
     "qwen3_5_moe": _qwen3_5_moe,
     "deepseek_ocr2": _deepseek_ocr2,
+    "gemma3": _gemma3,
+    "gemma4": _gemma4,
 }
 FAMILIES = tuple(_FAMILIES)
 OPTIONS = {"skip_tokenizer_init": False, "max_model_len": 512, "limit_mm_per_prompt": {"image": 2}}
@@ -192,6 +269,15 @@ def checkpoint(family):
     return _as_published(_saved(family)) if family == "deepseek_ocr2" else _saved(family)
 
 
+def options_for(family):
+    """Return an engine's options. An image whose tokens all see each other must fit in a step."""
+    whole = {
+        "max_num_batched_tokens": 100,
+        "limit_mm_per_prompt": {"image": 2, "video": 0, "audio": 0},
+    }
+    return OPTIONS | (whole if family.startswith("gemma") else {})
+
+
 def random_image(width, height, seed=0):
     """Return a smooth random RGB image."""
     coarse = np.random.default_rng(seed).integers(256, size=(9, 9, 3), dtype=np.uint8)
@@ -201,6 +287,7 @@ def random_image(width, height, seed=0):
 def image_prompt(family, text, *images):
     """Return a prompt in which each `{}` of `text` is the placeholder for one of `images`."""
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in family else "<image>"
+    placeholder = {"gemma3": _QWEN[0], "gemma4": _QWEN[2]}.get(family, placeholder)
     data = {"multi_modal_data": {"image": list(images)}} if images else {}
     return {"prompt": text.format(*[placeholder] * len(images))} | data
 
@@ -253,11 +340,9 @@ class ImageOracle(Oracle):
             name: x.to(self.model.dtype) if x.is_floating_point() else x
             for name, x in self._images[id(output)].items()
         }
-        if "mm_token_type_ids" in image_inputs:
+        for name in image_inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
             generated = 0, len(output.outputs[0].token_ids)
-            image_inputs["mm_token_type_ids"] = torch.nn.functional.pad(
-                image_inputs["mm_token_type_ids"], generated
-            )
+            image_inputs[name] = torch.nn.functional.pad(image_inputs[name], generated)
         with Float64Matmuls():
             return super().expected(output, tokens, **image_inputs | inputs)
 

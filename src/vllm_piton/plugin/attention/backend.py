@@ -1,18 +1,26 @@
 """The attention backend for MHA and GQA: paged attention in decoders, dense attention in encoders.
 
-It covers prefill and decode, sliding windows, soft caps, attention sinks and ALiBi.
+It covers prefill and decode, sliding windows, chunked local attention, soft caps, attention sinks,
+ALiBi, cross-attention, and bidirectional attention within images.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType, MultipleOf
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    MultipleOf,
+)
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_piton import ops
+from vllm_piton.attention_metadata.lookups import ImageLookup
 from vllm_piton.attention_metadata.token_order import TokenOrder
 from vllm_piton.batch.inputs import PagedAttentionInputs, PagedLookup
 from vllm_piton.errors import StartupError
@@ -32,8 +40,15 @@ def record_attention_inputs(*inputs: Tensor | None) -> None:
         recorded += (tensor.clone() for tensor in inputs if tensor is not None)
 
 
+class ImageAttentionInputs(NamedTuple):
+    """The metadata of a layer in which the tokens of an image all attend to each other."""
+
+    causal: Any
+    images: ImageLookup
+
+
 class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
-    """The `impl` of vLLM's `Attention` layer, for decoder and encoder-only attention."""
+    """The `impl` of vLLM's `Attention` layer, for decoder, encoder-only and cross-attention."""
 
     def __init__(
         self,
@@ -57,7 +72,7 @@ class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
             unsupported += (
                 f"{name} without a KV cache" for name, value in extras.items() if value is not None
             )
-        if not (is_encoder or attn_type == AttentionType.DECODER) or unsupported:
+        if attn_type == AttentionType.ENCODER or unsupported:
             raise StartupError(
                 f"Piton does not support {', '.join(unsupported) or attn_type} in attention yet. "
                 "Choose a model with plain causal attention."
@@ -81,6 +96,7 @@ class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
             kv_cache_dtype=kv_cache_dtype,
             sliding_window=sliding_window or 0,
             is_encoder=is_encoder,
+            is_cross=attn_type == AttentionType.ENCODER_DECODER,
             why_no_partial_attention=next((name for name, used in features.items() if used), None),
         )
 
@@ -109,9 +125,20 @@ class PitonAttentionImpl(KVCacheLayer, AttentionImpl[Any]):
         if self.cache is None:
             record_attention_inputs(query, key, value)
             return output.zero_()
+        if self.spec.is_cross:
+            self._paged_attention(output, None, query, self.cache, attn_metadata, causal=False)
+            return output
         new_kv = (key, value) if self._owns_kv_cache else None
-        self.write_and_attend(self._paged_attention, attn_metadata, output, query, new_kv)
-        return output
+        if not isinstance(attn_metadata, ImageAttentionInputs):
+            self.write_and_attend(self._paged_attention, attn_metadata, output, query, new_kv)
+            return output
+        causal, (lookup, text_mask) = attn_metadata
+        of_text, of_images = torch.empty_like(output), torch.empty_like(output)
+        self.write_and_attend(self._paged_attention, causal, of_text, query, new_kv)
+        self._paged_attention(of_images, None, query, self.cache, lookup, causal=False)
+        mask = text_mask.to(output.dtype)
+        merged = of_text.flatten(1) * mask + of_images.flatten(1) * (mask * -1 + 1)
+        return output.copy_(merged.view(output.shape))
 
     def write_kv(
         self, metadata: PagedAttentionInputs | ContextParallelInputs, key: Tensor, value: Tensor
@@ -160,13 +187,17 @@ class PitonAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> Any:
-        """Return a stub for vLLM's encoder layers to subclass. Piton builds its own metadata."""
-        return object
+        """Return a stub for vLLM's layers to subclass. Piton builds its own metadata."""
+        return AttentionMetadataBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int | MultipleOf]:
         """Accept any block size, since `--block-size` was already checked against the device."""
         return [MultipleOf(1)]
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return True
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

@@ -14,6 +14,7 @@ from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.dsa import dsa_cp_group_of
 from vllm_piton.plugin.attention.kv_layer import DSALayerSpec, MLALayerSpec, SSMLayerSpec
 from vllm_piton.plugin.compat.model_fixes import fix_sliding_window
+from vllm_piton.plugin.config.features import has_bidirectional_images
 from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
 from vllm_piton.quant.checkpoint import Checkpoint
 from vllm_piton.quant.modelslim import layers_with_kv_cache_scales, read_kv_cache_scales
@@ -35,6 +36,7 @@ def complete_layer_specs(
     """
     is_draft = model_config.runner_type == "draft"
     non_causal = _non_causal_layers(model, config) if is_draft else set()
+    has_images = not is_draft and has_bidirectional_images(model_config)
     scaled_modules = layers_with_kv_cache_scales(quantized) if quantized else ()
     calibrated = {extract_layer_index(name): name for name in scaled_modules}
     for name, layer in layers.items():
@@ -51,6 +53,8 @@ def complete_layer_specs(
                 total_num_kv_heads=1 if is_mla else model_config.get_total_num_kv_heads(),
                 sliding_window=fix_sliding_window(model_config, spec.sliding_window),
                 causal=name not in non_causal,
+                chunk_size=getattr(layer, "attention_chunk_size", 0),
+                sees_whole_images=has_images and getattr(layer, "use_mm_prefix", True),
             )
             # A calibrated layer gets an int8 KV cache, unless `--kv-cache-dtype` names a dtype.
             module = calibrated and calibrated.get(extract_layer_index(name))

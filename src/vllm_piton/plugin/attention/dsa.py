@@ -17,8 +17,9 @@ from vllm_piton.parallel.context.partition import KVShard
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.custom_caches import DSACache
-from vllm_piton.plugin.attention.kv_layer import INT8_KV_CACHE, DSALayerSpec
+from vllm_piton.plugin.attention.kv_layer import DSALayerSpec
 from vllm_piton.plugin.attention.mla import packed_by_head
+from vllm_piton.plugin.config.kv_cache_dtype import FP8_KV_CACHE, INT8_KV_CACHE
 from vllm_piton.plugin.config.parallel import cp_interleave_size
 from vllm_piton.plugin.layers.finegrained_tp import mark_token_sharded
 from vllm_piton.plugin.layers.step_context import forward_pass_scratch
@@ -31,7 +32,10 @@ _TOPK_INDICES = "topk indices"
 def indexer_cache_dtype(config: VllmConfig) -> str:
     """Translate `attention_config.indexer_kv_dtype` to a value of `--kv-cache-dtype`."""
     requested = config.attention_config.indexer_kv_dtype
-    return {"auto": config.cache_config.cache_dtype, "int8": INT8_KV_CACHE}.get(requested, "auto")
+    cache_dtype = config.cache_config.cache_dtype
+    # Where the KV cache is not FP8, the device may have none.
+    fp8 = FP8_KV_CACHE if cache_dtype == FP8_KV_CACHE else INT8_KV_CACHE
+    return {"auto": cache_dtype, "int8": INT8_KV_CACHE, "fp8": fp8}.get(requested, "auto")
 
 
 def apply_rope(x: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:

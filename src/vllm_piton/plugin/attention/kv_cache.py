@@ -52,6 +52,11 @@ def paged_attention_layers(config: VllmConfig) -> dict[str, Any]:
     return {name: layer for name, layer in layers if not isinstance(layer, CustomCache)}
 
 
+def cross_attention_layers(config: VllmConfig) -> dict[str, Any]:
+    """Return those of `paged_attention_layers` that attend to an encoder's output."""
+    return {name: x for name, x in kv_cache_layers(config).items() if x.impl.spec.is_cross}
+
+
 def block_shape(config: VllmConfig, layer: Any, vllm_spec: KVCacheSpec) -> Any:
     """Return the `KVBlockShape` or `SSMStateShape` of a layer that has the given `KVCacheSpec`."""
     spec: LayerSpec = layer.impl.spec
@@ -152,7 +157,10 @@ def max_seq_len(config: VllmConfig) -> int:
 
 def block_table_width(config: VllmConfig, kv_cache_config: KVCacheConfig, group_id: int) -> int:
     """Return the most blocks that one request can have in a KV cache group."""
-    return kv_cache_config.kv_cache_groups[group_id].block_table_width(config, max_seq_len(config))
+    length = max_seq_len(config)
+    if config.model_config.is_encoder_decoder:
+        length = max(length, config.scheduler_config.max_num_encoder_input_tokens)
+    return kv_cache_config.kv_cache_groups[group_id].block_table_width(config, length)
 
 
 def group_shapes(

@@ -19,9 +19,7 @@ from vllm_piton.kv_cache.spec import CacheShape, KVBlockShape, LayerKVCache, SSM
 from vllm_piton.parallel.context.attention import AttentionFn, ContextParallelAttention
 from vllm_piton.parallel.context.inputs import ContextParallelInputs
 from vllm_piton.parallel.group import Group
-
-# The value of `--kv-cache-dtype` for int8 with a scale for each token and head.
-INT8_KV_CACHE = "int8_per_token_head"
+from vllm_piton.plugin.config.kv_cache_dtype import FP8_KV_CACHE, QUANTIZED_KV_CACHES
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,6 +31,8 @@ class LayerSpec:
     sliding_window: int = 0
     # An encoder-only layer attends within the step, and has no KV cache.
     is_encoder: bool = False
+    # A cross-attention layer reads a KV cache of the encoder's output, and writes none in a step.
+    is_cross: bool = False
     # The feature, if any, that prevents attending to parts of the keys and merging the results.
     why_no_partial_attention: str | None = None
 
@@ -42,21 +42,29 @@ class LayerSpec:
     total_num_kv_heads: int = 1
     # False only in a block drafter (DFlash, DSpark), whose draft tokens may all see each other.
     causal: bool = True
+    # In chunked local attention, a token attends only within its chunk of this many. Otherwise 0.
+    chunk_size: int = 0
+    # Whether the tokens of an image also attend to that image's later tokens.
+    sees_whole_images: bool = False
     # The checkpoint's static scales and offsets for an int8 KV cache:
     # [2, num_kv_heads, head_size + head_size_v].
     channel_scales: Tensor | None = None
 
     @property
     def scaled_by(self) -> Literal["token", "channel"] | None:
-        """What has its own scale if the KV cache is int8, and otherwise None."""
-        if self.kv_cache_dtype == INT8_KV_CACHE:
+        """What has its own scale if the KV cache has 8 bits, and otherwise None."""
+        if self.kv_cache_dtype in QUANTIZED_KV_CACHES:
             return "token"
         return None if self.channel_scales is None else "channel"
 
     def block_shape(self, vllm_spec: Any, dtype: torch.dtype) -> CacheShape:
         """Return the shape of one block, given vLLM's `KVCacheSpec` and the model's dtype."""
         heads = vllm_spec.num_kv_heads, vllm_spec.head_size, vllm_spec.head_size_v
-        return KVBlockShape(vllm_spec.block_size, *heads, dtype, scaled_by=self.scaled_by)
+        return KVBlockShape(vllm_spec.block_size, *heads, dtype, **self._quantization)
+
+    @property
+    def _quantization(self) -> dict[str, Any]:
+        return {"scaled_by": self.scaled_by, "is_fp8": self.kv_cache_dtype == FP8_KV_CACHE}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,7 +76,7 @@ class MLALayerSpec(LayerSpec):
 
     def block_shape(self, vllm_spec: Any, dtype: torch.dtype) -> KVBlockShape:
         head_sizes = self.kv_lora_rank, self.qk_rope_head_dim
-        return KVBlockShape(vllm_spec.block_size, 1, *head_sizes, dtype, True, self.scaled_by)
+        return KVBlockShape(vllm_spec.block_size, 1, *head_sizes, dtype, True, **self._quantization)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,7 +101,9 @@ class DSALayerSpec(LayerSpec):
         num_entries = vllm_spec.block_size // self.compress_ratio
         num_entries *= self.dcp_size if self.is_replicated else 1
         head_sizes = self.head_size, self.head_size_v
-        return KVBlockShape(num_entries, 1, *head_sizes, dtype, True, self.scaled_by, is_dsa=True)
+        return KVBlockShape(
+            num_entries, 1, *head_sizes, dtype, True, is_dsa=True, **self._quantization
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

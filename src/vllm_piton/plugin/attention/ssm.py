@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.mamba import mamba_mixer2, short_conv
-from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+from vllm.model_executor.layers.mamba.gdn import olmo_gdn_linear_attn, qwen_gdn_linear_attn
 from vllm.model_executor.layers.mamba.linear import bailing_linear_attn
 
 from vllm_piton import ops
@@ -23,7 +23,7 @@ from vllm_piton.plugin.attention.kv_layer import SSMLayerSpec
 from vllm_piton.plugin.compat.model_fixes import mamba2_dt_limits
 
 
-def _register_state(
+def register_state(
     layer: Any, num_heads: int, head_state_size: int, kernel_size: int = 1, *channels: ConvChannels
 ) -> SSMCache:
     """Create the cache for a layer's SSM state. The sizes are this TP rank's."""
@@ -35,7 +35,7 @@ def _register_state(
     return SSMCache(config, layer.prefix, SSMLayerSpec(shape=shape, total_num_kv_heads=total))
 
 
-def _causal_conv1d(state: SSMCache, x: Tensor, conv: Any, activation: str) -> Tensor:
+def causal_conv1d(state: SSMCache, x: Tensor, conv: Any, activation: str) -> Tensor:
     """Convolve `x` [num_tokens, num_channels], and update the `conv_state`."""
     assert state.cache
     metadata: SSMMetadata = state.metadata
@@ -45,7 +45,7 @@ def _causal_conv1d(state: SSMCache, x: Tensor, conv: Any, activation: str) -> Te
     return ops.causal_conv1d(x, weight, conv.bias, conv_state, *indices, activation)
 
 
-def _ssm_scan(
+def ssm_scan(
     state: SSMCache,
     qkv: tuple[Tensor, Tensor, Tensor],
     log_decay: Tensor,
@@ -63,6 +63,13 @@ def _ssm_scan(
     )
     state.notify_kv_written()
     return out
+
+
+def l2_normalized(x: Tensor) -> Tensor:
+    """Normalize each head of x [num_tokens, num_heads, head_size], as the delta rule needs."""
+    size = x.shape[-1]
+    # With this weight and epsilon, an RMS norm is the L2 norm.
+    return ops.rms_norm(x, torch.full((size,), size**-0.5, device=x.device), 1e-6 / size)
 
 
 def _softplus_dt(dt: Tensor, dt_bias: Tensor) -> Tensor:
@@ -85,7 +92,7 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
         state_size = self.head_k_dim * self.head_v_dim
         hf_config = get_current_vllm_config().model_config.hf_text_config
         self._doubles_beta = getattr(hf_config, "linear_allow_neg_eigval", False)
-        self.state = _register_state(self, v_heads, state_size, self.conv_kernel_size, *channels)
+        self.state = register_state(self, v_heads, state_size, self.conv_kernel_size, *channels)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """Map `hidden_states` [num_tokens, hidden_size] to the layer's output of the same shape."""
@@ -112,21 +119,25 @@ class QwenGatedDeltaNetAttention(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
 
     def _mix(self, qkv: Tensor, ba: Tensor) -> Tensor:
         metadata: SSMMetadata = self.state.metadata
-        qkv = _causal_conv1d(self.state, metadata.order.gather(qkv), self.conv1d, self.activation)
+        qkv = causal_conv1d(self.state, metadata.order.gather(qkv), self.conv1d, self.activation)
         sections = self.state.spec.shape.conv_channels
         *qk, value = qkv.split([section.num_channels for section in sections], dim=1)
         size = self.head_k_dim
-        # With this weight and epsilon, an RMS norm is the L2 norm that GDN applies to Q and K.
-        l2_weight = torch.full((size,), size**-0.5, device=qkv.device)
-        query, key = (ops.rms_norm(x.unflatten(1, (-1, size)), l2_weight, 1e-6 / size) for x in qk)
-
+        query, key = (l2_normalized(x.unflatten(1, (-1, size))) for x in qk)
         beta, dt = metadata.order.gather(ba).chunk(2, dim=1)
         log_decay = _softplus_dt(dt, self.dt_bias) * -self.A_log.float().exp()
         beta = ops.activation(beta, "sigmoid")
         beta = beta * 2 if self._doubles_beta else beta
         heads = query, key, value.unflatten(1, (-1, self.head_v_dim))
-        out = _ssm_scan(self.state, heads, log_decay, beta, size**-0.5, delta_rule=True)
+        out = ssm_scan(self.state, heads, log_decay, beta, size**-0.5, delta_rule=True)
         return metadata.order.select_local(out)
+
+
+@olmo_gdn_linear_attn.OlmoHybridGatedDeltaNetAttention.register_oot
+class OlmoHybridGatedDeltaNetAttention(
+    QwenGatedDeltaNetAttention, olmo_gdn_linear_attn.OlmoHybridGatedDeltaNetAttention
+):
+    """OLMo Hybrid's GDN layer, which differs from Qwen's only in how it is built."""
 
 
 @mamba_mixer2.MambaMixer2.register_oot
@@ -140,7 +151,7 @@ class MambaMixer2(mamba_mixer2.MambaMixer2):
         channels = ConvChannels(self.tped_intermediate_size, num_heads), bc_channels, bc_channels
         state_size = self.ssm_state_size * self.head_dim
         self._dt_limits = mamba2_dt_limits(get_current_vllm_config().model_config)
-        self.state = _register_state(self, num_heads, state_size, self.conv_kernel_size, *channels)
+        self.state = register_state(self, num_heads, state_size, self.conv_kernel_size, *channels)
 
     def forward(self, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
         """Map `hidden_states` [num_tokens, hidden_size] to the layer's output of the same shape."""
@@ -157,7 +168,7 @@ class MambaMixer2(mamba_mixer2.MambaMixer2):
             [self.tped_conv_size, self.tped_dt_size], dim=1
         )
         sections = self.state.spec.shape.conv_channels
-        xbc = _causal_conv1d(self.state, xbc, self.conv1d, self.activation)
+        xbc = causal_conv1d(self.state, xbc, self.conv1d, self.activation)
         parts = xbc.split([section.num_channels for section in sections], dim=1)
         value, key, query = (
             part.unflatten(1, (section.num_groups, -1))
@@ -165,7 +176,7 @@ class MambaMixer2(mamba_mixer2.MambaMixer2):
         )
         dt = _softplus_dt(dt, self.dt_bias)
         dt = dt if self._dt_limits == (0, torch.inf) else dt.clamp(*self._dt_limits)
-        out = _ssm_scan(self.state, (query, key, value), dt * self.A, dt)
+        out = ssm_scan(self.state, (query, key, value), dt * self.A, dt)
         return metadata.order.select_local((out + value * self.D[:, None]).flatten(1))
 
     def _normalize(self, x: Tensor) -> Tensor:
@@ -185,7 +196,7 @@ class BailingMoELinearAttention(bailing_linear_attn.BailingMoELinearAttention):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.state = _register_state(self, self.tp_heads, self.head_dim**2)
+        self.state = register_state(self, self.tp_heads, self.head_dim**2)
 
     def forward(self, hidden_states: Tensor, output: Tensor, positions: Tensor) -> None:
         """Write the layer's result for `hidden_states` [num_tokens, hidden_size] into `output`."""
@@ -205,7 +216,7 @@ class BailingMoELinearAttention(bailing_linear_attn.BailingMoELinearAttention):
         metadata: SSMMetadata = self.state.metadata
         query, key, value = map(metadata.order.gather, qkv)
         log_decay = (-self.tp_slope.flatten()).expand(value.shape[0], -1)
-        out = _ssm_scan(self.state, (query, key, value), log_decay, None, self.scaling)
+        out = ssm_scan(self.state, (query, key, value), log_decay, None, self.scaling)
         return metadata.order.select_local(out.flatten(1))
 
 
@@ -217,13 +228,13 @@ class ShortConv(short_conv.ShortConv):
         super().__init__(*args, **kwargs)
         size: int = self.conv.output_size_per_partition
         # KV transfer splits a state by heads, so each channel counts as a head.
-        self.state = _register_state(self, size, 0, self.L_cache, ConvChannels(size, size))
+        self.state = register_state(self, size, 0, self.L_cache, ConvChannels(size, size))
 
     def forward(self, hidden_states: Tensor, output: Tensor) -> None:
         """Write the layer's result for `hidden_states` [num_tokens, hidden_size] into `output`."""
         in_gate, out_gate, x = self.in_proj(hidden_states)[0].chunk(3, dim=1)
         if self.state.cache:
             order = self.state.metadata.order
-            x = _causal_conv1d(self.state, order.gather(in_gate * x), self.conv, "identity")
+            x = causal_conv1d(self.state, order.gather(in_gate * x), self.conv, "identity")
             x = order.select_local(x)
         output.copy_(self.out_proj(out_gate * x)[0])

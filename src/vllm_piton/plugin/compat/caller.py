@@ -1,12 +1,19 @@
 """Finds the vLLM object on whose behalf a platform hook is running.
 
 This is Piton's only look at the call stack. vLLM passes neither the `EngineArgs` nor the
-`LLMEngine` to any extension point. No start-up check may depend on this module.
+`LLMEngine` to any extension point, and has none for experts without a gate. No start-up check
+may depend on this module.
 """
 
 import inspect
 from collections.abc import Callable
 from typing import Any
+
+
+def is_called_by(qualified_name: str) -> bool:
+    """Return whether the function that asks was called directly by the function of this name."""
+    frame: Any = inspect.currentframe()
+    return frame.f_back.f_back.f_code.co_qualname == qualified_name
 
 
 def calling_instance(method: Callable[..., Any]) -> Any:

@@ -2,42 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.activation import XIELU
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-_NOAUX_TC_ROUTING = MappingProxyType({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
-# By model type, the config keys that transformers hard-codes and vLLM reads. Published checkpoints
-# have these keys, but one that transformers has saved need not.
-_IMPLIED_KEYS = MappingProxyType(
-    {
-        "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-        "deepseek_v3": _NOAUX_TC_ROUTING,
-        "deepseek_v32": _NOAUX_TC_ROUTING,
-        "glm4_moe_lite": _NOAUX_TC_ROUTING,
-        "glm_moe_dsa": _NOAUX_TC_ROUTING | {"indexer_rope_interleave": True},
-    }
-)
+from vllm_piton import ops
+from vllm_piton.plugin.compat.saved_layouts import add_implied_keys
+
 _COHERE2_TYPES = "cohere2", "cohere2_moe"
 _ROBERTA_TYPES = "roberta", "xlm-roberta", "camembert"
-
-
-def _add_implied_keys(hf_config: Any, model_type: str) -> None:
-    implied: dict[str, Any] = dict(_IMPLIED_KEYS.get(model_type, {}))
-    if indexer_types := getattr(hf_config, "indexer_types", None):
-        implied["index_topk_pattern"] = "".join("F" if x == "full" else "S" for x in indexer_types)
-    hf_config.update(
-        {key: x for key, x in implied.items() if getattr(hf_config, key, None) is None}
-    )
-    # vLLM would use grouped top-k routing even here.
-    if model_type == "deepseek_v2" and hf_config.topk_method == "greedy":
-        hf_config.update({"n_group": 1, "topk_group": 1})
 
 
 def _limit_roberta_length(model: ModelConfig) -> None:
@@ -54,11 +37,11 @@ def fix_model_config(config: VllmConfig) -> None:
     """Correct, in place, the configs of the target and draft models before they are built."""
     _limit_roberta_length(config.model_config)
     hf_config, speculative = config.model_config.hf_text_config, config.speculative_config
-    _add_implied_keys(hf_config, hf_config.model_type)
+    add_implied_keys(hf_config, hf_config.model_type)
     if speculative and speculative.draft_model_config:
         draft_config = speculative.draft_model_config.hf_text_config
         model_type = (hf_config if speculative.method == "mtp" else draft_config).model_type
-        _add_implied_keys(draft_config, model_type)
+        add_implied_keys(draft_config, model_type)
     # vLLM turns this on for the model. Piton's DCP all-gathers the queries instead.
     if hf_config.model_type == "glm_moe_dsa":
         config.parallel_config.dcp_q_replicate = False
@@ -66,6 +49,9 @@ def fix_model_config(config: VllmConfig) -> None:
     is_triton = config.attention_config.backend is AttentionBackendEnum.TRITON_ATTN
     if is_triton and hf_config.model_type.startswith("gemma4"):
         config.attention_config.backend = None
+    # Unless a backend is named, vLLM chooses a GPU's for values that are narrower than the keys.
+    if hf_config.model_type.startswith("mimo_v2") and not config.attention_config.backend:
+        config.attention_config.backend = AttentionBackendEnum.CUSTOM
 
 
 def mamba2_dt_limits(config: ModelConfig) -> tuple[float, float]:
@@ -95,8 +81,44 @@ def _logits_with_bias(model: Any, hidden_states: Tensor) -> Tensor:
     return model.logits_processor(model.lm_head, hidden_states, model.lm_head.bias)
 
 
+def _normed_attention(layer: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
+    sizes = layer.q_size, layer.kv_size, layer.kv_size
+    query, key, value = layer.qkv_proj(hidden_states)[0].split(sizes, dim=-1)
+    query, key = (
+        ops.rms_norm(x, norm.weight, norm.variance_epsilon)
+        for x, norm in ((query, layer.q_norm), (key, layer.k_norm))
+    )
+    return layer.o_proj(layer.attn(*layer.rotary_emb(positions, query, key), value))[0]
+
+
+def _with_per_layer_inputs(model: Any, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
+    per_layer = model.model.get_per_layer_input_embeddings(input_ids)
+    per_layer = per_layer.unflatten(1, (model.config.num_hidden_layers, -1))
+    return model.model(input_ids, positions, per_layer_inputs=per_layer)
+
+
+def _normalized(layer: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
+    size = embeddings.shape[-1]
+    return ops.rms_norm(embeddings, None, 1e-6 / size) * size**-0.5
+
+
+def _tie_to_vocab_layers(model: nn.Module) -> None:
+    """Replace each `nn.Embedding` that an lm_head is tied to, so that both can be packed."""
+    lm_heads = {x.weight: x for x in model.modules() if isinstance(x, ParallelLMHead)}
+    for parent in list(model.modules()):
+        for name, table in parent.named_children():
+            if type(table) is nn.Embedding and (lm_head := lm_heads.get(table.weight)):
+                with table.weight.device:
+                    embedding_class: Any = VocabParallelEmbedding
+                    layer = embedding_class(*table.weight.shape, table.weight.dtype)
+                setattr(parent, name, layer)
+                lm_head.tie_weights(layer)
+
+
 def fix_model_layers(model: nn.Module, config: ModelConfig) -> None:
     """Correct, in place, the layers of a model that is built but has no weights loaded yet."""
+    _tie_to_vocab_layers(model)
+    layer: Any
     for layer in model.modules():
         # vLLM makes its parameters in bfloat16, whatever the model's dtype.
         if isinstance(layer, XIELU):
@@ -104,6 +126,26 @@ def fix_model_layers(model: nn.Module, config: ModelConfig) -> None:
         # vLLM calls a Triton kernel if Triton is installed beside a CUDA variable or driver.
         if type(layer).__name__ == "Qwen3_VisionTransformer":
             vars(layer)["fast_pos_embed_interpolate"] = partial(_interpolate_pos_embed, layer)
+        # vLLM would load the experts into parameters that only its own MXFP4 method creates.
+        if type(layer).__name__ == "GptOssModel":
+            vars(layer)["config"] = float_config = copy(layer.config)
+            vars(float_config).pop("quantization_config", None)
+        # vLLM's norm of the queries and keys is no operator that a device has a kernel for.
+        if type(layer).__name__ == "MiniMaxM2Attention" and layer.q_norm.tp_world == 1:
+            vars(layer)["forward"] = partial(_normed_attention, layer)
+        # vLLM drops this bias without a word. `with_vllm_names` names it after the gate.
+        if type(layer).__name__ == "LagunaMoE":
+            bias = layer.experts.routed_experts.e_score_correction_bias
+            layer.gate.e_score_correction_bias = bias
+        # vLLM looks up the per-layer embeddings only in its multimodal model.
+        if type(layer).__name__ == "Gemma3nForCausalLM":
+            vars(layer)["forward"] = partial(_with_per_layer_inputs, layer)
+        # vLLM leaves out the projection's scale, which the norm after it cancels but for epsilon.
+        if type(layer).__name__ == "Gemma3nSelfDecoder":
+            layer.per_layer_projection_norm.variance_epsilon *= layer.config.hidden_size
+        # vLLM takes it for granted that the embeddings have the length 1.
+        if type(layer).__name__ == "DoryBackbone":
+            layer.embeddings.register_forward_hook(_normalized)
         # vLLM loads the bias of its lm_head, and never adds it.
         if type(layer).__name__ == "PhiMoEForCausalLM":
             vars(layer)["compute_logits"] = partial(_logits_with_bias, layer)

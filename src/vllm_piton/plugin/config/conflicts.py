@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vllm.config import VllmConfig
 
-from vllm_piton.errors import StartupError
+from vllm_piton.errors import Obstacles
 from vllm_piton.plugin.compat.versions import vllm_rejects_lora_with_eplb
 from vllm_piton.plugin.config import features as f
 from vllm_piton.plugin.config.features import Feature, any_of
@@ -139,6 +139,20 @@ CONFLICTS = (
         _VLLM,
         "vLLM cannot free the blocks of a sharded KV cache as the window advances",
     ),
+    Conflict(
+        _CP,
+        any_of(
+            "chunked, bidirectional-image or cross attention",
+            *(f.CHUNKED_ATTENTION, f.BIDIRECTIONAL_IMAGES, f.ENCODER_DECODER),
+        ),
+        _DESIGN,
+        "Its ranks split the keys of causal attention over one context",
+    ),
+    *_with(
+        f.ENCODER_DECODER,
+        _VLLM,
+        (f.PD_DISAGGREGATION, "vLLM's scheduler cannot transfer the encoder's KV cache"),
+    ),
     *_with(
         f.ENCODER_ONLY,
         _MEANINGLESS,
@@ -182,7 +196,11 @@ CONFLICTS = (
 
 
 def refuse_conflicts(config: VllmConfig, settings: Settings) -> None:
-    """Raise `StartupError` for the first pair in `CONFLICTS` that the engine has both of."""
-    for feature, other, _, reason in CONFLICTS:
-        if feature.is_on(config, settings) and other.is_on(config, settings):
-            raise StartupError(f"Piton cannot run {feature.name} with {other.name}. {reason}.")
+    """Raise `StartupError` with each pair in `CONFLICTS` that the engine has both of."""
+    reasons = [
+        f"Piton cannot run {feature.name} with {other.name}. {reason}."
+        for feature, other, _, reason in CONFLICTS
+        if feature.is_on(config, settings) and other.is_on(config, settings)
+    ]
+    if reasons:
+        raise Obstacles(reasons)

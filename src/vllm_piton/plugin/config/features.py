@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_piton.plugin.config.kv_cache_dtype import QUANTIZED_KV_CACHES
 from vllm_piton.plugin.config.mindspore import lacks_gemm_for
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.parallel import layout_of
@@ -47,6 +48,11 @@ def has_ssm_layers(model: ModelConfig) -> bool:
     return model.is_hybrid or model.is_attention_free
 
 
+def has_bidirectional_images(model: ModelConfig) -> bool:
+    """Return whether the tokens of an image all attend to each other, as in Gemma 3 and 4."""
+    return model.supports_multimodal_inputs and model.is_mm_prefix_lm
+
+
 def _hf_config_has(name: str, key: str) -> Feature:
     return Feature(name, lambda c, s: hasattr(c.model_config.hf_text_config, key))
 
@@ -72,6 +78,15 @@ SSM = Feature("SSM layers", lambda c, s: has_ssm_layers(c.model_config))
 DSA = _hf_config_has("sparse attention (DSA)", "index_topk")
 DEEPSEEK_V4 = _hf_config_has("DeepSeek V4", "o_groups")
 MULTIMODAL = Feature("multimodal inputs", lambda c, s: c.model_config.supports_multimodal_inputs)
+CHUNKED_ATTENTION = Feature(
+    "chunked local attention", lambda c, s: c.model_config.attention_chunk_size
+)
+BIDIRECTIONAL_IMAGES = Feature(
+    "bidirectional attention within images", lambda c, s: has_bidirectional_images(c.model_config)
+)
+ENCODER_DECODER = Feature(
+    "an encoder-decoder model", lambda c, s: c.model_config.is_encoder_decoder
+)
 POOLING = Feature("pooling", lambda c, s: c.model_config.runner_type == "pooling")
 ENCODER_ONLY = Feature(
     "encoder-only attention", lambda c, s: c.model_config.attn_type == "encoder_only"
@@ -82,8 +97,8 @@ MINDSPORE = Feature("a MindSpore model", lambda c, s: is_mindspore(c.model_confi
 QUANTIZED = Feature(
     "quantized weights", lambda c, s: c.model_config.quantization or quant_format_of(c.model_config)
 )
-INT8_KV_CACHE = Feature(
-    "an int8 KV cache", lambda c, s: c.cache_config.cache_dtype.startswith("int8")
+QUANTIZED_KV_CACHE = Feature(
+    "an 8-bit KV cache", lambda c, s: c.cache_config.cache_dtype in QUANTIZED_KV_CACHES
 )
 EAGER = Feature("`--enforce-eager`", lambda c, s: c.model_config.enforce_eager)
 GRAPH_MODE = _setting("enable_graph_mode")

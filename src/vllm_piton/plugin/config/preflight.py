@@ -19,7 +19,7 @@ from vllm_piton.kv_cache.budget import (
     require_address_space,
     require_memory_for_weights,
 )
-from vllm_piton.kv_cache.spec import KVBlockShape
+from vllm_piton.plugin.config.kv_cache_dtype import QUANTIZED_KV_CACHES, typical_block_shape
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.quantization import quant_format_of
 from vllm_piton.plugin.config.weight_sizes import min_weight_sizes
@@ -92,7 +92,9 @@ def check_model_fits(config: VllmConfig, device: Device) -> None:
         or hasattr(model.hf_text_config, "index_topk")
     )
     if has_paged_kv_cache:
-        device.kv_cache.page_size_bytes(_typical_block_shape(config))
+        device.kv_cache.page_size_bytes(
+            typical_block_shape(config, config.cache_config.cache_dtype)
+        )
     sizes, world_size = min_weight_sizes(config, dtype_of(config)), layout_of(config).world_size
     weight_bytes = sizes.packed // world_size
     require_address_space(sizes.in_float // world_size, sizes.largest_file, Host().address_space())
@@ -101,8 +103,8 @@ def check_model_fits(config: VllmConfig, device: Device) -> None:
     num_kv_heads = model.get_num_kv_heads(config.parallel_config)
     elements_per_token = model.get_head_size() * (1 if model.use_mla else 2 * num_kv_heads)
     # A quantized checkpoint may have the scales that turn on an int8 KV cache.
-    maybe_int8 = cache.cache_dtype.startswith("int8") or quant_format_of(model)
-    bytes_per_token = elements_per_token * (1 if maybe_int8 else dtype_of(config).itemsize)
+    maybe_8_bits = cache.cache_dtype in QUANTIZED_KV_CACHES or quant_format_of(model)
+    bytes_per_token = elements_per_token * (1 if maybe_8_bits else dtype_of(config).itemsize)
     min_kv_cache = 0
     if has_paged_kv_cache and not (model.get_sliding_window() or model.is_hybrid):
         num_layers = model.get_num_layers_by_block_type(config.parallel_config)
@@ -115,15 +117,3 @@ def check_model_fits(config: VllmConfig, device: Device) -> None:
         cache.gpu_memory_utilization,
         auto_max_model_len,
     )
-
-
-def _typical_block_shape(config: VllmConfig) -> KVBlockShape:
-    model, cache = config.model_config, config.cache_config
-    head_sizes = model.get_head_size(), model.get_head_size()
-    if model.use_mla:
-        head_sizes = model.hf_text_config.kv_lora_rank, model.hf_text_config.qk_rope_head_dim
-    num_kv_heads = model.get_num_kv_heads(config.parallel_config)
-    shape = KVBlockShape(
-        cache.block_size, num_kv_heads, *head_sizes, dtype_of(config), model.use_mla
-    )
-    return replace(shape, scaled_by="token") if cache.cache_dtype.startswith("int8") else shape

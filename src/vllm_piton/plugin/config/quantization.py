@@ -16,13 +16,13 @@ from vllm_piton.errors import StartupError
 from vllm_piton.quant import online
 from vllm_piton.quant.checkpoint import parse_json
 from vllm_piton.quant.format import CheckpointFormat
-from vllm_piton.quant.methods import DEEPSEEK_V4_FP8, QUANT_METHODS, format_from_config
+from vllm_piton.quant.methods import ALIASES, QUANT_METHODS, format_from_config, method_of
 from vllm_piton.quant.modelslim import DESCRIPTION_FILE, ModelSlim
 
 _MODELSLIM, _UNKNOWN = "ascend", "unread"
 _METHOD_NAMES = (_MODELSLIM, *QUANT_METHODS, *online.BITS_BY_METHOD)
 # The names to which vLLM changes some of those methods.
-_ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin", DEEPSEEK_V4_FP8)
+_ALIASES = ("auto_awq", "awq_marlin", "auto_gptq", "gptq_marlin", *ALIASES)
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _SIDE_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
 
@@ -62,15 +62,17 @@ class _UnknownMethod(_Placeholder):
         # A ModelSlim folder may keep the config.json of the checkpoint that it was made from.
         if user_quant == _MODELSLIM:
             return _MODELSLIM
-        return (
-            None if hf_quant_cfg["quant_method"] in (*QUANT_METHODS, DEEPSEEK_V4_FP8) else _UNKNOWN
-        )
+        method = method_of(hf_quant_cfg)
+        if method not in QUANT_METHODS:
+            return _UNKNOWN
+        # vLLM would tell the spellings of one method apart, and refuse all but one in the flag.
+        return method if ALIASES.get(user_quant or method, user_quant or method) == method else None
 
 
 def register_quant_methods() -> None:
     """Register a placeholder with vLLM for each quantization method that Piton knows."""
     register_quantization_config(_UNKNOWN)(_UnknownMethod)
-    for name in (*_METHOD_NAMES, *_ALIASES):
+    for name in dict.fromkeys((*_METHOD_NAMES, *_ALIASES)):
         register_quantization_config(name)(_Placeholder)
 
 
@@ -95,9 +97,16 @@ def quant_format_of(model: ModelConfig) -> CheckpointFormat | None:
     return None
 
 
+def online_quant_method(model: ModelConfig) -> str | None:
+    """Return the value of `--quantization` if it asks to quantize while loading, else None."""
+    is_fp8_checkpoint = model.quantization == "fp8" and quant_format_of(model)
+    is_online = model.quantization in online.BITS_BY_METHOD and not is_fp8_checkpoint
+    return model.quantization if is_online else None
+
+
 def online_quant_bits(model: ModelConfig) -> int | None:
-    """Return the bits per weight if `--quantization` asks to quantize while loading, else None."""
-    return online.BITS_BY_METHOD.get(model.quantization or "")
+    """Return the bits per weight of `online_quant_method`, or None."""
+    return online.BITS_BY_METHOD.get(online_quant_method(model) or "")
 
 
 def check_quantization(model: ModelConfig, load: LoadConfig) -> None:
@@ -122,7 +131,7 @@ def check_quantization(model: ModelConfig, load: LoadConfig) -> None:
         target = "a --quantization-config" if method in (None, "online") else method
         raise StartupError(
             f"Piton cannot quantize a checkpoint to {target} while loading it. Set "
-            f"--quantization to {' or '.join(online.BITS_BY_METHOD)}, or leave it out."
+            f"--quantization to one of {', '.join(online.BITS_BY_METHOD)}, or leave it out."
         )
     if quant_format and load.load_format not in ("auto", "hf", "safetensors"):
         raise StartupError(

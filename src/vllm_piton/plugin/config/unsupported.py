@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_piton.errors import StartupError
+from vllm_piton.errors import Obstacles
 from vllm_piton.plugin.config.features import has_ssm_layers
+from vllm_piton.plugin.config.kv_cache_dtype import FP8_SPELLINGS, INT8_KV_CACHE
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.rope import rope_scalings_of
 from vllm_piton.plugin.config.spec_methods import SPEC_METHODS, draft_kind_of
@@ -48,7 +50,7 @@ def _has_mla_rope_that_vllm_misreads(model: ModelConfig) -> bool:
 def _unsupported_kv_cache_dtypes(config: VllmConfig) -> set[str | None]:
     draft_dtype = getattr(config.speculative_config, "kv_cache_dtype", None)
     model_dtype = str(config.model_config.dtype).removeprefix("torch.")
-    supported = {None, "auto", "int8_per_token_head", model_dtype}
+    supported = {None, "auto", INT8_KV_CACHE, *FP8_SPELLINGS, model_dtype}
     return {config.cache_config.cache_dtype, draft_dtype} - supported
 
 
@@ -91,8 +93,8 @@ UNSUPPORTED = (
         ),
     ),
     Refusal(
-        "other KV cache dtypes, such as FP8 (`--kv-cache-dtype`)",
-        "Set it to `auto` or `int8_per_token_head`",
+        "other KV cache dtypes, such as NVFP4 (`--kv-cache-dtype`)",
+        "Set it to `auto`, `fp8` or `int8_per_token_head`",
         _unsupported_kv_cache_dtypes,
     ),
     Refusal(
@@ -175,12 +177,15 @@ UNSUPPORTED = (
     Refusal(
         "other attention back ends (`--attention-backend`)",
         _LEAVE_OUT,
-        lambda c: c.attention_config.backend or c.attention_config.backend_per_kind,
+        lambda c: (
+            c.attention_config.backend not in (None, AttentionBackendEnum.CUSTOM)
+            or c.attention_config.backend_per_kind
+        ),
     ),
     Refusal(
         "other dtypes for the DSA indexer's KV cache (`indexer_kv_dtype`)",
-        "Set it to `int8` or `bf16`, or leave it out",
-        lambda c: c.attention_config.indexer_kv_dtype not in ("auto", "bf16", "int8"),
+        "Set it to `int8`, `fp8` or `bf16`, or leave it out",
+        lambda c: c.attention_config.indexer_kv_dtype not in ("auto", "bf16", "int8", "fp8"),
     ),
     Refusal(
         "ReplaySSM and sub-block prefix hits for SSMs (`--use-replayssm`, `--prefix-match-unit`)",
@@ -191,18 +196,20 @@ UNSUPPORTED = (
         ),
     ),
     Refusal(
-        "encoder-decoder and diffusion models",
-        _OTHER_MODEL,
-        lambda c: c.model_config.is_encoder_decoder or c.model_config.is_diffusion,
-    ),
-    Refusal(
-        "chunked local attention, reference sliding windows (R-SWA) and non-causal decoders",
+        "diffusion models, and encoder-decoder models other than Whisper",
         _OTHER_MODEL,
         lambda c: (
-            c.model_config.attention_chunk_size
-            or c.model_config.rswa_window
-            or c.attention_config.use_non_causal
+            c.model_config.is_diffusion
+            or (
+                c.model_config.is_encoder_decoder
+                and c.model_config.hf_config.model_type != "whisper"
+            )
         ),
+    ),
+    Refusal(
+        "reference sliding windows (R-SWA) and non-causal decoders",
+        _OTHER_MODEL,
+        lambda c: c.model_config.rswa_window or c.attention_config.use_non_causal,
     ),
     Refusal(
         "MLA with `rope_interleave` off, or with a RoPE scaling other than YaRN",
@@ -228,19 +235,19 @@ UNSUPPORTED = (
         ),
     ),
     Refusal(
-        "Gemma 3n's per-layer embeddings",
+        "Gemma 3n with its image and audio towers",
         _OTHER_MODEL,
-        lambda c: c.model_config.hf_text_config.model_type == "gemma3n_text",
+        lambda c: c.model_config.hf_config.model_type == "gemma3n",
     ),
     Refusal(
-        "Kimi Delta Attention (KDA)",
+        "sparse attention (DSA) in Kimi's models",
         _OTHER_MODEL,
-        lambda c: c.model_config.hf_text_config.model_type == "kimi_linear",
+        lambda c: getattr(c.model_config.hf_text_config, "dsa_config", None),
     ),
     Refusal(
-        "bidirectional attention among image tokens (multimodal prefix LM)",
-        "Pass `--language-model-only` to serve text",
-        lambda c: c.model_config.supports_multimodal_inputs and c.model_config.is_mm_prefix_lm,
+        "MiniMax M3's block-sparse attention",
+        _OTHER_MODEL,
+        lambda c: c.model_config.hf_config.model_type.startswith("minimax_m3"),
     ),
     Refusal(
         "video token pruning (`--video-pruning-rate`)",
@@ -256,7 +263,7 @@ UNSUPPORTED = (
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
-    """Raise `StartupError` for the first entry of `UNSUPPORTED` that the engine asks for."""
-    for feature, way_out, applies in UNSUPPORTED:
-        if applies(config):
-            raise StartupError(f"Piton does not support {feature}. {way_out}.")
+    """Raise `StartupError` with each entry of `UNSUPPORTED` that the engine asks for."""
+    refused = [refusal for refusal in UNSUPPORTED if refusal.applies(config)]
+    if refused:
+        raise Obstacles([f"Piton does not support {x.feature}. {x.way_out}." for x in refused])

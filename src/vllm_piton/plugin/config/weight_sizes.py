@@ -55,11 +55,10 @@ def min_weight_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
     model = config.model_config
     if config.load_config.load_format not in ("auto", "hf", "safetensors") or model.model_weights:
         return WeightSizes()
-    folder = Path(model.model)
-    stored = _tensors_in_folder(folder) if folder.is_dir() else _tensors_on_hub(model)
+    stored = stored_tensors(model)
     quant_format, float_bits = quant_format_of(model), 8 * dtype.itemsize
     packed = elements = 0
-    for module in group_by_module(_certainly_loaded(model, stored)).values():
+    for module in group_by_module(certainly_loaded(model, stored)).values():
         if quant_format and quant_format.is_quantized(module):
             packed += packed_bytes(quant_format, module)
             elements += quant_format.qweight_bytes(module)
@@ -69,6 +68,12 @@ def min_weight_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
             elements += count
     largest_file = max((info.end for info in stored.values()), default=0)
     return WeightSizes(packed, elements * dtype.itemsize, largest_file)
+
+
+def stored_tensors(model: ModelConfig) -> dict[str, TensorInfo]:
+    """Return the entries of the model's safetensors headers, or {} if they cannot be known."""
+    folder = Path(model.model)
+    return _tensors_in_folder(folder) if folder.is_dir() else _tensors_on_hub(model)
 
 
 def _tensors_in_folder(folder: Path) -> dict[str, TensorInfo]:
@@ -92,7 +97,8 @@ def _tensors_on_hub(model: ModelConfig) -> dict[str, TensorInfo]:
     return tensors_from_metadata(Path(model.model), tensors)
 
 
-def _certainly_loaded(model: ModelConfig, stored: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
+def certainly_loaded(model: ModelConfig, stored: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """Return those of a checkpoint's tensors that the model is sure to load."""
     stacks = {name: _LAYER_STACK.match(name) for name in stored}
     sizes: Counter[str] = Counter()
     for name, stack in stacks.items():

@@ -5,18 +5,20 @@ vLLM calls `before_engine_config` before it opens the model, and `configure` onc
 """
 
 import sys
+from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.config.quantization import resolve_quantization_config
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton import migration
-from vllm_piton.devices import identity_of, open_device
+from vllm_piton.devices import identity_of, open_device, profile_of
 from vllm_piton.devices.interface.device import Device
-from vllm_piton.errors import StartupError
+from vllm_piton.errors import Obstacles, StartupError, collecting
 from vllm_piton.plugin.compat.caller import calling_instance
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.json_bom import without_bom
@@ -25,6 +27,7 @@ from vllm_piton.plugin.compat.model_fixes import fix_model_config
 from vllm_piton.plugin.compat.versions import warning_if_untested
 from vllm_piton.plugin.config.conflicts import refuse_conflicts
 from vllm_piton.plugin.config.ignored import reset_ignored_options
+from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
 from vllm_piton.plugin.config.mindspore import check_mindspore_model, lacks_gemm_for
 from vllm_piton.plugin.config.mindspore_registry import MODEL_IMPL, is_mindspore
 from vllm_piton.plugin.config.parallel import (
@@ -41,6 +44,7 @@ from vllm_piton.plugin.kv_connector.config import configure_kv_transfer
 from vllm_piton.plugin.spec_decode.config import configure_spec_decode
 from vllm_piton.settings import ENGINES_ON_HOST, Settings, parse_settings
 
+_FP8_SHORTHANDS = "fp8_per_tensor", "fp8_per_channel", "fp8_per_block"
 _WORKER, _DISTRIBUTED_WORKER = (
     "vllm_piton.plugin.engine.worker.PitonWorker",
     "vllm_piton.plugin.engine.distributed_worker.PitonDistributedWorker",
@@ -83,6 +87,10 @@ def rewrite_engine_args(arguments: EngineArgs) -> None:
     is_mindspore_auto = arguments.model_impl == MODEL_IMPL and arguments.dtype == "auto"
     if is_mindspore_auto and lacks_gemm_for(torch.bfloat16):
         arguments.dtype = "float32"
+    # Piton's FP8 has a scale for each output channel, whichever of these names asks for it.
+    is_fp8 = (method := arguments.quantization) in _FP8_SHORTHANDS
+    if is_fp8 and arguments.quantization_config == resolve_quantization_config(method, None):
+        arguments.quantization, arguments.quantization_config = "fp8", None
 
 
 def configure(config: VllmConfig) -> None:
@@ -102,21 +110,17 @@ def configure(config: VllmConfig) -> None:
 
     device = device_of(config)
     fix_model_config(config)
-    refuse_unsupported(config)
     for note in reset_ignored_options(config):
         logger.warning("%s", note)
     _apply_static_expert_placement(config)
     settings = parse_settings(config.additional_config)
-    check_mindspore_model(config.model_config)
-    _resolve_graph_mode(config.model_config, settings)
-    refuse_conflicts(config, settings)
-    check_layout(config, settings)
-    check_quantization(config.model_config, config.load_config)
+    _refuse_obstacles(config, settings)
     configure_spec_decode(config)
     configure_kv_transfer(config)
     cache = config.cache_config
     if device.default_block_size and not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = device.default_block_size, True
+    resolve_fp8_kv_cache(config, profile_of(chosen_device(), None, settings))
     check_cp_interleave_size(config)
     _keep_graph_options(config, device)
     _choose_scheduler(config)
@@ -136,6 +140,24 @@ def configure(config: VllmConfig) -> None:
         config.parallel_config.worker_cls = (
             _DISTRIBUTED_WORKER if layout_of(config).world_size > 1 else _WORKER
         )
+
+
+def _refuse_obstacles(config: VllmConfig, settings: Settings) -> None:
+    """Run the checks that do not depend on each other, and report all that they find together."""
+    reasons: list[str] = []
+    checks = (
+        partial(refuse_unsupported, config),
+        partial(check_mindspore_model, config.model_config),
+        partial(_resolve_graph_mode, config.model_config, settings),
+        partial(refuse_conflicts, config, settings),
+        partial(check_layout, config, settings),
+        partial(check_quantization, config.model_config, config.load_config),
+    )
+    for check in checks:
+        with collecting(reasons):
+            check()
+    if reasons:
+        raise Obstacles(reasons, config)
 
 
 def _additional_config(config: VllmConfig) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.context_parallel import context_parallel_of
 from vllm_piton.plugin.attention.custom_caches import SSMCache
 from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
+from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.forward.forward import buffer_limits_of
 from vllm_piton.plugin.forward.model_call import TargetCall, is_pooling
 from vllm_piton.plugin.forward.parallel_setup import set_up_parallelism
@@ -32,6 +33,7 @@ from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.weight_hash import TensorHashes, fingerprint
 from vllm_piton.plugin.loader.weight_memory import model_weights
+from vllm_piton.plugin.lora.other_layers import SlotShape
 from vllm_piton.plugin.lora.slots import LoRASlots
 from vllm_piton.plugin.lora.targets import LoRATargets
 from vllm_piton.plugin.multimodal.encoder import MultimodalEncoder
@@ -178,8 +180,11 @@ def _add_extra_inputs(
     """Add the inputs that only some models take: LoRA slots, M-RoPE, images and token types."""
     model, slots, encoder = loaded.model, None, None
     if loaded.lora_targets and (lora := config.lora_config):
-        slots = LoRASlots(loaded.lora_targets, lora.max_loras, lora.max_lora_rank, limits)
-        call.add_input(slots)
+        shape = SlotShape(lora.max_loras, lora.max_lora_rank, dtype_of(config), limits.device)
+        call.logit_input = slots = LoRASlots(
+            loaded.lora_targets, shape, limits, call.max_num_logits
+        )
+        call.add_input(slots, slots.model_kwargs)
     if config.model_config.uses_mrope:
         add_mrope_positions(call, config, limits)
     if config.model_config.supports_multimodal_inputs:

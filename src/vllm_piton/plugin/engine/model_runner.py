@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,7 @@ from vllm_piton.plugin.kv_connector.driver import KVConnectorDriver
 from vllm_piton.plugin.layers.moe import NO_EP
 from vllm_piton.plugin.layers.step_context import step_context
 from vllm_piton.plugin.lora.manager import LoRAManager
+from vllm_piton.plugin.multimodal.cross_attention import CrossAttentionWriter
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.driver import SpecDecodeDriver
 from vllm_piton.sampling.arguments import SamplingTensors
@@ -104,10 +105,15 @@ class ModelRunner:
         kv_cache.bind(config, self.kv_cache, self._ring_caches, is_kv_producer(config))
         self.forward = Forward(config, device, target.call, self.kv_cache_config, target.parallel)
         self.eplb = target.parallel.eplb
-        self.encoder = models.encoder
+        self.encoder, self._cross_attention = models.encoder, None
+        if config.model_config.is_encoder_decoder:
+            self._cross_attention = CrossAttentionWriter(config, target.model, self.kv_cache_config)
         self.pooling = None
         if is_pooling(config) and target.parallel.ranks.is_last_stage:
-            self.pooling = PoolingRunner(target.model)
+            slots = models.lora_slots
+            self.pooling = PoolingRunner(
+                target.model, slots.adapting_pooler if slots else nullcontext
+            )
         self.spec_decode = None
         if config.speculative_config:
             self.spec_decode = SpecDecodeDriver(
@@ -227,9 +233,19 @@ class ModelRunner:
         self._invalid_blocks.skip_readers(scheduled, self.requests)
         self.kv_cache.zero_blocks(scheduled.new_block_ids_to_zero or ())
         self.kv_cache.copy_blocks(scheduled.kv_cache_block_copies or ())
+        if not is_outdated:
+            self._write_cross_attention(scheduled)
         if self.kv_transfer:
             self.kv_transfer.begin_step(scheduled, self.requests)
         return digests
+
+    def _write_cross_attention(self, scheduled: SchedulerOutput) -> None:
+        if not (self._cross_attention and self.encoder):
+            return
+        for request in map(self.requests.__getitem__, scheduled.num_scheduled_tokens):
+            if request.mm_features and not (request.num_computed_tokens or request.failure):
+                with ops.use_kernels(self.device.kernels):
+                    self._cross_attention.write(request, self.encoder.output_of(request))
 
     def _admit_new_requests(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:
         for request in (self.requests[new.req_id] for new in scheduled.scheduled_new_reqs):

@@ -12,6 +12,7 @@ from torch import nn
 from vllm import envs
 from vllm.distributed import model_parallel_is_initialized
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.models.interfaces import supports_transcription
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -121,10 +122,12 @@ class PitonWorker(WorkerBase):
         return self.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        """Return "generate", or the tasks of a pooling model's pooler."""
+        """Return "generate" and for speech models "transcription", or a pooler's tasks."""
         if is_pooling(self.vllm_config):
             return supported_pooling_tasks(self.model)
-        return ("generate",)
+        if not supports_transcription(self.model):
+            return ("generate",)
+        return ("transcription",) + ("generate",) * (not self.model.supports_transcription_only)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         """Return a block-major layout if the layers' page sizes differ, and else layer-major."""

@@ -62,7 +62,7 @@ def _describe_layer(layer: Layer, window_reach: int) -> str:
     if layer.compress_ratio > 1:
         text += f" for {layer.compress_ratio} tokens"
     if shape.scaled_by:
-        text += f" in int8 by {shape.scaled_by}"
+        text += f" in {'fp8' if shape.is_fp8 else 'int8'} by {shape.scaled_by}"
     # A sliding window is kept in whole blocks, so both servers need the same block size.
     return (
         f"{text} in a window of {window_reach + 1}, in blocks of {shape.block_size}"

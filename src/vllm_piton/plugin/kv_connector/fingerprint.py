@@ -17,7 +17,7 @@ from xxhash import xxh3_64
 
 from vllm_piton.kv_transfer.messages import Fingerprint
 from vllm_piton.plugin.config.mindspore_registry import custom_cell_name, is_mindspore
-from vllm_piton.plugin.config.quantization import online_quant_bits, quant_format_of
+from vllm_piton.plugin.config.quantization import online_quant_method, quant_format_of
 
 # Config keys that say where it came from or how it was saved. `Fingerprint.dtype` has the dtype.
 _INCIDENTAL = frozenset(
@@ -97,8 +97,8 @@ def describe_config(model: ModelConfig) -> str:
     settings = [configs, model.convert_type, quant_format_of(model), _multimodal_settings(model)]
     text = json.dumps(_canonical(settings, ignored), sort_keys=True)
     name = f"{model.hf_config.model_type}, config {xxh3_64(text.encode()).hexdigest()}"
-    if bits := online_quant_bits(model):
-        name += f", quantized to int{bits}"
+    if method := online_quant_method(model):
+        name += f", quantized to {method}"
     if implementation := _implementation(model):
         name += f", run by {implementation}"
     return name

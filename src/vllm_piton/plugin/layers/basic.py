@@ -93,7 +93,8 @@ class PackedLinearMethod(UnquantizedLinearMethod):
 
         A sharded embedding gives zeros for the ids that other ranks hold.
         """
-        (weight,), (vocab_size,) = self.weights, self._part_sizes
+        # Any further part is the padding of a quantized vocabulary.
+        weight, vocab_size = self.weights[0], self._part_sizes[0]
         vocab_start = (
             layer.shard_indices.org_vocab_start_index if is_sharded_vocab_layer(layer) else None
         )
@@ -285,12 +286,23 @@ class NewGELU(activation.NewGELU):
         return _activation(x, "gelu_tanh")
 
 
+@activation.ReLUSquaredActivation.register_oot
+class ReLUSquaredActivation(activation.ReLUSquaredActivation):
+    """The square of ReLU on `ops.activation`."""
+
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return _activation(x, "relu2")
+
+
 @LogitsProcessor.register_oot
 class Logits(LogitsProcessor):
     """vLLM's `LogitsProcessor` for a packed `lm_head`, with TP and fine-grained TP.
 
     The logits are float32 whatever `head_dtype` says: bfloat16 would round them by up to 0.06.
     """
+
+    # Maps the logits and their hidden states to the logits with LoRA added.
+    apply_lora: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def forward(
         self,
@@ -310,8 +322,10 @@ class Logits(LogitsProcessor):
         logits = apply_reshards(
             layer_tp.after, method.apply(lm_head, flat, embedding_bias, torch.float32)
         )
+        logits = logits[:, : self.org_vocab_size]
+        if self.apply_lora:
+            logits = self.apply_lora(logits, _as_2d(hidden_states))
         logits = logits.view(*hidden_states.shape[:-1], -1)
-        logits = logits[..., : self.org_vocab_size]
         if self.soft_cap is not None:
             logits = _activation(logits / self.soft_cap, "tanh") * self.soft_cap
         return logits if self.scale == 1 else logits * self.scale

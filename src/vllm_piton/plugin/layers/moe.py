@@ -1,12 +1,9 @@
-"""MoE routing (top-k expert selection) and the routed experts, for vLLM's MoE layers.
+"""The routed experts of vLLM's MoE layers, on `ops.moe_experts`.
 
-`TopKRouter` does the routing with `ops.moe_route`, and `PackedMoEMethod` runs the experts with
-`ops.moe_experts`. Both operators are defined in `ops/moe.py`, and the CPU's routing kernel is in
-`csrc/kernels/moe_routing.cpp`. Importing this module registers `MoERunner`.
+Importing this module registers `MoERunner`, which takes its router from `moe_router.py`.
 """
 
 from collections.abc import Callable
-from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,55 +12,56 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
 from vllm_piton import ops
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
+from vllm_piton.ops.activation import ACTIVATIONS
 from vllm_piton.parallel.expert_parallel import ExpertExchange
+from vllm_piton.plugin.layers.moe_router import router_for
 from vllm_piton.quant.matrix import Matrix, map_output_channels
-
-_TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
 
 class _Activation(NamedTuple):
-    """An expert's gated activation, as `ops.moe_experts` takes it."""
+    """An expert's activation, as `ops.expert_activation` takes it."""
 
     kind: str
-    # The gate and the up projection are clamped to this, unless it is 0.
     limit: float = 0.0
-    # Added to the up projection.
-    shift: float = 0.0
+    up_constant: float = 0.0
     # Whether the checkpoint alternates the rows of the gate and the up projection.
     interleaved: bool = False
 
 
+_CLAMPED_SWIGLU = _Activation("quick_gelu", limit=7.0, up_constant=1.0)
 _ACTIVATIONS = MappingProxyType(
-    {
-        "silu": _Activation("silu"),
-        "gelu": _Activation("gelu"),
-        "gelu_tanh": _Activation("gelu_tanh"),
-        "swigluoai": _Activation("quick_gelu", limit=7.0, shift=1.0, interleaved=True),
+    {name: _Activation(name) for name in ("silu", "gelu", "gelu_tanh", "relu2")}
+    | {name + ops.UNGATED: _Activation(name + ops.UNGATED) for name in ACTIVATIONS}
+    | {
+        "swigluoai": _CLAMPED_SWIGLU._replace(interleaved=True),
+        "swigluoai_uninterleave": _CLAMPED_SWIGLU,
+        "swiglustep": _Activation("swiglustep", limit=7.0),
     }
 )
 
 
 def _unsupported(what: str) -> StartupError:
-    return StartupError(f"Piton does not support experts with {what} yet. Choose another model.")
+    return StartupError(f"Piton does not support experts with {what}. Choose another model.")
 
 
 def _activation_of(layer: RoutedExperts) -> _Activation:
-    activation = _ACTIVATIONS.get(layer.activation.value)
+    name, config = layer.activation.value, layer.moe_config
+    if name == "situ":
+        gate_cap, up_cap = config.activation_situ_beta, config.activation_situ_linear_beta
+        return _Activation(name, float(gate_cap or 1), float(up_cap or 0))
+    activation = _ACTIVATIONS.get(name)
     if (
         not activation
         or layer.swiglu_alpha not in (None, 1.702)
-        or layer.swiglu_beta not in (None, activation.shift)
+        or layer.swiglu_beta not in (None, activation.up_constant)
     ):
-        raise _unsupported(f"the activation {layer.activation.value}")
-    if layer.apply_router_weight_on_input:
-        raise _unsupported("routing weights applied to their input")
+        raise _unsupported(f"the activation {name}")
     return activation._replace(limit=float(layer.swiglu_limit or activation.limit))
 
 
@@ -77,69 +75,18 @@ def _check_hash_table(layer: RoutedExperts) -> None:
         )
 
 
-class TopKRouter(BaseRouter):
-    """MoE routing: selects each token's top-k experts, and gives their routing weights.
-
-    It replaces vLLM's plain, biased and grouped top-k routers, with the settings of `stock` and
-    `layer`. It also does DeepSeek V4's hash routing by token id.
-    """
-
-    def __init__(self, stock: Any, layer: RoutedExperts) -> None:
-        super().__init__(stock.top_k, stock.global_num_experts, stock.eplb_state)
-        self._method_type = stock.routing_method_type
-        groups, top_groups = (
-            (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
-        )
-        # A plain assignment would register these parameters here too, under a second name.
-        vars(self)["correction"] = getattr(stock, "e_score_correction_bias", None)
-        vars(self)["hash_table"] = layer.hash_indices_table
-        self._route = partial(
-            ops.moe_route,
-            top_k=self.top_k,
-            num_groups=groups or 1,
-            topk_groups=top_groups or 1,
-            scoring=layer.scoring_func,
-            renormalize=bool(layer.renormalize),
-            scale=float(layer.routed_scaling_factor),
-        )
-
-    @property
-    def routing_method_type(self) -> Any:
-        return self._method_type
-
-    def _compute_routing(
-        self,
-        hidden_states: Tensor,
-        router_logits: Tensor,
-        *_: Any,
-        input_ids: Tensor | None = None,
-        **__: Any,
-    ) -> tuple[Tensor, Tensor]:
-        """Return each token's routing weights and expert ids, both [num_tokens, top_k]."""
-        table = vars(self)["hash_table"]
-        hashed_ids = (
-            None if table is None or input_ids is None else torch.embedding(table, input_ids)
-        )
-        return self._route(router_logits, vars(self)["correction"], fixed_ids=hashed_ids)
-
-
 @moe_runner.MoERunner.register_oot
 class MoERunner(moe_runner.MoERunner):
-    """vLLM's MoE runner with `TopKRouter`, and without vLLM's own EP dispatch and combine."""
+    """vLLM's MoE runner with Piton's routers, and without vLLM's own EP dispatch and combine."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        layer, router = self.routed_experts, type(self.router).__name__
-        # This refuses an unsupported activation before any weight is read.
+        layer = self.routed_experts
+        # These refuse an unsupported layer before any weight is read.
         _activation_of(layer)
-        # A model's custom routing function runs unchanged.
-        if router == "CustomRoutingRouter":
-            return
-        if router not in _TOP_K_ROUTERS:
-            raise _unsupported(f"the router {router}")
-        if layer.scoring_func not in ops.SCORINGS:
-            raise _unsupported(f"{layer.scoring_func} routing scores")
-        self.router = TopKRouter(self.router, layer)
+        if layer.apply_router_weight_on_input and layer.top_k > 1:
+            raise _unsupported("several routing weights applied to their input")
+        self.router = router_for(self.router, layer)
 
     def _select_forward(self) -> Callable[..., Any]:
         """Bypass vLLM's custom operator, which would hide the layer from graph capture."""
@@ -170,18 +117,20 @@ NO_EP = EPMetadata(None, False)
 class PackedMoEMethod(FusedMoEMethodBase):
     """The `quant_method` of an MoE layer's routed experts, which owns their packed weights.
 
-    `gate_up` is [num_experts, 2 * intermediate_size, hidden_size], and `down` is
-    [num_experts, hidden_size, intermediate_size], both for this rank's experts.
+    `gate_up` is [num_experts, 2 * intermediate_size, hidden_size], or half of that without a gate.
+    `down` is [num_experts, hidden_size, intermediate_size]. Both are for this rank's experts.
     """
 
     # Set after loading, if tokens must travel to the experts of other ranks (EP or DP).
     exchange: ExpertExchange | None = None
+    # With LoRA on the experts, maps a number of tokens to the last arguments of its operator.
+    lora_args: Callable[[int], tuple[Tensor, ...]] | None = None
 
     def __init__(self, layer: RoutedExperts, gate_up: Matrix, down: Matrix, device: Device) -> None:
         super().__init__(layer.moe_config)
         self._activation = _activation_of(layer)
         _check_hash_table(layer)
-        self._num_experts, _, self._intermediate_size = down.shape
+        self.num_experts, _, self.intermediate_size = down.shape
         usage = WeightUsage(
             layer.params_dtype, WeightRole.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb
         )
@@ -201,8 +150,8 @@ class PackedMoEMethod(FusedMoEMethodBase):
         if self._activation.interleaved:
             halves = stack.unflatten(1, (-1, 2)).transpose(1, 2)
         else:
-            halves = stack.unflatten(1, (2, -1))
-        if missing := -self._intermediate_size % ops.GATE_MULTIPLE:
+            halves = stack.unflatten(1, (-1, self.intermediate_size))
+        if missing := -self.intermediate_size % ops.GATE_MULTIPLE:
             halves = functional.pad(halves, (0, 0, 0, missing))
         return halves.flatten(1, 2)
 
@@ -220,6 +169,8 @@ class PackedMoEMethod(FusedMoEMethodBase):
         `topk_weights` and `topk_ids` are [num_tokens, top_k]. The runner adds the shared experts.
         """
         gate_up, down = self.weights
+        if layer.apply_router_weight_on_input:
+            x, topk_weights = x * topk_weights.to(x.dtype), topk_weights * 0 + 1
         arguments: Any = (
             x,
             topk_weights.to(torch.float32).contiguous(),
@@ -228,12 +179,18 @@ class PackedMoEMethod(FusedMoEMethodBase):
             self._gate_up_bias,
             down,
             self._down_bias,
-            self._num_experts,
-            self._intermediate_size,
+            self.num_experts,
+            self.intermediate_size,
             self._activation.kind,
             self._activation.limit,
-            self._activation.shift,
+            self._activation.up_constant,
         )
+        if self.lora_args:
+            ids = (
+                self.exchange.expert_map.local_ids(arguments[2]) if self.exchange else arguments[2]
+            )
+            adapted: Any = (*arguments[:2], ids, *arguments[3:], *self.lora_args(x.shape[0]))
+            return ops.moe_experts_with_lora(*adapted)
         if not self.exchange:
             return ops.moe_experts(*arguments)
         positions, all_to_all, dp_num_tokens = get_forward_context().additional_kwargs["experts"]
@@ -245,7 +202,7 @@ class PackedMoEMethod(FusedMoEMethodBase):
         stacks = (
             part
             for weight in self.weights
-            for part in device.weights.split_by_expert(weight, self._num_experts)
+            for part in device.weights.split_by_expert(weight, self.num_experts)
         )
         return [*stacks, *(b.data for b in (self._gate_up_bias, self._down_bias) if b is not None)]
 

@@ -17,15 +17,15 @@ from vllm_piton.plugin.forward.request_table import RequestTable
 from vllm_piton.plugin.layers.rope_tables import max_mrope_positions
 
 
-def _failure(error: Exception) -> Failure:
-    logger.debug("The encoder has failed on an image.", exc_info=error)
+def _failure(error: Exception, modality: str = "image") -> Failure:
+    logger.debug("The encoder has failed on an input.", exc_info=error)
     return Failure(
-        f"The model cannot read this request's image: {error}"[:500], is_client_error=True
+        f"The model cannot read this request's {modality}: {error}"[:500], is_client_error=True
     )
 
 
 def _needed_features(
-    request: Request, scheduled: SchedulerOutput
+    request: Request, scheduled: SchedulerOutput, is_cross_attended: bool
 ) -> Iterator[MultiModalFeatureSpec]:
     """Yield the images that the scheduler wants encoded, and those that overlap the step.
 
@@ -39,6 +39,8 @@ def _needed_features(
             placeholder.offset < end
             and request.num_computed_tokens < placeholder.offset + placeholder.length
         )
+        if is_cross_attended:
+            is_in_step = not request.num_computed_tokens
         if index in scheduled_indices or (is_in_step and not request.failure):
             yield feature
 
@@ -46,9 +48,15 @@ def _needed_features(
 class MultimodalEncoder:
     """Encodes images before a step. An image that cannot be encoded fails only its own requests."""
 
-    def __init__(self, model: Any, device: torch.device, peers: Peers, encodes: bool) -> None:
-        """Only the first PP stage `encodes`, but all `peers` learn which requests have failed."""
+    def __init__(
+        self, model: Any, device: torch.device, peers: Peers, encodes: bool, is_cross_attended: bool
+    ) -> None:
+        """Only the first PP stage `encodes`, but all `peers` learn which requests have failed.
+
+        An output that `is_cross_attended` is needed only before its request's first step.
+        """
         self._model, self._device, self._peers, self._encodes = model, device, peers, encodes
+        self._is_cross_attended = is_cross_attended
         self._max_mrope_positions = max_mrope_positions(model)
         # Each image's embeddings [num_embeds, hidden_size] by identifier, until vLLM frees them.
         self.cache: dict[str, Tensor] = {}
@@ -91,7 +99,9 @@ class MultimodalEncoder:
         missing = [
             (requests[request_id], feature)
             for request_id in scheduled.num_scheduled_tokens
-            for feature in _needed_features(requests[request_id], scheduled)
+            for feature in _needed_features(
+                requests[request_id], scheduled, self._is_cross_attended
+            )
             if feature.identifier not in self._encoded
         ]
         if not missing:
@@ -103,6 +113,10 @@ class MultimodalEncoder:
         self._encoded |= {feature.identifier for _, feature in missing} - failures.keys()
         for request, feature in missing:
             request.failure = failures.get(feature.identifier, request.failure)
+
+    def output_of(self, request: Request) -> Tensor:
+        """Return the encoder's output [num_embeds, hidden_size] for all of a request's inputs."""
+        return torch.cat([self.cache[feature.identifier] for feature in request.mm_features])
 
     def clear(self) -> None:
         """Empty the encoder cache."""
@@ -118,7 +132,7 @@ class MultimodalEncoder:
                     self.cache[feature.identifier] = self._encode(feature)
                     failures.pop(feature.identifier, None)
             except Exception as error:
-                failures[feature.identifier] = _failure(error)
+                failures[feature.identifier] = _failure(error, feature.modality)
         return failures
 
     def _encode(self, feature: MultiModalFeatureSpec) -> Tensor:

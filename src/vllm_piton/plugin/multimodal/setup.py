@@ -37,8 +37,11 @@ def add_multimodal_inputs(
     call: TargetCall, config: VllmConfig, model: Any, ranks: Ranks, limits: BufferLimits
 ) -> MultimodalEncoder:
     """Make `call` merge image embeddings on the first PP stage, and return their encoder."""
-    encoder = MultimodalEncoder(model, limits.device, ranks.engine_peers, ranks.is_first_stage)
-    if ranks.is_first_stage:
+    is_cross_attended = config.model_config.is_encoder_decoder
+    encoder = MultimodalEncoder(
+        model, limits.device, ranks.engine_peers, ranks.is_first_stage, is_cross_attended
+    )
+    if ranks.is_first_stage and not is_cross_attended:
         merger = EmbeddingMerger(config, model, limits, encoder.cache)
         call.add_input(merger, merger.model_kwargs)
     return encoder
