@@ -10,8 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.engines import SMOL, engine, worker_of
+from tests.support.engines import SMOL, engine, generate, tokens_of, worker_of
 from tests.support.families import spellings
+from tests.support.families.speech import WHISPER_TINY
 from tests.support.formats import quantized_checkpoint
 from vllm_piton.cli.main import main
 from vllm_piton.kv_cache.budget import format_bytes
@@ -71,11 +72,21 @@ def test_a_model_that_does_not_fit_is_an_obstacle(check, tiny, tmp_path):
 
 
 @full
-@pytest.mark.parametrize("quantization", [None, "int4"])
-def test_a_model_on_the_hub_takes_the_memory_that_it_says(check, quantization):
-    report = check(SMOL, *["--quantization", quantization] * bool(quantization))
-    with engine(SMOL, dtype="bfloat16", quantization=quantization) as llm:
+@pytest.mark.parametrize(("model", "method"), [(SMOL, None), (SMOL, "int4"), (WHISPER_TINY, None)])
+def test_a_model_on_the_hub_takes_the_memory_that_it_says(check, model, method):
+    report = check(model, *["--quantization", method] * bool(method))
+    with engine(model, dtype="bfloat16", quantization=method, max_num_batched_tokens=1500) as llm:
         held = sum(x.nbytes for x in model_weights(worker_of(llm).model))
     said = re.search(r"weights ([\d.]+) MiB", report)
     assert said, (report, format_bytes(held))
     assert float(said[1]) * 2**20 == pytest.approx(held, rel=0.1)
+
+
+def test_a_model_starts_in_the_process_that_has_checked_it(check, tmp_path):
+    folder, _, _ = spellings.write("llama4", tmp_path)
+    # Only one of its two layers keeps the KV cache of all 65,536 tokens.
+    config = json.loads((file := Path(folder, "config.json")).read_text())
+    file.write_text(json.dumps(config | {"max_position_embeddings": 1 << 16}))
+    check(folder, "--dtype=float32", "--kv-cache-memory-bytes=100M")
+    with engine(folder, max_model_len=1 << 16, kv_cache_memory_bytes=100 << 20) as llm:
+        assert len(tokens_of(generate(llm, [[5, 6]]))[0]) == 12

@@ -84,8 +84,10 @@ class _PromptOracle(Oracle):
 
 def trial(name, folder):
     """Try the default config and then, if that agrees, the config with dynamic NTK RoPE."""
+    # This comes first, since vLLM may put a config class of its own in place of transformers'.
+    has_plain_rope = dynamic_rope_config(name) is not None
     result = _trial(partial(tiny_config, name), f"{folder}/default", Oracle)
-    if result.verdict != AGREES or not dynamic_rope_config(name):
+    if result.verdict != AGREES or not has_plain_rope:
         return result
     dynamic = _trial(partial(dynamic_rope_config, name), f"{folder}/dynamic", _PromptOracle)
     if dynamic.verdict == WRONG:

@@ -13,7 +13,7 @@ from vllm.lora.request import LoRARequest
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
-from tests.support.families import checkpoint, oracle
+from tests.support.families import checkpoint, oracle, spellings
 from tests.support.families.adapters import LoraCase, make_lora
 from tests.support.formats import dequantized_model, quantized_checkpoint
 from tests.support.oracle import FLOAT32_BOUND, Oracle
@@ -118,6 +118,15 @@ def test_an_adapter_may_name_each_expert(tiny, tmp_path):
     adapter = LoraCase(LoRARequest("by expert", 998, str(tmp_path)), adapted)
     with cluster(tiny("qwen3_moe"), **LORA) as ranks:
         assert_requests_use_their_adapters(ranks, Oracle(tiny("qwen3_moe")), [adapter])
+
+
+@full
+@pytest.mark.parametrize(("name", "tp"), [("llama4", 1), ("llama4", 2), ("mistral_layout", 1)])
+def test_lora_on_queries_and_keys_whose_rows_vllm_reorders(tmp_path, name, tp):
+    folder, oracle, _ = spellings.write(name, tmp_path)
+    adapters = [make_lora(oracle(), target_modules=["q_proj", "k_proj", "v_proj", "down_proj"])]
+    with cluster(folder, tp, **LORA) as ranks:
+        assert_requests_use_their_adapters(ranks, oracle(), adapters)
 
 
 @full

@@ -32,7 +32,10 @@ def assert_agrees(family, prompts, outputs):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(x, marks=() if x in ("qwen3_vl", "gemma3") else full) for x in images.FAMILIES],
+    [
+        pytest.param(x, marks=() if x in ("qwen3_vl", "gemma3") else full)
+        for x in images.FAMILIES + images.WIDE_FAMILIES
+    ],
 )
 def test_images_span_chunks_and_the_language_model_replays(family):
     prompts = images.prompts(family)

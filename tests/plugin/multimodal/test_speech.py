@@ -10,6 +10,7 @@ import transformers
 from tests.support.cluster import cluster
 from tests.support.engines import engine, generate, preemptions, worker_of
 from tests.support.families import speech
+from tests.support.families.adapters import LoraCase, make_lora
 from tests.support.families.speech import SpeechOracle, audio_prompt
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND, reported
@@ -70,3 +71,19 @@ def test_the_real_whisper_small_gives_transformers_transcript_of_a_spoken_senten
     assert text == again == processor.decode(tokens[0], skip_special_tokens=True)
     assert "brown fox" in text.lower()
     assert broken.status_code == 400
+
+
+@pytest.mark.parametrize("tp", [pytest.param(x, marks=full) for x in (1, 2)])
+def test_adapters_change_the_encoder_and_the_decoder_for_the_same_audio(tp):
+    base = SpeechOracle(speech.checkpoint(), [], [])
+    targets = ["q_proj", "v_proj"], ["k_proj", "out_proj", "fc1", "fc2"]
+    cases = [*(make_lora(base, target_modules=x) for x in targets), LoraCase(None, base)]
+    prompts = [PROMPTS[0] | {"adapter": case.request} for case in cases]
+    with cluster(speech.checkpoint(), tp, enable_lora=True, **speech.OPTIONS) as ranks:
+        outputs = ranks.generate(prompts, together=True)
+
+    oracle = SpeechOracle(speech.checkpoint(), prompts, outputs)
+    assert oracle.worst_error(outputs[:1]) > 0.05
+    for case, output in zip(cases, outputs, strict=True):
+        oracle.model = case.oracle.model
+        assert oracle.worst_error([output]) < FLOAT32_BOUND

@@ -1,7 +1,7 @@
 """Tiny vision-language checkpoints with their processors, image prompts, and an oracle."""
 
 import json
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -127,11 +127,13 @@ _TOWER = {
 }
 
 
-def _gemma3():
+def _gemma3(text=(), tower=()):
     ids = {f"{name}_index": _SPECIAL.index(token) for name, token in _GEMMA_TOKENS.items()}
     config = transformers.Gemma3Config(
-        text_config=_GEMMA_TEXT,
-        vision_config=_TOWER | {"image_size": 128, "patch_size": 8, "vision_use_head": False},
+        text_config=_GEMMA_TEXT | dict(text),
+        vision_config=_TOWER
+        | {"image_size": 128, "patch_size": 8, "vision_use_head": False}
+        | dict(tower),
         mm_tokens_per_image=64,
         **ids,
     )
@@ -143,7 +145,7 @@ def _gemma3():
     )
 
 
-def _gemma4():
+def _gemma4(text=(), tower=()):
     """Only its sliding-window layers see whole images, and the window is shorter than an image."""
     tokens = _GEMMA_TOKENS | {
         "audio_token": "<image>",
@@ -163,14 +165,16 @@ def _gemma4():
             "global_head_dim": 128,
             "use_bidirectional_attention": "vision",
             "hidden_size_per_layer_input": 0,
-        },
+        }
+        | dict(text),
         vision_config=_TOWER
         | {
             "num_key_value_heads": 2,
             "head_dim": 32,
             "position_embedding_size": 128,
             "default_output_length": 70,
-        },
+        }
+        | dict(tower),
         vision_soft_tokens_per_image=70,
         video_token_id=VOCAB_SIZE - 1,
         **{f"{name}_id": _SPECIAL.index(token) for name, token in _GEMMA_TOKENS.items()},
@@ -253,12 +257,31 @@ _FAMILIES = {
     "gemma4": _gemma4,
 }
 FAMILIES = tuple(_FAMILIES)
+# With the widths of gemma-3-4b-it and gemma-4-26B-A4B.
+_WIDE_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+_AT_PUBLISHED_WIDTHS = {
+    "gemma3 wide": partial(
+        _gemma3,
+        {"hidden_size": 2560, "intermediate_size": 10240, "head_dim": 256}
+        | {"num_attention_heads": 8, "num_key_value_heads": 4},
+        _WIDE_TOWER | {"num_hidden_layers": 1},
+    ),
+    "gemma4 wide": partial(
+        _gemma4,
+        {"hidden_size": 2816, "intermediate_size": 2112, "moe_intermediate_size": 704}
+        | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
+        | {"num_global_key_value_heads": 2, "global_head_dim": 512, "attention_k_eq_v": True},
+        _WIDE_TOWER
+        | {"num_hidden_layers": 1, "num_key_value_heads": 16, "head_dim": 72, "standardize": True},
+    ),
+}
+WIDE_FAMILIES = tuple(_AT_PUBLISHED_WIDTHS)
 OPTIONS = {"skip_tokenizer_init": False, "max_model_len": 512, "limit_mm_per_prompt": {"image": 2}}
 
 
 @cache
 def _saved(family):
-    (config, processor), folder = _FAMILIES[family](), new_folder(family)
+    (config, processor), folder = (_FAMILIES | _AT_PUBLISHED_WIDTHS)[family](), new_folder(family)
     processor.save_pretrained(folder)
     return write_checkpoint(config, folder, transformers.AutoModelForImageTextToText)
 
@@ -287,7 +310,7 @@ def random_image(width, height, seed=0):
 def image_prompt(family, text, *images):
     """Return a prompt in which each `{}` of `text` is the placeholder for one of `images`."""
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in family else "<image>"
-    placeholder = {"gemma3": _QWEN[0], "gemma4": _QWEN[2]}.get(family, placeholder)
+    placeholder = {"gemma3": _QWEN[0], "gemma4": _QWEN[2]}.get(family.split()[0], placeholder)
     data = {"multi_modal_data": {"image": list(images)}} if images else {}
     return {"prompt": text.format(*[placeholder] * len(images))} | data
 
@@ -302,6 +325,8 @@ def prompts(family):
         image_prompt(family, "{} is not like {}, because", tall, random_image(120, 120, seed=2)),
         image_prompt(family, "Something else, and then {}", wide),
         image_prompt(family, "No image at all"),
+        # The first step of 100 tokens would end inside this image.
+        image_prompt(family, "x" * 60 + " {} What is it?", tall),
     ]
 
 

@@ -72,6 +72,23 @@ def _compressed_mxfp4(name, weight):
     ).exp2().repeat_interleave(32, 1)
 
 
+def _mxfp8(name, weight):
+    (n, k), scales = weight.shape, _exponents(weight.shape[:1], weight.shape[1]) - 5
+    qweight = (64 * torch.randn(n, k)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    values = qweight.float() * (scales - 127.0).exp2().repeat_interleave(32, 1)
+    return {name: qweight, f"{name}_scale": scales}, values
+
+
+def _modelslim(name, weight):
+    """Attention is in MXFP4, and the rest, with the vocabulary layers, in W4A16."""
+    if "self_attn" in name:
+        parts, values = _compressed_mxfp4(name, weight)
+        return {key.removesuffix("_packed"): x for key, x in parts.items()}, values
+    scales = weight.abs().amax(1, keepdim=True) / 7
+    qweight = (weight / scales).round().to(torch.int8)
+    return {name: qweight, f"{name}_scale": scales, f"{name}_offset": 0 * scales}, qweight * scales
+
+
 def _modelopt_nvfp4(name, weight):
     """ModelOpt quantizes a stack [count, K, N] along K too, and keeps it transposed."""
     is_stack = weight.dim() == 3
@@ -149,6 +166,22 @@ SPELLINGS = {
         *_MINISTRAL,
         lambda *args: _tensor_fp8(*args, ("qscale_weight", "qscale_act")),
         {"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"},
+    ),
+    "mxfp8": Spelling(
+        "Qwen3Config",
+        _TWO,
+        _widths(4096, 12288, 32, 8, num_hidden_layers=1),
+        _PROJECTIONS,
+        _mxfp8,
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+    ),
+    "modelslim": Spelling(
+        "Qwen3Config",
+        _TWO,
+        _widths(4096, 12288, 32, 8, num_hidden_layers=1),
+        r"(_proj|embed_tokens|lm_head)\.weight$",
+        _modelslim,
+        {},
     ),
     "qwen3_vl_moe": Spelling(
         "Qwen3VLMoeConfig",
@@ -269,7 +302,7 @@ def _write_float(spelling, config, folder):
         transformers.AutoModelForCausalLM,
     )
     if spelling.config_class == "Qwen3VLMoeConfig":
-        vision = {"depth": 1, "hidden_size": 32, "num_heads": 1, "deepstack_visual_indexes": []}
+        vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "deepstack_visual_indexes": []}
         config = {
             "text_config": config,
             "vision_config": vision | {"out_hidden_size": config["hidden_size"]},
@@ -340,6 +373,12 @@ def write(name, root, published=False):
     )
     if name == "mistral_layout":
         _save_as_mistral(tensors, config, quantization, folder)
+    elif name == "modelslim":
+        schemes = {torch.uint8: "W4A4_MXFP4", torch.int8: "W4A16"}
+        description = {key: schemes.get(x.dtype, "FLOAT") for key, x in tensors.items()}
+        (folder / "quant_model_description.json").write_text(json.dumps(description))
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(tensors, folder / "quant_model_weights.safetensors")
     else:
         in_side_file = "quantization" in quantization
         if in_side_file:

@@ -106,7 +106,8 @@ def check_model_fits(config: VllmConfig, device: Device) -> None:
     maybe_8_bits = cache.cache_dtype in QUANTIZED_KV_CACHES or quant_format_of(model)
     bytes_per_token = elements_per_token * (1 if maybe_8_bits else dtype_of(config).itemsize)
     min_kv_cache = 0
-    if has_paged_kv_cache and not (model.get_sliding_window() or model.is_hybrid):
+    is_local = model.get_sliding_window() or model.attention_chunk_size
+    if has_paged_kv_cache and not (is_local or model.is_hybrid):
         num_layers = model.get_num_layers_by_block_type(config.parallel_config)
         min_kv_cache = num_layers * bytes_per_token * model.max_model_len
     min_kv_cache //= layout_of(config).dcp_size

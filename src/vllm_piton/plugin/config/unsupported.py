@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
+from vllm.transformers_utils.config import iter_rope_parameters
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_piton.errors import Obstacles
-from vllm_piton.plugin.config.features import has_ssm_layers
+from vllm_piton.plugin.config.features import has_bidirectional_images, has_ssm_layers
 from vllm_piton.plugin.config.kv_cache_dtype import FP8_SPELLINGS, INT8_KV_CACHE
 from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.config.rope import rope_scalings_of
@@ -232,6 +233,33 @@ UNSUPPORTED = (
         lambda c: (
             c.model_config.hf_text_config.model_type == "deepseek_v4"
             and rope_scalings_of(c.model_config)
+        ),
+    ),
+    Refusal(
+        "bidirectional attention over images or prompts, except in Gemma 3 and 4",
+        "Pass `--language-model-only`, or choose another model",
+        lambda c: (
+            has_bidirectional_images(c.model_config)
+            and not c.model_config.hf_config.model_type.startswith("gemma")
+        ),
+    ),
+    Refusal(
+        "`--long-prefill-token-threshold` with images whose tokens all attend to each other",
+        _LEAVE_OUT,
+        lambda c: (
+            has_bidirectional_images(c.model_config)
+            and c.scheduler_config.long_prefill_token_threshold
+        ),
+    ),
+    Refusal(
+        "RoPE scaling in MiMo V2, which vLLM's code for it ignores",
+        "Remove the scaling from the config",
+        lambda c: (
+            c.model_config.hf_text_config.model_type.startswith("mimo_v2")
+            and any(
+                x.get("rope_type", "default") != "default"
+                for x in iter_rope_parameters(c.model_config.hf_text_config)
+            )
         ),
     ),
     Refusal(

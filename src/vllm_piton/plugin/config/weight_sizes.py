@@ -58,7 +58,7 @@ def min_weight_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
     stored = stored_tensors(model)
     quant_format, float_bits = quant_format_of(model), 8 * dtype.itemsize
     packed = elements = 0
-    for module in group_by_module(certainly_loaded(model, stored)).values():
+    for module in group_by_module(loaded_tensors(model, stored, if_unsure=False)).values():
         if quant_format and quant_format.is_quantized(module):
             packed += packed_bytes(quant_format, module)
             elements += quant_format.qweight_bytes(module)
@@ -97,8 +97,10 @@ def _tensors_on_hub(model: ModelConfig) -> dict[str, TensorInfo]:
     return tensors_from_metadata(Path(model.model), tensors)
 
 
-def certainly_loaded(model: ModelConfig, stored: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
-    """Return those of a checkpoint's tensors that the model is sure to load."""
+def loaded_tensors(
+    model: ModelConfig, stored: dict[str, TensorInfo], if_unsure: bool
+) -> dict[str, TensorInfo]:
+    """Return the tensors that the model loads. `if_unsure` decides where only its code knows."""
     stacks = {name: _LAYER_STACK.match(name) for name in stored}
     sizes: Counter[str] = Counter()
     for name, stack in stacks.items():
@@ -117,10 +119,12 @@ def certainly_loaded(model: ModelConfig, stored: dict[str, TensorInfo]) -> dict[
             return bool(multimodal and multimodal.get_limit_per_prompt("image"))
         if multimodal and multimodal.mm_encoder_only:
             return False
+        if model.is_encoder_decoder:
+            return True
         if (stack[1] if stack else name) == decoder:
             # MTP layers follow the last decoder layer, and --hf-overrides can ask for fewer.
             return not (stack and num_layers and int(stack[2]) >= num_layers)
         # A multimodal checkpoint may have further towers that vLLM does not build.
-        return not multimodal or bool(_EMBEDDING_OR_LM_HEAD.fullmatch(name))
+        return if_unsure or not multimodal or bool(_EMBEDDING_OR_LM_HEAD.fullmatch(name))
 
     return {name: info for name, info in stored.items() if is_loaded(name)}

@@ -26,6 +26,7 @@ from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.compat.model_fixes import fix_model_config
 from vllm_piton.plugin.compat.versions import warning_if_untested
 from vllm_piton.plugin.config.conflicts import refuse_conflicts
+from vllm_piton.plugin.config.features import has_bidirectional_images
 from vllm_piton.plugin.config.ignored import reset_ignored_options
 from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
 from vllm_piton.plugin.config.mindspore import check_mindspore_model, lacks_gemm_for
@@ -115,6 +116,9 @@ def configure(config: VllmConfig) -> None:
     _apply_static_expert_placement(config)
     settings = parse_settings(config.additional_config)
     _refuse_obstacles(config, settings)
+    if has_bidirectional_images(config.model_config):
+        # A step must not end inside an image, whose first tokens attend to its last.
+        config.scheduler_config.disable_chunked_mm_input = True
     configure_spec_decode(config)
     configure_kv_transfer(config)
     cache = config.cache_config

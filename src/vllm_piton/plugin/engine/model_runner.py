@@ -108,6 +108,8 @@ class ModelRunner:
         self.encoder, self._cross_attention = models.encoder, None
         if config.model_config.is_encoder_decoder:
             self._cross_attention = CrossAttentionWriter(config, target.model, self.kv_cache_config)
+            if self.encoder and models.lora_slots:
+                self.encoder.adapting = models.lora_slots.adapting_encoder
         self.pooling = None
         if is_pooling(config) and target.parallel.ranks.is_last_stage:
             slots = models.lora_slots
@@ -244,7 +246,7 @@ class ModelRunner:
             return
         for request in map(self.requests.__getitem__, scheduled.num_scheduled_tokens):
             if request.mm_features and not (request.num_computed_tokens or request.failure):
-                with ops.use_kernels(self.device.kernels):
+                with ops.use_kernels(self.device.kernels), self.encoder.adapted_for(request):
                     self._cross_attention.write(request, self.encoder.output_of(request))
 
     def _admit_new_requests(self, scheduled: SchedulerOutput, notes: StepNotes) -> None:

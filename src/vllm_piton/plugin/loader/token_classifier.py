@@ -21,7 +21,12 @@ def load_classifier_from_tokens(model: Any, config: ModelConfig) -> None:
     tokens = getattr(config.hf_config, "classifier_from_token", None)
     if not (tokens and hasattr(model, "score")) or config.is_multimodal_model:
         return
-    is_two_way = config.hf_config.method == "from_2_way_softmax"
+    if (method := getattr(config.hf_config, "method", None)) is None:
+        raise StartupError(
+            'classifier_from_token needs a "method" in --hf-overrides: from_2_way_softmax or '
+            "no_post_processing."
+        )
+    is_two_way = method == "from_2_way_softmax"
     model.config = copy(model.config)
     model.config.classifier_from_token = model.config.method = None
     with_score = partial(_with_score, config, tokens, is_two_way)

@@ -101,7 +101,10 @@ def convert_tensors(
         for name, update, shape in updates:
             if matrix.kind is MatrixKind.EMBEDDING:
                 shape = shape[::-1]
-            weights[name] = _validated(module, update, shape, max_rank)
+            weights[name] = lora_a, lora_b = _validated(module, update, shape, max_rank)
+            if head_size := matrix.deinterleaved_head_size:
+                by_pair = lora_b.unflatten(0, (-1, head_size // 2, 2))
+                weights[name] = LoRAWeights(lora_a, by_pair.transpose(1, 2).flatten(0, 2))
     if not (weights or replacements):
         raise ValueError("it has no tensors that change the model")
     return weights, replacements

@@ -1,7 +1,7 @@
 """The `--max-loras` adapter slots on the device: fixed buffers that a captured graph reads."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -67,8 +67,9 @@ class _LayerLoRA:
         targets: Sequence[LoRATarget],
         sizes: tuple[int, int],
         limits: BufferLimits,
-        token_slots: PerTokenBuilder,
+        token_slots: Callable[[int], Tensor],
     ) -> None:
+        """`token_slots` maps a number of tokens to each one's slot index."""
         method, (num_slots, max_rank), tp = layer.quant_method, sizes, finegrained_tp_of(layer)
         k, n = method.in_features, method.out_features
         self._dp, self._token_group = dp, _ = tp.dp_group, tp.token_group
@@ -106,7 +107,7 @@ class _LayerLoRA:
 
     def _apply(self, base: Tensor, x: Tensor) -> Tensor:
         group = self._token_group
-        slots = group.local_tokens(self._token_slots.view(x.shape[0] * group.size))
+        slots = group.local_tokens(self._token_slots(x.shape[0] * group.size))
         weights = self._lora_a, self._lora_b, self._ranks, self._bounds
         return ops.apply_lora(base, x, *weights, slots.contiguous())
 
@@ -143,8 +144,15 @@ class LoRASlots(PerTokenBuilder):
             "i", max(max_num_logits, limits.max_num_tokens), limits.device
         )
         self._layout: TokenLayout | None = None
+        self._encoder_slot, self._device = _NO_ADAPTER, limits.device
         self._layers: list[Any] = [
-            _LayerLoRA(layer, layer_targets, sizes, limits, self)
+            _LayerLoRA(
+                layer,
+                layer_targets,
+                sizes,
+                limits,
+                self._encoder_slots if layer in targets.encoder_layers else self.view,
+            )
             for layer, layer_targets in targets.by_layer.items()
             if isinstance(layer.quant_method, PackedLinearMethod)
         ]
@@ -175,8 +183,7 @@ class LoRASlots(PerTokenBuilder):
         needed = {adapter.digest: adapter for adapter in adapters}
         # Resident adapters go first, so that none of them is evicted for another of this step.
         for digest in sorted(needed, key=lambda digest: digest not in self._slot_by_digest):
-            slot = self._slot_by_digest.pop(digest, None)
-            self._slot_by_digest[digest] = self._load(needed[digest]) if slot is None else slot
+            self._use(needed[digest])
         self._layout = layout
         super().fill(layout)
 
@@ -195,6 +202,24 @@ class LoRASlots(PerTokenBuilder):
     def adapting_pooler(self, adapter: Adapter) -> AbstractContextManager[None]:
         """Return the context in which the model's pooler computes with an adapter's layers."""
         return adapting_pooler(self._pooler_layers, adapter)
+
+    @contextmanager
+    def adapting_encoder(self, adapter: Adapter) -> Iterator[None]:
+        """Apply an adapter to an encoder-decoder model's encoder and cross-attention KV."""
+        self._encoder_slot = self._use(adapter)
+        try:
+            yield
+        finally:
+            self._encoder_slot = _NO_ADAPTER
+
+    def _encoder_slots(self, num_tokens: int) -> Tensor:
+        return torch.full((num_tokens,), self._encoder_slot, dtype=torch.int32, device=self._device)
+
+    def _use(self, adapter: Adapter) -> int:
+        """Return an adapter's slot, loading it if it has none, and mark that as recently used."""
+        slot = self._slot_by_digest.pop(adapter.digest, None)
+        self._slot_by_digest[adapter.digest] = slot = self._load(adapter) if slot is None else slot
+        return slot
 
     def _load(self, adapter: Adapter) -> int:
         """Copy an adapter into a free or else the least recently used slot, and return the slot."""

@@ -17,7 +17,7 @@ from transformers.core_model_loading import WeightRenaming
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -116,6 +116,8 @@ class BaseMatrix(NamedTuple):
     kind: MatrixKind = MatrixKind.LINEAR
     # The `row_sketch` of an embedding or `lm_head`, to recognize an adapter's copy of it.
     sketch: Tensor | None = None
+    # The head size, if the model moves the even rows of each head in front of the odd ones.
+    deinterleaved_head_size: int = 0
 
 
 class LoRATargets(NamedTuple):
@@ -127,10 +129,46 @@ class LoRATargets(NamedTuple):
     by_module: dict[Any, BaseMatrix]
     # The base matrices, under every name that an adapter may use for them.
     matrices: dict[str, BaseMatrix]
+    # Of an encoder-decoder model: the layers that run on one request's audio, before its step.
+    encoder_layers: Collection[nn.Module] = ()
 
 
 def _language_model(model: Any, config: VllmConfig) -> Any:
-    return model.get_language_model() if config.model_config.is_multimodal_model else model
+    has_tower = (
+        config.model_config.is_multimodal_model and not config.model_config.is_encoder_decoder
+    )
+    return model.get_language_model() if has_tower else model
+
+
+def _encoder_layers(model: Any, config: VllmConfig) -> set[nn.Module]:
+    if not config.model_config.is_encoder_decoder:
+        return set()
+    crossing = (x.kv_proj for x in model.modules() if hasattr(x, "kv_proj"))
+    return {*model.model.encoder.modules(), *crossing}
+
+
+def _reordered_targets(
+    layer: Any, value: LoRATarget, name: str, is_adapter_reordered: bool
+) -> Iterator[tuple[LoRATarget, BaseMatrix]]:
+    """Yield the targets for Q and K, whose origin is lost if the model has reordered their rows.
+
+    `value` is the target for V, and `name` its name in transformers.
+    """
+    head_size, (kv_rows, columns) = layer.head_size, value.submatrix
+    size = layer.num_heads * head_size
+    parts = (
+        ("q_proj", range(layer.tp_rank * size, (layer.tp_rank + 1) * size), 0),
+        ("k_proj", kv_rows, size),
+    )
+    total_heads = layer.total_num_heads, layer.total_num_kv_heads
+    for (part, rows, start), num_heads in zip(parts, total_heads, strict=True):
+        matrix = BaseMatrix(
+            name.replace("v_proj", part),
+            (num_heads * head_size, len(columns)),
+            deinterleaved_head_size=head_size * is_adapter_reordered,
+        )
+        outputs = range(start, start + len(rows))
+        yield LoRATarget(matrix.name, Submatrix(rows, columns), outputs), matrix
 
 
 def _pooler_modules(*models: Any) -> list[nn.Module]:
@@ -140,13 +178,10 @@ def _pooler_modules(*models: Any) -> list[nn.Module]:
 
 
 def _adaptable_layers(model: Any, config: VllmConfig) -> dict[nn.Parameter, LinearBase]:
-    """Return the language model's linear layers that run on every token of a step, by weight."""
+    """Return the language model's linear layers, by weight."""
     inner = _language_model(model, config)
     absorbed = (x.kv_b_proj for x in inner.modules() if isinstance(x, MLAAttention))
-    # Cross-attention projects the encoder's output, and not the step's tokens.
-    is_cross = config.model_config.is_encoder_decoder
-    crossing = (x.kv_proj for x in inner.modules() if is_cross and hasattr(x, "kv_proj"))
-    excluded = {*absorbed, *crossing, *_pooler_modules(model, inner)}
+    excluded = {*absorbed, *_pooler_modules(model, inner)}
     layers = (
         x for x in inner.modules() if isinstance(x, LinearBase) and not isinstance(x, LinearByHead)
     )
@@ -220,11 +255,17 @@ def _pooler_matrices(
             yield layer, BaseMatrix(names[0], tuple(weight.shape), MatrixKind.POOLER), names
 
 
-def _transformers_renamer(model_type: str) -> Callable[[str], str]:
+def _transformers_renamer(model: Any, model_type: str) -> Callable[[str], str]:
     """Return the map from a tensor's checkpoint name to its transformers name, which PEFT uses."""
     conversions = get_checkpoint_conversion_mapping(model_type) or ()
     rules = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
-    return lambda tensor: reduce(lambda name, rule: rule.rename_source_key(name)[0], rules, tensor)
+    of_mistral = getattr(model, "mistral_mapping", {})
+
+    def rename(tensor: str) -> str:
+        name = ".".join(of_mistral.get(part, part) for part in tensor.split("."))
+        return reduce(lambda name, rule: rule.rename_source_key(name)[0], rules, name)
+
+    return rename
 
 
 def find_lora_targets(
@@ -233,7 +274,8 @@ def find_lora_targets(
     """Find the layers that adapters can update, within `--lora-target-modules` if that is set."""
     assert config.lora_config
     layers, target_modules = _adaptable_layers(model, config), config.lora_config.target_modules
-    rename = _transformers_renamer(config.model_config.hf_text_config.model_type)
+    model_type = config.model_config.hf_text_config.model_type
+    rename = _transformers_renamer(_language_model(model, config), model_type)
     by_layer: dict[LinearBase, list[LoRATarget]] = defaultdict(list)
     matrices: dict[str, BaseMatrix] = {}
     sources: dict[nn.Parameter, dict[str, LoadedTensor]] = defaultdict(dict)
@@ -246,6 +288,16 @@ def find_lora_targets(
             if parameter in layers:
                 by_layer[layers[parameter]].append(LoRATarget(name, submatrix, outputs))
                 matrices[name] = matrices[alias] = BaseMatrix(name, source.shape)
+    for layer, targets in by_layer.items():
+        aliases = [name for name, x in matrices.items() if x.name == targets[0].name]
+        if isinstance(layer, QKVParallelLinear) and len(targets) == 1 and "v_proj" in aliases[-1]:
+            # Mistral's own layout is reordered into transformers', and Llama 4's out of it.
+            is_llama4 = model_type.startswith("llama4")
+            for target, matrix in list(
+                _reordered_targets(layer, targets[0], aliases[-1], is_llama4)
+            ):
+                targets.append(target)
+                matrices[matrix.name] = matrix
 
     def is_selected(names: Iterable[str]) -> bool:
         return not target_modules or any(x.rpartition(".")[2] in target_modules for x in names)
@@ -270,4 +322,4 @@ def find_lora_targets(
         if is_selected(names):
             by_module[module] = matrix
             matrices |= dict.fromkeys(names, matrix)
-    return LoRATargets(selected, by_module, matrices)
+    return LoRATargets(selected, by_module, matrices, _encoder_layers(model, config))

@@ -1,6 +1,7 @@
 """Runs a multimodal model's vision encoder on a step's images, and keeps the encoder cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,13 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.forward.request_table import RequestTable
 from vllm_piton.plugin.layers.rope_tables import max_mrope_positions
+
+# An input's identifier, with an adapter's digest if that changes the encoder.
+_Key = str | tuple[str, str]
+
+
+def _identifier_of(key: _Key) -> str:
+    return key if isinstance(key, str) else key[0]
 
 
 def _failure(error: Exception, modality: str = "image") -> Failure:
@@ -58,10 +66,12 @@ class MultimodalEncoder:
         self._model, self._device, self._peers, self._encodes = model, device, peers, encodes
         self._is_cross_attended = is_cross_attended
         self._max_mrope_positions = max_mrope_positions(model)
-        # Each image's embeddings [num_embeds, hidden_size] by identifier, until vLLM frees them.
-        self.cache: dict[str, Tensor] = {}
-        # The identifiers in the first stage's cache. Every rank knows them.
-        self._encoded: set[str] = set()
+        # Each image's embeddings [num_embeds, hidden_size] by `_key`, until vLLM frees them.
+        self.cache: dict[Any, Tensor] = {}
+        # The keys in the first stage's cache. Every rank knows them.
+        self._encoded: set[_Key] = set()
+        # Set if LoRA adapters change the encoder. It gives the context in which one applies.
+        self.adapting: Callable[[Any], AbstractContextManager[None]] | None = None
 
     def admit(self, request: Request) -> None:
         """Compute a new request's M-RoPE positions, if it has images and the model uses M-RoPE."""
@@ -88,9 +98,10 @@ class MultimodalEncoder:
 
         All ranks of the engine must call this together.
         """
-        for identifier in scheduled.free_encoder_mm_hashes:
-            self.cache.pop(identifier, None)
-            self._encoded.discard(identifier)
+        freed = set(scheduled.free_encoder_mm_hashes)
+        for key in [x for x in self._encoded if _identifier_of(x) in freed] if freed else ():
+            self.cache.pop(key, None)
+            self._encoded.discard(key)
         for request_id, updates in scheduled.encoder_input_updates.items():
             features = requests[request_id].mm_features
             for index, data in updates.items():
@@ -102,37 +113,52 @@ class MultimodalEncoder:
             for feature in _needed_features(
                 requests[request_id], scheduled, self._is_cross_attended
             )
-            if feature.identifier not in self._encoded
+            if self._key(requests[request_id], feature) not in self._encoded
         ]
         if not missing:
             return
-        by_rank = self._peers.all_gather_object(
-            self._encode_all([feature for _, feature in missing])
-        )
+        by_rank = self._peers.all_gather_object(self._encode_all(missing))
         failures = {key: failure for of_rank in by_rank for key, failure in of_rank.items()}
-        self._encoded |= {feature.identifier for _, feature in missing} - failures.keys()
+        self._encoded |= {self._key(*x) for x in missing} - failures.keys()
         for request, feature in missing:
-            request.failure = failures.get(feature.identifier, request.failure)
+            request.failure = failures.get(self._key(request, feature), request.failure)
 
     def output_of(self, request: Request) -> Tensor:
         """Return the encoder's output [num_embeds, hidden_size] for all of a request's inputs."""
-        return torch.cat([self.cache[feature.identifier] for feature in request.mm_features])
+        return torch.cat([self.cache[self._key(request, x)] for x in request.mm_features])
+
+    def adapted_for(self, request: Request) -> AbstractContextManager[None]:
+        """Return the context in which the request's adapter applies, if it changes the encoder."""
+        adapter = request.lora_request
+        return self.adapting(adapter) if self.adapting and adapter else nullcontext()
 
     def clear(self) -> None:
         """Empty the encoder cache."""
         self.cache.clear()
         self._encoded.clear()
 
-    def _encode_all(self, features: list[MultiModalFeatureSpec]) -> dict[str, Failure]:
+    def _key(self, request: Request, feature: MultiModalFeatureSpec) -> _Key:
+        adapter = request.lora_request
+        return (
+            (feature.identifier, adapter.digest)
+            if self.adapting and adapter
+            else feature.identifier
+        )
+
+    def _encode_all(
+        self, missing: list[tuple[Request, MultiModalFeatureSpec]]
+    ) -> dict[_Key, Failure]:
         """Encode one image at a time, so that none fails or changes another. Return failures."""
-        failures: dict[str, Failure] = {}
-        for feature in features if self._encodes else ():
+        failures: dict[_Key, Failure] = {}
+        for request, feature in missing if self._encodes else ():
+            key = self._key(request, feature)
             try:
-                if feature.identifier not in self.cache:
-                    self.cache[feature.identifier] = self._encode(feature)
-                    failures.pop(feature.identifier, None)
+                if key not in self.cache:
+                    with self.adapted_for(request):
+                        self.cache[key] = self._encode(feature)
+                    failures.pop(key, None)
             except Exception as error:
-                failures[feature.identifier] = _failure(error, feature.modality)
+                failures[key] = _failure(error, feature.modality)
         return failures
 
     def _encode(self, feature: MultiModalFeatureSpec) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -49,6 +50,8 @@ def blank_model(config: VllmConfig) -> Iterator[nn.Module]:
             fix_model_layers(model, config.model_config)
             yield model
         finally:
+            # vLLM would hand these RoPE tables, which have no values, to a later model.
+            _ROPE_DICT.clear()
             destroy_model_parallel()
             destroy_distributed_environment()
 

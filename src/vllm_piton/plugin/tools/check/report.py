@@ -1,7 +1,7 @@
 """Runs the checks of `piton check`, and writes its report."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,12 +25,14 @@ from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.preflight import dtype_of, require_model
 from vllm_piton.plugin.config.quantization import quant_format_of
-from vllm_piton.plugin.config.weight_sizes import certainly_loaded, stored_tensors
+from vllm_piton.plugin.config.weight_sizes import loaded_tensors, stored_tensors
 from vllm_piton.plugin.tools.check.model import blank_model, kv_cache_bytes_of_request, try_weights
 from vllm_piton.plugin.tools.check.weights import WeightReport, blank_weights, describe_weights
 from vllm_piton.quant.checkpoint import group_by_module
 from vllm_piton.quant.safetensors_reader import TensorInfo
 from vllm_piton.settings import parse_settings
+
+_USAGE = "piton check MODEL [--chip CHIP] [--memory GIB] [the flags of vllm serve]"
 
 
 class Report(NamedTuple):
@@ -80,7 +82,7 @@ def check(
 
 
 def _parse(model: str, flags: list[str]) -> EngineArgs:
-    parser: Any = make_arg_parser(FlexibleArgumentParser(prog="piton check MODEL"))
+    parser: Any = make_arg_parser(FlexibleArgumentParser(prog="piton check", usage=_USAGE))
     parsed = parser.parse_args([model, *flags])
     # With a worker of its own, the config is not checked against this host's memory.
     parsed.model, parsed.worker_cls = model, "none"
@@ -112,11 +114,11 @@ def _cause(error: Exception) -> str:
 
 def _check_model(config: VllmConfig, profile: DeviceProfile, report: Report) -> None:
     model_config, format, modules = config.model_config, None, {}
-    tensors: Mapping[str, TensorInfo] = {}
+    tensors: dict[str, TensorInfo] = {}
     with collecting(report.obstacles):
         format = quant_format_of(model_config)
-        tensors = certainly_loaded(model_config, stored_tensors(model_config))
-        modules = group_by_module(tensors)
+        tensors = stored_tensors(model_config)
+        modules = group_by_module(loaded_tensors(model_config, tensors, if_unsure=True))
     weights, kv_bytes = None, 0
     with collecting(report.obstacles):
         try:
@@ -126,7 +128,8 @@ def _check_model(config: VllmConfig, profile: DeviceProfile, report: Report) -> 
                 report.facts["Attention"] = _describe_attention(config)
                 if modules and not weights.obstacles:
                     with collecting(report.obstacles):
-                        blanks = blank_weights(modules, format, dtype_of(config), transposes)
+                        sure = group_by_module(loaded_tensors(model_config, tensors, False))
+                        blanks = blank_weights(sure, format, dtype_of(config), transposes)
                         try_weights(model, model_config.hf_text_config.model_type, blanks)
                 kv_bytes = kv_cache_bytes_of_request(config, profile)
         except StartupError:
@@ -176,15 +179,19 @@ def _check_memory(
         count = max(layout_of(config).world_size // config.parallel_config.nnodes, 1)
         memory = replace(memory, total=memory.total // count, available=memory.available // count)
     report.facts["Memory"] = (
-        f"for each rank, of {format_bytes(memory.available)}: "
+        f"for each rank, of {format_bytes(memory.available)} available: "
         f"weights {format_bytes(weights.rank_bytes)}, "
         f"KV cache of one full-length request {format_bytes(kv_bytes)}, and a step's activations"
     )
+    # Weights that do not fit are left out below, to tell whether the KV cache alone would.
+    weight_bytes = 0
     with collecting(report.obstacles):
         require_memory_for_weights(weights.rank_bytes, memory)
+        weight_bytes = weights.rank_bytes
+    with collecting(report.obstacles):
         kv_cache_bytes(
-            replace(memory, available=memory.available - weights.rank_bytes),
-            MemoryDemand(weights.rank_bytes, profile.scratch_bytes, kv_bytes),
+            replace(memory, available=memory.available - weight_bytes),
+            MemoryDemand(weight_bytes, profile.scratch_bytes, kv_bytes),
             cache.kv_cache_memory_bytes,
             cache.gpu_memory_utilization,
             config.model_config.original_max_model_len == -1,
