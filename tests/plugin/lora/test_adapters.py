@@ -20,6 +20,7 @@ from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import serve
 
 full = pytest.mark.full
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
 PROMPTS = random_prompts(1, 31, 101, 70)
 MLA_MODULES = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
@@ -84,6 +85,8 @@ def test_several_adapters_share_a_batch(tiny, family, options):
         pytest.param("qwen3_moe", {"tp": 2, "ep": True}, marks=full),
         pytest.param("gpt_oss", {"pp": 2}, marks=full),
         pytest.param("mixtral", {"enforce_eager": True}, marks=full),
+        pytest.param("qwen3_moe", {"tp": 2, "settings": {"enable_flashcomm1": True}}, marks=full),
+        pytest.param("qwen3_moe", {"speculative_config": NGRAM}, marks=full),
     ],
     ids=str,
 )
@@ -246,3 +249,12 @@ def test_a_server_loads_and_unloads_adapters(tiny, tmp_path):
     expected = [float(x.logits(PROMPTS[2])[-1].log_softmax(0).max()) for x in oracles]
     assert logprobs == pytest.approx(expected, abs=FLOAT32_BOUND)
     assert min(abs(logprobs[0] - logprobs[1]), abs(logprobs[0] - logprobs[2])) > 0.02
+
+
+@full
+def test_lora_on_vocabulary_layers_that_dp_ranks_share(tiny):
+    base, sizes = Oracle(tiny("qwen3_moe")), ("lmhead", "embedding")
+    adapters = [make_lora(base, target_modules=["embed_tokens", "lm_head"], lora_alpha=1)]
+    settings = {"finegrained_tp_config": {f"{x}_tensor_parallel_size": 2 for x in sizes}}
+    with cluster(tiny("qwen3_moe"), dp=2, settings=settings, **LORA) as ranks:
+        assert_requests_use_their_adapters(ranks, base, adapters)

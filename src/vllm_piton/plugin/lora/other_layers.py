@@ -65,15 +65,21 @@ class EmbeddingLoRA:
         self._ranks = torch.zeros(num_slots, dtype=torch.int32, device=shape.device)
         self._bounds = torch.tensor([0, hidden_size], dtype=torch.int32)
         self.tensors = [self._table, self._selectors, self._lora_b, self._ranks]
+        # Fine-grained TP has hooks between these two, which exchange tokens with other ranks.
+        layer.register_forward_pre_hook(self._look_up, prepend=True)
         layer.register_forward_hook(self._add)
 
+    def _look_up(self, layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        if is_forward_context_available() and TOKEN_SLOTS in (scratch := forward_pass_scratch()):
+            scratch[self] = torch.embedding(self._table, inputs[0].flatten())
+
     def _add(self, layer: nn.Module, inputs: tuple[Tensor], base: Tensor) -> Tensor:
-        slots = forward_pass_scratch().get(TOKEN_SLOTS) if is_forward_context_available() else None
-        if slots is None:
+        scratch = forward_pass_scratch() if is_forward_context_available() else {}
+        if (rows := scratch.pop(self, None)) is None:
             return base
         weights = self._selectors, self._lora_b, self._ranks, self._bounds
-        rows = torch.embedding(self._table, inputs[0].flatten())
-        return ops.apply_lora(base.flatten(0, -2), rows, *weights, slots).view(base.shape)
+        added = ops.apply_lora(base.flatten(0, -2), rows, *weights, scratch[TOKEN_SLOTS])
+        return added.view(base.shape)
 
     def load(self, slot: int, adapter: Adapter) -> None:
         """Copy an adapter into a slot."""

@@ -160,7 +160,20 @@ def test_a_published_fp8_or_fp4_layout_agrees(tmp_path, name, chip):
     with on_npus(folder, chip, language_model_only=True, **OPTIONS) as ranks:
         outputs = ranks.generate(PROMPTS, prompt_logprobs=2)
         replayed_calls(ranks)
-    assert_within_twice_its_own_error(outputs, oracle(), oracle(torch.bfloat16), faults)
+    rounded = oracle(torch.bfloat16)
+    # On an A5, linear layers with MX weights get their inputs in MXFP8.
+    if chip == "A5" and (suffix := {"mxfp8": "", "modelslim": ".self_attn"}.get(name)) is not None:
+        for path, layer in rounded.model.model.named_modules():
+            if isinstance(layer, torch.nn.Linear) and suffix in path:
+                layer.register_forward_pre_hook(lambda _, inputs: round_to_mxfp8(inputs[0]))
+    assert_within_twice_its_own_error(outputs, oracle(), rounded, faults)
+
+
+def round_to_mxfp8(x):
+    groups = x.float().unflatten(-1, (-1, 32))
+    scales = (groups.abs().amax(-1, keepdim=True).log2().floor() - 8).exp2()
+    values = (groups / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    return (values * scales).flatten(-2).to(x.dtype)
 
 
 @full
