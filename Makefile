@@ -13,7 +13,8 @@ INSTRUCTION_SETS = $(shell $(BIN)/python -c \
 	'from vllm_piton.devices.cpu import _native; print(*_native.instruction_sets())')
 SETS ?= $(firstword $(INSTRUCTION_SETS))
 
-# A file's tests share engines, so each file stays in one process.
+# A file's tests share engines, so each file stays in one process. The emulation's tests run alone,
+# since some count the traffic of DP ranks that must get their requests in the same step.
 TWO_WORKERS := --numprocesses 2 --dist loadfile
 
 export PATH := $(BIN):$(PATH)
@@ -38,7 +39,7 @@ test-unit: setup
 
 test: lint quantizers
 	$(BIN)/pytest $(TWO_WORKERS) $(ARGS)
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_WORKERS) -m ascend $(ARGS)
+	$(BIN)/pytest -m ascend $(ARGS)
 
 test-pairs: setup
 	$(BIN)/pytest --full -m rotating tests/pairwise $(ARGS)

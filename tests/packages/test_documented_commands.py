@@ -95,10 +95,11 @@ def test_the_arguments_of_each_command_parse(name):
         words = shlex.split(command.replace("\\\n", " ").replace("$MODEL", SMOL))
         program, *arguments = words[re.match(r"\w+=", words[0]) is not None :]
         assert program in (*parsers, "make", "pip", "uv", "source", "ray", "dscli")
-        if program in parsers:
-            # `piton check` passes on the flags of `vllm serve`.
-            _, others = parsers[program].parse_known_args(arguments)
-            assert not others or (arguments[0] == "check" and vllm.parse_args(["serve", *others]))
+        if [program, *arguments[:1]] == ["piton", "check"]:
+            # It passes on the flags of `vllm serve`.
+            vllm.parse_args(["serve", *parsers[program].parse_known_args(arguments)[1]])
+        elif program in parsers:
+            parsers[program].parse_args(arguments)
 
 
 def test_every_python_block_compiles():

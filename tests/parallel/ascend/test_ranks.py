@@ -69,10 +69,7 @@ class TestW8A8DeepSeekWithDpTpAndEp:
         sizing = Sizing(SimpleNamespace(**config | {"vocab_size": 384}), 2, 2)
         ranks.ask("record")
         ranks.generate(random_prompts(*[length] * 4, seed=length), max_tokens=tokens)
-        facts, steps, earlier = ranks.ask("facts"), ranks.ask("steps"), None
-        # DP ranks go on with idle steps until they agree that all have finished.
-        while steps != earlier:
-            earlier, npus, steps = steps, ranks.ask("emulated_npu"), ranks.ask("steps")
+        facts, steps, npus = map(ranks.ask, ("facts", "steps", "emulated_npu"))
         # MC2 does not send padding tokens.
         body = sum(
             padded * sizing.all_reduce_bytes
