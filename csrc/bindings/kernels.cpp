@@ -102,6 +102,7 @@ void bind_gemm(LauncherClass& methods) {
   };
 }
 
+// Checks what all norms share. The caller adds the residual or the bias.
 PitonNorm describe_norm(const Array& out, const Array& x, const MaybeArray& weight, float epsilon) {
   PitonNorm args{.x = input(x, "x"), .epsilon = epsilon};
   require_dtype(out, "out", args.x.dtype);

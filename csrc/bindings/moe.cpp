@@ -123,5 +123,4 @@ void bind_moe(LauncherClass& methods) {
   };
 }
 
-// Checks what all norms share. The caller adds the residual or the bias.
 }  // namespace piton

@@ -186,7 +186,6 @@ class AscendKVCache:
     # The attention operators index a layer's KV cache with 32 bits.
     max_layer_bytes: int | None = 2**31 - 1
     ssm_state_dtype: torch.dtype | None = None
-    has_fp8 = False
 
     def __init__(self, chip: Chip, torch_device: torch.device) -> None:
         self._chip, self._torch_device = chip, torch_device

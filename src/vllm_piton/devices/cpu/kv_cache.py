@@ -70,7 +70,6 @@ class CpuKVCache:
     max_layer_bytes: int | None = None
     ssm_state_dtype: torch.dtype | None = torch.float32
     separate_ssm_memory = False
-    has_fp8 = True
 
     def __init__(self, allocate_bytes: Callable[[int], torch.Tensor]) -> None:
         self._allocate_bytes = allocate_bytes

@@ -18,8 +18,6 @@ class DeviceKVCache(Protocol):
     ssm_state_dtype: torch.dtype | None
     # True if SSM states need memory of their own, and cannot share attention's blocks.
     separate_ssm_memory: bool
-    # Whether the attention kernels read an FP8 KV cache.
-    has_fp8: bool
 
     def page_size_bytes(self, shape: CacheShape) -> int:
         """Return the bytes of one block of one layer. Raise StartupError if it is unsupported."""

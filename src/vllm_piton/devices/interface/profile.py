@@ -18,8 +18,9 @@ class WeightForm(NamedTuple):
 
 
 class KVCacheSizes(Protocol):
-    """Which KV cache blocks a device can use. A `DeviceKVCache` is one."""
+    """Which KV cache blocks a device can use."""
 
+    # Whether the attention kernels read an FP8 KV cache.
     has_fp8: bool
 
     def page_size_bytes(self, shape: CacheShape) -> int:

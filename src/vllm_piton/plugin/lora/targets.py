@@ -289,8 +289,10 @@ def find_lora_targets(
                 by_layer[layers[parameter]].append(LoRATarget(name, submatrix, outputs))
                 matrices[name] = matrices[alias] = BaseMatrix(name, source.shape)
     for layer, targets in by_layer.items():
+        if not (isinstance(layer, QKVParallelLinear) and len(targets) == 1):
+            continue
         aliases = [name for name, x in matrices.items() if x.name == targets[0].name]
-        if isinstance(layer, QKVParallelLinear) and len(targets) == 1 and "v_proj" in aliases[-1]:
+        if "v_proj" in aliases[-1]:
             # Mistral's own layout is reordered into transformers', and Llama 4's out of it.
             is_llama4 = model_type.startswith("llama4")
             for target, matrix in list(
