@@ -127,6 +127,18 @@ class QuantizedMatrix:
             weight = weight * self.moments[1] + self.moments[0]
         return weight if self.perm is None else weight[:, self.perm.argsort()]
 
+    def rounding_bounds(self) -> Tensor:
+        """Return how far each weight [N, K] may be from a float one that was rounded to nearest.
+
+        A power-of-two scale may clip: 8 becomes 6 in FP4, and 512 becomes 448 in FP8.
+        """
+        ones = torch.ones(self.shape, dtype=torch.int8)
+        units = replace(self, qweight=ones, zeros=None).dequantized().abs()
+        if not self.is_minifloat:
+            return units / 2
+        smallest, share = (1 / 4, 1 / 3) if self.bits == 4 else (2**-10, 1 / 7)
+        return torch.maximum(smallest * units, share * self.dequantized().abs())
+
     def reference_gemm(self, x: Tensor) -> Tensor:
         """Return x @ weight.T for float32 x [M, K], which is quantized as `act_quant` says."""
         x = x if self.perm is None else x[:, self.perm]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -15,7 +16,7 @@ from tests.support.cluster import cluster
 from tests.support.engines import SMOL
 from tests.support.families import checkpoint, oracle, spellings
 from tests.support.families.adapters import LoraCase, make_lora
-from tests.support.formats import dequantized_model, quantized_checkpoint
+from tests.support.formats import dequantized_model, quantized_checkpoint, source_model
 from tests.support.oracle import FLOAT32_BOUND, Oracle
 from tests.support.server import serve
 
@@ -162,6 +163,36 @@ def test_lora_on_a_quantized_base_model(case):
     base = Oracle(dequantized_model(case))
     with cluster(quantized_checkpoint(case), **LORA) as ranks:
         assert_requests_use_their_adapters(ranks, base, three_adapters(base))
+
+
+def assert_only_unchanged_copies_are_accepted(ranks, *originals):
+    for base in map(Oracle, originals):
+        adapt = partial(make_lora, base, True, target_modules=["embed_tokens", "lm_head"])
+        assert ranks.engine("add_lora", adapt().request)
+        for layer in (base.model.get_input_embeddings(), base.model.lm_head):
+            row = layer.weight.data[7].clone()
+            layer.weight.data[7] += 0.3 * row.roll(1)
+            with pytest.raises(Exception, match="weights of its own"):
+                ranks.engine("add_lora", adapt().request)
+            layer.weight.data[7] = row
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=full)])
+def test_a_retrained_copy_of_a_quantized_embedding_or_lm_head_is_refused(tp):
+    case = "ct-w4a16-vocab-qwen2"
+    with cluster(quantized_checkpoint(case), tp=tp, **LORA) as ranks:
+        assert_only_unchanged_copies_are_accepted(
+            ranks, source_model(case), dequantized_model(case)
+        )
+
+
+@full
+def test_a_retrained_copy_is_refused_if_the_base_model_is_in_bin_files(tiny, tmp_path):
+    shutil.copy(Path(tiny("qwen3"), "config.json"), tmp_path)
+    model = Oracle(tiny("qwen3")).model
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with cluster(tmp_path, tp=2, **LORA) as ranks:
+        assert_only_unchanged_copies_are_accepted(ranks, model)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ are ever modified or become part of the model.
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -173,9 +173,18 @@ class CopyTracker(TorchDispatchMode):
     `sources` has the offered tensors by name, and `writes` has each parameter's writes.
     """
 
-    def __init__(self, model: nn.Module, matrices: Iterable[nn.Parameter]) -> None:
-        """Copies into `matrices` are deferred until `take_shards`."""
+    def __init__(
+        self,
+        model: nn.Module,
+        matrices: Iterable[nn.Parameter],
+        kept_shapes: Collection[tuple[int, ...]] = (),
+    ) -> None:
+        """Copies into `matrices` are deferred until `take_shards`.
+
+        A tensor with one of `kept_shapes` can always be read again, if need be from a copy.
+        """
         super().__init__()
+        self._kept_shapes = kept_shapes
         self._parameters = WeakKeyDictionary(
             (x.untyped_storage(), x) for x in model.parameters() if x.is_contiguous()
         )
@@ -197,6 +206,9 @@ class CopyTracker(TorchDispatchMode):
         `reread` returns the same values later, contiguous and at the start of their storage.
         Without it, copies from `tensor` cannot be deferred.
         """
+        if not reread and tuple(tensor.shape) in self._kept_shapes:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            reread = partial(borrow, tensor)
         source = SourceTensor(
             name, tensor.shape, tensor.dtype, reading, reread=reread, is_borrowed=True
         )

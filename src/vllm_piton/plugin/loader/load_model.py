@@ -56,7 +56,12 @@ from vllm_piton.plugin.loader.validate import (
     require_tensors_fully_used,
 )
 from vllm_piton.plugin.loader.weight_memory import min_peak_bytes, quantized_peak_bytes
-from vllm_piton.plugin.lora.targets import LoadedTensor, LoRATargets, find_lora_targets
+from vllm_piton.plugin.lora.targets import (
+    LoadedTensor,
+    LoRATargets,
+    find_lora_targets,
+    vocab_shapes,
+)
 from vllm_piton.quant.checkpoint import Checkpoint
 from vllm_piton.quant.file_versions import FileVersions
 from vllm_piton.quant.format import CheckpointFormat
@@ -152,7 +157,8 @@ def _read_checkpoint(built: _BuiltModel, hooks: LoadHooks, ranks: Ranks) -> _Rea
     model = built.model
     float_bytes = min_peak_bytes(model, built.matrices, None)
     require_memory_for_floats = partial(require_memory_for_weights, float_bytes, built.host_memory)
-    tracker = CopyTracker(model, built.matrices)
+    kept_shapes = vocab_shapes(model) if hooks.config.lora_config else ()
+    tracker = CopyTracker(model, built.matrices, kept_shapes)
     with tracker:
         if type(built.vllm_loader) is DefaultModelLoader or hooks.tensors is not None:
             loader = CheckpointLoader(hooks, built.format, tracker, require_memory_for_floats)
@@ -175,7 +181,9 @@ def _validate(built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, ranks: Ra
 
 def _lora_targets(model: nn.Module, tracker: CopyTracker, config: VllmConfig) -> LoRATargets | None:
     loaded = (
-        LoadedTensor(x.name, tuple(x.shape), x.destinations, x.reread)
+        LoadedTensor(
+            x.name, tuple(x.shape), x.destinations, partial(x.decode, 0) if x.decode else x.reread
+        )
         for x in tracker.sources.values()
     )
     return find_lora_targets(model, loaded, config) if config.lora_config else None

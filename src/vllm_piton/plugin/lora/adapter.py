@@ -14,13 +14,13 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 
+from vllm_piton.plugin.lora.base_matrix import BaseMatrix
 from vllm_piton.plugin.lora.peft_tensors import (
     MERGE_INSTEAD,
     LoRAWeights,
     Replacement,
     convert_tensors,
 )
-from vllm_piton.plugin.lora.targets import BaseMatrix
 from vllm_piton.quant.checkpoint import parse_json
 
 

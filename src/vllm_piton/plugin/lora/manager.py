@@ -11,8 +11,8 @@ from vllm.lora.request import LoRARequest
 from vllm_piton.batch.request import Failure, Request
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.lora.adapter import Adapter, read_adapter
+from vllm_piton.plugin.lora.base_matrix import BaseMatrix
 from vllm_piton.plugin.lora.digests import DigestLoRARequest
-from vllm_piton.plugin.lora.targets import BaseMatrix
 
 
 def find_adapter_error(message: str) -> str | None:

@@ -17,8 +17,8 @@ from vllm_piton import ops
 from vllm_piton.batch.staging_buffer import StagingBuffer
 from vllm_piton.plugin.layers.step_context import forward_pass_scratch
 from vllm_piton.plugin.lora.adapter import Adapter
+from vllm_piton.plugin.lora.base_matrix import BaseMatrix, MatrixKind
 from vllm_piton.plugin.lora.peft_tensors import LoRAWeights, expert_projection_name
-from vllm_piton.plugin.lora.targets import BaseMatrix, MatrixKind
 
 # The key of each token's slot index in `forward_pass_scratch`. A drafter's pass has none.
 TOKEN_SLOTS = "LoRA slots"

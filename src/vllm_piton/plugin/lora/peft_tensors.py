@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_piton.plugin.lora.targets import (
+from vllm_piton.plugin.lora.base_matrix import (
     LM_HEAD,
     BaseMatrix,
     MatrixKind,
     canonical_name,
     experts_name,
-    row_sketch,
 )
 
 MERGE_INSTEAD = "Merge it into the base model with PEFT's merge_and_unload(), and serve the result"
@@ -38,8 +37,6 @@ _PROJECTIONS = MappingProxyType(
         "w2": "down",
     }
 )
-# Rounding a row to bfloat16 moves its `row_sketch` by about a tenth of this share of its norm.
-_COPY_TOLERANCE = 0.015
 
 
 class LoRAWeights(NamedTuple):
@@ -144,16 +141,15 @@ def _replacement(module: str, parts: Mapping[str, Tensor], matrix: BaseMatrix) -
 
 def _require_unchanged(module: str, parts: Mapping[str, Tensor], matrix: BaseMatrix) -> None:
     """Accept only the base model's own embedding or `lm_head`, as `save_embedding_layers` adds."""
-    weight, is_vocab = (
-        parts.get("weight"),
-        matrix.kind is MatrixKind.EMBEDDING or matrix.name == LM_HEAD,
-    )
-    is_copy = is_vocab and weight is not None and weight.shape == matrix.shape
-    if weight is not None and is_copy and matrix.sketch is not None:
-        errors = (row_sketch(weight) - matrix.sketch).abs()
-        is_copy = bool((errors <= _COPY_TOLERANCE * matrix.sketch[:, :1] + 1e-6).all())
-    if not is_copy:
+    weight = parts.get("weight")
+    is_vocab = matrix.kind is MatrixKind.EMBEDDING or matrix.name == LM_HEAD
+    if not is_vocab or weight is None or weight.shape != matrix.shape:
         raise ValueError(f"it has weights of its own for {module}. {MERGE_INSTEAD}")
+    if not (matrix.sample and matrix.sample.matches(weight)):
+        raise ValueError(
+            f"it has weights of its own for {module}. {MERGE_INSTEAD}. If they were not trained, "
+            "save the adapter with save_embedding_layers=False"
+        )
 
 
 def _projection_shape(projection: str, experts: BaseMatrix) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from vllm_piton.plugin.layers.basic import PackedLinearMethod
 from vllm_piton.plugin.layers.finegrained_tp import finegrained_tp_of
 from vllm_piton.plugin.layers.step_context import forward_pass_scratch
 from vllm_piton.plugin.lora.adapter import Adapter
+from vllm_piton.plugin.lora.base_matrix import LM_HEAD, MatrixKind
 from vllm_piton.plugin.lora.other_layers import (
     TOKEN_SLOTS,
     EmbeddingLoRA,
@@ -27,7 +28,7 @@ from vllm_piton.plugin.lora.other_layers import (
     SlotShape,
     adapting_pooler,
 )
-from vllm_piton.plugin.lora.targets import LM_HEAD, LoRATarget, LoRATargets, MatrixKind, Submatrix
+from vllm_piton.plugin.lora.targets import LoRATarget, LoRATargets, Submatrix
 
 _NO_ADAPTER = -1
 

@@ -3,15 +3,12 @@
 The mapping comes from the load: an update belongs wherever its base weight was copied to.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from enum import Enum, auto
 from functools import reduce
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from vllm.config import VllmConfig
@@ -25,45 +22,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_piton.plugin.attention.mla import LinearByHead
-
-# transformers and checkpoints differ in which of these prefix a layer's name.
-_WRAPPERS = frozenset(
-    {
-        "base_model",
-        "model",
-        "language_model",
-        "text_model",
-        "transformer",
-        "backbone",
-        "bert",
-        "roberta",
-    }
+from vllm_piton.plugin.lora.base_matrix import (
+    LM_HEAD,
+    BaseMatrix,
+    ColumnSample,
+    MatrixKind,
+    canonical_name,
+    experts_name,
 )
+from vllm_piton.quant.matrix import Matrix
 
-
-LM_HEAD = "lm_head"
 _EXPERT_MODULES = "experts", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"
-_LAYER_INDEX = re.compile(r"(?:^|\.)layers\.(\d+)\.")
-
-
-def experts_name(module: str) -> str | None:
-    """Return the name for the routed experts of the decoder layer that a module is in."""
-    match = _LAYER_INDEX.search(module)
-    return match and f"the experts of layer {match[1]}"
-
-
-def row_sketch(weight: Tensor) -> Tensor:
-    """Return each row's norm and its product with a fixed random vector, as [num_rows, 2]."""
-    probe = torch.randn(
-        weight.shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.float32
-    )
-    parts = (part.float() for part in weight.split(1024))
-    return torch.cat([torch.stack((part.norm(dim=1), part @ probe), dim=1) for part in parts])
-
-
-def canonical_name(module: str) -> str:
-    """Return a module's name without wrapper components such as `model` or `language_model`."""
-    return ".".join(part for part in module.split(".") if part not in _WRAPPERS)
 
 
 class Submatrix(NamedTuple):
@@ -79,8 +48,8 @@ class LoadedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     destinations: list[tuple[nn.Parameter, range, Submatrix]]
-    # Returns the tensor's values, unless it is quantized or cannot be read again.
-    reread: Callable[[], Tensor] | None = None
+    # Returns the tensor's values, if it can be read again.
+    reread: Callable[[], Matrix] | None = None
 
 
 class LoRATarget(NamedTuple):
@@ -93,31 +62,6 @@ class LoRATarget(NamedTuple):
     name: str
     submatrix: Submatrix
     outputs: range
-
-
-class MatrixKind(Enum):
-    """What a `BaseMatrix` is, which decides what an adapter may store for it."""
-
-    LINEAR = auto()
-    EMBEDDING = auto()
-    # A linear layer of a pooler, such as a classifier. An adapter may replace it whole.
-    POOLER = auto()
-    # The shape of these three is [num_experts, intermediate_size, hidden_size].
-    EXPERTS = auto()
-    INTERLEAVED_EXPERTS = auto()  # The rows of the gate and the up projection alternate.
-    UNGATED_EXPERTS = auto()
-
-
-class BaseMatrix(NamedTuple):
-    """A checkpoint weight that an adapter can update: its canonical name and unsharded shape."""
-
-    name: str
-    shape: tuple[int, ...]
-    kind: MatrixKind = MatrixKind.LINEAR
-    # The `row_sketch` of an embedding or `lm_head`, to recognize an adapter's copy of it.
-    sketch: Tensor | None = None
-    # The head size, if the model moves the even rows of each head in front of the odd ones.
-    deinterleaved_head_size: int = 0
 
 
 class LoRATargets(NamedTuple):
@@ -213,6 +157,12 @@ def _adaptable_experts(model: Any, config: VllmConfig) -> dict[Any, BaseMatrix]:
     return matrices
 
 
+def vocab_shapes(model: nn.Module) -> set[tuple[int, ...]]:
+    """Return the shapes of the tensors that `find_lora_targets` reads again, to sample them."""
+    layers = (x for x in model.modules() if isinstance(x, VocabParallelEmbedding))
+    return {(x.org_vocab_size, x.embedding_dim) for x in layers}
+
+
 def _vocab_matrices(
     model: Any, config: VllmConfig, sources: Mapping[nn.Parameter, dict[str, LoadedTensor]]
 ) -> Iterator[tuple[Any, BaseMatrix, Collection[str]]]:
@@ -227,7 +177,7 @@ def _vocab_matrices(
     def matrix_of(name: str, layer: Any, kind: MatrixKind) -> BaseMatrix:
         reread = next((x.reread for x in sources[layer.weight].values()), None)
         return BaseMatrix(
-            name, (vocab_size, layer.embedding_dim), kind, reread and row_sketch(reread())
+            name, (vocab_size, layer.embedding_dim), kind, reread and ColumnSample.of(reread())
         )
 
     embedding = by_kind.get(False)
