@@ -152,7 +152,9 @@ def _assert_agrees(case, oracle, outputs):
 def _adapted(base):
     """Make a LoRA adapter. It names targets in full, or peft would match routed experts too."""
     names = [name for name, _ in base.model.named_modules() if re.fullmatch(_LORA_TARGETS, name)]
-    return make_lora(base, target_modules=names)
+    # A rounding that changes an expert sets the error of an inexact case, so that error must not
+    # depend on which tests ran before.
+    return make_lora(base, seed=1, target_modules=names)
 
 
 def _names_of_features(case):

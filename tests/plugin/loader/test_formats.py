@@ -25,7 +25,7 @@ from tests.support.oracle import (
 from tests.support.server import serve
 
 full = pytest.mark.full
-TRANSFORMED = "modelslim-quarot-qwen3", "modelslim-flatquant-qwen3"
+TRANSFORMED = "modelslim-quarot-qwen3", "modelslim-quarot-qwen3-1.7b", "modelslim-flatquant-qwen3"
 QUICK = {
     "modelslim-published-deepseek",
     "modelslim-legacy-smooth-c8-qwen2",
@@ -130,6 +130,7 @@ def test_ranks_take_their_rows_of_a_quantized_embedding_and_lm_head():
 def test_a_checkpoint_that_transforms_its_inputs_stays_near_its_float_source(case, tp):
     with cluster(str(quantized_checkpoint(case)), tp=tp) as ranks:
         outputs = ranks.generate(random_prompts(31, 150), prompt_logprobs=1)
+        assert not any(work for rank in ranks.ask("host_work") for work in rank.values())
     exact, plain = Oracle(source_model(case)), source_model(case)
     for layer in (x for x in plain.model.modules() if isinstance(x, torch.nn.Linear)):
         layer.weight.data = round_rows(layer.weight.data)

@@ -1,10 +1,8 @@
 """The FP8 and FP4 layouts of published checkpoints agree with transformers, and stay quantized."""
 
 import shutil
-from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
@@ -25,12 +23,6 @@ PROMPTS = random_prompts(1, 31, 150)
 OPTIONS = {"language_model_only": True, "kv_cache_memory_bytes": 512 << 20}
 
 
-def stored_quantized_bytes(folder):
-    """Return the size of a checkpoint's FP8 and FP4 weights, with their scales of one byte."""
-    (file,) = Path(folder).glob("*.safetensors")
-    return sum(x.nbytes for x in load_file(file).values() if x.itemsize == 1)
-
-
 @pytest.mark.parametrize(
     ("name", "widths"),
     [
@@ -46,7 +38,7 @@ def test_a_layout_agrees_and_replays_without_host_nodes(tmp_path, name, widths):
         assert quantized_weights_of(llm) >= num_quantized > 0
         outputs = generate(llm, PROMPTS, prompt_logprobs=2)
         if widths == "published":
-            assert quantized_bytes_of(llm) <= 1.1 * stored_quantized_bytes(folder)
+            assert quantized_bytes_of(llm) <= 1.1 * spellings.stored_quantized_bytes(folder)
     assert oracle().worst_error(outputs) < FLOAT32_BOUND
     # At published widths, the files take gigabytes.
     shutil.rmtree(tmp_path)

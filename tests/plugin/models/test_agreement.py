@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import random_prompts
-from tests.support.engines import engine, generate, preemptions, worker_of
+from tests.support.engines import engine, generate, preemptions, quantized_bytes_of, worker_of
 from tests.support.families import (
     DSA_FAMILIES,
     SSM_FAMILIES,
@@ -13,7 +13,8 @@ from tests.support.families import (
     checkpoint,
     oracle,
 )
-from tests.support.families.quantized import quantized_and_dequantized
+from tests.support.families.quantized import V4_FLASH_WIDTHS, quantized_and_dequantized
+from tests.support.families.spellings import stored_quantized_bytes
 from tests.support.families.ties import DSAOracle
 from tests.support.inspection import host_work
 from tests.support.oracle import (
@@ -71,10 +72,16 @@ def test_bfloat16_is_within_twice_the_oracles_own_error(family):
 
 
 @full
-@pytest.mark.parametrize("family", ["deepseek_v4", "deepseek_v32"])
-def test_the_published_fp8_and_fp4_formats_and_config_agree(family):
-    quantized, dequantized = quantized_and_dequantized(family)
-    with engine(quantized) as llm:
+@pytest.mark.parametrize(
+    ("family", "widths"),
+    [("deepseek_v4", {}), ("deepseek_v32", {}), ("deepseek_v4", V4_FLASH_WIDTHS)],
+    ids=["v4", "v3.2", "v4 at published widths"],
+)
+def test_the_published_fp8_and_fp4_formats_and_config_agree(family, widths):
+    quantized, dequantized = quantized_and_dequantized(family, widths)
+    with engine(quantized, kv_cache_memory_bytes=512 << 20) as llm:
         assert not any(host_work(worker_of(llm)).values())
+        if widths:
+            assert quantized_bytes_of(llm) <= 1.1 * stored_quantized_bytes(quantized)
         outputs = generate(llm, random_prompts(*LENGTHS), prompt_logprobs=2)
     assert DSAOracle(dequantized).worst_error(outputs) < FLOAT32_BOUND

@@ -24,13 +24,16 @@ class LoraCase(NamedTuple):
         return {"prompt_token_ids": prompt, "adapter": self.request}
 
 
-def make_lora(base, save_embedding_layers=False, **settings):
-    """Write a random adapter for the oracle `base`. `settings` go to `peft.LoraConfig`."""
+def make_lora(base, save_embedding_layers=False, seed=None, **settings):
+    """Write a random adapter for the oracle `base`. `settings` go to `peft.LoraConfig`.
+
+    Without a `seed`, each adapter of a process is another.
+    """
     import peft
 
     number, folder = next(_NUMBERS), new_folder("adapter")
     defaults = {"r": 8, "lora_alpha": 4, "target_modules": "all-linear", "init_lora_weights": False}
-    torch.default_generator.manual_seed(number)
+    torch.default_generator.manual_seed(seed or number)
     model = peft.get_peft_model(deepcopy(base.model), peft.LoraConfig(**defaults | settings))
     for parameter in model.parameters():
         parameter.data = (

@@ -29,6 +29,22 @@ _PUBLISHED_V4 = V4 | {
     "qk_rope_head_dim": 64,
     "rope_scaling": {"type": "yarn", **_YARN},
 }
+# Of DeepSeek-V4-Flash, with fewer layers and experts.
+V4_FLASH_WIDTHS = {
+    "hidden_size": 4096,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "index_n_heads": 64,
+    "index_topk": 512,
+    "sliding_window": 128,
+    "n_routed_experts": 4,
+    "num_hidden_layers": 2,
+    "compress_ratios": [0, 4, 0],
+}
 _QUANTIZED = re.compile(r"(attn\.w\w+|\.w[123k]|wq_b|(?<!weights)_proj(_with_mqa)?)\.weight$")
 
 
@@ -46,17 +62,19 @@ def _fp8(n, k):
     return qweight, scales, qweight.float() * scales.float().kron(torch.ones(128, 128))[:n, :k]
 
 
-def _source(family):
+def _source(family, widths):
     if family != "deepseek_v4":
         return checkpoint(family)
-    config = transformers.DeepseekV4Config(**json.loads(text := json.dumps(_PUBLISHED_V4)))
+    config = transformers.DeepseekV4Config(
+        **json.loads(text := json.dumps(_PUBLISHED_V4 | dict(widths)))
+    )
     Path(folder := write_checkpoint(config, new_folder(family)), "config.json").write_text(text)
     return folder
 
 
-def quantized_and_dequantized(family):
+def quantized_and_dequantized(family, widths=()):
     """Return the folders of a quantized checkpoint, and of the same weights in float32."""
-    source, is_v4 = _source(family), family == "deepseek_v4"
+    source, is_v4 = _source(family, widths), family == "deepseek_v4"
     folders = [shutil.copytree(source, new_folder(family) / "model") for _ in range(2)]
     quantized, dequantized = (load_file(folder / "model.safetensors") for folder in folders)
     torch.default_generator.manual_seed(0)

@@ -5,6 +5,7 @@ Each comes with a float copy, whose weights transformers or ModelOpt's formula h
 
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -336,6 +337,12 @@ def _save_as_mistral(tensors, config, quantization, folder):
     params |= {key: config[name] for key, name in names.items()} | {"rope_theta": 10000.0}
     (folder / "params.json").write_text(json.dumps(params | {"quantization": quantization}))
     save_file(renamed, folder / "consolidated.safetensors")
+
+
+def stored_quantized_bytes(folder):
+    """Return the size of a checkpoint's FP8 and FP4 weights, with their scales of one byte."""
+    (file,) = Path(folder).glob("*.safetensors")
+    return sum(x.nbytes for x in load_file(file).values() if x.itemsize == 1)
 
 
 def write(name, root, published=False):

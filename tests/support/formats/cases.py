@@ -31,6 +31,11 @@ class Case:
     def tool(self):
         return next(tool for tool, writers in TOOLS.items() if self.writer in writers)
 
+    @property
+    def batch(self):
+        """Names the cases that are written together. Those at published widths take minutes."""
+        return f"{self.tool}-wide" if self.family.endswith("1.7b") else self.tool
+
 
 def _cases(format, writer, recipes, dtype=torch.bfloat16):
     return [
@@ -56,7 +61,7 @@ _ALL = [
             "c8-asym": "llama",
             "published": "deepseek deepseek-wide deepseek-mc2",
             "w4a8-experts": "deepseek",
-            "w4a4": "qwen2",
+            "w4a4": "qwen2 qwen3-1.7b",
             "fp8": "llama",
             "mxfp8": "qwen3moe-wide",
             "mxfp4": "qwen2",
@@ -64,7 +69,9 @@ _ALL = [
             "mxfp4-dual": "llama",
         },
     ),
-    *_cases("modelslim", "modelslim_transforms", {"quarot": "qwen3", "flatquant": "qwen3"}),
+    *_cases(
+        "modelslim", "modelslim_transforms", {"quarot": "qwen3 qwen3-1.7b", "flatquant": "qwen3"}
+    ),
     *_cases("modelslim", "modelslim", {"w8a8-fp16": "qwen2"}, torch.float16),
     # On a CPU these two steps of the tool fail with 16-bit models.
     *_cases(

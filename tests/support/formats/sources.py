@@ -78,6 +78,9 @@ CONFIGS = {
     "llama": _config("Llama", "llama", tie_word_embeddings=True),
     "qwen2": _config("Qwen2", "qwen2"),
     "qwen3": _config("Qwen3", "qwen3", head_dim=32),
+    # The published widths, with two layers.
+    "qwen3-1.7b": _config("Qwen3", "qwen3", hidden_size=2048, intermediate_size=6144, head_dim=128)
+    | {"num_attention_heads": 16, "num_key_value_heads": 8},
     "qwen3moe": _QWEN3_MOE,
     "mixtral": _config(
         "Mixtral", "mixtral", intermediate_size=128, num_local_experts=4, num_experts_per_tok=2

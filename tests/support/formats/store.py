@@ -25,19 +25,19 @@ def quantized_checkpoint(case):
 
 def case_folder(case):
     """Return the folder with a case's source/, checkpoint/ and any dequantized.safetensors."""
-    return _written(CASES[case].tool) / case
+    return _written(CASES[case].tool, CASES[case].batch) / case
 
 
 @cache
-def _written(tool):
-    folder = _CACHE / f"{tool}-{_fingerprint(tool)}"
+def _written(tool, batch):
+    folder = _CACHE / f"{batch}-{_fingerprint(tool)}"
     _CACHE.mkdir(parents=True, exist_ok=True)
-    with (_CACHE / f"{tool}.lock").open("w") as lock:
+    with (_CACHE / f"{batch}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            partial = _CACHE / f"{tool}.partial"
+            partial = _CACHE / f"{batch}.partial"
             shutil.rmtree(partial, ignore_errors=True)
-            _write(tool, partial)
+            _write(tool, batch, partial)
             partial.rename(folder)
     return folder
 
@@ -51,12 +51,12 @@ def _fingerprint(tool):
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
-def _write(tool, folder):
+def _write(tool, batch, folder):
     packages = _ROOT / "build" / "tools" / tool
     stamp = packages / "installed"
     if not stamp.exists() or stamp.read_text() != (_HERE / "tools" / f"{tool}.txt").read_text():
         raise RuntimeError(f"{packages} is missing or out of date: run `make quantizers`.")
-    names = [name for name, case in CASES.items() if case.tool == tool]
+    names = [name for name, case in CASES.items() if case.batch == batch]
     for name in names:
         write_source(CASES[name].family, CASES[name].dtype, folder / name / "source")
     result = subprocess.run(
