@@ -9,7 +9,7 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.spec_decode.backlog import DraftBacklog
 from vllm_piton.spec_decode.costs import CostModel
 from vllm_piton.spec_decode.drafter import Drafter, DraftSampler
-from vllm_piton.spec_decode.proposer import DraftCandidate, DraftLengths
+from vllm_piton.spec_decode.proposer import DraftCandidate, DraftLengths, within_context
 
 
 @dataclass
@@ -21,6 +21,8 @@ class AutoregressiveProposer:
     # The ranks that run the drafter. The first samples, and broadcasts each draft token.
     peers: Peers
     max_num_drafts: int
+    # The drafter's context length. It computes no position from here on.
+    max_model_len: int
     costs: CostModel = field(default_factory=CostModel, init=False)
 
     def pass_seconds(self, depth: int, num_reqs: int) -> float:
@@ -66,14 +68,17 @@ class EagleProposer(AutoregressiveProposer):
     """
 
     def candidates(self, step: Step, max_lengths: DraftLengths) -> list[DraftCandidate]:
-        """Return every request in `max_lengths`, since each can have a full draft."""
-        return [DraftCandidate(request, length) for request, length in max_lengths.items()]
+        """Return the requests in `max_lengths` that the drafter's context has room for."""
+        lengths = within_context(max_lengths, self.max_model_len)
+        return [DraftCandidate(request, length) for request, length in lengths.items()]
 
     def propose(self, step: Step, hidden_states: HiddenStates, lengths: DraftLengths) -> None:
         """Run the drafter on the step's accepted tokens, and then draft `lengths` tokens."""
         runs, indices = [], list[int]()
         for request, first_index, start, _, _ in step.spans:
-            if next_tokens := request.tokens[start + 1 : request.num_computed_tokens + 1]:
+            # A request that is too long to draft may still share its prefix with one that is not.
+            end = min(request.num_computed_tokens, self.max_model_len)
+            if next_tokens := request.tokens[start + 1 : end + 1]:
                 runs.append(TokenRun(request, start, next_tokens))
                 indices += range(first_index, first_index + len(next_tokens))
         self._draft(runs, hidden_states.select(indices), lengths)
@@ -91,9 +96,10 @@ class DraftModelProposer(AutoregressiveProposer):
     backlog: DraftBacklog | None
 
     def candidates(self, step: Step, max_lengths: DraftLengths) -> list[DraftCandidate]:
-        """Return every request in `max_lengths`, with the time to catch up on its KV cache."""
+        """Return the requests that the drafter's context has room for, with their catch-up time."""
         self._track_step(step)
-        return [DraftCandidate(r, n, self._catch_up_seconds(r)) for r, n in max_lengths.items()]
+        lengths = within_context(max_lengths, self.max_model_len)
+        return [DraftCandidate(r, n, self._catch_up_seconds(r)) for r, n in lengths.items()]
 
     def propose(self, step: Step, hidden_states: HiddenStates, lengths: DraftLengths) -> None:
         """Catch up by at most one pass, and draft for the requests that are then up to date."""
@@ -107,7 +113,7 @@ class DraftModelProposer(AutoregressiveProposer):
             start = (
                 self.backlog.first_missing(request) if self.backlog else state.num_computed_tokens
             )
-            if not (tokens := request.tokens[start : min(end, start + budget)]):
+            if not (tokens := request.tokens[start : min(end, start + budget, self.max_model_len)]):
                 continue
             runs.append(TokenRun(request, start, tokens))
             state.num_computed_tokens, budget = start + len(tokens), budget - len(tokens)

@@ -19,6 +19,15 @@ class DraftCandidate(NamedTuple):
     setup_seconds: float = 0.0
 
 
+def within_context(max_lengths: DraftLengths, max_model_len: int) -> DraftLengths:
+    """Shorten or drop the drafts that would take a request beyond `max_model_len` tokens."""
+    return {
+        request: min(length, num_free)
+        for request, length in max_lengths.items()
+        if (num_free := max_model_len - len(request.tokens)) > 0
+    }
+
+
 class Proposer(Protocol):
     """Proposes draft tokens after each step, once the requests have their new tokens.
 

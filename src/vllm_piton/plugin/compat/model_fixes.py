@@ -18,6 +18,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_piton import ops
 from vllm_piton.plugin.compat.saved_layouts import add_implied_keys
+from vllm_piton.plugin.compat.short_drafter import keep_target_length
 
 _COHERE2_TYPES = "cohere2", "cohere2_moe"
 _ROBERTA_TYPES = "roberta", "xlm-roberta", "camembert"
@@ -36,6 +37,7 @@ def _limit_roberta_length(model: ModelConfig) -> None:
 def fix_model_config(config: VllmConfig) -> None:
     """Correct, in place, the configs of the target and draft models before they are built."""
     _limit_roberta_length(config.model_config)
+    keep_target_length(config)
     hf_config, speculative = config.model_config.hf_text_config, config.speculative_config
     add_implied_keys(hf_config, hf_config.model_type)
     if speculative and speculative.draft_model_config:

@@ -47,3 +47,10 @@ def draft_kind_of(config: VllmConfig) -> DraftKind | None:
     if not (speculative := config.speculative_config):
         return None
     return SPEC_METHODS.get(speculative.custom_method or speculative.method or "")
+
+
+def drafter_max_len(config: VllmConfig) -> int:
+    """Return the longest sequence, drafts included, that the engine's draft model drafts for."""
+    assert config.speculative_config
+    draft = config.speculative_config.draft_model_config
+    return min(draft.max_model_len, config.model_config.max_model_len)

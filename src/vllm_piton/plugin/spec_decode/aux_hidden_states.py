@@ -4,9 +4,11 @@ EAGLE-3, DFlash, DSpark and `extract_hidden_states` use them. They are consumed 
 model's graph.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
@@ -15,8 +17,12 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.attention.kv_cache import max_seq_len
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
 from vllm_piton.plugin.forward.model_call import AuxHiddenStates
+
+# Writes a block drafter's KV cache from the aux hidden states and their positions.
+_WriteKV = Callable[[Tensor, Tensor], None]
 
 
 def setup_aux_hidden_states(
@@ -62,7 +68,18 @@ def setup_aux_hidden_states(
         )
     if kind is DraftKind.FROM_HIDDEN_STATES:
         return AuxHiddenStates(*names, lambda aux, _: drafter.combine_hidden_states(aux))
-    return AuxHiddenStates(*names, partial(_write_context_kv, drafter))
+    write = partial(_write_context_kv, drafter)
+    return AuxHiddenStates(*names, _within_drafter_context(config, drafter, write))
+
+
+def _within_drafter_context(config: VllmConfig, drafter: Any, write: _WriteKV) -> _WriteKV:
+    """Give `write` no position beyond the drafter's RoPE table. Nothing reads the KV from there."""
+    if (max_len := drafter_max_len(config)) == config.model_config.max_model_len:
+        return write
+    # A lookup, since the CPU's graphs have no kernel that clamps integers.
+    table = torch.arange(max_seq_len(config)).clamp(max=max_len - 1)[:, None]
+    table = table.to(drafter.model.norm.weight.device)
+    return lambda aux, positions: write(aux, torch.embedding(table, positions)[:, 0])
 
 
 def _write_context_kv(drafter: Any, aux: Tensor, positions: Tensor) -> None:

@@ -7,9 +7,10 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.config.parallel import check_drafter_layout
 from vllm_piton.plugin.config.quantization import check_quantization
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
 from vllm_piton.plugin.spec_decode import hidden_states
 
 _BLOCK_DRAFTERS = "DFlashQwen3ForCausalLM", "Qwen3DSparkForCausalLM"
@@ -54,6 +55,10 @@ def configure_spec_decode(config: VllmConfig) -> None:
                 f"The drafter's hidden_size is {hidden_sizes[0]}, but this model's is "
                 f"{hidden_sizes[1]}. Check that the drafter was made for this model."
             )
+    if (max_len := drafter_max_len(config)) < config.model_config.max_model_len:
+        logger.info(
+            "The drafter's context holds %d tokens. Longer requests go on without drafts.", max_len
+        )
 
 
 def register_hidden_states_connector() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import ModelConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
@@ -15,6 +16,7 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.forward.forward import Forward
 from vllm_piton.plugin.forward.lm_head import LmHead
 from vllm_piton.plugin.forward.rank_model import RankModel
+from vllm_piton.plugin.spec_decode.load_drafter import with_max_model_len
 
 
 class DraftForward:
@@ -25,11 +27,13 @@ class DraftForward:
         drafter: RankModel,
         device: Device,
         kv_cache_config: KVCacheConfig,
-        vocab_size: int,
+        target: ModelConfig,
         is_sampler: bool,
     ) -> None:
-        """`vocab_size` is the target model's. `is_sampler` is true on the rank that samples."""
-        config, parallel = drafter.config, drafter.parallel
+        """`target` is the target model's config. `is_sampler` is true on the rank that samples."""
+        # A request has blocks for all its tokens, also for those beyond the drafter's context.
+        config = with_max_model_len(drafter.config, target.max_model_len)
+        parallel, vocab_size = drafter.parallel, target.get_vocab_size()
         model: Any = drafter.model
         self._device, self._vocab_size, self._is_sampler = device, vocab_size, is_sampler
         self.forward = Forward(config, device, drafter.call, kv_cache_config, parallel)

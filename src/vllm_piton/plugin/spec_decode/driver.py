@@ -14,7 +14,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
 from vllm_piton.plugin.forward.rank_model import RankModel
 from vllm_piton.plugin.spec_decode.draft_forward import DraftForward
 from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesRecorder
@@ -57,15 +57,15 @@ class SpecDecodeDriver:
         self._ngram: NgramProposer | None = None
         proposer: Proposer | None = None
         if drafter:
-            vocab_size = config.model_config.get_vocab_size()
+            max_len = drafter_max_len(config)
             self.drafter = forward = DraftForward(
-                drafter, device, kv_cache_config, vocab_size, relay.is_sampler
+                drafter, device, kv_cache_config, config.model_config, relay.is_sampler
             )
             if kind is DraftKind.BLOCK:
                 proposer = _block_proposer(config, drafter.model, forward, sampler)
             elif kind is DraftKind.FROM_HIDDEN_STATES:
                 proposer = EagleProposer(
-                    forward, sampler.sample_drafts, peers, self._max_num_drafts
+                    forward, sampler.sample_drafts, peers, self._max_num_drafts, max_len
                 )
             else:
                 max_num_tokens = config.scheduler_config.max_num_batched_tokens
@@ -79,6 +79,7 @@ class SpecDecodeDriver:
                     sampler.sample_drafts,
                     peers,
                     self._max_num_drafts,
+                    max_len,
                     max_num_tokens,
                     backlog,
                 )
@@ -166,7 +167,7 @@ def _block_proposer(
         raise StartupError(f"The config.json of {spec_config.model} has no mask_token_id. Add it.")
     first = int(not spec_config.speculator_config.sample_from_anchor)
     num_tokens = first + spec_config.num_speculative_tokens
-    shape = DraftBlockShape(num_tokens, mask_token_id, first, config.model_config.max_model_len)
+    shape = DraftBlockShape(num_tokens, mask_token_id, first)
     top_k = getattr(spec_config.draft_model_config.hf_config, "dspark_draft_topk", None)
     markov = MarkovHead(forward.markov_bias, top_k) if spec_config.method == "dspark" else None
-    return BlockProposer(forward, sampler.sample_drafts, shape, markov)
+    return BlockProposer(forward, sampler.sample_drafts, shape, drafter_max_len(config), markov)

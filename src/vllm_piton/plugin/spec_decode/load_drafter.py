@@ -21,7 +21,7 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.config.preflight import layer_index_of
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
 from vllm_piton.plugin.forward.parallel_setup import max_num_decode_tokens
 from vllm_piton.plugin.layers.basic import replace_torch_linears
 from vllm_piton.plugin.loader import load_model
@@ -43,11 +43,17 @@ def _replace_fields(config: Any, **changes: Any) -> Any:
     return changed
 
 
+def with_max_model_len(config: VllmConfig, max_model_len: int) -> VllmConfig:
+    """Return a copy of `config` whose model has this `max_model_len`."""
+    model_config = _replace_fields(config.model_config, max_model_len=max_model_len)
+    return _replace_fields(config, model_config=model_config)
+
+
 def config_for_drafter(config: VllmConfig) -> VllmConfig | None:
     """Return the `VllmConfig` under which the drafter is built, or None if there is no drafter.
 
     A drafter shares the target model's ranks and KV cache blocks, and has no LoRA, EPLB or
-    fine-grained TP.
+    fine-grained TP. Its `max_model_len` is its own context length, if that is the shorter one.
     """
     kind, spec_config = draft_kind_of(config), config.speculative_config
     if not (kind and kind.has_draft_model and spec_config):
@@ -57,9 +63,10 @@ def config_for_drafter(config: VllmConfig) -> VllmConfig | None:
     window = None if kind is DraftKind.BLOCK or len(layer_types) > 1 else draft.get_sliding_window()
     cache_dtype = spec_config.kv_cache_dtype or config.cache_config.cache_dtype
     max_num_tokens = config.scheduler_config.max_num_batched_tokens
+    model_config = draft if kind is DraftKind.FROM_TOKENS else config.model_config
     return _replace_fields(
         config,
-        model_config=draft if kind is DraftKind.FROM_TOKENS else config.model_config,
+        model_config=_replace_fields(model_config, max_model_len=drafter_max_len(config)),
         # vLLM builds the drafter unquantized, as it does the target model.
         speculative_config=_replace_fields(
             spec_config, draft_model_config=_replace_fields(draft, quantization=None)
