@@ -347,6 +347,15 @@ typedef struct {
   PitonTokenContexts contexts;
 } PitonIndexerTopk;
 
+// GLM-5.3's pooled indexer: lists the entries of each token's selected pools, and then those of its
+// context's incomplete last pool. Pool p has the `pool_size` entries from p * pool_size.
+typedef struct {
+  int32_t* topk_indices;        // [num_tokens, (num_pools + 1) * pool_size - 1], padded with -1.
+  const int32_t* pool_indices;  // [num_tokens, num_pools]
+  const int32_t* context_lens;
+  int64_t num_pools, pool_size;
+} PitonExpandPools;
+
 // DSA: all heads attend to one MLA cache. A token attends to its `topk_indices`, or else to its
 // last `window` entries, or else to all. Under context parallelism the cache holds only the entries
 // for which index / cp_interleave % cp_size is `cp_rank`.
@@ -537,6 +546,7 @@ typedef struct {
   X(mla_attention, PitonMlaAttention)                \
   X(dense_attention, PitonDenseAttention)            \
   X(indexer_topk, PitonIndexerTopk)                  \
+  X(expand_pools, PitonExpandPools)                  \
   X(dsa_attention, PitonDsaAttention)                \
   X(compress_kv, PitonCompressKV)                    \
   X(causal_conv1d, PitonCausalConv1d)                \

@@ -50,6 +50,19 @@ void bind_dsa(LauncherClass& methods) {
         num_tokens);
   };
 
+  PITON_METHOD(expand_pools, Array topk_indices, Array pool_indices, Array context_lens,
+               int64_t pool_size) {
+    require(0 < pool_size && pool_size <= INT32_MAX, "pool_size", "be a positive int32");
+    const int32_t* pools = dense<int32_t>(pool_indices, "pool_indices", {kAny, kAny});
+    const int64_t num_tokens = pool_indices.shape(0), num_pools = pool_indices.shape(1);
+    const int64_t width = (num_pools + 1) * pool_size - 1;
+    launcher.launch(
+        piton_expand_pools,
+        {dense<int32_t>(topk_indices, "topk_indices", {num_tokens, width}), pools,
+         dense<int32_t>(context_lens, "context_lens", {num_tokens}), num_pools, pool_size},
+        num_tokens);
+  };
+
   PITON_METHOD(dsa_attention, Array out, MaybeArray log_sum_exp, Array query, MaybeArray query_rope,
                Array key_cache, MaybeArray value_cache, MaybeArray token_scales, Array req_indices,
                Array context_lens, Array block_table, MaybeArray topk_indices, int64_t window,

@@ -90,6 +90,7 @@ def arguments(operator):
         ops.dense_attention: (heads + 1, heads, heads, heads, layout[0], 1.0, 0),
         ops.write_dsa_cache: (heads[:, :1], None, entries, None, None, indices),
         ops.indexer_topk: (heads, torch.rand(3, 2), entries, None, *contexts, 2),
+        ops.expand_pools: (zeros[:, None], contexts[1], 2),
         ops.dsa_attention: (
             heads + 1,
             None,

@@ -26,7 +26,13 @@ from vllm_piton.ops.collectives import (
     start_ring_shift,
 )
 from vllm_piton.ops.debug import device_print
-from vllm_piton.ops.dsa import compress_kv, dsa_attention, indexer_topk, write_dsa_cache
+from vllm_piton.ops.dsa import (
+    compress_kv,
+    dsa_attention,
+    expand_pools,
+    indexer_topk,
+    write_dsa_cache,
+)
 from vllm_piton.ops.fused import linear_all_reduce, moe_all_gather, moe_all_to_all
 from vllm_piton.ops.hyper_connections import hyper_connection_post, hyper_connection_pre
 from vllm_piton.ops.linear import (
@@ -91,6 +97,7 @@ __all__ = [
     "dispatch",
     "dsa_attention",
     "embedding",
+    "expand_pools",
     "expert_activation",
     "flatten_args",
     "gated_activation",

@@ -67,6 +67,28 @@ def indexer_topk(
     return topk_indices
 
 
+def _expanded_shape(pool_indices: Tensor, context_lens: Tensor, pool_size: int) -> Tensor:
+    num_tokens, num_pools = pool_indices.shape
+    return pool_indices.new_empty((num_tokens, (num_pools + 1) * pool_size - 1))
+
+
+@operator(_expanded_shape)
+def expand_pools(pool_indices: Tensor, context_lens: Tensor, pool_size: int) -> Tensor:
+    """Return the `topk_indices` of each token's selected pools, as GLM-5.3's indexer does.
+
+    Pool p has the `pool_size` entries from p * pool_size. `pool_indices` [num_tokens, num_pools] is
+    what `indexer_topk` has selected from a context's complete pools. The entries of an incomplete
+    last pool follow theirs, and then -1 up to [num_tokens, (num_pools + 1) * pool_size - 1].
+    """
+    topk_indices = _expanded_shape(pool_indices, context_lens, pool_size).fill_(-1)
+    for token, length in enumerate(context_lens.tolist()):
+        pools = pool_indices[token, : length // pool_size].tolist()
+        entries = [pool * pool_size + offset for pool in pools for offset in range(pool_size)]
+        entries += range(length - length % pool_size, length)
+        topk_indices[token, : len(entries)] = topk_indices.new_tensor(entries)
+    return topk_indices
+
+
 @operator(mutates=("out", "log_sum_exp"))
 def dsa_attention(
     out: Tensor,

@@ -8,6 +8,7 @@ import logging
 import os
 from importlib import metadata
 
+from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import has_supported_vllm
 
@@ -15,6 +16,10 @@ from vllm_piton.plugin.compat.versions import has_supported_vllm
 _MODEL_CLASSES = (
     ("DeepseekV4ForCausalLM", "deepseek_v4.model:DeepseekV4ForCausalLM"),
     ("DeepSeekV4MTPModel", "deepseek_v4.model:DeepseekV4Draft"),
+    ("Glm5NextForCausalLM", "glm5_next.model:Glm5NextForCausalLM"),
+    ("Glm5NextForConditionalGeneration", "glm5_next.multimodal:Glm5NextForConditionalGeneration"),
+    ("Glm5NextMTPModel", "glm5_next.mtp:Glm5NextDraft"),
+    ("DSparkDraftModel", "deepseek_v4.dspark:DeepseekV4DSpark"),
     ("KimiLinearForCausalLM", "kimi.model:KimiLinearForCausalLM"),
 )
 
@@ -35,6 +40,7 @@ def platform_class() -> str | None:
     """Return the import path of `PitonPlatform`, or None to leave vLLM to another platform."""
     if chosen_device() == "off":
         return None
+    restore_affinity()
     # vLLM's own error follows, and does not say what to do.
     if advice := vllm_ascend_conflict():
         logging.getLogger("vllm.piton").error(advice)

@@ -1,5 +1,6 @@
 """Self-tests of DSA: the indexer's top-k, sparse attention and KV compression."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,11 +68,18 @@ def indexer_topk(
     return bench.compare([Pair(*map(scores_of, topk_indices))], _INT8_BOUND * int8)
 
 
-def _random_topk(bench: Bench, count: int) -> Tensor:
-    topk_indices = torch.full((len(_LENGTHS), count), -1, dtype=torch.int32)
-    for indices, length in zip(topk_indices, _LENGTHS, strict=True):
+def _random_topk(bench: Bench, count: int, lengths: Sequence[int] = _LENGTHS) -> Tensor:
+    topk_indices = torch.full((len(lengths), count), -1, dtype=torch.int32)
+    for indices, length in zip(topk_indices, lengths, strict=True):
         indices[:length] = torch.randperm(length, generator=bench.generator)[:count]
     return topk_indices
+
+
+def expand_pools(bench: Bench, num_pools: int = 8, pool_size: int = 4) -> Outcome:
+    """Check the entries of random pools, in contexts with fewer and with more than `num_pools`."""
+    pools = _random_topk(bench, num_pools, [length // pool_size for length in _LENGTHS])
+    lengths = torch.tensor(_LENGTHS).int()
+    return bench.compare([bench.run(ops.expand_pools, pools, lengths, pool_size)])
 
 
 def topk_attention(

@@ -78,6 +78,7 @@ OPERATOR_CHECKS: Mapping[str, Check] = MappingProxyType(
         "encoder attention, window": partial(attention.dense_attention, window=20),
         "DSA indexer": dsa.indexer_topk,
         "DSA indexer, int8": partial(dsa.indexer_topk, int8=True),
+        "DSA pools": dsa.expand_pools,
         "DSA": dsa.topk_attention,
         "DSA, int8": partial(dsa.topk_attention, int8=True),
         "partial DSA": dsa.partial_attention,
@@ -151,6 +152,7 @@ RANK_CHECKS: RankChecks = MappingProxyType(
         "EP all-to-all, W4A8": partial(_by_all_to_all, format="W4A8"),
         "EP all-to-all, uneven": partial(_by_all_to_all, uneven=True),
         "EP all-to-all, replayed": partial(expert_parallel.replayed, exchange="all-to-all"),
+        "EP all-to-all, fused": expert_parallel.fused,
     }
 )
 # Each check's name, its model config, and whether it runs eagerly.

@@ -81,6 +81,7 @@ CALLS = {
     "encoder attention, window": ("fused_infer_attention_score_v2", None),
     "DSA indexer": (f"{SCATTER} lightning_indexer", SCATTER),
     "DSA indexer, int8": (f"{SCATTER} quant_lightning_indexer", SCATTER),
+    "DSA pools": ("", ""),
     "DSA": (f"{SCATTER} sparse_flash_attention", SCATTER),
     "DSA, int8": (f"{SCATTER} kv_quant_sparse_flash_attention", SCATTER),
     "partial DSA": (SCATTER, SCATTER),

@@ -22,6 +22,11 @@ CHECKS = {
     ),
     "ssm_scan": (ssm.ssm_scan, flags, groups, st.tuples(widths, widths)),
     "indexer_topk": (dsa.indexer_topk, flags, heads, widths, st.sampled_from([1, 32, 200])),
+    "expand_pools": (
+        dsa.expand_pools,
+        st.sampled_from([1, 8, 512]),
+        st.sampled_from([2, 4, 7, 16]),
+    ),
     "dsa_topk_attention": (dsa.topk_attention, flags, heads, st.tuples(widths, widths)),
     "dsa_partial_attention": (dsa.partial_attention, flags, heads, widths),
     "compress_kv": (dsa.compress_kv, widths),

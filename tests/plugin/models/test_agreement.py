@@ -24,8 +24,8 @@ from tests.support.oracle import (
 
 full = pytest.mark.full
 LENGTHS = 1, 31, 64, 101, 150
-QUICK = "qwen3_next", "nemotron_3", "bailing", "kimi_k3", "glm_dsa", "deepseek_v4"
-NUM_BLOCKS = {"mamba2": 8, "deepseek_v4": 150}
+QUICK = "qwen3_next", "nemotron_3", "bailing", "kimi_k3", "glm_dsa", "deepseek_v4", "glm5_next"
+NUM_BLOCKS = {"mamba2": 8, "glm5_next": 26, "deepseek_v4": 150}
 OPTIONS = {"trust_remote_code": True, "enable_prefix_caching": True}
 
 

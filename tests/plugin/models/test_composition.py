@@ -104,6 +104,8 @@ def test_the_mtp_layers_of_vllms_models_run(family):
         ("deepseek_v4", DSA_CP),
         ("deepseek_v4", OLORA),
         ("deepseek_v4", {"dp": 2, "ep": True}),
+        *(("glm5_next", x) for x in ({"pp": 2}, {"pcp": 2}, {"tp": 2, "dcp": 2}, DSA_CP)),
+        ("glm5_next", {"dp": 2, "ep": True}),
     ),
     ids=str,
 )
@@ -147,7 +149,7 @@ def test_a_decode_server_receives_all_caches_and_computes_one_token(family, pref
 
 
 @full
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm5_next"])
 def test_the_kv_cache_and_the_indexer_cache_can_be_int8(family):
     exact, rounded, sizes = oracle(family), oracle(family, torch.bfloat16), []
     for cache, indexer in (("auto", "auto"), ("auto", "int8"), ("int8_per_token_head", "int8")):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.families import bailing, kimi_k3
+from tests.support.families import bailing, glm5_next, kimi_k3
 from tests.support.families.configs import CONFIGS
 from tests.support.families.ties import DSAOracle
 from tests.support.oracle import Oracle, assert_within_twice_its_own_error, errors_of_a_wrong_state
@@ -21,6 +21,8 @@ SSM_FAMILIES = (
     "bailing",
     "kimi_linear",
     "kimi_k3",
+    # It also has DSA.
+    "glm5_next",
 )
 DSA_FAMILIES = "deepseek_v32", "glm_dsa", "deepseek_v4"
 # transformers does not have these.
@@ -43,6 +45,8 @@ def checkpoint(family):
     folder = new_folder(family)
     if family in _PLAIN_TORCH:
         return _PLAIN_TORCH[family].write(folder)
+    if family == "glm5_next":
+        return glm5_next.write(folder)
     return write_checkpoint(CONFIGS[family](), folder)
 
 
@@ -50,6 +54,8 @@ def oracle(family, dtype=torch.float32):
     """Return the reference model for `checkpoint(family)`, computing in `dtype`."""
     if family in _PLAIN_TORCH:
         return Oracle(_PLAIN_TORCH[family].model(dtype))
+    if family == "glm5_next":
+        return glm5_next.oracle(checkpoint(family), dtype)
     return (DSAOracle if family in DSA_FAMILIES else Oracle)(checkpoint(family), dtype)
 
 

@@ -97,6 +97,23 @@ KIMI = SIZES | {
         "short_conv_kernel_size": 4,
     },
 }
+# With the keys of the published config.json, and its sizes of a latent and of the indexer's keys.
+GLM5_NEXT = SIZES | {
+    "intermediate_size": 192,
+    "num_key_value_heads": 4,
+    "layer_types": ["linear_attention", "deepseek_sparse_attention"] * 2,
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "linear_attn_config": {"num_heads": 4, "head_dim": 32, "gate_lower_bound": -5.0},
+    "q_lora_rank": 64,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 96,
+    "index_topk": 40,
+    "index_kpool": 4,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,
+}
 
 CONFIGS = {
     "qwen3_next": lambda: transformers.Qwen3NextConfig(

@@ -11,7 +11,7 @@ from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
-from tests.support.families import new_folder
+from tests.support.families import glm5_next, new_folder
 from tests.support.families.configs import DENSE, GDN_HYBRID, SIZES
 from tests.support.oracle import Oracle
 from tests.support.products import Float64Matmuls
@@ -189,6 +189,26 @@ def _gemma4(text=(), tower=()):
     return config, processor
 
 
+_GLM_TOKENS = {
+    "image_start": "<|begin_of_image|>",
+    "image": "<|image|>",
+    "image_end": "<|end_of_image|>",
+    "video_start": "<|begin_of_video|>",
+    "video": "<|video|>",
+    "video_end": "<|end_of_video|>",
+}
+
+
+def _glm5_next():
+    tokenizer = byte_tokenizer(*_GLM_TOKENS.values())
+    ids = {f"{k}_token_id": tokenizer.convert_tokens_to_ids(x) for k, x in _GLM_TOKENS.items()}
+    images = transformers.Glm5NextImageProcessor(max_image_tokens=120)
+    processor = transformers.Glm5NextProcessor(
+        images, tokenizer, transformers.Glm5NextVideoProcessor()
+    )
+    return glm5_next.config(**ids), processor
+
+
 _OCR_TEXT = SIZES | {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
@@ -255,6 +275,7 @@ _FAMILIES = {
     "deepseek_ocr2": _deepseek_ocr2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "glm5_next": _glm5_next,
 }
 FAMILIES = tuple(_FAMILIES)
 # With the widths of gemma-3-4b-it and gemma-4-26B-A4B.
@@ -311,6 +332,8 @@ def image_prompt(family, text, *images):
     """Return a prompt in which each `{}` of `text` is the placeholder for one of `images`."""
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in family else "<image>"
     placeholder = {"gemma3": _QWEN[0], "gemma4": _QWEN[2]}.get(family.split()[0], placeholder)
+    if family == "glm5_next":
+        placeholder = "<|begin_of_image|><|image|><|end_of_image|>"
     data = {"multi_modal_data": {"image": list(images)}} if images else {}
     return {"prompt": text.format(*[placeholder] * len(images))} | data
 

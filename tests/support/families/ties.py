@@ -31,9 +31,10 @@ class DSAOracle(Oracle):
 
     def worst_error(self, outputs):
         """Return the largest logprob error before each output's first tie: either key is right."""
-        errors = []
+        errors, config = [], self.model.config.get_text_config()
+        top_k = config.index_topk // getattr(config, "index_kpool", 1)
         for output in outputs:
-            with _FirstTie(self.model.config.index_topk, len(all_tokens(output))) as tie:
+            with _FirstTie(top_k, len(all_tokens(output))) as tie:
                 difference = (reported(output) - self.expected(output)).abs()
             errors += difference[rows_of(output) < tie.position].tolist()
         assert len(errors) > 0.6 * sum(len(reported(output)) for output in outputs)

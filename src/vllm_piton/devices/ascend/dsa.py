@@ -152,6 +152,28 @@ def _composed_topk(
     return torch.cat(topk_indices).int()
 
 
+def _pool_layout(seq_lens: Tensor, num_pools: int, pool_size: int) -> tuple[Tensor, Tensor]:
+    """Return where `expand_pools`' result is not from a selected pool, and its value there."""
+    lengths = seq_lens[:, None]
+    columns = torch.arange(
+        (num_pools + 1) * pool_size - 1, dtype=torch.int32, device=lengths.device
+    )
+    num_pooled = floor_divide(lengths, pool_size) * pool_size
+    past_selected = columns - num_pooled.clamp(max=num_pools * pool_size)
+    tail = num_pooled + past_selected
+    return past_selected >= 0, tail.masked_fill(tail >= lengths, -1)
+
+
+def expand_pools(
+    per_step: PerStep, pool_indices: Tensor, seq_lens: Tensor, pool_size: int
+) -> Tensor:
+    """Run `ops.expand_pools`: list the entries of the selected pools, and of the incomplete one."""
+    offsets = torch.arange(pool_size, dtype=torch.int32, device=pool_indices.device)
+    entries = (pool_indices[..., None] * pool_size + offsets).flatten(1)
+    is_tail, tail = per_step(_pool_layout, seq_lens, pool_indices.shape[1], pool_size)
+    return torch.where(is_tail, tail, functional.pad(entries, (0, pool_size - 1)))
+
+
 class DSACall(NamedTuple):
     """The arguments of `ops.dsa_attention`."""
 

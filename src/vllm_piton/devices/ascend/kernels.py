@@ -163,6 +163,7 @@ def make_kernels(
         ),
         ops.write_dsa_cache: partial(dsa.write_dsa_cache, per_step),
         ops.indexer_topk: partial(dsa.indexer_topk, chip, per_step),
+        ops.expand_pools: partial(dsa.expand_pools, per_step),
         ops.dsa_attention: lambda *x: dsa.dsa_attention(chip, per_step, dsa.DSACall(*x)),
         ops.compress_kv: dsa.compress_kv,
         ops.causal_conv1d: partial(ssm.causal_conv1d, per_step),

@@ -8,7 +8,7 @@ FIA is fused infer attention, the vendor's attention operator.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 import torch_npu
@@ -59,32 +59,25 @@ def _nd_views(memory: Tensor, num_blocks: int, shape: KVBlockShape) -> LayerKVCa
     )
 
 
-def _dsa_views(
-    memory: Tensor, num_blocks: int, shape: KVBlockShape, stride: int | None
-) -> LayerKVCache:
-    """Return a DSA layer's views. With `stride`, each block holds all its parts, that far apart."""
+def _parts(memory: Tensor, num_blocks: int, shape: CacheShape, stride: int | None) -> list[Tensor]:
+    """Return each part's bytes [num_blocks, size]. With `stride`, a block holds all its parts."""
     sizes = part_bytes(shape)
-    parts = (
-        memory.as_strided((num_blocks, sum(sizes)), (stride, 1)).split(sizes, dim=1)
-        if stride
-        else _slabs(memory, num_blocks, sizes)
-    )
+    if not stride:
+        return _slabs(memory, num_blocks, sizes)
+    return list(memory.as_strided((num_blocks, sum(sizes)), (stride, 1)).split(sizes, dim=1))
+
+
+def _dsa_views(parts: list[Tensor], shape: KVBlockShape) -> LayerKVCache:
     return LayerKVCache(
         *(
-            _typed(part, dtype).view(num_blocks, shape.block_size, 1, entry_size)
+            _typed(part, dtype).view(len(part), shape.block_size, 1, entry_size)
             for part, (dtype, entry_size) in zip(parts, entry_layout(shape), strict=True)
         )
     )
 
 
-def _ssm_views(
-    memory: Tensor, num_blocks: int, shape: SSMStateShape, shared_shape: CacheShape
-) -> LayerKVCache:
-    """Return SSM state views in the layout of the layer that shares the memory.
-
-    A block ID then refers to the same bytes in both layers.
-    """
-    ssm_state, conv_state, *_ = _slabs(memory, num_blocks, part_bytes(shared_shape))
+def _ssm_views(parts: list[Tensor], shape: SSMStateShape) -> LayerKVCache:
+    ssm_state, conv_state, *_ = parts
     return LayerKVCache(_typed(ssm_state, shape.dtype), _typed(conv_state, shape.conv_dtype))
 
 
@@ -106,6 +99,19 @@ def _require_alike_where_shared(regions: Iterable[LayerRegion], num_blocks: int)
             raise StartupError(
                 "On Ascend, layers with different block layouts cannot share the KV cache. Pass "
                 "--disable-hybrid-kv-cache-manager."
+            )
+
+
+def _require_apart_from_dsa(
+    paged: Iterable[LayerRegion], dsa: Iterable[LayerRegion], num_blocks: int
+) -> None:
+    """Raise if a paged attention layer, whose K and V are contiguous, lies among DSA's blocks."""
+    for pair in product(paged, dsa):
+        first, second = sorted(pair, key=lambda region: region.offset)
+        if first.offset + num_blocks * first.block_stride > second.offset:
+            raise StartupError(
+                "On Ascend, a drafter with dense attention cannot share this model's KV cache. In "
+                "--speculative-config, choose the method mtp, ngram or suffix."
             )
 
 
@@ -133,8 +139,10 @@ def allocate_kv_cache(
         for r in regions.values()
         if isinstance(r.shape, KVBlockShape) and not r.shape.is_dsa
     }
+    dsa = [r for r in regions.values() if isinstance(r.shape, KVBlockShape) and r.shape.is_dsa]
+    is_nz, has_dsa = chip.cache_format == NZ, bool(dsa)
+    _require_apart_from_dsa(() if is_nz else paged, dsa, num_blocks)
     _require_alike_where_shared(paged, num_blocks)
-    is_nz = chip.cache_format == NZ
     shape_at_offset = {} if is_nz else {region.offset: shape for region, shape in paged.items()}
     in_bytes = [region for region in regions.values() if not (is_nz and region in paged)]
     memories = {
@@ -150,20 +158,14 @@ def allocate_kv_cache(
     def view(region: LayerRegion) -> LayerKVCache:
         shape = region.shape
         if isinstance(shape, SSMStateShape):
-            return _ssm_views(
-                memory_from(region.offset),
-                num_blocks,
-                shape,
-                shape_at_offset.get(region.offset, shape),
-            )
+            # In the layout of the layer that shares the memory, a block ID means the same bytes.
+            layout = shape_at_offset.get(region.offset, shape)
+            stride = region.block_stride if has_dsa else None
+            return _ssm_views(_parts(memory_from(region.offset), num_blocks, layout, stride), shape)
         if shape.is_dsa:
             is_alone = region.block_stride == page_size_bytes(chip, shape)
-            return _dsa_views(
-                memory_from(region.offset),
-                num_blocks,
-                shape,
-                None if is_alone else region.block_stride,
-            )
+            stride = None if is_alone else region.block_stride
+            return _dsa_views(_parts(memory_from(region.offset), num_blocks, shape, stride), shape)
         kernel_shape = replace(shape, block_size=kernel_block_size(chip, shape))
         num_kernel_blocks = num_blocks * shape.block_size // kernel_shape.block_size
         return (

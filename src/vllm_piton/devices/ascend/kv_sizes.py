@@ -99,5 +99,7 @@ def page_size_bytes(chip: Chip, shape: CacheShape) -> int:
 
 
 def fits_ssm_state(kv_shape: KVBlockShape, state: SSMStateShape) -> bool:
-    """Whether `ssm_state` fits in one block's K, and `conv_state` in its V."""
+    """Whether `ssm_state` fits in one block's K and `conv_state` in its V, or both in DSA's."""
+    if kv_shape.is_dsa:
+        return sum(part_bytes(state)) <= sum(part_bytes(kv_shape))
     return all(a <= b for a, b in zip(part_bytes(state), part_bytes(kv_shape), strict=False))

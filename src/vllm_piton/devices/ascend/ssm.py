@@ -5,6 +5,7 @@ kernel size of 3, and published models have 4. Its chunked delta rule needs log 
 which those models exceed. So both are composed from plain operators here.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,22 +29,45 @@ def _valid_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.clamp(min=0), blocks[:, None] < 0
 
 
+def _rows_of_blocks(blocks: Tensor, block_stride: int, num_rows: int) -> Tensor:
+    return (
+        blocks.long()[:, None] * block_stride + torch.arange(num_rows, device=blocks.device)
+    ).flatten()
+
+
+def _locate(per_step: PerStep, state_cache: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a contiguous matrix that contains `state_cache`, and its rows that hold `blocks`.
+
+    Other layers' blocks may lie between this layer's, and torch_npu would copy such a view whole.
+    """
+    (num_blocks, size), stride = state_cache.shape, state_cache.stride(0)
+    if state_cache.is_contiguous():
+        return state_cache, blocks
+    width = math.gcd(size, stride)
+    matrix = state_cache.as_strided(
+        (((num_blocks - 1) * stride + size) // width, width), (width, 1)
+    )
+    return matrix, per_step(_rows_of_blocks, blocks, stride // width, size // width)
+
+
 def _gather_state(
     per_step: PerStep, state_cache: Tensor, src_blocks: Tensor, shape: Sequence[int]
 ) -> Tensor:
     """Gather the state in each of the blocks `src_blocks`, or zeros where that is negative."""
     blocks, is_new = per_step(_valid_blocks, src_blocks)
-    state = state_cache.index_select(0, blocks)[:, : torch.Size(shape).numel()]
+    matrix, rows = _locate(per_step, state_cache, blocks)
+    state = matrix.index_select(0, rows).view(len(blocks), -1)[:, : torch.Size(shape).numel()]
     return state.masked_fill(is_new, 0).view(-1, *shape)
 
 
 def _scatter_state(per_step: PerStep, state_cache: Tensor, dst_blocks: Tensor, new: Tensor) -> None:
     """Write each new state to its block in `dst_blocks`, or to the null block for a -1."""
-    rows = new.flatten(1).to(state_cache.dtype)
-    if padding := state_cache.shape[1] - rows.shape[1]:
-        rows = functional.pad(rows, (0, padding))
+    states = new.flatten(1).to(state_cache.dtype)
+    if padding := state_cache.shape[1] - states.shape[1]:
+        states = functional.pad(states, (0, padding))
     blocks, _ = per_step(_valid_blocks, dst_blocks)
-    torch_npu.npu_scatter_nd_update_(state_cache, blocks[:, None], rows)
+    matrix, rows = _locate(per_step, state_cache, blocks)
+    torch_npu.npu_scatter_nd_update_(matrix, rows[:, None], states.reshape(len(rows), -1))
 
 
 def _window_indices(query_offsets: Tensor, state_len: int) -> Tensor:

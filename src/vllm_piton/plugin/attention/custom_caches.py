@@ -68,7 +68,7 @@ class SSMCache(CustomCache):
 
 
 class DSACache(CustomCache):
-    """A one-head KV cache for `ops/dsa.py`: a DSA layer's, an indexer's or one of DeepSeek V4's."""
+    """A one-head KV cache for `ops/dsa.py`: a DSA layer's, an indexer's or a compressor's."""
 
     spec: DSALayerSpec
 
@@ -84,9 +84,12 @@ class DSACache(CustomCache):
             num_kv_heads=1,
             head_size=self.spec.head_size,
             dtype=torch.uint8,
+            dcp_sharded=not self.spec.is_transient,
         )
         if window := self.spec.sliding_window:
-            return SlidingWindowManager.layer_config(vllm_spec, sliding_window=window)
+            return SlidingWindowManager.layer_config(
+                vllm_spec, sliding_window=window, rebuilt_by_replay=self.spec.is_transient
+            )
         return FullAttentionManager.layer_config(vllm_spec)
 
     def write_kv(self, key: Tensor, value: Tensor | None = None) -> DSAMetadata:

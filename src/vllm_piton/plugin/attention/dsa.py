@@ -56,6 +56,11 @@ def select_topk(
     return ops.indexer_topk(query, weights, cache.keys, cache.token_scales, *lookup, top_k)
 
 
+def share_topk(topk_indices: Tensor) -> None:
+    """Make the next `PitonDSAAttention` layers of this forward pass attend to `topk_indices`."""
+    forward_pass_scratch()[_TOPK_INDICES] = topk_indices
+
+
 def attend(
     kv_cache: DSACache,
     query: Tensor,
@@ -118,9 +123,7 @@ class Indexer(nn.Module):
         query = apply_rope(query, query_positions, *rope)
         # The published model scales the scores by positive constants, which cannot change a top-k.
         weights = dsa_cp.local_tokens(projected[-1][:, -self._num_heads :])
-        forward_pass_scratch()[_TOPK_INDICES] = select_topk(
-            self._k_cache, query, weights, metadata.dsa_cp_lookup, self._top_k
-        )
+        share_topk(select_topk(self._k_cache, query, weights, metadata.dsa_cp_lookup, self._top_k))
 
 
 class PitonDSAAttention(nn.Module):
@@ -159,35 +162,43 @@ class PitonDSAAttention(nn.Module):
     def record_logical_topk_ready(self) -> None:
         """Do nothing: the indexer and the attention run in order, with no event between them."""
 
-    def forward(self, q: Tensor, kv_c_normed: Tensor, k_pe: Tensor, *_: Any, **__: Any) -> Tensor:
+    def forward(
+        self, q: Tensor, kv_c_normed: Tensor, k_pe: Tensor | None, *_: Any, **__: Any
+    ) -> Tensor:
         """Cache the step's KV, and return the output [num_tokens, num_heads * v_head_dim].
 
-        The arguments have the same shapes as in `PitonMLAAttention.forward`.
+        The arguments have the same shapes as in `PitonMLAAttention.forward`. `k_pe` is None in a
+        model without RoPE.
         """
         (w_uk_t, w_uv), kv_lora_rank = self.weights, self._kv_cache.spec.head_size
         latent = ops.linear_by_head(q[..., : self._nope_dim], w_uk_t, kv_lora_rank)
         # The profile run comes before the KV cache is allocated.
         if self._kv_cache.cache:
-            metadata = self._kv_cache.write_kv(kv_c_normed, k_pe.flatten(1))
+            q_pe = None
+            if k_pe is not None:
+                q_pe, k_pe = q[..., self._nope_dim :], k_pe.flatten(1)
+            metadata = self._kv_cache.write_kv(kv_c_normed, k_pe)
             run = self._attend_with_dcp if self._shard.size > 1 else self._attend
-            q_pe = q[..., self._nope_dim :]
             latent = run(latent, q_pe, metadata, forward_pass_scratch()[_TOPK_INDICES])
         return ops.linear_by_head(latent, w_uv, self._v_head_dim).flatten(1)
 
-    def _attend(self, query: Tensor, q_pe: Tensor, metadata: DSAMetadata, topk: Tensor) -> Tensor:
+    def _attend(
+        self, query: Tensor, q_pe: Tensor | None, metadata: DSAMetadata, topk: Tensor
+    ) -> Tensor:
         """With DSA-CP, an all-to-all first gives each TP rank all heads of its own tokens."""
         dsa_cp, kv_lora_rank = self._kv_cache.spec.dsa_cp_group, query.shape[2]
+
+        def with_all_heads(x: Tensor) -> Tensor:
+            return dsa_cp.to_token_shards(x.flatten(1)).unflatten(1, (-1, x.shape[2]))
+
         if dsa_cp.size > 1:
-            query, q_pe = (
-                dsa_cp.to_token_shards(x.flatten(1)).unflatten(1, (-1, x.shape[2]))
-                for x in (query, q_pe)
-            )
+            query, q_pe = with_all_heads(query), None if q_pe is None else with_all_heads(q_pe)
         lookup = metadata.dsa_cp_lookup
         out = attend(self._kv_cache, query, lookup, self._scale, q_pe=q_pe, topk_indices=topk)
         return dsa_cp.to_column_shards(out.flatten(1)).unflatten(1, (-1, kv_lora_rank))
 
     def _attend_with_dcp(
-        self, query: Tensor, q_pe: Tensor, metadata: DSAMetadata, topk: Tensor
+        self, query: Tensor, q_pe: Tensor | None, metadata: DSAMetadata, topk: Tensor
     ) -> Tensor:
         """Send the queries to all DCP ranks, attend to each rank's shard, and merge the outputs.
 
@@ -197,10 +208,11 @@ class PitonDSAAttention(nn.Module):
         if self._dcp_spans_pcp:
             topk, lookup = metadata.pcp_group.all_gather_tokens(topk), metadata.gathered_lookup
         size, name = self._dcp_group.size, self._dcp_group.name
-        all_queries, all_q_pe = (
-            ops.all_gather(x.flatten(1), size, name).view(topk.shape[0], -1, x.shape[2])
-            for x in (query, q_pe)
-        )
+
+        def gathered(x: Tensor) -> Tensor:
+            return ops.all_gather(x.flatten(1), size, name).view(topk.shape[0], -1, x.shape[2])
+
+        all_queries, all_q_pe = gathered(query), None if q_pe is None else gathered(q_pe)
         partials = (
             all_queries.new_empty(all_queries.shape),
             all_queries.new_empty(all_queries.shape[:2], dtype=torch.float32),
@@ -237,7 +249,7 @@ def replace_indexers(model: nn.Module, config: VllmConfig, ranks: Ranks) -> None
     dsa_cp_group = dsa_cp_group_of(config, ranks)
     for wrapper in (wrapper for wrapper in wrappers if wrapper.indexer):
         wrapper.indexer = Indexer(wrapper.indexer, config, ranks, dsa_cp_group)
-    # DeepSeek V4's indexers are Piton's own, and name the projections that DSA-CP affects.
+    # The indexers of Piton's own models name the projections that DSA-CP affects.
     for module in model.modules():
         mark_token_sharded(dsa_cp_group, *getattr(module, "dsa_cp_projections", ()))
 

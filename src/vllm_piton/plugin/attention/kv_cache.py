@@ -3,7 +3,7 @@
 The worker calls `layer_configs` first, and the model runner then calls `allocate` and `bind`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -16,9 +16,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig, KVCach
 from vllm_piton.batch.inputs import BlockTableShape
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.kv_cache.raw_blocks import KVCachePool
-from vllm_piton.kv_cache.spec import LayerKVCache, LayerRegion
+from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache, LayerRegion
 from vllm_piton.parallel.peers import Peers
-from vllm_piton.plugin.attention.custom_caches import CustomCache, SSMCache
+from vllm_piton.plugin.attention.custom_caches import CustomCache, DSACache, SSMCache
 from vllm_piton.plugin.attention.kv_layer import KVBinding, KVCacheLayer, LayerSpec
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.config.preflight import dtype_of
@@ -96,15 +96,15 @@ def fit_block_size_to_ssm_state(config: VllmConfig, device: Device, engine_peers
     states = [shape for shapes in engine_peers.all_gather_object(local_states) for shape in shapes]
     if not states:
         return
-    local_blocks = [
-        block_shape(config, layer, layer.get_kv_cache_config(config).spec)
-        for layer in paged_attention_layers(config).values()
-    ]
-    blocks = [shape for shapes in engine_peers.all_gather_object(local_blocks) for shape in shapes]
-    largest, multiple = (
-        max(blocks, key=device.kv_cache.page_size_bytes, default=None),
-        cache_config.block_size,
-    )
+
+    def largest_block(of_layers: Iterable[Any]) -> KVBlockShape | None:
+        local = [block_shape(config, x, x.get_kv_cache_config(config).spec) for x in of_layers]
+        blocks = (shape for shapes in engine_peers.all_gather_object(local) for shape in shapes)
+        return max(blocks, key=device.kv_cache.page_size_bytes, default=None)
+
+    sparse = largest_block(x for x in layers if isinstance(x, DSACache) and not x.is_replicated)
+    largest = sparse or largest_block(paged_attention_layers(config).values())
+    multiple = cache_config.block_size
 
     def is_enough(block_size: int) -> bool:
         holds_states = not largest or all(
@@ -116,7 +116,10 @@ def fit_block_size_to_ssm_state(config: VllmConfig, device: Device, engine_peers
 
     cache_config.block_size = block_size = next(filter(is_enough, count(multiple, multiple)))
     shapes = [replace(largest, block_size=block_size)] if largest else states
-    cache_config.mamba_page_size_padded = max(map(device.kv_cache.page_size_bytes, shapes))
+    # Beside DSA's caches the layout is block-major, where page sizes may differ.
+    cache_config.mamba_page_size_padded = (
+        None if sparse else max(map(device.kv_cache.page_size_bytes, shapes))
+    )
     max_len = config.model_config.max_model_len
     cache_config.mamba_block_size = block_size if cache_config.enable_prefix_caching else max_len
     logger.info("Piton's KV cache blocks hold %d tokens, or one SSM state.", block_size)

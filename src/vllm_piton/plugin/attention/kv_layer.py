@@ -89,6 +89,9 @@ class DSALayerSpec(LayerSpec):
     block_size: int | None = None
     # The number of tokens that are compressed into one entry.
     compress_ratio: int = 1
+    # Whether the sliding window only holds the tokens of an incomplete compressed entry. A block
+    # ends with a complete one, so a prefix cache hit needs nothing of this cache.
+    is_transient: bool = False
     # Whether each DCP rank holds all entries. Its blocks then hold `dcp_size` times as many.
     is_replicated: bool = True
     dcp_size: int = 1

@@ -31,8 +31,11 @@ from vllm_piton.plugin.attention.kv_layer import KVCacheLayer, MLALayerSpec
 class PitonMLAImpl(KVCacheLayer, AttentionImplBase[Any]):
     """The `impl` of vLLM's `MLAAttention`. It holds the KV cache for `PitonMLAAttention`."""
 
+    is_sparse = False
+
     def __init__(self, kv_lora_rank: int, qk_rope_head_dim: int, **args: Any) -> None:
-        if args["sliding_window"] or args["kv_sharing_target_layer_name"] or not qk_rope_head_dim:
+        lacks_rope = not (qk_rope_head_dim or self.is_sparse)
+        if args["sliding_window"] or args["kv_sharing_target_layer_name"] or lacks_rope:
             raise StartupError(
                 "Piton does not support MLA with a sliding window, with a shared KV cache or "
                 "without a RoPE part (qk_rope_head_dim 0) yet. Choose another model."

@@ -21,6 +21,7 @@ _WRAPPERS = frozenset(
         "backbone",
         "bert",
         "roberta",
+        "forget_gate",
     }
 )
 _LAYER_INDEX = re.compile(r"(?:^|\.)layers\.(\d+)\.")

@@ -53,6 +53,9 @@ FUSED = {
     ("bailing", "A2"): set(),
     ("kimi_linear", "A2"): set(),
     ("kimi_k3", "A3"): set(),
+    ("glm5_next", "A2"): {"lightning_indexer"},
+    ("glm5_next", "A5"): {"lightning_indexer", *MHC_OPS},
+    ("glm5_next", "310P"): set(),
     ("deepseek_v32", "A2"): DSA_OPS,
     ("deepseek_v32", "310P"): set(),
     ("glm_dsa", "A3"): DSA_OPS,
@@ -97,7 +100,7 @@ def test_dsa_agrees_on_int8_caches():
 
 
 @full
-@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4", "glm5_next"])
 def test_pd_disaggregation_agrees_with_speculative_decoding(family):
     decode = {
         "speculative_config": {"method": "suffix", "num_speculative_tokens": 3},

@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,27 +46,36 @@ class _QKVConv(nn.Module):
         self.weight = _sharded_parameter(3 * num_channels, 1, kernel_size, num_parts=3)
 
 
+class KDAConfig(NamedTuple):
+    """The sizes and the gates of a model's KDA layers, over all TP ranks."""
+
+    num_heads: int
+    head_size: int
+    conv_kernel_size: int
+    # With a lower bound, the log of the decay is a sigmoid and not a softplus.
+    min_log_decay: float | None = None
+    has_full_rank_gate: bool = False
+
+
 class DeltaAttention(nn.Module):
     """KDA: a gated delta net whose state decays at a separate rate for each key channel."""
 
-    def __init__(self, config: VllmConfig, hf_config: Any, prefix: str) -> None:
+    def __init__(self, config: VllmConfig, hf_config: Any, kda: KDAConfig, prefix: str) -> None:
         super().__init__()
-        kda, hidden_size = hf_config.linear_attn_config, hf_config.hidden_size
-        self.prefix, self._config, self._head_size = prefix, config, kda["head_dim"]
-        size, kernel_size = kda["num_heads"] * self._head_size, kda["short_conv_kernel_size"]
-        num_heads = kda["num_heads"] // get_tensor_model_parallel_world_size()
+        self.prefix, self._config, self._head_size = prefix, config, kda.head_size
+        self._min_log_decay, self._has_full_rank_gate = kda.min_log_decay, kda.has_full_rank_gate
+        hidden_size, kernel_size = hf_config.hidden_size, kda.conv_kernel_size
+        size = kda.num_heads * self._head_size
+        num_heads = kda.num_heads // get_tensor_model_parallel_world_size()
         channels = ConvChannels(num_heads * self._head_size, num_heads)
-        # With a lower bound, the log of the decay is a sigmoid and not a softplus.
-        self._min_log_decay: float | None = kda.get("gate_lower_bound")
 
         def linear(cls: Any, name: str, *sizes: Any) -> None:
             setattr(self, name, cls(*sizes, False, prefix=f"{prefix}.{name}", return_bias=False))
 
         linear(MergedColumnParallelLinear, "qkv_proj", hidden_size, [size] * 3)
-        linear(ColumnParallelLinear, "b_proj", hidden_size, kda["num_heads"])
+        linear(ColumnParallelLinear, "b_proj", hidden_size, kda.num_heads)
         linear(ReplicatedLinear, "f_a_proj", hidden_size, self._head_size)
         linear(ColumnParallelLinear, "f_b_proj", self._head_size, size)
-        self._has_full_rank_gate = kda.get("use_full_rank_gate", False)
         if self._has_full_rank_gate:
             linear(ColumnParallelLinear, "g_proj", hidden_size, size)
         else:

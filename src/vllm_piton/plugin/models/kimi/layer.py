@@ -16,11 +16,17 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_piton import ops
-from vllm_piton.plugin.models.kimi.attention import DeltaAttention, LatentAttention
+from vllm_piton.plugin.models.kimi.attention import DeltaAttention, KDAConfig, LatentAttention
 
 
 def _linear(cls: Any, prefix: str, *sizes: Any, **options: Any) -> Any:
     return cls(*sizes, bias=False, prefix=prefix, return_bias=False, **options)
+
+
+def _kda_config(hf_config: Any) -> KDAConfig:
+    kda = hf_config.linear_attn_config
+    sizes = kda["num_heads"], kda["head_dim"], kda["short_conv_kernel_size"]
+    return KDAConfig(*sizes, kda.get("gate_lower_bound"), kda.get("use_full_rank_gate", False))
 
 
 def _soft_capped(x: Tensor, cap: float | None) -> Tensor:
@@ -145,8 +151,11 @@ class DecoderLayer(nn.Module):
     def __init__(self, config: VllmConfig, hf_config: Any, prefix: str) -> None:
         super().__init__()
         index, block_size = extract_layer_index(prefix), hf_config.attn_res_block_size
-        attention = DeltaAttention if hf_config.is_kda_layer(index) else LatentAttention
-        self.self_attn = attention(config, hf_config, f"{prefix}.self_attn")
+        self.self_attn = (
+            DeltaAttention(config, hf_config, _kda_config(hf_config), f"{prefix}.self_attn")
+            if hf_config.is_kda_layer(index)
+            else LatentAttention(config, hf_config, f"{prefix}.self_attn")
+        )
         is_sparse = (
             index >= hf_config.first_k_dense_replace and not index % hf_config.moe_layer_freq
         )

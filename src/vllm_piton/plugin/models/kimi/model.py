@@ -1,6 +1,6 @@
 """`KimiLinearForCausalLM`, and how its checkpoint's tensors map to its parameters."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,12 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsLoRA, SupportsPP
-from vllm.model_executor.models.utils import (
-    AutoWeightsLoader,
-    PPMissingLayer,
-    make_layers,
-    maybe_prefix,
-)
+from vllm.model_executor.models.utils import PPMissingLayer, make_layers, maybe_prefix
 from vllm.sequence import IntermediateTensors
 
 from vllm_piton.plugin.config.preflight import layer_index_of
@@ -28,6 +23,7 @@ from vllm_piton.plugin.models.kimi.layer import (
     add_residual_scorer,
     attend_to_residuals,
 )
+from vllm_piton.plugin.models.merged_weights import load_with_merged
 
 # Each merged module, and the checkpoint's modules that are its parts.
 _MERGED = (
@@ -121,26 +117,9 @@ class KimiLinearForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, Supp
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Load the checkpoint's tensors, except those of MTP layers."""
-        parameters: dict[str, Any] = dict(self.named_parameters(remove_duplicate=False))
-
-        def unmerged_weights() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in weights:
-                if (layer_index_of(name) or 0) >= self.config.num_hidden_layers:
-                    continue
-                name = name.replace(".block_sparse_moe.", ".mlp.")
-                for merged_name, part in _merged_names(name):
-                    if (merged := parameters.get(merged_name)) is not None:
-                        merged.weight_loader(merged, tensor, part)
-                        break
-                else:
-                    yield name, tensor
-
-        return AutoWeightsLoader(self).load_weights(unmerged_weights())
-
-
-def _merged_names(name: str) -> Iterator[tuple[str, int]]:
-    """Yield the name of any merged parameter that a tensor may be a part of, and which part."""
-    for merged, parts in _MERGED:
-        for index, part in enumerate(parts):
-            if f".{part}." in name:
-                yield name.replace(f".{part}.", f".{merged}."), index
+        renamed = (
+            (name.replace(".block_sparse_moe.", ".mlp."), tensor)
+            for name, tensor in weights
+            if (layer_index_of(name) or 0) < self.config.num_hidden_layers
+        )
+        return load_with_merged(self, renamed, _MERGED)
