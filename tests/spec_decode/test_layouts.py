@@ -74,7 +74,7 @@ PARALLEL_CASES = [
     *((f"mtp-{name}", ("mtp", "deepseek", layout)) for name, layout in MOE_LAYOUTS.items()),
     *(
         (f"{kind}-{name}", (kind, "dense", layout))
-        for kind in ("draft_model", "eagle3", "dspark")
+        for kind in ("draft_model", "eagle3", "dspark", "dflash2")
         for name, layout in LAYOUTS.items()
     ),
     ("dense-drafter-dp-ep", ("draft_model", "deepseek", MOE_LAYOUTS["dp-ep"])),
@@ -169,6 +169,7 @@ def test_a_decode_server_drafts_from_its_first_step(kind, family, transport, pre
         ("draft_model", "int8", None),
         ("eagle3", "int8", "int4"),
         ("dspark", "int4", "int8"),
+        ("dflash2", None, "int8"),
     ],
 )
 def test_a_drafter_is_quantized_independently_of_its_target(kind, target_quant, drafter_quant):

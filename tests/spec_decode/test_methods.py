@@ -1,8 +1,11 @@
 """Every speculative method gives the baseline's output, and every drafter the right logits."""
 
-import pytest
+from copy import deepcopy
 
-from tests.support.checkpoints import random_prompts
+import pytest
+from safetensors.torch import save_file
+
+from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.cluster import cluster
 from tests.support.drafters.checks import (
     ACCEPTED,
@@ -24,12 +27,14 @@ full = pytest.mark.full
     [
         ("eagle3", "dense"),
         ("dspark", "dense"),
+        ("dflash2", "dense"),
         pytest.param("draft_model", "dense", marks=full),
         pytest.param("eagle", "dense", marks=full),
         pytest.param("mtp", "deepseek", marks=full),
         pytest.param("dflash", "dense", marks=full),
         pytest.param("dflash causal", "dense", marks=full),
         pytest.param("dflash window", "dense", marks=full),
+        pytest.param("dflash2 causal", "dense", marks=full),
         pytest.param("moe", "dense", marks=full),
         pytest.param("sliding", "dense", marks=full),
         pytest.param("draft_model", "windows", marks=full),
@@ -51,7 +56,7 @@ def test_a_drafter_replays_as_a_graph_and_drafts_well(kind, family):
 
 
 @full
-@pytest.mark.parametrize("kind", ["draft_model", "eagle3", "dspark"])
+@pytest.mark.parametrize("kind", ["draft_model", "eagle3", "dspark", "dflash2"])
 def test_a_drafter_works_without_graphs_or_async_scheduling(kind):
     drafter = trained_drafter(kind, "dense")
     with spec_decode_cluster(drafter, enforce_eager=True, async_scheduling=False) as ranks:
@@ -62,6 +67,20 @@ def test_a_drafter_works_without_graphs_or_async_scheduling(kind):
 def test_a_draft_model_works_on_the_transformers_backend():
     drafter = trained_drafter("draft_model", "dense")
     with spec_decode_cluster(drafter, model_impl="transformers") as ranks:
+        assert_drafts_well(ranks, drafter, "dense")
+
+
+@full
+def test_dflash2_may_have_a_smaller_vocabulary_than_its_target(tmp_path):
+    trained, size = trained_drafter("dflash2", "dense"), VOCAB_SIZE - 30
+    smaller = deepcopy(trained.drafter)
+    smaller.config.vocab_size = size
+    for codebook in smaller.candidate_selector.parameters(recurse=False):
+        codebook.data = codebook.data[:size].clone()
+    smaller.config.save_pretrained(tmp_path)
+    save_file(smaller.state_dict(), tmp_path / "model.safetensors")
+    drafter = trained._replace(config=trained.config | {"model": str(tmp_path)}, drafter=smaller)
+    with spec_decode_cluster(drafter) as ranks:
         assert_drafts_well(ranks, drafter, "dense")
 
 

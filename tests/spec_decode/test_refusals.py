@@ -73,6 +73,30 @@ def modified_drafter(kind, folder, config=(), weights=lambda tensors: tensors):
     return spec_config | {"model": str(folder)}
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"selector_rank": None}, "dflash_config.selector_rank"),
+        pytest.param({"conv_group_size": 7}, "does not divide", marks=full),
+        pytest.param({"selector_top_k": 9999}, "the vocabulary has only", marks=full),
+    ],
+)
+def test_a_dflash2_config_with_impossible_sizes_is_refused(tmp_path, changes, message):
+    settings = trained_drafter("dflash2", "dense", steps=10).drafter.config.dflash_config
+    spec_config = modified_drafter("dflash2", tmp_path, {"dflash_config": settings | changes})
+    with pytest.raises(StartupError, match=message):
+        arguments = EngineArgs(target_checkpoint("dense"), speculative_config=spec_config)
+        arguments.create_engine_config()
+
+
+@full
+def test_dspark_without_a_drafter_is_refused_for_a_model_other_than_deepseek_v4():
+    spec_config = {"method": "dspark", "num_speculative_tokens": 5}
+    with pytest.raises(StartupError, match="has no DSpark layers"):
+        arguments = EngineArgs(target_checkpoint("dense"), speculative_config=spec_config)
+        arguments.create_engine_config()
+
+
 def without(name):
     return {"weights": lambda tensors: {key: x for key, x in tensors.items() if name not in key}}
 
@@ -94,6 +118,7 @@ def truncated(name):
         ("dflash", without("hidden_norm"), "hidden_norm"),
         ("dflash", truncated("layers.1.mlp.down_proj.weight"), "does not fit"),
         ("dflash", {"config": {"dflash_config": {"target_layer_ids": [-1, 0, 2]}}}, "mask_token"),
+        ("dflash2", without("successor_codebook"), "successor_codebook"),
         ("dspark", without("markov_w2"), "markov_w2"),
     ],
 )

@@ -89,7 +89,7 @@ def test_eagle3_drafts_for_a_rotated_target_as_for_the_original(tmp_path, tp):
 
 
 def with_rotated_mtp_input(model, folder):
-    """Copy a checkpoint. The copy's MTP layer rotates its input, and its head doubles the logits."""
+    """Copy a checkpoint. The copy's MTP layer rotates its input, and doubles its logits."""
     tensors = load_file(f"{model}/model.safetensors")
     (layer,) = (name.removesuffix("hnorm.weight") for name in tensors if "hnorm" in name)
     size = len(tensors["model.norm.weight"])

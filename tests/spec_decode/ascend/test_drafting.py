@@ -11,10 +11,14 @@ from tests.support.drafters.checks import (
     PROMPTS,
     acceptance_rate,
     baseline_tokens,
+    draft_records,
     drafter_errors,
+    errors_of,
     greedy_and_seeded,
     spec_decode_cluster,
 )
+from tests.support.drafters.deepseek_v4 import deepseek_v4_dspark
+from tests.support.drafters.networks import DFlash2
 from tests.support.drafters.training import trained_drafter
 from tests.support.engines import tokens_of
 from tests.support.npu import DTYPES, on_npus
@@ -74,6 +78,55 @@ def test_mtp_with_dp_and_ep():
         outputs += ranks.generate(PROMPTS, [GREEDY])
         assert acceptance_rate(ranks) > 0.25
         assert_draft_logits_match(ranks, drafter)
+    assert_within_twice_its_own_error(
+        outputs, Oracle(drafter.model), Oracle(drafter.model, DTYPES["A2"])
+    )
+
+
+def assert_replays_without_host_work(ranks):
+    assert ranks.ask("emulated_npu")[0].replays > 0
+    assert not any(work for graphs in ranks.ask("host_work") for work in graphs.values())
+
+
+@pytest.mark.parametrize("kind", ["dflash2", pytest.param("dflash2 causal", marks=full)])
+def test_dflash2_drafts_as_plain_torch_does(kind):
+    with spec_decode_cluster(drafter := trained_drafter(kind, "npu dense", 60), on_npus) as ranks:
+        outputs = ranks.generate(PROMPTS[:4], [GREEDY])
+        assert_replays_without_host_work(ranks)
+        records = draft_records(ranks)
+    errors = []
+    for tokens, drafts, logits in records:
+        # Rounding may swap the last of the candidates.
+        expected = drafter.logits(tokens, drafts)
+        shared = logits.isfinite() & expected.isfinite()
+        assert logits.isfinite().sum() == DFlash2.TOP_K <= shared.sum() + 5
+        errors.append((logits[shared].log_softmax(0) - expected[shared].log_softmax(0)).abs().max())
+    assert sorted(errors)[len(errors) * 9 // 10] < BOUND
+    assert_within_twice_its_own_error(
+        outputs, Oracle(drafter.model), Oracle(drafter.model, DTYPES["A2"])
+    )
+
+
+def test_deepseek_v4s_dspark_drafts_as_plain_torch_does():
+    options = {"kv_cache_memory_bytes": 32 << 20}
+    with spec_decode_cluster(dspark := deepseek_v4_dspark(), on_npus, **options) as ranks:
+        outputs = ranks.generate(PROMPTS[:4], [GREEDY])
+        assert acceptance_rate(ranks) > 0.2
+        assert_replays_without_host_work(ranks)
+        assert_draft_logits_match(ranks, dspark)
+    model = str(dspark.model)
+    assert_within_twice_its_own_error(outputs, Oracle(model), Oracle(model, DTYPES["A2"]))
+
+
+@pytest.mark.parametrize("kind", ["eagle3", pytest.param("dspark", marks=full)])
+def test_drafting_stops_at_the_drafters_context(kind):
+    drafter, changes = trained_drafter(kind, "npu dense"), {"max_model_len": 44}
+    with spec_decode_cluster(drafter, on_npus, changes=changes) as ranks:
+        outputs = ranks.generate(PROMPTS[2:], [GREEDY])
+        assert_replays_without_host_work(ranks)
+        records = draft_records(ranks)
+    assert 40 < max(len(tokens) + len(drafts) + 1 for tokens, drafts, _ in records) <= 44
+    assert max(errors_of(records, drafter)) < BOUND
     assert_within_twice_its_own_error(
         outputs, Oracle(drafter.model), Oracle(drafter.model, DTYPES["A2"])
     )

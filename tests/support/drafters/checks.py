@@ -48,12 +48,20 @@ def acceptance_rate(ranks):
     return ranks.metric(ACCEPTED) / ranks.metric(DRAFTED)
 
 
+def draft_records(ranks):
+    """Return each draft's preceding tokens, preceding drafts and logits, since the last call."""
+    return [record for records in ranks.ask("take_draft_logits") for record in records]
+
+
 def drafter_errors(ranks, trained):
     """Return each draft's largest logprob error against plain torch, since the last call."""
+    return errors_of(draft_records(ranks), trained)
+
+
+def errors_of(records, trained):
+    """Return the largest logprob error against plain torch of each of `draft_records`."""
     errors = []
-    for tokens, drafts, logits in (
-        record for records in ranks.ask("take_draft_logits") for record in records
-    ):
+    for tokens, drafts, logits in records:
         expected = trained.logits(tokens, drafts).log_softmax(-1)
         assert logits.isinf().equal(expected.isinf())
         errors.append(float((logits.log_softmax(-1) - expected).nan_to_num().abs().max()))

@@ -6,6 +6,7 @@ after 0, 1, ... layers, and last after the final norm.
 """
 
 from copy import deepcopy
+from functools import partial
 
 import torch
 import transformers
@@ -170,9 +171,11 @@ class _Layer(nn.Module):
             {f"{name}_proj": _linear(*shape) for name, shape in shapes.items()}
         )
 
+    def feed_forward(self, x):
+        return self.mlp.down_proj(silu(self.mlp.gate_proj(x)) * self.mlp.up_proj(x))
+
     def with_mlp(self, x):
-        mlp, normed = self.mlp, self.post_attention_layernorm(x)
-        return x + mlp.down_proj(silu(mlp.gate_proj(normed)) * mlp.up_proj(normed))
+        return x + self.feed_forward(self.post_attention_layernorm(x))
 
 
 class Eagle3(_Autoregressive):
@@ -234,15 +237,105 @@ class DFlash(Drafter):
         self.hidden_norm, self.norm = (nn.RMSNorm(self.hidden_size, EPSILON) for _ in range(2))
 
     def forward(self, tokens, states, drafts):
+        return self.target_layers[1](self.block(tokens, states)[:, : 1 + drafts.shape[1]])
+
+    def block(self, tokens, states):
+        """Return the final hidden states of the positions that draft."""
         context = self.hidden_norm(self.fc(torch.cat([states[index] for index in AUX_LAYERS], -1)))
         x = self.target_layers[0](
             nn.functional.pad(tokens[:, -1:], (0, self.num_masks), value=MASK_TOKEN_ID)
         )
+        x = x * self.config.dflash_config.get("input_embedding_scale", 1)
         for layer in self.layers:
-            normed = layer.input_layernorm(x)
-            sequence = torch.cat((context, normed), 1)
-            x = layer.with_mlp(x + layer.self_attn(normed, sequence, self.causal, self.window))
-        return self.target_layers[1](self.norm(x))[:, -NUM_DRAFTS:][:, : 1 + drafts.shape[1]]
+            x = self.decode(layer, x, context)
+        return self.norm(x)[:, -NUM_DRAFTS:]
+
+    def attend(self, layer, context, x):
+        return layer.self_attn(x, torch.cat((context, x), 1), self.causal, self.window)
+
+    def decode(self, layer, x, context):
+        return layer.with_mlp(x + self.attend(layer, context, layer.input_layernorm(x)))
+
+
+class _Convolutions(nn.Module):
+    """Two causal convolutions over a block's tokens, whose kernels depend on the first's input."""
+
+    def __init__(self, hidden_size, num_taps, group_size):
+        super().__init__()
+        self.base_kernel = nn.Parameter(0.2 * torch.randn(2, num_taps, hidden_size))
+        self.base_kernel.data[:, 0] += 1
+        self.kernel_projection = _linear(hidden_size, 2 * num_taps * hidden_size // group_size)
+        self.group_size = group_size
+
+    def forward(self, sublayer, x):
+        deltas = self.kernel_projection(x).repeat_interleave(self.group_size, -1)
+        kernels = self.base_kernel + deltas.unflatten(-1, self.base_kernel.shape)
+
+        def convolve(y, side):
+            tokens = [
+                sum(
+                    kernels[:, token, side, tap] * y[:, token - tap]
+                    for tap in range(min(token + 1, kernels.shape[3]))
+                )
+                for token in range(y.shape[1])
+            ]
+            return torch.stack(tokens, 1)
+
+        return convolve(sublayer(convolve(x, 0)), 1)
+
+
+class DFlash2(DFlash):
+    """DFlash2: DFlash with convolutions around its sublayers, and a selector among top-k tokens."""
+
+    architecture = "DFlash2DraftModel"
+    NUM_TAPS, GROUP_SIZE, RANK, TOP_K, MULTIPLIER, SOFT_CAP = 3, 16, 32, 40, 1.5, 12.0
+
+    def __init__(self, target, **settings):
+        super().__init__(
+            target,
+            conv_kernel_size=self.NUM_TAPS,
+            conv_group_size=self.GROUP_SIZE,
+            selector_rank=self.RANK,
+            selector_top_k=self.TOP_K,
+            output_multiplier=self.MULTIPLIER,
+            final_logit_softcapping=self.SOFT_CAP,
+            input_embedding_scale=2.0,
+            **settings,
+        )
+        for layer in self.layers:
+            layer.attention_conv, layer.mlp_conv = (
+                _Convolutions(self.hidden_size, self.NUM_TAPS, self.GROUP_SIZE) for _ in range(2)
+            )
+        self.candidate_selector = selector = nn.Module()
+        selector.predecessor_codebook, selector.successor_codebook = (
+            nn.Parameter(0.3 * torch.randn(target.config.vocab_size, self.RANK)) for _ in range(2)
+        )
+        selector.hidden_projection = _linear(self.hidden_size, self.RANK)
+
+    def decode(self, layer, x, context):
+        attend = partial(self.attend, layer, context)
+        x = x + layer.attention_conv(attend, layer.input_layernorm(x))
+        return x + layer.mlp_conv(layer.feed_forward, layer.post_attention_layernorm(x))
+
+    def forward(self, tokens, states, drafts):
+        hidden = self.block(tokens, states)[:, : 1 + drafts.shape[1]]
+        selector = self.candidate_selector
+        vocab_size = len(selector.successor_codebook)
+        logits = self.target_layers[1](hidden)
+        previous = torch.cat((tokens[:, -1:], drafts), 1).clamp(max=vocab_size - 1)
+        edges = torch.einsum(
+            "btr,btr,vr->btv",
+            selector.predecessor_codebook[previous],
+            selector.hidden_projection(hidden),
+            selector.successor_codebook,
+        )
+        known = logits[..., :vocab_size]
+        scores = self.SOFT_CAP * torch.tanh(known * self.MULTIPLIER / self.SOFT_CAP) + edges
+        # In training, a token outside the top-k must be able to get in.
+        if not self.training:
+            ranks = known.argsort(-1, descending=True).argsort(-1)
+            scores = scores.masked_fill(ranks >= self.TOP_K, -torch.inf)
+        return nn.functional.pad(scores, (0, logits.shape[-1] - vocab_size), value=-torch.inf)
 
 
 class DSpark(DFlash):

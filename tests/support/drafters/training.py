@@ -57,6 +57,8 @@ DRAFTERS = {
     "dflash": ("dflash", networks.DFlash),
     "dflash window": ("dflash", partial(networks.DFlash, use_swa=True, swa_window_size=20)),
     "dflash causal": ("dflash", partial(networks.DFlash, causal=True)),
+    "dflash2": ("dflash", networks.DFlash2),
+    "dflash2 causal": ("dflash", partial(networks.DFlash2, causal=True)),
     "dspark": ("dspark", networks.DSpark),
 }
 

@@ -26,6 +26,15 @@ class DraftKind(Enum):
         return self in (DraftKind.FROM_TOKENS, DraftKind.FROM_HIDDEN_STATES, DraftKind.BLOCK)
 
 
+class BlockDrafter(Enum):
+    """The drafters of the kind `BLOCK`, each with the name of its model's class."""
+
+    DFLASH = "DFlashQwen3ForCausalLM"
+    DFLASH2 = "DFlash2Qwen3ForCausalLM"
+    QWEN3_DSPARK = "Qwen3DSparkForCausalLM"
+    DEEPSEEK_V4_DSPARK = "DeepseekV4DSpark"
+
+
 SPEC_METHODS = MappingProxyType(
     {
         "ngram": DraftKind.LOOKUP,
@@ -47,6 +56,14 @@ def draft_kind_of(config: VllmConfig) -> DraftKind | None:
     if not (speculative := config.speculative_config):
         return None
     return SPEC_METHODS.get(speculative.custom_method or speculative.method or "")
+
+
+def block_drafter_of(config: VllmConfig) -> BlockDrafter | None:
+    """Return the engine's block drafter, or None if it has none that Piton supports."""
+    if not config.speculative_config or draft_kind_of(config) is not DraftKind.BLOCK:
+        return None
+    name = config.speculative_config.draft_model_config._model_info.architecture
+    return next((drafter for drafter in BlockDrafter if drafter.value == name), None)
 
 
 def drafter_max_len(config: VllmConfig) -> int:

@@ -18,7 +18,13 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.kv_cache import max_seq_len
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
+from vllm_piton.plugin.config.spec_methods import (
+    BlockDrafter,
+    DraftKind,
+    block_drafter_of,
+    draft_kind_of,
+    drafter_max_len,
+)
 from vllm_piton.plugin.forward.model_call import AuxHiddenStates
 
 # Writes a block drafter's KV cache from the aux hidden states and their positions.
@@ -60,6 +66,9 @@ def setup_aux_hidden_states(
         return AuxHiddenStates(*names, lambda aux, _: aux)
     if drafter is None:
         return AuxHiddenStates(*names)
+    if block_drafter_of(config) is BlockDrafter.DEEPSEEK_V4_DSPARK:
+        write = partial(drafter.write_context_kv, target)
+        return AuxHiddenStates(*names, _within_drafter_context(config, drafter, write))
     if drafter.model.fc.input_size != len(layers) * config.model_config.get_hidden_size():
         raise StartupError(
             f"The drafter takes aux hidden states of size {drafter.model.fc.input_size}, but this "
@@ -76,10 +85,14 @@ def _within_drafter_context(config: VllmConfig, drafter: Any, write: _WriteKV) -
     """Give `write` no position beyond the drafter's RoPE table. Nothing reads the KV from there."""
     if (max_len := drafter_max_len(config)) == config.model_config.max_model_len:
         return write
-    # A lookup, since the CPU's graphs have no kernel that clamps integers.
-    table = torch.arange(max_seq_len(config)).clamp(max=max_len - 1)[:, None]
-    table = table.to(drafter.model.norm.weight.device)
-    return lambda aux, positions: write(aux, torch.embedding(table, positions)[:, 0])
+    # The CPU's graphs cannot clamp integers, but can look up rows of 32-bit words.
+    clamped = torch.arange(max_seq_len(config)).clamp(max=max_len - 1)
+    table = clamped.view(torch.int32).view(-1, 2).to(drafter.model.norm.weight.device)
+
+    def write_clamped(aux: Tensor, positions: Tensor) -> None:
+        write(aux, torch.embedding(table, positions).view(torch.int64)[:, 0])
+
+    return write_clamped
 
 
 def _write_context_kv(drafter: Any, aux: Tensor, positions: Tensor) -> None:

@@ -3,17 +3,24 @@
 from pathlib import Path
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.config.parallel import check_drafter_layout
 from vllm_piton.plugin.config.quantization import check_quantization
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
+from vllm_piton.plugin.config.spec_methods import (
+    BlockDrafter,
+    DraftKind,
+    block_drafter_of,
+    draft_kind_of,
+    drafter_max_len,
+)
 from vllm_piton.plugin.spec_decode import hidden_states
+from vllm_piton.plugin.spec_decode.dflash2 import check_dflash2
 
-_BLOCK_DRAFTERS = "DFlashQwen3ForCausalLM", "Qwen3DSparkForCausalLM"
+_V4_DSPARK_KEYS = "dspark_target_layer_ids", "dspark_markov_rank", "dspark_noise_token_id"
 
 
 def configure_spec_decode(config: VllmConfig) -> None:
@@ -36,11 +43,8 @@ def configure_spec_decode(config: VllmConfig) -> None:
     spec_config.draft_decode_context_parallel_size = (
         config.parallel_config.decode_context_parallel_size
     )
-    if kind is DraftKind.BLOCK and draft._model_info.architecture not in _BLOCK_DRAFTERS:
-        raise StartupError(
-            f"Piton does not support the drafter {draft.architecture} yet. For "
-            f"{spec_config.method}, choose one that is a DFlashDraftModel or a Qwen3DSparkModel."
-        )
+    if kind is DraftKind.BLOCK:
+        _check_block_drafter(config, draft)
     if spec_config.method == "mtp" and not getattr(draft.hf_config, "n_predict", None):
         raise StartupError(f"{draft.model} has no MTP layer. Choose a method other than mtp.")
     if kind is DraftKind.FROM_TOKENS and draft.hf_config.model_type.endswith("_mtp"):
@@ -65,6 +69,34 @@ def register_hidden_states_connector() -> None:
     """Register `PitonHiddenStatesConnector` with vLLM's connector factory, unless it is there."""
     if (name := hidden_states.CONNECTOR_NAMES[0]) not in KVConnectorFactory._registry:
         KVConnectorFactory.register_connector(name, hidden_states.__name__, "HiddenStatesConnector")
+
+
+def _check_block_drafter(config: VllmConfig, draft: ModelConfig) -> None:
+    drafter = block_drafter_of(config)
+    if not drafter:
+        raise StartupError(
+            f"Piton does not support the drafter {draft.architecture} yet. Choose a "
+            "DFlashDraftModel, a DFlash2DraftModel, a Qwen3DSparkModel or DeepSeek V4's DSpark."
+        )
+    if drafter is BlockDrafter.DFLASH2:
+        check_dflash2(draft, config.model_config)
+    if drafter is BlockDrafter.DEEPSEEK_V4_DSPARK:
+        _check_v4_dspark(draft, config.model_config)
+
+
+def _check_v4_dspark(draft: ModelConfig, target: ModelConfig) -> None:
+    """vLLM takes any checkpoint that is no DSpark drafter of another kind for DeepSeek V4's."""
+    missing = [key for key in _V4_DSPARK_KEYS if getattr(draft.hf_config, key, None) in (None, [])]
+    if missing:
+        raise StartupError(
+            f"{draft.model} has no DSpark layers: its config.json lacks {', '.join(missing)}. Name "
+            "a DSpark drafter as the model in --speculative-config, or choose another method."
+        )
+    if target.hf_text_config.model_type != "deepseek_v4":
+        raise StartupError(
+            f"The DSpark layers of {draft.model} draft only for DeepSeek V4. Choose a drafter that "
+            "was made for this model."
+        )
 
 
 def _configure_extraction(config: VllmConfig) -> None:

@@ -1,6 +1,6 @@
 """Adapts vLLM's draft models (EAGLE, MTP, DFlash, DSpark, `draft_model`) to a `ModelCall`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,23 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
 
 from vllm_piton.attention_metadata.builder import MetadataBuilder
+from vllm_piton.attention_metadata.draft_block import BlockShift, block_ends_builder
+from vllm_piton.attention_metadata.per_token import PerTokenBuilder
 from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.parallel.context.rank import ContextParallel
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.config.preflight import dtype_of
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.config.spec_methods import (
+    BlockDrafter,
+    DraftKind,
+    block_drafter_of,
+    draft_kind_of,
+)
 from vllm_piton.plugin.forward.lm_head import LogitInput
 from vllm_piton.plugin.forward.parallel_setup import max_num_decode_tokens
 from vllm_piton.plugin.layers.dynamic_rope import install_dynamic_rope
 from vllm_piton.plugin.layers.rope_tables import extend_rope_tables
+from vllm_piton.plugin.spec_decode.dflash2 import replace_convolutions
 
 
 def drafter_context_parallel(
@@ -52,7 +60,8 @@ def _max_token_id(drafter: Any, vocab_size: int) -> int | None:
 class DraftCall:
     """The `ModelCall` of a draft model.
 
-    The first columns of its output go to the `lm_head`, and the last ones to its own next pass.
+    The first columns of its output go to the `lm_head`, and the last ones to its own next pass or
+    to DFlash2's candidate selector.
     """
 
     is_drafter = True
@@ -71,6 +80,15 @@ class DraftCall:
             self.metadata_builders = install_dynamic_rope(
                 model, draft_config, max_len, dtype, limits
             )
+        self._block_ends: PerTokenBuilder | None = None
+        self._project: Callable[[Tensor], Tensor] | None = None
+        if (block_drafter := block_drafter_of(config)) is BlockDrafter.DFLASH2:
+            replace_convolutions(model, shift := BlockShift(limits, pcp_group))
+            self.metadata_builders = [shift]
+            self._project = model.model.candidate_selector.hidden_projection
+        elif block_drafter is BlockDrafter.DEEPSEEK_V4_DSPARK:
+            self._block_ends = block_ends_builder(limits)
+            self.metadata_builders = [self._block_ends]
         extend_rope_tables(model, max_len)
         self._max_token_id = _max_token_id(model, config.model_config.get_vocab_size())
         max_num_reqs = config.scheduler_config.max_num_seqs
@@ -97,8 +115,12 @@ class DraftCall:
             kwargs["hidden_states"] = prepare(self.input_hidden_states[: token_ids.shape[0]])
         elif self._kind is DraftKind.FROM_TOKENS:
             kwargs |= {"intermediate_tensors": None, "inputs_embeds": None}
+        elif self._block_ends:
+            kwargs["block_ends"] = self._block_ends.view(token_ids.shape[0])
         with single_pp_stage():
             result = self._model(**kwargs)
+        if self._project:
+            result = result, self._project(result)
         if isinstance(result, tuple):
             self._hidden_size = result[0].shape[1]
             result = result[0] if result[0] is result[1] else torch.cat(result, dim=1)

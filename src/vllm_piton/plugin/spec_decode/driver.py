@@ -14,15 +14,22 @@ from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
+from vllm_piton.plugin.config.spec_methods import (
+    BlockDrafter,
+    DraftKind,
+    block_drafter_of,
+    draft_kind_of,
+    drafter_max_len,
+)
 from vllm_piton.plugin.forward.rank_model import RankModel
+from vllm_piton.plugin.spec_decode.dflash2 import candidate_selector_of
 from vllm_piton.plugin.spec_decode.draft_forward import DraftForward
 from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesRecorder
 from vllm_piton.sampling.sampler import Sampler
 from vllm_piton.settings import parse_settings
 from vllm_piton.spec_decode.autoregressive import DraftModelProposer, EagleProposer
 from vllm_piton.spec_decode.backlog import DraftBacklog
-from vllm_piton.spec_decode.block import BlockProposer, DraftBlockShape, MarkovHead
+from vllm_piton.spec_decode.block import BlockHead, BlockProposer, DraftBlockShape, MarkovHead
 from vllm_piton.spec_decode.draft_length import DraftLengthPolicy
 from vllm_piton.spec_decode.ngram import NgramProposer
 from vllm_piton.spec_decode.proposer import Proposer
@@ -62,7 +69,7 @@ class SpecDecodeDriver:
                 drafter, device, kv_cache_config, config.model_config, relay.is_sampler
             )
             if kind is DraftKind.BLOCK:
-                proposer = _block_proposer(config, drafter.model, forward, sampler)
+                proposer = _block_proposer(config, device, drafter.model, forward, sampler)
             elif kind is DraftKind.FROM_HIDDEN_STATES:
                 proposer = EagleProposer(
                     forward, sampler.sample_drafts, peers, self._max_num_drafts, max_len
@@ -160,7 +167,7 @@ def _backlog(
 
 
 def _block_proposer(
-    config: VllmConfig, model: Any, forward: DraftForward, sampler: Sampler
+    config: VllmConfig, device: Device, model: Any, forward: DraftForward, sampler: Sampler
 ) -> BlockProposer:
     spec_config: Any = config.speculative_config
     if (mask_token_id := model.model.mask_token_id) is None:
@@ -168,6 +175,10 @@ def _block_proposer(
     first = int(not spec_config.speculator_config.sample_from_anchor)
     num_tokens = first + spec_config.num_speculative_tokens
     shape = DraftBlockShape(num_tokens, mask_token_id, first)
-    top_k = getattr(spec_config.draft_model_config.hf_config, "dspark_draft_topk", None)
-    markov = MarkovHead(forward.markov_bias, top_k) if spec_config.method == "dspark" else None
-    return BlockProposer(forward, sampler.sample_drafts, shape, drafter_max_len(config), markov)
+    head: BlockHead | None = None
+    if spec_config.method == "dspark":
+        top_k = getattr(spec_config.draft_model_config.hf_config, "dspark_draft_topk", None)
+        head = MarkovHead(forward.markov_bias, top_k)
+    elif block_drafter_of(config) is BlockDrafter.DFLASH2:
+        head = candidate_selector_of(model, device)
+    return BlockProposer(forward, sampler.sample_drafts, shape, drafter_max_len(config), head)

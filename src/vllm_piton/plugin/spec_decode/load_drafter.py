@@ -21,19 +21,29 @@ from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.config.preflight import layer_index_of
-from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of, drafter_max_len
+from vllm_piton.plugin.config.spec_methods import (
+    BlockDrafter,
+    DraftKind,
+    block_drafter_of,
+    draft_kind_of,
+    drafter_max_len,
+)
 from vllm_piton.plugin.forward.parallel_setup import max_num_decode_tokens
 from vllm_piton.plugin.layers.basic import replace_torch_linears
 from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
+from vllm_piton.plugin.spec_decode.dflash2 import use_target_token_ids
 from vllm_piton.plugin.spec_decode.rotation import add_mtp_rotation, unrotate_inputs
 from vllm_piton.quant.safetensors_reader import TensorInfo
 from vllm_piton.settings import parse_settings
 
 # A fold changes every row, so it is enough to compare some.
 _COMPARED_STRIDE = 61
+# The target's tensors in its checkpoint. DeepSeek V4 has the second name.
+_EMBEDDING_NAMES = "model.embed_tokens.weight", "embed.weight"
+_LM_HEAD_NAMES = "lm_head.weight", "head.weight"
 
 
 def _replace_fields(config: Any, **changes: Any) -> Any:
@@ -106,13 +116,14 @@ def _set_module(model: nn.Module, path: str, module: nn.Module | None) -> None:
 
 
 def _copies_the_target(layer: Any, tracker: CopyTracker) -> bool:
-    """Return whether an MTP layer's embedding or `lm_head` was loaded with the target's values.
+    """Return whether a drafter's embedding or `lm_head` was loaded with the target's values.
 
     They differ where a quantizer has folded a norm or a rotation into one of them.
     """
     loaded = {write.source for write in tracker.writes[layer.weight] if write.source}
-    kind = "lm_head.weight" if isinstance(layer, ParallelLMHead) else "model.embed_tokens.weight"
-    if not (target := tracker.sources.get(kind)) or loaded <= {target}:
+    names = _LM_HEAD_NAMES if isinstance(layer, ParallelLMHead) else _EMBEDDING_NAMES
+    target = next(filter(None, map(tracker.sources.get, names)), None)
+    if not target or loaded <= {target}:
         return True
     source = next(iter(loaded - {target}))
     if not (source.reread and target.reread):
@@ -125,12 +136,23 @@ class _DraftHeadHooks(LoadHooks):
     """Loads a drafter that reads the target's hidden states, and may lack its vocabulary layers."""
 
     target: Any
-    # MTP is in the target's checkpoint, which may hold copies of the vocabulary layers for it.
-    is_mtp: bool
-    # The tensors that the target's fingerprint covers. MTP reads the same files.
+    # The tensors that the target's fingerprint covers. The drafter may read the same files.
     hashed: Mapping[str, TensorInfo]
     # The target model's modules that the drafter uses, by their path in the drafter.
     shared: dict[str, nn.Module] = field(default_factory=dict)
+
+    @property
+    def _is_mtp(self) -> bool:
+        return getattr(self.config.speculative_config, "method", None) == "mtp"
+
+    @property
+    def _is_in_target_checkpoint(self) -> bool:
+        """Such a checkpoint may hold copies of the vocabulary layers for the drafter."""
+        return self._is_mtp or block_drafter_of(self.config) is BlockDrafter.DEEPSEEK_V4_DSPARK
+
+    @property
+    def _is_dflash2(self) -> bool:
+        return block_drafter_of(self.config) is BlockDrafter.DFLASH2
 
     def before_reading(self, model: nn.Module) -> None:
         replace_torch_linears(model)
@@ -139,10 +161,12 @@ class _DraftHeadHooks(LoadHooks):
             vars(model)["process_weights_after_loading"] = lambda: None
             # Draft lengths follow the measured acceptance rate, not DSpark's confidence head.
             _set_module(model, "model.confidence_head", None)
+        if self._is_dflash2:
+            use_target_token_ids(model)
 
     def wants_tensor(self, name: str) -> bool:
         num_layers = self.config.model_config.get_total_num_hidden_layers()
-        return not self.is_mtp or layer_index_of(name) not in range(num_layers)
+        return not self._is_in_target_checkpoint or layer_index_of(name) not in range(num_layers)
 
     def hashes_tensor(self, name: str, info: TensorInfo) -> bool:
         return self.wants_tensor(name) and self.hashed.get(name) != info
@@ -158,7 +182,9 @@ class _DraftHeadHooks(LoadHooks):
             self.shared["lm_head"] = self.target.lm_head
         for path, layer in layers.items():
             is_loaded = tracker.writes.get(layer.weight)
-            is_copy = self.is_mtp and is_loaded and _copies_the_target(layer, tracker)
+            is_copy = (
+                self._is_in_target_checkpoint and is_loaded and _copies_the_target(layer, tracker)
+            )
             if (target_layer := self._target_layer_for(layer)) and (is_copy or not is_loaded):
                 self.shared[path] = target_layer
                 _set_module(model, path, None)
@@ -169,9 +195,9 @@ class _DraftHeadHooks(LoadHooks):
                     "Check that the drafter was made for this model."
                 )
         with tracker:
-            if self.is_mtp:
+            if self._is_mtp:
                 add_mtp_rotation(model, self.config.model_config)
-            else:
+            elif not self._is_in_target_checkpoint:
                 unrotate_inputs(model, self.config.model_config, self.shared)
 
     def _target_layer_for(self, layer: VocabParallelEmbedding) -> nn.Module | None:
@@ -179,8 +205,10 @@ class _DraftHeadHooks(LoadHooks):
         layers = _vocab_layers(self.target).values()
         embeddings = (x for x in layers if not isinstance(x, ParallelLMHead))
         match = self.target.lm_head if isinstance(layer, ParallelLMHead) else next(embeddings, None)
-        sizes = layer.org_vocab_size, layer.embedding_dim
-        return match if match and (match.org_vocab_size, match.embedding_dim) == sizes else None
+        if not match or match.embedding_dim != layer.embedding_dim:
+            return None
+        # DFlash2 drafts the ids that both vocabularies have.
+        return match if self._is_dflash2 or match.org_vocab_size == layer.org_vocab_size else None
 
 
 def load_drafter(
@@ -208,11 +236,8 @@ def load_drafter(
         language_model = (
             target.get_language_model() if hasattr(target, "get_language_model") else target
         )
-        is_mtp = spec_config.method == "mtp"
         hashed = target_hooks.hashes.covered if target_hooks.hashes else {}
-        hooks = _DraftHeadHooks(
-            *arguments, hashes=hashes, target=language_model, is_mtp=is_mtp, hashed=hashed
-        )
+        hooks = _DraftHeadHooks(*arguments, hashes=hashes, target=language_model, hashed=hashed)
         drafter = load_model.load_model(hooks, device, ranks).model
     for path, module in hooks.shared.items():
         _set_module(drafter, path, module)

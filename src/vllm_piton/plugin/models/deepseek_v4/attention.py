@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
@@ -19,9 +20,11 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
+from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from vllm_piton import ops
-from vllm_piton.attention_metadata.dsa import DSAMetadata
+from vllm_piton.attention_metadata.dsa import DSALookup, DSAMetadata
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.attention.custom_caches import DSACache
 from vllm_piton.plugin.attention.dsa import attend, indexer_cache_dtype, select_topk
@@ -151,6 +154,28 @@ class GroupedOutput(nn.Module):
         return self.wo_b(self.wo_a(x))
 
 
+class _WindowCache(DSACache):
+    """A layer's sliding window, which attention reads along with `num_block_tokens` tokens more.
+
+    A DSpark block sees the window of the token before it. So all layers have vLLM keep the same
+    tokens, and are in one KV cache group.
+    """
+
+    def __init__(self, config: V4Config, name: str, num_block_tokens: int) -> None:
+        self._num_kept = config.hf_config.sliding_window
+        spec = DSALayerSpec(
+            kv_cache_dtype=config.vllm_config.cache_config.cache_dtype,
+            head_size=config.hf_config.head_dim,
+            block_size=config.window_block_size,
+            sliding_window=self._num_kept + num_block_tokens,
+        )
+        super().__init__(config.vllm_config, name, spec)
+
+    def get_kv_cache_config(self, config: VllmConfig) -> KVCacheLayerConfig:
+        vllm_spec = super().get_kv_cache_config(config).spec
+        return SlidingWindowManager.layer_config(vllm_spec, sliding_window=self._num_kept)
+
+
 class Attention(nn.Module):
     """MQA with attention sinks, over a sliding window and any compressed entries. K is also V."""
 
@@ -174,13 +199,7 @@ class Attention(nn.Module):
         set_weight_attrs(self.attn_sink, {"weight_loader": sharded_weight_loader(0)})
         self.grouped_output = GroupedOutput(hf_config, prefix)
         self.rope = config.ropes["compress" if config.compress_ratio(layer) else "main"]
-        window = DSALayerSpec(
-            kv_cache_dtype=cache_dtype,
-            head_size=head_size,
-            block_size=config.window_block_size,
-            sliding_window=hf_config.sliding_window,
-        )
-        self._window = DSACache(config.vllm_config, f"{prefix}.window", window)
+        self._window = _WindowCache(config, f"{prefix}.window", config.num_block_tokens)
         self.compressor: Compressor | None = None
         if config.compress_ratio(layer):
             self.compressor = Compressor(
@@ -190,23 +209,41 @@ class Attention(nn.Module):
             Indexer(config, layer, f"{prefix}.indexer") if config.has_indexer(layer) else None
         )
 
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Map hidden states [num_tokens, hidden_size] to the layer's output of the same shape."""
+    def forward(self, x: Tensor, positions: Tensor, block_ends: Tensor | None = None) -> Tensor:
+        """Map hidden states [num_tokens, hidden_size] to the layer's output of the same shape.
+
+        In DSpark, a token also sees the later tokens of its block, which ends before `block_ends`.
+        """
         q_c, key = self.wq_a_wkv(x).split(self._q_kv_sizes, dim=1)
         q_c = self.q_norm(q_c)
         query = self.wq_b(q_c).unflatten(1, (-1, key.shape[1]))
         out = query = self.rope(ops.rms_norm(query, None, self._epsilon), positions)
         # The profile run comes before the KV cache is allocated.
         if self._window.cache:
-            key = self.rope(self.kv_norm(key).unsqueeze(1), positions)
-            out = self._attend(x, q_c, query, key.flatten(1), positions)
+            window = self._window.write_kv(self._finished_key(key, positions)).lookup
+            if block_ends is not None:
+                window = window._replace(num_entries=block_ends)
+            out = self._attend(x, q_c, query, window, positions)
         # The keys are also the values, so the output carries their RoPE, which is undone here.
         return self.grouped_output(self.rope(out, positions, inverse=True).flatten(1))
 
+    def write_context_kv(self, x: Tensor, positions: Tensor, running: "Attention") -> None:
+        """Cache the keys of `x` [num_tokens, hidden_size] during another model's forward pass.
+
+        They go to the same slots as those of that model's layer `running`.
+        """
+        # The profile run comes before the KV cache is allocated.
+        if cache := self._window.cache:
+            _, key = self.wq_a_wkv(x).split(self._q_kv_sizes, dim=1)
+            running._window.metadata.write_kv(cache, self._finished_key(key, positions))
+
+    def _finished_key(self, key: Tensor, positions: Tensor) -> Tensor:
+        return self.rope(self.kv_norm(key).unsqueeze(1), positions).flatten(1)
+
     def _attend(
-        self, x: Tensor, q_c: Tensor, query: Tensor, key: Tensor, positions: Tensor
+        self, x: Tensor, q_c: Tensor, query: Tensor, window: DSALookup, positions: Tensor
     ) -> Tensor:
-        (num_tokens, num_heads, head_size), window = query.shape, self._window.write_kv(key).lookup
+        num_tokens, num_heads, head_size = query.shape
         scale = head_size**-0.5
         if not self.compressor:
             return attend(self._window, query, window, scale, sinks=self.attn_sink)

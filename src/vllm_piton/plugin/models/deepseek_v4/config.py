@@ -41,7 +41,9 @@ class TrailingRope(nn.Module):
 class V4Config:
     """The engine's config, the checkpoint's config, and what all layers derive from the two."""
 
-    def __init__(self, vllm_config: VllmConfig, hf_config: Any) -> None:
+    def __init__(self, vllm_config: VllmConfig, hf_config: Any, num_block_tokens: int = 0) -> None:
+        """`num_block_tokens` is the size of a block for DSpark's layers, and 0 for any others."""
+        self.num_block_tokens = num_block_tokens
         self.vllm_config, self.hf_config, cache = vllm_config, hf_config, vllm_config.cache_config
         ratios = hf_config.compress_rates.values()
         if any(ratio & (ratio - 1) for ratio in ratios):

@@ -123,9 +123,19 @@ class DecoderLayer(nn.Module):
         )
         self.hc_attn, self.hc_ffn = HyperConnection(hf_config), HyperConnection(hf_config)
 
-    def forward(self, streams: Tensor, token_ids: Tensor, positions: Tensor) -> Tensor:
-        """Return the residual streams [num_tokens, hc_mult, hidden_size] after this layer."""
+    def forward(
+        self,
+        streams: Tensor,
+        token_ids: Tensor,
+        positions: Tensor,
+        block_ends: Tensor | None = None,
+    ) -> Tensor:
+        """Return the residual streams [num_tokens, hc_mult, hidden_size] after this layer.
+
+        Only DSpark passes `block_ends`, as `Attention.forward` describes.
+        """
         x, mix = self.hc_attn(streams)
-        streams = ops.hyper_connection_post(streams, self.attn(self.attn_norm(x), positions), mix)
+        x = self.attn(self.attn_norm(x), positions, block_ends)
+        streams = ops.hyper_connection_post(streams, x, mix)
         x, mix = self.hc_ffn(streams)
         return ops.hyper_connection_post(streams, self.ffn(self.ffn_norm(x), token_ids), mix)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import reduce
 from typing import Any
 
 import torch
@@ -17,7 +17,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
+from vllm.model_executor.models.interfaces import (
+    EagleModelMixin,
+    SupportsEagle3,
+    SupportsLoRA,
+    SupportsPP,
+)
 from vllm.model_executor.models.utils import (
     AutoWeightsLoader,
     PPMissingLayer,
@@ -53,7 +58,8 @@ _MERGED = {
 }
 
 
-def _load(model: nn.Module, weights: Weights) -> set[str]:
+def load_published(model: nn.Module, weights: Weights) -> set[str]:
+    """Load tensors that are named as in the published checkpoint into DeepSeek V4's modules."""
     parameters: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
 
     def unmerged_weights() -> Iterator[tuple[str, Tensor]]:
@@ -73,22 +79,30 @@ def _load(model: nn.Module, weights: Weights) -> set[str]:
     return AutoWeightsLoader(model).load_weights(unmerged_weights())
 
 
-class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
+def _mean_stream(streams: Tensor) -> Tensor:
+    """Average [num_tokens, hc_mult, hidden_size] over its streams, in operators that replay."""
+    total = reduce(torch.add, (stream.float() for stream in streams.unbind(1)))
+    return (total / streams.shape[1]).to(streams.dtype)
+
+
+class DeepseekV4ForCausalLM(nn.Module, EagleModelMixin, SupportsEagle3, SupportsPP, SupportsLoRA):
     """DeepSeek V4, which `plugin/entry.py` registers in place of vLLM's class of this name."""
 
     # Its caches differ in `page_size_bytes`, so the worker asks vLLM for a block-major layout.
     has_mixed_page_sizes = True
+    supports_aux_hidden_states_over_pp = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = hf_config = vllm_config.model_config.hf_text_config
         config, pp_group = V4Config(vllm_config, hf_config), get_pp_group()
         shape = hf_config.vocab_size, hf_config.hidden_size
-        self._has_mtp = getattr(vllm_config.speculative_config, "method", None) == "mtp"
-        # The MTP layer runs on the last PP stage, and borrows the embedding.
-        embeds = pp_group.is_first_rank or (pp_group.is_last_rank and self._has_mtp)
+        method = getattr(vllm_config.speculative_config, "method", None)
+        self._has_mtp = method == "mtp"
+        # Both run on the last PP stage, and borrow the embedding.
+        embeds = pp_group.is_first_rank or (pp_group.is_last_rank and method in ("mtp", "dspark"))
         self.embed: nn.Module = VocabParallelEmbedding(*shape) if embeds else PPMissingLayer()
-        self._start_layer, self._end_layer, self.layers = make_layers(
+        self.start_layer, self.end_layer, self.layers = make_layers(
             hf_config.num_hidden_layers,
             lambda prefix: DecoderLayer(config, extract_layer_index(prefix), prefix),
             maybe_prefix(prefix, "layers"),
@@ -128,21 +142,30 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
         positions: Tensor,
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
-    ) -> Tensor | IntermediateTensors:
+    ) -> Tensor | IntermediateTensors | tuple[Tensor, list[Tensor]]:
         """Return the hidden states [num_tokens, hidden_size], or before the last PP stage, streams.
 
-        With MTP, the flattened residual streams follow as further columns, for the drafter.
+        With MTP, the flattened residual streams follow as further columns, for the drafter. An
+        aux hidden state is the mean of the streams.
         """
         if intermediate_tensors:
             flat = intermediate_tensors["streams"]
         else:
-            flat = torch.cat([self.embed(input_ids)] * self.config.hc_mult, dim=1)
+            embeddings = self.embed(input_ids) if inputs_embeds is None else inputs_embeds
+            flat = torch.cat([embeddings] * self.config.hc_mult, dim=1)
         streams = flat.unflatten(1, (self.config.hc_mult, -1))
-        for layer in islice(self.layers, self._start_layer, self._end_layer):
-            streams = layer(streams, input_ids, positions)
+        aux_layers = self.aux_hidden_state_layers
+        aux = [_mean_stream(streams)] if self.start_layer == 0 and 0 in aux_layers else []
+        for index in range(self.start_layer, self.end_layer):
+            streams = self.layers[index](streams, input_ids, positions)
+            if index + 1 in aux_layers:
+                aux.append(_mean_stream(streams))
         if isinstance(self.norm, PPMissingLayer):
-            return IntermediateTensors({"streams": streams.flatten(1)})
+            packed = self.pack_local_aux_hidden_states(aux)
+            return IntermediateTensors({"streams": streams.flatten(1), **packed})
         hidden = self.norm(self.hc_head(streams)[0])
+        if aux:
+            return hidden, aux
         return torch.cat((hidden, streams.flatten(1)), dim=1) if self._has_mtp else hidden
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
@@ -150,8 +173,8 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP, SupportsLoRA):
         return self.logits_processor(self.lm_head, hidden_states[:, : self.config.hidden_size])
 
     def load_weights(self, weights: Weights) -> set[str]:
-        """Load all of a checkpoint's tensors except the MTP layer's."""
-        return _load(self, (item for item in weights if not item[0].startswith("mtp.")))
+        """Load all of a checkpoint's tensors except those of MTP or DSpark."""
+        return load_published(self, (item for item in weights if not item[0].startswith("mtp.")))
 
 
 class DeepseekV4Draft(DecoderLayer):
@@ -198,4 +221,6 @@ class DeepseekV4Draft(DecoderLayer):
     def load_weights(self, weights: Weights) -> set[str]:
         """Load the `mtp.0.` tensors, except any copies of the target's embedding and `lm_head`."""
         mtp = ((name.removeprefix("mtp.0."), x) for name, x in weights if name.startswith("mtp.0."))
-        return _load(self, (item for item in mtp if not item[0].startswith(("emb.", "head."))))
+        return load_published(
+            self, (item for item in mtp if not item[0].startswith(("emb.", "head.")))
+        )
