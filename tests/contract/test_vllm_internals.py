@@ -17,6 +17,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from torch import nn
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig, LoadConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
@@ -176,3 +177,15 @@ def test_the_output_of_identity_experts_is_read_once():
     router._zero_expert_output = output = torch.ones(1)
     assert router.zero_expert_output is output
     assert router.zero_expert_output is None
+
+
+def test_the_aux_output_connector_reads_the_buffer_of_its_capturer(tiny):
+    config = EngineArgs(
+        tiny("mixtral"), skip_tokenizer_init=True, enable_return_routed_experts=True
+    ).create_engine_config()
+    layer = nn.Module()
+    layer.layer_id, layer.capture_fn = 1, None
+    capturer = get_aux_output_connector(layer, config)._capturer
+    assert (capturer.shape_per_token, capturer.output_dtype_name) == ((2, 2), "uint8")
+    capturer.device_buffer = rows = torch.arange(12, dtype=torch.uint8).view(3, 2, 2)
+    assert torch.equal(capturer.snapshot_routing_data(3), rows)

@@ -107,7 +107,7 @@ class _Driver:
             await self._engine.resume_generation()
         return await outputs
 
-    async def turns(self, turns):
+    async def deltas(self, turns):
         ended = asyncio.Queue()
 
         async def inputs():
@@ -120,7 +120,7 @@ class _Driver:
         first, answers = SamplingParams(output_kind=RequestOutputKind.DELTA), [[]]
         async for output in self._engine.generate(inputs(), first, str(next(self._ids))):
             for delta in output.outputs:
-                answers[-1] += zip(delta.token_ids, delta.logprobs or (), strict=True)
+                answers[-1].append(delta)
                 if delta.finish_reason:
                     answers.append([])
                     ended.put_nowait(None)
@@ -213,12 +213,19 @@ class Cluster:
 
         return outputs() if wait else outputs
 
-    def turns(self, *turns):
-        """Run one request with streaming input, and return each turn's tokens and logprobs.
+    def deltas(self, *turns):
+        """Run one request with streaming input, and return each turn's `CompletionOutput`s.
 
         A turn is a prompt, its parameters, and whether the next turn is sent before its answer.
         """
-        return self._call("turns", turns)
+        return self._call("deltas", turns)
+
+    def turns(self, *turns):
+        """Run `deltas`, and return each turn's tokens, each with its logprobs."""
+        return [
+            [pair for x in deltas for pair in zip(x.token_ids, x.logprobs or (), strict=True)]
+            for deltas in self.deltas(*turns)
+        ]
 
     def ask(self, method, *arguments):
         """Call the function `method` of inspection.py on every rank, and return the results."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BlockTableShape, BufferLimits, PagedLookup, dummy_requests
+from vllm_piton.batch.request import PROMPT_EMBEDS
 from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Span
 
@@ -89,7 +90,7 @@ def image_runs(span: Span) -> Iterator[QueryRun]:
     """Cut a span into images, which see all keys up to their end, and text, which sees none."""
     position, stop = span.first_position, span.positions.stop
     features = span.request.mm_features if position < span.request.num_prompt_tokens else ()
-    for feature in (x for x in features if x.modality != "audio"):
+    for feature in (x for x in features if x.modality not in ("audio", PROMPT_EMBEDS)):
         for first, last in feature.mm_position.extract_embeds_range():
             start, end = max(first, position), min(last + 1, stop)
             if start < end:

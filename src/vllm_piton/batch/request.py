@@ -11,6 +11,8 @@ from vllm_piton.batch.options import SamplingOptions
 
 # One request's block ids, for each KV cache group.
 BlockIds = Sequence[Sequence[int]]
+# The modality of the prompt embeddings in a chat that also has images. No encoder reads them.
+PROMPT_EMBEDS = "prompt_embeds"
 
 
 class Logprobs(NamedTuple):
@@ -84,6 +86,15 @@ class MropePositions(NamedTuple):
     delta: int
 
 
+class PromptEmbeds(NamedTuple):
+    """The embeddings that a request gives for its prompt, from `first_position` to its end."""
+
+    first_position: int
+    rows: torch.Tensor  # [num_positions, hidden_size], on the host and in the model's dtype.
+    # For each position of the whole prompt, whether it takes its token instead. None if none does.
+    is_token: Sequence[bool] | None
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """Everything that the model runner keeps about one request between steps."""
@@ -114,6 +125,8 @@ class Request:
     mm_features: list[Any] = field(default_factory=list)
     pooling: Any = None
     mrope_positions: MropePositions | None = None
+    # Kept until the prompt is computed. `tokens` has 0 for a position without a token id.
+    prompt_embeds: PromptEmbeds | None = None
     # The positions with token type 1: the second text of a cross-encoder's pair.
     second_segment: range = range(0)
 

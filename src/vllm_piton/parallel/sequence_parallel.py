@@ -157,6 +157,10 @@ class _Pass:
         size = self._group.size
         if node.op is ops.linear.overload:
             tokenwise = constant_value(node.args[1].data).data_ptr() in self._replicated
+        elif node.op is aten.cat.default:
+            # The routed experts of all layers, which then need only one all-gather.
+            sources = (self._graph.creator.get(view.buffer) for view in node.reads)
+            tokenwise = all(x and x.op is ops.moe_route.overload for x in sources)
         else:
             tokenwise = node.op in _TOKENWISE_OPS or torch.Tag.pointwise in node.op.tags
         return (

@@ -1,7 +1,7 @@
 """Piton's subclasses of vLLM's scheduler.
 
 They add per-request failures, draft tokens in the step's output, weight reloads, LoRA adapters
-keyed by content, and errors for failed KV loads.
+keyed by content, checks of prompt embeddings, and errors for failed KV loads.
 """
 
 from collections.abc import Container, Mapping
@@ -26,6 +26,10 @@ from vllm_piton.plugin.lora.digests import (
     has_adapter_digest,
 )
 from vllm_piton.plugin.scheduling.dynamic_rope import RopeScheduler
+from vllm_piton.plugin.scheduling.prompt_embeds import (
+    InvalidPromptEmbedsError,
+    prepare_prompt_embeds,
+)
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesConnector
 
@@ -79,6 +83,8 @@ class PitonScheduler(RopeScheduler):
         session = self.requests.get(request.request_id)
         if (salt := (session or request).cache_salt) and request.mm_features:
             _salt_mm_features(request, salt)
+        if request.prompt_embeds is not None:
+            self._admit_prompt_embeds(request)
         if not session:
             self._adapter_digests.add(request)
         super().add_request(request)
@@ -90,11 +96,23 @@ class PitonScheduler(RopeScheduler):
         scheduled = super().schedule(*args, **kwargs)
         admitted = [self.requests[new.req_id] for new in scheduled.scheduled_new_reqs]
         salts = {new.request_id: new.cache_salt for new in admitted if new.cache_salt}
-        queries = self._adapter_digests.take_queries()
-        StepNotes(self._weights_version, queries, salts).attach_to(scheduled)
+        for new, request in zip(scheduled.scheduled_new_reqs, admitted, strict=True):
+            # vLLM may cut off the cached part, which the repetition penalty needs too.
+            new.prompt_is_token_ids = request.prompt_is_token_ids
+        queries, updates = self._adapter_digests.take_queries(), self._take_aux_output_updates()
+        StepNotes(self._weights_version, queries, salts, updates).attach_to(scheduled)
         return scheduled
 
+    def _admit_prompt_embeds(self, request: Request) -> None:
+        try:
+            prepare_prompt_embeds(self.vllm_config, request)
+        except InvalidPromptEmbedsError as error:
+            refusal = RequestError("validation_error", str(error))
+            self.grammar_compile_error_reqs[request.request_id] = refusal
+
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        if request.request_id in self.grammar_compile_error_reqs:
+            return False
         return has_adapter_digest(request) and super()._handle_blocked_waiting_request(request)
 
     def make_spec_decoding_stats(
@@ -114,6 +132,9 @@ class PitonScheduler(RopeScheduler):
         drafts, invalid_blocks = {}, set()
         if isinstance(model_runner_output, StepOutput):
             invalid_blocks = self._blocks_to_evict(model_runner_output)
+            if invalid_blocks and self.aux_output_connector:
+                # When a request ends, the connector counts on rows for its blocks that are cached.
+                self.kv_cache_manager.evict_blocks(invalid_blocks)
             self._follow_weights(model_runner_output)
             self._end_failed(model_runner_output.errors)
             drafts = model_runner_output.drafts
@@ -183,6 +204,8 @@ class PitonScheduler(RopeScheduler):
         # `reset_prefix_cache` would give up if a step in flight still held a block.
         self.kv_cache_manager.evict_blocks(set(range(self.kv_cache_config.num_blocks)))
         self.reset_encoder_cache()
+        if self.aux_output_connector:
+            self.aux_output_connector.reset()
 
     def _restart_skipped(self, skipped: Container[str]) -> None:
         affected = [x for x in self.running if x.request_id in skipped and not _is_output_stale(x)]
@@ -204,10 +227,14 @@ class PitonScheduler(RopeScheduler):
 
         The next turn overwrites the KV of the tokens that this turn discards, but an SSM state
         cannot be rolled back. The state is ahead if a step in flight has consumed the stop token,
-        and in another block after drafts. The next turn then starts from the prefix cache.
+        and in another block after drafts. The next turn then starts from the prefix cache. So
+        it does with routed experts, whose record cannot be rolled back either.
         """
         is_ahead = request.num_in_flight_tokens or self.num_spec_tokens
-        if not (request.resumable and self.has_mamba_layers and is_ahead):
+        if not (
+            request.resumable
+            and ((self.has_mamba_layers and is_ahead) or self.aux_output_connector)
+        ):
             return super()._handle_stopped_request(request)
         self._free_caches(request)
         is_finished = super()._handle_stopped_request(request)
@@ -215,8 +242,10 @@ class PitonScheduler(RopeScheduler):
         return is_finished
 
     def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> Any:
-        """Limit prompt logprobs to the new turn, even if the earlier turns are computed again."""
+        """Limit prompt logprobs and routed experts to the new turn, whatever is computed again."""
         params = update.sampling_params
+        if params:
+            params.routed_experts_prompt_start += session.num_tokens - 1
         if (
             params
             and params.prompt_logprobs is not None

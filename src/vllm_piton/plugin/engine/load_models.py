@@ -26,6 +26,7 @@ from vllm_piton.plugin.forward.model_call import TargetCall, is_pooling
 from vllm_piton.plugin.forward.parallel_setup import set_up_parallelism
 from vllm_piton.plugin.forward.probe import probe_model
 from vllm_piton.plugin.forward.rank_model import RankModel
+from vllm_piton.plugin.forward.routed_experts import RoutedExpertsRecorder
 from vllm_piton.plugin.forward.step_memory import step_memory
 from vllm_piton.plugin.kv_connector.config import uses_kv_transfer
 from vllm_piton.plugin.kv_connector.fingerprint import describe_config
@@ -38,8 +39,8 @@ from vllm_piton.plugin.lora.slots import LoRASlots
 from vllm_piton.plugin.lora.targets import LoRATargets
 from vllm_piton.plugin.multimodal.encoder import MultimodalEncoder
 from vllm_piton.plugin.multimodal.setup import (
+    add_input_embeddings,
     add_mrope_positions,
-    add_multimodal_inputs,
     encoder_bytes,
 )
 from vllm_piton.plugin.spec_decode.aux_hidden_states import setup_aux_hidden_states
@@ -62,6 +63,8 @@ class LoadedModels(NamedTuple):
     fingerprint: str | None
     # The files of the target's checkpoint. None if a caller supplied the tensors.
     checkpoint_files: FileVersions | None
+    # None without `--enable-return-routed-experts`.
+    routed_experts: RoutedExpertsRecorder | None
 
     @property
     def parts(self) -> list[RankModel]:
@@ -104,7 +107,9 @@ def load_models(
     limits = buffer_limits_of(config, device, parallel)
     aux_hidden_states = setup_aux_hidden_states(config, ranks, model, draft_model)
     call = TargetCall(config, model, parallel, limits, aux_hidden_states)
-    lora_slots, encoder = _add_extra_inputs(call, config, loaded, ranks, limits)
+    lora_slots, encoder = _add_extra_inputs(call, config, loaded, device, ranks, limits)
+    if config.aux_output_config.enabled:
+        call.routed_experts = RoutedExpertsRecorder(config.model_config, model, limits)
     probe_model(config, model, call, parallel.modes[0], device)
     target, drafter = RankModel(config, model, parallel, call), None
     if draft_config and draft_model:
@@ -113,7 +118,14 @@ def load_models(
         )
     files = loaded.files if tensors is None else None
     return LoadedModels(
-        target, drafter, loaded.lora_targets, lora_slots, encoder, model_fingerprint, files
+        target,
+        drafter,
+        loaded.lora_targets,
+        lora_slots,
+        encoder,
+        model_fingerprint,
+        files,
+        call.routed_experts,
     )
 
 
@@ -174,11 +186,12 @@ def _add_extra_inputs(
     call: TargetCall,
     config: VllmConfig,
     loaded: load_model.LoadedModel,
+    device: Device,
     ranks: Ranks,
     limits: BufferLimits,
 ) -> tuple[LoRASlots | None, MultimodalEncoder | None]:
-    """Add the inputs that only some models take: LoRA slots, M-RoPE, images and token types."""
-    model, slots, encoder = loaded.model, None, None
+    """Add the inputs that only some models take: LoRA slots, M-RoPE, embeddings, token types."""
+    model, slots = loaded.model, None
     if loaded.lora_targets and (lora := config.lora_config):
         shape = SlotShape(lora.max_loras, lora.max_lora_rank, dtype_of(config), limits.device)
         call.logit_input = slots = LoRASlots(
@@ -187,8 +200,7 @@ def _add_extra_inputs(
         call.add_input(slots, slots.model_kwargs)
     if config.model_config.uses_mrope:
         add_mrope_positions(call, config, limits)
-    if config.model_config.supports_multimodal_inputs:
-        encoder = add_multimodal_inputs(call, config, model, ranks, limits)
+    encoder = add_input_embeddings(call, config, model, ranks, limits, device.copies)
     if "token_type_ids" in signature(model.forward).parameters and is_pooling(config):
         num_types = getattr(config.model_config.hf_config, "type_vocab_size", 2)
         types = token_type_builder(num_types, limits)

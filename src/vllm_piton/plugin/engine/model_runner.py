@@ -22,6 +22,7 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import TokenRelay
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.context_parallel import allocate_ring_caches
+from vllm_piton.plugin.engine.aux_output import AddAuxOutput, AuxOutputDriver
 from vllm_piton.plugin.engine.in_flight import InFlightTokens
 from vllm_piton.plugin.engine.invalid_blocks import InvalidBlocks
 from vllm_piton.plugin.engine.load_models import LoadedModels
@@ -69,13 +70,18 @@ class ModelRunner:
         parallel, ranks = models.target.parallel, models.target.parallel.ranks
         self._config, self.device, self._lora_manager = config, device, lora_manager
         self.kv_cache_config = kv_cache_config
+        self._relay = TokenRelay(ranks)
+        self.aux_output = None
+        # Before the KV cache, since vLLM's connector holds device memory while it is created.
+        if models.routed_experts and self._relay.is_sampler:
+            layer_ids = models.routed_experts.layer_ids
+            self.aux_output = AuxOutputDriver(config, kv_cache_config, layer_ids, device.copies)
         self.kv_cache = kv_cache.allocate(config, kv_cache_config, device)
         limits = buffer_limits_of(config, device, parallel)
         self._ring_caches = allocate_ring_caches(config, device, parallel.context_parallel, limits)
         self.requests = RequestTable(config.model_config, _free_host_bytes(ranks.engine_peers))
         self.logits_processors = CustomLogitsProcessors(config, device.torch_device)
         self.sampler = _make_sampler(config, device, self.logits_processors)
-        self._relay = TokenRelay(ranks)
         # Each of these needs a step's tokens on the host before the next step can be prepared.
         needs_tokens = (
             config.speculative_config or self.logits_processors or ranks.pp_group.size > 1
@@ -104,7 +110,7 @@ class ModelRunner:
         config, device, target = self._config, self.device, models.target
         kv_cache.bind(config, self.kv_cache, self._ring_caches, is_kv_producer(config))
         self.forward = Forward(config, device, target.call, self.kv_cache_config, target.parallel)
-        self.eplb = target.parallel.eplb
+        self.eplb, self._routed_experts = target.parallel.eplb, models.routed_experts
         self.encoder, self._cross_attention = models.encoder, None
         if config.model_config.is_encoder_decoder:
             self._cross_attention = CrossAttentionWriter(config, target.model, self.kv_cache_config)
@@ -147,6 +153,9 @@ class ModelRunner:
                     self.in_flight.feed(self.forward.token_ids(inputs))
                 hidden_states = self.forward.run(inputs)
                 logits = self._compute_logits(step, hidden_states)
+        add_aux_output = None
+        if self.aux_output and (recorder := self._routed_experts):
+            add_aux_output = self.aux_output.start(scheduled, step, hidden_states, recorder)
         step.advance_prefills()
         if not (self._relay.is_sampler or self.in_flight):
             self._relay.expect_tokens(step)
@@ -173,7 +182,7 @@ class ModelRunner:
                         add_spec_decode(output, step)
                 if self.kv_transfer:
                     output.kv_connector_output = self.kv_transfer.end_step(scheduled)
-            return partial(_with_tokens_in_flight, output, step, result)
+            return partial(_complete, output, step, result, add_aux_output)
 
         return sample
 
@@ -315,14 +324,19 @@ class ModelRunner:
         return output
 
 
-def _with_tokens_in_flight(
-    output: StepOutput, step: Step, result: Callable[[], SamplerOutput] | None
+def _complete(
+    output: StepOutput,
+    step: Step,
+    result: Callable[[], SamplerOutput] | None,
+    add_aux_output: AddAuxOutput | None,
 ) -> StepOutput:
-    """Complete `output` with the sampler's `result`, if the step has left one in flight."""
+    """Add to `output` what waits for the device: a sampler's `result`, and the routed experts."""
     if result:
         sampled = result()
         points = zip(step.sample_points, sampled.tokens, strict=True)
         add_sampled(output, step, sampled, {point.request.id: [token] for point, token in points})
+    if add_aux_output:
+        add_aux_output(output)
     return output
 
 

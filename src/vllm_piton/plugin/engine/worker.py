@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from vllm import envs
 from vllm.distributed import model_parallel_is_initialized
+from vllm.distributed.aux_output_connector.connector import AuxOutputConnectorMetadata
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.interfaces import supports_transcription
 from vllm.utils.network_utils import get_file_store_init_method
@@ -354,6 +355,11 @@ class PitonWorker(WorkerBase):
         if self.models.encoder:
             self.models.encoder.clear()
 
+    def flush_aux_output(self, metadata: AuxOutputConnectorMetadata) -> None:
+        """Write the routed experts that are due when the engine pauses, since no step will."""
+        if self.runner.aux_output:
+            self.runner.aux_output.update(metadata)
+
     def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
         """Drop the cached token embeddings of the given late-interaction queries."""
         if self.runner.pooling:
@@ -379,11 +385,13 @@ class PitonWorker(WorkerBase):
         return self._lora_manager.ids if self._lora_manager else set()
 
     def shutdown(self) -> None:
-        """Stop the profiler and the KV connector, and release everything that holds memory."""
+        """Stop the profiler and the connectors, and release everything that holds memory."""
         if profiler := vars(self).get("_profiler"):
             profiler.shutdown()
         if (runner := vars(self).get("runner")) and runner.kv_transfer:
             runner.kv_transfer.connector.shutdown()
+        if runner and runner.aux_output:
+            runner.aux_output.close()
         for attribute in _MEMORY_HOLDERS:
             vars(self).pop(attribute, None)
         self.compilation_config.static_forward_context.clear()

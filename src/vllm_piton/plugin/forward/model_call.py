@@ -17,6 +17,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.forward.lm_head import LogitInput
 from vllm_piton.plugin.forward.parallel_setup import ParallelSetup, max_num_decode_tokens
+from vllm_piton.plugin.forward.routed_experts import RoutedExpertsRecorder
 from vllm_piton.plugin.layers.dynamic_rope import install_dynamic_rope
 from vllm_piton.plugin.layers.rope_tables import extend_rope_tables
 from vllm_piton.sampling.logprobs import PROMPT_LOGPROBS_CHUNK
@@ -78,6 +79,7 @@ class TargetCall:
 
     is_drafter = False
     logit_input: LogitInput | None = None
+    routed_experts: RoutedExpertsRecorder | None = None
 
     def __init__(
         self,
@@ -134,6 +136,8 @@ class TargetCall:
         for extra_kwargs in self._extra_kwargs:
             kwargs |= extra_kwargs(token_ids)
         result = self._model(**kwargs)
+        if self.routed_experts:
+            self.routed_experts.record()
         if isinstance(result, IntermediateTensors):
             tensors = result.tensors | received_aux
             return torch.cat(

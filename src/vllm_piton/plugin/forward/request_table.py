@@ -23,7 +23,7 @@ from vllm_piton.batch.options import (
     SamplingOptions,
     ThinkingBudget,
 )
-from vllm_piton.batch.request import Failure, Request
+from vllm_piton.batch.request import PROMPT_EMBEDS, Failure, PromptEmbeds, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.plugin.forward.pooling import PoolingRequest
@@ -77,6 +77,16 @@ def validate_sampling_params(params: Any) -> None:
         ) from None
 
 
+def _has_token_id(new: NewRequestData) -> np.ndarray:
+    """Return, for each position of a prompt, whether it has a real token id."""
+    has_id = np.full(new.prompt_len, new.prompt_token_ids is not None)
+    if new.prompt_is_token_ids is not None:
+        has_id[:] = new.prompt_is_token_ids
+    for part in (x.mm_position for x in new.mm_features or () if x.modality == PROMPT_EMBEDS):
+        has_id[part.offset : part.offset + part.length] = False
+    return has_id
+
+
 class RequestTable:
     """The runner's `Request` for each request id that the scheduler has admitted."""
 
@@ -87,6 +97,7 @@ class RequestTable:
         self._pooling_defaults = SamplingParams(seed=0)
         self._compiler = ConstraintCompiler(self._vocab_size)
         self._requests: dict[str, Request] = {}
+        self._takes_embeds = model.enable_prompt_embeds
 
     def __getitem__(self, request_id: str) -> Request:
         return self._requests[request_id]
@@ -111,6 +122,10 @@ class RequestTable:
             if new_blocks:
                 for blocks, added in zip(self[request_id].block_ids, new_blocks, strict=True):
                     blocks += added
+        if self._takes_embeds:
+            for request in map(self.__getitem__, running.req_ids):
+                if request.num_computed_tokens >= request.num_prompt_tokens:
+                    request.prompt_embeds = None
         return finished
 
     def make_step(self, scheduled: SchedulerOutput) -> Step:
@@ -140,19 +155,26 @@ class RequestTable:
             seed = preempted.options.seed if preempted else self._seeds.getrandbits(64)
         raw_tokens = np.array(new.prefill_token_ids, np.int64)
         tokens = (raw_tokens % self._vocab_size).astype(np.int32)
+        prompt = tokens[: new.prompt_len]
         request = Request(
             id=new.req_id,
             tokens=array("i", tokens.tobytes()),
             num_prompt_tokens=new.prompt_len,
             num_computed_tokens=new.num_computed_tokens,
             block_ids=[list(blocks) for blocks in new.block_ids],
-            options=self._options(params, seed, tokens[: new.prompt_len]),
+            options=self._options(
+                params, seed, prompt[_has_token_id(new)] if self._takes_embeds else prompt
+            ),
             max_seq_len=min(
                 new.prompt_len + (params.max_tokens or self._max_model_len), self._max_model_len
             ),
         )
         request.lora_request = new.lora_request
         request.mm_features = list(new.mm_features or ())
+        if (rows := new.prompt_embeds) is not None:
+            # The scheduler may leave out the rows of a cached prefix.
+            first_position = new.prompt_len - len(rows)
+            request.prompt_embeds = PromptEmbeds(first_position, rows, new.prompt_is_token_ids)
         if pooling := new.pooling_params:
             request.pooling = PoolingRequest(pooling, PoolingStates())
             if second := (pooling.extra_kwargs or {}).get("compressed_token_type_ids"):

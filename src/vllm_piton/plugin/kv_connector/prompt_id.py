@@ -1,12 +1,14 @@
 """Reads a request's `kv_transfer_params`, and derives the id under which its KV cache is sent.
 
-The prompt id is the same on every server. It is a keyed hash of the tokens, so a client can ask
-only for a KV cache that it could have computed itself.
+The prompt id is the same on every server. It is a keyed hash of the tokens and of any prompt
+embeddings, so a client can ask only for a KV cache that it could have computed itself.
 """
 
 from typing import Any
 
+from blake3 import blake3
 from vllm.v1.request import Request
+from vllm.v1.utils import tensor_data
 
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.sender import PromptInfo
@@ -27,7 +29,12 @@ def _hash_salt(request: Request) -> bytes:
     lora = request.lora_request
     adapter = lora and (lora.lora_name, lora.lora_path)
     mm_inputs = [(mm.identifier, mm.mm_position.offset) for mm in request.mm_features or ()]
-    return ascii((request.cache_salt, adapter, mm_inputs)).encode()
+    salt = ascii((request.cache_salt, adapter, mm_inputs)).encode()
+    if (embeds := request.prompt_embeds) is None:
+        return salt
+    # The scheduler has given them the model's width and dtype, or has refused the request.
+    digest = blake3(tensor_data(embeds)).hexdigest()
+    return salt + ascii((digest, embeds.dtype, request.prompt_is_token_ids)).encode()
 
 
 def drop_last_prompt_token(hash_block_size: int, lookahead: int, request: Request) -> None:
@@ -35,8 +42,12 @@ def drop_last_prompt_token(hash_block_size: int, lookahead: int, request: Reques
 
     The consumer computes the last prompt token itself, and an SSM state cannot go back a token.
     """
-    assert request.prompt_token_ids
-    request.prompt_token_ids = request.prompt_token_ids[:-1]
+    if request.prompt_token_ids is not None:
+        request.prompt_token_ids = request.prompt_token_ids[:-1]
+    if request.prompt_embeds is not None:
+        request.prompt_embeds = request.prompt_embeds[:-1]
+    if request.prompt_is_token_ids is not None:
+        request.prompt_is_token_ids = request.prompt_is_token_ids[:-1]
     del request._all_token_ids[-1]
     request.num_prompt_tokens -= 1
     request.max_tokens = 1
@@ -44,8 +55,8 @@ def drop_last_prompt_token(hash_block_size: int, lookahead: int, request: Reques
 
 
 def prompt_info_of(request: Request, secret: Secret, segment_size: int) -> PromptInfo | None:
-    """Hash a request's prompt, less its last token. Returns None if that leaves no token ids."""
-    if not (token_ids := (request.prompt_token_ids or [])[:-1]):
+    """Hash a request's prompt, less its last token. Returns None if that leaves nothing."""
+    if not (token_ids := request.all_token_ids[: request.num_prompt_tokens - 1]):
         return None
     hashes = secret.prefix_hashes(token_ids, segment_size, _hash_salt(request))
     transfer_id = ascii(transfer_param_str(request, "transfer_id")).encode()

@@ -11,7 +11,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from vllm_piton.batch.request import Failure, MropePositions, Request
+from vllm_piton.batch.request import PROMPT_EMBEDS, Failure, MropePositions, Request
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.forward.request_table import RequestTable
@@ -30,6 +30,13 @@ def _failure(error: Exception, modality: str = "image") -> Failure:
     return Failure(
         f"The model cannot read this request's {modality}: {error}"[:500], is_client_error=True
     )
+
+
+def _checked_prompt_embeds(embeds: Any) -> Tensor:
+    """Return a copy of a chat's prompt embeddings, whose width and dtype vLLM has checked."""
+    if not embeds.isfinite().all():
+        raise ValueError(f"a value is NaN or infinite in the model's {embeds.dtype}")
+    return embeds.clone()
 
 
 def _needed_features(
@@ -67,6 +74,7 @@ class MultimodalEncoder:
         self._is_cross_attended = is_cross_attended
         self._max_mrope_positions = max_mrope_positions(model)
         # Each image's embeddings [num_embeds, hidden_size] by `_key`, until vLLM frees them.
+        # Prompt embeddings stay on the host.
         self.cache: dict[Any, Tensor] = {}
         # The keys in the first stage's cache. Every rank knows them.
         self._encoded: set[_Key] = set()
@@ -75,11 +83,12 @@ class MultimodalEncoder:
 
     def admit(self, request: Request) -> None:
         """Compute a new request's M-RoPE positions, if it has images and the model uses M-RoPE."""
-        if not request.mm_features or not hasattr(self._model, "get_mrope_input_positions"):
+        features = [x for x in request.mm_features if x.modality != PROMPT_EMBEDS]
+        if not features or not hasattr(self._model, "get_mrope_input_positions"):
             return
         try:
             prompt = request.tokens[: request.num_prompt_tokens].tolist()
-            positions, delta = self._model.get_mrope_input_positions(prompt, request.mm_features)
+            positions, delta = self._model.get_mrope_input_positions(prompt, features)
             self._set_mrope_positions(request, positions, int(delta))
         except Exception as error:
             request.failure = _failure(error)
@@ -164,6 +173,8 @@ class MultimodalEncoder:
     def _encode(self, feature: MultiModalFeatureSpec) -> Tensor:
         if feature.data is None:
             raise ValueError("its content is no longer cached")
+        if feature.modality == PROMPT_EMBEDS:
+            return _checked_prompt_embeds(feature.data["embedding"].data)
         ((_, _, kwargs),) = group_and_batch_mm_kwargs(
             [(feature.modality, feature.data)], device=self._device
         )

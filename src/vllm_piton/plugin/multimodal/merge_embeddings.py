@@ -1,7 +1,7 @@
-"""Merges image embeddings into a step's `inputs_embeds`.
+"""Merges image embeddings and prompt embeddings into a step's `inputs_embeds`.
 
-The graph looks up the text embeddings itself, and computes `text * text_mask + image_embeddings`.
-Both buffers are filled before a step that has images. A step without any pays only for that
+The graph looks up the text embeddings itself, and computes `text * text_mask + embeds`. Both
+buffers are filled before a step that has such embeddings. A step without any pays only for that
 multiply and add.
 """
 
@@ -17,16 +17,16 @@ from vllm.multimodal.utils import set_mm_embedding_modality
 from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits
+from vllm_piton.batch.request import PROMPT_EMBEDS
 from vllm_piton.batch.staging_buffer import StepInput
 from vllm_piton.batch.step import Span
+from vllm_piton.devices.interface.copies import DeviceCopies
 from vllm_piton.plugin.config.preflight import dtype_of
-
-# The part of an image within a step: its modality, its token indices and its embeddings.
-_ImageChunk = tuple[str, list[int], Tensor]
+from vllm_piton.plugin.multimodal.prompt_embeds import EmbeddingChunk, local_rows, prompt_chunks
 
 
 class EmbeddingMerger:
-    """The `MetadataBuilder` that puts image embeddings in the place of placeholder tokens."""
+    """The `MetadataBuilder` that puts images and prompt embeddings in the place of tokens."""
 
     def __init__(
         self,
@@ -34,13 +34,14 @@ class EmbeddingMerger:
         model: Any,
         limits: BufferLimits,
         encoder_cache: Mapping[str, Tensor],
+        copies: DeviceCopies,
     ) -> None:
-        self._model, self._encoder_cache = model, encoder_cache
+        self._model, self._encoder_cache, self._copies = model, encoder_cache, copies
         hidden_size, dtype = config.model_config.get_inputs_embeds_size(), dtype_of(config)
-        self._image_embeds = torch.zeros(
+        self._embeds = torch.zeros(
             limits.max_num_tokens, hidden_size, dtype=dtype, device=limits.device
         )
-        self._text_mask = self._image_embeds.new_ones(limits.max_num_tokens, 1)
+        self._text_mask = self._embeds.new_ones(limits.max_num_tokens, 1)
         self._num_dirty_tokens, self._vocab_size = 0, config.model_config.get_vocab_size()
         # Qwen3-VL keeps DeepStack embeddings for its first layers, in buffers that must not move.
         if hasattr(model, "deepstack_input_embeds"):
@@ -50,30 +51,32 @@ class EmbeddingMerger:
         """Return `inputs_embeds` [num_tokens, hidden_size] and `input_ids` for the model's call."""
         num_tokens, text = token_ids.shape[0], self._model.embed_input_ids(token_ids)
         return {
-            "inputs_embeds": text * self._text_mask[:num_tokens] + self._image_embeds[:num_tokens],
+            "inputs_embeds": text * self._text_mask[:num_tokens] + self._embeds[:num_tokens],
             "input_ids": token_ids if requires_raw_input_tokens(self._model) else None,
         }
 
     def inputs(self) -> list[StepInput]:
         """Return the buffers, for graph capture to treat as inputs."""
-        return [self._image_embeds, self._text_mask]
+        return [self._embeds, self._text_mask]
 
     def fill(self, layout: TokenLayout) -> None:
-        """Clear the last step's image embeddings from the buffers, and write this step's."""
+        """Clear the last step's embeddings from the buffers, and write this step's."""
         if count := self._num_dirty_tokens:
-            self._image_embeds[:count], self._text_mask[:count], self._num_dirty_tokens = 0, 1, 0
+            self._embeds[:count], self._text_mask[:count], self._num_dirty_tokens = 0, 1, 0
             if hasattr(self._model, "deepstack_input_embeds"):
                 self._model._clear_deepstack_input_embeds(count)
         chunks = [
             chunk
             for span in layout.step.spans
-            if span.request.mm_features
-            for chunk in self._image_chunks(span)
+            if span.request.mm_features or span.request.prompt_embeds
+            for chunk in (*self._feature_chunks(span), *prompt_chunks(span))
         ]
-        if chunks:
-            self._merge(layout, chunks)
+        if images := [chunk for chunk in chunks if chunk.modality != PROMPT_EMBEDS]:
+            self._merge_images(layout, images)
+        if given := [chunk for chunk in chunks if chunk.modality == PROMPT_EMBEDS]:
+            self._add_prompt_embeds(layout, given)
 
-    def _image_chunks(self, span: Span) -> Iterator[_ImageChunk]:
+    def _feature_chunks(self, span: Span) -> Iterator[EmbeddingChunk]:
         for feature in span.request.mm_features:
             placeholder, embeds = feature.mm_position, self._encoder_cache.get(feature.identifier)
             start = max(span.first_position - placeholder.offset, 0)
@@ -89,14 +92,23 @@ class EmbeddingMerger:
                     else placeholder.is_embed[start:stop].tolist()
                 )
                 first_index = span.first_index + placeholder.offset + start - span.first_position
-                yield (
+                yield EmbeddingChunk(
                     feature.modality,
                     [first_index + offset for offset, is_embed in enumerate(flags) if is_embed],
                     embeds[first:last],
                 )
 
-    def _merge(self, layout: TokenLayout, chunks: list[_ImageChunk]) -> None:
-        device = self._image_embeds.device
+    def _add_prompt_embeds(self, layout: TokenLayout, chunks: list[EmbeddingChunk]) -> None:
+        """Write embeddings as they are: the model may scale or split those of an image."""
+        first, embeds, is_other = local_rows(layout, chunks)
+        if count := len(embeds):
+            embeds, is_other = self._copies.upload(embeds, is_other)
+            self._embeds[first : first + count].add_(embeds)
+            self._text_mask[first : first + count].mul_(is_other)
+            self._num_dirty_tokens = max(self._num_dirty_tokens, first + count)
+
+    def _merge_images(self, layout: TokenLayout, chunks: list[EmbeddingChunk]) -> None:
+        device = self._embeds.device
         # An id beyond the vocabulary stands for a token that is still being sampled.
         tokens = [token % self._vocab_size for span in layout.step.spans for token in span.tokens]
         # Under context parallelism, this rank has only some of the step's tokens.
@@ -122,5 +134,5 @@ class EmbeddingMerger:
             )
         count = layout.num_padded_tokens
         self._text_mask[:count].copy_((~is_image[:, None]).to(merged.dtype))
-        self._image_embeds[:count] = merged * (1 - self._text_mask[:count])
+        self._embeds[:count] = merged * (1 - self._text_mask[:count])
         self._num_dirty_tokens = count

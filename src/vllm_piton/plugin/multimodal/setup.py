@@ -1,4 +1,4 @@
-"""Adds image embeddings and M-RoPE positions to a model's inputs, and sizes the encoder."""
+"""Adds images, prompt embeddings and M-RoPE positions to a model's inputs. Sizes the encoder."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_piton.attention_metadata.per_token import MRopePositionsBuilder
 from vllm_piton.batch.inputs import BufferLimits
+from vllm_piton.devices.interface.copies import DeviceCopies
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.forward.model_call import TargetCall
@@ -33,16 +34,27 @@ def add_mrope_positions(call: TargetCall, config: VllmConfig, limits: BufferLimi
     call.add_input(builder, model_kwargs)
 
 
-def add_multimodal_inputs(
-    call: TargetCall, config: VllmConfig, model: Any, ranks: Ranks, limits: BufferLimits
-) -> MultimodalEncoder:
-    """Make `call` merge image embeddings on the first PP stage, and return their encoder."""
-    is_cross_attended = config.model_config.is_encoder_decoder
-    encoder = MultimodalEncoder(
-        model, limits.device, ranks.engine_peers, ranks.is_first_stage, is_cross_attended
-    )
-    if ranks.is_first_stage and not is_cross_attended:
-        merger = EmbeddingMerger(config, model, limits, encoder.cache)
+def add_input_embeddings(
+    call: TargetCall,
+    config: VllmConfig,
+    model: Any,
+    ranks: Ranks,
+    limits: BufferLimits,
+    copies: DeviceCopies,
+) -> MultimodalEncoder | None:
+    """Make `call` merge images and prompt embeddings on the first PP stage, if the engine has any.
+
+    Returns the encoder of a multimodal model.
+    """
+    model_config, encoder = config.model_config, None
+    is_cross_attended = model_config.is_encoder_decoder
+    if model_config.supports_multimodal_inputs:
+        encoder = MultimodalEncoder(
+            model, limits.device, ranks.engine_peers, ranks.is_first_stage, is_cross_attended
+        )
+    has_embeddings = encoder or model_config.enable_prompt_embeds
+    if has_embeddings and ranks.is_first_stage and not is_cross_attended:
+        merger = EmbeddingMerger(config, model, limits, encoder.cache if encoder else {}, copies)
         call.add_input(merger, merger.model_kwargs)
     return encoder
 

@@ -1,8 +1,10 @@
 """Piton's additions to vLLM's `SchedulerOutput` and `ModelRunnerOutput`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
+from vllm.distributed.aux_output_connector.connector import AuxOutputConnectorMetadata
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -21,6 +23,8 @@ class StepNotes:
     adapter_queries: dict[str, LoRARequest] = field(default_factory=dict)
     # The `cache_salt` of each request that the step admits, if it has one.
     cache_salts: dict[str, str] = field(default_factory=dict)
+    # What the auxiliary output connector must apply before the step's own metadata.
+    aux_output_updates: Sequence[AuxOutputConnectorMetadata] = ()
 
     def attach_to(self, scheduled: SchedulerOutput) -> None:
         """Store these notes as an attribute of `scheduled`, which carries them to the workers."""
