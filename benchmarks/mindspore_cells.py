@@ -1,4 +1,4 @@
-"""Measure SmolLM2 as a MindSpore Cell, against the torch model in float32 and bfloat16."""
+"""Measure SmolLM2 as a MindSpore Cell, replayed and eager, against the torch model."""
 
 from contextlib import ExitStack
 
@@ -8,6 +8,7 @@ from benchmarks.speed import WORKLOADS, new_samples, warm_up
 OPTIONS = {
     "mindspore": {"model_impl": "mindspore", "dtype": "float32"},
     "float32": {"dtype": "float32"},
+    "eager": {"model_impl": "mindspore", "dtype": "float32", "enforce_eager": True},
     "bfloat16": {},
 }
 

@@ -175,10 +175,11 @@ def mindspore_cells(results: dict) -> str:
     rows = []
     for kind, title in TITLES.items():
         rates = results["cells"][kind]
-        relative = f"{ratio(rates['mindspore'], rates['float32']):.2f}x"
-        rows.append([title, *map(median_and_range, rates.values()), relative])
-    engines = "MindSpore, float32", "torch, float32", "torch, bfloat16"
-    return table(["Workload", *engines, "MindSpore / torch in float32"], rows)
+        relative = (f"{ratio(rates[x], rates['float32']):.2f}x" for x in ("mindspore", "eager"))
+        rows.append([title, *map(median_and_range, rates.values()), *relative])
+    engines = "Cell, float32", "torch, float32", "Eager Cell, float32", "torch, bfloat16"
+    ratios = "Cell / torch in float32", "Eager Cell / torch in float32"
+    return table(["Workload", *engines, *ratios], rows)
 
 
 def context_parallel(results: dict) -> str:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from mindspore import nn
 from safetensors.torch import load_file, save_file
-from vllm import EngineArgs, ModelRegistry
+from vllm import EngineArgs
 
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.engines import engine, generate
@@ -25,11 +25,6 @@ from vllm_piton.plugin.models.mindspore.parameters import ShardedParameter, TPSh
 pytestmark, full = pytest.mark.mindspore, pytest.mark.full
 MINDSPORE = {"model_impl": "mindspore"}
 ROOT, GPT2 = Path(__file__).parents[2], "openai-community/gpt2"
-
-
-@pytest.fixture(autouse=True)
-def isolated_registry(monkeypatch):
-    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=full)])
@@ -101,7 +96,7 @@ class FewLogits(Llama):
 
 class FlatQueries(Llama):
     def construct(self, token_ids, positions):
-        x = self.model.embed_tokens.weight[token_ids]
+        x = self.model.embed_tokens(token_ids)
         return self.model.layers[0].self_attn.attend(x, x, x)
 
 
@@ -114,7 +109,7 @@ class OneAttentionTwice(Llama):
 
 class HalfQueries(Llama):
     def construct(self, token_ids, positions):
-        x = self.model.embed_tokens.weight[token_ids].half()
+        x = self.model.embed_tokens(token_ids).half()
         return self.model.layers[0].self_attn.attend(x, x, x)
 
 

@@ -323,11 +323,6 @@ def demand(worker):
     return worker.demand
 
 
-def shape_of(worker, parameter):
-    """Return the shape of the model parameter with this name."""
-    return tuple(dict(worker.model.named_parameters())[parameter].shape)
-
-
 def class_of_model(worker):
     """Return the name of the loaded model's class."""
     return type(worker.model).__name__

@@ -1,6 +1,8 @@
 """Graph capture: traces a forward pass into one graph for all token counts, or says why not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # many.
 MAX_TRACE_TOKENS = max(_PRIMES)
 
+_capturing = ContextVar("piton_capturing", default=False)
+
 
 class Capture(NamedTuple):
     """A captured graph, and the token counts for which replaying it is valid."""
@@ -26,7 +30,22 @@ class Capture(NamedTuple):
     replayable: np.ndarray
 
 
+def is_capturing() -> bool:
+    """Return whether `capture` is running the current forward pass."""
+    return _capturing.get()
+
+
+@contextmanager
+def _while_capturing() -> Iterator[None]:
+    token = _capturing.set(True)
+    try:
+        yield
+    finally:
+        _capturing.reset(token)
+
+
 @torch.no_grad()
+@_while_capturing()
 def capture(
     forward: Callable[[int], torch.Tensor],
     inputs: Sequence[torch.Tensor],

@@ -3,22 +3,21 @@
 import math
 from typing import Any
 
-import mindspore
-import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
+from mindspore.common.initializer import initializer
 
 from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import Rank
+from vllm_piton.mindspore.decoder import ApplyRope, Decoder, Layer, Mlp
 from vllm_piton.mindspore.layers import (
-    Decoder,
-    Layer,
+    ColumnParallelLinear,
+    FusedMoE,
     Linear,
-    Mlp,
-    PartialLinear,
-    RmsNorm,
-    parameter,
+    RMSNorm,
+    RotaryEmbedding,
+    RowParallelLinear,
+    concat,
 )
-from vllm_piton.mindspore.rotary import ApplyRope, Rotary
 
 
 def _softmax_scale(config: Any) -> float:
@@ -27,6 +26,15 @@ def _softmax_scale(config: Any) -> float:
     if rope.get("rope_type", "default") == "default" or rope["factor"] <= 1:
         return scale
     return scale * (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2
+
+
+class _Expansion(nn.Cell):
+    """Names the `kv_b_proj` weight [outputs, inputs] of this TP rank, which MLA takes over."""
+
+    def __init__(self, rank: Rank, inputs: int, outputs: int) -> None:
+        super().__init__()
+        shape = rank.share(outputs), inputs
+        self.weight = Parameter(initializer("zeros", shape, rank.dtype), requires_grad=False)
 
 
 class SelfAttention(nn.Cell):
@@ -39,87 +47,60 @@ class SelfAttention(nn.Cell):
         latent, self.q_lora_rank = config.kv_lora_rank, config.q_lora_rank
         if self.q_lora_rank:
             self.q_a_proj = Linear(rank, hidden, self.q_lora_rank, bias)
-            self.q_a_layernorm = RmsNorm(rank, self.q_lora_rank, config.rms_norm_eps)
-            self.q_b_proj = Linear(rank, self.q_lora_rank, heads * (nope + rope), parts=rank.size)
+            self.q_a_layernorm = RMSNorm(rank, self.q_lora_rank, config.rms_norm_eps)
+            self.q_b_proj = ColumnParallelLinear(rank, self.q_lora_rank, heads * (nope + rope))
         else:
-            self.q_proj = Linear(rank, hidden, heads * (nope + rope), parts=rank.size)
+            self.q_proj = ColumnParallelLinear(rank, hidden, heads * (nope + rope))
         self.kv_a_proj_with_mqa = Linear(rank, hidden, latent + rope, bias)
-        self.kv_a_layernorm = RmsNorm(rank, latent, config.rms_norm_eps)
-        self.kv_b_proj = Linear(rank, latent, heads * (nope + value), parts=rank.size)
-        self.o_proj = PartialLinear(rank, heads * value, hidden, bias)
+        self.kv_a_layernorm = RMSNorm(rank, latent, config.rms_norm_eps)
+        self.kv_b_proj = _Expansion(rank, latent, heads * (nope + value))
+        self.o_proj = RowParallelLinear(rank, heads * value, hidden, bias)
         kv_b_weight = self.kv_b_proj.weight
         self.attend = rank.latent_attention(heads, nope, rope, kv_b_weight, _softmax_scale(config))
 
     def construct(self, x: Tensor, rope: ApplyRope) -> Tensor:
-        """Return this TP rank's partial sum [num_tokens, hidden_size] of the attention output."""
+        """Map [num_tokens, hidden_size] to the attention's output, of the same shape."""
         attend, num_tokens = self.attend, x.shape[0]
         if self.q_lora_rank:
             query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         else:
             query = self.q_proj(x)
         query, kv = query.reshape(num_tokens, attend.heads, -1), self.kv_a_proj_with_mqa(x)
-        query = ops.cat(
-            (query[..., : attend.plain_size], rope(query[..., attend.plain_size :])), -1
-        )
+        q_pe, k_pe = rope(query[..., attend.plain_size :], kv[:, None, attend.latent_size :])
+        query = concat((query[..., : attend.plain_size], q_pe))
         latent = self.kv_a_layernorm(kv[:, : attend.latent_size])
-        k_pe = rope(kv[:, None, attend.latent_size :])
         return self.o_proj(attend(query, latent, k_pe))
 
 
-class Router(nn.Cell):
-    """The `noaux_tc` router. It computes in float32, since rounding would change the top-k."""
+class MoE(nn.Cell):
+    """The routed experts with the `noaux_tc` router, and the shared experts."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, rank: Rank) -> None:
         super().__init__()
         if (config.topk_method, config.scoring_func) != ("noaux_tc", "sigmoid"):
             raise StartupError(
                 f"Piton's MindSpore DeepSeek V3 cannot route by {config.topk_method} and "
                 f"{config.scoring_func}. Leave out --model-impl."
             )
-        num_experts, self.config = config.n_routed_experts, config
-        self.weight = parameter(mindspore.float32, num_experts, config.hidden_size)
-        self.e_score_correction_bias = parameter(mindspore.float32, num_experts)
-        self.matmul = ops.MatMul(transpose_b=True)
-
-    def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each token's expert ids and their weights, both [num_tokens, top_k]."""
-        config, num_tokens = self.config, x.shape[0]
-        scores = ops.sigmoid(self.matmul(x.astype(mindspore.float32), self.weight))
-        grouped = (scores + self.e_score_correction_bias).reshape(num_tokens, config.n_group, -1)
-        group_scores = ops.topk(grouped, 2)[0].sum(-1)
-        threshold = ops.topk(group_scores, config.topk_group)[0][:, -1:]
-        allowed = ops.masked_fill(grouped, (group_scores < threshold)[..., None], -math.inf)
-        _, experts = ops.topk(allowed.reshape(num_tokens, -1), config.num_experts_per_tok)
-        weights = ops.gather_elements(scores, 1, experts)
-        if config.norm_topk_prob:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return experts, (weights * config.routed_scaling_factor).astype(x.dtype)
-
-
-class MoE(nn.Cell):
-    """The routed and the shared experts. Every TP rank holds a shard of every expert."""
-
-    def __init__(self, config: Any, rank: Rank) -> None:
-        super().__init__()
-        size, self.gate = config.moe_intermediate_size, Router(config)
-        self.experts = nn.CellList(
-            [Mlp(config, rank, size) for _ in range(config.n_routed_experts)]
+        size, num_shared = config.moe_intermediate_size, config.n_shared_experts
+        self.experts = FusedMoE(
+            rank,
+            config.n_routed_experts,
+            config.num_experts_per_tok,
+            config.hidden_size,
+            size,
+            scoring="sigmoid",
+            renormalize=config.norm_topk_prob,
+            scale=config.routed_scaling_factor,
+            num_groups=config.n_group,
+            topk_groups=config.topk_group,
+            has_correction_bias=True,
         )
-        num_shared = config.n_shared_experts
         self.shared_experts = Mlp(config, rank, size * num_shared) if num_shared else None
 
     def construct(self, x: Tensor) -> Tensor:
-        """Return this TP rank's partial sum [num_tokens, hidden_size] of the experts' outputs."""
-        experts, weights = self.gate(x)
-        expert_ids, top_k = experts.asnumpy().ravel(), experts.shape[1]
-        order = np.argsort(expert_ids, kind="stable")
-        used, starts = np.unique(expert_ids[order], return_index=True)
-        results = [
-            self.experts[int(expert)](ops.gather(x, Tensor(indices // top_k), 0))
-            for expert, indices in zip(used, np.split(order, starts[1:]), strict=True)
-        ]
-        by_token = ops.gather(ops.cat(results), Tensor(np.argsort(order).reshape(-1, top_k)), 0)
-        routed = (by_token * weights[..., None]).sum(1)
+        """Map [num_tokens, hidden_size] to the sum of the experts' outputs, of the same shape."""
+        routed = self.experts(x)
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
 
 
@@ -133,5 +114,5 @@ class DeepseekV3(Decoder):
             return Layer(config, rank, SelfAttention(config, rank), mlp)
 
         interleaved = getattr(config, "rope_interleave", True)
-        rotary = Rotary(config, config.qk_rope_head_dim, interleaved)
+        rotary = RotaryEmbedding(rank, config, config.qk_rope_head_dim, interleaved=interleaved)
         super().__init__(config, rank, rotary, make_layer)

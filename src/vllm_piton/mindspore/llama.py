@@ -5,8 +5,8 @@ from typing import Any
 from mindspore import Tensor, nn
 
 from vllm_piton.mindspore import Rank
-from vllm_piton.mindspore.layers import Decoder, Layer, Linear, Mlp, PartialLinear
-from vllm_piton.mindspore.rotary import ApplyRope, Rotary
+from vllm_piton.mindspore.decoder import ApplyRope, Decoder, Layer, Mlp
+from vllm_piton.mindspore.layers import QKVParallelLinear, RotaryEmbedding, RowParallelLinear
 
 
 def _head_size(config: Any) -> int:
@@ -25,16 +25,13 @@ class SelfAttention(nn.Cell):
         self.attend = rank.attention(heads, kv_heads, head_size, window=window)
         output_bias = getattr(config, "attention_bias", False)
         bias = output_bias or config.model_type == "qwen2"
-        self.q_proj = Linear(rank, hidden_size, heads * head_size, bias, rank.size)
-        self.k_proj = Linear(rank, hidden_size, kv_heads * head_size, bias, self.attend.kv_parts)
-        self.v_proj = Linear(rank, hidden_size, kv_heads * head_size, bias, self.attend.kv_parts)
-        self.o_proj = PartialLinear(rank, heads * head_size, hidden_size, output_bias)
+        self.qkv_proj = QKVParallelLinear(rank, hidden_size, self.attend, bias)
+        self.o_proj = RowParallelLinear(rank, heads * head_size, hidden_size, output_bias)
 
     def construct(self, x: Tensor, rope: ApplyRope) -> Tensor:
-        """Return this TP rank's partial sum [num_tokens, hidden_size] of the attention output."""
-        by_head = x.shape[0], -1, self.attend.head_size
-        query, key, value = (f(x).reshape(by_head) for f in (self.q_proj, self.k_proj, self.v_proj))
-        return self.o_proj(self.attend(rope(query), rope(key), value))
+        """Map [num_tokens, hidden_size] to the attention's output, of the same shape."""
+        query, key, value = self.qkv_proj(x)
+        return self.o_proj(self.attend(*rope(query, key), value))
 
 
 class Llama(Decoder):
@@ -45,4 +42,5 @@ class Llama(Decoder):
             mlp = Mlp(config, rank, config.intermediate_size, getattr(config, "mlp_bias", False))
             return Layer(config, rank, SelfAttention(config, rank, index), mlp)
 
-        super().__init__(config, rank, Rotary(config, _head_size(config)), make_layer)
+        rotary = RotaryEmbedding(rank, config, _head_size(config))
+        super().__init__(config, rank, rotary, make_layer)

@@ -8,7 +8,6 @@ from importlib.machinery import ModuleSpec
 import pytest
 from vllm import EngineArgs
 
-from tests.support.formats import quantized_checkpoint
 from vllm_piton.errors import StartupError
 from vllm_piton.mindspore import register
 from vllm_piton.plugin.config import mindspore
@@ -48,9 +47,7 @@ def test_register_rejects_a_string_without_a_colon():
     ("options", "feature"),
     [
         ({"dtype": "bfloat16"}, "bfloat16"),
-        ({"additional_config": {"enable_graph_mode": True}}, "enable_graph_mode"),
         ({"additional_config": {"enable_flashcomm1": True}}, "sequence parallelism"),
-        ({"quantization": "int8"}, "quantized weights"),
         ({"enable_lora": True}, "LoRA"),
         ({"pipeline_parallel_size": 2}, "pipeline"),
         ({"enable_expert_parallel": True}, "expert-parallel"),
@@ -66,11 +63,9 @@ def test_a_conflicting_feature_is_refused_by_name(tiny, as_if_installed, options
         configure(tiny("deepseek_v3"), **options)
 
 
-def test_unregistered_quantized_and_draft_models_are_refused(tiny, as_if_installed):
+def test_unregistered_and_draft_models_are_refused(tiny, as_if_installed):
     with pytest.raises(StartupError, match="No MindSpore Cell is registered for Qwen3ForCausalLM"):
         configure(tiny("qwen3"))
-    with pytest.raises(StartupError, match="quantized weights"):
-        configure(str(quantized_checkpoint("modelslim-c8-asym-llama")))
     drafter = {"method": "draft_model", "model": tiny("llama"), "num_speculative_tokens": 2}
     with pytest.raises(StartupError, match="speculative decoding other than"):
         configure(tiny("llama"), speculative_config=drafter)

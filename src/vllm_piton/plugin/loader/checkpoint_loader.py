@@ -94,6 +94,8 @@ class CheckpointLoader(DefaultModelLoader):
         """
         parameters = list(model.named_parameters(remove_duplicate=False))
         self._orient_experts = partial(orient_experts, model)
+        # A model may refuse a quantized weight that it could only hold in float.
+        self._check_quantized_weight = getattr(model, "check_quantized_weight", lambda name: None)
         with self._explaining_mismatches():
             self.load_weights(model, self._hooks.model_config)
         self._tracker.materialize_retained()
@@ -203,6 +205,7 @@ class CheckpointLoader(DefaultModelLoader):
         weight_name, bias_name = f"{module.name}.weight", f"{module.name}.bias"
         if weight_name in self._tracker.sources:
             return
+        self._check_quantized_weight(weight_name)
         names = self._stored_names[weight_name] = [f"{module.name}.{x}" for x in module.parts]
         source = SourceTensor(
             weight_name,
@@ -225,6 +228,7 @@ class CheckpointLoader(DefaultModelLoader):
         """Yield one float placeholder for a quantized stack of experts, as a float file has it."""
         if module.name in self._tracker.sources:
             return
+        self._check_quantized_weight(module.name)
         expert = partial(module.expert, is_transposed=self._transposes_stacks)
         names = self._stored_names[module.name] = [info.name for info in module.parts.values()]
         source = SourceTensor(

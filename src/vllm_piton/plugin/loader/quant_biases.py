@@ -60,7 +60,8 @@ def _load_bias(
 def _add_bias_parameter(
     module: nn.Module, name: str, weight: nn.Parameter, stored: StoredModule
 ) -> None:
-    if weight.dim() == 1:
+    # A MindSpore parameter is named by its whole path, and has no layer of its own to hook.
+    if weight.dim() == 1 and "." not in name:
         bias = torch.zeros_like(weight.data)
         module.register_forward_hook(partial(_add_norm_bias, name))
     elif isinstance(module, LinearBase | RoutedExperts) and not getattr(

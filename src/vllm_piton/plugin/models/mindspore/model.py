@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mindspore
@@ -13,17 +14,27 @@ from vllm.config import VllmConfig
 from vllm_piton.devices import identity_of
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
+from vllm_piton.graph.capture import is_capturing
+from vllm_piton.graph.ir import NotReplayableError
 from vllm_piton.parallel.group import Group
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.config.mindspore_registry import cell_for, import_cell
+from vllm_piton.plugin.config.quantization import online_quant_method, quant_format_of
 from vllm_piton.plugin.models.mindspore import runtime
-from vllm_piton.plugin.models.mindspore.parameters import ShardedParameter, TPShard, back_with_torch
+from vllm_piton.plugin.models.mindspore.layers.base import KernelLayer
+from vllm_piton.plugin.models.mindspore.parameters import (
+    LoadTarget,
+    ShardedParameter,
+    TPShard,
+    back_with_torch,
+)
 from vllm_piton.plugin.models.mindspore.rank import Declarations, Rank
 
 # Older checkpoints store these RoPE tables.
 _NEVER_LOADED = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
 # A gated MLP holds its gate, the gate's activation, the up projection and their product.
 _LIVE_TENSORS = 4
+_LIBRARIES = "mindspore.", "numpy.", "torch.", "vllm_piton.graph.", "vllm_piton.plugin."
 
 
 def _build_cell(config: VllmConfig, rank: Rank) -> Any:
@@ -38,7 +49,8 @@ def _build_cell(config: VllmConfig, rank: Rank) -> Any:
 class MindSporeModel(nn.Module):
     """Builds and runs the Cell that is registered for the model's architecture.
 
-    This module's torch parameters share their memory and their names with the Cell's.
+    This module has a torch parameter for each of the Cell's, with the same memory and name, and
+    the torch module of each `KernelLayer`, under that layer's path.
     """
 
     def __init__(self, config: VllmConfig, device: Device, tp_group: Group) -> None:
@@ -54,37 +66,49 @@ class MindSporeModel(nn.Module):
                 "The Cell has no attention of Piton's, so no token would see another. Make each "
                 "layer's with rank.attention or rank.latent_attention."
             )
+        cells = self.cell.cells_and_names()
+        self._layers = {path: x for path, x in cells if isinstance(x, KernelLayer)}
+        for path, layer in self._layers.items():
+            self._modules[path] = layer.build(path, config, tp_group)
         self._sharded: dict[str, ShardedParameter] = {}
         for name, cell_parameter in self.cell.parameters_and_names():
             if (parameter := declared.mla_weights.get(id(cell_parameter))) is None:
                 parameter = back_with_torch(cell_parameter, device.torch_device)
-            self._parameters[name] = parameter
+                self._parameters[name] = parameter
             shard = declared.shards.get(id(cell_parameter), TPShard())
             self._sharded[name] = ShardedParameter(parameter, shard)
+        self._is_checkpoint_quantized = quant_format_of(config.model_config) is not None
+        is_quantized = self._is_checkpoint_quantized or online_quant_method(config.model_config)
+        if is_quantized and not any(layer.has_matrices for layer in self._layers.values()):
+            raise _needs_float_weights("it has none of Piton's linear or MoE layers")
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: None) -> Tensor:
         """Run the Cell's `construct`, and return the hidden states [num_tokens, hidden_size]."""
-        hidden = self.cell(runtime.to_mindspore(input_ids), runtime.to_mindspore(positions))
+        self._declared.begin_pass()
+        hidden = self._run(self.cell, input_ids, positions)
         self._declared.end_pass()
-        return _checked("construct", hidden, len(input_ids))
+        return _checked("construct", hidden, input_ids.shape[0])
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """Run the Cell's `logits`, and return its result [num_logits, vocab_size]."""
-        logits = self.cell.logits(runtime.to_mindspore(hidden))
-        return _checked("logits", logits, len(hidden), self._config.model_config.get_vocab_size())
+        vocab_size = self._config.model_config.get_vocab_size()
+        return _checked("logits", self._run(self.cell.logits, hidden), hidden.shape[0], vocab_size)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Load each parameter's TP shard. A missing, unknown or misshapen tensor is an error."""
         skipped = re.compile("|".join([_NEVER_LOADED, *getattr(self.cell, "skipped_weights", ())]))
-        prefix, missing = getattr(self.cell, "weight_prefix", ""), dict(self._sharded)
+        targets = self._load_targets()
+        # The loader itself loads and validates the biases of a quantized checkpoint.
+        is_quantized = self._is_checkpoint_quantized
+        missing = dict.fromkeys(x for x in targets if not (is_quantized and x.endswith(".bias")))
         for stored_name, stored in weights:
-            if target := self._sharded.get(name := stored_name.removeprefix(prefix)):
+            if target := targets.get(name := self._name_in_cell(stored_name)):
                 if (shape := list(stored.shape)) != target.stored_shape:
                     raise _mismatch(f"{name} is {shape}, but the Cell takes {target.stored_shape}")
                 target.load(stored)
                 missing.pop(name, None)
             elif not skipped.fullmatch(name):
-                (nearest,) = difflib.get_close_matches(name, self._sharded, n=1, cutoff=0)
+                (nearest,) = difflib.get_close_matches(name, targets, n=1, cutoff=0)
                 raise _mismatch(
                     f"{name} is no parameter of the Cell, whose nearest is {nearest}, nor is it in "
                     "`skipped_weights`"
@@ -93,23 +117,69 @@ class MindSporeModel(nn.Module):
             raise _mismatch(f"{next(iter(missing))} is missing")
         return set()
 
+    def check_quantized_weight(self, stored_name: str) -> None:
+        """Raise `StartupError` if a quantized tensor would go to a MindSpore parameter."""
+        if (name := self._name_in_cell(stored_name)) in self._parameters:
+            raise _needs_float_weights(f"{name} is a MindSpore parameter")
+
     @property
     def untracked_step_bytes(self) -> int:
         """An estimate of MindSpore's temporaries in the largest step, which torch cannot see."""
         sizes = {size for parameter in self.cell.get_parameters() for size in parameter.shape}
+        sizes |= {layer.output_size for layer in self._layers.values()}
         widest = max(sizes - {self._config.model_config.get_vocab_size()}, default=0)
         return _LIVE_TENSORS * self._config.scheduler_config.max_num_batched_tokens * widest * 4
+
+    def _run(self, method: Callable[..., mindspore.Tensor], *inputs: Tensor) -> Tensor:
+        """Call a method of the Cell. In graph capture, say what keeps it from being replayed."""
+        arguments = map(runtime.to_mindspore, inputs)
+        if not is_capturing():
+            return runtime.to_torch(method(*arguments))
+        if name := next(iter(self._parameters), None):
+            raise NotReplayableError(f"has MindSpore parameters, such as {name}")
+        try:
+            return runtime.to_torch(method(*arguments))
+        except Exception as error:
+            # MindSpore's operators reject a stand-in with all kinds of errors. A real fault of the
+            # Cell is raised again when it runs eagerly.
+            reason = error if isinstance(error, NotReplayableError) else "needs MindSpore itself"
+            raise NotReplayableError(f"{reason}{_location_in_cell(error)}") from error
+
+    def _name_in_cell(self, stored_name: str) -> str:
+        return stored_name.removeprefix(getattr(self.cell, "weight_prefix", ""))
+
+    def _load_targets(self) -> dict[str, LoadTarget]:
+        targets: dict[str, LoadTarget] = dict(self._sharded)
+        for path, layer in self._layers.items():
+            for name, target in layer.load_targets(path).items():
+                if targets.setdefault(name, target) is not target:
+                    raise _mismatch(f"both {path} and another layer would load {name}")
+        return targets
+
+
+def _location_in_cell(error: Exception) -> str:
+    """Return the innermost line of a traceback in the Cell's own code, as text to append."""
+    location = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals.get("__name__", "")
+        if not f"{module}.".startswith(_LIBRARIES):
+            location = f", at {frame.f_code.co_filename}:{line}"
+    return location
+
+
+def _needs_float_weights(reason: str) -> StartupError:
+    return StartupError(
+        f"The Cell cannot take quantized weights, since {reason}. Serve a float checkpoint without "
+        "--quantization, or build the Cell from vllm_piton.mindspore.layers."
+    )
 
 
 def _mismatch(problem: str) -> StartupError:
     return StartupError(f"The checkpoint does not fit the Cell: {problem}.")
 
 
-def _checked(
-    method: str, result: mindspore.Tensor, num_tokens: int, size: int | None = None
-) -> Tensor:
-    """Return a Cell's result for torch, after checking that it is [num_tokens, size]."""
-    x = runtime.to_torch(result)
+def _checked(method: str, x: Tensor, num_tokens: int, size: int | None = None) -> Tensor:
+    """Return a Cell's result, contiguous, after checking that it is [num_tokens, size]."""
     if x.dim() != 2 or x.shape != (num_tokens, size or x.shape[1]):
         raise ValueError(
             f"The Cell's `{method}` must give [{num_tokens}, {size or 'hidden_size'}], not "

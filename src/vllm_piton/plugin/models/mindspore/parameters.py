@@ -1,5 +1,6 @@
 """Backs a MindSpore Cell's parameters with torch memory, and loads their TP shards."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mindspore
@@ -20,9 +21,9 @@ class TPShard(NamedTuple):
 
 
 class ShardedParameter(NamedTuple):
-    """A parameter, and the shard of its checkpoint tensor that it holds."""
+    """A parameter or some of its rows, and the shard of a checkpoint tensor that fills it."""
 
-    parameter: nn.Parameter
+    parameter: Tensor
     shard: TPShard
 
     @property
@@ -41,6 +42,17 @@ class ShardedParameter(NamedTuple):
         stored_sections = stored.split([size * parts for size in sizes], axis)
         for destination, section in zip(data.split(sizes, axis), stored_sections, strict=True):
             destination.copy_(section.chunk(parts, axis)[part])
+
+
+class LoadedByVllm(NamedTuple):
+    """The shape of a checkpoint tensor, and the `weight_loader` of vLLM's that shards it."""
+
+    stored_shape: list[int]
+    load: Callable[[Tensor], object]
+
+
+# Where a checkpoint tensor goes.
+LoadTarget = ShardedParameter | LoadedByVllm
 
 
 def back_with_torch(parameter: mindspore.Parameter, device: torch.device) -> nn.Parameter:

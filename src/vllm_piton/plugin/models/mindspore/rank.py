@@ -17,6 +17,7 @@ from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.models.mindspore.attention import Attention, LatentAttention
 from vllm_piton.plugin.models.mindspore.parameters import TPShard
 from vllm_piton.plugin.models.mindspore.runtime import to_mindspore, to_torch
+from vllm_piton.plugin.models.mindspore.traced import mindspore_dtype
 
 
 @dataclass
@@ -50,16 +51,19 @@ class Declarations:
 
         return call
 
+    def begin_pass(self) -> None:
+        """Forget the calls of the last forward pass, which may have ended in an error."""
+        self.calls.clear()
+
     def end_pass(self) -> None:
         """Raise `ValueError` unless the forward pass has called each attention layer once.
 
         A second call would overwrite the layer's KV cache, and a missing call leave it unwritten.
         """
-        calls, self.calls = self.calls, []
-        if sorted(calls) != list(range(len(self.attention))):
+        if sorted(self.calls) != list(range(len(self.attention))):
             raise ValueError(
                 f"The Cell must call each of its {len(self.attention)} attentions once, but it "
-                f"calls {calls}. Give each layer its own."
+                f"calls {self.calls}. Give each layer its own."
             )
 
 
@@ -72,7 +76,7 @@ class Rank:
         # vLLM would give the sliding window of config.json to each layer that asks for none.
         self._cache_config = copy(config.cache_config)
         self._cache_config.sliding_window = None
-        self.dtype = getattr(mindspore, str(dtype_of(config)).removeprefix("torch."))
+        self.dtype = mindspore_dtype(dtype_of(config))
 
     def share(self, count: int) -> int:
         """Return each TP rank's share of `count` heads or columns, which `size` must divide."""

@@ -9,17 +9,26 @@ import torch
 from torch.utils import dlpack
 
 from vllm_piton.errors import StartupError
+from vllm_piton.graph.capture import is_capturing
+from vllm_piton.graph.ir import NotReplayableError
+from vllm_piton.plugin.models.mindspore.traced import TracedTensor
 
 
 def to_mindspore(tensor: torch.Tensor) -> mindspore.Tensor:
-    """Return a MindSpore tensor that shares a torch tensor's memory."""
+    """Return a MindSpore tensor that shares a torch tensor's memory, or in capture a stand-in."""
+    if is_capturing():
+        return TracedTensor(tensor)
     # The two frameworks have separate streams.
     torch.get_device_module(tensor.device).synchronize()
     return mindspore.Tensor.from_dlpack(dlpack.to_dlpack(tensor))
 
 
 def to_torch(tensor: mindspore.Tensor) -> torch.Tensor:
-    """Return a torch tensor that shares a MindSpore tensor's memory."""
+    """Return a torch tensor that shares a MindSpore tensor's memory, or that of a stand-in."""
+    if is_capturing():
+        if type(tensor) is not TracedTensor:
+            raise NotReplayableError("uses a tensor that MindSpore has computed")
+        return tensor.tensor
     return dlpack.from_dlpack(tensor.to_dlpack())
 
 

@@ -1,0 +1,1 @@
+"""MindSpore Cells that compute on Piton's kernels. `vllm_piton.mindspore.layers` exports them."""
