@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.engines import engine, worker_of
-from vllm_piton import migration
 from vllm_piton.cli.main import main
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin import entry
@@ -64,25 +63,15 @@ def test_enable_graph_mode_false_is_eager_and_a_note_is_logged_once(tiny, monkey
     assert sum("refresh has no effect" in line for line in log_lines) == 1
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"enable_graph_mode": True}, "contradicts --enforce-eager"),
-        ({"weight_prefetch_config": {"enabled": True}}, "Only a captured graph tells"),
-    ],
-)
-def test_settings_that_need_graphs_are_refused_without_them(tiny, settings, message):
-    options = {"additional_config": settings, "enforce_eager": True}
-    with pytest.raises(StartupError, match=message), engine(tiny("qwen3"), **options):
+def test_enable_graph_mode_is_refused_with_enforce_eager(tiny):
+    options = {"additional_config": {"enable_graph_mode": True}, "enforce_eager": True}
+    with pytest.raises(StartupError, match="contradicts"), engine(tiny("qwen3"), **options):
         pass
 
 
-def test_the_docs_have_every_setting_and_variable():
-    migrated = (*migration.IGNORED_SETTINGS, *migration.SETTING_BY_ENV_VAR, "HCCL_SO_PATH")
-    pages = {"guides/migration.md": migrated, "reference/settings.md": Settings.model_fields}
-    for page, names in pages.items():
-        text = (DOCS / page).read_text()
-        assert [name for name in names if f"`{name}`" not in text] == []
+def test_the_docs_have_every_setting():
+    text = (DOCS / "reference/settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in text] == []
 
 
 def test_beside_vllm_ascend_piton_says_how_to_choose_a_plugin(tmp_path, monkeypatch, capsys):

@@ -1,13 +1,14 @@
 """The schema of `--additional-config`: Piton's settings. See docs/reference/settings.md."""
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from vllm_piton import migration
-from vllm_piton.errors import StartupError
+from vllm_piton.errors import Obstacles, StartupError
+from vllm_piton.migration import translate
+from vllm_piton.migration.entry import Entry
+from vllm_piton.migration.translate import Translation
 
 Ratio = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
@@ -70,10 +71,26 @@ class FinegrainedTPConfig(SettingsModel):
     olora_tensor_parallel_size: Count = 0
 
 
+class AscendEPLBConfig(SettingsModel):
+    """`eplb_config`: vllm-ascend's spelling of `--enable-eplb` and `--eplb-config`."""
+
+    dynamic_eplb: bool = False
+    num_redundant_experts: Count = 0
+    expert_heat_collection_interval: int = Field(default=600, ge=1)
+    algorithm_execution_interval: Count = 50
+
+
+class RLConfig(SettingsModel):
+    """`rl_config`: vllm-ascend's switch for serving a trainer."""
+
+    enabled: bool = False
+    enable_batch_invariant: bool = False
+
+
 # The process groups that `hccl_buffer_megabytes` can size.
 Purpose = Literal[
     "tensor", "data", "balancing", "head", "embedding", "o_proj", "o_proj_rows", "mlp",
-    "layer_sharding", "context", "cache",
+    "layer_sharding", "context", "cache", "fused_experts",
 ]  # fmt: skip
 
 
@@ -93,11 +110,20 @@ class Settings(SettingsModel):
     enable_matmul_allreduce: bool = False
     enable_dsa_cp: bool = False
 
+    # These stand for flags of vLLM.
+    eplb_config: AscendEPLBConfig = AscendEPLBConfig()
+    rl_config: RLConfig = RLConfig()
+    enable_sparse_li_c8: bool = False
+    enable_sparse_sfa_c8: bool = False
+
     cpu_instruction_set: Literal[
         "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2",
         "neon_bf16", "neon_dot", "neon", "portable",
     ] = "auto"  # fmt: skip
     cpu_threads: int | None = Field(default=None, ge=1, le=1024)
+    cpu_bind: str = "auto"
+    cpu_reserved_cores: Count = 0
+    cpu_kv_cache_gib: Count = 0
     compress_weights: bool | None = None
 
     weight_nz_mode: int = Field(default=1, ge=0, le=2)
@@ -107,6 +133,7 @@ class Settings(SettingsModel):
     npu_graph_sizes: list[Annotated[int, Field(ge=1, le=4096)]] | None = None
     npu_graph_prefills: bool = False
     enable_mc2_hierarchy_comm: bool = False
+    enable_fused_mc2: bool = False
     hccl_buffer_megabytes: dict[Purpose, Annotated[int, Field(ge=1)]] = {}
 
     @property
@@ -118,6 +145,14 @@ class Settings(SettingsModel):
         """Return a copy with `weight_nz_mode` 0, as if that were the default."""
         return self.model_construct(self.model_fields_set, **dict(self) | {"weight_nz_mode": 0})
 
+    def with_defaults(self, keys: Iterable[str]) -> "Settings":
+        """Return a copy in which `keys` are set to their defaults."""
+        return self.model_copy(update={key: Settings.model_fields[key].default for key in keys})
+
+    def as_additional_config(self) -> dict[str, Any]:
+        """Return the `--additional-config` that gives these settings in the same environment."""
+        return self.model_dump(include=self.model_fields_set)
+
     def for_drafter(self) -> dict[str, Any]:
         """Return the `--additional-config` of the draft model.
 
@@ -127,15 +162,23 @@ class Settings(SettingsModel):
         shared_layers = {"lmhead_tensor_parallel_size", "embedding_tensor_parallel_size"}
         kept = dict.fromkeys(("enable_matmul_allreduce", "recompute_scheduler_enable"), True)
         values = self.model_dump(include={"finegrained_tp_config": shared_layers, **kept})
-        # If the key were missing, VLLM_ASCEND_ENABLE_FLASHCOMM1 could turn it on.
-        return values | {"enable_flashcomm1": False}
+        # If these keys were missing, vllm-ascend's variables could turn them on.
+        return values | {"enable_flashcomm1": False, "enable_fused_mc2": False}
 
     def no_effect_notes(self, keys: Iterable[str], device: str) -> list[str]:
         """Return a log line for each of `keys` that is set, saying that `device` ignores it."""
-        return [f"{key} has no effect on {device}." for key in keys if key in self.model_fields_set]
+        given = (key for key in keys if key in self.model_fields_set)
+        return [f"{translate.with_variable(key)} has no effect on {device}." for key in given]
 
 
-CPU_SETTINGS = ("cpu_instruction_set", "cpu_threads", "compress_weights")
+CPU_SETTINGS = (
+    "cpu_instruction_set",
+    "cpu_threads",
+    "cpu_bind",
+    "cpu_reserved_cores",
+    "cpu_kv_cache_gib",
+    "compress_weights",
+)
 NPU_SETTINGS = (
     "weight_nz_mode",
     "weight_prefetch_config",
@@ -144,58 +187,76 @@ NPU_SETTINGS = (
     "npu_graph_sizes",
     "npu_graph_prefills",
     "enable_mc2_hierarchy_comm",
+    "enable_fused_mc2",
     "hccl_buffer_megabytes",
 )
 # Not a setting: the key under which the front end tells the workers how many DP engines share their
 # host. vLLM tells each engine of a dense model that it is the only one.
 ENGINES_ON_HOST = "_engines_on_host"
+# Not a setting: the key of what was logged about the launch line, which `piton check` shows.
+NOTES = "_notes"
 
 
-def _require_known_keys(
-    values: Mapping[str, Any], schema: type[SettingsModel], flag: str, prefix: str = ""
-) -> None:
-    known = [prefix + name for name in schema.model_fields]
+_FLAG = "--additional-config"
+
+
+def _unknown_keys(
+    values: Mapping[str, Any], schema: object, table: Collection[Entry], prefix: str = ""
+) -> Iterator[str]:
+    """Yield the end of an error for each key that neither the schema nor the table has."""
+    fields = getattr(schema, "model_fields", {})
+    known = {*fields, *translate.keys_under(prefix, table)}
     for key, value in values.items():
-        if key not in schema.model_fields:
-            (nearest,) = difflib.get_close_matches(f"{prefix}{key}", known, n=1, cutoff=0)
-            raise StartupError(
-                f"{flag} has no setting {f'{prefix}{key}'!r}. Did you mean "
-                f"{nearest!r}? The settings are: {', '.join(known)}."
-            )
-        default = schema.model_fields[key].default
-        if isinstance(default, SettingsModel) and isinstance(value, Mapping):
-            _require_known_keys(value, type(default), flag, f"{prefix}{key}.")
+        path, default = f"{prefix}{key}", fields[key].default if key in fields else None
+        if key not in known:
+            yield f"has no setting {path!r}.{translate.suggestion(str(key), known, prefix)}"
+        elif key not in fields and not isinstance(value, Mapping):
+            yield f"sets {path} to {value!r}. Set it to an object."
+        elif isinstance(value, Mapping) and (key not in fields or isinstance(default, BaseModel)):
+            yield from _unknown_keys(value, type(default), table, f"{path}.")
 
 
-def parse_model(
-    schema: type[SettingsT],
-    values: Mapping[str, Any],
-    flag: str,
-    origin_of: Callable[[str], str] | None = None,
+def validated(
+    schema: type[SettingsT], given: Translation, flag: str, table: Collection[Entry] = ()
 ) -> SettingsT:
-    """Validate `values` against `schema`, or raise a `StartupError` that names the wrong key.
+    """Return the settings in `given`, which `table` has translated from the value of `flag`.
 
-    The error blames `flag`, unless `origin_of` names another source for the key.
+    A wrong key is moved from `given.values` to `given.problems`, and has its default in the result.
     """
-    _require_known_keys(values, schema, flag)
+    given.problems += (f"{flag} {x}" for x in _unknown_keys(given.values, schema, table))
+    given.values = {key: x for key, x in given.values.items() if key in schema.model_fields}
     try:
-        return schema(**values)
+        return schema(**given.values)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        key = ".".join(map(str, error["loc"]))
-        origin = origin_of(key) if origin_of else flag
-        raise StartupError(f"{origin} sets {key} to {error['input']!r}. {error['msg']}.") from None
+        for error in invalid.errors():
+            key = ".".join(map(str, error["loc"]))
+            origin = given.variables.get(key, flag)
+            given.problems.append(f"{origin} sets {key} to {error['input']!r}. {error['msg']}.")
+            given.values.pop(str(error["loc"][0]), None)
+    return schema(**given.values)
+
+
+def parse_model(schema: type[SettingsT], values: Mapping[str, Any], flag: str) -> SettingsT:
+    """Validate the value of `flag` against `schema`, or raise `StartupError` with each problem."""
+    settings = validated(schema, given := Translation(dict(values)), flag)
+    if given.problems:
+        raise Obstacles(given.problems)
+    return settings
+
+
+def read_settings(additional_config: object) -> tuple[Settings, Translation]:
+    """Return the valid settings of `--additional-config` and the environment, and what else is."""
+    if not isinstance(additional_config, Mapping):
+        raise StartupError(f"{_FLAG} must be a JSON object, not {additional_config!r}.")
+    given = translate.translate_settings(additional_config)
+    for key in (ENGINES_ON_HOST, NOTES):
+        given.values.pop(key, None)
+    return validated(Settings, given, _FLAG, translate.SETTINGS), given
 
 
 def parse_settings(additional_config: object) -> Settings:
-    """Parse `--additional-config`, together with vllm-ascend's environment variables."""
-    if not isinstance(additional_config, Mapping):
-        raise StartupError(f"--additional-config must be a JSON object, not {additional_config!r}.")
-    values = migration.to_piton_settings(additional_config)
-    values.pop(ENGINES_ON_HOST, None)
-    return parse_model(
-        Settings,
-        values,
-        "--additional-config",
-        lambda key: migration.origin_of(key, additional_config),
-    )
+    """Return the settings, or raise `StartupError` with each problem of `read_settings`."""
+    settings, given = read_settings(additional_config)
+    if given.problems:
+        raise Obstacles(given.problems)
+    return settings

@@ -1,13 +1,16 @@
 """Thread counts and memory limits from cgroups, ulimits and NUMA, on a fake /proc and /sys."""
 
 import os
+from unittest import mock
 
 import pytest
 
+from vllm_piton.devices.cpu import binding
 from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import LocalPlacement
 from vllm_piton.kv_cache.budget import MemoryInfo
+from vllm_piton.settings import Settings
 
 GIB = 2**30
 V1 = "4:memory:/pod/app\n1:cpu,cpuacct:/pod/app\n0::/"
@@ -152,8 +155,13 @@ def test_ranks_share_the_cores_and_the_memory_by_numa_node(host, tmp_path, count
         (system / f"node/node{node}").mkdir(parents=True)
         (system / f"node/node{node}/meminfo").write_text(f"Node {node} MemTotal: {size << 20} kB")
     shares = [RankResources(host(V2, {}), LocalPlacement(index, count)) for index in range(count)]
-    assert [share.cpus for share in shares] == cpus
-    assert [share.threads for share in shares] == [len(cpu_set) // 2 for cpu_set in cpus]
+    placements, bound = (LocalPlacement(index, count) for index in range(count)), []
+    with mock.patch.object(os, "sched_setaffinity", lambda _, cpu_set: bound.append(cpu_set)):
+        threads = [
+            binding.bind(host(V2, {}), Settings(), placement, share.cores)
+            for placement, share in zip(placements, shares, strict=True)
+        ]
+    assert (bound, threads) == (cpus, [len(cpu_set) // 2 for cpu_set in cpus])
     assert [share.memory().available / GIB for share in shares] == gibibytes
 
     (tmp_path / "proc/self/status").write_text(f"RssAnon: {1 << 20} kB")

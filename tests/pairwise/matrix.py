@@ -36,7 +36,7 @@ def _matrix():
         ]
         for choice in others
     )
-    return _table(["", *map(titles.get, families), "Also refused with"], rows)
+    return _table(["", *map(titles.get, families), "Does not combine with"], rows)
 
 
 def _conflicts():

@@ -14,6 +14,7 @@ from tests.support.cluster import engine_options
 from tests.support.disaggregation import TransportSetup
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.conflicts import ConflictKind
+from vllm_piton.settings import NOTES
 
 _NUM_ROTATING = 4
 
@@ -42,14 +43,19 @@ _REFUSED = {design.name_of(case): case for case in design.refused().values()}
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", _REFUSED)
-def test_a_refused_pair_ends_the_start_up_with_its_reason(name):
+def test_a_conflict_ends_the_start_up_or_gets_a_note_with_its_reason(name):
     case = _REFUSED[name]
     # An encoder has no drafter to name.
     options = options_of(case | {"spec": "suffix"} if case["spec"] != "none" else case)
     options |= TransportSetup({}, {}).role("kv_both") if case["pd"] != "off" else {}
     model = model_of(case["family"]).served
+    arguments = EngineArgs(**engine_options(model, **options))
+    if all(conflict.kind is ConflictKind.NO_EFFECT for conflict in conflicts_in(case)):
+        notes = arguments.create_engine_config().additional_config[NOTES]
+        assert any(conflicts_in(case)[0].reason in note for note in notes)
+        return
     with pytest.raises((StartupError, ValueError)) as refusal:
-        EngineArgs(**engine_options(model, **options)).create_engine_config()
+        arguments.create_engine_config()
     if refusal.type is StartupError:
         assert any(conflict.reason in str(refusal.value) for conflict in conflicts_in(case))
     else:

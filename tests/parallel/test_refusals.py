@@ -5,7 +5,6 @@ import re
 import pytest
 from vllm import EngineArgs
 
-from tests.support import families
 from tests.support.checkpoints import EXPERT_CONFIGS, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.engines import SMOL
@@ -68,46 +67,22 @@ def finegrained_tp(**sizes):
         ("mistral", {"cp": (2, 2, 1)}, "`--decode-context-parallel-size` with a sliding window"),
         ("gemma3", {"cp": (2, 2, 1)}, "`--decode-context-parallel-size` with a sliding window"),
         ("deepseek_v3", {"dp": 4, **finegrained_tp(mlp=3)}, "Set it to 1, 2, 4, or leave it out"),
-        ("llama", {"dp": 2, **finegrained_tp(lmhead=2)}, "data-parallel ranks of an MoE model"),
         (
             "deepseek_v3",
             {"dp": 2, **finegrained_tp(olora=2)},
             "with a model other than DeepSeek V4",
         ),
-        (
-            "deepseek_v3",
-            {"tp": 2, "enable_flashcomm1": True, "enable_dsa_cp": True},
-            "without an indexer",
-        ),
         ("llama", {"tp": 2, "enable_flashcomm2_parallel_size": 2}, "and be below it. Set it to 1,"),
-        (
-            "llama",
-            {"enable_flashcomm1": True},
-            "sequence parallelism with `--tensor-parallel-size 1`",
-        ),
-        ("llama", {"enable_matmul_allreduce": True}, "No all-reduce is left to fuse"),
         (
             "deepseek_v3",
             {"tp": 2, "dp": 2, "enable_flashcomm2_parallel_size": 1, **finegrained_tp(oproj=2)},
             "Each gives the output projection a group",
-        ),
-        (
-            "deepseek_v3",
-            {"dp": 2, "enable_mc2_hierarchy_comm": True},
-            "takes `--enable-expert-parallel`",
         ),
     ],
 )
 def test_an_invalid_layout_is_refused(tiny, family, options, message):
     with pytest.raises(StartupError, match=re.escape(message)):
         configure(family if family == SMOL else tiny(family), **options)
-
-
-def test_dsa_cp_needs_sequence_parallelism():
-    model = families.checkpoint("deepseek_v32")
-    with pytest.raises(StartupError, match="`enable_dsa_cp` with no sequence parallelism"):
-        configure(model, tp=2, enable_dsa_cp=True)
-    configure(model, tp=2, enable_dsa_cp=True, enable_shared_expert_dp=True)
 
 
 @pytest.mark.full
@@ -120,11 +95,6 @@ def test_dsa_cp_needs_sequence_parallelism():
             "projections are: down_proj, gate_up_proj, o_proj, qkv_proj",
         ),
         ("llama", {"layer_sharding": ["o_proj"]}, "no two ranks hold the same part of it"),
-        (
-            "mixtral",
-            {"enable_shared_expert_dp": True},
-            "each shared expert on a group of its own, but",
-        ),
     ],
 )
 def test_a_setting_that_does_not_apply_to_the_model_is_refused(

@@ -28,7 +28,10 @@ def test_the_collectives_pass_even_after_failed_checks(num_ranks):
     wrong, raised = (verdicts.pop(name).text(name) for name in failing)
     assert f"on {num_ranks - 1} of {num_ranks} ranks\n    rank 1: 1.0e+00 / 0.0e+00" in wrong
     assert "rank 0, 1" in raised and "the operator is missing" in raised
-    expected = {name: "none" if "uneven" in name else "ok" for name in (START, *RANK_CHECKS)}
+    expected = {
+        name: "none" if name.endswith(("uneven", "fused")) else "ok"
+        for name in (START, *RANK_CHECKS)
+    }
     assert {name: verdict.result for name, verdict in verdicts.items()} == expected
 
 

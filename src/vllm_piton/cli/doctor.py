@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
 
-from vllm_piton import migration
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
@@ -15,6 +14,7 @@ from vllm_piton.plugin.entry import vllm_ascend_conflict
 from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import linear
 from vllm_piton.selftest.target import Target
+from vllm_piton.settings import read_settings
 
 
 def _installed_version(distribution: str) -> str:
@@ -47,7 +47,7 @@ def _claim_device(target: Target, notes: list[str]) -> Device | None:
         )
         return None
     device = target.claim()
-    notes += [*migration.no_effect_notes(target.additional_config), *device.advice()]
+    notes += [*read_settings(target.additional_config)[1].notes, *device.advice()]
     return device
 
 

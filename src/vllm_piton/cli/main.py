@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.errors import StartupError
 
 
@@ -106,6 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     # Without CANN, torch_npu's hook would end `import torch` before Piton could say why.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    restore_affinity()
     # Imported late, so that `--help` does not wait for torch.
     if args.command == "doctor":
         args = parser.parse_args(arguments)

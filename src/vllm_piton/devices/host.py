@@ -39,6 +39,12 @@ def _tightest(limits: list[MemoryInfo]) -> MemoryInfo:
     return MemoryInfo(total, max(0, min(total, tightest.available)), limit=tightest.limit)
 
 
+def parse_cpu_list(text: str) -> list[int]:
+    """Return the logical CPUs of a list in Linux's form, such as "0-3,8"."""
+    spans = (span.split("-") for span in text.split(",") if span)
+    return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
+
+
 class Core(NamedTuple):
     """A physical core: its NUMA node and its logical CPUs."""
 
@@ -174,9 +180,8 @@ class Host:
 
     def cpus_near(self, pci_address: str) -> list[int]:
         """Return the logical CPUs that are local to the PCI device at `pci_address`."""
-        listed = _read(self.root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
-        spans = (span.split("-") for span in listed.split(",") if span)
-        return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
+        folder = self.root / "sys/bus/pci/devices" / pci_address
+        return parse_cpu_list(_read(folder / "local_cpulist"))
 
     def _control_groups(self, controller: str) -> Iterator[Path]:
         """Yield the folders of this process's cgroup and its ancestors, for cgroup v1 and v2.

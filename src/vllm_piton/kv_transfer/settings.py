@@ -1,16 +1,20 @@
 """The KV connector's settings, which users pass as `kv_connector_extra_config`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vllm_piton.settings import SettingsModel, parse_model
+from vllm_piton.migration.translate import Translation, translate
+from vllm_piton.migration.vllm_ascend import CONNECTOR_SETTINGS
+from vllm_piton.settings import SettingsModel, parse_model, validated
 
 Seconds = Annotated[float, Field(ge=1, le=3600)]
 Size = Annotated[int, Field(ge=1)]
 # Not a user's setting. In a MultiConnector it marks the connectors that must ignore a request's
 # `kv_transfer_params`, because the first one acts on them.
 SECONDARY = "_secondary"
+_FLAG = "kv_connector_extra_config"
 
 
 class ParallelSizes(SettingsModel):
@@ -49,7 +53,13 @@ class TransferSettings(SettingsModel):
         return host.strip("[]"), int(port)
 
 
+def read_transfer_settings(extra: Mapping[str, object]) -> tuple[TransferSettings, Translation]:
+    """Return the valid settings of a user's `kv_connector_extra_config`, and what else is in it."""
+    given = translate({key: x for key, x in extra.items() if key != SECONDARY}, CONNECTOR_SETTINGS)
+    return validated(TransferSettings, given, _FLAG, CONNECTOR_SETTINGS), given
+
+
 def parse_transfer_settings(extra_config: dict[str, object]) -> TransferSettings:
     """Parse `kv_connector_extra_config`. Raises StartupError for an unknown key or a bad value."""
     values = {key: value for key, value in extra_config.items() if key != SECONDARY}
-    return parse_model(TransferSettings, values, "kv_connector_extra_config")
+    return parse_model(TransferSettings, values, _FLAG)

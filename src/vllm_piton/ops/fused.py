@@ -44,6 +44,8 @@ def moe_all_gather(
     is_identity: bool,
     load: Tensor | None,
     dp_num_tokens: Tensor | None,
+    fused_group: str,
+    fused_min_tokens: int,
     world_size: int,
     group: str,
 ) -> Tensor:
@@ -51,6 +53,9 @@ def moe_all_gather(
 
     The arguments are as for `moe_all_to_all`. All ranks pass the same number of tokens, unless the
     device has a kernel for this operator. That pads them to `dp_num_tokens` itself.
+
+    `fused_group` is empty, or names a group of all EP ranks. From `fused_min_tokens` on, a kernel
+    may then send each token only to its experts, which changes the partial sums of the TP ranks.
     """
     physical_ids = map_experts(topk_ids, logical_to_physical, routing_positions, load)
     if world_size > 1:

@@ -99,6 +99,8 @@ class ExpertExchange(NamedTuple):
     expert_map: ExpertMap
     # The per-rank token limit when ranks may send different counts, or 0 for equal counts.
     max_num_tokens: int = 0
+    # `fused_group` and `fused_min_tokens` of `ops.moe_all_gather`.
+    fused: tuple[str, int] = "", 0
 
     def by_all_gather(
         self, routing_positions: Tensor, dp_num_tokens: Tensor | None, *moe_args: Any
@@ -107,7 +109,14 @@ class ExpertExchange(NamedTuple):
         tp_group, dp_group, _ = self.groups
         load = None if tp_group.rank else self.expert_map.load
         placement = self._placement(routing_positions, load)
-        arguments: Any = (*moe_args, *placement, dp_num_tokens, dp_group.size, dp_group.name)
+        arguments: Any = (
+            *moe_args,
+            *placement,
+            dp_num_tokens,
+            *self.fused,
+            dp_group.size,
+            dp_group.name,
+        )
         return ops.moe_all_gather(*arguments)
 
     def by_all_to_all(

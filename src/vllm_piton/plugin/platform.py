@@ -16,10 +16,10 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_piton.devices import identity_of, open_device
 from vllm_piton.errors import StartupError
-from vllm_piton.migration import SETTING_BY_ENV_VAR
+from vllm_piton.migration.translate import VARIABLE_PREFIXES, VARIABLES
 from vllm_piton.plugin.compat.caller import is_called_by
 from vllm_piton.plugin.compat.device_choice import ON_RAY_WORKER, chosen_device
-from vllm_piton.plugin.compat.versions import VERSION_ENV_VAR, require_supported_vllm
+from vllm_piton.plugin.compat.versions import require_supported_vllm
 from vllm_piton.settings import Settings
 
 if TYPE_CHECKING:
@@ -135,11 +135,8 @@ class PitonPlatform(Platform):
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
         """Hide the `VLLM_*` variables that only Piton reads, which vLLM would call unknown."""
-        hidden = {
-            name: os.environ.pop(name)
-            for name in (*SETTING_BY_ENV_VAR, VERSION_ENV_VAR)
-            if name in os.environ
-        }
+        names = [x for x in os.environ if x in VARIABLES or x.startswith(VARIABLE_PREFIXES)]
+        hidden = {name: os.environ.pop(name) for name in names}
         try:
             super().validate_environ(hard_fail)
         finally:

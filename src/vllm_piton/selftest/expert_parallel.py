@@ -27,6 +27,8 @@ _HIDDEN_SIZE, _INTERMEDIATE_SIZE, _NUM_LOCAL_EXPERTS, _TOP_K = 1024, 64, 2, 3
 _GATE = _INTERMEDIATE_SIZE, "silu", 0.0, 0.0
 # The last tokens of each step are padding.
 _NUM_PADDING = 2
+# Each rank must send 2 MiB to use fused MC2.
+_FUSED_NUM_TOKENS = 512
 
 
 class _Layer:
@@ -40,6 +42,7 @@ class _Layer:
             if not device.collectives.all_to_all_token_range(shape):
                 raise UnsupportedError(f"This device has no MoE all-to-all for {size} ranks")
             self.group = ranks.ep_group
+        self.fused_group = ""
         self._num_experts = size * _NUM_LOCAL_EXPERTS
         # Round-robin, so that an expert's physical id differs from its logical one.
         by_rank = [range(first, self._num_experts, size) for first in range(size)]
@@ -51,6 +54,11 @@ class _Layer:
             self._local += local.on_device, None
             self._all += ops.unpacked_weight(stacked(matrices)), None
         bench.generator.manual_seed(1 + rank)
+
+    @property
+    def weights(self) -> list[ops.PackedWeight]:
+        """This rank's two stacks of experts."""
+        return self._local[::2]
 
     def routing(self, num_tokens: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return random topk_weights, topk_ids and routing positions."""
@@ -74,6 +82,7 @@ class _Layer:
         args: Any = x, weights, ids, *self._local, _NUM_LOCAL_EXPERTS, *_GATE, *placement
         group: Any = self.group.size, self.group.name
         if self._exchange == "all-gather":
+            args += self.fused_group, 0
             result = ops.moe_all_gather(*args + group)
         else:
             args += (max_num_tokens,)
@@ -114,6 +123,22 @@ def experts(
         call.references = layer.reference(x, weights, ids, positions)
         results.append(Pair(result, call.references))
     return bench.compare(results, bound_of(format))
+
+
+def fused(bench: Bench, ranks: Ranks) -> Outcome:
+    """Check the all-to-alls that `enable_fused_mc2` fuses with the GEMMs, on uneven counts."""
+    layer, size = _Layer(bench, ranks, "all-gather", "float"), ranks.tp_group.size
+    shape = MoEShape(size, _NUM_LOCAL_EXPERTS, _TOP_K, _HIDDEN_SIZE)
+    if not bench.device.collectives.can_fuse_all_to_all(shape, layer.weights):
+        raise UnsupportedError(f"This device has no fused MC2 for {size} ranks")
+    layer.fused_group = ranks.new_group("fused_experts", 0).name
+    x = bench.normal(_FUSED_NUM_TOKENS - layer.group.rank, _HIDDEN_SIZE)
+    inputs = x, *layer.routing(len(x))
+    args: Any = *(bench.both(t).on_device for t in inputs), torch.tensor([_FUSED_NUM_TOKENS]).int()
+    with bench.calling(signature("experts by fused MC2", [x])) as call:
+        result = layer(*args)
+    call.references = layer.reference(*inputs)
+    return bench.compare([Pair(result, call.references)], bound_of("float"))
 
 
 def replayed(bench: Bench, ranks: Ranks, exchange: Exchange) -> Outcome:

@@ -35,8 +35,9 @@ def test_the_selftest_passes_and_downloads_nothing(tmp_path, chip, num_ranks):
     assert list(verdicts) == CHECK_NAMES
     lacking = {name for name in verdicts if verdicts[name] == "none"}
     if chip != "310P":
-        # An A2 has MC2 only from 16 ranks on.
-        assert lacking == {name for name in verdicts if chip == "A2" and "EP all-to-all" in name}
+        # An A2 has MC2 only from 16 ranks on, and an A3 has fused MC2 from 8 on.
+        of_a2 = {name for name in verdicts if chip == "A2" and "EP all-to-all" in name}
+        assert lacking == of_a2 | {"EP all-to-all, fused"}
     for line in (
         r"dense model, replayed +ok .* device graphs for 1, 2, 4, 8 tokens",
         r"all-reduce, replayed +ok .* as all_reduce_in_place",

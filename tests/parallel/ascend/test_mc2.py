@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 
-from tests.support.moe_all_to_all import RANKS, error_on
+from tests.support.moe_all_to_all import RANKS, error_on, fused_errors
 from tests.support.npu import fresh_npu, npu  # noqa: F401
 from tests.support.ranks import on_ranks
+from vllm_piton.devices.ascend.profile import AscendProfile
 from vllm_piton.devices.interface.collectives import MoEShape
-from vllm_piton.errors import StartupError
 
 pytestmark = pytest.mark.ascend
 full = pytest.mark.full
@@ -56,8 +56,12 @@ def test_mc2_takes_as_many_tokens_as_its_limits_allow(
 @pytest.mark.parametrize(
     ("ranks", "message"), [(8, "does not have it for 8 ranks"), (16, "HCCL_BUFFSIZE is only 200")]
 )
-def test_unavailable_hierarchical_mc2_is_refused(ranks, message):
-    with pytest.raises(StartupError, match=message):
-        npu("A3", enable_mc2_hierarchy_comm=True).collectives.all_to_all_token_range(
-            MoEShape(ranks, 16, 8, 7168)
-        )
+def test_unavailable_hierarchical_mc2_has_a_reason(ranks, message):
+    assert message in AscendProfile("A3").why_no_hierarchical_mc2(MoEShape(ranks, 16, 8, 7168))
+
+
+def test_fused_mc2_agrees_with_one_rank_that_has_all_experts():
+    for passed, errors, calls in on_ranks(8, fused_errors):
+        assert passed and max(errors) < 0.02
+        # The self-test, a step in one chunk and one in two. The last step is too small.
+        assert calls == 4

@@ -393,7 +393,6 @@ def test_side_streams_can_be_turned_off_and_vllms_capture_sizes_count(wide):
         ("deepseek", "310P", {}, "310P cannot run MLA"),
         ("dense", "310P", {"dtype": "bfloat16"}, "a model in bfloat16. Set --dtype to float16"),
         ("dense", "A2", {"dtype": "float32"}, "Set --dtype to bfloat16 or float16"),
-        ("dense", "A3", {"block_size": 64}, "Set --block-size to a multiple of 128"),
         ("deepseek", "A5", {"kv_cache_dtype": "int8_per_token_head"}, "on an int8 KV cache"),
     ],
 )

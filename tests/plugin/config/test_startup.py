@@ -101,8 +101,8 @@ def test_an_unknown_setting_gets_a_suggestion():
 
 
 def test_an_unsupported_option_is_refused_with_its_flag():
-    message = refusal(SMOL, "--enable-prompt-embeds")
-    assert "does not support prompt embeddings (`--enable-prompt-embeds`). Leave" in message
+    message = refusal(SMOL, "--kv-offloading-size=1")
+    assert "does not support KV cache offloading (`--kv-offloading-size`). Leave" in message
 
 
 def test_ascend_without_torch_npu_is_refused():
@@ -115,16 +115,12 @@ def test_ascend_without_torch_npu_is_refused():
         ({"enable_dbo": True}, "dual-batch overlap"),
         ({"quantization": "awq"}, "cannot quantize a checkpoint to"),
         ({"kv_cache_dtype": "nvfp4"}, "other KV cache dtypes"),
-        ({"additional_config": {"recompute_scheduler_enable": True}}, "It is for a decode server"),
         ({"kv_offloading_size": 1}, "KV cache offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "indexer's KV cache"),
-        ({"enable_prompt_embeds": True}, "prompt embeddings"),
-        ({"attention_backend": "FLASH_ATTN"}, "other attention back ends"),
         ({"kv_cache_memory_bytes": 2**50}, "--kv-cache-memory-bytes asks for"),
         ({"kv_cache_memory_bytes": 2**10}, "Raise it, or lower --max-model-len"),
         ({"hf_overrides": {"max_position_embeddings": 2**36}}, "Lower --max-model-len"),
-        ({"block_size": 16}, "needs a multiple of 32"),
         ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "Derive it from"),
         ({"additional_config": {"cpu_threads": 0}}, "sets cpu_threads to 0"),
     ],

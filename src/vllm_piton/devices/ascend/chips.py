@@ -79,6 +79,8 @@ class Chip:
     has_endpoint_files: bool = False
     mc2: Mc2 | None = None
     hierarchical_mc2: Mc2 | None = None
+    # The numbers of ranks for which an all-to-all can be fused with a grouped GEMM.
+    fused_mc2_ep_sizes: tuple[int, ...] = ()
 
     def has(self, operator: str) -> bool:
         """Whether the chip has the optional torch_npu operator of this name."""
@@ -112,6 +114,7 @@ _A3 = Chip(
     0xD803,
     lacks=_NEWEST_OPERATORS | {"npu_mm_all_reduce_base"},
     mc2=_A3_MC2,
+    fused_mc2_ep_sizes=(8, 16, 32, 64),
     hierarchical_mc2=Mc2(
         "hierarchy", range(16, 257, 16), 256, range(1024, 8193), 512, 404, needs_tp_group=True
     ),
@@ -127,6 +130,7 @@ CHIPS = (
         memory_gib=92,
         has_endpoint_files=True,
         w4a8_experts=False,
+        fused_mc2_ep_sizes=(),
         mc2=_A3_MC2._replace(sends_topk_weights=True),
         lacks=frozenset(
             {

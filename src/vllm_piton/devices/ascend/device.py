@@ -128,6 +128,9 @@ class AscendDevice:
             advice += self._settings.no_effect_notes(["weight_nz_mode"], f"the {self.chip.name}")
         return advice
 
+    def check_local_ranks(self, num_ranks: int) -> None:
+        """Accept any number. Only `claim` may count the NPUs."""
+
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
         index = _device_index(placement)
         self.torch_device = torch.device("npu", index)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import Chip, Mc2
+from vllm_piton.devices.ascend.fused_mc2 import FusedMc2
 from vllm_piton.devices.ascend.gemm import COUNTS, CUMULATIVE_COUNTS, SortedTokens
 from vllm_piton.devices.ascend.hccl import communicator_of
 from vllm_piton.devices.ascend.moe import ExpertWeights, count_load, map_experts, moe_experts
@@ -73,11 +74,16 @@ def moe_all_gather(
     chip: Chip, per_step: PerStep, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any
 ) -> Tensor:
     """Run `ops.moe_all_gather`. The gathered tokens are rank by rank, as HCCL delivers them."""
-    experts, placement, (dp_size, group) = _split_arguments(rest)
+    experts, placement, (fused_group, fused_min_tokens, dp_size, group) = _split_arguments(rest)
     physical_ids = placement.physical_ids(topk_ids, per_step).masked_fill(
         per_step(_is_padding, placement.routing_positions), -1
     )
     num_tokens, hidden_size = x.shape
+    max_num_tokens = placement.max_num_tokens or num_tokens
+    if fused_group and max_num_tokens >= fused_min_tokens:
+        layer = FusedMc2(chip, experts, fused_group, dp_size, group)
+        if (out := layer(x, topk_weights, physical_ids, max_num_tokens)) is not None:
+            return out
     num_padding = max(0, placement.max_num_tokens - num_tokens)
 
     def gathered(part: Tensor, padding: int) -> Tensor:

@@ -1,6 +1,5 @@
-"""HCCL groups, the limits of MC2 (the vendor's MoE dispatch and combine), and GEMM + all-reduce."""
+"""HCCL groups, the choice of MC2's algorithm, and the fused GEMM and all-reduce."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property
 from types import MappingProxyType
@@ -13,15 +12,11 @@ from torch.distributed import ProcessGroup
 
 from vllm_piton import ops
 from vllm_piton.devices.ascend.chips import Chip, Mc2
+from vllm_piton.devices.ascend.mc2_limits import DEFAULT_MEGABYTES
 from vllm_piton.devices.ascend.weights import AscendWeight
-from vllm_piton.devices.interface.collectives import MoEShape
-from vllm_piton.errors import StartupError
 from vllm_piton.settings import Settings
 
-BUFFER_VARIABLE = "HCCL_BUFFSIZE"
-_DEFAULT_MEGABYTES = 200
 _MEGABYTES = MappingProxyType({"data": 50, "balancing": 100})
-_MAX_TOP_K = 16
 _FUSED_REDUCTION_RANKS = 2, 4, 8
 
 
@@ -34,7 +29,7 @@ def options_for(purpose: str, settings: Settings) -> Any:
         return None
     sizes: dict[Any, int] = {**_MEGABYTES, **settings.hccl_buffer_megabytes}
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-    options.hccl_config = {"hccl_buffer_size": sizes.get(purpose, _DEFAULT_MEGABYTES)}
+    options.hccl_config = {"hccl_buffer_size": sizes.get(purpose, DEFAULT_MEGABYTES)}
     return options
 
 
@@ -62,28 +57,6 @@ class SideSender:
 def algorithm_of(chip: Chip, settings: Settings) -> Mc2 | None:
     """Return the MC2 algorithm that the settings select, or None if the chip lacks it."""
     return chip.hierarchical_mc2 if settings.enable_mc2_hierarchy_comm else chip.mc2
-
-
-def mc2_max_tokens(chip: Chip, mc2: Mc2 | None, moe: MoEShape) -> int | str:
-    """Return the most tokens per rank that MC2 takes for this MoE, or why it takes none."""
-    num_experts = moe.ep_size * moe.num_local_experts
-    if mc2 is None or moe.ep_size not in mc2.ep_sizes:
-        return f"the {chip.name} does not have it for {moe.ep_size} ranks"
-    if moe.hidden_size not in mc2.hidden_sizes:
-        return f"the {chip.name} does not have it for a hidden size of {moe.hidden_size}"
-    if num_experts > mc2.max_num_experts or moe.top_k > _MAX_TOP_K:
-        return f"it takes {mc2.max_num_experts} experts at most, and {_MAX_TOP_K} for a token"
-    megabytes = os.environ.get(BUFFER_VARIABLE, "").strip() or str(_DEFAULT_MEGABYTES)
-    if not megabytes.isdecimal():
-        raise StartupError(f"{BUFFER_VARIABLE} is {megabytes!r}. Set it to a number of megabytes.")
-    # An upper bound on the buffer formulas of all MC2 algorithms.
-    token_bytes = 2 * (num_experts + moe.top_k + 1) * (2 * moe.hidden_size + 1024)
-    max_tokens = ((int(megabytes) - mc2.reserved_megabytes) << 20) // token_bytes
-    return (
-        min(max_tokens, mc2.max_num_tokens)
-        if max_tokens > 0
-        else f"{BUFFER_VARIABLE} is only {megabytes}"
-    )
 
 
 def linear_all_reduce(

@@ -187,10 +187,14 @@ class ExpertWeights(NamedTuple):
             gate_up = _projected(tokens, self.gate_up, self.gate_up_bias)
             if lora:
                 gate_up = _add_lora(gate_up, tokens, lora.gate_up_a, lora.gate_up_b, lora.adapters)
-            hidden, scales = _gated(chip, gate_up, self.act_fn, self.limit, self.up_constant), None
+            hidden, scales = self.activation(chip, gate_up), None
         down_input = tokens._replace(x=hidden[:, : self.intermediate_size], scales=scales)
         out = _projected(down_input, self.down, self.down_bias)
         return _add_lora(out, down_input, lora.down_a, lora.down_b, lora.adapters) if lora else out
+
+    def activation(self, chip: Chip, gate_up: Tensor) -> Tensor:
+        """Apply the experts' activation to the result of their first GEMM."""
+        return _gated(chip, gate_up, self.act_fn, self.limit, self.up_constant)
 
     def _has_fused_gate(self, chip: Chip) -> bool:
         return (

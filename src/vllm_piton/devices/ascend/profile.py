@@ -1,9 +1,11 @@
 """The `DeviceProfile` of an Ascend chip. This needs no NPU, CANN or torch_npu."""
 
+from vllm_piton.devices.ascend import mc2_limits
 from vllm_piton.devices.ascend.chips import CHIPS, DEFAULT_BLOCK_SIZE, SCRATCH_BYTES, likely_chip
 from vllm_piton.devices.ascend.kv_sizes import page_size_bytes
 from vllm_piton.devices.ascend.weight_formats import AscendFormat, choose_format
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.interface.profile import WeightForm
 from vllm_piton.devices.interface.weights import WeightUsage
 from vllm_piton.errors import StartupError
@@ -24,12 +26,23 @@ class AscendProfile:
         if name is not None and name.upper() not in chips:
             raise StartupError(f"--chip is {name!r}. Set it to one of: {', '.join(chips)}.")
         self._chip = chips[name.upper()] if name else likely_chip(Host().npu_ids())
+        # Without a known PCI ID the chip is a guess, and only a worker can tell what it lacks.
+        is_known = name or self._chip.pci_id in Host().npu_ids()
+        self._candidates = [self._chip] if is_known else CHIPS
         self.name, self.dtypes = f"Ascend {self._chip.name}", self._chip.dtypes
         num_bytes = self._chip.memory_gib << 30
         self.memory = MemoryInfo(num_bytes, num_bytes, dedicated=True)
 
     def page_size_bytes(self, shape: CacheShape) -> int:
         return page_size_bytes(self._chip, shape)
+
+    def why_no_hierarchical_mc2(self, moe: MoEShape) -> str | None:
+        limits = [mc2_limits.max_num_tokens(x, x.hierarchical_mc2, moe) for x in self._candidates]
+        return str(limits[0]) if all(isinstance(x, str) for x in limits) else None
+
+    def why_no_fused_mc2(self, moe: MoEShape) -> str | None:
+        reasons = [mc2_limits.why_not_fused(chip, moe) for chip in self._candidates]
+        return reasons[0] if all(reasons) else None
 
     def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
         dtype = str(usage.dtype).removeprefix("torch.")

@@ -1,6 +1,6 @@
 """The CPU's collectives: in shared memory for a group on one host, and on gloo for any other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,9 @@ class CpuCollectives:
     def all_to_all_token_range(self, moe: MoEShape) -> range:
         # With fewer tokens, the extra calls cost more than the bytes that all-to-all saves.
         return range(16, 2**31)
+
+    def can_fuse_all_to_all(self, moe: MoEShape, weights: Sequence[ops.PackedWeight]) -> bool:
+        return False
 
     def all_to_all_bytes(self, moe: MoEShape, num_tokens: int) -> int:
         return 0

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from vllm_piton.devices.cpu import _native, onednn
+from vllm_piton.devices.cpu import _native, binding, onednn
 from vllm_piton.devices.cpu.collectives import CpuCollectives, collective_kernels
 from vllm_piton.devices.cpu.copies import CpuCopies
 from vllm_piton.devices.cpu.device_memory import CpuMemory
@@ -22,6 +22,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.plan import Plan
 from vllm_piton.kv_cache.budget import format_bytes
+from vllm_piton.migration.translate import with_variable
 from vllm_piton.ops import Kernels
 from vllm_piton.settings import NPU_SETTINGS, Settings
 
@@ -119,7 +120,9 @@ class CpuDevice:
                 "This host has Ascend NPUs, but Piton serves on the CPU, since there is no "
                 "/dev/davinci* here. Load the driver, or pass the devices into the container."
             )
-        if self.threads > self._host.threads():
+        if self._settings.cpu_reserved_cores and self._settings.cpu_bind != "auto":
+            advice.append(f"{with_variable('cpu_reserved_cores')} has no effect beside cpu_bind.")
+        if (self._settings.cpu_threads or 0) > self._host.threads():
             advice.append(
                 f"cpu_threads is {self.threads}, but this process can keep only "
                 f"{self._host.threads()} running. Leave the setting out."
@@ -133,12 +136,16 @@ class CpuDevice:
             )
         return advice
 
+    def check_local_ranks(self, num_ranks: int) -> None:
+        binding.check_num_ranks(self._settings, num_ranks)
+
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
+        share = self._host.physical_cores()
         if placement.num_workers > 1:
             self._rank_resources = RankResources(self._host, placement)
-            self.threads = self._settings.cpu_threads or self._rank_resources.threads
-            # Threads that start from here on inherit the affinity.
-            os.sched_setaffinity(0, self._rank_resources.cpus)
+            share = self._rank_resources.cores
+        num_threads = binding.bind(self._host, self._settings, placement, share)
+        self.threads = self._settings.cpu_threads or num_threads
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
         return_large_blocks()

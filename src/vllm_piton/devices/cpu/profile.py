@@ -3,6 +3,7 @@
 import torch
 
 from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.interface.profile import WeightForm
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.kv_cache.spec import CacheShape
@@ -26,6 +27,11 @@ class CpuProfile:
 
     def page_size_bytes(self, shape: CacheShape) -> int:
         return self._device.kv_cache.page_size_bytes(shape)
+
+    def why_no_hierarchical_mc2(self, moe: MoEShape) -> str | None:
+        return "MC2 is for NPUs"
+
+    why_no_fused_mc2 = why_no_hierarchical_mc2
 
     def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
         if matrix is None:

@@ -8,7 +8,7 @@ from vllm_piton.kv_cache.budget import MemoryInfo
 
 
 class RankResources:
-    """One rank's cores (`cpus`), NUMA `nodes`, number of `threads` and share of the memory.
+    """One rank's `cores`, NUMA `nodes` and share of the memory.
 
     Cores are assigned in the order of their NUMA nodes, so a rank spans as few nodes as it can.
     Linux puts a page on the node that first writes it, so a rank's memory follows its cores.
@@ -20,10 +20,8 @@ class RankResources:
             len(cores) * index // placement.num_workers
             for index in (placement.index, placement.index + 1)
         )
-        rank_cores = cores[first : max(end, first + 1)]
-        self.cpus = {cpu for core in rank_cores for cpu in core.cpus}
+        self.cores = rank_cores = cores[first : max(end, first + 1)]
         self.nodes = sorted({core.node for core in rank_cores})
-        self.threads = max(1, min(len(rank_cores), host.threads() // placement.num_workers))
 
         memory, cores_per_node = host.container_memory(), Counter(core.node for core in cores)
         local_bytes = sum(

@@ -1,8 +1,11 @@
 """How a device sets up process groups, and when it prefers all-to-all for expert parallelism."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch.distributed import ProcessGroup
+
+from vllm_piton.ops import PackedWeight
 
 
 class MoEShape(NamedTuple):
@@ -28,6 +31,9 @@ class DeviceCollectives(Protocol):
 
     def all_to_all_token_range(self, moe: MoEShape) -> range:
         """Return the token counts of one rank for which all-to-all beats all-gather in an MoE."""
+
+    def can_fuse_all_to_all(self, moe: MoEShape, weights: Sequence[PackedWeight]) -> bool:
+        """Return whether `ops.moe_all_gather` has a use for a `fused_group` with these experts."""
 
     def all_to_all_bytes(self, moe: MoEShape, num_tokens: int) -> int:
         """Return what an all-to-all of `num_tokens` per rank takes beyond a lone rank's profile."""

@@ -41,6 +41,9 @@ class Device(Protocol):
     # Tokens in a KV cache block, if the device prefers another size than vLLM's default.
     default_block_size: int | None
 
+    def check_local_ranks(self, num_ranks: int) -> None:
+        """Raise `StartupError` if the settings do not suit `num_ranks` of a server on this host."""
+
     def claim(self, placement: LocalPlacement = SINGLE_WORKER) -> None:
         """Bind this process to its cores or its NPU, before it loads a model."""
 

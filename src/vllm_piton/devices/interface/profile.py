@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.interface.weights import WeightUsage
 from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.kv_cache.spec import CacheShape
@@ -35,6 +36,12 @@ class DeviceProfile(KVCacheSizes, Protocol):
     scratch_bytes: int
     dtypes: tuple[torch.dtype, ...]
     default_block_size: int | None
+
+    def why_no_hierarchical_mc2(self, moe: MoEShape) -> str | None:
+        """Return why `enable_mc2_hierarchy_comm` cannot apply to such an MoE, if it cannot."""
+
+    def why_no_fused_mc2(self, moe: MoEShape) -> str | None:
+        """Return why `enable_fused_mc2` cannot apply to such an MoE, if it cannot."""
 
     def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
         """Describe a weight whose tensors are on the meta device, or with None a float weight."""

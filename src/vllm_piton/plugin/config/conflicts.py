@@ -1,5 +1,6 @@
-"""The table of feature pairs that cannot work together, which Piton refuses at start-up.
+"""The table of feature pairs that cannot work together.
 
+Piton refuses such a pair at start-up, unless one of the two only tunes speed and can be left off.
 The tables of docs/reference/features.md are generated from `CONFLICTS`, and `tests/pairwise`
 expects every pair outside it to work.
 """
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from vllm.config import VllmConfig
 
 from vllm_piton.errors import Obstacles
+from vllm_piton.migration.translate import with_variable
 from vllm_piton.plugin.compat.versions import vllm_rejects_lora_with_eplb
 from vllm_piton.plugin.config import features as f
 from vllm_piton.plugin.config.features import Feature, any_of
@@ -17,11 +19,12 @@ from vllm_piton.settings import Settings
 
 
 class ConflictKind(Enum):
-    """Why a pair of features is refused."""
+    """Why an engine does not have both features of a pair."""
 
     VLLM = "Rejected by vLLM"
     MEANINGLESS = "Has no meaning"
     DESIGN = "Limit of the feature"
+    NO_EFFECT = "Served, with a note that the first has no effect"
 
 
 class Conflict(NamedTuple):
@@ -31,6 +34,14 @@ class Conflict(NamedTuple):
     other: Feature
     kind: ConflictKind
     reason: str
+
+    # For `ConflictKind.NO_EFFECT`: the settings that turn `feature` on.
+    settings: tuple[str, ...] = ()
+
+
+def _void(feature: Feature, settings: str, *others: tuple[Feature, str]) -> list[Conflict]:
+    keys = tuple(settings.split())
+    return [Conflict(feature, x, ConflictKind.NO_EFFECT, reason, keys) for x, reason in others]
 
 
 def _with(feature: Feature, kind: ConflictKind, *others: tuple[Feature, str]) -> list[Conflict]:
@@ -58,7 +69,6 @@ CONFLICTS = (
             ),
             "These need graph mode, which cannot capture MindSpore's operators",
         ),
-        (f.QUANTIZED, "A MindSpore Cell computes with float parameters"),
         (
             any_of("LoRA, or a setting that shards or fuses linear layers", *_LINEAR_FEATURES),
             "These change Piton's linear layers, which a MindSpore Cell does not use",
@@ -73,17 +83,26 @@ CONFLICTS = (
         (f.SLEEP_MODE, "MindSpore keeps the addresses of the weights"),
         (f.BATCH_INVARIANT, "MindSpore's reduction order depends on the batch"),
     ),
-    Conflict(f.SP, _NO_TP, _MEANINGLESS, "It splits a step's tokens among the TP ranks"),
-    *_with(
+    *_void(
+        f.SP,
+        "enable_flashcomm1 enable_sp_by_pass enable_shared_expert_dp",
+        (_NO_TP, "It splits a step's tokens among the TP ranks"),
+    ),
+    *_void(
         f.MATMUL_ALLREDUCE,
-        _MEANINGLESS,
+        "enable_matmul_allreduce",
         (_NO_TP, "No all-reduce is left to fuse"),
         (f.SP, "No all-reduce is left to fuse"),
     ),
-    *_with(
+    Conflict(
         f.FLASHCOMM2,
+        f.O_PROJ_TP,
         _MEANINGLESS,
-        (f.O_PROJ_TP, "Each gives the output projection a group of ranks, so set only one"),
+        "Each gives the output projection a group of ranks, so set only one",
+    ),
+    *_void(
+        f.FLASHCOMM2,
+        "enable_flashcomm2_parallel_size",
         (_NO_TP, "It shards `o_proj` over a subset of the TP ranks"),
     ),
     Conflict(f.EP, _DENSE, _VLLM, "There are no experts to shard"),
@@ -94,13 +113,13 @@ CONFLICTS = (
         "EPLB moves whole experts, so it takes `--enable-expert-parallel`",
     ),
     Conflict(f.EPLB, _LORA_SINCE_0_36, _VLLM, "vLLM 0.35 is the last release that allows the pair"),
-    *_with(
+    *_void(
         f.FINEGRAINED_TP,
-        _MEANINGLESS,
+        "finegrained_tp_config",
         (_DENSE, "It shards layers over the data-parallel ranks of an MoE model"),
         (f.DP.negated("`--data-parallel-size 1`"), "It shards layers over the DP ranks"),
     ),
-    Conflict(f.SHARED_EXPERT_DP, _DENSE, _MEANINGLESS, "There is no shared expert"),
+    *_void(f.SHARED_EXPERT_DP, "enable_shared_expert_dp", (_DENSE, "There is no shared expert")),
     Conflict(
         f.OLORA_TP,
         f.DEEPSEEK_V4.negated("a model other than DeepSeek V4"),
@@ -115,9 +134,9 @@ CONFLICTS = (
         _MEANINGLESS,
         "The model has neither layer. `olora_tensor_parallel_size` shards its output projection",
     ),
-    *_with(
+    *_void(
         f.DSA_CP,
-        _MEANINGLESS,
+        "enable_dsa_cp",
         (
             f.DSA.negated("a model without an indexer"),
             "It splits the tokens of the DSA indexer among the TP ranks",
@@ -127,11 +146,18 @@ CONFLICTS = (
             "Each rank indexes the tokens that sequence parallelism gives it",
         ),
     ),
-    Conflict(
+    *_void(
         f.HIERARCHICAL_MC2,
-        f.ALL_TO_ALL.negated("a layout without all-to-all MoE dispatch"),
-        _MEANINGLESS,
-        "All-to-all takes `--enable-expert-parallel`, and DP, PCP or sequence parallelism",
+        "enable_mc2_hierarchy_comm",
+        (
+            f.ALL_TO_ALL.negated("a layout without all-to-all MoE dispatch"),
+            "All-to-all takes `--enable-expert-parallel`, and DP, PCP or sequence parallelism",
+        ),
+    ),
+    *_void(
+        f.FUSED_MC2,
+        "enable_fused_mc2",
+        (f.EP.negated("TP-sharded experts"), "It sends tokens to whole experts"),
     ),
     Conflict(
         f.DCP,
@@ -171,11 +197,13 @@ CONFLICTS = (
         (f.MULTI_RANK_MOE, "The reduction order across ranks depends on the batch"),
         (_CP, "How a token's context is split among the ranks depends on the batch"),
     ),
-    Conflict(
+    *_void(
         f.RECOMPUTE_SCHEDULER,
-        f.KV_CONSUMER.negated("a `kv_role` other than `kv_consumer`"),
-        _MEANINGLESS,
-        "It is for a decode server, whose prefills run on another server",
+        "recompute_scheduler_enable",
+        (
+            f.KV_CONSUMER.negated("a `kv_role` other than `kv_consumer`"),
+            "It is for a decode server, whose prefills run on another server",
+        ),
     ),
     Conflict(
         f.SLEEP_MODE,
@@ -183,23 +211,31 @@ CONFLICTS = (
         _DESIGN,
         "Other servers rely on this server's KV cache and weights",
     ),
-    Conflict(
-        f.WEIGHT_PREFETCH, f.EAGER, _MEANINGLESS, "Only a captured graph tells the next weight"
-    ),
-    Conflict(
+    *_void(
         f.WEIGHT_PREFETCH,
-        f.LAYER_SHARDING,
-        _DESIGN,
-        "A weight cannot be prefetched while it is being broadcast",
+        "weight_prefetch_config",
+        (f.EAGER, "Only a captured graph tells the next weight"),
+        (f.LAYER_SHARDING, "A weight cannot be prefetched while it is being broadcast"),
     ),
 )
+
+
+def without_void_settings(config: VllmConfig, settings: Settings) -> tuple[Settings, list[str]]:
+    """Return `settings` without those that have no effect on this engine, and a note for each."""
+    notes = []
+    for feature, other, _, reason, keys in CONFLICTS:
+        if keys and feature.is_on(config, settings) and other.is_on(config, settings):
+            given = (with_variable(key) for key in keys if getattr(settings, key))
+            notes += (f"{name} has no effect with {other.name}. {reason}." for name in given)
+            settings = settings.with_defaults(keys)
+    return settings, notes
 
 
 def refuse_conflicts(config: VllmConfig, settings: Settings) -> None:
     """Raise `StartupError` with each pair in `CONFLICTS` that the engine has both of."""
     reasons = [
         f"Piton cannot run {feature.name} with {other.name}. {reason}."
-        for feature, other, _, reason in CONFLICTS
+        for feature, other, _, reason, _ in CONFLICTS
         if feature.is_on(config, settings) and other.is_on(config, settings)
     ]
     if reasons:

@@ -126,6 +126,7 @@ LAYER_SHARDING = _setting("layer_sharding")
 MATMUL_ALLREDUCE = _setting("enable_matmul_allreduce")
 DSA_CP = _setting("enable_dsa_cp")
 HIERARCHICAL_MC2 = _setting("enable_mc2_hierarchy_comm")
+FUSED_MC2 = _setting("enable_fused_mc2")
 MULTI_RANK_MOE = Feature(
     "an MoE model on several ranks of a PP stage",
     lambda c, s: c.model_config.is_moe and layout_of(c).stage_size > 1,

@@ -1,9 +1,11 @@
 """The vLLM options that only tune speed on other back ends. Piton accepts each with a log note."""
 
+from copy import copy
 from operator import attrgetter
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 
 class IgnoredOption(NamedTuple):
@@ -17,7 +19,15 @@ class IgnoredOption(NamedTuple):
     reason: str
 
 
+_OWN_ATTENTION = "Piton has its own attention kernels"
 IGNORED = (
+    IgnoredOption("--attention-backend", "attention_config.backend", None, _OWN_ATTENTION),
+    IgnoredOption(
+        "backend_per_kind in --attention-config",
+        "attention_config.backend_per_kind",
+        {},
+        _OWN_ATTENTION,
+    ),
     IgnoredOption(
         "--all2all-timeout-seconds",
         "parallel_config.all2all_timeout_seconds",
@@ -62,7 +72,7 @@ def reset_ignored_options(config: VllmConfig) -> list[str]:
         section_path, _, field = path.rpartition(".")
         # The section may be None, and the older vLLM may lack the field.
         section = attrgetter(section_path)(config)
-        if getattr(section, field, default) != default:
-            setattr(section, field, default)
+        if getattr(section, field, default) not in (default, AttentionBackendEnum.CUSTOM):
+            setattr(section, field, copy(default))
             notes.append(f"{name} has no effect: {reason}.")
     return notes

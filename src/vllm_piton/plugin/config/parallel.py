@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
+from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.parallel.layout import (
@@ -36,6 +37,17 @@ def _layout(parallel: EngineArgs | ParallelConfig, model: ModelConfig) -> Parall
         parallel.prefill_context_parallel_size,
         parallel.decode_context_parallel_size,
     )
+
+
+def moe_shape_of(config: VllmConfig) -> MoEShape:
+    """Return the model's MoE layers under EP as far as its config tells, which is without top-k."""
+    model, parallel, ep_size = (
+        config.model_config,
+        config.parallel_config,
+        layout_of(config).stage_size,
+    )
+    num_experts = model.get_num_experts() + (parallel.eplb_config.num_redundant_experts or 0)
+    return MoEShape(ep_size, -(-num_experts // ep_size), 1, model.get_hidden_size())
 
 
 def cp_interleave_size(config: VllmConfig) -> int:

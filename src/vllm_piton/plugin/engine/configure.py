@@ -15,7 +15,6 @@ from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.config.quantization import resolve_quantization_config
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_piton import migration
 from vllm_piton.devices import identity_of, open_device, profile_of
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import Obstacles, StartupError, collecting
@@ -25,7 +24,8 @@ from vllm_piton.plugin.compat.json_bom import without_bom
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.compat.model_fixes import fix_model_config
 from vllm_piton.plugin.compat.versions import warning_if_untested
-from vllm_piton.plugin.config.conflicts import refuse_conflicts
+from vllm_piton.plugin.config import carry_over
+from vllm_piton.plugin.config.conflicts import refuse_conflicts, without_void_settings
 from vllm_piton.plugin.config.features import has_bidirectional_images
 from vllm_piton.plugin.config.ignored import reset_ignored_options
 from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
@@ -41,9 +41,9 @@ from vllm_piton.plugin.config.preflight import check_model_fits
 from vllm_piton.plugin.config.quantization import check_quantization
 from vllm_piton.plugin.config.unsupported import refuse_unsupported
 from vllm_piton.plugin.forward.parallel_setup import may_skip_dp_token_sync
-from vllm_piton.plugin.kv_connector.config import configure_kv_transfer
+from vllm_piton.plugin.kv_connector.config import configure_kv_transfer, remove_ignored_connectors
 from vllm_piton.plugin.spec_decode.config import configure_spec_decode
-from vllm_piton.settings import ENGINES_ON_HOST, Settings, parse_settings
+from vllm_piton.settings import ENGINES_ON_HOST, NOTES, Settings, parse_settings, read_settings
 
 _FP8_SHORTHANDS = "fp8_per_tensor", "fp8_per_channel", "fp8_per_block"
 _WORKER, _DISTRIBUTED_WORKER = (
@@ -73,7 +73,12 @@ def before_engine_config() -> None:
         )
         return
     rewrite_engine_args(arguments)
-    check_parallel_arguments(arguments)
+    reasons: list[str] = []
+    with collecting(reasons):
+        check_parallel_arguments(arguments)
+    # vLLM would not get as far as `configure` with these sizes.
+    if reasons:
+        raise Obstacles(reasons + read_settings(arguments.additional_config)[1].problems)
 
 
 def rewrite_engine_args(arguments: EngineArgs) -> None:
@@ -92,6 +97,7 @@ def rewrite_engine_args(arguments: EngineArgs) -> None:
     is_fp8 = (method := arguments.quantization) in _FP8_SHORTHANDS
     if is_fp8 and arguments.quantization_config == resolve_quantization_config(method, None):
         arguments.quantization, arguments.quantization_config = "fp8", None
+    carry_over.apply_to_arguments(arguments, read_settings(arguments.additional_config)[0])
 
 
 def configure(config: VllmConfig) -> None:
@@ -109,59 +115,88 @@ def configure(config: VllmConfig) -> None:
     if config.model_config is None or is_configured:
         return
 
+    settings, given = read_settings(config.additional_config)
+    notes, reasons = given.notes, given.problems
+    if requested_all2all not in (_ALL2ALL_BACKEND, "allgather_reducescatter"):
+        notes.append("--all2all-backend has no effect: Piton chooses the MoE dispatch itself.")
+    settings = _adapt(config, settings, notes, reasons)
     device = device_of(config)
-    fix_model_config(config)
-    for note in reset_ignored_options(config):
+    _check(config, settings, device, notes, reasons)
+    _additional_config(config)[NOTES] = notes = list(dict.fromkeys(notes))
+    for note in notes:
         logger.warning("%s", note)
-    _apply_static_expert_placement(config)
-    settings = parse_settings(config.additional_config)
-    _refuse_obstacles(config, settings)
+    if reasons:
+        raise Obstacles(reasons, config)
+
     if has_bidirectional_images(config.model_config):
         # A step must not end inside an image, whose first tokens attend to its last.
         config.scheduler_config.disable_chunked_mm_input = True
-    configure_spec_decode(config)
-    configure_kv_transfer(config)
-    cache = config.cache_config
-    if device.default_block_size and not cache.user_specified_block_size:
-        cache.block_size, cache.user_specified_block_size = device.default_block_size, True
-    resolve_fp8_kv_cache(config, profile_of(chosen_device(), None, settings))
-    check_cp_interleave_size(config)
     _keep_graph_options(config, device)
     _choose_scheduler(config)
-    if may_skip_dp_token_sync(config, device):
+    if settings.recompute_scheduler_enable and may_skip_dp_token_sync(config, device):
         _limit_steps_to_decode_size(config)
     _choose_executor(config)
     if config.parallel_config.worker_cls == "auto":
         # Only on this first pass: by a later one, the weights have taken their memory.
         if device.usable_before_claim:
             check_model_fits(config, device)
-        for note in migration.no_effect_notes(_additional_config(config)):
-            logger.warning("%s", note)
-        if requested_all2all not in (_ALL2ALL_BACKEND, "allgather_reducescatter"):
-            logger.warning(
-                "--all2all-backend has no effect: Piton chooses the MoE dispatch itself."
-            )
         config.parallel_config.worker_cls = (
             _DISTRIBUTED_WORKER if layout_of(config).world_size > 1 else _WORKER
         )
 
 
-def _refuse_obstacles(config: VllmConfig, settings: Settings) -> None:
-    """Run the checks that do not depend on each other, and report all that they find together."""
-    reasons: list[str] = []
+def _adapt(
+    config: VllmConfig, settings: Settings, notes: list[str], reasons: list[str]
+) -> Settings:
+    """Make of the launch line what Piton serves, and return the settings that have an effect.
+
+    What has no effect is added to `notes`, and what is wrong to `reasons`.
+    """
+    if reasons:
+        # With every key set, no wrong variable is read again, and the other checks can run.
+        settings = Settings(**settings.model_dump())
+    config.additional_config = settings.as_additional_config()
+    device, profile = device_of(config), profile_of(chosen_device(), None, settings)
+    fix_model_config(config)
+    notes += reset_ignored_options(config)
+    _apply_static_expert_placement(config)
+    with collecting(reasons):
+        _resolve_graph_mode(config.model_config, settings)
+    with collecting(reasons):
+        notes += remove_ignored_connectors(config)
+    settings, void = without_void_settings(config, settings)
+    notes += void + carry_over.apply_to_config(config, settings, profile)
+    settings, void = carry_over.without_missing_mc2(config, settings, profile)
+    notes += void
+    config.additional_config = settings.as_additional_config()
+    cache = config.cache_config
+    if device.default_block_size and not cache.user_specified_block_size:
+        cache.block_size, cache.user_specified_block_size = device.default_block_size, True
+    notes += carry_over.fit_block_size(config, profile)
+    resolve_fp8_kv_cache(config, profile)
+    return settings
+
+
+def _check(
+    config: VllmConfig, settings: Settings, device: Device, notes: list[str], reasons: list[str]
+) -> None:
+    """Run the checks that do not depend on each other, and add all that they find to `reasons`."""
+    parallel = config.parallel_config
+    num_local_ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
     checks = (
         partial(refuse_unsupported, config),
         partial(check_mindspore_model, config.model_config),
-        partial(_resolve_graph_mode, config.model_config, settings),
         partial(refuse_conflicts, config, settings),
         partial(check_layout, config, settings),
+        partial(check_cp_interleave_size, config),
+        partial(device.check_local_ranks, num_local_ranks),
         partial(check_quantization, config.model_config, config.load_config),
+        partial(configure_spec_decode, config),
+        partial(configure_kv_transfer, config, notes),
     )
     for check in checks:
         with collecting(reasons):
             check()
-    if reasons:
-        raise Obstacles(reasons, config)
 
 
 def _additional_config(config: VllmConfig) -> dict[str, Any]:

@@ -71,11 +71,8 @@ def max_num_decode_tokens(config: VllmConfig) -> int:
 
 def may_skip_dp_token_sync(config: VllmConfig, device: Device) -> bool:
     """Return whether DP ranks may skip syncing token counts, if all steps use MoE all-to-all."""
-    layout, settings = layout_of(config), parse_settings(config.additional_config)
-    supports_uneven = (
-        layout.dp_size > 1 and layout.use_ep and device.collectives.supports_uneven_tokens
-    )
-    return settings.recompute_scheduler_enable and supports_uneven
+    layout = layout_of(config)
+    return layout.dp_size > 1 and layout.use_ep and device.collectives.supports_uneven_tokens
 
 
 def set_up_parallelism(
@@ -91,6 +88,8 @@ def set_up_parallelism(
     moe_shapes = _connect_experts(moe_layers, device, ranks, settings)
     token_ranges = map(device.collectives.all_to_all_token_range, moe_shapes)
     all_to_all = min(token_ranges, key=len, default=range(0))
+    if settings.enable_fused_mc2:
+        _fuse_all_to_all(config, moe_layers, device, ranks)
     # LoRA adds its product between the GEMM and the all-reduce, so those cannot be fused.
     if settings.enable_matmul_allreduce and not config.lora_config:
         _fuse_gemm_all_reduce(model, device, ranks)
@@ -186,6 +185,26 @@ def _connect_experts(
     if not may_use_all_to_all or not _same_format_on_all_ranks(stacks, device, ranks):
         return set()
     return shapes
+
+
+def _fuse_all_to_all(
+    config: VllmConfig, moe_layers: list[MoERunner], device: Device, ranks: Ranks
+) -> None:
+    """Let the steps that no fixed-shape graph serves fuse their all-to-alls with the GEMMs."""
+    group, size = ranks.new_group("fused_experts", ranks.coords.pp_rank), ranks.layout.stage_size
+    sizes = device.graph_sizes(config.scheduler_config.max_num_batched_tokens)
+    # A graph's size may be padded to a multiple of the TP size.
+    min_tokens = max(sizes, default=0) + ranks.tp_group.size
+    for moe, experts in zip(moe_layers, map(_moe_method, moe_layers), strict=True):
+        layer = moe.routed_experts
+        shape = MoEShape(size, experts.num_experts, layer.top_k, layer.hidden_size)
+        can_fuse = device.collectives.can_fuse_all_to_all(shape, experts.weights)
+        if all(ranks.stage_peers.all_gather_object(can_fuse)) and experts.exchange:
+            experts.exchange = experts.exchange._replace(fused=(group.name, min_tokens))
+        else:
+            logger.warning_once(
+                "enable_fused_mc2 has no effect: it needs an A3, and 16-bit experts without NZ."
+            )
 
 
 def _allow_uneven_tokens(moe_layers: list[MoERunner], max_num_tokens: int) -> None:

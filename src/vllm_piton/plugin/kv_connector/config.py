@@ -1,5 +1,6 @@
 """Validates `--kv-transfer-config`, and maps the KV connector's aliases to `PitonConnector`."""
 
+import os
 from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
@@ -7,23 +8,23 @@ from typing import Any
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-from vllm_piton.errors import StartupError
-from vllm_piton.kv_transfer.auth import require_token
-from vllm_piton.kv_transfer.settings import SECONDARY, TransferSettings, parse_transfer_settings
+from vllm_piton.errors import Obstacles, StartupError, collecting
+from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, require_token
+from vllm_piton.kv_transfer.settings import SECONDARY, TransferSettings, read_transfer_settings
 from vllm_piton.kv_transfer.transport import transport_class
+from vllm_piton.migration.entry import Outcome
+from vllm_piton.migration.translate import suggestion
+from vllm_piton.migration.vllm_ascend import CONNECTORS
 from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
 
 _PITON, _MULTI = "PitonConnector", "MultiConnector"
 # Each accepted value of `kv_connector`, with the transport that it implies.
 CONNECTOR_TRANSPORTS = MappingProxyType(
-    {
-        _PITON: None,
-        "MooncakeConnector": "mooncake",
-        "MooncakeConnectorV1": "mooncake",
-        "MooncakeLayerwiseConnector": "mooncake",
-        "DLLMDsConnector": "datasystem",
-    }
+    {_PITON: None} | {x.name: x.target for x in CONNECTORS if x.target}
 )
+_IGNORED = MappingProxyType({x.name: x.note for x in CONNECTORS if x.outcome is Outcome.NO_EFFECT})
+# vllm-ascend's launch lines give a server's address in one of these.
+_ADDRESS_VARIABLES = "VLLM_HOST_IP", "HCCL_IF_IP"
 
 
 def register_connector() -> None:
@@ -46,21 +47,43 @@ def is_kv_producer(config: VllmConfig) -> bool:
     return bool(transfer and uses_kv_transfer(config) and transfer.is_kv_producer)
 
 
-def configure_kv_transfer(config: VllmConfig) -> None:
+def _parts_of(transfer: KVTransferConfig) -> list[dict[str, Any]]:
+    """Return the fields of each connector: the only one, or those of a `MultiConnector`."""
+    if transfer.kv_connector != _MULTI:
+        return [vars(transfer)]
+    parts = transfer.kv_connector_extra_config.get("connectors")
+    if not parts or not isinstance(parts, list) or not all(isinstance(p, dict) for p in parts):
+        raise StartupError(f"{_MULTI} needs a list of objects as its `connectors`.")
+    return parts
+
+
+def remove_ignored_connectors(config: VllmConfig) -> list[str]:
+    """Remove the connectors that only cache and that Piton lacks, and return a note for each."""
+    if not (transfer := config.kv_transfer_config):
+        return []
+    parts = _parts_of(transfer)
+    notes = [_IGNORED.get(str(part.get("kv_connector"))) for part in parts]
+    parts[:] = (part for part, note in zip(parts, notes, strict=True) if not note)
+    if not parts:
+        config.kv_transfer_config = None
+    return list(filter(None, notes))
+
+
+def configure_kv_transfer(config: VllmConfig, notes: list[str]) -> None:
     """Validate `kv_transfer_config`, and rewrite each connector in it to a `PitonConnector`.
 
-    Raises StartupError for an unsupported connector, a wrong setting or a missing transfer token.
+    What has no effect is added to `notes`. Raises StartupError with each unsupported connector,
+    wrong setting and missing transfer token.
     """
     if not (transfer := config.kv_transfer_config) or not uses_kv_transfer(config):
         return
     register_connector()
-    if transfer.kv_connector != _MULTI:
-        _configure_connector(config, vars(transfer))
-        return
-    parts = transfer.kv_connector_extra_config.get("connectors")
-    if not parts or not isinstance(parts, list) or not all(isinstance(p, dict) for p in parts):
-        raise StartupError(f"{_MULTI} needs a list of objects as its `connectors`.")
-    is_store = [_configure_connector(config, part).has_store for part in parts]
+    parts, is_store, reasons = _parts_of(transfer), [], list[str]()
+    for part in parts:
+        with collecting(reasons):
+            is_store.append(_configure_connector(config, part, notes).has_store)
+    if reasons:
+        raise Obstacles(reasons)
     if is_store.count(False) > 1:
         raise StartupError(
             f"{_MULTI} can have only one connector whose transport is not datasystem. Remove the "
@@ -72,7 +95,9 @@ def configure_kv_transfer(config: VllmConfig) -> None:
         part["kv_connector_extra_config"][SECONDARY] = True
 
 
-def _configure_connector(config: VllmConfig, values: dict[str, Any]) -> TransferSettings:
+def _configure_connector(
+    config: VllmConfig, values: dict[str, Any], notes: list[str]
+) -> TransferSettings:
     """Validate one connector's `KVTransferConfig` fields, and rewrite them in place."""
     name, extra = str(values.get("kv_connector")), values.get("kv_connector_extra_config") or {}
     if not isinstance(extra, dict):
@@ -81,7 +106,8 @@ def _configure_connector(config: VllmConfig, values: dict[str, Any]) -> Transfer
     if name not in CONNECTOR_TRANSPORTS:
         raise StartupError(
             f"Piton does not support the connector {name!r}, which does not know Piton's KV cache "
-            f"layout. Use one of {', '.join(CONNECTOR_TRANSPORTS)}, alone or in a {_MULTI}."
+            f"layout.{suggestion(name, CONNECTOR_TRANSPORTS)} Use one of "
+            f"{', '.join(CONNECTOR_TRANSPORTS)}, alone or in a {_MULTI}."
         )
     if unknown := values.keys() - {field.name for field in fields(KVTransferConfig)}:
         raise StartupError(f"A connector in --kv-transfer-config has no setting {min(unknown)!r}.")
@@ -93,14 +119,36 @@ def _configure_connector(config: VllmConfig, values: dict[str, Any]) -> Transfer
             f"{name} stands for the transport {implied}, not {extra['transport']!r}. Leave "
             "transport out, or use PitonConnector."
         )
-    settings = parse_transfer_settings(extra)
-    _check_parallel_sizes(config, role, settings)
-    require_token(settings)
-    transport_class(settings.transport)
+    if implied == "mooncake":
+        notes += _take_host_from_environment(extra)
+    settings, given = read_transfer_settings(extra)
+    notes += given.notes
+    with collecting(given.problems):
+        _check_parallel_sizes(config, role, settings)
+    with collecting(given.problems):
+        require_token(settings)
+    with collecting(given.problems):
+        transport_class(settings.transport)
+    if given.problems:
+        raise Obstacles(given.problems)
     values.update(
-        kv_connector=_PITON, kv_connector_module_path=None, kv_connector_extra_config=extra
+        kv_connector=_PITON, kv_connector_module_path=None, kv_connector_extra_config=given.values
     )
     return settings
+
+
+def _take_host_from_environment(extra: dict[str, Any]) -> list[str]:
+    """Default `host` to the address that vllm-ascend would use, if a token protects it."""
+    name = next(filter(os.environ.get, _ADDRESS_VARIABLES), None)
+    if not name or "host" in extra or os.environ[name] == TransferSettings().host:
+        return []
+    if os.environ.get(TOKEN_VARIABLE) or extra.get("token_file"):
+        extra["host"] = os.environ[name]
+        return []
+    return [
+        f"KV transfer reaches only this host. To use the address in {name}, give all servers the "
+        f"same secret in {TOKEN_VARIABLE}."
+    ]
 
 
 def _check_parallel_sizes(config: VllmConfig, role: str, settings: TransferSettings) -> None:

@@ -16,7 +16,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_piton.errors import StartupError
 from vllm_piton.parallel.finegrained_tp import (
     UNSHARDED,
     FinegrainedTP,
@@ -26,6 +25,7 @@ from vllm_piton.parallel.finegrained_tp import (
 )
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.peers import Peers
+from vllm_piton.plugin.compat.logger import logger
 
 # The attribute in which a linear layer keeps its `LayerTP`.
 _NOTE = "finegrained_tp"
@@ -57,9 +57,9 @@ def apply_finegrained_tp(model: nn.Module, setup: FinegrainedTP, engine_peers: P
         if layer_tp is None:
             continue
         if not any(engine_peers.all_gather_object(bool(modules))):
-            raise StartupError(
-                f"--additional-config puts each {kind} on a group of its own, but this model has "
-                "none that Piton can reshard. Leave that setting out."
+            logger.warning_once(
+                f"--additional-config puts each {kind} on a group of its own. That has no effect: "
+                "this model has none that Piton can reshard."
             )
         for module in modules:
             for layer in module.modules():

@@ -8,6 +8,7 @@ from tests.support.ascend import hccl
 from tests.support.ascend.operators.gemm import dynamic_quant
 from tests.support.ascend.operators.vendor import HALVES, vendor
 from tests.support.ascend.state import npu_state, require
+from tests.support.ascend.streams import device
 
 
 @vendor("npu_mm_all_reduce_base", dense=["x1"], tiled=["x2"])
@@ -214,3 +215,56 @@ def combine(
     # What a token outside the mask gets is not documented.
     out[_num_active(x_active_mask, len(out), global_bs, comm_alg) :] = torch.nan
     return out.to(expand_x.dtype)
+
+
+def _fused_group(hcom, ep_world_size, weight, sent, received, hidden_size):
+    """Check what both fused operators require. Return the group, and counts[from, to, expert]."""
+    group, local = hccl.groups[hcom], len(weight)
+    group.use("fused mc2")
+    require(not (npu_state.is_a2 or npu_state.is_a5), "an A3")
+    require(not device.capturing, "counts from the host cannot be replayed")
+    require(ep_world_size == group.size() in (8, 16, 32, 64), "8, 16, 32 or 64 ranks")
+    require(local <= 32 and len(sent) == len(received) == local * ep_world_size <= 256, "experts")
+    for counts in (sent, received):
+        require(2 << 20 <= 2 * hidden_size * sum(counts) <= 100 << 20, "from 2 to 100 MB a rank")
+    counts = torch.stack(group.gathered(torch.tensor(sent))).view(ep_world_size, -1, local)
+    require(counts[:, group.rank()].flatten().tolist() == received, "it receives what is sent")
+    return group, counts
+
+
+def _all_rows(group, rows, totals):
+    return group.gathered(_padded(rows, int(totals.max()), torch.nan))
+
+
+def _grouped_product(x, weight, counts):
+    require(x.dtype == weight.dtype in HALVES and len(x) == counts.sum(), "one type, and all rows")
+    parts = zip(x.split(counts.tolist()), weight, strict=True)
+    return torch.cat([rows.float() @ matrix.float() for rows, matrix in parts]).to(x.dtype)
+
+
+@vendor("npu_alltoallv_gmm", dense=["gmm_x", "gmm_weight"])
+def all_to_all_then_gemm(gmm_x, gmm_weight, hcom, ep_world_size, send_counts, recv_counts):
+    """The rows leave by rank and expert, and are multiplied by expert and then by their sender."""
+    sizes = send_counts, recv_counts, gmm_x.shape[1]
+    group, counts = _fused_group(hcom, ep_world_size, gmm_weight, *sizes)
+    require(len(gmm_x) == sum(send_counts), "the counts cover the rows")
+    local, rank = len(gmm_weight), group.rank()
+    by_sender = [
+        rows[: sent.sum()].split(sent.flatten().tolist())[rank * local :]
+        for rows, sent in zip(_all_rows(group, gmm_x, counts.sum((1, 2))), counts, strict=True)
+    ]
+    arrived = torch.cat([parts[expert] for expert in range(local) for parts in by_sender])
+    return _grouped_product(arrived, gmm_weight, counts[:, rank].sum(0)), None, None
+
+
+@vendor("npu_gmm_alltoallv", dense=["gmm_x", "gmm_weight"])
+def gemm_then_all_to_all(gmm_x, gmm_weight, hcom, ep_world_size, send_counts, recv_counts):
+    """The rows take the way of `all_to_all_then_gemm` backwards."""
+    sizes = send_counts, recv_counts, gmm_weight.shape[2]
+    group, counts = _fused_group(hcom, ep_world_size, gmm_weight, *sizes)
+    products = _grouped_product(gmm_x, gmm_weight, counts[group.rank()].sum(0))
+    by_sender = [
+        rows[: sent.sum()].split(sent.T.flatten().tolist())[group.rank() :: ep_world_size]
+        for rows, sent in zip(_all_rows(group, products, counts.sum((1, 2))), counts, strict=True)
+    ]
+    return torch.cat([part for parts in by_sender for part in parts]), None

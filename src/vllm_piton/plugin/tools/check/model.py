@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
@@ -44,7 +45,7 @@ def blank_model(config: VllmConfig) -> Iterator[nn.Module]:
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(alone):
         init_vllm_groups(alone, 0, 0, f"file://{folder}/store")
         try:
-            with set_default_torch_dtype(dtype_of(config)), torch.device("meta"):
+            with set_default_torch_dtype(dtype_of(config)), torch.device("meta"), _MetaBuild():
                 model = initialize_model(alone)
             refuse_unsupported_layers(alone)
             fix_model_layers(model, config.model_config)
@@ -54,6 +55,18 @@ def blank_model(config: VllmConfig) -> Iterator[nn.Module]:
             _ROPE_DICT.clear()
             destroy_model_parallel()
             destroy_distributed_environment()
+
+
+class _MetaBuild(TorchFunctionMode):
+    """Lets models build on the meta device that move modules, or compute sizes with tensors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor and args and isinstance(args[0], int | float):
+            kwargs = {"device": "cpu"} | (kwargs or {})
+        if func is Tensor.to and args[0].is_meta:
+            dtypes = (x for x in (*args, *(kwargs or {}).values()) if isinstance(x, torch.dtype))
+            return func(args[0], next(dtypes, args[0].dtype))
+        return func(*args, **kwargs or {})
 
 
 class _WithoutCopies(TorchDispatchMode):

@@ -21,6 +21,7 @@ from vllm_piton.kv_cache.budget import (
 )
 from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
 from vllm_piton.plugin.compat.saved_layouts import orient_experts
+from vllm_piton.plugin.config.carry_over import fit_block_size
 from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.preflight import dtype_of, require_model
@@ -30,7 +31,7 @@ from vllm_piton.plugin.tools.check.model import blank_model, kv_cache_bytes_of_r
 from vllm_piton.plugin.tools.check.weights import WeightReport, blank_weights, describe_weights
 from vllm_piton.quant.checkpoint import group_by_module
 from vllm_piton.quant.safetensors_reader import TensorInfo
-from vllm_piton.settings import parse_settings
+from vllm_piton.settings import NOTES, read_settings
 
 _USAGE = "piton check MODEL [--chip CHIP] [--memory GIB] [the flags of vllm serve]"
 
@@ -40,12 +41,15 @@ class Report(NamedTuple):
 
     facts: dict[str, str]
     obstacles: list[str]
+    # What a start would log about the launch line.
+    notes: list[str]
 
     def __str__(self) -> str:
         lines = [
             f"{heading + ':':<12}{text}".replace("\n", "\n" + " " * 12)
             for heading, text in self.facts.items()
         ]
+        lines += [""] * bool(self.notes) + [f"Note: {x}" for x in dict.fromkeys(self.notes)]
         if not self.obstacles:
             return "\n".join([*lines, "", "Piton found no obstacle."])
         count = "1 obstacle" if len(self.obstacles) == 1 else f"{len(self.obstacles)} obstacles"
@@ -61,14 +65,18 @@ def check(
 
     `memory_bytes` replaces the memory that the device has.
     """
-    report = Report({}, [])
+    report = Report({}, [], [])
     with collecting(report.obstacles):
         require_model(model, flags)
         arguments = _parse(model, flags)
-        profile = profile_of(device, chip, parse_settings(arguments.additional_config))
+        settings, given = read_settings(arguments.additional_config)
+        report.obstacles.extend(given.problems)
+        profile = profile_of(device, chip, settings)
         if memory_bytes:
             profile.memory = replace(profile.memory, total=memory_bytes, available=memory_bytes)
         config = _config_of(arguments, profile, report.obstacles)
+        additional: Any = config.additional_config
+        report.notes.extend([*additional[NOTES], *fit_block_size(config, profile)])
         model_config, layout = config.model_config, layout_of(config)
         dtype = str(model_config.dtype).removeprefix("torch.")
         report.facts["Model"] = (
@@ -90,6 +98,9 @@ def _parse(model: str, flags: list[str]) -> EngineArgs:
 
 
 def _config_of(arguments: EngineArgs, profile: DeviceProfile, obstacles: list[str]) -> VllmConfig:
+    if profile.memory.dedicated:
+        # The config is built on the CPU's platform, which would apply these.
+        arguments.additional_config |= {"cpu_kv_cache_gib": 0, "cpu_bind": "auto"}
     arguments.block_size = arguments.block_size or profile.default_block_size
     if arguments.dtype == "auto" and len(profile.dtypes) == 1:
         arguments.dtype = profile.dtypes[0]  # type: ignore[assignment]
@@ -99,8 +110,10 @@ def _config_of(arguments: EngineArgs, profile: DeviceProfile, obstacles: list[st
         if not isinstance(found.config, VllmConfig):
             raise
         config = found.config
-        obstacles += found.reasons
-    except (ValueError, OSError, RuntimeError, AssertionError) as error:
+        obstacles += [x for x in found.reasons if x not in obstacles]
+    except StartupError:
+        raise
+    except Exception as error:
         raise StartupError(f"vLLM refuses this model or these flags: {_cause(error)}") from error
     resolve_fp8_kv_cache(config, profile)
     return config

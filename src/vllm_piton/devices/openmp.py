@@ -1,0 +1,27 @@
+"""Undoes the binding that OMP_PROC_BIND, OMP_PLACES or GOMP_CPU_AFFINITY gives the main thread.
+
+When torch loads OpenMP's runtime, that binds the thread to its first place, usually one CPU. Every
+later thread and process inherits the mask, and Piton's kernels do not run on OpenMP's threads.
+"""
+
+import ctypes
+import os
+
+_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
+
+
+def restore_affinity() -> None:
+    """Let this thread run on all of OpenMP's places. Call it before a rank takes its own cores."""
+    if not any(map(os.environ.get, _BINDING_VARIABLES)):
+        return
+    import torch  # noqa: F401  # It loads the runtime, with global symbols.
+
+    runtime, cpus = ctypes.CDLL(None), set[int]()
+    for place in range(runtime.omp_get_num_places()):
+        ids = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+        runtime.omp_get_place_proc_ids(place, ids)
+        cpus.update(ids)
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+    # Other libraries bring runtimes of their own, each of which would bind the thread again.
+    os.environ["OMP_PROC_BIND"] = "false"
