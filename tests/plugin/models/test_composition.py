@@ -149,7 +149,7 @@ def test_a_decode_server_receives_all_caches_and_computes_one_token(family, pref
 
 
 @full
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm5_next"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
 def test_the_kv_cache_and_the_indexer_cache_can_be_int8(family):
     exact, rounded, sizes = oracle(family), oracle(family, torch.bfloat16), []
     for cache, indexer in (("auto", "auto"), ("auto", "int8"), ("int8_per_token_head", "int8")):

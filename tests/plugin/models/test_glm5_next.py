@@ -5,11 +5,10 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from tests.spec_decode.test_hidden_states import LAYERS, extraction_options
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
+from tests.support.disaggregation import pd_pair, transport_setup
 from tests.support.drafters.checks import (
     ACCEPTED,
     FIXED_DRAFT_LENGTH,
@@ -17,7 +16,7 @@ from tests.support.drafters.checks import (
     spec_decode_cluster,
 )
 from tests.support.engines import core_of, engine, generate, worker_of
-from tests.support.families import checkpoint, glm5_next, images, oracle
+from tests.support.families import assert_rounds_within_bound, checkpoint, glm5_next, images, oracle
 from tests.support.families.adapters import make_lora
 from tests.support.families.quantized import quantized_and_dequantized
 from tests.support.inspection import host_work
@@ -94,6 +93,11 @@ def test_block_fp8_agrees():
     assert glm5_next.oracle(dequantized).worst_error(served(quantized)) < FLOAT32_BOUND
 
 
+def test_the_latents_and_the_pools_can_be_int8():
+    outputs = served(checkpoint(FAMILY), kv_cache_dtype="int8_per_token_head")
+    assert_rounds_within_bound(outputs, FAMILY, torch.bfloat16)
+
+
 def test_blocks_grow_to_the_kda_states_so_that_none_is_mostly_padding(tmp_path):
     kda = {"num_heads": 2, "head_dim": 128}
     text = {"layer_types": [KDA] * 3 + [SPARSE], "linear_attn_config": kda}
@@ -134,14 +138,26 @@ def test_ngram_drafts_may_end_pools_and_be_rejected():
 
 
 @pytest.mark.parametrize("pp", [1, 2])
-def test_an_aux_hidden_state_is_the_mean_of_the_streams(tmp_path, pp):
-    with cluster(checkpoint(FAMILY), pp=pp, **extraction_options(tmp_path)) as ranks:
-        (output,) = ranks.generate(PROMPTS[3:4])
-    saved = load_file(output.kv_transfer_params["hidden_states_path"])["hidden_states"]
-    with torch.no_grad():
-        result = oracle(FAMILY).model(torch.tensor(PROMPTS[3:4]), output_hidden_states=True)
-    expected = torch.stack([result.hidden_states[layer][0].mean(1) for layer in LAYERS], dim=1)
-    torch.testing.assert_close(saved, expected, atol=1e-4, rtol=0)
+def test_eagle3_reads_the_means_of_the_streams(tmp_path, pp):
+    eagle3 = glm5_next.Eagle3Oracle(checkpoint(FAMILY), tmp_path)
+    with spec_decode_cluster(eagle3, pp=pp) as ranks:
+        outputs = ranks.generate(PROMPTS[1::2], max_tokens=5)
+        assert max(drafter_errors(ranks, eagle3)) < FLOAT32_BOUND
+    assert oracle(FAMILY).worst_error(outputs) < FLOAT32_BOUND
+
+
+def test_an_incomplete_pool_is_transferred_after_a_prefix_hit():
+    """A hit brings none of the keys that wait for their pool, although their window reaches it."""
+    prompts = [PROMPTS[-1][:64] + tail for tail in random_prompts(9, 1, 2, 3, 4, 6, seed=1)]
+    options = {"enable_prefix_caching": True}
+    with (
+        transport_setup("tcp") as transport,
+        pd_pair(checkpoint(FAMILY), transport, {}, {"tp": 2}, "fail", **options) as servers,
+    ):
+        outputs = servers.generate_sequentially(prompts)
+        assert servers.prefill.metric("prefix_cache_hits") >= 4 * 64
+        servers.wait_until_drained()
+    assert oracle(FAMILY).worst_error(outputs) < FLOAT32_BOUND
 
 
 def test_a_lora_adapter_agrees():

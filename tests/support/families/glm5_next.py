@@ -1,8 +1,9 @@
-"""Tiny GLM-5.3 checkpoints, their oracle, and one for the MTP layer, which transformers lacks."""
+"""Tiny GLM-5.3 checkpoints and drafters, with their oracles."""
 
 import json
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -10,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.families.configs import GLM5_NEXT
+from tests.support.drafters.networks import NUM_DRAFTS, Eagle3
+from tests.support.families.configs import DENSE, GLM5_NEXT
 from tests.support.families.ties import DSAOracle
 from vllm_piton.selftest.checkpoints import randomize_weights
 
@@ -114,3 +116,31 @@ class MTPOracle:
             outputs = self._layer(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
             states = torch.cat((states, outputs[-1:]))
         return self._target.lm_head(states[-1])
+
+
+class Eagle3Oracle:
+    """A random EAGLE-3 drafter, saved in `folder`, for the checkpoint `model`."""
+
+    def __init__(self, model, folder):
+        self.model, self._target = model, oracle(model).model
+        self.config = {
+            "method": "eagle3",
+            "model": str(folder),
+            "num_speculative_tokens": NUM_DRAFTS,
+        }
+        like_target = SimpleNamespace(
+            config=transformers.LlamaConfig(**DENSE),
+            get_input_embeddings=self._target.get_input_embeddings,
+            lm_head=self._target.lm_head,
+        )
+        randomize_weights(drafter := Eagle3(like_target).requires_grad_(False))
+        drafter.config.save_pretrained(folder)
+        save_file(drafter.state_dict(), folder / "model.safetensors")
+        self._drafter = drafter
+
+    @torch.no_grad()
+    def logits(self, tokens, drafts):
+        """Return the drafter's logits [vocab_size] for the token after `tokens` and `drafts`."""
+        tokens, drafts = torch.tensor([tokens]), torch.tensor([drafts], dtype=torch.int64)
+        *streams, _ = self._target(tokens[:, :-1], output_hidden_states=True).hidden_states
+        return self._drafter(tokens, [x.mean(2) for x in streams], drafts)[0, -1]

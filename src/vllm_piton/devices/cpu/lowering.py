@@ -56,7 +56,9 @@ def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -
         launch(program, links[node.args[-1]], *arguments())
     elif lookup := _table_and_ids(node):
         table = tensor(lookup[0])
-        out, ids = token_major(_squeezed(node.result), _squeezed(lookup[1]))
+        rows = _squeezed(node.result)
+        rows = rows.permuted(0, None) if len(rows.shape) == 1 else rows
+        out, ids = token_major(rows, _squeezed(lookup[1]))
         # The kernel only copies, so other dtypes can be viewed as floats.
         dtype = table.dtype if table.is_floating_point() or table.itemsize < 4 else torch.float32
         program.gather(out.view(dtype), ids, table.view(dtype))
