@@ -68,24 +68,29 @@ class TrainingOracle(Oracle):
 
     def routed_experts(self, output, compact=False):
         """Return [num_tokens - 1, num_layers, top_k], sorted by id, with zeros for dense layers."""
-        chosen = {}
-        with ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                if match := re.search(r"layers\.(\d+)\.\w+\.experts$", name):
-
-                    def keep(_, args, layer=int(match[1])):
-                        chosen[layer] = args[1].flatten(0, -2).sort().values.numpy()
-
-                    hooks.enter_context(module.register_forward_pre_hook(keep))
-            self.logprobs(output)
-        dense = np.zeros_like(next(iter(chosen.values())))
-        layers = chosen if compact else range(self.model.config.num_hidden_layers)
-        return np.stack([chosen.get(layer, dense) for layer in layers], axis=1)[:-1]
+        return chosen_experts(self.model, lambda: self.logprobs(output), compact)
 
     def assert_same_experts(self, outputs, start=0, **options):
         for output in outputs:
             expected = self.routed_experts(output, **options)[start:]
             np.testing.assert_array_equal(experts_of(output), expected)
+
+
+def chosen_experts(model, run, compact=False):
+    """Call `run`, a forward pass of a transformers `model`, and return what its routers chose."""
+    chosen = {}
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if match := re.search(r"layers\.(\d+)\.(\w+\.)?experts$", name):
+
+                def keep(_, args, layer=int(match[1])):
+                    chosen[layer] = args[1].flatten(0, -2).sort().values.numpy()
+
+                hooks.enter_context(module.register_forward_pre_hook(keep))
+        run()
+    dense = np.zeros_like(next(iter(chosen.values())))
+    layers = chosen if compact else range(model.config.get_text_config().num_hidden_layers)
+    return np.stack([chosen.get(layer, dense) for layer in layers], axis=1)[:-1]
 
 
 def experts_of(output):

@@ -19,6 +19,7 @@ from tests.support.disaggregation import pd_pair, transport_setup
 from tests.support.drafters.checks import FIXED_DRAFT_LENGTH, spec_decode_cluster
 from tests.support.drafters.training import target_checkpoint, trained_drafter
 from tests.support.engines import engine, generate, preemptions, tokens_of, worker_of
+from tests.support.families import images
 from tests.support.families.adapters import make_lora
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND, Oracle
@@ -27,6 +28,7 @@ from tests.support.training import (
     ROUTED,
     FolderStore,
     TrainingOracle,
+    chosen_experts,
     experts_of,
     of_each_kind,
 )
@@ -185,6 +187,22 @@ def test_experts_that_vllm_does_not_run_are_refused(tiny):
         pass
 
 
+@full
+def test_an_image_that_once_failed_leaves_no_wrong_rows():
+    prompts = [
+        images.image_prompt("gemma4", "{}" + " and so on" * 9, images.random_image(300, 200))
+    ] * 3
+    with engine(images.checkpoint("gemma4"), **images.options_for("gemma4") | ROUTED) as llm:
+        with mock.patch.object(worker_of(llm).model, "embed_multimodal", side_effect=MemoryError):
+            assert generate(llm, prompts[:1])[0].outputs[0].finish_reason == "error"
+        outputs = [generate(llm, [x], **images.TEXT_TOKENS_ONLY)[0] for x in prompts]
+    assert outputs[-1].num_cached_tokens
+    oracle = images.ImageOracle.of("gemma4", prompts, outputs)
+    for output in outputs:
+        expected = chosen_experts(oracle.model, partial(oracle.expected, output))
+        np.testing.assert_array_equal(experts_of(output), expected)
+
+
 SP = {"enable_flashcomm1": True}
 EPLB = {"num_redundant_experts": 4, "step_interval": 10, "window_size": 8}
 
@@ -205,6 +223,15 @@ def test_several_ranks_return_logical_ids(tiny, layout):
         outputs += ranks.generate(PROMPTS) + ranks.generate(PROMPTS)
         assert not any(facts.on_host for facts in ranks.ask("facts"))
     assert_agrees(tiny("deepseek_v3"), PROMPTS[:1] + PROMPTS * 2, outputs)
+
+
+@full
+def test_routers_that_see_a_shard_of_the_tokens_add_one_all_gather(tiny):
+    with cluster(model := tiny("qwen3_moe"), tp=2, ep=True, settings=SP, **ROUTED) as ranks:
+        assert_agrees(model, PROMPTS, ranks.generate(PROMPTS))
+        calls = ranks.ask("facts")[0].collectives["backbone by all-to-all"]
+    # The others come before each of the two attention layers, and at the end.
+    assert calls["all_gather tensor"] == 1 + 3
 
 
 @full

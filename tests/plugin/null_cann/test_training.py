@@ -13,9 +13,8 @@ pytestmark = [pytest.mark.null_cann, pytest.mark.full]
 
 
 def test_neither_makes_a_blocking_copy_or_runs_on_the_aicpu(tmp_path):
-    with on_null_cann(
-        write_deepseek(tmp_path, num_hidden_layers=2), "A2", **EMBEDS | ROUTED
-    ) as engine:
+    model = write_deepseek(tmp_path, num_hidden_layers=2)
+    with on_null_cann(model, "A2", enable_prefix_caching=True, **EMBEDS | ROUTED) as engine:
         # One wait is for the tokens, and one for the routed experts.
         budgets.assert_decode_budgets(engine, engine.decode(**budgets.SAMPLED), max_syncs=2)
         engine.ranks.generate(embedded(200, width=V3.hidden_size, dtype=torch.bfloat16))
