@@ -13,7 +13,6 @@ from vllm_piton.mindspore.layers import (
     GatedLinear,
     LMHead,
     RMSNorm,
-    RotaryEmbedding,
     RowParallelLinear,
 )
 
@@ -76,10 +75,13 @@ class _Model(nn.Cell):
 
 
 class Decoder(nn.Cell):
-    """A decoder-only language model, whose layers `make_layer` builds from their indices."""
+    """A decoder-only language model, whose layers `make_layer` builds from their indices.
+
+    All layers share `rotary`, a `RotaryEmbedding`.
+    """
 
     def __init__(
-        self, config: Any, rank: Rank, rotary: RotaryEmbedding, make_layer: Callable[[int], Layer]
+        self, config: Any, rank: Rank, rotary: nn.Cell, make_layer: Callable[[int], Layer]
     ) -> None:
         super().__init__()
         _require_silu(config)

@@ -47,7 +47,10 @@ def test_register_rejects_a_string_without_a_colon():
     ("options", "feature"),
     [
         ({"dtype": "bfloat16"}, "bfloat16"),
-        ({"additional_config": {"enable_flashcomm1": True}}, "sequence parallelism"),
+        (
+            {"additional_config": {"enable_flashcomm1": True}, "tensor_parallel_size": 2},
+            "sequence parallelism",
+        ),
         ({"enable_lora": True}, "LoRA"),
         ({"pipeline_parallel_size": 2}, "pipeline"),
         ({"enable_expert_parallel": True}, "expert-parallel"),

@@ -29,6 +29,7 @@ from vllm_piton.plugin.models.mindspore.parameters import (
     back_with_torch,
 )
 from vllm_piton.plugin.models.mindspore.rank import Declarations, Rank
+from vllm_piton.plugin.models.mindspore.traced import NEEDS_MINDSPORE
 
 # Older checkpoints store these RoPE tables.
 _NEVER_LOADED = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
@@ -142,7 +143,7 @@ class MindSporeModel(nn.Module):
         except Exception as error:
             # MindSpore's operators reject a stand-in with all kinds of errors. A real fault of the
             # Cell is raised again when it runs eagerly.
-            reason = error if isinstance(error, NotReplayableError) else "needs MindSpore itself"
+            reason = error if isinstance(error, NotReplayableError) else NEEDS_MINDSPORE
             raise NotReplayableError(f"{reason}{_location_in_cell(error)}") from error
 
     def _name_in_cell(self, stored_name: str) -> str:

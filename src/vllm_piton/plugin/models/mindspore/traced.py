@@ -13,6 +13,8 @@ import torch
 
 from vllm_piton.graph.ir import NotReplayableError
 
+NEEDS_MINDSPORE = "needs a real MindSpore tensor"
+
 
 def mindspore_dtype(dtype: torch.dtype) -> Any:
     """Return MindSpore's dtype of the same name."""
@@ -20,7 +22,7 @@ def mindspore_dtype(dtype: torch.dtype) -> Any:
 
 
 def _refuse(*_: object) -> NoReturn:
-    raise NotReplayableError("needs a real MindSpore tensor")
+    raise NotReplayableError(NEEDS_MINDSPORE)
 
 
 def _arithmetic(function: Callable[[Any, Any], torch.Tensor]) -> Callable[..., "TracedTensor"]:
@@ -83,4 +85,4 @@ class TracedTensor:
     # leave other names of the tensor unchanged, and `isinstance` reads `__class__`.
     __bool__ = __iter__ = __eq__ = __ne__ = __getattr__ = _refuse
     __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse
-    __class__ = property(_refuse)  # type: ignore[assignment]
+    __class__ = property(_refuse)

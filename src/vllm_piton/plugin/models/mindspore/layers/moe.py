@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import mindspore
 import torch
@@ -61,7 +62,7 @@ class FusedMoE(KernelLayer):
         rank.share(intermediate_size)
         self.num_experts, self.intermediate_size = num_experts, intermediate_size
         self.has_correction_bias, self.names = has_correction_bias, names
-        self.routing = {
+        self.routing: dict[str, Any] = {
             "top_k": top_k,
             "scoring_func": scoring,
             "renormalize": renormalize,
@@ -73,7 +74,7 @@ class FusedMoE(KernelLayer):
 
     def create_module(self, path: str, config: VllmConfig) -> nn.Module:
         hidden_size, num_experts = self.output_size, self.num_experts
-        self.router = ReplicatedLinear(
+        self.router: Any = ReplicatedLinear(
             hidden_size, num_experts, bias=False, prefix=sibling(path, "gate")
         )
         self.correction_bias = None
