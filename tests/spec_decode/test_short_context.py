@@ -84,6 +84,18 @@ def test_drafting_stops_at_the_drafters_context(tmp_path, kind, family, changes,
 
 
 @full
+@pytest.mark.parametrize("kind", ["draft_model", "eagle3"])
+def test_a_drafter_with_rope_can_be_told_to_draft_beyond_its_context(tmp_path, kind):
+    drafter = with_short_context(trained_drafter(kind, "dense"), tmp_path)
+    environment, changes = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}, {"max_model_len": 120}
+    with spec_decode_cluster(drafter, changes=changes, environment=environment) as ranks:
+        ranks.generate(PROMPTS[-2:], [GREEDY])
+        records = draft_records(ranks)
+    assert 110 < max(len(tokens) for tokens, _, _ in records) < 120
+    assert max(errors_of(records, drafter)) < FLOAT32_BOUND
+
+
+@full
 def test_a_draft_model_with_a_backlog_catches_up_on_a_longer_requests_prefix(tmp_path):
     drafter = with_short_context(trained_drafter("draft_model", "dense"), tmp_path)
     with spec_decode_cluster(drafter, settings={}) as ranks:

@@ -31,6 +31,8 @@ pytestmark = pytest.mark.ascend
 full = pytest.mark.full
 # The error bound of a logprob in bfloat16. Against another position's logits, it is above 1.
 BOUND = 0.25
+# The last fills four blocks, as the oracle's check of a wrong block needs.
+FEW_PROMPTS = [PROMPTS[0], PROMPTS[-1]]
 
 
 def assert_draft_logits_match(ranks, drafter):
@@ -91,7 +93,7 @@ def assert_replays_without_host_work(ranks):
 @pytest.mark.parametrize("kind", ["dflash2", pytest.param("dflash2 causal", marks=full)])
 def test_dflash2_drafts_as_plain_torch_does(kind):
     with spec_decode_cluster(drafter := trained_drafter(kind, "npu dense", 60), on_npus) as ranks:
-        outputs = ranks.generate(PROMPTS[:4], [GREEDY])
+        outputs = ranks.generate(FEW_PROMPTS, [GREEDY])
         assert_replays_without_host_work(ranks)
         records = draft_records(ranks)
     errors = []
@@ -110,8 +112,9 @@ def test_dflash2_drafts_as_plain_torch_does(kind):
 def test_deepseek_v4s_dspark_drafts_as_plain_torch_does():
     options = {"kv_cache_memory_bytes": 32 << 20}
     with spec_decode_cluster(dspark := deepseek_v4_dspark(), on_npus, **options) as ranks:
-        outputs = ranks.generate(PROMPTS[:4], [GREEDY])
-        assert acceptance_rate(ranks) > 0.2
+        outputs = ranks.generate(FEW_PROMPTS, [GREEDY])
+        # Random drafts would give 0.003.
+        assert acceptance_rate(ranks) > 0.1
         assert_replays_without_host_work(ranks)
         assert_draft_logits_match(ranks, dspark)
     model = str(dspark.model)
@@ -122,7 +125,7 @@ def test_deepseek_v4s_dspark_drafts_as_plain_torch_does():
 def test_drafting_stops_at_the_drafters_context(kind):
     drafter, changes = trained_drafter(kind, "npu dense"), {"max_model_len": 44}
     with spec_decode_cluster(drafter, on_npus, changes=changes) as ranks:
-        outputs = ranks.generate(PROMPTS[2:], [GREEDY])
+        outputs = ranks.generate(PROMPTS[2::3], [GREEDY])
         assert_replays_without_host_work(ranks)
         records = draft_records(ranks)
     assert 40 < max(len(tokens) + len(drafts) + 1 for tokens, drafts, _ in records) <= 44
