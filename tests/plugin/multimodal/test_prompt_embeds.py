@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from vllm import PoolingParams, SamplingParams
 
 from tests.support import families
-from tests.support.checkpoints import random_prompts
+from tests.support.checkpoints import VOCAB_SIZE, random_prompts, write_checkpoint
 from tests.support.cluster import cluster
 from tests.support.disaggregation import pd_pair, transport_setup, with_transfer_params
 from tests.support.drafters.checks import spec_decode_cluster
@@ -20,6 +21,7 @@ from tests.support.families.adapters import make_lora
 from tests.support.inspection import host_work
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
 from tests.support.training import EMBEDS, TrainingOracle, embedded, mixed, of_each_kind
+from vllm_piton.errors import StartupError
 
 full = pytest.mark.full
 
@@ -140,6 +142,31 @@ def test_embeddings_that_overflow_harm_no_other_request(tiny, family):
 def test_other_models(tiny, family, options):
     with engine(tiny(family), **EMBEDS | options) as llm:
         assert_agrees(tiny(family), prompts := of_each_kind(), generate(llm, prompts))
+
+
+def gemma4_with_per_layer_embeddings():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "global_head_dim": 32}
+    config = transformers.Gemma4TextConfig(
+        vocab_size=VOCAB_SIZE,
+        vocab_size_per_layer_input=VOCAB_SIZE,
+        hidden_size_per_layer_input=32,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        **sizes,
+    )
+    return write_checkpoint(config, families.new_folder("gemma4"))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        gemma4_with_per_layer_embeddings,
+        pytest.param(lambda: families.checkpoint("deepseek_v4"), marks=full, id="hash routing"),
+    ],
+)
+def test_a_model_whose_layers_read_token_ids_is_refused(write):
+    with pytest.raises(StartupError, match="also read the token ids"), engine(write(), **EMBEDS):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Loads the models that a rank runs: its shard of the target, and of any speculative drafter."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from inspect import signature
 from typing import NamedTuple
 
@@ -23,8 +24,8 @@ from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.forward.forward import buffer_limits_of
 from vllm_piton.plugin.forward.model_call import TargetCall, is_pooling
-from vllm_piton.plugin.forward.parallel_setup import set_up_parallelism
-from vllm_piton.plugin.forward.probe import probe_model
+from vllm_piton.plugin.forward.parallel_setup import ParallelSetup, set_up_parallelism
+from vllm_piton.plugin.forward.probe import probe_model, probing_input_embeddings
 from vllm_piton.plugin.forward.rank_model import RankModel
 from vllm_piton.plugin.forward.routed_experts import RoutedExpertsRecorder
 from vllm_piton.plugin.forward.step_memory import step_memory
@@ -107,7 +108,7 @@ def load_models(
     limits = buffer_limits_of(config, device, parallel)
     aux_hidden_states = setup_aux_hidden_states(config, ranks, model, draft_model)
     call = TargetCall(config, model, parallel, limits, aux_hidden_states)
-    lora_slots, encoder = _add_extra_inputs(call, config, loaded, device, ranks, limits)
+    lora_slots, encoder = _add_extra_inputs(call, config, loaded, device, parallel, limits)
     if config.aux_output_config.enabled:
         call.routed_experts = RoutedExpertsRecorder(config.model_config, model, limits)
     probe_model(config, model, call, parallel.modes[0], device)
@@ -187,7 +188,7 @@ def _add_extra_inputs(
     config: VllmConfig,
     loaded: load_model.LoadedModel,
     device: Device,
-    ranks: Ranks,
+    parallel: ParallelSetup,
     limits: BufferLimits,
 ) -> tuple[LoRASlots | None, MultimodalEncoder | None]:
     """Add the inputs that only some models take: LoRA slots, M-RoPE, embeddings, token types."""
@@ -200,7 +201,17 @@ def _add_extra_inputs(
         call.add_input(slots, slots.model_kwargs)
     if config.model_config.uses_mrope:
         add_mrope_positions(call, config, limits)
-    encoder = add_input_embeddings(call, config, model, ranks, limits, device.copies)
+    # A multimodal model takes embeddings with or without the flag.
+    is_probed = (
+        config.model_config.enable_prompt_embeds
+        and not config.model_config.supports_multimodal_inputs
+    )
+    with (
+        probing_input_embeddings(config, model, call, parallel.modes[0], device)
+        if is_probed
+        else nullcontext()
+    ):
+        encoder = add_input_embeddings(call, config, model, parallel.ranks, limits, device.copies)
     if "token_type_ids" in signature(model.forward).parameters and is_pooling(config):
         num_types = getattr(config.model_config.hf_config, "type_vocab_size", 2)
         types = token_type_builder(num_types, limits)

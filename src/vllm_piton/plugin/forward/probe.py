@@ -1,11 +1,13 @@
 """A start-up check that refuses a model in which one request could harm another.
 
 That is the case if the last position is outside one of the model's position tables, or if one
-request's tokens change another request's result. The check uses no KV cache and no other rank.
+request's tokens change another request's result. With prompt embeddings, the model must also give
+the same result from embeddings as from token ids. The checks use no KV cache and no other rank.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,6 +75,30 @@ def _check_embedding(layer: Any, args: Sequence[Tensor]) -> None:
 
 
 @torch.no_grad()
+def _run_alone(
+    config: VllmConfig, call: ModelCall, mode: StepMode, device: Device, batch: list[list[int]]
+) -> list[Tensor]:
+    """Run `batch`, which is [token ids, positions], with no KV cache and no other rank.
+
+    Returns each attention layer's input for the last token, and then that token's output.
+    """
+    token_ids, positions = (
+        torch.tensor(x).repeat_interleave(mode.token_multiple).to(device.torch_device)
+        for x in batch
+    )
+    padding = torch.full((len(positions), 1), -1).to(device.torch_device)
+    attention_inputs: list[Tensor] = []
+    # A dummy all-reduce gives zeros, with which nothing would get past the embedding.
+    kernels = {
+        **ops.with_dummy_collectives(device.kernels),
+        ops.all_reduce.name: lambda x, _: x.clone(),
+    }
+    with ops.use_kernels(kernels), step_context(config, None, EPMetadata(padding, mode.all_to_all)):
+        get_forward_context().additional_kwargs[ATTENTION_INPUTS] = attention_inputs
+        result = call(token_ids, positions)
+    return [tensor[-1].cpu() for tensor in (*attention_inputs, result)]
+
+
 def probe_model(
     config: VllmConfig, model: nn.Module, call: ModelCall, mode: StepMode, device: Device
 ) -> None:
@@ -84,29 +110,44 @@ def probe_model(
     max_len = config.model_config.max_model_len
 
     def run(neighbor_token: int, neighbor_position: int) -> list[Tensor]:
-        """Return each attention layer's input for the probed token, and then its output."""
         batch = [[neighbor_token, 3, 4], [neighbor_position, 0, min(_PROBED_POSITION, max_len - 1)]]
-        token_ids, positions = (
-            torch.tensor(x).repeat_interleave(mode.token_multiple).to(device.torch_device)
-            for x in batch
-        )
-        padding = torch.full((len(positions), 1), -1).to(device.torch_device)
-        attention_inputs: list[Tensor] = []
-        with step_context(config, None, EPMetadata(padding, mode.all_to_all)):
-            get_forward_context().additional_kwargs[ATTENTION_INPUTS] = attention_inputs
-            result = call(token_ids, positions)
-        return [tensor[-1].cpu() for tensor in (*attention_inputs, result)]
+        return _run_alone(config, call, mode, device, batch)
 
-    # A dummy all-reduce gives zeros, with which nothing would get past the embedding.
-    kernels = {
-        **ops.with_dummy_collectives(device.kernels),
-        ops.all_reduce.name: lambda x, _: x.clone(),
-    }
-    with ops.use_kernels(kernels), ExitStack() as hooks:
+    with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 hooks.enter_context(layer.register_forward_pre_hook(_check_embedding))
         _compare(run, max_len, "The drafter" if call.is_drafter else "This model")
+
+
+@contextmanager
+def probing_input_embeddings(
+    config: VllmConfig, model: nn.Module, call: ModelCall, mode: StepMode, device: Device
+) -> Iterator[None]:
+    """Run some tokens before and after the block that makes `call` pass `inputs_embeds`.
+
+    Raises StartupError if the model needs the token ids for more than their embeddings. Every
+    prompt, even one of tokens, would then give other text.
+    """
+    refusal = StartupError(
+        "Piton cannot give this model prompt embeddings, since its layers also read the token ids, "
+        "as in hash routing and per-layer embeddings. Leave out --enable-prompt-embeds."
+    )
+    # Without the other ranks, routed experts may add nothing to the result.
+    if any(getattr(layer, "hash_indices_table", None) is not None for layer in model.modules()):
+        raise refusal
+    run, from_ids = partial(_run_alone, config, call, mode, device, [[3, 4], [0, 0]]), None
+    try:
+        from_ids = run()
+    except Exception as error:
+        logger.debug("The model cannot run without a KV cache.", exc_info=error)
+    yield
+    try:
+        is_changed = from_ids is not None and _differ(from_ids, run())
+    except Exception as error:
+        raise refusal from error
+    if is_changed:
+        raise refusal
 
 
 def _compare(run: Callable[[int, int], list[Tensor]], max_len: int, subject: str) -> None:
