@@ -65,6 +65,13 @@ def test_the_other_values_of_the_config_agree(tmp_path):
     assert glm5_next.oracle(model).worst_error(served(model)) < FLOAT32_BOUND
 
 
+def test_a_context_beyond_the_published_top_k_agrees(tmp_path):
+    model = glm5_next.write(tmp_path, {"index_topk": 2048, "max_position_embeddings": 4096})
+    with engine(model, max_model_len=2560, max_num_batched_tokens=1000) as llm:
+        outputs = generate(llm, random_prompts(2400), prompt_logprobs=1)
+    assert glm5_next.oracle(model).worst_error(outputs) < FLOAT32_BOUND
+
+
 def test_a_model_without_hyper_connections_agrees(tmp_path):
     expected = glm5_next.oracle(model := glm5_next.write(tmp_path, {"mhc": False}))
     glm5_next.remove_hyper_connections(expected.model)

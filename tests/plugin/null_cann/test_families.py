@@ -16,7 +16,7 @@ CASES = [
         for name in ("qwen3_next", "deepseek_v32", MOE)
         for chip in ("A2", "A3", "A5", "310P")
     ),
-    *((name, "A2") for name in ("nemotron_h", "mamba2", "deepseek_v4")),
+    *((name, "A2") for name in ("nemotron_h", "mamba2", "deepseek_v4", "glm5_next")),
 ]
 
 

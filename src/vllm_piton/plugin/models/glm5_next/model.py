@@ -112,7 +112,7 @@ class Glm5NextForCausalLM(
         """Return the embeddings [num_tokens, hidden_size]."""
         return self.model.embed_tokens(input_ids)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Any,
         positions: Tensor,

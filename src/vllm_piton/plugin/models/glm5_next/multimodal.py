@@ -80,7 +80,7 @@ class Glm5NextForConditionalGeneration(
                 prefix=maybe_prefix(prefix, "visual"),
             )
         with self._mark_language_model(vllm_config):
-            self.language_model = Glm5NextForCausalLM(
+            self.language_model = Glm5NextForCausalLM(  # type: ignore[abstract]
                 vllm_config=vllm_config, prefix=maybe_prefix(prefix, "language_model")
             )
         self.make_empty_intermediate_tensors = self.language_model.make_empty_intermediate_tensors
@@ -101,9 +101,7 @@ class Glm5NextForConditionalGeneration(
         sizes = [t * h * w // self.visual.spatial_merge_size**2 for t, h, w in grids]
         return embeds.to(self.visual.dtype).split(sizes)
 
-    def forward(  # type: ignore[override]
-        self, input_ids: Any, positions: Tensor, **inputs: Any
-    ) -> Output:
+    def forward(self, input_ids: Any, positions: Tensor, **inputs: Any) -> Output:
         """Run the language model, whose `inputs_embeds` have the images' embeddings."""
         return self.language_model(input_ids, positions, **inputs)
 
