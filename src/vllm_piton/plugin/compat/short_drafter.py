@@ -22,7 +22,8 @@ class _ShortDrafterConfig(SpeculativeConfig):
 
     @property
     def speculator_config(self) -> Any:
-        return _without_length_limit(type(super().speculator_config))(self)
+        stock: type = type(super().speculator_config)
+        return _without_length_limit(stock)(self)
 
 
 def keep_target_length(config: VllmConfig) -> None:
