@@ -193,7 +193,7 @@ NPU_SETTINGS = (
 # Not a setting: the key under which the front end tells the workers how many DP engines share their
 # host. vLLM tells each engine of a dense model that it is the only one.
 ENGINES_ON_HOST = "_engines_on_host"
-# Not a setting: the key of what was logged about the launch line, which `piton check` shows.
+# Not a setting: the key of the notes on the launch line, for the log and `piton check`.
 NOTES = "_notes"
 
 
@@ -249,8 +249,9 @@ def read_settings(additional_config: object) -> tuple[Settings, Translation]:
     if not isinstance(additional_config, Mapping):
         raise StartupError(f"{_FLAG} must be a JSON object, not {additional_config!r}.")
     given = translate.translate_settings(additional_config)
-    for key in (ENGINES_ON_HOST, NOTES):
-        given.values.pop(key, None)
+    given.values.pop(ENGINES_ON_HOST, None)
+    if isinstance(earlier := given.values.pop(NOTES, None), list):
+        given.notes[:0] = map(str, earlier)
     return validated(Settings, given, _FLAG, translate.SETTINGS), given
 
 

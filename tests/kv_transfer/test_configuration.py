@@ -77,8 +77,8 @@ def test_every_other_connector_is_refused_by_name(configured):
     [
         (connector(prefill={"tp_size": 1}), "prefill.tp_size is 1, but this server's is 2"),
         (
-            connector(role="kv_consumer", decode={"dp_size": 4}),
-            "decode.dp_size is 4, but this server's is 1",
+            connector(role="kv_consumer", decode={"pp_size": 4}),
+            "decode.pp_size is 4, but this server's is 1",
         ),
         (
             connector(role="kv_both", prefill={"tp_size": 4}, decode={"tp_size": 8}),

@@ -4,7 +4,8 @@ import os
 from operator import attrgetter
 
 import pytest
-from vllm import EngineArgs
+from vllm import EngineArgs, envs
+from vllm.config import KVTransferConfig
 
 from tests.migration import pages
 from tests.support import families
@@ -39,8 +40,6 @@ def connector(name, role="kv_producer", **extra):
 
 
 def with_connector(model, values, settings=()):
-    from vllm.config import KVTransferConfig
-
     return configured(model, settings, kv_transfer_config=KVTransferConfig(**values))
 
 
@@ -81,8 +80,6 @@ def test_a_refused_setting_is_refused_only_when_it_is_on(entry):
 
 
 def test_no_variable_of_either_back_end_is_ignored_in_silence():
-    from vllm import envs
-
     assert {x for x in envs.environment_variables if x.startswith("VLLM_CPU_")} <= VARIABLES.keys()
     os.environ |= {"VLLM_ASCEND_ENABLE_MLAP0": "1", "VLLM_CPU_X": "1", "VLLM_ASCEND_ENABLE_NZ": "2"}
     settings, given = read_settings({"weight_nz_mode": 0})
@@ -151,6 +148,16 @@ def test_a_speed_setting_that_does_not_apply_is_turned_off_with_a_note(
     (key,), (_, settings, notes) = given, configured(tiny(family), given, **options)
     assert getattr(settings, key) == getattr(Settings(), key)
     assert [note for note in notes if key in note and reason in note] == notes != []
+
+
+def test_dp_flags_that_vllm_refuses_for_an_independent_server_get_a_note(tiny):
+    external = {"data_parallel_size": 2, "data_parallel_rank": 1}
+    stated = KVTransferConfig(**connector("MooncakeConnectorV1", prefill={"dp_size": 2}))
+    for options in (external | {"kv_transfer_config": stated}, {"data_parallel_start_rank": 0}):
+        config, _, (note,) = configured(tiny("llama"), **options)
+        assert config.parallel_config.data_parallel_size == 1 and "rank has no effect" in note
+    config, _, notes = configured(tiny("mixtral"), **external)
+    assert (config.parallel_config.data_parallel_rank, notes) == (1, [])
 
 
 def test_each_connector_is_its_transport_or_is_left_out_with_a_note(tiny):

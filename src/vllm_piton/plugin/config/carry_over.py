@@ -36,6 +36,19 @@ def apply_to_arguments(arguments: EngineArgs, settings: Settings) -> None:
             os.environ["VLLM_BATCH_INVARIANT"] = "1"
 
 
+def drop_void_dp_arguments(arguments: EngineArgs) -> list[str]:
+    """Remove the DP flags that vLLM refuses for a server that is independent anyway."""
+    if arguments.data_parallel_size == 1 and arguments.data_parallel_start_rank == 0:
+        arguments.data_parallel_start_rank = None
+        return ["--data-parallel-start-rank has no effect: there is one DP rank."]
+    is_external = arguments.data_parallel_size > 1 and arguments.data_parallel_rank is not None
+    if not is_external or arguments.nnodes > 1 or arguments.create_model_config().is_moe:
+        return []
+    arguments.data_parallel_size, arguments.data_parallel_external_lb = 1, False
+    arguments.data_parallel_rank = arguments.data_parallel_size_local = None
+    return ["--data-parallel-rank has no effect: a dense model's servers are independent."]
+
+
 def apply_to_config(config: VllmConfig, settings: Settings, device: DeviceProfile) -> list[str]:
     """Set the KV cache's dtypes and size from the settings for them, and return any notes."""
     cache, is_dsa = config.cache_config, DSA.is_on(config, settings)

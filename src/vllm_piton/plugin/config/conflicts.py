@@ -63,23 +63,21 @@ CONFLICTS = (
         _DESIGN,
         (f.BFLOAT16_ON_CPU, "MindSpore has no bfloat16 GEMM on a CPU"),
         (
-            any_of(
-                "`enable_graph_mode`, sequence parallelism or `weight_prefetch_config`",
-                *(f.GRAPH_MODE, f.SP, f.WEIGHT_PREFETCH),
-            ),
-            "These need graph mode, which cannot capture MindSpore's operators",
+            any_of("sequence parallelism or `weight_prefetch_config`", f.SP, f.WEIGHT_PREFETCH),
+            "These rewrite the graph of vLLM's own linear layers",
         ),
         (
             any_of("LoRA, or a setting that shards or fuses linear layers", *_LINEAR_FEATURES),
-            "These change Piton's linear layers, which a MindSpore Cell does not use",
+            "These change vLLM's parallel linear layers, which a MindSpore Cell does not use",
         ),
         (f.PP, "A MindSpore Cell builds all its layers on every rank"),
-        (f.EP, "A MindSpore Cell builds all its experts on every rank"),
+        (f.EP, "A MindSpore Cell may hold its experts in parameters of its own"),
         (f.MODEL_DRAFTS, "A draft model and the hidden states that it reads are torch's"),
         (
             any_of("pooling, multimodal inputs or SSM layers", f.POOLING, f.MULTIMODAL, f.SSM),
             "A MindSpore Cell maps token ids to logits, using only paged attention",
         ),
+        (f.PROMPT_EMBEDS, "A MindSpore Cell starts from token ids"),
         (f.SLEEP_MODE, "MindSpore keeps the addresses of the weights"),
         (f.BATCH_INVARIANT, "MindSpore's reduction order depends on the batch"),
     ),

@@ -101,7 +101,6 @@ QUANTIZED_KV_CACHE = Feature(
     "an 8-bit KV cache", lambda c, s: c.cache_config.cache_dtype in QUANTIZED_KV_CACHES
 )
 EAGER = Feature("`--enforce-eager`", lambda c, s: c.model_config.enforce_eager)
-GRAPH_MODE = _setting("enable_graph_mode")
 WEIGHT_PREFETCH = Feature("`weight_prefetch_config`", lambda c, s: s.weight_prefetch_config.enabled)
 BATCH_INVARIANT = Feature("`VLLM_BATCH_INVARIANT`", lambda c, s: envs.VLLM_BATCH_INVARIANT)
 BFLOAT16_ON_CPU = Feature(
@@ -147,4 +146,7 @@ KV_CONSUMER = Feature(
     "a `kv_consumer`", lambda c, s: getattr(c.kv_transfer_config, "kv_role", None) == "kv_consumer"
 )
 RECOMPUTE_SCHEDULER = _setting("recompute_scheduler_enable")
+PROMPT_EMBEDS = Feature(
+    "`--enable-prompt-embeds`", lambda c, s: c.model_config.enable_prompt_embeds
+)
 SLEEP_MODE = Feature("`--enable-sleep-mode`", lambda c, s: c.model_config.enable_sleep_mode)

@@ -30,7 +30,7 @@ from vllm_piton.plugin.config.features import has_bidirectional_images
 from vllm_piton.plugin.config.ignored import reset_ignored_options
 from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
 from vllm_piton.plugin.config.mindspore import check_mindspore_model, lacks_gemm_for
-from vllm_piton.plugin.config.mindspore_registry import MODEL_IMPL, is_mindspore
+from vllm_piton.plugin.config.mindspore_registry import MODEL_IMPL
 from vllm_piton.plugin.config.parallel import (
     check_cp_interleave_size,
     check_layout,
@@ -98,6 +98,8 @@ def rewrite_engine_args(arguments: EngineArgs) -> None:
     if is_fp8 and arguments.quantization_config == resolve_quantization_config(method, None):
         arguments.quantization, arguments.quantization_config = "fp8", None
     carry_over.apply_to_arguments(arguments, read_settings(arguments.additional_config)[0])
+    if notes := carry_over.drop_void_dp_arguments(arguments):
+        arguments.additional_config = arguments.additional_config | {NOTES: notes}
 
 
 def configure(config: VllmConfig) -> None:
@@ -207,7 +209,7 @@ def _additional_config(config: VllmConfig) -> dict[str, Any]:
 def _resolve_graph_mode(model: ModelConfig, settings: Settings) -> None:
     if settings.enable_graph_mode and model.enforce_eager:
         raise StartupError("enable_graph_mode contradicts --enforce-eager. Leave one of them out.")
-    if settings.enable_graph_mode is False or is_mindspore(model):
+    if settings.enable_graph_mode is False:
         model.enforce_eager = True
 
 

@@ -159,11 +159,15 @@ def _check_parallel_sizes(config: VllmConfig, role: str, settings: TransferSetti
         "dp_size": parallel.data_parallel_size,
         "pp_size": parallel.pipeline_parallel_size,
     }
+    # A dense model's DP ranks may be servers of their own.
+    if not config.model_config.is_moe and parallel.data_parallel_size == 1:
+        del actual["dp_size"]
     sides = {"kv_producer": ["prefill"], "kv_consumer": ["decode"]}.get(role, ["prefill", "decode"])
     mismatches = [
         next(
             (f"{side}.{key} is {stated}, but this server's is {actual[key]}"
-             for key, stated in getattr(settings, side) if stated not in (None, actual[key])),
+             for key, stated in getattr(settings, side)
+             if stated not in (None, actual.get(key, stated))),
             None,
         )
         for side in sides
