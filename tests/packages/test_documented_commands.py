@@ -15,6 +15,7 @@ import re
 import shlex
 import subprocess
 from contextlib import ExitStack
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,7 +94,7 @@ def test_the_arguments_of_each_command_parse(name):
     parsers = {"vllm": vllm, "piton": make_parser()}
     for command in commands_in(RECIPES[name]):
         words = shlex.split(command.replace("\\\n", " ").replace("$MODEL", SMOL))
-        program, *arguments = words[re.match(r"\w+=", words[0]) is not None :]
+        program, *arguments = dropwhile(re.compile(r"\w+=").match, words)
         assert program in (*parsers, "make", "pip", "uv", "source", "ray", "dscli")
         if [program, *arguments[:1]] == ["piton", "check"]:
             # It passes on the flags of `vllm serve`.
