@@ -11,6 +11,7 @@ fragments, which only have to compile.
 """
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -35,7 +36,8 @@ from vllm_piton.cli.main import make_parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-NEEDS_NPU = "# Needs an NPU\n"
+# A recipe with such a comment is parsed, and not run.
+_UNRUNNABLE = re.compile(r"# Needs (an NPU|a large server)\n")
 _BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.S | re.M)
 _COMMAND = re.compile(r"(?:'[^']*'|\\\n|[^'\n#])+|#.*")
 _SERVER = re.compile(r"vllm serve|make serve|piton proxy")
@@ -149,9 +151,10 @@ def _prepare(code, first_host, folder):
     return variables | {"PATH": f"{COMMANDS}:{command_environment()['PATH']}"}
 
 
-def _run_client(host, language, code):
+def _run_client(host, language, code, **variables):
     interpreter = COMMANDS / "python" if language == "python" else "bash"
-    return subprocess.run([*host.within, interpreter, "-c", code], capture_output=True, text=True)
+    command = [*host.within, interpreter, "-c", code]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
 def _completion(host, servers):
@@ -166,7 +169,11 @@ def _completion(host, servers):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "name",
-    [x for x in RECIPES if NEEDS_NPU not in RECIPES[x].code and not x.startswith("mindspore")],
+    [
+        x
+        for x in RECIPES
+        if not _UNRUNNABLE.search(RECIPES[x].code) and not x.startswith("mindspore")
+    ],
 )
 def test_each_recipe_runs(name, tmp_path):
     recipe = RECIPES[name]
@@ -196,7 +203,7 @@ def test_each_recipe_runs(name, tmp_path):
             wait_for(lambda: _completion(hosts[0], servers), 900)
             assert json.loads(_completion(hosts[0], servers))["usage"]["completion_tokens"] == 3
         for language, code in recipe.clients:
-            client = _run_client(hosts[0], language, code)
+            client = _run_client(hosts[0], language, code, **variables)
             assert client.returncode == 0 and client.stdout.strip(), client.stderr
             assert language == "python" or any(
                 map(json.loads(client.stdout).get, ("choices", "text"))

@@ -78,6 +78,7 @@ CONFLICTS = (
             "A MindSpore Cell maps token ids to logits, using only paged attention",
         ),
         (f.PROMPT_EMBEDS, "A MindSpore Cell starts from token ids"),
+        (f.ROUTED_EXPERTS, "A MindSpore Cell does not use vLLM's routers"),
         (f.SLEEP_MODE, "MindSpore keeps the addresses of the weights"),
         (f.BATCH_INVARIANT, "MindSpore's reduction order depends on the batch"),
     ),
@@ -182,6 +183,9 @@ CONFLICTS = (
         _MEANINGLESS,
         (f.DCP, "An encoder has no KV cache to shard"),
         (f.PREFIX_CACHING, "Each token's hidden state depends on the tokens after it"),
+    ),
+    Conflict(
+        f.PROMPT_EMBEDS, f.ENCODER_ONLY, _VLLM, "vLLM's encoder-only models start from token ids"
     ),
     *_with(
         f.POOLING,

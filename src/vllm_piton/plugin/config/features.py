@@ -149,4 +149,7 @@ RECOMPUTE_SCHEDULER = _setting("recompute_scheduler_enable")
 PROMPT_EMBEDS = Feature(
     "`--enable-prompt-embeds`", lambda c, s: c.model_config.enable_prompt_embeds
 )
+ROUTED_EXPERTS = Feature(
+    "`--enable-return-routed-experts`", lambda c, s: c.aux_output_config.enabled
+)
 SLEEP_MODE = Feature("`--enable-sleep-mode`", lambda c, s: c.model_config.enable_sleep_mode)
