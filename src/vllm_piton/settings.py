@@ -139,7 +139,15 @@ class Settings(SettingsModel):
     @property
     def sequence_parallel(self) -> bool:
         """Whether any of the settings that imply sequence parallelism is on."""
-        return self.enable_flashcomm1 or self.enable_sp_by_pass or self.enable_shared_expert_dp
+        for_dsa = self.enable_dsa_cp and "enable_flashcomm1" not in self.model_fields_set
+        return any(
+            (self.enable_flashcomm1, self.enable_sp_by_pass, self.enable_shared_expert_dp, for_dsa)
+        )
+
+    @property
+    def asks_for_batch_invariance(self) -> bool:
+        """Whether `rl_config` stands for `VLLM_BATCH_INVARIANT=1`."""
+        return self.rl_config.enabled and self.rl_config.enable_batch_invariant
 
     def without_nz(self) -> "Settings":
         """Return a copy with `weight_nz_mode` 0, as if that were the default."""
@@ -195,6 +203,8 @@ NPU_SETTINGS = (
 ENGINES_ON_HOST = "_engines_on_host"
 # Not a setting: the key of the notes on the launch line, for the log and `piton check`.
 NOTES = "_notes"
+# Not a setting: the key of the chip that `piton check` asks about, on the CPU's platform.
+CHIP = "_chip"
 
 
 _FLAG = "--additional-config"
@@ -249,7 +259,8 @@ def read_settings(additional_config: object) -> tuple[Settings, Translation]:
     if not isinstance(additional_config, Mapping):
         raise StartupError(f"{_FLAG} must be a JSON object, not {additional_config!r}.")
     given = translate.translate_settings(additional_config)
-    given.values.pop(ENGINES_ON_HOST, None)
+    for key in (ENGINES_ON_HOST, CHIP):
+        given.values.pop(key, None)
     if isinstance(earlier := given.values.pop(NOTES, None), list):
         given.notes[:0] = map(str, earlier)
     return validated(Settings, given, _FLAG, translate.SETTINGS), given

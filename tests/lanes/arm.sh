@@ -44,5 +44,10 @@ chooses() {
 chooses cortex-a72 "neon portable"
 chooses neoverse-n1 "neon_dot neon portable"
 chooses max "neon_bf16 neon_dot neon portable"
+# Arm's build of torch links OpenMP in another way.
+OMP_PROC_BIND=true qemu-aarch64 "$python" -c "import os
+from vllm_piton.devices.openmp import restore_affinity
+restore_affinity()
+assert len(os.sched_getaffinity(0)) == $(env -u OMP_NUM_THREADS nproc)"
 # torch would take SVE, which is slower to emulate.
 qemu-aarch64 -cpu max,sve=off,pauth=off "$python" -m tests.lanes.kernels "$lane/build" "${@:2}"

@@ -13,6 +13,8 @@ from vllm_piton.errors import Obstacles, StartupError
 from vllm_piton.migration import vllm_ascend
 from vllm_piton.migration.entry import ANY_KEYS, Outcome
 from vllm_piton.migration.translate import SETTINGS, VARIABLES
+from vllm_piton.plugin.config.features import BATCH_INVARIANT
+from vllm_piton.plugin.tools.check.report import check
 from vllm_piton.settings import NOTES, Settings, parse_settings, read_settings
 
 
@@ -114,10 +116,12 @@ def test_eplb_config_and_rl_config_become_vllms_flags_and_variables(tiny):
     parallel = configured(tiny("deepseek_v3"), {"eplb_config": eplb}, **ranks)[0].parallel_config
     sizes = attrgetter("num_redundant_experts", "window_size", "step_interval")
     assert parallel.enable_eplb and sizes(parallel.eplb_config) == (2, 50, 100)
-    names = "VLLM_SERVER_DEV_MODE", "VLLM_BATCH_INVARIANT"
-    for enabled in (False, True):
-        configured(tiny("llama"), {"rl_config": {"enabled": enabled, "enable_batch_invariant": 1}})
-        assert [os.environ.get(name) == "1" for name in names] == [enabled] * 2
+    for enabled in (True, False):
+        os.environ.pop("VLLM_SERVER_DEV_MODE", None)
+        rl = {"rl_config": {"enabled": enabled, "enable_batch_invariant": 1}}
+        config, settings, _ = configured(tiny("llama"), rl)
+        assert BATCH_INVARIANT.is_on(config, settings) == enabled
+        assert ("VLLM_SERVER_DEV_MODE" in os.environ) == enabled
 
 
 def test_the_sparse_c8_settings_choose_int8_caches_only_with_dsa(tiny):
@@ -146,7 +150,7 @@ def test_a_speed_setting_that_does_not_apply_is_turned_off_with_a_note(
     tiny, family, given, options, reason
 ):
     (key,), (_, settings, notes) = given, configured(tiny(family), given, **options)
-    assert getattr(settings, key) == getattr(Settings(), key)
+    assert getattr(settings, key) == getattr(Settings(), key) and not settings.sequence_parallel
     assert [note for note in notes if key in note and reason in note] == notes != []
 
 
@@ -158,6 +162,19 @@ def test_dp_flags_that_vllm_refuses_for_an_independent_server_get_a_note(tiny):
         assert config.parallel_config.data_parallel_size == 1 and "rank has no effect" in note
     config, _, notes = configured(tiny("mixtral"), **external)
     assert (config.parallel_config.data_parallel_rank, notes) == (1, [])
+
+
+def test_piton_check_has_the_notes_of_the_device_that_it_asks_about(tiny):
+    os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "900", "VLLM_ASCEND_ENABLE_FUSED_MC2": "1"}
+    flags = ["--data-parallel-size=8", "--enable-expert-parallel"]
+
+    def notes_for(chip):
+        return "\n".join(check(tiny("deepseek_v3"), flags, "cpu", chip, None).notes)
+
+    on_a3, on_a2, on_cpu = map(notes_for, ("A3", "A2", None))
+    assert on_a3 == "VLLM_CPU_KVCACHE_SPACE (cpu_kv_cache_gib) has no effect on an NPU."
+    assert "no such operator for 8 ranks of the A2" in on_a2
+    assert "FUSED_MC2 (enable_fused_mc2) has no effect" in on_cpu and "KVCACHE" not in on_cpu
 
 
 def test_each_connector_is_its_transport_or_is_left_out_with_a_note(tiny):

@@ -12,12 +12,14 @@ _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 def restore_affinity() -> None:
     """Let this thread run on all of OpenMP's places. Call it before a rank takes its own cores."""
-    if not any(map(os.environ.get, _BINDING_VARIABLES)):
+    is_off = os.environ.get("OMP_PROC_BIND", "").strip().lower() == "false"
+    if is_off or not any(map(os.environ.get, _BINDING_VARIABLES)):
         return
-    import torch  # noqa: F401  # It loads the runtime, with global symbols.
+    import torch
 
-    runtime, cpus = ctypes.CDLL(None), set[int]()
-    for place in range(runtime.omp_get_num_places()):
+    # A library's handle finds the symbols of all that it links. torch may be built without OpenMP.
+    runtime, cpus = ctypes.CDLL(torch._C.__file__), set[int]()
+    for place in range(runtime.omp_get_num_places() if torch.backends.openmp.is_available() else 0):
         ids = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
         runtime.omp_get_place_proc_ids(place, ids)
         cpus.update(ids)

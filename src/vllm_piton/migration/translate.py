@@ -117,8 +117,6 @@ def translate_settings(additional_config: Mapping[str, Any]) -> Translation:
     if isinstance(rl := values.get("rl_config"), dict) and rl.get("enabled") is True:
         values["weight_nz_mode"] = 0
     _translate_environment(result)
-    if values.get("enable_dsa_cp") is True:
-        result.set_default("enable_flashcomm1", True)
     return result
 
 

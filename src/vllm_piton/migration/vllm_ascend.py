@@ -43,6 +43,11 @@ SETTINGS: tuple[Entry, ...] = (
     same("enable_weight_nz_layout", "is `weight_nz_mode` 2"),
     same("weight_prefetch_config", "has the same keys and defaults. It needs graph mode"),
     same(
+        "weight_prefetch_config.enabled",
+        "has the same keys and defaults. It needs graph mode",
+        kind=bool,
+    ),
+    same(
         "weight_prefetch_config.enable",
         "is `weight_prefetch_config.enabled`",
         "weight_prefetch_config.enabled",
@@ -85,7 +90,7 @@ SETTINGS: tuple[Entry, ...] = (
     same("rl_config.enabled", "sets `weight_nz_mode` 0 and `VLLM_SERVER_DEV_MODE=1`", kind=bool),
     same(
         "rl_config.enable_batch_invariant",
-        "sets `VLLM_BATCH_INVARIANT=1`, which only the CPU takes",
+        "is `VLLM_BATCH_INVARIANT=1`, which only the CPU takes",
         kind=bool,
     ),
     *_SCHEDULER,
@@ -110,6 +115,7 @@ SETTINGS: tuple[Entry, ...] = (
     ),
     no_effect("ascend_fusion_config", _FUSES, "fusion_ops_gmmswigluquant"),
     no_effect("xlite_graph_config", _ONE_GRAPH_MODE, "enabled full_mode"),
+    no_effect("enable_prefill_optimizations", "a prefill takes the fastest path by default"),
     no_effect("enable_mlapo", _MLAPO),
     no_effect("enable_kv_nz", "the KV cache has the layout that the chip's attention reads"),
     no_effect("pa_shape_list", "one attention operator serves every batch size"),
@@ -185,6 +191,13 @@ VARIABLES: tuple[Entry, ...] = (
         )
     ),
     no_effect("DYNAMIC_EPLB", "`eplb_config.dynamic_eplb` alone turns on EPLB"),
+    no_effect("EXPERT_MAP_RECORD", "Piton records no expert map"),
+    no_effect("HCCL_BUFFSIZE_EP", "`HCCL_BUFFSIZE` sizes MC2's buffer"),
+    no_effect("NPU_MEMORY_FRACTION", "`--gpu-memory-utilization` sets the share of memory"),
+    no_effect(
+        "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
+        "a prefill server keeps a prompt while a decode server renews its `lease`",
+    ),
     no_effect("MSMONITOR_USE_DAEMON", _MSMONITOR),
 )
 # Other programs use these names too, so they get no note.
@@ -207,6 +220,7 @@ CONNECTORS: tuple[Entry, ...] = (
     same("ExampleHiddenStatesConnector", "saves the hidden states of `extract_hidden_states`"),
     no_effect("AscendStoreConnector", _NO_POOL),
     no_effect("MooncakeConnectorStoreV1", _NO_POOL),
+    no_effect("MooncakeStoreConnector", _NO_POOL),
     no_effect("UCMConnector", _NO_POOL),
     no_effect("OffloadingConnector", _NO_POOL),
     no_effect("SimpleCPUOffloadConnector", _NO_POOL),

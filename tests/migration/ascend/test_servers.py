@@ -63,4 +63,4 @@ def test_a_pd_pair_serves_and_notes_what_has_no_effect(tmp_path):
         log = server.log.read_text()
         for name in ("ENABLE_MLAPO", "(enable_flashcomm1)", "use_ascend_direct"):
             assert f"{name} has no effect" in log
-        assert ("recompute_scheduler_enable has no effect" in log) == (server is prefill)
+        assert ("It is for a decode server" in log) == (server is prefill)

@@ -40,7 +40,14 @@ class AscendCollectives:
                 mc2_limits.BUFFER_VARIABLE,
             )
             return range(1, limit + 1)
-        _logger.info("Piton does not use MC2, since %s.", limit)
+        if self._settings.enable_mc2_hierarchy_comm:
+            _logger.warning(
+                "Piton does not use hierarchical MC2, since %s. For plain MC2, set "
+                "enable_mc2_hierarchy_comm to false.",
+                limit,
+            )
+        else:
+            _logger.info("Piton does not use MC2, since %s.", limit)
         return range(0)
 
     def can_fuse_all_to_all(self, moe: MoEShape, weights: Sequence[PackedWeight]) -> bool:

@@ -64,6 +64,7 @@ class AscendDevice:
     """
 
     threads = 1
+    batch_invariant = False
     usable_before_claim = False
     default_block_size: int | None = DEFAULT_BLOCK_SIZE
     scratch_bytes = SCRATCH_BYTES

@@ -12,6 +12,7 @@ from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.kv_cache.spec import CacheShape
 from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.settings import CPU_SETTINGS, Settings
 
 
 class AscendProfile:
@@ -27,8 +28,10 @@ class AscendProfile:
             raise StartupError(f"--chip is {name!r}. Set it to one of: {', '.join(chips)}.")
         self._chip = chips[name.upper()] if name else likely_chip(Host().npu_ids())
         # Without a known PCI ID the chip is a guess, and only a worker can tell what it lacks.
-        is_known = name or self._chip.pci_id in Host().npu_ids()
-        self._candidates = [self._chip] if is_known else CHIPS
+        pci_ids, self._candidates = Host().npu_ids(), [self._chip]
+        if not name and self._chip.pci_id not in pci_ids:
+            self._candidates = [chip for chip in CHIPS if not (pci_ids and chip.pci_id)]
+        self.chip: str | None = self._chip.name
         self.name, self.dtypes = f"Ascend {self._chip.name}", self._chip.dtypes
         num_bytes = self._chip.memory_gib << 30
         self.memory = MemoryInfo(num_bytes, num_bytes, dedicated=True)
@@ -43,6 +46,9 @@ class AscendProfile:
     def why_no_fused_mc2(self, moe: MoEShape) -> str | None:
         reasons = [mc2_limits.why_not_fused(chip, moe) for chip in self._candidates]
         return reasons[0] if all(reasons) else None
+
+    def no_effect_notes(self, settings: Settings) -> list[str]:
+        return settings.no_effect_notes(CPU_SETTINGS, "an NPU")
 
     def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
         dtype = str(usage.dtype).removeprefix("torch.")

@@ -63,7 +63,7 @@ class CpuDevice:
     default_block_size: int | None = None
 
     def __init__(self, settings: Settings, batch_invariant: bool = False) -> None:
-        self._host, self._settings = Host(), settings
+        self._host, self._settings, self.batch_invariant = Host(), settings, batch_invariant
         self.instruction_set = _instruction_set(settings.cpu_instruction_set)
         self.threads = settings.cpu_threads or self._host.threads()
         # The portable kernels have no byte shuffle with which to decompress 12-bit weights.

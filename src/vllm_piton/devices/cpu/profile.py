@@ -8,13 +8,14 @@ from vllm_piton.devices.interface.profile import WeightForm
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.kv_cache.spec import CacheShape
 from vllm_piton.quant.matrix import QuantizedMatrix
-from vllm_piton.settings import Settings
+from vllm_piton.settings import NPU_SETTINGS, Settings
 
 
 class CpuProfile:
     """This host's CPU and its free memory."""
 
     has_fp8 = True
+    chip: str | None = None
     default_block_size: int | None = None
 
     def __init__(self, settings: Settings) -> None:
@@ -32,6 +33,9 @@ class CpuProfile:
         return "MC2 is for NPUs"
 
     why_no_fused_mc2 = why_no_hierarchical_mc2
+
+    def no_effect_notes(self, settings: Settings) -> list[str]:
+        return settings.no_effect_notes(NPU_SETTINGS, "a CPU")
 
     def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
         if matrix is None:

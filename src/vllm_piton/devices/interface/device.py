@@ -38,6 +38,8 @@ class Device(Protocol):
     threads: int
     # True if `memory` and `kv_cache` may be used before `claim`.
     usable_before_claim: bool
+    # Whether no result for a token may depend on the other tokens of its step.
+    batch_invariant: bool
     # Tokens in a KV cache block, if the device prefers another size than vLLM's default.
     default_block_size: int | None
 

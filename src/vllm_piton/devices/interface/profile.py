@@ -9,6 +9,7 @@ from vllm_piton.devices.interface.weights import WeightUsage
 from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.kv_cache.spec import CacheShape
 from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.settings import Settings
 
 
 class WeightForm(NamedTuple):
@@ -32,6 +33,8 @@ class DeviceProfile(KVCacheSizes, Protocol):
     """The limits and the weight formats of a kind of device."""
 
     name: str
+    # As `--chip` names it. None for a CPU.
+    chip: str | None
     memory: MemoryInfo
     scratch_bytes: int
     dtypes: tuple[torch.dtype, ...]
@@ -42,6 +45,9 @@ class DeviceProfile(KVCacheSizes, Protocol):
 
     def why_no_fused_mc2(self, moe: MoEShape) -> str | None:
         """Return why `enable_fused_mc2` cannot apply to such an MoE, if it cannot."""
+
+    def no_effect_notes(self, settings: Settings) -> list[str]:
+        """Return a note for each of the given settings that is for another kind of device."""
 
     def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
         """Describe a weight whose tensors are on the meta device, or with None a float weight."""

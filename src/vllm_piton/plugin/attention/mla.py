@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
@@ -135,7 +134,7 @@ class PitonMLAAttention(nn.Module):
                 bias.view(layer.num_heads, -1)[:, self._nope_dim :].flatten().to(kv_b_weight.dtype)
             )
         # The two forms round differently, so batch invariance needs the absorbed form throughout.
-        self._expand_from = 0 if envs.VLLM_BATCH_INVARIANT else ops.mla_expand_threshold(*sizes)
+        self._expand_from = 0 if device.batch_invariant else ops.mla_expand_threshold(*sizes)
 
     def forward(self, q: Tensor, kv_c_normed: Tensor, k_pe: Tensor, *_: Any, **__: Any) -> Tensor:
         """Cache the step's KV, and return the output [num_tokens, num_heads * v_head_dim].

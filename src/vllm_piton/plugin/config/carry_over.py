@@ -19,7 +19,7 @@ _MAX_FACTOR = 128
 
 
 def apply_to_arguments(arguments: EngineArgs, settings: Settings) -> None:
-    """Turn `eplb_config` and `rl_config` into the flags and variables that they stand for."""
+    """Turn `eplb_config` and `rl_config` into the flags and the variable that they stand for."""
     if (eplb := settings.eplb_config).dynamic_eplb:
         window = eplb.expert_heat_collection_interval
         arguments.enable_eplb = True
@@ -29,11 +29,9 @@ def apply_to_arguments(arguments: EngineArgs, settings: Settings) -> None:
             window_size=window,
             step_interval=window + eplb.algorithm_execution_interval,
         )
-    if (rl := settings.rl_config).enabled:
-        # vLLM takes both only from the environment, which its other processes inherit.
+    if settings.rl_config.enabled:
+        # vLLM's server takes this only from the environment.
         os.environ["VLLM_SERVER_DEV_MODE"] = "1"
-        if rl.enable_batch_invariant:
-            os.environ["VLLM_BATCH_INVARIANT"] = "1"
 
 
 def drop_void_dp_arguments(arguments: EngineArgs) -> list[str]:
@@ -55,7 +53,7 @@ def apply_to_config(config: VllmConfig, settings: Settings, device: DeviceProfil
     if settings.cpu_kv_cache_gib and not device.memory.dedicated:
         cache.kv_cache_memory_bytes = settings.cpu_kv_cache_gib << 30
     if is_dsa and settings.enable_sparse_sfa_c8:
-        cache.cache_dtype = INT8_KV_CACHE  # type: ignore[assignment]
+        cache.cache_dtype = INT8_KV_CACHE
     if is_dsa and settings.enable_sparse_li_c8:
         config.attention_config.indexer_kv_dtype = "int8"
     keys = () if is_dsa else ("enable_sparse_li_c8", "enable_sparse_sfa_c8")

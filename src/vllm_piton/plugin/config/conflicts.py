@@ -224,7 +224,7 @@ CONFLICTS = (
 
 def without_void_settings(config: VllmConfig, settings: Settings) -> tuple[Settings, list[str]]:
     """Return `settings` without those that have no effect on this engine, and a note for each."""
-    notes = []
+    notes: list[str] = []
     for feature, other, _, reason, keys in CONFLICTS:
         if keys and feature.is_on(config, settings) and other.is_on(config, settings):
             given = (with_variable(key) for key in keys if getattr(settings, key))

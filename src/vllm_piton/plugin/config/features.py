@@ -102,7 +102,9 @@ QUANTIZED_KV_CACHE = Feature(
 )
 EAGER = Feature("`--enforce-eager`", lambda c, s: c.model_config.enforce_eager)
 WEIGHT_PREFETCH = Feature("`weight_prefetch_config`", lambda c, s: s.weight_prefetch_config.enabled)
-BATCH_INVARIANT = Feature("`VLLM_BATCH_INVARIANT`", lambda c, s: envs.VLLM_BATCH_INVARIANT)
+BATCH_INVARIANT = Feature(
+    "`VLLM_BATCH_INVARIANT`", lambda c, s: envs.VLLM_BATCH_INVARIANT or s.asks_for_batch_invariance
+)
 BFLOAT16_ON_CPU = Feature(
     "`--dtype bfloat16` on a CPU", lambda c, s: lacks_gemm_for(c.model_config.dtype)
 )

@@ -10,13 +10,13 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.config.quantization import resolve_quantization_config
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton.devices import identity_of, open_device, profile_of
 from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.profile import DeviceProfile
 from vllm_piton.errors import Obstacles, StartupError, collecting
 from vllm_piton.plugin.compat.caller import calling_instance
 from vllm_piton.plugin.compat.device_choice import chosen_device
@@ -26,7 +26,7 @@ from vllm_piton.plugin.compat.model_fixes import fix_model_config
 from vllm_piton.plugin.compat.versions import warning_if_untested
 from vllm_piton.plugin.config import carry_over
 from vllm_piton.plugin.config.conflicts import refuse_conflicts, without_void_settings
-from vllm_piton.plugin.config.features import has_bidirectional_images
+from vllm_piton.plugin.config.features import BATCH_INVARIANT, has_bidirectional_images
 from vllm_piton.plugin.config.ignored import reset_ignored_options
 from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
 from vllm_piton.plugin.config.mindspore import check_mindspore_model, lacks_gemm_for
@@ -43,7 +43,14 @@ from vllm_piton.plugin.config.unsupported import refuse_unsupported
 from vllm_piton.plugin.forward.parallel_setup import may_skip_dp_token_sync
 from vllm_piton.plugin.kv_connector.config import configure_kv_transfer, remove_ignored_connectors
 from vllm_piton.plugin.spec_decode.config import configure_spec_decode
-from vllm_piton.settings import ENGINES_ON_HOST, NOTES, Settings, parse_settings, read_settings
+from vllm_piton.settings import (
+    CHIP,
+    ENGINES_ON_HOST,
+    NOTES,
+    Settings,
+    parse_settings,
+    read_settings,
+)
 
 _FP8_SHORTHANDS = "fp8_per_tensor", "fp8_per_channel", "fp8_per_block"
 _WORKER, _DISTRIBUTED_WORKER = (
@@ -59,7 +66,7 @@ def device_of(config: VllmConfig) -> Device:
     settings = parse_settings(config.additional_config)
     if config.model_config.enable_sleep_mode and "weight_nz_mode" not in settings.model_fields_set:
         settings = settings.without_nz()
-    return open_device(chosen_device(), settings, envs.VLLM_BATCH_INVARIANT)
+    return open_device(chosen_device(), settings, bool(BATCH_INVARIANT.is_on(config, settings)))
 
 
 def before_engine_config() -> None:
@@ -121,9 +128,15 @@ def configure(config: VllmConfig) -> None:
     notes, reasons = given.notes, given.problems
     if requested_all2all not in (_ALL2ALL_BACKEND, "allgather_reducescatter"):
         notes.append("--all2all-backend has no effect: Piton chooses the MoE dispatch itself.")
-    settings = _adapt(config, settings, notes, reasons)
+    chip = _additional_config(config).get(CHIP)
+    settings = _adapt(config, settings, profile_of(chosen_device(), chip, settings), notes, reasons)
     device = device_of(config)
-    _check(config, settings, device, notes, reasons)
+    if settings.recompute_scheduler_enable and not (chip or may_skip_dp_token_sync(config, device)):
+        notes.append("recompute_scheduler_enable has no effect: it needs DP and EP with plain MC2.")
+    if not chip:
+        with collecting(reasons):
+            device.check_local_ranks(_num_local_ranks(config))
+    _check(config, settings, notes, reasons)
     _additional_config(config)[NOTES] = notes = list(dict.fromkeys(notes))
     for note in notes:
         logger.warning("%s", note)
@@ -148,7 +161,11 @@ def configure(config: VllmConfig) -> None:
 
 
 def _adapt(
-    config: VllmConfig, settings: Settings, notes: list[str], reasons: list[str]
+    config: VllmConfig,
+    settings: Settings,
+    profile: DeviceProfile,
+    notes: list[str],
+    reasons: list[str],
 ) -> Settings:
     """Make of the launch line what Piton serves, and return the settings that have an effect.
 
@@ -158,7 +175,6 @@ def _adapt(
         # With every key set, no wrong variable is read again, and the other checks can run.
         settings = Settings(**settings.model_dump())
     config.additional_config = settings.as_additional_config()
-    device, profile = device_of(config), profile_of(chosen_device(), None, settings)
     fix_model_config(config)
     notes += reset_ignored_options(config)
     _apply_static_expert_placement(config)
@@ -172,26 +188,21 @@ def _adapt(
     notes += void
     config.additional_config = settings.as_additional_config()
     cache = config.cache_config
-    if device.default_block_size and not cache.user_specified_block_size:
-        cache.block_size, cache.user_specified_block_size = device.default_block_size, True
+    if profile.default_block_size and not cache.user_specified_block_size:
+        cache.block_size, cache.user_specified_block_size = profile.default_block_size, True
     notes += carry_over.fit_block_size(config, profile)
     resolve_fp8_kv_cache(config, profile)
     return settings
 
 
-def _check(
-    config: VllmConfig, settings: Settings, device: Device, notes: list[str], reasons: list[str]
-) -> None:
+def _check(config: VllmConfig, settings: Settings, notes: list[str], reasons: list[str]) -> None:
     """Run the checks that do not depend on each other, and add all that they find to `reasons`."""
-    parallel = config.parallel_config
-    num_local_ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
     checks = (
         partial(refuse_unsupported, config),
         partial(check_mindspore_model, config.model_config),
         partial(refuse_conflicts, config, settings),
         partial(check_layout, config, settings),
         partial(check_cp_interleave_size, config),
-        partial(device.check_local_ranks, num_local_ranks),
         partial(check_quantization, config.model_config, config.load_config),
         partial(configure_spec_decode, config),
         partial(configure_kv_transfer, config, notes),
@@ -199,6 +210,11 @@ def _check(
     for check in checks:
         with collecting(reasons):
             check()
+
+
+def _num_local_ranks(config: VllmConfig) -> int:
+    parallel = config.parallel_config
+    return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
 
 
 def _additional_config(config: VllmConfig) -> dict[str, Any]:

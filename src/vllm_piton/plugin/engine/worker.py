@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm import envs
 from vllm.distributed import model_parallel_is_initialized
 from vllm.distributed.aux_output_connector.connector import AuxOutputConnectorMetadata
 from vllm.lora.request import LoRARequest
@@ -178,7 +177,7 @@ class PitonWorker(WorkerBase):
         for name, graphed in self.graphs.items():
             log = logger.warning if graphed.why_eager else logger.info
             log("Piton graph of the %s: %s", name, report.summary(graphed))
-            if envs.VLLM_BATCH_INVARIANT and (graphed.why_eager or graphed.host_nodes):
+            if self.hardware.batch_invariant and (graphed.why_eager or graphed.host_nodes):
                 logger.warning(
                     "VLLM_BATCH_INVARIANT=1 does not cover what torch computes in the %s.",
                     name,

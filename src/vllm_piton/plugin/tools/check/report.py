@@ -21,8 +21,6 @@ from vllm_piton.kv_cache.budget import (
 )
 from vllm_piton.plugin.attention.kv_cache import kv_cache_layers
 from vllm_piton.plugin.compat.saved_layouts import orient_experts
-from vllm_piton.plugin.config.carry_over import fit_block_size
-from vllm_piton.plugin.config.kv_cache_dtype import resolve_fp8_kv_cache
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.preflight import dtype_of, require_model
 from vllm_piton.plugin.config.quantization import quant_format_of
@@ -31,7 +29,7 @@ from vllm_piton.plugin.tools.check.model import blank_model, kv_cache_bytes_of_r
 from vllm_piton.plugin.tools.check.weights import WeightReport, blank_weights, describe_weights
 from vllm_piton.quant.checkpoint import group_by_module
 from vllm_piton.quant.safetensors_reader import TensorInfo
-from vllm_piton.settings import NOTES, read_settings
+from vllm_piton.settings import CHIP, NOTES, read_settings
 
 _USAGE = "piton check MODEL [--chip CHIP] [--memory GIB] [the flags of vllm serve]"
 
@@ -74,9 +72,10 @@ def check(
         profile = profile_of(device, chip, settings)
         if memory_bytes:
             profile.memory = replace(profile.memory, total=memory_bytes, available=memory_bytes)
+        other_device = profile.no_effect_notes(settings)
         config = _config_of(arguments, profile, report.obstacles)
         additional: Any = config.additional_config
-        report.notes.extend([*additional[NOTES], *fit_block_size(config, profile)])
+        report.notes.extend([*additional[NOTES], *other_device])
         model_config, layout = config.model_config, layout_of(config)
         dtype = str(model_config.dtype).removeprefix("torch.")
         report.facts["Model"] = (
@@ -98,10 +97,7 @@ def _parse(model: str, flags: list[str]) -> EngineArgs:
 
 
 def _config_of(arguments: EngineArgs, profile: DeviceProfile, obstacles: list[str]) -> VllmConfig:
-    if profile.memory.dedicated:
-        # The config is built on the CPU's platform, which would apply these.
-        arguments.additional_config |= {"cpu_kv_cache_gib": 0, "cpu_bind": "auto"}
-    arguments.block_size = arguments.block_size or profile.default_block_size
+    arguments.additional_config |= {CHIP: profile.chip}
     if arguments.dtype == "auto" and len(profile.dtypes) == 1:
         arguments.dtype = profile.dtypes[0]  # type: ignore[assignment]
     try:
@@ -115,7 +111,6 @@ def _config_of(arguments: EngineArgs, profile: DeviceProfile, obstacles: list[st
         raise
     except Exception as error:
         raise StartupError(f"vLLM refuses this model or these flags: {_cause(error)}") from error
-    resolve_fp8_kv_cache(config, profile)
     return config
 
 
