@@ -83,4 +83,5 @@ class ModelOpt(Minifloats):
     """Decodes ModelOpt's weights. Only the scales of 2-D blocks have four dimensions."""
 
     def _block_of(self, module: StoredModule) -> tuple[int, int] | None:
-        return _MODELOPT_BLOCK if len(module.info("weight_scale").shape) == 4 else None
+        scales = module.info(minifloat.scale_part(module))
+        return _MODELOPT_BLOCK if len(scales.shape) == 4 else None

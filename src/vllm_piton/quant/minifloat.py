@@ -32,7 +32,8 @@ def _weight_part(module: StoredModule) -> str:
     return qweight_part(module) or "weight"
 
 
-def _scale_part(module: StoredModule) -> str:
+def scale_part(module: StoredModule) -> str:
+    """Return the name under which a module stores its weight's scales."""
     return next((part for part in SCALE_TENSORS if part in module), "weight_scale")
 
 
@@ -88,7 +89,7 @@ def _scale_layout(
     module: StoredModule, n: int, k: int, block: Sequence[int] | None
 ) -> tuple[int, int, bool]:
     """Return the N and the K that share a scale, and whether the scales are bytes."""
-    part = _scale_part(module)
+    part = scale_part(module)
     dtype = module.info(part).dtype
     is_microscaled = dtype in (*_E8M0, torch.float8_e4m3fn)
     # A fused gate and up projection may have one scale for each.
@@ -110,7 +111,7 @@ def _scale_layout(
 
 
 def _read_scales(module: StoredModule, shape: tuple[int, int], is_microscaled: bool) -> Tensor:
-    part = _scale_part(module)
+    part = scale_part(module)
     if module.info(part).dtype is torch.uint8:
         scales = module.read(part, _E8M0, shape).view(torch.float8_e8m0fnu).float()
     else:
