@@ -205,9 +205,12 @@ def _pooler_matrices(
             yield layer, BaseMatrix(names[0], tuple(weight.shape), MatrixKind.POOLER), names
 
 
-def _transformers_renamer(model: Any, model_type: str) -> Callable[[str], str]:
-    """Return the map from a tensor's checkpoint name to its transformers name, which PEFT uses."""
-    conversions = get_checkpoint_conversion_mapping(model_type) or ()
+def _transformers_renamer(model: Any, *model_types: str) -> Callable[[str], str]:
+    """Return the map from a tensor's checkpoint name to its transformers name, which PEFT uses.
+
+    It is that of the first of `model_types` for which transformers has one.
+    """
+    conversions = next(filter(None, map(get_checkpoint_conversion_mapping, model_types)), ())
     rules = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
     of_mistral = getattr(model, "mistral_mapping", {})
 
@@ -225,7 +228,8 @@ def find_lora_targets(
     assert config.lora_config
     layers, target_modules = _adaptable_layers(model, config), config.lora_config.target_modules
     model_type = config.model_config.hf_text_config.model_type
-    rename = _transformers_renamer(_language_model(model, config), model_type)
+    outer_type = config.model_config.hf_config.model_type
+    rename = _transformers_renamer(_language_model(model, config), model_type, outer_type)
     by_layer: dict[LinearBase, list[LoRATarget]] = defaultdict(list)
     matrices: dict[str, BaseMatrix] = {}
     sources: dict[nn.Parameter, dict[str, LoadedTensor]] = defaultdict(dict)
