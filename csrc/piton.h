@@ -169,6 +169,8 @@ typedef struct {
   const int32_t *query_start_loc, *seq_lens, *block_table;
   int64_t num_reqs, block_table_stride;
   bool causal;
+  // Between the block tables of a request's KV heads, or 0 if they have the same.
+  int64_t kv_head_stride;
 } PitonBatch;
 
 // [num_tokens, num_heads], or null. A request may have a sequence length of 0: its output is then
@@ -370,6 +372,30 @@ typedef struct {
   float scale;
 } PitonDsaAttention;
 
+// The indexer of block-sparse attention. Each head of a token picks `top_k` blocks of `block_size`
+// entries: the last `num_local_blocks` of its context, and the others with the highest
+// query . key. The earlier block wins a tie.
+typedef struct {
+  int32_t* topk_blocks;  // [num_tokens, num_heads, top_k]: ascending, then padded with -1.
+  int64_t block_size, num_local_blocks, top_k;
+  PitonTensor query;
+  PitonKVCache cache;
+  PitonTokenContexts contexts;
+} PitonBlockTopk;
+
+// Block-sparse GQA. For each KV head, token i attends to the first num_keys[i] keys of the blocks
+// in `topk_blocks`. These have `block_size` keys, a multiple of the KV cache's, and are counted in
+// row req_indices[i] of the block table.
+typedef struct {
+  PitonTensor out, query;
+  PitonKVCache cache;
+  const int32_t *req_indices, *num_keys, *block_table;
+  int64_t num_reqs, block_table_stride;
+  const int32_t* topk_blocks;  // [num_tokens, num_kv_heads, top_k]
+  int64_t block_size, top_k;
+  float scale;
+} PitonBlockSparseAttention;
+
 // DeepSeek V4's KV compression. A token whose context length is a multiple of `ratio` gets its last
 // `ratio` entries pooled into one, and other tokens get zeros. An entry holds values, then as many
 // scores. If each is twice as wide as `out`, its first half is pooled with the next `ratio`
@@ -525,37 +551,39 @@ typedef struct {
 } PitonBroadcast;
 
 // The table of kernels: X(name, Args) declares piton_<name>, and the kernel <name> in kernels/.
-#define PITON_KERNELS(X)                             \
-  X(linear, PitonLinear)                             \
-  X(moe_route, PitonMoeRoute)                        \
-  X(moe_experts, PitonMoeExperts)                    \
-  X(map_experts, PitonMapExperts)                    \
-  X(exchange, PitonExchange)                         \
-  X(broadcast, PitonBroadcast)                       \
-  X(unpack, PitonUnpack)                             \
-  X(embedding, PitonEmbedding)                       \
-  X(norm, PitonNorm)                                 \
-  X(activate, PitonActivate)                         \
-  X(elementwise, PitonElementwise)                   \
-  X(integer_elementwise, PitonIntegerElementwise)    \
-  X(linear_by_head, PitonLinearByHead)               \
-  X(apply_lora, PitonLora)                           \
-  X(rotary, PitonRotary)                             \
-  X(write_kv_cache, PitonWriteKVCache)               \
-  X(paged_attention, PitonAttention)                 \
-  X(mla_attention, PitonMlaAttention)                \
-  X(dense_attention, PitonDenseAttention)            \
-  X(indexer_topk, PitonIndexerTopk)                  \
-  X(expand_pools, PitonExpandPools)                  \
-  X(dsa_attention, PitonDsaAttention)                \
-  X(compress_kv, PitonCompressKV)                    \
-  X(causal_conv1d, PitonCausalConv1d)                \
-  X(ssm_scan, PitonSsmScan)                          \
-  X(hyper_connection_pre, PitonHyperConnectionPre)   \
-  X(hyper_connection_post, PitonHyperConnectionPost) \
-  X(merge_attention, PitonMergeAttention)            \
-  X(edit_logits, PitonEditLogits)                    \
-  X(penalize, PitonPenalize)                         \
+#define PITON_KERNELS(X)                               \
+  X(linear, PitonLinear)                               \
+  X(moe_route, PitonMoeRoute)                          \
+  X(moe_experts, PitonMoeExperts)                      \
+  X(map_experts, PitonMapExperts)                      \
+  X(exchange, PitonExchange)                           \
+  X(broadcast, PitonBroadcast)                         \
+  X(unpack, PitonUnpack)                               \
+  X(embedding, PitonEmbedding)                         \
+  X(norm, PitonNorm)                                   \
+  X(activate, PitonActivate)                           \
+  X(elementwise, PitonElementwise)                     \
+  X(integer_elementwise, PitonIntegerElementwise)      \
+  X(linear_by_head, PitonLinearByHead)                 \
+  X(apply_lora, PitonLora)                             \
+  X(rotary, PitonRotary)                               \
+  X(write_kv_cache, PitonWriteKVCache)                 \
+  X(paged_attention, PitonAttention)                   \
+  X(mla_attention, PitonMlaAttention)                  \
+  X(dense_attention, PitonDenseAttention)              \
+  X(indexer_topk, PitonIndexerTopk)                    \
+  X(expand_pools, PitonExpandPools)                    \
+  X(dsa_attention, PitonDsaAttention)                  \
+  X(compress_kv, PitonCompressKV)                      \
+  X(block_topk, PitonBlockTopk)                        \
+  X(block_sparse_attention, PitonBlockSparseAttention) \
+  X(causal_conv1d, PitonCausalConv1d)                  \
+  X(ssm_scan, PitonSsmScan)                            \
+  X(hyper_connection_pre, PitonHyperConnectionPre)     \
+  X(hyper_connection_post, PitonHyperConnectionPost)   \
+  X(merge_attention, PitonMergeAttention)              \
+  X(edit_logits, PitonEditLogits)                      \
+  X(penalize, PitonPenalize)                           \
   X(sample, PitonSample)
 
 #define PITON_DECLARE(name, Args) \

@@ -1,6 +1,8 @@
 // The methods for DSA (DeepSeek sparse attention): its KV cache, indexer, attention and compressor.
+// Those for block-sparse attention are here too, since its indexer has such a KV cache.
 #include "bindings/kv_cache.h"
 #include "bindings/methods.h"
+#include "weights/panel.h"
 
 namespace piton {
 namespace {
@@ -21,9 +23,61 @@ PitonTokenContexts describe_contexts(const Array& req_indices, const Array& cont
           shape_of(block_table)[1]};
 }
 
+void bind_block_sparse(LauncherClass& methods) {
+  PITON_METHOD(block_topk, Array topk_blocks, Array query, Array key_cache, MaybeArray token_scales,
+               Array req_indices, Array context_lens, Array block_table, int64_t sparse_block_size,
+               int64_t num_local_blocks, int64_t top_k) {
+    require(
+        0 < sparse_block_size && sparse_block_size <= INT32_MAX && sparse_block_size % kPanel == 0,
+        "sparse_block_size", "be an int32 of whole panels");
+    require(0 < num_local_blocks && num_local_blocks <= top_k, "num_local_blocks",
+            "be from 1 to top_k");
+    const PitonTensor queries = input(query, "query", {kAny, kAny, kAny});
+    require(queries.num_heads > 0, "query", "have heads");
+    const int64_t num_tokens = query.shape(0);
+    launcher.launch(
+        piton_block_topk,
+        {dense<int32_t>(topk_blocks, "topk_blocks", {num_tokens, queries.num_heads, top_k}),
+         sparse_block_size, num_local_blocks, top_k, queries,
+         describe_dsa_cache(key_cache, std::nullopt, token_scales, queries.dtype, queries.width, 0),
+         describe_contexts(req_indices, context_lens, block_table, num_tokens)},
+        num_tokens);
+  };
+
+  PITON_METHOD(block_sparse_attention, Array out, Array query, Array key_cache, Array value_cache,
+               MaybeArray token_scales, MaybeArray channel_scales, Array req_indices,
+               Array num_keys, Array block_table, Array topk_blocks, int64_t sparse_block_size,
+               float scale) {
+    require(scale > 0, "scale", "be positive");
+    PitonBlockSparseAttention args{.query = input(query, "query", {kAny, kAny, kAny}),
+                                   .block_size = sparse_block_size,
+                                   .scale = scale};
+    const int64_t num_tokens = query.shape(0), num_heads = args.query.num_heads;
+    args.out = output(out, "out", {num_tokens, num_heads, kAny});
+    args.cache = describe_kv_cache({key_cache, value_cache, token_scales, channel_scales},
+                                   args.query.dtype, args.query.width, args.out.width);
+    require(num_heads > 0 && num_heads % args.cache.num_heads == 0, "query",
+            "have a multiple of the KV heads");
+    require(0 < sparse_block_size && sparse_block_size <= INT32_MAX &&
+                sparse_block_size % args.cache.block_size == 0,
+            "sparse_block_size", "be an int32 of whole KV cache blocks");
+    args.req_indices = dense<int32_t>(req_indices, "req_indices", {num_tokens});
+    args.num_keys = dense<int32_t>(num_keys, "num_keys", {num_tokens});
+    args.block_table = dense<int32_t>(block_table, "block_table", {kAny, kAny});
+    args.num_reqs = block_table.shape(0);
+    args.block_table_stride = block_table.shape(1);
+    args.topk_blocks =
+        dense<int32_t>(topk_blocks, "topk_blocks", {num_tokens, args.cache.num_heads, kAny});
+    args.top_k = topk_blocks.shape(2);
+    launcher.launch(piton_block_sparse_attention, args, num_tokens);
+  };
+}
+
 }  // namespace
 
 void bind_dsa(LauncherClass& methods) {
+  bind_block_sparse(methods);
+
   PITON_METHOD(write_dsa_cache, Array key, MaybeArray value, Array key_cache,
                MaybeArray value_cache, MaybeArray token_scales, Array slot_mapping) {
     PitonWriteKVCache args{.key = input(key, "key", {kAny, 1, kAny})};

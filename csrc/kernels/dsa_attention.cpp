@@ -68,7 +68,7 @@ void attend_wave(PitonRuntime& runtime, const PitonDsaAttention& args, int64_t f
        .query = query,
        .log_sum_exp = starting_at(args.log_sum_exp, first),
        .cache = args.cache,
-       .batch = {starts.data(), counts.data(), nullptr, num_tokens, max_entries, false},
+       .batch = {starts.data(), counts.data(), nullptr, num_tokens, max_entries, false, 0},
        .scale = args.scale,
        .sinks = args.sinks},
       num_tokens, locations.data());

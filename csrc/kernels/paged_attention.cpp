@@ -258,12 +258,17 @@ class Attention {
     }
   }
 
+  const int32_t* blocks_of(const Band& band) const {
+    return batch_.block_table + band.request * batch_.block_table_stride +
+           band.kv_head * batch_.kv_head_stride;
+  }
+
   Segment<T> locate(const Band& band, int64_t index, const Workspace& space) const {
     if constexpr (std::is_same_v<T, Staged<T>>) {
       if (is_staged()) return stage(band, index, space);
     }
     const KVCachePanels<T> cache{args_.cache};
-    const int32_t* blocks = batch_.block_table + band.request * batch_.block_table_stride;
+    const int32_t* blocks = blocks_of(band);
     const int64_t block_size = args_.cache.block_size;
     const int64_t end = query_of(band, band.queries - 1).position + 1;
     const auto keys_at = [&](int64_t key) {
@@ -317,7 +322,7 @@ class Attention {
 
   CacheLocation locate_key(const Band& band, int32_t key) const {
     const int32_t size = args_.cache.block_size;
-    return {batch_.block_table[band.request * batch_.block_table_stride + key / size], key % size};
+    return {blocks_of(band)[key / size], key % size};
   }
 
   void stage_selected(const CacheLocation* selected, int64_t count, T* keys, T* values,

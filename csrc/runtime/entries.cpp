@@ -10,6 +10,7 @@
 namespace {
 
 constexpr const char* kBlockOutside = "a block is outside the KV cache";
+constexpr const char* kRequestOutside = "a request is outside the block table";
 constexpr const char* kSequenceTooLong = "a sequence is longer than its block table";
 
 template <class Index>
@@ -98,9 +99,7 @@ const char* check(const PitonDenseAttention& args, int64_t num_tokens) {
 // of them.
 const char* check(const PitonTokenContexts& contexts, const PitonKVCache& cache, int64_t num_tokens,
                   int64_t window = 0, int64_t cp_size = 1) {
-  if (!all_within(contexts.req_indices, num_tokens, 0, contexts.num_reqs)) {
-    return "a request is outside the block table";
-  }
+  if (!all_within(contexts.req_indices, num_tokens, 0, contexts.num_reqs)) return kRequestOutside;
   const int64_t size = cache.block_size * cp_size, stride = contexts.block_table_stride;
   if (!all_within(contexts.context_lens, num_tokens, 0, stride * size + 1)) return kSequenceTooLong;
   for (int64_t token = 0; token < num_tokens; ++token) {
@@ -125,6 +124,31 @@ const char* check(const PitonDsaAttention& args, int64_t num_tokens) {
 
 const char* check(const PitonCompressKV& args, int64_t num_tokens) {
   return check(args.contexts, args.cache, num_tokens, 2 * args.ratio);
+}
+
+const char* check(const PitonBlockTopk& args, int64_t num_tokens) {
+  return check(args.contexts, args.cache, num_tokens);
+}
+
+const char* check(const PitonBlockSparseAttention& args, int64_t num_tokens) {
+  if (!all_within(args.req_indices, num_tokens, 0, args.num_reqs)) return kRequestOutside;
+  if (!all_within(args.num_keys, num_tokens, 1, args.top_k * args.block_size + 1)) {
+    return "a token has no keys, or more than its selected blocks hold";
+  }
+  const int64_t size = args.cache.block_size, per_block = args.block_size / size;
+  for (int64_t row = 0; row < num_tokens * args.cache.num_heads; ++row) {
+    const int64_t token = row / args.cache.num_heads;
+    const int32_t* blocks = args.block_table + args.req_indices[token] * args.block_table_stride;
+    const int32_t* selected = args.topk_blocks + row * args.top_k;
+    for (int64_t left = (args.num_keys[token] + size - 1) / size; left > 0; left -= per_block) {
+      const int64_t first = *selected++ * per_block, count = std::min(left, per_block);
+      if (first < 0 || first + count > args.block_table_stride) {
+        return "a selected block is outside the block table";
+      }
+      if (!all_within(blocks + first, count, 0, args.cache.num_blocks)) return kBlockOutside;
+    }
+  }
+  return nullptr;
 }
 
 const char* check(const PitonStateCache& cache, int64_t num_tokens) {

@@ -108,6 +108,16 @@ def arguments(operator):
             1.0,
             None,
         ),
+        ops.block_topk: (heads, entries, None, *contexts, 1, 1, 2),
+        ops.block_sparse_attention: (
+            heads + 1,
+            heads,
+            *kv_cache,
+            *contexts,
+            zeros.new_zeros(3, 2, 1),
+            4,
+            1.0,
+        ),
         ops.compress_kv: (torch.rand(3, 4), entries, *contexts, torch.rand(2, 4)),
         ops.causal_conv1d: (x, x, None, torch.rand(1, 16), indices, zeros, zeros, "silu"),
         ops.ssm_scan: (

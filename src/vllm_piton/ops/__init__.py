@@ -12,6 +12,7 @@ from vllm_piton.ops.attention import (
     rope_write_kv_cache,
     write_kv_cache,
 )
+from vllm_piton.ops.block_sparse import block_sparse_attention, block_topk
 from vllm_piton.ops.collectives import (
     all_gather,
     all_reduce,
@@ -87,6 +88,8 @@ __all__ = [
     "all_to_all",
     "apply_lora",
     "bias_logits",
+    "block_sparse_attention",
+    "block_topk",
     "broadcast",
     "causal_conv1d",
     "combine",

@@ -21,6 +21,13 @@ _MODEL_CLASSES = (
     ("Glm5NextMTPModel", "glm5_next.mtp:Glm5NextDraft"),
     ("DSparkDraftModel", "deepseek_v4.dspark:DeepseekV4DSpark"),
     ("KimiLinearForCausalLM", "kimi.model:KimiLinearForCausalLM"),
+    ("MiniMaxM3ForCausalLM", "minimax_m3.model:MiniMaxM3SparseForCausalLM"),
+    ("MiniMaxM3SparseForCausalLM", "minimax_m3.model:MiniMaxM3SparseForCausalLM"),
+    ("MiniMaxM3VLForCausalLM", "minimax_m3.model:MiniMaxM3SparseForCausalLM"),
+    (
+        "MiniMaxM3SparseForConditionalGeneration",
+        "minimax_m3.multimodal:MiniMaxM3SparseForConditionalGeneration",
+    ),
 )
 
 
@@ -60,11 +67,13 @@ def register() -> None:
 
         from vllm_piton.plugin.config.quantization import register_quant_methods
         from vllm_piton.plugin.kv_connector.config import register_connector
+        from vllm_piton.plugin.models.minimax_m3.hf_config import register_hf_config
         from vllm_piton.plugin.spec_decode.config import register_hidden_states_connector
 
         register_quant_methods()
         backend = "vllm_piton.plugin.attention.backend.PitonAttentionBackend"
         register_backend(AttentionBackendEnum.CUSTOM, backend)
+        register_hf_config()
         for architecture, path in _MODEL_CLASSES:
             ModelRegistry.register_model(architecture, f"vllm_piton.plugin.models.{path}")
         # vLLM's own code for Flint needs FlashInfer.

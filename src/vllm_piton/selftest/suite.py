@@ -12,6 +12,7 @@ from vllm_piton.errors import UnsupportedError
 from vllm_piton.selftest import (
     attention,
     attention_replays,
+    block_sparse,
     checkpoints,
     collectives,
     copies,
@@ -83,6 +84,12 @@ OPERATOR_CHECKS: Mapping[str, Check] = MappingProxyType(
         "DSA, int8": partial(dsa.topk_attention, int8=True),
         "partial DSA": dsa.partial_attention,
         "KV compression": dsa.compress_kv,
+        "block top-k": block_sparse.block_topk,
+        "block top-k, int8": partial(block_sparse.block_topk, int8=True),
+        "block-sparse attention": partial(block_sparse.block_sparse_attention, num_kv_heads=1),
+        "block-sparse attention, int8": partial(
+            block_sparse.block_sparse_attention, scaled_by="token"
+        ),
         "hyper-connections": elementwise.hyper_connections,
         "causal conv1d": ssm.causal_conv1d,
         "SSM scan, delta rule": partial(ssm.ssm_scan, delta_rule=True),

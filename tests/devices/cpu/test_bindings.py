@@ -170,6 +170,14 @@ def valid_model_specific_calls():
             "cp_interleave": 1,
         }
         | {"scale": 1.0, "sinks": f32(3)},
+        "block_topk": {"topk_blocks": f32(2, 3, 2).int(), "query": f32(2, 3, 8)}
+        | keys
+        | contexts
+        | {"sparse_block_size": 32, "num_local_blocks": 1, "top_k": 2},
+        "block_sparse_attention": zeros_named("out query", 2, 4, 8)
+        | cache_of(KVBlockShape(32, 2, 8, 8, torch.float32))
+        | {"req_indices": i32(0, 1), "num_keys": i32(33, 1), "block_table": i32([1, 2], [0, 0])}
+        | {"topk_blocks": i32([[0, 1]] * 2, [[0, -1]] * 2), "sparse_block_size": 32, "scale": 1.0},
         "causal_conv1d": zeros_named("out x weight", 2, 8)
         | {"bias": f32(8), "conv_state": f32(3, 8), "query_offsets": i32(0, 0)}
         | blocks
@@ -258,6 +266,16 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("linear", {"weight": quantized(group_size=lambda _: 37)}, "multiple of 32"),
         ("indexer_topk", {"req_indices": i32(0, 2)}, "outside"),
         ("dsa_attention", {"context_lens": i32(65, 1)}, "longer than its block table"),
+        ("block_topk", {"context_lens": i32(65, 1)}, "longer than its block table"),
+        ("block_topk", {"sparse_block_size": 48}, "whole panels"),
+        ("block_topk", {"num_local_blocks": 3}, "from 1 to top_k"),
+        ("block_sparse_attention", {"req_indices": i32(0, 2)}, "request is outside"),
+        ("block_sparse_attention", {"num_keys": i32(65, 1)}, "more than its selected blocks"),
+        ("block_sparse_attention", {"num_keys": i32(33, 0)}, "no keys"),
+        ("block_sparse_attention", {"num_keys": i32(33, 33)}, "selected block is outside"),
+        ("block_sparse_attention", {"topk_blocks": f32(2, 2, 2).int() + 2}, "selected block is"),
+        ("block_sparse_attention", {"block_table": i32([1, 3], [0, 0])}, "outside the KV cache"),
+        ("block_sparse_attention", {"sparse_block_size": 48}, "whole KV cache blocks"),
         ("causal_conv1d", {"src_blocks": i32(0, 3)}, "outside"),
         ("ssm_scan", {"dst_blocks": i32(1, 3)}, "outside"),
         ("apply_lora", {"lora_indices": i32(0, 2)}, "outside"),

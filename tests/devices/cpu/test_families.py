@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.kernels import float_types
-from vllm_piton.selftest import attention, dsa, elementwise, gemm, ssm
+from vllm_piton.attention_metadata.block_sparse import BlockSelection
+from vllm_piton.selftest import attention, block_sparse, dsa, elementwise, gemm, ssm
 from vllm_piton.selftest.compare import Bench
 
 widths, heads, flags = st.sampled_from([7, 32, 40, 128]), st.sampled_from([1, 3, 9]), st.booleans()
@@ -30,6 +31,25 @@ CHECKS = {
     "dsa_topk_attention": (dsa.topk_attention, flags, heads, st.tuples(widths, widths)),
     "dsa_partial_attention": (dsa.partial_attention, flags, heads, widths),
     "compress_kv": (dsa.compress_kv, widths),
+    "block_topk": (
+        block_sparse.block_topk,
+        flags,
+        st.sampled_from([1, 4, 9, 100]),
+        widths,
+        st.builds(
+            BlockSelection,
+            st.sampled_from([32, 128]),
+            st.sampled_from([2, 3, 16]),
+            st.integers(1, 2),
+        ),
+    ),
+    "block_sparse_attention": (
+        lambda bench, heads, *rest: block_sparse.block_sparse_attention(bench, *heads[::-1], *rest),
+        groups,
+        widths,
+        st.sampled_from([None, "token", "channel"]),
+        st.sampled_from([128, 256]),
+    ),
     "hyper_connections": (elementwise.hyper_connections, st.integers(2, 6), widths),
     "linear_by_head": (gemm.linear_by_head, heads, widths, widths),
     "lora": (gemm.lora, widths, st.lists(widths, min_size=1, max_size=3)),

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import families
+from tests.support.families import minimax_m3
 from tests.support.formats import quantized_checkpoint
 from tests.support.null_cann import budgets
 from tests.support.null_cann.engines import on_null_cann
@@ -16,8 +17,14 @@ CASES = [
         for name in ("qwen3_next", "deepseek_v32", MOE)
         for chip in ("A2", "A3", "A5", "310P")
     ),
-    *((name, "A2") for name in ("nemotron_h", "mamba2", "deepseek_v4", "glm5_next")),
+    *((name, "A2") for name in ("nemotron_h", "mamba2", "deepseek_v4", "glm5_next", "minimax_m3")),
 ]
+
+
+def checkpoint_of(name):
+    if name == "minimax_m3":
+        return minimax_m3.language_model(block_size=128, top_k=16)
+    return quantized_checkpoint(name) if name.startswith("modelslim") else families.checkpoint(name)
 
 
 @pytest.mark.parametrize(
@@ -25,9 +32,7 @@ CASES = [
     [pytest.param(*x, marks=() if x in QUICK else pytest.mark.full) for x in CASES],
 )
 def test_a_family_keeps_the_budgets(name, chip):
-    model = (
-        quantized_checkpoint(name) if name.startswith("modelslim") else families.checkpoint(name)
-    )
+    model = checkpoint_of(name)
     sizes = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
     dtype = "float16" if chip == "310P" else "bfloat16"
     with on_null_cann(model, chip, dtype=dtype, kv_cache_memory_bytes=64 << 20, **sizes) as engine:

@@ -159,6 +159,13 @@ def _dequant_arguments(call: AttentionCall) -> Arguments:
     return {"dequant_scale_key": key, "dequant_scale_value": value} | modes | offsets
 
 
+def decode_arguments(call: AttentionCall, tokens: slice, requests: slice) -> Arguments:
+    """Return FIA's arguments, except the lengths, for `requests` of one of the `tokens` each."""
+    fixed = _paged_arguments(call) | _dequant_arguments(call) | {"input_layout": "BSH"}
+    query = call.query[tokens].flatten(1)[:, None]
+    return fixed | {"query": query, "block_table": call.block_table[requests]}
+
+
 def _gather_context(call: AttentionCall, slots: Tensor, per_step: PerStep) -> list[Tensor]:
     """Return K and V at `slots`, dequantized to the query's dtype."""
     kv = [gather_slots(cache, slots) for cache in (call.key_cache, call.value_cache)]
@@ -228,9 +235,7 @@ class FusedAttention:
     def _decode(self, call: AttentionCall, run: RequestRun, out: Tensor) -> Tensor:
         per_step = self.launcher.copies.per_step
         where = call.requests, run, call.window, call.key_cache.shape[1]
-        fixed = _paged_arguments(call) | _dequant_arguments(call) | {"input_layout": "BSH"}
-        fixed["query"] = call.query[run.tokens].flatten(1)[:, None]
-        fixed["block_table"] = call.block_table[run.requests]
+        fixed = decode_arguments(call, run.tokens, run.requests)
         if call.window:
             fixed |= per_step(_windowed, self.launcher, *where)
         return self.launcher.attention(fixed, partial(per_step, _decode_lengths, *where), out)[1]

@@ -25,7 +25,8 @@ _MLA_HEAD_SIZES, _MAX_HEADS = (512, 64), 128
 _PER_TILE, _ABSORBED = 2, 2
 
 
-def _token_chunks(num_tokens: int, elements_per_token: int) -> Iterator[slice]:
+def token_chunks(num_tokens: int, elements_per_token: int) -> Iterator[slice]:
+    """Cut the tokens into slices, for each of which a temporary has a bounded size."""
     chunk_size = max(1, _MAX_GATHERED_ELEMENTS // elements_per_token)
     return (slice(first, first + chunk_size) for first in range(0, num_tokens, chunk_size))
 
@@ -40,7 +41,8 @@ def _has_fused_block_size(keys: Tensor) -> bool:
     return keys.shape[1] % 16 == 0 and keys.shape[1] <= 1024
 
 
-def _token_table(block_table: Tensor, req_indices: Tensor) -> Tensor:
+def token_table_of(block_table: Tensor, req_indices: Tensor) -> Tensor:
+    """Return a block table with a row for each token."""
     return block_table.index_select(0, req_indices)
 
 
@@ -80,7 +82,7 @@ def indexer_topk(
     Returns int32 [num_tokens, top_k], padded with -1.
     """
     cache = DsaCache(key_cache, None, token_scales)
-    token_table = per_step(_token_table, block_table, req_indices)
+    token_table = per_step(token_table_of, block_table, req_indices)
     fits = (
         query.shape[2] == _INDEX_HEAD_SIZE
         and query.shape[1] <= _INDEX_HEADS[-1]
@@ -138,7 +140,7 @@ def _composed_topk(
         max(top_k, token_table.shape[1] * cache.keys.shape[1]), device=query.device
     )
     head_size, topk_indices = query.shape[2], []
-    for tokens in _token_chunks(len(query), len(positions) * head_size):
+    for tokens in token_chunks(len(query), len(positions) * head_size):
         keys = cache.read(
             token_table[tokens],
             positions.expand(len(token_table[tokens]), -1),
@@ -206,7 +208,7 @@ def dsa_attention(chip: Chip, per_step: PerStep, call: DSACall) -> None:
 
     The fused operator returns no log-sum-exp for a paged KV cache, so sinks and DCP cannot use it.
     """
-    token_table = per_step(_token_table, call.block_table, call.req_indices)
+    token_table = per_step(token_table_of, call.block_table, call.req_indices)
     plain = (
         call.log_sum_exp is None
         and call.sinks is None
@@ -268,7 +270,7 @@ def _composed(call: DSACall, token_table: Tensor) -> None:
         call.query if call.query_rope is None else torch.cat((call.query, call.query_rope), dim=-1)
     )
 
-    for tokens in _token_chunks(len(query), positions.shape[1] * query.shape[2]):
+    for tokens in token_chunks(len(query), positions.shape[1] * query.shape[2]):
         # A masked slot may hold anything, and a weight of 0 does not cancel a NaN.
         keys = cache.read(
             token_table[tokens], local_indices[tokens], call.head_sizes, query.dtype
@@ -311,7 +313,7 @@ def compress_kv(
             dim=1,
         )
 
-    for part in _token_chunks(len(ending), 2 * entry_size * len(offsets)):
+    for part in token_chunks(len(ending), 2 * entry_size * len(offsets)):
         tokens = ending[part]
         entries = seq_lens[tokens][:, None] + offsets
         token_table = block_table[req_indices[tokens].long()]

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_piton import ops
 from vllm_piton.devices.ascend import (
     attention,
+    block_sparse,
     dsa,
     elementwise,
     encoder_attention,
@@ -166,6 +167,10 @@ def make_kernels(
         ops.expand_pools: partial(dsa.expand_pools, per_step),
         ops.dsa_attention: lambda *x: dsa.dsa_attention(chip, per_step, dsa.DSACall(*x)),
         ops.compress_kv: dsa.compress_kv,
+        ops.block_topk: partial(block_sparse.block_topk, chip, per_step),
+        ops.block_sparse_attention: lambda *x: block_sparse.block_sparse_attention(
+            chip, launcher, block_sparse.BlockSparseCall(*x)
+        ),
         ops.causal_conv1d: partial(ssm.causal_conv1d, per_step),
         ops.ssm_scan: partial(ssm.ssm_scan, chip, per_step),
         ops.hyper_connection_pre: partial(hyper_connections.hyper_connection_pre, chip),

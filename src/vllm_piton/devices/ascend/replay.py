@@ -106,6 +106,9 @@ def _why_on_host(node: Node) -> str | None:
     ):
         # Their host tensors are the same in all steps that replay a graph.
         return None
+    if node.op is ops.block_sparse_attention.overload:
+        # Its FIA tasks are given the host's lengths anew for each replay.
+        return None
     storages = (view.buffer.storage for view in node.reads if view.shape)
     devices = (
         *(storage.device for storage in storages if storage is not None),

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_piton.attention_metadata.block_sparse import SelectedKeysBuilder
 from vllm_piton.attention_metadata.builder import MetadataBuilder
 from vllm_piton.attention_metadata.dsa import DSAAddressing, DSAMetadataBuilder
 from vllm_piton.attention_metadata.lookups import (
@@ -23,6 +24,11 @@ from vllm_piton.parallel.context.partition import KVShard
 from vllm_piton.parallel.context.rank import ContextParallel
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.backend import ImageAttentionInputs
+from vllm_piton.plugin.attention.block_sparse import (
+    BlockSparseInputs,
+    BlockSparseLayerSpec,
+    require_whole_blocks,
+)
 from vllm_piton.plugin.attention.custom_caches import DSACache, SSMCache
 
 
@@ -79,6 +85,8 @@ class LayerMetadataBuilders:
 
         self._lookups = _lookup_builders(layers, group_ids, shapes, limits)
         self.builders += dict.fromkeys(self._lookups.values())
+        self._selections = _selection_builders(layers, group_ids, shapes, limits)
+        self.builders += dict.fromkeys(self._selections.values())
         self._paged_group_ids = {
             name: group_ids[name] for name in kv_cache.paged_attention_layers(config)
         }
@@ -96,6 +104,8 @@ class LayerMetadataBuilders:
                 metadata[name] = paged._replace(lookup=builder.view())
             else:
                 metadata[name] = builder.view()
+        for name, selection in self._selections.items():
+            metadata[name] = BlockSparseInputs(metadata[name], selection.view(num_tokens))
         return metadata | {name: view(num_tokens) for name, view in self._views.items()}
 
 
@@ -131,6 +141,21 @@ def _lookup_builders(
         for name, spec in specs.items()
         if spec.chunk_size or spec.is_cross or spec.sees_whole_images
     }
+
+
+def _selection_builders(
+    layers: Mapping[str, Any],
+    group_ids: Mapping[str, int],
+    shapes: Mapping[int, BlockTableShape],
+    limits: BufferLimits,
+) -> dict[str, SelectedKeysBuilder]:
+    """Return the builders of the layers with block-sparse attention."""
+    builder, builders = cache(partial(SelectedKeysBuilder, limits=limits)), {}
+    for name, layer in layers.items():
+        if isinstance(spec := layer.impl.spec, BlockSparseLayerSpec):
+            require_whole_blocks(spec.selection, shapes[group_ids[name]].block_size)
+            builders[name] = builder(spec.selection)
+    return builders
 
 
 def _addressing(

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.config import iter_rope_parameters
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_piton.errors import Obstacles
 from vllm_piton.plugin.config.features import has_bidirectional_images, has_ssm_layers
@@ -46,6 +45,15 @@ def _has_mla_rope_that_vllm_misreads(model: ModelConfig) -> bool:
     is_interleaved = getattr(hf_config, "rope_interleave", True)
     is_neox_style = hf_config.model_type in _HAVE_ROPE_INTERLEAVE and not is_interleaved
     return is_neox_style or rope_type in ("linear", "llama3", "dynamic", "longrope")
+
+
+def _is_minimax_m3(model: ModelConfig) -> bool:
+    return model.hf_config.model_type.startswith("minimax_m3")
+
+
+def _has_context_parallelism(config: VllmConfig) -> bool:
+    parallel = config.parallel_config
+    return parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1
 
 
 def _unsupported_kv_cache_dtypes(config: VllmConfig) -> set[str | None]:
@@ -154,16 +162,6 @@ UNSUPPORTED = (
             getattr(c, "model_share_config", None) or c.load_config.load_format == "model_share"
         ),
     ),
-    Refusal(
-        "prompt embeddings (`--enable-prompt-embeds`)",
-        _LEAVE_OUT,
-        lambda c: c.model_config.enable_prompt_embeds,
-    ),
-    Refusal(
-        "returning the routed experts (`--enable-return-routed-experts`, `--aux-output-config`)",
-        _LEAVE_OUT,
-        lambda c: c.aux_output_config.enabled,
-    ),
     Refusal("watermarking (`--watermark-config`)", _LEAVE_OUT, lambda c: c.watermark_config),
     Refusal(
         "returning sampling masks (`--return-sampling-mask`)",
@@ -174,14 +172,6 @@ UNSUPPORTED = (
         "fast prefill for layers that share a KV cache (`--kv-sharing-fast-prefill`)",
         _LEAVE_OUT,
         lambda c: c.cache_config.kv_sharing_fast_prefill,
-    ),
-    Refusal(
-        "other attention back ends (`--attention-backend`)",
-        _LEAVE_OUT,
-        lambda c: (
-            c.attention_config.backend not in (None, AttentionBackendEnum.CUSTOM)
-            or c.attention_config.backend_per_kind
-        ),
     ),
     Refusal(
         "other dtypes for the DSA indexer's KV cache (`indexer_kv_dtype`)",
@@ -273,9 +263,22 @@ UNSUPPORTED = (
         lambda c: getattr(c.model_config.hf_text_config, "dsa_config", None),
     ),
     Refusal(
-        "MiniMax M3's block-sparse attention",
-        _OTHER_MODEL,
-        lambda c: c.model_config.hf_config.model_type.startswith("minimax_m3"),
+        "context parallelism (PCP or DCP) with MiniMax M3's block-sparse attention",
+        "Use tensor, pipeline or data parallelism",
+        lambda c: _is_minimax_m3(c.model_config) and _has_context_parallelism(c),
+    ),
+    # That back end would attend to all keys.
+    Refusal(
+        "MiniMax M3 with `--model-impl transformers`",
+        _LEAVE_OUT,
+        lambda c: _is_minimax_m3(c.model_config) and c.model_config.using_transformers_backend(),
+    ),
+    Refusal(
+        "MiniMax M3's MTP modules (`method` `mtp` in `--speculative-config`)",
+        "Choose `eagle3`, `ngram` or `suffix`",
+        lambda c: (
+            _is_minimax_m3(c.model_config) and getattr(c.speculative_config, "method", "") == "mtp"
+        ),
     ),
     Refusal(
         "video token pruning (`--video-pruning-rate`)",
