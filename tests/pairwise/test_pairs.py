@@ -50,13 +50,15 @@ def test_a_conflict_ends_the_start_up_or_gets_a_note_with_its_reason(name):
     options |= TransportSetup({}, {}).role("kv_both") if case["pd"] != "off" else {}
     model = model_of(case["family"]).served
     arguments = EngineArgs(**engine_options(model, **options))
-    if all(conflict.kind is ConflictKind.NO_EFFECT for conflict in conflicts_in(case)):
-        notes = arguments.create_engine_config().additional_config[NOTES]
-        assert any(conflicts_in(case)[0].reason in note for note in notes)
+    if conflicts_in(case)[0].kind is ConflictKind.NO_EFFECT:
+        notes = "".join(arguments.create_engine_config().additional_config[NOTES])
+        # `enable_dsa_cp` turns on SP by itself, and so the conflict may be with that.
+        with_sp = case | {"sp": "on"} if case["dsa cp"] == "on" else case
+        assert any(conflict.reason in notes for conflict in conflicts_in(with_sp))
         return
     with pytest.raises((StartupError, ValueError)) as refusal:
         arguments.create_engine_config()
-    if refusal.type is StartupError:
+    if isinstance(refusal.value, StartupError):
         assert any(conflict.reason in str(refusal.value) for conflict in conflicts_in(case))
     else:
         assert ConflictKind.VLLM in {conflict.kind for conflict in conflicts_in(case)}

@@ -84,7 +84,7 @@ CONFLICTS = (
     ),
     *_void(
         f.SP,
-        "enable_flashcomm1 enable_sp_by_pass enable_shared_expert_dp",
+        "enable_flashcomm1 enable_sp_by_pass enable_shared_expert_dp enable_dsa_cp",
         (_NO_TP, "It splits a step's tokens among the TP ranks"),
     ),
     *_void(
