@@ -76,12 +76,6 @@ _OVERRIDES = {
     },
     "mamba2": {"num_heads": 8},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
-    "minimax_m3_vl_text": {
-        "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
-        "index_n_heads": 2,
-        "index_block_size": 32,
-        "index_topk_blocks": 2,
-    },
     # transformers ignores its window.
     "nemotron_h": {
         "layers_block_type": ["mamba", "attention", "mlp", "mamba"],

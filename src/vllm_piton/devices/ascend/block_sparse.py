@@ -5,7 +5,7 @@ its own, so one ACL graph is valid for any step.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -123,7 +123,8 @@ class BlockSparseCall(NamedTuple):
         cache = self.key_cache, self.value_cache, self.token_scales, self.channel_scales
         requests = self.num_keys[:0], self.num_keys, block_table
         options = self.scale, 0, 0.0, None, None, True
-        return attention.AttentionCall(self.out, None, self.query, *cache, *requests, *options)
+        arguments: Any = self.out, None, self.query, *cache, *requests, *options
+        return attention.AttentionCall(*arguments)
 
 
 def _lengths(req_indices: Tensor, num_keys: Tensor, tokens: slice) -> Arguments:

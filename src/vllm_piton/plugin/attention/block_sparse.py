@@ -15,6 +15,7 @@ from vllm_piton import ops
 from vllm_piton.attention_metadata.block_sparse import BlockSelection, SelectedKeys
 from vllm_piton.batch.inputs import PagedAttentionInputs
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.spec import LayerKVCache
 from vllm_piton.plugin.attention.backend import record_attention_inputs
 from vllm_piton.plugin.attention.custom_caches import DSACache
 from vllm_piton.plugin.attention.dsa import indexer_cache_dtype
@@ -31,7 +32,7 @@ class BlockSparseLayerSpec(LayerSpec):
 class BlockSparseInputs(NamedTuple):
     """The metadata of a block-sparse layer."""
 
-    paged: PagedAttentionInputs
+    paged: PagedAttentionInputs | None
     selected: SelectedKeys
 
 
@@ -53,8 +54,9 @@ class BlockSparseAttention(nn.Module):
     ) -> None:
         super().__init__()
         require_whole_blocks(selection, config.cache_config.block_size)
-        self.attn: Any = attn
-        self.attn.impl.spec = BlockSparseLayerSpec(**vars(self.attn.impl.spec), selection=selection)
+        self.attn = attn
+        impl: Any = attn.impl
+        impl.spec = BlockSparseLayerSpec(**vars(impl.spec), selection=selection)
         # As in vLLM, this indexer's keys do not follow `--kv-cache-dtype`.
         is_default = config.attention_config.indexer_kv_dtype == "auto"
         spec = DSALayerSpec(
@@ -71,7 +73,8 @@ class BlockSparseAttention(nn.Module):
         Each argument is [num_tokens, heads, head_size], with its own sizes. `index_key` has one
         head, and `index_query` as many as `key`.
         """
-        impl, out = self.attn.impl, query.new_empty(query.shape)
+        impl: Any = self.attn.impl
+        out = query.new_empty(query.shape)
         # The profile run and the start-up probe come before the KV cache is allocated.
         if not (index_cache := self._index_cache.cache):
             record_attention_inputs(query, key, value, index_query, index_key)
@@ -85,8 +88,10 @@ class BlockSparseAttention(nn.Module):
 
         by_layer: Any = get_forward_context().attn_metadata
         paged, selected = by_layer[self.attn.layer_name]
-        ops.write_kv_cache(key, value, *impl.cache, paged.slot_mapping)
+        cache: LayerKVCache = impl.cache
+        ops.write_kv_cache(key, value, *cache, paged.slot_mapping)
         impl.notify_kv_written()
-        where = *impl.cache, *selected, paged.lookup.block_table, topk_blocks
-        ops.block_sparse_attention(out, query, *(*where, block_size, impl.scale))
+        table = paged.lookup.block_table
+        arguments: Any = *cache, *selected, table, topk_blocks, block_size, impl.scale
+        ops.block_sparse_attention(out, query, *arguments)
         return out

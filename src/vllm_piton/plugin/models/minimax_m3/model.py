@@ -89,7 +89,7 @@ class MiniMaxM3SparseForCausalLM(nn.Module, SupportsPP, SupportsLoRA, SupportsEa
         """Return the embeddings [num_tokens, hidden_size]."""
         return self.model.embed_tokens(input_ids)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Any,
         positions: Tensor,

@@ -96,8 +96,9 @@ class MiniMaxM3SparseForConditionalGeneration(
         self.make_empty_intermediate_tensors = self.language_model.make_empty_intermediate_tensors
         if self._has_tower:
             # vLLM's own call Triton for RoPE. The tower only passes the table on to its layers.
-            encoder = self.vision_tower.vision_model
-            vars(encoder.mrope_setup)["forward"] = partial(_rope_table, self.vision_tower.dtype)
+            tower: Any = self.vision_tower
+            encoder = tower.vision_model
+            vars(encoder.mrope_setup)["forward"] = partial(_rope_table, tower.dtype)
             for layer in encoder.encoder.layers:
                 vars(layer.self_attn)["forward"] = partial(_vision_attention, layer.self_attn)
 
@@ -115,9 +116,7 @@ class MiniMaxM3SparseForConditionalGeneration(
             embeds += tower(inputs[name].to(tower.dtype), grids).split(sizes)
         return tuple(embeds)
 
-    def forward(  # type: ignore[override]
-        self, input_ids: Any, positions: Tensor, **inputs: Any
-    ) -> Output:
+    def forward(self, input_ids: Any, positions: Tensor, **inputs: Any) -> Output:
         """Run the language model, whose `inputs_embeds` have the embeddings of any images."""
         return self.language_model(input_ids, positions, **inputs)
 
