@@ -24,7 +24,7 @@ def test_a_setting_overrides_its_environment_variable(monkeypatch):
     ("name", "value", "message"),
     [
         ("VLLM_ASCEND_ENABLE_NZ", "3", "VLLM_ASCEND_ENABLE_NZ sets weight_nz_mode to 3"),
-        ("VLLM_ASCEND_ENABLE_NZ", "yes", "is 'yes'. Set it to a number"),
+        ("VLLM_ASCEND_ENABLE_NZ", "yes", "is 'yes'. Set it to a whole number"),
     ],
 )
 def test_a_bad_environment_variable_is_named_in_the_error(monkeypatch, name, value, message):

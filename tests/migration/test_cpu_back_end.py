@@ -11,11 +11,12 @@ from vllm import EngineArgs
 from tests.support.checkpoints import random_prompts
 from tests.support.oracle import Oracle
 from tests.support.server import COMMANDS, serve
+from vllm_piton.cli.check import check
 from vllm_piton.devices.cpu import binding
 from vllm_piton.devices.host import Core, Host
 from vllm_piton.devices.interface.device import LocalPlacement
 from vllm_piton.errors import StartupError
-from vllm_piton.settings import Settings
+from vllm_piton.settings import NOTES, Settings
 
 CPUS = os.sched_getaffinity(0)
 
@@ -85,12 +86,35 @@ def test_each_of_two_ranks_gets_its_cpus_and_threads(monkeypatch, settings, expe
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [("0|1", "the CPUs of 2 ranks, but this host runs 1"), ("3-1", "Set it to auto"), ("a", "'a'")],
+    [
+        ("0|1", "the CPUs of 2 ranks, but this host runs 1"),
+        ("3-1", "Set it to auto"),
+        ("a", "'a'"),
+        ("0-9999", "does not have"),
+    ],
 )
 def test_a_wrong_list_of_cpus_is_refused_before_the_model_loads(tiny, monkeypatch, value, message):
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", value)
     with pytest.raises(StartupError, match=f"VLLM_CPU_OMP_THREADS_BIND.*{message}"):
         EngineArgs(tiny("llama")).create_engine_config()
+
+
+def test_the_kv_cache_space_overrides_the_flags_and_is_blamed_for_its_size(tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    config = EngineArgs(tiny("llama"), gpu_memory_utilization=0.3).create_engine_config()
+    assert config.cache_config.kv_cache_memory_bytes == 1 << 30
+    assert "overrides the flags" in config.additional_config[NOTES][0]
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "99999")
+    with pytest.raises(StartupError, match=r"VLLM_CPU_KVCACHE_SPACE .* asks for"):
+        EngineArgs(tiny("llama")).create_engine_config()
+
+
+@pytest.mark.parametrize("variable", ["VLLM_TARGET_DEVICE=cpu", "VLLM_PLUGINS=ascend"])
+def test_piton_check_names_a_variable_that_makes_vllm_skip_piton(monkeypatch, variable):
+    name, value = variable.split("=")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(StartupError, match=name):
+        check("model", [], None, None)
 
 
 def test_a_cpu_that_the_host_lacks_is_refused():

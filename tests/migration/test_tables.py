@@ -177,6 +177,20 @@ def test_piton_check_has_the_notes_of_the_device_that_it_asks_about(tiny):
     assert "FUSED_MC2 (enable_fused_mc2) has no effect" in on_cpu and "KVCACHE" not in on_cpu
 
 
+def test_keys_beside_a_switch_that_is_off_get_a_note(tiny):
+    given = {
+        "eplb_config": {"num_redundant_experts": 2},
+        "rl_config": {"enable_batch_invariant": 1},
+    }
+    assert [note.split()[0] for note in configured(tiny("llama"), given)[2]] == list(given)
+
+
+def test_piton_check_finds_that_an_npu_is_not_batch_invariant(tiny):
+    flags = ['--additional-config={"rl_config": {"enabled": 1, "enable_batch_invariant": 1}}']
+    (obstacle,) = check(tiny("llama"), flags, "cpu", "A3", None).obstacles
+    assert "not batch invariant" in obstacle
+
+
 def test_each_connector_is_its_transport_or_is_left_out_with_a_note(tiny):
     for entry in vllm_ascend.CONNECTORS:
         if entry.target:
@@ -213,7 +227,7 @@ def test_all_problems_are_reported_together_and_only_a_close_name_is_suggested(t
         with_connector(tiny("llama"), wrong, given)
     assert raised.value.reasons == [
         "Piton does not support dump_config: msprobe would dump nothing. Leave it out.",
-        "VLLM_CPU_KVCACHE_SPACE is '4G'. Set it to a number, or unset it.",
+        "VLLM_CPU_KVCACHE_SPACE is '4G'. Set it to a whole number, or unset it.",
         "--additional-config has no setting 'enable_kv_zz_top'.",
         "--additional-config has no setting 'enable_fused_mc'. Did you mean 'enable_fused_mc2'?",
         "--additional-config sets cpu_threads to 0. Input should be greater than or equal to 1.",

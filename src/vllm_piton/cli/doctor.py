@@ -2,10 +2,10 @@
 
 import os
 import platform
-from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
 
+from vllm_piton.cli.environment import reasons_vllm_skips_piton
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
@@ -22,15 +22,6 @@ def _installed_version(distribution: str) -> str:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return "not installed"
-
-
-def _reasons_vllm_skips_piton() -> Iterator[str]:
-    if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
-        yield "VLLM_TARGET_DEVICE=cpu makes vLLM skip every platform plugin. Unset it."
-    if "piton" not in os.environ.get("VLLM_PLUGINS", "piton").split(","):
-        yield "VLLM_PLUGINS leaves Piton out. Add 'piton' to it, or unset it."
-    if chosen_device() != "off" and (conflict := vllm_ascend_conflict()):
-        yield conflict
 
 
 def _check_gemm(device: Device) -> None:
@@ -61,7 +52,9 @@ def doctor(additional_config: object, with_selftest: bool = False, num_ranks: in
     packages = "vllm-piton", "vllm", "torch", "transformers"
     versions = {name: _installed_version(name) for name in packages}
     _print_facts(versions | {"python": f"{platform.python_version()} on {platform.machine()}"})
-    problems, notes = list(_reasons_vllm_skips_piton()), list[str]()
+    problems, notes = list(reasons_vllm_skips_piton()), list[str]()
+    if chosen_device() != "off" and (conflict := vllm_ascend_conflict()):
+        problems.append(conflict)
     try:
         target = Target(chosen_device(), additional_config, frozenset(os.sched_getaffinity(0)))
         device = _claim_device(target, notes)

@@ -142,7 +142,9 @@ def _translate_environment(result: Translation) -> None:
             value = _converted(text, entry.kind)
             is_invalid = isinstance(value, str) and entry.kind is not str
             if is_invalid and entry.target.partition(".")[0] not in result.values:
-                result.problems.append(f"{name} is {text!r}. Set it to a number, or unset it.")
+                result.problems.append(
+                    f"{name} is {text!r}. Set it to a whole number, or unset it."
+                )
             elif result.set_default(entry.target, value):
                 result.variables[entry.target] = name
             elif result.values.get(entry.target) != value:

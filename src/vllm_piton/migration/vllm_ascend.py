@@ -8,7 +8,7 @@ from vllm_piton.migration.entry import Entry, no_effect, refused, same
 _ONE_GRAPH_MODE = "Piton has one graph mode, which is on by default"
 _FUSES = "Piton fuses these operators wherever the chip has the fused one"
 _FCFS = "requests are scheduled by vLLM's own policy"
-_SP = "turns on sequence parallelism, which needs graph mode and TP"
+_SP = "turns on sequence parallelism, which needs TP"
 _MLAPO = "MLAPO is an operator of vllm-ascend's own, and Piton runs the stock ones in its place"
 _BALANCE = "each DP rank admits requests on its own, and vLLM's front end balances them"
 _KV_TRANSPOSE = "KV chunks are written in the receiver's layout, with no pass to transpose them"

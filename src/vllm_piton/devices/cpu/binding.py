@@ -28,11 +28,12 @@ def listed_cpus(settings: Settings) -> list[set[int]]:
 
 def check_num_ranks(settings: Settings, num_ranks: int) -> None:
     """Raise `StartupError` unless `cpu_bind` suits a server with `num_ranks` on this host."""
-    if (count := len(listed_cpus(settings))) not in (0, num_ranks):
+    if (count := len(lists := listed_cpus(settings))) not in (0, num_ranks):
         raise StartupError(
             f"{with_variable('cpu_bind')} lists the CPUs of {count} rank{'s' * (count > 1)}, but "
-            f"this host runs {num_ranks}. Give each a list, with | between them."
+            f"this host runs {num_ranks}. Give it one list for each rank."
         )
+    _require_usable(set().union(*lists))
 
 
 def unreserved(cores: list[Core], settings: Settings, placement: LocalPlacement) -> list[Core]:
@@ -48,7 +49,8 @@ def bind(host: Host, settings: Settings, placement: LocalPlacement, share: list[
     """
     max_threads = max(1, host.threads() // placement.num_workers)
     if lists := listed_cpus(settings):
-        _bind_to_all(cpus := lists[placement.index % len(lists)])
+        _require_usable(cpus := lists[placement.index % len(lists)])
+        os.sched_setaffinity(0, cpus)
         return len(cpus)
     if settings.cpu_bind == "auto":
         share = unreserved(share, settings, placement)
@@ -57,14 +59,14 @@ def bind(host: Host, settings: Settings, placement: LocalPlacement, share: list[
     return min(len(share), max_threads)
 
 
-def _bind_to_all(cpus: set[int]) -> None:
-    """Bind this thread to `cpus`. Linux would leave out those that it may not use, in silence."""
+def _require_usable(cpus: set[int]) -> None:
+    """Raise `StartupError` for a CPU that Linux would leave out of an affinity mask in silence."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus | before)
-    if missing := cpus - os.sched_getaffinity(0):
-        os.sched_setaffinity(0, before)
+    missing = cpus - os.sched_getaffinity(0)
+    os.sched_setaffinity(0, before)
+    if missing:
         raise StartupError(
             f"{with_variable('cpu_bind')} lists CPU {min(missing)}, which this host or container "
             "does not have. Correct it, or set it to auto."
         )
-    os.sched_setaffinity(0, cpus)

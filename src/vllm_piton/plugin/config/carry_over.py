@@ -8,6 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton.devices.interface.profile import DeviceProfile
 from vllm_piton.errors import StartupError
+from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.migration.translate import with_variable
 from vllm_piton.plugin.config.features import DSA
 from vllm_piton.plugin.config.kv_cache_dtype import INT8_KV_CACHE, typical_block_shape
@@ -47,11 +48,38 @@ def drop_void_dp_arguments(arguments: EngineArgs) -> list[str]:
     return ["--data-parallel-rank has no effect: a dense model's servers are independent."]
 
 
-def apply_to_config(config: VllmConfig, settings: Settings, device: DeviceProfile) -> list[str]:
-    """Set the KV cache's dtypes and size from the settings for them, and return any notes."""
+def size_kv_cache(config: VllmConfig, settings: Settings, device: DeviceProfile) -> list[str]:
+    """Apply `cpu_kv_cache_gib`, and return a note if it overrides a flag."""
+    cache, size, name = (
+        config.cache_config,
+        settings.cpu_kv_cache_gib << 30,
+        with_variable("cpu_kv_cache_gib"),
+    )
+    if not size or device.memory.dedicated:
+        return []
+    if size > device.memory.available:
+        raise StartupError(
+            f"{name} asks for a KV cache of {format_bytes(size)}, but only "
+            f"{format_bytes(device.memory.available)} of memory is available. Lower or unset it."
+        )
+    is_overriding = cache.kv_cache_memory_bytes not in (None, size) or cache.gpu_memory_utilization
+    cache.kv_cache_memory_bytes = size
+    return [f"{name} overrides the flags that size the KV cache."] * bool(is_overriding)
+
+
+def switched_off_notes(settings: Settings) -> list[str]:
+    """Return a note for each of `eplb_config` and `rl_config` that has keys, and is not on."""
+    switches = (("eplb_config", "dynamic_eplb"), ("rl_config", "enabled"))
+    return [
+        f"{key} has no effect: its {switch} is not set."
+        for key, switch in switches
+        if (config := getattr(settings, key)) != type(config)() and not getattr(config, switch)
+    ]
+
+
+def choose_dsa_dtypes(config: VllmConfig, settings: Settings) -> list[str]:
+    """Set the dtypes of DSA's two KV caches from the settings for them, and return any notes."""
     cache, is_dsa = config.cache_config, DSA.is_on(config, settings)
-    if settings.cpu_kv_cache_gib and not device.memory.dedicated:
-        cache.kv_cache_memory_bytes = settings.cpu_kv_cache_gib << 30
     if is_dsa and settings.enable_sparse_sfa_c8:
         cache.cache_dtype = INT8_KV_CACHE
     if is_dsa and settings.enable_sparse_li_c8:

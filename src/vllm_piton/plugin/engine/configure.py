@@ -133,7 +133,9 @@ def configure(config: VllmConfig) -> None:
     device = device_of(config)
     if settings.recompute_scheduler_enable and not (chip or may_skip_dp_token_sync(config, device)):
         notes.append("recompute_scheduler_enable has no effect: it needs DP and EP with plain MC2.")
-    if not chip:
+    if chip and device.batch_invariant:
+        reasons.append("An NPU is not batch invariant. Leave out what asks for that.")
+    elif not chip:
         with collecting(reasons):
             device.check_local_ranks(_num_local_ranks(config))
     _check(config, settings, notes, reasons)
@@ -183,7 +185,10 @@ def _adapt(
     with collecting(reasons):
         notes += remove_ignored_connectors(config)
     settings, void = without_void_settings(config, settings)
-    notes += void + carry_over.apply_to_config(config, settings, profile)
+    notes += void + carry_over.switched_off_notes(settings)
+    notes += carry_over.choose_dsa_dtypes(config, settings)
+    with collecting(reasons):
+        notes += carry_over.size_kv_cache(config, settings, profile)
     settings, void = carry_over.without_missing_mc2(config, settings, profile)
     notes += void
     config.additional_config = settings.as_additional_config()
