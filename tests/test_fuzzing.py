@@ -24,7 +24,7 @@ from vllm_piton.kv_transfer import messages as m
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.settings import TransferSettings, parse_transfer_settings
-from vllm_piton.plugin.kv_connector.config import configure_kv_transfer
+from vllm_piton.plugin.kv_connector.config import configure_kv_transfer, remove_ignored_connectors
 from vllm_piton.plugin.spec_decode.hidden_states import (
     ExtractionSettings,
     parse_extraction_settings,
@@ -134,7 +134,7 @@ def test_corrupt_multi_connector_settings(tiny):
         config.kv_transfer_config = KVTransferConfig("MultiConnector", kv_role="kv_both")
         config.kv_transfer_config.kv_connector_extra_config = deepcopy(options)
         with capped(StartupError):
-            configure_kv_transfer(config)
+            configure_kv_transfer(config, remove_ignored_connectors(config))
 
     check()
 

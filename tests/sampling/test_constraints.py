@@ -153,7 +153,12 @@ def test_raw_logprobs_are_from_before_any_edit(options):
 
 
 def test_lists_that_the_caller_has_changed_are_read_again():
-    model = SimpleNamespace(get_vocab_size=lambda: SMALL_VOCAB_SIZE, max_model_len=99, seed=0)
+    model = SimpleNamespace(
+        get_vocab_size=lambda: SMALL_VOCAB_SIZE,
+        max_model_len=99,
+        seed=0,
+        enable_prompt_embeds=False,
+    )
     requests, params = RequestTable(model, lambda: 0), params_with(allowed_token_ids=[7])
     for token in (7, 8):
         params.allowed_token_ids[0] = token

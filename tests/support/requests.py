@@ -23,7 +23,9 @@ def params_with(bad_words=(), stops=(), **options):
 
 def admit(all_params, prompt, vocab_size=LARGE_VOCAB_SIZE, requests=None):
     """Return a `Request` for each of `all_params`, with only the prompt's last token uncomputed."""
-    model = SimpleNamespace(get_vocab_size=lambda: vocab_size, max_model_len=10**6, seed=0)
+    model = SimpleNamespace(
+        get_vocab_size=lambda: vocab_size, max_model_len=10**6, seed=0, enable_prompt_embeds=False
+    )
     requests = RequestTable(model, lambda: 0) if requests is None else requests
     new = [
         SimpleNamespace(
