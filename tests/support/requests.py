@@ -32,6 +32,7 @@ def admit(all_params, prompt, vocab_size=LARGE_VOCAB_SIZE, requests=None):
             req_id=str(index),
             sampling_params=params,
             prefill_token_ids=prompt,
+            prompt_embeds=None,
             prompt_len=len(prompt),
             num_computed_tokens=len(prompt) - 1,
             block_ids=[],

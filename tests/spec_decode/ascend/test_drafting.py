@@ -146,7 +146,7 @@ def test_dflash_with_a_sliding_window():
 
 @full
 @pytest.mark.parametrize("recomputes", [True, False])
-def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
+def test_ranks_whose_steps_fit_mc2_need_not_exchange_their_token_counts(recomputes):
     drafter = trained_drafter("mtp", "mc2 deepseek", steps=30)
     decode = {
         "dp": 2,
@@ -175,7 +175,7 @@ def test_decode_ranks_on_mc2_need_not_exchange_their_token_counts(recomputes):
     assert_within_twice_its_own_error(
         outputs, Oracle(drafter.model), Oracle(drafter.model, DTYPES["A3"])
     )
-    assert [x.syncs_num_tokens for x in facts] == [not recomputes] * 2
+    assert [x.syncs_num_tokens for x in facts] == [False] * 2
     assert {name for name, _, _ in idle + busy} == {"backbone by all-to-all"}
     assert max(n for *_, n in idle) < max(n for *_, n in busy)
 

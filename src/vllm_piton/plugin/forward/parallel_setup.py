@@ -203,7 +203,7 @@ def _fuse_all_to_all(
             experts.exchange = experts.exchange._replace(fused=(group.name, min_tokens))
         else:
             logger.warning_once(
-                "enable_fused_mc2 has no effect: it needs an A3, and 16-bit experts without NZ."
+                "enable_fused_mc2 has no effect: it needs a chip with it, and 16-bit ND experts."
             )
 
 
