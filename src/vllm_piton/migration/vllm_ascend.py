@@ -13,7 +13,7 @@ _MLAPO = "MLAPO is an operator of vllm-ascend's own, and Piton runs the stock on
 _BALANCE = "each DP rank admits requests on its own, and vLLM's front end balances them"
 _KV_TRANSPOSE = "KV chunks are written in the receiver's layout, with no pass to transpose them"
 _MSMONITOR = "Piton does not start msMonitor. `--profiler-config` profiles a step"
-_FUSED_MC2 = "on an A3, fuses the all-to-all with the GEMMs of 16-bit experts in large steps"
+_FUSED_MC2 = "fuses the all-to-all with the GEMMs of 16-bit experts in large steps, on some chips"
 _RECOMPUTE = (
     "limits a decode server's steps to what MC2 takes. A preempted request is recomputed there, "
     "and is not sent back"
@@ -232,7 +232,7 @@ _POOL_KEY = "it is for a KV pool"
 CONNECTOR_SETTINGS: tuple[Entry, ...] = (
     same("prefill", "states the prefill server's sizes, which only that server checks"),
     same("decode", "states the decode server's sizes, which only that server checks"),
-    same("ascend_local_comm_res_path", "names the folder of an A5's endpoint files"),
+    same("ascend_local_comm_res_path", "names the folder of the NPUs' endpoint files"),
     no_effect("use_ascend_direct", "Mooncake's engine always uses its Ascend transport on an NPU"),
     no_effect("prefill.pp_layer_partition", "the servers tell each other their layers"),
     no_effect("transfer_backend", "Mooncake's engine makes every transfer"),
