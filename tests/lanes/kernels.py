@@ -12,6 +12,15 @@ spec = importlib.util.spec_from_file_location("vllm_piton.devices.cpu._native", 
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 
+
+def _without_modes(function, types, args, kwargs):
+    with torch._C.DisableTorchFunction():
+        return function(*args, **kwargs)
+
+
+# The Arm lane's torch is older. The self-test needs this only to see an NPU's operators.
+vars(torch.overrides).setdefault("redispatch_function", _without_modes)
+
 from vllm_piton.devices.cpu import device, memory  # noqa: E402
 
 assert Path(device._native.__file__).samefile(library)
