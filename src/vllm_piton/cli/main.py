@@ -5,10 +5,8 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
-from urllib.parse import urlsplit
 
+from vllm_piton.cli import proxy
 from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.errors import StartupError
 
@@ -23,21 +21,6 @@ def _json(text: str) -> object:
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"not a positive number: {text!r}")
-    return int(text)
-
-
-def _url(text: str) -> str:
-    with suppress(ValueError):
-        parts = urlsplit(text)
-        is_plain = not (parts.query or parts.fragment or parts.username) and parts.port != 0
-        if parts.scheme in ("http", "https") and parts.hostname and is_plain:
-            return text.rstrip("/").removesuffix("/v1")
-    raise argparse.ArgumentTypeError(f"not a server's address, such as http://HOST:PORT: {text!r}")
-
-
-def _port(text: str) -> int:
-    if _positive(text) > 65535:
-        raise argparse.ArgumentTypeError(f"not a port: {text!r}")
     return int(text)
 
 
@@ -89,14 +72,8 @@ def make_parser() -> argparse.ArgumentParser:
         default=512,
         help="context length, in tokens, to time a step at",
     )
-    proxy = commands.add_parser(
-        "proxy", help="route requests to prefill and decode servers (P/D disaggregation)"
-    )
-    url_list: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _url, "metavar": "URL"}
-    proxy.add_argument("--prefill", default=[], help="the prefill servers", **url_list)
-    proxy.add_argument("--decode", required=True, help="the decode servers", **url_list)
-    proxy.add_argument("--host", default="127.0.0.1")
-    proxy.add_argument("--port", type=_port, default=8000)
+    summary = "route requests to prefill and decode servers (P/D disaggregation)"
+    proxy.add_arguments(commands.add_parser("proxy", help=summary))
     return parser
 
 
@@ -123,14 +100,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             return check(args.model, vllm_flags, args.chip, args.memory)
         if args.command == "proxy":
-            from vllm_piton.proxy.app import serve
+            return proxy.run(parser.parse_args(arguments))
+        from vllm_piton.plugin.tools.explain import explain
 
-            args = parser.parse_args(arguments)
-            serve(args.prefill, args.decode, args.host, args.port)
-        else:
-            from vllm_piton.plugin.tools.explain import explain
-
-            print(explain(args.model, vllm_flags, args.context))
+        print(explain(args.model, vllm_flags, args.context))
     except StartupError as error:
         print(f"Piton cannot start: {error}", file=sys.stderr)
         return 1
