@@ -31,6 +31,8 @@ class Heartbeat:
     def __init__(self, ranks: Ranks) -> None:
         """Wait for all ranks and start the thread. Call this after the slow start-up phases."""
         ranks.world_peers.all_reduce_max(0)
+        # Each beat takes this rank's flag, and gives whether any rank has it set.
+        self.is_computing = self.is_any_computing = False
         self._peers, self._stopped = ranks.new_peers("all", _TIMEOUT), threading.Event()
         self._thread = threading.Thread(target=self._beat, name="piton-heartbeat", daemon=True)
         self._thread.start()
@@ -42,7 +44,7 @@ class Heartbeat:
     def _beat(self) -> None:
         try:
             while not self._stopped.wait(_BEAT_SECONDS):
-                self._peers.all_reduce_max(0)
+                self.is_any_computing = bool(self._peers.all_reduce_max(self.is_computing)[0])
         except RuntimeError:
             if not self._stopped.wait(_GRACE_SECONDS):
                 abort_rank("another rank has exited or does not respond")

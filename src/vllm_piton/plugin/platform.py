@@ -32,9 +32,9 @@ _IDENTITY = identity_of(chosen_device())
 _IR_OPERATORS = "rms_norm", "fused_add_rms_norm", "rotary_embedding"
 # The ASGI middlewares that `vllm serve` gets by default.
 MIDDLEWARES = (
-    "vllm_piton.plugin.compat.server_shutdown.EndOpenRequests",
     "vllm_piton.plugin.kv_connector.query_route.QueryMiddleware",
     "vllm_piton.plugin.lora.http_status.BlameBadAdapters",
+    "vllm_piton.plugin.server.middleware.HealthMiddleware",
 )
 
 

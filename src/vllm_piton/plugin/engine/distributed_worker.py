@@ -70,6 +70,11 @@ class PitonDistributedWorker(PitonWorker):
             self._begin_step(True)
             self.runner.dummy_step()
 
+    def _share_activity(self, is_computing: bool) -> bool:
+        assert self._heartbeat
+        self._heartbeat.is_computing = is_computing
+        return is_computing or self._heartbeat.is_any_computing
+
     add_lora = _raise_on_last_rank_only(PitonWorker.add_lora)
     remove_lora = _raise_on_last_rank_only(PitonWorker.remove_lora)
     pin_lora = _raise_on_last_rank_only(PitonWorker.pin_lora)

@@ -42,6 +42,7 @@ from vllm_piton.plugin.kv_connector.driver import KVConnectorDriver
 from vllm_piton.plugin.layers.moe import NO_EP
 from vllm_piton.plugin.layers.step_context import step_context
 from vllm_piton.plugin.lora.manager import LoRAManager
+from vllm_piton.plugin.monitoring.step_clock import StepClock
 from vllm_piton.plugin.multimodal.cross_attention import CrossAttentionWriter
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
 from vllm_piton.plugin.spec_decode.driver import SpecDecodeDriver
@@ -71,6 +72,7 @@ class ModelRunner:
         self._config, self.device, self._lora_manager = config, device, lora_manager
         self.kv_cache_config = kv_cache_config
         self._relay = TokenRelay(ranks)
+        self.clock = StepClock(1 + config.num_speculative_tokens)
         self.aux_output = None
         # Before the KV cache, since vLLM's connector holds device memory while it is created.
         if models.routed_experts and self._relay.is_sampler:
@@ -141,6 +143,8 @@ class ModelRunner:
         Every rank of every engine runs this. vLLM sends the grammar bitmasks in a later call, so
         sampling is returned as a function. Call that function once, before the next step.
         """
+        clock = self.clock
+        clock.start(max(scheduled.num_scheduled_tokens.values(), default=0))
         adapter_digests = self._update_requests(scheduled)
         started, step = time.perf_counter(), self.requests.make_step(scheduled)
         hidden_states = logits = None
@@ -151,8 +155,12 @@ class ModelRunner:
                 inputs = self.forward.prepare_inputs(step)
                 if self.in_flight:
                     self.in_flight.feed(self.forward.token_ids(inputs))
+                clock.lap("prepare")
                 hidden_states = self.forward.run(inputs)
+                clock.count(self.forward.replays(inputs))
+                clock.lap("forward")
                 logits = self._compute_logits(step, hidden_states)
+                clock.lap("logits")
         add_aux_output = None
         if self.aux_output and (recorder := self._routed_experts):
             add_aux_output = self.aux_output.start(scheduled, step, hidden_states, recorder)
@@ -160,9 +168,10 @@ class ModelRunner:
         if not (self._relay.is_sampler or self.in_flight):
             self._relay.expect_tokens(step)
         forward_seconds = time.perf_counter() - started
+        clock.lap("prepare")
 
         def sample(grammar: GrammarOutput | None) -> OutputFn:
-            resumed = time.perf_counter()
+            resumed = clock.resume()
             with torch.inference_mode(), ops.use_kernels(self.device.kernels):
                 if self.in_flight:
                     self.in_flight.commit()
@@ -175,13 +184,17 @@ class ModelRunner:
                 else:
                     new_tokens = self._commit(step, pending, output)
                     if self.spec_decode and hidden_states:
+                        clock.lap("sample")
                         elapsed = forward_seconds + time.perf_counter() - resumed
                         self.spec_decode.propose(
                             scheduled, step, hidden_states, new_tokens, elapsed
                         )
                         add_spec_decode(output, step)
+                        clock.lap("draft")
+                clock.lap("sample")
                 if self.kv_transfer:
                     output.kv_connector_output = self.kv_transfer.end_step(scheduled)
+                    clock.lap("kv_transfer")
             return partial(_complete, output, step, result, add_aux_output)
 
         return sample
@@ -232,8 +245,10 @@ class ModelRunner:
         if self.pooling:
             self.pooling.late_interaction.on_requests_finished(scheduled.finished_req_ids)
         if self.encoder and not is_outdated:
+            self.clock.lap("prepare")
             with ops.use_kernels(self.device.kernels), step_context(self._config, None, NO_EP):
                 self.encoder.update(scheduled, self.requests)
+            self.clock.lap("encoder")
         if self.logits_processors:
             if self._relay.is_sampler:
                 self.logits_processors.update(scheduled, self.requests)
@@ -247,7 +262,9 @@ class ModelRunner:
         if not is_outdated:
             self._write_cross_attention(scheduled)
         if self.kv_transfer:
+            self.clock.lap("prepare")
             self.kv_transfer.begin_step(scheduled, self.requests)
+            self.clock.lap("kv_transfer")
         return digests
 
     def _write_cross_attention(self, scheduled: SchedulerOutput) -> None:

@@ -42,6 +42,8 @@ from vllm_piton.plugin.engine.sleep import KV_CACHE, SleepState, reload_models, 
 from vllm_piton.plugin.forward.model_call import is_pooling
 from vllm_piton.plugin.forward.pooling import supported_pooling_tasks
 from vllm_piton.plugin.lora.manager import LoRAManager
+from vllm_piton.plugin.monitoring.device_labels import device_labels
+from vllm_piton.plugin.monitoring.reporter import RankFacts, Reporter
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
 # The worker's attributes that keep weights, graphs or the KV cache alive.
@@ -86,6 +88,7 @@ class PitonWorker(WorkerBase):
     _sample: SampleFn
     _profiler: StepProfiler
     _lora_manager: LoRAManager | None = None
+    _reporter: Reporter | None = None
 
     def init_device(self) -> None:
         """Create the process groups, and claim this rank's CPU cores or NPU."""
@@ -345,6 +348,32 @@ class PitonWorker(WorkerBase):
         """Return the token by which a KV consumer finds this engine. None without a connector."""
         return self.runner.kv_transfer.engine_token if self.runner.kv_transfer else None
 
+    def report_to(self, address: str, token: str, engine: int) -> None:
+        """Send this rank's health and metrics to an API server from now on."""
+        if not self._reporter:
+            caches = self.runner.kv_cache.allocations
+            budget = {
+                "weights": sum(weight.nbytes for weight in self.models.weights()),
+                "kv_cache": sum(cache.nbytes for cache in caches),
+            }
+            # vLLM asks for no budget if the model has no KV cache.
+            if demand := vars(self).get("demand"):
+                budget["step"] = demand.worst_step
+            facts = RankFacts(
+                self.rank,
+                device_labels(self.hardware),
+                budget,
+                caches,
+                self.runner.clock,
+                self.parallel_config.distributed_executor_backend == "mp",
+                self._share_activity,
+            )
+            self._reporter = Reporter(facts)
+        self._reporter.subscribe(address, token, engine)
+
+    def _share_activity(self, is_computing: bool) -> bool:
+        return is_computing
+
     def synchronize_device(self) -> None:
         """Wait for Piton's device. vLLM's default would use the one that torch was built for."""
         torch.get_device_module(self.hardware.torch_device).synchronize()
@@ -385,6 +414,8 @@ class PitonWorker(WorkerBase):
 
     def shutdown(self) -> None:
         """Stop the profiler and the connectors, and release everything that holds memory."""
+        if reporter := vars(self).pop("_reporter", None):
+            reporter.stop()
         if profiler := vars(self).get("_profiler"):
             profiler.shutdown()
         if (runner := vars(self).get("runner")) and runner.kv_transfer:

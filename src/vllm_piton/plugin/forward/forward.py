@@ -195,6 +195,11 @@ class Forward:
         """Return the buffer with this rank's token ids of a prepared step, on the device."""
         return self.inputs[inputs.mode.ring].token_ids[: inputs.num_padded_tokens]
 
+    def replays(self, inputs: PreparedInputs) -> bool:
+        """Return whether `run` replays a graph for this step, and does not run it eagerly."""
+        graph = self.graphs.get(inputs.mode.name)
+        return graph is not None and graph.covers(inputs.num_padded_tokens)
+
     def run(self, inputs: PreparedInputs) -> HiddenStates:
         """Run the model, by graph replay if possible, and return the step's hidden states.
 

@@ -1,0 +1,1 @@
+"""What each worker measures about itself, and reports to the API servers."""
