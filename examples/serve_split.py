@@ -108,6 +108,8 @@ def serve(model: str, transport: str, port: int, flags: list[str], stack: ExitSt
         decode,
         "--port",
         str(port),
+        # Ctrl-C is meant to stop all three at once.
+        "--shutdown-timeout=0",
     ]
     proxy = stack.enter_context(started(command, cores))
     wait_until_up(url := f"http://{HOST}:{port}", proxy)

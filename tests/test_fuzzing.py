@@ -1,5 +1,6 @@
 """Fuzzes Piton's parsers: each accepts its input or raises its own error, within limits."""
 
+import asyncio
 import json
 import re
 from copy import deepcopy
@@ -29,7 +30,9 @@ from vllm_piton.plugin.spec_decode.hidden_states import (
     ExtractionSettings,
     parse_extraction_settings,
 )
-from vllm_piton.proxy import bodies
+from vllm_piton.proxy.apis import Api, RequestError
+from vllm_piton.proxy.disaggregation import Generation
+from vllm_piton.proxy.json_fields import find_fields
 from vllm_piton.quant.checkpoint import Checkpoint, parse_json
 from vllm_piton.quant.methods import format_from_config
 from vllm_piton.quant.modelslim import DESCRIPTION_FILE, ModelSlim
@@ -154,8 +157,10 @@ def test_arbitrary_environment_variable_values(value):
 def test_corrupt_json(content):
     with capped(StartupError):
         parse_json(content, "file")
-    with capped(ValueError):
-        bodies.split_request(bodies.parse_request(content), "token")
+    with capped(RequestError):
+        generation = Generation(Api.OPENAI, asyncio.run(find_fields(bytearray(content))))
+        generation.benefits_from_prefill()
+        generation.split("token", "tag")
 
 
 @pytest.mark.parametrize(

@@ -1,134 +1,26 @@
-"""The P/D proxy's routing, retries and cancellation, in front of fake servers."""
+"""The P/D proxy's two calls, its load balancing and cancellation, in front of fake servers."""
 
 import asyncio
-import io
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
-from functools import wraps
 
-import aiohttp
 import pytest
-from aiohttp import web
 
-from tests.support.server import free_port
-from vllm_piton.cli.main import main
-from vllm_piton.proxy import servers
-from vllm_piton.proxy.app import Proxy
-
-COMPLETIONS = "/v1/completions"
-
-
-@pytest.fixture(autouse=True)
-def fast_health_checks(monkeypatch):
-    monkeypatch.setattr(servers, "HEALTH_INTERVAL_SECONDS", 0.05)
-    monkeypatch.setattr(servers, "HEALTH_TIMEOUT_SECONDS", 1)
-
-
-def async_test(test):
-    return wraps(test)(lambda **kwargs: asyncio.run(asyncio.wait_for(test(**kwargs), 30)))
+from tests.proxy.fakes import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    FakeServer,
+    async_test,
+    metric,
+    post,
+    proxy_client,
+    until,
+    wait_until_healthy,
+)
 
 
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
-
-
-class LocalServer:
-    def __init__(self):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-
-    async def start(self, app):
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
-
-    async def stop(self):
-        await self._runner.cleanup()
-
-
-class FakeServer(LocalServer):
-    """A stand-in for a vLLM server, with `engines` DP ranks on `/query`.
-
-    It waits for `awake` before any route, `respond` before a response or a stream's first event,
-    and `finish_stream` before the last event.
-    """
-
-    def __init__(self, engines=0):
-        super().__init__()
-        self.calls, self.cancelled, self.status, self._engines = [], 0, 200, engines
-        self.respond, self.finish_stream, self.awake = (
-            asyncio.Event(),
-            asyncio.Event(),
-            asyncio.Event(),
-        )
-        for event in (self.respond, self.finish_stream, self.awake):
-            event.set()
-
-    async def start(self):
-        app = web.Application(client_max_size=2**27)
-        app.router.add_route("*", "/{path:.*}", self._handle)
-        await super().start(app)
-
-    async def _handle(self, request):
-        await self.awake.wait()
-        if request.path == "/health":
-            return web.Response()
-        if request.path == "/query":
-            engines = {str(n): {"engine_id": f"engine {n}"} for n in range(self._engines)}
-            return web.json_response(
-                engines or {"detail": "Not Found"}, status=200 if engines else 404
-            )
-        body = await request.json() if request.can_read_body else {}
-        self.calls.append((request.path, request.headers, body))
-        try:
-            return await self._generate(request, body)
-        except asyncio.CancelledError:
-            self.cancelled += 1
-            raise
-
-    async def _generate(self, request, body):
-        if not body.get("stream") or self.status != 200:
-            await self.respond.wait()
-            return web.json_response({"by": self.url}, status=self.status, headers={"X-Own": "1"})
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        for event, data in (
-            (self.respond, b"data: 1\n\n"),
-            (self.finish_stream, b"data: [DONE]\n\n"),
-        ):
-            await event.wait()
-            await response.write(data)
-        return response
-
-
-@asynccontextmanager
-async def proxy_client(prefills, decodes):
-    async with AsyncExitStack() as stack:
-        for server in (*prefills, *decodes):
-            await server.start()
-            stack.push_async_callback(server.stop)
-        proxy = LocalServer()
-        await proxy.start(
-            Proxy(
-                *([server.url for server in group] for group in (prefills, decodes))
-            ).application()
-        )
-        stack.push_async_callback(proxy.stop)
-        yield await stack.enter_async_context(aiohttp.ClientSession(proxy.url))
-
-
-async def post(client, path=COMPLETIONS, headers=None, **body):
-    async with client.post(path, json=body, headers=headers) as response:
-        return response.status, await response.text()
-
-
-async def wait_until_healthy(client, **counts):
-    while await (await client.get("/health")).json() != counts:
-        await asyncio.sleep(0.02)
-
-
-@pytest.mark.parametrize("path", [COMPLETIONS, "/v1/chat/completions"])
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, MESSAGES])
 @async_test
 async def test_both_sides_are_called_at_once_with_the_clients_authorization(path):
     prefill, decode = FakeServer(engines=1), FakeServer()
@@ -257,60 +149,104 @@ async def test_dead_servers_are_dropped_and_used_again_once_healthy():
         call.cancel()
 
 
-@async_test
-async def test_a_frozen_server_holds_up_no_request():
-    prefill, decode = FakeServer(1), FakeServer()
-    async with proxy_client([prefill], [decode]) as client:
-        prefill.awake.clear()
-        decode.respond.clear()
-        decode.finish_stream.clear()
-        call = asyncio.create_task(post(client, stream=True))
-        await until(lambda: len(decode.calls) == 2)
-        assert "kv_transfer_params" not in decode.calls[1][2]
-        decode.respond.set()
-        decode.awake.clear()
-        status, text = await call
-    assert status == 200 and text.startswith("data: 1") and "The decode server was lost." in text
-
-
-@async_test
-async def test_prompt_logprobs_and_beam_search_go_to_decode_alone():
-    prefill, decode = FakeServer(1), FakeServer()
-    async with proxy_client([prefill], [decode]) as client:
-        for body in (
-            {"prompt_logprobs": 0},
-            {"echo": True, "logprobs": 0},
-            {"use_beam_search": True},
-        ):
-            await post(client, **body)
-            assert decode.calls[-1][2] == body
-    assert not prefill.calls
-
-
 @pytest.mark.parametrize(
-    ("content", "status"),
+    ("path", "body"),
     [
-        (b"{", 400),
-        (b"[]", 400),
-        (b"\xff\xff\xff", 400),
-        (b"[" * 10**5, 400),
-        (None, 413),
-        (b"\xef\xbb\xbf{}", 200),
+        (COMPLETIONS, {"prompt_logprobs": 0}),
+        (COMPLETIONS, {"echo": True, "logprobs": 0}),
+        (COMPLETIONS, {"use_beam_search": True}),
+        (CHAT, {"truncate_prompt_tokens": -1}),
+        (RESPONSES, {"request_id": "mine", "previous_response_id": "resp_1"}),
+        (RESPONSES, {"request_id": "mine", "background": True}),
+        (RESPONSES, {"request_id": "mine", "truncation": "auto"}),
+        (RESPONSES, {"request_id": "mine", "tools": [{"type": "code_interpreter"}]}),
     ],
-    ids=["truncated", "list", "not-utf8", "deep", "large", "byte-order-mark"],
 )
 @async_test
-async def test_a_bad_body_gets_a_clear_error(content, status):
-    async with proxy_client([], [FakeServer()]) as client:
-        response = await client.post(COMPLETIONS, data=io.BytesIO(content or bytes(65 << 20)))
-        assert response.status == status
-        assert status == 200 or (await response.json())["error"]["code"] == status
+async def test_what_a_prefill_server_cannot_help_with_goes_to_decode_alone(path, body):
+    prefill, decode = FakeServer(1), FakeServer()
+    async with proxy_client([prefill], [decode]) as client:
+        await post(client, path, **body, kv_transfer_params={"do_remote_prefill": True})
+    assert (prefill.calls, decode.calls[0].body) == ([], body)
 
 
-@pytest.mark.parametrize(
-    "url", ["localhost:8000", "http://", "http://a:b", "http://u:p@a", "ftp://a"]
-)
-def test_a_bad_server_url_is_refused_by_name(url, capsys):
-    with pytest.raises(SystemExit):
-        main(["proxy", "--decode", url])
-    assert f"such as http://HOST:PORT: {url!r}" in capsys.readouterr().err
+@async_test
+async def test_a_response_is_stored_only_on_the_decode_server():
+    prefill, decode = FakeServer(1), FakeServer()
+    body = {"input": "Hi", "max_output_tokens": 50, "tools": [{"type": "function"}]}
+    decode.respond.clear()
+    async with proxy_client([prefill], [decode]) as client:
+        call = asyncio.create_task(post(client, RESPONSES, **body))
+        await until(lambda: prefill.calls)
+        decode.respond.set()
+        await call
+    (prefill_body, decode_body) = (x.calls[0].body for x in (prefill, decode))
+    assert prefill_body.pop("kv_transfer_params")["do_remote_decode"]
+    assert prefill_body == body | {"max_output_tokens": 1, "store": False, "stream": False}
+    assert decode_body.pop("kv_transfer_params")["do_remote_prefill"]
+    assert decode_body.pop("request_id").startswith("resp_") and decode_body == body
+
+
+def document(number, length=4000):
+    return f"Document {number}. " + "word " * (length // 5)
+
+
+async def prefill_of(client, prefills, decode, **body):
+    """Send a request, and return the index of the prefill server that got it."""
+    before = [len(x.calls) for x in prefills]
+    decode.respond.clear()
+    call = asyncio.create_task(post(client, CHAT, **body))
+    await until(lambda: [len(x.calls) for x in prefills] != before)
+    decode.respond.set()
+    await call
+    return next(i for i, x in enumerate(prefills) if len(x.calls) > before[i])
+
+
+@pytest.mark.parametrize("affinity", [True, False])
+@async_test
+async def test_a_conversation_stays_on_the_prefill_server_that_has_its_prefix(affinity):
+    prefills, decode = [FakeServer(1) for _ in range(3)], FakeServer()
+    chats = [[{"role": "user", "content": document(number)}] for number in range(2)]
+    picked = [[], []]
+    async with proxy_client(prefills, [decode], prefix_affinity=affinity) as client:
+        for turn in range(3):
+            for messages, servers in zip(chats, picked, strict=True):
+                messages.append({"role": "user", "content": f"Question {turn}"})
+                servers.append(await prefill_of(client, prefills, decode, messages=messages))
+        matched = await metric(client, "prefill_matched_bytes_total")
+        share = matched / await metric(client, "prefill_bytes_total")
+    assert picked == ([[0, 0, 0], [1, 1, 1]] if affinity else [[0, 2, 1], [1, 0, 2]])
+    assert 0.6 < share < 2 / 3 if affinity else share == 0
+
+
+@pytest.mark.parametrize("change", ["cache_salt", "model", "restart"])
+@async_test
+async def test_a_prefix_counts_only_where_its_kv_cache_could_be_used(change):
+    prefills, decode = [FakeServer(1), FakeServer(1)], FakeServer()
+    async with proxy_client(prefills, [decode]) as client:
+        for _ in range(2):
+            assert await prefill_of(client, prefills, decode, prompt=document(0)) == 0
+        if change == "restart":
+            prefills[0].health = {"status": "draining"}
+            await wait_until_healthy(client, prefill=1)
+            prefills[0].health, prefills[0].engine_name = None, "new"
+            await wait_until_healthy(client, prefill=2)
+        matched = await metric(client, "prefill_matched_bytes_total")
+        await prefill_of(client, prefills, decode, prompt=document(0), **{change: "other"})
+        assert await metric(client, "prefill_matched_bytes_total") == matched > 4000
+
+
+@async_test
+async def test_a_long_queue_outweighs_a_prefix():
+    prefills, decode = [FakeServer(1), FakeServer(1)], FakeServer()
+    for server in (*prefills, decode):
+        server.respond.clear()
+    async with proxy_client(prefills, [decode]) as client:
+        calls = []
+        for number in range(8):
+            prompt = document(0, 1000) + document(number, 1000)
+            calls.append(asyncio.create_task(post(client, prompt=prompt)))
+            await until(lambda: sum(len(x.calls) for x in prefills) == len(calls))
+        assert [len(x.calls) for x in prefills] == [4, 4]
+        decode.respond.set()
+        await asyncio.gather(*calls)

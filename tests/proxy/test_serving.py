@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import anthropic
 import httpx
 import psutil
 import pytest
@@ -19,8 +20,10 @@ LOADS = "vllm:piton_transfer_seconds_count"
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    with serve_split(SMOL, *FLAGS, log=tmp_path_factory.mktemp("split") / "log") as started:
-        yield started
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
+        with serve_split(SMOL, *FLAGS, log=tmp_path_factory.mktemp("split") / "log") as started:
+            yield started
 
 
 def chat(server, question, stream):
@@ -41,21 +44,67 @@ def complete(server, prompt, stream=False, **options):
     return [x.text for x in response.choices]
 
 
+def respond(server, question, stream, **options):
+    response = server.client.responses.create(
+        model=SMOL, input=question, temperature=0, max_output_tokens=8, stream=stream, **options
+    )
+    if stream:
+        return "".join(x.delta for x in response if x.type == "response.output_text.delta")
+    return response.output_text
+
+
+def message(server, question, stream):
+    client = anthropic.Anthropic(base_url=server.url, auth_token="none", max_retries=0)
+    messages, greedy = [{"role": "user", "content": question}], {"temperature": 0}
+    response = client.messages.create(
+        model=SMOL, messages=messages, max_tokens=8, stream=stream, extra_body=greedy
+    )
+    if stream:
+        return "".join(x.delta.text for x in response if x.type == "content_block_delta")
+    return response.content[0].text
+
+
 def assert_transfers(servers, router, send, loads=1):
     """Check that `send` gives the prefill server's own text through `router`, by KV transfer."""
     before = servers.decode.metric(LOADS)
-    assert send(router) == send(servers.prefill)
+    assert (output := send(router)) and output == send(servers.prefill)
     wait_for(lambda: servers.decode.metric(LOADS) == before + loads, 5)
     wait_for(lambda: servers.prefill.metric("vllm:kv_cache_usage_perc") == 0, 5)
     assert servers.decode.metric("vllm:piton_transfer_failures_total") == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("endpoint", [chat, complete])
+@pytest.mark.parametrize("endpoint", [chat, complete, respond, message])
 def test_the_proxy_gives_a_single_servers_output(servers, endpoint, stream):
-    assert_transfers(
-        servers, servers.proxy, lambda server: endpoint(server, f"{stream}: {STORY}", stream)
-    )
+    prompt = f"{endpoint.__name__}, {stream}: {STORY}"
+    assert_transfers(servers, servers.proxy, lambda server: endpoint(server, prompt, stream))
+
+
+def test_a_stored_response_is_read_and_continued(servers):
+    def converse(server):
+        first = server.client.responses.create(
+            model=SMOL, input=f"Stored: {STORY}", temperature=0, max_output_tokens=8
+        )
+        assert server.client.responses.retrieve(first.id).output_text == first.output_text
+        return respond(server, "Who lived there?", stream=False, previous_response_id=first.id)
+
+    assert_transfers(servers, servers.proxy, converse)
+
+
+def test_a_background_response_completes(servers):
+    responses = servers.proxy.client.responses
+    queued = responses.create(model=SMOL, input="Hi", max_output_tokens=2, background=True)
+    wait_for(lambda: responses.retrieve(queued.id).output_text, 20)
+
+
+def test_other_routes_pass_as_they_are(servers):
+    body, key = {"model": SMOL, "prompt": STORY}, {"Authorization": "Bearer none"}
+    for method, path in (("POST", "/tokenize"), ("GET", "/version"), ("GET", "/v1/completions")):
+        ours, direct = (
+            httpx.request(method, x.url + path, json=body, headers=key)
+            for x in (servers.proxy, servers.decode)
+        )
+        assert (ours.status_code, ours.content) == (direct.status_code, direct.content)
 
 
 def test_several_prompts_with_several_choices(servers):

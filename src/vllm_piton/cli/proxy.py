@@ -1,38 +1,138 @@
 """`piton proxy`: its flags, and the call that runs it."""
 
 import argparse
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+
+from vllm_piton.errors import StartupError
+from vllm_piton.proxy.settings import MIB, ProxySettings, parse_server_url
 
 
 def _url(text: str) -> str:
-    with suppress(ValueError):
-        parts = urlsplit(text)
-        is_plain = not (parts.query or parts.fragment or parts.username) and parts.port != 0
-        if parts.scheme in ("http", "https") and parts.hostname and is_plain:
-            return text.rstrip("/").removesuffix("/v1")
-    raise argparse.ArgumentTypeError(f"not a server's address, such as http://HOST:PORT: {text!r}")
+    try:
+        return parse_server_url(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _port(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= 65535:
-        raise argparse.ArgumentTypeError(f"not a port: {text!r}")
-    return int(text)
+def _route(text: str) -> str:
+    if not text.startswith("/") or set(text) & set("*?# "):
+        raise argparse.ArgumentTypeError(f"not a path, such as /reset_prefix_cache: {text!r}")
+    return text
+
+
+def _number(kind: type, least: float, most: float, name: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if least <= (value := kind(text)) < most + 1:
+                return value
+        raise argparse.ArgumentTypeError(f"not {name}: {text!r}")
+
+    return parse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `piton proxy` to its parser."""
-    url_list: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _url, "metavar": "URL"}
-    parser.add_argument("--prefill", default=[], help="the prefill servers", **url_list)
-    parser.add_argument("--decode", required=True, help="the decode servers", **url_list)
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=_port, default=8000)
+    defaults = ProxySettings()
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    mebibytes: dict[str, Any] = {"type": _number(int, 1, math.inf, "1 or more"), "metavar": "MIB"}
+    for role in ("prefill", "decode"):
+        parser.add_argument(
+            f"--{role}",
+            type=_url,
+            metavar="URL",
+            help=f"the {role} servers. dns+http://NAME:PORT stands for every address of NAME",
+            **several,
+        )
+    parser.add_argument(
+        "--servers-file",
+        type=Path,
+        metavar="PATH",
+        help='a watched JSON file with more servers: {"prefill": [URL, ...], "decode": [URL, ...]}',
+    )
+    parser.add_argument("--host", default=defaults.host, help="default: %(default)s")
+    parser.add_argument(
+        "--port",
+        type=_number(int, 1, 65535, "a port"),
+        default=defaults.port,
+        help="default: %(default)s",
+    )
+    parser.add_argument(
+        "--shutdown-timeout",
+        type=_number(float, 0, math.inf, "0 or more seconds"),
+        default=defaults.shutdown_timeout,
+        metavar="SECONDS",
+        help="how long open requests may go on after SIGTERM (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--frozen-timeout",
+        type=_number(float, 5, math.inf, "5 or more seconds"),
+        default=defaults.frozen_timeout,
+        metavar="SECONDS",
+        help="how long a server may be silent before its requests end (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-retries",
+        type=_number(int, 0, math.inf, "0 or more"),
+        default=defaults.max_retries,
+        metavar="N",
+        help="how often a request that has not begun is tried again (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--allow-route",
+        type=_route,
+        metavar="PATH",
+        help="administrative routes, or routes of a vLLM plugin, that clients may call",
+        **several,
+    )
+    parser.add_argument(
+        "--max-body-size",
+        default=defaults.max_body_bytes // MIB,
+        help="the largest request body (default: %(default)s)",
+        **mebibytes,
+    )
+    parser.add_argument(
+        "--max-open-bodies",
+        default=defaults.max_open_body_bytes // MIB,
+        help="the most that all request bodies in memory may add up to (default: %(default)s)",
+        **mebibytes,
+    )
+    parser.add_argument(
+        "--no-prefix-affinity",
+        action="store_true",
+        help="pick prefill servers by their load alone, whatever prompts they have seen",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     """Run the proxy until it is told to stop. Raises StartupError if it cannot start."""
-    from vllm_piton.proxy.app import serve
+    if not args.decode and not args.servers_file:
+        raise StartupError("The proxy needs decode servers. Give --decode URL or --servers-file.")
+    if args.max_body_size > args.max_open_bodies:
+        raise StartupError(
+            f"--max-body-size {args.max_body_size} is more than --max-open-bodies "
+            f"{args.max_open_bodies}, so such a body could never pass. Change one of them."
+        )
+    # Imported late, so that `--help` does not wait for aiohttp.
+    from vllm_piton.proxy.process import serve
 
-    serve(args.prefill, args.decode, args.host, args.port)
+    serve(
+        ProxySettings(
+            prefill=tuple(args.prefill),
+            decode=tuple(args.decode),
+            servers_file=args.servers_file,
+            host=args.host,
+            port=args.port,
+            shutdown_timeout=args.shutdown_timeout,
+            frozen_timeout=args.frozen_timeout,
+            max_retries=args.max_retries,
+            allowed_routes=frozenset(args.allow_route),
+            max_body_bytes=args.max_body_size * MIB,
+            max_open_body_bytes=args.max_open_bodies * MIB,
+            prefix_affinity=not args.no_prefix_affinity,
+        )
+    )
     return 0

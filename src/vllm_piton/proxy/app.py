@@ -1,152 +1,126 @@
-"""The P/D proxy's HTTP server: its routes and its Prometheus metrics."""
+"""The proxy's HTTP application: its own routes, and the way in to all the others."""
 
 import asyncio
-import logging
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
 
-import aiohttp
 from aiohttp import web
-from aiohttp.typedefs import Handler
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    generate_latest,
-)
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from vllm_piton.errors import StartupError
-from vllm_piton.proxy import bodies
-from vllm_piton.proxy.forwarding import Forwarder, error_response
-from vllm_piton.proxy.servers import Pool
+from vllm_piton.proxy import routes
+from vllm_piton.proxy.apis import RequestError
+from vllm_piton.proxy.bodies import BodyBudget
+from vllm_piton.proxy.broadcast import broadcast
+from vllm_piton.proxy.disaggregation import Generation
+from vllm_piton.proxy.fleet import SHUTTING_DOWN, Fleet
+from vllm_piton.proxy.forwarding import Forwarder
+from vllm_piton.proxy.json_fields import find_fields
+from vllm_piton.proxy.metrics import Metrics
+from vllm_piton.proxy.routes import Kind, Route
+from vllm_piton.proxy.servers import State
+from vllm_piton.proxy.websocket import relay_websocket
 
-MAX_REQUEST_BYTES = 64 << 20
 # The status that nginx logs for a client that has disconnected.
 _CLIENT_CLOSED = 499
-# Below uvicorn's 5 s, so that no request is sent on a connection just as the server closes it.
-_KEEP_ALIVE_SECONDS = 2
+# How long the requests that outlast a drain get to send their errors.
+_LAST_WORDS_SECONDS = 1
 
 
-class Proxy(Collector):
-    """Routes OpenAI API requests to the prefill and decode servers at the given base URLs."""
+class Proxy:
+    """Routes the requests of vLLM's HTTP APIs to a fleet's servers."""
 
-    _session: aiohttp.ClientSession
-
-    def __init__(self, prefill: Sequence[str], decode: Sequence[str]) -> None:
-        self._pools = Pool("prefill", prefill), Pool("decode", decode)
-        self._servers = [server for pool in self._pools for server in pool.servers]
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
-        self._requests = Counter(
-            "piton_proxy_requests",
-            "Finished requests, by route and HTTP status.",
-            ["route", "status"],
-            registry=registry,
-        )
-        self._latency = Histogram(
-            "piton_proxy_request_seconds",
-            "Request latency, to the last byte of the response.",
-            ["route"],
-            buckets=(0.1, 0.3, 1, 3, 10, 30, 100, 300),
-            registry=registry,
-        )
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, settings = fleet, fleet.settings
+        self._budget = BodyBudget(settings.max_body_bytes, settings.max_open_body_bytes)
+        self._metrics = Metrics(fleet, self._budget)
+        self.open_requests, self._is_draining = 0, False
+        self._idle = asyncio.Event()
+        self._idle.set()
 
     def application(self) -> web.Application:
-        """Return the aiohttp application, which checks the servers' health while it runs."""
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[self._record_metrics])
-        app.cleanup_ctx.append(self._lifespan)
-        app.add_routes(
-            [
-                web.post("/v1/completions", self._generate),
-                web.post("/v1/chat/completions", self._generate),
-                web.get("/v1/models", self._models),
-                web.get("/health", self._health),
-                web.get("/metrics", self._metrics),
-            ]
-        )
+        """Return the aiohttp application."""
+        app = web.Application()
+        app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
         return app
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Yield the Prometheus gauges of each server's health and load."""
-        labels = ["role", "url"]
-        up = GaugeMetricFamily("piton_proxy_server_up", "1 for a healthy server.", labels=labels)
-        meaning = "Open requests on a decode server, and their bytes on a prefill server."
-        load = GaugeMetricFamily("piton_proxy_server_load", meaning, labels=labels)
-        engines = [engine for pool in self._pools for engine in pool.engines.values()]
-        for s in self._servers:
-            up.add_metric([s.role, s.url], s.is_alive)
-            load.add_metric([s.role, s.url], sum(e.load for e in engines if e.server is s))
-        yield from (up, load)
+    async def drain(self) -> None:
+        """Refuse new requests from now on, and wait until the open ones have finished."""
+        self._is_draining = True
+        await self._idle.wait()
 
-    async def _lifespan(self, _: web.Application) -> AsyncIterator[None]:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        ) as self._session:
-            await asyncio.gather(*(server.check_health(self._session) for server in self._servers))
-            tasks = [asyncio.create_task(server.watch(self._session)) for server in self._servers]
-            yield
-            for task in tasks:
-                task.cancel()
+    async def end_open_requests(self) -> None:
+        """End the open requests with an error, and give them a moment to send it."""
+        self._fleet.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), _LAST_WORDS_SECONDS)
 
-    @web.middleware
-    async def _record_metrics(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Count and time a request, and give aiohttp's own errors a JSON body."""
-        route = "other" if request.match_info.http_exception else request.path
-        began, status = time.monotonic(), 500
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        """Answer a request, and count and time it."""
+        is_own, allowed = request.path in routes.OWN, self._fleet.settings.allowed_routes
+        route = routes.find_route(request.method, request.path, allowed)
+        name, began, status = request.path if is_own else route.name, time.monotonic(), 500
         try:
             try:
-                response = await handler(request)
-            except web.HTTPException as error:
-                response = error_response(error.status, error.text or error.reason)
+                response = self._own(request.path) if is_own else await self._admit(request, route)
+            except RequestError as error:
+                response = route.api.error_response(error.status, str(error))
+            if self._is_draining:
+                response.force_close()
             status = response.status
             return response
         except asyncio.CancelledError:
             status = _CLIENT_CLOSED
             raise
         finally:
-            self._requests.labels(route, status).inc()
-            self._latency.labels(route).observe(time.monotonic() - began)
+            self._metrics.requests.labels(name, status).inc()
+            self._metrics.latency.labels(name).observe(time.monotonic() - began)
 
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
+    async def _admit(self, request: web.Request, route: Route) -> web.StreamResponse:
+        if route.kind is Kind.UNKNOWN:
+            raise RequestError(404, "There is no such route.")
+        if route.kind is Kind.FORBIDDEN:
+            raise RequestError(403, f"The proxy was started without --allow-route {route.name}.")
+        if self._is_draining:
+            raise RequestError(503, SHUTTING_DOWN)
+        if not all(name.isascii() and _is_utf8(value) for name, value in request.headers.items()):
+            raise RequestError(400, "The request's headers must be in UTF-8.")
+        self.open_requests += 1
+        self._idle.clear()
         try:
-            body = bodies.parse_request(await request.read())
-        except ValueError as error:
-            return error_response(400, str(error))
-        return await Forwarder(self._session, *self._pools, request).run(body)
+            return await self._forward(request, route)
+        finally:
+            self.open_requests -= 1
+            if not self.open_requests:
+                self._idle.set()
 
-    async def _models(self, request: web.Request) -> web.StreamResponse:
-        return await Forwarder(self._session, *self._pools, request).run(None)
+    async def _forward(self, request: web.Request, route: Route) -> web.StreamResponse:
+        if route.kind is Kind.WEBSOCKET:
+            return await relay_websocket(self._fleet, request)
+        with self._budget.body() as body:
+            await body.read(request)
+            if route.kind is Kind.ADMINISTRATIVE:
+                return await broadcast(self._fleet, request, body)
+            generation = None
+            if route.kind is Kind.DISAGGREGATED:
+                generation = Generation(route.api, await find_fields(body.content))
+            return await Forwarder(
+                self._fleet, self._metrics, request, route, body, generation
+            ).run()
 
-    async def _health(self, _: web.Request) -> web.Response:
-        prefill, decode = (sum(server.is_alive for server in pool.servers) for pool in self._pools)
-        return web.json_response(
-            {"prefill": prefill, "decode": decode}, status=200 if decode else 503
-        )
+    def _own(self, path: str) -> web.Response:
+        if path == "/metrics":
+            headers = {"Content-Type": CONTENT_TYPE_LATEST}
+            return web.Response(body=generate_latest(self._metrics.registry), headers=headers)
+        if path == "/live":
+            return web.json_response({"status": "ok"})
+        prefill, decode = self._fleet.prefill, self._fleet.decode
+        # Requests wait for a late server, so the proxy still takes them.
+        status = "ok" if decode.count(State.UP) or decode.count(State.LATE) else "unavailable"
+        status = "draining" if self._is_draining else status
+        counts = {"prefill": prefill.count(State.UP), "decode": decode.count(State.UP)}
+        return web.json_response({"status": status} | counts, status=200 if status == "ok" else 503)
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        headers = {"Content-Type": CONTENT_TYPE_LATEST}
-        return web.Response(body=generate_latest(self._registry), headers=headers)
 
-
-def serve(prefill: Sequence[str], decode: Sequence[str], host: str, port: int) -> None:
-    """Run the P/D proxy until it is interrupted. Raises StartupError if it cannot listen."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    app = Proxy(prefill, decode).application()
-    try:
-        web.run_app(
-            app,
-            host=host,
-            port=port,
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=3,
-        )
-    except OSError as error:
-        raise StartupError(
-            f"The proxy cannot listen on {host!r}, port {port} ({error}). Change --host or --port."
-        ) from None
+def _is_utf8(header: str) -> bool:
+    """aiohttp reads other bytes as surrogates, which its client cannot send on."""
+    return header.isascii() or not any("\ud800" <= x <= "\udfff" for x in header)

@@ -1,53 +1,88 @@
-"""The P/D proxy's JSON bodies: a client's request, its prefill and decode versions, and errors."""
+"""Reads request bodies within a limit on each and a limit on their sum, and sends them on."""
 
-import json
-import secrets
-from typing import Any
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 
-Body = dict[str, Any]
-_PARAMS = "kv_transfer_params"
+from aiohttp import web
 
+from vllm_piton.proxy.apis import RequestError
+from vllm_piton.proxy.settings import MIB
 
-def parse_request(content: bytes) -> Body:
-    """Parse a client's request, and drop any `kv_transfer_params` in it.
-
-    Raises ValueError, with a message for the client, unless it is a JSON object.
-    """
-    try:
-        body = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"The request is not JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise ValueError("The request must be a JSON object.")
-    return {key: value for key, value in body.items() if key != _PARAMS}
+# How long a client may send nothing in the middle of its body.
+UPLOAD_TIMEOUT_SECONDS = 60
+_PIECE_BYTES = 64 << 10
+# What to send in place of a body: new bytes, and ranges of the client's own.
+Parts = Sequence[bytes | range]
 
 
-def benefits_from_prefill(body: Body) -> bool:
-    """Return whether a prefill server can save the decode server work on this request.
+class BodyBudget:
+    """Counts the bytes of all the request bodies that the proxy holds."""
 
-    Prompt logprobs come only from computing the prompt, and beam search makes its own requests.
-    """
-    needs_prompt_logprobs = body.get("prompt_logprobs") is not None or (
-        body.get("echo") and body.get("logprobs") is not None and body.get("logprobs") is not False
-    )
-    return not needs_prompt_logprobs and not body.get("use_beam_search")
+    def __init__(self, max_each: int, max_total: int) -> None:
+        self._max_each, self._max_total, self.used = max_each, max_total, 0
 
+    def check(self, held: int, more: int) -> None:
+        """Raise RequestError unless a body of `held` bytes may grow by `more`."""
+        if held + more > self._max_each:
+            raise RequestError(413, f"The request is larger than {self._max_each / MIB:g} MiB.")
+        if self.used + more > self._max_total:
+            raise RequestError(503, "The proxy holds too many large requests. Try again soon.")
 
-def split_request(body: Body, engine_token: str) -> tuple[Body, Body]:
-    """Return the bodies for the prefill and the decode server, joined by a new `transfer_id`.
-
-    `engine_token` is the `engine_id` that the prefill server gave on `/query`.
-    """
-    transfer = {"transfer_id": secrets.token_hex(16)}
-    decode_only = "min_tokens", "max_completion_tokens", "stream_options"
-    prefill = {key: value for key, value in body.items() if key not in decode_only}
-    prefill |= {"max_tokens": 1, "stream": False, _PARAMS: transfer | {"do_remote_decode": True}}
-    return prefill, body | {
-        _PARAMS: transfer | {"do_remote_prefill": True, "remote_engine_id": engine_token}
-    }
+    @contextmanager
+    def body(self) -> Iterator["Body"]:
+        """Yield an empty body that counts against this budget, and release it afterwards."""
+        body = Body(self)
+        try:
+            yield body
+        finally:
+            body.release()
 
 
-def error(status: int, message: str) -> Body:
-    """Return an error body in the format of the OpenAI API."""
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+class Body:
+    """The one copy of a client's request body."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget, self.content = budget, bytearray()
+
+    async def read(self, request: web.Request) -> None:
+        """Read all of `request`'s body. Raises RequestError if it is too large, slow or damaged.
+
+        Only bytes that have arrived count, so a client cannot take room by announcing a length.
+        """
+        self._budget.check(0, request.content_length or 0)
+        try:
+            while not request.content.at_eof():
+                async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
+                    piece = await request.content.readany()
+                self._budget.check(len(self.content), len(piece))
+                self._budget.used += len(piece)
+                self.content += piece
+        except TimeoutError:
+            raise RequestError(408, "The rest of the request did not arrive.") from None
+        except web.RequestPayloadError:
+            raise RequestError(400, "The request's body does not fit its encoding.") from None
+
+    def release(self) -> None:
+        """Free the bytes now. A traceback may keep this object until a garbage collection."""
+        self._budget.used -= len(self.content)
+        self.content.clear()
+
+    def payload(self, parts: Parts) -> bytes | AsyncIterator[bytes]:
+        """Return `parts` as data for aiohttp's client. A large one is copied a piece at a time."""
+        if sum(map(len, parts)) <= _PIECE_BYTES:
+            return b"".join(self._pieces(parts))
+
+        async def pieces() -> AsyncIterator[bytes]:
+            for piece in self._pieces(parts):
+                yield piece
+
+        return pieces()
+
+    def _pieces(self, parts: Parts) -> Iterator[bytes]:
+        for part in parts:
+            if isinstance(part, bytes):
+                yield part
+            else:
+                for start in part[::_PIECE_BYTES]:
+                    yield bytes(self.content[start : min(start + _PIECE_BYTES, part.stop)])

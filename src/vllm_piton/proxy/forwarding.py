@@ -1,165 +1,188 @@
-"""Forwards one request through the P/D proxy, to a prefill and a decode server at the same time."""
+"""Forwards one request to a prefill and a decode server at the same time, with retries."""
 
 import asyncio
-import json
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
-from typing import NamedTuple
+import time
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, ExitStack
 
-import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict
 
-from vllm_piton.proxy import bodies
-from vllm_piton.proxy.bodies import Body
-from vllm_piton.proxy.servers import Engine, Pool, Server, ServerLostError
+from vllm_piton.proxy.affinity import prefixes_of
+from vllm_piton.proxy.bodies import Body, Parts
+from vllm_piton.proxy.disaggregation import Generation, server_tag_in
+from vllm_piton.proxy.fleet import SHUTTING_DOWN, Fleet
+from vllm_piton.proxy.metrics import Metrics
+from vllm_piton.proxy.pool import cached_bytes
+from vllm_piton.proxy.reply import Reply
+from vllm_piton.proxy.routes import Route
+from vllm_piton.proxy.servers import Engine, Server, State
+from vllm_piton.proxy.upstream import Call, Fault, forwarded_headers
 
 _DP_RANK_HEADER = "X-data-parallel-rank"
-# These are hop-by-hop, or describe a body that the proxy encodes again.
-_DROPPED_HEADERS = frozenset(
-    {
-        *("connection", "keep-alive", "proxy-authorization", "proxy-authenticate", "te", "trailer"),
-        *("transfer-encoding", "upgrade", "expect", "host", "date", "server"),
-        *("content-length", "content-encoding", "accept-encoding"),
-    }
-)
+_LATE_POLL_SECONDS = 0.1
 
 
-def _forwarded_headers(headers: Mapping[str, str]) -> CIMultiDict[str]:
-    return CIMultiDict((k, v) for k, v in headers.items() if k.lower() not in _DROPPED_HEADERS)
+class Forwarder:
+    """Sends one client's request to the best servers, and relays the first answer that begins."""
 
+    def __init__(
+        self,
+        fleet: Fleet,
+        metrics: Metrics,
+        request: web.Request,
+        route: Route,
+        body: Body,
+        generation: Generation | None,
+    ) -> None:
+        """A request without a `generation` goes to a decode server unchanged."""
+        self._fleet, self._metrics, self._request = fleet, metrics, request
+        self._route, self._body, self._generation = route, body, generation
+        self._reply = Reply(request, route.api)
+        self._wants_prefill = bool(generation and generation.benefits_from_prefill())
+        has_affinity = self._wants_prefill and fleet.settings.prefix_affinity
+        self._prefixes = prefixes_of(generation.fields) if generation and has_affinity else None
+        self._response_id = generation.previous_response_id if generation else route.response_id
+        # The servers that do not get this request again, and those that are its last resort.
+        self._excluded, self._avoided = set[Server](), set[Server]()
 
-def error_response(status: int, message: str) -> web.Response:
-    """Return an HTTP error response in the format of the OpenAI API."""
-    return web.json_response(bodies.error(status, message), status=status)
-
-
-class _Upstream(NamedTuple):
-    """A server's response with its first bytes. Headers alone come before any token is computed."""
-
-    response: aiohttp.ClientResponse
-    first_chunk: bytes
-
-
-class _RetryError(Exception):
-    """`server` has failed before anything reached the client, so another can take the request."""
-
-    def __init__(self, server: Server) -> None:
-        self.server = server
-
-
-class Forwarder(NamedTuple):
-    """Sends one client's request to the least loaded servers, and relays the response."""
-
-    session: aiohttp.ClientSession
-    prefill_pool: Pool
-    decode_pool: Pool
-    request: web.Request
-
-    async def run(self, body: Body | None) -> web.StreamResponse:
-        """Forward the request, retrying on other servers until the client's response has begun.
-
-        A request without a `body` goes to a decode server alone.
-        """
-        failed = set[Server]()
-        while decode := self.decode_pool.least_loaded(failed):
-            use_prefill = body is not None and bodies.benefits_from_prefill(body)
-            prefill = self.prefill_pool.least_loaded(failed) if use_prefill else None
-            try:
-                async with AsyncExitStack() as stack:
-                    return await self._attempt(stack, body, prefill, decode)
-            except _RetryError as error:
-                failed.add(error.server)
-        return error_response(503, "No decode server is up.")
-
-    async def _attempt(
-        self, stack: AsyncExitStack, body: Body | None, prefill: Engine | None, decode: Engine
-    ) -> web.StreamResponse:
-        """Call both servers. Leaving `stack` closes both calls, which cancels their requests."""
-        prefill_task = None
-        if prefill and body is not None:
-            prefill_body, body = bodies.split_request(body, prefill.engine_token)
-            # A prefill's cost goes by the prompt's length, which the body's size stands for.
-            load = self.request.content.total_bytes
-            prefill_task = self._start(stack, self.prefill_pool, prefill, load, prefill_body)
-        decode_task = self._start(stack, self.decode_pool, decode, 1, body)
-        if prefill and prefill_task:
-            await asyncio.wait([prefill_task, decode_task], return_when=asyncio.FIRST_COMPLETED)
-            if (
-                prefill_task.done()
-                and (status := (upstream := prefill_task.result()).response.status) >= 400
-            ):
-                if status >= 500 or status == 429:
-                    raise _RetryError(prefill.server)
-                return await self._relay(prefill.server, upstream)
-        return await self._relay(decode.server, await decode_task)
-
-    def _start(
-        self, stack: AsyncExitStack, pool: Pool, engine: Engine, load: int, body: Body | None
-    ) -> asyncio.Task[_Upstream]:
-        """Start a call to `engine` as a task, and count `load` against it until it is over."""
-
-        async def close() -> None:
-            task.cancel()
-            await asyncio.wait([task])
-            if not task.cancelled() and not task.exception():
-                task.result().response.close()
-
-        remove_load = pool.add_load(engine, load)
-        task = asyncio.create_task(self._call(engine, body))
-        if pool is self.prefill_pool:
-            task.add_done_callback(lambda _: remove_load())
-        else:
-            stack.callback(remove_load)
-        stack.push_async_callback(close)
-        return task
-
-    async def _call(self, engine: Engine, body: Body | None) -> _Upstream:
-        server, headers, response = engine.server, _forwarded_headers(self.request.headers), None
-        if server.role == "prefill":
-            headers.popall(_DP_RANK_HEADER, None)
-            headers.update({_DP_RANK_HEADER: engine.dp_rank} if engine.dp_rank else {})
-        if body is not None:
-            headers["Content-Type"] = "application/json"
-        try:
-            async with server.guard():
-                response = await self.session.request(
-                    self.request.method,
-                    server.url + self.request.rel_url.raw_path_qs,
-                    data=None if body is None else json.dumps(body).encode(),
-                    headers=headers,
-                    allow_redirects=False,
-                )
-                upstream, response = _Upstream(response, await response.content.readany()), None
-                return upstream
-        except ServerLostError as error:
-            if isinstance(error.__cause__, aiohttp.ClientConnectorError):
-                server.drop(str(error.__cause__))
-            raise _RetryError(server) from None
-        finally:
-            if response:
-                response.close()
-
-    async def _relay(self, server: Server, upstream: _Upstream) -> web.StreamResponse:
-        (source, chunk), headers = upstream, _forwarded_headers(upstream.response.headers)
-        if source.content_type != "text/event-stream":
-            try:
-                async with server.guard():
-                    content = chunk + await source.content.read()
-            except ServerLostError:
-                raise _RetryError(server) from None
-            return web.Response(body=content, status=source.status, headers=headers)
-
-        response = web.StreamResponse(status=source.status, headers=headers)
-        with suppress(ConnectionError):
-            await response.prepare(self.request)
-            try:
-                while chunk:
-                    await response.write(chunk)
-                    async with server.guard():
-                        chunk = await source.content.readany()
-            except ServerLostError as error:
-                event = json.dumps(bodies.error(502, str(error)))
-                await response.write(f"\n\ndata: {event}\n\ndata: [DONE]\n\n".encode())
-            await response.write_eof()
+    async def run(self) -> web.StreamResponse:
+        """Forward the request, and return its response, which may have been sent already."""
+        response = await self._run()
+        if self._reply.was_cut:
+            self._metrics.cut_responses.labels(self._route.name).inc()
         return response
+
+    async def _run(self) -> web.StreamResponse:
+        retries, max_retries = 0, self._fleet.settings.max_retries
+        # The latest call, and the latest fault, which says more than another server's 404.
+        last: Call | None = None
+        failed: Call | None = None
+        while retries <= max_retries and (decode := await self._pick_decode()):
+            if last and last.fault:
+                self._metrics.retries.labels(last.server.role, last.fault).inc()
+            # The last retry depends on one server only.
+            use_prefill = self._wants_prefill and not 0 < retries == max_retries
+            pool = self._fleet.prefill
+            prefill = pool.pick(self._excluded, (), self._prefixes) if use_prefill else None
+            async with AsyncExitStack() as stack:
+                last = await self._attempt(stack, prefill, decode)
+                if not last.fault and not (self._response_id and last.response.status == 404):
+                    return await self._reply.relay(last)
+            if last.fault:
+                retries, failed = retries + 1, last
+            self._blame(last, prefill)
+        if self._fleet.is_closed:
+            return await self._reply.error(503, SHUTTING_DOWN)
+        if self._response_id and any(x.state is not State.UP for x in self._owners()):
+            return await self._reply.error(503, "The server that stores this response is not up.")
+        last = failed or last
+        if last and (retries > max_retries or (not last.loss and last.server.role == "decode")):
+            return await self._reply.relay(last)
+        return await self._reply.error(503, "No decode server is up.")
+
+    def _blame(self, call: Call, prefill: Engine | None) -> None:
+        """Keep the next attempt away from the servers that may have caused this one's failure."""
+        is_decode = call.server.role == "decode"
+        # A decode server also fails if its KV cache does not arrive.
+        shares_blame = prefill and is_decode and call.fault in (Fault.FAILED, Fault.LOST)
+        if prefill and shares_blame:
+            self._excluded.add(prefill.server)
+        # A connection can break while its server is sound.
+        may_be_sound = is_decode and (shares_blame or call.fault is Fault.LOST)
+        (self._avoided if may_be_sound else self._excluded).add(call.server)
+
+    def _owners(self) -> list[Server]:
+        """Return the decode servers with the tag that is in the stored response's id."""
+        tag = server_tag_in(self._response_id)
+        return [x for x in self._fleet.decode.servers if x.tag == tag and x not in self._excluded]
+
+    async def _pick_decode(self) -> Engine | None:
+        """Return a decode server, or None. If only late ones will do, wait for their verdict."""
+        pool, deadline = self._fleet.decode, time.monotonic() + self._fleet.settings.frozen_timeout
+        # To read or cancel a response is no new work.
+        usable = (State.UP,) if self._generation else (State.UP, State.DRAINING)
+        while True:
+            owners = self._owners() if self._response_id else []
+            if owner := next((x for x in owners if x.state in usable), None):
+                return owner.engines[0]
+            if not any(x.state is State.LATE for x in owners):
+                if engine := pool.pick(self._excluded, self._avoided):
+                    return engine
+                if not any(x.state is State.LATE and x not in self._excluded for x in pool.servers):
+                    return None
+            if time.monotonic() > deadline:
+                return None
+            await asyncio.sleep(_LATE_POLL_SECONDS)
+
+    async def _attempt(self, stack: AsyncExitStack, prefill: Engine | None, decode: Engine) -> Call:
+        """Return the call that decides this attempt. Leaving `stack` cancels both requests."""
+        stack.enter_context(self._fleet.decode.using(decode))
+        call, prefill_task = Call(decode.server), None
+        stack.callback(call.close)
+        if not self._generation:
+            await self._call_decode(call, [range(len(self._body.content))])
+        elif not prefill:
+            await self._call_decode(call, self._generation.for_decode_alone(decode.server.tag))
+        else:
+            prefill_parts, parts = self._generation.split(prefill.token, decode.server.tag)
+            prefill_call = Call(prefill.server)
+            prefill_task = self._start_prefill(stack, prefill_call, prefill, prefill_parts)
+            decode_task = _start(stack, self._call_decode(call, parts))
+            await asyncio.wait([prefill_task, decode_task], return_when=asyncio.FIRST_COMPLETED)
+            if not decode_task.done():
+                prefill_task.result()
+                if prefill_call.fault or prefill_call.response.status >= 400:
+                    decode_task.cancel()
+                    return prefill_call
+            await decode_task
+        if not call.fault and call.response.status == 200:
+            # No retry will need the body. The prefill goes on: a request may have more prompts.
+            if prefill_task:
+                prefill_task.add_done_callback(lambda _: self._body.release())
+            else:
+                self._body.release()
+        return call
+
+    async def _call_decode(self, call: Call, parts: Parts) -> None:
+        headers = forwarded_headers(self._request.headers)
+        if not self._generation:
+            return await call.begin(self._request, headers, self._body, parts)
+        headers["Content-Type"] = "application/json"
+        # The client of a background request needs its first event, which has the id, at once.
+        keep_alive = None if self._generation.is_background else self._reply.keep_alive
+        await call.begin(self._request, headers, self._body, parts, keep_alive)
+        return await call.check_for_abort()
+
+    def _start_prefill(
+        self, stack: AsyncExitStack, call: Call, engine: Engine, parts: Parts
+    ) -> asyncio.Task[None]:
+        headers = forwarded_headers(self._request.headers)
+        headers["Content-Type"] = "application/json"
+        headers.popall(_DP_RANK_HEADER, None)
+        headers.update({_DP_RANK_HEADER: engine.dp_rank} if engine.dp_rank else {})
+        # A prefill's cost goes by the prompt's length, which the body's size stands for.
+        size = len(self._body.content)
+        self._metrics.prefill_bytes.inc(size)
+        self._metrics.prefill_matched_bytes.inc(cached_bytes(engine, self._prefixes))
+        load = stack.enter_context(ExitStack())
+        load.enter_context(self._fleet.prefill.using(engine, size, self._prefixes))
+        stack.callback(call.close)
+
+        async def prefill() -> None:
+            with load:
+                await call.begin(self._request, headers, self._body, parts)
+                await call.check_for_abort()
+
+        return _start(stack, prefill())
+
+
+def _start(stack: AsyncExitStack, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """Run `work` as a task, which ends with `stack` at the latest."""
+
+    async def cancel() -> None:
+        if task.cancel():
+            await asyncio.wait([task])
+
+    task = asyncio.create_task(work)
+    stack.push_async_callback(cancel)
+    return task
