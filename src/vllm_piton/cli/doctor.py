@@ -3,9 +3,9 @@
 import os
 import platform
 from functools import partial
-from importlib import metadata
 
 from vllm_piton.cli.environment import reasons_vllm_skips_piton
+from vllm_piton.cli.version import installed_version
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.compat.device_choice import chosen_device
@@ -15,13 +15,6 @@ from vllm_piton.selftest.compare import Bench
 from vllm_piton.selftest.gemm import linear
 from vllm_piton.selftest.target import Target
 from vllm_piton.settings import read_settings
-
-
-def _installed_version(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _check_gemm(device: Device) -> None:
@@ -50,7 +43,7 @@ def _print_facts(facts: dict[str, str]) -> None:
 def doctor(additional_config: object, with_selftest: bool = False, num_ranks: int = 1) -> int:
     """Print the report, and return the exit status: 1 if Piton could not serve, else 0."""
     packages = "vllm-piton", "vllm", "torch", "transformers"
-    versions = {name: _installed_version(name) for name in packages}
+    versions = {name: installed_version(name) for name in packages}
     _print_facts(versions | {"python": f"{platform.python_version()} on {platform.machine()}"})
     problems, notes = list(reasons_vllm_skips_piton()), list[str]()
     if chosen_device() != "off" and (conflict := vllm_ascend_conflict()):

@@ -6,7 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+import shtab
+
 from vllm_piton.cli import proxy
+from vllm_piton.cli.version import version_line
 from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.errors import StartupError
 
@@ -27,6 +30,7 @@ def _positive(text: str) -> int:
 def make_parser() -> argparse.ArgumentParser:
     """Return the parser of `piton` and its subcommands."""
     parser = argparse.ArgumentParser(prog="piton", description="Tools for vLLM's Piton plugin.")
+    parser.add_argument("--version", action="version", version=version_line())
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser("doctor", help="check this machine and this installation")
     doctor.add_argument(
@@ -74,6 +78,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     summary = "route requests to prefill and decode servers (P/D disaggregation)"
     proxy.add_arguments(commands.add_parser("proxy", help=summary))
+    completion = commands.add_parser("completion", help="print a shell's completion script")
+    completion.add_argument("shell", choices=shtab.SUPPORTED_SHELLS)
     return parser
 
 
@@ -81,6 +87,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run `piton` with `arguments`, or with `sys.argv`, and return its exit status."""
     parser = make_parser()
     args, vllm_flags = parser.parse_known_args(arguments)
+    if args.command == "completion":
+        print(shtab.complete(parser, parser.parse_args(arguments).shell))
+        return 0
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     # Without CANN, torch_npu's hook would end `import torch` before Piton could say why.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
