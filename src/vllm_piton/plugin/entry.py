@@ -10,6 +10,7 @@ from importlib import metadata
 
 from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.plugin.compat.device_choice import chosen_device
+from vllm_piton.plugin.compat.log_filter import drop_false_alarms
 from vllm_piton.plugin.compat.versions import has_supported_vllm
 
 # An architecture, and the class under `models/` that replaces vLLM's for it.
@@ -48,6 +49,7 @@ def platform_class() -> str | None:
     if chosen_device() == "off":
         return None
     restore_affinity()
+    drop_false_alarms()
     # vLLM's own error follows, and does not say what to do.
     if advice := vllm_ascend_conflict():
         logging.getLogger("vllm.piton").error(advice)

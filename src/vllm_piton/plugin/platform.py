@@ -92,8 +92,15 @@ class PitonPlatform(Platform):
         return list(dict.fromkeys([*_open_device().dtypes, torch.float32]))
 
     def is_cpu(self) -> bool:
-        """Pass for vLLM's CPU platform in the one check that refuses ungated experts elsewhere."""
-        return is_called_by("FusedMoEConfig.__post_init__")
+        """Pass for vLLM's CPU platform in two checks.
+
+        One refuses ungated experts elsewhere. The other empties an accelerator's cache at
+        shutdown, which fails in the CPU build of torch.
+        """
+        return is_called_by("FusedMoEConfig.__post_init__") or (
+            is_called_by("cleanup_dist_env_and_memory")
+            and torch.accelerator.current_accelerator() is None
+        )
 
     def uses_host_device_handling(self) -> bool:
         """Have vLLM leave `DeviceConfig.device` unset while torch does not know the device type.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import time
 from contextlib import contextmanager, suppress
@@ -16,6 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.server import serve, wait_for
 
 _ROOT = Path(__file__).parents[3]
+_ALARMING = re.compile(
+    r"\b(WARNING|ERROR|CRITICAL|Traceback|Exception)\b|Warning:|\b[WE]\d{3,4} |\[transformers\]"
+)
 MODEL = "tiny"
 SMALL = "--kv-cache-memory-bytes=64M", "--max-model-len=256", "--max-num-seqs=4"
 FAULTS = f"--worker-extension-cls={__name__}.Faults"
@@ -129,6 +133,15 @@ def _has_ended(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def warnings_in(log):
+    """Return the lines that warn or report an error, in vLLM's, torch's or Python's format.
+
+    vLLM's line on the host's limit of open files is left out: its advice is sound.
+    """
+    lines = log.read_text().splitlines()
+    return [line for line in lines if _ALARMING.search(line) and "Found ulimit of" not in line]
 
 
 def exit_status(server, processes):

@@ -28,6 +28,7 @@ from vllm_piton.graph.replay import GraphedPass
 from vllm_piton.kv_cache.budget import MemoryDemand, format_bytes, kv_cache_bytes
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.logger import logger
+from vllm_piton.plugin.compat.quick_exit import skip_last_collections
 from vllm_piton.plugin.config.preflight import check_model_fits
 from vllm_piton.plugin.engine.configure import device_of
 from vllm_piton.plugin.engine.distributed_init import (
@@ -425,3 +426,4 @@ class PitonWorker(WorkerBase):
         for attribute in _MEMORY_HOLDERS:
             vars(self).pop(attribute, None)
         self.compilation_config.static_forward_context.clear()
+        skip_last_collections()
