@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import sys
 from functools import cache
 from importlib import import_module
@@ -89,6 +90,15 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     import_module("tests.support.frozen_heap")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def weight_cache_folder(tmp_path_factory):
+    """Keep the tests' packed weights out of the user's cache."""
+    folder = tmp_path_factory.mktemp("weight_cache")
+    os.environ["PITON_WEIGHT_CACHE_DIR"] = str(folder)
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

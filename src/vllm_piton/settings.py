@@ -125,6 +125,8 @@ class Settings(SettingsModel):
     cpu_reserved_cores: Count = 0
     cpu_kv_cache_gib: Count = 0
     compress_weights: bool | None = None
+    weight_cache_gib: float = Field(default=50, ge=0, allow_inf_nan=False)
+    always_share_weights: bool = False
 
     weight_nz_mode: int = Field(default=1, ge=0, le=2)
     weight_prefetch_config: WeightPrefetchConfig = WeightPrefetchConfig()
@@ -186,6 +188,8 @@ CPU_SETTINGS = (
     "cpu_reserved_cores",
     "cpu_kv_cache_gib",
     "compress_weights",
+    "weight_cache_gib",
+    "always_share_weights",
 )
 NPU_SETTINGS = (
     "weight_nz_mode",

@@ -27,6 +27,13 @@ def test_kv_cache_size(needs, flags, expected):
     assert kv_cache_bytes(MEMORY, needs, **flags) == expected
 
 
+def test_what_other_servers_have_reserved_lowers_the_default_and_refuses_nothing():
+    assert kv_cache_bytes(MemoryInfo(1000, 800, reserved=400), demand()) == 100
+    crowded = MemoryInfo(1000, 800, reserved=900)
+    assert kv_cache_bytes(crowded, demand()) == 50
+    assert kv_cache_bytes(crowded, demand(), exact_bytes=600) == 600
+
+
 @pytest.mark.parametrize(
     ("needs", "flags", "message"),
     [

@@ -23,6 +23,7 @@ from vllm_piton.plugin.config import features
 from vllm_piton.plugin.layers.basic import PackedLinearMethod
 from vllm_piton.plugin.layers.moe import PackedMoEMethod
 from vllm_piton.plugin.loader import load_model
+from vllm_piton.plugin.loader.weight_cache.location import cache_folder
 from vllm_piton.plugin.loader.weight_memory import weight_bytes
 from vllm_piton.settings import ENGINES_ON_HOST, parse_settings
 
@@ -195,6 +196,8 @@ def measure_loading():
         # The first load also imports and compiles.
         load(hooks, *rest)
         hooks.config.compilation_config.static_forward_context.clear()
+        # A first start, which packs the weights and caches them, takes the most.
+        cache_folder().clear()
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS")

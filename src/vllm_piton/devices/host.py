@@ -23,7 +23,7 @@ _STRICT_OVERCOMMIT = "2"
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
@@ -97,6 +97,20 @@ class Host:
     def mapped_bytes(self) -> int:
         """Return the size of this process's virtual address space, resident or not."""
         return self._status_bytes("VmSize")
+
+    def huge_file_bytes(self, address: int) -> int:
+        """Return how much of the file that is mapped at `address` is mapped in huge pages."""
+        mappings = _read(self.root / "proc/self/smaps")
+        match = re.search(rf"^0*{address:x}-.*?^FilePmdMapped:\s+(\d+)", mappings, re.M | re.S)
+        return int(match[1]) * 1024 if match else 0
+
+    def unix_sockets(self) -> str:
+        """Return Linux's table of the Unix sockets in this network namespace."""
+        return _read(self.root / "proc/net/unix")
+
+    def cgroup(self) -> str:
+        """Return a text that is equal for the processes of one cgroup."""
+        return _read(self.root / "proc/self/cgroup")
 
     def _status_bytes(self, name: str) -> int:
         match = re.search(rf"{name}:\s+(\d+)", _read(self.root / "proc/self/status"))
@@ -188,7 +202,7 @@ class Host:
 
         A container sees its own cgroup at the mount point, so some of the folders may not exist.
         """
-        for line in _read(self.root / "proc/self/cgroup").splitlines():
+        for line in self.cgroup().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and controller not in controllers.split(","):
                 continue

@@ -25,6 +25,8 @@ class MemoryInfo:
     dedicated: bool = False
     # The name that users know the binding limit by, such as "ulimit -v". None without a limit.
     limit: str | None = field(default=None, compare=False)
+    # The part of `available` that other servers count on: for their KV caches and mapped weights.
+    reserved: int = 0
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,9 @@ def kv_cache_bytes(
     """Return the KV cache's size in bytes, or raise `StartupError` if no valid size fits.
 
     `exact_bytes` (`--kv-cache-memory-bytes`) wins over `utilization` (`--gpu-memory-utilization`).
-    Without either, the KV cache gets a quarter of the available host memory, or all of a dedicated
-    memory but a tenth. With `auto_max_model_len`, vLLM lowers `max_model_len` to fit the result.
+    Without either, the KV cache gets a quarter of the host memory that is available and not
+    reserved, or all of a dedicated memory but a tenth. With `auto_max_model_len`, vLLM lowers
+    `max_model_len` to fit the result.
     """
     free = memory.available - demand.worst_step
     within = f" under {memory.limit}" if memory.limit else ""
@@ -118,7 +121,8 @@ def kv_cache_bytes(
                 f"{format_bytes(demand.min_kv_cache)}, but {remains}. Lower --max-model-len or "
                 "--max-num-batched-tokens, or choose a smaller model."
             )
-        default = free - memory.total // 10 if memory.dedicated else memory.available // 4
+        unreserved = memory.available - memory.reserved
+        default = free - memory.total // 10 if memory.dedicated else unreserved // 4
         return min(max(default, demand.min_kv_cache), free)
 
     if size > free:

@@ -54,6 +54,13 @@ class UnpackedWeight(PackedWeight):
     act_quant: int = 0
 
 
+class PackedPart(NamedTuple):
+    """A packed weight, with the N that it had before the device padded it."""
+
+    weight: PackedWeight
+    out_features: int
+
+
 def unpacked_weight(matrix: Matrix) -> UnpackedWeight:
     """Wrap a matrix or a stack, without a copy, as the weight of an operator's reference."""
     if isinstance(matrix, Tensor):
@@ -95,6 +102,26 @@ def _record_named(name: str) -> type[PackedWeight]:
     return record
 
 
+def flatten_weight(weight: PackedWeight) -> tuple[str, list[Tensor | None], list[int]]:
+    """Return a weight's tag, its tensors and its integers."""
+    names = _field_names(type(weight).__name__)
+    return (
+        f"{type(weight).__name__}.{weight.format}",
+        [getattr(weight, name) for name in names.tensors],
+        [int(getattr(weight, name)) for name in names.integers],
+    )
+
+
+def rebuild_weight(
+    tag: str, tensors: Sequence[Tensor | None], integers: Sequence[int]
+) -> PackedWeight:
+    """Undo `flatten_weight`."""
+    record_name, format = tag.split(".")
+    names = _field_names(record_name)
+    values: Any = zip((*names.tensors, *names.integers), (*tensors, *integers), strict=True)
+    return _record_named(record_name)(format, **dict(values))
+
+
 def flat_schema(function: Callable[..., Any], mutates: Sequence[str]) -> str:
     """Return the torch schema of `function`, with each `PackedWeight` in its flat form."""
     signature = inspect.signature(function)
@@ -122,11 +149,8 @@ def flatten_args(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
     """Return `args` as the torch overload `op` takes them, with each `PackedWeight` flattened."""
     flat = list(args)
     for position in _weight_positions(op):
-        weight = args[position]
-        names = _field_names(type(weight).__name__)
-        flat[position] = [getattr(weight, name) for name in names.tensors]
-        flat.append(f"{type(weight).__name__}.{weight.format}")
-        flat.append([int(getattr(weight, name)) for name in names.integers])
+        tag, flat[position], integers = flatten_weight(args[position])
+        flat += tag, integers
     return tuple(flat)
 
 
@@ -134,8 +158,6 @@ def rebuild_args(op: Any, flat: Sequence[Any]) -> tuple[Any, ...]:
     """Undo `flatten_args`, for the arguments that torch's dispatcher passes to `op`."""
     args = list(flat)
     for position in reversed(_weight_positions(op)):
-        integers, (record_name, format) = args.pop(), args.pop().split(".")
-        names = _field_names(record_name)
-        values = zip((*names.tensors, *names.integers), (*args[position], *integers), strict=True)
-        args[position] = _record_named(record_name)(format, **dict(values))
+        integers, tag = args.pop(), args.pop()
+        args[position] = rebuild_weight(tag, args[position], integers)
     return tuple(args)

@@ -215,6 +215,9 @@ class WeightPacker:
 class AscendWeights:
     """The NPU's `DeviceWeights`."""
 
+    # Only the driver knows the bytes of an NZ tensor.
+    files = None
+
     def __init__(self, packer: WeightPacker) -> None:
         self._packer = packer
 

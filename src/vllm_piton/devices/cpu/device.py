@@ -15,6 +15,7 @@ from vllm_piton.devices.cpu.kv_transfer import CpuKVTransfer
 from vllm_piton.devices.cpu.memory import return_large_blocks
 from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.cpu.replay import CpuReplay
+from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.cpu.weights import CpuWeights, WeightPacker
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import SINGLE_WORKER, LocalPlacement
@@ -72,6 +73,7 @@ class CpuDevice:
             compression_helps if settings.compress_weights is None else settings.compress_weights
         )
         self._rank_resources: RankResources | None = None
+        self.memory = CpuMemory(self._host, None, self.threads)
         self.collectives, self.copies = CpuCollectives(), CpuCopies()
         self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
         # The token count from which GEMMs run on oneDNN, if `claim` measures it to be faster.
@@ -146,6 +148,7 @@ class CpuDevice:
             share = self._rank_resources.cores
         num_threads = binding.bind(self._host, self._settings, placement, share)
         self.threads = self._settings.cpu_threads or num_threads
+        self.memory = CpuMemory(self._host, self._rank_resources, self.threads)
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
         return_large_blocks()
@@ -173,17 +176,15 @@ class CpuDevice:
             onednn.OneDnn.OPERATORS,
         )
 
-    @property
-    def memory(self) -> CpuMemory:
-        return CpuMemory((self._rank_resources or self._host).memory, self.threads)
-
     @cached_property
     def weights(self) -> CpuWeights:
-        return CpuWeights(self.runtime, self.compresses_weights)
+        label = self.instruction_set + ", compress_weights" * self.compresses_weights
+        files = CpuWeightFiles(self.memory, label, self._settings.always_share_weights)
+        return CpuWeights(self.runtime, self.compresses_weights, files)
 
     @property
     def kv_cache(self) -> CpuKVCache:
-        return CpuKVCache(self.memory.allocate)
+        return CpuKVCache(self.memory.reserve)
 
     @cached_property
     def kv_transfer(self) -> CpuKVTransfer:

@@ -11,22 +11,22 @@ import torch
 from vllm_piton.devices.host import Host
 from vllm_piton.kv_cache.budget import format_bytes, out_of_memory_error
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
 
 def map_bytes(size: int) -> torch.Tensor:
     """Return `size` zeroed bytes, which take no physical memory until they are written."""
     try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         if error.errno != errno.ENOMEM:
             raise
-        need = f"The engine needs another {format_bytes(size + _HUGE_PAGE)}"
+        need = f"The engine needs another {format_bytes(size + HUGE_PAGE)}"
         raise out_of_memory_error(need, Host().memory()) from error
     with suppress(OSError):  # Linux may be built without huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % HUGE_PAGE
     return torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=max(size, 1))[:size]
 
 
@@ -54,6 +54,10 @@ class WeightMemory:
     _SLAB, _SMALL_SLAB = 256 << 20, 8 << 20
 
     def __init__(self) -> None:
+        self.close_slab()
+
+    def close_slab(self) -> None:
+        """Allocate no more beside the earlier tensors, so that their memory is freed with them."""
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -15,7 +15,7 @@ class RankResources:
     """
 
     def __init__(self, host: Host, placement: LocalPlacement) -> None:
-        self._host, cores = host, host.physical_cores()
+        self._host, self.num_workers, cores = host, placement.num_workers, host.physical_cores()
         first, end = (
             len(cores) * index // placement.num_workers
             for index in (placement.index, placement.index + 1)

@@ -33,6 +33,16 @@ def _bytes_at(span: range) -> memoryview:
     return memoryview((ctypes.c_byte * len(span)).from_address(span.start))
 
 
+def _zero_outside_whole_pages(tensor: torch.Tensor) -> None:
+    """Zero what `release` has not freed. A write to a freed page would take its memory again."""
+    if not (pages := _whole_pages([tensor])):
+        tensor.zero_()
+        return
+    start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    for edge in range(start, pages[0].start), range(pages[0].stop, end):
+        ctypes.memset(edge.start, 0, len(edge))
+
+
 def release(tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[], None]:
     """Free the tensors' pages, and return a function that brings them back.
 
@@ -56,7 +66,7 @@ def release(tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[]
     def restore() -> None:
         if not file:
             for tensor in released:
-                tensor.zero_()
+                _zero_outside_whole_pages(tensor)
             return
         with file:
             file.seek(0)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.memory import WeightMemory, return_free_pages
 from vllm_piton.devices.cpu.quantized import pack_quantized
+from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant import online
@@ -41,10 +42,16 @@ def padded(size: int) -> int:
 class WeightPacker:
     """Packs weights, and frees each source as it goes, so that no weight is held twice."""
 
-    def __init__(self, runtime: _native.Runtime, compress: bool, narrow: bool = True) -> None:
+    def __init__(
+        self,
+        runtime: _native.Runtime,
+        compress: bool,
+        narrow: bool = True,
+        memory: WeightMemory | None = None,
+    ) -> None:
         """With `compress`, bfloat16 takes 12 bits. With `narrow`, scales take 16 if exact."""
         self._runtime, self._compress, self._narrow = runtime, compress, narrow
-        self._memory = WeightMemory()
+        self._memory = memory or WeightMemory()
 
     def pack(self, matrix: Matrix) -> PackedWeight:
         """Pack a weight [N, K] or a stack [count, N, K]. This may destroy `matrix`."""
@@ -77,8 +84,11 @@ class WeightPacker:
 class CpuWeights:
     """The CPU's `DeviceWeights`. With `compress`, bfloat16 weights are stored in 12 bits."""
 
-    def __init__(self, runtime: _native.Runtime, compress: bool) -> None:
-        self._runtime, self._packer = runtime, WeightPacker(runtime, compress)
+    def __init__(self, runtime: _native.Runtime, compress: bool, files: CpuWeightFiles) -> None:
+        self._runtime, self.files = runtime, files
+        self._packer = WeightPacker(runtime, compress, memory=files.packed_memory)
+        # These weights are not cached, and would keep the slabs of those that are.
+        self._per_head_packer = WeightPacker(runtime, compress)
 
     def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> online.Quantizer:
         if method == "fp8":
@@ -96,7 +106,8 @@ class CpuWeights:
         if usage and usage.movable:
             # A separate packer gives the weight memory that is freed together with it.
             return WeightPacker(self._runtime, compress=False, narrow=False).pack(matrix)
-        return self._packer.pack(matrix)
+        is_per_head = usage and usage.role is WeightRole.PER_HEAD
+        return (self._per_head_packer if is_per_head else self._packer).pack(matrix)
 
     def format_key(self, weight: PackedWeight) -> Hashable:
         return None

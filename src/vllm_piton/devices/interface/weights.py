@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import torch
 
@@ -32,8 +32,33 @@ class WeightUsage(NamedTuple):
     movable: bool = False
 
 
+class WeightFiles(Protocol):
+    """How a device whose memory is the host's takes its packed weights from the weight cache."""
+
+    # The number of threads that may read and hash files.
+    num_threads: int
+    # The layout of the packed weights in a few words, for `piton cache`.
+    label: str
+
+    def layout(self) -> str:
+        """Return all that decides whether weights that another process has packed suit this one."""
+
+    def map(self, file: BinaryIO, key: str) -> torch.Tensor | None:
+        """Return a file's bytes in pages that processes share, or None if those would be slower."""
+
+    def read(self, file: BinaryIO) -> torch.Tensor:
+        """Return a private copy of a file's bytes."""
+
+    def note_packed_freed(self) -> None:
+        """Note that the weights packed so far will be freed, and so pack no more beside them."""
+
+
 class DeviceWeights(Protocol):
     """The weight formats of one device: `Device.weights`."""
+
+    @property
+    def files(self) -> WeightFiles | None:
+        """The device's side of the weight cache, or None if its packed weights cannot be cached."""
 
     def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
         """Return the quantizer for a `method` of `--quantization`, or None to keep the float."""

@@ -33,6 +33,8 @@ from vllm_piton.plugin.kv_connector.config import uses_kv_transfer
 from vllm_piton.plugin.kv_connector.fingerprint import describe_config
 from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
+from vllm_piton.plugin.loader.weight_cache.cache import WeightCache
+from vllm_piton.plugin.loader.weight_cache.location import cache_folder
 from vllm_piton.plugin.loader.weight_hash import TensorHashes, fingerprint
 from vllm_piton.plugin.loader.weight_memory import model_weights
 from vllm_piton.plugin.lora.other_layers import SlotShape
@@ -66,6 +68,8 @@ class LoadedModels(NamedTuple):
     checkpoint_files: FileVersions | None
     # None without `--enable-return-routed-experts`.
     routed_experts: RoutedExpertsRecorder | None
+    # None if no weight comes from the weight cache.
+    weight_cache: WeightCache | None
 
     @property
     def parts(self) -> list[RankModel]:
@@ -91,15 +95,18 @@ def load_models(
     ranks: Ranks,
     tensors: Iterable[tuple[str, Tensor]] | None = None,
     failing_together: Peers = Peers(),  # noqa: B008  # It is frozen.
+    is_reload: bool = False,
 ) -> LoadedModels:
     """Load the target and any drafter, and set up their parallelism and inputs. A collective call.
 
     `tensors` replace the target's checkpoint files. If the target fails to load on one rank of
-    `failing_together`, all of those ranks raise.
+    `failing_together`, all of those ranks raise. A reload does not use the weight cache, since a
+    trainer's weights are loaded only once.
     """
+    weight_cache = None if is_reload else _weight_cache_of(config, device)
     draft_config = config_for_drafter(config)
     loaded, draft_model, model_fingerprint = _load_weights(
-        config, draft_config, device, ranks, tensors, failing_together
+        config, draft_config, device, ranks, tensors, failing_together, weight_cache
     )
     PipelineLink(ranks.pp_group).open(device.torch_device)
 
@@ -127,7 +134,17 @@ def load_models(
         model_fingerprint,
         files,
         call.routed_experts,
+        weight_cache,
     )
+
+
+def _weight_cache_of(config: VllmConfig, device: Device) -> WeightCache | None:
+    max_bytes = int(parse_settings(config.additional_config).weight_cache_gib * 2**30)
+    if not (max_bytes and device.weights.files) or config.load_config.load_format == "dummy":
+        return None
+    # Sleep mode frees the weights' pages, and writes them again on waking.
+    may_share = not config.model_config.enable_sleep_mode
+    return WeightCache(cache_folder(), max_bytes, device.weights.files, may_share)
 
 
 def _load_weights(
@@ -137,13 +154,13 @@ def _load_weights(
     ranks: Ranks,
     tensors: Iterable[tuple[str, Tensor]] | None,
     failing_together: Peers,
+    weight_cache: WeightCache | None,
 ) -> tuple[load_model.LoadedModel, nn.Module | None, str | None]:
     """Return the target, this rank's draft model if any, and their fingerprint if P/D needs it."""
     settings = parse_settings(config.additional_config)
     finegrained_tp, layer_sharding = build_finegrained_tp(ranks, settings), settings.layer_sharding
-    hooks = LoadHooks(
-        config, config.model_config, finegrained_tp, layer_sharding or (), tensors=tensors
-    )
+    hooks = LoadHooks(config, config.model_config, finegrained_tp, layer_sharding or ())
+    hooks.tensors, hooks.weight_cache = tensors, weight_cache
     spec_config = config.speculative_config if draft_config else None
     description = draft_description = None
     if uses_kv_transfer(config):

@@ -113,6 +113,7 @@ class ModelRunner:
         kv_cache.bind(config, self.kv_cache, self._ring_caches, is_kv_producer(config))
         self.forward = Forward(config, device, target.call, self.kv_cache_config, target.parallel)
         self.eplb, self._routed_experts = target.parallel.eplb, models.routed_experts
+        self._weight_cache = models.weight_cache
         self.encoder, self._cross_attention = models.encoder, None
         if config.model_config.is_encoder_decoder:
             self._cross_attention = CrossAttentionWriter(config, target.model, self.kv_cache_config)
@@ -191,6 +192,8 @@ class ModelRunner:
                         )
                         add_spec_decode(output, step)
                         clock.lap("draft")
+                if self._weight_cache is not None:
+                    self._weight_cache.require_intact()
                 clock.lap("sample")
                 if self.kv_transfer:
                     output.kv_connector_output = self.kv_transfer.end_step(scheduled)

@@ -103,7 +103,7 @@ def reload_models(
     layers.clear()
     model.model = path or old_path
     try:
-        return load_models(config, device, ranks, tensors, ranks.engine_peers)
+        return load_models(config, device, ranks, tensors, ranks.engine_peers, is_reload=True)
     except Exception:
         model.model = old_path
         layers.clear()

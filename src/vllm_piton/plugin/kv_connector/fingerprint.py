@@ -5,10 +5,8 @@ built here also name store entries, so a change to their wording splits old serv
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from enum import Enum
+from collections.abc import Sequence
 from itertools import groupby
-from pathlib import PurePath
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
@@ -16,6 +14,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from xxhash import xxh3_64
 
 from vllm_piton.kv_transfer.messages import Fingerprint
+from vllm_piton.plugin.config.canonical import canonical
 from vllm_piton.plugin.config.mindspore_registry import custom_cell_name, is_mindspore
 from vllm_piton.plugin.config.quantization import online_quant_method, quant_format_of
 
@@ -45,34 +44,13 @@ _PROCESSOR_FILES = ("processor_config.json", "video_preprocessor_config.json")
 _TRANSFORMERS_BACKEND = "vllm.model_executor.models.transformers"
 
 
-def _canonical(value: Any, ignored: frozenset[str]) -> Any:
-    """Turn a setting into JSON that is the same in every process."""
-    if isinstance(value, Mapping):
-        return {str(k): _canonical(v, ignored) for k, v in value.items() if k not in ignored}
-    if isinstance(value, list | tuple):
-        return [_canonical(item, ignored) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, PurePath):
-        return None
-    if callable(value):
-        return getattr(value, "__qualname__", type(value).__qualname__)
-    if isinstance(value, Enum) or not hasattr(value, "__dict__"):
-        return str(value)
-    return _canonical(value.to_dict() if hasattr(value, "to_dict") else vars(value), ignored)
-
-
 def _multimodal_settings(model: ModelConfig) -> list[Any]:
     """Return the settings that turn an image into embeddings, which its hash does not cover."""
     if not (multimodal := model.multimodal_config):
         return []
     options = {name: getattr(multimodal, name, None) for name in _MULTIMODAL_OPTIONS}
     files = [get_hf_file_to_dict(name, model.model, model.revision) for name in _PROCESSOR_FILES]
-    set_options = {name: x for name, x in _canonical(options, _INCIDENTAL).items() if x}
+    set_options = {name: x for name, x in canonical(options, _INCIDENTAL).items() if x}
     return [set_options, model.hf_image_processor_config, files]
 
 
@@ -95,7 +73,7 @@ def describe_config(model: ModelConfig) -> str:
     ignored = _INCIDENTAL | _SET_FOR_DRAFTER if model.runner_type == "draft" else _INCIDENTAL
     configs = model.hf_config, model.hf_text_config
     settings = [configs, model.convert_type, quant_format_of(model), _multimodal_settings(model)]
-    text = json.dumps(_canonical(settings, ignored), sort_keys=True)
+    text = json.dumps(canonical(settings, ignored), sort_keys=True)
     name = f"{model.hf_config.model_type}, config {xxh3_64(text.encode()).hexdigest()}"
     if method := online_quant_method(model):
         name += f", quantized to {method}"

@@ -17,13 +17,11 @@ from vllm.model_executor.layers.rotary_embedding import deepseek_scaling_rope
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_piton import ops
-from vllm_piton.devices.interface.device import Device
-from vllm_piton.devices.interface.weights import WeightUsage
 from vllm_piton.errors import StartupError
+from vllm_piton.ops.weight import PackedPart
 from vllm_piton.parallel.finegrained_tp import UNSHARDED, apply_reshards
 from vllm_piton.parallel.group import Group
 from vllm_piton.parallel.layout import TIED_LM_HEAD_MISMATCH
-from vllm_piton.quant.matrix import Matrix
 
 
 def _as_2d(x: Tensor) -> Tensor:
@@ -53,10 +51,10 @@ class PackedLinearMethod(UnquantizedLinearMethod):
     quantizes its projections differently, and then runs one GEMM for each part.
     """
 
-    def __init__(self, parts: Sequence[Matrix], usage: WeightUsage, device: Device) -> None:
-        self.dtype, self.in_features = usage.dtype, parts[0].shape[1]
-        self.weights = [device.weights.pack(part, usage) for part in parts]
-        self._part_sizes = [part.shape[0] for part in parts]
+    def __init__(self, parts: Sequence[PackedPart], in_features: int, dtype: torch.dtype) -> None:
+        self.dtype, self.in_features = dtype, in_features
+        self.weights = [part.weight for part in parts]
+        self._part_sizes = [part.out_features for part in parts]
         self.out_features = sum(self._part_sizes)
         # The dtype of the GEMM's result, or None for the input's.
         self.out_dtype: torch.dtype | None = None

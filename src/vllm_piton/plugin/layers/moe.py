@@ -16,12 +16,10 @@ from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
 from vllm_piton import ops
 from vllm_piton.devices.interface.device import Device
-from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.ops.activation import ACTIVATIONS
 from vllm_piton.parallel.expert_parallel import ExpertExchange
 from vllm_piton.plugin.layers.moe_router import router_for
-from vllm_piton.quant.matrix import Matrix, map_output_channels
 
 
 class _Activation(NamedTuple):
@@ -117,8 +115,9 @@ NO_EP = EPMetadata(None, False)
 class PackedMoEMethod(FusedMoEMethodBase):
     """The `quant_method` of an MoE layer's routed experts, which owns their packed weights.
 
+    The loader sets `weights` to this rank's `gate_up`, in the order of `gate_then_up`, and `down`.
     `gate_up` is [num_experts, 2 * intermediate_size, hidden_size], or half of that without a gate.
-    `down` is [num_experts, hidden_size, intermediate_size]. Both are for this rank's experts.
+    `down` is [num_experts, hidden_size, intermediate_size].
     """
 
     # Set after loading, if tokens must travel to the experts of other ranks (EP or DP).
@@ -126,28 +125,24 @@ class PackedMoEMethod(FusedMoEMethodBase):
     # With LoRA on the experts, maps a number of tokens to the last arguments of its operator.
     lora_args: Callable[[int], tuple[Tensor, ...]] | None = None
 
-    def __init__(self, layer: RoutedExperts, gate_up: Matrix, down: Matrix, device: Device) -> None:
+    def __init__(self, layer: Any) -> None:
+        """`layer` is a `RoutedExperts` whose parameters still have their shapes."""
         super().__init__(layer.moe_config)
         self._activation = _activation_of(layer)
         _check_hash_table(layer)
-        self.num_experts, _, self.intermediate_size = down.shape
-        usage = WeightUsage(
-            layer.params_dtype, WeightRole.EXPERTS, layer.moe_config.moe_parallel_config.enable_eplb
-        )
-        self.weights = [
-            device.weights.pack(stack, usage)
-            for stack in (map_output_channels(gate_up, self._gate_then_up), down)
-        ]
+        self.num_experts, _, self.intermediate_size = layer.w2_weight.shape
+        self.is_interleaved = self._activation.interleaved
+        self.weights: list[ops.PackedWeight] = []
         bias = getattr(layer, "w13_bias", None)
         self._gate_up_bias = (
-            None if bias is None else self._gate_then_up(bias.data[..., None])[..., 0]
+            None if bias is None else self.gate_then_up(bias.data[..., None])[..., 0]
         )
         # Among the TP ranks whose outputs are summed, only the first has this bias.
         self._down_bias = getattr(layer, "w2_bias", None)
 
-    def _gate_then_up(self, stack: Tensor) -> Tensor:
+    def gate_then_up(self, stack: Tensor) -> Tensor:
         """Order each expert's rows as the gate and then the up projection, each half padded."""
-        if self._activation.interleaved:
+        if self.is_interleaved:
             halves = stack.unflatten(1, (-1, 2)).transpose(1, 2)
         else:
             halves = stack.unflatten(1, (-1, self.intermediate_size))

@@ -194,7 +194,8 @@ class CheckpointLoader(DefaultModelLoader):
         elif not (module and format and format.hides_tensor(module, part)):
             read = partial(self._reader.view, self._stored[name])
             self._stored_names[name] = [name]
-            yield name, self._tracker.offer(name, read(), read, partial(self._reading, [name]))
+            reading, stored_at = partial(self._reading, [name]), self._place_of([name])
+            yield name, self._tracker.offer(name, read(), read, reading, stored_at)
         elif part == "bias":
             self._modules_with_hidden_bias.append(module)
 
@@ -214,6 +215,7 @@ class CheckpointLoader(DefaultModelLoader):
             partial(self._reading, names),
             lambda _: format.decode(module),
             packed_bytes(format, module),
+            stored_at=self._place_of(names),
         )
         yield weight_name, self._tracker.offer_placeholder(source)
         if not (source.is_transformed or source.is_rearranged):
@@ -238,9 +240,14 @@ class CheckpointLoader(DefaultModelLoader):
             partial(self._reading, names),
             lambda index: format.decode(expert(index)),
             packed_bytes(format, module),
+            stored_at=self._place_of(names) + ", transposed" * self._transposes_stacks,
         )
         placeholder = self._tracker.offer_placeholder(source)
         yield module.name, placeholder.mT if self._transposes_stacks else placeholder
+
+    def _place_of(self, names: Sequence[str]) -> str:
+        """Say which files have the named tensors, in the same words for any folder."""
+        return ", ".join(f"{name} in {self._stored[name].file.name}" for name in names)
 
     @contextmanager
     def _reading(self, names: Sequence[str]) -> Iterator[None]:

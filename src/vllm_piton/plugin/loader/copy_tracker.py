@@ -21,10 +21,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from xxhash import xxh3_128_hexdigest
 
 from vllm_piton.graph.trace import tensors_in
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.loader.copy_on_write import borrow, make_private
+from vllm_piton.plugin.loader.copy_on_write import borrow, bytes_of, make_private
 from vllm_piton.plugin.loader.placeholders import Placeholder, rearranged, rows_and_columns
 from vllm_piton.plugin.lora.targets import Submatrix
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, map_output_channels
@@ -51,6 +52,8 @@ class SourceTensor:
     packed_bytes: int = 0
     # Returns a float tensor's values again. Set only if that holds no memory in the meantime.
     reread: Callable[[], Tensor] | None = None
+    # Where in the checkpoint's safetensors files the values are. Empty for any other tensor.
+    stored_at: str = ""
     is_borrowed: bool = False
     # For each copy: the parameter, its rows, and the part of this tensor that filled those rows.
     destinations: list[tuple[nn.Parameter, range, Submatrix]] = field(default_factory=list)
@@ -74,6 +77,8 @@ class _DeferredCopy(NamedTuple):
     rows: range
     source: SourceTensor
     load: Callable[[], Matrix]
+    # Which of the source's elements `load` returns, in a form that is the same in every process.
+    selection: object
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -148,15 +153,26 @@ def _deferred_decodes(
         is_run = torch.equal(taken, torch.arange(first, first + count))
         selection = slice(first, first + count) if is_run else taken
         load = partial(_decode_submatrix, partial(source.decode, index), selection, columns)
-        copies.append(_DeferredCopy(range(first_row, first_row + count), source, load))
+        where = index, selection if is_run else taken.tolist(), columns
+        copies.append(_DeferredCopy(range(first_row, first_row + count), source, load, where))
         first_row += count
     return copies
 
 
-def _view_loader(reread: Callable[[], Tensor], view: Tensor, num_rows: int) -> Callable[[], Tensor]:
-    """Return a function that reads `view` again as [num_rows, -1], without keeping it alive."""
-    dtype, geometry = view.dtype, (view.shape, view.stride(), view.storage_offset())
-    return lambda: reread().view(dtype).as_strided(*geometry).reshape(num_rows, -1)
+def _deferred_view(rows: range, source: SourceTensor, view: Tensor) -> _DeferredCopy:
+    """Return the copy that reads `view` again as [len(rows), -1], without keeping it alive."""
+    reread, dtype = source.reread, view.dtype
+    geometry = view.shape, view.stride(), view.storage_offset()
+    assert reread
+
+    def load() -> Tensor:
+        return reread().view(dtype).as_strided(*geometry).reshape(len(rows), -1)
+
+    return _DeferredCopy(rows, source, load, (dtype, geometry))
+
+
+def _digest(values: Tensor) -> str:
+    return xxh3_128_hexdigest(bytes_of(values.contiguous()).numpy().data)
 
 
 def _mutated_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
@@ -200,6 +216,7 @@ class CopyTracker(TorchDispatchMode):
         tensor: Tensor,
         reread: Callable[[], Tensor] | None = None,
         reading: ReadContext = nullcontext,
+        stored_at: str = "",
     ) -> Tensor:
         """Return a tracked, copy-on-write alias of `tensor`, to pass to `model.load_weights`.
 
@@ -209,9 +226,8 @@ class CopyTracker(TorchDispatchMode):
         if not reread and tuple(tensor.shape) in self._kept_shapes:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             reread = partial(borrow, tensor)
-        source = SourceTensor(
-            name, tensor.shape, tensor.dtype, reading, reread=reread, is_borrowed=True
-        )
+        source = SourceTensor(name, tensor.shape, tensor.dtype, reading, stored_at=stored_at)
+        source.reread, source.is_borrowed = reread, True
         return self._register(source, borrow(tensor))
 
     def offer_placeholder(self, source: SourceTensor) -> Tensor:
@@ -235,7 +251,7 @@ class CopyTracker(TorchDispatchMode):
     def packed_bytes(self, matrix: nn.Parameter) -> int:
         """Return a lower bound on a matrix's packed size, given the formats of its shards."""
         size = matrix.nbytes
-        for rows, source, _ in (x for x in self._deferred[matrix] if x.source.decode):
+        for rows, source, *_ in (x for x in self._deferred[matrix] if x.source.decode):
             count = len(rows) * matrix.shape[-1]
             size += count * source.packed_bytes // source.shape.numel() - count * matrix.itemsize
         return size
@@ -246,15 +262,40 @@ class CopyTracker(TorchDispatchMode):
         Rows without a deferred copy come from the parameter. A float shard is read-only, and valid
         only until the next is requested.
         """
+        shards = self._shards_of(matrix)
+        self._deferred.pop(matrix, None)
+        for shard in shards:
+            if isinstance(shard, Tensor):
+                yield shard
+                continue
+            with shard.source.reading():
+                yield shard.load()
+
+    def describe_shards(self, matrix: nn.Parameter) -> list[object]:
+        """Return what `take_shards` would read: places in safetensors files, or else digests.
+
+        With the files' content and format, the result decides every value of the matrix.
+        """
+
+        def describe(shard: Tensor | _DeferredCopy) -> object:
+            if isinstance(shard, Tensor):
+                return len(shard), _digest(shard)
+            if shard.source.stored_at:
+                return shard.rows, shard.source.stored_at, shard.selection
+            values = _dequantized(shard.load())
+            return shard.rows, values.dtype, _digest(values)
+
+        return [matrix.shape, matrix.dtype, *map(describe, self._shards_of(matrix))]
+
+    def _shards_of(self, matrix: nn.Parameter) -> list[Tensor | _DeferredCopy]:
         rows, next_row = as_rows(matrix.data), 0
-        for copy in sorted(self._deferred.pop(matrix, ()), key=lambda x: x.rows.start):
+        shards: list[Tensor | _DeferredCopy] = []
+        for copy in sorted(self._deferred.get(matrix, ()), key=lambda x: x.rows.start):
             if next_row < copy.rows.start:
-                yield rows[next_row : copy.rows.start]
+                shards.append(rows[next_row : copy.rows.start])
+            shards.append(copy)
             next_row = copy.rows.stop
-            with copy.source.reading():
-                yield copy.load()
-        if next_row < len(rows):
-            yield rows[next_row:]
+        return [*shards, rows[next_row:]] if next_row < len(rows) else shards
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -334,8 +375,7 @@ class CopyTracker(TorchDispatchMode):
             if placeholder and (copies := _deferred_decodes(source, placeholder, src, rows.start)):
                 return deferred.extend(copies)
             if source.reread:
-                load_view = _view_loader(source.reread, src, len(rows))
-                return deferred.append(_DeferredCopy(rows, source, load_view))
+                return deferred.append(_deferred_view(rows, source, src))
         if placeholder:
             self._materialize(src.untyped_storage())
         with source.reading():

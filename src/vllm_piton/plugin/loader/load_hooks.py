@@ -11,6 +11,7 @@ from vllm_piton.plugin.config.preflight import is_mtp_weight
 from vllm_piton.plugin.layers.basic import replace_torch_linears
 from vllm_piton.plugin.layers.whisper import replace_whisper_encoder
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
+from vllm_piton.plugin.loader.weight_cache.cache import WeightCache
 from vllm_piton.plugin.loader.weight_hash import TensorHashes
 from vllm_piton.quant.safetensors_reader import TensorInfo
 
@@ -30,6 +31,8 @@ class LoadHooks:
     tensors: Iterable[tuple[str, Tensor]] | None = None
     # Receives the hash of each loaded tensor, if a KV connector needs the model's fingerprint.
     hashes: TensorHashes | None = None
+    # None if the packed weights are not to be cached.
+    weight_cache: WeightCache | None = None
 
     def before_reading(self, model: nn.Module) -> None:
         """Modify the model after it is built and before its weights are read."""

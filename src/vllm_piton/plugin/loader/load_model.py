@@ -55,6 +55,8 @@ from vllm_piton.plugin.loader.validate import (
     require_parameters_written,
     require_tensors_fully_used,
 )
+from vllm_piton.plugin.loader.weight_cache.entry import Contents
+from vllm_piton.plugin.loader.weight_cache.source import weight_source
 from vllm_piton.plugin.loader.weight_memory import min_peak_bytes, quantized_peak_bytes
 from vllm_piton.plugin.lora.targets import (
     LoadedTensor,
@@ -122,7 +124,7 @@ def load_model(hooks: LoadHooks, device: Device, ranks: Ranks) -> LoadedModel:
                     hooks.hashes.assign(read.report.used_tensors)
                 lora_targets = _lora_targets(built.model, read.tracker, config)
                 _post_process(built.model, read.tracker, hooks, device, ranks)
-            _merge_and_pack(built, read.tracker, hooks, device)
+            _merge_and_pack(built, read, hooks, device)
         _set_kv_cache_specs(built, read.checkpoint, earlier, hooks, device, ranks)
         read.checkpoint.reader.close()
         _move_to_device(built.model, device.torch_device)
@@ -202,12 +204,31 @@ def _post_process(
 
 
 def _merge_and_pack(
-    built: _BuiltModel, tracker: CopyTracker, hooks: LoadHooks, device: Device
+    built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, device: Device
 ) -> None:
-    """Read each matrix, merge its shards and pack it onto the device, one matrix at a time."""
-    pack_weights.pack_matrices(
-        built.model, tracker, device, built.online_method, built.layer_sharding
+    """Read, merge and pack one matrix at a time, or take them all from the weight cache."""
+    packer = pack_weights.ModelPacker(
+        built.model, read.tracker, device, built.online_method, built.layer_sharding
     )
+    cacheable, cache = [], hooks.weight_cache
+    for job in packer.jobs():
+        # EPLB and layer sharding overwrite the weights that they move.
+        if cache and not job.usage.movable:
+            cacheable.append(job)
+        else:
+            job.install(job.pack())
+
+    def pack_all() -> Contents:
+        packed = [job.pack() for job in cacheable]
+        # This raises if a file has changed since its digest was taken.
+        read.checkpoint.reader.close()
+        return packed
+
+    if cache and cacheable:
+        source = weight_source(hooks, cacheable, read.tracker, read.files)
+        for job, parts in zip(cacheable, cache.get_or_pack(source, pack_all), strict=True):
+            job.install(parts)
+    packer.finish()
     if hooks.hashes:
         hooks.hashes.finish()
 

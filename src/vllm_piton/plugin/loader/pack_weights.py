@@ -5,7 +5,10 @@ subclasses.
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,6 +26,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
+from vllm_piton.ops.weight import PackedPart, PackedWeight
 from vllm_piton.parallel.ranks import Ranks
 from vllm_piton.plugin.attention.dsa import PitonDSAAttention
 from vllm_piton.plugin.attention.mla import LinearByHead, PitonMLAAttention
@@ -31,12 +35,15 @@ from vllm_piton.plugin.layers.layer_sharding import LayerSharding
 from vllm_piton.plugin.layers.moe import MoERunner, PackedMoEMethod
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.merge_shards import MergedShards
+from vllm_piton.quant.matrix import map_output_channels
 from vllm_piton.quant.online import Quantizer
 
 # The objects whose `weights` attribute holds packed weights.
 Packed = PackedLinearMethod | PackedMoEMethod | PitonMLAAttention | PitonDSAAttention | LinearByHead
 # MoE routers stay in float: they are small, and quantizing them changes which experts run.
 _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+# The format of a float embedding. It stays a plain table, which models may read themselves.
+_TABLE = "table"
 
 
 def matrices_of(model: nn.Module) -> list[nn.Parameter]:
@@ -79,67 +86,113 @@ def pack_by_head(
             _release(weight)
 
 
-def pack_matrices(
-    model: nn.Module,
-    tracker: CopyTracker,
-    device: Device,
-    online_method: str | None,
-    layer_sharding: LayerSharding,
-) -> None:
-    """Pack every linear and MoE weight onto the device, and free its float parameter.
+class PackJob(NamedTuple):
+    """The packing of one weight: a linear layer's, an embedding's, or a MoE layer's two stacks."""
 
-    With `online_method`, a value of `--quantization`, float weights are first quantized.
-    """
-    for weight, layers in _linear_weights(model).items():
-        if weight.numel():
-            usage = WeightUsage(weight.dtype, _role_of(model, layers), layers[0] in layer_sharding)
-            quantize = _quantizer(device, online_method, usage.role, layers)
-            matrices = MergedShards(tracker, weight, quantize).as_matrices()
-            is_lookup = usage.role is WeightRole.EMBEDDING and not is_sharded_vocab_layer(layers[0])
+    parameters: Sequence[nn.Parameter]
+    usage: WeightUsage
+    # Whatever else the packed bytes depend on, beside the device and the parameters' values.
+    options: object
+    # Reads, merges, quantizes and packs the parameters.
+    pack: Callable[[], Sequence[PackedPart]]
+    # Gives the packed parts to the layers, and frees the float parameters.
+    install: Callable[[Sequence[PackedPart]], None]
+
+
+@dataclass(frozen=True)
+class ModelPacker:
+    """Makes the jobs that pack a model. `online_method` is a value of `--quantization`, or None."""
+
+    model: nn.Module
+    tracker: CopyTracker
+    device: Device
+    online_method: str | None
+    layer_sharding: LayerSharding
+
+    def jobs(self) -> list[PackJob]:
+        """Return a job for every linear, embedding and MoE weight."""
+        weights = _linear_weights(self.model).items()
+        linear = [self._linear_job(weight, layers) for weight, layers in weights if weight.numel()]
+        return [*linear, *map(self._moe_job, _moe_layers(self.model))]
+
+    def finish(self) -> None:
+        """Complete the model, once every job's weights are installed."""
+        self.layer_sharding.allocate()
+        for runner in (x for x in self.model.modules() if isinstance(x, MoERunner)):
+            if isinstance(router := getattr(runner.gate, "quant_method", None), PackedLinearMethod):
+                # In 16 bits, close router logits would tie.
+                router.out_dtype = torch.float32
+
+    def _linear_job(self, weight: nn.Parameter, layers: list[Any]) -> PackJob:
+        role, in_features = _role_of(self.model, layers), weight.shape[1]
+        usage = WeightUsage(weight.dtype, role, layers[0] in self.layer_sharding)
+        is_lookup = role is WeightRole.EMBEDDING and not is_sharded_vocab_layer(layers[0])
+        is_lm_head = any(isinstance(layer, VocabParallelEmbedding) for layer in layers)
+
+        def pack() -> list[PackedPart]:
+            quantize = self._quantizer(role, is_lm_head)
+            matrices = MergedShards(self.tracker, weight, quantize).as_matrices()
             if is_lookup and isinstance(matrices[0], torch.Tensor):
-                # A float embedding stays a plain table, which models may read themselves.
-                continue
-            method = PackedLinearMethod(matrices, usage, device)
+                parts = [PackedPart(PackedWeight(_TABLE, weight.data), len(weight))]
+            else:
+                pack_part = partial(self.device.weights.pack, usage=usage)
+                parts = [PackedPart(pack_part(x), x.shape[0]) for x in matrices]
+            _release(weight)
+            return parts
+
+        def install(parts: Sequence[PackedPart]) -> None:
+            if parts[0].weight.format == _TABLE:
+                weight.data = parts[0].weight.data
+                return
+            method = PackedLinearMethod(parts, in_features, usage.dtype)
             for layer in layers:
                 layer.quant_method = method
             if usage.movable:
-                layer_sharding.add_weights(layers[0], method.weights)
+                self.layer_sharding.add_weights(layers[0], method.weights)
             _release(weight)
-    layer_sharding.allocate()
-    for layer in _moe_layers(model):
-        quantize = _quantizer(device, online_method, WeightRole.EXPERTS, [layer])
-        gate_up, down = (
-            MergedShards(tracker, x, quantize).as_expert_stack(layer.layer_name)
-            for x in _expert_weights(layer)
-        )
-        # vLLM's method is an `nn.Module`, which torch lets only another module replace.
-        del layer.quant_method
-        layer.quant_method = PackedMoEMethod(layer, gate_up, down, device)
-        for stack in _expert_weights(layer):
-            _release(stack)
-    for runner in model.modules():
-        router = (
-            getattr(runner.gate, "quant_method", None) if isinstance(runner, MoERunner) else None
-        )
-        if isinstance(router, PackedLinearMethod):
-            # In 16 bits, close router logits would tie.
-            router.out_dtype = torch.float32
+
+        return PackJob([weight], usage, (self.online_method, is_lookup, is_lm_head), pack, install)
+
+    def _moe_job(self, layer: Any) -> PackJob:
+        method, stacks = PackedMoEMethod(layer), _expert_weights(layer)
+        is_movable = layer.moe_config.moe_parallel_config.enable_eplb
+        usage = WeightUsage(layer.params_dtype, WeightRole.EXPERTS, is_movable)
+
+        def pack() -> list[PackedPart]:
+            quantize = self._quantizer(WeightRole.EXPERTS, is_lm_head=False)
+            gate_up, down = (
+                MergedShards(self.tracker, x, quantize).as_expert_stack(layer.layer_name)
+                for x in stacks
+            )
+            parts = [
+                PackedPart(self.device.weights.pack(x, usage), x.shape[1])
+                for x in (map_output_channels(gate_up, method.gate_then_up), down)
+            ]
+            _release(*stacks)
+            return parts
+
+        def install(parts: Sequence[PackedPart]) -> None:
+            method.weights = [part.weight for part in parts]
+            # vLLM's method is an `nn.Module`, which torch lets only another module replace.
+            del layer.quant_method
+            layer.quant_method = method
+            _release(*stacks)
+
+        return PackJob(stacks, usage, (self.online_method, method.is_interleaved), pack, install)
+
+    def _quantizer(self, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
+        method = self.online_method
+        if method is None or role in (WeightRole.MOE_ROUTER, WeightRole.EMBEDDING):
+            return None
+        if is_lm_head and method == "fp8":
+            return None
+        return self.device.weights.quantizer("int8" if is_lm_head else method, role, is_lm_head)
 
 
-def _release(parameter: nn.Parameter) -> None:
-    """Empty a parameter, so that code that still reads it gets a shape error, not wrong values."""
-    parameter.data = parameter.new_empty(0)
-
-
-def _quantizer(
-    device: Device, method: str | None, role: WeightRole, layers: list[Any]
-) -> Quantizer | None:
-    if method is None or role in (WeightRole.MOE_ROUTER, WeightRole.EMBEDDING):
-        return None
-    is_lm_head = any(isinstance(layer, VocabParallelEmbedding) for layer in layers)
-    if is_lm_head and method == "fp8":
-        return None
-    return device.weights.quantizer("int8" if is_lm_head else method, role, is_lm_head)
+def _release(*parameters: nn.Parameter) -> None:
+    """Empty parameters, so that code that still reads one gets a shape error, not wrong values."""
+    for parameter in parameters:
+        parameter.data = parameter.new_empty(0)
 
 
 def _is_gemm_weight(model: nn.Module, layers: list[Any]) -> bool:

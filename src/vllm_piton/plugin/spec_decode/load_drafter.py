@@ -229,15 +229,16 @@ def load_drafter(
         o_proj=None, o_lora=None, mlp=None, shared_experts=None
     )
     arguments = config, spec_config.draft_model_config, finegrained_tp
+    options: dict[str, Any] = {"hashes": hashes, "weight_cache": target_hooks.weight_cache}
     with single_pp_stage():
         if draft_kind_of(config) is DraftKind.FROM_TOKENS:
-            model_hooks = LoadHooks(*arguments, prefix="draft_model", hashes=hashes)
+            model_hooks = LoadHooks(*arguments, prefix="draft_model", **options)
             return load_model.load_model(model_hooks, device, ranks).model
         language_model = (
             target.get_language_model() if hasattr(target, "get_language_model") else target
         )
         hashed = target_hooks.hashes.covered if target_hooks.hashes else {}
-        hooks = _DraftHeadHooks(*arguments, hashes=hashes, target=language_model, hashed=hashed)
+        hooks = _DraftHeadHooks(*arguments, **options, target=language_model, hashed=hashed)
         drafter = load_model.load_model(hooks, device, ranks).model
     for path, module in hooks.shared.items():
         _set_module(drafter, path, module)

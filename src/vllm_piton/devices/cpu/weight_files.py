@@ -1,0 +1,76 @@
+"""The CPU's `WeightFiles`: packed weights as shared page cache, or as a private copy of a file.
+
+Decoding streams the weights, and so needs huge pages. The page cache has them only where the file
+system has large folios, as XFS has since Linux 5.18 and ext4 since 6.16.
+"""
+
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from xxhash import xxh3_128_hexdigest
+
+from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.device_memory import CpuMemory
+from vllm_piton.devices.cpu.memory import HUGE_PAGE, WeightMemory, map_bytes
+from vllm_piton.devices.host import Host
+
+# A file counts as being on huge pages if this share of it is. Free memory may be fragmented.
+_MIN_HUGE_SHARE = 0.9
+
+
+def _map_shared(file: BinaryIO, needs_huge_pages: bool) -> torch.Tensor | None:
+    """Map a file copy-on-write, as uint8. Return None if it needs huge pages and gets none."""
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    with suppress(OSError):  # Linux may be built without huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    content = torch.frombuffer(mapping, dtype=torch.uint8)
+
+    def is_huge(size: int, reread: bool) -> bool:
+        if reread:
+            mapping.madvise(mmap.MADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
+        content[:size:HUGE_PAGE].sum()
+        return Host().huge_file_bytes(content.data_ptr()) >= _MIN_HUGE_SHARE * size
+
+    size = len(content) // HUGE_PAGE * HUGE_PAGE
+    if not needs_huge_pages or is_huge(size, reread=False):
+        return content
+    # A backup, say, has read the file into small pages. One page shows whether reading again helps.
+    return content if is_huge(HUGE_PAGE, reread=True) and is_huge(size, reread=True) else None
+
+
+class CpuWeightFiles:
+    """Maps or reads the weight cache's entries. `packed_memory` is for the weights that it caches.
+
+    `label` must name the instruction set and whatever else changes how weights are packed. With
+    `always_share`, a file is mapped even on small pages.
+    """
+
+    def __init__(self, memory: CpuMemory, label: str, always_share: bool) -> None:
+        self._host, self._memory, self._always_share = Host(), memory, always_share
+        self.num_threads, self.label = memory.num_threads, label
+        self.packed_memory = WeightMemory()
+
+    def layout(self) -> str:
+        kernels = xxh3_128_hexdigest(Path(_native.__file__).read_bytes())
+        # Replicas on different NUMA nodes get a copy each, so that none reads another's memory.
+        nodes = sorted({core.node for core in self._host.physical_cores()})
+        return f"{self.label}, kernels {kernels}, NUMA nodes {nodes}"
+
+    def map(self, file: BinaryIO, key: str) -> torch.Tensor | None:
+        content = _map_shared(file, self._host.has_huge_pages() and not self._always_share)
+        if content is not None:
+            self._memory.note_mapped(content, key)
+        return content
+
+    def read(self, file: BinaryIO) -> torch.Tensor:
+        content = map_bytes(os.fstat(file.fileno()).st_size)
+        file.readinto(content.numpy())  # type: ignore[attr-defined]
+        return content
+
+    def note_packed_freed(self) -> None:
+        self.packed_memory.close_slab()

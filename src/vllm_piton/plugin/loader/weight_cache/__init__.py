@@ -1,0 +1,1 @@
+"""The packed-weight cache, from which a second start maps its weights instead of packing them."""
