@@ -14,6 +14,7 @@ import psutil
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.engines import SMOL
 from tests.support.server import serve, wait_for
 
 _ROOT = Path(__file__).parents[3]
@@ -52,7 +53,7 @@ def tiny_server(folder, *flags, log, **environment):
     if FAULTS in flags:
         paths = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(_ROOT))))
         environment |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": paths}
-    named = f"--served-model-name={MODEL}", "--skip-tokenizer-init"
+    named = f"--served-model-name={MODEL}", f"--tokenizer={SMOL}"
     return serve(folder, *named, *SMALL, *flags, log=log, **environment)
 
 

@@ -18,7 +18,7 @@ CASES = {
     "MoE": ("ibm-granite/granite-3.1-1b-a400m-instruct", {}),
     "vision": ("HuggingFaceTB/SmolVLM-256M-Instruct", {"max_model_len": 2048}),
     "speech": ("openai/whisper-tiny", {"max_model_len": 448}),
-    "TP": ("llama", {"tensor_parallel_size": 2, "skip_tokenizer_init": True}),
+    "TP": ("llama", {"tensor_parallel_size": 2, "tokenizer": SMOL}),
     "P/D": (SMOL, {"kv_transfer_config": TRANSFER}),
 }
 PROGRAM = """
@@ -41,7 +41,7 @@ def case(request, tiny):
 def test_a_server_logs_no_warning(case, tmp_path):
     model, options = case
     flags = [
-        f"--{name.replace('_', '-')}{'' if value is True else f'={json.dumps(value)}'}"
+        f"--{name.replace('_', '-')}={value if isinstance(value, str) else json.dumps(value)}"
         for name, value in options.items()
     ]
     with serve(model, *flags, log=tmp_path / "log") as server:

@@ -13,12 +13,19 @@ _FALSE_ALARMS = (
     ("torch.utils.cpp_extension", "No CUDA runtime is found"),
     # vLLM imports a module of Triton kernels, of which Piton runs none.
     ("torch._library.triton", "Triton not available"),
+    # It is not installed at all, and vLLM has other decoders.
+    (
+        "vllm.utils.import_utils",
+        r"Optional module torchcodec\S* is installed but .*: No module named 'torchcodec'",
+    ),
     # The "user" is Piton, whose graph mode takes the place of torch.compile.
     ("vllm.config.vllm", "Inductor compilation was disabled by user settings"),
     # Piton has a scheduler class with async scheduling, and chooses it when that is on.
     ("vllm.config.scheduler", r"Using custom scheduler class vllm_piton\.plugin\.scheduler\."),
     # Piton names this back end to keep sequence-parallel MoE off, and uses none of vLLM's.
     ("vllm.config.parallel", "The 'naive' all2all backend has been removed"),
+    # The API is one that Piton uses, and not the user.
+    ("vllm.distributed.kv_transfer.kv_connector.v1.base", "Initializing KVConnectorBase_V1"),
     # One line for each tensor. vLLM has already said once that it casts the model.
     (
         "vllm.model_executor.models.utils",
