@@ -23,6 +23,7 @@ _LAZY_MODULES = {
     "sparse": "dsa",
     "embedding": "embedding",
     "adapter": "lora",
+    "startup": "startup",
     "cells": "mindspore_cells",
 }
 RESULTS = BUILD_DIR / "bench/results.json"

@@ -23,6 +23,7 @@ TABLES = {
     "sparse": (tables.dsa, ["sparse"]),
     "embedding": (tables.embedding, ["embedding"]),
     "adapter": (tables.lora, ["adapter"]),
+    "startup": (tables.startup, ["startup"]),
     "cells": (tables.mindspore_cells, ["cells"]),
     "ranks": (tables.tensor_parallel, ["ranks"]),
     "context": (tables.context_parallel, ["context"]),

@@ -170,6 +170,22 @@ def lora(results: dict) -> str:
     return table(["SmolLM2", "Without LoRA", "With the adapter", "`--enable-lora` alone"], rows)
 
 
+def startup(results: dict) -> str:
+    """Tabulate start-up times, idle memory and the decode rate with the weight cache."""
+    rows = [
+        [
+            case,
+            *(median_and_range(figures[x]) for x in ("uncached", "first", "second")),
+            *(f"{median(figures[x]) / 1e9:.2f}" for x in ("one server", "two servers")),
+            f"{ratio(figures['decode cached'], figures['decode uncached']):.2f}x",
+        ]
+        for case, figures in results["startup"].items()
+    ]
+    starts = (f"{x}, s" for x in ("Start without the cache", "First start", "Second start"))
+    memory = "One server, GB", "Two servers, GB"
+    return table(["SmolLM2", *starts, *memory, "Decode, cached / uncached"], rows)
+
+
 def mindspore_cells(results: dict) -> str:
     """Tabulate a MindSpore Cell against the torch model."""
     rows = []

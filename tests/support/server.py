@@ -27,11 +27,11 @@ def command_environment(**changes):
     )
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, interval=0.1):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
+        time.sleep(interval)
 
 
 def serve_command(model, *flags):
