@@ -55,14 +55,15 @@ def size_kv_cache(config: VllmConfig, settings: Settings, device: DeviceProfile)
         settings.cpu_kv_cache_gib << 30,
         with_variable("cpu_kv_cache_gib"),
     )
-    if not size or device.memory.dedicated:
+    # vLLM validates a config again later, when the weights and the KV cache have their memory.
+    if not size or device.memory.dedicated or cache.kv_cache_memory_bytes == size:
         return []
     if size > device.memory.available:
         raise StartupError(
             f"{name} asks for a KV cache of {format_bytes(size)}, but only "
             f"{format_bytes(device.memory.available)} of memory is available. Lower or unset it."
         )
-    is_overriding = cache.kv_cache_memory_bytes not in (None, size) or cache.gpu_memory_utilization
+    is_overriding = cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization
     cache.kv_cache_memory_bytes = size
     return [f"{name} overrides the flags that size the KV cache."] * bool(is_overriding)
 
