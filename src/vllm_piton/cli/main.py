@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import shtab
 
-from vllm_piton.cli import proxy
+from vllm_piton.cli import cache, proxy
 from vllm_piton.cli.version import version_line
 from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.errors import StartupError
@@ -78,6 +78,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     summary = "route requests to prefill and decode servers (P/D disaggregation)"
     proxy.add_arguments(commands.add_parser("proxy", help=summary))
+    summary = "list or clear the packed-weight cache"
+    cache.add_arguments(commands.add_parser("cache", help=summary))
     completion = commands.add_parser("completion", help="print a shell's completion script")
     completion.add_argument("shell", choices=shtab.SUPPORTED_SHELLS)
     return parser
@@ -108,6 +110,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from vllm_piton.cli.check import check
 
             return check(args.model, vllm_flags, args.chip, args.memory)
+        if args.command == "cache":
+            return cache.run(parser.parse_args(arguments))
         if args.command == "proxy":
             return proxy.run(parser.parse_args(arguments))
         from vllm_piton.plugin.tools.explain import explain
