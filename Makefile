@@ -2,9 +2,10 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 VLLM ?= 0.35.0
+TORCH ?= conda-forge
 
 BIN := $(CURDIR)/.venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp')
 QUANTIZERS := $(patsubst tests/support/formats/tools/%.txt,build/tools/%/installed,\
 	$(wildcard tests/support/formats/tools/*.txt))
@@ -12,6 +13,10 @@ QUANTIZERS := $(patsubst tests/support/formats/tools/%.txt,build/tools/%/install
 INSTRUCTION_SETS = $(shell $(BIN)/python -c \
 	'from vllm_piton.devices.cpu import _native; print(*_native.instruction_sets())')
 SETS ?= $(firstword $(INSTRUCTION_SETS))
+# Serving installs the extras whose backend, transport or connector ARGS names.
+named = $(strip $(foreach word,$1,$(findstring $(word),$(ARGS))))
+EXTRAS ?= $(if $(call named,ray),ray) $(if $(call named,mooncake Mooncake),mooncake) \
+	$(if $(call named,datasystem DLLMDs),datasystem)
 
 # A file's tests share engines, so each file stays in one process. The emulation's tests run alone,
 # since some count the traffic of DP ranks that must get their requests in the same step.
@@ -23,7 +28,7 @@ export UV_SYSTEM_CERTS := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run serve serve-split test-unit test test-pairs test-full test-null-cann test-mindspore test-arm \
-	lane soak conformance lint sanitize format dist bench bench-kernels setup setup-native quantizers
+	test-slim lane soak conformance lint lint-deploy sanitize format dist bench bench-kernels setup setup-native quantizers
 
 run: setup-native
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
@@ -44,11 +49,11 @@ test: lint quantizers
 test-pairs: setup
 	$(BIN)/pytest --full -m rotating tests/pairwise $(ARGS)
 
-test-full: lint quantizers
-	$(BIN)/pytest --full $(ARGS)
+test-full: lint lint-deploy quantizers
+	SLIM_TORCH=$(TORCH) $(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
 	$(MAKE) test-null-cann test-mindspore ARGS="--full $(ARGS)"
-	$(MAKE) sanitize test-arm soak lane SETS="$(INSTRUCTION_SETS)" ARGS=
+	$(MAKE) sanitize test-arm test-slim soak lane SETS="$(INSTRUCTION_SETS)" ARGS=
 
 test-null-cann: setup quantizers
 	$(BIN)/pytest -m null_cann $(ARGS)
@@ -58,6 +63,9 @@ test-mindspore: setup .venv/mindspore-installed
 
 test-arm: setup
 	tests/lanes/arm.sh build/arm $(ARGS)
+
+test-slim: | .venv/bin/uv
+	tests/lanes/slim.sh $(TORCH) build/slim $(ARGS)
 
 lane: LANE = build/lanes/$(notdir $(abspath $(VLLM)))
 lane: setup quantizers
@@ -76,6 +84,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+lint-deploy: | .venv/bin/uv
+	tests/lanes/lint_deploy.sh build/deploy-linters
 
 format: setup
 	$(BIN)/ruff check --fix-only
@@ -107,26 +118,40 @@ bench-kernels: setup
 
 # The tests need every instruction set. Serving needs only this CPU's best, which builds faster.
 setup: .venv/piton-installed
-setup-native: .venv/piton-native-installed
+setup-native: .venv/piton-native-installed $(EXTRAS:%=.venv/extra-%-installed)
 
 .venv/bin/uv:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 13) or sys.exit("The tools of the tests need Python 3.11 or 3.12: name one with PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 
-.venv/dependencies-installed: pyproject.toml constraints.txt | .venv/bin/uv
-	@echo "Installing vLLM and the tools into .venv (about 9 GB) ..."
-	$(INSTALL) --compile-bytecode --requirement pyproject.toml --group build --group test
+.venv/serving-installed: pyproject.toml constraints.txt gpu-packages.txt | .venv/bin/uv
+	@echo "Installing vLLM into .venv (about 8 GB) ..."
+	$(INSTALL) --compile-bytecode --requirement pyproject.toml --group build --group serve \
+		--excludes gpu-packages.txt
 	@touch $@
 
+.venv/extra-%-installed: .venv/serving-installed
+	$(INSTALL) --compile-bytecode --requirement pyproject.toml --extra $* \
+		--excludes gpu-packages.txt
+	@touch $@
+
+# The tests run beside all that `pip install vllm` brings. `make test-slim` runs some without it.
+.venv/dependencies-installed: .venv/serving-installed
+	@echo "Installing the tests' tools and the rest of vLLM's packages into .venv (about 2 GB) ..."
+	$(INSTALL) --compile-bytecode --requirement pyproject.toml --group test
+	@touch $@
+
+# pip shows the compiler's progress, which uv hides.
+.venv/piton-installed: .venv/dependencies-installed
 .venv/piton-native-installed: BUILT_SETS = native
-.venv/piton-installed .venv/piton-native-installed: .venv/dependencies-installed CMakeLists.txt \
+.venv/piton-installed .venv/piton-native-installed: .venv/serving-installed CMakeLists.txt \
 		$(filter csrc/%,$(CXX_FILES))
 	@command -v $(CXX) >/dev/null || { echo "Piton's kernels need a C++20 compiler: install g++ 12 or newer."; exit 1; }
 	@echo "Building Piton's kernels ..."
 	@rm -f .venv/piton-installed
-	PITON_INSTRUCTION_SETS=$(BUILT_SETS) \
-		$(INSTALL) --no-deps --no-build-isolation --reinstall-package vllm-piton --editable .
+	PITON_INSTRUCTION_SETS=$(BUILT_SETS) $(BIN)/python -m pip install --verbose --no-index --no-deps \
+		--no-build-isolation --root-user-action ignore --editable .
 	@touch $@ .venv/piton-native-installed
 
 .venv/mindspore-installed: .venv/dependencies-installed

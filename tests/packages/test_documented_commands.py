@@ -37,7 +37,11 @@ from vllm_piton.cli.main import make_parser
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A recipe with such a comment is parsed, and not run.
-_UNRUNNABLE = re.compile(r"# Needs (an NPU|a large server)\n")
+_UNRUNNABLE = re.compile(
+    r"# Needs (an NPU|a large server|a container engine|a cluster|systemd|PyTorch's index)\n"
+)
+_OTHER_PROGRAMS = "make", "pip", "uv", "source", "ray", "dscli"
+_DEPLOYMENT_PROGRAMS = "deploy/install.sh", "docker", "kubectl", "systemctl", "install", "echo"
 _BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.S | re.M)
 _COMMAND = re.compile(r"(?:'[^']*'|\\\n|[^'\n#])+|#.*")
 _SERVER = re.compile(r"vllm serve|make serve|piton proxy")
@@ -97,7 +101,7 @@ def test_the_arguments_of_each_command_parse(name):
     for command in commands_in(RECIPES[name]):
         words = shlex.split(command.replace("\\\n", " ").replace("$MODEL", SMOL))
         program, *arguments = dropwhile(re.compile(r"\w+=").match, words)
-        assert program in (*parsers, "make", "pip", "uv", "source", "ray", "dscli")
+        assert program in (*parsers, *_OTHER_PROGRAMS, *_DEPLOYMENT_PROGRAMS)
         if [program, *arguments[:1]] == ["piton", "check"]:
             # It passes on the flags of `vllm serve`.
             vllm.parse_args(["serve", *parsers[program].parse_known_args(arguments)[1]])
