@@ -7,6 +7,7 @@ from functools import wraps
 from typing import NamedTuple
 
 import aiohttp
+import uvloop
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -21,7 +22,7 @@ WHOLE_STREAM = (FIRST + DONE).decode()
 
 
 def async_test(test):
-    return wraps(test)(lambda **kwargs: asyncio.run(asyncio.wait_for(test(**kwargs), 60)))
+    return wraps(test)(lambda **kwargs: uvloop.run(asyncio.wait_for(test(**kwargs), 60)))
 
 
 async def until(condition):

@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+import uvloop
 
 from tests.proxy.fakes import (
     DONE,
@@ -45,15 +46,15 @@ async def test_servers_join_and_leave_by_a_file(tmp_path, caplog):
 async def test_servers_join_and_leave_by_dns(monkeypatch, caplog):
     first = FakeServer()
     second = FakeServer(host="127.0.0.2", port=first.port)
-    answer, resolve = socket.gaierror(socket.EAI_NONAME, "unknown"), socket.getaddrinfo
+    answer, resolve = socket.gaierror(socket.EAI_NONAME, "unknown"), uvloop.Loop.getaddrinfo
 
-    def getaddrinfo(name, *arguments):
+    async def getaddrinfo(loop, name, port, **options):
         if name == "decode.test" and isinstance(answer, OSError):
             raise answer
         hosts = answer if name == "decode.test" else [name]
-        return [entry for host in hosts for entry in resolve(host, *arguments)]
+        return [entry for host in hosts for entry in await resolve(loop, host, port, **options)]
 
-    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(uvloop.Loop, "getaddrinfo", getaddrinfo)
     first.finish_stream.clear()
     url = f"dns+http://decode.test:{first.port}"
     async with started(first, second), client_of(decode=(url,)) as client:

@@ -1,1 +1,1 @@
-"""Mixed load for many minutes, on one server and on a P/D pair: `make soak`."""
+"""Many minutes of load, on one server, on a P/D pair, and on a fleet with faults: `make soak`."""

@@ -1,4 +1,8 @@
-"""Run the soak test: mixed load with no leak, and then a queue of ten times the usual length."""
+"""Run the soak tests.
+
+`load` is mixed load with no leak, and then a queue of ten times the usual length. `fleet` restarts,
+kills and freezes the servers behind the proxy.
+"""
 
 import argparse
 import asyncio
@@ -7,7 +11,7 @@ import secrets
 from pathlib import Path
 
 from tests import soak
-from tests.soak import catalog, clients
+from tests.soak import catalog, clients, fleet
 from tests.soak.levels import MIN_MINUTES, Deployment, assert_level
 from tests.support.server import serve, serve_split
 
@@ -52,18 +56,7 @@ def check_queue_scaling(deployment, cases):
     deployment.level()
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="make soak", description=soak.__doc__)
-    parser.add_argument("--minutes", type=int, default=20)
-    if (minutes := parser.parse_args().minutes) < MIN_MINUTES:
-        parser.error(f"--minutes must be {MIN_MINUTES} or more, to tell a warm-up from a leak")
-    LOGS.mkdir(parents=True, exist_ok=True)
-    os.environ.update(
-        VLLM_NO_USAGE_STATS="1",
-        VLLM_HOST_IP="127.0.0.1",
-        GLOO_SOCKET_IFNAME="lo",
-        PITON_TRANSFER_TOKEN=secrets.token_hex(16),
-    )
+def soak_under_load(minutes):
     arguments = catalog.SMOL, *FLAGS.split()
     with (
         serve(*arguments, log=LOGS / "one.log") as one,
@@ -82,6 +75,28 @@ def main():
         )
         print(f"{transferred:g} KV transfers, of which {failed:g} failed and were recomputed")
         assert failed < transferred / 100
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make soak", description=soak.__doc__)
+    parser.add_argument("--only", choices=["load", "fleet"])
+    parser.add_argument("--minutes", type=int, default=20, help="of mixed load")
+    parser.add_argument(
+        "--fleet-minutes", type=float, default=10, help="at least: every fault runs once"
+    )
+    if (args := parser.parse_args()).minutes < MIN_MINUTES:
+        parser.error(f"--minutes must be {MIN_MINUTES} or more, to tell a warm-up from a leak")
+    LOGS.mkdir(parents=True, exist_ok=True)
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        PITON_TRANSFER_TOKEN=secrets.token_hex(16),
+    )
+    if args.only != "fleet":
+        soak_under_load(args.minutes)
+    if args.only != "load":
+        fleet.run(LOGS / "fleet", args.fleet_minutes)
 
 
 main()

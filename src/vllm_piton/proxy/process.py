@@ -7,6 +7,7 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+import uvloop
 from aiohttp import web
 
 from vllm_piton.errors import StartupError
@@ -67,4 +68,6 @@ def serve(settings: ProxySettings) -> None:
     with suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    asyncio.run(_serve(settings))
+    # asyncio's own loop allocates 256 KiB for each read, and shrinks that to the bytes read. The
+    # remainders fragment glibc's heap, which then grows by about 0.4 KB a request.
+    uvloop.run(_serve(settings))

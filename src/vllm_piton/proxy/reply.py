@@ -69,7 +69,7 @@ class Reply:
             self._response = web.StreamResponse(status=source.status, headers=headers)
             if not call.is_stream and "Content-Encoding" not in source.headers:
                 self._response.content_length = source.content_length
-            if transport := self._request.transport:
+            if (transport := self._request.transport) and not transport.is_closing():
                 # A response is then over only when the kernel has all of it, so a proxy that has
                 # drained can exit.
                 transport.set_write_buffer_limits(0)
