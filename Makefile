@@ -138,7 +138,7 @@ setup-native: .venv/piton-native-installed $(EXTRAS:%=.venv/extra-%-installed)
 
 # The tests run beside all that `pip install vllm` brings. `make test-slim` runs some without it.
 .venv/dependencies-installed: .venv/serving-installed
-	@echo "Installing the tests' tools and the rest of vLLM's packages into .venv (about 2 GB) ..."
+	@echo "Installing the tests' tools and the rest of vLLM's packages into .venv (about 3.5 GB) ..."
 	$(INSTALL) --compile-bytecode --requirement pyproject.toml --group test
 	@touch $@
 

@@ -6,7 +6,8 @@ torch=$1 lane=$2
 shift 2
 
 rm -rf "$lane"
-PITON_INSTRUCTION_SETS=native deploy/install.sh --torch "$torch" "$lane"
+# One of the agreement tests forces the portable kernels.
+PITON_INSTRUCTION_SETS="native portable" deploy/install.sh --torch "$torch" "$lane"
 "$lane/bin/python" -I tests/lanes/check_slim.py
 
 uv pip install --quiet --python "$lane/bin/python" --constraint constraints.txt pytest pytest-timeout hypothesis
