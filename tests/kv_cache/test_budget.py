@@ -3,7 +3,12 @@
 import pytest
 
 from vllm_piton.errors import StartupError
-from vllm_piton.kv_cache.budget import MemoryDemand, MemoryInfo, kv_cache_bytes
+from vllm_piton.kv_cache.budget import (
+    MemoryDemand,
+    MemoryInfo,
+    kv_cache_bytes,
+    require_memory_for_weights,
+)
 
 MEMORY = MemoryInfo(total=1000, available=800)
 
@@ -27,11 +32,10 @@ def test_kv_cache_size(needs, flags, expected):
     assert kv_cache_bytes(MEMORY, needs, **flags) == expected
 
 
-def test_what_other_servers_have_reserved_lowers_the_default_and_refuses_nothing():
-    assert kv_cache_bytes(MemoryInfo(1000, 800, reserved=400), demand()) == 100
-    crowded = MemoryInfo(1000, 800, reserved=900)
-    assert kv_cache_bytes(crowded, demand()) == 50
-    assert kv_cache_bytes(crowded, demand(), exact_bytes=600) == 600
+def test_weights_that_another_server_has_mapped_need_no_room_again():
+    require_memory_for_weights(700, MemoryInfo(1000, 100, shared_weights=600))
+    with pytest.raises(StartupError, match="weights take"):
+        require_memory_for_weights(701, MemoryInfo(1000, 100, shared_weights=600))
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@
 import os
 import re
 import socket
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from vllm_piton.devices.reservations import reserved_bytes
 from vllm_piton.kv_cache.budget import MemoryInfo
 
 # Each limit's name, its line in /proc/self/limits, and the /proc/self/status field it bounds.
@@ -36,7 +38,12 @@ def _fields(path: Path) -> dict[str, int]:
 
 def _tightest(limits: list[MemoryInfo]) -> MemoryInfo:
     tightest, total = min(limits, key=lambda x: x.available), min(x.total for x in limits)
-    return MemoryInfo(total, max(0, min(total, tightest.available)), limit=tightest.limit)
+    return replace(tightest, total=total, available=max(0, min(total, tightest.available)))
+
+
+def _without(memory: MemoryInfo, reserved: Counter[str]) -> MemoryInfo:
+    available = memory.available - reserved.total()
+    return replace(memory, available=available, shared_weights=reserved["weights"])
 
 
 def parse_cpu_list(text: str) -> list[int]:
@@ -104,10 +111,6 @@ class Host:
         match = re.search(rf"^0*{address:x}-.*?^FilePmdMapped:\s+(\d+)", mappings, re.M | re.S)
         return int(match[1]) * 1024 if match else 0
 
-    def unix_sockets(self) -> str:
-        """Return Linux's table of the Unix sockets in this network namespace."""
-        return _read(self.root / "proc/net/unix")
-
     def cgroup(self) -> str:
         """Return a text that is equal for the processes of one cgroup."""
         return _read(self.root / "proc/self/cgroup")
@@ -136,9 +139,11 @@ class Host:
         return _tightest([self.container_memory(), *filter(None, [self.address_space()])])
 
     def container_memory(self) -> MemoryInfo:
-        """Return the memory that all processes of this container can use together."""
+        """Return the memory that this container can use, and that no server has reserved."""
+        sockets = _read(self.root / "proc/net/unix")
         machine = _fields(self.root / "proc/meminfo")
-        limits = [MemoryInfo(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)]
+        physical = MemoryInfo(machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024)
+        limits: list[MemoryInfo] = []
         for group in self._control_groups("memory"):
             configured = {
                 x: int(text) for x in _GROUP_LIMITS if (text := _read(group / x)).isdigit()
@@ -156,7 +161,10 @@ class Host:
                 MemoryInfo(size, size - int(used or 0) + cached, limit=f"the container's {name}")
                 for name, size in configured.items()
             )
-        return _tightest(limits)
+        in_cgroup = reserved_bytes(sockets, self.cgroup())
+        return _tightest(
+            [_without(physical, reserved_bytes(sockets)), *(_without(x, in_cgroup) for x in limits)]
+        )
 
     def address_space(self) -> MemoryInfo | None:
         """Return how much more this process may map, or None without a ulimit or strict overcommit.

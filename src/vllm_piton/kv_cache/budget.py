@@ -4,7 +4,7 @@ The start-up errors for a model that does not fit in memory are here too.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from vllm_piton.errors import StartupError
@@ -25,8 +25,12 @@ class MemoryInfo:
     dedicated: bool = False
     # The name that users know the binding limit by, such as "ulimit -v". None without a limit.
     limit: str | None = field(default=None, compare=False)
-    # The part of `available` that other servers count on: for their KV caches and mapped weights.
-    reserved: int = 0
+    # The weights that servers have mapped. They are not available, but another may map the same.
+    shared_weights: int = 0
+
+    def after_loading(self, weights: int) -> "MemoryInfo":
+        """Return the most that can be left once `weights` bytes are loaded."""
+        return replace(self, available=self.available - max(0, weights - self.shared_weights))
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def out_of_memory_error(need: str, memory: MemoryInfo) -> StartupError:
 
 def require_memory_for_weights(weights: int, memory: MemoryInfo) -> None:
     """Raise `StartupError` if `weights` bytes exceed the available memory."""
-    if weights > memory.available:
+    if memory.after_loading(weights).available < 0:
         raise out_of_memory_error(f"The model's weights take {format_bytes(weights)}", memory)
 
 
@@ -98,9 +102,8 @@ def kv_cache_bytes(
     """Return the KV cache's size in bytes, or raise `StartupError` if no valid size fits.
 
     `exact_bytes` (`--kv-cache-memory-bytes`) wins over `utilization` (`--gpu-memory-utilization`).
-    Without either, the KV cache gets a quarter of the host memory that is available and not
-    reserved, or all of a dedicated memory but a tenth. With `auto_max_model_len`, vLLM lowers
-    `max_model_len` to fit the result.
+    Without either, the KV cache gets a quarter of the available host memory, or all of a dedicated
+    memory but a tenth. With `auto_max_model_len`, vLLM lowers `max_model_len` to fit the result.
     """
     free = memory.available - demand.worst_step
     within = f" under {memory.limit}" if memory.limit else ""
@@ -121,8 +124,7 @@ def kv_cache_bytes(
                 f"{format_bytes(demand.min_kv_cache)}, but {remains}. Lower --max-model-len or "
                 "--max-num-batched-tokens, or choose a smaller model."
             )
-        unreserved = memory.available - memory.reserved
-        default = free - memory.total // 10 if memory.dedicated else unreserved // 4
+        default = free - memory.total // 10 if memory.dedicated else memory.available // 4
         return min(max(default, demand.min_kv_cache), free)
 
     if size > free:

@@ -3,11 +3,14 @@
 import gc
 import os
 import secrets
+import time
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from vllm_piton.devices.cpu import kv_reservation
 from vllm_piton.devices.cpu.device_memory import CpuMemory
 from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.host import Host
@@ -21,17 +24,18 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
-def memory_in(cgroup):
-    """Return a device's memory, in a cgroup with a limit, which other tests' engines are not in."""
-
-    class Contained(Host):
-        def cgroup(self):
-            return cgroup
-
-        def memory(self):
-            return MemoryInfo(8 * GIB, 4 * GIB, limit="the container's memory.max")
-
-    return CpuMemory(Contained(), None, 1)
+def host_in(cgroup, root):
+    """Return a host whose cgroup has 4 GiB, with this machine's sockets and ample memory."""
+    files = {
+        "proc/meminfo": f"MemTotal: {2**40} kB\nMemAvailable: {2**40} kB",
+        "proc/self/cgroup": f"0::/{cgroup}",
+        "sys/fs/cgroup/memory.max": str(4 * GIB),
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    (root / "proc/net").symlink_to("/proc/self/net")
+    return Host(root)
 
 
 def test_the_kv_cache_takes_memory_only_where_it_is_written_also_after_a_sleep():
@@ -45,26 +49,47 @@ def test_the_kv_cache_takes_memory_only_where_it_is_written_also_after_a_sleep()
     assert not cache[: 64 * MIB].any() and not cache[-1]
 
 
-def test_a_kv_cache_is_reserved_for_other_servers_until_it_is_freed():
-    cgroup = secrets.token_hex()
-    first, second, elsewhere = map(memory_in, (cgroup, cgroup, "another"))
-    cache = first.reserve(GIB)
-    assert [x.info().reserved for x in (first, second, elsewhere)] == [0, GIB, 0]
+def test_the_unwritten_part_of_a_kv_cache_is_not_available_while_its_engine_is_awake(
+    tmp_path, monkeypatch
+):
+    def reserved(host):
+        return host.memory().total - host.memory().available
+
+    monkeypatch.setattr(kv_reservation, "_REFRESH_SECONDS", 0.01)
+    host, elsewhere = (host_in(secrets.token_hex(), tmp_path / x) for x in "ab")
+    cache = (memory := CpuMemory(host, None, 1)).reserve(256 * MIB)
+    assert (reserved(host), reserved(elsewhere)) == (256 * MIB, 0)
     # Without a limit of its own, a server competes with the whole host.
-    assert CpuMemory(Host(), None, 1).info().reserved >= GIB or Host().memory().limit
-    del cache
-    assert second.info().reserved == 0
+    (elsewhere.root / "sys/fs/cgroup/memory.max").unlink()
+    assert reserved(elsewhere) >= 256 * MIB
+
+    cache[: 64 * MIB] = 1
+    while reserved(host) > 192 * MIB:
+        time.sleep(0.01)
+    assert reserved(host) == 192 * MIB
+    restore = memory.release([cache], None)
+    assert reserved(host) == 0
+    restore()
+    assert reserved(host) == 256 * MIB
+    del cache, restore
+    assert reserved(host) == 0
 
 
 def test_mapped_weights_count_as_used_and_once_for_all_that_share_them(tmp_path):
     (path := tmp_path / "weights").write_bytes(bytes(MIB))
-    *sharing, other = map(memory_in, [secrets.token_hex()] * 3)
+    host = host_in(secrets.token_hex(), tmp_path)
+    devices = [CpuWeightFiles(CpuMemory(host, None, 1), "", True) for _ in range(2)]
     with path.open("rb") as file:
-        mapped = [CpuWeightFiles(x, "", True).map(file, str(path)) for x in sharing]
-    assert [(x.info().available, x.info().reserved) for x in sharing] == [(4 * GIB - MIB, 0)] * 2
-    assert (other.info().available, other.info().reserved) == (4 * GIB, MIB)
-    mapped.clear()
-    assert (sharing[0].info().available, other.info().reserved) == (4 * GIB, 0)
+        mapped = [device.map(file, str(path)) for device in devices]
+    for _ in devices:
+        assert host.memory() == MemoryInfo(4 * GIB, 4 * GIB - MIB, shared_weights=MIB)
+        mapped.pop()
+    assert host.memory() == MemoryInfo(4 * GIB, 4 * GIB)
+
+
+def test_a_file_that_cannot_be_mapped_is_left_to_be_read():
+    with Path("/sys/devices/system/cpu/online").open("rb") as file:
+        assert CpuWeightFiles(CpuMemory(Host(), None, 1), "", True).map(file, "") is None
 
 
 @pytest.mark.parametrize("always_share", [False, True])

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 import torch
 
 from vllm_piton.devices.cpu import activation_memory, sleep
+from vllm_piton.devices.cpu.kv_reservation import KVReservation
 from vllm_piton.devices.cpu.memory import map_bytes
 from vllm_piton.devices.cpu.rank_resources import RankResources
-from vllm_piton.devices.cpu.reservations import Reservations
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.reservations import Reservation
 from vllm_piton.kv_cache.budget import MemoryInfo
 
 
@@ -21,7 +21,9 @@ class CpuMemory:
 
     def __init__(self, host: Host, rank: RankResources | None, num_threads: int) -> None:
         self._host, self._rank, self.num_threads = host, rank, num_threads
-        self._reservations = Reservations(host)
+        self._kv_caches: WeakKeyDictionary[torch.UntypedStorage, KVReservation] = (
+            WeakKeyDictionary()
+        )
         self._mapped: WeakSet[torch.UntypedStorage] = WeakSet()
 
     @property
@@ -29,26 +31,21 @@ class CpuMemory:
         return True
 
     def info(self) -> MemoryInfo:
-        memory = (self._rank or self._host).memory()
-        # A limit on the address space has counted them already.
-        is_counted = (space := self._host.address_space()) and space.limit == memory.limit
-        mapped = 0 if is_counted else sum(storage.nbytes() for storage in self._mapped)
-        reserved = self._reservations.bytes_of_others(same_cgroup_only=bool(memory.limit))
-        return replace(
-            memory,
-            available=max(0, memory.available - mapped),
-            reserved=reserved // (self._rank.num_workers if self._rank else 1),
-        )
+        if not self._rank:
+            return self._host.memory()
+        return self._rank.memory(sum(storage.nbytes() for storage in self._mapped))
 
     def note_mapped(self, weights: torch.Tensor, name: str) -> None:
         """Count a mapped file as used until it is freed. Linux counts it as available."""
         self._mapped.add(weights.untyped_storage())
-        self._reservations.add(weights, shared_as=name)
+        reservation = Reservation(self._host.cgroup(), "weights", shared_as=name)
+        reservation.set(weights.nbytes)
+        finalize(weights.untyped_storage(), reservation.set, 0)
 
     def reserve(self, size: int) -> torch.Tensor:
         """Return `size` zeroed bytes on huge pages, which take memory only as they are written."""
-        memory = map_bytes(size)
-        self._reservations.add(memory)
+        memory, reservation = map_bytes(size), Reservation(self._host.cgroup(), "kv_cache")
+        self._kv_caches[memory.untyped_storage()] = KVReservation(memory, reservation)
         return memory
 
     def allocate(self, size: int) -> torch.Tensor:
@@ -71,4 +68,17 @@ class CpuMemory:
         return None
 
     def release(self, tensors: Iterable[torch.Tensor], folder: Path | None) -> Callable[[], None]:
-        return sleep.release(tensors, folder)
+        released = list(tensors)
+        restore_pages = sleep.release(released, folder)
+        kv_caches = [
+            x for tensor in released if (x := self._kv_caches.get(tensor.untyped_storage()))
+        ]
+        for kv_cache in kv_caches:
+            kv_cache.set_asleep(True)
+
+        def restore() -> None:
+            restore_pages()
+            for kv_cache in kv_caches:
+                kv_cache.set_asleep(False)
+
+        return restore

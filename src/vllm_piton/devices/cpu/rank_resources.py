@@ -15,7 +15,7 @@ class RankResources:
     """
 
     def __init__(self, host: Host, placement: LocalPlacement) -> None:
-        self._host, self.num_workers, cores = host, placement.num_workers, host.physical_cores()
+        self._host, cores = host, host.physical_cores()
         first, end = (
             len(cores) * index // placement.num_workers
             for index in (placement.index, placement.index + 1)
@@ -29,12 +29,15 @@ class RankResources:
             for core in rank_cores
         )
         self._total = min(local_bytes, memory.total // placement.num_workers)
-        self._limit = (
-            min(self._total, memory.available // placement.num_workers) + host.anonymous_bytes()
-        )
+        share = (memory.available + memory.shared_weights) // placement.num_workers
+        self._limit = min(self._total, share) + host.anonymous_bytes()
 
-    def memory(self) -> MemoryInfo:
+    def memory(self, mapped_weights: int = 0) -> MemoryInfo:
         """Return this rank's memory, regardless of how much the other ranks have allocated yet."""
         host = self._host.memory()
-        available = min(self._limit - self._host.anonymous_bytes(), host.available)
-        return MemoryInfo(min(self._total, host.total), max(0, available), limit=host.limit)
+        share = self._limit - self._host.anonymous_bytes() - mapped_weights
+        available = max(0, min(share, host.available))
+        shared_weights = max(0, min(share - available, host.shared_weights))
+        return MemoryInfo(
+            min(self._total, host.total), available, False, host.limit, shared_weights
+        )

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from xxhash import xxh3_128_hexdigest
 
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.device_memory import CpuMemory
@@ -23,8 +22,11 @@ _MIN_HUGE_SHARE = 0.9
 
 
 def _map_shared(file: BinaryIO, needs_huge_pages: bool) -> torch.Tensor | None:
-    """Map a file copy-on-write, as uint8. Return None if it needs huge pages and gets none."""
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    """Map a file copy-on-write, as uint8. Return None if that fails, or gives no huge pages."""
+    try:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError:
+        return None
     with suppress(OSError):  # Linux may be built without huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     content = torch.frombuffer(mapping, dtype=torch.uint8)
@@ -50,16 +52,17 @@ class CpuWeightFiles:
     `always_share`, a file is mapped even on small pages.
     """
 
+    library = Path(_native.__file__)
+
     def __init__(self, memory: CpuMemory, label: str, always_share: bool) -> None:
         self._host, self._memory, self._always_share = Host(), memory, always_share
         self.num_threads, self.label = memory.num_threads, label
         self.packed_memory = WeightMemory()
 
     def layout(self) -> str:
-        kernels = xxh3_128_hexdigest(Path(_native.__file__).read_bytes())
         # Replicas on different NUMA nodes get a copy each, so that none reads another's memory.
         nodes = sorted({core.node for core in self._host.physical_cores()})
-        return f"{self.label}, kernels {kernels}, NUMA nodes {nodes}"
+        return f"{self.label}, NUMA nodes {nodes}"
 
     def map(self, file: BinaryIO, key: str) -> torch.Tensor | None:
         content = _map_shared(file, self._host.has_huge_pages() and not self._always_share)

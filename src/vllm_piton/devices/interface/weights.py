@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from enum import Enum, auto
+from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 import torch
@@ -39,9 +40,11 @@ class WeightFiles(Protocol):
     num_threads: int
     # The layout of the packed weights in a few words, for `piton cache`.
     label: str
+    # The native code that packs and reads the weights.
+    library: Path
 
     def layout(self) -> str:
-        """Return all that decides whether weights that another process has packed suit this one."""
+        """Return what, beside the code, decides whether another process's weights suit this one."""
 
     def map(self, file: BinaryIO, key: str) -> torch.Tensor | None:
         """Return a file's bytes in pages that processes share, or None if those would be slower."""

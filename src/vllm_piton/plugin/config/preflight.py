@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -112,7 +111,7 @@ def check_model_fits(config: VllmConfig, device: Device) -> None:
         min_kv_cache = num_layers * bytes_per_token * model.max_model_len
     min_kv_cache //= layout_of(config).dcp_size
     kv_cache_bytes(
-        replace(memory, available=memory.available - weight_bytes),
+        memory.after_loading(weight_bytes),
         MemoryDemand(weight_bytes, device.scratch_bytes, min_kv_cache),
         cache.kv_cache_memory_bytes,
         cache.gpu_memory_utilization,

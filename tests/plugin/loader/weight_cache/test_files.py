@@ -7,8 +7,10 @@ import signal
 import stat
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ import torch
 from vllm_piton.ops.weight import PackedPart, PackedWeight, flatten_weight
 from vllm_piton.plugin.loader.weight_cache import digests, entry
 from vllm_piton.plugin.loader.weight_cache.entry import DamagedEntryError, EntryWriter
-from vllm_piton.plugin.loader.weight_cache.folder import CacheFolder, NoRoomError
+from vllm_piton.plugin.loader.weight_cache.folder import CacheFolder, NotCachedError
 from vllm_piton.plugin.loader.weight_cache.listing import list_entries
 
 A, B, C, D = (letter * 32 for letter in "abcd")
@@ -135,7 +137,7 @@ def test_the_least_recently_used_entries_go_first_and_never_one_in_use(folder):
     assert keys(folder) == {A, C, D}
     with folder.open(C):
         folder.open(A).close()
-        with pytest.raises(NoRoomError, match="weight_cache_gib"):
+        with pytest.raises(NotCachedError, match="weight_cache_gib"):
             fill(folder, B, 201)
         assert keys(folder) == {A, C, D}
         fill(folder, B, 200)
@@ -149,9 +151,23 @@ def test_a_disk_that_is_full_or_fills_up_keeps_nothing(folder):
 
     with pytest.raises(OSError, match="No space"):
         folder.add(A, 10, 2**30, run_out)
-    with pytest.raises(NoRoomError, match="free on its disk"):
+    with pytest.raises(NotCachedError, match="free on its disk"):
         folder.add(A, shutil.disk_usage(folder.path).free * 2 // 3, 2**60, run_out)
     assert not list(folder.path.glob(f"{A}*"))
+
+
+def test_the_default_folder_is_not_filled_on_tmpfs():
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as path,
+        pytest.raises(NotCachedError, match="tmpfs"),
+    ):
+        fill(CacheFolder(Path(path), needs_disk=True), A, 10)
+
+
+def test_code_that_was_replaced_after_its_import_names_no_entry(tmp_path):
+    (library := tmp_path / "kernels.so").write_bytes(b"newer")
+    with pytest.raises(NotCachedError, match="changed since"):
+        digests.code_digest(library)
 
 
 def test_clearing_leaves_the_users_own_files(folder):

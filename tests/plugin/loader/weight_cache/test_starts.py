@@ -108,7 +108,7 @@ def test_each_option_instruction_set_and_release_has_its_own_entry(tiny, folder,
     ]
     for options in variants:
         logprobs(tiny("llama"), **EAGER, **options)
-    monkeypatch.setattr(cache, "code_digest", lambda: "another release")
+    monkeypatch.setattr(cache, "code_digest", lambda _: "another release")
     logprobs(tiny("llama"), **EAGER)
     assert len(folder.entries()) == len(variants) + 1
     with packing_forbidden():

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -17,7 +18,7 @@ from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.loader.weight_cache import entry
 from vllm_piton.plugin.loader.weight_cache.digests import code_digest, file_digests
 from vllm_piton.plugin.loader.weight_cache.entry import Contents, DamagedEntryError, EntryWriter
-from vllm_piton.plugin.loader.weight_cache.folder import CacheFolder, NoRoomError
+from vllm_piton.plugin.loader.weight_cache.folder import CacheFolder, NotCachedError
 
 
 class WeightSource(NamedTuple):
@@ -100,33 +101,33 @@ class WeightCache:
     def _key_of(self, source: WeightSource) -> str | None:
         try:
             if source.min_bytes > self._max_bytes:
-                raise NoRoomError("they are larger than weight_cache_gib")
+                raise NotCachedError("they are larger than weight_cache_gib")
             digests = file_digests(source.files, self._folder, self._device.num_threads)
-            code = entry.VERSION, code_digest(), torch.__version__, self._device.layout()
-        except (OSError, NoRoomError) as error:
+            code = entry.VERSION, code_digest(self._device.library), torch.__version__
+        except (OSError, NotCachedError) as error:
             self._note_skipped(error)
             return None
-        return xxh3_128_hexdigest(repr((code, digests, source.recipe)).encode())
+        return xxh3_128_hexdigest(
+            repr((code, self._device.layout(), digests, source.recipe)).encode()
+        )
 
     def _load(self, key: str) -> Contents | None:
         path = self._folder.entry_path(key)
         try:
-            try:
-                with self._folder.open(key) as file:
-                    return self._read(file, key)
-            except DamagedEntryError as error:
-                logger.warning("Piton rebuilds the weight cache entry %s: %s.", path, error)
-                self._folder.remove(path)
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except OSError as error:
-            logger.warning("Piton cannot use the weight cache entry %s: %s.", path, error)
+            with self._folder.open(key) as file:
+                return self._read(file, key)
+        except (DamagedEntryError, OSError) as error:
+            with suppress(OSError):
+                if path.exists():
+                    logger.warning("Piton rebuilds the weight cache entry %s: %s.", path, error)
+                    self._folder.remove(path)
         return None
 
     def _read(self, file: BinaryIO, key: str) -> Contents:
         if not os.fstat(file.fileno()).st_size:
             raise DamagedEntryError("it is empty")
-        if self._may_share and (content := self._device.map(file, key)) is not None:
+        content = shared = self._device.map(file, key) if self._may_share else None
+        if content is not None:
             mapped = _MappedEntry(file, content)
             mapped.verify(self._device.num_threads)
             contents, how = entry.view_contents(content, key), "maps"
@@ -137,6 +138,8 @@ class WeightCache:
             contents, how = entry.view_contents(content, key), "reads its own copy of"
         size = format_bytes(len(content))
         logger.info("Piton %s %s of packed weights from %s.", how, size, file.name)
+        if self._may_share and content is not shared:
+            logger.info("That file gets no huge pages. always_share_weights shares it without.")
         return contents
 
     def _save(self, key: str, source: WeightSource, packed: Contents) -> BinaryIO | None:
@@ -147,7 +150,7 @@ class WeightCache:
         try:
             self._folder.add(key, writer.size, self._max_bytes, writer.write)
             file = self._folder.open(key)
-        except (OSError, NoRoomError) as error:
+        except (OSError, NotCachedError) as error:
             self._note_skipped(error)
             return None
         logger.info("Piton has cached the packed weights for the next start.")

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
 
 import vllm_piton
-from vllm_piton.plugin.loader.weight_cache.folder import CacheFolder
+from vllm_piton.plugin.loader.weight_cache.folder import CacheFolder, NotCachedError
 
 _DIGEST_BYTES = 16
 # Within the coarsest file system's tick of its last change, a file may change again unnoticed.
@@ -20,10 +20,13 @@ _SETTLED_SECONDS = 2
 _NUM_SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 
-def code_digest() -> str:
-    """Return a digest of Piton's Python source, so that an upgrade never meets an old layout."""
-    sources = sorted(Path(vllm_piton.__file__).parent.rglob("*.py"))
-    return xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sources))
+def code_digest(library: Path) -> str:
+    """Return a digest of Piton's source and kernels, so that no upgrade meets an old layout."""
+    files = [*sorted(Path(vllm_piton.__file__).parent.rglob("*.py")), library]
+    digest = xxh3_128_hexdigest(b"".join(path.read_bytes() for path in files))
+    if any(vllm_piton.IMPORTED_AT < path.stat().st_ctime <= time.time() for path in files):
+        raise NotCachedError("Piton's own files have changed since this process started")
+    return digest
 
 
 def file_digests(files: Sequence[Path], folder: CacheFolder, num_threads: int) -> list[bytes]:

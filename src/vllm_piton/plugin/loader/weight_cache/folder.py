@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import psutil
 from filelock import FileLock
 
 from vllm_piton.kv_cache.budget import format_bytes
@@ -28,8 +29,8 @@ _MIN_FREE_BYTES = 1 << 30
 _MAX_DIGESTS = 4096
 
 
-class NoRoomError(Exception):
-    """An entry does not fit. The message is a lower-case clause that says why."""
+class NotCachedError(Exception):
+    """Weights are left out of the cache. The message is a lower-case clause that says why."""
 
 
 class StoredEntry(NamedTuple):
@@ -46,19 +47,28 @@ def _private_opener(path: str, flags: int) -> int:
 
 
 def _is_in_use(path: Path) -> bool:
-    with path.open("rb") as file:
-        try:
+    try:
+        with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+    except OSError as error:
+        # There is no telling for another user's file, nor on NFS.
+        return isinstance(error, BlockingIOError)
     return False
+
+
+def _is_in_memory(folder: Path) -> bool:
+    mounts = psutil.disk_partitions(all=True)
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in mounts}
+    path = folder.resolve()
+    return next((kinds[x] for x in (path, *path.parents) if x in kinds), None) == "tmpfs"
 
 
 class CacheFolder:
     """The entries under `path`. Any method may raise OSError."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, needs_disk: bool = False) -> None:
+        """With `needs_disk`, no entry is written to tmpfs, where it would take memory for good."""
+        self.path, self._needs_disk = path, needs_disk
 
     def entry_path(self, key: str) -> Path:
         """Return where the entry of a key is, or would be."""
@@ -148,6 +158,8 @@ class CacheFolder:
 
     def _make_room(self, size: int, max_bytes: int) -> None:
         """Evict the least recently used entries, and none if that would not be enough."""
+        if self._needs_disk and _is_in_memory(self.path):
+            raise NotCachedError("that folder is on tmpfs, and PITON_WEIGHT_CACHE_DIR is not set")
         entries = self.entries()
         excess, evicted = size + sum(entry.size for entry in entries) - max_bytes, []
         for entry in (x for x in entries if not x.is_in_use):
@@ -155,13 +167,13 @@ class CacheFolder:
                 excess -= entry.size
                 evicted.append(entry)
         if excess > 0:
-            raise NoRoomError(
+            raise NotCachedError(
                 f"{format_bytes(size)} do not fit within weight_cache_gib, beside the entries that "
                 "are in use"
             )
         free = shutil.disk_usage(self.path).free + sum(entry.size for entry in evicted)
         if free - size < max(size, _MIN_FREE_BYTES):
-            raise NoRoomError(
+            raise NotCachedError(
                 f"{format_bytes(size)} would leave too little of the {format_bytes(free)} that are "
                 "free on its disk"
             )

@@ -1,6 +1,5 @@
 """Describes the cache's entries, for `piton cache`."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from vllm_piton.plugin.loader.weight_cache.entry import DamagedEntryError, read_header
@@ -35,10 +34,10 @@ def list_entries(folder: CacheFolder) -> list[ListedEntry]:
     """Return the folder's entries, the most recently used first."""
     entries = []
     for stored in reversed(folder.entries()):
-        with suppress(FileNotFoundError), folder.peek(stored.path) as file:
-            try:
+        try:
+            with folder.peek(stored.path) as file:
                 header = read_header(file)
-                entries.append(ListedEntry(stored, header.model, header.variant))
-            except DamagedEntryError as error:
-                entries.append(ListedEntry(stored, None, f"Not usable: {error}"))
+            entries.append(ListedEntry(stored, header.model, header.variant))
+        except (DamagedEntryError, OSError) as error:
+            entries.append(ListedEntry(stored, None, f"Not usable: {error}"))
     return entries

@@ -198,7 +198,7 @@ def _check_memory(
         weight_bytes = weights.rank_bytes
     with collecting(report.obstacles):
         kv_cache_bytes(
-            replace(memory, available=memory.available - weight_bytes),
+            memory.after_loading(weight_bytes),
             MemoryDemand(weight_bytes, profile.scratch_bytes, kv_bytes),
             cache.kv_cache_memory_bytes,
             cache.gpu_memory_utilization,
