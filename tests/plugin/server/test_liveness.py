@@ -1,11 +1,13 @@
 """When an engine counts as frozen, and which messages count as reports."""
 
+from types import SimpleNamespace
+
 import msgspec
 import zmq
 
 from tests.support.server import wait_for
 from vllm_piton.plugin.monitoring.report import Report
-from vllm_piton.plugin.server.inbox import Inbox
+from vllm_piton.plugin.server.inbox import Inbox, host_for_workers
 from vllm_piton.plugin.server.liveness import Liveness
 
 
@@ -52,6 +54,18 @@ def test_an_engine_whose_reports_never_arrive_is_not_judged():
     for _ in range(100):
         liveness.tick(1)
     assert liveness.why_frozen() is None
+
+
+def test_a_tcp_port_is_opened_only_for_workers_that_can_be_on_other_hosts():
+    def host(**changes):
+        local = {"data_parallel_size": 2, "data_parallel_size_local": 2, "nnodes": 1}
+        local |= {"local_engines_only": False, "use_ray": False, "data_parallel_backend": "mp"}
+        local |= {"data_parallel_master_ip": "localhost"}
+        return host_for_workers(SimpleNamespace(**local | changes))
+
+    assert host() is host(data_parallel_size_local=1, local_engines_only=True) is None
+    assert host(data_parallel_size_local=1) in ("127.0.0.1", "::1")
+    assert host(nnodes=2) == host(use_ray=True) == "127.0.0.1"
 
 
 def test_the_inbox_drops_what_is_no_report_or_lacks_the_token():

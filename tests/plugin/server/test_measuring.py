@@ -1,10 +1,13 @@
 """What a worker measures about itself."""
 
 import mmap
+from unittest import mock
 
+import psutil
+import pytest
 import torch
 
-from vllm_piton.plugin.monitoring import step_clock
+from vllm_piton.plugin.monitoring import activity, step_clock
 from vllm_piton.plugin.monitoring.resident import resident_bytes
 
 
@@ -17,6 +20,27 @@ def test_only_the_pages_that_were_written_are_resident():
     assert resident_bytes(memory) == resident_bytes(memory[1:]) == 7 * mmap.PAGESIZE
     assert resident_bytes(memory[:10]) == 10
     assert resident_bytes(memory[:0]) == 0
+
+
+@pytest.mark.parametrize(
+    ("worker_seconds", "core_seconds", "core_status", "expected"),
+    [
+        (0.01, 0.05, psutil.STATUS_SLEEPING, False),
+        (0.1, 0, psutil.STATUS_SLEEPING, True),
+        (0, 0.9, psutil.STATUS_RUNNING, True),
+        (0.9, 0, psutil.STATUS_STOPPED, False),
+    ],
+    ids=["both wait", "the worker computes", "the core computes", "the core is stopped"],
+)
+def test_what_counts_as_computing(monkeypatch, worker_seconds, core_seconds, core_status, expected):
+    clocks, core = mock.Mock(), mock.Mock()
+    monkeypatch.setattr(activity, "time", clocks)
+    # In one second, of which the reporting thread itself computes for half.
+    clocks.monotonic.side_effect, clocks.thread_time.side_effect = [0, 1], [0, 0.5]
+    clocks.process_time.side_effect = [0, 0.5 + worker_seconds]
+    core.cpu_times.side_effect = [mock.Mock(user=x, system=0) for x in (0, core_seconds)]
+    core.status.return_value = core_status
+    assert activity.Activity(core).is_computing() == expected
 
 
 def test_the_clock_gives_each_interval_to_one_phase_of_one_kind(monkeypatch):

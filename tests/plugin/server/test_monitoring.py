@@ -62,7 +62,9 @@ def check_metrics(server):
     for use in ("weights", "step"):
         assert total(server, "memory_budget_bytes", use=use) > 0
     resident = total(server, "memory_resident_bytes", use="process_private")
-    assert resident == pytest.approx(server.engine().memory_info().rss, rel=0.7)
+    memory = server.engine().memory_info()
+    assert resident == pytest.approx(memory.rss - memory.shared, rel=0.2)
+    assert total(server, "memory_resident_bytes", use="kv_cache") < 32 << 20
 
     wait_for(lambda: total(server, "steps_total", kind="decode", mode="replayed") == 3)
     assert total(server, "steps_total", kind="prefill", mode="replayed") == 1

@@ -1,34 +1,46 @@
-"""Tells a worker that is in a long step from one that is stuck, by its use of the CPU."""
+"""Tells an engine that is in a long step from one that is stuck, by its use of the CPU."""
 
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
-# Of one core. An idle worker's background threads take under 1%.
-_MIN_CPU_SHARE = 0.03
+# Shares of one core. An engine core has the higher bar, since it polls as it waits for its workers.
+_MIN_WORKER_SHARE, _MIN_CORE_SHARE = 0.03, 0.25
 _STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
 
 
-def _other_threads_seconds() -> float:
-    return time.process_time() - time.thread_time()
+class _Reading(NamedTuple):
+    time: float
+    worker_seconds: float
+    core_seconds: float
+    is_core_stopped: bool
 
 
 class Activity:
-    """Watches the CPU time of all threads of this process but the one that uses this object."""
+    """Watches the CPU time of this process, without the thread that uses this object."""
 
-    def __init__(self, is_child_of_engine: bool) -> None:
-        self._engine = psutil.Process().parent() if is_child_of_engine else None
-        self._time, self._cpu_seconds = time.monotonic(), _other_threads_seconds()
+    def __init__(self, core: psutil.Process | None) -> None:
+        """Also watch `core`, the engine core's process, if that is another one on this host."""
+        self._core = core
+        self._last = self._read()
 
     def is_computing(self) -> bool:
-        """Return whether the process has computed, for a running engine, since the last call."""
-        then, used_then = self._time, self._cpu_seconds
-        self._time, self._cpu_seconds = time.monotonic(), _other_threads_seconds()
-        is_busy = self._cpu_seconds - used_then > _MIN_CPU_SHARE * (self._time - then)
-        return is_busy and not self._is_engine_stopped()
+        """Return whether the worker or a running engine core has computed since the last call."""
+        then, now = self._last, self._read()
+        self._last, elapsed = now, now.time - then.time
+        return not now.is_core_stopped and (
+            now.worker_seconds - then.worker_seconds > _MIN_WORKER_SHARE * elapsed
+            or now.core_seconds - then.core_seconds > _MIN_CORE_SHARE * elapsed
+        )
 
-    def _is_engine_stopped(self) -> bool:
-        with suppress(psutil.Error):
-            return bool(self._engine and self._engine.status() in _STOPPED)
-        return False
+    def _read(self) -> _Reading:
+        core_seconds, is_stopped = 0.0, False
+        if self._core:
+            with suppress(psutil.Error):
+                times = self._core.cpu_times()
+                core_seconds = times.user + times.system
+                is_stopped = self._core.status() in _STOPPED
+        worker_seconds = time.process_time() - time.thread_time()
+        return _Reading(time.monotonic(), worker_seconds, core_seconds, is_stopped)

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import msgspec
+import psutil
 import zmq
 from torch import Tensor
 
@@ -58,7 +59,8 @@ class Reporter:
         self._thread.join()
 
     def _run(self) -> None:
-        facts, activity, measure_at = self._facts, Activity(self._facts.is_child_of_engine), 0.0
+        facts, measure_at = self._facts, 0.0
+        activity = Activity(psutil.Process().parent() if facts.is_child_of_engine else None)
         sockets: dict[str, zmq.Socket] = {}
         with zmq.Context() as context, ExitStack() as closing:
             while not self._is_stopped:

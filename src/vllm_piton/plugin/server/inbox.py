@@ -1,6 +1,7 @@
 """The socket on which an API server receives the workers' reports."""
 
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -20,7 +21,8 @@ def host_for_workers(parallel: ParallelConfig) -> str | None:
     """Return the IP address at which workers reach this API server, or None if all are local."""
     has_remote_engines = parallel.data_parallel_size_local < parallel.data_parallel_size
     if has_remote_engines and not parallel.local_engines_only:
-        return parallel.data_parallel_master_ip
+        # It may be a name, to which ZeroMQ cannot bind.
+        return str(socket.getaddrinfo(parallel.data_parallel_master_ip, None)[0][4][0])
     is_on_ray = parallel.use_ray or parallel.data_parallel_backend == "ray"
     return get_ip() if is_on_ray or parallel.nnodes > 1 else None
 
@@ -32,13 +34,13 @@ class Inbox:
         """Listen on a free TCP port of `host`, or with None on an abstract Unix socket."""
         self.token = secrets.token_hex(16)
         self._context = zmq.Context()
-        self._socket = socket = self._context.socket(zmq.PULL)
-        socket.maxmsgsize, socket.ipv6 = _MAX_REPORT_BYTES, ":" in (host or "")
+        self._socket = pull = self._context.socket(zmq.PULL)
+        pull.maxmsgsize, pull.ipv6 = _MAX_REPORT_BYTES, ":" in (host or "")
         if host:
-            socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
+            pull.bind(f"tcp://[{host}]:*" if pull.ipv6 else f"tcp://{host}:*")
         else:
-            socket.bind(f"ipc://@piton-reports-{secrets.token_hex(8)}")
-        self.address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            pull.bind(f"ipc://@piton-reports-{secrets.token_hex(8)}")
+        self.address = pull.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def take(self) -> Iterator[Report]:
         """Yield the reports that have arrived since the last call, without waiting."""

@@ -87,9 +87,9 @@ class EngineMonitor:
 
     def _call(self, index: int, method: str, *args: Any) -> None:
         async def call() -> None:
-            # vLLM raises a bare `Exception` if the engine is stopping.
+            # An error is an answer too, and vLLM raises it as a bare `Exception`.
             with suppress(Exception):
                 await self._client._call_utility_async(method, *args, engine=self._cores[index])
-                self._engines[index].note_answer()
+            self._engines[index].note_answer()
 
         self._calls[index] = asyncio.create_task(call())
