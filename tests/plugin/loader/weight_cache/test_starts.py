@@ -61,7 +61,7 @@ def flip_a_byte(path):
             for case in (
                 ("llama", {"dtype": "bfloat16"}),
                 ("llama", {"quantization": "int8", "enable_sleep_mode": True}),
-                ("mixtral", {"quantization": "fp8", "enable_lora": True}),
+                ("mixtral", {"quantization": "fp8", "dtype": "bfloat16", "enable_lora": True}),
                 ("gptq-w4-actorder-mixtral", {}),
                 ("modelopt-nvfp4-qwen3moe", {}),
                 ("modelslim-mixed-qkv-qwen2", {}),
