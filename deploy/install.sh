@@ -208,7 +208,7 @@ check_arguments
 work=$(mktemp --directory) is_unfinished=false build_packages=()
 trap clean_up EXIT
 # No download outlives the script, so none ends up in an image.
-export UV_CACHE_DIR=$work/uv MAMBA_ROOT_PREFIX=$work/mamba CONDA_PKGS_DIRS=$work/conda
+export TMPDIR=$work UV_CACHE_DIR=$work/uv MAMBA_ROOT_PREFIX=$work/mamba CONDA_PKGS_DIRS=$work/conda
 export PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 export UV_SYSTEM_CERTS=1 UV_LINK_MODE=copy
 [[ -z ${PIP_INDEX_URL:-} ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$PIP_INDEX_URL}

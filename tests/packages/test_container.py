@@ -83,7 +83,9 @@ def root(tmp_path_factory):
 def test_the_image_is_slim_and_has_no_compiler_or_download(root):
     check = (ROOT / "tests/lanes/check_slim.py").read_text()
     subprocess.run(in_container(root, ["python", "-c", check]), check=True)
-    assert [*root.glob("usr/bin/*g++*"), *root.glob("tmp/*"), *root.glob("root/.cache/*/*")] == []
+    found = [*root.glob("usr/bin/*g++*"), *root.glob("tmp/*"), *root.glob("root/.cache/*/*")]
+    # The other tests' servers write to /tmp too, but not as root.
+    assert [x for x in found if x.lstat().st_uid == 0] == []
 
 
 def test_the_default_command_finds_no_problem(root):
