@@ -18,6 +18,11 @@ _FALSE_ALARMS = (
         "vllm.utils.import_utils",
         r"Optional module torchcodec\S* is installed but .*: No module named 'torchcodec'",
     ),
+    # A CUDA build of torch says so of a forked engine even without a GPU, and vLLM then spawns.
+    (
+        "vllm.utils.system_utils",
+        r"We must use the `spawn` .* Reasons: Forked from a process with CUDA initialized$",
+    ),
     # The "user" is Piton, whose graph mode takes the place of torch.compile.
     ("vllm.config.vllm", "Inductor compilation was disabled by user settings"),
     # Piton has a scheduler class with async scheduling, and chooses it when that is on.
