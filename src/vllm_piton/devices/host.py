@@ -42,8 +42,9 @@ def _tightest(limits: list[MemoryInfo]) -> MemoryInfo:
 
 
 def _without(memory: MemoryInfo, reserved: Counter[str]) -> MemoryInfo:
-    available = memory.available - reserved.total()
-    return replace(memory, available=available, shared_weights=reserved["weights"])
+    available = memory.available - reserved["kv_cache"] - reserved["weights"]
+    shared_weights = reserved["weights"] + reserved["locked_weights"]
+    return replace(memory, available=available, shared_weights=shared_weights)
 
 
 def parse_cpu_list(text: str) -> list[int]:

@@ -14,7 +14,8 @@ from typing import Literal
 
 from xxhash import xxh3_64_hexdigest
 
-Use = Literal["kv_cache", "weights"]
+# Linux does not count locked weights as available. Their reservation says that they can be shared.
+Use = Literal["kv_cache", "weights", "locked_weights"]
 # After the version come the cgroup, the use, the memory's name, its size, and a random word.
 _PREFIX = "piton-memory-1"
 _RESERVATION = re.compile(rf"@{_PREFIX}/(\w+)/(\w+)/(\w+)/(\d+)/\w+$", re.MULTILINE | re.ASCII)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from vllm_piton.devices.cpu import kv_reservation
+from vllm_piton.devices.cpu import device_memory, kv_reservation
 from vllm_piton.devices.cpu.device_memory import CpuMemory
 from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.host import Host
@@ -75,14 +75,21 @@ def test_the_unwritten_part_of_a_kv_cache_is_not_available_while_its_engine_is_a
     assert reserved(host) == 0
 
 
-def test_mapped_weights_count_as_used_and_once_for_all_that_share_them(tmp_path):
+@pytest.mark.parametrize("may_lock", [False, True])
+def test_mapped_weights_count_as_used_and_once_for_all_that_share_them(
+    may_lock, tmp_path, monkeypatch
+):
+    if not may_lock:
+        monkeypatch.setattr(device_memory, "lock_pages", lambda _: False)
+    # Linux itself counts locked pages as used.
+    available = 4 * GIB if may_lock else 4 * GIB - MIB
     (path := tmp_path / "weights").write_bytes(bytes(MIB))
     host = host_in(secrets.token_hex(), tmp_path)
     devices = [CpuWeightFiles(CpuMemory(host, None, 1), "", True) for _ in range(2)]
     with path.open("rb") as file:
         mapped = [device.map(file, str(path)) for device in devices]
     for _ in devices:
-        assert host.memory() == MemoryInfo(4 * GIB, 4 * GIB - MIB, shared_weights=MIB)
+        assert host.memory() == MemoryInfo(4 * GIB, available, shared_weights=MIB)
         mapped.pop()
     assert host.memory() == MemoryInfo(4 * GIB, 4 * GIB)
 

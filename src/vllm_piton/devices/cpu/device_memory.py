@@ -9,10 +9,10 @@ import torch
 
 from vllm_piton.devices.cpu import activation_memory, sleep
 from vllm_piton.devices.cpu.kv_reservation import KVReservation
-from vllm_piton.devices.cpu.memory import map_bytes
+from vllm_piton.devices.cpu.memory import lock_pages, map_bytes
 from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.host import Host
-from vllm_piton.devices.reservations import Reservation
+from vllm_piton.devices.reservations import Reservation, Use
 from vllm_piton.kv_cache.budget import MemoryInfo
 
 
@@ -35,10 +35,11 @@ class CpuMemory:
             return self._host.memory()
         return self._rank.memory(sum(storage.nbytes() for storage in self._mapped))
 
-    def note_mapped(self, weights: torch.Tensor, name: str) -> None:
-        """Count a mapped file as used until it is freed. Linux counts it as available."""
+    def keep_mapped(self, weights: torch.Tensor, name: str) -> None:
+        """Count a mapped file as used until it is freed, and lock it in memory if that is allowed."""
         self._mapped.add(weights.untyped_storage())
-        reservation = Reservation(self._host.cgroup(), "weights", shared_as=name)
+        use: Use = "locked_weights" if lock_pages(weights) else "weights"
+        reservation = Reservation(self._host.cgroup(), use, shared_as=name)
         reservation.set(weights.nbytes)
         finalize(weights.untyped_storage(), reservation.set, 0)
 

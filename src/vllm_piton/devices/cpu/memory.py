@@ -30,6 +30,14 @@ def map_bytes(size: int) -> torch.Tensor:
     return torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=max(size, 1))[:size]
 
 
+def lock_pages(memory: torch.Tensor) -> bool:
+    """Keep Linux from evicting a mapped file's pages. Return False if `ulimit -l` forbids it."""
+    # Plain `mlock` would copy every page of a private mapping.
+    on_fault = 1
+    address, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(memory.nbytes)
+    return ctypes.CDLL(None).mlock2(address, size, on_fault) == 0
+
+
 def return_large_blocks() -> None:
     """Make glibc return large freed allocations to the OS, so a step holds only what it uses.
 

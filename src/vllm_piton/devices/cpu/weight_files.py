@@ -67,7 +67,7 @@ class CpuWeightFiles:
     def map(self, file: BinaryIO, key: str) -> torch.Tensor | None:
         content = _map_shared(file, self._host.has_huge_pages() and not self._always_share)
         if content is not None:
-            self._memory.note_mapped(content, key)
+            self._memory.keep_mapped(content, key)
         return content
 
     def read(self, file: BinaryIO) -> torch.Tensor:
