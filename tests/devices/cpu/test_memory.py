@@ -16,7 +16,7 @@ from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.host import Host
 from vllm_piton.kv_cache.budget import MemoryInfo
 
-MIB, GIB = 2**20, 2**30
+PAGE, MIB, GIB = 4096, 2**20, 2**30
 
 
 def resident():
@@ -82,14 +82,14 @@ def test_mapped_weights_count_as_used_and_once_for_all_that_share_them(
     if not may_lock:
         monkeypatch.setattr(device_memory, "lock_pages", lambda _: False)
     # Linux itself counts locked pages as used.
-    available = 4 * GIB if may_lock else 4 * GIB - MIB
-    (path := tmp_path / "weights").write_bytes(bytes(MIB))
+    available = 4 * GIB if may_lock else 4 * GIB - PAGE
+    (path := tmp_path / "weights").write_bytes(bytes(PAGE))
     host = host_in(secrets.token_hex(), tmp_path)
     devices = [CpuWeightFiles(CpuMemory(host, None, 1), "", True) for _ in range(2)]
     with path.open("rb") as file:
         mapped = [device.map(file, str(path)) for device in devices]
     for _ in devices:
-        assert host.memory() == MemoryInfo(4 * GIB, available, shared_weights=MIB)
+        assert host.memory() == MemoryInfo(4 * GIB, available, shared_weights=PAGE)
         mapped.pop()
     assert host.memory() == MemoryInfo(4 * GIB, 4 * GIB)
 

@@ -36,7 +36,7 @@ class CpuMemory:
         return self._rank.memory(sum(storage.nbytes() for storage in self._mapped))
 
     def keep_mapped(self, weights: torch.Tensor, name: str) -> None:
-        """Count a mapped file as used until it is freed, and lock it in memory if that is allowed."""
+        """Count a mapped file as used until it is freed, and lock it in memory if allowed."""
         self._mapped.add(weights.untyped_storage())
         use: Use = "locked_weights" if lock_pages(weights) else "weights"
         reservation = Reservation(self._host.cgroup(), use, shared_as=name)
