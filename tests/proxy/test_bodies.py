@@ -122,3 +122,32 @@ async def test_a_stalled_or_garbled_request_ends(rest, status, monkeypatch):
         assert (await reader.readline()).split()[1] == status
         writer.close()
         await until_metric(client, 0, "open_body_bytes")
+
+
+@async_test
+async def test_a_trickling_upload_ends(monkeypatch):
+    async def trickle():
+        while True:
+            yield b" "
+            await asyncio.sleep(0.02)
+
+    monkeypatch.setattr(bodies, "UPLOAD_TIMEOUT_SECONDS", 0.3)
+    async with proxy_client([], [FakeServer()]) as client:
+        async with client.post(COMPLETIONS, data=trickle()) as response:
+            assert response.status == 408
+        await until_metric(client, 0, "open_body_bytes")
+
+
+@async_test
+async def test_large_bodies_leave_room_for_small_ones():
+    decode, content = FakeServer(), b"{}".ljust(2 << 20)
+    decode.respond.clear()
+    limits = {"max_body_bytes": len(content), "max_open_body_bytes": 2 * len(content)}
+    async with proxy_client([], [decode], **limits) as client:
+        held = asyncio.create_task(client.post(COMPLETIONS, data=io.BytesIO(content)))
+        await until_metric(client, len(content), "open_body_bytes")
+        assert (await client.post(COMPLETIONS, data=io.BytesIO(content))).status == 503
+        small = asyncio.create_task(post(client))
+        await until_metric(client, len(content) + 2, "open_body_bytes")
+        decode.respond.set()
+        assert (await held).status == (await small)[0] == 200

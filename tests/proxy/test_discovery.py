@@ -25,7 +25,10 @@ async def test_servers_join_and_leave_by_a_file(tmp_path, caplog):
     prefill, old, new, file = FakeServer(1), FakeServer(), FakeServer(), tmp_path / "servers.json"
     file.write_text(json.dumps({"decode": [old.url]}))
     old.finish_stream.clear()
-    async with started(prefill, old, new), client_of(servers_file=file) as client:
+    async with (
+        started(prefill, old, new),
+        client_of(servers_file=file, frozen_timeout=0.5) as client,
+    ):
         streams = [await open_stream(client) for _ in range(2)]
         file.write_text('{"decode": [')
         await until(lambda: "The servers stay as they were" in caplog.text)

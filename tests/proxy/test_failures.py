@@ -229,7 +229,7 @@ async def test_a_late_health_check_stops_only_new_work():
 async def test_a_frozen_server_ends_its_streams_and_its_other_requests_move(verdict):
     frozen, other = FakeServer(), FakeServer()
     other.health = {"status": "draining"}
-    seconds = 1.5 if verdict == "silence" else 600
+    seconds = 600 if verdict == "dead" else 1.5
     async with proxy_client([], [frozen, other], frozen_timeout=seconds) as client:
         frozen.finish_stream.clear()
         stream = await open_stream(client)
@@ -274,11 +274,44 @@ async def test_a_server_that_still_streams_is_not_frozen():
 
 
 @async_test
+async def test_an_engine_that_recovers_from_a_freeze_keeps_its_requests():
+    slow, other = FakeServer(), FakeServer()
+    slow.finish_stream.clear()
+    async with proxy_client([], [slow, other]) as client:
+        stream = await open_stream(client)
+        slow.health = {"status": "frozen"}
+        await until_state(client, slow, "frozen")
+        for _ in range(2):
+            assert await post(client) == (200, other.answer)
+        slow.health = None
+        await until_state(client, slow, "up")
+        slow.finish_stream.set()
+        assert await stream.read() == DONE
+
+
+@async_test
+async def test_keep_alive_comments_do_not_hide_a_frozen_engine():
+    async def only_comments(request, _):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(FIRST)
+        frozen.health = {"status": "frozen"}
+        while True:
+            await response.write(b": keep-alive\n\n")
+            await asyncio.sleep(0.02)
+
+    frozen = FakeServer()
+    frozen.handler = only_comments
+    async with proxy_client([], [frozen], frozen_timeout=0.5) as client:
+        assert LOST in (await post(client, stream=True))[1]
+
+
+@async_test
 async def test_a_frozen_prefill_server_holds_up_no_request():
     prefill, decode = FakeServer(1), FakeServer()
     prefill.respond.clear()
     decode.respond.clear()
-    async with proxy_client([prefill], [decode]) as client:
+    async with proxy_client([prefill], [decode], frozen_timeout=0.5) as client:
         call = asyncio.create_task(post(client))
         await until(lambda: prefill.calls and decode.calls)
         prefill.health = {"status": "frozen"}

@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 import vllm
 from aiohttp import WSMsgType, web
+from vllm.entrypoints.serve.middleware.authenticate import GUARDED_PREFIX
 from yarl import URL
 
 from tests.proxy.fakes import (
@@ -21,6 +22,7 @@ from tests.proxy.fakes import (
     proxy_client,
     until_state,
 )
+from vllm_piton.proxy.api_key import GUARDED_PREFIXES
 from vllm_piton.proxy.routes import OWN, Kind, find_route
 
 _ROUTE = re.compile(r'(?:router\.(?:get|post|put|delete|websocket)|add_api_route)\(\s*"(/.*?)"')
@@ -94,6 +96,35 @@ async def test_the_proxys_own_error_is_in_the_format_of_the_routes_api():
     assert (status, json.loads(text)) == (503, {"type": "error", "error": error})
 
 
+def test_vllm_guards_the_routes_that_the_proxy_leaves_to_it():
+    assert set(GUARDED_PREFIXES) <= set(GUARDED_PREFIX)
+
+
+@pytest.mark.parametrize("path", ["/invocations", "/tokenize", "/sleep", "/plugin"])
+@pytest.mark.parametrize(("verdict", "status"), [(200, 200), (401, 401), (500, 503)])
+@async_test
+async def test_a_route_that_vllm_leaves_open_needs_the_api_key(path, verdict, status):
+    async def handle(request, _):
+        return web.Response(status=verdict if request.path == "/v1/models" else 200)
+
+    decode = FakeServer()
+    decode.handler = handle
+    async with proxy_client([], [decode], allowed_routes={"/sleep", "/plugin"}) as client:
+        assert (await post(client, path, {"Authorization": "Bearer k"}))[0] == status
+    assert [x.path for x in decode.calls] == ["/v1/models", *[path] * (status == 200)]
+    assert decode.calls[0].headers["Authorization"] == "Bearer k"
+
+
+@pytest.mark.parametrize("path", ["/invocations", "/inference/v1/generate", "/cohere/v2/chat"])
+@async_test
+async def test_a_clients_transfer_params_reach_no_server(path):
+    params, body = {"kv_transfer_params": {}}, {"sampling_params": {"extra_args": {"a": 1}}}
+    async with proxy_client([], [decode := FakeServer()]) as client:
+        assert (await post(client, path, sampling_params={"extra_args": params}))[0] == 400
+        assert (await post(client, path, **body, **params))[0] == 200
+    assert [x.body for x in decode.calls if x.path == path] == [body]
+
+
 def storing_server():
     server, stored = FakeServer(), set()
 
@@ -140,7 +171,7 @@ async def test_a_websocket_passes_both_ways_and_ends_with_its_server(end):
 
     refusing, decode = FakeServer(), FakeServer()
     refusing.status, decode.handler = 503, echo
-    async with proxy_client([], [refusing, decode]) as client:
+    async with proxy_client([], [refusing, decode], frozen_timeout=0.5) as client:
         socket = await client.ws_connect("/v1/realtime", headers={"Authorization": "key"})
         await socket.send_bytes(b"audio")
         assert (await socket.receive_str(), await socket.receive_bytes()) == ("key", b"audio")

@@ -107,6 +107,19 @@ def test_other_routes_pass_as_they_are(servers):
         assert (ours.status_code, ours.content) == (direct.status_code, direct.content)
 
 
+def test_the_api_key_also_guards_the_routes_that_vllm_leaves_open(servers):
+    body = {"model": SMOL, "prompt": "Hi", "max_tokens": 1}
+    for path in ("/invocations", "/tokenize"):
+        assert httpx.post(servers.decode.url + path, json=body).status_code == 200
+        for headers, status in (
+            ({}, 401),
+            ({"Authorization": "Bearer wrong"}, 401),
+            ({"Authorization": "Bearer none"}, 200),
+        ):
+            response = httpx.post(servers.proxy.url + path, json=body, headers=headers)
+            assert response.status_code == status
+
+
 def test_several_prompts_with_several_choices(servers):
     options = {"n": 2, "temperature": 1, "seed": 3}
     prompts = [f"Story {i}: {STORY}" for i in range(2)]

@@ -21,8 +21,9 @@ FLAGS = (
     "--dtype=float32 --max-model-len=512 --max-num-seqs=12 --max-num-batched-tokens=128 "
     "--block-size=32 --kv-cache-memory-bytes=16M --shutdown-timeout=60"
 )
-# Seconds. A freeze must end a server's streams within the proxy's timeout and one health check.
-FROZEN_TIMEOUT, FREEZE_BOUND = 30, 45
+# Seconds. A freeze must end a server's streams within the proxy's timeout and a health check. For a
+# frozen engine, that starts when its server has noticed.
+FROZEN_TIMEOUT, FREEZE_BOUND, NOTICE_BOUND = 30, 45, 30
 # Less than a leak of one small object for each request.
 MAX_BYTES_PER_REQUEST = 50
 
@@ -174,7 +175,7 @@ class Soak:
                 process.suspend()
             stopped += processes
         began = time.monotonic()
-        await self._until_streams_end(FREEZE_BOUND)
+        await self._until_streams_end(FREEZE_BOUND + NOTICE_BOUND * engine_only)
         print(f"  The streams ended after {time.monotonic() - began:.1f} s", flush=True)
         await asyncio.gather(*(self._until_state(x, "frozen", FREEZE_BOUND) for x in members))
         for process in stopped:
@@ -271,6 +272,7 @@ async def _soak(proxy, members, seconds):
             sampler.cancel()
         print(f"In all: {dict(sorted(clients.tally.items()))}")
         await soak.check_idle()
+    proxy.log.with_name("memory.json").write_text(json.dumps(soak.memory))
     assert_level(soak.memory)
 
 

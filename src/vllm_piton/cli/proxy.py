@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_number(float, 5, math.inf, "5 or more seconds"),
         default=defaults.frozen_timeout,
         metavar="SECONDS",
-        help="how long a server may be silent before its requests end (default: %(default)s)",
+        help="how long requests wait on a silent or frozen server (default: %(default)s)",
     )
     parser.add_argument(
         "--max-retries",

@@ -8,10 +8,11 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from vllm_piton.proxy import routes
+from vllm_piton.proxy.api_key import check_api_key
 from vllm_piton.proxy.apis import RequestError
-from vllm_piton.proxy.bodies import BodyBudget
+from vllm_piton.proxy.bodies import BodyBudget, Parts
 from vllm_piton.proxy.broadcast import broadcast
-from vllm_piton.proxy.disaggregation import Generation
+from vllm_piton.proxy.disaggregation import Generation, without_transfer_params
 from vllm_piton.proxy.fleet import SHUTTING_DOWN, Fleet
 from vllm_piton.proxy.forwarding import Forwarder
 from vllm_piton.proxy.json_fields import find_fields
@@ -94,18 +95,19 @@ class Proxy:
                 self._idle.set()
 
     async def _forward(self, request: web.Request, route: Route) -> web.StreamResponse:
+        await check_api_key(self._fleet, request)
         if route.kind is Kind.WEBSOCKET:
             return await relay_websocket(self._fleet, request)
         with self._budget.body() as body:
             await body.read(request)
             if route.kind is Kind.ADMINISTRATIVE:
                 return await broadcast(self._fleet, request, body)
-            generation = None
+            content: Generation | Parts = [range(len(body.content))]
             if route.kind is Kind.DISAGGREGATED:
-                generation = Generation(route.api, await find_fields(body.content))
-            return await Forwarder(
-                self._fleet, self._metrics, request, route, body, generation
-            ).run()
+                content = Generation(route.api, await find_fields(body.content))
+            elif route.kind is Kind.FILTERED:
+                content = await without_transfer_params(await find_fields(body.content))
+            return await Forwarder(self._fleet, self._metrics, request, route, body, content).run()
 
     def _own(self, path: str) -> web.Response:
         if path == "/metrics":

@@ -1,6 +1,7 @@
 """Reads request bodies within a limit on each and a limit on their sum, and sends them on."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,8 +10,10 @@ from aiohttp import web
 from vllm_piton.proxy.apis import RequestError
 from vllm_piton.proxy.settings import MIB
 
-# How long a client may send nothing in the middle of its body.
-UPLOAD_TIMEOUT_SECONDS = 60
+# How far a client's upload may fall behind the least rate, in bytes a second, or pause.
+UPLOAD_TIMEOUT_SECONDS, MIN_UPLOAD_RATE = 60, 256 << 10
+# Larger bodies leave this share of the budget to small ones.
+SMALL_BODY_BYTES, _RESERVED_SHARE = MIB, 1 / 8
 _PIECE_BYTES = 64 << 10
 # What to send in place of a body: new bytes, and ranges of the client's own.
 Parts = Sequence[bytes | range]
@@ -21,12 +24,14 @@ class BodyBudget:
 
     def __init__(self, max_each: int, max_total: int) -> None:
         self._max_each, self._max_total, self.used = max_each, max_total, 0
+        self._max_large = max(max_each, max_total * (1 - _RESERVED_SHARE))
 
     def check(self, held: int, more: int) -> None:
         """Raise RequestError unless a body of `held` bytes may grow by `more`."""
         if held + more > self._max_each:
             raise RequestError(413, f"The request is larger than {self._max_each / MIB:g} MiB.")
-        if self.used + more > self._max_total:
+        limit = self._max_total if held + more <= SMALL_BODY_BYTES else self._max_large
+        if self.used + more > min(limit, self._max_total):
             raise RequestError(503, "The proxy holds too many large requests. Try again soon.")
 
     @contextmanager
@@ -51,15 +56,17 @@ class Body:
         Only bytes that have arrived count, so a client cannot take room by announcing a length.
         """
         self._budget.check(0, request.content_length or 0)
+        began = time.monotonic()
         try:
             while not request.content.at_eof():
-                async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
+                behind = max(0, time.monotonic() - began - len(self.content) / MIN_UPLOAD_RATE)
+                async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS - behind):
                     piece = await request.content.readany()
                 self._budget.check(len(self.content), len(piece))
                 self._budget.used += len(piece)
                 self.content += piece
         except TimeoutError:
-            raise RequestError(408, "The rest of the request did not arrive.") from None
+            raise RequestError(408, "The request's body arrives too slowly.") from None
         except web.RequestPayloadError:
             raise RequestError(400, "The request's body does not fit its encoding.") from None
 

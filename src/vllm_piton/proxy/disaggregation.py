@@ -4,9 +4,9 @@ import re
 import secrets
 from typing import NamedTuple
 
-from vllm_piton.proxy.apis import Api
+from vllm_piton.proxy.apis import Api, RequestError
 from vllm_piton.proxy.bodies import Parts
-from vllm_piton.proxy.json_fields import JsonFields
+from vllm_piton.proxy.json_fields import JsonFields, find_fields
 
 _PARAMS = "kv_transfer_params"
 _DECODE_ONLY = "min_tokens", "max_completion_tokens", "stream_options"
@@ -18,6 +18,20 @@ _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{4})[0-9a-f]{32}")
 def server_tag_in(response_id: str) -> str:
     """Return the tag of the decode server that made a response, or "" if its id has none."""
     return match[1] if (match := _RESPONSE_ID.fullmatch(response_id)) else ""
+
+
+async def without_transfer_params(fields: JsonFields) -> Parts:
+    """Return a body without `kv_transfer_params`. Raises RequestError for nested ones."""
+    nested = fields
+    # `/inference/v1/generate` takes vLLM's whole `SamplingParams`.
+    for name in ("sampling_params", "extra_args"):
+        span = nested.spans.get(name)
+        if not span or not nested.content.startswith(b"{", span.start):
+            break
+        nested = await find_fields(nested.content[span.start : span.stop])
+        if _PARAMS in nested.spans:
+            raise RequestError(400, f"The proxy does not pass {_PARAMS} in {name}.")
+    return fields.edited({}, [_PARAMS])
 
 
 class Generation(NamedTuple):

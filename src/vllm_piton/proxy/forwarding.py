@@ -32,9 +32,11 @@ class Forwarder:
         request: web.Request,
         route: Route,
         body: Body,
-        generation: Generation | None,
+        content: Generation | Parts,
     ) -> None:
-        """A request without a `generation` goes to a decode server unchanged."""
+        """Unless `content` is a `Generation`, it is the body to send to a decode server alone."""
+        generation = content if isinstance(content, Generation) else None
+        self._plain_parts = () if isinstance(content, Generation) else content
         self._fleet, self._metrics, self._request = fleet, metrics, request
         self._route, self._body, self._generation = route, body, generation
         self._reply = Reply(request, route.api)
@@ -120,7 +122,7 @@ class Forwarder:
         call, prefill_task = Call(decode.server), None
         stack.callback(call.close)
         if not self._generation:
-            await self._call_decode(call, [range(len(self._body.content))])
+            await self._call_decode(call, self._plain_parts)
         elif not prefill:
             await self._call_decode(call, self._generation.for_decode_alone(decode.server.tag))
         else:

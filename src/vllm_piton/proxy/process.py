@@ -13,6 +13,7 @@ from aiohttp import web
 from vllm_piton.errors import StartupError
 from vllm_piton.proxy.app import Proxy
 from vllm_piton.proxy.fleet import running_fleet
+from vllm_piton.proxy.heap import sweep_heap
 from vllm_piton.proxy.settings import ProxySettings
 
 # Whoever presses Ctrl-C is waiting.
@@ -51,7 +52,7 @@ async def _serve(settings: ProxySettings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with listening(settings) as proxy:
         _logger.info("The proxy listens on %s, port %d.", settings.host, settings.port)
-        seconds = settings.shutdown_timeout
+        sweeper, seconds = asyncio.create_task(sweep_heap()), settings.shutdown_timeout
         if await signals.get() == signal.SIGINT:
             seconds = min(seconds, _INTERRUPT_SECONDS)
         _logger.info("Draining %d open requests, for up to %g s.", proxy.open_requests, seconds)
@@ -59,6 +60,7 @@ async def _serve(settings: ProxySettings) -> None:
         await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if proxy.open_requests:
             _logger.warning("%d open requests end with an error.", proxy.open_requests)
+        sweeper.cancel()
 
 
 def serve(settings: ProxySettings) -> None:

@@ -15,6 +15,8 @@ class Kind(Enum):
     DISAGGREGATED = auto()
     # To one decode server, unchanged.
     PLAIN = auto()
+    # To one decode server, without the client's `kv_transfer_params`.
+    FILTERED = auto()
     # To the decode server that stores the response which the path names.
     STORED = auto()
     WEBSOCKET = auto()
@@ -36,11 +38,16 @@ class Route(NamedTuple):
 
 OWN = "/health", "/ping", "/live", "/metrics"
 _DISAGGREGATED = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
+_FILTERED = (
+    "/v1/chat/completions/batch",
+    "/cohere/v2/chat",
+    "/invocations",
+    "/inference/v1/generate",
+)
 _PLAIN = (
     *("/v1/models", "/version", "/load", "/health_generate"),
     *("/docs", "/docs/oauth2-redirect", "/redoc", "/openapi.json"),
     *("/tokenize", "/detokenize", "/tokenizer_info", "/v1/messages/count_tokens"),
-    *("/v1/chat/completions/batch", "/cohere/v2/chat", "/invocations", "/inference/v1/generate"),
     *("/generative_scoring", "/v1/decisions", "/v1/systemone"),
     *("/pooling", "/classify", "/v1/embeddings", "/v2/embed"),
     *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
@@ -74,6 +81,8 @@ def find_route(method: str, path: str, allowed: Collection[str]) -> Route:
     """Return the route of a request, given the paths of `--allow-route`. `path` is decoded."""
     if path in _DISAGGREGATED:
         return Route(path, Kind.DISAGGREGATED if method == "POST" else Kind.PLAIN, _api_of(path))
+    if path in _FILTERED:
+        return Route(path, Kind.FILTERED if method == "POST" else Kind.PLAIN, _api_of(path))
     if path in _PLAIN:
         return Route(path, Kind.PLAIN, _api_of(path))
     if path == "/v1/realtime":

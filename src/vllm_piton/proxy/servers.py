@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -73,6 +74,7 @@ class Server:
         self.tag = xxh32_hexdigest(address.url.encode())[:4]
         self.open_requests = 0
         self._frozen_timeout, self._last_heard = frozen_timeout, time.monotonic()
+        self._frozen_since = math.inf
         # Why calls to this server fail at once, or "".
         self._given_up = ""
         self._calls = set[asyncio.Timeout]()
@@ -146,11 +148,15 @@ class Server:
             state, cause = None, f"no answer in {self._frozen_timeout:g} s"
         finally:
             late.cancel()
+        now = time.monotonic()
+        if state is State.FROZEN:
+            self._frozen_since = min(self._frozen_since, now)
         if state in (State.UP, State.DRAINING):
-            self._given_up, self._last_heard = "", time.monotonic()
+            self._given_up, self._last_heard, self._frozen_since = "", now, math.inf
         # A server that fails its check may still be finishing requests, as uvicorn does after it
-        # has stopped listening. Only silence on all of them shows that it is not.
-        elif time.monotonic() - self._last_heard >= self._frozen_timeout:
+        # has stopped listening. Only silence on all of them shows that it is not. An engine that is
+        # said to be frozen may recover, and its server's keep-alive comments show nothing.
+        elif now - min(self._last_heard, self._frozen_since) >= self._frozen_timeout:
             state = state or State.FROZEN
             self.give_up()
         if state:
@@ -166,8 +172,9 @@ class Server:
         said = health.get("status") if isinstance(health, dict) else None
         if said == "draining":
             return State.DRAINING, ""
-        if said in ("frozen", "dead"):
+        if said == "dead":
             self.give_up()
+        if said in ("frozen", "dead"):
             return State.FROZEN if said == "frozen" else State.DOWN, f"it reports a {said} engine"
         return State.DOWN, f"/health has status {status}"
 
