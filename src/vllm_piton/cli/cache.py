@@ -9,12 +9,14 @@ from vllm_piton.kv_cache.budget import format_bytes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `piton cache`."""
-    parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    parser.add_argument(
+        "action", nargs="?", choices=("list", "clear"), default="list", help="default: list"
+    )
     parser.add_argument(
         "names",
         nargs="*",
         metavar="NAME",
-        help="only the entries of these models, or with these IDs",
+        help="only the entries of these models, or with these IDs (default: all entries)",
     )
 
 
