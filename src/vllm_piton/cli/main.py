@@ -76,7 +76,7 @@ def make_parser() -> argparse.ArgumentParser:
         default=512,
         help="context length, in tokens, to time a step at",
     )
-    summary = "route requests to prefill and decode servers (P/D disaggregation)"
+    summary = "route requests to replicas, or to prefill and decode servers"
     proxy.add_arguments(commands.add_parser("proxy", help=summary))
     summary = "list or clear the packed-weight cache"
     cache.add_arguments(commands.add_parser("cache", help=summary))
