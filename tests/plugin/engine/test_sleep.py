@@ -31,7 +31,10 @@ def test_both_levels_free_the_memory_and_keep_logprobs_bit_identical():
     options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 400 << 20}
     with engine(SMOL, enable_sleep_mode=True, **options) as llm:
         before, weights = generate(llm, PROMPTS), worker_of(llm).demand.weights
+        # A KV cache has memory only where it was written.
+        (kv_cache,) = worker_of(llm).runner.kv_cache.allocations
         for level in (1, 2):
+            kv_cache.zero_()
             awake = resident_bytes()
             llm.sleep(level)
             asleep = resident_bytes()
@@ -42,6 +45,8 @@ def test_both_levels_free_the_memory_and_keep_logprobs_bit_identical():
                 llm.collective_rpc("reload_weights")
             assert awake - resident_bytes() > 0.8 * (400 << 20)
             llm.wake_up(["kv_cache"])
+            assert awake - resident_bytes() > 0.8 * (400 << 20)
+            kv_cache.zero_()
             assert resident_bytes() < awake + (100 << 20)
 
             after = generate(llm, PROMPTS)
