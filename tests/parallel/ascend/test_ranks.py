@@ -68,7 +68,8 @@ class TestW8A8DeepSeekWithDpTpAndEp:
         config = json.loads(Path(quantized_checkpoint(W8A8), "config.json").read_text())
         sizing = Sizing(SimpleNamespace(**config | {"vocab_size": 384}), 2, 2)
         ranks.ask("record")
-        ranks.generate(random_prompts(*[length] * 4, seed=length), max_tokens=tokens)
+        # The formulas are for DP ranks that have equal steps.
+        ranks.generate(random_prompts(*[length] * 4, seed=length), together=True, max_tokens=tokens)
         facts, steps, npus = map(ranks.ask, ("facts", "steps", "emulated_npu"))
         # MC2 does not send padding tokens.
         body = sum(
