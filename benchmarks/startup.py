@@ -55,15 +55,13 @@ def _held_bytes(*servers: psutil.Popen) -> int:
     return sum(process.memory_full_info().pss for process in processes)
 
 
-def _measure_starts(case: str, samples: dict[str, list[float]]) -> None:
-    shutil.rmtree(CACHE, ignore_errors=True)
+def _measure_first_starts(case: str, samples: dict[str, list[float]]) -> None:
     with _server(case, _UNCACHED) as (seconds, _):
         samples["uncached"].append(seconds)
     with _server(case, {}) as (seconds, first):
         samples["first"].append(seconds)
         samples["one server"].append(_held_bytes(first))
-        with _server(case, {}) as (seconds, second):
-            samples["second"].append(seconds)
+        with _server(case, {}) as (_, second):
             samples["two servers"].append(_held_bytes(first, second))
 
 
@@ -86,9 +84,13 @@ def _measure_decode(case: str, samples: dict[str, list[float]], rounds: int) -> 
 def measure(rounds: int) -> dict:
     """Return, for each of `CASES`, its start-up times, its idle memory and its decode rates."""
     samples, os.environ["PITON_WEIGHT_CACHE_DIR"] = new_samples(), str(CACHE)
+    shutil.rmtree(CACHE, ignore_errors=True)
+    for case in CASES:
+        _measure_first_starts(case, samples[case])
     for _ in range(rounds):
         for case in CASES:
-            _measure_starts(case, samples[case])
+            with _server(case, {}) as (seconds, _):
+                samples[case]["second"].append(seconds)
     for case in CASES:
         _measure_decode(case, samples[case], 4 * rounds)
     return samples

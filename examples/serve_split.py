@@ -6,6 +6,7 @@ Ctrl-C stops all three.
 import argparse
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -22,13 +23,15 @@ _used_ports: set[int] = set()
 
 
 def free_port() -> int:
-    """Return a free port, never the same one twice: the system reuses a port until it is bound."""
+    """Return a free port, never the same one twice.
+
+    It lies below Linux's ephemeral ports, any of which a connection could take before it is bound.
+    """
     while True:
-        with socket.create_server((HOST, 0)) as probe:
-            port = probe.getsockname()[1]
-        if port not in _used_ports:
+        if (port := random.SystemRandom().randrange(20000, 32768)) not in _used_ports:
             _used_ports.add(port)
-            return port
+            with suppress(OSError), socket.create_server((HOST, port)):
+                return port
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from tests.proxy.fakes import (
     post,
     proxy_client,
     until,
+    until_metric,
     until_state,
 )
 from vllm_piton.proxy import servers
@@ -371,3 +372,15 @@ async def test_a_large_answer_that_is_lost_does_not_look_complete():
         await decode.stop()
         with pytest.raises(aiohttp.ClientPayloadError):
             await response.read()
+
+
+@async_test
+async def test_a_stream_that_its_server_ends_with_an_error_counts_as_cut():
+    decode = FakeServer()
+    async with proxy_client([], [decode]) as client:
+        decode.first = b'data: {"choices": [{"text": "error"}]}\n\n'
+        await post(client, stream=True)
+        assert await metric(client, "cut_responses_total") == 0
+        decode.first += b'data: {"error": {"code": 500}}\n\n'
+        assert await post(client, stream=True) == (200, (decode.first + DONE).decode())
+        await until_metric(client, 1, "cut_responses_total")

@@ -107,6 +107,12 @@ def test_other_routes_pass_as_they_are(servers):
         assert (ours.status_code, ours.content) == (direct.status_code, direct.content)
 
 
+def test_the_proxys_health_checks_stay_out_of_the_servers_logs(servers):
+    httpx.get(f"{servers.decode.url}/health?from=test")
+    wait_for(lambda: "/health?from=test" in servers.decode.log.read_text(), 5)
+    assert not re.search(r'from=piton-proxy HTTP/1.1" 200', servers.decode.log.read_text())
+
+
 def test_the_api_key_also_guards_the_routes_that_vllm_leaves_open(servers):
     body = {"model": SMOL, "prompt": "Hi", "max_tokens": 1}
     for path in ("/invocations", "/tokenize"):

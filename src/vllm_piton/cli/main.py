@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import shtab
 
 from vllm_piton.cli import cache, proxy
+from vllm_piton.cli.numbers import positive
 from vllm_piton.cli.version import version_line
 from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.errors import StartupError
@@ -19,12 +20,6 @@ def _json(text: str) -> object:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"not a positive number: {text!r}")
-    return int(text)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -44,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--tensor-parallel-size",
         "-tp",
-        type=_positive,
+        type=positive,
         default=1,
         metavar="N",
         help="with --selftest, also check the collectives between N ranks",
@@ -59,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--chip", help="ask about this Ascend chip, which need not be present")
     check.add_argument(
         "--memory",
-        type=_positive,
+        type=positive,
         metavar="GIB",
         help="the free memory of each card, or of the host",
     )
@@ -72,7 +67,7 @@ def make_parser() -> argparse.ArgumentParser:
     explain.add_argument("model")
     explain.add_argument(
         "--context",
-        type=_positive,
+        type=positive,
         default=512,
         help="context length, in tokens, to time a step at",
     )

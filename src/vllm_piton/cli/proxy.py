@@ -1,12 +1,12 @@
 """`piton proxy`: its flags, and the call that runs it."""
 
 import argparse
-import math
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import shtab
+
+from vllm_piton.cli.numbers import number
 from vllm_piton.errors import StartupError
 from vllm_piton.proxy.settings import MIB, ProxySettings, parse_server_url
 
@@ -24,21 +24,11 @@ def _route(text: str) -> str:
     return text
 
 
-def _number(kind: type, least: float, most: float, name: str) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with suppress(ValueError):
-            if least <= (value := kind(text)) < most + 1:
-                return value
-        raise argparse.ArgumentTypeError(f"not {name}: {text!r}")
-
-    return parse
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `piton proxy` to its parser."""
     defaults = ProxySettings()
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    mebibytes: dict[str, Any] = {"type": _number(int, 1, math.inf, "1 or more"), "metavar": "MIB"}
+    mebibytes: dict[str, Any] = {"type": number(int, "1 or more", 1), "metavar": "MIB"}
     for role in ("prefill", "decode"):
         parser.add_argument(
             f"--{role}",
@@ -52,31 +42,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="PATH",
         help='a watched JSON file with more servers: {"prefill": [URL, ...], "decode": [URL, ...]}',
-    )
+    ).complete = shtab.FILE  # type: ignore[attr-defined]
     parser.add_argument("--host", default=defaults.host, help="default: %(default)s")
     parser.add_argument(
         "--port",
-        type=_number(int, 1, 65535, "a port"),
+        type=number(int, "a port", 1, 65535),
         default=defaults.port,
         help="default: %(default)s",
     )
     parser.add_argument(
         "--shutdown-timeout",
-        type=_number(float, 0, math.inf, "0 or more seconds"),
+        type=number(float, "0 or more seconds", 0),
         default=defaults.shutdown_timeout,
         metavar="SECONDS",
         help="how long open requests may go on after SIGTERM (default: %(default)s)",
     )
     parser.add_argument(
         "--frozen-timeout",
-        type=_number(float, 5, math.inf, "5 or more seconds"),
+        type=number(float, "5 or more seconds", 5),
         default=defaults.frozen_timeout,
         metavar="SECONDS",
         help="how long requests wait on a silent or frozen server (default: %(default)s)",
     )
     parser.add_argument(
         "--max-retries",
-        type=_number(int, 0, math.inf, "0 or more"),
+        type=number(int, "0 or more", 0),
         default=defaults.max_retries,
         metavar="N",
         help="how often a request that has not begun is tried again (default: %(default)s)",

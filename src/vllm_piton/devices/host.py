@@ -102,6 +102,10 @@ class Host:
         """Return this process's resident memory that is not backed by a file."""
         return self._status_bytes("RssAnon")
 
+    def file_bytes(self) -> int:
+        """Return the resident memory of the files that this process maps."""
+        return self._status_bytes("RssFile")
+
     def mapped_bytes(self) -> int:
         """Return the size of this process's virtual address space, resident or not."""
         return self._status_bytes("VmSize")

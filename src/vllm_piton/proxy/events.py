@@ -1,4 +1,4 @@
-"""Tells what the first server-sent events of a vLLM stream mean for a retry."""
+"""Tells what the server-sent events of a vLLM stream mean for a retry, and for the metrics."""
 
 import json
 import re
@@ -32,6 +32,13 @@ def meaning_of(event: bytes) -> Meaning:
         return _meaning_of_chunk(json.loads(data[1]))
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return Meaning.OUTPUT
+
+
+def has_error(events: bytes) -> bool:
+    """Return whether a server says in one of these events that it has failed."""
+    return b'"error"' in events and any(
+        meaning_of(event) is Meaning.FAILURE for event in events.split(SEPARATOR)
+    )
 
 
 def _meaning_of_chunk(chunk: Any) -> Meaning:

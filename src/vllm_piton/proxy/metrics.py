@@ -31,7 +31,7 @@ class Metrics(Collector):
         )
         self.cut_responses = counter(
             "cut_responses",
-            "Responses that the proxy ended with an error after status 200.",
+            "Responses that ended in an error after status 200.",
             "route",
         )
         self.prefill_bytes = counter("prefill_bytes", "Bytes of the requests sent to prefill.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from vllm_piton.proxy.apis import Api
-from vllm_piton.proxy.events import SEPARATOR
+from vllm_piton.proxy.events import SEPARATOR, has_error
 from vllm_piton.proxy.servers import ServerLostError
 from vllm_piton.proxy.upstream import MAX_HELD_BYTES, Call, forwarded_headers
 
@@ -49,6 +49,7 @@ class Reply:
                 if ready := self._take(call):
                     await response.write(ready)
                 await call.read()
+            self.was_cut |= call.is_stream and has_error(bytes(call.held))
             await response.write_eof(bytes(call.held))
         except ServerLostError as error:
             if call.is_stream:
@@ -88,6 +89,7 @@ class Reply:
                 self._is_inside_event = True
         ready = bytes(call.held[:size])
         del call.held[:size]
+        self.was_cut |= call.is_stream and has_error(ready)
         if self._api is Api.RESPONSES and (numbers := _SEQUENCE_NUMBER.findall(ready)):
             self._next_number = int(numbers[-1]) + 1
         return ready

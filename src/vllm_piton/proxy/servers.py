@@ -180,7 +180,9 @@ class Server:
 
     async def _get(self, path: str) -> tuple[int, Any]:
         """Return the status of a route, and its JSON or None."""
-        async with self.session.get(**self.target(path), allow_redirects=False) as response:
+        # The query keeps a passed check out of a Piton server's access log.
+        target = self.target(f"{path}?from=piton-proxy")
+        async with self.session.get(**target, allow_redirects=False) as response:
             content = b""
             while len(content) < _MAX_CHECK_BYTES and (piece := await response.content.readany()):
                 content += piece

@@ -66,6 +66,7 @@ def test_draining_finishes_what_was_accepted_and_refuses_the_rest(tiny, tmp_path
         server.process.terminate()
         refused = httpx.post(f"{server.url}/v1/completions", json=completion())
         assert (refused.status_code, refused.json()["status"]) == (503, "draining")
+        assert refused.headers["Retry-After"] == "1"
         *_, last, done = lines
         assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
         assert [tokens_of(finish()) for finish in unread] == [expected] * 4

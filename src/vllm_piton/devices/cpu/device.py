@@ -105,12 +105,13 @@ class CpuDevice:
         limits = f"cores: {self._host.cores()}, quota: {f'{quota:g}' if quota else 'none'}"
         if self._rank_resources:
             limits += f", NUMA nodes: {', '.join(map(str, self._rank_resources.nodes))}"
-        onednn_note = (
-            f", oneDNN from {self.onednn_min_tokens} tokens" if self.onednn_min_tokens else ""
+        onednn = (
+            {"oneDNN": f"from {self.onednn_min_tokens} tokens"} if self.onednn_min_tokens else {}
         )
         return {
             "device": "cpu",
-            "instruction set": self.instruction_set + onednn_note,
+            "instruction set": self.instruction_set,
+            **onednn,
             "threads": f"{self.threads} ({limits})",
             "memory": f"{format_bytes(memory.available)} available of {format_bytes(memory.total)}",
         }

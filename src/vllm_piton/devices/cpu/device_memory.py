@@ -1,5 +1,6 @@
 """The CPU's `DeviceMemory`: host memory, or one rank's share of it."""
 
+import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.reservations import Reservation, Use
 from vllm_piton.kv_cache.budget import MemoryInfo
+
+_logger = logging.getLogger("vllm.piton")
 
 
 class CpuMemory:
@@ -39,6 +42,11 @@ class CpuMemory:
         """Count a mapped file as used until it is freed, and lock it in memory if allowed."""
         self._mapped.add(weights.untyped_storage())
         use: Use = "locked_weights" if lock_pages(weights) else "weights"
+        if use == "weights":
+            _logger.info(
+                "Piton may not lock the mapped weights, so Linux can evict them when memory is "
+                "short. `ulimit -l unlimited` allows it."
+            )
         reservation = Reservation(self._host.cgroup(), use, shared_as=name)
         reservation.set(weights.nbytes)
         finalize(weights.untyped_storage(), reservation.set, 0)

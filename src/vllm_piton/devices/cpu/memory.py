@@ -50,12 +50,6 @@ def return_large_blocks() -> None:
         mallopt(trim_threshold, 32 << 20)
 
 
-def return_free_pages() -> None:
-    """Return glibc's free pages to the OS, also those between small tensors that stay alive."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 class WeightMemory:
     """A bump allocator for packed weights, so that small tensors share huge pages."""
 

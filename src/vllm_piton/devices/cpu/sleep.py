@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from vllm_piton.devices.cpu.memory import return_free_pages
+from vllm_piton.devices.libc import return_free_pages
 
 
 def _whole_pages(tensors: Iterable[torch.Tensor]) -> list[range]:

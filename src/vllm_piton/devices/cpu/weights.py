@@ -8,10 +8,11 @@ import torch
 from torch.nn import functional
 
 from vllm_piton.devices.cpu import _native
-from vllm_piton.devices.cpu.memory import WeightMemory, return_free_pages
+from vllm_piton.devices.cpu.memory import WeightMemory
 from vllm_piton.devices.cpu.quantized import pack_quantized
 from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
+from vllm_piton.devices.libc import return_free_pages
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, stack_matrices

@@ -23,6 +23,10 @@ _FALSE_ALARMS = (
         "vllm.utils.system_utils",
         r"We must use the `spawn` .* Reasons: Forked from a process with CUDA initialized$",
     ),
+    # The option is on by default, and only a GPU's multimodal processor has a use for it.
+    ("vllm.config.model", "Model does not support mm_device_do_normalize"),
+    # The hangs that it means are CUDA's.
+    ("vllm.config.vllm", "Whisper is known to have issues with forked workers"),
     # The "user" is Piton, whose graph mode takes the place of torch.compile.
     ("vllm.config.vllm", "Inductor compilation was disabled by user settings"),
     # Piton has a scheduler class with async scheduling, and chooses it when that is on.

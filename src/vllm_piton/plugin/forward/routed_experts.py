@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.models.transformers.moe import TransformersMoERunner
 
 from vllm_piton.batch.inputs import BufferLimits
 from vllm_piton.errors import StartupError
@@ -54,6 +53,9 @@ class RoutedExpertsRecorder:
         self.layer_ids = sorted({layer.layer_id for layer in layers})
         if len(self.layer_ids) < len(layers):
             raise _unsupported("a decoder layer has several routers")
+        # Imported late, since it would add half a second to every start.
+        from vllm.model_executor.models.transformers.moe import TransformersMoERunner
+
         for layer in layers:
             if isinstance(layer, TransformersMoERunner):
                 # Its router runs inside a custom operator, where graph capture sees no tensor.

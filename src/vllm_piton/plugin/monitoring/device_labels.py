@@ -8,7 +8,6 @@ def device_labels(device: Device) -> dict[str, str]:
     facts = device.describe()
     return {
         "device": facts["device"],
-        # Any note on oneDNN follows a comma.
-        "instruction_set": facts.get("instruction set", "").partition(",")[0],
+        "instruction_set": facts.get("instruction set", ""),
         "threads": str(device.threads),
     }

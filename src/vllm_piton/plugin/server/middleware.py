@@ -3,6 +3,7 @@
 It is a middleware because no other extension point reaches the server's engine by default.
 """
 
+import logging
 from http import HTTPStatus
 
 from starlette.responses import JSONResponse
@@ -29,6 +30,7 @@ class HealthMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
+            logging.getLogger("uvicorn.access").addFilter(_is_not_a_passed_check)
             state = scope["app"].state
             # A server that only renders prompts has no engine, and a program that embeds vLLM's
             # app has its own server and signals.
@@ -61,4 +63,13 @@ def _refusal(status: Status) -> JSONResponse:
         "param": None,
         "code": _UNAVAILABLE.value,
     }
-    return JSONResponse({"status": status.value, "error": error}, _UNAVAILABLE)
+    body = {"status": status.value, "error": error}
+    return JSONResponse(body, _UNAVAILABLE, {"Retry-After": "1"})
+
+
+def _is_not_a_passed_check(record: logging.LogRecord) -> bool:
+    """Filter uvicorn's access log, where a proxy's health checks would take a line a second."""
+    match record.args:
+        case (_, "GET", str(path), _, HTTPStatus.OK):
+            return not path.endswith("?from=piton-proxy")
+    return True

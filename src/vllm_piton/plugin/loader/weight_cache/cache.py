@@ -139,7 +139,9 @@ class WeightCache:
         size = format_bytes(len(content))
         logger.info("Piton %s %s of packed weights from %s.", how, size, file.name)
         if self._may_share and content is not shared:
-            logger.info("That file gets no huge pages. always_share_weights shares it without.")
+            logger.info(
+                "That file cannot be mapped on huge pages. always_share_weights accepts small ones."
+            )
         return contents
 
     def _save(self, key: str, source: WeightSource, packed: Contents) -> BinaryIO | None:
