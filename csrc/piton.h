@@ -85,14 +85,15 @@ typedef struct {
 //   the tensors that the PackedWeight holds, which bindings/weights.cpp checks;
 //   the bits per weight of a quantized format;
 //   the GEMM kernel: a template on the activations' type, which gives a `Format`
-//   (kernels/format.h).
+//   (kernels/format.h), or a type whose `with_format` chooses one for a weight.
 #define PITON_WEIGHT_FORMATS(X)                                     \
   X(PITON_WEIGHT_FLOAT, "float", plain, 0, PlainGemm)               \
   X(PITON_WEIGHT_BF16_12, "bf16_12", compressed, 0, CompressedGemm) \
   X(PITON_WEIGHT_INT8, "int8", quantized, 8, Int8Gemm)              \
   X(PITON_WEIGHT_INT4, "int4", quantized, 4, Int4Gemm)              \
   X(PITON_WEIGHT_FP8, "fp8", quantized, 8, Fp8Gemm)                 \
-  X(PITON_WEIGHT_FP4, "fp4", quantized, 4, Fp4Gemm)
+  X(PITON_WEIGHT_FP4, "fp4", quantized, 4, Fp4Gemm)                 \
+  X(PITON_WEIGHT_BLOCKS, "blocks", blocks, 0, BlockGemm)
 
 #define PITON_ENUMERATOR(enumerator, tag, tensors, bits, Kernel) enumerator,
 typedef enum { PITON_WEIGHT_FORMATS(PITON_ENUMERATOR) } PitonWeightFormat;
@@ -108,6 +109,19 @@ typedef enum {
   PITON_ACT_HADAMARD,  // Per group, after the rotation of kernels/hadamard.h, as the weights were.
 } PitonActQuant;
 
+// What a 4-bit code stands for in a weight of blocks. The values are those of `Levels` in
+// quant/levels.py, and weights/blocks.h has the tables.
+typedef enum { PITON_LEVELS_UNIFORM, PITON_LEVELS_IQ4_NL, PITON_LEVELS_NORMAL } PitonLevels;
+
+// What a weight of blocks holds beside its `PitonQuantization`. See weights/blocks.h.
+typedef struct {
+  int64_t bits;
+  PitonLevels levels;
+  bool has_offsets;
+  int64_t block_size;
+  const int8_t* factors;  // Or null.
+} PitonBlocks;
+
 // What a quantized weight holds beside its panels. See weights/quantized.h.
 typedef struct {
   const void *scales, *zeros;  // [num_panels, num_groups, 32]. Null zeros are all 0.
@@ -120,7 +134,7 @@ typedef struct {
   PitonActQuant act_quant;
   const float (*input_scale_offset)[2];  // [num_matrices], for PITON_ACT_STATIC.
   // [num_matrices, 2, padded K], or null: the mean and then the standard deviation of the weights
-  // at each k, if they were standardized before the Hadamard rotation.
+  // at each k, if they were standardized. That comes before any Hadamard rotation.
   const float* moments;
 } PitonQuantization;
 
@@ -133,6 +147,7 @@ typedef struct {
   int64_t num_matrices, n, k;
   const void *headers, *escapes;  // For PITON_WEIGHT_BF16_12. See weights/compressed.h.
   PitonQuantization quantization;
+  PitonBlocks blocks;
 } PitonWeight;
 
 typedef enum {
@@ -249,6 +264,16 @@ typedef struct {
   PitonWeight weight;
   int64_t first_column;
 } PitonUnpack;
+
+// Quantizes a weight [N, K] to blocks with factors and one group, for PITON_ACT_HADAMARD. Each row
+// is standardized and rotated first. N is passed as `num_tokens`.
+typedef struct {
+  int8_t *qweight, *factors;  // [N, K] and [N, num_blocks].
+  float* scales;              // [N].
+  PitonTensor weight;
+  const float* moments;  // [2, padded K].
+  PitonBlocks blocks;    // Its `bits`, `levels` and `block_size`.
+} PitonQuantizeBlocks;
 
 // Embedding lookup: in `table` [vocab_size, hidden_size] if it is given, or else in `weight`.
 typedef struct {
@@ -558,6 +583,7 @@ typedef struct {
   X(map_experts, PitonMapExperts)                      \
   X(exchange, PitonExchange)                           \
   X(broadcast, PitonBroadcast)                         \
+  X(quantize_blocks, PitonQuantizeBlocks)              \
   X(unpack, PitonUnpack)                               \
   X(embedding, PitonEmbedding)                         \
   X(norm, PitonNorm)                                   \

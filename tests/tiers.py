@@ -19,6 +19,7 @@ UNIT_TESTS = (
     "parallel/test_partition.py",
     "plugin/forward/test_lm_head.py",
     "plugin/loader/weight_cache/test_files.py",
+    "quant/gguf",
     "quant/test_compressed_tensors.py",
     "quant/test_hadamard.py",
     "quant/test_online.py",

@@ -89,6 +89,24 @@ void bind_gemm(LauncherClass& methods) {
     launcher.launch(piton_embedding, args, num_tokens);
   };
 
+  PITON_METHOD(quantize_blocks, Array qweight, Array factors, Array scales, Array weight,
+               Array moments, int bits, int levels, int64_t block_size) {
+    const PitonTensor source = input(weight, "weight", {kAny, kAny});
+    const int64_t n = weight.shape(0), k = source.width;
+    require(levels == PITON_LEVELS_NORMAL ? bits == 4 : levels == 0 && 2 <= bits && bits <= 8,
+            "levels", "be uniform with 2 to 8 bits, or normal with 4");
+    require(block_size > 0 && block_size % kPanel == 0, "block_size", "be a multiple of 32");
+    launcher.launch(
+        piton_quantize_blocks,
+        {.qweight = dense<int8_t>(qweight, "qweight", {n, k}),
+         .factors = dense<int8_t>(factors, "factors", {n, ceil_div(k, block_size)}),
+         .scales = dense<float>(scales, "scales", {n, 1}),
+         .weight = source,
+         .moments = dense<float>(moments, "moments", {2, padded(k)}),
+         .blocks = {.bits = bits, .levels = PitonLevels(levels), .block_size = block_size}},
+        n);
+  };
+
   // For oneDNN's GEMM.
   PITON_METHOD(unpack, Array out, PackedWeight weight, int64_t out_features, int64_t first_column) {
     const PitonTensor unpacked = output(out, "out", {kAny, kAny});

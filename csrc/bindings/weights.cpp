@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "weights/blocks.h"
 #include "weights/compressed.h"
 #include "weights/quantized.h"
 
@@ -52,13 +53,22 @@ void describe_compressed(const Description& from, PitonWeight& weight) {
   weight.escapes = escapes;
 }
 
-void describe_quantized(const Description& from, PitonWeight& weight) {
-  const auto optional = [&](const char* name) { return field<MaybeArray>(from.packed, name); };
-  PitonQuantization& quant = weight.quantization;
+PitonActQuant act_quant_of(const Description& from) {
   const int act_quant = field<int>(from.packed, "act_quant");
   require(0 <= act_quant && act_quant <= PITON_ACT_HADAMARD, "weight act_quant",
           "be an ActivationQuant");
-  quant.act_quant = PitonActQuant(act_quant);
+  return PitonActQuant(act_quant);
+}
+
+const float* moments_of(const Description& from, const PitonWeight& weight) {
+  return dense_or_null<float>(field<MaybeArray>(from.packed, "moments"), "weight moments",
+                              {weight.num_matrices, 2, padded(weight.k)});
+}
+
+void describe_quantized(const Description& from, PitonWeight& weight) {
+  const auto optional = [&](const char* name) { return field<MaybeArray>(from.packed, name); };
+  PitonQuantization& quant = weight.quantization;
+  const PitonActQuant act_quant = quant.act_quant = act_quant_of(from);
   quant.group_size = field<int32_t>(from.packed, "group_size");
   require(quant.group_size > 0 && quant.group_size % (is_minifloat(weight) ? kRunK : kPanel) == 0,
           "weight group_size", "be a multiple of 32, or of 8 for fp8 and fp4");
@@ -88,11 +98,44 @@ void describe_quantized(const Description& from, PitonWeight& weight) {
         dense<float>(field<Array>(from.packed, "input_scale_offset"), "weight input_scale_offset",
                      {weight.num_matrices, 2}));
   } else if (act_quant == PITON_ACT_HADAMARD) {
-    quant.moments = dense_or_null<float>(optional("moments"), "weight moments",
-                                         {weight.num_matrices, 2, padded(weight.k)});
+    quant.moments = moments_of(from, weight);
   }
   require(!is_minifloat(weight) || (!quant.zeros && !quant.perm && act_quant == PITON_ACT_NONE),
           "an fp8 or fp4 weight", "have no zeros, perm or act_quant");
+}
+
+void describe_blocks(const Description& from, PitonWeight& weight) {
+  PitonQuantization& quant = weight.quantization;
+  PitonBlocks& blocks = weight.blocks;
+  const int bits = field<int>(from.packed, "bits"), levels = field<int>(from.packed, "levels");
+  require(2 <= bits && bits <= 8 && bits != 7, "weight bits", "be 2 to 6, or 8");
+  require(levels == 0 || (0 < levels && levels <= PITON_LEVELS_NORMAL && bits == 4),
+          "weight levels", "be one of Levels, and uniform unless there are 4 bits");
+  const int64_t size = field<int32_t>(from.packed, "block_size");
+  // Without VNNI, the products of up to 4 uniform bits are summed in 16 bits.
+  const int64_t longest = bits <= 4 && levels == 0 ? kPanel : kPieceK / 2;
+  require(kMinBlockSize <= size && size <= longest && kPieceK % size == 0, "weight block_size",
+          "be 16 or 32, or for wider levels 64 or 128");
+  blocks = {.bits = bits, .levels = PitonLevels(levels), .block_size = size};
+  dense<uint8_t>(from.data, "weight", {from.num_panels, padded(weight.k) * bits / 8, kPanel});
+
+  const MaybeArray factors = field<MaybeArray>(from.packed, "factors");
+  quant.group_size = field<int32_t>(from.packed, "group_size");
+  require(factors ? quant.group_size > 0 && quant.group_size % size == 0 : quant.group_size == size,
+          "weight group_size", "be its block_size, or with factors a multiple of it");
+  const Array scales = field<Array>(from.packed, "scales");
+  blocks.has_offsets = scales.ndim() == 4 && scales.shape(2) == 2;
+  const int64_t parts = 1 + blocks.has_offsets;
+  require_shape(scales, "weight scales", {from.num_panels, num_groups_of(weight), parts, kPanel});
+  require_contiguous(scales, "weight scales");
+  weight.dtype = float_dtype(scales, "weight scales");
+  quant.scales = scales.data();
+  blocks.factors = dense_or_null<int8_t>(
+      factors, "weight factors",
+      {from.num_panels, num_blocks_of(weight), has_nibble_factors(blocks) ? 1 : parts, kPanel});
+  quant.act_quant = act_quant_of(from);
+  require(quant.act_quant != PITON_ACT_STATIC, "weight act_quant", "not be static for blocks");
+  quant.moments = moments_of(from, weight);
 }
 
 struct KnownFormat {

@@ -2,6 +2,7 @@
 // vocab_size, K = hidden_size] of any format.
 #include <vector>
 
+#include "kernels/block_readers.h"
 #include "kernels/compressed_reader.h"
 #include "kernels/format.h"
 #include "kernels/hadamard.h"
@@ -59,15 +60,39 @@ void decode_integers(const PitonWeight& weight, int64_t column, float* values) {
   }
 }
 
-void dequantize_column(const PitonWeight& weight, int64_t column, Row out) {
+// This and the next write a column's padded K values, as they were quantized.
+void scale_blocks(const PitonWeight& weight, int64_t column, float* values) {
+  const int64_t panel = column / kPanel, lane = column % kPanel,
+                chunks = ceil_div(weight.k, kPanel);
+  with_codes(weight.blocks, [&]<class Codes>() {
+    const auto* chunk =
+        static_cast<const std::byte*>(weight.panels) + panel * chunks * Codes::kChunkBytes;
+    const int bias = Codes::bias(weight.blocks);
+    for (float* to = values; to != values + chunks * kPanel; chunk += Codes::kChunkBytes) {
+      for (int step = 0; step < kChunkSteps; ++step) {
+        const uint32_t word = Codes::word(chunk, step, lane / kLanes)[lane % kLanes];
+        for (int shift = 0; shift < 32; shift += 8) *to++ = int(word >> shift & 0xff) - bias;
+      }
+    }
+  });
+  const BlockScales table(weight);
+  const int64_t size = weight.blocks.block_size;
+  for (int64_t start = 0; start < weight.k; start += size) {
+    float scales[2 * kPanel] = {};
+    table.widen(panel, start / size, 1, scales);
+    for (int64_t at = start; at < std::min(weight.k, start + size); ++at)
+      values[at] = values[at] * scales[lane] + scales[kPanel + lane];
+  }
+}
+
+void scale_groups(const PitonWeight& weight, int64_t column, float* values) {
   const PitonQuantization& quant = weight.quantization;
-  const int64_t padded_k = padded(weight.k), lane = column % kPanel;
-  std::vector<float> values(padded_k);
+  const int64_t lane = column % kPanel;
   const auto decode = weight.format == PITON_WEIGHT_FP8    ? decode_minifloats<Fp8Reader>
                       : weight.format == PITON_WEIGHT_FP4  ? decode_minifloats<Fp4Reader>
                       : weight.format == PITON_WEIGHT_INT4 ? decode_integers<4>
                                                            : decode_integers<8>;
-  decode(weight, column, values.data());
+  decode(weight, column, values);
 
   Scales table(weight, column / kPanel);
   const float factor = quant.channel_scales ? quant.channel_scales[column] : 1;
@@ -81,6 +106,14 @@ void dequantize_column(const PitonWeight& weight, int64_t column, Row out) {
     for (int64_t at = start; at < std::min(weight.k, start + quant.group_size); ++at)
       values[at] = (values[at] - zero) * scale * factor;
   }
+}
+
+void dequantize_column(const PitonWeight& weight, int64_t column, Row out) {
+  const PitonQuantization& quant = weight.quantization;
+  const int64_t padded_k = padded(weight.k);
+  std::vector<float> values(padded_k);
+  (weight.format == PITON_WEIGHT_BLOCKS ? scale_blocks : scale_groups)(weight, column,
+                                                                       values.data());
   if (quant.act_quant == PITON_ACT_HADAMARD) hadamard_unrotate(values.data(), weight.k);
   for (int64_t at = 0; quant.moments && at < weight.k; ++at)
     values[at] = values[at] * quant.moments[padded_k + at] + quant.moments[at];

@@ -12,6 +12,9 @@ namespace piton::PITON_ISA {
 // Whether a tile is the only, the first or a later one to read this slice of a panel.
 enum class Visit { kOnly, kFirst, kLater };
 
+// What a format may keep of a panel for the later tiles, for each k of a slice of int8 activations.
+constexpr int64_t kSavedBytesPerK = 48;
+
 // One tile's rows of x over one slice of K, and the accumulators that they go to.
 template <class Element>
 struct TileSlice {
@@ -21,7 +24,7 @@ struct TileSlice {
   Range chunks;
   float* sums;  // [row][32]: added to, unless `chunks` starts at k = 0.
   Visit visit;
-  void* saved;  // Room for this slice of the panel in bfloat16.
+  void* saved;  // Room for this slice of the panel, decoded.
 };
 
 // A GEMM kernel for one weight format. It is constructed from the weight and the dtype of x.

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "kernels/block_format.h"
 #include "kernels/float_format.h"
 #include "kernels/integer_format.h"
 #include "kernels/minifloat_format.h"
@@ -50,6 +51,17 @@ void gemm_as(PitonRuntime& runtime, const PitonWeight& weight,
   });
 }
 
+template <class Kernel>
+void gemm_with(PitonRuntime& runtime, const PitonWeight& weight,
+               std::span<const GemmProblem> problems, PitonGate gate) {
+  const auto run = [&]<Format F>() { gemm_as<F>(runtime, weight, problems, gate); };
+  if constexpr (Format<Kernel>) {
+    run.template operator()<Kernel>();
+  } else {
+    Kernel::with_format(weight, run);
+  }
+}
+
 }  // namespace
 
 void gemm(PitonRuntime& runtime, const PitonWeight& weight, std::span<const GemmProblem> problems,
@@ -58,8 +70,7 @@ void gemm(PitonRuntime& runtime, const PitonWeight& weight, std::span<const Gemm
     switch (weight.format) {
 #define PITON_CASE(enumerator, tag, tensors, bits, Kernel) \
   case enumerator:                                         \
-    static_assert(Format<Kernel<X>>);                      \
-    return gemm_as<Kernel<X>>(runtime, weight, problems, gate);
+    return gemm_with<Kernel<X>>(runtime, weight, problems, gate);
       PITON_WEIGHT_FORMATS(PITON_CASE)
 #undef PITON_CASE
     }

@@ -1,4 +1,4 @@
-// Dot products of unsigned int8 or int4 weights with int8 activations, by the best instructions
+// Dot products of unsigned weights of up to 8 bits with int8 activations, by the best instructions
 // that each instruction set has.
 #pragma once
 
@@ -39,7 +39,7 @@ PITON_INLINE Words add_dot_halves(Words sum, Words a, Words b) {
   return sum;
 }
 
-// Adds two products of int4 weights with signed bytes to each 16-bit half.
+// Adds two products of weights of up to 7 bits with signed bytes to each 16-bit half.
 PITON_INLINE Words add_dot_bytes(Words sum, Words qweight, Words x) {
 #if defined(__AVX2__)
   PITON_ACCUMULATE("vpmaddubsw", "vpaddw", sum, qweight, x);
@@ -81,21 +81,25 @@ constexpr bool kHasByteDot = false, kSignedWeights = false;
 constexpr int evens_first(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2; }
 
 // A step's word of weights is split into parts, each of which multiplies one word of activations.
-// Without a byte dot product, int8 weights take 16-bit activations, since AVX2's byte multiply
-// would saturate, and int4 products are summed in 16-bit halves. The halves may wrap on the way,
-// but end within their range.
+// The weights have kBits bits: 4, 7 or 8. Without a byte dot product, 8-bit weights take 16-bit
+// activations, since AVX2's byte multiply would saturate, and 4-bit products are summed in 16-bit
+// halves. The halves may wrap on the way, but end within their range.
 template <int kBits>
 struct IntegerDot {
   static constexpr bool kWidened = kBits == 8 && !kHasByteDot,
                         kInHalves = kBits == 4 && !kHasByteDot;
-  static constexpr int kParts = kBits == 8 && kHasByteDot ? 1 : 2;
-  static constexpr uint32_t kMiddle = 1 << (kBits - 1);
+  // Of a word of bytes, and of a word that is full of weights.
+  static constexpr int kByteParts = kWidened ? 2 : 1, kParts = kBits == 4 ? 2 : kByteParts;
   using Element = std::conditional_t<kWidened, int16_t, int8_t>;
 
   PITON_INLINE static Words part(Words qweight, int index) {
     if (kBits == 4) return masked<0x0f0f0f0f>(Words(Shorts(qweight) >> 4 * index));
-    if (kWidened) return index == 0 ? masked<0x00ff00ff>(qweight) : Words(Shorts(qweight) >> 8);
-    return kSignedWeights ? qweight ^ 0x80808080 : qweight;
+    return byte_part(qweight, index);
+  }
+
+  PITON_INLINE static Words byte_part(Words bytes, int index) {
+    if (kWidened) return index == 0 ? masked<0x00ff00ff>(bytes) : Words(Shorts(bytes) >> 8);
+    return kBits == 8 && kSignedWeights ? bytes ^ 0x80808080 : bytes;
   }
 
   // Stores activations in the order in which the parts multiply them.
@@ -103,13 +107,13 @@ struct IntegerDot {
     store(to, kWidened ? permute<evens_first>(x) : x);
   }
 
-  // Returns an accumulator's initial value, which cancels the offset that packing added to the
+  // Returns an accumulator's initial value, which cancels the `bias` that packing added to the
   // weights. `totals` holds the sums of the activations, lane by lane.
-  PITON_INLINE static uint32_t start(Ints totals) {
+  PITON_INLINE static uint32_t start(Ints totals, uint32_t bias) {
     if (kBits == 8 && kSignedWeights) return 0;
-    const uint32_t all = -kMiddle * sum_of(totals);
+    const uint32_t all = -bias * sum_of(totals);
     if (!kInHalves) return all;
-    const uint32_t high = -kMiddle * sum_of((lanes() & 2) ? totals : 0);
+    const uint32_t high = -bias * sum_of((lanes() & 2) ? totals : 0);
     return ((all - high) & 0xffff) | high << 16;
   }
 
@@ -119,6 +123,8 @@ struct IntegerDot {
 #elif defined(__ARM_FEATURE_DOTPROD)
     return Words(vdotq_s32(int32x4_t(sum), int8x16_t(part), int8x16_t(x)));
 #else
+    if (kBits == 7)
+      return add_dot_halves(sum, add_dot_bytes(Words{}, part, x), 0x00010001 + Words{});
     return kInHalves ? add_dot_bytes(sum, part, x) : add_dot_halves(sum, part, x);
 #endif
   }

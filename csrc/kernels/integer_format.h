@@ -1,27 +1,17 @@
 // The GEMM kernels for int8 and int4 weights [N, K], which multiply x [M, K] quantized to int8.
 //
 // Products are summed exactly in int32 over a subgroup of K, and then scaled into a float32
-// accumulator. For weight-only quantization a row of x becomes several planes: the row in int8, and
-// its quantization error in int8 again. A 16-bit row takes two planes, and a float32 row three.
+// accumulator.
 #pragma once
 
-#include "kernels/format.h"
-#include "kernels/hadamard.h"
-#include "kernels/integer_dot.h"
-#include "kernels/quantize.h"
+#include "kernels/integer_activations.h"
 
 namespace piton::PITON_ISA {
 
 template <int kBits>
-class IntegerFormat {
+class IntegerFormat : public IntegerActivations<IntegerDot<kBits>> {
   using Dot = IntegerDot<kBits>;
-
-  // The quantization of one subgroup of one row of a tile: its scale, the sum of its int8 values,
-  // and the accumulator's initial value.
-  struct ActScale {
-    float scale, total;
-    uint32_t start;
-  };
+  using Activations = IntegerActivations<Dot>;
 
   // How many subgroups are summed before any is scaled.
   static constexpr int64_t kBlockSubgroups = 8;
@@ -69,89 +59,25 @@ class IntegerFormat {
     const std::byte* qweight;
     Scales scales;
   };
-  struct Prepared {
-    float* x;
-    float scale, offset;  // Unused if each subgroup has its own scale.
-    float mean_product;   // The dot product with the means that standardizing removed.
-  };
+  using Activations::planes;
   static constexpr int64_t kStepBytes = 4 * kPanel, kChunkBytes = kPanel * kPanel * kBits / 8;
 
   IntegerFormat(const PitonWeight& weight, PitonDtype x)
-      : planes(planes_for(weight.quantization.act_quant, x)),
-        subgroup_chunks(subgroup_size_of(weight) / kPanel),
-        act_scale_floats(
-            ceil_div(weight.k, subgroup_chunks * kPanel) * sizeof(ActScale) / sizeof(float) + 1),
-        weight_(weight) {}
+      : Activations(weight, x, subgroup_size_of(weight), 1 << (kBits - 1)),
+        subgroup_chunks(subgroup_size_of(weight) / kPanel) {}
 
   Cursor open(int64_t panel) const {
-    const int64_t chunks = panel * ceil_div(weight_.k, kPanel);
-    return {static_cast<const std::byte*>(weight_.panels) + chunks * kChunkBytes, {weight_, panel}};
-  }
-
-  Prepared prepare(Row x, int64_t matrix, float* buffer) const {
-    const PitonQuantization& quant = weight_.quantization;
-    const int64_t padded_k = padded(weight_.k);
-    gather_row(x, 0, padded_k, buffer, 1, 0);
-    if (quant.perm) {
-      const int32_t* perm = quant.perm + matrix * weight_.k;
-      for (int64_t at = 0; at < padded_k; ++at) {
-        buffer[padded_k + at] = at < weight_.k ? buffer[perm[at]] : 0;
-      }
-      buffer += padded_k;
-    }
-    if (quant.act_quant == PITON_ACT_HADAMARD) {
-      const float product = quant.moments ? apply_moments(buffer, matrix) : 0;
-      hadamard_rotate(buffer, weight_.k);
-      return {.x = buffer, .mean_product = product};
-    }
-    if (quant.act_quant == PITON_ACT_STATIC)
-      return {buffer, quant.input_scale_offset[matrix][0], quant.input_scale_offset[matrix][1]};
-    return {buffer, quant.act_quant == PITON_ACT_PER_TOKEN
-                        ? int8_scale({buffer, PITON_FLOAT32, padded_k})
-                        : 0};
-  }
-
-  void gather(const Prepared& prepared, const TileSlice<Element>& slice, int64_t row) const {
-    const PitonActQuant act_quant = weight_.quantization.act_quant;
-    const bool scale_per_subgroup =
-        act_quant != PITON_ACT_PER_TOKEN && act_quant != PITON_ACT_STATIC;
-    const float lowest = act_quant == PITON_ACT_STATIC ? -128 : -127;
-    const int64_t rows = slice.rows * planes;
-    ActScale* act_scales = act_scales_of(slice);
-    mean_products_of(slice)[row] = prepared.mean_product;
-    for (int64_t chunk = slice.chunks.begin; chunk < slice.chunks.end; chunk += subgroup_chunks) {
-      const int64_t chunks = std::min(subgroup_chunks, slice.chunks.end - chunk);
-      float* x = prepared.x + chunk * kPanel;
-      Element* tile = slice.x + (chunk - slice.chunks.begin) * rows * kPanel;
-      float scale =
-          scale_per_subgroup ? int8_scale({x, PITON_FLOAT32, chunks * kPanel}) : prepared.scale;
-      for (int64_t into = row * planes; into < (row + 1) * planes; ++into, scale /= 254) {
-        Ints totals{};
-        for (int64_t nth = 0; nth < chunks; ++nth) {
-          PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-            float* from = x + nth * kPanel + lane;
-            const Ints quantized = to_int8(unscaled(load(from), scale) + prepared.offset, lowest);
-            Dot::arrange(tile + (nth * rows + into) * kPanel + lane, quantized);
-            totals += quantized;
-            if (planes > 1) store(from, fma(to_floats(quantized), splat(-scale), load(from)));
-          }
-        }
-        // Padding is quantized to the offset. Its weights are 0, but not once a zero point is
-        // subtracted.
-        const int64_t padding = std::max<int64_t>((chunk + chunks) * kPanel - weight_.k, 0);
-        const int32_t excess = padding * to_int8(splat(prepared.offset))[0];
-        act_scales[into] = {scale, float(sum_of(totals) - excess), Dot::start(totals)};
-      }
-      act_scales += rows;
-    }
+    const PitonWeight& weight = this->weight_;
+    const int64_t chunks = panel * ceil_div(weight.k, kPanel);
+    return {static_cast<const std::byte*>(weight.panels) + chunks * kChunkBytes, {weight, panel}};
   }
 
   void multiply(const TileSlice<Element>& slice, const Cursor& cursor, Prefetcher& ahead) const {
-    if (slice.chunks.begin == 0) start_sums(slice);
+    if (slice.chunks.begin == 0) this->start_sums(slice);
     const int64_t rows = slice.rows * planes;
     Block block{.qweight = cursor.qweight + slice.chunks.begin * kChunkBytes,
                 .x = slice.x,
-                .act_scales = act_scales_of(slice)};
+                .act_scales = this->act_scales_of(slice)};
     Scales scales = cursor.scales.from(slice.chunks.begin * kPanel);
     if constexpr (kScalesInTile) {
       if (planes == 1 && !scales.has_zeros()) {
@@ -174,51 +100,14 @@ class IntegerFormat {
     }
   }
 
-  const int64_t planes, subgroup_chunks, act_scale_floats;
+  const int64_t subgroup_chunks;
 
  private:
-  static int64_t planes_for(PitonActQuant act_quant, PitonDtype x) {
-    if (act_quant != PITON_ACT_NONE) return 1;
-    return x == PITON_FLOAT32 ? 3 : 2;
-  }
-
   template <bool kHasZeros>
   auto adder() const {
     if (planes == 1) return &IntegerFormat::add_scaled<1, kHasZeros>;
     if (planes == 2) return &IntegerFormat::add_scaled<2, kHasZeros>;
     return &IntegerFormat::add_scaled<3, kHasZeros>;
-  }
-
-  ActScale* act_scales_of(const TileSlice<Element>& slice) const {
-    return reinterpret_cast<ActScale*>(slice.act_scales) +
-           slice.chunks.begin / subgroup_chunks * slice.rows * planes;
-  }
-
-  // One float for each row of the tile, after the scales of all its subgroups.
-  float* mean_products_of(const TileSlice<Element>& slice) const {
-    return slice.act_scales + slice.rows * planes * (act_scale_floats - 1);
-  }
-
-  PITON_INLINE void start_sums(const TileSlice<Element>& slice) const {
-    const float* products = mean_products_of(slice);
-    for (int64_t row = 0; row < slice.rows; ++row) {
-      const Floats start = splat(products[row]);
-      PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(slice.sums + row * kPanel + v * kLanes, start);
-      }
-    }
-  }
-
-  // Multiplies x by the weights' standard deviations. Returns its dot product with their means.
-  float apply_moments(float* x, int64_t matrix) const {
-    const int64_t padded_k = padded(weight_.k);
-    const float* means = weight_.quantization.moments + matrix * 2 * padded_k;
-    Floats sum{};
-    for (int64_t at = 0; at < padded_k; at += kLanes) {
-      sum = fma(load(x + at), load(means + at), sum);
-      store(x + at, load(x + at) * load(means + padded_k + at));
-    }
-    return sum_of(sum);
   }
 
   template <class Pass, class Sink>
@@ -285,8 +174,6 @@ class IntegerFormat {
       PITON_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, totals[v]);
     }
   }
-
-  const PitonWeight& weight_;
 };
 
 // The kernels of PITON_WEIGHT_FORMATS. They quantize activations of any type.

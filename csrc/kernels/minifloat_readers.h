@@ -78,26 +78,13 @@ struct Fp4Reader {
     return Words(_mm512_permutexvar_epi16(__m512i(codes >> 4 * step), read<__m512i>(&kValues)));
 #else
     static constexpr auto kLow = fp4_table<uint8_t, 16>(0), kHigh = fp4_table<uint8_t, 16>(8);
-    const Shorts indices = codes >> 4 * step & 15;
-    return Words(look_up(kLow, indices) | look_up(kHigh, indices) << 8);
+    // The high byte of each index is looked up too, and entry 0 is 0.
+    const Words indices = Words(codes >> 4 * step & 15);
+    return look_up_bytes(kLow, indices) | look_up_bytes(kHigh, indices) << 8;
 #endif
   }
 
   const uint8_t* at;
-
- private:
-  // Entry 0 must be 0, since the high byte of each index is looked up too.
-  PITON_INLINE static Shorts look_up(const std::array<uint8_t, 16>& entries, Shorts indices) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(entries.data()));
-    return Shorts(_mm256_shuffle_epi8(twice, __m256i(indices)));
-#elif defined(PITON_NEON)
-    return Shorts(vqtbl1q_u8(vld1q_u8(entries.data()), uint8x16_t(indices)));
-#else
-    for (int i = 0; i < 2 * kLanes; ++i) indices[i] = entries[indices[i]];
-    return indices;
-#endif
-  }
 };
 
 }  // namespace piton::PITON_ISA

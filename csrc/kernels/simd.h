@@ -11,6 +11,7 @@
 #include <arm_neon.h>
 #endif
 
+#include <array>
 #include <bit>
 #include <cstring>
 #include <limits>
@@ -184,16 +185,35 @@ PITON_INLINE Words widen(Halves x) {
 // The nearest integer, ties to even, for |x| < 2^22. Adding 1.5 * 2^23 leaves it in the low bits.
 PITON_INLINE Ints nearest(Floats x) { return Ints(Words(x + 0x1.8p23f) - Words(splat(0x1.8p23f))); }
 
-PITON_INLINE Floats load(const int8_t* from) {
+PITON_INLINE Ints load_ints(const int8_t* from) {
 #if defined(__AVX512F__)
-  return to_floats(Ints(_mm512_cvtepi8_epi32(read<__m128i>(from))));
+  return Ints(_mm512_cvtepi8_epi32(read<__m128i>(from)));
 #elif defined(__AVX2__)
-  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)))));
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
 #elif defined(PITON_NEON)
   const int8x8_t bytes = vcreate_s8(read<uint32_t>(from));
-  return to_floats(Ints(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
 #else
-  return __builtin_convertvector(read<Quarters>(from), Floats);
+  return __builtin_convertvector(read<Quarters>(from), Ints);
+#endif
+}
+
+PITON_INLINE Floats load(const int8_t* from) { return to_floats(load_ints(from)); }
+
+// Replaces each byte, which must be below 16, by that entry of a table.
+PITON_INLINE Words look_up_bytes(const std::array<uint8_t, 16>& table, Words indices) {
+#if defined(__AVX512F__)
+  const __m512i repeated = _mm512_broadcast_i32x4(read<__m128i>(table.data()));
+  return Words(_mm512_shuffle_epi8(repeated, __m512i(indices)));
+#elif defined(__AVX2__)
+  const __m256i repeated = _mm256_broadcastsi128_si256(read<__m128i>(table.data()));
+  return Words(_mm256_shuffle_epi8(repeated, __m256i(indices)));
+#elif defined(PITON_NEON)
+  return Words(vqtbl1q_u8(vld1q_u8(table.data()), uint8x16_t(indices)));
+#else
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof indices>>(indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return std::bit_cast<Words>(bytes);
 #endif
 }
 

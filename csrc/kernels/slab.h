@@ -89,7 +89,7 @@ class Slab {
 
   // Of one packed row of x. A full slab's slice is then 528 KB, sized for the L2 cache.
   static constexpr int64_t kSliceBytes = 2048;
-  static constexpr int64_t kSavedFloats = kSliceBytes / 4 * kPanel;
+  static constexpr int64_t kSavedFloats = kSliceBytes * kSavedBytesPerK / sizeof(float);
   static constexpr int64_t kTaskPanels = 8;
   // How far ahead decode prefetches the weights, which come from DRAM.
   static constexpr int64_t kStreamAheadBytes = 3072;

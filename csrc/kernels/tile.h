@@ -45,10 +45,10 @@ struct Pass {
 };
 
 // Calls body.template operator()<Pass>() for each pass of a tile.
-template <int kRows = 1, class Body>
+template <int kMaxRows = kTileRows, int kRows = 1, class Body>
 PITON_INLINE void for_each_pass(int64_t rows, const Body& body) {
-  if constexpr (kRows < kTileRows) {
-    if (rows > kRows) return for_each_pass<kRows + 1>(rows, body);
+  if constexpr (kRows < kMaxRows) {
+    if (rows > kRows) return for_each_pass<kMaxRows, kRows + 1>(rows, body);
   }
   body.template operator()<Pass<kRows, 0>>();
   if constexpr (passes_for(kRows) == 2) body.template operator()<Pass<kRows, 1>>();

@@ -10,7 +10,7 @@ from tests.support.engines import engine, worker_of
 from tests.support.kernels import cpu, normal, run_on
 from vllm_piton import ops
 from vllm_piton.devices.cpu._native import PANEL
-from vllm_piton.devices.cpu.quantized import is_quantized
+from vllm_piton.devices.cpu.weights import is_quantized
 
 full = pytest.mark.full
 # llama.cpp's errors on the same texts, as `python -m benchmarks.outliers` measures them.

@@ -49,9 +49,14 @@ class UnpackedWeight(PackedWeight):
     input_scale_offset: Tensor | None = None
     moments: Tensor | None = None
     channel_scales: Tensor | None = None
+    offsets: Tensor | None = None
+    factors: Tensor | None = None
+    offset_factors: Tensor | None = None
     bits: int = 0
     group_size: int = 0
     act_quant: int = 0
+    block_size: int = 0
+    levels: int = 0
 
 
 class PackedPart(NamedTuple):

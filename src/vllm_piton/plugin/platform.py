@@ -57,9 +57,10 @@ def _checked_model_name(name: str) -> str:
     with _exit_without_traceback():
         require_supported_vllm()
         from vllm_piton.plugin.config.preflight import require_model
+        from vllm_piton.plugin.gguf.names import offline_path_of
 
         require_model(name, sys.argv)
-    return name
+        return offline_path_of(name)
 
 
 def _extend_parser(parser: Any) -> None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -32,6 +32,22 @@ MISMATCH = (
 # All of a layer's experts in one tensor, and the suffix of one that goes with it.
 _EXPERT_STACK = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)(?:_(?!bias)(\w+))?")
 REAL_DTYPES = frozenset(dtype for dtype in DTYPES.values() if not dtype.is_complex)
+
+
+class TensorReader(Protocol):
+    """Reads the tensors of one load from their files. `SafetensorsReader` says what each does."""
+
+    def add(self, file: Path) -> dict[str, TensorInfo]: ...
+
+    def copy(self, info: TensorInfo) -> Tensor: ...
+
+    def copy_entry(self, info: TensorInfo, index: int) -> Tensor: ...
+
+    def view(self, info: TensorInfo) -> Tensor: ...
+
+    def release(self, info: TensorInfo) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def parse_json(content: bytes, file: object) -> dict[str, Any]:
@@ -89,16 +105,16 @@ def resolve_duplicates(
 
 
 class Checkpoint:
-    """The tensors of a set of safetensors files: by name in `tensors`, and grouped in `modules`."""
+    """The tensors of a set of files: by name in `tensors`, and grouped in `modules`."""
 
     def __init__(
         self,
         files: Iterable[Path],
         index: Mapping[str, Path] = MappingProxyType({}),
-        reader: SafetensorsReader | None = None,
+        reader: TensorReader | None = None,
     ) -> None:
         """Read the files' headers. `index` is a result of `read_index`."""
-        self.reader = reader or SafetensorsReader()
+        self.reader: TensorReader = reader or SafetensorsReader()
         headers = {file: self.reader.add(file) for file in files}
         chosen = resolve_duplicates(headers, index)
         self.tensors = {name: headers[file][name] for name, file in chosen.items()}
@@ -121,7 +137,7 @@ def split_name(tensor: str) -> tuple[str, str]:
 
 
 def group_by_module(
-    tensors: Mapping[str, TensorInfo], reader: SafetensorsReader | None = None
+    tensors: Mapping[str, TensorInfo], reader: TensorReader | None = None
 ) -> dict[str, "StoredModule"]:
     """Group tensors by module name. Without a `reader`, only dtypes and shapes are available."""
     by_module: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
@@ -140,7 +156,7 @@ class StoredModule:
     """
 
     def __init__(
-        self, name: str, parts: dict[str, TensorInfo], reader: SafetensorsReader | None
+        self, name: str, parts: dict[str, TensorInfo], reader: TensorReader | None
     ) -> None:
         self.name, self.parts, self._reader = name, parts, reader
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from vllm_piton.errors import StartupError
+
 
 def _version(file: Path) -> tuple[int, int] | None:
     try:
@@ -31,3 +33,10 @@ class FileVersions:
     def has_changed(self, file: Path) -> bool:
         """Return whether a recorded file has been modified or deleted since `add`."""
         return _version(file) != self._versions[file]
+
+    def require_unchanged(self, files: Iterable[Path]) -> None:
+        """Raise `StartupError` if one of these recorded files has changed since `add`."""
+        if file := next(filter(self.has_changed, files), None):
+            raise StartupError(
+                f"{file} changed while it was being loaded. Try again once it is written."
+            )

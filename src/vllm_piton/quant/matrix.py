@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_piton.quant import hadamard
+from vllm_piton.quant.levels import LEVEL_TABLES, Levels
 
 # A quantization group's size is a multiple of this, unless the group is all of K.
 INTEGER_GROUP_MULTIPLE, MINIFLOAT_GROUP_MULTIPLE = 32, 8
@@ -28,7 +29,7 @@ class ActivationQuant(IntEnum):
 
 
 # The tensors that have a row for each output channel, and all tensors.
-_BY_OUTPUT = "qweight", "scales", "zeros", "channel_scales"
+_BY_OUTPUT = "qweight", "scales", "zeros", "channel_scales", "offsets", "factors", "offset_factors"
 _TENSORS = *_BY_OUTPUT, "perm", "input_scale_offset", "moments"
 
 
@@ -40,7 +41,10 @@ class QuantizedMatrix:
     Any `channel_scales` multiply that.
 
     With `ActivationQuant.HADAMARD`, each row of that formula is the `hadamard.rotate` of the
-    weight's row. With `moments` too, it is the rotation of (row - mean) / deviation.
+    weight's row. With `moments`, that row is first standardized to (row - mean) / deviation.
+
+    A weight of blocks, which has a `block_size`, is level(qweight) * scale + offset instead. Block
+    b = k // block_size has the scale scales[n, g] * factors[n, b], and its offset likewise.
     """
 
     qweight: (
@@ -57,6 +61,12 @@ class QuantizedMatrix:
     # [N, 1], for MXFP4, MXFP8 and NVFP4. Their `scales` fit a byte: none is negative, and none has
     # more than four significant bits.
     channel_scales: Tensor | None = None
+    # For a weight of blocks: 16, 32, 64 or 128. Without `factors` it equals `group_size`.
+    block_size: int = 0
+    levels: int = Levels.UNIFORM  # With a table of `Levels`, `qweight` holds its indices.
+    offsets: Tensor | None = None  # Like `scales`. With them, fewer than 8 bits are unsigned.
+    factors: Tensor | None = None  # [N, num_blocks], int8. `offset_factors` is the same.
+    offset_factors: Tensor | None = None
 
     @property
     def is_minifloat(self) -> bool:
@@ -71,6 +81,8 @@ class QuantizedMatrix:
     @property
     def act_group_size(self) -> int:
         """The number of inputs that share one scale under per-group activation quantization."""
+        if self.block_size:
+            return self.block_size
         longest = 128 if self.bits == 8 else 64
         return longest if self.scales.shape[-1] == 1 else gcd(longest, self.group_size)
 
@@ -96,6 +108,9 @@ class QuantizedMatrix:
             return self
         if self.perm is not None or self.act_quant is ActivationQuant.HADAMARD:
             return None
+        if self.block_size:
+            run = gcd(inputs.start, len(inputs))
+            return self.take_input_runs(torch.arange(inputs.start, inputs.stop, run) // run, run)
         within_one = inputs.start // self.group_size == (inputs.stop - 1) // self.group_size
         # Prefer the first size: it is the same for all equal shards, and leaves no short group.
         sizes = gcd(self.group_size, inputs.start, len(inputs)), gcd(self.group_size, inputs.start)
@@ -110,6 +125,60 @@ class QuantizedMatrix:
         qweight = self.qweight[:, inputs.start : inputs.stop].clone()
         return replace(
             self, qweight=qweight, scales=self.scales[:, groups], zeros=zeros, group_size=group_size
+        )
+
+    def take_input_runs(self, runs: Tensor, size: int) -> "QuantizedMatrix | None":
+        """Return the `runs` of `size` input channels of a weight of blocks, in that order.
+
+        Return None if that would cut a block.
+        """
+        if size % max(self.block_size, INTEGER_GROUP_MULTIPLE):
+            return None
+        group_size = gcd(self.group_size, size)
+
+        def take(table: Tensor | None, stored_size: int, new_size: int) -> Any:
+            starts = (runs[:, None] * size + torch.arange(0, size, new_size)).flatten()
+            return None if table is None else table[:, starts // stored_size]
+
+        num_whole = self.shape[-1] // size
+        return replace(
+            self,
+            qweight=self.qweight[:, : num_whole * size]
+            .unflatten(1, (-1, size))[:, runs]
+            .flatten(1),
+            scales=take(self.scales, self.group_size, group_size),
+            offsets=take(self.offsets, self.group_size, group_size),
+            factors=take(self.factors, self.block_size, self.block_size),
+            offset_factors=take(self.offset_factors, self.block_size, self.block_size),
+            group_size=group_size,
+        )
+
+    def flattened(self, block_size: int = 0) -> "QuantizedMatrix":
+        """Return a weight of blocks with the same values, and with neither factors nor levels.
+
+        A `block_size` must divide the present one.
+        """
+        block_size = block_size or self.block_size
+
+        def per_block(table: Tensor | None, factors: Tensor | None) -> Any:
+            if table is None:
+                return None
+            starts = torch.arange(0, self.shape[-1], block_size, device=table.device)
+            shared = table[..., starts // self.group_size]
+            return shared if factors is None else shared * factors[..., starts // self.block_size]
+
+        table = LEVEL_TABLES.get(Levels(self.levels))
+        return replace(
+            self,
+            qweight=self.qweight.new_tensor(table)[self.qweight.int()] if table else self.qweight,
+            bits=8 if table else self.bits,
+            scales=per_block(self.scales, self.factors),
+            offsets=per_block(self.offsets, self.offset_factors),
+            group_size=block_size,
+            block_size=block_size,
+            levels=Levels.UNIFORM,
+            factors=None,
+            offset_factors=None,
         )
 
     def __getitem__(self, index: int) -> "QuantizedMatrix":
@@ -132,6 +201,11 @@ class QuantizedMatrix:
 
         A power-of-two scale may clip: 8 becomes 6 in FP4, and 512 becomes 448 in FP8.
         """
+        if self.block_size:
+            # GGUF's quantizers search for a block's scale, and so may clip by a few levels.
+            peaks = self.dequantized().abs().split(self.block_size, dim=-1)
+            bounds = [x.amax(-1, keepdim=True).expand_as(x) for x in peaks]
+            return torch.cat(bounds, dim=-1) * min(1, 2.0 ** (3 - self.bits))
         ones = torch.ones(self.shape, dtype=torch.int8)
         units = replace(self, qweight=ones, zeros=None).dequantized().abs()
         if not self.is_minifloat:
@@ -148,6 +222,9 @@ class QuantizedMatrix:
         return self._fake_quantize(x * deviation) @ self._scaled_qweight().T + x @ mean[:, None]
 
     def _scaled_qweight(self) -> Tensor:
+        if self.factors is not None or self.levels:
+            return self.flattened()._scaled_qweight()
+
         def per_input(table: Tensor) -> Tensor:
             return table.repeat_interleave(self.group_size, dim=-1)[..., : self.shape[-1]]
 
@@ -158,6 +235,8 @@ class QuantizedMatrix:
         if self.zeros is not None:
             values -= per_input(self.zeros)
         values *= per_input(self.scales)
+        if self.offsets is not None:
+            values += per_input(self.offsets)
         return values if self.channel_scales is None else values.mul_(self.channel_scales)
 
     def _fake_quantize(self, x: Tensor) -> Tensor:
@@ -183,6 +262,7 @@ class QuantizedMatrix:
             for key in (
                 lambda m: (m.qweight.dtype, m.bits, m.act_quant),
                 lambda m: (m.moments is None, m.channel_scales is None),
+                lambda m: (m.block_size, m.levels, m.offsets is None, m.factors is None),
                 lambda m: (m.shape[-1], min(m.group_size, m.shape[-1])),
             )
         )
@@ -207,15 +287,16 @@ def _fake_quantize_dynamic(x: Tensor) -> Tensor:
 def _join(
     matrices: Sequence[QuantizedMatrix], join: Callable[[list[Tensor]], Tensor]
 ) -> QuantizedMatrix:
-    zeros = None
-    if any(matrix.zeros is not None for matrix in matrices):
-        zeros = join([m.scales * 0 if m.zeros is None else m.zeros for m in matrices])
-    qweight, scales = join([m.qweight for m in matrices]), join([m.scales for m in matrices])
-    factors = [m.channel_scales for m in matrices if m.channel_scales is not None]
-    channel_scales = join(factors) if factors else None
-    return replace(
-        matrices[0], qweight=qweight, scales=scales, zeros=zeros, channel_scales=channel_scales
-    )
+    def joined(name: str) -> Any:
+        tensors = [getattr(matrix, name) for matrix in matrices]
+        if all(x is None for x in tensors):
+            return None
+        # Only zero points can be missing from some.
+        return join(
+            [m.scales * 0 if x is None else x for m, x in zip(matrices, tensors, strict=True)]
+        )
+
+    return replace(matrices[0], **{name: joined(name) for name in _BY_OUTPUT})
 
 
 def concat_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
@@ -242,6 +323,17 @@ def stack_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
         input_scale_offset=torch.stack(static_scales) if static_scales else None,
         moments=torch.stack(moments) if moments else None,
     )
+
+
+def in_one_format(matrices: Sequence[QuantizedMatrix]) -> list[QuantizedMatrix]:
+    """Return weights of blocks in a format that holds each of them exactly."""
+    widened = [replace(x, bits=max(x.bits for x in matrices)) for x in matrices]
+    if all(x.can_stack_with(widened[0]) for x in widened):
+        return widened
+    flat = [x.flattened(min(x.block_size for x in matrices)) for x in matrices]
+    if any(x.offsets is not None for x in flat):
+        flat = [replace(x, offsets=x.scales * 0) if x.offsets is None else x for x in flat]
+    return [replace(x, bits=8) for x in flat]
 
 
 def map_output_channels(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:

@@ -4,20 +4,21 @@ No calibration data is needed.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import MappingProxyType
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.quant import hadamard
-from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
+from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix, concat_matrices
 
-# Quantizes one float weight [N, K]. It may be called several times, on consecutive runs of rows.
-Quantizer = Callable[[Tensor], QuantizedMatrix]
+# Quantizes one float weight [N, K], which it gets as runs of rows: the shards of a fused weight.
+Quantizer = Callable[[Sequence[Tensor]], QuantizedMatrix]
 # The weight bits for each value of `--quantization`.
 BITS_BY_METHOD = MappingProxyType({"int8": 8, "int4": 4, "fp8": 8})
 
@@ -34,6 +35,24 @@ _MAX_THREADS = 8
 # The floor of an input channel's standard deviation, relative to the mean over all channels. In a
 # nearly constant channel, it keeps the few rows that differ within range.
 _MIN_RELATIVE_STD = 1 / 256
+
+
+Result = TypeVar("Result")
+
+
+class WeightSite(NamedTuple):
+    """Where in its model a weight is, which says how much its error costs."""
+
+    # Of its layer, such as "model.layers.3.mlp.down_proj".
+    name: str = ""
+    # The model's number of layers, or 0 if the weight must have the format of its like in others.
+    num_layers: int = 0
+    is_lm_head: bool = False
+
+
+def by_shard(quantize: Callable[[Tensor], QuantizedMatrix]) -> Quantizer:
+    """Return a `Quantizer` that calls `quantize` on each shard in turn."""
+    return lambda shards: concat_matrices([quantize(shard) for shard in shards])
 
 
 def _int8_per_channel(weight: Tensor) -> QuantizedMatrix:
@@ -126,11 +145,11 @@ class LmHeadQuantizer:
 
     def __call__(self, weight: Tensor) -> QuantizedMatrix:
         if self._moments is None:
-            self._moments = _channel_moments(weight)
+            self._moments = channel_moments(weight)
         return quantize_rotated_int8(weight, self._moments)
 
 
-def _channel_moments(weight: Tensor) -> Tensor:
+def channel_moments(weight: Tensor) -> Tensor:
     """Return each input channel's mean and standard deviation [2, K], ignoring all-zero rows."""
     sums, count = torch.zeros(2, weight.shape[-1], dtype=torch.float64), 0
     for chunk in weight.split(_chunk_rows(weight)):
@@ -147,21 +166,26 @@ def _chunk_rows(weight: Tensor) -> int:
     return max(1, _CHUNK_ELEMENTS // weight.shape[-1])
 
 
-def _in_chunks(weight: Tensor, quantize: Quantizer) -> QuantizedMatrix:
+def map_chunks(work: Callable[[Tensor], Result], rows: Tensor, size: int = 0) -> list[Result]:
+    """Return `work` of each chunk of `size` rows, from a thread pool. The default fits the cache."""
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
+        return list(pool.map(work, rows.split(size or _chunk_rows(rows))))
+
+
+def _in_chunks(weight: Tensor, quantize: Callable[[Tensor], QuantizedMatrix]) -> QuantizedMatrix:
     """Quantize chunks of rows on a thread pool.
 
     Each is written straight into the result. Chunks kept until the end would stay on the heap.
     """
-    rows = _chunk_rows(weight)
     first = quantize(weight[:1].float())
     qweight, scales = (
         x.new_empty((len(weight), x.shape[1])) for x in (first.qweight, first.scales)
     )
 
-    def fill(start: int) -> None:
-        chunk = quantize(weight[start : start + rows].float())
-        qweight[start : start + rows], scales[start : start + rows] = chunk.qweight, chunk.scales
+    def fill(indices: Tensor) -> None:
+        rows = slice(int(indices[0]), int(indices[-1]) + 1)
+        chunk = quantize(weight[rows].float())
+        qweight[rows], scales[rows] = chunk.qweight, chunk.scales
 
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
-        list(pool.map(fill, range(0, len(weight), rows)))
+    map_chunks(fill, torch.arange(len(weight)), _chunk_rows(weight))
     return replace(first, qweight=qweight, scales=scales)

@@ -60,7 +60,7 @@ _MIN_RESIDENT_BYTES, _RESIDENT_BYTES_PER_TENSOR = 8 << 20, 32 << 10
 
 
 class TensorInfo(NamedTuple):
-    """A tensor's entry in the header of a safetensors file."""
+    """A tensor's entry in the header of a safetensors file, or what would be a GGUF tensor's."""
 
     file: Path
     name: str
@@ -69,6 +69,8 @@ class TensorInfo(NamedTuple):
     # Byte offsets, counted from the end of the header.
     start: int
     end: int
+    # For the raw blocks of a GGUF tensor: the name of its type.
+    encoding: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -167,13 +169,12 @@ class SafetensorsReader:
         A later read opens its file again.
         """
         self._handles, self._resident_folios, self._recent_copies = {}, set(), {}
-        for file in self._versions.files:
-            self._require_unchanged(file)
+        self._versions.require_unchanged(self._versions.files)
 
     def _get_tensor(self, info: TensorInfo, backend: str, index: int | None = None) -> Tensor:
         key = info.file, backend
         if key not in self._handles:
-            self._require_unchanged(info.file)
+            self._versions.require_unchanged([info.file])
             if len(self._handles) == _MAX_OPEN_FILES:
                 del self._handles[next(iter(self._handles))]
             self._handles[key] = _open(*key)
@@ -186,16 +187,10 @@ class SafetensorsReader:
             )
         # torch raises the last two for a shape that it cannot represent.
         except (SafetensorError, RuntimeError, TypeError) as error:
-            self._require_unchanged(info.file)
+            self._versions.require_unchanged([info.file])
             raise StartupError(
                 f"In {info.file}, the tensor {info.name} cannot be read: {error}. {DOWNLOAD_AGAIN}"
             ) from error
-
-    def _require_unchanged(self, file: Path) -> None:
-        if self._versions.has_changed(file):
-            raise StartupError(
-                f"{file} changed while it was being loaded. Try again once it is written."
-            )
 
 
 def _bits(dtype: str) -> int:
@@ -215,15 +210,20 @@ def _open(file: Path, backend: str) -> Any:
         ) from error
 
 
+def refuse_lfs_pointer(file: Path, first_bytes: bytes) -> None:
+    """Raise `StartupError` if a file that begins with these bytes is Git LFS's placeholder."""
+    if first_bytes.startswith(_LFS_POINTER):
+        raise StartupError(
+            f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder."
+        )
+
+
 def _explain_refusal(file: Path, error: SafetensorError) -> str:
     """Diagnose a file that the library has refused. Its errors name neither file nor tensor."""
     size = file.stat().st_size
     with file.open("rb") as stream:
         first_bytes = stream.read(len(_LFS_POINTER))
-        if first_bytes == _LFS_POINTER:
-            return (
-                f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder."
-            )
+        refuse_lfs_pointer(file, first_bytes)
         data_start = 8 + int.from_bytes(first_bytes[:8], "little")
         if data_start > min(size, _MAX_HEADER_BYTES):
             return (

@@ -1,4 +1,4 @@
-"""The CPU's int8, int4, FP8 and FP4 GEMMs, against their references."""
+"""The CPU's GEMMs of int8, int4, FP8, FP4 and blocks, against their references."""
 
 from dataclasses import replace
 
@@ -17,7 +17,14 @@ from tests.support.kernels import (
     run_on,
     strided,
 )
-from tests.support.matrices import QUANT_FORMATS, QuantSpec, packed, quant_specs
+from tests.support.matrices import (
+    BLOCK_CODES,
+    QUANT_FORMATS,
+    BlockSpec,
+    QuantSpec,
+    packed,
+    quant_specs,
+)
 from vllm_piton import ops
 from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
@@ -82,6 +89,24 @@ def test_the_largest_quantized_values_do_not_overflow(device, bits, act_quant, s
     assert_rounds_alike(out, ops.linear.reference(rest[0], ops.unpacked_weight(matrix), *rest[1:]))
 
 
+@pytest.mark.parametrize("codes", BLOCK_CODES, ids=str)
+@pytest.mark.parametrize("has_offsets", [False, True])
+def test_each_width_of_blocks_is_exact_at_its_largest_values(device, codes, has_offsets):
+    generator, k = torch.Generator(), 768
+    for block_size, m in ((16, 1), (32, 2), (128, 1), (16, 7), (128, 29)):
+        spec = BlockSpec(
+            codes, block_size, 2, ActivationQuant.PER_GROUP, has_offsets, torch.float16
+        )
+        matrix = spec.matrix(generator, 34, k)
+        matrix.qweight[0], matrix.qweight[1] = matrix.qweight.min(), matrix.qweight.max()
+        x, rest = normal(generator, m, k), (None, 34, torch.float32)
+        x[0] = 1
+        out = run_on(device, ops.linear, x, packed(device, matrix), *rest)
+        expected = ops.linear.reference(x, ops.unpacked_weight(matrix), *rest)
+        # The first token's sums reach hundreds before they cancel.
+        assert_rounds_alike(out, expected, absolute=1e-4)
+
+
 @pytest.mark.parametrize("act_quant", sorted(set(ActivationQuant) - {ActivationQuant.STATIC}))
 def test_a_nan_spoils_only_its_own_token_and_zeros_stay_zeros(device, act_quant):
     matrix = replace(
@@ -130,10 +155,10 @@ def test_every_fp8_and_fp4_code_has_its_value(device, dtype):
         assert torch.equal(out, x.float() @ expected.T)
 
 
-@pytest.mark.parametrize(("method", "stored"), [("int8", 8.13), ("int4", 4.51), ("fp8", 8.04)])
+@pytest.mark.parametrize(("method", "stored"), [("int8", 8.13), ("int4", 4.41), ("fp8", 8.04)])
 def test_packing_adds_only_the_scales(method, stored):
-    quantize = cpu().weights.quantizer(method, WeightRole.LINEAR, is_lm_head=False)
-    weight = packed(cpu(), quantize(normal(torch.Generator(), 256, 1024)))
+    quantize = cpu().weights.quantizer(method, WeightRole.LINEAR, online.WeightSite())
+    weight = packed(cpu(), quantize([normal(torch.Generator(), 256, 1024)]))
     assert 8 * sum(part.nbytes for part in weight.tensors()) < stored * 256 * 1024
 
 

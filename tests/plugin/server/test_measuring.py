@@ -1,6 +1,9 @@
 """What a worker measures about itself."""
 
 import mmap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -35,12 +38,21 @@ def test_only_the_pages_that_were_written_are_resident():
 def test_what_counts_as_computing(monkeypatch, worker_seconds, core_seconds, core_status, expected):
     clocks, core = mock.Mock(), mock.Mock()
     monkeypatch.setattr(activity, "time", clocks)
-    # In one second, of which the reporting thread itself computes for half.
-    clocks.monotonic.side_effect, clocks.thread_time.side_effect = [0, 1], [0, 0.5]
-    clocks.process_time.side_effect = [0, 0.5 + worker_seconds]
+    clocks.monotonic.side_effect = [0, 1]
+    # One thread has ended meanwhile, and one has begun.
+    readings = [{1: 5, 2: 9}, {1: 5 + worker_seconds / 2, 3: worker_seconds / 2}]
+    monkeypatch.setattr(activity, "other_python_threads_seconds", iter(readings).__next__)
     core.cpu_times.side_effect = [mock.Mock(user=x, system=0) for x in (0, core_seconds)]
     core.status.return_value = core_status
     assert activity.Activity(core).is_computing() == expected
+
+
+def test_a_threads_time_is_seen_from_another_thread():
+    with ThreadPoolExecutor(1) as pool:
+        before = time.thread_time()
+        seen = pool.submit(activity.other_python_threads_seconds).result()
+        assert before <= seen[threading.get_native_id()] <= time.thread_time()
+        assert pool.submit(threading.get_native_id).result() not in seen
 
 
 def test_the_clock_gives_each_interval_to_one_phase_of_one_kind(monkeypatch):

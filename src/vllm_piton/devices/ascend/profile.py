@@ -3,7 +3,7 @@
 from vllm_piton.devices.ascend import mc2_limits
 from vllm_piton.devices.ascend.chips import CHIPS, DEFAULT_BLOCK_SIZE, SCRATCH_BYTES, likely_chip
 from vllm_piton.devices.ascend.kv_sizes import page_size_bytes
-from vllm_piton.devices.ascend.weight_formats import AscendFormat, choose_format
+from vllm_piton.devices.ascend.weight_formats import AscendFormat, choose_format, online_quantizer
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.collectives import MoEShape
 from vllm_piton.devices.interface.profile import WeightForm
@@ -36,6 +36,8 @@ class AscendProfile:
         num_bytes = self._chip.memory_gib << 30
         self.memory = MemoryInfo(num_bytes, num_bytes, dedicated=True)
 
+    quantizer = staticmethod(online_quantizer)
+
     def page_size_bytes(self, shape: CacheShape) -> int:
         return page_size_bytes(self._chip, shape)
 
@@ -58,5 +60,7 @@ class AscendProfile:
         if format == AscendFormat.FLOAT:
             return WeightForm(f"{dtype} GEMM, after conversion", bits)
         if format == AscendFormat.WEIGHT_ONLY:
-            return WeightForm(f"W{bits}A16 GEMM", bits + 32 / matrix.group_size)
+            return WeightForm(
+                f"W{bits}A16 GEMM", bits + 32 / (matrix.block_size or matrix.group_size)
+            )
         return WeightForm(f"{format.name} GEMM", bits + 8 / matrix.group_size)

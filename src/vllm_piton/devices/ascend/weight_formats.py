@@ -1,13 +1,15 @@
 """Chooses the nearest format that an Ascend chip has a GEMM for. This needs no torch_npu."""
 
 from enum import StrEnum, auto
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from vllm_piton.devices.ascend.chips import Chip
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
-from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
+from vllm_piton.quant import online
+from vllm_piton.quant.matrix import INTEGER_GROUP_MULTIPLE, ActivationQuant, QuantizedMatrix
 from vllm_piton.quant.minifloat import MX_GROUP_SIZE
 
 # The limit on N and on K of a quantized GEMM.
@@ -37,9 +39,47 @@ class FormatChoice(NamedTuple):
     change: str | None = None
 
 
+def online_quantizer(
+    method: str, role: WeightRole, site: online.WeightSite
+) -> online.Quantizer | None:
+    """The NPU's `DeviceWeights.quantizer`. Its GEMMs take only uniform levels."""
+    # A tied embedding's GEMM runs in float, so quantizing it would gain nothing.
+    if role is WeightRole.TIED_EMBEDDING:
+        return None
+    # `fp8` gets int8, which has the same size and a GEMM on every chip.
+    bits = 8 if site.is_lm_head else online.BITS_BY_METHOD[method]
+    return online.by_shard(partial(online.quantize_weight, bits=bits))
+
+
+def without_blocks(matrix: QuantizedMatrix) -> QuantizedMatrix:
+    """Return a weight of blocks as int4 or int8 in groups, with zero points. Others stay."""
+    if not matrix.block_size:
+        return matrix
+    flat = matrix.flattened()
+    qweight, scales, zeros = flat.qweight, flat.scales, None
+    if flat.offsets is not None:
+        # A block without a scale is constant, which only a zero point can express.
+        is_constant, middle = scales == 0, 1 << flat.bits - 1 if flat.bits < 8 else 0
+        qweight = (
+            qweight.masked_fill(is_constant.repeat_interleave(flat.block_size, -1), 0) - middle
+        )
+        scales = scales.masked_fill(is_constant, 1)
+        zeros = -flat.offsets / scales - middle
+    return QuantizedMatrix(
+        qweight, scales, 4 if flat.bits <= 4 else 8, flat.block_size, zeros=zeros
+    )
+
+
 def choose_format(chip: Chip, matrix: QuantizedMatrix, usage: WeightUsage) -> FormatChoice:
     """Return the format for a weight [N, K] or a stack. Its tensors may be on the meta device."""
     dtype = str(usage.dtype).removeprefix("torch.")
+    if matrix.block_size:
+        choice = choose_format(chip, without_blocks(_outline_of(matrix)), usage)
+        if choice.change or (choice.bits == matrix.bits and not matrix.levels):
+            return choice
+        return choice._replace(
+            change="has no GEMM for some of GGUF's types, so Piton converts those to int8"
+        )
     if _supports_microscaling(chip, matrix, usage):
         return FormatChoice(
             AscendFormat.MXFP4 if matrix.bits == 4 else AscendFormat.MXFP8, matrix.bits
@@ -66,6 +106,10 @@ def choose_format(chip: Chip, matrix: QuantizedMatrix, usage: WeightUsage) -> Fo
         f"inputs in {dtype}"
     )
     return FormatChoice(AscendFormat.WEIGHT_ONLY, matrix.bits, change)
+
+
+def _outline_of(matrix: QuantizedMatrix) -> QuantizedMatrix:
+    return matrix.map_outputs(lambda tensor: tensor.to("meta"))
 
 
 def _is_mx(matrix: QuantizedMatrix, usage: WeightUsage) -> bool:
@@ -100,6 +144,9 @@ def _why_float(chip: Chip, matrix: QuantizedMatrix, usage: WeightUsage) -> str |
         f"quantized weights with a side over {_MAX_QUANTIZED_DIM}": max(matrix.shape)
         > _MAX_QUANTIZED_DIM,
         "weights with a short last group": grouped and in_features % matrix.group_size,
+        "GGUF's types with blocks of 16 (Q2_K, Q3_K and Q6_K)": grouped
+        and not matrix.is_minifloat
+        and matrix.group_size % INTEGER_GROUP_MULTIPLE,
         "quantized experts": is_moe and not chip.quantized_experts,
         "experts in activation order": is_moe and matrix.perm is not None,
         "int8 experts in groups": is_moe and grouped and not (matrix.bits == 4 and packable),

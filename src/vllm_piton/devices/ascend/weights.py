@@ -9,10 +9,14 @@ import torch_npu
 from torch import Tensor
 
 from vllm_piton.devices.ascend.chips import NZ, TILE, Chip
-from vllm_piton.devices.ascend.weight_formats import AscendFormat, choose_format
+from vllm_piton.devices.ascend.weight_formats import (
+    AscendFormat,
+    choose_format,
+    online_quantizer,
+    without_blocks,
+)
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.ops import PackedWeight
-from vllm_piton.quant import online
 from vllm_piton.quant.matrix import FP4_MAGNITUDES, Matrix, QuantizedMatrix
 from vllm_piton.quant.minifloat import MX_GROUP_SIZE
 
@@ -85,7 +89,7 @@ class WeightPacker:
             case AscendFormat.W4A8:
                 return self._pack_w4a8(matrix, usage)
             case AscendFormat.WEIGHT_ONLY:
-                return self._pack_weight_only(_as_integers(matrix), usage, bits)
+                return self._pack_weight_only(_as_integers(without_blocks(matrix)), usage, bits)
         return self._pack_w8a8(matrix, usage)
 
     def _pack_microscaled(self, matrix: QuantizedMatrix, format: AscendFormat) -> AscendWeight:
@@ -221,15 +225,7 @@ class AscendWeights:
     def __init__(self, packer: WeightPacker) -> None:
         self._packer = packer
 
-    def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> online.Quantizer | None:
-        # `fp8` gets int8, which has the same size and a GEMM on every chip.
-        bits = online.BITS_BY_METHOD[method]
-        # A tied embedding's GEMM runs in float, so quantizing it would gain nothing.
-        return (
-            None
-            if role is WeightRole.TIED_EMBEDDING
-            else lambda weight: online.quantize_weight(weight, bits)
-        )
+    quantizer = staticmethod(online_quantizer)
 
     def pack(self, matrix: Matrix, usage: WeightUsage) -> PackedWeight:
         return self._packer.pack(matrix, usage)

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from vllm_piton import ops
 from vllm_piton.devices.cpu import _native
-from vllm_piton.devices.cpu.quantized import is_quantized
-from vllm_piton.devices.cpu.weights import padded
+from vllm_piton.devices.cpu.weights import is_quantized, padded
 from vllm_piton.ops import PackedWeight
 
 _BAND = 1024

@@ -1,6 +1,8 @@
 """Packs int8, int4, FP8 and FP4 weights into the layout of csrc/weights/quantized.h."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,42 +32,28 @@ class QuantizedPanels(PackedWeight):
     act_quant: int
 
 
-def is_quantized(weight: PackedWeight) -> bool:
-    """Return whether the CPU packed this weight in a quantized format."""
-    return isinstance(weight, QuantizedPanels)
-
-
 def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> QuantizedPanels:
     """Pack a stack [count, N, K] into `memory`. With `narrow`, scales take 16 bits if exact."""
-    count, out_features, in_features = stack.shape
-    num_panels, padded_in_features = -(-out_features // PANEL), in_features + -in_features % PANEL
-    qweight = memory.empty(
-        (count, num_panels, padded_in_features * stack.bits // 8, PANEL), torch.uint8
-    )
-    for matrix, packed in zip(stack.qweight, qweight, strict=True):
-        for band, packed_band in zip(
-            matrix.split(_BAND_PANELS * PANEL), packed.split(_BAND_PANELS), strict=True
-        ):
-            words = _words(band, stack.bits).unflatten(0, (-1, PANEL)).transpose(1, 2)
-            packed_band.flatten(1).view(words.dtype).view(words.shape).copy_(words)
-
+    in_features = stack.shape[-1]
+    padded_in_features = in_features + -in_features % PANEL
+    data = pack_words(stack, memory, partial(_words, dtype=stack.qweight.dtype, bits=stack.bits))
     group_size, channel_scales = stack.group_size, None
     if stack.scales.shape[-1] == 1:
         group_size = padded_in_features
     tables = [stack.scales] if stack.zeros is None else [stack.scales, stack.zeros]
     if stack.channel_scales is None:
-        dtype = _narrowest(tables) if narrow else torch.float32
+        dtype = narrowest_dtype(tables) if narrow else torch.float32
     else:
         dtype, (tables[0], row_factors) = torch.uint8, _byte_scales(stack.scales)
-        channel_scales = _by_panel(stack.channel_scales * row_factors)[:, 0].contiguous()
-    shape = count * num_panels, -(-padded_in_features // group_size), PANEL
+        channel_scales = by_panel(stack.channel_scales * row_factors)[:, 0].contiguous()
+    shape = len(data), -(-padded_in_features // group_size), PANEL
     scales, *zeros = (
-        memory.empty(shape, dtype).copy_(_by_panel(table, shape[1])) for table in tables
+        memory.empty(shape, dtype).copy_(by_panel(table, shape[1])) for table in tables
     )
     padding = 0, -in_features % PANEL
     return QuantizedPanels(
         format=f"{'fp' if stack.is_minifloat else 'int'}{stack.bits}",
-        data=qweight.flatten(0, 1),
+        data=data,
         scales=scales,
         zeros=zeros[0] if zeros else None,
         channel_scales=channel_scales,
@@ -78,21 +66,35 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
     )
 
 
-def _words(qweight: Tensor, bits: int) -> Tensor:
-    """Pack each row of `qweight` [N, K] into words, after zero-padding N and K to whole panels.
+def pack_words(
+    stack: QuantizedMatrix, memory: WeightMemory, to_words: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Return a stack's panels [num_panels, bytes of a column, 32], in which words alternate.
+
+    `to_words` packs each row of some weights, which it gets as bytes, zero-padded to whole panels.
+    """
+    count, n, k = stack.shape
+    shape = count, -(-n // PANEL), (k + -k % PANEL) * stack.bits // 8, PANEL
+    panels = memory.empty(shape, torch.uint8)
+    for matrix, packed in zip(stack.qweight.view(torch.uint8), panels, strict=True):
+        bands = matrix.split(_BAND_PANELS * PANEL)
+        for band, packed_band in zip(bands, packed.split(_BAND_PANELS), strict=True):
+            fields = functional.pad(band, (0, -k % PANEL, 0, -len(band) % PANEL)).contiguous()
+            words = to_words(fields).unflatten(0, (-1, PANEL)).transpose(1, 2)
+            packed_band.flatten(1).view(words.dtype).view(words.shape).copy_(words)
+    return panels.flatten(0, 1)
+
+
+def _words(fields: Tensor, dtype: torch.dtype, bits: int) -> Tensor:
+    """Pack each row of weights [N, K] of this `dtype`, which are given as bytes, into words.
 
     An int16 holds 2 FP8 weights. An int32 holds 4 int8 or 8 int4 weights, each plus 2 ** (bits -
     1). For int4, byte i has weight i in its low nibble and i + 4 in its high one. For FP4, an
     int32 holds four weights of even index and then the four between them.
     """
-    out_features, in_features = qweight.shape
-    fields = functional.pad(
-        qweight.view(torch.uint8), (0, -in_features % PANEL, 0, -out_features % PANEL)
-    )
-    fields = fields.contiguous()
-    if qweight.is_floating_point():
+    if dtype.is_floating_point:
         return fields.view(torch.int16)
-    if qweight.dtype == torch.uint8:
+    if dtype == torch.uint8:
         # In each half of an int64, bytes 0 and 1 gain the codes of bytes 2 and 3.
         runs = fields.view(torch.int64)
         pairs = runs | runs >> 12
@@ -113,13 +115,13 @@ def _byte_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
     return ((scales / factors).half().view(torch.int16) >> 7).to(torch.uint8), factors
 
 
-def _by_panel(table: Tensor, num_groups: int = 1) -> Tensor:
+def by_panel(table: Tensor, num_groups: int = 1) -> Tensor:
     """Rearrange scales or zeros from [count, N, num_groups] to [num_panels, num_groups, 32]."""
     padded = functional.pad(table, (0, num_groups - table.shape[2], 0, -table.shape[1] % PANEL))
     return padded.reshape(-1, PANEL, num_groups).transpose(1, 2)
 
 
-def _narrowest(tables: list[Tensor]) -> torch.dtype:
+def narrowest_dtype(tables: list[Tensor]) -> torch.dtype:
     """Return a 16-bit dtype that holds all the tables exactly, or else float32."""
     halves = (torch.bfloat16, torch.float16)
     exact = (dtype for dtype in halves if all(torch.equal(x.to(dtype).float(), x) for x in tables))
@@ -131,4 +133,4 @@ def _offset_correction(stack: QuantizedMatrix) -> Tensor:
     assert stack.input_scale_offset is not None
     sums = torch.stack([stack[i].dequantized().sum(-1) for i in range(len(stack.qweight))])
     added = sums * stack.input_scale_offset.prod(-1, keepdim=True)
-    return _by_panel(-added[..., None])[:, 0].contiguous()
+    return by_panel(-added[..., None])[:, 0].contiguous()

@@ -8,8 +8,10 @@ import torch
 from torch.nn import functional
 
 from vllm_piton.devices.cpu import _native
+from vllm_piton.devices.cpu.blocks import BlockPanels, pack_blocks
+from vllm_piton.devices.cpu.int4 import quantize_int4
 from vllm_piton.devices.cpu.memory import WeightMemory
-from vllm_piton.devices.cpu.quantized import pack_quantized
+from vllm_piton.devices.cpu.quantized import QuantizedPanels, pack_quantized
 from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.devices.libc import return_free_pages
@@ -33,6 +35,11 @@ class CompressedPanels(PackedWeight):
 
     headers: torch.Tensor
     escapes: torch.Tensor
+
+
+def is_quantized(weight: PackedWeight) -> bool:
+    """Return whether the CPU packed this weight in a quantized format."""
+    return isinstance(weight, QuantizedPanels | BlockPanels)
 
 
 def padded(size: int) -> int:
@@ -59,7 +66,8 @@ class WeightPacker:
         is_stack = len(matrix.shape) == 3
         if isinstance(matrix, QuantizedMatrix):
             stack = matrix if is_stack else stack_matrices([matrix])
-            return pack_quantized(stack, self._memory, self._narrow)
+            pack = pack_blocks if stack.block_size else pack_quantized
+            return pack(stack, self._memory, self._narrow)
         if is_stack and (missing := -matrix.shape[1] % _native.PANEL):
             matrix = functional.pad(matrix, (0, 0, 0, missing))
         return self._pack_floats(matrix.contiguous().flatten(0, -2))
@@ -91,14 +99,15 @@ class CpuWeights:
         # These weights are not cached, and would keep the slabs of those that are.
         self._per_head_packer = WeightPacker(runtime, compress)
 
-    def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> online.Quantizer:
-        if method == "fp8":
-            return online.quantize_fp8
+    def quantizer(self, method: str, role: WeightRole, site: online.WeightSite) -> online.Quantizer:
         if method == "int4":
-            # With int4, each 32 activations have a scale, and a Hadamard rotation raises
-            # perplexity.
-            return partial(online.quantize_weight, bits=4)
-        return online.LmHeadQuantizer() if is_lm_head else online.quantize_rotated_int8
+            return partial(quantize_int4, self._runtime, site)
+        if method == "fp8":
+            return online.by_shard(online.quantize_fp8)
+        is_head = site.is_lm_head
+        return online.by_shard(
+            online.LmHeadQuantizer() if is_head else online.quantize_rotated_int8
+        )
 
     def pack(self, matrix: Matrix, usage: WeightUsage | None = None) -> PackedWeight:
         if not isinstance(matrix, torch.Tensor):

@@ -5,10 +5,11 @@ from typing import NamedTuple, Protocol
 import torch
 
 from vllm_piton.devices.interface.collectives import MoEShape
-from vllm_piton.devices.interface.weights import WeightUsage
+from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.kv_cache.budget import MemoryInfo
 from vllm_piton.kv_cache.spec import CacheShape
 from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.quant.online import Quantizer, WeightSite
 from vllm_piton.settings import Settings
 
 
@@ -48,6 +49,9 @@ class DeviceProfile(KVCacheSizes, Protocol):
 
     def no_effect_notes(self, settings: Settings) -> list[str]:
         """Return a note for each of the given settings that is for another kind of device."""
+
+    def quantizer(self, method: str, role: WeightRole, site: WeightSite) -> Quantizer | None:
+        """Return what `DeviceWeights.quantizer` would."""
 
     def weight_form(self, matrix: QuantizedMatrix | None, usage: WeightUsage) -> WeightForm:
         """Describe a weight whose tensors are on the meta device, or with None a float weight."""

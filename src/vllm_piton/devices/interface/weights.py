@@ -9,7 +9,7 @@ import torch
 
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant.matrix import Matrix
-from vllm_piton.quant.online import Quantizer
+from vllm_piton.quant.online import Quantizer, WeightSite
 
 
 class WeightRole(Enum):
@@ -63,7 +63,7 @@ class DeviceWeights(Protocol):
     def files(self) -> WeightFiles | None:
         """The device's side of the weight cache, or None if its packed weights cannot be cached."""
 
-    def quantizer(self, method: str, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
+    def quantizer(self, method: str, role: WeightRole, site: WeightSite) -> Quantizer | None:
         """Return the quantizer for a `method` of `--quantization`, or None to keep the float."""
 
     def pack(self, matrix: Matrix, usage: WeightUsage) -> PackedWeight:

@@ -4,13 +4,10 @@ Some editors save JSON that way, and neither transformers nor vLLM can parse it.
 """
 
 import codecs
-import hashlib
 import json
-from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from vllm import envs
+from vllm_piton.plugin.compat.stand_ins import stand_in_folder
 
 _BOMS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
@@ -31,17 +28,13 @@ def without_bom(model: str) -> str:
     marked = {file: file.read_bytes() for file in files if _is_json_with_bom(file)}
     if not marked:
         return model
-    # Named by its contents, so that it is never stale, and several servers can share it.
-    digest = hashlib.sha256(repr((files, marked)).encode()).hexdigest()[:16]
-    stand_in = Path(envs.VLLM_CACHE_ROOT, "piton", f"unmarked-v1-{digest}")
-    stand_in.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=stand_in.parent) as staging:
+
+    def write(folder: Path) -> None:
         for file in files:
             if content := marked.get(file):
                 text = content.decode(json.detect_encoding(content), errors="replace")
-                Path(staging, file.name).write_text(text, encoding="utf-8")
+                (folder / file.name).write_text(text, encoding="utf-8")
             else:
-                Path(staging, file.name).symlink_to(file)
-        with suppress(OSError):  # An earlier start has made it.
-            Path(staging).rename(stand_in)
-    return str(stand_in)
+                (folder / file.name).symlink_to(file)
+
+    return stand_in_folder("unmarked-v1", (files, marked), write)

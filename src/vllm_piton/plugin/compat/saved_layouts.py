@@ -89,6 +89,11 @@ def add_implied_keys(hf_config: Any, model_type: str) -> None:
     implied: dict[str, Any] = dict(_IMPLIED_KEYS.get(model_type, {}))
     if indexer_types := getattr(hf_config, "indexer_types", None):
         implied["index_topk_pattern"] = "".join("F" if x == "full" else "S" for x in indexer_types)
+    if model_type == "ministral3" and (
+        beta := hf_config.rope_parameters.get("llama_4_scaling_beta")
+    ):
+        key = "original_max_position_embeddings"
+        implied["llama_4_scaling"] = {"beta": beta, key: hf_config.rope_parameters[key]}
     if model_type == "minimax_m2":
         implied["rotary_dim"] = hf_config.head_dim
     if model_type == "kimi_linear" and hasattr(hf_config, "linear_head_dim"):

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, list_repo_files
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
@@ -22,6 +23,7 @@ from vllm_piton.plugin.config.kv_cache_dtype import QUANTIZED_KV_CACHES, typical
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.quantization import quant_format_of
 from vllm_piton.plugin.config.weight_sizes import min_weight_sizes
+from vllm_piton.plugin.gguf.names import choose_file, parse_name
 
 # Flags that change where vLLM looks for a model.
 _REDIRECTING_FLAGS = ("--hf", "--config", "--revision", "--download")
@@ -35,11 +37,11 @@ def require_model(name: str, flags: Sequence[str]) -> None:
     elsewhere = envs.VLLM_USE_MODELSCOPE or any(
         flag.startswith(_REDIRECTING_FLAGS) for flag in flags
     )
-    if Path(name).exists() or ":" in name or elsewhere:
-        return
+    if parse_name(name) or Path(name).exists() or ":" in name or elsewhere:
+        return None
     try:
         hf_hub_download(name, "config.json")
-        return
+        return None
     except errors.HFValidationError:
         cause = "it is neither a folder nor a name on the Hugging Face Hub"
     except errors.RepositoryNotFoundError:
@@ -48,12 +50,23 @@ def require_model(name: str, flags: Sequence[str]) -> None:
         )
     except errors.LocalEntryNotFoundError:
         cause = "it is no folder, it is not downloaded, and the Hugging Face Hub does not serve it"
+    except errors.RemoteEntryNotFoundError:
+        return _refuse_gguf_repository(name)
     except OSError:
-        return
+        return None
     raise StartupError(
         f"There is no model at {name!r}: {cause}. Name a folder with a config.json, or a model "
         "such as HuggingFaceTB/SmolLM2-360M-Instruct."
     )
+
+
+def _refuse_gguf_repository(name: str) -> None:
+    """Raise `StartupError` if a repository without a config.json has GGUF files to choose from."""
+    with suppress(OSError):
+        files = list_repo_files(name)
+        if any(file.endswith(".gguf") for file in files):
+            file = choose_file(files, "", name)
+            raise StartupError(f"{name} has only a GGUF file. Name it as {name}/{file}.")
 
 
 def dtype_of(config: VllmConfig) -> torch.dtype:

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization import QuantizationConfig, register
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_piton.errors import StartupError
+from vllm_piton.plugin.gguf.names import gguf_file_of
 from vllm_piton.quant import online
 from vllm_piton.quant.checkpoint import parse_json
 from vllm_piton.quant.format import CheckpointFormat
@@ -85,6 +86,11 @@ def _read_side_file(model: ModelConfig, *names: str) -> tuple[dict[str, Any], Pa
 
 def quant_format_of(model: ModelConfig) -> CheckpointFormat | None:
     """Return the quantization format of the model's checkpoint, or None if it is unquantized."""
+    if gguf_file_of(model.model):
+        from vllm_piton.quant.gguf.format import Gguf
+
+        assert isinstance(model.dtype, torch.dtype), "vLLM resolves the name"
+        return Gguf(model.dtype)
     # Early ModelSlim versions put the scheme in the file's name.
     variants = sorted(Path(model.model).glob(DESCRIPTION_FILE.replace(".", "_*.")))
     if side_file := _read_side_file(model, DESCRIPTION_FILE, *(file.name for file in variants)):
@@ -121,6 +127,11 @@ def check_quantization(model: ModelConfig, load: LoadConfig) -> None:
     # vLLM has compared the flag with the method in config.json, if that has one.
     is_unchecked = model.model_arch_config.quantization_config is None
     is_misnamed = is_unchecked and is_modelslim and method not in (None, _MODELSLIM)
+    if method and (file := gguf_file_of(model.model)):
+        raise StartupError(
+            f"--quantization is {method}, but {file} is a GGUF file, which Piton serves in the "
+            "types that it has. Leave the flag out."
+        )
     if is_misnamed or (quant_format and is_online):
         raise StartupError(
             f"--quantization is {method}, but {model.model} is quantized already, in another way. "
@@ -136,5 +147,5 @@ def check_quantization(model: ModelConfig, load: LoadConfig) -> None:
     if quant_format and load.load_format not in ("auto", "hf", "safetensors"):
         raise StartupError(
             f"--load-format is {load.load_format}, but Piton reads a quantized "
-            "checkpoint from its safetensors files itself. Leave the flag out."
+            "checkpoint from its safetensors or GGUF files itself. Leave the flag out."
         )

@@ -20,6 +20,7 @@ from vllm_piton.plugin.config.weight_files import (
     modelslim_index,
     without_variants,
 )
+from vllm_piton.plugin.gguf.names import gguf_file_of
 from vllm_piton.quant.checkpoint import (
     Checkpoint,
     files_in_index,
@@ -71,7 +72,11 @@ def min_weight_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
 
 
 def stored_tensors(model: ModelConfig) -> dict[str, TensorInfo]:
-    """Return the entries of the model's safetensors headers, or {} if they cannot be known."""
+    """Return the entries of the model's safetensors or GGUF headers, or {} if they cannot be known."""
+    if file := gguf_file_of(model.model):
+        from vllm_piton.quant.gguf.reader import GgufReader
+
+        return GgufReader().add(file)
     folder = Path(model.model)
     return _tensors_in_folder(folder) if folder.is_dir() else _tensors_on_hub(model)
 

@@ -41,6 +41,7 @@ from vllm_piton.plugin.config.preflight import check_model_fits
 from vllm_piton.plugin.config.quantization import check_quantization
 from vllm_piton.plugin.config.unsupported import refuse_unsupported
 from vllm_piton.plugin.forward.parallel_setup import may_skip_dp_token_sync
+from vllm_piton.plugin.gguf.names import names_gguf
 from vllm_piton.plugin.kv_connector.config import configure_kv_transfer, remove_ignored_connectors
 from vllm_piton.plugin.spec_decode.config import configure_spec_decode
 from vllm_piton.settings import (
@@ -93,6 +94,12 @@ def rewrite_engine_args(arguments: EngineArgs) -> None:
 
     tests/contract/test_engine_arguments.py checks that this runs before vLLM opens config.json.
     """
+    notes = []
+    if names_gguf(arguments):
+        # Imported only if needed, since `gguf` and transformers' tokenizers take their time.
+        from vllm_piton.plugin.gguf.stand_in import open_gguf_models
+
+        notes = open_gguf_models(arguments)
     if (model := without_bom(arguments.model)) != arguments.model:
         arguments.served_model_name = arguments.served_model_name or arguments.model
         arguments.model = model
@@ -105,7 +112,7 @@ def rewrite_engine_args(arguments: EngineArgs) -> None:
     if is_fp8 and arguments.quantization_config == resolve_quantization_config(method, None):
         arguments.quantization, arguments.quantization_config = "fp8", None
     carry_over.apply_to_arguments(arguments, read_settings(arguments.additional_config)[0])
-    if notes := carry_over.drop_void_dp_arguments(arguments):
+    if notes := notes + carry_over.drop_void_dp_arguments(arguments):
         arguments.additional_config = arguments.additional_config | {NOTES: notes}
 
 

@@ -4,6 +4,7 @@ vLLM finds, downloads and orders the files. Their tensors go to `model.load_weig
 `CopyTracker`.
 """
 
+import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -27,6 +28,7 @@ from vllm_piton.plugin.config.weight_files import (
     modelslim_index,
     without_variants,
 )
+from vllm_piton.plugin.gguf.names import gguf_file_of
 from vllm_piton.plugin.loader.copy_on_write import borrow
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker, SourceTensor
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
@@ -52,7 +54,7 @@ _MISMATCH_ERRORS = AssertionError, AttributeError, KeyError, IndexError, Runtime
 
 
 class CheckpointLoader(DefaultModelLoader):
-    """Runs `model.load_weights` once, on safetensors or .bin files or on `LoadHooks.tensors`."""
+    """Runs `model.load_weights` once, on safetensors, GGUF or .bin files or on `LoadHooks.tensors`."""
 
     def __init__(
         self,
@@ -139,8 +141,11 @@ class CheckpointLoader(DefaultModelLoader):
         self, source: DefaultModelLoader.Source
     ) -> Generator[tuple[str, Tensor], None, None]:
         """Yield one checkpoint's tensors. vLLM's iterator only filters, orders and prefetches."""
-        # With `is_unused_weight`, vLLM would map every file here to find those that it can skip.
-        vllm_weights = super()._get_weights_iterator(replace(source, is_unused_weight=None))
+        if gguf_file := gguf_file_of(source.model_or_path):
+            self._open_gguf(gguf_file)
+        else:
+            # With `is_unused_weight`, vLLM would map every file here to find those that it can skip.
+            vllm_weights = super()._get_weights_iterator(replace(source, is_unused_weight=None))
         prefix, is_unused = source.prefix, source.is_unused_weight or (lambda _: False)
         if self._torch_weights:
             yield from self._offer_in_memory((prefix + name, x) for name, x in self._torch_weights)
@@ -150,8 +155,10 @@ class CheckpointLoader(DefaultModelLoader):
         self._transposes_stacks = self._orient_experts(stored)
         if hashes := self._hooks.hashes:
             hashed = {name: x for name, x in stored.items() if self._hooks.hashes_tensor(name, x)}
-            hashes.cover(self._reader, hashed)
-        if self._reader.can_map(info.file for info in stored.values()):
+            hashes.cover(self._checkpoint.reader, hashed)
+        if gguf_file:
+            names = list(stored)
+        elif self._reader.can_map(info.file for info in stored.values()):
             names = list(dict.fromkeys(name for name, _ in vllm_weights))
         else:
             # vLLM's iterator always maps the files.
@@ -159,6 +166,16 @@ class CheckpointLoader(DefaultModelLoader):
         for name in names:
             if self._hooks.wants_tensor(name) and not is_unused(name.removeprefix(prefix)):
                 yield from self._offer_stored(name)
+
+    def _open_gguf(self, file: Path) -> None:
+        from vllm_piton.quant.gguf.reader import GgufReader
+
+        self.counter_before_loading_weights = time.perf_counter()
+        self._checkpoint, self._folder = (
+            Checkpoint([file], reader=(reader := GgufReader())),
+            str(file),
+        )
+        self._files.add(reader.files)
 
     def _offer_in_memory(
         self, tensors: Iterable[tuple[str, Tensor]], outlive_load: bool = False
@@ -192,7 +209,7 @@ class CheckpointLoader(DefaultModelLoader):
             problem = "is quantized, but neither config.json nor a description file says how"
             raise module.error(qweight, problem)
         elif not (module and format and format.hides_tensor(module, part)):
-            read = partial(self._reader.view, self._stored[name])
+            read = partial(self._checkpoint.reader.view, self._stored[name])
             self._stored_names[name] = [name]
             reading, stored_at = partial(self._reading, [name]), self._place_of([name])
             yield name, self._tracker.offer(name, read(), read, reading, stored_at)
@@ -256,7 +273,7 @@ class CheckpointLoader(DefaultModelLoader):
         with hashes.while_reading(names) if hashes else nullcontext():
             yield
         for name in names:
-            self._reader.release(self._stored[name])
+            self._checkpoint.reader.release(self._stored[name])
 
     def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:
         """Let vLLM find or download a checkpoint's files, and then read its index and headers."""

@@ -259,8 +259,8 @@ class CopyTracker(TorchDispatchMode):
     def take_shards(self, matrix: nn.Parameter) -> Iterator[Matrix]:
         """Read the shards [num_rows, K] of a matrix in row order, one per deferred copy.
 
-        Rows without a deferred copy come from the parameter. A float shard is read-only, and valid
-        only until the next is requested.
+        Rows without a deferred copy come from the parameter. A float shard is read-only, and keeps
+        its file's pages mapped for as long as it lives.
         """
         shards = self._shards_of(matrix)
         self._deferred.pop(matrix, None)

@@ -207,8 +207,9 @@ def _merge_and_pack(
     built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, device: Device
 ) -> None:
     """Read, merge and pack one matrix at a time, or take them all from the weight cache."""
+    num_layers = hooks.model_config.get_total_num_hidden_layers()
     packer = pack_weights.ModelPacker(
-        built.model, read.tracker, device, built.online_method, built.layer_sharding
+        built.model, read.tracker, device, built.online_method, built.layer_sharding, num_layers
     )
     cacheable, cache = [], hooks.weight_cache
     for job in packer.jobs():

@@ -6,7 +6,13 @@ from torch import Tensor, nn
 
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker, as_rows, overlap
-from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, concat_matrices, stack_matrices
+from vllm_piton.quant.matrix import (
+    Matrix,
+    QuantizedMatrix,
+    concat_matrices,
+    in_one_format,
+    stack_matrices,
+)
 from vllm_piton.quant.online import Quantizer
 
 
@@ -30,17 +36,13 @@ class MergedShards:
         """Read the deferred copies into `parameter`. `quantize` is applied to float shards."""
         self._data, self._rows = parameter.data, as_rows(parameter.data)
         self._shards: list[_Shard] = []
-        start = 0
+        self._quantize = quantize
+        # The float shards that await the rest of their matrix, with which they are quantized.
+        self._waiting: list[Tensor] = []
+        self._num_read = 0
         for shard in tracker.take_shards(parameter):
-            rows = range(start, start + shard.shape[0])
-            if not isinstance(shard, Tensor):
-                self._shards.append(_Shard(rows, shard))
-            elif quantize:
-                self._shards.append(_Shard(rows, quantize(shard)))
-            else:
-                self._float_rows(rows).copy_(shard)
-                self._shards.append(_Shard(rows, None))
-            start = rows.stop
+            self._add(shard)
+        self._quantize_waiting()
 
     def as_matrices(self, within: range | None = None) -> list[Matrix]:
         """Return all rows, or those `within` a range, split only where their format changes."""
@@ -62,6 +64,7 @@ class MergedShards:
         if not any(shard.matrix for shard in self._shards):
             return self._data
         n = self._data.shape[1]
+        self._unify_blocks()
         experts = [self.as_matrices(range(row, row + n)) for row in range(0, len(self._rows), n)]
         quantized = [x[0] for x in experts if len(x) == 1 and isinstance(x[0], QuantizedMatrix)]
         if len(quantized) == len(experts) and all(
@@ -80,6 +83,43 @@ class MergedShards:
             if matrix:
                 self._float_rows(rows).copy_(matrix.dequantized())
         return self._data
+
+    def _add(self, shard: Matrix) -> None:
+        start, n = self._num_read, self._data.shape[-2]
+        rows = range(start, start + shard.shape[0])
+        if not isinstance(shard, Tensor):
+            self._quantize_waiting()
+            self._shards.append(_Shard(rows, shard))
+        elif not self._quantize:
+            self._float_rows(rows).copy_(shard)
+            self._shards.append(_Shard(rows, None))
+        else:
+            # One shard of a stack may hold several experts.
+            for part in shard.tensor_split(list(range(n - start % n, len(rows), n))):
+                self._waiting.append(part)
+                self._num_read += len(part)
+                if self._num_read % n == 0:
+                    self._quantize_waiting()
+        self._num_read = rows.stop
+
+    def _quantize_waiting(self) -> None:
+        if self._waiting and self._quantize:
+            matrix, self._waiting = self._quantize(self._waiting), []
+            self._shards.append(
+                _Shard(range(self._num_read - matrix.shape[0], self._num_read), matrix)
+            )
+
+    def _unify_blocks(self) -> None:
+        """Give one format to shards in several of GGUF's types, as a gate and an up projection."""
+        matrices = [x.matrix for x in self._shards if x.matrix and x.matrix.block_size]
+        is_mixed = any(not x.can_stack_with(matrices[0]) for x in matrices)
+        if is_mixed and len(matrices) == len(self._shards):
+            logger.warning_once(
+                "Some experts' gate and up projections have different types. Piton holds both in "
+                "a wider one, which takes more memory than the file."
+            )
+            pairs = zip(self._shards, in_one_format(matrices), strict=True)
+            self._shards = [_Shard(shard.rows, matrix) for shard, matrix in pairs]
 
     def _float_rows(self, rows: range) -> Tensor:
         return self._rows[rows.start : rows.stop]

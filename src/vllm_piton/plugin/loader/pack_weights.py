@@ -7,7 +7,7 @@ subclasses.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_piton.devices.interface.device import Device
-from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
+from vllm_piton.devices.interface.profile import DeviceProfile
+from vllm_piton.devices.interface.weights import DeviceWeights, WeightRole, WeightUsage
 from vllm_piton.errors import StartupError
 from vllm_piton.ops.weight import PackedPart, PackedWeight
 from vllm_piton.parallel.ranks import Ranks
@@ -36,7 +37,7 @@ from vllm_piton.plugin.layers.moe import MoERunner, PackedMoEMethod
 from vllm_piton.plugin.loader.copy_tracker import CopyTracker
 from vllm_piton.plugin.loader.merge_shards import MergedShards
 from vllm_piton.quant.matrix import map_output_channels
-from vllm_piton.quant.online import Quantizer
+from vllm_piton.quant.online import Quantizer, WeightSite
 
 # The objects whose `weights` attribute holds packed weights.
 Packed = PackedLinearMethod | PackedMoEMethod | PitonMLAAttention | PitonDSAAttention | LinearByHead
@@ -108,6 +109,7 @@ class ModelPacker:
     device: Device
     online_method: str | None
     layer_sharding: LayerSharding
+    num_layers: int
 
     def jobs(self) -> list[PackJob]:
         """Return a job for every linear, embedding and MoE weight."""
@@ -128,9 +130,10 @@ class ModelPacker:
         usage = WeightUsage(weight.dtype, role, layers[0] in self.layer_sharding)
         is_lookup = role is WeightRole.EMBEDDING and not is_sharded_vocab_layer(layers[0])
         is_lm_head = any(isinstance(layer, VocabParallelEmbedding) for layer in layers)
+        site = self._site_of(layers[0], usage, is_lm_head)
 
         def pack() -> list[PackedPart]:
-            quantize = self._quantizer(role, is_lm_head)
+            quantize = self._quantizer(role, site)
             matrices = MergedShards(self.tracker, weight, quantize).as_matrices()
             if is_lookup and isinstance(matrices[0], torch.Tensor):
                 parts = [PackedPart(PackedWeight(_TABLE, weight.data), len(weight))]
@@ -151,15 +154,16 @@ class ModelPacker:
                 self.layer_sharding.add_weights(layers[0], method.weights)
             _release(weight)
 
-        return PackJob([weight], usage, (self.online_method, is_lookup, is_lm_head), pack, install)
+        return PackJob([weight], usage, (self.online_method, is_lookup, site), pack, install)
 
     def _moe_job(self, layer: Any) -> PackJob:
         method, stacks = PackedMoEMethod(layer), _expert_weights(layer)
         is_movable = layer.moe_config.moe_parallel_config.enable_eplb
         usage = WeightUsage(layer.params_dtype, WeightRole.EXPERTS, is_movable)
+        site = self._site_of(layer, usage, is_lm_head=False)
 
         def pack() -> list[PackedPart]:
-            quantize = self._quantizer(WeightRole.EXPERTS, is_lm_head=False)
+            quantize = self._quantizer(WeightRole.EXPERTS, site)
             gate_up, down = (
                 MergedShards(self.tracker, x, quantize).as_expert_stack(layer.layer_name)
                 for x in stacks
@@ -178,15 +182,30 @@ class ModelPacker:
             layer.quant_method = method
             _release(*stacks)
 
-        return PackJob(stacks, usage, (self.online_method, method.is_interleaved), pack, install)
+        return PackJob(
+            stacks, usage, (self.online_method, method.is_interleaved, site), pack, install
+        )
 
-    def _quantizer(self, role: WeightRole, is_lm_head: bool) -> Quantizer | None:
-        method = self.online_method
-        if method is None or role in (WeightRole.MOE_ROUTER, WeightRole.EMBEDDING):
-            return None
-        if is_lm_head and method == "fp8":
-            return None
-        return self.device.weights.quantizer("int8" if is_lm_head else method, role, is_lm_head)
+    def _site_of(self, layer: nn.Module, usage: WeightUsage, is_lm_head: bool) -> WeightSite:
+        # Layer sharding needs all layers in one format.
+        num_layers = 0 if usage.movable and usage.role is WeightRole.LINEAR else self.num_layers
+        return WeightSite(self._names[layer], num_layers, is_lm_head)
+
+    @cached_property
+    def _names(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self.model.named_modules()}
+
+    def _quantizer(self, role: WeightRole, site: WeightSite) -> Quantizer | None:
+        return online_quantizer(self.device.weights, self.online_method, role, site)
+
+
+def online_quantizer(
+    device: DeviceWeights | DeviceProfile, method: str | None, role: WeightRole, site: WeightSite
+) -> Quantizer | None:
+    """Return the quantizer of one weight for a value of `--quantization`, or None for none."""
+    if method is None or role in (WeightRole.MOE_ROUTER, WeightRole.EMBEDDING):
+        return None
+    return None if site.is_lm_head and method == "fp8" else device.quantizer(method, role, site)
 
 
 def _release(*parameters: nn.Parameter) -> None:

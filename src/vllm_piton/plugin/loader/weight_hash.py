@@ -17,6 +17,7 @@ from vllm_piton.devices.host import Host
 from vllm_piton.errors import StartupError
 from vllm_piton.parallel.peers import Peers
 from vllm_piton.plugin.loader.copy_on_write import bytes_of
+from vllm_piton.quant.checkpoint import TensorReader
 from vllm_piton.quant.safetensors_reader import SafetensorsReader, TensorInfo
 
 # Below this size, waking a thread takes longer than the hash.
@@ -46,7 +47,7 @@ class TensorHashes:
         self._rank = stage.group.rank() if stage.group else 0
         namespaces = stage.all_gather_object(namespace)
         self._local_ranks = [rank for rank, x in enumerate(namespaces) if x == namespace]
-        self._reader = SafetensorsReader()
+        self._reader: TensorReader = SafetensorsReader()
         self._thread = ThreadPoolExecutor(1, "piton-hash")
         self._digests: dict[str, bytes] = {}
         self._assigned: set[str] = set()
@@ -58,7 +59,7 @@ class TensorHashes:
         """The hashes that this rank has computed so far, by tensor name."""
         return self._digests
 
-    def cover(self, reader: SafetensorsReader, tensors: Mapping[str, TensorInfo]) -> None:
+    def cover(self, reader: TensorReader, tensors: Mapping[str, TensorInfo]) -> None:
         """Include safetensors tensors in the fingerprint. They are read later, with `reader`."""
         self._reader = reader
         self.covered |= tensors

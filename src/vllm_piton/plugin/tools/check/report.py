@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from vllm import EngineArgs
@@ -25,6 +27,8 @@ from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.preflight import dtype_of, require_model
 from vllm_piton.plugin.config.quantization import quant_format_of
 from vllm_piton.plugin.config.weight_sizes import loaded_tensors, stored_tensors
+from vllm_piton.plugin.gguf.names import offline_path_of
+from vllm_piton.plugin.gguf.stand_in import open_gguf_models
 from vllm_piton.plugin.tools.check.model import blank_model, kv_cache_bytes_of_request, try_weights
 from vllm_piton.plugin.tools.check.weights import WeightReport, blank_weights, describe_weights
 from vllm_piton.quant.checkpoint import group_by_module
@@ -64,9 +68,10 @@ def check(
     `memory_bytes` replaces the memory that the device has.
     """
     report = Report({}, [], [])
-    with collecting(report.obstacles):
+    with collecting(report.obstacles), TemporaryDirectory() as scratch:
         require_model(model, flags)
-        arguments = _parse(model, flags)
+        arguments = _parse(offline_path_of(model), flags)
+        report.notes.extend(open_gguf_models(arguments, Path(scratch)))
         settings, given = read_settings(arguments.additional_config)
         report.obstacles.extend(given.problems)
         profile = profile_of(device, chip, settings)

@@ -16,10 +16,11 @@ from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.preflight import dtype_of
 from vllm_piton.plugin.config.quantization import online_quant_method
+from vllm_piton.plugin.loader.pack_weights import online_quantizer
 from vllm_piton.quant.checkpoint import StoredModule
 from vllm_piton.quant.format import CheckpointFormat, qweight_part
 from vllm_piton.quant.matrix import QuantizedMatrix
-from vllm_piton.quant.online import BITS_BY_METHOD, quantize_fp8, quantize_weight
+from vllm_piton.quant.online import WeightSite
 
 _EMBEDDING_NAMES = "embed", "wte", "wpe"
 _ROUTER_NAMES = "gate", "router", "shared_expert_gate"
@@ -55,11 +56,11 @@ def _matrix_of(module: StoredModule, transposes: bool) -> StoredModule:
     return module if module.stack_size is None else module.expert(0, transposes)
 
 
-def _quantized_online(method: str, in_features: int, is_lm_head: bool) -> QuantizedMatrix | None:
-    sample = torch.zeros(8, in_features)
-    if method == "fp8":
-        return None if is_lm_head else quantize_fp8(sample)
-    return quantize_weight(sample, 8 if is_lm_head else BITS_BY_METHOD[method])
+def _quantized_online(
+    profile: DeviceProfile, method: str, role: WeightRole, site: WeightSite, in_features: int
+) -> QuantizedMatrix | None:
+    quantize = online_quantizer(profile, method, role, site)
+    return quantize([torch.zeros(8, in_features)]) if quantize else None
 
 
 def describe_weights(
@@ -82,7 +83,7 @@ def describe_weights(
     # By the problem, without the name of the first module that has it.
     obstacles: dict[str, str] = {}
     quantized_online = cache(_quantized_online)
-    total = 0.0
+    total, num_layers = 0.0, config.model_config.get_total_num_hidden_layers()
     for name, module in modules.items():
         usage, outline = WeightUsage(dtype, _role_of(config, name)), None
         count = sum(math.prod(info.shape) for info in module.parts.values())
@@ -101,7 +102,9 @@ def describe_weights(
         is_gemm = len(shape) > 1 and usage.role in dict(_DESCRIPTIONS)
         if online and is_gemm:
             is_lm_head = usage.role is WeightRole.TIED_EMBEDDING or name.endswith("lm_head")
-            outline = quantized_online(online, shape[-1], is_lm_head)
+            # A layer's experts are all quantized alike.
+            site = WeightSite(name.partition(".experts.")[0] + ".", num_layers, is_lm_head)
+            outline = quantized_online(profile, online, usage.role, site, shape[-1])
         form = (
             profile.weight_form(outline, usage)
             if len(shape) > 1

@@ -1,0 +1,230 @@
+// The GEMM kernel for a weight of blocks [N, K], which multiplies x [M, K] quantized to int8 with a
+// scale for each block. Products are summed exactly over a block, and then scaled into the sums.
+//
+// It goes along K in pieces. The first tile to visit a piece widens its scales to floats and its
+// codes to bytes, so all types share the tall tiles' code. A decode step's tile reads the codes
+// as they are.
+#pragma once
+
+#include "kernels/block_readers.h"
+#include "kernels/integer_activations.h"
+
+namespace piton::PITON_ISA {
+
+// One tile's share of one piece.
+template <class Element>
+struct Piece {
+  const std::byte* codes;
+  const float* scales;  // [block][1 or 2][32]
+  const Element* x;
+  const ActScale* act_scales;
+  float* sums;
+  int64_t chunks, block_chunks;
+  bool has_offsets;
+};
+
+template <class Dot, class Codes, class Pass>
+class BlockTile {
+ public:
+  using Element = Dot::Element;
+
+  // kSplit is for blocks of half a chunk.
+  template <bool kSplit>
+  [[gnu::noinline, gnu::flatten]] static void multiply(const Piece<Element>& first,
+                                                       Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
+    Piece<Element> piece = first;
+    while (piece.chunks > 0) {
+      BlockTile tile(piece);
+      if constexpr (kSplit) {
+        tile.add_steps<0, kChunkSteps / 2>(piece, ahead);
+        tile.flush(piece);
+        tile = BlockTile(piece);
+        tile.add_steps<kChunkSteps / 2, kChunkSteps>(piece, ahead);
+      } else {
+        int64_t left = std::min(piece.block_chunks, piece.chunks);
+        do tile.add_steps<0, kChunkSteps>(piece, ahead);
+        while (--left);
+      }
+      tile.flush(piece);
+    }
+    prefetcher = ahead;
+  }
+
+ private:
+  static constexpr int kRows = Pass::kRows, kPerWord = 4 / sizeof(Element);
+
+  PITON_INLINE explicit BlockTile(const Piece<Element>& piece) {
+    Pass::each([&](int row, int v) { sums_[row][v] = piece.act_scales[row].start + Words{}; });
+  }
+
+  // After a chunk's last step, `piece` begins at the next chunk.
+  template <int kBegin, int kEnd>
+  PITON_INLINE void add_steps(Piece<Element>& piece, Prefetcher& ahead) {
+    PITON_UNROLL for (int step = kBegin; step < kEnd; ++step) {
+      ahead.next<Pass>();
+      PITON_UNROLL for (int index = 0; index < Dot::kByteParts; ++index) {
+        // A tall tile has no register to keep weights in, so it must load them when it needs them.
+        if (kRows > 2) asm volatile("" : "+r"(piece.codes));
+        Step parts;
+        Pass::each_vector(
+            [&](int v) { parts[v] = Dot::byte_part(Codes::word(piece.codes, step, v), index); });
+        const Element* x = piece.x + 4 * step + index * kPerWord;
+        Pass::each([&](int row, int v) {
+          const Words elements = read<uint32_t>(x + row * kPanel) + Words{};
+          sums_[row][v] = Dot::add(sums_[row][v], parts[v], elements);
+        });
+      }
+    }
+    if constexpr (kEnd == kChunkSteps) {
+      piece.codes += Codes::kChunkBytes;
+      piece.x += kRows * kPanel;
+      --piece.chunks;
+    }
+  }
+
+  PITON_INLINE void flush(Piece<Element>& piece) const {
+    piece.has_offsets ? flush<true>(piece) : flush<false>(piece);
+  }
+
+  template <bool kHasOffsets>
+  PITON_INLINE void flush(Piece<Element>& piece) const {
+    Floats scales[kVectors], offsets[kVectors];
+    Pass::each_vector([&](int v) {
+      scales[v] = load(piece.scales + v * kLanes);
+      if (kHasOffsets) offsets[v] = load(piece.scales + kPanel + v * kLanes);
+    });
+    Pass::each([&](int row, int v) {
+      const ActScale& act = piece.act_scales[row];
+      float* total = piece.sums + row * kPanel + v * kLanes;
+      Floats product = Dot::total(sums_[row][v]) * scales[v];
+      if (kHasOffsets) product = fma(offsets[v], splat(act.total), product);
+      store(total, fma(product, splat(act.scale), load(total)));
+    });
+    piece.scales += (1 + kHasOffsets) * kPanel;
+    piece.act_scales += kRows;
+  }
+
+  Words sums_[kRows][kVectors];
+};
+
+// Returns which `IntegerDot` takes bytes of this many bits. With VNNI one serves all.
+constexpr int dot_bits_for(int byte_bits) {
+  if (byte_bits == 8 || (kHasByteDot && !kSignedWeights)) return 8;
+  return byte_bits > 4 || kHasByteDot ? 7 : 4;
+}
+
+template <class Codes>
+class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kByteBits)>> {
+  using Dot = IntegerDot<dot_bits_for(Codes::kByteBits)>;
+  using Bytes = UniformCodes<8>;
+
+ public:
+  using Element = Dot::Element;
+  using Cursor = int64_t;  // The panel.
+  static constexpr int64_t kChunkBytes = Codes::kChunkBytes, kStepBytes = kChunkBytes / kChunkSteps;
+  static constexpr int64_t subgroup_chunks = kPieceK / kPanel;
+
+  BlockFormat(const PitonWeight& weight, PitonDtype x)
+      : IntegerActivations<Dot>(weight, x, weight.blocks.block_size, Codes::bias(weight.blocks)),
+        scales_(weight) {}
+
+  Cursor open(int64_t panel) const { return panel; }
+
+  void multiply(const TileSlice<Element>& slice, Cursor panel, Prefetcher& ahead) const {
+    const PitonWeight& weight = this->weight_;
+    if (slice.chunks.begin == 0) this->start_sums(slice);
+    const int64_t rows = slice.rows * this->planes, block_size = weight.blocks.block_size;
+    const int block_shift = std::countr_zero(uint64_t(block_size));
+    const bool is_direct = slice.visit == Visit::kOnly && rows <= kMaxDirectRows;
+    const auto* codes = static_cast<const std::byte*>(weight.panels) +
+                        panel * ceil_div(weight.k, kPanel) * kChunkBytes;
+    Piece<Element> piece{.x = slice.x,
+                         .act_scales = this->act_scales_of(slice),
+                         .block_chunks = block_size / kPanel,
+                         .has_offsets = weight.blocks.has_offsets};
+    auto* saved = static_cast<Widened*>(slice.saved);
+    for (int64_t chunk = slice.chunks.begin; chunk < slice.chunks.end; chunk += subgroup_chunks) {
+      piece.chunks = std::min(subgroup_chunks, slice.chunks.end - chunk);
+      piece.codes = codes + chunk * kChunkBytes;
+      const int64_t blocks = (piece.chunks * kPanel + block_size - 1) >> block_shift;
+      if (slice.visit != Visit::kLater)
+        scales_.widen(panel, chunk * kPanel >> block_shift, blocks, saved->scales);
+      piece.scales = saved->scales;
+      if (!is_direct && !std::is_same_v<Codes, Bytes>) {
+        if (slice.visit != Visit::kLater) widen(piece, *saved);
+        piece.codes = reinterpret_cast<const std::byte*>(saved->bytes);
+      }
+      add_planes(piece, slice, [&] {
+        if (is_direct) return multiply_piece<Codes, kMaxDirectRows>(piece, rows, ahead);
+        multiply_piece<Bytes, kTileRows>(piece, rows, ahead);
+      });
+      piece.x += subgroup_chunks * rows * kPanel;
+      piece.act_scales += blocks * rows;
+      // Only later tiles need a piece again.
+      saved += slice.visit != Visit::kOnly;
+    }
+  }
+
+ private:
+  struct Widened {
+    Words bytes[kPieceK / 4 * kVectors];
+    float scales[kPieceK / kMinBlockSize * 2 * kPanel];
+  };
+  static_assert(sizeof(Widened) <= kPieceK * kSavedBytesPerK);
+
+  // With more rows, widening the codes costs little beside the products.
+  static constexpr int kMaxDirectRows = 2;
+
+  static void widen(const Piece<Element>& piece, Widened& widened) {
+    Words* to = widened.bytes;
+    const std::byte* const end = piece.codes + piece.chunks * kChunkBytes;
+    for (const std::byte* chunk = piece.codes; chunk != end; chunk += kChunkBytes) {
+      PITON_UNROLL for (int step = 0; step < kChunkSteps; ++step) {
+        PITON_UNROLL for (int v = 0; v < kVectors; ++v)* to++ = Codes::word(chunk, step, v);
+      }
+    }
+  }
+
+  template <class Reader, int kMaxRows>
+  PITON_INLINE static void multiply_piece(const Piece<Element>& piece, int64_t rows,
+                                          Prefetcher& ahead) {
+    for_each_pass<kMaxRows>(rows, [&]<class Pass>() {
+      using Tile = BlockTile<Dot, Reader, Pass>;
+      if (piece.block_chunks) return Tile::template multiply<false>(piece, ahead);
+      Tile::template multiply<true>(piece, ahead);
+    });
+  }
+
+  // Runs `multiply`, which adds to a row of `piece.sums` for each plane of each row of x.
+  template <class Multiply>
+  PITON_INLINE void add_planes(Piece<Element>& piece, const TileSlice<Element>& slice,
+                               const Multiply& multiply) const {
+    const int64_t planes = this->planes, rows = slice.rows * planes;
+    alignas(64) float by_plane[kTileRows * kPanel];
+    piece.sums = planes == 1 ? slice.sums : by_plane;
+    if (planes > 1) std::fill_n(by_plane, rows * kPanel, 0);
+    multiply();
+    for (int64_t row = 0; planes > 1 && row < rows; ++row) {
+      PITON_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+        float* total = slice.sums + row / planes * kPanel + at;
+        store(total, load(total) + load(by_plane + row * kPanel + at));
+      }
+    }
+  }
+
+  const BlockScales scales_;
+};
+
+// The kernel of PITON_WEIGHT_FORMATS. It quantizes activations of any type.
+struct AnyBlockFormat {
+  template <class Body>
+  static void with_format(const PitonWeight& weight, const Body& body) {
+    with_codes(weight.blocks,
+               [&]<class Codes>() { body.template operator()<BlockFormat<Codes>>(); });
+  }
+};
+template <class X>
+using BlockGemm = AnyBlockFormat;
+
+}  // namespace piton::PITON_ISA

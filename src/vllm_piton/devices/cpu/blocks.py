@@ -1,0 +1,67 @@
+"""Packs a weight of blocks into the layout of csrc/weights/blocks.h."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_piton.devices.cpu._native import PANEL
+from vllm_piton.devices.cpu.memory import WeightMemory
+from vllm_piton.devices.cpu.quantized import by_panel, narrowest_dtype, pack_words
+from vllm_piton.ops import PackedWeight
+from vllm_piton.quant.matrix import QuantizedMatrix
+
+
+@dataclass(frozen=True, eq=False)
+class BlockPanels(PackedWeight):
+    """A "blocks" weight. See PitonBlocks in csrc/piton.h."""
+
+    scales: Tensor
+    factors: Tensor | None
+    moments: Tensor | None
+    bits: int
+    levels: int
+    block_size: int
+    group_size: int
+    act_quant: int
+
+
+def pack_blocks(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> BlockPanels:
+    """Pack a stack [count, N, K] into `memory`. With `narrow`, scales take 16 bits if exact."""
+    is_unsigned = stack.levels or (stack.offsets is not None and stack.bits < 8)
+    bias = 0 if is_unsigned else 1 << stack.bits - 1
+    data = pack_words(stack, memory, lambda codes: _words(codes + bias, stack.bits))
+
+    def packed(tables: list[Tensor], dtype: torch.dtype) -> Tensor:
+        parts = torch.stack([by_panel(x, x.shape[-1]) for x in tables], dim=2)
+        return memory.empty(parts.shape, dtype).copy_(parts)
+
+    scales = [x for x in (stack.scales, stack.offsets) if x is not None]
+    factors = [x for x in (stack.factors, stack.offset_factors) if x is not None]
+    if stack.bits == 2 and len(factors) == 2:
+        factors = [factors[0] | factors[1] << 4]
+    padding = 0, -stack.shape[-1] % PANEL
+    return BlockPanels(
+        format="blocks",
+        data=data,
+        scales=packed(scales, narrowest_dtype(scales) if narrow else torch.float32),
+        factors=packed(factors, torch.int8) if factors else None,
+        moments=None if stack.moments is None else functional.pad(stack.moments, padding),
+        bits=stack.bits,
+        levels=int(stack.levels),
+        block_size=stack.block_size,
+        group_size=stack.group_size,
+        act_quant=int(stack.act_quant),
+    )
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """Pack each row of unsigned `codes` [N, K] into int32, `bits` of them for each chunk of 32."""
+    steps, low_bits = codes.view(torch.int32).unflatten(1, (-1, 8)), 1 << bits.bit_length() - 1
+    fields = []
+    for width, first_bit in ((low_bits, 0), (bits - low_bits, low_bits))[: 1 + (bits > low_bits)]:
+        field = steps if width == bits else steps >> first_bit & ((1 << width) - 1) * 0x01010101
+        first, *later = field.unflatten(2, (width, -1)).unbind(3)
+        fields.append(sum((x << width * nth for nth, x in enumerate(later, 1)), first))
+    return torch.cat(fields, dim=2).flatten(1)
