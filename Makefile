@@ -27,7 +27,7 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve serve-split test-unit test test-pairs test-full test-null-cann test-mindspore test-arm \
+.PHONY: run serve serve-split test-unit test test-pairs test-full test-null-cann test-mindspore test-gguf test-arm \
 	test-slim lane soak conformance lint lint-deploy sanitize format dist bench bench-kernels setup setup-native quantizers
 
 run: setup-native
@@ -52,7 +52,7 @@ test-pairs: setup
 test-full: lint lint-deploy quantizers
 	SLIM_TORCH=$(TORCH) $(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
-	$(MAKE) test-null-cann test-mindspore ARGS="--full $(ARGS)"
+	$(MAKE) test-null-cann test-mindspore test-gguf ARGS="--full $(ARGS)"
 	$(MAKE) sanitize test-arm test-slim soak lane SETS="$(INSTRUCTION_SETS)" ARGS=
 
 test-null-cann: setup quantizers
@@ -60,6 +60,10 @@ test-null-cann: setup quantizers
 
 test-mindspore: setup .venv/mindspore-installed
 	$(BIN)/pytest -m mindspore $(ARGS)
+
+test-gguf: setup
+	benchmarks/install_llama_cpp.sh build/peers llama.cpp llama-quantize
+	$(BIN)/pytest -m llama_cpp $(ARGS)
 
 test-arm: setup
 	tests/lanes/arm.sh build/arm $(ARGS)

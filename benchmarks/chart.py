@@ -1,4 +1,4 @@
-"""Draw the bar chart of SmolLM2's tokens per second on Piton and the two baselines."""
+"""Draw the charts of the docs: SmolLM2's speed on each engine, and the weight formats."""
 
 from pathlib import Path
 from statistics import median
@@ -27,4 +27,26 @@ def draw(results: dict, file: Path) -> None:
     figure.legend(
         *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )
+    figure.savefig(file, dpi=110)
+
+
+def draw_formats(formats: dict, file: Path) -> None:
+    """Write the chart of each format's KL divergence against its size and its speed to `file`."""
+    figure, axes = plt.subplots(1, 3, figsize=(11, 3.6), sharey=True, layout="constrained")
+    for name, figures in formats.items():
+        for engine, quality in figures["quality"].items():
+            speeds = (median(figures["speed"][kind][engine]) for kind in ("decode", "prefill"))
+            for plot, x in zip(axes, (quality["bytes"] / 2**20, *speeds), strict=True):
+                plot.scatter(x, quality["kl"], color=COLOURS[engine], label=engine)
+                # The two engines' sizes for one file are too close for two names.
+                if engine == PITON or plot is not axes[0]:
+                    offset = {"xytext": (5, 3), "textcoords": "offset points"}
+                    plot.annotate(name, (x, quality["kl"]), fontsize=8, **offset)
+    titles = "Weights, MiB", "Decode, tokens/s", "Prefill, tokens/s"
+    for plot, title in zip(axes, titles, strict=True):
+        plot.set(xlabel=title, yscale="log", xmargin=0.15, ymargin=0.1)
+        plot.spines[["top", "right"]].set_visible(False)
+    axes[0].set_ylabel("KL divergence (lower is better)")
+    handles, labels = axes[0].get_legend_handles_labels()
+    figure.legend(handles[:2], labels[:2], loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(file, dpi=110)

@@ -24,6 +24,7 @@ _LAZY_MODULES = {
     "embedding": "embedding",
     "adapter": "lora",
     "startup": "startup",
+    "formats": "formats",
     "cells": "mindspore_cells",
 }
 RESULTS = BUILD_DIR / "bench/results.json"

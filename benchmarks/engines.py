@@ -23,6 +23,7 @@ BASELINES_DIR = BUILD_DIR / "peers"
 THREADS = Host().threads()
 
 PITON, VLLM_CPU, LLAMA_CPP = "Piton", "vLLM's CPU back end", "llama.cpp"
+IK_LLAMA_CPP = "ik_llama.cpp"
 
 SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS = SMOL | {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
@@ -66,7 +67,12 @@ class ChatResult(NamedTuple):
 
 
 def download(model: str) -> str:
-    """Fetch a model's config, tokenizer and safetensors weights, and return their folder."""
+    """Fetch a model's config, tokenizer and safetensors weights, and return their folder.
+
+    The path of a GGUF file stands for itself.
+    """
+    if model.endswith(".gguf"):
+        return model
     return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
 
 
@@ -157,7 +163,9 @@ def vllm_engine(
     """Start the engine `name`, with `options` for `vllm.LLM` and extra environment `variables`."""
     bin_dir, environment = installation(name)
     llm_options = ({"quantization": quantization} if quantization else {}) | dict(options or {})
-    log_name = "-".join(re.findall(r"\w+", f"{bin_dir.parent.name} {llm_options} {[*variables]}"))
+    log_name = "-".join(
+        re.findall(r"\w+", f"{bin_dir.parent.name} {llm_options} {[*variables]} {Path(model).stem}")
+    )
     log = BUILD_DIR / "bench" / f"{log_name[:200]}.log"
     with (
         log.open("w") as errors,

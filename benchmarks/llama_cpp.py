@@ -1,12 +1,17 @@
 """Run llama.cpp's benchmark programs, and convert models to the GGUF files that they read."""
 
 import json
+import re
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.engines import BASELINES_DIR, THREADS, Workload, download
+from benchmarks.engines import BASELINES_DIR, IK_LLAMA_CPP, LLAMA_CPP, THREADS, Workload, download
+
+Rates = tuple[float, ...]
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
@@ -19,9 +24,9 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
     return result
 
 
-def program(name: str) -> Path:
-    """Return the path of one of llama.cpp's programs."""
-    return BASELINES_DIR / "llama.cpp/build/bin" / name
+def program(name: str, engine: str = LLAMA_CPP) -> Path:
+    """Return the path of one of llama.cpp's programs, or of its fork's."""
+    return BASELINES_DIR / engine / "build/bin" / name
 
 
 def _convertible(model: str, scratch: str) -> str:
@@ -37,60 +42,71 @@ def _convertible(model: str, scratch: str) -> str:
 
 
 def gguf(model: str, gguf_type: str = "bf16") -> Path:
-    """Return the model's GGUF file in bf16, Q8_0 or Q4_0. It is written on first use."""
+    """Return the model's GGUF file in bf16 or a type of llama-quantize. It is written on first use."""
     file = BASELINES_DIR / f"{Path(model).name}-{gguf_type}.gguf"
     if not file.exists():
-        partial = file.with_suffix(".part")
+        unfinished = file.with_suffix(".part")
         if gguf_type == "bf16":
             converter = BASELINES_DIR / "llama.cpp/convert_hf_to_gguf.py"
-            flags = "--outtype=bf16", f"--outfile={partial}"
+            flags = "--outtype=bf16", f"--outfile={unfinished}"
             with TemporaryDirectory() as scratch:
                 run(sys.executable, converter, _convertible(model, scratch), *flags)
         else:
-            run(program("llama-quantize"), gguf(model), partial, gguf_type, THREADS)
-        partial.rename(file)
+            run(program("llama-quantize"), gguf(model), unfinished, gguf_type, THREADS)
+        unfinished.rename(file)
     return file
 
 
 class LlamaCpp:
-    """llama.cpp as a baseline, with the timing methods of `VllmEngine`.
+    """llama.cpp or ik_llama.cpp as a baseline, with the timing methods of `VllmEngine`.
 
-    Each workload runs with flash attention on or off, whichever was faster on its first run.
+    llama.cpp has flash attention on or off, and ik_llama.cpp repacks its weights or does not. Each
+    workload runs in whichever way was faster on its first run, and a batch as a prefill does.
     """
 
-    def __init__(self, model: str, gguf_type: str = "bf16") -> None:
-        self._file = gguf(model, gguf_type)
-        self._flash: dict[tuple[int, int, int], str] = {}
+    def __init__(self, model: str, gguf_type: str = "bf16", engine: str = LLAMA_CPP) -> None:
+        self._file, self._engine = gguf(model, gguf_type), engine
+        self._choices: dict[tuple[int, int], bool] = {}
 
     def rate(self, workload: Workload) -> float:
         """Run the workload, and return its prompt and output tokens per second."""
         if workload.num_requests > 1:
-            return self._batched(workload)["speed"]
-        flags = "-p", workload.prompt_len, "-n", workload.output_len, "-r", 1, "-o", "jsonl"
-        return self._best(workload, "avg_ts", "llama-bench", *flags)["avg_ts"]
+            prefills = [x for (_, output_len), x in self._choices.items() if not output_len]
+            return max(self._batched(workload, x)[-1] for x in prefills[:1] or (True, False))
+        return self._best(workload, lambda is_on: (self._single(workload, is_on),))[-1]
 
     def long_rates(self, workload: Workload) -> tuple[float, float]:
         """Return the tokens per second of a long prefill, and of the decode after it."""
-        result = self._batched(workload)
-        return result["speed_pp"], result["speed_tg"]
+        prefill, decode, _ = self._best(workload, partial(self._batched, workload))
+        return prefill, decode
 
-    def _batched(self, workload: Workload) -> dict[str, float]:
+    def _best(self, workload: Workload, attempt: Callable[[bool], Rates]) -> Rates:
+        key = workload.prompt_len, workload.output_len
+        choices = [self._choices[key]] if key in self._choices else [True, False]
+        results = {is_on: attempt(is_on) for is_on in choices}
+        self._choices[key] = max(results, key=lambda is_on: results[is_on][-1])
+        return results[self._choices[key]]
+
+    def _run(self, name: str, *flags: object) -> str:
+        result = run(program(name, self._engine), "-m", self._file, "-t", THREADS, *flags)
+        return result.stdout + result.stderr
+
+    def _single(self, workload: Workload, is_on: bool) -> float:
+        option = ("-rtr", int(is_on)) if self._engine == IK_LLAMA_CPP else _flash(is_on)
+        sizes = "-p", workload.prompt_len, "-n", workload.output_len
+        output = self._run("llama-bench", *option, *sizes, "-r", 1, "-o", "json")
+        return float(re.findall(r'"avg_ts": ([\d.]+)', output)[0])
+
+    def _batched(self, workload: Workload, is_on: bool) -> Rates:
+        """Return the tokens per second of the prompts, of the outputs, and of both."""
+        option = ("-rtr",) * is_on if self._engine == IK_LLAMA_CPP else _flash(is_on)
         context = workload.num_requests * (workload.prompt_len + workload.output_len + 64)
         flags = "-npp", workload.prompt_len, "-ntg", workload.output_len
-        flags += "-npl", workload.num_requests, "-c", context, "--output-format", "jsonl"
-        return self._best(workload, "speed", "llama-batched-bench", *flags)
+        flags += "-npl", workload.num_requests, "-c", context
+        output = self._run("llama-batched-bench", *option, *flags)
+        row = re.findall(r"^\|[ \d.|]+\|$", output, re.MULTILINE)[-1]
+        return tuple(map(float, row.split("|")[6::2]))
 
-    def _best(self, workload: Workload, speed: str, name: str, *flags: object) -> dict[str, float]:
-        def attempt(flash: str) -> dict[str, float]:
-            output = run(program(name), "-m", self._file, "-t", THREADS, "-fa", flash, *flags)
-            return json.loads(
-                next(line for line in output.stdout.splitlines() if line.startswith("{"))
-            )
 
-        key = workload.num_requests, workload.prompt_len, workload.output_len
-        results = {
-            flash: attempt(flash)
-            for flash in ([self._flash[key]] if key in self._flash else ["on", "off"])
-        }
-        self._flash[key] = max(results, key=lambda flash: results[flash][speed])
-        return results[self._flash[key]]
+def _flash(is_on: bool) -> tuple[str, str]:
+    return "-fa", "on" if is_on else "off"

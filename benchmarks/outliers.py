@@ -32,10 +32,11 @@ MODELS = {
 TEXTS = TEXT, TEXT.with_name("unseen.txt")
 # The KL divergence is over an engine's likeliest tokens, with all the others as one more outcome.
 TOP = 20
+Texts = tuple[Path, ...]
 
 
 class Logprobs(NamedTuple):
-    """Token ids and logprobs, both `[num_positions, 1 + TOP]`.
+    """Token ids and logprobs, both `[num_positions, 1 + top]`.
 
     Column 0 is the text's next token, and the other columns are the engine's likeliest tokens.
     """
@@ -54,41 +55,43 @@ class Errors(NamedTuple):
 
 
 @cache
-def tokenize_texts(model: str) -> list[list[int]]:
+def tokenize_texts(model: str, paths: Texts = TEXTS) -> list[list[int]]:
     """Return the first 512 token ids of each text."""
     tokenizer = AutoTokenizer.from_pretrained(model)
-    texts = (path.read_text() for path in TEXTS)
+    texts = (path.read_text() for path in paths)
     return [tokenizer.encode(x, add_special_tokens=False, verbose=False)[:CONTEXT] for x in texts]
 
 
 @torch.no_grad()
-def exact_logprobs(model: str) -> Tensor:
+def exact_logprobs(model: str, texts: Texts = TEXTS) -> Tensor:
     """Return the `[num_positions, vocab_size]` logprobs of transformers in float32."""
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    logits = (oracle(torch.tensor([ids[:-1]])).logits[0] for ids in tokenize_texts(model))
+    logits = (oracle(torch.tensor([ids[:-1]])).logits[0] for ids in tokenize_texts(model, texts))
     return torch.cat([x.log_softmax(-1) for x in logits])
 
 
-def piton_logprobs(llm: LLM, model: str) -> Logprobs:
-    """Return the engine's prompt logprobs on both texts. Its max_model_len must exceed 512."""
-    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=TOP, detokenize=False)
-    prompts = [{"prompt_token_ids": ids} for ids in tokenize_texts(model)]
+def piton_logprobs(llm: LLM, model: str, texts: Texts = TEXTS, top: int = TOP) -> Logprobs:
+    """Return the engine's prompt logprobs on the texts. Its max_model_len must exceed 512."""
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=top, detokenize=False)
+    prompts = [{"prompt_token_ids": ids} for ids in tokenize_texts(model, texts)]
     ids, values = [], []
     for output in llm.generate(prompts, params, use_tqdm=False):
         for token, row in zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True):
-            ids.append([token, *sorted(row, key=lambda x: -row[x].logprob)[:TOP]])
+            ids.append([token, *sorted(row, key=lambda x: -row[x].logprob)[:top]])
             values.append([row[x].logprob for x in ids[-1]])
     return Logprobs(torch.tensor(ids), torch.tensor(values))
 
 
-def llama_cpp_logprobs(model: str, gguf_type: str) -> Logprobs:
-    """Return llama.cpp's logprobs on both texts, with the weights in `gguf_type`."""
+def llama_cpp_logprobs(
+    model: str, gguf_type: str, texts: Texts = TEXTS, top: int = TOP
+) -> Logprobs:
+    """Return llama.cpp's logprobs on the texts, with the weights in `gguf_type`."""
     ids, values = [], []
-    for prompt in tokenize_texts(model):
+    for prompt in tokenize_texts(model, texts):
         command = map(str, (_logits_program(), gguf(model, gguf_type), THREADS, *prompt[:-1]))
         stdout = subprocess.run(list(command), capture_output=True, check=True).stdout
         logits = torch.frombuffer(bytearray(stdout), dtype=torch.float32).view(len(prompt) - 1, -1)
-        ids.append(torch.cat([torch.tensor(prompt[1:])[:, None], logits.topk(TOP).indices], dim=1))
+        ids.append(torch.cat([torch.tensor(prompt[1:])[:, None], logits.topk(top).indices], dim=1))
         values.append(logits.log_softmax(-1).gather(1, ids[-1]))
     return Logprobs(torch.cat(ids), torch.cat(values))
 

@@ -16,7 +16,8 @@ TABLES = {
     "peers": (tables.baselines, list(SMOL)),
     "granite": (tables.granite, ["granite"]),
     "int8": (partial(tables.quantized, "int8", list(MODELS)), [f"int8-{size}" for size in MODELS]),
-    "int4": (partial(tables.quantized, "int4", ["1.7B"]), ["int4-1.7B"]),
+    "gguf": (tables.gguf_speed, ["formats"]),
+    "formats": (tables.formats, ["formats"]),
     "quality": (tables.perplexity, ["quality"]),
     "speculation": (tables.speculation, ["speculation"]),
     "latent": (tables.mla, ["latent"]),
@@ -60,4 +61,6 @@ def write(results: dict, docs: Path = DOCS) -> str:
     )
     if "peers" in texts:
         chart.draw(results, docs / "performance.png")
+    if "formats" in texts:
+        chart.draw_formats(results["formats"], docs / "formats.png")
     return "\n".join(f"{marker}: {text}" for marker, text in texts.items())

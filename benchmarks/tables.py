@@ -8,7 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from benchmarks.engines import GGUF_TYPES, LLAMA_CPP, MODELS, PITON, SMOL, VLLM_CPU, download
+from benchmarks.engines import (
+    GGUF_TYPES,
+    IK_LLAMA_CPP,
+    LLAMA_CPP,
+    MODELS,
+    PITON,
+    SMOL,
+    VLLM_CPU,
+    download,
+)
 
 ENGINES = PITON, VLLM_CPU, LLAMA_CPP
 TITLES = {"decode": "Decode, one request", "prefill": "Prefill", "batch": "Batch of 16"}
@@ -26,7 +35,7 @@ def median_and_range(values: Sequence[float], scale: float = 1) -> str:
     """Format `values`, times `scale`, as "median (min-max)"."""
     digits = 1 if median(values) * scale < 100 else 0
     low, middle, high = (f"{stat(values) * scale:,.{digits}f}" for stat in (min, median, max))
-    return f"{middle} ({low}-{high})"
+    return f"{middle} ({low}-{high})" if len(values) > 1 else middle
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
@@ -92,6 +101,36 @@ def quantized(quantization: str, sizes: Sequence[str], results: dict) -> str:
     engines = f"Piton {quantization}", f"llama.cpp {gguf_type}", "Piton bf16"
     header = "Workload", "Model", *engines, f"Speed-up over {gguf_type}", "Speed-up over bf16"
     return table(header, rows)
+
+
+def gguf_speed(results: dict) -> str:
+    """Tabulate the same GGUF files on Piton, llama.cpp and ik_llama.cpp."""
+    peers, rows = (LLAMA_CPP, IK_LLAMA_CPP), []
+    for kind, title in TITLES.items():
+        for name, figures in results["formats"].items():
+            if LLAMA_CPP in (rates := figures["speed"][kind]):
+                speedup = min(ratio(rates[PITON], rates[x]) for x in peers)
+                speeds = (median_and_range(rates[x]) for x in (PITON, *peers))
+                rows.append([title, name, *speeds, f"**{speedup:.2f}x**"])
+    return table(["Workload", "File", PITON, *peers, _OVER_BASELINE], rows)
+
+
+def formats(results: dict) -> str:
+    """Tabulate each weight format's size, quality and speed."""
+    rows = [
+        [
+            name,
+            engine,
+            f"{x['bytes'] / 2**20:,.0f}",
+            f"{x['kl']:.4f}",
+            f"{x['top1']:.1%}",
+            *(f"{median(figures['speed'][kind][engine]):.1f}" for kind in ("decode", "prefill")),
+        ]
+        for name, figures in results["formats"].items()
+        for engine, x in figures["quality"].items()
+    ]
+    quality = "KL divergence", "Top-1 agreement"
+    return table(["Format", "Engine", "Weights, MiB", *quality, "Decode", "Prefill"], rows)
 
 
 def perplexity(results: dict) -> str:

@@ -22,7 +22,7 @@ os.environ.update(
     PITON_TRANSFER_TOKEN=os.environ.get("PITON_TRANSFER_TOKEN") or secrets.token_hex(16),
 )
 
-LANES = "ascend", "null_cann", "mindspore"
+LANES = "ascend", "null_cann", "mindspore", "llama_cpp"
 
 pytest.register_assert_rewrite(
     "tests.pairwise.trial",

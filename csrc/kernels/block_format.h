@@ -65,7 +65,7 @@ class BlockTile {
       ahead.next<Pass>();
       PITON_UNROLL for (int index = 0; index < Dot::kByteParts; ++index) {
         // A tall tile has no register to keep weights in, so it must load them when it needs them.
-        if (kRows > 2) asm volatile("" : "+r"(piece.codes));
+        if (kRows > 4) asm volatile("" : "+r"(piece.codes));
         Step parts;
         Pass::each_vector(
             [&](int v) { parts[v] = Dot::byte_part(Codes::word(piece.codes, step, v), index); });
@@ -144,6 +144,8 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
                          .block_chunks = block_size / kPanel,
                          .has_offsets = weight.blocks.has_offsets};
     auto* saved = static_cast<Widened*>(slice.saved);
+    // Widening reads a whole piece before its tile prefetches anything.
+    if (slice.visit == Visit::kOnly && !is_direct) ahead.at += subgroup_chunks * kChunkBytes;
     for (int64_t chunk = slice.chunks.begin; chunk < slice.chunks.end; chunk += subgroup_chunks) {
       piece.chunks = std::min(subgroup_chunks, slice.chunks.end - chunk);
       piece.codes = codes + chunk * kChunkBytes;
@@ -174,7 +176,7 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
   static_assert(sizeof(Widened) <= kPieceK * kSavedBytesPerK);
 
   // With more rows, widening the codes costs little beside the products.
-  static constexpr int kMaxDirectRows = 2;
+  static constexpr int kMaxDirectRows = 4;
 
   static void widen(const Piece<Element>& piece, Widened& widened) {
     Words* to = widened.bytes;

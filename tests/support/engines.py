@@ -55,7 +55,8 @@ def _quantized(llm):
 
 def quantized_weights_of(llm):
     """Return how many weights the model holds quantized, with their padding."""
-    return sum(x.data.numel() * (2 if x.format.endswith("4") else 1) for x in _quantized(llm))
+    weights = _quantized(llm)
+    return sum(8 * x.data.numel() // int(getattr(x, "bits", x.format[-1])) for x in weights)
 
 
 def quantized_bytes_of(llm):

@@ -25,14 +25,14 @@ HELD_TYPES = [
 
 
 def random_blocks(type, *shape, seed=0):
-    """Return the raw bytes of a tensor whose weights have this shape, and are below 8."""
+    """Return the raw bytes of a tensor whose weights have this shape, and are below 1/4."""
     (block_size, block_bytes), generator = gguf.GGML_QUANT_SIZES[type], np.random.default_rng(seed)
     count, kept = np.prod(shape) // block_size, np.empty((0, block_bytes), np.uint8)
     while len(kept) < count:
-        blocks = generator.integers(256, size=(64 * count, block_bytes), dtype=np.uint8)
+        blocks = generator.integers(256, size=(16 * count, block_bytes), dtype=np.uint8)
         with np.errstate(all="ignore"):
             peaks = abs(gguf.dequantize(blocks, type)).max(-1)
-        kept = np.concatenate((kept, blocks[(peaks > 1e-3) & (peaks < 8)]))
+        kept = np.concatenate((kept, blocks[(peaks > 1e-3) & (peaks < 0.25)]))
     return kept[:count].reshape(*shape[:-1], -1)
 
 
@@ -47,8 +47,8 @@ def write_llama(file, types=None, metadata=(), architecture="llama", **options):
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(["<s>", "a", "b", "ab"])
-    writer.add_token_types([3, 1, 1, 1])
+    writer.add_token_list(["<s>", "a", "b", "ab", *(f"[{x}]" for x in range(252))])
+    writer.add_token_types([3] + [1] * 255)
     writer.add_token_merges(["a b"])
     writer.add_eos_token_id(0)
     for key, value in dict(metadata).items():
@@ -58,7 +58,7 @@ def write_llama(file, types=None, metadata=(), architecture="llama", **options):
     matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
     for seed, name in enumerate(("token_embd", *(f"blk.0.{x}" for x in matrices))):
         type = (types or {}).get(name.removeprefix("blk.0."), Type.Q8_0)
-        rows = np.tile(random_blocks(type, 4, 256, seed=seed), (64 if seed else 1, 1))
+        rows = np.tile(random_blocks(type, 32, 256, seed=seed), (8, 1))
         writer.add_tensor(f"{name}.weight", rows, raw_dtype=type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,5 +1,7 @@
 """Online quantization (`--quantization int8`, `int4` and `fp8`), and the 8-bit KV caches."""
 
+import re
+from collections import defaultdict
 from functools import cache, partial
 
 import pytest
@@ -12,6 +14,7 @@ from tests.support.engines import engine, generate, quantized_weights_of, worker
 from tests.support.formats import source_model
 from tests.support.formats.model import round_cached
 from tests.support.formats.store import case_folder
+from tests.support.kernels import cpu
 from tests.support.oracle import (
     ROUNDED_LENGTHS,
     Oracle,
@@ -19,6 +22,7 @@ from tests.support.oracle import (
     assert_within_twice_its_own_error,
     reported,
 )
+from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
 
 full = pytest.mark.full
@@ -33,22 +37,21 @@ def rounded_linear(matrix, bias, x):
 
 def quantize(model, bits, round_inputs):
     """Fake-quantize a transformers model in place, and return the number of weights changed."""
-    count = 0
+    fused = defaultdict(list)
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not name.endswith((".gate", "kv_b_proj")):
-            quantize_layer = (
-                online.quantize_rotated_int8
-                if bits == 8
-                else partial(online.quantize_weight, bits=4)
-            )
-            matrix = (online.LmHeadQuantizer() if name == "lm_head" else quantize_layer)(
-                module.weight.data
-            )
+            # vLLM joins the projections that have one input.
+            fused[re.sub(r"\b([qkv]|gate|up|q_a|kv_a)_proj\w*", "", name)].append(module)
+    for name, modules in fused.items():
+        site = online.WeightSite(name, model.config.num_hidden_layers, name == "lm_head")
+        quantizer = cpu().weights.quantizer(f"int{bits}", WeightRole.LINEAR, site)
+        joined, start = quantizer([x.weight.data for x in modules]), 0
+        for module in modules:
+            matrix = joined.slice_outputs(range(start, start := start + module.out_features))
             module.weight.data = matrix.dequantized()
-            count += module.weight.numel()
             if round_inputs:
                 module.forward = partial(rounded_linear, matrix, module.bias)
-    return count
+    return sum(x.weight.numel() for modules in fused.values() for x in modules)
 
 
 @pytest.mark.parametrize(

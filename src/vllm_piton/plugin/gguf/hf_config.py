@@ -122,7 +122,7 @@ def _qwen35(model: GgufModel, config: Config) -> Config:
     metadata = model.metadata | {"tokenizer.ggml.tokens": config["vocab_size"]}
     try:
         converted = get_gguf_config(metadata, tuple(model.tensors))
-    except (KeyError, TypeError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise model.error(f"lacks a sound value for Qwen3.5 ({error!r}).") from None
     is_ssm = (f"blk.{i}.ssm_conv1d.weight" in model.tensors for i in range(model.num_layers))
     return (converted | config) | {

@@ -43,13 +43,13 @@ def open_gguf_models(arguments: EngineArgs, scratch: Path | None = None) -> list
         if arguments.load_format == "gguf":
             arguments.load_format = "auto"
     if arguments.tokenizer and (found := parse_name(arguments.tokenizer)):
-        arguments.tokenizer = opener.open(found, arguments.tokenizer_revision, None, True)
+        arguments.tokenizer = opener.open(found, arguments.tokenizer_revision, has_model=False)
     drafter = arguments.speculative_config or {}
     if found := parse_name(drafter.get("model") or ""):
-        folder = opener.open(found, drafter.get("revision"), None, True)
+        folder = opener.open(found, drafter.get("revision"))
         arguments.speculative_config = drafter | {"model": folder}
     if found := parse_name(getattr(arguments, "spec_model", None) or ""):
-        arguments.spec_model = opener.open(found, drafter.get("revision"), None, True)
+        arguments.spec_model = opener.open(found, drafter.get("revision"))
     return opener.notes
 
 
@@ -71,7 +71,12 @@ class _Opener:
         self.notes: list[str] = []
 
     def open(
-        self, found: Path | HubName, revision: str | None, given: Config | None, has_tokenizer: bool
+        self,
+        found: Path | HubName,
+        revision: str | None,
+        given: Config | None = None,
+        has_tokenizer: bool = True,
+        has_model: bool = True,
     ) -> str:
         """Return the stand-in of a file. `given` replaces the config that the file would give."""
         scratch = self._scratch and Path(mkdtemp(dir=self._scratch))
@@ -81,9 +86,11 @@ class _Opener:
             )
             found = on_hub.headers_only(scratch) if scratch else on_hub.download()
         model = GgufModel(found.absolute())
-        family_of(model)
-        self.notes += _widening_notes(model)
-        config = _config_of(model, given)
+        if has_model:
+            family_of(model)
+            self.notes += _widening_notes(model)
+        # A file that only lends its tokenizer needs no more than a vocabulary.
+        config = _config_of(model, given) if has_model else None
 
         def write(folder: Path) -> None:
             _write(folder, GgufModel(model.file, with_vocabulary=True), config, has_tokenizer)
@@ -110,12 +117,11 @@ def _config_of(model: GgufModel, given: Config | None) -> Config:
     return config | {"transformers_version": transformers.__version__}
 
 
-def _write(folder: Path, model: GgufModel, config: Config, has_tokenizer: bool) -> None:
-    files: dict[str, Any] = {
-        POINTER_FILE: {"file": str(model.file)},
-        "config.json": config,
-        "generation_config.json": generation_config(model),
-    }
+def _write(folder: Path, model: GgufModel, config: Config | None, has_tokenizer: bool) -> None:
+    files: dict[str, Any] = {}
+    if config:
+        files[POINTER_FILE], files["config.json"] = {"file": str(model.file)}, config
+        files["generation_config.json"] = generation_config(model)
     if has_tokenizer:
         (folder / "tokenizer.json").write_text(build_tokenizer(model).to_str(), encoding="utf-8")
         files["tokenizer_config.json"] = tokenizer_config(model)

@@ -36,7 +36,10 @@ _MIXTRAL_NAMES = {
     },
     "ffn_gate_inp": "block_sparse_moe.gate",
 }
-_GRANITE_MOE_NAMES = _MIXTRAL_NAMES | {"ffn_gate_inp": "block_sparse_moe.router.layer"}
+_GRANITE_MOE_NAMES = {
+    **{f"ffn_{x}_exps": f"block_sparse_moe.experts.{{}}.{x}_proj" for x in _PROJECTIONS},
+    "ffn_gate_inp": "block_sparse_moe.router.layer",
+}
 _GEMMA_NAMES = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
