@@ -27,6 +27,7 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.engines import download
+from benchmarks.llama_cpp import gguf
 from tests.support.engines import SMOL
 from tests.support.families.adapters import make_lora
 from tests.support.hosts import two_hosts
@@ -148,6 +149,8 @@ def _prepare(code, first_host, folder):
     variables = {"FIRST": first_host.address, "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     if "$ADAPTER" in code:
         variables["ADAPTER"] = make_lora(Oracle(SMOL), target_modules=["q_proj"])[0].lora_path
+    if "$GGUF" in code:
+        variables["GGUF"] = str(gguf(SMOL, "Q4_K_M"))
     if "whisper" in code:
         subprocess.run(["espeak-ng", "-w", folder / "speech.wav", "Good morning"], check=True)
         variables["AUDIO"] = str(folder / "speech.wav")

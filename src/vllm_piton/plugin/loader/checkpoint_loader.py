@@ -171,10 +171,8 @@ class CheckpointLoader(DefaultModelLoader):
         from vllm_piton.quant.gguf.reader import GgufReader
 
         self.counter_before_loading_weights = time.perf_counter()
-        self._checkpoint, self._folder = (
-            Checkpoint([file], reader=(reader := GgufReader())),
-            str(file),
-        )
+        reader = GgufReader()
+        self._checkpoint, self._folder = Checkpoint([file], reader=reader), str(file)
         self._files.add(reader.files)
 
     def _offer_in_memory(
