@@ -42,7 +42,7 @@ def _convertible(model: str, scratch: str) -> str:
 
 
 def gguf(model: str, gguf_type: str = "bf16") -> Path:
-    """Return the model's GGUF file in bf16 or a type of llama-quantize. It is written on first use."""
+    """Return the model's GGUF file in bf16 or a type of llama-quantize, written on first use."""
     file = BASELINES_DIR / f"{Path(model).name}-{gguf_type}.gguf"
     if not file.exists():
         unfinished = file.with_suffix(".part")

@@ -37,7 +37,7 @@ def random_blocks(type, *shape, seed=0):
 
 
 def write_llama(file, types=None, metadata=(), architecture="llama", **options):
-    """Write a Llama of one layer, 256 wide. `types` gives some of its matrices another than Q8_0."""
+    """Write a Llama of one layer, 256 wide. `types` gives some matrices another than Q8_0."""
     writer = gguf.GGUFWriter(file, architecture, **options)
     writer.add_block_count(1)
     writer.add_context_length(512)

@@ -60,7 +60,7 @@ def _checked_model_name(name: str) -> str:
         from vllm_piton.plugin.gguf.names import offline_path_of
 
         require_model(name, sys.argv)
-        return offline_path_of(name)
+        return offline_path_of(name, sys.argv)
 
 
 def _extend_parser(parser: Any) -> None:

@@ -167,7 +167,7 @@ def _chunk_rows(weight: Tensor) -> int:
 
 
 def map_chunks(work: Callable[[Tensor], Result], rows: Tensor, size: int = 0) -> list[Result]:
-    """Return `work` of each chunk of `size` rows, from a thread pool. The default fits the cache."""
+    """Return `work` of each chunk of `size` rows, from a thread pool. The default fits in L2."""
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
         return list(pool.map(work, rows.split(size or _chunk_rows(rows))))
 

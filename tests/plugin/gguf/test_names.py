@@ -13,6 +13,7 @@ from tests.support.server import serve
 from vllm_piton.cli.main import main
 from vllm_piton.errors import StartupError
 from vllm_piton.plugin.config import preflight
+from vllm_piton.plugin.gguf import names
 from vllm_piton.plugin.gguf.names import (
     HubName,
     choose_file,
@@ -35,11 +36,26 @@ LISTING = (
     "Q8_0/Tiny-Q8_0-00002-of-00002.gguf",
     "A-Q6_K.gguf",
     "B-Q6_K.gguf",
+    "Tiny-Q5_K_M-imatrix.gguf",
+    "Tiny-Q3_K_M.gguf",
+    "Tiny-UD-Q3_K_M.gguf",
+    "Tiny-Q3_K_M-00001-of-00002.gguf",
+    "MTP/Tiny-MTP-Q8_0.gguf",
+    "imatrix_Q8_0.gguf",
 )
 
 
 @pytest.mark.parametrize(
-    ("tag", "index"), [("F16", 2), ("Q2_K", 3), ("Q4_0", 6), ("UD-Q4_K_XL", 7), ("q8_0", 8)]
+    ("tag", "index"),
+    [
+        ("F16", 2),
+        ("Q2_K", 3),
+        ("Q4_0", 6),
+        ("UD-Q4_K_XL", 7),
+        ("q8_0", 8),
+        ("Q5_K_M", 12),
+        ("Q3_K_M", 13),
+    ],
 )
 def test_a_tag_picks_one_model(tag, index):
     assert choose_file(LISTING, tag, "org/repo") == LISTING[index]
@@ -55,9 +71,11 @@ def test_what_a_name_means(tmp_path, monkeypatch, tiny):
     monkeypatch.chdir(tmp_path)
     Path("my models/a").mkdir(parents=True)
     file = write_llama(Path("my models/a/Tiny-Q8_0.gguf"))
+    file.with_name("config.json").write_text("{}")
     for name in (str(file), "my models/a", "my models:Q8_0"):
         assert parse_name(name) == file
-    assert parse_name("org/repo:Q4_K_M") == HubName("org/repo", tag="Q4_K_M")
+    for name in ("org/repo:Q4_K_M", "hf.co/org/repo:Q4_K_M"):
+        assert parse_name(name) == HubName("org/repo", tag="Q4_K_M")
     assert parse_name("org/repo/Q8_0/a.gguf") == HubName("org/repo", "Q8_0/a.gguf")
     for name in ("org/repo", "s3://bucket/a.gguf", tiny("llama"), "x" * 5000, ""):
         assert parse_name(name) is None
@@ -100,7 +118,7 @@ def downloads(hub_address, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.list_repo_files", HfApi(hub_address).list_repo_files)
-    monkeypatch.setattr(preflight, "list_repo_files", HfApi(hub_address).list_repo_files)
+    monkeypatch.setattr(names, "list_repo_files", HfApi(hub_address).list_repo_files)
     return lambda: sorted(x.name for x in tmp_path.glob("*/snapshots/**/*.gguf"))
 
 
@@ -123,6 +141,13 @@ def test_only_the_named_model_arrives_and_then_needs_no_hub(downloads, monkeypat
     )
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert offline_path_of(name) == str(file)
+
+
+def test_offline_a_model_is_found_in_its_download_dir(downloads, monkeypatch, tmp_path):
+    open_gguf_models(arguments := EngineArgs("org/repo:Q8_0", download_dir=str(tmp_path / "own")))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    path = offline_path_of("org/repo:Q8_0", ["serve", f"--download-dir={tmp_path}/own"])
+    assert path == str(gguf_file_of(arguments.model))
 
 
 def start(name):

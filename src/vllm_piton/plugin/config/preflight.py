@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
-from huggingface_hub import errors, hf_hub_download, list_repo_files
+from huggingface_hub import errors, hf_hub_download
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
@@ -23,7 +22,7 @@ from vllm_piton.plugin.config.kv_cache_dtype import QUANTIZED_KV_CACHES, typical
 from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.quantization import quant_format_of
 from vllm_piton.plugin.config.weight_sizes import min_weight_sizes
-from vllm_piton.plugin.gguf.names import choose_file, parse_name
+from vllm_piton.plugin.gguf.names import parse_name, refuse_gguf_repository
 
 # Flags that change where vLLM looks for a model.
 _REDIRECTING_FLAGS = ("--hf", "--config", "--revision", "--download")
@@ -51,22 +50,13 @@ def require_model(name: str, flags: Sequence[str]) -> None:
     except errors.LocalEntryNotFoundError:
         cause = "it is no folder, it is not downloaded, and the Hugging Face Hub does not serve it"
     except errors.RemoteEntryNotFoundError:
-        return _refuse_gguf_repository(name)
+        return refuse_gguf_repository(name)
     except OSError:
         return None
     raise StartupError(
         f"There is no model at {name!r}: {cause}. Name a folder with a config.json, or a model "
         "such as HuggingFaceTB/SmolLM2-360M-Instruct."
     )
-
-
-def _refuse_gguf_repository(name: str) -> None:
-    """Raise `StartupError` if a repository without a config.json has GGUF files to choose from."""
-    with suppress(OSError):
-        files = list_repo_files(name)
-        if any(file.endswith(".gguf") for file in files):
-            file = choose_file(files, "", name)
-            raise StartupError(f"{name} has only a GGUF file. Name it as {name}/{file}.")
 
 
 def dtype_of(config: VllmConfig) -> torch.dtype:

@@ -20,7 +20,7 @@ from vllm_piton.plugin.config.weight_files import (
     modelslim_index,
     without_variants,
 )
-from vllm_piton.plugin.gguf.names import gguf_file_of
+from vllm_piton.plugin.gguf.names import gguf_file_of, refuse_gguf_repository
 from vllm_piton.quant.checkpoint import (
     Checkpoint,
     files_in_index,
@@ -72,7 +72,7 @@ def min_weight_sizes(config: VllmConfig, dtype: torch.dtype) -> WeightSizes:
 
 
 def stored_tensors(model: ModelConfig) -> dict[str, TensorInfo]:
-    """Return the entries of the model's safetensors or GGUF headers, or {} if they cannot be known."""
+    """Return the entries of the model's safetensors or GGUF headers, or {} if they are unknown."""
     if file := gguf_file_of(model.model):
         from vllm_piton.quant.gguf.reader import GgufReader
 
@@ -99,6 +99,8 @@ def _tensors_in_folder(folder: Path) -> dict[str, TensorInfo]:
 
 def _tensors_on_hub(model: ModelConfig) -> dict[str, TensorInfo]:
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
+    if not tensors:
+        refuse_gguf_repository(model.model)
     return tensors_from_metadata(Path(model.model), tensors)
 
 

@@ -1,1 +1,1 @@
-"""Makes of a GGUF file the model folder that vLLM needs: its config, tokenizer and chat template."""
+"""Makes the folder that vLLM needs from a GGUF file: the config, tokenizer and chat template."""

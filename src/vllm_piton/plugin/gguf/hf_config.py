@@ -135,7 +135,11 @@ def _qwen35(model: GgufModel, config: Config) -> Config:
 def _gemma3(model: GgufModel, config: Config) -> Config:
     is_27b = model.num_layers == _GEMMA_27B_LAYERS
     per_head = config["hidden_size"] // config["num_attention_heads"]
-    local = {"rope_type": "default", "rope_theta": model.number(".rope.freq_base_swa", 10000.0)}
+    theta = model.number(".rope.freq_base_swa", model.number(".rope.local.freq_base", 1e4))
+    local = {"rope_type": "default", "rope_theta": theta}
+    # Ollama's converter writes Gemma 2's cap where the checkpoint has none.
+    is_ollamas = model.get(".rope.global.freq_base") is not None
+    cap = None if is_ollamas else model.number(".final_logit_softcapping", None)
     return (config | _named("gemma3_text", "Gemma3")) | {
         "layer_types": _layer_types(model, 6),
         "sliding_window": model.count(".attention.sliding_window", None, least=0),
@@ -144,7 +148,7 @@ def _gemma3(model: GgufModel, config: Config) -> Config:
             "sliding_attention": local,
         },
         "query_pre_attn_scalar": per_head if is_27b else config["head_dim"],
-        "final_logit_softcapping": model.number(".final_logit_softcapping", None),
+        "final_logit_softcapping": cap,
     }
 
 

@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -37,8 +38,14 @@ class HubModel:
                 # A family that Piton does not read is refused before gigabytes have arrived.
                 with TemporaryDirectory() as folder:
                     family_of(GgufModel(self._copy_headers(parts, Path(folder))))
-            where = {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}
-            files = [hub.hf_hub_download(self.name.repository, x, **where) for x in parts]  # type: ignore[call-overload]
+            download = partial(
+                hub.hf_hub_download,
+                self.name.repository,
+                revision=self.revision,
+                cache_dir=self.download_dir,
+                token=self.token,
+            )
+            files = [str(download(x)) for x in parts]
         return Path(files[0])
 
     def headers_only(self, folder: Path) -> Path:

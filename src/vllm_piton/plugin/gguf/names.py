@@ -3,12 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from argparse import ArgumentParser
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import constants
+from huggingface_hub import constants, list_repo_files
+from huggingface_hub.utils import httpx
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_piton.errors import StartupError
@@ -19,7 +21,10 @@ _REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 _TAG = r"[\w.+-]+"
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 # A vision tower, an MTP layer and an importance matrix each come in a file beside the model's.
-_SIDE_FILE = re.compile(r"(^|[-_.])mmproj|^mtp-|^imatrix|[-_.]imatrix\.gguf$", re.IGNORECASE)
+_SIDE_FILE = re.compile(
+    r"(^|[-_./])mmproj|(^|/)(mtp[-/]|imatrix[^/]*$)|\.imatrix\.gguf$", re.IGNORECASE
+)
+_OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
 
 
 class HubName(NamedTuple):
@@ -39,16 +44,20 @@ def parse_name(name: str) -> Path | HubName | None:
         if path.is_file():
             return path if _is_gguf_file(path) else None
         if path.is_dir():
-            has_only_gguf = any(path.glob("*.gguf")) and not (path / "config.json").exists()
+            has_only_gguf = any(path.glob("*.gguf")) and not any(
+                any(path.glob(x)) for x in _OTHER_WEIGHTS
+            )
             return _in_folder(path, "") if has_only_gguf else None
         if before and Path(before).is_dir() and re.fullmatch(_TAG, tag):
             return _in_folder(Path(before), tag)
-    if re.fullmatch(f"{_REPOSITORY}:{_TAG}", name):
-        return HubName(before, tag=tag)
+    # Ollama's spelling starts with the host.
+    if tagged := re.fullmatch(rf"(?:hf\.co/|huggingface\.co/)?({_REPOSITORY}):{_TAG}", name):
+        return HubName(tagged[1], tag=tag)
     if not name.lower().endswith(".gguf") or "://" in name:
         return None
     on_hub = re.fullmatch(f"({_REPOSITORY})/(.+)", name)
-    return HubName(on_hub[1], on_hub[2]) if on_hub and not os.path.isdir(path.parent) else path
+    is_local = os.path.isdir(path.parent)  # noqa: PTH112 (pathlib raises for a name too long)
+    return HubName(on_hub[1], on_hub[2]) if on_hub and not is_local else path
 
 
 def choose_file(files: Iterable[str], tag: str, location: str) -> str:
@@ -56,24 +65,35 @@ def choose_file(files: Iterable[str], tag: str, location: str) -> str:
     models = sorted(
         x
         for x in files
-        if x.endswith(".gguf")
-        and not (_LATER_PART.search(x) or _SIDE_FILE.search(PurePosixPath(x).name))
+        if x.endswith(".gguf") and not (_LATER_PART.search(x) or _SIDE_FILE.search(x))
     )
     # Q4_K_M is not Q4_K, and Q2_K_L is not Q2_K.
     word = re.compile(rf"(^|[-_./]){re.escape(tag)}[-./]", re.IGNORECASE)
     tagged = [x for x in models if word.search(x)] if tag else models
     last = re.compile(rf"{re.escape(tag)}(-00001-of-\d{{5}})?\.gguf$", re.IGNORECASE)
     chosen = [x for x in tagged if last.search(x)] or tagged
-    if len(chosen) == 1:
-        return chosen[0]
+    # Of files that differ only so, the plain one: not Unsloth's variant, and not a split copy.
+    plain = [x for x in chosen if x == _plain_name(x) or _plain_name(x) not in chosen]
+    if len(plain) == 1:
+        return plain[0]
     if not models:
         raise StartupError(f"{location} has no GGUF file of a model.")
     count = "several GGUF files" if chosen else "no GGUF file"
     listing = ", ".join((chosen or models)[:30])
     raise StartupError(
-        f"{location} has {count}{tag and f' of the type {tag}'}. Name one as {location}/FILE, where "
-        f"FILE is one of {listing}."
+        f"{location} has {count}{tag and f' of the type {tag}'}. Name one as {location}/FILE, "
+        f"where FILE is one of {listing}."
     )
+
+
+def refuse_gguf_repository(name: str) -> None:
+    """Raise `StartupError` if a repository's only weights are GGUF files to choose from."""
+    with suppress(OSError, ValueError, httpx.HTTPError):
+        files = list_repo_files(name)
+        has_others = any(Path(file).match(x) for file in files for x in _OTHER_WEIGHTS)
+        if any(file.endswith(".gguf") for file in files) and not has_others:
+            file = choose_file(files, "", name)
+            raise StartupError(f"{name} has only a GGUF file. Name it as {name}/{file}.")
 
 
 def names_gguf(arguments: EngineArgs) -> bool:
@@ -85,22 +105,32 @@ def names_gguf(arguments: EngineArgs) -> bool:
     return any(parse_name(x) for x in (arguments.model, arguments.tokenizer, *drafters) if x)
 
 
-def offline_path_of(name: str) -> str:
+def offline_path_of(name: str, flags: Sequence[str] = ()) -> str:
     """Return `name`, but with `HF_HUB_OFFLINE` the path of the GGUF file that it means.
 
-    vLLM would then look the name up as a repository's, before any hook of Piton's.
+    vLLM would then look the name up as a repository's, before any hook of Piton's. `flags` is the
+    command line, which vLLM has not parsed yet.
     """
     if not constants.HF_HUB_OFFLINE or not (found := parse_name(name)):
         return name
     from vllm_piton.plugin.gguf.hub import HubModel
 
-    return str(HubModel(found).download() if isinstance(found, HubName) else found)
+    if not isinstance(found, HubName):
+        return str(found)
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision")
+    parser.add_argument("--download-dir", "--download_dir")
+    return str(HubModel(found, **vars(parser.parse_known_args(flags)[0])).download())
 
 
 def gguf_file_of(model: str) -> Path | None:
     """Return the GGUF file that the folder `model` stands in for, or None if it is no stand-in."""
     pointer = Path(model, POINTER_FILE)
-    return Path(json.loads(pointer.read_bytes())["file"]) if os.path.isfile(pointer) else None
+    return Path(json.loads(pointer.read_bytes())["file"]) if pointer.is_file() else None
+
+
+def _plain_name(file: str) -> str:
+    return re.sub(r"-UD(?=-)|-00001-of-\d{5}", "", file)
 
 
 def _is_gguf_file(file: Path) -> bool:

@@ -12,9 +12,11 @@ _LLAMA3_BAND = 1.0, 4.0, 8192
 _WAY_OUT = "Give the checkpoint's config with --hf-config-path."
 
 
-def rope_parameters(model: GgufModel, default_theta: float = 10000.0) -> dict[str, Any]:
+def rope_parameters(model: GgufModel) -> dict[str, Any]:
     """Return transformers' `rope_parameters` of the layers with full attention."""
-    theta = model.number(".rope.freq_base", default_theta)
+    default_theta = 1e6 if model.architecture == "gemma3" else 1e4
+    # The second key is Ollama's, for Gemma 3.
+    theta = model.number(".rope.freq_base", model.number(".rope.global.freq_base", default_theta))
     factor = model.number(".rope.scaling.factor", 0) or model.number(".rope.scale_linear", 0)
     kind = model.text(".rope.scaling.type", "linear")
     if factors := model.tensors.get("rope_freqs.weight"):

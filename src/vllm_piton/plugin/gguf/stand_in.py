@@ -24,9 +24,12 @@ from vllm_piton.quant.gguf.families import family_of
 from vllm_piton.quant.gguf.lazy import FLOAT_TYPES
 from vllm_piton.quant.gguf.model import GgufModel
 
+# These keys of a config are about the files beside it.
+_CHECKPOINT_KEYS = "quantization_config", "auto_map"
+
 
 def open_gguf_models(arguments: EngineArgs, scratch: Path | None = None) -> list[str]:
-    """Replace a GGUF model, drafter or tokenizer by its stand-in, in place. Return notes for the log.
+    """Replace a GGUF model, drafter or tokenizer by its stand-in, in place. Return log notes.
 
     With a `scratch` folder, only headers are downloaded, and all is written there.
     """
@@ -62,7 +65,7 @@ def _given_config(arguments: EngineArgs) -> Config:
         raise StartupError(f"--hf-config-path {path} cannot be read: {error}") from None
     if not (text := config.get("text_config", config)):
         raise StartupError(f"--hf-config-path is {path}, which has no config.json.")
-    return {key: value for key, value in text.items() if key != "quantization_config"}
+    return {key: value for key, value in text.items() if key not in _CHECKPOINT_KEYS}
 
 
 class _Opener:
@@ -88,7 +91,7 @@ class _Opener:
         model = GgufModel(found.absolute())
         if has_model:
             family_of(model)
-            self.notes += _widening_notes(model)
+            self.notes += _widening_notes(model) + ([] if given else _routing_notes(model))
         # A file that only lends its tokenizer needs no more than a vocabulary.
         config = _config_of(model, given) if has_model else None
 
@@ -143,4 +146,13 @@ def _widening_notes(model: GgufModel) -> list[str]:
         f"{model.file.name} has weights in {types}, which Piton widens to floats. They take "
         f"{format_bytes(stored)} in the file, and up to {format_bytes(held)} in 16 bits. A file in "
         "Q2_K to Q6_K or IQ4_XS is held at its own size."
+    ]
+
+
+def _routing_notes(model: GgufModel) -> list[str]:
+    if model.architecture != "deepseek2" or model.get(".expert_group_count") is not None:
+        return []
+    return [
+        f"{model.file.name} does not say whether its experts are routed in groups, so they are "
+        "not, as in llama.cpp. For the checkpoint's routing, give its config with --hf-config-path."
     ]

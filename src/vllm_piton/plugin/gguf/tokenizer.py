@@ -21,6 +21,10 @@ _END_TOKENS = frozenset(
         *("<end_of_turn>", "<eos>", "<|return|>", "<|call|>", "<|observation|>"),
     )
 )
+# Some exports of Gemma 3 call these normal tokens, which would be cut into pieces.
+_TURN_TOKENS = "<start_of_turn>", "<end_of_turn>"
+# The converter calls DeepSeek's marks of a tool call special, which hides them from vLLM.
+_TOOL_PREFIX = "<\uff5ctool"
 _SAMPLING_KEYS = (
     ("temperature", "temp"),
     ("top_p", "top_p"),
@@ -34,7 +38,7 @@ def build_tokenizer(model: GgufModel) -> Tokenizer:
     kind, tokens = model.text("tokenizer.ggml.model", "none"), _tokens(model)
     if kind not in ("gpt2", "llama"):
         raise model.error(f"has a tokenizer of the kind {kind!r}, unknown to Piton. {_WAY_OUT}")
-    types = model.items("tokenizer.ggml.token_type", int, [TokenType.NORMAL] * len(tokens))
+    types = _token_types(model)
     try:
         tokenizer = (_byte_level if kind == "gpt2" else _sentencepiece)(model, tokens, types)
     except StartupError:
@@ -78,8 +82,7 @@ def generation_config(model: GgufModel) -> dict[str, Any]:
     names = _END_TOKENS - {"<|end|>"} if "<|return|>" in tokens else _END_TOKENS
     keys = (f"tokenizer.ggml.{x}_token_id" for x in ("eos", "eot", "eom"))
     stated = [model.count(key, None, least=0) for key in keys]
-    types = model.items("tokenizer.ggml.token_type", int, [])
-    typed = enumerate(zip(tokens, types, strict=False))
+    typed = enumerate(zip(tokens, _token_types(model), strict=False))
     stated += (i for i, (token, kind) in typed if token in names and kind != TokenType.NORMAL)
     sampling = {name: model.number(f"general.sampling.{x}", None) for name, x in _SAMPLING_KEYS}
     sampling["top_k"] = model.count("general.sampling.top_k", None, least=-1)
@@ -92,6 +95,17 @@ def _tokens(model: GgufModel) -> list[str]:
     if not (tokens := model.items("tokenizer.ggml.tokens", str, [])):
         raise model.error(f"has no vocabulary. {_WAY_OUT}")
     return tokens
+
+
+def _token_types(model: GgufModel) -> list[int]:
+    def corrected(token: str, kind: int) -> int:
+        if kind == TokenType.CONTROL and token.startswith(_TOOL_PREFIX):
+            return TokenType.USER_DEFINED
+        return TokenType.CONTROL if token in _TURN_TOKENS else kind
+
+    tokens = model.items("tokenizer.ggml.tokens", str, [])
+    types = model.items("tokenizer.ggml.token_type", int, [TokenType.NORMAL] * len(tokens))
+    return list(map(corrected, tokens, types))
 
 
 def _special_tokens(model: GgufModel) -> dict[str, int]:
@@ -109,7 +123,7 @@ def _framing(first: list[int], last: list[int], tokens: list[str]) -> TemplatePr
         {"id": name, "ids": ids, "tokens": [tokens[x] for x in ids]}
         for name, ids in (("bos", first), ("eos", last))
     ]
-    return TemplateProcessing(framed("$A"), framed("$A") + framed("$B"), special)  # type: ignore[arg-type]
+    return TemplateProcessing(framed("$A"), framed("$A") + framed("$B"), special)
 
 
 def _byte_level(model: GgufModel, tokens: list[str], types: list[int]) -> Tokenizer:
@@ -137,6 +151,9 @@ def _byte_level(model: GgufModel, tokens: list[str], types: list[int]) -> Tokeni
 
 def _sentencepiece(model: GgufModel, tokens: list[str], types: list[int]) -> Tokenizer:
     scores = model.items("tokenizer.ggml.scores", float)
+    # Without a tokenizer.model, the converter gives all one score. Ids are in the order of merging.
+    if len({x for x, kind in zip(scores, types, strict=True) if kind == TokenType.NORMAL}) == 1:
+        scores = [_rank_score(index, token) for index, token in enumerate(tokens)]
     stored = {"tokenizer_type": "llama", "tokens": tokens, "scores": scores, "token_type": types}
     tokenizer, _ = convert_gguf_tokenizer(model.architecture, stored)
     if model.architecture != "gemma3" and model.get("tokenizer.ggml.add_space_prefix") is False:
@@ -144,3 +161,8 @@ def _sentencepiece(model: GgufModel, tokens: list[str], types: list[int]) -> Tok
         spaces = decoders.Replace("\u2581", " ")
         tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse()])
     return tokenizer
+
+
+def _rank_score(index: int, token: str) -> float:
+    """Return a score like sentencepiece's: falling with the id, and least for runs of spaces."""
+    return -index if token.strip("\u2581") else -1e9

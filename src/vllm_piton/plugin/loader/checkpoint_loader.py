@@ -54,7 +54,7 @@ _MISMATCH_ERRORS = AssertionError, AttributeError, KeyError, IndexError, Runtime
 
 
 class CheckpointLoader(DefaultModelLoader):
-    """Runs `model.load_weights` once, on safetensors, GGUF or .bin files or on `LoadHooks.tensors`."""
+    """Runs `model.load_weights` once, on a checkpoint's files or on `LoadHooks.tensors`."""
 
     def __init__(
         self,
@@ -144,7 +144,7 @@ class CheckpointLoader(DefaultModelLoader):
         if gguf_file := gguf_file_of(source.model_or_path):
             self._open_gguf(gguf_file)
         else:
-            # With `is_unused_weight`, vLLM would map every file here to find those that it can skip.
+            # With `is_unused_weight`, vLLM would map every file here to find those to skip.
             vllm_weights = super()._get_weights_iterator(replace(source, is_unused_weight=None))
         prefix, is_unused = source.prefix, source.is_unused_weight or (lambda _: False)
         if self._torch_weights:

@@ -65,8 +65,9 @@ def _restored_layer(
     if family.permutes_heads:
         _unpermute_heads(model, layer)
     if "attn_k_b.weight" in layer and "attn_v_b.weight" in layer:
-        joined = _joined_kv_b(layer.pop("attn_k_b.weight"), layer.pop("attn_v_b.weight"))
-        layer.setdefault("attn_kv_b.weight", joined)
+        halves = layer.pop("attn_k_b.weight"), layer.pop("attn_v_b.weight")
+        if "attn_kv_b.weight" not in layer:
+            layer["attn_kv_b.weight"] = _joined_kv_b(*halves)
     if gate := layer.get("ffn_gate_inp_shexp.weight"):
         layer["ffn_gate_inp_shexp.weight"] = gate.reshaped(1, gate.shape[-1])
     _split_gate_and_up(layer)

@@ -118,7 +118,8 @@ def test_the_flags_override_the_config_and_the_tokenizer(converted, tmp_path):
 
 
 def test_check_names_the_kernels_and_the_memory(capsys):
-    assert main(["check", file := str(gguf(SMOL, "Q4_K_M"))]) == 0
+    file = str(gguf(SMOL, "Q4_K_M"))
+    assert main(["check", file]) == 0
     report = capsys.readouterr().out
     assert re.search(r"linear layers, [\d.]+ M: 6-bit GEMM in blocks of 16", report)
     with engine(file, dtype="auto", enforce_eager=True) as llm:

@@ -1,12 +1,16 @@
 """A tokenizer that is rebuilt from a GGUF file gives the original's ids."""
 
+from pathlib import Path
+
+import mistral_common
 import pytest
 import sentencepiece
 import transformers
+from gguf.vocab import MistralVocab
 from vllm import EngineArgs
 from vllm.tokenizers import get_tokenizer
 
-from benchmarks import llama_cpp
+from benchmarks import divergence, llama_cpp
 from benchmarks.engines import MODELS, download
 from tests.support.llama_cpp.files import SOURCE
 from vllm_piton.plugin.gguf.stand_in import open_gguf_models
@@ -100,3 +104,29 @@ def test_qwen3_5_cuts_and_composes_text_as_its_class_does():
     text = "".join(TEXTS) + "re\u0301sume\u0301"
     original = transformers.Qwen3_5Tokenizer(vocab, merges)
     assert build_tokenizer(model).encode(text).ids == original.encode(text)
+
+
+def test_sentencepiece_from_a_checkpoint_without_scores():
+    model = GgufModel(SOURCE / "models/ggml-vocab-llama-spm.gguf", with_vocabulary=True)
+    text = "".join(TEXTS) + "".join(x.read_text() for x in divergence.TEXTS)
+    expected = build_tokenizer(model).encode(text).ids
+    model.metadata["tokenizer.ggml.scores"] = [-1000.0] * 32000
+    assert build_tokenizer(model).encode(text).ids == expected
+
+
+def test_mistrals_tekken(tmp_path):
+    file = Path(mistral_common.__file__).with_name("data") / "tekken_240718.json"
+    (tmp_path / "tekken.json").symlink_to(file)
+    vocabulary = MistralVocab(tmp_path)
+    tokens, _, types = zip(*vocabulary.all_tokens(), strict=True)
+    model = GgufModel(SOURCE / "models/ggml-vocab-gpt-2.gguf", with_vocabulary=True)
+    stored = {
+        "pre": "tekken",
+        "tokens": [x.decode() for x in tokens],
+        "token_type": list(map(int, types)),
+    }
+    stored["merges"] = vocabulary.extract_vocab_merges_from_model()
+    model.metadata |= {f"tokenizer.ggml.{key}": value for key, value in stored.items()}
+    text = "".join(TEXTS)
+    ids = build_tokenizer(model).encode(text, add_special_tokens=False).ids
+    assert ids == vocabulary.tokenizer.encode(text, bos=False, eos=False)

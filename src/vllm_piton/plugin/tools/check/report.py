@@ -70,7 +70,7 @@ def check(
     report = Report({}, [], [])
     with collecting(report.obstacles), TemporaryDirectory() as scratch:
         require_model(model, flags)
-        arguments = _parse(offline_path_of(model), flags)
+        arguments = _parse(offline_path_of(model, flags), flags)
         report.notes.extend(open_gguf_models(arguments, Path(scratch)))
         settings, given = read_settings(arguments.additional_config)
         report.obstacles.extend(given.problems)

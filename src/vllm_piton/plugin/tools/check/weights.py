@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -82,7 +82,7 @@ def describe_weights(
     counts: Counter[tuple[str, str]] = Counter()
     # By the problem, without the name of the first module that has it.
     obstacles: dict[str, str] = {}
-    quantized_online = cache(_quantized_online)
+    quantized_online = cache(partial(_quantized_online, profile))
     total, num_layers = 0.0, config.model_config.get_total_num_hidden_layers()
     for name, module in modules.items():
         usage, outline = WeightUsage(dtype, _role_of(config, name)), None
@@ -104,7 +104,7 @@ def describe_weights(
             is_lm_head = usage.role is WeightRole.TIED_EMBEDDING or name.endswith("lm_head")
             # A layer's experts are all quantized alike.
             site = WeightSite(name.partition(".experts.")[0] + ".", num_layers, is_lm_head)
-            outline = quantized_online(profile, online, usage.role, site, shape[-1])
+            outline = quantized_online(online, usage.role, site, shape[-1])
         form = (
             profile.weight_form(outline, usage)
             if len(shape) > 1
