@@ -16,7 +16,7 @@ from benchmarks import (
 from benchmarks.engines import BUILD_DIR, MODELS, PITON, THREADS, VLLM_CPU
 from benchmarks.machine import Machine
 
-BENCHMARKS = [name for _, names in report.TABLES.values() for name in names]
+BENCHMARKS = list(dict.fromkeys(name for _, names in report.TABLES.values() for name in names))
 # These modules import torch, so each is imported only when its benchmark runs.
 _LAZY_MODULES = {
     "ranks": "tensor_parallel",

@@ -16,7 +16,7 @@ def _weights(name: str) -> str:
 
 
 def measure_speed(name: str, rounds: int) -> dict:
-    """Return the rates of one format, by workload and engine. A batch runs in one round."""
+    """Return the rates of one format, by workload and engine. A batch runs once, for the peers."""
     rates = new_samples()
     peers = {x: LlamaCpp(MODEL, name, x) for x in (LLAMA_CPP, IK_LLAMA_CPP) if name not in OWN}
     with vllm_engine(PITON, _weights(name), OWN.get(name)) as piton:
@@ -24,7 +24,7 @@ def measure_speed(name: str, rounds: int) -> dict:
         # Piton runs in the middle, next to both that it is compared with.
         order = [x for x in (LLAMA_CPP, PITON, IK_LLAMA_CPP) if x in (*peers, PITON)]
         for kind, workload in WORKLOADS.items():
-            for _ in range(1 if kind == "batch" else rounds):
+            for _ in range(bool(peers) if kind == "batch" else rounds):
                 for engine in order:
                     rates[kind][engine].append(peers.get(engine, piton).rate(workload))
     return rates
