@@ -100,7 +100,7 @@ def test_the_arguments_of_each_command_parse(name):
     ServeSubcommand().subparser_init(vllm.add_subparsers())
     parsers = {"vllm": vllm, "piton": make_parser()}
     for command in commands_in(RECIPES[name]):
-        words = shlex.split(command.replace("\\\n", " ").replace("$MODEL", SMOL))
+        words = shlex.split(re.sub(r"\$(MODEL|GGUF)", SMOL, command.replace("\\\n", " ")))
         words = words[3:] if words[:2] == ["taskset", "-c"] else words
         program, *arguments = dropwhile(re.compile(r"\w+=").match, words)
         assert program in (*parsers, *_OTHER_PROGRAMS, *_DEPLOYMENT_PROGRAMS)

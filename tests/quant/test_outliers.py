@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -70,11 +72,14 @@ def quantized_matrices(llm):
     """Yield (name, packed weight, K). A stack of experts is read as one tall matrix."""
     for name, layer in worker_of(llm).model.named_modules():
         method = getattr(layer, "quant_method", None)
-        for weight in filter(is_quantized, getattr(method, "weights", ())):
+        for stored in filter(is_quantized, getattr(method, "weights", ())):
+            weight = stored
             if hasattr(method, "in_features"):
                 yield name, weight, method.in_features
             else:
-                is_down = weight is method.weights[1]
+                if weight.moments is not None:
+                    weight = dataclasses.replace(weight, moments=weight.moments[:1])
+                is_down = stored is method.weights[1]
                 yield (
                     name,
                     weight,
@@ -102,8 +107,6 @@ def test_no_layer_loses_the_values_beside_a_massive_activation(tiny, quantizatio
             together, of_massive, of_small = out.chunk(3)
             lost = (together - of_massive - of_small).norm() / of_small.norm()
             lost_by_q8_0 = (as_q8_0(massive + small) - massive - small).norm() / small.norm()
-            # int4 layers round as Q8_0 does, so only the random weights set them apart.
-            is_int4 = quantization == "int4" and name != "lm_head"
-            assert lost < lost_by_q8_0 * (1.1 if is_int4 else 0.5), name
+            assert lost < lost_by_q8_0 * 0.5, name
             kinds.add(name.rpartition(".")[2])
     assert kinds >= {"qkv_proj", "o_proj", "routed_experts", "lm_head"}

@@ -100,7 +100,7 @@ def describe_weights(
             obstacles.setdefault(str(error).rpartition(name)[2], str(error))
             continue
         is_gemm = len(shape) > 1 and usage.role in dict(_DESCRIPTIONS)
-        if online and is_gemm:
+        if online and is_gemm and not format:
             is_lm_head = usage.role is WeightRole.TIED_EMBEDDING or name.endswith("lm_head")
             # A layer's experts are all quantized alike.
             site = WeightSite(name.partition(".experts.")[0] + ".", num_layers, is_lm_head)
