@@ -24,7 +24,8 @@ TYPES = {
 
 
 def test_each_type_runs_on_the_nearest_gemm(tmp_path):
-    file = write_llama(tmp_path / "model.gguf", TYPES)
+    # Without this key, transformers leaves K's heads permuted.
+    file = write_llama(tmp_path / "model.gguf", TYPES, {"llama.attention.head_count_kv": 4})
     prompts = torch.randint(256, (3, 40), generator=torch.Generator()).tolist()
     with no_references(), on_npu(file) as llm:
         outputs = generate(llm, prompts, prompt_logprobs=2)

@@ -58,13 +58,14 @@ def without_blocks(matrix: QuantizedMatrix) -> QuantizedMatrix:
     flat = matrix.flattened()
     qweight, scales, zeros = flat.qweight, flat.scales, None
     if flat.offsets is not None:
-        # A block without a scale is constant, which only a zero point can express.
+        # A block without a scale is constant, which only a zero point can express. That has 16
+        # bits, in which `middle` would swamp it.
         is_constant, middle = scales == 0, 1 << flat.bits - 1 if flat.bits < 8 else 0
-        qweight = (
-            qweight.masked_fill(is_constant.repeat_interleave(flat.block_size, -1), 0) - middle
+        qweight = (qweight - middle).masked_fill(
+            is_constant.repeat_interleave(flat.block_size, -1), 0
         )
         scales = scales.masked_fill(is_constant, 1)
-        zeros = -flat.offsets / scales - middle
+        zeros = -flat.offsets / scales - middle * ~is_constant
     return QuantizedMatrix(
         qweight, scales, 4 if flat.bits <= 4 else 8, flat.block_size, zeros=zeros
     )
