@@ -40,11 +40,12 @@ def draw_formats(formats: dict, file: Path) -> None:
                 plot.scatter(x, quality["kl"], color=COLOURS[engine], label=engine)
                 # The two engines' sizes for one file are too close for two names.
                 if engine == PITON or plot is not axes[0]:
-                    offset = {"xytext": (5, 3), "textcoords": "offset points"}
+                    shift, side = ((6, -5), "left") if engine == PITON else ((-6, -1), "right")
+                    offset = {"xytext": shift, "textcoords": "offset points", "ha": side}
                     plot.annotate(name, (x, quality["kl"]), fontsize=8, **offset)
     titles = "Weights, MiB", "Decode, tokens/s", "Prefill, tokens/s"
     for plot, title in zip(axes, titles, strict=True):
-        plot.set(xlabel=title, yscale="log", xmargin=0.15, ymargin=0.1)
+        plot.set(xlabel=title, yscale="log", xmargin=0.25, ymargin=0.1)
         plot.spines[["top", "right"]].set_visible(False)
     axes[0].set_ylabel("KL divergence (lower is better)")
     handles, labels = axes[0].get_legend_handles_labels()

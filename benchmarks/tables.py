@@ -108,7 +108,7 @@ def gguf_speed(results: dict) -> str:
     peers, rows = (LLAMA_CPP, IK_LLAMA_CPP), []
     for kind, title in TITLES.items():
         for name, figures in results["formats"].items():
-            if LLAMA_CPP in (rates := figures["speed"][kind]):
+            if LLAMA_CPP in (rates := figures["speed"].get(kind, {})):
                 speedup = min(ratio(rates[PITON], rates[x]) for x in peers)
                 speeds = (median_and_range(rates[x]) for x in (PITON, *peers))
                 rows.append([title, name, *speeds, f"**{speedup:.2f}x**"])

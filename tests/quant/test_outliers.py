@@ -1,8 +1,7 @@
 """Activation quantization next to massive activations, with `--quantization int8` and `int4`."""
 
-from functools import cache
-
 import dataclasses
+from functools import cache
 
 import pytest
 import torch
