@@ -27,8 +27,8 @@ export UV_SYSTEM_CERTS := 1
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run serve serve-split test-unit test test-pairs test-full test-null-cann test-mindspore test-gguf test-arm \
-	test-slim lane soak conformance lint lint-deploy sanitize format dist bench bench-kernels setup setup-native quantizers
+.PHONY: run serve serve-split test-unit test test-pairs test-full test-null-cann test-mindspore test-gguf test-arm test-amx \
+	test-slim lane soak conformance lint lint-deploy sanitize format dist bench bench-cores bench-kernels setup setup-native quantizers
 
 run: setup-native
 	$(BIN)/python examples/chat.py $(MODEL) $(ARGS)
@@ -53,7 +53,7 @@ test-full: lint lint-deploy quantizers
 	SLIM_TORCH=$(TORCH) $(BIN)/pytest --full $(ARGS)
 	$(BIN)/pytest --full -m ascend $(ARGS)
 	$(MAKE) test-null-cann test-mindspore test-gguf ARGS="--full $(ARGS)"
-	$(MAKE) sanitize test-arm test-slim soak lane SETS="$(INSTRUCTION_SETS)" ARGS=
+	$(MAKE) sanitize test-arm test-amx test-slim soak lane SETS="$(INSTRUCTION_SETS)" ARGS=
 
 test-null-cann: setup quantizers
 	$(BIN)/pytest -m null_cann $(ARGS)
@@ -67,6 +67,9 @@ test-gguf: setup
 
 test-arm: setup
 	tests/lanes/arm.sh build/arm $(ARGS)
+
+test-amx: setup
+	tests/lanes/amx.sh build/amx $(ARGS)
 
 test-slim: | .venv/bin/uv
 	tests/lanes/slim.sh $(TORCH) build/slim $(ARGS)
@@ -112,10 +115,16 @@ dist: setup
 	$(BIN)/auditwheel repair --wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist
 
-bench: setup .venv/mindspore-installed
+# The scaling curve comes first, since it needs no baseline and so runs on any host.
+bench: setup
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.cores)
+	$(MAKE) .venv/mindspore-installed
 	$(INSTALL) --group bench
 	benchmarks/install_peers.sh build/peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-cores: setup-native
+	$(BIN)/python -m benchmarks.cores $(ARGS)
 
 bench-kernels: setup
 	$(BIN)/python -m benchmarks.kernels $(ARGS)

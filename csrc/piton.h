@@ -146,6 +146,7 @@ typedef struct {
   PitonDtype dtype;  // Of the weights, or of the scales and zeros if they are quantized.
   int64_t num_matrices, n, k;
   const void *headers, *escapes;  // For PITON_WEIGHT_BF16_12. See weights/compressed.h.
+  int64_t num_escapes;
   PitonQuantization quantization;
   PitonBlocks blocks;
 } PitonWeight;
@@ -256,14 +257,6 @@ typedef struct {
   PitonGate gate;
   PitonExpertLora lora;  // Optional.
 } PitonMoeExperts;
-
-// Unpacks part of a bfloat16 weight into `out` [K, columns]. `first_column` starts a panel, and K
-// is passed as `num_tokens`.
-typedef struct {
-  PitonTensor out;
-  PitonWeight weight;
-  int64_t first_column;
-} PitonUnpack;
 
 // Quantizes a weight [N, K] to blocks with factors and one group, for PITON_ACT_HADAMARD. Each row
 // is standardized and rotated first. N is passed as `num_tokens`.
@@ -584,7 +577,6 @@ typedef struct {
   X(exchange, PitonExchange)                           \
   X(broadcast, PitonBroadcast)                         \
   X(quantize_blocks, PitonQuantizeBlocks)              \
-  X(unpack, PitonUnpack)                               \
   X(embedding, PitonEmbedding)                         \
   X(norm, PitonNorm)                                   \
   X(activate, PitonActivate)                           \

@@ -106,18 +106,6 @@ void bind_gemm(LauncherClass& methods) {
          .blocks = {.bits = bits, .levels = PitonLevels(levels), .block_size = block_size}},
         n);
   };
-
-  // For oneDNN's GEMM.
-  PITON_METHOD(unpack, Array out, PackedWeight weight, int64_t out_features, int64_t first_column) {
-    const PitonTensor unpacked = output(out, "out", {kAny, kAny});
-    require(first_column >= 0 && first_column % kPanel == 0 &&
-                unpacked.width <= out_features - first_column,
-            "first_column", "start a panel, and keep `out` within the weight");
-    const PitonWeight packed = describe_weight(weight, out_features, out.shape(0));
-    require(!is_quantized(packed) && packed.dtype == PITON_BFLOAT16, "weight",
-            "have dtype bfloat16");
-    launcher.launch(piton_unpack, {unpacked, packed, first_column}, packed.k);
-  };
 }
 
 // Checks what all norms share. The caller adds the residual or the bias.

@@ -21,6 +21,23 @@ void Runtime::exclusively(const std::function<void(PitonRuntime&)>& body) {
   body(runtime_);
 }
 
+void Runtime::start_trace(int threads) {
+  require(threads > 0, "num_threads", "be positive");
+  exclusively([&](PitonRuntime& runtime) {
+    trace_ = std::make_unique<Trace>(threads);
+    runtime.pool.set_trace(trace_.get());
+  });
+}
+
+std::vector<Trace::TimedCall> Runtime::finish_trace() {
+  require(bool(trace_), "a trace", "have been started");
+  exclusively([&](PitonRuntime& runtime) {
+    trace_->add_host_time();
+    runtime.pool.set_trace(nullptr);
+  });
+  return std::move(std::exchange(trace_, nullptr)->calls);
+}
+
 void Runtime::submit(Call call, int64_t num_tokens) {
   exclusively([&](PitonRuntime& runtime) { raise_if(call(&runtime, num_tokens)); });
 }

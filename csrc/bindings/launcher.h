@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/runtime.h"
+#include "runtime/trace.h"
 
 namespace piton {
 
@@ -30,15 +31,20 @@ class Launcher {
 
 class Runtime : public Launcher {
  public:
-  Runtime(const std::string& instruction_set, int threads) : runtime_(instruction_set, threads) {}
+  Runtime(const std::string& instruction_set, int threads, const std::vector<Node>& nodes)
+      : runtime_(instruction_set, threads, nodes) {}
 
   // Runs `body` with the runtime locked and the GIL released.
   void exclusively(const std::function<void(PitonRuntime&)>& body);
+
+  void start_trace(int threads);
+  std::vector<Trace::TimedCall> finish_trace();
 
  private:
   void submit(Call call, int64_t num_tokens) override;
 
   PitonRuntime runtime_;
+  std::unique_ptr<Trace> trace_;
   std::mutex mutex_;
 };
 

@@ -51,6 +51,7 @@ void bind_attention(LauncherClass& methods);
 void bind_dsa(LauncherClass& methods);
 void bind_ssm(LauncherClass& methods);
 void bind_collectives(LauncherClass& methods);
+void bind_threads(nanobind::module_& module, nanobind::class_<Runtime, Launcher>& runtime);
 void bind_packing(nanobind::class_<Runtime, Launcher>& runtime);
 
 }  // namespace piton

@@ -51,7 +51,7 @@ NB_MODULE(_native, module) {
   bind_collectives(launcher);
 
   nb::class_<Runtime, Launcher> runtime(module, "Runtime", "Runs each call at once.");
-  runtime.def(nb::init<const std::string&, int>(), "instruction_set"_a, "num_threads"_a);
+  bind_threads(module, runtime);
   bind_packing(runtime);
 
   nb::class_<Program, Launcher>(module, "Program", "Records calls, to replay them with `run`.")

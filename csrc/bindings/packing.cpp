@@ -1,7 +1,10 @@
-// The methods of Runtime that pack float weights into panels, plain or compressed to 12 bits.
+// The methods of Runtime that pack weights into panels.
+#include <algorithm>
+
 #include "bindings/methods.h"
 #include "bindings/weights.h"
 #include "weights/pack.h"
+#include "weights/pack_fields.h"
 
 namespace piton {
 namespace {
@@ -53,6 +56,34 @@ void pack_compressed(Runtime& runtime, Array steps, Array headers, Array escapes
   });
 }
 
+std::span<const int64_t> indices_of(const Array& array, const char* name, int64_t size) {
+  const std::span<const int64_t> indices(dense<int64_t>(array, name, {size}), array.size());
+  require(!indices.empty() && std::ranges::min(indices) >= 0, name, "not be empty or negative");
+  return indices;
+}
+
+void pack_quantized(Runtime& runtime, Array panels, int bits, bool is_minifloat, Array targets,
+                    Array bytes, int field_bits, bool is_signed, Array row_offsets,
+                    Array column_offsets) {
+  require((bits == 4 || bits == 8) && (field_bits == bits || field_bits == 8), "bits",
+          "be 4 or 8, in fields of as many bits or of 8");
+  const StoredFields stored{dense<uint8_t>(bytes, "bytes", {kAny}), field_bits, is_signed,
+                            indices_of(row_offsets, "row_offsets", kAny),
+                            indices_of(column_offsets, "column_offsets", kAny)};
+  const int64_t num_fields = bytes.size() * 8 / field_bits;
+  require(
+      std::ranges::max(stored.row_offsets) < num_fields - std::ranges::max(stored.column_offsets),
+      "row_offsets", "keep each field within `bytes`");
+  const int64_t column_bytes = padded(column_offsets.size()) * bits / 8;
+  uint8_t* out = dense<uint8_t>(panels, "panels", {kAny, column_bytes, kPanel});
+  const std::span<const int64_t> columns = indices_of(targets, "targets", row_offsets.size());
+  require(std::ranges::max(columns) < shape_of(panels)[0] * kPanel, "targets",
+          "be within the panels");
+  runtime.exclusively([&](PitonRuntime& locked) {
+    pack_fields(locked.pool, stored, columns.data(), bits, is_minifloat, out);
+  });
+}
+
 }  // namespace
 
 void bind_packing(nanobind::class_<Runtime, Launcher>& runtime) {
@@ -60,7 +91,9 @@ void bind_packing(nanobind::class_<Runtime, Launcher>& runtime) {
   runtime.def("pack", pack_plain, "panels"_a, "matrix"_a, "release"_a)
       .def("plan_compression", plan, "headers"_a, "matrix"_a)
       .def("pack_compressed", pack_compressed, "steps"_a, "headers"_a, "escapes"_a, "matrix"_a,
-           "release"_a);
+           "release"_a)
+      .def("pack_quantized", pack_quantized, "panels"_a, "bits"_a, "is_minifloat"_a, "targets"_a,
+           "bytes"_a, "field_bits"_a, "is_signed"_a, "row_offsets"_a, "column_offsets"_a);
 }
 
 }  // namespace piton

@@ -51,6 +51,7 @@ void describe_compressed(const Description& from, PitonWeight& weight) {
   weight.dtype = PITON_BFLOAT16;
   weight.headers = headers.data();
   weight.escapes = escapes;
+  weight.num_escapes = count - 1;
 }
 
 PitonActQuant act_quant_of(const Description& from) {

@@ -23,6 +23,14 @@ struct Piece {
   bool has_offsets;
 };
 
+// Scales one vector of a block's exact sums into `total`.
+PITON_INLINE void add_block(Floats sums, Floats scales, bool has_offsets, Floats offsets,
+                            const ActScale& act, float* total) {
+  Floats product = sums * scales;
+  if (has_offsets) product = fma(offsets, splat(act.total), product);
+  store(total, fma(product, splat(act.scale), load(total)));
+}
+
 template <class Dot, class Codes, class Pass>
 class BlockTile {
  public:
@@ -89,17 +97,14 @@ class BlockTile {
 
   template <bool kHasOffsets>
   PITON_INLINE void flush(Piece<Element>& piece) const {
-    Floats scales[kVectors], offsets[kVectors];
+    Floats scales[kVectors], offsets[kVectors] = {};
     Pass::each_vector([&](int v) {
       scales[v] = load(piece.scales + v * kLanes);
       if (kHasOffsets) offsets[v] = load(piece.scales + kPanel + v * kLanes);
     });
     Pass::each([&](int row, int v) {
-      const ActScale& act = piece.act_scales[row];
-      float* total = piece.sums + row * kPanel + v * kLanes;
-      Floats product = Dot::total(sums_[row][v]) * scales[v];
-      if (kHasOffsets) product = fma(offsets[v], splat(act.total), product);
-      store(total, fma(product, splat(act.scale), load(total)));
+      add_block(Dot::total(sums_[row][v]), scales[v], kHasOffsets, offsets[v],
+                piece.act_scales[row], piece.sums + row * kPanel + v * kLanes);
     });
     piece.scales += (1 + kHasOffsets) * kPanel;
     piece.act_scales += kRows;
@@ -129,11 +134,11 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
       : IntegerActivations<Dot>(weight, x, weight.blocks.block_size, Codes::bias(weight.blocks)),
         scales_(weight) {}
 
-  Cursor open(int64_t panel) const { return panel; }
+  Cursor open(int64_t panel, int64_t) const { return panel; }
 
   void multiply(const TileSlice<Element>& slice, Cursor panel, Prefetcher& ahead) const {
     const PitonWeight& weight = this->weight_;
-    if (slice.chunks.begin == 0) this->start_sums(slice);
+    this->start_sums(slice);
     const int64_t rows = slice.rows * this->planes, block_size = weight.blocks.block_size;
     const int block_shift = std::countr_zero(uint64_t(block_size));
     const bool is_direct = slice.visit == Visit::kOnly && rows <= kMaxDirectRows;
@@ -158,6 +163,9 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
         piece.codes = reinterpret_cast<const std::byte*>(saved->bytes);
       }
       add_planes(piece, slice, [&] {
+        if constexpr (kHasMatrixUnit) {
+          if (rows > kTileRows) return multiply_on_matrix_unit(piece, rows, ahead);
+        }
         if (is_direct) return multiply_piece<Codes, kMaxDirectRows>(piece, rows, ahead);
         multiply_piece<Bytes, kTileRows>(piece, rows, ahead);
       });
@@ -188,6 +196,26 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
     }
   }
 
+  // The piece's codes must be bytes.
+  void multiply_on_matrix_unit(Piece<Element> piece, int64_t rows, Prefetcher& ahead) const {
+    for (; piece.chunks > 0; piece.chunks -= piece.block_chunks) {
+      const int64_t chunks = std::min(piece.block_chunks, piece.chunks);
+      Words sums[kMatrixRows * kVectors];
+      this->sum_on_matrix_unit(piece.x, rows, chunks, piece.codes, piece.act_scales, ahead,
+                               kChunkSteps, sums);
+      for (int64_t v = 0; v < rows * kVectors; ++v) {
+        const float* scales = piece.scales + v % kVectors * kLanes;
+        const Floats offsets = piece.has_offsets ? load(scales + kPanel) : Floats{};
+        add_block(Dot::total(sums[v]), load(scales), piece.has_offsets, offsets,
+                  piece.act_scales[v / kVectors], piece.sums + v * kLanes);
+      }
+      piece.codes += chunks * Bytes::kChunkBytes;
+      piece.x += chunks * rows * kPanel;
+      piece.scales += (1 + piece.has_offsets) * kPanel;
+      piece.act_scales += rows;
+    }
+  }
+
   template <class Reader, int kMaxRows>
   PITON_INLINE static void multiply_piece(const Piece<Element>& piece, int64_t rows,
                                           Prefetcher& ahead) {
@@ -203,7 +231,7 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
   PITON_INLINE void add_planes(Piece<Element>& piece, const TileSlice<Element>& slice,
                                const Multiply& multiply) const {
     const int64_t planes = this->planes, rows = slice.rows * planes;
-    alignas(64) float by_plane[kTileRows * kPanel];
+    alignas(64) float by_plane[kMatrixRows * kPanel];
     piece.sums = planes == 1 ? slice.sums : by_plane;
     if (planes > 1) std::fill_n(by_plane, rows * kPanel, 0);
     multiply();

@@ -8,12 +8,14 @@ namespace piton::PITON_ISA {
 namespace {
 
 constexpr int64_t kTaskChannels = 256;
+// A strip's rows are too far apart for the hardware's prefetcher.
+constexpr int64_t kAheadTokens = 8;
 
 // `window` has room for a strip for each tap, and one for the sums.
-void convolve_strip(const PitonCausalConv1d& args, int64_t num_tokens, int64_t first,
+void convolve_strip(const PitonCausalConv1d& args, int64_t num_tokens, int64_t first, int64_t end,
                     float* window) {
   const int64_t kernel_size = args.weight.num_heads, channels = args.x.width;
-  const int64_t width = std::min(kTaskChannels, channels - first);
+  const int64_t width = std::min(end, channels) - first;
   const auto strip = [&](Row whole, int64_t nth = 0) {
     return whole.part(nth * channels + first, width);
   };
@@ -28,6 +30,8 @@ void convolve_strip(const PitonCausalConv1d& args, int64_t num_tokens, int64_t f
         copy(source < 0 ? kZeros : strip(Row(args.state_cache.blocks, source), tap), input_of(tap));
       }
     }
+    strip(Row(args.x, token)).prefetch(kAheadTokens * args.x.row_stride);
+    strip(Row(args.out, token)).prefetch(kAheadTokens * args.out.row_stride);
     copy(strip(Row(args.x, token)), input_of(kernel_size - 1));
 
     const Row sums(window + kernel_size * kTaskChannels, PITON_FLOAT32, width);
@@ -55,8 +59,15 @@ void convolve_strip(const PitonCausalConv1d& args, int64_t num_tokens, int64_t f
 void causal_conv1d(PitonRuntime& runtime, const PitonCausalConv1d& args, int64_t num_tokens) {
   const int64_t floats = (args.weight.num_heads + 1) * kTaskChannels;
   float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * floats);
-  runtime.pool.run(ceil_div(args.x.width, kTaskChannels), [&](int64_t task, int thread) {
-    convolve_strip(args, num_tokens, task * kTaskChannels, scratch + thread * floats);
+  const int64_t panels = ceil_div(args.x.width, kPanel), threads = runtime.pool.threads();
+  const int64_t fewest = ceil_div(args.x.width, kTaskChannels);
+  const int64_t elements = num_tokens * args.x.width * args.weight.num_heads;
+  const int64_t tasks = std::clamp(tasks_for(runtime.pool, panels, elements), fewest,
+                                   ceil_div(fewest, threads) * threads);
+  runtime.pool.run(tasks, [&](int64_t task, int thread) {
+    const Range strip(panels, tasks, task);
+    convolve_strip(args, num_tokens, strip.begin * kPanel, strip.end * kPanel,
+                   scratch + thread * floats);
   });
 }
 

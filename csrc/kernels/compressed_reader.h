@@ -12,11 +12,17 @@ class CompressedReader {
   static constexpr int64_t kStepBytes = sizeof(CompressedStep);
 
   CompressedReader() = default;
-  CompressedReader(const PitonWeight& weight, int64_t panel)
+  CompressedReader(const PitonWeight& weight, int64_t panel, int64_t k = 0)
       : steps_(static_cast<const CompressedStep*>(weight.panels)),
         header_(static_cast<const PanelHeader*>(weight.headers) + panel),
         escape_(static_cast<const Escape*>(weight.escapes) + header_->first_escape),
-        step_(panel * padded(weight.k) / 2) {}
+        step_((panel * padded(weight.k) + k) / 2) {
+    if (k == 0) return;
+    const bool is_last = panel + 1 == weight.num_matrices * ceil_div(weight.n, kPanel);
+    const int64_t end = is_last ? weight.num_escapes : header_[1].first_escape;
+    const int64_t count = std::max<int64_t>(end - header_->first_escape, 0);
+    escape_ = std::ranges::lower_bound(escape_, escape_ + count, step_, {}, &Escape::step);
+  }
 
   PITON_INLINE void next(Step& step) {
     const CompressedStep& stored = steps_[step_];

@@ -11,7 +11,7 @@
 namespace piton::PITON_ISA {
 namespace {
 
-constexpr int64_t kWaveTokens = 64;
+constexpr int64_t kMinWaveTokens = 64, kWaveTokensPerThread = 4;
 
 // Lists the cache locations on this rank that `token` attends to, and returns their number.
 int32_t list_locations(const PitonDsaAttention& args, int64_t token, CacheLocation* locations) {
@@ -77,8 +77,9 @@ void attend_wave(PitonRuntime& runtime, const PitonDsaAttention& args, int64_t f
 }  // namespace
 
 void dsa_attention(PitonRuntime& runtime, const PitonDsaAttention& args, int64_t num_tokens) {
-  for (int64_t first = 0; first < num_tokens; first += kWaveTokens) {
-    attend_wave(runtime, args, first, std::min(kWaveTokens, num_tokens - first));
+  const int64_t wave = std::max(kMinWaveTokens, kWaveTokensPerThread * runtime.pool.threads());
+  for (int64_t first = 0; first < num_tokens; first += wave) {
+    attend_wave(runtime, args, first, std::min(wave, num_tokens - first));
   }
 }
 

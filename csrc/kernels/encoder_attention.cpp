@@ -10,7 +10,7 @@
 namespace piton::PITON_ISA {
 namespace {
 
-constexpr int64_t kWaveTokens = 512;
+constexpr int64_t kWaveTokensPerThread = 256;
 
 void attend_wave(PitonRuntime& runtime, const PitonDenseAttention& args,
                  const int32_t* query_start_loc, int64_t num_reqs) {
@@ -69,8 +69,9 @@ void attend_wave(PitonRuntime& runtime, const PitonDenseAttention& args,
 }  // namespace
 
 void dense_attention(PitonRuntime& runtime, const PitonDenseAttention& args, int64_t num_tokens) {
+  const int64_t wave_tokens = kWaveTokensPerThread * runtime.pool.threads();
   for (const int32_t *first = args.batch.query_start_loc, *end; *first < num_tokens; first = end) {
-    for (end = first + 1; *end < num_tokens && *end - *first < kWaveTokens;) ++end;
+    for (end = first + 1; *end < num_tokens && *end - *first < wave_tokens;) ++end;
     attend_wave(runtime, args, first, end - first);
   }
 }

@@ -34,10 +34,13 @@ class FloatFormat {
   static constexpr int64_t kStepBytes = Reader::kStepBytes;
   static constexpr int64_t kChunkBytes = kStepBytes * kPanel / kStepK<T>;
   static constexpr int64_t planes = 1, subgroup_chunks = 1, act_scale_floats = 0;
+  static constexpr int64_t tile_rows = kOnMatrixUnit<T> ? kMatrixRows : kTileRows;
 
   FloatFormat(const PitonWeight& weight, PitonDtype) : weight_(weight) {}
 
-  Cursor open(int64_t panel) const { return {Reader(weight_, panel), nullptr}; }
+  Cursor open(int64_t panel, int64_t chunk) const {
+    return {Reader(weight_, panel, chunk * kPanel), nullptr};
+  }
 
   Row prepare(Row x, int64_t, float*) const { return x; }
 
@@ -51,6 +54,34 @@ class FloatFormat {
       cursor.plain = static_cast<const T*>(slice.saved);
       if constexpr (kPlain) cursor.plain = cursor.reader.at;
     }
+    if constexpr (kOnMatrixUnit<T>) {
+      if (slice.visit != Visit::kLater) pass_over(slice, cursor.reader, ahead);
+      // A lone tile has prefetched while it decoded.
+      const int64_t steps = !kPlain && slice.visit == Visit::kOnly ? 0 : kPanel / kStepK<T>;
+      multiply_matrices(slice.x, slice.rows, slice.chunks.size(), cursor.plain, ahead, steps,
+                        slice.sums);
+    } else {
+      multiply_vectors(slice, cursor, ahead);
+    }
+  }
+
+ private:
+  // Moves the reader to the slice's end, and saves a compressed panel as a plain one on the way.
+  static void pass_over(const TileSlice<X>& slice, Reader& position, Prefetcher& ahead) {
+    if constexpr (kPlain) {
+      position.at += slice.chunks.size() * kPanel * kPanel;
+    } else {
+      SavingReader<Reader, Pass<1, 0>> reader{position, static_cast<T*>(slice.saved)};
+      for (int64_t left = slice.chunks.size() * kPanel / kStepK<T>; left > 0; --left) {
+        Step step;
+        reader.next(step);
+        if (slice.visit == Visit::kOnly) ahead.next<Pass<1, 0>>();
+      }
+      position = reader.source;
+    }
+  }
+
+  void multiply_vectors(const TileSlice<X>& slice, Cursor& cursor, Prefetcher& ahead) const {
     for_each_pass(slice.rows, [&]<class Pass>() {
       if (slice.visit == Visit::kLater) {
         run<Pass>(slice, PanelReader<T>(cursor.plain), ahead);
@@ -69,7 +100,6 @@ class FloatFormat {
     });
   }
 
- private:
   // Returns the reader at the slice's end. It works on copies, which can stay in registers.
   template <class Pass, class Source>
   [[gnu::noinline, gnu::flatten]] Source run(const TileSlice<X>& slice, const Source& start,
@@ -77,7 +107,7 @@ class FloatFormat {
     Source reader = start;
     Prefetcher ahead = prefetcher;
     Tile<T, Pass> tile;
-    slice.chunks.begin > 0 ? tile.load_from(slice.sums) : tile.clear();
+    tile.clear();
     tile.multiply(slice.x, slice.chunks.size(), reader, ahead);
     tile.store_to(slice.sums);
     prefetcher = ahead;

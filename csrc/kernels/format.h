@@ -4,7 +4,7 @@
 
 #include <concepts>
 
-#include "kernels/tile.h"
+#include "kernels/matrix_unit.h"
 #include "weights/quantized.h"
 
 namespace piton::PITON_ISA {
@@ -22,34 +22,37 @@ struct TileSlice {
   float* act_scales;  // What a format keeps about each row's quantization.
   int64_t rows;       // Rows of x, not counting planes.
   Range chunks;
-  float* sums;  // [row][32]: added to, unless `chunks` starts at k = 0.
+  float* sums;  // [row][32]
   Visit visit;
   void* saved;  // Room for this slice of the panel, decoded.
 };
 
 // A GEMM kernel for one weight format. It is constructed from the weight and the dtype of x.
 template <class F>
-concept Format =
-    std::constructible_from<F, const PitonWeight&, PitonDtype> &&
-    // `Element` is the type in which x is packed. A `Cursor` is a position in a panel.
-    requires(const F format, const TileSlice<typename F::Element>& slice, typename F::Cursor cursor,
-             Row x, int64_t matrix, int64_t panel, int64_t row, float* buffer, Prefetcher& ahead) {
-      // The bytes of 32 k of a panel, and of each step in which they are read.
-      { F::kChunkBytes } -> std::convertible_to<int64_t>;
-      { F::kStepBytes } -> std::convertible_to<int64_t>;
-      // How many rows of a tile stand for one row of x.
-      { format.planes } -> std::convertible_to<int64_t>;
-      // How many chunks a slice of K must keep together.
-      { format.subgroup_chunks } -> std::convertible_to<int64_t>;
-      // The floats of `act_scales` that each row of a tile needs.
-      { format.act_scale_floats } -> std::convertible_to<int64_t>;
-      // Returns the start of a panel.
-      { format.open(panel) } -> std::same_as<typename F::Cursor>;
-      // Packs x: `prepare` once for each row, then `gather` for each slice of that row.
-      format.gather(format.prepare(x, matrix, buffer), slice, row);
-      // Adds the product of the slice with the panel to `slice.sums`.
-      format.multiply(slice, cursor, ahead);
-    };
+concept Format = std::constructible_from<F, const PitonWeight&, PitonDtype> &&
+                 // `Element` is the type in which x is packed. A `Cursor` is a position in a panel.
+                 requires(const F format, const TileSlice<typename F::Element>& slice,
+                          typename F::Cursor cursor, Row x, int64_t matrix, int64_t panel,
+                          int64_t chunk, int64_t row, float* buffer, Prefetcher& ahead) {
+                   // The bytes of 32 k of a panel, and of each step in which they are read.
+                   { F::kChunkBytes } -> std::convertible_to<int64_t>;
+                   { F::kStepBytes } -> std::convertible_to<int64_t>;
+                   // The most rows of a tile, which is more than kTileRows only on a matrix unit.
+                   { format.tile_rows } -> std::convertible_to<int64_t>;
+                   // How many rows of a tile stand for one row of x.
+                   { format.planes } -> std::convertible_to<int64_t>;
+                   // How many chunks a slice of K must keep together.
+                   { format.subgroup_chunks } -> std::convertible_to<int64_t>;
+                   // The floats of `act_scales` that each row of a tile needs.
+                   { format.act_scale_floats } -> std::convertible_to<int64_t>;
+                   // Returns a cursor for the slices of a panel from this chunk on.
+                   { format.open(panel, chunk) } -> std::same_as<typename F::Cursor>;
+                   // Packs x: `prepare` once for each row, then `gather` for each slice of that
+                   // row.
+                   format.gather(format.prepare(x, matrix, buffer), slice, row);
+                   // Writes the product of the slice with the panel to `slice.sums`.
+                   format.multiply(slice, cursor, ahead);
+                 };
 
 // A cursor over one panel's group scales and zeros, along K.
 class Scales {

@@ -11,7 +11,7 @@
 
 namespace piton::PITON_ISA {
 
-// The largest M of one problem, sized so that a slice of x stays in the L2 cache. It is a multiple
+// The largest M of a slab, sized so that a slice of x stays in the L2 cache. It is a multiple
 // of every instruction set's kTileRows.
 constexpr int64_t kSlabRows = 264;
 
@@ -22,13 +22,13 @@ struct GemmProblem {
   const int32_t* row_indices;  // The row of x for each row of out, or null for the same row.
 };
 
-// Computes the problems as one parallel job, optionally through a gated activation. It uses the
-// runtime's scratch.
+// Computes the problems together, optionally through a gated activation. Their outputs must be
+// equally wide. It uses the runtime's scratch.
 void gemm(PitonRuntime& runtime, const PitonWeight& weight, std::span<const GemmProblem> problems,
           PitonGate gate = {});
 
 // Multiplies each head of x [M, num_heads, K] with its own matrix of a stack, starting with matrix
-// `first_head`. M is at most kSlabRows.
+// `first_head`.
 void gemm_by_head(PitonRuntime& runtime, const PitonWeight& weight, int64_t first_head,
                   PitonTensor out, PitonTensor x, int64_t rows);
 

@@ -12,7 +12,7 @@ namespace piton::PITON_ISA {
 namespace {
 
 constexpr int64_t kSegment = 512;
-constexpr int64_t kMaxScores = 1 << 20;
+constexpr int64_t kScoresPerThread = 512 << 10;
 
 template <class T>
 class Scorer {
@@ -113,7 +113,8 @@ template <class T>
 void select_topk(PitonRuntime& runtime, const PitonIndexerTopk& args, int64_t num_tokens) {
   const int32_t* lengths = args.contexts.context_lens;
   const int64_t stride = padded(std::max(1, *std::max_element(lengths, lengths + num_tokens)));
-  const int64_t wave = std::clamp<int64_t>(kMaxScores / stride, 1, num_tokens);
+  const int64_t wave =
+      std::clamp<int64_t>(runtime.pool.threads() * kScoresPerThread / stride, 1, num_tokens);
   const int64_t segments = ceil_div(stride, kSegment);
   const int64_t thread_floats = std::max(Scorer<T>::floats(args), stride);
   float* scores =

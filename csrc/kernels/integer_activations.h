@@ -35,6 +35,7 @@ class IntegerActivations {
       : planes(planes_for(weight.quantization.act_quant, x)),
         act_scale_floats(
             ceil_div(padded(weight.k), subgroup_size) * sizeof(ActScale) / sizeof(float) + 1),
+        tile_rows(subgroup_size >= std::max(kMinMatrixDepth, kPanel) ? kMatrixRows : kTileRows),
         weight_(weight),
         subgroup_size_(subgroup_size),
         bias_(bias) {}
@@ -93,7 +94,7 @@ class IntegerActivations {
     }
   }
 
-  const int64_t planes, act_scale_floats;
+  const int64_t planes, act_scale_floats, tile_rows;
 
  protected:
   // Returns the scales [subgroup][row] of a slice.
@@ -105,10 +106,21 @@ class IntegerActivations {
   PITON_INLINE void start_sums(const TileSlice<Element>& slice) const {
     const float* products = mean_products_of(slice);
     for (int64_t row = 0; row < slice.rows; ++row) {
-      const Floats start = splat(products[row]);
+      const Floats start = splat(slice.chunks.begin == 0 ? products[row] : 0);
       PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
         store(slice.sums + row * kPanel + v * kLanes, start);
       }
+    }
+  }
+
+  // Writes one subgroup's sums [row][32], with the values that a vector tile would have. They are
+  // exact, so a tile may use the matrix unit whenever it has the rows for it.
+  static void sum_on_matrix_unit(const Element* x, int64_t rows, int64_t chunks, const void* bytes,
+                                 const ActScale* act_scales, Prefetcher& ahead,
+                                 int64_t prefetch_steps, Words* sums) {
+    multiply_matrices<Dot::kFlipsSign>(x, rows, chunks, bytes, ahead, prefetch_steps, sums);
+    for (int64_t row = 0; row < rows; ++row) {
+      PITON_UNROLL for (int v = 0; v < kVectors; ++v)* sums++ += act_scales[row].start;
     }
   }
 

@@ -69,7 +69,7 @@ PITON_INLINE Words masked(Words x) {
 
 // kHasByteDot: whether one instruction adds four products of bytes to a word. Arm's instruction
 // takes only signed weights.
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool kHasByteDot = true, kSignedWeights = false;
 #elif defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kHasByteDot = true, kSignedWeights = true;
@@ -88,6 +88,7 @@ template <int kBits>
 struct IntegerDot {
   static constexpr bool kWidened = kBits == 8 && !kHasByteDot,
                         kInHalves = kBits == 4 && !kHasByteDot;
+  static constexpr bool kFlipsSign = kBits == 8 && kSignedWeights;
   // Of a word of bytes, and of a word that is full of weights.
   static constexpr int kByteParts = kWidened ? 2 : 1, kParts = kBits == 4 ? 2 : kByteParts;
   using Element = std::conditional_t<kWidened, int16_t, int8_t>;
@@ -99,7 +100,7 @@ struct IntegerDot {
 
   PITON_INLINE static Words byte_part(Words bytes, int index) {
     if (kWidened) return index == 0 ? masked<0x00ff00ff>(bytes) : Words(Shorts(bytes) >> 8);
-    return kBits == 8 && kSignedWeights ? bytes ^ 0x80808080 : bytes;
+    return kFlipsSign ? bytes ^ 0x80808080 : bytes;
   }
 
   // Stores activations in the order in which the parts multiply them.
@@ -110,7 +111,7 @@ struct IntegerDot {
   // Returns an accumulator's initial value, which cancels the `bias` that packing added to the
   // weights. `totals` holds the sums of the activations, lane by lane.
   PITON_INLINE static uint32_t start(Ints totals, uint32_t bias) {
-    if (kBits == 8 && kSignedWeights) return 0;
+    if (kFlipsSign) return 0;
     const uint32_t all = -bias * sum_of(totals);
     if (!kInHalves) return all;
     const uint32_t high = -bias * sum_of((lanes() & 2) ? totals : 0);
@@ -120,6 +121,9 @@ struct IntegerDot {
   PITON_INLINE static Words add(Words sum, Words part, Words x) {
 #if defined(__AVX512VNNI__)
     return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(part), __m512i(x)));
+#elif defined(__AVXVNNI__)
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(part), "x"(x));
+    return sum;
 #elif defined(__ARM_FEATURE_DOTPROD)
     return Words(vdotq_s32(int32x4_t(sum), int8x16_t(part), int8x16_t(x)));
 #else

@@ -66,19 +66,22 @@ class IntegerFormat : public IntegerActivations<IntegerDot<kBits>> {
       : Activations(weight, x, subgroup_size_of(weight), 1 << (kBits - 1)),
         subgroup_chunks(subgroup_size_of(weight) / kPanel) {}
 
-  Cursor open(int64_t panel) const {
+  Cursor open(int64_t panel, int64_t) const {
     const PitonWeight& weight = this->weight_;
     const int64_t chunks = panel * ceil_div(weight.k, kPanel);
     return {static_cast<const std::byte*>(weight.panels) + chunks * kChunkBytes, {weight, panel}};
   }
 
   void multiply(const TileSlice<Element>& slice, const Cursor& cursor, Prefetcher& ahead) const {
-    if (slice.chunks.begin == 0) this->start_sums(slice);
+    this->start_sums(slice);
     const int64_t rows = slice.rows * planes;
     Block block{.qweight = cursor.qweight + slice.chunks.begin * kChunkBytes,
                 .x = slice.x,
                 .act_scales = this->act_scales_of(slice)};
     Scales scales = cursor.scales.from(slice.chunks.begin * kPanel);
+    if constexpr (kHasMatrixUnit) {
+      if (rows > kTileRows) return multiply_on_matrix_unit(block, scales, slice, ahead);
+    }
     if constexpr (kScalesInTile) {
       if (planes == 1 && !scales.has_zeros()) {
         block.chunks = slice.chunks.size();
@@ -103,6 +106,36 @@ class IntegerFormat : public IntegerActivations<IntegerDot<kBits>> {
   const int64_t subgroup_chunks;
 
  private:
+  void multiply_on_matrix_unit(Block block, Scales scales, const TileSlice<Element>& slice,
+                               Prefetcher& ahead) const {
+    const int64_t rows = slice.rows * planes;
+    const auto add = scales.has_zeros() ? adder<true>() : adder<false>();
+    Words* widened = static_cast<Words*>(slice.saved);
+    for (int64_t left = slice.chunks.size(); left > 0; left -= block.chunks) {
+      block.chunks = std::min(left, subgroup_chunks);
+      if (kBits == 4 && slice.visit != Visit::kLater) widen(block, widened);
+      Words sums[kMatrixRows * kVectors];
+      const void* bytes = kBits == 4 ? static_cast<const void*>(widened) : block.qweight;
+      this->sum_on_matrix_unit(block.x, rows, block.chunks, bytes, block.act_scales, ahead,
+                               kChunkBytes / kStepBytes, sums);
+      (this->*add)(block, sums, scales, slice);
+      block.qweight += block.chunks * kChunkBytes;
+      block.x += block.chunks * rows * kPanel;
+      block.act_scales += rows;
+      // Only later tiles need a subgroup again.
+      if (slice.visit != Visit::kOnly) widened += block.chunks * kPanel * kPanel / sizeof(Words);
+    }
+  }
+
+  static void widen(const Block& block, Words* bytes) {
+    for (int64_t at = 0; at < block.chunks * kChunkBytes; at += kStepBytes) {
+      PITON_UNROLL for (int i = 0; i < Dot::kParts * kVectors; ++i) {
+        *bytes++ =
+            Dot::part(read<Words>(block.qweight + at + i % kVectors * sizeof(Words)), i / kVectors);
+      }
+    }
+  }
+
   template <bool kHasZeros>
   auto adder() const {
     if (planes == 1) return &IntegerFormat::add_scaled<1, kHasZeros>;

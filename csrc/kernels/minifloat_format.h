@@ -82,10 +82,12 @@ class MinifloatFormat {
 
   MinifloatFormat(const PitonWeight& weight, PitonDtype)
       : subgroup_chunks(ceil_div(subgroup_size_of(weight), kPanel)),
+        tile_rows(kOnMatrixUnit<X> && subgroup_size_of(weight) >= kMinMatrixDepth ? kMatrixRows
+                                                                                  : kTileRows),
         subgroup_size_(subgroup_size_of(weight)),
         weight_(weight) {}
 
-  Cursor open(int64_t panel) const {
+  Cursor open(int64_t panel, int64_t) const {
     const int64_t chunks = panel * ceil_div(weight_.k, kPanel);
     return {static_cast<const uint8_t*>(weight_.panels) + chunks * kChunkBytes, {weight_, panel}};
   }
@@ -100,9 +102,12 @@ class MinifloatFormat {
   void multiply(const TileSlice<X>& slice, const Cursor& cursor, Prefetcher& ahead) const {
     const Reader reader{cursor.panel + slice.chunks.begin * kChunkBytes};
     const Scales scales = cursor.scales.from(slice.chunks.begin * kPanel);
-    if (slice.chunks.begin == 0) std::fill_n(slice.sums, slice.rows * kPanel, 0);
+    std::fill_n(slice.sums, slice.rows * kPanel, 0);
+    if constexpr (kOnMatrixUnit<X>) {
+      if (tile_rows == kMatrixRows) return multiply_on_matrix_unit(slice, reader, scales, ahead);
+    }
     // Only the first of a slab's tiles pays for decoding.
-    if (slice.visit == Visit::kFirst) decode(reader, slice);
+    if (slice.visit == Visit::kFirst) decode(reader, slice.chunks.size(), slice.saved);
     for_each_pass(slice.rows, [&]<class Pass>() {
       const auto run = [&](auto source) {
         multiply_subgroups<Pass>(slice, source, scales, subgroup_size_, Reader::kScaleCorrection,
@@ -113,12 +118,32 @@ class MinifloatFormat {
     });
   }
 
-  const int64_t subgroup_chunks;
+  const int64_t subgroup_chunks, tile_rows;
 
  private:
-  static void decode(Reader reader, const TileSlice<X>& slice) {
-    Words* to = static_cast<Words*>(slice.saved);
-    for (int64_t k = 0; k < slice.chunks.size() * kPanel; k += kRunK) {
+  void multiply_on_matrix_unit(const TileSlice<X>& slice, Reader reader, Scales table,
+                               Prefetcher& ahead) const {
+    for (int64_t chunk = 0; chunk < slice.chunks.size(); chunk += subgroup_chunks) {
+      const int64_t chunks = std::min(subgroup_chunks, slice.chunks.size() - chunk);
+      // Only later tiles need a subgroup again.
+      X* decoded =
+          static_cast<X*>(slice.saved) + (slice.visit != Visit::kOnly) * chunk * kPanel * kPanel;
+      if (slice.visit != Visit::kLater) decode({reader.at + chunk * kChunkBytes}, chunks, decoded);
+      Floats sums[kMatrixRows * kVectors], scales[kVectors];
+      multiply_matrices(slice.x + chunk * slice.rows * kPanel, slice.rows, chunks, decoded, ahead,
+                        kChunkBytes / kStepBytes, sums);
+      table.read_scales(scales);
+      table.skip(chunks * kPanel);
+      for (int64_t v = 0; v < slice.rows * kVectors; ++v) {
+        float* total = slice.sums + v * kLanes;
+        store(total, fma(sums[v], scales[v % kVectors] * Reader::kScaleCorrection, load(total)));
+      }
+    }
+  }
+
+  static void decode(Reader reader, int64_t chunks, void* decoded) {
+    Words* to = static_cast<Words*>(decoded);
+    for (int64_t k = 0; k < chunks * kPanel; k += kRunK) {
       PITON_UNROLL for (int step = 0; step < kRunSteps; ++step) {
         PITON_UNROLL for (int v = 0; v < kVectors; ++v) write(to++, reader.vector(step, v));
       }

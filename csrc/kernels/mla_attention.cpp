@@ -18,8 +18,8 @@
 namespace piton::PITON_ISA {
 namespace {
 
-// The most that either form stages at a time, unless one token or one head alone is more.
-constexpr int64_t kStagedBytes = 24 << 20;
+// Either form stages the larger of these at a time, unless one token or one head alone is more.
+constexpr int64_t kStagedBytes = 24 << 20, kStagedBytesPerThread = 2 << 20;
 
 template <class T>
 class MlaAttention {
@@ -30,7 +30,8 @@ class MlaAttention {
         batch_(args.batch),
         num_heads_(args.query.num_heads),
         padded_latent_size_(padded(args.cache.key_head_size)),
-        rope_size_(args.cache.value_head_size) {}
+        rope_size_(args.cache.value_head_size),
+        staged_bytes_(std::max(kStagedBytes, runtime.pool.threads() * kStagedBytesPerThread)) {}
 
   void run(int64_t num_tokens) const {
     int64_t first = 0, request = 0;
@@ -59,7 +60,7 @@ class MlaAttention {
     const int64_t begin = batch_.query_start_loc[first_request],
                   end = batch_.query_start_loc[end_request];
     const int64_t token_bytes = num_heads_ * (2 * padded_latent_size_ + rope_size_) * sizeof(T);
-    const int64_t max_tokens = std::clamp<int64_t>(kStagedBytes / token_bytes, 1, kSlabRows);
+    const int64_t max_tokens = std::max<int64_t>(staged_bytes_ / token_bytes, 1);
     for (int64_t token = begin, request = first_request; token < end; token += max_tokens) {
       while (batch_.query_start_loc[request + 1] <= token) ++request;
       absorb_tokens(request, token, std::min(max_tokens, end - token));
@@ -113,18 +114,21 @@ class MlaAttention {
     const int64_t padded_seq_len = padded(batch_.seq_lens[request]);
     const int64_t key_size = padded(args_.query.width + rope_size_),
                   value_size = padded(args_.out.width);
-    const int64_t per_head =
-        (padded_seq_len + kSlabRows) * (key_size + value_size) + num_tokens * key_size;
-    const int64_t max_heads =
-        std::clamp<int64_t>(kStagedBytes / (per_head * sizeof(T)), 1, num_heads_);
-    const int64_t parts = ceil_div(num_heads_, max_heads);
-    T* memory = runtime_.staging.take<T>(max_heads * per_head +
-                                         kSlabRows * (padded_latent_size_ + padded(rope_size_)));
+    const int64_t per_head = padded_seq_len * (key_size + value_size) + num_tokens * key_size;
+    const int64_t parts =
+        ceil_div(num_heads_, std::max<int64_t>(staged_bytes_ / (per_head * sizeof(T)), 1));
+    const int64_t max_heads = ceil_div(num_heads_, parts);
+    // A round expands enough tokens to give each thread two slabs, also of a single head.
+    const int64_t round_tokens =
+        std::min(padded_seq_len, kSlabRows * ceil_div(2 * runtime_.pool.threads(), max_heads));
+    const int64_t per_token =
+        max_heads * (key_size + value_size) + padded_latent_size_ + padded(rope_size_);
+    T* memory = runtime_.staging.take<T>(max_heads * per_head + round_tokens * per_token);
     for (int64_t part = 0; part < parts; ++part)
-      expand_heads(request, {num_heads_, parts, part}, memory);
+      expand_heads(request, {num_heads_, parts, part}, round_tokens, memory);
   }
 
-  void expand_heads(int64_t request, Range heads, T* memory) const {
+  void expand_heads(int64_t request, Range heads, int64_t round_tokens, T* memory) const {
     const int64_t first_token = batch_.query_start_loc[request];
     const int32_t num_tokens = batch_.query_start_loc[request + 1] - first_token;
     const int32_t seq_len = batch_.seq_lens[request];
@@ -143,8 +147,8 @@ class MlaAttention {
                                 .value_head_size = value_size};
     const PitonTensor query =
         rows_at(take(num_tokens * heads.size() * key_size), kDtype, heads.size(), key_size);
-    for (int64_t position = 0; position < seq_len; position += kSlabRows) {
-      expand_tokens(request, position, std::min(kSlabRows, seq_len - position), heads, expanded,
+    for (int64_t position = 0; position < seq_len; position += round_tokens) {
+      expand_tokens(request, position, std::min(round_tokens, seq_len - position), heads, expanded,
                     memory);
     }
     for_each_head(runtime_, query, num_tokens, [&](int64_t token, int64_t head) {
@@ -177,31 +181,33 @@ class MlaAttention {
 
     const int32_t* blocks = batch_.block_table + request * batch_.block_table_stride;
     const int64_t block_size = args_.cache.block_size;
-    for_each_head(runtime_, cached, count, [&](int64_t token, int64_t) {
-      const KVCacheEntry entry(args_.cache, blocks[(first + token) / block_size], 0,
-                               (first + token) % block_size);
-      T* staged = static_cast<T*>(Row(cached, token).data);
-      entry.read(kKeys, staged);
-      entry.read(kValues, staged + padded_latent_size_);
-      for (int64_t head = 0; head < keys.num_heads; ++head) {
-        std::memcpy(Row(keys, token, head).address(args_.query.width), staged + padded_latent_size_,
-                    rope_size_ * sizeof(T));
-      }
-    });
+    for_each_index(runtime_, count, cached.width + 4 * heads.size() * rope_size_,
+                   [&](int64_t token, int) {
+                     const KVCacheEntry entry(args_.cache, blocks[(first + token) / block_size], 0,
+                                              (first + token) % block_size);
+                     T* staged = static_cast<T*>(Row(cached, token).data);
+                     entry.read(kKeys, staged);
+                     entry.read(kValues, staged + padded_latent_size_);
+                     for (int64_t head = 0; head < keys.num_heads; ++head) {
+                       std::memcpy(Row(keys, token, head).address(args_.query.width),
+                                   staged + padded_latent_size_, rope_size_ * sizeof(T));
+                     }
+                   });
     cached.head_stride = 0;
     gemm_by_head(runtime_, args_.key_up, heads.begin, keys, cached, count);
     gemm_by_head(runtime_, args_.value_up, heads.begin, values, cached, count);
 
-    int64_t slots[kSlabRows];
-    std::iota(slots, slots + count, first);
+    std::vector<int64_t> slots(count);
+    std::iota(slots.begin(), slots.end(), first);
     write_kv_cache(runtime_,
-                   {.cache = expanded, .key = keys, .value = values, .slot_mapping = slots}, count);
+                   {.cache = expanded, .key = keys, .value = values, .slot_mapping = slots.data()},
+                   count);
   }
 
   PitonRuntime& runtime_;
   const PitonMlaAttention& args_;
   const PitonBatch& batch_;
-  const int64_t num_heads_, padded_latent_size_, rope_size_;
+  const int64_t num_heads_, padded_latent_size_, rope_size_, staged_bytes_;
 };
 
 }  // namespace

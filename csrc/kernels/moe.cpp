@@ -15,10 +15,11 @@
 namespace piton::PITON_ISA {
 namespace {
 
-constexpr int64_t kWavePairs = 2 * kSlabRows;
-// Bounds the float32 sums [num_tokens, hidden_size]. A larger step runs in several parts.
-constexpr int64_t kMaxAccumulatedFloats = 8 << 20;
-constexpr int64_t kTaskColumns = 256;
+// A wave has at least so many pairs, and more if the threads' CPU caches hold them.
+constexpr int64_t kMinWavePairs = 2 * kSlabRows, kWaveBytesPerThread = 2 << 20;
+// These bound the float32 sums [num_tokens, hidden_size]. A larger step runs in several parts.
+constexpr int64_t kMaxAccumulatedFloats = 8 << 20, kAccumulatedFloatsPerThread = 256 << 10;
+constexpr int64_t kStripColumns = 1024;
 
 class Experts {
  public:
@@ -26,9 +27,17 @@ class Experts {
       : runtime_(runtime),
         args_(args),
         tokens_(tokens),
-        padded_hidden_size_(padded(args.out.width)) {
+        padded_hidden_size_(padded(args.out.width)),
+        max_wave_size_(
+            std::max(kMinWavePairs, runtime.pool.threads() * kWaveBytesPerThread / pair_bytes())) {
     sort_by_expert();
-    const int64_t wave = std::min<int64_t>(kWavePairs, sorted_tokens_.size());
+    const int64_t num_pairs = sorted_tokens_.size();
+    // The waves are about equal, since a small last one would have too few tasks.
+    if (num_pairs > max_wave_size_) {
+      const int64_t even = ceil_div(num_pairs, ceil_div(num_pairs, max_wave_size_ - kSlabRows));
+      max_wave_size_ = even + kSlabRows;
+    }
+    const int64_t wave = std::min(max_wave_size_, num_pairs);
     const int64_t floats = (tokens.size() + wave) * padded_hidden_size_ + wave * args.down.k;
     const int64_t lora_floats = has_lora() ? wave * (args.gate_up.n + args.x.width) : 0;
     float* memory = runtime.staging.take<float>(floats + lora_floats);
@@ -45,21 +54,20 @@ class Experts {
   }
 
   void run() {
-    for_each_vector([&](int64_t token, int64_t at) { store(sum_of_token(token) + at, Floats{}); });
     for (int64_t expert = 0; expert < args_.down.num_matrices; ++expert) {
       const int64_t count = starts_[expert + 1] - starts_[expert];
       const int64_t slabs = ceil_div(count, kSlabRows);
       for (int64_t slab = 0; slab < slabs; ++slab)
         add_to_wave(expert, Range(count, slabs, slab).size());
     }
-    if (wave_size_ > 0) run_wave();
-    for_each_vector([&](int64_t token, int64_t at) {
-      Row(args_.out, token).store(at, load(sum_of_token(token) + at));
-    });
+    wave_size_ > 0 ? run_wave() : add_results();
   }
 
  private:
   bool has_lora() const { return args_.lora.lora_indices; }
+
+  // About what a wave holds for each pair: both GEMMs' packed inputs, and their outputs.
+  int64_t pair_bytes() const { return 6 * padded_hidden_size_ + 4 * args_.down.k; }
 
   // Returns an expert's row of a bias, for all rows of a GEMM.
   static PitonTensor bias_of(const PitonTensor& biases, int64_t expert) {
@@ -82,11 +90,17 @@ class Experts {
       sorted_tokens_[position] = i / args_.top_k;
       sorted_weights_[position] = args_.topk_weights[i];
     }
+    num_pairs_.assign(tokens_.size(), 0);
+    positions_.resize(tokens_.size() * args_.top_k);
+    for (int32_t position = 0; position < starts_.back(); ++position) {
+      const int64_t token = sorted_tokens_[position] - tokens_.begin;
+      positions_[token * args_.top_k + num_pairs_[token]++] = position;
+    }
   }
 
   // Adds the next `count` pairs, all of one expert, to the wave.
   void add_to_wave(int64_t expert, int64_t count) {
-    if (wave_size_ + count > kWavePairs) run_wave();
+    if (wave_size_ + count > max_wave_size_) run_wave();
     const PitonTensor intermediate = starting_at(intermediate_, wave_size_);
     gate_up_problems_.push_back({expert, count, intermediate, args_.x,
                                  bias_of(args_.gate_up_bias, expert),
@@ -144,40 +158,55 @@ class Experts {
     gemm(runtime_, args_.down, down_problems_);
     if (!adapters.empty())
       add_lora(results_, intermediate_, args_.lora.down_a, args_.lora.down_b, 1, adapters);
-    const int64_t tasks = wave_size_ < 16 ? 1 : ceil_div(padded_hidden_size_, kTaskColumns);
-    runtime_.pool.run(tasks, [&](int64_t task, int) {
-      const Range panels(padded_hidden_size_ / kPanel, tasks, task);
-      for (int64_t i = 0; i < wave_size_; ++i) {
-        const float* result = static_cast<float*>(results_.data) + i * padded_hidden_size_;
-        float* sum = sum_of_token(sorted_tokens_[done_ + i]);
-        const Floats weight = splat(sorted_weights_[done_ + i]);
-        for (int64_t at = panels.begin * kPanel; at < panels.end * kPanel; at += kLanes) {
-          store(sum + at, fma(load(result + at), weight, load(sum + at)));
-        }
-      }
-    });
+    add_results();
     done_ += std::exchange(wave_size_, 0);
     gate_up_problems_.clear();
     down_problems_.clear();
   }
 
-  float* sum_of_token(int64_t token) const {
-    return sums_ + (token - tokens_.begin) * padded_hidden_size_;
+  // Adds the wave's results to their tokens' sums.
+  void add_results() const {
+    const int64_t strips = ceil_div(padded_hidden_size_, kStripColumns);
+    const int64_t count = tokens_.size() * strips;
+    const int64_t elements =
+        ceil_div(std::max(wave_size_, int64_t{1}) * padded_hidden_size_, count);
+    for_each_index(runtime_, count, elements, [&](int64_t index, int) {
+      const int64_t begin = index % strips * kStripColumns;
+      add_results_of(index / strips, begin, std::min(begin + kStripColumns, padded_hidden_size_));
+    });
   }
 
-  // Calls body(token, column) for each vector of the sums.
-  void for_each_vector(const auto& body) const {
-    for_each_head(runtime_, args_.out, tokens_.size(), [&](int64_t token, int64_t) {
-      for (int64_t at = 0; at < padded_hidden_size_; at += kLanes) body(tokens_.begin + token, at);
-    });
+  // A token's first pair starts its sums, and its last one writes them to `out`. The first wave
+  // writes zeros for a token that has no pair.
+  void add_results_of(int64_t token, int64_t begin, int64_t end) const {
+    const int32_t *all = positions_.data() + token * args_.top_k,
+                  *all_end = all + num_pairs_[token];
+    const int32_t *first = all, *last;
+    while (first != all_end && *first < done_) ++first;
+    for (last = first; last != all_end && *last < done_ + wave_size_;) ++last;
+    if (first == last && (all != all_end || done_ > 0)) return;
+    float* sums = sums_ + token * padded_hidden_size_;
+    const float* results = static_cast<const float*>(results_.data);
+    const Row out(args_.out, tokens_.begin + token);
+    for (int64_t at = begin; at < end; at += kLanes) {
+      Floats sum = first == all ? Floats{} : load(sums + at);
+      for (const int32_t* pair = first; pair != last; ++pair) {
+        const Floats result = load(results + (*pair - done_) * padded_hidden_size_ + at);
+        sum = fma(result, splat(sorted_weights_[*pair]), sum);
+      }
+      last == all_end ? out.store(at, sum) : store(sums + at, sum);
+    }
   }
 
   PitonRuntime& runtime_;
   const PitonMoeExperts& args_;
   const Range tokens_;
   const int64_t padded_hidden_size_;
+  int64_t max_wave_size_;
   std::vector<int32_t> starts_, sorted_tokens_;
   std::vector<float> sorted_weights_;
+  // For each token, how many pairs it has, and in [num_tokens, top_k] where they are when sorted.
+  std::vector<int32_t> num_pairs_, positions_;
 
   float* sums_;
   PitonTensor intermediate_, results_, lora_biases_, lora_inputs_;
@@ -188,8 +217,9 @@ class Experts {
 }  // namespace
 
 void moe_experts(PitonRuntime& runtime, const PitonMoeExperts& args, int64_t num_tokens) {
-  const int64_t parts =
-      std::min(num_tokens, ceil_div(num_tokens * args.out.width, kMaxAccumulatedFloats));
+  const int64_t max_floats =
+      std::max(kMaxAccumulatedFloats, runtime.pool.threads() * kAccumulatedFloatsPerThread);
+  const int64_t parts = std::min(num_tokens, ceil_div(num_tokens * args.out.width, max_floats));
   for (int64_t part = 0; part < parts; ++part)
     Experts(runtime, args, {num_tokens, parts, part}).run();
 }

@@ -45,7 +45,14 @@ void score(const PitonMoeRoute& args, Row logits, float* scores, float* prioriti
 
 // Returns the index of the first highest priority, and excludes it from later calls.
 int64_t take_best(float* priorities, int64_t num_experts) {
-  float* best = std::max_element(priorities, priorities + num_experts);
+  Floats highest = splat(kExcluded);
+  for (int64_t at = 0; at < num_experts; at += kLanes) {
+    highest = max(lanes() < int32_t(num_experts - at) ? load(priorities + at) : kExcluded, highest);
+  }
+  const float peak = max_of(highest);
+  float* best = priorities;
+  while (!any(load(best) == peak)) best += kLanes;
+  while (*best != peak) ++best;
   *best = kExcluded;
   return best - priorities;
 }
@@ -94,15 +101,11 @@ void route_token(const PitonMoeRoute& args, int64_t token, float* scratch) {
 }  // namespace
 
 void moe_route(PitonRuntime& runtime, const PitonMoeRoute& args, int64_t num_tokens) {
-  constexpr int64_t kTaskTokens = 16;
-  const int64_t tasks = ceil_div(num_tokens, kTaskTokens), floats = 3 * padded(args.logits.width);
+  const int64_t floats = 3 * padded(args.logits.width);
   float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * floats);
-  runtime.pool.run(tasks, [&](int64_t task, int thread) {
-    const Range tokens(num_tokens, tasks, task);
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      route_token(args, token, scratch + thread * floats);
-    }
-  });
+  for_each_index(
+      runtime, num_tokens, (8 + args.top_k) * args.logits.width,
+      [&](int64_t token, int thread) { route_token(args, token, scratch + thread * floats); });
 }
 
 }  // namespace piton::PITON_ISA

@@ -5,16 +5,18 @@
 // head size and K = keys.
 //
 // Keys are taken in segments at fixed positions, each with its own softmax, and the segments are
-// merged in order. So a query gets the same bits in a prefill chunk as in a decode step, and
-// whether one thread walks its segments or several share them.
+// merged along a fixed tree. So a query gets the same bits in a prefill chunk as in a decode step,
+// and whether one thread walks its segments or several share them.
 #include "kernels/paged_attention.h"
 
 #include <vector>
 
 #include "kernels/kernels.h"
 #include "kernels/kv_cache.h"
+#include "kernels/matrix_unit.h"
 #include "kernels/partial_softmax.h"
 #include "kernels/staging.h"
+#include "runtime/task_runs.h"
 
 namespace piton::PITON_ISA {
 namespace {
@@ -25,9 +27,13 @@ constexpr int64_t kSegmentPanels = kSegment / kPanel;
 // A multiple of kTileRows with room for DeepSeek's 128 heads, so that MLA decode stages each
 // segment once.
 constexpr int64_t kBandQueries = 132;
-// With fewer bands for each thread than this, the threads split each band's segments (split-KV).
-constexpr int64_t kBandsPerThread = 8;
-constexpr int64_t kMaxSharedFloats = 4 << 20;
+// A prefill's bands are cut down to the first of these to avoid split-KV. Any bands are cut down to
+// the second if even their segments are too few for the threads.
+constexpr int64_t kMinPrefillQueries = 48, kMinBandQueries = 6;
+// A band with more work than this part of a thread's share is cut into runs of segments (split-KV).
+constexpr int64_t kTasksPerThread = 8;
+// Reading a key and a value takes about as long as multiplying them with so many queries.
+constexpr int64_t kReadQueries = 8;
 
 // Consecutive queries of one request and one KV head, which reuse a segment while it is in the CPU
 // cache. Their positions lie within one panel, so a NaN value cannot reach the tokens of an earlier
@@ -36,9 +42,22 @@ struct Band {
   int64_t tiles() const { return ceil_div(queries, kTileRows); }
   Range tile(int64_t index) const { return {queries, tiles(), index}; }
 
+  double cost() const { return double(queries + kReadQueries) * keys; }
+
+  // A piece is an aligned run of 2^level segments, and one task.
+  Range pieces() const {
+    return Range::between(first_segment >> level, ((end_segment - 1) >> level) + 1);
+  }
+  Range segments_of(int64_t piece) const {
+    return Range::between(std::max(piece << level, first_segment),
+                          std::min((piece + 1) << level, end_segment));
+  }
+
   int64_t request, kv_head;
   int64_t first_query, queries;  // Numbered by token in the request, then by head in the GQA group.
-  int64_t first_segment, end_segment;
+  int64_t first_segment = 0, end_segment = 0, keys = 0;
+  int64_t level = 32;
+  int64_t first_partial = 0;  // Where the results of several pieces are kept, in tiles.
 };
 
 struct Query {
@@ -67,8 +86,9 @@ class Attention {
         padded_key_size_(staging_.padded_key_size()),
         padded_value_size_(padded(args.out.width)),
         partial_floats_(PartialSoftmax::floats(padded_value_size_)) {
+    const int64_t band_queries = choose_band_queries(num_tokens);
     for (int64_t request = 0; batch_.query_start_loc[request] < num_tokens; ++request)
-      add_bands(request);
+      add_bands(request, band_queries);
   }
 
   void run() {
@@ -99,46 +119,56 @@ class Attention {
     return !bands_.empty();
   }
 
-  void attend_bands() const {
-    int64_t segments = 0, tiles = 0;
-    for (const Band& band : bands_) {
-      segments = std::max(segments, band.end_segment - band.first_segment);
-      tiles = std::max(tiles, band.tiles());
+  void attend_bands() {
+    const int64_t threads = runtime_.pool.threads();
+    double total_cost = 0;
+    for (const Band& band : bands_) total_cost += band.cost();
+    const double max_cost = threads > 1 ? total_cost / (kTasksPerThread * threads) : total_cost;
+
+    TaskRuns pieces;
+    std::vector<const Band*> split_bands;
+    int64_t partials = 0, tallest = 0, merged_floats = 0;
+    for (Band& band : bands_) {
+      const int64_t segments = band.end_segment - band.first_segment;
+      if (band.cost() > max_cost) {
+        band.level = std::bit_width(uint64_t(segments * max_cost / band.cost()) / 2);
+      }
+      const Range range = band.pieces();
+      pieces.add(&band - bands_.data(), range.begin, range.end, band.cost() / range.size());
+      tree_tiles_ =
+          std::max<int64_t>(tree_tiles_, band.tiles() * (std::bit_width(uint64_t(segments)) + 1));
+      if (range.size() == 1) continue;
+      band.first_partial = std::exchange(partials, partials + range.size() * band.tiles());
+      split_bands.push_back(&band);
+      tallest = std::max(tallest, band.queries);
+      merged_floats += band.queries * range.size() * (padded_value_size_ + 4 * kPanel);
     }
-    const int64_t bands = bands_.size(), threads = runtime_.pool.threads();
-    const int64_t band_floats = tiles * partial_floats_;
-    const int64_t shared_floats = bands * segments * band_floats;
-    const bool shared = threads > 1 && segments > 1 && bands < kBandsPerThread * threads &&
-                        shared_floats <= kMaxSharedFloats;
 
     const int64_t thread_floats = workspace_floats();
-    float* scratch = runtime_.scratch.take<float>(threads * thread_floats + shared * shared_floats);
+    float* scratch =
+        runtime_.scratch.take<float>(threads * thread_floats + partials * partial_floats_);
+    partials_ = scratch + threads * thread_floats;
     const auto workspace = [&](int thread) { return carve(scratch + thread * thread_floats); };
-    if (!shared) {
-      runtime_.pool.run(bands, [&](int64_t b, int thread) { walk(bands_[b], workspace(thread)); });
-      return;
-    }
-    float* partials = scratch + threads * thread_floats;
-    runtime_.pool.run(bands * segments, [&](int64_t task, int thread) {
-      attend_one_segment(bands_[task / segments], task % segments, workspace(thread),
-                         partials + task * band_floats);
+    pieces.run(runtime_.pool, cache_bytes_, [&](int64_t band, int64_t piece, int thread) {
+      attend_piece(bands_[band], piece, workspace(thread));
     });
-    runtime_.pool.run(bands * tiles, [&](int64_t task, int thread) {
-      const int64_t b = task / tiles;
-      combine(bands_[b], task % tiles, partials + b * segments * band_floats, band_floats,
-              workspace(thread));
+    if (split_bands.empty()) return;
+    const int64_t count = split_bands.size() * tallest;
+    for_each_index(runtime_, count, merged_floats / count, [&](int64_t nth, int thread) {
+      const Band& band = *split_bands[nth / tallest];
+      if (nth % tallest < band.queries) combine(band, nth % tallest, workspace(thread));
     });
   }
 
   struct Workspace {
     Operand<T>*queries, *weights;
-    float *scores, *running, *latest;
+    float *scores, *tree, *latest;
     // The values of a sequence's last panel, or a whole segment staged from a KV cache of rows.
     T* panels;
   };
 
-  static constexpr int64_t kBandTiles = kBandQueries / kTileRows;
-  static constexpr int64_t kStepBytes = PanelReader<T>::kStepBytes;
+  static constexpr int64_t kStepBytes = PanelReader<T>::kStepBytes,
+                           kChunkSteps = kPanel / kStepK<T>;
 
   bool is_staged() const { return args_.cache.layout != PITON_KV_PANELS; }
 
@@ -147,7 +177,7 @@ class Attention {
                                              kLanes * staging_.row_width()
                                        : kPanel * padded_value_size_;
     return kBandQueries * padded_key_size_ + 2 * kTileRows * kSegment +
-           (kBandTiles + 1) * partial_floats_ + panels;
+           (tree_tiles_ + 1) * partial_floats_ + panels;
   }
 
   Workspace carve(float* memory) const {
@@ -155,36 +185,73 @@ class Attention {
     return {.queries = reinterpret_cast<Operand<T>*>(take(kBandQueries * padded_key_size_)),
             .weights = reinterpret_cast<Operand<T>*>(take(kTileRows * kSegment)),
             .scores = take(kTileRows * kSegment),
-            .running = take(kBandTiles * partial_floats_),
+            .tree = take(tree_tiles_ * partial_floats_),
             .latest = take(partial_floats_),
             .panels = reinterpret_cast<T*>(memory)};
   }
 
-  void add_bands(int64_t request) {
+  int64_t choose_band_queries(int64_t num_tokens) const {
+    int64_t segments = 0, tallest = 1;
+    for (const int32_t* start = batch_.query_start_loc; *start < num_tokens; ++start) {
+      const int64_t queries = (start[1] - start[0]) * queries_per_kv_;
+      const int64_t seq_len = batch_.seq_lens[start - batch_.query_start_loc];
+      const int64_t keys = args_.window ? std::min(seq_len, args_.window) : seq_len;
+      segments +=
+          args_.cache.num_heads * ceil_div(queries, kBandQueries) * ceil_div(keys, kSegment);
+      tallest = std::clamp(queries, tallest, kBandQueries);
+    }
+    const int64_t wanted = 2 * runtime_.pool.threads() - 1;
+    if (0 < segments && segments < wanted) {
+      return std::max(ceil_div(tallest, ceil_div(wanted, segments)), kMinBandQueries);
+    }
+    // Each band of a KV cache of rows would stage the segments again.
+    if (is_staged()) return kBandQueries;
+    const int64_t bands = 2 * kTasksPerThread * runtime_.pool.threads();
+    const int64_t tiles = ceil_div(num_tokens * args_.query.num_heads, bands * kTileRows);
+    return std::clamp(tiles * kTileRows, kMinPrefillQueries, kBandQueries);
+  }
+
+  int64_t token_bytes() const {
+    const PitonKVCache& cache = args_.cache;
+    const bool is_float = cache.layout == PITON_KV_PANELS || cache.layout == PITON_KV_ROWS;
+    return cache.num_heads * (cache.key_head_size + cache.value_head_size) *
+           (is_float ? size_of(cache.dtype) : 1);
+  }
+
+  void add_bands(int64_t request, int64_t band_queries) {
     const int64_t query_len = batch_.query_start_loc[request + 1] - batch_.query_start_loc[request];
     const int64_t first_position = batch_.seq_lens[request] - query_len;
     if (batch_.seq_lens[request] == 0)
       return write_empty_result(batch_, request, args_.out, args_.log_sum_exp);
-    for (int64_t head = 0; head < args_.cache.num_heads; ++head) {
-      for (int64_t token = 0, end; token < query_len; token = end) {
-        end = batch_.causal
-                  ? std::min(query_len, padded(first_position + token + 1) - first_position)
-                  : query_len;
-        const int64_t queries = (end - token) * queries_per_kv_,
-                      bands = ceil_div(queries, kBandQueries);
-        for (int64_t index = 0; index < bands; ++index) {
-          const Range queries_of_band(queries, bands, index);
-          bands_.push_back(band_of(request, head, token * queries_per_kv_ + queries_of_band.begin,
-                                   queries_of_band.size()));
-        }
+    const int64_t skipped =
+        args_.window ? std::max<int64_t>(first_position + 1 - args_.window, 0) : 0;
+    cache_bytes_ += (batch_.seq_lens[request] - skipped) * token_bytes();
+    const size_t first_band = bands_.size();
+    for (int64_t token = 0, end; token < query_len; token = end) {
+      end = batch_.causal ? std::min(query_len, padded(first_position + token + 1) - first_position)
+                          : query_len;
+      const int64_t queries = (end - token) * queries_per_kv_,
+                    bands = ceil_div(queries, band_queries);
+      for (int64_t index = 0; index < bands; ++index) {
+        const Range part(queries, bands, index);
+        bands_.push_back(band_of(request, 0, token * queries_per_kv_ + part.begin, part.size()));
       }
+    }
+    // Each further KV head has the same bands.
+    const size_t per_head = bands_.size() - first_band;
+    for (size_t left = per_head * (args_.cache.num_heads - 1); left > 0; --left) {
+      bands_.push_back(bands_[bands_.size() - per_head]);
+      ++bands_.back().kv_head;
     }
   }
 
   Band band_of(int64_t request, int64_t head, int64_t first_query, int64_t queries) const {
-    Band band{request, head, first_query, queries, 0, 0};
-    band.first_segment = query_of(band, 0).first_key / kSegment;
-    band.end_segment = query_of(band, queries - 1).position / kSegment + 1;
+    Band band{request, head, first_query, queries};
+    const int64_t first_key = query_of(band, 0).first_key,
+                  last_key = query_of(band, queries - 1).position;
+    band.first_segment = first_key / kSegment;
+    band.end_segment = last_key / kSegment + 1;
+    band.keys = last_key + 1 - first_key;
     return band;
   }
 
@@ -205,46 +272,58 @@ class Attention {
     return {memory + tile * partial_floats_, band.tile(tile).size(), args_.out.width};
   }
 
-  void walk(const Band& band, const Workspace& space) const {
+  float* partials_of(const Band& band, int64_t piece) const {
+    return partials_ +
+           (band.first_partial + (piece - band.pieces().begin) * band.tiles()) * partial_floats_;
+  }
+
+  // Writes the band's output if this is its only piece, and otherwise the piece's partial result.
+  void attend_piece(const Band& band, int64_t piece, const Workspace& space) const {
     Query queries[kBandQueries];
     gather(band, queries, space);
-    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
-      partial_of(band, tile, space.running).clear();
-    }
-    for (int64_t index = band.first_segment; index < band.end_segment; ++index) {
+    const auto attend_segment = [&](int64_t index, float* to, bool merges) {
       const Segment<T> segment = locate(band, index, space);
       for (int64_t tile = 0; tile < band.tiles(); ++tile) {
-        const PartialSoftmax running = partial_of(band, tile, space.running);
-        const PartialSoftmax latest{space.latest, running.rows, running.width};
-        attend(queries, band, tile, segment, space, latest);
-        running.merge(latest);
+        const PartialSoftmax target = partial_of(band, tile, to);
+        const PartialSoftmax latest{space.latest, target.rows, target.width};
+        attend(queries, band, tile, segment, space, merges ? latest : target);
+        if (merges) target.merge(latest);
+      }
+    };
+    const auto merge = [&](float* to, float* from) {
+      for (int64_t tile = 0; tile < band.tiles(); ++tile) {
+        partial_of(band, tile, to).merge(partial_of(band, tile, from));
+      }
+    };
+    const bool is_whole = band.pieces().size() == 1;
+    float* result = is_whole ? space.tree : partials_of(band, piece);
+    const int64_t stride = band.tiles() * partial_floats_;
+    const Range segments = band.segments_of(piece);
+    merge_tree(segments.begin, segments.end, result, space.tree + stride, stride, attend_segment,
+               merge);
+    for (int64_t tile = 0; is_whole && tile < band.tiles(); ++tile) {
+      const PartialSoftmax partial = partial_of(band, tile, result);
+      for (int64_t row = 0, first = band.tile(tile).begin; row < partial.rows; ++row) {
+        finish(queries[first + row], partial, row);
       }
     }
-    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
-      finish(band, tile, partial_of(band, tile, space.running));
-    }
   }
 
-  void attend_one_segment(const Band& band, int64_t nth, const Workspace& space,
-                          float* partials) const {
-    if (band.first_segment + nth >= band.end_segment) return;
-    Query queries[kBandQueries];
-    gather(band, queries, space);
-    const Segment<T> segment = locate(band, band.first_segment + nth, space);
-    for (int64_t tile = 0; tile < band.tiles(); ++tile) {
-      attend(queries, band, tile, segment, space, partial_of(band, tile, partials));
-    }
-  }
-
-  void combine(const Band& band, int64_t tile, float* partials, int64_t stride,
-               const Workspace& space) const {
-    if (tile >= band.tiles()) return;
-    const PartialSoftmax running{space.running, band.tile(tile).size(), args_.out.width};
-    running.clear();
-    for (int64_t nth = 0; nth < band.end_segment - band.first_segment; ++nth) {
-      running.merge(partial_of(band, tile, partials + nth * stride));
-    }
-    finish(band, tile, running);
+  // Merges the pieces of one query of a band, and writes its output.
+  void combine(const Band& band, int64_t index, const Workspace& space) const {
+    const int64_t tile = ((index + 1) * band.tiles() - 1) / band.queries;
+    const int64_t row = index - band.tile(tile).begin;
+    const auto one_row = [&](float* memory) { return PartialSoftmax{memory, 1, args_.out.width}; };
+    const auto merge = [&](float* to, float* from) { one_row(to).merge(one_row(from)); };
+    const auto fetch = [&](int64_t piece, float* to, bool merges) {
+      one_row(merges ? space.latest : to)
+          .copy_row(partial_of(band, tile, partials_of(band, piece)), row);
+      if (merges) merge(to, space.latest);
+    };
+    const Range pieces = band.pieces();
+    merge_tree(pieces.begin, pieces.end, space.tree, space.tree + partial_floats_, partial_floats_,
+               fetch, merge);
+    finish(query_of(band, index), one_row(space.tree), 0);
   }
 
   void gather(const Band& band, Query* queries, const Workspace& space) const {
@@ -362,19 +441,48 @@ class Attention {
     const int64_t pace = tile == 0 ? kStepBytes : 0;
     const Range fetched(kStepBytes, band.tiles(), tile);
 
-    for_each_pass(rows.size(), [&]<class Pass>() {
-      score<Pass>(space.queries + rows.begin * padded_key_size_, segment, first, end, pace,
-                  space.scores);
-    });
+    const Operand<T>* tile_queries = space.queries + rows.begin * padded_key_size_;
+    if constexpr (kOnMatrixUnit<T>) {
+      for (int64_t panel = first; panel < end; ++panel) {
+        Prefetcher ahead(segment.values[panel], pace);
+        multiply_matrices(tile_queries, rows.size(), padded_key_size_ / kPanel, segment.keys[panel],
+                          ahead, kChunkSteps, space.scores + panel * rows.size() * kPanel);
+      }
+    } else {
+      for_each_pass(rows.size(), [&]<class Pass>() {
+        score<Pass>(tile_queries, segment, first, end, pace, space.scores);
+      });
+    }
     store(out.peaks(), splat(PartialSoftmax::kNoPeak));
     for (int64_t row = 0; row < rows.size(); ++row) {
       const int64_t offset = chunk_index(rows.size(), row, first * kPanel);
       softmax_row(queries[rows.begin + row], segment.start + first * kPanel, end - first,
                   space.scores + offset, space.weights + offset, out, row);
     }
-    for_each_pass(rows.size(), [&]<class Pass>() {
-      sum_values<Pass>(space.weights, segment, first, end, fetched, out);
-    });
+    if constexpr (kOnMatrixUnit<T>) {
+      for (int64_t start = 0; start < padded_value_size_; start += kPanel) {
+        const auto values_of = [&](int64_t nth) {
+          return segment.values[first + nth] + start * kPanel;
+        };
+        const auto prefetch = [&](int64_t nth) {
+          next_keys(segment, first + nth, start, fetched).skip(kChunkSteps);
+        };
+        multiply_matrices(space.weights + first * rows.size() * kPanel, rows.size(), end - first,
+                          values_of, prefetch, out.sums(0, start));
+      }
+    } else {
+      for_each_pass(rows.size(), [&]<class Pass>() {
+        sum_values<Pass>(space.weights, segment, first, end, fetched, out);
+      });
+    }
+  }
+
+  // Returns the prefetcher of a tile's part of the next segment's keys, for one chunk of values.
+  PITON_INLINE static Prefetcher next_keys(const Segment<T>& segment, int64_t panel, int64_t start,
+                                           Range fetched) {
+    Prefetcher ahead(segment.next_keys[panel], fetched.size());
+    ahead.at += start * kPanel * sizeof(T) + fetched.begin * kChunkSteps;
+    return ahead;
   }
 
   template <class Pass>
@@ -446,22 +554,18 @@ class Attention {
       tile.clear();
       for (int64_t panel = first; panel < end; ++panel) {
         PanelReader<T> values(segment.values[panel] + start * kPanel);
-        Prefetcher ahead(segment.next_keys[panel], fetched.size());
-        ahead.at += start * kPanel * sizeof(T) + fetched.begin * kPanel / kStepK<T>;
+        Prefetcher ahead = next_keys(segment, panel, start, fetched);
         tile.multiply(weights + panel * Pass::kRows * kPanel, 1, values, ahead);
       }
       tile.store_to(out.sums(0, start));
     }
   }
 
-  void finish(const Band& band, int64_t tile, const PartialSoftmax& result) const {
+  void finish(const Query& query, const PartialSoftmax& result, int64_t row) const {
     const Row sinks(args_.sinks);
-    for (int64_t row = 0, first = band.tile(tile).begin; row < result.rows; ++row) {
-      const Query query = query_of(band, first + row);
-      result.finish(row, sinks ? sinks.load(query.head)[0] : -kInfinity,
-                    Row(args_.out, query.token, query.head),
-                    starting_at(args_.log_sum_exp, query.token, query.head).data);
-    }
+    result.finish(row, sinks ? sinks.load(query.head)[0] : -kInfinity,
+                  Row(args_.out, query.token, query.head),
+                  starting_at(args_.log_sum_exp, query.token, query.head).data);
   }
 
   PitonRuntime& runtime_;
@@ -471,6 +575,10 @@ class Attention {
   const Staging<Staged<T>> staging_;
   const int64_t queries_per_kv_, padded_key_size_, padded_value_size_, partial_floats_;
   std::vector<Band> bands_;
+  int64_t cache_bytes_ = 0;
+  // The room, in tiles, that a thread needs for merge_tree().
+  int64_t tree_tiles_ = 0;
+  float* partials_ = nullptr;
 };
 
 void attend(PitonRuntime& runtime, const PitonAttention& args, int64_t num_tokens, bool is_mla,

@@ -33,6 +33,14 @@ struct PartialSoftmax {
     store(peaks(), splat(kNoPeak));
   }
 
+  // Makes this, which has one row, a copy of a row of `other`.
+  void copy_row(const PartialSoftmax& other, int64_t row) const {
+    store(peaks(), splat(other.peaks()[row]));
+    store(total(0), load(other.total(row)));
+    for (int64_t at = 0; at < padded(width); at += kLanes)
+      store(sums(0, at), load(other.sums(row, at)));
+  }
+
   // Merges `other` into this. A row that has seen no key in `other` keeps its bits.
   void merge(const PartialSoftmax& other) const {
     const Floats this_peaks = load(peaks()), other_peaks = load(other.peaks());
@@ -72,5 +80,22 @@ struct PartialSoftmax {
   float* data;
   int64_t rows, width;
 };
+
+// Merges the partial results from `begin` to `end` into `into`, along the binary tree of their
+// indices. Any aligned run of 2^n of them is a subtree, so it can be merged beforehand by another
+// thread, and the result keeps its bits.
+//
+// leaf(index, to, merges) writes a partial result to `to`, or merges it into that. merge(to, from)
+// merges two results. Each takes `stride` floats, and `spare` has room for bit_width(end - begin).
+template <class Leaf, class Merge>
+void merge_tree(int64_t begin, int64_t end, float* into, float* spare, int64_t stride,
+                const Leaf& leaf, const Merge& merge) {
+  if (begin + 1 == end) return leaf(begin, into, false);
+  const int64_t middle = (end - 1) & -int64_t(std::bit_floor(uint64_t(begin ^ (end - 1))));
+  merge_tree(begin, middle, into, spare, stride, leaf, merge);
+  if (middle + 1 == end) return leaf(middle, into, true);
+  merge_tree(middle, end, spare, spare + stride, stride, leaf, merge);
+  merge(into, spare);
+}
 
 }  // namespace piton::PITON_ISA

@@ -46,6 +46,12 @@ struct Row {
     with_dtype(dtype, [&]<class T>() { PITON_ISA::store(static_cast<T*>(data) + at, x); });
   }
 
+  // The row may lie outside any allocation.
+  PITON_INLINE void prefetch(int64_t elements_later) const {
+    const int64_t size = size_of(dtype);
+    for (int64_t at = 0; at < width * size; at += 64) prefetch_at(data, elements_later * size + at);
+  }
+
   float element(int64_t at) const { return load(at)[0]; }
 
   // Rounds x to this row's dtype.
@@ -106,21 +112,47 @@ struct Range {
       : begin(total * index / parts), end(total * (index + 1) / parts) {}
   int64_t size() const { return end - begin; }
 
+  static Range between(int64_t begin, int64_t end) {
+    Range range(end, 1, 0);
+    range.begin = begin;
+    return range;
+  }
+
   int64_t begin, end;
 };
 
-// Calls body(token, head) for all of `tensor`, in parallel over tokens. Work that is too small to
-// repay a hand-over to other threads stays on this one.
+// Returns how many tasks to make of `count` items that together are as much work as a pass over so
+// many `elements`. Work that is too small to repay a barrier is one task, which stays on this
+// thread. A barrier's time grows with the logarithm of the threads.
+inline int64_t tasks_for(const ThreadPool& pool, int64_t count, int64_t elements) {
+  constexpr int64_t kElementsPerTask = 8192, kTasksPerThread = 16;
+  const int64_t threads = pool.threads();
+  if (elements <= kElementsPerTask * int64_t(std::bit_width(uint64_t(threads - 1)))) return 1;
+  return std::min({count, ceil_div(elements, kElementsPerTask), kTasksPerThread * threads});
+}
+
+// Calls body(index, thread) for each index below `count`, each a pass over so many `elements`.
+template <class Body>
+void for_each_index(PitonRuntime& runtime, int64_t count, int64_t elements, const Body& body) {
+  const int64_t tasks = tasks_for(runtime.pool, count, count * elements);
+  runtime.pool.run(tasks, [&](int64_t task, int thread) {
+    const Range indices(count, tasks, task);
+    for (int64_t index = indices.begin; index < indices.end; ++index) body(index, thread);
+  });
+}
+
+// Calls body(token, head) for all of `tensor`.
 template <class Body>
 void for_each_head(PitonRuntime& runtime, const PitonTensor& tensor, int64_t num_tokens,
                    const Body& body) {
-  constexpr int64_t kElementsPerTask = 8192;
-  const int64_t elements = num_tokens * tensor.num_heads * tensor.width;
-  const int64_t tasks = std::min(num_tokens, ceil_div(elements, kElementsPerTask));
+  const int64_t num_heads = tensor.num_heads, count = num_tokens * num_heads;
+  const int64_t tasks = count ? tasks_for(runtime.pool, count, count * tensor.width) : 0;
   runtime.pool.run(tasks, [&](int64_t task, int) {
-    const Range tokens(num_tokens, tasks, task);
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      for (int64_t head = 0; head < tensor.num_heads; ++head) body(token, head);
+    const Range rows(count, tasks, task);
+    int64_t token = rows.begin / num_heads, head = rows.begin % num_heads;
+    for (int64_t left = rows.size(); left > 0; --left) {
+      body(token, head);
+      if (++head == num_heads) ++token, head = 0;
     }
   });
 }

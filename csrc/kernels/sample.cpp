@@ -4,7 +4,13 @@
 // Top-k and top-p each become a threshold on the unnormalized probabilities, found by bisection. Of
 // the tokens at or above it, the one with the highest probability over exponential noise wins, as
 // ops/sampling.py defines.
+//
+// With fewer rows than threads, the passes over the vocabulary run in blocks. Only the bisection
+// then stays on one thread for each row.
 #include <bit>
+#include <cmath>
+#include <span>
+#include <vector>
 
 #include "kernels/functions.h"
 #include "kernels/kernels.h"
@@ -14,6 +20,7 @@ namespace piton::PITON_ISA {
 namespace {
 
 constexpr float kHighest = std::numeric_limits<float>::max();
+constexpr int64_t kMinBlockTokens = 8192;
 
 template <class Word>
 PITON_INLINE Word hash(Word x) {
@@ -42,6 +49,17 @@ class ExponentialNoise {
  private:
   uint32_t inner_, outer_;
 };
+
+// The best token of a block, by its logit or by its score in the race.
+struct Best {
+  float value;
+  int64_t token;
+};
+
+// Returns the first of the best blocks.
+const Best& best_of(std::span<const Best> blocks) {
+  return *std::ranges::max_element(blocks, {}, &Best::value);
+}
 
 // Unnormalized probabilities and their token ids, by ascending id, padded with zeros to whole
 // vectors.
@@ -96,7 +114,8 @@ struct Candidates {
     drop_below(std::bit_cast<float>(low));
   }
 
-  int64_t winner(const ExponentialNoise& noise) const {
+  // The lowest token wins a tie.
+  Best winner(const ExponentialNoise& noise) const {
     Floats best{};
     Ints best_tokens{};
     for (int64_t at = 0; at < size; at += kLanes) {
@@ -106,9 +125,8 @@ struct Candidates {
       best = max(score, best);
     }
     const float best_score = max_of(best);
-    int lane = 0;
-    while (best[lane] != best_score) ++lane;
-    return best_tokens[lane];
+    const auto lower = [](Ints a, Ints b) { return a < b ? a : b; };
+    return {best_score, reduce(best == best_score ? best_tokens : INT32_MAX, lower)};
   }
 
   static constexpr float kMinWeight = std::numeric_limits<float>::min();
@@ -124,52 +142,126 @@ PITON_INLINE Floats logits_at(Row logits, int64_t at) {
   return lanes() < int32_t(logits.width - at) ? values : -kInfinity;
 }
 
-int64_t sample_row(const PitonSample& args, int64_t row, Candidates candidates) {
-  const Row logits(args.logits, row);
-  Floats highest = splat(-kInfinity);
-  Ints invalid{};
-  for (int64_t at = 0; at < logits.width; at += kLanes) {
-    const Floats values = logits_at(logits, at);
-    highest = max(values, highest);
-    invalid |= values != values;
-  }
-  const float peak = max_of(highest);
-  if (any(invalid) || peak == -kInfinity) return -1;
+// The three phases for one row. Each must be complete for all blocks before the next begins.
+class RowSampler {
+ public:
+  // `memory` has room for the candidates, and `results` for two for each block.
+  RowSampler(const PitonSample& args, int64_t row, float* memory, std::span<Best> results)
+      : args_(args),
+        row_(row),
+        logits_(args.logits, row),
+        size_(ceil_div(logits_.width, kLanes) * kLanes),
+        memory_(memory),
+        peaks_(results.first(results.size() / 2)),
+        winners_(results.last(results.size() / 2)) {}
 
-  const float temperature = args.temperature[row];
-  if (!(temperature > 0)) {
-    int64_t token = 0;
-    while (!any(logits_at(logits, token) == peak)) token += kLanes;
-    while (static_cast<const float*>(logits.data)[token] < peak) ++token;
-    return token;
+  // A block's peak is NaN if any of its logits is.
+  void find_peak(int64_t block) const {
+    const Range tokens = tokens_of(block);
+    Floats highest = splat(-kInfinity);
+    Ints invalid{};
+    for (int64_t at = tokens.begin; at < tokens.end; at += kLanes) {
+      const Floats values = logits_at(logits_, at);
+      highest = max(values, highest);
+      invalid |= values != values;
+    }
+    peaks_[block] = {any(invalid) ? NAN : max_of(highest), tokens.begin};
   }
 
-  const float min_p = std::min(args.min_p[row], 1.f);
-  for (int64_t at = 0; at < logits.width; at += kLanes) {
-    const Floats weight = exp((logits_at(logits, at) - peak) / std::min(temperature, kHighest));
-    store(candidates.weights + at, weight < min_p ? 0 : weight);
-    write(candidates.tokens + at, lanes() + int32_t(at));
+  void weigh(int64_t block) const {
+    if (!is_valid() || is_greedy()) return;
+    const Range tokens = tokens_of(block);
+    const Candidates candidates = candidates_of(tokens);
+    const float peak = best_of(peaks_).value, min_p = std::min(args_.min_p[row_], 1.f);
+    const float temperature = std::min(args_.temperature[row_], kHighest);
+    for (int64_t at = 0; at < candidates.size; at += kLanes) {
+      const Floats weight = exp((logits_at(logits_, tokens.begin + at) - peak) / temperature);
+      store(candidates.weights + at, weight < min_p ? 0 : weight);
+      write(candidates.tokens + at, lanes() + int32_t(tokens.begin + at));
+    }
+    if (!has_top_k() && !has_top_p()) winners_[block] = candidates.winner(noise());
   }
-  if (const int64_t top_k = args.top_k[row]; 0 < top_k && top_k < logits.width) {
-    candidates.keep_until([&](Candidates::Tally kept) { return kept.count >= top_k; });
+
+  int64_t choose() const {
+    if (!is_valid()) return -1;
+    if (is_greedy()) {
+      auto [peak, token] = best_of(peaks_);
+      while (!any(logits_at(logits_, token) == peak)) token += kLanes;
+      while (static_cast<const float*>(logits_.data)[token] < peak) ++token;
+      return token;
+    }
+    if (!has_top_k() && !has_top_p()) return best_of(winners_).token;
+    Candidates candidates = candidates_of(Range::between(0, size_));
+    if (has_top_k()) {
+      candidates.keep_until(
+          [&](Candidates::Tally kept) { return kept.count >= args_.top_k[row_]; });
+    }
+    if (has_top_p()) {
+      const float target_mass = args_.top_p[row_] * candidates.tally(Candidates::kMinWeight).mass;
+      candidates.keep_until([&](Candidates::Tally kept) { return kept.mass >= target_mass; });
+    }
+    return candidates.winner(noise()).token;
   }
-  if (const float top_p = args.top_p[row]; top_p < 1) {
-    const float target_mass = top_p * candidates.tally(Candidates::kMinWeight).mass;
-    candidates.keep_until([&](Candidates::Tally kept) { return kept.mass >= target_mass; });
+
+ private:
+  bool is_valid() const {
+    const auto is_nan = [](const Best& peak) { return std::isnan(peak.value); };
+    return std::ranges::none_of(peaks_, is_nan) && best_of(peaks_).value != -kInfinity;
   }
-  return candidates.winner(ExponentialNoise(args.seeds[row], args.positions[row]));
-}
+  bool is_greedy() const { return !(args_.temperature[row_] > 0); }
+  bool has_top_k() const { return 0 < args_.top_k[row_] && args_.top_k[row_] < logits_.width; }
+  bool has_top_p() const { return args_.top_p[row_] < 1; }
+  ExponentialNoise noise() const {
+    return ExponentialNoise(args_.seeds[row_], args_.positions[row_]);
+  }
+
+  Range tokens_of(int64_t block) const {
+    const Range vectors(size_ / kLanes, peaks_.size(), block);
+    return Range::between(vectors.begin * kLanes, vectors.end * kLanes);
+  }
+  Candidates candidates_of(Range tokens) const {
+    return {memory_ + tokens.begin, reinterpret_cast<int32_t*>(memory_ + size_) + tokens.begin,
+            tokens.size()};
+  }
+
+  const PitonSample& args_;
+  const int64_t row_;
+  const Row logits_;
+  const int64_t size_;
+  float* const memory_;
+  const std::span<Best> peaks_, winners_;
+};
 
 }  // namespace
 
 void sample(PitonRuntime& runtime, const PitonSample& args, int64_t num_logits) {
-  const int64_t size = ceil_div(args.logits.width, kLanes) * kLanes;
-  float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * 2 * size);
-  runtime.pool.run(num_logits, [&](int64_t row, int thread) {
-    float* weights = scratch + thread * 2 * size;
-    int32_t* tokens = reinterpret_cast<int32_t*>(weights + size);
-    args.token_ids[row] = sample_row(args, row, {weights, tokens, size});
-  });
+  ThreadPool& pool = runtime.pool;
+  const int64_t floats = 2 * padded(args.logits.width);
+  float* scratch =
+      runtime.scratch.take<float>(std::min<int64_t>(pool.threads(), num_logits) * floats);
+  if (num_logits >= pool.threads()) {
+    return pool.run(num_logits, [&](int64_t row, int thread) {
+      Best results[2];
+      const RowSampler sampler(args, row, scratch + thread * floats, results);
+      sampler.find_peak(0);
+      sampler.weigh(0);
+      args.token_ids[row] = sampler.choose();
+    });
+  }
+  const int64_t blocks =
+      std::min(ceil_div(pool.threads(), num_logits), ceil_div(args.logits.width, kMinBlockTokens));
+  std::vector<Best> results(num_logits * 2 * blocks);
+  const auto sampler = [&](int64_t row) {
+    return RowSampler(args, row, scratch + row * floats,
+                      std::span(results).subspan(row * 2 * blocks, 2 * blocks));
+  };
+  pool.run(num_logits * blocks,
+           [&](int64_t task, int) { sampler(task / blocks).find_peak(task % blocks); });
+  if (std::any_of(args.temperature, args.temperature + num_logits, [](float x) { return x > 0; })) {
+    pool.run(num_logits * blocks,
+             [&](int64_t task, int) { sampler(task / blocks).weigh(task % blocks); });
+  }
+  pool.run(num_logits, [&](int64_t row, int) { args.token_ids[row] = sampler(row).choose(); });
 }
 
 }  // namespace piton::PITON_ISA

@@ -2,7 +2,8 @@
 // float32 accumulators, held in registers, gets x [M, K] times one weight panel [K, 32].
 //
 // The tile's rows of x are packed in chunks of 32 k, as [K / 32][M][32]. Each accumulator is one
-// chain of additions along K, whatever the M of its tile. That makes the GEMM batch invariant.
+// chain of additions along its stretch of K, whatever the M of its tile. That makes the GEMM batch
+// invariant.
 #pragma once
 
 #include "kernels/row.h"
@@ -96,8 +97,8 @@ struct PanelReader {
 
   PanelReader() = default;
   explicit PanelReader(const T* at) : at(at) {}
-  PanelReader(const PitonWeight& weight, int64_t panel)
-      : at(static_cast<const T*>(weight.panels) + panel * kPanel * padded(weight.k)) {}
+  PanelReader(const PitonWeight& weight, int64_t panel, int64_t k = 0)
+      : at(static_cast<const T*>(weight.panels) + (panel * padded(weight.k) + k) * kPanel) {}
 
   PITON_INLINE void next(Step& step) {
     PITON_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -126,6 +127,13 @@ struct Prefetcher {
     at += pace;
   }
 
+  // Does the same for many steps at once.
+  PITON_INLINE void skip(int64_t steps) {
+    const uintptr_t end = at + steps * pace;
+    for (; at < end; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(at));
+    at = end;
+  }
+
   uintptr_t at;
   int64_t pace;
 };
@@ -136,9 +144,6 @@ struct Tile {
 
   PITON_INLINE void clear() {
     Pass::each([&](int row, int v) { sums[row][v] = Floats{}; });
-  }
-  PITON_INLINE void load_from(const float* chunk) {
-    Pass::each([&](int row, int v) { sums[row][v] = load(chunk + row * kPanel + v * kLanes); });
   }
   PITON_INLINE void store_to(float* chunk) const {
     Pass::each([&](int row, int v) { store(chunk + row * kPanel + v * kLanes, sums[row][v]); });

@@ -49,13 +49,15 @@ void write_head(const PitonWriteKVCache& args, int64_t token, int64_t head, T* k
 void write_kv_cache(PitonRuntime& runtime, const PitonWriteKVCache& args, int64_t num_tokens) {
   with_dtype(args.cache.dtype, [&]<class T>() {
     // Neighboring tokens share CPU cache lines, so a task takes a run of tokens of one head.
-    constexpr int64_t kTaskTokens = 64;
-    const int64_t runs = ceil_div(num_tokens, kTaskTokens),
+    constexpr int64_t kRunTokens = 16;
+    const int64_t runs = ceil_div(num_tokens, kRunTokens),
                   padded_size = padded(args.cache.key_head_size);
     T* keys = runtime.scratch.take<T>(runtime.pool.threads() * padded_size);
-    runtime.pool.run(args.cache.num_heads * runs, [&](int64_t task, int thread) {
-      const Range run(num_tokens, runs, task % runs);
-      for (int64_t token = run.begin; token < run.end; ++token) {
+    // Each few elements go to another line, which one token alone seldom finds in the CPU cache.
+    const int64_t elements = (8 * ceil_div(num_tokens, runs) + 32) * padded_size;
+    for_each_index(runtime, args.cache.num_heads * runs, elements, [&](int64_t task, int thread) {
+      const int64_t first = task % runs * kRunTokens;
+      for (int64_t token = first; token < std::min(first + kRunTokens, num_tokens); ++token) {
         if (args.slot_mapping[token] >= 0)
           write_head(args, token, task / runs, keys + thread * padded_size);
       }

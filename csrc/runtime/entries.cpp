@@ -6,6 +6,7 @@
 #include "piton.h"
 #include "runtime/link.h"
 #include "runtime/runtime.h"
+#include "runtime/trace.h"
 
 namespace {
 
@@ -238,10 +239,30 @@ const char* check_and_run(Kernel kernel, PitonRuntime& runtime, const Args& args
   return nullptr;
 }
 
+// What tells a kernel's calls apart in a trace.
+template <class Args>
+std::string sizes_of(const Args&) {
+  return "";
+}
+
+std::string sizes_of(const PitonLinear& args) {
+  return " " + std::to_string(args.weight.n) + "x" + std::to_string(args.weight.k);
+}
+
+template <class Args, class Kernel>
+const char* enter(const char* name, Kernel kernel, PitonRuntime& runtime, const Args& args,
+                  int64_t num_tokens) {
+  piton::Trace* const trace = runtime.pool.trace();
+  if (trace) trace->begin_call([&] { return name + sizes_of(args); });
+  const char* error = check_and_run(kernel, runtime, args, num_tokens);
+  if (trace) trace->end_call();
+  return error;
+}
+
 }  // namespace
 
 #define PITON_DEFINE(name, Args)                                                          \
   const char* piton_##name(PitonRuntime* runtime, const Args* args, int64_t num_tokens) { \
-    return check_and_run(runtime->kernels.name, *runtime, *args, num_tokens);             \
+    return enter(#name, runtime->kernels.name, *runtime, *args, num_tokens);              \
   }
 PITON_KERNELS(PITON_DEFINE)

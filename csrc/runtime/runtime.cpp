@@ -11,8 +11,9 @@
 namespace piton {
 
 // One for each compilation of kernels/table.cpp. Weak, since a build may leave some out.
-[[gnu::weak]] extern const Kernels portable_kernels, avx2_kernels, avx512_kernels,
-    avx512_vnni_kernels, avx512_bf16_kernels, neon_kernels, neon_dot_kernels, neon_bf16_kernels;
+[[gnu::weak]] extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx_vnni_kernels,
+    avx512_vnni_kernels, avx512_bf16_kernels, amx_kernels, neon_kernels, neon_dot_kernels,
+    neon_bf16_kernels, neon_i8mm_kernels;
 
 namespace {
 
@@ -22,10 +23,13 @@ struct InstructionSet {
 };
 
 const InstructionSet kInstructionSets[] = {
+    {"amx", &amx_kernels},
     {"avx512_bf16", &avx512_bf16_kernels},
     {"avx512_vnni", &avx512_vnni_kernels},
     {"avx512", &avx512_kernels},
+    {"avx_vnni", &avx_vnni_kernels},
     {"avx2", &avx2_kernels},
+    {"neon_i8mm", &neon_i8mm_kernels},
     {"neon_bf16", &neon_bf16_kernels},
     {"neon_dot", &neon_dot_kernels},
     {"neon", &neon_kernels},
@@ -68,8 +72,9 @@ std::vector<std::string> instruction_sets() {
 
 }  // namespace piton
 
-PitonRuntime::PitonRuntime(const std::string& instruction_set, int threads)
-    : kernels(piton::kernels_for(instruction_set)), pool(piton::positive(threads)) {}
+PitonRuntime::PitonRuntime(const std::string& instruction_set, int threads,
+                           const std::vector<piton::Node>& nodes)
+    : kernels(piton::kernels_for(instruction_set)), pool(piton::positive(threads), nodes) {}
 
 void* piton::Scratch::reserve(size_t bytes) {
 #if defined(__SANITIZE_ADDRESS__)

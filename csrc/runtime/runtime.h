@@ -46,7 +46,8 @@ std::vector<std::string> instruction_sets();
 
 // All the state of the kernels. A runtime runs one entry point at a time.
 struct PitonRuntime {
-  PitonRuntime(const std::string& instruction_set, int threads);
+  PitonRuntime(const std::string& instruction_set, int threads,
+               const std::vector<piton::Node>& nodes = {});
 
   const piton::Kernels& kernels;
   piton::ThreadPool pool;

@@ -17,16 +17,23 @@ inline void relax() {
 #endif
 }
 
+// Spins for some microseconds, and returns whether the condition came true.
+template <class Condition>
+bool spin_briefly(const Condition& holds) {
+  for (int spin = 0; spin < 256; ++spin) {
+    if (holds()) return true;
+    relax();
+  }
+  return false;
+}
+
 // Spins for up to kSpinTime, and returns whether the condition came true. It yields between bursts,
 // because the API server may be waiting for this core.
 template <class Condition>
 bool spin_until(const Condition& holds) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
-    for (int spin = 0; spin < 256; ++spin) {
-      if (holds()) return true;
-      relax();
-    }
+    if (spin_briefly(holds)) return true;
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
   return false;

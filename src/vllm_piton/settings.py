@@ -117,8 +117,8 @@ class Settings(SettingsModel):
     enable_sparse_sfa_c8: bool = False
 
     cpu_instruction_set: Literal[
-        "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2",
-        "neon_bf16", "neon_dot", "neon", "portable",
+        "auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2",
+        "neon_i8mm", "neon_bf16", "neon_dot", "neon", "portable",
     ] = "auto"  # fmt: skip
     cpu_threads: int | None = Field(default=None, ge=1, le=1024)
     cpu_bind: str = "auto"

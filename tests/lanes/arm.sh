@@ -43,7 +43,7 @@ chooses() {
 }
 chooses cortex-a72 "neon portable"
 chooses neoverse-n1 "neon_dot neon portable"
-chooses max "neon_bf16 neon_dot neon portable"
+chooses max "neon_i8mm neon_bf16 neon_dot neon portable"
 # Arm's build of torch links OpenMP in another way.
 OMP_PROC_BIND=true qemu-aarch64 "$python" -c "import os
 from vllm_piton.devices.openmp import restore_affinity

@@ -17,11 +17,13 @@
 #include "runtime/link.h"
 #include "runtime/runtime.h"
 #include "runtime/spin.h"
+#include "runtime/task_runs.h"
 
 namespace piton {
 // The kernels are called by name here, so no table is needed.
 extern const Kernels portable_kernels{}, avx2_kernels{}, avx512_kernels{}, avx512_vnni_kernels{},
-    avx512_bf16_kernels{}, neon_kernels{}, neon_dot_kernels{}, neon_bf16_kernels{};
+    avx_vnni_kernels{}, avx512_bf16_kernels{}, amx_kernels{}, neon_kernels{}, neon_dot_kernels{},
+    neon_bf16_kernels{}, neon_i8mm_kernels{};
 // Only linear_all_reduce calls it, whose threads write a slot as other collectives' do.
 void portable::linear(PitonRuntime&, const PitonLinear&, int64_t) { std::abort(); }
 }  // namespace piton
@@ -40,17 +42,35 @@ void require(bool holds, const char* what) {
 // Sleeps for longer than a thread spins, so that waking is tested too.
 void sleep_past_spinning() { std::this_thread::sleep_for(2 * piton::kSpinTime); }
 
-void share_jobs(int threads) {
-  piton::ThreadPool pool(threads);
-  std::vector<int64_t> counts(64), expected(64), by_thread(threads);
-  for (int64_t job = 0; job < 3000; ++job) {
-    const int64_t tasks = job * 7 % 64;
+// Does what OpenMP's GOMP_parallel may do: it gives a smaller team than was asked for.
+void small_team(void (*function)(void*), void* data, unsigned threads, unsigned) {
+  std::vector<std::jthread> team;
+  for (unsigned member = 1; member < std::min(threads, 3u); ++member)
+    team.emplace_back(function, data);
+  function(data);
+}
+
+void share_jobs(int threads, int64_t jobs, const std::vector<piton::Node>& nodes = {}) {
+  piton::ThreadPool pool(threads, nodes);
+  constexpr int64_t kMaxTasks = 256;
+  std::vector<int64_t> counts(kMaxTasks), expected(kMaxTasks), by_thread(threads);
+  for (int64_t job = 0; job < jobs; ++job) {
+    const int64_t tasks = job * 7 % kMaxTasks;
     if (job % 500 == 0) sleep_past_spinning();
-    pool.run(tasks, [&](int64_t task, int thread) {
+    pool.set_team(job % 10 == 9 ? small_team : nullptr);
+    const auto body = [&](int64_t task, int thread) {
       counts[task] += job;
       ++by_thread[thread];
-      if (task == job % 64) std::this_thread::yield();
-    });
+      if (task == job % kMaxTasks) std::this_thread::yield();
+    };
+    piton::TaskRuns runs;
+    runs.add(0, 0, tasks / 8, 50);
+    runs.add(1, tasks / 8, tasks, 1);
+    if (job % 2) {
+      pool.run(tasks, body);
+    } else {
+      runs.run(pool, 0, [&](int64_t, int64_t task, int thread) { body(task, thread); });
+    }
     for (int64_t task = 0; task < tasks; ++task) expected[task] += job;
     require(counts == expected, "a job's result");
   }
@@ -151,7 +171,8 @@ int main(int count, char** arguments) {
     on_ranks(write_without_barrier);
     return 0;
   }
-  for (int threads : {1, 2, 5}) share_jobs(threads);
+  for (int threads : {1, 2, 7}) share_jobs(threads, 2000);
+  share_jobs(96, 300, {{47, {}}, {1, {}}, {48, {}}});
   for (int pool = 0; pool < 100; ++pool) piton::ThreadPool(3).run(pool % 3, [](int64_t, int) {});
   on_ranks(make_collectives);
 }

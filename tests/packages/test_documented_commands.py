@@ -49,8 +49,8 @@ _SERVER = re.compile(r"vllm serve|make serve|piton proxy")
 _MODEL = re.compile(
     r"(?:HuggingFaceTB|ibm-granite|openai|openai-community|sentence-transformers)/[\w.-]+"
 )
-# The tests cannot run themselves, so these targets get `--dry-run`.
-_DRY_RUN = "make test", "make lane"
+# The tests cannot run themselves or time anything, so these targets get `--dry-run`.
+_DRY_RUN = "make test", "make lane", "make bench"
 _COMPLETION_CLIENT = """
 import json, sys, urllib.request as http
 url = "http://127.0.0.1:8000/v1/"

@@ -54,6 +54,8 @@ def doctor(additional_config: object, with_selftest: bool = False, num_ranks: in
         _print_facts(device.describe() if device else {"device": "none"})
         if device and (limit := device.memory.info().limit):
             _print_facts({"memory limit": limit})
+        for layout in device.layouts() if device else ():
+            _print_facts({"layout": layout})
         if device and with_selftest:
             target.require_ranks(num_ranks)
             from vllm_piton.selftest.suite import selftest

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import shtab
 
 from vllm_piton.cli import cache, proxy
-from vllm_piton.cli.numbers import positive
+from vllm_piton.cli.numbers import number, positive
 from vllm_piton.cli.version import version_line
 from vllm_piton.devices.openmp import restore_affinity
 from vllm_piton.errors import StartupError
@@ -71,6 +71,24 @@ def make_parser() -> argparse.ArgumentParser:
         default=512,
         help="context length, in tokens, to time a step at",
     )
+    explain.add_argument(
+        "--cores",
+        type=number(int, "a number from 1 to 1024", 1, 1024),
+        metavar="N",
+        help="compute each kernel's time on N cores instead, from traces on one",
+    )
+    explain.add_argument(
+        "--bandwidth",
+        type=positive,
+        metavar="GB_PER_S",
+        help="with --cores, that machine's memory bandwidth (default: 4 a core, and at least 50)",
+    )
+    explain.add_argument(
+        "--requests",
+        type=positive,
+        metavar="N",
+        help="with --cores, the requests in the decode step (default: 1)",
+    )
     summary = "route requests to replicas, or to prefill and decode servers"
     proxy.add_arguments(commands.add_parser("proxy", help=summary))
     summary = "list or clear the packed-weight cache"
@@ -109,9 +127,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return cache.run(parser.parse_args(arguments))
         if args.command == "proxy":
             return proxy.run(parser.parse_args(arguments))
+        if (args.bandwidth or args.requests) and not args.cores:
+            parser.error("--bandwidth and --requests need --cores")
         from vllm_piton.plugin.tools.explain import explain
+        from vllm_piton.scaling.model import Machine
 
-        print(explain(args.model, vllm_flags, args.context))
+        bandwidth = args.bandwidth and args.bandwidth * 1e9
+        machine = Machine.with_cores(args.cores, bandwidth) if args.cores else None
+        print(explain(args.model, vllm_flags, args.context, machine, args.requests or 1))
     except StartupError as error:
         print(f"Piton cannot start: {error}", file=sys.stderr)
         return 1

@@ -70,7 +70,7 @@ def unpacked_weight(matrix: Matrix) -> UnpackedWeight:
     """Wrap a matrix or a stack, without a copy, as the weight of an operator's reference."""
     if isinstance(matrix, Tensor):
         return UnpackedWeight("unpacked_float", matrix)
-    values = dict(vars(matrix))
+    values = {name: x for name, x in vars(matrix.loaded()).items() if name != "unread"}
     return UnpackedWeight("unpacked_quantized", values.pop("qweight"), **values)
 
 

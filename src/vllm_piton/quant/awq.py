@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 
 import torch
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
-from torch import Tensor
 
 from vllm_piton.quant.checkpoint import StoredModule
 from vllm_piton.quant.format import (
@@ -19,6 +18,7 @@ from vllm_piton.quant.format import (
     unpack_bits,
 )
 from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.quant.unread import locate_weights
 
 # The nibble that holds each of a word's eight output channels.
 _NIBBLE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -49,11 +49,13 @@ class Awq(CheckpointFormat):
         n, k = self.shape(module)
         group_size = checked_group_size(module, "scales", self._group_size, k)
         num_groups = -(-k // group_size)
-
-        def read_int4(part: str, num_rows: int) -> Tensor:
-            words = module.read(part, (torch.int32,), (num_rows, n // 8))
-            return to_signed(unpack_bits(words, 4, _NIBBLE_ORDER), 4).T
-
         scales = module.read_floats("scales", (num_groups, n)).T
-        zeros = nonzero_or_none(read_int4("qzeros", num_groups))
-        return QuantizedMatrix(read_int4("qweight", k), scales, 4, group_size, zeros=zeros)
+        words = module.read("qzeros", (torch.int32,), (num_groups, n // 8))
+        zeros = nonzero_or_none(to_signed(unpack_bits(words, 4, _NIBBLE_ORDER), 4).T)
+        module.matching_shape("qweight", (torch.int32,), (k, n // 8))
+        unread = locate_weights(
+            module, "qweight", (n, k), 4, is_transposed=True, output_order=_NIBBLE_ORDER
+        )
+        return QuantizedMatrix(
+            unread.outline(torch.int8), scales, 4, group_size, zeros=zeros, unread=unread
+        )

@@ -7,7 +7,8 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -230,6 +231,20 @@ class StoredModule:
             raise self.damaged(part, "holds NaN or infinity")
         return values
 
+    def layout(self, part: str) -> tuple[int, tuple[int, int]]:
+        """Return a matrix's first element within what `viewing` gives, and its strides."""
+        return 0, (self.matrix_shape(part)[1], 1)
+
+    @contextmanager
+    def viewing(self, part: str) -> Iterator[Tensor]:
+        """Yield the bytes of the stored tensor that holds `part`. They must not be written to."""
+        assert self._reader
+        yield self._reader.view(self._stored(part)).flatten().view(torch.uint8)
+        self._reader.release(self.parts[part])
+
+    def _stored(self, part: str) -> TensorInfo:
+        return self.parts[part]
+
     def _copy(self, part: str) -> Tensor:
         assert self._reader
         return self._reader.copy(self.parts[part])
@@ -253,7 +268,18 @@ class _StoredExpert(StoredModule):
         if part == "blocks":
             shape = [shape[0], math.prod(shape[1:])]
         shape = shape[::-1] if self._is_transposed else shape
-        return info._replace(shape=tuple(shape), end=info.start + info.nbytes // max(count, 1))
+        size = info.nbytes // max(count, 1)
+        start = info.start + self._index * size
+        return info._replace(shape=tuple(shape), start=start, end=start + size)
+
+    def layout(self, part: str) -> tuple[int, tuple[int, int]]:
+        if not self._is_stacked(part):
+            return super().layout(part)
+        n, k = self.matrix_shape(part)
+        return self._index * n * k, (1, n) if self._is_transposed else (k, 1)
+
+    def _stored(self, part: str) -> TensorInfo:
+        return self._stack.parts[part]
 
     def _copy(self, part: str) -> Tensor:
         if not self._is_stacked(part):

@@ -13,6 +13,7 @@ from vllm_piton.quant.format import (
     CheckpointFormat,
     checked_group_size,
     has_quantized_weight,
+    locate_bytes,
     matches_pattern,
     nonzero_or_none,
     read_act_order,
@@ -23,6 +24,7 @@ from vllm_piton.quant.format import (
     with_act_quant,
 )
 from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix
+from vllm_piton.quant.unread import UnreadWeights, locate_weights
 
 
 class _QuantArgs(BaseModel):
@@ -122,15 +124,7 @@ class CompressedTensors(CheckpointFormat):
         (weights, inputs), (n, k) = self._scheme(module), self.shape(module)
         if weights.type == "float":
             return minifloat.decode(module, _float_block(weights))
-        bits = weights.num_bits
-        if "weight_packed" in module:
-            words = module.read("weight_packed", (torch.int32,), (n, _num_words(k, weights)))
-            qweight = to_signed(unpack_bits(words, bits)[:, :k], bits)
-        else:
-            qweight = module.read("weight", (torch.int8,), (n, k))
-            if bits == 4 and not -8 <= qweight.min() <= qweight.max() <= 7:
-                raise module.error("weight", "holds more than 4 bits")
-
+        unread = _locate_integers(module, weights, n, k)
         scales, group_size = _read_scales(module, weights, n, k)
         perm = read_act_order(module, "weight_g_idx", k, group_size)
         act_quant = _act_quant(inputs, perm)
@@ -139,9 +133,16 @@ class CompressedTensors(CheckpointFormat):
             offset_part = "" if inputs.symmetric else "input_zero_point"
             scale_offset = read_static_input_range(module, offset_part)
         zeros = None if weights.symmetric else nonzero_or_none(_read_zeros(module, weights, scales))
-        qweight = qweight if perm is None else qweight[:, perm]
         return QuantizedMatrix(
-            qweight, scales, bits, group_size, act_quant, zeros, perm, scale_offset
+            unread.outline(torch.int8),
+            scales,
+            weights.num_bits,
+            group_size,
+            act_quant,
+            zeros,
+            perm,
+            scale_offset,
+            unread=unread if perm is None else unread.take_inputs(perm),
         )
 
     def _scheme(self, module: StoredModule) -> tuple[_QuantArgs, _QuantArgs | None]:
@@ -166,6 +167,13 @@ def _float_block(weights: _QuantArgs) -> tuple[int, int] | None:
 
 def _num_words(num_values: int, weights: _QuantArgs) -> int:
     return -(-num_values * weights.num_bits // 32)
+
+
+def _locate_integers(module: StoredModule, weights: _QuantArgs, n: int, k: int) -> UnreadWeights:
+    if "weight_packed" in module:
+        module.matching_shape("weight_packed", (torch.int32,), (n, _num_words(k, weights)))
+        return locate_weights(module, "weight_packed", (n, k), weights.num_bits)
+    return locate_bytes(module, (n, k), weights.num_bits)
 
 
 def _read_scales(module: StoredModule, weights: _QuantArgs, n: int, k: int) -> tuple[Tensor, int]:

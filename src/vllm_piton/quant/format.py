@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 
 from vllm_piton.quant.checkpoint import FLOAT_DTYPES, StoredModule
-from vllm_piton.quant.matrix import INTEGER_GROUP_MULTIPLE, ActivationQuant, Matrix, QuantizedMatrix
+from vllm_piton.quant.matrix import (
+    INTEGER_GROUP_MULTIPLE,
+    ActivationQuant,
+    Matrix,
+    QuantizedMatrix,
+    map_output_channels,
+)
+from vllm_piton.quant.unread import UnreadWeights, locate_weights
 
 OTHER_CHECKPOINT = "Choose a checkpoint in one of the formats that Piton's documentation lists."
 # Calibration for quantized attention. Piton's 8-bit KV caches choose their own scales.
@@ -22,6 +29,8 @@ _ATTENTION_SCALES = (
     *("kv_scale", "prob_scale", "k_bias", "v_bias", "qscale_act"),
 )
 _MATCH_TIMEOUT_SECONDS, _MAX_PATTERN_REPEATS = 0.2, 10_000
+# Some of a weight, and where the input channels that were asked for are in it.
+Part = tuple[Matrix, range]
 
 
 class CheckpointFormat(ABC):
@@ -31,6 +40,8 @@ class CheckpointFormat(ABC):
     marker_tensors: Sequence[str]
     # The other tensors that a quantized module may have, whether `decode` needs them or not.
     other_tensors: Sequence[str] = ()
+    # Whether `decode` leaves the weights in the file, as `QuantizedMatrix.unread`.
+    leaves_weights_unread = True
 
     def is_quantized(self, module: StoredModule) -> bool:
         """Return whether `module` is stored in this format, and so must be read with `decode`."""
@@ -71,10 +82,14 @@ class CheckpointFormat(ABC):
 
     @abstractmethod
     def decode(self, module: StoredModule) -> Matrix:
-        """Read a quantized module's weight [N, K]. Raise `StartupError` for a bad tensor.
+        """Return a quantized module's weight [N, K]. Raise `StartupError` for a bad tensor.
 
         A weight that no `QuantizedMatrix` can express is returned in float.
         """
+
+    def decode_part(self, module: StoredModule, rows: slice | Tensor, columns: range) -> Part:
+        """Decode the output channels `rows`, with at least the input channels `columns`."""
+        return map_output_channels(self.decode(module), lambda x: x[rows]), columns
 
     def bias(self, module: StoredModule, size: int) -> Tensor | None:
         """Read a module's bias as float32 [size], or return None if it has none."""
@@ -133,6 +148,16 @@ def unpack_bits(words: Tensor, bits: int, order: Sequence[int] | None = None) ->
     return (
         fields if order is None else fields.unflatten(-1, (-1, len(order)))[..., order].flatten(-2)
     )
+
+
+def locate_bytes(module: StoredModule, shape: tuple[int, int], bits: int) -> UnreadWeights:
+    """Describe an int8 tensor `weight` that has one weight of `bits` bits in each byte."""
+    module.matching_shape("weight", (torch.int8,), shape)
+    if bits == 4:
+        lowest, highest = module.read("weight", (torch.int8,), shape).aminmax()
+        if lowest < -8 or highest > 7:
+            raise module.error("weight", "holds more than 4 bits")
+    return locate_weights(module, "weight", shape, 8, is_signed=True)
 
 
 def to_signed(fields: Tensor, bits: int) -> Tensor:

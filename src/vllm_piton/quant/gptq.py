@@ -21,6 +21,7 @@ from vllm_piton.quant.format import (
     unpack_bits,
 )
 from vllm_piton.quant.matrix import QuantizedMatrix
+from vllm_piton.quant.unread import locate_weights
 
 
 class _Override(BaseModel):
@@ -56,8 +57,8 @@ class Gptq(CheckpointFormat):
         (n, k), (bits, group_size) = self.shape(module), self._bits_and_group_size(module)
         group_size = checked_group_size(module, "scales", group_size, k)
         num_groups = -(-k // group_size)
-        words = module.read("qweight", (torch.int32,), module.matrix_shape("qweight"))
-        qweight = to_signed(unpack_bits(words.T, bits), bits)
+        module.matching_shape("qweight", (torch.int32,), module.matrix_shape("qweight"))
+        unread = locate_weights(module, "qweight", (n, k), bits, is_transposed=True)
 
         words = module.read("qzeros", (torch.int32,), (num_groups, -(-n * bits // 32)))
         zeros = unpack_bits(words, bits)[:, :n]
@@ -68,12 +69,13 @@ class Gptq(CheckpointFormat):
             module.info("g_idx")  # Raises if it is missing.
         perm = read_act_order(module, "g_idx", k, group_size)
         return QuantizedMatrix(
-            qweight if perm is None else qweight[:, perm],
+            unread.outline(torch.int8),
             module.read_floats("scales", (num_groups, n)).T,
             bits,
             group_size,
             zeros=nonzero_or_none(to_signed(zeros, bits).T),
             perm=perm,
+            unread=unread if perm is None else unread.take_inputs(perm),
         )
 
     def _bits_and_group_size(self, module: StoredModule) -> tuple[int, int]:

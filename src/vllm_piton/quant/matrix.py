@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_piton.quant import hadamard
 from vllm_piton.quant.levels import LEVEL_TABLES, Levels
+from vllm_piton.quant.unread import UnreadWeights
 
 # A quantization group's size is a multiple of this, unless the group is all of K.
 INTEGER_GROUP_MULTIPLE, MINIFLOAT_GROUP_MULTIPLE = 32, 8
@@ -28,8 +29,8 @@ class ActivationQuant(IntEnum):
     HADAMARD = 4  # PER_GROUP after `hadamard.rotate`. `qweight` is of the rotated weight.
 
 
-# The tensors that have a row for each output channel, and all tensors.
-_BY_OUTPUT = "qweight", "scales", "zeros", "channel_scales", "offsets", "factors", "offset_factors"
+# The tensors beside `qweight` that have a row for each output channel, and all that are beside it.
+_BY_OUTPUT = "scales", "zeros", "channel_scales", "offsets", "factors", "offset_factors"
 _TENSORS = *_BY_OUTPUT, "perm", "input_scale_offset", "moments"
 
 
@@ -67,6 +68,17 @@ class QuantizedMatrix:
     offsets: Tensor | None = None  # Like `scales`. With them, fewer than 8 bits are unsigned.
     factors: Tensor | None = None  # [N, num_blocks], int8. `offset_factors` is the same.
     offset_factors: Tensor | None = None
+    # Where the weights are, if they have not been read. `qweight` is then on the meta device.
+    unread: UnreadWeights | None = None
+
+    def loaded(self) -> "QuantizedMatrix":
+        """Return this weight with its values in `qweight`."""
+        if not self.unread:
+            return self
+        return replace(self, qweight=self.unread.read(self.qweight.dtype), unread=None)
+
+    def _with_unread(self, unread: UnreadWeights, **changed: Any) -> "QuantizedMatrix":
+        return replace(self, **changed, qweight=unread.outline(self.qweight.dtype), unread=unread)
 
     @property
     def is_minifloat(self) -> bool:
@@ -93,10 +105,12 @@ class QuantizedMatrix:
     def map_outputs(self, change: Callable[[Tensor], Tensor]) -> "QuantizedMatrix":
         """Apply `change`, which selects or pads output channels, to each tensor that has them."""
         tensors = {name: getattr(self, name) for name in _BY_OUTPUT}
-        # torch has few operators for FP8.
-        tensors["qweight"] = self.qweight.view(torch.int8)
         changed: dict[str, Any] = {name: change(x) for name, x in tensors.items() if x is not None}
-        return replace(self, **changed | {"qweight": changed["qweight"].view(self.qweight.dtype)})
+        if self.unread:
+            return self._with_unread(self.unread.map_outputs(change), **changed)
+        # torch has few operators for FP8.
+        qweight = change(self.qweight.view(torch.int8)).view(self.qweight.dtype)
+        return replace(self, qweight=qweight, **changed)
 
     def slice_inputs(self, inputs: range) -> "QuantizedMatrix | None":
         """Return the part that multiplies the input channels `inputs`, for a row-parallel shard.
@@ -122,10 +136,11 @@ class QuantizedMatrix:
         group_size = len(inputs) if is_one_group else legal[0]
         groups = torch.arange(inputs.start, inputs.stop, group_size) // self.group_size
         zeros = None if self.zeros is None else self.zeros[:, groups]
-        qweight = self.qweight[:, inputs.start : inputs.stop].clone()
-        return replace(
-            self, qweight=qweight, scales=self.scales[:, groups], zeros=zeros, group_size=group_size
-        )
+        shard = replace(self, scales=self.scales[:, groups], zeros=zeros, group_size=group_size)
+        columns = slice(inputs.start, inputs.stop)
+        if self.unread:
+            return shard._with_unread(self.unread.take_inputs(columns))
+        return replace(shard, qweight=self.qweight[:, columns].clone())
 
     def take_input_runs(self, runs: Tensor, size: int) -> "QuantizedMatrix | None":
         """Return the `runs` of `size` input channels of a weight of blocks, in that order.
@@ -185,7 +200,9 @@ class QuantizedMatrix:
         """Return one matrix of a stack."""
         tensors = {name: getattr(self, name) for name in _TENSORS}
         selected: dict[str, Any] = {name: x[index] for name, x in tensors.items() if x is not None}
-        return replace(self, **selected)
+        if self.unread:
+            return self._with_unread(self.unread.map_outputs(lambda x: x[index]), **selected)
+        return replace(self, qweight=self.qweight[index], **selected)
 
     def dequantized(self) -> Tensor:
         """Return the weight [N, K] in float32."""
@@ -207,7 +224,7 @@ class QuantizedMatrix:
             bounds = [x.amax(-1, keepdim=True).expand_as(x) for x in peaks]
             return torch.cat(bounds, dim=-1) * min(1, 2.0 ** (3 - self.bits))
         ones = torch.ones(self.shape, dtype=torch.int8)
-        units = replace(self, qweight=ones, zeros=None).dequantized().abs()
+        units = replace(self, qweight=ones, zeros=None, unread=None).dequantized().abs()
         if not self.is_minifloat:
             return units / 2
         smallest, share = (1 / 4, 1 / 3) if self.bits == 4 else (2**-10, 1 / 7)
@@ -222,6 +239,8 @@ class QuantizedMatrix:
         return self._fake_quantize(x * deviation) @ self._scaled_qweight().T + x @ mean[:, None]
 
     def _scaled_qweight(self) -> Tensor:
+        if self.unread:
+            return self.loaded()._scaled_qweight()
         if self.factors is not None or self.levels:
             return self.flattened()._scaled_qweight()
 
@@ -296,7 +315,12 @@ def _join(
             [m.scales * 0 if x is None else x for m, x in zip(matrices, tensors, strict=True)]
         )
 
-    return replace(matrices[0], **{name: joined(name) for name in _BY_OUTPUT})
+    tables = {name: joined(name) for name in _BY_OUTPUT}
+    if len(unread := [x.unread for x in matrices if x.unread]) == len(matrices):
+        return matrices[0]._with_unread(UnreadWeights.join(unread, join), **tables)
+    return replace(
+        matrices[0], qweight=join([x.loaded().qweight for x in matrices]), unread=None, **tables
+    )
 
 
 def concat_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from vllm_piton.quant.checkpoint import REAL_DTYPES, StoredModule
-from vllm_piton.quant.format import checked_group_size, qweight_part, spread_blocks, unpack_bits
+from vllm_piton.quant.format import checked_group_size, qweight_part, spread_blocks
 from vllm_piton.quant.matrix import MINIFLOAT_GROUP_MULTIPLE, Matrix, QuantizedMatrix
+from vllm_piton.quant.unread import locate_weights
 
 # The tools' names for the scales. Despite its name, an `_inv` scale multiplies the weights too.
 SCALE_TENSORS = "weight_scale_inv", "weight_scale", "qscale_weight", "scale_inv", "scale", "scales"
@@ -63,8 +64,10 @@ def decode(module: StoredModule, block: Sequence[int] | None = None) -> Matrix:
     """Read a module's weight. `block` is the [N, K] of one float scale, if the config gives it."""
     (n, k), part = shape(module), _weight_part(module)
     dtypes = torch.float8_e4m3fn, *_BYTES, *_OTHER_FP8
-    qweight = module.read(part, dtypes, module.matrix_shape(part))
-    bits = 4 if _is_fp4(module) else 8
+    module.matching_shape(part, dtypes, module.matrix_shape(part))
+    bits, dtype = 4 if _is_fp4(module) else 8, module.info(part).dtype
+    assert dtype
+    unread = locate_weights(module, part, (n, k), bits)
     block_n, group_size, is_microscaled = _scale_layout(module, n, k, block)
     blocks = _read_scales(module, (-(-n // block_n), -(-k // group_size)), is_microscaled)
     scales = spread_blocks(blocks, n, block_n)
@@ -76,13 +79,14 @@ def decode(module: StoredModule, block: Sequence[int] | None = None) -> Matrix:
         if not factor.isfinite().all():
             raise module.damaged(_DIVISOR, "is zero")
     matrix = QuantizedMatrix(
-        unpack_bits(qweight, 4) if bits == 4 else qweight,
+        unread.outline(torch.uint8 if bits == 4 else dtype),
         scales if is_microscaled else scales * factor,
         bits,
         group_size,
         channel_scales=factor if is_microscaled else None,
+        unread=unread,
     )
-    return matrix.dequantized() if qweight.dtype in _OTHER_FP8 else matrix
+    return matrix.dequantized() if dtype in _OTHER_FP8 else matrix
 
 
 def _scale_layout(

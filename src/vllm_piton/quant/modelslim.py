@@ -20,12 +20,14 @@ from vllm_piton.quant.format import (
     checked_group_size,
     has_quantized_weight,
     integer_outline,
+    locate_bytes,
     nonzero_or_none,
     read_static_input_range,
     with_act_quant,
 )
 from vllm_piton.quant.input_transforms import TRANSFORM_TENSORS, fold_transforms, has_transform
 from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix
+from vllm_piton.quant.unread import locate_weights
 
 DESCRIPTION_FILE = "quant_model_description.json"
 WEIGHT_FILE_PATTERN = "quant_model_weight*"
@@ -123,19 +125,27 @@ class ModelSlim(CheckpointFormat):
 
     def _decode_integers(self, module: StoredModule) -> QuantizedMatrix:
         scheme, (n, k) = self._scheme(module), self.shape(module)
-        qweight = module.read("weight", (torch.int8,), module.matrix_shape("weight"))
+        bits = 4 if scheme.startswith("W4") else 8
+        if (dim := self._packed_dim(module)) is None:
+            unread = locate_bytes(module, (n, k), bits)
+        else:
+            module.matching_shape("weight", (torch.int8,), module.matrix_shape("weight"))
+            order = (0, 1) if dim == 0 else None
+            unread = locate_weights(module, "weight", (n, k), 4, is_signed=True, output_order=order)
+        qweight = unread.outline(torch.int8)
         if scheme == "W8A8":
             scale_offset = read_static_input_range(module, "input_offset")
             scales = _read_deq_scale(module, n)[:, None] / scale_offset[0]
             return QuantizedMatrix(
-                qweight, scales, 8, k, ActivationQuant.STATIC, input_scale_offset=scale_offset
+                qweight,
+                scales,
+                8,
+                k,
+                ActivationQuant.STATIC,
+                input_scale_offset=scale_offset,
+                unread=unread,
             )
 
-        if (dim := self._packed_dim(module)) is not None:
-            qweight = torch.stack((qweight << 4 >> 4, qweight >> 4), dim + 1).flatten(dim, dim + 1)
-        bits = 4 if scheme.startswith("W4") else 8
-        if bits == 4 and not -8 <= qweight.min() <= qweight.max() <= 7:
-            raise module.error("weight", "holds more than 4 bits")
         scales, zeros = _read_scales_and_zeros(module, "", n, k)
         if "weight_scale_second" in module:
             if zeros.any():
@@ -144,7 +154,13 @@ class ModelSlim(CheckpointFormat):
             scales = scales * group_scales
         group_size = checked_group_size(module, "weight_scale", k // scales.shape[1], k)
         return QuantizedMatrix(
-            qweight, scales, bits, group_size, _act_quant(scheme), nonzero_or_none(zeros)
+            qweight,
+            scales,
+            bits,
+            group_size,
+            _act_quant(scheme),
+            nonzero_or_none(zeros),
+            unread=unread,
         )
 
     def bias(self, module: StoredModule, size: int) -> Tensor | None:
@@ -154,7 +170,7 @@ class ModelSlim(CheckpointFormat):
         """
         if not self.is_quantized(module) or self._scheme(module) != "W8A8":
             return super().bias(module, size)
-        matrix = self._decode_integers(module)
+        matrix = self._decode_integers(module).loaded()
         assert matrix.input_scale_offset is not None
         dtypes = torch.int32, torch.int64, *FLOAT_DTYPES
         quant_bias = module.read("quant_bias", dtypes, (size,)).double()

@@ -5,14 +5,12 @@ import json
 import random
 
 import pytest
-import torch
 from vllm import ModelRegistry, SamplingParams
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.engines import SMOL, engine, generate, worker_of
 from tests.support.oracle import FLOAT32_BOUND, Oracle, reported
-from vllm_piton.devices.cpu import onednn
 
 full = pytest.mark.full
 # The test engines' max_num_batched_tokens.
@@ -173,20 +171,20 @@ def test_batch_invariant_logprobs_are_bit_identical_across_batches_chunks_and_th
         assert run(llm, others, prompt_logprobs=1) == (0, alone)
 
 
-@full
-@pytest.mark.parametrize(("invariant", "min_tokens"), [("0", 64), ("1", None)])
-def test_batch_invariance_keeps_onednn_out(tiny, monkeypatch, invariant, min_tokens):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
-    monkeypatch.setattr(onednn, "has_amx", lambda: True)
-    monkeypatch.setattr(onednn.OneDnn, "crossover", lambda *_: 64)
-    with engine(tiny("llama"), dtype="bfloat16", max_num_batched_tokens=128) as llm:
-        assert worker_of(llm).hardware.onednn_min_tokens == min_tokens
-        outputs = generate(llm, random_prompts(150), prompt_logprobs=1)
-    exact, rounded = Oracle(tiny("llama")), Oracle(tiny("llama"), torch.bfloat16)
-    assert (
-        exact.worst_error(outputs)
-        < 2 * (rounded.expected(*outputs) - exact.expected(*outputs)).abs().max()
-    )
+@pytest.mark.parametrize(
+    "family",
+    ["deepseek_v3", pytest.param("qwen3_moe", marks=full), pytest.param("llama", marks=full)],
+)
+def test_default_settings_give_the_same_bits_on_any_number_of_threads(tiny, family):
+    def run(threads):
+        options = {"dtype": "bfloat16", "max_model_len": 400, "max_num_batched_tokens": 512}
+        with engine(tiny(family), additional_config={"cpu_threads": threads}, **options) as llm:
+            outputs = generate(
+                llm, random_prompts(300, 7), prompt_logprobs=1, temperature=1, seed=3
+            )
+        return [reported(output).tolist() for output in outputs]
+
+    assert run(1) == run(2) == run(7) == run(96)
 
 
 def test_vllms_profiler_gives_a_trace_with_pitons_kernels(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """The Ascend NPU's `Device`, on torch_npu's stock operators."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -31,12 +32,13 @@ from vllm_piton.devices.ascend.kv_transfer import AscendKVTransfer
 from vllm_piton.devices.ascend.replay import AscendReplay, ReplayContext
 from vllm_piton.devices.ascend.weights import AscendWeights, WeightPacker
 from vllm_piton.devices.host import Host
-from vllm_piton.devices.interface.device import SINGLE_WORKER, LocalPlacement
+from vllm_piton.devices.interface.device import SINGLE_WORKER, LocalPlacement, Result
 from vllm_piton.devices.ring import Ring
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.ops import Kernels
+from vllm_piton.scaling.trace import Trace
 from vllm_piton.settings import CPU_SETTINGS, Settings
 
 
@@ -168,6 +170,16 @@ class AscendDevice:
             self.chip, self.torch_device, self._settings, self._host, placement.num_workers
         )
         self.kv_cache = AscendKVCache(self.chip, self.torch_device)
+
+    def layouts(self) -> list[str]:
+        return []
+
+    def on_all_cores(self, work: Callable[[], Result]) -> Result:
+        """Call `work`. No kernel competes for the host's cores, so torch keeps its threads."""
+        return work()
+
+    def trace(self, work: Callable[[], object], num_cores: int) -> Trace:
+        raise StartupError("--cores models a CPU. Leave it out, or set PITON_DEVICE=cpu.")
 
     def why_no_attention_lse(self) -> str | None:
         if self.chip.has_fused_attention:

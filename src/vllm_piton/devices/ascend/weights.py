@@ -75,6 +75,7 @@ class WeightPacker:
         """Pack a host weight [N, K] or a stack [count, N, K] for the NPU's GEMMs."""
         if isinstance(matrix, Tensor):
             return self._pack_float(matrix, usage)
+        matrix = matrix.loaded()
         format, bits, change = choose_format(self._chip, matrix, usage)
         if change:
             self._log(change)
@@ -221,6 +222,8 @@ class AscendWeights:
 
     # Only the driver knows the bytes of an NZ tensor.
     files = None
+
+    packs_unread_weights = False
 
     def __init__(self, packer: WeightPacker) -> None:
         self._packer = packer

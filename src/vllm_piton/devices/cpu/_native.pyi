@@ -2,6 +2,7 @@
 The CPU kernels. The build generates this module's stub from csrc/bindings/.
 """
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -56,8 +57,6 @@ class Launcher:
     def gather(self, out: Annotated[torch.Tensor, dict(device='cpu')], ids: Annotated[torch.Tensor, dict(device='cpu')], table: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
 
     def quantize_blocks(self, qweight: Annotated[torch.Tensor, dict(device='cpu')], factors: Annotated[torch.Tensor, dict(device='cpu')], scales: Annotated[torch.Tensor, dict(device='cpu')], weight: Annotated[torch.Tensor, dict(device='cpu')], moments: Annotated[torch.Tensor, dict(device='cpu')], bits: int, levels: int, block_size: int) -> None: ...
-
-    def unpack(self, out: Annotated[torch.Tensor, dict(device='cpu')], weight: PackedWeight, out_features: int, first_column: int) -> None: ...
 
     def rms_norm(self, out: Annotated[torch.Tensor, dict(device='cpu')], x: Annotated[torch.Tensor, dict(device='cpu')], weight: Annotated[torch.Tensor, dict(device='cpu')] | None, epsilon: float) -> None: ...
 
@@ -148,13 +147,53 @@ class Launcher:
 class Runtime(Launcher):
     """Runs each call at once."""
 
-    def __init__(self, instruction_set: str, num_threads: int) -> None: ...
+    def __init__(self, instruction_set: str, num_threads: int, nodes: Sequence[Node] = []) -> None: ...
+
+    def set_team(self, address: int) -> None:
+        """
+        Run jobs through the GOMP_parallel at `address`, or with 0 on the pool's own threads.
+        """
+
+    def start_trace(self, num_threads: int) -> None: ...
+
+    def finish_trace(self) -> list[TimedCall]: ...
 
     def pack(self, panels: Annotated[torch.Tensor, dict(device='cpu')], matrix: Annotated[torch.Tensor, dict(device='cpu')], release: bool) -> None: ...
 
     def plan_compression(self, headers: Annotated[torch.Tensor, dict(device='cpu')], matrix: Annotated[torch.Tensor, dict(device='cpu')]) -> int: ...
 
     def pack_compressed(self, steps: Annotated[torch.Tensor, dict(device='cpu')], headers: Annotated[torch.Tensor, dict(device='cpu')], escapes: Annotated[torch.Tensor, dict(device='cpu')], matrix: Annotated[torch.Tensor, dict(device='cpu')], release: bool) -> None: ...
+
+    def pack_quantized(self, panels: Annotated[torch.Tensor, dict(device='cpu')], bits: int, is_minifloat: bool, targets: Annotated[torch.Tensor, dict(device='cpu')], bytes: Annotated[torch.Tensor, dict(device='cpu')], field_bits: int, is_signed: bool, row_offsets: Annotated[torch.Tensor, dict(device='cpu')], column_offsets: Annotated[torch.Tensor, dict(device='cpu')]) -> None: ...
+
+MAX_MISSES: int = 4
+
+def has_stripe_per_half(num_matrices: int, matrix_bytes: int, num_nodes: int) -> bool: ...
+
+class Node:
+    """A NUMA node's number of threads, and the CPUs to pin them to."""
+
+    def __init__(self, num_threads: int, cpus: Sequence[int]) -> None: ...
+
+class TimedJob:
+    @property
+    def bytes(self) -> int: ...
+
+    @property
+    def shares(self) -> list[int]: ...
+
+    @property
+    def seconds(self) -> list[float]: ...
+
+class TimedCall:
+    @property
+    def kernel(self) -> str: ...
+
+    @property
+    def serial_seconds(self) -> float: ...
+
+    @property
+    def jobs(self) -> list[TimedJob]: ...
 
 class Program(Launcher):
     """Records calls, to replay them with `run`."""

@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.cpu._native import PANEL
-from vllm_piton.devices.cpu.memory import WeightMemory
-from vllm_piton.devices.cpu.quantized import by_panel, narrowest_dtype, pack_words
+from vllm_piton.devices.cpu.quantized import Allocate, by_panel, narrowest_dtype
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant.matrix import QuantizedMatrix
+
+# About so many weights are packed at a time, which keeps the temporaries small.
+_BAND_WEIGHTS = 4 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +29,13 @@ class BlockPanels(PackedWeight):
     act_quant: int
 
 
-def pack_blocks(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> BlockPanels:
-    """Pack a stack [count, N, K] into `memory`. With `narrow`, scales take 16 bits if exact."""
-    is_unsigned = stack.levels or (stack.offsets is not None and stack.bits < 8)
-    bias = 0 if is_unsigned else 1 << stack.bits - 1
-    data = pack_words(stack, memory, lambda codes: _words(codes + bias, stack.bits))
+def pack_blocks(stack: QuantizedMatrix, allocate: Allocate, narrow: bool) -> BlockPanels:
+    """Pack a stack [count, N, K]. With `narrow`, scales take 16 bits if exact."""
+    data = _pack_panels(stack, allocate)
 
     def packed(tables: list[Tensor], dtype: torch.dtype) -> Tensor:
         parts = torch.stack([by_panel(x, x.shape[-1]) for x in tables], dim=2)
-        return memory.empty(parts.shape, dtype).copy_(parts)
+        return allocate(parts.shape, dtype).copy_(parts)
 
     scales = [x for x in (stack.scales, stack.offsets) if x is not None]
     factors = [x for x in (stack.factors, stack.offset_factors) if x is not None]
@@ -54,6 +54,23 @@ def pack_blocks(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> B
         group_size=stack.group_size,
         act_quant=int(stack.act_quant),
     )
+
+
+def _pack_panels(stack: QuantizedMatrix, allocate: Allocate) -> Tensor:
+    """Return a stack's panels [num_panels, bytes of a column, 32], in which words alternate."""
+    count, n, k = stack.shape
+    is_unsigned = stack.levels or (stack.offsets is not None and stack.bits < 8)
+    bias, band_panels = 0 if is_unsigned else 1 << stack.bits - 1, -(-_BAND_WEIGHTS // k // PANEL)
+    panels = allocate(
+        (count, -(-n // PANEL), (k + -k % PANEL) * stack.bits // 8, PANEL), torch.uint8
+    )
+    for matrix, packed in zip(stack.qweight.view(torch.uint8), panels, strict=True):
+        bands = zip(matrix.split(band_panels * PANEL), packed.split(band_panels), strict=True)
+        for band, packed_band in bands:
+            codes = functional.pad(band, (0, -k % PANEL, 0, -len(band) % PANEL)).contiguous()
+            words = _words(codes + bias, stack.bits).unflatten(0, (-1, PANEL)).transpose(1, 2)
+            packed_band.flatten(1).view(words.dtype).view(words.shape).copy_(words)
+    return panels.flatten(0, 1)
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:

@@ -1,30 +1,36 @@
 """The CPU's `Device`: picks the instruction set, binds cores, and owns the native runtime."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
 import torch
 
-from vllm_piton.devices.cpu import _native, binding, onednn
+from vllm_piton.devices.cpu import _native, binding, self_check
 from vllm_piton.devices.cpu.collectives import CpuCollectives, collective_kernels
 from vllm_piton.devices.cpu.copies import CpuCopies
 from vllm_piton.devices.cpu.device_memory import CpuMemory
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.kv_cache import CpuKVCache
 from vllm_piton.devices.cpu.kv_transfer import CpuKVTransfer
+from vllm_piton.devices.cpu.layouts import advise_layout
 from vllm_piton.devices.cpu.memory import return_large_blocks
+from vllm_piton.devices.cpu.numa import NumaLayout, spread_threads
 from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.cpu.replay import CpuReplay
+from vllm_piton.devices.cpu.torch_threads import TorchThreads
 from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
-from vllm_piton.devices.cpu.weights import CpuWeights, WeightPacker
+from vllm_piton.devices.cpu.weights import CpuWeights
 from vllm_piton.devices.host import Host
-from vllm_piton.devices.interface.device import SINGLE_WORKER, LocalPlacement
+from vllm_piton.devices.interface.device import SINGLE_WORKER, LocalPlacement, Result
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.plan import Plan
 from vllm_piton.kv_cache.budget import format_bytes
 from vllm_piton.migration.translate import with_variable
 from vllm_piton.ops import Kernels
+from vllm_piton.scaling.trace import Call, Job, Trace
 from vllm_piton.settings import NPU_SETTINGS, Settings
 
 _REBUILD = (
@@ -75,14 +81,12 @@ class CpuDevice:
         self._rank_resources: RankResources | None = None
         self.memory = CpuMemory(self._host, None, self.threads)
         self.collectives, self.copies = CpuCollectives(), CpuCopies()
-        self._tries_onednn = not batch_invariant and settings.cpu_instruction_set == "auto"
-        # The token count from which GEMMs run on oneDNN, if `claim` measures it to be faster.
-        self.onednn_min_tokens: int | None = None
+        self._mismatch_notes: list[str] = []
 
     @property
     def scratch_bytes(self) -> int:
-        """The workspaces: GEMM inputs up to K = 65,536, MoE, and per-thread sums or candidates."""
-        return (72 + 64 + 4 * self.threads) << 20
+        """The workspaces: GEMM inputs up to K = 65,536, MoE, and each thread's partial results."""
+        return (72 + 64 + 16 * self.threads) << 20
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -91,7 +95,34 @@ class CpuDevice:
     @cached_property
     def runtime(self) -> _native.Runtime:
         """The native thread pool and kernels, started on first use."""
-        return _native.Runtime(self.instruction_set, self.threads)
+        return _native.Runtime(self.instruction_set, self.threads, self.memory.numa.native_nodes())
+
+    @cached_property
+    def _torch_threads(self) -> TorchThreads:
+        # torch's results may depend on its threads, and OpenMP aborts if it cannot map a stack.
+        is_serial = self.batch_invariant or self._host.address_space()
+        return TorchThreads(self.runtime, 1 if is_serial else self.threads)
+
+    def on_all_cores(self, work: Callable[[], Result]) -> Result:
+        return self._torch_threads.run(work)
+
+    def trace(self, work: Callable[[], object], num_cores: int) -> Trace:
+        self.runtime.start_trace(num_cores)
+        try:
+            work()
+        finally:
+            calls = self.runtime.finish_trace()
+        return [
+            Call(
+                x.kernel,
+                x.serial_seconds,
+                [Job(j.bytes, j.shares, np.array(j.seconds)) for j in x.jobs],
+            )
+            for x in calls
+        ]
+
+    def layouts(self) -> list[str]:
+        return advise_layout(self._host)
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -103,15 +134,13 @@ class CpuDevice:
     def describe(self) -> dict[str, str]:
         memory, quota = self.memory.info(), self._host.cpu_quota()
         limits = f"cores: {self._host.cores()}, quota: {f'{quota:g}' if quota else 'none'}"
-        if self._rank_resources:
+        if nodes := self.memory.numa.nodes:
+            limits += f", by NUMA node: {' + '.join(str(node.num_threads) for node in nodes)}"
+        elif self._rank_resources:
             limits += f", NUMA nodes: {', '.join(map(str, self._rank_resources.nodes))}"
-        onednn = (
-            {"oneDNN": f"from {self.onednn_min_tokens} tokens"} if self.onednn_min_tokens else {}
-        )
         return {
             "device": "cpu",
             "instruction set": self.instruction_set,
-            **onednn,
             "threads": f"{self.threads} ({limits})",
             "memory": f"{format_bytes(memory.available)} available of {format_bytes(memory.total)}",
         }
@@ -130,7 +159,9 @@ class CpuDevice:
                 f"cpu_threads is {self.threads}, but this process can keep only "
                 f"{self._host.threads()} running. Leave the setting out."
             )
-        if self.instruction_set != (best := _native.instruction_sets()[0]):
+        advice += self._mismatch_notes
+        best = _native.instruction_sets()[0]
+        if self.instruction_set != best and not self._mismatch_notes:
             advice.append(f"This CPU has {best}. Leave cpu_instruction_set out to use it.")
         if not self._host.has_huge_pages():
             advice.append(
@@ -149,17 +180,19 @@ class CpuDevice:
             share = self._rank_resources.cores
         num_threads = binding.bind(self._host, self._settings, placement, share)
         self.threads = self._settings.cpu_threads or num_threads
-        self.memory = CpuMemory(self._host, self._rank_resources, self.threads)
+        is_bound = self._settings.cpu_bind != "nobind"
+        nodes = spread_threads(self._host.physical_cores(), self.threads) if is_bound else []
+        self.memory = CpuMemory(self._host, self._rank_resources, self.threads, NumaLayout(nodes))
         # torch's threads would spin on the cores that the kernels need.
         torch.set_num_threads(1)
         return_large_blocks()
-        if self._tries_onednn and onednn.has_amx():
-            onednn_gemm = onednn.OneDnn(self.runtime, self.threads, self.kernels)
-            self.onednn_min_tokens = onednn_gemm.crossover(
-                WeightPacker(self.runtime, self.compresses_weights).pack
+        plain = self_check.PLAIN_SETS.get(self.instruction_set)
+        if plain and (kernel := self_check.first_mismatch(self.instruction_set)):
+            self._mismatch_notes.append(
+                f"On this CPU, Piton's {self.instruction_set} {kernel} differs from the plain one, "
+                f"so Piton uses {plain} instead. Please report it, with the output of `lscpu`."
             )
-            if self.onednn_min_tokens:
-                self.kernels = onednn_gemm.kernels(self.onednn_min_tokens)
+            self.instruction_set = plain
 
     def why_no_attention_lse(self) -> str | None:
         return None
@@ -169,19 +202,13 @@ class CpuDevice:
 
     def build_replay(self, graph: Graph, capacity: int) -> CpuReplay:
         plan = Plan(graph, capacity, self.memory.allocate)
-        return CpuReplay(
-            plan,
-            self.runtime,
-            self.collectives.links,
-            self.onednn_min_tokens,
-            onednn.OneDnn.OPERATORS,
-        )
+        return CpuReplay(plan, self.runtime, self.collectives.links, self.on_all_cores)
 
     @cached_property
     def weights(self) -> CpuWeights:
         label = self.instruction_set + ", compress_weights" * self.compresses_weights
         files = CpuWeightFiles(self.memory, label, self._settings.always_share_weights)
-        return CpuWeights(self.runtime, self.compresses_weights, files)
+        return CpuWeights(self.runtime, self.compresses_weights, files, self.memory.numa)
 
     @property
     def kv_cache(self) -> CpuKVCache:

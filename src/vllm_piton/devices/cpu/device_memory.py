@@ -11,6 +11,7 @@ import torch
 from vllm_piton.devices.cpu import activation_memory, sleep
 from vllm_piton.devices.cpu.kv_reservation import KVReservation
 from vllm_piton.devices.cpu.memory import lock_pages, map_bytes
+from vllm_piton.devices.cpu.numa import NumaLayout
 from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.reservations import Reservation, Use
@@ -22,7 +23,14 @@ _logger = logging.getLogger("vllm.piton")
 class CpuMemory:
     """The memory that a CPU worker may use: the host's, or with `rank` a share of it."""
 
-    def __init__(self, host: Host, rank: RankResources | None, num_threads: int) -> None:
+    def __init__(
+        self,
+        host: Host,
+        rank: RankResources | None,
+        num_threads: int,
+        numa: NumaLayout | None = None,
+    ) -> None:
+        self.numa = numa or NumaLayout()
         self._host, self._rank, self.num_threads = host, rank, num_threads
         self._kv_caches: WeakKeyDictionary[torch.UntypedStorage, KVReservation] = (
             WeakKeyDictionary()
@@ -86,6 +94,8 @@ class CpuMemory:
             kv_cache.set_asleep(True)
 
         def restore() -> None:
+            for tensor in released if folder else ():
+                self.numa.place_again(tensor)
             restore_pages()
             for kv_cache in kv_caches:
                 kv_cache.set_asleep(False)

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.cpu._native import PANEL
-from vllm_piton.devices.cpu.memory import WeightMemory
+from vllm_piton.devices.cpu._native import PANEL, Runtime
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant.matrix import QuantizedMatrix
 
-# This many panels are packed at a time, which keeps the temporaries small.
-_BAND_PANELS = 16
+# Returns an uninitialized tensor of a packed weight.
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +31,13 @@ class QuantizedPanels(PackedWeight):
     act_quant: int
 
 
-def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -> QuantizedPanels:
-    """Pack a stack [count, N, K] into `memory`. With `narrow`, scales take 16 bits if exact."""
+def pack_quantized(
+    stack: QuantizedMatrix, runtime: Runtime, allocate: Allocate, narrow: bool
+) -> QuantizedPanels:
+    """Pack a stack [count, N, K]. With `narrow`, scales take 16 bits if exact."""
     in_features = stack.shape[-1]
     padded_in_features = in_features + -in_features % PANEL
-    data = pack_words(stack, memory, partial(_words, dtype=stack.qweight.dtype, bits=stack.bits))
+    data = _pack_panels(stack, runtime, allocate)
     group_size, channel_scales = stack.group_size, None
     if stack.scales.shape[-1] == 1:
         group_size = padded_in_features
@@ -47,9 +48,7 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
         dtype, (tables[0], row_factors) = torch.uint8, _byte_scales(stack.scales)
         channel_scales = by_panel(stack.channel_scales * row_factors)[:, 0].contiguous()
     shape = len(data), -(-padded_in_features // group_size), PANEL
-    scales, *zeros = (
-        memory.empty(shape, dtype).copy_(by_panel(table, shape[1])) for table in tables
-    )
+    scales, *zeros = (allocate(shape, dtype).copy_(by_panel(table, shape[1])) for table in tables)
     padding = 0, -in_features % PANEL
     return QuantizedPanels(
         format=f"{'fp' if stack.is_minifloat else 'int'}{stack.bits}",
@@ -66,42 +65,29 @@ def pack_quantized(stack: QuantizedMatrix, memory: WeightMemory, narrow: bool) -
     )
 
 
-def pack_words(
-    stack: QuantizedMatrix, memory: WeightMemory, to_words: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Return a stack's panels [num_panels, bytes of a column, 32], in which words alternate.
-
-    `to_words` packs each row of some weights, which it gets as bytes, zero-padded to whole panels.
-    """
+def _pack_panels(stack: QuantizedMatrix, runtime: Runtime, allocate: Allocate) -> Tensor:
+    """Return a stack's panels [num_panels, bytes of a column, 32], in which words alternate."""
     count, n, k = stack.shape
-    shape = count, -(-n // PANEL), (k + -k % PANEL) * stack.bits // 8, PANEL
-    panels = memory.empty(shape, torch.uint8)
-    for matrix, packed in zip(stack.qweight.view(torch.uint8), panels, strict=True):
-        bands = matrix.split(_BAND_PANELS * PANEL)
-        for band, packed_band in zip(bands, packed.split(_BAND_PANELS), strict=True):
-            fields = functional.pad(band, (0, -k % PANEL, 0, -len(band) % PANEL)).contiguous()
-            words = to_words(fields).unflatten(0, (-1, PANEL)).transpose(1, 2)
-            packed_band.flatten(1).view(words.dtype).view(words.shape).copy_(words)
-    return panels.flatten(0, 1)
-
-
-def _words(fields: Tensor, dtype: torch.dtype, bits: int) -> Tensor:
-    """Pack each row of weights [N, K] of this `dtype`, which are given as bytes, into words.
-
-    An int16 holds 2 FP8 weights. An int32 holds 4 int8 or 8 int4 weights, each plus 2 ** (bits -
-    1). For int4, byte i has weight i in its low nibble and i + 4 in its high one. For FP4, an
-    int32 holds four weights of even index and then the four between them.
-    """
-    if dtype.is_floating_point:
-        return fields.view(torch.int16)
-    if dtype == torch.uint8:
-        # In each half of an int64, bytes 0 and 1 gain the codes of bytes 2 and 3.
-        runs = fields.view(torch.int64)
-        pairs = runs | runs >> 12
-        evens, odds = (x & 0xFF | x >> 24 & 0xFF00 for x in (pairs, pairs >> 8))
-        return (evens | odds << 16).int()
-    words = (fields + (1 << bits - 1)).view(torch.int32)
-    return words if bits == 8 else words[:, ::2] | words[:, 1::2] << 4
+    num_columns = n + -n % PANEL
+    shape = count * num_columns // PANEL, (k + -k % PANEL) * stack.bits // 8, PANEL
+    panels = allocate(shape, torch.uint8)
+    columns = torch.arange(count * num_columns).view(count, num_columns)
+    targets, padding = columns[:, :n].flatten(), [columns[:, n:].flatten()]
+    pack = partial(runtime.pack_quantized, panels, stack.bits, stack.is_minifloat)
+    if not stack.unread:
+        fields = stack.qweight.view(torch.uint8).contiguous().flatten()
+        pack(targets, fields, 8, True, torch.arange(count * n) * k, torch.arange(k))
+    for source, rows, offsets in stack.unread.runs() if stack.unread else ():
+        if not source:
+            padding.append(targets[rows])
+            continue
+        with source.open() as stored:
+            layout = source.field_bits, source.is_signed, offsets, source.column_offsets
+            pack(targets[rows], stored, *layout)
+    if len(empty := torch.cat(padding)):
+        zero = torch.zeros(1, dtype=torch.uint8)
+        pack(empty, zero, 8, True, torch.zeros_like(empty), empty.new_zeros(k))
+    return panels
 
 
 def _byte_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,6 +117,6 @@ def narrowest_dtype(tables: list[Tensor]) -> torch.dtype:
 def _offset_correction(stack: QuantizedMatrix) -> Tensor:
     """Return the bias that cancels the offset of static activation quantization in each sum."""
     assert stack.input_scale_offset is not None
-    sums = torch.stack([stack[i].dequantized().sum(-1) for i in range(len(stack.qweight))])
+    sums = torch.stack([stack[i].dequantized().sum(-1) for i in range(stack.shape[0])])
     added = sums * stack.input_scale_offset.prod(-1, keepdim=True)
     return by_panel(-added[..., None])[:, 0].contiguous()

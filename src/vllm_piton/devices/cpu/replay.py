@@ -1,6 +1,6 @@
 """Graph replay on the CPU: one native call for each run of nodes between those left to torch."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -12,6 +12,8 @@ from vllm_piton.graph.plan import Plan
 from vllm_piton.graph.replay import ReplayNode
 
 Run = Callable[[int], None]
+# From so many tokens on, the host nodes gain more from torch's threads than starting those costs.
+_MIN_THREADED_TOKENS = 256
 
 
 class CpuReplay:
@@ -22,27 +24,23 @@ class CpuReplay:
         plan: Plan,
         runtime: _native.Runtime,
         links: Links,
-        onednn_min_tokens: int | None,
-        onednn_ops: Container[object],
+        on_all_cores: Callable[[Callable[[], None]], None],
     ) -> None:
-        """Record the graph. From `onednn_min_tokens` on, `onednn_ops` run through torch."""
         self.plan, self._links, self.max_query_len = plan, links, plan.capacity
-        self._program = _native.Program(runtime, plan.capacity)
+        self._program, self._on_all_cores = _native.Program(runtime, plan.capacity), on_all_cores
         self._calls: dict[Node, range] = {}
-        self._onednn_min_tokens, self._onednn_ops = (
-            onednn_min_tokens or plan.capacity + 1,
-            onednn_ops,
-        )
         self.replay_nodes = [self._record_node(node) for node in plan.graph.nodes]
-        self._small_step_runs = self._runs(lambda node: node in self._calls)
-        self._large_step_runs = self._runs(
-            lambda node: node in self._calls and node.op not in onednn_ops
-        )
+        self._runs = self._merged_runs()
+        self._has_host_nodes = any(node.why_on_host for node in self.replay_nodes)
 
     def run(self, num_tokens: int) -> None:
-        for run in (
-            self._small_step_runs if num_tokens < self._onednn_min_tokens else self._large_step_runs
-        ):
+        if self._has_host_nodes and num_tokens >= _MIN_THREADED_TOKENS:
+            self._on_all_cores(partial(self._run, num_tokens))
+        else:
+            self._run(num_tokens)
+
+    def _run(self, num_tokens: int) -> None:
+        for run in self._runs:
             run(num_tokens)
 
     def run_unspecialized(self, num_tokens: int) -> None:
@@ -60,21 +58,12 @@ class CpuReplay:
         except ValueError as reason:
             return ReplayNode(node.name, self._on_host(node), str(reason))
         self._calls[node] = range(first, len(self._program))
-        native_run = self._natively(self._calls[node])
-        torch_run, onednn_min_tokens = self._on_host(node), self._onednn_min_tokens
-        if node.op not in self._onednn_ops:
-            return ReplayNode(node.name, native_run)
-        return ReplayNode(
-            node.name,
-            lambda num_tokens: (
-                native_run(num_tokens) if num_tokens < onednn_min_tokens else torch_run(num_tokens)
-            ),
-        )
+        return ReplayNode(node.name, self._natively(self._calls[node]))
 
-    def _runs(self, is_native: Callable[[Node], bool]) -> list[Run]:
+    def _merged_runs(self) -> list[Run]:
         """Return the graph as callables, with consecutive native nodes merged into one."""
         runs: list[Run] = []
-        for native, group in groupby(self.plan.graph.nodes, is_native):
+        for native, group in groupby(self.plan.graph.nodes, self._calls.__contains__):
             nodes = list(group)
             if native:
                 calls = range(self._calls[nodes[0]].start, self._calls[nodes[-1]].stop)

@@ -6,6 +6,8 @@ system has large folios, as XFS has since Linux 5.18 and ext4 since 6.16.
 
 import mmap
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -16,9 +18,11 @@ from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.device_memory import CpuMemory
 from vllm_piton.devices.cpu.memory import HUGE_PAGE, WeightMemory, map_bytes
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.interface.weights import Extent
 
 # A file counts as being on huge pages if this share of it is. Free memory may be fragmented.
 _MIN_HUGE_SHARE = 0.9
+_READ_BYTES = 32 << 20
 
 
 def _map_shared(file: BinaryIO, needs_huge_pages: bool) -> torch.Tensor | None:
@@ -49,7 +53,7 @@ class CpuWeightFiles:
     """Maps or reads the weight cache's entries. `packed_memory` is for the weights that it caches.
 
     `label` must name the instruction set and whatever else changes how weights are packed. With
-    `always_share`, a file is mapped even on small pages.
+    `always_share`, a file is mapped even on small pages, and wherever Linux has put those.
     """
 
     library = Path(_native.__file__)
@@ -65,14 +69,28 @@ class CpuWeightFiles:
         return f"{self.label}, NUMA nodes {nodes}"
 
     def map(self, file: BinaryIO, key: str) -> torch.Tensor | None:
+        if self._memory.numa.nodes and not self._always_share:
+            return None
         content = _map_shared(file, self._host.has_huge_pages() and not self._always_share)
         if content is not None:
             self._memory.keep_mapped(content, key)
         return content
 
-    def read(self, file: BinaryIO) -> torch.Tensor:
+    def read(self, file: BinaryIO, extents: Iterable[Extent] = ()) -> torch.Tensor:
         content = map_bytes(os.fstat(file.fileno()).st_size)
-        file.readinto(content.numpy())  # type: ignore[attr-defined]
+        for start, end, length, out_features in extents:
+            # The checksum is verified later, so these may be any numbers.
+            span = range(len(content))[start:end]
+            placed = content[span.start : span.stop]
+            num_panels = max(-(-out_features // _native.PANEL), 1)
+            num_matrices = min(length // num_panels, len(placed) // mmap.PAGESIZE)
+            self._memory.numa.place(placed, max(num_matrices, 1))
+
+        def read(start: int) -> None:
+            os.preadv(file.fileno(), [content[start : start + _READ_BYTES].numpy().data], start)
+
+        with ThreadPoolExecutor(self.num_threads) as pool:
+            list(pool.map(read, range(0, len(content), _READ_BYTES)))
         return content
 
     def note_packed_freed(self) -> None:

@@ -11,7 +11,8 @@ from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.blocks import BlockPanels, pack_blocks
 from vllm_piton.devices.cpu.int4 import quantize_int4
 from vllm_piton.devices.cpu.memory import WeightMemory
-from vllm_piton.devices.cpu.quantized import QuantizedPanels, pack_quantized
+from vllm_piton.devices.cpu.numa import NumaLayout
+from vllm_piton.devices.cpu.quantized import Allocate, QuantizedPanels, pack_quantized
 from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.devices.libc import return_free_pages
@@ -56,23 +57,31 @@ class WeightPacker:
         compress: bool,
         narrow: bool = True,
         memory: WeightMemory | None = None,
+        numa: NumaLayout | None = None,
     ) -> None:
         """With `compress`, bfloat16 takes 12 bits. With `narrow`, scales take 16 if exact."""
         self._runtime, self._compress, self._narrow = runtime, compress, narrow
-        self._memory = memory or WeightMemory()
+        self._memory, self._numa = memory or WeightMemory(), numa or NumaLayout()
 
     def pack(self, matrix: Matrix) -> PackedWeight:
         """Pack a weight [N, K] or a stack [count, N, K]. This may destroy `matrix`."""
         is_stack = len(matrix.shape) == 3
+        allocate = partial(self._allocate, matrix.shape[0] if is_stack else 1)
         if isinstance(matrix, QuantizedMatrix):
             stack = matrix if is_stack else stack_matrices([matrix])
-            pack = pack_blocks if stack.block_size else pack_quantized
-            return pack(stack, self._memory, self._narrow)
+            if stack.block_size:
+                return pack_blocks(stack, allocate, self._narrow)
+            return pack_quantized(stack, self._runtime, allocate, self._narrow)
         if is_stack and (missing := -matrix.shape[1] % _native.PANEL):
             matrix = functional.pad(matrix, (0, 0, 0, missing))
-        return self._pack_floats(matrix.contiguous().flatten(0, -2))
+        return self._pack_floats(matrix.contiguous().flatten(0, -2), allocate)
 
-    def _pack_floats(self, matrix: torch.Tensor) -> PackedWeight:
+    def _allocate(self, count: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        tensor = self._memory.empty(shape, dtype)
+        self._numa.place(tensor, count)
+        return tensor
+
+    def _pack_floats(self, matrix: torch.Tensor, allocate: Allocate) -> PackedWeight:
         num_panels, padded_k = padded(matrix.shape[0]) // _native.PANEL, padded(matrix.shape[1])
 
         if self._compress and matrix.dtype == torch.bfloat16:
@@ -80,12 +89,12 @@ class WeightPacker:
             num_escapes = self._runtime.plan_compression(headers, matrix)
             if num_escapes - 1 <= _MAX_ESCAPE_SHARE * num_panels * padded_k // 2:
                 shape = (num_panels, padded_k // 2, _native.COMPRESSED_STEP_BYTES)
-                steps = self._memory.empty(shape, torch.uint8)
-                escapes = self._memory.empty((num_escapes, _native.ESCAPE_WORDS), torch.int32)
+                steps = allocate(shape, torch.uint8)
+                escapes = allocate((num_escapes, _native.ESCAPE_WORDS), torch.int32)
                 self._runtime.pack_compressed(steps, headers, escapes, matrix, True)
                 return CompressedPanels("bf16_12", steps, headers, escapes)
 
-        plain = self._memory.empty((num_panels, padded_k, _native.PANEL), matrix.dtype)
+        plain = allocate((num_panels, padded_k, _native.PANEL), matrix.dtype)
         self._runtime.pack(plain, matrix, True)
         return FloatPanels("float", plain)
 
@@ -93,11 +102,15 @@ class WeightPacker:
 class CpuWeights:
     """The CPU's `DeviceWeights`. With `compress`, bfloat16 weights are stored in 12 bits."""
 
-    def __init__(self, runtime: _native.Runtime, compress: bool, files: CpuWeightFiles) -> None:
-        self._runtime, self.files = runtime, files
-        self._packer = WeightPacker(runtime, compress, memory=files.packed_memory)
+    packs_unread_weights = True
+
+    def __init__(
+        self, runtime: _native.Runtime, compress: bool, files: CpuWeightFiles, numa: NumaLayout
+    ) -> None:
+        self._runtime, self.files, self._numa = runtime, files, numa
+        self._packer = WeightPacker(runtime, compress, memory=files.packed_memory, numa=numa)
         # These weights are not cached, and would keep the slabs of those that are.
-        self._per_head_packer = WeightPacker(runtime, compress)
+        self._per_head_packer = WeightPacker(runtime, compress, numa=numa)
 
     def quantizer(self, method: str, role: WeightRole, site: online.WeightSite) -> online.Quantizer:
         if method == "int4":
@@ -110,12 +123,14 @@ class CpuWeights:
         )
 
     def pack(self, matrix: Matrix, usage: WeightUsage | None = None) -> PackedWeight:
-        if not isinstance(matrix, torch.Tensor):
+        if isinstance(matrix, QuantizedMatrix) and not matrix.unread:
             # Decoding or quantizing the matrix has left free pages on the heap.
             return_free_pages()
         if usage and usage.movable:
             # A separate packer gives the weight memory that is freed together with it.
-            return WeightPacker(self._runtime, compress=False, narrow=False).pack(matrix)
+            return WeightPacker(self._runtime, compress=False, narrow=False, numa=self._numa).pack(
+                matrix
+            )
         is_per_head = usage and usage.role is WeightRole.PER_HEAD
         return (self._per_head_packer if is_per_head else self._packer).pack(matrix)
 

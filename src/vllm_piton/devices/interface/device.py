@@ -1,7 +1,8 @@
 """`Device`: the one object through which the rest of Piton reaches a CPU or an NPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -14,6 +15,9 @@ from vllm_piton.devices.interface.weights import DeviceWeights
 from vllm_piton.graph.ir import Graph
 from vllm_piton.graph.replay import Replay
 from vllm_piton.ops import Kernels
+from vllm_piton.scaling.trace import Trace
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,15 @@ class Device(Protocol):
 
     def advice(self) -> list[str]:
         """Return a sentence for each setting of this machine that slows the device down."""
+
+    def layouts(self) -> list[str]:
+        """Return a sentence for each good way to lay a server out on this host, best first."""
+
+    def on_all_cores(self, work: Callable[[], Result]) -> Result:
+        """Return `work()`, in which torch's operators on the host may use all of the rank's cores."""
+
+    def trace(self, work: Callable[[], object], num_cores: int) -> Trace:
+        """Run `work` on one core, and time the tasks into which `num_cores` would divide it."""
 
     @property
     def dtypes(self) -> list[torch.dtype]:

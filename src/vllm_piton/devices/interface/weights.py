@@ -1,6 +1,6 @@
 """How a device quantizes weights at load time, and packs them into its GEMM's layout."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from enum import Enum, auto
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
@@ -33,6 +33,16 @@ class WeightUsage(NamedTuple):
     movable: bool = False
 
 
+class Extent(NamedTuple):
+    """The bytes of a file that hold one tensor of a packed weight."""
+
+    start: int
+    end: int
+    # The first size of the tensor's shape, and the weight's N.
+    length: int
+    out_features: int
+
+
 class WeightFiles(Protocol):
     """How a device whose memory is the host's takes its packed weights from the weight cache."""
 
@@ -49,8 +59,8 @@ class WeightFiles(Protocol):
     def map(self, file: BinaryIO, key: str) -> torch.Tensor | None:
         """Return a file's bytes in pages that processes share, or None if those would be slower."""
 
-    def read(self, file: BinaryIO) -> torch.Tensor:
-        """Return a private copy of a file's bytes."""
+    def read(self, file: BinaryIO, extents: Iterable[Extent] = ()) -> torch.Tensor:
+        """Return a private copy of a file's bytes, with `extents` placed as packing places them."""
 
     def note_packed_freed(self) -> None:
         """Note that the weights packed so far will be freed, and so pack no more beside them."""
@@ -58,6 +68,9 @@ class WeightFiles(Protocol):
 
 class DeviceWeights(Protocol):
     """The weight formats of one device: `Device.weights`."""
+
+    # Whether `pack` takes `QuantizedMatrix.unread` weights from their file with no copy.
+    packs_unread_weights: bool
 
     @property
     def files(self) -> WeightFiles | None:

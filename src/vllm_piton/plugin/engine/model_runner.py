@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
 from vllm_piton.batch.request import Failure
-from vllm_piton.batch.step import HiddenStates, Step
+from vllm_piton.batch.step import HiddenStates, Span, Step
 from vllm_piton.devices.host import Host
 from vllm_piton.devices.interface.device import Device
 from vllm_piton.parallel.peers import Peers
@@ -250,7 +250,7 @@ class ModelRunner:
         if self.encoder and not is_outdated:
             self.clock.lap("prepare")
             with ops.use_kernels(self.device.kernels), step_context(self._config, None, NO_EP):
-                self.encoder.update(scheduled, self.requests)
+                self.encoder.update(scheduled, self.requests, self.device.on_all_cores)
             self.clock.lap("encoder")
         if self.logits_processors:
             if self._relay.is_sampler:
@@ -302,10 +302,12 @@ class ModelRunner:
             for chunk in prompt_logprobs_chunks(span):
                 logits = lm_head.logits(hidden_states.select(chunk))
                 if self._relay.is_sampler:
-                    logprobs = self.sampler.to_logprobs(logits)
-                    record_prompt_logprobs(span, chunk, logprobs, self.device.copies)
+                    self.device.on_all_cores(partial(self._record_logprobs, span, chunk, logits))
         indices = [point.token_index for point in step.sample_points]
         return lm_head.final_logits(hidden_states.select(indices))
+
+    def _record_logprobs(self, span: Span, chunk: range, logits: torch.Tensor) -> None:
+        record_prompt_logprobs(span, chunk, self.sampler.to_logprobs(logits), self.device.copies)
 
     def _sample(
         self, step: Step, logits: torch.Tensor | None, grammar: GrammarOutput | None

@@ -228,7 +228,7 @@ class CheckpointLoader(DefaultModelLoader):
             torch.Size(format.shape(module)),
             self._hooks.model_config.dtype,  # type: ignore[arg-type]
             partial(self._reading, names),
-            lambda _: format.decode(module),
+            lambda _, *part: format.decode_part(module, *part),
             packed_bytes(format, module),
             stored_at=self._place_of(names),
         )
@@ -253,7 +253,7 @@ class CheckpointLoader(DefaultModelLoader):
             torch.Size((module.stack_size or 0, *format.shape(expert(0)))),
             self._hooks.model_config.dtype,  # type: ignore[arg-type]
             partial(self._reading, names),
-            lambda index: format.decode(expert(index)),
+            lambda index, *part: format.decode_part(expert(index), *part),
             packed_bytes(format, module),
             stored_at=self._place_of(names) + ", transposed" * self._transposes_stacks,
         )

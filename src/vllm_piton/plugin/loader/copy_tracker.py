@@ -28,7 +28,8 @@ from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.loader.copy_on_write import borrow, bytes_of, make_private
 from vllm_piton.plugin.loader.placeholders import Placeholder, rearranged, rows_and_columns
 from vllm_piton.plugin.lora.targets import Submatrix
-from vllm_piton.quant.matrix import Matrix, QuantizedMatrix, map_output_channels
+from vllm_piton.quant.format import Part
+from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
 
 aten = torch.ops.aten
 # Makes the context that is entered around each read of a tensor's values.
@@ -46,9 +47,9 @@ class SourceTensor:
     shape: torch.Size
     dtype: torch.dtype
     reading: ReadContext
-    # For a placeholder: reads one matrix of a stack, by its index, or with 0 the only matrix. All
-    # of them take `packed_bytes` once they are packed.
-    decode: Callable[[int], Matrix] | None = None
+    # For a placeholder: `CheckpointFormat.decode_part` on one matrix of a stack, by its index, or
+    # with 0 on the only matrix. All of them take `packed_bytes` once they are packed.
+    decode: Callable[[int, slice | Tensor, range], Part] | None = None
     packed_bytes: int = 0
     # Returns a float tensor's values again. Set only if that holds no memory in the meantime.
     reread: Callable[[], Tensor] | None = None
@@ -63,6 +64,11 @@ class SourceTensor:
     is_transformed: bool = False
     # Whether the model changed the order of a placeholder's elements.
     is_rearranged: bool = False
+
+    def whole_matrix(self, index: int = 0) -> Matrix:
+        """Decode all of one matrix of a placeholder."""
+        assert self.decode
+        return self.decode(index, slice(None), range(self.shape[-1]))[0]
 
 
 class Write(NamedTuple):
@@ -122,8 +128,8 @@ def _dequantized(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.dequantized()
 
 
-def _decode_submatrix(decode: Callable[[], Matrix], rows: slice | Tensor, columns: range) -> Matrix:
-    matrix = map_output_channels(decode(), lambda tensor: tensor[rows])
+def _decode_submatrix(decode: Callable[[], Part]) -> Matrix:
+    matrix, columns = decode()
     if isinstance(matrix, Tensor):
         logger.warning_once("Piton holds some weights in float: no kernel reads their scheme.")
     elif shard := matrix.slice_inputs(columns):
@@ -152,7 +158,7 @@ def _deferred_decodes(
         first, count = int(taken[0]), len(taken)
         is_run = torch.equal(taken, torch.arange(first, first + count))
         selection = slice(first, first + count) if is_run else taken
-        load = partial(_decode_submatrix, partial(source.decode, index), selection, columns)
+        load = partial(_decode_submatrix, partial(source.decode, index, selection, columns))
         where = index, selection if is_run else taken.tolist(), columns
         copies.append(_DeferredCopy(range(first_row, first_row + count), source, load, where))
         first_row += count
@@ -407,9 +413,8 @@ class CopyTracker(TorchDispatchMode):
             logger.warning(
                 "Piton holds %s in float, as the model's own code needs it.", source.name
             )
-            assert source.decode
             indices = range(source.shape[:-2].numel())
-            values = torch.cat([_dequantized(source.decode(i)).flatten() for i in indices])
+            values = torch.cat([_dequantized(source.whole_matrix(i)).flatten() for i in indices])
             flat = torch.empty(0, dtype=placeholder.dtype, device="cpu").set_(storage)
             flat.copy_(
                 values[placeholder.locate(torch.arange(len(flat)))]

@@ -119,7 +119,7 @@ def load_model(hooks: LoadHooks, device: Device, ranks: Ranks) -> LoadedModel:
             with set_default_torch_dtype(dtype_of(config)):
                 built = _build(hooks, device, ranks)
                 read = _read_checkpoint(built, hooks, ranks)
-                _validate(built, read, hooks, ranks)
+                _validate(built, read, hooks, device, ranks)
                 if hooks.hashes and read.report:
                     hooks.hashes.assign(read.report.used_tensors)
                 lora_targets = _lora_targets(built.model, read.tracker, config)
@@ -149,7 +149,8 @@ def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _BuiltModel:
     matrices = pack_weights.matrices_of(model)
     # No format has fewer than 4 bits.
     quantized = matrices if format else pack_weights.gemm_matrices_of(model)
-    require_memory_for_weights(min_peak_bytes(model, quantized, 4 if format else bits), memory)
+    peak = min_peak_bytes(model, quantized, 4 if format else bits, _in_place(format, device))
+    require_memory_for_weights(peak, memory)
     method = online_quant_method(model_config)
     return _BuiltModel(model, loader, matrices, layer_sharding, format, method, memory, host_memory)
 
@@ -170,21 +171,30 @@ def _read_checkpoint(built: _BuiltModel, hooks: LoadHooks, ranks: Ranks) -> _Rea
         return _ReadResult(tracker, Checkpoint([]), files, None)
 
 
-def _validate(built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, ranks: Ranks) -> None:
+def _validate(
+    built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, device: Device, ranks: Ranks
+) -> None:
     """Refuse a checkpoint that does not match the model, or that will not fit once it is packed."""
     if report := read.report:
         optional = hooks.optional_parameters(built.model, read.tracker)
         require_parameters_written(report, read.tracker, optional)
         require_tensors_fully_used(report, read.tracker, ranks.stage_peers)
     if built.format:
-        peak = quantized_peak_bytes(built.model, built.matrices, read.tracker)
+        peak = quantized_peak_bytes(
+            built.model, built.matrices, read.tracker, _in_place(built.format, device)
+        )
         require_memory_for_weights(peak, built.memory)
+
+
+def _in_place(format: CheckpointFormat | None, device: Device) -> bool:
+    """Return whether the quantized weights go from the files to their packed form with no copy."""
+    return bool(format and format.leaves_weights_unread and device.weights.packs_unread_weights)
 
 
 def _lora_targets(model: nn.Module, tracker: CopyTracker, config: VllmConfig) -> LoRATargets | None:
     loaded = (
         LoadedTensor(
-            x.name, tuple(x.shape), x.destinations, partial(x.decode, 0) if x.decode else x.reread
+            x.name, tuple(x.shape), x.destinations, x.whole_matrix if x.decode else x.reread
         )
         for x in tracker.sources.values()
     )
@@ -211,16 +221,16 @@ def _merge_and_pack(
     packer = pack_weights.ModelPacker(
         built.model, read.tracker, device, built.online_method, built.layer_sharding, num_layers
     )
-    cacheable, cache = [], hooks.weight_cache
-    for job in packer.jobs():
-        # EPLB and layer sharding overwrite the weights that they move.
-        if cache and not job.usage.movable:
-            cacheable.append(job)
-        else:
-            job.install(job.pack())
+    jobs, cache = packer.jobs(), hooks.weight_cache
+    # EPLB and layer sharding overwrite the weights that they move.
+    cacheable = [job for job in jobs if cache and not job.usage.movable]
+    uncached = [job for job in jobs if not cache or job.usage.movable]
+    pack = partial(pack_weights.pack_with_progress, device=device, config=hooks.config)
+    for job, parts in pack(uncached):
+        job.install(parts)
 
     def pack_all() -> Contents:
-        packed = [job.pack() for job in cacheable]
+        packed = [parts for _, parts in pack(cacheable)]
         # This raises if a file has changed since its digest was taken.
         read.checkpoint.reader.close()
         return packed

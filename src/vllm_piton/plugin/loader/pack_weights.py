@@ -5,13 +5,14 @@ subclasses.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from tqdm import tqdm
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -21,6 +22,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_piton.devices.interface.device import Device
@@ -98,6 +100,26 @@ class PackJob(NamedTuple):
     pack: Callable[[], Sequence[PackedPart]]
     # Gives the packed parts to the layers, and frees the float parameters.
     install: Callable[[Sequence[PackedPart]], None]
+
+
+def pack_with_progress(
+    jobs: Sequence[PackJob], device: Device, config: VllmConfig
+) -> Iterator[tuple[PackJob, Sequence[PackedPart]]]:
+    """Run each job on all cores, and yield its result. The first rank shows a progress bar."""
+    sizes = [sum(x.numel() for x in job.parameters) for job in jobs]
+    with tqdm(
+        total=sum(sizes),
+        desc="Packing weights",
+        unit="weights",
+        unit_scale=True,
+        mininterval=2,
+        # A line for each update, like vLLM's bar, since the logs of several processes mix.
+        bar_format="{desc}: {percentage:3.0f}% | {n_fmt}/{total_fmt} [{elapsed}<{remaining}]\n",
+        disable=not (jobs and enable_tqdm(config.load_config.use_tqdm_on_load)),
+    ) as bar:
+        for job, size in zip(jobs, sizes, strict=True):
+            yield job, device.on_all_cores(job.pack)
+            bar.update(size)
 
 
 @dataclass(frozen=True)

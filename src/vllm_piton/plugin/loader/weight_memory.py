@@ -21,20 +21,30 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(x.nbytes for x in model_weights(model))
 
 
-def min_peak_bytes(model: nn.Module, matrices: list[nn.Parameter], bits: int | None) -> int:
+def min_peak_bytes(
+    model: nn.Module, matrices: list[nn.Parameter], bits: int | None, in_place: bool = False
+) -> int:
     """Return a lower bound on the peak memory of a load that packs the matrices into `bits`."""
     if not bits:
         # A MindSpore Cell's weights are on the NPU already, and would have failed there.
         return sum(x.nbytes for x in model_weights(model) if x.is_cpu)
     saved = sum(x.nbytes - x.numel() * bits // 8 for x in matrices)
-    # The largest matrix exists three times at one byte per weight: sharded, merged and stacked.
-    return weight_bytes(model) - saved + 3 * max((x.numel() for x in matrices), default=0)
+    return weight_bytes(model) - saved + _working_bytes(matrices, in_place)
 
 
 def quantized_peak_bytes(
-    model: nn.Module, matrices: list[nn.Parameter], tracker: CopyTracker
+    model: nn.Module, matrices: list[nn.Parameter], tracker: CopyTracker, in_place: bool
 ) -> int:
     """Return the peak memory of loading a quantized checkpoint whose copies `tracker` has seen."""
     saved = {x: x.nbytes - tracker.packed_bytes(x) for x in matrices}
-    largest = max((x.numel() for x in matrices if saved[x]), default=0)
-    return weight_bytes(model) - sum(saved.values()) + 3 * largest
+    working_bytes = _working_bytes([x for x in matrices if saved[x]], in_place)
+    return weight_bytes(model) - sum(saved.values()) + working_bytes
+
+
+def _working_bytes(matrices: list[nn.Parameter], in_place: bool) -> int:
+    """Return the memory for the largest matrix, which is sharded, merged and stacked.
+
+    Each copy takes a byte for each weight. If the weights are packed `in_place`, from the file,
+    it takes only a float scale for every 32.
+    """
+    return 3 * max((x.numel() for x in matrices), default=0) // (8 if in_place else 1)

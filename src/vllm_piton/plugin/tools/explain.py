@@ -1,32 +1,37 @@
 """`piton explain`: starts an engine, and reports its captured graphs with each kernel's time."""
 
 import os
-import random
-from array import array
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from vllm_piton import ops
-from vllm_piton.batch.options import SamplingOptions
-from vllm_piton.batch.request import Request
-from vllm_piton.batch.step import Step
 from vllm_piton.errors import StartupError
 from vllm_piton.graph import report
 from vllm_piton.plugin.compat.device_choice import chosen_device
 from vllm_piton.plugin.compat.versions import require_supported_vllm
+from vllm_piton.plugin.tools.synthetic_steps import StepShape, StepTimer, synthetic_step
+from vllm_piton.scaling import report as scaling_report
+from vllm_piton.scaling.model import Machine
 
 if TYPE_CHECKING:
     from vllm_piton.plugin.engine.worker import PitonWorker
 
-_NUM_ROUNDS = 5
+_NUM_ROUNDS, _NUM_TRACES = 5, 3
 
 
-def explain(model: str, flags: list[str], context: int) -> str:
+def explain(
+    model: str,
+    flags: list[str],
+    context: int,
+    machine: Machine | None = None,
+    num_requests: int = 1,
+) -> str:
     """Return the report for `model`, on an engine that is started with vLLM's `flags`.
 
-    Kernels are timed on a prefill of `context` tokens, and on a decode step at that length.
+    Kernels are timed on a prefill of `context` tokens, and on a decode step at that length. With
+    a `machine`, the report has their computed times on that, for a decode of `num_requests`.
     """
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     require_supported_vllm()
@@ -40,10 +45,41 @@ def explain(model: str, flags: list[str], context: int) -> str:
     require_model(model, flags)
     parser: Any = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="piton explain MODEL"))
     arguments = EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+    layout = (
+        arguments.tensor_parallel_size,
+        arguments.pipeline_parallel_size,
+        arguments.data_parallel_size,
+        arguments.prefill_context_parallel_size,
+    )
+    if machine and max(layout) > 1:
+        raise StartupError("--cores models one rank on all cores. Leave out the parallel sizes.")
     engine: Any = LLMEngine.from_engine_args(arguments)
+    if machine:
+        (lines,) = engine.collective_rpc(
+            lambda wrapper: list(_scaling(wrapper.worker, context, machine, num_requests))
+        )
+        return "\n".join(lines)
     # Every rank runs the timing, because the graphs hold collectives.
     lines, *_ = engine.collective_rpc(lambda wrapper: list(_describe(wrapper.worker, context)))
     return "\n".join(lines)
+
+
+def _scaling(
+    worker: "PitonWorker", context: int, machine: Machine, num_requests: int
+) -> Iterator[str]:
+    scheduling = worker.vllm_config.scheduler_config
+    if num_requests > scheduling.max_num_seqs:
+        raise StartupError(
+            f"--requests is {num_requests}, but --max-num-seqs is {scheduling.max_num_seqs}. "
+            "Raise that too."
+        )
+    context = min(context, worker.vllm_config.model_config.max_model_len)
+    chunk = min(context, scheduling.max_num_batched_tokens)
+    yield scaling_report.preamble(machine)
+    for shape in StepShape(num_requests, 1, context), StepShape(1, chunk, context):
+        yield ""
+        step = StepTimer(worker, shape).computed(machine, _NUM_TRACES)
+        yield from scaling_report.details(shape.title, step)
 
 
 @torch.inference_mode()
@@ -72,7 +108,7 @@ def _time_steps(worker: "PitonWorker", name: str, context: int) -> Iterator[tupl
     graph, is_lm_head = forward.graphs[name], name == "lm_head"
     sizes = {"one token": 1} if is_lm_head else {"decode": 1, f"prefill of {context}": context}
     for title, num_tokens in sizes.items():
-        step = _synthetic_step(worker, context, num_tokens)
+        step = synthetic_step(worker, StepShape(1, num_tokens, context))
         num_local_tokens = context_parallel.num_local_tokens(num_tokens)
         mode, _ = forward.padded(num_local_tokens, context_parallel.uses_ring(step))
         num_padded = num_local_tokens + -num_local_tokens % graph.token_multiple
@@ -82,17 +118,3 @@ def _time_steps(worker: "PitonWorker", name: str, context: int) -> Iterator[tupl
             with ops.use_kernels(worker.hardware.kernels), forward.context(mode, num_padded):
                 seconds = report.seconds_by_name(nodes, num_units, _NUM_ROUNDS)
             yield title, seconds
-
-
-def _synthetic_step(worker: "PitonWorker", context: int, num_tokens: int) -> Step:
-    """Return a step that computes the last `num_tokens` of a random prompt of `context` tokens."""
-    vocab_size = worker.vllm_config.model_config.get_vocab_size()
-    prompt = array("i", random.Random(0).choices(range(vocab_size), k=context))
-    # Any blocks but the null block will do, since the engine serves nothing.
-    num_blocks = (worker.vllm_config.cache_config.num_gpu_blocks or 0) - 1
-    block_ids = [
-        [1 + index % num_blocks for index in range(-(-context // group.block_size))]
-        for group in worker.runner.kv_cache_config.kv_cache_groups
-    ]
-    request = Request("", prompt, context, context - num_tokens, block_ids, SamplingOptions())
-    return Step([(request, num_tokens, ())])

@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from vllm_piton.quant.checkpoint import StoredModule
-from vllm_piton.quant.format import CheckpointFormat
+from vllm_piton.quant.format import CheckpointFormat, Part
 from vllm_piton.quant.gguf.blocks import DECODERS
 from vllm_piton.quant.gguf.reader import BLOCKS
 from vllm_piton.quant.gguf.unconvert import INPUT_ORDER
@@ -27,6 +27,7 @@ class Gguf(CheckpointFormat):
 
     marker_tensors = (BLOCKS,)
     other_tensors = (INPUT_ORDER,)
+    leaves_weights_unread = False
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -52,7 +53,20 @@ class Gguf(CheckpointFormat):
         return one_row.map_outputs(lambda x: x.to("meta").expand(n, -1))
 
     def decode(self, module: StoredModule) -> Matrix:
+        return self.decode_part(module, slice(None), range(self.shape(module)[1]))[0]
+
+    def decode_part(self, module: StoredModule, rows: slice | torch.Tensor, columns: range) -> Part:
+        """Decode only the blocks that hold these channels. The others are mapped, but not read."""
         raw = module.read(BLOCKS, (torch.uint8,), module.matrix_shape(BLOCKS))
+        if INPUT_ORDER in module:
+            return _in_input_order(module, self._checked(module, raw[rows])), columns
+        size, block_bytes = GGML_QUANT_SIZES[_type_of(module)]
+        first, end = columns.start // size, -(-columns.stop // size)
+        blocks = raw[rows, first * block_bytes : end * block_bytes].contiguous()
+        skipped = first * size
+        return self._checked(module, blocks), range(columns.start - skipped, columns.stop - skipped)
+
+    def _checked(self, module: StoredModule, raw: torch.Tensor) -> Matrix:
         matrix: Matrix
         if _type_of(module).name in DECODERS:
             matrix = self._decoded(module, raw)
@@ -61,7 +75,7 @@ class Gguf(CheckpointFormat):
             floats = [matrix := self._widened(module, raw)]
         if not all(x.isfinite().all() for x in floats):
             raise module.damaged(BLOCKS, "has a scale that is NaN or infinity")
-        return _in_input_order(module, matrix) if INPUT_ORDER in module else matrix
+        return matrix
 
     def _decoded(self, module: StoredModule, raw: torch.Tensor) -> QuantizedMatrix:
         kind = _type_of(module)
@@ -70,7 +84,8 @@ class Gguf(CheckpointFormat):
         return matrix if is_exact else replace(matrix, act_quant=ActivationQuant.PER_GROUP)
 
     def _widened(self, module: StoredModule, raw: torch.Tensor) -> torch.Tensor:
-        weight = torch.empty(self.shape(module), dtype=self._dtype)
+        size, block_bytes = GGML_QUANT_SIZES[_type_of(module)]
+        weight = torch.empty(len(raw), raw.shape[1] // block_bytes * size, dtype=self._dtype)
         num_rows = math.ceil(_CHUNK_WEIGHTS / weight.shape[1])
         for rows, blocks in zip(weight.split(num_rows), raw.split(num_rows), strict=True):
             rows.copy_(torch.from_numpy(gguf.dequantize(blocks.numpy(), _type_of(module))))

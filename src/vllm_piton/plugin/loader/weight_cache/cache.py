@@ -124,7 +124,7 @@ class WeightCache:
         return None
 
     def _read(self, file: BinaryIO, key: str) -> Contents:
-        if not os.fstat(file.fileno()).st_size:
+        if not (file_bytes := os.fstat(file.fileno()).st_size):
             raise DamagedEntryError("it is empty")
         content = shared = self._device.map(file, key) if self._may_share else None
         if content is not None:
@@ -133,14 +133,15 @@ class WeightCache:
             contents, how = entry.view_contents(content, key), "maps"
             self._mapped.append(mapped)
         else:
-            content = self._device.read(file)
+            content = self._device.read(file, entry.read_extents(file, file_bytes))
             entry.verify_checksum(content, self._device.num_threads)
             contents, how = entry.view_contents(content, key), "reads its own copy of"
         size = format_bytes(len(content))
         logger.info("Piton %s %s of packed weights from %s.", how, size, file.name)
         if self._may_share and content is not shared:
             logger.info(
-                "That file cannot be mapped on huge pages. always_share_weights accepts small ones."
+                "A mapping of that file would be on small pages or on the wrong NUMA nodes. "
+                "always_share_weights accepts that."
             )
         return contents
 

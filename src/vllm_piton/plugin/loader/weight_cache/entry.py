@@ -13,7 +13,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import BinaryIO
 
 import msgspec
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128_digest
 
+from vllm_piton.devices.interface.weights import Extent
 from vllm_piton.ops.weight import PackedPart, flatten_weight, rebuild_weight
 from vllm_piton.plugin.loader.copy_on_write import borrow, bytes_of
 
@@ -132,6 +133,20 @@ def _parse_header(text: bytes) -> Header:
 def read_header(file: BinaryIO) -> Header:
     """Read an entry's header, without verifying the checksum."""
     return _parse_header(file.read(_header_size(file.read(_PREAMBLE.size))))
+
+
+def read_extents(file: BinaryIO, size: int) -> list[Extent]:
+    """Return where an entry of `size` bytes says that its tensors are, and rewind the file."""
+    file.seek(0)
+    parts = [part for weight in read_header(file).weights for part in weight]
+    first = _rounded_up(file.tell(), _PAGE)
+    file.seek(0)
+    stored = [(x, part.out_features) for part in parts for x in part.tensors if x and x.shape]
+    starts = [*(first + x.offset for x, _ in stored), size]
+    return [
+        Extent(start, end, x.shape[0], n)
+        for (x, n), (start, end) in zip(stored, pairwise(starts), strict=True)
+    ]
 
 
 def verify_checksum(content: Tensor, num_threads: int) -> None:

@@ -1,0 +1,55 @@
+// A job whose tasks differ in cost, dealt so that each thread's share costs about the same.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "runtime/thread_pool.h"
+
+namespace piton {
+
+class TaskRuns {
+ public:
+  // Appends the tasks from `begin` to `end` of some `item`, each of which has this `cost`.
+  void add(int64_t item, int64_t begin, int64_t end, double cost) {
+    if (begin == end) return;
+    runs_.push_back({item, begin, tasks_, total_cost_, cost});
+    tasks_ += end - begin;
+    total_cost_ += (end - begin) * cost;
+  }
+
+  // Calls body(item, task, thread) for each task, as one job that reads `bytes`.
+  template <class Body>
+  void run(ThreadPool& pool, int64_t bytes, const Body& body) const {
+    const std::vector<int32_t> starts = shares(pool.threads());
+    pool.run({tasks_, bytes, starts}, [&](int64_t task, int thread) {
+      const Run& run = *--std::ranges::upper_bound(runs_, task, {}, &Run::tasks_before);
+      body(run.item, run.begin + task - run.tasks_before, thread);
+    });
+  }
+
+ private:
+  struct Run {
+    int64_t item, begin, tasks_before;
+    double cost_before, cost;
+  };
+
+  std::vector<int32_t> shares(int threads) const {
+    if (runs_.size() <= 1) return {};
+    std::vector<int32_t> starts(threads + 1, tasks_);
+    const double share = total_cost_ / threads;
+    auto run = runs_.begin();
+    for (int thread = 0; thread < threads; ++thread) {
+      const double before = share * thread;
+      while (run + 1 != runs_.end() && run[1].cost_before <= before) ++run;
+      starts[thread] = run->tasks_before + int64_t((before - run->cost_before) / run->cost + 0.5);
+    }
+    return starts;
+  }
+
+  std::vector<Run> runs_;
+  int64_t tasks_ = 0;
+  double total_cost_ = 0;
+};
+
+}  // namespace piton
