@@ -1,11 +1,11 @@
 """Run the benchmarks, and rewrite the figures in docs/reference/performance.md."""
 
 import argparse
-import json
 from importlib import import_module
 
 from benchmarks import (
     context_parallel,
+    cores,
     disaggregation,
     perplexity,
     report,
@@ -13,8 +13,9 @@ from benchmarks import (
     speculation,
     speed,
 )
-from benchmarks.engines import BUILD_DIR, MODELS, PITON, THREADS, VLLM_CPU
+from benchmarks.engines import MODELS, PITON, THREADS, VLLM_CPU
 from benchmarks.machine import Machine
+from benchmarks.results import RESULTS, save, saved_results
 
 BENCHMARKS = list(dict.fromkeys(name for _, names in report.TABLES.values() for name in names))
 # These modules import torch, so each is imported only when its benchmark runs.
@@ -26,8 +27,9 @@ _LAZY_MODULES = {
     "startup": "startup",
     "formats": "formats",
     "cells": "mindspore_cells",
+    "many": "many_cores",
+    "loading": "loading",
 }
-RESULTS = BUILD_DIR / "bench/results.json"
 
 
 def measure(benchmark: str, machine: Machine, rounds: int) -> dict:
@@ -41,6 +43,8 @@ def measure(benchmark: str, machine: Machine, rounds: int) -> dict:
             return mla.measure(machine, rounds)
         case _ if benchmark in _LAZY_MODULES:
             return import_module(f"benchmarks.{_LAZY_MODULES[benchmark]}").measure(rounds)
+        case ["cores"]:
+            return cores.measure(machine, rounds)
         case ["context"]:
             return context_parallel.measure(rounds)
         case ["split"]:
@@ -59,11 +63,6 @@ def measure(benchmark: str, machine: Machine, rounds: int) -> dict:
             return speed.against_baselines(benchmark, rounds, machine)
 
 
-def saved_results() -> dict:
-    """Return the last results of each benchmark, and under "machines" where each was measured."""
-    return {"machines": {}} | (json.loads(RESULTS.read_text()) if RESULTS.exists() else {})
-
-
 def main() -> None:
     """Run the chosen benchmarks, save each result as it arrives, and rewrite the page."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -72,7 +71,8 @@ def main() -> None:
         "--only",
         nargs="*",
         choices=BENCHMARKS,
-        default=BENCHMARKS,
+        # `make bench` has run that one already.
+        default=[x for x in BENCHMARKS if x != "cores"],
         help="run only these, and keep the last results of the others",
     )
     arguments = parser.parse_args()
@@ -82,11 +82,10 @@ def main() -> None:
     description = machine.describe()
     for benchmark in arguments.only:
         print(f"Measuring {benchmark} ...", flush=True)
-        figures = measure(benchmark, machine, arguments.rounds)
-        results = saved_results() | {benchmark: figures}
-        results["machines"][benchmark] = description
-        RESULTS.write_text(json.dumps(results, indent=1))
-    print(report.write(saved_results()))
+        save(benchmark, measure(benchmark, machine, arguments.rounds), description)
+    text = report.write(saved_results())
+    print(text)
+    cores.write_report(text)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, tables
+from benchmarks import chart, core_tables, tables
 from benchmarks.engines import MODELS, SMOL
 
 DOCS = Path(__file__).parents[1] / "docs/reference"
@@ -26,6 +26,9 @@ TABLES = {
     "adapter": (tables.lora, ["adapter"]),
     "startup": (tables.startup, ["startup"]),
     "cells": (tables.mindspore_cells, ["cells"]),
+    "cores": (core_tables.curve, ["cores"]),
+    "many": (core_tables.many_cores, ["many"]),
+    "loading": (core_tables.loading, ["loading"]),
     "ranks": (tables.tensor_parallel, ["ranks"]),
     "context": (tables.context_parallel, ["context"]),
     "split": (tables.disaggregation, ["split"]),
