@@ -1,6 +1,6 @@
 """Compute steps on 96 cores, for a few layers of large models at their published sizes.
 
-DeepSeek V3 takes 16 GB of disk and 21 GB of memory.
+DeepSeek V3 takes 16 GB of disk and 22 GB of memory.
 """
 
 from pathlib import Path

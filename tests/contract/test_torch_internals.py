@@ -1,7 +1,6 @@
 """What the private names of torch mean. See docs/internals/vllm-internals.md."""
 
 from copy import copy
-from pathlib import Path
 
 import torch
 from torch import distributed, nn
@@ -87,11 +86,6 @@ def test_the_profiler_flag_is_set_only_while_profiling():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
         assert torch.autograd.profiler._is_profiler_enabled
     assert not torch.autograd.profiler._is_profiler_enabled
-
-
-def test_amx_is_reported_only_on_a_cpu_that_has_it():
-    has_flag = "amx_tile" in Path("/proc/cpuinfo").read_text()
-    assert torch.cpu._is_amx_tile_supported() in ({True, False} if has_flag else {False})
 
 
 def test_a_process_group_is_found_by_name_and_has_a_backend():

@@ -1,13 +1,21 @@
 """Undoes the binding that OMP_PROC_BIND, OMP_PLACES or GOMP_CPU_AFFINITY gives the main thread.
 
 When torch loads OpenMP's runtime, that binds the thread to its first place, usually one CPU. Every
-later thread and process inherits the mask, and Piton's kernels do not run on OpenMP's threads.
+later thread and process inherits the mask, though Piton's kernels have threads of their own.
 """
 
 import ctypes
 import os
 
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
+
+
+def binds_threads() -> bool:
+    """Return whether torch's OpenMP binds its threads to places, whatever the rank's cores are."""
+    import torch
+
+    runtime = ctypes.CDLL(torch._C.__file__)
+    return torch.backends.openmp.is_available() and bool(runtime.omp_get_proc_bind())
 
 
 def restore_affinity() -> None:

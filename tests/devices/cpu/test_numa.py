@@ -61,10 +61,10 @@ def server(tmp_path, monkeypatch):
     ("counts", "threads", "expected"),
     [
         ((48, 48), 96, [48, 48]),
-        ((48, 48), 7, [4, 3]),
+        ((48, 48), 49, [25, 24]),
         ((24, 24, 24, 23), 95, [24, 24, 24, 23]),
         ((30, 10), 80, [60, 20]),
-        ((48, 48), 1, [1]),
+        ((48, 48), 48, []),
     ],
 )
 def test_threads_are_spread_by_each_nodes_cores(server, counts, threads, expected):
@@ -88,7 +88,8 @@ def test_a_node_has_its_own_cpus_also_where_sockets_alternate(server):
         ),
         ((3, 1), {}, ["4 threads", 'cpu_bind to "0,1,2|3"', "a node's 64.00 GiB", "--tensor"]),
         ((8, 8), {"gib": [64, 0]}, ["16 threads", "no memory"]),
-        ((8, 8), {"quota": 6}, ["6 threads", "CPU quota"]),
+        ((8, 8), {"quota": 12}, ["12 threads on 2 NUMA", "CPU quota"]),
+        ((8, 8), {"quota": 6}, ["6 threads, which a cpuset would keep on one node"]),
     ],
 )
 def test_the_advice_suits_the_topology(server, counts, options, phrases):

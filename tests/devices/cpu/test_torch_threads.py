@@ -1,5 +1,6 @@
 """torch gets the cores for a piece of work, and shares its threads with the kernels."""
 
+import os
 import subprocess
 import sys
 
@@ -7,9 +8,11 @@ import pytest
 import torch
 
 from tests.devices.cpu.test_threads import linear
-from tests.support.kernels import assert_same_bits, cpu
+from tests.support.kernels import assert_same_bits, cpu, normal
 from vllm_piton import ops
 from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.devices.interface.weights import WeightRole
+from vllm_piton.quant.online import WeightSite
 from vllm_piton.settings import Settings
 
 
@@ -39,6 +42,37 @@ def test_an_error_reaches_the_caller_and_the_next_work_runs():
 def test_batch_invariance_gives_torch_no_more_threads():
     device = CpuDevice(Settings(cpu_threads=torch.get_num_threads() + 1), batch_invariant=True)
     assert device.on_all_cores(torch.get_num_threads) == torch.get_num_threads()
+
+
+@pytest.mark.parametrize("method", ["int4", "int8", "fp8"])
+def test_quantizing_gives_the_same_weight_on_any_threads(method):
+    matrix = normal(torch.Generator(), 700, 1100, dtype=torch.bfloat16)
+
+    def quantized(device):
+        quantize = device.weights.quantizer(method, WeightRole.LINEAR, WeightSite("layers.0.up", 4))
+        return device.on_all_cores(lambda: quantize(matrix.split(600)).dequantized())
+
+    assert_same_bits(quantized(cpu(threads=7)), quantized(CpuDevice(Settings(cpu_threads=1))))
+
+
+BOUND_BY_OPENMP = """
+import os, torch
+from vllm_piton.devices.openmp import restore_affinity
+from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.settings import Settings
+
+restore_affinity()
+device = CpuDevice(Settings(cpu_threads=2))
+device.claim()
+print(device.on_all_cores(lambda: torch.ones(1 << 20).sum() and sorted(os.sched_getaffinity(0))))
+"""
+
+
+@pytest.mark.full
+def test_openmps_places_do_not_narrow_the_ranks_cores():
+    command, variables = [sys.executable, "-c", BOUND_BY_OPENMP], {"OMP_PROC_BIND": "true"}
+    printed = subprocess.check_output(command, env=os.environ | variables, text=True)
+    assert printed.strip() == str(sorted(os.sched_getaffinity(0)))
 
 
 FORK_AFTER_OPENMP = """

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from vllm_piton.devices import openmp
 from vllm_piton.devices.cpu import _native, binding, self_check
 from vllm_piton.devices.cpu.collectives import CpuCollectives, collective_kernels
 from vllm_piton.devices.cpu.copies import CpuCopies
@@ -100,7 +101,7 @@ class CpuDevice:
     @cached_property
     def _torch_threads(self) -> TorchThreads:
         # torch's results may depend on its threads, and OpenMP aborts if it cannot map a stack.
-        is_serial = self.batch_invariant or self._host.address_space()
+        is_serial = self.batch_invariant or self._host.address_space() or openmp.binds_threads()
         return TorchThreads(self.runtime, 1 if is_serial else self.threads)
 
     def on_all_cores(self, work: Callable[[], Result]) -> Result:

@@ -12,6 +12,8 @@ def advise_layout(host: Host) -> list[str]:
     count = len(cores_by_node)
     if count == 1:
         return [f"One rank with no flag: {threads} thread{'s' * (threads > 1)} on one NUMA node."]
+    if threads <= max(cores_by_node.values()):
+        return [f"One rank with no flag: {threads} threads, which a cpuset would keep on one node."]
     advice = [
         f"One rank with no flag: {threads} threads on {count} NUMA nodes, each reading its own "
         "node's share of the weights."

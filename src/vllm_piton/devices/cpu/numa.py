@@ -32,7 +32,12 @@ class Node(NamedTuple):
 
 
 def spread_threads(cores: Sequence[Core], num_threads: int) -> list[Node]:
-    """Divide the threads among the nodes of `cores`, in proportion to their cores."""
+    """Divide the threads among the nodes of `cores`, in proportion to their cores.
+
+    Return no node if one could hold them all. Linux then chooses it, and servers can share weights.
+    """
+    if num_threads <= max(Counter(core.node for core in cores).values()):
+        return []
     counts = Counter(cores[i * len(cores) // num_threads].node for i in range(num_threads))
     return [
         Node(node, count, [cpu for core in cores if core.node == node for cpu in core.cpus])

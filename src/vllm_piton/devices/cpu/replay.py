@@ -7,13 +7,12 @@ from itertools import groupby
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.collectives import Links
 from vllm_piton.devices.cpu.lowering import record
+from vllm_piton.devices.interface.device import MIN_THREADED_TOKENS
 from vllm_piton.graph.ir import Node
 from vllm_piton.graph.plan import Plan
 from vllm_piton.graph.replay import ReplayNode
 
 Run = Callable[[int], None]
-# From so many tokens on, the host nodes gain more from torch's threads than starting those costs.
-_MIN_THREADED_TOKENS = 256
 
 
 class CpuReplay:
@@ -34,7 +33,7 @@ class CpuReplay:
         self._has_host_nodes = any(node.why_on_host for node in self.replay_nodes)
 
     def run(self, num_tokens: int) -> None:
-        if self._has_host_nodes and num_tokens >= _MIN_THREADED_TOKENS:
+        if self._has_host_nodes and num_tokens >= MIN_THREADED_TOKENS:
             self._on_all_cores(partial(self._run, num_tokens))
         else:
             self._run(num_tokens)

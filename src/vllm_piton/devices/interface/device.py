@@ -18,6 +18,8 @@ from vllm_piton.ops import Kernels
 from vllm_piton.scaling.trace import Trace
 
 Result = TypeVar("Result")
+# From so many tokens on, torch's share of a step is worth `Device.on_all_cores`.
+MIN_THREADED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Device(Protocol):
         """Return a sentence for each good way to lay a server out on this host, best first."""
 
     def on_all_cores(self, work: Callable[[], Result]) -> Result:
-        """Return `work()`, in which torch's operators on the host may use all of the rank's cores."""
+        """Return `work()`, in which torch's host operators may use all of the rank's cores."""
 
     def trace(self, work: Callable[[], object], num_cores: int) -> Trace:
         """Run `work` on one core, and time the tasks into which `num_cores` would divide it."""

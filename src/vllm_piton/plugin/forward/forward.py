@@ -16,7 +16,7 @@ from vllm_piton.attention_metadata.builder import TokenLayout
 from vllm_piton.batch.inputs import BufferLimits, InputBuffers
 from vllm_piton.batch.staging_buffer import StagingBuffer, StagingGroup
 from vllm_piton.batch.step import HiddenStates, Step
-from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.device import MIN_THREADED_TOKENS, Device
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.capture import MAX_TRACE_TOKENS
 from vllm_piton.graph.replay import GraphedPass, Positions
@@ -26,6 +26,7 @@ from vllm_piton.parallel.peers import Peers
 from vllm_piton.parallel.pipeline import PipelineLink
 from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.attention.metadata import LayerMetadataBuilders
+from vllm_piton.plugin.config.mindspore_registry import is_mindspore
 from vllm_piton.plugin.forward.lm_head import LmHead
 from vllm_piton.plugin.forward.model_call import ModelCall, is_pooling
 from vllm_piton.plugin.forward.parallel_setup import ParallelSetup, max_num_decode_tokens
@@ -211,8 +212,11 @@ class Forward:
             # A host node may be one of vLLM's operators, which reads the forward context.
             with self.context(mode, num_padded_tokens) if graph.host_nodes else nullcontext():
                 output = graph(num_padded_tokens, is_bucket or not graph.buckets)
-        else:
+        # MindSpore's operators have threads of their own.
+        elif num_padded_tokens < MIN_THREADED_TOKENS or is_mindspore(self._config.model_config):
             output = self._run_eager(mode, num_padded_tokens)
+        else:
+            output = self._device.on_all_cores(partial(self._run_eager, mode, num_padded_tokens))
         if num_tokens and not self._parallel.ranks.is_last_stage:
             self._pipeline.send(output[:num_tokens])
         return HiddenStates(output, token_indices)

@@ -206,7 +206,9 @@ def _post_process(
 ) -> None:
     """Put Piton's MLA, DSA and norm layers in place, and run vLLM's post-load processing."""
     hooks.before_packing(model, tracker)
-    pack_weights.pack_by_head(model, tracker, hooks.config, device, ranks)
+    device.on_all_cores(
+        partial(pack_weights.pack_by_head, model, tracker, hooks.config, device, ranks)
+    )
     replace_indexers(model, hooks.config, ranks)
     with tracker:
         process_weights_after_loading(model, hooks.model_config, _HOST)

@@ -45,6 +45,6 @@ def _working_bytes(matrices: list[nn.Parameter], in_place: bool) -> int:
     """Return the memory for the largest matrix, which is sharded, merged and stacked.
 
     Each copy takes a byte for each weight. If the weights are packed `in_place`, from the file,
-    it takes only a float scale for every 32.
+    it takes only a float scale for every 16, at most.
     """
-    return 3 * max((x.numel() for x in matrices), default=0) // (8 if in_place else 1)
+    return 3 * max((x.numel() for x in matrices), default=0) // (4 if in_place else 1)
