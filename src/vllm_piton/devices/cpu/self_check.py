@@ -40,7 +40,9 @@ def _results(instruction_set: str) -> Iterator[tuple[str, Tensor, float]]:
         weight = packer.pack(matrix)
         # One row, and an odd number of rows in each of the tiles.
         for num_tokens in 1, 13, 29:
-            x = integers(128, num_tokens, _K).bfloat16()
+            x = integers(127, num_tokens, _K).bfloat16()
+            # This gives each token the int8 scale 1.
+            x[:, 0] = 127
             yield f"{name} GEMM", kernels[ops.linear.name](x, weight, None, _N, torch.float32), 0
     query, key, value, out = integers(128, 4, 45, 2, 64).bfloat16() / 128
     starts = torch.tensor([0, 45], dtype=torch.int32)

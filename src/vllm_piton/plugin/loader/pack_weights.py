@@ -22,7 +22,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_piton.devices.interface.device import Device
@@ -107,6 +106,7 @@ def pack_with_progress(
 ) -> Iterator[tuple[PackJob, Sequence[PackedPart]]]:
     """Run each job on all cores, and yield its result. The first rank shows a progress bar."""
     sizes = [sum(x.numel() for x in job.parameters) for job in jobs]
+    is_first_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
     with tqdm(
         total=sum(sizes),
         desc="Packing weights",
@@ -115,7 +115,7 @@ def pack_with_progress(
         mininterval=2,
         # A line for each update, like vLLM's bar, since the logs of several processes mix.
         bar_format="{desc}: {percentage:3.0f}% | {n_fmt}/{total_fmt} [{elapsed}<{remaining}]\n",
-        disable=not (jobs and enable_tqdm(config.load_config.use_tqdm_on_load)),
+        disable=not (jobs and config.load_config.use_tqdm_on_load and is_first_rank),
     ) as bar:
         for job, size in zip(jobs, sizes, strict=True):
             yield job, device.on_all_cores(job.pack)

@@ -56,7 +56,7 @@ def explain(
     engine: Any = LLMEngine.from_engine_args(arguments)
     if machine:
         (lines,) = engine.collective_rpc(
-            lambda wrapper: list(_scaling(wrapper.worker, context, machine, num_requests))
+            lambda wrapper: list(_describe_scaling(wrapper.worker, context, machine, num_requests))
         )
         return "\n".join(lines)
     # Every rank runs the timing, because the graphs hold collectives.
@@ -64,7 +64,7 @@ def explain(
     return "\n".join(lines)
 
 
-def _scaling(
+def _describe_scaling(
     worker: "PitonWorker", context: int, machine: Machine, num_requests: int
 ) -> Iterator[str]:
     scheduling = worker.vllm_config.scheduler_config
