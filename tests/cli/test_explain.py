@@ -46,10 +46,10 @@ def test_explain_refuses_a_missing_model(tmp_path, capsys):
     "family", ["qwen3_next", pytest.param("deepseek_v3", marks=pytest.mark.full)]
 )
 def test_explain_computes_a_step_on_many_cores_and_says_so(explain, family):
-    report = explain(family, "--cores=96", "--requests=3", "--bandwidth=500")
+    report = explain(family, "--cores=96", "--requests=3", "--bandwidth=499.8")
     assert report.count("Computed for 96 cores, not measured.") == 1
     assert "3.3 us, and memory to give 500 GB/s" in report
-    for title in "decode of 3 at 100 tokens", "prefill of 100":
+    for title in "decode of 3 requests at 100 tokens", "prefill of 100 tokens":
         assert re.search(rf"{title}: [\d.]+ ms, [\d.]+ times as fast as one core", report)
     assert len(re.findall(r"moe_experts +\d+( +[\d.]+){5} +[\d.]+%", report)) == 2
     assert len(re.findall(r"Serial: .*Python and torch between kernels", report)) == 2

@@ -49,12 +49,15 @@ def doctor(additional_config: object, with_selftest: bool = False, num_ranks: in
     if chosen_device() != "off" and (conflict := vllm_ascend_conflict()):
         problems.append(conflict)
     try:
-        target = Target(chosen_device(), additional_config, frozenset(os.sched_getaffinity(0)))
+        cpus = frozenset(os.sched_getaffinity(0))
+        target = Target(chosen_device(), additional_config, cpus)
         device = _claim_device(target, notes)
+        # Settings may have narrowed the cores, and have then chosen the layout.
+        layouts = device.layouts() if device and os.sched_getaffinity(0) == cpus else []
         _print_facts(device.describe() if device else {"device": "none"})
         if device and (limit := device.memory.info().limit):
             _print_facts({"memory limit": limit})
-        for layout in device.layouts() if device else ():
+        for layout in layouts:
             _print_facts({"layout": layout})
         if device and with_selftest:
             target.require_ranks(num_ranks)

@@ -60,7 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     explain = commands.add_parser(
         "explain",
-        help="print a model's captured graphs, with the time of each kernel",
+        help="print a model's captured graphs, with the time of each kernel here or on N cores",
         epilog="Other flags go to vLLM's engine.",
         allow_abbrev=False,
     )
@@ -69,7 +69,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--context",
         type=positive,
         default=512,
-        help="context length, in tokens, to time a step at",
+        help="context length, in tokens, to time a step at (default: 512)",
     )
     explain.add_argument(
         "--cores",
@@ -79,7 +79,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     explain.add_argument(
         "--bandwidth",
-        type=positive,
+        type=number(float, "from 1 to 100,000 GB/s", 1, 100_000),
         metavar="GB_PER_S",
         help="with --cores, that machine's memory bandwidth (default: 4 a core, and at least 50)",
     )

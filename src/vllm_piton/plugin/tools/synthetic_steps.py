@@ -30,8 +30,9 @@ class StepShape(NamedTuple):
     def title(self) -> str:
         """The step in a few words."""
         if self.query_len > 1:
-            return f"prefill of {self.query_len:,}"
-        return f"decode of {self.num_requests} at {self.context:,} tokens"
+            return f"prefill of {self.query_len:,} tokens"
+        requests = f"{self.num_requests} request{'s' * (self.num_requests > 1)}"
+        return f"decode of {requests} at {self.context:,} tokens"
 
 
 def synthetic_step(worker: "PitonWorker", shape: StepShape) -> Step:
