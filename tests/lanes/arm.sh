@@ -21,7 +21,7 @@ if [[ ! -e $lane/installed ]]; then
   grep -v '^torch==' constraints.txt >"$lane/pins.txt"
   uv pip install --quiet --python .venv/bin/python --python-platform aarch64-manylinux_2_34 \
     --compile-bytecode --target "$lane/site" --constraint "$lane/pins.txt" \
-    torch==2.9.1 numpy scipy pydantic safetensors pytest hypothesis
+    torch==2.9.1 numpy scipy pydantic safetensors xxhash psutil pytest hypothesis
   touch "$lane/installed"
 fi
 
