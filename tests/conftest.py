@@ -73,6 +73,9 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    # A lane's conftest.py may import vLLM.
+    if collection_path.name in LANES and config.getoption("--unit"):
+        return True
     if collection_path.name.startswith("test_"):
         if config.getoption("--unit") and not is_unit_test(collection_path):
             return True
