@@ -44,7 +44,7 @@ def measure(benchmark: str, machine: Machine, rounds: int) -> dict:
         case _ if benchmark in _LAZY_MODULES:
             return import_module(f"benchmarks.{_LAZY_MODULES[benchmark]}").measure(rounds)
         case ["cores"]:
-            return cores.measure(machine, rounds)
+            return cores.measure(rounds)
         case ["context"]:
             return context_parallel.measure(rounds)
         case ["split"]:

@@ -18,7 +18,8 @@ def curve(results: dict) -> str:
                 f"{ratio(x['one core'], x[name]):.2f}x" for name in ("measured", "computed")
             )
             error = ratio(x["computed"], x["measured"]) - 1
-            rows.append([title.capitalize(), threads, *rates, *speedups, f"{error:+.1%}"])
+            read = median_and_range(x["bandwidth"], 1e-9)
+            rows.append([title.capitalize(), threads, *rates, *speedups, f"{error:+.1%}", read])
     rates = "Tokens/s on one core", "Tokens/s"
     header = (
         "Step",
@@ -28,8 +29,7 @@ def curve(results: dict) -> str:
         "Computed speed-up",
         "Error of the computed time",
     )
-    bandwidth = f"{cores['bandwidth'] / 1e9:.0f} GB/s"
-    return f"{table(header, rows)}\n\nThis is {cores['model']}. Memory was read at {bandwidth}."
+    return f"{table((*header, 'Read limit, GB/s'), rows)}\n\nThe model is {cores['model']}."
 
 
 def many_cores(results: dict) -> str:

@@ -23,39 +23,39 @@ def thread_counts(most: int) -> list[int]:
     return [*(1 << i for i in range(1, most.bit_length()) if 1 << i < most), most]
 
 
-def _time_steps(model: str, threads: int, bandwidth: float, rounds: int) -> dict:
+def _time_steps(model: str, threads: int, rounds: int) -> dict:
     """Return each step's seconds by round: on one core, on `threads`, and computed for those."""
     from vllm_piton.plugin.tools.synthetic_steps import StepShape, StepTimer
     from vllm_piton.scaling import model as scaling
 
     _llm, worker = start_worker(model, threads, max_model_len=1024, kv_cache_memory_bytes=2 << 30)
-    machine, figures = scaling.Machine.with_cores(threads, bandwidth), {}
+    limits, figures = Machine(threads), {}
+
+    def one_round(timer: StepTimer) -> tuple[float, ...]:
+        # A shared machine's bandwidth moves from minute to minute.
+        bandwidth = max(limits.read_rate() for _ in range(3))
+        step = timer.computed(scaling.Machine.with_cores(threads, bandwidth), 1)
+        return bandwidth, step.one_core, step.computed, timer.seconds()
+
     for shape in (StepShape(*x) for x in SHAPES):
         timer = StepTimer(worker, shape)
         timer.seconds()
         # A decode step is short, and so is noisier.
-        pairs = [
-            (timer.computed(machine, 1), timer.seconds())
-            for _ in range(rounds * (1 if shape.query_len > 1 else 3))
-        ]
-        figures[shape.title] = {
-            "tokens": shape.num_requests * shape.query_len,
-            "one core": [step.one_core for step, _ in pairs],
-            "computed": [step.computed for step, _ in pairs],
-            "measured": [seconds for _, seconds in pairs],
-        }
+        samples = [one_round(timer) for _ in range(rounds * (1 if shape.query_len > 1 else 3))]
+        names = "bandwidth", "one core", "computed", "measured"
+        figures[shape.title] = dict(zip(names, zip(*samples, strict=True), strict=True))
+        figures[shape.title]["tokens"] = shape.num_requests * shape.query_len
     return figures
 
 
-def measure(machine: Machine, rounds: int, model: str = MODELS["1.7B"]) -> dict:
-    """Return the "model", the "bandwidth", and the "steps" for each number of threads."""
-    bandwidth = max(machine.read_rate() for _ in range(9))
+def measure(rounds: int, model: str = MODELS["1.7B"]) -> dict:
+    """Return the "model", and the "steps" for each number of threads."""
     folder = model if Path(model).exists() else download(model)
     steps = {}
     for threads in thread_counts(THREADS):
         print(f"Timing steps on {threads} threads ...", flush=True)
-        steps[threads] = in_child(_time_steps, folder, threads, bandwidth, rounds)
-    return {"model": Path(model).name, "bandwidth": bandwidth, "steps": steps}
+        steps[threads] = in_child(_time_steps, folder, threads, rounds)
+    return {"model": Path(model).name, "steps": steps}
 
 
 def write_report(tables: str) -> None:
@@ -71,9 +71,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODELS["1.7B"])
     parser.add_argument("--rounds", type=int, default=3)
-    arguments, machine = parser.parse_args(), Machine(THREADS)
-    figures = measure(machine, arguments.rounds, arguments.model)
-    results.save("cores", figures, description := machine.describe())
+    arguments = parser.parse_args()
+    figures = measure(arguments.rounds, arguments.model)
+    results.save("cores", figures, description := Machine(THREADS).describe())
     text = f"Measured on {description}.\n\n{core_tables.curve({'cores': figures})}"
     print(text)
     write_report(text)
