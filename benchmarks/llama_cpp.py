@@ -14,10 +14,10 @@ from benchmarks.engines import BASELINES_DIR, IK_LLAMA_CPP, LLAMA_CPP, THREADS, 
 Rates = tuple[float, ...]
 
 
-def run(*command: object) -> subprocess.CompletedProcess[str]:
+def run(*command: object, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
     """Run a command and capture its output. If it fails, raise with the end of its stderr."""
     result = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, errors="replace"
+        list(map(str, command)), capture_output=True, text=True, errors="replace", cwd=cwd
     )
     if result.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{result.stderr[-2000:]}")
@@ -88,7 +88,9 @@ class LlamaCpp:
         return results[self._choices[key]]
 
     def _run(self, name: str, *flags: object) -> str:
-        result = run(program(name, self._engine), "-m", self._file, "-t", THREADS, *flags)
+        # ik_llama.cpp writes a log into its working directory.
+        command = program(name, self._engine), "-m", self._file, "-t", THREADS, *flags
+        result = run(*command, cwd=BASELINES_DIR)
         return result.stdout + result.stderr
 
     def _single(self, workload: Workload, is_on: bool) -> float:
