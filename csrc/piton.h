@@ -301,6 +301,25 @@ typedef struct {
   PitonOperation operation;
 } PitonElementwise;
 
+typedef enum { PITON_OP_NORM, PITON_OP_ACTIVATE, PITON_OP_ELEMENTWISE } PitonTokenOpKind;
+
+// A call in which each token reads and writes only its own rows.
+typedef struct {
+  PitonTokenOpKind kind;
+  union {
+    PitonNorm norm;
+    PitonActivate activate;
+    PitonElementwise elementwise;
+  };
+} PitonTokenOp;
+
+// Takes each token through all of `ops`, as one job. No op may write what another op reads or
+// writes for another token.
+typedef struct {
+  const PitonTokenOp* ops;
+  int64_t num_ops;
+} PitonTokenChain;
+
 // As PitonElementwise, on one int64 for each token.
 typedef struct {
   int64_t* out;
@@ -581,6 +600,7 @@ typedef struct {
   X(norm, PitonNorm)                                   \
   X(activate, PitonActivate)                           \
   X(elementwise, PitonElementwise)                     \
+  X(token_chain, PitonTokenChain)                      \
   X(integer_elementwise, PitonIntegerElementwise)      \
   X(linear_by_head, PitonLinearByHead)                 \
   X(apply_lora, PitonLora)                             \

@@ -38,7 +38,7 @@ std::vector<Trace::TimedCall> Runtime::finish_trace() {
   return std::move(std::exchange(trace_, nullptr)->calls);
 }
 
-void Runtime::submit(Call call, int64_t num_tokens) {
+void Runtime::submit(Call call, const std::optional<PitonTokenOp>&, int64_t num_tokens) {
   exclusively([&](PitonRuntime& runtime) { raise_if(call(&runtime, num_tokens)); });
 }
 
@@ -46,10 +46,15 @@ Program::Program(Runtime& runtime, int64_t capacity) : runtime_(runtime), capaci
   require(capacity > 0, "capacity", "be positive");
 }
 
-void Program::submit(Call call, int64_t num_tokens) {
+void Program::submit(Call call, const std::optional<PitonTokenOp>& op, int64_t num_tokens) {
   require(num_tokens % capacity_ == 0, "a recorded call",
           "have a multiple of the program's capacity in tokens");
-  calls_.push_back({std::move(call), num_tokens / capacity_});
+  const int64_t multiple = num_tokens / capacity_;
+  size_t earlier =
+      calls_.empty() || calls_.back().multiple != multiple ? 0 : calls_.back().chain_length;
+  if (op && !may_extend(std::span(ops_).last(earlier), *op, num_tokens)) earlier = 0;
+  calls_.push_back({std::move(call), multiple, ops_.size(), op ? earlier + 1 : 0});
+  if (op) ops_.push_back(*op);
 }
 
 void Program::run(int64_t num_tokens, size_t begin, size_t end) {
@@ -57,8 +62,14 @@ void Program::run(int64_t num_tokens, size_t begin, size_t end) {
           "be within the program's capacity");
   require(begin <= end && end <= size(), "the calls to run", "be within the program");
   runtime_.exclusively([&](PitonRuntime& runtime) {
-    for (size_t i = begin; i < end; ++i)
-      raise_if(calls_[i].call(&runtime, num_tokens * calls_[i].multiple));
+    for (size_t first = begin, next; first < end; first = next) {
+      for (next = first + 1; next < end && calls_[next].chain_length > 1;) ++next;
+      const Recorded& recorded = calls_[first];
+      const PitonTokenChain chain{ops_.data() + recorded.op, int64_t(next - first)};
+      raise_if(chain.num_ops > 1
+                   ? piton_token_chain(&runtime, &chain, num_tokens * recorded.multiple)
+                   : recorded.call(&runtime, num_tokens * recorded.multiple));
+    }
   });
 }
 

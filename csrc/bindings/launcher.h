@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "bindings/token_chain.h"
 #include "runtime/runtime.h"
 #include "runtime/trace.h"
 
@@ -22,11 +23,11 @@ class Launcher {
               int64_t num_tokens) {
     submit([=](PitonRuntime* runtime,
                int64_t replayed_tokens) { return entry(runtime, &args, replayed_tokens); },
-           num_tokens);
+           as_token_op(args), num_tokens);
   }
 
  private:
-  virtual void submit(Call call, int64_t num_tokens) = 0;
+  virtual void submit(Call call, const std::optional<PitonTokenOp>& op, int64_t num_tokens) = 0;
 };
 
 class Runtime : public Launcher {
@@ -41,7 +42,7 @@ class Runtime : public Launcher {
   std::vector<Trace::TimedCall> finish_trace();
 
  private:
-  void submit(Call call, int64_t num_tokens) override;
+  void submit(Call call, const std::optional<PitonTokenOp>&, int64_t num_tokens) override;
 
   PitonRuntime runtime_;
   std::unique_ptr<Trace> trace_;
@@ -49,7 +50,8 @@ class Runtime : public Launcher {
 };
 
 // Kernel calls that were recorded on arrays of `capacity` tokens, or of a multiple of that, and can
-// be replayed on fewer. The caller keeps the arrays alive.
+// be replayed on fewer. The caller keeps the arrays alive. Consecutive norms, activations and
+// elementwise calls are replayed as one job.
 class Program : public Launcher {
  public:
   Program(Runtime& runtime, int64_t capacity);
@@ -59,16 +61,20 @@ class Program : public Launcher {
   void run(int64_t num_tokens, size_t begin, size_t end);
 
  private:
-  void submit(Call call, int64_t num_tokens) override;
+  void submit(Call call, const std::optional<PitonTokenOp>& op, int64_t num_tokens) override;
 
   struct Recorded {
     Call call;
     int64_t multiple;
+    // Its index in `ops_`, and how many calls of its token chain end with it. That is 0 for a call
+    // of any other kernel.
+    size_t op, chain_length;
   };
 
   Runtime& runtime_;
   const int64_t capacity_;
   std::vector<Recorded> calls_;
+  std::vector<PitonTokenOp> ops_;
 };
 
 }  // namespace piton

@@ -3,6 +3,7 @@
 #include "kernels/functions.h"
 #include "kernels/kernels.h"
 #include "kernels/row.h"
+#include "kernels/token_ops.h"
 
 namespace piton::PITON_ISA {
 namespace {
@@ -43,26 +44,36 @@ int64_t apply_operation(PitonIntegerOperation operation, uint64_t left, uint64_t
 
 }  // namespace
 
+void compute_head(const PitonActivate& args, int64_t token, int64_t head) {
+  const Row out(args.out, token, head), x(args.x, token, head), up(args.up, token, head);
+  for (int64_t at = 0; at < out.width; at += kLanes) {
+    const Floats value = apply_activation(args.activation, x.load(at));
+    out.store(at, up ? value * up.load(at) : value);
+  }
+}
+
+void compute_head(const PitonElementwise& args, int64_t token, int64_t head) {
+  const Row out(args.out, token, head), left(args.left, token, head),
+      right(args.right, token, head);
+  if (args.operation == PITON_COPY && out.dtype == left.dtype) {
+    std::memmove(out.data, left.data, out.width * size_of(out.dtype));
+    return;
+  }
+  const Floats repeated = splat(right.width == 1 ? right.element(0) : args.scalar);
+  for (int64_t at = 0; at < out.width; at += kLanes) {
+    const Floats other = right.width > 1 ? right.load(at) : repeated;
+    out.store(at, apply_operation(args.operation, left.load(at), other));
+  }
+}
+
 void activate(PitonRuntime& runtime, const PitonActivate& args, int64_t num_tokens) {
-  for_each_head(runtime, args.out, num_tokens, [&](int64_t token, int64_t head) {
-    const Row out(args.out, token, head), x(args.x, token, head), up(args.up, token, head);
-    for (int64_t at = 0; at < out.width; at += kLanes) {
-      const Floats value = apply_activation(args.activation, x.load(at));
-      out.store(at, up ? value * up.load(at) : value);
-    }
-  });
+  for_each_head(runtime, args.out, num_tokens,
+                [&](int64_t token, int64_t head) { compute_head(args, token, head); });
 }
 
 void elementwise(PitonRuntime& runtime, const PitonElementwise& args, int64_t num_tokens) {
-  for_each_head(runtime, args.out, num_tokens, [&](int64_t token, int64_t head) {
-    const Row out(args.out, token, head), left(args.left, token, head),
-        right(args.right, token, head);
-    const Floats repeated = splat(right.width == 1 ? right.element(0) : args.scalar);
-    for (int64_t at = 0; at < out.width; at += kLanes) {
-      const Floats other = right.width > 1 ? right.load(at) : repeated;
-      out.store(at, apply_operation(args.operation, left.load(at), other));
-    }
-  });
+  for_each_head(runtime, args.out, num_tokens,
+                [&](int64_t token, int64_t head) { compute_head(args, token, head); });
 }
 
 void integer_elementwise(PitonRuntime&, const PitonIntegerElementwise& args, int64_t num_tokens) {

@@ -57,17 +57,20 @@ std::vector<GemmProblem> cut_into_slabs(std::span<const GemmProblem> problems, i
   return slabs;
 }
 
-// The size of one matrix, with its scales.
-int64_t bytes_of(const PitonWeight& weight, int64_t chunk_bytes) {
+// The bytes of one matrix's panels.
+int64_t panel_bytes_of(const PitonWeight& weight, int64_t chunk_bytes) {
+  return ceil_div(weight.n, kPanel) * ceil_div(weight.k, kPanel) * chunk_bytes;
+}
+
+// The bytes of one matrix's scales, zeros and factors.
+int64_t scale_bytes_of(const PitonWeight& weight) {
+  if (!is_quantized(weight)) return 0;
   const PitonQuantization& quant = weight.quantization;
-  int64_t column_bytes = ceil_div(weight.k, kPanel) * chunk_bytes / kPanel;
-  if (is_quantized(weight)) {
-    const int64_t tables = 1 + (quant.zeros || weight.blocks.has_offsets);
-    column_bytes +=
-        tables * num_groups_of(weight) * (quant.byte_scales ? 1 : size_of(weight.dtype));
-    if (weight.blocks.factors)
-      column_bytes += (has_nibble_factors(weight.blocks) ? 1 : tables) * num_blocks_of(weight);
-  }
+  const int64_t tables = 1 + (quant.zeros || weight.blocks.has_offsets);
+  int64_t column_bytes =
+      tables * num_groups_of(weight) * (quant.byte_scales ? 1 : size_of(weight.dtype));
+  if (weight.blocks.factors)
+    column_bytes += (has_nibble_factors(weight.blocks) ? 1 : tables) * num_blocks_of(weight);
   return padded(weight.n) * column_bytes;
 }
 
@@ -110,8 +113,7 @@ class Wave {
 
   // The tasks are in the order of the NUMA nodes that hold their panels.
   void multiply() const {
-    const int64_t panel_bytes =
-        padded(weight_.n) * ceil_div(weight_.k, kPanel) * F::kChunkBytes / kPanel;
+    const int64_t panel_bytes = panel_bytes_of(weight_, F::kChunkBytes);
     const int whole[] = {0, pool_.threads()};
     std::span<const int> starts = pool_.node_starts();
     if (!has_stripe_per_half(weight_.num_matrices, panel_bytes, starts.size() - 1)) starts = whole;
@@ -130,7 +132,7 @@ class Wave {
         }
       }
     }
-    runs.run(pool_, slabs_.size() * bytes_of(weight_, F::kChunkBytes),
+    runs.run(pool_, pool_.trace() ? slabs_.size() * (panel_bytes + scale_bytes_of(weight_)) : 0,
              [&](int64_t i, int64_t task, int thread) {
                slabs_[i].multiply(task, scratch_ + thread * thread_floats_);
              });
@@ -139,7 +141,7 @@ class Wave {
  private:
   // Gives each slab its share of the tasks, whose number is a multiple of the threads.
   void split(int64_t out_panels) {
-    const int64_t threads = pool_.threads(), count = slabs_.size();
+    const int64_t threads = pool_.streaming_threads(), count = slabs_.size();
     if (threads > 1 && count * out_panels < kMinPanelsPerThread * threads) {
       for (Slab<F>& slab : slabs_) slab.split_slices();
       return;
@@ -165,7 +167,7 @@ void gemm_as(PitonRuntime& runtime, const PitonWeight& weight,
              std::span<const GemmProblem> problems, PitonGate gate) {
   const F format(weight, problems[0].x.dtype);
   const int64_t threads = runtime.pool.threads();
-  const std::vector<GemmProblem> slabs = cut_into_slabs(problems, threads);
+  const std::vector<GemmProblem> slabs = cut_into_slabs(problems, runtime.pool.streaming_threads());
   int64_t rows = 0;
   for (const GemmProblem& slab : slabs) rows += slab.rows;
   const int64_t row_bytes = format.planes * padded(weight.k) * sizeof(typename F::Element);

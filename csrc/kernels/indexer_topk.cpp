@@ -89,23 +89,43 @@ class Scorer {
   T* const keys_;
 };
 
-// Writes the indices of the `top_k` highest scores. `ranked` has room for a copy of the scores.
-void keep_topk(float* scores, int64_t count, float* ranked, int64_t top_k, int32_t* topk_indices) {
+// Returns integers in the order of the scores. NaN has no order, and counts as minus infinity.
+PITON_INLINE Ints ranks_of(Floats scores) {
+  const Ints bits = Ints(max(scores + 0.f, splat(-kInfinity)));
+  return bits < 0 ? bits ^ INT32_MAX : bits;
+}
+
+// Writes the indices of the `top_k` highest scores, of which the first win a tie. `ranks` has room
+// for as many as the scores, padded.
+void keep_topk(const float* scores, int64_t count, int32_t* ranks, int64_t top_k,
+               int32_t* topk_indices) {
   if (count <= top_k) {
     std::iota(topk_indices, topk_indices + count, 0);
     std::fill(topk_indices + count, topk_indices + top_k, -1);
     return;
   }
   for (int64_t at = 0; at < count; at += kLanes) {
-    const Floats score = max(load(scores + at), splat(-kInfinity));  // NaN has no order.
-    store(scores + at, score);
-    store(ranked + at, score);
+    write(ranks + at, lanes() < int32_t(count - at) ? ranks_of(load(scores + at)) : INT32_MIN);
   }
-  std::nth_element(ranked, ranked + top_k - 1, ranked + count, std::greater());
-  const float threshold = ranked[top_k - 1];
-  int64_t ties = std::count(ranked, ranked + top_k, threshold);
-  for (int64_t at = 0; at < count; ++at) {
-    if (scores[at] > threshold || (scores[at] == threshold && ties-- > 0)) *topk_indices++ = at;
+  // At least `top_k` reach `low`, and only `above_high` reach `high`.
+  int64_t low = INT32_MIN + 1, high = INT32_MAX, above_high = 0;
+  while (high - low > 1 && above_high < top_k) {
+    const int32_t middle = std::midpoint(low, high);
+    Ints reached{};
+    for (int64_t at = 0; at < count; at += kLanes) reached -= read<Ints>(ranks + at) >= middle;
+    if (sum_of(reached) > top_k) {
+      low = middle;
+    } else {
+      high = middle;
+      above_high = sum_of(reached);
+    }
+  }
+  int64_t ties = top_k - above_high;
+  for (int64_t at = 0, kept = 0; kept < top_k; ++at) {
+    const bool is_tie = (ranks[at] == low) & (ties > 0);
+    topk_indices[kept] = at;
+    kept += (ranks[at] >= high) | is_tie;
+    ties -= is_tie;
   }
 }
 
@@ -132,7 +152,8 @@ void select_topk(PitonRuntime& runtime, const PitonIndexerTopk& args, int64_t nu
       Scorer<T>(args, memory_of(thread)).score(first + nth, begin, end, scores + nth * stride);
     });
     runtime.pool.run(count, [&](int64_t nth, int thread) {
-      keep_topk(scores + nth * stride, lengths[first + nth], memory_of(thread), args.top_k,
+      keep_topk(scores + nth * stride, lengths[first + nth],
+                reinterpret_cast<int32_t*>(memory_of(thread)), args.top_k,
                 args.topk_indices + (first + nth) * args.top_k);
     });
   }

@@ -27,10 +27,8 @@ class KVCacheEntry {
 
   void prefetch() const {
     const int64_t size = cache_.layout == PITON_KV_ROWS ? size_of(cache_.dtype) : 1;
-    for (const KVPart part : {kKeys, kValues}) {
-      const auto* start = static_cast<const std::byte*>(address(part));
-      for (int64_t at = 0; at < width(part) * size; at += 64) __builtin_prefetch(start + at, 0, 2);
-    }
+    for (const KVPart part : {kKeys, kValues})
+      prefetch_bytes<2>(address(part), 0, width(part) * size);
   }
 
   // Stores `from`, quantized if the KV cache has 8 bits. The padding gets zeros.

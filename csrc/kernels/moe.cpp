@@ -64,6 +64,11 @@ class Experts {
   }
 
  private:
+  struct Pair {
+    int32_t position;  // Among all pairs, sorted by expert.
+    float weight;
+  };
+
   bool has_lora() const { return args_.lora.lora_indices; }
 
   // About what a wave holds for each pair: both GEMMs' packed inputs, and their outputs.
@@ -77,25 +82,32 @@ class Experts {
   }
 
   void sort_by_expert() {
-    const int64_t first = tokens_.begin * args_.top_k, end = tokens_.end * args_.top_k;
+    const int64_t top_k = args_.top_k, first = tokens_.begin * top_k;
+    const std::span ids(args_.topk_ids + first, tokens_.size() * top_k);
     starts_.assign(args_.down.num_matrices + 1, 0);
-    for (int64_t i = first; i < end; ++i) starts_[args_.topk_ids[i] + 1] += args_.topk_ids[i] >= 0;
+    for (const int32_t id : ids) starts_[id + 1] += id >= 0;
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     sorted_tokens_.resize(starts_.back());
-    sorted_weights_.resize(starts_.back());
+    num_pairs_.resize(tokens_.size());
+    pairs_ = std::make_unique_for_overwrite<Pair[]>(ids.size());
     std::vector<int32_t> next = starts_;
-    for (int64_t i = first; i < end; ++i) {
-      if (args_.topk_ids[i] < 0) continue;
-      const int32_t position = next[args_.topk_ids[i]]++;
-      sorted_tokens_[position] = i / args_.top_k;
-      sorted_weights_[position] = args_.topk_weights[i];
+    for (int64_t token = 0; token < tokens_.size(); ++token) {
+      Pair* pair = &pairs_[token * top_k];
+      for (int64_t i = token * top_k; i < (token + 1) * top_k; ++i) {
+        if (ids[i] < 0) continue;
+        const int32_t position = next[ids[i]]++;
+        sorted_tokens_[position] = tokens_.begin + token;
+        *pair++ = {position, args_.topk_weights[first + i]};
+      }
+      num_pairs_[token] = pair - &pairs_[token * top_k];
     }
-    num_pairs_.assign(tokens_.size(), 0);
-    positions_.resize(tokens_.size() * args_.top_k);
-    for (int32_t position = 0; position < starts_.back(); ++position) {
-      const int64_t token = sorted_tokens_[position] - tokens_.begin;
-      positions_[token * args_.top_k + num_pairs_[token]++] = position;
-    }
+    for_each_index(runtime_, tokens_.size(), 32 * top_k, [&](int64_t token, int) {
+      std::ranges::sort(pairs_of(token), {}, &Pair::position);
+    });
+  }
+
+  std::span<Pair> pairs_of(int64_t token) const {
+    return {&pairs_[token * args_.top_k], size_t(num_pairs_[token])};
   }
 
   // Adds the next `count` pairs, all of one expert, to the wave.
@@ -179,20 +191,19 @@ class Experts {
   // A token's first pair starts its sums, and its last one writes them to `out`. The first wave
   // writes zeros for a token that has no pair.
   void add_results_of(int64_t token, int64_t begin, int64_t end) const {
-    const int32_t *all = positions_.data() + token * args_.top_k,
-                  *all_end = all + num_pairs_[token];
-    const int32_t *first = all, *last;
-    while (first != all_end && *first < done_) ++first;
-    for (last = first; last != all_end && *last < done_ + wave_size_;) ++last;
+    const Pair *all = pairs_of(token).data(), *all_end = all + num_pairs_[token];
+    const Pair *first = all, *last;
+    while (first != all_end && first->position < done_) ++first;
+    for (last = first; last != all_end && last->position < done_ + wave_size_;) ++last;
     if (first == last && (all != all_end || done_ > 0)) return;
     float* sums = sums_ + token * padded_hidden_size_;
     const float* results = static_cast<const float*>(results_.data);
     const Row out(args_.out, tokens_.begin + token);
     for (int64_t at = begin; at < end; at += kLanes) {
       Floats sum = first == all ? Floats{} : load(sums + at);
-      for (const int32_t* pair = first; pair != last; ++pair) {
-        const Floats result = load(results + (*pair - done_) * padded_hidden_size_ + at);
-        sum = fma(result, splat(sorted_weights_[*pair]), sum);
+      for (const Pair* pair = first; pair != last; ++pair) {
+        const Floats result = load(results + (pair->position - done_) * padded_hidden_size_ + at);
+        sum = fma(result, splat(pair->weight), sum);
       }
       last == all_end ? out.store(at, sum) : store(sums + at, sum);
     }
@@ -204,9 +215,9 @@ class Experts {
   const int64_t padded_hidden_size_;
   int64_t max_wave_size_;
   std::vector<int32_t> starts_, sorted_tokens_;
-  std::vector<float> sorted_weights_;
-  // For each token, how many pairs it has, and in [num_tokens, top_k] where they are when sorted.
-  std::vector<int32_t> num_pairs_, positions_;
+  // For each token, how many pairs it has, and in [num_tokens, top_k] those pairs by position.
+  std::vector<int32_t> num_pairs_;
+  std::unique_ptr<Pair[]> pairs_;
 
   float* sums_;
   PitonTensor intermediate_, results_, lora_biases_, lora_inputs_;

@@ -4,6 +4,7 @@
 
 #include "kernels/kernels.h"
 #include "kernels/row.h"
+#include "kernels/token_ops.h"
 
 namespace piton::PITON_ISA {
 namespace {
@@ -45,11 +46,13 @@ template <class T>
 
 }  // namespace
 
+void compute_head(const PitonNorm& args, int64_t token, int64_t head) {
+  with_dtype(args.x.dtype, [&]<class T>() { normalize<T>(args, token, head); });
+}
+
 void norm(PitonRuntime& runtime, const PitonNorm& args, int64_t num_tokens) {
-  with_dtype(args.x.dtype, [&]<class T>() {
-    for_each_head(runtime, args.x, num_tokens,
-                  [&](int64_t token, int64_t head) { normalize<T>(args, token, head); });
-  });
+  for_each_head(runtime, args.out, num_tokens,
+                [&](int64_t token, int64_t head) { compute_head(args, token, head); });
 }
 
 }  // namespace piton::PITON_ISA

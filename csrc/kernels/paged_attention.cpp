@@ -9,61 +9,17 @@
 // and whether one thread walks its segments or several share them.
 #include "kernels/paged_attention.h"
 
-#include <vector>
-
+#include "kernels/attention_bands.h"
 #include "kernels/kernels.h"
 #include "kernels/kv_cache.h"
 #include "kernels/matrix_unit.h"
 #include "kernels/partial_softmax.h"
 #include "kernels/staging.h"
-#include "runtime/task_runs.h"
 
 namespace piton::PITON_ISA {
 namespace {
 
-// The keys in a segment. Changing it changes the results' bits.
-constexpr int64_t kSegment = 256;
 constexpr int64_t kSegmentPanels = kSegment / kPanel;
-// A multiple of kTileRows with room for DeepSeek's 128 heads, so that MLA decode stages each
-// segment once.
-constexpr int64_t kBandQueries = 132;
-// A prefill's bands are cut down to the first of these to avoid split-KV. Any bands are cut down to
-// the second if even their segments are too few for the threads.
-constexpr int64_t kMinPrefillQueries = 48, kMinBandQueries = 6;
-// A band with more work than this part of a thread's share is cut into runs of segments (split-KV).
-constexpr int64_t kTasksPerThread = 8;
-// Reading a key and a value takes about as long as multiplying them with so many queries.
-constexpr int64_t kReadQueries = 8;
-
-// Consecutive queries of one request and one KV head, which reuse a segment while it is in the CPU
-// cache. Their positions lie within one panel, so a NaN value cannot reach the tokens of an earlier
-// block, which other requests may share.
-struct Band {
-  int64_t tiles() const { return ceil_div(queries, kTileRows); }
-  Range tile(int64_t index) const { return {queries, tiles(), index}; }
-
-  double cost() const { return double(queries + kReadQueries) * keys; }
-
-  // A piece is an aligned run of 2^level segments, and one task.
-  Range pieces() const {
-    return Range::between(first_segment >> level, ((end_segment - 1) >> level) + 1);
-  }
-  Range segments_of(int64_t piece) const {
-    return Range::between(std::max(piece << level, first_segment),
-                          std::min((piece + 1) << level, end_segment));
-  }
-
-  int64_t request, kv_head;
-  int64_t first_query, queries;  // Numbered by token in the request, then by head in the GQA group.
-  int64_t first_segment = 0, end_segment = 0, keys = 0;
-  int64_t level = 32;
-  int64_t first_partial = 0;  // Where the results of several pieces are kept, in tiles.
-};
-
-struct Query {
-  int64_t token, head;
-  int64_t first_key, position;  // The query attends to the keys in this range, inclusive.
-};
 
 // The panels of one segment that a band sees, numbered from the segment's start.
 template <class T>
@@ -82,83 +38,53 @@ class Attention {
         batch_(args.batch),
         selected_(selected),
         staging_{args.cache, is_mla},
-        queries_per_kv_(args.query.num_heads / args.cache.num_heads),
         padded_key_size_(staging_.padded_key_size()),
         padded_value_size_(padded(args.out.width)),
-        partial_floats_(PartialSoftmax::floats(padded_value_size_)) {
-    const int64_t band_queries = choose_band_queries(num_tokens);
-    for (int64_t request = 0; batch_.query_start_loc[request] < num_tokens; ++request)
-      add_bands(request, band_queries);
-  }
+        partial_floats_(PartialSoftmax::floats(padded_value_size_)),
+        bands_(args, num_tokens, runtime.pool.streaming_threads()) {}
 
   void run() {
     attend_bands();
-    if (args_.log_sum_exp.data && batch_.causal && split_nan_bands()) attend_bands();
+    // Under context parallelism a rank holds only some of a request's keys, so panels do not end
+    // where its blocks do. Bands whose output has a NaN are therefore redone token by token.
+    if (!args_.log_sum_exp.data || !batch_.causal) return;
+    bands_.keep_by_token([&](const Band& band) { return has_nan_output(band); });
+    if (!bands_.empty()) attend_bands();
   }
 
  private:
-  // Under context parallelism a rank holds only some of a request's keys, so panels do not end
-  // where its blocks do. Bands whose output has a NaN are therefore redone token by token. Returns
-  // whether there are any.
-  bool split_nan_bands() {
-    std::vector<Band> single;
-    for (const Band& band : bands_) {
-      Floats zeros{};
-      for (int64_t index = 0; index < band.queries; ++index) {
-        const Query query = query_of(band, index);
-        const Row out(args_.out, query.token, query.head);
-        for (int64_t at = 0; at < out.width; at += kLanes) zeros += out.load(at) * 0.f;
-      }
-      const int64_t stop = sum_of(zeros) == 0 ? 0 : band.first_query + band.queries;
-      for (int64_t first = band.first_query, end; first < stop; first = end) {
-        end = std::min(stop, (first / queries_per_kv_ + 1) * queries_per_kv_);
-        single.push_back(band_of(band.request, band.kv_head, first, end - first));
-      }
+  bool has_nan_output(const Band& band) const {
+    Floats zeros{};
+    for (int64_t index = 0; index < band.queries; ++index) {
+      const Query query = query_of(band, index);
+      const Row out(args_.out, query.token, query.head);
+      for (int64_t at = 0; at < out.width; at += kLanes) zeros += out.load(at) * 0.f;
     }
-    bands_ = std::move(single);
-    return !bands_.empty();
+    return sum_of(zeros) != 0;
   }
 
   void attend_bands() {
-    const int64_t threads = runtime_.pool.threads();
-    double total_cost = 0;
-    for (const Band& band : bands_) total_cost += band.cost();
-    const double max_cost = threads > 1 ? total_cost / (kTasksPerThread * threads) : total_cost;
-
-    TaskRuns pieces;
-    std::vector<const Band*> split_bands;
-    int64_t partials = 0, tallest = 0, merged_floats = 0;
-    for (Band& band : bands_) {
-      const int64_t segments = band.end_segment - band.first_segment;
-      if (band.cost() > max_cost) {
-        band.level = std::bit_width(uint64_t(segments * max_cost / band.cost()) / 2);
-      }
-      const Range range = band.pieces();
-      pieces.add(&band - bands_.data(), range.begin, range.end, band.cost() / range.size());
-      tree_tiles_ =
-          std::max<int64_t>(tree_tiles_, band.tiles() * (std::bit_width(uint64_t(segments)) + 1));
-      if (range.size() == 1) continue;
-      band.first_partial = std::exchange(partials, partials + range.size() * band.tiles());
-      split_bands.push_back(&band);
-      tallest = std::max(tallest, band.queries);
-      merged_floats += band.queries * range.size() * (padded_value_size_ + 4 * kPanel);
-    }
-
-    const int64_t thread_floats = workspace_floats();
+    const Pieces pieces = bands_.cut_into_pieces();
+    tree_tiles_ = pieces.tree_tiles;
+    const int64_t threads = runtime_.pool.threads(), thread_floats = workspace_floats();
     float* scratch =
-        runtime_.scratch.take<float>(threads * thread_floats + partials * partial_floats_);
+        runtime_.scratch.take<float>(threads * thread_floats + pieces.partials * partial_floats_);
     partials_ = scratch + threads * thread_floats;
     const auto workspace = [&](int thread) { return carve(scratch + thread * thread_floats); };
-    pieces.run(runtime_.pool, cache_bytes_, [&](int64_t band, int64_t piece, int thread) {
-      attend_piece(bands_[band], piece, workspace(thread));
-    });
-    if (split_bands.empty()) return;
-    const int64_t count = split_bands.size() * tallest;
+    pieces.tasks.run(runtime_.pool, bands_.cache_bytes(),
+                     [&](int64_t band, int64_t piece, int thread) {
+                       attend_piece(bands_[band], piece, workspace(thread));
+                     });
+    if (pieces.split_bands.empty()) return;
+    const int64_t tallest = pieces.tallest_split, count = pieces.split_bands.size() * tallest;
+    const int64_t merged_floats = pieces.partial_rows * (padded_value_size_ + 4 * kPanel);
     for_each_index(runtime_, count, merged_floats / count, [&](int64_t nth, int thread) {
-      const Band& band = *split_bands[nth / tallest];
+      const Band& band = *pieces.split_bands[nth / tallest];
       if (nth % tallest < band.queries) combine(band, nth % tallest, workspace(thread));
     });
   }
+
+  Query query_of(const Band& band, int64_t index) const { return bands_.query_of(band, index); }
 
   struct Workspace {
     Operand<T>*queries, *weights;
@@ -188,84 +114,6 @@ class Attention {
             .tree = take(tree_tiles_ * partial_floats_),
             .latest = take(partial_floats_),
             .panels = reinterpret_cast<T*>(memory)};
-  }
-
-  int64_t choose_band_queries(int64_t num_tokens) const {
-    int64_t segments = 0, tallest = 1;
-    for (const int32_t* start = batch_.query_start_loc; *start < num_tokens; ++start) {
-      const int64_t queries = (start[1] - start[0]) * queries_per_kv_;
-      const int64_t seq_len = batch_.seq_lens[start - batch_.query_start_loc];
-      const int64_t keys = args_.window ? std::min(seq_len, args_.window) : seq_len;
-      segments +=
-          args_.cache.num_heads * ceil_div(queries, kBandQueries) * ceil_div(keys, kSegment);
-      tallest = std::clamp(queries, tallest, kBandQueries);
-    }
-    const int64_t wanted = 2 * runtime_.pool.threads() - 1;
-    if (0 < segments && segments < wanted) {
-      return std::max(ceil_div(tallest, ceil_div(wanted, segments)), kMinBandQueries);
-    }
-    // Each band of a KV cache of rows would stage the segments again.
-    if (is_staged()) return kBandQueries;
-    const int64_t bands = 2 * kTasksPerThread * runtime_.pool.threads();
-    const int64_t tiles = ceil_div(num_tokens * args_.query.num_heads, bands * kTileRows);
-    return std::clamp(tiles * kTileRows, kMinPrefillQueries, kBandQueries);
-  }
-
-  int64_t token_bytes() const {
-    const PitonKVCache& cache = args_.cache;
-    const bool is_float = cache.layout == PITON_KV_PANELS || cache.layout == PITON_KV_ROWS;
-    return cache.num_heads * (cache.key_head_size + cache.value_head_size) *
-           (is_float ? size_of(cache.dtype) : 1);
-  }
-
-  void add_bands(int64_t request, int64_t band_queries) {
-    const int64_t query_len = batch_.query_start_loc[request + 1] - batch_.query_start_loc[request];
-    const int64_t first_position = batch_.seq_lens[request] - query_len;
-    if (batch_.seq_lens[request] == 0)
-      return write_empty_result(batch_, request, args_.out, args_.log_sum_exp);
-    const int64_t skipped =
-        args_.window ? std::max<int64_t>(first_position + 1 - args_.window, 0) : 0;
-    cache_bytes_ += (batch_.seq_lens[request] - skipped) * token_bytes();
-    const size_t first_band = bands_.size();
-    for (int64_t token = 0, end; token < query_len; token = end) {
-      end = batch_.causal ? std::min(query_len, padded(first_position + token + 1) - first_position)
-                          : query_len;
-      const int64_t queries = (end - token) * queries_per_kv_,
-                    bands = ceil_div(queries, band_queries);
-      for (int64_t index = 0; index < bands; ++index) {
-        const Range part(queries, bands, index);
-        bands_.push_back(band_of(request, 0, token * queries_per_kv_ + part.begin, part.size()));
-      }
-    }
-    // Each further KV head has the same bands.
-    const size_t per_head = bands_.size() - first_band;
-    for (size_t left = per_head * (args_.cache.num_heads - 1); left > 0; --left) {
-      bands_.push_back(bands_[bands_.size() - per_head]);
-      ++bands_.back().kv_head;
-    }
-  }
-
-  Band band_of(int64_t request, int64_t head, int64_t first_query, int64_t queries) const {
-    Band band{request, head, first_query, queries};
-    const int64_t first_key = query_of(band, 0).first_key,
-                  last_key = query_of(band, queries - 1).position;
-    band.first_segment = first_key / kSegment;
-    band.end_segment = last_key / kSegment + 1;
-    band.keys = last_key + 1 - first_key;
-    return band;
-  }
-
-  Query query_of(const Band& band, int64_t index) const {
-    const int64_t number = band.first_query + index;
-    const int64_t token = batch_.query_start_loc[band.request] + number / queries_per_kv_;
-    const int64_t seq_len = batch_.seq_lens[band.request];
-    const int64_t query_position = seq_len - (batch_.query_start_loc[band.request + 1] - token);
-    const int64_t first_key =
-        args_.window ? std::max<int64_t>(0, query_position + 1 - args_.window) : 0;
-    const int64_t end =
-        args_.two_sided ? std::min(seq_len, query_position + args_.window) : seq_len;
-    const int64_t position = batch_.causal ? query_position : end - 1;
-    return {token, band.kv_head * queries_per_kv_ + number % queries_per_kv_, first_key, position};
   }
 
   PartialSoftmax partial_of(const Band& band, int64_t tile, float* memory) const {
@@ -573,9 +421,8 @@ class Attention {
   const PitonBatch& batch_;
   const CacheLocation* const selected_;
   const Staging<Staged<T>> staging_;
-  const int64_t queries_per_kv_, padded_key_size_, padded_value_size_, partial_floats_;
-  std::vector<Band> bands_;
-  int64_t cache_bytes_ = 0;
+  const int64_t padded_key_size_, padded_value_size_, partial_floats_;
+  Bands bands_;
   // The room, in tiles, that a thread needs for merge_tree().
   int64_t tree_tiles_ = 0;
   float* partials_ = nullptr;
@@ -583,6 +430,10 @@ class Attention {
 
 void attend(PitonRuntime& runtime, const PitonAttention& args, int64_t num_tokens, bool is_mla,
             const CacheLocation* selected) {
+  for (int64_t request = 0; args.batch.query_start_loc[request] < num_tokens; ++request) {
+    if (args.batch.seq_lens[request] == 0)
+      write_empty_result(args.batch, request, args.out, args.log_sum_exp);
+  }
   with_dtype(args.cache.dtype, [&]<class T>() {
     if (args.cache.layout == PITON_KV_PANELS)
       return Attention<T>(runtime, args, num_tokens, is_mla, selected).run();

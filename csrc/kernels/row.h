@@ -48,8 +48,7 @@ struct Row {
 
   // The row may lie outside any allocation.
   PITON_INLINE void prefetch(int64_t elements_later) const {
-    const int64_t size = size_of(dtype);
-    for (int64_t at = 0; at < width * size; at += 64) prefetch_at(data, elements_later * size + at);
+    prefetch_bytes(data, elements_later * size_of(dtype), width * size_of(dtype));
   }
 
   float element(int64_t at) const { return load(at)[0]; }
@@ -125,18 +124,29 @@ struct Range {
 // many `elements`. Work that is too small to repay a barrier is one task, which stays on this
 // thread. A barrier's time grows with the logarithm of the threads.
 inline int64_t tasks_for(const ThreadPool& pool, int64_t count, int64_t elements) {
-  constexpr int64_t kElementsPerTask = 8192, kTasksPerThread = 16;
-  const int64_t threads = pool.threads();
-  if (elements <= kElementsPerTask * int64_t(std::bit_width(uint64_t(threads - 1)))) return 1;
-  return std::min({count, ceil_div(elements, kElementsPerTask), kTasksPerThread * threads});
+  constexpr int64_t kElementsPerTask = 8192, kMinElementsPerTask = 2048, kTasksPerThread = 16;
+  const int64_t threads = pool.threads(), doublings = std::bit_width(uint64_t(threads - 1));
+  if (elements < kElementsPerTask + doublings * kMinElementsPerTask / 2) return 1;
+  const int64_t fewest = std::min(threads, elements / kMinElementsPerTask);
+  return std::min(count,
+                  std::clamp(elements / kElementsPerTask, fewest, kTasksPerThread * threads));
 }
 
-// Calls body(index, thread) for each index below `count`, each a pass over so many `elements`.
+// Calls body(indices, thread) for ranges that cover `count` items, each a pass over so many
+// `elements`.
+template <class Body>
+void for_each_range(PitonRuntime& runtime, int64_t count, int64_t elements, const Body& body) {
+  // A row that is no whole vector takes as long as this.
+  constexpr int64_t kMinElements = 64;
+  const int64_t tasks = tasks_for(runtime.pool, count, count * std::max(elements, kMinElements));
+  runtime.pool.run(tasks,
+                   [&](int64_t task, int thread) { body(Range(count, tasks, task), thread); });
+}
+
+// Calls body(index, thread) for each of those items.
 template <class Body>
 void for_each_index(PitonRuntime& runtime, int64_t count, int64_t elements, const Body& body) {
-  const int64_t tasks = tasks_for(runtime.pool, count, count * elements);
-  runtime.pool.run(tasks, [&](int64_t task, int thread) {
-    const Range indices(count, tasks, task);
+  for_each_range(runtime, count, elements, [&](Range indices, int thread) {
     for (int64_t index = indices.begin; index < indices.end; ++index) body(index, thread);
   });
 }
@@ -145,10 +155,9 @@ void for_each_index(PitonRuntime& runtime, int64_t count, int64_t elements, cons
 template <class Body>
 void for_each_head(PitonRuntime& runtime, const PitonTensor& tensor, int64_t num_tokens,
                    const Body& body) {
-  const int64_t num_heads = tensor.num_heads, count = num_tokens * num_heads;
-  const int64_t tasks = count ? tasks_for(runtime.pool, count, count * tensor.width) : 0;
-  runtime.pool.run(tasks, [&](int64_t task, int) {
-    const Range rows(count, tasks, task);
+  const int64_t num_heads = tensor.num_heads;
+  if (num_heads == 0) return;
+  for_each_range(runtime, num_tokens * num_heads, tensor.width, [&](Range rows, int) {
     int64_t token = rows.begin / num_heads, head = rows.begin % num_heads;
     for (int64_t left = rows.size(); left > 0; --left) {
       body(token, head);

@@ -5,8 +5,8 @@
 // the tokens at or above it, the one with the highest probability over exponential noise wins, as
 // ops/sampling.py defines.
 //
-// With fewer rows than threads, the passes over the vocabulary run in blocks. Only the bisection
-// then stays on one thread for each row.
+// The passes over the vocabulary run in blocks, which also drop the tokens that cannot make the
+// cut. Only the bisection among the rest stays on one thread for each row.
 #include <bit>
 #include <cmath>
 #include <span>
@@ -20,7 +20,8 @@ namespace piton::PITON_ISA {
 namespace {
 
 constexpr float kHighest = std::numeric_limits<float>::max();
-constexpr int64_t kMinBlockTokens = 8192;
+// Changing it changes the last bits of top-p's sums.
+constexpr int64_t kBlockTokens = 8192;
 
 template <class Word>
 PITON_INLINE Word hash(Word x) {
@@ -56,10 +57,12 @@ struct Best {
   int64_t token;
 };
 
-// Returns the first of the best blocks.
-const Best& best_of(std::span<const Best> blocks) {
-  return *std::ranges::max_element(blocks, {}, &Best::value);
-}
+// What the phases find out about one block of a row.
+struct Block {
+  Best peak, winner;
+  int64_t num_candidates;
+  float mass;
+};
 
 // Unnormalized probabilities and their token ids, by ascending id, padded with zeros to whole
 // vectors.
@@ -145,15 +148,14 @@ PITON_INLINE Floats logits_at(Row logits, int64_t at) {
 // The three phases for one row. Each must be complete for all blocks before the next begins.
 class RowSampler {
  public:
-  // `memory` has room for the candidates, and `results` for two for each block.
-  RowSampler(const PitonSample& args, int64_t row, float* memory, std::span<Best> results)
+  // `memory` has room for the candidates.
+  RowSampler(const PitonSample& args, int64_t row, float* memory, std::span<Block> blocks)
       : args_(args),
         row_(row),
         logits_(args.logits, row),
         size_(ceil_div(logits_.width, kLanes) * kLanes),
         memory_(memory),
-        peaks_(results.first(results.size() / 2)),
-        winners_(results.last(results.size() / 2)) {}
+        blocks_(blocks) {}
 
   // A block's peak is NaN if any of its logits is.
   void find_peak(int64_t block) const {
@@ -165,48 +167,84 @@ class RowSampler {
       highest = max(values, highest);
       invalid |= values != values;
     }
-    peaks_[block] = {any(invalid) ? NAN : max_of(highest), tokens.begin};
+    blocks_[block].peak = {any(invalid) ? NAN : max_of(highest), tokens.begin};
   }
 
   void weigh(int64_t block) const {
     if (!is_valid() || is_greedy()) return;
     const Range tokens = tokens_of(block);
-    const Candidates candidates = candidates_of(tokens);
-    const float peak = best_of(peaks_).value, min_p = std::min(args_.min_p[row_], 1.f);
+    Candidates candidates = candidates_of(tokens);
+    const float peak = best(&Block::peak).value, min_p = std::min(args_.min_p[row_], 1.f);
     const float temperature = std::min(args_.temperature[row_], kHighest);
     for (int64_t at = 0; at < candidates.size; at += kLanes) {
       const Floats weight = exp((logits_at(logits_, tokens.begin + at) - peak) / temperature);
       store(candidates.weights + at, weight < min_p ? 0 : weight);
       write(candidates.tokens + at, lanes() + int32_t(tokens.begin + at));
     }
-    if (!has_top_k() && !has_top_p()) winners_[block] = candidates.winner(noise());
+    if (has_top_k()) {
+      keep_top_k(candidates);
+    } else if (has_top_p()) {
+      blocks_[block].mass = candidates.tally(Candidates::kMinWeight).mass;
+      // The peak weighs 1, so all tokens below this have under half of the mass that top-p cuts.
+      candidates.drop_below((1 - args_.top_p[row_]) / (2 * size_));
+    } else {
+      blocks_[block].winner = candidates.winner(noise());
+    }
+    blocks_[block].num_candidates = candidates.size;
   }
 
   int64_t choose() const {
     if (!is_valid()) return -1;
     if (is_greedy()) {
-      auto [peak, token] = best_of(peaks_);
+      auto [peak, token] = best(&Block::peak);
       while (!any(logits_at(logits_, token) == peak)) token += kLanes;
       while (static_cast<const float*>(logits_.data)[token] < peak) ++token;
       return token;
     }
-    if (!has_top_k() && !has_top_p()) return best_of(winners_).token;
-    Candidates candidates = candidates_of(Range::between(0, size_));
+    if (!has_top_k() && !has_top_p()) return best(&Block::winner).token;
+    Candidates candidates = join_blocks();
+    float mass = 0;
     if (has_top_k()) {
-      candidates.keep_until(
-          [&](Candidates::Tally kept) { return kept.count >= args_.top_k[row_]; });
+      keep_top_k(candidates);
+      mass = candidates.tally(Candidates::kMinWeight).mass;
+    } else {
+      for (const Block& block : blocks_) mass += block.mass;
     }
     if (has_top_p()) {
-      const float target_mass = args_.top_p[row_] * candidates.tally(Candidates::kMinWeight).mass;
+      const float target_mass = args_.top_p[row_] * mass;
       candidates.keep_until([&](Candidates::Tally kept) { return kept.mass >= target_mass; });
     }
     return candidates.winner(noise()).token;
   }
 
  private:
+  // Returns the first of the blocks' best peaks or winners.
+  Best best(Best Block::* field) const {
+    const auto value = [&](const Block& block) { return (block.*field).value; };
+    return *std::ranges::max_element(blocks_, {}, value).*field;
+  }
+
+  void keep_top_k(Candidates& candidates) const {
+    const int64_t top_k = args_.top_k[row_];
+    if (candidates.size <= top_k) return;
+    candidates.keep_until([&](Candidates::Tally kept) { return kept.count >= top_k; });
+  }
+
+  Candidates join_blocks() const {
+    Candidates all = candidates_of(Range::between(0, 0));
+    for (size_t block = 0; block < blocks_.size(); ++block) {
+      const Candidates part = candidates_of(tokens_of(block));
+      const int64_t count = blocks_[block].num_candidates;
+      std::memmove(all.weights + all.size, part.weights, count * sizeof(float));
+      std::memmove(all.tokens + all.size, part.tokens, count * sizeof(int32_t));
+      all.size += count;
+    }
+    return all;
+  }
+
   bool is_valid() const {
-    const auto is_nan = [](const Best& peak) { return std::isnan(peak.value); };
-    return std::ranges::none_of(peaks_, is_nan) && best_of(peaks_).value != -kInfinity;
+    const auto is_nan = [](const Block& block) { return std::isnan(block.peak.value); };
+    return std::ranges::none_of(blocks_, is_nan) && best(&Block::peak).value != -kInfinity;
   }
   bool is_greedy() const { return !(args_.temperature[row_] > 0); }
   bool has_top_k() const { return 0 < args_.top_k[row_] && args_.top_k[row_] < logits_.width; }
@@ -216,8 +254,7 @@ class RowSampler {
   }
 
   Range tokens_of(int64_t block) const {
-    const Range vectors(size_ / kLanes, peaks_.size(), block);
-    return Range::between(vectors.begin * kLanes, vectors.end * kLanes);
+    return Range::between(block * kBlockTokens, std::min((block + 1) * kBlockTokens, size_));
   }
   Candidates candidates_of(Range tokens) const {
     return {memory_ + tokens.begin, reinterpret_cast<int32_t*>(memory_ + size_) + tokens.begin,
@@ -229,7 +266,7 @@ class RowSampler {
   const Row logits_;
   const int64_t size_;
   float* const memory_;
-  const std::span<Best> peaks_, winners_;
+  const std::span<Block> blocks_;
 };
 
 }  // namespace
@@ -239,22 +276,21 @@ void sample(PitonRuntime& runtime, const PitonSample& args, int64_t num_logits) 
   const int64_t floats = 2 * padded(args.logits.width);
   float* scratch =
       runtime.scratch.take<float>(std::min<int64_t>(pool.threads(), num_logits) * floats);
+  const int64_t blocks = ceil_div(args.logits.width, kBlockTokens);
+  std::vector<Block> results(std::min<int64_t>(pool.threads(), num_logits) * blocks);
+  const auto sampler_in = [&](int64_t slot, int64_t row) {
+    return RowSampler(args, row, scratch + slot * floats,
+                      std::span(results).subspan(slot * blocks, blocks));
+  };
   if (num_logits >= pool.threads()) {
     return pool.run(num_logits, [&](int64_t row, int thread) {
-      Best results[2];
-      const RowSampler sampler(args, row, scratch + thread * floats, results);
-      sampler.find_peak(0);
-      sampler.weigh(0);
+      const RowSampler sampler = sampler_in(thread, row);
+      for (int64_t block = 0; block < blocks; ++block) sampler.find_peak(block);
+      for (int64_t block = 0; block < blocks; ++block) sampler.weigh(block);
       args.token_ids[row] = sampler.choose();
     });
   }
-  const int64_t blocks =
-      std::min(ceil_div(pool.threads(), num_logits), ceil_div(args.logits.width, kMinBlockTokens));
-  std::vector<Best> results(num_logits * 2 * blocks);
-  const auto sampler = [&](int64_t row) {
-    return RowSampler(args, row, scratch + row * floats,
-                      std::span(results).subspan(row * 2 * blocks, 2 * blocks));
-  };
+  const auto sampler = [&](int64_t row) { return sampler_in(row, row); };
   pool.run(num_logits * blocks,
            [&](int64_t task, int) { sampler(task / blocks).find_peak(task % blocks); });
   if (std::any_of(args.temperature, args.temperature + num_logits, [](float x) { return x > 0; })) {

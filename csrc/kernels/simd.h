@@ -63,6 +63,15 @@ PITON_INLINE void prefetch_at(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
+// Prefetches `size` bytes from there, into the L1 cache or with a `kLocality` of 2 into the L2.
+template <int kLocality = 3>
+PITON_INLINE void prefetch_bytes(const void* base, int64_t offset, int64_t size) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(base) + offset;
+  for (int64_t at = 0; at < size; at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, kLocality);
+  }
+}
+
 // Subtracting zero keeps every value, -0 too, and so compiles to the broadcast alone.
 PITON_INLINE Floats splat(float value) { return value - Floats{}; }
 

@@ -229,6 +229,7 @@ const char* check_and_run(Kernel kernel, PitonRuntime& runtime, const Args& args
                           int64_t num_tokens) {
   if (num_tokens == 0) return nullptr;
   if (const char* error = check(args, num_tokens)) return error;
+  runtime.pool.set_num_tokens(num_tokens);
   try {
     kernel(runtime, args, num_tokens);
   } catch (const std::bad_alloc&) {

@@ -76,12 +76,28 @@ void ThreadPool::set_trace(Trace* trace) {
 }
 
 void ThreadPool::post(const Job& job, const void* body, Call call) {
-  if (trace_) return trace_->run(job, body, call);
-  const int threads = shares_.size();
-  if (job.tasks <= 1 || threads == 1) {
-    for (int64_t task = 0; task < job.tasks; ++task) call(body, task, 0);
-    return;
+  if (trace_) return post_traced(job, body, call);
+  if (job.tasks > 1 && shares_.size() > 1) return share_out(job, body, call);
+  for (int64_t task = 0; task < job.tasks; ++task) call(body, task, 0);
+}
+
+void ThreadPool::post_traced(const Job& job, const void* body, Call call) {
+  trace_->begin_job();
+  const auto time_tasks = [&] { trace_->time_tasks(job, body, call); };
+  if (job.tasks > 1 && job.spares_poster(trace_->threads) && shares_.size() > 1) {
+    std::vector<int32_t> second_only(shares_.size() + 1, 1);
+    second_only[0] = second_only[1] = 0;
+    share_out({1, 0, second_only}, &time_tasks, [](const void* erased, int64_t, int) {
+      (*static_cast<decltype(&time_tasks)>(erased))();
+    });
+  } else {
+    time_tasks();
   }
+  trace_->end_job();
+}
+
+void ThreadPool::share_out(const Job& job, const void* body, Call call) {
+  const int threads = shares_.size();
   body_ = body;
   call_ = call;
   for (int first = 0; first < threads; first += kGroupShares) {
@@ -100,6 +116,9 @@ void ThreadPool::post(const Job& job, const void* body, Call call) {
   } else {
     ++jobs_posted_;
     jobs_posted_.notify_all();
+    for (int spins = job.spares_poster(threads) ? kSparedSpins : 0; spins > 0; --spins) {
+      if (spin_until([&] { return is_finished(); })) return;
+    }
     take_tasks(0);
   }
   if (spin_briefly([&] { return is_finished(); })) return;

@@ -26,6 +26,10 @@ struct Job {
     return shares.empty() ? (tasks * thread + threads - 1) / threads : shares[thread];
   }
 
+  bool spares_poster(int threads) const {
+    return threads > 1 && tasks > 0 && start(1, threads) == 0;
+  }
+
   int64_t tasks;
   int64_t bytes;                    // Of weights, KV cache and SSM state. Only a trace reads it.
   std::span<const int32_t> shares;  // The results of start(), or empty for equal shares.
@@ -37,7 +41,7 @@ struct Job {
 // steals from the far end of the next shares of its NUMA node, until it has found kMaxMisses empty
 // ones in a row. Only the poster looks at all shares, so a job costs a few cache misses for each
 // thread. A job never waits for a thread that has not taken a task, so a core that another process
-// holds costs little.
+// holds costs little. A poster whose share is empty only waits.
 class ThreadPool {
  public:
   using Call = void (*)(const void* body, int64_t task, int thread);
@@ -56,6 +60,14 @@ class ThreadPool {
   // The first thread of each NUMA node, and then threads().
   std::span<const int> node_starts() const { return trace_ ? traced_starts_ : node_starts_; }
 
+  // How many of the last threads share a job that streams weights or a KV cache. In a small step on
+  // a large pool, those are all but the poster. Memory sets the pace without it too, and its core
+  // keeps the engine's Python in its CPU caches, which makes that several times as fast.
+  int streaming_threads() const {
+    return threads() - (threads() >= kMinThreadsToSpare && num_tokens_ <= kMaxTokensToSpare);
+  }
+  void set_num_tokens(int64_t num_tokens) { num_tokens_ = num_tokens; }
+
   // Calls body(task, thread) once for each task. The body must not throw.
   template <class Body>
   void run(const Job& job, const Body& body) {
@@ -68,13 +80,18 @@ class ThreadPool {
   // of spinning threads would take the cores from each other while torch and the kernels alternate.
   void set_team(Team team);
 
-  // While there is a trace, the poster alone runs and times the tasks of each job.
+  // While there is a trace, one thread runs and times all tasks of a job: the poster, or another if
+  // the job spares the poster.
   void set_trace(Trace* trace);
   Trace* trace() const { return trace_; }
 
  private:
   // So many shares count their finished tasks in one cache line.
   static constexpr int kGroupShares = 8;
+  // So many cores saturate a server's memory, and one of them is 2% of its arithmetic.
+  static constexpr int kMinThreadsToSpare = 48, kMaxTokensToSpare = 64;
+  // A spared poster waits so many times kSpinTime before it helps after all.
+  static constexpr int kSparedSpins = 50;
 
   struct Range {
     int32_t begin, end;
@@ -92,6 +109,8 @@ class ThreadPool {
   };
 
   void post(const Job& job, const void* body, Call call);
+  void post_traced(const Job& job, const void* body, Call call);
+  void share_out(const Job& job, const void* body, Call call);
   void run_on_team();
   bool is_finished() const;
   void serve(int thread);
@@ -104,6 +123,7 @@ class ThreadPool {
   std::vector<Worker> workers_;  // The first stands for the poster.
   std::vector<int> node_starts_, traced_starts_;
   Trace* trace_ = nullptr;
+  int64_t num_tokens_ = 0;
   std::atomic<Team> team_ = nullptr;
   std::atomic<bool> stopping_ = false;
 

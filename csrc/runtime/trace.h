@@ -36,8 +36,11 @@ class Trace {
   void end_call() { calls.back().serial_seconds += lap(); }
   void add_host_time() { calls.front().serial_seconds += lap(); }
 
-  void run(const Job& job, const void* body, ThreadPool::Call call) {
-    calls.back().serial_seconds += lap();
+  // The time between these two is not serial.
+  void begin_job() { calls.back().serial_seconds += lap(); }
+  void end_job() { lap(); }
+
+  void time_tasks(const Job& job, const void* body, ThreadPool::Call call) {
     TimedJob& timed = calls.back().jobs.emplace_back();
     timed.bytes = job.bytes;
     timed.seconds.resize(job.tasks);

@@ -23,7 +23,9 @@ def job(shares, seconds, bytes=0):
         ([0, 1, 5], [1, 1, 2, 1, 1], 3),
         ([0, 1, 2, 3], [1, 9, 1], 9),
         # Its owner, the four threads before it, and the poster work on the last share.
-        ([0] * 12 + [24], [1] * 24, 4),
+        ([0] + [1] * 11 + [24], [1] * 24, 4),
+        # A poster without a share only waits.
+        ([0, 0, 4], [1] * 4, 4),
     ],
 )
 def test_a_job_takes_what_the_pools_stealing_allows(shares, seconds, expected):

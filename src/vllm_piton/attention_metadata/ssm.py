@@ -5,8 +5,8 @@ state at its end, as the prefix cache expects. The state after each draft token 
 spare blocks that follow, so rejecting drafts only changes which block the next step reads.
 """
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
 from typing import NamedTuple
 
 from torch import Tensor
@@ -58,6 +58,7 @@ class SSMMetadataBuilder:
             group_id: (StagingBuffer("i", size, device), StagingBuffer("i", size, device))
             for group_id in group_ids
         }
+        self._first_group = min(self._blocks, default=0)
         # The requests whose draft tokens reached the end of a block in the last step.
         self._crossing: list[tuple[Request, SsmStateLocation]] = []
 
@@ -85,32 +86,39 @@ class SSMMetadataBuilder:
         spans = layout.step.spans
         num_padding = layout.num_padded_tokens * layout.pcp_group.size - layout.step.num_tokens
         self._order.fill(layout)
-        self._query_offsets.write(
-            [offset for span in spans for offset in range(len(span.tokens))] + [0] * num_padding,
-        )
+        offsets: list[int] = []
+        for span in spans:
+            offsets += range(len(span.tokens))
+        self._query_offsets.write(offsets + [0] * num_padding)
         moves = list(map(self._advance, spans))
+        nowhere = array("i", [-1]) * (len(offsets) + num_padding)
         for group_id, (read_buffer, write_buffer) in self._blocks.items():
-            reads, writes = list[int](), list[int]()
+            reads, writes = nowhere[:], nowhere[:]
             for span, (source, targets) in zip(spans, moves, strict=True):
-                block_ids, num_tokens = span.request.block_ids[group_id], len(span.tokens)
-                reads += [block_ids[source] if span.first_position else -1] * num_tokens
-                writes += [-1] * (num_tokens - len(targets)) + [block_ids[i] for i in targets]
-            read_buffer.write(reads + [-1] * num_padding)
-            write_buffer.write(writes + [-1] * num_padding)
+                request, first_index, first_position, tokens, _ = span
+                block_ids, end = request.block_ids[group_id], first_index + len(tokens)
+                if first_position:
+                    reads[first_index:end] = array("i", [block_ids[source]]) * len(tokens)
+                for index, target in enumerate(targets, end - len(targets)):
+                    writes[index] = block_ids[target]
+            read_buffer.write(reads)
+            write_buffer.write(writes)
 
     def _advance(self, span: Span) -> tuple[int, Sequence[int]]:
         """Return the block table index that a span reads, and those that its last tokens write."""
-        request, start = span.request, span.first_position
-        num_drafts, block_size = len(span.sample_indices[1:]), self._block_size
-        last = request.ssm_state_location or SsmStateLocation(start, (start - 1) // block_size)
-        seq_len, block_ids = span.positions.stop - num_drafts, request.block_ids[min(self._blocks)]
+        request, _, start, tokens, sample_indices = span
+        num_drafts, block_size = max(len(sample_indices) - 1, 0), self._block_size
+        seq_len, block_ids = start + len(tokens) - num_drafts, request.block_ids[self._first_group]
+        last_len, last_index = request.ssm_state_location or (start, (start - 1) // block_size)
+        index = (seq_len - 1) // block_size
         # The scheduler counts the slots for drafts, so it may have left the first block null.
-        index = next(i for i in count((seq_len - 1) // block_size) if block_ids[i])
+        while not block_ids[index]:
+            index += 1
         request.ssm_state_location = SsmStateLocation(seq_len, index)
         if (seq_len + num_drafts) // block_size > seq_len // block_size:
             self._crossing.append((request, request.ssm_state_location))
         # Each draft that the last step accepted moves the current state one block on.
-        return last.block_index + start - last.num_tokens, range(index, index + num_drafts + 1)
+        return last_index + start - last_len, range(index, index + num_drafts + 1)
 
     def view(self, group_id: int, num_tokens: int) -> SSMMetadata:
         """Return one group's views, for a step of `num_tokens` padded tokens on each PCP rank."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
-from vllm_piton.batch.step import Step
+from vllm_piton.batch.step import Span, Step
 
 
 class BlockTableShape(NamedTuple):
@@ -86,6 +86,22 @@ def dummy_requests(
     return range(num_tokens, num_padded_tokens, stride), int(is_decode_size)
 
 
+def _slots(spans: Sequence[Span], tables: Sequence[Sequence[int]], block_size: int) -> list[int]:
+    """Return the KV cache slot of each token, from the block ids of each span's request."""
+    slots: list[int] = []
+    for (_, _, position, tokens, _), block_ids in zip(spans, tables, strict=True):
+        if len(tokens) == 1:
+            slots.append(block_ids[position // block_size] * block_size + position % block_size)
+            continue
+        end = position + len(tokens)
+        while position < end:
+            index, offset = divmod(position, block_size)
+            first, count = block_ids[index] * block_size + offset, block_size - offset
+            slots += range(first, first + min(count, end - position))
+            position += count
+    return slots
+
+
 class InputBuffers:
     """Owns the model's input tensors. Each `fill` writes everything that its step reads."""
 
@@ -127,14 +143,11 @@ class InputBuffers:
             step.num_tokens, num_tokens, self._max_num_decode_tokens
         )
         requests = [span.request for span in spans]
-        if step.max_query_len == 1:
-            owners, positions = requests, [span.first_position for span in spans]
-            token_ids, seq_lens = [span.tokens[0] for span in spans], [n + 1 for n in positions]
-        else:
-            owners = [span.request for span in spans for _ in span.tokens]
-            positions = [position for span in spans for position in span.positions]
-            token_ids = [token for span in spans for token in span.tokens]
-            seq_lens = [span.positions.stop for span in spans]
+        token_ids, positions, seq_lens = list[int](), list[int](), list[int]()
+        for _, _, start, tokens, _ in spans:
+            token_ids += tokens
+            positions += range(start, start + len(tokens))
+            seq_lens.append(start + len(tokens))
         self._token_ids.write(token_ids + [0] * num_padding)
         self._positions.write(positions + [0] * num_padding)
         self._query_start_loc.write(
@@ -146,12 +159,9 @@ class InputBuffers:
         for group, shape in self._groups.items():
             # A kernel block is a part of the scheduler's block, so both give a token the same slot.
             size = shape.block_size * shape.kernel_blocks_per_block
-            slots = [
-                request.block_ids[group][position // size] * size + position % size
-                for request, position in zip(owners, positions, strict=True)
-            ]
-            self._slot_mappings[group].write(slots + [-1] * num_padding)
             rows: list[Sequence[int]] = [request.block_ids[group] for request in requests]
+            slots = _slots(spans, rows, size)
+            self._slot_mappings[group].write(slots + [-1] * num_padding)
             if shape.kernel_blocks_per_block > 1:
                 rows = [shape.kernel_block_ids(block_ids) for block_ids in rows]
             rows += [[0]] * len(dummy_starts)

@@ -110,6 +110,10 @@ class Step:
         """Each span's last token before its drafts, and each draft. Built after the launch."""
         points = []
         for request, first_index, _, tokens, sample_indices in self.spans:
+            if len(sample_indices) == 1:
+                fields: tuple[object, ...] = request, first_index + len(tokens) - 1, []
+                points.append(tuple.__new__(SamplePoint, fields))
+                continue
             first_draft = len(tokens) - len(sample_indices) + 1
             for end in range(first_draft, len(tokens) + 1):
                 drafts = list(tokens[first_draft:end])

@@ -71,6 +71,15 @@ class Operator(Generic[Arguments, Result]):
         flat = flatten_args(self.overload, ordered) if self._has_weights else ordered
         return self.overload(*flat)
 
+    def undispatched(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        """Run the kernel without torch's dispatcher, for a call that no graph will capture.
+
+        That saves a step tens of microseconds. A profile still shows the operator.
+        """
+        if kwargs or torch.autograd.profiler._is_profiler_enabled:
+            return self(*args, **kwargs)
+        return current_kernels().get(self.name, self.reference)(*args)
+
     def _run(self, *flat: Any) -> Any:
         args = rebuild_args(self.overload, flat) if self._has_weights else flat
         return current_kernels().get(self.name, self.reference)(*args)

@@ -146,7 +146,7 @@ class Sampler:
                 traced[row] = options.forced_tokens[point.num_output_tokens]
         if thinking_ends:
             force_tokens(logits, {row: x for row, x in thinking_ends.items() if x is not None})
-        token_ids = ops.sample(logits, *self.tensors.for_sample(points))
+        token_ids = ops.sample.undispatched(logits, *self.tensors.for_sample(points))
         if not traced:
             return token_ids
         host_ids = torch.tensor([traced.get(row, ops.NO_TOKEN) for row in range(len(points))])

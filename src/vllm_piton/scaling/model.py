@@ -77,7 +77,8 @@ def span(job: Job) -> float:
     """Return how long the pool takes for a job's tasks, by simulating its work stealing."""
     begins, ends, seconds = list(job.shares[:-1]), list(job.shares[1:]), job.seconds.tolist()
     # Each thread that is still working: when it is next free, and the share that it takes from.
-    threads, now = [(0.0, thread, thread) for thread in range(len(begins))], 0.0
+    # The poster is spared if its share is empty.
+    threads, now = [(0.0, thread, thread) for thread in range(not ends[0], len(begins))], 0.0
     while threads:
         now, thread, share = heapq.heappop(threads)
         reach = MAX_MISSES if thread else len(begins)

@@ -4,10 +4,12 @@ The sizes include some that fill no whole SIMD vector.
 """
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.kernels import float_types
+from tests.support.kernels import float_types, run_on
+from vllm_piton import ops
 from vllm_piton.attention_metadata.block_sparse import BlockSelection
 from vllm_piton.selftest import attention, block_sparse, dsa, elementwise, gemm, ssm
 from vllm_piton.selftest.compare import Bench
@@ -68,3 +70,15 @@ def test_a_kernel_equals_its_reference(device, name, dtype, data):
     check, *sizes = CHECKS[name]
     outcome = check(Bench(device, dtype), *map(data.draw, sizes))
     assert outcome.error <= outcome.bound
+
+
+@pytest.mark.parametrize("top_k", [1, 7, 40, 90, 149])
+def test_the_indexer_keeps_the_first_of_tied_scores(device, top_k):
+    keys = torch.randint(-2, 4, (5, 1, 32, 32), generator=torch.Generator()).float()
+    query, weights = torch.zeros(2, 1, 32), torch.tensor([[1.0], [-1.0]])
+    query[..., 0] = 1
+    contexts = torch.zeros(2).int(), torch.full((2,), 150).int(), torch.arange(5)[None].int()
+    indices = run_on(device, ops.indexer_topk, query, weights, keys, None, *contexts, top_k)
+    scores = weights * keys[..., 0].flatten()[:150].relu()
+    expected = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k].sort().values
+    assert indices.tolist() == expected.tolist()

@@ -9,7 +9,7 @@ from scipy import stats
 from tests.support.kernels import assert_rounds_alike, cpu, generators, normal, run_on, strided
 from vllm_piton import ops
 
-vocab_sizes = st.one_of(st.integers(1, 70), st.just(5003))
+vocab_sizes = st.one_of(st.integers(1, 70), st.sampled_from([5003, 17_001]))
 NUM_SAMPLES = 20_000
 
 

@@ -144,6 +144,7 @@ def test_a_gemm_has_the_same_bits_however_it_is_split(device, format, m, n, k, i
         pytest.param(lambda: convolution(90, 1000), id="convolution"),
         pytest.param(lambda: sample(5, 40_001), id="sampling"),
         pytest.param(lambda: sample(5, 40_001, temperature=0.0), id="greedy"),
+        pytest.param(lambda: sample(5, 40_001, top_p=0.99), id="top-p alone"),
         pytest.param(lambda: sample(5, 40_001, top_k=9000, top_p=0.9), id="top-p"),
     ],
 )
@@ -165,12 +166,21 @@ def test_a_kernel_has_the_same_bits_on_any_threads(device, make):
         pytest.param("causal_conv1d", lambda: convolution(256, 8192), id="its convolution"),
     ],
 )
-def test_large_work_gives_each_of_96_threads_a_task(kernel, make):
+def test_large_work_gives_each_of_96_threads_but_the_poster_a_task(kernel, make):
     run = make()
     (call,) = (x for x in cpu().trace(lambda: run(cpu()), 96) if x.kernel.startswith(kernel))
     # Of the jobs that read the weights or a cache. The convolution has only one job.
     jobs = [job for job in call.jobs if job.bytes] or call.jobs
-    assert jobs and all(np.diff(job.shares).min() > 0 for job in jobs)
+    assert jobs and all(np.diff(job.shares[1:]).min() > 0 for job in jobs)
+
+
+@pytest.mark.parametrize(
+    ("num_threads", "num_tokens", "is_spared"), [(96, 1, True), (96, 300, False), (16, 1, False)]
+)
+def test_only_a_small_step_on_many_threads_spares_the_poster(num_threads, num_tokens, is_spared):
+    run = linear(num_tokens, 4096, 256)
+    _, call = cpu().trace(lambda: run(cpu()), num_threads)
+    assert (call.jobs[-1].shares[1] == 0) == is_spared
 
 
 def test_a_trace_gives_the_same_result_and_counts_the_bytes_of_the_weight():

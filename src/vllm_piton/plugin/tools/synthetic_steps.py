@@ -3,6 +3,7 @@
 import random
 import time
 from array import array
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -70,8 +71,12 @@ class StepTimer:
 
     def trace(self, num_cores: int) -> Trace:
         """Return the step's trace, with its work divided for `num_cores`."""
-        step = self._fresh_step()
-        return self._worker.hardware.trace(lambda: self._run(step), num_cores)
+        steps = [self._fresh_step()]
+        if self._shape.query_len == 1:
+            # A decode step follows another, and finds in the CPU's caches what that has left.
+            steps.append(synthetic_step(self._worker, self._shape))
+        traces = [self._worker.hardware.trace(partial(self._run, x), num_cores) for x in steps]
+        return traces[-1]
 
     def computed(self, machine: Machine, rounds: int) -> StepTimes:
         """Return the step's times on `machine`, from the medians of `rounds` pairs of traces."""
