@@ -178,6 +178,9 @@ class AscendDevice:
         """Call `work`. No kernel competes for the host's cores, so torch keeps its threads."""
         return work()
 
+    def run_encoder(self, work: Callable[[], Result]) -> Result:
+        return work()
+
     def trace(self, work: Callable[[], object], num_cores: int) -> Trace:
         raise StartupError("--cores models a CPU. Leave it out, or set PITON_DEVICE=cpu.")
 

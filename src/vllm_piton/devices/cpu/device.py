@@ -16,7 +16,7 @@ from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.kv_cache import CpuKVCache
 from vllm_piton.devices.cpu.kv_transfer import CpuKVTransfer
 from vllm_piton.devices.cpu.layouts import advise_layout
-from vllm_piton.devices.cpu.memory import return_large_blocks
+from vllm_piton.devices.cpu.memory import return_large_blocks, reusing_large_blocks
 from vllm_piton.devices.cpu.numa import NumaLayout, spread_threads
 from vllm_piton.devices.cpu.rank_resources import RankResources
 from vllm_piton.devices.cpu.replay import CpuReplay
@@ -106,6 +106,10 @@ class CpuDevice:
 
     def on_all_cores(self, work: Callable[[], Result]) -> Result:
         return self._torch_threads.run(work)
+
+    def run_encoder(self, work: Callable[[], Result]) -> Result:
+        with reusing_large_blocks():
+            return self.on_all_cores(work)
 
     def trace(self, work: Callable[[], object], num_cores: int) -> Trace:
         self.runtime.start_trace(num_cores)

@@ -4,11 +4,13 @@ import ctypes
 import errno
 import math
 import mmap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
 from vllm_piton.devices.host import Host
+from vllm_piton.devices.libc import return_free_pages
 from vllm_piton.kv_cache.budget import format_bytes, out_of_memory_error
 
 HUGE_PAGE = 2 << 20
@@ -44,9 +46,24 @@ def return_large_blocks() -> None:
     By default glibc keeps allocations of up to 32 MiB on a heap, which small tensors then fragment
     without bound.
     """
+    _keep_on_heap(4 << 20)
+
+
+@contextmanager
+def reusing_large_blocks() -> Iterator[None]:
+    """Suspend `return_large_blocks`, for a pass whose layers would each fault in new temporaries."""
+    _keep_on_heap(32 << 20)
+    try:
+        yield
+    finally:
+        return_large_blocks()
+        return_free_pages()
+
+
+def _keep_on_heap(max_bytes: int) -> None:
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_threshold, 4 << 20)
+        mallopt(mmap_threshold, max_bytes)
         mallopt(trim_threshold, 32 << 20)
 
 

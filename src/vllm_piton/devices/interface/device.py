@@ -67,6 +67,9 @@ class Device(Protocol):
     def on_all_cores(self, work: Callable[[], Result]) -> Result:
         """Return `work()`, in which torch's host operators may use all of the rank's cores."""
 
+    def run_encoder(self, work: Callable[[], Result]) -> Result:
+        """Return `work()`, a multimodal encoder's eager pass with its many large temporaries."""
+
     def trace(self, work: Callable[[], object], num_cores: int) -> Trace:
         """Run `work` on one core, and time the tasks into which `num_cores` would divide it."""
 

@@ -250,7 +250,7 @@ class ModelRunner:
         if self.encoder and not is_outdated:
             self.clock.lap("prepare")
             with ops.use_kernels(self.device.kernels), step_context(self._config, None, NO_EP):
-                self.encoder.update(scheduled, self.requests, self.device.on_all_cores)
+                self.encoder.update(scheduled, self.requests, self.device.run_encoder)
             self.clock.lap("encoder")
         if self.logits_processors:
             if self._relay.is_sampler:

@@ -106,7 +106,7 @@ class MultimodalEncoder:
         self,
         scheduled: SchedulerOutput,
         requests: RequestTable,
-        on_all_cores: Callable[[Callable[[], Any]], Any],
+        run_encoder: Callable[[Callable[[], Any]], Any],
     ) -> None:
         """Free the cache entries that the scheduler names, and encode the step's missing images.
 
@@ -131,7 +131,7 @@ class MultimodalEncoder:
         ]
         if not missing:
             return
-        by_rank = self._peers.all_gather_object(on_all_cores(lambda: self._encode_all(missing)))
+        by_rank = self._peers.all_gather_object(run_encoder(lambda: self._encode_all(missing)))
         failures = {key: failure for of_rank in by_rank for key, failure in of_rank.items()}
         self._encoded |= {self._key(*x) for x in missing} - failures.keys()
         for request, feature in missing:
