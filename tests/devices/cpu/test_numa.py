@@ -98,7 +98,7 @@ def test_the_advice_suits_the_topology(server, counts, options, phrases):
 
 
 def spans_of(threads, size, num_matrices):
-    layout = NumaLayout([Node(i, count, []) for i, count in enumerate(threads)])
+    layout = NumaLayout([Node(count, []) for count in threads])
     return [(i, x.start / MIB, x.stop / MIB) for i, x in layout.spans(size * MIB, num_matrices)]
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from vllm_piton.devices.cpu.numa import fits_one_node
 from vllm_piton.devices.host import Host
 from vllm_piton.kv_cache.budget import format_bytes
 
@@ -12,7 +13,7 @@ def advise_layout(host: Host) -> list[str]:
     count = len(cores_by_node)
     if count == 1:
         return [f"One rank with no flag: {threads} thread{'s' * (threads > 1)} on one NUMA node."]
-    if threads <= max(cores_by_node.values()):
+    if fits_one_node(host.physical_cores(), threads):
         return [f"One rank with no flag: {threads} threads, which a cpuset would keep on one node."]
     advice = [
         f"One rank with no flag: {threads} threads on {count} NUMA nodes, each reading its own "

@@ -26,9 +26,13 @@ _TASK_BYTES = 32 << 20
 class Node(NamedTuple):
     """A NUMA node, with the number of compute threads that run on it and their logical CPUs."""
 
-    id: int
     num_threads: int
     cpus: list[int]
+
+
+def fits_one_node(cores: Sequence[Core], num_threads: int) -> bool:
+    """Return whether one NUMA node has a core for each thread."""
+    return num_threads <= max(Counter(core.node for core in cores).values())
 
 
 def spread_threads(cores: Sequence[Core], num_threads: int) -> list[Node]:
@@ -36,11 +40,11 @@ def spread_threads(cores: Sequence[Core], num_threads: int) -> list[Node]:
 
     Return no node if one could hold them all. Linux then chooses it, and servers can share weights.
     """
-    if num_threads <= max(Counter(core.node for core in cores).values()):
+    if fits_one_node(cores, num_threads):
         return []
     counts = Counter(cores[i * len(cores) // num_threads].node for i in range(num_threads))
     return [
-        Node(node, count, [cpu for core in cores if core.node == node for cpu in core.cpus])
+        Node(count, [cpu for core in cores if core.node == node for cpu in core.cpus])
         for node, count in sorted(counts.items())
     ]
 

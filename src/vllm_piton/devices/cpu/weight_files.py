@@ -78,7 +78,7 @@ class CpuWeightFiles:
 
     def read(self, file: BinaryIO, extents: Iterable[Extent] = ()) -> torch.Tensor:
         content = map_bytes(os.fstat(file.fileno()).st_size)
-        for start, end, length, out_features in extents:
+        for start, end, length, out_features in extents if self._memory.numa.nodes else ():
             # The checksum is verified later, so these may be any numbers.
             span = range(len(content))[start:end]
             placed = content[span.start : span.stop]

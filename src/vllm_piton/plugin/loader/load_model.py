@@ -92,6 +92,8 @@ class _BuiltModel(NamedTuple):
     # The checkpoint's quantization format, and the method of online quantization.
     format: CheckpointFormat | None
     online_method: str | None
+    # Whether the quantized weights go from the files to their packed form with no copy.
+    in_place: bool
     # What was available before the build, since even unwritten parameters take address space.
     memory: MemoryInfo
     host_memory: MemoryInfo
@@ -119,7 +121,7 @@ def load_model(hooks: LoadHooks, device: Device, ranks: Ranks) -> LoadedModel:
             with set_default_torch_dtype(dtype_of(config)):
                 built = _build(hooks, device, ranks)
                 read = _read_checkpoint(built, hooks, ranks)
-                _validate(built, read, hooks, device, ranks)
+                _validate(built, read, hooks, ranks)
                 if hooks.hashes and read.report:
                     hooks.hashes.assign(read.report.used_tensors)
                 lora_targets = _lora_targets(built.model, read.tracker, config)
@@ -149,10 +151,13 @@ def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _BuiltModel:
     matrices = pack_weights.matrices_of(model)
     # No format has fewer than 4 bits.
     quantized = matrices if format else pack_weights.gemm_matrices_of(model)
-    peak = min_peak_bytes(model, quantized, 4 if format else bits, _in_place(format, device))
+    in_place = bool(format and format.leaves_weights_unread and device.weights.packs_unread_weights)
+    peak = min_peak_bytes(model, quantized, 4 if format else bits, in_place)
     require_memory_for_weights(peak, memory)
     method = online_quant_method(model_config)
-    return _BuiltModel(model, loader, matrices, layer_sharding, format, method, memory, host_memory)
+    return _BuiltModel(
+        model, loader, matrices, layer_sharding, format, method, in_place, memory, host_memory
+    )
 
 
 def _read_checkpoint(built: _BuiltModel, hooks: LoadHooks, ranks: Ranks) -> _ReadResult:
@@ -171,24 +176,15 @@ def _read_checkpoint(built: _BuiltModel, hooks: LoadHooks, ranks: Ranks) -> _Rea
         return _ReadResult(tracker, Checkpoint([]), files, None)
 
 
-def _validate(
-    built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, device: Device, ranks: Ranks
-) -> None:
+def _validate(built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, ranks: Ranks) -> None:
     """Refuse a checkpoint that does not match the model, or that will not fit once it is packed."""
     if report := read.report:
         optional = hooks.optional_parameters(built.model, read.tracker)
         require_parameters_written(report, read.tracker, optional)
         require_tensors_fully_used(report, read.tracker, ranks.stage_peers)
     if built.format:
-        peak = quantized_peak_bytes(
-            built.model, built.matrices, read.tracker, _in_place(built.format, device)
-        )
+        peak = quantized_peak_bytes(built.model, built.matrices, read.tracker, built.in_place)
         require_memory_for_weights(peak, built.memory)
-
-
-def _in_place(format: CheckpointFormat | None, device: Device) -> bool:
-    """Return whether the quantized weights go from the files to their packed form with no copy."""
-    return bool(format and format.leaves_weights_unread and device.weights.packs_unread_weights)
 
 
 def _lora_targets(model: nn.Module, tracker: CopyTracker, config: VllmConfig) -> LoRATargets | None:

@@ -133,7 +133,7 @@ class WeightCache:
             contents, how = entry.view_contents(content, key), "maps"
             self._mapped.append(mapped)
         else:
-            content = self._device.read(file, entry.read_extents(file, file_bytes))
+            content = self._device.read(file, entry.iter_extents(file, file_bytes))
             entry.verify_checksum(content, self._device.num_threads)
             contents, how = entry.view_contents(content, key), "reads its own copy of"
         size = format_bytes(len(content))

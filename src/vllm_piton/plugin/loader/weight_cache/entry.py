@@ -135,18 +135,16 @@ def read_header(file: BinaryIO) -> Header:
     return _parse_header(file.read(_header_size(file.read(_PREAMBLE.size))))
 
 
-def read_extents(file: BinaryIO, size: int) -> list[Extent]:
-    """Return where an entry of `size` bytes says that its tensors are, and rewind the file."""
+def iter_extents(file: BinaryIO, size: int) -> Iterator[Extent]:
+    """Yield where an entry of `size` bytes says that its tensors are. Only iterating reads it."""
     file.seek(0)
     parts = [part for weight in read_header(file).weights for part in weight]
     first = _rounded_up(file.tell(), _PAGE)
     file.seek(0)
     stored = [(x, part.out_features) for part in parts for x in part.tensors if x and x.shape]
     starts = [*(first + x.offset for x, _ in stored), size]
-    return [
-        Extent(start, end, x.shape[0], n)
-        for (x, n), (start, end) in zip(stored, pairwise(starts), strict=True)
-    ]
+    for (x, n), (start, end) in zip(stored, pairwise(starts), strict=True):
+        yield Extent(start, end, x.shape[0], n)
 
 
 def verify_checksum(content: Tensor, num_threads: int) -> None:
