@@ -1,10 +1,11 @@
-// The methods of Runtime that pack weights into panels.
+// The methods of Runtime that quantize weights to 8 bits, and pack weights into panels.
 #include <algorithm>
 
 #include "bindings/methods.h"
 #include "bindings/weights.h"
 #include "weights/pack.h"
 #include "weights/pack_fields.h"
+#include "weights/quantize.h"
 
 namespace piton {
 namespace {
@@ -84,6 +85,25 @@ void pack_quantized(Runtime& runtime, Array panels, int bits, bool is_minifloat,
   });
 }
 
+void to_int8(Runtime& runtime, Array qweight, Array scales, Array source, MaybeArray moments) {
+  const PitonTensor weight = input(source, "weight", {kAny, kAny});
+  const int64_t n = source.shape(0), k = weight.width;
+  uint8_t* codes = dense<uint8_t>(qweight, "qweight", {n, k});
+  float* out = dense<float>(scales, "scales", {n, ceil_div(k, kInt8Group)});
+  const float* standard = moments ? dense<float>(*moments, "moments", {2, k}) : nullptr;
+  runtime.exclusively(
+      [&](PitonRuntime& locked) { quantize_int8(locked.pool, weight, n, standard, codes, out); });
+}
+
+void to_fp8(Runtime& runtime, Array qweight, Array scales, Array source) {
+  const PitonTensor weight = input(source, "weight", {kAny, kAny});
+  const int64_t n = source.shape(0);
+  uint8_t* codes = dense<uint8_t>(qweight, "qweight", {n, weight.width});
+  float* out = dense<float>(scales, "scales", {n, 1});
+  runtime.exclusively(
+      [&](PitonRuntime& locked) { quantize_fp8(locked.pool, weight, n, codes, out); });
+}
+
 }  // namespace
 
 void bind_packing(nanobind::class_<Runtime, Launcher>& runtime) {
@@ -93,7 +113,9 @@ void bind_packing(nanobind::class_<Runtime, Launcher>& runtime) {
       .def("pack_compressed", pack_compressed, "steps"_a, "headers"_a, "escapes"_a, "matrix"_a,
            "release"_a)
       .def("pack_quantized", pack_quantized, "panels"_a, "bits"_a, "is_minifloat"_a, "targets"_a,
-           "bytes"_a, "field_bits"_a, "is_signed"_a, "row_offsets"_a, "column_offsets"_a);
+           "bytes"_a, "field_bits"_a, "is_signed"_a, "row_offsets"_a, "column_offsets"_a)
+      .def("quantize_int8", to_int8, "qweight"_a, "scales"_a, "weight"_a, "moments"_a.none())
+      .def("quantize_fp8", to_fp8, "qweight"_a, "scales"_a, "weight"_a);
 }
 
 }  // namespace piton

@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.kernels import quantize_online
 from vllm_piton.quant import online
-from vllm_piton.quant.matrix import concat_matrices
+
+quantize_lm_head = partial(quantize_online, is_lm_head=True)
 
 
 def squared_error(weight, restored):
@@ -26,7 +28,7 @@ def test_int4_is_closer_than_rounding_each_groups_peak_to_minus_eight():
 @pytest.mark.parametrize(
     ("quantize", "bound"),
     [
-        (online.quantize_rotated_int8, 1e-4),
+        (quantize_online, 1e-4),
         (partial(online.quantize_weight, bits=8), 1e-4),
         (partial(online.quantize_weight, bits=4), 1e-2),
     ],
@@ -43,20 +45,19 @@ def test_the_lm_head_tolerates_a_massive_activation_on_near_constant_weights():
     generator = torch.Generator()
     weight, x = torch.randn(500, 200, generator=generator), torch.randn(9, 200, generator=generator)
     weight[:, 7], x[:, 7] = weight[:, 7] / 200 - 2, 500
-    error = online.LmHeadQuantizer()(weight).reference_gemm(x) - x @ weight.T
+    error = quantize_lm_head(weight).reference_gemm(x) - x @ weight.T
     assert error.square().mean().sqrt() < 0.012 * (x @ weight.T).std(-1).mean()
 
 
 def test_an_lm_head_is_the_same_whether_its_padding_comes_with_it_or_after_it():
     weight = torch.randn(700, 200, generator=torch.Generator()) + 1
     weight[690:] = 0
-    shards = list(map(online.LmHeadQuantizer(), weight.split(690)))
-    assert shards[0].can_concat_with(shards[1])
-    whole = online.LmHeadQuantizer()(weight)
-    assert torch.equal(concat_matrices(shards).dequantized(), whole.dequantized())
+    joined = quantize_lm_head(*weight.split(690))
+    whole = quantize_lm_head(weight)
+    assert torch.equal(joined.dequantized(), whole.dequantized())
 
 
 @pytest.mark.parametrize("value", [0.0, 0.3])
 def test_an_lm_head_of_equal_rows_is_restored(value):
     weight = torch.full((5, 40), value)
-    torch.testing.assert_close(online.LmHeadQuantizer()(weight).dequantized(), weight)
+    torch.testing.assert_close(quantize_lm_head(weight).dequantized(), weight)

@@ -9,9 +9,9 @@ import torch
 from benchmarks import outliers
 from tests.support.engines import engine, worker_of
 from tests.support.kernels import cpu, normal, run_on
+from tests.support.packed import is_quantized
 from vllm_piton import ops
 from vllm_piton.devices.cpu._native import PANEL
-from vllm_piton.devices.cpu.weights import is_quantized
 
 full = pytest.mark.full
 # llama.cpp's errors on the same texts, as `python -m benchmarks.outliers` measures them.

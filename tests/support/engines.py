@@ -7,7 +7,7 @@ from unittest import mock
 
 from vllm import LLM, SamplingParams
 
-from vllm_piton.devices.cpu.weights import is_quantized
+from tests.support.packed import is_quantized
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -15,9 +15,9 @@ import torch
 
 from tests.support.faults import spoil  # noqa: F401
 from tests.support.null_cann import log
+from tests.support.packed import is_quantized
 from vllm_piton import ops
 from vllm_piton.batch.step import Step
-from vllm_piton.devices.cpu.weights import is_quantized
 from vllm_piton.graph.ir import resolve
 from vllm_piton.plugin.config import features
 from vllm_piton.plugin.layers.basic import PackedLinearMethod

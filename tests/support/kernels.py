@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from vllm_piton import ops
 from vllm_piton.devices.cpu import _native
 from vllm_piton.devices.cpu.device import CpuDevice
+from vllm_piton.devices.interface.weights import WeightRole
+from vllm_piton.quant.online import WeightSite
 from vllm_piton.settings import Settings
 
 INSTRUCTION_SETS = _native.instruction_sets()
@@ -57,3 +59,9 @@ def assert_same_bits(actual, expected):
     assert torch.equal(
         *(x.new_empty(x.shape).copy_(x).view(torch.uint8) for x in (actual, expected))
     )
+
+
+def quantize_online(*shards, method="int8", is_lm_head=False):
+    """Return what `--quantization` makes of the weight whose rows are `shards`."""
+    site = WeightSite(is_lm_head=is_lm_head)
+    return cpu().weights.quantizer(method, WeightRole.LINEAR, site)(shards)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.quant import hadamard
 from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix, concat_matrices
 
 # Quantizes one float weight [N, K], which it gets as runs of rows: the shards of a fused weight.
@@ -22,10 +21,7 @@ Quantizer = Callable[[Sequence[Tensor]], QuantizedMatrix]
 # The weight bits for each value of `--quantization`.
 BITS_BY_METHOD = MappingProxyType({"int8": 8, "int4": 4, "fp8": 8})
 
-# Equal to the activation group size, so that the weight scales add no arithmetic to the GEMM.
-_INT8_GROUP_SIZE = 128
 _INT4_GROUP_SIZE = 32
-_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 # The int4 values to try for a group's peak, before rounding. More gain under 3% of squared error.
 _PEAK_TARGETS = (-7.6, -8.0, -8.4)
 # Small enough for all passes over a chunk to stay in the CPU cache.
@@ -65,13 +61,6 @@ def _in_groups(weight: Tensor, size: int) -> Tensor:
     return functional.pad(weight, (0, -weight.shape[-1] % size)).unflatten(-1, (-1, size))
 
 
-def _int8_per_group(weight: Tensor) -> QuantizedMatrix:
-    k, groups = weight.shape[-1], _in_groups(weight, _INT8_GROUP_SIZE)
-    scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
-    qweight = (groups / scales.where(scales != 0, 1)).round_().clamp_(-128, 127).to(torch.int8)
-    return QuantizedMatrix(qweight.flatten(-2)[:, :k], scales[..., 0], 8, _INT8_GROUP_SIZE)
-
-
 def _int4_per_group(weight: Tensor) -> QuantizedMatrix:
     k, groups = weight.shape[-1], _in_groups(weight, _INT4_GROUP_SIZE)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
@@ -100,57 +89,19 @@ def _int4_per_group(weight: Tensor) -> QuantizedMatrix:
     )
 
 
-def _fp8_per_channel(weight: Tensor) -> QuantizedMatrix:
-    scales = weight.abs().amax(-1, keepdim=True) / _FP8_MAX
-    qweight = (weight / scales.where(scales != 0, 1)).clamp_(-_FP8_MAX, _FP8_MAX)
-    return QuantizedMatrix(qweight.to(torch.float8_e4m3fn), scales, 8, weight.shape[-1])
-
-
 def quantize_weight(weight: Tensor, bits: int) -> QuantizedMatrix:
     """Quantize a weight [N, K] without rotation: int8 per channel, or int4 in groups of 32."""
     return _in_chunks(weight, _int8_per_channel if bits == 8 else _int4_per_group)
 
 
-def quantize_fp8(weight: Tensor) -> QuantizedMatrix:
-    """Quantize a weight [N, K] to FP8 (E4M3), with a scale for each output channel."""
-    return _in_chunks(weight, _fp8_per_channel)
-
-
-def quantize_rotated_int8(weight: Tensor, moments: Tensor | None = None) -> QuantizedMatrix:
-    """Quantize a weight [N, K] to int8 after `hadamard.rotate`, for a GEMM with int8 activations.
-
-    With `moments` [2, K], each input channel is first standardized by that mean and deviation.
-    """
-
-    def quantize_chunk(chunk: Tensor) -> QuantizedMatrix:
-        standardized = chunk if moments is None else (chunk - moments[0]) / moments[1]
-        return _int8_per_group(hadamard.rotate(standardized))
-
-    matrix = _in_chunks(weight, quantize_chunk)
-    return replace(matrix, act_quant=ActivationQuant.HADAMARD, moments=moments)
-
-
-class LmHeadQuantizer:
-    """Quantizes one `lm_head` with `quantize_rotated_int8`, standardizing each input channel.
-
-    A model can keep a massive activation in a channel whose weight is nearly the same for all
-    tokens: GPT-2 has 190 where the weights are -0.206 +- 0.001. Any error in those weights is
-    multiplied by 190, so their mean stays in float, and the activation shrinks by their deviation.
-
-    The first call gets the vocabulary's rows, which set the moments. Padding rows then reuse them.
-    """
-
-    def __init__(self) -> None:
-        self._moments: Tensor | None = None
-
-    def __call__(self, weight: Tensor) -> QuantizedMatrix:
-        if self._moments is None:
-            self._moments = channel_moments(weight)
-        return quantize_rotated_int8(weight, self._moments)
-
-
 def channel_moments(weight: Tensor) -> Tensor:
-    """Return each input channel's mean and standard deviation [2, K], ignoring all-zero rows."""
+    """Return each input channel's mean and standard deviation [2, K], ignoring all-zero rows.
+
+    An `lm_head` is standardized by these before it is quantized. A model can keep a massive
+    activation in a channel whose weight is nearly the same for all tokens: GPT-2 has 190 where the
+    weights are -0.206 +- 0.001. Any error in those weights is multiplied by 190, so their mean
+    stays in float, and the activation shrinks by their deviation.
+    """
     sums, count = torch.zeros(2, weight.shape[-1], dtype=torch.float64), 0
     for chunk in weight.split(_chunk_rows(weight)):
         rows = chunk[chunk.any(-1)].double()

@@ -14,6 +14,7 @@ from tests.support.kernels import (
     float_types,
     generators,
     normal,
+    quantize_online,
     run_on,
     strided,
 )
@@ -123,7 +124,9 @@ def test_a_nan_spoils_only_its_own_token_and_zeros_stay_zeros(device, act_quant)
 @given(generators, float_types, n_sizes, k_sizes, st.booleans())
 def test_a_tied_embedding_reads_an_int8_lm_head(device, generator, dtype, n, k, rotated):
     weight = normal(generator, n, k)
-    matrix = online.LmHeadQuantizer()(weight) if rotated else online.quantize_weight(weight, 8)
+    matrix = (
+        quantize_online(weight, is_lm_head=True) if rotated else online.quantize_weight(weight, 8)
+    )
     ids = torch.randint(n, (5,), generator=generator)
     out = run_on(device, ops.embedding, ids, packed(device, matrix), n, k, dtype, None)
     assert_same_bits(

@@ -17,7 +17,7 @@ def quantize_int4(
 ) -> QuantizedMatrix:
     """Quantize the weight at `site`, whose rows are those of `shards`."""
     if site.is_lm_head:
-        # `online.LmHeadQuantizer` says why. Any further shard is padding.
+        # Any further shard is padding.
         moments = online.channel_moments(shards[0])
     else:
         deviations = int4.column_scales(shards)

@@ -8,11 +8,12 @@ import torch
 from torch.nn import functional
 
 from vllm_piton.devices.cpu import _native
-from vllm_piton.devices.cpu.blocks import BlockPanels, pack_blocks
+from vllm_piton.devices.cpu.blocks import pack_blocks
+from vllm_piton.devices.cpu.eight_bits import quantize_fp8, quantize_int8
 from vllm_piton.devices.cpu.int4 import quantize_int4
 from vllm_piton.devices.cpu.memory import WeightMemory
 from vllm_piton.devices.cpu.numa import NumaLayout
-from vllm_piton.devices.cpu.quantized import Allocate, QuantizedPanels, pack_quantized
+from vllm_piton.devices.cpu.quantized import Allocate, pack_quantized
 from vllm_piton.devices.cpu.weight_files import CpuWeightFiles
 from vllm_piton.devices.interface.weights import WeightRole, WeightUsage
 from vllm_piton.devices.libc import return_free_pages
@@ -36,11 +37,6 @@ class CompressedPanels(PackedWeight):
 
     headers: torch.Tensor
     escapes: torch.Tensor
-
-
-def is_quantized(weight: PackedWeight) -> bool:
-    """Return whether the CPU packed this weight in a quantized format."""
-    return isinstance(weight, QuantizedPanels | BlockPanels)
 
 
 def padded(size: int) -> int:
@@ -113,14 +109,9 @@ class CpuWeights:
         self._per_head_packer = WeightPacker(runtime, compress, numa=numa)
 
     def quantizer(self, method: str, role: WeightRole, site: online.WeightSite) -> online.Quantizer:
-        if method == "int4":
-            return partial(quantize_int4, self._runtime, site)
         if method == "fp8":
-            return online.by_shard(online.quantize_fp8)
-        is_head = site.is_lm_head
-        return online.by_shard(
-            online.LmHeadQuantizer() if is_head else online.quantize_rotated_int8
-        )
+            return partial(quantize_fp8, self._runtime)
+        return partial(quantize_int4 if method == "int4" else quantize_int8, self._runtime, site)
 
     def pack(self, matrix: Matrix, usage: WeightUsage | None = None) -> PackedWeight:
         if isinstance(matrix, QuantizedMatrix) and not matrix.unread:
