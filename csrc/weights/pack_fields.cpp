@@ -33,6 +33,20 @@ void transpose_nibbles(uint32_t (&words)[8]) {
   }
 }
 
+// Where a file stores the weights by k, every task reads a little of every page, so all threads
+// would take the same page faults. This gives each thread a range of k to fault in first.
+void fault_in(ThreadPool& pool, const StoredFields& stored) {
+  constexpr int64_t kColumnStep = 8, kRowStep = 2048;
+  const auto rows = stored.row_offsets, columns = stored.column_offsets;
+  if (columns.back() - columns.front() <= rows.back() - rows.front()) return;
+  pool.run(ceil_div(columns.size(), kColumnStep), [&](int64_t task, int) {
+    const volatile uint8_t* bytes = stored.bytes;
+    for (size_t row = 0; row < rows.size(); row += kRowStep) {
+      bytes[(rows[row] + columns[task * kColumnStep]) * stored.field_bits / 8];
+    }
+  });
+}
+
 template <int kBits, bool kMinifloat>
 class FieldPacker {
  public:
@@ -168,6 +182,7 @@ class FieldPacker {
 
 void pack_fields(ThreadPool& pool, const StoredFields& stored, const int64_t* targets, int64_t bits,
                  bool is_minifloat, void* panels) {
+  fault_in(pool, stored);
   if (bits == 4 && is_minifloat) return FieldPacker<4, true>(stored, targets, panels).run(pool);
   if (bits == 4) return FieldPacker<4, false>(stored, targets, panels).run(pool);
   if (is_minifloat) return FieldPacker<8, true>(stored, targets, panels).run(pool);
