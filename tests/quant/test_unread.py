@@ -7,6 +7,8 @@ from torch.nn import functional
 
 from tests.support.gguf_tensors import write_llama
 from tests.support.kernels import assert_same_bits, cpu
+from vllm_piton.errors import StartupError
+from vllm_piton.quant import awq, fp8
 from vllm_piton.quant.checkpoint import Checkpoint
 from vllm_piton.quant.gguf.format import Gguf
 from vllm_piton.quant.gguf.reader import GgufReader
@@ -127,3 +129,30 @@ def test_a_shard_of_a_gguf_weight_decodes_only_its_own_blocks(tmp_path):
     part, columns = format.decode_part(module, slice(3, 9), range(40, 64))
     assert (part.shape, columns) == ((6, 32), range(8, 32))
     assert torch.equal(part.dequantized(), format.decode(module).dequantized()[3:9, 32:64])
+
+
+def awq_tensors(scales):
+    words = torch.randint(2**31, (K + K // 32, N // 8), generator=torch.Generator()).int()
+    tensors = {"qweight": words[:K], "qzeros": words[K:], "scales": scales.T.half().contiguous()}
+    return awq.Awq(awq.Config(group_size=32)), tensors
+
+
+def mxfp4_tensors(scales):
+    pairs = torch.randint(256, (N, K // 2), generator=torch.Generator()).byte()
+    exponents = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+    return fp8.Minifloats(fp8.Config()), {"weight": pairs, "weight_scale": exponents}
+
+
+@pytest.mark.parametrize("rows", [slice(8, 24), torch.tensor([23, 9])])
+@pytest.mark.parametrize("tensors_with", [awq_tensors, mxfp4_tensors])
+def test_a_shard_reads_and_checks_only_its_own_scales(tmp_path, tensors_with, rows):
+    scales = torch.full((N, K // 32), torch.nan)
+    scales[8:24, 1:3] = torch.rand(16, 2, generator=torch.Generator()) + 1
+    format, tensors = tensors_with(scales)
+    save_file({f"proj.{name}": x for name, x in tensors.items()}, file := tmp_path / "weights")
+    module = Checkpoint([file]).module("proj")
+    part, columns = format.decode_part(module, rows, range(32, 96))
+    assert columns == range(64)
+    assert torch.equal(part.dequantized(), format.decode(module).dequantized()[rows, 32:96])
+    with pytest.raises(StartupError, match=r"proj\.\w*scale.* holds NaN"):
+        format.decode_part(module, rows, range(32, 128))

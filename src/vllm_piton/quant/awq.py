@@ -49,7 +49,7 @@ class Awq(CheckpointFormat):
         n, k = self.shape(module)
         group_size = checked_group_size(module, "scales", self._group_size, k)
         num_groups = -(-k // group_size)
-        scales = module.read_floats("scales", (num_groups, n)).T
+        scales = module.view_floats("scales", (num_groups, n)).T
         words = module.read("qzeros", (torch.int32,), (num_groups, n // 8))
         zeros = nonzero_or_none(to_signed(unpack_bits(words, 4, _NIBBLE_ORDER), 4).T)
         module.matching_shape("qweight", (torch.int32,), (k, n // 8))

@@ -226,8 +226,17 @@ class StoredModule:
 
     def read_floats(self, part: str, *shapes: Sequence[int]) -> Tensor:
         """Read scales, zero points or a bias as float32, like `read`. Raise on NaN or infinity."""
-        values = self.read(part, REAL_DTYPES, *shapes).float()
-        if not values.isfinite().all():
+        return self.require_finite(part, self.read(part, REAL_DTYPES, *shapes).float())
+
+    def view_floats(self, part: str, *shapes: Sequence[int]) -> Tensor:
+        """Like `read_floats`, but return an unchecked, read-only view in the stored dtype."""
+        shape = self.matching_shape(part, REAL_DTYPES, *shapes)
+        return self._view(part).reshape(shape)
+
+    def require_finite(self, part: str, values: Tensor) -> Tensor:
+        """Return `values`, which are from the tensor `part`. Raise on NaN or infinity."""
+        # This is ten times as fast as `isfinite`.
+        if values.numel() and not all(map(math.isfinite, (values.amin(), values.amax()))):
             raise self.damaged(part, "holds NaN or infinity")
         return values
 
@@ -248,6 +257,10 @@ class StoredModule:
     def _copy(self, part: str) -> Tensor:
         assert self._reader
         return self._reader.copy(self.parts[part])
+
+    def _view(self, part: str) -> Tensor:
+        assert self._reader
+        return self._reader.view(self.parts[part])
 
 
 class _StoredExpert(StoredModule):
@@ -285,7 +298,13 @@ class _StoredExpert(StoredModule):
         if not self._is_stacked(part):
             return super()._copy(part)
         assert self._reader
-        entry = self._reader.copy_entry(self._stack.parts[part], self._index)
+        return self._oriented(self._reader.copy_entry(self._stack.parts[part], self._index))
+
+    def _view(self, part: str) -> Tensor:
+        stack = self._stack._view(part)
+        return self._oriented(stack[self._index]) if self._is_stacked(part) else stack
+
+    def _oriented(self, entry: Tensor) -> Tensor:
         return entry.T if self._is_transposed and entry.dim() == 2 else entry
 
 

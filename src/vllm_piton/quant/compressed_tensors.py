@@ -184,7 +184,7 @@ def _read_scales(module: StoredModule, weights: _QuantArgs, n: int, k: int) -> t
         return module.read_floats("weight_scale", (1, 1)).expand(n, 1), k
     configured = weights.group_size if weights.strategy == "group" else None
     group_size = checked_group_size(module, "weight_scale", configured or k, k)
-    return module.read_floats("weight_scale", (n, -(-k // group_size))), group_size
+    return module.view_floats("weight_scale", (n, -(-k // group_size))), group_size
 
 
 def _read_zeros(module: StoredModule, weights: _QuantArgs, scales: Tensor) -> Tensor:

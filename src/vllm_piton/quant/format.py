@@ -18,9 +18,8 @@ from vllm_piton.quant.matrix import (
     ActivationQuant,
     Matrix,
     QuantizedMatrix,
-    map_output_channels,
 )
-from vllm_piton.quant.unread import UnreadWeights, locate_weights
+from vllm_piton.quant.unread import UnreadWeights, locate_weights, split_nibbles
 
 OTHER_CHECKPOINT = "Choose a checkpoint in one of the formats that Piton's documentation lists."
 # Calibration for quantized attention. Piton's 8-bit KV caches choose their own scales.
@@ -28,6 +27,8 @@ _ATTENTION_SCALES = (
     *(f"{tensor}_{kind}" for tensor in "qkv" for kind in ("scale", "zero_point")),
     *("kv_scale", "prob_scale", "k_bias", "v_bias", "qscale_act"),
 )
+# The tools' names for the scales. Despite its name, an `_inv` scale multiplies the weights too.
+SCALE_TENSORS = "weight_scale_inv", "weight_scale", "qscale_weight", "scale_inv", "scale", "scales"
 _MATCH_TIMEOUT_SECONDS, _MAX_PATTERN_REPEATS = 0.2, 10_000
 # Some of a weight, and where the input channels that were asked for are in it.
 Part = tuple[Matrix, range]
@@ -84,16 +85,38 @@ class CheckpointFormat(ABC):
     def decode(self, module: StoredModule) -> Matrix:
         """Return a quantized module's weight [N, K]. Raise `StartupError` for a bad tensor.
 
-        A weight that no `QuantizedMatrix` can express is returned in float.
+        A weight that no `QuantizedMatrix` can express is returned in float. With `unread` weights,
+        the scales may be from `view_floats`: `decode_part` reads and checks those that it needs.
         """
 
     def decode_part(self, module: StoredModule, rows: slice | Tensor, columns: range) -> Part:
         """Decode the output channels `rows`, with at least the input channels `columns`."""
-        return map_output_channels(self.decode(module), lambda x: x[rows]), columns
+        matrix = self.decode(module)
+        if isinstance(matrix, Tensor):
+            return matrix[rows], columns
+        matrix = matrix.map_outputs(lambda x: x[rows])
+        if shard := matrix.slice_inputs(columns):
+            matrix, columns = shard, range(len(columns))
+        return with_scales_read(module, matrix), columns
 
     def bias(self, module: StoredModule, size: int) -> Tensor | None:
         """Read a module's bias as float32 [size], or return None if it has none."""
         return module.read_floats("bias", (size,)) if "bias" in module else None
+
+
+def scale_part(module: StoredModule) -> str:
+    """Return the name under which a module stores its weight's scales."""
+    return next((part for part in SCALE_TENSORS if part in module), "weight_scale")
+
+
+def with_scales_read(module: StoredModule, matrix: QuantizedMatrix) -> QuantizedMatrix:
+    """Copy the scales of a module's weight out of its file. Raise if they are damaged."""
+    is_half = matrix.unread and matrix.scales.dtype in (torch.bfloat16, torch.float16)
+    scales = matrix.scales.to(matrix.scales.dtype if is_half else torch.float32, copy=True)
+    module.require_finite(scale_part(module), scales)
+    if matrix.channel_scales is not None and scales.amin() < 0:
+        raise module.damaged(scale_part(module), "holds a negative scale")
+    return replace(matrix, scales=scales)
 
 
 def integer_outline(
@@ -144,7 +167,7 @@ def unpack_bits(words: Tensor, bits: int, order: Sequence[int] | None = None) ->
     """
     fields = words.contiguous().view(torch.uint8)
     if bits == 4:
-        fields = torch.stack((fields & 15, fields >> 4), dim=-1).flatten(-2)
+        fields = split_nibbles(fields)
     return (
         fields if order is None else fields.unflatten(-1, (-1, len(order)))[..., order].flatten(-2)
     )
@@ -166,8 +189,8 @@ def to_signed(fields: Tensor, bits: int) -> Tensor:
 
 
 def nonzero_or_none(zeros: Tensor) -> Tensor | None:
-    """Return zero points as float32, or None if all are 0 and the weight is symmetric."""
-    return zeros.float() if zeros.any() else None
+    """Return zero points unless all are 0, and the weight is symmetric."""
+    return zeros if zeros.amin() or zeros.amax() else None
 
 
 def checked_group_size(

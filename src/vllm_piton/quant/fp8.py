@@ -9,7 +9,7 @@ from pydantic import BaseModel, PositiveInt, model_validator
 
 from vllm_piton.quant import minifloat
 from vllm_piton.quant.checkpoint import StoredModule
-from vllm_piton.quant.format import CheckpointFormat, qweight_part
+from vllm_piton.quant.format import SCALE_TENSORS, CheckpointFormat, qweight_part, scale_part
 from vllm_piton.quant.matrix import Matrix, QuantizedMatrix
 
 _MODELOPT_BLOCK = 128, 128
@@ -55,7 +55,7 @@ class Minifloats(CheckpointFormat):
     """Decodes FP8, MXFP8, MXFP4 and NVFP4 weights."""
 
     marker_tensors = "weight_scale_inv", "weight_scale", "qscale_weight", "blocks"
-    other_tensors = *minifloat.SCALE_TENSORS, *minifloat.OTHER_TENSORS, "weight_packed"
+    other_tensors = *SCALE_TENSORS, *minifloat.OTHER_TENSORS, "weight_packed"
 
     def __init__(self, config: Config) -> None:
         self._block_size = config.weight_block_size
@@ -83,5 +83,5 @@ class ModelOpt(Minifloats):
     """Decodes ModelOpt's weights. Only the scales of 2-D blocks have four dimensions."""
 
     def _block_of(self, module: StoredModule) -> tuple[int, int] | None:
-        scales = module.info(minifloat.scale_part(module))
+        scales = module.info(scale_part(module))
         return _MODELOPT_BLOCK if len(scales.shape) == 4 else None

@@ -70,7 +70,7 @@ class Gptq(CheckpointFormat):
         perm = read_act_order(module, "g_idx", k, group_size)
         return QuantizedMatrix(
             unread.outline(torch.int8),
-            module.read_floats("scales", (num_groups, n)).T,
+            module.view_floats("scales", (num_groups, n)).T,
             bits,
             group_size,
             zeros=nonzero_or_none(to_signed(zeros, bits).T),

@@ -68,14 +68,17 @@ class QuantizedMatrix:
     offsets: Tensor | None = None  # Like `scales`. With them, fewer than 8 bits are unsigned.
     factors: Tensor | None = None  # [N, num_blocks], int8. `offset_factors` is the same.
     offset_factors: Tensor | None = None
-    # Where the weights are, if they have not been read. `qweight` is then on the meta device.
+    # Where the weights are, if they have not been read. `qweight` is then on the meta device, and
+    # `scales` and `zeros` may have the narrower dtypes in which the checkpoint has them.
     unread: UnreadWeights | None = None
 
     def loaded(self) -> "QuantizedMatrix":
-        """Return this weight with its values in `qweight`."""
+        """Return this weight with its values in `qweight`, and its scales and zeros in float32."""
         if not self.unread:
             return self
-        return replace(self, qweight=self.unread.read(self.qweight.dtype), unread=None)
+        qweight = self.unread.read(self.qweight.dtype)
+        zeros = None if self.zeros is None else self.zeros.float()
+        return replace(self, qweight=qweight, scales=self.scales.float(), zeros=zeros, unread=None)
 
     def _with_unread(self, unread: UnreadWeights, **changed: Any) -> "QuantizedMatrix":
         return replace(self, **changed, qweight=unread.outline(self.qweight.dtype), unread=unread)
@@ -306,6 +309,10 @@ def _fake_quantize_dynamic(x: Tensor) -> Tensor:
 def _join(
     matrices: Sequence[QuantizedMatrix], join: Callable[[list[Tensor]], Tensor]
 ) -> QuantizedMatrix:
+    unread = [x.unread for x in matrices if x.unread]
+    if len(unread) < len(matrices):
+        matrices, unread = [x.loaded() for x in matrices], []
+
     def joined(name: str) -> Any:
         tensors = [getattr(matrix, name) for matrix in matrices]
         if all(x is None for x in tensors):
@@ -316,16 +323,20 @@ def _join(
         )
 
     tables = {name: joined(name) for name in _BY_OUTPUT}
-    if len(unread := [x.unread for x in matrices if x.unread]) == len(matrices):
+    if unread:
         return matrices[0]._with_unread(UnreadWeights.join(unread, join), **tables)
-    return replace(
-        matrices[0], qweight=join([x.loaded().qweight for x in matrices]), unread=None, **tables
-    )
+    return replace(matrices[0], qweight=join([x.qweight for x in matrices]), **tables)
+
+
+def _concat_rows(tensors: list[Tensor]) -> Tensor:
+    """Concatenate along N, without transposing the tables that a checkpoint stores by group."""
+    is_by_group = all(x.stride(0) < x.stride(1) for x in tensors)
+    return torch.cat([x.T for x in tensors], dim=1).T if is_by_group else torch.cat(tensors)
 
 
 def concat_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     """Concatenate matrices along N. Each pair must satisfy `can_concat_with`."""
-    return matrices[0] if len(matrices) == 1 else _join(matrices, torch.cat)
+    return matrices[0] if len(matrices) == 1 else _join(matrices, _concat_rows)
 
 
 def stack_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:

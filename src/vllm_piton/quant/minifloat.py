@@ -8,15 +8,18 @@ of NVFP4, for 16 inputs each. Float scales are for a tensor, an output channel o
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from vllm_piton.quant.checkpoint import REAL_DTYPES, StoredModule
-from vllm_piton.quant.format import checked_group_size, qweight_part, spread_blocks
+from vllm_piton.quant.format import (
+    checked_group_size,
+    qweight_part,
+    scale_part,
+    spread_blocks,
+    with_scales_read,
+)
 from vllm_piton.quant.matrix import MINIFLOAT_GROUP_MULTIPLE, Matrix, QuantizedMatrix
 from vllm_piton.quant.unread import locate_weights
 
-# The tools' names for the scales. Despite its name, an `_inv` scale multiplies the weights too.
-SCALE_TENSORS = "weight_scale_inv", "weight_scale", "qscale_weight", "scale_inv", "scale", "scales"
 # NVFP4's scale for the whole tensor: ModelOpt's multiplies, and llm-compressor's divides.
 _MULTIPLIER, _DIVISOR = "weight_scale_2", "weight_global_scale"
 # Calibration for quantized activations. The GEMMs do not need it.
@@ -31,11 +34,6 @@ _OTHER_FP8 = torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 
 def _weight_part(module: StoredModule) -> str:
     return qweight_part(module) or "weight"
-
-
-def scale_part(module: StoredModule) -> str:
-    """Return the name under which a module stores its weight's scales."""
-    return next((part for part in SCALE_TENSORS if part in module), "weight_scale")
 
 
 def _is_fp4(module: StoredModule) -> bool:
@@ -69,8 +67,9 @@ def decode(module: StoredModule, block: Sequence[int] | None = None) -> Matrix:
     assert dtype
     unread = locate_weights(module, part, (n, k), bits)
     block_n, group_size, is_microscaled = _scale_layout(module, n, k, block)
-    blocks = _read_scales(module, (-(-n // block_n), -(-k // group_size)), is_microscaled)
-    scales = spread_blocks(blocks, n, block_n)
+    scales = module.view_floats(scale_part(module), (-(-n // block_n), -(-k // group_size)))
+    if scales.dtype is torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
     factor = torch.ones(n, 1)
     if _MULTIPLIER in module:
         factor *= module.read_floats(_MULTIPLIER, (1, 1))
@@ -78,15 +77,20 @@ def decode(module: StoredModule, block: Sequence[int] | None = None) -> Matrix:
         factor /= module.read_floats(_DIVISOR, (1, 1))
         if not factor.isfinite().all():
             raise module.damaged(_DIVISOR, "is zero")
+    # Scales for whole blocks are few. Those for each row stay in the file.
+    if block_n > 1:
+        scales = spread_blocks(scales.float(), n, block_n)
+    if not is_microscaled and (_MULTIPLIER in module or _DIVISOR in module):
+        scales = scales.float() * factor
     matrix = QuantizedMatrix(
         unread.outline(torch.uint8 if bits == 4 else dtype),
-        scales if is_microscaled else scales * factor,
+        scales,
         bits,
         group_size,
         channel_scales=factor if is_microscaled else None,
         unread=unread,
     )
-    return matrix.dequantized() if dtype in _OTHER_FP8 else matrix
+    return with_scales_read(module, matrix).dequantized() if dtype in _OTHER_FP8 else matrix
 
 
 def _scale_layout(
@@ -112,14 +116,3 @@ def _scale_layout(
     block_n, block_k = by_shape[rows, columns]
     group_size = checked_group_size(module, part, block_k, k, MINIFLOAT_GROUP_MULTIPLE)
     return block_n, group_size, is_microscaled
-
-
-def _read_scales(module: StoredModule, shape: tuple[int, int], is_microscaled: bool) -> Tensor:
-    part = scale_part(module)
-    if module.info(part).dtype is torch.uint8:
-        scales = module.read(part, _E8M0, shape).view(torch.float8_e8m0fnu).float()
-    else:
-        scales = module.read_floats(part, shape)
-    if is_microscaled and not (scales >= 0).all():
-        raise module.damaged(part, "holds NaN or a negative scale")
-    return scales

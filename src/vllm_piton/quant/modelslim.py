@@ -24,6 +24,7 @@ from vllm_piton.quant.format import (
     nonzero_or_none,
     read_static_input_range,
     with_act_quant,
+    with_scales_read,
 )
 from vllm_piton.quant.input_transforms import TRANSFORM_TENSORS, fold_transforms, has_transform
 from vllm_piton.quant.matrix import ActivationQuant, Matrix, QuantizedMatrix
@@ -215,6 +216,7 @@ def _with_dual_scale(module: StoredModule, matrix: Matrix) -> Matrix:
     """Multiply the scales of MXFP4 by any float scales that longer groups of inputs have."""
     if "weight_dual_scale" not in module or isinstance(matrix, Tensor):
         return matrix
+    matrix = with_scales_read(module, matrix)
     n, num_groups = matrix.scales.shape
     num_outer = max(math.prod(module.info("weight_dual_scale").shape) // n, 1)
     outer = module.read_floats("weight_dual_scale", (n, num_outer))

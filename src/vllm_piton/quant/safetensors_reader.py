@@ -118,6 +118,8 @@ class SafetensorsReader:
         # By file and back end, the oldest first.
         self._handles: dict[tuple[Path, str], Any] = {}
         self._resident_folios: set[tuple[Path, int]] = set()
+        # The tensors that were viewed through the open mappings.
+        self._viewed: set[tuple[Path, str]] = set()
         self._recent_copies: dict[TensorInfo, Tensor] = {}
 
     def add(self, file: Path) -> dict[str, TensorInfo]:
@@ -147,6 +149,7 @@ class SafetensorsReader:
         The tensor is contiguous and starts its storage. It is zero-copy if the file can be mapped.
         """
         if info.file not in self._unmappable:
+            self._viewed.add((info.file, info.name))
             return self._get_tensor(info, "mmap")
         if info not in self._recent_copies:
             # Stacked MoE weights are viewed once per expert, with gate and up taking turns.
@@ -156,19 +159,22 @@ class SafetensorsReader:
 
     def release(self, info: TensorInfo) -> None:
         """Note that a view has been read, and unmap the files if enough of them is resident."""
+        if (info.file, info.name) not in self._viewed:
+            return
         folios = range(info.start // _FOLIO_BYTES, info.end // _FOLIO_BYTES + 1)
         self._resident_folios.update((info.file, folio) for folio in folios)
         limit = max(_MIN_RESIDENT_BYTES, self._num_tensors[info.file] * _RESIDENT_BYTES_PER_TENSOR)
         if len(self._resident_folios) * _FOLIO_BYTES > limit:
             self._handles = {key: x for key, x in self._handles.items() if key[1] != "mmap"}
-            self._resident_folios.clear()
+            self._resident_folios, self._viewed = set(), set()
 
     def close(self) -> None:
         """Close the files. Raise if one has changed, since the model may mix two versions of it.
 
         A later read opens its file again.
         """
-        self._handles, self._resident_folios, self._recent_copies = {}, set(), {}
+        self._handles, self._recent_copies = {}, {}
+        self._resident_folios, self._viewed = set(), set()
         self._versions.require_unchanged(self._versions.files)
 
     def _get_tensor(self, info: TensorInfo, backend: str, index: int | None = None) -> Tensor:

@@ -21,6 +21,13 @@ _OFFSET_BITS = 40
 _BAND_WEIGHTS = 1 << 20
 
 
+def split_nibbles(pairs: Tensor) -> Tensor:
+    """Unpack uint8 [..., K / 2] into its 4-bit fields [..., K], each byte's low one first."""
+    wide = pairs.to(torch.int16, memory_format=torch.contiguous_format)
+    fields = (wide | wide << 4).bitwise_and_(0x0F0F)
+    return fields.flatten().view(torch.uint8).view(*pairs.shape[:-1], -1)
+
+
 @dataclass(frozen=True, eq=False)
 class StoredFields:
     """A tensor as an array of 4- or 8-bit fields, whose first is in the low bits of a byte.
@@ -50,7 +57,7 @@ class StoredFields:
         starts, k = rows + columns[0], len(columns)
         if (columns.diff() == 1).all() and not (k % per_byte or (starts % per_byte).any()):
             runs = stored.unfold(0, k // per_byte, 1).index_select(0, starts // per_byte)
-            return runs if per_byte == 1 else torch.stack((runs & 15, runs >> 4), -1).flatten(1)
+            return runs if per_byte == 1 else split_nibbles(runs)
         indices = rows[:, None] + columns
         if per_byte == 1:
             return stored.take(indices)
@@ -133,13 +140,16 @@ def locate_weights(
     assert dtype
     per_element, (first, strides) = 8 * dtype.itemsize // bits, module.layout(part)
     row_stride, column_stride = (x * per_element for x in strides[:: -1 if is_transposed else 1])
-    rows, columns = map(torch.arange, shape)
+    n, k = shape
     if output_order:
-        rows = rows // per_element * row_stride + torch.tensor(output_order)[rows % per_element]
-        columns = columns * column_stride
+        rows, columns = _offsets(n, row_stride, output_order), _offsets(k, column_stride)
     else:
-        rows = rows * row_stride
-        if column_stride != per_element:
-            columns = columns // per_element * column_stride + columns % per_element
+        rows, columns = _offsets(n, row_stride), _offsets(k, column_stride, range(per_element))
     source = StoredFields(partial(module.viewing, part), bits, is_signed, columns)
     return UnreadWeights(rows[:, None] + (first * per_element + (1 << _OFFSET_BITS)), (source,))
+
+
+def _offsets(count: int, stride: int, fields: Sequence[int] = (0,)) -> Tensor:
+    """Return the offsets of `count` weights, which fill `fields` of elements `stride` apart."""
+    elements = torch.arange(-(-count // len(fields)))[:, None]
+    return torch.tensor(fields).add(elements, alpha=stride).flatten()[:count]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_piton.devices.cpu._native import PANEL
-from vllm_piton.devices.cpu.quantized import Allocate, by_panel, narrowest_dtype
+from vllm_piton.devices.cpu.quantized import Allocate, allocate_panels, by_panel, narrowest_dtype
 from vllm_piton.ops import PackedWeight
 from vllm_piton.quant.matrix import QuantizedMatrix
 
@@ -57,20 +57,19 @@ def pack_blocks(stack: QuantizedMatrix, allocate: Allocate, narrow: bool) -> Blo
 
 
 def _pack_panels(stack: QuantizedMatrix, allocate: Allocate) -> Tensor:
-    """Return a stack's panels [num_panels, bytes of a column, 32], in which words alternate."""
-    count, n, k = stack.shape
+    """Return a stack's panels, in which the words of the columns alternate."""
+    count, _, k = stack.shape
     is_unsigned = stack.levels or (stack.offsets is not None and stack.bits < 8)
     bias, band_panels = 0 if is_unsigned else 1 << stack.bits - 1, -(-_BAND_WEIGHTS // k // PANEL)
-    panels = allocate(
-        (count, -(-n // PANEL), (k + -k % PANEL) * stack.bits // 8, PANEL), torch.uint8
-    )
-    for matrix, packed in zip(stack.qweight.view(torch.uint8), panels, strict=True):
+    panels = allocate_panels(stack, allocate)
+    by_matrix = panels.unflatten(0, (count, -1))
+    for matrix, packed in zip(stack.qweight.view(torch.uint8), by_matrix, strict=True):
         bands = zip(matrix.split(band_panels * PANEL), packed.split(band_panels), strict=True)
         for band, packed_band in bands:
             codes = functional.pad(band, (0, -k % PANEL, 0, -len(band) % PANEL)).contiguous()
             words = _words(codes + bias, stack.bits).unflatten(0, (-1, PANEL)).transpose(1, 2)
             packed_band.flatten(1).view(words.dtype).view(words.shape).copy_(words)
-    return panels.flatten(0, 1)
+    return panels
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:

@@ -65,12 +65,18 @@ def pack_quantized(
     )
 
 
-def _pack_panels(stack: QuantizedMatrix, runtime: Runtime, allocate: Allocate) -> Tensor:
-    """Return a stack's panels [num_panels, bytes of a column, 32], in which words alternate."""
+def allocate_panels(stack: QuantizedMatrix, allocate: Allocate) -> Tensor:
+    """Return room for a stack's panels: [num_panels, bytes of a column, 32], as uint8."""
     count, n, k = stack.shape
-    num_columns = n + -n % PANEL
-    shape = count * num_columns // PANEL, (k + -k % PANEL) * stack.bits // 8, PANEL
-    panels = allocate(shape, torch.uint8)
+    return allocate(
+        (count * -(-n // PANEL), (k + -k % PANEL) * stack.bits // 8, PANEL), torch.uint8
+    )
+
+
+def _pack_panels(stack: QuantizedMatrix, runtime: Runtime, allocate: Allocate) -> Tensor:
+    """Return a stack's panels, in which the words of the columns alternate."""
+    count, n, k = stack.shape
+    panels, num_columns = allocate_panels(stack, allocate), n + -n % PANEL
     columns = torch.arange(count * num_columns).view(count, num_columns)
     targets, padding = columns[:, :n].flatten(), [columns[:, n:].flatten()]
     pack = partial(runtime.pack_quantized, panels, stack.bits, stack.is_minifloat)
@@ -103,15 +109,22 @@ def _byte_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
 
 def by_panel(table: Tensor, num_groups: int = 1) -> Tensor:
     """Rearrange scales or zeros from [count, N, num_groups] to [num_panels, num_groups, 32]."""
-    padded = functional.pad(table, (0, num_groups - table.shape[2], 0, -table.shape[1] % PANEL))
+    padding = 0, num_groups - table.shape[2], 0, -table.shape[1] % PANEL
+    padded = functional.pad(table, padding) if any(padding) else table
     return padded.reshape(-1, PANEL, num_groups).transpose(1, 2)
 
 
 def narrowest_dtype(tables: list[Tensor]) -> torch.dtype:
     """Return a 16-bit dtype that holds all the tables exactly, or else float32."""
     halves = (torch.bfloat16, torch.float16)
-    exact = (dtype for dtype in halves if all(torch.equal(x.to(dtype).float(), x) for x in tables))
-    return next(exact, torch.float32)
+    return next((x for x in halves if all(_fits(table, x) for table in tables)), torch.float32)
+
+
+def _fits(table: Tensor, dtype: torch.dtype) -> bool:
+    if table.dtype in (dtype, torch.int8):
+        return True
+    # One row is nearly always enough to rule a dtype out.
+    return all(torch.equal(x.to(dtype).float(), x.float()) for x in (table[0, 0], table))
 
 
 def _offset_correction(stack: QuantizedMatrix) -> Tensor:

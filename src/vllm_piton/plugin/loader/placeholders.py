@@ -78,6 +78,10 @@ def rows_and_columns(
     run of columns.
     """
     width, geometry = view.shape[-1], _geometry_of(view)
+    if not placeholder.locate and geometry.strides == (row_size, 1):
+        row, column = divmod(geometry.start, row_size)
+        if column + width <= row_size:
+            return torch.arange(row, row + len(view)), range(column, column + width)
     row_starts = torch.arange(0, view.numel(), width)
     starts, ends, first_row = (
         placeholder.weight_offsets(geometry.offsets(indices))
