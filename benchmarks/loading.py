@@ -1,5 +1,6 @@
 """Measure how long quantized checkpoints take to load, on one core and on all."""
 
+import gc
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,11 +39,15 @@ def time_loads(format: str, rounds: int) -> dict[str, list[float]]:
             for name, (_, worker) in engines.items():
                 # The layers register themselves there, and would be taken for duplicates.
                 worker.compilation_config.static_forward_context.clear()
+                # Freeing a model is not loading, so the last one is held until after the timing.
+                replaced = worker.models
+                gc.collect()
                 _back_free_memory(2 * size)
                 start = time.perf_counter()
                 with set_current_vllm_config(worker.vllm_config):
                     worker.load_model()
                 seconds[name].append((time.perf_counter() - start) / billions)
+                del replaced
     return seconds
 
 
