@@ -4,7 +4,7 @@ from copy import copy
 
 import torch
 from torch import distributed, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -28,6 +28,15 @@ def test_a_dispatch_mode_sees_each_operator():
         x.T.reshape(4)
     expected = {aten._to_copy.default, aten.copy_.default, aten._unsafe_view.default}
     assert expected <= set(recorder.operators)
+
+
+def test_dispatch_modes_can_be_paused():
+    x = torch.ones(2)
+    with Recorder() as recorder:
+        with _disable_current_modes():
+            x.neg()
+        x.abs()
+    assert recorder.operators == [aten.abs.default]
 
 
 def test_an_unsafe_view_shares_its_storage():

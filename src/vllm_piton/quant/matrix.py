@@ -103,6 +103,8 @@ class QuantizedMatrix:
 
     def slice_outputs(self, rows: range) -> "QuantizedMatrix":
         """Return a view of the output channels `rows`, as for a column-parallel TP shard."""
+        if rows == range(self.shape[0]):
+            return self
         return self.map_outputs(lambda tensor: tensor[rows.start : rows.stop])
 
     def map_outputs(self, change: Callable[[Tensor], Tensor]) -> "QuantizedMatrix":

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from vllm import envs
 from vllm.config import ModelConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
@@ -159,7 +160,9 @@ class CheckpointLoader(DefaultModelLoader):
         if gguf_file:
             names = list(stored)
         elif self._reader.can_map(info.file for info in stored.values()):
-            names = list(dict.fromkeys(name for name, _ in vllm_weights))
+            # It makes a view of each tensor, which the tracker need not see and would slow.
+            with _disable_current_modes():
+                names = list(dict.fromkeys(name for name, _ in vllm_weights))
         else:
             # vLLM's iterator always maps the files.
             names = sorted(stored, key=lambda name: (stored[name].file, name))

@@ -94,7 +94,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def overlap(first: range, second: range) -> bool:
     """Return whether two ranges of step 1 have an element in common."""
-    return max(first.start, second.start) < min(first.stop, second.stop)
+    return first.start < second.stop and second.start < first.stop and bool(first and second)
 
 
 def _extent(view: Tensor, base_address: int) -> range:

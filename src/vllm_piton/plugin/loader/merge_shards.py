@@ -1,11 +1,12 @@
 """Reads and merges the shards of a fused weight, such as `qkv_proj` or a stack of MoE experts."""
 
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from vllm_piton.plugin.compat.logger import logger
-from vllm_piton.plugin.loader.copy_tracker import CopyTracker, as_rows, overlap
+from vllm_piton.plugin.loader.copy_tracker import CopyTracker, as_rows
 from vllm_piton.quant.matrix import (
     Matrix,
     QuantizedMatrix,
@@ -125,8 +126,10 @@ class MergedShards:
         return self._rows[rows.start : rows.stop]
 
     def _shards_within(self, bounds: range) -> list[_Shard]:
+        first = bisect_right(self._shards, bounds.start, key=lambda x: x.rows.stop)
+        end = bisect_left(self._shards, bounds.stop, key=lambda x: x.rows.start)
         shards = []
-        for rows, matrix in (shard for shard in self._shards if overlap(shard.rows, bounds)):
+        for rows, matrix in (x for x in self._shards[first:end] if x.rows):
             start, stop = max(rows.start, bounds.start), min(rows.stop, bounds.stop)
             local_rows = range(start - rows.start, stop - rows.start)
             shards.append(_Shard(range(start, stop), matrix and matrix.slice_outputs(local_rows)))
