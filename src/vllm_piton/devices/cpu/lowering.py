@@ -19,7 +19,8 @@ aten = torch.ops.aten
 _OPERATORS = MappingProxyType({operator.overload: launch for operator, launch in LAUNCHES.items()})
 _COLLECTIVES = MappingProxyType({op.overload: launch for op, launch in COLLECTIVE_LAUNCHES.items()})
 # The source of zero padding, in any dtype. Programs point to this tensor, so it must outlive them.
-_ZEROS = torch.zeros(4 << 20, dtype=torch.uint8, device="cpu")
+# `torch.zeros` would start a second OpenMP team, and with that OpenMP's threads stop spinning.
+_ZEROS = torch.frombuffer(bytearray(4 << 20), dtype=torch.uint8)
 
 
 def record(node: Node, plan: Plan, program: Program, links: collectives.Links) -> None:
