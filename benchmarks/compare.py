@@ -29,6 +29,8 @@ _LAZY_MODULES = {
     "cells": "mindspore_cells",
     "many": "many_cores",
     "loading": "loading",
+    "self": "self_drafting",
+    "streams": "streams",
 }
 
 

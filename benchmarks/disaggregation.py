@@ -17,7 +17,7 @@ from statistics import median
 
 import httpx
 
-from benchmarks.engines import BUILD_DIR, MODELS, PITON, download, installation
+from benchmarks.engines import BUILD_DIR, MODELS, NO_DRAFTS, PITON, download, installation
 from benchmarks.speed import new_samples
 
 LINK_BYTES_PER_SECOND = 40_000_000
@@ -74,6 +74,7 @@ def _server(port: int, core: int, role: str | None = None) -> AbstractContextMan
         "--dtype=float32",
         "--quantization=int8",
         "--kv-cache-memory-bytes=1G",
+        f"--additional-config={json.dumps(NO_DRAFTS)}",
     ]
     if role:
         transfer = {"kv_connector": "PitonConnector", "kv_role": role}

@@ -27,6 +27,8 @@ IK_LLAMA_CPP = "ik_llama.cpp"
 
 SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS = SMOL | {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+# After a random prompt a model repeats itself, so drafts would make any figure meaningless.
+NO_DRAFTS = {"self_drafting": False}
 # llama.cpp's counterpart of each of Piton's weight formats.
 GGUF_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
@@ -112,6 +114,12 @@ class VllmEngine:
         print(json.dumps(chat._asdict()), file=self._process.stdin, flush=True)
         return ChatResult(*json.loads(self._read_reply()))
 
+    def stream_gaps(self, prompt_len: int, num_prompts: int) -> tuple[float, float, float]:
+        """Return a stream's median gap alone, its worst beside prompts, and those prompts' time."""
+        request = {"beside_stream": [prompt_len] * num_prompts}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return tuple(json.loads(self._read_reply()))
+
     def embedding_seconds(self, texts: list[str]) -> float:
         """Return the time that it takes to embed the texts."""
         print(json.dumps({"texts": texts}), file=self._process.stdin, flush=True)
@@ -163,6 +171,8 @@ def vllm_engine(
     """Start the engine `name`, with `options` for `vllm.LLM` and extra environment `variables`."""
     bin_dir, environment = installation(name)
     llm_options = ({"quantization": quantization} if quantization else {}) | dict(options or {})
+    if name == PITON:
+        llm_options["additional_config"] = NO_DRAFTS | llm_options.get("additional_config", {})
     log_name = "-".join(
         re.findall(r"\w+", f"{bin_dir.parent.name} {llm_options} {[*variables]} {Path(model).stem}")
     )

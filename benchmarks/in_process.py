@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any
 
-from benchmarks.engines import BUILD_DIR, PITON, installation
+from benchmarks.engines import BUILD_DIR, NO_DRAFTS, PITON, installation
 
 
 def _set_up() -> None:
@@ -27,6 +27,6 @@ def start_worker(model: str, threads: int, **options: Any) -> tuple[Any, Any]:
     """Start an engine without the weight cache in this process. Return its `LLM` and its worker."""
     from vllm import LLM
 
-    settings = {"cpu_threads": threads, "weight_cache_gib": 0}
+    settings = {"cpu_threads": threads, "weight_cache_gib": 0} | NO_DRAFTS
     llm = LLM(model, skip_tokenizer_init=True, additional_config=settings, **options)
     return llm, llm.collective_rpc(lambda wrapper: wrapper.worker)[0]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, core_tables, tables
+from benchmarks import chart, core_tables, self_drafting, streams, tables
 from benchmarks.engines import MODELS, SMOL
 
 DOCS = Path(__file__).parents[1] / "docs/reference"
@@ -19,6 +19,8 @@ TABLES = {
     "gguf": (tables.gguf_speed, ["formats"]),
     "formats": (tables.formats, ["formats"]),
     "quality": (tables.perplexity, ["quality"]),
+    "self": (self_drafting.tabulate, ["self"]),
+    "streams": (streams.tabulate, ["streams"]),
     "speculation": (tables.speculation, ["speculation"]),
     "latent": (tables.mla, ["latent"]),
     "sparse": (tables.dsa, ["sparse"]),

@@ -8,7 +8,7 @@ import time
 import urllib.request
 from contextlib import suppress
 
-from benchmarks.engines import BUILD_DIR, PITON, download, installation
+from benchmarks.engines import BUILD_DIR, NO_DRAFTS, PITON, download, installation
 
 LOAD = {
     "dataset-name": "random",
@@ -46,6 +46,7 @@ def measure(name: str, model: str) -> dict[str, float]:
         "--host=127.0.0.1",
         f"--port={port}",
     ]
+    serve += [f"--additional-config={json.dumps(NO_DRAFTS)}"] * (name == PITON)
     bench = [client_bin / "vllm", "bench", "serve", f"--model={folder}", f"--base-url={url}"]
     bench += [f"--{flag}={value}" for flag, value in LOAD.items()]
     bench += ["--ignore-eos", "--temperature=0", "--save-result", f"--result-filename={result}"]

@@ -9,6 +9,8 @@ import os
 import random
 import sys
 import time
+from itertools import pairwise
+from statistics import median
 
 
 def draft_counts(llm) -> list[int]:
@@ -26,6 +28,34 @@ def chat(llm, messages: list[str], params) -> list:
     decode = max(x.last_token_ts for x in stats) - max(x.first_token_ts for x in stats)
     counts = (now - then for now, then in zip(draft_counts(llm), before, strict=True))
     return [[list(output.outputs[0].token_ids) for output in outputs], seconds, decode, *counts]
+
+
+def beside_stream(llm, prompts: list[list[int]]) -> list[float]:
+    """Prefill the prompts in turn beside a stream, and return `VllmEngine.stream_gaps`."""
+    from vllm import SamplingParams
+
+    engine, times = llm.llm_engine, []
+
+    def add(tokens: list[int], max_tokens: int) -> str:
+        params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
+        name = f"{max_tokens} {time.perf_counter()}"
+        engine.add_request(name, {"prompt_token_ids": tokens}, params)
+        return name
+
+    def step() -> set[str]:
+        names = {output.request_id for output in engine.step()}
+        times.extend([time.perf_counter()] * (stream in names))
+        return names
+
+    stream = add(prompts[0][-32:], 4000)
+    while len(times) < 64:
+        step()
+    for name in (add(prompt, 1) for prompt in prompts):
+        while name not in step():
+            pass
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    engine.abort_request([stream])
+    return [median(gaps[:63]), max(gaps[63:]), sum(gaps[63:])]
 
 
 def main() -> None:
@@ -46,6 +76,10 @@ def main() -> None:
             start = time.perf_counter()
             llm.embed(request["texts"], use_tqdm=False)
             print(time.perf_counter() - start, file=replies)
+            continue
+        if lengths := request.get("beside_stream"):
+            long_prompts = [rng.choices(range(100, 49000), k=length) for length in lengths]
+            print(json.dumps(beside_stream(llm, long_prompts)), file=replies)
             continue
         if "messages" in request:
             params = SamplingParams(**{"temperature": 0} | request["sampling"])

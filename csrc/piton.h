@@ -268,6 +268,26 @@ typedef struct {
   PitonBlocks blocks;    // Its `bits`, `levels` and `block_size`.
 } PitonQuantizeBlocks;
 
+// Measures the input channels of a packed float weight [N, K], for each of `num_parts` equal runs
+// of its panels. That number is passed as `num_tokens`.
+typedef struct {
+  // [num_parts, 3, padded K]. For each k, the sums over the part's output channels of: the weights,
+  // their squares, and each square's share of its output channel's sum of squares.
+  float* sums;
+  PitonWeight weight;
+} PitonMeasureChannels;
+
+// Quantizes a packed float weight as PitonQuantizeBlocks does, straight into the panels, factors
+// and scales of weights/blocks.h. The number of panels is passed as `num_tokens`.
+typedef struct {
+  uint8_t* panels;
+  int8_t* factors;
+  float* scales;
+  PitonWeight weight;
+  const float* moments;
+  PitonBlocks blocks;
+} PitonRequantize;
+
 // Embedding lookup: in `table` [vocab_size, hidden_size] if it is given, or else in `weight`.
 typedef struct {
   PitonTensor out, table;
@@ -545,6 +565,8 @@ typedef struct {
   PitonTensor logits;
   const float *temperature, *top_p, *min_p;
   const int64_t *top_k, *seeds, *positions;
+  // Optional: by how much each sampled token's logit could fall before another token would win.
+  float* margins;
 } PitonSample;
 
 // Maps expert ids for EP and EPLB: out = table[topk_ids, replica_key % num_replicas], or -1 where
@@ -596,6 +618,8 @@ typedef struct {
   X(exchange, PitonExchange)                           \
   X(broadcast, PitonBroadcast)                         \
   X(quantize_blocks, PitonQuantizeBlocks)              \
+  X(measure_channels, PitonMeasureChannels)            \
+  X(requantize, PitonRequantize)                       \
   X(embedding, PitonEmbedding)                         \
   X(norm, PitonNorm)                                   \
   X(activate, PitonActivate)                           \

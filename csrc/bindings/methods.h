@@ -46,6 +46,8 @@ struct MethodDefinition {
   MethodDefinition{methods, #name, #__VA_ARGS__} = +[](Launcher& launcher, __VA_ARGS__)->void
 
 void bind_kernels(LauncherClass& methods);
+void bind_sampling(LauncherClass& methods);
+void bind_drafting(nanobind::module_& module, LauncherClass& methods);
 void bind_moe(LauncherClass& methods);
 void bind_attention(LauncherClass& methods);
 void bind_dsa(LauncherClass& methods);

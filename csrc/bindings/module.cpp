@@ -44,6 +44,7 @@ NB_MODULE(_native, module) {
   LauncherClass launcher(module, "Launcher",
                          "Checks and launches kernels. A method takes results, then arguments.");
   bind_kernels(launcher);
+  bind_sampling(launcher);
   bind_moe(launcher);
   bind_attention(launcher);
   bind_dsa(launcher);
@@ -58,4 +59,5 @@ NB_MODULE(_native, module) {
       .def(nb::init<Runtime&, int64_t>(), "runtime"_a, "capacity"_a, nb::keep_alive<1, 2>())
       .def("__len__", &Program::size)
       .def("run", &Program::run, "num_tokens"_a, "begin"_a, "end"_a);
+  bind_drafting(module, launcher);
 }

@@ -27,6 +27,22 @@ class HadamardBlocks {
     }
   }
 
+  // Rotates the lanes of `x` each on its own: element k of a lane's row is in x[k].
+  static void rotate_lanes(Floats* x, int64_t length) {
+    for (int64_t at = 0; at < length; at += kSize) {
+      Floats* block = x + std::min(at, length - kSize);
+      for (int k = 0; k < kSize; ++k) block[k] *= kFactors[k];
+      for (int distance = 1; distance < kSize; distance *= 2) {
+        for (int pair = 0; pair < kSize / 2; ++pair) {
+          const int k = pair + (pair & -distance);
+          const Floats low = block[k], high = block[k + distance];
+          block[k] = low + high;
+          block[k + distance] = low - high;
+        }
+      }
+    }
+  }
+
  private:
   static constexpr int kCount = kSize / kLanes, kStages = std::countr_zero(unsigned{kCount});
 
@@ -70,11 +86,17 @@ class HadamardBlocks {
   }
 };
 
-// Both functions work in place, and leave a row of fewer than 32 elements unchanged.
+// These functions work in place, and leave a row of fewer than 32 elements unchanged.
 inline void hadamard_rotate(float* x, int64_t length) {
   if (length >= 128) return HadamardBlocks<128>::rotate(x, length);
   if (length >= 64) return HadamardBlocks<64>::rotate(x, length);
   if (length >= 32) return HadamardBlocks<32>::rotate(x, length);
+}
+
+inline void hadamard_rotate_lanes(Floats* x, int64_t length) {
+  if (length >= 128) return HadamardBlocks<128>::rotate_lanes(x, length);
+  if (length >= 64) return HadamardBlocks<64>::rotate_lanes(x, length);
+  if (length >= 32) return HadamardBlocks<32>::rotate_lanes(x, length);
 }
 
 inline void hadamard_unrotate(float* x, int64_t length) {

@@ -1,6 +1,7 @@
 // The quantizer of `--quantization int4`: searches each block of a weight for its best scale.
 #include "kernels/hadamard.h"
 #include "kernels/kernels.h"
+#include "kernels/level_grids.h"
 #include "kernels/quantize.h"
 #include "runtime/runtime.h"
 #include "weights/blocks.h"
@@ -12,35 +13,6 @@ namespace {
 // under 1% of the squared error.
 constexpr float kPeakTargets[] = {0.93f, 1, 1.07f};
 constexpr int64_t kTaskRows = 16;
-
-struct Rounded {
-  Floats level;
-  Ints code;
-};
-
-struct UniformGrid {
-  PITON_INLINE Rounded round(Floats x) const {
-    const Ints code = nearest(min(max(x, splat(lowest)), splat(highest)));
-    return {to_floats(code), code};
-  }
-
-  float lowest, highest;
-};
-
-struct NormalGrid {
-  static constexpr Levels kLevels = levels_of(PITON_LEVELS_NORMAL);
-  static constexpr float lowest = kLevels.front(), highest = kLevels.back();
-
-  PITON_INLINE Rounded round(Floats x) const {
-    Rounded result{splat(lowest), Ints{}};
-    PITON_UNROLL for (int code = 1; code < 16; ++code) {
-      const Ints is_above = x > 0.5f * (kLevels[code - 1] + kLevels[code]);
-      result.level = is_above ? splat(kLevels[code]) : result.level;
-      result.code -= is_above;
-    }
-    return result;
-  }
-};
 
 // Writes the codes of a block of `size` values, and returns its scale.
 template <class Grid>
@@ -107,16 +79,12 @@ void quantize_row(const Grid& grid, const PitonQuantizeBlocks& args, int64_t row
 void quantize_blocks(PitonRuntime& runtime, const PitonQuantizeBlocks& args, int64_t n) {
   const int64_t padded_k = padded(args.weight.width);
   float* scratch = runtime.scratch.take<float>(runtime.pool.threads() * 3 * padded_k);
-  const float half = 1 << (args.blocks.bits - 1);
   runtime.pool.run(ceil_div(n, kTaskRows), [&](int64_t task, int thread) {
     float *x = scratch + thread * 3 * padded_k, *scales = x + padded_k;
     int8_t* codes = reinterpret_cast<int8_t*>(scales + padded_k);
     for (int64_t row = task * kTaskRows; row < std::min(n, (task + 1) * kTaskRows); ++row) {
-      if (args.blocks.levels == PITON_LEVELS_NORMAL) {
-        quantize_row(NormalGrid{}, args, row, x, codes, scales);
-      } else {
-        quantize_row(UniformGrid{-half, half - 1}, args, row, x, codes, scales);
-      }
+      with_grid(args.blocks,
+                [&](const auto& grid) { quantize_row(grid, args, row, x, codes, scales); });
     }
   });
 }

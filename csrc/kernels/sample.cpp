@@ -118,12 +118,12 @@ struct Candidates {
   }
 
   // The lowest token wins a tie.
-  Best winner(const ExponentialNoise& noise) const {
+  Best winner(const ExponentialNoise& noise, int32_t left_out = -1) const {
     Floats best{};
     Ints best_tokens{};
     for (int64_t at = 0; at < size; at += kLanes) {
       const Ints token = read<Ints>(tokens + at);
-      const Floats score = load(weights + at) / noise.of(token);
+      const Floats score = token == left_out ? 0 : load(weights + at) / noise.of(token);
       best_tokens = score > best ? token : best_tokens;
       best = max(score, best);
     }
@@ -195,13 +195,12 @@ class RowSampler {
 
   int64_t choose() const {
     if (!is_valid()) return -1;
-    if (is_greedy()) {
-      auto [peak, token] = best(&Block::peak);
-      while (!any(logits_at(logits_, token) == peak)) token += kLanes;
-      while (static_cast<const float*>(logits_.data)[token] < peak) ++token;
-      return token;
+    if (is_greedy()) return choose_peak();
+    if (!has_top_k() && !has_top_p()) {
+      const Best winner = best(&Block::winner);
+      if (args_.margins) write_margin(winner, runner_up_among_blocks(winner.token));
+      return winner.token;
     }
-    if (!has_top_k() && !has_top_p()) return best(&Block::winner).token;
     Candidates candidates = join_blocks();
     float mass = 0;
     if (has_top_k()) {
@@ -214,10 +213,37 @@ class RowSampler {
       const float target_mass = args_.top_p[row_] * mass;
       candidates.keep_until([&](Candidates::Tally kept) { return kept.mass >= target_mass; });
     }
-    return candidates.winner(noise()).token;
+    const Best winner = candidates.winner(noise());
+    if (args_.margins) write_margin(winner, candidates.winner(noise(), winner.token).value);
+    return winner.token;
   }
 
  private:
+  int64_t choose_peak() const {
+    auto [peak, token] = best(&Block::peak);
+    while (!any(logits_at(logits_, token) == peak)) token += kLanes;
+    while (static_cast<const float*>(logits_.data)[token] < peak) ++token;
+    if (!args_.margins) return token;
+    Floats others = splat(-kInfinity);
+    for (int64_t at = 0; at < size_; at += kLanes) {
+      others = lanes() == int32_t(token - at) ? others : max(logits_at(logits_, at), others);
+    }
+    args_.margins[row_] = peak - max_of(others);
+    return token;
+  }
+
+  float runner_up_among_blocks(int64_t winner) const {
+    float score = candidates_of(tokens_of(winner / kBlockTokens)).winner(noise(), winner).value;
+    for (const Block& block : blocks_) {
+      if (block.winner.token != winner) score = std::max(score, block.winner.value);
+    }
+    return score;
+  }
+
+  void write_margin(Best winner, float runner_up) const {
+    args_.margins[row_] = args_.temperature[row_] * std::log(winner.value / runner_up);
+  }
+
   // Returns the first of the blocks' best peaks or winners.
   Best best(Best Block::* field) const {
     const auto value = [&](const Block& block) { return (block.*field).value; };

@@ -109,8 +109,9 @@ class Slab {
   static constexpr int64_t kSliceBytes = 2048;
   static constexpr int64_t kSavedFloats = kSliceBytes * kSavedBytesPerK / sizeof(float);
   static constexpr int64_t kTaskPanels = 8;
-  // How far ahead decode prefetches the weights, which come from DRAM.
-  static constexpr int64_t kStreamAheadBytes = 3072;
+  // How far ahead decode prefetches the weights, which come from DRAM. A taller tile needs more to
+  // hide its arithmetic behind the reads. Tuned on Zen 5 with 4- to 16-bit weights.
+  static constexpr int64_t kStreamAheadBytes = 5376, kStreamAheadBytesPerRow = 384;
 
   static int64_t passes_of(int64_t rows) { return rows > kTileRows ? 1 : passes_for(rows); }
 
@@ -205,7 +206,7 @@ class Slab {
   Prefetcher prefetcher_for(Range columns, int64_t i, Range chunks) const {
     if (visits_ == 1) {
       Prefetcher ahead(address_of(panel_of(columns, i), chunks.begin), F::kStepBytes);
-      ahead.at += kStreamAheadBytes;
+      ahead.at += kStreamAheadBytes + kStreamAheadBytesPerRow * rows_;
       return ahead;
     }
     const int64_t panels = columns.size() * parts_;

@@ -125,6 +125,8 @@ struct Prefetcher {
       __builtin_prefetch(reinterpret_cast<const void*>(at + 64 * line));
     }
     at += pace;
+    // Or the compiler keeps an address for each step of a chunk, on the stack.
+    asm("" : "+r"(at));
   }
 
   // Does the same for many steps at once.

@@ -98,7 +98,9 @@ class Settings(SettingsModel):
     """The parsed `--additional-config`. docs/reference/settings.md describes each field."""
 
     enable_graph_mode: bool | None = None
+    self_drafting: bool | None = None
     fixed_draft_length: bool = False
+    prefill_tokens_beside_decode: Count | None = None
     recompute_scheduler_enable: bool = False
 
     enable_flashcomm1: bool = False

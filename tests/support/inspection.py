@@ -242,7 +242,7 @@ def registered(worker):
 def slow_down(worker, seconds):
     """Add `seconds` to every forward pass of the target model."""
     run = worker.runner.forward.run
-    worker.runner.forward.run = lambda inputs: time.sleep(seconds) or run(inputs)
+    worker.runner.forward.run = lambda *args: time.sleep(seconds) or run(*args)
 
 
 def slow_down_drafter(worker, seconds):

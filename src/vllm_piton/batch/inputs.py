@@ -4,12 +4,13 @@ The buffers keep their addresses, so that a captured graph can read them.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from vllm_piton.batch.staging_buffer import StagingBuffer, StepInput
 from vllm_piton.batch.step import Span, Step
+from vllm_piton.devices.interface.drafting import DecodeInputs, KVCacheSlots
 
 
 class BlockTableShape(NamedTuple):
@@ -201,6 +202,18 @@ class InputBuffers:
             groups,
             routing_positions,
         )
+
+    def for_decode(self, num_reqs: int, other_positions: Sequence[torch.Tensor]) -> DecodeInputs:
+        """Return the buffers that change when each of `num_reqs` requests gets one more token."""
+        inputs: Any = self.view(num_reqs)
+        groups = [
+            KVCacheSlots(
+                x.slot_mapping, x.lookup.block_table[:num_reqs], self._groups[i].block_size
+            )
+            for i, x in inputs.groups.items()
+        ]
+        positions = inputs.positions, *other_positions
+        return DecodeInputs(inputs.token_ids, self._seq_lens.tensor[:num_reqs], positions, groups)
 
     @property
     def token_ids(self) -> torch.Tensor:

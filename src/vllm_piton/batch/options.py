@@ -94,6 +94,8 @@ class SamplingOptions:
 
     constraints: Constraints | None = None
     min_tokens: int = 0
+    # None with `ignore_eos`.
+    eos_token_id: int | None = None
     thinking_budget: ThinkingBudget | None = None
     # Returned in place of the first sampled tokens: vLLM's `trace_decode_token_ids`.
     forced_tokens: tuple[int, ...] = ()

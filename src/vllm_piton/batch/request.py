@@ -64,6 +64,10 @@ class DraftState:
     # For the first proposal of a step, and for a proposal that follows a right one.
     first_acceptance: AcceptanceRate = field(default_factory=AcceptanceRate)
     later_acceptance: AcceptanceRate = field(default_factory=AcceptanceRate)
+    # In self-drafting: the range of each draft's margin, if the model has made the drafts.
+    margin_ranges: Sequence[int] = ()
+    # In self-drafting: whether the last step's lookup was right about its first token.
+    has_matched: bool = False
     # How many of the request's tokens are in a draft model's KV cache.
     num_computed_tokens: int = 0
 

@@ -8,10 +8,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from vllm_piton import ops
 from vllm_piton.graph.capture import capture
 from vllm_piton.graph.folding import drop_unused, tabulate_positions
 from vllm_piton.graph.fusion import fuse
-from vllm_piton.graph.ir import Graph, NotReplayableError, NumTokens, View
+from vllm_piton.graph.ir import Graph, Node, NotReplayableError, NumTokens, View
 from vllm_piton.graph.plan import Plan
 
 
@@ -34,8 +35,8 @@ class Replay(Protocol):
     def replay_nodes(self) -> Sequence[ReplayNode]:
         """The nodes in order, each callable on its own for profiling and `piton explain`."""
 
-    def run(self, num_tokens: int) -> None:
-        """Run the whole graph, as fast as the device can."""
+    def run(self, num_tokens: int, wanted: Sequence[int] | None = None) -> None:
+        """Run the graph as fast as the device can. Only the `wanted` rows, if given, count."""
 
     def run_unspecialized(self, num_tokens: int) -> None:
         """Run the whole graph, but not by a fixed-shape graph of `specialize`."""
@@ -68,6 +69,13 @@ def _tabulated(graph: Graph, positions: Positions, token_multiple: int) -> Graph
             view = View(buffer, positions.tensor.dtype, 0, (NumTokens(token_multiple),), (1,))
             return tabulate_positions(graph, view, positions.limit)
     return graph
+
+
+def gemm_weight_of(node: Node, plan: Plan) -> ops.PackedWeight | None:
+    """Return the weight of a linear layer's node, with tensors in place of its views."""
+    if node.op not in (ops.linear.overload, ops.gated_linear.overload):
+        return None
+    return node.args[1].map_tensors(lambda view: plan.tensor(view, plan.capacity))
 
 
 class GraphedPass:
@@ -153,10 +161,13 @@ class GraphedPass:
             else num_tokens + -num_tokens % self.token_multiple
         )
 
-    def __call__(self, num_tokens: int, specialized: bool = True) -> torch.Tensor:
+    def __call__(
+        self, num_tokens: int, specialized: bool = True, wanted: Sequence[int] | None = None
+    ) -> torch.Tensor:
         """Replay the graph. The result is a view of the arena, valid until the next call.
 
-        Unless `specialized`, no fixed-shape graph is used, even if `num_tokens` is a bucket.
+        Unless `specialized`, no fixed-shape graph is used, even if `num_tokens` is a bucket. If
+        `wanted` lists tokens, the result's other rows may hold anything.
         """
         assert self.covers(num_tokens)
         if torch.autograd.profiler._is_profiler_enabled:
@@ -164,7 +175,9 @@ class GraphedPass:
                 with torch.profiler.record_function(node.name):
                     node.run(num_tokens // self.token_multiple)
         elif specialized:
-            self.replay.run(num_tokens // self.token_multiple)
+            self.replay.run(
+                num_tokens // self.token_multiple, wanted if self.token_multiple == 1 else None
+            )
         else:
             self.replay.run_unspecialized(num_tokens // self.token_multiple)
         return self.result(num_tokens)

@@ -16,6 +16,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_piton.plugin.compat.block_hashes import recompute_block_hashes
 from vllm_piton.plugin.compat.logger import logger
@@ -25,13 +26,14 @@ from vllm_piton.plugin.lora.digests import (
     AdapterDigests,
     has_adapter_digest,
 )
-from vllm_piton.plugin.scheduling.dynamic_rope import RopeScheduler
 from vllm_piton.plugin.scheduling.prompt_embeds import (
     InvalidPromptEmbedsError,
     prepare_prompt_embeds,
 )
 from vllm_piton.plugin.scheduling.step_messages import StepNotes, StepOutput
+from vllm_piton.plugin.scheduling.step_size import StepSizeScheduler
 from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesConnector
+from vllm_piton.spec_decode.self_draft import MAX_NUM_DRAFTS
 
 
 def _is_output_stale(request: Request) -> bool:
@@ -62,7 +64,7 @@ class _NonEmptyDraftMetrics(RequestSpecDecodeMetrics):
             super().observe(num_draft_tokens, *args, **kwargs)
 
 
-class PitonScheduler(RopeScheduler):
+class PitonScheduler(StepSizeScheduler):
     """vLLM's scheduler, extended to send `StepNotes` to Piton's runner and read its `StepOutput`.
 
     A `--scheduler-cls` must derive from this class, or from `PitonAsyncScheduler`.
@@ -121,6 +123,9 @@ class PitonScheduler(RopeScheduler):
         """Update the acceptance statistics, unless the runner left all draft slots empty."""
         if not num_draft_tokens:
             return spec_decoding_stats
+        # vLLM would size them by a `--speculative-config`, which self-drafting does not have.
+        size = self.num_spec_tokens or MAX_NUM_DRAFTS
+        spec_decoding_stats = spec_decoding_stats or SpecDecodingStats.new(size)
         return super().make_spec_decoding_stats(
             spec_decoding_stats, num_draft_tokens, *args, **counts
         )
@@ -138,6 +143,7 @@ class PitonScheduler(RopeScheduler):
             self._follow_weights(model_runner_output)
             self._end_failed(model_runner_output.errors)
             drafts = model_runner_output.drafts
+            self.num_draft_slots = model_runner_output.num_draft_slots
             if (verified := model_runner_output.num_verified_drafts) is not None:
                 counts = [verified.get(request_id, 0) for request_id in model_runner_output.req_ids]
                 model_runner_output.num_drafted_tokens_per_req = counts
@@ -220,7 +226,7 @@ class PitonScheduler(RopeScheduler):
     def _holds_kv_blocks(request: Request) -> bool:
         """Whether a request holds KV blocks, or is an idle session, which a pause must find."""
         is_idle = request.status == RequestStatus.WAITING_FOR_STREAMING_REQ
-        return is_idle or RopeScheduler._holds_kv_blocks(request)
+        return is_idle or StepSizeScheduler._holds_kv_blocks(request)
 
     def _handle_stopped_request(self, request: Request) -> bool:
         """End a request, or one turn of a streaming session.

@@ -42,20 +42,29 @@ def column_scales(shards: Sequence[Tensor]) -> Tensor:
     the up projection, which come last, show that best. A massive activation meets a column that is
     far from all others: a few huge weights among tiny ones.
     """
-    *others, last = (_root_mean_squares(shard).log() for shard in shards)
+    return scales_for([_column_energies(shard) for shard in shards])
+
+
+def scales_for(energies: Sequence[Tensor]) -> Tensor:
+    """Return `column_scales`, from each shard's sums of squares by column."""
+    *others, last = (_relative(x).sqrt().log() for x in energies)
     scales = ((last + torch.stack(others).mean(0)) / 2 if others else last).exp()
     order, count = scales.argsort(stable=True), max(int(len(scales) * _OUTLIER_SHARE), 1)
     scales[torch.cat((order[:count], order[-count:]))] /= _OUTLIER_GAIN
     return scales
 
 
-def _root_mean_squares(weight: Tensor) -> Tensor:
-    """Return each column's size once all rows have one size, by two rounds of Sinkhorn's method."""
+def _relative(energies: Tensor) -> Tensor:
+    return (energies / energies.mean()).nan_to_num(1).clamp(min=_MIN_ENERGY)
+
+
+def _column_energies(weight: Tensor) -> Tensor:
+    """Return each column's energy once all rows have one, by two rounds of Sinkhorn's method."""
     energies = torch.ones(weight.shape[1])
     for _ in range(2):
-        energies = torch.stack(map_chunks(partial(_shares, 1 / energies), weight)).sum(0)
-        energies = (energies / energies.mean()).nan_to_num(1).clamp(min=_MIN_ENERGY)
-    return energies.sqrt()
+        shares = partial(_shares, 1 / _relative(energies))
+        energies = torch.stack(map_chunks(shares, weight)).sum(0)
+    return energies
 
 
 def _shares(column_weights: Tensor, rows: Tensor) -> Tensor:

@@ -107,7 +107,11 @@ def channel_moments(weight: Tensor) -> Tensor:
         rows = chunk[chunk.any(-1)].double()
         sums += torch.stack([rows.sum(0), rows.square_().sum(0)])
         count += len(rows)
-    mean, mean_square = sums / max(count, 1)
+    return moments_of(*sums / max(count, 1))
+
+
+def moments_of(mean: Tensor, mean_square: Tensor) -> Tensor:
+    """Return `channel_moments` from those two float64 means. No deviation is nearly 0."""
     std = (mean_square - mean.square()).clamp(min=0).sqrt()
     std = std.clamp(min=std.mean() * _MIN_RELATIVE_STD).float()
     return torch.stack([mean.float(), std.where(std != 0, 1)])

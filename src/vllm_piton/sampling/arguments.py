@@ -20,6 +20,11 @@ class SamplingTensors:
         self._penalties = StagingBuffer("f", 3 * max_num_logits)
         self._views: dict[int, list[torch.Tensor]] = {}
 
+    @property
+    def positions(self) -> torch.Tensor:
+        """The whole buffer of the positions that `for_sample` returns."""
+        return self._buffers[-1].tensor
+
     def for_sample(self, points: Sequence[SamplePoint]) -> list[torch.Tensor]:
         """Return temperature, top_k, top_p, min_p, seeds and positions, each [len(points)]."""
         records = []

@@ -61,6 +61,13 @@ class DraftLengthPolicy:
             for depth, (proposal, token) in enumerate(zip(state.proposals, tokens, strict=False)):
                 for rate in (later, self._later) if depth else (first, self._first):
                     rate.record(proposal == token)
+                if proposal != token:
+                    break
+
+    def expected_tokens(self, candidate: DraftCandidate) -> float:
+        """Return how many of a candidate's drafts are expected to be accepted."""
+        ((probability, later_rate, _),) = self._first_drafts([candidate])
+        return probability * sum(later_rate**depth for depth in range(candidate.max_num_drafts))
 
     def choose_lengths(
         self, num_reqs: int, candidates: Sequence[DraftCandidate], pass_seconds: PassSeconds

@@ -65,6 +65,10 @@ class NgramProposer(NamedTuple):
 
     def candidates(self, step: Step, max_lengths: DraftLengths) -> list[DraftCandidate]:
         """Draft for every request, as that is nearly free, and return those with a match."""
+        return self.look_up_all(max_lengths)
+
+    def look_up_all(self, max_lengths: DraftLengths) -> list[DraftCandidate]:
+        """Set each request's proposals, and return the requests that have any."""
         for request, count in max_lengths.items():
             request.draft_state.proposals = self.lookup(request.tokens, count, request.draft_scope)
         return [

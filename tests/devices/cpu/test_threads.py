@@ -117,6 +117,16 @@ def convolution(num_tokens, channels):
     return lambda device: run_on(device, ops.causal_conv1d, *arguments)
 
 
+def indexer(num_entries, top_k):
+    generator, num_blocks = torch.Generator(), num_entries // 32
+    query, weights = normal(generator, 2, 4, 32), normal(generator, 2, 4)
+    keys, table = normal(generator, num_blocks, 1, 32, 32), torch.arange(num_blocks)[None].int()
+    contexts = torch.zeros(2).int(), torch.full((2,), num_entries).int(), table
+    return lambda device: run_on(
+        device, ops.indexer_topk, query, weights, keys, None, *contexts, top_k
+    )
+
+
 def sample(num_logits, vocab_size, **options):
     logits = normal(torch.Generator(), num_logits, vocab_size, scale=3).round()
     params = test_sample.arguments(num_logits, seeds=torch.arange(num_logits), **options)
@@ -142,6 +152,7 @@ def test_a_gemm_has_the_same_bits_however_it_is_split(device, format, m, n, k, i
         pytest.param(lambda: moe(200, 12, 1100, 32), id="MoE"),
         pytest.param(lambda: ssm_scan(20, 3, 33, 100), id="SSM scan"),
         pytest.param(lambda: convolution(90, 1000), id="convolution"),
+        pytest.param(lambda: indexer(3200, 100), id="indexer"),
         pytest.param(lambda: sample(5, 40_001), id="sampling"),
         pytest.param(lambda: sample(5, 40_001, temperature=0.0), id="greedy"),
         pytest.param(lambda: sample(5, 40_001, top_p=0.99), id="top-p alone"),

@@ -48,11 +48,12 @@ def a_weight_that_was_just_written(launcher, memory):
         (a_weight_that_was_just_written, ["activate", "norm"]),
     ],
 )
-def test_a_program_chains_calls_unless_tokens_share_memory(device, calls, kernels):
-    threaded = cpu(device.instruction_set, 7)
+@pytest.mark.parametrize("num_threads", [2, 7, 96])
+def test_a_program_chains_calls_unless_tokens_share_memory(device, num_threads, calls, kernels):
+    threaded = cpu(device.instruction_set, num_threads)
     memory = normal(torch.Generator(), 4, NUM_TOKENS, WIDTH, dtype=torch.bfloat16)
     expected, program = memory.clone(), _native.Program(threaded.runtime, NUM_TOKENS)
-    calls(threaded.runtime, expected)
+    calls(cpu(device.instruction_set, 1).runtime, expected)
     calls(program, memory)
     program.run(NUM_TOKENS, 0, len(program))
     assert_same_bits(memory, expected)

@@ -29,7 +29,9 @@ def test_with_a_step_in_flight(llm, check):
 def test_a_step_is_launched_before_the_host_waits_for_the_last(llm, monkeypatch):
     forward, syncs_at_launch = worker_of(llm).runner.forward, []
     run = forward.run
-    monkeypatch.setattr(forward, "run", lambda x: syncs_at_launch.append(npu_state.syncs) or run(x))
+    monkeypatch.setattr(
+        forward, "run", lambda *x: syncs_at_launch.append(npu_state.syncs) or run(*x)
+    )
     generate(llm, in_flight.PROMPTS[:2], max_tokens=5)
     assert syncs_at_launch == [0, 0, 1, 2, 3]
     assert (npu_state.syncs, npu_state.calls["blocking copy"]) == (5, 0)

@@ -92,7 +92,7 @@ class TestOneNpu:
         forward, syncs_at_launch = worker_of(llm).runner.forward, []
         run = forward.run
         monkeypatch.setattr(
-            forward, "run", lambda x: syncs_at_launch.append(npu_state.syncs) or run(x)
+            forward, "run", lambda *x: syncs_at_launch.append(npu_state.syncs) or run(*x)
         )
         generate(llm, embedded(9, 20, width=WIDTH, seed=2), max_tokens=5)
         assert syncs_at_launch == [0, 0, 1, 2, 3]

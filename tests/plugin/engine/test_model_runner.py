@@ -102,7 +102,7 @@ def test_a_finished_request_leaves_the_request_table(llm):
 def test_the_health_probe_runs_the_model(llm, monkeypatch):
     worker = worker_of(llm)
     assert worker.probe_forward() is None
-    monkeypatch.setattr(worker.runner.forward.graphs["backbone"].replay, "run", lambda _: 1 / 0)
+    monkeypatch.setattr(worker.runner.forward.graphs["backbone"].replay, "run", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in worker.probe_forward()
 
 

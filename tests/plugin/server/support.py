@@ -35,18 +35,18 @@ class Faults:
     def lengthen_next_step(self, seconds):
         forward = self.runner.forward
 
-        def run(inputs):
+        def run(*args):
             del forward.run
             deadline, matrix = time.monotonic() + float(seconds), torch.ones(256, 256)
             while time.monotonic() < deadline:
                 matrix @ matrix
-            return forward.run(inputs)
+            return forward.run(*args)
 
         forward.run = run
 
     def slow_down_steps(self, seconds):
         run = self.runner.forward.run
-        self.runner.forward.run = lambda inputs: time.sleep(float(seconds)) or run(inputs)
+        self.runner.forward.run = lambda *args: time.sleep(float(seconds)) or run(*args)
 
 
 def tiny_server(folder, *flags, log, **environment):

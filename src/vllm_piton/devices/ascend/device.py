@@ -66,6 +66,8 @@ class AscendDevice:
     """
 
     threads = 1
+    saturating_tokens = 0
+    drafting = None
     batch_invariant = False
     usable_before_claim = False
     default_block_size: int | None = DEFAULT_BLOCK_SIZE

@@ -191,7 +191,7 @@ class AscendReplay:
             for item in piece.items
         ]
 
-    def run(self, num_tokens: int) -> None:
+    def run(self, num_tokens: int, wanted: Sequence[int] | None = None) -> None:
         """Run one step: replay the ACL graphs of this size if valid, or else launch each node.
 
         A graph is launched first, and its FIA tasks are updated while it runs. It waits at each

@@ -12,6 +12,7 @@ from vllm_piton.devices.cpu import _native, binding, self_check
 from vllm_piton.devices.cpu.collectives import CpuCollectives, collective_kernels
 from vllm_piton.devices.cpu.copies import CpuCopies
 from vllm_piton.devices.cpu.device_memory import CpuMemory
+from vllm_piton.devices.cpu.drafting import CpuDrafting
 from vllm_piton.devices.cpu.kernels import eager_kernels
 from vllm_piton.devices.cpu.kv_cache import CpuKVCache
 from vllm_piton.devices.cpu.kv_transfer import CpuKVTransfer
@@ -88,6 +89,11 @@ class CpuDevice:
     def scratch_bytes(self) -> int:
         """The workspaces: GEMM inputs up to K = 65,536, MoE, and each thread's partial results."""
         return (72 + 64 + 16 * self.threads) << 20
+
+    @property
+    def saturating_tokens(self) -> int:
+        """Tuned on AVX-512, where a step of 96 tokens takes about eight times a step of one."""
+        return 384 if self.instruction_set == "amx" else 96
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -214,6 +220,10 @@ class CpuDevice:
         label = self.instruction_set + ", compress_weights" * self.compresses_weights
         files = CpuWeightFiles(self.memory, label, self._settings.always_share_weights)
         return CpuWeights(self.runtime, self.compresses_weights, files, self.memory.numa)
+
+    @property
+    def drafting(self) -> CpuDrafting:
+        return CpuDrafting(self.runtime, self.weights.allocate)
 
     @property
     def kv_cache(self) -> CpuKVCache:

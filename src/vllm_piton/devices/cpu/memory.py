@@ -51,7 +51,7 @@ def return_large_blocks() -> None:
 
 @contextmanager
 def reusing_large_blocks() -> Iterator[None]:
-    """Suspend `return_large_blocks`, for a pass whose layers would each fault in new temporaries."""
+    """Suspend `return_large_blocks`, so that a pass's layers share their temporaries' pages."""
     _keep_on_heap(32 << 20)
     try:
         yield

@@ -62,7 +62,7 @@ class WeightPacker:
     def pack(self, matrix: Matrix) -> PackedWeight:
         """Pack a weight [N, K] or a stack [count, N, K]. This may destroy `matrix`."""
         is_stack = len(matrix.shape) == 3
-        allocate = partial(self._allocate, matrix.shape[0] if is_stack else 1)
+        allocate = partial(self.allocate, matrix.shape[0] if is_stack else 1)
         if isinstance(matrix, QuantizedMatrix):
             stack = matrix if is_stack else stack_matrices([matrix])
             if stack.block_size:
@@ -72,7 +72,8 @@ class WeightPacker:
             matrix = functional.pad(matrix, (0, 0, 0, missing))
         return self._pack_floats(matrix.contiguous().flatten(0, -2), allocate)
 
-    def _allocate(self, count: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def allocate(self, count: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return a new tensor for a stack of `count` matrices, on the nodes that will read it."""
         tensor = self._memory.empty(shape, dtype)
         self._numa.place(tensor, count)
         return tensor
@@ -107,6 +108,10 @@ class CpuWeights:
         self._packer = WeightPacker(runtime, compress, memory=files.packed_memory, numa=numa)
         # These weights are not cached, and would keep the slabs of those that are.
         self._per_head_packer = WeightPacker(runtime, compress, numa=numa)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return a new tensor for one packed matrix, which the weight cache may take over."""
+        return self._packer.allocate(1, shape, dtype)
 
     def quantizer(self, method: str, role: WeightRole, site: online.WeightSite) -> online.Quantizer:
         if method == "fp8":

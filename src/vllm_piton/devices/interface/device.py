@@ -8,6 +8,7 @@ import torch
 
 from vllm_piton.devices.interface.collectives import DeviceCollectives
 from vllm_piton.devices.interface.copies import DeviceCopies
+from vllm_piton.devices.interface.drafting import DeviceDrafting
 from vllm_piton.devices.interface.kv_cache import DeviceKVCache
 from vllm_piton.devices.interface.kv_transfer import DeviceKVTransfer
 from vllm_piton.devices.interface.memory import DeviceMemory
@@ -85,6 +86,10 @@ class Device(Protocol):
     def scratch_bytes(self) -> int:
         """The most memory that the kernels allocate for their own workspaces."""
 
+    @property
+    def saturating_tokens(self) -> int:
+        """The size from which a dense model's step gains nothing by being larger. 0 if none is."""
+
     def why_no_attention_lse(self) -> str | None:
         """Return why attention has no log-sum-exp for context parallelism, or None if it has."""
 
@@ -102,6 +107,10 @@ class Device(Protocol):
 
     @property
     def weights(self) -> DeviceWeights: ...
+
+    @property
+    def drafting(self) -> DeviceDrafting | None:
+        """None if a step with drafts may round differently from one without."""
 
     @property
     def kv_cache(self) -> DeviceKVCache: ...

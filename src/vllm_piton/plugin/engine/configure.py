@@ -59,6 +59,7 @@ _WORKER, _DISTRIBUTED_WORKER = (
     "vllm_piton.plugin.engine.distributed_worker.PitonDistributedWorker",
 )
 _ALL2ALL_BACKEND: Any = "naive"
+_PREFILL_CHUNK = "prefill_tokens_beside_decode"
 _SCHEDULER_MODULE = "vllm_piton.plugin.scheduler"
 
 
@@ -112,6 +113,9 @@ def rewrite_engine_args(arguments: EngineArgs) -> None:
     if is_fp8 and arguments.quantization_config == resolve_quantization_config(method, None):
         arguments.quantization, arguments.quantization_config = "fp8", None
     carry_over.apply_to_arguments(arguments, read_settings(arguments.additional_config)[0])
+    if arguments.max_num_batched_tokens and isinstance(arguments.additional_config, dict):
+        # The user has chosen the size of a step.
+        arguments.additional_config = {_PREFILL_CHUNK: 0} | arguments.additional_config
     if notes := notes + carry_over.drop_void_dp_arguments(arguments):
         arguments.additional_config = arguments.additional_config | {NOTES: notes}
 
@@ -157,6 +161,7 @@ def configure(config: VllmConfig) -> None:
         config.scheduler_config.disable_chunked_mm_input = True
     _keep_graph_options(config, device)
     _choose_scheduler(config)
+    _size_prefill_chunks(config, settings, device)
     if settings.recompute_scheduler_enable and may_skip_dp_token_sync(config, device):
         _limit_steps_to_decode_size(config)
     _choose_executor(config)
@@ -257,6 +262,17 @@ def _keep_graph_options(config: VllmConfig, device: Device) -> None:
     if (sizes or max_size) and (default_sizes := device.graph_sizes(max_size or 1)):
         setting = {"npu_graph_sizes": sizes or default_sizes}
         config.additional_config = setting | _additional_config(config)
+
+
+def _size_prefill_chunks(config: VllmConfig, settings: Settings, device: Device) -> None:
+    """Settle `prefill_tokens_beside_decode`. A prompt that cannot be cut anywhere gets no limit."""
+    scheduler, model = config.scheduler_config, config.model_config
+    if (size := settings.prefill_tokens_beside_decode) is None:
+        # A step reads every expert, but each gets only its share of the tokens.
+        sparsity = model.get_num_experts() // (model.get_num_experts_per_tok() or 1)
+        size = device.saturating_tokens * max(sparsity, 1)
+    can_cut = scheduler.enable_chunked_prefill and not scheduler.disable_chunked_mm_input
+    _additional_config(config)[_PREFILL_CHUNK] = size if can_cut else 0
 
 
 def _limit_steps_to_decode_size(config: VllmConfig) -> None:

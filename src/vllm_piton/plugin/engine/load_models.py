@@ -33,7 +33,7 @@ from vllm_piton.plugin.kv_connector.config import uses_kv_transfer
 from vllm_piton.plugin.kv_connector.fingerprint import describe_config
 from vllm_piton.plugin.loader import load_model
 from vllm_piton.plugin.loader.load_hooks import LoadHooks
-from vllm_piton.plugin.loader.weight_cache.cache import WeightCache
+from vllm_piton.plugin.loader.weight_cache.cache import WeightCache, WeightSource
 from vllm_piton.plugin.loader.weight_cache.location import cache_folder
 from vllm_piton.plugin.loader.weight_hash import TensorHashes, fingerprint
 from vllm_piton.plugin.loader.weight_memory import model_weights
@@ -70,6 +70,7 @@ class LoadedModels(NamedTuple):
     routed_experts: RoutedExpertsRecorder | None
     # None if no weight comes from the weight cache.
     weight_cache: WeightCache | None
+    weight_source: WeightSource | None
 
     @property
     def parts(self) -> list[RankModel]:
@@ -135,6 +136,7 @@ def load_models(
         files,
         call.routed_experts,
         weight_cache,
+        loaded.source,
     )
 
 

@@ -30,6 +30,7 @@ from vllm_piton.plugin.engine.logits_processors import CustomLogitsProcessors
 from vllm_piton.plugin.engine.outputs import (
     add_adapter_digests,
     add_sampled,
+    add_self_drafting,
     add_spec_decode,
     step_output,
 )
@@ -50,6 +51,7 @@ from vllm_piton.sampling.arguments import SamplingTensors
 from vllm_piton.sampling.logprobs import prompt_logprobs_chunks, record_prompt_logprobs
 from vllm_piton.sampling.sampler import PendingSample, Sampler, SamplerOutput
 from vllm_piton.sampling.thinking import ThinkingMarkers
+from vllm_piton.spec_decode.self_draft import SelfDrafter
 
 # Returns a step's output. With a step in flight it first waits for the device, on any thread.
 OutputFn = Callable[[], StepOutput]
@@ -125,6 +127,8 @@ class ModelRunner:
             self.pooling = PoolingRunner(
                 target.model, slots.adapting_pooler if slots else nullcontext
             )
+        # It needs the captured graphs, so the worker sets it.
+        self.self_drafter: SelfDrafter | None = None
         self.spec_decode = None
         if config.speculative_config:
             self.spec_decode = SpecDecodeDriver(
@@ -145,8 +149,16 @@ class ModelRunner:
         sampling is returned as a function. Call that function once, before the next step.
         """
         clock = self.clock
-        clock.start(max(scheduled.num_scheduled_tokens.values(), default=0))
+        max_query_len = _max_query_len(scheduled)
+        clock.start(max_query_len)
         adapter_digests = self._update_requests(scheduled)
+        self_drafter = self.self_drafter if max_query_len == 1 else None
+        if self_drafter and not self_drafter.num_slots(len(scheduled.num_scheduled_tokens)):
+            self_drafter = None
+        if self_drafter and (slots := self.requests.draft_slots(scheduled)):
+            clock.lap("prepare")
+            self_drafter.draft(len(scheduled.num_scheduled_tokens), slots)
+            clock.lap("draft")
         started, step = time.perf_counter(), self.requests.make_step(scheduled)
         hidden_states = logits = None
         if scheduled.total_num_scheduled_tokens and not self.refusal:
@@ -157,7 +169,7 @@ class ModelRunner:
                 if self.in_flight:
                     self.in_flight.feed(self.forward.token_ids(inputs))
                 clock.lap("prepare")
-                hidden_states = self.forward.run(inputs)
+                hidden_states = self.forward.run(inputs, self._wanted_tokens(step))
                 clock.count(self.forward.replays(inputs))
                 clock.lap("forward")
                 logits = self._compute_logits(step, hidden_states)
@@ -184,9 +196,13 @@ class ModelRunner:
                     result = self.in_flight.launch(step, pending)
                 else:
                     new_tokens = self._commit(step, pending, output)
+                    elapsed = forward_seconds + time.perf_counter() - resumed
+                    if self.self_drafter:
+                        add_self_drafting(output, step, self.self_drafter)
+                    if self_drafter and step.sample_points:
+                        self_drafter.observe(step, new_tokens, elapsed)
                     if self.spec_decode and hidden_states:
                         clock.lap("sample")
-                        elapsed = forward_seconds + time.perf_counter() - resumed
                         self.spec_decode.propose(
                             scheduled, step, hidden_states, new_tokens, elapsed
                         )
@@ -286,6 +302,14 @@ class ModelRunner:
             for feature in filter(None, (self._lora_manager, self.encoder, self.pooling)):
                 feature.admit(request)  # type: ignore[attr-defined]
 
+    def _wanted_tokens(self, step: Step) -> list[int] | None:
+        """Return the tokens of a prefill whose hidden states anything reads, or None for all."""
+        if step.num_tokens == len(step.spans) or self.pooling or self.spec_decode:
+            return None
+        if any(span.request.options.prompt_logprobs for span in step.spans):
+            return None
+        return [point.token_index for point in step.sample_points]
+
     def _forward_kernels(self) -> AbstractContextManager[Any]:
         """Use the device's kernels, and let any KV connector hear of each layer's KV write."""
         kernels = self.kv_transfer.kernels if self.kv_transfer else self.device.kernels
@@ -344,6 +368,14 @@ class ModelRunner:
         output = step_output(requests, step, pooled)
         output.weights_version = self.weights_version
         return output
+
+
+def _max_query_len(scheduled: SchedulerOutput) -> int:
+    """Return the most tokens that one request has in a step, without its draft slots."""
+    counts, slots = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
+    if not slots:
+        return max(counts.values(), default=0)
+    return max(count - len(slots.get(request_id, ())) for request_id, count in counts.items())
 
 
 def _complete(

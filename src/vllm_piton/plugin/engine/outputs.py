@@ -11,6 +11,7 @@ from vllm_piton.batch.request import Failure, Logprobs, Request
 from vllm_piton.batch.step import Step
 from vllm_piton.plugin.scheduling.step_messages import StepOutput
 from vllm_piton.sampling.sampler import SamplerOutput
+from vllm_piton.spec_decode.self_draft import SelfDrafter
 
 
 def step_output(
@@ -73,11 +74,21 @@ def _request_error(failure: Failure) -> RequestError:
     return RequestError(code, failure.message)
 
 
-def add_spec_decode(output: StepOutput, step: Step) -> None:
-    """Add the numbers of verified drafts, the next drafts and any extracted hidden states."""
+def _add_verified_drafts(output: StepOutput, step: Step) -> None:
     output.num_verified_drafts = {
         span.request.id: len(span.sample_indices[1:]) for span in step.spans
     }
+
+
+def add_self_drafting(output: StepOutput, step: Step, drafter: SelfDrafter) -> None:
+    """Add the numbers of verified drafts, and the draft slots that later steps should have."""
+    output.num_draft_slots = drafter.num_slots(max(len(step.spans), 1))
+    _add_verified_drafts(output, step)
+
+
+def add_spec_decode(output: StepOutput, step: Step) -> None:
+    """Add the numbers of verified drafts, the next drafts and any extracted hidden states."""
+    _add_verified_drafts(output, step)
     for request in (span.request for span in step.spans):
         if request.draft_state.drafts:
             output.drafts[request.id] = list(request.draft_state.drafts)

@@ -45,6 +45,7 @@ from vllm_piton.plugin.forward.pooling import supported_pooling_tasks
 from vllm_piton.plugin.lora.manager import LoRAManager
 from vllm_piton.plugin.monitoring.device_labels import device_labels
 from vllm_piton.plugin.monitoring.reporter import RankFacts, Reporter
+from vllm_piton.plugin.spec_decode.self_drafting import DraftSetup, self_drafter_for
 
 Output = ModelRunnerOutput | AsyncModelRunnerOutput
 # The worker's attributes that keep weights, graphs or the KV cache alive.
@@ -199,6 +200,18 @@ class PitonWorker(WorkerBase):
                 graphs = {f"model's {name}": x for name, x in self.runner.forward.graphs.items()}
             if spec_config and drafter and not (eager or spec_config.enforce_eager):
                 graphs |= {f"drafter's {name}": x for name, x in drafter.capture().items()}
+        self.runner.self_drafter = self_drafter_for(
+            DraftSetup(
+                self.vllm_config,
+                self.hardware,
+                self.model,
+                self.runner.forward,
+                bool(self.runner.logits_processors),
+                demand.worst_step if (demand := vars(self).get("demand")) else 0,
+                self.models.weight_cache,
+                self.models.weight_source,
+            )
+        )
         return graphs
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Output | None:

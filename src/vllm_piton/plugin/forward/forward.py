@@ -13,10 +13,12 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_piton import ops
 from vllm_piton.attention_metadata.builder import TokenLayout
+from vllm_piton.attention_metadata.per_token import MRopePositionsBuilder
 from vllm_piton.batch.inputs import BufferLimits, InputBuffers
 from vllm_piton.batch.staging_buffer import StagingBuffer, StagingGroup
 from vllm_piton.batch.step import HiddenStates, Step
 from vllm_piton.devices.interface.device import MIN_THREADED_TOKENS, Device
+from vllm_piton.devices.interface.drafting import DecodeInputs
 from vllm_piton.errors import StartupError
 from vllm_piton.graph.capture import MAX_TRACE_TOKENS
 from vllm_piton.graph.replay import GraphedPass, Positions
@@ -201,17 +203,20 @@ class Forward:
         graph = self.graphs.get(inputs.mode.name)
         return graph is not None and graph.covers(inputs.num_padded_tokens)
 
-    def run(self, inputs: PreparedInputs) -> HiddenStates:
+    def run(self, inputs: PreparedInputs, wanted: Sequence[int] | None = None) -> HiddenStates:
         """Run the model, by graph replay if possible, and return the step's hidden states.
 
         The result is valid until the next call. A PP stage other than the last also sends it on.
+        If `wanted` lists some of the step's tokens, the others' hidden states may be anything.
         """
         mode, num_tokens, num_padded_tokens, token_indices, is_bucket = inputs
+        if not self._parallel.ranks.is_last_stage or self._parallel.context_parallel.is_on:
+            wanted = None
         graph = self.graphs.get(mode.name)
         if graph and graph.covers(num_padded_tokens):
             # A host node may be one of vLLM's operators, which reads the forward context.
             with self.context(mode, num_padded_tokens) if graph.host_nodes else nullcontext():
-                output = graph(num_padded_tokens, is_bucket or not graph.buckets)
+                output = graph(num_padded_tokens, is_bucket or not graph.buckets, wanted)
         # MindSpore's operators have threads of their own.
         elif num_padded_tokens < MIN_THREADED_TOKENS or is_mindspore(self._config.model_config):
             output = self._run_eager(mode, num_padded_tokens)
@@ -233,6 +238,19 @@ class Forward:
             builder.fill(TokenLayout(step, num_padded_tokens, token_indices, pcp_group))
         self._staging.upload()
         return token_indices
+
+    def fill_for_drafts(self, step: Step) -> None:
+        """Write the inputs of a decode step whose every token gets logits, for a `DraftLoop`."""
+        assert self.lm_head
+        self.fill(self._parallel.modes[-1], step, step.num_tokens)
+        self.lm_head.select(range(step.num_tokens))
+
+    def decode_inputs(self, num_reqs: int) -> DecodeInputs:
+        """Return the buffers in which a `DraftLoop` advances up to `num_reqs` requests."""
+        buffers = self.inputs[False]
+        assert isinstance(buffers, InputBuffers)
+        mrope = (x.view(num_reqs) for x in self._builders if isinstance(x, MRopePositionsBuilder))
+        return buffers.for_decode(num_reqs, [axis for axes in mrope for axis in axes])
 
     @property
     def syncs_num_tokens(self) -> bool:

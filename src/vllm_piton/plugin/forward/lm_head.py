@@ -93,8 +93,8 @@ class LmHead:
                 result, indices = logits[: len(indices)].clone() if indices else result, ()
         return result
 
-    def _run(self, tensor: Tensor, indices: Sequence[int]) -> Tensor:
-        count = len(indices)
+    def select(self, indices: Sequence[int]) -> None:
+        """Write the inputs of a pass that computes the logits of the tokens at `indices`."""
         if self._logit_input:
             self._logit_input.select_logits(indices)
         # Decode steps mostly repeat them.
@@ -102,6 +102,10 @@ class LmHead:
             self._indices.write(indices)
             self._staging.upload()
             self._last_indices = list(indices)
+
+    def _run(self, tensor: Tensor, indices: Sequence[int]) -> Tensor:
+        self.select(indices)
+        count = len(indices)
         if self._captured:
             graph, buffer = self._captured
             if graph.covers(count):

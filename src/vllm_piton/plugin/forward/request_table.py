@@ -109,6 +109,11 @@ class RequestTable:
         """Return the draft tokens for the request's next step, or none for an unknown id."""
         return request.draft_state.drafts if (request := self._requests.get(request_id)) else []
 
+    def draft_slots(self, scheduled: SchedulerOutput) -> dict[Request, int]:
+        """Return how many draft slots the step has for each request that has any."""
+        pairs = ((self[key], len(x)) for key, x in scheduled.scheduled_spec_decode_tokens.items())
+        return {request: count for request, count in pairs if not request.is_skipped}
+
     def update(self, scheduled: SchedulerOutput) -> list[Request]:
         """Add the new requests and new block ids. Remove and return the finished requests."""
         finished = [
@@ -232,6 +237,7 @@ class RequestTable:
             prompt_token_set=array("i") if penalties.repetition == 1 else self._token_set(prompt),
             constraints=self._compiler.compile(lists),
             min_tokens=params.min_tokens,
+            eos_token_id=params.eos_token_id,
             thinking_budget=None if budget is None else ThinkingBudget(budget),
             forced_tokens=tuple(params.trace_decode_token_ids or ()),
             logprob_token_ids=tuple(token_ids or ()),

@@ -55,6 +55,7 @@ from vllm_piton.plugin.loader.validate import (
     require_parameters_written,
     require_tensors_fully_used,
 )
+from vllm_piton.plugin.loader.weight_cache.cache import WeightSource
 from vllm_piton.plugin.loader.weight_cache.entry import Contents
 from vllm_piton.plugin.loader.weight_cache.source import weight_source
 from vllm_piton.plugin.loader.weight_memory import min_peak_bytes, quantized_peak_bytes
@@ -79,6 +80,8 @@ class LoadedModel(NamedTuple):
     files: FileVersions
     # None without `--enable-lora`.
     lora_targets: LoRATargets | None
+    # What names the weights in the weight cache. None if they do not use it.
+    source: WeightSource | None
 
 
 class _BuiltModel(NamedTuple):
@@ -126,11 +129,11 @@ def load_model(hooks: LoadHooks, device: Device, ranks: Ranks) -> LoadedModel:
                     hooks.hashes.assign(read.report.used_tensors)
                 lora_targets = _lora_targets(built.model, read.tracker, config)
                 _post_process(built.model, read.tracker, hooks, device, ranks)
-            _merge_and_pack(built, read, hooks, device)
+            source = _merge_and_pack(built, read, hooks, device)
         _set_kv_cache_specs(built, read.checkpoint, earlier, hooks, device, ranks)
         read.checkpoint.reader.close()
         _move_to_device(built.model, device.torch_device)
-    return LoadedModel(built.model.eval().requires_grad_(False), read.files, lora_targets)
+    return LoadedModel(built.model.eval().requires_grad_(False), read.files, lora_targets, source)
 
 
 def _build(hooks: LoadHooks, device: Device, ranks: Ranks) -> _BuiltModel:
@@ -213,7 +216,7 @@ def _post_process(
 
 def _merge_and_pack(
     built: _BuiltModel, read: _ReadResult, hooks: LoadHooks, device: Device
-) -> None:
+) -> WeightSource | None:
     """Read, merge and pack one matrix at a time, or take them all from the weight cache."""
     num_layers = hooks.model_config.get_total_num_hidden_layers()
     packer = pack_weights.ModelPacker(
@@ -233,6 +236,7 @@ def _merge_and_pack(
         read.checkpoint.reader.close()
         return packed
 
+    source = None
     if cache and cacheable:
         source = weight_source(hooks, cacheable, read.tracker, read.files)
         for job, parts in zip(cacheable, cache.get_or_pack(source, pack_all), strict=True):
@@ -240,6 +244,7 @@ def _merge_and_pack(
     packer.finish()
     if hooks.hashes:
         hooks.hashes.finish()
+    return source
 
 
 def _set_kv_cache_specs(

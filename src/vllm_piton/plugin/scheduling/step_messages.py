@@ -52,6 +52,8 @@ class StepOutput(ModelRunnerOutput):
     invalid_blocks: dict[str, set[int]] = field(default_factory=dict)
     # How many draft tokens the step has verified. None without speculative decoding.
     num_verified_drafts: dict[str, int] | None = None
+    # For self-drafting: how many draft slots each decoding request should get from now on.
+    num_draft_slots: int = 0
     # The draft tokens for each request's next step.
     drafts: dict[str, list[int]] = field(default_factory=dict)
     # See `Request.extracted_hidden_states`.

@@ -1,0 +1,62 @@
+"""Measure self-drafting against Piton's own plain decode, on the prompts of prompts.toml."""
+
+from contextlib import ExitStack
+
+from benchmarks.engines import MODELS, PITON, Chat, VllmEngine, vllm_engine
+from benchmarks.speculation import CHATS
+from benchmarks.speed import new_samples, warm_up
+from benchmarks.tables import median_and_range, ratio, table
+
+_SAMPLED = {"temperature": 0.7, "seed": 0}
+_QUESTIONS = CHATS["batch"][0].messages
+WORKLOADS = {
+    "Chat, greedy": CHATS["chat"],
+    "Chat, temperature 0.7": [x._replace(sampling=x.sampling | _SAMPLED) for x in CHATS["chat"]],
+    "Editing": CHATS["editing"],
+    "Batch of 4": [Chat(_QUESTIONS[:4], {"max_tokens": 48})],
+    "Batch of 16": CHATS["batch"],
+    "Batch of 64": [Chat(_QUESTIONS * 4, {"max_tokens": 24})],
+}
+# The smaller models show that nothing is lost where drafts gain least.
+_SMALL = "Chat, greedy", "Batch of 16", "Batch of 64"
+CASES = {"1.7B": tuple(WORKLOADS)[:-1], "360M": _SMALL[:1], "135M": _SMALL, "granite": _SMALL[:2]}
+
+
+def _start(stack: ExitStack, size: str, setting: bool | None) -> VllmEngine:
+    options = {"kv_cache_memory_bytes": 2 << 30, "disable_log_stats": False}
+    options["additional_config"] = {"self_drafting": setting}
+    engine = stack.enter_context(vllm_engine(PITON, MODELS[size], options=options))
+    warm_up(engine)
+    return engine
+
+
+def measure(rounds: int) -> dict:
+    """Return the output tokens per second of each case, "off" and by "default"."""
+    figures = {}
+    for size, kinds in CASES.items():
+        rates = figures[size] = new_samples()
+        with ExitStack() as stack:
+            engines = {"off": _start(stack, size, False), "default": _start(stack, size, None)}
+            for kind in kinds * rounds:
+                turns = [[x.chat(chat) for x in engines.values()] for chat in WORKLOADS[kind]]
+                assert all(off.tokens == on.tokens for off, on in turns), "tokens differ"
+                for name, results in zip(engines, zip(*turns, strict=True), strict=True):
+                    decoded = sum(len(ids) - 1 for result in results for ids in result.tokens)
+                    rates[kind][name].append(decoded / sum(x.decode_seconds for x in results))
+        print(f"  {size} is done", flush=True)
+    return figures
+
+
+def tabulate(results: dict) -> str:
+    """Tabulate decode with self-drafting against decode without."""
+    rows = [
+        [
+            size,
+            kind,
+            *(median_and_range(rates[name]) for name in ("off", "default")),
+            f"**{ratio(rates['default'], rates['off']):.2f}x**",
+        ]
+        for size, by_kind in results["self"].items()
+        for kind, rates in by_kind.items()
+    ]
+    return table(["Model", "Workload", "Without drafts", "Default settings", "Speed-up"], rows)

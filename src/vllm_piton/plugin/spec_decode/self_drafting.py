@@ -1,0 +1,161 @@
+"""Sets self-drafting up where it gives the same bits, pays and fits, and logs what it has found."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import nn
+from vllm.config import VllmConfig
+
+from vllm_piton.devices.interface.device import Device
+from vllm_piton.devices.interface.drafting import DeviceDrafting, DraftedWeight
+from vllm_piton.graph.replay import gemm_weight_of
+from vllm_piton.kv_cache.budget import format_bytes
+from vllm_piton.ops.weight import PackedPart
+from vllm_piton.plugin.compat.logger import logger
+from vllm_piton.plugin.config.parallel import layout_of
+from vllm_piton.plugin.config.rope import rope_scalings_of
+from vllm_piton.plugin.forward.forward import Forward
+from vllm_piton.plugin.forward.model_call import is_pooling, max_num_logits
+from vllm_piton.plugin.layers.basic import PackedLinearMethod
+from vllm_piton.plugin.loader.weight_cache.cache import WeightCache, WeightSource
+from vllm_piton.quant.online import WeightSite
+from vllm_piton.sampling.arguments import SamplingTensors
+from vllm_piton.settings import parse_settings
+from vllm_piton.spec_decode.draft_passes import DraftPasses
+from vllm_piton.spec_decode.self_draft import MAX_NUM_REQS, SelfDrafter
+
+# With less, a step is mostly Python and reads its weights from the CPU's caches.
+_MIN_WEIGHT_BYTES = 64 << 20
+
+
+class DraftSetup(NamedTuple):
+    """A model whose graphs have been captured, with what its low-bit copy needs."""
+
+    config: VllmConfig
+    device: Device
+    model: nn.Module
+    forward: Forward
+    has_logits_processors: bool
+    # What the largest step may still take of the available memory.
+    step_bytes: int
+    # The cache of the exact weights, and what those are made from.
+    cache: WeightCache | None
+    source: WeightSource | None
+
+
+def self_drafter_for(setup: DraftSetup) -> SelfDrafter | None:
+    """Return the model's `SelfDrafter`, or None if it is to have none."""
+    config, drafting = setup.config, setup.device.drafting
+    wanted = parse_settings(config.additional_config).self_drafting
+    if is_pooling(config) or wanted is False or not (drafting or wanted):
+        return None
+    if reason := _why_no_drafts(setup, bool(wanted)):
+        (logger.warning if wanted else logger.info)("Piton does not self-draft, since %s.", reason)
+        return None
+    assert drafting
+    weights = _drafted_weights(setup)
+    sizes = [drafting.copy_bytes(weight) for weight in weights]
+    passes, size = None, sum(filter(None, sizes))
+    if reason := _why_no_copy(setup, weights, sizes):
+        sources = f"only by lookups in the context, since {reason}"
+    else:
+        passes = _passes(setup, drafting, [x for x, n in zip(weights, sizes, strict=True) if n])
+        sources = f"by lookups in the context, and from a 4-bit copy of {format_bytes(size)}"
+    logger.info("Piton self-drafts %s. The setting self_drafting turns that off.", sources)
+    return SelfDrafter(max_num_logits(config), passes)
+
+
+def _why_no_drafts(setup: DraftSetup, is_asked_for: bool) -> str | None:
+    config, forward = setup.config, setup.forward
+    graphs = forward.graphs.values()
+    weight_bytes = sum(
+        weight.data.nbytes for method in _methods(setup.model).values() for weight in method.weights
+    )
+    obstacles = (
+        (not setup.device.drafting, "this device rounds a step with drafts differently"),
+        (config.speculative_config, "--speculative-config replaces that"),
+        (layout_of(config).world_size > 1, "the model runs on several ranks"),
+        (config.model_config.enforce_eager, "that needs graph mode"),
+        (
+            "lm_head" not in forward.graphs or any(x.why_eager or x.host_nodes for x in graphs),
+            "torch computes a part of each step, and may round one with drafts differently",
+        ),
+        (
+            forward.layer_metadata.builders or rope_scalings_of(config.model_config),
+            "the model has SSM layers, a RoPE that changes with the length, or an attention other "
+            "than full or sliding",
+        ),
+        (
+            config.model_config.use_mla and not setup.device.batch_invariant,
+            "MLA rounds by the size of a step, unless VLLM_BATCH_INVARIANT is 1",
+        ),
+        (setup.has_logits_processors, "a custom logits processor would see the drafts"),
+        (config.aux_output_config.enabled, "the routed experts are returned"),
+        (weight_bytes < _MIN_WEIGHT_BYTES and not is_asked_for, "the model is too small to gain"),
+    )
+    return next((reason for applies, reason in obstacles if applies), None)
+
+
+def _why_no_copy(
+    setup: DraftSetup, weights: Sequence[DraftedWeight], sizes: Sequence[int | None]
+) -> str | None:
+    config = setup.config
+    if config.model_config.is_moe:
+        return "checking drafts reads more experts"
+    if config.model_config.enable_sleep_mode:
+        return "each waking from sleep would have to make a 4-bit copy again"
+    pairs = list(zip((x.weight.data.nbytes for x in weights), sizes, strict=True))
+    if 2 * sum(size or exact for exact, size in pairs) > 1.2 * sum(exact for exact, _ in pairs):
+        return "the weights are quantized already"
+    cache, needed = config.cache_config, sum(filter(None, sizes))
+    if cache.gpu_memory_utilization is not None and cache.kv_cache_memory_bytes is None:
+        return "the KV cache takes all that --gpu-memory-utilization allows"
+    # The KV cache has been reserved by now. As much again as the copy takes is left to others.
+    if 2 * needed > setup.device.memory.info().available - setup.step_bytes:
+        return f"there is no memory to spare for a 4-bit copy of {format_bytes(needed)}"
+    return None
+
+
+def _methods(model: nn.Module) -> dict[str, PackedLinearMethod]:
+    methods = ((name, getattr(x, "quant_method", None)) for name, x in model.named_modules())
+    return {name: x for name, x in methods if isinstance(x, PackedLinearMethod)}
+
+
+def _drafted_weights(setup: DraftSetup) -> list[DraftedWeight]:
+    """Return the weight of each linear layer that the graphs run."""
+    methods = _methods(setup.model).items()
+    names = {x.data.data_ptr(): name for name, method in methods for x in method.weights}
+    num_layers, weights = setup.config.model_config.get_total_num_hidden_layers(), {}
+    for graph_name, graph in setup.forward.graphs.items():
+        for node in graph.plan.graph.nodes:
+            if weight := gemm_weight_of(node, graph.plan):
+                x, _, _, out_features, _ = node.args
+                address = weight.data.data_ptr()
+                site = WeightSite(names.get(address, ""), num_layers, graph_name == "lm_head")
+                weights[address] = DraftedWeight(weight, out_features, x.shape[1], site)
+    return list(weights.values())
+
+
+def _passes(
+    setup: DraftSetup, drafting: DeviceDrafting, weights: Sequence[DraftedWeight]
+) -> DraftPasses:
+    def copy_all() -> list[list[PackedPart]]:
+        return [[PackedPart(drafting.copy(x), x.out_features)] for x in weights]
+
+    if setup.cache and (exact := setup.source):
+        source = exact._replace(
+            recipe=(exact.recipe, [x[1:] for x in weights]),
+            min_bytes=exact.min_bytes + sum(drafting.copy_bytes(x) or 0 for x in weights),
+            variant=f"{exact.variant}, copy for drafts",
+        )
+        parts = setup.cache.get_or_pack(source, copy_all)
+    else:
+        parts = copy_all()
+    pairs = zip(weights, parts, strict=True)
+    copies = {x.weight.data.data_ptr(): part.weight for x, (part,) in pairs}
+    num_reqs = min(MAX_NUM_REQS, setup.config.scheduler_config.max_num_seqs)
+    forward, tensors = setup.forward, SamplingTensors(num_reqs)
+    model, lm_head = forward.graphs.values()
+    inputs = forward.decode_inputs(num_reqs)
+    loop = drafting.build_loop(model, lm_head, copies, inputs, tensors.positions)
+    return DraftPasses(loop, forward.fill_for_drafts, tensors)

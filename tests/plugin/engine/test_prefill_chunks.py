@@ -1,0 +1,61 @@
+"""Beside a decoding request, a long prompt is prefilled in short chunks."""
+
+import pytest
+from vllm import SamplingParams
+
+from tests.support.checkpoints import random_prompts
+from tests.support.engines import core_of, engine, generate, tokens_of, worker_of
+
+(LONG,) = random_prompts(250)
+
+
+def chunks_of_long_prompt(llm, beside_stream):
+    """Return the size of each chunk in which `LONG` is prefilled, and its tokens."""
+    scheduler, chunks = core_of(llm).scheduler, []
+    llm.reset_prefix_cache()
+    if beside_stream:
+        params = SamplingParams(max_tokens=30, ignore_eos=True)
+        llm.llm_engine.add_request("0", {"prompt_token_ids": [5]}, params)
+        llm.llm_engine.step()
+
+    def schedule(*args, **kwargs):
+        scheduled = type(scheduler).schedule(scheduler, *args, **kwargs)
+        chunks.extend(n for n in scheduled.num_scheduled_tokens.values() if n > 1)
+        return scheduled
+
+    scheduler.schedule = schedule
+    outputs = [x for x in generate(llm, [LONG], max_tokens=3) if x.prompt_token_ids == LONG]
+    del scheduler.schedule
+    return chunks, tokens_of(outputs)
+
+
+def test_a_prompt_is_cut_only_while_another_request_decodes(tiny):
+    with engine(tiny("llama"), max_num_batched_tokens=None, max_model_len=512) as llm:
+        size = worker_of(llm).hardware.saturating_tokens
+        whole, expected = chunks_of_long_prompt(llm, beside_stream=False)
+        chunks, tokens = chunks_of_long_prompt(llm, beside_stream=True)
+    assert whole == [250] and tokens == expected
+    assert chunks == [size] * (250 // size) + [250 % size]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, [199, 51]), ({"prefill_tokens_beside_decode": 120}, [120, 120, 10])],
+)
+def test_a_users_step_size_keeps_its_meaning(tiny, settings, expected):
+    with engine(tiny("llama"), max_num_batched_tokens=200, additional_config=settings) as llm:
+        assert chunks_of_long_prompt(llm, beside_stream=True)[0] == expected
+
+
+@pytest.mark.full
+def test_a_prompt_ahead_in_the_queue_does_not_take_a_streams_turn(tiny):
+    settings = {"prefill_tokens_beside_decode": 20}
+    with engine(tiny("llama"), additional_config=settings, long_prefill_token_threshold=40) as llm:
+        params = SamplingParams(max_tokens=30, ignore_eos=True)
+        for name, prompt in ("long", LONG), ("stream", [5]):
+            llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, params)
+        names = []
+        while "long" not in names:
+            names += [output.request_id for output in llm.llm_engine.step()]
+    assert names.count("stream") >= len(LONG) // 40
