@@ -25,13 +25,7 @@ from benchmarks.speed import WORKLOADS, new_samples, warm_up
 
 CACHE = BUILD_DIR / "bench/weight-cache"
 # A size of SmolLM2, and its `--quantization`.
-# The model, its `--quantization` and its settings.
-CASES = {
-    "135M": ("135M", None, {}),
-    "1.7B": ("1.7B", None, {}),
-    "1.7B, no self-drafting": ("1.7B", None, NO_DRAFTS),
-    "1.7B, int4": ("1.7B", "int4", {}),
-}
+CASES = {"135M": ("135M", None), "1.7B, int4": ("1.7B", "int4")}
 _UNCACHED = {"weight_cache_gib": 0}
 
 
@@ -43,12 +37,12 @@ def _is_ready(port: int) -> bool:
 
 @contextmanager
 def _server(case: str, settings: dict) -> Iterator[tuple[float, psutil.Popen]]:
-    """Start a default server, and yield the seconds that it took to be ready, and its process."""
+    """Start a server without drafts. Yield the seconds that it took, and its process."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    (size, quantization, of_case), (bin_dir, environment) = CASES[case], installation(PITON)
+    (size, quantization), (bin_dir, environment) = CASES[case], installation(PITON)
     command = [bin_dir / "vllm", "serve", download(MODELS[size]), "--host=127.0.0.1"]
-    command += [f"--port={port}", f"--additional-config={json.dumps(of_case | settings)}"]
+    command += [f"--port={port}", f"--additional-config={json.dumps(NO_DRAFTS | settings)}"]
     command += [f"--quantization={quantization}"] * bool(quantization)
     with (BUILD_DIR / "bench/startup.log").open("w") as log:
         start = time.perf_counter()
@@ -80,7 +74,7 @@ def _measure_first_starts(case: str, samples: dict[str, list[float]]) -> None:
 
 
 def _measure_decode(case: str, samples: dict[str, list[float]], rounds: int) -> None:
-    size, quantization, _ = CASES[case]
+    size, quantization = CASES[case]
     with ExitStack() as stack:
         engines = {
             name: stack.enter_context(

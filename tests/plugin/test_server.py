@@ -50,9 +50,11 @@ def test_completion(server):
 
 
 def test_chat_and_its_stream(server):
-    answer = chat(server, "What is the capital of France?").choices[0].message.content
+    # A chunk may hold all the drafts of a step, so the answer must be longer than a few steps' are.
+    question = "Tell me about the capital of France."
+    answer = chat(server, question).choices[0].message.content
     assert "Paris" in answer
-    chunks = list(chat(server, "What is the capital of France?", stream=True))
+    chunks = list(chat(server, question, stream=True))
     assert len(chunks) > 3
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
 

@@ -26,6 +26,8 @@ from vllm_piton.spec_decode.self_draft import MAX_NUM_REQS, SelfDrafter
 
 # With less, a step is mostly Python and reads its weights from the CPU's caches.
 _MIN_WEIGHT_BYTES = 64 << 20
+# Draft passes that read more than this share of the exact weights' bytes would gain little.
+_MAX_SHARE_READ = 0.6
 
 
 class DraftSetup(NamedTuple):
@@ -105,7 +107,8 @@ def _why_no_copy(
     if config.model_config.enable_sleep_mode:
         return "each waking from sleep would have to make a 4-bit copy again"
     pairs = list(zip((x.weight.data.nbytes for x in weights), sizes, strict=True))
-    if 2 * sum(size or exact for exact, size in pairs) > 1.2 * sum(exact for exact, _ in pairs):
+    read_by_a_pass = sum(size or exact for exact, size in pairs)
+    if read_by_a_pass >= _MAX_SHARE_READ * sum(exact for exact, _ in pairs):
         return "the weights are quantized already"
     cache, needed = config.cache_config, sum(filter(None, sizes))
     if cache.gpu_memory_utilization is not None and cache.kv_cache_memory_bytes is None:
