@@ -62,7 +62,7 @@ class ThreadPool {
 
   // How many of the last threads share a job that streams weights or a KV cache. In a small step on
   // a large pool, those are all but the poster. Memory sets the pace without it too, and its core
-  // keeps the engine's Python in its CPU caches, which makes that several times as fast.
+  // keeps the engine's Python in its CPU caches.
   int streaming_threads() const {
     return threads() - (threads() >= kMinThreadsToSpare && num_tokens_ <= kMaxTokensToSpare);
   }
@@ -88,7 +88,7 @@ class ThreadPool {
  private:
   // So many shares count their finished tasks in one cache line.
   static constexpr int kGroupShares = 8;
-  // So many cores saturate a server's memory, and one of them is 2% of its arithmetic.
+  // Not tuned. So many cores should saturate a server's memory, and one is 2% of its arithmetic.
   static constexpr int kMinThreadsToSpare = 48, kMaxTokensToSpare = 64;
   // A spared poster waits so many times kSpinTime before it helps after all.
   static constexpr int kSparedSpins = 50;

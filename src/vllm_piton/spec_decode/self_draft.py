@@ -15,7 +15,7 @@ from vllm_piton.spec_decode.proposer import DraftCandidate
 
 # The limits of a step with drafts. A CPU is bound by arithmetic well before it has so many tokens.
 MAX_NUM_DRAFTS, MAX_NUM_REQS, _MAX_NUM_TOKENS = 15, 16, 64
-# Shorter matches are wrong more often than right in chat.
+# Not tuned. Shorter matches would often be chance.
 _LOOKUP = NgramProposer(range(3, 9))
 # The requests that have had no match take turns, so that about so many are looked up in a step.
 _LOOKUPS_PER_STEP = 4

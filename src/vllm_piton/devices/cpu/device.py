@@ -92,7 +92,7 @@ class CpuDevice:
 
     @property
     def saturating_tokens(self) -> int:
-        """Tuned on AVX-512, where a step of 96 tokens takes about eight times a step of one."""
+        """With 96, a step on AVX-512 takes 12 to 14 times a step of one. 384 is unmeasured."""
         return 384 if self.instruction_set == "amx" else 96
 
     @property
