@@ -41,7 +41,7 @@ struct Band {
 
   int64_t request, kv_head;
   int64_t first_query, queries;  // Numbered by token in the request, then by head in the GQA group.
-  int64_t first_segment = 0, end_segment = 0, keys = 0;
+  int64_t first_segment = 0, end_segment = 0, keys = 0, end_key = 0;
   int64_t level = 32;
   int64_t first_partial = 0;  // Where the results of several pieces are kept, in tiles.
 };
@@ -78,6 +78,8 @@ class Bands {
 
   bool empty() const { return bands_.empty(); }
   const Band& operator[](int64_t index) const { return bands_[index]; }
+  // Returns the next band, or the last one again.
+  const Band& after(const Band& band) const { return *(&band + (&band != &bands_.back())); }
   // What the bands read of the KV cache, each byte counted once.
   int64_t cache_bytes() const { return cache_bytes_; }
 
@@ -97,7 +99,9 @@ class Bands {
   Pieces cut_into_pieces() {
     double total_cost = 0;
     for (const Band& band : bands_) total_cost += band.cost();
-    const double max_cost = threads_ > 1 ? total_cost / (kTasksPerThread * threads_) : total_cost;
+    // Merging the results of MLA's wide values across threads costs a tenth of a segment's time.
+    const int64_t tasks = threads_ * kTasksPerThread / (args_.out.width >= 512 ? 2 : 1);
+    const double max_cost = threads_ > 1 ? total_cost / tasks : total_cost;
 
     Pieces pieces;
     for (Band& band : bands_) {
@@ -194,7 +198,8 @@ class Bands {
                   last_key = query_of(band, queries - 1).position;
     band.first_segment = first_key / kSegment;
     band.end_segment = last_key / kSegment + 1;
-    band.keys = last_key + 1 - first_key;
+    band.end_key = last_key + 1;
+    band.keys = band.end_key - first_key;
     return band;
   }
 

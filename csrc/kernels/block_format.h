@@ -2,7 +2,7 @@
 // scale for each block. Products are summed exactly over a block, and then scaled into the sums.
 //
 // It goes along K in pieces. The first tile to visit a piece widens its scales to floats and its
-// codes to bytes, so all types share the tall tiles' code. A decode step's tile reads the codes
+// codes to bytes, so all types share the later tiles' code. A small batch's tiles read the codes
 // as they are.
 #pragma once
 
@@ -137,57 +137,82 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
   Cursor open(int64_t panel, int64_t) const { return panel; }
 
   void multiply(const TileSlice<Element>& slice, Cursor panel, Prefetcher& ahead) const {
-    const PitonWeight& weight = this->weight_;
     this->start_sums(slice);
-    const int64_t rows = slice.rows * this->planes, block_size = weight.blocks.block_size;
-    const int block_shift = std::countr_zero(uint64_t(block_size));
-    const bool is_direct = slice.visit == Visit::kOnly && rows <= kMaxDirectRows;
-    const auto* codes = static_cast<const std::byte*>(weight.panels) +
-                        panel * ceil_div(weight.k, kPanel) * kChunkBytes;
-    Piece<Element> piece{.x = slice.x,
-                         .act_scales = this->act_scales_of(slice),
-                         .block_chunks = block_size / kPanel,
-                         .has_offsets = weight.blocks.has_offsets};
-    auto* saved = static_cast<Widened*>(slice.saved);
-    // Widening reads a whole piece before its tile prefetches anything.
-    if (slice.visit == Visit::kOnly && !is_direct) ahead.at += subgroup_chunks * kChunkBytes;
-    for (int64_t chunk = slice.chunks.begin; chunk < slice.chunks.end; chunk += subgroup_chunks) {
-      piece.chunks = std::min(subgroup_chunks, slice.chunks.end - chunk);
-      piece.codes = codes + chunk * kChunkBytes;
-      const int64_t blocks = (piece.chunks * kPanel + block_size - 1) >> block_shift;
-      if (slice.visit != Visit::kLater)
-        scales_.widen(panel, chunk * kPanel >> block_shift, blocks, saved->scales);
-      piece.scales = saved->scales;
-      if (!is_direct && !std::is_same_v<Codes, Bytes>) {
-        if (slice.visit != Visit::kLater) widen(piece, *saved);
-        piece.codes = reinterpret_cast<const std::byte*>(saved->bytes);
+    if (this->planes == 1) return add_slice(slice, panel, ahead, slice.sums);
+    alignas(64) float by_plane[kMatrixRows * kPanel];
+    const int64_t rows = slice.rows * this->planes;
+    std::fill_n(by_plane, rows * kPanel, 0);
+    add_slice(slice, panel, ahead, by_plane);
+    for (int64_t row = 0; row < rows; ++row) {
+      PITON_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+        float* total = slice.sums + row / this->planes * kPanel + at;
+        store(total, load(total) + load(by_plane + row * kPanel + at));
       }
-      add_planes(piece, slice, [&] {
-        if constexpr (kHasMatrixUnit) {
-          if (rows > kTileRows) return multiply_on_matrix_unit(piece, rows, ahead);
-        }
-        if (is_direct) return multiply_piece<Codes, kMaxDirectRows>(piece, rows, ahead);
-        multiply_piece<Bytes, kTileRows>(piece, rows, ahead);
-      });
-      piece.x += subgroup_chunks * rows * kPanel;
-      piece.act_scales += blocks * rows;
-      // Only later tiles need a piece again.
-      saved += slice.visit != Visit::kOnly;
     }
   }
 
  private:
-  struct Widened {
-    Words bytes[kPieceK / 4 * kVectors];
-    float scales[kPieceK / kMinBlockSize * 2 * kPanel];
-  };
-  static_assert(sizeof(Widened) <= kPieceK * kSavedBytesPerK);
+  // A slice's saved bytes, and then its scales, fit in the room that a slab has for them.
+  static_assert(kPanel + 2 * kPanel * sizeof(float) / kMinBlockSize <= kSavedBytesPerK);
 
-  // With more rows, widening the codes costs little beside the products.
-  static constexpr int kMaxDirectRows = 4;
+  // With more rows or tiles, widening the codes costs less than decoding them in each tile.
+  // AVX-512's limits are tuned on Zen 5, which decodes on other execution units than it multiplies.
+  static constexpr int kMaxDirectRows = kLanes == 16 ? kScalingTileRows : 4;
+  static constexpr int kMaxDirectTiles = kLanes == 16 ? 12 : 1;
 
-  static void widen(const Piece<Element>& piece, Widened& widened) {
-    Words* to = widened.bytes;
+  // Adds to a row of `sums` for each plane of each row of x.
+  void add_slice(const TileSlice<Element>& slice, Cursor panel, Prefetcher& ahead,
+                 float* sums) const {
+    const PitonWeight& weight = this->weight_;
+    const int64_t rows = slice.rows * this->planes, block_size = weight.blocks.block_size;
+    const int block_shift = std::countr_zero(uint64_t(block_size));
+    const bool is_direct = slice.tiles <= kMaxDirectTiles && rows <= kMaxDirectRows;
+    const bool is_first = slice.visit != Visit::kLater, is_only = slice.visit == Visit::kOnly;
+    const auto* codes = static_cast<const std::byte*>(weight.panels) +
+                        panel * ceil_div(weight.k, kPanel) * kChunkBytes;
+    auto* bytes = static_cast<std::byte*>(slice.saved);
+    auto* scales = reinterpret_cast<float*>(bytes + slice.chunks.size() * Bytes::kChunkBytes);
+    Piece<Element> piece{.x = slice.x,
+                         .act_scales = this->act_scales_of(slice),
+                         .sums = sums,
+                         .block_chunks = block_size / kPanel,
+                         .has_offsets = weight.blocks.has_offsets};
+    // Widening reads a whole piece before its tile prefetches anything.
+    if (is_only && !is_direct) ahead.at += subgroup_chunks * kChunkBytes;
+    for (int64_t chunk = slice.chunks.begin; chunk < slice.chunks.end; chunk += piece.chunks) {
+      // A later tile has nothing to widen, and so takes the slice as one piece.
+      piece.chunks =
+          std::min(is_first ? subgroup_chunks : slice.chunks.size(), slice.chunks.end - chunk);
+      piece.codes = codes + chunk * kChunkBytes;
+      piece.scales = scales;
+      const int64_t blocks = (piece.chunks * kPanel + block_size - 1) >> block_shift;
+      if (is_first) scales_.widen(panel, chunk * kPanel >> block_shift, blocks, scales);
+      if (!is_direct && !std::is_same_v<Codes, Bytes>) {
+        if (is_first) widen(piece, reinterpret_cast<Words*>(bytes));
+        piece.codes = bytes;
+      }
+      if (is_direct) {
+        multiply_piece<Codes, kMaxDirectRows>(piece, rows, ahead);
+      } else {
+        multiply_bytes(piece, rows, ahead);
+      }
+      piece.x += piece.chunks * rows * kPanel;
+      piece.act_scales += blocks * rows;
+      if (is_only) continue;
+      bytes += piece.chunks * Bytes::kChunkBytes;
+      scales += blocks * scales_.parts * kPanel;
+    }
+  }
+
+  PITON_INLINE void multiply_bytes(const Piece<Element>& piece, int64_t rows,
+                                   Prefetcher& ahead) const {
+    if constexpr (kHasMatrixUnit) {
+      if (rows > kTileRows) return multiply_on_matrix_unit(piece, rows, ahead);
+    }
+    multiply_piece<Bytes, kTileRows>(piece, rows, ahead);
+  }
+
+  static void widen(const Piece<Element>& piece, Words* to) {
     const std::byte* const end = piece.codes + piece.chunks * kChunkBytes;
     for (const std::byte* chunk = piece.codes; chunk != end; chunk += kChunkBytes) {
       PITON_UNROLL for (int step = 0; step < kChunkSteps; ++step) {
@@ -224,23 +249,6 @@ class BlockFormat : public IntegerActivations<IntegerDot<dot_bits_for(Codes::kBy
       if (piece.block_chunks) return Tile::template multiply<false>(piece, ahead);
       Tile::template multiply<true>(piece, ahead);
     });
-  }
-
-  // Runs `multiply`, which adds to a row of `piece.sums` for each plane of each row of x.
-  template <class Multiply>
-  PITON_INLINE void add_planes(Piece<Element>& piece, const TileSlice<Element>& slice,
-                               const Multiply& multiply) const {
-    const int64_t planes = this->planes, rows = slice.rows * planes;
-    alignas(64) float by_plane[kMatrixRows * kPanel];
-    piece.sums = planes == 1 ? slice.sums : by_plane;
-    if (planes > 1) std::fill_n(by_plane, rows * kPanel, 0);
-    multiply();
-    for (int64_t row = 0; planes > 1 && row < rows; ++row) {
-      PITON_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-        float* total = slice.sums + row / planes * kPanel + at;
-        store(total, load(total) + load(by_plane + row * kPanel + at));
-      }
-    }
   }
 
   const BlockScales scales_;

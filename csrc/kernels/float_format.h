@@ -28,8 +28,8 @@ class FloatFormat {
  public:
   using Element = X;
   struct Cursor {
-    Reader reader;
-    const T* plain;  // The decoded slice of the panel, for the tiles after the first.
+    Reader reader, start;  // At the next slice, and at the current one.
+    const T* plain;        // The current slice as a plain panel, once the first tile has saved it.
   };
   static constexpr int64_t kStepBytes = Reader::kStepBytes;
   static constexpr int64_t kChunkBytes = kStepBytes * kPanel / kStepK<T>;
@@ -39,7 +39,7 @@ class FloatFormat {
   FloatFormat(const PitonWeight& weight, PitonDtype) : weight_(weight) {}
 
   Cursor open(int64_t panel, int64_t chunk) const {
-    return {Reader(weight_, panel, chunk * kPanel), nullptr};
+    return {.reader = Reader(weight_, panel, chunk * kPanel)};
   }
 
   Row prepare(Row x, int64_t, float*) const { return x; }
@@ -51,6 +51,7 @@ class FloatFormat {
 
   void multiply(const TileSlice<X>& slice, Cursor& cursor, Prefetcher& ahead) const {
     if (slice.visit != Visit::kLater) {
+      cursor.start = cursor.reader;
       cursor.plain = static_cast<const T*>(slice.saved);
       if constexpr (kPlain) cursor.plain = cursor.reader.at;
     }
@@ -66,6 +67,9 @@ class FloatFormat {
   }
 
  private:
+  // So few tiles each decode the panel, which on Zen 5 is faster than saving it.
+  static constexpr int64_t kMaxDecodingTiles = kLanes == 16 ? 4 : 1;
+
   // Moves the reader to the slice's end, and saves a compressed panel as a plain one on the way.
   static void pass_over(const TileSlice<X>& slice, Reader& position, Prefetcher& ahead) {
     if constexpr (kPlain) {
@@ -83,20 +87,20 @@ class FloatFormat {
 
   void multiply_vectors(const TileSlice<X>& slice, Cursor& cursor, Prefetcher& ahead) const {
     for_each_pass(slice.rows, [&]<class Pass>() {
-      if (slice.visit == Visit::kLater) {
-        run<Pass>(slice, PanelReader<T>(cursor.plain), ahead);
-        return;
-      }
       if constexpr (!kPlain) {
+        if (slice.tiles <= kMaxDecodingTiles) {
+          cursor.reader = run<Pass>(slice, cursor.start, ahead);
+          return;
+        }
         if (slice.visit == Visit::kFirst) {
-          const SavingReader<Reader, Pass> saving{cursor.reader, static_cast<T*>(slice.saved)};
-          const Reader end = run<Pass>(slice, saving, ahead).source;
-          if (Pass::kIsLast) cursor.reader = end;
+          const SavingReader<Reader, Pass> saving{cursor.start, static_cast<T*>(slice.saved)};
+          cursor.reader = run<Pass>(slice, saving, ahead).source;
           return;
         }
       }
-      const Reader end = run<Pass>(slice, cursor.reader, ahead);
-      if (Pass::kIsLast) cursor.reader = end;
+      [[maybe_unused]] const PanelReader<T> end =
+          run<Pass>(slice, PanelReader<T>(cursor.plain), ahead);
+      if constexpr (kPlain) cursor.reader = end;
     });
   }
 

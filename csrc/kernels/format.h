@@ -24,7 +24,8 @@ struct TileSlice {
   Range chunks;
   float* sums;  // [row][32]
   Visit visit;
-  void* saved;  // Room for this slice of the panel, decoded.
+  int64_t tiles;  // How many tiles read this slice of the panel.
+  void* saved;    // Room for this slice of the panel, decoded.
 };
 
 // A GEMM kernel for one weight format. It is constructed from the weight and the dtype of x.

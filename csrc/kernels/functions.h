@@ -27,6 +27,16 @@ PITON_INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * Floats(Words(biased) << 23);
 }
 
+// 2^(x * scale) for x <= 0, to a relative error of 3e-6, which 16-bit floats do not show. Exactly 1
+// at 0, and exactly 0 where it would be subnormal.
+PITON_INLINE Floats coarse_exp2(Floats x, float scale) {
+  const Floats magic = splat(0x1.8p23f + 127);
+  const Floats biased = fma(x, splat(scale), magic);
+  const Floats rest = fma(x, splat(scale), magic - biased);
+  const Floats series = polynomial(rest, 1, 0.69312419f, 0.24024099f, 0.055906427f, 0.0095828534f);
+  return biased < magic - 125 ? Floats{} : series * Floats(Words(biased) << 23);
+}
+
 // log((1 + s) / (1 - s)) for |s| <= 0.172.
 PITON_INLINE Floats log_ratio(Floats s) {
   return s * polynomial(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);

@@ -35,7 +35,7 @@ class IntegerActivations {
       : planes(planes_for(weight.quantization.act_quant, x)),
         act_scale_floats(
             ceil_div(padded(weight.k), subgroup_size) * sizeof(ActScale) / sizeof(float) + 1),
-        tile_rows(subgroup_size >= std::max(kMinMatrixDepth, kPanel) ? kMatrixRows : kTileRows),
+        tile_rows(tile_rows_for(subgroup_size, planes)),
         weight_(weight),
         subgroup_size_(subgroup_size),
         bias_(bias) {}
@@ -131,6 +131,11 @@ class IntegerActivations {
   static int64_t planes_for(PitonActQuant act_quant, PitonDtype x) {
     if (act_quant != PITON_ACT_NONE) return 1;
     return x == PITON_FLOAT32 ? 3 : 2;
+  }
+
+  static int64_t tile_rows_for(int64_t subgroup_size, int64_t planes) {
+    if (kHasMatrixUnit && subgroup_size >= kMinMatrixDepth) return kMatrixRows;
+    return planes == 1 && subgroup_size <= 128 ? kScalingTileRows : kTileRows;
   }
 
   // One float for each row of the tile, after the scales of all its subgroups.

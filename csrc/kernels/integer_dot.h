@@ -120,7 +120,8 @@ struct IntegerDot {
 
   PITON_INLINE static Words add(Words sum, Words part, Words x) {
 #if defined(__AVX512VNNI__)
-    return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(part), __m512i(x)));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(part), "v"(x));
+    return sum;
 #elif defined(__AVXVNNI__)
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(part), "x"(x));
     return sum;

@@ -21,13 +21,14 @@ void merge_attention(PitonRuntime& runtime, const PitonMergeAttention& args, int
     constexpr int64_t kVectors = 8;
     const Row out(args.out, token, head);
     for (int64_t at = 0; at < out.width; at += kVectors * kLanes) {
+      const int64_t count = std::min(kVectors, ceil_div(out.width - at, kLanes));
       Floats merged[kVectors] = {};
       for (int64_t part = 0; part < args.num_parts && total != 0; ++part) {
         const Row partial(args.partial_out, token, part * args.out.num_heads + head);
         const float weight = std::exp(lse_of(part) - peak) / total;
-        for (int i = 0; i < kVectors; ++i) merged[i] += partial.load(at + i * kLanes) * weight;
+        for (int i = 0; i < count; ++i) merged[i] += partial.load(at + i * kLanes) * weight;
       }
-      for (int i = 0; i < kVectors; ++i) out.store(at + i * kLanes, merged[i]);
+      for (int i = 0; i < count; ++i) out.store(at + i * kLanes, merged[i]);
     }
     if (args.log_sum_exp.data)
       *starting_at(args.log_sum_exp, token, head).data = peak + std::log(total);

@@ -11,7 +11,8 @@ namespace piton::PITON_ISA {
 
 // Adds the products of kCount consecutive subgroups, each of `length` k from `first` on, to
 // `slice.sums`. Each subgroup is one chain of sums, so the result does not depend on kCount.
-template <int kCount, class Pass, class X, class Reader>
+// With kSaves, it also saves the widened weights, for a `DecodedReader`.
+template <int kCount, bool kSaves, class Pass, class X, class Reader>
 PITON_INLINE void add_subgroups(const TileSlice<X>& slice, Reader reader, uint64_t first,
                                 uint64_t length, Scales& table, float correction,
                                 Prefetcher& ahead) {
@@ -29,6 +30,11 @@ PITON_INLINE void add_subgroups(const TileSlice<X>& slice, Reader reader, uint64
         if (kRows > 8) prefetch_at(slice.x, 4096 + (k + 2 * index) * kRows * sizeof(X));
         Step step;
         Pass::each_vector([&](int v) { step[v] = weights.vector(index, v); });
+        if constexpr (kSaves) {
+          Words* saved =
+              static_cast<Words*>(slice.saved) + (k / kStepK<BFloat16> + index) * kVectors;
+          Pass::each_vector([&](int v) { write(saved + v, step[v]); });
+        }
         tiles[chain].add(x + index * kStepK<BFloat16>, step);
       }
     }
@@ -46,7 +52,7 @@ PITON_INLINE void add_subgroups(const TileSlice<X>& slice, Reader reader, uint64
 
 // Adds the product of a slice with a panel to `slice.sums`. The scales are multiplied by
 // `correction`. It works on copies of the cursors, which can stay in registers.
-template <class Pass, class X, class Reader>
+template <bool kSaves, class Pass, class X, class Reader>
 [[gnu::noinline, gnu::flatten]] void multiply_subgroups(const TileSlice<X> slice, Reader reader,
                                                         Scales table, int64_t subgroup_size,
                                                         float correction, Prefetcher& prefetcher) {
@@ -57,12 +63,12 @@ template <class Pass, class X, class Reader>
   // would be read too far apart for the prefetcher.
   if constexpr (Pass::kRows == 1) {
     for (; subgroup_size <= kPanel && k + 2 * subgroup_size <= size; k += 2 * subgroup_size) {
-      add_subgroups<2, Pass>(slice, reader, k, subgroup_size, table, correction, ahead);
+      add_subgroups<2, kSaves, Pass>(slice, reader, k, subgroup_size, table, correction, ahead);
     }
   }
   for (; k < size; k += subgroup_size) {
     const int64_t length = std::min(subgroup_size, size - k);
-    add_subgroups<1, Pass>(slice, reader, k, length, table, correction, ahead);
+    add_subgroups<1, kSaves, Pass>(slice, reader, k, length, table, correction, ahead);
   }
   prefetcher = ahead;
 }
@@ -107,14 +113,14 @@ class MinifloatFormat {
       if (tile_rows == kMatrixRows) return multiply_on_matrix_unit(slice, reader, scales, ahead);
     }
     // Only the first of a slab's tiles pays for decoding.
-    if (slice.visit == Visit::kFirst) decode(reader, slice.chunks.size(), slice.saved);
     for_each_pass(slice.rows, [&]<class Pass>() {
-      const auto run = [&](auto source) {
-        multiply_subgroups<Pass>(slice, source, scales, subgroup_size_, Reader::kScaleCorrection,
-                                 ahead);
+      const auto run = [&]<bool kSaves>(auto source) {
+        multiply_subgroups<kSaves, Pass>(slice, source, scales, subgroup_size_,
+                                         Reader::kScaleCorrection, ahead);
       };
-      const DecodedReader decoded{static_cast<const uint8_t*>(slice.saved)};
-      slice.visit == Visit::kOnly ? run(reader) : run(decoded);
+      if (slice.visit == Visit::kOnly) return run.template operator()<false>(reader);
+      if (slice.visit == Visit::kFirst) return run.template operator()<true>(reader);
+      run.template operator()<false>(DecodedReader{static_cast<const uint8_t*>(slice.saved)});
     });
   }
 

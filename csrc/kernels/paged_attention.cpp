@@ -10,6 +10,7 @@
 #include "kernels/paged_attention.h"
 
 #include "kernels/attention_bands.h"
+#include "kernels/attention_softmax.h"
 #include "kernels/kernels.h"
 #include "kernels/kv_cache.h"
 #include "kernels/matrix_unit.h"
@@ -26,6 +27,9 @@ template <class T>
 struct Segment {
   int64_t start;
   const T *keys[kSegmentPanels], *values[kSegmentPanels], *next_keys[kSegmentPanels];
+  // How many tokens of this panel exist, if it is the sequence's last and its values have stale
+  // slots.
+  int64_t last_panel, last_tokens;
 };
 
 template <class T>
@@ -130,7 +134,7 @@ class Attention {
     Query queries[kBandQueries];
     gather(band, queries, space);
     const auto attend_segment = [&](int64_t index, float* to, bool merges) {
-      const Segment<T> segment = locate(band, index, space);
+      Segment<T> segment = locate(band, index, space);
       for (int64_t tile = 0; tile < band.tiles(); ++tile) {
         const PartialSoftmax target = partial_of(band, tile, to);
         const PartialSoftmax latest{space.latest, target.rows, target.width};
@@ -197,21 +201,28 @@ class Attention {
     const KVCachePanels<T> cache{args_.cache};
     const int32_t* blocks = blocks_of(band);
     const int64_t block_size = args_.cache.block_size;
-    const int64_t end = query_of(band, band.queries - 1).position + 1;
-    const auto keys_at = [&](int64_t key) {
-      return cache.keys(blocks[key / block_size], band.kv_head, key % block_size);
+    const auto keys_at = [&](const Band& of, int64_t key) {
+      return cache.keys(blocks_of(of)[key / block_size], of.kv_head, key % block_size);
     };
+    // After a band's last segment, this thread will most likely take the next band's first.
+    const bool is_last = index + 1 == band.end_segment;
+    const Band& next = is_last ? bands_.after(band) : band;
+    const int64_t next_start = (is_last ? next.first_segment : index + 1) * kSegment;
 
     Segment<T> segment{};
     segment.start = index * kSegment;
     for (int64_t panel = 0; panel < kSegmentPanels; ++panel) {
-      const int64_t key = segment.start + panel * kPanel;
-      if (key >= end) break;
-      segment.keys[panel] = keys_at(key);
-      segment.next_keys[panel] = keys_at(key + kSegment < end ? key + kSegment : key);
-      const T* values = cache.values(blocks[key / block_size], band.kv_head, key % block_size);
+      const int64_t key = segment.start + panel * kPanel, next_key = next_start + panel * kPanel;
+      if (key >= band.end_key) break;
+      segment.keys[panel] = keys_at(band, key);
+      segment.next_keys[panel] =
+          next_key < next.end_key ? keys_at(next, next_key) : segment.keys[panel];
       segment.values[panel] =
-          end - key < kPanel ? zero_padded_values(end - key, values, space.panels) : values;
+          cache.values(blocks[key / block_size], band.kv_head, key % block_size);
+      if (band.end_key - key < kPanel) {
+        segment.last_panel = panel;
+        segment.last_tokens = band.end_key - key;
+      }
     }
     return segment;
   }
@@ -219,7 +230,7 @@ class Attention {
   Segment<T> stage(const Band& band, int64_t index, const Workspace& space) const {
     const int64_t panel_size = kPanel * (padded_key_size_ + padded_value_size_);
     const int64_t first = query_of(band, 0).first_key;
-    const int64_t end = query_of(band, band.queries - 1).position + 1;
+    const int64_t end = band.end_key;
 
     Segment<T> segment{};
     segment.start = index * kSegment;
@@ -278,7 +289,7 @@ class Attention {
     return copy;
   }
 
-  void attend(const Query* queries, const Band& band, int64_t tile, const Segment<T>& segment,
+  void attend(const Query* queries, const Band& band, int64_t tile, Segment<T>& segment,
               const Workspace& space, const PartialSoftmax& out) const {
     const Range rows = band.tile(tile);
     const int64_t first_key = std::max<int64_t>(queries[rows.begin].first_key - segment.start, 0);
@@ -301,12 +312,15 @@ class Attention {
         score<Pass>(tile_queries, segment, first, end, pace, space.scores);
       });
     }
-    store(out.peaks(), splat(PartialSoftmax::kNoPeak));
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      const int64_t offset = chunk_index(rows.size(), row, first * kPanel);
-      softmax_row(queries[rows.begin + row], segment.start + first * kPanel, end - first,
-                  space.scores + offset, space.weights + offset, out, row);
+    // Not before the scores, which prefetch the values.
+    if (segment.last_tokens && segment.last_panel < end) {
+      const T*& values = segment.values[segment.last_panel];
+      values = zero_padded_values(std::exchange(segment.last_tokens, 0), values, space.panels);
     }
+    const int64_t offset = first * rows.size() * kPanel;
+    softmax<T>(args_, queries + rows.begin,
+               {space.scores + offset, rows.size(), segment.start + first * kPanel, end - first},
+               space.weights + offset, out);
     if constexpr (kOnMatrixUnit<T>) {
       for (int64_t start = 0; start < padded_value_size_; start += kPanel) {
         const auto values_of = [&](int64_t nth) {
@@ -345,51 +359,6 @@ class Attention {
       tile.multiply(queries, padded_key_size_ / kPanel, keys, ahead);
       tile.store_to(scores + panel * Pass::kRows * kPanel);
     }
-  }
-
-  // Turns one query's scores for `panels` panels, from the key `start` on, into unnormalized
-  // softmax weights. Applies the soft cap, ALiBi and the mask.
-  void softmax_row(const Query& query, int64_t start, int64_t panels, float* scores,
-                   Operand<T>* weights, const PartialSoftmax& out, int64_t row) const {
-    const int64_t stride = out.rows * kPanel;
-    const auto each_vector = [&](const auto& body) {
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-          body(panel * stride + lane, start + panel * kPanel + lane);
-        }
-      }
-    };
-    const float cap = args_.soft_cap;
-    const Row slopes(args_.alibi_slopes);
-    const bool sees_all = query.first_key <= start && start + panels * kPanel <= query.position + 1;
-    const bool adjusted = cap != 0 || slopes;
-    const float scale = adjusted ? 1 : args_.scale;
-
-    if (adjusted) {
-      const float slope = slopes ? slopes.load(query.head)[0] : 0;
-      each_vector([&](int64_t at, int64_t key) {
-        Floats score = load(scores + at) * args_.scale;
-        if (cap != 0) score = cap * tanh(score / cap);
-        store(scores + at, score + slope * to_floats(lanes() + int32_t(key - query.position)));
-      });
-    }
-    if (!sees_all) {
-      each_vector([&](int64_t at, int64_t key) {
-        const Words distance = Words(int32_t(query.position - key) - lanes());
-        const uint32_t max_distance = query.position - query.first_key;
-        store(scores + at, distance <= max_distance ? load(scores + at) : -kInfinity);
-      });
-    }
-    Floats highest = splat(-kInfinity), total{};
-    each_vector([&](int64_t at, int64_t) { highest = max(load(scores + at), highest); });
-    const float peak = std::max(max_of(highest) * scale, PartialSoftmax::kNoPeak);
-    each_vector([&](int64_t at, int64_t) {
-      const Floats weight = exp(fma(load(scores + at), splat(scale), splat(-peak)));
-      total += weight;
-      store(weights + at, weight);
-    });
-    out.peaks()[row] = peak;
-    store(out.total(row), total);
   }
 
   template <class Pass>

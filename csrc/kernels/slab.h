@@ -11,8 +11,8 @@
 
 #include <atomic>
 
+#include "kernels/epilogue.h"
 #include "kernels/format.h"
-#include "kernels/functions.h"
 #include "kernels/gemm.h"
 
 namespace piton::PITON_ISA {
@@ -147,6 +147,7 @@ class Slab {
     TileSlice<Element> slice = tile_slice_of(chunks, rows);
     slice.sums = sums;
     slice.visit = tiles_ == 1 ? Visit::kOnly : rows.begin == 0 ? Visit::kFirst : Visit::kLater;
+    slice.tiles = tiles_;
     slice.saved = scratch + kTaskPanels * rows_ * kPanel;
     format_.multiply(slice, cursor, ahead);
   }
@@ -216,34 +217,19 @@ class Slab {
     return {next, ceil_div(F::kStepBytes, visits_)};
   }
 
-  // The epilogue: writes one panel of `out` from its sums [row][32], with the bias and any
-  // activation. A gate's sums lie just before `sums`.
+  // Writes one panel of `out` from its sums [row][32]. A gate's sums lie just before `sums`.
   void finish(Range rows, int64_t panel, const float* sums) const {
-    const PitonGate gate = gate_;
-    const float* channel_scales = weight_.quantization.channel_scales;
-    const float* weight_bias = weight_.quantization.bias;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Row out(problem_.out, row), bias(problem_.bias, row);
-      const auto biased = [&](const float* from, int64_t column) {
-        Floats sum = load(from);
-        if (channel_scales) sum *= load(channel_scales + first_panel_ * kPanel + column);
-        if (weight_bias) sum += load(weight_bias + first_panel_ * kPanel + column);
-        return bias ? sum + bias.load(column) : sum;
-      };
-      PITON_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-        const float* from = sums + row * kPanel + lane;
-        const int64_t at = panel * kPanel + lane;
-        if (gate.activation == PITON_IDENTITY) {
-          out.store(at, biased(from, at));
-          continue;
-        }
-        // Each is rounded to the output's dtype, to give the bits of an unfused activation.
-        const Floats up = out.round(biased(from, (parts_ - 1) * out_panels_ * kPanel + at));
-        out.store(at, parts_ == 1
-                          ? apply_activation(gate.activation, up)
-                          : apply_gate(gate, out.round(biased(from - rows_ * kPanel, at)), up));
-      }
-    }
+    const int64_t first = first_panel_ * kPanel, column = panel * kPanel;
+    const auto from_first = [=](const float* table) { return table ? table + first : nullptr; };
+    write_panel(
+        {.out = starting_at(problem_.out, rows.begin),
+         .bias = starting_at(problem_.bias, rows.begin),
+         .channel_scales = from_first(weight_.quantization.channel_scales),
+         .weight_bias = from_first(weight_.quantization.bias),
+         .gate = gate_,
+         .rows = rows.size(),
+         .sums = {sums + rows.begin * kPanel, column + (parts_ - 1) * out_panels_ * kPanel},
+         .gate_sums = {parts_ == 2 ? sums + (rows.begin - rows_) * kPanel : nullptr, column}});
   }
 
   const F& format_;

@@ -24,6 +24,11 @@ constexpr int kTileRows = 4, kMaxAccumulators = 24;
 constexpr int kTileRows = 3, kMaxAccumulators = 8;
 #endif
 
+// The rows of a tile that scales its sums after every short stretch of K. With fewer sums, the CPU
+// scales them while it multiplies the next stretch. On Zen 5, six rows are a fifth faster than
+// twelve for a stretch of 64 k.
+constexpr int kScalingTileRows = std::min(kTileRows, 6);
+
 // A tile with too many accumulators makes two passes along K, each over every other vector of
 // columns.
 constexpr int passes_for(int64_t rows) { return rows * kVectors > kMaxAccumulators ? 2 : 1; }
