@@ -1,7 +1,6 @@
 """Self-drafting changes no bit of an answer, is on by default, and says why it is off."""
 
 import logging
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -11,10 +10,8 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support.checkpoints import EXPERT_CONFIGS, random_prompts
 from tests.support.engines import SMOL, core_of, engine, generate, preemptions, worker_of
-from vllm_piton.devices.cpu.drafting import CpuDrafting
+from tests.support.self_drafting import bits_of, drafts_seem_to_pay, exact_weights_as_copy
 from vllm_piton.sampling.sampler import Sampler
-from vllm_piton.spec_decode.draft_passes import DraftPasses, DraftPlan
-from vllm_piton.spec_decode.self_draft import SelfDrafter
 
 PROMPTS = random_prompts(1, 31, 62, 150)
 _COMMON = {"max_tokens": 70, "logprobs": 3, "ignore_eos": True}
@@ -26,38 +23,6 @@ PARAMS = [
 
 # Lookups find matches in its output, of which about half are right.
 TWO_TOKENS = SamplingParams(allowed_token_ids=[5, 6], temperature=2, seed=7, **_COMMON)
-
-
-def bits_of(outputs):
-    return [
-        (
-            x.text,
-            list(x.token_ids),
-            [{t: (e.logprob, e.rank) for t, e in y.items()} for y in x.logprobs],
-        )
-        for output in outputs
-        for x in output.outputs
-    ]
-
-
-@contextmanager
-def counting_drafts():
-    """Make draft passes seem to pay, and yield the counts of drafts and accepted ones by source."""
-    counts, observe = {"passes": [0, 0], "lookups": [0, 0]}, SelfDrafter.observe
-
-    def counting(self, step, new_tokens, seconds):
-        for span in (span for span in step.spans if span.sample_indices):
-            source = "passes" if span.request.draft_state.margin_ranges else "lookups"
-            counts[source][0] += len(span.sample_indices) - 1
-            counts[source][1] += len(new_tokens[span.request.id]) - 1
-        # A constant time, so that the test does not depend on the host's load.
-        observe(self, step, new_tokens, 1.0)
-
-    with (
-        mock.patch.object(DraftPasses, "plan", return_value=DraftPlan(3, 0.3, 0.3)),
-        mock.patch.object(SelfDrafter, "observe", counting),
-    ):
-        yield counts
 
 
 def answers(llm, prompts):
@@ -88,7 +53,7 @@ def full(*values):
 def test_drafts_change_no_bit(tiny, monkeypatch, family, options):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(family == "deepseek_v3")))
     with engine(tiny(family), additional_config={"self_drafting": True}, **options) as llm:
-        with counting_drafts() as counts:
+        with drafts_seem_to_pay():
             drafted = answers(llm, PROMPTS)
             # These run into max_model_len, and into max_tokens in the middle of their drafts.
             ends = generate(llm, random_prompts(230), max_tokens=99) + generate(llm, [[5]])
@@ -99,21 +64,23 @@ def test_drafts_change_no_bit(tiny, monkeypatch, family, options):
         plain = generate(llm, random_prompts(230), max_tokens=99) + generate(llm, [[5]])
         assert bits_of(ends) == bits_of(plain)
         assert repeated == bits_of(generate(llm, [[5, 6]], TWO_TOKENS))
-    num_drafts, num_accepted = counts["lookups" if family in EXPERT_CONFIGS else "passes"]
-    assert num_drafts > num_accepted > (0 if family in EXPERT_CONFIGS else 100)
+        counts = worker_of(llm).runner.draft_counts[
+            "lookup" if family in EXPERT_CONFIGS else "copy"
+        ]
+    assert counts["rejected"] and counts["accepted"] > (0 if family in EXPERT_CONFIGS else 100)
 
 
 def test_passes_on_the_exact_weights_draft_exactly_what_is_then_sampled(tiny):
     settings = {"self_drafting": True, "weight_cache_gib": 0}
     params = [PARAMS[0], SamplingParams(temperature=0.8, top_p=0.9, seed=5, **_COMMON)] * 2
     with (
-        mock.patch.object(CpuDrafting, "copy", lambda self, drafted: drafted.weight),
+        exact_weights_as_copy(),
         engine(tiny("gemma3"), additional_config=settings) as llm,
-        counting_drafts() as counts,
+        drafts_seem_to_pay(),
     ):
         generate(llm, PROMPTS, params)
-    num_drafts, num_accepted = counts["passes"]
-    assert num_drafts == num_accepted > 50
+        counts = worker_of(llm).runner.draft_counts["copy"]
+    assert counts["accepted"] > 50 and not counts["rejected"]
 
 
 def test_a_failed_request_and_a_reload_in_mid_decode_leave_drafting_intact(tiny):
@@ -137,7 +104,7 @@ def test_a_failed_request_and_a_reload_in_mid_decode_leave_drafting_intact(tiny)
 def test_a_full_kv_cache_preempts_no_more_and_changes_no_bit(tiny):
     options = {"num_gpu_blocks_override": 12, "additional_config": {"self_drafting": True}}
     with engine(tiny("llama"), **options) as llm:
-        with counting_drafts():
+        with drafts_seem_to_pay():
             drafted = generate(llm, PROMPTS, PARAMS[0])
         worker_of(llm).runner.self_drafter = None
         llm.reset_prefix_cache()
@@ -156,16 +123,17 @@ def test_a_real_model_drafts_by_default_from_a_copy_of_under_5_bits(caplog_vllm)
         SamplingParams(temperature=0, max_tokens=40, logprobs=1, structured_outputs=grammar),
     ]
     with engine(SMOL, dtype="bfloat16") as llm:
-        with counting_drafts() as counts:
+        with drafts_seem_to_pay():
             drafted = answers(llm, prompts), bits_of(generate(llm, prompts, special))
         worker_of(llm).runner.self_drafter = None
         assert drafted == (answers(llm, prompts), bits_of(generate(llm, prompts, special)))
+        counts = worker_of(llm).runner.draft_counts
     (line,) = (x for x in caplog_vllm.messages if "self-drafts" in x)
     copy = float(line.split("copy of ")[1].split(" MiB")[0]) * 2**20
     assert 4 < 8 * copy / 134_515_008 < 5
-    num_drafts, num_accepted = counts["passes"]
-    assert num_accepted > num_drafts / 2 > 20, counts
-    assert counts["lookups"][1] > 0, counts
+    accepted, rejected = counts["copy"].values()
+    assert accepted > (accepted + rejected) / 2 > 20, counts
+    assert counts["lookup"]["accepted"] > 0, counts
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,10 @@ def _methods(worker, kind):
     return {name: method for name, method in methods if isinstance(method, kind)}
 
 
+def draft_counts(worker):
+    return worker.runner.draft_counts
+
+
 def _collectives(worker, graphed):
     return Counter(
         f"{node.name.removeprefix('piton::')} {worker.ranks.purposes[node.args[-1]]}"

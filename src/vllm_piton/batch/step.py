@@ -104,6 +104,8 @@ class Step:
             spans.append(tuple.__new__(Span, fields))
             index += len(tokens)
         self.num_tokens = index
+        # Whether the step samples after every one of its tokens, as in decode with any drafts.
+        self.is_decode = num_samples == index
 
     @cached_property
     def sample_points(self) -> list[SamplePoint]:
@@ -120,6 +122,11 @@ class Step:
                 points.append(SamplePoint(request, first_index + end - 1, drafts))
         return points
 
+    def sampled_token_indices(self) -> list[int]:
+        """Return the `token_index` of each sample point, without building those."""
+        ends = ((x.first_index + len(x.tokens), len(x.sample_indices)) for x in self.spans)
+        return [index for end, count in ends for index in range(end - count, end)]
+
     @property
     def max_query_len(self) -> int:
         """The most tokens that one request has in this step."""
@@ -131,6 +138,7 @@ class Step:
     def from_runs(cls, runs: Iterable[TokenRun]) -> "Step":
         """Return a step that computes `runs` and has no sample points."""
         step = cls(())
+        step.is_decode = False
         for request, first_position, tokens in runs:
             step.spans.append(Span(request, step.num_tokens, first_position, tokens, range(0)))
             step.num_tokens += len(tokens)

@@ -166,13 +166,18 @@ class Node:
         self.name: str = self.op.name()
         self.reads = views_in((self.args, self.kwargs))
         schema = self.op._schema.arguments
-        by_name = {argument.name: value for argument, value in zip(schema, self.args, strict=False)}
-        by_name |= self.kwargs
+        by_name = self.named_args
         self.mutates = views_in(
             [by_name.get(argument.name) for argument in schema if argument.is_write]
         )
         read = {view.buffer for view in self.reads}
         self.creates = [view for view in views_in(self.result) if view.buffer not in read]
+
+    @property
+    def named_args(self) -> dict[str, Any]:
+        """The arguments by their names in the operator's schema, without omitted defaults."""
+        names = (argument.name for argument in self.op._schema.arguments)
+        return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
 
     @property
     def is_collective(self) -> bool:

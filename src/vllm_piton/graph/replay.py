@@ -36,7 +36,10 @@ class Replay(Protocol):
         """The nodes in order, each callable on its own for profiling and `piton explain`."""
 
     def run(self, num_tokens: int, wanted: Sequence[int] | None = None) -> None:
-        """Run the graph as fast as the device can. Only the `wanted` rows, if given, count."""
+        """Run the graph as fast as the device can.
+
+        If `wanted` lists the last tokens of some requests, in order, only their rows count.
+        """
 
     def run_unspecialized(self, num_tokens: int) -> None:
         """Run the whole graph, but not by a fixed-shape graph of `specialize`."""
@@ -166,8 +169,8 @@ class GraphedPass:
     ) -> torch.Tensor:
         """Replay the graph. The result is a view of the arena, valid until the next call.
 
-        Unless `specialized`, no fixed-shape graph is used, even if `num_tokens` is a bucket. If
-        `wanted` lists tokens, the result's other rows may hold anything.
+        Unless `specialized`, no fixed-shape graph is used, even if `num_tokens` is a bucket.
+        `wanted` is as in `Replay.run`.
         """
         assert self.covers(num_tokens)
         if torch.autograd.profiler._is_profiler_enabled:

@@ -1,6 +1,7 @@
-"""Finds a graph's tail: the nodes after its last attention, in which no token affects another.
+"""Finds a graph's tail: the nodes after its last KV write, in which no token affects another.
 
-A prefill needs the tail only for the tokens whose logits are wanted. It is most of the last layer.
+A prefill needs the tail only for the tokens whose logits are wanted. It is all of the last layer
+but its QKV projection.
 """
 
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_piton import ops
 from vllm_piton.graph.ir import Buffer, Graph, Node, NumTokens, View, resolve
 
 
@@ -17,6 +19,8 @@ class Tail(NamedTuple):
     start: int
     inputs: list[View]
     output: View
+    # If the tail begins with paged attention: the input that says which request has which tokens.
+    query_start_loc: View | None
 
 
 def _rows_of(buffer: Buffer) -> View:
@@ -55,6 +59,13 @@ def find_tail(graph: Graph, is_per_token: Callable[[Node], bool]) -> Tail | None
     created = {view.buffer for node in nodes for view in node.creates}
     if graph.output.buffer not in created or not _stays_in_rows(graph.output):
         return None
-    read = (x.buffer for node in nodes for x in node.reads if not graph.is_constant(x))
-    inputs = [_rows_of(buffer) for buffer in dict.fromkeys(read) if buffer not in created]
-    return Tail(start, inputs, _rows_of(graph.output.buffer))
+    read = [x for node in nodes for x in node.reads if not graph.is_constant(x)]
+    query_start_loc = None
+    if start and (last := graph.nodes[start - 1]).op is ops.paged_attention.overload:
+        args = last.named_args
+        by_token = [args["out"], args["query"]]
+        if args["log_sum_exp"] is None and all(map(_stays_in_rows, by_token)):
+            start, read, query_start_loc = start - 1, read + by_token, args["query_start_loc"]
+    buffers = dict.fromkeys(view.buffer for view in read)
+    inputs = [_rows_of(buffer) for buffer in buffers if buffer not in created]
+    return Tail(start, inputs, _rows_of(graph.output.buffer), query_start_loc)

@@ -37,11 +37,19 @@ class DraftPlan(NamedTuple):
 
 
 class DraftPasses:
-    """Runs `loop`, after `fill_inputs` has written a decode step into the model's buffers."""
+    """Runs `loop`, after `fill_inputs` has written a decode step into the model's buffers.
+
+    `copy_bytes` is the size of the weights that only the loop reads.
+    """
 
     def __init__(
-        self, loop: DraftLoop, fill_inputs: Callable[[Step], None], tensors: SamplingTensors
+        self,
+        loop: DraftLoop,
+        fill_inputs: Callable[[Step], None],
+        tensors: SamplingTensors,
+        copy_bytes: int,
     ) -> None:
+        self.copy_bytes = copy_bytes
         self._loop, self._fill_inputs, self._tensors = loop, fill_inputs, tensors
         self._costs = CostModel()
         self._overall, self._by_margin = AcceptanceRate(), [AcceptanceRate() for _ in _PRIORS]

@@ -21,6 +21,15 @@ _LOOKUP = NgramProposer(range(3, 9))
 _LOOKUPS_PER_STEP = 4
 
 
+# Draft tokens by their source, and then by whether the exact weights have accepted them.
+DraftCounts = dict[str, dict[str, int]]
+
+
+def new_draft_counts() -> DraftCounts:
+    """Return counts of zero. No key is ever added, so another thread may read them."""
+    return {source: {"accepted": 0, "rejected": 0} for source in ("lookup", "copy")}
+
+
 def _goes_on(request: Request) -> bool:
     """With async scheduling, a request is in one more step after its last token."""
     return not request.failure and request.tokens[-1] != request.options.eos_token_id
@@ -29,7 +38,10 @@ def _goes_on(request: Request) -> bool:
 class SelfDrafter:
     """Fills the draft slots of decode steps. Without `passes`, it drafts only by lookup."""
 
-    def __init__(self, max_num_tokens: int, passes: DraftPasses | None) -> None:
+    def __init__(
+        self, max_num_tokens: int, passes: DraftPasses | None, counts: DraftCounts
+    ) -> None:
+        self._counts = counts
         self._max_num_tokens, self.passes = min(max_num_tokens, _MAX_NUM_TOKENS), passes
         self._lookups, self._num_steps = DraftLengthPolicy(), 0
 
@@ -61,13 +73,20 @@ class SelfDrafter:
             self.passes.draft(max_lengths, plan)
 
     def observe(self, step: Step, new_tokens: Mapping[str, Sequence[int]], seconds: float) -> None:
-        """Learn from a decode step that took `seconds` without its drafting. Clear its drafts."""
+        """Learn from a step that took `seconds` without its drafting, and clear its drafts."""
+        if not self.num_slots(len(step.spans)):
+            return
         results = [(x.request.draft_state, new_tokens.get(x.request.id, ())) for x in step.spans]
-        self._lookups.costs.add(step.num_tokens, seconds)
-        self._lookups.observe(results)
-        if self.passes:
-            self.passes.observe(results, seconds)
+        if step.is_decode:
+            self._lookups.costs.add(step.num_tokens, seconds)
+            self._lookups.observe(results)
+            if self.passes:
+                self.passes.observe(results, seconds)
         for state, tokens in results:
+            if state.drafts and tokens:
+                counts = self._counts["copy" if state.margin_ranges else "lookup"]
+                counts["accepted"] += len(tokens) - 1
+                counts["rejected"] += len(state.drafts) - len(tokens) + 1
             state.has_matched = bool(state.proposals and tokens) and state.proposals[0] == tokens[0]
             state.proposals, state.drafts, state.margin_ranges = [], [], ()
 

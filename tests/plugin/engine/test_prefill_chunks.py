@@ -5,6 +5,7 @@ from vllm import SamplingParams
 
 from tests.support.checkpoints import random_prompts
 from tests.support.engines import core_of, engine, generate, tokens_of, worker_of
+from tests.support.self_drafting import bits_of
 
 (LONG,) = random_prompts(250)
 
@@ -35,13 +36,14 @@ def test_a_prompt_is_cut_only_while_another_request_decodes(tiny):
         whole, expected = chunks_of_long_prompt(llm, beside_stream=False)
         chunks, tokens = chunks_of_long_prompt(llm, beside_stream=True)
     assert whole == [250] and tokens == expected
-    assert chunks == [size] * (250 // size) + [250 % size]
+    assert sum(chunks) == 250 and chunks[0] == min(size, 250)
+    assert chunks == sorted(set(chunks), reverse=True)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("settings", "expected"),
-    [({}, [199, 51]), ({"prefill_tokens_beside_decode": 120}, [120, 120, 10])],
+    [({}, [199, 51]), ({"prefill_tokens_beside_decode": 120}, [120, 99, 31])],
 )
 def test_a_users_step_size_keeps_its_meaning(tiny, settings, expected):
     with engine(tiny("llama"), max_num_batched_tokens=200, additional_config=settings) as llm:
@@ -59,3 +61,13 @@ def test_a_prompt_ahead_in_the_queue_does_not_take_a_streams_turn(tiny):
         while "long" not in names:
             names += [output.request_id for output in llm.llm_engine.step()]
     assert names.count("stream") >= len(LONG) // 40
+
+
+def test_the_last_layer_attends_only_for_the_tokens_that_are_sampled(tiny):
+    prompts = random_prompts(1, 140, 33, 70)
+    with engine(tiny("gemma3"), max_num_batched_tokens=100) as llm:
+        replay = next(iter(worker_of(llm).runner.forward.graphs.values())).replay
+        assert replay.plan.graph.nodes[replay._tail.start].name == "piton::paged_attention"
+        skipped = generate(llm, prompts)
+        llm.reset_prefix_cache()
+        assert bits_of(skipped) == bits_of(generate(llm, prompts, prompt_logprobs=1))

@@ -92,8 +92,8 @@ class CpuDevice:
 
     @property
     def saturating_tokens(self) -> int:
-        """With 96, a step on AVX-512 takes 12 to 14 times a step of one. 384 is unmeasured."""
-        return 384 if self.instruction_set == "amx" else 96
+        """With 104, a step on AVX-512 takes about 11 times a step of one. 384 is unmeasured."""
+        return 384 if self.instruction_set == "amx" else 104
 
     @property
     def dtypes(self) -> list[torch.dtype]:

@@ -53,7 +53,14 @@ class CpuReplay:
         for view in self._tail.inputs:
             rows = self.plan.tensor(view, num_tokens)
             rows[:count] = rows[indices]
-        self._run(self._tail_runs, count)
+        if start_view := self._tail.query_start_loc:
+            starts = self.plan.tensor(start_view, num_tokens)
+            of_step = starts.clone()
+            starts.copy_(torch.searchsorted(indices, of_step))
+            self._run(self._tail_runs, count)
+            starts.copy_(of_step)
+        else:
+            self._run(self._tail_runs, count)
         rows = self.plan.tensor(self._tail.output, num_tokens)
         rows[indices] = rows[:count].clone()
 

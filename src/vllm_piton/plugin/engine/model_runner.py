@@ -51,7 +51,7 @@ from vllm_piton.sampling.arguments import SamplingTensors
 from vllm_piton.sampling.logprobs import prompt_logprobs_chunks, record_prompt_logprobs
 from vllm_piton.sampling.sampler import PendingSample, Sampler, SamplerOutput
 from vllm_piton.sampling.thinking import ThinkingMarkers
-from vllm_piton.spec_decode.self_draft import SelfDrafter
+from vllm_piton.spec_decode.self_draft import SelfDrafter, new_draft_counts
 
 # Returns a step's output. With a step in flight it first waits for the device, on any thread.
 OutputFn = Callable[[], StepOutput]
@@ -75,6 +75,8 @@ class ModelRunner:
         self.kv_cache_config = kv_cache_config
         self._relay = TokenRelay(ranks)
         self.clock = StepClock(1 + config.num_speculative_tokens)
+        # It outlives the self-drafter, which new weights replace.
+        self.draft_counts = new_draft_counts()
         self.aux_output = None
         # Before the KV cache, since vLLM's connector holds device memory while it is created.
         if models.routed_experts and self._relay.is_sampler:
@@ -152,12 +154,13 @@ class ModelRunner:
         max_query_len = _max_query_len(scheduled)
         clock.start(max_query_len)
         adapter_digests = self._update_requests(scheduled)
-        self_drafter = self.self_drafter if max_query_len == 1 else None
-        if self_drafter and not self_drafter.num_slots(len(scheduled.num_scheduled_tokens)):
-            self_drafter = None
-        if self_drafter and (slots := self.requests.draft_slots(scheduled)):
+        if (
+            self.self_drafter
+            and max_query_len == 1
+            and (slots := self.requests.draft_slots(scheduled))
+        ):
             clock.lap("prepare")
-            self_drafter.draft(len(scheduled.num_scheduled_tokens), slots)
+            self.self_drafter.draft(len(scheduled.num_scheduled_tokens), slots)
             clock.lap("draft")
         started, step = time.perf_counter(), self.requests.make_step(scheduled)
         hidden_states = logits = None
@@ -199,8 +202,7 @@ class ModelRunner:
                     elapsed = forward_seconds + time.perf_counter() - resumed
                     if self.self_drafter:
                         add_self_drafting(output, step, self.self_drafter)
-                    if self_drafter and step.sample_points:
-                        self_drafter.observe(step, new_tokens, elapsed)
+                        self.self_drafter.observe(step, new_tokens, elapsed)
                     if self.spec_decode and hidden_states:
                         clock.lap("sample")
                         self.spec_decode.propose(
@@ -304,11 +306,11 @@ class ModelRunner:
 
     def _wanted_tokens(self, step: Step) -> list[int] | None:
         """Return the tokens of a prefill whose hidden states anything reads, or None for all."""
-        if step.num_tokens == len(step.spans) or self.pooling or self.spec_decode:
+        if step.is_decode or self.pooling or self.spec_decode:
             return None
         if any(span.request.options.prompt_logprobs for span in step.spans):
             return None
-        return [point.token_index for point in step.sample_points]
+        return step.sampled_token_indices()
 
     def _forward_kernels(self) -> AbstractContextManager[Any]:
         """Use the device's kernels, and let any KV connector hear of each layer's KV write."""

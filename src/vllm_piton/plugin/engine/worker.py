@@ -210,6 +210,7 @@ class PitonWorker(WorkerBase):
                 demand.worst_step if (demand := vars(self).get("demand")) else 0,
                 self.models.weight_cache,
                 self.models.weight_source,
+                self.runner.draft_counts,
             )
         )
         return graphs
@@ -373,12 +374,15 @@ class PitonWorker(WorkerBase):
             # vLLM asks for no budget if the model has no KV cache.
             if demand := vars(self).get("demand"):
                 budget["step"] = demand.worst_step
+            if (drafter := self.runner.self_drafter) and drafter.passes:
+                budget["draft_weights"] = drafter.passes.copy_bytes
             facts = RankFacts(
                 self.rank,
                 device_labels(self.hardware),
                 budget,
                 caches,
                 self.runner.clock,
+                self.runner.draft_counts,
                 self.parallel_config.distributed_executor_backend == "mp",
                 self._share_activity,
             )

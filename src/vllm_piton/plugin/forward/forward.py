@@ -207,7 +207,7 @@ class Forward:
         """Run the model, by graph replay if possible, and return the step's hidden states.
 
         The result is valid until the next call. A PP stage other than the last also sends it on.
-        If `wanted` lists some of the step's tokens, the others' hidden states may be anything.
+        If `wanted` lists the last tokens of some requests, other hidden states may be anything.
         """
         mode, num_tokens, num_padded_tokens, token_indices, is_bucket = inputs
         if not self._parallel.ranks.is_last_stage or self._parallel.context_parallel.is_on:

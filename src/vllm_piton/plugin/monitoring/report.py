@@ -22,3 +22,5 @@ class Report(msgspec.Struct, frozen=True):
     # By kind of step, and then by mode or by phase.
     steps: dict[str, dict[str, int]]
     step_seconds: dict[str, dict[str, float]]
+    # Self-drafting's tokens by source, and then by outcome.
+    drafts: dict[str, dict[str, int]]

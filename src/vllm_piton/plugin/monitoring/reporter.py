@@ -24,13 +24,14 @@ _MEMORY_SECONDS = 10
 
 
 class RankFacts(NamedTuple):
-    """What a rank reports on. `device` and `budget` are as in `Report`."""
+    """What a rank reports on. `device`, `budget` and `drafts` are as in `Report`."""
 
     rank: int
     device: dict[str, str]
     budget: dict[str, int]
     kv_cache: Sequence[Tensor]
     clock: StepClock
+    drafts: dict[str, dict[str, int]]
     is_child_of_engine: bool
     # Takes whether this rank computes, and returns whether any rank of the model does.
     share_activity: Callable[[bool], bool]
@@ -70,7 +71,7 @@ class Reporter:
                     measure_at = time.monotonic() + _MEMORY_SECONDS
                 is_computing = facts.share_activity(activity.is_computing())
                 totals = facts.device, facts.budget, resident
-                steps = facts.clock.counts, facts.clock.seconds
+                steps = facts.clock.counts, facts.clock.seconds, facts.drafts
                 for address, (token, engine) in self._subscribers.items():
                     if address not in sockets:
                         sockets[address] = closing.enter_context(_connected(context, address))

@@ -11,6 +11,9 @@ from vllm_piton.settings import parse_settings
 # Draft slots may take a request into its next block early. So many blocks for each request must be
 # free, so that this preempts nobody.
 _SPARE_BLOCKS = 4
+# After a context of so many times the hidden size, a token's attention takes about as long as its
+# GEMMs. A chunk shrinks to match, but only so far, since a sliding window or an SSM would not grow.
+_CONTEXT_PER_HIDDEN_SIZE, _MAX_SHRINKING = 6, 3
 
 
 class StepSizeScheduler(RopeScheduler):
@@ -26,9 +29,10 @@ class StepSizeScheduler(RopeScheduler):
         self._full_budget = self.max_num_scheduled_tokens
         settings = parse_settings(self.vllm_config.additional_config)
         self._chunk = settings.prefill_tokens_beside_decode or 0
-        if self._chunk and self.need_mamba_block_aligned_split:
-            # A chunk must be able to reach the end of a block, where an SSM state is kept.
-            self._chunk = max(self._chunk, self.block_size)
+        # A chunk must be able to reach the end of a block, where an SSM state is kept.
+        self._min_chunk = self.block_size if self.need_mamba_block_aligned_split else 1
+        hidden_size = self.vllm_config.model_config.get_hidden_size()
+        self._doubling_context = _CONTEXT_PER_HIDDEN_SIZE * max(hidden_size, 1)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         """Schedule a step as vLLM does, within this step's token budget."""
@@ -46,7 +50,12 @@ class StepSizeScheduler(RopeScheduler):
             x.is_prefill_chunk for x in self.running[: self.running.index(decoding[-1])]
         ):
             return self._full_budget
-        needed = self._chunk + sum(1 + len(request.spec_token_ids) for request in decoding)
+        context = max(
+            (x.num_computed_tokens for x in self.running if x.is_prefill_chunk), default=0
+        )
+        slowdown = min(1 + context / self._doubling_context, _MAX_SHRINKING)
+        chunk = max(round(self._chunk / slowdown), self._min_chunk)
+        needed = chunk + sum(1 + len(request.spec_token_ids) for request in decoding)
         return min(needed, self._full_budget)
 
     def _offer_draft_slots(self, decoding: list[Request]) -> None:

@@ -40,6 +40,11 @@ class Metrics:
             "The time that steps have spent in a phase, on the host.",
             (*_RANK_LABELS, "kind", "phase"),
         )
+        self._drafts = Counter(
+            "vllm:piton_self_draft_tokens",
+            "The tokens that the model has drafted for itself.",
+            (*_RANK_LABELS, "source", "outcome"),
+        )
         self._totals: dict[tuple[object, ...], float] = {}
 
     def set_status(self, status: Status) -> None:
@@ -54,12 +59,14 @@ class Metrics:
         for gauge, sizes in ((self._budget, report.budget), (self._resident, report.resident)):
             for use, size in sizes.items():
                 gauge.labels(*rank, use).set(size)
-        for kind, counts in report.steps.items():
-            for mode, count in counts.items():
-                self._raise_to(count, self._steps, *rank, kind, mode)
-        for kind, phases in report.step_seconds.items():
-            for phase, seconds in phases.items():
-                self._raise_to(seconds, self._step_seconds, *rank, kind, phase)
+        for counter, table in (
+            (self._steps, report.steps),
+            (self._step_seconds, report.step_seconds),
+            (self._drafts, report.drafts),
+        ):
+            for label, totals in table.items():
+                for inner_label, total in totals.items():
+                    self._raise_to(total, counter, *rank, label, inner_label)
 
     def _raise_to(self, total: float, counter: Counter, *labels: object) -> None:
         key = counter, *labels

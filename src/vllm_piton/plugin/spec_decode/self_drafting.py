@@ -1,6 +1,6 @@
 """Sets self-drafting up where it gives the same bits, pays and fits, and logs what it has found."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -22,7 +22,7 @@ from vllm_piton.quant.online import WeightSite
 from vllm_piton.sampling.arguments import SamplingTensors
 from vllm_piton.settings import parse_settings
 from vllm_piton.spec_decode.draft_passes import DraftPasses
-from vllm_piton.spec_decode.self_draft import MAX_NUM_REQS, SelfDrafter
+from vllm_piton.spec_decode.self_draft import MAX_NUM_REQS, DraftCounts, SelfDrafter
 
 # With less, a step is mostly Python and reads its weights from the CPU's caches.
 _MIN_WEIGHT_BYTES = 64 << 20
@@ -43,6 +43,16 @@ class DraftSetup(NamedTuple):
     # The cache of the exact weights, and what those are made from.
     cache: WeightCache | None
     source: WeightSource | None
+    counts: DraftCounts
+
+
+class _CopyPlan(NamedTuple):
+    """The weights that would get a copy, and its size."""
+
+    weights: Sequence[DraftedWeight]
+    nbytes: int
+    # The bytes that a draft pass would read, as a share of those that a step reads.
+    share_read: float
 
 
 def self_drafter_for(setup: DraftSetup) -> SelfDrafter | None:
@@ -51,28 +61,32 @@ def self_drafter_for(setup: DraftSetup) -> SelfDrafter | None:
     wanted = parse_settings(config.additional_config).self_drafting
     if is_pooling(config) or wanted is False or not (drafting or wanted):
         return None
-    if reason := _why_no_drafts(setup, bool(wanted)):
+    # By the address of its data, the name of each linear layer's packed weight, and that weight.
+    linears = {
+        weight.data.data_ptr(): (name, weight)
+        for name, module in setup.model.named_modules()
+        if isinstance(method := getattr(module, "quant_method", None), PackedLinearMethod)
+        for weight in method.weights
+    }
+    is_small = sum(weight.data.nbytes for _, weight in linears.values()) < _MIN_WEIGHT_BYTES
+    if reason := _why_no_drafts(setup, is_small and not wanted):
         (logger.warning if wanted else logger.info)("Piton does not self-draft, since %s.", reason)
         return None
     assert drafting
-    weights = _drafted_weights(setup)
-    sizes = [drafting.copy_bytes(weight) for weight in weights]
-    passes, size = None, sum(filter(None, sizes))
-    if reason := _why_no_copy(setup, weights, sizes):
+    passes = None
+    copy = _plan_copy(setup, drafting, {address: name for address, (name, _) in linears.items()})
+    if reason := _why_no_copy(setup, copy):
         sources = f"only by lookups in the context, since {reason}"
     else:
-        passes = _passes(setup, drafting, [x for x, n in zip(weights, sizes, strict=True) if n])
-        sources = f"by lookups in the context, and from a 4-bit copy of {format_bytes(size)}"
+        passes = _passes(setup, drafting, copy)
+        sources = f"by lookups in the context, and from a 4-bit copy of {format_bytes(copy.nbytes)}"
     logger.info("Piton self-drafts %s. The setting self_drafting turns that off.", sources)
-    return SelfDrafter(max_num_logits(config), passes)
+    return SelfDrafter(max_num_logits(config), passes, setup.counts)
 
 
-def _why_no_drafts(setup: DraftSetup, is_asked_for: bool) -> str | None:
+def _why_no_drafts(setup: DraftSetup, is_too_small: bool) -> str | None:
     config, forward = setup.config, setup.forward
     graphs = forward.graphs.values()
-    weight_bytes = sum(
-        weight.data.nbytes for method in _methods(setup.model).values() for weight in method.weights
-    )
     obstacles = (
         (not setup.device.drafting, "this device rounds a step with drafts differently"),
         (config.speculative_config, "--speculative-config replaces that"),
@@ -93,24 +107,20 @@ def _why_no_drafts(setup: DraftSetup, is_asked_for: bool) -> str | None:
         ),
         (setup.has_logits_processors, "a custom logits processor would see the drafts"),
         (config.aux_output_config.enabled, "the routed experts are returned"),
-        (weight_bytes < _MIN_WEIGHT_BYTES and not is_asked_for, "the model is too small to gain"),
+        (is_too_small, "the model is too small to gain"),
     )
     return next((reason for applies, reason in obstacles if applies), None)
 
 
-def _why_no_copy(
-    setup: DraftSetup, weights: Sequence[DraftedWeight], sizes: Sequence[int | None]
-) -> str | None:
+def _why_no_copy(setup: DraftSetup, copy: _CopyPlan) -> str | None:
     config = setup.config
     if config.model_config.is_moe:
         return "checking drafts reads more experts"
     if config.model_config.enable_sleep_mode:
         return "each waking from sleep would have to make a 4-bit copy again"
-    pairs = list(zip((x.weight.data.nbytes for x in weights), sizes, strict=True))
-    read_by_a_pass = sum(size or exact for exact, size in pairs)
-    if read_by_a_pass >= _MAX_SHARE_READ * sum(exact for exact, _ in pairs):
+    if copy.share_read >= _MAX_SHARE_READ:
         return "the weights are quantized already"
-    cache, needed = config.cache_config, sum(filter(None, sizes))
+    cache, needed = config.cache_config, copy.nbytes
     if cache.gpu_memory_utilization is not None and cache.kv_cache_memory_bytes is None:
         return "the KV cache takes all that --gpu-memory-utilization allows"
     # The KV cache has been reserved by now. As much again as the copy takes is left to others.
@@ -119,15 +129,8 @@ def _why_no_copy(
     return None
 
 
-def _methods(model: nn.Module) -> dict[str, PackedLinearMethod]:
-    methods = ((name, getattr(x, "quant_method", None)) for name, x in model.named_modules())
-    return {name: x for name, x in methods if isinstance(x, PackedLinearMethod)}
-
-
-def _drafted_weights(setup: DraftSetup) -> list[DraftedWeight]:
-    """Return the weight of each linear layer that the graphs run."""
-    methods = _methods(setup.model).items()
-    names = {x.data.data_ptr(): name for name, method in methods for x in method.weights}
+def _plan_copy(setup: DraftSetup, drafting: DeviceDrafting, names: Mapping[int, str]) -> _CopyPlan:
+    """Plan a copy of each linear layer that the graphs run, if its format can have one."""
     num_layers, weights = setup.config.model_config.get_total_num_hidden_layers(), {}
     for graph_name, graph in setup.forward.graphs.items():
         for node in graph.plan.graph.nodes:
@@ -136,19 +139,22 @@ def _drafted_weights(setup: DraftSetup) -> list[DraftedWeight]:
                 address = weight.data.data_ptr()
                 site = WeightSite(names.get(address, ""), num_layers, graph_name == "lm_head")
                 weights[address] = DraftedWeight(weight, out_features, x.shape[1], site)
-    return list(weights.values())
+    copied = {x: size for x in weights.values() if (size := drafting.copy_bytes(x))}
+    exact = {x: x.weight.data.nbytes for x in weights.values()}
+    share_read = sum((exact | copied).values()) / sum(exact.values())
+    return _CopyPlan(list(copied), sum(copied.values()), share_read)
 
 
-def _passes(
-    setup: DraftSetup, drafting: DeviceDrafting, weights: Sequence[DraftedWeight]
-) -> DraftPasses:
+def _passes(setup: DraftSetup, drafting: DeviceDrafting, copy: _CopyPlan) -> DraftPasses:
+    weights = copy.weights
+
     def copy_all() -> list[list[PackedPart]]:
         return [[PackedPart(drafting.copy(x), x.out_features)] for x in weights]
 
     if setup.cache and (exact := setup.source):
         source = exact._replace(
             recipe=(exact.recipe, [x[1:] for x in weights]),
-            min_bytes=exact.min_bytes + sum(drafting.copy_bytes(x) or 0 for x in weights),
+            min_bytes=exact.min_bytes + copy.nbytes,
             variant=f"{exact.variant}, copy for drafts",
         )
         parts = setup.cache.get_or_pack(source, copy_all)
@@ -161,4 +167,4 @@ def _passes(
     model, lm_head = forward.graphs.values()
     inputs = forward.decode_inputs(num_reqs)
     loop = drafting.build_loop(model, lm_head, copies, inputs, tensors.positions)
-    return DraftPasses(loop, forward.fill_for_drafts, tensors)
+    return DraftPasses(loop, forward.fill_for_drafts, tensors, copy.nbytes)
