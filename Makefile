@@ -116,7 +116,7 @@ dist: setup
 	cp build/dist/*.tar.gz dist
 
 # The scaling curve comes first, since it needs no baseline and so runs on any host.
-bench: setup
+bench: setup build/tools/compressor/installed
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.cores)
 	$(MAKE) .venv/mindspore-installed
 	$(INSTALL) --group bench

@@ -8,10 +8,12 @@ from benchmarks import (
     cores,
     disaggregation,
     perplexity,
+    race,
     report,
     serving,
     speculation,
     speed,
+    startup,
 )
 from benchmarks.engines import MODELS, PITON, THREADS, VLLM_CPU
 from benchmarks.machine import Machine
@@ -36,33 +38,33 @@ _LAZY_MODULES = {
 
 def measure(benchmark: str, machine: Machine, rounds: int) -> dict:
     """Run one of `BENCHMARKS`, and return its figures."""
-    match benchmark.split("-"):
-        case ["quality"]:
+    match benchmark:
+        case "quality":
             return perplexity.measure(MODELS["360M"])
-        case ["latent"]:
+        case "latent":
             from benchmarks import mla
 
             return mla.measure(machine, rounds)
         case _ if benchmark in _LAZY_MODULES:
             return import_module(f"benchmarks.{_LAZY_MODULES[benchmark]}").measure(rounds)
-        case ["cores"]:
+        case "copy":
+            return startup.measure_drafting(rounds)
+        case "cores":
             return cores.measure(rounds)
-        case ["context"]:
+        case "context":
             return context_parallel.measure(rounds)
-        case ["split"]:
+        case "split":
             return disaggregation.measure(rounds)
-        case ["speculation"]:
+        case "speculation":
             return speculation.measure(rounds)
-        case ["options"]:
+        case "options":
             return speed.option_costs(rounds)
-        case ["growth"]:
+        case "growth":
             return speed.scaling(rounds)
-        case ["serving"]:
+        case "serving":
             return {name: serving.measure(name, MODELS["360M"]) for name in (PITON, VLLM_CPU)}
-        case [quantization, size]:
-            return speed.quantized(quantization, size, rounds)
         case _:
-            return speed.against_baselines(benchmark, rounds, machine)
+            return race.measure(benchmark, rounds)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Start Piton or vLLM's CPU back end in a subprocess, and time workloads on it.
+"""Start an engine in a subprocess, and time workloads on it.
 
 Also holds what all benchmarks share: the models, the engines' names and the build folders.
 """
@@ -9,11 +9,12 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from huggingface_hub import snapshot_download
 
 from vllm_piton.devices.host import Host
@@ -23,14 +24,15 @@ BASELINES_DIR = BUILD_DIR / "peers"
 THREADS = Host().threads()
 
 PITON, VLLM_CPU, LLAMA_CPP = "Piton", "vLLM's CPU back end", "llama.cpp"
-IK_LLAMA_CPP = "ik_llama.cpp"
+IK_LLAMA_CPP, ZENTORCH, OPENVINO = "ik_llama.cpp", "zentorch", "OpenVINO"
 
 SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
-MODELS = SMOL | {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+MODELS = SMOL | {
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "SmolLM3": "HuggingFaceTB/SmolLM3-3B",
+}
 # After a random prompt a model repeats itself, so drafts would make any figure meaningless.
 NO_DRAFTS = {"self_drafting": False}
-# llama.cpp's counterpart of each of Piton's weight formats.
-GGUF_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,21 @@ class ChatResult(NamedTuple):
     drafted: int
     accepted: int
 
+    @property
+    def num_decoded(self) -> int:
+        """The output tokens of all requests, without each one's first."""
+        return sum(len(ids) - 1 for ids in self.tokens)
+
 
 def download(model: str) -> str:
     """Fetch a model's config, tokenizer and safetensors weights, and return their folder.
 
-    The path of a GGUF file stands for itself.
+    An absolute path stands for itself.
     """
-    if model.endswith(".gguf"):
+    if Path(model).is_absolute():
         return model
-    return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+    patterns = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
+    return snapshot_download(model, allow_patterns=patterns)
 
 
 def installation(name: str) -> tuple[Path, dict[str, str]]:
@@ -87,6 +95,10 @@ def installation(name: str) -> tuple[Path, dict[str, str]]:
     }
     if name == PITON:
         return Path(sys.executable).parent, environment | {"PITON_DEVICE": "cpu"}
+    if name == OPENVINO:
+        return BASELINES_DIR / "openvino/bin", environment | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
+    if name == ZENTORCH:
+        environment["PYTHONPATH"] = str(BASELINES_DIR / "zentorch")
     bin_dir = BASELINES_DIR / "vllm-cpu/bin"
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:THREADS]))
     openmp = ":".join(map(str, (BASELINES_DIR / "vllm-cpu/lib").glob("libiomp5.so")))
@@ -98,12 +110,23 @@ def installation(name: str) -> tuple[Path, dict[str, str]]:
     }
 
 
-class VllmEngine:
-    """A running `vllm_client.py`, which takes one JSON request a line and replies with one line."""
+class Engine:
+    """A running `*_client.py`, which takes one JSON request a line and replies with one line."""
 
     def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
         self._process, self._log = process, log
         self._read_reply()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Keep all of the engine's processes off the cores."""
+        client = psutil.Process(self._process.pid)
+        with ExitStack() as stack:
+            for process in client, *client.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+                    stack.callback(process.resume)
+            yield
 
     def rate(self, workload: Workload) -> float:
         """Run the workload, and return its prompt and output tokens per second."""
@@ -113,6 +136,11 @@ class VllmEngine:
         """Answer the messages as one batch, starting from an empty prefix cache."""
         print(json.dumps(chat._asdict()), file=self._process.stdin, flush=True)
         return ChatResult(*json.loads(self._read_reply()))
+
+    def chat_rate(self, chat: Chat) -> float:
+        """Answer the messages, and return the tokens per second after the first."""
+        result = self.chat(chat)
+        return result.num_decoded / result.decode_seconds
 
     def stream_gaps(self, prompt_len: int, num_prompts: int) -> tuple[float, float, float]:
         """Return a stream's median gap alone, its worst beside prompts, and those prompts' time."""
@@ -124,10 +152,6 @@ class VllmEngine:
         """Return the time that it takes to embed the texts."""
         print(json.dumps({"texts": texts}), file=self._process.stdin, flush=True)
         return float(self._read_reply())
-
-    def capture_seconds(self) -> float:
-        """Return the time that graph capture took at start-up, from the engine's log."""
-        return float(re.search(r"\(compilation: ([\d.]+) s", self._log.read_text())[1])
 
     def weight_bytes(self) -> list[float]:
         """Return the size of each rank's weights, from the engine's log."""
@@ -161,31 +185,23 @@ class VllmEngine:
 
 
 @contextmanager
-def vllm_engine(
-    name: str,
-    model: str,
-    quantization: str | None = None,
-    options: Mapping | None = None,
-    **variables: str,
-) -> Iterator[VllmEngine]:
-    """Start the engine `name`, with `options` for `vllm.LLM` and extra environment `variables`."""
+def start_client(
+    name: str, script: str, folder: str, options: Mapping, **variables: str
+) -> Iterator[Engine]:
+    """Run a client `script` on a model's `folder`, in the environment of the engine `name`."""
     bin_dir, environment = installation(name)
-    llm_options = ({"quantization": quantization} if quantization else {}) | dict(options or {})
-    if name == PITON:
-        llm_options["additional_config"] = NO_DRAFTS | llm_options.get("additional_config", {})
-    log_name = "-".join(
-        re.findall(r"\w+", f"{bin_dir.parent.name} {llm_options} {[*variables]} {Path(model).stem}")
-    )
-    log = BUILD_DIR / "bench" / f"{log_name[:200]}.log"
+    words = re.findall(r"\w+", f"{name} {options} {[*variables]} {Path(folder).name}")
+    log = BUILD_DIR / "bench" / f"{'-'.join(words)[:200]}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
     with (
         log.open("w") as errors,
         subprocess.Popen(
             [
                 bin_dir / "python",
                 "-P",
-                Path(__file__).with_name("vllm_client.py"),
-                download(model),
-                json.dumps(llm_options),
+                Path(__file__).with_name(script),
+                folder,
+                json.dumps(options),
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -194,4 +210,18 @@ def vllm_engine(
             text=True,
         ) as process,
     ):
-        yield VllmEngine(process, log)
+        yield Engine(process, log)
+
+
+def vllm_engine(
+    name: str,
+    model: str,
+    quantization: str | None = None,
+    options: Mapping | None = None,
+    **variables: str,
+) -> AbstractContextManager[Engine]:
+    """Start the engine `name`, with `options` for `vllm.LLM` and extra environment `variables`."""
+    llm_options = ({"quantization": quantization} if quantization else {}) | dict(options or {})
+    if name == PITON:
+        llm_options["additional_config"] = NO_DRAFTS | llm_options.get("additional_config", {})
+    return start_client(name, "vllm_client.py", download(model), llm_options, **variables)

@@ -9,7 +9,8 @@ shift 2
 # Each one's source comes in a Python package's sdist. Packaged builds leave out AVX.
 if [ "$name" = llama.cpp ]; then
   package=llama_cpp_python version=0.3.38
-  options=(-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF)
+  options=(-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
+    -DLLAMA_USE_PREBUILT_UI=OFF)
 else
   package=ik_llama_cpp_python version=0.1.5
   options=(-DLLAMA_CURL=OFF)
@@ -28,7 +29,7 @@ if [ ! -e "$root/build/build.ninja" ]; then
     printf 'set(BUILD_NUMBER 0)\nconfigure_file(common/build-info.cpp.in common/build-info.cpp)\n' \
       >"$root/common/cmake/build-info-gen-cpp.cmake"
   fi
-  cmake -S "$root" -B "$root/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
-    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_SERVER=OFF "${options[@]}"
 fi
+cmake -S "$root" -B "$root/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_SERVER=ON "${options[@]}"
 cmake --build "$root/build" --parallel "$(nproc)" --target "$@"

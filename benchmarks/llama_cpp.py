@@ -58,7 +58,7 @@ def gguf(model: str, gguf_type: str = "bf16") -> Path:
 
 
 class LlamaCpp:
-    """llama.cpp or ik_llama.cpp as a baseline, with the timing methods of `VllmEngine`.
+    """llama.cpp or ik_llama.cpp as a baseline, with the timing methods of `Engine`.
 
     llama.cpp has flash attention on or off, and ik_llama.cpp repacks its weights or does not. Each
     workload runs in whichever way was faster on its first run, and a batch as a prefill does.

@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING
 
 from benchmarks.engines import (
     BUILD_DIR,
-    GGUF_TYPES,
     LLAMA_CPP,
     PITON,
     THREADS,
@@ -125,7 +124,7 @@ def measure(model: str) -> dict[str, dict[str, float]]:
     require_same_tokens(model)
     piton = {variant: piton_perplexity(model, variant) for variant in VARIANTS}
     llama_cpp = {
-        gguf_type: llama_cpp_perplexity(model, gguf_type) for gguf_type in GGUF_TYPES.values()
+        gguf_type: llama_cpp_perplexity(model, gguf_type) for gguf_type in ("bf16", "Q8_0", "Q4_0")
     }
     if not math.isclose(piton["bf16"], llama_cpp["bf16"], rel_tol=0.01):
         raise RuntimeError(f"The engines disagree in bf16. Piton: {piton}, llama.cpp: {llama_cpp}.")

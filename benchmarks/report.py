@@ -5,21 +5,27 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, core_tables, self_drafting, streams, tables
-from benchmarks.engines import MODELS, SMOL
+from benchmarks import chart, core_tables, race, self_drafting, streams, tables
 
 DOCS = Path(__file__).parents[1] / "docs/reference"
 GENERATED_BLOCK = re.compile(r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 
 # For each marker in the page: the function that writes its table, and the benchmarks that it needs.
 TABLES = {
-    "peers": (tables.baselines, list(SMOL)),
-    "granite": (tables.granite, ["granite"]),
-    "int8": (partial(tables.quantized, "int8", list(MODELS)), [f"int8-{size}" for size in MODELS]),
+    **{
+        marker: (partial(race.tabulate, names), names)
+        for marker, names in {
+            "chat": ["chat"],
+            "peers": ["1.7B", "360M", "granite"],
+            "larger": ["SmolLM3"],
+            "quantized": ["int8", "int4"],
+        }.items()
+    },
     "gguf": (tables.gguf_speed, ["formats"]),
     "formats": (tables.formats, ["formats"]),
     "quality": (tables.perplexity, ["quality"]),
     "self": (self_drafting.tabulate, ["self"]),
+    "copy": (self_drafting.tabulate_starts, ["copy"]),
     "streams": (streams.tabulate, ["streams"]),
     "speculation": (tables.speculation, ["speculation"]),
     "latent": (tables.mla, ["latent"]),
@@ -64,7 +70,7 @@ def write(results: dict, docs: Path = DOCS) -> str:
             lambda match: match[1] + texts.get(match[2], match[3]) + match[4], page.read_text()
         )
     )
-    if "peers" in texts:
+    if texts.keys() >= {"chat", "peers", "quantized"}:
         chart.draw(results, docs / "performance.png")
     if "formats" in texts:
         chart.draw_formats(results["formats"], docs / "formats.png")

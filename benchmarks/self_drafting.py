@@ -1,8 +1,9 @@
 """Measure self-drafting against Piton's own plain decode, on the prompts of prompts.toml."""
 
 from contextlib import ExitStack
+from statistics import median
 
-from benchmarks.engines import MODELS, PITON, Chat, VllmEngine, vllm_engine
+from benchmarks.engines import MODELS, PITON, Chat, Engine, vllm_engine
 from benchmarks.speculation import CHATS
 from benchmarks.speed import new_samples, warm_up
 from benchmarks.tables import median_and_range, ratio, table
@@ -22,7 +23,7 @@ _SMALL = "Chat, greedy", "Batch of 16", "Batch of 64"
 CASES = {"1.7B": tuple(WORKLOADS)[:-1], "360M": _SMALL[:1], "135M": _SMALL, "granite": _SMALL[:2]}
 
 
-def _start(stack: ExitStack, size: str, setting: bool | None) -> VllmEngine:
+def _start(stack: ExitStack, size: str, setting: bool | None) -> Engine:
     options = {"kv_cache_memory_bytes": 2 << 30, "disable_log_stats": False}
     options["additional_config"] = {"self_drafting": setting}
     engine = stack.enter_context(vllm_engine(PITON, MODELS[size], options=options))
@@ -41,7 +42,7 @@ def measure(rounds: int) -> dict:
                 turns = [[x.chat(chat) for x in engines.values()] for chat in WORKLOADS[kind]]
                 assert all(off.tokens == on.tokens for off, on in turns), "tokens differ"
                 for name, results in zip(engines, zip(*turns, strict=True), strict=True):
-                    decoded = sum(len(ids) - 1 for result in results for ids in result.tokens)
+                    decoded = sum(result.num_decoded for result in results)
                     rates[kind][name].append(decoded / sum(x.decode_seconds for x in results))
         print(f"  {size} is done", flush=True)
     return figures
@@ -60,3 +61,16 @@ def tabulate(results: dict) -> str:
         for kind, rates in by_kind.items()
     ]
     return table(["Model", "Workload", "Without drafts", "Default settings", "Speed-up"], rows)
+
+
+def tabulate_starts(results: dict) -> str:
+    """Tabulate the seconds that self-drafting adds to a start."""
+    rows = [
+        [
+            start,
+            *map(median_and_range, seconds.values()),
+            f"**{median(seconds['default']) - median(seconds['off']):+.1f}**",
+        ]
+        for start, seconds in results["copy"].items()
+    ]
+    return table(["Seconds", "Without drafts", "Default settings", "Difference"], rows)

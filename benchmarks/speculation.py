@@ -7,18 +7,18 @@ from pathlib import Path
 from benchmarks.engines import MODELS, PITON, Chat, download, vllm_engine
 from benchmarks.speed import new_samples, warm_up
 
-_PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text())
+PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text())
 _NO_REPEATS = {"repetition_penalty": 100.0, "ignore_eos": True}
 # SmolLM2's tokens for the digits 0, 1 and 2, at the highest temperature that vLLM accepts.
 _RANDOM_DIGITS = {"allowed_token_ids": [32, 33, 34], "temperature": 2.0, "seed": 0}
 CHATS = {
-    "editing": [Chat([x], {"max_tokens": 256}) for x in _PROMPTS["editing"]],
-    "chat": [Chat([x], {"max_tokens": 96}) for x in _PROMPTS["chat"][:4]],
+    "editing": [Chat([x], {"max_tokens": 256}) for x in PROMPTS["editing"]],
+    "chat": [Chat([x], {"max_tokens": 96}) for x in PROMPTS["chat"][:4]],
     "unpredictable": [
-        Chat([x], {"max_tokens": 64} | _NO_REPEATS) for x in _PROMPTS["unpredictable"]
+        Chat([x], {"max_tokens": 64} | _NO_REPEATS) for x in PROMPTS["unpredictable"]
     ],
-    "misleading": [Chat(_PROMPTS["misleading"], {"max_tokens": 96} | _RANDOM_DIGITS)],
-    "batch": [Chat(_PROMPTS["chat"], {"max_tokens": 48})],
+    "misleading": [Chat(PROMPTS["misleading"], {"max_tokens": 96} | _RANDOM_DIGITS)],
+    "batch": [Chat(PROMPTS["chat"], {"max_tokens": 48})],
 }
 
 

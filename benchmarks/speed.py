@@ -4,21 +4,9 @@ The engines of a comparison all stay loaded and take turns, so each is idle outs
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
 from dataclasses import replace
 
-from benchmarks.engines import (
-    GGUF_TYPES,
-    LLAMA_CPP,
-    MODELS,
-    PITON,
-    VLLM_CPU,
-    VllmEngine,
-    Workload,
-    vllm_engine,
-)
-from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.machine import Machine
+from benchmarks.engines import MODELS, PITON, Engine, Workload, vllm_engine
 
 WORKLOADS = {
     "decode": Workload(1, 0, 64),
@@ -40,51 +28,10 @@ def new_samples() -> dict[str, dict[str, list[float]]]:
     return defaultdict(lambda: defaultdict(list))
 
 
-def warm_up(engine: VllmEngine) -> None:
+def warm_up(engine: Engine) -> None:
     """Run two short workloads, so that first-use costs stay out of the measurements."""
     engine.rate(Workload(2, 128, 4))
     engine.rate(Workload(1, 64, 4))
-
-
-def against_baselines(size: str, rounds: int, machine: Machine) -> dict:
-    """Measure one model in bfloat16 on Piton, vLLM's CPU back end and llama.cpp."""
-    rates, model = new_samples(), MODELS[size]
-    with ExitStack() as stack:
-        engines = {
-            name: stack.enter_context(vllm_engine(name, model)) for name in (PITON, VLLM_CPU)
-        }
-        for engine in engines.values():
-            warm_up(engine)
-        rates["capture"][PITON].append(engines[PITON].capture_seconds())
-        engines[LLAMA_CPP] = LlamaCpp(model)
-
-        for _ in range(rounds):
-            for kind, workload in WORKLOADS.items():
-                rates["limits"]["multiply"].append(machine.multiply_rate())
-                rates["limits"]["read"].append(machine.read_rate())
-                for name, engine in engines.items():
-                    rates[kind][name].append(engine.rate(workload))
-            for name, engine in engines.items() if size == "360M" else ():
-                for kind, rate in zip(
-                    ("long prefill", "long decode"), engine.long_rates(LONG_CONTEXT), strict=True
-                ):
-                    rates[kind][name].append(rate)
-    return rates
-
-
-def quantized(quantization: str, size: str, rounds: int) -> dict:
-    """Measure Piton with `quantization`, llama.cpp with its counterpart, and Piton in bfloat16."""
-    rates, model = new_samples(), MODELS[size]
-    llama_cpp = LlamaCpp(model, GGUF_TYPES[quantization])
-    with vllm_engine(PITON, model, quantization) as piton, vllm_engine(PITON, model) as default:
-        warm_up(piton)
-        warm_up(default)
-        for _ in range(rounds):
-            for kind in ("decode", "prefill"):
-                # The quantized engine runs in the middle, next to both that it is compared with.
-                for name, engine in {LLAMA_CPP: llama_cpp, PITON: piton, "bf16": default}.items():
-                    rates[kind][name].append(engine.rate(WORKLOADS[kind]))
-    return rates
 
 
 def option_costs(rounds: int) -> dict:

@@ -36,11 +36,13 @@ def _is_ready(port: int) -> bool:
 
 
 @contextmanager
-def _server(case: str, settings: dict) -> Iterator[tuple[float, psutil.Popen]]:
-    """Start a server without drafts. Yield the seconds that it took, and its process."""
+def _server(
+    size: str, quantization: str | None, settings: dict
+) -> Iterator[tuple[float, psutil.Popen]]:
+    """Start a server, by default without drafts. Yield its start-up seconds and its process."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    (size, quantization), (bin_dir, environment) = CASES[case], installation(PITON)
+    bin_dir, environment = installation(PITON)
     command = [bin_dir / "vllm", "serve", download(MODELS[size]), "--host=127.0.0.1"]
     command += [f"--port={port}", f"--additional-config={json.dumps(NO_DRAFTS | settings)}"]
     command += [f"--quantization={quantization}"] * bool(quantization)
@@ -64,12 +66,12 @@ def _held_bytes(*servers: psutil.Popen) -> int:
 
 
 def _measure_first_starts(case: str, samples: dict[str, list[float]]) -> None:
-    with _server(case, _UNCACHED) as (seconds, _):
+    with _server(*CASES[case], _UNCACHED) as (seconds, _):
         samples["uncached"].append(seconds)
-    with _server(case, {}) as (seconds, first):
+    with _server(*CASES[case], {}) as (seconds, first):
         samples["first"].append(seconds)
         samples["one server"].append(_held_bytes(first))
-        with _server(case, {}) as (_, second):
+        with _server(*CASES[case], {}) as (_, second):
             samples["two servers"].append(_held_bytes(first, second))
 
 
@@ -97,8 +99,20 @@ def measure(rounds: int) -> dict:
         _measure_first_starts(case, samples[case])
     for _ in range(rounds):
         for case in CASES:
-            with _server(case, {}) as (seconds, _):
+            with _server(*CASES[case], {}) as (seconds, _):
                 samples[case]["second"].append(seconds)
     for case in CASES:
         _measure_decode(case, samples[case], 4 * rounds)
+    return samples
+
+
+def measure_drafting(rounds: int) -> dict:
+    """Return the seconds of SmolLM2-1.7B's first and second start, "off" and by "default"."""
+    samples, os.environ["PITON_WEIGHT_CACHE_DIR"] = new_samples(), str(CACHE)
+    for name, setting in [("off", False), ("default", None)] * rounds:
+        shutil.rmtree(CACHE, ignore_errors=True)
+        for start in "First start", "Second start":
+            with _server("1.7B", None, {"self_drafting": setting}) as (seconds, _):
+                samples[start][name].append(seconds)
+    shutil.rmtree(CACHE)
     return samples

@@ -11,7 +11,7 @@ SETTINGS = {"whole": {"prefill_tokens_beside_decode": 0}, "default": {}}
 
 
 def measure(rounds: int) -> dict:
-    """Return the seconds of `VllmEngine.stream_gaps`, by model and by settings."""
+    """Return the seconds of `Engine.stream_gaps`, by model and by settings."""
     figures = {}
     for size in "135M", "1.7B":
         samples = figures[size] = new_samples()

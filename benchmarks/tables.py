@@ -4,25 +4,13 @@ Each table's function takes all results, keyed by the name of the benchmark.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
-from benchmarks.engines import (
-    GGUF_TYPES,
-    IK_LLAMA_CPP,
-    LLAMA_CPP,
-    MODELS,
-    PITON,
-    SMOL,
-    VLLM_CPU,
-    download,
-)
+from benchmarks.engines import IK_LLAMA_CPP, LLAMA_CPP, MODELS, PITON, download
 
-ENGINES = PITON, VLLM_CPU, LLAMA_CPP
 TITLES = {"decode": "Decode, one request", "prefill": "Prefill", "batch": "Batch of 16"}
-LONG_TITLES = {"long prefill": "Prefill of 7,000", "long decode": "Decode after 7,000"}
-_OVER_BASELINE = "Speed-up over the faster baseline"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -43,76 +31,16 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
     return median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
-def _speedup(rates: Mapping[str, Sequence[float]]) -> float:
-    """Piton's rate over that of the faster baseline."""
-    return min(ratio(rates[PITON], rates[baseline]) for baseline in (VLLM_CPU, LLAMA_CPP))
-
-
-def _engine_cells(rates: Mapping[str, Sequence[float]]) -> list[str]:
-    return [*(median_and_range(rates[name]) for name in ENGINES), f"{_speedup(rates):.2f}x"]
-
-
-def _hardware_limits(results: dict, sizes: Iterable[str]) -> str:
-    read, multiply = (
-        median_and_range([rate for size in sizes for rate in results[size]["limits"][name]], 1e-9)
-        for name in ("read", "multiply")
-    )
-    return f"Hardware limits, measured between the runs: {read} GB/s read, {multiply} GFLOP/s."
-
-
-def baselines(results: dict) -> str:
-    """Tabulate SmolLM2 on Piton, vLLM's CPU back end and llama.cpp."""
-    rows = []
-    for kind, title in TITLES.items():
-        rows += [[title, size, *_engine_cells(results[size][kind])] for size in SMOL]
-        mean = geometric_mean(_speedup(results[size][kind]) for size in SMOL)
-        rows.append([title, "geometric mean", "", "", "", f"**{mean:.2f}x**"])
-    for kind, title in LONG_TITLES.items():
-        rows.append([title, "360M", *_engine_cells(results["360M"][kind])])
-    capture = ", ".join(f"{results[size]['capture'][PITON][0]:.1f} s on {size}" for size in SMOL)
-    return (
-        table(["Workload", "SmolLM2", *ENGINES, _OVER_BASELINE], rows)
-        + f"\n\nGraph capture adds {capture} to the start-up.\n{_hardware_limits(results, SMOL)}"
-    )
-
-
-def granite(results: dict) -> str:
-    """Tabulate the granite MoE model on Piton and the two baselines."""
-    rows = [[title, *_engine_cells(results["granite"][kind])] for kind, title in TITLES.items()]
-    return (
-        table(["Workload", *ENGINES, _OVER_BASELINE], rows)
-        + f"\n\n{_hardware_limits(results, ['granite'])}"
-    )
-
-
-def quantized(quantization: str, sizes: Sequence[str], results: dict) -> str:
-    """Tabulate int8 or int4 against llama.cpp's counterpart and Piton's bfloat16."""
-    gguf_type, others, rows = GGUF_TYPES[quantization], (LLAMA_CPP, "bf16"), []
-    for kind in ("decode", "prefill"):
-        speedups = []
-        for size in sizes:
-            rates = results[f"{quantization}-{size}"][kind]
-            speedups.append([ratio(rates[PITON], rates[other]) for other in others])
-            speeds = (median_and_range(rates[name]) for name in (PITON, *others))
-            rows.append([TITLES[kind], size, *speeds, *(f"{x:.2f}x" for x in speedups[-1])])
-        if len(sizes) > 1:
-            means = (f"**{geometric_mean(x):.2f}x**" for x in zip(*speedups, strict=True))
-            rows.append([TITLES[kind], "geometric mean", "", "", "", *means])
-    engines = f"Piton {quantization}", f"llama.cpp {gguf_type}", "Piton bf16"
-    header = "Workload", "Model", *engines, f"Speed-up over {gguf_type}", "Speed-up over bf16"
-    return table(header, rows)
-
-
 def gguf_speed(results: dict) -> str:
     """Tabulate the same GGUF files on Piton, llama.cpp and ik_llama.cpp."""
     peers, rows = (LLAMA_CPP, IK_LLAMA_CPP), []
     for kind, title in TITLES.items():
         for name, figures in results["formats"].items():
             if LLAMA_CPP in (rates := figures["speed"].get(kind, {})):
-                speedup = min(ratio(rates[PITON], rates[x]) for x in peers)
+                speedup, best = min((ratio(rates[PITON], rates[x]), x) for x in peers)
                 speeds = (median_and_range(rates[x]) for x in (PITON, *peers))
-                rows.append([title, name, *speeds, f"**{speedup:.2f}x**"])
-    return table(["Workload", "File", PITON, *peers, _OVER_BASELINE], rows)
+                rows.append([title, name, *speeds, f"**{speedup:.2f}x** {best}"])
+    return table(["Workload", "File", PITON, *peers, "Speed-up over the faster"], rows)
 
 
 def formats(results: dict) -> str:

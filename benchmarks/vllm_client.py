@@ -1,7 +1,7 @@
 """Hold one `vllm.LLM` with default settings, and time the requests that arrive on standard input.
 
 This runs in Piton's environment and in that of vLLM's CPU back end, so it imports nothing from
-this project. `engines.VllmEngine` is the other end of the pipe.
+this project. `engines.Engine` is the other end of the pipe.
 """
 
 import json
@@ -31,7 +31,7 @@ def chat(llm, messages: list[str], params) -> list:
 
 
 def beside_stream(llm, prompts: list[list[int]]) -> list[float]:
-    """Prefill the prompts in turn beside a stream, and return `VllmEngine.stream_gaps`."""
+    """Prefill the prompts in turn beside a stream, and return `Engine.stream_gaps`."""
     from vllm import SamplingParams
 
     engine, times = llm.llm_engine, []
