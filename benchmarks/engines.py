@@ -128,6 +128,14 @@ class Engine:
                     stack.callback(process.resume)
             yield
 
+    def touch_kv_cache(self) -> None:
+        """Give all of Piton's KV cache its memory, which it otherwise gets as it is first used.
+
+        The engine must have been started with VLLM_ALLOW_INSECURE_SERIALIZATION=1.
+        """
+        print(json.dumps({"touch_kv_cache": True}), file=self._process.stdin, flush=True)
+        self._read_reply()
+
     def rate(self, workload: Workload) -> float:
         """Run the workload, and return its prompt and output tokens per second."""
         return workload.num_tokens / self._seconds(workload, workload.output_len)

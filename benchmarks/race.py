@@ -109,11 +109,17 @@ def measure(name: str, rounds: int) -> dict[str, Pairs]:
     if race.events is _CHATS:
         options |= {"disable_log_stats": False, "additional_config": {"self_drafting": None}}
     quantization = f"int{race.bits}" if race.bits < 16 else None
-    with vllm_engine(PITON, MODELS[race.size], quantization, options) as piton:
+    with vllm_engine(
+        PITON, MODELS[race.size], quantization, options, VLLM_ALLOW_INSECURE_SERIALIZATION="1"
+    ) as piton:
+        # Otherwise the first peer alone would gain from Piton's page faults.
+        piton.touch_kv_cache()
         warm_up(piton)
         for peer, start in _field(race).items():
             try:
                 with start() as engine:
+                    # A peer's start may have pushed Piton's weights out of the page cache.
+                    warm_up(piton)
                     for event in race.events:
                         _take_turns(event, rounds, peer, (piton, engine), results)
             except (RuntimeError, CalledProcessError) as error:

@@ -16,8 +16,8 @@ TABLES = {
         marker: (partial(race.tabulate, names), names)
         for marker, names in {
             "chat": ["chat"],
-            "peers": ["1.7B", "360M", "granite"],
-            "larger": ["SmolLM3"],
+            "peers": ["1.7B", "granite"],
+            "sizes": ["360M", "SmolLM3"],
             "quantized": ["int8", "int4"],
         }.items()
     },

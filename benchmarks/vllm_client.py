@@ -58,6 +58,14 @@ def beside_stream(llm, prompts: list[list[int]]) -> list[float]:
     return [median(gaps[:63]), max(gaps[63:]), sum(gaps[63:])]
 
 
+def touch_kv_cache(worker) -> None:
+    """Write to every block of the KV cache of a Piton worker."""
+    import torch
+
+    with torch.inference_mode():
+        worker.runner.kv_cache.zero_blocks(range(worker.cache_config.num_gpu_blocks))
+
+
 def main() -> None:
     """Load the model `argv[1]` with the JSON options `argv[2]`, and serve until the input ends."""
     # vLLM logs to standard output, so the replies get a file descriptor of their own.
@@ -72,6 +80,10 @@ def main() -> None:
     print("ready", file=replies)
     for line in sys.stdin:
         request = json.loads(line)
+        if "touch_kv_cache" in request:
+            llm.collective_rpc(touch_kv_cache)
+            print(file=replies)
+            continue
         if "texts" in request:
             start = time.perf_counter()
             llm.embed(request["texts"], use_tqdm=False)
