@@ -15,7 +15,7 @@ from benchmarks import (
     speed,
     startup,
 )
-from benchmarks.engines import MODELS, PITON, THREADS, VLLM_CPU
+from benchmarks.engines import MODELS, PITON, THREADS, VLLM_CPU, ZENTORCH
 from benchmarks.machine import Machine
 from benchmarks.results import RESULTS, save, saved_results
 
@@ -62,7 +62,8 @@ def measure(benchmark: str, machine: Machine, rounds: int) -> dict:
         case "growth":
             return speed.scaling(rounds)
         case "serving":
-            return {name: serving.measure(name, MODELS["360M"]) for name in (PITON, VLLM_CPU)}
+            servers = PITON, VLLM_CPU, ZENTORCH
+            return {name: serving.measure(name, MODELS["360M"]) for name in servers}
         case _:
             return race.measure(benchmark, rounds)
 

@@ -102,8 +102,8 @@ class LlamaCpp:
     def _batched(self, workload: Workload, is_on: bool) -> Rates:
         """Return the tokens per second of the prompts, of the outputs, and of both."""
         # With several sequences, an assertion fails in ik_llama.cpp's flash attention.
-        is_ik = self._engine == IK_LLAMA_CPP
-        option = _flash(False) + ("-rtr",) * is_on if is_ik else _flash(is_on)
+        repacking = *_flash(workload.num_requests == 1), *["-rtr"] * is_on
+        option = repacking if self._engine == IK_LLAMA_CPP else _flash(is_on)
         context = workload.num_requests * (workload.prompt_len + workload.output_len + 64)
         flags = "-npp", workload.prompt_len, "-ntg", workload.output_len
         flags += "-npl", workload.num_requests, "-c", context

@@ -17,8 +17,8 @@ from benchmarks.speed import LONG_CONTEXT, WORKLOADS, warm_up
 from benchmarks.tables import TITLES, median_and_range, ratio, table
 
 GREEDY = "Chat, greedy"
-# A peer that is so much further behind than another, after its first round, runs no more rounds.
-_OUT_OF_THE_RUNNING = 1.15
+# A peer runs no more rounds once it is so much further behind than another. One round is noisy.
+_OUT_AFTER_ONE_ROUND, _OUT_AFTER_MORE = 1.5, 1.15
 
 # For each peer, the rates of Piton and of that peer in each round.
 Pairs = Mapping[str, Sequence[Sequence[float]]]
@@ -40,7 +40,7 @@ def _chat(title: str, kind: str, sampling: dict, engine: Any, index: int) -> dic
 
 
 _PLAIN = [partial(_random_prompts, TITLES[kind], x) for kind, x in WORKLOADS.items()]
-_SAMPLED = {"temperature": 0.7, "seed": 0}
+_SAMPLED, _WARM_UP = {"temperature": 0.7, "seed": 0}, {"max_tokens": 12}
 _CHATS = [
     partial(_chat, GREEDY, "held_out", {"max_tokens": 96}),
     partial(_chat, "Chat, temperature 0.7", "held_out", {"max_tokens": 96} | _SAMPLED),
@@ -71,8 +71,8 @@ def speedups(pairs: Pairs) -> dict[str, float]:
 
 
 def _is_in_the_running(peer: str, pairs: Pairs) -> bool:
-    ratios = speedups(pairs)
-    return ratios[peer] < _OUT_OF_THE_RUNNING * min(ratios.values())
+    ratios, limit = speedups(pairs), _OUT_AFTER_MORE if pairs[peer][1:] else _OUT_AFTER_ONE_ROUND
+    return ratios[peer] < limit * min(ratios.values())
 
 
 def _round(event: Event, index: int, engines: Sequence[Any]) -> dict[str, list[float]]:
@@ -120,6 +120,9 @@ def measure(name: str, rounds: int) -> dict[str, Pairs]:
                 with start() as engine:
                     # A peer's start may have pushed Piton's weights out of the page cache.
                     warm_up(piton)
+                    if race.events is _CHATS:
+                        for sampling in {}, _SAMPLED:
+                            engine.chat_rate(Chat(PROMPTS["chat"][:1], _WARM_UP | sampling))
                     for event in race.events:
                         _take_turns(event, rounds, peer, (piton, engine), results)
             except (RuntimeError, CalledProcessError) as error:

@@ -4,23 +4,24 @@ from contextlib import ExitStack
 from statistics import median
 
 from benchmarks.engines import MODELS, PITON, Chat, Engine, vllm_engine
-from benchmarks.speculation import CHATS
+from benchmarks.speculation import CHATS, PROMPTS
 from benchmarks.speed import new_samples, warm_up
 from benchmarks.tables import median_and_range, ratio, table
 
 _SAMPLED = {"temperature": 0.7, "seed": 0}
 _QUESTIONS = CHATS["batch"][0].messages
+_HELD_OUT = [Chat([x], {"max_tokens": 96}) for x in PROMPTS["held_out"][-4:]]
 WORKLOADS = {
-    "Chat, greedy": CHATS["chat"],
-    "Chat, temperature 0.7": [x._replace(sampling=x.sampling | _SAMPLED) for x in CHATS["chat"]],
+    "Chat, greedy": _HELD_OUT,
+    "Chat, temperature 0.7": [x._replace(sampling=x.sampling | _SAMPLED) for x in _HELD_OUT],
     "Editing": CHATS["editing"],
     "Batch of 4": [Chat(_QUESTIONS[:4], {"max_tokens": 48})],
     "Batch of 16": CHATS["batch"],
-    "Batch of 64": [Chat(_QUESTIONS * 4, {"max_tokens": 24})],
+    "Batch of 64": CHATS["large batch"],
 }
 # The smaller models show that nothing is lost where drafts gain least.
 _SMALL = "Chat, greedy", "Batch of 16", "Batch of 64"
-CASES = {"1.7B": tuple(WORKLOADS)[:-1], "360M": _SMALL[:1], "135M": _SMALL, "granite": _SMALL[:2]}
+CASES = {"1.7B": tuple(WORKLOADS), "360M": _SMALL[:1], "135M": _SMALL, "granite": _SMALL}
 
 
 def _start(stack: ExitStack, size: str, setting: bool | None) -> Engine:

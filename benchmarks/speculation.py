@@ -19,6 +19,7 @@ CHATS = {
     ],
     "misleading": [Chat(PROMPTS["misleading"], {"max_tokens": 96} | _RANDOM_DIGITS)],
     "batch": [Chat(PROMPTS["chat"], {"max_tokens": 48})],
+    "large batch": [Chat(PROMPTS["chat"] * 4, {"max_tokens": 24})],
 }
 
 

@@ -75,7 +75,7 @@ def speculation(results: dict) -> str:
     """Tabulate speculative decoding against decoding without drafts."""
     rows = [
         [
-            TITLES.get(kind, kind.capitalize()),
+            (TITLES | {"large batch": "Batch of 64"}).get(kind, kind.capitalize()),
             f"`{method}`",
             median_and_range(runs["plain"]["decode"]),
             median_and_range(runs[method]["decode"]),
@@ -298,7 +298,7 @@ def scaling(results: dict) -> str:
 
 
 def serving(results: dict) -> str:
-    """Tabulate `vllm bench serve` for Piton and vLLM's CPU back end."""
+    """Tabulate `vllm bench serve` for Piton and the peers that are vLLM too."""
     rows = [
         [
             name,

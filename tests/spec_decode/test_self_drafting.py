@@ -136,6 +136,15 @@ def test_a_real_model_drafts_by_default_from_a_copy_of_under_5_bits(caplog_vllm)
     assert counts["lookup"]["accepted"] > 0, counts
 
 
+@pytest.mark.full
+def test_bfloat16_weights_and_their_copy_take_at_most_17_bits_each(caplog_vllm):
+    with engine("HuggingFaceTB/SmolLM2-1.7B-Instruct", dtype="bfloat16") as llm:
+        worker = worker_of(llm)
+        exact = sum(weight.nbytes for weight in worker.models.weights())
+        nbytes = exact + worker.runner.self_drafter.passes.copy_bytes
+    assert 16 < 8 * nbytes / 1_711_376_384 <= 17
+
+
 @pytest.mark.parametrize(
     ("family", "options", "line"),
     [

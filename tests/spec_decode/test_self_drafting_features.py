@@ -57,11 +57,13 @@ def test_a_model_drafts_after_images(family):
 
 
 @full
-def test_the_decode_side_drafts_in_the_kv_cache_that_it_has_received(tiny):
-    prompts, options = random_prompts(1, 33, 101), {"prepare": make_drafts_seem_to_pay}
+@pytest.mark.parametrize("role", ["kv_consumer", "kv_both"])
+def test_the_decode_side_drafts_in_the_kv_cache_that_it_has_received(tiny, role):
+    prompts = random_prompts(1, 33, 101)
+    options = {"prepare": make_drafts_seem_to_pay, "settings": DRAFTING}
     with (
         transport_setup("tcp") as setup,
-        pd_pair(tiny("llama"), setup, {}, options | {"settings": DRAFTING}, "fail") as pd,
+        pd_pair(tiny("llama"), setup, {}, options | setup.role(role, "fail")) as pd,
     ):
         drafted = pd.generate_concurrently(prompts, **GREEDY)
         pd.wait_until_drained()

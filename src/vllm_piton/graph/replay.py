@@ -139,6 +139,12 @@ class GraphedPass:
         self.collectives = tuple(node.name for node in self.plan.graph.nodes if node.is_collective)
         self.host_nodes = [node for node in self.replay.replay_nodes if node.why_on_host]
 
+    @property
+    def computes_in_torch(self) -> bool:
+        """Whether torch computes any of the pass. Notifying the KV connector computes nothing."""
+        signal = ops.layer_written.overload.name()
+        return bool(self.why_eager) or any(node.name != signal for node in self.host_nodes)
+
     def covers(self, num_tokens: int) -> bool:
         """Return whether a step of `num_tokens` can be replayed."""
         units, rest = divmod(num_tokens, self.token_multiple)

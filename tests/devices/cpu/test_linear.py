@@ -18,7 +18,7 @@ from tests.support.kernels import (
 from vllm_piton import ops
 
 # M covers about one tile, several tiles, and more than a slab.
-m_sizes = st.one_of(st.integers(1, 40), st.sampled_from([265, 300]))
+m_sizes = st.one_of(st.integers(1, 40), st.sampled_from([48, 49, 265, 300]))
 n_sizes = st.one_of(st.integers(1, 70), st.just(611))
 k_sizes = st.one_of(st.integers(1, 100), st.sampled_from([1025, 2111]))
 act_fns = st.sampled_from(["silu", "gelu", "gelu_tanh"])

@@ -31,7 +31,7 @@ from vllm_piton.devices.interface.weights import WeightRole
 from vllm_piton.quant import online
 from vllm_piton.quant.matrix import ActivationQuant, QuantizedMatrix
 
-m_sizes = st.one_of(st.integers(1, 14), st.sampled_from([25, 265]))
+m_sizes = st.one_of(st.integers(1, 14), st.sampled_from([25, 72, 73, 265]))
 n_sizes = st.sampled_from([1, 31, 64, 97, 300])
 k_sizes = st.sampled_from([1, 30, 32, 160, 577, 2200])
 

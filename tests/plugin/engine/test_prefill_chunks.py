@@ -17,11 +17,14 @@ def chunks_of_long_prompt(llm, beside_stream):
     if beside_stream:
         params = SamplingParams(max_tokens=30, ignore_eos=True)
         llm.llm_engine.add_request("0", {"prompt_token_ids": [5]}, params)
-        llm.llm_engine.step()
+        # By then, a model that self-drafts has asked for draft slots.
+        for _ in range(3):
+            llm.llm_engine.step()
 
     def schedule(*args, **kwargs):
         scheduled = type(scheduler).schedule(scheduler, *args, **kwargs)
-        chunks.extend(n for n in scheduled.num_scheduled_tokens.values() if n > 1)
+        counts, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
+        chunks.extend(n for name, n in counts.items() if n > 1 and name not in drafts)
         return scheduled
 
     scheduler.schedule = schedule
@@ -43,7 +46,11 @@ def test_a_prompt_is_cut_only_while_another_request_decodes(tiny):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("settings", "expected"),
-    [({}, [199, 51]), ({"prefill_tokens_beside_decode": 120}, [120, 99, 31])],
+    [
+        ({}, [199, 51]),
+        ({"self_drafting": True}, [199, 51]),
+        ({"prefill_tokens_beside_decode": 120}, [120, 99, 31]),
+    ],
 )
 def test_a_users_step_size_keeps_its_meaning(tiny, settings, expected):
     with engine(tiny("llama"), max_num_batched_tokens=200, additional_config=settings) as llm:

@@ -14,7 +14,7 @@ from vllm_piton.devices.cpu.weights import CompressedPanels, FloatPanels
 from vllm_piton.devices.interface.drafting import DecodeInputs, DraftedWeight, StopRule
 from vllm_piton.graph.ir import View
 from vllm_piton.graph.replay import GraphedPass, gemm_weight_of
-from vllm_piton.ops import PackedWeight
+from vllm_piton.ops import PackedWeight, layer_written
 
 
 class CpuDraftLoop:
@@ -59,6 +59,9 @@ class CpuDraftLoop:
     def _record(self, graph: GraphedPass, copies: Mapping[int, PackedWeight]) -> _native.Program:
         program = _native.Program(self._runtime, graph.plan.capacity)
         for node in graph.plan.graph.nodes:
+            # The KV connector must not hear of a KV cache write that the exact weights will redo.
+            if node.op is layer_written.overload:
+                continue
             weight = gemm_weight_of(node, graph.plan)
             if copy := weight and copies.get(weight.data.data_ptr()):
                 x, _, *rest = node.args

@@ -182,7 +182,7 @@ class PitonWorker(WorkerBase):
         for name, graphed in self.graphs.items():
             log = logger.warning if graphed.why_eager else logger.info
             log("Piton graph of the %s: %s", name, report.summary(graphed))
-            if self.hardware.batch_invariant and (graphed.why_eager or graphed.host_nodes):
+            if self.hardware.batch_invariant and graphed.computes_in_torch:
                 logger.warning(
                     "VLLM_BATCH_INVARIANT=1 does not cover what torch computes in the %s.",
                     name,

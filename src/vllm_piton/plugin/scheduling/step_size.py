@@ -61,7 +61,12 @@ class StepSizeScheduler(RopeScheduler):
     def _offer_draft_slots(self, decoding: list[Request]) -> None:
         num_blocks = _SPARE_BLOCKS * len(self.running) * len(self.kv_cache_config.kv_cache_groups)
         has_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks() >= num_blocks
-        count = min(self.num_draft_slots, self._full_budget // (len(decoding) + 1) - 1) * has_blocks
+        # The runner leaves the slots empty beside a prefill, whose budget they would only use up.
+        has_prefill = any(x.is_prefill_chunk for x in self.running) or (
+            self.waiting and len(self.running) < self.max_num_running_reqs
+        )
+        most = min(self.num_draft_slots, self._full_budget // (len(decoding) + 1) - 1)
+        count = most if has_blocks and not has_prefill else 0
         self._has_offered_slots = count > 0
         for request in decoding:
             room = self.max_model_len - request.num_tokens - request.num_output_placeholders - 1

@@ -86,14 +86,15 @@ def self_drafter_for(setup: DraftSetup) -> SelfDrafter | None:
 
 def _why_no_drafts(setup: DraftSetup, is_too_small: bool) -> str | None:
     config, forward = setup.config, setup.forward
-    graphs = forward.graphs.values()
+    graphs, transfer = forward.graphs.values(), config.kv_transfer_config
     obstacles = (
         (not setup.device.drafting, "this device rounds a step with drafts differently"),
         (config.speculative_config, "--speculative-config replaces that"),
+        (transfer and transfer.kv_role == "kv_producer", "the server's kv_role is kv_producer"),
         (layout_of(config).world_size > 1, "the model runs on several ranks"),
         (config.model_config.enforce_eager, "that needs graph mode"),
         (
-            "lm_head" not in forward.graphs or any(x.why_eager or x.host_nodes for x in graphs),
+            "lm_head" not in forward.graphs or any(x.computes_in_torch for x in graphs),
             "torch computes a part of each step, and may round one with drafts differently",
         ),
         (
