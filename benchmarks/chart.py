@@ -14,7 +14,8 @@ COLOURS = {PITON: "#1f6fb2", LLAMA_CPP: "#8c8c8c"}
 
 def draw(results: dict, file: Path) -> None:
     """Write the chart of each engine's speed on SmolLM2-1.7B, relative to Piton's, to `file`."""
-    events = {GREEDY: results["chat"][GREEDY]} | {x: results["1.7B"][x] for x in TITLES.values()}
+    events = {f"{GREEDY}, with drafts": results["chat"][GREEDY]}
+    events |= {f"{x}, no drafts": results["1.7B"][x] for x in TITLES.values()}
     figure, axes = plt.subplots(2, 2, figsize=(10, 4.6), sharex=True, layout="constrained")
     for plot, (title, pairs) in zip(axes.flat, events.items(), strict=True):
         shares = {PITON: 1.0} | {peer: 1 / x for peer, x in speedups(pairs).items()}

@@ -141,7 +141,8 @@ def tabulate(names: Sequence[str], results: dict) -> str:
             rates = map(median_and_range, zip(*pairs[best], strict=True))
             failed = (f"{peer} failed" for peer in _field(RACES[name]) if peer not in pairs)
             rest = "; ".join([*(f"{peer} {x:.2f}x" for peer, x in others), *failed])
-            model = name if name in MODELS else f"{RACES[name].size}, {RACES[name].bits} bits"
+            size, bits, _ = RACES[name]
+            model = size if bits == 16 else f"{size}, {bits} bits"
             rows.append([model, title, *rates, f"**{speedup:.2f}x** {best}", rest])
     speeds = PITON, "Best peer", "Speed-up over it", "Over the others"
     return table(["Model", "Workload", *speeds], rows)

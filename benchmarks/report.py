@@ -70,7 +70,7 @@ def write(results: dict, docs: Path = DOCS) -> str:
             lambda match: match[1] + texts.get(match[2], match[3]) + match[4], page.read_text()
         )
     )
-    if texts.keys() >= {"chat", "peers", "quantized"}:
+    if texts.keys() >= {"chat", "peers"}:
         chart.draw(results, docs / "performance.png")
     if "formats" in texts:
         chart.draw_formats(results["formats"], docs / "formats.png")

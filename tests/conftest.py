@@ -1,5 +1,6 @@
 """Options, test tiers and shared fixtures. docs/internals/contributing.md says what runs when."""
 
+import logging
 import os
 import secrets
 import shutil
@@ -114,3 +115,13 @@ def tiny(tmp_path_factory):
         return write_checkpoint((CONFIGS | EXPERT_CONFIGS)[name](), tmp_path_factory.mktemp(name))
 
     return written
+
+
+@pytest.fixture
+def caplog_vllm(caplog):
+    """`caplog` for vLLM's logger, which does not propagate."""
+    logger = logging.getLogger("vllm")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "vllm"):
+        yield caplog
+    logger.removeHandler(caplog.handler)

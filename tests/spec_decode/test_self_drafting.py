@@ -1,6 +1,5 @@
 """Self-drafting changes no bit of an answer, is on by default, and says why it is off."""
 
-import logging
 from unittest import mock
 
 import pytest
@@ -179,12 +178,3 @@ def test_one_line_says_what_is_off_and_why(tiny, caplog_vllm, family, options, l
         assert (drafter is None) == ("lookups" not in line) and not (drafter and drafter.passes)
     (logged,) = (x for x in caplog_vllm.messages if "self-draft" in x)
     assert line in logged
-
-
-@pytest.fixture
-def caplog_vllm(caplog):
-    logger = logging.getLogger("vllm")
-    logger.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, "vllm"):
-        yield caplog
-    logger.removeHandler(caplog.handler)

@@ -52,9 +52,11 @@ def test_a_prompt_is_cut_only_while_another_request_decodes(tiny):
         ({"prefill_tokens_beside_decode": 120}, [120, 99, 31]),
     ],
 )
-def test_a_users_step_size_keeps_its_meaning(tiny, settings, expected):
+def test_a_users_step_size_keeps_its_meaning(tiny, caplog_vllm, settings, expected):
     with engine(tiny("llama"), max_num_batched_tokens=200, additional_config=settings) as llm:
         assert chunks_of_long_prompt(llm, beside_stream=True)[0] == expected
+    limit = settings.get("prefill_tokens_beside_decode", 200)
+    assert f"prefills up to {limit} tokens" in caplog_vllm.text
 
 
 @pytest.mark.full

@@ -275,6 +275,18 @@ def _size_prefill_chunks(config: VllmConfig, settings: Settings, device: Device)
     _additional_config(config)[_PREFILL_CHUNK] = size if can_cut else 0
 
 
+def log_prefill_chunks(config: VllmConfig, device: Device) -> None:
+    """Say how long streams wait for a prompt, on a device whose steps are short by default."""
+    if not device.saturating_tokens or config.model_config.runner_type != "generate":
+        return
+    size = config.scheduler_config.max_num_batched_tokens
+    logger.info(
+        "While requests decode, Piton prefills up to %d tokens in a step, and they wait for it. "
+        "prefill_tokens_beside_decode in --additional-config sets that limit.",
+        min(_additional_config(config)[_PREFILL_CHUNK] or size, size),
+    )
+
+
 def _limit_steps_to_decode_size(config: VllmConfig) -> None:
     """Limit a step to the size of a full decode batch.
 

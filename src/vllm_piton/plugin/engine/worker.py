@@ -30,7 +30,7 @@ from vllm_piton.plugin.attention import kv_cache
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.compat.quick_exit import skip_last_collections
 from vllm_piton.plugin.config.preflight import check_model_fits
-from vllm_piton.plugin.engine.configure import device_of
+from vllm_piton.plugin.engine.configure import device_of, log_prefill_chunks
 from vllm_piton.plugin.engine.distributed_init import (
     init_piton_groups,
     init_vllm_groups,
@@ -187,6 +187,8 @@ class PitonWorker(WorkerBase):
                     "VLLM_BATCH_INVARIANT=1 does not cover what torch computes in the %s.",
                     name,
                 )
+        if not self.rank:
+            log_prefill_chunks(self.vllm_config, self.hardware)
         self.runner.probe()
         return CompilationTimes(language_model=seconds, encoder=0.0)
 

@@ -63,7 +63,7 @@ class StepSizeScheduler(RopeScheduler):
         has_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks() >= num_blocks
         # The runner leaves the slots empty beside a prefill, whose budget they would only use up.
         has_prefill = any(x.is_prefill_chunk for x in self.running) or (
-            self.waiting and len(self.running) < self.max_num_running_reqs
+            self.waiting and len(self.running) < self.scheduler_config.max_num_seqs
         )
         most = min(self.num_draft_slots, self._full_budget // (len(decoding) + 1) - 1)
         count = most if has_blocks and not has_prefill else 0

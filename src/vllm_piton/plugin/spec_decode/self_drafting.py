@@ -80,7 +80,10 @@ def self_drafter_for(setup: DraftSetup) -> SelfDrafter | None:
     else:
         passes = _passes(setup, drafting, copy)
         sources = f"by lookups in the context, and from a 4-bit copy of {format_bytes(copy.nbytes)}"
-    logger.info("Piton self-drafts %s. The setting self_drafting turns that off.", sources)
+    logger.info(
+        'Piton self-drafts %s. "self_drafting": false in --additional-config turns that off.',
+        sources,
+    )
     return SelfDrafter(max_num_logits(config), passes, setup.counts)
 
 
