@@ -49,14 +49,22 @@ class Attention {
 
   void run() {
     attend_bands();
-    // Under context parallelism a rank holds only some of a request's keys, so panels do not end
-    // where its blocks do. Bands whose output has a NaN are therefore redone token by token.
-    if (!args_.log_sum_exp.data || !batch_.causal) return;
-    bands_.keep_by_token([&](const Band& band) { return has_nan_output(band); });
+    if (!batch_.causal) return;
+    bands_.keep_by_token(
+        [&](const Band& band) { return must_confine_nan(band) && has_nan_output(band); });
     if (!bands_.empty()) attend_bands();
   }
 
  private:
+  // A token's NaN or infinite value spoils the earlier tokens of its band. They are redone one by
+  // one if it may be a draft, which must not fail its request. So they are under context
+  // parallelism, where a rank's panels do not end where the request's blocks do.
+  bool must_confine_nan(const Band& band) const {
+    const int32_t* start = batch_.query_start_loc + band.request;
+    const int64_t query_len = start[1] - start[0];
+    return args_.log_sum_exp.data || (1 < query_len && query_len <= kPanel);
+  }
+
   bool has_nan_output(const Band& band) const {
     Floats zeros{};
     for (int64_t index = 0; index < band.queries; ++index) {

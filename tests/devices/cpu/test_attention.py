@@ -39,7 +39,7 @@ class Case:
     def blank_cache(self, device):
         return blank_kv_cache(device, self.shape, self.block_table.numel())
 
-    def attend(self, device, query=None, requests=None, causal=True):
+    def attend(self, device, query=None, requests=None, causal=True, has_lse=True):
         """Write the KV cache, run attention, and return the output and the log-sum-exp.
 
         Without a `device` the references run. A request is (index, seq_len, query_len).
@@ -51,7 +51,7 @@ class Case:
         indices, seq_lens, query_lens = zip(*requests, strict=True)
         kv_cache = self.blank_cache(device)
         out = query.new_empty((*query.shape[:2], self.shape.head_size_v))
-        log_sum_exp = torch.empty(query.shape[:2])
+        log_sum_exp = torch.empty(query.shape[:2]) if has_lse else None
         with ops.use_kernels(device.kernels if device else {}):
             ops.write_kv_cache(self.keys, self.values, *kv_cache, self.slot_mapping)
             ops.paged_attention(
@@ -222,3 +222,17 @@ def test_a_nan_value_does_not_reach_earlier_tokens_around_a_block_boundary(devic
     ).attend(device)
     assert out[:at].isfinite().all()
     assert out[at:, :, 5].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_draft_whose_value_overflows_leaves_the_bits_of_earlier_tokens(device, dtype):
+    generator = torch.Generator()
+    keys, values = normal(generator, 2, 45, 1, 8, dtype=dtype)
+    query, values[43, 0, 5] = normal(generator, 5, 2, 8, dtype=dtype), torch.inf
+    blocks = torch.tensor([[0, 1]], dtype=torch.int32), torch.arange(45)
+    options = 1.0, 0, 0.0, None, None
+    case = Case(KVBlockShape(32, 1, 8, 8, dtype), [45], [5], *blocks, keys, values, query, options)
+    with_drafts, _ = case.attend(device, has_lse=False)
+    without, _ = case.attend(device, query[:3], [(0, 43, 3)], has_lse=False)
+    assert without.isfinite().all()
+    assert_same_bits(with_drafts[:3], without)
