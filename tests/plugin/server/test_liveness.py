@@ -70,7 +70,7 @@ def test_a_tcp_port_is_opened_only_for_workers_that_can_be_on_other_hosts():
 
 def test_the_inbox_drops_what_is_no_report_or_lacks_the_token():
     inbox, received = Inbox("127.0.0.1"), []
-    wrong, right = (Report(token, 0, 0, True, {}, {}, {}, {}, {}) for token in ("é", inbox.token))
+    wrong, right = (Report(token, 0, 0, True, *[{}] * 6) for token in ("é", inbox.token))
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
         socket.connect(inbox.address)
         for message in (b"", b"\xc1", *map(msgspec.msgpack.encode, ({"rank": 1}, wrong, right))):
