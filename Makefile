@@ -15,7 +15,7 @@ INSTRUCTION_SETS = $(shell $(BIN)/python -c \
 SETS ?= $(firstword $(INSTRUCTION_SETS))
 # Serving installs the extras whose backend, transport or connector ARGS names.
 named = $(strip $(foreach word,$1,$(findstring $(word),$(ARGS))))
-EXTRAS ?= $(if $(call named,ray),ray) $(if $(call named,mooncake Mooncake),mooncake) \
+EXTRAS ?= $(if $(call named,ray),ray) $(if $(call named,mooncake Mooncake AscendStore),mooncake) \
 	$(if $(call named,datasystem DLLMDs),datasystem)
 
 # A file's tests share engines, so each file stays in one process. The emulation's tests run alone,

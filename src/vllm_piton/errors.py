@@ -34,7 +34,7 @@ def collecting(reasons: list[str]) -> Iterator[None]:
 
 
 class TransferError(Exception):
-    """A request's KV cache cannot be transferred between servers in P/D disaggregation.
+    """A request's KV cache cannot be transferred between servers, or to or from a KV store.
 
     The message is a lower-case clause that says why, for use inside a longer sentence.
     """

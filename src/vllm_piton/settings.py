@@ -102,6 +102,10 @@ class Settings(SettingsModel):
     fixed_draft_length: bool = False
     prefill_tokens_beside_decode: Count | None = None
     recompute_scheduler_enable: bool = False
+    kv_store_dir: str | None = Field(default=None, pattern=r"^[^\x00]+$")
+    # `--kv-offloading-size` is moved here.
+    kv_offloading_size: float = Field(default=0, ge=0, le=1 << 20)
+    kv_store_gib: float = Field(default=50, gt=0, le=1 << 30)
 
     enable_flashcomm1: bool = False
     enable_sp_by_pass: bool = False

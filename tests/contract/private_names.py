@@ -16,7 +16,7 @@ _THIRD_PARTY = "vllm", "torch", "transformers"
 _NOT_PRIVATE = {*dir(namedtuple("Any", ())), "_exit", "_native"}
 # These modules import packages that need not be installed. They are parsed and not imported, also
 # because openYuanrong's glog library crashes a process that loads Mooncake's afterwards.
-_OPTIONAL = re.compile(r"mindspore|ascend|mooncake|datasystem|store_process")
+_OPTIONAL = re.compile(r"mindspore|ascend|mooncake|datasystem")
 
 
 def _is_private(name):

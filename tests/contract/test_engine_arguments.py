@@ -40,7 +40,7 @@ def test_a_call_from_elsewhere_warns_that_nothing_was_rewritten(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_offloading_size": 1}, "KV cache offloading"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"pipeline_parallel_size": 7}, "pipeline-parallel-size"),
         ({"model_impl": "mindspore", "dtype": "bfloat16"}, "MindSpore"),
     ],

@@ -38,7 +38,7 @@ def configured(tiny):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CONNECTOR_TRANSPORTS if CONNECTOR_TRANSPORTS[name]]
+    "name", [name for name, x in CONNECTOR_TRANSPORTS.items() if x not in (None, "mooncake_store")]
 )
 def test_a_connector_alias_selects_its_transport(configured, name):
     transport = "datasystem" if name == "DLLMDsConnector" else "mooncake"
@@ -91,7 +91,7 @@ def test_every_other_connector_is_refused_by_name(configured):
         (connector("MultiConnector"), "needs a list of objects"),
         (
             connector("MultiConnector", connectors=[connector(), connector()]),
-            "only one connector whose",
+            "only one connector that is not a store",
         ),
         (connector("MultiConnector", connectors=[connector(role=None)]), "kv_role is None"),
     ],
@@ -114,7 +114,8 @@ def test_a_missing_extra_says_what_to_install(configured, monkeypatch):
 
 
 def test_the_docs_list_every_setting():
-    page = (Path(__file__).parents[2] / "docs/guides/pd-disaggregation.md").read_text()
+    guides = Path(__file__).parents[2] / "docs/guides"
+    page = "".join((guides / x).read_text() for x in ("pd-disaggregation.md", "kv-store.md"))
     assert all(f"`{name}`" in page for name in (*TransferSettings.model_fields, "PitonConnector"))
 
 

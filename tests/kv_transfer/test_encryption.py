@@ -15,8 +15,10 @@ from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, Secret
 from vllm_piton.kv_transfer.connection import Connection
 from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, End, Pending, RankInfo
 from vllm_piton.kv_transfer.settings import TransferSettings
-from vllm_piton.kv_transfer.store import EntryNames, Store
-from vllm_piton.kv_transfer.store_lookup import StoreLookup
+from vllm_piton.kv_transfer.store.interface import EntryName, EntryNames
+from vllm_piton.kv_transfer.store.lookup import StoreGeometry, StoreLookup
+from vllm_piton.kv_transfer.store.tiers import TieredStore
+from vllm_piton.kv_transfer.transport import transport_class
 
 full = pytest.mark.full
 SECRET, DIRECTORY = (
@@ -148,9 +150,9 @@ def test_a_version_mismatch_is_reported_on_both_sides(monkeypatch):
 def test_a_version_1_entry_has_another_name_and_is_never_read(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
     secret = Secret.from_settings(TransferSettings())
-    (prefix_hash,) = secret.prefix_hashes([1, 2], 256, b"")
+    (prefix_hash,) = secret.token_chain([1, 2], 256, b"").hashes
     assert (
-        EntryNames.for_model(secret, FINGERPRINT).entry_name(prefix_hash, 0, 0, UNSHARDED)
+        EntryNames.for_model(secret, FINGERPRINT).entry_name(prefix_hash, 0, 0, UNSHARDED).key
         != V1_NAME
     )
     with pytest.raises(TransferError, match=V1_REFUSAL):
@@ -163,13 +165,15 @@ def test_a_version_1_entry_in_a_store_is_a_miss(monkeypatch):
     with transport_setup("datasystem") as setup:
         settings = TransferSettings(**setup.extra)
         secret = Secret.from_settings(settings)
-        hashes = secret.prefix_hashes([1, 2], 256, b"")
-        with (
-            closing(Store(settings)) as store,
-            closing(StoreLookup(settings, DIRECTORY, [0], 256)) as lookup,
-        ):
-            store.put({V1_NAME: V1_ENTRY})
-            assert lookup._longest_prefix(hashes, 2, UNSHARDED) == 0
-            name = EntryNames.for_model(secret, FINGERPRINT).entry_name(hashes[0], 0, 0, UNSHARDED)
-            store.put({name: b"any"})
-            assert lookup._longest_prefix(hashes, 2, UNSHARDED) == 2
+        chain, names = (
+            secret.token_chain([1, 2], 256, b""),
+            EntryNames.for_model(secret, FINGERPRINT),
+        )
+        store = TieredStore(transport_class("datasystem").open_stores(settings, "", False))
+        with closing(StoreLookup(store, names, DIRECTORY, StoreGeometry([0], 256))) as lookup:
+            store.put({EntryName(V1_NAME): V1_ENTRY})
+            assert lookup.find(chain, 0).num_tokens == 0
+            store.put({(name := names.entry_name(chain.hashes[0], 0, 0, UNSHARDED)): b"any"})
+            assert lookup.find(chain, 0).num_tokens == 2
+            store.discard([name])
+            assert lookup.find(chain, 0).num_tokens == 0

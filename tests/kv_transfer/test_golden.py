@@ -12,9 +12,10 @@ from typing import get_args
 from msgspec import msgpack
 
 from vllm_piton.kv_transfer import messages as m
-from vllm_piton.kv_transfer import store
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.connection import Connection
+from vllm_piton.kv_transfer.store import remote
+from vllm_piton.kv_transfer.store.interface import EntryNames
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_v2.json").read_text())
 SECRET, PROMPT_ID, SHARD = Secret(bytes(range(32))), b"id", (1, 2, 8)
@@ -51,11 +52,11 @@ def test_an_engine_token_is_sealed_to_the_recorded_string():
 
 
 def test_prefix_hashes_and_store_entry_names_are_the_recorded_ones():
-    hashes = SECRET.prefix_hashes([1, 2, 3], 2, b"salt")
+    hashes = SECRET.token_chain([1, 2, 3], 2, b"salt").hashes
     assert [prefix_hash.hex() for prefix_hash in hashes] == GOLDEN["prefix_hashes"]
-    name = store.EntryNames.for_model(SECRET, FINGERPRINT).entry_name(hashes[1], 3, 1, SHARD)
-    assert name.hex() == GOLDEN["entry_name"]
-    assert store._public_names([name]) == [GOLDEN["public_name"]]
+    name = EntryNames.for_model(SECRET, FINGERPRINT).entry_name(hashes[1], 3, 1, SHARD)
+    assert name.key.hex() == GOLDEN["entry_name"]
+    assert remote._public_names([name]) == [GOLDEN["public_name"]]
 
 
 def test_a_consumer_completes_the_recorded_handshake(monkeypatch):

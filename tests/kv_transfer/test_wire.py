@@ -131,7 +131,7 @@ def test_an_engine_token_of_another_transport_is_refused_by_name():
 
 def test_a_prefix_hash_covers_all_earlier_tokens_and_the_salt():
     def hashes(tokens, salt=b""):
-        return Secret(KEY).prefix_hashes(tokens, 2, salt)
+        return Secret(KEY).token_chain(tokens, 2, salt).hashes
 
     assert hashes([1, 2, 3, 4, 5])[:2] == hashes([1, 2, 3, 4])
     others = hashes([9, 2, 3, 4]) + hashes([1, 2, 3, 4], b"salt")

@@ -193,7 +193,11 @@ def test_piton_check_finds_that_an_npu_is_not_batch_invariant(tiny):
 
 def test_each_connector_is_its_transport_or_is_left_out_with_a_note(tiny):
     for entry in vllm_ascend.CONNECTORS:
-        if entry.target:
+        if entry.target == vllm_ascend.POOL:
+            config, _, notes = with_connector(tiny("llama"), connector(entry.name, load_async=True))
+            assert config.kv_transfer_config.kv_connector_extra_config["transport"] == entry.target
+            assert "load_async has no" in notes[0]
+        elif entry.target:
             config, _, notes = with_connector(
                 tiny("llama"), connector(entry.name, use_ascend_direct=1)
             )
@@ -202,7 +206,7 @@ def test_each_connector_is_its_transport_or_is_left_out_with_a_note(tiny):
         elif entry.outcome is Outcome.NO_EFFECT:
             config, _, notes = with_connector(tiny("llama"), connector(entry.name, backend="x"))
             assert (config.kv_transfer_config, notes) == (None, [entry.note])
-    parts = [connector("AscendStoreConnector"), connector("MooncakeHybridConnector")]
+    parts = [connector("UCMConnector"), connector("MooncakeHybridConnector")]
     config, _, _ = with_connector(tiny("llama"), connector("MultiConnector", connectors=parts))
     (kept,) = config.kv_transfer_config.kv_connector_extra_config["connectors"]
     assert kept["kv_connector"] == "PitonConnector"

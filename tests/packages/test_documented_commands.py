@@ -41,7 +41,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _UNRUNNABLE = re.compile(
     r"# Needs (an NPU|a large server|a container engine|a cluster|systemd|PyTorch's index)\n"
 )
-_OTHER_PROGRAMS = "make", "pip", "uv", "source", "ray", "dscli"
+_OTHER_PROGRAMS = "make", "pip", "uv", "source", "ray", "dscli", "mooncake_master"
 _DEPLOYMENT_PROGRAMS = "deploy/install.sh", "docker", "kubectl", "systemctl", "install", "echo"
 _BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.S | re.M)
 _COMMAND = re.compile(r"(?:'[^']*'|\\\n|[^'\n#])+|#.*")

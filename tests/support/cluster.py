@@ -126,8 +126,8 @@ class _Driver:
                     ended.put_nowait(None)
         return answers[: len(turns)]
 
-    async def engine(self, method, arguments):
-        return await getattr(self._engine, method)(*arguments)
+    async def engine(self, method, arguments, keywords):
+        return await getattr(self._engine, method)(*arguments, **keywords)
 
     async def ask(self, method, arguments):
         """Collect answers as files, because vLLM returns only the first DP engine's."""
@@ -231,9 +231,9 @@ class Cluster:
         """Call the function `method` of inspection.py on every rank, and return the results."""
         return self._call("ask", method, arguments)
 
-    def engine(self, method, *arguments):
+    def engine(self, method, *arguments, **keywords):
         """Call `method` on vLLM's `AsyncLLM`."""
-        return self._call("engine", method, arguments)
+        return self._call("engine", method, arguments, keywords)
 
     def metric(self, name, *labels):
         """Return the Prometheus metric `vllm:<name>` summed over engines, or None if absent."""

@@ -26,7 +26,7 @@ TIMEOUT, LEASE = 3, 4
 
 
 class Store(NamedTuple):
-    """A running openYuanrong worker."""
+    """A running openYuanrong worker or Mooncake master."""
 
     address: str
     pid: int
@@ -50,7 +50,7 @@ def running_store():
                 run([dscli, "stop", "--worker_address", address])
 
 
-def _enter_network(name):
+def enter_network(name):
     with Path("/run/netns", name).open() as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
@@ -84,9 +84,7 @@ def transport_setup(transport, alias=None, **settings):
     if transport == "mooncake":
         # Mooncake listens on all interfaces, so it runs in a network namespace.
         with two_hosts() as (host, _):
-            yield TransportSetup(
-                extra, {"prepare": partial(_enter_network, host.name)}, **connector
-            )
+            yield TransportSetup(extra, {"prepare": partial(enter_network, host.name)}, **connector)
     elif transport == "datasystem":
         with running_store() as store:
             yield TransportSetup(extra | {"store": store.address}, {}, store, **connector)

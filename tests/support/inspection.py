@@ -295,6 +295,10 @@ def are_quantized(worker):
     return [has_quantized_weights(part.model) for part in worker.models.parts]
 
 
+def block_size(worker):
+    return worker.cache_config.block_size
+
+
 def page_bytes(worker):
     """Return the bytes of one block, summed over all layers."""
     layers = worker.runner.kv_cache.layers.values()

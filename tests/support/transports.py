@@ -20,7 +20,7 @@ from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, EngineToken, F
 from vllm_piton.kv_transfer.receiver import KVReceiver, KVSource, RecvRequest
 from vllm_piton.kv_transfer.sender import KVSender, PrefillProgress, PromptInfo
 from vllm_piton.kv_transfer.settings import TransferSettings
-from vllm_piton.kv_transfer.store import EntryNames, Store
+from vllm_piton.kv_transfer.store.interface import EntryName, EntryNames
 from vllm_piton.kv_transfer.transport import Endpoint, transport_class
 from vllm_piton.parallel.context.partition import KVShard
 
@@ -85,7 +85,7 @@ def transfer_kv_cache(extra):
     cpu().kv_transfer.stage_tokens(
         producer.kv_cache.layers[0].kv_cache, _SHAPE, _SLOT_MAPPING, slice(0, 1), keys_and_values
     )()
-    hashes = producer.secret.prefix_hashes(range(_NUM_TOKENS), producer.segment_size, b"")
+    hashes = producer.secret.token_chain(range(_NUM_TOKENS), producer.segment_size, b"").hashes
     prompt, on_the_wire = PromptInfo(b"key", _NUM_TOKENS, hashes), bytearray()
     with (
         closing(transport_cls(producer)) as prefill,
@@ -107,7 +107,7 @@ def transfer_kv_cache(extra):
         sender.begin_step({"request": PrefillProgress(_BLOCK_IDS, _NUM_TOKENS, (0,), (0,))}, True)
         if settings.has_store:
             heartbeat = producer.secret.derive_key(b"beat", address[0].encode())
-            wait_for(lambda: prefill._store.exist([heartbeat])[0])
+            wait_for(lambda: prefill.store.exist([EntryName(heartbeat)])[0])
         engine_token = producer.secret.seal_engine_token(EngineToken(settings.transport, address))
         receiver.start(
             "request",
@@ -124,11 +124,8 @@ def transfer_kv_cache(extra):
 
         exposed = {"wire": bytes(on_the_wire)}
         if settings.has_store:
-            with closing(Store(settings)) as store:
-                name = EntryNames.for_model(producer.secret, FINGERPRINT).entry_name(
-                    hashes[0], 0, 0, UNSHARDED
-                )
-                exposed = {"store": store.get([name])[0]}
+            names = EntryNames.for_model(producer.secret, FINGERPRINT)
+            exposed = {"store": decode.store.get([names.entry_name(hashes[0], 0, 0, UNSHARDED)])[0]}
         elif settings.transport == "mooncake":
             for side, transport in {"prefill": prefill, "decode": decode}.items():
                 exposed[f"{side} buffer"] = bytes(transport._pages.memory).rstrip(b"\0")

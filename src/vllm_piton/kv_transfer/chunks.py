@@ -103,7 +103,10 @@ class RankKVCache(NamedTuple):
             raise TransferError(f"a KV chunk of {len(payload)} bytes cannot have the shape {shape}")
         if not mask.any():
             return None
-        data = torch.from_numpy(np.frombuffer(payload, np.uint8).reshape(shape)[:, mask])
+        entries = np.frombuffer(payload, np.uint8).reshape(shape)
+        # torch takes only writable arrays, and a selection is a writable copy.
+        is_whole = entries.flags.writeable and mask.all()
+        data = torch.from_numpy(entries if is_whole else entries[:, mask])
         pieces = data.transpose(0, 1).split([size for _, size in layer.fields], dim=-1)
         fields = [_bitcast(dtype, x) for x, (dtype, _) in zip(pieces, layer.fields, strict=True)]
         location = np.asarray(block_ids[layer.group]), positions[mask]

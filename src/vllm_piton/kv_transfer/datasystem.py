@@ -1,11 +1,9 @@
 """The `datasystem` KV transport, through an openYuanrong store.
 
-The producer stores every prompt's KV cache, and the consumer loads what it lacks. A store entry is
-one KV head of one layer for one segment of a prompt. So a server with any parallel layout can read
-it, for any prompt with the same prefix.
+In P/D disaggregation, the consumer loads a prompt while the producer is still storing it. The
+producer's heartbeats in the store tell the consumer how long to wait.
 """
 
-import logging
 import secrets
 import time
 from contextlib import suppress
@@ -13,53 +11,46 @@ from importlib.util import find_spec
 from itertools import compress, count
 from threading import Event, Thread
 
-from msgspec.structs import replace
-
-from vllm_piton.errors import StartupError, TransferError
+from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
-from vllm_piton.kv_transfer.messages import (
-    Address,
-    Directory,
-    Heartbeat,
-    KVChunk,
-    KVSlice,
-    Sharding,
-)
+from vllm_piton.kv_transfer.messages import Address, Directory, Heartbeat, KVChunk, Sharding
 from vllm_piton.kv_transfer.receiver import RecvStream
-from vllm_piton.kv_transfer.routing import full_model_slices, route_slices
-from vllm_piton.kv_transfer.sender import KVSender, PromptInfo, SendStream, StallDetector
-from vllm_piton.kv_transfer.store import EntryNames, Store, all_shards, canonical_shard
+from vllm_piton.kv_transfer.sender import KVSender, StallDetector
+from vllm_piton.kv_transfer.settings import TransferSettings
+from vllm_piton.kv_transfer.store.interface import EntryName, Store
+from vllm_piton.kv_transfer.store.loader import StoreLoader
+from vllm_piton.kv_transfer.store.remote import RemoteStore
+from vllm_piton.kv_transfer.store.transport import StoreTransport
 from vllm_piton.kv_transfer.transport import Endpoint
 from vllm_piton.kv_transfer.wire import Frame
-from vllm_piton.parallel.context.partition import KVShard
 
 # Only a subprocess imports `yr`: its glog library has the name of MindSpore's, but other symbols.
 if not find_spec("yr"):
     raise ModuleNotFoundError("No module named 'yr'")
 
 _HEARTBEAT_SECONDS, _POLL_SECONDS = 0.25, 0.01
-_logger = logging.getLogger("vllm.piton")
 
 
-class DatasystemTransport:
-    """A `Transport` on which the servers never connect to each other, only to the store."""
+class DatasystemTransport(StoreTransport):
+    """A `StoreTransport` that also carries the prompts of P/D disaggregation."""
 
     _sender: KVSender
-    # What this rank stores of each prompt. Of several ranks with the same KV head, the first does.
-    _slices_to_store: list[KVSlice]
+
+    @staticmethod
+    def open_stores(settings: TransferSettings, host: str, is_rank: bool) -> dict[str, Store]:
+        store_host, port = settings.store_address
+        options = {"host": store_host, "port": port, "lifetime": settings.lifetime}
+        store = RemoteStore("datasystem_process", settings.store, options)
+        store.require_connection(
+            "Start it with dscli, or set `store` in kv_connector_extra_config to its address."
+        )
+        return {"datasystem": store}
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._store = endpoint, Store(endpoint.settings)
-        self._names = EntryNames.for_model(endpoint.secret, endpoint.fingerprint)
+        super().__init__(endpoint)
         self._closed = Event()
-        try:
-            self._store.exist([bytes(32)])
-        except TransferError as error:
-            self._store.close()
-            raise StartupError(
-                f"The KV connector cannot connect: {error}. Start it with dscli, or set `store` in "
-                "kv_connector_extra_config to its address."
-            ) from None
+        # Heartbeats go around the tiers, which would count them as KV cache.
+        (self._heartbeats,) = self.store.tiers.values()
 
     def listen(self, sender: KVSender) -> Address:
         """Return a random id in place of an address. The first rank's id names the heartbeat."""
@@ -68,127 +59,57 @@ class DatasystemTransport:
 
     def serve(self, directory: Directory) -> None:
         """Work out what this rank stores, and on the first rank start writing heartbeats."""
-        by_rank = route_slices(full_model_slices(directory.ranks, 0), directory.ranks, 0)
-        self._slices_to_store = by_rank.get(self._endpoint.rank, [])
+        super().serve(directory)
         if self._endpoint.rank == 0:
             Thread(
                 target=self._write_heartbeats, args=[directory], name="piton-beat", daemon=True
             ).start()
 
-    def push(self, prompt: PromptInfo) -> SendStream:
-        """Start storing this rank's slices of a prompt, and return the stream that feeds them."""
-        slices = [replace(part, stop=prompt.num_tokens) for part in self._slices_to_store]
-        stream = SendStream(prompt.prompt_id, slices, segment_size=self._endpoint.segment_size)
-        if slices:
-            Thread(target=self._put, args=[prompt, stream], name="piton-put", daemon=True).start()
-        return stream
-
     def receive(self, stream: RecvStream) -> None:
         """Load a stream's slices from the store, polling for those that are still in prefill."""
-        source, segment_size = stream.source, self._endpoint.segment_size
-        producer = (
-            None
-            if source.engine_token is None
-            else _ProducerMonitor(self._endpoint, self._store, stream)
-        )
-        shards = all_shards(producer.shard if producer else source.shard)
-        if (local_shard := canonical_shard(self._endpoint.kv_cache.shard)) in shards:
-            shards = [local_shard]
-        unsharded = self._endpoint.kv_cache.unsharded_layers
-        pending = [
-            KVChunk(replace(part, start=part.start - part.start % segment_size), [shard])
-            for part in stream.slices
-            for shard in ([KVShard()] if part.layer in unsharded else shards)
-        ]
+        if stream.source.engine_token is None:
+            return super().receive(stream)
+        producer = _ProducerMonitor(self._endpoint, self._heartbeats, stream)
+        loader = StoreLoader(self.store, self._segments, stream)
+        pending = loader.wanted(producer.shard)
         while pending:
-            if (remaining := self._load_next_segments(pending, stream)) == pending:
-                if not producer:
-                    raise TransferError("the store has evicted a part of it")
+            if (remaining := self._load_stored(pending, stream, loader)) == pending:
                 producer.wait()
-            elif producer:
+            else:
                 producer.stall_detector.reset()
             pending = remaining
-
-    def notify(self, engine_token: str, message: object) -> None:
-        """Do nothing: the producer holds no blocks once a prompt is stored."""
+        return None
 
     def close(self) -> None:
         """Stop the heartbeats and disconnect from the store."""
         self._closed.set()
-        self._store.close()
+        super().close()
 
-    def _entry_names(self, chunk: KVChunk, prefix_hashes: list[bytes]) -> list[bytes]:
-        """Return the entry name of each KV head, for the chunk's first segment."""
-        part = chunk.part
-        prefix_hash = prefix_hashes[part.start // self._endpoint.segment_size]
-        return [
-            self._names.entry_name(prefix_hash, part.layer, head, chunk.shards[0])
-            for head in part.heads
-        ]
-
-    def _split_first_segment(self, chunk: KVChunk) -> tuple[KVChunk, list[KVChunk]]:
-        """Return the chunk's first segment, and a list with the rest, if there is any."""
-        part = chunk.part
-        edge = min(part.stop, part.start + self._endpoint.segment_size)
-        first, rest = replace(part, stop=edge), replace(part, start=edge)
-        return KVChunk(first, chunk.shards), [KVChunk(rest, chunk.shards)] * (edge < part.stop)
-
-    def _load_next_segments(self, pending: list[KVChunk], stream: RecvStream) -> list[KVChunk]:
-        """Load the first segment of each pending chunk, if it is stored. Return what remains."""
-        names_by_chunk = [self._entry_names(c, stream.source.prefix_hashes) for c in pending]
-        all_names = [name for names in names_by_chunk for name in names]
-        stored, remaining = set(compress(all_names, self._store.exist(all_names))), []
-        for chunk, names in zip(pending, names_by_chunk, strict=True):
-            values = self._store.get(names) if stored.issuperset(names) else [None]
-            frames = [wire.decode(n, v) for n, v in zip(names, values, strict=False) if v]
-            if len(frames) < len(names):
-                remaining.append(chunk)
-                continue
-            first, rest = self._split_first_segment(chunk)
-            stream.put(first, b"".join(frame.payload for frame in frames))
-            remaining += rest
-        return remaining
-
-    def _put(self, prompt: PromptInfo, stream: SendStream) -> None:
-        try:
-            while isinstance(chunk := (frame := stream.frames.get()).message, KVChunk):
-                self._store.put(self._encode_entries(chunk, frame.payload, prompt.prefix_hashes))
-        except TransferError as error:
-            _logger.warning("Piton could not store a prompt's KV cache: %s.", str(error))
-        finally:
-            stream.is_closed = True
-
-    def _encode_entries(
-        self, chunk: KVChunk, payload: wire.Bytes, prefix_hashes: list[bytes]
-    ) -> dict[bytes, bytes]:
-        """Split a KV chunk by segment and KV head into encrypted store entries, by name."""
-        head_bytes = self._endpoint.kv_cache.layer_of(chunk.part).head_bytes
-        entries, rest, offset = {}, [chunk], 0
-        while rest:
-            segment, rest = self._split_first_segment(rest[0])
-            size = len(self._endpoint.kv_cache.entry_positions(segment)) * head_bytes
-            for index, name in enumerate(self._entry_names(segment, prefix_hashes)):
-                start = offset + index * len(payload) // len(chunk.part.heads)
-                head = segment.part.heads[index]
-                one_head = KVChunk(
-                    replace(segment.part, first_head=head, last_head=head), segment.shards
-                )
-                entries[name] = wire.encode(name, Frame(one_head, payload[start : start + size]))
-            offset += size
-        return entries
+    def _load_stored(
+        self, pending: list[list[KVChunk]], stream: RecvStream, loader: StoreLoader
+    ) -> list[list[KVChunk]]:
+        """Load the start of each list of segments whose first is stored. Return what remains."""
+        firsts = [self._segments.entry_names(x[0], stream.source.prefix_hashes) for x in pending]
+        all_names = [name for names in firsts for name in names]
+        stored = set(compress(all_names, self.store.exist(all_names)))
+        remaining = (
+            segments[loader.load_some(segments) :] if stored.issuperset(names) else segments
+            for segments, names in zip(pending, firsts, strict=True)
+        )
+        return list(filter(None, remaining))
 
     def _write_heartbeats(self, directory: Directory) -> None:
         name = _heartbeat_name(self._endpoint, directory.ranks[0].address)
         for index in count():
             heartbeat = Heartbeat(index, directory, self._sender.status())
             with suppress(TransferError):
-                self._store.put({name: wire.encode(name, Frame(heartbeat))})
+                self._heartbeats.put({name: wire.encode(name.key, Frame(heartbeat))})
             if self._closed.wait(_HEARTBEAT_SECONDS):
                 return
 
 
-def _heartbeat_name(endpoint: Endpoint, engine: Address) -> bytes:
-    return endpoint.secret.derive_key(b"beat", engine[0].encode())
+def _heartbeat_name(endpoint: Endpoint, engine: Address) -> EntryName:
+    return EntryName(endpoint.secret.derive_key(b"beat", engine[0].encode()))
 
 
 class _ProducerMonitor:
@@ -218,4 +139,4 @@ class _ProducerMonitor:
         (value,) = self._store.get([self._name])
         if value is None:
             raise TransferError("the prefill server has no heartbeat in this server's store")
-        return wire.decode(self._name, value).expect(Heartbeat)
+        return wire.decode(self._name.key, value).expect(Heartbeat)

@@ -8,6 +8,7 @@ them. Transport threads only encrypt and send KV chunks.
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,17 +31,22 @@ from vllm_piton.parallel.context.partition import KVShard
 _MAX_QUEUED_PER_STREAM, _MAX_QUEUED_TOTAL = 16, 128
 # A request that arrives during a step reaches the workers within this many more steps.
 _STEPS_TO_ARRIVE = 3
+# How long a step waits for a store to say what it lacks, if a sliding window is about to move on.
+_LACKING_SECONDS = 0.05
 
 
 class PromptInfo(NamedTuple):
     """Identifies the tokens whose KV cache is transferred.
 
-    They are all of a prompt's but the last, which the consumer computes to get its logits.
+    They are all of a prompt's but the last, which the consumer computes to get its logits. A store
+    also gets a prompt together with its answer.
     """
 
     prompt_id: bytes
     num_tokens: int
     prefix_hashes: list[bytes]
+    # False if no decode server waits for them, so that they only fill a store.
+    is_awaited: bool = True
 
 
 class PrefillProgress(NamedTuple):
@@ -55,6 +61,8 @@ class PrefillProgress(NamedTuple):
     # that stays cached after it. Both are 0 without a sliding window.
     first_cached: tuple[int, ...] = ()
     first_kept: tuple[int, ...] = ()
+    # A request may be preempted and resumed in other blocks between two steps.
+    num_preemptions: int = 0
 
 
 @dataclass(eq=False)
@@ -69,6 +77,8 @@ class SendStream:
     shard: Sharding = KVShard()  # noqa: RUF009  # It is a tuple.
     # Set for a store, which takes whole segments, and does without what a sliding window has lost.
     segment_size: int | None = None
+    # Set while a store is asked which of `remaining` it lacks. Nothing is read until it answers.
+    lacking: Future[list[KVSlice]] | None = None
     frames: SimpleQueue[Frame] = field(default_factory=SimpleQueue)
     is_closed: bool = False
     # The step thread alone counts the one, and the thread that packs the other.
@@ -133,10 +143,10 @@ class StallDetector:
             raise TransferError(f"the prefill server has {cause} for {self._timeout:g} s")
 
 
-def _wait_quietly(wait: Callable[[], object]) -> None:
+def _wait_quietly(download: Callable[[], object]) -> None:
     # The step's own output reports an error of the device.
     with suppress(Exception):
-        wait()
+        download()
 
 
 class KVSender:
@@ -165,7 +175,9 @@ class KVSender:
             self._packer = Packer(device.kv_transfer)
 
     def close(self) -> None:
-        """End the thread that `start` has started."""
+        """Withdraw all prompts, and end the thread that `start` has started."""
+        for request_id in list(self._published):
+            self.withdraw(request_id)
         if self._packer:
             self._packer.close()
 
@@ -214,9 +226,10 @@ class KVSender:
         self._num_working_steps += has_tokens
         self._has_tokens = has_tokens
         for request_id, update in progress.items():
-            self._published[request_id].progress = update
-            if not update.block_ids:
-                self._published[request_id].num_written.clear()
+            entry = self._published[request_id]
+            if update.num_preemptions != entry.progress.num_preemptions:
+                entry.num_written.clear()
+            entry.progress = update
 
     def layer_written(self, layer: int) -> None:
         """Queue KV chunks in mid-step, now that this layer's KV cache is written."""
@@ -231,6 +244,7 @@ class KVSender:
             self._packer.submit(partial(_wait_quietly, self._kv_cache.device.copies.download()))
         for entry in self._published.values():
             entry.num_written = dict.fromkeys(self._kv_cache.layers, entry.progress.num_tokens)
+        self._await_lacking()
         self._fill_streams()
         for entry in self._published.values():
             entry.progress = entry.progress._replace(first_cached=entry.progress.first_kept)
@@ -246,8 +260,10 @@ class KVSender:
                 releases_by_id[release[1]].append(release)
             done = []
             for request_id, entry in ((r, e) for r, e in self._published.items() if not e.is_done):
-                if entry.push_stream:
-                    entry.is_done = entry.push_stream.is_closed or not entry.push_stream.remaining
+                if stream := entry.push_stream:
+                    # Its lease keeps a stopping engine alive until a store has the whole prefix.
+                    is_read = entry.prompt.is_awaited and not stream.remaining
+                    entry.is_done = stream.is_closed or is_read
                 elif releases := releases_by_id[entry.prompt.prompt_id]:
                     self._releases.remove(releases.pop())
                     entry.is_done = True
@@ -263,6 +279,15 @@ class KVSender:
             self._active_ids, self._sent_bytes = set(), 0
         return traffic
 
+    def _await_lacking(self) -> None:
+        losing = (
+            entry.push_stream
+            for entry in self._published.values()
+            if entry.progress.first_kept > entry.progress.first_cached
+        )
+        if answers := [x.lacking for x in losing if x and x.lacking and not x.is_closed]:
+            wait(answers, _LACKING_SECONDS)
+
     def _fill_streams(self) -> None:
         with self._lock:
             streams = self._streams = [s for s in self._streams if not s.is_closed or s.num_queued]
@@ -273,9 +298,15 @@ class KVSender:
         for stream in [
             s for s in streams if s.remaining and s.prompt_id in by_id and not s.is_closed
         ]:
+            if stream.lacking:
+                if not stream.lacking.done():
+                    continue
+                stream.remaining, stream.lacking = stream.lacking.result(), None
+            # A store may get all layers of a step at once, and a sliding window does not wait.
+            limit = _MAX_QUEUED_TOTAL // 2 if stream.segment_size else _MAX_QUEUED_PER_STREAM
             # An empty queue gets one chunk even over budget, so that no reader starves another.
             num_queued = stream.num_queued
-            max_chunks = max(min(budget, _MAX_QUEUED_PER_STREAM - num_queued), not num_queued)
+            max_chunks = max(min(budget, limit - num_queued), not num_queued)
             try:
                 budget -= self._fill_stream(stream, by_id[stream.prompt_id], max_chunks)
             except TransferError as error:

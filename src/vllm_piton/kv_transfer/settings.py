@@ -11,9 +11,12 @@ from vllm_piton.settings import SettingsModel, parse_model, validated
 
 Seconds = Annotated[float, Field(ge=1, le=3600)]
 Size = Annotated[int, Field(ge=1)]
-# Not a user's setting. In a MultiConnector it marks the connectors that must ignore a request's
-# `kv_transfer_params`, because the first one acts on them.
-SECONDARY = "_secondary"
+# Not a user's setting. It marks a connector that only caches, and so must ignore a request's
+# `kv_transfer_params`: a KV pool, a local store, or any but the first in a MultiConnector.
+CACHE_ONLY = "_cache_only"
+# Not a user's setting. It has the `LocalSettings` of the connector for this host's stores.
+LOCAL = "_local"
+STORE_TIERS = "memory", "disk", "mooncake", "datasystem"
 _FLAG = "kv_connector_extra_config"
 
 
@@ -25,10 +28,26 @@ class ParallelSizes(SettingsModel):
     pp_size: Size | None = None
 
 
+class LocalTier(SettingsModel):
+    """Where a store on this host is, and how large it may grow."""
+
+    folder: str
+    max_bytes: int
+
+
+class LocalSettings(SettingsModel):
+    """The stores of `--kv-offloading-size` and `kv_store_dir`."""
+
+    # By their names in `STORE_TIERS`, and in that order.
+    tiers: dict[str, LocalTier]
+    # Names the code that computes the KV cache. A fix to a model must not meet older entries.
+    release: str
+
+
 class TransferSettings(SettingsModel):
     """The keys of `PitonConnector`'s config. docs/guides/pd-disaggregation.md explains each."""
 
-    transport: Literal["tcp", "mooncake", "datasystem"] = "tcp"
+    transport: Literal["tcp", "mooncake", "datasystem", "mooncake_store"] = "tcp"
     host: str = "127.0.0.1"
     token_file: str | None = None
     timeout: Seconds = 10
@@ -38,13 +57,31 @@ class TransferSettings(SettingsModel):
     lifetime: int = Field(default=600, ge=1, le=10**7)
     ascend_local_comm_res_path: str | None = None
 
+    # For `mooncake_store`, under Mooncake's names. docs/guides/kv-store.md explains them.
+    global_segment_size: int = Field(default=1 << 30, ge=0, le=1 << 50)
+    metadata_server: str = "P2PHANDSHAKE"
+    protocol: str = "tcp"
+    device_name: str = ""
+
     prefill: ParallelSizes = ParallelSizes()
     decode: ParallelSizes = ParallelSizes()
 
+    _local: LocalSettings | None = None
+
+    @property
+    def local(self) -> LocalSettings | None:
+        """This host's stores, if the connector is for them. Then `transport` has no meaning."""
+        return self._local
+
+    @property
+    def transport_name(self) -> str:
+        """The name of the transport's module."""
+        return "local" if self._local else self.transport
+
     @property
     def has_store(self) -> bool:
-        """True if the KV cache passes through a shared store, not from server to server."""
-        return self.transport == "datasystem"
+        """True if the KV cache passes through a store, not from server to server."""
+        return self.transport_name not in ("tcp", "mooncake")
 
     @property
     def store_address(self) -> tuple[str, int]:
@@ -55,11 +92,15 @@ class TransferSettings(SettingsModel):
 
 def read_transfer_settings(extra: Mapping[str, object]) -> tuple[TransferSettings, Translation]:
     """Return the valid settings of a user's `kv_connector_extra_config`, and what else is in it."""
-    given = translate({key: x for key, x in extra.items() if key != SECONDARY}, CONNECTOR_SETTINGS)
+    values = {key: value for key, value in extra.items() if key != CACHE_ONLY}
+    given = translate(values, CONNECTOR_SETTINGS)
     return validated(TransferSettings, given, _FLAG, CONNECTOR_SETTINGS), given
 
 
 def parse_transfer_settings(extra_config: dict[str, object]) -> TransferSettings:
     """Parse `kv_connector_extra_config`. Raises StartupError for an unknown key or a bad value."""
-    values = {key: value for key, value in extra_config.items() if key != SECONDARY}
-    return parse_model(TransferSettings, values, _FLAG)
+    values = {key: value for key, value in extra_config.items() if key not in (CACHE_ONLY, LOCAL)}
+    settings = parse_model(TransferSettings, values, _FLAG)
+    if LOCAL in extra_config:
+        settings._local = LocalSettings.model_validate(extra_config[LOCAL])
+    return settings

@@ -1,9 +1,9 @@
-"""The interface that the KV transports implement: `tcp`, `mooncake` and `datasystem`."""
+"""The interface that the KV transports implement: `tcp`, `mooncake`, and those of the stores."""
 
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.auth import Secret
@@ -55,18 +55,19 @@ class Transport(Protocol):
 
 
 @contextmanager
-def _explain_missing_extra(extra: str) -> Iterator[None]:
+def _explain_missing_extra(name: str) -> Iterator[None]:
+    extra = name.removesuffix("_store")
     try:
         yield
     except ImportError as error:
         raise StartupError(
-            f"The {extra} transport cannot be loaded ({error}). In Piton's folder, run "
+            f"The {name} transport cannot be loaded ({error}). In Piton's folder, run "
             f"`pip install '.[{extra}]'`. docs/guides/pd-disaggregation.md has the details."
         ) from None
 
 
-def transport_class(name: str) -> type:
+def transport_class(name: str) -> Any:
     """Import and return the named transport. Raises StartupError if its extra is not installed."""
     with _explain_missing_extra(name):
         module = importlib.import_module(f"{__package__}.{name}")
-    return getattr(module, f"{name.capitalize()}Transport")
+    return getattr(module, f"{name.title().replace('_', '')}Transport")

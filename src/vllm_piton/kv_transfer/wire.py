@@ -28,6 +28,7 @@ MAX_PAYLOAD_BYTES = (2 << 20) - 4096
 _MAGIC, _SALT_BYTES, _TAG_BYTES = b"PITN", 16, 16
 # For the message and the payload. Fixed nonces are safe: a frame's key encrypts nothing else.
 _NONCES = bytes(12), bytes(11) + b"\1"
+_DECODER = msgspec.msgpack.Decoder(Message)
 
 Bytes = bytes | bytearray | memoryview
 MessageT = TypeVar("MessageT")
@@ -89,22 +90,29 @@ def frame_size(header: Bytes, max_bytes: int = MAX_FRAME_BYTES) -> int:
     return size
 
 
-def decode(key: bytes, data: Bytes) -> Frame:
-    """Decrypt and parse a frame, or raise TransferError. It is authenticated before any parsing."""
+def decode(key: bytes, data: Bytes, into: memoryview | None = None) -> Frame:
+    """Decrypt and parse a frame, or raise TransferError. It is authenticated before any parsing.
+
+    If `into` has the payload's size, it becomes the payload. After an error, it holds garbage.
+    """
     if frame_size(data) != len(data):
         raise TransferError("a frame has the wrong length")
     _, _, size, _, salt = HEADER.unpack_from(data)
     header, body = memoryview(data)[: HEADER.size], memoryview(data)[HEADER.size :]
-    cipher, parts = _cipher(key, salt), zip(_NONCES, (body[:size], body[size:]), strict=True)
+    cipher, payload = _cipher(key, salt), into
     try:
-        message, payload = (cipher.decrypt(nonce, part, header) for nonce, part in parts)
+        message = cipher.decrypt(_NONCES[0], body[:size], header)
+        if payload is None or len(payload) != len(body) - size - _TAG_BYTES:
+            payload = memoryview(cipher.decrypt(_NONCES[1], body[size:], header))
+        else:
+            cipher.decrypt_into(_NONCES[1], body[size:], header, payload)
     except InvalidTag:
         raise TransferError(
             "a frame cannot be decrypted: the data is corrupt, or the servers' transfer tokens "
             "differ"
         ) from None
     try:
-        return Frame(msgspec.msgpack.decode(message, type=Message), payload)
+        return Frame(_DECODER.decode(message), payload)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise TransferError(f"a message is malformed ({error})") from None
 

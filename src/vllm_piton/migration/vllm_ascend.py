@@ -207,7 +207,10 @@ BUILD_VARIABLES = (
 )
 
 _MOONCAKE = "is P/D disaggregation over Mooncake's transfer engine"
-_NO_POOL = "a prefix that has left the KV cache is computed again"
+# The transport of a KV pool, unless its `backend` names another.
+POOL = "mooncake_store"
+_POOL = "is a KV pool on Mooncake's store, or on openYuanrong"
+_OFFLOADING = "`--kv-offloading-size` keeps the KV cache in host memory"
 # The values of `kv_connector`.
 CONNECTORS: tuple[Entry, ...] = (
     same("MooncakeConnector", _MOONCAKE, "mooncake"),
@@ -218,17 +221,16 @@ CONNECTORS: tuple[Entry, ...] = (
     same("DLLMDsConnector", "shares the KV cache through openYuanrong", "datasystem"),
     same("MultiConnector", "combines one P/D connector with stores"),
     same("ExampleHiddenStatesConnector", "saves the hidden states of `extract_hidden_states`"),
-    no_effect("AscendStoreConnector", _NO_POOL),
-    no_effect("MooncakeConnectorStoreV1", _NO_POOL),
-    no_effect("MooncakeStoreConnector", _NO_POOL),
-    no_effect("UCMConnector", _NO_POOL),
-    no_effect("OffloadingConnector", _NO_POOL),
-    no_effect("SimpleCPUOffloadConnector", _NO_POOL),
+    same("AscendStoreConnector", _POOL, POOL),
+    same("MooncakeConnectorStoreV1", _POOL, POOL),
+    same("MooncakeStoreConnector", _POOL, POOL),
+    no_effect("UCMConnector", "`kv_store_dir` keeps the KV cache on disk"),
+    no_effect("OffloadingConnector", _OFFLOADING),
+    no_effect("SimpleCPUOffloadConnector", _OFFLOADING),
     no_effect("RecomputeCPUOffloadConnector", "a preempted request is computed again"),
 )
 
-_POOL_KEY = "it is for a KV pool"
-# The keys of a P/D connector's `kv_connector_extra_config`.
+# The keys of a connector's `kv_connector_extra_config`.
 CONNECTOR_SETTINGS: tuple[Entry, ...] = (
     same("prefill", "states the prefill server's sizes, which only that server checks"),
     same("decode", "states the decode server's sizes, which only that server checks"),
@@ -236,8 +238,23 @@ CONNECTOR_SETTINGS: tuple[Entry, ...] = (
     no_effect("use_ascend_direct", "Mooncake's engine always uses its Ascend transport on an NPU"),
     no_effect("prefill.pp_layer_partition", "the servers tell each other their layers"),
     no_effect("transfer_backend", "Mooncake's engine makes every transfer"),
+    same(
+        "backend",
+        "chooses a pool's store: `mooncake` or `yuanrong`. With `memcache`, it is left out",
+    ),
+    same("consumer_is_to_put", "lets a `kv_consumer` write to a pool"),
+    no_effect("consumer_is_to_load", "every server loads from a pool"),
+    no_effect("lookup_rpc_port", "the scheduler asks a pool itself"),
+    no_effect("mooncake_rpc_port", "the scheduler asks a pool itself"),
     *(
-        no_effect(key, _POOL_KEY)
-        for key in ("load_async", "use_layerwise", "register_buffer", "mooncake_rpc_port")
+        no_effect(key, "the entries of a pool fit any parallel layout")
+        for key in ("prefill_pp_size", "prefill_pp_layer_partition")
+    ),
+    *(
+        no_effect(key, "a pool is always read and written beside the steps")
+        for key in (
+            *("load_async", "use_layerwise", "register_buffer", "layerwise_prefetch_layers"),
+            *("layerwise_max_transfer_blocks", "layerwise_max_transfer_bytes"),
+        )
     ),
 )

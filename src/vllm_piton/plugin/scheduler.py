@@ -171,6 +171,12 @@ class PitonScheduler(StepSizeScheduler):
             )
         return outputs
 
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        """Empty the prefix cache, even if a KV store is still being written from it."""
+        for connector in piton_connectors(self.connector):
+            connector.before_prefix_cache_reset()
+        return super().reset_prefix_cache(*args, **kwargs)
+
     def _end_failed(self, errors: Mapping[str, RequestError]) -> None:
         for request in filter(None, map(self.requests.get, errors)):
             if not (_is_output_stale(request) and has_adapter_digest(request)):

@@ -65,6 +65,7 @@ def test_each_ignored_option_is_reset_with_one_note(tiny, tmp_path, notes):
         **EPLB,
         eplb_config={"initial_placement": str(tmp_path / "plan.npz")},
         all2all_timeout_seconds=5,
+        kv_offloading_backend="lmcache",
         attention_config={
             "backend": "CPU_ATTN",
             "backend_per_kind": {"full_attention": "CPU_ATTN"},

@@ -101,8 +101,10 @@ def test_an_unknown_setting_gets_a_suggestion():
 
 
 def test_an_unsupported_option_is_refused_with_its_flag():
-    message = refusal(SMOL, "--kv-offloading-size=1")
-    assert "does not support KV cache offloading (`--kv-offloading-size`). Leave" in message
+    message = refusal(SMOL, "--cpu-offload-gb=1")
+    assert (
+        "does not support weight offloading (`--cpu-offload-gb`, `--offload-group-size`)" in message
+    )
 
 
 def test_ascend_without_torch_npu_is_refused():
@@ -115,7 +117,6 @@ def test_ascend_without_torch_npu_is_refused():
         ({"enable_dbo": True}, "dual-batch overlap"),
         ({"quantization": "awq"}, "cannot quantize a checkpoint to"),
         ({"kv_cache_dtype": "nvfp4"}, "other KV cache dtypes"),
-        ({"kv_offloading_size": 1}, "KV cache offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "indexer's KV cache"),
         ({"kv_cache_memory_bytes": 2**50}, "--kv-cache-memory-bytes asks for"),

@@ -84,7 +84,9 @@ def check_dashboard_and_guide(exported):
         assert not is_answered(f"1 + scalar({wrong})", exported)
     names = {x.name for x in exported if x.name.startswith("vllm:piton_")}
     own = {x for x in names if "_transfer_" not in x and not x.endswith("_created")}
-    guide = (ROOT / "docs/guides/monitoring.md").read_text()
+    guide = "".join(
+        (ROOT / "docs/guides" / x).read_text() for x in ("monitoring.md", "kv-store.md")
+    )
     assert [x for x in own if f"`{x}`" not in guide or x not in "".join(QUERIES)] == []
 
 

@@ -56,6 +56,13 @@ _LINEAR_FEATURES = f.LORA, f.LAYER_SHARDING, f.MATMUL_ALLREDUCE, f.FLASHCOMM2, f
 _LORA_SINCE_0_36 = Feature(
     "LoRA on vLLM 0.36", lambda c, s: vllm_rejects_lora_with_eplb() and c.lora_config, (f.LORA,)
 )
+_SEVERAL_HOSTS = Feature(
+    "an engine on several hosts (`--nnodes`)", lambda c, s: c.parallel_config.nnodes_within_dp > 1
+)
+_UNCACHED_SSM = Feature(
+    "SSM layers without prefix caching",
+    lambda c, s: f.SSM.is_on(c, s) and not f.PREFIX_CACHING.is_on(c, s),
+)
 
 CONFLICTS = (
     *_with(
@@ -218,6 +225,23 @@ CONFLICTS = (
         "weight_prefetch_config",
         (f.EAGER, "Only a captured graph tells the next weight"),
         (f.LAYER_SHARDING, "A weight cannot be prefetched while it is being broadcast"),
+    ),
+    *_void(
+        f.KV_STORE,
+        "kv_store_dir kv_offloading_size",
+        (f.POOLING, "Only models that generate use a KV store"),
+        (f.ENCODER_DECODER, "vLLM's scheduler cannot transfer the encoder's KV cache"),
+        (_UNCACHED_SSM, "Only the prefix cache keeps the SSM state of a prefix"),
+        (f.SLEEP_MODE, "Entries are named by the weights at start-up, which a trainer replaces"),
+        (
+            any_of("routed experts or hidden states as outputs", f.ROUTED_EXPERTS, f.HIDDEN_STATES),
+            "A token that is loaded has neither",
+        ),
+    ),
+    *_void(
+        f.KV_OFFLOADING,
+        "kv_offloading_size",
+        (_SEVERAL_HOSTS, "The scheduler sees only the memory of its own host"),
     ),
 )
 

@@ -148,6 +148,13 @@ KV_CONSUMER = Feature(
     "a `kv_consumer`", lambda c, s: getattr(c.kv_transfer_config, "kv_role", None) == "kv_consumer"
 )
 RECOMPUTE_SCHEDULER = _setting("recompute_scheduler_enable")
+KV_OFFLOADING = Feature("`--kv-offloading-size`", lambda c, s: s.kv_offloading_size)
+KV_STORE = any_of(
+    "`kv_store_dir` or `--kv-offloading-size`", _setting("kv_store_dir"), KV_OFFLOADING
+)
+HIDDEN_STATES = Feature(
+    "`extract_hidden_states`", lambda c, s: draft_kind_of(c) is DraftKind.EXTRACTION
+)
 PROMPT_EMBEDS = Feature(
     "`--enable-prompt-embeds`", lambda c, s: c.model_config.enable_prompt_embeds
 )

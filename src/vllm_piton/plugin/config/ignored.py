@@ -29,6 +29,12 @@ IGNORED = (
         _OWN_ATTENTION,
     ),
     IgnoredOption(
+        "--kv-offloading-backend",
+        "cache_config.kv_offloading_backend",
+        "native",
+        "Piton has its own KV store in host memory",
+    ),
+    IgnoredOption(
         "--all2all-timeout-seconds",
         "parallel_config.all2all_timeout_seconds",
         None,

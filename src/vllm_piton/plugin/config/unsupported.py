@@ -129,11 +129,6 @@ UNSUPPORTED = (
         lambda c: c.speculative_config and c.speculative_config.draft_lm_head_quantization,
     ),
     Refusal(
-        "KV cache offloading (`--kv-offloading-size`)",
-        _LEAVE_OUT,
-        lambda c: c.cache_config.kv_offloading_size,
-    ),
-    Refusal(
         "KV cache checksums (`enable_kv_checksum` in `--kv-transfer-config`)",
         _LEAVE_OUT,
         lambda c: getattr(c.kv_transfer_config, "enable_kv_checksum", False),

@@ -43,6 +43,12 @@ from vllm_piton.plugin.config.unsupported import refuse_unsupported
 from vllm_piton.plugin.forward.parallel_setup import may_skip_dp_token_sync
 from vllm_piton.plugin.gguf.names import names_gguf
 from vllm_piton.plugin.kv_connector.config import configure_kv_transfer, remove_ignored_connectors
+from vllm_piton.plugin.kv_connector.local_store import (
+    add_local_store,
+    check_local_store,
+    remove_local_store,
+    take_offloading_size,
+)
 from vllm_piton.plugin.spec_decode.config import configure_spec_decode
 from vllm_piton.settings import (
     CHIP,
@@ -135,6 +141,7 @@ def configure(config: VllmConfig) -> None:
     if config.model_config is None or is_configured:
         return
 
+    take_offloading_size(config)
     settings, given = read_settings(config.additional_config)
     notes, reasons = given.notes, given.problems
     if requested_all2all not in (_ALL2ALL_BACKEND, "allgather_reducescatter"):
@@ -149,7 +156,7 @@ def configure(config: VllmConfig) -> None:
     elif not chip:
         with collecting(reasons):
             device.check_local_ranks(_num_local_ranks(config))
-    _check(config, settings, notes, reasons)
+    _check(config, settings, not chip, notes, reasons)
     _additional_config(config)[NOTES] = notes = list(dict.fromkeys(notes))
     for note in notes:
         logger.warning("%s", note)
@@ -159,6 +166,7 @@ def configure(config: VllmConfig) -> None:
     if has_bidirectional_images(config.model_config):
         # A step must not end inside an image, whose first tokens attend to its last.
         config.scheduler_config.disable_chunked_mm_input = True
+    add_local_store(config, settings)
     _keep_graph_options(config, device)
     _choose_scheduler(config)
     _size_prefill_chunks(config, settings, device)
@@ -189,6 +197,7 @@ def _adapt(
         # With every key set, no wrong variable is read again, and the other checks can run.
         settings = Settings(**settings.model_dump())
     config.additional_config = settings.as_additional_config()
+    remove_local_store(config)
     fix_model_config(config)
     notes += reset_ignored_options(config)
     _apply_static_expert_placement(config)
@@ -212,12 +221,15 @@ def _adapt(
     return settings
 
 
-def _check(config: VllmConfig, settings: Settings, notes: list[str], reasons: list[str]) -> None:
+def _check(
+    config: VllmConfig, settings: Settings, is_this_host: bool, notes: list[str], reasons: list[str]
+) -> None:
     """Run the checks that do not depend on each other, and add all that they find to `reasons`."""
     checks = (
         partial(refuse_unsupported, config),
         partial(check_mindspore_model, config.model_config),
         partial(refuse_conflicts, config, settings),
+        partial(check_local_store, config, settings, is_this_host),
         partial(check_layout, config, settings),
         partial(check_cp_interleave_size, config),
         partial(check_quantization, config.model_config, config.load_config),

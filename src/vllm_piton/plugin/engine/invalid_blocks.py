@@ -21,8 +21,11 @@ class InvalidBlocks:
         # By request id, until the scheduler has preempted or finished the request.
         self._block_ids: dict[str, set[int]] = {}
 
-    def skip_readers(self, scheduled: SchedulerOutput, requests: RequestTable) -> None:
-        """Set `is_skipped` on the step's new requests whose cached prefix has an invalid block."""
+    def skip_readers(self, scheduled: SchedulerOutput, requests: RequestTable) -> set[int]:
+        """Set `is_skipped` on the step's new requests whose cached prefix has an invalid block.
+
+        Returns the ids of all the invalid blocks.
+        """
         admitted = {new.req_id for new in scheduled.scheduled_new_reqs}
         # In the order of scheduling, so that a block's writer comes before its readers.
         for request in map(requests.__getitem__, scheduled.num_scheduled_tokens):
@@ -39,7 +42,9 @@ class InvalidBlocks:
                 self._block_ids[request.id] = set(chain(*request.block_ids)) - {0}
             elif self._block_ids:
                 self._block_ids.pop(request.id, None)
+        all_invalid = set[int]().union(*self._block_ids.values())
         # Last, since a request may have been aborted before the scheduler learned of its blocks.
         for request_id in chain(scheduled.finished_req_ids, scheduled.preempted_req_ids or ()):
             if request_id not in admitted:
                 self._block_ids.pop(request_id, None)
+        return all_invalid

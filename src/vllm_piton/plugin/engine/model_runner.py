@@ -277,14 +277,14 @@ class ModelRunner:
                 [self.requests[new.req_id] for new in scheduled.scheduled_new_reqs]
             )
 
-        self._invalid_blocks.skip_readers(scheduled, self.requests)
+        invalid_blocks = self._invalid_blocks.skip_readers(scheduled, self.requests)
         self.kv_cache.zero_blocks(scheduled.new_block_ids_to_zero or ())
         self.kv_cache.copy_blocks(scheduled.kv_cache_block_copies or ())
         if not is_outdated:
             self._write_cross_attention(scheduled)
         if self.kv_transfer:
             self.clock.lap("prepare")
-            self.kv_transfer.begin_step(scheduled, self.requests)
+            self.kv_transfer.begin_step(scheduled, self.requests, invalid_blocks)
             self.clock.lap("kv_transfer")
         return digests
 

@@ -93,8 +93,8 @@ def reload_models(
         )
     if uses_kv_transfer(config):
         raise ValueError(
-            "reload_weights cannot be used with --kv-transfer-config: other servers would keep KV "
-            "cache of the old weights. Restart this server with the new weights."
+            "reload_weights cannot be used with --kv-transfer-config or a KV store: the KV "
+            "cache of the old weights would live on. Restart this server with the new ones."
         )
     if path and Path(path).is_absolute() and not Path(path).is_dir():
         raise ValueError(f"weights_path is {path!r}, but there is no such folder.")

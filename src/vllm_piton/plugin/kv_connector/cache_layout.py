@@ -13,7 +13,7 @@ from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.chunks import RankKVCache
 from vllm_piton.kv_transfer.layer_bytes import AttentionLayer, Layer, SSMLayer
 from vllm_piton.kv_transfer.messages import Fingerprint
-from vllm_piton.kv_transfer.settings import parse_transfer_settings
+from vllm_piton.kv_transfer.settings import TransferSettings, parse_transfer_settings
 from vllm_piton.kv_transfer.transport import Endpoint
 from vllm_piton.parallel.context.partition import KVShard
 from vllm_piton.parallel.peers import Peers
@@ -45,10 +45,14 @@ class CacheLayout(NamedTuple):
     def endpoint(self, config: KVTransferConfig) -> Endpoint:
         """Return the endpoint on which to build the transport of the connector with `config`."""
         settings = parse_transfer_settings(config.kv_connector_extra_config)
-        host = get_ip() if settings.host in ("0.0.0.0", "::") else settings.host
-        address = host, config.kv_port and config.kv_port + self.port_offset
+        address = own_address(settings), config.kv_port and config.kv_port + self.port_offset
         fields = self.fingerprint, self.kv_cache, self.rank, address, self.segment_size
         return Endpoint(settings, Secret.from_settings(settings), *fields)
+
+
+def own_address(settings: TransferSettings) -> str:
+    """Return the address at which other servers reach this process's host."""
+    return get_ip() if settings.host in ("0.0.0.0", "::") else settings.host
 
 
 def _describe_layer(layer: Layer, window_reach: int) -> str:

@@ -10,27 +10,35 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from vllm_piton.errors import Obstacles, StartupError, collecting
 from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, require_token
-from vllm_piton.kv_transfer.settings import SECONDARY, TransferSettings, read_transfer_settings
+from vllm_piton.kv_transfer.settings import (
+    CACHE_ONLY,
+    TransferSettings,
+    read_transfer_settings,
+)
 from vllm_piton.kv_transfer.transport import transport_class
 from vllm_piton.migration.entry import Outcome
 from vllm_piton.migration.translate import suggestion
-from vllm_piton.migration.vllm_ascend import CONNECTORS
+from vllm_piton.migration.vllm_ascend import CONNECTORS, POOL
 from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
+from vllm_piton.plugin.kv_connector.pool_config import complete_pool_settings, pool_transport
 
-_PITON, _MULTI = "PitonConnector", "MultiConnector"
+PITON_CONNECTOR, MULTI_CONNECTOR = "PitonConnector", "MultiConnector"
 # Each accepted value of `kv_connector`, with the transport that it implies.
 CONNECTOR_TRANSPORTS = MappingProxyType(
-    {_PITON: None} | {x.name: x.target for x in CONNECTORS if x.target}
+    {PITON_CONNECTOR: None} | {x.name: x.target for x in CONNECTORS if x.target}
 )
 _IGNORED = MappingProxyType({x.name: x.note for x in CONNECTORS if x.outcome is Outcome.NO_EFFECT})
+_EXTRA = "kv_connector_extra_config"
 # vllm-ascend's launch lines give a server's address in one of these.
 _ADDRESS_VARIABLES = "VLLM_HOST_IP", "HCCL_IF_IP"
 
 
 def register_connector() -> None:
     """Register `PitonConnector` with vLLM's connector factory, unless that is already done."""
-    if _PITON not in KVConnectorFactory._registry:
-        KVConnectorFactory.register_connector(_PITON, f"{__package__}.connector", _PITON)
+    if PITON_CONNECTOR not in KVConnectorFactory._registry:
+        KVConnectorFactory.register_connector(
+            PITON_CONNECTOR, f"{__package__}.connector", PITON_CONNECTOR
+        )
 
 
 def uses_kv_transfer(config: VllmConfig) -> bool:
@@ -42,18 +50,28 @@ def uses_kv_transfer(config: VllmConfig) -> bool:
 
 
 def is_kv_producer(config: VllmConfig) -> bool:
-    """Return whether this engine sends its KV cache to other servers."""
+    """Return whether this engine sends its KV cache to decode servers, not only to a cache."""
     transfer = config.kv_transfer_config
-    return bool(transfer and uses_kv_transfer(config) and transfer.is_kv_producer)
+    if not transfer or not uses_kv_transfer(config):
+        return False
+    first = _parts_of(transfer)[0].get("kv_connector_extra_config") or {}
+    return transfer.is_kv_producer and CACHE_ONLY not in first
+
+
+def exports_kv_cache(config: VllmConfig) -> bool:
+    """Return whether this engine's KV cache goes to other servers, or to a store."""
+    transfer = config.kv_transfer_config
+    parts = _parts_of(transfer) if transfer and uses_kv_transfer(config) else []
+    return any(part["kv_role"] != "kv_consumer" for part in parts)
 
 
 def _parts_of(transfer: KVTransferConfig) -> list[dict[str, Any]]:
     """Return the fields of each connector: the only one, or those of a `MultiConnector`."""
-    if transfer.kv_connector != _MULTI:
+    if transfer.kv_connector != MULTI_CONNECTOR:
         return [vars(transfer)]
     parts = transfer.kv_connector_extra_config.get("connectors")
     if not parts or not isinstance(parts, list) or not all(isinstance(p, dict) for p in parts):
-        raise StartupError(f"{_MULTI} needs a list of objects as its `connectors`.")
+        raise StartupError(f"{MULTI_CONNECTOR} needs a list of objects as its `connectors`.")
     return parts
 
 
@@ -62,11 +80,19 @@ def remove_ignored_connectors(config: VllmConfig) -> list[str]:
     if not (transfer := config.kv_transfer_config):
         return []
     parts = _parts_of(transfer)
-    notes = [_IGNORED.get(str(part.get("kv_connector"))) for part in parts]
+    notes = list(map(_why_ignored, parts))
     parts[:] = (part for part, note in zip(parts, notes, strict=True) if not note)
     if not parts:
         config.kv_transfer_config = None
     return list(filter(None, notes))
+
+
+def _why_ignored(part: dict[str, Any]) -> str | None:
+    name, extra = str(part.get("kv_connector")), part.get("kv_connector_extra_config") or {}
+    is_pool = CONNECTOR_TRANSPORTS.get(name) == POOL and isinstance(extra, dict)
+    if is_pool and not pool_transport(extra):
+        return f"{name} has no effect with the backend memcache. Piton has mooncake and yuanrong."
+    return _IGNORED.get(name)
 
 
 def configure_kv_transfer(config: VllmConfig, notes: list[str]) -> None:
@@ -86,13 +112,13 @@ def configure_kv_transfer(config: VllmConfig, notes: list[str]) -> None:
         raise Obstacles(reasons)
     if is_store.count(False) > 1:
         raise StartupError(
-            f"{_MULTI} can have only one connector whose transport is not datasystem. Remove the "
-            "others."
+            f"{MULTI_CONNECTOR} can have only one connector that is not a store. Remove the others."
         )
     # Stores go last, so that they are used only for what no producer sends.
-    parts[:] = [part for _, part in sorted(zip(is_store, parts, strict=True), key=lambda x: x[0])]
+    ranks = [(x, CACHE_ONLY in part[_EXTRA]) for x, part in zip(is_store, parts, strict=True)]
+    parts[:] = [part for _, part in sorted(zip(ranks, parts, strict=True), key=lambda x: x[0])]
     for part in parts[1:]:
-        part["kv_connector_extra_config"][SECONDARY] = True
+        part[_EXTRA][CACHE_ONLY] = True
 
 
 def _configure_connector(
@@ -107,13 +133,18 @@ def _configure_connector(
         raise StartupError(
             f"Piton does not support the connector {name!r}, which does not know Piton's KV cache "
             f"layout.{suggestion(name, CONNECTOR_TRANSPORTS)} Use one of "
-            f"{', '.join(CONNECTOR_TRANSPORTS)}, alone or in a {_MULTI}."
+            f"{', '.join(CONNECTOR_TRANSPORTS)}, alone or in a {MULTI_CONNECTOR}."
         )
     if unknown := values.keys() - {field.name for field in fields(KVTransferConfig)}:
         raise StartupError(f"A connector in --kv-transfer-config has no setting {min(unknown)!r}.")
     if (role := values.get("kv_role")) not in ("kv_producer", "kv_consumer", "kv_both"):
         raise StartupError(f"kv_role is {role!r}. Set it to kv_producer, kv_consumer or kv_both.")
     implied = CONNECTOR_TRANSPORTS[name]
+    if is_pool := implied == POOL or extra.get("transport") == POOL:
+        implied = implied and pool_transport(extra)
+        extra.pop("backend", None)
+        if extra.pop("consumer_is_to_put", False) and role == "kv_consumer":
+            values["kv_role"] = "kv_both"
     if implied and extra.setdefault("transport", implied) != implied:
         raise StartupError(
             f"{name} stands for the transport {implied}, not {extra['transport']!r}. Leave "
@@ -121,6 +152,8 @@ def _configure_connector(
         )
     if implied == "mooncake":
         notes += _take_host_from_environment(extra)
+    if is_pool:
+        notes += complete_pool_settings(extra)
     settings, given = read_transfer_settings(extra)
     notes += given.notes
     with collecting(given.problems):
@@ -131,8 +164,12 @@ def _configure_connector(
         transport_class(settings.transport)
     if given.problems:
         raise Obstacles(given.problems)
+    if is_pool or CACHE_ONLY in extra:
+        given.values[CACHE_ONLY] = True
     values.update(
-        kv_connector=_PITON, kv_connector_module_path=None, kv_connector_extra_config=given.values
+        kv_connector=PITON_CONNECTOR,
+        kv_connector_module_path=None,
+        kv_connector_extra_config=given.values,
     )
     return settings
 

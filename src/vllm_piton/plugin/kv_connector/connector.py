@@ -1,4 +1,4 @@
-"""`PitonConnector`, the KV connector for P/D disaggregation that vLLM calls."""
+"""`PitonConnector`, the KV connector that vLLM calls for P/D disaggregation and KV stores."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -15,6 +15,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from vllm_piton.kv_transfer.settings import CACHE_ONLY
 from vllm_piton.plugin.kv_connector.cache_layout import CacheLayout
 from vllm_piton.plugin.kv_connector.metadata import HandshakeMetadata, StepMetadata, WorkerReport
 from vllm_piton.plugin.kv_connector.metrics import TransferMetrics, TransferStats
@@ -30,13 +31,17 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
     The scheduler and each worker have their own instance, which has only the one side.
     """
 
-    _cache_hit_source = CacheHitSource.P2P
     _scheduler: SchedulerSide
     _worker: WorkerSide
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._stats = TransferStats()
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        is_cache_only = CACHE_ONLY in self._kv_transfer_config.kv_connector_extra_config
+        return super().requires_kv_delivery and not is_cache_only
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> TransferStats:
@@ -64,8 +69,12 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
         if manager.kv_cache_config.has_mamba_layers:
             sizes = manager.block_pool.hash_block_size, self._vllm_config.num_hash_lookahead_tokens
             truncate_prompt = partial(drop_last_prompt_token, *sizes)
+        multimodal = self._vllm_config.model_config.multimodal_config
+        hashes_images = self._vllm_config.cache_config.enable_prefix_caching or bool(
+            multimodal and multimodal.mm_processor_cache_gb
+        )
         arguments = self._kv_transfer_config, manager, handshake, self._stats
-        self._scheduler = SchedulerSide(*arguments, truncate_prompt)
+        self._scheduler = SchedulerSide(*arguments, truncate_prompt, hashes_images)
 
     def on_new_request(self, request: Request) -> None:
         """Register a request for sending or receiving its prompt's KV cache.
@@ -84,10 +93,18 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
         num_tokens = self._scheduler.consumer.num_external_tokens(request, num_computed_tokens)
         return num_tokens, bool(num_tokens)
 
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        tier = self._scheduler.tier_of_load(request.request_id)
+        local = {"memory": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
+        source = local.get(tier or "", CacheHitSource.P2P)
+        return {source: num_external_tokens} if num_external_tokens else {}
+
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.consumer.start_load(request.request_id, blocks, num_external_tokens)
+        self._scheduler.start_load(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
         return self._scheduler.build_metadata(scheduler_output)
@@ -104,6 +121,10 @@ class PitonConnector(KVConnectorBase_V1, SupportsHMA):
     def on_preemption(self, request: Request) -> None:
         """Free a preempted request's leased blocks, for `PitonScheduler` to reuse in this step."""
         self._scheduler.producer.preempt(request.request_id)
+
+    def before_prefix_cache_reset(self) -> None:
+        """Give up a store's unfinished writes, whose blocks would make the reset fail."""
+        self._scheduler.producer.withdraw_unawaited()
 
     def withdraw(self, request: Request) -> None:
         """Stop sending a request's prompt, because its LoRA adapter has changed."""

@@ -4,18 +4,36 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.request import Request
 
-from vllm_piton.kv_transfer.messages import LeaseRenewal, Release, Sharding
+from vllm_piton.kv_transfer.messages import LeaseRenewal, Release
 from vllm_piton.kv_transfer.receiver import KVSource, RecvRequest
 from vllm_piton.plugin.kv_connector.metadata import StepMetadata
 
 # Concurrent loads from one producer engine. Each holds a connection per rank, even while it waits.
 _MAX_LOADS_PER_PRODUCER = 32
-# Returns the number of tokens that can be loaded and their sharding, or None while that is unknown.
-PollAvailable = Callable[[], tuple[int, Sharding] | None]
+
+
+class Available(NamedTuple):
+    """The length of the prefix that a request can load, and where it is."""
+
+    num_tokens: int
+    source: KVSource
+
+
+class Load(NamedTuple):
+    """A load that the workers have been told to run."""
+
+    source: KVSource
+    num_tokens: int
+    began: float
+
+
+# Takes the hit in the local prefix cache. Returns None while the result is unknown.
+PollAvailable = Callable[[int], Available | None]
 
 
 @dataclass
@@ -37,15 +55,14 @@ class Consumer:
         self._manager, self._metadata = manager, metadata
         self._lease, self._last_renewal = lease, time.monotonic()
         self._waiting: dict[str, _Waiting] = {}
-        # By request id, the source and the start time.
-        self._loading: dict[str, tuple[KVSource, float]] = {}
+        self._loading: dict[str, Load] = {}
 
     def __contains__(self, request_id: str) -> bool:
         """Return whether a request is registered, and its load has not started yet."""
         return request_id in self._waiting
 
     def add(self, request: Request, source: KVSource, poll: PollAvailable) -> None:
-        """Register a request whose KV cache may be loaded from `source`."""
+        """Register a request that may load its KV cache. `poll` may refine its `source`."""
         self._waiting[request.request_id] = _Waiting(source, poll)
 
     def num_external_tokens(self, request: Request, num_cached: int) -> int | None:
@@ -53,18 +70,20 @@ class Consumer:
         entry = self._waiting.get(request.request_id)
         if not entry or request.skip_reading_external_kv:
             return 0
+        if (available := entry.poll(num_cached)) is None:
+            return None
+        entry.num_cached, entry.source = num_cached, available.source
+        if available.num_tokens <= num_cached:
+            return 0
         in_flight = [
-            source.prompt_id
-            for source, _ in self._loading.values()
-            if source.engine_token == entry.source.engine_token
+            load.source.prompt_id
+            for load in self._loading.values()
+            if load.source.engine_token == entry.source.engine_token
         ]
         # With `n` above 1, the other samples wait, and then find the prompt in the prefix cache.
         if entry.source.prompt_id in in_flight or len(in_flight) >= _MAX_LOADS_PER_PRODUCER:
             return None
-        if (available := entry.poll()) is None:
-            return None
-        entry.num_cached, entry.source = num_cached, entry.source._replace(shard=available[1])
-        return max(0, available[0] - num_cached)
+        return available.num_tokens - num_cached
 
     def start_load(self, request_id: str, blocks: KVCacheBlocks, num_tokens: int) -> None:
         """Have the workers load `num_tokens` into a request's new blocks. 0 gives up the load."""
@@ -81,19 +100,17 @@ class Consumer:
                 self._manager.coordinator.single_type_managers, block_ids, strict=True
             )
         ]
-        self._loading[request_id] = entry.source, time.monotonic()
+        self._loading[request_id] = Load(entry.source, num_tokens, time.monotonic())
         self._metadata.to_recv[request_id] = RecvRequest(
             entry.source, block_ids, starts, entry.num_cached + num_tokens
         )
         return None
 
-    def end_load(self, request_id: str) -> float | None:
-        """Release the producer's blocks, and return the load's seconds. None without a load."""
-        if request_id not in self._loading:
-            return None
-        source, began = self._loading.pop(request_id)
-        self._release(source)
-        return time.monotonic() - began
+    def end_load(self, request_id: str) -> Load | None:
+        """Release the producer's blocks, and return the request's load, if it had one."""
+        if load := self._loading.pop(request_id, None):
+            self._release(load.source)
+        return load
 
     def finish(self, request_id: str) -> None:
         """Forget a finished or aborted request, and cancel its load.
@@ -101,7 +118,7 @@ class Consumer:
         vLLM keeps the blocks of a load until every worker has reported that it is over.
         """
         self._give_up(request_id)
-        if self.end_load(request_id) is not None:
+        if self.end_load(request_id):
             self._metadata.to_cancel.append(request_id)
 
     def renew_leases(self) -> None:

@@ -3,6 +3,7 @@
 vLLM would keep the connector in a global, which two engines in one process cannot share.
 """
 
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -46,13 +47,19 @@ class KVConnectorDriver:
         self.kernels = {**device.kernels, ops.layer_written.name: self._layer_written}
         self.is_first_rank = layout.rank == 0
 
-    def begin_step(self, scheduler_output: SchedulerOutput, requests: RequestTable) -> None:
+    def begin_step(
+        self, scheduler_output: SchedulerOutput, requests: RequestTable, invalid_blocks: set[int]
+    ) -> None:
         """Pass the scheduler's metadata to the connector, which starts new sends and receives."""
         # Invalid blocks must never be sent.
-        for request_id in scheduler_output.num_scheduled_tokens:
-            if requests[request_id].has_invalid_blocks:
-                for metadata in step_metadata_in(scheduler_output.kv_connector_metadata):
-                    metadata.progress.pop(request_id, None)
+        for metadata in step_metadata_in(scheduler_output.kv_connector_metadata):
+            for lease_id, progress in list(metadata.progress.items()):
+                if (
+                    requests[lease_id].has_invalid_blocks
+                    if lease_id in scheduler_output.num_scheduled_tokens
+                    else not invalid_blocks.isdisjoint(chain(*progress.block_ids))
+                ):
+                    del metadata.progress[lease_id]
         self.connector.bind_connector_metadata(scheduler_output.kv_connector_metadata)
         self.connector.start_load_kv(None)
 

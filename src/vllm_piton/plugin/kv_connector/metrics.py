@@ -1,5 +1,6 @@
-"""The KV connector's statistics, for vLLM's log and the `vllm:piton_transfer_*` metrics."""
+"""The KV connector's statistics, for vLLM's log and for Prometheus."""
 
+from itertools import product
 from types import MappingProxyType
 from typing import Any
 
@@ -8,12 +9,24 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from vllm_piton.kv_transfer.settings import STORE_TIERS
+
 _COUNTERS = MappingProxyType(
     {
         "sent_bytes": "Bytes of KV cache that this server has sent.",
         "received_bytes": "Bytes of KV cache that this server has received.",
         "failures": "Requests whose KV cache could not be loaded.",
         "expired_leases": "Prompts whose blocks were freed before a decode server released them.",
+    }
+)
+_STORE_COUNTERS = MappingProxyType(
+    {
+        "hits": "Requests that have loaded a prefix from a KV store.",
+        "misses": "Requests for which a KV store had nothing beyond the local prefix cache.",
+        "failed_loads": "Misses whose entries were listed, but proved damaged, gone or too slow.",
+        "skipped_loads": "Requests whose stored prefix was computed, because that was faster.",
+        "read_bytes": "Bytes that this server has read from a KV store.",
+        "written_bytes": "Bytes that this server has written to a KV store.",
     }
 )
 _BUCKETS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
@@ -26,6 +39,10 @@ class TransferStats(KVConnectorStats):
         """Add `amount` to the named counter, such as "sent_bytes"."""
         if amount:
             self.data[name] = self.data.get(name, 0) + amount
+
+    def count_for_store(self, tier: str, name: str, amount: int = 1) -> None:
+        """Add `amount` to the named counter of a KV store's tier, such as "disk" and "hits"."""
+        self.count(f"{tier}_{name}", amount)
 
     def record_latency(self, *seconds: float) -> None:
         """Record the latency of successful KV loads."""
@@ -48,7 +65,7 @@ class TransferStats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, int | float]:
-        counts = {name: self.data[name] for name in _COUNTERS if name in self.data}
+        counts = {name: count for name, count in self.data.items() if name != "seconds"}
         if not (seconds := self.data.get("seconds")):
             return counts
         return counts | {
@@ -78,10 +95,18 @@ class TransferMetrics(KVConnectorPromMetrics):
             engine: {name: metric.labels(*values) for name, metric in metrics.items()}
             for engine, values in self.per_engine_labelvalues.items()
         }
+        for name, meaning in _STORE_COUNTERS.items():
+            counter = self._counter_cls(
+                name=f"vllm:piton_kv_store_{name}",
+                documentation=meaning,
+                labelnames=[*labels, "tier"],
+            )
+            for (engine, values), tier in product(self.per_engine_labelvalues.items(), STORE_TIERS):
+                self._by_engine[engine][f"{tier}_{name}"] = counter.labels(*values, tier)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         metrics = self._by_engine[engine_idx]
-        for name in _COUNTERS:
-            metrics[name].inc(transfer_stats_data.get(name, 0))
+        for name in transfer_stats_data.keys() - {"seconds"}:
+            metrics[name].inc(transfer_stats_data[name])
         for seconds in transfer_stats_data.get("seconds", ()):
             metrics["seconds"].observe(seconds)

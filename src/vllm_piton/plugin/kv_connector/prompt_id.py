@@ -10,7 +10,7 @@ from blake3 import blake3
 from vllm.v1.request import Request
 from vllm.v1.utils import tensor_data
 
-from vllm_piton.kv_transfer.auth import Secret
+from vllm_piton.kv_transfer.auth import Secret, TokenChain
 from vllm_piton.kv_transfer.sender import PromptInfo
 
 
@@ -25,11 +25,10 @@ def transfer_param_str(request: Request, name: str) -> str:
 
 
 def _hash_salt(request: Request) -> bytes:
-    """Encode all that a request's KV cache depends on besides its token ids."""
+    """Encode all that a request's KV cache depends on besides its token ids and images."""
     lora = request.lora_request
     adapter = lora and (lora.lora_name, lora.lora_path)
-    mm_inputs = [(mm.identifier, mm.mm_position.offset) for mm in request.mm_features or ()]
-    salt = ascii((request.cache_salt, adapter, mm_inputs)).encode()
+    salt = ascii((request.cache_salt, adapter)).encode()
     if (embeds := request.prompt_embeds) is None:
         return salt
     # The scheduler has given them the model's width and dtype, or has refused the request.
@@ -54,10 +53,19 @@ def drop_last_prompt_token(hash_block_size: int, lookahead: int, request: Reques
     request.truncate_block_hashes(hash_block_size, lookahead)
 
 
+def token_chain_of(
+    request: Request, num_tokens: int, secret: Secret, segment_size: int
+) -> TokenChain:
+    """Hash a request's first `num_tokens`, with all else that their KV cache depends on."""
+    marks = [(mm.mm_position.offset, mm.identifier) for mm in request.mm_features or ()]
+    token_ids = request.all_token_ids[:num_tokens]
+    return secret.token_chain(token_ids, segment_size, _hash_salt(request), marks)
+
+
 def prompt_info_of(request: Request, secret: Secret, segment_size: int) -> PromptInfo | None:
     """Hash a request's prompt, less its last token. Returns None if that leaves nothing."""
-    if not (token_ids := request.all_token_ids[: request.num_prompt_tokens - 1]):
+    if (num_tokens := request.num_prompt_tokens - 1) < 1:
         return None
-    hashes = secret.prefix_hashes(token_ids, segment_size, _hash_salt(request))
+    hashes = token_chain_of(request, num_tokens, secret, segment_size).hashes
     transfer_id = ascii(transfer_param_str(request, "transfer_id")).encode()
-    return PromptInfo(secret.derive_key(hashes[-1], transfer_id), len(token_ids), hashes)
+    return PromptInfo(secret.derive_key(hashes[-1], transfer_id), num_tokens, hashes)

@@ -10,6 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm_piton.kv_transfer.messages import Directory, EngineToken
 from vllm_piton.kv_transfer.receiver import KVReceiver
 from vllm_piton.kv_transfer.sender import KVSender
+from vllm_piton.kv_transfer.settings import CACHE_ONLY
+from vllm_piton.kv_transfer.store.transport import StoreTransport
 from vllm_piton.kv_transfer.transport import Transport, transport_class
 from vllm_piton.plugin.compat.logger import logger
 from vllm_piton.plugin.kv_connector.cache_layout import CacheLayout
@@ -26,7 +28,8 @@ class WorkerSide:
     def __init__(self, config: KVTransferConfig, layout: CacheLayout, stats: TransferStats) -> None:
         self._layout, self._stats, endpoint = layout, stats, layout.endpoint(config)
         settings, rank_info = endpoint.settings, layout.kv_cache.rank_info
-        self._transport: Transport = transport_class(settings.transport)(endpoint)
+        self._transport: Transport = transport_class(settings.transport_name)(endpoint)
+        self._is_cache_only = CACHE_ONLY in config.kv_connector_extra_config
         self._sender = KVSender(layout.kv_cache, settings.lease, counts_releases=layout.rank == 0)
         self._receiver = KVReceiver(layout.kv_cache, self._transport, settings.timeout)
         if config.is_kv_producer:
@@ -36,6 +39,7 @@ class WorkerSide:
         engine_token = None
         if config.is_kv_producer:
             self._transport.serve(directory)
+        if config.is_kv_producer and not self._is_cache_only:
             engine_token = endpoint.secret.seal_engine_token(
                 EngineToken(settings.transport, directory.ranks[0].address)
             )
@@ -86,16 +90,20 @@ class WorkerSide:
     def take_report(self) -> WorkerReport | None:
         """Return this step's report for the scheduler, or None. Call it after `take_results`."""
         done, (active_ids, sent_bytes) = self._sender.take_done(), self._sender.take_traffic()
-        self._stats.count("sent_bytes", sent_bytes)
-        self._stats.count("received_bytes", self._receiver.take_received_bytes())
-        return (
-            WorkerReport(Counter(done), active_ids, self._causes)
-            if done or active_ids or self._causes
-            else None
-        )
+        received_bytes = self._receiver.take_received_bytes()
+        if isinstance(self._transport, StoreTransport):
+            for (tier, counter), num_bytes in self._transport.store.take_traffic().items():
+                self._stats.count_for_store(tier, counter, num_bytes)
+        if not self._is_cache_only:
+            self._stats.count("sent_bytes", sent_bytes)
+            self._stats.count("received_bytes", received_bytes)
+        # A cause may fail its request, which a cache must never do.
+        causes = {} if self._is_cache_only else self._causes
+        has_news = done or active_ids or causes
+        return WorkerReport(Counter(done), active_ids, causes) if has_news else None
 
     def close(self) -> None:
         """Cancel all loads, and close the transport."""
         self._receiver.close()
-        self._transport.close()
         self._sender.close()
+        self._transport.close()

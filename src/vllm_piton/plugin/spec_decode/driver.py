@@ -22,6 +22,7 @@ from vllm_piton.plugin.config.spec_methods import (
     drafter_max_len,
 )
 from vllm_piton.plugin.forward.rank_model import RankModel
+from vllm_piton.plugin.kv_connector.config import exports_kv_cache
 from vllm_piton.plugin.spec_decode.dflash2 import candidate_selector_of
 from vllm_piton.plugin.spec_decode.draft_forward import DraftForward
 from vllm_piton.plugin.spec_decode.hidden_states import HiddenStatesRecorder
@@ -147,15 +148,14 @@ def _backlog(
 ) -> DraftBacklog | None:
     """Return what lets the draft model's KV cache lag behind, or None if it must keep up.
 
-    It must keep up if a sliding window frees its blocks, or if they are sent to another server.
+    It must keep up if a sliding window frees its blocks, or if they leave this server.
     """
     groups, layers = (
         kv_cache.layer_group_ids(config, kv_cache_config),
         kv_cache.kv_cache_layers(config),
     )
     draft_groups = {groups[name] for name, layer in layers.items() if layer.impl.spec.is_draft}
-    is_producer = config.kv_transfer_config and config.kv_transfer_config.is_kv_producer
-    if is_producer or any(
+    if exports_kv_cache(config) or any(
         kv_cache_config.kv_cache_groups[i].sliding_window_reach for i in draft_groups
     ):
         return None

@@ -16,6 +16,7 @@ from vllm_piton.plugin.config.parallel import layout_of
 from vllm_piton.plugin.config.rope import rope_scalings_of
 from vllm_piton.plugin.forward.forward import Forward
 from vllm_piton.plugin.forward.model_call import is_pooling, max_num_logits
+from vllm_piton.plugin.kv_connector.config import is_kv_producer
 from vllm_piton.plugin.layers.basic import PackedLinearMethod
 from vllm_piton.plugin.loader.weight_cache.cache import WeightCache, WeightSource
 from vllm_piton.quant.online import WeightSite
@@ -93,7 +94,10 @@ def _why_no_drafts(setup: DraftSetup, is_too_small: bool) -> str | None:
     obstacles = (
         (not setup.device.drafting, "this device rounds a step with drafts differently"),
         (config.speculative_config, "--speculative-config replaces that"),
-        (transfer and transfer.kv_role == "kv_producer", "the server's kv_role is kv_producer"),
+        (
+            transfer and is_kv_producer(config) and not transfer.is_kv_consumer,
+            "the server's kv_role is kv_producer",
+        ),
         (layout_of(config).world_size > 1, "the model runs on several ranks"),
         (config.model_config.enforce_eager, "that needs graph mode"),
         (
