@@ -159,7 +159,7 @@ setup-native: .venv/piton-native-installed $(EXTRAS:%=.venv/extra-%-installed)
 .venv/piton-installed: .venv/dependencies-installed
 .venv/piton-native-installed: BUILT_SETS = native
 .venv/piton-installed .venv/piton-native-installed: .venv/serving-installed CMakeLists.txt \
-		$(filter csrc/%,$(CXX_FILES))
+		$(filter csrc/%,$(CXX_FILES)) $(shell find src -name __init__.py)
 	@command -v $(CXX) >/dev/null || { echo "Piton's kernels need a C++20 compiler: install g++ 12 or newer."; exit 1; }
 	@echo "Building Piton's kernels ..."
 	@rm -f .venv/piton-installed
