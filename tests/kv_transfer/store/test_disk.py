@@ -10,7 +10,7 @@ from itertools import count
 
 import pytest
 
-from tests.support.stores import bytes_on_disk, packs_in, small_disk
+from tests.support.disks import bytes_on_disk, packs_in, small_disk
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.store.disk import DiskStore
 from vllm_piton.kv_transfer.store.interface import EntryName

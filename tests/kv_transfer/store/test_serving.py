@@ -14,6 +14,7 @@ from tests.support import families
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.disaggregation import pd_pair, transport_setup
+from tests.support.disks import bytes_on_disk, packs_in, small_disk
 from tests.support.drafters.checks import ACCEPTED, FIXED_DRAFT_LENGTH
 from tests.support.families import images
 from tests.support.families.adapters import make_lora
@@ -22,14 +23,11 @@ from tests.support.oracle import FLOAT32_BOUND, Oracle, all_tokens
 from tests.support.server import wait_for
 from tests.support.stores import (
     OPTIONS,
-    bytes_on_disk,
     cached,
     counted,
     drain,
     from_store,
-    packs_in,
     server,
-    small_disk,
 )
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.auth import Secret
