@@ -369,6 +369,13 @@ typedef struct {
   const int64_t* slot_mapping;
 } PitonWriteKVCache;
 
+// Reads each token's key and value from its slot of a KV cache with the layout PITON_KV_PANELS.
+typedef struct {
+  PitonKVCache cache;
+  PitonTensor key, value;
+  const int64_t* slot_mapping;
+} PitonReadKVCache;
+
 // Paged attention (MHA and GQA), for prefill and decode.
 typedef struct {
   PitonTensor out, query;
@@ -630,6 +637,7 @@ typedef struct {
   X(apply_lora, PitonLora)                             \
   X(rotary, PitonRotary)                               \
   X(write_kv_cache, PitonWriteKVCache)                 \
+  X(read_kv_cache, PitonReadKVCache)                   \
   X(paged_attention, PitonAttention)                   \
   X(mla_attention, PitonMlaAttention)                  \
   X(dense_attention, PitonDenseAttention)              \

@@ -56,6 +56,16 @@ void bind_rope_and_writes(LauncherClass& methods) {
     launcher.launch(piton_write_kv_cache, args, key.shape(0));
   };
 
+  PITON_METHOD(read_kv_cache, Array key, Array value, Array key_cache, Array value_cache,
+               Array slot_mapping) {
+    const PitonWriteKVCache like =
+        describe_write(key, value, {key_cache, value_cache, {}, {}}, slot_mapping);
+    require(like.cache.layout == PITON_KV_PANELS, "key_cache", "have the panel layout");
+    const PitonReadKVCache args{like.cache, output(key, "key", shape_of(key)),
+                                output(value, "value", shape_of(value)), like.slot_mapping};
+    launcher.launch(piton_read_kv_cache, args, key.shape(0));
+  };
+
   PITON_METHOD(rope_write_kv_cache, Array out, Array query, Array key, Array positions,
                Array cos_sin, bool interleaved, Array value, Array key_cache, Array value_cache,
                MaybeArray token_scales, MaybeArray channel_scales, Array slot_mapping) {

@@ -1,6 +1,10 @@
 // Addressing in a KV cache with the layout PITON_KV_PANELS.
 #pragma once
 
+#include <algorithm>
+#include <ranges>
+#include <span>
+
 #include "kernels/simd.h"
 
 namespace piton::PITON_ISA {
@@ -21,6 +25,15 @@ struct KVCachePanels {
   }
   int64_t first_token(int64_t head, int64_t offset) const {
     return head * cache.block_size + offset / kPanel * kPanel;
+  }
+  // Returns whether kLanes slots form a *tile*: neighbors in one panel, with no padding, whose keys
+  // and values can be copied a whole vector at a time.
+  bool is_tile(const int64_t* slots) const {
+    return sizeof(T) * kStepK<T> == sizeof(uint32_t) && cache.layout == PITON_KV_PANELS &&
+           cache.key_head_size % kPanel == 0 && cache.value_head_size % kPanel == 0 &&
+           slots[0] % kLanes == 0 &&
+           std::ranges::equal(std::span(slots, kLanes),
+                              std::views::iota(slots[0], slots[0] + kLanes));
   }
 
   const PitonKVCache& cache;

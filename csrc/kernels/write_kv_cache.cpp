@@ -44,6 +44,48 @@ void write_head(const PitonWriteKVCache& args, int64_t token, int64_t head, T* k
   }
 }
 
+// Writes one head of a tile of tokens. `rotated` has room for their keys.
+template <class T>
+void write_tile(const PitonWriteKVCache& args, int64_t first, int64_t head, T* rotated) {
+  const PitonKVCache& cache = args.cache;
+  const int64_t block = args.slot_mapping[first] / cache.block_size,
+                offset = args.slot_mapping[first] % cache.block_size, column = offset % kPanel;
+  const KVCachePanels<T> panels{cache};
+
+  const T* sources[kLanes];
+  for (int token = 0; token < kLanes; ++token) {
+    Row key(args.key, first + token, head);
+    if (args.rope.positions) {
+      const Row to(rotated + token * key.width, cache.dtype, key.width);
+      apply_rope<T>(args.rope, first + token, std::exchange(key, to), to);
+    }
+    sources[token] = static_cast<const T*>(key.data);
+  }
+  T* keys = panels.keys(block, head, offset);
+  for (int64_t at = 0; at < cache.key_head_size; at += kLanes * kStepK<T>) {
+    Words words[kLanes];
+    PITON_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = read<Words>(sources[i] + at);
+    transpose(words);
+    PITON_UNROLL for (int i = 0; i < kLanes; ++i) {
+      write(keys + panel_index<T>(column, at + i * kStepK<T>), words[i]);
+    }
+  }
+
+  T* values = panels.values(block, head, offset);
+  for (int token = 0; token < kLanes; token += kStepK<T>) {
+    const T* value = static_cast<const T*>(Row(args.value, first + token, head).data);
+    for (int64_t at = 0; at < cache.value_head_size; at += kLanes) {
+      T* to = values + panels.value_index(column + token, at);
+      if constexpr (kStepK<T> == 2) {
+        const T* next = value + args.value.row_stride;
+        write(to, widen(read<Halves>(value + at)) | widen(read<Halves>(next + at)) << 16);
+      } else {
+        std::memcpy(to, value + at, kLanes * sizeof(T));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void write_kv_cache(PitonRuntime& runtime, const PitonWriteKVCache& args, int64_t num_tokens) {
@@ -52,14 +94,21 @@ void write_kv_cache(PitonRuntime& runtime, const PitonWriteKVCache& args, int64_
     constexpr int64_t kRunTokens = 16;
     const int64_t runs = ceil_div(num_tokens, kRunTokens),
                   padded_size = padded(args.cache.key_head_size);
-    T* keys = runtime.scratch.take<T>(runtime.pool.threads() * padded_size);
+    T* keys = runtime.scratch.take<T>(runtime.pool.threads() * kLanes * padded_size);
     // Each few elements go to another line, which one token alone seldom finds in the CPU cache.
     const int64_t elements = (8 * ceil_div(num_tokens, runs) + 32) * padded_size;
     for_each_index(runtime, args.cache.num_heads * runs, elements, [&](int64_t task, int thread) {
-      const int64_t first = task % runs * kRunTokens;
-      for (int64_t token = first; token < std::min(first + kRunTokens, num_tokens); ++token) {
-        if (args.slot_mapping[token] >= 0)
-          write_head(args, token, task / runs, keys + thread * padded_size);
+      const int64_t first = task % runs * kRunTokens,
+                    stop = std::min(first + kRunTokens, num_tokens);
+      T* scratch = keys + thread * kLanes * padded_size;
+      for (int64_t token = first; token < stop; ++token) {
+        if (token + kLanes <= stop &&
+            KVCachePanels<T>{args.cache}.is_tile(args.slot_mapping + token)) {
+          write_tile(args, token, task / runs, scratch);
+          token += kLanes - 1;
+        } else if (args.slot_mapping[token] >= 0) {
+          write_head(args, token, task / runs, scratch);
+        }
       }
     });
   });

@@ -11,6 +11,7 @@
 namespace {
 
 constexpr const char* kBlockOutside = "a block is outside the KV cache";
+constexpr const char* kSlotOutside = "a slot is outside the KV cache";
 constexpr const char* kRequestOutside = "a request is outside the block table";
 constexpr const char* kSequenceTooLong = "a sequence is longer than its block table";
 
@@ -52,10 +53,13 @@ const char* check(const PitonRotary& args, int64_t num_tokens) {
 
 const char* check(const PitonWriteKVCache& args, int64_t num_tokens) {
   const int64_t num_slots = args.cache.num_blocks * args.cache.block_size;
-  if (!all_within(args.slot_mapping, num_tokens, -1, num_slots)) {
-    return "a slot is outside the KV cache";
-  }
+  if (!all_within(args.slot_mapping, num_tokens, -1, num_slots)) return kSlotOutside;
   return check(args.rope, num_tokens);
+}
+
+const char* check(const PitonReadKVCache& args, int64_t num_tokens) {
+  const int64_t num_slots = args.cache.num_blocks * args.cache.block_size;
+  return all_within(args.slot_mapping, num_tokens, 0, num_slots) ? nullptr : kSlotOutside;
 }
 
 const char* check(const PitonBatch& batch, int64_t num_tokens) {

@@ -1,10 +1,19 @@
 """The CPU's `read_tokens` and `stage_tokens` move KV cache entries bit for bit."""
 
+import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.support.kernels import assert_same_bits, cpu, float_types, generators, normal, run_on
+from tests.support.kernels import (
+    INSTRUCTION_SETS,
+    assert_same_bits,
+    cpu,
+    float_types,
+    generators,
+    normal,
+    run_on,
+)
 from tests.support.kv_caches import blank_kv_cache, kv_quantizations
 from vllm_piton import ops
 from vllm_piton.kv_cache.spec import KVBlockShape
@@ -22,9 +31,17 @@ shapes = st.builds(
 )
 
 
-@given(shapes, generators)
-def test_read_tokens_matches_the_reference_and_stage_tokens_restores_it(shape, generator):
-    device, slot_mapping = cpu(), torch.randperm(3 * shape.block_size, generator=generator)[:50]
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@given(shapes, generators, st.none() | st.integers(0, 46))
+@example(KVBlockShape(32, 2, 32, 96, torch.bfloat16), torch.Generator(), 16)
+@example(KVBlockShape(96, 2, 96, 32, torch.float32), torch.Generator(), 32)
+def test_read_tokens_matches_the_reference_and_stage_tokens_restores_it(
+    instruction_set, shape, generator, first_slot
+):
+    device = cpu(instruction_set)
+    slot_mapping = torch.randperm(3 * shape.block_size, generator=generator)[:50]
+    if first_slot is not None:
+        slot_mapping = torch.arange(first_slot, first_slot + 50)
     keys_and_values = [
         normal(generator, 50, shape.num_heads, n, dtype=shape.dtype)
         for n in (shape.head_size, shape.head_size_v)

@@ -72,6 +72,9 @@ def valid_calls():
         "rotary": {name: f32(2, 2, 8) for name in ("query_out", "key_out", "query", "key")}
         | rotation,
         "write_kv_cache": write,
+        "read_kv_cache": {name: f32(2, 2, 8) for name in ("key", "value")}
+        | {name: f32(3, 2, 1, 32, 32) for name in ("key_cache", "value_cache")}
+        | {"slot_mapping": i64(0, 95)},
         "rope_write_kv_cache": {"out": f32(2, 2, 8), "query": f32(2, 2, 8)} | rotation | write,
         "moe_route": {
             "topk_weights": f32(2, 2),
@@ -301,6 +304,8 @@ def test_an_array_that_is_too_short_is_refused(kernel, name):
         ("rotary", {"cos_sin": f32(5, 10)}, "at most the head size"),
         ("write_kv_cache", {"slot_mapping": i64(0, 96)}, "slot is outside the KV cache"),
         ("write_kv_cache", {"slot_mapping": i64(-2, 0)}, "slot is outside the KV cache"),
+        ("read_kv_cache", {"slot_mapping": i64(0, 96)}, "slot is outside the KV cache"),
+        ("read_kv_cache", {"slot_mapping": i64(-1, 0)}, "slot is outside the KV cache"),
         ("rope_write_kv_cache", {"positions": i64(-1, 0)}, "outside the RoPE table"),
         ("write_kv_cache", {"value": f32(2, 2, 8).half()}, "value must have dtype float32"),
         ("write_kv_cache", {"key": f32(2, 3, 8), "value": f32(2, 3, 8)}, "as many heads"),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_piton.devices.cpu._native import PANEL, Launcher
+from vllm_piton.devices.cpu._native import Launcher
 from vllm_piton.devices.interface.kv_transfer import (
     PendingRead,
     PendingWrite,
@@ -18,32 +18,17 @@ from vllm_piton.errors import StartupError
 from vllm_piton.kv_cache.spec import KVBlockShape, LayerKVCache
 
 
-def _from_panels(kv_cache: LayerKVCache, block_size: int, slots: Tensor) -> list[Tensor]:
-    """Gather the keys and values in `slots` from a KV cache in the panel layout."""
-    panel_ids, panel_indices = (slots // PANEL).unique(return_inverse=True)
-    where = panel_ids * PANEL // block_size, slice(None), panel_ids % (block_size // PANEL)
-    keys, values = kv_cache.keys[where], kv_cache.values[where]
-    # In bfloat16, pairs along the GEMM's K are interleaved: two channels of a key, or two tokens of
-    # a value.
-    pair, (num_panels, num_heads, *_) = 2 if keys.dtype == torch.bfloat16 else 1, keys.shape
-    keys = keys.view(num_panels, num_heads, -1, PANEL, pair).permute(0, 3, 1, 2, 4)
-    values = values.view(num_panels, num_heads, -1, PANEL // pair, PANEL, pair).permute(
-        0, 3, 5, 1, 2, 4
-    )
-    token_indices = panel_indices * PANEL + slots % PANEL
-    return [
-        x.reshape(num_panels * PANEL, num_heads, -1).index_select(0, token_indices)
-        for x in (keys, values)
-    ]
-
-
-def read_tokens(kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor) -> list[Tensor]:
+def read_tokens(
+    launcher: Launcher, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor
+) -> list[Tensor]:
     """Return the keys, values and any scales in `slots`, each [num_tokens, num_kv_heads, size]."""
     if kv_cache.keys.dim() == 5:
-        keys, values, *scales = _from_panels(kv_cache, shape.block_size, slots)
-    else:
-        blocks, offsets = slots // shape.block_size, slots % shape.block_size
-        keys, values, *scales = (view[blocks, :, offsets] for view in kv_cache.views)
+        sizes = shape.head_size, shape.head_size_v
+        keys, values = (kv_cache.keys.new_empty(len(slots), shape.num_heads, n) for n in sizes)
+        launcher.read_kv_cache(keys, values, kv_cache.keys, kv_cache.values, slots)
+        return [keys, values]
+    blocks, offsets = slots // shape.block_size, slots % shape.block_size
+    keys, values, *scales = (view[blocks, :, offsets] for view in kv_cache.views)
     return [keys[..., : shape.head_size], values[..., : shape.head_size_v], *scales]
 
 
@@ -68,7 +53,7 @@ class CpuKVTransfer:
     def read_tokens(
         self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, heads: slice
     ) -> PendingRead:
-        parts = [part[:, heads] for part in read_tokens(kv_cache, shape, slots)]
+        parts = [part[:, heads] for part in read_tokens(self._launcher, kv_cache, shape, slots)]
         return lambda: parts
 
     def stage_tokens(
@@ -83,7 +68,8 @@ class CpuKVTransfer:
             all_heads = parts
             # The kernel writes all KV heads, so the others are read first.
             if parts[0].shape[1] < shape.num_heads:
-                all_heads = [x.contiguous() for x in read_tokens(kv_cache, shape, slots)]
+                stored = read_tokens(self._launcher, kv_cache, shape, slots)
+                all_heads = [x.contiguous() for x in stored]
                 for whole, part in zip(all_heads, parts, strict=True):
                     whole[:, heads] = part
             write_tokens(self._launcher, kv_cache, slots, all_heads)
