@@ -13,6 +13,7 @@ UNIT_TESTS = (
     "scaling",
     "kv_transfer/store/test_disk.py",
     "kv_transfer/store/test_load_policy.py",
+    "kv_transfer/store/test_loader.py",
     "kv_transfer/store/test_lookup.py",
     "kv_transfer/store/test_tiers.py",
     "kv_transfer/test_read_write_tokens.py",

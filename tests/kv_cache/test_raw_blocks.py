@@ -24,3 +24,12 @@ def test_zeroing_a_block_changes_the_same_bytes_as_writing_it():
     memory.fill_(255)
     pool.zero_blocks([1])
     assert torch.equal(memory, written)
+
+
+def test_only_the_first_blocks_of_each_layer_are_touched():
+    memory = cpu().memory.allocate(2 * 4 * cpu().kv_cache.page_size_bytes(SHAPE)).fill_(255)
+    layers = {
+        name: view_blocks(x, SHAPE) for name, x in zip("ab", memory.view(2, 4, -1), strict=True)
+    }
+    KVCachePool([memory], layers, 4).touch_first_blocks(memory.nbytes // 3)
+    assert memory.view(2, 4, -1).amax(-1).tolist() == [[0, 0, 255, 255]] * 2

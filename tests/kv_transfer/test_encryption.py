@@ -150,11 +150,9 @@ def test_a_version_mismatch_is_reported_on_both_sides(monkeypatch):
 def test_a_version_1_entry_has_another_name_and_is_never_read(monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, V1_TOKEN)
     secret = Secret.from_settings(TransferSettings())
-    (prefix_hash,) = secret.token_chain([1, 2], 256, b"").hashes
-    assert (
-        EntryNames.for_model(secret, FINGERPRINT).entry_name(prefix_hash, 0, 0, UNSHARDED).key
-        != V1_NAME
-    )
+    hashes = secret.token_chain([1, 2], 256, b"").hashes
+    ((name,),) = EntryNames.for_model(secret, FINGERPRINT).entry_names(hashes, 0, [[0]], UNSHARDED)
+    assert name.key != V1_NAME
     with pytest.raises(TransferError, match=V1_REFUSAL):
         wire.decode(V1_NAME, V1_ENTRY)
 
@@ -173,7 +171,8 @@ def test_a_version_1_entry_in_a_store_is_a_miss(monkeypatch):
         with closing(StoreLookup(store, names, DIRECTORY, StoreGeometry([0], 256))) as lookup:
             store.put({EntryName(V1_NAME): V1_ENTRY})
             assert lookup.find(chain, 0).num_tokens == 0
-            store.put({(name := names.entry_name(chain.hashes[0], 0, 0, UNSHARDED)): b"any"})
+            ((name,),) = names.entry_names(chain.hashes, 0, [[0]], UNSHARDED)
+            store.put({name: b"any"})
             assert lookup.find(chain, 0).num_tokens == 2
             store.discard([name])
             assert lookup.find(chain, 0).num_tokens == 0

@@ -54,7 +54,8 @@ def test_an_engine_token_is_sealed_to_the_recorded_string():
 def test_prefix_hashes_and_store_entry_names_are_the_recorded_ones():
     hashes = SECRET.token_chain([1, 2, 3], 2, b"salt").hashes
     assert [prefix_hash.hex() for prefix_hash in hashes] == GOLDEN["prefix_hashes"]
-    name = EntryNames.for_model(SECRET, FINGERPRINT).entry_name(hashes[1], 3, 1, SHARD)
+    names = EntryNames.for_model(SECRET, FINGERPRINT)
+    _, (_, name) = names.entry_names(hashes, 3, [range(1), range(1, 2)], SHARD)
     assert name.key.hex() == GOLDEN["entry_name"]
     assert remote._public_names([name]) == [GOLDEN["public_name"]]
 

@@ -249,6 +249,12 @@ def slow_down(worker, seconds):
     worker.runner.forward.run = lambda *args: time.sleep(seconds) or run(*args)
 
 
+def slow_down_store(worker, seconds):
+    """Add `seconds` to every read from this host's KV stores."""
+    store = worker.runner.kv_transfer.connector._worker._transport.store
+    store.get = lambda names: time.sleep(seconds) or type(store).get(store, names)
+
+
 def slow_down_drafter(worker, seconds):
     """Add `seconds` to every forward pass of the drafter."""
     forward = worker.runner.spec_decode.drafter.forward

@@ -125,7 +125,8 @@ def transfer_kv_cache(extra):
         exposed = {"wire": bytes(on_the_wire)}
         if settings.has_store:
             names = EntryNames.for_model(producer.secret, FINGERPRINT)
-            exposed = {"store": decode.store.get([names.entry_name(hashes[0], 0, 0, UNSHARDED)])[0]}
+            (of_segment,) = names.entry_names(hashes, 0, [range(1)], UNSHARDED)
+            exposed = {"store": decode.store.get(of_segment)[0]}
         elif settings.transport == "mooncake":
             for side, transport in {"prefill": prefill, "decode": decode}.items():
                 exposed[f"{side} buffer"] = bytes(transport._pages.memory).rstrip(b"\0")

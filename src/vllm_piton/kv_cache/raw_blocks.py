@@ -1,5 +1,6 @@
 """Zeroes and copies whole KV cache blocks, without knowing how the device lays them out."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
@@ -21,6 +22,12 @@ class KVCachePool:
         for block_id in block_ids:
             for view in self._views():
                 view[block_id].zero_()
+
+    def touch_first_blocks(self, num_bytes: int) -> None:
+        """Zero about the first `num_bytes` of blocks, so that host memory has its pages."""
+        size = sum(allocation.nbytes for allocation in self.allocations)
+        for view in self._views():
+            view[: math.ceil(self._num_blocks * num_bytes / size)].zero_()
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Copy each (source, destination) pair of block ids, in every layer."""

@@ -109,6 +109,8 @@ class TokenChain:
     def last_hash(self, num_tokens: int) -> bytes:
         """Return the last hash of the chain of only the first `num_tokens`."""
         index = (num_tokens - 1) // self._segment_size
+        if index < len(self.hashes) and not num_tokens % self._segment_size:
+            return self.hashes[index]
         segment = array("q", self.token_ids[index * self._segment_size : num_tokens])
         marks = (ascii(mark).encode() for mark in self._marks[index] if mark[0] < num_tokens)
         parent = self.hashes[index - 1] if index else self._root

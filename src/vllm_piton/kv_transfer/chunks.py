@@ -1,5 +1,6 @@
 """Copies between a rank's paged KV cache and KV chunks, whose format is the same on any device."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from vllm_piton.parallel.context.partition import KVShard
 def shard_mask(shard: Sharding, positions: np.ndarray) -> np.ndarray:
     """Return a mask of the token positions that a context-parallel shard holds."""
     rank, size, interleave = shard
+    if size == 1:
+        return np.full(len(positions), rank == 0)
     return positions // interleave % size == rank
 
 
@@ -51,6 +54,9 @@ class RankKVCache(NamedTuple):
     shard: KVShard
     # The layers that context parallelism does not shard, on any server.
     unsharded_layers: frozenset[int] = frozenset()
+    # A payload is `[num_heads, num_entries, head_bytes]`, or with this `[num_entries, num_heads,
+    # head_bytes]`. A store entry then has all of this rank's KV heads, and so needs its TP size.
+    joins_heads: bool = False
 
     @property
     def rank_info(self) -> RankInfo:
@@ -70,10 +76,7 @@ class RankKVCache(NamedTuple):
         return positions[self.layer_of(chunk.part).has_entry(positions, chunk.part.stop)]
 
     def read(self, part: KVSlice, block_ids: BlockIds, receiver_shard: Sharding) -> PendingFrame:
-        """Start reading a KV slice: the tokens that both this rank and the receiver hold.
-
-        The frame has a `KVChunk` and its payload, `[num_heads, num_entries, head_bytes]`.
-        """
+        """Start reading a KV slice: the tokens that both this rank and the receiver hold."""
         layer = self.layer_of(part)
         chunk = KVChunk(
             part,
@@ -83,12 +86,15 @@ class RankKVCache(NamedTuple):
             return PendingFrame(chunk)
         heads = layer.local_heads(part)
         fields = layer.read(self.device, np.asarray(block_ids[layer.group]), positions, heads)
+        num_bytes = len(part.heads) * len(positions) * layer.head_bytes
 
         def payload() -> Bytes:
-            by_head = [_as_bytes(field).transpose(0, 1) for field in fields()]
-            return torch.cat(by_head, dim=-1).flatten().numpy().data
+            pieces = [_bitcast(torch.uint8, field).numpy() for field in fields()]
+            data = np.empty(num_bytes, np.uint8)
+            np.concatenate(pieces, axis=-1, out=self._by_entry(data, part, layer))
+            return data.data
 
-        return PendingFrame(chunk, len(part.heads) * len(positions) * layer.head_bytes, payload)
+        return PendingFrame(chunk, num_bytes, payload)
 
     def stage(
         self, chunk: KVChunk, payload: Bytes, block_ids: BlockIds, mask: np.ndarray
@@ -99,27 +105,31 @@ class RankKVCache(NamedTuple):
         """
         layer, positions = self.layer_of(chunk.part), self.entry_positions(chunk)
         shape = len(chunk.part.heads), len(positions), layer.head_bytes
-        if len(payload) != np.prod(shape):
+        if len(payload) != math.prod(shape):
             raise TransferError(f"a KV chunk of {len(payload)} bytes cannot have the shape {shape}")
         if not mask.any():
             return None
-        entries = np.frombuffer(payload, np.uint8).reshape(shape)
+        entries = self._by_entry(np.frombuffer(payload, np.uint8), chunk.part, layer)
         # torch takes only writable arrays, and a selection is a writable copy.
         is_whole = entries.flags.writeable and mask.all()
-        data = torch.from_numpy(entries if is_whole else entries[:, mask])
-        pieces = data.transpose(0, 1).split([size for _, size in layer.fields], dim=-1)
+        data = torch.from_numpy(entries if is_whole else entries[mask])
+        pieces = data.split([size for _, size in layer.fields], dim=-1)
         fields = [_bitcast(dtype, x) for x, (dtype, _) in zip(pieces, layer.fields, strict=True)]
         location = np.asarray(block_ids[layer.group]), positions[mask]
         return layer.stage(self.device, *location, layer.local_heads(chunk.part), fields)
 
-
-def _as_bytes(x: torch.Tensor) -> torch.Tensor:
-    """Return `x` as uint8, without a copy where its last dimension is dense."""
-    return x.view(torch.uint8) if x.numel() and x.stride(-1) == 1 else _bitcast(torch.uint8, x)
+    def _by_entry(self, payload: np.ndarray, part: KVSlice, layer: Layer) -> np.ndarray:
+        """View a payload as `[num_entries, num_heads, head_bytes]`."""
+        if self.joins_heads:
+            return payload.reshape(-1, len(part.heads), layer.head_bytes)
+        return payload.reshape(len(part.heads), -1, layer.head_bytes).swapaxes(0, 1)
 
 
 def _bitcast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
-    """Return a contiguous copy of the bytes of `x`, viewed as `dtype`."""
+    """Return the bytes of `x` as `dtype`, without a copy where they are dense and aligned."""
     if not x.numel():
         return x.new_empty(x.shape, dtype=dtype)
-    return x.new_empty(x.shape).copy_(x).view(dtype)
+    offsets = x.data_ptr(), *(n * x.itemsize for n in (x.storage_offset(), *x.stride()[:-1]))
+    if x.stride(-1) != 1 or any(offset % dtype.itemsize for offset in offsets):
+        x = x.new_empty(x.shape).copy_(x)
+    return x.view(dtype)

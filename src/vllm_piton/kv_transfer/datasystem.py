@@ -89,7 +89,8 @@ class DatasystemTransport(StoreTransport):
         self, pending: list[list[KVChunk]], stream: RecvStream, loader: StoreLoader
     ) -> list[list[KVChunk]]:
         """Load the start of each list of segments whose first is stored. Return what remains."""
-        firsts = [self._segments.entry_names(x[0], stream.source.prefix_hashes) for x in pending]
+        hashes = stream.source.prefix_hashes
+        firsts = [self._segments.entry_names(x[:1], hashes)[0] for x in pending]
         all_names = [name for names in firsts for name in names]
         stored = set(compress(all_names, self.store.exist(all_names)))
         remaining = (

@@ -85,6 +85,8 @@ class AttentionLayer(Layer):
         return [*k_and_v, (torch.float32, 8)] if shape.scaled_by == "token" else k_and_v
 
     def has_entry(self, positions: np.ndarray, num_tokens: int) -> np.ndarray:
+        if self.compress_ratio == 1:
+            return np.ones(len(positions), bool)
         return (positions + 1) % self.compress_ratio == 0
 
     def read(
@@ -108,10 +110,11 @@ class AttentionLayer(Layer):
         _, num_shards, interleave = self.shard
         block_size = self.shape.block_size
         entries = positions // self.compress_ratio
-        local_entries = entries // (num_shards * interleave) * interleave + entries % interleave
-        blocks = block_ids[local_entries // block_size]
+        if num_shards > 1:
+            entries = entries // (num_shards * interleave) * interleave + entries % interleave
+        blocks = block_ids[indices := entries // block_size]
         assert blocks.all(), "no token lies in the null block"
-        return torch.from_numpy(blocks * block_size + local_entries % block_size)
+        return torch.from_numpy((blocks - indices) * block_size + entries)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,10 @@ class LocalTransport(StoreTransport):
     def open_stores(settings: TransferSettings, host: str, is_rank: bool) -> dict[str, Store]:
         assert settings.local
         classes = {"memory": MemoryStore, "disk": DiskStore}
-        return {
+        stores: dict[str, DiskStore] = {
             name: classes[name](Path(tier.folder), tier.max_bytes)
             for name, tier in settings.local.tiers.items()
         }
+        for store in stores.values() if is_rank else ():
+            store.reader.warm_up()
+        return dict(stores)

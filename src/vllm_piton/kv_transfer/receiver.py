@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, Full, Queue
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -74,10 +74,11 @@ class RecvStream:
         slices: list[KVSlice],
         stager: "_Stager",
         limit: StagingLimit | None,
+        has_news: Event,
     ) -> None:
-        """With a `limit`, the transport threads stage the chunks."""
+        """With a `limit`, the transport threads stage the chunks. Each chunk sets `has_news`."""
         self.source, self.slices = source, slices
-        self._stager, self._limit = stager, limit
+        self._stager, self._limit, self._has_news = stager, limit, has_news
         self.chunks: Queue[_QueuedChunk] = Queue(_MAX_QUEUED_CHUNKS)
         self.last_activity = time.monotonic()
         self.failure: str | None = None
@@ -130,7 +131,8 @@ class RecvStream:
         while True:
             self.mark_alive()
             with suppress(Full):
-                return self.chunks.put(chunk, timeout=0.2)
+                self.chunks.put(chunk, timeout=0.2)
+                return self._has_news.set()
 
 
 class RecvTransport(Protocol):
@@ -163,9 +165,12 @@ class _Stager:
             return _StagedChunk(part.layer, 0, None)
         heads = self._kv_cache.layer_of(part).local_heads(part)
         positions = self._kv_cache.entry_positions(chunk)
+        # A slice is many times as fast as an array of indices.
+        is_dense = len(positions) == part.stop - part.start
+        tokens = slice(part.start, part.stop) if is_dense else positions
         with self._lock:
-            is_new = wanted[heads, positions]
-            wanted[heads, positions] = False
+            is_new = wanted[heads, tokens].copy()
+            wanted[heads, tokens] = False
         # The mask keeps writes out of prefix cache blocks, which other requests read.
         mask = np.asarray(is_new.any(0))
         write = self._kv_cache.stage(chunk, payload, self._request.block_ids, mask)
@@ -176,7 +181,11 @@ class _Load:
     """Tracks how much of one request is still missing from this rank's KV cache."""
 
     def __init__(
-        self, request: RecvRequest, kv_cache: RankKVCache, limit: StagingLimit | None
+        self,
+        request: RecvRequest,
+        kv_cache: RankKVCache,
+        limit: StagingLimit | None,
+        has_news: Event,
     ) -> None:
         slices = [
             KVSlice(index, layer.heads[0], layer.heads[-1], start, request.stop)
@@ -188,7 +197,7 @@ class _Load:
             for x in slices
         ]
         stager = _Stager(request, kv_cache, slices)
-        self.stream = RecvStream(request.source, slices, stager, limit)
+        self.stream = RecvStream(request.source, slices, stager, limit, has_news)
         # For each incomplete layer, the number of pairs of a head and an entry to be written.
         self.missing = {layer: np.count_nonzero(mask) for layer, mask in stager.wanted.items()}
 
@@ -224,10 +233,11 @@ class KVReceiver:
         self._received_bytes = 0
         is_asynchronous = kv_cache.device.copies.is_asynchronous
         self._limit = StagingLimit(_MAX_STAGED_CHUNKS) if is_asynchronous else None
+        self._has_news = Event()
 
     def start(self, request_id: str, request: RecvRequest) -> None:
         """Start receiving a request's KV cache, on a new thread."""
-        load = self._loads[request_id] = _Load(request, self._kv_cache, self._limit)
+        load = self._loads[request_id] = _Load(request, self._kv_cache, self._limit, self._has_news)
         Thread(target=self._receive, args=[load.stream], name="piton-recv", daemon=True).start()
 
     def cancel(self, request_id: str) -> None:
@@ -261,6 +271,15 @@ class KVReceiver:
                 self._finish(request_id, None)
             elif cause := load.failure_cause(self._timeout):
                 self._finish(request_id, cause)
+
+    def await_chunks(self, seconds: float) -> None:
+        """Like `write_chunks`, but wait for more chunks until a load ends or the time is up."""
+        deadline = time.monotonic() + seconds
+        while self._loads and not self._finished and (left := deadline - time.monotonic()) > 0:
+            self._has_news.clear()
+            self.write_chunks(left)
+            if not self._finished:
+                self._has_news.wait(deadline - time.monotonic())
 
     def take_finished(self) -> dict[str, str | None]:
         """Return the loads that ended since the last call: by request id, the failure or None."""

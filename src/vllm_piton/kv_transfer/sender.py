@@ -47,6 +47,8 @@ class PromptInfo(NamedTuple):
     prefix_hashes: list[bytes]
     # False if no decode server waits for them, so that they only fill a store.
     is_awaited: bool = True
+    # Those of `prefix_hashes` that have just been loaded from the store, which need not be asked.
+    stored_hashes: frozenset[bytes] = frozenset()
 
 
 class PrefillProgress(NamedTuple):

@@ -67,6 +67,20 @@ class TransferSettings(SettingsModel):
     decode: ParallelSizes = ParallelSizes()
 
     _local: LocalSettings | None = None
+    _is_cache_only: bool = False
+
+    @property
+    def is_cache_only(self) -> bool:
+        """True if the connector is marked `CACHE_ONLY`."""
+        return self._is_cache_only
+
+    @property
+    def joins_heads(self) -> bool:
+        """True if a store entry has all of a rank's KV heads, which makes a load faster.
+
+        A pool has an entry for each KV head, since its servers may differ in their TP size.
+        """
+        return self._local is not None
 
     @property
     def local(self) -> LocalSettings | None:
@@ -85,9 +99,13 @@ class TransferSettings(SettingsModel):
 
     @property
     def store_address(self) -> tuple[str, int]:
-        """The host and port in `store`, without the brackets of an IPv6 address."""
-        host, _, port = self.store.rpartition(":")
-        return host.strip("[]"), int(port)
+        """The host and port in `store`."""
+        return host_of(self.store), int(self.store.rpartition(":")[2])
+
+
+def host_of(address: str) -> str:
+    """Return the host in a `host:port`, without the brackets of an IPv6 address."""
+    return address.rpartition(":")[0].strip("[]")
 
 
 def read_transfer_settings(extra: Mapping[str, object]) -> tuple[TransferSettings, Translation]:
@@ -101,6 +119,7 @@ def parse_transfer_settings(extra_config: dict[str, object]) -> TransferSettings
     """Parse `kv_connector_extra_config`. Raises StartupError for an unknown key or a bad value."""
     values = {key: value for key, value in extra_config.items() if key not in (CACHE_ONLY, LOCAL)}
     settings = parse_model(TransferSettings, values, _FLAG)
+    settings._is_cache_only = CACHE_ONLY in extra_config
     if LOCAL in extra_config:
         settings._local = LocalSettings.model_validate(extra_config[LOCAL])
     return settings

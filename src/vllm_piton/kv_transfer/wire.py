@@ -8,6 +8,8 @@ pass: that of one entry in a store, or of one position in a connection.
 
 import secrets
 import struct
+from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -60,6 +62,12 @@ def keyed_hash(key: bytes, *parts: Bytes) -> bytes:
     return hasher.digest()
 
 
+def keyed_hashes(key: bytes, firsts: Iterable[bytes], seconds: Iterable[bytes]) -> list[bytes]:
+    """Return `keyed_hash(key, first, second)` for each of `firsts` with each of `seconds`."""
+    pairs = product(*([len(x).to_bytes(8, "little") + x for x in xs] for xs in (firsts, seconds)))
+    return [blake3(first + second, key=key).digest() for first, second in pairs]
+
+
 def encode(key: bytes, frame: Frame) -> bytes:
     """Serialize and encrypt a frame. The salt is random, so the result differs each time."""
     parts = msgspec.msgpack.encode(frame.message), frame.payload
@@ -90,12 +98,14 @@ def frame_size(header: Bytes, max_bytes: int = MAX_FRAME_BYTES) -> int:
     return size
 
 
-def decode(key: bytes, data: Bytes, into: memoryview | None = None) -> Frame:
+def decode(
+    key: bytes, data: Bytes, into: memoryview | None = None, max_bytes: int = MAX_FRAME_BYTES
+) -> Frame:
     """Decrypt and parse a frame, or raise TransferError. It is authenticated before any parsing.
 
     If `into` has the payload's size, it becomes the payload. After an error, it holds garbage.
     """
-    if frame_size(data) != len(data):
+    if frame_size(data, max_bytes) != len(data):
         raise TransferError("a frame has the wrong length")
     _, _, size, _, salt = HEADER.unpack_from(data)
     header, body = memoryview(data)[: HEADER.size], memoryview(data)[HEADER.size :]

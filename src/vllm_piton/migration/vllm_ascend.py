@@ -242,7 +242,7 @@ CONNECTOR_SETTINGS: tuple[Entry, ...] = (
         "backend",
         "chooses a pool's store: `mooncake` or `yuanrong`. With `memcache`, it is left out",
     ),
-    same("consumer_is_to_put", "lets a `kv_consumer` write to a pool"),
+    same("consumer_is_to_put", "lets a `kv_consumer` write to a pool", kind=bool),
     no_effect("consumer_is_to_load", "every server loads from a pool"),
     no_effect("lookup_rpc_port", "the scheduler asks a pool itself"),
     no_effect("mooncake_rpc_port", "the scheduler asks a pool itself"),

@@ -37,6 +37,19 @@ def test_entries_outlive_their_store_and_are_written_once(tmp_path):
     assert len(packs_in(tmp_path)) == 2
 
 
+def test_entries_are_the_same_past_the_page_cache_and_outlive_later_reads(tmp_path):
+    store, packs = DiskStore(tmp_path, 64 * MIB), [entries(x, 7, 10**x + 1) for x in range(7)]
+    for pack in packs:
+        store.put(pack)
+    os.sync()
+    for file in packs_in(tmp_path):
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    # These begin and end within pages, with gaps between them.
+    asked = [dict(item for at, item in enumerate(x.items()) if at % 3) for x in packs * 2]
+    assert [store.get(list(x)) for x in asked] == [list(x.values()) for x in asked]
+
+
 def test_the_least_recently_used_pack_goes_first_and_of_a_prefix_the_last(tmp_path):
     store = DiskStore(tmp_path, 4 * MIB)
     for seed in range(3):

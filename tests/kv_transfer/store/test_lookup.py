@@ -27,7 +27,7 @@ def chain(num_tokens):
 def put(store, num_tokens, without=()):
     """Store a prefix in two layers of two heads. Layer 0's second head lacks some segments."""
     names = (
-        NAMES.entry_name(prefix_hash, layer, head, UNSHARDED)
+        NAMES.entry_names([prefix_hash], layer, [[head]], UNSHARDED)[0][0]
         for index, prefix_hash in enumerate(chain(num_tokens).hashes)
         for layer in (0, 1)
         for head in (0, 1)
@@ -62,6 +62,20 @@ def test_the_longest_usable_prefix(tmp_path, geometry, stored, asked, num_cached
         put(store, num_tokens, without)
     with closing(StoreLookup(TieredStore({"disk": store}), NAMES, DIRECTORY, geometry)) as lookup:
         assert lookup.find(chain(asked), num_cached).num_tokens == expected
+
+
+def test_entries_with_all_of_a_ranks_heads_are_found_with_the_same_tp_size(tmp_path):
+    store, geometry = DiskStore(tmp_path, 1 << 20), StoreGeometry([0], SEGMENT, joins_heads=True)
+
+    def found(*heads_by_rank):
+        directory = Directory(FINGERPRINT, [RankInfo(UNSHARDED, {0: x}) for x in heads_by_rank])
+        with closing(StoreLookup(TieredStore({"disk": store}), NAMES, directory, geometry)) as x:
+            return x.find(chain(100), 0).num_tokens
+
+    for heads, expected in ((range(2), 0), (range(2, 4), 100)):
+        names = NAMES.entry_names(chain(100).hashes, 0, [heads], UNSHARDED)
+        store.put({name: b"kv" for (name,) in names})
+        assert [found((0, 1), (2, 3)), found((0, 3))] == [expected, 0]
 
 
 def test_an_image_counts_only_from_its_position_on():

@@ -11,6 +11,7 @@ import pytest
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
+from tests.support import families
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
 from tests.support.disaggregation import enter_network, running_store
@@ -115,20 +116,25 @@ def test_a_server_does_not_start_without_its_master(tiny, tmp_path, capsys):
 
 
 @full
-def test_the_backend_yuanrong_is_a_pool_too(tiny):
-    prompts, transfer = random_prompts(100), pool(role="kv_producer", backend="yuanrong")
-    with (
-        running_store() as store,
-        cluster(
-            tiny("llama"),
-            environment={"DS_WORKER_ADDR": store.address},
-            kv_transfer_config=transfer,
-        ) as ranks,
-    ):
-        outputs = ranks.generate(prompts) + from_store(ranks, prompts)
-        assert counted(ranks, "hits", "datasystem") == 1
-    assert cached(outputs) == [0, 99]
-    assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
+@pytest.mark.parametrize(
+    ("family", "reader"), [("llama", {"pp": 2}), ("qwen3_next", {})], ids=["to-pp", "ssm"]
+)
+def test_the_backend_yuanrong_is_a_pool_too_and_its_servers_may_differ_in_tp(tiny, family, reader):
+    model = tiny(family) if family == "llama" else families.checkpoint(family)
+    prompts, outputs = random_prompts(129), []
+    with running_store() as store:
+        for num_hits, options in enumerate(({"tp": 2}, reader)):
+            with cluster(
+                model,
+                environment={"DS_WORKER_ADDR": store.address},
+                kv_transfer_config=pool(role="kv_producer", backend="yuanrong"),
+                **options,
+            ) as ranks:
+                outputs += ranks.generate(prompts)
+                assert counted(ranks, "hits", "datasystem") == num_hits
+    assert cached(outputs) == [0, 128]
+    oracle = Oracle(model) if family == "llama" else families.oracle(family)
+    assert oracle.worst_error(outputs) < FLOAT32_BOUND
 
 
 @pytest.fixture
@@ -191,6 +197,17 @@ def test_p_d_comes_first_and_this_hosts_stores_come_before_a_pool(configured, tm
         parse_transfer_settings(part["kv_connector_extra_config"]).transport_name
         for part in transfer.kv_connector_extra_config["connectors"]
     ] == ["mooncake", "local", "mooncake_store"]
+
+
+def test_consumer_is_to_put_may_be_spelled_as_text(configured):
+    transfers = [pool(role="kv_consumer", consumer_is_to_put=x) for x in ("false", "True", 0)]
+    assert [configured(x)[0].kv_role for x in transfers] == [
+        "kv_consumer",
+        "kv_both",
+        "kv_consumer",
+    ]
+    with pytest.raises(StartupError, match=r"consumer_is_to_put is 'no'. Set it to true or false"):
+        configured(pool(role="kv_consumer", consumer_is_to_put="no"))
 
 
 def test_memcache_is_left_out_and_another_backend_is_refused(configured):

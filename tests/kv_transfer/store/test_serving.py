@@ -5,11 +5,14 @@ import random
 import signal
 from contextlib import suppress
 from copy import copy, deepcopy
+from itertools import chain
 
 import pytest
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
+from tests.plugin.forward.test_independence import scaled_rope_model
+from tests.plugin.models.test_streamed_input import greedy, worst_error
 from tests.support import families
 from tests.support.checkpoints import random_prompts
 from tests.support.cluster import cluster
@@ -74,16 +77,12 @@ KINDS = {
     "dsa": ("deepseek_v32", {}, {}, 15),
     "deepseek-v4": ("deepseek_v4", {}, {}, 0),
     "no-prefix-cache": ("llama", *[{"enable_prefix_caching": False}] * 2, 15),
-    "tp-to-pp": ("llama", {"tp": 2}, {"pp": 2}, 15),
+    "tp": ("llama", *[{"tp": 2}] * 2, 15),
+    "to-pp": ("llama", {}, {"pp": 2}, 15),
     "dcp": ("deepseek_v3", *[{"tp": 2, "dcp": 2}] * 2, 15),
     "dp": ("llama", {"dp": 2}, {}, 15),
     "suffix": ("llama", *[{"speculative_config": SUFFIX}] * 2, 15),
-    "ssm-suffix": (
-        "qwen3_next",
-        {"speculative_config": SUFFIX, "tp": 2},
-        {"speculative_config": SUFFIX},
-        None,
-    ),
+    "ssm-suffix": ("qwen3_next", *[{"speculative_config": SUFFIX, "tp": 2}] * 2, None),
     "mamba": ("nemotron_h", {}, {}, None),
 }
 
@@ -129,6 +128,55 @@ def test_a_drafter_gets_its_kv_cache_from_the_store_too(tmp_path):
             accepted.append(ranks.metric(ACCEPTED))
         assert cached(outputs) == [num_cached]
     assert accepted[0] == accepted[1] > 0
+
+
+@full
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("dynamic", [299, 0, 0, 119, 0]), ("longrope", [299, 256, 0, 119, 144])]
+)
+def test_a_scaled_rope_finds_only_what_was_computed_with_its_scale(tmp_path, kind, expected):
+    environment = OPTIONS["environment"] | {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    (model, oracle), (long, crossing) = scaled_rope_model("qwen3", kind), random_prompts(300, 120)
+    with server(model, tmp_path, environment=environment) as ranks:
+        outputs = ranks.generate([long, crossing], max_tokens=30)
+        for prompt in long, long[:280], long[:100], crossing, all_tokens(outputs[1]):
+            outputs += from_store(ranks, [prompt], max_tokens=12)
+    assert cached(outputs[2:]) == expected
+    assert oracle.worst_error(outputs) < FLOAT32_BOUND
+
+
+@full
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "deepseek_v4"])
+def test_streamed_input_is_stored_and_loaded(tiny, tmp_path, family):
+    model = tiny(family) if family == "llama" else families.checkpoint(family)
+    oracle = Oracle(model) if family == "llama" else families.oracle(family)
+    with server(model, tmp_path) as ranks:
+        ends = greedy(max_tokens=20), greedy(max_tokens=40)
+        turns = [(x, end, False) for x, end in zip(random_prompts(200, 90), ends, strict=True)]
+        for num_hits in range(2):
+            answers = ranks.turns(*turns)
+            assert worst_error(oracle, turns, answers) < FLOAT32_BOUND
+            assert counted(ranks, "hits") == num_hits
+            assert ranks.engine("reset_prefix_cache")
+        # A turn omits the last token of the answer before it.
+        pieces = (
+            [*x, *(token for token, _ in y[:-1])] for (x, *_), y in zip(turns, answers, strict=True)
+        )
+        outputs = from_store(ranks, [[*chain(*pieces), 1, 2, 3]])
+    assert cached(outputs)[0] > 200
+    assert oracle.worst_error(outputs) < FLOAT32_BOUND
+
+
+@full
+def test_a_load_is_skipped_once_the_store_has_proved_slower_than_computing(tiny, tmp_path):
+    prompts = random_prompts(200)
+    with server(tiny("llama"), tmp_path) as ranks:
+        outputs = ranks.generate(prompts)
+        ranks.ask("slow_down_store", 2)
+        outputs += from_store(ranks, prompts) + from_store(ranks, prompts)
+        assert [counted(ranks, "hits"), counted(ranks, "skipped_loads")] == [1, 1]
+    assert cached(outputs) == [0, 199, 0]
+    assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
 
 
 @full

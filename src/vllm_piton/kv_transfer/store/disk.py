@@ -10,15 +10,17 @@ import secrets
 import shutil
 import sqlite3
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, compress
 from pathlib import Path
 
 from vllm_piton.errors import TransferError
-from vllm_piton.kv_transfer.store.disk_index import DiskIndex, Location, open_index
+from vllm_piton.kv_transfer.store.disk_index import KEY_BYTES, DiskIndex, Location, open_index
 from vllm_piton.kv_transfer.store.interface import EntryName
+from vllm_piton.kv_transfer.store.pack_reader import PackReader
 from vllm_piton.kv_transfer.wire import Bytes
 
 # The store's own folder within the user's. The number is the version of its layout and its index.
@@ -30,21 +32,13 @@ _ID_BITS, _NAME_BITS = 62, 56
 _BLOCK_BYTES, _INDEX_BYTES, _FIXED_BYTES = 4096, 160, 512 << 10
 # The store leaves this much of the disk free, or this share of it if that is less.
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
+# A fast disk has a pack before this many more are written.
+_WRITEBACK_PACKS = 3
 
 
 def _key_of(name: EntryName) -> bytes:
     """Return an entry's key in the index. A segment's keys are neighbors, and so share pages."""
-    return name.prefix_hash[:8] + name.public[:16]
-
-
-def _runs(locations: Iterable[Location]) -> list[list[Location]]:
-    """Group a pack's sorted locations into runs without a gap, each of which takes one read."""
-    runs: list[list[Location]] = []
-    for location in locations:
-        if not runs or runs[-1][-1].start + runs[-1][-1].size != location.start:
-            runs.append([])
-        runs[-1].append(location)
-    return runs
+    return (name.prefix_hash[:8] + name.public)[:KEY_BYTES]
 
 
 class DiskStore:
@@ -52,12 +46,14 @@ class DiskStore:
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._root, self._max_bytes = folder / FOLDER_NAME, max_bytes
+        self.reader = PackReader(self._file)
+        self._recent_packs: deque[int] = deque(maxlen=_WRITEBACK_PACKS)
 
     def put(self, entries: Mapping[EntryName, bytes]) -> int:
         """Write the entries that the store lacks as one pack, and return its bytes."""
         values = {_key_of(name): value for name, value in entries.items()}
         with self._index() as index:
-            for key in index.locate(list(values)):
+            for key in compress(keys := list(values), index.locate(keys)):
                 del values[key]
             if not values:
                 return 0
@@ -70,6 +66,7 @@ class DiskStore:
             try:
                 with open(self._file(pack), "xb", opener=partial(os.open, mode=0o600)) as file:
                     file.writelines(values.values())
+                self._leave_page_cache(pack)
                 with index.transaction():
                     index.add_entries(locations)
             except (OSError, sqlite3.Error):
@@ -81,31 +78,23 @@ class DiskStore:
 
     def get(self, names: Sequence[EntryName]) -> list[Bytes | None]:
         """Return what the packs have in the place of each entry, which the caller must verify."""
-        keys, values = list(map(_key_of, names)), dict[Location | None, Bytes]()
         with self._index() as index:
-            locations = index.locate(keys)
-        for pack, in_pack in groupby(sorted(locations.values()), lambda x: x.pack):
-            with suppress(OSError), self._file(pack).open("rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                for run in _runs(x for x in in_pack if 0 < x.size <= size - x.start):
-                    start, stop = run[0].start, run[-1].start + run[-1].size
-                    data = memoryview(os.pread(file.fileno(), stop - start, start))
-                    values |= {x: data[x.start - start :][: x.size] for x in run}
-        return [values.get(locations.get(key)) for key in keys]
+            locations = index.locate(list(map(_key_of, names)))
+        values = self.reader.read(filter(None, locations))
+        return [location and values.get(location) for location in locations]
 
     def exist(self, names: Sequence[EntryName]) -> list[bool]:
         """Return whether each named entry is in the index, and count those that are as used."""
-        keys = list(map(_key_of, names))
         with self._index() as index:
-            locations = index.locate(keys)
-            index.touch({location.pack for location in locations.values()})
-        return [key in locations for key in keys]
+            locations = index.locate(list(map(_key_of, names)))
+            index.touch({location.pack for location in locations if location})
+        return list(map(bool, locations))
 
     def discard(self, names: Sequence[EntryName]) -> None:
         """Remove the whole packs of the named entries."""
         with self._index() as index, index.transaction():
             locations = index.locate(list(map(_key_of, names)))
-            self._remove(index, {location.pack for location in locations.values()})
+            self._remove(index, {location.pack for location in locations if location})
 
     def close(self) -> None:
         """Do nothing: no file stays open between calls."""
@@ -131,6 +120,16 @@ class DiskStore:
 
     def _file(self, pack: int) -> Path:
         return self._root / "packs" / f"{pack >> _NAME_BITS:02x}" / f"{pack:016x}"
+
+    def _leave_page_cache(self, pack: int) -> None:
+        """Start writing a new pack back, and free the pages of an earlier one that is on the disk.
+
+        The prefix cache has the same tokens, and fresh pages are costly in a virtual machine.
+        """
+        for earlier in {pack, *list(self._recent_packs)[:1]}:
+            with suppress(OSError), self._file(earlier).open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self._recent_packs.append(pack)
 
     def _reserve(self, index: DiskIndex, size: int) -> int:
         """Evict until `size` more bytes fit the limit and the disk, and return a new pack's id."""

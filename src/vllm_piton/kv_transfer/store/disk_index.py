@@ -11,6 +11,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 _SCHEMA = (
     "CREATE TABLE packs (id INTEGER PRIMARY KEY, size INTEGER, created REAL, used REAL)",
     # Of packs that were used together, the later one goes first: it has the end of the prefix.
@@ -23,7 +25,16 @@ _SCHEMA = (
     "CREATE TRIGGER gone AFTER DELETE ON packs BEGIN UPDATE usage SET size = size - old.size; END",
     "PRAGMA user_version = 1",
 )
-_MAX_QUERY_KEYS, _LOCK_SECONDS = 900, 5
+KEY_BYTES, _LOCK_SECONDS = 24, 5
+# It takes all keys in one blob, and gives one row of JSON. With a row for each key, the threads of
+# a load would hand each other the GIL thousands of times.
+_LOCATE = f"""
+    WITH RECURSIVE asked (i) AS (
+        SELECT 0 UNION ALL SELECT i + 1 FROM asked LIMIT length(?1) / {KEY_BYTES}
+    )
+    SELECT group_concat(printf('[%d,[%d,%d,%d]]', i, pack, start, size))
+    FROM asked CROSS JOIN entries ON key = substr(?1, i * {KEY_BYTES} + 1, {KEY_BYTES})
+"""
 _DAMAGED = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
 
 
@@ -33,6 +44,9 @@ class Location(NamedTuple):
     pack: int
     start: int
     size: int
+
+
+_ROWS = msgspec.json.Decoder(list[tuple[int, Location]])
 
 
 class DiskIndex:
@@ -48,15 +62,13 @@ class DiskIndex:
         with self._db:
             yield
 
-    def locate(self, keys: Sequence[bytes]) -> dict[bytes, Location]:
-        """Return the location of each of `keys` that the index has."""
-        found: dict[bytes, Location] = {}
-        for at in range(0, len(keys), _MAX_QUERY_KEYS):
-            batch = keys[at : at + _MAX_QUERY_KEYS]
-            query = f"SELECT * FROM entries WHERE key IN ({','.join('?' * len(batch))})"
-            rows = self._db.execute(query, batch)
-            found |= {key: Location(*map(int, numbers)) for key, *numbers in rows}
-        return found
+    def locate(self, keys: Sequence[bytes]) -> list[Location | None]:
+        """Return the location of each of `keys`, or None where the index lacks it."""
+        (rows,) = self._db.execute(_LOCATE, (b"".join(keys),)).fetchone()
+        locations: list[Location | None] = [None] * len(keys)
+        for index, location in _ROWS.decode(f"[{rows or ''}]"):
+            locations[index] = location
+        return locations
 
     def touch(self, packs: Collection[int]) -> None:
         """Mark packs as used now, unless the disk is full or read-only."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from blake3 import blake3
 from msgspec import msgpack
 
 from vllm_piton.kv_transfer import wire
@@ -20,7 +21,7 @@ class EntryName(NamedTuple):
     @property
     def public(self) -> bytes:
         """A hash of the key, which whoever lists the store may see."""
-        return wire.keyed_hash(self.key)
+        return blake3(key=self.key).digest()
 
 
 class Store(Protocol):
@@ -55,10 +56,18 @@ class EntryNames(NamedTuple):
         """Return the names for this transfer token, model fingerprint and wire version."""
         return EntryNames(secret.derive_key(b"store", msgpack.encode((wire.VERSION, fingerprint))))
 
-    def entry_name(self, prefix_hash: bytes, layer: int, head: int, shard: Sharding) -> EntryName:
-        """Return the name of one KV head's entry, for the segment that `prefix_hash` ends with."""
-        location = msgpack.encode((layer, head, canonical_shard(shard)))
-        return EntryName(wire.keyed_hash(self.namespace, prefix_hash, location), prefix_hash)
+    def entry_names(
+        self, prefix_hashes: Sequence[bytes], layer: int, groups: Sequence[range], shard: Sharding
+    ) -> list[list[EntryName]]:
+        """Return a name per group of KV heads, for each segment that a prefix hash ends with."""
+        locations = (msgpack.encode((layer, *heads, canonical_shard(shard))) for heads in groups)
+        keys = iter(wire.keyed_hashes(self.namespace, prefix_hashes, locations))
+        return [[EntryName(next(keys), x) for _ in groups] for x in prefix_hashes]
+
+
+def head_groups(heads: range, joins_heads: bool) -> list[range]:
+    """Return the KV heads of each of a segment's entries, for a rank that has `heads`."""
+    return [heads] if joins_heads else [range(head, head + 1) for head in heads]
 
 
 def canonical_shard(shard: Sharding) -> Sharding:

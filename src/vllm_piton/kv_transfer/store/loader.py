@@ -1,6 +1,9 @@
 """Reads a prefix's entries from a KV store, verifies them, and joins them into KV chunks."""
 
+import time
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,19 +12,23 @@ from msgspec.structs import replace
 
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
-from vllm_piton.kv_transfer.messages import KVChunk, Sharding
+from vllm_piton.kv_transfer.messages import KVChunk, KVSlice, Sharding
 from vllm_piton.kv_transfer.receiver import RecvStream
 from vllm_piton.kv_transfer.store.interface import EntryName, Store, all_shards, canonical_shard
 from vllm_piton.kv_transfer.store.segments import Segments
 from vllm_piton.parallel.context.partition import KVShard
 
-# One `get` fetches the entries of this many KV chunks.
-_CHUNKS_PER_GET = 5
+# One `get` fetches up to this much, or one segment.
+_GET_BYTES = 5 * wire.MAX_PAYLOAD_BYTES
+# So many threads fetch ahead, so that a disk stays busy while entries are named and decrypted.
+_NUM_FETCHERS = 2
+# Even two cores compute a small model's KV cache several times as fast.
+_MIN_BYTES_PER_SECOND = 4 << 20
 
 
 class _Fetched(NamedTuple):
     segment: KVChunk
-    # By KV head.
+    # By group of KV heads.
     names: list[EntryName]
     values: list[wire.Bytes]
 
@@ -44,32 +51,54 @@ class StoreLoader:
             for shard in ([KVShard()] if part.layer in kv_cache.unsharded_layers else shards)
         ]
 
-    def load_all(self) -> None:
-        """Load a prefix that a lookup has found, or raise TransferError."""
-        for segments in self.wanted(self._stream.source.shard):
-            while segments:
-                if not (num_loaded := self.load_some(segments)):
+    def load_all(self, timeout: float) -> None:
+        """Load a prefix that a lookup has found, or raise TransferError.
+
+        That is also raised once the store has fallen `timeout` seconds behind the lowest rate.
+        """
+        wanted = self.wanted(self._stream.source.shard)
+        batches = [batch for segments in wanted for batch in self._batches(segments)]
+        with ThreadPoolExecutor(_NUM_FETCHERS, "piton-get") as pool:
+            ahead = deque(pool.submit(self._fetch, x) for x in batches[:_NUM_FETCHERS])
+            for next_index, batch in enumerate(batches, _NUM_FETCHERS):
+                began, fetched = time.monotonic(), ahead.popleft().result()
+                if len(fetched) < len(batch):
                     raise TransferError("the store has lost a part of it")
-                segments = segments[num_loaded:]
+                num_bytes = sum(len(value) for x in fetched for value in x.values)
+                timeout += num_bytes / _MIN_BYTES_PER_SECOND - (time.monotonic() - began)
+                if timeout < 0:
+                    raise TransferError("the store is too slow")
+                ahead += (pool.submit(self._fetch, x) for x in batches[next_index:][:1])
+                self._put_chunks(fetched)
 
     def load_some(self, segments: Sequence[KVChunk]) -> int:
         """Load some of the first segments of a layer, up to a missing one, and return how many.
 
         Raises TransferError for a damaged entry.
         """
-        part = segments[0].part
-        head_bytes = self._segments.kv_cache.layer_of(part).head_bytes
-        segment_bytes = len(part.heads) * self._segments.size * head_bytes
-        per_chunk = max(1, wire.MAX_PAYLOAD_BYTES // segment_bytes)
-        fetched = self._fetch(segments[: per_chunk * _CHUNKS_PER_GET])
-        for at in range(0, len(fetched), per_chunk):
-            self._put_chunk(fetched[at : at + per_chunk])
+        if fetched := self._fetch(self._batches(segments)[0]):
+            self._put_chunks(fetched)
         return len(fetched)
+
+    def _batches(self, segments: Sequence[KVChunk]) -> list[Sequence[KVChunk]]:
+        """Split a layer's segments into those of one `get` each."""
+        size = self._count_within(_GET_BYTES, segments[0].part)
+        return [segments[at : at + size] for at in range(0, len(segments), size)]
+
+    def _put_chunks(self, fetched: Sequence[_Fetched]) -> None:
+        size = self._count_within(wire.MAX_PAYLOAD_BYTES, fetched[0].segment.part)
+        for at in range(0, len(fetched), size):
+            self._put_chunk(fetched[at : at + size])
+
+    def _count_within(self, num_bytes: int, part: KVSlice) -> int:
+        """Return how many segments like `part` fit in `num_bytes`, but at least one."""
+        head_bytes = self._segments.kv_cache.layer_of(part).head_bytes
+        return max(1, num_bytes // (len(part.heads) * self._segments.size * head_bytes))
 
     def _fetch(self, segments: Sequence[KVChunk]) -> list[_Fetched]:
         """Return the first segments, up to one that lacks an entry."""
         source = self._stream.source
-        names = [self._segments.entry_names(x, source.prefix_hashes) for x in segments]
+        names = self._segments.entry_names(segments, source.prefix_hashes)
         all_names = [name for heads in names for name in heads]
         pairs = zip(all_names, self._store.get(all_names), strict=True)
         found = {name: value for name, value in pairs if value is not None}
@@ -82,17 +111,19 @@ class StoreLoader:
     def _put_chunk(self, fetched: Sequence[_Fetched]) -> None:
         """Decrypt neighboring segments straight into one KV chunk's payload, and queue it."""
         first, last = fetched[0].segment, fetched[-1].segment
-        sizes = [self._segments.payload_bytes(x.segment) for x in fetched]
-        payload = rest = np.empty(len(first.part.heads) * sum(sizes), np.uint8).data
-        for head in range(len(first.part.heads)):
+        chunk = KVChunk(replace(first.part, stop=last.part.stop), first.shards)
+        sizes = self._segments.payload_bytes(chunk)
+        num_groups = len(fetched[0].names)
+        payload = rest = np.empty(num_groups * sum(sizes), np.uint8).data
+        for group in range(num_groups):
             for (segment, names, values), size in zip(fetched, sizes, strict=True):
-                self._open(names[head], values[head], segment, rest[:size])
+                self._open(names[group], values[group], segment, rest[:size])
                 rest = rest[size:]
-        self._stream.put(KVChunk(replace(first.part, stop=last.part.stop), first.shards), payload)
+        self._stream.put(chunk, payload)
 
     def _open(self, name: EntryName, value: wire.Bytes, segment: KVChunk, into: memoryview) -> None:
         try:
-            frame = wire.decode(name.key, value, into)
+            frame = wire.decode(name.key, value, into, max_bytes=len(value))
         except TransferError:
             self._store.discard([name])
             raise TransferError("a frame cannot be decrypted: the store entry is corrupt") from None

@@ -1,20 +1,21 @@
 """Prefix cache lookup in a KV store: how many tokens of a prompt any server has stored."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import compress
 from typing import NamedTuple
 
 from vllm_piton.kv_transfer.auth import TokenChain
-from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, Sharding
-from vllm_piton.kv_transfer.routing import full_model_slices
+from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, RankInfo, Sharding
 from vllm_piton.kv_transfer.store.interface import (
     EntryName,
     EntryNames,
     Store,
     all_shards,
     canonical_shard,
+    head_groups,
 )
 from vllm_piton.kv_transfer.store.tiers import TieredStore
 
@@ -34,6 +35,7 @@ class StoreGeometry(NamedTuple):
     segment_size: int
     # With SSM layers, the tokens between two states that the prefix cache keeps. Otherwise 0.
     state_interval: int = 0
+    joins_heads: bool = False
 
     @property
     def tail_step(self) -> int:
@@ -51,6 +53,16 @@ class StoredPrefix(NamedTuple):
     shard: Sharding = UNSHARDED
     # The slowest tier that a load needs.
     tier: str = ""
+    # True if the fastest tier has it, in this engine's shards.
+    is_in_place: bool = False
+
+
+def _head_groups_by_layer(ranks: Sequence[RankInfo], joins_heads: bool) -> list[list[range]]:
+    """Return, for every layer of the model, the KV heads of each of a segment's entries."""
+    by_layer: dict[int, list[range]] = defaultdict(list)
+    for layer, (first, last) in sorted({item for rank in ranks for item in rank.heads.items()}):
+        by_layer[layer] += head_groups(range(first, last + 1), joins_heads)
+    return list(by_layer.values())
 
 
 class StoreLookup:
@@ -61,9 +73,9 @@ class StoreLookup:
     ) -> None:
         self._store, self._names, self._geometry = store, names, geometry
         self.tiers = list(store.tiers)
-        self._layers = full_model_slices(directory.ranks, 0)
+        self._head_groups = _head_groups_by_layer(directory.ranks, geometry.joins_heads)
         self._unsharded = {layer for rank in directory.ranks for layer in rank.unsharded_layers}
-        self._shardings = {UNSHARDED, canonical_shard(directory.ranks[0].shard)}
+        self._own_shard = canonical_shard(directory.ranks[0].shard)
         self._executor = ThreadPoolExecutor(1, "piton-lookup")
         self._stalls_at = float("inf")
 
@@ -93,12 +105,17 @@ class StoreLookup:
         try:
             num_tokens, shard = max(
                 (self._longest_prefix(self._store, chain, num_cached, shard), shard)
-                for shard in self._shardings
+                for shard in {UNSHARDED, self._own_shard}
             )
-            for tier, store in list(self._store.tiers.items())[:-1] if num_tokens else ():
-                if self._longest_prefix(store, chain, num_cached, shard) == num_tokens:
-                    return StoredPrefix(num_tokens, shard, tier)
-            return StoredPrefix(num_tokens, shard, self.tiers[-1])
+            faster = list(self._store.tiers.items())[:-1] if num_tokens else ()
+            sufficient = (
+                tier
+                for tier, store in faster
+                if self._longest_prefix(store, chain, num_cached, shard) == num_tokens
+            )
+            tier = next(sufficient, self.tiers[-1])
+            is_in_place = tier == self.tiers[0] and shard == self._own_shard
+            return StoredPrefix(num_tokens, shard, tier, is_in_place)
         finally:
             self._stalls_at = float("inf")
 
@@ -134,15 +151,15 @@ class StoreLookup:
         self, store: Store, chain: TokenChain, num_cached: int, shard: Sharding
     ) -> list[int]:
         """Return the lengths at which the last layer has an entry, the longest first."""
-        geometry, layer = self._geometry, self._layers[-1].layer
+        geometry, layer = self._geometry, len(self._head_groups) - 1
         size, first_shard = geometry.segment_size, self._shards(layer, shard)[0]
         num_tokens = len(chain.token_ids)
 
         def stored(candidates: Iterable[int]) -> set[int]:
             lengths = [x for x in set(candidates) if num_cached < x <= num_tokens]
-            hashes = map(chain.last_hash, lengths)
-            names = [self._names.entry_name(x, layer, 0, first_shard) for x in hashes]
-            return set(compress(lengths, store.exist(names)))
+            hashes = list(map(chain.last_hash, lengths))
+            names = self._names.entry_names(hashes, layer, self._head_groups[-1][:1], first_shard)
+            return set(compress(lengths, store.exist([name for (name,) in names])))
 
         if geometry.state_interval:
             return sorted(stored(range(0, num_tokens + 1, geometry.state_interval)), reverse=True)
@@ -157,16 +174,15 @@ class StoreLookup:
         self, store: Store, hashes: dict[tuple[int, int], bytes], shard: Sharding
     ) -> set[tuple[int, int]]:
         """Return the keys of `hashes` whose segment is lacked by a layer with that window reach."""
-        entries: dict[EntryName, tuple[int, int]] = {
-            self._names.entry_name(prefix_hash, part.layer, head, kv_shard): key
-            for part, reach in zip(self._layers, self._geometry.window_reaches, strict=True)
-            for key, prefix_hash in hashes.items()
-            if key[0] == reach
-            for head in part.heads
-            for kv_shard in self._shards(part.layer, shard)
-        }
-        is_stored = store.exist(list(entries))
-        return {gap for gap, exists in zip(entries.values(), is_stored, strict=True) if not exists}
+        names, owners = list[EntryName](), list[tuple[int, int]]()
+        for layer, reach in enumerate(self._geometry.window_reaches):
+            keys = [key for key in hashes if key[0] == reach]
+            for kv_shard in self._shards(layer, shard):
+                location = [hashes[key] for key in keys], layer, self._head_groups[layer], kv_shard
+                for key, heads in zip(keys, self._names.entry_names(*location), strict=True):
+                    names += heads
+                    owners += [key] * len(heads)
+        return {key for key, exists in zip(owners, store.exist(names), strict=True) if not exists}
 
     def _shards(self, layer: int, shard: Sharding) -> Sequence[Sharding]:
         return all_shards(UNSHARDED if layer in self._unsharded else shard)

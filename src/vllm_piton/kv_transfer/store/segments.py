@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
-from vllm_piton.kv_transfer.messages import KVChunk
-from vllm_piton.kv_transfer.store.interface import EntryName, EntryNames
+from vllm_piton.kv_transfer.messages import KVChunk, KVSlice
+from vllm_piton.kv_transfer.store.interface import EntryName, EntryNames, head_groups
 from vllm_piton.kv_transfer.transport import Endpoint
 
 
 class Segments:
-    """Splits KV chunks into segments, each of which has an entry for each of its KV heads."""
+    """Splits KV chunks into segments, each of which has an entry for each group of KV heads."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.kv_cache, self.size = endpoint.kv_cache, endpoint.segment_size
@@ -24,13 +25,22 @@ class Segments:
             for start in range(part.start, part.stop, size)
         ]
 
-    def entry_names(self, segment: KVChunk, prefix_hashes: Sequence[bytes]) -> list[EntryName]:
-        """Return the entry name of each KV head of a segment."""
-        part, shard = segment.part, segment.shards[0]
-        prefix_hash = prefix_hashes[part.start // self.size]
-        return [self._names.entry_name(prefix_hash, part.layer, head, shard) for head in part.heads]
+    def head_groups(self, part: KVSlice) -> list[range]:
+        """Return the KV heads of each of a segment's entries."""
+        return head_groups(part.heads, self.kv_cache.joins_heads)
 
-    def payload_bytes(self, segment: KVChunk) -> int:
-        """Return the bytes of KV cache in each of a segment's entries."""
-        head_bytes = self.kv_cache.layer_of(segment.part).head_bytes
-        return len(self.kv_cache.entry_positions(segment)) * head_bytes
+    def entry_names(
+        self, segments: Sequence[KVChunk], prefix_hashes: Sequence[bytes]
+    ) -> list[list[EntryName]]:
+        """Return the names of the entries of each of some segments from one `split`."""
+        part, shard = segments[0].part, segments[0].shards[0]
+        hashes = [prefix_hashes[x.part.start // self.size] for x in segments]
+        return self._names.entry_names(hashes, part.layer, self.head_groups(part), shard)
+
+    def payload_bytes(self, chunk: KVChunk) -> list[int]:
+        """Return the bytes of KV cache in an entry, for each segment of a KV chunk."""
+        part, positions = chunk.part, self.kv_cache.entry_positions(chunk)
+        num_segments = len(range(part.start, part.stop, self.size))
+        counts = np.bincount((positions - part.start) // self.size, minlength=num_segments)
+        num_heads = len(self.head_groups(part)[0])
+        return (counts * num_heads * self.kv_cache.layer_of(part).head_bytes).tolist()

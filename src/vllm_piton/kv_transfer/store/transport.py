@@ -16,10 +16,7 @@ from vllm_piton.kv_transfer.receiver import RecvStream
 from vllm_piton.kv_transfer.routing import full_model_slices, route_slices
 from vllm_piton.kv_transfer.sender import KVSender, PromptInfo, SendStream
 from vllm_piton.kv_transfer.settings import TransferSettings
-from vllm_piton.kv_transfer.store.interface import (
-    EntryName,
-    Store,
-)
+from vllm_piton.kv_transfer.store.interface import EntryName, Store
 from vllm_piton.kv_transfer.store.loader import StoreLoader
 from vllm_piton.kv_transfer.store.segments import Segments
 from vllm_piton.kv_transfer.store.tiers import TieredStore
@@ -76,7 +73,7 @@ class StoreTransport:
             if not slices or len(self._writers) >= _MAX_WRITERS:
                 stream.is_closed = True
                 return stream
-            claims = set(prompt.prefix_hashes) - self._claimed
+            claims = set(prompt.prefix_hashes) - self._claimed - prompt.stored_hashes
             self._claimed |= claims
             stream.lacking = None if prompt.is_awaited else Future()
             arguments = prompt, stream, slices, claims
@@ -87,7 +84,7 @@ class StoreTransport:
 
     def receive(self, stream: RecvStream) -> None:
         """Load a stream's slices of a prefix that a lookup has found."""
-        StoreLoader(self.store, self._segments, stream).load_all()
+        StoreLoader(self.store, self._segments, stream).load_all(self._endpoint.settings.timeout)
 
     def notify(self, engine_token: str, message: object) -> None:
         """Do nothing: the producer holds no blocks once a prompt is stored."""
@@ -123,17 +120,18 @@ class StoreTransport:
     ) -> list[KVSlice]:
         """Return the runs of claimed segments in `slices` for which the store lacks an entry."""
         hashes, size = prompt.prefix_hashes, self._endpoint.segment_size
-        candidates = []
+        candidates, names = list[KVChunk](), list[list[EntryName]]()
         for part in slices:
             layer = self._endpoint.kv_cache.layer_of(part)
             segments = self._segments.split(KVChunk(part, [layer.shard]))
             # A writer of a longer prefix has claimed the last segment, but lacks its SSM state.
-            candidates += (
+            if segments := (
                 segments[-1:]
                 if isinstance(layer, SSMLayer)
                 else [x for x in segments if hashes[x.part.start // size] in claims]
-            )
-        names = [self._segments.entry_names(segment, hashes) for segment in candidates]
+            ):
+                candidates += segments
+                names += self._segments.entry_names(segments, hashes)
         # What only a slower tier has is written again, and so moves up. That tier skips it.
         is_stored = iter(self.store.exist_by_tier([name for heads in names for name in heads])[0])
         runs: list[KVSlice] = []
@@ -164,17 +162,13 @@ class StoreTransport:
     def _encode_entries(
         self, chunk: KVChunk, payload: wire.Bytes, prefix_hashes: Sequence[bytes]
     ) -> dict[EntryName, bytes]:
-        """Split a KV chunk by segment and KV head into encrypted store entries, by name."""
-        entries, offset = {}, 0
-        for segment in self._segments.split(chunk):
-            size = self._segments.payload_bytes(segment)
-            for index, name in enumerate(self._segments.entry_names(segment, prefix_hashes)):
-                start = offset + index * len(payload) // len(chunk.part.heads)
-                head = segment.part.heads[index]
-                one_head = KVChunk(
-                    replace(segment.part, first_head=head, last_head=head), segment.shards
-                )
-                frame = Frame(one_head, payload[start : start + size])
-                entries[name] = wire.encode(name.key, frame)
-            offset += size
+        """Split a KV chunk by segment and KV heads into encrypted store entries, by name."""
+        entries, segments = {}, self._segments.split(chunk)
+        names = self._segments.entry_names(segments, prefix_hashes)
+        sizes, rest = self._segments.payload_bytes(chunk), memoryview(payload)
+        for index, heads in enumerate(self._segments.head_groups(chunk.part)):
+            for segment, by_group, size in zip(segments, names, sizes, strict=True):
+                part = replace(segment.part, first_head=heads[0], last_head=heads[-1])
+                frame, rest = Frame(KVChunk(part, segment.shards), rest[:size]), rest[size:]
+                entries[by_group[index]] = wire.encode(by_group[index].key, frame)
         return entries

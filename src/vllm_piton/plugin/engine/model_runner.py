@@ -53,6 +53,10 @@ from vllm_piton.sampling.sampler import PendingSample, Sampler, SamplerOutput
 from vllm_piton.sampling.thinking import ThinkingMarkers
 from vllm_piton.spec_decode.self_draft import SelfDrafter, new_draft_counts
 
+# With a KV connector, one request's blocks get their pages at start-up, up to this size. In a
+# virtual machine, the page faults would take several times as long as the first load.
+_MAX_TOUCHED_BYTES = 1 << 30
+
 # Returns a step's output. With a step in flight it first waits for the device, on any thread.
 OutputFn = Callable[[], StepOutput]
 # The end of a step: takes the structured-output bitmasks, and samples.
@@ -110,6 +114,8 @@ class ModelRunner:
             self.kv_transfer = KVConnectorDriver(
                 config, device, kv_cache_config, models.target, models.fingerprint
             )
+            one_request = kv_cache.min_kv_cache_bytes(config, device)
+            self.kv_cache.touch_first_blocks(min(one_request, _MAX_TOUCHED_BYTES))
 
     def bind_models(self, models: LoadedModels) -> None:
         """Switch to `models`, with no graphs captured. The KV cache and the requests stay."""

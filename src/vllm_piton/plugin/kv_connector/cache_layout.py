@@ -41,12 +41,15 @@ class CacheLayout(NamedTuple):
     rank: int
     # This rank's index among the ranks of all DP engines, which is added to `kv_port`.
     port_offset: int
+    # True if a step without tokens keeps nothing waiting: no step in flight, PP stage or DP rank.
+    steps_alone: bool
 
     def endpoint(self, config: KVTransferConfig) -> Endpoint:
         """Return the endpoint on which to build the transport of the connector with `config`."""
         settings = parse_transfer_settings(config.kv_connector_extra_config)
         address = own_address(settings), config.kv_port and config.kv_port + self.port_offset
-        fields = self.fingerprint, self.kv_cache, self.rank, address, self.segment_size
+        kv_cache = self.kv_cache._replace(joins_heads=settings.joins_heads)
+        fields = self.fingerprint, kv_cache, self.rank, address, self.segment_size
         return Endpoint(settings, Secret.from_settings(settings), *fields)
 
 
@@ -136,4 +139,6 @@ def cache_layout_of(
         ranks.engine_peers,
         rank,
         parallel_config.data_parallel_index * parallel_config.world_size + rank,
+        not device.copies.is_asynchronous
+        and parallel_config.pipeline_parallel_size == parallel_config.data_parallel_size == 1,
     )

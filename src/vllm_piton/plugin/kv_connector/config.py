@@ -17,10 +17,15 @@ from vllm_piton.kv_transfer.settings import (
 )
 from vllm_piton.kv_transfer.transport import transport_class
 from vllm_piton.migration.entry import Outcome
-from vllm_piton.migration.translate import suggestion
-from vllm_piton.migration.vllm_ascend import CONNECTORS, POOL
+from vllm_piton.migration.translate import suggestion, translate
+from vllm_piton.migration.vllm_ascend import CONNECTOR_SETTINGS, CONNECTORS, POOL
 from vllm_piton.plugin.config.spec_methods import DraftKind, draft_kind_of
-from vllm_piton.plugin.kv_connector.pool_config import complete_pool_settings, pool_transport
+from vllm_piton.plugin.kv_connector.pool_config import (
+    address_variable,
+    complete_pool_settings,
+    has_token,
+    pool_transport,
+)
 
 PITON_CONNECTOR, MULTI_CONNECTOR = "PitonConnector", "MultiConnector"
 # Each accepted value of `kv_connector`, with the transport that it implies.
@@ -29,8 +34,6 @@ CONNECTOR_TRANSPORTS = MappingProxyType(
 )
 _IGNORED = MappingProxyType({x.name: x.note for x in CONNECTORS if x.outcome is Outcome.NO_EFFECT})
 _EXTRA = "kv_connector_extra_config"
-# vllm-ascend's launch lines give a server's address in one of these.
-_ADDRESS_VARIABLES = "VLLM_HOST_IP", "HCCL_IF_IP"
 
 
 def register_connector() -> None:
@@ -54,18 +57,18 @@ def is_kv_producer(config: VllmConfig) -> bool:
     transfer = config.kv_transfer_config
     if not transfer or not uses_kv_transfer(config):
         return False
-    first = _parts_of(transfer)[0].get("kv_connector_extra_config") or {}
+    first = parts_of(transfer)[0].get("kv_connector_extra_config") or {}
     return transfer.is_kv_producer and CACHE_ONLY not in first
 
 
 def exports_kv_cache(config: VllmConfig) -> bool:
     """Return whether this engine's KV cache goes to other servers, or to a store."""
     transfer = config.kv_transfer_config
-    parts = _parts_of(transfer) if transfer and uses_kv_transfer(config) else []
+    parts = parts_of(transfer) if transfer and uses_kv_transfer(config) else []
     return any(part["kv_role"] != "kv_consumer" for part in parts)
 
 
-def _parts_of(transfer: KVTransferConfig) -> list[dict[str, Any]]:
+def parts_of(transfer: KVTransferConfig) -> list[dict[str, Any]]:
     """Return the fields of each connector: the only one, or those of a `MultiConnector`."""
     if transfer.kv_connector != MULTI_CONNECTOR:
         return [vars(transfer)]
@@ -79,7 +82,7 @@ def remove_ignored_connectors(config: VllmConfig) -> list[str]:
     """Remove the connectors that only cache and that Piton lacks, and return a note for each."""
     if not (transfer := config.kv_transfer_config):
         return []
-    parts = _parts_of(transfer)
+    parts = parts_of(transfer)
     notes = list(map(_why_ignored, parts))
     parts[:] = (part for part, note in zip(parts, notes, strict=True) if not note)
     if not parts:
@@ -104,7 +107,7 @@ def configure_kv_transfer(config: VllmConfig, notes: list[str]) -> None:
     if not (transfer := config.kv_transfer_config) or not uses_kv_transfer(config):
         return
     register_connector()
-    parts, is_store, reasons = _parts_of(transfer), [], list[str]()
+    parts, is_store, reasons = parts_of(transfer), [], list[str]()
     for part in parts:
         with collecting(reasons):
             is_store.append(_configure_connector(config, part, notes).has_store)
@@ -143,7 +146,7 @@ def _configure_connector(
     if is_pool := implied == POOL or extra.get("transport") == POOL:
         implied = implied and pool_transport(extra)
         extra.pop("backend", None)
-        if extra.pop("consumer_is_to_put", False) and role == "kv_consumer":
+        if _take_consumer_is_to_put(extra) and role == "kv_consumer":
             values["kv_role"] = "kv_both"
     if implied and extra.setdefault("transport", implied) != implied:
         raise StartupError(
@@ -174,12 +177,20 @@ def _configure_connector(
     return settings
 
 
+def _take_consumer_is_to_put(extra: dict[str, Any]) -> bool:
+    key = "consumer_is_to_put"
+    value = translate({key: extra.pop(key, False)}, CONNECTOR_SETTINGS).values[key]
+    if not isinstance(value, bool):
+        raise StartupError(f"In {_EXTRA}, {key} is {value!r}. Set it to true or false.")
+    return value
+
+
 def _take_host_from_environment(extra: dict[str, Any]) -> list[str]:
     """Default `host` to the address that vllm-ascend would use, if a token protects it."""
-    name = next(filter(os.environ.get, _ADDRESS_VARIABLES), None)
+    name = address_variable()
     if not name or "host" in extra or os.environ[name] == TransferSettings().host:
         return []
-    if os.environ.get(TOKEN_VARIABLE) or extra.get("token_file"):
+    if has_token(extra):
         extra["host"] = os.environ[name]
         return []
     return [

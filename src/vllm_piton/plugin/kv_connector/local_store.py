@@ -4,13 +4,12 @@ import os
 import shutil
 from dataclasses import fields, replace
 from importlib.metadata import version
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
-from xxhash import xxh3_128_hexdigest
 
-import vllm_piton
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.auth import require_token
 from vllm_piton.kv_transfer.settings import CACHE_ONLY, LOCAL, parse_transfer_settings
@@ -19,14 +18,14 @@ from vllm_piton.kv_transfer.store.memory import SHARED_MEMORY, new_memory_folder
 from vllm_piton.plugin.kv_connector.config import (
     MULTI_CONNECTOR,
     PITON_CONNECTOR,
+    parts_of,
     register_connector,
 )
 from vllm_piton.settings import Settings
+from vllm_piton.source import digest_of, source_files
 
 # How long a slow disk may keep the blocks of a request that has ended.
 _LEASE_SECONDS = 5
-# In a MultiConnector's settings, the index of the connector that has been added.
-_POSITION = "_local_at"
 
 
 def take_offloading_size(config: VllmConfig) -> None:
@@ -42,7 +41,7 @@ def check_local_store(config: VllmConfig, settings: Settings, is_this_host: bool
     """Raise StartupError if a local store can never work. This creates nothing."""
     if not (tiers := _tiers(config, settings)):
         return
-    require_token(parse_transfer_settings(_extra_config(tiers)))
+    require_token(parse_transfer_settings(_extra_config(tiers, release="")))
     if is_this_host and "memory" in tiers:
         _check_shared_memory(tiers["memory"]["max_bytes"])
     if is_this_host and "disk" in tiers:
@@ -75,11 +74,12 @@ def add_local_store(config: VllmConfig, settings: Settings) -> None:
     if not (tiers := _tiers(config, settings)):
         return
     register_connector()
+    release = f"{version('vllm')} {version('vllm-piton')} {digest_of(source_files())}"
     # It loads too. But a consumer's role would make vLLM accept image embeddings from any client.
     local: dict[str, Any] = {
         "kv_connector": PITON_CONNECTOR,
         "kv_role": "kv_producer",
-        "kv_connector_extra_config": _extra_config(tiers),
+        "kv_connector_extra_config": _extra_config(tiers, release),
     }
     if not (transfer := config.kv_transfer_config) or not transfer.kv_connector:
         config.kv_transfer_config = KVTransferConfig(**local, kv_load_failure_policy="recompute")
@@ -90,7 +90,7 @@ def add_local_store(config: VllmConfig, settings: Settings) -> None:
         else [{field.name: getattr(transfer, field.name) for field in fields(transfer)}]
     )
     at = sum(CACHE_ONLY not in part["kv_connector_extra_config"] for part in parts)
-    extra = {"connectors": [*parts[:at], local, *parts[at:]], _POSITION: at}
+    extra = {"connectors": [*parts[:at], local, *parts[at:]]}
     config.kv_transfer_config = replace(
         transfer, kv_connector=MULTI_CONNECTOR, kv_connector_extra_config=extra
     )
@@ -103,10 +103,13 @@ def remove_local_store(config: VllmConfig) -> None:
     extra = transfer.kv_connector_extra_config
     if LOCAL in extra:
         config.kv_transfer_config = None
-    elif _POSITION in extra:
-        parts = [x for at, x in enumerate(extra["connectors"]) if at != extra[_POSITION]]
-        extra = {"connectors": parts}
+    elif transfer.kv_connector == MULTI_CONNECTOR and any(map(_is_local, parts_of(transfer))):
+        extra = {"connectors": list(filterfalse(_is_local, parts_of(transfer)))}
         config.kv_transfer_config = replace(transfer, kv_connector_extra_config=extra)
+
+
+def _is_local(part: dict[str, Any]) -> bool:
+    return isinstance(extra := part.get("kv_connector_extra_config"), dict) and LOCAL in extra
 
 
 def _tiers(config: VllmConfig, settings: Settings) -> dict[str, dict[str, Any]]:
@@ -125,8 +128,5 @@ def _tiers(config: VllmConfig, settings: Settings) -> dict[str, dict[str, Any]]:
     }
 
 
-def _extra_config(tiers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    source = sorted(Path(vllm_piton.__file__).parent.rglob("*.py"))
-    digest = xxh3_128_hexdigest(b"".join(file.read_bytes() for file in source))
-    local = {"tiers": tiers, "release": f"{version('vllm')} {version('vllm-piton')} {digest}"}
-    return {"lease": _LEASE_SECONDS, LOCAL: local, CACHE_ONLY: True}
+def _extra_config(tiers: dict[str, dict[str, Any]], release: str) -> dict[str, Any]:
+    return {"lease": _LEASE_SECONDS, LOCAL: {"tiers": tiers, "release": release}, CACHE_ONLY: True}

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_piton.errors import StartupError
 from vllm_piton.kv_transfer.auth import TOKEN_VARIABLE, is_loopback
+from vllm_piton.kv_transfer.settings import host_of
 
 _FILE_VARIABLE = "MOONCAKE_CONFIG_PATH"
 # By a setting of the connector, its key in that file, and the variable that overrides the file.
@@ -19,6 +20,16 @@ _SOURCES = (
     ("device_name", "device_name", ""),
 )
 _SIZE, _UNITS = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?\s*", re.IGNORECASE), "kmgt"
+
+
+def address_variable() -> str | None:
+    """Return the variable in which a launch line of vllm-ascend gives this server's address."""
+    return next(filter(os.environ.get, ("VLLM_HOST_IP", "HCCL_IF_IP")), None)
+
+
+def has_token(extra: dict[str, Any]) -> bool:
+    """Return whether the user has given a transfer token, which other hosts can share."""
+    return bool(os.environ.get(TOKEN_VARIABLE) or extra.get("token_file"))
 
 
 def pool_transport(extra: dict[str, Any]) -> str | None:
@@ -70,11 +81,10 @@ def _read_mooncake_file() -> dict[str, Any]:
 
 def _reach_other_hosts(extra: dict[str, Any]) -> list[str]:
     """Let the clients of a master that is not on loopback reach this server's part of the pool."""
-    if is_loopback(str(extra["store"]).rpartition(":")[0].strip("[]")):
+    if is_loopback(host_of(str(extra["store"]))):
         return []
-    address = os.environ.get("VLLM_HOST_IP") or os.environ.get("HCCL_IF_IP")
-    extra.setdefault("host", address or "0.0.0.0")
-    if os.environ.get(TOKEN_VARIABLE) or extra.get("token_file"):
+    extra.setdefault("host", os.environ[name] if (name := address_variable()) else "0.0.0.0")
+    if has_token(extra):
         return []
     return [
         "Only this host's servers can read its entries in the KV pool. To share them, give all "

@@ -13,7 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_piton.kv_transfer.auth import Secret
 from vllm_piton.kv_transfer.receiver import KVSource
-from vllm_piton.kv_transfer.settings import CACHE_ONLY, parse_transfer_settings
+from vllm_piton.kv_transfer.settings import parse_transfer_settings
 from vllm_piton.kv_transfer.store.interface import EntryNames
 from vllm_piton.kv_transfer.store.load_policy import LoadPolicy
 from vllm_piton.kv_transfer.store.lookup import StoreGeometry, StoreLookup
@@ -55,7 +55,7 @@ class SchedulerSide:
         self._truncate_prompt, self._hashes_images = truncate_prompt, hashes_images
         self._config, self._engine, self._stats = config, engine, stats
         self._settings = settings = parse_transfer_settings(config.kv_connector_extra_config)
-        self._is_cache_only = CACHE_ONLY in config.kv_connector_extra_config
+        self._is_cache_only = settings.is_cache_only
         self._secret, self._metadata = Secret.from_settings(settings), StepMetadata()
         num_ranks = len(engine.directory.ranks)
         self.producer = Producer(manager, self._metadata, num_ranks, settings.lease)
@@ -94,7 +94,7 @@ class SchedulerSide:
 
     def tier_of_load(self, request_id: str) -> str | None:
         """Return the tier of the store from which a request is being loaded, if there is one."""
-        return self._reader.loading_from.get(request_id) if self._reader else None
+        return self._reader.tier_of_load(request_id) if self._reader else None
 
     def build_metadata(self, scheduler_output: SchedulerOutput) -> StepMetadata:
         """Update the leases for a scheduled step, and return the workers' instructions for it."""
@@ -114,7 +114,9 @@ class SchedulerSide:
                 continue
             has_failed = request_id in output.failed_recving
             if self._reader:
-                self._reader.end_load(request_id, load, has_failed)
+                stored_hashes = self._reader.end_load(request_id, load, has_failed)
+                if self._writer:
+                    self._writer.leave_out(request_id, stored_hashes)
             if self._is_cache_only:
                 continue
             if has_failed:
@@ -154,7 +156,9 @@ class SchedulerSide:
         engine, settings, policy = self._engine, self._settings, LoadPolicy()
         block_size = max(group.block_size for group in manager.coordinator.single_type_managers)
         state_interval = block_size if manager.kv_cache_config.has_mamba_layers else 0
-        geometry = StoreGeometry(engine.window_reaches, engine.segment_size, state_interval)
+        geometry = StoreGeometry(
+            engine.window_reaches, engine.segment_size, state_interval, settings.joins_heads
+        )
         for name, tier in settings.local.tiers.items() if settings.local else ():
             place = repr(tier.folder) if name == "disk" else "host memory"
             logger.info(

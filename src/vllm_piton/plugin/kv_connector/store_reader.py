@@ -29,6 +29,8 @@ class _Search:
     tier: str | None = None
     is_skipped: bool = False
     is_done: bool = False
+    # The hashes of the segments to load, if they are stored just as a writer would store them.
+    stored_hashes: frozenset[bytes] = frozenset()
 
 
 class StoreReader:
@@ -46,8 +48,11 @@ class StoreReader:
         self._lookup, self._policy, self._count = lookup, policy, count
         self._secret, self._segment_size = secret, segment_size
         self._searches: dict[str, _Search] = {}
-        # By request id, the tier of each load that is running.
-        self.loading_from: dict[str, str] = {}
+        self._loading: dict[str, _Search] = {}
+
+    def tier_of_load(self, request_id: str) -> str | None:
+        """Return the tier from which a request is being loaded, if there is one."""
+        return search.tier if (search := self._loading.get(request_id)) else None
 
     def poll(self, request: Request, num_cached: int) -> Available | None:
         """Return what to load of a prompt beyond `num_cached`, or None while the lookup runs."""
@@ -69,6 +74,8 @@ class StoreReader:
             return NOTHING
         # Requests that begin alike take turns, and then find each other's blocks in memory.
         hashes = search.chain.hashes_of(found.num_tokens)
+        if found.is_in_place:
+            search.stored_hashes = frozenset(hashes[num_cached // self._segment_size :])
         return Available(found.num_tokens, KVSource(hashes[0], hashes, None, shard=found.shard))
 
     def admit(self, request_id: str, is_loading: bool) -> None:
@@ -78,25 +85,30 @@ class StoreReader:
         for tier in takewhile(lambda x: x != search.tier, self._lookup.tiers):
             self._count(tier, "misses")
         if search.tier and is_loading:
-            self.loading_from[request_id] = search.tier
+            self._loading[request_id] = search
         elif search.tier and search.is_skipped:
             self._count(search.tier, "skipped_loads")
 
-    def end_load(self, request_id: str, load: Load, has_failed: bool) -> None:
-        """Count a load that is over, if it was this reader's. One that has failed is a miss too."""
-        if not (tier := self.loading_from.pop(request_id, None)):
-            return
+    def end_load(self, request_id: str, load: Load, has_failed: bool) -> frozenset[bytes]:
+        """Count a load that is over, if it was this reader's. One that has failed is a miss too.
+
+        Returns the hashes of the segments that need not be stored again.
+        """
+        if not (search := self._loading.pop(request_id, None)):
+            return frozenset()
+        assert search.tier
         if has_failed:
-            self._count(tier, "failed_loads")
-            self._count(tier, "misses")
+            self._count(search.tier, "failed_loads")
+            self._count(search.tier, "misses")
             self._policy.record_failure(load.began, time.monotonic())
-        else:
-            self._count(tier, "hits")
-            self._policy.record_load(load.num_tokens, load.began, time.monotonic())
+            return frozenset()
+        self._count(search.tier, "hits")
+        self._policy.record_load(load.num_tokens, load.began, time.monotonic())
+        return search.stored_hashes
 
     def forget(self, request_id: str) -> None:
         """Drop the lookup of a request that has ended."""
-        self.loading_from.pop(request_id, None)
+        self._loading.pop(request_id, None)
         self._searches.pop(request_id, None)
 
     def close(self) -> None:

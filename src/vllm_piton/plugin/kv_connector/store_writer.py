@@ -41,7 +41,8 @@ class StoreWriter:
     ) -> None:
         self._manager, self._producer, self._secret = manager, producer, secret
         self._geometry, self._policy = geometry, policy
-        self._waiting: dict[str, Request] = {}
+        # The requests that are yet to be scheduled, and the segments that each need not store.
+        self._waiting: dict[str, tuple[Request, frozenset[bytes]]] = {}
         self._prefills: dict[str, _Prefill] = {}
         # The prefixes to take from the prefix cache in the next step. vLLM puts an answer's SSM
         # state there only when it frees the request.
@@ -49,7 +50,12 @@ class StoreWriter:
 
     def add(self, request: Request) -> None:
         """Register a request whose prompt is to be published once it is scheduled."""
-        self._waiting[request.request_id] = request
+        self._waiting[request.request_id] = request, frozenset()
+
+    def leave_out(self, request_id: str, stored_hashes: frozenset[bytes]) -> None:
+        """Note which segments of a prompt the store has. Asking it would delay the first token."""
+        if waiting := self._waiting.get(request_id):
+            self._waiting[request_id] = waiting[0], stored_hashes
 
     def update(self, scheduler_output: SchedulerOutput) -> None:
         """Publish the prompts that a step begins, and the SSM states that earlier ones left."""
@@ -59,8 +65,8 @@ class StoreWriter:
         while self._cached:
             self._publish_cached(*self._cached.popleft())
         for request_id in scheduler_output.num_scheduled_tokens if self._waiting else ():
-            if request := self._waiting.pop(request_id, None):
-                self._begin_prefill(request)
+            if waiting := self._waiting.pop(request_id, None):
+                self._begin_prefill(*waiting)
 
     def finish(self, request: Request, is_storable: bool) -> None:
         """Publish a request's prompt and answer, just before its blocks are freed."""
@@ -74,20 +80,20 @@ class StoreWriter:
         num_computed = request.num_computed_tokens - request.num_in_flight_tokens
         num_tokens = min(num_computed, request.num_tokens - 1)
         num_tokens -= num_tokens % self._geometry.tail_step
-        # The next turn cannot find the prompt's own end, so a short answer gets an end before it.
-        is_chat = request.num_output_tokens > 1 and not self._geometry.state_interval
-        if not num_tokens or (num_tokens < request.num_prompt_tokens and not is_chat):
-            return
         if self._geometry.state_interval:
-            self._cached.append((request, num_tokens))
-        else:
+            if num_tokens >= request.num_prompt_tokens:
+                self._cached.append((request, num_tokens))
+        # The next turn cannot find the prompt's own end, so a short answer gets an end before it.
+        # An answer of one token is seldom a chat's.
+        elif num_tokens and request.num_output_tokens > 1:
             self._publish(request, num_tokens, self._manager.get_blocks(request.request_id).blocks)
 
-    def _begin_prefill(self, request: Request) -> None:
+    def _begin_prefill(self, request: Request, stored_hashes: frozenset[bytes]) -> None:
         num_uncached = request.num_prompt_tokens - request.num_computed_tokens
         self._prefills[request.request_id] = _Prefill(request, time.monotonic(), num_uncached)
         if not self._geometry.state_interval and request.num_prompt_tokens > 1:
-            self._producer.publish(request, self._prefix(request, request.num_prompt_tokens - 1))
+            prompt = self._prefix(request, request.num_prompt_tokens - 1)
+            self._producer.publish(request, prompt._replace(stored_hashes=stored_hashes))
 
     def _end_prefill(self, request_id: str) -> None:
         if prefill := self._prefills.pop(request_id, None):

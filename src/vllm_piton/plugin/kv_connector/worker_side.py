@@ -10,7 +10,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm_piton.kv_transfer.messages import Directory, EngineToken
 from vllm_piton.kv_transfer.receiver import KVReceiver
 from vllm_piton.kv_transfer.sender import KVSender
-from vllm_piton.kv_transfer.settings import CACHE_ONLY
 from vllm_piton.kv_transfer.store.transport import StoreTransport
 from vllm_piton.kv_transfer.transport import Transport, transport_class
 from vllm_piton.plugin.compat.logger import logger
@@ -20,6 +19,8 @@ from vllm_piton.plugin.kv_connector.metrics import TransferStats
 
 # Writing received KV chunks may take this share of a step's time, so that decodes hardly slow down.
 _WRITE_SHARE, _MIN_WRITE_SECONDS = 0.5, 0.003
+# A step without tokens waits this long for KV chunks. Many short steps would slow a load down.
+_IDLE_SECONDS = 0.015
 
 
 class WorkerSide:
@@ -29,9 +30,9 @@ class WorkerSide:
         self._layout, self._stats, endpoint = layout, stats, layout.endpoint(config)
         settings, rank_info = endpoint.settings, layout.kv_cache.rank_info
         self._transport: Transport = transport_class(settings.transport_name)(endpoint)
-        self._is_cache_only = CACHE_ONLY in config.kv_connector_extra_config
-        self._sender = KVSender(layout.kv_cache, settings.lease, counts_releases=layout.rank == 0)
-        self._receiver = KVReceiver(layout.kv_cache, self._transport, settings.timeout)
+        self._is_cache_only = settings.is_cache_only
+        self._sender = KVSender(endpoint.kv_cache, settings.lease, counts_releases=layout.rank == 0)
+        self._receiver = KVReceiver(endpoint.kv_cache, self._transport, settings.timeout)
         if config.is_kv_producer:
             self._sender.start()
             rank_info = replace(rank_info, address=self._transport.listen(self._sender))
@@ -47,6 +48,7 @@ class WorkerSide:
             directory, layout.window_reaches, layout.segment_size, engine_token
         )
         self._step_began = self._step_ended = time.monotonic()
+        self._may_wait = False
         self._causes: dict[str, str] = {}
 
     def begin_step(self, metadata: StepMetadata) -> None:
@@ -63,6 +65,7 @@ class WorkerSide:
         for engine_token, message in metadata.notifications if self._layout.rank == 0 else ():
             self._transport.notify(engine_token, message)
         self._step_began = time.monotonic()
+        self._may_wait = self._layout.steps_alone and not metadata.has_tokens
 
     def layer_written(self, layer_name: str) -> None:
         """Tell the sender that this layer's KV cache is written, so that it can be sent."""
@@ -77,6 +80,8 @@ class WorkerSide:
         )
         self._sender.end_step()
         self._receiver.write_chunks(max(_WRITE_SHARE * step_seconds, _MIN_WRITE_SECONDS))
+        if self._may_wait:
+            self._receiver.await_chunks(_IDLE_SECONDS)
         self._step_ended = time.monotonic()
 
     def take_results(self) -> KVConnectorTransferResults:

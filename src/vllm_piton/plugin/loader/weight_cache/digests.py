@@ -13,6 +13,7 @@ from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
 
 import vllm_piton
 from vllm_piton.plugin.loader.weight_cache.folder import CacheFolder, NotCachedError
+from vllm_piton.source import digest_of, source_files
 
 _DIGEST_BYTES = 16
 # Within the coarsest file system's tick of its last change, a file may change again unnoticed.
@@ -22,8 +23,8 @@ _NUM_SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 def code_digest(library: Path) -> str:
     """Return a digest of Piton's source and kernels, so that no upgrade meets an old layout."""
-    files = [*sorted(Path(vllm_piton.__file__).parent.rglob("*.py")), library]
-    digest = xxh3_128_hexdigest(b"".join(path.read_bytes() for path in files))
+    files = [*source_files(), library]
+    digest = digest_of(files)
     if any(vllm_piton.IMPORTED_AT < path.stat().st_ctime <= time.time() for path in files):
         raise NotCachedError("Piton's own files have changed since this process started")
     return digest
