@@ -1,7 +1,7 @@
 """Copies between a rank's paged KV cache and KV chunks, whose format is the same on any device."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +89,11 @@ class RankKVCache(NamedTuple):
         num_bytes = len(part.heads) * len(positions) * layer.head_bytes
 
         def payload() -> Bytes:
-            pieces = [_bitcast(torch.uint8, field).numpy() for field in fields()]
+            results = fields()
+            if self.joins_heads and _lie_side_by_side(results, layer.head_bytes):
+                flat = results[0].as_strided([num_bytes // results[0].itemsize], [1])
+                return flat.view(torch.uint8).numpy().data
+            pieces = [_bitcast(torch.uint8, field).numpy() for field in results]
             data = np.empty(num_bytes, np.uint8)
             np.concatenate(pieces, axis=-1, out=self._by_entry(data, part, layer))
             return data.data
@@ -123,6 +127,18 @@ class RankKVCache(NamedTuple):
         if self.joins_heads:
             return payload.reshape(-1, len(part.heads), layer.head_bytes)
         return payload.reshape(len(part.heads), -1, layer.head_bytes).swapaxes(0, 1)
+
+
+def _lie_side_by_side(fields: Sequence[torch.Tensor], head_bytes: int) -> bool:
+    """Return whether `fields` are the slices, along its last dimension, of one dense tensor."""
+    address = fields[0].data_ptr()
+    for field in fields:
+        strides = [stride * field.itemsize for stride in field.stride()]
+        dense = [field.shape[1] * head_bytes, head_bytes, field.itemsize]
+        if (field.data_ptr(), strides) != (address, dense):
+            return False
+        address += field.shape[2] * field.itemsize
+    return True
 
 
 def _bitcast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:

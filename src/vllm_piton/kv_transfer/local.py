@@ -21,5 +21,5 @@ class LocalTransport(StoreTransport):
             for name, tier in settings.local.tiers.items()
         }
         for store in stores.values() if is_rank else ():
-            store.reader.warm_up()
+            store.files.warm_up()
         return dict(stores)

@@ -94,7 +94,11 @@ class SendStream:
 
     def pack(self, frame: PendingFrame) -> None:
         """Wait for a frame's payload, and queue the frame."""
-        self.frames.put(Frame(frame.message, frame.payload()))
+        self.put(Frame(frame.message, frame.payload()))
+
+    def put(self, frame: Frame) -> None:
+        """Queue a frame that is packed."""
+        self.frames.put(frame)
         self.num_packed += 1
 
     def pack_or_refuse(self, frame: PendingFrame) -> None:
@@ -165,6 +169,8 @@ class KVSender:
         self._num_steps = self._num_working_steps = self._sent_bytes = 0
         self._is_busy = self._has_tokens = False
         self._packer: Packer | None = None
+        # A store's frames wait here for the step's last, or its writer would compete for the GIL.
+        self._held: list[tuple[SendStream, Frame]] = []
         # The lock guards these three. A release may come before its prompt, so it has a timestamp.
         self._active_ids: set[bytes] = set()
         self._streams: list[SendStream] = []
@@ -221,6 +227,7 @@ class KVSender:
         entry = self._published.pop(request_id, None)
         if entry and entry.push_stream and entry.push_stream.remaining:
             self._end_stream(entry.push_stream, End())
+            self._release_held()
 
     def begin_step(self, progress: dict[str, PrefillProgress], has_tokens: bool) -> None:
         """Note, by request id, how far the coming step takes each published prompt."""
@@ -313,6 +320,12 @@ class KVSender:
                 budget -= self._fill_stream(stream, by_id[stream.prompt_id], max_chunks)
             except TransferError as error:
                 self._end_stream(stream, Refusal(str(error)))
+        self._release_held()
+
+    def _release_held(self) -> None:
+        for stream, frame in self._held:
+            stream.put(frame)
+        self._held.clear()
 
     def _fill_stream(self, stream: SendStream, entry: _Published, max_chunks: int) -> int:
         """Queue up to `max_chunks` KV chunks that are ready, and return their number."""
@@ -362,5 +375,7 @@ class KVSender:
         stream.num_started += 1
         if self._packer:
             self._packer.submit(partial(stream.pack_or_refuse, frame))
+        elif stream.segment_size:
+            self._held.append((stream, Frame(frame.message, frame.payload())))
         else:
             stream.pack(frame)

@@ -24,7 +24,9 @@ def read_tokens(
     """Return the keys, values and any scales in `slots`, each [num_tokens, num_kv_heads, size]."""
     if kv_cache.keys.dim() == 5:
         sizes = shape.head_size, shape.head_size_v
-        keys, values = (kv_cache.keys.new_empty(len(slots), shape.num_heads, n) for n in sizes)
+        # Side by side, they already have the layout of a store entry.
+        both = kv_cache.keys.new_empty(len(slots), shape.num_heads, sum(sizes))
+        keys, values = both.split_with_sizes(sizes, dim=-1)
         launcher.read_kv_cache(keys, values, kv_cache.keys, kv_cache.values, slots)
         return [keys, values]
     blocks, offsets = slots // shape.block_size, slots % shape.block_size
@@ -53,7 +55,9 @@ class CpuKVTransfer:
     def read_tokens(
         self, kv_cache: LayerKVCache, shape: KVBlockShape, slots: Tensor, heads: slice
     ) -> PendingRead:
-        parts = [part[:, heads] for part in read_tokens(self._launcher, kv_cache, shape, slots)]
+        parts = read_tokens(self._launcher, kv_cache, shape, slots)
+        if heads != slice(0, shape.num_heads):
+            parts = [part[:, heads] for part in parts]
         return lambda: parts
 
     def stage_tokens(

@@ -10,17 +10,15 @@ import secrets
 import shutil
 import sqlite3
 import stat
-from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from itertools import accumulate, compress
 from pathlib import Path
 
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.store.disk_index import KEY_BYTES, DiskIndex, Location, open_index
 from vllm_piton.kv_transfer.store.interface import EntryName
-from vllm_piton.kv_transfer.store.pack_reader import PackReader
+from vllm_piton.kv_transfer.store.pack_files import PackFiles
 from vllm_piton.kv_transfer.wire import Bytes
 
 # The store's own folder within the user's. The number is the version of its layout and its index.
@@ -32,8 +30,6 @@ _ID_BITS, _NAME_BITS = 62, 56
 _BLOCK_BYTES, _INDEX_BYTES, _FIXED_BYTES = 4096, 160, 512 << 10
 # The store leaves this much of the disk free, or this share of it if that is less.
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
-# A fast disk has a pack before this many more are written.
-_WRITEBACK_PACKS = 3
 
 
 def _key_of(name: EntryName) -> bytes:
@@ -44,10 +40,9 @@ def _key_of(name: EntryName) -> bytes:
 class DiskStore:
     """A `Store` of at most `max_bytes`, which evicts the least recently used packs."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, is_on_disk: bool = True) -> None:
         self._root, self._max_bytes = folder / FOLDER_NAME, max_bytes
-        self.reader = PackReader(self._file)
-        self._recent_packs: deque[int] = deque(maxlen=_WRITEBACK_PACKS)
+        self.files = PackFiles(self._file, is_on_disk)
 
     def put(self, entries: Mapping[EntryName, bytes]) -> int:
         """Write the entries that the store lacks as one pack, and return its bytes."""
@@ -64,9 +59,7 @@ class DiskStore:
                 for (key, value), start in zip(values.items(), starts, strict=True)
             }
             try:
-                with open(self._file(pack), "xb", opener=partial(os.open, mode=0o600)) as file:
-                    file.writelines(values.values())
-                self._leave_page_cache(pack)
+                self.files.write(pack, values.values())
                 with index.transaction():
                     index.add_entries(locations)
             except (OSError, sqlite3.Error):
@@ -80,7 +73,7 @@ class DiskStore:
         """Return what the packs have in the place of each entry, which the caller must verify."""
         with self._index() as index:
             locations = index.locate(list(map(_key_of, names)))
-        values = self.reader.read(filter(None, locations))
+        values = self.files.read(filter(None, locations))
         return [location and values.get(location) for location in locations]
 
     def exist(self, names: Sequence[EntryName]) -> list[bool]:
@@ -120,16 +113,6 @@ class DiskStore:
 
     def _file(self, pack: int) -> Path:
         return self._root / "packs" / f"{pack >> _NAME_BITS:02x}" / f"{pack:016x}"
-
-    def _leave_page_cache(self, pack: int) -> None:
-        """Start writing a new pack back, and free the pages of an earlier one that is on the disk.
-
-        The prefix cache has the same tokens, and fresh pages are costly in a virtual machine.
-        """
-        for earlier in {pack, *list(self._recent_packs)[:1]}:
-            with suppress(OSError), self._file(earlier).open("rb", buffering=0) as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self._recent_packs.append(pack)
 
     def _reserve(self, index: DiskIndex, size: int) -> int:
         """Evict until `size` more bytes fit the limit and the disk, and return a new pack's id."""

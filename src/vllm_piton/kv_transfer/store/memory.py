@@ -26,7 +26,7 @@ class MemoryStore(DiskStore):
     """A `Store` that is deleted when its last user closes it, or after a kill by the next one."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        super().__init__(folder, max_bytes)
+        super().__init__(folder, max_bytes, is_on_disk=False)
         self._parent = folder.parent
         while (descriptor := _create_and_lock(folder)) is None:
             pass

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from itertools import islice
+from queue import Empty
 from threading import Lock, Thread, current_thread
 
 from msgspec.structs import replace
@@ -23,8 +24,8 @@ from vllm_piton.kv_transfer.store.tiers import TieredStore
 from vllm_piton.kv_transfer.transport import Endpoint
 from vllm_piton.kv_transfer.wire import Frame
 
-# One `put` takes the KV chunks that are waiting, until it has this many bytes.
-_PUT_BYTES = 4 << 20
+# One `put` takes KV chunks until it has this many bytes, or none has come for this long.
+_PUT_BYTES, _BATCH_SECONDS = 8 << 20, 0.02
 # Each prefix that is being stored has a thread. A store that hangs gets no more than these.
 _MAX_WRITERS = 1024
 _CLOSE_SECONDS = 5
@@ -145,15 +146,22 @@ class StoreTransport:
         return runs
 
     def _batches(self, stream: SendStream, prompt: PromptInfo) -> Iterator[dict[EntryName, bytes]]:
-        """Yield a stream's entries until it ends, in batches of those that are waiting.
+        """Yield a stream's entries until it ends, in batches of those that one step has queued.
 
         A decode server that awaits the prompt gets each KV chunk at once.
         """
         entries, num_bytes = dict[EntryName, bytes](), 0
-        while isinstance(chunk := (frame := stream.frames.get()).message, KVChunk):
-            entries |= self._encode_entries(chunk, frame.payload, prompt.prefix_hashes)
-            num_bytes += len(frame.payload)
-            if prompt.is_awaited or num_bytes >= _PUT_BYTES or stream.frames.empty():
+        while True:
+            try:
+                chunk, payload = stream.frames.get(timeout=_BATCH_SECONDS if entries else None)
+            except Empty:
+                num_bytes = _PUT_BYTES
+            else:
+                if not isinstance(chunk, KVChunk):
+                    break
+                entries |= self._encode_entries(chunk, payload, prompt.prefix_hashes)
+                num_bytes += len(payload)
+            if prompt.is_awaited or num_bytes >= _PUT_BYTES:
                 yield entries
                 entries, num_bytes = {}, 0
         if entries:

@@ -1,26 +1,30 @@
-"""Reads entries from the files of a `DiskStore`, past the page cache where that lacks them.
+"""Writes and reads the files of a `DiskStore`, past the page cache where that is faster.
 
-Filling the page cache takes longer than a fast disk takes to read, and so do fresh buffers.
+Filling the page cache takes longer than a fast disk takes to read or write, and so do fresh
+buffers. What has just been written is in the prefix cache anyway.
 """
 
-import io
+import fcntl
 import mmap
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from vllm_piton.kv_transfer.store.disk_index import Location
 
-# A direct read's offset, size and address are multiples of the first. A buffer is on huge pages,
+# A direct transfer's offset, size and address are multiples of the first. A buffer is on huge pages,
 # so that the disk gets few and large requests.
 _ALIGNMENT, _HUGE_PAGE = 4096, 2 << 20
 # A load has this many reads under way, of up to this size.
 _NUM_BUFFERS, _BUFFER_BYTES = 3, 12 << 20
+# A smaller write is quicker through the page cache.
+_MIN_DIRECT_BYTES = 256 << 10
 # A damaged index may have any location.
 _MAX_PACK_BYTES = 1 << 28
 
@@ -56,6 +60,9 @@ def _is_on_disk_only(descriptor: int, offset: int) -> bool:
 
     So what is read a second time goes through the page cache, and is then found there.
     """
+    # Some builds of Python lack it.
+    if not hasattr(os, "RWF_NOWAIT"):
+        return False
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     try:
         os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
@@ -64,20 +71,19 @@ def _is_on_disk_only(descriptor: int, offset: int) -> bool:
     return False
 
 
-def _read(file: Path, descriptor: int, offset: int, into: memoryview) -> int:
-    # Runs may share their first and last page. Some builds of Python lack the flag.
-    if hasattr(os, "RWF_NOWAIT") and _is_on_disk_only(descriptor, offset + len(into) // 2):
-        # Some file systems refuse direct reads.
-        with suppress(OSError), io.FileIO(os.open(file, os.O_DIRECT)) as direct:
-            return os.preadv(direct.fileno(), [into], offset)
-    return os.preadv(descriptor, [into], offset)
+def _make_direct(descriptor: int) -> bool:
+    """Have an open file bypass the page cache, and return False if its file system cannot."""
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        return True
+    return False
 
 
-class PackReader:
-    """Reads on any thread, into buffers that it uses again once the caller has dropped them."""
+class PackFiles:
+    """Works on any thread. Its buffers are used again once the caller has dropped them."""
 
-    def __init__(self, file_of: Callable[[int], Path]) -> None:
-        self._file_of = file_of
+    def __init__(self, file_of: Callable[[int], Path], is_on_disk: bool) -> None:
+        self._file_of, self._is_on_disk = file_of, is_on_disk
         self._free: deque[np.ndarray] = deque(maxlen=_NUM_BUFFERS)
 
     def warm_up(self) -> None:
@@ -85,6 +91,20 @@ class PackReader:
         for _ in range(_NUM_BUFFERS):
             self._free.append(_new_buffer(_BUFFER_BYTES))
             self._free[-1].fill(0)
+
+    def write(self, pack: int, values: Collection[bytes]) -> None:
+        """Create a pack's file, which only this user can read, or raise OSError."""
+        size, opener = sum(map(len, values)), partial(os.open, mode=0o600)
+        with open(self._file_of(pack), "xb", opener=opener) as file:
+            if not (self._is_on_disk and size >= _MIN_DIRECT_BYTES and _make_direct(file.fileno())):
+                return file.writelines(values)
+            data = rest = self._take(size + -size % _ALIGNMENT)
+            for value in (*values, bytes(len(data) - size)):
+                rest[: len(value)], rest = value, rest[len(value) :]
+            while data:
+                data = data[os.write(file.fileno(), data) :]
+            file.truncate(size)
+        return None
 
     def read(self, locations: Iterable[Location]) -> dict[Location, memoryview]:
         """Return the bytes at each location, unless its pack is too short or cannot be read."""
@@ -97,7 +117,10 @@ class PackReader:
             file, extent = self._file_of(run[0].pack), _aligned(run)
             data, rest = rest[: len(extent)], rest[len(extent) :]
             with suppress(OSError), file.open("rb", buffering=0) as opened:
-                stop = extent.start + _read(file, opened.fileno(), extent.start, data)
+                # Runs may share their first and last page.
+                if _is_on_disk_only(opened.fileno(), extent[len(extent) // 2]):
+                    _make_direct(opened.fileno())
+                stop = extent.start + os.preadv(opened.fileno(), [data], extent.start)
                 values |= {
                     x: data[x.start - extent.start :][: x.size]
                     for x in run
