@@ -33,6 +33,7 @@ _LAZY_MODULES = {
     "loading": "loading",
     "self": "self_drafting",
     "streams": "streams",
+    "store": "kv_store",
 }
 
 

@@ -17,7 +17,7 @@ class LlamaServer:
     """A running server."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
+        self.url = url
 
     def chat_rate(self, chat: Chat) -> float:
         """Answer the one message, and return the tokens per second by the server's own clock."""
@@ -25,14 +25,14 @@ class LlamaServer:
         # Its defaults cut the vocabulary down before it samples, and vLLM's do not.
         body = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, **chat.sampling}
         body["messages"] = [{"role": "user", "content": message}]
-        reply = requests.post(f"{self._url}/v1/chat/completions", json=body)
+        reply = requests.post(f"{self.url}/v1/chat/completions", json=body)
         reply.raise_for_status()
         return reply.json()["timings"]["predicted_per_second"]
 
     def is_ready(self) -> bool:
         """Return whether the model has been loaded."""
         with suppress(requests.ConnectionError):
-            return requests.get(f"{self._url}/health").ok
+            return requests.get(f"{self.url}/health").ok
         return False
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, core_tables, race, self_drafting, streams, tables
+from benchmarks import chart, core_tables, kv_store, race, self_drafting, streams, tables
 
 DOCS = Path(__file__).parents[1] / "docs/reference"
 GENERATED_BLOCK = re.compile(r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
@@ -27,6 +27,7 @@ TABLES = {
     "self": (self_drafting.tabulate, ["self"]),
     "copy": (self_drafting.tabulate_starts, ["copy"]),
     "streams": (streams.tabulate, ["streams"]),
+    "store": (kv_store.tabulate, ["store"]),
     "speculation": (tables.speculation, ["speculation"]),
     "latent": (tables.mla, ["latent"]),
     "sparse": (tables.dsa, ["sparse"]),
