@@ -3,14 +3,14 @@
 import json
 import os
 import random
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from itertools import chain, cycle, islice
+from math import ceil
 from pathlib import Path
-from statistics import harmonic_mean, mean, median
+from statistics import harmonic_mean, mean
 from tempfile import TemporaryDirectory
 
 import requests
@@ -21,8 +21,12 @@ from benchmarks.llama_server import llama_server
 from benchmarks.serving import vllm_server
 from benchmarks.speed import new_samples, warm_up
 from benchmarks.tables import median_and_range, ratio, table
+from vllm_piton.kv_transfer.auth import Secret, TokenChain
+from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, Fingerprint, RankInfo
 from vllm_piton.kv_transfer.store.disk import DiskStore
-from vllm_piton.kv_transfer.store.interface import EntryName
+from vllm_piton.kv_transfer.store.interface import EntryNames
+from vllm_piton.kv_transfer.store.lookup import StoreGeometry, StoreLookup
+from vllm_piton.kv_transfer.store.tiers import TieredStore
 
 MODEL, PROMPT_LEN = MODELS["360M"], 7000
 NUM_CHATS, NUM_TURNS, KV_CACHE_TOKENS, QUESTION_LEN, ANSWER_LEN = 20, 2, 4096, 40, 24
@@ -34,6 +38,8 @@ NO_HITS = {
     "Batch of 16": (Workload(16, 128, 64), 1),
 }
 ENTRY_COUNTS = 1000, 100_000
+# As that model stores a prompt.
+NUM_LAYERS, SEGMENT_SIZE, ENTRIES_PER_PACK = 32, 256, 28
 WITHOUT, WITH = "without", "with"
 
 
@@ -180,32 +186,40 @@ def _no_hits(rounds: int) -> dict:
 
 
 def _by_size(rounds: int) -> dict:
-    """Time a server's start, and lookups of 100 stored and 100 other entries, by a store's size."""
-    samples, rng = new_samples(), random.Random(2)
+    """Time a server's start, and the lookups of a stored and of a new prompt, by a store's size."""
+    samples, rng, secret = new_samples(), random.Random(2), Secret(bytes(32))
+    fingerprint, layers = Fingerprint("model", "dtype", "layout"), range(NUM_LAYERS)
+    names = EntryNames.for_model(secret, fingerprint)
+    directory = Directory(fingerprint, [RankInfo(UNSHARDED, dict.fromkeys(layers, (0, 0)))])
+    geometry = StoreGeometry([0] * NUM_LAYERS, SEGMENT_SIZE)
 
-    def new_name() -> EntryName:
-        return EntryName(secrets.token_bytes(32), secrets.token_bytes(32))
+    def new_prompt() -> TokenChain:
+        return secret.token_chain(_random_tokens(4 * SEGMENT_SIZE, rng), SEGMENT_SIZE, b"")
 
     with ExitStack() as stack:
         stores = {}
         for count in ENTRY_COUNTS:
-            folder, names = stack.enter_context(_new_folder()), [new_name() for _ in range(count)]
-            store = stack.enter_context(closing(DiskStore(folder, 50 << 30)))
-            for at in range(0, count, 10):
-                store.put(dict.fromkeys(names[at : at + 10], bytes(100)))
-            stores[f"{count:,}"] = folder, store, names
-        for title, (folder, store, names) in list(stores.items()) * rounds:
+            store = DiskStore(folder := stack.enter_context(_new_folder()), 50 << 30)
+            prompts = [new_prompt() for _ in range(ceil(count / (4 * NUM_LAYERS)))]
+            for prompt in prompts:
+                by_layer = (
+                    names.entry_names(prompt.hashes, x, [range(1)], UNSHARDED) for x in layers
+                )
+                entries = [name for segments in by_layer for (name,) in segments]
+                for at in range(0, len(entries), ENTRIES_PER_PACK):
+                    store.put(dict.fromkeys(entries[at : at + ENTRIES_PER_PACK], bytes(100)))
+            lookup = StoreLookup(TieredStore({"disk": store}), names, directory, geometry)
+            stores[f"{count:,}"] = folder, stack.enter_context(closing(lookup)), prompts
+        for title, (folder, lookup, prompts) in list(stores.items()) * rounds:
             _drop_page_cache(folder)
             began = time.perf_counter()
             with _piton(folder):
                 samples["start"][title].append(time.perf_counter() - began)
-            times = []
-            for _ in range(200):
-                asked = rng.sample(names, 100) + [new_name() for _ in range(100)]
+            asked = {"hit": rng.choices(prompts, k=200), "miss": [new_prompt() for _ in range(200)]}
+            for kind, chains in asked.items():
                 began = time.perf_counter()
-                assert sum(store.exist(asked)) == 100
-                times.append(time.perf_counter() - began)
-            samples["lookup"][title].append(median(times))
+                assert {bool(lookup.find(x, 0).num_tokens) for x in chains} == {kind == "hit"}
+                samples[kind][title].append((time.perf_counter() - began) / len(chains))
     return samples
 
 
@@ -223,7 +237,7 @@ def tabulate(results: dict) -> str:
     """Tabulate the times to the first token, the cost without hits, and the effect of size."""
     restart, chats, no_hits, by_size = results["store"].values()
     rows = [
-        [title, median_and_range(restart[name], 1e3), f"{ratio(restart[name], restart[WITH]):.1f}x"]
+        [title, median_and_range(restart[name], 1e3), f"{ratio(restart[name], restart[WITH]):.2f}x"]
         for name, title in {
             WITH: "Piton after a restart, with the store",
             LLAMA_CPP: "`llama-server` after a restart, with its restored slot",
@@ -237,7 +251,11 @@ def tabulate(results: dict) -> str:
         for title, x in no_hits.items()
     ]
     sizes = [
-        [count, median_and_range(starts), median_and_range(by_size["lookup"][count], 1e3)]
+        [
+            count,
+            median_and_range(starts),
+            *(median_and_range(by_size[x][count], 1e3) for x in ("hit", "miss")),
+        ]
         for count, starts in by_size["start"].items()
     ]
     parts = (
@@ -245,6 +263,6 @@ def tabulate(results: dict) -> str:
         f"In the chats, the mean time to the first token is {1e3 * without:,.0f} ms without a "
         f"store, and {1e3 * stored:,.0f} ms with one: **{without / stored:.1f}x**.",
         table(["Tokens/s with no hits", "Without a store", "With one", "Relative"], costs),
-        table(["Entries in the store", "Start and first answer, s", "Lookup, ms"], sizes),
+        table(["Entries in the store", "Start and first answer, s", "Hit, ms", "Miss, ms"], sizes),
     )
     return "\n\n".join(parts)

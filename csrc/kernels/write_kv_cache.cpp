@@ -98,16 +98,16 @@ void write_kv_cache(PitonRuntime& runtime, const PitonWriteKVCache& args, int64_
     // Each few elements go to another line, which one token alone seldom finds in the CPU cache.
     const int64_t elements = (8 * ceil_div(num_tokens, runs) + 32) * padded_size;
     for_each_index(runtime, args.cache.num_heads * runs, elements, [&](int64_t task, int thread) {
-      const int64_t first = task % runs * kRunTokens,
+      const int64_t first = task / args.cache.num_heads * kRunTokens,
                     stop = std::min(first + kRunTokens, num_tokens);
       T* scratch = keys + thread * kLanes * padded_size;
       for (int64_t token = first; token < stop; ++token) {
         if (token + kLanes <= stop &&
             KVCachePanels<T>{args.cache}.is_tile(args.slot_mapping + token)) {
-          write_tile(args, token, task / runs, scratch);
+          write_tile(args, token, task % args.cache.num_heads, scratch);
           token += kLanes - 1;
         } else if (args.slot_mapping[token] >= 0) {
-          write_head(args, token, task / runs, scratch);
+          write_head(args, token, task % args.cache.num_heads, scratch);
         }
       }
     });

@@ -1,6 +1,6 @@
 """The KV connector's receive path: loads prompts' KV cache on one rank of a consumer.
 
-Transport threads receive and decrypt KV chunks, and stage them for an asynchronous device. Only the
+Transport threads receive KV chunks, and stage them for an asynchronous device. Only the
 step thread launches a write to the KV cache, so a late chunk can never land in a block that has
 been given to another request, and every later step sees a finished load.
 """
@@ -8,7 +8,6 @@ been given to another request, and every later step sees a finished load.
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from queue import Empty, Full, Queue
 from threading import Event, Lock, Thread
 from typing import NamedTuple, Protocol
@@ -96,14 +95,21 @@ class RecvStream:
 
     def put(self, chunk: KVChunk, payload: Bytes) -> None:
         """Queue a KV chunk, waiting for space. Raises TransferError if the load is over."""
+        self.put_lazily(chunk, len(payload), lambda: payload)
+
+    def put_lazily(self, chunk: KVChunk, num_bytes: int, payload: Callable[[], Bytes]) -> None:
+        """Like `put`, but the thread that stages the chunk makes its payload, or raises.
+
+        The payload is then still in that core's cache. Making it must not wait for anything.
+        """
         if not self._limit:
-            self._enqueue(_QueuedChunk(len(payload), partial(self._stager.stage, chunk, payload)))
+            self._enqueue(_QueuedChunk(num_bytes, lambda: self._stager.stage(chunk, payload())))
             return
         self._stager.attach_thread()
         self._limit.acquire(self.mark_alive)
         try:
-            staged = self._stager.stage(chunk, payload)
-            self._enqueue(_QueuedChunk(len(payload), lambda: staged))
+            staged = self._stager.stage(chunk, payload())
+            self._enqueue(_QueuedChunk(num_bytes, lambda: staged))
         except BaseException:
             self.release()
             raise

@@ -14,14 +14,15 @@ from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.messages import KVChunk, KVSlice, Sharding
 from vllm_piton.kv_transfer.receiver import RecvStream
-from vllm_piton.kv_transfer.store.interface import EntryName, Store, all_shards, canonical_shard
+from vllm_piton.kv_transfer.store.interface import EntryName, all_shards, canonical_shard
 from vllm_piton.kv_transfer.store.segments import Segments
+from vllm_piton.kv_transfer.store.tiers import TieredStore
 from vllm_piton.parallel.context.partition import KVShard
 
 # One `get` fetches up to this much, or one segment.
 _GET_BYTES = 5 * wire.MAX_PAYLOAD_BYTES
 # So many threads fetch ahead, so that a disk stays busy while entries are named and decrypted.
-_NUM_FETCHERS = 2
+_NUM_FETCHERS = 3
 # Even two cores compute a small model's KV cache several times as fast.
 _MIN_BYTES_PER_SECOND = 4 << 20
 
@@ -34,9 +35,9 @@ class _Fetched(NamedTuple):
 
 
 class StoreLoader:
-    """Fills one `RecvStream` from a store."""
+    """Fills one `RecvStream` from a store. A damaged entry fails it."""
 
-    def __init__(self, store: Store, segments: Segments, stream: RecvStream) -> None:
+    def __init__(self, store: TieredStore, segments: Segments, stream: RecvStream) -> None:
         self._store, self._segments, self._stream = store, segments, stream
 
     def wanted(self, stored_as: Sharding) -> list[list[KVChunk]]:
@@ -72,10 +73,7 @@ class StoreLoader:
                 self._put_chunks(fetched)
 
     def load_some(self, segments: Sequence[KVChunk]) -> int:
-        """Load some of the first segments of a layer, up to a missing one, and return how many.
-
-        Raises TransferError for a damaged entry.
-        """
+        """Load some of the first segments of a layer, up to a missing one, and return how many."""
         if fetched := self._fetch(self._batches(segments)[0]):
             self._put_chunks(fetched)
         return len(fetched)
@@ -109,23 +107,27 @@ class StoreLoader:
         return [_Fetched(x, heads, [found[name] for name in heads]) for x, heads in whole]
 
     def _put_chunk(self, fetched: Sequence[_Fetched]) -> None:
-        """Decrypt neighboring segments straight into one KV chunk's payload, and queue it."""
+        """Queue neighboring segments as one KV chunk."""
         first, last = fetched[0].segment, fetched[-1].segment
         chunk = KVChunk(replace(first.part, stop=last.part.stop), first.shards)
-        sizes = self._segments.payload_bytes(chunk)
-        num_groups = len(fetched[0].names)
-        payload = rest = np.empty(num_groups * sum(sizes), np.uint8).data
-        for group in range(num_groups):
-            for (segment, names, values), size in zip(fetched, sizes, strict=True):
-                self._open(names[group], values[group], segment, rest[:size])
-                rest = rest[size:]
-        self._stream.put(chunk, payload)
+        sizes, num_groups = self._segments.payload_bytes(chunk), len(fetched[0].names)
+        num_bytes = num_groups * sum(sizes)
+
+        def decrypt() -> wire.Bytes:
+            payload = rest = np.empty(num_bytes, np.uint8).data
+            for group in range(num_groups):
+                for (segment, names, values), size in zip(fetched, sizes, strict=True):
+                    self._open(names[group], values[group], segment, rest[:size])
+                    rest = rest[size:]
+            return payload
+
+        self._stream.put_lazily(chunk, num_bytes, decrypt)
 
     def _open(self, name: EntryName, value: wire.Bytes, segment: KVChunk, into: memoryview) -> None:
         try:
             frame = wire.decode(name.key, value, into, max_bytes=len(value))
         except TransferError:
-            self._store.discard([name])
+            self._store.discard_soon([name])
             raise TransferError("a frame cannot be decrypted: the store entry is corrupt") from None
         if frame.expect(KVChunk).part.stop != segment.part.stop or frame.payload is not into:
             raise TransferError("the store has another length of it")

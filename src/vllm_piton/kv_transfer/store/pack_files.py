@@ -18,11 +18,11 @@ import numpy as np
 
 from vllm_piton.kv_transfer.store.disk_index import Location
 
-# A direct transfer's offset, size and address are multiples of the first. A buffer is on huge pages,
-# so that the disk gets few and large requests.
+# A direct transfer's offset, size and address are multiples of the first. A buffer is on huge
+# pages, so that the disk gets few and large requests.
 _ALIGNMENT, _HUGE_PAGE = 4096, 2 << 20
-# A load has this many reads under way, of up to this size.
-_NUM_BUFFERS, _BUFFER_BYTES = 3, 12 << 20
+# A load has this many reads under way or waiting to be decrypted, of up to this size.
+_NUM_BUFFERS, _BUFFER_BYTES = 6, 12 << 20
 # A smaller write is quicker through the page cache.
 _MIN_DIRECT_BYTES = 256 << 10
 # A damaged index may have any location.
@@ -112,13 +112,15 @@ class PackFiles:
             sorted(x for x in locations if 0 <= x.start < x.start + x.size < _MAX_PACK_BYTES)
         )
         rest = self._take(sum(len(_aligned(run)) for run in runs))
-        values: dict[Location, memoryview] = {}
+        values, is_direct = dict[Location, memoryview](), False
         for run in runs:
             file, extent = self._file_of(run[0].pack), _aligned(run)
             data, rest = rest[: len(extent)], rest[len(extent) :]
             with suppress(OSError), file.open("rb", buffering=0) as opened:
-                # Runs may share their first and last page.
-                if _is_on_disk_only(opened.fileno(), extent[len(extent) // 2]):
+                # The first run decides for all. Its first and last page may be another's too.
+                if run is runs[0]:
+                    is_direct = _is_on_disk_only(opened.fileno(), extent[len(extent) // 2])
+                if is_direct:
                     _make_direct(opened.fileno())
                 stop = extent.start + os.preadv(opened.fileno(), [data], extent.start)
                 values |= {

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from threading import Lock
+from threading import Lock, Thread
 
 from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer.store.interface import EntryName, Store
@@ -22,6 +22,7 @@ class TieredStore:
         """`tiers` are by their names in the metrics, the fastest first."""
         self.tiers = tiers
         self._traffic, self._lock = Counter[tuple[str, str]](), Lock()
+        self._discarding: set[Thread] = set()
         self._quiet_until = 0.0
 
     def put(self, entries: Mapping[EntryName, bytes]) -> int:
@@ -49,6 +50,10 @@ class TieredStore:
 
     def exist_by_tier(self, names: Sequence[EntryName]) -> list[list[bool]]:
         """Return `exist` of each tier that works. All are asked, so that all count the use."""
+        with self._lock:
+            discarding = list(self._discarding)
+        for thread in discarding:
+            thread.join()
         answers, failures = list[list[bool]](), list[str]()
         for tier, store in self.tiers.items():
             with self._tolerating(tier, failures):
@@ -60,6 +65,18 @@ class TieredStore:
         for store in self.tiers.values():
             with suppress(TransferError):
                 store.discard(names)
+
+    def discard_soon(self, names: Sequence[EntryName]) -> None:
+        """Like `discard`, but on another thread. A later `exist` waits for it."""
+
+        def discard() -> None:
+            self.discard(names)
+            self._discarding.discard(thread)
+
+        thread = Thread(target=discard, name="piton-discard", daemon=True)
+        with self._lock:
+            self._discarding.add(thread)
+            thread.start()
 
     def close(self) -> None:
         """Close every tier."""
