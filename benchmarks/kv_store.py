@@ -35,11 +35,13 @@ NO_HITS = {
     "Prefill of 512": (Workload(1, 512, 0), 6),
     "Prefill of 4,096": (Workload(1, 4096, 0), 1),
     "Decode of 64": (Workload(1, 0, 64), 3),
-    "Batch of 16": (Workload(16, 128, 64), 1),
+    "Batch of 16": (Workload(16, 128, 64), 2),
 }
 ENTRY_COUNTS = 1000, 100_000
 # As that model stores a prompt.
 NUM_LAYERS, SEGMENT_SIZE, ENTRIES_PER_PACK = 32, 256, 28
+# A store's last writes must not slow the other engine.
+PAUSE_SECONDS = 0.3
 WITHOUT, WITH = "without", "with"
 
 
@@ -128,6 +130,7 @@ def _restart(rounds: int) -> dict:
                 seconds, answer = _complete(plain, prompt, ANSWER_LEN)
                 samples[WITHOUT].append(seconds)
                 samples["first"].append(_complete(first, prompt, ANSWER_LEN)[0])
+                time.sleep(PAUSE_SECONDS)
                 answers.append(answer)
         for prompt, answer in zip(prompts, answers, strict=True):
             with _piton(folder) as restarted:
@@ -157,6 +160,7 @@ def _chats() -> dict:
                 samples[name].append(seconds)
                 answers.append(answer)
             assert answers[0] == answers[1]
+            time.sleep(PAUSE_SECONDS)
             chat += answers[0]
     return samples
 
@@ -180,8 +184,7 @@ def _no_hits(rounds: int) -> dict:
                 samples[title][name].append(
                     harmonic_mean(engine.rate(workload) for _ in range(count))
                 )
-                # The last writes must not slow the other engine.
-                time.sleep(0.5)
+                time.sleep(PAUSE_SECONDS)
     return samples
 
 
@@ -213,6 +216,10 @@ def _by_size(rounds: int) -> dict:
         for title, (folder, lookup, prompts) in list(stores.items()) * rounds:
             _drop_page_cache(folder)
             began = time.perf_counter()
+            assert lookup.find(rng.choice(prompts), 0).num_tokens
+            samples["cold"][title].append(time.perf_counter() - began)
+            _drop_page_cache(folder)
+            began = time.perf_counter()
             with _piton(folder):
                 samples["start"][title].append(time.perf_counter() - began)
             asked = {"hit": rng.choices(prompts, k=200), "miss": [new_prompt() for _ in range(200)]}
@@ -226,9 +233,9 @@ def _by_size(rounds: int) -> dict:
 def measure(rounds: int) -> dict:
     """Return the samples of each of the four measurements."""
     return {
-        "restart": _restart(rounds),
+        "restart": _restart(2 * rounds),
         "chats": _chats(),
-        "no_hits": _no_hits(3 * rounds),
+        "no_hits": _no_hits(2 * rounds),
         "by_size": _by_size(rounds),
     }
 
@@ -254,7 +261,7 @@ def tabulate(results: dict) -> str:
         [
             count,
             median_and_range(starts),
-            *(median_and_range(by_size[x][count], 1e3) for x in ("hit", "miss")),
+            *(median_and_range(by_size[x][count], 1e3) for x in ("hit", "miss", "cold")),
         ]
         for count, starts in by_size["start"].items()
     ]
@@ -263,6 +270,15 @@ def tabulate(results: dict) -> str:
         f"In the chats, the mean time to the first token is {1e3 * without:,.0f} ms without a "
         f"store, and {1e3 * stored:,.0f} ms with one: **{without / stored:.1f}x**.",
         table(["Tokens/s with no hits", "Without a store", "With one", "Relative"], costs),
-        table(["Entries in the store", "Start and first answer, s", "Hit, ms", "Miss, ms"], sizes),
+        table(
+            [
+                "Entries in the store",
+                "Start and first answer, s",
+                "Hit, ms",
+                "Miss, ms",
+                "Cold hit, ms",
+            ],
+            sizes,
+        ),
     )
     return "\n\n".join(parts)

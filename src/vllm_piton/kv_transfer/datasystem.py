@@ -70,8 +70,8 @@ class DatasystemTransport(StoreTransport):
         if stream.source.engine_token is None:
             return super().receive(stream)
         producer = _ProducerMonitor(self._endpoint, self._heartbeats, stream)
-        loader = StoreLoader(self.store, self._segments, stream)
-        pending = loader.wanted(producer.shard)
+        loader = StoreLoader(self.store, self._segments, stream, producer.shard)
+        pending = loader.wanted
         while pending:
             if (remaining := self._load_stored(pending, stream, loader)) == pending:
                 producer.wait()

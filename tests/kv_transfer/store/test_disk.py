@@ -1,11 +1,15 @@
 """`DiskStore` keeps entries within its limit, and survives damage, kills and a bad disk."""
 
+import errno
+import fcntl
 import multiprocessing
 import os
 import random
 import shutil
 import stat
+import subprocess
 import time
+from functools import partial
 from itertools import count
 
 import pytest
@@ -37,7 +41,20 @@ def test_entries_outlive_their_store_and_are_written_once(tmp_path):
     assert len(packs_in(tmp_path)) == 2
 
 
-def test_entries_are_the_same_past_the_page_cache_and_outlive_later_reads(tmp_path):
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_entries_are_the_same_past_the_page_cache_and_outlive_later_reads(
+    tmp_path, monkeypatch, is_refused
+):
+    def watched(name, call, descriptor, *arguments):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            direct.add(name)
+            if is_refused:
+                raise OSError(errno.EINVAL, "this file system needs another alignment")
+        return call(descriptor, *arguments)
+
+    direct = set()
+    for name in ("write", "preadv"):
+        monkeypatch.setattr(os, name, partial(watched, name, getattr(os, name)))
     store, packs = DiskStore(tmp_path, 64 * MIB), [entries(x, 7, 10**x + 1) for x in range(7)]
     for pack in packs:
         store.put(pack)
@@ -48,6 +65,18 @@ def test_entries_are_the_same_past_the_page_cache_and_outlive_later_reads(tmp_pa
     # These begin and end within pages, with gaps between them.
     asked = [dict(item for at, item in enumerate(x.items()) if at % 3) for x in packs * 2]
     assert [store.get(list(x)) for x in asked] == [list(x.values()) for x in asked]
+    if subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path]).startswith((b"ext", b"xfs")):
+        assert direct == ({"write", "preadv"} if hasattr(os, "RWF_NOWAIT") else {"write"})
+
+
+def test_a_lack_of_file_descriptors_is_a_failure_and_no_loss(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    (store := DiskStore(tmp_path, 4 * MIB)).put(entries(0))
+    monkeypatch.setattr(os, "preadv", fail)
+    with pytest.raises(TransferError, match="Too many open files"):
+        has(store, 0)
 
 
 def test_the_least_recently_used_pack_goes_first_and_of_a_prefix_the_last(tmp_path):

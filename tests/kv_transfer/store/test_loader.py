@@ -1,11 +1,15 @@
 """A rank's KV cache goes through a store on disk and comes back bit for bit, or fails in time."""
 
+import os
+import subprocess
+import sys
 import time
 from contextlib import closing
 
 import pytest
 import torch
 
+from tests.support.disks import packs_in
 from tests.support.kernels import assert_same_bits, cpu, normal
 from tests.support.kv_caches import blank_kv_cache
 from vllm_piton.kv_cache.spec import KVBlockShape
@@ -66,6 +70,8 @@ def load(endpoint, hashes, start=0, seconds_per_get=0):
         receiver.start("request", RecvRequest(source, BLOCK_IDS, [start], NUM_TOKENS))
         while not (finished := receiver.take_finished()):
             receiver.await_chunks(0.1)
+        # This waits for what the load has discarded.
+        transport.store.exist([])
     return finished["request"]
 
 
@@ -91,3 +97,29 @@ def test_a_load_that_trickles_is_given_up_though_it_is_never_silent_for_long(tmp
     hashes, _ = store_random_prefix(endpoint)
     assert load(endpoint, hashes) is None
     assert load(endpoint, hashes, seconds_per_get=0.3) == "the store is too slow"
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda x: x.write_bytes(bytes(x.stat().st_size))])
+def test_one_failed_load_heals_a_prefix_with_many_damaged_files(tmp_path, damage):
+    endpoint = endpoint_on(tmp_path, KVBlockShape(32, 10, 128, 128, torch.float32), 6, True)
+    hashes, _ = store_random_prefix(endpoint)
+    assert len(packs_in(tmp_path)) > 4
+    for file in packs_in(tmp_path):
+        damage(file)
+    assert load(endpoint, hashes)
+    store_random_prefix(endpoint)
+    assert load(endpoint, hashes) is None
+
+
+def test_a_call_that_hangs_does_not_keep_the_process_alive():
+    program = """if True:
+        import threading
+        from vllm_piton.kv_transfer.store.daemons import DaemonPool
+        pool = DaemonPool(2, "test")
+        pool.submit(threading.Event().wait)
+        print(pool.submit(lambda: 1 / 0).exception())
+    """
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], timeout=60)
+        == b"division by zero\n"
+    )

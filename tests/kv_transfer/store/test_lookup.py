@@ -78,6 +78,15 @@ def test_entries_with_all_of_a_ranks_heads_are_found_with_the_same_tp_size(tmp_p
         assert [found((0, 1), (2, 3)), found((0, 3))] == [expected, 0]
 
 
+def test_a_prefix_is_in_place_only_if_the_fastest_tier_has_all_of_it(tmp_path):
+    tiers = {name: DiskStore(tmp_path / name, 1 << 20) for name in ("memory", "disk")}
+    with closing(StoreLookup(TieredStore(tiers), NAMES, DIRECTORY, FULL)) as lookup:
+        for tier in ("disk", "memory"):
+            put(tiers["memory"], 64)
+            put(tiers[tier], 100)
+            assert lookup.find(chain(100), 0) == (100, UNSHARDED, tier, tier == "memory")
+
+
 def test_an_image_counts_only_from_its_position_on():
     one, other = (SECRET.token_chain(range(200), SEGMENT, b"", [(100, x)]) for x in "ab")
     assert one.hashes_of(100) == other.hashes_of(100) == chain(100).hashes

@@ -116,6 +116,27 @@ def test_each_kind_of_kv_cache_is_stored_with_its_answers(tiny, tmp_path, kind):
 
 
 @full
+def test_servers_with_different_tp_sizes_share_a_folder_but_no_entry(tiny, tmp_path):
+    outputs = []
+    for tp in (2, 1, 2):
+        with server(tiny("llama"), tmp_path, tp=tp) as ranks:
+            outputs += ranks.generate(random_prompts(300))
+            assert counted(ranks, "failed_loads") == 0
+    assert cached(outputs) == [0, 0, 299]
+    assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
+
+
+@full
+def test_more_requests_than_may_load_at_a_time_all_hit(tiny, tmp_path):
+    prompts = random_prompts(*[40] * 30)
+    with server(tiny("llama"), tmp_path) as ranks:
+        ranks.generate(prompts, max_tokens=1)
+        outputs = from_store(ranks, prompts, max_tokens=2)
+    assert cached(outputs) == [39] * 30
+    assert Oracle(tiny("llama")).worst_error(outputs) < FLOAT32_BOUND
+
+
+@full
 def test_a_drafter_gets_its_kv_cache_from_the_store_too(tmp_path):
     model, prompts = (
         with_mtp_layer("deepseek_v32", families.checkpoint("deepseek_v32")),
@@ -417,4 +438,10 @@ def test_a_store_that_cannot_work_is_left_out_with_a_note(tmp_path):
     assert config.additional_config[NOTES] == [
         "kv_store_dir has no effect with SSM layers without prefix caching. Only the prefix cache "
         "keeps the SSM state of a prefix."
+    ]
+
+
+def test_a_size_without_a_folder_gets_a_note(tiny):
+    assert configured(tiny("llama"), {"kv_store_gib": 5}).additional_config[NOTES] == [
+        "kv_store_gib has no effect: there is no store without kv_store_dir."
     ]

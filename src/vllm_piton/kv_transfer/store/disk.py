@@ -73,7 +73,7 @@ class DiskStore:
         """Return what the packs have in the place of each entry, which the caller must verify."""
         with self._index() as index:
             locations = index.locate(list(map(_key_of, names)))
-        values = self.files.read(filter(None, locations))
+            values = self.files.read(filter(None, locations))
         return [location and values.get(location) for location in locations]
 
     def exist(self, names: Sequence[EntryName]) -> list[bool]:

@@ -3,8 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
+from contextlib import closing
+from functools import partial
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from vllm_piton.errors import TransferError
 from vllm_piton.kv_transfer import wire
 from vllm_piton.kv_transfer.messages import KVChunk, KVSlice, Sharding
 from vllm_piton.kv_transfer.receiver import RecvStream
+from vllm_piton.kv_transfer.store.daemons import DaemonPool
 from vllm_piton.kv_transfer.store.interface import EntryName, all_shards, canonical_shard
 from vllm_piton.kv_transfer.store.segments import Segments
 from vllm_piton.kv_transfer.store.tiers import TieredStore
@@ -37,18 +39,17 @@ class _Fetched(NamedTuple):
 class StoreLoader:
     """Fills one `RecvStream` from a store. A damaged entry fails it."""
 
-    def __init__(self, store: TieredStore, segments: Segments, stream: RecvStream) -> None:
+    def __init__(
+        self, store: TieredStore, segments: Segments, stream: RecvStream, stored_as: Sharding
+    ) -> None:
         self._store, self._segments, self._stream = store, segments, stream
-
-    def wanted(self, stored_as: Sharding) -> list[list[KVChunk]]:
-        """Return the segments that the stream needs, by layer and shard."""
-        kv_cache, size = self._segments.kv_cache, self._segments.size
-        shards = all_shards(stored_as)
+        kv_cache, size, shards = segments.kv_cache, segments.size, all_shards(stored_as)
         if (local_shard := canonical_shard(kv_cache.shard)) in shards:
             shards = [local_shard]
-        return [
-            self._segments.split(KVChunk(replace(part, start=part.start // size * size), [shard]))
-            for part in self._stream.slices
+        # The segments that the stream needs, by layer and shard.
+        self.wanted = [
+            segments.split(KVChunk(replace(part, start=part.start // size * size), [shard]))
+            for part in stream.slices
             for shard in ([KVShard()] if part.layer in kv_cache.unsharded_layers else shards)
         ]
 
@@ -57,19 +58,20 @@ class StoreLoader:
 
         That is also raised once the store has fallen `timeout` seconds behind the lowest rate.
         """
-        wanted = self.wanted(self._stream.source.shard)
-        batches = [batch for segments in wanted for batch in self._batches(segments)]
-        with ThreadPoolExecutor(_NUM_FETCHERS, "piton-get") as pool:
-            ahead = deque(pool.submit(self._fetch, x) for x in batches[:_NUM_FETCHERS])
-            for next_index, batch in enumerate(batches, _NUM_FETCHERS):
+        batches = [batch for segments in self.wanted for batch in self._batches(segments)]
+        with closing(DaemonPool(_NUM_FETCHERS, "piton-get")) as pool:
+            fetches = (pool.submit(partial(self._fetch, batch)) for batch in batches)
+            ahead = deque(islice(fetches, _NUM_FETCHERS))
+            for batch in batches:
                 began, fetched = time.monotonic(), ahead.popleft().result()
                 if len(fetched) < len(batch):
+                    self._discard_all()
                     raise TransferError("the store has lost a part of it")
                 num_bytes = sum(len(value) for x in fetched for value in x.values)
                 timeout += num_bytes / _MIN_BYTES_PER_SECOND - (time.monotonic() - began)
                 if timeout < 0:
                     raise TransferError("the store is too slow")
-                ahead += (pool.submit(self._fetch, x) for x in batches[next_index:][:1])
+                ahead += islice(fetches, 1)
                 self._put_chunks(fetched)
 
     def load_some(self, segments: Sequence[KVChunk]) -> int:
@@ -95,14 +97,10 @@ class StoreLoader:
 
     def _fetch(self, segments: Sequence[KVChunk]) -> list[_Fetched]:
         """Return the first segments, up to one that lacks an entry."""
-        source = self._stream.source
-        names = self._segments.entry_names(segments, source.prefix_hashes)
+        names = self._segments.entry_names(segments, self._stream.source.prefix_hashes)
         all_names = [name for heads in names for name in heads]
         pairs = zip(all_names, self._store.get(all_names), strict=True)
         found = {name: value for name, value in pairs if value is not None}
-        # The store has listed them, unless their prompt is still in prefill.
-        if len(found) < len(all_names) and source.engine_token is None:
-            self._store.discard([name for name in all_names if name not in found])
         whole = takewhile(lambda x: found.keys() >= set(x[1]), zip(segments, names, strict=True))
         return [_Fetched(x, heads, [found[name] for name in heads]) for x, heads in whole]
 
@@ -123,11 +121,17 @@ class StoreLoader:
 
         self._stream.put_lazily(chunk, num_bytes, decrypt)
 
+    def _discard_all(self) -> None:
+        """Have the whole prefix written again. More of it may be damaged than has been read."""
+        hashes = self._stream.source.prefix_hashes
+        by_segment = chain(*(self._segments.entry_names(x, hashes) for x in self.wanted))
+        self._store.discard_soon(list(chain(*by_segment)))
+
     def _open(self, name: EntryName, value: wire.Bytes, segment: KVChunk, into: memoryview) -> None:
         try:
             frame = wire.decode(name.key, value, into, max_bytes=len(value))
         except TransferError:
-            self._store.discard_soon([name])
+            self._discard_all()
             raise TransferError("a frame cannot be decrypted: the store entry is corrupt") from None
         if frame.expect(KVChunk).part.stop != segment.part.stop or frame.payload is not into:
             raise TransferError("the store has another length of it")

@@ -3,12 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
 from vllm_piton.kv_transfer.auth import TokenChain
 from vllm_piton.kv_transfer.messages import UNSHARDED, Directory, RankInfo, Sharding
+from vllm_piton.kv_transfer.store.daemons import DaemonPool
 from vllm_piton.kv_transfer.store.interface import (
     EntryName,
     EntryNames,
@@ -76,7 +78,7 @@ class StoreLookup:
         self._head_groups = _head_groups_by_layer(directory.ranks, geometry.joins_heads)
         self._unsharded = {layer for rank in directory.ranks for layer in rank.unsharded_layers}
         self._own_shard = canonical_shard(directory.ranks[0].shard)
-        self._executor = ThreadPoolExecutor(1, "piton-lookup")
+        self._pool = DaemonPool(1, "piton-lookup")
         self._stalls_at = float("inf")
 
     def start(self, chain: TokenChain, num_cached: int) -> Callable[[], StoredPrefix | None]:
@@ -85,7 +87,7 @@ class StoreLookup:
         That function returns None while the lookup runs. A failure or a timeout is a miss.
         """
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        future = self._executor.submit(self.find, chain, num_cached)
+        future = self._pool.submit(partial(self.find, chain, num_cached))
         wait([future], _QUICK_SECONDS)
 
         def poll() -> StoredPrefix | None:
@@ -121,7 +123,7 @@ class StoreLookup:
 
     def close(self) -> None:
         """Cancel the queued lookups and disconnect from the store."""
-        self._executor.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
         self._store.close()
 
     def _longest_prefix(

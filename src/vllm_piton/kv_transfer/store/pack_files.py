@@ -4,6 +4,7 @@ Filling the page cache takes longer than a fast disk takes to read or write, and
 buffers. What has just been written is in the prefix cache anyway.
 """
 
+import errno
 import fcntl
 import mmap
 import os
@@ -23,8 +24,10 @@ from vllm_piton.kv_transfer.store.disk_index import Location
 _ALIGNMENT, _HUGE_PAGE = 4096, 2 << 20
 # A load has this many reads under way or waiting to be decrypted, of up to this size.
 _NUM_BUFFERS, _BUFFER_BYTES = 6, 12 << 20
-# A smaller write is quicker through the page cache.
-_MIN_DIRECT_BYTES = 256 << 10
+# A smaller write is quicker through the page cache, and a smaller read would waste a huge page.
+_MIN_DIRECT_BYTES, _MIN_HUGE_BYTES = 256 << 10, 2 << 20
+# These say nothing about a file.
+_PASSING_ERRORS = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 # A damaged index may have any location.
 _MAX_PACK_BYTES = 1 << 28
 
@@ -71,12 +74,16 @@ def _is_on_disk_only(descriptor: int, offset: int) -> bool:
     return False
 
 
-def _make_direct(descriptor: int) -> bool:
-    """Have an open file bypass the page cache, and return False if its file system cannot."""
-    with suppress(OSError):
+def _directly(descriptor: int, transfer: Callable[[], int]) -> int:
+    """Call `transfer` with the file past the page cache, or through it if that is refused."""
+    try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        return True
-    return False
+        return transfer()
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    return transfer()
 
 
 class PackFiles:
@@ -96,18 +103,21 @@ class PackFiles:
         """Create a pack's file, which only this user can read, or raise OSError."""
         size, opener = sum(map(len, values)), partial(os.open, mode=0o600)
         with open(self._file_of(pack), "xb", opener=opener) as file:
-            if not (self._is_on_disk and size >= _MIN_DIRECT_BYTES and _make_direct(file.fileno())):
+            if not (self._is_on_disk and size >= _MIN_DIRECT_BYTES):
                 return file.writelines(values)
             data = rest = self._take(size + -size % _ALIGNMENT)
             for value in (*values, bytes(len(data) - size)):
                 rest[: len(value)], rest = value, rest[len(value) :]
             while data:
-                data = data[os.write(file.fileno(), data) :]
+                data = data[_directly(file.fileno(), partial(os.write, file.fileno(), data)) :]
             file.truncate(size)
         return None
 
     def read(self, locations: Iterable[Location]) -> dict[Location, memoryview]:
-        """Return the bytes at each location, unless its pack is too short or cannot be read."""
+        """Return the bytes at each location, unless its pack is too short or cannot be read.
+
+        Raises OSError if this process is out of memory or of file descriptors.
+        """
         runs = _runs(
             sorted(x for x in locations if 0 <= x.start < x.start + x.size < _MAX_PACK_BYTES)
         )
@@ -116,21 +126,27 @@ class PackFiles:
         for run in runs:
             file, extent = self._file_of(run[0].pack), _aligned(run)
             data, rest = rest[: len(extent)], rest[len(extent) :]
-            with suppress(OSError), file.open("rb", buffering=0) as opened:
-                # The first run decides for all. Its first and last page may be another's too.
-                if run is runs[0]:
-                    is_direct = _is_on_disk_only(opened.fileno(), extent[len(extent) // 2])
-                if is_direct:
-                    _make_direct(opened.fileno())
-                stop = extent.start + os.preadv(opened.fileno(), [data], extent.start)
-                values |= {
-                    x: data[x.start - extent.start :][: x.size]
-                    for x in run
-                    if x.start + x.size <= stop
-                }
+            try:
+                with file.open("rb", buffering=0) as opened:
+                    # The first run decides for all. Its first and last page may be another's too.
+                    if run is runs[0]:
+                        is_direct = _is_on_disk_only(opened.fileno(), extent[len(extent) // 2])
+                    read = partial(os.preadv, opened.fileno(), [data], extent.start)
+                    stop = extent.start + (
+                        _directly(opened.fileno(), read) if is_direct else read()
+                    )
+            except OSError as error:
+                if error.errno in _PASSING_ERRORS:
+                    raise
+                continue
+            whole = (x for x in run if x.start + x.size <= stop)
+            values |= {x: data[x.start - extent.start :][: x.size] for x in whole}
         return values
 
     def _take(self, size: int) -> memoryview:
+        if size < _MIN_HUGE_BYTES:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            return memory[-memory.ctypes.data % _ALIGNMENT :][:size].data
         if size > _BUFFER_BYTES:
             return _new_buffer(size).data
         try:

@@ -85,7 +85,8 @@ class StoreTransport:
 
     def receive(self, stream: RecvStream) -> None:
         """Load a stream's slices of a prefix that a lookup has found."""
-        StoreLoader(self.store, self._segments, stream).load_all(self._endpoint.settings.timeout)
+        loader = StoreLoader(self.store, self._segments, stream, stream.source.shard)
+        loader.load_all(self._endpoint.settings.timeout)
 
     def notify(self, engine_token: str, message: object) -> None:
         """Do nothing: the producer holds no blocks once a prompt is stored."""

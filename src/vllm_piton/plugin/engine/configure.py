@@ -146,6 +146,8 @@ def configure(config: VllmConfig) -> None:
     notes, reasons = given.notes, given.problems
     if requested_all2all not in (_ALL2ALL_BACKEND, "allgather_reducescatter"):
         notes.append("--all2all-backend has no effect: Piton chooses the MoE dispatch itself.")
+    if "kv_store_gib" in settings.model_fields_set and not settings.kv_store_dir:
+        notes.append("kv_store_gib has no effect: there is no store without kv_store_dir.")
     chip = _additional_config(config).get(CHIP)
     settings = _adapt(config, settings, profile_of(chosen_device(), chip, settings), notes, reasons)
     device = device_of(config)

@@ -15,6 +15,8 @@ from vllm_piton.plugin.kv_connector.metadata import StepMetadata
 
 # Concurrent loads from one producer engine. Each holds a connection per rank, even while it waits.
 _MAX_LOADS_PER_PRODUCER = 32
+# Each load from a store may hold about 80 MiB per rank that waits to be written.
+_MAX_LOADS_PER_STORE = 8
 
 
 class Available(NamedTuple):
@@ -80,8 +82,11 @@ class Consumer:
             for load in self._loading.values()
             if load.source.engine_token == entry.source.engine_token
         ]
+        limit = (
+            _MAX_LOADS_PER_STORE if entry.source.engine_token is None else _MAX_LOADS_PER_PRODUCER
+        )
         # With `n` above 1, the other samples wait, and then find the prompt in the prefix cache.
-        if entry.source.prompt_id in in_flight or len(in_flight) >= _MAX_LOADS_PER_PRODUCER:
+        if entry.source.prompt_id in in_flight or len(in_flight) >= limit:
             return None
         return available.num_tokens - num_cached
 

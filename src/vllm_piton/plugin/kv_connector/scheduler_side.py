@@ -164,6 +164,8 @@ class SchedulerSide:
             logger.info(
                 "Piton stores up to %g GiB of KV cache in %s.", tier.max_bytes / 2**30, place
             )
+        if not settings.local:
+            logger.info("Piton uses the KV store at %r.", settings.store)
         if self._config.is_kv_producer:
             self._writer = StoreWriter(manager, self.producer, self._secret, geometry, policy)
         if self._config.is_kv_consumer or self._is_cache_only:
