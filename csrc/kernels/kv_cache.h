@@ -26,6 +26,28 @@ struct KVCachePanels {
   int64_t first_token(int64_t head, int64_t offset) const {
     return head * cache.block_size + offset / kPanel * kPanel;
   }
+  struct Place {
+    T *keys, *values;
+    int64_t column;
+  };
+  // Returns the two panels that hold one KV head of a slot, and the slot's index within them.
+  Place place_of(int64_t slot, int64_t head) const {
+    const int64_t block = slot / cache.block_size, offset = slot % cache.block_size;
+    return {keys(block, head, offset), values(block, head, offset), offset % kPanel};
+  }
+  // Covers the tokens [first, stop) with calls of on_tile(token), and else of on_token(token).
+  template <class OnTile, class OnToken>
+  void for_each_tile(const int64_t* slot_mapping, int64_t first, int64_t stop,
+                     const OnTile& on_tile, const OnToken& on_token) const {
+    for (int64_t token = first; token < stop;) {
+      if (token + kLanes <= stop && is_tile(slot_mapping + token)) {
+        on_tile(token);
+        token += kLanes;
+      } else {
+        on_token(token++);
+      }
+    }
+  }
   // Returns whether kLanes slots form a *tile*: neighbors in one panel, with no padding, whose keys
   // and values can be copied a whole vector at a time.
   bool is_tile(const int64_t* slots) const {

@@ -10,12 +10,10 @@ namespace {
 template <class T>
 void read_head(const PitonReadKVCache& args, int64_t token, int64_t head) {
   const PitonKVCache& cache = args.cache;
-  const int64_t block = args.slot_mapping[token] / cache.block_size,
-                offset = args.slot_mapping[token] % cache.block_size, column = offset % kPanel;
   const KVCachePanels<T> panels{cache};
+  const auto [keys, values, column] = panels.place_of(args.slot_mapping[token], head);
 
   T* key = static_cast<T*>(Row(args.key, token, head).data);
-  const T* keys = panels.keys(block, head, offset);
   const int64_t whole = cache.key_head_size / kStepK<T> * kStepK<T>;
   for (int64_t at = 0; at < whole; at += kStepK<T>) {
     std::memcpy(key + at, keys + column * kStepK<T> + at * kPanel, kStepK<T> * sizeof(T));
@@ -24,21 +22,19 @@ void read_head(const PitonReadKVCache& args, int64_t token, int64_t head) {
 
   T* value = static_cast<T*>(Row(args.value, token, head).data);
   for (int64_t start = 0; start < cache.value_head_size; start += kPanel) {
-    const T* values = panels.values(block, head, offset) + panels.value_index(column, start);
+    const T* from = values + panels.value_index(column, start);
     const int64_t count = std::min(kPanel, cache.value_head_size - start);
-    for (int64_t at = 0; at < count; ++at) value[start + at] = values[at * kStepK<T>];
+    for (int64_t at = 0; at < count; ++at) value[start + at] = from[at * kStepK<T>];
   }
 }
 
 template <class T>
 void read_tile(const PitonReadKVCache& args, int64_t first, int64_t head) {
   const PitonKVCache& cache = args.cache;
-  const int64_t block = args.slot_mapping[first] / cache.block_size,
-                offset = args.slot_mapping[first] % cache.block_size, column = offset % kPanel;
   const KVCachePanels<T> panels{cache};
+  const auto [keys, values, column] = panels.place_of(args.slot_mapping[first], head);
 
   T* key = static_cast<T*>(Row(args.key, first, head).data);
-  const T* keys = panels.keys(block, head, offset);
   for (int64_t at = 0; at < cache.key_head_size; at += kLanes * kStepK<T>) {
     Words words[kLanes];
     PITON_UNROLL for (int i = 0; i < kLanes; ++i) {
@@ -49,7 +45,6 @@ void read_tile(const PitonReadKVCache& args, int64_t first, int64_t head) {
         write(key + i * args.key.row_stride + at, words[i]);
   }
 
-  const T* values = panels.values(block, head, offset);
   for (int token = 0; token < kLanes; token += kStepK<T>) {
     T* value = static_cast<T*>(Row(args.value, first + token, head).data);
     for (int64_t at = 0; at < cache.value_head_size; at += kLanes) {
@@ -72,20 +67,14 @@ void read_kv_cache(PitonRuntime& runtime, const PitonReadKVCache& args, int64_t 
     // Neighboring tokens share CPU cache lines, so a task takes a panel's worth of one head.
     const int64_t num_heads = args.cache.num_heads;
     const int64_t elements = kPanel * (args.cache.key_head_size + args.cache.value_head_size);
-    for_each_index(runtime, ceil_div(num_tokens, kPanel) * num_heads, elements,
-                   [&](int64_t task, int) {
-                     const int64_t first = task / num_heads * kPanel,
-                                   stop = std::min(first + kPanel, num_tokens);
-                     for (int64_t token = first; token < stop; ++token) {
-                       if (token + kLanes <= stop &&
-                           KVCachePanels<T>{args.cache}.is_tile(args.slot_mapping + token)) {
-                         read_tile<T>(args, token, task % num_heads);
-                         token += kLanes - 1;
-                       } else {
-                         read_head<T>(args, token, task % num_heads);
-                       }
-                     }
-                   });
+    const auto read_run = [&](int64_t task, int) {
+      const int64_t first = task / num_heads * kPanel, head = task % num_heads;
+      KVCachePanels<T>{args.cache}.for_each_tile(
+          args.slot_mapping, first, std::min(first + kPanel, num_tokens),
+          [&](int64_t token) { read_tile<T>(args, token, head); },
+          [&](int64_t token) { read_head<T>(args, token, head); });
+    };
+    for_each_index(runtime, ceil_div(num_tokens, kPanel) * num_heads, elements, read_run);
   });
 }
 

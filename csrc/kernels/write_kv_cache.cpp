@@ -48,9 +48,8 @@ void write_head(const PitonWriteKVCache& args, int64_t token, int64_t head, T* k
 template <class T>
 void write_tile(const PitonWriteKVCache& args, int64_t first, int64_t head, T* rotated) {
   const PitonKVCache& cache = args.cache;
-  const int64_t block = args.slot_mapping[first] / cache.block_size,
-                offset = args.slot_mapping[first] % cache.block_size, column = offset % kPanel;
   const KVCachePanels<T> panels{cache};
+  const auto [keys, values, column] = panels.place_of(args.slot_mapping[first], head);
 
   const T* sources[kLanes];
   for (int token = 0; token < kLanes; ++token) {
@@ -61,7 +60,6 @@ void write_tile(const PitonWriteKVCache& args, int64_t first, int64_t head, T* r
     }
     sources[token] = static_cast<const T*>(key.data);
   }
-  T* keys = panels.keys(block, head, offset);
   for (int64_t at = 0; at < cache.key_head_size; at += kLanes * kStepK<T>) {
     Words words[kLanes];
     PITON_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = read<Words>(sources[i] + at);
@@ -71,7 +69,6 @@ void write_tile(const PitonWriteKVCache& args, int64_t first, int64_t head, T* r
     }
   }
 
-  T* values = panels.values(block, head, offset);
   for (int token = 0; token < kLanes; token += kStepK<T>) {
     const T* value = static_cast<const T*>(Row(args.value, first + token, head).data);
     for (int64_t at = 0; at < cache.value_head_size; at += kLanes) {
@@ -99,17 +96,14 @@ void write_kv_cache(PitonRuntime& runtime, const PitonWriteKVCache& args, int64_
     const int64_t elements = (8 * ceil_div(num_tokens, runs) + 32) * padded_size;
     for_each_index(runtime, args.cache.num_heads * runs, elements, [&](int64_t task, int thread) {
       const int64_t first = task / args.cache.num_heads * kRunTokens,
-                    stop = std::min(first + kRunTokens, num_tokens);
+                    head = task % args.cache.num_heads;
       T* scratch = keys + thread * kLanes * padded_size;
-      for (int64_t token = first; token < stop; ++token) {
-        if (token + kLanes <= stop &&
-            KVCachePanels<T>{args.cache}.is_tile(args.slot_mapping + token)) {
-          write_tile(args, token, task % args.cache.num_heads, scratch);
-          token += kLanes - 1;
-        } else if (args.slot_mapping[token] >= 0) {
-          write_head(args, token, task % args.cache.num_heads, scratch);
-        }
-      }
+      KVCachePanels<T>{args.cache}.for_each_tile(
+          args.slot_mapping, first, std::min(first + kRunTokens, num_tokens),
+          [&](int64_t token) { write_tile(args, token, head, scratch); },
+          [&](int64_t token) {
+            if (args.slot_mapping[token] >= 0) write_head(args, token, head, scratch);
+          });
     });
   });
 }
